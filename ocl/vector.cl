@@ -1,0 +1,94 @@
+/* What lets one kernel serve both profiles: a vector type of WIDTH lanes, and a loop that splits work.
+ *
+ * WIDTH comes from device.vector_width(): a register's worth on a CPU, 1 on a GPU. The helpers are
+ * macros on plain operators because PoCL calls builtins such as vload, fma, min and select out of line.
+ */
+#ifndef WIDTH
+#define WIDTH 1
+#endif
+
+#define JOIN_(a, b) a##b
+#define JOIN(a, b) JOIN_(a, b)
+#define UNROLL _Pragma("unroll")
+#define INLINE static inline __attribute__((always_inline))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+
+/* A literal that is no double in a float build. */
+#if sizeof_dtype == 8
+#define REAL(x) x
+#define mask_lane long
+#else
+#define REAL(x) x##f
+#define mask_lane int
+#endif
+
+/* `vec` holds values and `ivec` ints. A `mask` is what comparing two vecs gives, and picks vecs in ?:. */
+#if WIDTH == 1
+typedef dtype vec;
+typedef int ivec;
+typedef mask_lane mask;
+#define TO_VEC(v) ((dtype)(v))
+#define TO_IVEC(v) ((int)(v))
+#define TO_MASK(v) ((mask)(v))
+#else
+typedef JOIN(dtype, WIDTH) vec;
+typedef JOIN(int, WIDTH) ivec;
+typedef JOIN(mask_lane, WIDTH) mask;
+#ifdef __clang__
+#define CONVERT(v, lane) __builtin_convertvector(v, JOIN(lane, WIDTH))
+#else
+#define CONVERT(v, lane) JOIN(JOIN(convert_, lane), WIDTH)(v)
+#endif
+#define TO_VEC(v) CONVERT(v, dtype)
+#define TO_IVEC(v) CONVERT(v, int)
+#define TO_MASK(v) CONVERT(v, mask_lane)
+#endif
+
+/* Vectors at any element of a global array. */
+#if WIDTH == 1 || defined(__clang__)
+typedef vec __attribute__((aligned(sizeof_dtype))) loose_vec;
+typedef ivec __attribute__((aligned(4))) loose_ivec;
+#define LOAD(p) (*(__global const loose_vec *)(p))
+#define STORE(p, v) (*(__global loose_vec *)(p) = (v))
+#define LOAD_INTS(p) (*(__global const loose_ivec *)(p))
+#define STORE_INTS(p, v) (*(__global loose_ivec *)(p) = (v))
+#else
+#define LOAD(p) JOIN(vload, WIDTH)(0, p)
+#define STORE(p, v) JOIN(vstore, WIDTH)((vec)(v), 0, p)
+#define LOAD_INTS(p) JOIN(vload, WIDTH)(0, p)
+#define STORE_INTS(p, v) JOIN(vstore, WIDTH)((ivec)(v), 0, p)
+#endif
+
+/* 0, 1, 2, ... across an ivec. */
+#define LANES_1 0
+#define LANES_2 (ivec)(0, 1)
+#define LANES_4 (ivec)(0, 1, 2, 3)
+#define LANES_8 (ivec)(0, 1, 2, 3, 4, 5, 6, 7)
+#define LANES_16 (ivec)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
+#define LANES (JOIN(LANES_, WIDTH))
+
+/* An axis of `length` >= WIDTH is covered by VECTORS(length) vectors. The last one steps back to end at
+ * the edge, so nothing needs a tail loop; one work-item must own it together with the one it overlaps. */
+#define VECTORS(length) CEIL_DIV(length, WIDTH)
+#define VECTOR_START(index, length) MIN((index) * WIDTH, (length) - WIDTH)
+
+/* Loops over this work-item's share of `count` items; launch it with Kernel.spread(count). On a CPU a
+ * share is one contiguous run. On a GPU it is one item, so that neighbours touch neighbouring memory. */
+#if GPU_PROFILE
+#define FOR_EACH(i, count) for (int i = get_global_id(0), i##_once = i < (count); i##_once; i##_once = 0)
+#else
+#define SHARE_START(part, count) ((int)((long)(count) * (long)(part) / (long)get_global_size(0)))
+#define FOR_EACH(i, count) \
+    for (int i = SHARE_START(get_global_id(0), count), i##_end = SHARE_START(get_global_id(0) + 1, count); \
+         i < i##_end; i++)
+#endif
+
+/* Loops over the vectors of a flat array of `length` >= WIDTH values, giving each one's start as `at`;
+ * launch it with Kernel.spread(length / WIDTH). The last item also takes the overlapping last vector,
+ * so a kernel that uses this must not update an array in place. */
+#define FOR_EACH_VECTOR(at, length)                                                             \
+    FOR_EACH(at##_item, (length) / WIDTH)                                                       \
+        for (int at = at##_item * WIDTH; at >= 0;                                               \
+             at = at + WIDTH < (length) && at + 2 * WIDTH > (length) ? (length) - WIDTH : -1)

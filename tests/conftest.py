@@ -1,0 +1,52 @@
+import copy
+import os
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+from tests.support import BACKENDS, device_for
+from veles_lite import prng
+from veles_lite.config import root
+
+settings.register_profile(
+    "seeded",
+    max_examples=int(os.environ.get("SWEEP_EXAMPLES", "25")),
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[Phase.explicit, Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps the user's downloads and tuning results out of the tests, and the tests' out of theirs."""
+    os.environ["VELES_LITE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def fresh_globals():
+    saved = copy.deepcopy(vars(root))
+    prng.seed(0)
+    yield
+    vars(root).clear()
+    vars(root).update(saved)
+
+
+@pytest.fixture(params=BACKENDS)
+def device(request):
+    """NumPy, and OpenCL under each kernel profile. A missing OpenCL device is a failure."""
+    return device_for(request.param)
+
+
+@pytest.fixture(params=BACKENDS[1:])
+def ocl_device(request):
+    return device_for(request.param)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

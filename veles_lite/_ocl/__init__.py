@@ -1,0 +1,1 @@
+"""The engine's contact with OpenCL: finding devices, buffers, programs and launches."""

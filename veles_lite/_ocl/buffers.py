@@ -1,0 +1,120 @@
+"""The two ways in which a host array and a device buffer are kept in step."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyopencl as cl
+
+from veles_lite.memory import aligned_zeros
+
+if TYPE_CHECKING:
+    from veles_lite.backends import Device, OpenCLDevice
+
+
+class Mirror:
+    """A buffer and its host array. `mapped` is the host's view while the host owns the contents."""
+
+    buffer: Any
+
+    def __init__(self, device: OpenCLDevice, host: np.ndarray) -> None:
+        self.device = device
+        self.host = host
+        self.mapped: np.ndarray | None = None
+        self._writing = False
+
+    def view(self) -> np.ndarray:
+        """The current contents, fetched if need be."""
+        return self._map(writing=False, keep=True) if self.mapped is None else self.mapped
+
+    def map_for_writing(self, keep: bool) -> None:
+        if not self._writing:
+            self.unmap()
+            self._map(writing=True, keep=keep)
+
+    def unmap(self) -> None:
+        if self.mapped is not None:
+            self.mapped.flags.writeable = False  # A view that the caller kept must not be written now.
+            self._release()
+            self.mapped, self._writing = None, False
+
+    def hand_over(self, device: Device) -> bool:
+        """Move to another queue of the same context, if `device` is one, behind the work queued so far."""
+        other: Any = device
+        if getattr(other, "context", None) is not self.device.context:
+            return False
+        self.unmap()
+        done = cl.enqueue_marker(self.device.queue)
+        self.device.queue.flush()
+        cl.enqueue_barrier(other.queue, wait_for=[done])
+        self.device = other
+        return True
+
+    def _map(self, writing: bool, keep: bool) -> np.ndarray:
+        self._acquire(writing, keep)
+        self.mapped, self._writing = self.host.view(), writing
+        self.mapped.flags.writeable = writing
+        return self.mapped
+
+    def _acquire(self, writing: bool, keep: bool) -> None:
+        raise NotImplementedError
+
+    def _release(self) -> None:
+        raise NotImplementedError
+
+
+class SharedMirror(Mirror):
+    """The buffer lies in the host array itself, so mapping copies nothing."""
+
+    def __init__(self, device: OpenCLDevice, host: np.ndarray) -> None:
+        if host.ctypes.data % device.alignment or not host.flags.writeable:
+            host, source = aligned_zeros(host.shape, host.dtype), host
+            host[...] = source
+        super().__init__(device, host)
+        self.buffer = cl.Buffer(
+            device.context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=host
+        )
+        self._mapping: Any = None
+
+    def __del__(self) -> None:
+        # OpenCL keeps a buffer alive for the kernels queued on it, but not the memory that we lent it.
+        if hasattr(self, "_mapping"):
+            self.device._retire(self.buffer, self._mapping)
+
+    def _acquire(self, writing: bool, keep: bool) -> None:
+        flags = cl.map_flags.READ | (cl.map_flags.WRITE if writing else 0)
+        self._mapping, _ = cl.enqueue_map_buffer(
+            self.device.queue,
+            self.buffer,
+            flags if keep else cl.map_flags.WRITE_INVALIDATE_REGION,
+            0,
+            (self.host.nbytes,),
+            np.uint8,
+        )
+
+    def _release(self) -> None:
+        self._mapping.base.release(self.device.queue)
+        self._mapping = None
+
+
+class CopiedMirror(Mirror):
+    """Host and device each have their own memory."""
+
+    def __init__(self, device: OpenCLDevice, host: np.ndarray) -> None:
+        super().__init__(device, host if host.flags.writeable else host.copy())
+        self.buffer = cl.Buffer(
+            device.context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=host
+        )
+        self._upload: Any = None
+
+    def _acquire(self, writing: bool, keep: bool) -> None:
+        if keep:
+            cl.enqueue_copy(self.device.queue, self.host, self.buffer)
+        elif self._upload is not None:
+            self._upload.wait()
+        self._upload = None
+
+    def _release(self) -> None:
+        if self._writing:
+            self._upload = cl.enqueue_copy(self.device.queue, self.buffer, self.host, is_blocking=False)

@@ -1,0 +1,29 @@
+"""A script that tries OpenCL, so that a runtime which crashes takes down this process alone.
+
+Without arguments it only lists the devices. With a platform and a device number it runs a kernel there.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyopencl as cl
+
+
+def main(arguments: list[str]) -> None:
+    platforms = cl.get_platforms()
+    if not arguments:
+        return
+    context = cl.Context([platforms[int(arguments[0])].get_devices()[int(arguments[1])]])
+    queue = cl.CommandQueue(context)
+    program = cl.Program(context, Path(arguments[2]).read_text(encoding="utf-8")).build()
+    squares = np.zeros(8, np.float32)
+    buffer = cl.Buffer(context, cl.mem_flags.WRITE_ONLY, squares.nbytes)
+    program.squares(queue, squares.shape, (1,), buffer)
+    cl.enqueue_copy(queue, squares, buffer)
+    if not np.array_equal(squares, np.arange(8) ** 2):
+        sys.exit("a test kernel gave wrong numbers")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,283 @@
+"""Units that compute on a device, through ``numpy_run`` or ``ocl_run``."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+from zope.interface import Interface
+
+from veles_lite._files import PACKAGE
+from veles_lite._ocl import sources as kernel_sources
+from veles_lite._spelling import nearest_hint
+from veles_lite.backends import Device, NumpyDevice, OpenCLDevice, select_device
+from veles_lite.config import root
+from veles_lite.error import BadFormatError, ConfigError, DeviceError, KernelBuildError
+from veles_lite.kernels import Kernel, Program
+from veles_lite.memory import Array, aligned_zeros, refuse_oversized
+from veles_lite.units import Unit
+from veles_lite.workflow import Workflow
+
+__all__ = ["AcceleratedUnit", "AcceleratedWorkflow", "INumpyUnit", "IOpenCLUnit", "default_dtype"]
+
+_PRECISIONS = {"float": np.float32, "float32": np.float32, "double": np.float64, "float64": np.float64}
+#: From this many elements on, compiling sizes into a kernel repays the extra build.
+_WORTH_SPECIALISING = 1 << 15
+
+
+def default_dtype() -> np.dtype:
+    """The floating-point type that ``root.common.engine.precision_type`` asks for."""
+    name = root.common.engine.precision_type
+    if name not in _PRECISIONS:
+        raise ConfigError(f"There is no precision_type {name!r}. {nearest_hint(name, _PRECISIONS)}")
+    return np.dtype(_PRECISIONS[name])
+
+
+class INumpyUnit(Interface):
+    """A unit that computes with NumPy."""
+
+    def numpy_init():  # type: ignore[no-untyped-def, misc]
+        """Prepare, once ``initialize`` has allocated."""
+
+    def numpy_run():  # type: ignore[no-untyped-def, misc]
+        """Do one step on the host."""
+
+
+class IOpenCLUnit(Interface):
+    """A unit that computes with OpenCL kernels."""
+
+    def ocl_init():  # type: ignore[no-untyped-def, misc]
+        """Build programs and fetch kernels, once ``initialize`` has allocated."""
+
+    def ocl_run():  # type: ignore[no-untyped-def, misc]
+        """Queue the kernels of one step."""
+
+
+class _Skip(NamedTuple):
+    places: int
+
+
+class AcceleratedUnit(Unit):
+    """A unit with a NumPy and an OpenCL implementation. The device given to `initialize` picks one."""
+
+    view_group = "WORKER"
+
+    def __init__(self, workflow: Workflow | None, *, force_numpy: bool = False, **kwargs: Any) -> None:
+        super().__init__(workflow, **kwargs)
+        self.force_numpy = force_numpy
+
+    def init_unpickled(self) -> None:
+        super().init_unpickled()
+        #: Stems of the unit's kernel files, each with defines of its own.
+        self.sources_: dict[str, dict[str, Any]] = {}
+        self.program_: Program | None = None
+        self._kernel_: Kernel | None = None
+        self._device_: Any = None
+        self._backend_run_: Any = None
+
+    @property
+    def device(self) -> Any:
+        """The `Device` that the unit was initialized on."""
+        return self._device_
+
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        """Allocate. Subclasses call this first, and return True if it does: a demanded Array is empty."""
+        values = (getattr(self, name) for name in self.demanded)
+        return any(isinstance(value, Array) and not value for value in values) or None
+
+    def numpy_init(self) -> None:
+        pass
+
+    def run(self) -> None:
+        self._backend_run_()
+
+    def work(self) -> tuple[int, int]:
+        """Floating-point operations and bytes moved in one run, for profiles; 0 where unknown."""
+        return 0, 0
+
+    def allocate(self, name: str, shape: Iterable[int], dtype: DTypeLike) -> Array:
+        """Make the Array attribute `name` hold this shape and type on the device. One that fits is kept."""
+        shape = tuple(map(int, shape))
+        refuse_oversized(f"{name!r} of {self}", shape, dtype, self.device)
+        array = getattr(self, name, None)
+        if array is None:
+            array = Array()
+            setattr(self, name, array)
+        if not array or (array.shape, array.dtype) != (shape, dtype):
+            array.reset(aligned_zeros(shape, dtype))
+        array.initialize(self.device)
+        return array
+
+    def init_vectors(self, *arrays: Array | None) -> None:
+        """Put Arrays on the unit's device."""
+        for array in filter(None, arrays):
+            array.initialize(self.device)
+
+    def unmap_vectors(self, *arrays: Array | None) -> None:
+        """Hand Arrays to the device."""
+        for array in filter(None, arrays):
+            array.unmap()
+
+    def build_program(
+        self,
+        defines: Mapping[str, Any] | None = None,
+        cache_file_name: str | None = None,
+        dtype: DTypeLike | None = None,
+        *,
+        sources: Sequence[str] | None = None,
+        sizes: Mapping[str, int] | None = None,
+        elements: int = 0,
+    ) -> Program:
+        """Compile the files in `sources_`, or those named in `sources`, into `program_`.
+
+        Kernels get `sizes` by ending their parameters with the macro ``SIZES``. The sizes are compiled
+        in when a launch handles many `elements`; else they are arguments, and one build serves all shapes.
+        `cache_file_name` has no effect, since builds are cached by their text.
+        """
+        import pyopencl as cl
+
+        real = self._program_dtype(dtype)
+        macros = {
+            "sizeof_dtype": real.itemsize,
+            "GPU_PROFILE": self.device.profile == "gpu",
+            **(defines or {}),
+        }
+        arguments = dict(sizes or {})
+        if _should_specialise(elements):
+            macros |= arguments
+            arguments = {}
+        macros["SIZES"] = "".join(f", const int {name}" for name in arguments)
+        macros["PASS_SIZES"] = "".join(f", {name}" for name in arguments)
+        folders = _kernel_folders(type(self))
+        stems = sorted(self.sources_) if sources is None else sources
+        if not stems:
+            raise KernelBuildError(
+                f"{self} names no kernel file: add its stem to sources_ in init_unpickled."
+            )
+        files = {kernel_sources.find(f"{stem}.cl", folders): self.sources_.get(stem, {}) for stem in stems}
+        try:
+            handle = self.device._build(kernel_sources.assemble(files, macros, real))
+        except cl.RuntimeError as error:
+            raise KernelBuildError(f"The kernels of {self} do not compile.\n{error}") from None
+        self.program_ = Program(self.device, handle, real, list(arguments.values()), self.name)
+        return self.program_
+
+    def get_kernel(self, name: str) -> Kernel:
+        """A kernel of the program built last."""
+        if self.program_ is None:
+            raise KernelBuildError(f"{self} asks for the kernel {name!r} before calling build_program.")
+        return self.program_.kernel(name)
+
+    def assign_kernel(self, name: str) -> Kernel:
+        """Make `name` the kernel that `set_args` and `execute_kernel` mean by default."""
+        self._kernel_ = self.get_kernel(name)
+        return self._kernel_
+
+    def set_arg(self, index: int, arg: Any, kernel: Kernel | None = None) -> None:
+        """Bind one argument; see `Kernel` for the types."""
+        self._chosen(kernel).set_arg(index, arg)
+
+    def set_args(self, *args: Any, kernel: Kernel | None = None) -> None:
+        """Bind arguments from the first on."""
+        index = 0
+        for arg in args:
+            if not isinstance(arg, _Skip):
+                self.set_arg(index, arg, kernel)
+            index += arg.places if isinstance(arg, _Skip) else 1
+
+    @staticmethod
+    def skip_args(count: int = 1) -> Any:
+        """An argument for `set_args` that leaves `count` places as they are."""
+        return _Skip(count)
+
+    def execute_kernel(
+        self,
+        global_size: Sequence[int],
+        local_size: Sequence[int] | None = None,
+        kernel: Kernel | None = None,
+        need_event: bool = False,
+    ) -> Any:
+        """Queue a launch with the bound arguments."""
+        event = self._chosen(kernel).over(global_size, local_size)()
+        return event if need_event else None
+
+    def _chosen(self, kernel: Kernel | None) -> Kernel:
+        if (kernel := kernel or self._kernel_) is None:
+            raise KernelBuildError(f"{self} has no default kernel: call assign_kernel, or pass kernel=.")
+        return kernel
+
+    def _program_dtype(self, dtype: DTypeLike | None) -> np.dtype:
+        if dtype is None:
+            source = getattr(self, "input", None)
+            follows_input = isinstance(source, Array) and source and source.dtype.char in "fd"
+            dtype = source.dtype if follows_input else default_dtype()  # type: ignore[union-attr]
+        real = np.dtype(_PRECISIONS.get(dtype, dtype) if isinstance(dtype, str) else dtype)
+        if real.char not in "fd":
+            raise BadFormatError(f"{self} computes in float32 or float64, not in {real}.")
+        if real == np.float64 and not self.device.has_float64:
+            raise DeviceError(
+                f"{self} was given float64, which {self.device.name} lacks. Use float32 or NumPy."
+            )
+        return real
+
+    def _before_initialize(self, device: Device | None = None, *args: Any, **kwargs: Any) -> None:
+        super()._before_initialize()
+        self._device_ = NumpyDevice() if self.force_numpy else device or self._device_ or select_device()
+        self.verify_interface(IOpenCLUnit if isinstance(self._device_, OpenCLDevice) else INumpyUnit)
+
+    def _after_initialize(self) -> None:
+        super()._after_initialize()
+        backend = self.device.backend
+        getattr(self, f"{backend}_init")()
+        self._backend_run_ = getattr(self, f"{backend}_run")
+
+
+class AcceleratedWorkflow(Workflow):
+    """A workflow that gives one device to all its units, and waits for it at the end of a run."""
+
+    def init_unpickled(self) -> None:
+        super().init_unpickled()
+        self._device_: Any = None
+
+    @property
+    def device(self) -> Any:
+        return self._device_
+
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        self._device_ = device or self._device_ or select_device()
+        return super().initialize(device=self._device_, **kwargs)
+
+    def on_workflow_finished(self) -> None:
+        if self.is_main:
+            self.device.sync()
+        super().on_workflow_finished()
+
+
+def _should_specialise(elements: int) -> bool:
+    thresholds = {"auto": _WORTH_SPECIALISING, "always": 1, "never": math.inf}
+    choice = root.common.engine.specialise
+    if choice not in thresholds:
+        raise ConfigError(
+            f"root.common.engine.specialise cannot be {choice!r}. {nearest_hint(choice, thresholds)}"
+        )
+    return elements >= thresholds[choice]
+
+
+def _kernel_folders(cls: type) -> list[Path]:
+    """Beside each module that defines the class or one of its bases, and in ``ocl`` there."""
+    folders: list[Path] = []
+    for base in cls.__mro__[:-1]:
+        if base.__module__.partition(".")[0] == PACKAGE.name:
+            continue
+        # A method's code knows its file even where the module was never registered, as in a script.
+        methods: Iterable[Callable[..., Any]] = filter(inspect.isfunction, vars(base).values())
+        files = [inspect.unwrap(method).__code__.co_filename for method in methods]
+        for file in map(Path, dict.fromkeys(files)):
+            folder = file.resolve().parent if file.is_file() else Path.cwd()
+            folders += [folder, folder / "ocl"]
+    return list(dict.fromkeys(folders))

@@ -1,0 +1,252 @@
+"""Devices: where units compute."""
+
+from __future__ import annotations
+
+import copy
+import os
+import warnings
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from sys import is_finalizing
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from veles_lite._ocl import discovery
+from veles_lite._spelling import nearest_hint
+from veles_lite.config import root
+from veles_lite.error import ConfigError, DeviceError, DeviceNotFoundError
+
+if TYPE_CHECKING:
+    from veles_lite._ocl.buffers import Mirror
+    from veles_lite.kernels import Kernel
+
+__all__ = ["Device", "NumpyDevice", "OpenCLDevice", "select_device"]
+
+_PROFILES = ("cpu", "gpu")
+_LAUNCHES_PER_CHECKPOINT = 256
+_PROGRAMS_KEPT = 512
+
+
+class Device:
+    """Base of the backends. ``Device()`` gives the best one that works, as `select_device` does."""
+
+    backend: ClassVar[str]
+    name: str
+    #: Why this device was taken.
+    reason = "it was asked for"
+    #: The size of the largest buffer in bytes, or None for no limit.
+    max_allocation: int | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return select_device(*args, **kwargs) if cls is Device else super().__new__(cls)
+
+    def sync(self) -> None:
+        """Wait until all queued work is done."""
+
+    def stream(self) -> Self:
+        """The same device with a queue of its own."""
+        return copy.copy(self)
+
+    def _mirror(self, host: np.ndarray) -> Mirror | None:
+        return None
+
+
+class NumpyDevice(Device):
+    """The host, through NumPy."""
+
+    backend = "numpy"
+    name = "NumPy"
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return "NumPy"
+
+
+class _Context:
+    """What all queues on one piece of hardware share."""
+
+    by_spec: ClassVar[dict[str, _Context]] = {}
+    forked = False
+
+    def __init__(self, handle: Any) -> None:
+        import pyopencl as cl
+
+        if not self.by_spec and hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=lambda: setattr(_Context, "forked", True))
+        self.handle = cl.Context([handle])
+        self.programs: OrderedDict[str, Any] = OrderedDict()
+
+
+def _refuse_after_fork() -> None:
+    if _Context.forked:
+        raise DeviceError(
+            "OpenCL cannot be used in a process forked from one that had used it. Start the process with "
+            'multiprocessing.get_context("spawn") instead.'
+        )
+
+
+class OpenCLDevice(Device):
+    """An OpenCL device and an in-order queue on it.
+
+    `spec` is ``"PLATFORM:DEVICE"``; without it, the best device that works is taken. The keywords
+    override what the hardware reports, so that kernels for other hardware can be run here.
+    """
+
+    backend = "ocl"
+
+    def __init__(
+        self,
+        spec: str | None = None,
+        *,
+        profile: str | None = None,
+        zero_copy: bool | None = None,
+        vector_width: int | None = None,
+        cores: int | None = None,
+        profiling: bool = False,
+    ) -> None:
+        if "handle" in vars(self):  # ``Device()`` returned this one ready-made.
+            return
+        _refuse_after_fork()
+        found, self.reason = discovery.choose(spec)
+        self.spec, self.name, self.kind, self.runtime = found.spec, found.name, found.kind, found.runtime
+        #: The ``pyopencl.Device``.
+        self.handle = handle = found.handle
+        #: Which kernels are used: ``"cpu"`` or ``"gpu"``.
+        self.profile = profile or os.environ.get("VELES_LITE_KERNEL_PROFILE") or _PROFILES[self.kind != "CPU"]
+        if self.profile not in _PROFILES:
+            raise ConfigError(f"The kernel profile is 'cpu' or 'gpu', not {self.profile!r}.")
+        if zero_copy is None:
+            zero_copy = os.environ.get("VELES_LITE_ZERO_COPY") != "0"
+        self.zero_copy = zero_copy and discovery.shares_host_memory(handle)
+        self.cores = cores or handle.max_compute_units
+        self.alignment = handle.mem_base_addr_align // 8
+        self.max_allocation = handle.max_mem_alloc_size
+        self.memory = handle.global_mem_size
+        self.has_float64 = "cl_khr_fp64" in handle.extensions
+        self._float_width = vector_width or min(16, max(4, handle.native_vector_width_float))
+        if self._float_width not in (4, 8, 16):
+            raise ConfigError(f"vector_width is 4, 8 or 16, not {vector_width!r}.")
+        #: Called with the kernel and the event of each launch. Events carry times if `profiling` is on.
+        self.on_launch: Callable[[Kernel, Any], None] | None = None
+        self.profiling = profiling
+        if found.spec not in _Context.by_spec:
+            _Context.by_spec[found.spec] = _Context(handle)
+        self._shared = _Context.by_spec[found.spec]
+        #: The ``pyopencl.Context``, shared by all streams.
+        self.context = self._shared.handle
+        self._open_queue()
+
+    def __repr__(self) -> str:
+        return f"{self.name} (OpenCL {self.kind} {self.spec}, {self.runtime})"
+
+    def __del__(self) -> None:
+        if "_queue" in vars(self) and not _Context.forked:  # Queued kernels may use memory that we lent.
+            self._queue.finish()
+
+    @property
+    def queue(self) -> Any:
+        """The ``pyopencl.CommandQueue``."""
+        if _Context.forked:
+            _refuse_after_fork()
+        return self._queue
+
+    def vector_width(self, dtype: DTypeLike, length: int | None = None) -> int:
+        """How many values a kernel should handle at once, along an axis of `length` if given."""
+        width = 1 if self.profile == "gpu" else self._float_width * 4 // max(4, np.dtype(dtype).itemsize)
+        while length is not None and width > max(length, 1):
+            width //= 2
+        return width
+
+    def sync(self) -> None:
+        self.queue.finish()
+        self._retired.clear()
+
+    def stream(self) -> Self:
+        """The same device with a queue of its own. An Array used on both waits for the earlier use."""
+        stream = object.__new__(type(self))
+        vars(stream).update(vars(self))
+        stream._open_queue()
+        return stream
+
+    def _open_queue(self) -> None:
+        import pyopencl as cl
+
+        properties = cl.command_queue_properties.PROFILING_ENABLE if self.profiling else 0
+        self._queue = cl.CommandQueue(self.context, properties=properties)
+        self._marker = cl.enqueue_marker
+        self._launches = 0
+        self._checkpoint: Any = None
+        self._retired: deque[tuple[Any, Any]] = deque()
+
+    def _mirror(self, host: np.ndarray) -> Mirror | None:
+        from veles_lite._ocl.buffers import CopiedMirror, SharedMirror
+
+        _refuse_after_fork()
+        self._free_retired()
+        return (SharedMirror if self.zero_copy else CopiedMirror)(self, host) if host.size else None
+
+    def _retire(self, buffer: Any, mapping: Any, finalizing: Callable[[], bool] = is_finalizing) -> None:
+        """Keep `buffer`, and the host memory under it, until the work queued so far is done."""
+        if _Context.forked:
+            return
+        if mapping is not None:
+            mapping.base.release(self._queue)
+        if finalizing():
+            self._queue.finish()
+        else:
+            self._retired.append((self._marker(self._queue), buffer))
+
+    def _free_retired(self) -> None:
+        while self._retired and self._retired[0][0].command_execution_status <= 0:
+            self._retired.popleft()
+
+    def _launched(self, kernel: Kernel, event: Any) -> None:
+        if self.on_launch is not None:
+            self.on_launch(kernel, event)
+        self._launches += 1
+        if self._launches % _LAUNCHES_PER_CHECKPOINT == 0:  # Bounds how far the host runs ahead.
+            if self._checkpoint is not None:
+                self._checkpoint.wait()
+            self._checkpoint = event
+            self._free_retired()
+
+    def _build(self, source: str) -> Any:
+        """The ``pyopencl.Program`` for `source`, built once per process."""
+        import pyopencl as cl
+
+        _refuse_after_fork()
+        programs = self._shared.programs
+        if source not in programs:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", cl.CompilerWarning)
+                programs[source] = cl.Program(self.context, source).build(["-cl-kernel-arg-info"])
+            if len(programs) > _PROGRAMS_KEPT:
+                programs.popitem(last=False)
+        programs.move_to_end(source)
+        return programs[source]
+
+
+def select_device(backend: str | None = None, spec: str | None = None, **options: Any) -> Device:
+    """The device for ``"auto"``, ``"ocl"`` or ``"numpy"``; by default, ``root.common.engine.backend``.
+
+    ``"auto"`` prefers a GPU, then an OpenCL CPU device, then NumPy. `options` go to `OpenCLDevice`.
+    """
+    backend = backend or root.common.engine.backend
+    if backend not in (valid := ("auto", "ocl", "numpy")):
+        raise ConfigError(f"There is no backend {backend!r}. {nearest_hint(backend, valid)}")
+    if backend == "numpy":
+        if spec is not None:
+            raise ConfigError(f"The device {spec!r} is an OpenCL device, but the backend is numpy.")
+        return NumpyDevice()
+    try:
+        return OpenCLDevice(spec, **options)
+    except DeviceNotFoundError as error:
+        if backend == "ocl" or spec is not None:
+            raise
+        device = NumpyDevice()
+        device.reason = str(error)
+        return device

@@ -1,0 +1,121 @@
+"""The global configuration tree, `root`."""
+
+from __future__ import annotations
+
+import pprint
+from collections.abc import Mapping
+from typing import IO, Any
+
+from veles_lite._spelling import nearest_hint
+from veles_lite.error import ConfigError
+
+__all__ = ["Config", "get", "root"]
+
+
+class Config:
+    """A node of settings. Reading a name that is not there makes an empty node for it."""
+
+    __slots__ = ("__dict__", "_path", "_protected")
+    _path: str
+    _protected: set[str]
+
+    def __init__(self, path: str = "config") -> None:
+        object.__setattr__(self, "_path", path)
+        object.__setattr__(self, "_protected", set())
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return vars(self).setdefault(name, Config(f"{self._path}.{name}"))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in getattr(self, "_protected", ()):
+            raise ConfigError(f"{self._path}.{name} is protected and cannot be changed.")
+        object.__setattr__(self, name, value)
+
+    def __repr__(self) -> str:
+        return f"<Config {self._path}: {self.__content__}>"
+
+    @property
+    def __content__(self) -> dict[str, Any]:
+        """The settings below this node as nested dicts, without empty nodes."""
+        content = {}
+        for name, value in vars(self).items():
+            if not isinstance(value, Config):
+                content[name] = value
+            elif children := value.__content__:
+                content[name] = children
+        return content
+
+    def update(self, values: Mapping[str, Any] | Config) -> Config:
+        """Merge nested dicts into the tree. A dict that holds ``"dict": True`` is stored whole."""
+        for name, value in (values.__content__ if isinstance(values, Config) else values).items():
+            if not isinstance(value, Mapping):
+                setattr(self, name, value)
+            elif value.get("dict") is True or not all(isinstance(key, str) for key in value):
+                setattr(self, name, {key: item for key, item in value.items() if key != "dict"})
+            else:
+                if not isinstance(getattr(self, name), Config):
+                    setattr(self, name, Config(f"{self._path}.{name}"))
+                getattr(self, name).update(value)
+        return self
+
+    def override(self, keys: list[str | int], value: Any) -> None:
+        """Replace the existing setting that `keys` lead to, through nodes, dicts and lists."""
+        holder: Any = self
+        path = self._path
+        for key in keys[:-1]:
+            holder, path = _child(holder, key, path)
+        current, path = _child(holder, keys[-1], path)
+        if isinstance(current, Config):
+            if not isinstance(value, Mapping):
+                raise ConfigError(f"{path} is a group of settings: {', '.join(current.__content__)}.")
+            for key, item in value.items():
+                current.override([key], item)
+        elif isinstance(holder, Config):
+            setattr(holder, str(keys[-1]), value)
+        elif isinstance(holder, tuple):
+            raise ConfigError(f"{path} is part of a tuple: give the whole tuple.")
+        else:
+            holder[keys[-1]] = value
+
+    def protect(self, *names: str) -> None:
+        """Make these settings read-only."""
+        self._protected.update(names)
+
+    def print_(self, file: IO[str] | None = None) -> None:
+        """Print the settings below this node."""
+        print(f"{self._path} = {pprint.pformat(self.__content__, width=100, sort_dicts=False)}", file=file)
+
+
+def _child(holder: Any, key: str | int, path: str) -> tuple[Any, str]:
+    if isinstance(holder, Config):
+        if key not in holder.__content__:
+            raise ConfigError(f"There is no setting {path}.{key}. {nearest_hint(key, holder.__content__)}")
+        return getattr(holder, str(key)), f"{path}.{key}"
+    path = f"{path}[{key!r}]"
+    try:
+        if isinstance(holder, Mapping | list | tuple):
+            return holder[key], path  # type: ignore[index]
+        hint = f"What holds it is the plain value {holder!r}."
+    except KeyError:
+        hint = nearest_hint(key, map(str, holder))
+    except (IndexError, TypeError):
+        hint = f"The list has {len(holder)} items, numbered from 0."
+    raise ConfigError(f"There is no setting {path}. {hint}")
+
+
+def get(value: Any, default: Any = None) -> Any:
+    """`value`, or `default` where `value` is a node, which means that it was never set."""
+    return default if isinstance(value, Config) else value
+
+
+root = Config("root")
+root.common.engine.update(
+    {
+        "backend": "auto",
+        "precision_type": "float",
+        # Compile sizes into kernels: "auto" where the work repays a build, "always" or "never".
+        "specialise": "auto",
+    }
+)

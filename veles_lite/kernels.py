@@ -1,0 +1,153 @@
+"""Built programs, and kernels that remember their arguments."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from veles_lite._spelling import nearest_hint
+from veles_lite.error import BadFormatError, KernelBuildError
+from veles_lite.memory import Array
+
+if TYPE_CHECKING:
+    from veles_lite.backends import OpenCLDevice
+
+__all__ = ["Kernel", "Program"]
+
+_GPU_GROUP = 256
+_CPU_TASKS_PER_CORE = 8
+_CPU_TASK_ELEMENTS = 16384  # Less work than this does not repay waking another thread.
+_UNBOUND: Any = object()
+
+
+class Program:
+    """A built program on one device. `sizes` are the trailing arguments that each of its kernels takes."""
+
+    def __init__(
+        self, device: OpenCLDevice, handle: Any, dtype: np.dtype, sizes: Sequence[int], owner: str
+    ) -> None:
+        self.device, self.handle, self.dtype, self.sizes, self.owner = device, handle, dtype, sizes, owner
+
+    def kernel(self, name: str) -> Kernel:
+        """A new kernel object with arguments of its own."""
+        names = self.handle.kernel_names.split(";")
+        if name not in names:
+            raise KernelBuildError(
+                f"The program of {self.owner} has no kernel {name!r}. {nearest_hint(name, names)}"
+            )
+        return Kernel(self, name)
+
+
+class Kernel:
+    """A kernel with a work size. Calling it binds the arguments that changed and queues a launch.
+
+    An Array stands for its buffer, and is handed to the device first. None is a null pointer. A Python
+    int is an ``int``, a Python float a ``dtype``; NumPy scalars keep their type.
+    """
+
+    def __init__(self, program: Program, name: str) -> None:
+        import pyopencl as cl
+
+        self.name, self.owner, self.device = name, program.owner, program.device
+        self.handle = cl.Kernel(program.handle, name)
+        self.global_size: tuple[int, ...] | None = None
+        self.local_size: tuple[int, ...] | None = None
+        self._enqueue = cl.enqueue_nd_range_kernel
+        self._real = struct.Struct(program.dtype.char)
+        count = self.handle.num_args - len(program.sizes)
+        for index, size in enumerate(program.sizes, count):
+            self.handle.set_arg(index, np.int32(size))
+        self._writes = [_may_write(self.handle, index) for index in range(count)]
+        self._arguments: list[Any] = [_UNBOUND] * count
+        self._arrays: dict[int, Array] = {}
+        self._buffers: dict[int, Any] = {}
+        self._layouts: dict[int, tuple[int, np.dtype]] = {}
+
+    @property
+    def max_group_size(self) -> int:
+        """The largest work-group that this kernel can have on its device."""
+        import pyopencl as cl
+
+        return self.handle.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device.handle)
+
+    def over(self, global_size: Sequence[int], local_size: Sequence[int] | None = None) -> Self:
+        """Set the work size of later launches."""
+        self.global_size = tuple(map(int, global_size))
+        self.local_size = None if local_size is None else tuple(map(int, local_size))
+        return self
+
+    def spread(self, count: int, elements_each: int = 1) -> Self:
+        """Set the work size for a ``FOR_EACH`` over `count` items that touch `elements_each` values."""
+        if self.device.profile == "cpu":
+            worthwhile = count * elements_each // _CPU_TASK_ELEMENTS
+            return self.over([max(1, min(count, worthwhile, self.device.cores * _CPU_TASKS_PER_CORE))], [1])
+        group = min(_GPU_GROUP, self.max_group_size)
+        return self.over([max(1, -(-count // group)) * group], [group])
+
+    def set_arg(self, index: int, value: Any) -> None:
+        """Bind one argument."""
+        if index >= len(self._arguments):
+            raise TypeError(f"The kernel {self.name} of {self.owner} takes {len(self._arguments)} arguments.")
+        self._arguments[index] = value
+        if isinstance(value, Array):
+            self._arrays[index] = value
+            return
+        self._arrays.pop(index, None)
+        self._buffers.pop(index, None)
+        if isinstance(value, int):
+            value = struct.pack("i", value)
+        elif type(value) is float:
+            value = self._real.pack(value)
+        self.handle.set_arg(index, value)
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Launch, with `arguments` in the first places. Returns the ``pyopencl.Event``."""
+        bound, device = self._arguments, self.device
+        for index, value in enumerate(arguments):
+            if index >= len(bound) or value is not bound[index] or type(value) is np.ndarray:
+                self.set_arg(index, value)
+        for index, array in self._arrays.items():
+            mirror = array._mirror
+            if mirror is None or mirror.device is not device or mirror.buffer is not self._buffers.get(index):
+                self._bind_buffer(index, array)
+                mirror = array._mirror
+            if mirror is not None and mirror.mapped is not None:
+                mirror.unmap()
+            if self._writes[index]:
+                array.version += 1
+        try:
+            event = self._enqueue(device.queue, self.handle, self.global_size, self.local_size)
+        except Exception:
+            if missing := [str(index) for index, value in enumerate(bound) if value is _UNBOUND]:
+                raise TypeError(
+                    f"The kernel {self.name} of {self.owner} lacks the arguments {', '.join(missing)}."
+                ) from None
+            raise
+        device._launched(self, event)
+        return event
+
+    def _bind_buffer(self, index: int, array: Array) -> None:
+        # The work size and the program were made for the first Array; a smaller one would be overrun.
+        if array:
+            size, dtype = self._layouts.setdefault(index, (array.size, array.dtype))
+            if (size, dtype) != (array.size, array.dtype):
+                raise BadFormatError(
+                    f"{self.owner} was initialized for {size} {dtype} values in argument {index} of "
+                    f"{self.name}, and now has {array.size} {array.dtype} values. Initialize it again."
+                )
+        array.initialize(self.device)
+        self._buffers[index] = array.devmem
+        self.handle.set_arg(index, array.devmem)
+
+
+def _may_write(handle: Any, index: int) -> bool:
+    import pyopencl as cl
+
+    try:
+        qualifier = handle.get_arg_info(index, cl.kernel_arg_info.TYPE_QUALIFIER)
+    except cl.Error:  # Some drivers drop this from cached binaries.
+        return True
+    return not qualifier & cl.kernel_arg_type_qualifier.CONST

@@ -1,0 +1,215 @@
+"""Mapped arrays, which know whether the host or the device holds the current copy."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from veles_lite.error import BadFormatError
+
+if TYPE_CHECKING:
+    from veles_lite._ocl.buffers import Mirror
+    from veles_lite.backends import Device, OpenCLDevice
+
+__all__ = ["Array", "aligned_zeros"]
+
+#: Kernels index with 32-bit integers.
+MAX_ELEMENTS = 2**31 - 1
+_ALIGNMENT = 256
+
+
+def aligned_zeros(shape: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Zeros at an address that a device sharing host memory can use without a copy."""
+    shape = (shape,) if isinstance(shape, int) else shape
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(nbytes + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + nbytes].view(dtype).reshape(shape)
+
+
+def refuse_oversized(name: str, shape: tuple[int, ...], dtype: DTypeLike, device: Device | None) -> None:
+    """Raise `BadFormatError` if kernels could not index such an array, or the device not hold it."""
+    size = math.prod(shape)
+    if size > MAX_ELEMENTS:
+        raise BadFormatError(f"{name} of shape {shape} has {size:,} elements; the limit is {MAX_ELEMENTS:,}.")
+    nbytes = size * np.dtype(dtype).itemsize
+    if device is not None and device.max_allocation is not None and nbytes > device.max_allocation:
+        raise BadFormatError(
+            f"{name} of shape {shape} takes {nbytes:,} bytes; the largest allocation on {device.name} "
+            f"is {device.max_allocation:,}."
+        )
+
+
+class Array:
+    """An ndarray paired with a device buffer. It takes ownership of `data`.
+
+    Reading `mem` always gives current numbers. Once on an OpenCL device, `mem` is read-only
+    but between `map_write` or `map_invalidate` and the next kernel.
+    """
+
+    def __init__(self, data: np.ndarray | None = None, shallow_pickle: bool = False) -> None:
+        self.shallow_pickle = shallow_pickle
+        #: Rises whenever the contents may have changed, so that derived copies know when to refresh.
+        self.version = 0
+        self._host: np.ndarray | None = None
+        self._mirror: Mirror | None = None
+        self.reset(data)
+
+    @property
+    def mem(self) -> np.ndarray:
+        """The current contents, or None in an empty Array."""
+        return self._host if self._mirror is None else self._mirror.view()  # type: ignore[return-value]
+
+    @mem.setter
+    def mem(self, value: np.ndarray | None) -> None:
+        if value is self.mem:  # ``array.mem += 1`` assigns it back
+            return
+        if self._mirror is not None:
+            raise ValueError(
+                "This Array is on a device: write into it with assign(), or replace it with reset()."
+            )
+        self.reset(value)
+
+    @property
+    def devmem(self) -> Any:
+        """The ``pyopencl.Buffer``, if any. Call `unmap` before each use of it in a raw OpenCL call."""
+        return None if self._mirror is None else self._mirror.buffer
+
+    @property
+    def device(self) -> OpenCLDevice | None:
+        """The OpenCL device or stream that used the Array last."""
+        return None if self._mirror is None else self._mirror.device
+
+    def reset(self, new_mem: np.ndarray | None = None) -> None:
+        """Drop the buffer and hold `new_mem`. The Array keeps its identity, so links to it stay good."""
+        if new_mem is not None and not isinstance(new_mem, np.ndarray):
+            raise TypeError(f"An Array holds a numpy.ndarray, not {type(new_mem).__name__}.")
+        self._mirror = None
+        self._host = new_mem if new_mem is None or new_mem.flags.c_contiguous else new_mem.copy()
+        self.version += 1
+
+    def initialize(self, device: Device | None) -> None:
+        """Give the Array a buffer on `device`, or move it there. Does nothing to an empty Array."""
+        if self._host is None or device is None or device is self.device:
+            return
+        if self._mirror is not None and self._mirror.hand_over(device):
+            return
+        refuse_oversized("An Array", self.shape, self.dtype, device)
+        host = self._host if self._mirror is None else self._mirror.view().copy()
+        self._mirror = device._mirror(host)
+        self._host = host if self._mirror is None else self._mirror.host
+        self.version += 1
+
+    def map_read(self) -> None:
+        """Wait for the device and make `mem` current."""
+        if self._mirror is not None:
+            self._mirror.view()
+
+    def map_write(self) -> None:
+        """Make `mem` current and writable."""
+        self.version += 1
+        if self._mirror is not None:
+            self._mirror.map_for_writing(keep=True)
+
+    def map_invalidate(self) -> None:
+        """Make `mem` writable without fetching it. The caller overwrites all of it."""
+        self.version += 1
+        if self._mirror is not None:
+            self._mirror.map_for_writing(keep=False)
+
+    def unmap(self) -> None:
+        """Hand the contents to the device. Launching a kernel does this for the Arrays bound to it."""
+        self.version += 1
+        if self._mirror is not None:
+            self._mirror.unmap()
+
+    def assign(self, values: ArrayLike) -> None:
+        """Overwrite the whole contents from the host."""
+        values = np.broadcast_to(np.asarray(values), self.shape)
+        if np.may_share_memory(values, self._data()):
+            self.map_write()
+        else:
+            self.map_invalidate()
+        self.mem[...] = values
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._data().shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._data().dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._data().ndim
+
+    @property
+    def size(self) -> int:
+        return 0 if self._host is None else self._host.size
+
+    @property
+    def itemsize(self) -> int:
+        return self._data().itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self._host is None else self._host.nbytes
+
+    @property
+    def sample_size(self) -> int:
+        """The number of elements in one row of the first axis."""
+        return math.prod(self.shape[1:])
+
+    @property
+    def plain(self) -> np.ndarray:
+        """A flat view of `mem`."""
+        return self.mem.reshape(-1)
+
+    @property
+    def matrix(self) -> np.ndarray:
+        """A view of `mem` with one row per sample."""
+        return self.mem.reshape(len(self), self.sample_size)
+
+    def min(self, *args: Any, **kwargs: Any) -> Any:
+        return self.mem.min(*args, **kwargs)
+
+    def max(self, *args: Any, **kwargs: Any) -> Any:
+        return self.mem.max(*args, **kwargs)
+
+    def __bool__(self) -> bool:
+        """Whether the Array holds data."""
+        return self.size > 0
+
+    def __len__(self) -> int:
+        return 0 if self._host is None else len(self._host)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.mem[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.mem[key] = value
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        self._data()
+        return np.array(self.mem, dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        return "Array()" if self._host is None else f"Array({self.shape}, {self.dtype})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.shallow_pickle and self._host is not None:
+            return _zeroed, (self.shape, self.dtype)
+        return Array, (None if self._host is None else np.array(self.mem), self.shallow_pickle)
+
+    def _data(self) -> np.ndarray:
+        if self._host is None:
+            raise BadFormatError("This Array is empty: the unit that fills it has not been initialized.")
+        return self._host
+
+
+def _zeroed(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    return Array(aligned_zeros(shape, dtype), shallow_pickle=True)

@@ -1,0 +1,315 @@
+"""The unit: a node of a workflow, with control links, data links and gates."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import logging
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+from zope.interface import Interface, Invalid, implementer
+from zope.interface.verify import verifyObject
+
+from veles_lite._spelling import nearest_hint
+from veles_lite._unit_hooks import install_hooks, refuse_unknown_keywords
+from veles_lite.distributable import Peers
+from veles_lite.error import BadFormatError, MissingAttributeError, UserError, VelesException
+from veles_lite.memory import Array
+from veles_lite.mutable import Bool, Link, LinkableAttribute, link
+
+if TYPE_CHECKING:
+    from veles_lite.workflow import Workflow
+
+__all__ = ["IUnit", "InterfaceError", "NotInitializedError", "TrivialUnit", "Unit", "UnitException"]
+
+_log = logging.getLogger("veles_lite")
+_ALONE = Peers()
+
+
+class UnitException(VelesException):
+    """A unit was used out of turn."""
+
+
+class NotInitializedError(UnitException):
+    """A unit was run before it was initialized."""
+
+
+class InterfaceError(UserError, NotImplementedError):
+    """A unit does not declare an interface that it needs, or does not live up to it."""
+
+
+class IUnit(Interface):
+    """What a workflow needs of each of its nodes."""
+
+    def initialize(**kwargs):  # type: ignore[no-untyped-def]
+        """Allocate. Return True to be called again after the other units have had their turn."""
+
+    def run():  # type: ignore[no-untyped-def, misc]
+        """Do one step of work."""
+
+
+class _Gate:
+    """An attribute that only takes a `Bool`, since a plain bool would never change."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, unit: Unit, value: Bool) -> None:
+        if not isinstance(value, Bool):
+            raise TypeError(f"{self._name} of {unit} takes a Bool. To set its value, use <<=.")
+        unit.__dict__[self._name] = value
+
+    if TYPE_CHECKING:  # Without a getter, reads go straight to the instance.
+
+        def __get__(self, unit: Unit, owner: type) -> Bool: ...
+
+
+@implementer(IUnit)
+class Unit:
+    """A step of a workflow. Subclasses define ``run`` and, where they allocate, ``initialize``.
+
+    Attributes whose names end in an underscore are transient: pickling and copying drop them, and
+    `init_unpickled` makes them again.
+    """
+
+    #: Attributes that snapshots keep: Arrays, ndarrays, Bools and plain values. Bases' names count too.
+    STATE: ClassVar[tuple[str, ...]] = ()
+    #: Keywords that the constructor takes through ``**kwargs``, beyond those in its signature.
+    KEYWORDS: ClassVar[tuple[str, ...]] = ()
+    #: The unit's role in drawings: LOADER, WORKER, EVALUATOR, TRAINER, PLOTTER or SERVICE.
+    view_group = "SERVICE"
+
+    #: While true, signals to the unit are dropped and nothing after it runs.
+    gate_block = _Gate()
+    #: While true, the unit does not run but passes the signal on.
+    gate_skip = _Gate()
+    #: While true, a signal from any one predecessor is enough.
+    ignores_gate = _Gate()
+
+    def __init__(
+        self,
+        workflow: Workflow | None,
+        *,
+        name: str | None = None,
+        view_group: str | None = None,
+        ignore_gate: bool = False,
+        ignores_gate: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        self.name = name or type(self).__name__
+        refuse_unknown_keywords(self, kwargs)
+        self.view_group = view_group or self.view_group
+        self.workflow = workflow
+        self.links_from: list[Unit] = []
+        self.links_to: list[Unit] = []
+        self.data_links: dict[str, Link] = {}
+        self.demanded: set[str] = set()
+        self.gate_block, self.gate_skip = Bool(), Bool()
+        self.ignores_gate = Bool(ignore_gate or ignores_gate)
+        self.is_initialized = False
+        self.stopped = False
+        self.run_calls = 0
+        self.total_run_time = 0.0
+        self.init_unpickled()
+        if workflow is not None:
+            workflow.add_ref(self)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        install_hooks(cls)
+
+    def __repr__(self) -> str:
+        kind = type(self).__name__
+        name = vars(self).get("name", kind)
+        return kind if name == kind else f"{kind} {name!r}"
+
+    def init_unpickled(self) -> None:
+        """Make the transient attributes. Called by the constructor and after unpickling."""
+
+    def initialize(self, **kwargs: Any) -> bool | None:
+        """Allocate. Return True to be called again after the other units have had their turn."""
+        return None
+
+    if TYPE_CHECKING:  # Left undefined, so that verifying IUnit finds a unit that lacks it.
+
+        def run(self) -> None: ...
+
+    def stop(self) -> None:
+        """Called when the workflow ends, also by an exception: release threads and files here."""
+
+    @property
+    def peers(self) -> Peers:
+        """The processes that run this workflow together."""
+        return _ALONE if self.workflow is None else self.workflow.peers
+
+    @property
+    def run_was_called(self) -> bool:
+        return self.run_calls > 0
+
+    @property
+    def average_run_time(self) -> float:
+        return self.total_run_time / max(self.run_calls, 1)
+
+    def link_from(self, *sources: Unit) -> Self:
+        """Run after all of `sources`."""
+        for source in sources:
+            if not isinstance(source, Unit):
+                raise TypeError(f"{self} can only be linked from units, not from {source!r}.")
+            if source not in self.links_from:
+                self.links_from.append(source)
+                source.links_to.append(self)
+                source.links_to.sort(key=lambda unit: unit.name)
+        return self
+
+    def unlink_from(self, *sources: Unit) -> Self:
+        """Remove the control links from `sources`."""
+        for source in sources:
+            if source in self.links_from:
+                self.links_from.remove(source)
+                source.links_to.remove(self)
+        return self
+
+    def unlink_before(self) -> Self:
+        """Remove all incoming control links."""
+        return self.unlink_from(*self.links_from)
+
+    def unlink_after(self) -> Self:
+        """Remove all outgoing control links."""
+        for successor in list(self.links_to):
+            successor.unlink_from(self)
+        return self
+
+    def unlink_all(self) -> Self:
+        """Remove all control links. Data links stay."""
+        return self.unlink_before().unlink_after()
+
+    def link_attrs(self, other: Any, *specs: str | tuple[str, str], two_way: bool = False) -> Self:
+        """Make attributes follow those of `other`. A spec is ``"name"`` or ``("mine", "theirs")``."""
+        for spec in specs:
+            pair = (spec, spec) if isinstance(spec, str) else spec
+            if not (isinstance(pair, tuple) and len(pair) == 2 and all(isinstance(n, str) for n in pair)):
+                raise TypeError(f'link_attrs takes "name" or ("mine", "theirs"), not {spec!r}.')
+            mine, theirs = pair
+            if not hasattr(other, theirs):
+                public = (name for name in dir(other) if not name.startswith("_"))
+                raise MissingAttributeError(
+                    f"{self} links to {theirs!r}, which {other} does not have. {nearest_hint(theirs, public)}"
+                )
+            link(self, mine, other, theirs, two_way)
+        return self
+
+    def demand(self, *names: str) -> None:
+        """Require these attributes to be linked or assigned by the time of `initialize`."""
+        for name in names:
+            if not hasattr(self, name):
+                setattr(self, name, None)
+        self.demanded.update(names)
+
+    def undemand(self, *names: str) -> None:
+        """Take back demands."""
+        self.demanded.difference_update(names)
+
+    def verify_interface(self, interface: Any) -> None:
+        """Raise `NotImplementedError` unless the unit declares `interface` and has its methods."""
+        name = interface.__name__
+        if not interface.providedBy(self):
+            raise InterfaceError(f"{self} does not declare {name}: add it to the class's @implementer(...).")
+        try:
+            verifyObject(interface, self)
+        except Invalid as error:
+            raise InterfaceError(f"{self} does not live up to {name}. {error}") from None
+
+    def get_state(self) -> dict[str, Any]:
+        """Copies of the attributes named in `STATE`, as ndarrays and plain values.
+
+        Linked attributes are left to the unit that owns them.
+        """
+        state = {}
+        for name in self._state_names():
+            value = getattr(self, name)
+            if not isinstance(value, Array):
+                state[name] = bool(value) if isinstance(value, Bool) else copy.deepcopy(value)
+            elif value:
+                state[name] = np.array(value)
+        return state
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Take back what `get_state` gave, after `initialize`. Arrays and flags keep their identity."""
+        for name in self._state_names():
+            if name not in state:
+                continue
+            current, value = getattr(self, name), state[name]
+            if isinstance(current, Bool):
+                current <<= bool(value)
+            elif not isinstance(current, Array):
+                setattr(self, name, copy.deepcopy(value))
+            elif not current:
+                current.reset(np.array(value))
+            elif current.shape == np.shape(value):
+                current.assign(value)
+            else:
+                raise BadFormatError(
+                    f"{name!r} of {self} has the shape {current.shape}, the stored one {np.shape(value)}."
+                )
+
+    def debug(self, message: str, *args: Any) -> None:
+        _log.getChild(self.name).debug(message, *args)
+
+    def info(self, message: str, *args: Any) -> None:
+        _log.getChild(self.name).info(message, *args)
+
+    def warning(self, message: str, *args: Any) -> None:
+        _log.getChild(self.name).warning(message, *args)
+
+    def error(self, message: str, *args: Any) -> None:
+        _log.getChild(self.name).error(message, *args)
+
+    def exception(self, message: str, *args: Any) -> None:
+        _log.getChild(self.name).exception(message, *args)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {
+            name: None if name.endswith("_") or inspect.isroutine(value) else value
+            for name, value in vars(self).items()
+        }
+        return state | {"is_initialized": False}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for name in self.data_links:
+            LinkableAttribute.install(type(self), name)
+        self.init_unpickled()
+
+    def _state_names(self) -> list[str]:
+        names = (name for base in reversed(type(self).__mro__) for name in vars(base).get("STATE", ()))
+        return [name for name in dict.fromkeys(names) if name not in self.data_links]
+
+    def _unmet_demands(self) -> list[str]:
+        return sorted(name for name in self.demanded if getattr(self, name) is None)
+
+    def _before_initialize(self, *args: Any, **kwargs: Any) -> None:
+        self.verify_interface(IUnit)
+        if missing := self._unmet_demands():
+            raise MissingAttributeError(
+                f"{self} demands {', '.join(map(repr, missing))}: link it with link_attrs, or assign it."
+            )
+        self.stopped = False
+
+    def _after_initialize(self) -> None:
+        """Called once the most derived `initialize` has returned without asking for a retry."""
+
+    def _may_run(self) -> bool:
+        """Decide on a call of ``run`` while the unit is uninitialized or stopped."""
+        if not self.is_initialized:
+            raise NotInitializedError(f"{self} was run before it was initialized.")
+        self.warning("%s was run after it had been stopped, and did nothing.", self)
+        return False
+
+
+class TrivialUnit(Unit):
+    """A unit that does nothing."""
+
+    def run(self) -> None:
+        pass

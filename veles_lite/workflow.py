@@ -1,0 +1,241 @@
+"""The workflow: a unit that holds a graph of units and runs it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from veles_lite._files import replacing
+from veles_lite._spelling import nearest_hint
+from veles_lite.distributable import Peers
+from veles_lite.error import GraphError
+from veles_lite.memory import Array
+from veles_lite.plumbing import EndPoint, Repeater, StartPoint
+from veles_lite.result_provider import IResultProvider
+from veles_lite.units import Unit
+
+__all__ = ["Repeater", "Workflow"]
+
+
+class Workflow(Unit):
+    """Runs its units from `start_point` to `end_point`, in one thread and always in the same order.
+
+    Inside another workflow it is one node, and each run is a whole pass.
+    """
+
+    def __init__(
+        self, workflow: Workflow | None = None, *, result_file: str | Path | None = None, **kwargs: Any
+    ) -> None:
+        self.units: list[Unit] = []
+        super().__init__(workflow, **kwargs)
+        self.result_file = result_file
+        self.start_point = StartPoint(self, name="start_point")
+        self.end_point = EndPoint(self, name="end_point")
+
+    def init_unpickled(self) -> None:
+        super().init_unpickled()
+        self._peers_: Peers | None = None
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is the outermost workflow."""
+        return self.workflow is None
+
+    @property
+    def peers(self) -> Peers:
+        return self._peers_ or super().peers
+
+    @peers.setter
+    def peers(self, value: Peers) -> None:
+        self._peers_ = value
+
+    def add_ref(self, unit: Unit) -> None:
+        """Take `unit` in. Its constructor does this."""
+        if unit not in self.units:
+            self.units.append(unit)
+        unit.workflow = self
+
+    def del_ref(self, unit: Unit) -> None:
+        """Take `unit` out, with its control links."""
+        self.units.remove(unit.unlink_all())
+
+    def index_of(self, unit: Unit) -> int:
+        return self.units.index(unit)
+
+    def __getitem__(self, key: str | int) -> Any:
+        """The unit at an index or of a name; a list where several share the name."""
+        if not isinstance(key, str):
+            return self.units[key]
+        found = [unit for unit in self.units if unit.name == key]
+        if not found:
+            raise KeyError(f"{self} has no unit {key!r}. {nearest_hint(key, (u.name for u in self.units))}")
+        return found[0] if len(found) == 1 else found
+
+    def __iter__(self) -> Iterator[Unit]:
+        return iter(self.units)
+
+    def __len__(self) -> int:
+        return len(self.units)
+
+    def walk(self) -> Iterator[Unit]:
+        """All units, with those of nested workflows."""
+        for unit in self.units:
+            yield unit
+            if isinstance(unit, Workflow):
+                yield from unit.walk()
+
+    @property
+    def units_in_dependency_order(self) -> list[Unit]:
+        """The units that the start point leads to, each after its predecessors but for back edges."""
+        finished: list[Unit] = []
+        seen: set[Unit] = {self.start_point}
+        path: list[tuple[Unit, Iterator[Unit]]] = [(self.start_point, reversed(self.start_point.links_to))]
+        while path:
+            successor = next((unit for unit in path[-1][1] if unit not in seen), None)
+            if successor is None:
+                finished.append(path.pop()[0])
+            else:
+                seen.add(successor)
+                path.append((successor, reversed(successor.links_to)))
+        return finished[::-1]
+
+    def change_unit(self, name: str, new_unit: Unit, save_gates: bool = True) -> Unit:
+        """Put `new_unit` in the place of the unit `name`: its control links and, by default, its gates."""
+        old = self[name]
+        if isinstance(old, list):
+            raise GraphError(f"{len(old)} units of {self} are called {name!r}.")
+        new_unit.link_from(*old.links_from)
+        for successor in old.links_to:
+            successor.link_from(new_unit)
+        if save_gates:
+            new_unit.gate_block, new_unit.gate_skip = old.gate_block, old.gate_skip
+            new_unit.ignores_gate = old.ignores_gate
+        self.del_ref(old)
+        self.add_ref(new_unit)
+        return new_unit
+
+    def initialize(self, **kwargs: Any) -> bool | None:
+        """Initialize every reachable unit with `kwargs`, retrying those that wait for others."""
+        waiting = self.units_in_dependency_order
+        for unit in self.units:
+            unit.is_initialized = False
+            if unit not in waiting and unit is not self.end_point:
+                self.warning("No control link leads to %s, so it will not run.", unit)
+        while waiting:
+            still_waiting = [unit for unit in waiting if _awaits_link(unit) or unit.initialize(**kwargs)]
+            if len(still_waiting) == len(waiting):
+                raise GraphError(f"{self} cannot be initialized: {'; '.join(map(_wait_of, waiting[:3]))}.")
+            waiting = still_waiting
+        return None
+
+    def run(self) -> None:
+        """Signal the start point's successors, and go on until the end point runs or `stop` is called."""
+        for unit in self.units:
+            unit.stopped = False
+        try:
+            self._schedule()
+        finally:
+            self._stop_units()
+        self.on_workflow_finished()
+
+    def stop(self) -> None:
+        """End the run once the current unit has returned."""
+        self.stopped = True
+
+    def on_workflow_finished(self) -> None:
+        """Called after a run that raised nothing."""
+        if self.result_file is not None and self.peers.rank == 0:
+            self.write_results()
+
+    def gather_results(self) -> dict[str, Any]:
+        """The metrics of all units that provide `IResultProvider`."""
+        results: dict[str, Any] = {}
+        units: list[Any] = [self, *self.walk()]
+        for unit in filter(IResultProvider.providedBy, units):
+            unit.verify_interface(IResultProvider)
+            results.update(unit.get_metric_values())
+        return results
+
+    def write_results(self, file: str | Path | None = None) -> None:
+        """Write `gather_results` as JSON to `file`, by default the workflow's `result_file`."""
+        path = file or self.result_file
+        if path is None:
+            raise ValueError(f"{self} has no result_file, and none was given.")
+        text = json.dumps(self.gather_results(), indent=2, default=lambda value: value.tolist())
+        with replacing(Path(path)) as temporary:
+            temporary.write_text(text + "\n", encoding="utf-8")
+
+    def get_unit_run_time_stats(self, by_name: bool = False) -> list[tuple[str, float]]:
+        """Host seconds by unit class or by name, the largest first. Kernels run on after a unit returns."""
+        seconds: dict[str, float] = defaultdict(float)
+        for unit in self.units:
+            seconds[unit.name if by_name else type(unit).__name__] += unit.total_run_time
+        return sorted(seconds.items(), key=lambda item: -item[1])
+
+    def print_stats(self, by_name: bool = False, top_number: int = 5) -> None:
+        """Log where the host's time went."""
+        stats = self.get_unit_run_time_stats(by_name)
+        total = sum(seconds for _, seconds in stats)
+        for name, seconds in stats[:top_number]:
+            self.info("%-28s %5.1f%% %9.3f s", name, 100 * seconds / (total or 1), seconds)
+        self.info("Units took %.3f s of the workflow's %.3f s.", total, self.total_run_time)
+
+    def _may_run(self) -> bool:
+        self.stopped = False  # A workflow that has ended starts a new pass.
+        return self.is_initialized or super()._may_run()
+
+    def _schedule(self) -> None:
+        arrived: dict[Unit, set[Unit]] = defaultdict(set)
+        ready: deque[Unit] = deque([self.start_point])
+        unit: Unit = self.start_point
+        while ready:
+            unit = ready.popleft()
+            if not unit.gate_skip:
+                unit.run()
+            if self.stopped or unit is self.end_point:
+                return
+            for successor in unit.links_to:
+                if successor.gate_block:
+                    continue
+                if len(successor.links_from) > 1 and not successor.ignores_gate:
+                    arrived[successor].add(unit)
+                    if len(arrived[successor]) < len(successor.links_from):
+                        continue
+                    del arrived[successor]
+                ready.append(successor)
+        raise GraphError(f"{self} stalled before its end point: {_stall_of(unit, arrived)}.")
+
+    def _stop_units(self) -> None:
+        self.stopped = True
+        with contextlib.ExitStack() as stops:  # One failing hook must not keep the others from running.
+            for unit in reversed(self.units):
+                unit.stopped = True
+                stops.callback(unit.stop)
+
+
+def _awaits_link(unit: Unit) -> bool:
+    """Whether all that `unit` lacks is linked, so that another unit's `initialize` may yet supply it."""
+    missing = unit._unmet_demands()
+    return bool(missing) and all(name in unit.data_links for name in missing)
+
+
+def _wait_of(unit: Unit) -> str:
+    needs = []
+    for name in sorted(unit.demanded):
+        value, link = getattr(unit, name), unit.data_links.get(name)
+        if value is None or (isinstance(value, Array) and not value):
+            needs.append(f"{name!r} from {link.source}" if link else f"data in {name!r}")
+    return f"{unit} waits for {' and '.join(needs)}" if needs else f"{unit} keeps asking for a retry"
+
+
+def _stall_of(last: Unit, arrived: dict[Unit, set[Unit]]) -> str:
+    causes = [
+        f"{unit} waits for {' and '.join(str(s) for s in unit.links_from if s not in sources)}"
+        for unit, sources in arrived.items()
+    ]
+    causes += [f"{unit} is held by its gate_block" for unit in last.links_to if unit.gate_block]
+    return "; ".join(causes) or f"no control link leads on from {last}"

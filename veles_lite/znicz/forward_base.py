@@ -1,0 +1,160 @@
+"""The base of every layer's forward unit."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from typing import Any, ClassVar
+
+import numpy as np
+
+from veles_lite import prng
+from veles_lite._spelling import nearest_hint
+from veles_lite.accelerated_units import AcceleratedUnit
+from veles_lite.backends import Device
+from veles_lite.error import BadFormatError, ConfigError
+from veles_lite.memory import Array
+from veles_lite.workflow import Workflow
+from veles_lite.znicz.layer_types import mapping_of, register
+
+__all__ = ["Forward"]
+
+_FILLINGS = ("uniform", "gaussian", "constant")
+
+
+class Forward(AcceleratedUnit):
+    """Computes `output` from `input`. Setting ``MAPPING`` makes a subclass a layer type.
+
+    `training`, `batch_size`, `batch_offset` and `total_batch_size` describe the current minibatch, and
+    are meant to be linked from the loader.
+    """
+
+    MAPPING: ClassVar[str | Collection[str]] = ()
+    STATE: ClassVar[tuple[str, ...]] = ("weights", "bias")
+
+    input: Array
+
+    def __init__(
+        self,
+        workflow: Workflow | None,
+        *,
+        name: str | None = None,
+        include_bias: bool = True,
+        weights_filling: str = "uniform",
+        weights_stddev: float | None = None,
+        bias_filling: str | None = None,
+        bias_stddev: float | None = None,
+        rand: prng.RandomGenerator | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(workflow, name=name or self._default_name(workflow), **kwargs)
+        for filling in (weights_filling, bias_filling or "uniform"):
+            if filling not in _FILLINGS:
+                raise ConfigError(f"{self} has no filling {filling!r}. {nearest_hint(filling, _FILLINGS)}")
+        self.include_bias = include_bias
+        self.weights_filling, self.weights_stddev = weights_filling, weights_stddev
+        self.bias_filling, self.bias_stddev = bias_filling, bias_stddev
+        self.rand = rand
+        self.output, self.weights, self.bias = Array(shallow_pickle=True), Array(), Array()
+        self.training: Any = True
+        #: How many rows of `input` hold samples; None for all.
+        self.batch_size: int | None = None
+        #: The place of the first row in the whole minibatch, and that minibatch's size over all processes.
+        self.batch_offset = 0
+        self.total_batch_size: int | None = None
+        self.demand("input")
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        register(cls, is_gradient=False)
+
+    @property
+    def current_batch_size(self) -> int:
+        """How many rows of `input` hold samples now."""
+        return len(self.input) if self.batch_size is None else self.batch_size
+
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        if super().initialize(device=device, **kwargs):
+            return True
+        require_real(self, "input", self.input)
+        return None
+
+    def work(self) -> tuple[int, int]:
+        return 0, self.input.nbytes + self.output.nbytes
+
+    def allocate_weights(
+        self, shape: tuple[int, ...], fan_in: int, fan_out: int, rectified: bool = False
+    ) -> None:
+        """Fill `weights`, unless they were assigned: by He's rule if `rectified`, else by Glorot's."""
+        deviation = math.sqrt(2 / (fan_in if rectified else fan_in + fan_out))
+        default = deviation * math.sqrt(3) if self.weights_filling == "uniform" else deviation
+        scale = default if self.weights_stddev is None else self.weights_stddev
+        self.allocate_parameter("weights", shape, self.weights_filling, scale)
+
+    def allocate_bias(self, count: int) -> None:
+        """Fill `bias`, unless it was assigned or the layer has none: with zeros, if no filling is given."""
+        if not self.include_bias:
+            self.bias.reset()
+            return
+        scale = self.bias_stddev
+        if scale is None and self.bias_filling is not None:
+            scale = self.weights_stddev
+        self.allocate_parameter("bias", (count,), self.bias_filling or "uniform", scale or 0)
+
+    def allocate_parameter(self, name: str, shape: tuple[int, ...], filling: str, scale: float) -> None:
+        """Fill the Array `name` from the layer's own random stream, or check the values that it has."""
+        array, dtype = getattr(self, name), self.input.dtype
+        if array:
+            if array.shape != shape:
+                raise BadFormatError(f"{name!r} of {self} must have the shape {shape}, not {array.shape}.")
+            if array.dtype != dtype:
+                array.reset(array.mem.astype(dtype))
+            array.initialize(self.device)
+            return
+        array = self.allocate(name, shape, dtype)
+        array.map_invalidate()
+        random = self.rand or prng.generator(self.name, name)
+        if filling == "uniform":
+            random.fill(array.mem, -scale, scale)
+        elif filling == "gaussian":
+            random.fill_normal_real(array.mem, 0, scale)
+        else:
+            array.mem[...] = scale
+
+    @classmethod
+    def _default_name(cls, workflow: Workflow | None) -> str:
+        """``<type>_<n>`` for the n-th layer. Names key stored tensors and random streams, so must differ."""
+        while workflow is not None and workflow.workflow is not None:
+            workflow = workflow.workflow
+        taken = (
+            [] if workflow is None else [unit.name for unit in workflow.walk() if isinstance(unit, Forward)]
+        )
+        stem, number = (mapping_of(cls) or [cls.__name__])[0], len(taken) + 1
+        while f"{stem}_{number}" in taken:
+            number += 1
+        return f"{stem}_{number}"
+
+
+def require_real(unit: object, name: str, array: Array) -> None:
+    """Refuse anything but an Array of float32 or float64."""
+    if not isinstance(array, Array):
+        raise BadFormatError(f"{name!r} of {unit} must be an Array, not {type(array).__name__}.")
+    if array.dtype not in (np.float32, np.float64):
+        raise BadFormatError(f"{name!r} of {unit} must be float32 or float64, not {array.dtype}.")
+
+
+def image_shape(unit: object, array: Array) -> tuple[int, int, int, int]:
+    """``(batch, height, width, channels)`` of a layer's input. Three axes mean one channel."""
+    if array.ndim not in (3, 4):
+        raise BadFormatError(f"{unit} needs images as (batch, height, width, channels), not {array.shape}.")
+    batch, height, width, channels = (*array.shape, 1)[:4]
+    return batch, height, width, channels
+
+
+def whole_numbers(unit: object, name: str, value: Any, count: int, least: int) -> tuple[int, ...]:
+    """`value` as `count` ints of at least `least`. One int stands for all."""
+    values = tuple(value) if isinstance(value, tuple | list | np.ndarray) else (value,) * count
+    if len(values) != count or not all(isinstance(v, int | np.integer) and v >= least for v in values):
+        wanted = "a whole number" if count == 1 else f"one whole number or {count}, each"
+        raise BadFormatError(f"{name!r} of {unit} must be {wanted} of at least {least}, not {value!r}.")
+    return tuple(map(int, values))
