@@ -1,0 +1,102 @@
+"""Completes a user's pipeline: fits its normalisers, and adds what the net needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from veles_lite.accelerated_units import default_dtype
+from veles_lite.backends import Device, OpenCLDevice
+from veles_lite.error import ConfigError
+from veles_lite.loader._conversions import Convert, ToDevice, ToLayout, ToTensor
+from veles_lite.loader._kernels import C_TYPES
+from veles_lite.loader._normalization import Normalize, fit
+from veles_lite.loader._operation import Operation, State
+from veles_lite.loader._stages import HostStages, plan, state_after
+
+#: Gives raw training samples and their indices, at most a batch at a time.
+Reader = Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]]
+
+
+def split_tail(operations: Sequence[Operation]) -> tuple[list[Operation], list[Operation]]:
+    """The operations that make the minibatch, and the closing views that only iteration applies."""
+    end = len(operations)
+    while end and isinstance(operations[end - 1], ToTensor):
+        end -= 1
+    last = operations[end - 1] if end else None
+    end -= isinstance(last, ToLayout) and last.layout == "NCHW"
+    if any(isinstance(operation, ToTensor) for operation in operations[:end]):
+        raise ConfigError("ToTensor must be the last operation of a pipeline.")
+    return list(operations[:end]), list(operations[end:])
+
+
+def for_evaluation(operations: Iterable[Operation]) -> list[Operation]:
+    return [kept for operation in operations if (kept := operation.for_evaluation()) is not None]
+
+
+def complete(
+    operations: Sequence[Operation],
+    state: State,
+    normalization: str,
+    parameters: Mapping[str, Any],
+    read: Reader,
+    keeps_type: bool = False,
+) -> list[Operation]:
+    """`operations`, fitted, then the normaliser, then a conversion to the net's type if still needed."""
+    done: list[Operation] = []
+
+    def chunks() -> Iterator[np.ndarray]:
+        steps = plan(for_evaluation(done), state)
+        stages = HostStages(steps)
+        planar = bool(steps) and steps[-1].result.layout == "NCHW"
+        for raw, indices in read():
+            yield np.moveaxis(stages(raw, indices), 1, -1) if planar else stages(raw, indices)
+
+    for operation in operations:
+        if isinstance(operation, Normalize) and operation.mean is None:
+            fitted = fit("standard", {}, chunks())
+            operation = Normalize(fitted.mean, fitted.std, operation.dtype)
+        done.append(operation)
+    if state_after(done, state).layout != "NHWC":
+        done.append(ToLayout("NHWC"))
+    if normalization != "auto":
+        done += filter(None, [fit(normalization, parameters, chunks())])
+    elif parameters:
+        raise ConfigError("normalization_parameters need a normalization_type.")
+    elif state_after(done, state).dtype == np.uint8 and not (keeps_type and _has_conversion(done)):
+        done.append(Normalize(0, 255))
+    result = state_after(done, state)
+    if result.dtype != default_dtype() and not keeps_type:
+        done.append(Convert(default_dtype()))
+    result, evaluated = state_after(done, state), state_after(for_evaluation(done), state)
+    if (result.shape, result.dtype) != (evaluated.shape, evaluated.dtype):
+        raise ConfigError(
+            f"The pipeline gives {result.shape} {result.dtype} in training, "
+            f"but {evaluated.shape} {evaluated.dtype} outside it."
+        )
+    return done
+
+
+def _has_conversion(operations: Iterable[Operation]) -> bool:
+    return any(isinstance(operation, Convert) for operation in operations)
+
+
+def on_device(operations: Sequence[Operation], state: State, device: Device) -> list[Operation]:
+    """`operations` with one `ToDevice`: where it was asked for, or else as early as kernels allow."""
+    asked = [place for place, operation in enumerate(operations) if isinstance(operation, ToDevice)]
+    if len(asked) > 1:
+        raise ConfigError("A pipeline can hold only one ToDevice.")
+    rest = [operation for operation in operations if not isinstance(operation, ToDevice)]
+    earliest = max((place + 1 for place, step in enumerate(rest) if not step.runs_on_device()), default=0)
+    border = asked[0] if asked else earliest
+    if border < earliest:
+        raise ConfigError(f"{rest[earliest - 1]} has no kernel, so it must come before ToDevice.")
+    before, transfer = rest[:border], ToDevice()
+    if isinstance(device, OpenCLDevice):
+        transfer.device = device
+        dtype = state_after(before, state).dtype
+        if dtype not in C_TYPES or (dtype == np.float64 and not device.has_float64):
+            before.append(Convert(default_dtype()))
+    return [*before, transfer, *rest[border:]]

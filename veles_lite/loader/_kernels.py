@@ -1,0 +1,55 @@
+"""Builds the kernels of pipeline steps, which are no units themselves."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+from zope.interface import implementer
+
+from veles_lite.accelerated_units import AcceleratedUnit, IOpenCLUnit, default_dtype
+from veles_lite.kernels import Kernel
+from veles_lite.loader._operation import State
+
+#: The types in which samples can live on a device.
+C_TYPES: dict[np.dtype, str] = {np.dtype("u1"): "uchar", np.dtype("f4"): "float", np.dtype("f8"): "double"}
+
+
+@implementer(IOpenCLUnit)
+class _Builder(AcceleratedUnit):
+    def ocl_init(self) -> None:
+        pass
+
+    def ocl_run(self) -> None:
+        pass
+
+
+def arithmetic_type(*dtypes: DTypeLike) -> np.dtype:
+    """The floating-point type in which values of `dtypes` are computed."""
+    return np.result_type(default_dtype(), *(dtype for dtype in dtypes if np.dtype(dtype).kind == "f"))
+
+
+def build_kernel(
+    stem: str, name: str, state: State, result: DTypeLike, sizes: dict[str, int], **options: Any
+) -> Kernel:
+    """A kernel that reads batches like `state` and writes values of the type `result`."""
+    builder = _Builder(None, name="pipeline")
+    builder.initialize(device=state.device)
+    defines = {
+        "SOURCE": C_TYPES[state.dtype],
+        "RESULT": C_TYPES[np.dtype(result)],
+        "TARGET": C_TYPES[default_dtype()],
+    }
+    real = arithmetic_type(state.dtype, result)
+    sizes = {"ROWS": state.batch_size, **sizes}
+    return builder.build_program(defines, dtype=real, sources=[stem], sizes=sizes, **options).kernel(name)
+
+
+def over_runs(kernel: Kernel, lines: int, length: int) -> Kernel:
+    """Set the work size for a ``FOR_EACH_RUN``."""
+    return kernel.spread(lines, length) if kernel.device.profile == "cpu" else kernel.spread(lines * length)
+
+
+def minibatch_kernel(name: str, state: State, result: DTypeLike, target_length: int = 0) -> Kernel:
+    """A kernel of ``minibatch.cl``, set to run over the values of a batch."""
+    sizes = {"LENGTH": state.size, "TARGET_LENGTH": target_length}
+    return over_runs(build_kernel("minibatch", name, state, result, sizes), state.batch_size, state.size)

@@ -1,0 +1,91 @@
+"""Which samples make up each minibatch: the validation split, and the order of an epoch."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from veles_lite import prng
+from veles_lite.distributable import Peers
+
+TEST, VALID, TRAIN = 0, 1, 2
+CLASS_NAME = ("test", "validation", "train")
+
+#: Data on disk is read in blocks of this size, from this many blocks at a time.
+_BLOCK_BYTES = 1 << 20
+_OPEN_BLOCKS = 256
+
+
+class Position(NamedTuple):
+    """The start of a minibatch."""
+
+    kind: int
+    epoch: int
+    offset: int
+
+
+def hold_out(count: int, ratio: float, labels: np.ndarray | None) -> np.ndarray:
+    """A mask of the training samples that go to validation: `ratio` of each label, but never its last."""
+    labels = np.zeros(count, np.int32) if labels is None else labels
+    sizes = np.bincount(labels)
+    quotas = np.minimum((sizes * ratio).astype(int), sizes - 1)
+    by_claim = np.argsort(quotas - sizes * ratio, kind="stable")
+    open_labels = by_claim[quotas[by_claim] < sizes[by_claim] - 1]
+    quotas[open_labels[: max(0, round(count * ratio) - quotas.sum())]] += 1
+    shuffled = prng.generator("loader", "split").permutation(count)
+    grouped = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    held = np.zeros(count, bool)
+    for start, quota in zip(np.cumsum(sizes) - sizes, quotas, strict=True):
+        held[grouped[start : start + quota]] = True
+    return held
+
+
+class Schedule:
+    """The samples of each class in the order of an epoch, which is a function of seed and epoch alone.
+
+    `sample_bytes` is given for samples on disk, so that the order keeps neighbours close in time.
+    """
+
+    def __init__(
+        self, members: list[np.ndarray], batch_size: int, shuffles: float, sample_bytes: int | None = None
+    ) -> None:
+        self.members, self.batch_size = members, batch_size
+        self.lengths = [len(indices) for indices in members]
+        self._shuffles = shuffles
+        self._block = sample_bytes and max(1, _BLOCK_BYTES // sample_bytes)
+        self._key = int(prng.stream_key("loader", "order"))
+        self._orders: dict[float, np.ndarray] = {}
+
+    def order(self, kind: int, epoch: int) -> np.ndarray:
+        turn = min(epoch, self._shuffles)
+        if kind != TRAIN or not turn:
+            return self.members[kind]
+        if turn not in self._orders:  # Prefetching looks into the next epoch, so two are kept.
+            self._orders = {other: order for other, order in self._orders.items() if abs(other - turn) == 1}
+            self._orders[turn] = self._shuffle(np.random.Generator(np.random.Philox([self._key, int(turn)])))
+        return self._orders[turn]
+
+    def indices(self, position: Position, peers: Peers) -> np.ndarray:
+        """This process's samples of a minibatch."""
+        whole = self.order(position.kind, position.epoch)[position.offset : position.offset + self.batch_size]
+        mine = peers.share(len(whole))
+        return whole[mine.start : mine.stop]
+
+    def next_of_kind(self, position: Position) -> Position:
+        kind, epoch, offset = position
+        offset += self.batch_size
+        return Position(kind, epoch, offset) if offset < self.lengths[kind] else Position(kind, epoch + 1, 0)
+
+    def _shuffle(self, generator: np.random.Generator) -> np.ndarray:
+        members, block = self.members[TRAIN], self._block
+        if not block or len(members) <= block * _OPEN_BLOCKS:
+            return generator.permutation(members)
+        starts = generator.permutation(np.arange(0, len(members), block))
+        windows = np.array_split(starts, -(-len(starts) // _OPEN_BLOCKS))
+        return np.concatenate(
+            [
+                generator.permutation(np.concatenate([members[s : s + block] for s in each]))
+                for each in windows
+            ]
+        )

@@ -1,0 +1,192 @@
+"""Data sets of named arrays: in memory, in an .npz, or as .npy files. Nothing is ever unpickled."""
+
+from __future__ import annotations
+
+import math
+import os
+import tempfile
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from veles_lite._files import cache_folder
+from veles_lite._spelling import nearest_hint
+from veles_lite.error import ConfigError, LoaderError
+from veles_lite.loader._sources.dataset import MOST_SAMPLE_VALUES, MOST_SAMPLES, ArraySamples, Dataset
+from veles_lite.memory import aligned_zeros
+
+PARTS = ("test", "valid", "train")
+NAMES = tuple(f"{side}_{part}" for part in reversed(PARTS) for side in "xy")
+#: The largest array that is unpacked or decoded, as opposed to mapped.
+MOST_UNPACKED_BYTES = 1 << 36
+_ALIASES = {"x": "x_train", "y": "y_train"} | {
+    f"{side}_{part}": f"{side}_valid" for side in "xy" for part in ("val", "validation")
+}
+#: Deflate cannot shrink data by more than this.
+_BEST_COMPRESSION = 1032
+_READ_BYTES = 1 << 22
+_DAMAGE = (ValueError, EOFError, OSError, SyntaxError, tokenize.TokenError, zlib.error, zipfile.BadZipFile)
+
+
+def standard_name(name: str) -> str:
+    return _ALIASES.get(name.lower(), name.lower())
+
+
+def scratch_array(shape: tuple[int, ...], dtype: Any, who: object) -> np.ndarray:
+    """Room for unpacked data: in memory or, beyond a quarter of that, in a file that vanishes with it."""
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    if nbytes > MOST_UNPACKED_BYTES:
+        raise LoaderError(
+            f"{who} would unpack to {nbytes:,} bytes; the limit is {MOST_UNPACKED_BYTES:,}. "
+            "Larger data has to be a pack or .npy files."
+        )
+    if nbytes <= _physical_memory() // 4:
+        return aligned_zeros(shape, dtype)
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=cache_folder()) as file:
+        return np.memmap(file, dtype, "w+", shape=shape)
+
+
+def _physical_memory() -> int:
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError):
+        return 8 << 30
+
+
+def read_stream(stream: Any, shape: tuple[int, ...], dtype: np.dtype, stored: int, who: object) -> np.ndarray:
+    """The array that fills the rest of a stream, which takes `stored` bytes on disk."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes > stored * _BEST_COMPRESSION:
+        raise LoaderError(f"{who} claims {nbytes:,} bytes of data, which its {stored:,} bytes cannot hold.")
+    array = scratch_array(shape, dtype, who)
+    view = array.reshape(-1).view(np.uint8)
+    for start in range(0, nbytes, _READ_BYTES):
+        piece = view[start : start + _READ_BYTES]
+        if (count := stream.readinto(piece)) < len(piece):
+            raise LoaderError(f"{who} is cut short: it has {start + count:,} of {nbytes:,} bytes of data.")
+    if stream.read(1):
+        raise LoaderError(f"{who} holds more than the {nbytes:,} bytes of data that its header announces.")
+    return array
+
+
+def map_file(path: Path, shape: tuple[int, ...], dtype: np.dtype, offset: int) -> np.ndarray:
+    """The array that fills the rest of a file, mapped."""
+    nbytes, present = math.prod(shape) * dtype.itemsize, path.stat().st_size - offset
+    if present != nbytes:
+        fault = "is cut short" if present < nbytes else "is damaged"
+        raise LoaderError(
+            f"{path} {fault}: its header claims {nbytes:,} bytes of data, and it has {present:,}."
+        )
+    return np.memmap(path, dtype, "r", offset, shape) if nbytes else np.empty(shape, dtype)
+
+
+def _npy_header(stream: IO[bytes], who: object) -> tuple[tuple[int, ...], bool, np.dtype]:
+    major, _ = np.lib.format.read_magic(stream)
+    read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+    shape, is_fortran, dtype = read(stream)
+    if dtype.hasobject:
+        raise LoaderError(
+            f"{who} holds Python objects, which only unpickling could read, and that can run code. "
+            "Save numbers or text instead, such as array.astype(str)."
+        )
+    if min(shape, default=0) < 0:
+        raise ValueError(f"a shape of {shape}")
+    return shape[::-1] if is_fortran else shape, is_fortran, dtype
+
+
+def map_npy(path: Path) -> np.ndarray:
+    try:
+        with path.open("rb") as stream:
+            shape, is_fortran, dtype = _npy_header(stream, path)
+            array = map_file(path, shape, dtype, stream.tell())
+    except _DAMAGE as error:
+        raise LoaderError(f"{path} cannot be read as an .npy file: {error}") from None
+    return array.T if is_fortran else array
+
+
+def read_npz(path: Path) -> dict[str, np.ndarray]:
+    """The arrays of a data set; others in the file are not read."""
+    arrays = {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = {member: member.filename.removesuffix(".npy") for member in archive.infolist()}
+            for member, name in names.items():
+                if standard_name(name) in NAMES:
+                    who = f"{name} in {path}"
+                    with archive.open(member) as stream:
+                        shape, is_fortran, dtype = _npy_header(stream, who)
+                        array = read_stream(stream, shape, dtype, member.compress_size, who)
+                    arrays[name] = array.T if is_fortran else array
+    except (*_DAMAGE, RuntimeError) as error:
+        raise LoaderError(f"{path} is damaged, or no .npz file: {error}") from None
+    if "x_train" not in map(standard_name, arrays):
+        raise LoaderError(f"{path} has no array x_train. It has: {', '.join(names.values()) or 'nothing'}.")
+    return arrays
+
+
+def shaped(x: np.ndarray, layout: str) -> np.ndarray:
+    """Samples as the loader wants them: numbers as rows of one, and images as height x width x channels."""
+    if x.ndim in (1, 3):
+        return x[..., None]
+    return x.transpose(0, 2, 3, 1) if x.ndim == 4 and layout == "NCHW" else x
+
+
+def checked_samples(x: Any, who: str) -> np.ndarray:
+    try:
+        x = np.asanyarray(x)
+    except ValueError:
+        raise LoaderError(f"The samples of {who} differ in shape.") from None
+    if x.dtype.kind not in "buif" or x.ndim == 0:
+        raise LoaderError(f"{who} must be an array of numbers, not {x.shape} {x.dtype}.")
+    if not 0 < math.prod(x.shape[1:]) <= MOST_SAMPLE_VALUES or len(x) > MOST_SAMPLES:
+        raise LoaderError(
+            f"{who} has the shape {x.shape}. A sample holds 1 to {MOST_SAMPLE_VALUES:,} values, "
+            f"and there are at most {MOST_SAMPLES:,}."
+        )
+    return x
+
+
+def from_arrays(given: Mapping[str, Any], who: str, layout: str | None = None) -> Dataset:
+    """A data set from ``x_train``, ``y_train`` and their like."""
+    if layout not in (None, "NHWC", "NCHW"):
+        raise ConfigError(f"layout is 'NHWC' or 'NCHW', not {layout!r}.")
+    arrays = {standard_name(name): array for name, array in given.items() if array is not None}
+    for name in set(arrays) - set(NAMES):
+        raise LoaderError(f"{who} has the unknown array {name!r}. {nearest_hint(name, NAMES)}")
+    if "x_train" not in arrays:
+        raise LoaderError(f"{who} has no x_train.")
+    xs = {p: checked_samples(arrays[f"x_{p}"], f"x_{p} of {who}") for p in PARTS if f"x_{p}" in arrays}
+    ys = {part: np.asarray(arrays[f"y_{part}"]) for part in PARTS if f"y_{part}" in arrays}
+    train = xs["train"]
+    for part in PARTS:
+        x, y = xs.get(part), ys.get(part)
+        if ys and (x is None) != (y is None):
+            raise LoaderError(f"{who} has {'xy'[x is None]}_{part} but no {'yx'[x is None]}_{part}.")
+        if x is not None and y is not None and y.shape[:1] != x.shape[:1]:
+            raise LoaderError(
+                f"{who} has {len(x):,} samples in x_{part}, but {len(np.atleast_1d(y)):,} labels in y_{part}."
+            )
+        if x is not None and (x.shape[1:], x.dtype == np.uint8) != (train.shape[1:], train.dtype == np.uint8):
+            raise LoaderError(
+                f"{who} has samples of {x.shape[1:]} {x.dtype} in x_{part}, "
+                f"but of {train.shape[1:]} {train.dtype} in x_train."
+            )
+    if len({(y.shape[1:], y.dtype.kind in "US") for y in ys.values() if len(y)}) > 1:
+        raise LoaderError(
+            f"The arrays {', '.join(f'y_{part}' for part in ys)} of {who} differ in shape or type."
+        )
+    if layout is None:
+        layout = "NCHW" if train.ndim == 4 and train.shape[1] in (1, 3) and train.shape[3] > 4 else "NHWC"
+    return Dataset(
+        ArraySamples([shaped(x, layout) for x in xs.values()]),
+        [len(xs.get(part, ())) for part in PARTS],
+        np.concatenate([y for y in ys.values() if len(y)] or [ys["train"]]) if ys else None,
+        who,
+        reader={"kind": "arrays", "layout": layout},
+    )

@@ -1,0 +1,349 @@
+"""The loader: the unit that serves minibatches, training ones and then validation ones, for ever."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+from zope.interface import Interface, implementer
+
+from veles_lite._spelling import nearest_hint
+from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUnit
+from veles_lite.backends import Device
+from veles_lite.error import BadFormatError, ConfigError, LoaderError
+from veles_lite.loader._chain import for_evaluation
+from veles_lite.loader._conversions import ToDevice
+from veles_lite.loader._labels import as_labels, number_labels
+from veles_lite.loader._normalization import Normalize, check_type, fit
+from veles_lite.loader._operation import Operation, State
+from veles_lite.loader._schedule import TEST, TRAIN, VALID, Position, Schedule, hold_out
+from veles_lite.loader._stages import HostStages, plan
+from veles_lite.memory import Array
+from veles_lite.mutable import Bool
+from veles_lite.workflow import Workflow
+
+__all__ = ["ILoader", "Loader", "loader_class"]
+
+_TARGETS = ("labels", "values", "input")
+_loaders: dict[str, type[Loader]] = {}
+
+
+def loader_class(name: str) -> Any:
+    """The loader whose ``MAPPING`` is `name`."""
+    if name not in _loaders:
+        raise ConfigError(f"There is no loader {name!r}. {nearest_hint(name, _loaders)}")
+    return _loaders[name]
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
+        raise ConfigError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    return int(value)
+
+
+class ILoader(Interface):
+    """What a subclass of `Loader` defines."""
+
+    def load_data():  # type: ignore[no-untyped-def, misc]
+        """Set `class_lengths`."""
+
+    def create_minibatch_data():  # type: ignore[no-untyped-def, misc]
+        """Give `minibatch_data`, and `minibatch_targets` if any, `max_minibatch_size` rows."""
+
+    def fill_minibatch():  # type: ignore[no-untyped-def, misc]
+        """Write the first `minibatch_size` rows, and `raw_minibatch_labels`, for `minibatch_indices`."""
+
+
+@implementer(IOpenCLUnit, INumpyUnit)
+class Loader(AcceleratedUnit):
+    """Serves minibatches that a subclass makes on the host; see `ILoader`.
+
+    Samples are numbered through the classes TEST, VALID and TRAIN, in this order. Where there are no
+    VALID samples, `validation_ratio` of the TRAIN ones are served as such, under their own numbers.
+    """
+
+    MAPPING: ClassVar[str]
+    STATE = (
+        "epoch_number",
+        "minibatch_class",
+        "minibatch_offset",
+        "training",
+        "last_minibatch",
+        "train_ended",
+        "epoch_ended",
+    )
+    view_group = "LOADER"
+
+    def __init__(
+        self,
+        workflow: Workflow | None,
+        *,
+        minibatch_size: int = 100,
+        validation_ratio: float | None = 0.1,
+        targets: str = "labels",
+        normalization_type: str = "auto",
+        normalization_parameters: Mapping[str, Any] | None = None,
+        shuffle_limit: int | None = None,
+        train_ratio: float = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(workflow, **kwargs)
+        validation_ratio = 0.1 if validation_ratio is None else validation_ratio
+        if not (isinstance(validation_ratio, numbers.Real) and 0 <= validation_ratio < 1):
+            raise ConfigError(f"validation_ratio is at least 0 and below 1, not {validation_ratio!r}.")
+        if not (isinstance(train_ratio, numbers.Real) and 0 < train_ratio <= 1):
+            raise ConfigError(f"train_ratio is above 0 and at most 1, not {train_ratio!r}.")
+        if targets not in _TARGETS:
+            raise ConfigError(f"targets cannot be {targets!r}. {nearest_hint(targets, _TARGETS)}")
+        self._batch_size = self.max_minibatch_size = whole_number("minibatch_size", minibatch_size, 1)
+        self.validation_ratio, self.train_ratio, self.targets = validation_ratio, train_ratio, targets
+        self.normalization_type = check_type(normalization_type or "auto")
+        self.normalization_parameters = dict(normalization_parameters or {})
+        self.shuffle_limit = (
+            None if shuffle_limit is None else whole_number("shuffle_limit", shuffle_limit, 0)
+        )
+
+        self.class_lengths = [0, 0, 0]
+        self.reversed_labels_mapping: list[Any] = []
+        self.description = type(self).__name__
+        #: Undoes the scaling of `minibatch_targets`; None where they are in their own units.
+        self.target_normalizer: Normalize | None = None
+        self.minibatch_data, self.minibatch_labels, self.minibatch_indices = (
+            Array(None, True) for _ in "dli"
+        )
+        self.minibatch_targets = self.minibatch_data if targets == "input" else Array(None, True)
+        self.raw_minibatch_labels: list[Any] = []
+        self.minibatch_class, self.epoch_number = TRAIN, 1
+        self.minibatch_size = self.total_minibatch_size = self.minibatch_start = self.minibatch_offset = 0
+        self.training, self.last_minibatch = Bool(True), Bool()
+        self.train_ended, self.epoch_ended = Bool(), Bool()
+        self._next = Position(TRAIN, 1, 0)
+        self._next_test: Position | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "MAPPING" in vars(cls):
+            _loaders[cls.MAPPING] = cls
+
+    def init_unpickled(self) -> None:
+        super().init_unpickled()
+        self._schedule_: Any = None
+        self._position_: Any = None
+        self._flags_: tuple[int, bool] | None = None
+        self._labels_: Any = None
+        self._raw_state_: Any = None
+        #: All that is done to raw samples, with the normalisers fitted.
+        self._operations_: list[Operation] = []
+        self._stages_: Any = None
+
+    @property
+    def class_names(self) -> list[str] | None:
+        return list(map(str, self.reversed_labels_mapping)) or None
+
+    @property
+    def labels_mapping(self) -> dict[Any, int]:
+        return {label: number for number, label in enumerate(self.reversed_labels_mapping)}
+
+    @property
+    def unique_labels_count(self) -> int:
+        return len(self.reversed_labels_mapping)
+
+    @property
+    def has_labels(self) -> bool:
+        return self.targets == "labels"
+
+    @property
+    def total_samples(self) -> int:
+        return sum(self.class_lengths)
+
+    @property
+    def sample_shape(self) -> tuple[int, ...] | None:
+        """The shape of a row of `minibatch_data`."""
+        return self.minibatch_data.shape[1:] if self.minibatch_data else None
+
+    @property
+    def targets_shape(self) -> tuple[int, ...] | None:
+        return self.minibatch_targets.shape[1:] if self.minibatch_targets else None
+
+    @property
+    def minibatches_per_epoch(self) -> int:
+        """How many training minibatches an epoch has."""
+        return -(-self.class_lengths[TRAIN] // self.max_minibatch_size)
+
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        if super().initialize(device=device, **kwargs):
+            return True
+        if not hasattr(self, "load_data"):
+            raise LoaderError(f"{self} does not define load_data.")
+        self.stop()
+        self.class_lengths, self.max_minibatch_size = [0, 0, 0], self._batch_size
+        self.load_data()
+        self.class_lengths = [whole_number("A class length", length, 0) for length in self.class_lengths]
+        if len(self.class_lengths) != 3 or not self.class_lengths[TRAIN]:
+            raise LoaderError(f"{self.description} has no training samples.")
+        self.max_minibatch_size = min(self._batch_size, max(self.class_lengths))
+        for name in ("minibatch_labels", "minibatch_indices"):
+            self.allocate(name, [self.max_minibatch_size], np.int32).assign(-1)
+        self._prepare()
+        return None
+
+    def begin_test(self) -> None:
+        """Serve the TEST samples once from the next run on, then go on where training stood."""
+        if not self.class_lengths[TEST]:
+            raise LoaderError(f"{self.description} has no test samples.")
+        self._next_test = Position(TEST, self.epoch_number, 0)
+
+    def run(self) -> None:
+        kind, epoch, _ = position = self._next_test or self._next
+        last = self._move_to(position)
+        if kind == TEST:
+            self._next_test = None if last else Position(kind, epoch, self.minibatch_offset)
+        elif not last:
+            self._next = Position(kind, epoch, self.minibatch_offset)
+        else:
+            self._next = Position(TRAIN, epoch + 1, 0) if self.epoch_ended else Position(VALID, epoch, 0)
+        self._backend_run_()
+
+    def numpy_run(self) -> None:
+        indices = self._schedule_.indices(self._position_, self.peers)
+        count, batch = len(indices), self._fill(indices)
+        batch[...] = self._stages_(batch, indices)
+        self.minibatch_labels.assign(-1)
+        if self.has_labels:
+            self.minibatch_labels.mem[:count] = self._labels_[indices]
+
+    def ocl_init(self) -> None:
+        pass
+
+    def ocl_run(self) -> None:
+        self.numpy_run()  # The subclass makes its samples on the host.
+
+    def raw_samples(self, indices: Any) -> np.ndarray:
+        """Samples as they are before the pipeline, by the values of `minibatch_indices`."""
+        indices = self._checked_indices(indices)
+        arrays = list(filter(None, (self.minibatch_data, self.minibatch_targets, self.minibatch_indices)))
+        kept, size = [np.array(array) for array in arrays], self.minibatch_size
+        chunks = [raw.copy() for raw, _ in self._read(indices)] or [kept[0][:0]]
+        for array, values in zip(arrays, kept, strict=True):
+            array.assign(values)
+        self.minibatch_size = size
+        return np.concatenate(chunks)
+
+    def get_state(self) -> dict[str, Any]:
+        state = super().get_state() | {"next_minibatch": list(self._next)}
+        for name, normalizer in self._normalizers().items():
+            state |= {f"{name}_mean": normalizer.mean.copy(), f"{name}_std": normalizer.std.copy()}
+        return state
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        super().set_state(state)
+        position = Position(*map(int, state.get("next_minibatch", self._next)))
+        if position.offset >= self.class_lengths[position.kind]:
+            raise BadFormatError(f"The stored position lies beyond the samples of {self.description}.")
+        self._next, self._next_test, self._flags_ = position, None, None
+        refitted = False
+        for name, normalizer in self._normalizers().items():
+            for part in ("mean", "std"):
+                stored = np.array(state.get(f"{name}_{part}", getattr(normalizer, part)), np.float64)
+                refitted |= not np.array_equal(stored, getattr(normalizer, part))
+                setattr(normalizer, part, stored)
+        if refitted:
+            self._connect()
+
+    def _move_to(self, position: Position) -> bool:
+        """Describe the minibatch at `position` in the attributes. Returns whether it ends its class."""
+        kind, self.epoch_number, offset = self._position_ = position
+        left = self.class_lengths[kind] - offset
+        last = left <= self.max_minibatch_size
+        total = self.total_minibatch_size = left if last else self.max_minibatch_size
+        mine = self.peers.share(total)
+        self.minibatch_class, self.minibatch_offset = kind, offset + total
+        self.minibatch_start, self.minibatch_size = mine.start, len(mine)
+        if self._flags_ != (kind, last):
+            self._flags_ = kind, last
+            self.training <<= kind == TRAIN
+            self.last_minibatch <<= last
+            self.train_ended <<= last and kind == TRAIN
+            self.epoch_ended <<= last and kind == (VALID if self.class_lengths[VALID] else TRAIN)
+        return last
+
+    def _prepare(self) -> None:
+        """Number the labels, split, fit and allocate, once `load_data` has run."""
+        for name in ILoader.names():
+            if not hasattr(self, name):
+                raise LoaderError(f"{self} does not define {name}.")
+        self.raw_minibatch_labels = [None] * self.max_minibatch_size
+        self.create_minibatch_data()  # type: ignore[attr-defined]
+        data = self.minibatch_data
+        if len(data) != self.max_minibatch_size or data.dtype.kind != "f":
+            raise LoaderError(f"{self} must give minibatch_data max_minibatch_size rows of floats.")
+        self.init_vectors(data, self.minibatch_targets)
+        labels: list[Any] = []
+        for raw, _ in self._read(np.arange(self.total_samples if self.has_labels else 0)):
+            labels += self.raw_minibatch_labels[: len(raw)]
+        if None in labels:
+            raise LoaderError(f"fill_minibatch of {self} must set raw_minibatch_labels.")
+        self._split(labels)
+        self._raw_state_ = State(data.shape[1:], data.dtype, len(data))
+        chunks = (raw for raw, _ in self._read(self._schedule_.members[TRAIN]))
+        name = self.normalization_type.replace("auto", "none")
+        self._operations_ = list(filter(None, [fit(name, self.normalization_parameters, chunks)]))
+        self._connect()
+
+    def _connect(self) -> None:
+        """Make all that depends on the fitted values."""
+        self._stages_ = HostStages(plan(self._operations_, self._raw_state_))
+
+    def _split(self, labels: Any, names: list[str] | None = None, sample_bytes: int | None = None) -> None:
+        first = self.class_lengths[TEST] + self.class_lengths[VALID]
+        members = np.split(np.arange(self.total_samples, dtype=np.int32), [self.class_lengths[TEST], first])
+        if self.has_labels:
+            self.reversed_labels_mapping, self._labels_ = number_labels(as_labels(labels), first, names)
+
+        def held(ratio: float) -> np.ndarray:
+            train = members[TRAIN]
+            return hold_out(len(train), ratio, self._labels_[train] if self.has_labels else None)
+
+        if self.validation_ratio and not self.class_lengths[VALID]:
+            mask = held(self.validation_ratio)
+            members[VALID:] = members[TRAIN][mask], members[TRAIN][~mask]
+        if self.train_ratio < 1:
+            members[TRAIN] = members[TRAIN][~held(1 - self.train_ratio)]
+        shuffles = math.inf if self.shuffle_limit is None else self.shuffle_limit
+        self._schedule_ = Schedule(members, self.max_minibatch_size, shuffles, sample_bytes)
+        self.class_lengths = list(self._schedule_.lengths)
+
+    def _fill(self, indices: np.ndarray) -> np.ndarray:
+        """Have the subclass write these samples, and return their rows."""
+        self.minibatch_size = len(indices)
+        self.minibatch_indices.assign(-1)
+        self.minibatch_indices.mem[: len(indices)] = indices
+        for array in filter(None, (self.minibatch_data, self.minibatch_targets)):
+            array.assign(0)
+        if len(indices):
+            self.fill_minibatch()  # type: ignore[attr-defined]
+        return self.minibatch_data.mem[: len(indices)]
+
+    def _read(self, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Raw samples with their indices, a batch at a time, each good until the next."""
+        for start in range(0, len(indices), self.max_minibatch_size):
+            chunk = indices[start : start + self.max_minibatch_size]
+            yield self._fill(chunk), chunk
+
+    def _checked_indices(self, indices: Any) -> np.ndarray:
+        indices = np.array(indices, np.int64).reshape(-1)
+        end = max(members.max(initial=-1) for members in self._schedule_.members) + 1
+        if len(wrong := indices[(indices < 0) | (indices >= end)]):
+            raise BadFormatError(f"{self.description} has no sample {wrong[0]}.")
+        return indices
+
+    def _normalizers(self) -> dict[str, Normalize]:
+        affine = (operation for operation in self._operations_ if isinstance(operation, Normalize))
+        named = {f"normalizer_{number}": operation for number, operation in enumerate(affine)}
+        return named | ({"target_normalizer": self.target_normalizer} if self.target_normalizer else {})
+
+    def _evaluation_operations(self) -> list[Operation]:
+        return [step for step in for_evaluation(self._operations_) if not isinstance(step, ToDevice)]
