@@ -1,0 +1,36 @@
+/* Max and average pooling. pooling_windows.cl has the layout and the work split.
+ *
+ * Both are bound by memory. A window's result stays in registers, a vector of channels at a time, and
+ * winners are selected without branches, so the input streams through once and the output is stored once.
+ */
+#include "pooling_windows.cl"
+
+__kernel void max_pooling(__global const dtype *restrict input, __global dtype *restrict output,
+                          __global int *restrict offsets, const int batch SIZES) {
+    FOR_EACH_PLACE(n, out_y, out_x, c, OUT_SY, OUT_SX) {
+        const int first = INPUT_AT(n, FIRST_REAL(Y, out_y), FIRST_REAL(X, out_x), c);
+        vec best = LOAD(input + first);
+        ivec winner = first;
+        FOR_EACH_CELL(y, x, out_y, out_x) {
+            const int at = INPUT_AT(n, y, x, c);
+            const vec value = LOAD(input + at);
+            const mask wins = ABS_VALUES ? BEATS(MAGNITUDE(value), MAGNITUDE(best)) : BEATS(value, best);
+            best = wins ? value : best;
+            winner = TO_IVEC(wins) ? (ivec)at : winner;
+        }
+        STORE(output + OUTPUT_AT(n, out_y, out_x, c), best);
+        if (KEEP_OFFSETS)
+            STORE_INTS(offsets + OUTPUT_AT(n, out_y, out_x, c), winner + LANES);
+    }
+}
+
+/* `divisors` is (OUT_SY, OUT_SX). */
+__kernel void avg_pooling(__global const dtype *restrict input, __global const dtype *restrict divisors,
+                          __global dtype *restrict output, const int batch SIZES) {
+    FOR_EACH_PLACE(n, out_y, out_x, c, OUT_SY, OUT_SX) {
+        vec sum = 0;
+        FOR_EACH_CELL(y, x, out_y, out_x)
+            sum += LOAD(input + INPUT_AT(n, y, x, c));
+        STORE(output + OUTPUT_AT(n, out_y, out_x, c), sum / divisors[out_y * OUT_SX + out_x]);
+    }
+}

@@ -1,0 +1,69 @@
+/* The loops that all pooling kernels share.
+ *
+ * Layout: images are (batch, SY, SX, N_CHANNELS), pooled ones (batch, OUT_SY, OUT_SX, N_CHANNELS). An
+ * offset is an index into the whole flat batch of images.
+ * Work split: on a CPU an item is one row of the result, walked in memory order in vectors of WIDTH
+ * channels. On a GPU it is one element, so that a group's loads and stores are coalesced.
+ * Speed: with the sizes compiled in, the loops over a window unroll, divisions become shifts and
+ * products, and edge tests vanish on an axis whose windows all lie inside the image.
+ */
+#include "vector.cl"
+
+#if defined(KX) && KX * KY <= 64 && DILATION_X * DILATION_Y == 1
+#define UNROLL_WINDOW UNROLL
+#else
+#define UNROLL_WINDOW
+#endif
+
+#define INPUT_AT(n, y, x, c) ((((n) * SY + (y)) * SX + (x)) * N_CHANNELS + (c))
+#define OUTPUT_AT(n, y, x, c) ((((n) * OUT_SY + (y)) * OUT_SX + (x)) * N_CHANNELS + (c))
+
+/* Loops over this work-item's vectors of a (batch, height, width, N_CHANNELS) array. */
+#if GPU_PROFILE
+#define FOR_EACH_PLACE(n, y, x, c, height, width)                                                   \
+    FOR_EACH(element, batch * (height) * (width) * N_CHANNELS)                                      \
+        for (int c = element % N_CHANNELS, pixel = element / N_CHANNELS, x = pixel % (width),       \
+                 y = pixel / (width) % (height), n = pixel / (width) / (height), once = 1;          \
+             once; once = 0)
+#else
+#define FOR_EACH_PLACE(n, y, x, c, height, width)                                                   \
+    FOR_EACH(row, batch * (height))                                                                 \
+        for (int n = row / (height), y = row % (height), x = 0; x < (width); x++)                   \
+            for (int part = 0, c = 0; part < VECTORS(N_CHANNELS); part++, c = VECTOR_START(part, N_CHANNELS))
+#endif
+
+/* In the macros below, `A` is the axis: X or Y. */
+#define SPAN(A) ((K##A - 1) * DILATION_##A + 1)
+#define START(A, window) ((window) * SLIDE_##A - PAD_##A)
+#define NEVER_CLIPPED(A) (PAD_##A == 0 && START(A, OUT_S##A - 1) + SPAN(A) <= S##A)
+
+/* The coordinate of a window's first cell on the image. */
+#define FIRST_REAL(A, window)                                                                       \
+    (START(A, window) +                                                                             \
+     (PAD_##A == 0 || START(A, window) >= 0 ? 0 : CEIL_DIV(-START(A, window), DILATION_##A) * DILATION_##A))
+
+#define FOR_EACH_TAP(A, at, window)                                                                 \
+    UNROLL_WINDOW                                                                                   \
+    for (int at##_tap = 0, at = START(A, window); at##_tap < K##A; at##_tap++, at += DILATION_##A)  \
+        if (NEVER_CLIPPED(A) || (uint)at < (uint)S##A)
+
+/* Loops over the cells (y, x) of one window that lie on the image, in row-major order. */
+#define FOR_EACH_CELL(y, x, out_y, out_x) FOR_EACH_TAP(Y, y, out_y) FOR_EACH_TAP(X, x, out_x)
+
+/* Counts up to the last window that starts at or before `at`, from as far back as a window can reach. */
+#define FOR_EACH_COVER(A, window, at)                                                               \
+    UNROLL_WINDOW                                                                                   \
+    for (int window##_back = (SPAN(A) - 1) / SLIDE_##A,                                             \
+             window = (uint)(at + PAD_##A) / SLIDE_##A - window##_back;                             \
+         window##_back >= 0; window##_back--, window++)                                             \
+        if ((uint)window < (uint)OUT_S##A &&                                                        \
+            (SPAN(A) % SLIDE_##A == 0 || at - START(A, window) < SPAN(A)) &&                        \
+            (DILATION_##A == 1 || (at - START(A, window)) % DILATION_##A == 0))
+
+/* Loops over the windows (out_y, out_x) that hold the cell (y, x), in row-major order. */
+#define FOR_EACH_WINDOW(out_y, out_x, y, x) FOR_EACH_COVER(Y, out_y, y) FOR_EACH_COVER(X, out_x, x)
+
+#define MAGNITUDE(v) ((v) < 0 ? -(v) : (v))
+
+/* A later value displaces an earlier one if it is larger, or NaN. */
+#define BEATS(value, best) (((value) > (best)) | ((value) != (value)))

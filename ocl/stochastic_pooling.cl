@@ -1,0 +1,100 @@
+/* Stochastic pooling, and its kind that depools again. pooling_windows.cl has the layout and the split.
+ *
+ * A window is walked twice while it is in cache: to add its weights, and to find the cell that the draw
+ * hits. The sums run in NumPy's order, so both pick the same cell. A vector's lanes share Philox blocks.
+ */
+#include "pooling_windows.cl"
+#include "random.cl"
+
+#define WEIGHT(v) (ABS_VALUES ? MAGNITUDE(v) : (v) < 0 ? (vec)0 : (v))
+
+/* WIDTH draws in a row, from the one at `place` on. */
+INLINE vec uniform_vector(const ulong key, const ulong step, const ulong place) {
+    union {
+        vec whole;
+        dtype lanes[WIDTH];
+    } result;
+    float block[DRAWS_PER_BLOCK];
+    for (int lane = 0; lane < WIDTH; lane++) {
+        const int within = (place + lane) % DRAWS_PER_BLOCK;
+        if (lane == 0 || within == 0)
+            uniform_block(key, step, (place + lane) / DRAWS_PER_BLOCK, block);
+        result.lanes[lane] = block[within];
+    }
+    return result.whole;
+}
+
+/* Writes `offsets`, and whichever of `output` and `totals`, the windows' weights, is not null. */
+__kernel void stochastic_pooling(__global const dtype *restrict input, __global dtype *restrict output,
+                                 __global dtype *restrict totals, __global int *restrict offsets,
+                                 const ulong key, const ulong step, const ulong first_draw,
+                                 const int training, const int batch SIZES) {
+    FOR_EACH_PLACE(n, out_y, out_x, c, OUT_SY, OUT_SX) {
+        const int window = OUTPUT_AT(n, out_y, out_x, c);
+        const int first = INPUT_AT(n, FIRST_REAL(Y, out_y), FIRST_REAL(X, out_x), c);
+        vec total = 0, count = 0, result = 0;
+        ivec winner = first;
+        FOR_EACH_CELL(y, x, out_y, out_x) {
+            const vec value = LOAD(input + INPUT_AT(n, y, x, c));
+            total += WEIGHT(value);
+            count += 1;
+        }
+        if (training) {
+            const vec point = uniform_vector(key, step, first_draw + window) * (total == 0 ? count : total);
+            vec passed = 0;
+            result = LOAD(input + first);
+            FOR_EACH_CELL(y, x, out_y, out_x) {
+                const int at = INPUT_AT(n, y, x, c);
+                const vec value = LOAD(input + at), weight = total == 0 ? (vec)1 : WEIGHT(value);
+                const mask hit = ((weight > 0) & (passed <= point)) | (weight != weight);
+                result = hit ? value : result;
+                winner = TO_IVEC(hit) ? (ivec)at : winner;
+                passed += weight;
+            }
+        } else {
+            vec heaviest = 0;
+            FOR_EACH_CELL(y, x, out_y, out_x) {
+                const int at = INPUT_AT(n, y, x, c);
+                const vec value = LOAD(input + at), weight = WEIGHT(value);
+                const mask wins = BEATS(weight, heaviest);
+                heaviest = wins ? weight : heaviest;
+                winner = TO_IVEC(wins) ? (ivec)at : winner;
+                result += weight == 0 ? (vec)0 : weight * value;
+            }
+            result /= total == 0 ? (vec)1 : total;
+        }
+        STORE_INTS(offsets + window, winner + LANES);
+        if (output)
+            STORE(output + window, result);
+        if (totals)
+            STORE(totals + window, total);
+    }
+}
+
+/* `values` where some window drew the cell, and 0 elsewhere: the forward pass and its gradient. */
+__kernel void keep_drawn(__global const dtype *restrict values, __global const int *restrict offsets,
+                         __global dtype *restrict kept, const int batch SIZES) {
+    FOR_EACH_PLACE(n, y, x, c, SY, SX) {
+        const int at = INPUT_AT(n, y, x, c);
+        const vec value = LOAD(values + at);
+        ivec drawn = 0;
+        FOR_EACH_WINDOW(out_y, out_x, y, x)
+            drawn |= LOAD_INTS(offsets + OUTPUT_AT(n, out_y, out_x, c)) == at + LANES;
+        STORE(kept + at, TO_MASK(drawn) ? value : (vec)0);
+    }
+}
+
+/* Each value times the chance that at least one window draws it. */
+__kernel void weigh_by_chance(__global const dtype *restrict input, __global const dtype *restrict totals,
+                              __global dtype *restrict output, const int batch SIZES) {
+    FOR_EACH_PLACE(n, y, x, c, SY, SX) {
+        const int at = INPUT_AT(n, y, x, c);
+        const vec value = LOAD(input + at), weight = WEIGHT(value);
+        vec chance = 0;
+        FOR_EACH_WINDOW(out_y, out_x, y, x) {
+            const vec total = LOAD(totals + OUTPUT_AT(n, out_y, out_x, c));
+            chance += (1 - chance) * (weight / (total == 0 ? (vec)1 : total));
+        }
+        STORE(output + at, chance == 0 ? (vec)0 : value * chance);
+    }
+}
