@@ -6,29 +6,13 @@ import numpy as np
 import pytest
 
 from tests.support import Layer, assert_close, check_gradients, device_for
+from tests.znicz.pooling_support import AWKWARD, image, plane
 from veles_lite.backends import OpenCLDevice
 from veles_lite.dummy import DummyUnit, DummyWorkflow
 from veles_lite.error import BadFormatError, ConfigError, MissingAttributeError
 from veles_lite.memory import Array
 from veles_lite.znicz.gd_pooling import GDAvgPooling, GDMaxAbsPooling, GDMaxPooling, GDPooling
 from veles_lite.znicz.pooling import MaxPooling
-
-AWKWARD = {
-    "kx": 3,
-    "ky": 2,
-    "sliding": (2, 1),
-    "padding": (1, 0, 2, 1),
-    "dilation": (1, 2),
-    "ceil_mode": True,
-}
-
-
-def image(rows):
-    return np.array(rows, np.float32)[None, :, :, None]
-
-
-def plane(array):
-    return np.asarray(array)[0, :, :, 0].tolist()
 
 
 def test_a_pair_linked_by_hand(rng):

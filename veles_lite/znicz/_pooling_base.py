@@ -144,10 +144,3 @@ def overwritten(array: Array, shape: tuple[int, ...]) -> np.ndarray:
     """A writable view of an Array whose every element the caller is about to set."""
     array.map_invalidate()
     return array.mem.reshape(shape)
-
-
-def add_at_offsets(values: Array, offsets: Array, target: Array) -> None:
-    """Make `target` the sum of `values`, each at its flat index."""
-    flat = overwritten(target, (-1,))
-    flat.fill(0)
-    np.add.at(flat, offsets.plain, values.plain)

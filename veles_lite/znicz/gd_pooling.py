@@ -9,11 +9,11 @@ from zope.interface import implementer
 
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
+from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._pooling_base import (
     PoolingBase,
-    add_at_offsets,
     average_divisors,
     overwritten,
     refuse_dropped_offsets,
@@ -80,10 +80,13 @@ class GDAvgPooling(GDPooling):
     def ocl_init(self) -> None:
         self.shares_ = Array(1 / average_divisors(self))
         self.init_vectors(self.shares_)
-        self.gather_ = window_kernel(self, self.windows_, "gd_avg_pooling", over_input=True)
+        self.gather_ = self._gathering_kernel()
 
     def ocl_run(self) -> None:
         self.gather_(self.err_output, self.shares_, self.err_input, self.windows_.batch)
+
+    def _gathering_kernel(self) -> Kernel:
+        return window_kernel(self, self.windows_, "gd_avg_pooling", over_input=True)
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
@@ -106,13 +109,18 @@ class GDMaxPooling(GDPooling):
         return 0, self.err_output.nbytes + self.input_offset.nbytes + self.err_input.nbytes
 
     def numpy_run(self) -> None:
-        add_at_offsets(self.err_output, self.input_offset, self.err_input)
+        err_input = overwritten(self.err_input, (-1,))
+        err_input.fill(0)
+        np.add.at(err_input, self.input_offset.plain, self.err_output.plain)
 
     def ocl_init(self) -> None:
-        self.gather_ = window_kernel(self, self.windows_, "gd_max_pooling", over_input=True)
+        self.gather_ = self._gathering_kernel()
 
     def ocl_run(self) -> None:
         self.gather_(self.err_output, self.input_offset, self.err_input, self.windows_.batch)
+
+    def _gathering_kernel(self) -> Kernel:
+        return window_kernel(self, self.windows_, "gd_max_pooling", over_input=True)
 
     def _verify_arrays(self) -> None:
         super()._verify_arrays()
@@ -135,9 +143,9 @@ class GDPoolingDepooling(GDMaxPooling):
         err_input.fill(0)
         err_input[drawn] = np.take(self.err_output.mem, drawn)
 
-    def ocl_init(self) -> None:
+    def _gathering_kernel(self) -> Kernel:
         sources = ["stochastic_pooling"]
-        self.gather_ = window_kernel(self, self.windows_, "keep_drawn", over_input=True, sources=sources)
+        return window_kernel(self, self.windows_, "keep_drawn", over_input=True, sources=sources)
 
     def _verify_arrays(self) -> None:
         self.require_size("err_output", self.input.shape)

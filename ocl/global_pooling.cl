@@ -1,0 +1,202 @@
+/* Global pooling, from (batch, PIXELS, N_CHANNELS) to (batch, N_CHANNELS).
+ *
+ * Work split: a tile is a run of TILE values: four vectors of one work-item on a CPU, a value for each
+ * work-item of a group on a GPU. With many channels it is a block of them, and steps a pixel at a time.
+ * With few it covers FOLD whole pixels, and the FOLD partial results of a channel are combined at the end.
+ * Speed: all loads are contiguous and nearly every lane works, for 3 channels as for 512.
+ */
+#include "pooling_windows.cl"
+
+#define VECTORS_PER_TILE 4
+#define LARGEST_GROUP 128
+#if GPU_PROFILE
+#define TILE ((int)get_local_size(0))
+#else
+#define TILE (VECTORS_PER_TILE * WIDTH)
+#endif
+#define IMAGE (PIXELS * N_CHANNELS)
+#define BLOCKS CEIL_DIV(N_CHANNELS, TILE)
+#define FOLD MAX(1, TILE / N_CHANNELS)
+#define STEP (FOLD * N_CHANNELS)
+
+/* Whether a candidate displaces the best so far when either may lie first: the rule of BEATS. */
+INLINE int outranks(const dtype value, const int at, const dtype best, const int winner) {
+    return at > winner ? BEATS(value, best) : !BEATS(best, value);
+}
+
+#if GPU_PROFILE
+
+/* The work-item's first value, as an index into its image, or beyond the image if it has none. */
+#define OPEN_TILE                                                                       \
+    const int n = get_group_id(0) / BLOCKS, lane = get_local_id(0);                     \
+    const int c = get_group_id(0) % BLOCKS * TILE + lane, first = c < STEP ? c : IMAGE
+
+__kernel void global_avg_pooling(__global const dtype *restrict input, __global dtype *restrict output,
+                                 const int batch SIZES) {
+    __local dtype sums[LARGEST_GROUP];
+    OPEN_TILE;
+    dtype sum = 0;
+    for (uint at = first; at < IMAGE; at += STEP)
+        sum += input[n * IMAGE + at];
+    sums[lane] = sum;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (c < N_CHANNELS) {
+        for (int fold = 1; fold < FOLD; fold++)
+            sum += sums[lane + fold * N_CHANNELS];
+        output[n * N_CHANNELS + c] = sum / PIXELS;
+    }
+}
+
+__kernel void global_max_pooling(__global const dtype *restrict input, __global dtype *restrict output,
+                                 __global int *restrict offsets, const int batch SIZES) {
+    __local dtype bests[LARGEST_GROUP];
+    __local int winners[LARGEST_GROUP];
+    OPEN_TILE;
+    dtype best = -INFINITY;
+    int winner = first;
+    for (uint at = first; at < IMAGE; at += STEP) {
+        const dtype value = input[n * IMAGE + at];
+        if (BEATS(value, best))
+            best = value, winner = at;
+    }
+    bests[lane] = best;
+    winners[lane] = winner;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (c < N_CHANNELS) {
+        for (int other = lane + N_CHANNELS; other < lane + STEP; other += N_CHANNELS)
+            if (outranks(bests[other], winners[other], best, winner))
+                best = bests[other], winner = winners[other];
+        output[n * N_CHANNELS + c] = best;
+        if (KEEP_OFFSETS)
+            offsets[n * N_CHANNELS + c] = n * IMAGE + winner;
+    }
+}
+
+#else
+
+typedef union {
+    vec vectors[VECTORS_PER_TILE];
+    dtype lanes[TILE];
+} value_tile;
+
+typedef union {
+    ivec vectors[VECTORS_PER_TILE];
+    int lanes[TILE];
+} offset_tile;
+
+#define FOR_EACH_PART(part) UNROLL for (int part = 0; part < VECTORS_PER_TILE; part++)
+
+/* The item owns `owned` channels from `c` on. Its tile takes `steps` steps before it would pass the end
+ * of the image; lanes that hold other items' channels, or those of a further pixel, are ignored. */
+#define OPEN_TILE(item)                                                                 \
+    const int n = item / BLOCKS, c = item % BLOCKS * TILE, owned = MIN(TILE, N_CHANNELS - c); \
+    const int first = n * IMAGE + c, steps = IMAGE - c < TILE ? 0 : (IMAGE - c - TILE) / STEP + 1
+
+__kernel void global_avg_pooling(__global const dtype *restrict input, __global dtype *restrict output,
+                                 const int batch SIZES) {
+    FOR_EACH(item, batch * BLOCKS) {
+        OPEN_TILE(item);
+        vec sums[VECTORS_PER_TILE] = {0};
+        for (int step = 0; step < steps; step++)
+            FOR_EACH_PART(part)
+                sums[part] += LOAD(input + first + step * STEP + part * WIDTH);
+        value_tile sum;
+        FOR_EACH_PART(part)
+            sum.vectors[part] = sums[part];
+        for (int lane = 0; lane < owned; lane++) {
+            dtype total = 0;
+            for (int fold = 0; fold < FOLD; fold++)
+                total += sum.lanes[fold * N_CHANNELS + lane];
+            for (int pixel = steps * FOLD; pixel < PIXELS; pixel++)
+                total += input[first + pixel * N_CHANNELS + lane];
+            output[n * N_CHANNELS + c + lane] = total / PIXELS;
+        }
+    }
+}
+
+__kernel void global_max_pooling(__global const dtype *restrict input, __global dtype *restrict output,
+                                 __global int *restrict offsets, const int batch SIZES) {
+    FOR_EACH(item, batch * BLOCKS) {
+        OPEN_TILE(item);
+        vec bests[VECTORS_PER_TILE];
+        ivec winners[VECTORS_PER_TILE];
+        FOR_EACH_PART(part)
+            bests[part] = -INFINITY, winners[part] = 0;
+        for (int step = 0; step < steps; step++)
+            FOR_EACH_PART(part) {
+                const vec value = LOAD(input + first + step * STEP + part * WIDTH);
+                const mask wins = BEATS(value, bests[part]);
+                bests[part] = wins ? value : bests[part];
+                winners[part] = TO_IVEC(wins) ? (ivec)(step * STEP) : winners[part];
+            }
+        value_tile values;
+        offset_tile places;
+        FOR_EACH_PART(part)
+            values.vectors[part] = bests[part], places.vectors[part] = winners[part] + part * WIDTH + LANES;
+        for (int lane = 0; lane < owned; lane++) {
+            dtype best = values.lanes[lane];
+            int winner = places.lanes[lane];
+            for (int other = lane + N_CHANNELS; other < lane + STEP; other += N_CHANNELS)
+                if (outranks(values.lanes[other], places.lanes[other], best, winner))
+                    best = values.lanes[other], winner = places.lanes[other];
+            for (int pixel = steps * FOLD; pixel < PIXELS; pixel++) {
+                const int at = pixel * N_CHANNELS + lane;
+                if (BEATS(input[first + at], best))
+                    best = input[first + at], winner = at;
+            }
+            output[n * N_CHANNELS + c + lane] = best;
+            if (KEEP_OFFSETS)
+                offsets[n * N_CHANNELS + c + lane] = first + winner;
+        }
+    }
+}
+
+/* The gradients where N_CHANNELS < WIDTH <= IMAGE; wider pixels use gradient_descent_pooling.cl. An item
+ * is an image, written in whole vectors. A vector's `phase` is the channel of its first lane, and the
+ * errors are laid out beforehand for each phase. */
+#define FOR_EACH_PHASE_LANE(i, channel)                                                 \
+    for (int i = 0, channel = 0; i < N_CHANNELS * WIDTH; i++, channel = (i / WIDTH + i % WIDTH) % N_CHANNELS)
+#define FOR_EACH_RUN(at, phase)                                                         \
+    for (int part = 0, at = 0, phase = 0; part < VECTORS(IMAGE);                        \
+         part++, at = VECTOR_START(part, IMAGE), phase = (uint)at % N_CHANNELS)
+
+typedef union {
+    vec vectors[WIDTH];
+    dtype lanes[WIDTH * WIDTH];
+} value_phases;
+
+typedef union {
+    ivec vectors[WIDTH];
+    int lanes[WIDTH * WIDTH];
+} offset_phases;
+
+__kernel void gd_narrow_global_avg(__global const dtype *restrict err_output,
+                                   __global const dtype *restrict share, __global dtype *restrict err_input,
+                                   const int batch SIZES) {
+    FOR_EACH(n, batch) {
+        value_phases errors;
+        FOR_EACH_PHASE_LANE(i, channel)
+            errors.lanes[i] = err_output[n * N_CHANNELS + channel] * *share;
+        FOR_EACH_RUN(at, phase)
+            STORE(err_input + n * IMAGE + at, errors.vectors[phase]);
+    }
+}
+
+__kernel void gd_narrow_global_max(__global const dtype *restrict err_output,
+                                   __global const int *restrict offsets, __global dtype *restrict err_input,
+                                   const int batch SIZES) {
+    FOR_EACH(n, batch) {
+        value_phases errors;
+        offset_phases winners;
+        FOR_EACH_PHASE_LANE(i, channel) {
+            errors.lanes[i] = err_output[n * N_CHANNELS + channel];
+            winners.lanes[i] = offsets[n * N_CHANNELS + channel] - n * IMAGE - i % WIDTH;
+        }
+        FOR_EACH_RUN(at, phase) {
+            const mask won = TO_MASK(winners.vectors[phase] == at);
+            STORE(err_input + n * IMAGE + at, won ? errors.vectors[phase] : (vec)0);
+        }
+    }
+}
+
+#endif

@@ -1,0 +1,127 @@
+"""Depooling: values go back to the cells that a pooling layer picked."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from zope.interface import implementer
+
+from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUnit
+from veles_lite.backends import Device
+from veles_lite.error import BadFormatError, ConfigError
+from veles_lite.kernels import Kernel
+from veles_lite.memory import Array
+from veles_lite.workflow import Workflow
+from veles_lite.znicz._pooling_base import overwritten, refuse_dropped_offsets, require_offsets, window_kernel
+from veles_lite.znicz.forward_base import Forward, image_shape
+from veles_lite.znicz.gradient_base import GradientDescentBase
+from veles_lite.znicz.pooling import OffsetPooling
+
+__all__ = ["Depooling", "GDDepooling"]
+
+
+class _Unpooling(AcceleratedUnit):
+    """What both passes need: a pooling's offsets, and the Array that it pooled."""
+
+    input: Array
+    output_offset: Array
+    output_shape_source: Array
+
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
+        super().__init__(workflow, **kwargs)
+        self.demand("output_offset", "output_shape_source")
+
+    def tie_to(self, pooling: OffsetPooling) -> Self:
+        """Undo `pooling`: link its offsets and its input's shape. It then keeps its offsets."""
+        if not isinstance(pooling, OffsetPooling):
+            raise ConfigError(f"{self} can be tied to max or stochastic pooling, but not to {pooling}.")
+        pooling.keep_offsets = True
+        return self.link_attrs(pooling, ("output_offset", "input_offset"), ("output_shape_source", "input"))
+
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        refuse_dropped_offsets(self, "output_offset")
+        if super().initialize(device=device, **kwargs):
+            return True
+        require_offsets(self, "output_offset", self.input.shape)
+        batch, _, _, channels = image_shape(self, self.output_shape_source)
+        if len(self.input) != batch or self.input.sample_size % channels:
+            raise BadFormatError(
+                f"{self} cannot spread an input of shape {self.input.shape} over images of shape "
+                f"{self.output_shape_source.shape}: the batch size and the channels must agree."
+            )
+        return None
+
+    def _valid_offsets(self) -> tuple[np.ndarray, np.ndarray]:
+        """The flat offsets, and which of them lie in their own image and channel."""
+        batch, height, width, channels = image_shape(self, self.output_shape_source)
+        offsets = self.output_offset.mem.reshape(batch, -1, channels)
+        own_image = offsets // (height * width * channels) == np.arange(batch)[:, None, None]
+        return offsets.ravel(), (own_image & (offsets % channels == np.arange(channels))).ravel()
+
+    def _kernel(self, name: str) -> Kernel:
+        _, height, width, channels = image_shape(self, self.output_shape_source)
+        windows = self.input.sample_size // channels
+        sizes = {"PIXELS": height * width, "WINDOWS": windows, "N_CHANNELS": channels}
+        self.build_program(sources=["depooling"], sizes=sizes, elements=self.output_shape_source.size)
+        return self.get_kernel(name)
+
+
+@implementer(IOpenCLUnit, INumpyUnit)
+class Depooling(_Unpooling, Forward):
+    """Zeros like `output_shape_source`, plus each element of `input` at its place in `output_offset`."""
+
+    MAPPING: ClassVar[str] = "depooling"
+
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        if super().initialize(device=device, **kwargs):
+            return True
+        self.allocate("output", self.output_shape_source.shape, self.input.dtype)
+        return None
+
+    def numpy_run(self) -> None:
+        offsets, valid = self._valid_offsets()
+        output = overwritten(self.output, (-1,))
+        output.fill(0)
+        np.add.at(output, offsets[valid], self.input.plain[valid])
+
+    def ocl_init(self) -> None:
+        link = self.data_links.get("output_offset")
+        windows = getattr(link.source, "windows_", None) if link else None
+        batch, _, _, channels = shape = image_shape(self, self.output)
+        if windows is not None and windows.input_shape == shape:
+            self.spread_ = window_kernel(self, windows, "gd_max_pooling", over_input=True)
+        else:
+            items = batch * (channels if self.device.profile == "gpu" else 1)
+            self.spread_ = self._kernel("depooling").spread(items, self.output.size // items)
+
+    def ocl_run(self) -> None:
+        self.spread_(self.input, self.output_offset, self.output, len(self.input))
+
+
+@implementer(IOpenCLUnit, INumpyUnit)
+class GDDepooling(_Unpooling, GradientDescentBase):
+    """Fetches each input's error from the cell that it went to."""
+
+    MAPPING: ClassVar[str] = "depooling"
+
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        if super().initialize(device=device, **kwargs):
+            return True
+        self.require_size("err_output", self.output_shape_source.shape)
+        return None
+
+    def run(self) -> None:
+        if self.need_err_input:
+            super().run()
+
+    def numpy_run(self) -> None:
+        offsets, valid = self._valid_offsets()
+        errors = self.err_output.plain.take(offsets, mode="clip")
+        overwritten(self.err_input, (-1,))[...] = np.where(valid, errors, 0)
+
+    def ocl_init(self) -> None:
+        self.fetch_ = self._kernel("gd_depooling").spread(self.input.size)
+
+    def ocl_run(self) -> None:
+        self.fetch_(self.err_output, self.output_offset, self.err_input, len(self.input))

@@ -1,0 +1,155 @@
+"""Global pooling: one value for each channel of each image, as (batch, channels)."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+
+from veles_lite.error import UnknownKeywordError
+from veles_lite.kernels import Kernel
+from veles_lite.workflow import Workflow
+from veles_lite.znicz._pooling_base import PoolingBase, overwritten
+from veles_lite.znicz._pooling_windows import Axis, Windows
+from veles_lite.znicz.forward_base import image_shape
+from veles_lite.znicz.gd_pooling import GDAvgPooling, GDMaxPooling
+from veles_lite.znicz.pooling import AvgPooling, MaxPooling
+
+__all__ = ["GDGlobalAvgPooling", "GDGlobalMaxPooling", "GlobalAvgPooling", "GlobalMaxPooling"]
+
+#: As in ocl/global_pooling.cl.
+_VECTORS_PER_TILE = 4
+_LARGEST_GROUP = 128
+
+
+class _WholeImage(PoolingBase):
+    """One window that covers the image, whatever its size."""
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return self.windows_.batch, self.windows_.channels
+
+    def _lay_windows(self) -> Windows:
+        batch, height, width, channels = image_shape(self, self.input)
+        rows, columns = (Axis(size, size, size, 0, 0, 1, False) for size in (height, width))
+        return Windows(batch, rows, columns, channels)
+
+    def _pixels(self) -> tuple[int, int, int]:
+        return self.windows_.batch, self.sy * self.sx, self.n_channels
+
+    def _kernel(self, name: str, offsets: bool = True) -> Kernel:
+        _, pixels, channels = shape = self._pixels()
+        self.build_program(
+            {"WIDTH": self.device.vector_width(self.input.dtype)},
+            sources=["global_pooling"],
+            sizes={"PIXELS": pixels, "N_CHANNELS": channels, "KEEP_OFFSETS": int(offsets)},
+            elements=math.prod(shape),
+        )
+        return self.get_kernel(name)
+
+    def _reduction(self, name: str, offsets: bool = True) -> Kernel:
+        kernel, (batch, pixels, channels) = self._kernel(name, offsets), self._pixels()
+        if self.device.profile == "gpu":
+            group = min(_LARGEST_GROUP, kernel.max_group_size)
+            return kernel.over([batch * -(-channels // group) * group], [group])
+        tile = _VECTORS_PER_TILE * self.device.vector_width(self.input.dtype)
+        return kernel.spread(batch * -(-channels // tile), pixels * min(channels, tile))
+
+    def _is_narrow(self) -> bool:
+        """Whether a pixel is shorter than a vector, so that kernels should run across pixels."""
+        return self.n_channels < self.device.vector_width(self.input.dtype) <= self.input.sample_size
+
+
+class _GlobalForward(_WholeImage):
+    def _lay_windows(self) -> Windows:
+        windows = super()._lay_windows()
+        self.kx, self.ky = self.sliding = windows.columns.size, windows.rows.size
+        return windows
+
+
+class GlobalAvgPooling(_GlobalForward, AvgPooling):
+    """The mean of each channel of each image."""
+
+    MAPPING: ClassVar[str] = "global_avg_pooling"
+
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
+        super().__init__(workflow, **_whole_image_settings(self, kwargs))
+
+    def numpy_run(self) -> None:
+        output = overwritten(self.output, self.output_shape)
+        # A float32 sum down an outer axis is not pairwise, and would drift on large images.
+        output[...] = self.input.mem.reshape(self._pixels()).mean(axis=1, dtype=np.float64)
+
+    def ocl_init(self) -> None:
+        self.pool_ = self._reduction("global_avg_pooling")
+
+    def ocl_run(self) -> None:
+        self.pool_(self.input, self.output, self.windows_.batch)
+
+
+class GlobalMaxPooling(_GlobalForward, MaxPooling):
+    """The largest value of each channel of each image."""
+
+    MAPPING: ClassVar[str] = "global_max_pooling"
+
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
+        super().__init__(workflow, **_whole_image_settings(self, kwargs))
+
+    def numpy_run(self) -> None:
+        batch, pixels, channels = self._pixels()
+        values = self.input.mem.reshape(batch, pixels, channels)
+        winners = values.argmax(axis=1)
+        if (spoilt := np.isnan(np.take_along_axis(values, winners[:, None], 1)[:, 0])).any():
+            winners[spoilt] = pixels - 1 - np.isnan(values[:, ::-1]).argmax(axis=1)[spoilt]
+        offsets = (np.arange(batch)[:, None] * pixels + winners) * channels + np.arange(channels)
+        self.output.assign(values.take(offsets))
+        if self.input_offset:
+            self.input_offset.assign(offsets)
+
+    def ocl_init(self) -> None:
+        self.pool_ = self._reduction("global_max_pooling", bool(self.input_offset))
+
+
+class GDGlobalAvgPooling(_WholeImage, GDAvgPooling):
+    """Shares each error evenly among the pixels of its image."""
+
+    MAPPING: ClassVar[str] = "global_avg_pooling"
+
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
+        super().__init__(workflow, **kwargs)
+        self.undemand("kx", "ky")
+
+    def numpy_run(self) -> None:
+        errors = self.err_output.mem.reshape(-1, 1, self.n_channels) * self.shares_.mem
+        overwritten(self.err_input, self._pixels())[...] = errors
+
+    def _gathering_kernel(self) -> Kernel:
+        if not self._is_narrow():
+            return super()._gathering_kernel()
+        return self._kernel("gd_narrow_global_avg").spread(len(self.input), self.input.sample_size)
+
+
+class GDGlobalMaxPooling(_WholeImage, GDMaxPooling):
+    """Sends each error to the pixel that held the maximum."""
+
+    MAPPING: ClassVar[tuple[str, ...]] = ("global_max_pooling",)
+
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
+        super().__init__(workflow, **kwargs)
+        self.undemand("kx", "ky")
+
+    def _gathering_kernel(self) -> Kernel:
+        if not self._is_narrow():
+            return super()._gathering_kernel()
+        return self._kernel("gd_narrow_global_max").spread(len(self.input), self.input.sample_size)
+
+
+def _whole_image_settings(unit: object, settings: dict[str, Any]) -> dict[str, Any]:
+    """The constructor's keywords with a stand-in window, which `initialize` replaces."""
+    for name in GDAvgPooling.FORWARD_ATTRS:
+        if name in settings:
+            raise UnknownKeywordError(
+                f"{type(unit).__name__} takes no keyword {name!r}: its window is the whole image."
+            )
+    return {"kx": 1, "ky": 1, **settings}
