@@ -1,0 +1,246 @@
+"""Batch normalisation (Ioffe and Szegedy, 2015), with PyTorch's conventions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Self
+
+import numpy as np
+from zope.interface import implementer
+
+from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
+from veles_lite.backends import Device
+from veles_lite.kernels import Kernel
+from veles_lite.memory import Array
+from veles_lite.workflow import Workflow
+from veles_lite.znicz._settings import require_number
+from veles_lite.znicz._simple_kernels import channels_of, spread_rows
+from veles_lite.znicz.activation_functions import Activation
+from veles_lite.znicz.forward_base import Forward
+from veles_lite.znicz.gradient_base import GradientDescentBase
+
+__all__ = ["BatchNorm", "GDBatchNorm"]
+
+_LEAST_PART_ROWS = 16
+
+
+class _Rows:
+    """The input as a matrix with a row for each pixel or sample, and the kernels' split of it."""
+
+    input: Array
+    activation: Activation
+    current_batch_size: Any
+
+    @property
+    def _valid_rows(self) -> int:
+        return self.current_batch_size * (self.input.sample_size // channels_of(self.input))
+
+    def _matrix(self, array: Array) -> np.ndarray:
+        return array.mem.reshape(-1, channels_of(self.input))[: self._valid_rows]
+
+    def _store(self, array: Array, values: np.ndarray) -> None:
+        """Write the valid rows, and clear the spare ones."""
+        array.map_invalidate()
+        array.plain[: values.size] = values.reshape(-1)
+        array.plain[values.size :] = 0
+
+    def _kernels(self: Any, over_parts: str, over_rows: str, *over_channels: str) -> list[Kernel]:
+        """Build the program, allocate `parts_`, and give the named kernels their work sizes."""
+        channels, dtype = channels_of(self.input), self.input.dtype
+        rows = self.input.size // channels
+        # Equally long sums within and across parts keep both the rounding error and the serial work least.
+        part_rows = max(_LEAST_PART_ROWS, math.isqrt(rows))
+        parts = -(-rows // part_rows)
+        self.allocate("parts_", (parts, 2, channels), dtype)
+        self.build_program(
+            {"WIDTH": self.device.vector_width(dtype, channels), **self.activation.defines},
+            sources=["batch_norm"],
+            sizes={"ROWS": rows, "CHANNELS": channels, "PART_ROWS": part_rows},
+            elements=self.input.size,
+        )
+        return [
+            spread_rows(self.get_kernel(over_parts), parts, channels, part_rows),
+            spread_rows(self.get_kernel(over_rows), rows, channels),
+            *(spread_rows(self.get_kernel(name), 1, channels) for name in over_channels),
+        ]
+
+
+@implementer(IOpenCLUnit, INumpyUnit)
+class BatchNorm(Forward, _Rows):
+    """``activation((input - mean) / sqrt(variance + epsilon) * weights + bias)``, channel by channel.
+
+    In training, mean and variance are those of the minibatch's valid rows over all processes, and move
+    `running_mean` and `running_var` by the fraction `momentum`. The running statistics are used instead
+    outside training, when `frozen`, and for a minibatch with one value per channel.
+    """
+
+    MAPPING = "batch_norm"
+    STATE = ("running_mean", "running_var")
+
+    parts_: Array
+
+    def __init__(
+        self,
+        workflow: Workflow | None,
+        *,
+        momentum: float = 0.1,
+        epsilon: float = 1e-5,
+        frozen: bool = False,
+        activation: str = "linear",
+        alpha: float | None = None,
+        beta: float | None = None,
+        weights_filling: str = "constant",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(workflow, weights_filling=weights_filling, **kwargs)
+        require_number(self, "momentum", momentum, 0, 1)
+        require_number(self, "epsilon", epsilon, above=True)
+        self.momentum, self.epsilon, self.frozen = float(momentum), float(epsilon), frozen
+        self.activation = Activation.fused(activation, alpha, beta)
+        self.running_mean, self.running_var = Array(), Array()
+        #: The mean, variance and 1 / deviation that the last run used, a row each.
+        self.statistics = Array(shallow_pickle=True)
+        #: How many values of a channel they were taken from; 0 if they are the running statistics.
+        self.measured = 0
+
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        if super().initialize(device=device, **kwargs):
+            return True
+        channels = channels_of(self.input)
+        scale = 1 if self.weights_stddev is None else self.weights_stddev
+        self.allocate_parameter("weights", (channels,), self.weights_filling, scale)
+        self.allocate_bias(channels)
+        self.allocate_parameter("running_mean", (channels,), "constant", 0)
+        self.allocate_parameter("running_var", (channels,), "constant", 1)
+        self.allocate("statistics", (3, channels), self.input.dtype)
+        self.allocate("output", self.input.shape, self.input.dtype)
+        return None
+
+    def numpy_run(self) -> None:
+        x = self._matrix(self.input)
+        if self._learns and len(x):
+            self._set_statistics(x.mean(0, np.float64), x.var(0, np.float64))
+        count = self.measured = self._count_over_peers(len(x))
+        if count:
+            mean, variance, _ = self.statistics.mem
+            news = (self.running_mean, mean), (self.running_var, variance * (count / (count - 1)))
+            for running, new in news:
+                running.assign(running.mem + self.momentum * (new - running.mem))
+        else:
+            self._set_statistics(self.running_mean.mem, self.running_var.mem)
+        mean, _, inverse = self.statistics.mem
+        y = (x - mean) * (inverse * self.weights.mem)
+        self._store(self.output, self.activation.value(y + self.bias.mem if self.bias else y))
+
+    def ocl_init(self) -> None:
+        self.measure_, self.normalise_, self.merge_, self.recall_ = self._kernels(
+            "part_moments", "normalise", "merge_moments", "recall_moments"
+        )
+
+    def ocl_run(self) -> None:
+        rows, statistics, running = self._valid_rows, self.statistics, (self.running_mean, self.running_var)
+        if self._learns and rows:
+            self.measure_(self.input, self.parts_, rows)
+            self.merge_(self.parts_, statistics, self.epsilon, rows)
+        count = self.measured = self._count_over_peers(rows)
+        if not count:
+            self.recall_(*running, statistics, self.epsilon)
+        layer = self.input, statistics, self.weights, self.bias or None
+        self.normalise_(*layer, self.output, *running, self.momentum, np.int64(count), rows)
+
+    def work(self) -> tuple[int, int]:
+        return 0, (3 if self.measured else 2) * self.input.nbytes
+
+    @property
+    def _learns(self) -> bool:
+        return bool(self.training) and not self.frozen
+
+    def _set_statistics(self, mean: np.ndarray, variance: np.ndarray) -> None:
+        self.statistics.assign([mean, variance, 1 / np.sqrt(variance + self.epsilon)])
+
+    def _count_over_peers(self, rows: int) -> int:
+        """Widen `statistics` from this process's `rows` to the whole minibatch, and give `measured`."""
+        if not self._learns:
+            return 0
+        if self.peers.size > 1:
+            own = (rows, *self.statistics.mem[:2].astype(np.float64))
+            shares = [share for share in self.peers.gather(own) if share[0]]
+            rows = sum(count for count, _, _ in shares)
+            if rows:
+                counts, means, variances = zip(*shares, strict=True)
+                mean = np.average(means, 0, counts)
+                self._set_statistics(mean, np.average(variances + (means - mean) ** 2, 0, counts))
+        return rows if rows > 1 else 0
+
+
+@implementer(IOpenCLUnit, INumpyUnit)
+class GDBatchNorm(GradientDescentBase, _Rows):
+    """The gradients of `BatchNorm`. Those of scale and shift are this process's own part."""
+
+    MAPPING = "batch_norm"
+    FORWARD_ATTRS = ("activation", "statistics", "measured")
+
+    statistics: Array
+    measured: int
+    parts_: Array
+
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
+        super().__init__(workflow, **kwargs)
+        #: The gradients of the shift and of the scale, over all processes.
+        self.sums = Array(shallow_pickle=True)
+        self.demand("weights", *self.FORWARD_ATTRS)
+
+    def link_forward(self, forward: Any) -> Self:
+        if forward.frozen:
+            self.need_gradient_weights = False
+        return super().link_forward(forward)
+
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        if super().initialize(device=device, **kwargs):
+            return True
+        self.allocate("sums", (2, channels_of(self.input)), self.input.dtype)
+        return None
+
+    def numpy_run(self) -> None:
+        mean, _, inverse = self.statistics.mem
+        standard = (self._matrix(self.input) - mean) * inverse
+        error = self._matrix(self.err_output) * self.activation.slope(None, self._matrix(self.output))
+        self.sums.assign([error.sum(0, np.float64), (error * standard).sum(0, np.float64)])
+        for gradient, values in zip((self.gradient_bias, self.gradient_weights), self.sums.mem, strict=True):
+            if gradient:
+                gradient.assign(values)
+        if not self.need_err_input:
+            return
+        if self.measured:
+            self._sum_over_peers()
+            of_shift, of_scale = self.sums.mem
+            error = error - (of_shift + standard * of_scale) / self.measured
+        self._store(self.err_input, error * (inverse * self.weights.mem))
+
+    def ocl_init(self) -> None:
+        self.gather_, self.propagate_, self.merge_ = self._kernels(
+            "part_gradients", "input_gradient", "merge_gradients"
+        )
+
+    def ocl_run(self) -> None:
+        rows, count = self._valid_rows, self.measured
+        layer = self.input, self.statistics, self.weights, self.bias or None, self.err_output
+        if self.need_gradient_weights or (count and self.need_err_input):
+            self.gather_(*layer, self.parts_, rows)
+            self.merge_(
+                self.parts_, self.sums, self.gradient_weights or None, self.gradient_bias or None, rows
+            )
+        if not self.need_err_input:
+            return
+        if count:
+            self._sum_over_peers()
+        self.propagate_(*layer, self.sums, self.err_input, 1 / count if count else 0.0, rows)
+
+    def work(self) -> tuple[int, int]:
+        passes = 2 * bool(self.need_gradient_weights or self.measured) + 3 * self.need_err_input
+        return 0, passes * self.input.nbytes
+
+    def _sum_over_peers(self) -> None:
+        if self.peers.size > 1:
+            self.sums.map_write()
+            self.peers.sum(self.sums.mem)

@@ -1,0 +1,105 @@
+"""Cropping the margins of images."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from zope.interface import implementer
+
+from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
+from veles_lite.backends import Device
+from veles_lite.error import BadFormatError
+from veles_lite.workflow import Workflow
+from veles_lite.znicz._simple_kernels import Block, copy_kernel
+from veles_lite.znicz.forward_base import Forward, image_shape, whole_numbers
+from veles_lite.znicz.gradient_base import GradientDescentBase
+
+__all__ = ["Cutter", "GDCutter"]
+
+
+@implementer(IOpenCLUnit, INumpyUnit)
+class Cutter(Forward):
+    """Cuts off the margins `padding`: ``(left, top, right, bottom)``, or one number for all."""
+
+    MAPPING = "cutter"
+
+    def __init__(
+        self, workflow: Workflow | None, *, padding: int | Sequence[int] | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(workflow, **kwargs)
+        self.padding = whole_numbers(self, "padding", padding, 4, 0)
+
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        if super().initialize(device=device, **kwargs):
+            return True
+        self.allocate("output", _Crop(self).shape, self.input.dtype)
+        return None
+
+    def numpy_run(self) -> None:
+        self.output.assign(self.input.mem[_Crop(self).index])
+
+    def ocl_init(self) -> None:
+        crop = _Crop(self)
+        self.copy_ = copy_kernel(self, crop.block, crop.in_whole, crop.in_itself)
+
+    def ocl_run(self) -> None:
+        self.copy_(self.input, self.output)
+
+    def work(self) -> tuple[int, int]:
+        return 0, 2 * self.output.nbytes
+
+
+@implementer(IOpenCLUnit, INumpyUnit)
+class GDCutter(GradientDescentBase):
+    """Pads `err_output` with zeros where the margins were."""
+
+    MAPPING = "cutter"
+
+    padding: tuple[int, ...]
+
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
+        super().__init__(workflow, **kwargs)
+        self.demand("padding")
+
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        if super().initialize(device=device, **kwargs):
+            return True
+        self.require_size("err_output", _Crop(self).shape)
+        return None
+
+    def numpy_run(self) -> None:
+        if self.need_err_input:
+            crop = _Crop(self)
+            self.err_input.assign(0)
+            self.err_input.mem[crop.index] = self.err_output.mem.reshape(crop.shape)
+
+    def ocl_init(self) -> None:
+        crop = _Crop(self)
+        self.copy_ = copy_kernel(self, crop.block, crop.in_itself, crop.in_whole)
+        width = self.device.vector_width(self.input.dtype, crop.block[-1])
+        self.clear_ = self.get_kernel("clear").spread(self.input.size // width, width)
+
+    def ocl_run(self) -> None:
+        if self.need_err_input:
+            self.clear_(self.err_input, self.err_input.size)
+            self.copy_(self.err_output, self.err_input)
+
+
+class _Crop:
+    """What is left of a unit's input: as a shape and an index for NumPy, and as a block for the kernel."""
+
+    def __init__(self, unit: Cutter | GDCutter) -> None:
+        batch, height, width, channels = image_shape(unit, unit.input)
+        left, top, right, bottom = whole_numbers(unit, "padding", unit.padding, 4, 0)
+        rows, columns = height - top - bottom, width - left - right
+        if min(rows, columns) < 1:
+            raise BadFormatError(
+                f"{unit} leaves nothing of images {width} wide and {height} high: "
+                f"its padding is {unit.padding}."
+            )
+        self.shape = (batch, rows, columns, *unit.input.shape[3:])
+        self.index = (slice(None), slice(top, top + rows), slice(left, left + columns))
+        self.block = (batch, rows, columns * channels)
+        self.in_whole = Block((top * width + left) * channels, height * width * channels, width * channels)
+        self.in_itself = Block(0, rows * columns * channels, columns * channels)

@@ -1,0 +1,261 @@
+"""Layers with several inputs: their sum, and their concatenation along channels."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+from zope.interface import implementer
+
+from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
+from veles_lite.backends import Device
+from veles_lite.error import BadFormatError, ConfigError
+from veles_lite.memory import Array
+from veles_lite.workflow import Workflow
+from veles_lite.znicz._simple_kernels import Block, channels_of, copy_kernel, elementwise_kernel
+from veles_lite.znicz.activation_functions import Activation
+from veles_lite.znicz.forward_base import Forward, require_real
+from veles_lite.znicz.gradient_base import GradientDescentBase
+
+__all__ = ["Add", "Concat", "GDAdd", "GDConcat", "GDJoin", "Join"]
+
+
+class Join(Forward):
+    """A layer that reads `input`, ``input_1``, ``input_2`` and so on, which `link_inputs` links."""
+
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
+        super().__init__(workflow, **kwargs)
+        self.input_names = ["input"]
+
+    @property
+    def inputs(self) -> list[Array]:
+        return [getattr(self, name) for name in self.input_names]
+
+    def link_inputs(self, *sources: tuple[Any, str]) -> Self:
+        """Link the inputs, each given as ``(unit, attribute)``."""
+        for name in self.input_names[1:]:
+            self.undemand(name)
+            delattr(self, name)
+        self.input_names = ["input", *(f"input_{index}" for index in range(1, len(sources)))]
+        for name, (unit, attribute) in zip(self.input_names, sources, strict=True):
+            self.link_attrs(unit, (name, attribute))
+        self.demand(*self.input_names)
+        return self
+
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        if super().initialize(device=device, **kwargs):
+            return True
+        if len(self.input_names) < 2:
+            raise ConfigError(f'{self} joins two inputs or more: name them in "inputs", or use link_inputs.')
+        for name, array in zip(self.input_names, self.inputs, strict=True):
+            require_real(self, name, array)
+        self.require_equal("types", [array.dtype for array in self.inputs])
+        return None
+
+    def require_equal(self, what: str, values: list[Any]) -> None:
+        """Raise `BadFormatError`, naming the inputs, unless `values`, one for each, are all equal."""
+        if len(set(values)) > 1:
+            links = (self.data_links[name] for name in self.input_names)
+            given = (
+                f"{link.source.name!r} gives {array.shape} {array.dtype}"
+                for link, array in zip(links, self.inputs, strict=True)
+            )
+            raise BadFormatError(f"{self} needs inputs of equal {what}, but {' and '.join(given)}.")
+
+    def work(self) -> tuple[int, int]:
+        return 0, sum(array.nbytes for array in self.inputs) + self.output.nbytes
+
+
+class GDJoin(GradientDescentBase):
+    """The gradient unit of a `Join`. It has `err_input`, ``err_input_1`` and so on, one for each input."""
+
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
+        super().__init__(workflow, **kwargs)
+        self.input_names = ["input"]
+
+    @property
+    def inputs(self) -> list[Array]:
+        return [getattr(self, name) for name in self.input_names]
+
+    @property
+    def err_input_names(self) -> list[str]:
+        """The attributes that hold `err_inputs`, for `link_attrs`."""
+        return [f"err_{name}" for name in self.input_names]
+
+    @property
+    def err_inputs(self) -> list[Array]:
+        return [getattr(self, name) for name in self.err_input_names]
+
+    def link_forward(self, forward: Any) -> Self:
+        self.input_names = list(forward.input_names)
+        self.demand(*self.input_names)
+        for name in self.err_input_names:
+            if not hasattr(self, name):
+                setattr(self, name, Array(shallow_pickle=True))
+        return super().link_forward(forward)
+
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        if super().initialize(device=device, **kwargs):
+            return True
+        if self.need_err_input:
+            for name, array in zip(self.err_input_names, self.inputs, strict=True):
+                self.allocate(name, array.shape, array.dtype)
+        return None
+
+
+@implementer(IOpenCLUnit, INumpyUnit)
+class Add(Join):
+    """The sum of inputs of one shape, through `activation` with its constants `alpha` and `beta`."""
+
+    MAPPING = "add"
+
+    def __init__(
+        self,
+        workflow: Workflow | None,
+        *,
+        activation: str = "linear",
+        alpha: float | None = None,
+        beta: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(workflow, **kwargs)
+        self.activation = Activation.fused(activation, alpha, beta)
+
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        if super().initialize(device=device, **kwargs):
+            return True
+        self.require_equal("shapes", [array.shape for array in self.inputs])
+        self.allocate("output", self.input.shape, self.input.dtype)
+        return None
+
+    def numpy_run(self) -> None:
+        first, *others = (array.mem for array in self.inputs)
+        self.output.assign(self.activation.value(sum(others, first)))
+
+    def ocl_init(self) -> None:
+        # Partial sums take turns in two arrays, so that the last one lands in `output`.
+        count = len(self.inputs) - 1
+        targets = [self.output]
+        if count > 1:
+            targets.append(self.allocate("partial_sum_", self.input.shape, self.input.dtype))
+        self.steps_ = [
+            (elementwise_kernel(self, "add_pair", self.activation), name, targets[left % 2], left == 0)
+            for name, left in zip(self.input_names[1:], reversed(range(count)), strict=True)
+        ]
+
+    def ocl_run(self) -> None:
+        total = self.input
+        for kernel, name, target, is_last in self.steps_:
+            kernel(total, getattr(self, name), target, is_last)
+            total = target
+
+
+@implementer(IOpenCLUnit, INumpyUnit)
+class GDAdd(GDJoin):
+    """All inputs of a sum have one gradient. Without an activation that is `err_output` itself."""
+
+    MAPPING = "add"
+    FORWARD_ATTRS = ("activation",)
+
+    activation = Activation()
+
+    @property
+    def err_input(self) -> Array:
+        return self.err_output if self.activation.is_linear else self._err_input
+
+    @err_input.setter
+    def err_input(self, array: Array) -> None:
+        self._err_input = array
+
+    @property
+    def err_input_names(self) -> list[str]:
+        return ["err_input"] * len(self.input_names)
+
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        # Allocating `err_input` must not replace an `err_output` that it stands for.
+        if self.input and self.err_output and self.err_output.shape != self.input.shape:
+            raise BadFormatError(
+                f"'err_output' of {self} has the shape {self.err_output.shape}, not {self.input.shape}."
+            )
+        return super().initialize(device=device, **kwargs)
+
+    @property
+    def _has_work(self) -> bool:
+        return self.need_err_input and not self.activation.is_linear
+
+    def numpy_run(self) -> None:
+        if self._has_work:
+            self.err_input.assign(self.err_output.mem * self.activation.slope(None, self.output.mem))
+
+    def ocl_init(self) -> None:
+        self.slope_ = elementwise_kernel(self, "apply_slope", self.activation) if self._has_work else None
+
+    def ocl_run(self) -> None:
+        if self.slope_ is not None:
+            self.slope_(self.output, self.output, self.err_output, self.err_input)
+
+    def work(self) -> tuple[int, int]:
+        return 0, 3 * self.output.nbytes * self._has_work
+
+
+@implementer(IOpenCLUnit, INumpyUnit)
+class Concat(Join):
+    """The channels of all inputs, one input after another. For flat inputs, their features."""
+
+    MAPPING = "concat"
+
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        if super().initialize(device=device, **kwargs):
+            return True
+        places = [array.shape if array.ndim in (1, 3) else array.shape[:-1] for array in self.inputs]
+        self.require_equal("sizes in all but the channels", places)
+        self.allocate("output", (*places[0], sum(map(channels_of, self.inputs))), self.input.dtype)
+        return None
+
+    def numpy_run(self) -> None:
+        parts = [array.mem.reshape(*self.output.shape[:-1], -1) for array in self.inputs]
+        self.output.map_invalidate()
+        np.concatenate(parts, axis=-1, out=self.output.mem)
+
+    def ocl_init(self) -> None:
+        self.copies_ = [copy_kernel(self, shape, own, joined) for shape, own, joined in _blocks(self.inputs)]
+
+    def ocl_run(self) -> None:
+        for copy, array in zip(self.copies_, self.inputs, strict=True):
+            copy(array, self.output)
+
+
+@implementer(IOpenCLUnit, INumpyUnit)
+class GDConcat(GDJoin):
+    """Hands each input its channels of `err_output`."""
+
+    MAPPING = "concat"
+
+    def numpy_run(self) -> None:
+        if self.need_err_input:
+            *cuts, channels = itertools.accumulate(map(channels_of, self.inputs))
+            parts = np.split(self.err_output.mem.reshape(-1, channels), cuts, axis=1)
+            for err_input, part in zip(self.err_inputs, parts, strict=True):
+                err_input.assign(part.reshape(err_input.shape))
+
+    def ocl_init(self) -> None:
+        self.copies_ = [copy_kernel(self, shape, joined, own) for shape, own, joined in _blocks(self.inputs)]
+
+    def ocl_run(self) -> None:
+        if self.need_err_input:
+            for copy, err_input in zip(self.copies_, self.err_inputs, strict=True):
+                copy(self.err_output, err_input)
+
+    def work(self) -> tuple[int, int]:
+        return 0, 2 * self.err_output.nbytes
+
+
+def _blocks(inputs: list[Array]) -> Iterator[tuple[tuple[int, int, int], Block, Block]]:
+    """Each input as a block: its shape, its place in itself, and its place in the concatenation."""
+    start, total = 0, sum(map(channels_of, inputs))
+    for array in inputs:
+        channels = channels_of(array)
+        yield (array.size // channels, 1, channels), Block(0, channels, 0), Block(start, total, 0)
+        start += channels
