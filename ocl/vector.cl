@@ -85,10 +85,11 @@ typedef ivec __attribute__((aligned(4))) loose_ivec;
          i < i##_end; i++)
 #endif
 
-/* Loops over the vectors of a flat array of `length` >= WIDTH values, giving each one's start as `at`;
- * launch it with Kernel.spread(length / WIDTH). The last item also takes the overlapping last vector,
- * so a kernel that uses this must not update an array in place. */
-#define FOR_EACH_VECTOR(at, length)                                                             \
-    FOR_EACH(at##_item, (length) / WIDTH)                                                       \
-        for (int at = at##_item * WIDTH; at >= 0;                                               \
-             at = at + WIDTH < (length) && at + 2 * WIDTH > (length) ? (length) - WIDTH : -1)
+/* Splits an axis among length / WIDTH items, and loops over the starts of the vectors that item `index`
+ * owns: one, and for the last item the overlapping last vector too. So no array may be updated in place. */
+#define FOR_OWN_VECTORS(at, index, length)   \
+    for (int at = (index) * WIDTH; at >= 0;  \
+         at = at + WIDTH < (length) && at + 2 * WIDTH > (length) ? (length) - WIDTH : -1)
+
+/* The same over a flat array; launch it with Kernel.spread(length / WIDTH). */
+#define FOR_EACH_VECTOR(at, length) FOR_EACH(at##_item, (length) / WIDTH) FOR_OWN_VECTORS(at, at##_item, length)

@@ -83,6 +83,11 @@ class Array:
         """The OpenCL device or stream that used the Array last."""
         return None if self._mirror is None else self._mirror.device
 
+    @property
+    def is_being_written(self) -> bool:
+        """Whether the host may have changed the contents since `version` last rose."""
+        return self._mirror is None or self._mirror.writing
+
     def reset(self, new_mem: np.ndarray | None = None) -> None:
         """Drop the buffer and hold `new_mem`. The Array keeps its identity, so links to it stay good."""
         if new_mem is not None and not isinstance(new_mem, np.ndarray):

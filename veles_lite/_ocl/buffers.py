@@ -22,14 +22,14 @@ class Mirror:
         self.device = device
         self.host = host
         self.mapped: np.ndarray | None = None
-        self._writing = False
+        self.writing = False
 
     def view(self) -> np.ndarray:
         """The current contents, fetched if need be."""
         return self._map(writing=False, keep=True) if self.mapped is None else self.mapped
 
     def map_for_writing(self, keep: bool) -> None:
-        if not self._writing:
+        if not self.writing:
             self.unmap()
             self._map(writing=True, keep=keep)
 
@@ -37,7 +37,7 @@ class Mirror:
         if self.mapped is not None:
             self.mapped.flags.writeable = False  # A view that the caller kept must not be written now.
             self._release()
-            self.mapped, self._writing = None, False
+            self.mapped, self.writing = None, False
 
     def hand_over(self, device: Device) -> bool:
         """Move to another queue of the same context, if `device` is one, behind the work queued so far."""
@@ -53,7 +53,7 @@ class Mirror:
 
     def _map(self, writing: bool, keep: bool) -> np.ndarray:
         self._acquire(writing, keep)
-        self.mapped, self._writing = self.host.view(), writing
+        self.mapped, self.writing = self.host.view(), writing
         self.mapped.flags.writeable = writing
         return self.mapped
 
@@ -116,5 +116,5 @@ class CopiedMirror(Mirror):
         self._upload = None
 
     def _release(self) -> None:
-        if self._writing:
+        if self.writing:
             self._upload = cl.enqueue_copy(self.device.queue, self.buffer, self.host, is_blocking=False)

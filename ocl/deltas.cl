@@ -1,0 +1,29 @@
+/* The gradient before a layer's fused activation, and its column sums, which are the bias's gradient.
+ *
+ * Layout: all arrays are (rows, channels); `sums` is (parts, channels). Rows from `valid_rows` on belong
+ * to no sample and give zero. `deltas` is null where `errors` can be used as it is, `sums` without a bias.
+ * Split: an item is one vector of channels over one part of the rows.
+ * Speed: a single pass over memory serves both results; a part is small enough to stay in cache.
+ */
+#include "activation.cl"
+
+__kernel void layer_deltas(__global const dtype *restrict errors, __global const dtype *restrict outputs,
+                           __global dtype *restrict deltas, __global dtype *restrict sums,
+                           const int valid_rows, const int rows, const int part_rows, const int channels) {
+    const int vectors = channels / WIDTH;
+    FOR_EACH(item, CEIL_DIV(rows, part_rows) * vectors) {
+        const int part = item / vectors, end = MIN(rows, (part + 1) * part_rows);
+        FOR_OWN_VECTORS(channel, item % vectors, channels) {
+            vec sum = 0;
+            int row = part * part_rows;
+            for (; row < MIN(end, valid_rows); row++) {
+                const int at = row * channels + channel;
+                const vec delta = LOAD(errors + at) * slope(0, LOAD(outputs + at));
+                if (deltas) STORE(deltas + at, delta);
+                sum += delta;
+            }
+            for (; row < end; row++) STORE(deltas + row * channels + channel, (vec)0);
+            if (sums) STORE(sums + part * channels + channel, sum);
+        }
+    }
+}

@@ -1,0 +1,36 @@
+/* Transposes filters, so that a product finds output channels side by side.
+ *
+ * Layout: `weights` is (filters, depth). `packed` is (panels, depth, panel); `filters` names the filter
+ * behind each packed column.
+ * Split: an item is a square of WIDTH columns by WIDTH steps. The last square along the depth overlaps.
+ * Speed: a square is transposed in registers, by log2(WIDTH) rounds that separate even and odd lanes.
+ */
+#include "operand.cl"
+
+__kernel void pack_filters(__global const operand *restrict weights, __global operand *restrict packed,
+                           __global const int *restrict filters, const int panels, const int panel,
+                           const int depth) {
+    const int across = panel / WIDTH, down = depth / WIDTH;
+    FOR_EACH(item, panels * down * across) {
+        const int column = item % across * WIDTH, row = item / across % down, index = item / (across * down);
+        FOR_OWN_VECTORS(step, row, depth) {
+            vec square[WIDTH];
+            UNROLL for (int i = 0; i < WIDTH; i++)
+                square[i] = LOAD_OPERANDS(weights + filters[index * panel + column + i] * depth + step);
+#if WIDTH == 1
+            WRITE_OPERAND(packed + (index * depth + step) * panel + column, square[0]);
+#else
+            UNROLL for (int span = 1; span < WIDTH; span *= 2) {
+                vec dealt[WIDTH];
+                UNROLL for (int i = 0; i < WIDTH / 2; i++) {
+                    dealt[i] = (vec)(square[2 * i].even, square[2 * i + 1].even);
+                    dealt[i + WIDTH / 2] = (vec)(square[2 * i].odd, square[2 * i + 1].odd);
+                }
+                UNROLL for (int i = 0; i < WIDTH; i++) square[i] = dealt[i];
+            }
+            UNROLL for (int i = 0; i < WIDTH; i++)
+                STORE(packed + (index * depth + step + i) * panel + column, square[i]);
+#endif
+        }
+    }
+}

@@ -1,0 +1,172 @@
+"""The ways in which a pass can be computed on a device, the most promising first."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import platform
+from collections.abc import Iterator
+
+from veles_lite.znicz._convolution import depthwise, index_maps, winograd
+from veles_lite.znicz._convolution.geometry import Axis, Geometry
+from veles_lite.znicz._convolution.stages import Choice, Task, panel_edges
+
+ALGORITHMS = ("direct", "thin", "winograd", "depthwise")
+
+#: Register blocks as (rows, vectors), by the number of vector registers.
+_BLOCKS = {32: ((6, 4), (8, 3), (8, 2), (8, 1)), 16: ((6, 2), (4, 3), (8, 1))}
+#: A core's second-level cache, as far as it is safe to count on.
+_CACHE_BYTES = 768 * 1024
+#: Costs, in vector multiply-adds: of transforming one vector of a tile, and of moving one through memory.
+_TRANSFORM_COST = 5
+_MEMORY_COST = 10
+_GPU_ITEMS_PER_CORE = 1024
+_WHOLE_RUN = 2**31
+
+
+def candidates(task: Task) -> list[Choice]:
+    """Every algorithm that applies, each with several settings, by estimated cost."""
+    rated = [
+        *_depthwise(task),
+        *(_cpu_products(task) if task.device.profile == "cpu" else _gpu_products(task)),
+    ]
+    if task.device.profile == "cpu" and not task.halves and winograd.applies(task.geometry):
+        rated += _winograd(task)
+    return list(dict.fromkeys(choice for _, choice in sorted(rated, key=lambda pair: pair[0])))
+
+
+def _depthwise(task: Task) -> Iterator[tuple[float, Choice]]:
+    g = task.geometry
+    if depthwise.applies(g) and g.groups > 1:
+        part_pixels = 256 if task.device.profile == "cpu" else 128
+        splits = (
+            max(1, min(g.batch * g.y.outputs, g.pixels // part_pixels, 1024))
+            if task.kind == "gradient"
+            else 1
+        )
+        yield 0, Choice("depthwise", task.device.vector_width(task.dtype, g.channels), splits=splits)
+
+
+def _product_shapes(task: Task) -> Iterator[tuple[str, int, int, int, float]]:
+    """The algorithm; its blocks, with their rows and columns; and the steps that each row sums over."""
+    g = task.geometry
+    real = _real_share(g.y) * _real_share(g.x)
+    if task.kind == "forward":
+        yield "direct", g.groups, g.pixels, g.group_filters, g.depth * real
+    elif task.kind == "transposed":
+        pixels = math.prod(g.input_shape[:3])
+        yield (
+            "direct",
+            g.groups,
+            pixels,
+            g.group_channels,
+            g.pixels * g.taps * g.group_filters * real / pixels,
+        )
+    else:
+        run = index_maps.gradient_run(g)
+        yield "direct", g.groups * g.taps // run, g.group_filters, run * g.group_channels, g.pixels * real
+        yield "thin", g.groups, g.depth, g.group_filters, g.pixels
+
+
+def _real_share(axis: Axis) -> float:
+    """The share of all taps that fall inside the image."""
+    starts = range(-axis.before, axis.outputs * axis.stride - axis.before, axis.stride)
+    real = sum(0 <= start + tap * axis.dilation < axis.size for start in starts for tap in range(axis.taps))
+    return real / (axis.outputs * axis.taps)
+
+
+def _blocks(task: Task, rows: int, columns: int, narrowest: int) -> Iterator[tuple[float, Choice]]:
+    """Register blocks, each with the cost of one step over `rows` by `columns`."""
+    full = task.device.vector_width(task.dtype)
+    has_32 = full * task.dtype.itemsize == 64 or platform.machine().lower() in ("aarch64", "arm64")
+    width = task.device.vector_width(task.dtype, narrowest)
+    for block_rows, vectors in _BLOCKS[32 if has_32 else 16]:
+        if vectors == 1 and columns % width:  # No room for the vector that steps back.
+            continue
+        block_rows = min(block_rows, 1 << (rows - 1).bit_length())
+        blocks = -(-rows // block_rows) * (len(panel_edges(columns, width, vectors)) - 1)
+        cost = blocks * (block_rows * vectors + (block_rows + vectors) / 8 + 1)
+        yield cost, Choice("direct", width, block_rows, vectors)
+
+
+def _cpu_products(task: Task) -> Iterator[tuple[float, Choice]]:
+    g, cores = task.geometry, task.device.cores
+    for algorithm, blocks, rows, columns, steps in _product_shapes(task):
+        for step_cost, choice in _blocks(task, rows, columns, columns):
+            cost = blocks * step_cost * (steps + 4)
+            panel_bytes = choice.width * choice.columns * task.dtype.itemsize
+            if task.kind != "gradient":
+                for rank, share in enumerate((3, 6, 24)):
+                    yield cost * 1.02**rank, choice.changed(chunk=_CACHE_BYTES // share // panel_bytes)
+                continue
+            if algorithm == "thin":  # The transposing sum and the padded copy go value by value.
+                cost += 4 * g.filters * g.depth + math.prod(g.input_shape) * (g.with_padding_included() != g)
+            tiles = blocks * -(-rows // 96) * -(-columns // (choice.width * choice.columns))
+            # Small parts are cheap to add, and let each core read only its own share of the images.
+            is_small = 4 * g.filters * g.depth < g.pixels * (g.channels + g.filters) // (2 * cores)
+            splits = max(1, min(4 * cores if is_small else -(-2 * cores // tiles), g.pixels // 128))
+            for rank, chunk in enumerate((128, 64, 256)):
+                yield cost * 1.02**rank, choice.changed(algorithm=algorithm, chunk=chunk, splits=splits)
+
+
+def _gpu_products(task: Task) -> Iterator[tuple[float, Choice]]:
+    capacity = task.device.cores * _GPU_ITEMS_PER_CORE
+    largest = 8 if task.dtype.itemsize == 4 else 4
+    for algorithm, blocks, rows, columns, steps in _product_shapes(task):
+        for side, down, across in ((16, 8, 8), (16, 8, 4), (16, 4, 4), (8, 4, 4), (8, 2, 2)):
+            if down * across > 8 * largest:
+                continue
+            items = blocks * -(-rows // (side * down)) * -(-columns // (side * across)) * side**2
+            splits = max(1, min(capacity // items, int(steps) // 256)) if task.kind == "gradient" else 1
+            # Per step: the multiply-adds, the local loads, and a share of the global ones.
+            step_cost = down * across + (down + across) * (1 + 16 / side)
+            cost = max(items * splits, capacity) * step_cost * (steps / splits + 16)
+            penalty = 1.2 if algorithm == "thin" else 1
+            yield cost * penalty, Choice(algorithm, 1, down, across, _WHOLE_RUN, splits, side=side)
+
+
+def _winograd(task: Task) -> Iterator[tuple[float, Choice]]:
+    g = winograd.flipped(task.geometry) if task.kind == "transposed" else task.geometry
+    # Larger tiles round more coarsely. These sizes stay within about 1e-5 of the largest value.
+    for points in (p for p in winograd.POINTS if g.y.taps < p <= g.y.taps + 4):
+        rate = _winograd_gradient if task.kind == "gradient" else _winograd_images
+        for cost, choice in rate(task, g, points):
+            yield cost * points**2, choice.changed(algorithm="winograd", points=points)
+
+
+def _winograd_images(task: Task, g: Geometry, points: int) -> Iterator[tuple[float, Choice]]:
+    tiles = winograd.tile_count(g, points)
+    for step_cost, choice in _blocks(task, tiles, g.filters, min(g.channels, g.filters)):
+        inputs, outputs = -(-g.channels // choice.width), -(-g.filters // choice.width)
+        transforms = _TRANSFORM_COST * tiles * (inputs + 0.7 * outputs)
+        plane_bytes = points**2 * task.dtype.itemsize
+        filter_bytes = plane_bytes * g.channels * g.filters
+        for chunk in sorted({-(-size // choice.rows) * choice.rows for size in (8, 16, 24, 32, 48)}):
+            tile_bytes = plane_bytes * chunk * (g.channels + choice.width * choice.columns)
+            # Filters that do not fit the cache come from further away for each chunk.
+            spilled = min(1, max(0, (filter_bytes + tile_bytes) / _CACHE_BYTES - 1))
+            filters = g.channels * outputs * (2 * _MEMORY_COST + (0.2 + 2 * spilled) * -(-tiles // chunk))
+            crowding = 1 + 0.5 * min(2, tile_bytes / _CACHE_BYTES)
+            yield step_cost * (g.channels + 2) + transforms * crowding + filters, choice.changed(chunk=chunk)
+
+
+def _winograd_gradient(task: Task, g: Geometry, points: int) -> Iterator[tuple[float, Choice]]:
+    tiles, cores = winograd.tile_count(g, points), task.device.cores
+    width = task.device.vector_width(task.dtype, min(g.channels, g.filters))
+    for vectors, chunk in itertools.product(
+        {min(v, -(-g.filters // width)) for v in (2, 4, 8)}, (16, 32, 64)
+    ):
+        edges = panel_edges(g.filters, width, vectors)
+        bands, rows = len(edges) - 1, max(end - first for first, end in itertools.pairwise(edges))
+        for step_cost, choice in _blocks(task, rows, g.channels, width):
+            panels = len(panel_edges(g.channels, width, choice.columns)) - 1
+            splits = min(tiles, cores // math.gcd(cores, bands * panels) if bands * panels < 4 * cores else 1)
+            held = (vectors * width * choice.columns + chunk * (vectors + choice.columns)) * width
+            crowding = 1 + 0.5 * min(2, points**2 * held * task.dtype.itemsize / _CACHE_BYTES) ** 2
+            transforms = _TRANSFORM_COST * tiles * bands * panels * (choice.columns + 0.7 * vectors)
+            products = bands * step_cost * tiles * (1 + 2 * crowding / min(chunk, tiles))
+            back = splits * g.filters * -(-g.channels // width) * _MEMORY_COST
+            yield (
+                products + transforms * crowding + back,
+                choice.changed(chunk=chunk, splits=splits, band=vectors * width),
+            )

@@ -1,0 +1,84 @@
+"""Picks how each pass is computed, and builds it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from veles_lite._files import cache_folder, replacing
+from veles_lite.error import ConfigError
+from veles_lite.znicz._convolution import depthwise, direct, winograd
+from veles_lite.znicz._convolution.candidates import candidates
+from veles_lite.znicz._convolution.stages import Choice, Task
+
+_MODULES = {"direct": direct, "thin": direct, "winograd": winograd, "depthwise": depthwise}
+
+
+def build(task: Task, choice: Choice) -> Callable[..., None]:
+    """A function of (source, weights, bias or None, result); for a gradient, of (images, errors, result)."""
+    return getattr(_MODULES[choice.algorithm], task.kind)(task, choice)
+
+
+def choose(task: Task, algorithm: str = "auto", recorded: Mapping[str, Any] | None = None) -> Choice:
+    """The choice that a snapshot `recorded`, else the tuned one, else the most promising of `algorithm`."""
+    allowed = allowed_choices(task, algorithm)
+    for fields in (recorded, _tuned(task)):
+        if (choice := _among(task, allowed, fields)) is not None:
+            return choice
+    return allowed[0]
+
+
+def allowed_choices(task: Task, algorithm: str) -> list[Choice]:
+    every = candidates(task)
+    if algorithm == "thin" and task.kind != "gradient":
+        algorithm = "direct"
+    allowed = [choice for choice in every if algorithm in ("auto", choice.algorithm)]
+    if not allowed:
+        possible = ", ".join(sorted({repr(choice.algorithm) for choice in every}))
+        raise ConfigError(
+            f"{task.unit} cannot use the algorithm {algorithm!r} with these settings and the "
+            f"{task.device.profile} kernels, only {possible}."
+        )
+    return allowed
+
+
+def remember(task: Task, choice: Choice) -> None:
+    """Make `choice` the default for this pass on this device, in later processes too."""
+    with replacing(_record_of(task)) as temporary:
+        temporary.write_text(json.dumps(dataclasses.asdict(choice)), encoding="utf-8")
+
+
+def _among(task: Task, allowed: list[Choice], fields: Any) -> Choice | None:
+    """Stored fields reach kernels as text and as sizes, so they count only if they name a candidate.
+
+    Splits follow the number of cores, and are kept so that sums keep their order on another machine.
+    """
+    if not isinstance(fields, Mapping) or type(splits := fields.get("splits")) is not int:
+        return None
+    for choice in allowed:
+        if dataclasses.asdict(choice) == {**fields, "splits": choice.splits}:
+            most = (
+                winograd.tile_count(task.geometry, choice.points) if choice.points else task.geometry.pixels
+            )
+            return (
+                choice.changed(splits=splits) if task.kind == "gradient" and 1 <= splits <= most else choice
+            )
+    return None
+
+
+def _tuned(task: Task) -> Any:
+    with contextlib.suppress(OSError, ValueError):
+        return json.loads(_record_of(task).read_text(encoding="utf-8"))
+    return None
+
+
+def _record_of(task: Task) -> Path:
+    device = task.device
+    hardware = device.name, device.runtime, device.profile, device.cores, device.vector_width(task.dtype)
+    key = repr((hardware, task.kind, tuple(task.geometry), task.operand.name))
+    return cache_folder() / "tuning" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"

@@ -1,0 +1,136 @@
+"""Cuts an index map into the jobs of ``ocl/product_cpu.cl`` or ``ocl/product_gpu.cl``."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from veles_lite.kernels import Kernel
+from veles_lite.znicz._convolution.index_maps import Block, IndexMap
+from veles_lite.znicz._convolution.stages import Choice, Task, bind_from, panel_edges
+
+_MOST_JOB_ROWS = 96
+_TASKS_PER_CORE = 8
+_LEAST_TASK_STEPS = 512  # of a register block: less does not repay waking another thread
+_STEPS_PER_BLOCK = 8  # what starting and storing a block costs, in steps
+_CACHED_B_BYTES = 512 * 1024
+_GPU_DEPTH = 16
+
+
+class _Job(NamedTuple):
+    """The twin of ``Job`` in ``ocl/product_job.cl``."""
+
+    first_row: int
+    end_row: int
+    first_step: int
+    end_step: int
+    first_column: int
+    end_column: int
+    a_base: int
+    b_base: int
+    c_base: int
+    bias_base: int
+    starts: bool
+    finishes: bool
+
+
+class Packing(NamedTuple):
+    """How far apart the panels and the groups of a packed B are."""
+
+    panel: int
+    group: int
+
+
+def column_edges(task: Task, columns: int, choice: Choice) -> list[int]:
+    if task.device.profile == "cpu":
+        return panel_edges(columns, choice.width, choice.columns)
+    return [*range(0, columns, choice.side * choice.columns), columns]
+
+
+def build_product(task: Task, product: IndexMap, choice: Choice, packing: Packing | None = None) -> Kernel:
+    """The kernel, to be called with A, B, the bias or None, and C, which has a part for each split."""
+    defines = choice.block_defines | task.activation.defines
+    if task.device.profile == "cpu":
+        kernel = bind_from(task.kernel("product_cpu", defines), 8, packing is not None)
+        tasks = _cpu_tasks(task, product, choice, packing)
+        kernel.over([len(tasks)], [1])
+    else:
+        kernel, choice = _gpu_kernel(task, defines | {"ROWS_ADJACENT": product.sums_over_pixels}, choice)
+        tasks = list(_tiles(task, product, choice, packing, choice.side * choice.rows))
+        kernel.over([len(tasks) * choice.side**2], [choice.side**2])
+    jobs = [job for jobs in tasks for job in jobs]
+    tables = product.rows.array(), product.steps.array(), jobs, np.cumsum([0, *map(len, tasks)])
+    return bind_from(kernel, 4, *map(task.table, tables))
+
+
+def _gpu_kernel(task: Task, defines: dict[str, int], choice: Choice) -> tuple[Kernel, Choice]:
+    """A kernel's own limit is known only once it is built; the side does not change the order of sums."""
+    while True:
+        if choice.side**2 <= task.device.handle.max_work_group_size:
+            kernel = task.kernel("product_gpu", defines | {"SIDE": choice.side, "DEPTH": _GPU_DEPTH})
+            if choice.side**2 <= kernel.max_group_size:
+                return kernel, choice
+        choice = choice.changed(side=choice.side // 2)
+
+
+def _tiles(
+    task: Task, product: IndexMap, choice: Choice, packing: Packing | None, rows: int, by_panel: bool = False
+) -> Iterator[list[_Job]]:
+    """For each tile of each split of C, the jobs that add up to it."""
+    panels = list(enumerate(itertools.pairwise(column_edges(task, product.columns, choice))))
+    cuts = [product.steps.length * index // choice.splits for index in range(choice.splits + 1)]
+    part_size = task.geometry.filters * task.geometry.depth
+    for split, (start, stop) in enumerate(itertools.pairwise(cuts)):
+        bands = [
+            (block, first, runs)
+            for block in product.blocks
+            for runs in [_runs(block, start, stop, choice.chunk)]
+            for first in block.rows[::rows]
+        ]
+        pairs = ((b, p) for p in panels for b in bands) if by_panel else itertools.product(bands, panels)
+        for (block, first, runs), (panel, columns) in pairs:
+            b_base = block.b_base if packing is None else block.group * packing.group + panel * packing.panel
+            bases = block.a_base, b_base, block.c_base + split * part_size, block.group * product.columns
+            end = min(first + rows, block.rows.stop)
+            yield [_Job(first, end, *run, *columns, *bases, run is runs[0], run is runs[-1]) for run in runs]
+
+
+def _runs(block: Block, start: int, stop: int, chunk: int) -> Sequence[tuple[int, int]]:
+    """The block's steps between `start` and `stop`, in even runs of at most `chunk`; at least one run."""
+    runs: list[tuple[int, int]] = []
+    for steps in block.steps:
+        first = max(steps.start, start)
+        length = min(steps.stop, stop) - first
+        if length > 0:
+            count = -(-length // chunk)
+            runs += itertools.pairwise(first + length * index // count for index in range(count + 1))
+    return runs or [(0, 0)]
+
+
+def _cpu_tasks(task: Task, product: IndexMap, choice: Choice, packing: Packing | None) -> list[list[_Job]]:
+    """Tiles gathered into tasks of even cost: several for each core, so that a slow core is made up for."""
+    g, cores = task.geometry, task.device.cores
+    panels = len(column_edges(task, product.columns, choice)) - 1
+    all_rows = sum(len(block.rows) for block in product.blocks) * panels * choice.splits
+    rows = -(-min(_MOST_JOB_ROWS, -(-all_rows // (2 * cores))) // choice.rows) * choice.rows
+    # Whichever operand is too large for the cache is the one to walk through only once.
+    by_panel = not product.sums_over_pixels and g.filters * g.depth * task.dtype.itemsize > _CACHED_B_BYTES
+    tiles = list(_tiles(task, product, choice, packing, rows, by_panel))
+
+    def cost(job: _Job) -> int:
+        blocks = -(-(job.end_row - job.first_row) // choice.rows)
+        return blocks * (job.end_step - job.first_step + _STEPS_PER_BLOCK)
+
+    costs = np.array([sum(map(cost, tile)) for tile in tiles])
+    count = max(1, min(cores * _TASKS_PER_CORE, int(costs.sum()) // _LEAST_TASK_STEPS))
+    if product.sums_over_pixels and choice.splits >= cores:
+        count = choice.splits
+    tasks: list[list[_Job]] = [[] for _ in range(count)]
+    for tile, middle in zip(tiles, costs.cumsum() - costs / 2, strict=True):
+        tasks[int(middle * count / costs.sum())] += tile
+    if product.sums_over_pixels:  # All taps use a run of pixels while it is in cache.
+        tasks = [sorted(jobs, key=lambda job: job.first_step) for jobs in tasks]
+    return [jobs for jobs in tasks if jobs]

@@ -1,0 +1,187 @@
+"""What every algorithm builds on: the context of a pass, and the small kernels around a product."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from veles_lite.accelerated_units import AcceleratedUnit
+from veles_lite.backends import OpenCLDevice
+from veles_lite.kernels import Kernel
+from veles_lite.memory import Array, aligned_zeros, refuse_oversized
+from veles_lite.znicz._convolution.geometry import Geometry
+from veles_lite.znicz.activation_functions import Activation
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """How a pass is computed. With the device, this fixes every bit of the result."""
+
+    algorithm: str
+    #: The lanes of a vector, and the register block in rows and vectors.
+    width: int = 1
+    rows: int = 1
+    columns: int = 1
+    #: How much is summed or transformed in one go: steps of a product, or Winograd's tiles.
+    chunk: int = 1
+    #: The number of partial sums of a gradient.
+    splits: int = 1
+    #: The side of a Winograd tile, and the filters in one task of its gradient.
+    points: int = 0
+    band: int = 0
+    #: The side of a GPU's work-group.
+    side: int = 0
+
+    def changed(self, **fields: Any) -> Choice:
+        return dataclasses.replace(self, **fields)
+
+    @property
+    def block_defines(self) -> dict[str, int]:
+        return {"WIDTH": self.width, "ROWS": self.rows, "COLUMNS": self.columns}
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """One pass that a unit needs: `kind` is ``"forward"``, ``"transposed"`` or ``"gradient"``."""
+
+    unit: AcceleratedUnit
+    kind: str
+    geometry: Geometry
+    dtype: np.dtype
+    halves: bool = False
+    activation: Activation = dataclasses.field(default_factory=Activation)
+
+    @property
+    def device(self) -> OpenCLDevice:
+        return self.unit.device
+
+    @property
+    def operand(self) -> np.dtype:
+        return np.dtype(np.float16) if self.halves else self.dtype
+
+    def kernel(self, name: str, defines: dict[str, Any], source: str | None = None, **options: Any) -> Kernel:
+        defines = {"HALF_OPERANDS": self.halves, **defines}
+        program = self.unit.build_program(defines, dtype=self.dtype, sources=[source or name], **options)
+        return program.kernel(name)
+
+    def scratch(self, shape: tuple[int, ...], dtype: DTypeLike | None = None) -> Array:
+        dtype = self.dtype if dtype is None else dtype
+        refuse_oversized(f"The work space of {self.unit}", shape, dtype, self.device)
+        array = Array(aligned_zeros(shape, dtype))
+        array.initialize(self.device)
+        return array
+
+    def table(self, values: ArrayLike) -> Array:
+        array = Array(np.array(values, np.int32))
+        array.initialize(self.device)
+        return array
+
+
+def bind_from(kernel: Kernel, first: int, *arguments: Any) -> Kernel:
+    """Bind the arguments that never change, which come last."""
+    for index, argument in enumerate(arguments, first):
+        kernel.set_arg(index, argument)
+    return kernel
+
+
+def panel_edges(length: int, width: int, most: int) -> list[int]:
+    """Cut `length` columns into even panels of at most `most` vectors.
+
+    The widest come last, so that the vector which steps back stays within its own panel.
+    """
+    vectors = -(-length // width)
+    panels = -(-vectors // most)
+    return [min(length, vectors * index // panels * width) for index in range(panels + 1)]
+
+
+def vector_starts(edges: Sequence[int], choice: Choice) -> np.ndarray:
+    """(panels, columns): the twin of ``COLUMN_START``."""
+    offsets = np.arange(choice.columns) * choice.width
+    return np.array(
+        [np.minimum(first + offsets, end - choice.width) for first, end in itertools.pairwise(edges)]
+    )
+
+
+class Derived:
+    """An Array that `kernel` computes from another. It is computed again only when that one has changed."""
+
+    def __init__(self, kernel: Kernel, result: Array) -> None:
+        self._kernel, self._result = kernel, result
+        self._source: Array | None = None
+        self._version = -1
+
+    def __call__(self, source: Array) -> Array:
+        if source is not self._source or source.version != self._version or source.is_being_written:
+            self._kernel(source, self._result)
+            self._source, self._version = source, source.version
+        return self._result
+
+
+Stage = Callable[[Array], Array]
+
+
+def staged(task: Task, shape: tuple[int, ...], border: Geometry | None = None) -> Stage:
+    """Gives an operand as the product reads it: as halves if asked, and with the padding of `border`."""
+    g = border or task.geometry
+    has_border = border is not None and g.with_padding_included() != g
+    if not (task.halves or has_border):
+        return lambda array: array
+    if has_border:
+        lines = (g.batch, g.y.size, g.x.size * g.channels, g.y.before, g.x.before * g.channels)
+        padded = (g.y.padded, g.x.padded * g.channels)
+    else:
+        padded = (1, int(np.prod(shape[1:])))
+        lines = (shape[0], *padded, 0, 0)
+    run = padded[1] if task.device.profile == "cpu" else 1
+    kernel = task.kernel("stage_operand", {}).spread(lines[0] * padded[0] * padded[1] // run, run)
+    return Derived(bind_from(kernel, 2, *lines, *padded), task.scratch((lines[0], *padded), task.operand))
+
+
+def packed_filters(task: Task, filters: np.ndarray, lanes: int) -> Stage:
+    """Gives the weights as (panels, depth, panel), where `filters` is (panels, panel), in runs of `lanes`."""
+    panels, panel = filters.shape
+    depth = task.geometry.depth
+    width = 1 if task.halves else min(lanes, task.device.vector_width(task.dtype, depth))
+    kernel = task.kernel("pack_filters", {"WIDTH": width}).spread(
+        filters.size // width * (depth // width), width**2
+    )
+    bind_from(kernel, 2, task.table(filters), panels, panel, depth)
+    stage, pack = (
+        staged(task, task.geometry.weights_shape),
+        Derived(kernel, task.scratch((panels, depth, panel), task.operand)),
+    )
+    return lambda weights: pack(stage(weights))
+
+
+def panel_filters(task: Task, edges: Sequence[int], choice: Choice) -> Stage:
+    """`packed_filters` for the register block of `choice`, with the panels of each group in turn."""
+    g = task.geometry
+    columns = (vector_starts(edges, choice)[..., None] + np.arange(choice.width)).reshape(len(edges) - 1, -1)
+    return packed_filters(
+        task, np.concatenate([columns + i * g.group_filters for i in range(g.groups)]), choice.width
+    )
+
+
+class SplitSum:
+    """A result computed as `count` parts. With `columns`, the parts are the transpose of the result."""
+
+    def __init__(self, task: Task, count: int, size: int, columns: int = 1) -> None:
+        self._parts = None
+        if count > 1 or columns > 1:
+            width = task.device.vector_width(task.dtype, size)
+            self._parts = task.scratch((count, size))
+            self._kernel = task.kernel("sum_parts", {"WIDTH": width, "HALF_OPERANDS": False})
+            bind_from(self._kernel.spread(size // width, width * count), 2, count, size, columns)
+
+    def target(self, result: Array) -> Array:
+        """Where to write the parts."""
+        return result if self._parts is None else self._parts
+
+    def finish(self, result: Array) -> None:
+        if self._parts is not None:
+            self._kernel(self._parts, result)

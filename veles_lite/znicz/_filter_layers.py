@@ -1,0 +1,229 @@
+"""What dense, convolutional and transposed layers share: each is one pass of a convolution."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+from zope.interface import implementer
+
+from veles_lite._spelling import nearest_hint
+from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUnit
+from veles_lite.backends import Device
+from veles_lite.error import BadFormatError, ConfigError, MissingAttributeError
+from veles_lite.memory import Array
+from veles_lite.workflow import Workflow
+from veles_lite.znicz._convolution import passes, reference
+from veles_lite.znicz._convolution.candidates import ALGORITHMS
+from veles_lite.znicz._convolution.deltas import Deltas
+from veles_lite.znicz._convolution.geometry import Geometry
+from veles_lite.znicz._convolution.stages import Task
+from veles_lite.znicz.activation_functions import Activation
+from veles_lite.znicz.forward_base import Forward
+from veles_lite.znicz.gradient_base import GradientDescentBase
+
+_PRECISIONS = ("ieee", "tf32", "float16")
+
+
+class PassRunner(AcceleratedUnit):
+    """A unit that runs passes of one `Geometry`, and keeps in its state how it computes them."""
+
+    STATE: ClassVar[tuple[str, ...]] = ("kernel_choices",)
+    ACTIVATION: ClassVar[str] = "linear"
+
+    input: Array
+    algorithm = "auto"
+    input_precision = "ieee"
+    #: Whether the layer runs from the geometry's outputs to its images.
+    is_transposed = False
+    kernel_choices: dict[str, dict[str, Any]] = {}
+    _geometry_: Geometry
+
+    def _tasks(self) -> list[Task]:
+        """The passes that the unit runs."""
+        raise NotImplementedError
+
+    def ocl_init(self) -> None:
+        self._build_passes(self.kernel_choices)
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        current = self.kernel_choices
+        super().set_state(state)
+        recorded, self.kernel_choices = self.kernel_choices, current
+        if recorded != current and isinstance(recorded, dict) and self.is_initialized and current:
+            self._build_passes(recorded)
+
+    def _build_passes(self, recorded: Mapping[str, Any]) -> None:
+        chosen = [
+            (task, passes.choose(task, self.algorithm, recorded.get(task.kind))) for task in self._tasks()
+        ]
+        self._passes_: dict[str, Callable[..., None]] = {
+            t.kind: passes.build(t, choice) for t, choice in chosen
+        }
+        self.kernel_choices = {task.kind: dataclasses.asdict(choice) for task, choice in chosen}
+
+    def _task(self, kind: str, activation: Activation | None = None) -> Task:
+        halves = self.input_precision == "float16"
+        return Task(self, kind, self._geometry_, self.input.dtype, halves, activation or Activation())
+
+    def _rounded(self, values: np.ndarray) -> np.ndarray:
+        """An operand as `input_precision` stores it."""
+        return values.astype(np.float16).astype(values.dtype) if self.input_precision == "float16" else values
+
+    def _numpy_pass(self, kind: str, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return getattr(reference, kind)(self._geometry_, self._rounded(first), self._rounded(second))
+
+    def _result_shape(self) -> tuple[int, ...]:
+        return self._geometry_.input_shape if self.is_transposed else self._geometry_.output_shape
+
+
+@implementer(IOpenCLUnit, INumpyUnit)
+class FilterLayer(Forward, PassRunner):
+    """``output = activation(filters applied to input + bias)``"""
+
+    def __init__(
+        self,
+        workflow: Workflow | None,
+        *,
+        activation: str | None = None,
+        alpha: float | None = None,
+        beta: float | None = None,
+        input_precision: str = "ieee",
+        algorithm: str = "auto",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(workflow, **kwargs)
+        for name, value, valid in (
+            ("input_precision", input_precision, _PRECISIONS),
+            ("algorithm", algorithm, ("auto", *ALGORITHMS)),
+        ):
+            if value not in valid:
+                raise ConfigError(f"{name!r} of {self} cannot be {value!r}. {nearest_hint(value, valid)}")
+        self.activation = Activation.fused(activation or self.ACTIVATION, alpha, beta)
+        self.input_precision, self.algorithm = input_precision, algorithm
+
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        if super().initialize(device=device, **kwargs) or ("weights" in self.data_links and not self.weights):
+            return True
+        if self.input_precision == "float16" and self.input.dtype != np.float32:
+            raise BadFormatError(
+                f"input_precision='float16' of {self} needs float32, not {self.input.dtype}."
+            )
+        g = self._geometry_ = self._measure().checked(self)
+        self.allocate("output", self._output_shape(), self.input.dtype)
+        fans = (g.depth, g.taps * g.group_filters)[:: -1 if self.is_transposed else 1]
+        self.allocate_weights(g.weights_shape, *fans, rectified=self.activation.name == "relu")
+        self.allocate_bias(self._result_shape()[-1])
+        return None
+
+    def numpy_run(self) -> None:
+        self.output.assign(self._numpy_result().reshape(self.output.shape))
+
+    def ocl_run(self) -> None:
+        self._ocl_result(self.output)
+
+    def work(self) -> tuple[int, int]:
+        return self._geometry_.flops, self.input.nbytes + self.weights.nbytes + self.output.nbytes
+
+    def _measure(self) -> Geometry:
+        raise NotImplementedError
+
+    def _output_shape(self) -> tuple[int, ...]:
+        return self._result_shape()
+
+    @property
+    def _kind(self) -> str:
+        return "transposed" if self.is_transposed else "forward"
+
+    def _tasks(self) -> list[Task]:
+        return [self._task(self._kind, self.activation)]
+
+    def _numpy_result(self) -> np.ndarray:
+        sums = self._numpy_pass(self._kind, self.input.mem, self.weights.mem)
+        if self.bias:
+            sums += self.bias.mem
+        return self.activation.value(sums)
+
+    def _ocl_result(self, result: Array) -> None:
+        self._passes_[self._kind](self.input, self.weights, self.bias or None, result)
+
+
+@implementer(IOpenCLUnit, INumpyUnit)
+class FilterGradient(GradientDescentBase, PassRunner):
+    """The gradients of a `FilterLayer`."""
+
+    FORWARD_ATTRS: ClassVar[tuple[str, ...]] = ("activation", "input_precision", "algorithm")
+
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
+        super().__init__(workflow, **kwargs)
+        self.activation = Activation(self.ACTIVATION)
+        self.weights = None  # type: ignore[assignment]
+        self.demand("weights")
+
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        self._follow_forward()
+        if super().initialize(device=device, **kwargs):
+            return True
+        g = self._geometry_ = self._measure().checked(self)
+        self.require_size("err_output", self._result_shape())
+        self.require_size("weights", g.weights_shape)
+        if not (self.activation.is_linear or self.output):
+            raise MissingAttributeError(f"{self} needs 'output' for its activation: link it with link_attrs.")
+        return None
+
+    def numpy_run(self) -> None:
+        deltas = self.err_output.mem.reshape(self._result_shape())
+        if not self.activation.is_linear:
+            deltas = deltas * self.activation.slope(None, self.output.mem.reshape(deltas.shape))
+        if self.current_batch_size < len(deltas):
+            deltas = deltas.copy()
+            deltas[self.current_batch_size :] = 0
+        if self.need_err_input:
+            self.err_input.assign(
+                self._numpy_pass(self._kind, deltas, self.weights.mem).reshape(self.input.shape)
+            )
+        if self.need_gradient_weights:
+            operands = (deltas, self.input.mem) if self.is_transposed else (self.input.mem, deltas)
+            self.gradient_weights.assign(self._numpy_pass("gradient", *operands).reshape(self.weights.shape))
+            if self.bias:
+                self.gradient_bias.assign(deltas.reshape(-1, deltas.shape[-1]).sum(axis=0))
+
+    def ocl_init(self) -> None:
+        super().ocl_init()
+        self._deltas_ = Deltas(self._task("gradient", self.activation), self._result_shape())
+
+    def ocl_run(self) -> None:
+        errors, learns = self.err_output, self.need_gradient_weights
+        bias_gradient = self.gradient_bias if learns and self.bias else None
+        deltas = self._deltas_(errors, self.output or errors, self.current_batch_size, bias_gradient)
+        if learns:
+            operands = (deltas, self.input) if self.is_transposed else (self.input, deltas)
+            self._passes_["gradient"](*operands, self.gradient_weights)
+        if self.need_err_input:
+            self._passes_[self._kind](deltas, self.weights, None, self.err_input)
+
+    def work(self) -> tuple[int, int]:
+        count = self.need_err_input + self.need_gradient_weights
+        return count * self._geometry_.flops, count * (
+            self.input.nbytes + self.weights.nbytes + self.err_output.nbytes
+        )
+
+    def _measure(self) -> Geometry:
+        raise NotImplementedError
+
+    @property
+    def _kind(self) -> str:
+        return "forward" if self.is_transposed else "transposed"
+
+    def _tasks(self) -> list[Task]:
+        needs = {"gradient": self.need_gradient_weights, self._kind: self.need_err_input}
+        return [self._task(kind) for kind, is_needed in needs.items() if is_needed]
+
+    def _follow_forward(self) -> None:
+        """A unit linked by hand still takes its settings from the layer whose arrays it shares."""
+        link = self.data_links.get("output") or self.data_links.get("weights")
+        if link is not None and isinstance(link.source, FilterLayer):
+            names = (n for n in self.FORWARD_ATTRS if n not in self.data_links and hasattr(link.source, n))
+            self.link_attrs(link.source, *names)
