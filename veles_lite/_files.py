@@ -1,6 +1,7 @@
 """Where the package keeps its files, and how it replaces one safely."""
 
 import contextlib
+import json
 import os
 import uuid
 from collections.abc import Iterator
@@ -35,6 +36,16 @@ def replacing(path: Path) -> Iterator[Path]:
         _sync_folder(path.parent)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    """Replace `path` with `value` as JSON. NumPy's values become plain ones."""
+    text = json.dumps(value, indent=2, default=lambda item: item.tolist()) + "\n"
+    if path.is_symlink() or (path.exists() and not path.is_file()):  # Such as /dev/stdout, which must stay.
+        path.write_text(text, encoding="utf-8")
+        return
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
 
 
 def _sync_folder(folder: Path) -> None:

@@ -62,10 +62,7 @@ class Config:
 
     def override(self, keys: list[str | int], value: Any) -> None:
         """Replace the existing setting that `keys` lead to, through nodes, dicts and lists."""
-        holder: Any = self
-        path = self._path
-        for key in keys[:-1]:
-            holder, path = _child(holder, key, path)
+        holder, path = _descend(self, keys[:-1])
         current, path = _child(holder, keys[-1], path)
         if isinstance(current, Config):
             if not isinstance(value, Mapping):
@@ -86,6 +83,18 @@ class Config:
     def print_(self, file: IO[str] | None = None) -> None:
         """Print the settings below this node."""
         print(f"{self._path} = {pprint.pformat(self.__content__, width=100, sort_dicts=False)}", file=file)
+
+
+def lookup(node: Config, keys: list[str | int]) -> Any:
+    """The existing setting that `keys` lead to from `node`."""
+    return _descend(node, keys)[0]
+
+
+def _descend(node: Config, keys: list[str | int]) -> tuple[Any, str]:
+    holder, path = node, node._path
+    for key in keys:
+        holder, path = _child(holder, key, path)
+    return holder, path
 
 
 def _child(holder: Any, key: str | int, path: str) -> tuple[Any, str]:

@@ -274,10 +274,12 @@ class Unit:
             name: None if name.endswith("_") or inspect.isroutine(value) else value
             for name, value in vars(self).items()
         }
+        if self.workflow is not None and self in self.workflow.units:  # The workflow stores these.
+            del state["links_from"], state["links_to"]
         return state | {"is_initialized": False}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"links_from": [], "links_to": []} | vars(self) | state)
         for name in self.data_links:
             LinkableAttribute.install(type(self), name)
         self.init_unpickled()

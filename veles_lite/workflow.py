@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from veles_lite._files import replacing
+from veles_lite._files import write_json
 from veles_lite._spelling import nearest_hint
 from veles_lite.distributable import Peers
 from veles_lite.error import GraphError
@@ -105,9 +104,11 @@ class Workflow(Unit):
 
     def change_unit(self, name: str, new_unit: Unit, save_gates: bool = True) -> Unit:
         """Put `new_unit` in the place of the unit `name`: its control links and, by default, its gates."""
-        old = self[name]
-        if isinstance(old, list):
-            raise GraphError(f"{len(old)} units of {self} are called {name!r}.")
+        named = self[name]
+        others = [unit for unit in (named if isinstance(named, list) else [named]) if unit is not new_unit]
+        if len(others) != 1:
+            raise GraphError(f"{len(others)} other units of {self} are called {name!r}.")
+        old = others[0]
         new_unit.link_from(*old.links_from)
         for successor in old.links_to:
             successor.link_from(new_unit)
@@ -143,8 +144,11 @@ class Workflow(Unit):
         self.on_workflow_finished()
 
     def stop(self) -> None:
-        """End the run once the current unit has returned."""
+        """End the run once the current unit has returned, also where that is inside a nested workflow."""
         self.stopped = True
+        for unit in self.units:
+            if isinstance(unit, Workflow):
+                unit.stop()
 
     def on_workflow_finished(self) -> None:
         """Called after a run that raised nothing."""
@@ -165,9 +169,7 @@ class Workflow(Unit):
         path = file or self.result_file
         if path is None:
             raise ValueError(f"{self} has no result_file, and none was given.")
-        text = json.dumps(self.gather_results(), indent=2, default=lambda value: value.tolist())
-        with replacing(Path(path)) as temporary:
-            temporary.write_text(text + "\n", encoding="utf-8")
+        write_json(Path(path), self.gather_results())
 
     def get_unit_run_time_stats(self, by_name: bool = False) -> list[tuple[str, float]]:
         """Host seconds by unit class or by name, the largest first. Kernels run on after a unit returns."""
@@ -183,6 +185,16 @@ class Workflow(Unit):
         for name, seconds in stats[:top_number]:
             self.info("%-28s %5.1f%% %9.3f s", name, 100 * seconds / (total or 1), seconds)
         self.info("Units took %.3f s of the workflow's %.3f s.", total, self.total_run_time)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Stored after the units and not in them, or pickling would recurse along the whole graph.
+        links = [(unit, unit.links_from, unit.links_to) for unit in self.units]
+        return super().__getstate__() | {"control_links": links}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for unit, links_from, links_to in state.pop("control_links"):
+            unit.links_from, unit.links_to = links_from, links_to
+        super().__setstate__(state)
 
     def _may_run(self) -> bool:
         self.stopped = False  # A workflow that has ended starts a new pass.

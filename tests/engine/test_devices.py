@@ -1,0 +1,192 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pyopencl as cl
+import pytest
+
+from veles_lite._ocl import discovery
+from veles_lite.backends import Device, NumpyDevice, OpenCLDevice, select_device
+from veles_lite.config import root
+from veles_lite.error import ConfigError, DeviceNotFoundError
+
+PROJECT = Path(__file__).parents[2]
+COMPUTE = """
+import numpy as np
+from tests.engine.adder import adder
+from veles_lite.backends import OpenCLDevice, select_device
+device = select_device()
+unit = adder(device, np.ones(4, np.float32))
+unit.run()
+print(device.backend, unit.output.mem.sum(), device.reason)
+"""
+
+
+def start(script, **environment):
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    return subprocess.Popen(
+        [sys.executable, "-c", script], cwd=PROJECT, env=environment, stdout=subprocess.PIPE, text=True
+    )
+
+
+def output_of(process):
+    output = process.communicate(timeout=600)[0]
+    assert process.returncode == 0
+    return output
+
+
+@pytest.fixture
+def fake_runtime(tmp_path, monkeypatch):
+    """Puts a module of the given text in the place of pyopencl, for the probe's process."""
+    monkeypatch.setenv("VELES_LITE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    return (tmp_path / "pyopencl.py").write_text
+
+
+@pytest.fixture
+def fake_devices(monkeypatch):
+    """Makes platforms of one device each from ``(name, type, shares_memory, fault)``."""
+
+    def install(*devices):
+        def platform(name, kind, unified, fault):
+            handle = SimpleNamespace(name=name, type=kind, host_unified_memory=unified, fault=fault)
+            return SimpleNamespace(get_devices=lambda: [handle])
+
+        monkeypatch.setattr(cl, "get_platforms", lambda: [platform(*device) for device in devices])
+        monkeypatch.setattr(discovery, "_verdict", lambda *arguments: None)
+        monkeypatch.setattr(discovery.Candidate, "fault", lambda self: self.handle.fault)
+
+    return install
+
+
+def test_there_is_a_working_opencl_device():
+    device = Device()
+    assert isinstance(device, OpenCLDevice), device.reason
+    assert OpenCLDevice(device.spec).context is device.context
+
+
+def test_the_backend_comes_from_the_config():
+    root.common.engine.backend = "numpy"
+    assert isinstance(select_device(), NumpyDevice)
+
+
+def test_impossible_requests():
+    with pytest.raises(ConfigError, match="Did you mean 'numpy'"):
+        select_device("nunpy")
+    with pytest.raises(ConfigError, match="but the backend is numpy"):
+        select_device("numpy", "0:0")
+    with pytest.raises(DeviceNotFoundError, match=r"no OpenCL device '9:9'.*one of \d:0"):
+        select_device("auto", "9:9")
+
+
+def test_the_environment_chooses_profile_and_zero_copy(monkeypatch):
+    monkeypatch.setenv("VELES_LITE_KERNEL_PROFILE", "gpu")
+    monkeypatch.setenv("VELES_LITE_ZERO_COPY", "0")
+    device = OpenCLDevice()
+    assert (device.profile, device.zero_copy, device.vector_width(np.float32)) == ("gpu", False, 1)
+    monkeypatch.setenv("VELES_LITE_KERNEL_PROFILE", "fast")
+    with pytest.raises(ConfigError, match="not 'fast'"):
+        OpenCLDevice()
+
+
+def test_a_graphics_card_comes_before_an_integrated_gpu_and_that_before_the_cpu(fake_devices):
+    cpu, gpu = cl.device_type.CPU, cl.device_type.GPU
+
+    def choice(card_fault, integrated_fault):
+        fake_devices(
+            ("cpu", cpu, True, None), ("igpu", gpu, True, integrated_fault), ("card", gpu, False, card_fault)
+        )
+        found, reason = discovery.choose(None)
+        return found.name, reason
+
+    assert choice(None, None) == ("card", "a GPU is preferred")
+    assert choice("on fire", None) == ("igpu", "card (2:0) does not work: on fire; a GPU is preferred")
+    assert choice("on fire", "wet") == (
+        "cpu",
+        "card (2:0) does not work: on fire; igpu (1:0) does not work: wet",
+    )
+
+
+@pytest.mark.parametrize(
+    ("runtime", "reason"),
+    [
+        (
+            "raise RuntimeError('clGetPlatformIDs failed: PLATFORM_NOT_FOUND_KHR')",
+            "no OpenCL driver is installed",
+        ),
+        ("raise ImportError('libOpenCL.so.1: cannot open shared object file')", "libOpenCL.so.1"),
+        ("import os; os.kill(os.getpid(), 9)", "crashed with signal 9"),
+    ],
+)
+def test_a_missing_or_broken_runtime_leaves_numpy(fake_runtime, runtime, reason):
+    fake_runtime(runtime)
+    device = select_device("auto")
+    assert isinstance(device, NumpyDevice) and reason in device.reason
+
+
+@pytest.mark.parametrize(
+    ("system", "advice"), [("linux", "pocl"), ("darwin", "macOS"), ("win32", "Intel's CPU")]
+)
+def test_asking_for_opencl_without_a_device_says_how_to_get_one(fake_devices, monkeypatch, system, advice):
+    fake_devices()
+    monkeypatch.setattr(sys, "platform", system)
+    with pytest.raises(DeviceNotFoundError, match=advice):
+        select_device("ocl")
+
+
+def test_a_verdict_is_remembered_until_it_is_tried_afresh(fake_runtime):
+    fake_runtime("raise OSError('first')")
+    assert "first" in select_device().reason
+    fake_runtime("raise OSError('second')")
+    assert "first" in select_device().reason
+    with pytest.raises(DeviceNotFoundError, match="second"):
+        discovery.candidates(retry=True)
+
+
+def test_a_runtime_that_hangs_is_given_up(fake_runtime, monkeypatch):
+    fake_runtime("import time; time.sleep(600)")
+    monkeypatch.setattr(discovery, "_PROBE_SECONDS", 0.3)
+    assert "no answer" in select_device().reason
+
+
+def test_without_a_linker_the_process_lives_and_computes(tmp_path):
+    assert shutil.which("ld")
+    process = start(
+        COMPUTE, PATH=tmp_path, POCL_CACHE_DIR=tmp_path / "pocl", VELES_LITE_CACHE=tmp_path / "own"
+    )
+    backend, total, reason = output_of(process).split(maxsplit=2)
+    assert total == "8.0"
+    assert backend == "ocl" or "'ld'" in reason  # A GPU's driver needs no linker.
+
+
+def test_eight_processes_fill_one_empty_kernel_cache(tmp_path, monkeypatch):
+    monkeypatch.delenv("POCL_CACHE_DIR", raising=False)
+    select_device()  # The verdict is known to all, so that they reach the build together.
+    processes = [start(COMPUTE, XDG_CACHE_HOME=tmp_path) for _ in range(8)]
+    assert [output_of(process).split()[:2] for process in processes] == [["ocl", "8.0"]] * 8
+    assert any(path.is_file() for path in tmp_path.rglob("*"))
+
+
+def test_use_after_fork_is_a_clear_error():
+    script = """
+import os
+unit.run()
+if os.fork() == 0:
+    for attempt in (unit.run, device.sync, unit.output.map_write, OpenCLDevice):
+        try:
+            attempt()
+        except Exception as error:
+            print(type(error).__name__, error, flush=True)
+    os._exit(0)
+os.wait()
+unit.run()
+print("parent", unit.output.mem.sum())
+"""
+    output = output_of(start(COMPUTE + script))
+    assert output.count("DeviceError OpenCL cannot be used in a process forked") == 4
+    assert "parent 8.0" in output
