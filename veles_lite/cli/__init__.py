@@ -1,0 +1,96 @@
+"""The ``veles-lite`` command.
+
+Every module here whose name has no leading underscore is a sub-command of that name, with ``HELP``,
+``add_arguments(parser)`` and ``run(arguments) -> int``. Any other first word is a workflow to run.
+"""
+
+import argparse
+import importlib
+import logging
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from veles_lite import __version__
+from veles_lite.cli._terminal import Parser, logging_to_stderr, say
+from veles_lite.error import UserError
+
+__all__ = ["main"]
+
+_PROGRAM = "veles-lite"
+_PATH_MISTAKES = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line. Returns 0, 2 for the user's mistake, or 130 after Ctrl-C; other errors pass."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        command, arguments = _parse(words)
+        with logging_to_stderr(arguments.verbosity):
+            return _run(command, arguments)
+    except SystemExit as request:  # From argparse, after help or a usage error.
+        if isinstance(request.code, int):
+            return request.code
+        raise
+    except KeyboardInterrupt:
+        say("Interrupted.")
+        return 130
+    except BrokenPipeError:  # The reader has left, as ``head`` does. Python would complain again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+
+
+def command_names() -> list[str]:
+    """The sub-commands, found without importing them."""
+    return sorted(module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_"))
+
+
+def _parse(words: list[str]) -> tuple[Any, argparse.Namespace]:
+    if words and words[0] in command_names():
+        command = importlib.import_module(f"{__name__}.{words[0]}")
+        parser = Parser(prog=f"{_PROGRAM} {words[0]}", description=command.HELP)
+        words = words[1:]
+    else:
+        command = importlib.import_module(f"{__name__}._training")
+        wants_help = not words or "-h" in words or "--help" in words
+        parser = Parser(prog=_PROGRAM, description=command.HELP, epilog=_overview() if wants_help else None)
+        parser.add_argument("--version", action="version", version=f"{_PROGRAM} {__version__}")
+    command.add_arguments(parser)
+    parser.add_argument(
+        "-v",
+        "--verbosity",
+        choices=("debug", "info", "warning", "error"),
+        default="info",
+        metavar="LEVEL",
+        help="debug (with tracebacks), info, or warning or error (without progress)",
+    )
+    if not words and parser.prog == _PROGRAM:
+        parser.print_help(sys.stderr)
+        raise SystemExit(2)
+    return command, parser.parse_intermixed_args(words)
+
+
+def _overview() -> str:
+    from veles_lite.cli._workflow_file import bundled_workflows
+
+    lines = [
+        f"bundled workflows:\n  {', '.join(bundled_workflows())}\n",
+        "commands, each with its own --help:",
+    ]
+    for name in command_names():
+        lines.append(f"  {name:<10}{importlib.import_module(f'{__name__}.{name}').HELP}")
+    return "\n".join(lines)
+
+
+def _run(command: Any, arguments: argparse.Namespace) -> int:
+    try:
+        return command.run(arguments)
+    except (UserError, *_PATH_MISTAKES) as error:
+        logging.getLogger("veles_lite").debug("The error came from here:", exc_info=True)
+        is_about_path = isinstance(error, OSError) and error.filename is not None
+        say(f"error: {error.filename}: {error.strerror}." if is_about_path else f"error: {error}")  # type: ignore[union-attr]
+        for note in getattr(error, "__notes__", ()):
+            say(note)
+        return 2

@@ -1,0 +1,86 @@
+"""What is said before a run begins: the device, the data, the layers, and why the start takes a while."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from veles_lite.cli._features import Feature
+from veles_lite.cli._terminal import table
+
+_PATIENCE_SECONDS = 2.0
+
+
+class Overview(Feature):
+    ORDER = 60
+    _steps = 0
+    _has_warned = False
+
+    def built(self) -> None:
+        self._under_way = threading.Event()
+        self.job.after_step(self._count_step, "overview")
+
+    @contextlib.contextmanager
+    def around_initialize(self) -> Iterator[None]:
+        device = self.job.device
+        assert device is not None
+        self.job.say(f"Device: {device}, because {device.reason.rstrip('.')}.")
+        with self._explaining_delay():
+            yield
+
+    def initialized(self) -> None:
+        if (loader := self.job.loader) is not None:
+            test, validation, train = loader.class_lengths
+            classes = f" in {len(loader.class_names):,} classes" if loader.class_names else ""
+            self.job.say(
+                f"Data: {loader.description}, with {train:,} training, {validation:,} validation "
+                f"and {test:,} test samples{classes}."
+            )
+        if layers := self._layer_table():
+            self.job.say(f"\n{layers}\n")
+
+    def around_run(self) -> contextlib.AbstractContextManager[None]:
+        # Some drivers finish compiling a kernel at its first launch.
+        return contextlib.nullcontext() if self.job.loader is None else self._explaining_delay()
+
+    def _layer_table(self) -> str | None:
+        from veles_lite.znicz.forward_base import Forward
+
+        rows, total = [], 0
+        for layer in self.job.units_of(Forward):
+            if layer.output:
+                own = (name for name in ("weights", "bias") if name not in layer.data_links)
+                count = sum(getattr(layer, name).size for name in own)
+                shape = " x ".join(map(str, layer.output.shape[1:]))
+                rows.append((layer.name, type(layer).__name__, shape, f"{count:,}" if count else ""))
+                total += count
+        heading = ("Layer", "Unit", "Output", "Parameters")
+        return table([heading, *rows, ("Total", "", "", f"{total:,}")], "<<>>") if rows else None
+
+    def _count_step(self) -> None:
+        if self._steps < 2:  # A hand-wired loop reports a step before its backward pass.
+            self._steps += 1
+            if self._steps == 2 and self.job.device is not None:
+                self.job.device.sync()
+                self._under_way.set()
+
+    @contextlib.contextmanager
+    def _explaining_delay(self) -> Iterator[None]:
+        self._under_way.clear()
+        watcher = threading.Thread(target=self._explain_delay, daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            self._under_way.set()
+            watcher.join()
+
+    def _explain_delay(self) -> None:
+        if self._has_warned or getattr(self.job.device, "backend", None) != "ocl":
+            return
+        loader = self.job.loader
+        while loader is not None and not loader.is_initialized:  # The wait so far is for the data.
+            if self._under_way.wait(0.1):
+                return
+        if not self._under_way.wait(_PATIENCE_SECONDS):
+            self._has_warned = True
+            self.job.say("Compiling kernels. They are cached, so the next run of this net starts sooner.")

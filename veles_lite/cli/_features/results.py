@@ -1,0 +1,42 @@
+"""What a run came to: ``results.json`` in its folder, ``--result-file``, and the closing line."""
+
+import argparse
+import os
+from pathlib import Path
+
+from veles_lite._files import write_json
+from veles_lite.cli._features import Feature
+from veles_lite.error import ConfigError
+
+
+class Results(Feature):
+    ORDER = 80
+
+    @staticmethod
+    def add_arguments(parser: argparse.ArgumentParser) -> None:
+        parser.add_argument(
+            "--result-file", type=Path, metavar="FILE", help="write the results there, as JSON"
+        )
+
+    def configured(self) -> None:
+        if self.arguments.result_file is not None:  # Found out now, and not after hours of training.
+            path = Path(self.arguments.result_file).absolute()
+            folder = next(parent for parent in path.parents if parent.exists())
+            if path.is_dir() or not (
+                folder.is_dir() and os.access(path if path.exists() else folder, os.W_OK)
+            ):
+                raise ConfigError(f"--result-file cannot write a file at {self.arguments.result_file}.")
+
+    def finished(self) -> None:
+        if not self.job.is_leader:
+            return
+        results = self.job.results
+        if results.get("test_loss") is not None:
+            accuracy, best = results.get("test_accuracy"), results.get("best_epoch")
+            figure = f"loss: {results['test_loss']:.6g}" if accuracy is None else f"accuracy: {accuracy:.2%}"
+            weights = f", with the weights of epoch {best}" if best else ""
+            print(f"Test {figure} on {results['samples']['test']:,} samples{weights}", flush=True)
+        if self.arguments.result_file is not None:
+            write_json(Path(self.arguments.result_file), results)
+        write_json(self.job.folder / "results.json", results)
+        self.job.say(f"The run's files are in {self.job.folder}.")

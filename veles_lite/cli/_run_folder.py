@@ -1,0 +1,50 @@
+"""The folder that a run writes to. No two runs ever share one by accident."""
+
+import contextlib
+import itertools
+import json
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from veles_lite.error import ConfigError
+
+#: Its presence says that the folder belongs to a run.
+RECORD = "run.json"
+_FORMAT_VERSION = 1
+
+
+def new_folder(stem: str) -> Path:
+    """Make ``runs/<stem>-<time>``, with a number after it where that exists."""
+    name = f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}"
+    Path("runs").mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        folder = Path("runs", name if number == 1 else f"{name}-{number}")
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder
+
+
+def refuse_taken(folder: Path) -> None:
+    """Raise `ConfigError` if `folder` holds a run."""
+    if (folder / RECORD).exists() or any(folder.glob("*.safetensors")):
+        raise _taken(folder)
+
+
+def claim(folder: Path, record: Mapping[str, Any]) -> None:
+    """Make `folder` this run's, or raise `ConfigError`. Of two runs that try at once, one wins."""
+    refuse_taken(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with (folder / RECORD).open("x", encoding="utf-8") as file:
+            print(
+                json.dumps({"format_version": _FORMAT_VERSION, **record}, indent=2, default=repr), file=file
+            )
+    except FileExistsError:
+        raise _taken(folder) from None
+
+
+def _taken(folder: Path) -> ConfigError:
+    return ConfigError(f"{folder} holds another run. Give --out a new folder, or delete that one.")

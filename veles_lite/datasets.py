@@ -1,0 +1,108 @@
+"""Public data sets that workflows name, and their download into the user's cache."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from veles_lite._files import bundled_folder, cache_folder
+from veles_lite.error import LoaderError
+
+__all__ = ["MNIST", "Dataset", "RemoteFile"]
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    """A file on the mirrors. A ``.gz`` is stored unpacked, and the files of a ``.tar.gz`` side by side."""
+
+    name: str
+    #: The most bytes that the file has once it is unzipped. A longer download is broken off.
+    size: int
+    #: ``"ALGORITHM:HEX"``, as hashlib names them.
+    checksum: str
+    #: Whether `checksum` is that of the unzipped bytes, which stays true on mirrors that zip anew.
+    unzipped: bool = True
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A data set that can stand wherever a path can. Only `download` touches the network."""
+
+    name: str
+    title: str
+    credit: str
+    mirrors: tuple[str, ...]
+    files: tuple[RemoteFile, ...]
+    #: A file in ``workflows/data`` that stands in until the full set has been downloaded.
+    sample: str | None = None
+
+    def __fspath__(self) -> str:
+        return str(self.locate())
+
+    @property
+    def folder(self) -> Path:
+        """Where the download is kept. It exists only when all its files do."""
+        return cache_folder() / "datasets" / self.name
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    def locate(self) -> Path:
+        """The full set if it was downloaded, else the bundled sample."""
+        if self.folder.is_dir():
+            return self.folder
+        if self.sample is None:
+            raise LoaderError(
+                f"{self.title} has not been downloaded. Add --download, or --data PATH if you have it."
+            )
+        return bundled_folder("workflows") / "data" / self.sample
+
+    def download(self, progress: Callable[[int], None] | None = None) -> Path:
+        """Fetch and check the full set, unless it is there. `progress` is told how much of `size` is done.
+
+        ``VELES_LITE_MIRROR`` replaces the mirrors with one URL, under which each set has a folder `name`.
+        """
+        from veles_lite._download import fetch_folder
+
+        if not self.folder.is_dir():
+            own = os.environ.get("VELES_LITE_MIRROR")
+            mirrors = (f"{own.rstrip('/')}/{self.name}",) if own else self.mirrors
+            fetch_folder(self.folder, self.files, mirrors, progress or (lambda done: None))
+        return self.folder
+
+
+MNIST = Dataset(
+    name="mnist",
+    title="MNIST",
+    credit="by Yann LeCun, Corinna Cortes and Christopher Burges; CC BY-SA 3.0",
+    mirrors=(
+        "https://storage.googleapis.com/cvdf-datasets/mnist",
+        "https://ossci-datasets.s3.amazonaws.com/mnist",
+    ),
+    files=(
+        RemoteFile(
+            "train-images-idx3-ubyte.gz",
+            47_040_016,
+            "sha256:ba891046e6505d7aadcbbe25680a0738ad16aec93bde7f9b65e87a2fc25776db",
+        ),
+        RemoteFile(
+            "train-labels-idx1-ubyte.gz",
+            60_008,
+            "sha256:65a50cbbf4e906d70832878ad85ccda5333a97f0f4c3dd2ef09a8a9eef7101c5",
+        ),
+        RemoteFile(
+            "t10k-images-idx3-ubyte.gz",
+            7_840_016,
+            "sha256:0fa7898d509279e482958e8ce81c8e77db3f2f8254e26661ceb7762c4d494ce7",
+        ),
+        RemoteFile(
+            "t10k-labels-idx1-ubyte.gz",
+            10_008,
+            "sha256:ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2",
+        ),
+    ),
+    sample="mnist_sample.npz",
+)
