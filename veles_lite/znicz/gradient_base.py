@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Self
 
 from zope.interface import implementer
@@ -16,6 +16,8 @@ from veles_lite.memory import Array
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.forward_base import Forward, require_real
 from veles_lite.znicz.layer_types import register
+from veles_lite.znicz.update_rule import SETTINGS, UpdateSettings, check_settings
+from veles_lite.znicz.updater import OwnUpdater
 
 __all__ = ["GradientDescentBase"]
 
@@ -23,16 +25,18 @@ _SHARED_WITH_FORWARD = ("input", "output", "weights", "bias", "input_offset", "m
 
 
 @implementer(IDistributable)
-class GradientDescentBase(AcceleratedUnit):
+class GradientDescentBase(AcceleratedUnit, UpdateSettings):
     """From `err_output`, the loss's gradient at a layer's output, to `err_input` and the parameters' own.
 
     Subclasses write `err_input` if `need_err_input`, and `gradient_weights` and `gradient_bias` if
-    `need_gradient_weights`. They never change `err_output`.
+    `need_gradient_weights`. They never change `err_output`. With `apply_gradient`, this class then updates
+    the parameters; its other keywords are the settings of that update.
     """
 
     MAPPING: ClassVar[str | Collection[str]] = ()
     #: Settings that `link_forward` takes from the forward unit, besides its arrays and all that is demanded.
     FORWARD_ATTRS: ClassVar[tuple[str, ...]] = ()
+    KEYWORDS: ClassVar[tuple[str, ...]] = SETTINGS
     view_group = "TRAINER"
 
     input: Array
@@ -47,7 +51,13 @@ class GradientDescentBase(AcceleratedUnit):
         apply_gradient: bool = True,
         **kwargs: Any,
     ) -> None:
+        settings = {name: kwargs.pop(name) for name in SETTINGS if name in kwargs}
         super().__init__(workflow, **kwargs)
+        self._take_settings(settings)
+        #: What a schedule multiplies the learning rates by at present.
+        self.rate_factor = self.rate_factor_bias = 1.0
+        self._forward_name: str | None = None
+        self._updater: OwnUpdater | None = None
         self.need_err_input, self.need_gradient_weights = need_err_input, need_gradient_weights
         self.apply_gradient = apply_gradient
         self.output, self.weights, self.bias = Array(), Array(), Array()
@@ -66,15 +76,27 @@ class GradientDescentBase(AcceleratedUnit):
         """How many rows of `err_output` belong to samples now."""
         return len(self.err_output) if self.batch_size is None else self.batch_size
 
+    @property
+    def layer_name(self) -> str:
+        """The name of the forward unit if `link_forward` was called, else this unit's own."""
+        return self._forward_name or self.name
+
     def link_forward(self, forward: Forward) -> Self:
         """Link all that this unit shares with its forward unit. Only `err_output` is then left to link."""
+        self._forward_name = forward.name
+        if self.name == type(self).__name__:  # Names key stored state, so must differ.
+            self.name = f"gd_{forward.name}"
         names = dict.fromkeys((*_SHARED_WITH_FORWARD, *self.FORWARD_ATTRS, *sorted(self.demanded)))
         return self.link_attrs(forward, *(name for name in names if hasattr(forward, name)))
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        """Allocate `err_input` like `input`, and a gradient like each parameter."""
+        """Allocate `err_input` like `input`, and a gradient like each parameter.
+
+        Settings of the update among `kwargs` replace the unit's own.
+        """
         if super().initialize(device=device, **kwargs):
             return True
+        self._take_settings({name: kwargs[name] for name in SETTINGS if name in kwargs})
         require_real(self, "input", self.input)
         require_real(self, "err_output", self.err_output)
         if self.err_output.dtype != self.input.dtype:
@@ -90,6 +112,19 @@ class GradientDescentBase(AcceleratedUnit):
                 self.allocate(f"gradient_{name}", parameter.shape, parameter.dtype)
         return None
 
+    def run(self) -> None:
+        self._backend_run_()
+        if self.apply_gradient and self._updater is not None:
+            self._updater.run()
+
+    def get_state(self) -> dict[str, Any]:
+        return super().get_state() | ({} if self._updater is None else self._updater.get_state())
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        super().set_state(state)
+        if self._updater is not None:
+            self._updater.set_state(state)
+
     def require_size(self, name: str, shape: tuple[int, ...]) -> None:
         """Raise `BadFormatError` unless the Array `name` has as many elements as `shape`."""
         array = getattr(self, name)
@@ -103,3 +138,16 @@ class GradientDescentBase(AcceleratedUnit):
 
     def work(self) -> tuple[int, int]:
         return 0, self.err_output.nbytes + self.err_input.nbytes
+
+    def _take_settings(self, settings: Mapping[str, Any]) -> None:
+        for name, value in settings.items():
+            setattr(self, name, value)
+        check_settings(self)
+
+    def _after_initialize(self) -> None:
+        super()._after_initialize()
+        if self.apply_gradient and (self.gradient_weights or self.gradient_bias):
+            self._updater = self._updater or OwnUpdater(self)
+            self._updater.initialize(device=self.device)
+        else:
+            self._updater = None

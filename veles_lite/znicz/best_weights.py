@@ -1,0 +1,118 @@
+"""The units that keep the best epoch's weights, and that score the test set with them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from veles_lite.loader import TEST, TRAIN, VALID
+from veles_lite.mutable import Bool
+from veles_lite.units import Unit
+from veles_lite.workflow import Workflow
+from veles_lite.znicz.decision import Decision
+from veles_lite.znicz.forward_base import Forward
+
+__all__ = ["BestWeights", "Tester"]
+
+
+class _StateKeeper(Unit):
+    """Holds the state of other units under ``<unit>/<attribute>``, which is also its own state."""
+
+    view_group = "TRAINER"
+
+    def __init__(self, workflow: Workflow, **kwargs: Any) -> None:
+        super().__init__(workflow, **kwargs)
+        self._kept: dict[str, Any] = {}
+
+    def get_state(self) -> dict[str, Any]:
+        return dict(self._kept)
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._kept = dict(state)
+
+    def _keep(self, units: Iterable[Unit]) -> None:
+        self._kept = {f"{u.name}/{name}": value for u in units for name, value in u.get_state().items()}
+
+    def _give_back(self, units: Iterable[Unit]) -> None:
+        for unit in units:
+            prefix = f"{unit.name}/"
+            if state := {k.removeprefix(prefix): v for k, v in self._kept.items() if k.startswith(prefix)}:
+                unit.set_state(state)
+
+    def _forwards(self) -> list[Forward]:
+        units = () if self.workflow is None else self.workflow.walk()
+        return [unit for unit in units if isinstance(unit, Forward)]
+
+
+class BestWeights(_StateKeeper):
+    """Copies the state of the workflow's forward units after each best epoch. It runs after the update."""
+
+    def __init__(self, workflow: Workflow, *, decision: Decision, **kwargs: Any) -> None:
+        super().__init__(workflow, **kwargs)
+        self.decision = decision
+
+    def run(self) -> None:
+        decision = self.decision
+        if not decision.last_minibatch:
+            return
+        if decision.minibatch_class == TRAIN:
+            decision._training_pass_ends()
+        elif decision.minibatch_class == VALID and decision.improved:
+            self._keep(self._forwards())
+
+    def restore(self) -> None:
+        """Put the best weights into the net. Without a validation set, the present ones are the best."""
+        self._give_back(self._forwards())
+
+
+class Tester(_StateKeeper):
+    """Has the test set scored with the best weights, once the decision is complete.
+
+    It runs before the loader. After the test it puts everything back as training left it, so that training
+    can go on, and sets `complete`.
+    """
+
+    def __init__(self, workflow: Workflow, *, loader: Any, best_weights: BestWeights, **kwargs: Any) -> None:
+        super().__init__(workflow, **kwargs)
+        self.loader, self.best_weights, self.decision = loader, best_weights, best_weights.decision
+        #: Whether the next run of the workflow skips training.
+        self.test_only = False
+        #: True during the steps on the test set, while the net holds the best weights.
+        self.testing = Bool()
+        self.complete = Bool()
+
+    def run(self) -> None:
+        if self.testing:
+            if self.loader.last_minibatch:
+                self._end_test()
+                self.complete <<= True
+            return
+        if self._kept:  # The run resumes from a state that was taken during a test.
+            self._end_test()
+        if not (self.test_only or self.decision.complete):
+            self.decision._step_begins()
+        elif self.decision.class_lengths[TEST]:
+            self._begin_test()
+        else:
+            self.complete <<= True
+
+    def stop(self) -> None:
+        if self.testing:
+            self._end_test()
+        self.test_only = False
+        self.complete <<= False
+
+    def _disturbed(self) -> list[Unit]:
+        return [self.loader, self.decision.evaluator, *self._forwards()]
+
+    def _begin_test(self) -> None:
+        self._keep(self._disturbed())
+        self.testing <<= True
+        self.decision.evaluator.take_score()
+        self.best_weights.restore()
+        self.loader.begin_test()
+
+    def _end_test(self) -> None:
+        self._give_back(self._disturbed())
+        self._kept = {}
+        self.testing <<= False

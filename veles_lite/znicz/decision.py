@@ -1,0 +1,211 @@
+"""The decision: the history of a run, which epoch was the best, and when training is over."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from time import perf_counter
+from typing import Any, Self
+
+import numpy as np
+from zope.interface import implementer
+
+from veles_lite._spelling import nearest_hint
+from veles_lite.error import ConfigError
+from veles_lite.loader import CLASS_NAME, TEST, TRAIN, VALID
+from veles_lite.mutable import Bool
+from veles_lite.result_provider import IResultProvider
+from veles_lite.units import Unit
+from veles_lite.workflow import Workflow
+from veles_lite.znicz._settings import require_number
+from veles_lite.znicz.evaluator_base import EvaluatorBase, Score
+from veles_lite.znicz.forward_base import Forward
+
+__all__ = ["Decision", "DecisionGD", "DecisionMSE"]
+
+_FROM_LOADER = ("minibatch_class", "last_minibatch", "epoch_ended", "class_lengths")
+_CRITERIA = ("accuracy", "loss")
+
+
+@implementer(IResultProvider)
+class Decision(Unit):
+    """Takes the evaluator's score after each pass over a set, and sets the flags that steer the loop.
+
+    Training is `complete` after `max_epochs`, or once more than `fail_iterations` epochs in a row have
+    brought no gain. Epochs are ranked on validation: by accuracy and then loss, or with ``best_by="loss"``
+    by loss alone. Without a validation set the last epoch is the best, and gains are those in training.
+    """
+
+    STATE = ("history", "_open_epoch", "improved")
+    view_group = "TRAINER"
+
+    evaluator: EvaluatorBase
+    minibatch_class: int
+    last_minibatch: Bool
+    epoch_ended: Bool
+    class_lengths: list[int]
+
+    def __init__(
+        self,
+        workflow: Workflow | None,
+        *,
+        max_epochs: int | None = None,
+        fail_iterations: int | None = 100,
+        best_by: str = "accuracy",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(workflow, **kwargs)
+        self.max_epochs, self.fail_iterations, self.best_by = max_epochs, fail_iterations, best_by
+        self._check_settings()
+        #: A dict of figures for each finished epoch.
+        self.history: list[dict[str, Any]] = []
+        #: The latest `Score` of the test, validation and training set.
+        self.scores: list[Score | None] = [None, None, None]
+        self.class_names: list[str] | None = None
+        #: Whether the epoch that ended last is the best so far.
+        self.improved = Bool()
+        self.gd_skip = Bool()
+        # It follows the limits, so that raising them lets a finished run go on.
+        self.complete = Bool(self.stop_condition)
+        self._open_epoch: dict[str, Any] = {}
+        self._last_gain = 0
+        self.demand("evaluator", *_FROM_LOADER)
+
+    def init_unpickled(self) -> None:
+        super().init_unpickled()
+        self._clock_: float | None = None
+        self._in_training_pass_ = False
+
+    def watch(self, loader: Unit, evaluator: EvaluatorBase) -> Self:
+        """Link all that the decision reads."""
+        self.evaluator = evaluator
+        return self.link_attrs(loader, *_FROM_LOADER, "class_names")
+
+    @property
+    def best_epoch(self) -> int | None:
+        """The number of the best epoch so far, from 1."""
+        return (self._last_gain if self.class_lengths[VALID] else len(self.history)) or None
+
+    def stop_condition(self) -> bool:
+        """Whether training is over. Subclasses may add conditions of their own."""
+        done = len(self.history)
+        if self.max_epochs is not None and done >= self.max_epochs:
+            return True
+        return self.fail_iterations is not None and done - self._last_gain > self.fail_iterations
+
+    def initialize(self, **kwargs: Any) -> bool | None:
+        self._check_settings()
+        return None
+
+    def run(self) -> None:
+        part = self.minibatch_class
+        self.gd_skip <<= part != TRAIN
+        if ended := bool(self.last_minibatch):
+            self._note_score(part, self.evaluator.take_score())
+        if part == TRAIN:
+            self.scores[TEST] = None
+            self._count_time(self._open_epoch)
+        else:
+            self._clock_ = perf_counter()
+        self._in_training_pass_ = part == TRAIN and not ended
+        if ended and self.epoch_ended:
+            self._close_epoch()
+
+    def stop(self) -> None:
+        self._clock_, self._in_training_pass_ = None, False
+
+    def get_state(self) -> dict[str, Any]:
+        state = super().get_state()
+        for part, score in enumerate(self.scores):
+            if score is not None:
+                fields = {name: value for name, value in vars(score).items() if value is not None}
+                state |= {f"{CLASS_NAME[part]}/{name}": value for name, value in fields.items()}
+        return state
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        super().set_state(state)
+        for part in (TEST, VALID, TRAIN):
+            prefix = f"{CLASS_NAME[part]}/"
+            fields = {
+                key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)
+            }
+            self.scores[part] = Score(**fields) if fields else None
+        self._rank_epochs()
+
+    def get_metric_names(self) -> set[str]:
+        return set(self.get_metric_values())
+
+    def get_metric_values(self) -> dict[str, Any]:
+        test, device = self.scores[TEST], self.evaluator.device
+        units = () if self.workflow is None else self.workflow.walk()
+        return {
+            "backend": device.backend,
+            "device": device.name,
+            "classes": self.class_names,
+            "samples": {CLASS_NAME[part]: int(self.class_lengths[part]) for part in (TRAIN, VALID, TEST)},
+            "epochs": [dict(epoch) for epoch in self.history],
+            "best_epoch": self.best_epoch,
+            "test_loss": test and test.loss,
+            "test_accuracy": test and test.accuracy,
+            "weights_sha256": _digest(unit for unit in units if isinstance(unit, Forward)),
+        }
+
+    def _check_settings(self) -> None:
+        for name in ("max_epochs", "fail_iterations"):
+            if (value := getattr(self, name)) is not None:
+                require_number(self, name, value, whole=True)
+        if self.best_by not in _CRITERIA:
+            raise ConfigError(
+                f"{self} cannot rank by {self.best_by!r}. {nearest_hint(self.best_by, _CRITERIA)}"
+            )
+
+    def _note_score(self, part: int, score: Score) -> None:
+        self.scores[part] = score
+        if part != TEST:
+            name = CLASS_NAME[part]
+            self._open_epoch |= {f"{name}_loss": score.loss, f"{name}_accuracy": score.accuracy}
+
+    def _close_epoch(self) -> None:
+        keys = (f"{CLASS_NAME[part]}_{figure}" for part in (TRAIN, VALID) for figure in ("loss", "accuracy"))
+        self.history.append({"epoch": len(self.history) + 1} | dict.fromkeys(keys) | self._open_epoch)
+        self._open_epoch = {}
+        self._rank_epochs()
+        self.improved <<= self.best_epoch == len(self.history)
+        self.complete <<= self.stop_condition
+
+    def _rank_epochs(self) -> None:
+        name = CLASS_NAME[VALID if self.class_lengths[VALID] else TRAIN]
+
+        def rank(epoch: dict[str, Any]) -> tuple[float, float]:
+            accuracy = epoch[f"{name}_accuracy"] if self.best_by == "accuracy" else None
+            return -(accuracy or 0), epoch[f"{name}_loss"] or 0
+
+        self._last_gain = min(self.history, key=rank)["epoch"] if self.history else 0
+
+    def _count_time(self, epoch: dict[str, Any]) -> None:
+        now = perf_counter()
+        epoch["train_seconds"] = epoch.get("train_seconds", 0.0) + now - (self._clock_ or now)
+        self._clock_ = now
+
+    # The decision runs in the middle of a step. The units at its two ends make the timing exact.
+
+    def _step_begins(self) -> None:
+        if not self._in_training_pass_:
+            self._clock_ = perf_counter()
+
+    def _training_pass_ends(self) -> None:
+        self.evaluator.device.sync()
+        self._count_time(self.history[-1] if self.epoch_ended else self._open_epoch)
+
+
+#: Znicz has a decision for each loss. Here the evaluator's score tells them apart.
+DecisionGD = DecisionMSE = Decision
+
+
+def _digest(forwards: Iterable[Forward]) -> str:
+    digest = hashlib.sha256()
+    for forward in forwards:
+        for name in ("weights", "bias"):
+            if name not in forward.data_links and (array := getattr(forward, name)):
+                digest.update(np.ascontiguousarray(array.mem).data)
+    return digest.hexdigest()

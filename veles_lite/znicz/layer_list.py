@@ -1,0 +1,187 @@
+"""From a list of layers, as users write it, to a chain of linked forward units."""
+
+from __future__ import annotations
+
+import graphlib
+import heapq
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from veles_lite._spelling import nearest_hint
+from veles_lite._unit_hooks import keywords_of
+from veles_lite.config import Config
+from veles_lite.error import ConfigError, GraphError, UnknownKeywordError
+from veles_lite.units import Unit
+from veles_lite.workflow import Workflow
+from veles_lite.znicz.forward_base import Forward
+from veles_lite.znicz.layer_types import forward_class, gradient_class
+
+__all__: list[str] = []
+
+#: The name by which layers refer to the data.
+INPUT = "input"
+_OWN_KEYS = ("type", "name", "inputs", "tied_to", "frozen", "->", "<-")
+
+
+def resolve_layers(layers: Any) -> list[dict[str, Any]]:
+    """Check a layer list, and give it in full: flat, in running order, and with every key but ``"tied_to"``.
+
+    Each setting stands under the arrow of the unit that takes it. A resolved list resolves to itself.
+    """
+    resolved: dict[str, dict[str, Any]] = {}
+    previous = INPUT
+    for number, given in enumerate(_flatten(layers), 1):
+        layer = _resolve_layer(given, number, previous)
+        previous = layer["name"]
+        if previous in resolved:
+            raise ConfigError(f"Two layers are called {previous!r}. Give each a name of its own.")
+        resolved[previous] = layer
+    if not resolved:
+        raise ConfigError("The list of layers is empty.")
+    ordered = _in_running_order(resolved)
+    used = {name for layer in ordered for name in layer["inputs"]}
+    if unused := [name for name in resolved if name not in used and name != previous]:
+        raise GraphError(
+            f"No layer takes the output of {', '.join(map(repr, unused))}, and the net's output is that of "
+            f'the last layer, {previous!r}. Name it in a layer\'s "inputs", or remove it.'
+        )
+    return ordered
+
+
+def build_forwards(
+    workflow: Workflow,
+    layers: Sequence[Mapping[str, Any]],
+    source: tuple[Any, str],
+    *parents: Unit,
+    input_name: str = "input",
+) -> list[Forward]:
+    """Make the forward units of resolved `layers`, to run one after another once `parents` have.
+
+    `source` is the ``(unit, attribute)`` of the data, which the layers that read it link as `input_name`.
+    """
+    values, forwards = {INPUT: source}, {}
+    for layer in layers:
+        name, cls = layer["name"], forward_class(layer["type"])
+        if any(unit.name == name for unit in workflow):
+            raise ConfigError(f"A layer cannot be called {name!r}: {workflow} has a unit of that name.")
+        frozen = {"frozen": True} if layer["frozen"] and "frozen" in keywords_of(cls) else {}
+        try:
+            forward = cls(workflow, name=name, **layer["->"] | frozen)
+        except TypeError as error:
+            if "required keyword-only argument" not in str(error):
+                raise
+            raise ConfigError(f"The layer {name!r} lacks {str(error).rpartition(': ')[2]}.") from None
+        inputs = [values[other] for other in layer["inputs"]]
+        if hasattr(forward, "link_inputs"):
+            forward.link_inputs(*inputs)
+        else:
+            forward.link_attrs(inputs[0][0], (input_name if inputs[0] is source else "input", inputs[0][1]))
+        if "tied_to" in layer:
+            forward.tie_to(forwards[layer["tied_to"]])
+        parents = (forward.link_from(*parents),)
+        values[name], forwards[name] = (forward, "output"), forward
+    return list(forwards.values())
+
+
+def as_dict(settings: Any, what: str) -> dict[str, Any]:
+    """A copy of settings that were given as a mapping, as a node of the config tree, or not at all."""
+    if isinstance(settings, Config):
+        return settings.__content__
+    if settings is not None and not isinstance(settings, Mapping):
+        raise ConfigError(f"{what} must be a dict, not {settings!r}.")
+    return dict(settings or {})
+
+
+def _flatten(layers: Any) -> Iterator[dict[str, Any]]:
+    if not isinstance(layers, list | tuple):
+        raise ConfigError(f'Layers are a list of dicts such as {{"type": "softmax"}}, not {layers!r}.')
+    for item in layers:
+        if isinstance(item, Mapping | Config):
+            yield as_dict(item, "A layer")
+        else:
+            yield from _flatten(item)
+
+
+def _resolve_layer(given: dict[str, Any], number: int, previous: str) -> dict[str, Any]:
+    if not isinstance(kind := given.get("type"), str):
+        raise ConfigError(f'Layer {number} needs a "type", as a string: {given!r}.')
+    try:
+        forward, gradient = forward_class(kind), gradient_class(kind)
+    except ConfigError as error:
+        raise ConfigError(f"Layer {given.get('name', number)!r}: {error}") from None
+    name = given.get("name", f"{kind}_{number}")
+    if not isinstance(name, str) or name in ("", INPUT) or "/" in name:
+        raise ConfigError(
+            f"Layer {number} cannot be called {name!r}: a name is text without '/', and not {INPUT!r}."
+        )
+    inputs = given.get("inputs", previous)
+    inputs = [inputs] if isinstance(inputs, str) else inputs
+    if not (isinstance(inputs, list | tuple) and inputs and all(isinstance(other, str) for other in inputs)):
+        raise ConfigError(f'"inputs" of the layer {name!r} must be a list of layer names, not {inputs!r}.')
+    if len(inputs) > 1 and not hasattr(forward, "link_inputs"):
+        raise GraphError(
+            f"The layer {name!r} takes one input, not {list(inputs)}. Join them with 'add' or 'concat'."
+        )
+    if (frozen := given.get("frozen", False)) not in (True, False):
+        raise ConfigError(f'"frozen" of the layer {name!r} must be True or False, not {frozen!r}.')
+    layer = {"type": kind, "name": name, "inputs": list(inputs), "frozen": bool(frozen)}
+    if given.get("tied_to") is not None:
+        if not hasattr(forward, "tie_to"):
+            raise ConfigError(f'The layer {name!r} has "tied_to", but a {kind!r} layer cannot be tied.')
+        layer["tied_to"] = str(given["tied_to"])
+    return layer | _route_settings(given, name, {"->": forward, "<-": gradient})
+
+
+def _route_settings(given: dict[str, Any], name: str, classes: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The keywords of the two units. A plain key goes to each that takes it, and overrides the arrows."""
+    taken = {arrow: keywords_of(cls) - {"name"} if cls else set() for arrow, cls in classes.items()}
+    settings = {arrow: as_dict(given.get(arrow), f'"{arrow}" of the layer {name!r}') for arrow in classes}
+    for arrow, other in (("->", "<-"), ("<-", "->")):
+        for key in (key for key in settings[arrow] if key not in taken[arrow]):
+            hint = f'It belongs under "{other}".' if key in taken[other] else nearest_hint(key, taken[arrow])
+            hint = 'It belongs beside "type".' if key in _OWN_KEYS else hint
+            raise UnknownKeywordError(f'The layer {name!r} takes no {key!r} under "{arrow}". {hint}')
+    for key in (key for key in given if key not in _OWN_KEYS):
+        if not (arrows := [arrow for arrow in classes if key in taken[arrow]]):
+            hint = nearest_hint(key, [*_OWN_KEYS, *taken["->"], *taken["<-"]])
+            raise UnknownKeywordError(f"The layer {name!r} takes no keyword {key!r}. {hint}")
+        for arrow in arrows:
+            settings[arrow][key] = given[key]
+    return {arrow: {key: _plain(value) for key, value in items.items()} for arrow, items in settings.items()}
+
+
+def _plain(value: Any) -> Any:
+    """`value` with Python's numbers in place of NumPy's, so that JSON can hold it."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    return value.tolist() if isinstance(value, np.generic) else value
+
+
+def _in_running_order(layers: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each layer after those that it needs, and otherwise as listed."""
+    sorter: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter()
+    for name, layer in layers.items():
+        needs = [("takes the input", other) for other in layer["inputs"] if other != INPUT]
+        needs += [("is tied to", layer["tied_to"])] if "tied_to" in layer else []
+        for relation, other in needs:
+            if other not in layers:
+                hint = nearest_hint(other, {INPUT, *layers} - {name})
+                raise GraphError(
+                    f"The layer {name!r} {relation} {other!r}, but no layer has that name. {hint}"
+                )
+        sorter.add(name, *(other for _, other in needs))
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        raise GraphError(f"The layers form a cycle: {' > '.join(map(repr, error.args[1]))}.") from None
+    place = {name: number for number, name in enumerate(layers)}
+    ready: list[tuple[int, str]] = []
+    ordered = []
+    while sorter.is_active():
+        for name in sorter.get_ready():
+            heapq.heappush(ready, (place[name], name))
+        ordered.append(layers[name := heapq.heappop(ready)[1]])
+        sorter.done(name)
+    return ordered

@@ -1,0 +1,197 @@
+"""Learning-rate schedules."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from veles_lite._spelling import nearest_hint
+from veles_lite.error import ConfigError
+from veles_lite.units import Unit
+from veles_lite.workflow import Workflow
+from veles_lite.znicz._settings import require_number
+from veles_lite.znicz.gradient_base import GradientDescentBase
+
+__all__ = ["LearningRateAdjust"]
+
+
+def _fixed(step: int) -> float:
+    return 1.0
+
+
+def _exp(step: int, *, gamma: float, a_ratio: float = 1.0) -> float:
+    return gamma ** (a_ratio * step)
+
+
+def _step_exp(done: int, *, gamma: float, step: int) -> float:
+    return gamma ** (done // step)
+
+
+def _inv(step: int, *, gamma: float, pow_ratio: float) -> float:
+    return (1 + gamma * step) ** -pow_ratio
+
+
+def _arbitrary_step(step: int, *, lrs_with_lengths: Sequence[tuple[float, int]]) -> float:
+    for factor, length in lrs_with_lengths:
+        if (step := step - length) < 0:
+            return factor
+    return lrs_with_lengths[-1][0]
+
+
+def _cosine(step: int, *, total_steps: int, final_factor: float = 0.0) -> float:
+    return _ease(1, final_factor, step, total_steps)
+
+
+def _one_cycle(
+    step: int,
+    *,
+    total_steps: int,
+    pct_start: float = 0.3,
+    div_factor: float = 25.0,
+    final_div_factor: float = 1e4,
+) -> float:
+    peak = pct_start * total_steps - 1
+    if step < peak:
+        return _ease(1 / div_factor, 1, step, peak)
+    return _ease(1, 1 / div_factor / final_div_factor, step - peak, total_steps - 1 - peak)
+
+
+def _ease(start: float, end: float, step: float, length: float) -> float:
+    """Half a cosine wave from `start` to `end`, which it then holds."""
+    return end + (start - end) * (1 + math.cos(math.pi * step / length)) / 2 if step < length else end
+
+
+_POLICIES: dict[str, Callable[..., float]] = {
+    policy.__name__[1:]: policy
+    for policy in (_fixed, _exp, _step_exp, _inv, _arbitrary_step, _cosine, _one_cycle)
+}
+_POSITIVE = ("step", "total_steps", "div_factor", "final_div_factor")
+
+
+class _Policy:
+    """A policy with its parameters: a function of the step, and of the run's length where it needs that."""
+
+    def __init__(self, unit: Unit, policy: str | Callable[..., float], parameters: Mapping[str, Any] | None):
+        parameters = dict(parameters or {})
+        self.base_rate = parameters.pop("base_lr", None)
+        self.needs_length = False
+        if not callable(policy):
+            if policy not in _POLICIES:
+                raise ConfigError(f"{unit} has no policy {policy!r}. {nearest_hint(policy, _POLICIES)}")
+            self.needs_length = _check_parameters(policy, parameters)
+            policy = _POLICIES[policy]
+        self._function = functools.partial(policy, **parameters)
+
+    def __call__(self, step: int, total_steps: int) -> float:
+        return float(
+            self._function(step, total_steps=total_steps) if self.needs_length else self._function(step)
+        )
+
+
+def _check_parameters(name: str, given: Mapping[str, Any]) -> bool:
+    """Refuse bad parameters of a built-in policy. Returns whether it still needs ``total_steps``."""
+    owner = f"the rate policy {name!r}"
+    taken = dict(list(inspect.signature(_POLICIES[name]).parameters.items())[1:])
+    for key, value in given.items():
+        if key not in taken:
+            raise ConfigError(f"{key!r} is no parameter of {owner}. {nearest_hint(key, [*taken, 'base_lr'])}")
+        if key != "lrs_with_lengths":
+            require_number(
+                owner, key, value, 0, 1 if key == "pct_start" else math.inf, above=key in _POSITIVE
+            )
+        elif not (
+            isinstance(value, Sequence)
+            and value
+            and all(isinstance(p, Sequence) and len(p) == 2 for p in value)
+        ):
+            raise ConfigError(f"{key!r} of {owner} must be a list of (factor, steps) pairs, not {value!r}.")
+        else:
+            for number in (number for pair in value for number in pair):
+                require_number(owner, key, number)
+    missing = [key for key, p in taken.items() if p.default is p.empty and key not in given]
+    if required := [key for key in missing if key != "total_steps"]:
+        raise ConfigError(f"Give {owner} its {' and '.join(map(repr, required))} in lr_parameters.")
+    return bool(missing)
+
+
+class LearningRateAdjust(Unit):
+    """Multiplies the learning rates of the units given to `add_gd_unit` by a function of the training step.
+
+    It runs before each update. The policy is a name, or a function of the step, counted from 0; it begins
+    after a linear warm-up, if there is one. Biases follow it unless they have their own. Link `max_epochs`
+    and `minibatches_per_epoch` for the settings that depend on the length of the run.
+    """
+
+    STATE = ("step",)
+    view_group = "TRAINER"
+
+    def __init__(
+        self,
+        workflow: Workflow | None,
+        *,
+        lr_policy_name: str | Callable[..., float] | None = None,
+        lr_parameters: Mapping[str, Any] | None = None,
+        bias_lr_policy_name: str | Callable[..., float] | None = None,
+        bias_lr_parameters: Mapping[str, Any] | None = None,
+        warmup_steps: int = 0,
+        warmup_epochs: float = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(workflow, **kwargs)
+        require_number(self, "warmup_steps", warmup_steps, whole=True)
+        require_number(self, "warmup_epochs", warmup_epochs)
+        if warmup_steps and warmup_epochs:
+            raise ConfigError(f"{self} takes warmup_steps or warmup_epochs, not both.")
+        self.warmup_steps, self.warmup_epochs = warmup_steps, warmup_epochs
+        self._policy = self._bias_policy = _Policy(self, lr_policy_name or "fixed", lr_parameters)
+        if bias_lr_policy_name or bias_lr_parameters:
+            self._bias_policy = _Policy(
+                self, bias_lr_policy_name or lr_policy_name or "fixed", bias_lr_parameters
+            )
+        self.gd_units: list[GradientDescentBase] = []
+        self.max_epochs: int | None = None
+        self.minibatches_per_epoch: int | None = None
+        #: The training minibatches so far, and what the last one's rates were multiplied by.
+        self.step, self.factor = 0, 1.0
+
+    def add_gd_unit(self, *units: GradientDescentBase) -> Self:
+        """Drive the rates of `units`, and be skipped when they are."""
+        for unit in units:
+            self.gd_units.append(unit)
+            self.gate_skip = unit.gate_skip
+        return self
+
+    def initialize(self, **kwargs: Any) -> bool | None:
+        if self.warmup_epochs and not self.minibatches_per_epoch:
+            raise ConfigError(f"{self} has warmup_epochs: link 'minibatches_per_epoch' from the loader.")
+        needs_length = self._policy.needs_length or self._bias_policy.needs_length
+        if needs_length and (self.max_epochs is None or not self.minibatches_per_epoch):
+            raise ConfigError(
+                f"The policy of {self} needs the length of the run: give the decision max_epochs, or "
+                "give total_steps in lr_parameters."
+            )
+        for unit in self.gd_units:
+            if self._policy.base_rate is not None:
+                unit.learning_rate = self._policy.base_rate
+            if self._bias_policy.base_rate is not None:
+                unit.learning_rate_bias = self._bias_policy.base_rate
+        self._set_factors()
+        return None
+
+    def run(self) -> None:
+        self._set_factors()
+        self.step += 1
+
+    def _set_factors(self) -> None:
+        per_epoch = self.minibatches_per_epoch or 0
+        warmup = self.warmup_steps or round(self.warmup_epochs * per_epoch)
+        step, length = max(self.step - warmup, 0), (self.max_epochs or 0) * per_epoch - warmup
+        ramp = (self.step + 1) / warmup if self.step < warmup else 1
+        self.factor = for_bias = ramp * self._policy(step, max(length, 1))
+        if self._bias_policy is not self._policy:
+            for_bias = ramp * self._bias_policy(step, max(length, 1))
+        for unit in self.gd_units:
+            unit.rate_factor, unit.rate_factor_bias = self.factor, for_bias

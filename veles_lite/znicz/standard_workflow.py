@@ -1,0 +1,282 @@
+"""The workflow that builds and trains a net from a list of layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from veles_lite._spelling import nearest_hint
+from veles_lite._unit_hooks import keywords_of
+from veles_lite.accelerated_units import AcceleratedWorkflow
+from veles_lite.backends import Device, select_device
+from veles_lite.error import ConfigError, GraphError, LoaderError
+from veles_lite.loader import TEST, loader_class
+from veles_lite.plumbing import Repeater
+from veles_lite.units import Unit
+from veles_lite.workflow import Workflow, _awaits_link, _wait_of
+from veles_lite.znicz.backward_chain import BackwardChain
+from veles_lite.znicz.best_weights import BestWeights, Tester
+from veles_lite.znicz.decision import Decision
+from veles_lite.znicz.evaluator import EvaluatorMSE, EvaluatorSoftmax, Score
+from veles_lite.znicz.forward_base import Forward
+from veles_lite.znicz.gradient_base import GradientDescentBase
+from veles_lite.znicz.layer_list import as_dict, build_forwards, resolve_layers
+from veles_lite.znicz.layer_types import forward_class
+from veles_lite.znicz.lr_adjust import LearningRateAdjust
+from veles_lite.znicz.updater import Updater
+
+__all__ = ["StandardWorkflow"]
+
+_U = TypeVar("_U", bound=Unit)
+_EVALUATORS = {"softmax": EvaluatorSoftmax, "mse": EvaluatorMSE}
+_BATCH = (("batch_size", "minibatch_size"), ("total_batch_size", "total_minibatch_size"), "training")
+_SIZE = "output_sample_shape"
+
+
+class StandardWorkflow(AcceleratedWorkflow):
+    """Trains the net that `layers` describes on the data of a loader, then scores the test set.
+
+    `layers` is a list of layers, or a function that makes one from the initialized loader. Each
+    ``*_config`` holds the keywords of one unit; `gd_config` holds those of every gradient unit.
+    """
+
+    def __init__(
+        self,
+        workflow: Workflow | None = None,
+        *,
+        layers: Sequence[Any] | Callable[[Any], Sequence[Any]],
+        loader_name: str = "file",
+        loader_config: Any = None,
+        loader_factory: Callable[[Workflow], Any] | None = None,
+        loss_function: str | None = None,
+        gd_config: Any = None,
+        evaluator_config: Any = None,
+        decision_config: Any = None,
+        updater_config: Any = None,
+        lr_adjuster_config: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(workflow, **kwargs)
+        self._make_layers = layers if callable(layers) else None
+        #: The layers in full and in running order, as JSON can hold them.
+        self.layers = [] if callable(layers) else resolve_layers(layers)
+        self.gd_config = as_dict(gd_config, "gd_config")
+        loader_config = as_dict(loader_config, "loader_config")
+        self.loss_function = loss_function or self._likely_loss(loader_config.get("targets"))
+        if self.loss_function not in _EVALUATORS:
+            raise ConfigError(
+                f"There is no loss_function {loss_function!r}. {nearest_hint(loss_function, _EVALUATORS)}"
+            )
+
+        def make(cls: Callable[..., _U], name: str, config: Any) -> _U:
+            return cls(self, **{"name": name} | as_dict(config, f"{name}_config"))
+
+        self.repeater = Repeater(self, name="repeater")
+        self.loader: Any
+        if loader_factory is None:
+            cls = loader_class(loader_name)
+            if self.loss_function == "mse" and "targets" in keywords_of(cls):
+                loader_config.setdefault("targets", "values")
+            self.loader = make(cls, "loader", loader_config)
+        elif loader_config:
+            raise ConfigError("loader_factory makes the loader, so loader_config would have no effect.")
+        else:
+            self.loader = loader_factory(self)
+        self.forwards: list[Forward] = []
+        self.evaluator: Any = make(_EVALUATORS[self.loss_function], "evaluator", evaluator_config)
+        self.decision = make(Decision, "decision", decision_config)
+        self.lr_adjuster: LearningRateAdjust | None = None
+        if as_dict(lr_adjuster_config, "lr_adjuster_config"):
+            self.lr_adjuster = make(LearningRateAdjust, "lr_adjuster", lr_adjuster_config)
+        self.updater = make(Updater, "updater", updater_config)
+        self.best_weights = BestWeights(self, name="best_weights", decision=self.decision)
+        self.tester = Tester(self, name="tester", loader=self.loader, best_weights=self.best_weights)
+        self._backward: BackwardChain | None = None
+        self._first_of_update: Unit = self.updater
+        self._last_of_step: Unit = self.best_weights.link_from(self.updater)
+        self._sized_layer: int | None = None
+        if self.layers:
+            self.create_workflow()
+
+    @property
+    def gds(self) -> list[GradientDescentBase]:
+        """The gradient units, first layer first. `initialize` drops those below which nothing learns."""
+        return [] if self._backward is None else self._backward.gds
+
+    def create_workflow(self) -> None:
+        """Link the graph. Subclasses may call the ``link_`` methods in their own way."""
+        self.link_repeater(self.start_point)
+        self.link_loader(self.repeater)
+        self.link_forwards(("input", "minibatch_data"), self.loader)
+        self.link_evaluator(self.forwards[-1])
+        self.link_decision(self.evaluator)
+        last: Unit = self.link_gds(self.decision)
+        if self.lr_adjuster is not None:
+            last = self.link_lr_adjuster(last)
+        self.link_loop(last)
+        self.link_end_point()
+
+    def link_repeater(self, *parents: Unit) -> Repeater:
+        return self.repeater.link_from(*parents)
+
+    def link_loader(self, *parents: Unit) -> Any:
+        """Link the tester, which decides what the next step is for, and then the loader."""
+        self.loader.link_from(self.tester.link_from(*parents))
+        self.loader.gate_block = self.tester.complete
+        return self.loader
+
+    def link_forwards(self, init_attrs: tuple[str, str], *parents: Unit) -> Forward:
+        """Make the forward units. `init_attrs` is ``("input", name of the data in the first parent)``."""
+        self._check_last_layer()
+        mine, theirs = init_attrs
+        self.forwards = build_forwards(self, self.layers, (parents[0], theirs), *parents, input_name=mine)
+        for forward in self.forwards:
+            forward.link_attrs(self.loader, *_BATCH, ("batch_offset", "minibatch_start"))
+        # The last dense layer gives the net's output its size, unless it is a bottleneck with its own.
+        dense = [
+            n for n, layer in enumerate(self.layers) if _SIZE in keywords_of(forward_class(layer["type"]))
+        ]
+        if dense and (dense[-1] == len(self.layers) - 1 or self.layers[dense[-1]]["->"].get(_SIZE) is None):
+            self._sized_layer = dense[-1]
+        return self.forwards[-1]
+
+    def link_evaluator(self, *parents: Unit) -> Any:
+        last = self.forwards[-1]
+        self.evaluator.link_attrs(last, "output").link_attrs(self.loader, *_BATCH)
+        if self.loss_function == "softmax":
+            self.evaluator.link_attrs(last, *(name for name in ("max_idx", "logits") if hasattr(last, name)))
+            self.evaluator.link_attrs(self.loader, ("labels", "minibatch_labels"))
+        else:
+            self.evaluator.link_attrs(
+                self.loader, ("target", "minibatch_targets"), ("normalizer", "target_normalizer")
+            )
+        return self.evaluator.link_from(*parents)
+
+    def link_decision(self, *parents: Unit) -> Decision:
+        return self.decision.watch(self.loader, self.evaluator).link_from(*parents)
+
+    def link_gds(self, *parents: Unit) -> Unit:
+        """Make the gradient units, which leave the update to the updater. Returns the one that runs last."""
+        errors = (self.evaluator, "err_output")
+        self._backward = BackwardChain(self, self.layers, self.forwards, self.gd_config, errors)
+        self._backward.link_from(parents, self.decision.gd_skip)
+        self.updater.add_gd_unit(*(gd for gd in self.gds if gd.apply_gradient))
+        return [*parents, *self._backward.units][-1]
+
+    def link_lr_adjuster(self, *parents: Unit) -> LearningRateAdjust:
+        """Link the schedule, between the gradient units and the updater."""
+        adjuster = self.lr_adjuster = self.lr_adjuster or LearningRateAdjust(self, name="lr_adjuster")
+        adjuster.link_attrs(self.decision, "max_epochs").link_attrs(self.loader, "minibatches_per_epoch")
+        return adjuster.add_gd_unit(*self.gds).link_from(*parents)
+
+    def link_loop(self, *parents: Unit) -> None:
+        """End the step with the update and all that follows it, and link the edge back to the repeater."""
+        self.updater.link_attrs(self.loader, ("batch_size", "total_minibatch_size"), "train_ended")
+        self.updater.gate_skip = self.decision.gd_skip
+        self._first_of_update.link_from(*parents)
+        self.repeater.link_from(self._last_of_step)
+
+    def link_end_point(self, *parents: Unit) -> Unit:
+        """End the run once the tester is complete."""
+        self.end_point.gate_block = ~self.tester.complete
+        self.end_point.ignores_gate <<= True
+        return self.end_point.link_from(self.tester, *parents)
+
+    def link_after_step(self, unit: _U) -> _U:
+        """Run `unit` after each whole step, of any set, and after the units that were linked so before.
+
+        There the state of all units is one from which the run can go on.
+        """
+        last, self._last_of_step = self._last_of_step, unit
+        for successor in list(last.links_to):
+            successor.unlink_from(last).link_from(unit)
+        return unit.link_from(last)
+
+    def link_before_update(self, unit: _U) -> _U:
+        """Run `unit` in training steps, once all gradients are written and just before the updater."""
+        if self._first_of_update is self.updater:
+            self._first_of_update = unit
+        unit.link_from(*self.updater.links_from).gate_skip = self.decision.gd_skip
+        self.updater.unlink_before().link_from(unit)
+        return unit
+
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        """Initialize in stages: the data shapes the net, and its parameters shape the backward pass."""
+        kwargs["device"] = self._device_ = device or self._device_ or select_device()
+        for unit in self.units:
+            unit.is_initialized = False
+        if self._make_layers is not None:
+            self.loader.initialize(**kwargs)
+            self.layers, self._make_layers = resolve_layers(self._make_layers(self.loader)), None
+            self.create_workflow()
+        self._initialize_units([self.loader], kwargs)
+        self._fit_to_targets()
+        self._initialize_units(self.forwards, kwargs)
+        needless = [] if self._backward is None else self._backward.drop_needless()
+        for driver in filter(None, (self.updater, self.lr_adjuster)):
+            driver.gd_units[:] = (gd for gd in driver.gd_units if gd not in needless)
+        reached = self.units_in_dependency_order
+        self._initialize_units(reached, kwargs)
+        for unit in (unit for unit in self.units if unit not in reached):
+            self.warning("No control link leads to %s, so it will not run.", unit)
+        return None
+
+    def evaluate(self) -> Score:
+        """Score the test set with the best weights so far, and leave training where it stands."""
+        if not self.is_initialized:
+            self.initialize()
+        if not self.loader.class_lengths[TEST]:
+            raise LoaderError(f"{self.loader.description} has no test samples.")
+        self.tester.test_only = True
+        self.run()
+        score = self.decision.scores[TEST]
+        if score is None:
+            raise GraphError(f"{self} was stopped before the whole test set was scored.")
+        return score
+
+    def _initialize_units(self, wanted: Iterable[Unit], kwargs: dict[str, Any]) -> None:
+        """Initialize units in running order, retrying those that wait, until all of `wanted` are."""
+        waiting = [unit for unit in self.units_in_dependency_order if not unit.is_initialized]
+        left = set(waiting).intersection(wanted)
+        while left:
+            count = len(waiting)
+            for unit in list(waiting):
+                if left and not (_awaits_link(unit) or unit.initialize(**kwargs)):
+                    waiting.remove(unit)
+                    left.discard(unit)
+            if len(waiting) == count:
+                raise GraphError(f"{self} cannot be initialized: {'; '.join(map(_wait_of, waiting[:3]))}.")
+
+    def _likely_loss(self, targets: str | None) -> str:
+        if targets is not None:
+            return "softmax" if targets == "labels" else "mse"
+        return "softmax" if not self.layers or _is_softmax(self.layers[-1]) else "mse"
+
+    def _check_last_layer(self) -> None:
+        last = self.layers[-1]
+        if self.loss_function == "softmax" and not _is_softmax(last):
+            raise ConfigError(
+                f"The softmax loss needs a last layer of the type 'softmax', but {last['name']!r} is of "
+                f'the type {last["type"]!r}. Add {{"type": "softmax"}}, or give loss_function="mse".'
+            )
+        for layer in filter(_is_softmax, self.layers):
+            if self.loss_function != "softmax" or layer is not last:
+                raise ConfigError(
+                    f"{layer['name']!r} is a softmax layer, which learns only as the last layer and under "
+                    "the softmax loss. Use an 'all2all' layer there."
+                )
+
+    def _fit_to_targets(self) -> None:
+        classifies = self.loss_function == "softmax"
+        size = self.loader.unique_labels_count if classifies else self.loader.targets_shape
+        if not size and (classifies or size is None):
+            wanted = 'labels: give it "targets": "labels"' if classifies else '"targets": "values" or "input"'
+            raise ConfigError(f"The {self.loss_function} loss needs a loader with {wanted}.")
+        if self._sized_layer is not None:
+            size = size if classifies else tuple(size) or 1
+            self.layers[self._sized_layer]["->"][_SIZE] = size
+            setattr(self.forwards[self._sized_layer], _SIZE, size)
+
+
+def _is_softmax(layer: dict[str, Any]) -> bool:
+    return issubclass(forward_class(layer["type"]), forward_class("softmax"))

@@ -1,0 +1,204 @@
+"""The unit that turns gradients into new parameters."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from zope.interface import implementer
+
+from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUnit
+from veles_lite.backends import Device
+from veles_lite.error import BadFormatError, ConfigError
+from veles_lite.memory import Array
+from veles_lite.workflow import Workflow
+from veles_lite.znicz._settings import require_number
+from veles_lite.znicz.update_kernels import NORM_GROUP, GradientNorm, GradientSums, LayerUpdate
+from veles_lite.znicz.update_rule import apply_rule, orthogonality
+from veles_lite.znicz.update_tensors import Layer, Tensor, find_layers
+
+if TYPE_CHECKING:
+    from veles_lite.znicz.gradient_base import GradientDescentBase
+
+__all__ = ["Updater"]
+
+
+@implementer(IOpenCLUnit, INumpyUnit)
+class Updater(AcceleratedUnit):
+    """Sums, clips and applies the gradients of the units given to `add_gd_unit`, each by its own settings.
+
+    `clip_norm` caps the norm of all gradients taken together, and `clip_value` then each single value.
+    With `accumulate_steps` above 1, an update takes the mean over the samples of that many minibatches;
+    link `batch_size` and `train_ended` for it, so that an epoch leaves none over.
+    """
+
+    STATE = ("update_count", "waiting_steps", "waiting_samples")
+    view_group = "TRAINER"
+
+    def __init__(
+        self,
+        workflow: Workflow | None,
+        *,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+        accumulate_steps: int = 1,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(workflow, **kwargs)
+        for name, limit in (("clip_norm", clip_norm), ("clip_value", clip_value)):
+            if limit is not None:
+                require_number(self, name, limit, above=True)
+        require_number(self, "accumulate_steps", accumulate_steps, 1, whole=True)
+        self.clip_norm, self.clip_value, self.accumulate_steps = clip_norm, clip_value, accumulate_steps
+        self.gd_units: list[GradientDescentBase] = []
+        #: The samples in the minibatch, over all processes.
+        self.batch_size = 1
+        self.train_ended: Any = False
+        #: Turn this off where another unit has summed the gradients over `peers` already.
+        self.sums_over_peers = True
+        self.update_count = self.waiting_steps = self.waiting_samples = 0
+        self._slots: dict[str, Array] = {}
+        self._clipping = Array()
+
+    def init_unpickled(self) -> None:
+        super().init_unpickled()
+        self.sources_["update"] = {}
+        self._layers_: list[Layer] = []
+        self._tensors_: list[Tensor] = []
+
+    def add_gd_unit(self, *units: GradientDescentBase) -> Self:
+        """Take over the updates of `units`. Tied weights follow the settings of the one added first."""
+        for unit in units:
+            unit.apply_gradient = False
+            if unit not in self.gd_units:
+                self.gd_units.append(unit)
+        return self
+
+    @property
+    def gradient_norm(self) -> float | None:
+        """The last update's norm before clipping, if there is a `clip_norm`. It waits for the device."""
+        return float(self._clipping[0]) if self._clipping else None
+
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        if super().initialize(device=device, **kwargs) or self._awaits_gradients():
+            return True
+        self._layers_ = find_layers(self.gd_units, self._slots, self.device)
+        self._tensors_ = [tensor for layer in self._layers_ for tensor in layer.tensors]
+        names = [layer.unit.layer_name for layer in self._layers_]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ConfigError(f"{self} keeps its state by layer name, and two are called {repeated[0]!r}.")
+        if len({tensor.value.dtype for tensor in self._tensors_}) > 1:
+            raise BadFormatError(f"{self} was given both float32 and float64 layers. Give each an updater.")
+        for tensor in self._tensors_:
+            if self.accumulate_steps > 1 or len(tensor.gradients) > 1:
+                tensor.total = tensor.slot("total")
+        for layer in self._layers_:
+            layer.follow_settings()
+        if self.clip_norm is not None and self._tensors_:
+            self.allocate("_clipping", (2,), self._tensors_[0].value.dtype)
+        return None
+
+    def ocl_init(self) -> None:
+        if not self._tensors_:
+            return
+        dtype = self._tensors_[0].value.dtype
+        program = self.build_program(
+            {"WIDTH": self.device.vector_width(dtype), "NORM_GROUP": NORM_GROUP}, dtype=dtype
+        )
+        self._add_ = GradientSums(program, [tensor for tensor in self._tensors_ if tensor.total])
+        self._measure_ = GradientNorm(program, self._tensors_, self._clipping) if self._clipping else None
+        self._updates_ = [LayerUpdate(program, layer, self._clipping or None) for layer in self._layers_]
+
+    def ocl_run(self) -> None:
+        if not self._tensors_:
+            return
+        self._add_(*self._take_minibatch())
+        if (scale := self._scale_if_due()) is None:
+            return
+        if self._measure_ is not None:
+            self._measure_(scale, float(self.clip_norm or math.inf))
+        for update in self._updates_:
+            update(self.update_count, scale, self.clip_value or 0)
+
+    def numpy_run(self) -> None:
+        fresh, share = self._take_minibatch()
+        for tensor in self._tensors_:
+            if tensor.total:
+                added = sum(share * gradient.mem for gradient in tensor.gradients)
+                tensor.total.assign(added if fresh else tensor.total.mem + added)
+        if (scale := self._scale_if_due()) is None:
+            return
+        if self._clipping:
+            norm = scale * math.sqrt(sum(np.vdot(t.gradient.mem, t.gradient.mem) for t in self._tensors_))
+            factor = min(float(self.clip_norm or math.inf) / (norm + 1e-6), 1)
+            self._clipping.assign((norm, factor))
+            scale *= factor
+        for layer in self._layers_:
+            layer.follow_settings()
+        for tensor in self._tensors_:
+            tensor.value.map_write()
+            value, step = tensor.value.mem, tensor.step(self.update_count, scale, float(self.clip_value or 0))
+            penalty = orthogonality(value, tensor.factor_ortho) if tensor.factor_ortho else None
+            apply_rule(tensor.rule, step, value, tensor.gradient.mem, penalty, **tensor.writable_slots())
+
+    def work(self) -> tuple[int, int]:
+        return 0, sum(tensor.value.nbytes * (3 + 2 * len(tensor.slots)) for tensor in self._tensors_)
+
+    def get_state(self) -> dict[str, Any]:
+        """The counters, and each slot under ``<layer>/<weights or bias>/<slot>``."""
+        kept = (key for key in self._slots if self.waiting_steps or not key.endswith("/total"))
+        return super().get_state() | {key: np.array(self._slots[key]) for key in kept}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Slots that `state` lacks, as for a layer that was frozen until now, start from zero."""
+        super().set_state(state)
+        for array in self._slots.values():
+            array.assign(0)
+        tensors = {tensor.key: tensor for tensor in self._tensors_}
+        for key, values in state.items():
+            owner, _, name = key.rpartition("/")
+            if tensor := tensors.get(owner):
+                if np.shape(values) != tensor.value.shape:
+                    raise BadFormatError(
+                        f"{key!r} of {self} has the shape {tensor.value.shape}, the stored one "
+                        f"{np.shape(values)}."
+                    )
+                tensor.slot(name).assign(values)
+        if self.accumulate_steps == 1:
+            self.waiting_steps = self.waiting_samples = 0
+
+    def _awaits_gradients(self) -> bool:
+        return not all(unit.is_initialized for unit in self.gd_units)
+
+    def _take_minibatch(self) -> tuple[bool, float]:
+        """Count a minibatch in. Returns whether it is an update's first, and the weight of its gradients."""
+        if self.sums_over_peers and self.peers.size > 1:
+            for array in (array for unit in self.gd_units for array in unit.arrays_to_sum()):
+                array.map_write()
+                self.peers.sum(array.mem)
+        share = self.batch_size if self.accumulate_steps > 1 else 1
+        self.waiting_steps += 1
+        self.waiting_samples += share
+        return self.waiting_steps == 1, float(share)
+
+    def _scale_if_due(self) -> float | None:
+        """What turns the summed gradients into their mean, or None while the update waits for more."""
+        if self.waiting_steps < self.accumulate_steps and not self.train_ended:
+            return None
+        scale = 1 / self.waiting_samples
+        self.update_count += 1
+        self.waiting_steps = self.waiting_samples = 0
+        return scale
+
+
+class OwnUpdater(Updater):
+    """The updater inside a gradient unit that applies its own step. It is no node of the graph."""
+
+    def __init__(self, unit: GradientDescentBase) -> None:
+        super().__init__(None, name=unit.name)
+        self.workflow, self.gd_units = unit.workflow, [unit]
+
+    def _awaits_gradients(self) -> bool:
+        return False
