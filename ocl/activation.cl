@@ -39,9 +39,11 @@ FUNCTION(vec_asinh(x), 1 / vec_sqrt(x * x + 1))
 #define TAIL_RATE REAL(305.459953195)
 FUNCTION(vec_abs(x) > 3 ? x / vec_abs(x) * TAIL_HEIGHT * vec_log(TAIL_RATE * vec_abs(x))
                         : TANH_HEIGHT * vec_tanh(TANH_RATE * x),
-         vec_abs(x) > 3 ? TAIL_HEIGHT / vec_abs(x) : TANH_HEIGHT * TANH_RATE - TANH_RATE / TANH_HEIGHT * y * y)
+         vec_abs(x) > 3 ? TAIL_HEIGHT / vec_abs(x)
+                        : TANH_HEIGHT * TANH_RATE - TANH_RATE / TANH_HEIGHT * y * y)
 #elif defined(ACTIVATION_SINCOS)
-FUNCTION(TO_MASK(place & 1) != 0 ? vec_sin(x) : vec_cos(x), TO_MASK(place & 1) != 0 ? vec_cos(x) : -vec_sin(x))
+#define IS_ODD (TO_MASK(place & 1) != 0)
+FUNCTION(IS_ODD ? vec_sin(x) : vec_cos(x), IS_ODD ? vec_cos(x) : -vec_sin(x))
 #elif defined(ACTIVATION_MUL)
 FUNCTION(alpha * x, (vec)alpha)
 #else

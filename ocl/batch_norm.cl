@@ -67,7 +67,8 @@ __kernel void merge_moments(__global const dtype *parts, __global dtype *statist
         const int count = CEIL_DIV(rows, PART_ROWS);
         const vec pivot = LOAD(FIRST_OF(0));
         vec sum = 0, squares = 0;
-        for (int part = 0; part < count; part++) sum += (LOAD(FIRST_OF(part)) - pivot) * (dtype)PART_SIZE(part);
+        for (int part = 0; part < count; part++)
+            sum += (LOAD(FIRST_OF(part)) - pivot) * (dtype)PART_SIZE(part);
         const vec mean = pivot + sum / (dtype)rows;
         for (int part = 0; part < count; part++) {
             const vec deviation = LOAD(FIRST_OF(part)) - mean;
@@ -117,8 +118,9 @@ __kernel void part_gradients(__global const dtype *input, __global const dtype *
         AFFINE(affine);
         vec of_shift = 0, of_scale = 0;
         for (int row = 0; row < size; row++) {
-            const vec x = LOAD(input + first + row * CHANNELS);
-            const vec error = before_activation(LOAD(err_output + first + row * CHANNELS), NORMALISED(x, affine));
+            const int place = first + row * CHANNELS;
+            const vec x = LOAD(input + place);
+            const vec error = before_activation(LOAD(err_output + place), NORMALISED(x, affine));
             of_shift += error;
             of_scale += error * (x - affine.mean);
         }
@@ -153,8 +155,8 @@ __kernel void input_gradient(__global const dtype *input, __global const dtype *
         AFFINE(affine);
         const vec x = LOAD(input + place);
         vec error = before_activation(LOAD(err_output + place), NORMALISED(x, affine));
-        if (share != 0)
-            error -= share * (LOAD(sums + at) + (x - affine.mean) * affine.inverse * LOAD(sums + CHANNELS + at));
+        const vec standard = (x - affine.mean) * affine.inverse;
+        if (share != 0) error -= share * (LOAD(sums + at) + standard * LOAD(sums + CHANNELS + at));
         STORE(err_input + place, row < rows ? error * affine.scale : (vec)0);
     }
 }

@@ -15,7 +15,8 @@ INLINE vec load_padded(__global const dtype *values, const int at, const int len
         vec whole;
         dtype lanes[WIDTH];
     } padded;
-    for (int i = 0; i < WIDTH; i++) padded.lanes[i] = at + i >= 0 && at + i < length ? values[at + i] : outside;
+    for (int i = 0; i < WIDTH; i++)
+        padded.lanes[i] = at + i >= 0 && at + i < length ? values[at + i] : outside;
     return padded.whole;
 }
 
