@@ -7,11 +7,13 @@
  */
 #include "operand.cl"
 
-__kernel void pack_filters(__global const operand *restrict weights, __global operand *restrict packed,
-                           __global const int *restrict filters, const int panels, const int panel,
-                           const int depth) {
+#define PACK_FILTERS_PARAMETERS \
+    __global const operand *restrict weights, __global operand *restrict packed, \
+    __global const int *restrict filters, const int panels, const int panel, const int depth
+
+HOT transpose_squares(const int worker, const int workers, PACK_FILTERS_PARAMETERS) {
     const int across = panel / WIDTH, down = depth / WIDTH;
-    FOR_EACH(item, panels * down * across) {
+    FOR_SHARE(item, panels * down * across, worker, workers) {
         const int column = item % across * WIDTH, row = item / across % down, index = item / (across * down);
         FOR_OWN_VECTORS(step, row, depth) {
             vec square[WIDTH];
@@ -33,4 +35,9 @@ __kernel void pack_filters(__global const operand *restrict weights, __global op
 #endif
         }
     }
+}
+
+__kernel void pack_filters(PACK_FILTERS_PARAMETERS) {
+    transpose_squares(get_global_id(0), get_global_size(0),
+                      weights, packed, filters, panels, panel, depth);
 }

@@ -8,8 +8,7 @@
 #include "product_job.cl"
 #include "register_block.cl"
 
-__kernel void product_cpu(PRODUCT_PARAMETERS, const int packed) {
-    const int task = get_global_id(0);
+HOT run_task(const int task, PRODUCT_PARAMETERS, const int packed) {
     for (int index = tasks[task]; index < tasks[task + 1]; index++) {
         const Job job = jobs[index];
         int columns[COLUMNS];
@@ -44,4 +43,8 @@ __kernel void product_cpu(PRODUCT_PARAMETERS, const int packed) {
             EACH_ROW(i) EACH_COLUMN(j) STORE(C_AT(i, j), block[i][j]);
         }
     }
+}
+
+__kernel void product_cpu(PRODUCT_PARAMETERS, const int packed) {
+    run_task(get_global_id(0), a, b, bias, c, rows, steps, jobs, tasks, packed);
 }

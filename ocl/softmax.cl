@@ -3,7 +3,7 @@
  * Layout: (rows, classes). Split: an item is one row.
  * Speed: exponentials, which cost the most, are taken a vector at a time.
  */
-#include "vector.cl"
+#include "vector_math.cl"
 
 __kernel void softmax(__global const dtype *restrict logits, __global dtype *restrict output,
                       __global int *restrict max_idx, const int rows, const int classes) {
@@ -17,7 +17,7 @@ __kernel void softmax(__global const dtype *restrict logits, __global dtype *res
         max_idx[row] = best;
 
         for (int v = 0; v < VECTORS(classes); v++)
-            STORE(y + VECTOR_START(v, classes), exp(LOAD(x + VECTOR_START(v, classes)) - largest));
+            STORE(y + VECTOR_START(v, classes), vec_exp(LOAD(x + VECTOR_START(v, classes)) - largest));
         dtype sum = 0;
         for (int i = 0; i < classes; i++) sum += y[i];
         const dtype share = 1 / sum;

@@ -10,10 +10,22 @@
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
 #define UNROLL _Pragma("unroll")
-#define INLINE static inline __attribute__((always_inline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+
+/* PoCL compiles a kernel for the nearest processor that its LLVM knows, which can mean AVX2 and half the
+ * registers on one with AVX-512. A function of its own keeps its own target, so in a program
+ * built with USE_AVX512 each kernel only calls a HOT function. That one cannot use get_global_id, or PoCL
+ * would inline it again; FOR_SHARE is its FOR_EACH. */
+#if USE_AVX512 && defined(__x86_64__)
+#define TARGET __attribute__((target("avx512f,avx512vl,avx512dq,avx512bw"), min_vector_width(512)))
+#define INLINE static inline __attribute__((always_inline)) TARGET
+#define HOT __attribute__((noinline)) TARGET void
+#else
+#define INLINE static inline __attribute__((always_inline))
+#define HOT INLINE void
+#endif
 
 /* A literal that is no double in a float build. */
 #if sizeof_dtype == 8
@@ -76,12 +88,13 @@ typedef ivec __attribute__((aligned(4))) loose_ivec;
 
 /* Loops over this work-item's share of `count` items; launch it with Kernel.spread(count). On a CPU a
  * share is one contiguous run. On a GPU it is one item, so that neighbours touch neighbouring memory. */
+#define FOR_EACH(i, count) FOR_SHARE(i, count, get_global_id(0), get_global_size(0))
 #if GPU_PROFILE
-#define FOR_EACH(i, count) for (int i = get_global_id(0), i##_once = i < (count); i##_once; i##_once = 0)
+#define FOR_SHARE(i, count, worker, workers) for (int i = (worker), i##_once = i < (count); i##_once; i##_once = 0)
 #else
-#define SHARE_START(part, count) ((int)((long)(count) * (long)(part) / (long)get_global_size(0)))
-#define FOR_EACH(i, count) \
-    for (int i = SHARE_START(get_global_id(0), count), i##_end = SHARE_START(get_global_id(0) + 1, count); \
+#define SHARE_START(count, worker, workers) ((int)((long)(count) * (long)(worker) / (long)(workers)))
+#define FOR_SHARE(i, count, worker, workers)                                                                  \
+    for (int i = SHARE_START(count, worker, workers), i##_end = SHARE_START(count, (worker) + 1, workers); \
          i < i##_end; i++)
 #endif
 

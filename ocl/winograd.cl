@@ -9,10 +9,13 @@
 #include "winograd_tiles.cl"
 
 /* `origin` is where a panel's first tap lies, and the strides lead on from there, backwards to flip. */
-__kernel void winograd_filters(__global const dtype *restrict weights, __global dtype *restrict planes,
-                               __global const int *restrict origins, const int panels, const int channels,
-                               const int tap_stride, const int channel_stride SIZES) {
-    FOR_EACH(item, panels * channels) {
+#define WINOGRAD_FILTERS_PARAMETERS \
+    __global const dtype *restrict weights, __global dtype *restrict planes, \
+    __global const int *restrict origins, const int panels, const int channels, const int tap_stride, \
+    const int channel_stride
+
+HOT transform_filters(const int worker, const int workers, WINOGRAD_FILTERS_PARAMETERS SIZES) {
+    FOR_SHARE(item, panels * channels, worker, workers) {
         const int panel = item / channels, channel = item % channels;
         _Pragma("nounroll") for (int j = 0; j < COLUMNS; j++) {
             __global const dtype *from = weights + origins[panel * COLUMNS + j] + channel * channel_stride;
@@ -24,18 +27,26 @@ __kernel void winograd_filters(__global const dtype *restrict weights, __global 
     }
 }
 
-/* `edges` bounds the panels' columns. The panels are cut into `shares`, so that few tiles fill many cores. */
-__kernel void winograd(__global const dtype *restrict images, __global const dtype *restrict filters,
-                       __global const dtype *bias, __global dtype *restrict output, __global dtype *scratch,
-                       __global const int *restrict edges, const int panels, const int shares SIZES) {
-    const int input_plane = PLANE(CHUNK * CHANNELS), product_plane = PLANE(CHUNK * PANEL);
-    __global dtype *inputs = scratch + get_global_id(0) * PLANES * (input_plane + product_plane);
-    __global dtype *products = inputs + PLANES * input_plane;
-    const int workers = get_global_size(0) / shares, worker = get_global_id(0) / shares;
-    const int share = get_global_id(0) % shares, blocks = CEIL_DIV(TILES, ROWS);
-    const int end_tile = MIN(TILES, (int)((long)blocks * (worker + 1) / workers) * ROWS);
+__kernel void winograd_filters(WINOGRAD_FILTERS_PARAMETERS SIZES) {
+    transform_filters(get_global_id(0), get_global_size(0),
+                      weights, planes, origins, panels, channels, tap_stride, channel_stride PASS_SIZES);
+}
 
-    for (int first_tile = (long)blocks * worker / workers * ROWS; first_tile < end_tile; first_tile += CHUNK) {
+/* `edges` bounds the panels' columns. The panels are cut into `shares`, so that few tiles fill many cores. */
+#define WINOGRAD_PARAMETERS \
+    __global const dtype *restrict images, __global const dtype *restrict filters, \
+    __global const dtype *bias, __global dtype *restrict output, __global dtype *scratch, \
+    __global const int *restrict edges, const int panels, const int shares
+
+HOT convolve_tiles(const int worker, const int workers, WINOGRAD_PARAMETERS SIZES) {
+    const int input_plane = PLANE(CHUNK * CHANNELS), product_plane = PLANE(CHUNK * PANEL);
+    __global dtype *inputs = scratch + worker * PLANES * (input_plane + product_plane);
+    __global dtype *products = inputs + PLANES * input_plane;
+    const int teams = workers / shares, team = worker / shares, share = worker % shares;
+    const int start = SHARE_START(CEIL_DIV(TILES, ROWS), team, teams) * ROWS;
+    const int end_tile = MIN(TILES, SHARE_START(CEIL_DIV(TILES, ROWS), team + 1, teams) * ROWS);
+
+    for (int first_tile = start; first_tile < end_tile; first_tile += CHUNK) {
         const int count = MIN(CHUNK, end_tile - first_tile);
         spread_tiles(images, inputs, CHANNELS, first_tile, count, 0, CHANNELS PASS_SIZES);
 
@@ -67,4 +78,9 @@ __kernel void winograd(__global const dtype *restrict images, __global const dty
             }
         }
     }
+}
+
+__kernel void winograd(WINOGRAD_PARAMETERS SIZES) {
+    convolve_tiles(get_global_id(0), get_global_size(0),
+                   images, filters, bias, output, scratch, edges, panels, shares PASS_SIZES);
 }

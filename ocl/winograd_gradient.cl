@@ -10,16 +10,18 @@
 
 #define SUM_ROWS (CEIL_DIV(BAND, ROWS) * ROWS)
 
-__kernel void winograd_gradient(__global const dtype *restrict images, __global const dtype *restrict errors,
-                                __global dtype *restrict parts, __global dtype *scratch,
-                                __global const int *restrict band_edges, __global const int *restrict panel_edges,
-                                const int bands, const int panels, const int splits SIZES) {
+#define WINOGRAD_GRADIENT_PARAMETERS \
+    __global const dtype *restrict images, __global const dtype *restrict errors, \
+    __global dtype *restrict parts, __global dtype *scratch, __global const int *restrict band_edges, \
+    __global const int *restrict panel_edges, const int bands, const int panels, const int splits
+
+HOT correlate_tiles(const int worker, const int workers, WINOGRAD_GRADIENT_PARAMETERS SIZES) {
     const int input_plane = PLANE(CHUNK * PANEL), error_plane = PLANE(CHUNK * BAND + ROWS);
     const int sum_plane = PLANE(SUM_ROWS * PANEL);
-    __global dtype *inputs = scratch + get_global_id(0) * PLANES * (input_plane + error_plane + sum_plane);
+    __global dtype *inputs = scratch + worker * PLANES * (input_plane + error_plane + sum_plane);
     __global dtype *spread_errors = inputs + PLANES * input_plane, *sums = spread_errors + PLANES * error_plane;
 
-    FOR_EACH(task, splits * bands * panels) {
+    FOR_SHARE(task, splits * bands * panels, worker, workers) {
         const int split = task / (bands * panels), band = task / panels % bands, panel = task % panels;
         const int first_filter = band_edges[band], filters = band_edges[band + 1] - first_filter;
         const int first_channel = panel_edges[panel], channels = panel_edges[panel + 1] - first_channel;
@@ -65,4 +67,9 @@ __kernel void winograd_gradient(__global const dtype *restrict images, __global 
                                  STORE(to + (row * TAPS + column) * CHANNELS, value))
             }
     }
+}
+
+__kernel void winograd_gradient(WINOGRAD_GRADIENT_PARAMETERS SIZES) {
+    correlate_tiles(get_global_id(0), get_global_size(0),
+                    images, errors, parts, scratch, band_edges, panel_edges, bands, panels, splits PASS_SIZES);
 }

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from veles_lite._ocl import discovery
+from veles_lite._ocl import discovery, pinning
 from veles_lite._spelling import nearest_hint
 from veles_lite.config import root
 from veles_lite.error import ConfigError, DeviceError, DeviceNotFoundError
@@ -111,7 +111,10 @@ class OpenCLDevice(Device):
         if "handle" in vars(self):  # ``Device()`` returned this one ready-made.
             return
         _refuse_after_fork()
+        earlier_threads = pinning.thread_ids()
         found, self.reason = discovery.choose(spec)
+        if found.kind == "CPU":
+            pinning.pin(pinning.thread_ids() - earlier_threads)
         self.spec, self.name, self.kind, self.runtime = found.spec, found.name, found.kind, found.runtime
         #: The ``pyopencl.Device``.
         self.handle = handle = found.handle
@@ -128,6 +131,8 @@ class OpenCLDevice(Device):
         self.memory = handle.global_mem_size
         self.has_float64 = "cl_khr_fp64" in handle.extensions
         self._float_width = vector_width or min(16, max(4, handle.native_vector_width_float))
+        #: Whether kernels may ask PoCL's compiler for AVX-512; see ``HOT`` in ``ocl/vector.cl``.
+        self._has_avx512 = "PoCL" in handle.platform.version and handle.native_vector_width_float == 16
         if self._float_width not in (4, 8, 16):
             raise ConfigError(f"vector_width is 4, 8 or 16, not {vector_width!r}.")
         #: Called with the kernel and the event of each launch. Events carry times if `profiling` is on.

@@ -64,8 +64,8 @@ class Deconv(Conv):
         g = self._conv_geometry((batch, *sample), channels)
         if min(sample) < 1 or (g.y.outputs, g.x.outputs) != (height, width):
             raise BadFormatError(
-                f"{self} cannot map {height}x{width} to {sample[0]}x{sample[1]} (height x width): the convolution "
-                "with its settings does not map back. 'output_padding' must be below the stride."
+                f"{self} cannot map {height}x{width} to {sample[0]}x{sample[1]} (height x width): "
+                "the convolution with its settings does not map back. Keep 'output_padding' below the stride."
             )
         return g
 

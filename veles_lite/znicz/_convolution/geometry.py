@@ -40,7 +40,7 @@ class Axis(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """NHWC images under ``(filters, y taps * x taps * channels / groups)`` weights. The default axes are dense."""
+    """NHWC images under (filters, depth) weights. With the default axes it is a dense layer."""
 
     batch: int
     channels: int

@@ -54,7 +54,7 @@ class _Table:
 
 
 class _Class(NamedTuple):
-    """Along one axis: each of `places` reads, for each of `taps`, the cell at its anchor plus that tap's reach."""
+    """Along one axis: for each of `taps`, each of `places` reads the cell at its anchor plus that reach."""
 
     places: np.ndarray
     anchors: np.ndarray

@@ -54,7 +54,7 @@ def build_product(task: Task, product: IndexMap, choice: Choice, packing: Packin
     """The kernel, to be called with A, B, the bias or None, and C, which has a part for each split."""
     defines = choice.block_defines | task.activation.defines
     if task.device.profile == "cpu":
-        kernel = bind_from(task.kernel("product_cpu", defines), 8, packing is not None)
+        kernel = bind_from(task.kernel("product_cpu", defines | task.hot_defines), 8, packing is not None)
         tasks = _cpu_tasks(task, product, choice, packing)
         kernel.over([len(tasks)], [1])
     else:

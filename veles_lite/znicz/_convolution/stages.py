@@ -64,6 +64,11 @@ class Task:
     def operand(self) -> np.dtype:
         return np.dtype(np.float16) if self.halves else self.dtype
 
+    @property
+    def hot_defines(self) -> dict[str, bool]:
+        """For a program whose kernels call ``HOT`` functions."""
+        return {"USE_AVX512": self.device._has_avx512 and self.device.vector_width(np.float32) == 16}
+
     def kernel(self, name: str, defines: dict[str, Any], source: str | None = None, **options: Any) -> Kernel:
         defines = {"HALF_OPERANDS": self.halves, **defines}
         program = self.unit.build_program(defines, dtype=self.dtype, sources=[source or name], **options)
@@ -147,7 +152,7 @@ def packed_filters(task: Task, filters: np.ndarray, lanes: int) -> Stage:
     panels, panel = filters.shape
     depth = task.geometry.depth
     width = 1 if task.halves else min(lanes, task.device.vector_width(task.dtype, depth))
-    kernel = task.kernel("pack_filters", {"WIDTH": width}).spread(
+    kernel = task.kernel("pack_filters", {"WIDTH": width} | task.hot_defines).spread(
         filters.size // width * (depth // width), width**2
     )
     bind_from(kernel, 2, task.table(filters), panels, panel, depth)

@@ -130,11 +130,10 @@ def _kernel(
     sizes = {"BATCH": g.batch, "HEIGHT": g.y.size, "LENGTH": g.x.size, "CHANNELS": g.channels}
     sizes |= {"OUT_HEIGHT": g.y.outputs, "OUT_LENGTH": g.x.outputs, "FILTERS": g.filters}
     sizes |= {"TOP": g.y.before, "LEFT": g.x.before, "CHUNK": choice.chunk}
-    defines = defines | choice.block_defines | {"TAPS": g.y.taps} | _constants(choice.points)
-    return task.kernel(name, defines, source, sizes=sizes, elements=g.pixels * g.filters * BAKE)
-
-
-BAKE = 1
+    defines = (
+        defines | choice.block_defines | task.hot_defines | {"TAPS": g.y.taps} | _constants(choice.points)
+    )
+    return task.kernel(name, defines, source, sizes=sizes, elements=g.pixels * g.filters)
 
 
 def _constants(points: int) -> dict[str, Any]:

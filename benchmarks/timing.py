@@ -1,0 +1,80 @@
+"""Times rivals in alternating rounds of one run, since a shared machine's speed drifts between runs.
+
+A benchmark module exposes ``rows(device)``, which yields a `Row` for each piece of work, made by `compare`.
+"""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+_SETTLE_SECONDS = 0.05  # Lets the last library's threads stop spinning.
+
+
+@dataclasses.dataclass
+class Work:
+    """`step` does, or queues, one repetition; `wait` returns once all are done."""
+
+    step: Callable[[], object]
+    wait: Callable[[], object] = lambda: None
+
+    def seconds(self, repeats: int) -> float:
+        started = time.perf_counter()
+        for _ in range(repeats):
+            self.step()
+        self.wait()
+        return (time.perf_counter() - started) / repeats
+
+
+@dataclasses.dataclass
+class Row:
+    """Our time against the fastest peer's. `ratios` are the peer's time over ours, round by round."""
+
+    name: str
+    seconds: float
+    peer: str
+    peer_seconds: float
+    ratios: list[float]
+    target: float | None = None
+    flops: float = 0
+    bytes_moved: float = 0
+
+    @property
+    def ratio(self) -> float:
+        return statistics.median(self.ratios)
+
+
+def time_rounds(
+    works: Mapping[str, Work], rounds: int = 7, round_seconds: float = 0.15
+) -> dict[str, list[float]]:
+    """For each work, the seconds per repetition in each round."""
+    repeats = {}
+    for name, work in works.items():
+        work.seconds(2)
+        repeats[name] = max(2, round(round_seconds / work.seconds(2)))
+    times: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(rounds):
+        for name, work in works.items():
+            time.sleep(_SETTLE_SECONDS)
+            work.seconds(max(1, repeats[name] // 8))
+            times[name].append(work.seconds(repeats[name]))
+    return times
+
+
+def compare(
+    name: str,
+    ours: Work,
+    peers: Mapping[str, Work],
+    *,
+    target: float | None = None,
+    flops: float = 0,
+    bytes_moved: float = 0,
+    rounds: int = 7,
+    round_seconds: float = 0.15,
+) -> Row:
+    """Time all sides. The caller has checked that they compute the same numbers."""
+    times = time_rounds({"": ours, **peers}, rounds, round_seconds)
+    medians = {side: statistics.median(seconds) for side, seconds in times.items()}
+    best = min(peers, key=medians.__getitem__)
+    ratios = [theirs / mine for theirs, mine in zip(times[best], times[""], strict=True)]
+    return Row(name, medians[""], best, medians[best], ratios, target, flops, bytes_moved)

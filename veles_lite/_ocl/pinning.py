@@ -1,0 +1,26 @@
+"""Gives each of a CPU runtime's worker threads a core of its own.
+
+PoCL's workers sleep between kernels, and Linux often wakes two of them on one core and leaves them there,
+which halves the speed. PoCL's own switch for this ignores which cores the process is allowed to use.
+"""
+
+import contextlib
+import os
+from pathlib import Path
+
+
+def thread_ids() -> set[int]:
+    """This process's threads; none where the system does not tell."""
+    with contextlib.suppress(OSError):
+        return {int(task.name) for task in Path("/proc/self/task").iterdir()}
+    return set()
+
+
+def pin(workers: set[int]) -> None:
+    """Pin `workers` if they are as many as the allowed cores. Fewer are best left free to find idle ones."""
+    if workers and "POCL_AFFINITY" not in os.environ and hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        if len(cores) == len(workers):
+            with contextlib.suppress(OSError):
+                for worker, core in zip(sorted(workers), cores, strict=True):
+                    os.sched_setaffinity(worker, {core})
