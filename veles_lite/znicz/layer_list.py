@@ -61,7 +61,8 @@ def build_forwards(
 
     `source` is the ``(unit, attribute)`` of the data, which the layers that read it link as `input_name`.
     """
-    values, forwards = {INPUT: source}, {}
+    values = {INPUT: source}
+    forwards: dict[str, Forward] = {}
     for layer in layers:
         name, cls = layer["name"], forward_class(layer["type"])
         if any(unit.name == name for unit in workflow):

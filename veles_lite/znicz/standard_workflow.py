@@ -213,8 +213,8 @@ class StandardWorkflow(AcceleratedWorkflow):
         self._fit_to_targets()
         self._initialize_units(self.forwards, kwargs)
         needless = [] if self._backward is None else self._backward.drop_needless()
-        for driver in filter(None, (self.updater, self.lr_adjuster)):
-            driver.gd_units[:] = (gd for gd in driver.gd_units if gd not in needless)
+        for driven in (self.updater.gd_units, self.lr_adjuster.gd_units if self.lr_adjuster else []):
+            driven[:] = [gd for gd in driven if gd not in needless]
         reached = self.units_in_dependency_order
         self._initialize_units(reached, kwargs)
         for unit in (unit for unit in self.units if unit not in reached):

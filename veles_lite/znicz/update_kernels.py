@@ -32,6 +32,9 @@ def _spread(kernel: Kernel, program: Program, length: int, depth: int = 1) -> Ke
 class LayerUpdate:
     """Updates a layer's weights and bias in one launch."""
 
+    _update: Kernel
+    _packed_for: Any
+
     def __init__(self, program: Program, layer: Layer, clipping: Array | None) -> None:
         self._program, self._layer, self._clipping = program, layer, clipping
         self._pack = struct.Struct(f"{len(Rule._fields) + len(Step._fields)}{program.dtype.char}").pack
@@ -60,7 +63,7 @@ class LayerUpdate:
     def _bind(self) -> None:
         tensors = self._layer.tensors
         self._adam = "second_moment" in tensors[0].slots
-        self._packed_for: Any = None
+        self._packed_for = None
         self._orthogonality: Kernel | None = None
         arguments: list[Any] = []
         for tensor in tensors:
