@@ -1,0 +1,63 @@
+import json
+
+import numpy as np
+import pytest
+
+from tests.support import Layer, device_for
+from veles_lite.cli import main
+from veles_lite.znicz._convolution import passes, tuning
+
+WORKFLOW = """
+import numpy as np
+from veles_lite.znicz.standard_workflow import StandardWorkflow
+
+def run(load, main):
+    arrays = {"x_train": np.zeros((40, 7), np.float32), "y_train": np.arange(40) % 7}
+    load(StandardWorkflow, layers=[{"type": "softmax"}], loader_name="arrays", loader_config={"arrays": arrays})
+    main()
+"""
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("VELES_LITE_CACHE", str(tmp_path))
+    return tmp_path / "tuning"
+
+
+def make_layer():
+    x = np.ones((2, 5, 4, 7), np.float32)
+    return Layer("conv", device_for("cpu"), x, n_kernels=7, kx=3, ky=3, padding=1).forward
+
+
+def test_tune_keeps_a_winner_for_each_pass(tmp_path, cache, capsys):
+    (tmp_path / "net.py").write_text(WORKFLOW)
+    assert main(["tune", str(tmp_path / "net.py"), "--candidates", "2"]) == 0
+    assert [line.split()[1] for line in capsys.readouterr().out.splitlines()] == ["forward", "gradient"]
+    assert len(list(cache.glob("*.json"))) == 2
+
+
+def test_a_wrong_candidate_is_rejected_and_the_winner_is_used_later(cache, monkeypatch):
+    unit = make_layer()
+    assert not cache.exists()
+    (task,) = unit._tasks()
+    default, rival = tuning.shortlist(task, "auto", 2)
+    build = passes.build
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            passes, "build", lambda task, choice: print if choice == default else build(task, choice)
+        )
+        outcome = tuning.tune(task, [default, rival])
+    assert (outcome.winner, outcome.rejected) == (rival, [default])
+    assert make_layer().kernel_choices["forward"] == vars(rival) != unit.kernel_choices["forward"]
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda text: text[:20], lambda text: json.dumps(json.loads(text) | {"rows": 99})]
+)
+def test_a_damaged_record_falls_back_to_the_default(cache, damage):
+    unit = make_layer()
+    (task,) = unit._tasks()
+    passes.remember(task, tuning.shortlist(task, "auto", 2)[1])
+    (record,) = cache.glob("*.json")
+    record.write_text(damage(record.read_text()))
+    assert make_layer().kernel_choices == unit.kernel_choices
