@@ -3,11 +3,13 @@ import sys
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 from tests.support import assert_close, device_for
 from veles_lite.accelerated_units import AcceleratedWorkflow
+from veles_lite.cli._job import run_workflow
 from veles_lite.dummy import DummyUnit
 from veles_lite.error import BadFormatError, ConfigError, LoaderError, MissingExtraError
 from veles_lite.memory import Array
@@ -31,14 +33,14 @@ class Block(nn.Module):
 
 
 class ResNet18(nn.Module):
-    def __init__(self, classes=1000, width=64):
+    def __init__(self):
         super().__init__()
-        self.conv1, self.bn1 = nn.Conv2d(3, width, 7, 2, 3, bias=False), nn.BatchNorm2d(width)
-        self.layer1 = nn.Sequential(Block(width, width, 1), Block(width, width, 1))
+        self.conv1, self.bn1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64)
+        self.layer1 = nn.Sequential(Block(64, 64, 1), Block(64, 64, 1))
         self.layer2, self.layer3, self.layer4 = (
-            nn.Sequential(Block(n // 2, n, 2), Block(n, n, 1)) for n in (2 * width, 4 * width, 8 * width)
+            nn.Sequential(Block(n // 2, n, 2), Block(n, n, 1)) for n in (128, 256, 512)
         )
-        self.fc = nn.Linear(8 * width, classes)
+        self.fc = nn.Linear(512, 1000)
 
     def forward(self, x):
         x = nn.functional.max_pool2d(self.bn1(self.conv1(x)).relu(), 3, 2, 1)
@@ -97,11 +99,11 @@ def net(images):
 
 @pytest.mark.parametrize("backend", ["numpy", "cpu"])
 def test_resnet18_with_generated_weights(backend, rng, tmp_path):
-    model, images = ResNet18(10, width=16), rng.standard_normal((2, 37, 45, 3), np.float32)
+    model, images = ResNet18(), rng.standard_normal((2, 37, 45, 3), np.float32)
     for name, tensor in model.state_dict().items():
         if tensor.ndim == 1:
             tensor.uniform_(*((0.5, 1.5) if name.endswith(("weight", "var")) else (-0.1, 0.1)))
-    net = Net(resnet18(10, width=16), images)
+    net = Net(resnet18(1000), images)
     PretrainedWeights(net, source=saved(model.state_dict(), tmp_path))
     net.initialize(device=device_for(backend))
     assert_close(net.result("logits"), by_torch(model, images), 1e-5)
@@ -235,3 +237,32 @@ def test_a_block_that_changes_channels_needs_a_projection(images):
     assert net.result().shape == (2, 6, 5, 8)
     with pytest.raises(BadFormatError, match=r"'wide' needs .* 'wide.bn2' gives \(2, 6, 5, 8\)"):
         Net(residual_block("wide", "input", 8), images).initialize(device=device_for("numpy"))
+
+
+def test_resnet18_of_another_width(images):
+    net = Net(resnet18(10, width=4), images)
+    net.initialize(device=device_for("numpy"))
+    assert (net["avgpool"].output.shape, net.result().shape) == ((2, 32), (2, 10))
+
+
+@pytest.mark.parametrize("freeze", [True, False])
+def test_the_finetune_workflow(rng, tmp_path, freeze):
+    for label, mode in (("cat", "RGB"), ("dog", "L"), ("eel", "RGB")):
+        (tmp_path / "photos" / label).mkdir(parents=True)
+        for number in range(4):
+            pixels = rng.integers(256, size=(20 + number, 24, 3), dtype=np.uint8)
+            Image.fromarray(pixels).convert(mode).save(tmp_path / "photos" / label / f"{number}.png")
+    model = ResNet18()
+    file = saved(model.state_dict(), tmp_path)
+    settings = {"weights": str(file), "freeze": freeze, "image_size": 16, "epochs": 1}
+    overrides = {f"root.finetune.{name}": value for name, value in settings.items()}
+    options = {"data": tmp_path / "photos", "out": tmp_path / "run", "backend": "numpy"}
+    workflow = run_workflow("finetune", overrides=overrides, **options).workflow
+    assert workflow["fc"].weights.shape == (3, 512)
+    assert workflow["fc"].bias.mem.any()
+    assert workflow["bn1"].running_mean.mem.any() != freeze
+    # Adam's first step moves a weight by the learning rate at most.
+    change = np.abs(
+        workflow["conv1"].weights.plain - model.conv1.weight.detach().movedim(1, 3).numpy().ravel()
+    )
+    assert change.max() == pytest.approx(0 if freeze else 1e-3, rel=0.01)

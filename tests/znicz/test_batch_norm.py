@@ -168,3 +168,10 @@ def test_processes_share_the_statistics_of_the_whole_minibatch(device, rng, shar
 def test_bad_settings_are_named(settings):
     with pytest.raises(ConfigError, match=f"'{next(iter(settings))}' of BatchNorm"):
         Layer("batch_norm", device_for("numpy"), np.ones((2, 2)), **settings)
+
+
+def test_narrow_vectors_on_many_cores(rng):
+    x, errors = rng.standard_normal((2, 9, 31, 33, 22), np.float32)
+    values = parameters(rng, 22, np.float32)
+    layer = Layer("batch_norm", device_for("cpu", vector_width=4, cores=64), x, values)
+    assert_all_close(results(layer, errors), by_torch(x, errors, values), 1e-5)
