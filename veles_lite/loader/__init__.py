@@ -1,12 +1,23 @@
 """Data sources and the preprocessing pipeline."""
 
 from veles_lite.loader._conversions import Convert, ToDevice, ToLayout, ToTensor, View
+from veles_lite.loader._geometry import (
+    CenterCrop,
+    Cutout,
+    RandomHorizontalFlip,
+    RandomResizedCrop,
+    RandomTranslate,
+    Resize,
+)
 from veles_lite.loader._normalization import Normalize
 from veles_lite.loader._operation import AllocationQuery, Context, Operation, State
 from veles_lite.loader._schedule import CLASS_NAME, TEST, TRAIN, VALID
+from veles_lite.loader._sources.decoding import read_image
 from veles_lite.loader.base import ILoader, Loader, loader_class
 from veles_lite.loader.builtin import ArrayLoader, FileLoader
+from veles_lite.loader.datasets import Summary, describe, pack
 from veles_lite.loader.fullbatch import FullBatchLoader
+from veles_lite.loader.preprocessing import Preprocessing
 
 __all__ = [
     "CLASS_NAME",
@@ -15,18 +26,29 @@ __all__ = [
     "VALID",
     "AllocationQuery",
     "ArrayLoader",
+    "CenterCrop",
     "Context",
     "Convert",
+    "Cutout",
     "FileLoader",
     "FullBatchLoader",
     "ILoader",
     "Loader",
     "Normalize",
     "Operation",
+    "Preprocessing",
+    "RandomHorizontalFlip",
+    "RandomResizedCrop",
+    "RandomTranslate",
+    "Resize",
     "State",
+    "Summary",
     "ToDevice",
     "ToLayout",
     "ToTensor",
     "View",
+    "describe",
     "loader_class",
+    "pack",
+    "read_image",
 ]

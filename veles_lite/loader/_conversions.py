@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from veles_lite.error import BadFormatError, ConfigError, MissingExtraError
-from veles_lite.loader._kernels import C_TYPES, build_kernel, minibatch_kernel, over_runs
+from veles_lite.loader._kernels import C_TYPES, image_kernel, minibatch_kernel, over_runs
 from veles_lite.loader._operation import (
     AllocationQuery,
     Code,
@@ -157,8 +157,7 @@ class ToLayout(PortableOperation):
         if not self._moves:
             return _unchanged
         state, width = self.state, self.state.size // self._height
-        sizes = {"HEIGHT": self._height, "WIDTH_IN": width, "CHANNELS": 1, "OUT_HEIGHT": 0, "OUT_WIDTH": 0}
-        kernel = build_kernel("augment", "transpose", state, state.dtype, sizes)
+        kernel = image_kernel("transpose", state, (self._height, width, 1), (width, self._height))
         over_runs(kernel, state.batch_size * width, self._height)
         return lambda batch, destination, context: kernel(batch, destination)
 

@@ -28,7 +28,7 @@ def arithmetic_type(*dtypes: DTypeLike) -> np.dtype:
     return np.result_type(default_dtype(), *(dtype for dtype in dtypes if np.dtype(dtype).kind == "f"))
 
 
-def build_kernel(
+def _build(
     stem: str, name: str, state: State, result: DTypeLike, sizes: dict[str, int], **options: Any
 ) -> Kernel:
     """A kernel that reads batches like `state` and writes values of the type `result`."""
@@ -49,7 +49,14 @@ def over_runs(kernel: Kernel, lines: int, length: int) -> Kernel:
     return kernel.spread(lines, length) if kernel.device.profile == "cpu" else kernel.spread(lines * length)
 
 
+def image_kernel(name: str, state: State, shape: tuple[int, ...], output_size: tuple[int, ...]) -> Kernel:
+    """A kernel of ``augment.cl``, for samples read as `shape`."""
+    names = ("IN_HEIGHT", "IN_WIDTH", "CHANNELS", "OUT_HEIGHT", "OUT_WIDTH")
+    sizes = dict(zip(names, (*shape, *output_size), strict=True))
+    return _build("augment", name, state, state.dtype, sizes, elements=state.batch_size * state.size)
+
+
 def minibatch_kernel(name: str, state: State, result: DTypeLike, target_length: int = 0) -> Kernel:
     """A kernel of ``minibatch.cl``, set to run over the values of a batch."""
     sizes = {"LENGTH": state.size, "TARGET_LENGTH": target_length}
-    return over_runs(build_kernel("minibatch", name, state, result, sizes), state.batch_size, state.size)
+    return over_runs(_build("minibatch", name, state, result, sizes), state.batch_size, state.size)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -20,7 +19,9 @@ from veles_lite.loader._labels import as_labels, number_labels
 from veles_lite.loader._normalization import Normalize, check_type, fit
 from veles_lite.loader._operation import Operation, State
 from veles_lite.loader._schedule import TEST, TRAIN, VALID, Position, Schedule, hold_out
+from veles_lite.loader._settings import is_number, whole_number
 from veles_lite.loader._stages import HostStages, plan
+from veles_lite.loader.preprocessing import Preprocessing
 from veles_lite.memory import Array
 from veles_lite.mutable import Bool
 from veles_lite.workflow import Workflow
@@ -36,12 +37,6 @@ def loader_class(name: str) -> Any:
     if name not in _loaders:
         raise ConfigError(f"There is no loader {name!r}. {nearest_hint(name, _loaders)}")
     return _loaders[name]
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
-        raise ConfigError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-    return int(value)
 
 
 class ILoader(Interface):
@@ -92,9 +87,9 @@ class Loader(AcceleratedUnit):
     ) -> None:
         super().__init__(workflow, **kwargs)
         validation_ratio = 0.1 if validation_ratio is None else validation_ratio
-        if not (isinstance(validation_ratio, numbers.Real) and 0 <= validation_ratio < 1):
+        if not (is_number(validation_ratio) and 0 <= validation_ratio < 1):
             raise ConfigError(f"validation_ratio is at least 0 and below 1, not {validation_ratio!r}.")
-        if not (isinstance(train_ratio, numbers.Real) and 0 < train_ratio <= 1):
+        if not (is_number(train_ratio) and 0 < train_ratio <= 1):
             raise ConfigError(f"train_ratio is above 0 and at most 1, not {train_ratio!r}.")
         if targets not in _TARGETS:
             raise ConfigError(f"targets cannot be {targets!r}. {nearest_hint(targets, _TARGETS)}")
@@ -106,7 +101,7 @@ class Loader(AcceleratedUnit):
             None if shuffle_limit is None else whole_number("shuffle_limit", shuffle_limit, 0)
         )
 
-        self.class_lengths = [0, 0, 0]
+        self.class_lengths: list[int] = [0, 0, 0]
         self.reversed_labels_mapping: list[Any] = []
         self.description = type(self).__name__
         #: Undoes the scaling of `minibatch_targets`; None where they are in their own units.
@@ -138,6 +133,7 @@ class Loader(AcceleratedUnit):
         #: All that is done to raw samples, with the normalisers fitted.
         self._operations_: list[Operation] = []
         self._stages_: Any = None
+        self._reader_: dict[str, Any] = {"kind": "arrays"}
 
     @property
     def class_names(self) -> list[str] | None:
@@ -172,6 +168,23 @@ class Loader(AcceleratedUnit):
     def minibatches_per_epoch(self) -> int:
         """How many training minibatches an epoch has."""
         return -(-self.class_lengths[TRAIN] // self.max_minibatch_size)
+
+    @property
+    def preprocessing(self) -> Preprocessing | None:
+        """What prediction needs of the loader, once it is initialized."""
+        if self._raw_state_ is None:
+            return None
+        operations = (step for step in for_evaluation(self._operations_) if not isinstance(step, ToDevice))
+        return Preprocessing(
+            self._raw_state_.shape,
+            self._raw_state_.dtype.name,
+            self.minibatch_data.shape[1:],
+            self._reader_,
+            list(map(Preprocessing.describe_operation, operations)),
+            self.targets,
+            self.class_names,
+            self.target_normalizer,
+        )
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
@@ -344,6 +357,3 @@ class Loader(AcceleratedUnit):
         affine = (operation for operation in self._operations_ if isinstance(operation, Normalize))
         named = {f"normalizer_{number}": operation for number, operation in enumerate(affine)}
         return named | ({"target_normalizer": self.target_normalizer} if self.target_normalizer else {})
-
-    def _evaluation_operations(self) -> list[Operation]:
-        return [step for step in for_evaluation(self._operations_) if not isinstance(step, ToDevice)]

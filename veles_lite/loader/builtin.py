@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader._sources import open_dataset
 from veles_lite.loader._sources.arrays import from_arrays
 from veles_lite.loader._sources.dataset import Dataset
+from veles_lite.loader._sources.options import KIND_OF, Options
 from veles_lite.loader.fullbatch import FullBatchLoader
 from veles_lite.workflow import Workflow
 
@@ -26,7 +26,13 @@ class _DatasetLoader(FullBatchLoader):
         self.description, self.class_lengths = dataset.description, list(dataset.class_lengths)
         self.original_data = dataset.samples
         self.original_labels = self.original_targets = dataset.answers
-        self._label_names_ = dataset.label_names
+        self._label_names_, self._reader_ = dataset.label_names, dataset.reader
+        if self.targets == "values" and dataset.label_names:
+            raise LoaderError(
+                f'{self.description} has classes, not numbers to predict: use targets="labels".'
+            )
+        for note in dataset.notes:
+            self.warning("%s", note)
 
 
 class ArrayLoader(_DatasetLoader):
@@ -50,14 +56,18 @@ class FileLoader(_DatasetLoader):
     """Serves the data set at `data_path`, whose format it recognises."""
 
     MAPPING = "file"
+    KEYWORDS = tuple(KIND_OF)
 
     def __init__(
         self, workflow: Workflow | None, *, data_path: str | os.PathLike[str] | None = None, **kwargs: Any
     ) -> None:
         super().__init__(workflow, **kwargs)
         self.data_path = data_path
+        self._options = Options(**{name: kwargs[name] for name in KIND_OF if name in kwargs})
+        #: The files that ``skip_corrupt`` left out.
+        self.skipped_files: list[str] = []
 
     def load_data(self) -> None:
-        if not self.data_path:
-            raise ConfigError("There is no data to load: give --data PATH, or data_path in loader_config.")
-        self._adopt(open_dataset(Path(self.data_path).expanduser()))
+        dataset = open_dataset(self.data_path, self._options, self.targets)
+        self.skipped_files = dataset.skipped
+        self._adopt(dataset)

@@ -18,9 +18,11 @@ from veles_lite.loader._feed import Feed, Minibatch, NumpyFeed, OpenCLFeed, Stor
 from veles_lite.loader._normalization import Normalize, check_type, fit
 from veles_lite.loader._operation import Operation, State, as_operation
 from veles_lite.loader._schedule import TEST, TRAIN, VALID, Position
+from veles_lite.loader._settings import whole_number
+from veles_lite.loader._sources.arrays import memory_budget, scratch_array
 from veles_lite.loader._sources.dataset import ArraySamples, Samples, read_all, refuse_non_finite
 from veles_lite.loader._stages import HostStages, plan, state_after
-from veles_lite.loader.base import Loader, whole_number
+from veles_lite.loader.base import Loader
 from veles_lite.memory import MAX_ELEMENTS, Array, aligned_zeros
 from veles_lite.workflow import Workflow
 
@@ -39,6 +41,10 @@ class FullBatchLoader(Loader):
     `original_data` is an Array or an ndarray, or anything else with ``shape`` and ``dtype`` that can be
     indexed by an array of sample numbers. The last kind is streamed, and read from several threads.
     """
+
+    original_data: Any
+    original_labels: Any
+    original_targets: Any
 
     def __init__(
         self,
@@ -59,6 +65,7 @@ class FullBatchLoader(Loader):
         self.target_normalization_type = check_type(target_normalization_type or "auto")
         self.target_normalization_parameters = dict(target_normalization_parameters or {})
         self._epochs_iterated = 0
+        self._is_streaming = False
 
     def init_unpickled(self) -> None:
         super().init_unpickled()
@@ -69,9 +76,9 @@ class FullBatchLoader(Loader):
         self._targets_: Any = None
         self._ordered_epoch_ = 0
         self._class_starts_ = [0, 0, 0]
-        #: Names for the labels 0, 1, ..., and what "auto" normalisation means, where a source knows them.
+        #: Names for the labels 0, 1, ..., where a source has numbered them.
         self._label_names_: list[str] | None = None
-        self._is_table_ = False
+        self._raw_targets_: Any = None
 
     def create_originals(self, sample_shape: Sequence[int], dtype: DTypeLike | None = None) -> None:
         """Allocate `original_data` and `original_labels` for `class_lengths`."""
@@ -119,7 +126,9 @@ class FullBatchLoader(Loader):
             epoch = max(1, self._epochs_iterated)
         data, tail = self.minibatch_data, split_tail(self.pipeline)[1]
         views = HostStages(plan(tail, State(data.shape[1:], data.dtype, len(data))))
-        wrap = HostStages(plan([step for step in tail if isinstance(step, ToTensor)], State((), np.int64)))
+        wrap = HostStages(
+            plan([step for step in tail if isinstance(step, ToTensor)], State((), np.dtype(np.int64)))
+        )
         known = self._labels_ if self.has_labels else self._targets_
         answers = None if known is None else np.empty((len(data), *known.shape[1:]), known.dtype)
         if self.has_labels:
@@ -150,29 +159,24 @@ class FullBatchLoader(Loader):
         }
 
     def _forget_originals(self) -> None:
-        self.original_data: Any = Array()
-        self.original_labels: Any = []
-        self.original_targets: Any = Array()
+        self.original_data, self.original_labels, self.original_targets = Array(), [], Array()
 
     def _prepare(self) -> None:
         samples = self._samples_ = self._checked_samples()
-        on_disk = samples.sample_bytes if samples.on_disk else None
+        on_disk = samples.sample_bytes if samples.on_disk or samples.is_encoded else None
         self._split(self.original_labels, self._label_names_, on_disk)
         dtype = np.uint8 if samples.dtype == np.uint8 else default_dtype()
         state = self._raw_state_ = State(samples.shape[1:], np.dtype(dtype), self.max_minibatch_size)
         operations, tail = split_tail(self.pipeline)
         plan(self.pipeline, state)  # A broken chain is refused before any data is read.
         self._is_streaming = self._should_stream(on_device(operations, state, self.device))
-        resident = Array()
-        if not self._is_streaming and isinstance(self.device, OpenCLDevice):
-            whole = read_all(samples, aligned_zeros(samples.shape, dtype))
-            self._samples_, resident = ArraySamples([whole]), Array(whole)
+        resident = self._gather_samples()
         if not samples.on_disk or not self._is_streaming:
             refuse_non_finite(self._samples_, state.dtype, self.description)
         normalization = self.normalization_type
         if (
             normalization == "auto"
-            and self._is_table_
+            and self._reader_["kind"] == "table"
             and not any(isinstance(o, Normalize) for o in operations)
         ):
             normalization = "standard"
@@ -213,6 +217,24 @@ class FullBatchLoader(Loader):
                 )
         return samples
 
+    def _gather_samples(self) -> Array:
+        """Decode the samples, and join them if the device is to hold them. Returns what it holds."""
+        samples, dtype = self._samples_, self._raw_state_.dtype
+        is_resident = not self._is_streaming and isinstance(self.device, OpenCLDevice)
+        if not (is_resident or samples.is_encoded):
+            return Array()
+        if samples.is_encoded:
+            self.info(
+                "Decoding %s images. The pack command does this once for all runs.", f"{len(samples):,}"
+            )
+        whole = (
+            aligned_zeros(samples.shape, dtype)
+            if is_resident
+            else scratch_array(samples.shape, dtype, self.description)
+        )
+        self._samples_ = ArraySamples([read_all(samples, whole)])
+        return Array(whole if is_resident else None)
+
     def _should_stream(self, operations: list[Operation]) -> bool:
         samples, device = self._samples_, self.device
         if not isinstance(operations[0], ToDevice):  # The host has work to do on every batch.
@@ -220,7 +242,7 @@ class FullBatchLoader(Loader):
         if self.streaming is not None or samples.prefers_streaming:
             return self.streaming is None or bool(self.streaming)
         if not isinstance(device, OpenCLDevice):
-            return samples.on_disk
+            return samples.on_disk or len(samples) * samples.sample_bytes > memory_budget()
         size = len(samples) * self._raw_state_.size
         room = min(device.memory * _DEVICE_SHARE, device.max_allocation or device.memory)
         return size > MAX_ELEMENTS or size * self._raw_state_.dtype.itemsize > room
@@ -235,7 +257,7 @@ class FullBatchLoader(Loader):
         refuse_non_finite(ArraySamples([values]), default_dtype(), f"The targets of {self.description}")
         name = self.target_normalization_type
         if name == "auto":
-            name = "standard" if self._is_table_ else "none"
+            name = "standard" if self._reader_["kind"] == "table" else "none"
         training = [values[self._schedule_.members[TRAIN]]]
         self.target_normalizer = fit(name, self.target_normalization_parameters, training)
         if not isinstance(self.target_normalizer, Normalize | None):

@@ -17,10 +17,9 @@ import numpy as np
 from veles_lite._files import cache_folder
 from veles_lite._spelling import nearest_hint
 from veles_lite.error import ConfigError, LoaderError
-from veles_lite.loader._sources.dataset import MOST_SAMPLE_VALUES, MOST_SAMPLES, ArraySamples, Dataset
+from veles_lite.loader._sources.dataset import MOST_SAMPLE_VALUES, MOST_SAMPLES, PARTS, ArraySamples, Dataset
 from veles_lite.memory import aligned_zeros
 
-PARTS = ("test", "valid", "train")
 NAMES = tuple(f"{side}_{part}" for part in reversed(PARTS) for side in "xy")
 #: The largest array that is unpacked or decoded, as opposed to mapped.
 MOST_UNPACKED_BYTES = 1 << 36
@@ -38,25 +37,26 @@ def standard_name(name: str) -> str:
 
 
 def scratch_array(shape: tuple[int, ...], dtype: Any, who: object) -> np.ndarray:
-    """Room for unpacked data: in memory or, beyond a quarter of that, in a file that vanishes with it."""
+    """Room for unpacked data: in memory or, beyond the budget, in a file that vanishes with it."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     if nbytes > MOST_UNPACKED_BYTES:
         raise LoaderError(
             f"{who} would unpack to {nbytes:,} bytes; the limit is {MOST_UNPACKED_BYTES:,}. "
             "Larger data has to be a pack or .npy files."
         )
-    if nbytes <= _physical_memory() // 4:
+    if nbytes <= memory_budget():
         return aligned_zeros(shape, dtype)
     cache_folder().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=cache_folder()) as file:
         return np.memmap(file, dtype, "w+", shape=shape)
 
 
-def _physical_memory() -> int:
+def memory_budget() -> int:
+    """The bytes that a data set may take on the host: a quarter of its memory."""
     try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
     except (AttributeError, ValueError):
-        return 8 << 30
+        return 2 << 30
 
 
 def read_stream(stream: Any, shape: tuple[int, ...], dtype: np.dtype, stored: int, who: object) -> np.ndarray:

@@ -5,18 +5,22 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from veles_lite.error import LoaderError
 
+PARTS = ("test", "valid", "train")
 #: The most values in one sample, and the most samples.
 MOST_SAMPLE_VALUES = 1 << 28
 MOST_SAMPLES = 2**31 - 1
 _CHUNK_BYTES = 1 << 22
+_PART_NAMES = {"training": "train", "testing": "test", "val": "valid", "validation": "valid", "dev": "valid"}
+_LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 
 
 class Samples:
@@ -28,6 +32,8 @@ class Samples:
     on_disk = False
     #: Whether to stream even what would fit the device.
     prefers_streaming = False
+    #: Whether reading is so slow that all samples are decoded once, before training.
+    is_encoded = False
     #: The most samples that make one piece of work for a thread.
     chunk = MOST_SAMPLES
 
@@ -81,8 +87,27 @@ class Dataset:
     label_names: list[str] | None = None
     #: What it takes to read further inputs alike, as plain values: a ``"kind"`` and its settings.
     reader: dict[str, Any] = dataclasses.field(default_factory=lambda: {"kind": "arrays"})
+    #: What was left out or looks odd, for the user.
+    notes: list[str] = dataclasses.field(default_factory=list)
     #: Files that were left out on request.
     skipped: list[str] = dataclasses.field(default_factory=list)
+
+
+def visible(folder: str | Path) -> list[os.DirEntry[str]]:
+    """What a folder holds, sorted, without what operating systems and editors leave there."""
+    with os.scandir(folder) as entries:
+        kept = [entry for entry in entries if not entry.name.startswith((".", *_LITTER))]
+    return sorted(kept, key=lambda entry: entry.name)
+
+
+def by_part(names: Mapping[Path, str]) -> dict[str, Path]:
+    """The paths whose names mean "train", "valid" or "test"."""
+    parts: dict[str, Path] = {}
+    for path, name in names.items():
+        part = _PART_NAMES.get(name.lower(), name.lower())
+        if part in PARTS and parts.setdefault(part, path) != path:
+            raise LoaderError(f"{parts[part]} and {path} are both for the same purpose. Keep one.")
+    return parts
 
 
 def usable_cores() -> int:
