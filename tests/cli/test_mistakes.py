@@ -1,5 +1,7 @@
 """Each mistake ends with exit code 2 and one message that names the culprit."""
 
+import errno
+import os
 import re
 from pathlib import Path
 
@@ -24,7 +26,7 @@ import pytest
         (["my_data.npz"], "my_data.npz.*this is not Python"),
     ],
 )
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_on_the_command_line(tiny, words, message):
     assert re.search(message, tiny(*words).refusal())
 
@@ -35,6 +37,22 @@ def test_on_the_command_line(tiny, words, message):
 def test_an_output_that_cannot_be_written_is_found_before_training(tiny, words):
     outcome = tiny(*words)
     assert words[1] in outcome.refusal() and "Epoch" not in outcome.err
+
+
+def test_a_run_that_failed_does_not_keep_its_folder_from_the_next(tiny):
+    diverge = "root.tiny.layers[2][<-].learning_rate=1e38"
+    assert tiny(diverge).code == tiny(diverge, "--out", "mine").code == 2
+    assert not list(Path("runs").iterdir())
+    assert tiny("--out", "mine").code == 0
+
+
+def test_a_full_disk(tiny, monkeypatch):
+    def fail(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fail)
+    outcome = tiny()
+    assert "No space left" in outcome.refusal() and "Test accuracy" in outcome.out
 
 
 def test_a_truncated_data_file(tiny):

@@ -5,6 +5,7 @@ Every module here whose name has no leading underscore is a sub-command of that 
 """
 
 import argparse
+import errno
 import importlib
 import logging
 import os
@@ -20,7 +21,7 @@ from veles_lite.error import UserError
 __all__ = ["main"]
 
 _PROGRAM = "veles-lite"
-_PATH_MISTAKES = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError)
+_MENDABLE = {"ENOENT", "EEXIST", "EISDIR", "ENOTDIR", "EACCES", "EPERM", "EROFS", "ENOSPC", "EDQUOT"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -87,10 +88,17 @@ def _overview() -> str:
 def _run(command: Any, arguments: argparse.Namespace) -> int:
     try:
         return command.run(arguments)
-    except (UserError, *_PATH_MISTAKES) as error:
-        logging.getLogger("veles_lite").debug("The error came from here:", exc_info=True)
-        is_about_path = isinstance(error, OSError) and error.filename is not None
-        say(f"error: {error.filename}: {error.strerror}." if is_about_path else f"error: {error}")  # type: ignore[union-attr]
-        for note in getattr(error, "__notes__", ()):
-            say(note)
-        return 2
+    except UserError as error:
+        return _refuse(error, str(error))
+    except OSError as error:
+        if errno.errorcode.get(error.errno or 0) not in _MENDABLE:
+            raise
+        return _refuse(
+            error, f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+        )
+
+
+def _refuse(error: Exception, message: str) -> int:
+    logging.getLogger("veles_lite").debug("The error came from here:", exc_info=error)
+    say("\n".join([f"error: {message}", *getattr(error, "__notes__", ())]))
+    return 2

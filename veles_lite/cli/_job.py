@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from veles_lite import __version__, prng
 from veles_lite.backends import Device, select_device
 from veles_lite.cli import _run_folder
@@ -115,6 +117,7 @@ class Job:
         self.results: dict[str, Any] = {}
         self._folder: Path | None = None
         self._has_run = False
+        self._cleanup = contextlib.ExitStack()
         self.features = [make(self) for make in (feature_classes() if features is None else features)]
 
     @property
@@ -138,6 +141,7 @@ class Job:
             folder = Path(self.arguments.out or _run_folder.new_folder(self.path.stem))
             record = {"version": __version__, "workflow": str(self.path), "seed": prng.current_seed()}
             _run_folder.claim(folder, record | {"config": self.config})
+            self._cleanup.callback(_run_folder.release_if_unused, folder)
             self._folder = folder
         return self._folder
 
@@ -180,7 +184,7 @@ class Job:
     def run(self) -> None:
         if any(feature.take_over() for feature in self.features):
             return
-        with self._within("around_job"), contextlib.suppress(_DryRunEnded):
+        with self._cleanup, self._within("around_job"), contextlib.suppress(_DryRunEnded):
             prng.seed(self.arguments.random_seed or 0)
             with imported_workflow(self.path) as module:
                 self._configure()
@@ -223,9 +227,9 @@ class Job:
             self.workflow.initialize(**{"device": self.device, **keywords})
         self._notify("initialized")
         self._stop_before("exec")
-        if self.arguments.out is not None and self.is_leader:
-            self.folder.mkdir(exist_ok=True)  # A folder that cannot be made must not cost a whole run.
-        with self._within("around_run"):
+        # A loss that overflows stops the run with a message of its own, which NumPy's warnings would bury.
+        numpy_errors: Any = "ignore" if self.decision and self.arguments.verbosity != "debug" else None
+        with self._within("around_run"), np.errstate(over=numpy_errors, invalid=numpy_errors):
             self.action()
             self.device.sync()
         self.results = {"backend": self.device.backend, "device": self.device.name}

@@ -46,5 +46,14 @@ def claim(folder: Path, record: Mapping[str, Any]) -> None:
         raise _taken(folder) from None
 
 
+def release_if_unused(folder: Path) -> None:
+    """Give up the folder of a run that wrote nothing, so that the mended command can have it."""
+    with contextlib.suppress(OSError):
+        if [path.name for path in folder.iterdir()] == [RECORD]:
+            (folder / RECORD).unlink()
+            if folder.parent == Path("runs"):
+                folder.rmdir()
+
+
 def _taken(folder: Path) -> ConfigError:
     return ConfigError(f"{folder} holds another run. Give --out a new folder, or delete that one.")

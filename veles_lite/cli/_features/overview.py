@@ -12,7 +12,6 @@ _PATIENCE_SECONDS = 2.0
 
 class Overview(Feature):
     ORDER = 60
-    _steps = 0
     _has_warned = False
 
     def built(self) -> None:
@@ -65,6 +64,7 @@ class Overview(Feature):
 
     @contextlib.contextmanager
     def _explaining_delay(self) -> Iterator[None]:
+        self._steps = 0
         self._under_way.clear()
         watcher = threading.Thread(target=self._explain_delay, daemon=True)
         watcher.start()

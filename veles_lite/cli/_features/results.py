@@ -1,7 +1,9 @@
 """What a run came to: ``results.json`` in its folder, ``--result-file``, and the closing line."""
 
 import argparse
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from veles_lite._files import write_json
@@ -27,6 +29,12 @@ class Results(Feature):
             ):
                 raise ConfigError(f"--result-file cannot write a file at {self.arguments.result_file}.")
 
+    @contextlib.contextmanager
+    def around_run(self) -> Iterator[None]:
+        if self.job.is_leader:
+            self._file = self.job.folder / "results.json"  # This makes the folder, which may fail too.
+        yield
+
     def finished(self) -> None:
         if not self.job.is_leader:
             return
@@ -36,7 +44,7 @@ class Results(Feature):
             figure = f"loss: {results['test_loss']:.6g}" if accuracy is None else f"accuracy: {accuracy:.2%}"
             weights = f", with the weights of epoch {best}" if best else ""
             print(f"Test {figure} on {results['samples']['test']:,} samples{weights}", flush=True)
+        write_json(self._file, results)
+        self.job.say(f"The run's files are in {self.job.folder}.")
         if self.arguments.result_file is not None:
             write_json(Path(self.arguments.result_file), results)
-        write_json(self.job.folder / "results.json", results)
-        self.job.say(f"The run's files are in {self.job.folder}.")
