@@ -79,6 +79,6 @@ __kernel void evaluate_mse(const int slot, const int batch_size, const dtype sca
         for (int i = 0; i < WIDTH; i++) sum += squares.lane[i];
         __global dtype *record = records + (slot * rows + row) * (1 + parts);
         record[1 + part] = sum;
-        if (part == 0) record[0] = counts ? 0 : -1;
+        if (part == 0) record[0] = counts ? REAL(0.0) : REAL(-1.0);
     }
 }

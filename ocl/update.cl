@@ -44,6 +44,17 @@ INLINE void store(__global dtype *to, const int count, const vec value) {
 /* A moment without gradient decays into subnormal numbers and stays there, which many CPUs crawl through. */
 INLINE vec flush(const vec x) { return ((x < SMALLEST) & (x > -SMALLEST)) ? ZERO : x; }
 
+/* PoCL calls sqrt out of line, which spills every register. Clang joins these lanes into one instruction. */
+INLINE vec root(const vec x) {
+#if defined(__clang__) && !defined(__SPIR__) && !GPU_PROFILE && sizeof_dtype == 4
+    vec y = x;
+    UNROLL for (int i = 0; i < WIDTH; i++) y[i] = __builtin_sqrtf(x[i]);
+    return y;
+#else
+    return vec_sqrt(x);
+#endif
+}
+
 /* Runs `call`, an expression of `at` and `count`, on this work-item's part of `length` values. */
 #define FOR_EACH_PIECE(length, call)                                  \
     FOR_EACH(piece, (length) / WIDTH) {                               \
@@ -81,7 +92,7 @@ INLINE void apply_rule(const Rule rule, const dtype scale, const int at, const i
         second = flush(second + (1 - rule.beta2) * (direction * direction - second));
         store(first_moment + at, count, first);
         store(second_moment + at, count, second);
-        direction = first * rule.first_correction / (vec_sqrt(second) * rule.second_correction + rule.epsilon);
+        direction = first * rule.first_correction / (root(second) * rule.second_correction + rule.epsilon);
     } else if (first_moment) {
         const vec first = flush(rule.moment * load(first_moment + at, count) + direction);
         store(first_moment + at, count, first);

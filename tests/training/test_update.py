@@ -59,6 +59,15 @@ def test_hand_linked_unit_applies_the_whole_znicz_rule(device, dtype):
     assert np.array_equal(unit.gradient_weights, for_weights[-1])
 
 
+@pytest.mark.kernels
+def test_first_adam_step_has_the_length_of_the_rate(device):
+    unit = given_gradients(dtype=np.float32, optimizer="adamw", learning_rate=0.5, weights_decay=0.2)
+    weights = np.array(unit.weights)
+    unit.initialize(device=device)
+    (gradients, _), *_ = run_steps([unit], 1)
+    assert_close(unit.weights, 0.9 * weights - 0.5 * np.sign(gradients[0]))
+
+
 def test_large_tensor_is_updated_once_everywhere(device):
     unit = given_gradients(shapes=((301, 333), (301,)), **ZNICZ)
     weights = np.array(unit.weights)
