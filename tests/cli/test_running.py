@@ -183,7 +183,7 @@ def test_hooks_come_in_order_and_see_an_interruption(cli):
 
 def test_a_log_gets_plain_progress_lines(tiny, monkeypatch):
     monkeypatch.setattr(_terminal, "_SECONDS_PER_LINE", 0)
-    assert re.search(r"\nEpoch 1/2   36%  [\d,.]+ samples/s  \d+:\d\d left\n", tiny().err)
+    assert re.search(r"\nEpoch 1/2   53%  [\d,.]+ samples/s  \d+:\d\d left\n", tiny().err)
 
 
 def test_only_a_slow_start_on_opencl_says_that_kernels_are_compiling(cli, monkeypatch):

@@ -15,7 +15,7 @@ class Progress(Feature):
         self._loader, self._decision = self.job.loader, self.job.decision
         self._bar = ProgressBar("samples")
         self._pass: tuple[int, int] | None = None
-        self._epochs_told = 0
+        self._steps = self._epochs_told = 0
         self.job.after_step(self._step, "progress")
 
     @contextlib.contextmanager
@@ -36,7 +36,8 @@ class Progress(Feature):
     def _step(self) -> None:
         loader = self._loader
         if loader is not None and self.job.shows_progress:
-            if self._pass != (loader.epoch_number, loader.minibatch_class):
+            self._steps += 1  # The first two may wait for the compiler, and say nothing of the speed.
+            if self._steps <= 2 or self._pass != (loader.epoch_number, loader.minibatch_class):
                 self._begin_pass()
             self._bar.update(loader.minibatch_offset, self._samples_after)
         if len(self._history) > self._epochs_told:
