@@ -1,0 +1,190 @@
+"""A run's snapshots, and ``--snapshot`` and ``--test``, which start from one."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import logging
+import os
+import shlex
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from veles_lite import prng
+from veles_lite.cli import _run_folder
+from veles_lite.cli._features import Feature
+from veles_lite.cli._terminal import Parser, at_least, say
+from veles_lite.error import ConfigError
+
+_log = logging.getLogger("veles_lite")
+_NOT_FOR_RESUMING = ("out", "snapshot")
+
+
+class Snapshots(Feature):
+    ORDER = 40
+    _snapshot: Any = None
+    _snapshotter: Any = None
+    _tests_present_weights = False
+
+    @staticmethod
+    def add_arguments(parser: argparse.ArgumentParser) -> None:
+        add = parser.add_argument
+        add(
+            "-w",
+            "--snapshot",
+            type=Path,
+            metavar="FILE",
+            help="go on from a snapshot, or from a run's folder",
+        )
+        add("-t", "--test", action="store_true", help="only score the test set, with the net of --snapshot")
+        add(
+            "--snapshot-interval",
+            type=at_least(0),
+            default=300,
+            metavar="SECONDS",
+            help="how often to save within an epoch (default: 300)",
+        )
+
+    def configured(self) -> None:
+        arguments = self.arguments
+        if arguments.snapshot is None:
+            if arguments.test:
+                raise ConfigError("--test scores a trained net: name its snapshot with -w FILE.")
+            return
+        from veles_lite.snapshots._container import LAST, checksum_of, read
+
+        snapshot = self._snapshot = read(arguments.snapshot)
+        if arguments.random_seed not in (None, snapshot.seed):
+            raise ConfigError(
+                f"The run of {snapshot.path} has the seed {snapshot.seed}, and keeps it: drop -r."
+            )
+        prng.seed(snapshot.seed)
+        self.job.restored = True
+        # Only a run's latest snapshot goes on in its folder. Any other would overwrite later work.
+        folder = Path(arguments.out or snapshot.path.parent)
+        is_usable = arguments.out or ((folder / _run_folder.RECORD).is_file() and os.access(folder, os.W_OK))
+        if (
+            is_usable
+            and checksum_of(folder / LAST) == snapshot.checksum
+            and (arguments.out or not arguments.test)
+        ):
+            self.job.folder = folder
+
+    def before_build(self, workflow_class: type, keywords: dict[str, Any]) -> None:
+        if self._snapshot is not None:  # The file's ``run`` may have set a seed of its own.
+            prng.seed(self._snapshot.seed)
+
+    def choose_device(self) -> None:
+        # By now the workflow file has linked all of its own units, which a snapshot has to follow.
+        if not self.arguments.test:
+            from veles_lite.snapshots import Snapshotter
+
+            self._snapshotter = Snapshotter(
+                self.job.workflow, folder="", interval=self.arguments.snapshot_interval
+            )
+            self._snapshotter._notes = {
+                "workflow": self.job.path.name,
+                "settings": dict(_flat(self.job.config)),
+            }
+
+    def initialized(self) -> None:
+        if (snapshot := self._snapshot) is None:
+            return
+        from veles_lite.snapshots._restore import restore
+
+        job, decision = self.job, self.job.decision
+        restore(job.workflow, snapshot, self.arguments.test)
+        if self.arguments.test:
+            job.action = self._test
+            return
+        if job.is_leader:
+            self._warn_of_changed_settings(snapshot.notes.get("settings"))
+        done = f", with {len(decision.history)} of its epochs done" if decision else ""
+        job.say(f"Resuming from {snapshot.path}{done}.")
+        if decision is not None and decision.complete:
+            job.say("Its training is complete. To train on, raise --epochs.")
+            if not hasattr(decision.workflow, "link_after_step"):  # A hand-wired loop would take a step.
+                job.action = lambda: None
+
+    @contextlib.contextmanager
+    def around_run(self) -> Iterator[None]:
+        if self._snapshotter is None or not self.job.is_leader:
+            yield
+            return
+        from veles_lite.snapshots import SnapshotError
+        from veles_lite.snapshots._container import LAST
+
+        self._snapshotter.folder = self.job.folder
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit, SnapshotError) as error:
+            if (last := self.job.folder / LAST).is_file():
+                advice = f"Resume with:\n  {self._command_for(last)}"
+                if not isinstance(error, SnapshotError):
+                    say(f"The run's latest snapshot is {last}. {advice}")
+                elif isinstance(error.__cause__, OSError):
+                    error.add_note(f"Make room first. {advice}")
+            raise
+
+    def finished(self) -> None:
+        if self._tests_present_weights:
+            self.job.results["best_epoch"] = None
+
+    def _test(self) -> None:
+        from veles_lite.loader import TEST
+        from veles_lite.snapshots._graph import forward_pass
+
+        workflow, loader, decision = self.job.workflow, self.job.loader, self.job.decision
+        if hasattr(workflow, "evaluate"):
+            workflow.evaluate()
+            return
+        if loader is None or decision is None:
+            raise ConfigError(
+                f"--test does not apply: the workflow of {self.job.path} lacks a Loader or Decision."
+            )
+        units = [loader, *forward_pass(workflow, decision.evaluator)]
+        decision.evaluator.take_score()
+        loader.begin_test()
+        with contextlib.ExitStack() as stops:
+            stops.callback(loader.stop)
+            while decision.evaluator.run_calls == 0 or not loader.last_minibatch:
+                for unit in (unit for unit in units if not unit.gate_skip):
+                    unit.run()
+        decision.scores[TEST] = decision.evaluator.take_score()
+        self._tests_present_weights = True
+
+    def _warn_of_changed_settings(self, stored: Any) -> None:
+        for name, value in _flat(self.job.config) if isinstance(stored, dict) else ():
+            if isinstance(was := stored.get(name), str) and was != value:
+                _log.warning("%s was %.80s in the stored run, and is now %.80s.", name, was, value)
+
+    def _command_for(self, snapshot: Path) -> str:
+        """This run's command line, with `snapshot` to start from."""
+        from veles_lite.cli._job import add_all_arguments
+
+        parser = Parser()
+        add_all_arguments(parser)
+        is_script = Path(sys.argv[0]).stem == "veles-lite"
+        words = ["mpiexec", "-n", self.job.peers.size] if self.job.peers.size > 1 else []
+        words += [sys.argv[0]] if is_script else [sys.executable, "-m", "veles_lite"]
+        for action in parser._actions:
+            value = getattr(self.arguments, action.dest, action.default)
+            if value == action.default or action.dest in _NOT_FOR_RESUMING:
+                continue
+            values = [] if action.nargs == 0 else value if isinstance(value, list) else [value]
+            words += [*action.option_strings[-1:], *values]
+        if not (snapshot.parent / _run_folder.RECORD).is_file():
+            words += ["--out", snapshot.parent]
+        return shlex.join(map(str, [*words, "-w", snapshot]))
+
+
+def _flat(settings: Mapping[str, Any], path: str = "root") -> Iterator[tuple[str, str]]:
+    """Each setting's path, and its value as text."""
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{path}.{name}")
+        else:
+            yield f"{path}.{name}", json.dumps(value, skipkeys=True, default=lambda item: type(item).__name__)

@@ -1,0 +1,79 @@
+"""``veles-lite predict``."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from veles_lite.backends import select_device
+from veles_lite.cli import _net_source
+from veles_lite.cli._terminal import at_least, say, table
+from veles_lite.error import ConfigError
+
+HELP = "Apply a trained net to images, folders of them, tables or .npy arrays."
+
+_MOST_VALUES_SHOWN = 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _net_source.add_arguments(parser)
+    add = parser.add_argument
+    add(
+        "inputs", nargs="+", type=Path, metavar="INPUT", help="raw samples, as in training but without labels"
+    )
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="write a .csv, .json or .npy file, and print nothing",
+    )
+    add("--batch-size", type=at_least(1), default=64, metavar="N", help="samples in one pass (default: 64)")
+    add(
+        "-a", "--backend", choices=("auto", "ocl", "numpy"), help="auto prefers a GPU, then OpenCL on the CPU"
+    )
+    add("-d", "--device", metavar="PLATFORM:DEVICE", help="an OpenCL device, as 'devices' lists them")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from veles_lite.prediction import Model
+    from veles_lite.prediction._results import SUFFIXES, Results
+
+    output = arguments.output
+    if output is not None:
+        if output.suffix.lower() not in SUFFIXES or output.is_dir():
+            raise ConfigError(f"--output names a file that ends in {', '.join(SUFFIXES)}, not {output}.")
+        if output.exists() and any(path.exists() and output.samefile(path) for path in arguments.inputs):
+            raise ConfigError(f"--output would overwrite the input {output}.")
+    with _net_source.opened(arguments.snapshot, arguments.workflow, arguments.settings) as (
+        snapshot,
+        workflow,
+    ):
+        device = select_device(arguments.backend, arguments.device)
+        model = Model(snapshot, device, arguments.batch_size, workflow)
+        names, samples = model.read(arguments.inputs)
+        results = Results(names, model.predict(samples), model.class_names)
+    if output is None:
+        _show(results)
+        return 0
+    try:
+        results.write(output)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {output}: {error.strerror or error}.") from error
+    if arguments.verbosity in ("debug", "info"):
+        say(f"Wrote the predictions for {len(names):,} samples to {output}.")
+    return 0
+
+
+def _show(results: Any) -> None:
+    heading, end = results.heading, 1 + _MOST_VALUES_SHOWN
+    number = "{:.4f}" if "class" in heading else "{:.6g}"
+
+    def cell(value: Any) -> str:
+        if not isinstance(value, str):
+            return number.format(value)
+        return value.replace("\n", "\\n").encode(errors="backslashreplace").decode()
+
+    rows = [list(map(cell, row[:end])) for row in (heading, *results.rows())]
+    print(table(rows, "".join("<" if name in ("input", "class") else ">" for name in rows[0])))
+    if len(heading) > end:
+        say(f"These are the first {_MOST_VALUES_SHOWN} of {len(heading) - 1:,} outputs. --output writes all.")

@@ -1,0 +1,112 @@
+"""A trained net that is ready to use."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from veles_lite.backends import Device, OpenCLDevice, select_device
+from veles_lite.error import BadFormatError
+from veles_lite.prediction._intake import Intake, at_input_size
+from veles_lite.prediction._net import build_net, precision
+from veles_lite.snapshots._container import Snapshot
+from veles_lite.workflow import Workflow
+from veles_lite.znicz._settings import require_number
+
+
+class Model:
+    """The net of a snapshot with its preprocessing, as `veles_lite.load_model` gives it."""
+
+    def __init__(
+        self, snapshot: Snapshot, device: Device | str | None, batch_size: int, workflow: Workflow | None
+    ) -> None:
+        require_number("a model", "batch_size", batch_size, 1, whole=True)
+        if not isinstance(device, Device):
+            backend, _, spec = (device or "").partition(":")
+            device = select_device(backend or None, spec or None)
+        self.device, self.batch_size = device, int(batch_size)
+        self._net = net = build_net(snapshot, device, self.batch_size, workflow)
+        self._dtype = net.input.dtype.name
+        # Samples come as the loader read them, or as resized and cropped already.
+        with snapshot.trusting(), precision(self._dtype):
+            self._ways = [(net.preprocessing, Intake(net.preprocessing, net.input, device))]
+            with contextlib.suppress(BadFormatError):  # A step before the crop needs the whole picture.
+                if (sized := at_input_size(net.preprocessing)).raw_shape != net.preprocessing.raw_shape:
+                    self._ways.append((sized, Intake(sized, net.input, device)))
+        self._lock = threading.Lock()
+        self._copy: Any = None
+        if isinstance(device, OpenCLDevice):
+            import pyopencl as cl
+
+            self._copy = cl.enqueue_copy
+            net.output.initialize(device)
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """What each output of a classifier stands for; None for other nets."""
+        return self._net.preprocessing.class_names
+
+    @property
+    def sample_shape(self) -> tuple[int, ...]:
+        """The shape of one raw sample."""
+        return self._net.preprocessing.raw_shape
+
+    def read(
+        self, paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+    ) -> tuple[list[str], np.ndarray]:
+        """The names and raw samples of image files, folders of them, tables and .npy files, in order."""
+        paths = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+        return self._first_that_fits(lambda preprocessing, _: preprocessing.read(paths))
+
+    def predict(self, samples: ArrayLike) -> np.ndarray:
+        """A row for each raw sample: its classes' probabilities, or values in the units of the targets."""
+        with self._lock:
+            intake = self._ways[0][1]
+            batch: Any = samples
+            if not _is_ready(batch, intake):
+                batch, intake = self._first_that_fits(
+                    lambda p, intake: (p._checked(samples, "The input"), intake)
+                )
+            output, size = self._net.output, self.batch_size
+            results = np.empty((len(batch), *output.shape[1:]), output.dtype)
+            for start in range(0, len(batch), size):
+                self._run(intake, batch[start : start + size], results[start : start + size])
+        return self._net.preprocessing.restore_targets(results).astype(results.dtype, copy=False)
+
+    def _run(self, intake: Intake, samples: np.ndarray, results: np.ndarray) -> None:
+        upload = intake(samples)
+        for unit in self._net.units:
+            if not unit.gate_skip:
+                unit.run()
+        output = self._net.output
+        if self._copy is None:
+            results[...] = output.mem[: len(results)]
+        else:  # The one wait of a batch.
+            output.unmap()
+            self._copy(output.device.queue, results, output.devmem)  # type: ignore[union-attr]
+        del upload
+
+    def _first_that_fits(self, attempt: Any) -> Any:
+        faults = []
+        with precision(self._dtype):
+            for preprocessing, intake in self._ways:
+                try:
+                    return attempt(preprocessing, intake)
+                except BadFormatError as error:
+                    faults.append(error)
+        raise faults[0]
+
+
+def _is_ready(samples: Any, intake: Intake) -> bool:
+    """Whether `samples` need no conversion and hold no fault, which is quicker to tell than which one."""
+    if not (
+        type(samples) is np.ndarray and samples.dtype == intake.dtype and samples.shape[1:] == intake.shape
+    ):
+        return False
+    return samples.dtype.kind == "u" or bool(np.isfinite(samples).all())

@@ -1,0 +1,86 @@
+"""Predictions as people and programs take them: rows of a table, and .csv, .json or .npy files."""
+
+from __future__ import annotations
+
+import csv
+import dataclasses
+import io
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from veles_lite._files import replacing
+
+SUFFIXES = (".csv", ".json", ".npy")
+_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
+_NUMBER = re.compile(r"-\d+(\.\d+)?", re.ASCII)
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    names: list[str]
+    outputs: np.ndarray
+    class_names: list[str] | None
+
+    @property
+    def heading(self) -> list[str]:
+        if self._classes:
+            return ["input", "class", "probability"]
+        count = self.outputs[0].size
+        return ["input", *(["output"] if count == 1 else (f"output_{index}" for index in range(count)))]
+
+    def rows(self) -> Iterator[list[Any]]:
+        for name, output in zip(self.names, self.outputs, strict=True):
+            values = output.reshape(-1)
+            if self._classes:
+                yield [name, self._classes[values.argmax()], _shortest(values.max())]
+            else:
+                yield [name, *map(_shortest, values)]
+
+    def write(self, path: Path) -> None:
+        """In the format that the suffix names."""
+        with replacing(path) as temporary, temporary.open("wb") as file:
+            if (suffix := path.suffix.lower()) == ".npy":
+                np.save(file, self.outputs)
+            else:
+                text = self._as_csv() if suffix == ".csv" else self._as_json()
+                # Without a byte order mark, spreadsheets take other letters than ASCII's for a local code.
+                file.write(text.encode("utf-8" if text.isascii() else "utf-8-sig", "backslashreplace"))
+
+    @property
+    def _classes(self) -> list[str]:
+        names = self.class_names or []
+        return names if len(names) == self.outputs[0].size else []
+
+    def _as_csv(self) -> str:
+        text = io.StringIO()
+        writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerows(map(_inert, row) for row in (self.heading, *self.rows()))
+        return text.getvalue()
+
+    def _as_json(self) -> str:
+        records = []
+        for row, output in zip(self.rows(), self.outputs, strict=True):
+            values = np.where(np.isfinite(output), output.astype(object), None).tolist()  # JSON has no NaN.
+            if classes := self._classes:
+                chances = dict(zip(classes, np.ravel(values).tolist(), strict=True))
+                record = {"class": row[1], "probability": chances[row[1]], "probabilities": chances}
+            else:
+                record = {"output": values}
+            records.append(json.dumps({"input": row[0], **record}))
+        return "[\n" + ",\n".join(records) + "\n]\n"
+
+
+def _shortest(value: np.floating) -> float:
+    """`value` with no more digits than its type holds."""
+    return float(str(value))
+
+
+def _inert(cell: Any) -> Any:
+    """Text that a spreadsheet would compute gets an apostrophe before it."""
+    is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
+    return f"'{cell}" if is_formula else cell

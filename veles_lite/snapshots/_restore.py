@@ -1,0 +1,148 @@
+"""Giving a workflow the state of a snapshot, once it is known to fit."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import numbers
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from veles_lite import prng
+from veles_lite.backends import Device
+from veles_lite.error import BadFormatError
+from veles_lite.loader import TRAIN, VALID, Loader
+from veles_lite.snapshots import _container
+from veles_lite.snapshots._capture import describe_data, describe_layers, is_required
+from veles_lite.snapshots._container import Snapshot, SnapshotError
+from veles_lite.snapshots._graph import is_built_in, keyed_units
+from veles_lite.snapshots._snapshotter import Snapshotter
+from veles_lite.units import Unit
+from veles_lite.workflow import Workflow
+from veles_lite.znicz.forward_base import Forward
+
+_log = logging.getLogger("veles_lite")
+_MOST_FAULTS_TOLD = 3
+
+
+def resume(workflow: Workflow, path: str | os.PathLike[str], *, device: Device | None = None) -> None:
+    """Put `workflow` where the run that wrote `path` stood, so that its ``run`` goes on from there.
+
+    A new workflow is initialized on `device`, under the stored seed. One that does not fit keeps its state.
+    """
+    snapshot = _container.read(path)
+    if not workflow.is_initialized:
+        prng.seed(snapshot.seed)
+        workflow.initialize(**({} if device is None else {"device": device}))
+    restore(workflow, snapshot)
+
+
+def restore(workflow: Workflow, snapshot: Snapshot, test_only: bool = False) -> None:
+    """With `test_only` the training set does not matter, so it may be another."""
+    units = keyed_units(workflow)
+    before = {key: unit.get_state() for key, unit in units.items()}
+    stored = {key: dict(entry["state"]) for key, entry in snapshot.units.items()}
+    with snapshot.trusting():
+        faults = itertools.chain(
+            _faults_of_data(workflow, snapshot, test_only),
+            _faults_of_layers(workflow, snapshot),
+            _faults_of_units(units, before, snapshot),
+        )
+        refuse(snapshot, list(itertools.islice(faults, _MOST_FAULTS_TOLD)))
+    try:
+        for key in (key for key in units if key in stored):
+            if test_only and isinstance(units[key], Loader):
+                stored[key].pop("next_minibatch", None)
+            with snapshot.trusting():
+                units[key].set_state(stored[key])
+    except BadFormatError as error:
+        for key, unit in units.items():
+            unit.set_state(before[key])
+        if not isinstance(error, SnapshotError):
+            refuse(snapshot, [str(error).rstrip(".")])
+        raise
+    for key in sorted({*units, *stored}):
+        if key not in units and set(stored[key]) - {"kernel_choices"}:
+            _log.warning("The snapshot holds the state of %r, which the workflow does not have.", key)
+        elif key not in stored and set(before[key]) - {"kernel_choices"}:
+            _log.warning("The snapshot holds no state of %r, which starts afresh.", key)
+    for unit in units.values():
+        if isinstance(unit, Snapshotter):
+            unit._continue_from(snapshot.checksum)
+
+
+def refuse(snapshot: Snapshot, faults: list[str]) -> None:
+    if faults:
+        raise SnapshotError(f"{snapshot.path} does not fit the workflow: {'; '.join(faults)}.")
+
+
+def faults_of_state(key: str, unit: Unit, own: Mapping[str, Any], stored: Mapping[str, Any]) -> Iterator[str]:
+    """How the `stored` state of a unit differs from its `own` in more than values."""
+    if isinstance(unit, Forward):
+        for name in sorted(set(own) ^ set(stored)):
+            if isinstance(own.get(name, stored.get(name)), np.ndarray) and (
+                name in own or name in ("bias", "weights")
+            ):
+                yield f"{name!r} of {key!r} is only in the {'workflow' if name in own else 'snapshot'}"
+    if not is_built_in(type(unit)):  # Its state may well change its type or shape.
+        return
+    for name in (
+        name for name in own if name in stored and own[name] is not None and stored[name] is not None
+    ):
+        if (mine := _kind_of(own[name])) != (theirs := _kind_of(stored[name])):
+            yield f"{name!r} of {key!r} is {theirs} in the snapshot and {mine} here"
+
+
+def _kind_of(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"an array of shape {value.shape}"
+    if isinstance(value, numbers.Real | np.bool_):
+        return "a number"
+    return "a list" if isinstance(value, list | tuple) else f"a {type(value).__name__}"
+
+
+def _faults_of_units(
+    units: Mapping[str, Unit], states: Mapping[str, Mapping[str, Any]], snapshot: Snapshot
+) -> Iterator[str]:
+    for key, entry in snapshot.units.items():
+        if key in units:
+            yield from faults_of_state(key, units[key], states[key], entry["state"])
+        elif entry.get("required"):
+            yield f"the workflow has no unit {key!r}"
+    for key, unit in units.items():
+        if key not in snapshot.units and is_required(unit):
+            yield f"the snapshot has no unit {key!r}"
+
+
+def _faults_of_data(workflow: Workflow, snapshot: Snapshot, test_only: bool) -> Iterator[str]:
+    if not test_only and prng.current_seed() != snapshot.seed:
+        yield f"its run has the seed {snapshot.seed}, and this one was initialized with {prng.current_seed()}"
+    own, stored = describe_data(workflow), snapshot.data
+    if own is None or stored is None:
+        return
+    for name, what in (("sample_shape", "samples have the shape"), ("class_names", "classes are")):
+        if own[name] != stored[name]:
+            yield f"its {what} {stored[name]!s:.200}, and those of the data {own[name]!s:.200}"
+    for part, name in () if test_only else ((TRAIN, "training"), (VALID, "validation")):
+        if (mine := own["class_lengths"][part]) != (theirs := stored["class_lengths"][part]):
+            yield f"its run had {theirs:,} {name} samples, and the data has {mine:,}"
+
+
+def _faults_of_layers(workflow: Workflow, snapshot: Snapshot) -> Iterator[str]:
+    own, stored = describe_layers(workflow), snapshot.net and snapshot.net["layers"]
+    if not own or not stored:
+        return
+    if len(own) != len(stored):
+        yield f"it has {len(stored)} layers, and the workflow {len(own)}"
+    for number, (mine, theirs) in enumerate(zip(own, stored, strict=False), 1):
+        mine, theirs = (
+            {key: layer.get(key) for key in ("type", "name", "inputs", "tied_to")} | layer["settings"]
+            for layer in (mine, theirs)
+        )
+        for key in mine | theirs:
+            if mine.get(key) != theirs.get(key):
+                yield f"{key!r} of layer {number} is {theirs.get(key)!r} in the snapshot and {mine.get(key)!r} here"
+                return

@@ -1,0 +1,90 @@
+"""Python values as strict JSON and named tensors. What JSON lacks is an object with one ``$`` key."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from veles_lite.error import ConfigError
+from veles_lite.memory import Array
+from veles_lite.mutable import Bool
+
+
+class Encoder:
+    """Collects the `tensors` that the encoded values refer to."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, np.ndarray] = {}
+        self._seen: dict[int, tuple[str, Any]] = {}
+
+    def __call__(self, value: Any, place: str) -> Any:
+        """`place` names the value's tensors, and the value in errors."""
+        if isinstance(value, np.ndarray | Array) and (isinstance(value, np.ndarray) or value):
+            return {"$tensor": self._tensor(value, place)}
+        if isinstance(value, np.number | np.bool_):
+            return {"$scalar": self._tensor(value, place)}
+        if isinstance(value, Bool):
+            return bool(value)
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"$float": repr(value)}
+        if isinstance(value, str | int | float | None):
+            return value
+        if isinstance(value, bytes):
+            return {"$bytes": value.hex()}
+        if isinstance(value, Mapping):
+            if all(isinstance(key, str) and not key.startswith("$") for key in value):
+                return {key: self(item, f"{place}/{key}") for key, item in value.items()}
+            return {"$dict": self([list(pair) for pair in value.items()], place)}
+        if isinstance(value, list | tuple | set):
+            items = [self(item, f"{place}/{index}") for index, item in enumerate(value)]
+            return (
+                items if isinstance(value, list) else {"$set" if isinstance(value, set) else "$tuple": items}
+            )
+        raise _unstorable(place, f"a {type(value).__name__}")
+
+    def _tensor(self, value: Any, place: str) -> str:
+        if id(value) not in self._seen:
+            array = np.asarray(value)
+            if array.dtype.kind not in "buif" or array.itemsize > 8:
+                raise _unstorable(place, f"an array of {array.dtype}")
+            name = place.encode(errors="backslashreplace").decode()
+            while name in self.tensors:
+                name += "'"
+            self.tensors[name] = np.asarray(array, array.dtype.newbyteorder("<"), order="C")
+            self._seen[id(value)] = name, value  # Holding the value keeps its id from being used again.
+        return self._seen[id(value)][0]
+
+
+def decode(value: Any, tensors: Mapping[str, np.ndarray]) -> Any:
+    """Take back what an `Encoder` gave."""
+    readers: dict[str, Callable[[Any], Any]] = {
+        "$tensor": tensors.__getitem__,
+        "$scalar": lambda name: tensors[name].reshape(())[()],
+        "$float": float,
+        "$bytes": bytes.fromhex,
+        "$dict": dict,
+        "$set": set,
+        "$tuple": tuple,
+    }
+
+    def read(item: Any) -> Any:
+        if isinstance(item, list):
+            return list(map(read, item))
+        if not isinstance(item, dict):
+            return item
+        if any(key.startswith("$") for key in item):
+            ((tag, inner),) = item.items()
+            return readers[tag](read(inner))
+        return {key: read(inner) for key, inner in item.items()}
+
+    return read(value)
+
+
+def _unstorable(place: str, what: str) -> ConfigError:
+    return ConfigError(
+        f"A snapshot cannot keep {place!r}, which is {what}. It holds numbers, text and arrays of numbers, "
+        "also in lists, tuples, sets and dicts: convert the value in get_state and set_state."
+    )
