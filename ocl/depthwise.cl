@@ -11,7 +11,7 @@
 #define CHANNEL_VECTORS (CHANNELS / WIDTH)
 #define INPUT_AT(n, y, x) ((((n) * HEIGHT + (y)) * LENGTH + (x)) * CHANNELS + channel)
 #define OUTPUT_AT(n, y, x) ((((n) * OUT_HEIGHT + (y)) * OUT_LENGTH + (x)) * CHANNELS + channel)
-#define FILTER_AT(ky, kx) (((ky) * KX + (kx)) * CHANNELS + channel)
+#define FILTER(ky, kx) LOAD_OPERANDS(filters + ((ky) * KX + (kx)) * CHANNELS + channel)
 #define IMAGE_PARAMETERS                                                             \
     __global const operand *restrict source, __global const operand *restrict filters, \
     __global const dtype *bias, __global dtype *restrict result
@@ -28,7 +28,7 @@ __kernel void depthwise_forward(IMAGE_PARAMETERS SIZES) {
                 for (int kx = 0; kx < KX; kx++) {
                     const int x = ox * SLIDE_X - LEFT + kx * DILATION_X;
                     if (x >= 0 && x < LENGTH)
-                        sum += LOAD_OPERANDS(source + INPUT_AT(n, y, x)) * LOAD_OPERANDS(filters + FILTER_AT(ky, kx));
+                        sum += LOAD_OPERANDS(source + INPUT_AT(n, y, x)) * FILTER(ky, kx);
                 }
             }
             STORE(result + OUTPUT_AT(n, oy, ox), activate(sum));
@@ -48,7 +48,7 @@ __kernel void depthwise_transposed(IMAGE_PARAMETERS SIZES) {
                 for (int kx = 0; kx < KX; kx++) {
                     const int left = x + LEFT - kx * DILATION_X, ox = left / SLIDE_X;
                     if (left >= 0 && left % SLIDE_X == 0 && ox < OUT_LENGTH)
-                        sum += LOAD_OPERANDS(source + OUTPUT_AT(n, oy, ox)) * LOAD_OPERANDS(filters + FILTER_AT(ky, kx));
+                        sum += LOAD_OPERANDS(source + OUTPUT_AT(n, oy, ox)) * FILTER(ky, kx);
                 }
             }
             STORE(result + INPUT_AT(n, y, x), activate(sum));
@@ -56,16 +56,19 @@ __kernel void depthwise_transposed(IMAGE_PARAMETERS SIZES) {
     }
 }
 
-__kernel void depthwise_filters(__global const operand *restrict images, __global const operand *restrict errors,
+__kernel void depthwise_filters(__global const operand *restrict images,
+                                __global const operand *restrict errors,
                                 __global dtype *restrict parts, const int count SIZES) {
     const int part_lines = CEIL_DIV(BATCH * OUT_HEIGHT, count);
     FOR_EACH(item, count * KY * KX * CHANNEL_VECTORS) {
         const int tap = item / CHANNEL_VECTORS % (KY * KX), part = item / (CHANNEL_VECTORS * KY * KX);
+        const int end_line = MIN((part + 1) * part_lines, BATCH * OUT_HEIGHT);
         const int dy = tap / KX * DILATION_Y - TOP, dx = tap % KX * DILATION_X - LEFT;
-        const int first = CEIL_DIV(MAX(-dx, 0), SLIDE_X), end = MIN(CEIL_DIV(LENGTH - dx, SLIDE_X), OUT_LENGTH);
+        const int first = CEIL_DIV(MAX(-dx, 0), SLIDE_X);
+        const int end = MIN(CEIL_DIV(LENGTH - dx, SLIDE_X), OUT_LENGTH);
         FOR_OWN_VECTORS(channel, item % CHANNEL_VECTORS, CHANNELS) {
             vec sum = 0;
-            for (int line = part * part_lines; line < MIN((part + 1) * part_lines, BATCH * OUT_HEIGHT); line++) {
+            for (int line = part * part_lines; line < end_line; line++) {
                 const int n = line / OUT_HEIGHT, oy = line % OUT_HEIGHT, y = oy * SLIDE_Y + dy;
                 if (y < 0 || y >= HEIGHT) continue;
                 for (int ox = first; ox < end; ox++)

@@ -7,18 +7,21 @@
  */
 #include "operand.cl"
 
-#define PACK_FILTERS_PARAMETERS \
+#define PARAMETERS \
     __global const operand *restrict weights, __global operand *restrict packed, \
     __global const int *restrict filters, const int panels, const int panel, const int depth
 
-HOT transpose_squares(const int worker, const int workers, PACK_FILTERS_PARAMETERS) {
+HOT transpose_squares(const int worker, const int workers, PARAMETERS) {
     const int across = panel / WIDTH, down = depth / WIDTH;
     FOR_SHARE(item, panels * down * across, worker, workers) {
         const int column = item % across * WIDTH, row = item / across % down, index = item / (across * down);
         FOR_OWN_VECTORS(step, row, depth) {
             vec square[WIDTH];
-            UNROLL for (int i = 0; i < WIDTH; i++)
-                square[i] = LOAD_OPERANDS(weights + filters[index * panel + column + i] * depth + step);
+            UNROLL for (int i = 0; i < WIDTH; i++) {
+                __global const operand *from = weights + filters[index * panel + column + i] * depth + step;
+                square[i] = LOAD_OPERANDS(from);
+                PREFETCH(from + 2 * CACHE_LINE); /* There are more rows than the processor follows itself. */
+            }
 #if WIDTH == 1
             WRITE_OPERAND(packed + (index * depth + step) * panel + column, square[0]);
 #else
@@ -37,7 +40,6 @@ HOT transpose_squares(const int worker, const int workers, PACK_FILTERS_PARAMETE
     }
 }
 
-__kernel void pack_filters(PACK_FILTERS_PARAMETERS) {
-    transpose_squares(get_global_id(0), get_global_size(0),
-                      weights, packed, filters, panels, panel, depth);
+__kernel void pack_filters(PARAMETERS) {
+    transpose_squares(get_global_id(0), get_global_size(0), weights, packed, filters, panels, panel, depth);
 }

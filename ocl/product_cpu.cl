@@ -8,6 +8,8 @@
 #include "product_job.cl"
 #include "register_block.cl"
 
+#define STEPS_AHEAD 16
+
 HOT run_task(const int task, PRODUCT_PARAMETERS, const int packed) {
     for (int index = tasks[task]; index < tasks[task + 1]; index++) {
         const Job job = jobs[index];
@@ -29,6 +31,7 @@ HOT run_task(const int task, PRODUCT_PARAMETERS, const int packed) {
                 EACH_COLUMN(j) {
                     const vec start = bias ? LOAD(bias + job.bias_base + columns[j]) : (vec)0;
                     EACH_ROW(i) block[i][j] = start;
+                    EACH_ROW(i) PREFETCH(C_AT(i, j));
                 }
             } else {
                 EACH_ROW(i) EACH_COLUMN(j) block[i][j] = LOAD(C_AT(i, j));
@@ -36,7 +39,12 @@ HOT run_task(const int task, PRODUCT_PARAMETERS, const int packed) {
 
             __global const int *step = (__global const int *)(steps + job.first_step);
             __global const int *const end = (__global const int *)(steps + job.end_step);
-            _Pragma("nounroll") for (; step != end; step += 2)
+            if (row == job.first_row) /* The first block brings B into the cache for the others. */
+                NO_UNROLL for (; end - step > 2 * STEPS_AHEAD; step += 2) {
+                    EACH_COLUMN(j) PREFETCH(b_columns[j] + step[2 * STEPS_AHEAD + 1]);
+                    MULTIPLY_STEP(block, a_rows, step[0], b_columns, step[1])
+                }
+            NO_UNROLL for (; step != end; step += 2)
                 MULTIPLY_STEP(block, a_rows, step[0], b_columns, step[1])
 
             if (job.finishes) EACH_ROW(i) EACH_COLUMN(j) block[i][j] = activate(block[i][j]);

@@ -2,16 +2,23 @@
  * PyOpenCL's own Philox header builds only the 32-bit kinds, which NumPy lacks. */
 #define DRAWS_PER_BLOCK 8
 
+#if defined(__SIZEOF_INT128__) && (defined(__x86_64__) || defined(__aarch64__))
+#define HIGH_HALF(a, b) ((ulong)((__uint128_t)(a) * (b) >> 64)) /* PoCL calls mul_hi out of line. */
+#else
+#define HIGH_HALF(a, b) mul_hi(a, b)
+#endif
+
 /* Draws 8 * block to 8 * block + 7 of the stream `key` at `step`, in [0, 1). */
-static inline void uniform_block(const ulong key, const ulong step, const ulong block, float *draws) {
+static inline __attribute__((always_inline)) void uniform_block(const ulong key, const ulong step,
+                                                                const ulong block, float *draws) {
     const ulong factors[2] = {0xD2E7470EE14C6C93UL, 0xCA5A826395121157UL};
     ulong words[4] = {block + 1, step, 0, 0}; /* NumPy counts before it draws. */
     ulong keys[2] = {key, 0};
-    for (int pass = 0; pass < 10; pass++) {
+    _Pragma("unroll") for (int pass = 0; pass < 10; pass++) {
         const ulong first = words[0], third = words[2];
-        words[0] = mul_hi(factors[1], third) ^ words[1] ^ keys[0];
+        words[0] = HIGH_HALF(factors[1], third) ^ words[1] ^ keys[0];
         words[1] = factors[1] * third;
-        words[2] = mul_hi(factors[0], first) ^ words[3] ^ keys[1];
+        words[2] = HIGH_HALF(factors[0], first) ^ words[3] ^ keys[1];
         words[3] = factors[0] * first;
         keys[0] += 0x9E3779B97F4A7C15UL;
         keys[1] += 0xBB67AE8584CAA73BUL;

@@ -5,6 +5,7 @@
  */
 #include "operand.cl"
 
+#define NO_UNROLL _Pragma("nounroll")
 #define PANEL (COLUMNS * WIDTH)
 #define EACH_ROW(i) UNROLL for (int i = 0; i < ROWS; i++)
 #define EACH_COLUMN(j) UNROLL for (int j = 0; j < COLUMNS; j++)

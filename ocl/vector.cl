@@ -73,6 +73,14 @@ typedef ivec __attribute__((aligned(4))) loose_ivec;
 #define STORE_INTS(p, v) JOIN(vstore, WIDTH)((ivec)(v), 0, p)
 #endif
 
+/* Asks for a cache line ahead of its use, into the second-level cache. It never faults. */
+#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
+#define PREFETCH(p) __builtin_prefetch((const void *)(size_t)(p), 0, 2)
+#else
+#define PREFETCH(p) ((void)0)
+#endif
+#define CACHE_LINE (64 / sizeof_dtype) /* the values in a cache line */
+
 /* 0, 1, 2, ... across an ivec. */
 #define LANES_1 0
 #define LANES_2 (ivec)(0, 1)
@@ -90,7 +98,8 @@ typedef ivec __attribute__((aligned(4))) loose_ivec;
  * share is one contiguous run. On a GPU it is one item, so that neighbours touch neighbouring memory. */
 #define FOR_EACH(i, count) FOR_SHARE(i, count, get_global_id(0), get_global_size(0))
 #if GPU_PROFILE
-#define FOR_SHARE(i, count, worker, workers) for (int i = (worker), i##_once = i < (count); i##_once; i##_once = 0)
+#define FOR_SHARE(i, count, worker, workers) \
+    for (int i = (worker), i##_once = i < (count); i##_once; i##_once = 0)
 #else
 #define SHARE_START(count, worker, workers) ((int)((long)(count) * (long)(worker) / (long)(workers)))
 #define FOR_SHARE(i, count, worker, workers)                                                                  \

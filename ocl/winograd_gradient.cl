@@ -8,68 +8,89 @@
  */
 #include "winograd_tiles.cl"
 
-#define SUM_ROWS (CEIL_DIV(BAND, ROWS) * ROWS)
+/* A band's last register block runs past its filters: it reads leftovers, into sums that are never used. */
+#define INPUT_PLANE PLANE(CHUNK * PANEL)
+#define ERROR_PLANE PLANE(CHUNK * BAND + ROWS)
+#define SUM_PLANE PLANE(CEIL_DIV(BAND, ROWS) * ROWS * PANEL)
 
-#define WINOGRAD_GRADIENT_PARAMETERS \
-    __global const dtype *restrict images, __global const dtype *restrict errors, \
-    __global dtype *restrict parts, __global dtype *scratch, __global const int *restrict band_edges, \
-    __global const int *restrict panel_edges, const int bands, const int panels, const int splits
-
-HOT correlate_tiles(const int worker, const int workers, WINOGRAD_GRADIENT_PARAMETERS SIZES) {
-    const int input_plane = PLANE(CHUNK * PANEL), error_plane = PLANE(CHUNK * BAND + ROWS);
-    const int sum_plane = PLANE(SUM_ROWS * PANEL);
-    __global dtype *inputs = scratch + worker * PLANES * (input_plane + error_plane + sum_plane);
-    __global dtype *spread_errors = inputs + PLANES * input_plane, *sums = spread_errors + PLANES * error_plane;
-
-    FOR_SHARE(task, splits * bands * panels, worker, workers) {
-        const int split = task / (bands * panels), band = task / panels % bands, panel = task % panels;
-        const int first_filter = band_edges[band], filters = band_edges[band + 1] - first_filter;
-        const int first_channel = panel_edges[panel], channels = panel_edges[panel + 1] - first_channel;
-        const int start = (long)TILES * split / splits, end = (long)TILES * (split + 1) / splits;
-
-        for (int first_tile = start; first_tile < end; first_tile += CHUNK) {
-            const int count = MIN(CHUNK, end - first_tile);
-            spread_tiles(images, inputs, PANEL, first_tile, count, first_channel, first_channel + channels PASS_SIZES);
-            for (int t = 0; t < count; t++) {
-                const Tile tile = tile_at(first_tile + t PASS_SIZES);
-                for (int v = 0; v < VECTORS(filters); v++) {
-                    __global const dtype *from = errors + first_filter + VECTOR_START(v, filters);
-                    __global dtype *to = spread_errors + t * BAND + VECTOR_START(v, filters);
-                    TRANSFORM_SQUARE(OUTPUTS, POINTS, evaluate(in, OUTPUTS, out),
-                                     IN_OUTPUT(tile, row, column) ? LOAD(from + OUTPUT_AT(tile, row, column)) : (vec)0,
-                                     STORE(to + (row * POINTS + column) * error_plane, value))
-                }
-            }
-
-            for (int plane = 0; plane < PLANES; plane++) {
-                __global const dtype *a[ROWS], *b[COLUMNS];
-                EACH_COLUMN(j) b[j] = inputs + plane * input_plane + COLUMN_START(j, 0, channels);
-                /* Rows past the last filter read leftovers, and their sums are never used. */
-                for (int filter = 0; filter < filters; filter += ROWS) {
-                    __global dtype *to = sums + plane * sum_plane + filter * PANEL;
-                    vec block[ROWS][COLUMNS];
-                    EACH_ROW(i) EACH_COLUMN(j) block[i][j] = 0;
-                    EACH_ROW(i) a[i] = spread_errors + plane * error_plane + filter + i;
-                    _Pragma("nounroll") for (long t = 0; t < count; t++) MULTIPLY_STEP(block, a, t * BAND, b, t * PANEL)
-                    if (first_tile != start) EACH_ROW(i) EACH_COLUMN(j) block[i][j] += LOAD(to + i * PANEL + j * WIDTH);
-                    EACH_ROW(i) EACH_COLUMN(j) STORE(to + i * PANEL + j * WIDTH, block[i][j]);
-                }
-            }
+INLINE void spread_errors(__global const dtype *restrict errors, __global dtype *restrict planes,
+                          const int first_tile, const int count, const int filters SIZES) {
+    for (int t = 0; t < count; t++) {
+        const Tile tile = tile_at(first_tile + t PASS_SIZES);
+        for (int v = 0; v < VECTORS(filters); v++) {
+            const int filter = VECTOR_START(v, filters);
+            TRANSFORM_SQUARE(OUTPUTS, POINTS, evaluate(in, OUTPUTS, out),
+                             IN_OUTPUT(tile) ? LOAD(errors + OUTPUT_AT(tile) + filter) : (vec)0,
+                             STORE(IN_PLANE(planes + t * BAND + filter, ERROR_PLANE), value))
         }
-
-        for (int filter = 0; filter < filters; filter++)
-            for (int j = 0; j < VECTORS(channels); j++) {
-                __global const dtype *from = sums + filter * PANEL + j * WIDTH;
-                __global dtype *to = parts + (split * FILTERS + first_filter + filter) * TAPS * TAPS * CHANNELS +
-                                     first_channel + VECTOR_START(j, channels);
-                TRANSFORM_SQUARE(POINTS, TAPS, collect(in, TAPS, out),
-                                 LOAD(from + (row * POINTS + column) * sum_plane) * plane_scale(row, column),
-                                 STORE(to + (row * TAPS + column) * CHANNELS, value))
-            }
     }
 }
 
-__kernel void winograd_gradient(WINOGRAD_GRADIENT_PARAMETERS SIZES) {
-    correlate_tiles(get_global_id(0), get_global_size(0),
-                    images, errors, parts, scratch, band_edges, panel_edges, bands, panels, splits PASS_SIZES);
+/* In each plane, sums (filters, PANEL) = or += errors (tiles, filters)^T x inputs (tiles, channels). */
+INLINE void multiply_planes(__global const dtype *errors, __global const dtype *inputs, __global dtype *sums,
+                            const bool adds, const int count, const int filters, const int channels,
+                            Lookahead *next_input, Lookahead *next_errors SIZES) {
+    for (int plane = 0; plane < PLANES; plane++) {
+        __global const dtype *a[ROWS], *b[COLUMNS];
+        EACH_COLUMN(j) b[j] = inputs + plane * INPUT_PLANE + COLUMN_START(j, 0, channels);
+        for (int filter = 0; filter < filters; filter += ROWS) {
+            look_ahead(next_input);
+            look_ahead(next_errors);
+            vec block[ROWS][COLUMNS];
+            EACH_ROW(i) EACH_COLUMN(j) block[i][j] = 0;
+            EACH_ROW(i) a[i] = errors + plane * ERROR_PLANE + filter + i;
+            NO_UNROLL for (long t = 0; t < count; t++) MULTIPLY_STEP(block, a, t * BAND, b, t * PANEL)
+            __global dtype *to = sums + plane * SUM_PLANE + filter * PANEL;
+            if (adds) EACH_ROW(i) EACH_COLUMN(j) block[i][j] += LOAD(to + i * PANEL + j * WIDTH);
+            EACH_ROW(i) EACH_COLUMN(j) STORE(to + i * PANEL + j * WIDTH, block[i][j]);
+        }
+    }
+}
+
+INLINE void collect_filters(__global const dtype *restrict sums, __global dtype *restrict gradient,
+                            const int filters, const int channels SIZES) {
+    for (int filter = 0; filter < filters; filter++)
+        for (int j = 0; j < VECTORS(channels); j++) {
+            __global const dtype *from = sums + filter * PANEL + j * WIDTH;
+            __global dtype *to = gradient + filter * TAPS * TAPS * CHANNELS + VECTOR_START(j, channels);
+            TRANSFORM_SQUARE(POINTS, TAPS, collect(in, TAPS, out),
+                             LOAD(IN_PLANE(from, SUM_PLANE)) * plane_scale(row, column),
+                             STORE(to + (row * TAPS + column) * CHANNELS, value))
+        }
+}
+
+#define PARAMETERS                                                                    \
+    __global const dtype *restrict images, __global const dtype *restrict errors,     \
+    __global dtype *restrict parts, __global dtype *scratch,                          \
+    __global const int *restrict band_edges, __global const int *restrict panel_edges, \
+    const int bands, const int panels, const int splits
+
+HOT correlate_tiles(const int worker, const int workers, PARAMETERS SIZES) {
+    __global dtype *inputs = scratch + worker * PLANES * (INPUT_PLANE + ERROR_PLANE + SUM_PLANE);
+    __global dtype *spread = inputs + PLANES * INPUT_PLANE, *sums = spread + PLANES * ERROR_PLANE;
+
+    FOR_SHARE(task, splits * bands * panels, worker, workers) {
+        const int split = task / (bands * panels), band = task / panels % bands, panel = task % panels;
+        const int filter = band_edges[band], filters = band_edges[band + 1] - filter;
+        const int channel = panel_edges[panel], channels = panel_edges[panel + 1] - channel;
+        const int start = SHARE_START(TILES, split, splits), end = SHARE_START(TILES, split + 1, splits);
+
+        for (int first = start; first < end; first += CHUNK) {
+            const int count = MIN(CHUNK, end - first), next = first + count;
+            const int turns = PLANES * CEIL_DIV(filters, ROWS);
+            Lookahead next_input = INPUT_UNDER(images, next, MIN(end, next + CHUNK), turns);
+            Lookahead next_errors = OUTPUT_UNDER(errors, next, MIN(end, next + CHUNK), turns);
+            spread_tiles(images, inputs, PANEL, first, count, channel, channels PASS_SIZES);
+            spread_errors(errors + filter, spread, first, count, filters PASS_SIZES);
+            multiply_planes(spread, inputs, sums, first != start, count, filters, channels, &next_input,
+                            &next_errors PASS_SIZES);
+        }
+        __global dtype *gradient = parts + (split * FILTERS + filter) * TAPS * TAPS * CHANNELS + channel;
+        collect_filters(sums, gradient, filters, channels PASS_SIZES);
+    }
+}
+
+__kernel void winograd_gradient(PARAMETERS SIZES) {
+    correlate_tiles(get_global_id(0), get_global_size(0), images, errors, parts, scratch, band_edges,
+                    panel_edges, bands, panels, splits PASS_SIZES);
 }

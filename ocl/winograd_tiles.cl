@@ -1,4 +1,4 @@
-/* What Winograd's passes share: where tiles lie, and the products between their transforms.
+/* What Winograd's passes share: where tiles lie, and how input tiles are fetched and transformed.
  *
  * The output is cut into squares of OUTPUTS a side, numbered through the whole batch. Each reads a square
  * of POINTS a side from the input. Transformed, a chunk of tiles is PLANES matrices of (tiles, channels).
@@ -12,6 +12,7 @@
 
 /* The stride of planes. An odd number of cache lines keeps them out of each other's cache sets. */
 #define PLANE(values) (((values) + 15) / 32 * 32 + 16)
+#define IN_PLANE(start, stride) ((start) + (row * POINTS + column) * (stride))
 
 typedef struct {
     int image, y, x;
@@ -23,25 +24,50 @@ INLINE Tile tile_at(const int index SIZES) {
     return tile;
 }
 
-/* Whether a cell of the tile lies inside the output, and where its first channel is. */
-#define IN_OUTPUT(tile, row, column) (tile.y + (row) < OUT_HEIGHT && tile.x + (column) < OUT_LENGTH)
-#define OUTPUT_AT(tile, row, column) \
-    (((tile.image * OUT_HEIGHT + tile.y + (row)) * OUT_LENGTH + tile.x + (column)) * FILTERS)
+/* Whether the cell (row, column) of the tile lies inside the output, and where its first channel is. */
+#define IN_OUTPUT(tile) (tile.y + row < OUT_HEIGHT && tile.x + column < OUT_LENGTH)
+#define OUTPUT_AT(tile) (((tile.image * OUT_HEIGHT + tile.y + row) * OUT_LENGTH + tile.x + column) * FILTERS)
 
-/* Transforms the channels from `first` to `end` of `count` input tiles into `planes`, a tile to a line. */
-INLINE void spread_tiles(__global const dtype *restrict images, __global dtype *restrict planes, const int line,
-                         const int first_tile, const int count, const int first, const int end SIZES) {
+/* The transforms wait for memory and the products do not, so the products fetch ahead for them, a few
+ * cache lines at each of `turns` register blocks. */
+typedef struct {
+    __global const dtype *next;
+    int lines_each;
+} Lookahead;
+
+/* The rows of `images` that the tiles from `first` to `end` reach into. */
+INLINE Lookahead rows_under(__global const dtype *images, const int height, const int row, const int above,
+                            const int reach, const int first, const int end, const int turns SIZES) {
+    const Tile top = tile_at(first PASS_SIZES), bottom = tile_at(MAX(first, end - 1) PASS_SIZES);
+    const long from = top.image * height + MAX(top.y - above, 0);
+    const long to = first < end ? bottom.image * height + MIN(bottom.y - above + reach, height) : from;
+    const Lookahead ahead = {images + from * row, CEIL_DIV((to - from) * row, CACHE_LINE * turns)};
+    return ahead;
+}
+#define INPUT_UNDER(images, first, end, turns) \
+    rows_under(images, HEIGHT, LENGTH * CHANNELS, TOP, POINTS, first, end, turns PASS_SIZES)
+#define OUTPUT_UNDER(output, first, end, turns) \
+    rows_under(output, OUT_HEIGHT, OUT_LENGTH * FILTERS, 0, OUTPUTS, first, end, turns PASS_SIZES)
+
+INLINE void look_ahead(Lookahead *ahead) {
+    NO_UNROLL for (int i = 0; i < ahead->lines_each; i++, ahead->next += CACHE_LINE) PREFETCH(ahead->next);
+}
+
+/* Transforms some channels of `count` input tiles into `planes`, each tile into one `line` of values. */
+INLINE void spread_tiles(__global const dtype *restrict images, __global dtype *restrict planes,
+                         const int line, const int first_tile, const int count, const int first_channel,
+                         const int channels SIZES) {
     for (int t = 0; t < count; t++) {
         const Tile tile = tile_at(first_tile + t PASS_SIZES);
         const int y = tile.y - TOP, x = tile.x - LEFT;
-        for (int v = 0; v < VECTORS(end - first); v++) {
-            const int channel = VECTOR_START(v, end - first);
-            const long corner = ((tile.image * HEIGHT + y) * LENGTH + x) * CHANNELS + first + channel;
-            __global dtype *to = planes + t * line + channel;
+        const long corner = ((tile.image * HEIGHT + y) * LENGTH + x) * CHANNELS + first_channel;
+        for (int v = 0; v < VECTORS(channels); v++) {
+            __global const dtype *from = images + corner + VECTOR_START(v, channels);
+            __global dtype *to = planes + t * line + VECTOR_START(v, channels);
             TRANSFORM_SQUARE(POINTS, POINTS, spread_input(in, out),
                              (uint)(y + row) < HEIGHT && (uint)(x + column) < LENGTH
-                                 ? LOAD(images + corner + (row * LENGTH + column) * CHANNELS) : (vec)0,
-                             STORE(to + (row * POINTS + column) * PLANE(CHUNK * line), value))
+                                 ? LOAD(from + (row * LENGTH + column) * CHANNELS) : (vec)0,
+                             STORE(IN_PLANE(to, PLANE(CHUNK * line)), value))
         }
     }
 }

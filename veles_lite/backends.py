@@ -226,9 +226,12 @@ class OpenCLDevice(Device):
         _refuse_after_fork()
         programs = self._shared.programs
         if source not in programs:
+            options = ["-cl-kernel-arg-info", "-w"]
+            if "Oclgrind" in self.name:  # It cannot run an inlined function that has such pointers.
+                options.append("-Drestrict=")
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)
-                programs[source] = cl.Program(self.context, source).build(["-cl-kernel-arg-info"])
+                programs[source] = cl.Program(self.context, source).build(options)
             if len(programs) > _PROGRAMS_KEPT:
                 programs.popitem(last=False)
         programs.move_to_end(source)

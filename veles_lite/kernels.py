@@ -56,10 +56,12 @@ class Kernel:
         self.global_size: tuple[int, ...] | None = None
         self.local_size: tuple[int, ...] | None = None
         self._enqueue = cl.enqueue_nd_range_kernel
+        # set_arg finds out that it was given a plain value by trial, which takes 20 microseconds.
+        self._set_value = getattr(self.handle, "_set_arg_buf", self.handle.set_arg)
         self._real = struct.Struct(program.dtype.char)
         count = self.handle.num_args - len(program.sizes)
         for index, size in enumerate(program.sizes, count):
-            self.handle.set_arg(index, np.int32(size))
+            self._set_value(index, np.int32(size))
         self._writes = [_may_write(self.handle, index) for index in range(count)]
         self._arguments: list[Any] = [_UNBOUND] * count
         self._arrays: dict[int, Array] = {}
@@ -87,6 +89,12 @@ class Kernel:
         group = min(_GPU_GROUP, self.max_group_size)
         return self.over([max(1, -(-count // group)) * group], [group])
 
+    def bind_last(self, *arguments: Any) -> Self:
+        """Bind the last arguments, so that launches need to pass only those before them."""
+        for index, value in enumerate(arguments, len(self._arguments) - len(arguments)):
+            self.set_arg(index, value)
+        return self
+
     def set_arg(self, index: int, value: Any) -> None:
         """Bind one argument."""
         if index >= len(self._arguments):
@@ -101,7 +109,10 @@ class Kernel:
             value = struct.pack("i", value)
         elif type(value) is float:
             value = self._real.pack(value)
-        self.handle.set_arg(index, value)
+        if isinstance(value, bytes | np.generic):
+            self._set_value(index, value)
+        else:
+            self.handle.set_arg(index, value)
 
     def __call__(self, *arguments: Any) -> Any:
         """Launch, with `arguments` in the first places. Returns the ``pyopencl.Event``."""

@@ -113,8 +113,8 @@ class FilterLayer(Forward, PassRunner):
             )
         g = self._geometry_ = self._measure().checked(self)
         self.allocate("output", self._output_shape(), self.input.dtype)
-        fans = (g.depth, g.taps * g.group_filters)[:: -1 if self.is_transposed else 1]
-        self.allocate_weights(g.weights_shape, *fans, rectified=self.activation.name == "relu")
+        fan_in, fan_out = (g.depth, g.taps * g.group_filters)[:: -1 if self.is_transposed else 1]
+        self.allocate_weights(g.weights_shape, fan_in, fan_out, rectified=self.activation.name == "relu")
         self.allocate_bias(self._result_shape()[-1])
         return None
 

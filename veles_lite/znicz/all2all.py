@@ -29,7 +29,8 @@ __all__ = [
 
 def dense_geometry(source: Array, outputs: int, is_transposed: bool) -> Geometry:
     """A dense layer is a 1x1 convolution of 1x1 images; with transposed weights, its transposed pass."""
-    return Geometry(len(source), *(source.sample_size, outputs)[:: -1 if is_transposed else 1])
+    channels, filters = (outputs, source.sample_size) if is_transposed else (source.sample_size, outputs)
+    return Geometry(len(source), channels, filters)
 
 
 class All2All(FilterLayer):
@@ -111,8 +112,7 @@ class All2AllSoftmax(All2All):
         super().ocl_init()
         rows, classes = len(self.output), self.output.sample_size
         self.build_program({"WIDTH": self.device.vector_width(self.output.dtype, classes)})
-        self._softmax_ = self.assign_kernel("softmax").spread(rows, 4 * classes)
-        self.set_args(self.skip_args(3), rows, classes)
+        self._softmax_ = self.get_kernel("softmax").spread(rows, 4 * classes).bind_last(rows, classes)
 
     def ocl_run(self) -> None:
         self._ocl_result(self.logits)

@@ -75,12 +75,16 @@ def _real_share(axis: Axis) -> float:
     return real / (axis.outputs * axis.taps)
 
 
-def _blocks(task: Task, rows: int, columns: int, narrowest: int) -> Iterator[tuple[float, Choice]]:
+def _blocks(
+    task: Task, rows: int, columns: int, narrowest: int, may_narrow: bool = True
+) -> Iterator[tuple[float, Choice]]:
     """Register blocks, each with the cost of one step over `rows` by `columns`."""
     full = task.device.vector_width(task.dtype)
     has_32 = full * task.dtype.itemsize == 64 or platform.machine().lower() in ("aarch64", "arm64")
-    width = task.device.vector_width(task.dtype, narrowest)
-    for block_rows, vectors in _BLOCKS[32 if has_32 else 16]:
+    widest = task.device.vector_width(task.dtype, narrowest)
+    # Half the width wastes fewer lanes, which pays where a processor splits its widest vectors anyway.
+    widths = (widest, widest // 2) if may_narrow and widest == full and columns % widest else (widest,)
+    for width, (block_rows, vectors) in itertools.product(widths, _BLOCKS[32 if has_32 else 16]):
         if vectors == 1 and columns % width:  # No room for the vector that steps back.
             continue
         block_rows = min(block_rows, 1 << (rows - 1).bit_length())
@@ -158,7 +162,7 @@ def _winograd_gradient(task: Task, g: Geometry, points: int) -> Iterator[tuple[f
     ):
         edges = panel_edges(g.filters, width, vectors)
         bands, rows = len(edges) - 1, max(end - first for first, end in itertools.pairwise(edges))
-        for step_cost, choice in _blocks(task, rows, g.channels, width):
+        for step_cost, choice in _blocks(task, rows, g.channels, width, may_narrow=False):
             panels = len(panel_edges(g.channels, width, choice.columns)) - 1
             splits = min(tiles, cores // math.gcd(cores, bands * panels) if bands * panels < 4 * cores else 1)
             held = (vectors * width * choice.columns + chunk * (vectors + choice.columns)) * width

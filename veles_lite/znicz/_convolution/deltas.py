@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from veles_lite.memory import Array
-from veles_lite.znicz._convolution.stages import SplitSum, Task, bind_from
+from veles_lite.znicz._convolution.stages import SplitSum, Task
 
 _PART_ELEMENTS = 4096
 _LEAST_PART_ROWS = 64
@@ -16,32 +16,24 @@ class Deltas:
 
     def __init__(self, task: Task, shape: tuple[int, ...]) -> None:
         rows, channels = math.prod(shape[:-1]), shape[-1]
-        part_rows = max(
-            _LEAST_PART_ROWS, _PART_ELEMENTS // channels if task.device.profile == "cpu" else math.isqrt(rows)
-        )
+        wanted_rows = _PART_ELEMENTS // channels if task.device.profile == "cpu" else math.isqrt(rows)
+        part_rows = min(rows, max(_LEAST_PART_ROWS, wanted_rows))
         parts, width = -(-rows // part_rows), task.device.vector_width(task.dtype, channels)
         self._kernel = task.kernel("layer_deltas", {"WIDTH": width} | task.activation.defines, "deltas")
-        bind_from(
-            self._kernel.spread(parts * (channels // width), min(rows, part_rows) * width),
-            5,
-            rows,
-            part_rows,
-            channels,
+        self._kernel.spread(parts * (channels // width), part_rows * width).bind_last(
+            rows, part_rows, channels
         )
-        self._deltas, self._bias = task.scratch(shape), SplitSum(task, parts, channels)
-        self._batch, self._sample_rows, self._is_linear = (
-            shape[0],
-            rows // shape[0],
-            task.activation.is_linear,
-        )
+        self._batch, self._sample_rows = shape[0], rows // shape[0]
+        self._is_linear = task.activation.is_linear
+        # In a linear layer the deltas stand in for the errors, in a short batch alone, so must be their size.
+        self._deltas = task.scratch(shape) if self._is_linear else task.shared_scratch("deltas", *shape)
+        self._bias = SplitSum(task, parts, channels)
 
     def __call__(self, errors: Array, outputs: Array, batch_size: int, bias_gradient: Array | None) -> Array:
-        unchanged = self._is_linear and batch_size >= self._batch
-        if not unchanged or bias_gradient is not None:
-            sums = None if bias_gradient is None else self._bias.target(bias_gradient)
-            self._kernel(
-                errors, outputs, None if unchanged else self._deltas, sums, batch_size * self._sample_rows
-            )
+        deltas = None if self._is_linear and batch_size >= self._batch else self._deltas
+        sums = None if bias_gradient is None else self._bias.target(bias_gradient)
+        if deltas is not None or sums is not None:
+            self._kernel(errors, outputs, deltas, sums, batch_size * self._sample_rows)
         if bias_gradient is not None:
             self._bias.finish(bias_gradient)
-        return errors if unchanged else self._deltas
+        return errors if deltas is None else deltas

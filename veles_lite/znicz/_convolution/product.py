@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from veles_lite.kernels import Kernel
 from veles_lite.znicz._convolution.index_maps import Block, IndexMap
-from veles_lite.znicz._convolution.stages import Choice, Task, bind_from, panel_edges
+from veles_lite.znicz._convolution.stages import Choice, Task, panel_edges
 
 _MOST_JOB_ROWS = 96
 _TASKS_PER_CORE = 8
@@ -54,7 +54,7 @@ def build_product(task: Task, product: IndexMap, choice: Choice, packing: Packin
     """The kernel, to be called with A, B, the bias or None, and C, which has a part for each split."""
     defines = choice.block_defines | task.activation.defines
     if task.device.profile == "cpu":
-        kernel = bind_from(task.kernel("product_cpu", defines | task.hot_defines), 8, packing is not None)
+        kernel = task.kernel("product_cpu", defines | task.hot_defines).bind_last(packing is not None)
         tasks = _cpu_tasks(task, product, choice, packing)
         kernel.over([len(tasks)], [1])
     else:
@@ -62,8 +62,9 @@ def build_product(task: Task, product: IndexMap, choice: Choice, packing: Packin
         tasks = list(_tiles(task, product, choice, packing, choice.side * choice.rows))
         kernel.over([len(tasks) * choice.side**2], [choice.side**2])
     jobs = [job for jobs in tasks for job in jobs]
+    tables: tuple[Any, ...]
     tables = product.rows.array(), product.steps.array(), jobs, np.cumsum([0, *map(len, tasks)])
-    return bind_from(kernel, 4, *map(task.table, tables))
+    return kernel.bind_last(*map(task.table, tables))
 
 
 def _gpu_kernel(task: Task, defines: dict[str, int], choice: Choice) -> tuple[Kernel, Choice]:

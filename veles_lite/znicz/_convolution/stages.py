@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -16,6 +18,8 @@ from veles_lite.kernels import Kernel
 from veles_lite.memory import Array, aligned_zeros, refuse_oversized
 from veles_lite.znicz._convolution.geometry import Geometry
 from veles_lite.znicz.activation_functions import Activation
+
+_SHARED: WeakKeyDictionary[object, dict[Any, tuple[Array, int | None]]] = WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,17 +85,27 @@ class Task:
         array.initialize(self.device)
         return array
 
+    def shared_scratch(self, purpose: str, *shape: int) -> Array:
+        """Flat room that other units of the workflow use too, so that it is paid for once and stays in cache.
+
+        Its contents last only while this unit runs.
+        """
+        owner, size = self.unit if self.unit.workflow is None else self.unit.workflow, math.prod(shape)
+        spaces = _SHARED.setdefault(owner, {})
+        array, unused_version = spaces.get(key := (purpose, self.dtype, self.device), (Array(), None))
+        if array.size < size:
+            refuse_oversized(f"The work space of {self.unit}", shape, self.dtype, self.device)
+            if array.version != unused_version:  # Kernels that have run keep the room that they know.
+                array = Array()
+            array.reset(aligned_zeros(size, self.dtype))
+            array.initialize(self.device)
+            spaces[key] = array, array.version
+        return array
+
     def table(self, values: ArrayLike) -> Array:
         array = Array(np.array(values, np.int32))
         array.initialize(self.device)
         return array
-
-
-def bind_from(kernel: Kernel, first: int, *arguments: Any) -> Kernel:
-    """Bind the arguments that never change, which come last."""
-    for index, argument in enumerate(arguments, first):
-        kernel.set_arg(index, argument)
-    return kernel
 
 
 def panel_edges(length: int, width: int, most: int) -> list[int]:
@@ -144,7 +158,7 @@ def staged(task: Task, shape: tuple[int, ...], border: Geometry | None = None) -
         lines = (shape[0], *padded, 0, 0)
     run = padded[1] if task.device.profile == "cpu" else 1
     kernel = task.kernel("stage_operand", {}).spread(lines[0] * padded[0] * padded[1] // run, run)
-    return Derived(bind_from(kernel, 2, *lines, *padded), task.scratch((lines[0], *padded), task.operand))
+    return Derived(kernel.bind_last(*lines, *padded), task.scratch((lines[0], *padded), task.operand))
 
 
 def packed_filters(task: Task, filters: np.ndarray, lanes: int) -> Stage:
@@ -155,7 +169,7 @@ def packed_filters(task: Task, filters: np.ndarray, lanes: int) -> Stage:
     kernel = task.kernel("pack_filters", {"WIDTH": width} | task.hot_defines).spread(
         filters.size // width * (depth // width), width**2
     )
-    bind_from(kernel, 2, task.table(filters), panels, panel, depth)
+    kernel.bind_last(task.table(filters), panels, panel, depth)
     stage, pack = (
         staged(task, task.geometry.weights_shape),
         Derived(kernel, task.scratch((panels, depth, panel), task.operand)),
@@ -179,9 +193,9 @@ class SplitSum:
         self._parts = None
         if count > 1 or columns > 1:
             width = task.device.vector_width(task.dtype, size)
-            self._parts = task.scratch((count, size))
+            self._parts = task.shared_scratch("parts", count, size)
             self._kernel = task.kernel("sum_parts", {"WIDTH": width, "HALF_OPERANDS": False})
-            bind_from(self._kernel.spread(size // width, width * count), 2, count, size, columns)
+            self._kernel.spread(size // width, width * count).bind_last(count, size, columns)
 
     def target(self, result: Array) -> Array:
         """Where to write the parts."""

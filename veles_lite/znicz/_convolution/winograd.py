@@ -17,7 +17,6 @@ from veles_lite.znicz._convolution.stages import (
     Derived,
     SplitSum,
     Task,
-    bind_from,
     panel_edges,
     panel_filters,
     vector_starts,
@@ -64,7 +63,9 @@ def forward(task: Task, choice: Choice) -> Callable[..., None]:
     workers = min(cores // shares, blocks) * shares
     planes = _plane(choice.chunk * g.channels) + _plane(choice.chunk * panel)
     kernel = _kernel(task, g, choice, "winograd", task.activation.defines).over([workers], [1])
-    bind_from(kernel, 4, task.scratch((workers, choice.points**2, planes)), task.table(edges), panels, shares)
+    kernel.bind_last(
+        task.shared_scratch("tiles", workers, choice.points**2, planes), task.table(edges), panels, shares
+    )
 
     def run(images: Array, weights: Array, bias: Array | None, output: Array) -> None:
         kernel(images, filters(weights), bias, output)
@@ -84,10 +85,8 @@ def gradient(task: Task, choice: Choice) -> Callable[..., None]:
     planes = _plane(choice.chunk * panel) + _plane(choice.chunk * choice.band + choice.rows)
     planes += _plane(-(-choice.band // choice.rows) * choice.rows * panel)
     kernel = _kernel(task, g, choice, "winograd_gradient", {"BAND": choice.band}).over([workers], [1])
-    bind_from(
-        kernel,
-        3,
-        task.scratch((workers, choice.points**2, planes)),
+    kernel.bind_last(
+        task.shared_scratch("tiles", workers, choice.points**2, planes),
         *map(task.table, (bands, panels)),
         *counts,
     )
@@ -114,7 +113,7 @@ def _transformed_filters(
         strides = -g.filters, g.taps * g.filters
     kernel = _kernel(task, g, choice, "winograd_filters", task.activation.defines, source="winograd")
     kernel.spread(panels * g.channels, choice.points**2 * panel)
-    bind_from(kernel, 2, task.table(origins), panels, g.channels, *strides)
+    kernel.bind_last(task.table(origins), panels, *strides)
     transform = Derived(kernel, task.scratch((panels, choice.points**2, _plane(g.channels * panel))))
     return transform if pack is None else lambda weights: transform(pack(weights))
 

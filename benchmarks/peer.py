@@ -1,0 +1,111 @@
+"""A workflow's net in PyTorch, with the same weights."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from veles_lite.backends import Device
+from veles_lite.znicz.standard_workflow import StandardWorkflow
+
+LAYOUTS = {"NCHW": torch.contiguous_format, "channels-last": torch.channels_last}
+_ACTIVATIONS = {"linear": nn.Identity, "relu": lambda: nn.ReLU(inplace=True)}
+
+
+def torch_device(device: Device) -> torch.device:
+    """The same hardware as `device`."""
+    if getattr(device, "kind", "CPU") == "CPU":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise SystemExit(f"To compare on {device.name}, install a build of PyTorch for that GPU.")
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False  # Both sides compute in float32.
+    return torch.device("cuda")
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+
+
+def require_agreement(what: str, ours: Any, theirs: Any, tolerance: float = 1e-3) -> None:
+    """Stop unless the difference is within `tolerance` of the peer's norm."""
+    ours, theirs = np.asarray(ours, float), np.asarray(theirs, float)
+    error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+    if not error <= tolerance:
+        raise SystemExit(f"{what}: the two sides differ by {error:.2g}, so their times cannot be compared.")
+
+
+class _Sum(nn.Module):
+    def forward(self, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+        return first + second
+
+
+class _ScaledTanh(nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return 1.7159 * torch.tanh(0.6666 * x)
+
+
+class _Rows(nn.Module):
+    """Flattens without a copy in either layout; the next layer's columns are ordered to match."""
+
+    def __init__(self, channels_last: bool) -> None:
+        super().__init__()
+        self.channels_last = channels_last
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return (x.permute(0, 2, 3, 1) if self.channels_last and x.ndim == 4 else x).flatten(1)
+
+
+def build(workflow: StandardWorkflow, layout: str) -> nn.Module:
+    """A module from images to logits. It is a traced graph, as quick to call as a hand-written class."""
+    modules, graph = {}, torch.fx.Graph()
+    values = {"input": graph.placeholder("images")}
+    for layer, unit in zip(workflow.layers, workflow.forwards, strict=True):
+        inputs = tuple(values[name] for name in layer["inputs"])
+        for module in _modules(layer["type"], unit, layout):
+            if not isinstance(module, nn.Identity):
+                modules[name := f"m{len(modules)}"] = module
+                inputs = (graph.call_module(name, inputs),)
+        values[layer["name"]] = inputs[0]
+    graph.output(inputs[0])
+    return torch.fx.GraphModule(modules, graph).to(memory_format=LAYOUTS[layout])
+
+
+def _modules(kind: str, unit: Any, layout: str) -> list[nn.Module]:
+    if kind == "activation_relu":
+        return [nn.ReLU()]
+    if kind == "global_avg_pooling":
+        return [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    if kind.endswith("_pooling"):
+        window = (unit.ky, unit.kx), unit.sliding[::-1], unit.padding[1::-1]
+        pooling = nn.MaxPool2d if kind == "max_pooling" else nn.AvgPool2d
+        return [pooling(*window, ceil_mode=not any(unit.padding))]
+    activation = (_ACTIVATIONS | {"tanh": _ScaledTanh})[unit.activation.name]()
+    if kind == "add":
+        return [_Sum(), activation]
+    weights, before = torch.tensor(unit.weights.mem), []
+    if kind == "batch_norm":
+        module: Any = nn.BatchNorm2d(len(weights))
+        module.running_mean.copy_(torch.tensor(unit.running_mean.mem))
+        module.running_var.copy_(torch.tensor(unit.running_var.mem))
+    elif kind.startswith("conv"):
+        window = (unit.ky, unit.kx), unit.sliding[::-1], unit.padding[1::-1]
+        module = nn.Conv2d(
+            unit.input.shape[-1], len(weights), *window, groups=unit.groups, bias=bool(unit.bias)
+        )
+        weights = weights.reshape(len(weights), unit.ky, unit.kx, -1).permute(0, 3, 1, 2)
+    else:
+        module, before = nn.Linear(*weights.shape[::-1]), [_Rows(layout == "channels-last")]
+        if layout == "NCHW" and unit.input.ndim == 4:
+            weights = weights.reshape(-1, *unit.input.shape[1:]).permute(0, 3, 1, 2).flatten(1)
+    module.weight.data.copy_(weights)
+    if unit.bias:
+        module.bias.data.copy_(torch.tensor(unit.bias.mem))
+    return [*before, module, activation]
+
+
+def images_for(array: np.ndarray, layout: str, device: torch.device) -> torch.Tensor:
+    """NHWC `array` as PyTorch wants it, ready on the device."""
+    return torch.tensor(array).permute(0, 3, 1, 2).to(device).contiguous(memory_format=LAYOUTS[layout])
