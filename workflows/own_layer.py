@@ -38,6 +38,10 @@ class Softsign(Forward):
     def ocl_run(self):
         self.execute_kernel([self.input.size])
 
+    def export_onnx(self, graph, x):
+        """Optional: lets ``veles-lite export`` write this layer."""
+        return graph.node("Softsign", x)
+
 
 @implementer(IOpenCLUnit, INumpyUnit)
 class GDSoftsign(GradientDescentBase):

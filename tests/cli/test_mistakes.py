@@ -1,11 +1,14 @@
 """Each mistake ends with exit code 2 and one message that names the culprit."""
 
 import errno
-import os
 import re
 from pathlib import Path
 
 import pytest
+
+from veles_lite.cli._features import results
+from veles_lite.cli._job import run_workflow
+from veles_lite.error import UserError
 
 
 @pytest.mark.parametrize(
@@ -39,18 +42,20 @@ def test_an_output_that_cannot_be_written_is_found_before_training(tiny, words):
     assert words[1] in outcome.refusal() and "Epoch" not in outcome.err
 
 
-def test_a_run_that_failed_does_not_keep_its_folder_from_the_next(tiny):
-    diverge = "root.tiny.layers[2][<-].learning_rate=1e38"
-    assert tiny(diverge).code == tiny(diverge, "--out", "mine").code == 2
+def test_a_run_that_failed_and_wrote_nothing_leaves_its_folder_to_the_next(tiny):
+    diverge = {"root.tiny.layers[2][<-].learning_rate": 1e38}
+    for out in (None, "mine"):
+        with pytest.raises(UserError, match="The loss turned"):
+            run_workflow("tiny.py", overrides=diverge, features=[results.Results], backend="numpy", out=out)
     assert not list(Path("runs").iterdir())
     assert tiny("--out", "mine").code == 0
 
 
-def test_a_full_disk(tiny, monkeypatch):
-    def fail(descriptor):
+def test_a_disk_that_is_full_at_the_end(tiny, monkeypatch):
+    def fail(path, value):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(os, "fsync", fail)
+    monkeypatch.setattr(results, "write_json", fail)
     outcome = tiny()
     assert "No space left" in outcome.refusal() and "Test accuracy" in outcome.out
 
