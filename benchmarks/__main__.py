@@ -30,9 +30,7 @@ def main() -> None:
         torch.set_num_threads(device.cores)
     peak = machine.measure(device)
     print(f"{device}, {device.cores} compute units; PyTorch {torch.__version__}")
-    print(
-        f"Measured peak: {peak.flops_per_second / 1e9:.0f} GFLOP/s, copy {peak.bytes_per_second / 1e9:.0f} GB/s"
-    )
+    print(f"Measured peak: {peak[0] / 1e9:.0f} GFLOP/s, and {peak[1] / 1e9:.0f} GB/s copying")
     print(
         _LINE.format(
             "Work", "Ours, ms", "Peer, ms", "Fastest peer", "Ratio", "(spread)", "Target", "Rate", "Peak"

@@ -1,4 +1,4 @@
-"""What ``veles-lite mnist`` does, as a PyTorch script in its fastest mode: ``mnist_pytorch.py IDX_FOLDER``."""
+"""What ``veles-lite mnist`` does, in PyTorch's fastest mode: ``mnist_pytorch.py IDX_FOLDER [cuda]``."""
 
 import copy
 import gzip

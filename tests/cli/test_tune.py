@@ -13,7 +13,8 @@ from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 def run(load, main):
     arrays = {"x_train": np.zeros((40, 7), np.float32), "y_train": np.arange(40) % 7}
-    load(StandardWorkflow, layers=[{"type": "softmax"}], loader_name="arrays", loader_config={"arrays": arrays})
+    layers = [{"type": "softmax"}]
+    load(StandardWorkflow, layers=layers, loader_name="arrays", loader_config={"arrays": arrays})
     main()
 """
 
