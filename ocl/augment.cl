@@ -12,11 +12,15 @@
 #define PICK(draw, count) ((int)((draw) * (float)(count)))
 #define CLAMP(v, low, high) MIN(MAX(v, low), high)
 
+#if !GPU_PROFILE && defined(__clang__)
+#define USES_PIECES 1
+typedef JOIN(SOURCE, 16) __attribute__((aligned(1))) piece;
+#endif
+
 /* to[at] = from[at + shift]. Lines are too short for the vector loops that the compiler would write. */
 INLINE void copy_run(__global const SOURCE *from, const int shift, __global SOURCE *to, int at,
                      const int end) {
-#if !GPU_PROFILE && defined(__clang__)
-    typedef JOIN(SOURCE, 16) __attribute__((aligned(1))) piece;
+#if USES_PIECES
     if (end - at >= 16)
         for (; at < end; at += 16) {
             const int start = MIN(at, end - 16);
@@ -25,6 +29,23 @@ INLINE void copy_run(__global const SOURCE *from, const int shift, __global SOUR
 #endif
     for (; at < end; at++)
         to[at] = from[at + shift];
+}
+
+INLINE void flip_line(__global const SOURCE *restrict in, __global SOURCE *restrict out, const int first,
+                      const int end SIZES) {
+    int x = first;
+#if USES_PIECES && defined(CHANNELS) /* With constant channels, reversing a piece's pixels is one shuffle. */
+    for (; CHANNELS <= 16 && x * CHANNELS + 16 <= end * CHANNELS; x += 16 / CHANNELS) {
+        const piece pixels = *(__global const piece *)(in + (IN_WIDTH - x) * CHANNELS - 16);
+        piece reversed;
+        UNROLL for (int i = 0; i < 16; i++)
+            reversed[i] = pixels[MAX(16 - (i / CHANNELS + 1) * CHANNELS + i % CHANNELS, 0)];
+        *(__global piece *)(out + x * CHANNELS) = reversed;
+    }
+#endif
+    for (; x < end; x++)
+        for (int c = 0; c < CHANNELS; c++)
+            out[x * CHANNELS + c] = in[(IN_WIDTH - 1 - x) * CHANNELS + c];
 }
 
 /* A window at (top, left), moved by up to `reach` pixels if there are draws. `fill` is a line of the
@@ -53,9 +74,7 @@ __kernel void flip(__global const SOURCE *restrict batch, __global SOURCE *restr
         if (draws[line / IN_HEIGHT * DRAWS] >= probability)
             copy_run(in, 0, out, first * CHANNELS, end * CHANNELS);
         else
-            for (int x = first; x < end; x++)
-                for (int c = 0; c < CHANNELS; c++)
-                    out[x * CHANNELS + c] = in[(IN_WIDTH - 1 - x) * CHANNELS + c];
+            flip_line(in, out, first, end PASS_SIZES);
     }
 }
 

@@ -20,6 +20,18 @@ INLINE void convert_run(__global const SOURCE *restrict from, __global const dty
         to[at] = TO_RESULT(((dtype)from[at] - mean[at]) * scale[at]);
 }
 
+/* The index, label and targets of a row. On a GPU, the row's work-items share the targets. */
+INLINE void note_answers(const int row, const int index, const int first, __global const int *all_labels,
+                         __global const TARGET *all_targets, __global int *indices, __global int *labels,
+                         __global TARGET *targets SIZES) {
+    if (first == 0) {
+        indices[row] = index;
+        labels[row] = index >= 0 && all_labels ? all_labels[index] : -1;
+    }
+    for (int at = first; at < TARGET_LENGTH; at += GPU_PROFILE ? LENGTH : 1)
+        targets[row * TARGET_LENGTH + at] = index >= 0 ? all_targets[index * TARGET_LENGTH + at] : 0;
+}
+
 /* Row r is the sample order[start + r]; rows from `count` on are spare. `samples` is the whole data set
  * or, if `staged`, just this minibatch. */
 __kernel void gather(const int start, const int count, const int staged, __global const SOURCE *samples,
@@ -35,12 +47,7 @@ __kernel void gather(const int start, const int count, const int staged, __globa
         else
             for (int at = first; at < end; at++)
                 to[at] = 0;
-        if (first == 0) {
-            indices[row] = index;
-            labels[row] = index >= 0 && all_labels ? all_labels[index] : -1;
-        }
-        for (int at = first; at < TARGET_LENGTH; at += GPU_PROFILE ? LENGTH : 1)
-            targets[row * TARGET_LENGTH + at] = index >= 0 ? all_targets[index * TARGET_LENGTH + at] : 0;
+        note_answers(row, index, first, all_labels, all_targets, indices, labels, targets PASS_SIZES);
     }
 }
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.loader.helpers import make, one_epoch, pictures, serve
+from tests.loader.helpers import assert_same_batches, make, one_epoch, pictures, serve
 from tests.support import assert_close, device_for
 from veles_lite import prng
 from veles_lite.error import BadFormatError, ConfigError
@@ -67,9 +67,25 @@ def test_translation_flip_and_cutout_match_a_plain_loop(device):
     )
 
 
-def test_large_batches_get_kernels_of_their_own_shape():
-    x = pictures(40, (32, 32, 3))["x_train"]
-    operations = [RandomTranslate(4), RandomHorizontalFlip(), Cutout(8), CenterCrop(30)]
+@pytest.mark.kernels
+@pytest.mark.parametrize("names", ["t", "f", "ft", "ftf"])
+def test_moves_merged_into_the_gather_give_the_same_batches(ocl_device, names):
+    known = {"t": RandomTranslate(3, fill=7), "f": RandomHorizontalFlip(0.6)}
+    settings = {
+        "pipeline": [known[name] for name in names],
+        "normalization_type": "none",
+        "targets": "values",
+    }
+    merged, plain = make(pictures(11), ocl_device, **settings), make(pictures(11), **settings)
+    assert_same_batches(serve(merged, 4), serve(plain, 4))
+    np.testing.assert_array_equal(merged.minibatch_targets, plain.minibatch_targets)
+    np.testing.assert_array_equal(merged.minibatch_data, plain.minibatch_data)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_large_batches_get_kernels_of_their_own_shape(channels):
+    x = pictures(40, (32, 37, channels))["x_train"]
+    operations = [RandomTranslate(4), RandomHorizontalFlip(), Cutout(8)]
     expected = through(operations, None, x, minibatch_size=32)
     np.testing.assert_array_equal(through(operations, device_for("cpu"), x, minibatch_size=32), expected)
 

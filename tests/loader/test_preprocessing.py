@@ -17,7 +17,6 @@ from veles_lite.loader import (
     RandomResizedCrop,
     ToDevice,
 )
-from veles_lite.memory import Array
 
 
 def stored_and_back(loader):
@@ -45,9 +44,6 @@ def test_new_images_become_what_validation_saw(tmp_path, device):
     assert [name[-8:-4] for name in names] == ["0000", "0000", "0003", "0001", "0004", "0002"]
     np.testing.assert_array_equal(preprocessing.transform(samples[1:], device), expected)
     assert (preprocessing.class_names, preprocessing.affine()) == (["cat", "dog", "emu"], "dim")
-    batch = Array(np.ones((4, 4, 4, 3), np.float32))
-    assert list(preprocessing.fill(batch, samples, device)) == [4, 2]
-    assert (batch[:2] == expected[3:]).all() and not batch[2:].any()
 
 
 def test_new_tables_need_no_labels_and_targets_get_their_units_back(tmp_path):

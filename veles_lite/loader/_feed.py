@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,13 +10,17 @@ import numpy as np
 
 from veles_lite.distributable import Peers
 from veles_lite.loader._conversions import Convert, ToDevice
-from veles_lite.loader._kernels import minibatch_kernel
+from veles_lite.loader._geometry import RandomHorizontalFlip, RandomTranslate
+from veles_lite.loader._kernels import minibatch_kernel, moving_gather_kernel
+from veles_lite.loader._normalization import Normalize
 from veles_lite.loader._operation import Operation, State
 from veles_lite.loader._prefetch import Ring, Slot
 from veles_lite.loader._schedule import TRAIN, Position, Schedule
 from veles_lite.loader._sources.dataset import Samples
 from veles_lite.loader._stages import DeviceStages, HostStages, Step, allocate, plan
 from veles_lite.memory import Array
+
+_MOVES = {RandomTranslate, RandomHorizontalFlip}
 
 
 class Store(NamedTuple):
@@ -84,22 +89,36 @@ class OpenCLFeed(Feed):
         import pyopencl as cl
 
         store, minibatch = self._store, self._minibatch
-        self._copy, self._device = cl.enqueue_copy, state.device
+        self._copy = cl.enqueue_copy
+        self._device: Any = state.device
         self._samples = store.resident or allocate(state)
+        # The gather does in passing what it can of the first steps.
+        moves: dict[type, Step] = {}
+        while steps and self._device.profile == "cpu" and type(steps[0].operation) in _MOVES - set(moves):
+            step = steps.pop(0)
+            moves[type(step.operation)] = step
         gathered, tables = state, (None, None)
-        if steps and isinstance(first := steps[0].operation, Convert):  # The gather does it in passing.
+        first: Any = steps[0].operation if steps else None
+        if type(first) in (Convert, Normalize):
             gathered, tables = steps.pop(0).result, first._tables()
         self._stages = DeviceStages(steps, gathered, minibatch.data, minibatch.indices)
         self._clear = None
         if steps:
             result = steps[-1].result
             self._clear = minibatch_kernel("clear_spare_rows", result, result.dtype)
-        self._gather = minibatch_kernel(
-            "gather", state, gathered.dtype, store.targets.sample_size if store.targets else 0
-        )
+        target_length = store.targets.sample_size if store.targets else 0
+        if moves:
+            self._gather = moving_gather_kernel(state, gathered.dtype, target_length)
+        else:
+            self._gather = minibatch_kernel("gather", state, gathered.dtype, target_length)
         inputs = (self._samples, store.order, *tables, store.labels or None, store.targets or None)
         outputs = (self._stages.input, minibatch.indices, minibatch.labels, minibatch.targets or None)
-        for place, argument in enumerate((self._ring is not None, *inputs, *outputs), 2):
+        fixed = [self._ring is not None, *inputs, *outputs]
+        self._epoch_place = len(fixed) + 2 if moves else None
+        if moves:
+            scratch = allocate(state.replace(batch_size=2 * math.prod(self._gather.global_size or ())))
+            fixed += [0, *_arguments_of(moves), scratch]
+        for place, argument in enumerate(fixed, 2):
             self._gather.set_arg(place, argument)
         self._rows = state.batch_size
 
@@ -108,10 +127,26 @@ class OpenCLFeed(Feed):
         if self._ring is not None:
             slot, batch = self._ring.take(position, peers)
             if count:
-                queue = self._device.queue  # type: ignore[union-attr]
-                slot.upload = self._copy(queue, self._samples.devmem, batch, is_blocking=False)
+                slot.upload = self._copy(self._device.queue, self._samples.devmem, batch, is_blocking=False)
+        if self._epoch_place is not None:
+            self._gather.set_arg(self._epoch_place, position.epoch)
         self._gather(start, count)
         if self._clear is not None:
             self._stages(position.epoch, position.kind == TRAIN)
             if count < self._rows:
                 self._clear(count, self._minibatch.data)
+
+
+def _arguments_of(moves: dict[type, Any]) -> list[Any]:
+    """What ``gather_moved`` takes to stand for a translation, a flip or both, in the order of `moves`."""
+    shift, flip = moves.get(RandomTranslate), moves.get(RandomHorizontalFlip)
+    return [
+        *(
+            (shift.key, shift.operation.padding, shift.operation._line_of_colour())
+            if shift
+            else (np.uint64(0), 0, None)
+        ),
+        flip.key if flip else np.uint64(0),
+        np.float32(flip.operation.flip_prob if flip else 0),
+        next(iter(moves)) is RandomHorizontalFlip,
+    ]

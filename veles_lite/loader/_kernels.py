@@ -12,6 +12,7 @@ from veles_lite.loader._operation import State
 
 #: The types in which samples can live on a device.
 C_TYPES: dict[np.dtype, str] = {np.dtype("u1"): "uchar", np.dtype("f4"): "float", np.dtype("f8"): "double"}
+_IMAGE_SIZES = ("IN_HEIGHT", "IN_WIDTH", "CHANNELS", "OUT_HEIGHT", "OUT_WIDTH")
 
 
 @implementer(IOpenCLUnit)
@@ -51,9 +52,18 @@ def over_runs(kernel: Kernel, lines: int, length: int) -> Kernel:
 
 def image_kernel(name: str, state: State, shape: tuple[int, ...], output_size: tuple[int, ...]) -> Kernel:
     """A kernel of ``augment.cl``, for samples read as `shape`."""
-    names = ("IN_HEIGHT", "IN_WIDTH", "CHANNELS", "OUT_HEIGHT", "OUT_WIDTH")
-    sizes = dict(zip(names, (*shape, *output_size), strict=True))
+    sizes = dict(zip(_IMAGE_SIZES, (*shape, *output_size), strict=True))
     return _build("augment", name, state, state.dtype, sizes, elements=state.batch_size * state.size)
+
+
+def moving_gather_kernel(state: State, result: DTypeLike, target_length: int) -> Kernel:
+    """The kernel of ``gather_moved.cl``, set to run over the images of a batch."""
+    sizes = dict(zip(_IMAGE_SIZES, (*state.shape, *state.shape[:2]), strict=True))
+    sizes |= {"LENGTH": state.size, "TARGET_LENGTH": target_length}
+    kernel = _build(
+        "gather_moved", "gather_moved", state, result, sizes, elements=state.batch_size * state.size
+    )
+    return kernel.spread(state.batch_size, state.size)
 
 
 def minibatch_kernel(name: str, state: State, result: DTypeLike, target_length: int = 0) -> Kernel:

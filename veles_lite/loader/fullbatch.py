@@ -223,6 +223,9 @@ class FullBatchLoader(Loader):
         is_resident = not self._is_streaming and isinstance(self.device, OpenCLDevice)
         if not (is_resident or samples.is_encoded):
             return Array()
+        if self._reads_in_place():  # An Array has to be writable; unwritten private pages stay the file's.
+            mapping = samples.mapping
+            return Array(np.asarray(np.memmap(mapping.filename, dtype, "c", mapping.offset, mapping.shape)))
         if samples.is_encoded:
             self.info(
                 "Decoding %s images. The pack command does this once for all runs.", f"{len(samples):,}"
@@ -239,13 +242,24 @@ class FullBatchLoader(Loader):
         samples, device = self._samples_, self.device
         if not isinstance(operations[0], ToDevice):  # The host has work to do on every batch.
             return True
-        if self.streaming is not None or samples.prefers_streaming:
-            return self.streaming is None or bool(self.streaming)
-        if not isinstance(device, OpenCLDevice):
-            return samples.on_disk or len(samples) * samples.sample_bytes > memory_budget()
+        if self.streaming is not None:
+            return bool(self.streaming)
+        if samples.prefers_streaming and not self._reads_in_place():
+            return True
         size = len(samples) * self._raw_state_.size
-        room = min(device.memory * _DEVICE_SHARE, device.max_allocation or device.memory)
-        return size > MAX_ELEMENTS or size * self._raw_state_.dtype.itemsize > room
+        nbytes = size * self._raw_state_.dtype.itemsize
+        if not isinstance(device, OpenCLDevice):
+            return samples.on_disk or nbytes > memory_budget()
+        room = memory_budget() if self._reads_in_place() else device.memory * _DEVICE_SHARE
+        return size > MAX_ELEMENTS or nbytes > min(room, device.max_allocation or room)
+
+    def _reads_in_place(self) -> bool:
+        """Whether kernels can read the samples' file through its memory map, which saves two copies."""
+        mapping, device = self._samples_.mapping, self.device
+        if mapping is None or not (isinstance(device, OpenCLDevice) and device.kind == "CPU"):
+            return False
+        is_aligned = mapping.offset % device.alignment == 0
+        return device.zero_copy and is_aligned and mapping.dtype == self._raw_state_.dtype
 
     def _fit_targets(self) -> None:
         if self.targets != "values":

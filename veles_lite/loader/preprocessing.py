@@ -129,14 +129,8 @@ class Preprocessing:
             raise LoaderError("There are no samples to read.")
         return names, parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def fill(self, output: Array, samples: ArrayLike, device: Device) -> Iterator[int]:
-        """Put raw `samples` into `output` as net input, a batch at a time. Yields each batch's valid rows.
-
-        `output` has the shape ``(batch size, *sample_shape)``; its spare rows are 0.
-        """
-        samples = self._checked(samples, "The input")
-        if output.shape[1:] != self.sample_shape:
-            raise BadFormatError(f"The net's input is {self.sample_shape}, not {output.shape[1:]}.")
+    def _fill(self, output: Array, samples: np.ndarray, device: Device) -> Iterator[int]:
+        """Put raw `samples` into `output` as net input, a batch at a time. Yields its valid rows."""
         state = self._raw_state(len(output))
         operations = self._operations()
         if state_after(operations, state).dtype != output.dtype:
@@ -160,7 +154,7 @@ class Preprocessing:
         rows = max(1, min(len(samples), _TRANSFORM_VALUES // self._raw_state(1).size))
         batch = Array(aligned_zeros((rows, *self.sample_shape), default_dtype()))
         result = np.empty((len(samples), *self.sample_shape), batch.dtype)
-        for number, count in enumerate(self.fill(batch, samples, device or NumpyDevice())):
+        for number, count in enumerate(self._fill(batch, samples, device or NumpyDevice())):
             result[number * rows :][:count] = batch.mem[:count]
         return result
 

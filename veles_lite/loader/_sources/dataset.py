@@ -32,6 +32,8 @@ class Samples:
     on_disk = False
     #: Whether to stream even what would fit the device.
     prefers_streaming = False
+    #: The whole of a file, where that holds just these samples.
+    mapping: np.memmap | None = None
     #: Whether reading is so slow that all samples are decoded once, before training.
     is_encoded = False
     #: The most samples that make one piece of work for a thread.

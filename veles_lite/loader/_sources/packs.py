@@ -91,8 +91,11 @@ def pack_dataset(folder: Path) -> Dataset:
     manifest = _read_manifest(folder)
     if manifest.get("complete") is not True:
         raise LoaderError(f"{folder} is an unfinished pack. Run the pack command again.")
-    samples = ArraySamples([checked_samples(map_npy(folder / _SAMPLES), str(folder / _SAMPLES))])
+    mapped = checked_samples(map_npy(folder / _SAMPLES), str(folder / _SAMPLES))
+    samples = ArraySamples([mapped])
     samples.prefers_streaming = True
+    if isinstance(mapped, np.memmap) and mapped.flags.c_contiguous:
+        samples.mapping = mapped
     answers = map_npy(folder / _ANSWERS) if manifest.get("has_answers") else None
     try:
         lengths, names, reader = manifest["class_lengths"], manifest["label_names"], manifest["reader"]

@@ -95,7 +95,8 @@ def _read_cells(sheet: Sheet, numeric: list[int], textual: list[int], decimal: s
     name = sheet.names[place]
     raise LoaderError(
         f"{sheet.where(row, place)}: {cell!r} is not a number. Mend it, or if the column is not one of "
-        f"numbers, set categorical_columns=[{name!r}] or ignore_columns=[{name!r}]."
+        f"numbers, set categorical_columns=[{name!r}] or ignore_columns=[{name!r}]; "
+        f"if it is what to predict, label_column={name!r}."
     )
 
 
