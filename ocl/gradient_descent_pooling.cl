@@ -5,9 +5,12 @@
  */
 #include "pooling_windows.cl"
 
-__kernel void gd_max_pooling(__global const dtype *restrict err_output, __global const int *restrict offsets,
-                             __global dtype *restrict err_input, const int batch SIZES) {
-    FOR_EACH_PLACE(n, y, x, c, SY, SX) {
+#define GD_MAX_POOLING_PARAMETERS \
+    __global const dtype *restrict err_output, __global const int *restrict offsets, \
+    __global dtype *restrict err_input, const int batch SIZES
+
+HOT gather_won_errors(const int worker, const int workers, GD_MAX_POOLING_PARAMETERS) {
+    FOR_EACH_INPUT(n, y, x, c) {
         const int at = INPUT_AT(n, y, x, c);
         vec sum = 0;
         FOR_EACH_WINDOW(out_y, out_x, y, x) {
@@ -19,13 +22,24 @@ __kernel void gd_max_pooling(__global const dtype *restrict err_output, __global
     }
 }
 
+__kernel void gd_max_pooling(GD_MAX_POOLING_PARAMETERS) {
+    gather_won_errors(get_global_id(0), get_global_size(0), err_output, offsets, err_input, batch PASS_SIZES);
+}
+
 /* `shares` is (OUT_SY, OUT_SX): the part of a window's error that goes to each of its cells. */
-__kernel void gd_avg_pooling(__global const dtype *restrict err_output, __global const dtype *restrict shares,
-                             __global dtype *restrict err_input, const int batch SIZES) {
-    FOR_EACH_PLACE(n, y, x, c, SY, SX) {
+#define GD_AVG_POOLING_PARAMETERS \
+    __global const dtype *restrict err_output, __global const dtype *restrict shares, \
+    __global dtype *restrict err_input, const int batch SIZES
+
+HOT gather_shares(const int worker, const int workers, GD_AVG_POOLING_PARAMETERS) {
+    FOR_EACH_INPUT(n, y, x, c) {
         vec sum = 0;
         FOR_EACH_WINDOW(out_y, out_x, y, x)
             sum += LOAD(err_output + OUTPUT_AT(n, out_y, out_x, c)) * shares[out_y * OUT_SX + out_x];
         STORE(err_input + INPUT_AT(n, y, x, c), sum);
     }
+}
+
+__kernel void gd_avg_pooling(GD_AVG_POOLING_PARAMETERS) {
+    gather_shares(get_global_id(0), get_global_size(0), err_output, shares, err_input, batch PASS_SIZES);
 }

@@ -5,9 +5,12 @@
  */
 #include "pooling_windows.cl"
 
-__kernel void max_pooling(__global const dtype *restrict input, __global dtype *restrict output,
-                          __global int *restrict offsets, const int batch SIZES) {
-    FOR_EACH_PLACE(n, out_y, out_x, c, OUT_SY, OUT_SX) {
+#define MAX_POOLING_PARAMETERS \
+    __global const dtype *restrict input, __global dtype *restrict output, __global int *restrict offsets, \
+    const int batch SIZES
+
+HOT find_maxima(const int worker, const int workers, MAX_POOLING_PARAMETERS) {
+    FOR_EACH_OUTPUT(n, out_y, out_x, c) {
         const int first = INPUT_AT(n, FIRST_REAL(Y, out_y), FIRST_REAL(X, out_x), c);
         vec best = LOAD(input + first);
         ivec winner = first;
@@ -24,13 +27,24 @@ __kernel void max_pooling(__global const dtype *restrict input, __global dtype *
     }
 }
 
+__kernel void max_pooling(MAX_POOLING_PARAMETERS) {
+    find_maxima(get_global_id(0), get_global_size(0), input, output, offsets, batch PASS_SIZES);
+}
+
 /* `divisors` is (OUT_SY, OUT_SX). */
-__kernel void avg_pooling(__global const dtype *restrict input, __global const dtype *restrict divisors,
-                          __global dtype *restrict output, const int batch SIZES) {
-    FOR_EACH_PLACE(n, out_y, out_x, c, OUT_SY, OUT_SX) {
+#define AVG_POOLING_PARAMETERS \
+    __global const dtype *restrict input, __global const dtype *restrict divisors, \
+    __global dtype *restrict output, const int batch SIZES
+
+HOT find_means(const int worker, const int workers, AVG_POOLING_PARAMETERS) {
+    FOR_EACH_OUTPUT(n, out_y, out_x, c) {
         vec sum = 0;
         FOR_EACH_CELL(y, x, out_y, out_x)
             sum += LOAD(input + INPUT_AT(n, y, x, c));
         STORE(output + OUTPUT_AT(n, out_y, out_x, c), sum / divisors[out_y * OUT_SX + out_x]);
     }
+}
+
+__kernel void avg_pooling(AVG_POOLING_PARAMETERS) {
+    find_means(get_global_id(0), get_global_size(0), input, divisors, output, batch PASS_SIZES);
 }

@@ -18,19 +18,31 @@
 #define INPUT_AT(n, y, x, c) ((((n) * SY + (y)) * SX + (x)) * N_CHANNELS + (c))
 #define OUTPUT_AT(n, y, x, c) ((((n) * OUT_SY + (y)) * OUT_SX + (x)) * N_CHANNELS + (c))
 
-/* Loops over this work-item's vectors of a (batch, height, width, N_CHANNELS) array. */
+/* Loops over the share of `worker` among `workers` in a (batch, height, width, N_CHANNELS) array. A CPU
+ * takes `run` pixels side by side in one unrolled step, the first of which starts `lead` before the row. */
 #if GPU_PROFILE
-#define FOR_EACH_PLACE(n, y, x, c, height, width)                                                   \
-    FOR_EACH(element, batch * (height) * (width) * N_CHANNELS)                                      \
+#define FOR_EACH_PLACE(n, y, x, c, height, width, run, lead)                                        \
+    FOR_SHARE(element, batch * (height) * (width) * N_CHANNELS, worker, workers)                    \
         for (int c = element % N_CHANNELS, pixel = element / N_CHANNELS, x = pixel % (width),       \
                  y = pixel / (width) % (height), n = pixel / (width) / (height), once = 1;          \
              once; once = 0)
 #else
-#define FOR_EACH_PLACE(n, y, x, c, height, width)                                                   \
-    FOR_EACH(row, batch * (height))                                                                 \
-        for (int n = row / (height), y = row % (height), x = 0; x < (width); x++)                   \
-            for (int part = 0, c = 0; part < VECTORS(N_CHANNELS); part++, c = VECTOR_START(part, N_CHANNELS))
+#define FOR_EACH_PLACE(n, y, x, c, height, width, run, lead)                                        \
+    FOR_SHARE(row, batch * (height), worker, workers)                                               \
+        for (int n = row / (height), y = row % (height), step_ = 0;                                 \
+             step_ < CEIL_DIV((lead) + (width), run); step_++)                                      \
+            for (int part = 0, c = 0; part < VECTORS(N_CHANNELS); part++, c = VECTOR_START(part, N_CHANNELS)) \
+                UNROLL for (int phase = 0, x = step_ * (run) - (lead); phase < (run); phase++, x++) \
+                    if (((lead) == 0 && (width) % (run) == 0) || (uint)x < (uint)(width))
 #endif
+
+/* Input pixels go a stride at a time: then which windows hold each is known when compiling. */
+#if defined(SLIDE_X) && SLIDE_X <= 4
+#define FOR_EACH_INPUT(n, y, x, c) FOR_EACH_PLACE(n, y, x, c, SY, SX, SLIDE_X, PAD_X % SLIDE_X)
+#else
+#define FOR_EACH_INPUT(n, y, x, c) FOR_EACH_PLACE(n, y, x, c, SY, SX, 1, 0)
+#endif
+#define FOR_EACH_OUTPUT(n, y, x, c) FOR_EACH_PLACE(n, y, x, c, OUT_SY, OUT_SX, 1, 0)
 
 /* In the macros below, `A` is the axis: X or Y. */
 #define SPAN(A) ((K##A - 1) * DILATION_##A + 1)

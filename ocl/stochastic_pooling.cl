@@ -29,7 +29,8 @@ __kernel void stochastic_pooling(__global const dtype *restrict input, __global 
                                  __global dtype *restrict totals, __global int *restrict offsets,
                                  const ulong key, const ulong step, const ulong first_draw,
                                  const int training, const int batch SIZES) {
-    FOR_EACH_PLACE(n, out_y, out_x, c, OUT_SY, OUT_SX) {
+    const int worker = get_global_id(0), workers = get_global_size(0);
+    FOR_EACH_OUTPUT(n, out_y, out_x, c) {
         const int window = OUTPUT_AT(n, out_y, out_x, c);
         const int first = INPUT_AT(n, FIRST_REAL(Y, out_y), FIRST_REAL(X, out_x), c);
         vec total = 0, count = 0, result = 0;
@@ -74,7 +75,8 @@ __kernel void stochastic_pooling(__global const dtype *restrict input, __global 
 /* `values` where some window drew the cell, and 0 elsewhere: the forward pass and its gradient. */
 __kernel void keep_drawn(__global const dtype *restrict values, __global const int *restrict offsets,
                          __global dtype *restrict kept, const int batch SIZES) {
-    FOR_EACH_PLACE(n, y, x, c, SY, SX) {
+    const int worker = get_global_id(0), workers = get_global_size(0);
+    FOR_EACH_INPUT(n, y, x, c) {
         const int at = INPUT_AT(n, y, x, c);
         const vec value = LOAD(values + at);
         ivec drawn = 0;
@@ -87,7 +89,8 @@ __kernel void keep_drawn(__global const dtype *restrict values, __global const i
 /* Each value times the chance that at least one window draws it. */
 __kernel void weigh_by_chance(__global const dtype *restrict input, __global const dtype *restrict totals,
                               __global dtype *restrict output, const int batch SIZES) {
-    FOR_EACH_PLACE(n, y, x, c, SY, SX) {
+    const int worker = get_global_id(0), workers = get_global_size(0);
+    FOR_EACH_INPUT(n, y, x, c) {
         const int at = INPUT_AT(n, y, x, c);
         const vec value = LOAD(input + at), weight = WEIGHT(value);
         vec chance = 0;

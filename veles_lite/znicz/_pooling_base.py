@@ -100,14 +100,16 @@ def window_kernel(
 ) -> Kernel:
     """The kernel `name`, spread over the windows, or over the input's elements if it gathers."""
     elements, dtype = math.prod(windows.input_shape), unit.input.dtype  # type: ignore[attr-defined]
+    device = unit.device
+    wide = sources is BOTH_PASSES and device._has_avx512 and device.vector_width(np.float32) == 16
     unit.build_program(
-        {"WIDTH": unit.device.vector_width(dtype, windows.channels)},
+        {"WIDTH": device.vector_width(dtype, windows.channels), "USE_AVX512": wide},
         sources=sources,
         sizes=windows.kernel_sizes() | {"ABS_VALUES": int(magnitude), "KEEP_OFFSETS": int(offsets)},
         elements=elements,
     )
     shape = windows.input_shape if over_input else windows.output_shape
-    items = math.prod(shape if unit.device.profile == "gpu" else shape[:2])
+    items = math.prod(shape if device.profile == "gpu" else shape[:2])
     return unit.get_kernel(name).spread(items, -(-elements // items))
 
 
