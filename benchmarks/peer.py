@@ -55,7 +55,7 @@ class _Rows(nn.Module):
         self.channels_last = channels_last
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return (x.permute(0, 2, 3, 1) if self.channels_last and x.ndim == 4 else x).flatten(1)
+        return (x.permute(0, 2, 3, 1) if self.channels_last else x).flatten(1)
 
 
 def build(workflow: StandardWorkflow, layout: str) -> nn.Module:
@@ -97,7 +97,10 @@ def _modules(kind: str, unit: Any, layout: str) -> list[nn.Module]:
         )
         weights = weights.reshape(len(weights), unit.ky, unit.kx, -1).permute(0, 3, 1, 2)
     else:
-        module, before = nn.Linear(*weights.shape[::-1]), [_Rows(layout == "channels-last")]
+        module, before = (
+            nn.Linear(*weights.shape[::-1]),
+            [_Rows(layout == "channels-last" and unit.input.ndim == 4)],
+        )
         if layout == "NCHW" and unit.input.ndim == 4:
             weights = weights.reshape(-1, *unit.input.shape[1:]).permute(0, 3, 1, 2).flatten(1)
     module.weight.data.copy_(weights)
