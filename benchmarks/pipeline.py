@@ -110,7 +110,7 @@ def _against_data_loader(device: Device) -> Iterator[Row]:
 
 def _lenet_epochs(device: Device, pipeline: list[Any]) -> Work:
     net = NETS["lenet"]
-    images = np.random.default_rng(0).integers(0, 256, (40 * net.batch, *net.sample_shape), np.uint8)
+    images = np.random.default_rng(0).integers(0, 256, (16 * net.batch, *net.sample_shape), np.uint8)
     arrays = {"x_train": images, "y_train": np.arange(len(images)) % 10}
     workflow = StandardWorkflow(
         layers=net.layers,

@@ -94,7 +94,8 @@ class OpenCLFeed(Feed):
         self._samples = store.resident or allocate(state)
         # The gather does in passing what it can of the first steps.
         moves: dict[type, Step] = {}
-        while steps and self._device.profile == "cpu" and type(steps[0].operation) in _MOVES - set(moves):
+        on_cpu = state.device is not None and state.device.profile == "cpu"
+        while steps and on_cpu and type(steps[0].operation) in _MOVES - set(moves):
             step = steps.pop(0)
             moves[type(step.operation)] = step
         gathered, tables = state, (None, None)
