@@ -122,7 +122,8 @@ def _from_layers(
         for layer, unit in zip(layers, units, strict=True):
             unit.training = False
             if is_built_in(layer.cls):  # Spares drawing weights that would be overwritten.
-                unit.set_state(layer.state)
+                arrays = (name for name in layer.state if isinstance(getattr(unit, name, None), Array))
+                unit.set_state({name: layer.state[name] for name in arrays})
         workflow.initialize(device=device)
     except (BadFormatError, ConfigError) as error:
         raise SnapshotError(f"The net of {snapshot.path} cannot be built: {error}") from error

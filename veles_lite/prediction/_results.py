@@ -65,7 +65,7 @@ class Results:
     def _as_json(self) -> str:
         records = []
         for row, output in zip(self.rows(), self.outputs, strict=True):
-            values = np.where(np.isfinite(output), output.astype(object), None).tolist()  # JSON has no NaN.
+            values = np.ma.masked_invalid(output).tolist()  # JSON has no NaN, so those become null.
             if classes := self._classes:
                 chances = dict(zip(classes, np.ravel(values).tolist(), strict=True))
                 record = {"class": row[1], "probability": chances[row[1]], "probabilities": chances}

@@ -85,7 +85,7 @@ def describe_layers(workflow: Workflow) -> list[dict[str, Any]] | None:
         return None
     layers = []
     for layer, unit in zip(owner.layers, owner.forwards, strict=True):
-        inputs = unit.inputs if hasattr(unit, "link_inputs") else [unit.input]
+        inputs = getattr(unit, "inputs", [unit.input])
         links = set(unit.data_links) & {"weights", "bias"} if "tied_to" not in layer else ()
         if links or list(map(id, inputs)) != [id(outputs[name]) for name in layer["inputs"]]:
             return None

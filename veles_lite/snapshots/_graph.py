@@ -23,7 +23,7 @@ def first(workflow: Workflow, kind: type) -> Any:
 
 
 def keyed_units(workflow: Workflow) -> dict[str, Unit]:
-    """All units by name. Of those that share one, the second is ``name#2``. The workflow itself is ``"."``."""
+    """All units by name, which is ``name#2`` for a second one. The workflow itself is ``"."``."""
     units: dict[str, Unit] = {".": workflow}
     for unit in workflow.walk():
         key, number = unit.name, 1

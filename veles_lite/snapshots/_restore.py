@@ -13,7 +13,7 @@ import numpy as np
 
 from veles_lite import prng
 from veles_lite.backends import Device
-from veles_lite.error import BadFormatError
+from veles_lite.error import UserError
 from veles_lite.loader import TRAIN, VALID, Loader
 from veles_lite.snapshots import _container
 from veles_lite.snapshots._capture import describe_data, describe_layers, is_required
@@ -22,6 +22,7 @@ from veles_lite.snapshots._graph import is_built_in, keyed_units
 from veles_lite.snapshots._snapshotter import Snapshotter
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
+from veles_lite.znicz.activation import ForwardMul
 from veles_lite.znicz.forward_base import Forward
 
 _log = logging.getLogger("veles_lite")
@@ -58,7 +59,7 @@ def restore(workflow: Workflow, snapshot: Snapshot, test_only: bool = False) -> 
                 stored[key].pop("next_minibatch", None)
             with snapshot.trusting():
                 units[key].set_state(stored[key])
-    except BadFormatError as error:
+    except UserError as error:
         for key, unit in units.items():
             unit.set_state(before[key])
         if not isinstance(error, SnapshotError):
@@ -82,18 +83,15 @@ def refuse(snapshot: Snapshot, faults: list[str]) -> None:
 def faults_of_state(key: str, unit: Unit, own: Mapping[str, Any], stored: Mapping[str, Any]) -> Iterator[str]:
     """How the `stored` state of a unit differs from its `own` in more than values."""
     if isinstance(unit, Forward):
-        for name in sorted(set(own) ^ set(stored)):
-            if isinstance(own.get(name, stored.get(name)), np.ndarray) and (
-                name in own or name in ("bias", "weights")
-            ):
-                yield f"{name!r} of {key!r} is only in the {'workflow' if name in own else 'snapshot'}"
-    if not is_built_in(type(unit)):  # Its state may well change its type or shape.
-        return
-    for name in (
-        name for name in own if name in stored and own[name] is not None and stored[name] is not None
-    ):
-        if (mine := _kind_of(own[name])) != (theirs := _kind_of(stored[name])):
-            yield f"{name!r} of {key!r} is {theirs} in the snapshot and {mine} here"
+        lacking = [name for name in own if name not in stored and isinstance(own[name], np.ndarray)]
+        yield from (f"{name!r} of {key!r} is only in the workflow" for name in lacking)
+        extra = [name for name in ("weights", "bias") if name in stored and name not in own]
+        yield from (f"{name!r} of {key!r} is only in the snapshot" for name in extra)
+    # A user's state may well change its type or shape, and a factor is None until it is fitted.
+    if is_built_in(type(unit)) and not isinstance(unit, ForwardMul):
+        for name in (name for name in own if name in stored and own[name] is not None):
+            if (mine := _kind_of(own[name])) != (theirs := _kind_of(stored[name])):
+                yield f"{name!r} of {key!r} is {theirs} in the snapshot and {mine} here"
 
 
 def _kind_of(value: Any) -> str:
@@ -144,5 +142,6 @@ def _faults_of_layers(workflow: Workflow, snapshot: Snapshot) -> Iterator[str]:
         )
         for key in mine | theirs:
             if mine.get(key) != theirs.get(key):
-                yield f"{key!r} of layer {number} is {theirs.get(key)!r} in the snapshot and {mine.get(key)!r} here"
+                stored_value, value = (repr(layer.get(key)) for layer in (theirs, mine))
+                yield f"{key!r} of layer {number} is {stored_value} in the snapshot and {value} here"
                 return

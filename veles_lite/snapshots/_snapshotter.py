@@ -112,7 +112,7 @@ class Snapshotter(Unit):
     def _continue_from(self, checksum: str) -> None:
         self._checksum, self._saved_epochs = checksum, self._epochs
 
-    def _link_in(self, home: Any, place: Unit | None) -> None:
+    def _link_in(self, home: Any, place: Any) -> None:
         if place is home:
             home.link_after_step(self)
         elif isinstance(place, Loader):

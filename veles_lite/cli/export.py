@@ -1,0 +1,31 @@
+"""``veles-lite export``."""
+
+import argparse
+from pathlib import Path
+
+from veles_lite.cli import _net_source
+from veles_lite.cli._terminal import say
+from veles_lite.error import ConfigError
+
+HELP = "Write a trained net as an ONNX model, with its normalisation and class names."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _net_source.add_arguments(parser)
+    parser.add_argument("output", type=Path, metavar="FILE.onnx", help="the file to write")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from veles_lite.export import export_onnx
+    from veles_lite.prediction import Model
+
+    if arguments.output.suffix.lower() != ".onnx":
+        raise ConfigError(f"The file to write ends in .onnx, which {arguments.output} does not.")
+    with _net_source.opened(arguments.snapshot, arguments.workflow, arguments.settings) as (
+        snapshot,
+        workflow,
+    ):
+        export_onnx(Model(snapshot, "numpy", 1, workflow), arguments.output)
+    if arguments.verbosity in ("debug", "info"):
+        say(f"Wrote {arguments.output}.")
+    return 0

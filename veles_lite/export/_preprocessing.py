@@ -1,0 +1,59 @@
+"""The loader's operations as ONNX operators."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from veles_lite.error import BadFormatError
+from veles_lite.export._graph import ExportError, Graph
+from veles_lite.loader import Convert, Normalize, Preprocessing, ToLayout, View
+from veles_lite.loader._normalization import SoftmaxEach, StretchEach
+from veles_lite.loader._operation import State
+from veles_lite.loader._stages import plan
+from veles_lite.loader.preprocessing import _shrunk
+from veles_lite.prediction._intake import at_input_size
+
+
+def preprocess(graph: Graph, preprocessing: Preprocessing, x: str) -> tuple[tuple[int, ...], str]:
+    """The shape of the samples that `x` has to hold, and what the first layer gets of them."""
+    sized = at_input_size(preprocessing)
+    try:
+        steps = plan(sized._operations(), sized._raw_state(1))
+    except BadFormatError as error:
+        raise ExportError(
+            f"The pipeline cannot be exported without its resizing and cropping: {error}"
+        ) from None
+    for step in steps:
+        x = _operation(graph, step.operation, step.result, x)
+    return sized.raw_shape, x
+
+
+def _operation(graph: Graph, operation: Any, result: State, x: str) -> str:
+    node, kind, given = graph.node, type(operation), operation.state
+    is_real = result.dtype in (np.float32, np.float64)
+    if hasattr(operation, "export_onnx"):
+        return operation.export_onnx(graph, x)
+    if kind is Normalize and is_real:
+        mean, scale = map(_shrunk, operation._coefficients(np.float64))
+        return node("Mul", node("Sub", x, mean) if mean.any() else x, scale)
+    if kind is Convert and (is_real or np.can_cast(given.dtype, result.dtype)):
+        return x
+    if kind is View and result.dtype == given.dtype:
+        return node("Reshape", x, [0, *result.shape])
+    if kind is ToLayout:
+        order = [0, 3, 1, 2] if result.layout == "NCHW" else [0, 2, 3, 1]
+        return x if result.layout == given.layout else node("Transpose", x, perm=order)
+    if kind is SoftmaxEach:
+        return node("Reshape", node("Softmax", node("Flatten", x), axis=1), [0, *result.shape])
+    if kind is StretchEach:
+        (low, high), axes = map(float, operation.interval), list(range(1, 1 + len(result.shape)))
+        least, most = node("ReduceMin", x, axes=axes), node("ReduceMax", x, axes=axes)
+        spread = node("Where", node("Greater", most, least), node("Sub", most, least), 1.0)
+        centred = node("Sub", x, node("Mul", node("Add", least, most), 0.5))
+        return node("Add", node("Mul", centred, node("Div", high - low, spread)), (low + high) / 2)
+    raise ExportError(
+        f"The pipeline's operation {operation.MAPPING!r} has no ONNX form. "
+        "One of your own gets it from a method export_onnx(self, graph, input)."
+    )
