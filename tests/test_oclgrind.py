@@ -47,7 +47,7 @@ def simulate(tmp_path_factory):
 
     def run(*arguments):
         log = tmp_path_factory.mktemp("oclgrind") / "launches.json"
-        command = ["oclgrind", "--data-races", "--max-errors", "20", "--build-options", "-Drestrict="]
+        command = ["oclgrind", "--data-races", "--max-errors", "20"]
         command += [sys.executable, "-m", "pytest", "-q", "--capture=no", "-p", "no:cacheprovider"]
         command += ["-p", "tests.launch_log", f"--launch-log={log}"]
         done = subprocess.run(
