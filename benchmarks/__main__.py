@@ -37,7 +37,12 @@ def main() -> None:
         )
     )
     nets = {"nets": arguments.nets, "compiled": not arguments.no_compile}
-    options = {"training": nets, "inference": nets, "job": {"data": arguments.data}}
+    options = {
+        "training": nets,
+        "inference": nets,
+        "pooling": {"compiled": nets["compiled"]},
+        "job": {"data": arguments.data},
+    }
     for part in arguments.only:
         for row in importlib.import_module(f"benchmarks.{part}").rows(device, **options.get(part, {})):
             print(_line(row, peak), flush=True)
