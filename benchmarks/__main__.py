@@ -10,7 +10,7 @@ from benchmarks.nets import NETS
 from benchmarks.timing import Row
 from veles_lite.backends import OpenCLDevice
 
-_PARTS = ("training", "inference", "pooling", "job")
+_PARTS = ("training", "inference", "pooling", "pipeline", "job")
 _LINE = "{:<42}{:>10}{:>10}  {:<15}{:>6} {:<13}{:>11}{:>14}{:>8}"
 
 

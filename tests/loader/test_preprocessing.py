@@ -9,7 +9,6 @@ from tests.support import assert_close
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
 from veles_lite.loader import (
     VALID,
-    CenterCrop,
     Normalize,
     Operation,
     Preprocessing,
@@ -43,7 +42,7 @@ def test_new_images_become_what_validation_saw(tmp_path, device):
     names, samples = preprocessing.read([tmp_path / "data/val/cat/0000.png", tmp_path / "data/val"])
     assert [name[-8:-4] for name in names] == ["0000", "0000", "0003", "0001", "0004", "0002"]
     np.testing.assert_array_equal(preprocessing.transform(samples[1:], device), expected)
-    assert (preprocessing.class_names, preprocessing.affine()) == (["cat", "dog", "emu"], "dim")
+    assert preprocessing.class_names == ["cat", "dog", "emu"]
 
 
 def test_new_tables_need_no_labels_and_targets_get_their_units_back(tmp_path):
@@ -80,26 +79,8 @@ def test_npy_files_hold_raw_samples_like_those_of_training(tmp_path):
             preprocessing.transform(given)
 
 
-@pytest.mark.parametrize(
-    ("settings", "shape"),
-    [
-        ({}, (1, 1, 1)),
-        ({"pipeline": [Normalize(), CenterCrop(4), Normalize(1, 2)]}, (1, 1, 3)),
-        ({"pipeline": [CenterCrop(4)], "normalization_type": "mean_disp"}, (4, 4, 3)),
-    ],
-)
-def test_the_affine_map_gives_the_nets_input(settings, shape):
-    arrays = pictures(shape=(6, 6, 3))
-    preprocessing = stored_and_back(make(arrays, **settings))
-    scale, offset = preprocessing.affine()
-    x = arrays["x_train"]
-    assert scale.shape == shape
-    assert_close(preprocessing.transform(x), (x[:, 1:5, 1:5] if settings else x) * scale + offset)
-
-
-def test_what_is_not_affine_or_not_known_is_named():
+def test_what_is_not_known_is_named():
     plain, tensors = make(pictures(), normalization_type="linear").preprocessing.to_stored()
-    assert Preprocessing.from_stored(plain, tensors).affine() == "linear"
     foreign = Preprocessing.from_stored(plain | {"pipeline": [{"type": "sharpen"}]}, tensors)
     with pytest.raises(ConfigError, match="no operation 'sharpen'"):
         foreign.transform(pictures()["x_train"])

@@ -16,16 +16,15 @@ from veles_lite.backends import Device, NumpyDevice, OpenCLDevice
 from veles_lite.distributable import Peers
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
 from veles_lite.loader._chain import on_device
-from veles_lite.loader._conversions import Convert, View
+from veles_lite.loader._conversions import Convert
 from veles_lite.loader._feed import Minibatch, NumpyFeed, OpenCLFeed, Store
-from veles_lite.loader._geometry import CenterCrop, Resize
 from veles_lite.loader._normalization import Normalize
 from veles_lite.loader._operation import Operation, State, as_operation, settings_of
 from veles_lite.loader._schedule import TEST, Position, Schedule
 from veles_lite.loader._sources import arrays, images, reading, tables
 from veles_lite.loader._sources.dataset import ArraySamples, read_all, refuse_non_finite
 from veles_lite.loader._sources.options import Options
-from veles_lite.loader._stages import plan, state_after
+from veles_lite.loader._stages import state_after
 from veles_lite.memory import Array, aligned_zeros
 
 __all__ = ["Preprocessing"]
@@ -163,30 +162,6 @@ class Preprocessing:
         outputs = np.asarray(outputs)
         return outputs if self.target_normalizer is None else self.target_normalizer.denormalize(outputs)
 
-    def affine(self) -> tuple[np.ndarray, np.ndarray] | str:
-        """``(scale, offset)`` with which net input is ``raw * scale + offset``, for raw samples of
-        `sample_shape`, against which both broadcast; or the type of the first step that is not affine."""
-        state = self._raw_state(1)
-        scale, offset = np.ones(state.shape), np.zeros(state.shape)
-        for settings in self.pipeline:
-            try:
-                ((operation, result, *_),) = plan([as_operation(settings)], state)
-            except ConfigError:  # A user's operation that is not defined here.
-                return str(settings["type"])
-            kind = type(operation)
-            if isinstance(operation, Normalize) and kind is Normalize:
-                scale, offset = scale / operation.std, (offset - operation.mean) / operation.std
-            elif kind in (Resize, CenterCrop) and all(
-                _shrunk(a).shape[:2] == (1, 1) for a in (scale, offset)
-            ):
-                scale, offset = (np.broadcast_to(part[:1, :1], result.shape) for part in (scale, offset))
-            elif kind is View and result.dtype == state.dtype:
-                scale, offset = scale.reshape(result.shape), offset.reshape(result.shape)
-            elif kind is not Convert or result.dtype.kind != "f":
-                return operation.MAPPING
-            state = result
-        return _shrunk(scale), _shrunk(offset)
-
     def _raw_state(self, rows: int) -> State:
         return State(
             self.raw_shape, np.dtype(np.uint8) if self.raw_dtype == "uint8" else default_dtype(), rows
@@ -239,11 +214,3 @@ class Preprocessing:
         options = Options(image_size=shape[:2], channels=shape[2], resize=self.reader.get("resize"))
         samples = images.ImageSamples(files, options)
         return [read_all(samples, arrays.scratch_array(samples.shape, np.uint8, "The images"))]
-
-
-def _shrunk(values: np.ndarray) -> np.ndarray:
-    """`values` with length 1 along each axis on which they are constant."""
-    for axis in range(values.ndim):
-        if (values == (first := values.take([0], axis))).all():
-            values = first
-    return np.array(values)
