@@ -70,6 +70,15 @@ def test_a_hand_wired_net_is_tested_as_it_predicts(cli):
     )
 
 
+def test_a_hand_wired_loop_with_a_tester_resumes_and_tests(cli):
+    words = ("mnist_by_hand", "--data", "data.npz")
+    cli(*words, "--epochs", 1, "--out", "run")
+    expected = without_times(cli(*words, "--epochs", 3).results)
+    assert expected["test_loss"] is not None
+    for options in (["--epochs", 3], ["--epochs", 3], ["--test"]):
+        assert without_times(cli(*words, "-w", "run", *options).results) == expected
+
+
 def test_an_earlier_snapshot_goes_on_in_a_new_folder(cli):
     cli("listed.py", "--out", "run", "--epochs", 1)
     Path("run/early.safetensors").write_bytes(Path("run/last.safetensors").read_bytes())

@@ -15,10 +15,11 @@ from PIL import Image
 from tests.snapshots.support import forge, new_run, pictures, scrambled, trained
 from tests.support import assert_close
 from veles_lite import load_model
+from veles_lite.cli._features.data import Data
 from veles_lite.cli._job import run_workflow
 from veles_lite.cli._workflow_file import bundled_workflows
 from veles_lite.config import root
-from veles_lite.error import BadFormatError, MissingExtraError
+from veles_lite.error import BadFormatError, MissingExtraError, UserError
 from veles_lite.export import ExportError, export_onnx
 from veles_lite.loader import Operation
 from veles_lite.snapshots import save_snapshot
@@ -214,19 +215,18 @@ def test_a_float64_net_is_exported_in_float32(path):
 
 @pytest.mark.parametrize("name", bundled_workflows())
 def test_bundled_workflows(cli, path, rng, name):
-    options = {}
-    if name == "finetune":  # It has no data of its own, and would download its weights.
-        for number in range(4):
-            Path("photos", str(number % 2)).mkdir(parents=True, exist_ok=True)
-            Image.fromarray(rng.integers(0, 256, (40, 40, 3), np.uint8)).save(
-                f"photos/{number % 2}/{number}.png"
-            )
-        overrides = {"root.finetune.weights": None, "root.finetune.image_size": 32}
-        options = {"data": Path("photos"), "overrides": overrides}
-    workflow = run_workflow(name, backend="numpy", dry_run="exec", verbosity="error", **options).workflow
-    save_snapshot(workflow, path)
-    shape = workflow.loader.sample_shape
-    agree(path, rng.integers(0, 256, (4, *shape), np.uint8), workflow=name)
+    for number in range(4):
+        Path("photos", str(number % 2)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(0, 256, (32, 32, 3), np.uint8)).save(f"photos/{number % 2}/{number}.png")
+    options = {"backend": "numpy", "dry_run": "exec", "verbosity": "error", "features": [Data]}
+    if name == "finetune":  # It would download its weights.
+        options["overrides"] = {"root.finetune.weights": None, "root.finetune.image_size": 32}
+    try:
+        job = run_workflow(name, **options)
+    except UserError:  # It brings no data along.
+        job = run_workflow(name, data=Path("photos"), **options)
+    save_snapshot(job.workflow, path)
+    agree(path, rng.integers(0, 256, (4, *job.loader.sample_shape), np.uint8), workflow=name)
 
 
 def test_a_hand_wired_net_with_a_unit_of_its_own(cli):

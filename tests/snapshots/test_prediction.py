@@ -11,10 +11,13 @@ from PIL import Image
 
 from tests.snapshots.support import LAYERS, new_run, pictures, scrambled, trained, write_workflow
 from tests.support import assert_close, device_for
-from veles_lite import load_model
+from veles_lite import load_model, prng
+from veles_lite.accelerated_units import AcceleratedWorkflow
 from veles_lite.error import UserError
+from veles_lite.memory import Array
 from veles_lite.snapshots import save_snapshot
 from veles_lite.znicz import layer_types
+from veles_lite.znicz.all2all import All2All, All2AllTanh
 from veles_lite.znicz.blocks import residual_block
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
@@ -246,3 +249,23 @@ def test_a_layer_list_that_was_rewired_is_not_taken_at_its_word(path):
     assert workflow.evaluate().loss == pytest.approx(
         -np.log(true[np.arange(10), np.arange(40, 50) % 3]).mean(), 1e-4
     )
+
+
+def test_a_net_without_a_loader_and_partly_in_a_nested_workflow(path, rng):
+    samples = rng.standard_normal((3, 4), np.float32)
+
+    def wired():
+        outer = AcceleratedWorkflow()
+        inner = AcceleratedWorkflow(outer).link_from(outer.start_point)
+        hidden = All2AllTanh(inner, output_sample_shape=5).link_from(inner.start_point)
+        hidden.input = Array(samples.copy())
+        inner.end_point.link_from(hidden)
+        head = All2All(outer, name="head", output_sample_shape=2).link_attrs(hidden, ("input", "output"))
+        outer.end_point.link_from(head.link_from(inner))
+        return outer
+
+    prng.seed(1)
+    save_snapshot(workflow := trained(wired()), path)
+    prng.seed(2)
+    model = load_model(path, device="numpy", batch_size=2, workflow=wired())
+    assert_close(model.predict(samples), workflow["head"].output, 1e-6)

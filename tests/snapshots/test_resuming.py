@@ -28,6 +28,7 @@ from veles_lite.error import ConfigError
 from veles_lite.snapshots import SnapshotError, Snapshotter, resume, save_snapshot
 from veles_lite.units import Unit
 from veles_lite.znicz._convolution import passes
+from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 NUMPY = device_for("numpy")
 #: Three of training and one of validation.
@@ -236,6 +237,20 @@ def test_a_workflow_that_does_not_fit_is_refused_and_left_alone(path, settings, 
     with pytest.raises(SnapshotError, match=f"does not fit the workflow: .*{cause}"):
         resume(workflow, path)
     assert outcome(workflow) == before
+
+
+def test_a_table_with_its_columns_in_another_order_does_not_fit(path, tmp_path):
+    def run_on(header):
+        (tmp_path / "table.csv").write_text(
+            header + "".join(f"\n{n},{n % 3},{'ab'[n % 2]}" for n in range(20))
+        )
+        config = {"data_path": tmp_path / "table.csv"}
+        return StandardWorkflow(layers=LAYERS[-1:], loader_config=config, decision_config={"max_epochs": 1})
+
+    save_snapshot(trained(run_on("age,size,label")), path)
+    resume(run_on("age,size,label"), path, device=NUMPY)
+    with pytest.raises(SnapshotError, match=r"columns are \['age', 'size'\]"):
+        resume(run_on("size,age,label"), path, device=NUMPY)
 
 
 def test_a_fault_that_shows_late_changes_nothing_either(path):

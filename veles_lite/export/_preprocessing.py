@@ -12,7 +12,6 @@ from veles_lite.loader import Convert, Normalize, Preprocessing, ToLayout, View
 from veles_lite.loader._normalization import SoftmaxEach, StretchEach
 from veles_lite.loader._operation import State
 from veles_lite.loader._stages import plan
-from veles_lite.loader.preprocessing import _shrunk
 from veles_lite.prediction._intake import at_input_size
 
 
@@ -57,3 +56,11 @@ def _operation(graph: Graph, operation: Any, result: State, x: str) -> str:
         f"The pipeline's operation {operation.MAPPING!r} has no ONNX form. "
         "One of your own gets it from a method export_onnx(self, graph, input)."
     )
+
+
+def _shrunk(values: np.ndarray) -> np.ndarray:
+    """`values` with length 1 along each axis on which they are constant."""
+    for axis in range(values.ndim):
+        if (values == (first := values.take([0], axis))).all():
+            values = first
+    return values

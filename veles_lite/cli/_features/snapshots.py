@@ -106,7 +106,7 @@ class Snapshots(Feature):
         job.say(f"Resuming from {snapshot.path}{done}.")
         if decision is not None and decision.complete:
             job.say("Its training is complete. To train on, raise --epochs.")
-            if not hasattr(decision.workflow, "link_after_step"):  # A hand-wired loop would take a step.
+            if self._tester is None:  # The loop would take a step before it asked the decision.
                 job.action = lambda: None
 
     @contextlib.contextmanager
@@ -133,18 +133,27 @@ class Snapshots(Feature):
         if self._tests_present_weights:
             self.job.results["best_epoch"] = None
 
+    @property
+    def _tester(self) -> Any:
+        from veles_lite.znicz.best_weights import Tester
+
+        return next(self.job.units_of(Tester), None)
+
     def _test(self) -> None:
         from veles_lite.loader import TEST
         from veles_lite.snapshots._graph import forward_pass
 
         workflow, loader, decision = self.job.workflow, self.job.loader, self.job.decision
-        if hasattr(workflow, "evaluate"):
-            workflow.evaluate()
-            return
         if loader is None or decision is None:
             raise ConfigError(
                 f"--test does not apply: the workflow of {self.job.path} lacks a Loader or Decision."
             )
+        if not loader.class_lengths[TEST]:
+            raise ConfigError(f"--test does not apply: {loader.description} has no test samples.")
+        if self._tester is not None:
+            self._tester.test_only = True
+            workflow.run()
+            return
         units = [loader, *forward_pass(workflow, decision.evaluator)]
         decision.evaluator.take_score()
         loader.begin_test()
