@@ -10,7 +10,7 @@ from pathlib import Path
 from veles_lite._files import bundled_folder, cache_folder
 from veles_lite.error import LoaderError
 
-__all__ = ["MNIST", "Dataset", "RemoteFile"]
+__all__ = ["CIFAR10", "FASHION_MNIST", "MNIST", "Dataset", "RemoteFile"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class Dataset:
     files: tuple[RemoteFile, ...]
     #: A file in ``workflows/data`` that stands in until the full set has been downloaded.
     sample: str | None = None
+    #: Where a system package puts `files`, as they are on the mirrors.
+    system_folder: str | None = None
 
     def __fspath__(self) -> str:
         return str(self.locate())
@@ -51,9 +53,11 @@ class Dataset:
         return sum(file.size for file in self.files)
 
     def locate(self) -> Path:
-        """The full set if it was downloaded, else the bundled sample."""
+        """The full set if it was downloaded or a system package has it, else the bundled sample."""
         if self.folder.is_dir():
             return self.folder
+        if self.system_folder and all(Path(self.system_folder, file.name).is_file() for file in self.files):
+            return Path(self.system_folder)
         if self.sample is None:
             raise LoaderError(
                 f"{self.title} has not been downloaded. Add --download, or --data PATH if you have it."
@@ -105,4 +109,52 @@ MNIST = Dataset(
         ),
     ),
     sample="mnist_sample.npz",
+)
+
+FASHION_MNIST = Dataset(
+    name="fashion_mnist",
+    title="Fashion-MNIST",
+    credit="by Han Xiao, Kashif Rasul and Roland Vollgraf, of Zalando Research; MIT licence",
+    mirrors=(
+        "https://storage.googleapis.com/tensorflow/tf-keras-datasets",
+        "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion",
+    ),
+    files=(
+        RemoteFile(
+            "train-images-idx3-ubyte.gz",
+            47_040_016,
+            "sha256:c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
+        ),
+        RemoteFile(
+            "train-labels-idx1-ubyte.gz",
+            60_008,
+            "sha256:bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
+        ),
+        RemoteFile(
+            "t10k-images-idx3-ubyte.gz",
+            7_840_016,
+            "sha256:5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
+        ),
+        RemoteFile(
+            "t10k-labels-idx1-ubyte.gz",
+            10_008,
+            "sha256:0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
+        ),
+    ),
+    system_folder="/usr/share/datasets/fashion-mnist",
+)
+
+CIFAR10 = Dataset(
+    name="cifar10",
+    title="CIFAR-10",
+    credit="by Alex Krizhevsky, Vinod Nair and Geoffrey Hinton",
+    mirrors=("https://www.cs.toronto.edu/~kriz",),
+    files=(
+        RemoteFile(
+            "cifar-10-binary.tar.gz",
+            60_000 * 3073 + 100_000,  # The records, and room for the class names and tar's headers.
+            "sha256:c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
+            unzipped=False,
+        ),
+    ),
 )

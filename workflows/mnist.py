@@ -14,6 +14,7 @@ root.mnist.update(
             {"type": "all2all_relu", "->": {"output_sample_shape": 128}},
             {"type": "softmax"},
         ],
+        "augmentation": [],
         "gd": {"learning_rate": 0.1, "gradient_moment": 0.9, "weights_decay": 0.0001},
         "schedule": {"lr_policy_name": "cosine", "warmup_epochs": 0.5},
         "evaluator": {"label_smoothing": 0.1},
@@ -27,7 +28,11 @@ def run(load, main):
     load(
         StandardWorkflow,
         layers=root.mnist.layers,
-        loader_config={"data_path": MNIST, "minibatch_size": root.mnist.minibatch_size},
+        loader_config={
+            "data_path": MNIST,
+            "pipeline": root.mnist.augmentation,
+            "minibatch_size": root.mnist.minibatch_size,
+        },
         gd_config=root.mnist.gd,
         lr_adjuster_config=root.mnist.schedule,
         evaluator_config=root.mnist.evaluator,
