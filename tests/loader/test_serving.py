@@ -134,6 +134,7 @@ def test_ranks_share_each_minibatch_even_when_one_gets_nothing(device, streaming
         (2, 0, 2),
     ]
     assert not loaders[2].minibatch_data.mem.any()
+    assert {(len(one.minibatch_data), one.max_total_minibatch_size) for one in loaders} == {(3, 8)}
     shares = [share + serve(loader, 2) for share, loader in zip(shares, loaders, strict=True)]
     assert_same_batches(
         [list(map(np.concatenate, zip(*step, strict=True))) for step in zip(*shares, strict=True)], whole

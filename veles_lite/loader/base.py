@@ -93,7 +93,9 @@ class Loader(AcceleratedUnit):
             raise ConfigError(f"train_ratio is above 0 and at most 1, not {train_ratio!r}.")
         if targets not in _TARGETS:
             raise ConfigError(f"targets cannot be {targets!r}. {nearest_hint(targets, _TARGETS)}")
-        self._batch_size = self.max_minibatch_size = whole_number("minibatch_size", minibatch_size, 1)
+        self._batch_size = whole_number("minibatch_size", minibatch_size, 1)
+        #: The rows of this process's minibatch Arrays, and a full minibatch's size over all processes.
+        self.max_minibatch_size = self.max_total_minibatch_size = self._batch_size
         self.validation_ratio, self.train_ratio, self.targets = validation_ratio, train_ratio, targets
         self.normalization_type = check_type(normalization_type or "auto")
         self.normalization_parameters = dict(normalization_parameters or {})
@@ -167,7 +169,7 @@ class Loader(AcceleratedUnit):
     @property
     def minibatches_per_epoch(self) -> int:
         """How many training minibatches an epoch has."""
-        return -(-self.class_lengths[TRAIN] // self.max_minibatch_size)
+        return -(-self.class_lengths[TRAIN] // self.max_total_minibatch_size)
 
     @property
     def preprocessing(self) -> Preprocessing | None:
@@ -192,12 +194,13 @@ class Loader(AcceleratedUnit):
         if not hasattr(self, "load_data"):
             raise LoaderError(f"{self} does not define load_data.")
         self.stop()
-        self.class_lengths, self.max_minibatch_size = [0, 0, 0], self._batch_size
+        self.class_lengths = [0, 0, 0]
+        self._size_minibatches(self._batch_size)
         self.load_data()
         self.class_lengths = [whole_number("A class length", length, 0) for length in self.class_lengths]
         if len(self.class_lengths) != 3 or not self.class_lengths[TRAIN]:
             raise LoaderError(f"{self.description} has no training samples.")
-        self.max_minibatch_size = min(self._batch_size, max(self.class_lengths))
+        self._size_minibatches(min(self._batch_size, max(self.class_lengths)))
         for name in ("minibatch_labels", "minibatch_indices"):
             self.allocate(name, [self.max_minibatch_size], np.int32).assign(-1)
         self._prepare()
@@ -266,12 +269,16 @@ class Loader(AcceleratedUnit):
         if refitted:
             self._connect()
 
+    def _size_minibatches(self, total: int) -> None:
+        """Layers work on every row, spare or not, so the Arrays hold no more than the largest share."""
+        self.max_total_minibatch_size, self.max_minibatch_size = total, -(-total // self.peers.size)
+
     def _move_to(self, position: Position) -> bool:
         """Describe the minibatch at `position` in the attributes. Returns whether it ends its class."""
         kind, self.epoch_number, offset = self._position_ = position
         left = self.class_lengths[kind] - offset
-        last = left <= self.max_minibatch_size
-        total = self.total_minibatch_size = left if last else self.max_minibatch_size
+        last = left <= self.max_total_minibatch_size
+        total = self.total_minibatch_size = left if last else self.max_total_minibatch_size
         mine = self.peers.share(total)
         self.minibatch_class, self.minibatch_offset = kind, offset + total
         self.minibatch_start, self.minibatch_size = mine.start, len(mine)
@@ -326,7 +333,7 @@ class Loader(AcceleratedUnit):
         if self.train_ratio < 1:
             members[TRAIN] = members[TRAIN][~held(1 - self.train_ratio)]
         shuffles = math.inf if self.shuffle_limit is None else self.shuffle_limit
-        self._schedule_ = Schedule(members, self.max_minibatch_size, shuffles, sample_bytes)
+        self._schedule_ = Schedule(members, self.max_total_minibatch_size, shuffles, sample_bytes)
         self.class_lengths = list(self._schedule_.lengths)
 
     def _fill(self, indices: np.ndarray) -> np.ndarray:

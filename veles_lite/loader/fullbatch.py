@@ -134,7 +134,7 @@ class FullBatchLoader(Loader):
         if self.has_labels:
             answers = np.empty(len(data), np.int64)
         try:
-            for offset in range(0, self.class_lengths[minibatch_class], len(data)):
+            for offset in range(0, self.class_lengths[minibatch_class], self.max_total_minibatch_size):
                 self._move_to(Position(minibatch_class, epoch, offset))
                 self._backend_run_()
                 if not len(indices := self._schedule_.indices(self._position_, self.peers)):
@@ -300,8 +300,8 @@ class FullBatchLoader(Loader):
         self._feeds_ = [evaluating, evaluating, make(chain, state, store, minibatch, threads)]
 
     def _read(self, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for start in range(0, len(indices), self.max_minibatch_size):
-            chunk = indices[start : start + self.max_minibatch_size]
+        for start in range(0, len(indices), self.max_total_minibatch_size):
+            chunk = indices[start : start + self.max_total_minibatch_size]
             raw = np.empty((len(chunk), *self._raw_state_.shape), self._raw_state_.dtype)
             self._samples_.read(chunk, raw)
             yield raw, chunk
