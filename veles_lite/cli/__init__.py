@@ -5,7 +5,6 @@ Every module here whose name has no leading underscore is a sub-command of that 
 """
 
 import argparse
-import errno
 import importlib
 import logging
 import os
@@ -15,20 +14,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from veles_lite import __version__
+from veles_lite._mistakes import is_mendable
 from veles_lite.cli._terminal import Parser, logging_to_stderr, say
+from veles_lite.distributed._launcher import one_voice
 from veles_lite.error import UserError
 
 __all__ = ["main"]
 
 _PROGRAM = "veles-lite"
-_MENDABLE = {"ENOENT", "EEXIST", "EISDIR", "ENOTDIR", "EACCES", "EPERM", "EROFS", "ENOSPC", "EDQUOT"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line. Returns 0, 2 for the user's mistake, or 130 after Ctrl-C; other errors pass."""
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        command, arguments = _parse(words)
+        with one_voice():
+            command, arguments = _parse(words)
         with logging_to_stderr(arguments.verbosity):
             return _run(command, arguments)
     except SystemExit as request:  # From argparse, after help or a usage error.
@@ -91,7 +92,7 @@ def _run(command: Any, arguments: argparse.Namespace) -> int:
     except UserError as error:
         return _refuse(error, str(error))
     except OSError as error:
-        if errno.errorcode.get(error.errno or 0) not in _MENDABLE:
+        if not is_mendable(error):
             raise
         return _refuse(
             error, f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."

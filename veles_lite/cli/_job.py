@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -102,7 +103,6 @@ class Job:
         features: Iterable[Callable[[Job], Feature]] | None = None,
     ) -> None:
         self.arguments, self.overrides = arguments, dict(overrides or {})
-        self.path = find_workflow(arguments.workflow)
         self.peers = Peers()
         #: The settings that the run was given, as nested dicts. `root` itself is put back afterwards.
         self.config: dict[str, Any] = {}
@@ -119,6 +119,11 @@ class Job:
         self._has_run = False
         self._cleanup = contextlib.ExitStack()
         self.features = [make(self) for make in (feature_classes() if features is None else features)]
+
+    @functools.cached_property
+    def path(self) -> Path:
+        """The workflow file. It is looked for late, so that of several processes one reports it missing."""
+        return find_workflow(self.arguments.workflow)
 
     @property
     def is_leader(self) -> bool:

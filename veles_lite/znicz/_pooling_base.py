@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from veles_lite.accelerated_units import AcceleratedUnit
+from veles_lite.distributable import TriviallyDistributable
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
@@ -19,7 +20,7 @@ from veles_lite.znicz.forward_base import image_shape, whole_numbers
 BOTH_PASSES = ("pooling", "gradient_descent_pooling")
 
 
-class PoolingBase(AcceleratedUnit):
+class PoolingBase(TriviallyDistributable, AcceleratedUnit):
     """A unit with pooling windows over `input`. Its sizes can be read once it is initialized."""
 
     POOL_ATTRS: ClassVar[tuple[str, ...]] = ("kx", "ky", "sliding", "padding", "dilation", "ceil_mode")

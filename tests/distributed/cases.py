@@ -1,0 +1,214 @@
+"""Small training runs, done alone by the tests and, as a script, by each process of a launch."""
+
+import functools
+import hashlib
+import json
+import os
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+from threadpoolctl import threadpool_info
+from zope.interface import implementer
+
+from tests.training.nets import Probe, blobs, workflow_of
+from tests.training.test_hand_linked import by_hand
+from veles_lite import prng
+from veles_lite.config import root
+from veles_lite.distributable import IDistributable
+from veles_lite.distributed import Team, _buckets
+from veles_lite.error import UserError
+from veles_lite.memory import Array
+from veles_lite.units import Unit
+from veles_lite.znicz.forward_base import Forward
+
+CONV = {"n_kernels": 4, "kx": 3, "ky": 3, "padding": 1}
+RANDOM_NET = [
+    {"type": "conv", "->": CONV | {"include_bias": False}},
+    {"type": "batch_norm", "->": {"activation": "relu"}},
+    {"type": "stochastic_pooling", "->": {"kx": 2, "ky": 2}},
+    {"type": "dropout", "->": {"dropout_ratio": 0.25}},
+    {"type": "softmax"},
+]
+BRANCHED_NET = [
+    {"type": "conv_relu", "name": "frozen", "frozen": True, "->": CONV},
+    {"type": "conv_relu", "name": "first", "->": CONV},
+    {"type": "conv", "name": "second", "->": CONV},
+    {"type": "add", "inputs": ["first", "second"]},
+    {"type": "softmax"},
+]
+TIED_NET = [
+    {"type": "conv_tanh", "name": "code", "->": CONV},
+    {"type": "deconv", "tied_to": "code"},
+]
+# Minibatches of 11 give uneven shares, and the last one has a single row, so some processes get none.
+IMAGES = {"arrays": blobs((6, 6, 2), train=56, valid=13, test=12), "batch": 11, "epochs": 4}
+GENTLE = {"learning_rate": 0.02, "gradient_moment": 0.9}
+
+
+def random_layers():
+    pipeline = [{"type": "random_translate", "padding": 1}, "random_horizontal_flip"]
+    return workflow_of(RANDOM_NET, loader={"pipeline": pipeline}, gd_config=GENTLE, **IMAGES)
+
+
+def branched():
+    updates = {"clip_norm": 0.5, "accumulate_steps": 2}
+    return workflow_of(
+        lambda loader: BRANCHED_NET, updater_config=updates, gd_config={"optimizer": "adamw"}, **IMAGES
+    )
+
+
+def tied():
+    return workflow_of(TIED_NET, loader={"targets": "input"}, gd_config={"learning_rate": 0.001}, **IMAGES)
+
+
+class Centre(Unit):
+    """Follows the mean sample. Its sum is of its own share unless a subclass declares it."""
+
+    def __init__(self, workflow):
+        super().__init__(workflow)
+        self.loader, self.total_, self.centre = workflow.loader, Array(np.zeros(6)), Array(np.zeros(6))
+
+    def run(self):
+        self.centre.assign(0.9 * self.centre.mem + self.total_.mem)
+        self.total_.assign(self.loader.minibatch_data.mem.sum(axis=0))
+
+
+@implementer(IDistributable)
+class SharedCentre(Centre):
+    STATE = ("centre",)
+
+    def arrays_to_sum(self):
+        return [self.total_]
+
+
+def with_unit(cls):
+    workflow = workflow_of(epochs=7, batch=14)
+    workflow.link_after_step(cls(workflow))
+    return workflow
+
+
+def scaled_by_its_norm():
+    """A unit that changes a gradient before the update has to see the whole minibatch's."""
+    workflow = workflow_of(epochs=7)
+
+    def scale():
+        gradient = workflow.gds[0].gradient_weights
+        gradient.assign(gradient.mem / np.linalg.norm(gradient.mem))
+
+    workflow.link_before_update(Probe(workflow, scale))
+    return workflow
+
+
+def gated():
+    """The first layer's gradient unit runs at every other step, and its last gradient is used between."""
+    workflow = workflow_of(epochs=7)
+    rests = type(workflow.decision.gd_skip)()
+    workflow.gds[0].gate_skip = workflow.decision.gd_skip | rests
+    workflow.link_after_step(Probe(workflow, lambda: rests.__ilshift__(not rests) and None))
+    return workflow
+
+
+def own_starting_weights():
+    workflow = workflow_of(epochs=7)
+    rank = int(os.environ.get("PMI_RANK", 0))
+    workflow.forwards[0].rand = prng.generator("rank", rank)
+    return workflow
+
+
+def hand_linked():
+    workflow = by_hand()
+    next(unit for unit in workflow if hasattr(unit, "history")).max_epochs = 7
+    return workflow
+
+
+#: For each name: what builds the workflow, the precision, and the keywords of its device.
+NUMPY, OCL = {"backend": "numpy"}, {"backend": "ocl", "profile": "cpu"}
+AGREEING = {
+    "random_numpy_32": (random_layers, "float32", NUMPY),
+    "random_numpy_64": (random_layers, "float64", NUMPY),
+    "random_ocl_32": (random_layers, "float32", OCL),
+    "random_ocl_64": (random_layers, "float64", OCL),
+    "random_ocl_separate_memory": (random_layers, "float32", OCL | {"zero_copy": False}),
+    "branched_numpy": (branched, "float64", NUMPY),
+    "tied_numpy": (tied, "float64", NUMPY),
+    "hand_linked_numpy": (hand_linked, "float64", NUMPY),
+    "hand_linked_ocl": (hand_linked, "float32", OCL),
+    "declared_unit": (functools.partial(with_unit, SharedCentre), "float64", NUMPY),
+    "gradient_changed": (scaled_by_its_norm, "float64", NUMPY),
+    "gated": (gated, "float64", NUMPY),
+    "own_starting_weights": (own_starting_weights, "float64", NUMPY),
+}
+
+
+def train(team, build, precision, device):
+    usual, root.common.engine.precision_type = root.common.engine.precision_type, precision
+    prng.seed(3)
+    try:
+        workflow = build()
+        team.initialize(workflow, team.select_device(**device))
+        workflow.run()
+    finally:
+        root.common.engine.precision_type = usual
+    evaluator = next(unit for unit in workflow if hasattr(unit, "step_losses"))
+    states = [unit.get_state() for unit in workflow if isinstance(unit, Forward | Centre)]
+    values = np.concatenate(
+        [np.ravel(value) for state in states for value in state.values() if isinstance(value, np.ndarray)]
+    )
+    return {
+        "losses": evaluator.step_losses,
+        "results": workflow.gather_results(),
+        "values": values.tolist(),
+        "digest": hashlib.sha256(values.tobytes()).hexdigest(),
+        "buckets": sum(isinstance(unit, _buckets.Bucket) for unit in workflow),
+    }
+
+
+def refusal(team, build, seed=3):
+    prng.seed(seed)
+    workflow = build()
+    try:
+        team.initialize(workflow, team.select_device("numpy"))
+        workflow.run()
+    except UserError as error:
+        return {"message": str(error), "steps": workflow.loader.run_calls}
+    return {"message": "", "steps": workflow.loader.run_calls}
+
+
+def order_of_events(team):
+    """When sums start, among the runs of the gradient units, in one step on NumPy."""
+    workflow, events = workflow_of(epochs=1, batch=40), []
+    team.initialize(workflow, team.select_device("numpy"))
+    team.initialize(workflow, team.select_device("numpy"))  # The second time replaces what the first linked.
+    copied = pickle.loads(pickle.dumps(workflow))
+    for gd in workflow.gds:
+        gd._backend_run_ = functools.partial(lambda gd: (events.append(gd.name), gd.numpy_run()), gd)
+    start = team.peers.start_sum
+    team.peers.start_sum = lambda values: (events.append(values.size), start(values))[1]
+    workflow.run()
+    del team.peers.start_sum
+    copied.initialize(device=team.select_device("numpy"))
+    copied.run()
+    return {"events": events, "epochs_of_copy": len(copied.decision.history)}
+
+
+def main(folder):
+    _buckets.BUCKET_BYTES = 64  # These nets are tiny, and several sums should be under way at once.
+    with Team() as team:
+        found = {name: train(team, *case) for name, case in AGREEING.items()}
+        found["order"] = order_of_events(team)
+        found["silent_unit"] = refusal(team, functools.partial(with_unit, Centre))
+        found["own_seeds"] = refusal(team, workflow_of, seed=team.rank)
+        found["own_data"] = refusal(team, lambda: workflow_of(arrays=blobs(train=40 + team.rank)))
+        found["host"] = {
+            "cores": sorted(os.sched_getaffinity(0)),
+            "workers": team.select_device("ocl").cores,
+            "blas": [library["num_threads"] for library in threadpool_info()],
+        }
+        Path(folder, f"{team.rank}.json").write_text(json.dumps(found))
+        team._workflows.clear()  # The silent unit's has diverged.
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,133 @@
+"""``mpiexec -n N python -m veles_lite``: one voice, one folder, and one end."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.distributed.launching import PROJECT, launch
+from veles_lite.cli import main
+
+WORKFLOW = Path(__file__).with_name("troubled.py")
+#: Far below "for ever", and enough for a machine that is busy with other things.
+PROMPTLY = 90
+
+
+def train(ranks, folder, *words, **variables):
+    return launch(ranks, "-m", "veles_lite", WORKFLOW, "-a", "numpy", *words, folder=folder, **variables)
+
+
+def fail(ranks, folder, trouble, *words):
+    """The output and exit code of a launch in which rank 1 makes `trouble`. No process is left over."""
+    done = train(ranks, folder, f"root.troubled.trouble={trouble!r}", "--out", "run", *words)
+    assert time.time() - float((folder / "troubled_at").read_text()) < PROMPTLY
+    pids = list(folder.glob("*.pid"))
+    assert len(pids) == ranks
+    deadline = time.time() + PROMPTLY
+    while any(is_running(file.stem) for file in pids):
+        assert time.time() < deadline
+        time.sleep(0.05)
+    return done
+
+
+def is_running(pid):
+    try:
+        return Path("/proc", pid, "stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+@pytest.fixture
+def figures_alone(tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path_factory.mktemp("alone"))
+    assert main([str(WORKFLOW), "-a", "numpy", "--out", "run", "-v", "error"]) == 0
+    return figures(Path("run"))
+
+
+def figures(folder):
+    results = json.loads((folder / "results.json").read_text())
+    losses = [epoch[f"{part}_loss"] for epoch in results["epochs"] for part in ("train", "validation")]
+    return [*losses, results["test_loss"]]
+
+
+def test_a_killed_run_resumes_with_more_processes_and_the_first_alone_speaks(tmp_path, figures_alone):
+    assert fail(2, tmp_path, "kill").returncode != 0
+    done = train(3, tmp_path, "-w", "run")
+    assert done.returncode == 0, done.stderr
+    assert figures(tmp_path / "run") == pytest.approx(figures_alone, rel=1e-8)
+    for line in (
+        "A word from",
+        "Device:",
+        "MPI: 3 processes",
+        "2 of its epochs",
+        "Epoch 4/4",
+        "Test accuracy",
+    ):
+        assert (done.stdout + done.stderr).count(line) == 1, line
+    assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["run"]
+
+
+def test_a_signal_to_one_saves_the_run_and_it_resumes_alone(tmp_path, figures_alone, monkeypatch):
+    done = fail(3, tmp_path, "terminate")
+    assert done.returncode == 143 and done.stderr.count("Resume with:\n  mpiexec -n 3") == 1, done.stderr
+    monkeypatch.chdir(tmp_path)
+    assert main([str(WORKFLOW), "-a", "numpy", "-w", "run"]) == 0
+    assert figures(tmp_path / "run") == pytest.approx(figures_alone, rel=1e-8)
+
+
+def test_a_crash_ends_all_even_one_that_hangs(tmp_path):
+    done = fail(3, tmp_path, "raise", "root.troubled.hang=True")
+    assert done.returncode == 1 and done.stderr.count("Traceback") == 1, done.stderr
+    assert "ZeroDivisionError" in done.stderr and "process of rank 1" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("trouble", "message"),
+    [("refuse", "This host lacks something"), ("stop", "rank 0 and 1 are out of step")],
+)
+def test_one_process_s_mistake_is_told_once(tmp_path, trouble, message):
+    done = fail(2, tmp_path, trouble)
+    assert done.returncode == 2 and done.stderr.count("error: ") == 1, done.stderr
+    assert message in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["nowhere.py"], "nowhere.py"),
+        ([WORKFLOW, "--epoch", "2"], "--epochs"),
+        ([WORKFLOW, "-a", "numpy", "root.troubled.rate=1e308"], "The loss turned"),
+    ],
+)
+def test_a_mistake_of_all_is_told_once(tmp_path, words, message):
+    done = launch(2, "-m", "veles_lite", *words, folder=tmp_path)
+    assert done.returncode == 2 and done.stderr.count("error: ") == 1, done.stderr
+    assert message in done.stderr and "Traceback" not in done.stderr and "rank" not in done.stderr
+
+
+def test_without_the_extra_the_install_command_is_told_once_and_nothing_runs(tmp_path):
+    code = (
+        "import sys, runpy; sys.modules['mpi4py'] = None; runpy.run_module('veles_lite', run_name='__main__')"
+    )
+    done = launch(2, "-c", code, WORKFLOW, folder=tmp_path)
+    assert done.returncode == 2 and done.stderr.count(f'pip install "{PROJECT}[mpi]"') == 1, done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_launcher_of_another_mpi_is_refused(tmp_path):
+    variables = {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "0"}
+    command = [sys.executable, "-m", "veles_lite", WORKFLOW]
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == 2 and "2 processes were launched" in done.stderr, done.stderr
+
+
+def test_a_plain_run_loads_no_mpi(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for module in ("mpi4py", "mpi4py.MPI", "threadpoolctl"):
+        monkeypatch.setitem(sys.modules, module, None)  # Importing it would raise.
+    assert main([str(WORKFLOW), "-a", "numpy", "--epochs", "1"]) == 0
+    assert not any("mpi4py" in name for name, module in sys.modules.items() if module)

@@ -1,0 +1,117 @@
+"""What needs no second process: finding the launcher, sharing a host, buckets, and refused graphs."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from tests.training.nets import workflow_of
+from tests.training.test_hand_linked import by_hand
+from veles_lite._ocl import discovery
+from veles_lite.distributable import IDistributable, TriviallyDistributable
+from veles_lite.distributed._buckets import BUCKET_BYTES, fill_buckets
+from veles_lite.distributed._launcher import launch
+from veles_lite.distributed._placement import Seat, device_spec, share_of
+from veles_lite.distributed._wiring import prepare
+from veles_lite.dummy import DummyWorkflow
+from veles_lite.error import GraphError
+from veles_lite.loader import ArrayLoader
+from veles_lite.memory import Array
+from veles_lite.units import TrivialUnit
+from veles_lite.znicz.gd_pooling import GDMaxPooling
+from veles_lite.znicz.pooling import MaxPooling
+
+SRUN = "SLURM_STEP_NUM_TASKS=8 SLURM_PROCID=5 SLURM_LOCALID=1"
+
+
+@pytest.mark.parametrize(
+    ("variables", "place"),
+    [
+        ("", (1, 0, 0)),
+        ("PMI_SIZE=4 PMI_RANK=3 MPI_LOCALRANKID=1", (4, 3, 1)),
+        ("OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_LOCAL_RANK=0", (4, 2, 0)),
+        (SRUN, (8, 5, 1)),
+        (f"{SRUN} PMI_SIZE=32 PMI_RANK=20 MPI_LOCALRANKID=0", (32, 20, 0)),
+        ("SLURM_NTASKS=8 SLURM_PROCID=0", (1, 0, 0)),  # A batch script, without srun.
+        (f"{SRUN} VELES_LITE_MPI=0", (1, 0, 0)),
+        ("PMI_SIZE=many PMI_RANK=", (1, 0, 0)),
+    ],
+)
+def test_the_launcher_is_found_in_the_environment(variables, place, monkeypatch):
+    monkeypatch.setattr("os.environ", dict(word.split("=") for word in variables.split()))
+    assert launch() == place
+
+
+def shares(*seats):
+    return [share_of([Seat(host, tuple(cores)) for host, cores in seats], rank) for rank in range(len(seats))]
+
+
+def test_each_host_s_cores_are_split_evenly():
+    assert shares(("a", range(8)), ("b", range(2)), ("a", range(8)), ("a", range(8))) == [
+        (0, (0, 1), 2, False),
+        (0, (0, 1), 2, False),
+        (1, (2, 3), 2, False),
+        (2, (4, 5), 2, False),
+    ]
+
+
+def test_the_launcher_s_binding_is_kept():
+    assert [share.cores for share in shares(("a", [0, 1]), ("a", [2, 3]))] == [(0, 1), (2, 3)]
+
+
+def test_more_processes_than_cores_get_one_thread_each():
+    assert [share[1:] for share in shares(*[("a", [0, 1])] * 3)] == [((0, 1), 1, True)] * 3
+
+
+def test_processes_take_the_working_gpus_of_one_model_in_turn(monkeypatch):
+    def found(spec, name, kind="GPU", fault=None):
+        return SimpleNamespace(spec=spec, name=name, kind=kind, runtime="", fault=lambda: fault)
+
+    cards = [found("0:0", "big"), found("0:1", "big", fault="broken"), found("0:2", "big")]
+    others = [found("1:0", "built in"), found("2:0", "processor", "CPU")]
+    monkeypatch.setattr(discovery, "candidates", lambda: cards + others)
+    assert [device_spec(None, rank) for rank in range(3)] == ["0:0", "0:2", "0:0"]
+    assert [device_spec("0:2, 1:0", rank) for rank in range(3)] == ["0:2", "1:0", "0:2"]
+    monkeypatch.setattr(discovery, "candidates", lambda: others[1:])
+    assert device_spec(None, 1) is None
+
+
+def test_a_bucket_closes_when_full_or_at_another_type_and_keeps_a_layer_whole():
+    def item(unit, share, dtype=np.float32):
+        return unit, Array(np.zeros(int(share * BUCKET_BYTES / 4), dtype))
+
+    items = [item("a", 0.5), item("b", 0.6), item("b", 0.01), item("c", 0.1), item("d", 0.1, np.float64)]
+    assert ["".join(unit for unit, _ in bucket) for bucket in fill_buckets(items)] == ["abb", "c", "d"]
+
+
+def test_pooling_exchanges_nothing():
+    for unit in (MaxPooling(None, kx=2, ky=2), GDMaxPooling(None)):
+        assert isinstance(unit, TriviallyDistributable) and IDistributable.providedBy(unit)
+        assert unit.arrays_to_sum() == []
+
+
+def test_a_workflow_without_a_loader_is_refused():
+    with pytest.raises(GraphError, match="no Loader"):
+        prepare(DummyWorkflow())
+
+
+def test_a_unit_that_could_follow_either_of_two_loaders_is_refused():
+    workflow = by_hand()
+    ArrayLoader(workflow, arrays={"x_train": np.zeros((4, 2)), "y_train": np.arange(4)})
+    with pytest.raises(GraphError, match=r"softmax_2.*several loaders.*'batch_offset', 'minibatch_start'"):
+        prepare(workflow)
+
+
+def test_a_loss_of_the_user_s_must_say_that_it_knows_of_shares():
+    class Loss(TrivialUnit):
+        err_output = Array()
+
+    class AwareLoss(Loss, TriviallyDistributable):
+        pass
+
+    workflow = workflow_of()
+    workflow.gds[-1].link_attrs(AwareLoss(workflow), "err_output")
+    prepare(workflow)
+    workflow.gds[-1].link_attrs(Loss(workflow), "err_output")
+    with pytest.raises(GraphError, match="total_minibatch_size"):
+        prepare(workflow)

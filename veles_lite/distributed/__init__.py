@@ -1,0 +1,17 @@
+"""Data-parallel training on MPI. Importing this package does not load MPI."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from veles_lite.distributed._team import Team
+
+__all__ = ["Team"]
+
+
+def __getattr__(name: str) -> Any:
+    # Every command asks `_launcher` who speaks, and should not wait for NumPy to be imported.
+    if name != "Team":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from veles_lite.distributed._team import Team
+
+    return Team
