@@ -15,6 +15,7 @@ from veles_lite.backends import Device
 from veles_lite.error import UserError
 from veles_lite.memory import Array
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._nan_finder import NanFinder
 from veles_lite.znicz.forward_base import require_real
 
 __all__: list[str] = []
@@ -68,7 +69,8 @@ class EvaluatorBase(AcceleratedUnit):
 
     def init_unpickled(self) -> None:
         super().init_unpickled()
-        self.sources_["evaluator"] = {}
+        self.sources_["evaluator"] = self.sources_["nan_finder"] = {}
+        self._nan_finder_: Any = None
         #: For each step whose records are still on the device, whether it trained.
         self._waiting_: list[bool] = []
         self._fetched_at_ = perf_counter()
@@ -95,6 +97,7 @@ class EvaluatorBase(AcceleratedUnit):
         if super().initialize(device=device, **kwargs):
             return True
         self._fetch()
+        self._nan_finder_ = None
         require_real(self, "output", self.output)
         self.allocate("err_output", self.output.shape, self.output.dtype)
         # Processes exchange every step's records, so that each holds the whole state at any time.
@@ -104,6 +107,9 @@ class EvaluatorBase(AcceleratedUnit):
 
     def run(self) -> None:
         self._backend_run_()
+        # Made at the first run, when the gradient units have their arrays too.
+        self._nan_finder_ = self._nan_finder_ or NanFinder(self)
+        self._nan_finder_.look(len(self._waiting_), self._batch()[0])
         self._waiting_.append(bool(self.training))
         count = len(self._waiting_)
         if count == len(self._records_) or (
@@ -176,6 +182,7 @@ class EvaluatorBase(AcceleratedUnit):
         what = "NaN" if np.isnan(loss) else "infinite"
         when = f"{'at' if training else 'in evaluation after'} training step {self._training_steps}"
         return (
-            f"The loss turned {what} {when}, so the run has stopped. Lower learning_rate, normalise the "
-            'data or look for NaN in it, or clip gradients with updater_config={"clip_norm": 1}.'
+            f"The loss turned {what} {when}, so the run has stopped. {self._nan_finder_.verdict()} "
+            "Lower learning_rate, normalise the data or look for NaN in it, or clip gradients with "
+            'updater_config={"clip_norm": 1}.'
         )

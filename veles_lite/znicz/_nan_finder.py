@@ -1,0 +1,133 @@
+"""Finds where a NaN began.
+
+The host learns of a bad loss many steps late, when NaN has spread to every weight. So the device itself
+looks through the net's arrays in the step that goes bad, and keeps what it saw.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from veles_lite.memory import Array, aligned_zeros
+from veles_lite.units import Unit
+from veles_lite.workflow import Workflow
+
+if TYPE_CHECKING:
+    from veles_lite.znicz.evaluator_base import EvaluatorBase
+
+#: The arrays that one launch takes, as in ``nan_finder.cl``.
+_WATCHED = 32
+_GPU_ITEMS = 256
+_OPENING = "The first unit whose output went bad is"
+_BACKWARD: tuple[str, ...] = ("err_input", "gradient_weights")
+_PARAMETERS = ("weights", "bias")
+_BY_ROW = ("minibatch_data", "minibatch_targets", "output")
+
+
+class _Suspect(NamedTuple):
+    unit: Unit
+    name: str
+    array: Array
+
+
+class NanFinder:
+    """Watches the arrays around an evaluator, which calls `look` after each of its runs."""
+
+    def __init__(self, evaluator: EvaluatorBase) -> None:
+        self._evaluator = evaluator
+        self._steps = 0
+        #: The first bad step, and the places of the suspects that were bad in it.
+        self._found: tuple[int, list[int]] | None = None
+        self._suspects = list(_suspects(evaluator))
+        self._launches: list[tuple[Any, Array]] = []
+        if evaluator.device.backend == "ocl":
+            # Arrays that live on the host alone stay there.
+            self._suspects = [found for found in self._suspects if found.array.device is evaluator.device]
+            starts = range(0, len(self._suspects), _WATCHED)
+            self._launches = [self._bind(self._suspects[start : start + _WATCHED]) for start in starts]
+
+    def look(self, slot: int, rows: int) -> None:
+        """`slot` is the place of this step's records, and `rows` the number of its samples."""
+        self._steps = self._steps % (2**31 - 1) + 1
+        for kernel, _ in self._launches:
+            kernel(self._steps, slot, rows)
+        evaluator = self._evaluator
+        if evaluator.device.backend == "ocl" or self._found or np.isfinite(evaluator._records_[slot]).all():
+            return
+        values = (array[:rows] if name in _BY_ROW else array.mem for _, name, array in self._suspects)
+        self._found = self._steps, [n for n, held in enumerate(values) if not np.isfinite(held).all()]
+
+    def verdict(self) -> str:
+        """A sentence on the first bad step. All processes must ask together. The watch then starts anew."""
+        step, bad = self._take_findings() or (0, [])
+        own = (step, bad[0], self._describe([self._suspects[n] for n in bad])) if bad else None
+        verdicts = list(filter(None, self._evaluator.peers.gather(own)))
+        if verdicts:
+            return min(verdicts)[2]
+        return f"{_OPENING} {self._evaluator}: all layers were still finite."
+
+    def _bind(self, suspects: list[_Suspect]) -> tuple[Any, Array]:
+        evaluator = self._evaluator
+        kernel = evaluator.get_kernel("find_nan")
+        items = 1 if evaluator.device.profile == "cpu" else min(_GPU_ITEMS, kernel.max_group_size)
+        extents = aligned_zeros((_WATCHED, 2), np.int32)
+        for place, (_, name, array) in enumerate(suspects):
+            extents[place] = (array.sample_size, 1) if name in _BY_ROW else (array.size, 0)
+        findings, records = Array(aligned_zeros((items, 1 + _WATCHED), np.int32)), evaluator._records_
+        arrays = [suspect.array for suspect in suspects] + [None] * (_WATCHED - len(suspects))
+        kernel.over([items], [items]).bind_last(
+            records.sample_size, records, Array(extents), findings, *arrays
+        )
+        return kernel, findings
+
+    def _take_findings(self) -> tuple[int, list[int]] | None:
+        found, self._found = self._found, None
+        if not self._launches:
+            return found
+        rows = np.array([findings.mem.max(axis=0) for _, findings in self._launches])
+        for _, findings in self._launches:
+            findings.assign(0)
+        return int(rows[0, 0]), np.flatnonzero(rows[:, 1:]).tolist()
+
+    @staticmethod
+    def _describe(bad: list[_Suspect]) -> str:
+        unit, name, _ = bad[0]
+        if name in _BACKWARD:
+            return f"{_OPENING} {unit}: its {name}, in the backward pass before."
+        if name == "output":
+            return f"{_OPENING} {unit}, whose input was still finite."
+        if name in _PARAMETERS:
+            first = next((suspect.unit for suspect in bad if suspect.name == "output"), unit)
+            return f"{_OPENING} {first}; the {name} of {unit.name!r} had gone bad before the step."
+        return f"{_OPENING} {unit}: its {name} held NaN or infinity."
+
+
+def _suspects(evaluator: EvaluatorBase) -> Iterator[_Suspect]:
+    """The arrays that lead to the loss, in the order in which they were written."""
+    top = evaluator.workflow
+    while top is not None and top.workflow is not None:
+        top = top.workflow
+    units = [] if top is None else list(_in_running_order(top))
+    if evaluator not in units:
+        return
+    place, rows = units.index(evaluator), len(evaluator.output)
+    # The gradient units still hold what they wrote in the step before.
+    wanted = [(unit, _BACKWARD) for unit in units[place + 1 :]]
+    wanted += [(unit, _PARAMETERS + _BY_ROW) for unit in units[:place]]
+    seen = set()
+    for unit, names in wanted:
+        for name in (name for name in names if name not in unit.data_links):
+            array = getattr(unit, name, None)
+            if not (isinstance(array, Array) and array and array.dtype == evaluator.output.dtype):
+                continue
+            if id(array) not in seen and (name not in _BY_ROW or len(array) == rows):
+                seen.add(id(array))
+                yield _Suspect(unit, name, array)
+
+
+def _in_running_order(workflow: Workflow) -> Iterator[Unit]:
+    for unit in dict.fromkeys([*workflow.units_in_dependency_order, *workflow.units]):
+        yield from _in_running_order(unit) if isinstance(unit, Workflow) else [unit]
