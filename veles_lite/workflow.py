@@ -186,6 +186,31 @@ class Workflow(Unit):
             self.info("%-28s %5.1f%% %9.3f s", name, 100 * seconds / (total or 1), seconds)
         self.info("Units took %.3f s of the workflow's %.3f s.", total, self.total_run_time)
 
+    def generate_graph(
+        self,
+        filename: str | Path | None = None,
+        write_on_disk: bool = True,
+        with_data_links: bool = True,
+        background: str = "white",
+    ) -> tuple[str, str | None]:
+        """The units, control links, data links and gates as DOT text, and the file that was written.
+
+        `filename` ends in ``.dot``, or, where Graphviz is installed, in ``.svg``, ``.png`` or ``.pdf``.
+        """
+        from veles_lite._drawing import dot
+
+        text = dot.to_dot(self, with_data_links, background)
+        if filename is None or not write_on_disk:
+            return text, None
+        dot.write(text, path := Path(filename).expanduser())
+        return text, str(path)
+
+    def _repr_svg_(self) -> str:
+        """What a notebook shows."""
+        from veles_lite._drawing.svg import to_svg
+
+        return to_svg(self)
+
     def __getstate__(self) -> dict[str, Any]:
         # Stored after the units and not in them, or pickling would recurse along the whole graph.
         links = [(unit, unit.links_from, unit.links_to) for unit in self.units]

@@ -1,0 +1,33 @@
+"""``--workflow-graph``."""
+
+import argparse
+from pathlib import Path
+
+from veles_lite.cli._features import Feature
+
+
+class Graph(Feature):
+    ORDER = 25
+
+    @staticmethod
+    def add_arguments(parser: argparse.ArgumentParser) -> None:
+        parser.add_argument(
+            "--workflow-graph",
+            type=Path,
+            metavar="FILE",
+            help="draw the units, links and gates: .dot, or with Graphviz .svg, .png or .pdf",
+        )
+
+    def built(self) -> None:
+        # Drawn now for a run that never gets further, as when its graph is what is wrong with it.
+        self._draw()
+
+    def initialized(self) -> None:
+        # Some workflows make or drop units only once they know their data.
+        if self._draw():
+            self.job.say(f"The workflow's graph is in {self.arguments.workflow_graph}.")
+
+    def _draw(self) -> bool:
+        if is_wanted := self.arguments.workflow_graph is not None and self.job.is_leader:
+            self.job.workflow.generate_graph(self.arguments.workflow_graph)
+        return is_wanted

@@ -1,0 +1,93 @@
+"""The geometry of charts. The page's template draws them as SVG."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+WIDTH, HEIGHT = 350, 230
+LEFT, RIGHT, TOP, BOTTOM = 50, 336, 10, 194
+_MOST_MARKED_POINTS = 40
+#: Positive values that span this factor get a logarithmic axis.
+_LOGARITHMIC_FROM = 30
+
+
+class Series(NamedTuple):
+    """`style` is the CSS class, and `kind` is ``"line"`` or ``"dots"``. Points with None are left out."""
+
+    name: str
+    style: str
+    points: Sequence[tuple[Any, Any]]
+    kind: str = "line"
+
+
+class _Axis:
+    def __init__(
+        self, values: np.ndarray, start: int, end: int, *, whole: bool = False, may_be_log: bool = False
+    ) -> None:
+        low, high = float(values.min()), float(values.max())
+        self.is_log = may_be_log and low > 0 and high / low >= _LOGARITHMIC_FROM
+        if self.is_log:
+            low, high = math.log10(low), math.log10(high)
+        if high - low <= 1e-9 * abs(high):
+            room = 1 if whole else abs(high) * 0.02 or 1
+        else:
+            room = (high - low) * 0.04
+        self._low, self._high, self._start, self._end = low - room, high + room, start, end
+        rough = (self._high - self._low) / 6
+        power = 10.0 ** math.floor(math.log10(rough))
+        step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+        self.step = max(step, 1) if whole or self.is_log else step
+        multiples = range(math.ceil(self._low / self.step), math.floor(self._high / self.step) + 1)
+        self.ticks = [10.0 ** (n * self.step) if self.is_log else n * self.step for n in multiples]
+        if self.is_log and len(self.ticks) < 3:
+            between = (3 * 10.0**n for n in range(math.floor(low) - 1, math.ceil(high)))
+            self.ticks += [tick for tick in between if self._low <= math.log10(tick) <= self._high]
+
+    def place(self, value: float) -> float:
+        share = ((math.log10(value) if self.is_log else value) - self._low) / (self._high - self._low)
+        return round(self._start + share * (self._end - self._start), 1)
+
+
+def chart(
+    title: str, x_title: str, series: Sequence[Series], *, percent: bool = False, square: bool = False
+) -> dict[str, Any] | None:
+    """What the template needs, or None if there is no point to draw. `square` gives both axes one range."""
+    tables = [np.array(one.points, np.float64).reshape(-1, 2) for one in series]
+    tables = [table[(np.abs(table) < 1e300).all(axis=1)] for table in tables]
+    if not len(points := np.concatenate(tables)):
+        return None
+    x = _Axis(points if square else points[:, 0], LEFT, RIGHT, whole=not square)
+    y = _Axis(points if square else points[:, 1], BOTTOM, TOP, may_be_log=not (percent or square))
+
+    def figure(value: float) -> str:
+        return f"{value * 100:.4g}%" if percent else _number(value)
+
+    drawn = []
+    for one, table in zip(series, tables, strict=True):
+        places = [(x.place(a), y.place(b), f"{one.name}, {_number(a)}: {figure(b)}") for a, b in table]
+        if places:
+            path = "M" + "L".join(f"{a} {b}" for a, b, _ in places) if one.kind == "line" else None
+            marks = places if one.kind == "dots" or len(places) <= _MOST_MARKED_POINTS else []
+            drawn.append({"name": one.name, "style": one.style, "path": path, "marks": marks})
+    return {
+        "title": title + (" (log scale)" if y.is_log else ""),
+        "x_title": x_title,
+        "x_ticks": [(x.place(tick), _number(tick)) for tick in x.ticks],
+        "y_ticks": [(y.place(tick), figure(tick)) for tick in y.ticks if not (percent and tick > 1.0001)],
+        "series": drawn,
+    }
+
+
+def thinned(values: Sequence[float], last_step: int, most: int = 250) -> list[tuple[float, float]]:
+    """``(step, value)`` for `values` that end at `last_step`, as the means of at most `most` stretches."""
+    steps = np.arange(last_step - len(values), last_step) + 1
+    stretches = np.array_split(np.column_stack([steps, values]), max(1, min(most, len(values))))
+    return [(part[-1, 0], part[:, 1].mean()) for part in stretches if len(part)]
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e6 and value == round(value) else f"{value:.5g}"

@@ -1,0 +1,159 @@
+"""The parts of the report that look into the net: classes, single samples and filters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from veles_lite.report._charts import Series, chart
+from veles_lite.report._examples import Example, Examples
+from veles_lite.report._pictures import picture, picture_shape, span
+from veles_lite.znicz.all2all import All2All
+from veles_lite.znicz.conv import Conv
+from veles_lite.znicz.evaluator import EvaluatorSoftmax, Score
+from veles_lite.znicz.forward_base import Forward
+
+#: With more classes, the confusion matrix is a picture and no table.
+_MOST_TABULATED_CLASSES = 24
+_HEAT_MAP_SIDE = 512
+_FREQUENT_CONFUSIONS, _MOST_FILTERS, _VALUES_SHOWN = 10, 64, 6
+
+
+def classes(score: Score, class_names: list[str] | None) -> dict[str, Any] | None:
+    """Precision and recall, which are None where they would be 0/0, and the confusion matrix."""
+    if (matrix := score.confusion_matrix) is None:
+        return None
+    names = [_name(label, class_names) for label in range(len(matrix))]
+    hits, true, predicted = matrix.diagonal(), matrix.sum(axis=1), matrix.sum(axis=0)
+    rows = [
+        {
+            "name": name,
+            "samples": int(count),
+            "precision": hit / guesses if guesses else None,
+            "recall": hit / count if count else None,
+            "f1": 2 * hit / (count + guesses) if count + guesses else None,
+        }
+        for name, hit, count, guesses in zip(names, hits, true, predicted, strict=True)
+    ]
+    section = {"names": names, "rows": rows, "cells": None, "heat_map": None}
+    cells = np.nonzero(matrix)
+    wrong = np.column_stack([*cells, matrix[cells]])[cells[0] != cells[1]]
+    if len(matrix) <= _MOST_TABULATED_CLASSES:
+        # Mistakes have a scale of their own: beside the diagonal, those of a good net would all be white.
+        scale = np.where(np.eye(len(matrix), dtype=bool), true.clip(1), wrong[:, 2].max(initial=1))
+        shades = np.sqrt(matrix / scale).round(2)
+        return section | {"cells": np.dstack([matrix, shades]).tolist()}
+    pixel = -(-len(matrix) // _HEAT_MAP_SIDE)
+    shades = np.zeros((-(-len(matrix) // pixel),) * 2)
+    np.maximum.at(shades, (cells[0] // pixel, cells[1] // pixel), np.sqrt(matrix[cells] / true[cells[0]]))
+    frequent = wrong[np.argsort(-wrong[:, 2], kind="stable")[:_FREQUENT_CONFUSIONS]]
+    return section | {
+        "heat_map": picture(1 - shades[..., None] * np.array([0.9, 0.65, 0.25]), 0, 1, _HEAT_MAP_SIDE),
+        "frequent": [(names[a], names[b], count) for a, b, count in frequent.tolist()],
+    }
+
+
+def examples(found: Examples, loader: Any, evaluator: Any) -> dict[str, Any] | None:
+    if isinstance(evaluator, EvaluatorSoftmax):
+        cards = [
+            {
+                "sample": example.sample,
+                "true": _name(example.true, loader.class_names),
+                "predicted": _name(example.predicted, loader.class_names),
+                "badness": example.badness,
+            }
+            for example in found.worst
+        ]
+        return {"kind": "mistakes", "seen": found.seen, "cards": _with_inputs(cards, loader)}
+    if not found.worst:
+        return None
+    if (shape := picture_shape(found.worst[0].true.shape, loader)) is not None:
+        groups = {"Evenly spaced samples": found.typical, "Largest errors": found.worst}
+        is_copy = loader.targets == "input"
+        return {
+            "kind": "pictures",
+            "seen": found.seen,
+            "is_reconstruction": is_copy,
+            "groups": {
+                title: _pairs(group, shape) if is_copy else _with_inputs(_pairs(group, shape), loader)
+                for title, group in groups.items()
+            },
+        }
+    cards = [
+        {"sample": e.sample, "true": _values(e.true), "predicted": _values(e.predicted), "badness": e.badness}
+        for e in found.worst
+    ]
+    return {
+        "kind": "values",
+        "seen": found.seen,
+        "cards": _with_inputs(cards, loader),
+        "scatter": _scatter(found.typical),
+    }
+
+
+def filters(layers: Sequence[Forward], loader: Any) -> dict[str, Any] | None:
+    """The first layer with weights, if they can be seen as pictures. Grey is 0 in each."""
+    layer = next((layer for layer in layers if layer.weights), None)
+    shape: tuple[int, int, int] | None = None
+    if isinstance(layer, Conv):
+        weights, shape = layer.weights.mem, (layer.ky, layer.kx, -1)
+    elif isinstance(layer, All2All):
+        weights = layer.weights.mem.T if layer.is_transposed else layer.weights.mem
+        shape = picture_shape(layer.input.shape[1:], loader)
+    if layer is None or shape is None:
+        return None
+    shown = [row.reshape(shape) for row in weights[:_MOST_FILTERS]]
+    reaches = [max(map(abs, span(values))) or 1 for values in shown]
+    return {
+        "layer": layer.name,
+        "count": len(weights),
+        "pictures": [picture(v, -reach, reach, 64) for v, reach in zip(shown, reaches, strict=True)],
+    }
+
+
+def _name(label: int, class_names: list[str] | None) -> str:
+    return class_names[label] if class_names and label < len(class_names) else str(label)
+
+
+def _values(values: np.ndarray) -> str:
+    flat = values.reshape(-1)
+    return ", ".join(f"{value:.5g}" for value in flat[:_VALUES_SHOWN]) + ", …" * (len(flat) > _VALUES_SHOWN)
+
+
+def _with_inputs(cards: list[dict[str, Any]], loader: Any) -> list[dict[str, Any]]:
+    """Add each sample as it was before the pipeline: a picture, or else its first values."""
+    for card in cards:
+        (raw,) = loader.raw_samples([card["sample"]])
+        shape = picture_shape(raw.shape, loader)
+        card["input"] = shape and picture(raw.reshape(shape), *span(raw))
+        card["values"] = _values(raw)
+    return cards
+
+
+def _pairs(group: list[Example], shape: tuple[int, int, int]) -> list[dict[str, Any]]:
+    """Target and output, both on the target's scale."""
+    return [
+        {
+            "sample": example.sample,
+            "badness": example.badness,
+            "input": None,
+            "true": picture(example.true.reshape(shape), *span(example.true)),
+            "predicted": picture(example.predicted.reshape(shape), *span(example.true)),
+        }
+        for example in group
+    ]
+
+
+def _scatter(typical: list[Example]) -> dict[str, Any] | None:
+    pairs = [np.column_stack([e.true.reshape(-1), e.predicted.reshape(-1)])[:600] for e in typical]
+    if not pairs:
+        return None
+    points = np.concatenate(pairs)
+    low, high = span(points[:, 0])
+    series = [
+        Series("prediction", "train", points.tolist(), "dots"),
+        Series("exact", "guide", [(low, low), (high, high)]),
+    ]
+    return chart("Predicted against true", "true value", series, square=True)

@@ -1,0 +1,41 @@
+"""The unit that scores a trial."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from veles_lite._observer import Observer
+from veles_lite.error import ConfigError
+from veles_lite.loader import VALID
+from veles_lite.workflow import Workflow
+
+
+class Judge(Observer):
+    """Reports each epoch's validation score to a trial, and ends the run before the test set is read.
+
+    Scores are minimised: the error rate where the decision ranks epochs by accuracy, else the loss.
+    """
+
+    def __init__(self, workflow: Workflow, *, trial: Any, **kwargs: Any) -> None:
+        super().__init__(workflow, name="judge", **kwargs)
+        self.trial_ = trial
+        self.scores: list[float] = []
+        self.measure = "loss"
+        self.is_pruned = False
+
+    def run(self) -> None:
+        decision = self._decision
+        if not self._loader.class_lengths[VALID]:
+            raise ConfigError("A search is scored on validation samples. Set validation_ratio above 0.")
+        if len(decision.history) == len(self.scores):
+            return
+        epoch = decision.history[-1]
+        if decision.best_by == "accuracy" and epoch["validation_accuracy"] is not None:
+            self.measure = "accuracy"
+        self.scores.append(
+            1 - epoch["validation_accuracy"] if self.measure == "accuracy" else epoch["validation_loss"]
+        )
+        self.trial_.report(self.scores[-1], epoch["epoch"])
+        self.is_pruned = not decision.complete and self.trial_.should_prune()
+        if self.is_pruned or decision.complete:
+            self._whole.stop()

@@ -1,0 +1,158 @@
+"""Settings that a search may vary, and how they become plain values."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from veles_lite.config import Config
+from veles_lite.error import ConfigError
+
+#: A range that spans this factor is searched on a logarithmic scale, unless it says otherwise.
+_LOGARITHMIC_FROM = 100
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Range:
+    """A number from `low` to `high`, both included. It is whole if all three are ints."""
+
+    default: float
+    low: float
+    high: float
+    log: bool | None = dataclasses.field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        values = (self.default, self.low, self.high)
+        if not all(
+            isinstance(v, numbers.Real) and not isinstance(v, bool) and math.isfinite(v) for v in values
+        ):
+            raise ConfigError(f"Range(default, low, high) takes finite numbers, not {values}.")
+        if not self.low <= self.default <= self.high:
+            raise ConfigError(f"Range(default, low, high) needs low <= default <= high, unlike {values}.")
+        if self.log and self.low <= 0:
+            raise ConfigError(f"A Range with log=True must lie above 0, unlike {values}.")
+        kind = int if all(isinstance(value, numbers.Integral) for value in values) else float
+        vars(self).update(zip(("default", "low", "high"), map(kind, values), strict=True))
+        if self.log is None:
+            vars(self)["log"] = self.low > 0 and self.high >= _LOGARITHMIC_FROM * self.low
+
+    @property
+    def _default_parameter(self) -> Any:
+        return self.default
+
+    def _suggest(self, trial: Any, name: str) -> Any:
+        suggest = trial.suggest_int if isinstance(self.default, int) else trial.suggest_float
+        return suggest(name, self.low, self.high, log=self.log)
+
+    def _value_of(self, parameter: Any) -> Any:
+        return parameter
+
+
+class Choice:
+    """One of some values, of which the first is the default. They may hold ranges and choices in turn."""
+
+    def __init__(self, *values: Any) -> None:
+        if len(values) < 2:
+            raise ConfigError(f"Choice(default, other, ...) takes two or more values, not {values!r}.")
+        self.values, self.default = values, values[0]
+
+    def __repr__(self) -> str:
+        return f"Choice({', '.join(map(repr, self.values))})"
+
+    @property
+    def _default_parameter(self) -> Any:
+        return self._labels()[0]
+
+    def _labels(self) -> list[str]:
+        """What the study stores. Optuna itself would take 1 for True, and cannot store a list."""
+        return [f"{place}: {describe(value):.60}" for place, value in enumerate(self.values)]
+
+    def _suggest(self, trial: Any, name: str) -> Any:
+        return trial.suggest_categorical(name, self._labels())
+
+    def _value_of(self, parameter: Any) -> Any:
+        return self.values[self._labels().index(parameter)]
+
+
+#: Gives the parameter that a study stores for a named range or choice.
+Pick = Callable[[str, Range | Choice], Any]
+
+
+def pick_default(name: str, tunable: Range | Choice) -> Any:
+    return tunable._default_parameter
+
+
+def defaults(settings: Any) -> Any:
+    """A copy of `settings` with the default in place of each `Range` and `Choice`."""
+    return settle(copied(settings), pick_default)
+
+
+def copied(settings: Any) -> Any:
+    """A copy of the containers in `settings`. What they hold, such as data sets, is shared."""
+    if isinstance(settings, Config):
+        node = Config(settings._path)
+        vars(node).update(copied(vars(settings)))
+        return node
+    if isinstance(settings, dict):
+        clone = copy.copy(settings)
+        clone.update((key, copied(value)) for key, value in settings.items())
+        return clone
+    return type(settings)(map(copied, settings)) if type(settings) in (list, tuple) else settings
+
+
+def settle(settings: Any, pick: Pick, name: str = "", chosen: dict[str, Any] | None = None) -> Any:
+    """Replace each range and choice within `settings`, in place but for tuples, and note them in `chosen`.
+
+    One that stands in several places takes one value, under the name of its first place.
+    """
+    settled: dict[Range | Choice, Any] = {}
+
+    def visit(value: Any, path: str, is_nested: bool = False) -> Any:
+        if isinstance(value, Range | Choice):
+            if value not in settled:
+                parameter = pick(path, value)
+                # Each of a choice's values has parameters of its own.
+                inner = f"{path}<{str(parameter).partition(':')[0]}>"
+                settled[value] = visit(copied(value._value_of(parameter)), inner, True)
+                if chosen is not None and not is_nested:
+                    chosen[path] = settled[value]
+            return settled[value]
+        changed = {}
+        for key, item, place in children(value, path):
+            if (new := visit(item, place, is_nested)) is not item:
+                changed[key] = new
+        if isinstance(value, tuple):
+            return tuple(changed.get(n, item) for n, item in enumerate(value)) if changed else value
+        for key, new in changed.items():
+            (vars(value) if isinstance(value, Config) else value)[key] = new
+        return value
+
+    return visit(settings, name)
+
+
+def children(value: Any, path: str) -> Iterator[tuple[Any, Any, str]]:
+    """The key, value and Python expression of each item of a container."""
+    if isinstance(value, Config):
+        for key, item in list(vars(value).items()):
+            yield key, item, f"{path}.{key}" if key.isidentifier() else f"vars({path})[{key!r}]"
+    elif isinstance(value, dict | list | tuple):
+        for place, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            yield place, item, f"{path}[{place!r}]" if path else str(place)
+
+
+def describe(value: Any) -> str:
+    """Like ``repr``, but the same in every process."""
+    if isinstance(value, Config):
+        return describe(value.__content__)
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {describe(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(describe, value))}]"
+    if isinstance(value, Choice):
+        return f"Choice({describe(value.values)[1:-1]})"
+    text = repr(value)
+    return getattr(value, "__name__", type(value).__name__) if " at 0x" in text else text

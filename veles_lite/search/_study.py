@@ -1,0 +1,242 @@
+"""Runs the trials of a study that may be interrupted, resumed and shared."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import logging
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from veles_lite import prng
+from veles_lite._extras import import_extra
+from veles_lite.error import ConfigError, DeviceError, LoaderError, MissingExtraError, UserError
+from veles_lite.search._space import Pick, copied, describe, pick_default, settle
+
+if TYPE_CHECKING:
+    from veles_lite.backends import Device
+    from veles_lite.workflow import Workflow
+
+_log = logging.getLogger("veles_lite")
+_FORMAT_VERSION = 1
+_RANDOM_TRIALS, _UNPRUNED_TRIALS = 5, 3
+#: A trial whose worker has been silent for the second of these counts as killed.
+_HEARTBEAT_SECONDS, _GRACE_SECONDS = 10, 60
+_OPENING_ATTEMPTS = 4
+
+#: Trains once with the values of a `Pick`. It hands its workflow to the second argument before it runs.
+Train = Callable[[Pick, Callable[["Workflow"], None]], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """The best trial of a search."""
+
+    #: A copy of the settings, with this trial's values in place of the ranges and choices.
+    settings: Any
+    #: Those values alone, by their places in the settings.
+    values: dict[str, Any]
+    trial: int
+    #: ``"accuracy"`` or ``"loss"``, and its value on the validation set in the trial's best epoch.
+    measure: str
+    score: float
+    #: The ``optuna.Study``, with all trials.
+    study: Any = dataclasses.field(repr=False)
+
+
+def optimize(
+    build: Callable[[Any], Workflow],
+    settings: Any,
+    *,
+    trials: int,
+    storage: str | os.PathLike[str] | None = None,
+    name: str = "search",
+    device: Device | None = None,
+) -> Outcome:
+    """Train ``build(values)`` for different values of the ranges and choices in `settings`.
+
+    `storage` is an SQLite file or a database URL. A study that is there with the same `name`, settings and
+    seed goes on until it has `trials` trials in all. Without `storage` it lives in memory.
+    """
+    seed = prng.current_seed()
+
+    def train(pick: Pick, watch: Callable[[Workflow], None]) -> None:
+        prng.seed(seed)
+        workflow = build(settle(copied(settings), pick))
+        watch(workflow)
+        workflow.initialize(**({} if device is None else {"device": device}))
+        with np.errstate(over="ignore", invalid="ignore"):
+            workflow.run()
+
+    search = Search(settings, "", storage, name, [seed, describe(settings)], seed)
+    search.run(train, trials)
+    return search.require_best()
+
+
+class Search:
+    """A study of `settings`, which are called `path`. Studies of different `identity` are kept apart."""
+
+    def __init__(
+        self,
+        settings: Any,
+        path: str,
+        storage: str | os.PathLike[str] | None,
+        name: str,
+        identity: list[Any],
+        seed: int,
+    ) -> None:
+        self._optuna = optuna = import_extra("optuna", "search", "Searching for settings")
+        self._settings, self._path, self._seed = settings, path, seed
+        self._defaults: dict[str, Any] = {}
+        settle(
+            copied(settings), lambda n, tunable: self._defaults.setdefault(n, pick_default(n, tunable)), path
+        )
+        if not self._defaults:
+            raise ConfigError(
+                "There is nothing to search: no setting is a Range(default, low, high) or a Choice(...), "
+                "which are in veles_lite.search."
+            )
+        digest = hashlib.sha256(ascii([_FORMAT_VERSION, *identity]).encode()).hexdigest()
+        with self._quietly():
+            self.study = optuna.create_study(
+                storage=None if storage is None else self._open(storage),
+                study_name=f"{name}-{digest[:8]}",
+                direction="minimize",
+                pruner=optuna.pruners.MedianPruner(n_startup_trials=_UNPRUNED_TRIALS),
+                load_if_exists=True,
+            )
+
+    @property
+    def finished(self) -> list[Any]:
+        """The trials that count: all that came to an end of their own."""
+        return [t for t in self.study.trials if t.state.is_finished() and "verdict" in t.user_attrs]
+
+    def run(self, train: Train, trials: int, after_trial: Callable[[], object] = lambda: None) -> None:
+        if isinstance(trials, bool) or not isinstance(trials, int) or trials < 1:
+            raise ConfigError(f"trials is a whole number of at least 1, not {trials!r}.")
+        if done := len(self.finished):
+            _log.info("The study %s has %d of its %d trials.", self.study.study_name, done, trials)
+        with self._quietly():
+            if not self.study.trials:
+                self.study.enqueue_trial(self._defaults, {"defaults": True}, skip_if_exists=True)
+            while len(self.finished) < trials:
+                self._repeat_interrupted()
+                self.study.optimize(lambda trial: self._try(trial, train), n_trials=1, gc_after_trial=True)
+                after_trial()
+
+    def best(self) -> Outcome | None:
+        complete = [trial for trial in self.finished if trial.state.name == "COMPLETE"]
+        if not complete:
+            return None
+        trial, values = min(complete, key=lambda trial: trial.value), {}  # type: ignore[var-annotated]
+        settings = settle(copied(self._settings), lambda name, _: trial.params[name], self._path, values)
+        measure = trial.user_attrs["measure"]
+        score = 1 - trial.value if measure == "accuracy" else trial.value
+        return Outcome(settings, values, trial.number, measure, score, self.study)
+
+    def require_best(self) -> Outcome:
+        if (best := self.best()) is None:
+            raise ConfigError(f"No trial came to an end. The last {self.finished[-1].user_attrs['verdict']}")
+        return best
+
+    def _try(self, trial: Any, train: Train) -> float:
+        from veles_lite.search._judge import Judge
+        from veles_lite.znicz.evaluator import DivergenceError
+
+        # A seed for each trial: one for the study would repeat its draws after a resume, and in each worker.
+        seed = int(np.random.SeedSequence([self._seed, trial.number]).generate_state(1)[0])
+        self.study.sampler = self._optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
+        judges: list[Judge] = []
+        values: dict[str, Any] = {}
+
+        def pick(name: str, tunable: Any) -> Any:
+            return tunable._suggest(trial, name)
+
+        def conclude(verdict: str) -> None:
+            trial.set_user_attr("verdict", verdict)
+            _log.info("Trial %d %s\n  %s", trial.number, verdict, spelled_out(values))
+
+        settle(copied(self._settings), pick, self._path, values)
+        try:
+            train(pick, lambda workflow: judges.append(Judge(workflow, trial=trial)))
+        except UserError as error:
+            # Values that do not fit the net fail alone. What fails the defaults would fail every trial.
+            is_general = isinstance(error, LoaderError | DeviceError | MissingExtraError)
+            if not isinstance(error, DivergenceError) and (is_general or "defaults" in trial.user_attrs):
+                raise
+            conclude(f"failed. {str(error).partition(' Lower learning_rate')[0]}")
+            return float("nan")  # Optuna's way to fail one trial and go on.
+        judge = judges[-1]
+        if not judge.scores:
+            raise ConfigError("The workflow ended before its first epoch did, so it cannot be scored.")
+        best = min(judge.scores)
+        figure = score_in_words(judge.measure, 1 - best if judge.measure == "accuracy" else best)
+        trial.set_user_attr("measure", judge.measure)
+        if judge.is_pruned:
+            conclude(f"was pruned after epoch {len(judge.scores)}, at a {figure}.")
+            raise self._optuna.TrialPruned
+        conclude(f"reached a {figure}.")
+        return best
+
+    def _repeat_interrupted(self) -> None:
+        self._optuna.storages.fail_stale_trials(self.study)
+        trials = self.study.trials
+        repeated = {trial.user_attrs.get("repeats") for trial in trials}
+        for trial in trials:
+            if (
+                trial.state.name == "FAIL"
+                and "verdict" not in trial.user_attrs
+                and trial.number not in repeated
+            ):
+                parameters = self._defaults if "defaults" in trial.user_attrs else trial.params
+                self.study.enqueue_trial(parameters, trial.user_attrs | {"repeats": trial.number})
+
+    def _open(self, storage: str | os.PathLike[str]) -> Any:
+        from sqlalchemy.engine import URL
+        from sqlalchemy.exc import SQLAlchemyError
+
+        url = os.fspath(storage)
+        if "://" not in url:
+            path = Path(url).expanduser().absolute()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            url = URL.create("sqlite", database=str(path)).render_as_string()
+        options = {"connect_args": {"timeout": 60}} if url.startswith("sqlite") else {}
+        for attempt in range(1, _OPENING_ATTEMPTS + 1):
+            try:
+                return self._optuna.storages.RDBStorage(
+                    url, options, heartbeat_interval=_HEARTBEAT_SECONDS, grace_period=_GRACE_SECONDS
+                )
+            except (SQLAlchemyError, ImportError, RuntimeError, AssertionError, ValueError) as error:
+                if attempt == _OPENING_ATTEMPTS:
+                    cause = str(error.__cause__ or error).partition("\n")[0].rstrip(".")
+                    raise ConfigError(f"The study's storage cannot be opened: {cause}.") from error
+                time.sleep(0.1 * attempt)  # Workers that start together race to make the tables.
+
+    @contextlib.contextmanager
+    def _quietly(self) -> Iterator[None]:
+        """Optuna's own lines would repeat ours, and add a traceback to each Ctrl-C."""
+        optuna = self._optuna
+        level = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+                yield
+        finally:
+            optuna.logging.set_verbosity(level)
+
+
+def score_in_words(measure: str, score: float) -> str:
+    return f"validation {measure} of " + (f"{score:.2%}" if measure == "accuracy" else f"{score:.6g}")
+
+
+def spelled_out(values: dict[str, Any]) -> str:
+    texts = (f"{value:.4g}" if isinstance(value, float) else describe(value) for value in values.values())
+    return "  ".join(f"{name}={text:.200}" for name, text in zip(values, texts, strict=True))
