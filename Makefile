@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 RUN = $(VENV)/bin/python -m
+# Compiling kernels takes one core, so test files run side by side, without BLAS threads that would spin.
+PYTEST = OMP_NUM_THREADS=1 $(RUN) pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: mnist test test-full lint bench
 
@@ -10,8 +12,8 @@ mnist: $(VENV)/.installed
 
 # The second run keeps host and device memory apart, as a graphics card does.
 test: $(VENV)/.installed-test
-	$(RUN) pytest $(ARGS)
-	VELES_LITE_ZERO_COPY=0 $(RUN) pytest -m kernels
+	$(PYTEST) $(ARGS)
+	VELES_LITE_ZERO_COPY=0 $(PYTEST) -m kernels
 
 test-full: export SWEEP_EXAMPLES = 300
 test-full: test

@@ -60,6 +60,8 @@ class Data(Feature):
         path = source.locate()
         if path == source.folder:
             self.job.say(f"Using the full {source.title} set, downloaded to {path}.")
+        elif path.is_dir():
+            self.job.say(f"Using the full {source.title} set, which the system has in {path}.")
         else:
             self.job.say(
                 f"Using the bundled sample of {source.title}. "
