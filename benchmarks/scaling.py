@@ -45,35 +45,34 @@ def main() -> None:
 
 def _measure(team: Team, device: Device, name: str, rounds: int) -> None:
     net = NETS[name]
-    alone = Trainer(net, device)
-    teams = {
-        batch: _shared(team, device, net._replace(batch=batch))
-        for batch in (net.batch, team.size * net.batch)
-    }
-    for trainer in (alone, *teams.values()):
-        trainer.work.seconds(5)
+    alone, trainers = Trainer(net, device), {}
+    # Processes that exchange nothing show what the machine allows: its cores share caches, memory and power.
+    for batch in (net.batch, team.size * net.batch):
+        trainers[batch, "together"] = _shared(team, device, net._replace(batch=batch))
+        trainers[batch, "exchanging nothing"] = Trainer(net._replace(batch=-(-batch // team.size)), device)
+    for trainer in (alone, *trainers.values()):
+        trainer.work.seconds(3)
     steps = team.peers.gather(max(2, round(_ROUND_SECONDS / alone.work.seconds(2))))[0]
     single: list[float] = []
-    shared: dict[int, list[float]] = {batch: [] for batch in teams}
+    times: dict[tuple[int, str], list[float]] = {key: [] for key in trainers}
     for _ in range(rounds):
         if team.rank == 0:
             time.sleep(_SETTLE_SECONDS)
-            alone.work.seconds(1)
             single.append(alone.work.seconds(steps))
-        for batch, trainer in teams.items():
-            trainer.work.seconds(1)  # All begin together.
-            shared[batch].append(max(team.peers.gather(trainer.work.seconds(steps))))
+        team.peers.gather(None)
+        for key, trainer in trainers.items():
+            times[key].append(max(team.peers.gather(trainer.work.seconds(steps))))
     if team.rank != 0:
         return
     size = sum(array.nbytes for gd in alone.workflow.gds for array in gd.arrays_to_sum())
     milliseconds = statistics.median(single) * 1e3
     print(f"{name}, {size / 1e6:.2f} MB of gradients: {milliseconds:.1f} ms alone, minibatch {net.batch}")
-    for batch, times in shared.items():
+    for (batch, how), seconds in times.items():
         work = batch / net.batch / team.size
-        efficiencies = [work * one / all_ for one, all_ in zip(single, times, strict=True)]
+        efficiencies = [work * one / all_ for one, all_ in zip(single, seconds, strict=True)]
         low, middle, high = statistics.quantiles(efficiencies)
         print(
-            f"  minibatch {batch}: {statistics.median(times) * 1e3:.1f} ms, "
+            f"  minibatch {batch}, {how}: {statistics.median(seconds) * 1e3:.1f} ms, "
             f"efficiency {middle:.0%} (quartiles {low:.0%} and {high:.0%})",
             flush=True,
         )

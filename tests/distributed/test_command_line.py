@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 import time
@@ -9,12 +10,15 @@ from pathlib import Path
 
 import pytest
 
+from tests.cli.test_download import CONTENTS, server  # noqa: F401
 from tests.distributed.launching import PROJECT, launch
+from veles_lite import datasets
 from veles_lite.cli import main
 
 WORKFLOW = Path(__file__).with_name("troubled.py")
 #: Far below "for ever", and enough for a machine that is busy with other things.
 PROMPTLY = 90
+RUN = "import runpy; runpy.run_module('veles_lite', run_name='__main__')"
 
 
 def train(ranks, folder, *words, **variables):
@@ -100,6 +104,7 @@ def test_one_process_s_mistake_is_told_once(tmp_path, trouble, message):
     [
         (["nowhere.py"], "nowhere.py"),
         ([WORKFLOW, "--epoch", "2"], "--epochs"),
+        ([WORKFLOW, "--optimize", "2"], "VELES_LITE_MPI=0"),
         ([WORKFLOW, "-a", "numpy", "root.troubled.rate=1e308"], "The loss turned"),
     ],
 )
@@ -109,11 +114,18 @@ def test_a_mistake_of_all_is_told_once(tmp_path, words, message):
     assert message in done.stderr and "Traceback" not in done.stderr and "rank" not in done.stderr
 
 
-def test_without_the_extra_the_install_command_is_told_once_and_nothing_runs(tmp_path):
-    code = (
-        "import sys, runpy; sys.modules['mpi4py'] = None; runpy.run_module('veles_lite', run_name='__main__')"
+def test_a_host_downloads_once(tmp_path, server):  # noqa: F811
+    stand_in = (
+        f"import pickle, veles_lite.datasets as d; d.MNIST = pickle.loads({pickle.dumps(datasets.MNIST)!r})"
     )
-    done = launch(2, "-c", code, WORKFLOW, folder=tmp_path)
+    words = ("mnist", "--download", "-a", "numpy", "--dry-run", "exec")
+    done = launch(2, "-c", f"{stand_in}; {RUN}", *words, folder=tmp_path)
+    assert done.returncode == 0 and "36 training" in done.stderr, done.stderr
+    assert len(server.requests) == len(CONTENTS)
+
+
+def test_without_the_extra_the_install_command_is_told_once_and_nothing_runs(tmp_path):
+    done = launch(2, "-c", f"import sys; sys.modules['mpi4py'] = None; {RUN}", WORKFLOW, folder=tmp_path)
     assert done.returncode == 2 and done.stderr.count(f'pip install "{PROJECT}[mpi]"') == 1, done.stderr
     assert not list(tmp_path.iterdir())
 

@@ -17,6 +17,7 @@ from veles_lite.distributed._mpi import Collective
 from veles_lite.memory import Array
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
+from veles_lite.znicz.evaluator_base import EvaluatorBase
 
 #: A bucket closes once it holds this much. Smaller messages would pay more for latency than for bytes.
 BUCKET_BYTES = 1 << 20
@@ -51,6 +52,8 @@ class Bucket(Unit):
         super().__init__(workflow, **kwargs)
         self.items, self.series = list(items), series
         series.append(self)
+        #: They exchange their records after the sums, when all processes are in step anyway.
+        self.evaluators: list[EvaluatorBase] = []
 
     def init_unpickled(self) -> None:
         super().init_unpickled()
@@ -77,6 +80,8 @@ class Bucket(Unit):
         pending = [bucket for bucket in self.series if bucket._due_]
         if self is self.series[-1]:
             self._finish(pending)
+            for evaluator in self.evaluators:
+                evaluator._fetch()
             return
         for bucket in pending:
             if bucket._sum_ is not None:

@@ -46,7 +46,7 @@ def prepare(workflow: Workflow) -> None:
 def connect(workflow: Workflow) -> None:
     """After `initialize`, when it is known what each unit exchanges: link the sums and the checks in."""
     align(workflow)
-    added: list[Unit] = []
+    added: list[Bucket] = []
     for home in [unit for unit in (workflow, *workflow.walk()) if isinstance(unit, Workflow)]:
         for items in _series_of(home):
             series: list[Bucket] = []
@@ -60,10 +60,20 @@ def connect(workflow: Workflow) -> None:
     for unit in workflow.walk():
         if isinstance(unit, Updater):
             unit.sums_over_peers = False
+        elif isinstance(unit, EvaluatorBase):
+            _fetch_with_gradients(unit, added)
     loader = next(unit for unit in workflow.walk() if isinstance(unit, Loader))
     check = ReplicaCheck(loader.workflow, name="replica_check", whole=workflow, loader=loader)
     for unit in (*added, check.link_from(loader)):
         unit.initialize()
+
+
+def _fetch_with_gradients(evaluator: EvaluatorBase, buckets: list[Bucket]) -> None:
+    """Spare the device a halt between the forward and the backward pass."""
+    sums = [bucket for bucket in buckets if isinstance(bucket.items[-1][0], GradientDescentBase)]
+    evaluator._is_fetched_after_backward_ = bool(sums)
+    if sums:
+        sums[-1].series[-1].evaluators.append(evaluator)
 
 
 def _series_of(workflow: Workflow) -> list[list[Item]]:

@@ -74,6 +74,8 @@ class EvaluatorBase(AcceleratedUnit):
         #: For each step whose records are still on the device, whether it trained.
         self._waiting_: list[bool] = []
         self._fetched_at_ = perf_counter()
+        #: Set by a unit that waits for the other processes anyway, so that a step has one such wait.
+        self._is_fetched_after_backward_ = False
 
     @property
     def running_loss(self) -> float | None:
@@ -106,11 +108,15 @@ class EvaluatorBase(AcceleratedUnit):
         return None
 
     def run(self) -> None:
+        if len(self._waiting_) == len(self._records_):
+            self._fetch()
         self._backend_run_()
         # Made at the first run, when the gradient units have their arrays too.
         self._nan_finder_ = self._nan_finder_ or NanFinder(self)
         self._nan_finder_.look(len(self._waiting_), self._batch()[0])
         self._waiting_.append(bool(self.training))
+        if self._is_fetched_after_backward_ and self.training:
+            return
         count = len(self._waiting_)
         if count == len(self._records_) or (
             count >= _FEWEST_WAITING_STEPS and perf_counter() - self._fetched_at_ > _SECONDS_BETWEEN_FETCHES
