@@ -15,6 +15,7 @@ from tests.seeing.helpers import page_in, parse, program
 from tests.support import device_for
 from tests.training.nets import Probe, blobs, results_of, trained, workflow_of
 from tests.training.test_hand_linked import by_hand
+from veles_lite._ocl.buffers import Mirror
 from veles_lite.error import ConfigError, UserError
 from veles_lite.loader import TEST
 from veles_lite.report import Reporter, TensorBoardLogger
@@ -65,7 +66,8 @@ def interrupt_at(workflow, step):
     workflow.link_after_step(Probe(workflow, look))
 
 
-def test_the_figures_and_mistakes_are_those_of_the_net(tmp_path, device):
+def test_the_figures_and_mistakes_are_those_of_the_net(tmp_path, device, monkeypatch):
+    monkeypatch.setattr("veles_lite.report._examples._STEPS_COPIED_AHEAD", 4)  # Of the test set's 6.
     arrays = images()
     workflow = workflow_of(CONV, arrays)
     probe = watch_test(workflow)
@@ -143,7 +145,9 @@ def test_a_regression_shows_errors_in_the_targets_own_units(tmp_path):
     assert sorted(int(row[0]) for row in rows) == list(range(11))
     for sample, _, true, predicted, error in rows:
         assert float(true) == pytest.approx(arrays["y_test"][int(sample)], abs=0.06)
-        assert float(error) ** 0.5 == pytest.approx(abs(float(predicted) - float(true)), abs=0.11)
+        assert float(error.replace(",", "")) ** 0.5 == pytest.approx(
+            abs(float(predicted) - float(true)), abs=0.11
+        )
     assert page["predictions"].text.count("prediction, ") == 11
     assert page["filters"] is None and "Accuracy" not in page["curves"].text
 
@@ -215,23 +219,18 @@ def test_a_hand_wired_loop_is_reported_and_not_changed(tmp_path):
     assert pickle.loads(pickle.dumps(workflow))["reporter"].folder == tmp_path
 
 
-def test_training_steps_read_nothing_back(tmp_path, monkeypatch):
-    from veles_lite._ocl.buffers import Mirror
-
-    reads, original = [], Mirror._map
-    workflow = workflow_of(CONV, images())
-    reporter = Reporter(workflow, folder=tmp_path, interval=1e9)
-    monkeypatch.setattr(Mirror, "_map", lambda *a, **k: reads.append(1) or original(*a, **k))
-    counts, run = {True: 0, False: 0}, reporter.run
-
-    def counted():
-        before = len(reads)
-        run()
-        counts[bool(workflow.loader.training)] += len(reads) - before
-
-    reporter.run = counted
-    trained(workflow, device_for("cpu"))
-    assert counts[True] == 0 < counts[False]
+def test_no_step_maps_an_array_for_the_report(tmp_path, monkeypatch):
+    maps, original, counts = [], Mirror._map, []
+    monkeypatch.setattr(Mirror, "_map", lambda *a, **k: maps.append(1) or original(*a, **k))
+    monkeypatch.setattr("veles_lite.znicz.evaluator_base._SECONDS_BETWEEN_FETCHES", 1e9)
+    for is_reported in (False, True):
+        workflow = workflow_of(CONV, images())
+        if is_reported:
+            Reporter(workflow, folder=tmp_path, interval=1e9)
+        probe = workflow.link_after_step(Probe(workflow, lambda: len(maps)))
+        trained(workflow, device_for("cpu"))
+        counts.append(probe.seen[-1] - probe.seen[0])
+    assert counts[0] == counts[1] > 0 and page_in(tmp_path)["mistakes"].all("img")
 
 
 def test_a_folder_that_cannot_be_written_does_not_stop_training(tmp_path, caplog):

@@ -35,6 +35,7 @@ def to_dot(workflow: Workflow, with_data_links: bool, background: str) -> str:
         f'node [shape=box, style="rounded,filled", color="{_INK}", fontname="Helvetica", fontsize=12];',
         f'edge [color="{_INK}", fontname="Helvetica", fontsize=9, arrowsize=0.7];',
         *_nodes(workflow, names, Gates(workflow)),
+        f"{{ rank=sink; {names[workflow.end_point]}; }}",
     ]
     order = {unit: place for place, unit in enumerate(_in_order(workflow))}
     for unit in units[1:]:

@@ -83,10 +83,11 @@ def chart(
 
 
 def thinned(values: Sequence[float], last_step: int, most: int = 250) -> list[tuple[float, float]]:
-    """``(step, value)`` for `values` that end at `last_step`, as the means of at most `most` stretches."""
+    """``(step, value)`` for `values` that end at `last_step`, as the means of at most `most` equal runs."""
     steps = np.arange(last_step - len(values), last_step) + 1
-    stretches = np.array_split(np.column_stack([steps, values]), max(1, min(most, len(values))))
-    return [(part[-1, 0], part[:, 1].mean()) for part in stretches if len(part)]
+    length = max(1, -(-len(values) // most))
+    ends = range(len(values), length - 1, -length)
+    return [(steps[end - 1], float(np.mean(values[end - length : end]))) for end in reversed(ends)]
 
 
 def _number(value: float) -> str:

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from veles_lite.memory import Array
 from veles_lite.report._pictures import picture_shape
 from veles_lite.znicz.evaluator import EvaluatorMSE, EvaluatorSoftmax
 
 _MISTAKES, _WORST_VALUES, _PICTURES, _POINTS = 24, 12, 12, 600
+_BYTES_COPIED_AHEAD, _STEPS_COPIED_AHEAD = 2 << 20, 128
 
 
 class Example(NamedTuple):
@@ -39,50 +41,83 @@ class Collector:
         self._worst: list[Example] = []
         self._typical: list[Example] = []
         self._room, spaced = _MISTAKES, 0
-        if isinstance(evaluator, EvaluatorMSE):
+        self._sources: list[Array] = []
+        if isinstance(evaluator, EvaluatorSoftmax):
+            self._sources = [loader.minibatch_indices, evaluator.labels, evaluator.output]
+        elif isinstance(evaluator, EvaluatorMSE):
+            self._sources = [loader.minibatch_indices, evaluator.target, evaluator.output]
             shape = evaluator.target.shape[1:]
             are_pictures = picture_shape(shape, loader) is not None
             self._room = _PICTURES if are_pictures else _WORST_VALUES
             spaced = _PICTURES if are_pictures else max(1, _POINTS // evaluator.target.sample_size)
         self._stride = spaced and -(-loader.class_lengths[loader.minibatch_class] // spaced)
+        steps = max(1, _BYTES_COPIED_AHEAD // (sum(array.nbytes for array in self._sources) or 1))
+        self._copies = [np.empty((min(steps, _STEPS_COPIED_AHEAD), *a.shape), a.dtype) for a in self._sources]
+        #: For each step among the copies, the places of its samples in the pass.
+        self._rows: list[range] = []
+        self._events: list[Any] = []
 
     def take_minibatch(self) -> None:
-        loader, evaluator, size = self._loader, self._evaluator, self._loader.minibatch_size
+        """Queue copies of this step's arrays. Waiting for each would double the time of a pass."""
+        loader, size = self._loader, self._loader.minibatch_size
         self._seen += size
-        if size and isinstance(evaluator, EvaluatorSoftmax):
-            output, labels = evaluator.output.matrix[:size], evaluator.labels.plain[:size]
-            predicted = output.argmax(axis=1)
-            confidence = np.where((predicted != labels) & (labels >= 0), output.max(axis=1), -np.inf)
-            self._keep_worst(confidence, labels, predicted)
-        elif size and isinstance(evaluator, EvaluatorMSE):
-            true = evaluator.target[:size]
-            predicted = evaluator.output[:size].reshape(true.shape)
-            if (normalizer := evaluator.normalizer) is not None:
-                true, predicted = normalizer.denormalize(true), normalizer.denormalize(predicted)
-            errors = np.square(predicted - true).reshape(size, -1).mean(axis=1)
-            self._keep_worst(errors, true, predicted)
-            first = loader.minibatch_offset - loader.total_minibatch_size + loader.minibatch_start
-            rows = range(-first % self._stride, size, self._stride)
-            self._typical += [self._example(row, errors, true, predicted) for row in rows]
+        if not (size and self._sources):
+            return
+        for array, copies in zip(self._sources, self._copies, strict=True):
+            if array.device is None:
+                copies[len(self._rows)] = array.mem
+            else:
+                import pyopencl as cl
+
+                array.unmap()
+                target = copies[len(self._rows)]
+                self._events.append(
+                    cl.enqueue_copy(array.device.queue, target, array.devmem, is_blocking=False)
+                )
+        first = loader.minibatch_offset - loader.total_minibatch_size + loader.minibatch_start
+        self._rows.append(range(first, first + size))
+        if len(self._rows) == len(self._copies[0]):
+            self._look_through_copies()
 
     def finish(self) -> Examples:
         """The examples of all processes, which must call this together."""
+        self._look_through_copies()
         parts = self._loader.peers.gather(Examples(self._seen, self._worst, self._typical))
         typical = sorted((example for part in parts for example in part.typical), key=lambda e: e.sample)
         worst = self._worst_of([example for part in parts for example in part.worst])
         return Examples(sum(part.seen for part in parts), worst, typical)
 
-    def _keep_worst(self, badness: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> None:
-        floor = self._worst[-1].badness if len(self._worst) == self._room else 0
-        rows = np.flatnonzero(badness >= floor)
+    def _look_through_copies(self) -> None:
+        while self._events:
+            self._events.pop().wait()
+        steps, self._rows = self._rows, []
+        if not steps:
+            return
+        samples, true, predicted = (
+            np.concatenate([step[: len(rows)] for step, rows in zip(copies, steps, strict=False)])
+            for copies in self._copies
+        )
+        if isinstance(self._evaluator, EvaluatorSoftmax):
+            output = predicted.reshape(len(samples), -1)
+            true, predicted = true.reshape(-1), output.argmax(axis=1)
+            badness = np.where((predicted != true) & (true >= 0), output.max(axis=1), -np.inf)
+        else:
+            predicted = predicted.reshape(true.shape)
+            if (normalizer := self._evaluator.normalizer) is not None:
+                true, predicted = normalizer.denormalize(true), normalizer.denormalize(predicted)
+            badness = np.square(predicted - true).reshape(len(samples), -1).mean(axis=1)
+
+        def examples(rows: np.ndarray) -> list[Example]:
+            return [
+                Example(float(badness[row]), int(samples[row]), true[row].copy(), predicted[row].copy())
+                for row in rows
+            ]
+
+        rows = np.flatnonzero(badness >= 0)
         rows = rows[np.argsort(-badness[rows], kind="stable")[: self._room]]
-        if len(rows):
-            found = [self._example(row, badness, true, predicted) for row in rows.tolist()]
-            self._worst = self._worst_of(self._worst + found)
+        self._worst = self._worst_of(self._worst + examples(rows))
+        if self._stride:
+            self._typical += examples(np.flatnonzero(np.concatenate(steps) % self._stride == 0))
 
     def _worst_of(self, examples: list[Example]) -> list[Example]:
         return heapq.nsmallest(self._room, examples, key=lambda example: (-example.badness, example.sample))
-
-    def _example(self, row: int, badness: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> Example:
-        sample = int(self._loader.minibatch_indices[row])
-        return Example(float(badness[row]), sample, true[row].copy(), predicted[row].copy())

@@ -18,7 +18,7 @@ from veles_lite.znicz.forward_base import Forward
 #: With more classes, the confusion matrix is a picture and no table.
 _MOST_TABULATED_CLASSES = 24
 _HEAT_MAP_SIDE = 512
-_FREQUENT_CONFUSIONS, _MOST_FILTERS, _VALUES_SHOWN = 10, 64, 6
+_FREQUENT_CONFUSIONS, _MOST_FILTERS, _VALUES_SHOWN = 10, 64, 4
 
 
 def classes(score: Score, class_names: list[str] | None) -> dict[str, Any] | None:
@@ -117,9 +117,11 @@ def _name(label: int, class_names: list[str] | None) -> str:
     return class_names[label] if class_names and label < len(class_names) else str(label)
 
 
-def _values(values: np.ndarray) -> str:
+def _values(values: np.ndarray, digits: int = 5) -> str:
     flat = values.reshape(-1)
-    return ", ".join(f"{value:.5g}" for value in flat[:_VALUES_SHOWN]) + ", …" * (len(flat) > _VALUES_SHOWN)
+    return ", ".join(f"{value:.{digits}g}" for value in flat[:_VALUES_SHOWN]) + ", …" * (
+        len(flat) > _VALUES_SHOWN
+    )
 
 
 def _with_inputs(cards: list[dict[str, Any]], loader: Any) -> list[dict[str, Any]]:
@@ -128,7 +130,7 @@ def _with_inputs(cards: list[dict[str, Any]], loader: Any) -> list[dict[str, Any
         (raw,) = loader.raw_samples([card["sample"]])
         shape = picture_shape(raw.shape, loader)
         card["input"] = shape and picture(raw.reshape(shape), *span(raw))
-        card["values"] = _values(raw)
+        card["values"] = _values(raw, 3)
     return cards
 
 

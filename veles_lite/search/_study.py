@@ -116,7 +116,7 @@ class Search:
     @property
     def finished(self) -> list[Any]:
         """The trials that count: all that came to an end of their own."""
-        return [t for t in self.study.trials if t.state.is_finished() and "verdict" in t.user_attrs]
+        return [t for t in self.study.trials if t.state.is_finished() and not _was_interrupted(t)]
 
     def run(self, train: Train, trials: int, after_trial: Callable[[], object] = lambda: None) -> None:
         if isinstance(trials, bool) or not isinstance(trials, int) or trials < 1:
@@ -190,11 +190,7 @@ class Search:
         trials = self.study.trials
         repeated = {trial.user_attrs.get("repeats") for trial in trials}
         for trial in trials:
-            if (
-                trial.state.name == "FAIL"
-                and "verdict" not in trial.user_attrs
-                and trial.number not in repeated
-            ):
+            if _was_interrupted(trial) and trial.number not in repeated:
                 parameters = self._defaults if "defaults" in trial.user_attrs else trial.params
                 self.study.enqueue_trial(parameters, trial.user_attrs | {"repeats": trial.number})
 
@@ -223,7 +219,9 @@ class Search:
     def _quietly(self) -> Iterator[None]:
         """Optuna's own lines would repeat ours, and add a traceback to each Ctrl-C."""
         optuna = self._optuna
-        level = optuna.logging.get_verbosity()
+        pool = logging.getLogger("sqlalchemy.pool")
+        level, pool_level = optuna.logging.get_verbosity(), pool.level
+        pool.setLevel(logging.CRITICAL)
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         try:
             with warnings.catch_warnings():
@@ -231,6 +229,11 @@ class Search:
                 yield
         finally:
             optuna.logging.set_verbosity(level)
+            pool.setLevel(pool_level)
+
+
+def _was_interrupted(trial: Any) -> bool:
+    return trial.state.name == "FAIL" and not trial.user_attrs.get("verdict", "").startswith("failed")
 
 
 def score_in_words(measure: str, score: float) -> str:

@@ -1,6 +1,8 @@
 """``--workflow-graph``."""
 
 import argparse
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from veles_lite.cli._features import Feature
@@ -17,6 +19,12 @@ class Graph(Feature):
             metavar="FILE",
             help="draw the units, links and gates: .dot, or with Graphviz .svg, .png or .pdf",
         )
+
+    @contextlib.contextmanager
+    def around_job(self) -> Iterator[None]:
+        yield
+        if self.arguments.dry_run == "init":  # The workflow file may link more units after ``load``.
+            self.initialized()
 
     def built(self) -> None:
         # Drawn now for a run that never gets further, as when its graph is what is wrong with it.
