@@ -49,6 +49,15 @@ def test_graphviz_reads_every_link():
     assert "dashed" not in workflow.generate_graph(with_data_links=False)[0]
 
 
+def test_a_large_graph_names_its_distant_data_links(tmp_path):
+    program("dot", "graphviz")
+    workflow = workflow_of([{"type": "all2all", "output_sample_shape": 2}] * 60 + [{"type": "softmax"}])
+    workflow.generate_graph(tmp_path / "graph.svg")
+    texts = texts_of((tmp_path / "graph.svg").read_text(encoding="utf-8"))
+    assert any(text.startswith("from all2all_1: input, output, weights") for text in texts)
+    assert texts.count("output → input") == 60
+
+
 def test_pictures_keep_names_as_text(tmp_path):
     program("dot", "graphviz")
     for name in ("graph.svg", "graph.PNG"):

@@ -1,4 +1,7 @@
+import signal
+
 import numpy as np
+import optuna
 import pytest
 
 from tests.support import device_for
@@ -99,6 +102,24 @@ def test_an_interrupted_trial_is_repeated(tmp_path):
     assert (
         len(searched(settings | {"epochs": 1}, 1, build, storage=path).study.trials) == 1 and path.is_file()
     )
+
+
+def test_ctrl_c_while_a_trial_is_recorded_does_not_lose_it(tmp_path, monkeypatch, request):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+    record, path = optuna.storages.RDBStorage.set_trial_state_values, tmp_path / "study.db"
+
+    def interrupted(storage, trial_id, state, values=None):
+        if state.name == "COMPLETE":
+            signal.raise_signal(signal.SIGINT)
+        return record(storage, trial_id, state, values)
+
+    monkeypatch.setattr(optuna.storages.RDBStorage, "set_trial_state_values", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        searched({"epochs": Range(1, 1, 2)}, 3, storage=path)
+    trials = optuna.load_study(study_name=None, storage=f"sqlite:///{path}").trials
+    assert [trial.state.name for trial in trials] == ["COMPLETE"]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def test_a_hand_wired_loop_can_be_searched():

@@ -22,31 +22,38 @@ _LEGEND = (
     f'<b>&#8594; runs before</b>     <font color="{_DATA}">&#8674; linked arrays</font>     '
     f'<font color="#7d8896">&#8674; other linked values</font>     <font color="{_GATE}">gates</font>'
 )
-_MOST_NAMES_ON_AN_EDGE = 3
+_MOST_NAMES = 3
+#: In a larger graph, only data links between near units are edges. The others are written in their units:
+#: Graphviz takes minutes to route so many long edges, and nobody could follow them.
+_SMALL_GRAPH, _NEAR = 40, 4
 
 
 def to_dot(workflow: Workflow, with_data_links: bool, background: str) -> str:
-    units = [workflow, *workflow.walk()]
+    units, gates = list(workflow.walk()), Gates(workflow)
     names = {unit: f"u{number}" for number, unit in enumerate(units)}
+    order = {unit: place for place, unit in enumerate(_in_order(workflow))}
+    notes = {unit: [_small(gate, _GATE) for gate in gates.of(unit)] for unit in units}
+    edges = []
+    for unit in units:
+        head = _end(unit, "start_point")
+        for source in (source for source in unit.links_from if source in names):
+            edges.append(_edge(_end(source, "end_point"), head, names, order, "penwidth=1.8, weight=50"))
+        for source, linked in data_sources(unit).items() if with_data_links else ():
+            tail = _end(source, "end_point")
+            if source in names and (len(units) <= _SMALL_GRAPH or abs(order[tail] - order[head]) <= _NEAR):
+                edges.append(_edge(tail, head, names, order, _data_style(unit, source, linked)))
+            else:
+                notes[unit].append(_small(f"from {source.name}: {', '.join(_first_few(linked))}", _DATA))
     lines = [
         "digraph workflow {",
         f'graph [bgcolor={_quoted(background)}, fontname="Helvetica", fontsize=11, pad=0.2, ranksep=0.22, '
         f"nodesep=0.3, labelloc=t, label=<{_LEGEND}<br/> >];",
         f'node [shape=box, style="rounded,filled", color="{_INK}", fontname="Helvetica", fontsize=12];',
         f'edge [color="{_INK}", fontname="Helvetica", fontsize=9, arrowsize=0.7];',
-        *_nodes(workflow, names, Gates(workflow)),
+        *_nodes(workflow, names, notes),
         f"{{ rank=sink; {names[workflow.end_point]}; }}",
     ]
-    order = {unit: place for place, unit in enumerate(_in_order(workflow))}
-    for unit in units[1:]:
-        for source in (source for source in unit.links_from if source in names):
-            tail, head = _end(source, "end_point"), _end(unit, "start_point")
-            lines.append(_edge(tail, head, names, order, "penwidth=1.8, weight=50"))
-        for source, linked in data_sources(unit).items() if with_data_links else ():
-            if source in names:
-                tail, head = _end(source, "end_point"), _end(unit, "start_point")
-                lines.append(_edge(tail, head, names, order, _data_style(unit, source, linked)))
-    return "\n".join([*lines, "}\n"])
+    return "\n".join([*lines, *edges, "}\n"])
 
 
 def check_destination(path: Path) -> None:
@@ -75,17 +82,16 @@ def write(text: str, path: Path) -> None:
         temporary.write_bytes(content)
 
 
-def _nodes(workflow: Workflow, names: dict[Unit, str], gates: Gates) -> Iterator[str]:
+def _nodes(workflow: Workflow, names: dict[Unit, str], notes: dict[Unit, list[str]]) -> Iterator[str]:
     for unit in (unit for unit in members(workflow) if unit in names):
         lines = [f"<b>{_escaped(unit.name)} </b>"]
         if (kind := type(unit).__name__) != unit.name:
-            lines.append(f'<font point-size="9">{_escaped(kind)}</font>')
-        lines += [f'<font point-size="9" color="{_GATE}">{_escaped(gate)}</font>' for gate in gates.of(unit)]
-        rows = "".join(f"<tr><td>{line}</td></tr>" for line in lines)
+            lines.append(_small(kind, _INK))
+        rows = "".join(f"<tr><td>{line}</td></tr>" for line in lines + notes[unit])
         label = f'<table border="0" cellspacing="0" cellpadding="1">{rows}</table>'
         if isinstance(unit, Workflow):
             yield f'subgraph cluster_{names[unit]} {{ style=rounded; color="{_SETTING}"; label=<{label}>;'
-            yield from _nodes(unit, names, gates)
+            yield from _nodes(unit, names, notes)
             yield "}"
         else:
             column = "" if unit is workflow.end_point else ", group=main"  # Keeps the loop straight.
@@ -119,10 +125,17 @@ def _data_style(unit: Unit, source: Unit, linked: list[str]) -> str:
     style = f"style=dashed, tooltip={_quoted(', '.join(linked))}"
     if not arrays:
         return f'{style}, color="{_SETTING}"'
-    if len(arrays) > _MOST_NAMES_ON_AN_EDGE + 1:
-        arrays[_MOST_NAMES_ON_AN_EDGE:] = [f"and {len(arrays) - _MOST_NAMES_ON_AN_EDGE} more"]
-    label = "<br/>".join(map(_escaped, arrays))
+    label = "<br/>".join(map(_escaped, _first_few(arrays)))
     return f'{style}, color="{_DATA}", fontcolor="{_DATA}", label=< {label}>'
+
+
+def _first_few(names: list[str]) -> list[str]:
+    left_out = len(names) - _MOST_NAMES
+    return [*names[:_MOST_NAMES], f"and {left_out} more"] if left_out > 1 else names
+
+
+def _small(text: str, colour: str) -> str:
+    return f'<font point-size="9" color="{colour}">{_escaped(text)}</font>'
 
 
 def _escaped(text: str) -> str:

@@ -18,6 +18,7 @@ import numpy as np
 from veles_lite import prng
 from veles_lite._extras import import_extra
 from veles_lite.error import ConfigError, DeviceError, LoaderError, MissingExtraError, UserError
+from veles_lite.search._interrupts import Interrupts
 from veles_lite.search._space import Pick, copied, describe, pick_default, settle
 
 if TYPE_CHECKING:
@@ -94,6 +95,7 @@ class Search:
     ) -> None:
         self._optuna = optuna = import_extra("optuna", "search", "Searching for settings")
         self._settings, self._path, self._seed = settings, path, seed
+        self._interrupts = Interrupts()
         self._defaults: dict[str, Any] = {}
         settle(
             copied(settings), lambda n, tunable: self._defaults.setdefault(n, pick_default(n, tunable)), path
@@ -123,13 +125,14 @@ class Search:
             raise ConfigError(f"trials is a whole number of at least 1, not {trials!r}.")
         if done := len(self.finished):
             _log.info("The study %s has %d of its %d trials.", self.study.study_name, done, trials)
-        with self._quietly():
+        with self._quietly(), self._interrupts.held():
             if not self.study.trials:
                 self.study.enqueue_trial(self._defaults, {"defaults": True}, skip_if_exists=True)
             while len(self.finished) < trials:
                 self._repeat_interrupted()
                 self.study.optimize(lambda trial: self._try(trial, train), n_trials=1, gc_after_trial=True)
                 after_trial()
+                self._interrupts.deliver()
 
     def best(self) -> Outcome | None:
         complete = [trial for trial in self.finished if trial.state.name == "COMPLETE"]
@@ -165,7 +168,8 @@ class Search:
 
         settle(copied(self._settings), pick, self._path, values)
         try:
-            train(pick, lambda workflow: judges.append(Judge(workflow, trial=trial)))
+            with self._interrupts.allowed():
+                train(pick, lambda workflow: judges.append(Judge(workflow, trial=trial)))
         except UserError as error:
             # Values that do not fit the net fail alone. What fails the defaults would fail every trial.
             is_general = isinstance(error, LoaderError | DeviceError | MissingExtraError)
