@@ -2,7 +2,7 @@
  * PyOpenCL's own Philox header builds only the 32-bit kinds, which NumPy lacks. */
 #define DRAWS_PER_BLOCK 8
 
-#if defined(__SIZEOF_INT128__) && (defined(__x86_64__) || defined(__aarch64__))
+#if !GPU_PROFILE && defined(__SIZEOF_INT128__) && (defined(__x86_64__) || defined(__aarch64__))
 #define HIGH_HALF(a, b) ((ulong)((__uint128_t)(a) * (b) >> 64)) /* PoCL calls mul_hi out of line. */
 #else
 #define HIGH_HALF(a, b) mul_hi(a, b)

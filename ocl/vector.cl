@@ -74,7 +74,7 @@ typedef ivec __attribute__((aligned(4))) loose_ivec;
 #endif
 
 /* Asks for a cache line ahead of its use, into the second-level cache. It never faults. */
-#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
+#if !GPU_PROFILE && defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
 #define PREFETCH(p) __builtin_prefetch((const void *)(size_t)(p), 0, 2)
 #else
 #define PREFETCH(p) ((void)0)

@@ -12,7 +12,6 @@
 
 #define INPUT_PLANE PLANE(CHUNK * CHANNELS)
 #define FILTER_PLANE PLANE(CHANNELS * PANEL)
-#define PRODUCT_PLANE PLANE(CHUNK * PANEL)
 
 /* `origins` has the first tap of each vector of filters. The strides lead on from there, backwards to flip. */
 #define FILTER_PARAMETERS                                                    \
@@ -35,26 +34,6 @@ HOT transform_filters(const int worker, const int workers, FILTER_PARAMETERS SIZ
 __kernel void winograd_filters(FILTER_PARAMETERS SIZES) {
     transform_filters(get_global_id(0), get_global_size(0), weights, planes, origins, panels, tap_stride,
                       channel_stride PASS_SIZES);
-}
-
-/* In each plane, products (tiles, PANEL) = inputs (tiles, CHANNELS) x filters (CHANNELS, PANEL). */
-INLINE void multiply_planes(__global const dtype *inputs, __global const dtype *filters,
-                            __global dtype *products, const int count, Lookahead *next_input,
-                            Lookahead *output SIZES) {
-    for (int plane = 0; plane < PLANES; plane++) {
-        __global const dtype *a[ROWS], *b[COLUMNS];
-        EACH_COLUMN(j) b[j] = filters + plane * FILTER_PLANE + j * WIDTH;
-        for (int t = 0; t < count; t += ROWS) {
-            look_ahead(next_input);
-            look_ahead(output);
-            vec block[ROWS][COLUMNS];
-            EACH_ROW(i) EACH_COLUMN(j) block[i][j] = 0;
-            EACH_ROW(i) a[i] = inputs + plane * INPUT_PLANE + MIN(t + i, count - 1) * CHANNELS;
-            NO_UNROLL for (long k = 0; k < CHANNELS; k++) MULTIPLY_STEP(block, a, k, b, k * PANEL)
-            __global dtype *to = products + plane * PRODUCT_PLANE + t * PANEL;
-            EACH_ROW(i) EACH_COLUMN(j) STORE(to + i * PANEL + j * WIDTH, block[i][j]);
-        }
-    }
 }
 
 /* Transforms the products for the filters from `first` to `end` back into tiles of the output. */
@@ -94,7 +73,8 @@ HOT convolve_tiles(const int worker, const int workers, PARAMETERS SIZES) {
         spread_tiles(images, inputs, CHANNELS, first, count, 0, CHANNELS PASS_SIZES);
         FOR_SHARE(panel, panels, share, shares) {
             __global const dtype *panel_filters = filters + panel * PLANES * FILTER_PLANE;
-            multiply_planes(inputs, panel_filters, products, count, &next_input, &this_output PASS_SIZES);
+            multiply_planes(inputs, panel_filters, products, count, CHANNELS, &next_input,
+                            &this_output PASS_SIZES);
             collect_tiles(products, bias, output, first, count, edges[panel], edges[panel + 1] PASS_SIZES);
             this_output.lines_each = 0;
         }

@@ -13,23 +13,10 @@
 #define ERROR_PLANE PLANE(CHUNK * BAND + ROWS)
 #define SUM_PLANE PLANE(CEIL_DIV(BAND, ROWS) * ROWS * PANEL)
 
-INLINE void spread_errors(__global const dtype *restrict errors, __global dtype *restrict planes,
-                          const int first_tile, const int count, const int filters SIZES) {
-    for (int t = 0; t < count; t++) {
-        const Tile tile = tile_at(first_tile + t PASS_SIZES);
-        for (int v = 0; v < VECTORS(filters); v++) {
-            const int filter = VECTOR_START(v, filters);
-            TRANSFORM_SQUARE(OUTPUTS, POINTS, evaluate(in, OUTPUTS, out),
-                             IN_OUTPUT(tile) ? LOAD(errors + OUTPUT_AT(tile) + filter) : (vec)0,
-                             STORE(IN_PLANE(planes + t * BAND + filter, ERROR_PLANE), value))
-        }
-    }
-}
-
 /* In each plane, sums (filters, PANEL) = or += errors (tiles, filters)^T x inputs (tiles, channels). */
-INLINE void multiply_planes(__global const dtype *errors, __global const dtype *inputs, __global dtype *sums,
-                            const bool adds, const int count, const int filters, const int channels,
-                            Lookahead *next_input, Lookahead *next_errors SIZES) {
+INLINE void add_up_planes(__global const dtype *errors, __global const dtype *inputs, __global dtype *sums,
+                          const bool adds, const int count, const int filters, const int channels,
+                          Lookahead *next_input, Lookahead *next_errors SIZES) {
     for (int plane = 0; plane < PLANES; plane++) {
         __global const dtype *a[ROWS], *b[COLUMNS];
         EACH_COLUMN(j) b[j] = inputs + plane * INPUT_PLANE + COLUMN_START(j, 0, channels);
@@ -81,9 +68,9 @@ HOT correlate_tiles(const int worker, const int workers, PARAMETERS SIZES) {
             Lookahead next_input = INPUT_UNDER(images, next, MIN(end, next + CHUNK), turns);
             Lookahead next_errors = OUTPUT_UNDER(errors, next, MIN(end, next + CHUNK), turns);
             spread_tiles(images, inputs, PANEL, first, count, channel, channels PASS_SIZES);
-            spread_errors(errors + filter, spread, first, count, filters PASS_SIZES);
-            multiply_planes(spread, inputs, sums, first != start, count, filters, channels, &next_input,
-                            &next_errors PASS_SIZES);
+            spread_errors(errors + filter, spread, BAND, ERROR_PLANE, first, count, filters PASS_SIZES);
+            add_up_planes(spread, inputs, sums, first != start, count, filters, channels, &next_input,
+                          &next_errors PASS_SIZES);
         }
         __global dtype *gradient = parts + (split * FILTERS + filter) * TAPS * TAPS * CHANNELS + channel;
         collect_filters(sums, gradient, filters, channels PASS_SIZES);

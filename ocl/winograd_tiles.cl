@@ -1,4 +1,4 @@
-/* What Winograd's passes share: where tiles lie, and how input tiles are fetched and transformed.
+/* What Winograd's passes share: where tiles lie, and how they are fetched, transformed and multiplied.
  *
  * The output is cut into squares of OUTPUTS a side, numbered through the whole batch. Each reads a square
  * of POINTS a side from the input. Transformed, a chunk of tiles is PLANES matrices of (tiles, channels).
@@ -12,6 +12,7 @@
 
 /* The stride of planes. An odd number of cache lines keeps them out of each other's cache sets. */
 #define PLANE(values) (((values) + 15) / 32 * 32 + 16)
+#define PRODUCT_PLANE PLANE(CHUNK * PANEL)
 #define IN_PLANE(start, stride) ((start) + (row * POINTS + column) * (stride))
 
 typedef struct {
@@ -24,7 +25,11 @@ INLINE Tile tile_at(const int index SIZES) {
     return tile;
 }
 
-/* Whether the cell (row, column) of the tile lies inside the output, and where its first channel is. */
+/* Whether the cell (row, column) of a tile lies inside the input or the output, and where it starts. */
+#define IN_INPUT(tile) ((uint)(tile.y - TOP + row) < HEIGHT && (uint)(tile.x - LEFT + column) < LENGTH)
+#define INPUT_AT(tile) \
+    ((long)(((tile.image * HEIGHT + tile.y - TOP) * LENGTH + tile.x - LEFT) * CHANNELS) + \
+     (row * LENGTH + column) * CHANNELS)
 #define IN_OUTPUT(tile) (tile.y + row < OUT_HEIGHT && tile.x + column < OUT_LENGTH)
 #define OUTPUT_AT(tile) (((tile.image * OUT_HEIGHT + tile.y + row) * OUT_LENGTH + tile.x + column) * FILTERS)
 
@@ -59,15 +64,47 @@ INLINE void spread_tiles(__global const dtype *restrict images, __global dtype *
                          const int channels SIZES) {
     for (int t = 0; t < count; t++) {
         const Tile tile = tile_at(first_tile + t PASS_SIZES);
-        const int y = tile.y - TOP, x = tile.x - LEFT;
-        const long corner = ((tile.image * HEIGHT + y) * LENGTH + x) * CHANNELS + first_channel;
         for (int v = 0; v < VECTORS(channels); v++) {
-            __global const dtype *from = images + corner + VECTOR_START(v, channels);
+            __global const dtype *from = images + first_channel + VECTOR_START(v, channels);
             __global dtype *to = planes + t * line + VECTOR_START(v, channels);
             TRANSFORM_SQUARE(POINTS, POINTS, spread_input(in, out),
-                             (uint)(y + row) < HEIGHT && (uint)(x + column) < LENGTH
-                                 ? LOAD(from + (row * LENGTH + column) * CHANNELS) : (vec)0,
+                             IN_INPUT(tile) ? LOAD(from + INPUT_AT(tile)) : (vec)0,
                              STORE(IN_PLANE(to, PLANE(CHUNK * line)), value))
+        }
+    }
+}
+
+/* The same for tiles of the output's errors, into planes that lie `plane` values apart. */
+INLINE void spread_errors(__global const dtype *restrict errors, __global dtype *restrict planes,
+                          const int line, const int plane, const int first_tile, const int count,
+                          const int filters SIZES) {
+    for (int t = 0; t < count; t++) {
+        const Tile tile = tile_at(first_tile + t PASS_SIZES);
+        for (int v = 0; v < VECTORS(filters); v++) {
+            const int filter = VECTOR_START(v, filters);
+            TRANSFORM_SQUARE(OUTPUTS, POINTS, evaluate(in, OUTPUTS, out),
+                             IN_OUTPUT(tile) ? LOAD(errors + OUTPUT_AT(tile) + filter) : (vec)0,
+                             STORE(IN_PLANE(planes + t * line + filter, plane), value))
+        }
+    }
+}
+
+/* In each plane, products (tiles, PANEL) = inputs (tiles, depth) x filters (depth, PANEL). */
+INLINE void multiply_planes(__global const dtype *inputs, __global const dtype *filters,
+                            __global dtype *products, const int count, const int depth,
+                            Lookahead *next_input, Lookahead *output SIZES) {
+    for (int plane = 0; plane < PLANES; plane++) {
+        __global const dtype *a[ROWS], *b[COLUMNS];
+        EACH_COLUMN(j) b[j] = filters + plane * PLANE(depth * PANEL) + j * WIDTH;
+        for (int t = 0; t < count; t += ROWS) {
+            look_ahead(next_input);
+            look_ahead(output);
+            vec block[ROWS][COLUMNS];
+            EACH_ROW(i) EACH_COLUMN(j) block[i][j] = 0;
+            EACH_ROW(i) a[i] = inputs + plane * PLANE(CHUNK * depth) + MIN(t + i, count - 1) * depth;
+            NO_UNROLL for (long k = 0; k < depth; k++) MULTIPLY_STEP(block, a, k, b, k * PANEL)
+            __global dtype *to = products + plane * PRODUCT_PLANE + t * PANEL;
+            EACH_ROW(i) EACH_COLUMN(j) STORE(to + i * PANEL + j * WIDTH, block[i][j]);
         }
     }
 }

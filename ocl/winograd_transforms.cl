@@ -38,6 +38,22 @@ INLINE void spread_input(const vec *in, vec *out) {
     }
 }
 
+/* The transpose of spread_input. */
+INLINE void collect_input(const vec *in, vec *out) {
+    const dtype powers[PAIRS][POINTS] = POWERS, whole[PAIRS + 1] = WHOLE, others[PAIRS][PAIRS] = OTHERS;
+    EACH(k, PAIRS + 1) {
+        out[2 * k] = whole[k] * in[0];
+        out[2 * k + 1] = whole[k] * in[POINTS - 1];
+    }
+    EACH(p, PAIRS) {
+        const vec even = in[2 * p + 1] + in[2 * p + 2], odd = in[2 * p + 1] - in[2 * p + 2];
+        EACH(k, PAIRS) {
+            out[2 * k + 2] += others[p][k] * even;
+            out[2 * k + 1] += others[p][k] * powers[p][1] * odd;
+        }
+    }
+}
+
 /* The values, at all points, of the polynomial with `count` coefficients. */
 INLINE void evaluate(const vec *in, const int count, vec *out) {
     const dtype powers[PAIRS][POINTS] = POWERS;

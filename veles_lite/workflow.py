@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -121,16 +121,9 @@ class Workflow(Unit):
 
     def initialize(self, **kwargs: Any) -> bool | None:
         """Initialize every reachable unit with `kwargs`, retrying those that wait for others."""
-        waiting = self.units_in_dependency_order
         for unit in self.units:
             unit.is_initialized = False
-            if unit not in waiting and unit is not self.end_point:
-                self.warning("No control link leads to %s, so it will not run.", unit)
-        while waiting:
-            still_waiting = [unit for unit in waiting if _awaits_link(unit) or unit.initialize(**kwargs)]
-            if len(still_waiting) == len(waiting):
-                raise GraphError(f"{self} cannot be initialized: {'; '.join(map(_wait_of, waiting[:3]))}.")
-            waiting = still_waiting
+        self._initialize_the_rest(kwargs)
         return None
 
     def run(self) -> None:
@@ -220,6 +213,26 @@ class Workflow(Unit):
         for unit, links_from, links_to in state.pop("control_links"):
             unit.links_from, unit.links_to = links_from, links_to
         super().__setstate__(state)
+
+    def _initialize_the_rest(self, kwargs: dict[str, Any]) -> None:
+        reached = self.units_in_dependency_order
+        for unit in self.units:
+            if unit not in reached and unit is not self.end_point:
+                self.warning("No control link leads to %s, so it will not run.", unit)
+        self._initialize_units(reached, kwargs)
+
+    def _initialize_units(self, wanted: Iterable[Unit], kwargs: dict[str, Any]) -> None:
+        """Initialize units in running order, retrying those that wait, until all of `wanted` are."""
+        waiting = [unit for unit in self.units_in_dependency_order if not unit.is_initialized]
+        left = set(waiting).intersection(wanted)
+        while left:
+            count = len(waiting)
+            for unit in list(waiting):
+                if left and not (_awaits_link(unit) or unit.initialize(**kwargs)):
+                    waiting.remove(unit)
+                    left.discard(unit)
+            if len(waiting) == count:
+                raise GraphError(f"{self} cannot be initialized: {'; '.join(map(_wait_of, waiting[:3]))}.")
 
     def _may_run(self) -> bool:
         self.stopped = False  # A workflow that has ended starts a new pass.

@@ -102,10 +102,11 @@ def test_deconv_sweep(device, geometry, extra):
     batch=st.integers(1, 5),
     padding=st.tuples(*[st.integers(0, 3)] * 4),
     channels=st.tuples(*[st.sampled_from([17, 50, 3, 7, 1])] * 2),
+    algorithm=st.sampled_from(["winograd", "overlap"]),
 )
-def test_winograd_sweep(taps, size, batch, padding, channels):
+def test_winograd_sweep(taps, size, batch, padding, channels, algorithm):
     root.common.engine.specialise = "never"
-    settings = {"kx": taps, "ky": taps, "padding": padding, "n_kernels": channels[1], "algorithm": "winograd"}
+    settings = {"kx": taps, "ky": taps, "padding": padding, "n_kernels": channels[1], "algorithm": algorithm}
     check("conv", device_for("cpu"), (batch, *size, channels[0]), **settings)
 
 
@@ -117,7 +118,7 @@ def test_fused_activations(device, layer_type):
 @pytest.mark.parametrize(
     "options", [{"vector_width": 4}, {"vector_width": 8}, {"vector_width": 16, "cores": 64}], ids=str
 )
-@pytest.mark.parametrize("algorithm", ["direct", "thin", "winograd", "depthwise"])
+@pytest.mark.parametrize("algorithm", ["direct", "thin", "winograd", "overlap", "depthwise"])
 def test_other_processors(options, algorithm):
     root.common.engine.specialise = "never"
     settings = {"n_kernels": 35, "groups": 35} if algorithm == "depthwise" else {"n_kernels": 70}
@@ -139,10 +140,9 @@ def test_winograd_with_sizes_compiled_in():
     )
 
 
-def test_winograd_serves_deconv():
-    check(
-        "deconv", device_for("cpu"), (2, 7, 6, 17), n_kernels=50, kx=3, ky=3, padding=1, algorithm="winograd"
-    )
+@pytest.mark.parametrize("algorithm", ["winograd", "overlap"])
+def test_winograd_serves_deconv(algorithm):
+    check("deconv", device_for("cpu"), (2, 7, 6, 17), n_kernels=50, kx=3, ky=3, algorithm=algorithm)
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 3, 300), (9, 24, 20, 3)], ids=["deep", "many pixels"])

@@ -57,9 +57,9 @@ def test_kernels_agree_with_numpy(ocl_device, rng, layer_type, shape, settings):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("taps", [3, 5])
-def test_winograd_kernels_agree_with_numpy(rng, taps):
-    x, settings = noise(rng, 2, 6, 5, 7), {**WINDOW, "kx": taps, "ky": taps, "algorithm": "winograd"}
+@pytest.mark.parametrize(("taps", "algorithm"), [(3, "winograd"), (5, "overlap")])
+def test_winograd_kernels_agree_with_numpy(rng, taps, algorithm):
+    x, settings = noise(rng, 2, 6, 5, 7), {**WINDOW, "kx": taps, "ky": taps, "algorithm": algorithm}
     devices = device_for("cpu", vector_width=4, cores=2), device_for("numpy")
     ours, expected = (Layer("conv", device, x, bias_stddev=1, **settings) for device in devices)
     for pair in zip(results(ours), results(expected), strict=True):

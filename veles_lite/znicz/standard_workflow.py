@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from veles_lite._spelling import nearest_hint
@@ -13,7 +13,7 @@ from veles_lite.error import ConfigError, GraphError, LoaderError
 from veles_lite.loader import TEST, loader_class
 from veles_lite.plumbing import Repeater
 from veles_lite.units import Unit
-from veles_lite.workflow import Workflow, _awaits_link, _wait_of
+from veles_lite.workflow import Workflow
 from veles_lite.znicz.backward_chain import BackwardChain
 from veles_lite.znicz.best_weights import BestWeights, Tester
 from veles_lite.znicz.decision import Decision
@@ -215,10 +215,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         needless = [] if self._backward is None else self._backward.drop_needless()
         for driven in (self.updater.gd_units, self.lr_adjuster.gd_units if self.lr_adjuster else []):
             driven[:] = [gd for gd in driven if gd not in needless]
-        reached = self.units_in_dependency_order
-        self._initialize_units(reached, kwargs)
-        for unit in (unit for unit in self.units if unit not in reached):
-            self.warning("No control link leads to %s, so it will not run.", unit)
+        self._initialize_the_rest(kwargs)
         return None
 
     def evaluate(self) -> Score:
@@ -233,19 +230,6 @@ class StandardWorkflow(AcceleratedWorkflow):
         if score is None:
             raise GraphError(f"{self} was stopped before the whole test set was scored.")
         return score
-
-    def _initialize_units(self, wanted: Iterable[Unit], kwargs: dict[str, Any]) -> None:
-        """Initialize units in running order, retrying those that wait, until all of `wanted` are."""
-        waiting = [unit for unit in self.units_in_dependency_order if not unit.is_initialized]
-        left = set(waiting).intersection(wanted)
-        while left:
-            count = len(waiting)
-            for unit in list(waiting):
-                if left and not (_awaits_link(unit) or unit.initialize(**kwargs)):
-                    waiting.remove(unit)
-                    left.discard(unit)
-            if len(waiting) == count:
-                raise GraphError(f"{self} cannot be initialized: {'; '.join(map(_wait_of, waiting[:3]))}.")
 
     def _likely_loss(self, targets: str | None) -> str:
         if targets is not None:

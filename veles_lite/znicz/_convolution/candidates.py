@@ -11,10 +11,10 @@ from veles_lite.znicz._convolution import depthwise, index_maps, winograd
 from veles_lite.znicz._convolution.geometry import Axis, Geometry
 from veles_lite.znicz._convolution.stages import Choice, Task, panel_edges
 
-ALGORITHMS = ("direct", "thin", "winograd", "depthwise")
+ALGORITHMS = ("direct", "thin", "winograd", "overlap", "depthwise")
 
 #: Register blocks as (rows, vectors), by the number of vector registers.
-_BLOCKS = {32: ((6, 4), (8, 3), (8, 2), (8, 1)), 16: ((6, 2), (4, 3), (8, 1))}
+_BLOCKS = {32: ((6, 4), (6, 3), (8, 2), (5, 2), (8, 1)), 16: ((6, 2), (4, 3), (8, 1))}
 #: A core's second-level cache, as far as it is safe to count on.
 _CACHE_BYTES = 768 * 1024
 #: Costs, in vector multiply-adds: of transforming one vector of a tile, and of moving one through memory.
@@ -136,6 +136,12 @@ def _winograd(task: Task) -> Iterator[tuple[float, Choice]]:
         rate = _winograd_gradient if task.kind == "gradient" else _winograd_images
         for cost, choice in rate(task, g, points):
             yield cost * points**2, choice.changed(algorithm="winograd", points=points)
+        if task.kind == "transposed" and task.activation.is_linear:
+            # Whole images go to each core, and adding to a tile costs more than storing it.
+            idle = -(-g.batch // task.device.cores) * task.device.cores / g.batch
+            own_tiles = g._replace(y=task.geometry.y, x=task.geometry.x)
+            for cost, choice in _winograd_images(task, own_tiles, points):
+                yield 1.15 * idle * cost * points**2, choice.changed(algorithm="overlap", points=points)
 
 
 def _winograd_images(task: Task, g: Geometry, points: int) -> Iterator[tuple[float, Choice]]:

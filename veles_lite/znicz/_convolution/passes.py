@@ -16,7 +16,15 @@ from veles_lite.znicz._convolution import depthwise, direct, winograd
 from veles_lite.znicz._convolution.candidates import candidates
 from veles_lite.znicz._convolution.stages import Choice, Task
 
-_MODULES = {"direct": direct, "thin": direct, "winograd": winograd, "depthwise": depthwise}
+_MODULES = {
+    "direct": direct,
+    "thin": direct,
+    "winograd": winograd,
+    "overlap": winograd,
+    "depthwise": depthwise,
+}
+#: Algorithms for one pass alone: that pass, and what the others then use.
+_VARIANTS = {"thin": ("gradient", "direct"), "overlap": ("transposed", "winograd")}
 
 
 def build(task: Task, choice: Choice) -> Callable[..., None]:
@@ -35,8 +43,8 @@ def choose(task: Task, algorithm: str = "auto", recorded: Mapping[str, Any] | No
 
 def allowed_choices(task: Task, algorithm: str) -> list[Choice]:
     every = candidates(task)
-    if algorithm == "thin" and task.kind != "gradient":
-        algorithm = "direct"
+    if (variant := _VARIANTS.get(algorithm)) and task.kind != variant[0]:
+        algorithm = variant[1]
     allowed = [choice for choice in every if algorithm in ("auto", choice.algorithm)]
     if not allowed:
         possible = ", ".join(sorted({repr(choice.algorithm) for choice in every}))

@@ -54,16 +54,17 @@ def build_product(task: Task, product: IndexMap, choice: Choice, packing: Packin
     """The kernel, to be called with A, B, the bias or None, and C, which has a part for each split."""
     defines = choice.block_defines | task.activation.defines
     if task.device.profile == "cpu":
-        kernel, flags = task.kernel("product_cpu", defines | task.hot_defines), [packing is not None]
+        kernel = task.kernel("product_cpu", defines | task.hot_defines)
         tasks = _cpu_tasks(task, product, choice, packing)
         kernel.over([len(tasks)], [1])
     else:
         kernel, choice = _gpu_kernel(task, defines | {"ROWS_ADJACENT": product.sums_over_pixels}, choice)
-        tasks, flags = list(_tiles(task, product, choice, packing, choice.side * choice.rows)), []
+        tasks = list(_tiles(task, product, choice, packing, choice.side * choice.rows))
         kernel.over([len(tasks) * choice.side**2], [choice.side**2])
     jobs = [job for jobs in tasks for job in jobs]
     tables: tuple[Any, ...]
     tables = product.rows.array(), product.steps.array(), jobs, np.cumsum([0, *map(len, tasks)])
+    flags = [packing is not None] if task.device.profile == "cpu" else []
     return kernel.bind_last(*map(task.table, tables), *flags)
 
 

@@ -73,7 +73,21 @@ def forward(task: Task, choice: Choice) -> Callable[..., None]:
     return run
 
 
-transposed = forward
+def transposed(task: Task, choice: Choice) -> Callable[..., None]:
+    if choice.algorithm != "overlap":
+        return forward(task, choice)
+    g, panel = task.geometry, choice.columns * choice.width
+    edges = panel_edges(g.channels, choice.width, choice.columns)
+    filters, workers = _transformed_filters(task, flipped(g), choice, edges), min(task.device.cores, g.batch)
+    planes = _plane(choice.chunk * g.filters) + _plane(choice.chunk * panel)
+    scratch = task.shared_scratch("tiles", workers, choice.points**2, planes)
+    kernel = _kernel(task, g, choice, "winograd_overlap", {}).over([workers], [1])
+    kernel.bind_last(scratch, task.table(edges), len(edges) - 1)
+
+    def run(errors: Array, weights: Array, bias: Array | None, images: Array) -> None:
+        kernel(errors, filters(weights), bias, images)
+
+    return run
 
 
 def gradient(task: Task, choice: Choice) -> Callable[..., None]:
@@ -108,9 +122,9 @@ def _transformed_filters(
         origins = np.arange(panels)[:, None] * g.depth * panel + np.arange(0, panel, choice.width)
         strides = g.channels * panel, panel
     else:  # The weights already have these filters side by side.
-        pack = None
-        origins = vector_starts(edges, choice) + (g.taps - 1) * g.filters
-        strides = -g.filters, g.taps * g.filters
+        pack, flips = None, choice.algorithm != "overlap"
+        origins = vector_starts(edges, choice) + flips * (g.taps - 1) * g.filters
+        strides = -g.filters if flips else g.filters, g.taps * g.filters
     kernel = _kernel(task, g, choice, "winograd_filters", task.activation.defines, source="winograd")
     kernel.spread(panels * g.channels, choice.points**2 * panel)
     kernel.bind_last(task.table(origins), panels, *strides)
