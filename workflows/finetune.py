@@ -17,7 +17,7 @@ root.finetune.update(
         "freeze": False,
         "image_size": 128,
         "augmentation": ["random_horizontal_flip"],
-        "gd": {"optimizer": "adamw", "learning_rate": 0.001, "weights_decay": 0.01},
+        "gd": {"optimizer": "adamw", "learning_rate": 0.003, "weights_decay": 0.01},
         "head_learning_rate": 0.01,
         "schedule": {"lr_policy_name": "cosine", "warmup_epochs": 1},
         "minibatch_size": 32,

@@ -62,8 +62,7 @@ def build_product(task: Task, product: IndexMap, choice: Choice, packing: Packin
         tasks = list(_tiles(task, product, choice, packing, choice.side * choice.rows))
         kernel.over([len(tasks) * choice.side**2], [choice.side**2])
     jobs = [job for jobs in tasks for job in jobs]
-    tables: tuple[Any, ...]
-    tables = product.rows.array(), product.steps.array(), jobs, np.cumsum([0, *map(len, tasks)])
+    tables: list[Any] = [product.rows.array(), product.steps.array(), jobs, np.cumsum([0, *map(len, tasks)])]
     flags = [packing is not None] if task.device.profile == "cpu" else []
     return kernel.bind_last(*map(task.table, tables), *flags)
 
