@@ -14,8 +14,8 @@ from veles_lite.dummy import DummyUnit
 from veles_lite.error import BadFormatError, ConfigError, LoaderError, MissingExtraError
 from veles_lite.memory import Array
 from veles_lite.pretrained import PretrainedWeights, load_pretrained
+from veles_lite.znicz._layer_list import build_forwards, resolve_layers
 from veles_lite.znicz.blocks import residual_block, resnet18
-from veles_lite.znicz.layer_list import build_forwards, resolve_layers
 
 HUB_MODEL = "timm/resnet18.a1_in1k"
 
@@ -246,7 +246,7 @@ def test_resnet18_of_another_width(images):
 
 
 @pytest.mark.parametrize("freeze", [True, False])
-def test_the_finetune_workflow(rng, tmp_path, freeze):
+def test_the_finetune_workflow(capsys, rng, tmp_path, freeze):
     for label, mode in (("cat", "RGB"), ("dog", "L"), ("eel", "RGB")):
         (tmp_path / "photos" / label).mkdir(parents=True)
         for number in range(4):
@@ -265,4 +265,6 @@ def test_the_finetune_workflow(rng, tmp_path, freeze):
     change = np.abs(
         workflow["conv1"].weights.plain - model.conv1.weight.detach().movedim(1, 3).numpy().ravel()
     )
-    assert change.max() == pytest.approx(0 if freeze else 1e-3, rel=0.01)
+    assert change.max() == pytest.approx(0 if freeze else 3e-3, rel=0.01)
+    table = capsys.readouterr().err
+    assert "layer4.1.conv2" in table and "err_sum" not in table

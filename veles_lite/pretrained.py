@@ -19,7 +19,7 @@ from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.all2all import All2All
 from veles_lite.znicz.conv import Conv
-from veles_lite.znicz.forward_base import Forward
+from veles_lite.znicz.forward_base import Forward, layers_of
 
 __all__ = ["PretrainedWeights", "load_pretrained"]
 
@@ -55,7 +55,7 @@ def load_pretrained(
     names to module names where they differ. `skip` lists layers and modules to leave out, with ``*`` as
     a wildcard. All others must match one to one, or nothing is changed.
     """
-    layers, names = _layers(workflow), dict(names or {})
+    layers, names = layers_of(workflow), dict(names or {})
     if not layers or not all(layer.is_initialized for layer in layers):
         raise ConfigError(f"{workflow} has no initialized layers: initialize it, or use PretrainedWeights.")
     modules = {layer.name: names.pop(layer.name, layer.name) for layer in layers}
@@ -97,7 +97,7 @@ class PretrainedWeights(Unit):
     def initialize(self, **kwargs: Any) -> bool | None:
         if self._has_loaded or self.workflow is None:
             return None
-        if not all(layer.is_initialized for layer in _layers(self.workflow)):
+        if not all(layer.is_initialized for layer in layers_of(self.workflow)):
             return True
         load_pretrained(self.workflow, self.source, skip=self.skip, names=self.names)
         self._has_loaded = True
@@ -115,10 +115,6 @@ class _Slot(NamedTuple):
     tensor: str
     shape: tuple[int, ...]
     convert: Callable[[np.ndarray], np.ndarray]
-
-
-def _layers(workflow: Workflow) -> list[Forward]:
-    return [unit for unit in workflow.walk() if isinstance(unit, Forward)]
 
 
 def _module_of(tensor: str) -> str:

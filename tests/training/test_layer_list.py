@@ -15,7 +15,7 @@ from veles_lite.error import GraphError, UserError
 from veles_lite.loader import TRAIN, VALID
 from veles_lite.memory import Array
 from veles_lite.znicz import layer_types
-from veles_lite.znicz.layer_list import build_forwards, resolve_layers
+from veles_lite.znicz._layer_list import build_forwards, resolve_layers
 from veles_lite.znicz.nn_units import Forward
 
 NUMPY = device_for("numpy")

@@ -21,8 +21,8 @@ from veles_lite.snapshots._graph import first, forward_pass, is_built_in, keyed_
 from veles_lite.snapshots._restore import faults_of_state, refuse
 from veles_lite.units import TrivialUnit, Unit
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._layer_list import INPUT, build_forwards
 from veles_lite.znicz.forward_base import Forward
-from veles_lite.znicz.layer_list import INPUT, build_forwards
 from veles_lite.znicz.layer_types import layer_types
 
 _GIVE_WORKFLOW = "Give its workflow file too: --workflow FILE, or workflow= in Python."

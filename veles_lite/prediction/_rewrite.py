@@ -13,6 +13,7 @@ import numpy as np
 from veles_lite.error import ConfigError
 from veles_lite.snapshots._graph import is_built_in
 from veles_lite.znicz._filter_layers import FilterLayer
+from veles_lite.znicz._layer_list import INPUT, resolve_layers
 from veles_lite.znicz.activation import ActivationForward, ForwardMul
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.all2all import All2All, All2AllSoftmax
@@ -20,7 +21,6 @@ from veles_lite.znicz.batch_norm import BatchNorm
 from veles_lite.znicz.deconv import Deconv
 from veles_lite.znicz.dropout import DropoutForward
 from veles_lite.znicz.joins import Add
-from veles_lite.znicz.layer_list import INPUT, resolve_layers
 from veles_lite.znicz.layer_types import forward_class
 from veles_lite.znicz.pooling import MaxPooling
 

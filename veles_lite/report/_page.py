@@ -19,7 +19,7 @@ from veles_lite.config import root
 from veles_lite.loader import CLASS_NAME, TEST, TRAIN, VALID
 from veles_lite.report import _charts, _sections
 from veles_lite.report._charts import Series, chart, thinned
-from veles_lite.znicz.forward_base import Forward
+from veles_lite.znicz.forward_base import Forward, layers_of
 
 if TYPE_CHECKING:
     from veles_lite.report._reporter import Reporter
@@ -29,7 +29,7 @@ _MOST_CONFIG_CHARACTERS = 100_000
 
 def render(reporter: Reporter, status: str, reason: str) -> str:
     loader, decision, workflow = reporter._loader, reporter._decision, reporter._whole
-    layers = [unit for unit in workflow.walk() if isinstance(unit, Forward) and unit.output]
+    layers = [layer for layer in layers_of(workflow) if layer.output]
     rows = [_layer_row(layer) for layer in layers]
     # The figures of one set: the one that says most about new data.
     part = next((part for part in (TEST, VALID, TRAIN) if decision.scores[part]), None)

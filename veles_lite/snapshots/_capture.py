@@ -17,10 +17,10 @@ from veles_lite.snapshots import _container
 from veles_lite.snapshots._graph import first, forward_pass, is_built_in, keyed_units, output_unit
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._layer_list import INPUT
 from veles_lite.znicz.best_weights import BestWeights
 from veles_lite.znicz.decision import Decision
 from veles_lite.znicz.forward_base import Forward
-from veles_lite.znicz.layer_list import INPUT
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 #: Settings that do not change what a trained layer computes. They are not stored, and may differ on resume.

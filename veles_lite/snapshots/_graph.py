@@ -9,7 +9,7 @@ from veles_lite.loader import Loader
 from veles_lite.plumbing import Repeater
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
-from veles_lite.znicz.evaluator_base import EvaluatorBase
+from veles_lite.znicz._evaluator_base import EvaluatorBase
 from veles_lite.znicz.forward_base import Forward
 
 

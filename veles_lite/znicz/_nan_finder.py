@@ -16,7 +16,7 @@ from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 
 if TYPE_CHECKING:
-    from veles_lite.znicz.evaluator_base import EvaluatorBase
+    from veles_lite.znicz._evaluator_base import EvaluatorBase
 
 #: The arrays that one launch takes, as in ``nan_finder.cl``.
 _WATCHED = 32

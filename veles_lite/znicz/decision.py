@@ -17,8 +17,8 @@ from veles_lite.mutable import Bool
 from veles_lite.result_provider import IResultProvider
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._evaluator_base import EvaluatorBase, Score
 from veles_lite.znicz._settings import require_number
-from veles_lite.znicz.evaluator_base import EvaluatorBase, Score
 from veles_lite.znicz.forward_base import Forward
 
 __all__ = ["Decision", "DecisionGD", "DecisionMSE"]

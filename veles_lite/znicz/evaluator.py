@@ -12,8 +12,8 @@ from veles_lite.backends import Device
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._evaluator_base import DivergenceError, EvaluatorBase, Score
 from veles_lite.znicz._settings import require_number
-from veles_lite.znicz.evaluator_base import DivergenceError, EvaluatorBase, Score
 
 __all__ = ["DivergenceError", "EvaluatorMSE", "EvaluatorSoftmax", "Score"]
 

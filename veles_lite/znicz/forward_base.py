@@ -135,6 +135,11 @@ class Forward(AcceleratedUnit):
         return f"{stem}_{number}"
 
 
+def layers_of(workflow: Workflow) -> list[Forward]:
+    """The layers of a workflow's net, without the forward units that sum gradients in its backward pass."""
+    return [unit for unit in workflow.walk() if isinstance(unit, Forward) and unit.view_group != "TRAINER"]
+
+
 def require_real(unit: object, name: str, array: Array) -> None:
     """Refuse anything but an Array of float32 or float64."""
     if not isinstance(array, Array):

@@ -14,13 +14,13 @@ from veles_lite.loader import TEST, loader_class
 from veles_lite.plumbing import Repeater
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
-from veles_lite.znicz.backward_chain import BackwardChain
+from veles_lite.znicz._backward_chain import BackwardChain
+from veles_lite.znicz._layer_list import as_dict, build_forwards, resolve_layers
 from veles_lite.znicz.best_weights import BestWeights, Tester
 from veles_lite.znicz.decision import Decision
 from veles_lite.znicz.evaluator import EvaluatorMSE, EvaluatorSoftmax, Score
 from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.gradient_base import GradientDescentBase
-from veles_lite.znicz.layer_list import as_dict, build_forwards, resolve_layers
 from veles_lite.znicz.layer_types import forward_class
 from veles_lite.znicz.lr_adjust import LearningRateAdjust
 from veles_lite.znicz.updater import Updater

@@ -15,9 +15,9 @@ from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._settings import require_number
-from veles_lite.znicz.update_kernels import NORM_GROUP, GradientNorm, GradientSums, LayerUpdate
-from veles_lite.znicz.update_rule import apply_rule, orthogonality
-from veles_lite.znicz.update_tensors import Layer, Tensor, find_layers
+from veles_lite.znicz._update_kernels import NORM_GROUP, GradientNorm, GradientSums, LayerUpdate
+from veles_lite.znicz._update_rule import apply_rule, orthogonality
+from veles_lite.znicz._update_tensors import Layer, Tensor, find_layers
 
 if TYPE_CHECKING:
     from veles_lite.znicz.gradient_base import GradientDescentBase

@@ -42,10 +42,10 @@ class Overview(Feature):
         return contextlib.nullcontext() if self.job.loader is None else self._explaining_delay()
 
     def _layer_table(self) -> str | None:
-        from veles_lite.znicz.forward_base import Forward
+        from veles_lite.znicz.forward_base import layers_of
 
         rows, total = [], 0
-        for layer in self.job.units_of(Forward):
+        for layer in layers_of(self.job.workflow):
             if layer.output:
                 own = (name for name in ("weights", "bias") if name not in layer.data_links)
                 count = sum(getattr(layer, name).size for name in own)

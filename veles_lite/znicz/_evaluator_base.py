@@ -18,8 +18,6 @@ from veles_lite.workflow import Workflow
 from veles_lite.znicz._nan_finder import NanFinder
 from veles_lite.znicz.forward_base import require_real
 
-__all__: list[str] = []
-
 # Fetching records waits for the device, so it happens only when there is no room for more, or when slow
 # steps would otherwise hide a NaN for long.
 _MOST_WAITING_STEPS = 128

@@ -17,8 +17,6 @@ from veles_lite.znicz.gradient_base import GradientDescentBase
 from veles_lite.znicz.joins import Add
 from veles_lite.znicz.layer_types import gradient_class
 
-__all__: list[str] = []
-
 
 class BackwardChain:
     """Makes the gradient units of resolved `layers`, which have the forward units `forwards`."""

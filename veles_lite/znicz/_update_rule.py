@@ -11,8 +11,6 @@ from veles_lite._spelling import nearest_hint
 from veles_lite.error import ConfigError
 from veles_lite.znicz._settings import require_number
 
-__all__: list[str] = []
-
 _OPTIMIZERS = ("sgd", "nesterov", "adam", "adamw")
 _TWINNED = ("learning_rate", "weights_decay", "l1_vs_l2", "gradient_moment")
 _ANY: dict[str, Any] = {"least": -math.inf}

@@ -18,8 +18,6 @@ from veles_lite.workflow import Workflow
 from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.layer_types import forward_class, gradient_class
 
-__all__: list[str] = []
-
 #: The name by which layers refer to the data.
 INPUT = "input"
 _OWN_KEYS = ("type", "name", "inputs", "tied_to", "frozen", "->", "<-")
