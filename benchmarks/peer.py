@@ -80,8 +80,9 @@ def _modules(kind: str, unit: Any, layout: str) -> list[nn.Module]:
         return [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
     if kind.endswith("_pooling"):
         window = (unit.ky, unit.kx), unit.sliding[::-1], unit.padding[1::-1]
-        pooling = nn.MaxPool2d if kind == "max_pooling" else nn.AvgPool2d
-        return [pooling(*window, ceil_mode=not any(unit.padding))]
+        if kind == "max_pooling":
+            return [nn.MaxPool2d(*window, ceil_mode=not any(unit.padding))]
+        return [nn.AvgPool2d(*window, ceil_mode=not any(unit.padding), count_include_pad=False)]
     activation = (_ACTIVATIONS | {"tanh": _ScaledTanh})[unit.activation.name]()
     if kind == "add":
         return [_Sum(), activation]
