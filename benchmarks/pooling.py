@@ -56,7 +56,9 @@ def _row(
     def pool(x: torch.Tensor) -> torch.Tensor:
         if window is None:
             return getattr(torch.nn.functional, f"adaptive_{kind}_pool2d")(x, 1)
-        return getattr(torch.nn.functional, f"{kind}_pool2d")(x, window, _STRIDE, ceil_mode=True)
+        if kind == "max":
+            return torch.nn.functional.max_pool2d(x, window, _STRIDE, ceil_mode=True)
+        return torch.nn.functional.avg_pool2d(x, window, _STRIDE, ceil_mode=True, count_include_pad=False)
 
     modes = {layout: (layout, pool) for layout in peer.LAYOUTS}
     if compiled:
