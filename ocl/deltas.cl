@@ -3,7 +3,8 @@
  * Layout: all arrays are (rows, channels); `sums` is (parts, channels). Rows from `valid_rows` on belong
  * to no sample and give zero. `deltas` is null where `errors` can be used as it is, `sums` without a bias.
  * Split: an item is one vector of channels over one part of the rows.
- * Speed: a single pass over memory serves both results; a part is small enough to stay in cache.
+ * Speed: a single pass over memory serves both results; a part is small enough to stay in cache, and
+ * arrives there while the one before it is at work.
  */
 #include "activation.cl"
 
@@ -13,11 +14,15 @@ __kernel void layer_deltas(__global const dtype *restrict errors, __global const
     const int vectors = channels / WIDTH;
     FOR_EACH(item, CEIL_DIV(rows, part_rows) * vectors) {
         const int part = item / vectors, end = MIN(rows, (part + 1) * part_rows);
+        /* The items of a part fetch the next part between them, in memory order. */
+        size_t ahead = end * channels + item % vectors * part_rows * WIDTH;
         FOR_OWN_VECTORS(channel, item % vectors, channels) {
             vec sum = 0;
             int row = part * part_rows;
             for (; row < MIN(end, valid_rows); row++) {
                 const int at = row * channels + channel;
+                PREFETCH(errors + ahead), PREFETCH(outputs + ahead), PREFETCH(deltas + ahead);
+                ahead += WIDTH;
                 const vec delta = LOAD(errors + at) * slope(0, LOAD(outputs + at));
                 if (deltas) STORE(deltas + at, delta);
                 sum += delta;

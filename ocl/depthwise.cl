@@ -1,81 +1,104 @@
 /* Depthwise convolution, where each channel has one filter of its own, in all three passes.
  *
  * Layout: images are NHWC and filters are (taps, channels), so every load runs along the channels.
- * Split: an item is one vector of channels, of one pixel; for the filters' gradient, of one tap over one
- * part of the output rows. sum_parts.cl adds the parts.
+ * Split: an item is one vector of channels, of RUN pixels of a line; for the filters' gradient, of RUN
+ * taps of a filter row over one part of the output lines. sum_parts.cl adds the parts.
  * Speed: with nothing to sum over channels a matrix product would fill one lane; here all lanes work.
+ * A run's sums stay in registers and do not wait for each other, and a stride's phases are known when
+ * compiling.
  */
 #include "activation.cl"
 #include "operand.cl"
 
 #define CHANNEL_VECTORS (CHANNELS / WIDTH)
-#define INPUT_AT(n, y, x) ((((n) * HEIGHT + (y)) * LENGTH + (x)) * CHANNELS + channel)
-#define OUTPUT_AT(n, y, x) ((((n) * OUT_HEIGHT + (y)) * OUT_LENGTH + (x)) * CHANNELS + channel)
-#define FILTER(ky, kx) LOAD_OPERANDS(filters + ((ky) * KX + (kx)) * CHANNELS + channel)
-#define IMAGE_PARAMETERS                                                             \
+#define EACH_IN_RUN(i) UNROLL for (int i = 0; i < RUN; i++)
+#define IS_BELOW(cell, end) ((uint)(cell) < (uint)(end))
+#define LINE_OF(array, n, y, height, length) ((array) + ((n) * (height) + (y)) * (length) * CHANNELS + channel)
+#define IMAGE_PARAMETERS                                                               \
     __global const operand *restrict source, __global const operand *restrict filters, \
-    __global const dtype *bias, __global dtype *restrict result
+    __global const dtype *bias, __global dtype *restrict result SIZES
+#define GRADIENT_PARAMETERS                                                           \
+    __global const operand *restrict images, __global const operand *restrict errors, \
+    __global dtype *restrict parts, const int count SIZES
 
-__kernel void depthwise_forward(IMAGE_PARAMETERS SIZES) {
-    FOR_EACH(item, BATCH * OUT_HEIGHT * OUT_LENGTH * CHANNEL_VECTORS) {
-        const int pixel = item / CHANNEL_VECTORS, line = pixel / OUT_LENGTH;
-        const int n = line / OUT_HEIGHT, oy = line % OUT_HEIGHT, ox = pixel % OUT_LENGTH;
-        FOR_OWN_VECTORS(channel, item % CHANNEL_VECTORS, CHANNELS) {
-            vec sum = bias ? LOAD(bias + channel) : (vec)0;
+#if defined(KX) && KX <= 7
+#define UNROLL_TAPS UNROLL
+#else
+#define UNROLL_TAPS
+#endif
+
+/* Along one axis, the cell that the result's cell `first + i` reads for a tap; negative for none. */
+INLINE int cell_read(const int transposed, const uint first, const int i, const int reach, const int slide) {
+    if (!transposed) return (first + i) * slide + reach;
+    const int distance = first % slide + i - reach;
+    return distance % slide ? -1 : (int)(first / slide) + distance / slide;
+}
+
+HOT filter_images(const int worker, const int workers, IMAGE_PARAMETERS) {
+    const int from_height = TRANSPOSED ? OUT_HEIGHT : HEIGHT, from_length = TRANSPOSED ? OUT_LENGTH : LENGTH;
+    const int height = TRANSPOSED ? HEIGHT : OUT_HEIGHT, length = TRANSPOSED ? LENGTH : OUT_LENGTH;
+    const uint runs = CEIL_DIV(length, RUN);
+    FOR_SHARE(item, BATCH * height * (int)runs * CHANNEL_VECTORS, worker, workers) {
+        const uint run = (uint)item / CHANNEL_VECTORS, line = run / runs;
+        const int n = line / height, y = line % height, first = run % runs * RUN;
+        FOR_OWN_VECTORS(channel, (uint)item % CHANNEL_VECTORS, CHANNELS) {
+            vec sums[RUN];
+            EACH_IN_RUN(i) sums[i] = bias ? LOAD(bias + channel) : (vec)0;
             for (int ky = 0; ky < KY; ky++) {
-                const int y = oy * SLIDE_Y - TOP + ky * DILATION_Y;
-                if (y < 0 || y >= HEIGHT) continue;
-                for (int kx = 0; kx < KX; kx++) {
-                    const int x = ox * SLIDE_X - LEFT + kx * DILATION_X;
-                    if (x >= 0 && x < LENGTH)
-                        sum += LOAD_OPERANDS(source + INPUT_AT(n, y, x)) * FILTER(ky, kx);
+                const int from_y = cell_read(TRANSPOSED, y, 0, ky * DILATION_Y - TOP, SLIDE_Y);
+                if (!IS_BELOW(from_y, from_height)) continue;
+                __global const operand *from = LINE_OF(source, n, from_y, from_height, from_length);
+                if (!TRANSPOSED && ky >= KY - SLIDE_Y) /* This line's successor is new to the cache. */
+                    for (int x = first * SLIDE_X; x < (first + RUN) * SLIDE_X; x++)
+                        PREFETCH(from + (SLIDE_Y * LENGTH + x) * CHANNELS);
+                UNROLL_TAPS for (int kx = 0; kx < KX; kx++) {
+                    const vec filter = LOAD_OPERANDS(filters + (ky * KX + kx) * CHANNELS + channel);
+                    EACH_IN_RUN(i) {
+                        const int x = cell_read(TRANSPOSED, first, i, kx * DILATION_X - LEFT, SLIDE_X);
+                        if (IS_BELOW(x, from_length)) sums[i] += LOAD_OPERANDS(from + x * CHANNELS) * filter;
+                    }
                 }
             }
-            STORE(result + OUTPUT_AT(n, oy, ox), activate(sum));
+            __global dtype *to = LINE_OF(result, n, y, height, length);
+            EACH_IN_RUN(i) PREFETCH(to + (length + first + i) * CHANNELS);
+            EACH_IN_RUN(i) if (first + i < length) STORE(to + (first + i) * CHANNELS, activate(sums[i]));
         }
     }
 }
 
-__kernel void depthwise_transposed(IMAGE_PARAMETERS SIZES) {
-    FOR_EACH(item, BATCH * HEIGHT * LENGTH * CHANNEL_VECTORS) {
-        const int pixel = item / CHANNEL_VECTORS, line = pixel / LENGTH;
-        const int n = line / HEIGHT, y = line % HEIGHT, x = pixel % LENGTH;
-        FOR_OWN_VECTORS(channel, item % CHANNEL_VECTORS, CHANNELS) {
-            vec sum = bias ? LOAD(bias + channel) : (vec)0;
-            for (int ky = 0; ky < KY; ky++) {
-                const int top = y + TOP - ky * DILATION_Y, oy = top / SLIDE_Y;
-                if (top < 0 || top % SLIDE_Y || oy >= OUT_HEIGHT) continue;
-                for (int kx = 0; kx < KX; kx++) {
-                    const int left = x + LEFT - kx * DILATION_X, ox = left / SLIDE_X;
-                    if (left >= 0 && left % SLIDE_X == 0 && ox < OUT_LENGTH)
-                        sum += LOAD_OPERANDS(source + OUTPUT_AT(n, oy, ox)) * FILTER(ky, kx);
-                }
-            }
-            STORE(result + INPUT_AT(n, y, x), activate(sum));
-        }
-    }
+__kernel void depthwise_images(IMAGE_PARAMETERS) {
+    filter_images(get_global_id(0), get_global_size(0), source, filters, bias, result PASS_SIZES);
 }
 
-__kernel void depthwise_filters(__global const operand *restrict images,
-                                __global const operand *restrict errors,
-                                __global dtype *restrict parts, const int count SIZES) {
-    const int part_lines = CEIL_DIV(BATCH * OUT_HEIGHT, count);
-    FOR_EACH(item, count * KY * KX * CHANNEL_VECTORS) {
-        const int tap = item / CHANNEL_VECTORS % (KY * KX), part = item / (CHANNEL_VECTORS * KY * KX);
+HOT sum_taps(const int worker, const int workers, GRADIENT_PARAMETERS) {
+    const int part_lines = CEIL_DIV(BATCH * OUT_HEIGHT, count), runs = CEIL_DIV(KX, RUN);
+    FOR_SHARE(item, count * KY * runs * CHANNEL_VECTORS, worker, workers) {
+        const int run = item / CHANNEL_VECTORS, first = run % runs * RUN;
+        const int ky = run / runs % KY, part = run / runs / KY;
         const int end_line = MIN((part + 1) * part_lines, BATCH * OUT_HEIGHT);
-        const int dy = tap / KX * DILATION_Y - TOP, dx = tap % KX * DILATION_X - LEFT;
-        const int first = CEIL_DIV(MAX(-dx, 0), SLIDE_X);
-        const int end = MIN(CEIL_DIV(LENGTH - dx, SLIDE_X), OUT_LENGTH);
         FOR_OWN_VECTORS(channel, item % CHANNEL_VECTORS, CHANNELS) {
-            vec sum = 0;
+            vec sums[RUN] = {0};
             for (int line = part * part_lines; line < end_line; line++) {
-                const int n = line / OUT_HEIGHT, oy = line % OUT_HEIGHT, y = oy * SLIDE_Y + dy;
-                if (y < 0 || y >= HEIGHT) continue;
-                for (int ox = first; ox < end; ox++)
-                    sum += LOAD_OPERANDS(images + INPUT_AT(n, y, ox * SLIDE_X + dx)) *
-                           LOAD_OPERANDS(errors + OUTPUT_AT(n, oy, ox));
+                const int n = line / OUT_HEIGHT, out_y = line % OUT_HEIGHT;
+                const int y = cell_read(0, out_y, 0, ky * DILATION_Y - TOP, SLIDE_Y);
+                if (!IS_BELOW(y, HEIGHT)) continue;
+                __global const operand *image_line = LINE_OF(images, n, y, HEIGHT, LENGTH);
+                __global const operand *error_line = LINE_OF(errors, n, out_y, OUT_HEIGHT, OUT_LENGTH);
+                for (int out_x = 0; out_x < OUT_LENGTH; out_x++) {
+                    const vec error = LOAD_OPERANDS(error_line + out_x * CHANNELS);
+                    EACH_IN_RUN(i) {
+                        const int x = cell_read(0, out_x, 0, (first + i) * DILATION_X - LEFT, SLIDE_X);
+                        if (first + i < KX && IS_BELOW(x, LENGTH))
+                            sums[i] += LOAD_OPERANDS(image_line + x * CHANNELS) * error;
+                    }
+                }
             }
-            STORE(parts + (part * KY * KX + tap) * CHANNELS + channel, sum);
+            __global dtype *to = parts + ((part * KY + ky) * KX + first) * CHANNELS + channel;
+            EACH_IN_RUN(i) if (first + i < KX) STORE(to + i * CHANNELS, sums[i]);
         }
     }
+}
+
+__kernel void depthwise_filters(GRADIENT_PARAMETERS) {
+    sum_taps(get_global_id(0), get_global_size(0), images, errors, parts, count PASS_SIZES);
 }

@@ -12,6 +12,9 @@ from veles_lite.memory import Array
 from veles_lite.znicz._convolution.geometry import Geometry
 from veles_lite.znicz._convolution.stages import Choice, SplitSum, Task, packed_filters, staged
 
+#: Sums that an item keeps in registers.
+_CPU_RUN = 8
+
 
 def applies(g: Geometry) -> bool:
     return g.groups == g.channels == g.filters
@@ -20,8 +23,9 @@ def applies(g: Geometry) -> bool:
 def forward(task: Task, choice: Choice) -> Callable[..., None]:
     g = task.geometry
     source, result = (g.input_shape, g.output_shape)[:: 1 if task.kind == "forward" else -1]
-    kernel = _kernel(task, choice, f"depthwise_{task.kind}")
-    kernel.spread(math.prod(result[:3]) * (g.channels // choice.width), choice.width * g.taps)
+    kernel = _kernel(task, choice, "depthwise_images")
+    runs = math.prod(result[:2]) * -(-result[2] // _run(task))
+    kernel.spread(runs * (g.channels // choice.width), choice.width * g.taps * _run(task))
     stage, filters = staged(task, source), packed_filters(task, np.arange(g.filters)[None], 1)
 
     def run(images: Array, weights: Array, bias: Array | None, output: Array) -> None:
@@ -36,9 +40,8 @@ transposed = forward
 def gradient(task: Task, choice: Choice) -> Callable[..., None]:
     g = task.geometry
     kernel = _kernel(task, choice, "depthwise_filters")
-    kernel.spread(
-        choice.splits * g.taps * (g.channels // choice.width), choice.width * g.pixels // choice.splits
-    )
+    runs = choice.splits * g.y.taps * -(-g.x.taps // _run(task))
+    kernel.spread(runs * (g.channels // choice.width), choice.width * g.pixels * g.taps // runs)
     stage_images, stage_errors = staged(task, g.input_shape), staged(task, g.output_shape)
     total = SplitSum(task, choice.splits, g.taps * g.channels, g.channels)
 
@@ -49,11 +52,16 @@ def gradient(task: Task, choice: Choice) -> Callable[..., None]:
     return run
 
 
+def _run(task: Task) -> int:
+    return _CPU_RUN if task.device.profile == "cpu" else 1
+
+
 def _kernel(task: Task, choice: Choice, name: str) -> Kernel:
     g, y, x = task.geometry, task.geometry.y, task.geometry.x
     sizes = {"BATCH": g.batch, "CHANNELS": g.channels, "HEIGHT": y.size, "LENGTH": x.size}
     sizes |= {"OUT_HEIGHT": y.outputs, "OUT_LENGTH": x.outputs, "KY": y.taps, "KX": x.taps}
     sizes |= {"SLIDE_Y": y.stride, "SLIDE_X": x.stride, "DILATION_Y": y.dilation, "DILATION_X": x.dilation}
     sizes |= {"TOP": y.before, "LEFT": x.before}
-    defines = {"WIDTH": choice.width} | task.activation.defines
+    defines = {"WIDTH": choice.width, "RUN": _run(task), "TRANSPOSED": task.kind == "transposed"}
+    defines |= task.activation.defines | task.hot_defines
     return task.kernel(name, defines, "depthwise", sizes=sizes, elements=g.pixels * g.channels)
