@@ -15,16 +15,15 @@ __kernel void layer_deltas(__global const dtype *restrict errors, __global const
     FOR_EACH(item, CEIL_DIV(rows, part_rows) * vectors) {
         const int part = item / vectors, end = MIN(rows, (part + 1) * part_rows);
         /* The items of a part fetch the next part between them, in memory order. */
-        size_t ahead = end * channels + item % vectors * part_rows * WIDTH;
+        size_t ahead = (size_t)end * channels + item % vectors * part_rows * WIDTH;
         FOR_OWN_VECTORS(channel, item % vectors, channels) {
             vec sum = 0;
             int row = part * part_rows;
-            for (; row < MIN(end, valid_rows); row++) {
+            for (; row < MIN(end, valid_rows); row++, ahead += WIDTH) {
                 const int at = row * channels + channel;
-                PREFETCH(errors + ahead), PREFETCH(outputs + ahead), PREFETCH(deltas + ahead);
-                ahead += WIDTH;
+                PREFETCH(errors + ahead), PREFETCH(outputs + ahead);
                 const vec delta = LOAD(errors + at) * slope(0, LOAD(outputs + at));
-                if (deltas) STORE(deltas + at, delta);
+                if (deltas) PREFETCH(deltas + ahead), STORE(deltas + at, delta);
                 sum += delta;
             }
             for (; row < end; row++) STORE(deltas + row * channels + channel, (vec)0);

@@ -125,6 +125,8 @@ __kernel void global_max_pooling(__global const dtype *restrict input, __global 
         for (int step = 0; step < steps; step++)
             FOR_EACH_PART(part) {
                 const vec value = LOAD(input + first + step * STEP + part * WIDTH);
+                /* The tiles of an image fetch the next image between them, in memory order. */
+                PREFETCH(input + (n + 1) * IMAGE + c * PIXELS + step * TILE + part * WIDTH);
                 const mask wins = BEATS(value, bests[part]);
                 bests[part] = wins ? value : bests[part];
                 winners[part] = TO_IVEC(wins) ? (ivec)(step * STEP) : winners[part];

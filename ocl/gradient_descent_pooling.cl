@@ -36,6 +36,7 @@ HOT gather_shares(const int worker, const int workers, GD_AVG_POOLING_PARAMETERS
         vec sum = 0;
         FOR_EACH_WINDOW(out_y, out_x, y, x)
             sum += LOAD(err_output + OUTPUT_AT(n, out_y, out_x, c)) * shares[out_y * OUT_SX + out_x];
+        FETCH_BELOW(err_input + INPUT_AT(n, y, x, c), 1);
         STORE(err_input + INPUT_AT(n, y, x, c), sum);
     }
 }

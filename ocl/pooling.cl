@@ -2,6 +2,7 @@
  *
  * Both are bound by memory. A window's result stays in registers, a vector of channels at a time, and
  * winners are selected without branches, so the input streams through once and the output is stored once.
+ * The next row of windows is fetched meanwhile.
  */
 #include "pooling_windows.cl"
 
@@ -17,6 +18,7 @@ HOT find_maxima(const int worker, const int workers, MAX_POOLING_PARAMETERS) {
         FOR_EACH_CELL(y, x, out_y, out_x) {
             const int at = INPUT_AT(n, y, x, c);
             const vec value = LOAD(input + at);
+            FETCH_BELOW(input + at, SLIDE_Y);
             const mask wins = ABS_VALUES ? BEATS(MAGNITUDE(value), MAGNITUDE(best)) : BEATS(value, best);
             best = wins ? value : best;
             winner = TO_IVEC(wins) ? (ivec)at : winner;
@@ -39,8 +41,10 @@ __kernel void max_pooling(MAX_POOLING_PARAMETERS) {
 HOT find_means(const int worker, const int workers, AVG_POOLING_PARAMETERS) {
     FOR_EACH_OUTPUT(n, out_y, out_x, c) {
         vec sum = 0;
-        FOR_EACH_CELL(y, x, out_y, out_x)
+        FOR_EACH_CELL(y, x, out_y, out_x) {
             sum += LOAD(input + INPUT_AT(n, y, x, c));
+            FETCH_BELOW(input + INPUT_AT(n, y, x, c), SLIDE_Y);
+        }
         STORE(output + OUTPUT_AT(n, out_y, out_x, c), sum / divisors[out_y * OUT_SX + out_x]);
     }
 }

@@ -18,6 +18,9 @@
 #define INPUT_AT(n, y, x, c) ((((n) * SY + (y)) * SX + (x)) * N_CHANNELS + (c))
 #define OUTPUT_AT(n, y, x, c) ((((n) * OUT_SY + (y)) * OUT_SX + (x)) * N_CHANNELS + (c))
 
+/* Asks for the place `lines` lines below `p` in an image, unless vectors are too short to repay it. */
+#define FETCH_BELOW(p, lines) (WIDTH >= 8 ? PREFETCH((p) + (size_t)(lines) * SX * N_CHANNELS) : (void)0)
+
 /* Loops over the share of `worker` among `workers` in a (batch, height, width, N_CHANNELS) array. A CPU
  * takes `run` pixels side by side in one unrolled step, the first of which starts `lead` before the row. */
 #if GPU_PROFILE
