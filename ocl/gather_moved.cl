@@ -4,6 +4,8 @@
 #include "minibatch.cl"
 #include "augment.cl"
 
+#define SOURCE_LINE (64 / (int)sizeof(SOURCE)) /* the stored values in a cache line */
+
 /* A shifted image is one long shifted copy, after which only the margins are wrong. */
 INLINE void shift_image(__global const SOURCE *image, const int dy, const int dx, __global const SOURCE *fill,
                         __global SOURCE *out SIZES) {
@@ -48,6 +50,14 @@ __kernel void gather_moved(const int start, const int count, const int staged, _
         }
         for (int y = 0; y < IN_HEIGHT && mirrored; y++)
             flip_line(image + y * IN_LINE, flipped + y * IN_LINE, 0, IN_WIDTH PASS_SIZES);
-        convert_run(mirrored ? flipped : image, mean, scale, data + row * LENGTH, 0, LENGTH);
+        /* Shuffled samples lie far apart, so the next is fetched a line for each that is converted. */
+        const int following = staged || row + 1 == count ? row : order[start + row + 1];
+        __global const SOURCE *from = mirrored ? flipped : image, *next = samples + following * LENGTH;
+        int at = 0;
+        for (; at + SOURCE_LINE <= LENGTH; at += SOURCE_LINE) {
+            PREFETCH(next + at);
+            convert_run(from, mean, scale, data + row * LENGTH, at, at + SOURCE_LINE);
+        }
+        convert_run(from, mean, scale, data + row * LENGTH, at, LENGTH);
     }
 }
