@@ -86,6 +86,14 @@ def test_depthwise_sweep(device, geometry):
     check("conv", device, geometry[0], algorithm="depthwise", **geometry[1])
 
 
+@pytest.mark.parametrize("specialise", ["always", "never"])
+@pytest.mark.parametrize(("kx", "sliding"), [(3, 2), (11, 3)])
+def test_depthwise_over_several_runs_of_pixels_and_taps(ocl_device, specialise, kx, sliding):
+    root.common.engine.specialise = specialise
+    settings = {"kx": kx, "ky": 3, "sliding": sliding, "padding": 2, "n_kernels": 17, "groups": 17}
+    check("conv", ocl_device, (2, 7, 61, 17), algorithm="depthwise", **settings)
+
+
 @given(geometry=geometries(st.sampled_from([1, 1, 2])), extra=pairs(0, 3))
 def test_deconv_sweep(device, geometry, extra):
     shape, settings = geometry
@@ -165,6 +173,18 @@ def test_float16_rounds_the_operands_and_sums_in_float32(device, groups):
     check("conv", device, (2, 6, 5, 6), rounded=lambda values: values.astype(np.float16), **settings)
     with pytest.raises(AssertionError):
         check("conv", device, (2, 6, 5, 6), **settings)
+
+
+@pytest.mark.parametrize("groups", [1, 32])
+def test_float16_in_vectors_of_16(groups, monkeypatch):
+    device, shape = device_for("cpu", vector_width=16), (2, 6, 5, 32)
+    settings = {"n_kernels": 32, "kx": 3, "ky": 3, "groups": groups, "input_precision": "float16"}
+    check("conv", device, shape, rounded=lambda v: v.astype(np.float16), include_bias=False, **settings)
+
+    # Any processor can build the AVX-512 form, though it may not run it.
+    monkeypatch.setattr(device, "_has_avx512", True)
+    layer = Layer("conv", device, np.zeros(shape, np.float32), **settings)
+    assert layer.forward.kernel_choices["forward"]["width"] == 16
 
 
 @pytest.mark.parametrize(("sliding", "expected"), [(1, (7, 6)), (2, (4, 3))])
