@@ -68,6 +68,21 @@ def test_first_adam_step_has_the_length_of_the_rate(device):
     assert_close(unit.weights, 0.9 * weights - 0.5 * np.sign(gradients[0]))
 
 
+def test_adam_counts_its_steps_from_when_a_layer_takes_it_up(device):
+    def new_unit(optimizer):
+        unit = given_gradients(optimizer=optimizer, learning_rate=0.5)
+        unit.initialize(device=device)
+        return unit
+
+    run_steps([earlier := new_unit("sgd")], 30)
+    (late := new_unit("adam")).set_state(earlier.get_state())
+    (resumed := new_unit("adam")).set_state(late.get_state())
+    for unit in (late, resumed):
+        weights = np.array(unit.weights)
+        (gradients, _), *_ = run_steps([unit], 1)
+        assert_close(unit.weights, weights - 0.5 * gradients[0] / (np.abs(gradients[0]) + 1e-8))
+
+
 def test_large_tensor_is_updated_once_everywhere(device):
     unit = given_gradients(shapes=((301, 333), (301,)), **ZNICZ)
     weights = np.array(unit.weights)

@@ -42,13 +42,7 @@ class LayerUpdate:
         unit = self._layer.unit
         if self._layer.follow_settings():
             self._bind()
-        changing = (
-            unit.rate_factor,
-            unit.rate_factor_bias,
-            gradient_scale,
-            clip_value,
-            self._adam and number,
-        )
+        changing = unit.rate_factor, unit.rate_factor_bias, gradient_scale, clip_value, number
         if changing != self._packed_for:
             self._packed_for = changing
             for index, tensor in enumerate(self._layer.tensors):
@@ -60,7 +54,6 @@ class LayerUpdate:
 
     def _bind(self) -> None:
         tensors = self._layer.tensors
-        self._adam = "second_moment" in tensors[0].slots
         self._packed_for = None
         self._orthogonality: Kernel | None = None
         arguments: list[Any] = []

@@ -53,7 +53,7 @@ class Tensor:
         self.factor_ortho = float(self.unit.factor_ortho) if has_rows else 0.0
 
     def step(self, number: int, gradient_scale: float, clip_value: float) -> Step:
-        """The coefficients of update `number`, counted from 1."""
+        """The coefficients of an update. `number` counts the steps under Adam, from 1."""
         factor = self.unit.rate_factor if self.kind == "weights" else self.unit.rate_factor_bias
         if "second_moment" not in self.slots:
             return Step(factor, gradient_scale, clip_value, 1, 1)

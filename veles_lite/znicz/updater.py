@@ -34,7 +34,7 @@ class Updater(AcceleratedUnit):
     link `batch_size` and `train_ended` for it, so that an epoch leaves none over.
     """
 
-    STATE = ("update_count", "waiting_steps", "waiting_samples")
+    STATE = ("update_count", "waiting_steps", "waiting_samples", "adam_steps")
     view_group = "TRAINER"
 
     def __init__(
@@ -59,6 +59,8 @@ class Updater(AcceleratedUnit):
         #: Turn this off where another unit has summed the gradients over `peers` already.
         self.sums_over_peers = True
         self.update_count = self.waiting_steps = self.waiting_samples = 0
+        #: By layer, since one may be unfrozen, or turn to Adam, long after the others began.
+        self.adam_steps: dict[str, int] = {}
         self._slots: dict[str, Array] = {}
         self._clipping = Array()
 
@@ -119,8 +121,8 @@ class Updater(AcceleratedUnit):
             return
         if self._measure_ is not None:
             self._measure_(scale, float(self.clip_norm or math.inf))
-        for update in self._updates_:
-            update(self.update_count, scale, self.clip_value or 0)
+        for layer, update in zip(self._layers_, self._updates_, strict=True):
+            update(self._count_adam_step(layer), scale, self.clip_value or 0)
 
     def numpy_run(self) -> None:
         fresh, share = self._take_minibatch()
@@ -137,11 +139,12 @@ class Updater(AcceleratedUnit):
             scale *= factor
         for layer in self._layers_:
             layer.follow_settings()
-        for tensor in self._tensors_:
-            tensor.value.map_write()
-            value, step = tensor.value.mem, tensor.step(self.update_count, scale, float(self.clip_value or 0))
-            penalty = orthogonality(value, tensor.factor_ortho) if tensor.factor_ortho else None
-            apply_rule(tensor.rule, step, value, tensor.gradient.mem, penalty, **tensor.writable_slots())
+            number = self._count_adam_step(layer)
+            for tensor in layer.tensors:
+                tensor.value.map_write()
+                value, step = tensor.value.mem, tensor.step(number, scale, float(self.clip_value or 0))
+                penalty = orthogonality(value, tensor.factor_ortho) if tensor.factor_ortho else None
+                apply_rule(tensor.rule, step, value, tensor.gradient.mem, penalty, **tensor.writable_slots())
 
     def work(self) -> tuple[int, int]:
         return 0, sum(tensor.value.nbytes * (3 + 2 * len(tensor.slots)) for tensor in self._tensors_)
@@ -166,8 +169,21 @@ class Updater(AcceleratedUnit):
                         f"{np.shape(values)}."
                     )
                 tensor.slot(name).assign(values)
+        names = [
+            each.unit.layer_name for each in self._layers_ if f"{each.tensors[0].key}/second_moment" in state
+        ]
+        counts = state.get("adam_steps", dict.fromkeys(names, self.update_count))
+        self.adam_steps = {name: max(0, int(counts.get(name, 0))) for name in names}
         if self.accumulate_steps == 1:
             self.waiting_steps = self.waiting_samples = 0
+
+    def _count_adam_step(self, layer: Layer) -> int:
+        """The number of this step of Adam's on `layer`, from 1; under another optimizer, 0."""
+        if layer.unit.optimizer not in ("adam", "adamw"):
+            return 0
+        name = layer.unit.layer_name
+        self.adam_steps[name] = self.adam_steps.get(name, 0) + 1
+        return self.adam_steps[name]
 
     def _awaits_gradients(self) -> bool:
         return not all(unit.is_initialized for unit in self.gd_units)
