@@ -103,7 +103,9 @@ class Twin:
         return weights.reshape(len(weights), size, size, -1).permute(0, 3, 1, 2)
 
     def conv_bn(self, x, conv, bn, size=3, stride=1):
-        x = functional.conv2d(x, self.filters(conv, size), None, stride, size // 2)
+        # Channels last, a strided 1x1 convolution of few channels corrupts PyTorch 2.13's heap on AVX2.
+        x, filters = (t.clone(memory_format=torch.contiguous_format) for t in (x, self.filters(conv, size)))
+        x = functional.conv2d(x, filters, None, stride, size // 2)
         state = (self.tensors[bn, name] for name in ("running_mean", "running_var", "weights", "bias"))
         return functional.batch_norm(x, *state, training=True)
 
