@@ -11,7 +11,19 @@ from benchmarks.timing import Row
 from veles_lite.backends import OpenCLDevice
 
 _PARTS = ("training", "inference", "pooling", "pipeline", "job")
-_LINE = "{:<42}{:>10}{:>10}  {:<15}{:>6} {:<13}{:>11}{:>14}{:>8}"
+_TITLES = (
+    "Work",
+    "Ours, ms",
+    "Peer, ms",
+    "Fastest peer",
+    "Ratio",
+    "(spread)",
+    "Target",
+    "Rate",
+    "Peak",
+    "Copy",
+)
+_LINE = "{:<42}{:>10}{:>10}  {:<15}{:>6} {:<13}{:>11}{:>14}{:>8}{:>8}"
 
 
 def main() -> None:
@@ -31,11 +43,7 @@ def main() -> None:
     peak = machine.measure(device)
     print(f"{device}, {device.cores} compute units; PyTorch {torch.__version__}")
     print(f"Measured peak: {peak[0] / 1e9:.0f} GFLOP/s, and {peak[1] / 1e9:.0f} GB/s copying")
-    print(
-        _LINE.format(
-            "Work", "Ours, ms", "Peer, ms", "Fastest peer", "Ratio", "(spread)", "Target", "Rate", "Peak"
-        )
-    )
+    print(_LINE.format(*_TITLES))
     nets = {"nets": arguments.nets, "compiled": not arguments.no_compile}
     options = {
         "training": nets,
@@ -57,7 +65,8 @@ def _line(row: Row, peak: machine.Peak) -> str:
         target = f"{row.target} {'met' if row.ratio >= row.target else 'MISSED'}"
     times = f"{row.seconds * 1e3:.3f}", f"{row.peer_seconds * 1e3:.3f}"
     spread = f"({min(row.ratios):.2f}-{max(row.ratios):.2f})"
-    return _LINE.format(row.name, *times, row.peer, f"{row.ratio:.2f}", spread, target, rate, share)
+    copy = "" if row.share_of_copy is None else f"{row.share_of_copy:.0%}"
+    return _LINE.format(row.name, *times, row.peer, f"{row.ratio:.2f}", spread, target, rate, share, copy)
 
 
 main()

@@ -7,7 +7,7 @@ from zope.interface import implementer
 
 from benchmarks.timing import Work, time_rounds
 from veles_lite.accelerated_units import AcceleratedUnit, IOpenCLUnit
-from veles_lite.backends import OpenCLDevice
+from veles_lite.backends import Device, OpenCLDevice
 from veles_lite.memory import Array
 
 _CHAINS, _STEPS = 12, 20000
@@ -40,6 +40,13 @@ class _Probe(AcceleratedUnit):
         kernel = self.get_kernel("copy").spread(count // width, width)
         source, target = (Array(np.ones(count, np.float32)) for _ in range(2))
         return lambda: kernel(source, target, count)
+
+
+def copying(device: Device, bytes_moved: float) -> Work:
+    """A copy that reads and writes `bytes_moved` in all, so that it finds as much in the caches."""
+    probe = _Probe(None)
+    probe.initialize(device=device)
+    return Work(probe.copier(int(bytes_moved) // 8), device.sync)
 
 
 def measure(device: OpenCLDevice) -> Peak:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from benchmarks import peer
+from benchmarks import machine, peer
 from benchmarks.timing import Row, Work, compare
 from veles_lite.backends import Device
 from veles_lite.memory import Array
@@ -71,7 +71,8 @@ def _row(
         peer.require_agreement(f"{name}, output in {mode}", forward.output.mem.reshape(errors.shape), output)
         peer.require_agreement(f"{name}, gradient in {mode}", backward.err_input, err_input)
     moved = forward.work()[1] + backward.work()[1]
-    return compare(name, ours, peers, target=target, bytes_moved=moved, round_seconds=0.05)
+    copy = machine.copying(device, moved)
+    return compare(name, ours, peers, target=target, bytes_moved=moved, copy=copy, round_seconds=0.05)
 
 
 def _torch_work(

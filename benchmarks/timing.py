@@ -38,6 +38,8 @@ class Row:
     target: float | None = None
     flops: float = 0
     bytes_moved: float = 0
+    #: For work bound by memory: the time of a plain copy of as many bytes, over ours.
+    share_of_copy: float | None = None
 
     @property
     def ratio(self) -> float:
@@ -69,12 +71,14 @@ def compare(
     target: float | None = None,
     flops: float = 0,
     bytes_moved: float = 0,
+    copy: Work | None = None,
     rounds: int = 7,
     round_seconds: float = 0.15,
 ) -> Row:
     """Time all sides. The caller has checked that they compute the same numbers."""
-    times = time_rounds({"": ours, **peers}, rounds, round_seconds)
+    times = time_rounds({"": ours, **peers, **({"copy": copy} if copy else {})}, rounds, round_seconds)
     medians = {side: statistics.median(seconds) for side, seconds in times.items()}
     best = min(peers, key=medians.__getitem__)
     ratios = [theirs / mine for theirs, mine in zip(times[best], times[""], strict=True)]
-    return Row(name, medians[""], best, medians[best], ratios, target, flops, bytes_moved)
+    share = medians["copy"] / medians[""] if copy else None
+    return Row(name, medians[""], best, medians[best], ratios, target, flops, bytes_moved, share)
