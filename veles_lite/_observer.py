@@ -6,16 +6,10 @@ from typing import Any
 
 from veles_lite.error import ConfigError
 from veles_lite.loader import Loader
+from veles_lite.snapshots._graph import first
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.decision import Decision
-
-
-def find_loop(workflow: Workflow) -> tuple[Any, Any] | None:
-    """The workflow's first loader and decision, if it has both."""
-    units = list(workflow.walk())
-    loader, decision = (next((u for u in units if isinstance(u, kind)), None) for kind in (Loader, Decision))
-    return None if loader is None or decision is None else (loader, decision)
 
 
 class Observer(Unit):
@@ -24,18 +18,16 @@ class Observer(Unit):
     view_group = "PLOTTER"
 
     def __init__(self, workflow: Workflow, **kwargs: Any) -> None:
-        if (loop := find_loop(workflow)) is None:
+        loader, decision = first(workflow, Loader), first(workflow, Decision)
+        if loader is None or decision is None:
             raise ConfigError(f"{type(self).__name__} needs a Loader and a Decision, which {workflow} lacks.")
-        loader, decision = loop
         home = decision.workflow
         super().__init__(home, **kwargs)
         self._whole, self._loader, self._decision = workflow, loader, decision
         if hasattr(home, "link_after_step"):
             home.link_after_step(self)
-            return
-        for successor in list(decision.links_to):
-            successor.unlink_from(decision).link_from(self)
-        self.link_from(decision)
+        else:
+            self._insert_after(decision)
 
     def _step_losses(self) -> tuple[int, list[float]]:
         """The training losses that the host has so far, and the number of the last one's step.

@@ -92,7 +92,8 @@ class Profiler:
     def table(self) -> str:
         """Time, share and speed of each unit, as text."""
         units = self.units
-        total = sum(map(self._seconds, units)) or 1.0
+        busy = sum(map(self._seconds, units))
+        total = busy or 1.0
         listed = [u for u in units if u.launches or u.host_seconds >= _SMALLEST_SHARE_LISTED * total]
         clock = "Device" if self._on_device else "Host"
         rows = [["Unit", "Runs", f"{clock} ms", "Share", "ms/run", "GFLOP/s", "GB/s", "Launches", "Host ms"]]
@@ -116,7 +117,6 @@ class Profiler:
             "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
             for row in rows
         ]
-        busy = sum(map(self._seconds, units))
         lines.append(
             f"{'Kernels' if self._on_device else 'Units'} took {busy:,.2f} s of the run's "
             f"{self._wall_seconds:,.2f} s. Each unit's first run is left out."

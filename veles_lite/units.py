@@ -185,6 +185,12 @@ class Unit:
         """Remove all control links. Data links stay."""
         return self.unlink_before().unlink_after()
 
+    def _insert_after(self, place: Unit) -> Self:
+        """Run between `place` and all that ran after it."""
+        for successor in list(place.links_to):
+            successor.unlink_from(place).link_from(self)
+        return self.link_from(place)
+
     def link_attrs(self, other: Any, *specs: str | tuple[str, str], two_way: bool = False) -> Self:
         """Make attributes follow those of `other`. A spec is ``"name"`` or ``("mine", "theirs")``."""
         for spec in specs:

@@ -214,6 +214,16 @@ class Workflow(Unit):
             unit.links_from, unit.links_to = links_from, links_to
         super().__setstate__(state)
 
+    def _members(self) -> list[Unit]:
+        """The own units in running order, then those that never run, and the end point last."""
+        units = dict.fromkeys([*self.units_in_dependency_order, *self.units])
+        return sorted(units, key=lambda unit: unit is self.end_point)
+
+    def _flat_members(self) -> Iterator[Unit]:
+        """The same, with the members of a nested workflow in its place."""
+        for unit in self._members():
+            yield from unit._flat_members() if isinstance(unit, Workflow) else [unit]
+
     def _initialize_the_rest(self, kwargs: dict[str, Any]) -> None:
         reached = self.units_in_dependency_order
         for unit in self.units:

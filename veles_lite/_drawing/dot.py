@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from veles_lite._drawing.outline import Gates, data_sources, fill_of, legible, members
+from veles_lite._drawing.outline import Gates, data_sources, fill_of, legible
 from veles_lite._files import replacing
 from veles_lite.error import ConfigError
 from veles_lite.memory import Array
@@ -31,7 +31,7 @@ _SMALL_GRAPH, _NEAR = 40, 4
 def to_dot(workflow: Workflow, with_data_links: bool, background: str) -> str:
     units, gates = list(workflow.walk()), Gates(workflow)
     names = {unit: f"u{number}" for number, unit in enumerate(units)}
-    order = {unit: place for place, unit in enumerate(_in_order(workflow))}
+    order = {unit: place for place, unit in enumerate(workflow._flat_members())}
     notes = {unit: [_small(gate, _GATE) for gate in gates.of(unit)] for unit in units}
     edges = []
     for unit in units:
@@ -83,7 +83,7 @@ def write(text: str, path: Path) -> None:
 
 
 def _nodes(workflow: Workflow, names: dict[Unit, str], notes: dict[Unit, list[str]]) -> Iterator[str]:
-    for unit in (unit for unit in members(workflow) if unit in names):
+    for unit in (unit for unit in workflow._members() if unit in names):
         lines = [f"<b>{_escaped(unit.name)} </b>"]
         if (kind := type(unit).__name__) != unit.name:
             lines.append(_small(kind, _INK))
@@ -96,11 +96,6 @@ def _nodes(workflow: Workflow, names: dict[Unit, str], notes: dict[Unit, list[st
         else:
             column = "" if unit is workflow.end_point else ", group=main"  # Keeps the loop straight.
             yield f'{names[unit]} [label=<{label}>, fillcolor="{fill_of(unit)}"{column}];'
-
-
-def _in_order(workflow: Workflow) -> Iterator[Unit]:
-    for unit in members(workflow):
-        yield from _in_order(unit) if isinstance(unit, Workflow) else [unit]
 
 
 def _end(unit: Unit, point: str) -> Unit:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, Any
 
 from veles_lite.mutable import Bool
@@ -34,12 +34,6 @@ def fill_of(unit: Unit) -> str:
     return _FILLS.get(unit.view_group, _FILLS["SERVICE"])
 
 
-def members(workflow: Workflow) -> list[Unit]:
-    """The workflow's own units in running order, then those that never run, and the end point last."""
-    units = dict.fromkeys([*workflow.units_in_dependency_order, *workflow.units])
-    return sorted(units, key=lambda unit: unit is workflow.end_point)
-
-
 def data_sources(unit: Unit) -> dict[Unit, list[str]]:
     """For each unit whose attributes `unit` follows, their names, as ``theirs → mine`` where they differ."""
     sources: dict[Unit, list[str]] = defaultdict(list)
@@ -61,9 +55,8 @@ class Gates:
             for name, value in vars(unit).items():
                 if isinstance(value, Bool) and name not in _GATES:
                     self._names.setdefault(id(value), f"{unit.name}.{name}")
-        units = list(workflow.walk())
-        gates = [id(getattr(unit, gate)) for unit in units for gate in _GATES]
-        self._shared = {gate for gate in set(gates) if gates.count(gate) > 1}
+        uses = Counter(id(getattr(unit, gate)) for unit in workflow.walk() for gate in _GATES)
+        self._shared = {gate for gate, count in uses.items() if count > 1}
 
     def of(self, unit: Unit) -> list[str]:
         lines = []

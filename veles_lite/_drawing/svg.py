@@ -11,7 +11,7 @@ import textwrap
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from veles_lite._drawing.outline import Gates, data_sources, fill_of, legible, members
+from veles_lite._drawing.outline import Gates, data_sources, fill_of, legible
 from veles_lite.units import Unit
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _MOST_LANES = 12
 
 
 def to_svg(workflow: Workflow) -> str:
-    units, gates = members(workflow), Gates(workflow)
+    units, gates = workflow._members(), Gates(workflow)
     notes = {
         unit: [line for gate in gates.of(unit) for line in textwrap.wrap(gate, _NOTE_LENGTH)]
         for unit in units

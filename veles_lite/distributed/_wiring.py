@@ -54,9 +54,7 @@ def connect(workflow: Workflow) -> None:
                 writer = contents[-1][0]
                 place = series[-1] if series and series[-1].items[-1][0] is writer else writer
                 bucket = Bucket(home, name=f"gradient_sum_{len(added) + 1}", items=contents, series=series)
-                for successor in list(place.links_to):
-                    successor.unlink_from(place).link_from(bucket)
-                added.append(bucket.link_from(place))
+                added.append(bucket._insert_after(place))
     for unit in workflow.walk():
         if isinstance(unit, Updater):
             unit.sums_over_peers = False

@@ -19,7 +19,7 @@ from veles_lite.config import root
 from veles_lite.loader import CLASS_NAME, TEST, TRAIN, VALID
 from veles_lite.report import _charts, _sections
 from veles_lite.report._charts import Series, chart, thinned
-from veles_lite.znicz.forward_base import Forward, layers_of
+from veles_lite.znicz.forward_base import Forward, layers_of, parameter_count
 
 if TYPE_CHECKING:
     from veles_lite.report._reporter import Reporter
@@ -119,12 +119,11 @@ def _curves(decision: Any, last_step: int, losses: list[float]) -> list[dict[str
 
 
 def _layer_row(layer: Forward) -> dict[str, Any]:
-    own = [getattr(layer, name) for name in ("weights", "bias") if name not in layer.data_links]
     return {
         "name": layer.name,
         "kind": type(layer).__name__,
         "output": " × ".join(map(str, layer.output.shape[1:])),
-        "parameters": sum(array.size for array in own),
+        "parameters": parameter_count(layer),
         "flops": layer.work()[0] // len(layer.output) if layer.is_initialized else 0,
     }
 

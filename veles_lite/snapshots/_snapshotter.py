@@ -119,10 +119,7 @@ class Snapshotter(Unit):
             self.link_from(*place.links_from).ignores_gate = place.ignores_gate
             place.unlink_before().link_from(self)
         else:
-            place = place or home.start_point
-            for successor in list(place.links_to):
-                successor.unlink_from(place).link_from(self)
-            self.link_from(place)
+            self._insert_after(place or home.start_point)
 
     def _begin(self) -> None:
         self._signal_, self._due_, self._steps_ = 0, 0.0, 0

@@ -13,7 +13,6 @@ import numpy as np
 
 from veles_lite.memory import Array, aligned_zeros
 from veles_lite.units import Unit
-from veles_lite.workflow import Workflow
 
 if TYPE_CHECKING:
     from veles_lite.znicz._evaluator_base import EvaluatorBase
@@ -110,7 +109,7 @@ def _suspects(evaluator: EvaluatorBase) -> Iterator[_Suspect]:
     top = evaluator.workflow
     while top is not None and top.workflow is not None:
         top = top.workflow
-    units = [] if top is None else list(_in_running_order(top))
+    units = [] if top is None else list(top._flat_members())
     if evaluator not in units:
         return
     place, rows = units.index(evaluator), len(evaluator.output)
@@ -126,8 +125,3 @@ def _suspects(evaluator: EvaluatorBase) -> Iterator[_Suspect]:
             if id(array) not in seen and (name not in _BY_ROW or len(array) == rows):
                 seen.add(id(array))
                 yield _Suspect(unit, name, array)
-
-
-def _in_running_order(workflow: Workflow) -> Iterator[Unit]:
-    for unit in dict.fromkeys([*workflow.units_in_dependency_order, *workflow.units]):
-        yield from _in_running_order(unit) if isinstance(unit, Workflow) else [unit]

@@ -63,6 +63,10 @@ def check_settings(unit: UpdateSettings) -> None:
             require_number(unit, name, value, **_RANGES.get(stem, {}))
 
 
+def uses_adam(unit: UpdateSettings) -> bool:
+    return unit.optimizer in ("adam", "adamw")
+
+
 class Rule(NamedTuple):
     """The coefficients for one tensor, in the order of the struct in ``update.cl``."""
 
@@ -105,7 +109,7 @@ def rule_of(unit: UpdateSettings, kind: str) -> Rule:
         decay * (1 - l1_share),
         decay * l1_share / 2,
         unit.optimizer == "adamw",
-        float(unit.adam_beta1) if unit.optimizer.startswith("adam") else moment,
+        float(unit.adam_beta1) if uses_adam(unit) else moment,
         unit.optimizer == "nesterov",
         *map(float, (unit.adam_beta2, unit.adam_epsilon)),
         *map(float, (unit.acc_alpha, unit.acc_beta, unit.gd_alpha, unit.gd_beta)),
@@ -114,7 +118,7 @@ def rule_of(unit: UpdateSettings, kind: str) -> Rule:
 
 def slots_of(unit: UpdateSettings, rule: Rule) -> list[str]:
     """The arrays, each like the tensor, that the rule carries from one update to the next."""
-    adam = unit.optimizer.startswith("adam")
+    adam = uses_adam(unit)
     needed = {
         "first_moment": adam or rule.moment,
         "second_moment": adam,

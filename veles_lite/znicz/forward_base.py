@@ -140,6 +140,11 @@ def layers_of(workflow: Workflow) -> list[Forward]:
     return [unit for unit in workflow.walk() if isinstance(unit, Forward) and unit.view_group != "TRAINER"]
 
 
+def parameter_count(layer: Forward) -> int:
+    """The values that a layer owns. Tied ones count for the layer that they come from."""
+    return sum(getattr(layer, name).size for name in ("weights", "bias") if name not in layer.data_links)
+
+
 def require_real(unit: object, name: str, array: Array) -> None:
     """Refuse anything but an Array of float32 or float64."""
     if not isinstance(array, Array):

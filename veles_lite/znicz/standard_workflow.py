@@ -188,9 +188,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         There the state of all units is one from which the run can go on.
         """
         last, self._last_of_step = self._last_of_step, unit
-        for successor in list(last.links_to):
-            successor.unlink_from(last).link_from(unit)
-        return unit.link_from(last)
+        return unit._insert_after(last)
 
     def link_before_update(self, unit: _U) -> _U:
         """Run `unit` in training steps, once all gradients are written and just before the updater."""

@@ -16,7 +16,7 @@ from veles_lite.memory import Array
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._settings import require_number
 from veles_lite.znicz._update_kernels import NORM_GROUP, GradientNorm, GradientSums, LayerUpdate
-from veles_lite.znicz._update_rule import apply_rule, orthogonality
+from veles_lite.znicz._update_rule import apply_rule, orthogonality, uses_adam
 from veles_lite.znicz._update_tensors import Layer, Tensor, find_layers
 
 if TYPE_CHECKING:
@@ -179,7 +179,7 @@ class Updater(AcceleratedUnit):
 
     def _count_adam_step(self, layer: Layer) -> int:
         """The number of this step of Adam's on `layer`, from 1; under another optimizer, 0."""
-        if layer.unit.optimizer not in ("adam", "adamw"):
+        if not uses_adam(layer.unit):
             return 0
         name = layer.unit.layer_name
         self.adam_steps[name] = self.adam_steps.get(name, 0) + 1

@@ -42,13 +42,12 @@ class Overview(Feature):
         return contextlib.nullcontext() if self.job.loader is None else self._explaining_delay()
 
     def _layer_table(self) -> str | None:
-        from veles_lite.znicz.forward_base import layers_of
+        from veles_lite.znicz.forward_base import layers_of, parameter_count
 
         rows, total = [], 0
         for layer in layers_of(self.job.workflow):
             if layer.output:
-                own = (name for name in ("weights", "bias") if name not in layer.data_links)
-                count = sum(getattr(layer, name).size for name in own)
+                count = parameter_count(layer)
                 shape = " x ".join(map(str, layer.output.shape[1:]))
                 rows.append((layer.name, type(layer).__name__, shape, f"{count:,}" if count else ""))
                 total += count
