@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 from zope.interface import Interface
 
-from veles_lite._files import PACKAGE
 from veles_lite._ocl import sources as kernel_sources
-from veles_lite._spelling import nearest_hint
+from veles_lite._support.files import PACKAGE
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.backends import Device, NumpyDevice, OpenCLDevice, select_device
 from veles_lite.config import root
 from veles_lite.error import BadFormatError, ConfigError, DeviceError, KernelBuildError

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from veles_lite._ocl import discovery, pinning
-from veles_lite._spelling import nearest_hint
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.config import root
 from veles_lite.error import ConfigError, DeviceError, DeviceNotFoundError
 

@@ -6,7 +6,7 @@ import pprint
 from collections.abc import Mapping
 from typing import IO, Any
 
-from veles_lite._spelling import nearest_hint
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError
 
 __all__ = ["Config", "get", "root"]

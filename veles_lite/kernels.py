@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from veles_lite._spelling import nearest_hint
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import BadFormatError, KernelBuildError
 from veles_lite.memory import Array
 

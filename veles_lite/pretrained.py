@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from veles_lite._extras import import_extra
-from veles_lite._spelling import nearest_hint
+from veles_lite._support.extras import import_extra
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
 from veles_lite.memory import Array
 from veles_lite.units import Unit

@@ -13,7 +13,7 @@ from time import perf_counter_ns
 from typing import Any, Self
 
 from veles_lite._drawing.outline import legible
-from veles_lite._files import replacing
+from veles_lite._support.files import replacing
 from veles_lite.backends import OpenCLDevice
 from veles_lite.error import ConfigError
 from veles_lite.units import Unit

@@ -12,8 +12,8 @@ import numpy as np
 from zope.interface import Interface, Invalid, implementer
 from zope.interface.verify import verifyObject
 
-from veles_lite._spelling import nearest_hint
-from veles_lite._unit_hooks import install_hooks, refuse_unknown_keywords
+from veles_lite._engine.hooks import install_hooks, refuse_unknown_keywords
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.distributable import Peers
 from veles_lite.error import BadFormatError, MissingAttributeError, UserError, VelesException
 from veles_lite.memory import Array

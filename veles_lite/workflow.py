@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from veles_lite._files import write_json
-from veles_lite._spelling import nearest_hint
+from veles_lite._support.files import write_json
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.distributable import Peers
 from veles_lite.error import GraphError
 from veles_lite.memory import Array

@@ -8,8 +8,8 @@ from zope.interface import implementer
 
 from tests.engine.adder import Adder, adder
 from tests.support import device_for
-from veles_lite._files import bundled_folder
 from veles_lite._ocl import sources
+from veles_lite._support.files import bundled_folder
 from veles_lite.accelerated_units import AcceleratedUnit, AcceleratedWorkflow, INumpyUnit, IOpenCLUnit
 from veles_lite.config import root
 from veles_lite.error import BadFormatError, DeviceError, GraphError, KernelBuildError

@@ -1,8 +1,8 @@
 import pytest
 
-from veles_lite._extras import import_extra
-from veles_lite._files import replacing
-from veles_lite._spelling import nearest_hint
+from veles_lite._support.extras import import_extra
+from veles_lite._support.files import replacing
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import MissingExtraError
 
 

@@ -222,7 +222,7 @@ def test_a_hand_wired_loop_is_reported_and_not_changed(tmp_path):
 def test_no_step_maps_an_array_for_the_report(tmp_path, monkeypatch):
     maps, original, counts = [], Mirror._map, []
     monkeypatch.setattr(Mirror, "_map", lambda *a, **k: maps.append(1) or original(*a, **k))
-    monkeypatch.setattr("veles_lite.znicz._evaluator_base._SECONDS_BETWEEN_FETCHES", 1e9)
+    monkeypatch.setattr("veles_lite.znicz._training.evaluator_base._SECONDS_BETWEEN_FETCHES", 1e9)
     for is_reported in (False, True):
         workflow = workflow_of(CONV, images())
         if is_reported:

@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 
 import veles_lite
 from veles_lite import datasets
-from veles_lite._files import bundled_folder
+from veles_lite._support.files import bundled_folder
 from veles_lite.cli import main
 
 EXAMPLES = (Path(__file__).parents[2] / "docs" / "examples.rst").read_text(encoding="utf-8")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from veles_lite._drawing.outline import Gates, data_sources, fill_of, legible
-from veles_lite._files import replacing
+from veles_lite._support.files import replacing
 from veles_lite.error import ConfigError
 from veles_lite.memory import Array
 from veles_lite.units import Unit

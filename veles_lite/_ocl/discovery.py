@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from veles_lite._files import bundled_folder, cache_folder, replacing
+from veles_lite._support.files import bundled_folder, cache_folder, replacing
 from veles_lite.error import DeviceNotFoundError
 
 _PROBE_SECONDS = 120

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite._files import bundled_folder
+from veles_lite._support.files import bundled_folder
 from veles_lite.error import KernelBuildError
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]+"([^"]+)".*$', re.MULTILINE)

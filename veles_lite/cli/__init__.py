@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from veles_lite import __version__
-from veles_lite._mistakes import is_mendable
+from veles_lite._support.mistakes import is_mendable
 from veles_lite.cli._terminal import Parser, logging_to_stderr, say
 from veles_lite.distributed._launcher import one_voice
 from veles_lite.error import UserError

@@ -10,8 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from veles_lite._files import PACKAGE, bundled_folder
-from veles_lite._spelling import nearest_hint
+from veles_lite._support.files import PACKAGE, bundled_folder
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.config import root
 from veles_lite.error import ConfigError, UserError
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from veles_lite._files import cache_folder
+from veles_lite._support.files import cache_folder
 from veles_lite.cli import _job
 from veles_lite.cli._features.data import Data
 from veles_lite.cli._terminal import at_least, printable, say
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from veles_lite.znicz._convolution import tuning
-    from veles_lite.znicz._filter_layers import PassRunner
+    from veles_lite.znicz._convolution.layers import PassRunner
 
     if arguments.backend == "numpy":
         raise ConfigError("The NumPy backend has no kernels to tune.")

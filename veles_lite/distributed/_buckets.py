@@ -17,7 +17,7 @@ from veles_lite.distributed._mpi import Collective
 from veles_lite.memory import Array
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._evaluator_base import EvaluatorBase
+from veles_lite.znicz._training.evaluator_base import EvaluatorBase
 
 #: A bucket closes once it holds this much. Smaller messages would pay more for latency than for bytes.
 BUCKET_BYTES = 1 << 20

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from veles_lite._extras import import_extra
+from veles_lite._support.extras import import_extra
 from veles_lite.distributable import Peers
 from veles_lite.distributed._launcher import Launch
 from veles_lite.error import ConfigError, GraphError, MissingExtraError

@@ -16,7 +16,7 @@ from veles_lite.loader import Loader
 from veles_lite.memory import Array
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._evaluator_base import EvaluatorBase
+from veles_lite.znicz._training.evaluator_base import EvaluatorBase
 from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.gradient_base import GradientDescentBase
 

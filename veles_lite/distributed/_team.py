@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from typing import TYPE_CHECKING, Any, Self
 
-from veles_lite._mistakes import is_mendable
+from veles_lite._support.mistakes import is_mendable
 from veles_lite.backends import Device, _Context, select_device
 from veles_lite.config import root
 from veles_lite.distributable import Peers

@@ -11,7 +11,7 @@ from veles_lite.error import GraphError
 from veles_lite.loader import Loader
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._evaluator_base import EvaluatorBase
+from veles_lite.znicz._training.evaluator_base import EvaluatorBase
 from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.gradient_base import GradientDescentBase
 from veles_lite.znicz.joins import Add

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from veles_lite._extras import import_extra
+from veles_lite._support.extras import import_extra
 from veles_lite.error import UserError
 
 OPSET = 17

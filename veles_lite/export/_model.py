@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite import __version__
-from veles_lite._files import replacing
+from veles_lite._support.files import replacing
 from veles_lite.export import _layers, _pooling
 from veles_lite.export._graph import OPSET, ExportError, Graph, Value, natural
 from veles_lite.export._preprocessing import preprocess

@@ -14,8 +14,8 @@ import numpy as np
 
 from veles_lite.export._graph import Graph, Value, natural, planar
 from veles_lite.export._layers import result
-from veles_lite.znicz._pooling_base import average_divisors
-from veles_lite.znicz._pooling_windows import Windows
+from veles_lite.znicz._pooling.base import average_divisors
+from veles_lite.znicz._pooling.windows import Windows
 from veles_lite.znicz.depooling import Depooling
 from veles_lite.znicz.global_pooling import GlobalAvgPooling, GlobalMaxPooling
 from veles_lite.znicz.pooling import (

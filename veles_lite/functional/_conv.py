@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from veles_lite._spelling import nearest_hint
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError
 from veles_lite.functional._call import Call, Layer

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from veles_lite._spelling import nearest_hint
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.backends import Device, NumpyDevice, select_device
 from veles_lite.config import root
 from veles_lite.error import BadFormatError, ConfigError

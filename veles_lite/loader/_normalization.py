@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from veles_lite._spelling import nearest_hint
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.accelerated_units import default_dtype
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
 from veles_lite.loader._conversions import Convert

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 from zope.interface import Interface, implementer
 
-from veles_lite._spelling import nearest_hint
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError, LoaderError

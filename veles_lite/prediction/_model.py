@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from veles_lite._support.ranges import require_number
 from veles_lite.backends import Device, OpenCLDevice, select_device
 from veles_lite.error import BadFormatError
 from veles_lite.prediction._intake import Intake, at_input_size
 from veles_lite.prediction._net import build_net, precision
 from veles_lite.snapshots._container import Snapshot
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._settings import require_number
 
 
 class Model:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite._files import replacing
+from veles_lite._support.files import replacing
 
 SUFFIXES = (".csv", ".json", ".npy")
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")

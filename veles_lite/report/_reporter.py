@@ -10,12 +10,12 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from veles_lite._files import replacing
-from veles_lite._observer import Observer
+from veles_lite._support.files import replacing
+from veles_lite._support.ranges import require_number
 from veles_lite.loader import TRAIN
 from veles_lite.report._examples import Collector, Examples
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._settings import require_number
+from veles_lite.znicz._training.observer import Observer
 
 _FORMAT_VERSION = 1
 

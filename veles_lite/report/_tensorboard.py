@@ -6,10 +6,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from veles_lite._extras import import_extra
-from veles_lite._observer import Observer
+from veles_lite._support.extras import import_extra
 from veles_lite.loader import TEST
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._training.observer import Observer
 
 
 class TensorBoardLogger(Observer):

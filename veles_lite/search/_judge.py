@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from veles_lite._observer import Observer
 from veles_lite.error import ConfigError
 from veles_lite.loader import VALID
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._training.observer import Observer
 
 
 class Judge(Observer):

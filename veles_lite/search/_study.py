@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from veles_lite import prng
-from veles_lite._extras import import_extra
+from veles_lite._support.extras import import_extra
 from veles_lite.error import ConfigError, DeviceError, LoaderError, MissingExtraError, UserError
 from veles_lite.search._interrupts import Interrupts
 from veles_lite.search._space import Pick, copied, describe, pick_default, settle

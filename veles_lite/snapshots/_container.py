@@ -16,7 +16,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from veles_lite._files import replacing
+from veles_lite._support.files import replacing
 from veles_lite.error import BadFormatError, UserError
 from veles_lite.snapshots._values import Encoder, decode
 

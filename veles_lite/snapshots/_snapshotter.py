@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from veles_lite._support.ranges import require_number
 from veles_lite.loader import TEST, Loader
 from veles_lite.plumbing import Repeater
 from veles_lite.snapshots import _container
@@ -21,7 +22,6 @@ from veles_lite.snapshots._container import BEST, LAST, SnapshotError
 from veles_lite.snapshots._graph import first, running_order
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._settings import require_number
 from veles_lite.znicz.best_weights import BestWeights
 from veles_lite.znicz.decision import Decision
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from veles_lite._spelling import nearest_hint
-from veles_lite._unit_hooks import keywords_of
+from veles_lite._engine.hooks import keywords_of
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import GraphError, UnknownKeywordError
 from veles_lite.mutable import Bool
 from veles_lite.units import Unit

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite._spelling import nearest_hint
-from veles_lite._unit_hooks import keywords_of
+from veles_lite._engine.hooks import keywords_of
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.config import Config
 from veles_lite.error import ConfigError, GraphError, UnknownKeywordError
 from veles_lite.units import Unit

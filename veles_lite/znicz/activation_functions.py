@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from veles_lite._spelling import nearest_hint
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError
 
 __all__ = ["Activation"]

@@ -13,7 +13,7 @@ from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._convolution.geometry import Geometry
-from veles_lite.znicz._filter_layers import FilterLayer
+from veles_lite.znicz._convolution.layers import FilterLayer
 from veles_lite.znicz.forward_base import whole_numbers
 
 __all__ = [

@@ -8,12 +8,12 @@ from typing import Any, Self
 import numpy as np
 from zope.interface import implementer
 
+from veles_lite._support.ranges import require_number
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._settings import require_number
 from veles_lite.znicz._simple_kernels import channels_of, spread_rows
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.forward_base import Forward

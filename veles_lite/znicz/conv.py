@@ -9,7 +9,7 @@ from veles_lite.error import BadFormatError
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._convolution.geometry import Axis, Geometry
-from veles_lite.znicz._filter_layers import FilterLayer
+from veles_lite.znicz._convolution.layers import FilterLayer
 from veles_lite.znicz.forward_base import image_shape, whole_numbers
 
 __all__ = ["CONV_ATTRS", "Conv", "ConvRELU", "ConvSigmoid", "ConvSoftplus", "ConvStrictRELU", "ConvTanh"]

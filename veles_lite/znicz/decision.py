@@ -10,15 +10,15 @@ from typing import Any, Self
 import numpy as np
 from zope.interface import implementer
 
-from veles_lite._spelling import nearest_hint
+from veles_lite._support.ranges import require_number
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError
 from veles_lite.loader import CLASS_NAME, TEST, TRAIN, VALID
 from veles_lite.mutable import Bool
 from veles_lite.result_provider import IResultProvider
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._evaluator_base import EvaluatorBase, Score
-from veles_lite.znicz._settings import require_number
+from veles_lite.znicz._training.evaluator_base import EvaluatorBase, Score
 from veles_lite.znicz.forward_base import Forward
 
 __all__ = ["Decision", "DecisionGD", "DecisionMSE"]

@@ -13,7 +13,7 @@ from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._pooling_base import overwritten, refuse_dropped_offsets, require_offsets, window_kernel
+from veles_lite.znicz._pooling.base import overwritten, refuse_dropped_offsets, require_offsets, window_kernel
 from veles_lite.znicz.forward_base import Forward, image_shape
 from veles_lite.znicz.gradient_base import GradientDescentBase
 from veles_lite.znicz.pooling import OffsetPooling

@@ -8,12 +8,12 @@ import numpy as np
 from zope.interface import implementer
 
 from veles_lite import prng
+from veles_lite._support.ranges import require_number
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._settings import require_number
 from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.gradient_base import GradientDescentBase
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from zope.interface import implementer
 
+from veles_lite._support.ranges import require_number
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._evaluator_base import DivergenceError, EvaluatorBase, Score
-from veles_lite.znicz._settings import require_number
+from veles_lite.znicz._training.evaluator_base import DivergenceError, EvaluatorBase, Score
 
 __all__ = ["DivergenceError", "EvaluatorMSE", "EvaluatorSoftmax", "Score"]
 

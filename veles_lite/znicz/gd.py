@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import ClassVar
 
 from veles_lite.znicz._convolution.geometry import Geometry
-from veles_lite.znicz._filter_layers import FilterGradient
+from veles_lite.znicz._convolution.layers import FilterGradient
 from veles_lite.znicz.all2all import dense_geometry
 
 __all__ = ["GDRELU", "GDSigmoid", "GDSoftmax", "GDSoftplus", "GDStrictRELU", "GDTanh", "GradientDescent"]

@@ -10,8 +10,8 @@ import numpy as np
 from veles_lite.error import UnknownKeywordError
 from veles_lite.kernels import Kernel
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._pooling_base import PoolingBase, overwritten
-from veles_lite.znicz._pooling_windows import Axis, Windows
+from veles_lite.znicz._pooling.base import PoolingBase, overwritten
+from veles_lite.znicz._pooling.windows import Axis, Windows
 from veles_lite.znicz.forward_base import image_shape
 from veles_lite.znicz.gd_pooling import GDAvgPooling, GDMaxPooling
 from veles_lite.znicz.pooling import AvgPooling, MaxPooling

@@ -14,7 +14,7 @@ from veles_lite.distributable import IDistributable
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._update_rule import SETTINGS, UpdateSettings, check_settings
+from veles_lite.znicz._update.rule import SETTINGS, UpdateSettings, check_settings
 from veles_lite.znicz.forward_base import Forward, require_real
 from veles_lite.znicz.layer_types import register
 from veles_lite.znicz.updater import OwnUpdater

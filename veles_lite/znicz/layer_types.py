@@ -5,7 +5,7 @@ import pkgutil
 from pathlib import Path
 from typing import Any
 
-from veles_lite._spelling import nearest_hint
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError
 
 __all__ = ["forward_class", "gradient_class", "layer_types"]

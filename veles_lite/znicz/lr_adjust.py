@@ -8,11 +8,11 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from veles_lite._spelling import nearest_hint
+from veles_lite._support.ranges import require_number
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._settings import require_number
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
 __all__ = ["LearningRateAdjust"]

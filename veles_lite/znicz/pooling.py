@@ -14,7 +14,7 @@ from veles_lite.backends import Device
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._pooling_base import PoolingBase, average_divisors, overwritten, window_kernel
+from veles_lite.znicz._pooling.base import PoolingBase, average_divisors, overwritten, window_kernel
 from veles_lite.znicz.forward_base import Forward
 
 __all__ = [

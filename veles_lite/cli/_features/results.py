@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from veles_lite._files import write_json
+from veles_lite._support.files import write_json
 from veles_lite.cli._features import Feature
 from veles_lite.error import ConfigError
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from veles_lite import prng
-from veles_lite._files import replacing, write_json
+from veles_lite._support.files import replacing, write_json
 from veles_lite.cli._features import Feature, data, results, settings
 from veles_lite.cli._features.report import repeating_options
 from veles_lite.cli._terminal import at_least, printable, say

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from veles_lite._spelling import nearest_hint
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader._sources import arrays, binary, images, packs, tables
 from veles_lite.loader._sources.dataset import Dataset, by_part, visible

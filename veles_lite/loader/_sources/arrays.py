@@ -14,8 +14,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from veles_lite._files import cache_folder
-from veles_lite._spelling import nearest_hint
+from veles_lite._support.files import cache_folder
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader._sources.dataset import MOST_SAMPLE_VALUES, MOST_SAMPLES, PARTS, ArraySamples, Dataset
 from veles_lite.memory import aligned_zeros

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite._files import replacing
+from veles_lite._support.files import replacing
 from veles_lite.error import LoaderError
 from veles_lite.loader._sources.arrays import checked_samples, map_npy
 from veles_lite.loader._sources.dataset import ArraySamples, Dataset, read_all, refuse_non_finite

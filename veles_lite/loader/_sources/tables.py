@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite._spelling import nearest_hint
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import LoaderError
 from veles_lite.loader._sources.dataset import PARTS, ArraySamples, Dataset
 from veles_lite.loader._sources.options import Options

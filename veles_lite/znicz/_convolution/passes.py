@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from veles_lite._files import cache_folder, replacing
+from veles_lite._support.files import cache_folder, replacing
 from veles_lite.error import ConfigError
 from veles_lite.znicz._convolution import depthwise, direct, winograd
 from veles_lite.znicz._convolution.candidates import candidates

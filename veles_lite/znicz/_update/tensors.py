@@ -10,7 +10,7 @@ import numpy as np
 
 from veles_lite.backends import Device
 from veles_lite.memory import Array, aligned_zeros
-from veles_lite.znicz._update_rule import SETTINGS, Step, check_settings, rule_of, slots_of
+from veles_lite.znicz._update.rule import SETTINGS, Step, check_settings, rule_of, slots_of
 
 if TYPE_CHECKING:
     from veles_lite.znicz.gradient_base import GradientDescentBase

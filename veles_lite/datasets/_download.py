@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from veles_lite._files import replacing
+from veles_lite._support.files import replacing
 from veles_lite.error import LoaderError
 
 if TYPE_CHECKING:

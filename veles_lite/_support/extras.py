@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from veles_lite._files import PACKAGE
+from veles_lite._support.files import PACKAGE
 from veles_lite.error import MissingExtraError
 
 

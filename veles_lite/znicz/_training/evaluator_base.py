@@ -15,7 +15,7 @@ from veles_lite.backends import Device
 from veles_lite.error import UserError
 from veles_lite.memory import Array
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._nan_finder import NanFinder
+from veles_lite.znicz._training.nan_finder import NanFinder
 from veles_lite.znicz.forward_base import require_real
 
 # Fetching records waits for the device, so it happens only when there is no room for more, or when slow

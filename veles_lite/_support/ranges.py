@@ -1,4 +1,4 @@
-"""Checks of the numbers that configure training."""
+"""Checks of numeric settings."""
 
 import math
 import numbers

@@ -7,8 +7,8 @@ from typing import Any
 
 from veles_lite.kernels import Kernel, Program
 from veles_lite.memory import Array, aligned_zeros
-from veles_lite.znicz._update_rule import Rule, Step
-from veles_lite.znicz._update_tensors import Layer, Tensor
+from veles_lite.znicz._update.rule import Rule, Step
+from veles_lite.znicz._update.tensors import Layer, Tensor
 
 NORM_GROUP = 64
 _GPU_PARTIAL_SUMS = 8192

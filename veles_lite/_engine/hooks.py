@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from veles_lite._spelling import nearest_hint
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import UnknownKeywordError
 
 if TYPE_CHECKING:

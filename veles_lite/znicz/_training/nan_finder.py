@@ -15,7 +15,7 @@ from veles_lite.memory import Array, aligned_zeros
 from veles_lite.units import Unit
 
 if TYPE_CHECKING:
-    from veles_lite.znicz._evaluator_base import EvaluatorBase
+    from veles_lite.znicz._training.evaluator_base import EvaluatorBase
 
 #: The arrays that one launch takes, as in ``nan_finder.cl``.
 _WATCHED = 32

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from veles_lite._spelling import nearest_hint
+from veles_lite._support.ranges import require_number
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError
-from veles_lite.znicz._settings import require_number
 
 _OPTIMIZERS = ("sgd", "nesterov", "adam", "adamw")
 _TWINNED = ("learning_rate", "weights_decay", "l1_vs_l2", "gradient_moment")

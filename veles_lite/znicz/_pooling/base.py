@@ -13,7 +13,7 @@ from veles_lite.distributable import TriviallyDistributable
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
-from veles_lite.znicz._pooling_windows import Axis, Windows
+from veles_lite.znicz._pooling.windows import Axis, Windows
 from veles_lite.znicz.forward_base import image_shape, whole_numbers
 
 #: Both passes are in one program, so that a layer costs one build.

@@ -1,0 +1,1 @@
+"""What units do behind their public methods."""

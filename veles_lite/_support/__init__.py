@@ -1,0 +1,1 @@
+"""Helpers that every floor shares. They know nothing of units or nets."""
