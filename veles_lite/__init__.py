@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from veles_lite.prediction import Model
     from veles_lite.workflow import Workflow
 
+#: The package's version.
 __version__ = "0.1.0"
 
 __all__ = ["__version__", "load_model"]

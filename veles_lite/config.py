@@ -119,6 +119,7 @@ def get(value: Any, default: Any = None) -> Any:
     return default if isinstance(value, Config) else value
 
 
+#: The tree of settings.
 root = Config("root")
 root.common.engine.update(
     {

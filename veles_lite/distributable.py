@@ -14,7 +14,10 @@ __all__ = ["IDistributable", "Peers", "TriviallyDistributable"]
 
 
 class Peers:
-    """The processes that train one model together. This base class is a process on its own."""
+    """The processes that train one model together, with `rank`, `size`, `sum` and `gather`.
+
+    This base class is a process on its own.
+    """
 
     rank = 0
     size = 1

@@ -24,7 +24,7 @@ _UNBOUND: Any = object()
 
 
 class Program:
-    """A built program on one device. `sizes` are the trailing arguments that each of its kernels takes."""
+    """What ``build_program`` returns. `sizes` are the trailing arguments that each of its kernels takes."""
 
     def __init__(
         self, device: OpenCLDevice, handle: Any, dtype: np.dtype, sizes: Sequence[int], owner: str

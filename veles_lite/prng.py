@@ -49,7 +49,7 @@ def uniform(key: np.uint64, step: int, start: int, count: int) -> np.ndarray:
 
 
 class RandomGenerator(np.random.Generator):
-    """A NumPy generator on Philox that also fills arrays in place."""
+    """A NumPy generator on Philox that also has VELES's `fill` and `fill_normal_real`."""
 
     def __init__(self, key: int | np.uint64 | np.random.BitGenerator) -> None:
         is_key = not isinstance(key, np.random.BitGenerator)

@@ -78,6 +78,7 @@ class Dataset:
         return self.folder
 
 
+#: Handwritten digits, with a bundled sample.
 MNIST = Dataset(
     name="mnist",
     title="MNIST",
@@ -111,6 +112,7 @@ MNIST = Dataset(
     sample="mnist_sample.npz",
 )
 
+#: Pictures of clothes.
 FASHION_MNIST = Dataset(
     name="fashion_mnist",
     title="Fashion-MNIST",
@@ -144,6 +146,7 @@ FASHION_MNIST = Dataset(
     system_folder="/usr/share/datasets/fashion-mnist",
 )
 
+#: Small colour photos.
 CIFAR10 = Dataset(
     name="cifar10",
     title="CIFAR-10",

@@ -9,7 +9,9 @@ import numpy as np
 from veles_lite import prng
 from veles_lite.distributable import Peers
 
+#: The three sets: 0, 1 and 2.
 TEST, VALID, TRAIN = 0, 1, 2
+#: The names of the sets, by those numbers.
 CLASS_NAME = ("test", "validation", "train")
 
 #: Data on disk is read in blocks of this size, from this many blocks at a time.

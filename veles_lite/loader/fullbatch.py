@@ -35,7 +35,9 @@ _DEVICE_SHARE = 0.25
 
 
 class FullBatchLoader(Loader):
-    """A subclass defines ``load_data``, which sets `class_lengths`, `original_data`, and `original_labels`
+    """The base of loaders of a whole data set.
+
+    A subclass defines ``load_data``, which sets `class_lengths`, `original_data`, and `original_labels`
     or `original_targets`.
 
     `original_data` is an Array or an ndarray, or anything else with ``shape`` and ``dtype`` that can be

@@ -34,7 +34,7 @@ def dense_geometry(source: Array, outputs: int, is_transposed: bool) -> Geometry
 
 
 class All2All(FilterLayer):
-    """`weights` is (outputs, inputs), or the reverse with `weights_transposed`."""
+    """A dense layer. `weights` is (outputs, inputs), or the reverse with `weights_transposed`."""
 
     MAPPING: ClassVar[str | Collection[str]] = ("all2all",)
 

@@ -14,6 +14,7 @@ from veles_lite.znicz.forward_base import image_shape, whole_numbers
 
 __all__ = ["CONV_ATTRS", "Conv", "ConvRELU", "ConvSigmoid", "ConvSoftplus", "ConvStrictRELU", "ConvTanh"]
 
+#: The attributes that ``link_conv_attrs`` links.
 CONV_ATTRS = ("n_kernels", "kx", "ky", "sliding", "padding", "dilation", "groups")
 
 

@@ -23,7 +23,10 @@ __all__ = ["LRNormalizerBackward", "LRNormalizerForward"]
 
 @implementer(IOpenCLUnit, INumpyUnit)
 class LRNormalizerForward(Forward):
-    """``input * bases ** -beta``. A base is `k` plus `alpha` times the squares within ``n // 2`` channels."""
+    """Local response normalisation: ``input * bases ** -beta``.
+
+    A base is `k` plus `alpha` times the squares within ``n // 2`` channels.
+    """
 
     MAPPING = "norm"
 
