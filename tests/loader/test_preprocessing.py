@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 
@@ -6,6 +7,7 @@ import pytest
 
 from tests.loader.helpers import image_folder, make, one_epoch, pictures, save
 from tests.support import assert_close
+from veles_lite.config import root
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
 from veles_lite.loader import (
     VALID,
@@ -77,6 +79,19 @@ def test_npy_files_hold_raw_samples_like_those_of_training(tmp_path):
     for given, message in ((x / 255, "learnt from bytes"), (x[:, :4], r"a sample has \(5, 6, 1\)")):
         with pytest.raises(BadFormatError, match=message):
             preprocessing.transform(given)
+
+
+@pytest.mark.parametrize("normalization", ["standard", "linear", "exp"])
+def test_the_precision_is_the_preprocessings_own(device, rng, normalization):
+    x = 1 + 1e-9 * rng.normal(size=(6, 4, 4, 1))
+    root.common.engine.precision_type = "double"
+    settings = {"pipeline": [{"type": "resize", "size": 3}], "normalization_type": normalization}
+    loader = make({"x_train": x, "y_train": [0, 1] * 3}, device, **settings)
+    expected = loader.preprocessing.transform(x, device)
+    root.common.engine.precision_type = "float"
+    got = dataclasses.replace(stored_and_back(loader), dtype="float64").transform(x, device)
+    assert got.dtype == np.float64 and got.std() > 0
+    np.testing.assert_array_equal(got, expected)
 
 
 def test_what_is_not_known_is_named():

@@ -17,7 +17,7 @@ from veles_lite.export._graph import OPSET, ExportError, Graph, Value, natural
 from veles_lite.export._preprocessing import preprocess
 from veles_lite.memory import Array
 from veles_lite.prediction import Model
-from veles_lite.prediction._net import Net, precision
+from veles_lite.prediction._net import Net
 from veles_lite.snapshots._graph import is_built_in
 from veles_lite.znicz.depooling import Depooling
 
@@ -32,8 +32,7 @@ def export_onnx(model: Model, path: str | os.PathLike[str]) -> None:
     graph, net = Graph(), model._net
     onnx, preprocessing = graph._onnx, net.preprocessing
     graph._scope = "input"
-    with precision(net.input.dtype.name):
-        shape, first = preprocess(graph, preprocessing, _INPUT)
+    shape, first = preprocess(graph, preprocessing, _INPUT)
     last = natural(graph, _add_units(graph, net, Value(first, preprocessing.sample_shape)))
     graph._scope = "output"
     if (scaling := preprocessing.target_normalizer) is not None:

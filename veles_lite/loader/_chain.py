@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite.accelerated_units import default_dtype
 from veles_lite.backends import Device, OpenCLDevice
 from veles_lite.error import ConfigError
 from veles_lite.loader._conversions import Convert, ToDevice, ToLayout, ToTensor
@@ -66,10 +65,10 @@ def complete(
     elif parameters:
         raise ConfigError("normalization_parameters need a normalization_type.")
     elif state_after(done, state).dtype == np.uint8 and not (keeps_type and _has_conversion(done)):
-        done.append(Normalize(0, 255))
+        done.append(Normalize(0, 255, state.precision))
     result = state_after(done, state)
-    if result.dtype != default_dtype() and not keeps_type:
-        done.append(Convert(default_dtype()))
+    if result.dtype != state.precision and not keeps_type:
+        done.append(Convert(state.precision))
     result, evaluated = state_after(done, state), state_after(for_evaluation(done), state)
     if (result.shape, result.dtype) != (evaluated.shape, evaluated.dtype):
         raise ConfigError(
@@ -98,5 +97,5 @@ def on_device(operations: Sequence[Operation], state: State, device: Device) -> 
         transfer.device = device
         dtype = state_after(before, state).dtype
         if dtype not in C_TYPES or (dtype == np.float64 and not device.has_float64):
-            before.append(Convert(default_dtype()))
+            before.append(Convert(state.precision))
     return [*before, transfer, *rest[border:]]

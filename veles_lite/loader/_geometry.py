@@ -203,7 +203,7 @@ class Resize(_ImageOperation):
 
     def _numpy_code(self) -> Code:
         rows, (in_height, in_width, channels) = self.state.batch_size, self.state.shape
-        (out_height, out_width), real = self.size, arithmetic_type(self.state.dtype)
+        (out_height, out_width), real = self.size, arithmetic_type(self.state)
         filters = rows if self.training_only else 1
         down = np.empty((filters, out_height, in_height), real)
         across = np.empty((filters, out_width, in_width), real)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from zope.interface import implementer
 
-from veles_lite.accelerated_units import AcceleratedUnit, IOpenCLUnit, default_dtype
+from veles_lite.accelerated_units import AcceleratedUnit, IOpenCLUnit
 from veles_lite.kernels import Kernel
 from veles_lite.loader._operation import State
 
@@ -24,9 +24,10 @@ class _Builder(AcceleratedUnit):
         pass
 
 
-def arithmetic_type(*dtypes: DTypeLike) -> np.dtype:
-    """The floating-point type in which values of `dtypes` are computed."""
-    return np.result_type(default_dtype(), *(dtype for dtype in dtypes if np.dtype(dtype).kind == "f"))
+def arithmetic_type(state: State, *results: DTypeLike) -> np.dtype:
+    """The floating-point type in which batches like `state` become values of the types `results`."""
+    dtypes = (state.precision, state.dtype, *results)
+    return np.result_type(*(dtype for dtype in dtypes if np.dtype(dtype).kind == "f"))
 
 
 def _build(
@@ -38,9 +39,9 @@ def _build(
     defines = {
         "SOURCE": C_TYPES[state.dtype],
         "RESULT": C_TYPES[np.dtype(result)],
-        "TARGET": C_TYPES[default_dtype()],
+        "TARGET": C_TYPES[state.precision],
     }
-    real = arithmetic_type(state.dtype, result)
+    real = arithmetic_type(state, result)
     sizes = {"ROWS": state.batch_size, **sizes}
     return builder.build_program(defines, dtype=real, sources=[stem], sizes=sizes, **options).kernel(name)
 

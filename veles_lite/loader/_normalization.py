@@ -80,7 +80,7 @@ class Normalize(Convert):
         ]
 
     def _tables(self) -> tuple[Any, Any]:
-        mean, scale = map(Array, self._coefficients(arithmetic_type(self.state.dtype, self.dtype)))
+        mean, scale = map(Array, self._coefficients(arithmetic_type(self.state, self.dtype)))
         mean.initialize(self.state.device)
         scale.initialize(self.state.device)
         return mean, scale
@@ -101,10 +101,10 @@ class _PerSample(PortableOperation):
     """A normaliser that looks at one whole sample, so that it has no inverse."""
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, AllocationQuery | None]:
-        return allocated(previous_state, dtype=default_dtype())
+        return allocated(previous_state, dtype=previous_state.precision)
 
     def _launcher(self, name: str, *arguments: float) -> Code:
-        kernel = minibatch_kernel(name, self.state, default_dtype())
+        kernel = minibatch_kernel(name, self.state, self.state.precision)
         kernel.spread(self.state.batch_size, self.state.size)
         return lambda batch, destination, context: kernel(batch, destination, *arguments)
 

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from veles_lite._support.spelling import nearest_hint
+from veles_lite.accelerated_units import default_dtype
 from veles_lite.backends import OpenCLDevice
 from veles_lite.error import ConfigError
 
@@ -34,10 +35,13 @@ class State:
     device: OpenCLDevice | None = None
     layout: str = "NHWC"
     contiguous: bool = True
+    #: The floating-point type of the net that the pipeline feeds.
+    precision: np.dtype = dataclasses.field(default_factory=default_dtype)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(map(int, self.shape)))
         object.__setattr__(self, "dtype", np.dtype(self.dtype))
+        object.__setattr__(self, "precision", np.dtype(self.precision))
 
     @property
     def size(self) -> int:

@@ -186,6 +186,7 @@ class Loader(AcceleratedUnit):
             self.targets,
             self.class_names,
             self.target_normalizer,
+            self._raw_state_.precision,
         )
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from veles_lite.accelerated_units import default_dtype
 from veles_lite.backends import Device, NumpyDevice, OpenCLDevice
@@ -49,6 +49,8 @@ class Preprocessing:
     targets: str = "labels"
     class_names: list[str] | None = None
     target_normalizer: Normalize | None = None
+    #: The floating-point type of the net. The net stores it, so `to_stored` does not.
+    dtype: DTypeLike = dataclasses.field(default_factory=default_dtype)
 
     @staticmethod
     def describe_operation(operation: Operation) -> dict[str, Any]:
@@ -74,7 +76,8 @@ class Preprocessing:
                 value if isinstance(value, str | int | float | None) else {"unstored": type(value).__name__}
             )
 
-        return {"version": _VERSION, **plain(vars(self), "preprocessing")}, tensors
+        fields = {name: value for name, value in vars(self).items() if name != "dtype"}
+        return {"version": _VERSION, **plain(fields, "preprocessing")}, tensors
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> Preprocessing:
@@ -151,7 +154,7 @@ class Preprocessing:
         """Raw samples as net input, computed on `device` or else with NumPy."""
         samples = self._checked(samples, "The input")
         rows = max(1, min(len(samples), _TRANSFORM_VALUES // self._raw_state(1).size))
-        batch = Array(aligned_zeros((rows, *self.sample_shape), default_dtype()))
+        batch = Array(aligned_zeros((rows, *self.sample_shape), self.dtype))
         result = np.empty((len(samples), *self.sample_shape), batch.dtype)
         for number, count in enumerate(self._fill(batch, samples, device or NumpyDevice())):
             result[number * rows :][:count] = batch.mem[:count]
@@ -163,9 +166,9 @@ class Preprocessing:
         return outputs if self.target_normalizer is None else self.target_normalizer.denormalize(outputs)
 
     def _raw_state(self, rows: int) -> State:
-        return State(
-            self.raw_shape, np.dtype(np.uint8) if self.raw_dtype == "uint8" else default_dtype(), rows
-        )
+        precision = np.dtype(self.dtype)
+        dtype = np.dtype(np.uint8) if self.raw_dtype == "uint8" else precision
+        return State(self.raw_shape, dtype, rows, precision=precision)
 
     def _operations(self) -> list[Operation]:
         for settings in self.pipeline:
@@ -186,7 +189,7 @@ class Preprocessing:
             if not ((batch >= 0) & (batch <= 255) & (batch % 1 == 0)).all():
                 raise BadFormatError(f"{who} is {batch.dtype}, but the net learnt from bytes, 0 to 255.")
             batch = batch.astype(np.uint8)
-        refuse_non_finite(ArraySamples([batch]), default_dtype(), who)
+        refuse_non_finite(ArraySamples([batch]), np.dtype(self.dtype), who)
         return batch
 
     def _read_npy(self, path: Path) -> tuple[list[str], np.ndarray]:

@@ -15,7 +15,7 @@ from veles_lite._support.ranges import require_number
 from veles_lite.backends import Device, OpenCLDevice, select_device
 from veles_lite.error import BadFormatError
 from veles_lite.prediction._intake import Intake, at_input_size
-from veles_lite.prediction._net import build_net, precision
+from veles_lite.prediction._net import build_net
 from veles_lite.snapshots._container import Snapshot
 from veles_lite.workflow import Workflow
 
@@ -32,9 +32,8 @@ class Model:
             device = select_device(backend or None, spec or None)
         self.device, self.batch_size = device, int(batch_size)
         self._net = net = build_net(snapshot, device, self.batch_size, workflow)
-        self._dtype = net.input.dtype.name
         # Samples come as the loader read them, or as resized and cropped already.
-        with snapshot.trusting(), precision(self._dtype):
+        with snapshot.trusting():
             self._ways = [(net.preprocessing, Intake(net.preprocessing, net.input, device))]
             with contextlib.suppress(BadFormatError):  # A step before the crop needs the whole picture.
                 if (sized := at_input_size(net.preprocessing)).raw_shape != net.preprocessing.raw_shape:
@@ -94,12 +93,11 @@ class Model:
 
     def _first_that_fits(self, attempt: Any) -> Any:
         faults = []
-        with precision(self._dtype):
-            for preprocessing, intake in self._ways:
-                try:
-                    return attempt(preprocessing, intake)
-                except BadFormatError as error:
-                    faults.append(error)
+        for preprocessing, intake in self._ways:
+            try:
+                return attempt(preprocessing, intake)
+            except BadFormatError as error:
+                faults.append(error)
         raise faults[0]
 
 

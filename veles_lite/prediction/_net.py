@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -99,12 +100,14 @@ def build_net(snapshot: Snapshot, device: Device, batch_size: int, workflow: Wor
 def _preprocessing(stored: Mapping[str, Any]) -> Preprocessing:
     shape = tuple(stored["input_shape"])
     if (known := stored["preprocessing"]) is None:
-        return Preprocessing(shape, stored["dtype"], shape, {"kind": "arrays"}, [], "values")
+        return Preprocessing(
+            shape, stored["dtype"], shape, {"kind": "arrays"}, [], "values", dtype=stored["dtype"]
+        )
     preprocessing = Preprocessing.from_stored(known["description"], known["tensors"])
     names = preprocessing.class_names
     if preprocessing.sample_shape != shape or not (names is None or all(isinstance(n, str) for n in names)):
         raise ValueError("the preprocessing is not that of the net")
-    return preprocessing
+    return dataclasses.replace(preprocessing, dtype=stored["dtype"])
 
 
 def _from_layers(
