@@ -1,41 +1,40 @@
-"""docs/reference.rst lists exactly what the public modules export."""
+"""docs/reference.rst is what docs/make_reference.py writes, and describes all that is public."""
 
-import importlib
-from pathlib import Path
+import types
 
+import pytest
 from docutils import nodes
 from docutils.core import publish_doctree
 
-PROJECT = Path(__file__).parents[1]
+from docs import make_reference
+
+TEXT = make_reference.PAGE.read_text(encoding="utf-8")
 
 
-def exported():
-    """``module.name`` for each name in the ``__all__`` of a module with no private part in its path."""
-    for path in (PROJECT / "veles_lite").rglob("*.py"):
-        parts = path.relative_to(PROJECT).with_suffix("").parts
-        parts = parts[:-1] if parts[-1] == "__init__" else parts
-        if not any(part.startswith("_") for part in parts):
-            module = importlib.import_module(".".join(parts))
-            for name in getattr(module, "__all__", ()):
-                assert hasattr(module, name), f"{module.__name__} exports {name}, which it lacks"
-                yield f"{module.__name__}.{name}"
+def described():
+    """``module.name`` for each name on the page that has words after it."""
+    for item in publish_doctree(TEXT).findall(nodes.definition_list_item):
+        for entry in item.findall(nodes.list_item):
+            names, _, meaning = " ".join(entry.astext().split()).partition(": ")
+            yield from (f"{item[0].astext()}.{name}" for name in names.split(", ") if meaning)
 
 
-def listed():
-    """``module.name`` for each name in the first column of a table under a module's heading."""
-    text = (PROJECT / "docs" / "reference.rst").read_text(encoding="utf-8")
-    for row in publish_doctree(text).findall(nodes.row):
-        section = row
-        while not isinstance(section, nodes.section):
-            section = section.parent
-        names, meaning = row
-        assert meaning.astext(), f"{names.astext()} has no description"
-        for name in names.findall(nodes.literal):
-            yield f"{section[0].astext()}.{name.astext()}"
+def test_the_page_is_what_the_generator_writes():
+    assert make_reference.page() == TEXT, "run 'make reference'"
 
 
-def test_the_reference_lists_each_public_name_once():
-    in_code, on_page = set(exported()), list(listed())
-    assert sorted(in_code - set(on_page)) == [], "add these to docs/reference.rst"
-    assert sorted(set(on_page) - in_code) == [], "these are no longer exported"
-    assert len(on_page) == len(in_code), "a name is listed twice"
+def test_each_public_name_is_described_once():
+    public = [
+        f"{module.__name__}.{name}" for module in make_reference.public_modules() for name in module.__all__
+    ]
+    assert "veles_lite.units.Unit" in public
+    assert sorted(described()) == sorted(public)
+
+
+@pytest.mark.parametrize(
+    "value", [5, lambda: None, type("Child", (dict,), {})], ids=["constant", "function", "class"]
+)
+def test_a_name_without_a_description_is_refused(value):
+    module = types.SimpleNamespace(__name__="some", thing=value)
+    with pytest.raises(ValueError, match=r"some\.thing needs a docstring"):
+        make_reference.description(module, "thing", {})

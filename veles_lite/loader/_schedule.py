@@ -11,7 +11,7 @@ from veles_lite.distributable import Peers
 
 #: The three sets: 0, 1 and 2.
 TEST, VALID, TRAIN = 0, 1, 2
-#: The names of the sets, by those numbers.
+#: The names of the sets, indexed by `TEST`, `VALID` and `TRAIN`.
 CLASS_NAME = ("test", "validation", "train")
 
 #: Data on disk is read in blocks of this size, from this many blocks at a time.
