@@ -12,14 +12,23 @@ PROJECT = Path(__file__).parents[1]
 PAGES = [PROJECT / "README.rst", *sorted((PROJECT / "docs").rglob("*.rst"))]
 
 
+def parsed(page):
+    settings = {"halt_level": 2, "syntax_highlight": "none"}  # A warning raises.
+    return publish_doctree(page.read_text(encoding="utf-8"), str(page), settings_overrides=settings)
+
+
+def exists(page, target):
+    path, _, section = target.partition("#")
+    path = page.parent / path
+    return path.exists() and (not section or section in parsed(path).ids)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_page(page, tmp_path, monkeypatch):
-    settings = {"halt_level": 2, "syntax_highlight": "none"}  # A warning raises.
-    tree = publish_doctree(page.read_text(encoding="utf-8"), str(page), settings_overrides=settings)
+    tree = parsed(page)
     targets = [node["refuri"] for node in tree.findall(nodes.reference) if "refuri" in node]
     targets += [node["uri"] for node in tree.findall(nodes.image)]
-    local = [target.partition("#")[0] for target in targets if ":" not in target]
-    assert [target for target in local if not (page.parent / target).exists()] == []
+    assert [target for target in targets if ":" not in target and not exists(page, target)] == []
 
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType(f"page_{page.stem}")

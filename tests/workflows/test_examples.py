@@ -16,7 +16,9 @@ from veles_lite import datasets
 from veles_lite._support.files import bundled_folder
 from veles_lite.cli import main
 
-EXAMPLES = (Path(__file__).parents[2] / "docs" / "examples.rst").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+EXAMPLES = (DOCS / "tutorial.rst").read_text(encoding="utf-8")
+RESULTS = (DOCS / "performance.rst").read_text(encoding="utf-8")
 CIFAR_CLASSES = ["airplane", "automobile", "bird"]
 
 
@@ -134,7 +136,7 @@ def test_the_page_has_a_command_for_each_workflow():
     assert {path.stem for path in bundled_folder("workflows").glob("*.py")} <= shown
 
 
-@pytest.mark.parametrize("command", re.findall(r"^ +veles-lite (.*root\..*)", EXAMPLES, re.MULTILINE))
+@pytest.mark.parametrize("command", re.findall(r"^ +veles-lite (.*root\..*)", RESULTS, re.MULTILINE))
 def test_the_settings_on_the_page_are_accepted(command, digits, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     words = [word for word in shlex.split(command) if word != "--download"]

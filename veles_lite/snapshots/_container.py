@@ -1,6 +1,6 @@
 """The snapshot file: safetensors, with a version, a checksum and a JSON document in its metadata.
 
-docs/snapshot-format.rst is the contract. A file is data from anyone: all that is read is checked.
+docs/snapshots.rst is the contract. A file is data from anyone: all that is read is checked.
 """
 
 from __future__ import annotations
