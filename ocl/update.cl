@@ -1,4 +1,4 @@
-/* The update rule, the twin of veles_lite/znicz/_update_rule.py, and what prepares gradients for it.
+/* The update rule, the twin of veles_lite/znicz/_update/rule.py, and what prepares gradients for it.
  *
  * Layout: every tensor is a flat array, and its gradient and optimizer slots lie like it. A slot that the
  * settings do not need is a null pointer.
