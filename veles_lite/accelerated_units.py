@@ -78,7 +78,6 @@ class AcceleratedUnit(Unit):
         self.program_: Program | None = None
         self._kernel_: Kernel | None = None
         self._device_: Any = None
-        self._backend_run_: Any = None
 
     @property
     def device(self) -> Any:
@@ -232,9 +231,11 @@ class AcceleratedUnit(Unit):
 
     def _after_initialize(self) -> None:
         super()._after_initialize()
-        backend = self.device.backend
-        getattr(self, f"{backend}_init")()
-        self._backend_run_ = getattr(self, f"{backend}_run")
+        getattr(self, f"{self.device.backend}_init")()
+
+    def _backend_run_(self) -> None:
+        # A stored bound method would tie the unit to itself, and keep its memory until a cycle collection.
+        getattr(self, "ocl_run" if self._device_.backend == "ocl" else "numpy_run")()
 
 
 class AcceleratedWorkflow(Workflow):
