@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
@@ -31,8 +31,8 @@ _Item = TypeVar("_Item", bound=_Sized)
 class Shelf(Generic[_Item]):
     """Idle items by key. Past `most` items or `MOST_BYTES`, those idle longest are dropped."""
 
-    def __init__(self, most: int, drop: Callable[[_Item], None] = lambda item: None) -> None:
-        self.most, self.nbytes, self._drop = most, 0, drop
+    def __init__(self, most: int) -> None:
+        self.most, self.nbytes = most, 0
         self._by_key: dict[Hashable, list[_Item]] = {}
         self._by_age: OrderedDict[int, tuple[Hashable, int]] = OrderedDict()
 
@@ -57,7 +57,7 @@ class Shelf(Generic[_Item]):
 
     def _drop_oldest(self) -> None:
         key, _ = next(iter(self._by_age.values()))
-        self._drop(self._remove(key, 0))
+        self._remove(key, 0)
 
     def _remove(self, key: Hashable, index: int) -> _Item:
         item = self._by_key[key].pop(index)
@@ -67,7 +67,7 @@ class Shelf(Generic[_Item]):
         return item
 
 
-layers: Shelf = Shelf(MOST_UNITS, drop=lambda layer: layer.dismantle())
+layers: Shelf = Shelf(MOST_UNITS)
 temporaries: Shelf[Array] = Shelf(MOST_TEMPORARIES)
 
 

@@ -17,7 +17,7 @@ from veles_lite.memory import Array, refuse_oversized
 Shape = tuple[int, ...]
 
 
-class Layer:
+class UnitPair:
     """A forward unit, and its gradient unit once one is needed. Each call lends them Arrays of its own."""
 
     def __init__(self, forward: Any, device: Device, results: tuple[str, ...]) -> None:
@@ -32,11 +32,6 @@ class Layer:
         gradient.err_output = err_output
         self.gradients, self.gradient = self._initialize(gradient, results), gradient
         self.nbytes += _bytes_held(gradient)
-
-    def dismantle(self) -> None:
-        """Free the Arrays now. A unit refers to itself, and would wait for the cycle collector."""
-        for unit in filter(None, (self.forward, self.gradient)):
-            vars(unit).clear()
 
     def _initialize(self, unit: Any, results: tuple[str, ...]) -> dict[str, tuple[Shape, np.dtype]]:
         unit.initialize(device=self.device)
@@ -61,7 +56,7 @@ class Call:
                 f"{self.input.shape}."
             )
         self.batched = self.input.ndim == 4
-        self._layers: list[tuple[Hashable, Layer]] = []
+        self._layers: list[tuple[Hashable, UnitPair]] = []
         self._temporaries: list[Array] = []
 
     def __enter__(self) -> Self:
@@ -102,7 +97,7 @@ class Call:
         """An Array like `images`, for a unit that does not read it."""
         return self._temporary(self._images_shape(), self.input.dtype)
 
-    def errors(self, grad_output: Any, layer: Layer) -> Array:
+    def errors(self, grad_output: Any, layer: UnitPair) -> Array:
         """`grad_output` on the device, in the layout of the layer's output."""
         grad_output, (shape, _) = self.operand("grad_output", grad_output), layer.results["output"]
         if grad_output.shape != self._users_shape(shape):
@@ -112,7 +107,7 @@ class Call:
             )
         return self._to_units(grad_output, shape)
 
-    def layer(self, unit_class: type, settings: dict[str, Any], *results: str, **inputs: Array) -> Layer:
+    def layer(self, unit_class: type, settings: dict[str, Any], *results: str, **inputs: Array) -> UnitPair:
         """A unit on these `inputs`, with temporaries as its `output` and the further `results`."""
         operands = tuple((name, array.shape, array.dtype) for name, array in inputs.items())
         key = self.device, unit_class, self.name, tuple(settings.items()), operands
@@ -120,7 +115,7 @@ class Call:
         forward = layer.forward if layer else unit_class(None, name=self.name, **settings)
         for name, array in inputs.items():
             setattr(forward, name, array)
-        layer = layer or Layer(forward, self.device, ("output", *results))
+        layer = layer or UnitPair(forward, self.device, ("output", *results))
         self._layers.append((key, layer))
         self._lend(forward, layer.results)
         return layer
@@ -131,7 +126,7 @@ class Call:
         forward.run()
         return forward
 
-    def run_gradient(self, layer: Layer, unit_class: type, err_output: Array, *results: str) -> Any:
+    def run_gradient(self, layer: UnitPair, unit_class: type, err_output: Array, *results: str) -> Any:
         """Run the layer's gradient unit, with temporaries as `err_input` and `results`, and give it."""
         if layer.gradient is None:
             layer.add_gradient(unit_class, err_output, ("err_input", *results))

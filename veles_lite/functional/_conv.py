@@ -7,7 +7,7 @@ from typing import Any
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError
-from veles_lite.functional._call import Call, Layer
+from veles_lite.functional._call import Call, UnitPair
 from veles_lite.functional._operation import Operation, Padding, Pair, Place, Tensor
 from veles_lite.znicz.conv import Conv
 from veles_lite.znicz.forward_base import whole_numbers
@@ -82,7 +82,7 @@ class Conv2D(Operation):
                 None if bias is None else call.result(back.gradient_bias),
             )
 
-    def _layer(self, call: Call, weight: Any, bias: Any) -> Layer:
+    def _layer(self, call: Call, weight: Any, bias: Any) -> UnitPair:
         channels = call.input.shape[-3 if call.channels_first else -1]
         if weight.ndim != 4 or weight.shape[1] * self._groups != channels:
             raise BadFormatError(
