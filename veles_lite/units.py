@@ -308,6 +308,9 @@ class Unit:
     def _after_initialize(self) -> None:
         """Called once the most derived `initialize` has returned without asking for a retry."""
 
+    def _before_run(self) -> None:
+        """Called as the workflow starts, before any of its units runs. `stop` always follows."""
+
     def _may_run(self) -> bool:
         """Decide on a call of ``run`` while the unit is uninitialized or stopped."""
         if not self.is_initialized:

@@ -131,6 +131,8 @@ class Workflow(Unit):
         for unit in self.units:
             unit.stopped = False
         try:
+            for unit in self.units:
+                unit._before_run()
             self._schedule()
         finally:
             self._stop_units()
