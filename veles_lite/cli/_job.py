@@ -141,17 +141,25 @@ class Job:
 
     @property
     def folder(self) -> Path:
-        """The run's own folder, made on first use. A run that goes on in an earlier one's assigns it."""
+        """The run's own folder, made on first use. A run that goes on in an earlier one's assigns it.
+
+        From then on it is locked, so whoever writes there through this property is the only writer.
+        """
         if self._folder is None:
             folder = Path(self.arguments.out or _run_folder.new_folder(self.path.stem))
             record = {"version": __version__, "workflow": str(self.path), "seed": prng.current_seed()}
             _run_folder.claim(folder, record | {"config": self.config})
             self._cleanup.callback(_run_folder.release_if_unused, folder)
-            self._folder = folder
+            self.folder = folder
+        assert self._folder is not None
         return self._folder
 
     @folder.setter
     def folder(self, folder: Path) -> None:
+        from veles_lite.snapshots._lock import locked
+
+        if self.is_leader and self.arguments.dry_run is None:
+            self._cleanup.enter_context(locked(folder))
         self._folder = folder
 
     @property

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import sys
 import threading
 from pathlib import Path
 from time import monotonic
@@ -20,6 +19,7 @@ from veles_lite.snapshots import _container
 from veles_lite.snapshots._capture import capture
 from veles_lite.snapshots._container import BEST, LAST, SnapshotError
 from veles_lite.snapshots._graph import first, running_order
+from veles_lite.snapshots._lock import locked
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.best_weights import BestWeights
@@ -57,12 +57,15 @@ class Snapshotter(Unit):
         #: The checksum of the snapshot that this run read or wrote last, by which it knows its own folder.
         self._checksum: str | None = None
         self._saved_epochs = 0
+        #: False where the caller holds the folder's lock, for longer than the workflow runs.
+        self._locks_folder = True
         self._is_in_loop = place is not None
         self._link_in(home, place)
 
     def init_unpickled(self) -> None:
         super().init_unpickled()
-        self._held_: contextlib.ExitStack | None = None
+        self._held_ = contextlib.ExitStack()
+        self._has_begun_ = False
         self._signal_, self._signalled_at_ = 0, 0.0
         self._due_, self._steps_, self._ends_ = 0.0, 0, 0
         self._decision_: Any = None
@@ -74,7 +77,7 @@ class Snapshotter(Unit):
         return None
 
     def run(self) -> None:
-        if self._held_ is None:
+        if not self._has_begun_:
             self._begin()
         received, is_due = self._signal_, monotonic() >= self._due_
         if self.peers.size > 1:
@@ -87,13 +90,11 @@ class Snapshotter(Unit):
             raise KeyboardInterrupt if received == signal.SIGINT else SystemExit(128 + received)
 
     def stop(self) -> None:
-        held, self._held_ = self._held_, None
-        if held is None:
-            return
-        with held:
+        has_begun, self._has_begun_ = self._has_begun_, False
+        with self._held_:
             # A hand-wired loop can reach its end without coming round to this unit again.
             has_ended = self._home.end_point.run_calls > self._ends_
-            if has_ended and not hasattr(self._home, "link_after_step"):
+            if has_begun and has_ended and not hasattr(self._home, "link_after_step"):
                 self._save()
 
     @property
@@ -122,26 +123,21 @@ class Snapshotter(Unit):
             self._insert_after(place or home.start_point)
 
     def _begin(self) -> None:
-        self._signal_, self._due_, self._steps_ = 0, 0.0, 0
+        self._signal_, self._due_, self._steps_, self._has_begun_ = 0, 0.0, 0, True
         self._ends_ = self._home.end_point.run_calls
-        with contextlib.ExitStack() as held:
-            if self.peers.rank == 0:
-                self._take_folder(held)
-            if (
-                self.handle_signals
-                and self._is_in_loop
-                and threading.current_thread() is threading.main_thread()
-            ):
-                for number in (signal.SIGINT, signal.SIGTERM):
-                    if (previous := signal.getsignal(number)) is not None:
-                        signal.signal(number, self._note_signal)
-                        held.callback(signal.signal, number, previous)
-            self._held_ = held.pop_all()
+        if self.handle_signals and self._is_in_loop and threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if (previous := signal.getsignal(number)) is not None:
+                    signal.signal(number, self._note_signal)
+                    self._held_.callback(signal.signal, number, previous)
 
-    def _take_folder(self, held: contextlib.ExitStack) -> None:
+    def _before_run(self) -> None:
+        """Take the folder, before any unit can write to it."""
+        if self.peers.rank:
+            return
         folder = self.folder
-        folder.mkdir(parents=True, exist_ok=True)
-        _lock(folder, held)
+        if self._locks_folder:
+            self._held_.enter_context(locked(folder))
         is_used = (folder / LAST).exists() or (folder / BEST).exists()
         if is_used and not (self._checksum and _container.checksum_of(folder / LAST) == self._checksum):
             raise SnapshotError(
@@ -199,19 +195,3 @@ def _find_loop(workflow: Workflow) -> tuple[Workflow, Unit | None]:
     repeaters = [unit for unit in order[: min(loaders, default=None)] if isinstance(unit, Repeater)]
     head = repeaters[-1] if repeaters else order[loaders[0]] if loaders else None
     return (workflow, None) if head is None or head.workflow is None else (head.workflow, head)
-
-
-def _lock(folder: Path, held: contextlib.ExitStack) -> None:
-    """Keep other processes out of `folder`. The system lifts the lock if this one dies."""
-    if sys.platform == "win32":
-        return
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY)
-    held.callback(os.close, descriptor)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise SnapshotError(f"Another run is writing its snapshots to {folder} now.") from None
-    except OSError:  # Some network file systems have no locks.
-        pass

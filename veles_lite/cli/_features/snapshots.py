@@ -85,6 +85,7 @@ class Snapshots(Feature):
             self._snapshotter = Snapshotter(
                 self.job.workflow, folder="", interval=self.arguments.snapshot_interval
             )
+            self._snapshotter._locks_folder = False
             self._snapshotter._notes = {
                 "workflow": self.job.path.name,
                 "settings": dict(_flat(self.job.config)),
