@@ -12,7 +12,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +23,6 @@ from veles_lite.snapshots._values import Encoder, decode
 LAST, BEST = "last.safetensors", "best.safetensors"
 FORMAT, VERSION = "veles_lite.snapshot", 1
 _NO_CHECKSUM = "0" * 64
-_LONGEST_HEADER = 100_000_000  # The limit of safetensors.
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"\x1f\x8b\x08")
 
 
@@ -87,18 +86,16 @@ def read(path: str | os.PathLike[str], in_folder: str = LAST) -> Snapshot:
     if not path.is_file():
         raise SnapshotError(f"There is no snapshot {path}.")
     with path.open("rb") as file:
-        metadata, size = _read_header(file, path)
-        file.seek(0)
-        content = file.read()
-    checksum, version = str(metadata.get("sha256")), str(metadata.get("format_version"))
-    is_whole = _has_checksum(content, checksum)
+        metadata, content = _metadata_of(path), file.read()
+        checksum, version = str(metadata.get("sha256")), str(metadata.get("format_version"))
+        is_whole = _has_checksum(content, checksum)
+        if not is_whole and not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+            return read(path)  # A live run replaced the file between our two looks at it.
     if version.isdecimal() and version != str(VERSION):
         raise SnapshotError(
             f"{path} has the format version {version:.20}, and this veles_lite reads version {VERSION}. "
             f"It needs a newer veles_lite{'.' if is_whole else ', or else is damaged.'}"
         )
-    if len(content) < size:
-        raise SnapshotError(f"{path} is truncated: it has {len(content):,} of {size:,} bytes.")
     if not is_whole:
         raise SnapshotError(f"{path} is damaged: its checksum does not match its contents.")
     with _blaming(path):
@@ -114,46 +111,39 @@ def read(path: str | os.PathLike[str], in_folder: str = LAST) -> Snapshot:
 
 def checksum_of(path: Path) -> str | None:
     """What the header of a snapshot gives as its checksum, or None if there is no such header."""
-    with contextlib.suppress(OSError, SnapshotError), path.open("rb") as file:
-        return _read_header(file, path)[0].get("sha256")
+    with contextlib.suppress(OSError, SnapshotError):
+        return _metadata_of(path).get("sha256")
     return None
 
 
-def _read_header(file: IO[bytes], path: Path) -> tuple[dict[str, Any], int]:
-    """The metadata, and the size that the file should have."""
-    start = file.read(9)
-    length = int.from_bytes(start[:8], "little")
-    if len(start) < 9:
-        raise SnapshotError(f"{path} is truncated, or no snapshot: it has {len(start)} bytes.")
-    if start[8:] != b"{" or not 0 < length <= _LONGEST_HEADER:
-        if start.startswith(_PICKLE_STARTS):
-            raise SnapshotError(
-                f"{path} is no snapshot: it is an archive or a pickle, which is never opened."
-            )
+def _metadata_of(path: Path) -> dict[str, str]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+    except SafetensorError as error:
+        with path.open("rb") as file:
+            is_pickle = file.read(4).startswith(_PICKLE_STARTS)
+        # Any bytes may begin a header's length, so a snapshot that was cut short can look like one too.
+        likeness = " It begins like an archive or a pickle, which is never opened." if is_pickle else ""
         raise SnapshotError(
-            f"{path} is no snapshot, or is damaged: it does not begin as safetensors files do."
-        )
-    text = start[8:] + file.read(length - 1)
-    if len(text) < length:
-        raise SnapshotError(f"{path} is truncated or damaged: it ends inside its header.")
-    with _blaming(path, "its header cannot be read"):
-        header = json.loads(text)
-        metadata = dict(header.pop("__metadata__", None) or {})
-        size = 8 + length + max((int(tensor["data_offsets"][1]) for tensor in header.values()), default=0)
-    if metadata.get("format") != FORMAT:
-        if ("format_version" in metadata and "sha256" in metadata) or FORMAT.encode() in text:
-            raise SnapshotError(f"{path} is damaged: its header does not name the format.")
-        raise SnapshotError(
-            f"{path} is a safetensors file, but no snapshot of veles_lite. "
-            "PyTorch's weights are loaded with veles_lite.pretrained."
-        )
-    return metadata, size
+            f"{path} is truncated, damaged or no snapshot: its {path.stat().st_size:,} bytes are not a whole "
+            f"safetensors file ({error!s:.200}).{likeness}"
+        ) from None
+    if metadata.get("format") == FORMAT:
+        return metadata
+    if {"format_version", "sha256"} <= set(metadata) or FORMAT in metadata.values():
+        raise SnapshotError(f"{path} is damaged: its header does not name the format.")
+    raise SnapshotError(
+        f"{path} is a safetensors file, but no snapshot of veles_lite. "
+        "PyTorch's weights are loaded with veles_lite.pretrained."
+    )
 
 
 def _place_of(checksum: str, content: bytes) -> int:
-    """Where the checksum's digits stand in the header; 0 if nowhere."""
-    end = 8 + int.from_bytes(content[:8], "little")
-    return content.find(f'"{checksum}"'.encode(errors="replace"), 0, end) + 1
+    """Where the checksum's digits first stand, which is in the header; 0 if nowhere."""
+    return content.find(f'"{checksum}"'.encode(errors="replace")) + 1
 
 
 def _has_checksum(content: bytes, checksum: str) -> bool:
@@ -173,7 +163,7 @@ def _field(holder: dict[str, Any], name: str, kind: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _blaming(path: Path, what: str = "it does not hold what the format says") -> Iterator[None]:
+def _blaming(path: Path) -> Iterator[None]:
     from safetensors import SafetensorError
 
     try:
@@ -189,4 +179,5 @@ def _blaming(path: Path, what: str = "it does not hold what the format says") ->
         TypeError,
         ValueError,
     ) as error:
-        raise SnapshotError(f"{path} is damaged: {what} ({type(error).__name__}: {error!s:.200}).") from error
+        cause = f"{type(error).__name__}: {error!s:.200}"
+        raise SnapshotError(f"{path} is damaged: it does not hold what the format says ({cause}).") from error
