@@ -121,7 +121,7 @@ def test_another_process_may_finish_first(server):
 
 def test_an_archive_from_a_mirror_of_ones_own(server, monkeypatch):
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
-        member = tarfile.TarInfo("batches/data_batch_1.bin")
+        member = tarfile.TarInfo("../../../batches/data_batch_1.bin")
         member.size = 3
         archive.addfile(member, io.BytesIO(b"abc"))
     server.files["/own/other/all.tar.gz"] = buffer.getvalue()
@@ -135,3 +135,19 @@ def test_an_archive_from_a_mirror_of_ones_own(server, monkeypatch):
     assert {path.name: path.read_bytes() for path in dataset.download().iterdir()} == {
         "data_batch_1.bin": b"abc"
     }
+
+
+def test_a_folder_as_the_mirror(server, monkeypatch, tmp_path):
+    (tmp_path / "mnist").mkdir()
+    for name, data in CONTENTS.items():
+        (tmp_path / "mnist" / name).write_bytes(gzip.compress(data))
+    monkeypatch.setenv("VELES_LITE_MIRROR", tmp_path.as_uri())
+    datasets.MNIST.download()
+    assert stored() == {name.removesuffix(".gz"): data for name, data in CONTENTS.items()}
+    assert server.requests == []
+
+
+def test_progress_rises_to_the_size_and_nothing_is_printed(server, capfd):
+    datasets.MNIST.download((seen := []).append)
+    assert seen == sorted(seen) and seen[-1] == datasets.MNIST.size
+    assert capfd.readouterr() == ("", "")
