@@ -113,7 +113,7 @@ def test_resnet18_with_the_real_weights(rng):
     hub = pytest.importorskip("huggingface_hub")
     try:
         file = hub.hf_hub_download(HUB_MODEL, "model.safetensors")
-    except Exception as error:
+    except hub.errors.LocalEntryNotFoundError as error:
         pytest.skip(f"The hub cannot be reached for {HUB_MODEL}: {error!r}")
     model, images = ResNet18(), rng.standard_normal((2, 37, 45, 3), np.float32)
     model.load_state_dict(load_file(file))

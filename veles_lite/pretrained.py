@@ -92,6 +92,8 @@ class PretrainedWeights(Unit):
         self.source, self.names = source, names
         self.skip = [skip] if isinstance(skip, str) else list(skip)
         self._has_loaded = False
+        if name := _hub_name(source):  # A missing extra is told now, and not after decoding and compiling.
+            _hub(name["repo_id"])
         self.link_from(workflow.start_point)
 
     def initialize(self, **kwargs: Any) -> bool | None:
@@ -243,19 +245,31 @@ def _find(source: str | os.PathLike[str]) -> Path:
     file = path / _MODEL_FILE if path.is_dir() else path
     if file.is_file():
         return file
-    # A mistyped path must not be sent to the hub.
-    is_path = file.parent.is_dir() or file.suffix in (".safetensors", *_PICKLE_SUFFIXES)
-    if isinstance(source, str) and not is_path and (name := _HUB_NAME.fullmatch(source)):
+    if name := _hub_name(source):
         return _download(**name.groupdict())
     neighbours = [str(other) for other in file.parent.glob("*.safetensors")]
     hint = nearest_hint(file, neighbours) if neighbours else "A hub name has the form 'owner/model'."
     raise LoaderError(f"There is no file of weights {file}. {hint}")
 
 
+def _hub_name(source: object) -> re.Match[str] | None:
+    """A mistyped path must not be sent to the hub."""
+    name = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
+    if name is None or (path := Path(name[0])).parent.is_dir():
+        return None
+    return None if path.suffix in (".safetensors", *_PICKLE_SUFFIXES) else name
+
+
+def _hub(repo_id: str) -> Any:
+    return import_extra("huggingface_hub", "hub", f"Loading {repo_id!r} from the hub")
+
+
 def _download(repo_id: str, revision: str | None) -> Path:
-    hub = import_extra("huggingface_hub", "hub", f"Loading {repo_id!r} from the hub")
+    hub = _hub(repo_id)
     try:
         return Path(hub.hf_hub_download(repo_id, _MODEL_FILE, revision=revision))
     except Exception as error:  # The hub's errors share no base with those of its HTTP client.
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        # Its first line is a status. The reason stands further down, or in the error that it wraps.
+        lines = f"{error}\n{error.__cause__ or ''}".splitlines()
+        cause = "\n  ".join(dict.fromkeys(filter(None, lines))) or type(error).__name__
         raise LoaderError(f"The hub did not give {_MODEL_FILE} of {repo_id!r}: {cause}") from error
