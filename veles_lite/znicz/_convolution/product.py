@@ -92,11 +92,25 @@ def _tiles(
             for first in block.rows[::rows]
         ]
         pairs = ((b, p) for p in panels for b in bands) if by_panel else itertools.product(bands, panels)
-        for (block, first, runs), (panel, columns) in pairs:
+        for (block, first, runs), (panel, (first_column, end_column)) in pairs:
             b_base = block.b_base if packing is None else block.group * packing.group + panel * packing.panel
-            bases = block.a_base, b_base, block.c_base + split * part_size, block.group * product.columns
-            end = min(first + rows, block.rows.stop)
-            yield [_Job(first, end, *run, *columns, *bases, run is runs[0], run is runs[-1]) for run in runs]
+            yield [
+                _Job(
+                    first_row=first,
+                    end_row=min(first + rows, block.rows.stop),
+                    first_step=first_step,
+                    end_step=end_step,
+                    first_column=first_column,
+                    end_column=end_column,
+                    a_base=block.a_base,
+                    b_base=b_base,
+                    c_base=block.c_base + split * part_size,
+                    bias_base=block.group * product.columns,
+                    starts=index == 0,
+                    finishes=index == len(runs) - 1,
+                )
+                for index, (first_step, end_step) in enumerate(runs)
+            ]
 
 
 def _runs(block: Block, start: int, stop: int, chunk: int) -> Sequence[tuple[int, int]]:
