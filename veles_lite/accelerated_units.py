@@ -13,14 +13,14 @@ from numpy.typing import DTypeLike
 from zope.interface import Interface
 
 from veles_lite._ocl import sources as kernel_sources
-from veles_lite._support.files import PACKAGE
+from veles_lite._support.origin import is_built_in, still_holds
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.backends import Device, NumpyDevice, OpenCLDevice, select_device
 from veles_lite.config import root
 from veles_lite.error import BadFormatError, ConfigError, DeviceError, KernelBuildError
 from veles_lite.kernels import Kernel, Program
 from veles_lite.memory import Array, aligned_zeros, refuse_oversized
-from veles_lite.units import Unit
+from veles_lite.units import InterfaceError, Unit
 from veles_lite.workflow import Workflow
 
 __all__ = ["AcceleratedUnit", "AcceleratedWorkflow", "INumpyUnit", "IOpenCLUnit", "default_dtype"]
@@ -227,7 +227,18 @@ class AcceleratedUnit(Unit):
     def _before_initialize(self, device: Device | None = None, *args: Any, **kwargs: Any) -> None:
         super()._before_initialize()
         self._device_ = NumpyDevice() if self.force_numpy else device or self._device_ or select_device()
-        self.verify_interface(IOpenCLUnit if isinstance(self._device_, OpenCLDevice) else INumpyUnit)
+        if not isinstance(self._device_, OpenCLDevice):
+            self.verify_interface(INumpyUnit)
+            return
+        remedy = "To run it on the host within an OpenCL net, give it force_numpy=True."
+        if INumpyUnit.providedBy(self) and not IOpenCLUnit.providedBy(self):
+            raise InterfaceError(
+                f"{self} does not declare IOpenCLUnit: write its ocl_run, and add that to the class's "
+                f"@implementer(...). {remedy}"
+            )
+        self.verify_interface(IOpenCLUnit)
+        if _inherits_kernels_but_not_numpy_run(type(self)):
+            self.warning("%s has a numpy_run of its own, which OpenCL does not run. %s", self, remedy)
 
     def _after_initialize(self) -> None:
         super()._after_initialize()
@@ -259,6 +270,12 @@ class AcceleratedWorkflow(Workflow):
         super().on_workflow_finished()
 
 
+def _inherits_kernels_but_not_numpy_run(cls: type) -> bool:
+    kernels = ("ocl_run", "ocl_init")
+    owners = (base for base in cls.__mro__ if any(name in vars(base) for name in kernels))
+    return is_built_in(next(owners, cls)) and not still_holds(cls, "ocl_run", "numpy_run")
+
+
 def _should_specialise(elements: int) -> bool:
     thresholds = {"auto": _WORTH_SPECIALISING, "always": 1, "never": math.inf}
     choice = root.common.engine.specialise
@@ -273,7 +290,7 @@ def _kernel_folders(cls: type) -> list[Path]:
     """Beside each module that defines the class or one of its bases, and in ``ocl`` there."""
     folders: list[Path] = []
     for base in cls.__mro__[:-1]:
-        if base.__module__.partition(".")[0] == PACKAGE.name:
+        if is_built_in(base):
             continue
         # A method's code knows its file even where the module was never registered, as in a script.
         methods: Iterable[Callable[..., Any]] = filter(inspect.isfunction, vars(base).values())

@@ -258,3 +258,13 @@ def select_device(backend: str | None = None, spec: str | None = None, **options
         device = NumpyDevice()
         device.reason = str(error)
         return device
+
+
+def device_from(device: Device | str | None) -> Device:
+    """`device` itself, or the one called ``"numpy"``, ``"ocl"`` or ``"ocl:PLATFORM:DEVICE"``, or the best."""
+    if isinstance(device, Device):
+        return device
+    if not isinstance(device, str | None):
+        raise ConfigError(f"A device is 'numpy', 'ocl', 'ocl:PLATFORM:DEVICE' or a Device, not {device!r}.")
+    backend, _, spec = (device or "").partition(":")
+    return select_device(backend or None, spec or None)

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from veles_lite.error import BadFormatError
 
 if TYPE_CHECKING:
-    from veles_lite._ocl.buffers import Mirror
+    from veles_lite._ocl.buffers import Mirror, MirrorPart
     from veles_lite.backends import Device, OpenCLDevice
 
 __all__ = ["Array", "aligned_zeros"]
@@ -49,6 +49,9 @@ class Array:
     Reading `mem` always gives current numbers. Once on an OpenCL device, `mem` is read-only
     but between `map_write` or `map_invalidate` and the next kernel.
     """
+
+    #: A letter for each axis, such as ``"NTC"``, where the rank would suggest others. Layers pass it on.
+    axes: str | None = None
 
     def __init__(self, data: np.ndarray | None = None, shallow_pickle: bool = False) -> None:
         self.shallow_pickle = shallow_pickle
@@ -140,6 +143,13 @@ class Array:
             self.map_invalidate()
         self.mem[...] = values
 
+    def view(self, shape: tuple[int, ...], offset: int = 0) -> Array:
+        """An Array of `shape` in this one's memory, from the element `offset` on, which is a multiple of 256.
+
+        The two share their mapping state and `version`. The view cannot be `reset`.
+        """
+        return _View(self, tuple(map(int, shape)), offset)
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self._data().shape
@@ -214,6 +224,72 @@ class Array:
         if self._host is None:
             raise BadFormatError("This Array is empty: the unit that fills it has not been initialized.")
         return self._host
+
+
+class _View(Array):
+    """Keeps no memory or state of its own: it looks all up in its owner."""
+
+    def __init__(self, owner: Array, shape: tuple[int, ...], offset: int) -> None:
+        size = math.prod(shape)
+        if min((*shape, size)) < 1 or offset < 0 or offset + size > owner.size or offset % _ALIGNMENT:
+            raise BadFormatError(
+                f"{owner} has no view of shape {shape} at {offset}: a view lies within its Array, "
+                f"and starts at a multiple of {_ALIGNMENT}."
+            )
+        if isinstance(owner, _View):
+            offset, owner = owner._offset + offset, owner._owner
+        self._owner: Array = owner
+        self._offset: int = offset
+        self._shape, self._size = shape, size
+        self._part: MirrorPart | None = None
+        self.shallow_pickle = owner.shallow_pickle
+
+    @property
+    def version(self) -> int:
+        return self._owner.version
+
+    @version.setter
+    def version(self, value: int) -> None:
+        self._owner.version = value
+
+    @property
+    def _host(self) -> np.ndarray:  # type: ignore[override]
+        return self._cut(self._owner._data())
+
+    @property
+    def _mirror(self) -> MirrorPart | None:  # type: ignore[override]
+        if (whole := self._owner._mirror) is None:
+            return None
+        if self._part is None or self._part.whole is not whole:
+            self._part = whole.part(self._offset * self.itemsize, self.nbytes)
+        return self._part
+
+    @property
+    def mem(self) -> np.ndarray:
+        return self._cut(self._owner.mem)
+
+    @mem.setter
+    def mem(self, value: np.ndarray | None) -> None:
+        if value is None or value.__array_interface__ != self.mem.__array_interface__:  # Not ``mem += 1``
+            self.reset(value)
+
+    def reset(self, new_mem: np.ndarray | None = None) -> None:
+        raise ValueError("A view has no memory of its own to replace: write into it with assign().")
+
+    def initialize(self, device: Device | None) -> None:
+        self._owner.initialize(device)
+
+    def map_invalidate(self) -> None:
+        if self._size == self._owner.size:
+            self._owner.map_invalidate()
+        else:  # The rest of the owner has to last.
+            self._owner.map_write()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _View, (self._owner, self._shape, self._offset)
+
+    def _cut(self, whole: np.ndarray) -> np.ndarray:
+        return whole.reshape(-1)[self._offset : self._offset + self._size].reshape(self._shape)
 
 
 def _zeroed(shape: tuple[int, ...], dtype: np.dtype) -> Array:

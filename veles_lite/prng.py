@@ -33,9 +33,9 @@ def current_seed() -> int:
     return _seed
 
 
-def stream_key(*labels: str | int) -> np.uint64:
-    """The key of the stream that `labels` name under the current seed."""
-    text = "\0".join(map(str, (_seed, *labels)))
+def stream_key(*labels: str | int, seed: int | None = None) -> np.uint64:
+    """The key of the stream that `labels` name under `seed`, by default the current one."""
+    text = "\0".join(map(str, (_seed if seed is None else seed, *labels)))
     return np.uint64(int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little"))
 
 
@@ -81,9 +81,9 @@ class RandomGenerator(np.random.Generator):
         return self.random(shape or None)
 
 
-def generator(*labels: str | int) -> RandomGenerator:
+def generator(*labels: str | int, seed: int | None = None) -> RandomGenerator:
     """A fresh generator at the start of the stream that `labels` name, such as ``("shuffle", epoch)``."""
-    return RandomGenerator(stream_key(*labels))
+    return RandomGenerator(stream_key(*labels, seed=seed))
 
 
 def get(key: str | int = 1) -> RandomGenerator:

@@ -12,7 +12,9 @@ import numpy as np
 from zope.interface import Interface, Invalid, implementer
 from zope.interface.verify import verifyObject
 
-from veles_lite._engine.hooks import install_hooks, refuse_unknown_keywords
+from veles_lite import prng
+from veles_lite._engine.hooks import install_hooks
+from veles_lite._engine.keywords import refuse_unknown_keywords
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.distributable import Peers
 from veles_lite.error import BadFormatError, MissingAttributeError, UserError, VelesException
@@ -80,6 +82,11 @@ class Unit:
     KEYWORDS: ClassVar[tuple[str, ...]] = ()
     #: The unit's role in drawings: LOADER, WORKER, EVALUATOR, TRAINER, PLOTTER or SERVICE.
     view_group = "SERVICE"
+
+    #: The seed of the unit's random streams, as of `initialize`.
+    _seed = 0
+    #: A seed that holds in place of the global one, for a workflow's units too.
+    _given_seed: int | None = None
 
     #: While true, signals to the unit are dropped and nothing after it runs.
     gate_block = _Gate()
@@ -304,6 +311,12 @@ class Unit:
                 f"{self} demands {', '.join(map(repr, missing))}: link it with link_attrs, or assign it."
             )
         self.stopped = False
+        self._seed = self._seed_in_force()
+
+    def _seed_in_force(self) -> int:
+        if self._given_seed is not None:
+            return self._given_seed
+        return prng.current_seed() if self.workflow is None else self.workflow._seed_in_force()
 
     def _after_initialize(self) -> None:
         """Called once the most derived `initialize` has returned without asking for a retry."""

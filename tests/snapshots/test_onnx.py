@@ -15,6 +15,7 @@ from PIL import Image
 from tests.snapshots.support import forge, new_run, pictures, scrambled, trained
 from tests.support import assert_close
 from veles_lite import load_model
+from veles_lite._support.origin import is_built_in
 from veles_lite.cli._features.data import Data
 from veles_lite.cli._job import run_workflow
 from veles_lite.cli._workflow_file import bundled_workflows
@@ -23,7 +24,6 @@ from veles_lite.error import BadFormatError, MissingExtraError, UserError
 from veles_lite.export import ExportError, export_onnx
 from veles_lite.loader import Operation
 from veles_lite.snapshots import save_snapshot
-from veles_lite.snapshots._graph import is_built_in
 from veles_lite.znicz.activation import ForwardRELU
 from veles_lite.znicz.layer_types import forward_class, layer_types
 from veles_lite.znicz.standard_workflow import StandardWorkflow

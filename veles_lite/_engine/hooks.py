@@ -1,40 +1,14 @@
-"""What happens around a unit's own ``__init__``, ``initialize`` and ``run``."""
+"""What happens around a unit's own ``initialize`` and ``run``."""
 
 from __future__ import annotations
 
 import functools
-import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from veles_lite._support.spelling import nearest_hint
-from veles_lite.error import UnknownKeywordError
-
 if TYPE_CHECKING:
     from veles_lite.units import Unit
-
-
-def keywords_of(cls: type) -> set[str]:
-    """The keywords that the constructors of `cls` and its bases take."""
-    names: set[str] = set()
-    for base in cls.__mro__[:-1]:
-        names.update(vars(base).get("KEYWORDS", ()))
-        constructor = vars(base).get("__init__")
-        if not inspect.isfunction(constructor):
-            continue
-        parameters = inspect.signature(constructor).parameters.values()
-        names.update(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
-        if "get" in constructor.__code__.co_names and not base.__module__.startswith("veles_lite."):
-            # Units written for VELES read ``kwargs.get("name")`` and pass everything on.
-            names.update(c for c in constructor.__code__.co_consts if isinstance(c, str) and c.isidentifier())
-    return names - {"self", "workflow"}
-
-
-def refuse_unknown_keywords(unit: Unit, keywords: Iterable[str]) -> None:
-    for keyword in keywords:
-        if keyword not in (valid := keywords_of(type(unit))):
-            raise UnknownKeywordError(f"{unit} takes no keyword {keyword!r}. {nearest_hint(keyword, valid)}")
 
 
 def install_hooks(cls: type[Unit]) -> None:

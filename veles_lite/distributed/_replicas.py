@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from veles_lite import prng
+from veles_lite._support.origin import is_built_in
 from veles_lite.distributable import IDistributable
 from veles_lite.distributed._mpi import MPIPeers
 from veles_lite.error import ConfigError, UserError
@@ -27,16 +27,12 @@ class ReplicaError(UserError):
     """The processes no longer hold the same parameters."""
 
 
-def is_built_in(unit: Unit) -> bool:
-    return type(unit).__module__.startswith("veles_lite.")
-
-
 def align(workflow: Workflow) -> None:
     """Refuse processes that were set up differently, and give all the first one's starting values."""
     peers, parameters = workflow.peers, list(_parameters(workflow))
     loaders = [unit for unit in workflow.walk() if isinstance(unit, Loader) and unit.is_initialized]
     facts = {
-        "the random seed": prng.current_seed(),
+        "the random seed": workflow._seed,
         "the numbers of test, validation and training samples": [
             list(each.class_lengths) for each in loaders
         ],
@@ -64,7 +60,7 @@ def require_identical(workflow: Workflow) -> None:
     if not (differing := _differing(workflow, list(_parameters(workflow)))):
         return
     # One faulty unit soon takes others along, and the user's own are the likely cause.
-    unit, name, _ = min(differing, key=lambda parameter: is_built_in(parameter[0]))
+    unit, name, _ = min(differing, key=lambda parameter: is_built_in(type(parameter[0])))
     devices = sorted(set(workflow.peers.gather(getattr(getattr(unit, "device", None), "name", ""))))
     remedy = (
         f"They run on different devices ({', '.join(devices)}), which may round differently: use one kind."
@@ -107,11 +103,13 @@ def _parameters(workflow: Workflow) -> Iterator[Parameter]:
     rows = {len(unit.minibatch_data) for unit in units if isinstance(unit, Loader)}
     seen: set[int] = set()
     for unit in units:
-        if isinstance(unit, Loader | EvaluatorBase) or (is_built_in(unit) and not isinstance(unit, Forward)):
+        if isinstance(unit, Loader | EvaluatorBase) or (
+            is_built_in(type(unit)) and not isinstance(unit, Forward)
+        ):
             continue
         names = ["weights", "bias", *unit._state_names()]
         has_spoken = IDistributable.providedBy(unit) and not isinstance(unit, Forward | GradientDescentBase)
-        if not (is_built_in(unit) or has_spoken):
+        if not (is_built_in(type(unit)) or has_spoken):
             names += [name for name, held in vars(unit).items() if _may_be_learned(name, held, rows)]
         for name in names:
             held = getattr(unit, name, None)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from veles_lite._support.origin import is_built_in
 from veles_lite.distributable import IDistributable
 from veles_lite.distributed._buckets import Bucket, Item, fill_buckets
-from veles_lite.distributed._replicas import ReplicaCheck, align, is_built_in
+from veles_lite.distributed._replicas import ReplicaCheck, align
 from veles_lite.error import GraphError
 from veles_lite.loader import Loader
 from veles_lite.units import Unit
@@ -119,7 +120,7 @@ def _require_known_loss(unit: GradientDescentBase) -> None:
     """A loss that is averaged over one share would give gradients too large, and equally so everywhere."""
     source = link.source if (link := unit.data_links.get("err_output")) else None
     if isinstance(source, Unit) and not (
-        is_built_in(source) or isinstance(source, EvaluatorBase) or IDistributable.providedBy(source)
+        is_built_in(type(source)) or isinstance(source, EvaluatorBase) or IDistributable.providedBy(source)
     ):
         raise GraphError(
             f"{source} writes the err_output of {unit}, and does not say that it is fit for several "

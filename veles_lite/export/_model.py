@@ -12,13 +12,13 @@ import numpy as np
 
 from veles_lite import __version__
 from veles_lite._support.files import replacing
+from veles_lite._support.origin import is_built_in
 from veles_lite.export import _layers, _pooling
 from veles_lite.export._graph import OPSET, ExportError, Graph, Value, natural
 from veles_lite.export._preprocessing import preprocess
 from veles_lite.memory import Array
 from veles_lite.prediction import Model
 from veles_lite.prediction._net import Net
-from veles_lite.snapshots._graph import is_built_in
 from veles_lite.znicz.depooling import Depooling
 
 _INPUT, _OUTPUT, _BATCH = "samples", "outputs", "batch"

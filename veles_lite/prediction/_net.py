@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from veles_lite._support.origin import is_built_in
 from veles_lite.accelerated_units import AcceleratedWorkflow
 from veles_lite.backends import Device
 from veles_lite.config import root
@@ -18,7 +19,7 @@ from veles_lite.loader import TEST, Loader, Preprocessing
 from veles_lite.memory import Array, aligned_zeros, refuse_oversized
 from veles_lite.prediction._rewrite import Layer, for_inference, read_layers
 from veles_lite.snapshots._container import Snapshot, SnapshotError
-from veles_lite.snapshots._graph import first, forward_pass, is_built_in, keyed_units, output_unit
+from veles_lite.snapshots._graph import first, forward_pass, keyed_units, output_unit
 from veles_lite.snapshots._restore import faults_of_state, refuse
 from veles_lite.units import TrivialUnit, Unit
 from veles_lite.workflow import Workflow

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from veles_lite._support.origin import is_built_in
 from veles_lite.error import ConfigError
-from veles_lite.snapshots._graph import is_built_in
 from veles_lite.znicz._convolution.layers import FilterLayer
 from veles_lite.znicz._layer_list import INPUT, resolve_layers
 from veles_lite.znicz.activation import ActivationForward, ForwardMul

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 import numpy as np
 
-from veles_lite import __version__, prng
+from veles_lite import __version__
 from veles_lite._drawing.svg import to_svg
 from veles_lite.config import root
 from veles_lite.loader import CLASS_NAME, TEST, TRAIN, VALID
@@ -132,7 +132,7 @@ def _facts(reporter: Reporter) -> dict[str, Any]:
     evaluator = reporter._decision.evaluator
     device = evaluator.device
     versions = {"veles_lite": __version__, "Python": platform.python_version(), "NumPy": np.__version__}
-    facts = {"Seed": prng.current_seed(), "Device": repr(device)}
+    facts = {"Seed": reporter._whole._seed, "Device": repr(device)}
     if device.backend == "ocl":
         versions["PyOpenCL"] = sys.modules["pyopencl"].VERSION_TEXT
         facts["Kernels"] = f"{device.profile} profile, {device.cores} compute units"

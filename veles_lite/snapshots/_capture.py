@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite import __version__, prng
+from veles_lite import __version__
+from veles_lite._support.origin import is_built_in
 from veles_lite.error import ConfigError
 from veles_lite.loader import Loader
 from veles_lite.memory import Array
 from veles_lite.snapshots import _container
-from veles_lite.snapshots._graph import first, forward_pass, is_built_in, keyed_units, output_unit
+from veles_lite.snapshots._graph import first, forward_pass, keyed_units, output_unit
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._layer_list import INPUT
@@ -48,7 +49,7 @@ def capture(workflow: Workflow, best: bool = False, notes: Mapping[str, Any] | N
     states = {key: unit.get_state() for key, unit in units.items()}
     return {
         "written_by": __version__,
-        "seed": prng.current_seed(),
+        "seed": workflow._seed,
         "notes": dict(notes or {}),
         "data": describe_data(workflow),
         "net": _describe_net(workflow, units, _with_best(states, units) if best else states),

@@ -4,17 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from veles_lite._support.files import PACKAGE
 from veles_lite.loader import Loader
 from veles_lite.plumbing import Repeater
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._training.evaluator_base import EvaluatorBase
 from veles_lite.znicz.forward_base import Forward
-
-
-def is_built_in(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] == PACKAGE.name
 
 
 def first(workflow: Workflow, kind: type) -> Any:

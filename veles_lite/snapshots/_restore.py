@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from veles_lite import prng
+from veles_lite._support.origin import is_built_in
 from veles_lite.backends import Device
 from veles_lite.error import UserError
 from veles_lite.loader import TRAIN, VALID, Loader
 from veles_lite.snapshots import _container
 from veles_lite.snapshots._capture import describe_data, describe_layers, is_required
 from veles_lite.snapshots._container import Snapshot, SnapshotError
-from veles_lite.snapshots._graph import first, is_built_in, keyed_units
+from veles_lite.snapshots._graph import first, keyed_units
 from veles_lite.snapshots._snapshotter import Snapshotter
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
@@ -117,8 +118,8 @@ def _faults_of_units(
 
 
 def _faults_of_data(workflow: Workflow, snapshot: Snapshot, test_only: bool) -> Iterator[str]:
-    if not test_only and prng.current_seed() != snapshot.seed:
-        yield f"its run has the seed {snapshot.seed}, and this one was initialized with {prng.current_seed()}"
+    if not test_only and workflow._seed != snapshot.seed:
+        yield f"its run has the seed {snapshot.seed}, and this one was initialized with {workflow._seed}"
     own, stored = describe_data(workflow), snapshot.data
     if own is None or stored is None:
         return

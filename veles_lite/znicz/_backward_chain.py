@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from veles_lite._engine.hooks import keywords_of
+from veles_lite._engine.keywords import keywords_of
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import GraphError, UnknownKeywordError
 from veles_lite.mutable import Bool

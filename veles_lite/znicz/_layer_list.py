@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite._engine.hooks import keywords_of
+from veles_lite._engine.keywords import keywords_of
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.config import Config
 from veles_lite.error import ConfigError, GraphError, UnknownKeywordError

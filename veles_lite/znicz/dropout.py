@@ -72,7 +72,7 @@ class DropoutForward(Forward):
         self.step += 1
         step, start = np.uint64(self.step - 1), np.uint64(self.batch_offset * self.input.sample_size)
         ratio = self.dropout_ratio
-        return prng.stream_key(self.name), step, start, np.float32(ratio), 1 / (1 - ratio)
+        return prng.stream_key(self.name, seed=self._seed), step, start, np.float32(ratio), 1 / (1 - ratio)
 
 
 @implementer(IOpenCLUnit, INumpyUnit)

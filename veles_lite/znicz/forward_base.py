@@ -113,7 +113,7 @@ class Forward(AcceleratedUnit):
             return
         array = self.allocate(name, shape, dtype)
         array.map_invalidate()
-        random = self.rand or prng.generator(self.name, name)
+        random = self.rand or prng.generator(self.name, name, seed=self._seed)
         if filling == "uniform":
             random.fill(array.mem, -scale, scale)
         elif filling == "gaussian":

@@ -5,6 +5,7 @@ import pkgutil
 from pathlib import Path
 from typing import Any
 
+from veles_lite._support.origin import is_built_in
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError
 
@@ -30,12 +31,12 @@ def register(cls: type, is_gradient: bool) -> None:
     """Enter a class under the types that it declares itself."""
     if "MAPPING" not in vars(cls):
         return
-    if not _is_built_in(cls):
+    if not is_built_in(cls):
         _import_built_ins()
     table = _gradients if is_gradient else _forwards
     for name in mapping_of(cls):
         # A user's class may be defined again, as in a notebook; ours keep their meaning in snapshots.
-        if name in table and _is_built_in(table[name]):
+        if name in table and is_built_in(table[name]):
             raise ConfigError(
                 f"{cls.__name__} maps to {name!r}, which is the built-in {table[name].__name__}."
             )
@@ -59,10 +60,6 @@ def gradient_class(layer_type: str) -> Any:
     """The gradient unit of a layer type, or None if it has none."""
     forward_class(layer_type)
     return _gradients.get(layer_type)
-
-
-def _is_built_in(cls: type) -> bool:
-    return cls.__module__.startswith(f"{__package__}.")
 
 
 _imported = False

@@ -205,7 +205,7 @@ class StochasticPooling(OffsetPooling):
         self.step = 0
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        self.key_ = prng.stream_key(self.name)
+        self.key_ = prng.stream_key(self.name, seed=self._seed)
         return super().initialize(device=device, **kwargs)
 
     def run(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from veles_lite._engine.hooks import keywords_of
+from veles_lite._engine.keywords import keywords_of
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.accelerated_units import AcceleratedWorkflow
 from veles_lite.backends import Device, select_device

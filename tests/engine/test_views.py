@@ -1,0 +1,64 @@
+"""Arrays that lie in another's memory."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+from tests.support import Layer, assert_close, device_for
+from veles_lite.error import BadFormatError
+from veles_lite.memory import Array
+
+
+@pytest.fixture(params=["numpy", "shared", "copied"])
+def place(request):
+    return (
+        device_for("numpy")
+        if request.param == "numpy"
+        else device_for("cpu", zero_copy=request.param == "shared")
+    )
+
+
+@pytest.mark.kernels
+def test_kernels_and_the_host_see_one_memory_through_all_views(place):
+    arena = Array(np.full(1024, 7, np.float32))
+    source, target = arena.view((4, 5), 256), arena.view((512,), 256).view((4, 5), 256)
+    layer = Layer("activation_relu", place, source, {"output": target})
+    x = np.arange(20).reshape(4, 5) - 10
+    source.assign(x)
+    layer.forward.run()
+    expected = np.full(1024, 7)
+    expected[256:276], expected[512:532] = x.ravel(), x.clip(0).ravel()
+    np.testing.assert_array_equal(arena, expected)
+    arena.map_write()
+    source.mem *= -1
+    layer.forward.run()
+    np.testing.assert_array_equal(arena.view((2, 10), 512), (-x).clip(0).reshape(2, 10))
+
+
+def test_packed_filters_follow_a_write_through_the_owner_or_another_view(place, rng):
+    owner, x = Array(np.zeros(60, np.float32)), rng.standard_normal((2, 3), np.float32)
+    layer = Layer("all2all", place, x, {"weights": owner.view((20, 3))}, output_sample_shape=20)
+    for writer in (owner, owner.view((6, 10))):
+        layer.run()
+        writer.assign(weights := rng.standard_normal(writer.shape))
+        assert writer.version == layer.forward.weights.version
+        assert_close(layer.run(), x @ weights.reshape(20, 3).T)
+
+
+def test_a_pickled_view_stays_a_view():
+    owner = Array(np.arange(6.0))
+    owner, view = pickle.loads(pickle.dumps((owner, owner.view((2, 3)))))
+    owner.assign(1)
+    assert view.mem.tolist() == [[1] * 3] * 2
+
+
+@pytest.mark.parametrize(("shape", "offset"), [((301,), 0), ((50,), 256), ((2,), 3), ((0,), 0), ((2,), -256)])
+def test_a_view_lies_within_its_owner(shape, offset):
+    with pytest.raises(BadFormatError, match="has no view"):
+        Array(np.zeros(300)).view(shape, offset)
+
+
+def test_a_view_cannot_be_reset():
+    with pytest.raises(ValueError, match="no memory of its own"):
+        Array(np.zeros(4)).view((2, 2)).reset(np.ones(3))
