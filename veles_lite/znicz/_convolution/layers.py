@@ -18,6 +18,7 @@ from veles_lite.workflow import Workflow
 from veles_lite.znicz._convolution import passes, reference
 from veles_lite.znicz._convolution.candidates import ALGORITHMS
 from veles_lite.znicz._convolution.deltas import Deltas
+from veles_lite.znicz._convolution.error_scale import ErrorScale, rounded_errors
 from veles_lite.znicz._convolution.geometry import Geometry
 from veles_lite.znicz._convolution.stages import Task
 from veles_lite.znicz.activation_functions import Activation
@@ -73,7 +74,7 @@ class PassRunner(AcceleratedUnit):
         return values.astype(np.float16).astype(values.dtype) if self.input_precision == "float16" else values
 
     def _numpy_pass(self, kind: str, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        return getattr(reference, kind)(self._geometry_, self._rounded(first), self._rounded(second))
+        return getattr(reference, kind)(self._geometry_, first, second)
 
     def _result_shape(self) -> tuple[int, ...]:
         return self._geometry_.input_shape if self.is_transposed else self._geometry_.output_shape
@@ -141,7 +142,7 @@ class FilterLayer(Forward, PassRunner):
         return [self._task(self._kind, self.activation)]
 
     def _numpy_result(self) -> np.ndarray:
-        sums = self._numpy_pass(self._kind, self.input.mem, self.weights.mem)
+        sums = self._numpy_pass(self._kind, self._rounded(self.input.mem), self._rounded(self.weights.mem))
         if self.bias:
             sums += self.bias.mem
         return self.activation.value(sums)
@@ -180,29 +181,35 @@ class FilterGradient(GradientDescentBase, PassRunner):
         if self.current_batch_size < len(deltas):
             deltas = deltas.copy()
             deltas[self.current_batch_size :] = 0
+        errors = rounded_errors(deltas) if self.input_precision == "float16" else deltas
         if self.need_err_input:
-            self.err_input.assign(
-                self._numpy_pass(self._kind, deltas, self.weights.mem).reshape(self.input.shape)
-            )
+            weights = self._rounded(self.weights.mem)
+            self.err_input.assign(self._numpy_pass(self._kind, errors, weights).reshape(self.input.shape))
         if self.need_gradient_weights:
-            operands = (deltas, self.input.mem) if self.is_transposed else (self.input.mem, deltas)
+            operands = (self._rounded(self.input.mem), errors)[:: -1 if self.is_transposed else 1]
             self.gradient_weights.assign(self._numpy_pass("gradient", *operands).reshape(self.weights.shape))
             if self.bias:
                 self.gradient_bias.assign(deltas.reshape(-1, deltas.shape[-1]).sum(axis=0))
 
     def ocl_init(self) -> None:
         super().ocl_init()
-        self._deltas_ = Deltas(self._task("gradient", self.activation), self._result_shape())
+        task, shape = self._task("gradient", self.activation), self._result_shape()
+        self._deltas_ = Deltas(task, shape)
+        self._scale_ = ErrorScale(task, shape, self._products()) if task.halves else None
 
     def ocl_run(self) -> None:
         errors, learns = self.err_output, self.need_gradient_weights
         bias_gradient = self.gradient_bias if learns and self.bias else None
         deltas = self._deltas_(errors, self.output or errors, self.current_batch_size, bias_gradient)
+        if self._scale_:
+            deltas = self._scale_.apply(deltas)
         if learns:
             operands = (deltas, self.input) if self.is_transposed else (self.input, deltas)
             self._passes_["gradient"](*operands, self.gradient_weights)
         if self.need_err_input:
             self._passes_[self._kind](deltas, self.weights, None, self.err_input)
+        if self._scale_:
+            self._scale_.undo(self._products())
 
     def work(self) -> tuple[int, int]:
         count = self.need_err_input + self.need_gradient_weights
@@ -220,6 +227,10 @@ class FilterGradient(GradientDescentBase, PassRunner):
     def _tasks(self) -> list[Task]:
         needs = {"gradient": self.need_gradient_weights, self._kind: self.need_err_input}
         return [self._task(kind) for kind, is_needed in needs.items() if is_needed]
+
+    def _products(self) -> list[Array]:
+        """What the passes write."""
+        return [self.gradient_weights] * self.need_gradient_weights + [self.err_input] * self.need_err_input
 
     def _follow_forward(self) -> None:
         """A unit linked by hand still takes its settings from the layer whose arrays it shares."""
