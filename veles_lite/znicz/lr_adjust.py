@@ -11,6 +11,7 @@ from typing import Any, Self
 from veles_lite._support.ranges import require_number
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError
+from veles_lite.loader import TRAIN, Loader
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.gradient_base import GradientDescentBase
@@ -122,10 +123,11 @@ class LearningRateAdjust(Unit):
 
     It runs before each update. The policy is a name, or a function of the step, counted from 0; it begins
     after a linear warm-up, if there is one. Biases follow it unless they have their own. Link `max_epochs`
-    and `minibatches_per_epoch` for the settings that depend on the length of the run.
+    and `minibatches_per_epoch` for the settings that depend on the length of the run. If the minibatch size
+    changes, as it may on resuming, `step` is counted anew, so that the schedule keeps its place in the run.
     """
 
-    STATE = ("step",)
+    STATE = ("step", "_steps_per_epoch")
     view_group = "TRAINER"
 
     def __init__(
@@ -156,6 +158,8 @@ class LearningRateAdjust(Unit):
         self.minibatches_per_epoch: int | None = None
         #: The training minibatches so far, and what the last one's rates were multiplied by.
         self.step, self.factor = 0, 1.0
+        #: The length of the epochs in which `step` was counted; 0 where that is not known.
+        self._steps_per_epoch = 0
 
     def add_gd_unit(self, *units: GradientDescentBase) -> Self:
         """Drive the rates of `units`, and be skipped when they are."""
@@ -178,12 +182,37 @@ class LearningRateAdjust(Unit):
                 unit.learning_rate = self._policy.base_rate
             if self._bias_policy.base_rate is not None:
                 unit.learning_rate_bias = self._bias_policy.base_rate
+        self._steps_per_epoch = self._steps_per_epoch or self.minibatches_per_epoch or 0
         self._set_factors()
         return None
 
     def run(self) -> None:
+        if self.minibatches_per_epoch and self.minibatches_per_epoch != self._steps_per_epoch:
+            self._recount(self.minibatches_per_epoch)
         self._set_factors()
         self.step += 1
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        super().set_state({"_steps_per_epoch": 0, **state})
+
+    def _recount(self, per_epoch: int) -> None:
+        """Make `step` what it would be had every epoch had `per_epoch` steps."""
+        step, link = self.step, self.data_links.get("minibatches_per_epoch")
+        if self._steps_per_epoch:
+            step = round(step * per_epoch / self._steps_per_epoch)
+        elif link and isinstance(loader := link.source, Loader):
+            # The first snapshots hold the step alone, so the loader tells how far the run is.
+            served = loader.minibatch_offset - loader.total_minibatch_size
+            here = (loader.epoch_number - 1 + served / loader.class_lengths[TRAIN]) * per_epoch
+            step = step if abs(step - here) < 1 else round(here)
+        if step != self.step:
+            self.info(
+                "An epoch now has %d steps, so step %d of the schedule is step %d.",
+                per_epoch,
+                self.step,
+                step,
+            )
+        self.step, self._steps_per_epoch = step, per_epoch
 
     def _set_factors(self) -> None:
         per_epoch = self.minibatches_per_epoch or 0
