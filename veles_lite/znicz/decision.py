@@ -18,7 +18,9 @@ from veles_lite.mutable import Bool
 from veles_lite.result_provider import IResultProvider
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._training.counts import with_dense, with_sparse
 from veles_lite.znicz._training.evaluator_base import EvaluatorBase, Score
+from veles_lite.znicz._training.history import FIGURES, Archive, history_in
 from veles_lite.znicz.forward_base import Forward
 
 __all__ = ["Decision", "DecisionGD", "DecisionMSE"]
@@ -36,7 +38,7 @@ class Decision(Unit):
     by loss alone. Without a validation set the last epoch is the best, and gains are those in training.
     """
 
-    STATE = ("history", "_open_epoch", "improved")
+    STATE = ("_open_epoch", "improved")
     view_group = "TRAINER"
 
     evaluator: EvaluatorBase
@@ -75,6 +77,7 @@ class Decision(Unit):
         super().init_unpickled()
         self._clock_: float | None = None
         self._in_training_pass_ = False
+        self._archive_ = Archive()
 
     def watch(self, loader: Unit, evaluator: EvaluatorBase) -> Self:
         """Link all that the decision reads."""
@@ -88,10 +91,7 @@ class Decision(Unit):
 
     def stop_condition(self) -> bool:
         """Whether training is over. Subclasses may add conditions of their own."""
-        done = len(self.history)
-        if self.max_epochs is not None and done >= self.max_epochs:
-            return True
-        return self.fail_iterations is not None and done - self._last_gain > self.fail_iterations
+        return bool(self._limits_reached())
 
     def initialize(self, **kwargs: Any) -> bool | None:
         self._check_settings()
@@ -115,22 +115,25 @@ class Decision(Unit):
         self._clock_, self._in_training_pass_ = None, False
 
     def get_state(self) -> dict[str, Any]:
-        state = super().get_state()
+        state = super().get_state() | self._archive_.state_of(self.history)
         for part, score in enumerate(self.scores):
             if score is not None:
                 fields = {name: value for name, value in vars(score).items() if value is not None}
+                fields = with_sparse(fields, "confusion_matrix")
                 state |= {f"{CLASS_NAME[part]}/{name}": value for name, value in fields.items()}
         return state
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         super().set_state(state)
+        if "history" in state:
+            self.history = history_in(state)
         for part in (TEST, VALID, TRAIN):
             prefix = f"{CLASS_NAME[part]}/"
             fields = {
                 key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)
             }
-            self.scores[part] = Score(**fields) if fields else None
-        self._rank_epochs()
+            self.scores[part] = Score(**with_dense(fields, "confusion_matrix")) if fields else None
+        self._last_gain = min(self.history, key=self._rank)["epoch"] if self.history else 0
 
     def get_metric_names(self) -> set[str]:
         return set(self.get_metric_values())
@@ -145,6 +148,7 @@ class Decision(Unit):
             "samples": {CLASS_NAME[part]: int(self.class_lengths[part]) for part in (TRAIN, VALID, TEST)},
             "epochs": [dict(epoch) for epoch in self.history],
             "best_epoch": self.best_epoch,
+            "stopped_by": next(iter(self._reasons_to_stop()), None),
             "test_loss": test and test.loss,
             "test_accuracy": test and test.accuracy,
             "weights_sha256": _digest(unit for unit in units if isinstance(unit, Forward)),
@@ -159,6 +163,23 @@ class Decision(Unit):
                 f"{self} cannot rank by {self.best_by!r}. {nearest_hint(self.best_by, _CRITERIA)}"
             )
 
+    def _limits_reached(self) -> dict[str, str]:
+        reached, done = {}, len(self.history)
+        if self.max_epochs is not None and done >= self.max_epochs:
+            reached["max_epochs"] = f"it has reached its limit of epochs, {self.max_epochs:,}"
+        if self.fail_iterations is not None and done - self._last_gain > self.fail_iterations:
+            reached["fail_iterations"] = (
+                f"no epoch since epoch {self._last_gain:,} has brought a gain, "
+                f"and fail_iterations is {self.fail_iterations:,}"
+            )
+        return reached
+
+    def _reasons_to_stop(self) -> dict[str, str]:
+        """The settings that have ended training, each with the reason in words. Empty while it goes on."""
+        if not self.complete:
+            return {}
+        return self._limits_reached() or {"stop_condition": "a condition of the workflow's own holds"}
+
     def _note_score(self, part: int, score: Score) -> None:
         self.scores[part] = score
         if part != TEST:
@@ -166,21 +187,18 @@ class Decision(Unit):
             self._open_epoch |= {f"{name}_loss": score.loss, f"{name}_accuracy": score.accuracy}
 
     def _close_epoch(self) -> None:
-        keys = (f"{CLASS_NAME[part]}_{figure}" for part in (TRAIN, VALID) for figure in ("loss", "accuracy"))
-        self.history.append({"epoch": len(self.history) + 1} | dict.fromkeys(keys) | self._open_epoch)
+        history, gain = self.history, self._last_gain
+        history.append({"epoch": len(history) + 1} | dict.fromkeys(FIGURES) | self._open_epoch)
         self._open_epoch = {}
-        self._rank_epochs()
+        if not 0 < gain < len(history) or self._rank(history[-1]) < self._rank(history[gain - 1]):
+            self._last_gain = len(history)
         self.improved <<= self.best_epoch == len(self.history)
         self.complete <<= self.stop_condition
 
-    def _rank_epochs(self) -> None:
+    def _rank(self, epoch: Mapping[str, Any]) -> tuple[float, float]:
         name = CLASS_NAME[VALID if self.class_lengths[VALID] else TRAIN]
-
-        def rank(epoch: dict[str, Any]) -> tuple[float, float]:
-            accuracy = epoch[f"{name}_accuracy"] if self.best_by == "accuracy" else None
-            return -(accuracy or 0), epoch[f"{name}_loss"] or 0
-
-        self._last_gain = min(self.history, key=rank)["epoch"] if self.history else 0
+        accuracy = epoch[f"{name}_accuracy"] if self.best_by == "accuracy" else None
+        return -(accuracy or 0), epoch[f"{name}_loss"] or 0
 
     def _count_time(self, epoch: dict[str, Any]) -> None:
         now = perf_counter()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from veles_lite.backends import Device
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._training.counts import with_dense, with_sparse
 from veles_lite.znicz._training.evaluator_base import DivergenceError, EvaluatorBase, Score
 
 __all__ = ["DivergenceError", "EvaluatorMSE", "EvaluatorSoftmax", "Score"]
@@ -98,6 +100,12 @@ class EvaluatorSoftmax(EvaluatorBase):
     def ocl_run(self) -> None:
         self.set_arg(9, self.labels)
         self._chosen(None)(len(self._waiting_), *self._batch(), self.label_smoothing)
+
+    def get_state(self) -> dict[str, Any]:
+        return with_sparse(super().get_state(), "_confusion")
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        super().set_state(with_dense(state, "_confusion"))
 
     def _field_count(self) -> int:
         return 3

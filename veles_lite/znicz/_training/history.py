@@ -1,0 +1,67 @@
+"""A run's epochs as snapshots keep them. One follows every epoch, so old epochs must cost little."""
+
+from __future__ import annotations
+
+import copy
+import gzip
+import io
+import json
+import numbers
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+Epoch = dict[str, Any]
+FIGURES = ("train_loss", "train_accuracy", "validation_loss", "validation_accuracy")
+_BLOCK = 16
+_MOST_UNZIPPED_BYTES = 1 << 28
+
+
+class Archive:
+    """Turns each full block of epochs into a zipped line of JSON, once. Only the latest epochs stay loose."""
+
+    def __init__(self) -> None:
+        self._epochs: list[Epoch] = []
+        self._zipped = np.zeros(0, np.uint8)
+
+    def state_of(self, history: list[Epoch]) -> dict[str, Any]:
+        if history[: len(self._epochs)] != self._epochs:  # It was restored, or edited.
+            self._epochs, self._zipped = [], self._zipped[:0]
+        while len(history) > len(self._epochs) + _BLOCK and self._add(history[len(self._epochs) :][:_BLOCK]):
+            pass
+        earlier = {"earlier_history": {"gzip": self._zipped}} if self._epochs else {}
+        return earlier | {"history": copy.deepcopy(history[len(self._epochs) :])}
+
+    def _add(self, block: list[Epoch]) -> bool:
+        """Whether the block was taken: a subclass may note values that JSON would not give back."""
+        line = json.dumps(block, separators=(",", ":"), skipkeys=True, default=repr) + "\n"
+        if json.loads(line) != block:
+            return False
+        self._epochs += copy.deepcopy(block)
+        zipped = np.frombuffer(gzip.compress(line.encode(), mtime=0), np.uint8)
+        self._zipped = np.concatenate([self._zipped, zipped])
+        return True
+
+
+def history_in(state: Mapping[str, Any]) -> list[Epoch]:
+    """Take back what `Archive.state_of` gave. Raises `TypeError` for epochs that could not be ranked."""
+    zipped = state["earlier_history"]["gzip"].tobytes() if "earlier_history" in state else b""
+    try:
+        lines = (
+            gzip.GzipFile(fileobj=io.BytesIO(zipped)).read(_MOST_UNZIPPED_BYTES).splitlines()
+            if zipped
+            else []
+        )
+    except (OSError, EOFError, zlib.error) as error:
+        raise ValueError(f"the earlier epochs cannot be unzipped: {error}") from error
+    history = [epoch for line in lines for epoch in json.loads(line)]
+    history += copy.deepcopy(state["history"])
+    for epoch in history:
+        figures = (epoch[name] for name in FIGURES)
+        if not isinstance(epoch["epoch"], int) or not all(
+            isinstance(x, numbers.Real | None) for x in figures
+        ):
+            raise TypeError(f"{epoch!r:.200} is no record of an epoch")
+    return history
