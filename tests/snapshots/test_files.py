@@ -130,23 +130,55 @@ def places_in(value, trail=()):
 
 
 def test_any_field_of_the_wrong_type_is_refused_or_harmless(path, whole, rng):
+    """Harmless means the same predictions, or the same further epoch of training."""
+
+    def predictions():
+        return load_model(path, device="numpy", batch_size=2).predict(pictures()["x_test"][:2]).tolist()
+
+    def further_epoch():
+        resume(workflow := new_run(epochs=2), path, device=device_for("numpy"))
+        workflow.run()
+        return workflow.gather_results()["weights_sha256"]
+
     path.write_bytes(whole)
     places = list(places_in(json.loads(opened(path)[0]["document"])))
-    workflow, refused = trained(new_run(epochs=1)), 0
+    # A normalisation's mean and std may be arrays, numbers or nothing, so there no type is wrong.
+    places = [place for place in places if not ("pipeline" in place and place[-1] in ("mean", "std"))]
+    expected, refused, harmed = {use: use() for use in (predictions, further_epoch)}, 0, []
     for *trail, last in places:
         path.write_bytes(whole)
 
         def spoil(holder, tensors, trail=trail, last=last):
             for key in trail:
                 holder = holder[key]
-            holder[last] = [None, "x y", [[]], {"a": 1}, -1][rng.integers(5)]
+            others = [
+                value for value in (None, "x y", [[]], {"a": 1}, -1) if kind(value) != kind(holder[last])
+            ]
+            holder[last] = others[rng.integers(len(others))]
 
         forge(path, spoil)
+        use = predictions if trail[:1] == ["net"] else further_epoch
         try:
-            if trail[:1] == ["net"]:
-                load_model(path, device="numpy", batch_size=2).predict(pictures()["x_test"][:2])
-            else:
-                resume(workflow, path)
+            if use() != expected[use]:
+                harmed.append((*trail, last))
         except UserError:
             refused += 1
-    assert refused > len(places) / 2
+    assert harmed == [] and refused > len(places) / 2
+
+
+def kind(value):
+    return float if isinstance(value, int) else type(value)
+
+
+def test_a_snapshot_that_its_run_replaces_meanwhile_is_read_again(path, whole, monkeypatch):
+    save_snapshot(trained(new_run(epochs=2)), later := path.with_name("later"))
+    path.write_bytes(whole)
+    expected, safe_open = read(later).checksum, safetensors.safe_open
+
+    def replace_and_open(*arguments):
+        if later.exists():
+            later.replace(path)
+        return safe_open(*arguments)
+
+    monkeypatch.setattr(safetensors, "safe_open", replace_and_open)
+    assert read(path).checksum == expected

@@ -105,6 +105,7 @@ def read(path: str | os.PathLike[str], in_folder: str = LAST) -> Snapshot:
         if _field(document, "seed", int) < 0:
             raise ValueError("the seed is negative")
         data, net = (_field(document, name, dict | None) for name in ("data", "net"))
+        _check_net_states(net or {}, document["units"])
         notes = _field(document, "notes", dict | None) or {}
         return Snapshot(path, checksum, document["seed"], document["units"], data, net, notes)
 
@@ -152,6 +153,14 @@ def _has_checksum(content: bytes, checksum: str) -> bool:
     digest.update(_NO_CHECKSUM.encode())
     digest.update(view[at + len(_NO_CHECKSUM) :])
     return digest.hexdigest() == checksum
+
+
+def _check_net_states(net: Mapping[str, Any], units: Mapping[str, Any]) -> None:
+    """Folding layers together would take a number or nothing for an array, and predict something else."""
+    for key, state in net.get("states", {}).items():
+        for name, value in units.get(key, {}).get("state", {}).items():
+            if isinstance(value, np.ndarray) and name in state:
+                _field(state, name, np.ndarray)
 
 
 def _field(holder: dict[str, Any], name: str, kind: Any) -> Any:
