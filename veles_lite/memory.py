@@ -30,14 +30,20 @@ def aligned_zeros(shape: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     return raw[start : start + nbytes].view(dtype).reshape(shape)
 
 
+class _OversizedError(BadFormatError, MemoryError):
+    """Its remedy is that of any lack of memory."""
+
+
 def refuse_oversized(name: str, shape: tuple[int, ...], dtype: DTypeLike, device: Device | None) -> None:
     """Raise `BadFormatError` if kernels could not index such an array, or the device not hold it."""
     size = math.prod(shape)
     if size > MAX_ELEMENTS:
-        raise BadFormatError(f"{name} of shape {shape} has {size:,} elements; the limit is {MAX_ELEMENTS:,}.")
+        raise _OversizedError(
+            f"{name} of shape {shape} has {size:,} elements; the limit is {MAX_ELEMENTS:,}."
+        )
     nbytes = size * np.dtype(dtype).itemsize
     if device is not None and device.max_allocation is not None and nbytes > device.max_allocation:
-        raise BadFormatError(
+        raise _OversizedError(
             f"{name} of shape {shape} takes {nbytes:,} bytes; the largest allocation on {device.name} "
             f"is {device.max_allocation:,}."
         )

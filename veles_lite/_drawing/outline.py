@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, Any
 
+from veles_lite._support.text import escaped
 from veles_lite.mutable import Bool
 from veles_lite.units import Unit
 
@@ -22,12 +23,12 @@ _FILLS = {
 }
 _GATES = {"gate_block": "blocked", "gate_skip": "skipped", "ignores_gate": "runs on any signal"}
 _OPERATORS = {"&": "and", "|": "or", "^": "xor"}
-_UNWRITABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+_UNWRITABLE = re.compile("[\t\n\ufffe\uffff]")
 
 
 def legible(text: object) -> str:
-    """`text` with the characters that XML cannot hold spelled out."""
-    return _UNWRITABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
+    """`text` with the characters spelled out that XML cannot hold, or that would turn or break a label."""
+    return _UNWRITABLE.sub(lambda found: ascii(found[0])[1:-1], escaped(str(text)))
 
 
 def fill_of(unit: Unit) -> str:

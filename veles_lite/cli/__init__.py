@@ -15,7 +15,8 @@ from typing import Any
 
 from veles_lite import __version__
 from veles_lite._support.mistakes import is_mendable
-from veles_lite.cli._terminal import Parser, logging_to_stderr, say
+from veles_lite.cli import _memory
+from veles_lite.cli._terminal import Parser, logging_to_stderr, say, spell_out_what_stdout_lacks
 from veles_lite.distributed._launcher import one_voice
 from veles_lite.error import UserError
 
@@ -27,6 +28,7 @@ _PROGRAM = "veles-lite"
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line. Returns 0, 2 for the user's mistake, or 130 after Ctrl-C; other errors pass."""
     words = list(sys.argv[1:] if argv is None else argv)
+    spell_out_what_stdout_lacks()
     try:
         with one_voice():
             command, arguments = _parse(words)
@@ -88,7 +90,8 @@ def _overview() -> str:
 
 def _run(command: Any, arguments: argparse.Namespace) -> int:
     try:
-        return command.run(arguments)
+        with _memory.explained(lambda: _memory.lower_options(vars(arguments))):
+            return command.run(arguments)
     except UserError as error:
         return _refuse(error, str(error))
     except OSError as error:
@@ -101,5 +104,7 @@ def _run(command: Any, arguments: argparse.Namespace) -> int:
 
 def _refuse(error: Exception, message: str) -> int:
     logging.getLogger("veles_lite").debug("The error came from here:", exc_info=error)
-    say("\n".join([f"error: {message}", *getattr(error, "__notes__", ())]))
+    say(f"error: {message}")
+    for advice in getattr(error, "__notes__", ()):
+        say(advice, whole=True)
     return 2

@@ -13,9 +13,9 @@ import numpy as np
 
 from veles_lite import __version__, prng
 from veles_lite.backends import Device, select_device
-from veles_lite.cli import _run_folder
+from veles_lite.cli import _memory, _outputs, _run_folder
 from veles_lite.cli._features import Feature, feature_classes
-from veles_lite.cli._overrides import apply_override, is_override, keys_of
+from veles_lite.cli._overrides import apply_override, flat, is_override, keys_of
 from veles_lite.cli._terminal import Parser, at_least, say
 from veles_lite.cli._workflow_file import apply_config_file, find_workflow, imported_workflow
 from veles_lite.config import root
@@ -115,6 +115,7 @@ class Job:
         #: What is done once the workflow is initialized: by default, its ``run``.
         self.action: Callable[[], Any] = lambda: self.workflow.run()
         self.results: dict[str, Any] = {}
+        self._keywords: dict[str, Any] = {}
         self._folder: Path | None = None
         self._has_run = False
         self._cleanup = contextlib.ExitStack()
@@ -176,6 +177,25 @@ class Job:
 
         return next(self.units_of(Decision), None)
 
+    @property
+    def inputs(self) -> list[Any]:
+        """The files and folders that the run reads, as far as they are known by now."""
+        units = () if self.workflow is None else self.workflow.walk()
+        settings = flat(self.config) | flat(self._keywords, "load")
+        return [
+            self.path,
+            *self.arguments.settings,
+            getattr(self.arguments, "data", None),
+            *(value for path, value in settings.items() if path.endswith("_path")),
+            *(getattr(unit, "data_path", None) for unit in units),
+        ]
+
+    def check_output(self, option: str, path: Path) -> None:
+        """Raise `ConfigError` if writing `path`, which the user gave as `option`, would lose something."""
+        _outputs.refuse_overwriting(option, path, self.inputs)
+        if _run_folder.is_file_of_a_run(Path(path), self.arguments.out):
+            raise ConfigError(f"{option} would overwrite {path}, a run's own file. Give it another name.")
+
     def units_of(self, kind: type) -> Iterator[Any]:
         """The units of a class, in nested workflows too."""
         return (unit for unit in self.workflow.walk() if isinstance(unit, kind))
@@ -199,7 +219,7 @@ class Job:
             return
         with self._cleanup, self._within("around_job"), contextlib.suppress(_DryRunEnded):
             prng.seed(self.arguments.random_seed or 0)
-            with imported_workflow(self.path) as module:
+            with imported_workflow(self.path) as module, _memory.explained(self._how_to_save_memory):
                 self._configure()
                 module.run(self._load, self._main)
                 if not self._has_run:
@@ -221,6 +241,7 @@ class Job:
     def _load(self, workflow_class: type[Workflow], **keywords: Any) -> tuple[Any, bool]:
         if not (isinstance(workflow_class, type) and issubclass(workflow_class, Workflow)):
             raise ConfigError(f"load() takes a subclass of Workflow first, not {workflow_class!r}.")
+        self._keywords = keywords
         self._stop_before("load")
         self._notify("before_build", workflow_class, keywords)
         self.workflow = workflow_class(None, **keywords)
@@ -234,6 +255,8 @@ class Job:
         self._stop_before("init")
         if self.arguments.out is not None and self._folder is None and self.is_leader:
             _run_folder.refuse_taken(Path(self.arguments.out))
+            for name in _run_folder.FILES:
+                _outputs.refuse_overwriting("--out", Path(self.arguments.out, name), self.inputs)
         self._notify("choose_device")
         self.device = self.device or select_device(**self.device_options)
         with self._within("around_initialize"):
@@ -249,6 +272,9 @@ class Job:
         self.results |= self.workflow.gather_results()
         self._has_run = True
         self._notify("finished")
+
+    def _how_to_save_memory(self) -> str:
+        return _memory.lower_settings(flat(self.config))
 
     def _stop_before(self, stage: str) -> None:
         if self.arguments.dry_run == stage:

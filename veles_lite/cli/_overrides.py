@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from veles_lite.config import lookup, root
@@ -9,6 +10,7 @@ from veles_lite.error import ConfigError
 
 _STEP = r"""\.(\w+)|\[\s*(-?\d+)\s*\]|\["([^"]*)"\]|\['([^']*)'\]|\[([^\]]+)\]"""
 _PATH = re.compile(rf"root(?:{_STEP})+")
+_QUOTATION = re.compile(r"""^["']|[(\[{,:]\s*(["']).*\1""")
 _EXAMPLES = 'root.mnist.epochs=3 or \'root.mnist.layers[0]["->"]["kx"]=3\''
 
 
@@ -25,6 +27,14 @@ def keys_of(path: str) -> list[str | int]:
     return [int(step[2]) if step[2] else step[step.lastindex or 0] for step in steps]
 
 
+def flat(settings: Mapping[str, Any], path: str = "root") -> dict[str, Any]:
+    """Nested `settings` by their paths."""
+    found: dict[str, Any] = {}
+    for name, value in settings.items():
+        found |= flat(value, f"{path}.{name}") if isinstance(value, Mapping) else {f"{path}.{name}": value}
+    return found
+
+
 def apply_override(text: str) -> None:
     """Replace the setting that `text` names."""
     path, equals, value = (part.strip() for part in text.partition("="))
@@ -39,7 +49,9 @@ def _value_of(text: str, path: str, current: Any) -> Any:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         # Shells remove quotes too, so plain text stands for itself where text is expected.
-        if (current is None or isinstance(current, str)) and not re.search(r"""[][(){}"']""", text):
+        # But what holds a quotation, or opens a bracket where anything may stand, is a literal gone wrong.
+        is_text = isinstance(current, str) or (current is None and text[0] not in "[({")
+        if is_text and not _QUOTATION.search(text):
             return text
     raise ConfigError(
         f"The value of {path} must be a Python literal, such as 0.1, True, 'text' or [1, 2], not {text!r}."

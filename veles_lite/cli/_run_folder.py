@@ -12,6 +12,17 @@ from veles_lite.error import ConfigError
 
 #: Its presence says that the folder belongs to a run.
 RECORD = "run.json"
+RESULTS = "results.json"
+#: All that a run writes there.
+FILES = (
+    RECORD,
+    RESULTS,
+    "metrics.jsonl",
+    "report.html",
+    "trace.json",
+    "last.safetensors",
+    "best.safetensors",
+)
 _FORMAT_VERSION = 1
 
 
@@ -31,6 +42,13 @@ def refuse_taken(folder: Path) -> None:
     """Raise `ConfigError` if `folder` holds a run."""
     if (folder / RECORD).exists() or any(folder.glob("*.safetensors")):
         raise _taken(folder)
+
+
+def is_file_of_a_run(path: Path, out: Path | None) -> bool:
+    """Whether a run keeps one of its own files at `path`, or will do so, being given the folder `out`."""
+    path = path.resolve()
+    is_in_a_run = (path.parent / RECORD).exists() or (out is not None and path.parent == Path(out).resolve())
+    return is_in_a_run and path.name in FILES and path.name != RESULTS
 
 
 def claim(folder: Path, record: Mapping[str, Any]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import io
 import logging
 import re
 import sys
@@ -12,32 +13,36 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from veles_lite._support.spelling import nearest_hint
+from veles_lite._support.text import escaped, printable, shortened
 
-_CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LONGEST_CELL = 120
+_ROOM_FOR_A_CUT_CELL = 40
 _SECONDS_PER_FRAME = 0.2
 _SECONDS_PER_LINE = 10.0
 
 
-def printable(text: object) -> str:
-    """`text` with its control codes spelled out, so that a file or class name cannot drive the terminal."""
-    return _CONTROL_CODES.sub(lambda code: f"\\x{ord(code[0]):02x}", str(text))
-
-
-def say(text: object) -> None:
-    """Tell the user something, on stderr."""
-    print(printable(text), file=sys.stderr, flush=True)
+def say(text: object, *, whole: bool = False) -> None:
+    """Tell the user something, on stderr. A command to be copied is said `whole`, however long it is."""
+    print(escaped(str(text)) if whole else printable(text), file=sys.stderr, flush=True)
 
 
 def table(rows: Sequence[Sequence[object]], align: str) -> str:
     """`rows` in columns. `align` has ``<`` or ``>`` for each."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join(
-            f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True)
-        ).rstrip()
-        for row in cells
-    )
+    columns = [_column(cells, side) for cells, side in zip(zip(*rows, strict=True), align, strict=True)]
+    return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
+
+
+def _column(cells: Sequence[object], side: str) -> list[str]:
+    """An overlong cell is cut to the width of the others, so that it does not pad every line."""
+    texts = [escaped(str(cell)).replace("\n", "\\n").replace("\t", "\\t") for cell in cells]
+    width = max(len(text) if len(text) <= _LONGEST_CELL else _ROOM_FOR_A_CUT_CELL for text in texts)
+    return [f"{shortened(text, width):{side}{width}}" for text in texts]
+
+
+def spell_out_what_stdout_lacks() -> None:
+    """Have characters beyond its encoding printed as escapes, as Python does on stderr."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 class Parser(argparse.ArgumentParser):

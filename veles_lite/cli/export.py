@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from veles_lite.cli import _net_source
+from veles_lite.cli._outputs import refuse_overwriting
 from veles_lite.cli._terminal import say
 from veles_lite.error import ConfigError
 
@@ -21,6 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     if arguments.output.suffix.lower() != ".onnx":
         raise ConfigError(f"The file to write ends in .onnx, which {arguments.output} does not.")
+    refuse_overwriting("The export", arguments.output, [arguments.workflow, *arguments.settings], [".onnx"])
     with _net_source.opened(arguments.snapshot, arguments.workflow, arguments.settings) as (
         snapshot,
         workflow,

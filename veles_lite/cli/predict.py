@@ -6,6 +6,7 @@ from typing import Any
 
 from veles_lite.backends import select_device
 from veles_lite.cli import _net_source
+from veles_lite.cli._outputs import refuse_overwriting
 from veles_lite.cli._terminal import at_least, say, table
 from veles_lite.error import ConfigError
 
@@ -42,8 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
     if output is not None:
         if output.suffix.lower() not in SUFFIXES or output.is_dir():
             raise ConfigError(f"--output names a file that ends in {', '.join(SUFFIXES)}, not {output}.")
-        if output.exists() and any(path.exists() and output.samefile(path) for path in arguments.inputs):
-            raise ConfigError(f"--output would overwrite the input {output}.")
+        files = [path for path in arguments.inputs if not path.is_dir()]  # Of folders, only images are read.
+        refuse_overwriting("--output", output, [*files, arguments.workflow, *arguments.settings], SUFFIXES)
     with _net_source.opened(arguments.snapshot, arguments.workflow, arguments.settings) as (
         snapshot,
         workflow,
@@ -69,9 +70,7 @@ def _show(results: Any) -> None:
     number = "{:.4f}" if "class" in heading else "{:.6g}"
 
     def cell(value: Any) -> str:
-        if not isinstance(value, str):
-            return number.format(value)
-        return value.replace("\n", "\\n").encode(errors="backslashreplace").decode()
+        return value if isinstance(value, str) else number.format(value)
 
     rows = [list(map(cell, row[:end])) for row in (heading, *results.rows())]
     print(table(rows, "".join("<" if name in ("input", "class") else ">" for name in rows[0])))

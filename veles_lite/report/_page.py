@@ -15,6 +15,7 @@ import numpy as np
 
 from veles_lite import __version__
 from veles_lite._drawing.svg import to_svg
+from veles_lite._support.text import escaped, printable
 from veles_lite.config import root
 from veles_lite.loader import CLASS_NAME, TEST, TRAIN, VALID
 from veles_lite.report import _charts, _sections
@@ -37,7 +38,7 @@ def render(reporter: Reporter, status: str, reason: str) -> str:
     return _template().render(
         title=reporter.title,
         status=status,
-        reason=reason,
+        reason=printable(reason),
         refresh=max(5, round(reporter.interval)) if status == "running" else None,
         written=time.strftime("%Y-%m-%d %H:%M:%S %Z"),
         data=loader.description,
@@ -64,6 +65,7 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
+        finalize=lambda value: escaped(value) if type(value) is str else value,  # Markup is ours.
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -82,7 +82,10 @@ class Reporter(Observer):
 
     def _ending(self, error: BaseException | None) -> tuple[str, str]:
         if error is None:
-            return "finished" if self._decision.complete else "stopped", ""
+            reasons = self._decision._reasons_to_stop()
+            # The page shows the epochs and their limit anyway.
+            why = "; ".join(text for setting, text in reasons.items() if setting != "max_epochs")
+            return "finished" if reasons else "stopped", why and f"Training stopped early: {why}."
         if isinstance(error, KeyboardInterrupt | SystemExit):
             return "interrupted", ""
         return "failed", str(error) or type(error).__name__

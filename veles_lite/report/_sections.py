@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from veles_lite._support.text import shortened
 from veles_lite.report._charts import Series, chart
 from veles_lite.report._examples import Example, Examples
 from veles_lite.report._pictures import picture, picture_shape, span
@@ -18,6 +19,7 @@ from veles_lite.znicz.forward_base import Forward
 #: With more classes, the confusion matrix is a picture and no table.
 _MOST_TABULATED_CLASSES = 24
 _HEAT_MAP_SIDE = 512
+_LONGEST_NAME = 80
 _FREQUENT_CONFUSIONS, _MOST_FILTERS, _VALUES_SHOWN = 10, 64, 4
 
 
@@ -114,7 +116,11 @@ def filters(layers: Sequence[Forward], loader: Any) -> dict[str, Any] | None:
 
 
 def _name(label: int, class_names: list[str] | None) -> str:
-    return class_names[label] if class_names and label < len(class_names) else str(label)
+    return (
+        shortened(class_names[label], _LONGEST_NAME)
+        if class_names and label < len(class_names)
+        else str(label)
+    )
 
 
 def _values(values: np.ndarray, digits: int = 5) -> str:

@@ -38,7 +38,7 @@ class Decision(Unit):
     by loss alone. Without a validation set the last epoch is the best, and gains are those in training.
     """
 
-    STATE = ("_open_epoch", "improved")
+    STATE = ("_open_epoch", "improved", "_stopped_by")
     view_group = "TRAINER"
 
     evaluator: EvaluatorBase
@@ -71,6 +71,8 @@ class Decision(Unit):
         self.complete = Bool(self.stop_condition)
         self._open_epoch: dict[str, Any] = {}
         self._last_gain = 0
+        #: What ended training, for a later test of the net under other limits. Training on empties it.
+        self._stopped_by = ""
         self.demand("evaluator", *_FROM_LOADER)
 
     def init_unpickled(self) -> None:
@@ -103,7 +105,7 @@ class Decision(Unit):
         if ended := bool(self.last_minibatch):
             self._note_score(part, self.evaluator.take_score())
         if part == TRAIN:
-            self.scores[TEST] = None
+            self.scores[TEST], self._stopped_by = None, ""
             self._count_time(self._open_epoch)
         else:
             self._clock_ = perf_counter()
@@ -148,7 +150,7 @@ class Decision(Unit):
             "samples": {CLASS_NAME[part]: int(self.class_lengths[part]) for part in (TRAIN, VALID, TEST)},
             "epochs": [dict(epoch) for epoch in self.history],
             "best_epoch": self.best_epoch,
-            "stopped_by": next(iter(self._reasons_to_stop()), None),
+            "stopped_by": next(iter(self._reasons_to_stop()), self._stopped_by or None),
             "test_loss": test and test.loss,
             "test_accuracy": test and test.accuracy,
             "weights_sha256": _digest(unit for unit in units if isinstance(unit, Forward)),
@@ -194,6 +196,7 @@ class Decision(Unit):
             self._last_gain = len(history)
         self.improved <<= self.best_epoch == len(self.history)
         self.complete <<= self.stop_condition
+        self._stopped_by = next(iter(self._limits_reached()), "")
 
     def _rank(self, epoch: Mapping[str, Any]) -> tuple[float, float]:
         name = CLASS_NAME[VALID if self.class_lengths[VALID] else TRAIN]

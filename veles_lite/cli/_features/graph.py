@@ -37,5 +37,9 @@ class Graph(Feature):
 
     def _draw(self) -> bool:
         if is_wanted := self.arguments.workflow_graph is not None and self.job.is_leader:
-            self.job.workflow.generate_graph(self.arguments.workflow_graph)
+            from veles_lite._drawing import dot
+
+            dot.check_destination(path := Path(self.arguments.workflow_graph).expanduser())
+            self.job.check_output("--workflow-graph", path)
+            self.job.workflow.generate_graph(path)
         return is_wanted

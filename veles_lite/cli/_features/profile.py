@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Iterator
 
 from veles_lite.cli._features import Feature
+from veles_lite.cli._terminal import printable
 
 
 class Profile(Feature):
@@ -33,6 +34,6 @@ class Profile(Feature):
                 yield
         finally:
             if profiler.units:
-                print(f"\n{profiler.table()}\n", flush=True)
+                print(printable(f"\n{profiler.table()}\n"), flush=True)
                 profiler.write_trace(trace := self.job.folder / "trace.json")
                 self.job.say(f"Open {trace} in Perfetto to see each run of a unit on a timeline.")

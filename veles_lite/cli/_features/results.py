@@ -3,12 +3,19 @@
 import argparse
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from veles_lite._support.files import write_json
 from veles_lite.cli._features import Feature
+from veles_lite.cli._run_folder import RESULTS
 from veles_lite.error import ConfigError
+
+_REMEDIES = {
+    "max_epochs": "raise --epochs",
+    "fail_iterations": "give the workflow's decision_config a larger fail_iterations, or None",
+}
 
 
 class Results(Feature):
@@ -29,16 +36,22 @@ class Results(Feature):
             ):
                 raise ConfigError(f"--result-file cannot write a file at {self.arguments.result_file}.")
 
+    def choose_device(self) -> None:
+        if self.arguments.result_file is not None:  # By now all units are there, with the paths they read.
+            self.job.check_output("--result-file", self.arguments.result_file)
+
     @contextlib.contextmanager
     def around_run(self) -> Iterator[None]:
         if self.job.is_leader:
-            self._file = self.job.folder / "results.json"  # This makes the folder, which may fail too.
+            self._file = self.job.folder / RESULTS  # This makes the folder, which may fail too.
         yield
 
     def finished(self) -> None:
         if not self.job.is_leader:
             return
         results = self.job.results
+        if self.job.decision is not None and not self.arguments.test:
+            self._tell_why_it_stopped(self.job.decision)
         if results.get("test_loss") is not None:
             accuracy, best = results.get("test_accuracy"), results.get("best_epoch")
             figure = f"loss: {results['test_loss']:.6g}" if accuracy is None else f"accuracy: {accuracy:.2%}"
@@ -48,3 +61,14 @@ class Results(Feature):
         self.job.say(f"The run's files are in {self.job.folder}.")
         if self.arguments.result_file is not None:
             write_json(Path(self.arguments.result_file), results)
+
+    def _tell_why_it_stopped(self, decision: Any) -> None:
+        reasons = decision._reasons_to_stop() or {"workflow": "the workflow ended before its decision did"}
+        self.job.results["stopped_by"] = next(iter(reasons))
+        self.job.say(f"Training stopped after epoch {len(decision.history):,}: {_in_words(reasons)}")
+
+
+def _in_words(reasons: Mapping[str, str]) -> str:
+    """What has ended training, and how to train on."""
+    remedies = " and ".join(_REMEDIES[setting] for setting in reasons if setting in _REMEDIES)
+    return f"{'; '.join(reasons.values())}." + (f" To train on, {remedies}." if remedies else "")

@@ -7,12 +7,13 @@ import ast
 import shlex
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from veles_lite import prng
 from veles_lite._support.files import replacing, write_json
 from veles_lite.cli._features import Feature, data, results, settings
 from veles_lite.cli._features.report import repeating_options
+from veles_lite.cli._outputs import refuse_overwriting
 from veles_lite.cli._terminal import at_least, printable, say
 from veles_lite.cli._workflow_file import imported_workflow
 from veles_lite.config import root
@@ -20,6 +21,9 @@ from veles_lite.error import ConfigError
 from veles_lite.search import _study
 from veles_lite.search._config_file import assignments
 from veles_lite.search._space import Pick, copied, describe, pick_default, settle
+
+if TYPE_CHECKING:
+    from veles_lite.cli._job import Job
 
 _FOR_ONE_RUN = ("snapshot", "test", "profile", "tensorboard", "workflow_graph")
 
@@ -75,6 +79,7 @@ class Search(Feature):
         options = [str(arguments.data), arguments.download, arguments.epochs, probe.seed]
         self._folder = Path(arguments.out or Path("runs", f"{job.path.stem}-search"))
         storage = arguments.storage or self._folder / "study.db"
+        self._check_outputs(probe.job, str(storage))
         identity = [code, describe(probe.space), *options]
         search = _study.Search(probe.space, "root", storage, job.path.stem, identity, probe.seed)
         try:
@@ -84,6 +89,15 @@ class Search(Feature):
             raise
         self._conclude(search)
         return True
+
+    def _check_outputs(self, probe: Job, storage: str) -> None:
+        best, result_file = self._folder / "best.py", self.arguments.result_file
+        refuse_overwriting("The search's best.py", best, probe.inputs, writes=[".py"])
+        refuse_overwriting("--storage", study := Path(storage.removeprefix("sqlite:///")), probe.inputs)
+        if result_file is not None:
+            probe.check_output("--result-file", result_file)
+            if Path(result_file).resolve() in (best.resolve(), study.resolve()):
+                raise ConfigError(f"--result-file would overwrite {result_file}, the search's own file.")
 
     def _train(self, pick: Pick, watch: Callable[[Any], None]) -> None:
         self._run(pick, watch, verbosity="warning")
@@ -128,7 +142,8 @@ class Search(Feature):
         print(f"The best of {len(finished)} trials is trial {best.trial}, with a {score}:")
         for name, value in best.values.items():
             print(printable(f"  {name} = {describe(value)}"), flush=True)
-        self.job.say(f"Train it, and score the test set, with:\n  {command}")
+        if self.job.shows_progress:
+            say(f"Train it, and score the test set, with:\n  {command}", whole=True)
         self.job.results = {
             "study": search.study.study_name,
             "best_trial": best.trial,

@@ -9,13 +9,14 @@ import logging
 import os
 import shlex
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from veles_lite import prng
 from veles_lite.cli import _run_folder
 from veles_lite.cli._features import Feature
+from veles_lite.cli._overrides import flat
 from veles_lite.cli._terminal import Parser, at_least, say
 from veles_lite.error import ConfigError
 
@@ -88,7 +89,7 @@ class Snapshots(Feature):
             self._snapshotter._locks_folder = False
             self._snapshotter._notes = {
                 "workflow": self.job.path.name,
-                "settings": dict(_flat(self.job.config)),
+                "settings": self._settings_as_text(),
             }
 
     def initialized(self) -> None:
@@ -106,7 +107,7 @@ class Snapshots(Feature):
         done = f", with {len(decision.history)} of its epochs done" if decision else ""
         job.say(f"Resuming from {snapshot.path}{done}.")
         if decision is not None and decision.complete:
-            job.say("Its training is complete. To train on, raise --epochs.")
+            job.say("Its training is complete, so no epoch is added.")
             if self._tester is None:  # The loop would take a step before it asked the decision.
                 job.action = lambda: None
 
@@ -125,7 +126,7 @@ class Snapshots(Feature):
             if (last := self.job.folder / LAST).is_file():
                 advice = f"Resume with:\n  {self._command_for(last)}"
                 if not isinstance(error, SnapshotError):
-                    say(f"The run's latest snapshot is {last}. {advice}")
+                    say(f"The run's latest snapshot is {last}. {advice}", whole=True)
                 elif isinstance(error.__cause__, OSError):
                     error.add_note(f"Make room first. {advice}")
             raise
@@ -166,8 +167,14 @@ class Snapshots(Feature):
         decision.scores[TEST] = decision.evaluator.take_score()
         self._tests_present_weights = True
 
+    def _settings_as_text(self) -> dict[str, str]:
+        return {
+            path: json.dumps(value, skipkeys=True, default=lambda item: type(item).__name__)
+            for path, value in flat(self.job.config).items()
+        }
+
     def _warn_of_changed_settings(self, stored: Any) -> None:
-        for name, value in _flat(self.job.config) if isinstance(stored, dict) else ():
+        for name, value in self._settings_as_text().items() if isinstance(stored, dict) else ():
             if isinstance(was := stored.get(name), str) and was != value:
                 _log.warning("%s was %.80s in the stored run, and is now %.80s.", name, was, value)
 
@@ -189,12 +196,3 @@ class Snapshots(Feature):
         if not (snapshot.parent / _run_folder.RECORD).is_file():
             words += ["--out", snapshot.parent]
         return shlex.join(map(str, [*words, "-w", snapshot]))
-
-
-def _flat(settings: Mapping[str, Any], path: str = "root") -> Iterator[tuple[str, str]]:
-    """Each setting's path, and its value as text."""
-    for name, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{path}.{name}")
-        else:
-            yield f"{path}.{name}", json.dumps(value, skipkeys=True, default=lambda item: type(item).__name__)
