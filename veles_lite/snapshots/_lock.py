@@ -19,6 +19,8 @@ def locked(folder: Path) -> Iterator[None]:
         held = filelock.FileLock(folder / LOCK, thread_local=False).acquire(blocking=False)
     except filelock.Timeout:
         raise SnapshotError(f"Another run is writing its snapshots to {folder} now.") from None
+    except OSError as error:
+        raise SnapshotError(f"{folder} cannot be locked: {error.strerror}. Choose another folder.") from None
     with held:
         try:
             yield
