@@ -22,6 +22,7 @@ lint: $(VENV)/.installed-test
 	$(RUN) ruff check
 	$(RUN) ruff format --check
 	$(RUN) mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 bench: $(VENV)/.installed-bench
 	$(RUN) benchmarks $(ARGS)

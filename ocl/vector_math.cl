@@ -7,12 +7,13 @@
 
 #if WIDTH * sizeof_dtype > 32
 #define VECTOR_BUILTIN(name) INLINE vec vec_##name(const vec x) { return (vec)(name(x.lo), name(x.hi)); }
+INLINE vec vec_pow(const vec x, const vec y) { return (vec)(pow(x.lo, y.lo), pow(x.hi, y.hi)); }
 #else
 #define VECTOR_BUILTIN(name) INLINE vec vec_##name(const vec x) { return name(x); }
+INLINE vec vec_pow(const vec x, const vec y) { return pow(x, y); }
 #endif
 
 VECTOR_BUILTIN(sqrt)
-VECTOR_BUILTIN(exp)
 VECTOR_BUILTIN(expm1)
 VECTOR_BUILTIN(log)
 VECTOR_BUILTIN(log1p)
@@ -23,17 +24,37 @@ VECTOR_BUILTIN(cos)
 INLINE vec vec_abs(const vec x) { return x < 0 ? -x : x; }
 
 #if sizeof_dtype == 8 || GPU_PROFILE
+VECTOR_BUILTIN(exp)
 VECTOR_BUILTIN(tanh)
+VECTOR_BUILTIN(erf)
 VECTOR_BUILTIN(erfc)
 #else
-/* PoCL's own is several times slower. Near 0, where the quotient cancels, this is Taylor's series. */
+/* PoCL calls its own out of line, which spills every register, and they are several times slower. */
+#if WIDTH == 1
+#define BITS_AS(type, v) JOIN(as_, type)(v)
+#else
+#define BITS_AS(type, v) JOIN(as_, JOIN(type, WIDTH))(v)
+#endif
+
+/* 2^n exp(r), with the whole number n that leaves |r| <= ln(2) / 2. Adding 1.5 * 2^23 rounds n into the
+ * lowest bits. The scale is 2^(n - 1), which keeps n = 128 finite. Results below 2.5e-38 are 0. */
+INLINE vec vec_exp(const vec x) {
+    const vec above = x < -86.6f ? (vec)-86.6f : x, within = above > 88.9f ? (vec)88.9f : above;
+    const vec rounded = within * 1.44269504f + 12582912.0f, n = rounded - 12582912.0f;
+    const vec r = within - n * 0.693145752f - n * 1.42860677e-6f;
+    const vec tail = 1 / 3.0f + r * (1 / 12.0f + r * (1 / 60.0f + r * (1 / 360.0f + r * (1 / 2520.0f))));
+    const vec scale = BITS_AS(float, (BITS_AS(uint, rounded) + 126) << 23);
+    return x < -86.6f ? (vec)0 : (2 + r * (2 + r * (1 + r * tail))) * scale;
+}
+
+/* Near 0, where the quotient cancels, this is Taylor's series. */
 INLINE vec vec_tanh(const vec x) {
     const vec s = x * x;
     const vec series = x + x * s * (-1 / 3.0f + s * (2 / 15.0f + s * (-17 / 315.0f + s * (62 / 2835.0f))));
     return s < 0.09f ? series : 1 - 2 / (vec_exp(2 * x) + 1);
 }
 
-/* Likewise. The polynomial interpolates erfc(z) exp(z^2) / t at Chebyshev points, to 2e-7 of its value. */
+/* The polynomial interpolates erfc(z) exp(z^2) / t at Chebyshev points, to 2e-7 of its value. */
 INLINE vec vec_erfc(const vec x) {
     const vec t = 2 / (2 + vec_abs(x));
     vec sum = -0.493863649f + t * (0.28776831f - t * 0.059714919f);
@@ -41,5 +62,11 @@ INLINE vec vec_erfc(const vec x) {
     sum = 0.282082674f + t * (0.282445042f + t * (0.242572893f + t * sum));
     const vec tail = t * sum * vec_exp(-x * x);
     return x < 0 ? 2 - tail : tail;
+}
+
+INLINE vec vec_erf(const vec x) {
+    const vec s = x * x;
+    const vec series = 1 + s * (-1 / 3.0f + s * (0.1f + s * (-1 / 42.0f + s * (1 / 216.0f - s * (1 / 1320.0f)))));
+    return s < 0.25f ? 1.12837917f * x * series : 1 - vec_erfc(x);
 }
 #endif

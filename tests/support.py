@@ -18,11 +18,14 @@ def device_for(backend, **options):
 
 
 def assert_close(actual, expected, tolerance=None):
-    """The error is within `tolerance` of the largest expected value. NaN never passes."""
+    """The error is within `tolerance` of the largest finite expected value. Infinities match; NaN fails."""
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert actual.shape == expected.shape
     if tolerance is None:
         tolerance = 1e-10 if actual.dtype == np.float64 else 1e-4
+    is_infinite = np.isinf(expected)
+    np.testing.assert_array_equal(actual[is_infinite], expected[is_infinite])
+    actual, expected = actual[~is_infinite], expected[~is_infinite]
     error, largest = np.abs(actual - expected).max(initial=0), np.abs(expected).max(initial=0)
     assert error <= tolerance * largest, f"error {error:.3g} against a largest value of {largest:.3g}"
 
@@ -55,7 +58,7 @@ class Layer:
         gradient.link_forward(self.forward)
         gradient.err_output = Array(errors.copy())
         assert not gradient.initialize(device=self.device)
-        poison(gradient.err_input, gradient.gradient_weights, gradient.gradient_bias)
+        poison(gradient.err_input, *gradient.arrays_to_sum())
         gradient.run()
         np.testing.assert_array_equal(gradient.err_output.mem, errors)
         return gradient
@@ -68,7 +71,7 @@ def check_gradients(layer, pairs=None, directions=3, step=1e-6):
     The forward unit's state is put back before each pass, so that random layers repeat their draws.
     """
     rng, forward = np.random.default_rng(1), layer.forward
-    state = {name: value for name, value in forward.get_state().items() if name not in ("weights", "bias")}
+    state = {name: value for name, value in forward.get_state().items() if name not in forward.PARAMETERS}
 
     def output():
         forward.set_state(state)
@@ -76,8 +79,8 @@ def check_gradients(layer, pairs=None, directions=3, step=1e-6):
 
     errors = rng.standard_normal(output().shape)
     back = layer.backward(errors)
-    default = [(forward.input, back.err_input), (forward.weights, back.gradient_weights)]
-    default.append((forward.bias, back.gradient_bias))
+    default = [(forward.input, back.err_input)]
+    default += [(getattr(forward, name), getattr(back, f"gradient_{name}")) for name in forward.PARAMETERS]
     checked = [
         (value, np.array(gradient)) for value, gradient in (pairs(layer) if pairs else default) if value
     ]

@@ -8,13 +8,16 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from tests.support import assert_close, device_for
+from veles_lite import net as nets
 from veles_lite.accelerated_units import AcceleratedWorkflow
 from veles_lite.cli._job import run_workflow
 from veles_lite.dummy import DummyUnit
 from veles_lite.error import BadFormatError, ConfigError, LoaderError, MissingExtraError
 from veles_lite.memory import Array
+from veles_lite.net._layer_list import node_of, resolve_layers
+from veles_lite.net._lowering import link_in_turn, make_forwards
+from veles_lite.net._plan import Plan
 from veles_lite.pretrained import PretrainedWeights, load_pretrained
-from veles_lite.znicz._layer_list import build_forwards, resolve_layers
 from veles_lite.znicz.blocks import residual_block, resnet18
 
 HUB_MODEL = "timm/resnet18.a1_in1k"
@@ -53,8 +56,9 @@ class Net(AcceleratedWorkflow):
     def __init__(self, layers, images):
         super().__init__(None)
         source = DummyUnit(images=Array(images.copy())), "images"
-        self.forwards = build_forwards(self, resolve_layers(layers), source, self.start_point)
-        self.end_point.link_from(self.forwards[-1])
+        plan = Plan(nets.Net({"input": None}, map(node_of, resolve_layers(layers)), []))
+        self.forwards = list(make_forwards(self, plan, {"input": source}).values())
+        link_in_turn([*self.forwards, self.end_point], [self.start_point])
         for unit in self.forwards:
             unit.training = False
 

@@ -2,36 +2,55 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from os import PathLike
 
     from veles_lite.backends import Device
+    from veles_lite.net import Net
     from veles_lite.prediction import Model
     from veles_lite.workflow import Workflow
 
 #: The package's version.
 __version__ = "0.1.0"
 
-__all__ = ["__version__", "load_model"]
+__all__ = ["__version__", "import_model", "load_model", "save_model"]
 
 
 def load_model(
-    path: str | PathLike[str],
+    path: str | PathLike[str] | Workflow | Net,
     *,
     device: Device | str | None = None,
     batch_size: int = 64,
     workflow: str | PathLike[str] | Workflow | None = None,
 ) -> Model:
-    """The trained net of a snapshot, or of the best one in a run's folder, ready to ``predict``.
+    """The trained net of a snapshot, a run's folder, a workflow or a `Net`, ready to ``predict``.
 
+    A folder gives its best snapshot, and a workflow its present weights.
     `device` is a `Device`, ``"numpy"``, ``"ocl"`` or ``"ocl:PLATFORM:DEVICE"``. Any number of samples goes
-    through in batches of `batch_size`; 1 answers a single sample soonest. A net that was wired by hand, or
-    has layer types that are not defined yet, needs its `workflow`: the file, or a new instance.
+    through in batches of `batch_size`; 1 answers a single sample soonest. A stored net with units or
+    layer types of your own needs its `workflow`: the file, or a new instance.
     """
     from veles_lite.cli._net_source import opened
     from veles_lite.prediction import Model
 
     with opened(path, workflow) as (snapshot, built):
         return Model(snapshot, device, batch_size, built)
+
+
+def import_model(source: str | PathLike[str] | Workflow | Net, example: Any = None) -> Net:
+    """The `Net` of a snapshot, a saved model, a run's folder or a workflow, without its preprocessing.
+
+    `example` is a batch for its input, or a tuple of them, which has to fit.
+    """
+    from veles_lite._importing import import_net
+
+    return import_net(source, example)
+
+
+def save_model(net: Net | Workflow | str | PathLike[str], path: str | PathLike[str]) -> None:
+    """Write a net, or that of a workflow or a run, as .safetensors or .onnx, without optimiser state."""
+    from veles_lite.export._saving import save
+
+    save(net, path)

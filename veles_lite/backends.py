@@ -159,6 +159,10 @@ class OpenCLDevice(Device):
             _refuse_after_fork()
         return self._queue
 
+    @property
+    def _uses_avx512(self) -> bool:
+        return self._has_avx512 and self.vector_width(np.float32) == 16
+
     def vector_width(self, dtype: DTypeLike, length: int | None = None) -> int:
         """How many values a kernel should handle at once, along an axis of `length` if given."""
         width = 1 if self.profile == "gpu" else self._float_width * 4 // max(4, np.dtype(dtype).itemsize)

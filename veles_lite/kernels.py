@@ -64,7 +64,8 @@ class Kernel:
             self._set_value(index, np.int32(size))
         self._writes = [_may_write(self.handle, index) for index in range(count)]
         self._arguments: list[Any] = [_UNBOUND] * count
-        self._arrays: dict[int, Array] = {}
+        #: Each bound Array, and the one that owns its memory and state.
+        self._arrays: dict[int, tuple[Array, Array]] = {}
         self._buffers: dict[int, Any] = {}
         self._layouts: dict[int, tuple[int, np.dtype]] = {}
 
@@ -101,7 +102,7 @@ class Kernel:
             raise TypeError(f"The kernel {self.name} of {self.owner} takes {len(self._arguments)} arguments.")
         self._arguments[index] = value
         if isinstance(value, Array):
-            self._arrays[index] = value
+            self._arrays[index] = value, value._owner or value
             return
         self._arrays.pop(index, None)
         self._buffers.pop(index, None)
@@ -120,15 +121,15 @@ class Kernel:
         for index, value in enumerate(arguments):
             if index >= len(bound) or value is not bound[index] or type(value) is np.ndarray:
                 self.set_arg(index, value)
-        for index, array in self._arrays.items():
-            mirror = array._mirror
+        for index, (array, owner) in self._arrays.items():
+            mirror = owner._mirror
             if mirror is None or mirror.device is not device or mirror.buffer is not self._buffers.get(index):
                 self._bind_buffer(index, array)
-                mirror = array._mirror
+                mirror = owner._mirror
             if mirror is not None and mirror.mapped is not None:
                 mirror.unmap()
             if self._writes[index]:
-                array.version += 1
+                owner.version += 1
         try:
             event = self._enqueue(device.queue, self.handle, self.global_size, self.local_size)
         except Exception:
@@ -150,7 +151,7 @@ class Kernel:
                     f"{self.name}, and now has {array.size} {array.dtype} values. Initialize it again."
                 )
         array.initialize(self.device)
-        self._buffers[index] = array.devmem
+        self._buffers[index] = (array._owner or array).devmem
         self.handle.set_arg(index, array.devmem)
 
 

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from veles_lite.error import BadFormatError
 
 if TYPE_CHECKING:
-    from veles_lite._ocl.buffers import Mirror, MirrorPart
+    from veles_lite._ocl.buffers import Mirror
     from veles_lite.backends import Device, OpenCLDevice
 
 __all__ = ["Array", "aligned_zeros"]
@@ -58,6 +58,8 @@ class Array:
 
     #: A letter for each axis, such as ``"NTC"``, where the rank would suggest others. Layers pass it on.
     axes: str | None = None
+    #: The Array that a view lies in.
+    _owner: Any = None
 
     def __init__(self, data: np.ndarray | None = None, shallow_pickle: bool = False) -> None:
         self.shallow_pickle = shallow_pickle
@@ -244,10 +246,11 @@ class _View(Array):
             )
         if isinstance(owner, _View):
             offset, owner = owner._offset + offset, owner._owner
-        self._owner: Array = owner
+        self._owner = owner
         self._offset: int = offset
         self._shape, self._size = shape, size
-        self._part: MirrorPart | None = None
+        #: The owner's buffer, and the part of it that was cut out for this view.
+        self._buffers: tuple[Any, Any] = None, None
         self.shallow_pickle = owner.shallow_pickle
 
     @property
@@ -263,12 +266,16 @@ class _View(Array):
         return self._cut(self._owner._data())
 
     @property
-    def _mirror(self) -> MirrorPart | None:  # type: ignore[override]
-        if (whole := self._owner._mirror) is None:
-            return None
-        if self._part is None or self._part.whole is not whole:
-            self._part = whole.part(self._offset * self.itemsize, self.nbytes)
-        return self._part
+    def _mirror(self) -> Mirror | None:  # type: ignore[override]
+        return self._owner._mirror
+
+    @property
+    def devmem(self) -> Any:
+        if (whole := self._owner.devmem) is None or not self._offset:
+            return whole
+        if self._buffers[0] is not whole:
+            self._buffers = whole, whole.get_sub_region(self._offset * self.itemsize, self.nbytes)
+        return self._buffers[1]
 
     @property
     def mem(self) -> np.ndarray:

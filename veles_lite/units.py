@@ -84,7 +84,7 @@ class Unit:
     view_group = "SERVICE"
 
     #: The seed of the unit's random streams, as of `initialize`.
-    _seed = 0
+    _run_seed = 0
     #: A seed that holds in place of the global one, for a workflow's units too.
     _given_seed: int | None = None
 
@@ -311,7 +311,7 @@ class Unit:
                 f"{self} demands {', '.join(map(repr, missing))}: link it with link_attrs, or assign it."
             )
         self.stopped = False
-        self._seed = self._seed_in_force()
+        self._run_seed = self._seed_in_force()
 
     def _seed_in_force(self) -> int:
         if self._given_seed is not None:

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from veles_lite._support.text import table
 from veles_lite.cli import main
-from veles_lite.cli._terminal import printable, table
+from veles_lite.cli._terminal import printable
 from veles_lite.dummy import DummyUnit
 
 

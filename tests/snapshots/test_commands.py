@@ -1,5 +1,6 @@
 """Snapshots on the command line, through stops, crashes and full disks."""
 
+import errno
 import json
 import os
 import resource
@@ -166,3 +167,12 @@ def test_kills_at_random_moments_cost_nothing(cli, rng, record_property):
     expected = without_times(cli("listed.py", "--epochs", epochs).results)
     assert without_times(cli("listed.py", "--epochs", epochs, "-w", "run").results) == expected
     assert not any(last.parent.glob(".*.partial"))
+
+
+def test_a_folder_that_cannot_be_locked_is_used_with_a_warning(cli, monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("filelock.FileLock.acquire", refuse)
+    outcome = cli("listed.py", "--out", "run", "--epochs", 1)
+    assert len(outcome.results["epochs"]) == 1 and "cannot be locked (No locks available)" in outcome.err

@@ -65,6 +65,7 @@ def without_head(path):
     def change(document, tensors):
         net = document["net"]
         net["layers"].pop()
+        net["outputs"] = [net["layers"][-1]["name"]]
         net["output_shape"] = net["layers"][-1]["output_shape"]
 
     forge(path, change)
@@ -83,6 +84,8 @@ def smallest_net(kind):
         "conv": {"n_kernels": 3, "kx": 3, "ky": 2},
         "global": {},
         "pool": WINDOW,
+        "expression": {"formula": "x * sigmoid(gain * x) + erf(x) * (x > 0.1)", "parameters": {"gain": 0.7}},
+        "parameter": {"shape": (2, 3, 2), "weights_stddev": 1},
         "cutter": {"padding": (1, 2, 0, 1)},
     }
     return [{"type": kind, **next((needs[word] for word in needs if word in kind), {})}]

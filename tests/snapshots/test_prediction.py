@@ -15,8 +15,8 @@ from veles_lite import load_model, prng
 from veles_lite.accelerated_units import AcceleratedWorkflow
 from veles_lite.error import UserError
 from veles_lite.memory import Array
+from veles_lite.net import _registry
 from veles_lite.snapshots import save_snapshot
-from veles_lite.znicz import layer_types
 from veles_lite.znicz.all2all import All2All, All2AllTanh
 from veles_lite.znicz.blocks import residual_block
 from veles_lite.znicz.standard_workflow import StandardWorkflow
@@ -46,7 +46,7 @@ def test_layers_merge_only_where_the_result_stays(path, layers, left):
     samples, expected = scrambled(path, [*layers, HEAD])
     model = load_model(path, device="numpy", batch_size=3)
     assert_close(model.predict(samples), expected, 1e-5)
-    assert len(model._net.units) == left + 1
+    assert len(model._net.lowered.units) == left + 1
 
 
 def test_any_number_of_samples_without_another_build(path, device, monkeypatch):
@@ -61,8 +61,8 @@ def test_any_number_of_samples_without_another_build(path, device, monkeypatch):
     assert_close(model.predict(samples[3]), expected[3:4])
     with ThreadPoolExecutor(3) as pool:
         assert_close(np.concatenate(list(pool.map(model.predict, samples))), expected)
-    units = model._net.units
-    assert len({id(unit.output) for unit in units[:7]}) == 3 and not units[7].input_offset
+    units = list(model._net.lowered.units.values())
+    assert len({unit.output._owner for unit in units[:7]}) == 3 and not units[7].input_offset
 
 
 def test_float_samples_go_straight_to_the_device(path):
@@ -201,7 +201,7 @@ class Shifted(Forward):
     write_workflow("own.py", own + source)
     results = cli("own.py", "--out", "run").results
     Path("data.npz").unlink()
-    monkeypatch.delitem(layer_types._forwards, "shifted")
+    monkeypatch.delitem(_registry._forwards, "shifted")
     np.save("test.npy", pictures()["x_test"])
     assert "'shifted'" in cli("predict", "run", "test.npy").refusal()
     assert cli("predict", "run", "test.npy", "--workflow", "own.py", "-o", "p.npy").code == 0
@@ -232,23 +232,34 @@ def test_a_hand_wired_net_needs_its_file_with_its_settings_and_no_data(cli):
     assert_close(np.load("ocl.npy"), np.load("numpy.npy"))
 
 
-def test_a_layer_list_that_was_rewired_is_not_taken_at_its_word(path):
-    def rewired():
-        workflow = new_run([RELU | {"name": "skipped"}, HEAD], 1, loader={"normalization_type": "standard"})
-        workflow.forwards[1].link_attrs(workflow.loader, ("input", "minibatch_data"))
-        return workflow
-
-    workflow = rewired()
+def test_a_layer_list_that_was_rewired_is_stored_as_it_ran(path):
+    workflow = new_run([RELU | {"name": "skipped"}, HEAD], 1, loader={"normalization_type": "standard"})
+    workflow.forwards[1].link_attrs(workflow.loader, ("input", "minibatch_data"))
     workflow.initialize(device=device_for("numpy"))
     save_snapshot(workflow, path)
+    true = load_model(path, device="numpy").predict(pictures()["x_test"])
+    assert workflow.evaluate().loss == pytest.approx(
+        -np.log(true[np.arange(10), np.arange(40, 50) % 3]).mean(), 1e-4
+    )
+
+
+def test_layers_that_share_weights_by_a_link_need_their_workflow(path):
+    def rewired():
+        twins = [{"type": "all2all_tanh", "name": name, "output_sample_shape": 5} for name in "abc"]
+        workflow = new_run([*twins, HEAD], 1, loader={"normalization_type": "standard"})
+        workflow["c"].link_attrs(workflow["b"], "weights")
+        return workflow
+
+    save_snapshot(workflow := trained(rewired()), path)
     with pytest.raises(UserError, match="wired by hand"):
         load_model(path, device="numpy")
     with pytest.raises(UserError, match="not initialized"):
         load_model(path, device="numpy", workflow=workflow)
-    true = load_model(path, device="numpy", workflow=rewired()).predict(pictures()["x_test"])
-    assert workflow.evaluate().loss == pytest.approx(
-        -np.log(true[np.arange(10), np.arange(40, 50) % 3]).mean(), 1e-4
-    )
+    loss = workflow.evaluate().loss
+    for model in (load_model(path, device="numpy", workflow=rewired()), load_model(workflow, device="numpy")):
+        true = model.predict(pictures()["x_test"])[np.arange(10), np.arange(40, 50) % 3]
+        assert loss == pytest.approx(-np.log(true).mean(), 1e-4)
+    assert workflow.evaluate().loss == loss
 
 
 def test_a_net_without_a_loader_and_partly_in_a_nested_workflow(path, rng):

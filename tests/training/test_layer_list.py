@@ -10,12 +10,10 @@ from tests.support import assert_close, device_for
 from tests.training.nets import MLP, Probe, blobs, state_of, trained, workflow_of
 from veles_lite.accelerated_units import INumpyUnit
 from veles_lite.config import root
-from veles_lite.dummy import DummyUnit, DummyWorkflow
 from veles_lite.error import GraphError, UserError
 from veles_lite.loader import TRAIN, VALID
-from veles_lite.memory import Array
-from veles_lite.znicz import layer_types
-from veles_lite.znicz._layer_list import build_forwards, resolve_layers
+from veles_lite.net import Net, _registry
+from veles_lite.net._layer_list import resolve_layers
 from veles_lite.znicz.nn_units import Forward
 
 NUMPY = device_for("numpy")
@@ -45,14 +43,9 @@ def test_lists_are_flattened_named_ordered_and_sorted_into_arrows():
 def test_a_stored_list_gives_the_forward_pass_without_a_loader():
     arrays = blobs()
     source = trained(workflow_of(arrays=arrays, epochs=1), NUMPY)
-    workflow, data = DummyWorkflow(), DummyUnit(samples=Array(arrays["x_test"].astype(np.float32)))
-    forwards = build_forwards(workflow, source.layers, (data, "samples"), workflow.start_point)
-    workflow.end_point.unlink_before().link_from(forwards[-1])
-    workflow.initialize(device=NUMPY)
-    for forward in forwards:
-        forward.set_state(source[forward.name].get_state())
-    workflow.run()
-    assert_close(forwards[-1].output, source.forwards[-1].output[:11])
+    net = Net.from_layers(source.layers, (6,))
+    net.load_state_dict(source.net.state_dict())
+    assert_close(net.run(arrays["x_test"], device=NUMPY), source.forwards[-1].output[:11])
 
 
 def test_gradients_add_up_where_values_are_used_more_than_once():
@@ -132,7 +125,7 @@ def test_one_sample_in_the_last_minibatch_counts_once_and_spare_rows_touch_nothi
 
 
 def test_a_layer_without_a_gradient_unit_may_only_precede_all_learning(monkeypatch):
-    monkeypatch.setattr(layer_types, "_forwards", dict(layer_types._forwards))
+    monkeypatch.setattr(_registry, "_forwards", dict(_registry._forwards))
 
     @implementer(INumpyUnit)
     class Sign(Forward):

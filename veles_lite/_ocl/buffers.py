@@ -51,10 +51,6 @@ class Mirror:
         self.device = other
         return True
 
-    def part(self, start: int, length: int) -> MirrorPart:
-        """The mirror of `length` bytes from `start` on."""
-        return MirrorPart(self, self.buffer.get_sub_region(start, length) if start else self.buffer)
-
     def _map(self, writing: bool, keep: bool) -> np.ndarray:
         self._acquire(writing, keep)
         self.mapped, self.writing = self.host.view(), writing
@@ -66,16 +62,6 @@ class Mirror:
 
     def _release(self) -> None:
         raise NotImplementedError
-
-
-class MirrorPart:
-    """What a view has for a mirror: a buffer of its own within the `whole` one, whose state it shares."""
-
-    def __init__(self, whole: Mirror, buffer: Any) -> None:
-        self.whole, self.buffer = whole, buffer
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.whole, name)
 
 
 class SharedMirror(Mirror):

@@ -1,12 +1,15 @@
 """Names from users' files, made fit to show."""
 
 import re
+from collections.abc import Sequence
 
 #: Control codes but for tab and newline, what reorders or breaks a line, and bytes that were not text.
 _UNRULY = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 )
 _LONGEST_LINE = 1000
+_LONGEST_CELL = 120
+_ROOM_FOR_A_CUT_CELL = 40
 
 
 def printable(text: object) -> str:
@@ -25,3 +28,16 @@ def shortened(text: str, most: int) -> str:
         return text
     head = (most - 3) // 2
     return f"{text[:head]}...{text[len(text) - (most - 3 - head) :]}"
+
+
+def table(rows: Sequence[Sequence[object]], align: str) -> str:
+    """`rows` in columns. `align` has ``<`` or ``>`` for each."""
+    columns = [_column(cells, side) for cells, side in zip(zip(*rows, strict=True), align, strict=True)]
+    return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
+
+
+def _column(cells: Sequence[object], side: str) -> list[str]:
+    """An overlong cell is cut to the width of the others, so that it does not pad every line."""
+    texts = [escaped(str(cell)).replace("\n", "\\n").replace("\t", "\\t") for cell in cells]
+    width = max(len(text) if len(text) <= _LONGEST_CELL else _ROOM_FOR_A_CUT_CELL for text in texts)
+    return [f"{shortened(text, width):{side}{width}}" for text in texts]

@@ -9,15 +9,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from veles_lite.error import ConfigError
+from veles_lite.error import ConfigError, UserError
 from veles_lite.workflow import Workflow
 
 if TYPE_CHECKING:
     from veles_lite.snapshots._container import Snapshot
 
 
-class _Built(BaseException):
-    """Leaves the workflow file's ``run``, past its ``except Exception``."""
+class _NoTraining(UserError):
+    """What ``main`` answers a workflow file that is run only for its units."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,19 +41,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @contextlib.contextmanager
 def opened(
-    path: str | os.PathLike[str],
+    source: Any,
     workflow: str | os.PathLike[str] | Workflow | None,
     settings: Sequence[str] = (),
 ) -> Iterator[tuple[Snapshot, Workflow | None]]:
     """The snapshot, with the types of its layers defined, and with a new workflow if it needs one."""
-    from veles_lite.prediction._net import missing_types
-    from veles_lite.snapshots._container import BEST, read
+    from veles_lite.snapshots._sources import snapshot_of, spare_workflow
+    from veles_lite.snapshots._stored_net import missing_types
 
-    snapshot = read(path, BEST)
+    snapshot = snapshot_of(source)
     if workflow is None or isinstance(workflow, Workflow):
         if settings:
             raise ConfigError("--set changes the settings of a workflow file: give it with --workflow.")
-        yield snapshot, workflow
+        yield snapshot, spare_workflow(source, snapshot) if workflow is None else workflow
         return
     from veles_lite.cli._overrides import apply_override, is_override
     from veles_lite.cli._workflow_file import apply_config_file, find_workflow, imported_workflow
@@ -73,9 +73,9 @@ def _build(module: Any) -> Workflow:
         return built[-1], True
 
     def main(**keywords: Any) -> None:
-        raise _Built
+        raise _NoTraining("The workflow was built to predict or to be exported, and is not trained.")
 
-    with contextlib.suppress(_Built):
+    with contextlib.suppress(_NoTraining):
         module.run(load, main)
     if not built:
         raise ConfigError(f"run(load, main) in {module.__file__} does not call load().")

@@ -9,14 +9,12 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from veles_lite._support.spelling import nearest_hint
-from veles_lite._support.text import escaped, printable, shortened
+from veles_lite._support.text import escaped, printable
 
-_LONGEST_CELL = 120
-_ROOM_FOR_A_CUT_CELL = 40
 _SECONDS_PER_FRAME = 0.2
 _SECONDS_PER_LINE = 10.0
 
@@ -24,19 +22,6 @@ _SECONDS_PER_LINE = 10.0
 def say(text: object, *, whole: bool = False) -> None:
     """Tell the user something, on stderr. A command to be copied is said `whole`, however long it is."""
     print(escaped(str(text)) if whole else printable(text), file=sys.stderr, flush=True)
-
-
-def table(rows: Sequence[Sequence[object]], align: str) -> str:
-    """`rows` in columns. `align` has ``<`` or ``>`` for each."""
-    columns = [_column(cells, side) for cells, side in zip(zip(*rows, strict=True), align, strict=True)]
-    return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
-
-
-def _column(cells: Sequence[object], side: str) -> list[str]:
-    """An overlong cell is cut to the width of the others, so that it does not pad every line."""
-    texts = [escaped(str(cell)).replace("\n", "\\n").replace("\t", "\\t") for cell in cells]
-    width = max(len(text) if len(text) <= _LONGEST_CELL else _ROOM_FOR_A_CUT_CELL for text in texts)
-    return [f"{shortened(text, width):{side}{width}}" for text in texts]
 
 
 def spell_out_what_stdout_lacks() -> None:

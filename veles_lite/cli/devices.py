@@ -3,8 +3,9 @@
 import argparse
 
 from veles_lite._ocl import discovery
+from veles_lite._support.text import table
 from veles_lite.backends import select_device
-from veles_lite.cli._terminal import printable, table
+from veles_lite.cli._terminal import printable
 from veles_lite.error import DeviceNotFoundError
 
 HELP = "List the devices, try each one afresh, and say which is the default."

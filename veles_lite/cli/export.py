@@ -17,8 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from veles_lite.export import export_onnx
-    from veles_lite.prediction import Model
+    from veles_lite.backends import NumpyDevice
+    from veles_lite.export._model import write_onnx
+    from veles_lite.snapshots._trained import revive
 
     if arguments.output.suffix.lower() != ".onnx":
         raise ConfigError(f"The file to write ends in .onnx, which {arguments.output} does not.")
@@ -27,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
         snapshot,
         workflow,
     ):
-        export_onnx(Model(snapshot, "numpy", 1, workflow), arguments.output)
+        write_onnx(revive(snapshot, NumpyDevice(), 1, workflow), arguments.output)
     if arguments.verbosity in ("debug", "info"):
         say(f"Wrote {arguments.output}.")
     return 0

@@ -4,10 +4,11 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from veles_lite._support.text import table
 from veles_lite.backends import select_device
 from veles_lite.cli import _net_source
 from veles_lite.cli._outputs import refuse_overwriting
-from veles_lite.cli._terminal import at_least, say, table
+from veles_lite.cli._terminal import at_least, say
 from veles_lite.error import ConfigError
 
 HELP = "Apply a trained net to images, folders of them, tables or .npy arrays."

@@ -1,8 +1,8 @@
-"""An ONNX graph under construction, and its values in either layout."""
+"""An ONNX graph under construction."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,20 +16,6 @@ class ExportError(UserError):
     """A net has a part that ONNX cannot express."""
 
 
-class Value(NamedTuple):
-    """A batch in the graph. `shape` is that of a sample as units see it, whichever way it lies there."""
-
-    name: str
-    shape: tuple[int, ...]
-    #: Whether it lies as (batch, channels, height, width), which ONNX's image operators need.
-    is_planar: bool = False
-
-    @property
-    def image(self) -> tuple[int, int, int]:
-        height, width, channels = (*self.shape, 1)[:3]
-        return height, width, channels
-
-
 class Graph:
     """What a unit's ``export_onnx`` adds its nodes to. Values go by their names."""
 
@@ -37,7 +23,7 @@ class Graph:
         self._onnx = import_extra("onnx", "onnx", "Exporting to ONNX")
         self._nodes: list[Any] = []
         self._constants: list[Any] = []
-        self._relaid: dict[str, Value] = {}
+        self._planar: dict[str, str] = {}
         #: The name of the layer in hand, which its nodes carry.
         self._scope = ""
 
@@ -57,26 +43,3 @@ class Graph:
         name = f"{self._scope}/constant_{len(self._constants)}"
         self._constants.append(self._onnx.numpy_helper.from_array(array, name))
         return name
-
-
-def planar(graph: Graph, x: Value) -> str:
-    """`x` as (batch, channels, height, width)."""
-    if x.is_planar:
-        return x.name
-    if x.name not in graph._relaid:
-        height, width, channels = x.image
-        if channels == 1:
-            name = graph.node("Reshape", x.name, [0, 1, height, width])
-        else:
-            name = graph.node("Transpose", x.name, perm=[0, 3, 1, 2])
-        graph._relaid[x.name] = Value(name, x.shape, True)
-    return graph._relaid[x.name].name
-
-
-def natural(graph: Graph, x: Value, *shape: int) -> str:
-    """`x` as units have it, and then with samples of `shape` if that is given."""
-    name = x.name
-    if x.is_planar and x.image[2] > 1:
-        name = graph.node("Transpose", name, perm=[0, 2, 3, 1])
-    has_shape = x.shape if not x.is_planar or x.image[2] > 1 else None
-    return name if (shape or x.shape) == has_shape else graph.node("Reshape", name, [0, *(shape or x.shape)])

@@ -11,8 +11,8 @@ from veles_lite.export._graph import ExportError, Graph
 from veles_lite.loader import Convert, Normalize, Preprocessing, ToLayout, View
 from veles_lite.loader._normalization import SoftmaxEach, StretchEach
 from veles_lite.loader._operation import State
+from veles_lite.loader._sizing import at_input_size
 from veles_lite.loader._stages import plan
-from veles_lite.prediction._intake import at_input_size
 
 
 def preprocess(graph: Graph, preprocessing: Preprocessing, x: str) -> tuple[tuple[int, ...], str]:

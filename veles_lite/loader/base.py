@@ -270,6 +270,17 @@ class Loader(AcceleratedUnit):
         if refitted:
             self._connect()
 
+    def _stand_by(
+        self, rows: int, class_names: list[str] | None, targets: tuple[int, ...], dtype: Any
+    ) -> None:
+        """Describe full test minibatches to the linked units, with no data, while prediction feeds them."""
+        self.reversed_labels_mapping = list(class_names or ())
+        self.max_minibatch_size = self.minibatch_size = self.total_minibatch_size = rows
+        self.minibatch_class = TEST
+        self.training <<= False
+        if self.minibatch_targets is not self.minibatch_data and not self.has_labels:
+            self.minibatch_targets.reset(np.zeros((rows, *targets), dtype))
+
     def _size_minibatches(self, total: int) -> None:
         """Layers work on every row, spare or not, so the Arrays hold no more than the largest share."""
         self.max_total_minibatch_size, self.max_minibatch_size = total, -(-total // self.peers.size)

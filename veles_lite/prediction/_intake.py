@@ -2,27 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import numpy as np
 
 from veles_lite.backends import Device, OpenCLDevice
-from veles_lite.loader import CenterCrop, Convert, Preprocessing, Resize, ToDevice
+from veles_lite.loader import Convert, Preprocessing, ToDevice
 from veles_lite.loader._chain import on_device
 from veles_lite.loader._stages import DeviceStages, HostStages, plan, state_after
 from veles_lite.memory import Array
-
-
-def at_input_size(preprocessing: Preprocessing) -> Preprocessing:
-    """The same without resizing and cropping, for samples that have had both already."""
-    steps = plan(preprocessing._operations(), preprocessing._raw_state(1))
-    sizing = [place for place, step in enumerate(steps) if type(step.operation) in (Resize, CenterCrop)]
-    shape = steps[sizing[-1]].result.shape if sizing else preprocessing.raw_shape
-    if shape == preprocessing.raw_shape and any(steps[place].result.shape != shape for place in sizing):
-        return preprocessing  # They zoom, and a sample of this size counts as a raw one.
-    rest = [settings for place, settings in enumerate(preprocessing.pipeline) if place not in sizing]
-    return dataclasses.replace(preprocessing, raw_shape=shape, pipeline=rest)
 
 
 class Intake:

@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from veles_lite._support.ranges import require_number
-from veles_lite.backends import Device, OpenCLDevice, select_device
+from veles_lite.backends import Device, OpenCLDevice, device_from
 from veles_lite.error import BadFormatError
-from veles_lite.prediction._intake import Intake, at_input_size
-from veles_lite.prediction._net import build_net
+from veles_lite.loader._sizing import at_input_size
+from veles_lite.prediction._intake import Intake
 from veles_lite.snapshots._container import Snapshot
+from veles_lite.snapshots._trained import revive
 from veles_lite.workflow import Workflow
 
 
@@ -27,11 +28,13 @@ class Model:
         self, snapshot: Snapshot, device: Device | str | None, batch_size: int, workflow: Workflow | None
     ) -> None:
         require_number("a model", "batch_size", batch_size, 1, whole=True)
-        if not isinstance(device, Device):
-            backend, _, spec = (device or "").partition(":")
-            device = select_device(backend or None, spec or None)
+        device = device_from(device)
         self.device, self.batch_size = device, int(batch_size)
-        self._net = net = build_net(snapshot, device, self.batch_size, workflow)
+        self._net = net = revive(snapshot, device, self.batch_size, workflow)
+        if len(net.lowered.inputs) + len(net.lowered.outputs) > 2:
+            raise BadFormatError(
+                f"The net of {snapshot.path} has several inputs or outputs: use import_model(...).run for it."
+            )
         # Samples come as the loader read them, or as resized and cropped already.
         with snapshot.trusting():
             self._ways = [(net.preprocessing, Intake(net.preprocessing, net.input, device))]
@@ -80,9 +83,7 @@ class Model:
 
     def _run(self, intake: Intake, samples: np.ndarray, results: np.ndarray) -> None:
         upload = intake(samples)
-        for unit in self._net.units:
-            if not unit.gate_skip:
-                unit.run()
+        self._net.lowered.forward()
         output = self._net.output
         if self._copy is None:
             results[...] = output.mem[: len(results)]

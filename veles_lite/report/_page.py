@@ -15,12 +15,15 @@ import numpy as np
 
 from veles_lite import __version__
 from veles_lite._drawing.svg import to_svg
+from veles_lite._engine.finding import keyed_units
 from veles_lite._support.text import escaped, printable
 from veles_lite.config import root
 from veles_lite.loader import CLASS_NAME, TEST, TRAIN, VALID
+from veles_lite.net import Node
+from veles_lite.net._table import parameter_count
 from veles_lite.report import _charts, _sections
 from veles_lite.report._charts import Series, chart, thinned
-from veles_lite.znicz.forward_base import Forward, layers_of, parameter_count
+from veles_lite.znicz._training.live_net import all_layers_of
 
 if TYPE_CHECKING:
     from veles_lite.report._reporter import Reporter
@@ -30,8 +33,8 @@ _MOST_CONFIG_CHARACTERS = 100_000
 
 def render(reporter: Reporter, status: str, reason: str) -> str:
     loader, decision, workflow = reporter._loader, reporter._decision, reporter._whole
-    layers = [layer for layer in layers_of(workflow) if layer.output]
-    rows = [_layer_row(layer) for layer in layers]
+    nodes, units = all_layers_of(workflow).nodes, keyed_units(workflow)
+    rows = [_layer_row(node, units[node.name]) for node in nodes]
     # The figures of one set: the one that says most about new data.
     part = next((part for part in (TEST, VALID, TRAIN) if decision.scores[part]), None)
     examples = None if part is None else reporter._examples_.get(part)
@@ -50,7 +53,7 @@ def render(reporter: Reporter, status: str, reason: str) -> str:
         scored=None if part is None else _scored(part, decision),
         classes=None if part is None else _sections.classes(decision.scores[part], loader.class_names),
         examples=examples and _sections.examples(examples, loader, decision.evaluator),
-        filters=_sections.filters(layers, loader),
+        filters=_sections.filters([units[node.name] for node in nodes], loader),
         layers=rows,
         graph=to_svg(workflow),
         command=reporter.command,
@@ -120,12 +123,12 @@ def _curves(decision: Any, last_step: int, losses: list[float]) -> list[dict[str
     ]
 
 
-def _layer_row(layer: Forward) -> dict[str, Any]:
+def _layer_row(node: Node, layer: Any) -> dict[str, Any]:
     return {
-        "name": layer.name,
-        "kind": type(layer).__name__,
-        "output": " × ".join(map(str, layer.output.shape[1:])),
-        "parameters": parameter_count(layer),
+        "name": node.name,
+        "kind": node.unit_class.__name__,
+        "output": " × ".join(map(str, node.output.sample_shape if node.output else ())),
+        "parameters": parameter_count(node),
         "flops": layer.work()[0] // len(layer.output) if layer.is_initialized else 0,
     }
 
@@ -134,7 +137,7 @@ def _facts(reporter: Reporter) -> dict[str, Any]:
     evaluator = reporter._decision.evaluator
     device = evaluator.device
     versions = {"veles_lite": __version__, "Python": platform.python_version(), "NumPy": np.__version__}
-    facts = {"Seed": reporter._whole._seed, "Device": repr(device)}
+    facts = {"Seed": reporter._whole._run_seed, "Device": repr(device)}
     if device.backend == "ocl":
         versions["PyOpenCL"] = sys.modules["pyopencl"].VERSION_TEXT
         facts["Kernels"] = f"{device.profile} profile, {device.cores} compute units"

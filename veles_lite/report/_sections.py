@@ -11,10 +11,7 @@ from veles_lite._support.text import shortened
 from veles_lite.report._charts import Series, chart
 from veles_lite.report._examples import Example, Examples
 from veles_lite.report._pictures import picture, picture_shape, span
-from veles_lite.znicz.all2all import All2All
-from veles_lite.znicz.conv import Conv
 from veles_lite.znicz.evaluator import EvaluatorSoftmax, Score
-from veles_lite.znicz.forward_base import Forward
 
 #: With more classes, the confusion matrix is a picture and no table.
 _MOST_TABULATED_CLASSES = 24
@@ -95,16 +92,13 @@ def examples(found: Examples, loader: Any, evaluator: Any) -> dict[str, Any] | N
     }
 
 
-def filters(layers: Sequence[Forward], loader: Any) -> dict[str, Any] | None:
+def filters(layers: Sequence[Any], loader: Any) -> dict[str, Any] | None:
     """The first layer with weights, if they can be seen as pictures. Grey is 0 in each."""
     layer = next((layer for layer in layers if layer.weights), None)
-    shape: tuple[int, int, int] | None = None
-    if isinstance(layer, Conv):
-        weights, shape = layer.weights.mem, (layer.ky, layer.kx, -1)
-    elif isinstance(layer, All2All):
-        weights = layer.weights.mem.T if layer.is_transposed else layer.weights.mem
-        shape = picture_shape(layer.input.shape[1:], loader)
-    if layer is None or shape is None:
+    if layer is None or (found := layer._filter_rows()) is None:
+        return None
+    weights, shape = found[0], found[1] or picture_shape(layer.input.shape[1:], loader)
+    if shape is None:
         return None
     shown = [row.reshape(shape) for row in weights[:_MOST_FILTERS]]
     reaches = [max(map(abs, span(values))) or 1 for values in shown]

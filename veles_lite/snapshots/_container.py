@@ -18,10 +18,11 @@ import numpy as np
 
 from veles_lite._support.files import replacing
 from veles_lite.error import BadFormatError, UserError
+from veles_lite.snapshots._upgrades import UPGRADES
 from veles_lite.snapshots._values import Encoder, decode
 
 LAST, BEST = "last.safetensors", "best.safetensors"
-FORMAT, VERSION = "veles_lite.snapshot", 1
+FORMAT, VERSION = "veles_lite.snapshot", 2
 _NO_CHECKSUM = "0" * 64
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"\x1f\x8b\x08")
 
@@ -41,6 +42,11 @@ class Snapshot:
     data: dict[str, Any] | None
     net: dict[str, Any] | None
     notes: dict[str, Any]
+
+    @property
+    def holds_only_a_model(self) -> bool:
+        """Whether `veles_lite.save_model` wrote it."""
+        return bool(self.notes.get("only_a_model"))
 
     def trusting(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds code that takes the fields to be what the format says."""
@@ -91,9 +97,9 @@ def read(path: str | os.PathLike[str], in_folder: str = LAST) -> Snapshot:
         is_whole = _has_checksum(content, checksum)
         if not is_whole and not os.path.samestat(os.fstat(file.fileno()), path.stat()):
             return read(path)  # A live run replaced the file between our two looks at it.
-    if version.isdecimal() and version != str(VERSION):
+    if version.isdecimal() and version not in map(str, (*UPGRADES, VERSION)):
         raise SnapshotError(
-            f"{path} has the format version {version:.20}, and this veles_lite reads version {VERSION}. "
+            f"{path} has the format version {version:.20}, and this veles_lite reads 1 to {VERSION}. "
             f"It needs a newer veles_lite{'.' if is_whole else ', or else is damaged.'}"
         )
     if not is_whole:
@@ -102,6 +108,8 @@ def read(path: str | os.PathLike[str], in_folder: str = LAST) -> Snapshot:
         document = decode(json.loads(metadata["document"]), load(content))
         for unit in _field(document, "units", dict).values():
             _field(unit, "state", dict)
+        for earlier in range(int(version), VERSION):
+            UPGRADES[earlier](document)
         if _field(document, "seed", int) < 0:
             raise ValueError("the seed is negative")
         data, net = (_field(document, name, dict | None) for name in ("data", "net"))

@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import itertools
 import logging
-import numbers
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from veles_lite import prng
-from veles_lite._support.origin import is_built_in
+from veles_lite._engine.finding import first, keyed_units
 from veles_lite.backends import Device
 from veles_lite.error import UserError
 from veles_lite.loader import TRAIN, VALID, Loader
+from veles_lite.net._protocol import declared
+from veles_lite.net._state import faults_of_state
 from veles_lite.snapshots import _container
-from veles_lite.snapshots._capture import describe_data, describe_layers, is_required
+from veles_lite.snapshots._capture import describe_data, is_required
 from veles_lite.snapshots._container import Snapshot, SnapshotError
-from veles_lite.snapshots._graph import first, keyed_units
 from veles_lite.snapshots._snapshotter import Snapshotter
+from veles_lite.snapshots._stored_net import describe_layer, unstorable
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
-from veles_lite.znicz.activation import ForwardMul
-from veles_lite.znicz.forward_base import Forward
+from veles_lite.znicz._training.live_net import net_of
 
 _log = logging.getLogger("veles_lite")
 _MOST_FAULTS_TOLD = 3
@@ -44,6 +42,10 @@ def resume(workflow: Workflow, path: str | os.PathLike[str], *, device: Device |
 
 def restore(workflow: Workflow, snapshot: Snapshot, test_only: bool = False) -> None:
     """With `test_only` the training set does not matter, so it may be another."""
+    if snapshot.holds_only_a_model:
+        raise SnapshotError(
+            f"{snapshot.path} holds a model, and no run to resume. Train on with --start-from."
+        )
     units = keyed_units(workflow)
     before = {key: unit.get_state() for key, unit in units.items()}
     stored = {key: dict(entry["state"]) for key, entry in snapshot.units.items()}
@@ -51,7 +53,7 @@ def restore(workflow: Workflow, snapshot: Snapshot, test_only: bool = False) -> 
         faults = itertools.chain(
             _faults_of_data(workflow, snapshot, test_only),
             _faults_of_columns(workflow, snapshot),
-            _faults_of_layers(workflow, snapshot),
+            _faults_of_layers(workflow, units, snapshot),
             _faults_of_units(units, before, snapshot),
         )
         refuse(snapshot, list(itertools.islice(faults, _MOST_FAULTS_TOLD)))
@@ -82,28 +84,6 @@ def refuse(snapshot: Snapshot, faults: list[str]) -> None:
         raise SnapshotError(f"{snapshot.path} does not fit the workflow: {'; '.join(faults)}.")
 
 
-def faults_of_state(key: str, unit: Unit, own: Mapping[str, Any], stored: Mapping[str, Any]) -> Iterator[str]:
-    """How the `stored` state of a unit differs from its `own` in more than values."""
-    if isinstance(unit, Forward):
-        lacking = [name for name in own if name not in stored and isinstance(own[name], np.ndarray)]
-        yield from (f"{name!r} of {key!r} is only in the workflow" for name in lacking)
-        extra = [name for name in ("weights", "bias") if name in stored and name not in own]
-        yield from (f"{name!r} of {key!r} is only in the snapshot" for name in extra)
-    # A user's state may well change its type or shape, and a factor is None until it is fitted.
-    if is_built_in(type(unit)) and not isinstance(unit, ForwardMul):
-        for name in (name for name in own if name in stored and own[name] is not None):
-            if (mine := _kind_of(own[name])) != (theirs := _kind_of(stored[name])):
-                yield f"{name!r} of {key!r} is {theirs} in the snapshot and {mine} here"
-
-
-def _kind_of(value: Any) -> str:
-    if isinstance(value, np.ndarray):
-        return f"an array of shape {value.shape}"
-    if isinstance(value, numbers.Real | np.bool_):
-        return "a number"
-    return "a list" if isinstance(value, list | tuple) else f"a {type(value).__name__}"
-
-
 def _faults_of_units(
     units: Mapping[str, Unit], states: Mapping[str, Mapping[str, Any]], snapshot: Snapshot
 ) -> Iterator[str]:
@@ -118,8 +98,8 @@ def _faults_of_units(
 
 
 def _faults_of_data(workflow: Workflow, snapshot: Snapshot, test_only: bool) -> Iterator[str]:
-    if not test_only and workflow._seed != snapshot.seed:
-        yield f"its run has the seed {snapshot.seed}, and this one was initialized with {workflow._seed}"
+    if not test_only and workflow._run_seed != snapshot.seed:
+        yield f"its run has the seed {snapshot.seed}, and this one was initialized with {workflow._run_seed}"
     own, stored = describe_data(workflow), snapshot.data
     if own is None or stored is None:
         return
@@ -143,19 +123,23 @@ def _faults_of_columns(workflow: Workflow, snapshot: Snapshot) -> Iterator[str]:
             yield f"its {name} are {theirs[name]!s:.200}, and those of the data {mine[name]!s:.200}"
 
 
-def _faults_of_layers(workflow: Workflow, snapshot: Snapshot) -> Iterator[str]:
-    own, stored = describe_layers(workflow), snapshot.net and snapshot.net["layers"]
-    if not own or not stored:
+def _faults_of_layers(workflow: Workflow, units: Mapping[str, Any], snapshot: Snapshot) -> Iterator[str]:
+    net, stored = net_of(workflow), snapshot.net and snapshot.net["layers"]
+    if net is None or not stored or unstorable(net):
         return
-    if len(own) != len(stored):
-        yield f"it has {len(stored)} layers, and the workflow {len(own)}"
-    for number, (mine, theirs) in enumerate(zip(own, stored, strict=False), 1):
+    if len(net.nodes) != len(stored):
+        yield f"it has {len(stored)} layers, and the workflow {len(net.nodes)}"
+    for number, (node, layer) in enumerate(zip(net.nodes, stored, strict=False), 1):
+        unit = units[node.name]
+        # What is assigned to a live unit may well change from step to step.
+        may_differ = {*unit._provenance.assigned(unit), *layer.get("assigned", ())}
+        may_differ |= declared(type(unit), "_TRAINING_SETTINGS") | declared(type(unit), "_LOCAL_SETTINGS")
         mine, theirs = (
-            {key: layer.get(key) for key in ("type", "name", "inputs", "tied_to")} | layer["settings"]
-            for layer in (mine, theirs)
+            {key: each.get(key) for key in ("type", "name", "inputs", "tied_to")} | each["settings"]
+            for each in (describe_layer(node), layer)
         )
-        for key in mine | theirs:
+        for key in (key for key in mine | theirs if key not in may_differ):
             if mine.get(key) != theirs.get(key):
-                stored_value, value = (repr(layer.get(key)) for layer in (theirs, mine))
-                yield f"{key!r} of layer {number} is {stored_value} in the snapshot and {value} here"
+                stored_value, value = theirs.get(key), mine.get(key)
+                yield f"{key!r} of layer {number} is {stored_value!r} in the snapshot and {value!r} here"
                 return

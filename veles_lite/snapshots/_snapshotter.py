@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from veles_lite._engine.finding import first, running_order
 from veles_lite._support.ranges import require_number
 from veles_lite.loader import TEST, Loader
 from veles_lite.plumbing import Repeater
 from veles_lite.snapshots import _container
 from veles_lite.snapshots._capture import capture
 from veles_lite.snapshots._container import BEST, LAST, SnapshotError
-from veles_lite.snapshots._graph import first, running_order
 from veles_lite.snapshots._lock import locked
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow

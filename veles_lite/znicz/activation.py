@@ -6,15 +6,15 @@ import dataclasses
 from typing import Any, ClassVar
 
 import numpy as np
-from zope.interface import implementer
 
-from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
-from veles_lite.backends import Device
+from veles_lite.memory import Array
+from veles_lite.net._node import Node
+from veles_lite.net._protocol import Settings, Shapes
+from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._simple_kernels import elementwise_kernel
-from veles_lite.znicz.activation_functions import Activation
-from veles_lite.znicz.forward_base import Forward
-from veles_lite.znicz.gradient_base import GradientDescentBase
+from veles_lite.znicz._formula.layers import ERRORS, OUTPUT, FormulaForward, FormulaGradient, Operand
+from veles_lite.znicz._formula.terms import Term, call, name, substituted
+from veles_lite.znicz.activation_functions import Activation, odd_places
 
 __all__ = [
     "ActivationBackward",
@@ -49,8 +49,30 @@ __all__ = [
 _FITTED_MAGNITUDE = 0.75
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
-class ActivationForward(Forward):
+class _OfFunction:
+    """The formula of an `activation`, and its operands."""
+
+    input: Array
+    activation: Activation
+    _odd_: Array | None = None
+
+    def _term(self) -> Term:
+        return self.activation._term
+
+    def _operands(self) -> dict[str, Operand]:
+        shape = self.input.shape
+        operands = {key: Operand(value) for key, value in self.activation._constants.items()}
+        if self.activation.name == "sincos":
+            if self._odd_ is None or (self._odd_.shape, self._odd_.dtype) != (shape[1:], self.input.dtype):
+                self._odd_ = Array(np.array(odd_places(shape[1:]), self.input.dtype))
+            operands["odd"] = Operand(self._odd_, (1, *shape[1:]))
+        return operands | {"x": Operand(self.input, shape, True)}
+
+    def _samples(self) -> int:
+        return len(self.input)  # These functions keep spare rows finite.
+
+
+class ActivationForward(_OfFunction, FormulaForward):
     """Applies the function named `FUNCTION`, with its constants `alpha` and `beta`, to each value."""
 
     FUNCTION: ClassVar[str] = "linear"
@@ -66,24 +88,17 @@ class ActivationForward(Forward):
         super().__init__(workflow, **kwargs)
         self.activation = Activation(self.FUNCTION, alpha, beta)
 
-    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        if super().initialize(device=device, **kwargs):
-            return True
-        self.allocate("output", self.input.shape, self.input.dtype)
-        return None
+    def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
+        return inputs[0], {}
 
-    def numpy_run(self) -> None:
-        self.output.assign(self.activation.value(self.input.mem))
+    def _attribute_settings(self) -> Settings:
+        return super()._attribute_settings() | self.activation._constants
 
-    def ocl_init(self) -> None:
-        self.apply_ = elementwise_kernel(self, "apply_function", self.activation)
-
-    def ocl_run(self) -> None:
-        self.apply_(self.input, self.output, self.activation.alpha or 0.0)
+    def _as_activation(self, node: Node) -> Settings | None:
+        return self.activation._settings if self.activation._is_fusable else None
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
-class ActivationBackward(GradientDescentBase):
+class ActivationBackward(_OfFunction, FormulaGradient):
     """Multiplies `err_output` by the slope of its forward unit's function."""
 
     FUNCTION: ClassVar[str] = "linear"
@@ -92,24 +107,13 @@ class ActivationBackward(GradientDescentBase):
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
         self.activation = Activation(self.FUNCTION)
-        self.demand("output")
 
-    def numpy_run(self) -> None:
-        if self.need_err_input:
-            slope = self.activation.slope(self.input.mem, self.output.mem)
-            self.err_input.assign(self.err_output.mem.reshape(self.input.shape) * slope)
+    def _gradient_terms(self) -> dict[str, Term]:
+        slope = substituted(self.activation._slope, {name("y"): name(OUTPUT)})
+        return {"x": call("*", name(ERRORS), slope)}
 
-    def ocl_init(self) -> None:
-        self.apply_ = elementwise_kernel(self, "apply_slope", self.activation)
-
-    def ocl_run(self) -> None:
-        if self.need_err_input:
-            self.apply_(
-                self.input, self.output, self.err_output, self.err_input, self.activation.alpha or 0.0
-            )
-
-    def work(self) -> tuple[int, int]:
-        return 0, 3 * self.err_input.nbytes
+    def _targets(self) -> dict[str, Array]:
+        return {"x": self.err_input} if self.need_err_input else {}
 
 
 def _units(suffix: str, function: str, *aliases: str) -> tuple[Any, Any]:
@@ -117,7 +121,7 @@ def _units(suffix: str, function: str, *aliases: str) -> tuple[Any, Any]:
     body = {
         "__module__": __name__,
         "FUNCTION": function,
-        "MAPPING": tuple(f"activation_{name}" for name in (function, *aliases)),
+        "MAPPING": tuple(f"activation_{each}" for each in (function, *aliases)),
     }
     return (
         type(f"Forward{suffix}", (ActivationForward,), body | {"__doc__": f"Applies {function}."}),
@@ -139,11 +143,11 @@ ForwardSinCos, BackwardSinCos = _units("SinCos", "sincos")
 
 
 class ForwardMul(ActivationForward):
-    """Multiplies by `factor`. Without one, the first minibatch that is not all zeros decides it for good."""
+    """Multiplies by `factor`. Without one, the first training minibatch that is not all zeros sets it."""
 
     FUNCTION = "mul"
     MAPPING = "activation_mul"
-    STATE = ("factor",)
+    STATE = _UNSET_AT_FIRST = ("factor",)
 
     def __init__(self, workflow: Workflow | None, *, factor: float | None = None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
@@ -159,11 +163,17 @@ class ForwardMul(ActivationForward):
         self._has_factor = value is not None
 
     def run(self) -> None:
-        if not self._has_factor:
+        if self.training and not self._has_factor:
             own = np.abs(self.input.mem[: self.current_batch_size]).max(initial=0)
             if 0 < (largest := max(self.peers.gather(float(own)))) < np.inf:
                 self.factor = _FITTED_MAGNITUDE / largest
         super().run()
+
+    def _attribute_settings(self) -> Settings:
+        return {key: value for key, value in super()._attribute_settings().items() if key != "alpha"}
+
+    def _as_activation(self, node: Node) -> Settings | None:
+        return Activation("mul", (node.state or {}).get("factor"))._settings
 
 
 class BackwardMul(ActivationBackward):

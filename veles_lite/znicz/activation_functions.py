@@ -1,97 +1,63 @@
-"""The table of activation functions. ``ocl/activation.cl`` holds their twins."""
+"""The table of activation functions, as formulas."""
 
 import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError
+from veles_lite.znicz._formula import terms
+from veles_lite.znicz._formula.derivatives import gradients
+from veles_lite.znicz._formula.parsing import parse
 
 __all__ = ["Activation"]
 
 
 class _Formula(NamedTuple):
-    """``value(x, alpha, beta)`` and ``slope(x, y, alpha, beta)``, with the constants' defaults."""
+    """A formula in ``x``, with the defaults of its constants. ``odd`` is 1 at a sample's odd places."""
 
-    value: Callable[..., Any]
-    slope: Callable[..., Any]
+    value: str
     alpha: float | None = None
     beta: float | None = None
-    #: Whether the slope needs only the output, so that a layer can apply the function in its store.
-    fusable: bool = True
+    #: The derivative from the output ``y``, where it takes the constants to get back to the argument.
+    slope: str | None = None
 
 
-def _logistic(x: np.ndarray) -> np.ndarray:
-    return np.exp(-np.logaddexp(0, -x))
+_FORMULAS = {
+    "linear": _Formula("x"),
+    "relu": _Formula("relu(x)"),
+    "leaky_relu": _Formula("leaky_relu(x, alpha)", 0.01, slope="where(y > 0, 1, alpha)"),
+    "tanh": _Formula("alpha * tanh(beta * x)", 1.7159, 0.6666, "alpha * beta - beta / alpha * y * y"),
+    "sigmoid": _Formula("sigmoid(x)"),
+    "softplus": _Formula("softplus(x)"),
+    "silu": _Formula("silu(x)"),
+    "gelu": _Formula("gelu(x)"),
+    "log": _Formula("asinh(x)"),
+    # The logarithm meets the scaled tanh at 3 in value and slope.
+    "tanhlog": _Formula(
+        "sign(x) * 0.242528761112 * log(305.459953195 * max(abs(x), 3)) if abs(x) > 3"
+        " else 1.7159 * tanh(0.6666 * x)"
+    ),
+    "sincos": _Formula("where(odd, sin(x), cos(x))"),
+    "mul": _Formula("alpha * x", 1.0),
+}
+_ALIASES = {"str": "relu"}
+#: What each name is in ``ocl/activation.cl``.
+_SOURCES = {"x": "x", "y": "y", "alpha": "alpha", "beta": "beta", "odd": "TO_VEC(place & 1)"}
 
 
 @functools.cache
-def _scaled_erfc() -> Any:
-    """``erfc(z) exp(z**2)`` as a polynomial in ``2 / (2 + z)``, good to 1e-14. NumPy has no erfc."""
-    exact = np.vectorize(lambda t: math.erfc(z := 2 / t - 2) * math.exp(z * z))
-    return np.polynomial.Chebyshev.interpolate(exact, 22, domain=(2 / (2 + _ERFC_RANGE), 1))
-
-
-def _normal_cdf(x: np.ndarray) -> np.ndarray:
-    z = np.abs(x, dtype=np.float64) / math.sqrt(2)
-    tail = _scaled_erfc()(2 / (2 + np.minimum(z, _ERFC_RANGE))) * np.exp(-z * z) / 2
-    return np.where(x < 0, tail, 1 - tail).astype(x.dtype)
-
-
-def _tanhlog(x: np.ndarray) -> np.ndarray:
-    tail = np.sign(x) * _TAIL_HEIGHT * np.log(_TAIL_RATE * np.maximum(np.abs(x), 3))
-    return np.where(np.abs(x) > 3, tail, Activation("tanh").value(x))
-
-
-def _tanhlog_slope(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    return np.where(np.abs(x) > 3, _TAIL_HEIGHT / np.maximum(np.abs(x), 3), Activation("tanh").slope(x, y))
-
-
-def _is_odd(x: np.ndarray) -> np.ndarray:
-    """Which places of a flattened sample are odd."""
-    return np.arange(math.prod(x.shape[1:])).reshape(x.shape[1:]) % 2 == 1
-
-
-_ERFC_RANGE = 10
-#: With these, the logarithm meets the scaled tanh at 3 in value and slope.
-_TAIL_HEIGHT, _TAIL_RATE = 0.242528761112, 305.459953195
-
-_FORMULAS = {
-    "linear": _Formula(lambda x, a, b: x, lambda x, y, a, b: 1),
-    "relu": _Formula(lambda x, a, b: np.maximum(x, 0), lambda x, y, a, b: y > 0),
-    "leaky_relu": _Formula(
-        lambda x, a, b: np.where(x < 0, a * x, x),
-        lambda x, y, a, b: np.where(y > 0, 1, y.dtype.type(a)),
-        0.01,
-    ),
-    "tanh": _Formula(
-        lambda x, a, b: a * np.tanh(b * x), lambda x, y, a, b: a * b - b / a * y * y, 1.7159, 0.6666
-    ),
-    "sigmoid": _Formula(lambda x, a, b: _logistic(x), lambda x, y, a, b: y * (1 - y)),
-    "softplus": _Formula(lambda x, a, b: np.logaddexp(0, x), lambda x, y, a, b: -np.expm1(-y)),
-    "silu": _Formula(
-        lambda x, a, b: x * _logistic(x), lambda x, y, a, b: y + _logistic(x) * (1 - y), fusable=False
-    ),
-    "gelu": _Formula(
-        lambda x, a, b: x * _normal_cdf(x),
-        lambda x, y, a, b: _normal_cdf(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi),
-        fusable=False,
-    ),
-    "log": _Formula(lambda x, a, b: np.arcsinh(x), lambda x, y, a, b: 1 / np.hypot(x, 1), fusable=False),
-    "tanhlog": _Formula(lambda x, a, b: _tanhlog(x), lambda x, y, a, b: _tanhlog_slope(x, y), fusable=False),
-    "sincos": _Formula(
-        lambda x, a, b: np.where(_is_odd(x), np.sin(x), np.cos(x)),
-        lambda x, y, a, b: np.where(_is_odd(x), np.cos(x), -np.sin(x)),
-        fusable=False,
-    ),
-    "mul": _Formula(lambda x, a, b: a * x, lambda x, y, a, b: a, 1.0),
-}
-_ALIASES = {"str": "relu"}
+def _value_and_slope(function: str) -> tuple[terms.Term, terms.Term]:
+    formula = _FORMULAS[function]
+    value = parse(formula.value, list(_SOURCES))
+    if formula.slope is not None:
+        return value, parse(formula.slope, list(_SOURCES))
+    (slope,) = gradients(value, ["x"], terms.number(1))
+    return value, terms.substituted(slope, {value: terms.name("y")})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +87,7 @@ class Activation:
     def fused(cls, name: str, alpha: float | None = None, beta: float | None = None) -> Self:
         """The function `name`, which must be one that a layer can apply as it stores its output."""
         activation = cls(name, alpha, beta)
-        if not _FORMULAS[name].fusable:
+        if not activation._is_fusable:
             raise ConfigError(
                 f"{name!r} cannot be fused into a layer: add an 'activation_{name}' layer after it."
             )
@@ -133,13 +99,51 @@ class Activation:
 
     @property
     def defines(self) -> dict[str, Any]:
-        """What selects this function in ``activation.cl``."""
-        constants = {"ALPHA": self.alpha, "BETA": self.beta}
-        return {f"ACTIVATION_{self.name.upper()}": 1} | {k: v for k, v in constants.items() if v is not None}
+        """What makes this the function of ``activation.cl``."""
+        found: dict[str, Any] = {key.upper(): value for key, value in self._constants.items()}
+        for hole, term in zip(("VALUE", "SLOPE"), _value_and_slope(self.name), strict=True):
+            code, (result,) = terms.as_code([term], _SOURCES)
+            found[f"ACTIVATION_{hole}"] = f"{code} return {result};"
+        return found
 
     def value(self, x: np.ndarray) -> np.ndarray:
-        return _FORMULAS[self.name].value(x, self.alpha, self.beta)
+        return self._evaluate(self._term, np.asarray(x), None)
 
     def slope(self, x: np.ndarray | None, y: np.ndarray) -> Any:
         """The derivative at `x`, where the value is `y`. Fusable functions take None for `x`."""
-        return _FORMULAS[self.name].slope(x, y, self.alpha, self.beta)
+        return self._evaluate(self._slope, x, np.asarray(y))
+
+    @property
+    def _term(self) -> terms.Term:
+        return _value_and_slope(self.name)[0]
+
+    @property
+    def _slope(self) -> terms.Term:
+        return _value_and_slope(self.name)[1]
+
+    @property
+    def _is_fusable(self) -> bool:
+        """Whether the slope needs only the output, so that a layer need not keep what the function took."""
+        return "x" not in terms.names_in([self._slope])
+
+    @property
+    def _constants(self) -> dict[str, float]:
+        return {
+            key: value for key, value in (("alpha", self.alpha), ("beta", self.beta)) if value is not None
+        }
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        """The keywords that give a layer this function."""
+        return {"activation": self.name, "alpha": self.alpha, "beta": self.beta}
+
+    def _evaluate(self, term: terms.Term, x: Any, y: Any) -> np.ndarray:
+        like = x if y is None else y
+        values = {"x": x, "y": y, **self._constants}
+        if self.name == "sincos":
+            values["odd"] = odd_places(like.shape[1:])
+        return terms.evaluate([term], values, np.result_type(like, np.float32))[0]
+
+
+def odd_places(sample_shape: tuple[int, ...]) -> np.ndarray:
+    return np.arange(math.prod(sample_shape)).reshape(sample_shape) % 2

@@ -9,9 +9,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from veles_lite.backends import Device
-from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
+from veles_lite.net._node import Node
+from veles_lite.net._onnx import Builder, Port, natural
+from veles_lite.net._protocol import Foreign, Scaling, Settings
+from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._common.softmax import Probabilities
 from veles_lite.znicz._convolution.geometry import Geometry
 from veles_lite.znicz._convolution.layers import FilterLayer
 from veles_lite.znicz.forward_base import whole_numbers
@@ -27,10 +31,11 @@ __all__ = [
 ]
 
 
-def dense_geometry(source: Array, outputs: int, is_transposed: bool) -> Geometry:
+def dense_geometry(source: Value, outputs: int, is_transposed: bool) -> Geometry:
     """A dense layer is a 1x1 convolution of 1x1 images; with transposed weights, its transposed pass."""
-    channels, filters = (outputs, source.sample_size) if is_transposed else (source.sample_size, outputs)
-    return Geometry(len(source), channels, filters)
+    inputs = math.prod(source.sample_shape)
+    channels, filters = (outputs, inputs) if is_transposed else (inputs, outputs)
+    return Geometry(source.shape[0], channels, filters)
 
 
 class All2All(FilterLayer):
@@ -51,13 +56,52 @@ class All2All(FilterLayer):
         self.is_transposed = weights_transposed
         self.demand("output_sample_shape")
 
-    def _output_shape(self) -> tuple[int, ...]:
+    def _sample_shape(self) -> tuple[int, ...]:
         shape = self.output_sample_shape
         axes = len(shape) if isinstance(shape, tuple | list) else 1
-        return len(self.input), *whole_numbers(self, "output_sample_shape", shape, axes, 1)
+        return whole_numbers(self, "output_sample_shape", shape, axes, 1)
 
-    def _measure(self) -> Geometry:
-        return dense_geometry(self.input, math.prod(self._output_shape()[1:]), self.is_transposed)
+    def _measure(self, *inputs: Value) -> Geometry:
+        return dense_geometry(inputs[0], math.prod(self._sample_shape()), self.is_transposed)
+
+    def _output_for(self, g: Geometry, *inputs: Value) -> Value:
+        return inputs[0].with_samples(self._sample_shape())
+
+    def _attribute_settings(self) -> Settings:
+        return super()._attribute_settings() | {"weights_transposed": bool(self.is_transposed)}
+
+    def _with_scaling(self, node: Node, scaling: Scaling) -> Node | None:
+        # Its outputs may be shaped as images, many to a channel.
+        scale, shift = (np.broadcast_to(part, self._sample_shape()).ravel() for part in scaling[:2])
+        return super()._with_scaling(node, Scaling(scale, shift, scaling.activation))
+
+    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+        rows, weights, bias = self._onnx_operands(graph, graph.node("Flatten", x.name))
+        weights = weights.T if self.is_transposed else weights
+        if x.is_planar:  # Reordering the weights once spares reordering every batch.
+            weights = weights.reshape(-1, *x.image).transpose(0, 3, 1, 2).reshape(weights.shape)
+        y = self._activated(graph, Port(graph.node("Gemm", rows, weights, *bias, transB=1), (len(weights),)))
+        return self._output_port(natural(graph, y, *self.output.shape[1:]))
+
+    def _in_pytorch(self, name: str) -> Foreign:
+        rows, columns = _flat_order(self.output), _flat_order(self.input)
+        if name == "bias":
+            return Foreign(name, self.bias.shape, lambda tensor: tensor[rows])
+        if name != "weights":
+            return super()._in_pytorch(name)
+        axes = (1, 0) if self.is_transposed else (0, 1)
+        return Foreign(
+            "weight", (len(rows), len(columns)), lambda t: t[np.ix_(rows, columns)].transpose(axes)
+        )
+
+    def _filter_rows(self) -> tuple[np.ndarray, tuple[int, ...] | None]:
+        return self.weights.mem.T if self.is_transposed else self.weights.mem, None
+
+
+def _flat_order(array: Array) -> np.ndarray:
+    """For each value of a sample, its place once PyTorch, whose channels come first, has flattened it."""
+    places = np.arange(array.sample_size)
+    return places.reshape(array.shape[-1], -1).T.reshape(-1) if Value.of(array).axes == "NHWC" else places
 
 
 class All2AllTanh(All2All):
@@ -79,41 +123,36 @@ class All2AllSoftplus(All2All):
 All2AllStrictRELU = All2AllRELU
 
 
-class All2AllSoftmax(All2All):
+class All2AllSoftmax(All2All, Probabilities):
     """A dense layer that gives `logits`, their softmax as `output`, and the likeliest class as `max_idx`."""
 
     MAPPING = ("softmax",)
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
-        self.logits, self.max_idx = Array(shallow_pickle=True), Array(shallow_pickle=True)
-
-    def init_unpickled(self) -> None:
-        super().init_unpickled()
-        self.sources_["softmax"] = {}
+        self.logits = Array(shallow_pickle=True)
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
             return True
-        if self.output.sample_size < 2:
-            raise BadFormatError(f"{self} needs at least 2 classes, and has {self.output.sample_size}.")
+        self._allocate_classes()
         self.allocate("logits", self.output.shape, self.output.dtype)
-        self.allocate("max_idx", self.output.shape[:1], np.int32)
         return None
 
     def numpy_run(self) -> None:
-        logits = self._numpy_result().reshape(len(self.input), -1)
-        powers = np.exp(logits - logits.max(axis=1, keepdims=True))
-        self.logits.assign(logits.reshape(self.output.shape))
-        self.output.assign((powers / powers.sum(axis=1, keepdims=True)).reshape(self.output.shape))
-        self.max_idx.assign(logits.argmax(axis=1))
+        self.logits.assign(self._numpy_result().reshape(self.output.shape))
+        self._numpy_softmax()
 
     def ocl_init(self) -> None:
         super().ocl_init()
-        rows, classes = len(self.output), self.output.sample_size
-        self.build_program({"WIDTH": self.device.vector_width(self.output.dtype, classes)})
-        self._softmax_ = self.get_kernel("softmax").spread(rows, 4 * classes).bind_last(rows, classes)
+        self._build_softmax()
 
     def ocl_run(self) -> None:
         self._ocl_result(self.logits)
         self._softmax_(self.logits, self.output, self.max_idx)
+
+    def _with_activation(self, node: Node, activation: Settings) -> None:
+        return None
+
+    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+        return self._onnx_softmax(graph, super()._to_onnx(graph, x))

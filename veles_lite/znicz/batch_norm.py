@@ -13,10 +13,14 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
+from veles_lite.net._node import Node
+from veles_lite.net._onnx import Builder, Port
+from veles_lite.net._protocol import Scaling, Shapes
+from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._simple_kernels import channels_of, spread_rows
+from veles_lite.znicz._common.activated import Activated
+from veles_lite.znicz._common.kernels import channels_of, spread_rows
 from veles_lite.znicz.activation_functions import Activation
-from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
 __all__ = ["BatchNorm", "GDBatchNorm"]
@@ -66,7 +70,7 @@ class _Rows:
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
-class BatchNorm(Forward, _Rows):
+class BatchNorm(Activated, _Rows):
     """``activation((input - mean) / sqrt(variance + epsilon) * weights + bias)``, channel by channel.
 
     In training, mean and variance are those of the minibatch's valid rows over all processes, and move
@@ -76,6 +80,7 @@ class BatchNorm(Forward, _Rows):
 
     MAPPING = "batch_norm"
     STATE = ("running_mean", "running_var")
+    _TRAINING_SETTINGS = ("momentum", "frozen")
 
     parts_: Array
 
@@ -113,8 +118,13 @@ class BatchNorm(Forward, _Rows):
         self.allocate_parameter("running_mean", (channels,), "constant", 0)
         self.allocate_parameter("running_var", (channels,), "constant", 1)
         self.allocate("statistics", (3, channels), self.input.dtype)
-        self.allocate("output", self.input.shape, self.input.dtype)
+        self.allocate_output()
         return None
+
+    def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
+        return inputs[0], dict.fromkeys(
+            ("weights", "bias")[: 2 if self.include_bias else 1], (inputs[0].channels,)
+        )
 
     def numpy_run(self) -> None:
         x = self._matrix(self.input)
@@ -150,6 +160,22 @@ class BatchNorm(Forward, _Rows):
 
     def work(self) -> tuple[int, int]:
         return 0, (3 if self.measured else 2) * self.input.nbytes
+
+    def _as_scaling(self, node: Node) -> Scaling | None:
+        if not (state := node.state):
+            return None
+        scale = self._scale(state["weights"], state["running_var"])
+        return Scaling(scale, state.get("bias", 0) - state["running_mean"] * scale, self.activation._settings)
+
+    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+        y, scale = x.name, self._scale(self.weights.mem, self.running_var.mem)
+        for operator, values in (("Sub", self.running_mean.mem), ("Mul", scale), ("Add", self.bias.mem)):
+            if values is not None:
+                y = graph.node(operator, y, values[:, None, None] if x.is_planar else values)
+        return self._activated(graph, x._replace(name=y))
+
+    def _scale(self, weights: np.ndarray, variance: np.ndarray) -> np.ndarray:
+        return weights / np.sqrt(variance.astype(np.float64) + self.epsilon)
 
     @property
     def _learns(self) -> bool:

@@ -5,12 +5,17 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
 from veles_lite.error import BadFormatError
+from veles_lite.net._onnx import Builder, Port, planar
+from veles_lite.net._protocol import Foreign
+from veles_lite.net._value import Value
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._convolution.geometry import Axis, Geometry
 from veles_lite.znicz._convolution.layers import FilterLayer
-from veles_lite.znicz.forward_base import image_shape, whole_numbers
+from veles_lite.znicz.forward_base import whole_numbers
 
 __all__ = ["CONV_ATTRS", "Conv", "ConvRELU", "ConvSigmoid", "ConvSoftplus", "ConvStrictRELU", "ConvTanh"]
 
@@ -87,8 +92,36 @@ class Conv(FilterLayer, ConvSettings):
         y, x = self._geometry_.y, self._geometry_.x
         return x.before, y.before, x.after, y.after
 
-    def _measure(self) -> Geometry:
-        return self._conv_geometry(image_shape(self, self.input), self._kernel_count())
+    def _measure(self, *inputs: Value) -> Geometry:
+        return self._conv_geometry(inputs[0]._as_images(self), self._kernel_count())
+
+    def _to_onnx(self, graph: Builder, x: Port, *undone: Port) -> Port:
+        g = self._geometry_
+        axes = g.y, g.x
+        images, weights, bias = self._onnx_operands(graph, planar(graph, x))
+        window = {
+            "kernel_shape": [axis.taps for axis in axes],
+            "strides": [axis.stride for axis in axes],
+            "dilations": [axis.dilation for axis in axes],
+            "pads": [g.y.before, g.x.before, g.y.after, g.x.after],
+            "group": g.groups,
+        }
+        if self.is_transposed:
+            window["output_padding"] = [(axis.padded - axis.span) % axis.stride for axis in axes]
+        filters = weights.reshape(g.filters, g.y.taps, g.x.taps, -1).transpose(0, 3, 1, 2)
+        y = graph.node("ConvTranspose" if self.is_transposed else "Conv", images, filters, *bias, **window)
+        return self._activated(graph, self._output_port(y, True))
+
+    def _in_pytorch(self, name: str) -> Foreign:
+        if name != "weights":
+            return super()._in_pytorch(name)
+        g = self._geometry_
+        return Foreign(
+            "weight", (g.filters, g.group_channels, self.ky, self.kx), lambda t: np.moveaxis(t, 1, -1)
+        )
+
+    def _filter_rows(self) -> tuple[np.ndarray, tuple[int, ...] | None]:
+        return self.weights.mem, (self.ky, self.kx, -1)
 
 
 class ConvTanh(Conv):

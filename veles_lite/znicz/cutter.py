@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from zope.interface import implementer
@@ -10,9 +10,12 @@ from zope.interface import implementer
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError
+from veles_lite.net._onnx import Builder, Port
+from veles_lite.net._protocol import Shapes
+from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._simple_kernels import Block, copy_kernel
-from veles_lite.znicz.forward_base import Forward, image_shape, whole_numbers
+from veles_lite.znicz._common.kernels import Block, copy_kernel
+from veles_lite.znicz.forward_base import Forward, whole_numbers
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
 __all__ = ["Cutter", "GDCutter"]
@@ -33,8 +36,11 @@ class Cutter(Forward):
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
             return True
-        self.allocate("output", _Crop(self).shape, self.input.dtype)
+        self.allocate_output()
         return None
+
+    def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
+        return inputs[0].with_samples(_Crop(self, inputs[0]).shape[1:]), {}
 
     def numpy_run(self) -> None:
         self.output.assign(self.input.mem[_Crop(self).index])
@@ -48,6 +54,18 @@ class Cutter(Forward):
 
     def work(self) -> tuple[int, int]:
         return 0, 2 * self.output.nbytes
+
+    def _kept_for_backward(self) -> Collection[str]:
+        return ()
+
+    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+        (left, top, right, bottom), (height, width, _) = (
+            whole_numbers(self, "padding", self.padding, 4, 0),
+            x.image,
+        )
+        axes = [2, 3] if x.is_planar else [1, 2]
+        y = graph.node("Slice", x.name, [top, left], [height - bottom, width - right], axes)
+        return self._output_port(y, x.is_planar)
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
@@ -89,8 +107,9 @@ class GDCutter(GradientDescentBase):
 class _Crop:
     """What is left of a unit's input: as a shape and an index for NumPy, and as a block for the kernel."""
 
-    def __init__(self, unit: Cutter | GDCutter) -> None:
-        batch, height, width, channels = image_shape(unit, unit.input)
+    def __init__(self, unit: Cutter | GDCutter, images: Value | None = None) -> None:
+        images = images or Value.of(unit.input)
+        batch, height, width, channels = images._as_images(unit)
         left, top, right, bottom = whole_numbers(unit, "padding", unit.padding, 4, 0)
         rows, columns = height - top - bottom, width - left - right
         if min(rows, columns) < 1:
@@ -98,7 +117,7 @@ class _Crop:
                 f"{unit} leaves nothing of images {width} wide and {height} high: "
                 f"its padding is {unit.padding}."
             )
-        self.shape = (batch, rows, columns, *unit.input.shape[3:])
+        self.shape = (batch, rows, columns, *images.shape[3:])
         self.index = (slice(None), slice(top, top + rows), slice(left, left + columns))
         self.block = (batch, rows, columns * channels)
         self.in_whole = Block((top * width + left) * channels, height * width * channels, width * channels)

@@ -15,6 +15,7 @@ from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError
 from veles_lite.loader import CLASS_NAME, TEST, TRAIN, VALID
 from veles_lite.mutable import Bool
+from veles_lite.net._state import own_parameters
 from veles_lite.result_provider import IResultProvider
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
@@ -226,7 +227,6 @@ DecisionGD = DecisionMSE = Decision
 def _digest(forwards: Iterable[Forward]) -> str:
     digest = hashlib.sha256()
     for forward in forwards:
-        for name in ("weights", "bias"):
-            if name not in forward.data_links and (array := getattr(forward, name)):
-                digest.update(np.ascontiguousarray(array.mem).data)
+        for array in own_parameters(forward).values():
+            digest.update(np.ascontiguousarray(array.mem).data)
     return digest.hexdigest()

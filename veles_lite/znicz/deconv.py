@@ -8,10 +8,13 @@ from typing import Any, Self
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
+from veles_lite.net._node import Node
+from veles_lite.net._protocol import Scaling
+from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._convolution.geometry import Axis, Geometry
 from veles_lite.znicz.conv import Conv
-from veles_lite.znicz.forward_base import image_shape, whole_numbers
+from veles_lite.znicz.forward_base import whole_numbers
 
 __all__ = ["Deconv"]
 
@@ -45,14 +48,24 @@ class Deconv(Conv):
         has_source = self.output_shape_source is not None or "output_shape_source" in self.data_links
         return (has_source and not self.output_shape_source) or super().initialize(device=device, **kwargs)
 
-    def _output_shape(self) -> tuple[int, ...]:
-        source = self.output_shape_source
-        return self._result_shape() if source is None else (len(self.input), *source.shape[1:])
+    @property
+    def _partner(self) -> Any:
+        return getattr(self.data_links.get("weights"), "source", None)
 
-    def _measure(self) -> Geometry:
-        batch, height, width, channels = image_shape(self, self.input)
-        if self.output_shape_source is not None:
-            sample = image_shape(self, self.output_shape_source)[1:]
+    def _arrays_read(self) -> list[Array]:
+        return [self.input] if self.output_shape_source is None else [self.input, self.output_shape_source]
+
+    def _output_for(self, g: Geometry, *inputs: Value) -> Value:
+        x, *undone = inputs
+        return undone[0]._with_batch(x.shape[0]) if undone else super()._output_for(g, x)
+
+    def _with_scaling(self, node: Node, scaling: Scaling) -> None:
+        return None  # Its weights may be another layer's.
+
+    def _measure(self, *inputs: Value) -> Geometry:
+        (batch, height, width, channels), *undone = (value._as_images(self) for value in inputs)
+        if undone:
+            sample = undone[0][1:]
         else:
             window = self._conv_geometry((batch, 1, 1, 1), channels)
             extra_x, extra_y = self.output_padding

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -12,7 +13,11 @@ from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
+from veles_lite.net._onnx import Builder, Port
+from veles_lite.net._protocol import Shapes
+from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._pooling import onnx
 from veles_lite.znicz._pooling.base import overwritten, refuse_dropped_offsets, require_offsets, window_kernel
 from veles_lite.znicz.forward_base import Forward, image_shape
 from veles_lite.znicz.gradient_base import GradientDescentBase
@@ -76,8 +81,13 @@ class Depooling(_Unpooling, Forward):
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
             return True
-        self.allocate("output", self.output_shape_source.shape, self.input.dtype)
+        self.allocate_output()
         return None
+
+    def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
+        if len(inputs) < 2:
+            raise ConfigError(f'{self} undoes a pooling layer: name that in "tied_to".')
+        return inputs[0].with_samples(inputs[1].sample_shape), {}
 
     def numpy_run(self) -> None:
         offsets, valid = self._valid_offsets()
@@ -86,8 +96,7 @@ class Depooling(_Unpooling, Forward):
         np.add.at(output, offsets[valid], self.input.plain[valid])
 
     def ocl_init(self) -> None:
-        link = self.data_links.get("output_offset")
-        windows = getattr(link.source, "windows_", None) if link else None
+        windows = getattr(self._partner, "windows_", None)
         batch, _, _, channels = shape = image_shape(self, self.output)
         if windows is not None and windows.input_shape == shape:
             self.spread_ = window_kernel(self, windows, "gd_max_pooling", over_input=True)
@@ -97,6 +106,21 @@ class Depooling(_Unpooling, Forward):
 
     def ocl_run(self) -> None:
         self.spread_(self.input, self.output_offset, self.output, len(self.input))
+
+    @property
+    def _partner(self) -> Any:
+        return getattr(self.data_links.get("output_offset"), "source", None)
+
+    def _arrays_read(self) -> list[Array]:
+        return [self.input, self.output_shape_source]
+
+    def _kept_for_backward(self) -> Collection[str]:
+        return ()
+
+    def _to_onnx(self, graph: Builder, x: Port, pooled: Port | None = None) -> Port:
+        if pooled is None:
+            raise NotImplementedError("its offsets are not those of a pooling layer")
+        return onnx.depooling(graph, self, x, pooled)
 
 
 @implementer(IOpenCLUnit, INumpyUnit)

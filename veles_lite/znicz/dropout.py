@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,9 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
+from veles_lite.net._onnx import Builder, Port
+from veles_lite.net._protocol import Shapes
+from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.gradient_base import GradientDescentBase
@@ -28,6 +32,8 @@ class DropoutForward(Forward):
 
     MAPPING = "dropout"
     STATE = ("step",)
+    _TRAINING_SETTINGS = ("dropout_ratio",)
+    _IS_IDLE_IN_EVALUATION = True
 
     def __init__(self, workflow: Workflow | None, *, dropout_ratio: float = 0.5, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
@@ -40,9 +46,12 @@ class DropoutForward(Forward):
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
             return True
-        for name in ("output", "mask"):
-            self.allocate(name, self.input.shape, self.input.dtype)
+        self.allocate_output()
+        self.allocate("mask", self.input.shape, self.input.dtype)
         return None
+
+    def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
+        return inputs[0], {}
 
     def numpy_run(self) -> None:
         if not self.training:
@@ -67,12 +76,24 @@ class DropoutForward(Forward):
     def work(self) -> tuple[int, int]:
         return 0, (4 if self.training else 2) * self.input.nbytes
 
+    def _kept_for_backward(self) -> Collection[str]:
+        return ()
+
+    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+        return x
+
     def _next_mask(self) -> tuple[np.uint64, np.uint64, np.uint64, np.float32, float]:
         """The stream's key, step and first draw, the least draw that keeps a value, and its factor."""
         self.step += 1
         step, start = np.uint64(self.step - 1), np.uint64(self.batch_offset * self.input.sample_size)
         ratio = self.dropout_ratio
-        return prng.stream_key(self.name, seed=self._seed), step, start, np.float32(ratio), 1 / (1 - ratio)
+        return (
+            prng.stream_key(self.name, seed=self._run_seed),
+            step,
+            start,
+            np.float32(ratio),
+            1 / (1 - ratio),
+        )
 
 
 @implementer(IOpenCLUnit, INumpyUnit)

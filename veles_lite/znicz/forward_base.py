@@ -2,35 +2,42 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Collection
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
 import numpy as np
 
 from veles_lite import prng
+from veles_lite._engine.keywords import keywords_of
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import Device
-from veles_lite.error import BadFormatError, ConfigError
+from veles_lite.error import BadFormatError, ConfigError, UserError
 from veles_lite.memory import Array
+from veles_lite.net._onnx import Port
+from veles_lite.net._origin import Origin, plain
+from veles_lite.net._protocol import Layer, Settings
+from veles_lite.net._registry import mapping_of, register
+from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
-from veles_lite.znicz.layer_types import mapping_of, register
 
 __all__ = ["Forward"]
 
 _FILLINGS = ("uniform", "gaussian", "constant")
 
 
-class Forward(AcceleratedUnit):
+class Forward(AcceleratedUnit, Layer):
     """Computes `output` from `input`. Setting ``MAPPING`` makes a subclass a layer type.
 
     `training`, `batch_size`, `batch_offset` and `total_batch_size` describe the current minibatch, and
     are meant to be linked from the loader.
     """
 
-    MAPPING: ClassVar[str | Collection[str]] = ()
-    STATE: ClassVar[tuple[str, ...]] = ("weights", "bias")
+    _TRAINING_SETTINGS: ClassVar[tuple[str, ...]] = (
+        *("weights_filling", "weights_stddev", "bias_filling", "bias_stddev"),
+        "force_numpy",
+    )
 
     input: Array
 
@@ -56,6 +63,10 @@ class Forward(AcceleratedUnit):
         self.bias_filling, self.bias_stddev = bias_filling, bias_stddev
         self.rand = rand
         self.output, self.weights, self.bias = Array(shallow_pickle=True), Array(), Array()
+        for parameter in self.PARAMETERS:
+            if not hasattr(self, parameter):
+                setattr(self, parameter, Array())
+        self._provenance = Origin()
         self.training: Any = True
         #: How many rows of `input` hold samples; None for all.
         self.batch_size: int | None = None
@@ -82,6 +93,12 @@ class Forward(AcceleratedUnit):
     def work(self) -> tuple[int, int]:
         return 0, self.input.nbytes + self.output.nbytes
 
+    def allocate_output(self) -> Array:
+        """Allocate `output` as `shapes_for` describes it."""
+        value, _ = self.shapes_for(*map(Value.of, self._arrays_read()))
+        self.allocate("output", value.shape, value.dtype).axes = value.axes
+        return self.output
+
     def allocate_weights(
         self, shape: tuple[int, ...], fan_in: int, fan_out: int, rectified: bool = False
     ) -> None:
@@ -102,10 +119,15 @@ class Forward(AcceleratedUnit):
         self.allocate_parameter("bias", (count,), self.bias_filling or "uniform", scale or 0)
 
     def allocate_parameter(self, name: str, shape: tuple[int, ...], filling: str, scale: float) -> None:
-        """Fill the Array `name` from the layer's own random stream, or check the values that it has."""
-        array, dtype = getattr(self, name), self.input.dtype
+        """Fill the Array `name` from the layer's own random stream, or check the values that it has.
+
+        It is learned, unless `STATE` names it, which is for what the layer changes by itself.
+        """
+        if name not in (*self.PARAMETERS, *super()._state_names()):
+            self.PARAMETERS = (*self.PARAMETERS, name)
+        array, dtype = getattr(self, name, None), self.input.dtype
         if array:
-            if array.shape != shape:
+            if array.shape != tuple(shape):
                 raise BadFormatError(f"{name!r} of {self} must have the shape {shape}, not {array.shape}.")
             if array.dtype != dtype:
                 array.reset(array.mem.astype(dtype))
@@ -113,13 +135,45 @@ class Forward(AcceleratedUnit):
             return
         array = self.allocate(name, shape, dtype)
         array.map_invalidate()
-        random = self.rand or prng.generator(self.name, name, seed=self._seed)
+        random = self.rand or prng.generator(self.name, name, seed=self._run_seed)
         if filling == "uniform":
             random.fill(array.mem, -scale, scale)
         elif filling == "gaussian":
             random.fill_normal_real(array.mem, 0, scale)
         else:
             array.mem[...] = scale
+
+    def _arrays_read(self) -> list[Array]:
+        """What `shapes_for` takes the values of."""
+        return [self.input]
+
+    def _output_port(self, name: str, is_planar: bool = False) -> Port:
+        """The output, as the value `name` of an ONNX graph."""
+        return Port(name, self.output.shape[1:], is_planar)
+
+    def _attribute_settings(self) -> Settings:
+        """The plain values of the attributes that are named like keywords."""
+        found = {}
+        for key in sorted(keywords_of(type(self)) - {"name", *self._state_names()}):
+            with contextlib.suppress(AttributeError, TypeError, UserError):
+                found[key] = plain(getattr(self, key))
+        return found
+
+    def _state_names(self) -> list[str]:
+        own = (name for name in self.PARAMETERS if name not in self.data_links)
+        return list(dict.fromkeys([*own, *super()._state_names()]))
+
+    def _before_initialize(self, *args: Any, **kwargs: Any) -> None:
+        super()._before_initialize(*args, **kwargs)
+        self._provenance.keep_changes(self)
+
+    def _after_initialize(self) -> None:
+        source, output = self.input, self.output
+        is_filled = all(isinstance(array, Array) and array for array in (source, output))
+        if is_filled and output.axes is None and output.shape == source.shape:  # No rule says otherwise.
+            output.axes = source.axes
+        super()._after_initialize()
+        self._provenance.disregard_changes(self)
 
     @classmethod
     def _default_name(cls, workflow: Workflow | None) -> str:
@@ -135,14 +189,13 @@ class Forward(AcceleratedUnit):
         return f"{stem}_{number}"
 
 
+def is_layer(unit: object) -> TypeGuard[Forward]:
+    """The forward units that sum gradients in a backward pass are no layers."""
+    return isinstance(unit, Forward) and unit.view_group != "TRAINER"
+
+
 def layers_of(workflow: Workflow) -> list[Forward]:
-    """The layers of a workflow's net, without the forward units that sum gradients in its backward pass."""
-    return [unit for unit in workflow.walk() if isinstance(unit, Forward) and unit.view_group != "TRAINER"]
-
-
-def parameter_count(layer: Forward) -> int:
-    """The values that a layer owns. Tied ones count for the layer that they come from."""
-    return sum(getattr(layer, name).size for name in ("weights", "bias") if name not in layer.data_links)
+    return list(filter(is_layer, workflow.walk()))
 
 
 def require_real(unit: object, name: str, array: Array) -> None:
@@ -153,12 +206,9 @@ def require_real(unit: object, name: str, array: Array) -> None:
         raise BadFormatError(f"{name!r} of {unit} must be float32 or float64, not {array.dtype}.")
 
 
-def image_shape(unit: object, array: Array) -> tuple[int, int, int, int]:
-    """``(batch, height, width, channels)`` of a layer's input. Three axes mean one channel."""
-    if array.ndim not in (3, 4):
-        raise BadFormatError(f"{unit} needs images as (batch, height, width, channels), not {array.shape}.")
-    batch, height, width, channels = (*array.shape, 1)[:4]
-    return batch, height, width, channels
+def image_shape(unit: object, array: Array) -> tuple[int, ...]:
+    """``(batch, height, width, channels)`` of a layer's input. Images without that axis have one channel."""
+    return Value.of(array)._as_images(unit)
 
 
 def whole_numbers(unit: object, name: str, value: Any, count: int, least: int) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import ClassVar
 
+from veles_lite.net._value import Value
 from veles_lite.znicz._convolution.geometry import Geometry
 from veles_lite.znicz._convolution.layers import FilterGradient
 from veles_lite.znicz.all2all import dense_geometry
@@ -17,7 +18,9 @@ class GradientDescent(FilterGradient):
     FORWARD_ATTRS = (*FilterGradient.FORWARD_ATTRS, "is_transposed")
 
     def _measure(self) -> Geometry:
-        return dense_geometry(self.input, self.weights.size // self.input.sample_size, self.is_transposed)
+        return dense_geometry(
+            Value.of(self.input), self.weights.size // self.input.sample_size, self.is_transposed
+        )
 
 
 class GDTanh(GradientDescent):

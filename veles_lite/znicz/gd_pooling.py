@@ -11,6 +11,7 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
+from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._pooling.base import (
     PoolingBase,
@@ -44,7 +45,7 @@ class GDPooling(PoolingBase, GradientDescentBase):
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
             return True
-        self.windows_ = self._lay_windows()
+        self.windows_ = self._lay_windows(Value.of(self.input))
         self._verify_arrays()
         return None
 

@@ -9,12 +9,14 @@ import numpy as np
 
 from veles_lite.error import UnknownKeywordError
 from veles_lite.kernels import Kernel
+from veles_lite.net._onnx import Builder, Port, planar
+from veles_lite.net._protocol import Settings, Shapes
+from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._pooling.base import PoolingBase, overwritten
 from veles_lite.znicz._pooling.windows import Axis, Windows
-from veles_lite.znicz.forward_base import image_shape
 from veles_lite.znicz.gd_pooling import GDAvgPooling, GDMaxPooling
-from veles_lite.znicz.pooling import AvgPooling, MaxPooling
+from veles_lite.znicz.pooling import AvgPooling, MaxPooling, Pooling
 
 __all__ = ["GDGlobalAvgPooling", "GDGlobalMaxPooling", "GlobalAvgPooling", "GlobalMaxPooling"]
 
@@ -30,8 +32,8 @@ class _WholeImage(PoolingBase):
     def output_shape(self) -> tuple[int, ...]:
         return self.windows_.batch, self.windows_.channels
 
-    def _lay_windows(self) -> Windows:
-        batch, height, width, channels = image_shape(self, self.input)
+    def _lay_windows(self, images: Value) -> Windows:
+        batch, height, width, channels = images._as_images(self)
         rows, columns = (Axis(size, size, size, 0, 0, 1, False) for size in (height, width))
         return Windows(batch, rows, columns, channels)
 
@@ -61,9 +63,21 @@ class _WholeImage(PoolingBase):
         return self.n_channels < self.device.vector_width(self.input.dtype) <= self.input.sample_size
 
 
-class _GlobalForward(_WholeImage):
-    def _lay_windows(self) -> Windows:
-        windows = super()._lay_windows()
+class _GlobalForward(_WholeImage, Pooling):
+    _OPERATOR: ClassVar[str]
+
+    def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
+        return inputs[0].with_samples(inputs[0]._as_images(self)[-1:]), {}
+
+    def _attribute_settings(self) -> Settings:
+        own = super()._attribute_settings()
+        return {key: value for key, value in own.items() if key not in GDAvgPooling.FORWARD_ATTRS}
+
+    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+        return self._output_port(graph.node("Flatten", graph.node(self._OPERATOR, planar(graph, x))))
+
+    def _lay_windows(self, images: Value) -> Windows:
+        windows = super()._lay_windows(images)
         self.kx, self.ky = self.sliding = windows.columns.size, windows.rows.size
         return windows
 
@@ -72,6 +86,7 @@ class GlobalAvgPooling(_GlobalForward, AvgPooling):
     """The mean of each channel of each image."""
 
     MAPPING: ClassVar[str] = "global_avg_pooling"
+    _OPERATOR = "GlobalAveragePool"
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **_whole_image_settings(self, kwargs))
@@ -92,6 +107,7 @@ class GlobalMaxPooling(_GlobalForward, MaxPooling):
     """The largest value of each channel of each image."""
 
     MAPPING: ClassVar[str] = "global_max_pooling"
+    _OPERATOR = "GlobalMaxPool"
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **_whole_image_settings(self, kwargs))

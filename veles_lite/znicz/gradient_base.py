@@ -13,10 +13,10 @@ from veles_lite.backends import Device
 from veles_lite.distributable import IDistributable
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
+from veles_lite.net._registry import register
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._update.rule import SETTINGS, UpdateSettings, check_settings
 from veles_lite.znicz.forward_base import Forward, require_real
-from veles_lite.znicz.layer_types import register
 from veles_lite.znicz.updater import OwnUpdater
 
 __all__ = ["GradientDescentBase"]
@@ -28,12 +28,14 @@ _SHARED_WITH_FORWARD = ("input", "output", "weights", "bias", "input_offset", "m
 class GradientDescentBase(AcceleratedUnit, UpdateSettings):
     """From `err_output`, the loss's gradient at a layer's output, to `err_input` and the parameters' own.
 
-    Subclasses write `err_input` if `need_err_input`, and `gradient_weights` and `gradient_bias` if
-    `need_gradient_weights`. They never change `err_output`. With `apply_gradient`, this class then updates
+    Subclasses write `err_input` if `need_err_input`, and ``gradient_<name>`` for each parameter of the layer
+    if `need_gradient_weights`. They never change `err_output`. With `apply_gradient`, this class then updates
     the parameters; its other keywords are the settings of that update.
     """
 
     MAPPING: ClassVar[str | Collection[str]] = ()
+    #: The parameters that it has gradients for. It takes on those of the layer that it is linked to.
+    PARAMETERS: tuple[str, ...] = ("weights", "bias")
     #: Settings that `link_forward` takes from the forward unit, besides its arrays and all that is demanded.
     FORWARD_ATTRS: ClassVar[tuple[str, ...]] = ()
     KEYWORDS: ClassVar[tuple[str, ...]] = SETTINGS
@@ -56,7 +58,7 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings):
         self._take_settings(settings)
         #: What a schedule multiplies the learning rates by at present.
         self.rate_factor = self.rate_factor_bias = 1.0
-        self._forward_name: str | None = None
+        self._forward_unit: Forward | None = None
         self._updater: OwnUpdater | None = None
         self.need_err_input, self.need_gradient_weights = need_err_input, need_gradient_weights
         self.apply_gradient = apply_gradient
@@ -66,6 +68,7 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings):
         #: How many rows of `err_output` belong to samples; None for all.
         self.batch_size: int | None = None
         self.demand("input", "err_output")
+        self._follow_parameters()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -79,11 +82,12 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings):
     @property
     def layer_name(self) -> str:
         """The name of the forward unit if `link_forward` was called, else this unit's own."""
-        return self._forward_name or self.name
+        return self.name if self._forward_unit is None else self._forward_unit.name
 
     def link_forward(self, forward: Forward) -> Self:
         """Link all that this unit shares with its forward unit. Only `err_output` is then left to link."""
-        self._forward_name = forward.name
+        self._forward_unit = forward
+        self._follow_parameters()
         if self.name == type(self).__name__:  # Names key stored state, so must differ.
             self.name = f"gd_{forward.name}"
         names = dict.fromkeys((*_SHARED_WITH_FORWARD, *self.FORWARD_ATTRS, *sorted(self.demanded)))
@@ -107,7 +111,8 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings):
             self.require_size("err_output", self.output.shape)
         if self.need_err_input:
             self.allocate("err_input", self.input.shape, self.input.dtype)
-        for name in ("weights", "bias"):
+        self._follow_parameters()
+        for name in self.PARAMETERS:
             if self.need_gradient_weights and (parameter := getattr(self, name)):
                 self.allocate(f"gradient_{name}", parameter.shape, parameter.dtype)
         return None
@@ -134,10 +139,30 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings):
             )
 
     def arrays_to_sum(self) -> list[Array]:
-        return [array for array in (self.gradient_weights, self.gradient_bias) if array]
+        return [gradient for _, gradient in self._parameter_pairs().values()]
 
     def work(self) -> tuple[int, int]:
         return 0, self.err_output.nbytes + self.err_input.nbytes
+
+    def _parameter_pairs(self) -> dict[str, tuple[Array, Array]]:
+        """Each parameter that has a gradient, with it."""
+        pairs = {name: (getattr(self, name), getattr(self, f"gradient_{name}")) for name in self.PARAMETERS}
+        return {name: pair for name, pair in pairs.items() if all(pair)}
+
+    def _follow_parameters(self) -> None:
+        """Share the layer's parameters, some of which it may name only as it is initialized."""
+        for name in getattr(self._forward_unit, "PARAMETERS", ()):
+            if name not in (*self.data_links, *Forward.PARAMETERS):
+                self.link_attrs(self._forward_unit, name)
+        for name, (source, theirs, _) in self.data_links.items():
+            # A unit that keeps a gradient in a form of its own sees to that parameter itself.
+            is_ours = isinstance(getattr(self, f"gradient_{name}", None), Array | None)
+            if is_ours and isinstance(source, Forward) and name == theirs and name in source.PARAMETERS:
+                self.PARAMETERS = tuple(dict.fromkeys((*self.PARAMETERS, name)))
+        for name in self.PARAMETERS:
+            for attribute in (name, f"gradient_{name}"):
+                if not hasattr(self, attribute):
+                    setattr(self, attribute, Array(shallow_pickle=attribute != name))
 
     def _take_settings(self, settings: Mapping[str, Any]) -> None:
         for name, value in settings.items():
@@ -146,7 +171,7 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings):
 
     def _after_initialize(self) -> None:
         super()._after_initialize()
-        if self.apply_gradient and (self.gradient_weights or self.gradient_bias):
+        if self.apply_gradient and self._parameter_pairs():
             self._updater = self._updater or OwnUpdater(self)
             self._updater.initialize(device=self.device)
         else:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from zope.interface import implementer
@@ -13,8 +14,14 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
+from veles_lite.net._onnx import Builder, Port, natural, planar
+from veles_lite.net._protocol import Shapes
+from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._simple_kernels import Block, channels_of, copy_kernel, elementwise_kernel
+from veles_lite.znicz._common.activated import Activated
+from veles_lite.znicz._common.kernels import Block, channels_of, copy_kernel
+from veles_lite.znicz._formula import terms
+from veles_lite.znicz._formula.kernels import Map
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.forward_base import Forward, require_real
 from veles_lite.znicz.gradient_base import GradientDescentBase
@@ -24,6 +31,8 @@ __all__ = ["Add", "Concat", "GDAdd", "GDConcat", "GDJoin", "Join"]
 
 class Join(Forward):
     """A layer that reads `input`, ``input_1``, ``input_2`` and so on, which `link_inputs` links."""
+
+    _FEWEST_INPUTS: ClassVar[int] = 2
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
@@ -47,8 +56,7 @@ class Join(Forward):
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
             return True
-        if len(self.input_names) < 2:
-            raise ConfigError(f'{self} joins two inputs or more: name them in "inputs", or use link_inputs.')
+        self._require_enough(self.inputs)
         for name, array in zip(self.input_names, self.inputs, strict=True):
             require_real(self, name, array)
         self.require_equal("types", [array.dtype for array in self.inputs])
@@ -56,16 +64,25 @@ class Join(Forward):
 
     def require_equal(self, what: str, values: list[Any]) -> None:
         """Raise `BadFormatError`, naming the inputs, unless `values`, one for each, are all equal."""
-        if len(set(values)) > 1:
-            links = (self.data_links[name] for name in self.input_names)
-            given = (
-                f"{link.source.name!r} gives {array.shape} {array.dtype}"
-                for link, array in zip(links, self.inputs, strict=True)
-            )
-            raise BadFormatError(f"{self} needs inputs of equal {what}, but {' and '.join(given)}.")
+        self._require(f"of equal {what}", len(set(values)) == 1, list(map(Value.of, self.inputs)))
 
     def work(self) -> tuple[int, int]:
         return 0, sum(array.nbytes for array in self.inputs) + self.output.nbytes
+
+    def _arrays_read(self) -> list[Array]:
+        return self.inputs
+
+    def _require_enough(self, inputs: Sequence[Any]) -> None:
+        if len(inputs) < self._FEWEST_INPUTS:
+            raise ConfigError(f'{self} joins two inputs or more: name them in "inputs", or use link_inputs.')
+
+    def _require(self, what: str, holds: bool, inputs: Sequence[Value]) -> None:
+        self._require_enough(inputs)
+        if not holds:
+            node, links = self._provenance.node, (self.data_links[name] for name in self.input_names)
+            sources = node.inputs if node else [link.source.name for link in links]
+            given = (f"{name!r} gives {x} {x.dtype}" for name, x in zip(sources, inputs, strict=False))
+            raise BadFormatError(f"{self} needs inputs {what}, but {' and '.join(given)}.")
 
 
 class GDJoin(GradientDescentBase):
@@ -106,7 +123,7 @@ class GDJoin(GradientDescentBase):
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
-class Add(Join):
+class Add(Join, Activated):
     """The sum of inputs of one shape, through `activation` with its constants `alpha` and `beta`."""
 
     MAPPING = "add"
@@ -126,9 +143,12 @@ class Add(Join):
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
             return True
-        self.require_equal("shapes", [array.shape for array in self.inputs])
-        self.allocate("output", self.input.shape, self.input.dtype)
+        self.allocate_output()
         return None
+
+    def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
+        self._require("of equal shapes", len({x.shape for x in inputs}) == 1, inputs)
+        return inputs[0], {}
 
     def numpy_run(self) -> None:
         first, *others = (array.mem for array in self.inputs)
@@ -140,16 +160,27 @@ class Add(Join):
         targets = [self.output]
         if count > 1:
             targets.append(self.allocate("partial_sum_", self.input.shape, self.input.dtype))
+        pair = terms.call("+", terms.name("a"), terms.name("b"))
+        last = terms.substituted(self.activation._term, {terms.name("x"): pair})
         self.steps_ = [
-            (elementwise_kernel(self, "add_pair", self.activation), name, targets[left % 2], left == 0)
+            (_map(self, pair if left else last, "a", "b"), name, targets[left % 2])
             for name, left in zip(self.input_names[1:], reversed(range(count)), strict=True)
         ]
 
     def ocl_run(self) -> None:
-        total = self.input
-        for kernel, name, target, is_last in self.steps_:
-            kernel(total, getattr(self, name), target, is_last)
+        total, constants = self.input, self.activation._constants
+        for add, name, target in self.steps_:
+            add({"a": total, "b": getattr(self, name), **constants}, target)
             total = target
+
+    def _kept_for_backward(self) -> Collection[str]:
+        return () if self.activation.is_linear else ("output",)
+
+    def _to_onnx(self, graph: Builder, *inputs: Port) -> Port:
+        is_planar = any(x.is_planar for x in inputs)
+        names = (planar(graph, x) if is_planar else x.name for x in inputs)
+        total = functools.reduce(functools.partial(graph.node, "Add"), names)
+        return self._activated(graph, self._output_port(total, is_planar))
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
@@ -190,11 +221,14 @@ class GDAdd(GDJoin):
             self.err_input.assign(self.err_output.mem * self.activation.slope(None, self.output.mem))
 
     def ocl_init(self) -> None:
-        self.slope_ = elementwise_kernel(self, "apply_slope", self.activation) if self._has_work else None
+        term = terms.call("*", terms.name("g"), self.activation._slope)
+        self.slope_ = _map(self, term, "g", "y") if self._has_work else None
 
     def ocl_run(self) -> None:
         if self.slope_ is not None:
-            self.slope_(self.output, self.output, self.err_output, self.err_input)
+            self.slope_(
+                {"g": self.err_output, "y": self.output, **self.activation._constants}, self.err_input
+            )
 
     def work(self) -> tuple[int, int]:
         return 0, 3 * self.output.nbytes * self._has_work
@@ -209,10 +243,15 @@ class Concat(Join):
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
             return True
-        places = [array.shape if array.ndim in (1, 3) else array.shape[:-1] for array in self.inputs]
-        self.require_equal("sizes in all but the channels", places)
-        self.allocate("output", (*places[0], sum(map(channels_of, self.inputs))), self.input.dtype)
+        self.allocate_output()
         return None
+
+    def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
+        axes = inputs[0].axes.removesuffix("C")
+        places = {(x.axes.removesuffix("C"), x.shape[: len(axes)]) for x in inputs}
+        self._require("of equal sizes in all but the channels", len(places) == 1, inputs)
+        channels = sum(x.channels for x in inputs)
+        return inputs[0].with_samples((*inputs[0].shape[1 : len(axes)], channels), f"{axes}C"), {}
 
     def numpy_run(self) -> None:
         parts = [array.mem.reshape(*self.output.shape[:-1], -1) for array in self.inputs]
@@ -225,6 +264,15 @@ class Concat(Join):
     def ocl_run(self) -> None:
         for copy, array in zip(self.copies_, self.inputs, strict=True):
             copy(array, self.output)
+
+    def _kept_for_backward(self) -> Collection[str]:
+        return ()
+
+    def _to_onnx(self, graph: Builder, *inputs: Port) -> Port:
+        if Value.of(self.output).axes == "NHWC":
+            return self._output_port(graph.node("Concat", *(planar(graph, x) for x in inputs), axis=1), True)
+        parts = (natural(graph, x, *self.output.shape[1:-1], -1) for x in inputs)
+        return self._output_port(graph.node("Concat", *parts, axis=-1))
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
@@ -250,6 +298,12 @@ class GDConcat(GDJoin):
 
     def work(self) -> tuple[int, int]:
         return 0, 2 * self.err_output.nbytes
+
+
+def _map(unit: Add | GDAdd, term: terms.Term, *arrays: str) -> Map:
+    """`term` of `arrays` like the input, and of the activation's constants."""
+    shapes = dict.fromkeys(unit.activation._constants) | dict.fromkeys(arrays, unit.input.shape)
+    return Map(unit, [term], shapes, unit.input.shape)
 
 
 def _blocks(inputs: list[Array]) -> Iterator[tuple[tuple[int, int, int], Block, Block]]:

@@ -13,8 +13,11 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
+from veles_lite.net._onnx import Builder, Port, natural
+from veles_lite.net._protocol import Shapes
+from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._simple_kernels import channels_of
+from veles_lite.znicz._common.kernels import channels_of
 from veles_lite.znicz.forward_base import Forward, whole_numbers
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
@@ -51,9 +54,12 @@ class LRNormalizerForward(Forward):
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
             return True
-        for name in ("output", "bases"):
-            self.allocate(name, self.input.shape, self.input.dtype)
+        self.allocate_output()
+        self.allocate("bases", self.input.shape, self.input.dtype)
         return None
+
+    def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
+        return inputs[0], {}
 
     def numpy_run(self) -> None:
         self.bases.assign(self.k + self.alpha * _window_sums(self, self.input.mem**2))
@@ -67,6 +73,17 @@ class LRNormalizerForward(Forward):
 
     def work(self) -> tuple[int, int]:
         return 0, 3 * self.input.nbytes
+
+    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+        # Runtimes limit the operator LRN to images and positive constants; a convolution is not limited.
+        node, reach, name = graph.node, self.n // 2, natural(graph, x)
+        squares = node("Reshape", node("Mul", name, name), [-1, 1, channels_of(self.input)])
+        bases = node(
+            "Conv", squares, np.full((1, 1, 2 * reach + 1), self.alpha), [self.k], pads=[reach, reach]
+        )
+        return self._output_port(
+            node("Mul", name, node("Reshape", node("Pow", bases, -self.beta), [-1, *x.shape]))
+        )
 
 
 @implementer(IOpenCLUnit, INumpyUnit)

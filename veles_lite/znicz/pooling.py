@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,9 +11,14 @@ from zope.interface import implementer
 from veles_lite import prng
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
+from veles_lite.error import ConfigError
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
+from veles_lite.net._onnx import Builder, Port
+from veles_lite.net._protocol import Settings, Shapes
+from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._pooling import onnx
 from veles_lite.znicz._pooling.base import PoolingBase, average_divisors, overwritten, window_kernel
 from veles_lite.znicz.forward_base import Forward
 
@@ -41,8 +46,8 @@ class Pooling(PoolingBase, Forward):
         self,
         workflow: Workflow | None,
         *,
-        kx: int,
-        ky: int,
+        kx: Any = None,
+        ky: Any = None,
         sliding: int | Sequence[int] | None = None,
         padding: int | Sequence[int] = 0,
         dilation: int | Sequence[int] = 1,
@@ -50,6 +55,8 @@ class Pooling(PoolingBase, Forward):
         **kwargs: Any,
     ) -> None:
         super().__init__(workflow, **kwargs)
+        if kx is None or ky is None:
+            raise ConfigError(f"{self} needs the size of its window: 'kx' and 'ky'.")
         self.kx, self.ky, self.sliding, self.padding, self.dilation = kx, ky, sliding, padding, dilation
         self.kx, self.ky, self.sliding, self.padding, self.dilation = self._normalise_geometry()
         self.ceil_mode = ceil_mode
@@ -57,12 +64,15 @@ class Pooling(PoolingBase, Forward):
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
             return True
-        self.windows_ = self._lay_windows()
-        self._allocate_outputs()
+        self.windows_ = self._lay_windows(Value.of(self.input))
+        self.allocate_output()
         return None
 
-    def _allocate_outputs(self) -> None:
-        self.allocate("output", self.output_shape, self.input.dtype)
+    def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
+        return inputs[0].with_samples(self._lay_windows(inputs[0]).output_shape[1:]), {}
+
+    def _kept_for_backward(self) -> Collection[str]:
+        return ()
 
     def _images(self) -> np.ndarray:
         return self.input.mem.reshape(self.windows_.input_shape)
@@ -106,27 +116,33 @@ class AvgPooling(Pooling):
     def ocl_run(self) -> None:
         self.pool_(self.input, self.divisors_, self.output, self.windows_.batch)
 
+    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+        return onnx.average(graph, self, x)
+
 
 class OffsetPooling(Pooling):
     """Pooling that picks a cell, and notes its index in the flat input in `input_offset`."""
 
     #: Whether cells compete by magnitude. The one picked keeps its sign.
     BY_MAGNITUDE: ClassVar[bool] = False
+    _IGNORES_NEGATIVES: ClassVar[bool] = False
     keep_offsets = True
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
         self.input_offset = Array(shallow_pickle=True)
 
-    def work(self) -> tuple[int, int]:
-        return 0, self.input.nbytes + self.output.nbytes + self.input_offset.nbytes
-
-    def _allocate_outputs(self) -> None:
-        super()._allocate_outputs()
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        if super().initialize(device=device, **kwargs):
+            return True
         if self.keep_offsets:
             self.allocate("input_offset", self.output_shape, np.int32)
         else:
             self.input_offset.reset()
+        return None
+
+    def work(self) -> tuple[int, int]:
+        return 0, self.input.nbytes + self.output.nbytes + self.input_offset.nbytes
 
     def _largest(self, scores: np.ndarray, largest: np.ndarray) -> np.ndarray:
         """Fill `largest` with each window's maximum, and give its cell's number: the first of equals."""
@@ -152,6 +168,7 @@ class MaxPooling(OffsetPooling):
     """The largest value of each window. Inference can do without `input_offset`: ``keep_offsets=False``."""
 
     MAPPING: ClassVar[str] = "max_pooling"
+    _LOCAL_SETTINGS = ("keep_offsets",)
 
     def __init__(self, workflow: Workflow | None, *, keep_offsets: bool = True, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
@@ -181,6 +198,12 @@ class MaxPooling(OffsetPooling):
     def ocl_run(self) -> None:
         self.pool_(self.input, self.output, self.input_offset, self.windows_.batch)
 
+    def _forward_only_settings(self) -> Settings:
+        return {"keep_offsets": False}
+
+    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+        return onnx.maximum(graph, self, x)
+
 
 class MaxAbsPooling(MaxPooling):
     """The value of the largest magnitude in each window, with its sign."""
@@ -198,6 +221,8 @@ class StochasticPooling(OffsetPooling):
 
     MAPPING: ClassVar[str] = "stochastic_pooling"
     STATE = ("step",)
+    _HAS_GRADIENT_IN_EVALUATION = False
+    _IGNORES_NEGATIVES = True
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
@@ -205,7 +230,7 @@ class StochasticPooling(OffsetPooling):
         self.step = 0
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        self.key_ = prng.stream_key(self.name, seed=self._seed)
+        self.key_ = prng.stream_key(self.name, seed=self._run_seed)
         return super().initialize(device=device, **kwargs)
 
     def run(self) -> None:
@@ -226,6 +251,9 @@ class StochasticPooling(OffsetPooling):
 
     def ocl_run(self) -> None:
         self._launch(self.output, None)
+
+    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+        return onnx.stochastic(graph, self, x)
 
     def _kernel(self, name: str, over_input: bool) -> Kernel:
         sources = ["stochastic_pooling"]
@@ -278,6 +306,10 @@ class StochasticPoolingDepooling(StochasticPooling):
 
     MAPPING = "stochastic_pool_depool"
 
+    def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
+        self._lay_windows(inputs[0])
+        return inputs[0], {}
+
     def numpy_run(self) -> None:
         images, output = self._images(), overwritten(self.output, self.windows_.input_shape)
         weights, totals = self._choose(images)
@@ -304,9 +336,8 @@ class StochasticPoolingDepooling(StochasticPooling):
         else:
             self.weigh_(self.input, self.totals_, self.output, self.windows_.batch)
 
-    def _allocate_outputs(self) -> None:
-        self.allocate("output", self.input.shape, self.input.dtype)
-        self.allocate("input_offset", self.output_shape, np.int32)
+    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+        return onnx.stochastic_in_place(graph, self, x)
 
 
 class StochasticAbsPoolingDepooling(StochasticPoolingDepooling):

@@ -1,4 +1,4 @@
-"""The workflow that builds and trains a net from a list of layers."""
+"""The workflow that builds and trains a `Net`, or the net of a list of layers."""
 
 from __future__ import annotations
 
@@ -9,19 +9,26 @@ from veles_lite._engine.keywords import keywords_of
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.accelerated_units import AcceleratedWorkflow
 from veles_lite.backends import Device, select_device
-from veles_lite.error import ConfigError, GraphError, LoaderError
+from veles_lite.error import BadFormatError, ConfigError, GraphError, LoaderError, MissingAttributeError
 from veles_lite.loader import TEST, loader_class
+from veles_lite.net import Net
+from veles_lite.net._backward import differentiate
+from veles_lite.net._layer_list import INPUT, as_dict, node_of, resolve_layers
+from veles_lite.net._lowering import GradientUnits, link_in_turn, make_forwards
+from veles_lite.net._plan import Plan
+from veles_lite.net._protocol import SIZE
+from veles_lite.net._state import give_state
 from veles_lite.plumbing import Repeater
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._backward_chain import BackwardChain
-from veles_lite.znicz._layer_list import as_dict, build_forwards, resolve_layers
+from veles_lite.znicz._training import heads
+from veles_lite.znicz._training.checks import check_gd_config, check_softmax, layers_to_train
+from veles_lite.znicz._training.live_net import net_of
 from veles_lite.znicz.best_weights import BestWeights, Tester
 from veles_lite.znicz.decision import Decision
 from veles_lite.znicz.evaluator import EvaluatorMSE, EvaluatorSoftmax, Score
 from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.gradient_base import GradientDescentBase
-from veles_lite.znicz.layer_types import forward_class
 from veles_lite.znicz.lr_adjust import LearningRateAdjust
 from veles_lite.znicz.updater import Updater
 
@@ -30,21 +37,34 @@ __all__ = ["StandardWorkflow"]
 _U = TypeVar("_U", bound=Unit)
 _EVALUATORS = {"softmax": EvaluatorSoftmax, "mse": EvaluatorMSE}
 _BATCH = (("batch_size", "minibatch_size"), ("total_batch_size", "total_minibatch_size"), "training")
-_SIZE = "output_sample_shape"
+
+
+class _PresentNet:
+    """Unlike a property, this leaves a subclass free to have an attribute of the name."""
+
+    def __get__(self, workflow: Any, owner: type) -> Net:
+        if workflow is None:
+            return self  # type: ignore[return-value]
+        if (net := net_of(workflow, with_state=True)) is None:
+            raise MissingAttributeError(f"{workflow} has no net yet: initialize it first.")
+        return heads.without_softmax(net)
 
 
 class StandardWorkflow(AcceleratedWorkflow):
     """Trains the net that `layers` describes on the data of a loader, then scores the test set.
 
-    `layers` is a list of layers, or a function that makes one from the initialized loader. Each
+    `layers` is a list of layers or a `Net`, or a function that makes one from the initialized loader. Each
     ``*_config`` holds the keywords of one unit; `gd_config` holds those of every gradient unit.
     """
+
+    #: A copy of the net, with its present settings and weights.
+    net = _PresentNet()
 
     def __init__(
         self,
         workflow: Workflow | None = None,
         *,
-        layers: Sequence[Any] | Callable[[Any], Sequence[Any]],
+        layers: Sequence[Any] | Net | Callable[[Any], Sequence[Any] | Net],
         loader_name: str = "file",
         loader_config: Any = None,
         loader_factory: Callable[[Workflow], Any] | None = None,
@@ -59,7 +79,12 @@ class StandardWorkflow(AcceleratedWorkflow):
         super().__init__(workflow, **kwargs)
         self._make_layers = layers if callable(layers) else None
         #: The layers in full and in running order, as JSON can hold them.
-        self.layers = [] if callable(layers) else resolve_layers(layers)
+        self.layers: list[dict[str, Any]] = []
+        #: The net that was given, if it was one, and whether the units have had its state.
+        self._given_net: Net | None = None
+        self._has_given_state = False
+        if not callable(layers):
+            self._take_layers(layers)
         self.gd_config = as_dict(gd_config, "gd_config")
         loader_config = as_dict(loader_config, "loader_config")
         self.loss_function = loss_function or self._likely_loss(loader_config.get("targets"))
@@ -91,17 +116,17 @@ class StandardWorkflow(AcceleratedWorkflow):
         self.updater = make(Updater, "updater", updater_config)
         self.best_weights = BestWeights(self, name="best_weights", decision=self.decision)
         self.tester = Tester(self, name="tester", loader=self.loader, best_weights=self.best_weights)
-        self._backward: BackwardChain | None = None
+        self._net_plan = Plan(Net({}, [], []))
+        self._backward: GradientUnits | None = None
         self._first_of_update: Unit = self.updater
         self._last_of_step: Unit = self.best_weights.link_from(self.updater)
-        self._sized_layer: int | None = None
         if self.layers:
             self.create_workflow()
 
     @property
     def gds(self) -> list[GradientDescentBase]:
         """The gradient units, first layer first. `initialize` drops those below which nothing learns."""
-        return [] if self._backward is None else self._backward.gds
+        return [] if self._backward is None else list(reversed(self._backward.gds.values()))
 
     def create_workflow(self) -> None:
         """Link the graph. Subclasses may call the ``link_`` methods in their own way."""
@@ -127,17 +152,19 @@ class StandardWorkflow(AcceleratedWorkflow):
 
     def link_forwards(self, init_attrs: tuple[str, str], *parents: Unit) -> Forward:
         """Make the forward units. `init_attrs` is ``("input", name of the data in the first parent)``."""
-        self._check_last_layer()
-        mine, theirs = init_attrs
-        self.forwards = build_forwards(self, self.layers, (parents[0], theirs), *parents, input_name=mine)
+        start = {node.name: node.state for node in self._given_net.nodes} if self._given_net else {}
+        if self._given_net is not None:
+            self.layers = heads.fitted_to_loss(self.layers, self._given_net, self.loss_function)
+        check_softmax(self.layers, self.loss_function)
+        nodes = [node_of(layer).changed(state=start.get(layer["name"])) for layer in self.layers]
+        net, (mine, theirs) = Net({INPUT: None}, nodes, [nodes[-1].name]), init_attrs
+        self._net_plan = Plan(net, differentiate(net))
+        self.forwards = list(
+            make_forwards(self, self._net_plan, {INPUT: (parents[0], theirs)}, mine).values()
+        )
+        link_in_turn(self.forwards, parents)
         for forward in self.forwards:
             forward.link_attrs(self.loader, *_BATCH, ("batch_offset", "minibatch_start"))
-        # The last dense layer gives the net's output its size, unless it is a bottleneck with its own.
-        dense = [
-            n for n, layer in enumerate(self.layers) if _SIZE in keywords_of(forward_class(layer["type"]))
-        ]
-        if dense and (dense[-1] == len(self.layers) - 1 or self.layers[dense[-1]]["->"].get(_SIZE) is None):
-            self._sized_layer = dense[-1]
         return self.forwards[-1]
 
     def link_evaluator(self, *parents: Unit) -> Any:
@@ -157,9 +184,13 @@ class StandardWorkflow(AcceleratedWorkflow):
 
     def link_gds(self, *parents: Unit) -> Unit:
         """Make the gradient units, which leave the update to the updater. Returns the one that runs last."""
-        errors = (self.evaluator, "err_output")
-        self._backward = BackwardChain(self, self.layers, self.forwards, self.gd_config, errors)
-        self._backward.link_from(parents, self.decision.gd_skip)
+        check_gd_config(self.gd_config, self.layers)
+        errors, backward = [(self.evaluator, "err_output")], self._net_plan.backward
+        assert backward is not None
+        self._backward = GradientUnits(self, backward, self._forwards_by_name, errors, self.gd_config)
+        link_in_turn(self._backward.units, parents)
+        for unit in self._backward.units:
+            unit.gate_skip = self.decision.gd_skip
         self.updater.add_gd_unit(*(gd for gd in self.gds if gd.apply_gradient))
         return [*parents, *self._backward.units][-1]
 
@@ -205,14 +236,13 @@ class StandardWorkflow(AcceleratedWorkflow):
             unit.is_initialized = False
         if self._make_layers is not None:
             self.loader.initialize(**kwargs)
-            self.layers, self._make_layers = resolve_layers(self._make_layers(self.loader)), None
+            self._take_layers(self._make_layers(self.loader))
+            self._make_layers = None
             self.create_workflow()
         self._initialize_units([self.loader], kwargs)
         self._fit_to_targets()
-        self._initialize_units(self.forwards, kwargs)
-        needless = [] if self._backward is None else self._backward.drop_needless()
-        for driven in (self.updater.gd_units, self.lr_adjuster.gd_units if self.lr_adjuster else []):
-            driven[:] = [gd for gd in driven if gd not in needless]
+        self._initialize_forwards(kwargs)
+        self._drop_needless_gradients()
         self._initialize_the_rest(kwargs)
         return None
 
@@ -229,24 +259,21 @@ class StandardWorkflow(AcceleratedWorkflow):
             raise GraphError(f"{self} was stopped before the whole test set was scored.")
         return score
 
+    @property
+    def _forwards_by_name(self) -> dict[str, Forward]:
+        return dict(zip((node.name for node in self._net_plan.net.nodes), self.forwards, strict=False))
+
+    def _take_layers(self, layers: Any) -> None:
+        if isinstance(layers, Net):
+            self._given_net, layers = layers_to_train(layers)
+        self.layers = resolve_layers(layers)
+
     def _likely_loss(self, targets: str | None) -> str:
         if targets is not None:
             return "softmax" if targets == "labels" else "mse"
-        return "softmax" if not self.layers or _is_softmax(self.layers[-1]) else "mse"
-
-    def _check_last_layer(self) -> None:
-        last = self.layers[-1]
-        if self.loss_function == "softmax" and not _is_softmax(last):
-            raise ConfigError(
-                f"The softmax loss needs a last layer of the type 'softmax', but {last['name']!r} is of "
-                f'the type {last["type"]!r}. Add {{"type": "softmax"}}, or give loss_function="mse".'
-            )
-        for layer in filter(_is_softmax, self.layers):
-            if self.loss_function != "softmax" or layer is not last:
-                raise ConfigError(
-                    f"{layer['name']!r} is a softmax layer, which learns only as the last layer and under "
-                    "the softmax loss. Use an 'all2all' layer there."
-                )
+        if self._given_net is not None and heads.may_give_logits(self._given_net):
+            return "softmax"
+        return "softmax" if not self.layers or heads.is_softmax(self.layers[-1]) else "mse"
 
     def _fit_to_targets(self) -> None:
         classifies = self.loss_function == "softmax"
@@ -254,11 +281,44 @@ class StandardWorkflow(AcceleratedWorkflow):
         if not size and (classifies or size is None):
             wanted = 'labels: give it "targets": "labels"' if classifies else '"targets": "values" or "input"'
             raise ConfigError(f"The {self.loss_function} loss needs a loader with {wanted}.")
-        if self._sized_layer is not None:
-            size = size if classifies else tuple(size) or 1
-            self.layers[self._sized_layer]["->"][_SIZE] = size
-            setattr(self.forwards[self._sized_layer], _SIZE, size)
+        size = size if classifies else tuple(size) or 1
+        if self._given_net is not None:
+            heads.require_fit(self._given_net, size)
+        if (head := heads.sized_by_data(self._net_plan.net)) is not None:
+            next(layer for layer in self.layers if layer["name"] == head)["->"][SIZE] = size
+            setattr(self._forwards_by_name[head], SIZE, size)
+
+    def _initialize_forwards(self, kwargs: dict[str, Any]) -> None:
+        if self._given_net is None:
+            self._initialize_units(self.forwards, kwargs)
+            return
+        (wanted,), data = self._given_net.inputs.values(), self.loader.minibatch_data
+        data.axes = wanted.axes
+        try:
+            self._initialize_units(self.forwards, kwargs)
+        except BadFormatError as error:
+            if data.shape[1:] != wanted.sample_shape:
+                error.add_note(
+                    f"The net's samples have the shape {wanted.sample_shape}, the data's {data.shape[1:]}."
+                )
+            raise
+        if not self._has_given_state:
+            for node in (node for node in self._given_net.nodes if node.state is not None):
+                give_state(node.name, self._forwards_by_name[node.name], node.state or {})
+        self._has_given_state = True
+
+    def _drop_needless_gradients(self) -> None:
+        """Only now is it known which layers have parameters, and which of them the user lets learn."""
+        if self._backward is None:
+            return
+        gds, forwards = self._backward.gds, self._forwards_by_name
+        learning = [
+            name for name in gds if gds[name].need_gradient_weights and _has_parameters(forwards[name])
+        ]
+        needless = self._backward.cut_down_to(differentiate(self._net_plan.net, learning))
+        for driven in (self.updater.gd_units, self.lr_adjuster.gd_units if self.lr_adjuster else []):
+            driven[:] = [gd for gd in driven if gd not in needless]
 
 
-def _is_softmax(layer: dict[str, Any]) -> bool:
-    return issubclass(forward_class(layer["type"]), forward_class("softmax"))
+def _has_parameters(unit: Forward) -> bool:
+    return any(getattr(unit, name) for name in unit.PARAMETERS)

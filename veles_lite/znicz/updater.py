@@ -150,7 +150,7 @@ class Updater(AcceleratedUnit):
         return 0, sum(tensor.value.nbytes * (3 + 2 * len(tensor.slots)) for tensor in self._tensors_)
 
     def get_state(self) -> dict[str, Any]:
-        """The counters, and each slot under ``<layer>/<weights or bias>/<slot>``."""
+        """The counters, and each slot under ``<layer>/<parameter>/<slot>``."""
         kept = (key for key in self._slots if self.waiting_steps or not key.endswith("/total"))
         return super().get_state() | {key: np.array(self._slots[key]) for key in kept}
 

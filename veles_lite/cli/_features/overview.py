@@ -5,7 +5,6 @@ import threading
 from collections.abc import Iterator
 
 from veles_lite.cli._features import Feature
-from veles_lite.cli._terminal import table
 
 _PATIENCE_SECONDS = 2.0
 
@@ -42,17 +41,10 @@ class Overview(Feature):
         return contextlib.nullcontext() if self.job.loader is None else self._explaining_delay()
 
     def _layer_table(self) -> str | None:
-        from veles_lite.znicz.forward_base import layers_of, parameter_count
+        from veles_lite.znicz._training.live_net import all_layers_of
 
-        rows, total = [], 0
-        for layer in layers_of(self.job.workflow):
-            if layer.output:
-                count = parameter_count(layer)
-                shape = " x ".join(map(str, layer.output.shape[1:]))
-                rows.append((layer.name, type(layer).__name__, shape, f"{count:,}" if count else ""))
-                total += count
-        heading = ("Layer", "Unit", "Output", "Parameters")
-        return table([heading, *rows, ("Total", "", "", f"{total:,}")], "<<>>") if rows else None
+        net = all_layers_of(self.job.workflow)
+        return str(net) if net.nodes else None
 
     def _count_step(self) -> None:
         if self._steps < 2:  # A hand-wired loop reports a step before its backward pass.

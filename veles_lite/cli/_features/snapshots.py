@@ -143,7 +143,7 @@ class Snapshots(Feature):
 
     def _test(self) -> None:
         from veles_lite.loader import TEST
-        from veles_lite.snapshots._graph import forward_pass
+        from veles_lite.znicz._training.live_net import forward_pass
 
         workflow, loader, decision = self.job.workflow, self.job.loader, self.job.decision
         if loader is None or decision is None:

@@ -14,7 +14,12 @@ from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUni
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError, MissingAttributeError
 from veles_lite.memory import Array
+from veles_lite.net._node import Node
+from veles_lite.net._onnx import FLOAT, FLOAT16, Builder
+from veles_lite.net._protocol import Scaling, Shapes
+from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._common.activated import Activated
 from veles_lite.znicz._convolution import passes, reference
 from veles_lite.znicz._convolution.candidates import ALGORITHMS
 from veles_lite.znicz._convolution.deltas import Deltas
@@ -22,7 +27,6 @@ from veles_lite.znicz._convolution.error_scale import ErrorScale, rounded_errors
 from veles_lite.znicz._convolution.geometry import Geometry
 from veles_lite.znicz._convolution.stages import Task
 from veles_lite.znicz.activation_functions import Activation
-from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
 _PRECISIONS = ("ieee", "tf32", "float16")
@@ -81,8 +85,10 @@ class PassRunner(AcceleratedUnit):
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
-class FilterLayer(Forward, PassRunner):
+class FilterLayer(Activated, PassRunner):
     """``output = activation(filters applied to input + bias)``"""
+
+    _LOCAL_SETTINGS: ClassVar[tuple[str, ...]] = ("algorithm",)
 
     def __init__(
         self,
@@ -112,12 +118,17 @@ class FilterLayer(Forward, PassRunner):
             raise BadFormatError(
                 f"input_precision='float16' of {self} needs float32, not {self.input.dtype}."
             )
-        g = self._geometry_ = self._measure().checked(self)
-        self.allocate("output", self._output_shape(), self.input.dtype)
+        g = self._geometry_ = self._measure(*map(Value.of, self._arrays_read())).checked(self)
+        self.allocate_output()
         fan_in, fan_out = (g.depth, g.taps * g.group_filters)[:: -1 if self.is_transposed else 1]
         self.allocate_weights(g.weights_shape, fan_in, fan_out, rectified=self.activation.name == "relu")
         self.allocate_bias(self._result_shape()[-1])
         return None
+
+    def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
+        g = self._measure(*inputs).checked(self)
+        bias = {"bias": (g.channels if self.is_transposed else g.filters,)} if self.include_bias else {}
+        return self._output_for(g, *inputs), {"weights": g.weights_shape, **bias}
 
     def numpy_run(self) -> None:
         self.output.assign(self._numpy_result().reshape(self.output.shape))
@@ -128,11 +139,31 @@ class FilterLayer(Forward, PassRunner):
     def work(self) -> tuple[int, int]:
         return self._geometry_.flops, self.input.nbytes + self.weights.nbytes + self.output.nbytes
 
-    def _measure(self) -> Geometry:
+    def _measure(self, *inputs: Value) -> Geometry:
         raise NotImplementedError
 
-    def _output_shape(self) -> tuple[int, ...]:
-        return self._result_shape()
+    def _output_for(self, g: Geometry, *inputs: Value) -> Value:
+        return inputs[0].with_samples((g.input_shape if self.is_transposed else g.output_shape)[1:])
+
+    def _with_scaling(self, node: Node, scaling: Scaling) -> Node | None:
+        if self.input_precision == "float16" or not node.state:  # Scaled halves would round differently.
+            return None
+        weights, (scale, shift, activation) = node.state["weights"], scaling
+        state = {
+            "weights": (weights * (scale if self.is_transposed else scale[:, None])).astype(weights.dtype),
+            "bias": (node.state.get("bias", 0) * scale + shift).astype(weights.dtype),
+        }
+        shapes = {name: values.shape for name, values in state.items()}
+        scaled = node.changed(
+            settings={**node.settings, "include_bias": True}, state=state, parameters=shapes
+        )
+        return self._with_activation(scaled, activation)
+
+    def _onnx_operands(self, graph: Builder, x: str) -> tuple[str, np.ndarray, list[np.ndarray]]:
+        """The input and the weights as the layer rounds them, and its bias if it has one."""
+        if self.input_precision == "float16":
+            x = graph.node("Cast", graph.node("Cast", x, to=FLOAT16), to=FLOAT)
+        return x, self._rounded(self.weights.mem), [self.bias.mem] if self.bias else []
 
     @property
     def _kind(self) -> str:

@@ -71,7 +71,7 @@ class Task:
     @property
     def hot_defines(self) -> dict[str, bool]:
         """For a program whose kernels call ``HOT`` functions."""
-        return {"USE_AVX512": self.device._has_avx512 and self.device.vector_width(np.float32) == 16}
+        return {"USE_AVX512": self.device._uses_avx512}
 
     def kernel(self, name: str, defines: dict[str, Any], source: str | None = None, **options: Any) -> Kernel:
         defines = {"HALF_OPERANDS": self.halves, **defines}

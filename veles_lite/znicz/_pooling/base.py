@@ -13,8 +13,9 @@ from veles_lite.distributable import TriviallyDistributable
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
+from veles_lite.net._value import Value
 from veles_lite.znicz._pooling.windows import Axis, Windows
-from veles_lite.znicz.forward_base import image_shape, whole_numbers
+from veles_lite.znicz.forward_base import whole_numbers
 
 #: Both passes are in one program, so that a layer costs one build.
 BOTH_PASSES = ("pooling", "gradient_descent_pooling")
@@ -77,8 +78,8 @@ class PoolingBase(TriviallyDistributable, AcceleratedUnit):
             whole_numbers(self, "dilation", self.dilation, 2, 1),
         )
 
-    def _lay_windows(self) -> Windows:
-        batch, height, width, channels = image_shape(self, self.input)
+    def _lay_windows(self, images: Value) -> Windows:
+        batch, height, width, channels = images._as_images(self)
         kx, ky, sliding, padding, dilation = self._normalise_geometry()
         left, top, right, bottom = padding
         round_up = not any(padding) if self.ceil_mode is None else bool(self.ceil_mode)
@@ -102,7 +103,7 @@ def window_kernel(
     """The kernel `name`, spread over the windows, or over the input's elements if it gathers."""
     elements, dtype = math.prod(windows.input_shape), unit.input.dtype  # type: ignore[attr-defined]
     device = unit.device
-    wide = sources is BOTH_PASSES and device._has_avx512 and device.vector_width(np.float32) == 16
+    wide = sources is BOTH_PASSES and device._uses_avx512
     unit.build_program(
         {"WIDTH": device.vector_width(dtype, windows.channels), "USE_AVX512": wide},
         sources=sources,

@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 _WATCHED = 32
 _GPU_ITEMS = 256
 _OPENING = "The first unit whose output went bad is"
-_BACKWARD: tuple[str, ...] = ("err_input", "gradient_weights")
-_PARAMETERS = ("weights", "bias")
 _BY_ROW = ("minibatch_data", "minibatch_targets", "output")
 
 
@@ -94,11 +92,11 @@ class NanFinder:
     @staticmethod
     def _describe(bad: list[_Suspect]) -> str:
         unit, name, _ = bad[0]
-        if name in _BACKWARD:
+        if name.startswith(("err_", "gradient_")):
             return f"{_OPENING} {unit}: its {name}, in the backward pass before."
         if name == "output":
             return f"{_OPENING} {unit}, whose input was still finite."
-        if name in _PARAMETERS:
+        if name not in _BY_ROW:
             first = next((suspect.unit for suspect in bad if suspect.name == "output"), unit)
             return f"{_OPENING} {first}; the {name} of {unit.name!r} had gone bad before the step."
         return f"{_OPENING} {unit}: its {name} held NaN or infinity."
@@ -114,8 +112,8 @@ def _suspects(evaluator: EvaluatorBase) -> Iterator[_Suspect]:
         return
     place, rows = units.index(evaluator), len(evaluator.output)
     # The gradient units still hold what they wrote in the step before.
-    wanted = [(unit, _BACKWARD) for unit in units[place + 1 :]]
-    wanted += [(unit, _PARAMETERS + _BY_ROW) for unit in units[:place]]
+    wanted = [(unit, ["err_input", *_gradient_names(unit)]) for unit in units[place + 1 :]]
+    wanted += [(unit, [*getattr(unit, "PARAMETERS", ()), *_BY_ROW]) for unit in units[:place]]
     seen = set()
     for unit, names in wanted:
         for name in (name for name in names if name not in unit.data_links):
@@ -125,3 +123,8 @@ def _suspects(evaluator: EvaluatorBase) -> Iterator[_Suspect]:
             if id(array) not in seen and (name not in _BY_ROW or len(array) == rows):
                 seen.add(id(array))
                 yield _Suspect(unit, name, array)
+
+
+def _gradient_names(unit: Unit) -> list[str]:
+    """A bias's gradient goes bad together with that of the weights, and watching it would cost launches."""
+    return [f"gradient_{name}" for name in getattr(unit, "PARAMETERS", ()) if name != "bias"]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from veles_lite._engine.finding import first
 from veles_lite.error import ConfigError
 from veles_lite.loader import Loader
-from veles_lite.snapshots._graph import first
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.decision import Decision

@@ -28,9 +28,9 @@ def _spread(kernel: Kernel, program: Program, length: int, depth: int = 1) -> Ke
 
 
 class LayerUpdate:
-    """Updates a layer's weights and bias in one launch."""
+    """Updates a layer's parameters, two in a launch."""
 
-    _update: Kernel
+    _updates: list[tuple[Kernel, list[Tensor]]]
     _packed_for: Any
 
     def __init__(self, program: Program, layer: Layer, clipping: Array | None) -> None:
@@ -45,26 +45,32 @@ class LayerUpdate:
         changing = unit.rate_factor, unit.rate_factor_bias, gradient_scale, clip_value, number
         if changing != self._packed_for:
             self._packed_for = changing
-            for index, tensor in enumerate(self._layer.tensors):
-                step = tensor.step(number, gradient_scale, clip_value)
-                self._update.set_arg(index, self._pack(*tensor.rule, *step))
+            for kernel, pair in self._updates:
+                for index, tensor in enumerate(pair):
+                    step = tensor.step(number, gradient_scale, clip_value)
+                    kernel.set_arg(index, self._pack(*tensor.rule, *step))
         if self._orthogonality is not None:
             self._orthogonality()
-        self._update()
+        for kernel, _ in self._updates:
+            kernel()
 
     def _bind(self) -> None:
-        tensors = self._layer.tensors
         self._packed_for = None
         self._orthogonality: Kernel | None = None
+        tensors = self._layer.tensors
+        pairs = (tensors[start : start + 2] for start in range(0, len(tensors), 2))
+        self._updates = [(self._kernel_for(pair), pair) for pair in pairs]
+
+    def _kernel_for(self, pair: list[Tensor]) -> Kernel:
         arguments: list[Any] = []
-        for tensor in tensors:
+        for tensor in pair:
             slots = map(tensor.slots.get, _SLOT_ORDER)
             arguments += [tensor.value.size, tensor.value, tensor.gradient, self._penalty(tensor), *slots]
-        if len(tensors) == 1:
+        if len(pair) == 1:
             arguments += [0] + [None] * (len(arguments) - 1)
-        unused_rule = self._pack(*tensors[0].rule, *tensors[0].step(1, 1, 0))
-        self._update = _bound(self._program, "update", 1, unused_rule, self._clipping, *arguments)
-        _spread(self._update, self._program, max(tensor.value.size for tensor in tensors))
+        unused_rule = self._pack(*pair[0].rule, *pair[0].step(1, 1, 0))
+        kernel = _bound(self._program, "update", 1, unused_rule, self._clipping, *arguments)
+        return _spread(kernel, self._program, max(tensor.value.size for tensor in pair))
 
     def _penalty(self, tensor: Tensor) -> Array | None:
         if not tensor.factor_ortho:

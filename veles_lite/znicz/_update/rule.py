@@ -98,7 +98,7 @@ class Step(NamedTuple):
 
 
 def rule_of(unit: UpdateSettings, kind: str) -> Rule:
-    """The coefficients for a unit's ``"weights"`` or ``"bias"``."""
+    """The coefficients for a unit's parameter. All but ``"bias"`` follow the settings of the weights."""
     twins = (getattr(unit, f"{name}_bias") if kind == "bias" else None for name in _TWINNED)
     rate, decay, l1_share, moment = (
         float(getattr(unit, name) if twin is None else twin)

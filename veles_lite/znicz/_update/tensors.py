@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from veles_lite.znicz.gradient_base import GradientDescentBase
 
 
-KINDS = ("weights", "bias")
 _read_settings = operator.attrgetter(*SETTINGS)
 
 
@@ -54,7 +53,7 @@ class Tensor:
 
     def step(self, number: int, gradient_scale: float, clip_value: float) -> Step:
         """The coefficients of an update. `number` counts the steps under Adam, from 1."""
-        factor = self.unit.rate_factor if self.kind == "weights" else self.unit.rate_factor_bias
+        factor = self.unit.rate_factor_bias if self.kind == "bias" else self.unit.rate_factor
         if "second_moment" not in self.slots:
             return Step(factor, gradient_scale, clip_value, 1, 1)
         first, second = 1 - self.rule.moment**number, 1 - self.rule.beta2**number
@@ -67,7 +66,7 @@ class Tensor:
 
 
 class Layer:
-    """The one or two tensors that follow a gradient unit's settings, and that one launch updates."""
+    """The tensors that follow a gradient unit's settings."""
 
     def __init__(self, unit: GradientDescentBase, tensors: list[Tensor]) -> None:
         self.unit, self.tensors = unit, tensors
@@ -87,16 +86,14 @@ class Layer:
 
 def find_layers(units: list[GradientDescentBase], store: dict[str, Array], device: Device) -> list[Layer]:
     """The trained tensors of initialized gradient units. One that several share goes to the first."""
-    known: dict[int, Tensor] = {}
+    known: dict[Array, Tensor] = {}
     layers = []
     for unit in units:
         own = []
-        for kind in KINDS:
-            value, gradient = getattr(unit, kind), getattr(unit, f"gradient_{kind}")
-            if unit.need_gradient_weights and value and gradient:
-                if id(value) not in known:
-                    own.append(known.setdefault(id(value), Tensor(unit, kind, store, device)))
-                known[id(value)].gradients.append(gradient)
+        for kind, (value, gradient) in unit._parameter_pairs().items() if unit.need_gradient_weights else ():
+            if value not in known:
+                own.append(known.setdefault(value, Tensor(unit, kind, store, device)))
+            known[value].gradients.append(gradient)
         if own:
             layers.append(Layer(unit, own))
     return layers

@@ -7,23 +7,13 @@ there. What ONNX's pooling operators cannot do, such as naming a window's winner
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from veles_lite.export._graph import Graph, Value, natural, planar
-from veles_lite.export._layers import result
+from veles_lite.net._onnx import Builder, Port, natural, planar
 from veles_lite.znicz._pooling.base import average_divisors
 from veles_lite.znicz._pooling.windows import Windows
-from veles_lite.znicz.depooling import Depooling
-from veles_lite.znicz.global_pooling import GlobalAvgPooling, GlobalMaxPooling
-from veles_lite.znicz.pooling import (
-    AvgPooling,
-    MaxPooling,
-    StochasticPooling,
-    StochasticPoolingDepooling,
-)
 
 
 def _attributes(windows: Windows) -> dict[str, list[int]]:
@@ -42,7 +32,7 @@ def _has_usual_padding(window: dict[str, list[int]]) -> bool:
     return all(pad < size for pad, size in zip(window["pads"], 2 * window["kernel_shape"], strict=True))
 
 
-def _sums(graph: Graph, windows: Windows, x: str) -> str:
+def _sums(graph: Builder, windows: Windows, x: str) -> str:
     window = _attributes(windows)
     ones = np.ones((windows.channels, 1, *window["kernel_shape"]))
     return graph.node("Conv", x, ones, group=windows.channels, **window)
@@ -57,14 +47,14 @@ def _cells(windows: Windows) -> np.ndarray:
     return table.reshape(-1, len(windows.cells))
 
 
-def _scores(graph: Graph, unit: Any, x: str) -> str:
+def _scores(graph: Builder, unit: Any, x: str) -> str:
     """What the cells of a window compete by."""
     if unit.BY_MAGNITUDE:
         return graph.node("Abs", x)
-    return graph.node("Relu", x) if isinstance(unit, StochasticPooling) else x
+    return graph.node("Relu", x) if unit._IGNORES_NEGATIVES else x
 
 
-def _winners(graph: Graph, unit: Any, pixels: str) -> str:
+def _winners(graph: Builder, unit: Any, pixels: str) -> str:
     """The pixel that each window picks, as (batch, windows, channels), from (batch, pixels, channels)."""
     node, table = graph.node, _cells(unit.windows_)
     # The first of equals wins, so padding can stand for the window's first real cell.
@@ -75,15 +65,15 @@ def _winners(graph: Graph, unit: Any, pixels: str) -> str:
     )
 
 
-def _as_pixels(graph: Graph, x: Value, channels: int) -> str:
+def _as_pixels(graph: Builder, x: Port, channels: int) -> str:
     return natural(graph, x, math.prod(x.shape) // channels, channels)
 
 
-def _from_pixels(graph: Graph, unit: Any, pixels: str) -> Value:
-    return result(unit, graph.node("Reshape", pixels, [0, *unit.output.shape[1:]]))
+def _from_pixels(graph: Builder, unit: Any, pixels: str) -> Port:
+    return unit._output_port(graph.node("Reshape", pixels, [0, *unit.output.shape[1:]]))
 
 
-def _maximum(graph: Graph, unit: Any, x: Value) -> Value:
+def maximum(graph: Builder, unit: Any, x: Port) -> Port:
     if unit.BY_MAGNITUDE:
         pixels = _as_pixels(graph, x, unit.n_channels)
         return _from_pixels(
@@ -93,39 +83,35 @@ def _maximum(graph: Graph, unit: Any, x: Value) -> Value:
     if not _has_usual_padding(window):
         top, left, bottom, right = window.pop("pads")
         images = graph.node("Pad", images, [0, 0, top, left, 0, 0, bottom, right], -math.inf)
-    return result(unit, graph.node("MaxPool", images, **window), True)
+    return unit._output_port(graph.node("MaxPool", images, **window), True)
 
 
-def _average(graph: Graph, unit: Any, x: Value) -> Value:
+def average(graph: Builder, unit: Any, x: Port) -> Port:
     images, windows, divisors = planar(graph, x), unit.windows_, average_divisors(unit)
     window = _attributes(windows)
     if window.pop("dilations") == [1, 1] and _has_usual_padding(window):
         for counts_padding, counts in enumerate((windows.cell_counts(), math.prod(window["kernel_shape"]))):
             if (divisors == counts).all():
-                return result(
-                    unit, graph.node("AveragePool", images, count_include_pad=counts_padding, **window), True
+                return unit._output_port(
+                    graph.node("AveragePool", images, count_include_pad=counts_padding, **window), True
                 )
-    return result(unit, graph.node("Div", _sums(graph, windows, images), divisors[..., 0]), True)
+    return unit._output_port(graph.node("Div", _sums(graph, windows, images), divisors[..., 0]), True)
 
 
-def _global(operator: str) -> Callable[..., Value]:
-    return lambda graph, unit, x: result(unit, graph.node("Flatten", graph.node(operator, planar(graph, x))))
-
-
-def _totals(graph: Graph, unit: Any, weights: str) -> str:
+def _totals(graph: Builder, unit: Any, weights: str) -> str:
     """The sum of each window's `weights`, or 1 where that is 0."""
     totals = _sums(graph, unit.windows_, weights)
     return graph.node("Where", graph.node("Equal", totals, 0.0), 1.0, totals)
 
 
-def _stochastic(graph: Graph, unit: Any, x: Value) -> Value:
+def stochastic(graph: Builder, unit: Any, x: Port) -> Port:
     images = planar(graph, x)
     weights = _scores(graph, unit, images)
     weighted = _sums(graph, unit.windows_, graph.node("Mul", weights, images))
-    return result(unit, graph.node("Div", weighted, _totals(graph, unit, weights)), True)
+    return unit._output_port(graph.node("Div", weighted, _totals(graph, unit, weights)), True)
 
 
-def _stochastic_in_place(graph: Graph, unit: Any, x: Value) -> Value:
+def stochastic_in_place(graph: Builder, unit: Any, x: Port) -> Port:
     """Each value times the chance that any of the windows that hold it draws it."""
     node, images, table = graph.node, planar(graph, x), _cells(unit.windows_)
     height, width, channels = x.image
@@ -139,11 +125,13 @@ def _stochastic_in_place(graph: Graph, unit: Any, x: Value) -> Value:
     totals = node("Gather", node("Pad", totals, [0, 0, 0, 0, 0, 1], math.inf), holders, axis=2)
     misses = node("Sub", 1.0, node("Div", node("Reshape", weights, [0, channels, height * width, 1]), totals))
     chances = node("Sub", 1.0, node("ReduceProd", misses, axes=[3], keepdims=0))
-    return result(unit, node("Mul", images, node("Reshape", chances, [0, channels, height, width])), True)
+    return unit._output_port(
+        node("Mul", images, node("Reshape", chances, [0, channels, height, width])), True
+    )
 
 
-def _depooling(graph: Graph, unit: Any, x: Value, pooled: Value) -> Value:
-    pooling = unit.data_links["output_offset"].source
+def depooling(graph: Builder, unit: Any, x: Port, pooled: Port) -> Port:
+    pooling = unit._partner
     channels = pooling.n_channels
     pixels = _as_pixels(graph, pooled, channels)
     zeros = graph.node("ConstantOfShape", graph.node("Shape", pixels))
@@ -151,14 +139,3 @@ def _depooling(graph: Graph, unit: Any, x: Value, pooled: Value) -> Value:
     return _from_pixels(
         graph, unit, graph.node("ScatterElements", zeros, winners, values, axis=1, reduction="add")
     )
-
-
-EXPORTERS: dict[type, Callable[..., Value]] = {
-    AvgPooling: _average,
-    Depooling: _depooling,
-    GlobalAvgPooling: _global("GlobalAveragePool"),
-    GlobalMaxPooling: _global("GlobalMaxPool"),
-    MaxPooling: _maximum,
-    StochasticPooling: _stochastic,
-    StochasticPoolingDepooling: _stochastic_in_place,
-}

@@ -1,4 +1,4 @@
-"""From a list of layers, as users write it, to a chain of linked forward units."""
+"""From a list of layers, as users write it, to the nodes of a net, and back."""
 
 from __future__ import annotations
 
@@ -9,79 +9,68 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite._engine.keywords import keywords_of
+from veles_lite._engine.keywords import keywords_of, takes_unnamed_keywords
+from veles_lite._support.origin import is_built_in
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.config import Config
 from veles_lite.error import ConfigError, GraphError, UnknownKeywordError
-from veles_lite.units import Unit
-from veles_lite.workflow import Workflow
-from veles_lite.znicz.forward_base import Forward
-from veles_lite.znicz.layer_types import forward_class, gradient_class
+from veles_lite.net._node import Node
+from veles_lite.net._registry import forward_class, gradient_class
 
 #: The name by which layers refer to the data.
 INPUT = "input"
 _OWN_KEYS = ("type", "name", "inputs", "tied_to", "frozen", "->", "<-")
 
 
-def resolve_layers(layers: Any) -> list[dict[str, Any]]:
+def resolve_layers(
+    layers: Any, inputs: Sequence[str] = (INPUT,), outputs: Sequence[str] | None = None
+) -> list[dict[str, Any]]:
     """Check a layer list, and give it in full: flat, in running order, and with every key but ``"tied_to"``.
 
     Each setting stands under the arrow of the unit that takes it. A resolved list resolves to itself.
     """
     resolved: dict[str, dict[str, Any]] = {}
-    previous = INPUT
+    previous = inputs[0]
     for number, given in enumerate(_flatten(layers), 1):
-        layer = _resolve_layer(given, number, previous)
+        layer = _resolve_layer(given, number, previous, inputs)
         previous = layer["name"]
         if previous in resolved:
             raise ConfigError(f"Two layers are called {previous!r}. Give each a name of its own.")
         resolved[previous] = layer
     if not resolved:
         raise ConfigError("The list of layers is empty.")
-    ordered = _in_running_order(resolved)
+    ordered = _in_running_order(resolved, inputs)
     used = {name for layer in ordered for name in layer["inputs"]}
-    if unused := [name for name in resolved if name not in used and name != previous]:
+    if unused := [name for name in resolved if name not in used and name not in (outputs or [previous])]:
+        wanted = list(outputs) if outputs else f"the last layer, {previous!r}"
         raise GraphError(
             f"No layer takes the output of {', '.join(map(repr, unused))}, and the net's output is that of "
-            f'the last layer, {previous!r}. Name it in a layer\'s "inputs", or remove it.'
+            f'{wanted}. Name it in a layer\'s "inputs", or remove it.'
         )
     return ordered
 
 
-def build_forwards(
-    workflow: Workflow,
-    layers: Sequence[Mapping[str, Any]],
-    source: tuple[Any, str],
-    *parents: Unit,
-    input_name: str = "input",
-) -> list[Forward]:
-    """Make the forward units of resolved `layers`, to run one after another once `parents` have.
+def node_of(layer: Mapping[str, Any]) -> Node:
+    """The node of a resolved layer."""
+    cls, settings = forward_class(layer["type"]), dict(layer["->"])
+    frozen = is_built_in(cls) and settings.pop("frozen", False)
+    return Node(
+        layer["name"],
+        layer["type"],
+        cls,
+        tuple(layer["inputs"]),
+        settings=settings,
+        gradient_settings=dict(layer["<-"]),
+        frozen=bool(frozen or layer["frozen"]),
+        tied_to=layer.get("tied_to"),
+    )
 
-    `source` is the ``(unit, attribute)`` of the data, which the layers that read it link as `input_name`.
-    """
-    values = {INPUT: source}
-    forwards: dict[str, Forward] = {}
-    for layer in layers:
-        name, cls = layer["name"], forward_class(layer["type"])
-        if any(unit.name == name for unit in workflow):
-            raise ConfigError(f"A layer cannot be called {name!r}: {workflow} has a unit of that name.")
-        frozen = {"frozen": True} if layer["frozen"] and "frozen" in keywords_of(cls) else {}
-        try:
-            forward = cls(workflow, name=name, **layer["->"] | frozen)
-        except TypeError as error:
-            if "required keyword-only argument" not in str(error):
-                raise
-            raise ConfigError(f"The layer {name!r} lacks {str(error).rpartition(': ')[2]}.") from None
-        inputs = [values[other] for other in layer["inputs"]]
-        if hasattr(forward, "link_inputs"):
-            forward.link_inputs(*inputs)
-        else:
-            forward.link_attrs(inputs[0][0], (input_name if inputs[0] is source else "input", inputs[0][1]))
-        if "tied_to" in layer:
-            forward.tie_to(forwards[layer["tied_to"]])
-        parents = (forward.link_from(*parents),)
-        values[name], forwards[name] = (forward, "output"), forward
-    return list(forwards.values())
+
+def listed(node: Node) -> dict[str, Any]:
+    """The resolved layer of a node."""
+    layer = {"type": node.type, "name": node.name, "inputs": list(node.inputs), "frozen": node.frozen}
+    tie = {} if node.tied_to is None else {"tied_to": node.tied_to}
+    return layer | tie | {"->": dict(node.settings), "<-": dict(node.gradient_settings)}
 
 
 def as_dict(settings: Any, what: str) -> dict[str, Any]:
@@ -103,7 +92,9 @@ def _flatten(layers: Any) -> Iterator[dict[str, Any]]:
             yield from _flatten(item)
 
 
-def _resolve_layer(given: dict[str, Any], number: int, previous: str) -> dict[str, Any]:
+def _resolve_layer(
+    given: dict[str, Any], number: int, previous: str, reserved: Sequence[str]
+) -> dict[str, Any]:
     if not isinstance(kind := given.get("type"), str):
         raise ConfigError(f'Layer {number} needs a "type", as a string: {given!r}.')
     try:
@@ -111,9 +102,9 @@ def _resolve_layer(given: dict[str, Any], number: int, previous: str) -> dict[st
     except ConfigError as error:
         raise ConfigError(f"Layer {given.get('name', number)!r}: {error}") from None
     name = given.get("name", f"{kind}_{number}")
-    if not isinstance(name, str) or name in ("", INPUT) or "/" in name:
+    if not isinstance(name, str) or name in ("", *reserved) or "/" in name:
         raise ConfigError(
-            f"Layer {number} cannot be called {name!r}: a name is text without '/', and not {INPUT!r}."
+            f"Layer {number} cannot be called {name!r}: a name is text without '/', and not that of an input."
         )
     inputs = given.get("inputs", previous)
     inputs = [inputs] if isinstance(inputs, str) else inputs
@@ -136,14 +127,15 @@ def _resolve_layer(given: dict[str, Any], number: int, previous: str) -> dict[st
 def _route_settings(given: dict[str, Any], name: str, classes: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The keywords of the two units. A plain key goes to each that takes it, and overrides the arrows."""
     taken = {arrow: keywords_of(cls) - {"name"} if cls else set() for arrow, cls in classes.items()}
+    open_ended = [arrow for arrow, cls in classes.items() if cls and takes_unnamed_keywords(cls)]
     settings = {arrow: as_dict(given.get(arrow), f'"{arrow}" of the layer {name!r}') for arrow in classes}
     for arrow, other in (("->", "<-"), ("<-", "->")):
-        for key in (key for key in settings[arrow] if key not in taken[arrow]):
+        for key in (key for key in settings[arrow] if key not in taken[arrow] and arrow not in open_ended):
             hint = f'It belongs under "{other}".' if key in taken[other] else nearest_hint(key, taken[arrow])
             hint = 'It belongs beside "type".' if key in _OWN_KEYS else hint
             raise UnknownKeywordError(f'The layer {name!r} takes no {key!r} under "{arrow}". {hint}')
     for key in (key for key in given if key not in _OWN_KEYS):
-        if not (arrows := [arrow for arrow in classes if key in taken[arrow]]):
+        if not (arrows := [arrow for arrow in classes if key in taken[arrow]] or open_ended):
             hint = nearest_hint(key, [*_OWN_KEYS, *taken["->"], *taken["<-"]])
             raise UnknownKeywordError(f"The layer {name!r} takes no keyword {key!r}. {hint}")
         for arrow in arrows:
@@ -155,18 +147,20 @@ def _plain(value: Any) -> Any:
     """`value` with Python's numbers in place of NumPy's, so that JSON can hold it."""
     if type(value) in (list, tuple):
         return type(value)(map(_plain, value))
+    if type(value) is dict:
+        return {key: _plain(item) for key, item in value.items()}
     return value.tolist() if isinstance(value, np.generic) else value
 
 
-def _in_running_order(layers: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
+def _in_running_order(layers: dict[str, dict[str, Any]], inputs: Sequence[str]) -> list[dict[str, Any]]:
     """Each layer after those that it needs, and otherwise as listed."""
     sorter: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter()
     for name, layer in layers.items():
-        needs = [("takes the input", other) for other in layer["inputs"] if other != INPUT]
+        needs = [("takes the input", other) for other in layer["inputs"] if other not in inputs]
         needs += [("is tied to", layer["tied_to"])] if "tied_to" in layer else []
         for relation, other in needs:
             if other not in layers:
-                hint = nearest_hint(other, {INPUT, *layers} - {name})
+                hint = nearest_hint(other, {*inputs, *layers} - {name})
                 raise GraphError(
                     f"The layer {name!r} {relation} {other!r}, but no layer has that name. {hint}"
                 )

@@ -1,0 +1,72 @@
+/* A formula at each place of its operands, and its sum over the axes along which one of them is repeated.
+ *
+ * Holes, which znicz/_formula/kernels.py fills: PARAMETERS and ARGUMENTS list the operands and results.
+ * INDICES splits the counters of the loops into an index for each axis but the last. COMPUTE loads the
+ * operands there and at `at`, and gives each result to YIELD.
+ * Layout: axes that all operands treat alike are merged. The last one has LENGTH values.
+ * Speed: one pass over memory, with all terms in vector registers.
+ */
+#include "vector_math.cl"
+
+#if !SUMS
+
+/* Values from `valid` on belong to no sample. */
+#define YIELD(result, value) \
+    STORE(result + place, place + WIDTH <= valid ? value : TO_MASK(place + LANES < valid) ? value : (vec)0)
+
+/* An item is a segment of a row. The last takes the rest too, and so owns the vector that steps back. */
+HOT map_share(const int worker, const int workers, PARAMETERS, const int valid SIZES) {
+    FOR_SHARE(item, ROWS * SEGMENTS, worker, workers) {
+        const int row = ROWS == 1 ? 0 : item / SEGMENTS, segment = item - row * SEGMENTS;
+        const int end = segment == SEGMENTS - 1 ? LENGTH : (segment + 1) * SEGMENT;
+        INDICES
+        for (int start = segment * SEGMENT; start < end; start += WIDTH) {
+            const int at = MIN(start, LENGTH - WIDTH), place = row * LENGTH + at;
+            COMPUTE
+        }
+    }
+}
+
+__kernel void map_formula(PARAMETERS, const int valid SIZES) {
+    map_share(get_global_id(0), get_global_size(0), ARGUMENTS, valid PASS_SIZES);
+}
+
+#else
+
+#define YIELD(result, value) sum += value
+
+/* `row` counts the places that are summed, and `line` those that stay. `result0` is (PARTS, LINES, LENGTH).
+ * An item is one vector of a line over one part of the rows, so every sum has a fixed order. */
+HOT sum_share(const int worker, const int workers, PARAMETERS, const int valid_rows SIZES) {
+    const int vectors = LENGTH / WIDTH;
+    FOR_SHARE(item, PARTS * LINES * vectors, worker, workers) {
+        const int line = item / vectors % LINES, part = item / vectors / LINES;
+        FOR_OWN_VECTORS(at, item % vectors, LENGTH) {
+            vec sum = 0;
+            for (int row = part * PART_ROWS; row < MIN(valid_rows, (part + 1) * PART_ROWS); row++) {
+                INDICES
+                COMPUTE
+            }
+            STORE(result0 + (part * LINES + line) * LENGTH + at, sum);
+        }
+    }
+}
+
+__kernel void sum_formula(PARAMETERS, const int valid_rows SIZES) {
+    sum_share(get_global_id(0), get_global_size(0), ARGUMENTS, valid_rows PASS_SIZES);
+}
+
+/* RUN is LENGTH where the last axis is summed too, and else 1. */
+__kernel void finish_sum(__global const dtype *parts, __global dtype *total, const int valid SIZES) {
+    FOR_EACH(i, LINES * LENGTH / RUN) {
+        dtype sum = 0;
+        for (int part = 0; part < PARTS; part++) {
+            dtype of_part = 0;
+            for (int k = 0; k < RUN; k++) of_part += parts[part * LINES * LENGTH + i * RUN + k];
+            sum += of_part;
+        }
+        total[i] = i < valid ? sum : 0;
+    }
+}
+
+#endif

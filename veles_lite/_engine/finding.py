@@ -1,0 +1,34 @@
+"""Finding units in a workflow, however it was wired and nested."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from veles_lite.units import Unit
+from veles_lite.workflow import Workflow
+
+
+def first(workflow: Workflow, kind: type) -> Any:
+    """The first unit of a class, in nested workflows too; or None."""
+    return next((unit for unit in workflow.walk() if isinstance(unit, kind)), None)
+
+
+def keyed_units(workflow: Workflow) -> dict[str, Unit]:
+    """All units by name, which is ``name#2`` for a second one. The workflow itself is ``"."``."""
+    units: dict[str, Unit] = {".": workflow}
+    for unit in workflow.walk():
+        key, number = unit.name, 1
+        while key in units:
+            number += 1
+            key = f"{unit.name}#{number}"
+        units[key] = unit
+    return units
+
+
+def running_order(workflow: Workflow) -> list[Unit]:
+    """The units that run, with those of a nested workflow in its place."""
+    return [
+        inner
+        for unit in workflow.units_in_dependency_order
+        for inner in (running_order(unit) if isinstance(unit, Workflow) else [unit])
+    ]

@@ -1,0 +1,39 @@
+"""Where nets come from. `veles_lite.import_model` is the way in."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from veles_lite.net import Net
+from veles_lite.net._running import checked
+from veles_lite.snapshots._container import SnapshotError
+from veles_lite.snapshots._sources import snapshot_of
+from veles_lite.snapshots._stored_net import missing_types, stored_net
+from veles_lite.workflow import Workflow
+from veles_lite.znicz._training.heads import without_softmax
+from veles_lite.znicz._training.live_net import net_of
+
+
+def import_net(source: Any, example: Any) -> Net:
+    net = without_softmax(_read(source))
+    if example is not None:  # Our own nets leave no size open, so it has only to agree.
+        checked("an example", example if isinstance(example, tuple) else [example], net.inputs)
+    return net
+
+
+def _read(source: Any) -> Net:
+    if isinstance(source, Net):
+        return source.replace()
+    if isinstance(source, Workflow) and (net := net_of(source, with_state=True)) is not None:
+        return net
+    snapshot = snapshot_of(source)
+    if (missing := missing_types(snapshot)) is None:
+        raise SnapshotError(
+            f"The net of {snapshot.path} has units that only its workflow can make. Predict with "
+            "load_model(..., workflow=FILE), or train on with --start-from."
+        )
+    if missing:
+        raise SnapshotError(
+            f"{snapshot.path} has the layer types {missing}: import the module that defines them."
+        )
+    return stored_net(snapshot)

@@ -1,0 +1,131 @@
+"""Running a net on ndarrays, forward and backward."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from veles_lite.backends import Device
+from veles_lite.error import BadFormatError, ConfigError, GraphError
+from veles_lite.memory import Array
+from veles_lite.net._backward import differentiate
+from veles_lite.net._lowering import Lowered, lower
+from veles_lite.net._plan import schedule
+from veles_lite.net._value import Value
+
+if TYPE_CHECKING:
+    from veles_lite.net._net import Net
+
+#: Outside training samples do not affect each other, so any number of them goes through in such batches.
+BATCH_SIZE = 64
+
+
+def checked(what: str, given: Sequence[Any], values: dict[str, Value]) -> list[np.ndarray]:
+    """`given` as batches of one length, one for each of `values`."""
+    if len(given) != len(values):
+        raise BadFormatError(f"The net takes {what} for each of {list(values)}, and was given {len(given)}.")
+    arrays = []
+    for batch, (name, value) in zip(given, values.items(), strict=True):
+        array = np.asarray(batch)
+        if array.dtype.kind not in "buif" or not array.ndim or array.shape[1:] != value.sample_shape:
+            raise BadFormatError(
+                f"{name!r} of the net takes {what} of numbers in the shape {value}, "
+                f"not {array.dtype} in the shape {array.shape}."
+            )
+        arrays.append(array)
+    require_one_length(arrays)
+    return arrays
+
+
+def require_one_length(arrays: Sequence[np.ndarray]) -> None:
+    if len(set(map(len, arrays))) > 1:
+        raise BadFormatError(f"The batches must be equally long, and have {list(map(len, arrays))} samples.")
+
+
+def outputs_of(lowered: Lowered, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    results = [np.empty((len(inputs[0]), *array.shape[1:]), array.dtype) for array in lowered.outputs]
+    for rows in _batches(lowered, inputs):
+        for result, array in zip(results, lowered.outputs, strict=True):
+            result[rows] = array.mem[: rows.stop - rows.start]
+    return results
+
+
+def lower_with_gradients(
+    net: Net, batch_size: int, device: Device, training: bool, of_inputs: bool = False
+) -> Lowered:
+    wanted = [node.name for node in net.nodes if (node.parameters or node.tied_to) and not node.frozen]
+    backward = differentiate(net, [*wanted, *(net.inputs if of_inputs else ())])
+    for node, errors, _ in backward.steps:
+        if node.unit_class._GIVES_PROBABILITIES and any(each.layer for each in errors):
+            raise GraphError(f"{node.name!r} is a softmax layer, which has a gradient only as an output.")
+        if not (training or node.unit_class._HAS_GRADIENT_IN_EVALUATION):
+            raise ConfigError(f"The layer {node.name!r} has a gradient only with training=True.")
+    return lower(schedule(net, backward), batch_size, device, training=training)
+
+
+def gradients_of(
+    lowered: Lowered, inputs: Sequence[np.ndarray], errors: Sequence[np.ndarray]
+) -> dict[str, np.ndarray]:
+    """Those of the parameters that learn, and of the inputs that the pass reaches."""
+    net, arrays = lowered.net, gradient_arrays(lowered)
+    shapes = {name: given.shape for name, given in zip(net.inputs, inputs, strict=True)}
+    totals = {key: np.zeros(shapes.get(key, array.shape), array.dtype) for key, array in arrays}
+    for rows in _batches(lowered, inputs):
+        start_backward(lowered, [given[rows] for given in errors])
+        for unit in lowered.gradients.units if lowered.gradients else ():
+            unit.run()
+        for key, array in arrays:
+            if key in net.inputs:
+                totals[key][rows] += array[: rows.stop - rows.start]
+            else:
+                totals[key] += array.mem
+    return totals
+
+
+def gradient_arrays(lowered: Lowered) -> list[tuple[str, Array]]:
+    """What the backward pass writes, by parameter or input. Arrays of one name add up."""
+    net, gradients, found = lowered.net, lowered.gradients, []
+    assert gradients is not None
+    for layer, gd in reversed(gradients.gds.items()):
+        for name, (_, gradient) in gd._parameter_pairs().items():
+            owner = net[layer if name in net[layer].parameters else str(net[layer].tied_to)]
+            found += [] if owner.frozen else [(f"{owner.name}/{name}", gradient)]
+    for name, sources in gradients.backward.at_inputs.items():
+        found += [(name, getattr(*gradients.source_of(source))) for source in sources]
+    return found
+
+
+def start_backward(lowered: Lowered, errors: Sequence[np.ndarray], spare: float = 0) -> None:
+    """Put the gradients at the outputs where the gradient units read them."""
+    net = lowered.net
+    for name, array, output, given in zip(net.outputs, lowered.errors, lowered.outputs, errors, strict=True):
+        _fill(array, _at_logits(given, output[: len(given)]) if _is_softmax(net, name) else given, spare)
+
+
+def _batches(lowered: Lowered, inputs: Sequence[np.ndarray]) -> Iterator[slice]:
+    """Runs the forward pass on each batch of `inputs`, and then gives its rows."""
+    size, count = len(lowered.inputs[0]), len(inputs[0])
+    for start in range(0, count, size):
+        rows = slice(start, min(start + size, count))
+        for array, given in zip(lowered.inputs, inputs, strict=True):
+            _fill(array, given[rows])
+        for unit in lowered.units.values():
+            unit.batch_size = rows.stop - start
+        lowered.forward()
+        yield rows
+
+
+def _fill(array: Array, rows: np.ndarray, spare: float = 0) -> None:
+    array.map_invalidate()
+    array[: len(rows)], array[len(rows) :] = rows, spare
+
+
+def _is_softmax(net: Net, name: str) -> bool:
+    return name not in net.inputs and net[name].unit_class._GIVES_PROBABILITIES
+
+
+def _at_logits(errors: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    axes = tuple(range(1, errors.ndim))
+    return probabilities * (errors - (errors * probabilities).sum(axes, keepdims=True))

@@ -1,0 +1,62 @@
+"""The shapes of a net's values and parameters, and the starting values of those."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from veles_lite._engine.keywords import keywords_of
+from veles_lite._support.origin import still_holds
+from veles_lite.accelerated_units import INumpyUnit
+from veles_lite.backends import NumpyDevice, select_device
+from veles_lite.net._lowering import lower
+from veles_lite.net._node import Node
+from veles_lite.net._plan import Plan
+from veles_lite.net._protocol import SIZE, Layer
+from veles_lite.net._state import described
+
+if TYPE_CHECKING:
+    from veles_lite.net._net import Net
+
+
+def head_of(net: Net) -> Node | None:
+    """The last layer whose size is a setting."""
+    return next((node for node in reversed(net.nodes) if SIZE in keywords_of(node.unit_class)), None)
+
+
+def with_shapes(net: Net) -> Net:
+    """By the layers' rules. A head that awaits its size, and all after it, are left without."""
+    nodes = _sized(net)
+    if not all(_has_rule(node.unit_class) for node in nodes):
+        return with_state(net)
+    values: dict[str, Any] = dict(net.inputs)
+    units: dict[str, Any] = {}
+    shaped = []
+    for node in nodes:
+        unit = units[node.name] = node._make_unit(None)
+        if node.tied_to is not None:
+            unit.tie_to(units[node.tied_to])
+        values[node.name], shapes = unit.shapes_for(*(values[name] for name in net._operands_of(node)))
+        own = {name: shape for name, shape in shapes.items() if name not in unit.data_links}
+        shaped.append(node.changed(output=values[node.name], parameters=own))
+    return net.replace(*shaped)
+
+
+def with_state(net: Net) -> Net:
+    """With starting values for the layers that have none, which takes initializing them."""
+    nodes = _sized(net)
+    if all(node.output is not None and node.state is not None for node in nodes):
+        return net
+    has_numpy = all(INumpyUnit.implementedBy(node.unit_class) for node in nodes)
+    plan = Plan(net._changed(nodes=nodes, outputs=()))
+    units = lower(plan, 1, NumpyDevice() if has_numpy else select_device()).units
+    return net.replace(*(described(node, units[node.name], with_state=True) for node in nodes))
+
+
+def _sized(net: Net) -> list[Node]:
+    head = head_of(net)
+    waiting = net._reached_from(head.name) if head and head.settings.get(SIZE) is None else ()
+    return [node for node in net.nodes if node.name not in waiting]
+
+
+def _has_rule(cls: Any) -> bool:
+    return cls.shapes_for is not Layer.shapes_for and still_holds(cls, "shapes_for", "initialize")

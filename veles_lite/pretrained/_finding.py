@@ -1,0 +1,60 @@
+"""From a path or a hub name to a file of weights."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from veles_lite._support.extras import import_extra
+from veles_lite._support.spelling import nearest_hint
+from veles_lite.error import ConfigError, LoaderError
+from veles_lite.snapshots._container import BEST
+
+_MODEL_FILE = "model.safetensors"
+_HUB_NAME = re.compile(r"(?P<repo_id>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
+_PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+
+
+def find(source: str | os.PathLike[str]) -> Path:
+    if not isinstance(source, str | os.PathLike):
+        raise ConfigError(f"Pretrained weights come from a path or a hub name, not from {source!r}.")
+    path = Path(source).expanduser()
+    file = path / (BEST if (path / BEST).is_file() else _MODEL_FILE) if path.is_dir() else path
+    if file.is_file():
+        return file
+    if name := _hub_name(source):
+        return _download(**name.groupdict())
+    neighbours = [str(other) for other in file.parent.glob("*.safetensors")]
+    hint = nearest_hint(file, neighbours) if neighbours else "A hub name has the form 'owner/model'."
+    raise LoaderError(f"There is no file of weights {file}. {hint}")
+
+
+def _hub_name(source: object) -> re.Match[str] | None:
+    """A mistyped path must not be sent to the hub."""
+    name = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
+    if name is None or (path := Path(name[0])).parent.is_dir():
+        return None
+    return None if path.suffix in (".safetensors", *_PICKLE_SUFFIXES) else name
+
+
+def _hub(repo_id: str) -> Any:
+    return import_extra("huggingface_hub", "hub", f"Loading {repo_id!r} from the hub")
+
+
+def _download(repo_id: str, revision: str | None) -> Path:
+    hub = _hub(repo_id)
+    try:
+        return Path(hub.hf_hub_download(repo_id, _MODEL_FILE, revision=revision))
+    except Exception as error:  # The hub's errors share no base with those of its HTTP client.
+        # Its first line is a status. The reason stands further down, or in the error that it wraps.
+        lines = f"{error}\n{error.__cause__ or ''}".splitlines()
+        cause = "\n  ".join(dict.fromkeys(filter(None, lines))) or type(error).__name__
+        raise LoaderError(f"The hub did not give {_MODEL_FILE} of {repo_id!r}: {cause}") from error
+
+
+def require_extra(source: object) -> None:
+    """Tell of a missing extra now, and not after decoding and compiling."""
+    if name := _hub_name(source):
+        _hub(name["repo_id"])

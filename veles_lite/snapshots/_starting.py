@@ -1,0 +1,71 @@
+"""Starting a new run from the weights of a snapshot."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from veles_lite._engine.finding import keyed_units
+from veles_lite.net._shapes import head_of
+from veles_lite.net._state import faults_of_state, portable
+from veles_lite.snapshots._capture import describe_data
+from veles_lite.snapshots._container import Snapshot, SnapshotError
+from veles_lite.snapshots._stored_net import missing_types
+from veles_lite.workflow import Workflow
+from veles_lite.znicz._training.live_net import all_layers_of
+
+
+class Start(NamedTuple):
+    #: The layers with parameters that took the stored ones.
+    taken: list[str]
+    #: Those that did not, each with the reason.
+    afresh: dict[str, str]
+    #: Stored layers that the workflow lacks.
+    unused: list[str]
+
+
+def start_from(workflow: Workflow, snapshot: Snapshot) -> Start:
+    """Give each layer of an initialized workflow the stored state of its name, where that fits."""
+    missing_types(snapshot)
+    net, units = all_layers_of(workflow), keyed_units(workflow)
+    with snapshot.trusting():
+        states = (snapshot.net or {})["states"]
+        reasons = {node.name: _misfit(node.name, units[node.name], states) for node in net.nodes}
+        if (head := head_of(net)) is not None and _have_other_classes(workflow, snapshot):
+            reasons[head.name] = "it was trained on other classes"
+        learned = [node.name for node in net.nodes if node.parameters]
+        afresh = {name: reason for name in learned if (reason := reasons[name])}
+        if len(afresh) == len(learned):
+            cause = "; ".join(f"{name!r}: {reason}" for name, reason in list(afresh.items())[:3])
+            raise SnapshotError(
+                f"No layer of {snapshot.path} fits the workflow. {cause or 'That has no weights'}."
+            )
+        for name in (name for name, reason in reasons.items() if reason is None):
+            units[name].set_state(states[name])
+        unused = [name for name in states if name not in reasons and set(states[name]) - {"step"}]
+    return Start([name for name in learned if name not in afresh], afresh, unused)
+
+
+def _misfit(name: str, unit: object, states: dict[str, dict]) -> str | None:
+    if name not in states:
+        return "the snapshot has no layer of that name"
+    own, stored = portable(unit.get_state()), states[name]  # type: ignore[attr-defined]
+    shapes = (
+        (key, getattr(own[key], "shape", None), getattr(stored[key], "shape", None))
+        for key in own
+        if key in stored
+    )
+    other = (
+        f"its {key!r} has the shape {theirs} there and {mine} here"
+        for key, mine, theirs in shapes
+        if mine != theirs
+    )
+    return next(other, None) or next(faults_of_state(name, unit, own, stored), None)
+
+
+def _have_other_classes(workflow: Workflow, snapshot: Snapshot) -> bool:
+    known = (snapshot.net or {})["preprocessing"]
+    own, stored = (
+        (describe_data(workflow) or {}).get("class_names"),
+        known and known["description"]["class_names"],
+    )
+    return known is not None and own != stored

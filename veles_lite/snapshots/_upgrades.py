@@ -1,0 +1,23 @@
+"""From the documents of earlier format versions to the present one's."""
+
+from collections.abc import Callable
+from typing import Any
+
+Document = dict[str, Any]
+
+
+def _from_version_1(document: Document) -> None:
+    # The sums of a backward pass were taken for layers, which a resumed run had to have.
+    units = document["units"]
+    for key in [key for key in units if key.startswith("err_sum_") and not units[key]["state"]]:
+        del units[key]
+    if (net := document.get("net")) is None:
+        return
+    net["inputs"] = {"input": {"shape": net.pop("input_shape"), "axes": None}}
+    net["outputs"] = [layer["name"] for layer in net["layers"] or ()][-1:]
+    for layer in net["layers"] or ():
+        layer |= {"frozen": False, "gradient_settings": {}}
+
+
+#: For each version but the last, what changes its document into one of the next.
+UPGRADES: dict[int, Callable[[Document], None]] = {1: _from_version_1}

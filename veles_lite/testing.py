@@ -1,0 +1,160 @@
+"""Testing a layer of your own in one line."""
+
+from __future__ import annotations
+
+import importlib.util
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from veles_lite._importing import import_net
+from veles_lite._support.origin import still_holds
+from veles_lite.backends import Device, NumpyDevice, OpenCLDevice
+from veles_lite.export._saving import save
+from veles_lite.net import Net
+from veles_lite.net._lowering import lower
+from veles_lite.net._plan import Plan
+from veles_lite.net._registry import gradient_class, mapping_of
+from veles_lite.net._running import gradient_arrays, lower_with_gradients, start_backward
+from veles_lite.net._state import described
+
+__all__ = ["check_layer"]
+
+_SPARE_ROWS, _SPARE_VALUE = 2, 7.0
+_DIRECTIONS, _STEP = 3, 1e-6
+
+Results = dict[str, np.ndarray]
+
+
+def check_layer(layer: Any, input_shape: Sequence[Any], *, tolerance: float = 1e-4) -> None:
+    """Raise `AssertionError` unless a layer is right on both backends, in its gradients, and once saved.
+
+    `layer` is an entry of a layer list, a type, or a forward class. `input_shape` begins with the batch; a
+    list of shapes gives several inputs. `tolerance` is for float32, as a share of the largest value.
+    """
+    if not isinstance(layer, Mapping):
+        layer = {"type": layer if isinstance(layer, str) else mapping_of(layer)[0]}
+    shapes = list(input_shape) if isinstance(input_shape[0], Sequence) else [input_shape]
+    rng = np.random.default_rng(0)
+    inputs = [rng.standard_normal(shape).astype(np.float32) for shape in shapes]
+    net, exact = (_net_of(layer, shapes, dtype) for dtype in (np.float32, np.float64))
+    # Starting values such as 0 and 1 would hide mistakes.
+    state, (node,) = net.state_dict(), net.nodes
+    for key in (f"{node.name}/{name}" for name in node.parameters):
+        state[key] += rng.uniform(0.1, 0.4, state[key].shape)
+    for each in (net, exact):
+        each.load_state_dict(state)
+    errors = rng.standard_normal((len(inputs[0]), *net._value(node.name).sample_shape)).astype(np.float32)
+
+    expected = _step(exact, NumpyDevice(), inputs, errors)
+    _check_gradients(exact, inputs, errors, expected, rng)
+    devices: dict[str, Device] = {"NumPy": NumpyDevice()}
+    devices |= {f"the {name} kernels": OpenCLDevice(profile=name, zero_copy=False) for name in ("cpu", "gpu")}
+    for name, device in devices.items():
+        for spare, batch in ((0, "a full batch"), (_SPARE_ROWS, "a batch with spare rows")):
+            for what, found in _step(net, device, inputs, errors, spare).items():
+                _compare(f"{what}, with {name} on {batch},", found, expected[what], tolerance)
+    _check_saving(net, inputs, tolerance)
+
+
+def _net_of(layer: Mapping[str, Any], shapes: Sequence[Sequence[int]], dtype: Any) -> Net:
+    samples = {f"input {place}": shape[1:] for place, shape in enumerate(shapes)}
+    return Net.from_layers([{"name": "layer", **layer, "inputs": list(samples)}], samples, dtype=dtype)
+
+
+def _step(net: Net, device: Device, inputs: list[np.ndarray], errors: np.ndarray, spare: int = 0) -> Results:
+    """All that a training step and then an evaluation give, where the arrays to be written began as NaN."""
+    (node,), count = net.nodes, len(errors)
+    learns = gradient_class(str(node.type)) is not None
+    if learns:
+        lowered = lower_with_gradients(net, count + spare, device, training=True, of_inputs=True)
+    else:
+        lowered = lower(Plan(net), count + spare, device, training=True)
+    (unit,), (output,) = lowered.units.values(), lowered.outputs
+    gradients = gradient_arrays(lowered) if learns else []
+    for array, values in zip(lowered.inputs, inputs, strict=True):
+        array.assign(_SPARE_VALUE)
+        array[:count] = values
+    for array in (output, *(array for _, array in gradients)):
+        array.assign(np.nan)
+    unit.batch_size = count
+    unit.run()
+    _require(bool(np.isfinite(output.mem[count:]).all()), "The spare rows of the output are not finite.")
+    results = {"The output in training": np.array(output[:count])}
+    if lowered.gradients is not None:
+        start_backward(lowered, [errors], _SPARE_VALUE)
+        before = np.array(lowered.errors[0])
+        for gd in lowered.gradients.units:
+            gd.run()
+        _require(np.array_equal(lowered.errors[0], before), "The gradient unit has changed its err_output.")
+    for key, array in gradients:
+        results[f"The gradient of {key!r}"] = np.array(array[:count] if key in net.inputs else array)
+    state = described(node, unit, with_state=True).state or {}
+    arrays = {key: value for key, value in state.items() if isinstance(value, np.ndarray)}
+    results |= {f"The state {key!r} after training": value for key, value in arrays.items()}
+    unit.training = False
+    unit.run()
+    return results | {"The output in evaluation": np.array(output[:count])}
+
+
+def _check_gradients(
+    net: Net, inputs: list[np.ndarray], errors: np.ndarray, found: Results, rng: np.random.Generator
+) -> None:
+    """Against central differences in float64. Each run starts from one state, so random draws repeat."""
+    origin = net.state_dict() | {name: x.astype(float) for name, x in zip(net.inputs, inputs, strict=True)}
+
+    def loss(key: str, change: np.ndarray) -> float:
+        values, moved = origin | {key: origin[key] + change}, net.replace()
+        moved.load_state_dict({name: values[name] for name in values if name not in net.inputs})
+        return float(
+            (moved.run(*(values[name] for name in net.inputs), device="numpy", training=True) * errors).sum()
+        )
+
+    for key in origin:
+        if (gradient := found.get(f"The gradient of {key!r}")) is None:
+            continue
+        for direction in rng.standard_normal((_DIRECTIONS, *gradient.shape)):
+            slope = (loss(key, _STEP * direction) - loss(key, -_STEP * direction)) / (2 * _STEP)
+            claimed = float((gradient * direction).sum())
+            _require(
+                bool(abs(slope - claimed) <= 1e-6 * np.linalg.norm(gradient) + 1e-8),
+                f"NumPy's gradient of {key!r} gives the slope {claimed:.6g}, and differences {slope:.6g}.",
+            )
+
+
+def _check_saving(net: Net, inputs: list[np.ndarray], tolerance: float) -> None:
+    lowered = lower(Plan(net), len(inputs[0]), NumpyDevice(), training=True)
+    (node,), (unit,) = net.nodes, lowered.units.values()
+    for array, values in zip(lowered.inputs, inputs, strict=True):
+        array.assign(values)
+    for unit.training in (True, False):
+        unit.run()
+    trained = net.replace(described(node, unit, with_state=True))
+    with tempfile.TemporaryDirectory() as folder:
+        save(trained, path := Path(folder, "layer.safetensors"))
+        what = "The output of the saved layer, which has only its PARAMETERS and STATE,"
+        _compare(what, import_net(path, None).run(*inputs, device="numpy"), unit.output.mem, tolerance)
+        has_form = any(still_holds(type(unit), name, "numpy_run") for name in ("export_onnx", "_to_onnx"))
+        if has_form and all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+            save(trained, path := Path(folder, "layer.onnx"))
+            session = importlib.import_module("onnxruntime").InferenceSession(path.read_bytes())
+            (output,) = session.run(
+                None, {x.name: v for x, v in zip(session.get_inputs(), inputs, strict=True)}
+            )
+            _compare("The output of the ONNX form", output, unit.output.mem, tolerance)
+
+
+def _compare(what: str, found: np.ndarray, expected: np.ndarray, tolerance: float) -> None:
+    _require(found.shape == expected.shape, f"{what} has the shape {found.shape}, not {expected.shape}.")
+    is_finite = np.isfinite(found).all() and np.isfinite(expected).all()
+    _require(bool(is_finite), f"{what} is not finite: a part of it may not have been written.")
+    error, largest = np.abs(found - expected).max(initial=0), np.abs(expected).max(initial=0)
+    _require(error <= tolerance * largest, f"{what} is off by {error:.3g}, where values reach {largest:.3g}.")
+
+
+def _require(holds: bool, fault: str) -> None:
+    if not holds:
+        raise AssertionError(fault)

@@ -1,0 +1,1 @@
+"""Small parts that several families of layers share."""

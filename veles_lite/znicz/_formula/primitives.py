@@ -1,0 +1,117 @@
+"""The functions of a formula. Their arguments are ``a``, ``b`` and ``c``."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_ERFC_RANGE = 10
+
+
+class Primitive(NamedTuple):
+    """A function that both backends compute directly."""
+
+    numpy: Callable[..., Any]
+    #: OpenCL C on a ``vec``.
+    code: str
+    #: For each argument, a formula for its share of ``g``, the gradient at the result ``y``; or None for 0.
+    #: One that needs only ``y`` lets a layer apply the function as it stores its output.
+    gradients: tuple[str | None, ...]
+    #: An ONNX operator, or else a formula of functions that have one.
+    onnx: str
+    #: Whether `numpy`, `code` and `onnx` give truth values, which count as 1 and 0.
+    compares: bool = False
+
+
+@functools.cache
+def _scaled_erfc() -> Any:
+    """``erfc(z) exp(z**2)`` as a polynomial in ``2 / (2 + z)``, good to 1e-14. NumPy has no erfc."""
+    exact = np.vectorize(lambda t: math.erfc(z := 2 / t - 2) * math.exp(z * z))
+    return np.polynomial.Chebyshev.interpolate(exact, 22, domain=(2 / (2 + _ERFC_RANGE), 1))
+
+
+def _erfc(x: Any) -> Any:
+    z = np.abs(x, dtype=np.float64)
+    tail = _scaled_erfc()(2 / (2 + np.minimum(z, _ERFC_RANGE))) * np.exp(-z * z)
+    return np.where(x < 0, 2 - tail, tail)
+
+
+def _erf(x: Any) -> Any:
+    series = 2 / math.sqrt(math.pi) * x * (1 - x * x / 3 + x**4 / 10)
+    return np.where(np.abs(x) < 0.005, series, 1 - _erfc(x))
+
+
+def _comparison(numpy: Callable[..., Any], sign: str, onnx: str) -> Primitive:
+    return Primitive(numpy, f"{{a}} {sign} {{b}}", (None, None), onnx, compares=True)
+
+
+def _extreme(numpy: Callable[..., Any], sign: str, onnx: str) -> Primitive:
+    """NaN wins, and equal arguments share the gradient, as in PyTorch."""
+    shares = (f"where(a == b, g / 2, g * ({one} {sign} {other}))" for one, other in ("ab", "ba"))
+    return Primitive(numpy, f"{{a}} {sign} {{b}} || {{a}} != {{a}} ? {{a}} : {{b}}", tuple(shares), onnx)
+
+
+_BELL = f"{2 / math.sqrt(math.pi)} * exp(-(a * a))"
+
+PRIMITIVES = {
+    "+": Primitive(np.add, "{a} + {b}", ("g", "g"), "Add"),
+    "-": Primitive(np.subtract, "{a} - {b}", ("g", "-g"), "Sub"),
+    "*": Primitive(np.multiply, "{a} * {b}", ("g * b", "g * a"), "Mul"),
+    "/": Primitive(np.divide, "{a} / {b}", ("g / b", "-g * y / b"), "Div"),
+    "**": Primitive(
+        np.power,
+        "vec_pow({a}, {b})",
+        ("where(b == 0, 0, g * b * a ** (b - 1))", "where(a == 0, 0, g * y * log(a))"),
+        "Pow",
+    ),
+    "<": _comparison(np.less, "<", "Less"),
+    "<=": _comparison(np.less_equal, "<=", "LessOrEqual"),
+    ">": _comparison(np.greater, ">", "Greater"),
+    ">=": _comparison(np.greater_equal, ">=", "GreaterOrEqual"),
+    "==": _comparison(np.equal, "==", "Equal"),
+    "negative": Primitive(np.negative, "-{a}", ("-g",), "Neg"),
+    "where": Primitive(np.where, "{a} ? {b} : {c}", (None, "where(a, g, 0)", "where(a, 0, g)"), "Where"),
+    "min": _extreme(np.minimum, "<", "Min"),
+    "max": _extreme(np.maximum, ">", "Max"),
+    "abs": Primitive(np.abs, "vec_abs({a})", ("g * sign(a)",), "Abs"),
+    "sqrt": Primitive(np.sqrt, "vec_sqrt({a})", ("g / (2 * y)",), "Sqrt"),
+    "exp": Primitive(np.exp, "vec_exp({a})", ("g * y",), "Exp"),
+    "expm1": Primitive(np.expm1, "vec_expm1({a})", ("g * (y + 1)",), "exp(a) - 1"),
+    "log": Primitive(np.log, "vec_log({a})", ("g / a",), "Log"),
+    "log1p": Primitive(np.log1p, "vec_log1p({a})", ("g / (1 + a)",), "log(1 + a)"),
+    "sin": Primitive(np.sin, "vec_sin({a})", ("g * cos(a)",), "Sin"),
+    "cos": Primitive(np.cos, "vec_cos({a})", ("-g * sin(a)",), "Cos"),
+    "tanh": Primitive(np.tanh, "vec_tanh({a})", ("g * (1 - y * y)",), "Tanh"),
+    "asinh": Primitive(np.arcsinh, "vec_asinh({a})", ("g / sqrt(a * a + 1)",), "Asinh"),
+    "erf": Primitive(_erf, "vec_erf({a})", (f"g * {_BELL}",), "Erf"),
+    "erfc": Primitive(_erfc, "vec_erfc({a})", (f"g * -{_BELL}",), "1 - erf(a)"),
+    # The code is written so that NaN passes through.
+    "relu": Primitive(lambda a: np.maximum(a, 0), "{a} < 0 ? (vec)0 : {a}", ("g * (y > 0)",), "Relu"),
+    "sigmoid": Primitive(
+        lambda a: 1 / (1 + np.exp(-a)), "1 / (1 + vec_exp(-{a}))", ("g * (y * (1 - y))",), "Sigmoid"
+    ),
+    "softplus": Primitive(
+        lambda a: np.logaddexp(0, a),
+        "({a} < 0 ? (vec)0 : {a}) + vec_log1p(vec_exp(-vec_abs({a})))",
+        ("g * -expm1(-y)",),
+        "Softplus",
+    ),
+}
+
+#: Functions that stand for formulas.
+COMPOSITES = {
+    "sign": "(a > 0) - (a < 0)",
+    "clip": "where(a < b, b, where(a > c, c, a))",
+    "leaky_relu": "where(a > 0, a, b * a)",
+    "relu6": "where(a >= 6, 6, relu(a))",
+    "hardsigmoid": "relu6(a + 3) / 6",
+    "hardswish": "a * hardsigmoid(a)",
+    "elu": "where(a > 0, a, expm1(where(a > 0, 0, a)))",
+    "silu": "a * sigmoid(a)",
+    "gelu": f"a * (erfc(a * -{math.sqrt(0.5)}) * 0.5)",
+    "mish": "a * tanh(softplus(a))",
+}

@@ -1,0 +1,55 @@
+"""What a `StandardWorkflow` refuses to train."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from veles_lite._engine.keywords import keywords_of, takes_unnamed_keywords
+from veles_lite._support.spelling import nearest_hint
+from veles_lite.error import ConfigError, UnknownKeywordError
+from veles_lite.net import Net
+from veles_lite.net._layer_list import INPUT, listed
+from veles_lite.net._passes import drop_unused
+from veles_lite.net._registry import gradient_class
+from veles_lite.znicz._training.heads import Layer, is_softmax
+from veles_lite.znicz.gradient_base import GradientDescentBase
+
+
+def layers_to_train(net: Net) -> tuple[Net, list[Layer]]:
+    """A copy of `net` with its starting values, and its layers as a list."""
+    if (len(net.inputs), len(net.outputs)) != (1, 1):
+        raise ConfigError(
+            f"A StandardWorkflow trains a net of one input and one output. This one takes {list(net.inputs)} "
+            f"and gives {list(net.outputs)}."
+        )
+    net = drop_unused(net._without_opaque_nodes()._with_state())
+    sources = dict.fromkeys(net.inputs, INPUT)
+    return net, [
+        listed(node) | {"inputs": [sources.get(name, name) for name in node.inputs]} for node in net.nodes
+    ]
+
+
+def check_softmax(layers: list[Layer], loss: str) -> None:
+    last = layers[-1]
+    if loss == "softmax" and not is_softmax(last):
+        raise ConfigError(
+            f"The softmax loss needs a last layer of the type 'softmax', but {last['name']!r} is of "
+            f'the type {last["type"]!r}. Add {{"type": "softmax"}}, or give loss_function="mse".'
+        )
+    for layer in filter(is_softmax, layers):
+        if loss != "softmax" or layer is not last:
+            raise ConfigError(
+                f"{layer['name']!r} is a softmax layer, which learns only as the last layer and under "
+                "the softmax loss. Use an 'all2all' layer there."
+            )
+
+
+def check_gd_config(config: Mapping[str, Any], layers: list[Layer]) -> None:
+    classes = {gradient_class(layer["type"]) or GradientDescentBase for layer in layers}
+    taken = set().union(*map(keywords_of, classes))
+    for key in config:
+        if key not in taken and not any(map(takes_unnamed_keywords, classes)):
+            elsewhere = key in ("clip_norm", "clip_value", "accumulate_steps")
+            hint = "It belongs in updater_config." if elsewhere else nearest_hint(key, taken)
+            raise UnknownKeywordError(f"gd_config takes no keyword {key!r}. {hint}")

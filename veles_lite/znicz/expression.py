@@ -1,0 +1,229 @@
+"""Layers from formulas."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from veles_lite.backends import Device
+from veles_lite.error import BadFormatError, ConfigError
+from veles_lite.memory import Array
+from veles_lite.net._onnx import Builder, Port
+from veles_lite.net._protocol import Shapes
+from veles_lite.net._value import Value
+from veles_lite.workflow import Workflow
+from veles_lite.znicz._formula import terms
+from veles_lite.znicz._formula.kernels import Map
+from veles_lite.znicz._formula.layers import FormulaForward, FormulaGradient, Operand, batch_operand
+from veles_lite.znicz._formula.parsing import FUNCTIONS, parse
+from veles_lite.znicz.forward_base import Forward, whole_numbers
+from veles_lite.znicz.joins import GDJoin, Join
+
+__all__ = ["Expression", "FreeParameter", "GDExpression", "GDFreeParameter"]
+
+#: A kernel takes each, and a gradient for each, as an argument.
+_MOST_OPERANDS = 32
+_PARAMETER_NAME = re.compile(r"(?!x\d*$|gradient_|input_|err_)[A-Za-z](\w*[A-Za-z\d])?", re.ASCII)
+
+
+class _OfExpression:
+    inputs: Any
+    output: Array
+    #: The formula, in ``x0``, ``x1`` and so on, and in the parameters that are `_learned`.
+    _parsed: terms.Term
+    _learned: tuple[str, ...]
+
+    def _term(self) -> terms.Term:
+        return self._parsed
+
+    def _operands(self) -> dict[str, Operand]:
+        shape = (*[1] * (self.output.ndim - 1), Value.of(self.output).channels)
+        inputs = {f"x{place}": batch_operand(array, self.output) for place, array in enumerate(self.inputs)}
+        return inputs | {name: Operand(getattr(self, name), shape) for name in self._learned}
+
+
+class Expression(_OfExpression, Join, FormulaForward):
+    """A `formula` of the inputs ``x0``, ``x1`` and so on, value by value. ``x`` is ``x0``.
+
+    `parameters` gives the formula's other names their starting values. Each is learned for each channel.
+    An input that lacks an axis of another, or has the size 1 there, is repeated along it.
+    """
+
+    MAPPING = "expression"
+    _PARSED_SETTINGS = ("formula", "parameters")
+    _FEWEST_INPUTS = 1
+
+    def __init__(
+        self,
+        workflow: Workflow | None,
+        *,
+        formula: str,
+        parameters: Mapping[str, float | Sequence[float]] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(workflow, **kwargs)
+        if not isinstance(parameters, Mapping | None):
+            raise ConfigError(
+                f"'parameters' of {self} maps names to starting values, not {parameters!r:.60}."
+            )
+        self.formula, self.parameters = formula, dict(parameters or {})
+        self._learned = tuple(self.parameters)
+        for name in self._learned:
+            self._check_name(name)
+            self._starting_values(name)
+            setattr(self, name, Array())
+        self.PARAMETERS = tuple(dict.fromkeys((*self.PARAMETERS, *self._learned)))
+        self._parsed = self._parse(None)
+
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        if super().initialize(device=device, **kwargs):
+            return True
+        self._parsed = self._parse(len(self.inputs))
+        for name in self._learned:
+            is_new = not getattr(self, name)
+            self.allocate_parameter(name, (Value.of(self.output).channels,), "constant", 0)
+            if is_new:
+                getattr(self, name).assign(self._starting_values(name))
+        return None
+
+    def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
+        self._parse(len(inputs))
+        axes = max((x.axes.removesuffix("C") for x in inputs), key=len)
+        axes += "C" * any(x.axes.endswith("C") for x in inputs)
+        self._require(
+            "whose axes are all among those of one", all({*x.axes} <= {*axes} for x in inputs), inputs
+        )
+        batches, *others = (
+            set(sizes) for sizes in zip(*(x._shape_within(axes) for x in inputs), strict=True)
+        )
+        fits = len(batches) == 1 and all(len(sizes - {1}) <= 1 for sizes in others)
+        self._require("whose sizes are equal or 1", fits, inputs)
+        output = inputs[0].with_samples(list(map(max, others)), axes)
+        for name in self._learned:
+            if (count := self._starting_values(name).size) not in (1, output.channels):
+                raise BadFormatError(
+                    f"{name!r} of {self} has {count} values, for {output.channels} channels."
+                )
+        return output, dict.fromkeys(self._learned, (output.channels,))
+
+    def _parse(self, input_count: int | None) -> terms.Term:
+        """Until the inputs are counted, the formula may name any."""
+        if (input_count or 1) + len(self._learned) > _MOST_OPERANDS:
+            raise ConfigError(f"{self} may have {_MOST_OPERANDS} inputs and parameters at most.")
+        inputs = [f"x{place}" for place in range(input_count or _MOST_OPERANDS)]
+        term = parse(self.formula, ["x", *inputs, *self._learned], self)
+        term = terms.substituted(term, {terms.name("x"): terms.name("x0")})
+        used = terms.names_in([term])
+        if unused := [name for name in (*inputs[: input_count or 0], *self._learned) if name not in used]:
+            raise ConfigError(f"The formula of {self} does not use {unused[0]!r}. Use it, or take it away.")
+        return term
+
+    def _check_name(self, name: Any) -> None:
+        """A parameter is an attribute of both units."""
+        if not (isinstance(name, str) and _PARAMETER_NAME.fullmatch(name)) or keyword.iskeyword(name):
+            raise ConfigError(f"{self} cannot have a parameter {name!r:.60}: give it a name such as 'gain'.")
+        is_taken = name in FUNCTIONS or any(hasattr(unit, name) for unit in (self, GDExpression(None)))
+        if is_taken and name not in Forward.PARAMETERS:
+            raise ConfigError(f"{self} cannot have a parameter {name!r}: that name is taken. Choose another.")
+
+    def _starting_values(self, name: str) -> np.ndarray:
+        given = self.parameters[name]
+        numbers = given if isinstance(given, list | tuple | np.ndarray) else [given]
+        if not all(isinstance(n, Real) and -1e38 < float(n) < 1e38 for n in numbers):
+            raise ConfigError(
+                f"{name!r} of {self} starts from a number, or one for each channel, not {given!r:.60}."
+            )
+        return np.array(numbers, np.float64)
+
+
+class GDExpression(_OfExpression, GDJoin, FormulaGradient):
+    """The gradients of an `Expression`, which are derived from its formula."""
+
+    MAPPING = "expression"
+
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
+        super().__init__(workflow, **kwargs)
+        self.demand("_parsed", "_learned")
+
+    def _targets(self) -> dict[str, Array]:
+        inputs = enumerate(self.err_inputs if self.need_err_input else ())
+        learned = self._learned if self.need_gradient_weights else ()
+        targets = {f"x{place}": array for place, array in inputs}
+        return targets | {name: getattr(self, f"gradient_{name}") for name in learned}
+
+
+class _OfFreeParameter:
+    weights: Array
+
+    def _term(self) -> terms.Term:
+        return terms.name("weights")
+
+    def _operands(self) -> dict[str, Operand]:
+        return {"weights": Operand(self.weights, (1, *self.weights.shape))}
+
+
+class FreeParameter(_OfFreeParameter, FormulaForward):
+    """Gives its `weights`, of `shape`, for every sample: a learned table, or, if frozen, a constant.
+
+    It reads nothing of its input but the number of samples. `layout` names its axes, as ``"NTC"`` does.
+    """
+
+    MAPPING = "parameter"
+
+    def __init__(
+        self,
+        workflow: Workflow | None,
+        *,
+        shape: int | Sequence[int],
+        layout: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(workflow, **kwargs)
+        self.shape = whole_numbers(self, "shape", shape, len(shape) if isinstance(shape, Sequence) else 1, 1)
+        self.layout = layout
+
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        if super().initialize(device=device, **kwargs):
+            return True
+        self.allocate_parameter(
+            "weights", self.output.shape[1:], self.weights_filling, self.weights_stddev or 0
+        )
+        return None
+
+    def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
+        output = Value._of_samples(self.shape, inputs[0].dtype, self.layout)._with_batch(inputs[0].shape[0])
+        return output, {"weights": output.sample_shape}
+
+    def _to_onnx(self, graph: Builder, *inputs: Port) -> Port:
+        batch = graph.node("Shape", inputs[0].name, end=1)
+        return self._output_port(
+            graph.node("Expand", self.weights.mem, graph.node("Concat", batch, self.weights.shape, axis=0))
+        )
+
+
+class GDFreeParameter(_OfFreeParameter, FormulaGradient):
+    """Adds up `err_output` over the samples. The input has no part in it."""
+
+    MAPPING = "parameter"
+
+    def numpy_run(self) -> None:
+        super().numpy_run()
+        if self.need_err_input:
+            self.err_input.assign(0)
+
+    def ocl_init(self) -> None:
+        super().ocl_init()
+        self._clear_ = Map(self, [terms.number(0)], {}, self.input.shape)
+
+    def ocl_run(self) -> None:
+        super().ocl_run()
+        if self.need_err_input:
+            self._clear_({}, self.err_input)
+
+    def _targets(self) -> dict[str, Array]:
+        return {"weights": self.gradient_weights} if self.need_gradient_weights else {}
