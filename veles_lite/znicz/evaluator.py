@@ -148,6 +148,8 @@ class EvaluatorMSE(EvaluatorBase):
         self.root = root
         self.normalizer: Any = None
         self._units = Array()
+        #: A power of two that is kept out of `_units`, so that squares neither overflow nor vanish.
+        self._magnitude = 1.0
         self.demand("target")
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
@@ -161,8 +163,11 @@ class EvaluatorMSE(EvaluatorBase):
         _require(self, "target", self.output.size, self.output.dtype)
         if self.normalizer is None:
             self._units.reset()
+            self._magnitude = 1.0
         else:
-            self.allocate("_units", self.target.shape[1:], self.output.dtype).assign(self.normalizer.std)
+            self._magnitude = 2.0 ** int(np.frexp(np.max(self.normalizer.std))[1])
+            units = self.allocate("_units", self.target.shape[1:], self.output.dtype)
+            units.assign(self.normalizer.std / self._magnitude)
         return None
 
     def numpy_run(self) -> None:
@@ -191,7 +196,7 @@ class EvaluatorMSE(EvaluatorBase):
         return 1 + (min(_GPU_PARTS_OF_A_ROW, self.output.sample_size) if on_gpu else 1)
 
     def _tally(self, records: np.ndarray) -> np.ndarray:
-        losses = records[..., 1:].sum(axis=2) / self.output.sample_size
+        losses = records[..., 1:].sum(axis=2) * self._magnitude**2 / self.output.sample_size
         return np.sqrt(losses) if self.root else losses
 
 
