@@ -171,8 +171,8 @@ def test_a_pack_streams_the_batches_of_its_source(tmp_path, device):
         make(tmp_path / "pack", device, **settings),
         make(source, device, image_size=4, **settings),
     )
-    assert packed.class_names == ["cat", "dog", "emu"] and packed._samples_.on_disk
-    assert packed.is_streaming != getattr(device, "zero_copy", False)  # Else kernels read the file itself.
+    assert packed.class_names == ["cat", "dog", "emu"]
+    assert packed.is_streaming != getattr(device, "zero_copy", False)  # Else the device holds it.
     expected = serve(direct, 12)
     assert_same_batches(serve(packed, 12), expected)
     assert_same_batches(serve(make(tmp_path / "pack", device, streaming=True, **settings), 12), expected)

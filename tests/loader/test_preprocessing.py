@@ -58,13 +58,9 @@ def test_new_tables_need_no_labels_and_targets_get_their_units_back(tmp_path):
         names, samples = preprocessing.read(new)
         assert names == [f"{new}:{content.count(chr(10))}"]
         assert_close(preprocessing.transform(samples), data[:1])
-    for content, message in (
-        ("size,colour\n1,rde\n", "row 2.*'red'"),
-        ("size,hue\n1,red\n", "no column 'colour'"),
-    ):
-        new.write_text(content)
-        with pytest.raises(LoaderError, match=message):
-            preprocessing.read(new)
+    new.write_text("size,hue\n1,red\n")
+    with pytest.raises(LoaderError, match="no column 'colour'"):
+        preprocessing.read(new)
     with pytest.raises(LoaderError, match="not from pictures"):
         preprocessing.read(save(tmp_path / "a.png", pictures(1)["x_train"][0]))
 

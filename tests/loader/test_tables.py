@@ -8,7 +8,7 @@ from tests.loader.helpers import make, one_epoch
 from tests.support import assert_close
 from veles_lite.error import LoaderError
 from veles_lite.loader import describe
-from veles_lite.loader._sources import sheet
+from veles_lite.loader._sources.tables import sheet
 
 CLEAN = "länge,weight,kind\n5.1,1200.5,café\n-4.9,3,tea\n0.25,1e-2,tea\n7,2.125,café\n"
 VALUES = [[5.1, 1200.5], [-4.9, 3], [0.25, 0.01], [7, 2.125]]
@@ -57,6 +57,16 @@ SAVED = {
     "no header": BODY,
     "numbered header": "0,1,kind\n" + BODY,
     "row numbers": "".join(f"{n - 1 if n else ''},{line}\n" for n, line in enumerate(CLEAN.split())),
+    "row names, as R writes them": "".join(
+        f'"{n}" ' * bool(n) + line.replace(",", " ") + "\n" for n, line in enumerate(CLEAN.split())
+    ),
+    "header as NumPy's comment": "# " + CLEAN.replace(",", " "),
+    "doubled tabs": CLEAN.replace(",", "\t").replace("\t3\t", "\t\t3\t\t").replace("länge", "länge\t"),
+    "joined files": CLEAN.replace("0.25", "länge,weight,kind\n# the second day\n0.25"),
+    "line break in a cell": CLEAN.replace("weight", '"net\nweight"'),
+    "currency": "a,b,c\n€5.1,$1200.5,café\n-€4.9,$3,tea\n€0.25,$0.01,tea\n€7,2.125,café\n",
+    "units": 'a,b,c\n5.1 kg,"1,200.5%",café\n(4.9 kg),3%,tea\n0.25kg,0.01 %,tea\n7 kg,2.125%,café\n',
+    "row without a label": CLEAN + "1,2,NA\n3,4,\n",
     "gzipped": gzip.compress(CLEAN.encode()),
 }
 
@@ -71,30 +81,33 @@ def test_a_table_as_people_save_it_reads_like_a_clean_one(read, form):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (CLEAN.replace(",3,", ",,"), "row 3, column 'weight': the cell is empty"),
-        ("Title\n\n" + GERMAN.replace("0,25", "n/a"), "row 6, column 'länge': 'n/a' is not a number"),
-        (CLEAN.replace(",3,", ",nan,"), "'nan' is not a number"),
+        ("Title\n\n" + GERMAN.replace("0,25", "o,25"), "row 6, column 'länge': 'o,25' is not a number"),
+        (CLEAN.replace(",3,", ",inf,"), "'inf' is not a number"),
         (CLEAN.replace(",3,", ",1_0,"), "'1_0' is not a number"),
         (CLEAN.replace(",3,", ",3%,"), "'3%' is not a number"),
         (CLEAN.replace(",3,", ",1e999,"), "'1e999' is too large"),
         (CLEAN.replace(",3,", ',"3,5",'), "row 3, column 'weight': '3,5' .* another decimal mark"),
-        (CLEAN.replace("3,tea", "3"), "row 3, column 'kind': the cell is empty"),
-        (CLEAN.replace("3,tea", "3,N/A"), "row 3, column 'kind': 'N/A' looks like a missing label"),
+        (CLEAN.replace("3,tea", "3"), "row 3: 2 cells, in a table of 3"),
         (CLEAN.replace("3,tea", "3,5,tea"), "row 3: 4 cells, in a table of 3"),
-        (BODY.replace("5.1", "?"), r"row 1, column 1: '\?' is not a number"),
-        (BODY.replace("5.1", ""), "row 1, column 1: the cell is empty"),
-        ("5.1\n" + BODY, "row 1, column 2: the cell is empty"),
+        (BODY.replace("5.1", "5.l") + BODY * 9, "row 1, column 1: '5.l' is not a number.*header=True"),
+        ("5.1\n" + BODY, "row 1: 1 cell, in a table of 3"),
+        ("size,price\n1,9,200\n1,5,300\n", "row 2: 3 cells, under a header of 2 names"),
+        ("a\tb\tc\n1\t2\tx\n1\t2\tx\n3\t\t4\t5\ty\n5\t6\ty\n7\t6\ty\n", "row 4: 5 cells.* tab doubled"),
+        ("a,day,b\n1,01/02/2024,x\n2,03/04/2024,y\n", "row 2, column 'day'.*Set date_format="),
+        ("a,day,b\n1,2024-02-01,x\n2,2024-02-30,y\n", "row 3, column 'day': '2024-02-30' is not a date"),
+        ("a,b\n$1.5,x\n$2.5,y\n€3.5,x\n", r"row 4, column 'a': '€3.5' is not a number in \$"),
+        ("a,b\n1,\n2,\n", "'b' of .* is empty"),
         ("a,b\n1,0\n2,1\n3,x\n4,1\n", "row 4, column 'b': 'x' is not a number"),
         ("a;b\n1.200;x\n3;y\n", "row 2, column 'a': '1.200' may have decimals or thousands"),
         ('a,b\n"1,200",x\n3,y\n', "may have decimals or thousands"),
-        ("400,410,kind\n" + "1,2,a\n3,4,b\n" * 6, "header=True"),
+        ("1,2,3\n" + "1,5,2\n3,1,4\n" * 6, "header=True"),
         ("a,a,b\n1,2,x\n", "2 columns named 'a'"),
         ("a,b\n", "no rows"),
         ("\n\n", "is empty"),
         ("a\n1\n2\n", "no column to learn from"),
         (b"PK\3\4\24\0\6\0\10" + bytes(range(1, 200)), "no text table"),
     ],
-    ids=range(22),
+    ids=lambda value: value[-24:] if isinstance(value, str) and "\n" not in value else "",
 )
 def test_a_fault_is_named_by_row_and_column(read, content, message):
     with pytest.raises(LoaderError, match=message):
@@ -103,7 +116,8 @@ def test_a_fault_is_named_by_row_and_column(read, content, message):
 
 def test_settings_settle_doubts(read):
     assert raw(read("a;b\n1.200;x\n3;y\n", decimal=",")).tolist() == [[1200], [3]]
-    assert read("400,410,kind\n" + "1,2,a\n3,4,b\n" * 6, header=True).class_names == ["a", "b"]
+    assert read("1,2,3\n" + "1,5,2\n3,1,4\n" * 6, header=True).class_names == ["2", "4"]
+    assert read("a,day,b\n1,01/02/2024,x\n2,03/02/2024,y\n", date_format="%d/%m/%Y").total_samples == 2
     assert read("a,b\n1,да\n2,нет\n".encode("cp1251"), encoding="cp1251").class_names == ["да", "нет"]
     assert read("a,b\n1,NA\n2,EU\n", categorical_columns="b").class_names == ["EU", "NA"]
 
@@ -116,8 +130,8 @@ def test_labels_are_not_retyped(read):
 def test_columns_are_chosen_by_name(read):
     table = "ID,Price,colour,size\nA1,10,red,1\nA2,20,blue,2\nA3,60,red,3\n"
     settings = {"label_column": "price", "ignore_columns": ["ID"], "targets": "values"}
-    with pytest.raises(LoaderError, match=r"categorical_columns=\['colour'\]"):
-        read(table, **settings)
+    with pytest.raises(LoaderError, match=r"row 2, column 'colour'.*categorical_columns=\['colour'\]"):
+        read(table, numeric_columns="colour", **settings)
     with pytest.raises(LoaderError, match="Did you mean 'colour'"):
         read(table, categorical_columns=["color"], **settings)
     loader = read(table, categorical_columns=["colour"], shuffle_limit=0, **settings)

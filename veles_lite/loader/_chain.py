@@ -11,8 +11,9 @@ from veles_lite.backends import Device, OpenCLDevice
 from veles_lite.error import ConfigError
 from veles_lite.loader._conversions import Convert, ToDevice, ToLayout, ToTensor
 from veles_lite.loader._kernels import C_TYPES
-from veles_lite.loader._normalization import Normalize, fit
+from veles_lite.loader._normalization import Normalize, fit, would_blur
 from veles_lite.loader._operation import Operation, State
+from veles_lite.loader._sources.dataset import Samples, spaced_rows
 from veles_lite.loader._stages import HostStages, plan, state_after
 
 #: Gives raw training samples and their indices, at most a batch at a time.
@@ -35,6 +36,19 @@ def for_evaluation(operations: Iterable[Operation]) -> list[Operation]:
     return [kept for operation in operations if (kept := operation.for_evaluation()) is not None]
 
 
+def raw_state(samples: Samples, rows: int, is_normalized: bool) -> State:
+    """Samples enter as bytes or in the net's type; or in float64, where that would blur a column of a row."""
+    state = State(samples.shape[1:], np.dtype(np.uint8), rows)
+    if samples.dtype == np.uint8:
+        return state
+    if is_normalized and len(state.shape) == 1 and not np.can_cast(samples.dtype, state.precision):
+        values = spaced_rows(samples, np.arange(len(samples))).astype(np.float64)
+        with np.errstate(over="ignore", invalid="ignore"):
+            if would_blur(values.mean(0), (values - values[0]).std(0), state.precision):
+                return state.replace(dtype=np.float64)
+    return state.replace(dtype=state.precision)
+
+
 def complete(
     operations: Sequence[Operation],
     state: State,
@@ -42,6 +56,7 @@ def complete(
     parameters: Mapping[str, Any],
     read: Reader,
     keeps_type: bool = False,
+    drops_constants: bool = False,
 ) -> list[Operation]:
     """`operations`, fitted, then the normaliser, then a conversion to the net's type if still needed."""
     done: list[Operation] = []
@@ -55,13 +70,13 @@ def complete(
 
     for operation in operations:
         if isinstance(operation, Normalize) and operation.mean is None:
-            fitted = fit("standard", {}, chunks())
+            fitted = fit("standard", {}, chunks(), drops_constants)
             operation = Normalize(fitted.mean, fitted.std, operation.dtype)
         done.append(operation)
     if state_after(done, state).layout != "NHWC":
         done.append(ToLayout("NHWC"))
     if normalization != "auto":
-        done += filter(None, [fit(normalization, parameters, chunks())])
+        done += filter(None, [fit(normalization, parameters, chunks(), drops_constants)])
     elif parameters:
         raise ConfigError("normalization_parameters need a normalization_type.")
     elif state_after(done, state).dtype == np.uint8 and not (keeps_type and _has_conversion(done)):
@@ -90,6 +105,14 @@ def on_device(operations: Sequence[Operation], state: State, device: Device) -> 
     rest = [operation for operation in operations if not isinstance(operation, ToDevice)]
     earliest = max((place + 1 for place, step in enumerate(rest) if not step.runs_on_device()), default=0)
     border = asked[0] if asked else earliest
+    if (
+        not asked
+        and state.dtype == np.float64
+        and isinstance(device, OpenCLDevice)
+        and not device.has_float64
+    ):
+        # The host normalises what the device could hold only blurred.
+        border = max([border, *(n + 1 for n, step in enumerate(rest) if isinstance(step, Normalize))])
     if border < earliest:
         raise ConfigError(f"{rest[earliest - 1]} has no kernel, so it must come before ToDevice.")
     before, transfer = rest[:border], ToDevice()

@@ -29,12 +29,15 @@ from veles_lite.loader._operation import (
 from veles_lite.loader._sources.arrays import map_npy
 from veles_lite.memory import Array
 
+#: Values must keep steps of this share of their spread.
+_RESOLUTION = 1e-3
+
 
 class Normalize(Convert):
     """``(x - mean) / std`` in the units of the samples, which are 0 to 255 for images.
 
     Each is a number, or has a value per channel or per element. Given neither, the loader fits both
-    to its training samples, per channel.
+    to its training samples, per channel. An infinite std leaves a value out.
     """
 
     def __init__(
@@ -48,8 +51,8 @@ class Normalize(Convert):
         if mean is not None or std is not None:
             self.mean = np.array(0 if mean is None else mean, np.float64)
             self.std = np.array(1 if std is None else std, np.float64)
-            if not (np.isfinite(self.mean).all() and np.isfinite(self.std).all() and self.std.all()):
-                raise ConfigError("Normalize needs a finite mean, and a finite std that is not 0.")
+            if not (np.isfinite(self.mean).all() and not np.isnan(self.std).any() and self.std.all()):
+                raise ConfigError("Normalize needs a finite mean, and a std that is not 0.")
 
     def normalize(self, data: ArrayLike) -> np.ndarray:
         """Normalised copies of samples."""
@@ -86,12 +89,15 @@ class Normalize(Convert):
         return mean, scale
 
     def _numpy_code(self) -> Code:
-        mean, scale = self._coefficients(self.dtype)
+        is_narrowing = self.state.dtype == np.float64 != self.dtype
+        mean, scale = self._coefficients(np.float64 if is_narrowing else self.dtype)
+        wide = np.empty((self.state.batch_size * is_narrowing, *self.state.shape))
 
         def normalize(batch: np.ndarray, destination: np.ndarray, context: Context) -> np.ndarray:
-            np.copyto(destination, batch, casting="unsafe")
-            destination -= mean
-            destination *= scale
+            values = wide[: len(batch)] if is_narrowing else destination
+            np.copyto(values, batch, casting="unsafe")
+            values -= mean
+            np.multiply(values, scale, out=destination, casting="unsafe")
             return destination
 
         return normalize
@@ -189,6 +195,13 @@ def _measure(chunks: Iterable[np.ndarray]) -> _Statistics:
     return _Statistics(origin + total / count, (squares / count - (total / count) ** 2).clip(0), least, most)
 
 
+def would_blur(mean: ArrayLike, spread: ArrayLike, dtype: np.dtype) -> bool:
+    """Whether values that lie within `spread` of `mean` lose their differences when cast to `dtype`."""
+    limits, mean, spread = np.finfo(dtype), np.abs(mean), np.abs(spread)
+    is_lost = (mean * float(limits.eps) > _RESOLUTION * spread) | (spread * _RESOLUTION < float(limits.tiny))
+    return bool(((spread > 0) & (is_lost | (mean + spread > float(limits.max) * _RESOLUTION))).any())
+
+
 def _interval(interval: Any) -> tuple[float, float]:
     if np.shape(interval) != (2,) or not interval[0] < interval[1]:
         raise ConfigError(f"An interval is (low, high), not {interval!r}.")
@@ -238,7 +251,20 @@ def check_type(name: str) -> str:
     return name
 
 
-def fit(name: str, parameters: Mapping[str, Any], chunks: Iterable[np.ndarray]) -> Any:
-    """The operation for a ``normalization_type``, or None. `chunks` are read only if it needs them."""
+def fit(
+    name: str, parameters: Mapping[str, Any], chunks: Iterable[np.ndarray], drops_constants: bool = False
+) -> Any:
+    """The operation for a ``normalization_type``, or None. `chunks` are read only if it needs them.
+
+    The weights of a column that never varies are never trained, so any other value there would reach the
+    net as noise. With `drops_constants`, a normaliser that scales each column leaves those out.
+    """
     measure = functools.cache(lambda: _measure(chunks))
-    return call_checked(_FITTERS[name], f"The normalization {name!r}", parameters, measure)
+    operation = call_checked(_FITTERS[name], f"The normalization {name!r}", parameters, measure)
+    if (
+        drops_constants
+        and isinstance(operation, Normalize)
+        and operation.std.ndim == 1 == measure().mean.ndim
+    ):
+        operation.std[measure().least == measure().most] = np.inf
+    return operation

@@ -1,4 +1,4 @@
-"""Which samples make up each minibatch: the validation split, and the order of an epoch."""
+"""Which samples make up each minibatch."""
 
 from __future__ import annotations
 
@@ -27,22 +27,6 @@ class Position(NamedTuple):
     offset: int
 
 
-def hold_out(count: int, ratio: float, labels: np.ndarray | None) -> np.ndarray:
-    """A mask of the training samples that go to validation: `ratio` of each label, but never its last."""
-    labels = np.zeros(count, np.int32) if labels is None else labels
-    sizes = np.bincount(labels)
-    quotas = np.minimum((sizes * ratio).astype(int), sizes - 1)
-    by_claim = np.argsort(quotas - sizes * ratio, kind="stable")
-    open_labels = by_claim[quotas[by_claim] < sizes[by_claim] - 1]
-    quotas[open_labels[: max(0, round(count * ratio) - quotas.sum())]] += 1
-    shuffled = prng.generator("loader", "split").permutation(count)
-    grouped = shuffled[np.argsort(labels[shuffled], kind="stable")]
-    held = np.zeros(count, bool)
-    for start, quota in zip(np.cumsum(sizes) - sizes, quotas, strict=True):
-        held[grouped[start : start + quota]] = True
-    return held
-
-
 class Schedule:
     """The samples of each class in the order of an epoch, which is a function of seed and epoch alone.
 
@@ -68,15 +52,25 @@ class Schedule:
             self._orders[turn] = self._shuffle(np.random.Generator(np.random.Philox([self._key, int(turn)])))
         return self._orders[turn]
 
+    def size_at(self, position: Position) -> int:
+        """How many samples a minibatch has over all processes.
+
+        A tiny last one would upset training, above all batch norm, so the last two share evenly instead.
+        """
+        left, size = self.lengths[position.kind] - position.offset, self.batch_size
+        most_tiny = max(1 + (size > 8), size // 8)
+        is_tiny = position.kind == TRAIN and 0 < left - size <= most_tiny
+        return min(size, -(-left // 2) if is_tiny else left)
+
     def indices(self, position: Position, peers: Peers) -> np.ndarray:
         """This process's samples of a minibatch."""
-        whole = self.order(position.kind, position.epoch)[position.offset : position.offset + self.batch_size]
+        whole = self.order(position.kind, position.epoch)[position.offset :][: self.size_at(position)]
         mine = peers.share(len(whole))
         return whole[mine.start : mine.stop]
 
     def next_of_kind(self, position: Position) -> Position:
         kind, epoch, offset = position
-        offset += self.batch_size
+        offset += self.size_at(position)
         return Position(kind, epoch, offset) if offset < self.lengths[kind] else Position(kind, epoch + 1, 0)
 
     def _shuffle(self, generator: np.random.Generator) -> np.ndarray:

@@ -15,11 +15,13 @@ from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
 from veles_lite.loader._chain import for_evaluation
 from veles_lite.loader._conversions import ToDevice
+from veles_lite.loader._findings import Findings, quoted
 from veles_lite.loader._labels import as_labels, number_labels
 from veles_lite.loader._normalization import Normalize, check_type, fit
 from veles_lite.loader._operation import Operation, State
-from veles_lite.loader._schedule import TEST, TRAIN, VALID, Position, Schedule, hold_out
+from veles_lite.loader._schedule import TEST, TRAIN, VALID, Position, Schedule
 from veles_lite.loader._settings import is_number, whole_number
+from veles_lite.loader._split import Split
 from veles_lite.loader._stages import HostStages, plan
 from veles_lite.loader.preprocessing import Preprocessing
 from veles_lite.memory import Array
@@ -29,6 +31,7 @@ from veles_lite.workflow import Workflow
 __all__ = ["ILoader", "Loader", "loader_class"]
 
 _TARGETS = ("labels", "values", "input")
+_ONE_CLASS_HINTS = {"images": "Each class needs a folder of its own there.", "table": "Set label_column."}
 _loaders: dict[str, type[Loader]] = {}
 
 
@@ -136,6 +139,9 @@ class Loader(AcceleratedUnit):
         self._operations_: list[Operation] = []
         self._stages_: Any = None
         self._reader_: dict[str, Any] = {"kind": "arrays"}
+        self._findings_ = Findings()
+        #: Where the labels come from, for messages.
+        self._answer_source_ = ""
 
     @property
     def class_names(self) -> list[str] | None:
@@ -195,7 +201,7 @@ class Loader(AcceleratedUnit):
         if not hasattr(self, "load_data"):
             raise LoaderError(f"{self} does not define load_data.")
         self.stop()
-        self.class_lengths = [0, 0, 0]
+        self.class_lengths, self._findings_ = [0, 0, 0], Findings()
         self._size_minibatches(self._batch_size)
         self.load_data()
         self.class_lengths = [whole_number("A class length", length, 0) for length in self.class_lengths]
@@ -204,7 +210,10 @@ class Loader(AcceleratedUnit):
         self._size_minibatches(min(self._batch_size, max(self.class_lengths)))
         for name in ("minibatch_labels", "minibatch_indices"):
             self.allocate(name, [self.max_minibatch_size], np.int32).assign(-1)
-        self._prepare()
+        try:
+            self._prepare()
+        finally:  # A doubt may well explain an error.
+            self._findings_.warn()
         return None
 
     def begin_test(self) -> None:
@@ -270,6 +279,7 @@ class Loader(AcceleratedUnit):
         if refitted:
             self._connect()
 
+<<<<<<< HEAD
     def _stand_by(
         self, rows: int, class_names: list[str] | None, targets: tuple[int, ...], dtype: Any
     ) -> None:
@@ -280,6 +290,16 @@ class Loader(AcceleratedUnit):
         self.training <<= False
         if self.minibatch_targets is not self.minibatch_data and not self.has_labels:
             self.minibatch_targets.reset(np.zeros((rows, *targets), dtype))
+=======
+    def _require_classes(self) -> None:
+        """A classifier needs two. Only the loader can say where they should have come from."""
+        if self.unique_labels_count == 1:
+            raise LoaderError(
+                f"A classifier needs at least 2 classes, but {self._answer_source_ or 'the label'} is "
+                f"{quoted(self.reversed_labels_mapping[0])} for every training sample of {self.description}. "
+                + _ONE_CLASS_HINTS.get(self._reader_.get("table", self._reader_)["kind"], "")
+            )
+>>>>>>> 39dd9f2 (Infer a schema for tables, judge folders whole, and say what was read)
 
     def _size_minibatches(self, total: int) -> None:
         """Layers work on every row, spare or not, so the Arrays hold no more than the largest share."""
@@ -288,9 +308,8 @@ class Loader(AcceleratedUnit):
     def _move_to(self, position: Position) -> bool:
         """Describe the minibatch at `position` in the attributes. Returns whether it ends its class."""
         kind, self.epoch_number, offset = self._position_ = position
-        left = self.class_lengths[kind] - offset
-        last = left <= self.max_total_minibatch_size
-        total = self.total_minibatch_size = left if last else self.max_total_minibatch_size
+        total = self.total_minibatch_size = self._schedule_.size_at(position)
+        last = offset + total == self.class_lengths[kind]
         mine = self.peers.share(total)
         self.minibatch_class, self.minibatch_offset = kind, offset + total
         self.minibatch_start, self.minibatch_size = mine.start, len(mine)
@@ -318,7 +337,7 @@ class Loader(AcceleratedUnit):
             labels += self.raw_minibatch_labels[: len(raw)]
         if None in labels:
             raise LoaderError(f"fill_minibatch of {self} must set raw_minibatch_labels.")
-        self._split(labels)
+        self._apply(self._number_labels(labels))
         self._raw_state_ = State(data.shape[1:], data.dtype, len(data))
         chunks = (raw for raw, _ in self._read(self._schedule_.members[TRAIN]))
         name = self.normalization_type.replace("auto", "none")
@@ -329,23 +348,16 @@ class Loader(AcceleratedUnit):
         """Make all that depends on the fitted values."""
         self._stages_ = HostStages(plan(self._operations_, self._raw_state_))
 
-    def _split(self, labels: Any, names: list[str] | None = None, sample_bytes: int | None = None) -> None:
-        first = self.class_lengths[TEST] + self.class_lengths[VALID]
-        members = np.split(np.arange(self.total_samples, dtype=np.int32), [self.class_lengths[TEST], first])
+    def _number_labels(self, labels: Any, names: list[str] | None = None) -> Split:
+        """Returns the split, which is still to be applied."""
         if self.has_labels:
+            first = self.class_lengths[TEST] + self.class_lengths[VALID]
             self.reversed_labels_mapping, self._labels_ = number_labels(as_labels(labels), first, names)
+        return Split(list(self.class_lengths), self._labels_, self.validation_ratio, self.train_ratio)
 
-        def held(ratio: float) -> np.ndarray:
-            train = members[TRAIN]
-            return hold_out(len(train), ratio, self._labels_[train] if self.has_labels else None)
-
-        if self.validation_ratio and not self.class_lengths[VALID]:
-            mask = held(self.validation_ratio)
-            members[VALID:] = members[TRAIN][mask], members[TRAIN][~mask]
-        if self.train_ratio < 1:
-            members[TRAIN] = members[TRAIN][~held(1 - self.train_ratio)]
+    def _apply(self, split: Split, sample_bytes: int | None = None) -> None:
         shuffles = math.inf if self.shuffle_limit is None else self.shuffle_limit
-        self._schedule_ = Schedule(members, self.max_total_minibatch_size, shuffles, sample_bytes)
+        self._schedule_ = Schedule(split.members(), self.max_total_minibatch_size, shuffles, sample_bytes)
         self.class_lengths = list(self._schedule_.lengths)
 
     def _fill(self, indices: np.ndarray) -> np.ndarray:

@@ -6,20 +6,33 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from zope.interface import implementer
+
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader._sources import open_dataset
-from veles_lite.loader._sources.arrays import from_arrays
 from veles_lite.loader._sources.dataset import Dataset
 from veles_lite.loader._sources.options import KIND_OF, Options
+from veles_lite.loader._sources.task import findings_of
+from veles_lite.loader.datasets import Summary
 from veles_lite.loader.fullbatch import FullBatchLoader
+from veles_lite.result_provider import IResultProvider
 from veles_lite.workflow import Workflow
 
 __all__ = ["ArrayLoader", "FileLoader"]
 
 
+@implementer(IResultProvider)
 class _DatasetLoader(FullBatchLoader):
+    def get_metric_names(self) -> set[str]:
+        return {"data"}
+
+    def get_metric_values(self) -> dict[str, Any]:
+        """What was decided about the data, and what was doubted."""
+        return {"data": {"facts": list(self._findings_.facts), "warnings": list(self._findings_.doubts)}}
+
     def _adopt(self, dataset: Dataset) -> None:
         if dataset.answers is None and self.targets != "input":
+            dataset.findings.warn()
             raise LoaderError(
                 f'{dataset.description} has no labels or targets. Add them, or use targets="input".'
             )
@@ -31,14 +44,17 @@ class _DatasetLoader(FullBatchLoader):
             raise LoaderError(
                 f'{self.description} has classes, not numbers to predict: use targets="labels".'
             )
-        for note in dataset.notes:
-            self.warning("%s", note)
+        self._findings_, self._answer_source_ = findings_of(dataset, self.targets), dataset.answer_source
 
 
 class ArrayLoader(_DatasetLoader):
-    """Serves ``arrays["x_train"]`` and ``["y_train"]``, and their ``_valid`` and ``_test`` kin if given."""
+    """Serves ``arrays["x_train"]`` and ``["y_train"]``, and their ``_valid`` and ``_test`` kin if given.
+
+    A data frame is read as a table, with the ``"file"`` loader's settings for one.
+    """
 
     MAPPING = "arrays"
+    KEYWORDS = tuple(name for name, kind in KIND_OF.items() if kind == "table")
 
     def __init__(
         self, workflow: Workflow | None, *, arrays: Any = None, layout: str | None = None, **kwargs: Any
@@ -47,27 +63,42 @@ class ArrayLoader(_DatasetLoader):
         if not isinstance(arrays, Mapping):
             raise ConfigError(f'{self} needs arrays={{"x_train": ..., "y_train": ...}}.')
         self.arrays, self.layout = dict(arrays), layout
+        self._settings = {name: kwargs[name] for name in KIND_OF if name in kwargs}
 
     def load_data(self) -> None:
-        self._adopt(from_arrays(self.arrays, "the given arrays", self.layout))
+        self._adopt(open_dataset(self.arrays, Options(layout=self.layout, **self._settings), self.targets))
 
 
 class FileLoader(_DatasetLoader):
-    """Serves the data set at `data_path`, whose format it recognises."""
+    """Serves the data set at `data_path`, whose format it recognises.
+
+    Given the `summary` that `describe` made of that path with the same settings, it does not read it again.
+    """
 
     MAPPING = "file"
     KEYWORDS = tuple(KIND_OF)
 
     def __init__(
-        self, workflow: Workflow | None, *, data_path: str | os.PathLike[str] | None = None, **kwargs: Any
+        self,
+        workflow: Workflow | None,
+        *,
+        data_path: str | os.PathLike[str] | None = None,
+        summary: Summary | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(workflow, **kwargs)
-        self.data_path = data_path
+        self.data_path, self._summary_ = data_path, summary
         self._options = Options(**{name: kwargs[name] for name in KIND_OF if name in kwargs})
         #: The files that ``skip_corrupt`` left out.
         self.skipped_files: list[str] = []
 
+    def init_unpickled(self) -> None:
+        super().init_unpickled()
+        self._summary_ = None
+
     def load_data(self) -> None:
-        dataset = open_dataset(self.data_path, self._options, self.targets)
+        summary, self._summary_ = self._summary_, None
+        dataset = summary and summary._hand_over(self.data_path, self._options, self.targets)
+        dataset = dataset or open_dataset(self.data_path, self._options, self.targets)
         self.skipped_files = dataset.skipped
         self._adopt(dataset)

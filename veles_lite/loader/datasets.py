@@ -8,21 +8,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from veles_lite.error import LoaderError
-from veles_lite.loader._labels import are_whole, as_labels
 from veles_lite.loader._operation import call_checked
 from veles_lite.loader._settings import whole_number
 from veles_lite.loader._sources import open_dataset
 from veles_lite.loader._sources.dataset import Dataset
 from veles_lite.loader._sources.options import Options
 from veles_lite.loader._sources.packs import claim_destination, write_pack
+from veles_lite.loader._sources.task import findings_of, suitable_targets
 
 __all__ = ["Summary", "describe", "pack"]
-
-#: A table's whole numbers are taken for classes if there are at most this many different ones.
-_MOST_GUESSED_CLASSES = 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,11 +33,30 @@ class Summary:
     targets: str
     #: What was left out or looks odd, in sentences.
     notes: tuple[str, ...]
+    #: What was decided, in sentences.
+    facts: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_opened"}
+
+    def _hand_over(self, path: Any, options: Options, targets: str) -> Dataset | None:
+        """The data set that `describe` opened, once, if it is the one that these settings would open."""
+        source, own, dataset = vars(self).pop("_opened", (None, None, None))
+        is_same = isinstance(path, str | os.PathLike) and source == Path(path).expanduser()
+        return dataset if is_same and (own, self.targets) == (options, targets) else None
 
 
-def describe(data_path: str | os.PathLike[str] | None, **options: Any) -> Summary:
-    """Look at a data set without decoding it. `options` are the ``"file"`` loader's reading settings."""
-    return _summary(open_dataset(data_path, call_checked(Options, "describe", options)))
+def describe(data_path: Any, *, targets: str | None = None, **options: Any) -> Summary:
+    """Look at a data set without decoding it. `options` are the ``"file"`` loader's reading settings.
+
+    It is a path, a data frame or a dict of arrays. `targets` are by default those that suit it.
+    """
+    settings = call_checked(Options, "describe", options)
+    dataset = open_dataset(data_path, settings, targets)
+    summary = _summary(dataset, targets)
+    if isinstance(data_path, str | os.PathLike):
+        vars(summary)["_opened"] = Path(data_path).expanduser(), settings, dataset
+    return summary
 
 
 def pack(
@@ -74,26 +88,8 @@ def pack(
     return _summary(dataset)
 
 
-def _summary(dataset: Dataset) -> Summary:
-    shape, lengths = dataset.samples.shape[1:], tuple(dataset.class_lengths)
-    return Summary(dataset.reader["kind"], shape, lengths, _suitable_targets(dataset), tuple(dataset.notes))
-
-
-def _suitable_targets(dataset: Dataset) -> str:
-    answers = dataset.answers
-    if answers is None:
-        return "input"
-    if dataset.label_names or answers.dtype.kind not in "uif":
-        return "labels"
-    if not are_whole(answers):
-        return "values"
-    try:
-        classes = len(np.unique(as_labels(answers)))
-    except LoaderError:  # Several numbers for each sample.
-        return "values"
-    is_typed = answers.dtype.kind != "f" or answers.ndim > 1
-    return (
-        "labels"
-        if 2 * classes <= len(answers) and (is_typed or classes <= _MOST_GUESSED_CLASSES)
-        else "values"
-    )
+def _summary(dataset: Dataset, targets: str | None = None) -> Summary:
+    targets = targets or suitable_targets(dataset)
+    findings, lengths = findings_of(dataset, targets), tuple(dataset.class_lengths)
+    kind, shape = dataset.reader["kind"], dataset.samples.shape[1:]
+    return Summary(kind, shape, lengths, targets, tuple(findings.doubts), tuple(findings.facts))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,26 +13,28 @@ from numpy.typing import DTypeLike
 from veles_lite.accelerated_units import default_dtype
 from veles_lite.backends import OpenCLDevice
 from veles_lite.error import ConfigError, LoaderError
-from veles_lite.loader._chain import complete, for_evaluation, on_device, split_tail
+from veles_lite.loader._chain import complete, for_evaluation, on_device, raw_state, split_tail
 from veles_lite.loader._conversions import ToDevice, ToTensor
+from veles_lite.loader._digests import digests_of, fingerprint
 from veles_lite.loader._feed import Feed, Minibatch, NumpyFeed, OpenCLFeed, Store
+from veles_lite.loader._findings import listed
 from veles_lite.loader._normalization import Normalize, check_type, fit
 from veles_lite.loader._operation import Operation, State, as_operation
+from veles_lite.loader._residence import gathered, should_stream
 from veles_lite.loader._schedule import TEST, TRAIN, VALID, Position
 from veles_lite.loader._settings import whole_number
-from veles_lite.loader._sources.arrays import memory_budget, scratch_array
-from veles_lite.loader._sources.dataset import ArraySamples, Samples, read_all, refuse_non_finite
+from veles_lite.loader._sources.dataset import ArraySamples, Samples, refuse_non_finite
 from veles_lite.loader._stages import HostStages, plan, state_after
+from veles_lite.loader._targets import Targets, checked_targets
 from veles_lite.loader.base import Loader
-from veles_lite.memory import MAX_ELEMENTS, Array, aligned_zeros
+from veles_lite.memory import Array, aligned_zeros
 from veles_lite.workflow import Workflow
 
 __all__ = ["FullBatchLoader"]
 
 #: Normalisers are fitted to evenly spaced samples where the training set has more values than this.
 _MOST_VALUES_FITTED = 1 << 28
-#: The share of a device's memory that a data set may take.
-_DEVICE_SHARE = 0.25
+_MOST_BYTES_EXAMINED = 1 << 32
 
 
 class FullBatchLoader(Loader):
@@ -80,7 +83,10 @@ class FullBatchLoader(Loader):
         self._class_starts_ = [0, 0, 0]
         #: Names for the labels 0, 1, ..., where a source has numbered them.
         self._label_names_: list[str] | None = None
-        self._raw_targets_: Any = None
+        self._split_: Any = None
+        self._resident_ = Array()
+        self._bytes_on_disk_: int | None = None
+        self._fingerprint_ = ""
 
     def create_originals(self, sample_shape: Sequence[int], dtype: DTypeLike | None = None) -> None:
         """Allocate `original_data` and `original_labels` for `class_lengths`."""
@@ -101,16 +107,18 @@ class FullBatchLoader(Loader):
             order.map_write()
             order.mem[self._class_starts_[TRAIN] :] = self._schedule_.order(TRAIN, epoch)
         start = self._class_starts_[kind] + offset + self.minibatch_start
-        self._feeds_[kind].serve(position, start, self.minibatch_size, self.peers)
+        for feed in self._feeds_[kind]:
+            feed.serve(position, start, self.minibatch_size, self.peers)
 
     def numpy_run(self) -> None:
-        self._feeds_[self.minibatch_class].serve(self._position_, 0, self.minibatch_size, self.peers)
+        for feed in self._feeds_[self.minibatch_class]:
+            feed.serve(self._position_, 0, self.minibatch_size, self.peers)
 
     def work(self) -> tuple[int, int]:
         return 0, self.minibatch_data.nbytes + self.max_minibatch_size * self._samples_.sample_bytes
 
     def stop(self) -> None:
-        for feed in filter(None, self._feeds_):
+        for feed in itertools.chain(*self._feeds_):
             feed.stop()
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
@@ -131,21 +139,26 @@ class FullBatchLoader(Loader):
         wrap = HostStages(
             plan([step for step in tail if isinstance(step, ToTensor)], State((), np.dtype(np.int64)))
         )
-        known = self._labels_ if self.has_labels else self._targets_
-        answers = None if known is None else np.empty((len(data), *known.shape[1:]), known.dtype)
-        if self.has_labels:
-            answers = np.empty(len(data), np.int64)
+        labels = np.empty(len(data), np.int64)
+        position = Position(minibatch_class, epoch, 0)
         try:
-            for offset in range(0, self.class_lengths[minibatch_class], self.max_total_minibatch_size):
-                self._move_to(Position(minibatch_class, epoch, offset))
+            while position.epoch == epoch and self.class_lengths[minibatch_class]:
+                self._move_to(position)
                 self._backend_run_()
-                if not len(indices := self._schedule_.indices(self._position_, self.peers)):
+                indices, position = (
+                    self._schedule_.indices(position, self.peers),
+                    self._schedule_.next_of_kind(position),
+                )
+                if not (count := len(indices)):
                     continue
                 data.map_write()
-                batch = views(data.mem[: len(indices)], indices)
-                if answers is not None:
-                    answers[: len(indices)] = known[indices]
-                yield batch, batch if answers is None else wrap(answers[: len(indices)], indices)
+                batch = views(data.mem[:count], indices)
+                if self.has_labels:
+                    labels[:count] = self._labels_[indices]
+                elif self.targets == "values":
+                    self.minibatch_targets.map_write()
+                answers = labels if self.has_labels else self.minibatch_targets.mem
+                yield batch, batch if self.targets == "input" else wrap(answers[:count], indices)
         finally:
             self.stop()
 
@@ -154,6 +167,25 @@ class FullBatchLoader(Loader):
         raw = np.empty((len(indices), *self._raw_state_.shape), self._raw_state_.dtype)
         self._samples_.read(indices, raw)
         return raw
+
+    def get_state(self) -> dict[str, Any]:
+        together = self._split_ is not None and self._split_.keys is not None
+        return super().get_state() | {"fingerprint": self._fingerprint_, "copies_together": together}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        if "next_minibatch" in state and self._split_ is not None:  # The run goes on, and is not only tested.
+            if state.get("fingerprint", self._fingerprint_) != self._fingerprint_:
+                self.warning(
+                    "The samples or labels of %s are not those that the stored run had.", self.description
+                )
+            if self._split_.keys is not None and "epoch_number" in state and not state.get("copies_together"):
+                self.warning(
+                    "The stored run let copies fall on both sides of the validation split, and goes on so."
+                )
+                self._split_.keys = None
+                self._apply(self._split_, self._bytes_on_disk_)
+                self._connect()
+        super().set_state(state)
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -165,23 +197,26 @@ class FullBatchLoader(Loader):
 
     def _prepare(self) -> None:
         samples = self._samples_ = self._checked_samples()
-        on_disk = samples.sample_bytes if samples.on_disk or samples.is_encoded else None
-        self._split(self.original_labels, self._label_names_, on_disk)
-        dtype = np.uint8 if samples.dtype == np.uint8 else default_dtype()
-        state = self._raw_state_ = State(samples.shape[1:], np.dtype(dtype), self.max_minibatch_size)
+        self._split_ = self._number_labels(self.original_labels, self._label_names_)
         operations, tail = split_tail(self.pipeline)
-        plan(self.pipeline, state)  # A broken chain is refused before any data is read.
-        self._is_streaming = self._should_stream(on_device(operations, state, self.device))
-        resident = self._gather_samples()
-        if not samples.on_disk or not self._is_streaming:
-            refuse_non_finite(self._samples_, state.dtype, self.description)
-        normalization = self.normalization_type
-        if (
-            normalization == "auto"
-            and self._reader_["kind"] == "table"
-            and not any(isinstance(o, Normalize) for o in operations)
-        ):
+        normalization, has_own = (
+            self.normalization_type,
+            any(isinstance(step, Normalize) for step in operations),
+        )
+        if normalization == "auto" and self._reader_["kind"] == "table" and not has_own:
             normalization = "standard"
+        is_normalized = has_own or normalization not in ("auto", "none")
+        state = self._raw_state_ = raw_state(samples, self.max_minibatch_size, is_normalized)
+        plan(self.pipeline, state)  # A broken chain is refused before any data is read.
+        self._place_samples(operations)
+        values = (
+            checked_targets(self.original_targets, self.description) if self.targets == "values" else None
+        )
+        self._examine(
+            self._samples_ if samples.is_encoded else samples, self._labels_ if values is None else values
+        )
+        self._bytes_on_disk_ = samples.sample_bytes if samples.on_disk or samples.is_encoded else None
+        self._apply(self._split_, self._bytes_on_disk_)
         train = self._schedule_.members[TRAIN]
         fitted = train[:: -(-len(train) * state.size // _MOST_VALUES_FITTED)]
         self._operations_ = complete(
@@ -191,15 +226,33 @@ class FullBatchLoader(Loader):
             self.normalization_parameters,
             lambda: self._read(fitted),
             keeps_type=any(isinstance(step, ToTensor) for step in tail),
+            drops_constants=len(state.shape) == 1 and len(fitted) == len(train),
         )
-        self._fit_targets()
-        order = Array(np.concatenate(self._schedule_.members))
-        labels = Array(self._labels_.copy() if self.has_labels else None)
-        self._store_ = Store(self._samples_, self._schedule_, resident, order, labels, Array())
-        self._class_starts_ = [sum(self.class_lengths[:kind]) for kind in (TEST, VALID, TRAIN)]
-        self._ordered_epoch_ = 0
+        for normalizer in self._normalizers().values() if self._reader_["kind"] != "table" else ():
+            if constant := np.flatnonzero(np.isinf(normalizer.std)).tolist():
+                self._findings_.say(
+                    f"Left out, being constant in training: the columns at {listed(constant)}."
+                )
+        if values is not None:
+            self._targets_ = Targets(values, operations, state)
+            self.target_normalizer = self._fit_targets(self._targets_)
+            if self._targets_.moves:
+                self._findings_.say("The targets are pictures, and move with their images.")
         self._forget_originals()
         self._connect()
+
+    def _examine(self, samples: Samples, answers: np.ndarray | None) -> None:
+        """Take the data's fingerprint and look for copies, unless that is too much to read."""
+        digests = samples.digests
+        if digests is None and not samples.prefers_streaming:
+            if len(samples) * samples.sample_bytes <= _MOST_BYTES_EXAMINED:
+                digests = digests_of(samples)
+            else:
+                self._findings_.say("The samples are too large to be searched for copies, or for changes.")
+        if digests is not None:
+            self._split_.find_copies(samples, digests, self._findings_)
+        tests = self.class_lengths[TEST]
+        self._fingerprint_ = fingerprint(*(part[tests:] for part in (digests, answers) if part is not None))
 
     def _checked_samples(self) -> Samples:
         data = self.original_data
@@ -219,87 +272,60 @@ class FullBatchLoader(Loader):
                 )
         return samples
 
-    def _gather_samples(self) -> Array:
-        """Decode the samples, and join them if the device is to hold them. Returns what it holds."""
-        samples, dtype = self._samples_, self._raw_state_.dtype
-        is_resident = not self._is_streaming and isinstance(self.device, OpenCLDevice)
-        if not (is_resident or samples.is_encoded):
-            return Array()
-        if self._reads_in_place():  # An Array has to be writable; unwritten private pages stay the file's.
-            mapping = samples.mapping
-            return Array(np.asarray(np.memmap(mapping.filename, dtype, "c", mapping.offset, mapping.shape)))
+    def _place_samples(self, operations: list[Operation]) -> None:
+        samples, state, device = self._samples_, self._raw_state_, self.device
+        has_host_work = not isinstance(on_device(operations, state, device)[0], ToDevice)
+        asked = self.streaming
+        self._is_streaming = has_host_work or (
+            should_stream(samples, state, device, self.peers.size) if asked is None else bool(asked)
+        )
         if samples.is_encoded:
             self.info(
                 "Decoding %s images. The pack command does this once for all runs.", f"{len(samples):,}"
             )
-        whole = (
-            aligned_zeros(samples.shape, dtype)
-            if is_resident
-            else scratch_array(samples.shape, dtype, self.description)
-        )
-        self._samples_ = ArraySamples([read_all(samples, whole)])
-        return Array(whole if is_resident else None)
+        is_resident = not self._is_streaming and isinstance(device, OpenCLDevice)
+        self._samples_, self._resident_ = gathered(samples, state.dtype, is_resident, self.description)
+        if not samples.on_disk or not self._is_streaming:
+            refuse_non_finite(self._samples_, state.dtype, self.description)
 
-    def _should_stream(self, operations: list[Operation]) -> bool:
-        samples, device = self._samples_, self.device
-        if not isinstance(operations[0], ToDevice):  # The host has work to do on every batch.
-            return True
-        if self.streaming is not None:
-            return bool(self.streaming)
-        if samples.prefers_streaming and not self._reads_in_place():
-            return True
-        size = len(samples) * self._raw_state_.size
-        nbytes = size * self._raw_state_.dtype.itemsize
-        if not isinstance(device, OpenCLDevice):
-            return samples.on_disk or nbytes > memory_budget()
-        room = memory_budget() if self._reads_in_place() else device.memory * _DEVICE_SHARE
-        return size > MAX_ELEMENTS or nbytes > min(room, device.max_allocation or room)
-
-    def _reads_in_place(self) -> bool:
-        """Whether kernels can read the samples' file through its memory map, which saves two copies."""
-        mapping, device = self._samples_.mapping, self.device
-        if mapping is None or not (isinstance(device, OpenCLDevice) and device.kind == "CPU"):
-            return False
-        is_aligned = mapping.offset % device.alignment == 0
-        return device.zero_copy and is_aligned and mapping.dtype == self._raw_state_.dtype
-
-    def _fit_targets(self) -> None:
-        if self.targets != "values":
-            return
-        values = np.asarray(self.original_targets)
-        if values.dtype.kind not in "buif":
-            raise LoaderError(f'The targets of {self.description} are no numbers: use targets="labels".')
-        values = values.reshape(len(values), 1) if values.ndim == 1 else values
-        refuse_non_finite(ArraySamples([values]), default_dtype(), f"The targets of {self.description}")
+    def _fit_targets(self, targets: Targets) -> Normalize | None:
         name = self.target_normalization_type
         if name == "auto":
             name = "standard" if self._reader_["kind"] == "table" else "none"
-        training = [values[self._schedule_.members[TRAIN]]]
-        self.target_normalizer = fit(name, self.target_normalization_parameters, training)
-        if not isinstance(self.target_normalizer, Normalize | None):
+        normalizer = fit(
+            name, self.target_normalization_parameters, targets.chunks(self._schedule_.members[TRAIN])
+        )
+        if not isinstance(normalizer, Normalize | None):
             raise ConfigError(f"Targets cannot be normalised by {name!r}, which cannot be undone.")
-        self._raw_targets_ = values
+        return normalizer
 
     def _connect(self) -> None:
         self.stop()
-        state, store, device = self._raw_state_, self._store_, self.device
+        state, device, targets = self._raw_state_, self.device, self._targets_
+        self._class_starts_ = [sum(self.class_lengths[:kind]) for kind in (TEST, VALID, TRAIN)]
+        self._ordered_epoch_ = 0
+        order = Array(np.concatenate(self._schedule_.members))
+        labels = Array(self._labels_.copy() if self.has_labels else None)
+        store = self._store_ = Store(self._samples_, self._schedule_, self._resident_, order, labels, Array())
         chain = on_device(self._operations_, state, device)
         result = state_after(chain, state)
         self.allocate("minibatch_data", (state.batch_size, *result.shape), result.dtype)
-        if self.targets == "values":
-            values, normalizer = self._raw_targets_, self.target_normalizer
-            self._targets_ = (normalizer.normalize(values) if normalizer else values).astype(default_dtype())
-            store.targets.reset(self._targets_.copy())
-            self.allocate("minibatch_targets", (state.batch_size, *values.shape[1:]), default_dtype())
-        self.init_vectors(store.resident, store.order, store.labels, store.targets)
-        targets = self.minibatch_targets if store.targets else Array()
-        minibatch = Minibatch(self.minibatch_data, self.minibatch_indices, self.minibatch_labels, targets)
+        minibatch = Minibatch(self.minibatch_data, self.minibatch_indices, self.minibatch_labels, Array())
+        lines: list[Any] = []  # The arguments of each feed.
+        if targets is not None:
+            served = self.allocate("minibatch_targets", (state.batch_size, *targets.shape), state.precision)
+            if targets.moves:  # They go the way of samples, through a chain of their own.
+                own_chain, own_store = targets.line(self.target_normalizer, store, device)
+                lines.append((own_chain, targets.state, own_store, minibatch._replace(data=served), 0))
+            else:
+                store.targets.reset(targets.normalized(self.target_normalizer))
+                minibatch = minibatch._replace(targets=served)
+        lines.append((chain, state, store, minibatch, self.threads if self._is_streaming else 0))
+        self.init_vectors(order, labels, store.targets, *(line[2].resident for line in lines))
         make: type[Feed] = OpenCLFeed if isinstance(device, OpenCLDevice) else NumpyFeed
-        threads = self.threads if self._is_streaming else 0
-        evaluating = None
-        if self.class_lengths[TEST] or self.class_lengths[VALID]:
-            evaluating = make(for_evaluation(chain), state, store, minibatch, threads)
-        self._feeds_ = [evaluating, evaluating, make(chain, state, store, minibatch, threads)]
+        evaluates = self.class_lengths[TEST] or self.class_lengths[VALID]
+        evaluating = [make(for_evaluation(chain), *rest) for chain, *rest in lines if evaluates]
+        self._feeds_ = [evaluating, evaluating, [make(*line) for line in lines]]
 
     def _read(self, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for start in range(0, len(indices), self.max_total_minibatch_size):

@@ -18,12 +18,18 @@ from veles_lite.error import BadFormatError, ConfigError, LoaderError
 from veles_lite.loader._chain import on_device
 from veles_lite.loader._conversions import Convert
 from veles_lite.loader._feed import Minibatch, NumpyFeed, OpenCLFeed, Store
+from veles_lite.loader._findings import Findings
 from veles_lite.loader._normalization import Normalize
-from veles_lite.loader._operation import Operation, State, as_operation, settings_of
+from veles_lite.loader._operation import Operation, State, as_operation, call_checked, settings_of
 from veles_lite.loader._schedule import TEST, Position, Schedule
-from veles_lite.loader._sources import arrays, images, reading, tables
+from veles_lite.loader._sources import arrays, folders, images, reading, tables
 from veles_lite.loader._sources.dataset import ArraySamples, read_all, refuse_non_finite
 from veles_lite.loader._sources.options import Options
+from veles_lite.loader._sources.tables import further
+from veles_lite.loader._sources.tables.frames import frame_table, is_frame
+from veles_lite.loader._sources.tables.pictures import picture_files
+from veles_lite.loader._sources.tables.schema import columns_of, encode
+from veles_lite.loader._sources.tables.table import Table
 from veles_lite.loader._stages import state_after
 from veles_lite.memory import Array, aligned_zeros
 
@@ -38,7 +44,7 @@ class Preprocessing:
     """How files become raw samples, how those become the net's input, and what its outputs mean."""
 
     raw_shape: tuple[int, ...]
-    #: ``"uint8"``, or the floating-point type of training.
+    #: ``"uint8"``, or the floating-point type in which samples entered the pipeline in training.
     raw_dtype: str
     #: The shape of one sample as the first layer gets it.
     sample_shape: tuple[int, ...]
@@ -107,28 +113,33 @@ class Preprocessing:
             raise BadFormatError(f"The stored preprocessing is damaged: {error!r}.") from None
 
     def read(
-        self, paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+        self, paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], **options: Any
     ) -> tuple[list[str], np.ndarray]:
-        """Names and raw samples, in order, of image files, folders of them, tables and .npy files."""
+        """Names and raw samples, in order, of image files, folders of them, tables and .npy files.
+
+        `options` end a doubt about a table: ``header``, ``decimal``, ``encoding`` and ``date_format``.
+        """
+        settings, findings = call_checked(Options, "read", options), Findings()
         names, parts = [], []
         pending: list[str] = []  # Images that follow each other are decoded together, in parallel.
         for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
-            with reading(path):
+            with reading(path), findings.explaining():
                 if path.is_dir() or not path.name.lower().endswith((".npy", *tables.TABLE_SUFFIXES)):
-                    files = list(images.find_images(path)) if path.is_dir() else [str(path)]
-                    if not files:
-                        raise LoaderError(f"{path} holds no images.")
+                    files = _pictures_in(path, findings) if path.is_dir() else [str(path)]
                     names += files
                     pending += files
                     continue
                 parts += self._decode(pending)
                 more, samples = (
-                    self._read_npy(path) if path.suffix.lower() == ".npy" else self._read_table(path)
+                    self._read_npy(path)
+                    if path.suffix.lower() == ".npy"
+                    else self._read_table(path, settings, findings)
                 )
                 names, parts, pending = names + more, [*parts, samples], []
         parts += self._decode(pending)
         if not names:
             raise LoaderError("There are no samples to read.")
+        findings.warn()
         return names, parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _fill(self, output: Array, samples: np.ndarray, device: Device) -> Iterator[int]:
@@ -167,7 +178,7 @@ class Preprocessing:
 
     def _raw_state(self, rows: int) -> State:
         precision = np.dtype(self.dtype)
-        dtype = np.dtype(np.uint8) if self.raw_dtype == "uint8" else precision
+        dtype = np.dtype(self.raw_dtype) if self.raw_dtype in ("uint8", "float64") else precision
         return State(self.raw_shape, dtype, rows, precision=precision)
 
     def _operations(self) -> list[Operation]:
@@ -179,6 +190,9 @@ class Preprocessing:
 
     def _checked(self, samples: Any, who: str) -> np.ndarray:
         """`samples` as a batch of the raw shape; a lone sample and a missing channel axis are taken too."""
+        if self._table is not None and _has_cells(samples):
+            samples = self._from_table(frame_table(samples, who), Options(), findings := Findings())
+            findings.warn()
         given = arrays.checked_samples(samples, who)
         layouts = (str(self.reader.get("layout", "NHWC")), "NHWC")
         batches = (arrays.shaped(batch, layout) for batch in (given, given[None]) for layout in layouts)
@@ -189,21 +203,43 @@ class Preprocessing:
             if not ((batch >= 0) & (batch <= 255) & (batch % 1 == 0)).all():
                 raise BadFormatError(f"{who} is {batch.dtype}, but the net learnt from bytes, 0 to 255.")
             batch = batch.astype(np.uint8)
-        refuse_non_finite(ArraySamples([batch]), np.dtype(self.dtype), who)
+        refuse_non_finite(ArraySamples([batch]), self._raw_state(1).dtype, who)
         return batch
 
     def _read_npy(self, path: Path) -> tuple[list[str], np.ndarray]:
         samples = self._checked(arrays.map_npy(path), str(path))
         return [f"{path}[{index}]" for index in range(len(samples))], samples
 
-    def _read_table(self, path: Path) -> tuple[list[str], np.ndarray]:
-        reader = self.reader
-        if reader["kind"] != "table":
-            if len(self.raw_shape) != 1:
-                raise LoaderError(f"{path} is a table, but the net takes samples of {self.raw_shape}.")
-            reader = tables.numbered_columns(self.raw_shape[0])
-        rows, samples = tables.read_further(path, reader)
-        return [f"{path}:{row}" for row in rows], self._checked(samples, str(path))
+    @property
+    def _table(self) -> Mapping[str, Any] | None:
+        """How to read a table, if training read one."""
+        return self.reader if self.reader["kind"] == "table" else self.reader.get("table")
+
+    def _read_table(self, path: Path, options: Options, findings: Findings) -> tuple[list[str], np.ndarray]:
+        if self._table is None and len(self.raw_shape) != 1:
+            raise LoaderError(f"{path} is a table, but the net takes samples of {self.raw_shape}.")
+        table = further.further_sheet(
+            path, self._table or further.numbered_columns(*self.raw_shape), options, findings
+        )
+        samples = self._from_table(table, options, findings)
+        return [f"{path}:{row}" for row in table.rows.tolist()], self._checked(samples, str(path))
+
+    def _from_table(self, table: Table, options: Options, findings: Findings) -> np.ndarray:
+        reader = self._table or further.numbered_columns(*self.raw_shape)
+        names = further.match_columns(table, reader, options)
+        if self.reader["kind"] == "images":
+            return self._decode(picture_files(table, names[reader["columns"][0]]))[0]
+        samples = encode(table, columns_of(reader), names, options.date_format, findings)
+        with np.errstate(over="ignore"):
+            too_large = np.isinf(
+                samples.astype(self._raw_state(1).dtype if self.raw_dtype != "uint8" else float)
+            )
+        if too_large.any():
+            raise LoaderError(
+                f"{table.who}, row {table.rows[too_large.any(1).argmax()]}: "
+                "a number is too large for the net."
+            )
+        return samples
 
     def _decode(self, files: list[str]) -> list[np.ndarray]:
         if not files:
@@ -214,6 +250,24 @@ class Preprocessing:
                 f"{files[0]} is no table or .npy file, and the net learnt from {shape} "
                 f"{self.raw_dtype} samples, not from pictures."
             )
-        options = Options(image_size=shape[:2], channels=shape[2], resize=self.reader.get("resize"))
+        options = Options(
+            image_size=shape[:2],
+            channels=shape[2],
+            resize=self.reader.get("resize"),
+            value_range=self.reader.get("value_range"),
+        )
         samples = images.ImageSamples(files, options)
         return [read_all(samples, arrays.scratch_array(samples.shape, np.uint8, "The images"))]
+
+
+def _has_cells(samples: Any) -> bool:
+    """Whether `samples` are the rows of a table, and not yet the numbers that stand for them."""
+    return is_frame(samples) or (isinstance(samples, np.ndarray) and samples.dtype.kind in "OU")
+
+
+def _pictures_in(folder: Path, findings: Findings) -> list[str]:
+    files = list(folders.find_images(folder, others := list[str]()))
+    if not files:
+        raise LoaderError(f"{folder} holds no images.")
+    folders.tell_of_others(others, folder, findings)
+    return files

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError, LoaderError
-from veles_lite.loader._sources import arrays, binary, images, packs, tables
-from veles_lite.loader._sources.dataset import Dataset, by_part, visible
+from veles_lite.loader._findings import Findings, listed
+from veles_lite.loader._sources import arrays, binary, folders, images, packs, tables
+from veles_lite.loader._sources.dataset import Dataset, visible
+from veles_lite.loader._sources.decoding import is_picture
 from veles_lite.loader._sources.options import KIND_OF, Options
+from veles_lite.loader._sources.splits import by_part, purposes
+from veles_lite.loader._sources.tables.frames import is_frame
+
+_GIVEN = "the given arrays"
 
 
 @contextlib.contextmanager
@@ -27,28 +33,36 @@ def reading(path: Path) -> Iterator[None]:
         raise LoaderError(f"{error.filename or path} cannot be used: {error.strerror or error}.") from None
 
 
-def open_dataset(
-    path: str | os.PathLike[str] | None, options: Options, targets: str | None = None
-) -> Dataset:
-    """The data set at `path`. Images are listed, but not decoded yet."""
-    if not path:
+def open_dataset(source: Any, options: Options, targets: str | None = None) -> Dataset:
+    """The data set at a path, in a data frame or in a dict of arrays. Images are not decoded yet."""
+    if is_frame(source) or isinstance(source, Mapping):
+        dataset = _open_given({"x_train": source} if is_frame(source) else source, options, targets)
+    elif not source:
         raise ConfigError("There is no data to load: give --data PATH, or data_path in loader_config.")
-    path = Path(path).expanduser()
-    with reading(path):
-        dataset = (_open_folder if path.is_dir() else _open_file)(path, options, targets)
+    else:
+        with reading(path := Path(source).expanduser()):
+            dataset = (_open_folder if path.is_dir() else _open_file)(path, options, targets)
+    kinds = {dataset.reader["kind"], *["table"] * ("table" in dataset.reader)}
     for name, kind in KIND_OF.items():
         value, used = getattr(options, name), dataset.reader.get(name)
         is_frozen = dataset.samples.prefers_streaming and kind == "images" and used is not None
         differs = used != (list(value) if isinstance(value, tuple) else value)
-        if value and (kind != dataset.reader["kind"] or (is_frozen and differs)):
-            dataset.notes.append(f"{name}={value!r} has no effect on {path}.")
+        if value and (kind not in kinds or (is_frozen and differs)):
+            dataset.findings.doubt(f"{name}={value!r} has no effect on {dataset.description}.")
     return dataset
 
 
+def _open_given(given: Mapping[str, Any], options: Options, targets: str | None) -> Dataset:
+    named = arrays.named_arrays(given, _GIVEN)
+    if is_frame(named["x_train"]):
+        return tables.frames_dataset(named, _GIVEN, options, targets)
+    return arrays.from_arrays(named, _GIVEN, options.layout)
+
+
 def _open_file(path: Path, options: Options, targets: str | None) -> Dataset:
-    name = path.name.lower()
+    name, findings = path.name.lower(), Findings()
     if name.endswith(".npz"):
-        return arrays.from_arrays(arrays.read_npz(path), str(path), options.layout)
+        return arrays.from_arrays(arrays.read_npz(path, findings), str(path), options.layout, findings)
     if name.endswith(tables.TABLE_SUFFIXES):
         return tables.table_dataset({"train": path}, str(path), options, targets)
     if _is_member(path.name):
@@ -65,15 +79,14 @@ def _open_file(path: Path, options: Options, targets: str | None) -> Dataset:
     )
 
 
-def _npy_name(name: str) -> str | None:
-    standard = arrays.standard_name(name.removesuffix(".npy"))
-    return standard if name.endswith(".npy") and standard in arrays.NAMES else None
+def _is_array(name: str) -> bool:
+    return name.endswith(".npy") and arrays.standard_name(name.removesuffix(".npy")) in arrays.NAMES
 
 
 def _is_member(name: str) -> bool:
     """Whether a file is one of several that make up the data set of their folder."""
     return name == packs.MANIFEST or any(
-        (_npy_name(name), binary.IDX_NAME.search(name), binary.CIFAR_NAME.match(name))
+        (_is_array(name), binary.IDX_NAME.search(name), binary.CIFAR_NAME.match(name))
     )
 
 
@@ -88,23 +101,52 @@ def _open_folder(folder: Path, options: Options, targets: str | None) -> Dataset
         return binary.cifar_dataset(folder, files)
     if any(file.name == "data_batch_1" for file in files):
         raise LoaderError(f"{folder} is CIFAR-10 in pickles, which are never read. Get its binary version.")
-    if mapped := {name: arrays.map_npy(file) for file in files if (name := _npy_name(file.name))}:
-        return arrays.from_arrays(mapped, str(folder), options.layout)
-    if not any(images.find_images(folder)):
-        sheets = {
-            file: file.name.partition(".")[0]
-            for file in files
-            if file.name.lower().endswith(tables.TABLE_SUFFIXES)
-        }
-        if "train" in (parts := by_part(sheets)):
-            return tables.table_dataset(parts, str(folder), options, targets)
-        if sheets and len(files) == len(entries):
-            raise LoaderError(
-                f"{folder} has no train.csv. Give the table itself, such as {next(iter(sheets))}."
-            )
+    if any(_is_array(file.name) for file in files):
+        findings = Findings()
+        chosen = arrays.choose_arrays(
+            (file.stem for file in files if file.suffix == ".npy"), folder, findings
+        )
+        mapped = {standard: arrays.map_npy(folder / f"{name}.npy") for standard, name in chosen.items()}
+        return arrays.from_arrays(mapped, str(folder), options.layout, findings)
+    sheets = [file.name for file in files if file.name.lower().endswith(tables.TABLE_SUFFIXES)]
+    parts = by_part(sheets, folder, has_suffix=True)
     inner = [Path(entry.path) for entry in entries if entry.is_dir()]
-    if len(inner) == 1 and not inner[0].is_symlink():  # Unpacking an archive leaves such a wrapper.
-        has_images = any(images.is_image(entry.name) for entry in (*entries, *visible(inner[0])))
-        if not has_images:
-            return _open_folder(inner[0], options, targets)
-    return images.image_dataset(folder, options)
+    # Unpacking an archive leaves such a wrapper.
+    is_wrapper = len(inner) == 1 and not inner[0].is_symlink() and all(file.exists() for file in files)
+    is_wrapper = is_wrapper and not any(is_picture(entry.name) for entry in (*entries, *visible(inner[0])))
+    if is_wrapper and ("train" not in parts or any(folders.find_images(inner[0]))):
+        return _open_folder(inner[0], options, targets)
+    listing = folders.list_pictures(folder, options.splits, targets != "input")
+    has_pictures = bool(listing.parts["train"])
+    if not has_pictures or (len(listing.classes) < 2 and targets != "input"):
+        if "train" in parts:
+            return _open_tables(folder, parts, sheets, has_pictures, options, targets)
+        if has_pictures and len(sheets) == 1 and tables.names_pictures(folder / sheets[0], options):
+            return _open_tables(folder, {"train": sheets[0]}, sheets, True, options, targets)
+        if sheets and len(files) == len(entries) and not has_pictures:
+            raise LoaderError(
+                f"{folder} has no train.csv. Give the table itself, such as {folder / sheets[0]}."
+            )
+    return images.folder_dataset(listing, str(folder), options)
+
+
+def _open_tables(
+    folder: Path,
+    parts: Mapping[str, str],
+    sheets: list[str],
+    has_pictures: bool,
+    options: Options,
+    targets: str | None,
+) -> Dataset:
+    dataset = tables.table_dataset(
+        {part: folder / name for part, name in parts.items()}, str(folder), options, targets
+    )
+    dataset.findings.facts.insert(0, f"Tables: {purposes(parts)}.")
+    unused = [
+        name
+        for name in sheets
+        if name not in parts.values() and not name.upper().startswith(("README", "LICENSE"))
+    ]
+    if unused := unused + ["its pictures"] * (has_pictures and dataset.reader["kind"] == "table"):
+        dataset.findings.doubt(f"Not used of {folder}: {listed(unused)}.")
+    return dataset

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-import os
+import re
 import tempfile
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from operator import length_hint
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,16 +17,21 @@ import numpy as np
 
 from veles_lite._support.files import cache_folder
 from veles_lite._support.spelling import nearest_hint
-from veles_lite.error import ConfigError, LoaderError
+from veles_lite.error import LoaderError
+from veles_lite.loader._findings import Findings, counted, listed
 from veles_lite.loader._sources.dataset import MOST_SAMPLE_VALUES, MOST_SAMPLES, PARTS, ArraySamples, Dataset
+from veles_lite.loader._sources.splits import split_name
 from veles_lite.memory import aligned_zeros
 
 NAMES = tuple(f"{side}_{part}" for part in reversed(PARTS) for side in "xy")
 #: The largest array that is unpacked or decoded, as opposed to mapped.
 MOST_UNPACKED_BYTES = 1 << 36
-_ALIASES = {"x": "x_train", "y": "y_train"} | {
-    f"{side}_{part}": f"{side}_valid" for side in "xy" for part in ("val", "validation")
+_SIDES = {
+    **dict.fromkeys(("x", "images", "data", "features", "inputs"), "x"),
+    **dict.fromkeys(("y", "labels", "targets"), "y"),
 }
+#: Planes in front are a doubt if the last axis is at most this long, and the pictures are not square.
+_MOST_SENSORS = 16
 #: Deflate cannot shrink data by more than this.
 _BEST_COMPRESSION = 1032
 _READ_BYTES = 1 << 22
@@ -33,7 +39,32 @@ _DAMAGE = (ValueError, EOFError, OSError, SyntaxError, tokenize.TokenError, zlib
 
 
 def standard_name(name: str) -> str:
-    return _ALIASES.get(name.lower(), name.lower())
+    """``"x_valid"`` for ``X_val``, ``dev_x`` or ``val_images``. A name without such a meaning stays."""
+    if name.lower() in ("x", "y"):
+        return f"{name.lower()}_train"
+    found = split_name(re.sub(r"(?i)^([xy])(?=train|test|val|dev)", r"\1_", name))
+    if found is None or len(found.rest) != 1 or found.rest[0] not in _SIDES:
+        return name
+    return f"{_SIDES[found.rest[0]]}_{found.part}"
+
+
+def choose_arrays(names: Iterable[str], who: object, findings: Findings) -> dict[str, str]:
+    """Which of the `names` in a file or folder stands for each of `NAMES`. The others are a doubt."""
+    names = sorted(names, key=lambda name: (name.lower() not in NAMES, len(name)))
+    chosen: dict[str, str] = {}
+    for name in sorted(names, key=lambda name: standard_name(name).endswith("eval")):
+        side, _, part = standard_name(name).partition("_")
+        if part == "eval":
+            part = "test" if f"{side}_valid" in chosen else "valid"
+        if f"{side}_{part}" in NAMES:
+            chosen.setdefault(f"{side}_{part}", name)
+    for part in ("valid", "test"):  # A loosely named array without its other half is no set.
+        pair = [key for key in (f"x_{part}", f"y_{part}") if key in chosen]
+        if len(pair) == 1 and "y_train" in chosen and chosen[pair[0]].lower() not in NAMES:
+            del chosen[pair[0]]
+    if unused := [name for name in names if name not in chosen.values()]:
+        findings.doubt(f"Not used of {who}: {listed(unused)}. The arrays that count are {', '.join(NAMES)}.")
+    return chosen
 
 
 def scratch_array(shape: tuple[int, ...], dtype: Any, who: object) -> np.ndarray:
@@ -53,10 +84,9 @@ def scratch_array(shape: tuple[int, ...], dtype: Any, who: object) -> np.ndarray
 
 def memory_budget() -> int:
     """The bytes that a data set may take on the host: a quarter of its memory."""
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
-    except (AttributeError, ValueError):
-        return 2 << 30
+    import psutil
+
+    return psutil.virtual_memory().total // 4
 
 
 def read_stream(stream: Any, shape: tuple[int, ...], dtype: np.dtype, stored: int, who: object) -> np.ndarray:
@@ -110,23 +140,22 @@ def map_npy(path: Path) -> np.ndarray:
     return array.T if is_fortran else array
 
 
-def read_npz(path: Path) -> dict[str, np.ndarray]:
+def read_npz(path: Path, findings: Findings) -> dict[str, np.ndarray]:
     """The arrays of a data set; others in the file are not read."""
     arrays = {}
     try:
         with zipfile.ZipFile(path) as archive:
-            names = {member: member.filename.removesuffix(".npy") for member in archive.infolist()}
-            for member, name in names.items():
-                if standard_name(name) in NAMES:
-                    who = f"{name} in {path}"
-                    with archive.open(member) as stream:
-                        shape, is_fortran, dtype = _npy_header(stream, who)
-                        array = read_stream(stream, shape, dtype, member.compress_size, who)
-                    arrays[name] = array.T if is_fortran else array
+            members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+            for standard, name in choose_arrays(members, path, findings).items():
+                who = f"{name} in {path}"
+                with archive.open(members[name]) as stream:
+                    shape, is_fortran, dtype = _npy_header(stream, who)
+                    array = read_stream(stream, shape, dtype, members[name].compress_size, who)
+                arrays[standard] = array.T if is_fortran else array
     except (*_DAMAGE, RuntimeError) as error:
         raise LoaderError(f"{path} is damaged, or no .npz file: {error}") from None
-    if "x_train" not in map(standard_name, arrays):
-        raise LoaderError(f"{path} has no array x_train. It has: {', '.join(names.values()) or 'nothing'}.")
+    if "x_train" not in arrays:
+        raise LoaderError(f"{path} has no array x_train. It has: {', '.join(members) or 'nothing'}.")
     return arrays
 
 
@@ -152,27 +181,34 @@ def checked_samples(x: Any, who: str) -> np.ndarray:
     return x
 
 
-def from_arrays(given: Mapping[str, Any], who: str, layout: str | None = None) -> Dataset:
-    """A data set from ``x_train``, ``y_train`` and their like."""
-    if layout not in (None, "NHWC", "NCHW"):
-        raise ConfigError(f"layout is 'NHWC' or 'NCHW', not {layout!r}.")
+def named_arrays(given: Mapping[str, Any], who: str) -> dict[str, Any]:
+    """`given` under the standard names, once it is known that samples and answers go together."""
     arrays = {standard_name(name): array for name, array in given.items() if array is not None}
     for name in set(arrays) - set(NAMES):
         raise LoaderError(f"{who} has the unknown array {name!r}. {nearest_hint(name, NAMES)}")
     if "x_train" not in arrays:
         raise LoaderError(f"{who} has no x_train.")
+    for part in PARTS if any(name[0] == "y" for name in arrays) else ():
+        x, y = arrays.get(f"x_{part}"), arrays.get(f"y_{part}")
+        if (x is None) != (y is None):
+            raise LoaderError(f"{who} has {'xy'[x is None]}_{part} but no {'yx'[x is None]}_{part}.")
+        if (samples := length_hint(x)) != (labels := length_hint(y)):
+            raise LoaderError(
+                f"{who} has {samples:,} samples in x_{part}, but {labels:,} labels in y_{part}."
+            )
+    return arrays
+
+
+def from_arrays(
+    given: Mapping[str, Any], who: str, layout: str | None = None, findings: Findings | None = None
+) -> Dataset:
+    """A data set from ``x_train``, ``y_train`` and their like."""
+    arrays, findings = named_arrays(given, who), findings or Findings()
     xs = {p: checked_samples(arrays[f"x_{p}"], f"x_{p} of {who}") for p in PARTS if f"x_{p}" in arrays}
     ys = {part: np.asarray(arrays[f"y_{part}"]) for part in PARTS if f"y_{part}" in arrays}
     train = xs["train"]
-    for part in PARTS:
-        x, y = xs.get(part), ys.get(part)
-        if ys and (x is None) != (y is None):
-            raise LoaderError(f"{who} has {'xy'[x is None]}_{part} but no {'yx'[x is None]}_{part}.")
-        if x is not None and y is not None and y.shape[:1] != x.shape[:1]:
-            raise LoaderError(
-                f"{who} has {len(x):,} samples in x_{part}, but {len(np.atleast_1d(y)):,} labels in y_{part}."
-            )
-        if x is not None and (x.shape[1:], x.dtype == np.uint8) != (train.shape[1:], train.dtype == np.uint8):
+    for part, x in xs.items():
+        if (x.shape[1:], x.dtype == np.uint8) != (train.shape[1:], train.dtype == np.uint8):
             raise LoaderError(
                 f"{who} has samples of {x.shape[1:]} {x.dtype} in x_{part}, "
                 f"but of {train.shape[1:]} {train.dtype} in x_train."
@@ -181,12 +217,33 @@ def from_arrays(given: Mapping[str, Any], who: str, layout: str | None = None) -
         raise LoaderError(
             f"The arrays {', '.join(f'y_{part}' for part in ys)} of {who} differ in shape or type."
         )
-    if layout is None:
-        layout = "NCHW" if train.ndim == 4 and train.shape[1] in (1, 3) and train.shape[3] > 4 else "NHWC"
+    layout = layout or _guess_layout(train.shape, findings)
     return Dataset(
         ArraySamples([shaped(x, layout) for x in xs.values()]),
         [len(xs.get(part, ())) for part in PARTS],
         np.concatenate([y for y in ys.values() if len(y)] or [ys["train"]]) if ys else None,
         who,
         reader={"kind": "arrays", "layout": layout},
+        findings=findings,
+        answer_source="y_train",
     )
+
+
+def _guess_layout(shape: tuple[int, ...], findings: Findings) -> str:
+    if len(shape) == 3:
+        findings.say(f"Samples of {shape[1]} x {shape[2]} are taken for grey pictures.")
+    if len(shape) != 4:
+        return "NHWC"
+    _, first, middle, last = shape
+    if first in (1, 3) and last > 4:
+        layout, other, is_odd = "NCHW", "NHWC", last <= _MOST_SENSORS and middle != last
+    else:
+        layout, other, is_odd = "NHWC", "NCHW", first < middle == last > 4
+    if is_odd or layout == "NCHW":
+        height, width, channels = (middle, last, first) if layout == "NCHW" else shape[1:]
+        end = "last" if layout == "NCHW" else "first"
+        (findings.doubt if is_odd else findings.say)(
+            f"Samples of {first} x {middle} x {last} are taken for pictures of {height} x {width} with "
+            f"{counted(channels, 'channel')}. If the {end} axis has the channels, set layout={other!r}."
+        )
+    return layout

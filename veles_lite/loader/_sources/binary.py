@@ -58,7 +58,9 @@ def idx_dataset(folder: Path, files: list[Path]) -> Dataset:
         x, y = arrays[f"x_{part}"], arrays[f"y_{part}"] = read_idx(images), read_idx(labels)
         if len(x) != len(y):
             raise LoaderError(f"{images} has {len(x):,} images, but {labels.name} has {len(y):,} labels.")
-    return from_arrays(arrays, str(folder))
+    dataset = from_arrays(arrays, str(folder))
+    dataset.answer_source = found["train", "labels"].name
+    return dataset
 
 
 def cifar_dataset(folder: Path, files: list[Path]) -> Dataset:

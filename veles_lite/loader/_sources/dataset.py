@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import mmap
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,14 @@ from typing import Any
 import numpy as np
 
 from veles_lite.error import LoaderError
+from veles_lite.loader._findings import Findings
 
 PARTS = ("test", "valid", "train")
+PART_TITLES = {"test": "testing", "valid": "validation", "train": "training"}
 #: The most values in one sample, and the most samples.
 MOST_SAMPLE_VALUES = 1 << 28
 MOST_SAMPLES = 2**31 - 1
 _CHUNK_BYTES = 1 << 22
-_PART_NAMES = {"training": "train", "testing": "test", "val": "valid", "validation": "valid", "dev": "valid"}
 _LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 
 
@@ -32,8 +34,8 @@ class Samples:
     on_disk = False
     #: Whether to stream even what would fit the device.
     prefers_streaming = False
-    #: The whole of a file, where that holds just these samples.
-    mapping: np.memmap | None = None
+    #: The `digests_of` all samples, if the source has worked them out.
+    digests: np.ndarray | None = None
     #: Whether reading is so slow that all samples are decoded once, before training.
     is_encoded = False
     #: The most samples that make one piece of work for a thread.
@@ -60,8 +62,15 @@ class ArraySamples(Samples):
         self.dtype = np.result_type(*(part.dtype for part in self._parts))
         self.on_disk = any(isinstance(part, np.memmap) for part in parts)
         self.prefers_streaming = not all(isinstance(part, np.ndarray) for part in self._parts)
+        mapped = (part for part in parts if isinstance(part, np.memmap) and part.filename)
+        self._files = [
+            (part.filename, mapping, mapping.size()) for part in mapped if (mapping := _mapping_of(part))
+        ]
 
     def read(self, indices: np.ndarray, out: np.ndarray) -> None:
+        for file, mapping, size in self._files:  # Reading beyond a file's end would kill the process.
+            if mapping.size() < size:
+                raise LoaderError(f"{file} was cut short while it was in use.")
         if not len(indices):
             return
         first, last = np.searchsorted(self._ends, (indices.min(), indices.max()), "right")
@@ -74,6 +83,12 @@ class ArraySamples(Samples):
                 np.take(part, rows, 0, out, "clip")  # Any other mode would go through a temporary.
             else:
                 out[...] = part[rows]
+
+
+def _mapping_of(array: Any) -> mmap.mmap | None:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array if isinstance(array, mmap.mmap) else None
 
 
 @dataclasses.dataclass
@@ -89,27 +104,25 @@ class Dataset:
     label_names: list[str] | None = None
     #: What it takes to read further inputs alike, as plain values: a ``"kind"`` and its settings.
     reader: dict[str, Any] = dataclasses.field(default_factory=lambda: {"kind": "arrays"})
-    #: What was left out or looks odd, for the user.
-    notes: list[str] = dataclasses.field(default_factory=list)
+    findings: Findings = dataclasses.field(default_factory=Findings)
     #: Files that were left out on request.
     skipped: list[str] = dataclasses.field(default_factory=list)
+    #: Where the answers come from, such as "the column 'price'".
+    answer_source: str = ""
+    #: What the user calls a sample, by its number.
+    name_of: Callable[[int], str] = "sample {}".format
 
 
-def visible(folder: str | Path) -> list[os.DirEntry[str]]:
-    """What a folder holds, sorted, without what operating systems and editors leave there."""
+def is_litter(name: str) -> bool:
+    """Whether it is what operating systems and editors leave in folders."""
+    return name.startswith((".", *_LITTER))
+
+
+def visible(folder: str | Path, with_litter: bool = False) -> list[os.DirEntry[str]]:
+    """What a folder holds, sorted."""
     with os.scandir(folder) as entries:
-        kept = [entry for entry in entries if not entry.name.startswith((".", *_LITTER))]
+        kept = [entry for entry in entries if with_litter or not is_litter(entry.name)]
     return sorted(kept, key=lambda entry: entry.name)
-
-
-def by_part(names: Mapping[Path, str]) -> dict[str, Path]:
-    """The paths whose names mean "train", "valid" or "test"."""
-    parts: dict[str, Path] = {}
-    for path, name in names.items():
-        part = _PART_NAMES.get(name.lower(), name.lower())
-        if part in PARTS and parts.setdefault(part, path) != path:
-            raise LoaderError(f"{parts[part]} and {path} are both for the same purpose. Keep one.")
-    return parts
 
 
 def usable_cores() -> int:
@@ -141,15 +154,28 @@ def read_all(
     return out
 
 
-def refuse_non_finite(samples: Samples, dtype: np.dtype, who: str) -> None:
-    """Raise `LoaderError` for the first sample that holds NaN, or a number beyond `dtype`."""
-    if samples.dtype.kind != "f" or samples.prefers_streaming:
-        return
+def chunks_of(samples: Samples, dtype: np.dtype) -> Iterator[tuple[int, np.ndarray]]:
+    """All samples as `dtype`, a few megabytes at a time, with the number of the first."""
     step = max(1, _CHUNK_BYTES // samples.sample_bytes)
     chunk = np.empty((min(step, len(samples)), *samples.shape[1:]), dtype)
     for start in range(0, len(samples), step):
         rows = chunk[: len(samples) - start]
         with np.errstate(over="ignore"):
             samples.read(np.arange(start, start + len(rows)), rows)
+        yield start, rows
+
+
+def spaced_rows(samples: Samples, indices: np.ndarray) -> np.ndarray:
+    """As many of these samples, evenly spaced, as make a few megabytes."""
+    some = indices[:: len(indices) * samples.sample_bytes // _CHUNK_BYTES + 1]
+    samples.read(some, rows := np.empty((len(some), *samples.shape[1:]), samples.dtype))
+    return rows
+
+
+def refuse_non_finite(samples: Samples, dtype: np.dtype, who: str) -> None:
+    """Raise `LoaderError` for the first sample that holds NaN, or a number beyond `dtype`."""
+    if samples.dtype.kind != "f" or samples.prefers_streaming:
+        return
+    for start, rows in chunks_of(samples, dtype):
         if not (finite := np.isfinite(rows).reshape(len(rows), -1).all(1)).all():
             raise LoaderError(f"{who}: sample {start + finite.argmin()} is not all finite {dtype} numbers.")

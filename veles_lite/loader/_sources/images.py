@@ -1,26 +1,27 @@
-"""Image folders: a folder for each class, with or without train, val and test folders above them."""
+"""Picture files as samples of one size, one number of channels and one scale."""
 
 from __future__ import annotations
 
 import dataclasses
-import os
-import unicodedata
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from veles_lite.error import LoaderError
-from veles_lite.loader._sources.dataset import PARTS, Dataset, Samples, by_part, usable_cores, visible
-from veles_lite.loader._sources.decoding import decode, read_header
+from veles_lite.loader._findings import Findings, counted, listed
+from veles_lite.loader._sources.dataset import PARTS, Dataset, Samples, usable_cores
+from veles_lite.loader._sources.decoding import Header, UnreadablePicture, decode, read_header, value_range
+from veles_lite.loader._sources.folders import Listing
 from veles_lite.loader._sources.options import Options
 
-_READABLE = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif")
-# Pictures that cannot be decoded are listed too, so that they are refused by name and not overlooked.
-_PICTURES = (*_READABLE, ".heic", ".heif", ".avif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".ppm", ".pgm")
 #: Without an ``image_size``, images of one size up to the first keep it, and all others get the second.
 _MOST_SIDE_KEPT, _DEFAULT_SIDE = 128, 64
+#: A square cuts a third from a photo of 3:2, which is usual.
+_USUAL_SHARE_CUT = 0.35
+_FEW_LEVELS = 4
 _HINT = " To leave such files out, set skip_corrupt=True (for pack, --skip-corrupt)."
 
 
@@ -38,126 +39,138 @@ class ImageSamples(Samples):
         try:
             for row, index in enumerate(indices):
                 out[row] = decode(self._files[index], self._options)
-        except LoaderError as error:
+        except UnreadablePicture as error:
             raise LoaderError(f"{error}{self._hint}") from None
 
 
-def is_image(name: str) -> bool:
-    return name.lower().endswith(_PICTURES)
-
-
-def find_images(folder: str | Path, above: tuple[str, ...] = ()) -> Iterator[str]:
-    """The images in and below `folder`, sorted by name."""
-    if (real := os.path.realpath(folder)) not in above:  # A link may lead back up.
-        for entry in visible(folder):
-            if entry.is_dir():
-                yield from find_images(entry.path, (*above, real))
-            elif is_image(entry.name):
-                yield entry.path
-
-
-def image_dataset(folder: Path, options: Options) -> Dataset:
-    notes: list[str] = []
-    entries = visible(folder)
-    parts = by_part({Path(entry.path): entry.name for entry in entries if entry.is_dir()})
-    if "train" in parts:
-        strays = [
-            e.name for e in entries if Path(e.path) not in parts.values() and (e.is_dir() or is_image(e.name))
-        ]
-        if strays:
-            notes.append(f"Left out, being in no train, val or test folder: {_listed(strays)}.")
-    else:
-        parts = {"train": folder}
-    found = {part: _labelled_files(parts[part], notes) if part in parts else [] for part in PARTS}
-    if not found["train"]:
+def folder_dataset(listing: Listing, who: str, options: Options) -> Dataset:
+    if not listing.parts["train"]:
         raise LoaderError(
-            f"{parts['train']} holds no data that can be read: no images, train.csv, x_train.npy, "
-            "IDX files, CIFAR-10 batches or pack."
+            f"{listing.home} holds no data that can be read: no images, train.csv, x_train.npy, "
+            "IDX files, CIFAR-10 batches or pack. " + " ".join(listing.findings.doubts[:2])
         )
-    has_labels = bool(found["train"][0][1])
-    for part in PARTS:
-        if has_labels and found[part] and not found[part][0][1]:
-            notes.append(f"{parts[part]} is left out: its images are in no class folders.")
-            found[part] = []
-    skipped = _corrupt([file for part in PARTS for file, _ in found[part]]) if options.skip_corrupt else {}
+    parts = [listing.parts.get(part, []) for part in PARTS]
+    names = listing.classes if parts[-1][0][1] else None
+    numbers = {name: number for number, name in enumerate(names or ())}
+    labels = np.array([numbers[label] for part in parts for _, label in part], np.int32) if names else None
+    files = [file for part in parts for file, _ in part]
+    dataset = picture_dataset(files, list(map(len, parts)), labels, names, who, options, listing.findings)
+    dataset.answer_source = f"the folder in {listing.home}"
+    return dataset
+
+
+def picture_dataset(
+    files: list[str],
+    lengths: list[int],
+    answers: np.ndarray | None,
+    label_names: list[str] | None,
+    who: str,
+    options: Options,
+    findings: Findings,
+) -> Dataset:
+    """Only the headers are read, unless the pictures are deep or corrupt ones are to be found."""
+    skipped = []
+    if options.skip_corrupt:
+        is_whole = np.array(_in_parallel(_is_readable, files))
+        skipped = [file for file, whole in zip(files, is_whole, strict=True) if not whole]
+        files = [file for file, whole in zip(files, is_whole, strict=True) if whole]
+        lengths = [int(part.sum()) for part in np.split(is_whole, np.cumsum(lengths)[:-1])]
+        answers = None if answers is None else answers[is_whole]
     if skipped:
-        notes.append(f"Skipped {len(skipped):,} unreadable file(s): {_listed(list(skipped))}.")
-    kept = [[pair for pair in found[part] if pair[0] not in skipped] for part in PARTS]
-    files = [file for pairs in kept for file, _ in pairs]
-    names = sorted({label for part in PARTS for _, label in found[part]})
-    numbers = {name: number for number, name in enumerate(names)}
-    labels = np.array([numbers[label] for pairs in kept for _, label in pairs], np.int32)
-    options = _completed(options, files)
+        findings.doubt(f"Skipped {counted(len(skipped), 'unreadable file')}: {listed(skipped)}.")
+    try:
+        headers = list(map(read_header, files))
+        options = _with_size(options, files, headers, findings)
+        options = _with_scale(options, files, headers, len(files) - lengths[-1], findings)
+    except UnreadablePicture as error:
+        raise LoaderError(f"{error}{_HINT}") from None
+    if stacks := [file for file, header in zip(files, headers, strict=True) if header.has_frames]:
+        findings.doubt(
+            f"Only the first frame is read of {counted(len(stacks), 'picture')}: {listed(stacks, 3)}."
+        )
+    reader = {
+        "kind": "images",
+        "image_size": list(options.image_size),
+        "channels": options.channels,
+        "resize": options.resize or "crop",
+        **({"value_range": list(options.value_range)} if options.value_range else {}),
+    }
+    samples = ImageSamples(files, options, _HINT)
     return Dataset(
-        ImageSamples(files, options, _HINT),
-        list(map(len, kept)),
-        labels if has_labels else None,
-        str(folder),
-        names if has_labels else None,
-        {
-            "kind": "images",
-            "image_size": list(options.image_size),
-            "channels": options.channels,
-            "resize": options.resize or "crop",
-        },
-        notes,
-        list(skipped),
+        samples, lengths, answers, who, label_names, reader, findings, skipped, name_of=files.__getitem__
     )
 
 
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:5]) + ", ..." * (len(names) > 5)
-
-
-def _labelled_files(folder: Path, notes: list[str]) -> list[tuple[str, str]]:
-    """(file, class name). Where no class folder holds an image, the name is empty."""
-    labelled, loose = [], []
-    for entry in visible(folder):
-        if entry.is_dir():
-            label = unicodedata.normalize("NFC", entry.name)  # macOS stores accents apart.
-            files = [(file, label) for file in find_images(entry.path)]
-            if not files:
-                notes.append(f"{entry.path} holds no images, and is no class.")
-            labelled += files
-        elif is_image(entry.name):
-            loose.append(entry.path)
-    if labelled and loose:
-        notes.append(f"Left out, being in no class folder: {_listed(loose)}.")
-    return labelled or [(file, "") for file in loose]
-
-
-def _corrupt(files: list[str]) -> dict[str, None]:
-    smallest = Options(image_size=1)
-
-    def fails(file: str) -> bool:
-        try:
-            decode(file, smallest)
-        except LoaderError:
-            return True
-        return False
-
+def _in_parallel(function: Callable[[str], Any], files: list[str]) -> list[Any]:
     pool = ThreadPoolExecutor(usable_cores())
     try:
-        return {file: None for file, failed in zip(files, pool.map(fails, files), strict=True) if failed}
+        return list(pool.map(function, files))
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _completed(options: Options, files: list[str]) -> Options:
-    """`options` with a size and channels. Headers are read only until both are certain."""
-    size, channels, first = options.image_size, options.channels, None
-    for file in files:
-        if size and channels:
-            break
-        try:
-            stored, is_grey = read_header(file)
-        except LoaderError as error:
-            raise LoaderError(f"{error}{_HINT}") from None
-        first = first or stored
-        if not size and (stored != first or max(stored) > _MOST_SIDE_KEPT):
-            size = _DEFAULT_SIDE
-        if not channels and not is_grey:
-            channels = 3
-    if not size and files:  # The first picture as it is shown, which may be turned.
-        size = decode(files[0], Options()).shape[:2] if first and first[0] != first[1] else first
-    return dataclasses.replace(options, image_size=size or _DEFAULT_SIDE, channels=channels or 1)
+def _is_readable(file: str) -> bool:
+    try:
+        decode(file, Options(image_size=1))
+    except UnreadablePicture:
+        return False
+    return True
+
+
+def _with_size(options: Options, files: list[str], headers: list[Header], findings: Findings) -> Options:
+    """`options` with a size and channels."""
+    size, stored = options.image_size, {header.stored_size for header in headers}
+    if size is None and len(stored) == 1 and max(headers[0].size) <= _MOST_SIDE_KEPT:
+        size = decode(files[0], Options()).shape[:2]  # The first picture as it is shown, which may be turned.
+    channels = options.channels or (1 if all(header.is_grey for header in headers) else 3)
+    options = dataclasses.replace(options, image_size=size or _DEFAULT_SIDE, channels=channels)
+    height, width = options.image_size
+    if all(header.size == (height, width) for header in headers):
+        return options
+    ratios = np.array([header.size[0] * width / (header.size[1] * height) for header in headers])
+    cut = 0 if options.resize == "stretch" else 1 - np.minimum(ratios, 1 / ratios).mean()
+    scaled = f"Pictures are {'stretched' if options.resize == 'stretch' else 'scaled'} to {height} x {width}"
+    if cut < 0.005:
+        findings.say(f"{scaled}.")
+    else:
+        (findings.doubt if cut > _USUAL_SHARE_CUT and options.resize is None else findings.say)(
+            f"{scaled}, and the crop cuts off {cut:.0%} of each on average. To keep all of them, "
+            'set resize="stretch", or an image_size of their shape.'
+        )
+    return options
+
+
+def _with_scale(
+    options: Options, files: list[str], headers: list[Header], first_training: int, findings: Findings
+) -> Options:
+    """`options` with the one range of values from which all deep pictures become bytes."""
+    depths = {header.depth for header in headers}
+    if "16-bit colour" in depths:
+        findings.say("Of 16-bit colour pictures, the upper 8 bits are read.")
+    deep = [place for place, header in enumerate(headers) if header.is_deep]
+    if not deep:
+        return options
+    if len(depths) > 1:
+        findings.doubt(
+            f"The pictures differ in depth ({listed(sorted(depths))}), "
+            "so equal brightness may not be equal values."
+        )
+    if options.value_range is None:
+        measured = [files[place] for place in deep if place >= first_training] or [
+            files[place] for place in deep
+        ]
+        ranges = np.array(
+            [each for each in _in_parallel(value_range, measured) if math.isfinite(each[0])] or [(0, 1)]
+        )
+        low, high = ranges[:, 0].min().item(), ranges[:, 1].max().item()
+        usual_low, usual_high = np.quantile(ranges[:, 0], 0.1), np.quantile(ranges[:, 1], 0.9)
+        if 0 < 255 * (usual_high - usual_low) < _FEW_LEVELS * (high - low):
+            findings.doubt(
+                f"A few extreme pixels leave most pictures under {_FEW_LEVELS} levels of grey. To clip them, "
+                f"set value_range=({usual_low:g}, {usual_high:g})."
+            )
+        options = dataclasses.replace(
+            options, value_range=(low, high if high > low else low + max(1, abs(low)))
+        )
+    findings.say("The values {:g} to {:g} of the deep pictures become 0 to 255.".format(*options.value_range))
+    return options

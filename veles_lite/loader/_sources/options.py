@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import dataclasses
+import math
+from collections.abc import Mapping
 from typing import Any
 
 from veles_lite.error import ConfigError
-from veles_lite.loader._settings import image_size
+from veles_lite.loader._settings import image_size, is_number
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "channels": (1, 3, 4),
@@ -18,9 +19,9 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 }
 #: The kind of source to which each setting applies.
 KIND_OF = {
-    **dict.fromkeys(("image_size", "channels", "resize", "skip_corrupt"), "images"),
-    **dict.fromkeys(("label_column", "categorical_columns", "ignore_columns"), "table"),
-    **dict.fromkeys(("header", "decimal", "encoding"), "table"),
+    **dict.fromkeys(("image_size", "channels", "resize", "skip_corrupt", "splits", "value_range"), "images"),
+    **dict.fromkeys(("label_column", "categorical_columns", "numeric_columns", "ignore_columns"), "table"),
+    **dict.fromkeys(("header", "decimal", "encoding", "date_format"), "table"),
     "layout": "arrays",
 }
 
@@ -40,6 +41,11 @@ class Options:
     decimal: str | None = None
     encoding: str | None = None
     layout: str | None = None
+    numeric_columns: Any = ()
+    date_format: str | None = None
+    #: A folder's name for each of "train", "valid" and "test"; or False, if the folders are the classes.
+    splits: Any = None
+    value_range: Any = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -47,10 +53,34 @@ class Options:
                 raise ConfigError(f"{name} is {' or '.join(map(repr, choices))}, not {value!r}.")
         if self.image_size is not None:
             self.image_size = image_size("image_size", self.image_size)
-        for name in ("categorical_columns", "ignore_columns"):
+        for name in ("categorical_columns", "numeric_columns", "ignore_columns"):
             value = getattr(self, name)
             setattr(self, name, [value] if isinstance(value, str | int) else list(value or ()))
+        if self.value_range is not None:
+            ends = self.value_range if isinstance(self.value_range, list | tuple) else ()
+            if (
+                len(ends) != 2
+                or not all(map(is_number, ends))
+                or not -math.inf < ends[0] < ends[1] < math.inf
+            ):
+                raise ConfigError(f"value_range is (low, high), not {self.value_range!r}.")
+            self.value_range = float(ends[0]), float(ends[1])
+        if self.splits is not None and self.splits is not False:
+            self.splits = _splits(self.splits)
         try:
-            codecs.lookup(self.encoding or "utf-8")
+            "".encode(self.encoding or "utf-8")
         except LookupError:
             raise ConfigError(f"There is no encoding {self.encoding!r}.") from None
+
+
+def _splits(value: Any) -> dict[str, str]:
+    named = {part: str(name) for part, name in value.items()} if isinstance(value, Mapping) else {}
+    if (
+        "train" not in named
+        or set(named) - {"train", "valid", "test"}
+        or len(set(named.values())) < len(named)
+    ):
+        raise ConfigError(
+            f'splits is False, or names a folder each for "train", "valid" or "test", not {value!r}.'
+        )
+    return named

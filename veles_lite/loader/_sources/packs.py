@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import shutil
 from collections.abc import Callable
@@ -12,6 +13,8 @@ import numpy as np
 
 from veles_lite._support.files import replacing
 from veles_lite.error import LoaderError
+from veles_lite.loader._digests import digests_of, fingerprint
+from veles_lite.loader._findings import Findings
 from veles_lite.loader._sources.arrays import checked_samples, map_npy
 from veles_lite.loader._sources.dataset import ArraySamples, Dataset, read_all, refuse_non_finite
 
@@ -65,6 +68,7 @@ def write_pack(dataset: Dataset, folder: Path, threads: int | None, advance: Cal
             mapped = np.lib.format.open_memmap(temporary, "w+", dtype, samples.shape)
             read_all(samples, mapped, threads, advance)
             refuse_non_finite(ArraySamples([mapped]), dtype, dataset.description)
+            checksum = fingerprint(digests_of(ArraySamples([mapped])), dataset.answers)
             mapped.flush()
             del mapped
         if dataset.answers is not None:
@@ -78,6 +82,9 @@ def write_pack(dataset: Dataset, folder: Path, threads: int | None, advance: Cal
             label_names=dataset.label_names,
             reader=dataset.reader,
             skipped=dataset.skipped,
+            checksum=checksum,
+            answer_source=dataset.answer_source,
+            findings=dataclasses.asdict(dataset.findings),
         )
     except BaseException:
         for name in (_SAMPLES, _ANSWERS, MANIFEST):
@@ -94,19 +101,32 @@ def pack_dataset(folder: Path) -> Dataset:
     mapped = checked_samples(map_npy(folder / _SAMPLES), str(folder / _SAMPLES))
     samples = ArraySamples([mapped])
     samples.prefers_streaming = True
-    if isinstance(mapped, np.memmap) and mapped.flags.c_contiguous:
-        samples.mapping = mapped
-    answers = map_npy(folder / _ANSWERS) if manifest.get("has_answers") else None
+    answers = np.array(map_npy(folder / _ANSWERS)) if manifest.get("has_answers") else None
     try:
         lengths, names, reader = manifest["class_lengths"], manifest["label_names"], manifest["reader"]
         is_whole = len(lengths) == 3 and sum(lengths) == len(samples) and isinstance(reader["kind"], str)
+        facts, doubts = (
+            [str(line) for line in manifest.get("findings", {}).get(key, ())] for key in ("facts", "doubts")
+        )
+        if "checksum" in manifest:
+            samples.digests = digests_of(samples)
+            is_whole &= manifest["checksum"] == fingerprint(samples.digests, answers)
         if answers is not None:
             is_whole &= len(answers) == len(samples)
             is_whole &= not names or bool(answers.min() >= 0 and answers.max() < len(names))
-    except (KeyError, TypeError, ValueError):
+    except (AttributeError, KeyError, TypeError, ValueError):
         is_whole = False
     if not is_whole:
         raise LoaderError(
             f"{folder} is damaged: its files do not agree with {MANIFEST}. Pack the data again."
         )
-    return Dataset(samples, lengths, answers, str(folder), names, reader)
+    return Dataset(
+        samples,
+        lengths,
+        answers,
+        str(folder),
+        names,
+        reader,
+        Findings(facts, doubts),
+        answer_source=str(manifest.get("answer_source", "")),
+    )

@@ -1,0 +1,62 @@
+"""What a reader decided and what it doubts, in sentences for the user."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+
+from veles_lite.error import LoaderError
+
+_MOST_CHARACTERS = 60
+
+
+@dataclasses.dataclass
+class Findings:
+    """A run opens with the `facts`. Each of the `doubts` is a warning, so clean data has none.
+
+    A doubt that would change what is learned is not kept here, but raised, with the setting that ends it.
+    """
+
+    facts: list[str] = dataclasses.field(default_factory=list)
+    doubts: list[str] = dataclasses.field(default_factory=list)
+
+    def say(self, fact: str) -> None:
+        self.facts.append(fact)
+
+    def doubt(self, doubt: str) -> None:
+        self.doubts.append(doubt)
+
+    def copy(self) -> Findings:
+        return Findings(list(self.facts), list(self.doubts))
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Add the doubts so far to an error, which they may well have caused."""
+        try:
+            yield
+        except LoaderError as error:
+            for doubt in self.doubts:
+                error.add_note(doubt)
+            raise
+
+    def warn(self) -> None:
+        for doubt in self.doubts:
+            logging.getLogger("veles_lite").warning("%s", doubt)
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def listed(items: Sequence[object], most: int = 5) -> str:
+    """The first few, and how many more there are."""
+    shown = ", ".join(map(str, items[:most]))
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def quoted(text: object) -> str:
+    """A user's text in quotes, cut if it is long."""
+    text = str(text)
+    return repr(text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "...")

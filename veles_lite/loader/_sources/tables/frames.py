@@ -1,0 +1,52 @@
+"""Data frames as tables. Any object with ``columns`` that gives each by its name will do."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from veles_lite.error import LoaderError
+from veles_lite.loader._findings import quoted
+from veles_lite.loader._sources.tables.cells import plain
+from veles_lite.loader._sources.tables.table import JOINT, Table
+
+
+def is_frame(value: Any) -> bool:
+    return hasattr(value, "columns") and hasattr(value, "__getitem__")
+
+
+def frame_table(frame: Any, who: str, **more: Any) -> Table:
+    """Rows count from 0. `more` columns are added at the end. An array is a frame without names."""
+    if is_frame(frame):
+        keys = list(frame.columns)
+        given = [(plain(str(key)) or f"column {n}", frame[key]) for n, key in enumerate(keys, 1)]
+    elif np.ndim(frame) == 2:
+        given, keys = [(f"column {n}", column) for n, column in enumerate(np.asarray(frame).T, 1)], []
+    else:
+        raise LoaderError(f"{who} must have rows and columns, like the training table.")
+    given += more.items()
+    for name, count in Counter(name for name, _ in given).items():
+        if count > 1:
+            raise LoaderError(f"{who} has {count} columns named {quoted(name)}. Rename all but one.")
+    if not (given and len(frame)):
+        raise LoaderError(f"{who} is empty.")
+    return Table(
+        who,
+        {name: _cells(column) for name, column in given},
+        np.arange(len(frame)),
+        has_header=bool(keys),
+        untitled=frozenset(name for name, _ in given[:1] if name == "Unnamed: 0"),
+        categorical=frozenset(
+            name for name, column in given if str(getattr(column, "dtype", "")) == "category"
+        ),
+    )
+
+
+def _cells(column: Any) -> str | np.ndarray:
+    values = np.asarray(column)
+    if values.dtype.kind in "uif":
+        return values
+    values = values.astype(str) if values.dtype.kind in "MS" else values
+    return JOINT.join("" if value is None else str(value).replace(JOINT, " ") for value in values.tolist())

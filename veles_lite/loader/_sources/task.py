@@ -1,0 +1,71 @@
+"""What a data set's answers ask of a net, and what looks odd about them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from veles_lite.error import LoaderError
+from veles_lite.loader._findings import Findings, counted, listed, quoted
+from veles_lite.loader._labels import are_whole, as_labels
+from veles_lite.loader._sources.dataset import Dataset
+
+#: Whole numbers are taken for classes if there are at most this many different ones.
+_MOST_GUESSED_CLASSES = 30
+_ENOUGH_SAMPLES = 10
+
+
+def suitable_targets(dataset: Dataset) -> str:
+    answers = dataset.answers
+    if answers is None:
+        return "input"
+    if dataset.label_names or answers.dtype.kind not in "uif":
+        return "labels"
+    try:
+        classes = np.unique(as_labels(answers)) if are_whole(answers) else None
+    except LoaderError:  # Several numbers for each sample.
+        classes = None
+    if classes is None or 2 * len(classes) > len(answers):
+        return "values"
+    is_typed = answers.dtype.kind != "f" or answers[0].size > 1
+    are_codes = is_typed and classes[0] in (0, 1) and classes[-1] - classes[0] == len(classes) - 1
+    return "labels" if len(classes) <= _MOST_GUESSED_CLASSES or are_codes else "values"
+
+
+def findings_of(dataset: Dataset, targets: str) -> Findings:
+    """What is predicted and as what, then all that the reader found."""
+    findings, answers = dataset.findings.copy(), dataset.answers
+    source = dataset.answer_source or "the label"
+    if targets == "input" or answers is None:
+        task = "the input itself" + ", since the data has no labels" * (answers is None)
+    elif targets == "values":
+        shape = " x ".join(map(str, answers.shape[1:]))
+        task = f"{source} as " + ("a number" if answers[:1].size == 1 else f"{shape} numbers")
+        if answers.dtype.kind in "uif" and answers.size:
+            task += f", from {answers.min():.6g} to {answers.max():.6g}"
+            task += '. If they are classes, set targets="labels"' * (answers.ndim == 1 and are_whole(answers))
+    else:
+        task = f"{source} as {_classes(dataset, source, findings)}"
+    findings.facts.insert(0, f"Predicts {task}.")
+    return findings
+
+
+def _classes(dataset: Dataset, source: str, findings: Findings) -> str:
+    first, names = sum(dataset.class_lengths[:-1]), dataset.label_names
+    labels = as_labels(dataset.answers)[first:]
+    classes, places, counts = np.unique(labels, return_index=True, return_counts=True)
+    shown = [quoted(names[label]) if names else repr(label) for label in classes.tolist()]
+    if len(labels) >= _ENOUGH_SAMPLES and 2 * len(classes) > len(labels):
+        findings.doubt(
+            f"There are {len(classes):,} classes in {len(labels):,} samples, such as {listed(shown, 3)}. "
+            f"Is {source} "
+            'what to predict? If it holds numbers, set targets="values".'
+        )
+    elif len(labels) >= _ENOUGH_SAMPLES and len(lone := np.flatnonzero(counts == 1)):
+        where = [f"{shown[place]} ({dataset.name_of(first + int(places[place]))})" for place in lone]
+        findings.doubt(
+            f"{counted(len(lone), 'class has', 'classes have')} only one sample: {listed(where, 3)}."
+        )
+    hint = '. If they are amounts, set targets="values"' * (
+        not names and labels.dtype.kind in "ui" and len(classes) > 2
+    )
+    return f"one of {counted(len(classes), 'class', 'classes')}: {listed(shown)}{hint}"

@@ -1,0 +1,117 @@
+"""The numbers that a net is to predict. Those that are pictures, such as masks, move with their images."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from veles_lite.accelerated_units import default_dtype
+from veles_lite.backends import Device, OpenCLDevice
+from veles_lite.error import ConfigError, LoaderError
+from veles_lite.loader._chain import for_evaluation, on_device
+from veles_lite.loader._conversions import ToDevice, View
+from veles_lite.loader._feed import Store
+from veles_lite.loader._geometry import (
+    CenterCrop,
+    RandomHorizontalFlip,
+    RandomResizedCrop,
+    RandomTranslate,
+    Resize,
+)
+from veles_lite.loader._normalization import Normalize
+from veles_lite.loader._operation import Operation, State
+from veles_lite.loader._sources.dataset import ArraySamples, refuse_non_finite
+from veles_lite.loader._stages import HostStages, plan, state_after
+from veles_lite.memory import Array
+
+_MOVES = (CenterCrop, RandomHorizontalFlip, RandomResizedCrop, RandomTranslate)
+
+
+class Targets:
+    """`values` as they are served beside samples of `state` that go through `operations`."""
+
+    def __init__(self, values: np.ndarray, operations: Sequence[Operation], state: State) -> None:
+        self._values = values
+        self.state = state.replace(shape=values.shape[1:], dtype=state.precision)
+        self.moves = _moves(operations, state, self.state.shape)
+        self.shape = state_after(self.moves, self.state).shape
+
+    def chunks(self, indices: np.ndarray) -> Iterator[np.ndarray]:
+        """These targets as validation would see them, to fit a normaliser to."""
+        if not self.moves:
+            yield self._values[indices]
+            return
+        stages = HostStages(plan(for_evaluation(self.moves), self.state))
+        for start in range(0, len(indices), self.state.batch_size):
+            some = indices[start : start + self.state.batch_size]
+            yield stages(self._values[some].astype(self.state.dtype), some)
+
+    def normalized(self, normalizer: Normalize | None) -> np.ndarray:
+        return (normalizer.normalize(self._values) if normalizer else self._values).astype(self.state.dtype)
+
+    def line(
+        self, normalizer: Normalize | None, store: Store, device: Device
+    ) -> tuple[list[Operation], Store]:
+        """The chain and the store of a feed that serves them as if they were samples."""
+        chain = on_device([*self.moves, *filter(None, [normalizer])], self.state, device)
+        is_resident = isinstance(device, OpenCLDevice) and isinstance(chain[0], ToDevice)
+        resident = Array(self.normalized(None) if is_resident else None)
+        return chain, store._replace(samples=ArraySamples([self._values]), resident=resident)
+
+
+def checked_targets(given: Any, who: str) -> np.ndarray:
+    values = np.asarray(given)
+    if values.dtype.kind not in "buif":
+        raise LoaderError(f'The targets of {who} are no numbers: use targets="labels".')
+    values = values.reshape(len(values), 1) if values.ndim == 1 else values
+    refuse_non_finite(ArraySamples([values]), default_dtype(), f"The targets of {who}")
+    return values
+
+
+def _moves(operations: Sequence[Operation], state: State, shape: tuple[int, ...]) -> list[Operation]:
+    """What keeps targets of `shape` aligned with images that go through `operations`; often nothing.
+
+    Draws depend on an operation's type and on the sample, so the same operations move both alike.
+    """
+    steps = [step for step in plan(operations, state) if isinstance(step.operation, (*_MOVES, Resize))]
+    sizes = [state.shape[:2], *(step.result.shape[:2] for step in steps)]
+    if (
+        len(shape) not in (2, 3)
+        or not steps
+        or not any(_are_in_proportion(shape[:2], size) for size in sizes)
+    ):
+        return []
+    moves: list[Operation] = []
+    size = shape[:2]
+    for place, step in enumerate(steps):
+        operation, result = step.operation, step.result.shape[:2]
+        is_aligned = size == operation.state.shape[:2]
+        if not isinstance(operation, _MOVES):  # Resizing moves nothing, unless what follows counts in pixels.
+            later = (each.operation for each in steps[place:] if isinstance(each.operation, _MOVES))
+            is_needed = is_aligned and not all(isinstance(each, RandomHorizontalFlip) for each in later)
+        elif is_aligned or isinstance(operation, RandomHorizontalFlip):
+            is_needed = True
+        elif isinstance(operation, CenterCrop) and _are_in_proportion(size, result):
+            is_needed = False  # The targets are those of the cropped images.
+        else:
+            raise ConfigError(
+                f"{operation} would move images of {operation.state.shape[:2]} away "
+                f"from their targets of {size}. "
+                "Give both one size, or leave the operation out."
+            )
+        if is_needed:
+            moves.append(
+                RandomTranslate(operation.padding) if type(operation) is RandomTranslate else operation
+            )
+            size = result if is_aligned else size
+    return [View(shape=(*shape, 1)), *moves, View(shape=size)] if moves and len(shape) == 2 else moves
+
+
+def _are_in_proportion(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    """Whether one size is a multiple of the other, and large enough not to be a list of points."""
+    small, large = sorted((one, other))
+    return one == other or (
+        min(small) > 4 and not large[0] % small[0] and large[0] * small[1] == large[1] * small[0]
+    )
