@@ -43,7 +43,6 @@ def test_a_new_workflow_learns_numbers_and_takes_settings(cli, rng):
     Path("flats.csv").write_text(
         "id;size;price\n" + "".join("{};{:.1f};{:.2f}\n".format(*row) for row in rows).replace(".", ",")
     )
-    assert "ignore_columns=['id']" in train(cli, "flats.csv").refusal()
     epochs = train(cli, "flats.csv", "root.mine.reading.ignore_columns=['id']", "--epochs", 30).results[
         "epochs"
     ]

@@ -22,12 +22,15 @@ root.mine.update(
         "data_path": None,  # Where the data is when there is no --data.
         "reading": {
             "image_size": None,  # By default 64, unless all images have one small size.
+            "resize": None,  # "crop", the default, cuts off what sticks out; "stretch" keeps it.
             "skip_corrupt": False,
             "label_column": None,  # Of a table: what to predict. By default the last column.
-            "categorical_columns": [],  # Text to learn from, such as ["colour"].
-            "ignore_columns": [],  # Such as ["id"].
-            "decimal": None,  # "." or ",", and True or False: needed only if the table leaves a doubt.
-            "header": None,
+            "categorical_columns": [],  # Codes to make one-hot, such as ["zip"]. Text is, by itself.
+            "numeric_columns": [],  # Numbers to learn from although they look like an ID.
+            "ignore_columns": [],
+            # These are found out from the data. Where that leaves a doubt, a message names the one to set.
+            **dict.fromkeys(["header", "decimal", "encoding", "date_format"]),
+            **dict.fromkeys(["splits", "value_range", "layout"]),
         },
         "targets": None,  # "labels" for classes, "values" for numbers. By default what suits the data.
         # Augmentation, such as [{"type": "random_translate", "padding": 2}, "random_horizontal_flip"].
@@ -57,19 +60,23 @@ def layers(loader):
 def run(load, main):
     settings = root.mine
     source = {"data_path": get(root.common.data_path, settings.data_path), **vars(settings.reading)}
-    data = describe(**source)
+    data = describe(**source, targets=settings.targets)
+    is_picture = len(data.sample_shape) == 3
     load(
         StandardWorkflow,
         layers=layers,
         loader_config={
             **source,
-            "targets": settings.targets or data.targets,
+            "summary": data,  # Spares reading the data again.
+            "targets": data.targets,
+            "normalization_type": "auto" if is_picture else "standard",
+            "target_normalization_type": "standard",
             "pipeline": settings.pipeline,
             "minibatch_size": settings.minibatch_size,
         },
         gd_config=settings.gd,
         lr_adjuster_config={"lr_policy_name": "cosine", "warmup_epochs": 0.5},
-        decision_config={"max_epochs": settings.epochs or (10 if len(data.sample_shape) == 3 else 100)},
+        decision_config={"max_epochs": settings.epochs or (10 if is_picture else 100)},
     )
     main()
 '''
@@ -91,4 +98,5 @@ def run(arguments: argparse.Namespace) -> int:
     except FileExistsError:
         raise ConfigError(f"{path} exists already. Choose another name, or remove it.") from None
     say(f"Wrote {path}. Train it with:\n  veles-lite {shlex.quote(str(path))} --data PATH")
+    say("To see first what it would make of the data:\n  veles-lite inspect PATH")
     return 0

@@ -6,7 +6,7 @@ from typing import Any
 
 from veles_lite._support.text import table
 from veles_lite.backends import select_device
-from veles_lite.cli import _net_source
+from veles_lite.cli import _net_source, _reading
 from veles_lite.cli._outputs import refuse_overwriting
 from veles_lite.cli._terminal import at_least, say
 from veles_lite.error import ConfigError
@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-a", "--backend", choices=("auto", "ocl", "numpy"), help="auto prefers a GPU, then OpenCL on the CPU"
     )
     add("-d", "--device", metavar="PLATFORM:DEVICE", help="an OpenCL device, as 'devices' lists them")
+    _reading.add_dialect_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -52,8 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
     ):
         device = select_device(arguments.backend, arguments.device)
         model = Model(snapshot, device, arguments.batch_size, workflow)
-        names, samples = model.read(arguments.inputs)
-        results = Results(names, model.predict(samples), model.class_names)
+        names, samples = model.read(arguments.inputs, **_reading.settings(arguments))
+        results = Results(names, model._answer(samples, names.__getitem__), model.class_names)
     if output is None:
         _show(results)
         return 0
@@ -71,7 +72,7 @@ def _show(results: Any) -> None:
     number = "{:.4f}" if "class" in heading else "{:.6g}"
 
     def cell(value: Any) -> str:
-        return value if isinstance(value, str) else number.format(value)
+        return "" if value is None else value if isinstance(value, str) else number.format(value)
 
     rows = [list(map(cell, row[:end])) for row in (heading, *results.rows())]
     print(table(rows, "".join("<" if name in ("input", "class") else ">" for name in rows[0])))

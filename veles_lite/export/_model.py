@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ from veles_lite import __version__
 from veles_lite._support.files import replacing
 from veles_lite._support.origin import still_holds
 from veles_lite.export._graph import OPSET, ExportError, Graph
-from veles_lite.export._preprocessing import preprocess
+from veles_lite.export._preprocessing import metadata, preprocess
 from veles_lite.net import Node
 from veles_lite.net._lowering import Lowered
 from veles_lite.net._onnx import FLOAT, Port, natural
@@ -65,8 +64,7 @@ def write_onnx(trained: Trained, path: str | os.PathLike[str]) -> None:
         producer_name="veles_lite",
         producer_version=__version__,
     )
-    if preprocessing.class_names is not None:
-        onnx.helper.set_model_props(made, {"class_names": json.dumps(preprocessing.class_names)})
+    onnx.helper.set_model_props(made, metadata(preprocessing))
     try:
         onnx.checker.check_model(made, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:

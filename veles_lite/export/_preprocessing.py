@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import logging
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from veles_lite.loader import Convert, Normalize, Preprocessing, ToLayout, View
 from veles_lite.loader._normalization import SoftmaxEach, StretchEach
 from veles_lite.loader._operation import State
 from veles_lite.loader._sizing import at_input_size
+from veles_lite.loader._sources.tables.schema import columns_of
 from veles_lite.loader._stages import plan
 
 
@@ -24,9 +27,35 @@ def preprocess(graph: Graph, preprocessing: Preprocessing, x: str) -> tuple[tupl
         raise ExportError(
             f"The pipeline cannot be exported without its resizing and cropping: {error}"
         ) from None
+    if preprocessing.raw_dtype == "float64" != np.dtype(preprocessing.dtype).name:
+        logging.getLogger("veles_lite").warning(
+            "The ONNX model takes float32, which blurs a column of this net's data."
+        )
     for step in steps:
         x = _operation(graph, step.operation, step.result, x)
     return sized.raw_shape, x
+
+
+def metadata(preprocessing: Preprocessing) -> dict[str, str]:
+    """What a program needs to make the samples of the ONNX model and to read its outputs, as JSON by name."""
+    reader, entries = preprocessing.reader, dict[str, Any]()
+    if preprocessing.class_names is not None:
+        entries["class_names"] = preprocessing.class_names
+    if label := (preprocessing._table or {}).get("label_column"):
+        entries["label_column"] = label
+    if reader["kind"] == "table":
+        columns = columns_of(reader)
+        entries["input_names"] = [name for column in columns for name in column.inputs()]
+        entries["columns"] = [
+            {key: value for key, value in vars(column).items() if value not in (None, "")}
+            for column in columns
+        ]
+    if reader["kind"] == "images":
+        entries["images"] = {key: value for key, value in reader.items() if key not in ("kind", "table")}
+    kept = at_input_size(preprocessing).pipeline
+    if sizing := [step for step in preprocessing.pipeline if not any(step is other for other in kept)]:
+        entries["sizing"] = sizing
+    return {name: json.dumps(value) for name, value in entries.items()}
 
 
 def _operation(graph: Graph, operation: Any, result: State, x: str) -> str:

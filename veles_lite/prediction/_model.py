@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from veles_lite.backends import Device, OpenCLDevice, device_from
 from veles_lite.error import BadFormatError
 from veles_lite.loader._sizing import at_input_size
 from veles_lite.prediction._intake import Intake
+from veles_lite.prediction._results import answers_from
 from veles_lite.snapshots._container import Snapshot
 from veles_lite.snapshots._trained import revive
 from veles_lite.workflow import Workflow
@@ -60,15 +61,24 @@ class Model:
         return self._net.preprocessing.raw_shape
 
     def read(
-        self, paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+        self, paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], **options: Any
     ) -> tuple[list[str], np.ndarray]:
-        """The names and raw samples of image files, folders of them, tables and .npy files, in order."""
+        """The names and raw samples of image files, folders of them, tables and .npy files, in order.
+
+        `options` end a doubt about a table: ``header``, ``decimal``, ``encoding`` and ``date_format``.
+        """
         paths = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-        return self._first_that_fits(lambda preprocessing, _: preprocessing.read(paths))
+        return self._first_that_fits(lambda preprocessing, _: preprocessing.read(paths, **options))
 
     def predict(self, samples: ArrayLike) -> np.ndarray:
-        """A row for each raw sample: its classes' probabilities, or values in the units of the targets."""
-        with self._lock:
+        """A row for each raw sample: its classes' probabilities, or values in the units of the targets.
+
+        A net that learnt from a table also takes a data frame, whose columns it finds by their names.
+        """
+        return self._answer(samples, "sample {}".format)
+
+    def _answer(self, samples: ArrayLike, name_of: Callable[[int], str]) -> np.ndarray:
+        with self._lock, np.errstate(over="ignore", invalid="ignore"):
             intake = self._ways[0][1]
             batch: Any = samples
             if not _is_ready(batch, intake):
@@ -79,7 +89,7 @@ class Model:
             results = np.empty((len(batch), *output.shape[1:]), output.dtype)
             for start in range(0, len(batch), size):
                 self._run(intake, batch[start : start + size], results[start : start + size])
-        return self._net.preprocessing.restore_targets(results).astype(results.dtype, copy=False)
+        return answers_from(results, self._net.preprocessing, name_of)
 
     def _run(self, intake: Intake, samples: np.ndarray, results: np.ndarray) -> None:
         upload = intake(samples)

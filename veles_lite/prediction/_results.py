@@ -6,18 +6,39 @@ import csv
 import dataclasses
 import io
 import json
+import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from veles_lite._support.files import replacing
+from veles_lite.loader import Preprocessing
+from veles_lite.loader._findings import listed
+from veles_lite.loader._normalization import would_blur
 
 SUFFIXES = (".csv", ".json", ".npy")
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"-\d+(\.\d+)?", re.ASCII)
+
+
+def answers_from(
+    outputs: np.ndarray, preprocessing: Preprocessing, name_of: Callable[[int], str]
+) -> np.ndarray:
+    """A net's outputs in the targets' units, and in a type that holds them. A row that overflowed is NaN."""
+    if not np.isfinite(outputs).all():
+        lost = np.flatnonzero(~np.isfinite(outputs).reshape(len(outputs), -1).all(1))
+        outputs[lost] = np.nan
+        names = listed([name_of(index) for index in lost.tolist()])
+        logging.getLogger("veles_lite").warning(
+            "No answer for %s: the net overflows on values so large.", names
+        )
+    if (scale := preprocessing.target_normalizer) is None:
+        return outputs
+    dtype = np.float64 if would_blur(scale.mean, scale.std, outputs.dtype) else outputs.dtype
+    return preprocessing.restore_targets(outputs).astype(dtype, copy=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +57,9 @@ class Results:
     def rows(self) -> Iterator[list[Any]]:
         for name, output in zip(self.names, self.outputs, strict=True):
             values = output.reshape(-1)
-            if self._classes:
+            if np.isnan(values).any():
+                yield [name, *[None] * (len(self.heading) - 1)]
+            elif self._classes:
                 yield [name, self._classes[values.argmax()], _shortest(values.max())]
             else:
                 yield [name, *map(_shortest, values)]
@@ -68,7 +91,7 @@ class Results:
             values = np.ma.masked_invalid(output).tolist()  # JSON has no NaN, so those become null.
             if classes := self._classes:
                 chances = dict(zip(classes, np.ravel(values).tolist(), strict=True))
-                record = {"class": row[1], "probability": chances[row[1]], "probabilities": chances}
+                record = {"class": row[1], "probability": chances.get(row[1]), "probabilities": chances}
             else:
                 record = {"output": values}
             records.append(json.dumps({"input": row[0], **record}))

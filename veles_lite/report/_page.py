@@ -45,6 +45,7 @@ def render(reporter: Reporter, status: str, reason: str) -> str:
         refresh=max(5, round(reporter.interval)) if status == "running" else None,
         written=time.strftime("%Y-%m-%d %H:%M:%S %Z"),
         data=loader.description,
+        findings=loader._findings_,
         samples=dict(zip(("training", "validation", "test"), reversed(loader.class_lengths), strict=True)),
         figures=_figures(loader, decision, sum(row["parameters"] for row in rows)),
         charts=list(filter(None, _curves(decision, *reporter._step_losses()))),

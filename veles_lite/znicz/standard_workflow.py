@@ -10,7 +10,7 @@ from veles_lite._support.spelling import nearest_hint
 from veles_lite.accelerated_units import AcceleratedWorkflow
 from veles_lite.backends import Device, select_device
 from veles_lite.error import BadFormatError, ConfigError, GraphError, LoaderError, MissingAttributeError
-from veles_lite.loader import TEST, loader_class
+from veles_lite.loader import TEST, Loader, loader_class
 from veles_lite.net import Net
 from veles_lite.net._backward import differentiate
 from veles_lite.net._layer_list import INPUT, as_dict, node_of, resolve_layers
@@ -281,6 +281,8 @@ class StandardWorkflow(AcceleratedWorkflow):
         if not size and (classifies or size is None):
             wanted = 'labels: give it "targets": "labels"' if classifies else '"targets": "values" or "input"'
             raise ConfigError(f"The {self.loss_function} loss needs a loader with {wanted}.")
+        if classifies and isinstance(self.loader, Loader):
+            self.loader._require_classes()
         size = size if classifies else tuple(size) or 1
         if self._given_net is not None:
             heads.require_fit(self._given_net, size)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 
 from veles_lite.cli._features import Feature
+from veles_lite.cli._features.data import opening_lines
 
 _PATIENCE_SECONDS = 2.0
 
@@ -27,12 +28,7 @@ class Overview(Feature):
 
     def initialized(self) -> None:
         if (loader := self.job.loader) is not None:
-            test, validation, train = loader.class_lengths
-            classes = f" in {len(loader.class_names):,} classes" if loader.class_names else ""
-            self.job.say(
-                f"Data: {loader.description}, with {train:,} training, {validation:,} validation "
-                f"and {test:,} test samples{classes}."
-            )
+            self.job.say("\n".join(opening_lines(loader)))
         if layers := self._layer_table():
             self.job.say(f"\n{layers}\n")
 
