@@ -279,7 +279,6 @@ class Loader(AcceleratedUnit):
         if refitted:
             self._connect()
 
-<<<<<<< HEAD
     def _stand_by(
         self, rows: int, class_names: list[str] | None, targets: tuple[int, ...], dtype: Any
     ) -> None:
@@ -290,7 +289,7 @@ class Loader(AcceleratedUnit):
         self.training <<= False
         if self.minibatch_targets is not self.minibatch_data and not self.has_labels:
             self.minibatch_targets.reset(np.zeros((rows, *targets), dtype))
-=======
+
     def _require_classes(self) -> None:
         """A classifier needs two. Only the loader can say where they should have come from."""
         if self.unique_labels_count == 1:
@@ -299,7 +298,6 @@ class Loader(AcceleratedUnit):
                 f"{quoted(self.reversed_labels_mapping[0])} for every training sample of {self.description}. "
                 + _ONE_CLASS_HINTS.get(self._reader_.get("table", self._reader_)["kind"], "")
             )
->>>>>>> 39dd9f2 (Infer a schema for tables, judge folders whole, and say what was read)
 
     def _size_minibatches(self, total: int) -> None:
         """Layers work on every row, spare or not, so the Arrays hold no more than the largest share."""
