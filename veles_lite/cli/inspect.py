@@ -3,8 +3,8 @@
 import argparse
 from typing import Any
 
+from veles_lite._support.text import printable, table
 from veles_lite.cli import _reading
-from veles_lite.cli._terminal import printable, table
 
 HELP = "Say what a data set holds, and what training would make of it."
 
