@@ -50,8 +50,9 @@ def _columns(reader: Any) -> str:
         if column is None or not column.is_read:
             rows.append((name, "label" if name == reader["label_column"] else "left out", "", ""))
             continue
-        values = listed(list(map(quoted, column.categories or ())), 4)
+        values = listed([quoted(category) for category in column.categories or () if category], 4)
+        has_gaps = column.flagged or "" in (column.categories or ())
         values = values or ("{:.6g} to {:.6g} ".format(*column.range) if column.range else "") + column.unit
-        rows.append((name, column.kind + ", with gaps" * column.flagged, str(len(column.inputs())), values))
+        rows.append((name, column.kind + ", with gaps" * has_gaps, str(len(column.inputs())), values))
     more = len(reader["all_columns"]) - _MOST_COLUMNS_SHOWN
     return table(rows, "<<><") + f"\nand {more:,} more" * (more > 0)

@@ -173,6 +173,7 @@ class _Statistics(NamedTuple):
 _Measure = Callable[[], _Statistics]
 
 
+@np.errstate(over="ignore", invalid="ignore")  # What is not finite is refused at the end.
 def _measure(chunks: Iterable[np.ndarray]) -> _Statistics:
     count, origin = 0, None
     total: Any = 0

@@ -44,7 +44,7 @@ class Split:
     def find_copies(self, samples: Samples, digests: np.ndarray, findings: Findings) -> None:
         """Set `keys` if there are copies to keep together, and count them aloud."""
         keys = digests if self.labels is None else digests + self.labels.astype(np.uint64)
-        if not (repeats := len(keys) - len(np.unique(keys))):
+        if not (repeats := _count_repeats(keys)):
             return
         if _repeat_by_chance(samples, digests):
             findings.say(
@@ -62,7 +62,7 @@ class Split:
                 f"for {PART_TITLES[PARTS[part]]}",
                 "training samples, which flatters the score.",
             )
-        copies, fate = len(train) - len(np.unique(train)), ""
+        copies, fate = _count_repeats(train), ""
         if copies and self.validation_ratio and not self.lengths[VALID]:
             usual, self.keys = len(self.members()[VALID]), keys
             fate = " They stay on one side of the validation split."
@@ -72,6 +72,10 @@ class Split:
                     " Too few differ to keep them out of validation, which flatters its score.",
                 )
         _tell(findings, copies, len(train), "to train on", f"others.{fate}")
+
+
+def _count_repeats(keys: np.ndarray) -> int:
+    return int((np.diff(np.sort(keys)) == 0).sum())
 
 
 def _tell(findings: Findings, copies: int, total: int, purpose: str, of_what: str) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import re
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -65,6 +67,11 @@ class Options:
             ):
                 raise ConfigError(f"value_range is (low, high), not {self.value_range!r}.")
             self.value_range = float(ends[0]), float(ends[1])
+        if self.date_format is not None:
+            try:
+                time.strptime(time.strftime(self.date_format), self.date_format)
+            except (TypeError, ValueError, re.error):
+                raise ConfigError(f"date_format is like '%d/%m/%Y', not {self.date_format!r}.") from None
         if self.splits is not None and self.splits is not False:
             self.splits = _splits(self.splits)
         try:

@@ -155,10 +155,7 @@ def _learn_schema(
         label = inference.label_column(table, label_name, label_name in categorical, targets)
         label = dataclasses.replace(label, categories=[]) if label_name in categorical else label
         table = _labelled_rows(table, label_name, label, findings)
-    if (
-        table.texts(first)[-1].casefold().rstrip(":") in _SUMS
-        and table.texts(first).count(table.texts(first)[-1]) == 1
-    ):
+    if table.form(first)[0] == "words" and _ends_in_a_sum(table.texts(first)):
         findings.doubt(
             f"{table.where(-1, first)}: this row looks like a sum of the others. If it is, remove it."
         )
@@ -183,6 +180,10 @@ def _learn_schema(
         "dialect": {"delimiter": table.delimiter, "decimal": table.decimal},
     }
     return reader, label, table
+
+
+def _ends_in_a_sum(names: list[str]) -> bool:
+    return names[-1].casefold().rstrip(":") in _SUMS and names.count(names[-1]) == 1
 
 
 def _picture_column(table: Table, names: list[str], findings: Findings) -> str | None:

@@ -160,7 +160,7 @@ def _is_id(name: str, values: np.ndarray, ordered: np.ndarray, findings: Finding
 
 
 def _dates(table: Table, name: str, date_format: str | None, findings: Findings) -> Column | LeftOut:
-    days, date_format = read_dates(table, name, date_format, is_asked=bool(date_format))
+    days, date_format = read_dates(table, name, date_format)
     known = np.sort(days[np.isfinite(days)])
     if (wrong := np.isinf(days)).any():
         if not len(known):
@@ -191,6 +191,10 @@ def _words(table: Table, name: str, findings: Findings) -> Column | LeftOut:
             f"categorical_columns=[{name!r}]; to silence this, ignore_columns=[{name!r}]."
         )
         return LeftOut(name, "free text")
+    if len({text.casefold() for text in counts}) < len(counts) and max(map(len, counts)) > 2:
+        findings.doubt(
+            f"Some categories of {quoted(name)} differ only in capitals, and count as different ones."
+        )
     if len(counts) > _MOST_FOUND_CATEGORIES:
         findings.say(
             f"Of the {len(counts):,} categories of {quoted(name)}, "

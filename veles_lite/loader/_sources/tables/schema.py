@@ -129,7 +129,7 @@ def _values(
     if column.kind == "number":
         values = table.numbers(name, column.unit)
     else:
-        values, _ = read_dates(table, name, date_format or column.unit, is_asked=bool(date_format))
+        values, _ = read_dates(table, name, date_format or column.unit)
     if np.isinf(values).any():
         refuse_cell(table, name, int(np.isinf(values).argmax()), column)
     if not column.flagged and (gaps := np.isnan(values)).any():
@@ -169,7 +169,7 @@ def _with_cycles_and_flag(column: Column, values: np.ndarray) -> Iterator[np.nda
         yield gaps
 
 
-def read_dates(table: Table, name: str, usual: str | None, is_asked: bool = False) -> tuple[np.ndarray, str]:
+def read_dates(table: Table, name: str, usual: str | None) -> tuple[np.ndarray, str]:
     """The days as `cells.day_number` gives them, and the format that fits best: `usual`, if it does."""
     texts, codes = table.factors(name)
     days, times = zip(*map(cells.day_and_time, texts), strict=True)
@@ -177,7 +177,7 @@ def read_dates(table: Table, name: str, usual: str | None, is_asked: bool = Fals
     some = distinct[:: len(distinct) // 5 + 1]
     formats = [usual] * bool(usual) + [
         each for each in cells.DATE_FORMATS if any(math.isfinite(cells.day_number(day, each)) for day in some)
-    ] * (not is_asked)
+    ]
     readings = {
         str(each): [cells.day_number(day, str(each)) for day in distinct]
         for each in formats or cells.DATE_FORMATS[:1]

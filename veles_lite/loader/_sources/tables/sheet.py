@@ -27,7 +27,7 @@ _UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "spaces"}
 _FIGURE = re.compile("[-+−]?[.,]?[0-9]")
 _ROWS_EXAMINED = 200
-_BLOCK_CELLS = 1 << 14
+_BLOCK_CELLS = 1 << 11
 #: The number of a row, from 1 as a spreadsheet counts, and its cells.
 Row = tuple[int, list[str]]
 
@@ -69,8 +69,7 @@ def read_sheet(
         + (f" Passed over: {counted(titles, 'title row')}." if (titles := above - bool(header)) else "")
     )
     body = _Body(path, delimiter, header, head[above:])
-    for row, cells in itertools.chain(head[above:], rows):
-        body.add(row, cells)
+    body.add(itertools.chain(head[above:], rows))
     if body.passed_over:
         findings.say(
             f"Passed over in {path.name}: {counted(body.passed_over, 'comment or repeated header')}."
@@ -87,24 +86,24 @@ class _Body:
         self._titles = [] if header is None else self._titles_over(header, head)
         self._width = max(self._width, length(self._titles))
         self._rows: list[int] = []
-        self._waiting: list[list[str]] = []
         self._blocks: list[list[str]] = []
         #: For each count of cells that is too small, the first row with it.
         self._short: dict[int, int] = {}
         self.passed_over = 0
 
-    def add(self, row: int, cells: list[str]) -> None:
-        if len(cells) != self._width or not cells[0].strip(PADDING) or cells == self._header:
-            cells = self._mended(row, [cell.strip(PADDING) for cell in cells])
-            if not cells:
-                return
-        self._rows.append(row)
-        self._waiting.append(cells)
-        if len(self._waiting) * self._width >= _BLOCK_CELLS and len(self._waiting) >= 16:
-            self._join()
+    def add(self, rows: Iterator[Row]) -> None:
+        width, header = self._width, self._header
+        while block := list(itertools.islice(rows, max(16, _BLOCK_CELLS // width))):
+            kept = []
+            for row, cells in block:
+                is_usual = len(cells) == width and cells[0].strip(PADDING) and cells != header
+                if is_usual or (cells := self._mended(row, [cell.strip(PADDING) for cell in cells])):
+                    self._rows.append(row)
+                    kept.append(cells)
+            if kept:
+                self._blocks.append(list(map(JOINT.join, zip(*kept, strict=True))))
 
     def table(self, label_names: list[str] | None) -> Table:
-        self._join()
         if not self._rows:
             raise LoaderError(f"{self._path} has no rows below its header.")
         columns: dict[str, str | np.ndarray] = {}
@@ -175,11 +174,6 @@ class _Body:
     def _wrong_width(self, row: int, count: int) -> str:
         hint = " Is a tab doubled to line up the columns?" * (self._delimiter == "\t")
         return f"{self._path}, row {row}: {counted(count, 'cell')}, in a table of {self._width}.{hint}"
-
-    def _join(self) -> None:
-        if self._waiting:
-            self._blocks.append(list(map(JOINT.join, zip(*self._waiting, strict=True))))
-            self._waiting = []
 
 
 def _rows(path: Path, lines: list[str], delimiter: str) -> Iterator[Row]:

@@ -20,9 +20,9 @@ from veles_lite.loader._sources.tables.cells import PADDING, plain
 
 #: Between the cells of a column. One long string takes a tenth of the memory of many short ones.
 JOINT = "\0"
-_CELLS_EXAMINED = 200
+_CELLS_EXAMINED, _SHORT_STEP = 200, 100
 _BARE_NUMBERS = {mark: re.compile(rf"[-+\deE{mark}{JOINT}]*", re.ASCII) for mark in ".,"}
-_ONLY_DECIMALS = re.compile(rf"(?:-?\d++(?:[.,]\d++)?+(?:{JOINT}|\Z))++", re.ASCII)
+_NEXT_CELL = re.compile(f"{JOINT}([^{JOINT}]*)")
 
 
 @dataclasses.dataclass
@@ -49,6 +49,7 @@ class Table:
     def __post_init__(self) -> None:
         self.names = [name for name in self.columns if name not in self.blank]
         self._numbers: dict[tuple[str, str], np.ndarray] = {}
+        self._forms: dict[str, tuple[str | None, str]] = {}
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -84,7 +85,8 @@ class Table:
     def texts(self, name: str) -> list[str]:
         held = self.columns[name]
         if isinstance(held, str):
-            return [cell.strip(PADDING) for cell in held.split(JOINT)]
+            texts, is_padded = held.split(JOINT), any(space in held for space in PADDING)
+            return [text.strip(PADDING) for text in texts] if is_padded else texts
         return [text.removesuffix(".0") for text in held.astype(str).tolist()]
 
     def factors(self, name: str) -> tuple[list[str], np.ndarray]:
@@ -101,15 +103,9 @@ class Table:
 
     def form(self, name: str) -> tuple[str | None, str]:
         """The `cells.form_of` most of a column's cells, and the usual unit of its numbers."""
-        held = self.columns[name]
-        if not isinstance(held, str) or _ONLY_DECIMALS.fullmatch(held):
-            return "number", ""
-        filled = [text for text in self.texts(name) if text not in cells.GAPS]
-        some = filled[:: len(filled) // _CELLS_EXAMINED + 1]
-        forms = Counter(filter(None, map(cells.form_of, some)))
-        form = next((form for form, count in forms.items() if 2 * count > forms.total()), "words")
-        units = Counter(cells.without_unit(text)[1] for text in some if not cells.lacks_value(text))
-        return (form if filled else None), units.most_common(1)[0][0] if form == "number" else ""
+        if name not in self._forms:
+            self._forms[name] = self._find_form(name)
+        return self._forms[name]
 
     def settle_decimal(self, names: Iterable[str], usual: str | None = None) -> None:
         """Find the decimal mark of these columns. `usual` is that of a table known to be written alike."""
@@ -148,12 +144,37 @@ class Table:
                     if digits and cells.is_number(digits):
                         yield name, index, digits
 
+    def _find_form(self, name: str) -> tuple[str | None, str]:
+        if not isinstance(held := self.columns[name], str):
+            return "number", ""
+        some = [text for text in _some_cells(held) if text not in cells.GAPS]
+        if len(some) < min(len(self), _CELLS_EXAMINED / 2):  # A sparse column needs a closer look.
+            filled = [text for text in self.texts(name) if text not in cells.GAPS]
+            some = filled[:: len(filled) // _CELLS_EXAMINED + 1]
+        forms = Counter(filter(None, map(cells.form_of, some)))
+        form = next((form for form, count in forms.items() if 2 * count > forms.total()), "words")
+        if form != "number" or all(map(cells.is_number, some)):
+            return (form if some else None), ""
+        units = Counter(cells.without_unit(text)[1] for text in some if not cells.lacks_value(text))
+        return form, units.most_common(1)[0][0]
+
     def _parse(self, name: str, unit: str) -> np.ndarray:
         if not isinstance(held := self.columns[name], str):
             return held.astype(float)
-        if not unit and _BARE_NUMBERS[self.decimal].fullmatch(held):
-            with contextlib.suppress(ValueError):  # The quick way, unless there is a gap.
-                return np.fromiter(map(float, held.replace(",", ".").split(JOINT)), float, len(self))
+        if not unit and _BARE_NUMBERS[self.decimal].fullmatch(held.replace("NA", "")):
+            texts = held.replace(",", ".").replace("NA", "nan").split(JOINT)
+            with contextlib.suppress(ValueError):  # The quick way, for numbers as programs write them.
+                return np.array([float(text or "nan") for text in texts])
         texts = self.texts(name)
         values = {text: cells.number(text, self.decimal, unit) for text in set(texts)}
         return np.fromiter(map(values.__getitem__, texts), float, len(self))
+
+
+def _some_cells(joined: str) -> list[str]:
+    """Cells from all over a column, without taking it apart."""
+    step = len(joined) // _CELLS_EXAMINED
+    if step < _SHORT_STEP:
+        texts = joined.split(JOINT)
+        return [text.strip(PADDING) for text in texts[:: len(texts) // _CELLS_EXAMINED + 1]]
+    found = (_NEXT_CELL.search(joined, start) for start in range(0, len(joined), step))
+    return [match[1].strip(PADDING) for match in found if match]
