@@ -10,7 +10,7 @@ from benchmarks.nets import NETS
 from benchmarks.timing import Row
 from veles_lite.backends import OpenCLDevice
 
-_PARTS = ("training", "inference", "pooling", "pipeline", "job")
+_PARTS = ("training", "inference", "pooling", "formulas", "pipeline", "job")
 _TITLES = (
     "Work",
     "Ours, ms",
@@ -49,6 +49,7 @@ def main() -> None:
         "training": nets,
         "inference": nets,
         "pooling": {"compiled": nets["compiled"]},
+        "formulas": {"compiled": nets["compiled"]},
         "job": {"data": arguments.data},
     }
     for part in arguments.only:

@@ -1,11 +1,13 @@
 """A workflow's net in PyTorch, with the same weights."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from benchmarks.timing import Work
 from veles_lite.backends import Device
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
@@ -113,3 +115,16 @@ def _modules(kind: str, unit: Any, layout: str) -> list[nn.Module]:
 def images_for(array: np.ndarray, layout: str, device: torch.device) -> torch.Tensor:
     """NHWC `array` as PyTorch wants it, ready on the device."""
     return torch.tensor(array).permute(0, 3, 1, 2).to(device).contiguous(memory_format=LAYOUTS[layout])
+
+
+def both_ways(
+    layer: Callable[..., torch.Tensor], images: torch.Tensor, errors: torch.Tensor, *parameters: torch.Tensor
+) -> Work:
+    """A step gives the layer's output, and the gradients of its input and its parameters."""
+    leaves = [leaf.requires_grad_() for leaf in (images, *parameters)]
+
+    def step() -> tuple[torch.Tensor, ...]:
+        output = layer(*leaves)
+        return output, *torch.autograd.grad(output, leaves, errors)
+
+    return Work(step, lambda: wait_for(images.device))

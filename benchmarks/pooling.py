@@ -1,6 +1,6 @@
 """Pooling, forward plus backward, against PyTorch's fastest mode."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -66,22 +66,10 @@ def _row(
         modes["torch.compile"] = "channels-last", torch.compile(pool)
     peers = {}
     for mode, (layout, function) in modes.items():
-        peers[mode] = _torch_work(function, *(peer.images_for(x, layout, where) for x in (images, errors)))
+        peers[mode] = peer.both_ways(function, *(peer.images_for(x, layout, where) for x in (images, errors)))
         output, err_input = (x.detach().permute(0, 2, 3, 1).cpu() for x in peers[mode].step())
         peer.require_agreement(f"{name}, output in {mode}", forward.output.mem.reshape(errors.shape), output)
         peer.require_agreement(f"{name}, gradient in {mode}", backward.err_input, err_input)
     moved = forward.work()[1] + backward.work()[1]
     copy = machine.copying(device, moved)
     return compare(name, ours, peers, target=target, bytes_moved=moved, copy=copy, round_seconds=0.05)
-
-
-def _torch_work(
-    pool: Callable[[torch.Tensor], torch.Tensor], images: torch.Tensor, errors: torch.Tensor
-) -> Work:
-    images.requires_grad_()
-
-    def step() -> tuple[torch.Tensor, ...]:
-        output = pool(images)
-        return output, *torch.autograd.grad(output, images, errors)
-
-    return Work(step, lambda: peer.wait_for(images.device))

@@ -8,10 +8,15 @@
  */
 #include "vector_math.cl"
 
+/* A long formula lets the core run too little ahead to hide the wait for memory by itself. */
+#define AHEAD (32 * CACHE_LINE)
+#define FETCH(p) (PREFETCH((p) + AHEAD), LOAD(p))
+
 #if !SUMS
 
 /* Values from `valid` on belong to no sample. */
-#define YIELD(result, value) \
+#define YIELD(result, value)          \
+    PREFETCH(result + place + AHEAD); \
     STORE(result + place, place + WIDTH <= valid ? value : TO_MASK(place + LANES < valid) ? value : (vec)0)
 
 /* An item is a segment of a row. The last takes the rest too, and so owns the vector that steps back. */

@@ -37,14 +37,15 @@ VECTOR_BUILTIN(erfc)
 #endif
 
 /* 2^n exp(r), with the whole number n that leaves |r| <= ln(2) / 2. Adding 1.5 * 2^23 rounds n into the
- * lowest bits. The scale is 2^(n - 1), which keeps n = 128 finite. Results below 2.5e-38 are 0. */
+ * lowest bits. The scale is 2^(n - 1), which keeps n = 128 finite. Results below 2.5e-38 are 0.
+ * Polynomials here are summed in pairs of terms, since a long chain of products leaves the core waiting. */
 INLINE vec vec_exp(const vec x) {
-    const vec above = x < -86.6f ? (vec)-86.6f : x, within = above > 88.9f ? (vec)88.9f : above;
-    const vec rounded = within * 1.44269504f + 12582912.0f, n = rounded - 12582912.0f;
-    const vec r = within - n * 0.693145752f - n * 1.42860677e-6f;
-    const vec tail = 1 / 3.0f + r * (1 / 12.0f + r * (1 / 60.0f + r * (1 / 360.0f + r * (1 / 2520.0f))));
+    const vec rounded = x * 1.44269504f + 12582912.0f, n = rounded - 12582912.0f;
+    const vec r = x - n * 0.693145752f - n * 1.42860677e-6f, s = r * r;
+    const vec tail = (1 / 12.0f + r * (1 / 60.0f)) + s * (1 / 360.0f + r * (1 / 2520.0f));
+    const vec twice = 2 + (2 * r + s * ((1 + r * (1 / 3.0f)) + s * tail));
     const vec scale = BITS_AS(float, (BITS_AS(uint, rounded) + 126) << 23);
-    return x < -86.6f ? (vec)0 : (2 + r * (2 + r * (1 + r * tail))) * scale;
+    return x < -86.6f ? (vec)0 : x > 88.9f ? (vec)INFINITY : twice * scale;
 }
 
 /* Near 0, where the quotient cancels, this is Taylor's series. */

@@ -142,7 +142,7 @@ def test_buffers_are_shared_but_for_what_the_backward_pass_reads():
 
 
 def test_the_graph_can_be_read_and_edited(net):
-    assert [node.name for node in net.users("body.norm")] == ["drop"]
+    assert "drop" in net and [node.name for node in net.users("body.norm")] == ["drop"]
     skipping = net.replace(net["head"].changed(inputs=("body.norm",))).check()
     assert [node.name for node in drop_unused(skipping).nodes] == ["body.conv", "body.norm", "head"]
     with pytest.raises(GraphError, match="'drop' needs 'head', which does not precede it"):

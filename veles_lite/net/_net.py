@@ -94,6 +94,9 @@ class Net:
             raise KeyError(f"The net has no layer {name!r}. {nearest_hint(name, self._nodes)}")
         return self._nodes[name]
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._nodes
+
     def users(self, name: str) -> list[Node]:
         """The nodes that read the output of a layer or an input, or are tied to that layer."""
         return [node for node in self._nodes.values() if name in node._sources]
@@ -119,7 +122,7 @@ class Net:
 
     def run(self, *inputs: ArrayLike, device: Device | str | None = None, training: bool = False) -> Any:
         """The output for a batch of any size for each input: an ndarray, or a tuple if there are several."""
-        batches = _running.checked("a batch", inputs, self.inputs)
+        batches = _running.checked("a batch", inputs, self.inputs.items())
 
         def make(net: Net, size: int, place: Device) -> Lowered:
             return lower(schedule(net if training else for_inference(net)), size, place, training=training)
@@ -260,9 +263,11 @@ class Net:
     def _gradients(
         self, inputs: Sequence[Any], err_output: Any, device: Any, training: bool, of_inputs: bool
     ) -> dict[str, np.ndarray]:
-        batches = _running.checked("a batch", inputs, self.inputs)
+        batches = _running.checked("a batch", inputs, self.inputs.items())
         given = err_output if isinstance(err_output, tuple) or len(self.outputs) > 1 else [err_output]
-        errors = _running.checked("an err_output", given, {name: self._value(name) for name in self.outputs})
+        errors = _running.checked(
+            "an err_output", given, [(name, self._value(name)) for name in self.outputs]
+        )
         _running.require_one_length([*batches, *errors])
         make = functools.partial(_running.lower_with_gradients, training=training, of_inputs=of_inputs)
         with self._lowered(("gradients", of_inputs), make, len(batches[0]), device, training) as lowered:

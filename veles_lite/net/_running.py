@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,12 +22,13 @@ if TYPE_CHECKING:
 BATCH_SIZE = 64
 
 
-def checked(what: str, given: Sequence[Any], values: dict[str, Value]) -> list[np.ndarray]:
-    """`given` as batches of one length, one for each of `values`."""
+def checked(what: str, given: Sequence[Any], values: Collection[tuple[str, Value]]) -> list[np.ndarray]:
+    """`given` as batches of one length, one for each of the named `values`."""
     if len(given) != len(values):
-        raise BadFormatError(f"The net takes {what} for each of {list(values)}, and was given {len(given)}.")
+        names = [name for name, _ in values]
+        raise BadFormatError(f"The net takes {what} for each of {names}, and was given {len(given)}.")
     arrays = []
-    for batch, (name, value) in zip(given, values.items(), strict=True):
+    for batch, (name, value) in zip(given, values, strict=True):
         array = np.asarray(batch)
         if array.dtype.kind not in "buif" or not array.ndim or array.shape[1:] != value.sample_shape:
             raise BadFormatError(

@@ -116,7 +116,6 @@ class StandardWorkflow(AcceleratedWorkflow):
         self.updater = make(Updater, "updater", updater_config)
         self.best_weights = BestWeights(self, name="best_weights", decision=self.decision)
         self.tester = Tester(self, name="tester", loader=self.loader, best_weights=self.best_weights)
-        self._net_plan = Plan(Net({}, [], []))
         self._backward: GradientUnits | None = None
         self._first_of_update: Unit = self.updater
         self._last_of_step: Unit = self.best_weights.link_from(self.updater)
@@ -152,16 +151,12 @@ class StandardWorkflow(AcceleratedWorkflow):
 
     def link_forwards(self, init_attrs: tuple[str, str], *parents: Unit) -> Forward:
         """Make the forward units. `init_attrs` is ``("input", name of the data in the first parent)``."""
-        start = {node.name: node.state for node in self._given_net.nodes} if self._given_net else {}
         if self._given_net is not None:
             self.layers = heads.fitted_to_loss(self.layers, self._given_net, self.loss_function)
         check_softmax(self.layers, self.loss_function)
-        nodes = [node_of(layer).changed(state=start.get(layer["name"])) for layer in self.layers]
-        net, (mine, theirs) = Net({INPUT: None}, nodes, [nodes[-1].name]), init_attrs
-        self._net_plan = Plan(net, differentiate(net))
-        self.forwards = list(
-            make_forwards(self, self._net_plan, {INPUT: (parents[0], theirs)}, mine).values()
-        )
+        (mine, theirs), net = init_attrs, self._listed_net()
+        units = make_forwards(self, Plan(net, differentiate(net)), {INPUT: (parents[0], theirs)}, mine)
+        self.forwards = list(units.values())
         link_in_turn(self.forwards, parents)
         for forward in self.forwards:
             forward.link_attrs(self.loader, *_BATCH, ("batch_offset", "minibatch_start"))
@@ -185,8 +180,7 @@ class StandardWorkflow(AcceleratedWorkflow):
     def link_gds(self, *parents: Unit) -> Unit:
         """Make the gradient units, which leave the update to the updater. Returns the one that runs last."""
         check_gd_config(self.gd_config, self.layers)
-        errors, backward = [(self.evaluator, "err_output")], self._net_plan.backward
-        assert backward is not None
+        backward, errors = differentiate(self._listed_net()), [(self.evaluator, "err_output")]
         self._backward = GradientUnits(self, backward, self._forwards_by_name, errors, self.gd_config)
         link_in_turn(self._backward.units, parents)
         for unit in self._backward.units:
@@ -261,7 +255,13 @@ class StandardWorkflow(AcceleratedWorkflow):
 
     @property
     def _forwards_by_name(self) -> dict[str, Forward]:
-        return dict(zip((node.name for node in self._net_plan.net.nodes), self.forwards, strict=False))
+        return dict(zip((layer["name"] for layer in self.layers), self.forwards, strict=False))
+
+    def _listed_net(self) -> Net:
+        """The net of `layers`, which a subclass may edit. It has no shapes: those come with the data."""
+        states = {} if self._given_net is None else {node.name: node.state for node in self._given_net.nodes}
+        nodes = [node_of(layer).changed(state=states.get(layer["name"])) for layer in self.layers]
+        return Net({INPUT: None}, nodes, [nodes[-1].name])
 
     def _take_layers(self, layers: Any) -> None:
         if isinstance(layers, Net):
@@ -286,7 +286,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         size = size if classifies else tuple(size) or 1
         if self._given_net is not None:
             heads.require_fit(self._given_net, size)
-        if (head := heads.sized_by_data(self._net_plan.net)) is not None:
+        if self.forwards and (head := heads.sized_by_data(self._listed_net())) is not None:
             next(layer for layer in self.layers if layer["name"] == head)["->"][SIZE] = size
             setattr(self._forwards_by_name[head], SIZE, size)
 
@@ -317,7 +317,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         learning = [
             name for name in gds if gds[name].need_gradient_weights and _has_parameters(forwards[name])
         ]
-        needless = self._backward.cut_down_to(differentiate(self._net_plan.net, learning))
+        needless = self._backward.cut_down_to(differentiate(self._listed_net(), learning))
         for driven in (self.updater.gd_units, self.lr_adjuster.gd_units if self.lr_adjuster else []):
             driven[:] = [gd for gd in driven if gd not in needless]
 

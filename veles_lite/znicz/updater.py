@@ -17,7 +17,7 @@ from veles_lite.memory import Array
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._update.kernels import NORM_GROUP, GradientNorm, GradientSums, LayerUpdate
 from veles_lite.znicz._update.rule import apply_rule, orthogonality, uses_adam
-from veles_lite.znicz._update.tensors import Layer, Tensor, find_layers
+from veles_lite.znicz._update.tensors import LayerTensors, Tensor, find_layers
 
 if TYPE_CHECKING:
     from veles_lite.znicz.gradient_base import GradientDescentBase
@@ -67,7 +67,7 @@ class Updater(AcceleratedUnit):
     def init_unpickled(self) -> None:
         super().init_unpickled()
         self.sources_["update"] = {}
-        self._layers_: list[Layer] = []
+        self._layers_: list[LayerTensors] = []
         self._tensors_: list[Tensor] = []
 
     def add_gd_unit(self, *units: GradientDescentBase) -> Self:
@@ -177,7 +177,7 @@ class Updater(AcceleratedUnit):
         if self.accumulate_steps == 1:
             self.waiting_steps = self.waiting_samples = 0
 
-    def _count_adam_step(self, layer: Layer) -> int:
+    def _count_adam_step(self, layer: LayerTensors) -> int:
         """The number of this step of Adam's on `layer`, from 1; under another optimizer, 0."""
         if not uses_adam(layer.unit):
             return 0

@@ -110,7 +110,7 @@ def _source(argument: str, name: str, axes: list[_Axis]) -> str:
     for place, axis in enumerate(axes[:-1]):
         if name in axis.arrays:
             start = f"({start} * D{place} + i{place})"
-    return f"LOAD({argument} + {start} * LENGTH + at)" if name in axes[-1].arrays else f"{argument}[{start}]"
+    return f"FETCH({argument} + {start} * LENGTH + at)" if name in axes[-1].arrays else f"{argument}[{start}]"
 
 
 def _build(

@@ -81,14 +81,15 @@ class FormulaForward(Forward, _Formula):
 
     def _to_onnx(self, graph: Builder, *inputs: Port) -> Port:
         """The operands that have a batch are `inputs`, in order."""
-        is_planar, ports, values = any(x.is_planar for x in inputs), iter(inputs), dict[str, Any]()
+        is_planar = any(x.is_planar for x in inputs) and Value.of(self.output).axes in ("NHW", "NHWC")
+        ports, values = iter(inputs), dict[str, Any]()
         for key, (value, shape, has_batch) in self._operands().items():
             if shape is None:
                 values[key] = float(value)
             elif not has_batch:
                 constant = value.mem.reshape(shape[1:])
                 values[key] = np.atleast_3d(constant).transpose(2, 0, 1) if is_planar else constant
-            elif (x := next(ports)).is_planar:
+            elif (x := next(ports)).is_planar and is_planar:
                 values[key] = x.name
             else:
                 x = Port(natural(graph, x, *shape[1:]), shape[1:])

@@ -12,11 +12,11 @@ from veles_lite.net import Net
 from veles_lite.net._layer_list import INPUT, listed
 from veles_lite.net._passes import drop_unused
 from veles_lite.net._registry import gradient_class
-from veles_lite.znicz._training.heads import Layer, is_softmax
+from veles_lite.znicz._training.heads import Listed, is_softmax
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
 
-def layers_to_train(net: Net) -> tuple[Net, list[Layer]]:
+def layers_to_train(net: Net) -> tuple[Net, list[Listed]]:
     """A copy of `net` with its starting values, and its layers as a list."""
     if (len(net.inputs), len(net.outputs)) != (1, 1):
         raise ConfigError(
@@ -30,7 +30,7 @@ def layers_to_train(net: Net) -> tuple[Net, list[Layer]]:
     ]
 
 
-def check_softmax(layers: list[Layer], loss: str) -> None:
+def check_softmax(layers: list[Listed], loss: str) -> None:
     last = layers[-1]
     if loss == "softmax" and not is_softmax(last):
         raise ConfigError(
@@ -45,7 +45,7 @@ def check_softmax(layers: list[Layer], loss: str) -> None:
             )
 
 
-def check_gd_config(config: Mapping[str, Any], layers: list[Layer]) -> None:
+def check_gd_config(config: Mapping[str, Any], layers: list[Listed]) -> None:
     classes = {gradient_class(layer["type"]) or GradientDescentBase for layer in layers}
     taken = set().union(*map(keywords_of, classes))
     for key in config:

@@ -13,10 +13,11 @@ from veles_lite.net._registry import forward_class
 from veles_lite.net._shapes import head_of
 from veles_lite.znicz._common.softmax import APPENDED
 
-Layer = dict[str, Any]
+#: An entry of a resolved layer list.
+Listed = dict[str, Any]
 
 
-def is_softmax(layer: Layer) -> bool:
+def is_softmax(layer: Listed) -> bool:
     return forward_class(layer["type"])._GIVES_PROBABILITIES
 
 
@@ -25,7 +26,7 @@ def may_give_logits(net: Net) -> bool:
     return output is None or (output.axes == "NC" and output.channels > 1)
 
 
-def fitted_to_loss(layers: list[Layer], net: Net, loss: str) -> list[Layer]:
+def fitted_to_loss(layers: list[Listed], net: Net, loss: str) -> list[Listed]:
     """The `layers` of `net`, with a softmax after logits, or without a new head's under another loss."""
     *body, last = layers
     if loss == "softmax" and not is_softmax(last):

@@ -17,6 +17,7 @@ from veles_lite.net._state import described
 from veles_lite.plumbing import Repeater
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._common.softmax import Softmax
 from veles_lite.znicz._training.evaluator_base import EvaluatorBase
 from veles_lite.znicz.forward_base import Forward, layers_of
 
@@ -42,7 +43,8 @@ def net_of(workflow: Workflow, with_state: bool = False) -> Net | None:
 
 def all_layers_of(workflow: Workflow) -> Net:
     """For tables: every layer with an output, also those of a second net."""
-    return _read(workflow, [layer for layer in layers_of(workflow) if layer.output], None, False)
+    layers = [layer for layer in layers_of(workflow) if layer.output and not isinstance(layer, Softmax)]
+    return _read(workflow, layers, None, False)
 
 
 def output_unit(workflow: Workflow) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from veles_lite.kernels import Kernel, Program
 from veles_lite.memory import Array, aligned_zeros
 from veles_lite.znicz._update.rule import Rule, Step
-from veles_lite.znicz._update.tensors import Layer, Tensor
+from veles_lite.znicz._update.tensors import LayerTensors, Tensor
 
 NORM_GROUP = 64
 _GPU_PARTIAL_SUMS = 8192
@@ -33,7 +33,7 @@ class LayerUpdate:
     _updates: list[tuple[Kernel, list[Tensor]]]
     _packed_for: Any
 
-    def __init__(self, program: Program, layer: Layer, clipping: Array | None) -> None:
+    def __init__(self, program: Program, layer: LayerTensors, clipping: Array | None) -> None:
         self._program, self._layer, self._clipping = program, layer, clipping
         self._pack = struct.Struct(f"{len(Rule._fields) + len(Step._fields)}{program.dtype.char}").pack
         self._bind()

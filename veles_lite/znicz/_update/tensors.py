@@ -65,7 +65,7 @@ class Tensor:
         return {name: array.mem for name, array in self.slots.items()}
 
 
-class Layer:
+class LayerTensors:
     """The tensors that follow a gradient unit's settings."""
 
     def __init__(self, unit: GradientDescentBase, tensors: list[Tensor]) -> None:
@@ -84,7 +84,9 @@ class Layer:
         return True
 
 
-def find_layers(units: list[GradientDescentBase], store: dict[str, Array], device: Device) -> list[Layer]:
+def find_layers(
+    units: list[GradientDescentBase], store: dict[str, Array], device: Device
+) -> list[LayerTensors]:
     """The trained tensors of initialized gradient units. One that several share goes to the first."""
     known: dict[Array, Tensor] = {}
     layers = []
@@ -95,5 +97,5 @@ def find_layers(units: list[GradientDescentBase], store: dict[str, Array], devic
                 own.append(known.setdefault(value, Tensor(unit, kind, store, device)))
             known[value].gradients.append(gradient)
         if own:
-            layers.append(Layer(unit, own))
+            layers.append(LayerTensors(unit, own))
     return layers
