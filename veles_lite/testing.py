@@ -24,22 +24,29 @@ from veles_lite.net._state import described
 __all__ = ["check_layer"]
 
 _SPARE_ROWS, _SPARE_VALUE = 2, 7.0
+_NOT_FINITE = "a part of it is not written, or the inputs lie outside the layer's domain"
 _DIRECTIONS, _STEP = 3, 1e-6
 
 Results = dict[str, np.ndarray]
 
 
-def check_layer(layer: Any, input_shape: Sequence[Any], *, tolerance: float = 1e-4) -> None:
+def check_layer(layer: Any, input_shape: Any, *, tolerance: float = 1e-4) -> None:
     """Raise `AssertionError` unless a layer is right on both backends, in its gradients, and once saved.
 
-    `layer` is an entry of a layer list, a type, or a forward class. `input_shape` begins with the batch; a
-    list of shapes gives several inputs. `tolerance` is for float32, as a share of the largest value.
+    `layer` is an entry of a layer list, a type, or a forward class. `input_shape` begins with the batch,
+    and is filled with normal draws; an ndarray is used as it is, and a list gives several inputs.
+    `tolerance` is for float32, as a share of the largest value.
     """
     if not isinstance(layer, Mapping):
         layer = {"type": layer if isinstance(layer, str) else mapping_of(layer)[0]}
-    shapes = list(input_shape) if isinstance(input_shape[0], Sequence) else [input_shape]
+    given = (
+        input_shape if isinstance(input_shape, list | tuple) and np.ndim(input_shape[0]) else [input_shape]
+    )
     rng = np.random.default_rng(0)
-    inputs = [rng.standard_normal(shape).astype(np.float32) for shape in shapes]
+    inputs = [
+        np.asarray(x if isinstance(x, np.ndarray) else rng.standard_normal(x), np.float32) for x in given
+    ]
+    shapes = [x.shape for x in inputs]
     net, exact = (_net_of(layer, shapes, dtype) for dtype in (np.float32, np.float64))
     # Starting values such as 0 and 1 would hide mistakes.
     state, (node,) = net.state_dict(), net.nodes
@@ -50,6 +57,8 @@ def check_layer(layer: Any, input_shape: Sequence[Any], *, tolerance: float = 1e
     errors = rng.standard_normal((len(inputs[0]), *net._value(node.name).sample_shape)).astype(np.float32)
 
     expected = _step(exact, NumpyDevice(), inputs, errors)
+    for what, values in expected.items():
+        _require(bool(np.isfinite(values).all()), f"{what} is not finite with NumPy: {_NOT_FINITE}.")
     _check_gradients(exact, inputs, errors, expected, rng)
     devices: dict[str, Device] = {"NumPy": NumpyDevice()}
     devices |= {f"the {name} kernels": OpenCLDevice(profile=name, zero_copy=False) for name in ("cpu", "gpu")}
@@ -150,7 +159,7 @@ def _check_saving(net: Net, inputs: list[np.ndarray], tolerance: float) -> None:
 def _compare(what: str, found: np.ndarray, expected: np.ndarray, tolerance: float) -> None:
     _require(found.shape == expected.shape, f"{what} has the shape {found.shape}, not {expected.shape}.")
     is_finite = np.isfinite(found).all() and np.isfinite(expected).all()
-    _require(bool(is_finite), f"{what} is not finite: a part of it may not have been written.")
+    _require(bool(is_finite), f"{what} is not finite: {_NOT_FINITE}.")
     error, largest = np.abs(found - expected).max(initial=0), np.abs(expected).max(initial=0)
     _require(error <= tolerance * largest, f"{what} is off by {error:.3g}, where values reach {largest:.3g}.")
 

@@ -86,6 +86,7 @@ def test_a_state_goes_out_as_a_copy_and_comes_back_whole_or_not_at_all(net, x):
     state["head/bias"] += 1
     for bad, message in (
         (state | {"head/bais": 1}, "Did you mean 'head/bias'"),
+        (state | {"head/bias": [1, 2, np.nan]}, "not numbers"),
         (state | {"head/weights": np.ones(3)}, r"\(3,\), not \(3, 36\)"),
         ({key: state[key] for key in list(state)[1:]}, "lacks 'body.conv/weights'"),
     ):

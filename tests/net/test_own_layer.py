@@ -144,11 +144,11 @@ def test_check_layer_finds_each_kind_of_mistake(write, old, new, complaint):
     [
         ("batch_norm", (4, 3, 3, 5)),
         ("dropout", (4, 9)),
+        ({"type": "expression", "formula": "log(x)"}, np.linspace(0.5, 2, 12).reshape(3, 4)),
         ("concat", [(2, 3, 3, 2), (2, 3, 3)]),
         ({"type": "softmax", "output_sample_shape": 3}, (4, 5)),
         ({"type": "parameter", "shape": (2, 3)}, (4, 5)),
     ],
-    ids=str,
 )
 def test_check_layer_passes_built_in_layers(layer, shape):
     check_layer(layer, shape)

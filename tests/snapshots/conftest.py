@@ -62,7 +62,7 @@ root.job.hidden = 5
 class Centre(AcceleratedUnit):
     "Takes off the mean of the training minibatches so far."
     STATE = ("mean", "count")
-    mean, count = 0.0, 0
+    mean, count, inputs = 0.0, 0, 1
 
     def initialize(self, device=None, **kwargs):
         self.allocate("output", self.input.shape, self.input.dtype)

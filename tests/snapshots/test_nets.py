@@ -77,6 +77,17 @@ def test_a_new_head_on_a_frozen_body_for_other_data():
     assert "(6, 6, 2), the data's (9, 6, 2)" in caught.value.__notes__[0]
 
 
+def test_a_net_of_sequences_is_never_fed_images(path):
+    net, arrays = Net.from_layers([NORM, HEAD], (6, 4), layout="NTC"), pictures(shape=(6, 4))
+    with pytest.raises(UserError, match=r'"view", "shape": \(6, 4\)'):
+        trained(new_run(net, 1, arrays))
+    workflow = trained(new_run(net, 1, arrays, {"pipeline": [{"type": "view", "shape": (6, 4)}]}))
+    save_snapshot(workflow, path)
+    assert import_model(path)["bn"].parameters["weights"] == (4,)
+    probabilities = load_model(path, device="numpy").predict(arrays["x_test"])
+    assert loss_of(probabilities) == pytest.approx(workflow.evaluate().loss, 1e-4)
+
+
 def test_a_net_resumes_to_the_bit(path):
     net = Net.from_layers([CONV, NORM, SWISH, LOGITS], SHAPE)
     straight = new_run(net)

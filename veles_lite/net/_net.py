@@ -156,12 +156,14 @@ class Net:
                 raise BadFormatError(f"The state lacks {key!r}.")
             if np.shape(state[key]) != array.shape:
                 raise BadFormatError(f"{key!r} has the shape {np.shape(state[key])}, not {array.shape}.")
-            own[key] = np.asarray(state[key]).astype(array.dtype)
+            if (values := np.asarray(state[key])).dtype.kind not in "buif" or np.isnan(values).any():
+                raise BadFormatError(f"{key!r} holds values that are not numbers.")
+            own[key] = values.astype(array.dtype)
         for node in (node for node in self.nodes if node.state):
-            values = {
+            loaded = {
                 name: own.get(f"{node.name}/{name}", value) for name, value in (node.state or {}).items()
             }
-            self._nodes[node.name] = node.changed(state=values)
+            self._nodes[node.name] = node.changed(state=loaded)
         self._idle = {}
 
     def with_new_head(self) -> Net:

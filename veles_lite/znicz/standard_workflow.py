@@ -280,7 +280,8 @@ class StandardWorkflow(AcceleratedWorkflow):
         size = self.loader.unique_labels_count if classifies else self.loader.targets_shape
         if not size and (classifies or size is None):
             wanted = 'labels: give it "targets": "labels"' if classifies else '"targets": "values" or "input"'
-            raise ConfigError(f"The {self.loss_function} loss needs a loader with {wanted}.")
+            other = f' Or give loss_function="{"mse" if classifies else "softmax"}".'
+            raise ConfigError(f"The {self.loss_function} loss needs a loader with {wanted}.{other}")
         if classifies and isinstance(self.loader, Loader):
             self.loader._require_classes()
         size = size if classifies else tuple(size) or 1
@@ -295,6 +296,11 @@ class StandardWorkflow(AcceleratedWorkflow):
             self._initialize_units(self.forwards, kwargs)
             return
         (wanted,), data = self._given_net.inputs.values(), self.loader.minibatch_data
+        if "T" in wanted.axes and data.ndim != len(wanted.axes):
+            raise ConfigError(
+                f"The net takes {wanted}, and the loader gives {data.shape}. "
+                f'End its pipeline with {{"type": "view", "shape": {wanted.sample_shape}}}.'
+            )
         data.axes = wanted.axes
         try:
             self._initialize_units(self.forwards, kwargs)

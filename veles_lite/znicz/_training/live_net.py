@@ -83,7 +83,7 @@ def _read(workflow: Workflow, units: Sequence[Any], source: Any, with_state: boo
     written: dict[Array, str] = dict.fromkeys([source] if inputs else [], name)
     nodes: dict[Unit, Node] = {}
     for unit in units:
-        arrays = getattr(unit, "inputs", [getattr(unit, "input", None)])
+        arrays = _inputs_of(unit)
         is_fed = all(isinstance(array, Array) and array in written for array in arrays)
         node = Node(keys[unit], None, type(unit), tuple(written[array] for array in arrays if is_fed))
         if isinstance(unit, Forward):
@@ -93,6 +93,13 @@ def _read(workflow: Workflow, units: Sequence[Any], source: Any, with_state: boo
         if isinstance(output := getattr(unit, "output", None), Array):
             written[output] = node.name
     return Net(inputs, nodes.values(), [node.name for node in nodes.values()][-1:], workflow._run_seed)
+
+
+def _inputs_of(unit: Unit) -> Sequence[Any]:
+    """In a user's unit, ``inputs`` may well mean something else."""
+    several = getattr(unit, "inputs", None)
+    is_arrays = isinstance(several, list | tuple) and several and isinstance(several[0], Array)
+    return several if is_arrays else [getattr(unit, "input", None)]  # type: ignore[return-value]
 
 
 def _as_layer(node: Node, unit: Forward) -> Node | None:
@@ -130,7 +137,7 @@ def _is_made_alike(node: Node, unit: Any) -> bool:
         twin = node._make_unit(None)
         if node.tied_to is not None:
             twin.tie_to(unit._partner)
-        arrays = [*getattr(unit, "inputs", [unit.input]), *([unit._partner.input] if node.tied_to else [])]
+        arrays = [*_inputs_of(unit), *([unit._partner.input] if node.tied_to else [])]
         output, _ = twin.shapes_for(*map(Value.of, arrays))
     except UserError:
         return False
