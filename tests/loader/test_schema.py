@@ -56,7 +56,7 @@ def test_text_is_one_hot_and_gaps_are_filled_from_training_and_flagged(file, tmp
 
 def test_further_rows_with_new_categories_and_gaps_are_answered_with_a_warning(file, caplog):
     preprocessing = stored(make(file(["size,town,sold", *flats(5)])))
-    _, samples = preprocessing.read(file("town,size\nB,1.5\nRome,2\na,\n", "new.csv"))
+    _, samples = preprocessing.read(file("town,size\nB,$1.5\nRome,2\na,\n", "new.csv"))
     assert_close(samples, [[1.5, 0, 1, 0], [2, 0, 0, 0], [1.74, 1, 0, 0]])
     assert "row 3, column 'town': training had no category 'Rome'" in caplog.text
     assert "row 4, column 'size': the value is missing" in caplog.text

@@ -12,9 +12,11 @@ from veles_lite.memory import MAX_ELEMENTS, Array, aligned_zeros
 
 #: The share of a device's memory that a data set may take.
 _DEVICE_SHARE = 0.25
+#: A larger pack streams. Kernels that read its memory map would kill the process if the file were cut short.
+_MOST_COPIED_BYTES = 1 << 26
 
 
-def should_stream(samples: Samples, state: State, device: Device, processes: int) -> bool:
+def should_stream(samples: Samples, state: State, device: Device) -> bool:
     on_cpu = isinstance(device, OpenCLDevice) and device.kind == "CPU" and device.zero_copy
     if samples.prefers_streaming and not (samples.on_disk and on_cpu):  # There, one copy saves two a step.
         return True
@@ -22,7 +24,7 @@ def should_stream(samples: Samples, state: State, device: Device, processes: int
     nbytes = size * state.dtype.itemsize
     if not isinstance(device, OpenCLDevice):
         return samples.on_disk or nbytes > memory_budget()
-    room = memory_budget() / processes if samples.prefers_streaming else device.memory * _DEVICE_SHARE
+    room = _MOST_COPIED_BYTES if samples.prefers_streaming else device.memory * _DEVICE_SHARE
     return size > MAX_ELEMENTS or nbytes > min(room, device.max_allocation or room)
 
 

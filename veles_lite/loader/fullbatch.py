@@ -277,7 +277,7 @@ class FullBatchLoader(Loader):
         has_host_work = not isinstance(on_device(operations, state, device)[0], ToDevice)
         asked = self.streaming
         self._is_streaming = has_host_work or (
-            should_stream(samples, state, device, self.peers.size) if asked is None else bool(asked)
+            should_stream(samples, state, device) if asked is None else bool(asked)
         )
         if samples.is_encoded:
             self.info(

@@ -73,7 +73,7 @@ def number(cell: str, decimal: str, unit: str = "") -> float:
     """NaN for a gap, and infinity for what is no number in this `unit`. A currency need not be written."""
     is_plain = _NUMBER[decimal].fullmatch(cell)
     digits, found = (cell, "") if is_plain else without_unit(cell)
-    fits = found == unit or (not found and _CURRENCY.fullmatch(unit))
+    fits = found == unit or (not (found and unit) and _CURRENCY.fullmatch(found or unit))
     if fits and (is_plain or _NUMBER[decimal].fullmatch(digits)):
         return float(digits.translate(_TO_PYTHON[decimal]))
     return math.nan if lacks_value(cell) else math.inf
