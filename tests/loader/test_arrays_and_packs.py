@@ -229,6 +229,7 @@ def test_a_failed_pack_leaves_nothing_and_none_overwrites(tmp_path):
     [
         ({"version": 2}, "version 2"),
         ({"class_lengths": [0, 0, 5]}, "damaged"),
+        ({"class_lengths": [0, 0, 23.0]}, "damaged"),
         ({"label_names": ["a"]}, "damaged"),
     ],
 )

@@ -105,7 +105,7 @@ def deep_folder(folder, dtype, suffix, **classes):
     return folder
 
 
-def test_float_pictures_share_one_scale_which_prediction_and_packs_keep(tmp_path):
+def test_float_pictures_share_one_scale_which_prediction_and_packs_keep(tmp_path, caplog):
     first, second = np.full((2, 3, 3), 0.5)
     first[0, :2], second[0, :2] = (0, 1.0), (0, 1.05)
     loader = make(folder := deep_folder(tmp_path / "data", np.float32, "tiff", a=[first], b=[second]))
@@ -114,6 +114,8 @@ def test_float_pictures_share_one_scale_which_prediction_and_packs_keep(tmp_path
     pack(folder, tmp_path / "pack")
     for each in (loader, make(tmp_path / "pack")):
         assert (each.preprocessing.read(further)[1] == 121).all()
+    loader.preprocessing.read(save(tmp_path / "bytes.png", np.zeros((3, 3), np.uint8)))
+    assert "deep pictures, unlike" in caplog.text and "new.tiff" not in caplog.text
     assert make(folder, value_range=(0, 2)).raw_samples([0])[0, 1, 1, 0] == 64
 
 

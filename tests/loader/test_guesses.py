@@ -51,6 +51,13 @@ def test_rows_with_few_possible_values_are_split_like_any_others(caplog):
     )
 
 
+def test_rows_of_a_few_categories_are_no_copies(caplog):
+    rows = np.arange(240)
+    x = np.hstack([np.eye(2)[rows % 2], np.eye(3)[rows % 3], np.eye(2)[rows // 6 % 2]])
+    loader = make({"x_train": x, "y_train": rows % 2}, validation_ratio=0.2)
+    assert len(set(members(loader, TRAIN) % 12)) == 12 and not caplog.text
+
+
 def test_copies_in_a_given_test_set_are_counted(caplog):
     x, y = pictures(20).values()
     make({"x_train": x[:15], "y_train": y[:15], "x_test": x[12:], "y_test": y[12:]})

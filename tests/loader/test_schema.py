@@ -117,6 +117,7 @@ def test_a_lone_column_keeps_its_decimal_commas(file, content):
         ("2019,2020,2021,2022", "{0:.2f},{1:.2f},{0:.3f},{1:.1f}", True),
         ("2019,2020,2021,2022", "2{0:03.0f}.5,1{1:03.0f}.5,2{1:03.0f}.5,2{0:03.0f}.25", True),
         ("2019,2020,2021", "{0:.0f},{1:.0f},{0:.0f}", True),
+        ("2019,2020", "{0:.2f},{1:.2f}", True),
         ("label,0,1,2,3", "{2},{0:.0f},{1:.0f},{0:.0f},{1:.0f}", True),
         ("400.5,410.5,420.5,kind", "{0:.2f},{1:.2f},{0:.1f},{2}", True),
         ("colour,kind", "{2}{2},{2}", True),
@@ -307,6 +308,9 @@ def test_a_data_frame_goes_the_way_of_its_csv_file(tmp_path, rng):
         np.testing.assert_array_equal(stored(loader).transform(inputs.to_numpy()), data)
     with pytest.raises(LoaderError, match="no column 'town'"):
         stored(loader).transform(inputs.drop(columns="town"))
+    np.testing.assert_array_equal(stored(loader).transform(inputs.iloc[5][::-1]), data[5:6])
+    unlabelled = make({"x_train": inputs, "y_train": whole["sold"].mask(whole.index < 2)})
+    assert (unlabelled.class_names, unlabelled.total_samples) == (["no", "yes"], 38)
     assert describe(whole, label_column="size").targets == "values"
 
 

@@ -44,6 +44,7 @@ SAVED = {
     "old mac": CLEAN.replace("\n", "\r"),
     "accents apart": CLEAN.replace("café\n-", "cafe\u0301\n-"),
     "title": "Drinks, 2024\n\nExported by the lab\n" + CLEAN,
+    "title with commas": "Drinks, hot, cold, and more, 2024\n" + CLEAN,
     "padded title": "Drinks;;\n;;\n" + GERMAN,
     "title without header": "Drinks\n" + BODY,
     "comment": "# length, weight, kind, and more\n" + CLEAN,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -123,8 +124,22 @@ def _repeat_by_chance(samples: Samples, digests: np.ndarray) -> bool:
         return False
     distinct = np.sort(np.unique(digests, return_index=True)[1])
     matches = float(len(distinct))  # Expected for a new row, if the columns are independent.
-    for column in spaced_rows(samples, distinct).T:
+    for column in _variables(spaced_rows(samples, distinct)):
         matches *= np.square(np.unique(column, return_counts=True)[1] / len(column)).sum()
         if matches < 0.5:
             return False
     return True
+
+
+def _variables(rows: np.ndarray) -> Iterator[np.ndarray]:
+    """The columns of `rows`, with the neighbours that make one one-hot code taken together."""
+    code = np.zeros(len(rows))
+    for place, column in enumerate(rows.T, 1):
+        if not np.isin(column, (0, 1)).all():
+            yield column
+            continue
+        if code[column == 1].any():
+            yield code
+            code = np.zeros(len(rows))
+        code[column == 1] = place
+    yield code

@@ -18,15 +18,16 @@ from veles_lite.error import BadFormatError, ConfigError, LoaderError
 from veles_lite.loader._chain import on_device
 from veles_lite.loader._conversions import Convert
 from veles_lite.loader._feed import Minibatch, NumpyFeed, OpenCLFeed, Store
-from veles_lite.loader._findings import Findings
+from veles_lite.loader._findings import Findings, listed
 from veles_lite.loader._normalization import Normalize
 from veles_lite.loader._operation import Operation, State, as_operation, call_checked, settings_of
 from veles_lite.loader._schedule import TEST, Position, Schedule
 from veles_lite.loader._sources import arrays, folders, images, reading, tables
 from veles_lite.loader._sources.dataset import ArraySamples, read_all, refuse_non_finite
+from veles_lite.loader._sources.decoding import read_header
 from veles_lite.loader._sources.options import Options
 from veles_lite.loader._sources.tables import further
-from veles_lite.loader._sources.tables.frames import frame_table, is_frame
+from veles_lite.loader._sources.tables.frames import frame_table, is_frame, is_frame_row
 from veles_lite.loader._sources.tables.pictures import picture_files
 from veles_lite.loader._sources.tables.schema import columns_of, encode
 from veles_lite.loader._sources.tables.table import Table
@@ -190,6 +191,8 @@ class Preprocessing:
 
     def _checked(self, samples: Any, who: str) -> np.ndarray:
         """`samples` as a batch of the raw shape; a lone sample and a missing channel axis are taken too."""
+        if self._table is not None and is_frame_row(samples):
+            samples = samples.to_frame().T
         if self._table is not None and _has_cells(samples):
             samples = self._from_table(frame_table(samples, who), Options(), findings := Findings())
             findings.warn()
@@ -256,6 +259,8 @@ class Preprocessing:
             resize=self.reader.get("resize"),
             value_range=self.reader.get("value_range"),
         )
+        if options.value_range and (shallow := [file for file in files if not read_header(file).is_deep]):
+            Findings(doubts=[f"The net learnt from deep pictures, unlike {listed(shallow, 3)}."]).warn()
         samples = images.ImageSamples(files, options)
         return [read_all(samples, arrays.scratch_array(samples.shape, np.uint8, "The images"))]
 

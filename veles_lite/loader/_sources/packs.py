@@ -15,6 +15,7 @@ from veles_lite._support.files import replacing
 from veles_lite.error import LoaderError
 from veles_lite.loader._digests import digests_of, fingerprint
 from veles_lite.loader._findings import Findings
+from veles_lite.loader._settings import whole_number
 from veles_lite.loader._sources.arrays import checked_samples, map_npy
 from veles_lite.loader._sources.dataset import ArraySamples, Dataset, read_all, refuse_non_finite
 
@@ -111,6 +112,7 @@ def pack_dataset(folder: Path) -> Dataset:
         if "checksum" in manifest:
             samples.digests = digests_of(samples)
             is_whole &= manifest["checksum"] == fingerprint(samples.digests, answers)
+        lengths = [whole_number("A length", length, 0) for length in lengths]
         if answers is not None:
             is_whole &= len(answers) == len(samples)
             is_whole &= not names or bool(answers.min() >= 0 and answers.max() < len(names))

@@ -9,12 +9,16 @@ import numpy as np
 
 from veles_lite.error import LoaderError
 from veles_lite.loader._findings import quoted
-from veles_lite.loader._sources.tables.cells import plain
+from veles_lite.loader._sources.tables.cells import GAPS, plain
 from veles_lite.loader._sources.tables.table import JOINT, Table
 
 
 def is_frame(value: Any) -> bool:
     return hasattr(value, "columns") and hasattr(value, "__getitem__")
+
+
+def is_frame_row(value: Any) -> bool:
+    return hasattr(value, "to_frame") and all(isinstance(name, str) for name in getattr(value, "index", [0]))
 
 
 def frame_table(frame: Any, who: str, **more: Any) -> Table:
@@ -49,4 +53,10 @@ def _cells(column: Any) -> str | np.ndarray:
     if values.dtype.kind in "uif":
         return values
     values = values.astype(str) if values.dtype.kind in "MS" else values
-    return JOINT.join("" if value is None else str(value).replace(JOINT, " ") for value in values.tolist())
+    return JOINT.join(map(_text, values.tolist()))
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return value.replace(JOINT, " ")
+    return "" if value is None or str(value) in GAPS else str(value).replace(JOINT, " ")

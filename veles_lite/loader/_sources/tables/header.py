@@ -52,6 +52,12 @@ def find_header(head: Rows, asked: bool | None, names: Collection[str]) -> tuple
         return is_comment or length(cells) < span or 2 * sum(map(bool, cells)) < filled
 
     start = next((place for place, cells in enumerate(head) if not is_title(cells)), 0)
+    if (
+        length(head[start]) > width
+        and head[start + 2 :]
+        and _names_columns(head[start + 1], head[start + 2 :])
+    ):
+        start += 1  # A title with commas in it.
     verdict = asked is not False and _names_columns(head[start], head[start + 1 :])
     if start and not verdict and asked is not False:  # NumPy makes it a comment; R leaves out one name.
         above = _uncommented(head[start - 1], width)
@@ -129,6 +135,8 @@ def _vote(cell: str, column: list[str], counts: bool) -> float:
     beyond = max(low - value, value - high)
     lacks_decimals = cell.lstrip("-").isdigit() and not any(text.lstrip("-").isdigit() for text in column)
     is_far = beyond > 3 * (high - low) > 0
-    if (is_far and len(values) >= _ENOUGH_ROWS) or (counts and (is_far or lacks_decimals)):
+    if (is_far and (lacks_decimals or len(values) >= _ENOUGH_ROWS)) or (
+        counts and (is_far or lacks_decimals)
+    ):
         return 1
     return 0 if counts or lacks_decimals else -1
