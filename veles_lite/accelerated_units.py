@@ -246,7 +246,10 @@ class AcceleratedUnit(Unit):
 
     def _backend_run_(self) -> None:
         # A stored bound method would tie the unit to itself, and keep its memory until a cycle collection.
-        getattr(self, "ocl_run" if self._device_.backend == "ocl" else "numpy_run")()
+        if self._device_.backend == "ocl":
+            self.ocl_run()  # type: ignore[attr-defined]
+        else:
+            self.numpy_run()  # type: ignore[attr-defined]
 
 
 class AcceleratedWorkflow(Workflow):

@@ -64,8 +64,8 @@ class Kernel:
             self._set_value(index, np.int32(size))
         self._writes = [_may_write(self.handle, index) for index in range(count)]
         self._arguments: list[Any] = [_UNBOUND] * count
-        #: Each bound Array, and the one that owns its memory and state.
-        self._arrays: dict[int, tuple[Array, Array]] = {}
+        #: For each bound Array, the one that owns its memory and state: itself, unless it is a view.
+        self._arrays: dict[int, Array] = {}
         self._buffers: dict[int, Any] = {}
         self._layouts: dict[int, tuple[int, np.dtype]] = {}
 
@@ -102,7 +102,7 @@ class Kernel:
             raise TypeError(f"The kernel {self.name} of {self.owner} takes {len(self._arguments)} arguments.")
         self._arguments[index] = value
         if isinstance(value, Array):
-            self._arrays[index] = value, value._owner or value
+            self._arrays[index] = value._owner or value
             return
         self._arrays.pop(index, None)
         self._buffers.pop(index, None)
@@ -121,10 +121,10 @@ class Kernel:
         for index, value in enumerate(arguments):
             if index >= len(bound) or value is not bound[index] or type(value) is np.ndarray:
                 self.set_arg(index, value)
-        for index, (array, owner) in self._arrays.items():
+        for index, owner in self._arrays.items():
             mirror = owner._mirror
             if mirror is None or mirror.device is not device or mirror.buffer is not self._buffers.get(index):
-                self._bind_buffer(index, array)
+                self._bind_buffer(index, bound[index])
                 mirror = owner._mirror
             if mirror is not None and mirror.mapped is not None:
                 mirror.unmap()

@@ -103,7 +103,8 @@ class LinkableAttribute:
         name, shadowed = self._name, self._shadowed
         if instance is not None:
             own = instance.__dict__
-            if "data_links" in own and (found := own["data_links"].get(name)):
+            if "data_links" in own and name in (links := own["data_links"]):
+                found = links[name]
                 return getattr(found[0], found[1])
             if name in own:
                 return own[name]
