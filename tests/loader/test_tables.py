@@ -79,6 +79,13 @@ def test_a_table_as_people_save_it_reads_like_a_clean_one(read, form):
     assert loader.class_names == ["café", "tea"] and one_epoch(loader)[1].tolist() == [0, 1, 1, 0]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("name", ["€/m²", "T (°C)", "µg/m³", "名前", "±", "цена"])
+def test_signs_in_a_header_do_not_mislead_about_the_encoding(read, name, encoding):
+    rows = "".join(f"\n{n * 0.37 % 9:.2f},{n * 7 % 13}.5,{'ab'[n % 2]}" for n in range(60))
+    assert read(f"{name},size,kind{rows}".encode(encoding)).preprocessing.reader["columns"] == [name, "size"]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

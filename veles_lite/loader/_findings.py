@@ -7,9 +7,10 @@ import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
 
+from veles_lite._support.text import shortened
 from veles_lite.error import LoaderError
 
-_MOST_CHARACTERS = 60
+_MOST_CHARACTERS, _LONGEST_ITEM = 60, 160
 
 
 @dataclasses.dataclass
@@ -52,11 +53,10 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
 
 def listed(items: Sequence[object], most: int = 5) -> str:
     """The first few, and how many more there are."""
-    shown = ", ".join(map(str, items[:most]))
+    shown = ", ".join(shortened(str(item), _LONGEST_ITEM) for item in items[:most])
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
 
 def quoted(text: object) -> str:
     """A user's text in quotes, cut if it is long."""
-    text = str(text)
-    return repr(text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "...")
+    return repr(shortened(str(text), _MOST_CHARACTERS))

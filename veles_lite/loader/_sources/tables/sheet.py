@@ -250,9 +250,9 @@ def _read_lines(path: Path, encoding: str | None, code_page: str | None, finding
     if encoding is None:
         from charset_normalizer import from_bytes
 
-        # It takes rows of figures and signs for garbled text, so it judges by the header's first letters.
-        candidates = [*_UNICODE, code_page or "cp1252"]
-        match = from_bytes(data, steps=1, chunk_size=16, threshold=100, cp_isolation=candidates).best()
+        # It takes figures and signs for garbled text: no threshold, and few of them from a tiny table.
+        candidates, judged = [*_UNICODE, code_page or "cp1252"], 16 if len(data) < 128 else 4096
+        match = from_bytes(data, steps=1, chunk_size=judged, threshold=100, cp_isolation=candidates).best()
         if match is None:
             raise LoaderError(
                 f"{path} is no text table, or needs its encoding named, as in encoding='cp1251'."
