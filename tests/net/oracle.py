@@ -35,7 +35,11 @@ def _expression(settings, own, *inputs):
         inputs = [x[:, None, None] if x.ndim == 2 else x[..., None] if x.ndim == 3 else x for x in inputs]
     names = {name: _on_tensors(function) for name, function in FUNCTIONS.items()}
     names |= {f"x{place}": x for place, x in enumerate(inputs)} | {"x": inputs[0], "pi": np.pi} | own
-    return eval(settings["formula"], names).double()
+    torch.set_default_dtype(torch.float64)  # For a truth value times a number.
+    try:
+        return eval(settings["formula"], names).double()
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def _conv(settings, own, x):

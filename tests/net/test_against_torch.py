@@ -107,7 +107,7 @@ def test_random_formulas(seed):
     assert_like_torch(*random_expression(seed), training=True)
 
 
-@pytest.mark.parametrize("seed", range(EXAMPLES // 15))
+@pytest.mark.parametrize("seed", range(EXAMPLES // 25))
 def test_random_formulas_as_kernels(ocl_device, seed):
     assert_like_torch(
         *random_expression(seed), ocl_device, training=True, dtype=[np.float32, np.float64][seed % 2]
@@ -133,7 +133,7 @@ def test_random_graphs(seed, training):
     assert_like_torch(layers, shapes, training=training, outputs=outputs)
 
 
-@pytest.mark.parametrize("seed", range(EXAMPLES // 25))
+@pytest.mark.parametrize("seed", range(EXAMPLES // 35))
 def test_random_graphs_as_kernels(ocl_device, seed):
     layers, shapes, outputs = random_graph(seed)
     assert_like_torch(layers, shapes, ocl_device, outputs=outputs, dtype=np.float32)

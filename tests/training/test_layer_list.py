@@ -99,7 +99,7 @@ def test_a_net_with_nothing_to_learn_still_runs(device):
     assert not workflow.gds and first["validation_loss"] == second["validation_loss"]
 
 
-def test_one_sample_in_the_last_minibatch_counts_once_and_spare_rows_touch_nothing(device):
+def test_one_sample_over_a_minibatch_counts_once_and_spare_rows_touch_nothing(device):
     layers = [dense("a", include_bias=False), {"type": "batch_norm", "name": "bn"}, SOFTMAX]
     arrays, runs = blobs(train=65, valid=65), []
     for filler in (0, 1e3):
@@ -114,14 +114,16 @@ def test_one_sample_in_the_last_minibatch_counts_once_and_spare_rows_touch_nothi
         states = workflow.link_after_step(Probe(workflow, workflow["bn"].get_state)).seen
         runs.append(trained(workflow, device))
         assert np.any(states[0]["running_mean"])
-        assert np.array_equal(states[0]["running_mean"], states[1]["running_mean"])
+        # Training takes 33 and 32 samples, and validation 64 and 1, which leave the statistics alone.
+        means = [state["running_mean"] for state in states]
+        assert [np.array_equal(mean, means[1]) for mean in means[:4]] == [False, True, True, True]
         assert not np.array_equal(states[0]["weights"], states[1]["weights"])
     clean, filled = (run.decision for run in runs)
     assert clean.scores == filled.scores
     assert clean.get_metric_values()["weights_sha256"] == filled.get_metric_values()["weights_sha256"]
     for part in (TRAIN, VALID):
         assert clean.scores[part].confusion_matrix.sum(axis=1).tolist() == [22, 22, 21]
-    assert clean.scores[TRAIN].loss == pytest.approx(np.dot(runs[0].evaluator.step_losses, [64, 1]) / 65)
+    assert clean.scores[TRAIN].loss == pytest.approx(np.dot(runs[0].evaluator.step_losses, [33, 32]) / 65)
 
 
 def test_a_layer_without_a_gradient_unit_may_only_precede_all_learning(monkeypatch):
