@@ -12,7 +12,6 @@ from veles_lite.error import ConfigError
 from veles_lite.export._model import write_onnx
 from veles_lite.snapshots import _container
 from veles_lite.snapshots._sources import snapshot_of, spare_workflow
-from veles_lite.snapshots._stored_net import missing_types
 from veles_lite.snapshots._trained import revive
 
 
@@ -21,7 +20,7 @@ def save(source: Any, target: str | os.PathLike[str]) -> None:
     if (suffix := path.suffix.lower()) not in (".safetensors", ".onnx"):
         raise ConfigError(f"A model is saved as a .safetensors or an .onnx file, and {path} is neither.")
     snapshot = snapshot_of(source)
-    missing_types(snapshot)
+    net = snapshot.require_net()
     if suffix == ".onnx":
         write_onnx(revive(snapshot, NumpyDevice(), 1, spare_workflow(source, snapshot)), path)
         return
@@ -29,12 +28,11 @@ def save(source: Any, target: str | os.PathLike[str]) -> None:
         raise ConfigError(
             f"{path} is the snapshot of a run, which could not be resumed afterwards. Choose another name."
         )
-    states = (snapshot.net or {})["states"]
-    units = {key: {"required": False, "state": state} for key, state in states.items()}
+    units = {key: {"required": False, "state": state} for key, state in net["states"].items()}
     document = {
         "written_by": __version__,
         "seed": snapshot.seed,
         "notes": {"only_a_model": True},
         "data": None,
     }
-    _container.write(path, _container.serialise(document | {"net": snapshot.net, "units": units}))
+    _container.write(path, _container.serialise(document | {"net": net, "units": units}))

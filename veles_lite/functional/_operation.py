@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from veles_lite._support.spelling import nearest_hint
-from veles_lite.backends import Device, NumpyDevice, select_device
+from veles_lite.backends import Device, NumpyDevice, device_from
 from veles_lite.config import root
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.functional._call import Call
@@ -79,7 +79,4 @@ def _chosen_device(device: Place, stream: Device | None) -> Device | None:
     return stream or named
 
 
-@functools.lru_cache(maxsize=16)
-def _named_device(name: str) -> Device:
-    backend, _, spec = name.partition(":")
-    return select_device(backend, spec or None)
+_named_device = functools.lru_cache(maxsize=16)(device_from)

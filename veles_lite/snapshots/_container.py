@@ -48,6 +48,11 @@ class Snapshot:
         """Whether `veles_lite.save_model` wrote it."""
         return bool(self.notes.get("only_a_model"))
 
+    def require_net(self) -> dict[str, Any]:
+        if self.net is None:
+            raise SnapshotError(f"{self.path} holds no net: its workflow has no layers.")
+        return self.net
+
     def trusting(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds code that takes the fields to be what the format says."""
         return _blaming(self.path)

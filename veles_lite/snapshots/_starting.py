@@ -9,7 +9,6 @@ from veles_lite.net._shapes import head_of
 from veles_lite.net._state import faults_of_state, portable
 from veles_lite.snapshots._capture import describe_data
 from veles_lite.snapshots._container import Snapshot, SnapshotError
-from veles_lite.snapshots._stored_net import missing_types
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._training.live_net import all_layers_of
 
@@ -25,10 +24,9 @@ class Start(NamedTuple):
 
 def start_from(workflow: Workflow, snapshot: Snapshot) -> Start:
     """Give each layer of an initialized workflow the stored state of its name, where that fits."""
-    missing_types(snapshot)
     net, units = all_layers_of(workflow), keyed_units(workflow)
     with snapshot.trusting():
-        states = (snapshot.net or {})["states"]
+        states = snapshot.require_net()["states"]
         reasons = {node.name: _misfit(node.name, units[node.name], states) for node in net.nodes}
         if (head := head_of(net)) is not None and _have_other_classes(workflow, snapshot):
             reasons[head.name] = "it was trained on other classes"
@@ -63,7 +61,7 @@ def _misfit(name: str, unit: object, states: dict[str, dict]) -> str | None:
 
 
 def _have_other_classes(workflow: Workflow, snapshot: Snapshot) -> bool:
-    known = (snapshot.net or {})["preprocessing"]
+    known = snapshot.require_net()["preprocessing"]
     own, stored = (
         (describe_data(workflow) or {}).get("class_names"),
         known and known["description"]["class_names"],

@@ -47,10 +47,8 @@ def unstorable(net: Net) -> str | None:
 
 def missing_types(snapshot: Snapshot) -> list[str] | None:
     """The layer types that have to be defined first, or None if only its workflow can make the net."""
-    if snapshot.net is None:
-        raise SnapshotError(f"{snapshot.path} holds no net: its workflow has no layers.")
     with snapshot.trusting():
-        if (layers := snapshot.net["layers"]) is None:
+        if (layers := snapshot.require_net()["layers"]) is None:
             return None
         return sorted({str(layer["type"]) for layer in layers if not is_defined(layer["type"])})
 
@@ -70,7 +68,7 @@ def stored_net(snapshot: Snapshot) -> Net:
         raise SnapshotError(
             f"{snapshot.path} has layer types that are not built in: {names}. {GIVE_WORKFLOW}"
         )
-    stored = snapshot.net or {}
+    stored = snapshot.require_net()
     try:
         with snapshot.trusting():
             inputs, layers = stored_inputs(stored), stored["layers"]

@@ -44,7 +44,7 @@ class Trained(NamedTuple):
 
 def revive(snapshot: Snapshot, device: Device, batch_size: int, workflow: Workflow | None = None) -> Trained:
     """From the stored layers, or else from the units of a new `workflow`, which is used up."""
-    is_wired, stored = missing_types(snapshot) is None, snapshot.net or {}
+    is_wired, stored = missing_types(snapshot) is None, snapshot.require_net()
     with snapshot.trusting():
         samples = next(iter(stored_inputs(stored).values()))
         refuse_oversized("A batch", (batch_size, *samples.sample_shape), samples.dtype, device)
@@ -84,7 +84,7 @@ def _adopt(
         )
     if (last := output_unit(workflow)) is None:
         raise SnapshotError(f"{snapshot.path} does not fit the workflow: that has no layers.")
-    stored, chain = snapshot.net or {}, forward_pass(workflow, last)
+    stored, chain = snapshot.require_net(), forward_pass(workflow, last)
     keys = {unit: key for key, unit in keyed_units(workflow).items()}
     units, states = {keys[unit]: unit for unit in chain}, stored["states"]
     layers = [key for key, unit in units.items() if isinstance(unit, Forward)]

@@ -21,6 +21,7 @@ from veles_lite.workflow import Workflow
 from veles_lite.znicz._common.activated import Activated
 from veles_lite.znicz._common.kernels import channels_of, spread_rows
 from veles_lite.znicz.activation_functions import Activation
+from veles_lite.znicz.forward_base import store_rows
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
 __all__ = ["BatchNorm", "GDBatchNorm"]
@@ -41,12 +42,6 @@ class _Rows:
 
     def _matrix(self, array: Array) -> np.ndarray:
         return array.mem.reshape(-1, channels_of(self.input))[: self._valid_rows]
-
-    def _store(self, array: Array, values: np.ndarray) -> None:
-        """Write the valid rows, and clear the spare ones."""
-        array.map_invalidate()
-        array.plain[: values.size] = values.reshape(-1)
-        array.plain[values.size :] = 0
 
     def _kernels(self: Any, over_parts: str, over_rows: str, *over_channels: str) -> list[Kernel]:
         """Build the program, allocate `parts_`, and give the named kernels their work sizes."""
@@ -140,7 +135,7 @@ class BatchNorm(Activated, _Rows):
             self._set_statistics(self.running_mean.mem, self.running_var.mem)
         mean, _, inverse = self.statistics.mem
         y = (x - mean) * (inverse * self.weights.mem)
-        self._store(self.output, self.activation.value(y + self.bias.mem if self.bias else y))
+        store_rows(self.output, self.activation.value(y + self.bias.mem if self.bias else y))
 
     def ocl_init(self) -> None:
         self.measure_, self.normalise_, self.merge_, self.recall_ = self._kernels(
@@ -241,7 +236,7 @@ class GDBatchNorm(GradientDescentBase, _Rows):
             self._sum_over_peers()
             of_shift, of_scale = self.sums.mem
             error = error - (of_shift + standard * of_scale) / self.measured
-        self._store(self.err_input, error * (inverse * self.weights.mem))
+        store_rows(self.err_input, error * (inverse * self.weights.mem))
 
     def ocl_init(self) -> None:
         self.gather_, self.propagate_, self.merge_ = self._kernels(

@@ -206,6 +206,13 @@ def require_real(unit: object, name: str, array: Array) -> None:
         raise BadFormatError(f"{name!r} of {unit} must be float32 or float64, not {array.dtype}.")
 
 
+def store_rows(array: Array, values: np.ndarray) -> None:
+    """Write the first rows of `array`, and clear the spare ones."""
+    array.map_invalidate()
+    array.plain[: values.size].reshape(values.shape)[...] = values
+    array.plain[values.size :] = 0
+
+
 def image_shape(unit: object, array: Array) -> tuple[int, ...]:
     """``(batch, height, width, channels)`` of a layer's input. Images without that axis have one channel."""
     return Value.of(array)._as_images(unit)

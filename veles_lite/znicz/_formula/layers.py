@@ -16,7 +16,7 @@ from veles_lite.znicz._formula.derivatives import gradients
 from veles_lite.znicz._formula.kernels import Map, Shape, Sum
 from veles_lite.znicz._formula.onnx import as_onnx
 from veles_lite.znicz._formula.terms import Term, evaluate, name, names_in, substituted
-from veles_lite.znicz.forward_base import Forward
+from veles_lite.znicz.forward_base import Forward, store_rows
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
 #: The gradient at the output, and the output, by names that no formula can have.
@@ -71,7 +71,7 @@ class FormulaForward(Forward, _Formula):
         return None
 
     def numpy_run(self) -> None:
-        _store(self.output, *self._evaluate([self._term()], self._operands()))
+        store_rows(self.output, *self._evaluate([self._term()], self._operands()))
 
     def ocl_init(self) -> None:
         self._map_ = Map(self, [self._term()], _shapes(self._operands()), self.output.shape)
@@ -113,7 +113,7 @@ class FormulaGradient(GradientDescentBase, _Formula):
             _, shape, has_batch = operands[key]
             axes = [axis for axis, size in enumerate(shape or ()) if size < self.output.shape[axis]]
             axes = axes if has_batch else sorted({0, *axes})
-            _store(target, result.sum(tuple(axes), np.float64) if axes else result)
+            store_rows(target, result.sum(tuple(axes), np.float64) if axes else result)
 
     def ocl_init(self) -> None:
         terms, operands, shape = self._gradient_terms(), self._all_operands(), self.output.shape
@@ -166,10 +166,3 @@ def _shapes(operands: dict[str, Operand]) -> dict[str, Any]:
 
 def _values(operands: dict[str, Operand]) -> dict[str, Any]:
     return {key: operand.value for key, operand in operands.items()}
-
-
-def _store(array: Array, values: np.ndarray) -> None:
-    """Write the first rows, and clear the rest."""
-    array.map_invalidate()
-    array.plain[: values.size].reshape(values.shape)[...] = values
-    array.plain[values.size :] = 0
