@@ -17,6 +17,7 @@ test: $(VENV)/.installed-test
 
 test-full: export SWEEP_EXAMPLES = 300
 test-full: test
+	$(PYTEST) -m full
 
 lint: $(VENV)/.installed-test
 	$(RUN) ruff check

@@ -61,6 +61,10 @@ class Value:
         """As many samples of another `shape`. Without `axes`, those are the usual ones for its rank."""
         return Value((self.shape[0], *shape), self.dtype, axes or _usual_axes(1 + len(shape)))
 
+    def _channels_last(self, shape: Sequence[int]) -> Value:
+        """As many samples of another `shape`, whose last axis is the channels. So two axes are a sequence."""
+        return self.with_samples(shape, "NTC" if len(shape) == 2 else None)
+
     def _with_batch(self, size: int | None) -> Value:
         return Value((size, *self.sample_shape), self.dtype, self.axes)
 
