@@ -48,6 +48,15 @@
 #define FOR_EACH_OUTPUT(n, y, x, c) FOR_EACH_PLACE(n, y, x, c, OUT_SY, OUT_SX, 1, 0)
 
 /* In the macros below, `A` is the axis: X or Y. */
+#if ADAPTIVE
+/* A window and a cell meet if they overlap when both axes are stretched to one length. So one loop gives
+ * a window's cells and a cell's windows: the parts out of `others` that part `i` out of `count` touches. */
+#define FOR_EACH_TOUCHED(other, others, i, count) \
+    for (int other = (i) * (others) / (count); other * (count) < ((i) + 1) * (others); other++)
+#define FIRST_REAL(A, window) ((window) * S##A / OUT_S##A)
+#define FOR_EACH_TAP(A, at, window) FOR_EACH_TOUCHED(at, S##A, window, OUT_S##A)
+#define FOR_EACH_COVER(A, window, at) FOR_EACH_TOUCHED(window, OUT_S##A, at, S##A)
+#else
 #define SPAN(A) ((K##A - 1) * DILATION_##A + 1)
 #define START(A, window) ((window) * SLIDE_##A - PAD_##A)
 #define NEVER_CLIPPED(A) (PAD_##A == 0 && START(A, OUT_S##A - 1) + SPAN(A) <= S##A)
@@ -62,9 +71,6 @@
     for (int at##_tap = 0, at = START(A, window); at##_tap < K##A; at##_tap++, at += DILATION_##A)  \
         if (NEVER_CLIPPED(A) || (uint)at < (uint)S##A)
 
-/* Loops over the cells (y, x) of one window that lie on the image, in row-major order. */
-#define FOR_EACH_CELL(y, x, out_y, out_x) FOR_EACH_TAP(Y, y, out_y) FOR_EACH_TAP(X, x, out_x)
-
 /* Counts up to the last window that starts at or before `at`, from as far back as a window can reach. */
 #define FOR_EACH_COVER(A, window, at)                                                               \
     UNROLL_WINDOW                                                                                   \
@@ -74,6 +80,10 @@
         if ((uint)window < (uint)OUT_S##A &&                                                        \
             (SPAN(A) % SLIDE_##A == 0 || at - START(A, window) < SPAN(A)) &&                        \
             (DILATION_##A == 1 || (at - START(A, window)) % DILATION_##A == 0))
+#endif
+
+/* Loops over the cells (y, x) of one window that lie on the image, in row-major order. */
+#define FOR_EACH_CELL(y, x, out_y, out_x) FOR_EACH_TAP(Y, y, out_y) FOR_EACH_TAP(X, x, out_x)
 
 /* Loops over the windows (out_y, out_x) that hold the cell (y, x), in row-major order. */
 #define FOR_EACH_WINDOW(out_y, out_x, y, x) FOR_EACH_COVER(Y, out_y, y) FOR_EACH_COVER(X, out_x, x)

@@ -1,6 +1,7 @@
 """onnxruntime computes from an export what `predict` does, and `predict` what the training net does."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -75,12 +76,19 @@ def smallest_net(kind):
     """Layers that end in one of this type. A new type that needs settings has to be given them here."""
     if kind == "softmax":
         return [{"type": "dropout"}]
+    if kind.endswith("1d"):
+        window = {"kx": 3, "sliding": 2} | ({"n_kernels": 3} if kind == "conv1d" else {})
+        return [{"type": "all2all", "output_sample_shape": (8, 3)}, {"type": kind, **window}]
+    if kind == "matmul":
+        return [{"type": "dropout", "name": "x"}, {"type": kind, "inputs": ["x", "x"], "transpose_a": True}]
     if kind == "depooling":
         return [{"type": "max_pooling", "name": "pool", **WINDOW}, {"type": kind, "tied_to": "pool"}]
     if kind in ("add", "concat"):
         return [{"type": "activation_gelu", "name": "other"}, {"type": kind, "inputs": ["input", "other"]}]
     needs = {
         "all2all": {"output_sample_shape": 5},
+        "dense": {"output_sample_shape": 5},
+        "adaptive": {"size": (3, 11)},
         "conv": {"n_kernels": 3, "kx": 3, "ky": 2},
         "global": {},
         "pool": WINDOW,
@@ -134,7 +142,7 @@ def test_settings(path, layers):
     check(path, layers)
 
 
-POOLS = [kind for kind in BUILT_IN if "pool" in kind and "global" not in kind and kind != "depooling"]
+POOLS = [kind for kind in BUILT_IN if "pool" in kind and not re.search("global|adaptive|1d|^depooling", kind)]
 
 
 @pytest.mark.parametrize("kind", POOLS)

@@ -7,13 +7,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from veles_lite.error import UnknownKeywordError
 from veles_lite.kernels import Kernel
 from veles_lite.net._onnx import Builder, Port, planar
 from veles_lite.net._protocol import Settings, Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._pooling.base import PoolingBase, overwritten
+from veles_lite.znicz._pooling.base import PoolingBase, overwritten, refuse_keywords
 from veles_lite.znicz._pooling.windows import Axis, Windows
 from veles_lite.znicz.gd_pooling import GDAvgPooling, GDMaxPooling
 from veles_lite.znicz.pooling import AvgPooling, MaxPooling, Pooling
@@ -163,9 +162,5 @@ class GDGlobalMaxPooling(_WholeImage, GDMaxPooling):
 
 def _whole_image_settings(unit: object, settings: dict[str, Any]) -> dict[str, Any]:
     """The constructor's keywords with a stand-in window, which `initialize` replaces."""
-    for name in GDAvgPooling.FORWARD_ATTRS:
-        if name in settings:
-            raise UnknownKeywordError(
-                f"{type(unit).__name__} takes no keyword {name!r}: its window is the whole image."
-            )
+    refuse_keywords(unit, settings, GDAvgPooling.FORWARD_ATTRS, "its window is the whole image")
     return {"kx": 1, "ky": 1, **settings}

@@ -2,5 +2,6 @@
 
 ``forward`` maps images to outputs, ``transposed`` maps outputs back to images, and ``gradient`` maps
 images and output errors to the filters' gradient. `reference` defines them in NumPy; `passes` builds
-them from kernels, by the algorithm that `choices` picks.
+them from kernels, by the algorithm that `candidates` ranks first.
+`matrices` puts the product of two values on the same kernels.
 """

@@ -9,20 +9,32 @@ import numpy as np
 from veles_lite.memory import Array
 from veles_lite.znicz._convolution import index_maps
 from veles_lite.znicz._convolution.product import Packing, build_product, column_edges
-from veles_lite.znicz._convolution.stages import Choice, SplitSum, Task, packed_filters, panel_filters, staged
+from veles_lite.znicz._convolution.stages import (
+    Choice,
+    SplitSum,
+    Stage,
+    Task,
+    packed_filters,
+    panel_filters,
+    staged,
+)
+
+
+def packed(task: Task, choice: Choice) -> tuple[Stage, Packing]:
+    """What turns the weights into a B whose columns are the filters, and how that then lies."""
+    g = task.geometry
+    if task.device.profile == "gpu":
+        filters = np.arange(g.filters).reshape(g.groups, g.group_filters)
+        return packed_filters(task, filters, 1), Packing(g.group_filters, 0, g.depth * g.group_filters)
+    edges, panel = column_edges(task, g.group_filters, choice), choice.columns * choice.width
+    packing = Packing(panel, g.depth * panel, (len(edges) - 1) * g.depth * panel)
+    return panel_filters(task, edges, choice), packing
 
 
 def forward(task: Task, choice: Choice) -> Callable[..., None]:
     g = task.geometry
-    if task.device.profile == "cpu":
-        edges, panel = column_edges(task, g.group_filters, choice), choice.columns * choice.width
-        filters = panel_filters(task, edges, choice)
-        packing = Packing(g.depth * panel, (len(edges) - 1) * g.depth * panel)
-    else:
-        panel = g.group_filters
-        filters = packed_filters(task, np.arange(g.filters).reshape(g.groups, panel), 1)
-        packing = Packing(0, g.depth * panel)
-    product = build_product(task, index_maps.forward(g, panel), choice, packing)
+    filters, packing = packed(task, choice)
+    product = build_product(task, index_maps.forward(g, packing.step), choice, packing)
     stage = staged(task, g.input_shape)
 
     def run(images: Array, weights: Array, bias: Array | None, output: Array) -> None:

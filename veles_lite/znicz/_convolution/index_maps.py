@@ -32,8 +32,10 @@ class IndexMap:
 
     def __init__(self, columns: int, sums_over_pixels: bool = False) -> None:
         self.columns = columns
-        #: True for a gradient: all blocks draw on one long table of steps, and the rows of A are adjacent.
+        #: True for a gradient: all blocks draw on one long table of steps.
         self.sums_over_pixels = sums_over_pixels
+        #: Whether the rows of A lie side by side in memory, and not its steps.
+        self.has_adjacent_rows = sums_over_pixels
         self.rows, self.steps = _Table(), _Table()
         self.blocks: list[Block] = []
 

@@ -38,8 +38,9 @@ class _Job(NamedTuple):
 
 
 class Packing(NamedTuple):
-    """How far apart the panels and the groups of a packed B are."""
+    """How far apart the steps, the panels and the groups of a packed B are."""
 
+    step: int
     panel: int
     group: int
 
@@ -58,7 +59,7 @@ def build_product(task: Task, product: IndexMap, choice: Choice, packing: Packin
         tasks = _cpu_tasks(task, product, choice, packing)
         kernel.over([len(tasks)], [1])
     else:
-        kernel, choice = _gpu_kernel(task, defines | {"ROWS_ADJACENT": product.sums_over_pixels}, choice)
+        kernel, choice = _gpu_kernel(task, defines | {"ROWS_ADJACENT": product.has_adjacent_rows}, choice)
         tasks = list(_tiles(task, product, choice, packing, choice.side * choice.rows))
         kernel.over([len(tasks) * choice.side**2], [choice.side**2])
     jobs = [job for jobs in tasks for job in jobs]
@@ -132,7 +133,8 @@ def _cpu_tasks(task: Task, product: IndexMap, choice: Choice, packing: Packing |
     all_rows = sum(len(block.rows) for block in product.blocks) * panels * choice.splits
     rows = -(-min(_MOST_JOB_ROWS, -(-all_rows // (2 * cores))) // choice.rows) * choice.rows
     # Whichever operand is too large for the cache is the one to walk through only once.
-    by_panel = not product.sums_over_pixels and g.filters * g.depth * task.dtype.itemsize > _CACHED_B_BYTES
+    b_bytes = g.group_filters * g.depth * task.dtype.itemsize
+    by_panel = not product.sums_over_pixels and b_bytes > _CACHED_B_BYTES
     tiles = list(_tiles(task, product, choice, packing, rows, by_panel))
 
     def cost(job: _Job) -> int:

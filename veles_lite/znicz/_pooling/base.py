@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.distributable import TriviallyDistributable
-from veles_lite.error import BadFormatError, ConfigError
+from veles_lite.error import BadFormatError, ConfigError, UnknownKeywordError
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.net._value import Value
@@ -78,11 +78,14 @@ class PoolingBase(TriviallyDistributable, AcceleratedUnit):
             whole_numbers(self, "dilation", self.dilation, 2, 1),
         )
 
+    def _rounds_up(self, padding: Sequence[int]) -> bool:
+        return not any(padding) if self.ceil_mode is None else bool(self.ceil_mode)
+
     def _lay_windows(self, images: Value) -> Windows:
         batch, height, width, channels = images._as_images(self)
         kx, ky, sliding, padding, dilation = self._normalise_geometry()
         left, top, right, bottom = padding
-        round_up = not any(padding) if self.ceil_mode is None else bool(self.ceil_mode)
+        round_up = self._rounds_up(padding)
         rows = Axis(height, ky, sliding[1], top, bottom, dilation[1], round_up)
         columns = Axis(width, kx, sliding[0], left, right, dilation[0], round_up)
         windows = Windows(batch, rows, columns, channels)
@@ -105,7 +108,11 @@ def window_kernel(
     device = unit.device
     wide = sources is BOTH_PASSES and device._uses_avx512
     unit.build_program(
-        {"WIDTH": device.vector_width(dtype, windows.channels), "USE_AVX512": wide},
+        {
+            "WIDTH": device.vector_width(dtype, windows.channels),
+            "USE_AVX512": wide,
+            "ADAPTIVE": windows.is_adaptive,
+        },
         sources=sources,
         sizes=windows.kernel_sizes() | {"ABS_VALUES": int(magnitude), "KEEP_OFFSETS": int(offsets)},
         elements=elements,
@@ -123,6 +130,13 @@ def average_divisors(unit: Any) -> np.ndarray:
     if not isinstance(override, int | np.integer) or override == 0:
         raise BadFormatError(f"'divisor_override' of {unit} must be a whole number but 0, not {override!r}.")
     return np.full(counts.shape, override, unit.input.dtype)
+
+
+def refuse_keywords(unit: object, given: Collection[str], names: Collection[str], reason: str) -> None:
+    """For a layer that has no use for some keywords of its base."""
+    for name in names:
+        if name in given:
+            raise UnknownKeywordError(f"{type(unit).__name__} takes no keyword {name!r}: {reason}.")
 
 
 def refuse_dropped_offsets(unit: AcceleratedUnit, name: str) -> None:

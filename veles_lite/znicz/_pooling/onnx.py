@@ -7,6 +7,7 @@ there. What ONNX's pooling operators cannot do, such as naming a window's winner
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,24 @@ def _from_pixels(graph: Builder, unit: Any, pixels: str) -> Port:
     return unit._output_port(graph.node("Reshape", pixels, [0, *unit.output.shape[1:]]))
 
 
+def _adaptive(graph: Builder, windows: Windows, images: str, is_sum: bool) -> str:
+    """Gathers along each axis in turn. Short windows repeat their last cell, or add a zero."""
+    if is_sum:
+        images = graph.node("Pad", images, [0, 0, 0, 0, 0, 0, 1, 1])
+    for place, axis in ((2, windows.rows), (3, windows.columns)):
+        taps, starts, lengths = np.arange(axis.kernel), axis.starts[:, None], axis.cell_counts(False)[:, None]
+        table = np.where(taps < lengths, starts + taps, axis.size if is_sum else starts + lengths - 1)
+        cells = graph.node("Gather", images, table, axis=place)
+        if is_sum:
+            images = graph.node("ReduceSum", cells, [place + 1], keepdims=0)
+        else:
+            images = graph.node("ReduceMax", cells, axes=[place + 1], keepdims=0)
+    return images
+
+
 def maximum(graph: Builder, unit: Any, x: Port) -> Port:
+    if unit.windows_.is_adaptive:
+        return unit._output_port(_adaptive(graph, unit.windows_, planar(graph, x), is_sum=False), True)
     if unit.BY_MAGNITUDE:
         pixels = _as_pixels(graph, x, unit.n_channels)
         return _from_pixels(
@@ -88,6 +106,9 @@ def maximum(graph: Builder, unit: Any, x: Port) -> Port:
 
 def average(graph: Builder, unit: Any, x: Port) -> Port:
     images, windows, divisors = planar(graph, x), unit.windows_, average_divisors(unit)
+    if windows.is_adaptive:
+        sums = _adaptive(graph, windows, images, is_sum=True)
+        return unit._output_port(graph.node("Div", sums, divisors[..., 0]), True)
     window = _attributes(windows)
     if window.pop("dilations") == [1, 1] and _has_usual_padding(window):
         for counts_padding, counts in enumerate((windows.cell_counts(), math.prod(window["kernel_shape"]))):
@@ -96,6 +117,15 @@ def average(graph: Builder, unit: Any, x: Port) -> Port:
                     graph.node("AveragePool", images, count_include_pad=counts_padding, **window), True
                 )
     return unit._output_port(graph.node("Div", _sums(graph, windows, images), divisors[..., 0]), True)
+
+
+def as_sequence(graph: Builder, unit: Any, x: Port, pool: Callable[[Builder, Any, Port], Port]) -> Port:
+    """`pool` of a sequence, as of an image that is one cell wide."""
+    (_, steps, _, channels), count = unit.windows_.input_shape, unit.windows_.rows.count
+    lines = graph.node("Transpose", natural(graph, x, steps, channels), perm=[0, 2, 1])
+    images = Port(graph.node("Reshape", lines, [0, channels, steps, 1]), (steps, 1, channels), True)
+    pooled = graph.node("Reshape", pool(graph, unit, images).name, [0, channels, count])
+    return unit._output_port(graph.node("Transpose", pooled, perm=[0, 2, 1]))
 
 
 def _totals(graph: Builder, unit: Any, weights: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -85,6 +86,38 @@ class Axis:
         return None
 
 
+class AdaptiveAxis(Axis):
+    """`count` windows that share out the axis: the i-th holds each cell that the i-th equal part touches."""
+
+    def __init__(self, size: int, count: int) -> None:
+        kernel = -(-(size + count - math.gcd(size, count)) // count)
+        super().__init__(size, kernel, max(1, size // count), 0, 0, 1, False)
+        vars(self)["count"] = count
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return np.arange(self.count) * self.size // self.count
+
+    def cell_counts(self, with_padding: bool) -> np.ndarray:
+        return -(-np.arange(1, self.count + 1) * self.size // self.count) - self.starts
+
+    def taps(self) -> Iterator[tuple[int, slice, slice]]:
+        repeats = math.gcd(self.size, self.count)  # How often the pattern of windows comes round.
+        period, lengths = self.count // repeats, self.cell_counts(False)
+        for tap in range(self.kernel):
+            for first in np.flatnonzero(lengths[:period] > tap):
+                yield (
+                    tap,
+                    slice(first, None, period),
+                    slice(self.starts[first] + tap, None, self.size // repeats),
+                )
+
+    def fault(self) -> str | None:
+        if self.size * self.count > _LONGEST:
+            return f"the input's size times the output's is limited to {_LONGEST:,}"
+        return None
+
+
 class Cell(NamedTuple):
     """One place in the kernel: ``input[cells]`` holds it for the windows ``output[windows]``."""
 
@@ -109,6 +142,10 @@ class Windows:
     @property
     def output_shape(self) -> tuple[int, int, int, int]:
         return self.batch, self.rows.count, self.columns.count, self.channels
+
+    @property
+    def is_adaptive(self) -> bool:
+        return isinstance(self.rows, AdaptiveAxis)
 
     def verify(self, unit: object) -> None:
         """Raise `BadFormatError`, with the sizes, unless there are windows and each holds a real cell."""
