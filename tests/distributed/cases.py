@@ -59,6 +59,13 @@ def branched():
     )
 
 
+def head_first():
+    """The body's features are kept for three epochs, though each process computes only some."""
+    return workflow_of(
+        RANDOM_NET, frozen_epochs=3, updater_config={"clip_norm": 1}, gd_config=GENTLE, **IMAGES
+    )
+
+
 def tied():
     return workflow_of(TIED_NET, loader={"targets": "input"}, gd_config={"learning_rate": 0.001}, **IMAGES)
 
@@ -132,6 +139,8 @@ AGREEING = {
     "random_ocl_64": (random_layers, "float64", OCL),
     "random_ocl_separate_memory": (random_layers, "float32", OCL | {"zero_copy": False}),
     "branched_numpy": (branched, "float64", NUMPY),
+    "head_first_numpy": (head_first, "float64", NUMPY),
+    "head_first_ocl": (head_first, "float32", OCL | {"zero_copy": False}),
     "tied_numpy": (tied, "float64", NUMPY),
     "hand_linked_numpy": (hand_linked, "float64", NUMPY),
     "hand_linked_ocl": (hand_linked, "float32", OCL),

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from veles_lite._support.origin import is_built_in
 from veles_lite.accelerated_units import default_dtype
 from veles_lite.backends import OpenCLDevice
 from veles_lite.error import ConfigError, LoaderError
@@ -143,8 +144,7 @@ class FullBatchLoader(Loader):
         position = Position(minibatch_class, epoch, 0)
         try:
             while position.epoch == epoch and self.class_lengths[minibatch_class]:
-                self._move_to(position)
-                self._backend_run_()
+                self._serve(position)
                 indices, position = (
                     self._schedule_.indices(position, self.peers),
                     self._schedule_.next_of_kind(position),
@@ -191,6 +191,16 @@ class FullBatchLoader(Loader):
         return {
             name: value for name, value in super().__getstate__().items() if not name.startswith("original_")
         }
+
+    def _serve(self, position: Position) -> None:
+        """Out of turn: the next `run` goes on where it would have."""
+        self._move_to(position)
+        self._backend_run_()
+
+    def _repeats_its_samples(self) -> bool:
+        """Whether a sample is sure to be served alike in every epoch, which users' own code is not."""
+        is_ours = all(is_built_in(type(part)) for part in (self, *self._operations_))
+        return is_ours and for_evaluation(self._operations_) == self._operations_
 
     def _forget_originals(self) -> None:
         self.original_data, self.original_labels, self.original_targets = Array(), [], Array()

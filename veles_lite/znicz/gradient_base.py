@@ -40,6 +40,9 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings):
     FORWARD_ATTRS: ClassVar[tuple[str, ...]] = ()
     KEYWORDS: ClassVar[tuple[str, ...]] = SETTINGS
     view_group = "TRAINER"
+    #: For how many epochs the workflow holds the layer back, and whether it does so now.
+    _frozen_epochs: float = 0
+    _is_waiting: Any = False
 
     input: Array
     err_output: Array

@@ -215,12 +215,21 @@ class LearningRateAdjust(Unit):
         self.step, self._steps_per_epoch = step, per_epoch
 
     def _set_factors(self) -> None:
-        per_epoch = self.minibatches_per_epoch or 0
-        warmup = self.warmup_steps or round(self.warmup_epochs * per_epoch)
-        step, length = max(self.step - warmup, 0), (self.max_epochs or 0) * per_epoch - warmup
-        ramp = (self.step + 1) / warmup if self.step < warmup else 1
-        self.factor = for_bias = ramp * self._policy(step, max(length, 1))
-        if self._bias_policy is not self._policy:
-            for_bias = ramp * self._bias_policy(step, max(length, 1))
+        factors = {0.0: self._factors_after(0)}
         for unit in self.gd_units:
-            unit.rate_factor, unit.rate_factor_bias = self.factor, for_bias
+            if (epochs := getattr(unit, "_frozen_epochs", 0)) not in factors:
+                factors[epochs] = self._factors_after(epochs)
+            unit.rate_factor, unit.rate_factor_bias = factors[epochs]
+        self.factor = factors[0][0]
+
+    def _factors_after(self, frozen_epochs: float) -> tuple[float, float]:
+        """For weights and biases. A layer that begins late has the whole schedule in the steps left to it."""
+        per_epoch = self.minibatches_per_epoch or 0
+        if (done := self.step - frozen_epochs * per_epoch) < 0:
+            return 0.0, 0.0
+        warmup = self.warmup_steps or round(self.warmup_epochs * per_epoch)
+        length = ((self.max_epochs or 0) - frozen_epochs) * per_epoch - warmup
+        place = int(max(done - warmup, 0)), int(max(length, 1))
+        ramp = (done + 1) / warmup if done < warmup else 1
+        factor = ramp * self._policy(*place)
+        return factor, factor if self._bias_policy is self._policy else ramp * self._bias_policy(*place)

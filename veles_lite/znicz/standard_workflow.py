@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from veles_lite._engine.keywords import keywords_of
+from veles_lite._support.ranges import require_number
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.accelerated_units import AcceleratedWorkflow
 from veles_lite.backends import Device, select_device
@@ -21,8 +23,9 @@ from veles_lite.net._state import give_state
 from veles_lite.plumbing import Repeater
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._training import heads
+from veles_lite.znicz._training import heads, waiting
 from veles_lite.znicz._training.checks import check_gd_config, check_softmax, layers_to_train
+from veles_lite.znicz._training.feature_cache import USUAL_MEGABYTES, link_feature_cache
 from veles_lite.znicz._training.live_net import net_of
 from veles_lite.znicz.best_weights import BestWeights, Tester
 from veles_lite.znicz.decision import Decision
@@ -55,6 +58,8 @@ class StandardWorkflow(AcceleratedWorkflow):
 
     `layers` is a list of layers or a `Net`, or a function that makes one from the initialized loader. Each
     ``*_config`` holds the keywords of one unit; `gd_config` holds those of every gradient unit.
+    `frozen_epochs` holds back all layers before the head, or those that it names, for so many epochs.
+    `feature_cache_mb` limits the memory in which the output of a frozen front is kept for each sample.
     """
 
     #: A copy of the net, with its present settings and weights.
@@ -74,6 +79,8 @@ class StandardWorkflow(AcceleratedWorkflow):
         decision_config: Any = None,
         updater_config: Any = None,
         lr_adjuster_config: Any = None,
+        frozen_epochs: float | Mapping[str, float] = 0,
+        feature_cache_mb: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(workflow, **kwargs)
@@ -82,7 +89,10 @@ class StandardWorkflow(AcceleratedWorkflow):
         self.layers: list[dict[str, Any]] = []
         #: The net that was given, if it was one, and whether the units have had its state.
         self._given_net: Net | None = None
-        self._has_given_state = False
+        self._has_given_state = self._has_spared_work = False
+        if feature_cache_mb is not None:
+            require_number("the workflow", "feature_cache_mb", feature_cache_mb)
+        self._frozen_epochs, self._feature_cache_mb = frozen_epochs, feature_cache_mb
         if not callable(layers):
             self._take_layers(layers)
         self.gd_config = as_dict(gd_config, "gd_config")
@@ -236,7 +246,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         self._initialize_units([self.loader], kwargs)
         self._fit_to_targets()
         self._initialize_forwards(kwargs)
-        self._drop_needless_gradients()
+        self._spare_needless_work()
         self._initialize_the_rest(kwargs)
         return None
 
@@ -315,17 +325,27 @@ class StandardWorkflow(AcceleratedWorkflow):
                 give_state(node.name, self._forwards_by_name[node.name], node.state or {})
         self._has_given_state = True
 
-    def _drop_needless_gradients(self) -> None:
+    def _spare_needless_work(self) -> None:
         """Only now is it known which layers have parameters, and which of them the user lets learn."""
         if self._backward is None:
             return
-        gds, forwards = self._backward.gds, self._forwards_by_name
+        net, gds, forwards = self._listed_net(), self._backward.gds, self._forwards_by_name
+        waits = waiting.epochs_by_layer(net, self._frozen_epochs)
+        for name in (name for name in gds if math.isinf(waits[name])):
+            gds[name].need_gradient_weights = False
         learning = [
             name for name in gds if gds[name].need_gradient_weights and _has_parameters(forwards[name])
         ]
-        needless = self._backward.cut_down_to(differentiate(self._listed_net(), learning))
+        needless = self._backward.cut_down_to(differentiate(net, learning))
         for driven in (self.updater.gd_units, self.lr_adjuster.gd_units if self.lr_adjuster else []):
             driven[:] = [gd for gd in driven if gd not in needless]
+        if not self._has_spared_work:
+            self._has_spared_work, spared = True, waiting.epochs_without_errors(net, waits, learning)
+            waiting.link_waits(self.loader, forwards, self._backward, waits, spared)
+            # A plain list of layers promises that every output can be read after every step.
+            usual = USUAL_MEGABYTES if self._given_net is not None or any(waits.values()) else 0
+            limit = usual if self._feature_cache_mb is None else self._feature_cache_mb
+            link_feature_cache(self, {unit: name for name, unit in forwards.items()}, spared, gds, limit)
 
 
 def _has_parameters(unit: Forward) -> bool:

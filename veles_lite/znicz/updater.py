@@ -122,22 +122,24 @@ class Updater(AcceleratedUnit):
         if self._measure_ is not None:
             self._measure_(scale, float(self.clip_norm or math.inf))
         for layer, update in zip(self._layers_, self._updates_, strict=True):
-            update(self._count_adam_step(layer), scale, self.clip_value or 0)
+            if not layer.unit._is_waiting:
+                update(self._count_adam_step(layer), scale, self.clip_value or 0)
 
     def numpy_run(self) -> None:
         fresh, share = self._take_minibatch()
-        for tensor in self._tensors_:
+        tensors = [tensor for tensor in self._tensors_ if not tensor.waits]
+        for tensor in tensors:
             if tensor.total:
                 added = sum(share * gradient.mem for gradient in tensor.gradients)
                 tensor.total.assign(added if fresh else tensor.total.mem + added)
         if (scale := self._scale_if_due()) is None:
             return
         if self._clipping:
-            norm = scale * math.sqrt(sum(np.vdot(t.gradient.mem, t.gradient.mem) for t in self._tensors_))
+            norm = scale * math.sqrt(sum(np.vdot(t.gradient.mem, t.gradient.mem) for t in tensors))
             factor = min(float(self.clip_norm or math.inf) / (norm + 1e-6), 1)
             self._clipping.assign((norm, factor))
             scale *= factor
-        for layer in self._layers_:
+        for layer in (layer for layer in self._layers_ if not layer.unit._is_waiting):
             layer.follow_settings()
             number = self._count_adam_step(layer)
             for tensor in layer.tensors:

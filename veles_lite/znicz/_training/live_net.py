@@ -10,6 +10,7 @@ from veles_lite._support.origin import is_built_in
 from veles_lite.error import UserError
 from veles_lite.loader import Loader
 from veles_lite.memory import Array
+from veles_lite.mutable import Bool
 from veles_lite.net import Net, Node, Value
 from veles_lite.net._layer_list import INPUT, node_of
 from veles_lite.net._registry import mapping_of
@@ -22,6 +23,10 @@ from veles_lite.znicz._training.evaluator_base import EvaluatorBase
 from veles_lite.znicz.forward_base import Forward, layers_of
 
 _OF_THE_BATCH = ("training", "batch_size", "total_batch_size", "batch_offset")
+
+
+class Shortcut(Bool):
+    """A ``gate_skip`` that only spares work: the net computes the same as without it."""
 
 
 def net_of(workflow: Workflow, with_state: bool = False) -> Net | None:
@@ -105,7 +110,8 @@ def _inputs_of(unit: Unit) -> Sequence[Any]:
 def _as_layer(node: Node, unit: Forward) -> Node | None:
     """The opaque `node` with the type and the settings that make its unit again, if there are such."""
     made_from, assigned = unit._provenance.node, unit._provenance.assigned(unit)
-    if unit.gate_skip or unit.gate_skip.expression or "/" in node.name:
+    gate = unit.gate_skip
+    if ((gate or gate.expression) and not isinstance(gate, Shortcut)) or "/" in node.name:
         return None
     if made_from is None:
         if not is_built_in(type(unit)) or "MAPPING" not in vars(type(unit)):

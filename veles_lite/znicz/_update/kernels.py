@@ -92,11 +92,12 @@ class GradientSums:
         for tensor in tensors:
             for index, gradient in enumerate(tensor.gradients):
                 kernel = _bound(program, "add_gradient", 2, gradient.size, gradient, tensor.total)
-                self._launches.append((index == 0, _spread(kernel, program, gradient.size)))
+                self._launches.append((tensor, index == 0, _spread(kernel, program, gradient.size)))
 
     def __call__(self, fresh: bool, share: float) -> None:
-        for is_first, kernel in self._launches:
-            kernel(fresh and is_first, share)
+        for tensor, is_first, kernel in self._launches:
+            if not tensor.waits:
+                kernel(fresh and is_first, share)
 
 
 class GradientNorm:
@@ -112,13 +113,14 @@ class GradientNorm:
                 kernel, program, min(size, _GPU_PARTIAL_SUMS) if program.device.profile == "gpu" else size
             )
             parts = max((parts, *(kernel.global_size or ())))
-            self._squares.append(kernel)
+            self._squares.append((tensor, kernel))
         partial.reset(aligned_zeros(parts, program.dtype))
         self._measure = _bound(program, "measure_norm", 2, parts, partial, clipping)
         group = min(NORM_GROUP, self._measure.max_group_size) if program.device.profile == "gpu" else 1
         self._measure.over([group], [group])
 
     def __call__(self, gradient_scale: float, limit: float) -> None:
-        for kernel in self._squares:
-            kernel()
+        for tensor, kernel in self._squares:
+            if not tensor.waits:
+                kernel()
         self._measure(gradient_scale, limit)

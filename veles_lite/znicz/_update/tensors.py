@@ -34,6 +34,10 @@ class Tensor:
     def gradient(self) -> Array:
         return self.total or self.gradients[0]
 
+    @property
+    def waits(self) -> bool:
+        return bool(self.unit._is_waiting)
+
     def slot(self, name: str) -> Array:
         """The Array that the updater keeps for this tensor under `name`, at first of zeros."""
         array = self._store.setdefault(f"{self.key}/{name}", Array())
