@@ -84,11 +84,11 @@ def _step(net: Net, device: Device, inputs: list[np.ndarray], errors: np.ndarray
         lowered = lower(Plan(net), count + spare, device, training=True)
     (unit,), (output,) = lowered.units.values(), lowered.outputs
     gradients = gradient_arrays(lowered) if learns else []
-    for array, values in zip(lowered.inputs, inputs, strict=True):
-        array.assign(_SPARE_VALUE)
-        array[:count] = values
     for array in (output, *(array for _, array in gradients)):
         array.assign(np.nan)
+    for array, values in zip(lowered.inputs, inputs, strict=True):  # Second, as the output may be a view.
+        array.assign(_SPARE_VALUE)
+        array[:count] = values
     unit.batch_size = count
     unit.run()
     _require(bool(np.isfinite(output.mem[count:]).all()), "The spare rows of the output are not finite.")

@@ -95,6 +95,8 @@ def smallest_net(kind):
         "expression": {"formula": "x * sigmoid(gain * x) + erf(x) * (x > 0.1)", "parameters": {"gain": 0.7}},
         "parameter": {"shape": (2, 3, 2), "weights_stddev": 1},
         "cutter": {"padding": (1, 2, 0, 1)},
+        "reshape": {"shape": (-1, 7)},
+        "transpose": {"axes": (3, 1, 2)},
     }
     return [{"type": kind, **next((needs[word] for word in needs if word in kind), {})}]
 

@@ -1,0 +1,142 @@
+"""Moves that copy a block: the host's side of ``move.cl``."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from veles_lite.kernels import Kernel
+from veles_lite.memory import Array
+
+Index = tuple[slice, ...]
+Launch = Callable[[Array, Array], object]
+
+_GPU_TILE, _GPU_GROUP = 32, 256
+#: A CPU's tile fits the first cache. One that transposes has a few cache lines across its longer side.
+_CPU_TILE_VALUES, _CPU_STRIP = 4096, 32
+
+
+class Copying(NamedTuple):
+    """``target[placed] = source[taken].transpose(order)``. The rest of the target is `fill`, unless None."""
+
+    taken: Index = ()
+    placed: Index = ()
+    order: tuple[int, ...] | None = None
+    fill: float | None = 0.0
+
+    def reversed(self, fill: float | None = 0.0) -> Copying:
+        order = None if self.order is None else tuple(np.argsort(self.order).tolist())
+        return Copying(self.placed, self.taken, order, fill)
+
+    def apply(self, source: np.ndarray, target: np.ndarray) -> None:
+        for part in self._rest_of(target):
+            part[...] = self.fill
+        target[self.placed] = source[self.taken].transpose(self.order or range(source.ndim))
+
+    def launcher(self, unit: Any, source: np.ndarray, target: np.ndarray) -> Launch:
+        """What does `apply` on the device, for Arrays that are laid out as these."""
+        fill = np.full(1, self.fill or 0, target.dtype)
+        filling = [block_kernel(unit, fill, fill, part, target) for part in self._rest_of(target)]
+        taken, filler = source[self.taken].transpose(self.order or range(source.ndim)), Array(fill)
+        copying = [block_kernel(unit, taken, source, target[self.placed], target)] if taken.size else []
+        if filling:
+            filler.initialize(unit.device)
+
+        def launch(source: Array, target: Array) -> None:
+            for kernel in filling:
+                kernel(filler, target)
+            for kernel in copying:
+                kernel(source, target)
+
+        return launch
+
+    def _rest_of(self, target: np.ndarray) -> Iterator[np.ndarray]:
+        """Blocks that cover what is not `placed`."""
+        for axis, part in enumerate(() if self.fill is None else self.placed):
+            places = range(target.shape[axis])[part]
+            low, high = sorted((places[0], places[-1])) if places else (0, 0)
+            if high - low + 1 != len(places):
+                yield target
+                return
+            before, target, after = np.split(target, (low, high + 1), axis)
+            yield from (block for block in (before, after) if block.size)
+
+
+class _Axis(NamedTuple):
+    size: int = 1
+    source_step: int = 0
+    target_step: int = 0
+
+    def in_tiles(self, size: int) -> _Axis:
+        count = -(-self.size // size)
+        return _Axis(count, self.source_step * size, self.target_step * size) if count > 1 else _Axis()
+
+    def packed(self) -> tuple[int, ...]:
+        """With the multiplier and the shift that divide by `size`, after Granlund and Montgomery."""
+        shift = (self.size - 1).bit_length()
+        return (*self, ((1 << shift) - self.size << 32) // self.size + 1, shift)
+
+
+def block_kernel(
+    unit: Any, taken: np.ndarray, source: np.ndarray, placed: np.ndarray, target: np.ndarray
+) -> Kernel:
+    """A kernel of two Arrays, which does ``placed[...] = taken`` for those views of `source` and `target`."""
+    taken = np.broadcast_to(taken, placed.shape)
+    *outer, rows, columns = _axes_of(taken, placed)
+    across = next((axis for axis in (*outer, rows) if axis.source_step == 1), None)
+    transposes = across is not None and columns.source_step not in (0, 1)
+    if across is not None and transposes:
+        outer, rows = [axis for axis in (*outer, rows) if axis is not across], across
+    is_gpu = unit.device.profile == "gpu"
+    if not is_gpu:
+        tile = _cpu_tile(rows.size, columns.size, transposes)
+    elif transposes and min(rows.size, columns.size) >= _GPU_TILE // 2:
+        tile = _GPU_TILE, _GPU_TILE
+    else:
+        tile = 1, 1
+    axes = [columns.in_tiles(tile[1]), rows.in_tiles(tile[0]), *(a for a in reversed(outer) if a.size > 1)]
+    tiles = math.prod(axis.size for axis in axes)
+
+    unit.build_program({"bits": {4: "uint", 8: "ulong"}[target.itemsize]}, dtype="f", sources=["move"])
+    if is_gpu and tile != (1, 1):
+        kernel = unit.get_kernel("move_tiles")
+        group = min(_GPU_GROUP, kernel.max_group_size)
+        kernel.over([tiles * group], [group])
+    else:
+        kernel = unit.get_kernel("move_values" if is_gpu else "move_tiles").spread(tiles, math.prod(tile))
+    table = Array(np.array([axis.packed() for axis in axes]).astype(np.int32))
+    table.initialize(unit.device)
+    return kernel.bind_last(
+        *(table, len(axes), tiles, _start_of(taken, source), _start_of(placed, target)),
+        *(rows.size, columns.size, *tile),
+        *(rows.source_step, columns.source_step, rows.target_step, columns.target_step),
+    )
+
+
+def _axes_of(taken: np.ndarray, placed: np.ndarray) -> list[_Axis]:
+    """As few as will do, but two at least, with the target's fastest last."""
+    steps = ([stride // view.itemsize for stride in view.strides] for view in (taken, placed))
+    given = [axis for axis in map(_Axis, placed.shape, *steps) if axis.size > 1]
+    axes = [_Axis(), _Axis()]
+    for axis in sorted(given, key=lambda axis: -abs(axis.target_step)):
+        if axes[-1][1:] == (axis.source_step * axis.size, axis.target_step * axis.size):
+            axis = axis._replace(size=axis.size * axes.pop().size)
+        axes.append(axis)
+    return axes
+
+
+def _cpu_tile(rows: int, columns: int, transposes: bool) -> tuple[int, int]:
+    if transposes and rows > columns:
+        return _cpu_tile(columns, rows, transposes)[::-1]
+    if transposes:
+        height = min(rows, _CPU_TILE_VALUES // _CPU_STRIP)
+        return height, min(columns, _CPU_TILE_VALUES // height // _CPU_STRIP * _CPU_STRIP)
+    width = min(columns, _CPU_TILE_VALUES)
+    return min(rows, _CPU_TILE_VALUES // width), width
+
+
+def _start_of(view: np.ndarray, whole: np.ndarray) -> int:
+    return (view.ctypes.data - whole.ctypes.data) // whole.itemsize
