@@ -9,6 +9,7 @@
  * store, and the backward pass works the output out again from the input instead of reading it.
  */
 #include "activation.cl"
+#include "moments.cl"
 #include "rows.cl"
 
 #define MEAN 0
@@ -17,7 +18,6 @@
 #define PART_SIZE(part) MIN(PART_ROWS, rows - (part) * PART_ROWS)
 #define FIRST_OF(part) (parts + 2 * (part) * CHANNELS + at)
 #define SECOND_OF(part) (FIRST_OF(part) + CHANNELS)
-#define RUN_ROWS 64
 
 /* The constants of one vector of channels. */
 typedef struct {
@@ -37,27 +37,10 @@ INLINE vec before_activation(const vec error, const vec normalised) {
     return error * slope(normalised, activate(normalised));
 }
 
-/* Each part's mean and sum of squared deviations. Sums are taken about the mean of the rows so far, a run
- * at a time: a plain sum of squares loses the variance of data that lies far from zero. */
 __kernel void part_moments(__global const dtype *input, __global dtype *parts, const int rows SIZES) {
     FOR_EACH_IN_ROWS(part, at, CEIL_DIV(rows, PART_ROWS), CHANNELS) {
         __global const dtype *column = input + part * PART_ROWS * CHANNELS + at;
-        const int size = PART_SIZE(part);
-        vec mean = LOAD(column), squares = 0;
-        for (int start = 0; start < size; start += RUN_ROWS) {
-            const int end = MIN(start + RUN_ROWS, size);
-            vec sum = 0, sum_of_squares = 0;
-            for (int row = start; row < end; row++) {
-                const vec deviation = LOAD(column + row * CHANNELS) - mean;
-                sum += deviation;
-                sum_of_squares += deviation * deviation;
-            }
-            const vec step = sum / (dtype)end;
-            mean += step;
-            squares += sum_of_squares - sum * step;
-        }
-        STORE(FIRST_OF(part), mean);
-        STORE(SECOND_OF(part), squares);
+        measure_columns(column, PART_SIZE(part), CHANNELS, FIRST_OF(part), SECOND_OF(part));
     }
 }
 

@@ -5,7 +5,7 @@
  * vector pass, which serves both directions.
  */
 #include "random.cl"
-#include "vector.cl"
+#include "rows.cl"
 
 __kernel void draw_mask(__global dtype *keep, const ulong key, const ulong step, const ulong start,
                         const float ratio, const dtype scale, const int length) {
@@ -26,4 +26,14 @@ __kernel void multiply(__global const dtype *source, __global const dtype *keep,
                        const int length) {
     FOR_EACH_VECTOR(at, length)
         STORE(target + at, keep ? LOAD(source + at) * LOAD(keep + at) : LOAD(source + at));
+}
+
+/* `rows_each` rows share a row of `keep`: one value or, `by_channel`, one for each of their `length`. */
+__kernel void multiply_rows(__global const dtype *source, __global const dtype *keep, __global dtype *target,
+                            const int rows, const int length, const int rows_each, const int by_channel) {
+    FOR_EACH_IN_ROWS(row, at, rows, length) {
+        const int own = row / rows_each;
+        const vec factor = !keep ? (vec)1 : by_channel ? LOAD(keep + own * length + at) : (vec)keep[own];
+        STORE(target + row * length + at, LOAD(source + row * length + at) * factor);
+    }
 }

@@ -91,6 +91,7 @@ def smallest_net(kind):
         "adaptive": {"size": (3, 11)},
         "conv": {"n_kernels": 3, "kx": 3, "ky": 2},
         "global": {},
+        "group_norm": {"groups": 2},
         "pool": WINDOW,
         "expression": {"formula": "x * sigmoid(gain * x) + erf(x) * (x > 0.1)", "parameters": {"gain": 0.7}},
         "parameter": {"shape": (2, 3, 2), "weights_stddev": 1},

@@ -4,6 +4,7 @@ import pytest
 from tests.support import Layer, assert_close, check_gradients, device_for
 from veles_lite import prng
 from veles_lite.error import ConfigError
+from veles_lite.testing import check_layer
 
 
 @pytest.mark.kernels
@@ -49,3 +50,31 @@ def test_gradients(device, rng):
 def test_bad_ratios(ratio):
     with pytest.raises(ConfigError, match=r"'dropout_ratio' of .* at least 0 and below 1"):
         Layer("dropout", device_for("numpy"), np.ones((2, 2)), dropout_ratio=ratio)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("kind", "settings", "shape", "first", "factor"),
+    [
+        ("channel_dropout", {}, (4, 1, 1, 13), 3 * 13, 2),
+        ("drop_path", {}, (4, 1, 1, 1), 3, 2),
+        ("drop_path", {"per_sample": False, "scales": False}, (1, 1, 1, 1), 0, 1),
+    ],
+)
+def test_shared_masks_follow_the_stream(device, rng, kind, settings, shape, first, factor):
+    x, errors = rng.standard_normal((2, 4, 2, 2, 13), np.float32)
+    layer, seen = Layer(kind, device, x, {"batch_offset": 3}, name="drop", **settings), set()
+    for step in range(8):
+        draws = prng.uniform(prng.stream_key("drop"), step, first, np.prod(shape)).reshape(shape)
+        assert_close(layer.run(), x * (draws >= 0.5) * factor, 0)
+        assert_close(layer.backward(errors).err_input, errors * (draws >= 0.5) * factor, 0)
+        seen |= {*(draws >= 0.5).flat}
+    assert seen == {False, True}
+    layer.forward.training = False
+    np.testing.assert_array_equal(layer.run(), x)
+    np.testing.assert_array_equal(layer.backward(errors).err_input, errors)
+
+
+@pytest.mark.parametrize("kind", ["channel_dropout", "drop_path"])
+def test_shared_masks_as_layers(kind):
+    check_layer({"type": kind, "dropout_ratio": 0.3}, (6, 2, 2, 13))

@@ -1,9 +1,9 @@
-"""Dropout (Srivastava et al., 2014), scaled in training so that inference is a plain copy."""
+"""Dropout (Srivastava et al., 2014) of values, channels or samples, scaled so that inference is a copy."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from zope.interface import implementer
@@ -18,6 +18,7 @@ from veles_lite.net._onnx import Builder, Port
 from veles_lite.net._protocol import Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._common.kernels import spread_rows
 from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
@@ -26,13 +27,31 @@ __all__ = ["DropoutBackward", "DropoutForward"]
 _DRAWS_PER_BLOCK = 8
 
 
+class _Masking:
+    mask: Array
+
+    def _multiplier(self: Any) -> Kernel:
+        """A kernel that takes the source, `mask` or None, and the target."""
+        size, by_channel = self.input.size, self.mask.sample_size > 1
+        if self.mask.size == size:
+            width = self.device.vector_width(self.input.dtype, size)
+            self.build_program({"WIDTH": width}, sources=["dropout"])
+            return self.get_kernel("multiply").spread(size // width, width).bind_last(size)
+        length = self.mask.sample_size if by_channel else self.input.sample_size
+        self.build_program({"WIDTH": self.device.vector_width(self.input.dtype, length)}, sources=["dropout"])
+        kernel, rows = self.get_kernel("multiply_rows"), size // length
+        return spread_rows(kernel, rows, length).bind_last(
+            rows, length, rows // len(self.mask), int(by_channel)
+        )
+
+
 @implementer(IOpenCLUnit, INumpyUnit)
-class DropoutForward(Forward):
+class DropoutForward(Forward, _Masking):
     """In training, multiplies by a fresh `mask`: 0 with the chance `dropout_ratio`, else 1 / (1 - ratio)."""
 
     MAPPING = "dropout"
     STATE = ("step",)
-    _TRAINING_SETTINGS = ("dropout_ratio",)
+    _TRAINING_SETTINGS: ClassVar[tuple[str, ...]] = ("dropout_ratio",)
     _IS_IDLE_IN_EVALUATION = True
 
     def __init__(self, workflow: Workflow | None, *, dropout_ratio: float = 0.5, **kwargs: Any) -> None:
@@ -47,7 +66,7 @@ class DropoutForward(Forward):
         if super().initialize(device=device, **kwargs):
             return True
         self.allocate_output()
-        self.allocate("mask", self.input.shape, self.input.dtype)
+        self.allocate("mask", self._mask_shape(), self.input.dtype)
         return None
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
@@ -63,7 +82,7 @@ class DropoutForward(Forward):
         self.output.assign(self.input.mem * self.mask.mem)
 
     def ocl_init(self) -> None:
-        self.multiply_ = _multiplier(self)
+        self.multiply_ = self._multiplier()
         # The mask may start inside a block, and so reach into one more.
         blocks = -(-self.mask.size // _DRAWS_PER_BLOCK) + 1
         self.draw_ = self.get_kernel("draw_mask").spread(blocks, _DRAWS_PER_BLOCK)
@@ -74,7 +93,7 @@ class DropoutForward(Forward):
         self.multiply_(self.input, self.mask if self.training else None, self.output)
 
     def work(self) -> tuple[int, int]:
-        return 0, (4 if self.training else 2) * self.input.nbytes
+        return 0, 2 * (self.input.nbytes + bool(self.training) * self.mask.nbytes)
 
     def _kept_for_backward(self) -> Collection[str]:
         return ()
@@ -82,28 +101,68 @@ class DropoutForward(Forward):
     def _to_onnx(self, graph: Builder, x: Port) -> Port:
         return x
 
+    def _mask_shape(self) -> tuple[int, ...]:
+        return self.input.shape
+
+    def _first_draw(self) -> int:
+        return self.batch_offset * self.mask.sample_size
+
+    def _kept_factor(self) -> float:
+        return 1 / (1 - self.dropout_ratio)
+
     def _next_mask(self) -> tuple[np.uint64, np.uint64, np.uint64, np.float32, float]:
         """The stream's key, step and first draw, the least draw that keeps a value, and its factor."""
         self.step += 1
-        step, start = np.uint64(self.step - 1), np.uint64(self.batch_offset * self.input.sample_size)
-        ratio = self.dropout_ratio
         return (
             prng.stream_key(self.name, seed=self._run_seed),
-            step,
-            start,
-            np.float32(ratio),
-            1 / (1 - ratio),
+            np.uint64(self.step - 1),
+            np.uint64(self._first_draw()),
+            np.float32(self.dropout_ratio),
+            self._kept_factor(),
         )
 
 
+class ChannelDropout(DropoutForward):
+    """Drops whole channels of each sample (Tompson et al., 2015)."""
+
+    MAPPING = "channel_dropout"
+
+    def _mask_shape(self) -> tuple[int, ...]:
+        x = Value.of(self.input)
+        return tuple(size if axis in "NC" else 1 for axis, size in zip(x.axes, x.shape, strict=True))
+
+
+class DropPath(DropoutForward):
+    """Stochastic depth (Huang et al., 2016): drops whole samples or, unless `per_sample`, the whole batch.
+
+    Unless it `scales`, what is kept stays as it is.
+    """
+
+    MAPPING = "drop_path"
+    _TRAINING_SETTINGS = ("per_sample", "scales")
+
+    def __init__(
+        self, workflow: Workflow | None, *, per_sample: bool = True, scales: bool = True, **kwargs: Any
+    ) -> None:
+        super().__init__(workflow, **kwargs)
+        self.per_sample, self.scales = per_sample, scales
+
+    def _mask_shape(self) -> tuple[int, ...]:
+        return len(self.input) if self.per_sample else 1, *[1] * (self.input.ndim - 1)
+
+    def _first_draw(self) -> int:
+        return self.batch_offset if self.per_sample else 0
+
+    def _kept_factor(self) -> float:
+        return super()._kept_factor() if self.scales else 1.0
+
+
 @implementer(IOpenCLUnit, INumpyUnit)
-class DropoutBackward(GradientDescentBase):
+class DropoutBackward(GradientDescentBase, _Masking):
     """Multiplies `err_output` by the forward unit's `mask`."""
 
-    MAPPING = "dropout"
+    MAPPING = ("dropout", "channel_dropout", "drop_path")
     FORWARD_ATTRS = ("training",)
-
-    mask: Array
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
@@ -113,8 +172,9 @@ class DropoutBackward(GradientDescentBase):
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
             return True
-        for name in ("mask", "err_output"):
-            self.require_size(name, self.input.shape)
+        self.require_size("err_output", self.input.shape)
+        if self._forward_unit is None:  # Else the layer has shaped it.
+            self.require_size("mask", self.input.shape)
         return None
 
     def numpy_run(self) -> None:
@@ -123,20 +183,11 @@ class DropoutBackward(GradientDescentBase):
             self.err_input.assign(errors * self.mask.mem if self.training else errors)
 
     def ocl_init(self) -> None:
-        self.multiply_ = _multiplier(self)
+        self.multiply_ = self._multiplier()
 
     def ocl_run(self) -> None:
         if self.need_err_input:
             self.multiply_(self.err_output, self.mask if self.training else None, self.err_input)
 
     def work(self) -> tuple[int, int]:
-        return 0, 3 * self.err_input.nbytes
-
-
-def _multiplier(unit: DropoutForward | DropoutBackward) -> Kernel:
-    length = unit.input.size
-    width = unit.device.vector_width(unit.input.dtype, length)
-    unit.build_program({"WIDTH": width}, sources=["dropout"])
-    kernel = unit.get_kernel("multiply").spread(length // width, width)
-    kernel.set_arg(3, length)
-    return kernel
+        return 0, 2 * self.err_input.nbytes + self.need_err_input * self.mask.nbytes

@@ -108,7 +108,7 @@ class Forward(AcceleratedUnit, Layer):
         scale = default if self.weights_stddev is None else self.weights_stddev
         self.allocate_parameter("weights", shape, self.weights_filling, scale)
 
-    def allocate_bias(self, count: int) -> None:
+    def allocate_bias(self, count: int, *more_sizes: int) -> None:
         """Fill `bias`, unless it was assigned or the layer has none: with zeros, if no filling is given."""
         if not self.include_bias:
             self.bias.reset()
@@ -116,7 +116,7 @@ class Forward(AcceleratedUnit, Layer):
         scale = self.bias_stddev
         if scale is None and self.bias_filling is not None:
             scale = self.weights_stddev
-        self.allocate_parameter("bias", (count,), self.bias_filling or "uniform", scale or 0)
+        self.allocate_parameter("bias", (count, *more_sizes), self.bias_filling or "uniform", scale or 0)
 
     def allocate_parameter(self, name: str, shape: tuple[int, ...], filling: str, scale: float) -> None:
         """Fill the Array `name` from the layer's own random stream, or check the values that it has.

@@ -1,0 +1,44 @@
+/* Softmax along an axis, or with LOGARITHM its logarithm, forward and backward.
+ *
+ * Layout and work: see lines.cl.
+ * Speed: a line comes from memory once, and its later passes find it in the cache. Each value costs one
+ * exponential.
+ */
+#include "lines.cl"
+
+INLINE vec stored(__global dtype *target, const vec value) {
+    if (!LOGARITHM) STORE(target, value);
+    return value;
+}
+
+/* A NaN that MAX loses still reaches every result through the sum. */
+__kernel void softmax_lines(__global const dtype *input, __global dtype *output, const int count SIZES) {
+    FOR_EACH_LINE(outer, inner, count) {
+        __global const dtype *x = input + outer * LENGTH * INNER + inner;
+        __global dtype *y = output + outer * LENGTH * INNER + inner;
+        FOLD(largest, MAX, -INFINITY, 0, LENGTH, LOAD(x + at));
+        SUM(sum, stored(y + at, vec_exp(LOAD(x + at) - largest)));
+#if LOGARITHM
+        const vec logarithm = vec_log(sum);
+        FOR_PLACES(0, LENGTH) STORE(y + at, (LOAD(x + at) - largest) - logarithm);
+#else
+        const vec share = 1 / sum;
+        FOR_PLACES(0, LENGTH) STORE(y + at, LOAD(y + at) * FRESH(share, 1));
+#endif
+    }
+}
+
+__kernel void softmax_gradient(__global const dtype *output, __global const dtype *err_output,
+                               __global dtype *err_input, const int count SIZES) {
+    FOR_EACH_LINE(outer, inner, count) {
+        const int first = outer * LENGTH * INNER + inner;
+        __global const dtype *y = output + first, *error = err_output + first;
+#if LOGARITHM
+        SUM(sum, LOAD(error + at));
+        FOR_PLACES(0, LENGTH) STORE(err_input + first + at, LOAD(error + at) - vec_exp(LOAD(y + at)) * sum);
+#else
+        SUM(sum, LOAD(error + at) * LOAD(y + at));
+        FOR_PLACES(0, LENGTH) STORE(err_input + first + at, LOAD(y + at) * (LOAD(error + at) - sum));
+#endif
+    }
+}

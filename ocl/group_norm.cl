@@ -1,0 +1,130 @@
+/* Group normalisation, forward and backward.
+ *
+ * Layout: (SAMPLES, PIXELS, CHANNELS), where GROUP neighbouring channels go together. `statistics`, `sums`
+ * and `slopes` are (SAMPLES, 2, CHANNELS). What belongs to a group is repeated for each of its channels,
+ * so that vectors lie along channels however small the groups are.
+ * Work: sums over parts of PART_ROWS pixels, small launches that merge them for each channel and then for
+ * each group, and one pass that writes the result.
+ * Speed: bound by memory, with the passes of batch normalisation.
+ */
+#include "affine.cl"
+#include "moments.cl"
+#include "rows.cl"
+
+#define PARTS CEIL_DIV(PIXELS, PART_ROWS)
+#define PART_SIZE(part) MIN(PART_ROWS, PIXELS - (part) * PART_ROWS)
+#define PART_START(item) (((item) / PARTS * PIXELS + (item) % PARTS * PART_ROWS) * CHANNELS + at)
+#define FIRST_OF(pairs, row) (pairs + 2 * (row) * CHANNELS + at)
+#define SECOND_OF(pairs, row) (FIRST_OF(pairs, row) + CHANNELS)
+#define FOR_EACH_GROUP(group) FOR_EACH(group, SAMPLES * (CHANNELS / GROUP))
+#define FOR_CHANNELS_OF(group)                                                                     \
+    for (int sample = group / (CHANNELS / GROUP), at = group % (CHANNELS / GROUP) * GROUP, end = at + GROUP; \
+         at < end; at++)
+
+__kernel void sample_part_moments(__global const dtype *input, __global dtype *parts SIZES) {
+    FOR_EACH_IN_ROWS(item, at, SAMPLES * PARTS, CHANNELS) {
+        const int size = PART_SIZE(item % PARTS);
+        measure_columns(input + PART_START(item), size, CHANNELS, FIRST_OF(parts, item), SECOND_OF(parts, item));
+    }
+}
+
+/* Each channel's mean and variance. */
+__kernel void channel_moments(__global const dtype *parts, __global dtype *statistics SIZES) {
+    FOR_EACH_IN_ROWS(sample, at, SAMPLES, CHANNELS) {
+        __global const dtype *own = parts + 2 * sample * PARTS * CHANNELS;
+        const vec pivot = LOAD(FIRST_OF(own, 0));
+        vec sum = 0, squares = 0;
+        for (int part = 0; part < PARTS; part++)
+            sum += (LOAD(FIRST_OF(own, part)) - pivot) * (dtype)PART_SIZE(part);
+        const vec mean = pivot + sum / (dtype)PIXELS;
+        for (int part = 0; part < PARTS; part++) {
+            const vec deviation = LOAD(FIRST_OF(own, part)) - mean;
+            squares += LOAD(SECOND_OF(own, part)) + deviation * deviation * (dtype)PART_SIZE(part);
+        }
+        STORE(FIRST_OF(statistics, sample), mean);
+        STORE(SECOND_OF(statistics, sample), squares / (dtype)PIXELS);
+    }
+}
+
+/* From those to their group's mean and 1 / deviation, in place. */
+__kernel void group_moments(__global dtype *statistics, const dtype epsilon SIZES) {
+    FOR_EACH_GROUP(group) {
+        const dtype pivot = statistics[group * GROUP + group * GROUP / CHANNELS * CHANNELS];
+        dtype sum = 0, squares = 0;
+        FOR_CHANNELS_OF(group) sum += *FIRST_OF(statistics, sample) - pivot;
+        const dtype mean = pivot + sum / GROUP;
+        FOR_CHANNELS_OF(group) {
+            const dtype deviation = *FIRST_OF(statistics, sample) - mean;
+            squares += *SECOND_OF(statistics, sample) + deviation * deviation;
+        }
+        const dtype inverse = 1 / sqrt(squares / GROUP + epsilon);
+        FOR_CHANNELS_OF(group) *FIRST_OF(statistics, sample) = mean, *SECOND_OF(statistics, sample) = inverse;
+    }
+}
+
+__kernel void normalise_groups(__global const dtype *input, __global const dtype *statistics,
+                               __global const dtype *weights, __global const dtype *bias,
+                               __global dtype *output SIZES) {
+    FOR_EACH_IN_ROWS(row, at, SAMPLES * PIXELS, CHANNELS) {
+        const int sample = row / PIXELS, place = row * CHANNELS + at;
+        const vec centred = LOAD(input + place) - LOAD(FIRST_OF(statistics, sample));
+        STORE(output + place, centred * LOAD(SECOND_OF(statistics, sample)) * SCALE(at) + SHIFT(at));
+    }
+}
+
+/* Each part's share of the gradients of the shift and of the scale. */
+__kernel void sample_part_gradients(__global const dtype *input, __global const dtype *statistics,
+                                    __global const dtype *err_output, __global dtype *parts SIZES) {
+    FOR_EACH_IN_ROWS(item, at, SAMPLES * PARTS, CHANNELS) {
+        const int first = PART_START(item), size = PART_SIZE(item % PARTS);
+        const vec mean = LOAD(FIRST_OF(statistics, item / PARTS));
+        vec of_shift = 0, of_scale = 0;
+        for (int row = 0; row < size; row++) {
+            const vec error = LOAD(err_output + first + row * CHANNELS);
+            of_shift += error;
+            of_scale += error * (LOAD(input + first + row * CHANNELS) - mean);
+        }
+        STORE(FIRST_OF(parts, item), of_shift);
+        STORE(SECOND_OF(parts, item), of_scale * LOAD(SECOND_OF(statistics, item / PARTS)));
+    }
+}
+
+/* Each sample's share. */
+__kernel void channel_gradients(__global const dtype *parts, __global dtype *sums SIZES) {
+    FOR_EACH_IN_ROWS(sample, at, SAMPLES, CHANNELS) {
+        vec of_shift = 0, of_scale = 0;
+        for (int item = sample * PARTS; item < (sample + 1) * PARTS; item++) {
+            of_shift += LOAD(FIRST_OF(parts, item));
+            of_scale += LOAD(SECOND_OF(parts, item));
+        }
+        STORE(FIRST_OF(sums, sample), of_shift);
+        STORE(SECOND_OF(sums, sample), of_scale);
+    }
+}
+
+/* The line in the standardised input that fits a group's scaled errors best: its offset and its slope. */
+__kernel void group_slopes(__global const dtype *sums, __global const dtype *weights,
+                           __global dtype *slopes SIZES) {
+    FOR_EACH_GROUP(group) {
+        const dtype share = 1 / (dtype)(GROUP * PIXELS);
+        dtype offset = 0, slope = 0;
+        FOR_CHANNELS_OF(group) {
+            const dtype scale = weights ? weights[at] : 1;
+            offset += scale * *FIRST_OF(sums, sample);
+            slope += scale * *SECOND_OF(sums, sample);
+        }
+        FOR_CHANNELS_OF(group) *FIRST_OF(slopes, sample) = offset * share, *SECOND_OF(slopes, sample) = slope * share;
+    }
+}
+
+__kernel void group_input_gradient(__global const dtype *input, __global const dtype *statistics,
+                                   __global const dtype *weights, __global const dtype *err_output,
+                                   __global const dtype *slopes, __global dtype *err_input SIZES) {
+    FOR_EACH_IN_ROWS(row, at, SAMPLES * PIXELS, CHANNELS) {
+        const int sample = row / PIXELS, place = row * CHANNELS + at;
+        const vec inverse = LOAD(SECOND_OF(statistics, sample));
+        const vec standard = (LOAD(input + place) - LOAD(FIRST_OF(statistics, sample))) * inverse;
+        const vec fitted = LOAD(FIRST_OF(slopes, sample)) + standard * LOAD(SECOND_OF(slopes, sample));
+        STORE(err_input + place, (LOAD(err_output + place) * SCALE(at) - fitted) * inverse);
+    }
+}

@@ -1,0 +1,64 @@
+/* Layer normalisation, or without CENTRES that by the root mean square, forward and backward.
+ *
+ * Layout: rows of LENGTH values, which are the lines of lines.cl. `statistics` has each one's mean and
+ * 1 / deviation.
+ * Work: forward, an item is a row. Backward it is `part_rows` of them, and adds up its share of the
+ * parameters' gradients as it goes.
+ * Speed: one pass over memory in each direction; the later passes over a row find it in the cache.
+ */
+#include "affine.cl"
+#include "lines.cl"
+
+#define CENTRED(at) (CENTRES ? LOAD(x + (at)) - mean : LOAD(x + (at)))
+
+/* The mean is summed about the first value, and the variance about the mean, so a large mean harms neither. */
+__kernel void normalise_rows(__global const dtype *input, __global const dtype *weights,
+                             __global const dtype *bias, __global dtype *output, __global dtype *statistics,
+                             const dtype epsilon, const int rows SIZES) {
+    FOR_EACH_LINE(row, inner, rows) {
+        __global const dtype *x = input + row * LENGTH;
+        const dtype share = 1 / (dtype)LENGTH;
+#if CENTRES
+        SUM(sum, LOAD(x + at) - x[0]);
+        const dtype mean = x[0] + FIRST_LANE(sum) * share;
+#else
+        const dtype mean = 0;
+#endif
+        SUM(squares, CENTRED(at) * CENTRED(at));
+        const dtype inverse = 1 / sqrt(FIRST_LANE(squares) * share + epsilon);
+        FOR_PLACES(0, LENGTH) STORE(output + row * LENGTH + at, CENTRED(at) * inverse * SCALE(at) + SHIFT(at));
+        if (MEMBER == 0) statistics[2 * row] = mean, statistics[2 * row + 1] = inverse;
+    }
+}
+
+/* Only the first `valid` rows count for the parameters. `parts` or `err_input` may be null. */
+__kernel void row_gradients(__global const dtype *input, __global const dtype *statistics,
+                            __global const dtype *weights, __global const dtype *err_output,
+                            __global dtype *err_input, __global dtype *parts, const int valid,
+                            const int part_rows, const int rows SIZES) {
+    FOR_EACH_LINE(part, inner, CEIL_DIV(rows, part_rows)) {
+        const int of_shift = 2 * part * LENGTH, of_scale = of_shift + LENGTH;
+        if (parts) FOR_PLACES(0, LENGTH) STORE(parts + of_shift + at, (vec)0), STORE(parts + of_scale + at, (vec)0);
+        for (int row = part * part_rows; row < MIN(rows, (part + 1) * part_rows); row++) {
+            __global const dtype *x = input + row * LENGTH, *errors = err_output + row * LENGTH;
+            const dtype mean = statistics[2 * row], inverse = statistics[2 * row + 1], share = 1 / (dtype)LENGTH;
+            SUM(moment, LOAD(errors + at) * SCALE(at) * CENTRED(at));
+#if CENTRES
+            SUM(sum, LOAD(errors + at) * SCALE(at));
+#else
+            const vec sum = 0;
+#endif
+            const vec offset = sum * share, slope = moment * (inverse * share);
+            FOR_PLACES(0, LENGTH) {
+                const vec error = LOAD(errors + at), standard = CENTRED(at) * inverse;
+                if (err_input)
+                    STORE(err_input + row * LENGTH + at, (error * SCALE(at) - offset - standard * slope) * inverse);
+                if (parts && row < valid) {
+                    const vec fresh = FRESH(error, 0);
+                    STORE(parts + of_shift + at, LOAD(parts + of_shift + at) + fresh);
+                    STORE(parts + of_scale + at, LOAD(parts + of_scale + at) + fresh * standard);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,95 @@
+/* Loops and folds over lines: the values of an array (outer, LENGTH, INNER) that differ in the middle index.
+ *
+ * A vector lies ALONG its line if INNER is 1; on a GPU a work-group, the TEAM, then stands in for its lanes.
+ * Otherwise each lane has a line of its own. Kernels are written once for both ways, since what a fold
+ * gives is a vec in either. znicz/_common/lines.py picks the way and launches them.
+ */
+#include "vector_math.cl"
+
+#if WIDTH == 1
+#define FIRST_LANE(v) (v)
+#else
+#define FIRST_LANE(v) (v).s0
+#endif
+
+/* FOR_EACH_LINE(outer, inner, count) gives the lines, for `outer` below `count`. It opens the kernel. */
+#if TEAM > 1
+#define MEMBER ((int)get_local_id(0))
+#define FOR_EACH_LINE(outer, inner, count) \
+    __local dtype team_values[TEAM];       \
+    const int outer = get_group_id(0), inner = 0;
+#elif ALONG
+#define MEMBER 0
+#define FOR_EACH_LINE(outer, inner, count) \
+    const int inner = 0;                   \
+    FOR_EACH(outer, count)
+#else
+#define MEMBER 0
+#define FOR_EACH_LINE(outer, inner, count)                                                         \
+    FOR_EACH(outer##_item, (count) * (INNER / WIDTH))                                              \
+        for (int outer = outer##_item / (INNER / WIDTH), outer##_once = 1; outer##_once; outer##_once = 0) \
+            FOR_OWN_VECTORS(inner, outer##_item - outer * (INNER / WIDTH), INNER)
+#endif
+
+/* FOR_PLACES gives the offset `at` of each vector of a line, and PLACES has its lanes' indices in the line.
+ * The last vector steps back to end at the edge: FRESH puts `otherwise` in the lanes that came before.
+ * GET and PUT reach an array that has one value for each line. */
+#if ALONG
+#define STRIDE (WIDTH * TEAM)
+#define OFFSET(index) MIN(index, LENGTH - WIDTH)
+#define PLACES (at + LANES)
+#define FRESH(v, otherwise) (at == index ? (v) : TO_MASK(PLACES >= index) ? (v) : (vec)(otherwise))
+#define GET(p) ((vec)(*(p)))
+#define PUT(p, v) (MEMBER == 0 ? *(p) = FIRST_LANE(v) : 0)
+#else
+#define STRIDE 1
+#define OFFSET(index) ((index) * INNER)
+#define PLACES ((ivec)(index))
+#define FRESH(v, otherwise) (v)
+#define GET(p) LOAD(p)
+#define PUT(p, v) STORE(p, v)
+#endif
+#define FOR_PLACES(from, to) \
+    for (int index = (from) + MEMBER, at = OFFSET(index); index < (to); index += STRIDE, at = OFFSET(index))
+
+#define NARROW_1(OP, v, result) result = v;
+#define NARROW_2(OP, v, result) result = OP(v.lo, v.hi);
+#define NARROW_4(OP, v, result) const JOIN(dtype, 2) two = OP(v.lo, v.hi); NARROW_2(OP, two, result)
+#define NARROW_8(OP, v, result) const JOIN(dtype, 4) four = OP(v.lo, v.hi); NARROW_4(OP, four, result)
+#define NARROW_16(OP, v, result) const JOIN(dtype, 8) eight = OP(v.lo, v.hi); NARROW_8(OP, eight, result)
+
+/* Folds what the lanes, or the members of the team, hold of one line, and gives it to each. */
+#if TEAM > 1
+#define GATHER(OP, v)                                                                             \
+    team_values[MEMBER] = v;                                                                      \
+    barrier(CLK_LOCAL_MEM_FENCE);                                                                 \
+    if (MEMBER < TEAM / 8) {                                                                      \
+        for (int other = MEMBER + TEAM / 8; other < TEAM; other += TEAM / 8) v = OP(v, team_values[other]); \
+        team_values[MEMBER] = v;                                                                  \
+    }                                                                                             \
+    barrier(CLK_LOCAL_MEM_FENCE);                                                                 \
+    v = team_values[0];                                                                           \
+    for (int other = 1; other < TEAM / 8; other++) v = OP(v, team_values[other]);                 \
+    barrier(CLK_LOCAL_MEM_FENCE)
+#elif ALONG
+#define GATHER(OP, v) { JOIN(NARROW_, WIDTH)(OP, v, v) }
+#else
+#define GATHER(OP, v)
+#endif
+
+/* Declares `total` as `term`, an expression in `at`, folded by OP. Runs keep a long sum's rounding small. */
+#define RUN (128 * STRIDE)
+#define FOLD(total, OP, neutral, from, to, term)        \
+    vec total = neutral;                                \
+    for (int run = from; run < (to); run += RUN) {      \
+        vec of_run = neutral;                           \
+        FOR_PLACES(run, MIN(run + RUN, to)) {           \
+            const vec whole = term, fresh = FRESH(whole, neutral); \
+            of_run = OP(of_run, fresh);                 \
+        }                                               \
+        total = OP(total, of_run);                      \
+    }                                                   \
+    GATHER(OP, total)
+
+#define PLUS(a, b) ((a) + (b))
+#define SUM(total, term) FOLD(total, PLUS, 0, 0, LENGTH, term)

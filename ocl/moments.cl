@@ -1,0 +1,25 @@
+/* The mean and the sum of squared deviations of a vector of columns. */
+#include "vector.cl"
+
+#define RUN_ROWS 64
+
+/* Sums are taken about the mean of the rows so far, a run at a time: a plain sum of squares loses the
+ * variance of data that lies far from zero. */
+INLINE void measure_columns(__global const dtype *column, const int rows, const int row_step,
+                            __global dtype *means, __global dtype *sums_of_squares) {
+    vec mean = LOAD(column), squares = 0;
+    for (int start = 0; start < rows; start += RUN_ROWS) {
+        const int end = MIN(start + RUN_ROWS, rows);
+        vec sum = 0, sum_of_squares = 0;
+        for (int row = start; row < end; row++) {
+            const vec deviation = LOAD(column + row * row_step) - mean;
+            sum += deviation;
+            sum_of_squares += deviation * deviation;
+        }
+        const vec step = sum / (dtype)end;
+        mean += step;
+        squares += sum_of_squares - sum * step;
+    }
+    STORE(means, mean);
+    STORE(sums_of_squares, squares);
+}

@@ -1,0 +1,104 @@
+/* Sums, products and extremes over any axes, forward and backward.
+ *
+ * Layout: the lines of lines.cl lie along the last run of reduced axes. With earlier runs too, SEGMENTS
+ * lines make one result, and `order` gives each outer index its rank among the lines sorted by result.
+ * Work: an item folds a part of a line into a value and a tally, and further stages fold those, in a fixed
+ * order. The tally is what the gradient needs. For an extreme it is the number of winners, or the place of
+ * one, as TIES says. For a product it counts the zeros, which the value leaves out until the last stage.
+ * Speed: one pass over the input in each direction.
+ */
+#include "lines.cl"
+
+#define SUMS 0
+#define PRODUCTS 1
+#define MAXIMA 2
+#define MINIMA 3
+#define SHARE 0
+#define FIRST 1
+#define LAST 2
+
+#define TIMES(a, b) ((a) * (b))
+#define LARGER(a, b) ((a) > (b) || (a) != (a) ? (a) : (b))
+#define SMALLER(a, b) ((a) < (b) || (a) != (a) ? (a) : (b))
+#define WINS(x, extreme) ((x) == (extreme) || (x) != (x))
+#define PLACES_AMONG_ALL TO_VEC(rank % SEGMENTS * LENGTH + PLACES)
+
+#if TIES == SHARE
+#define TALLY(total, term) FOLD(total, PLUS, 0, from, to, term)
+#define OWN_TALLY (vec)1
+#define NO_TALLY (vec)0
+#elif TIES == FIRST
+#define TALLY(total, term) FOLD(total, MIN, INFINITY, from, to, term)
+#define OWN_TALLY PLACES_AMONG_ALL
+#define NO_TALLY (vec)INFINITY
+#else
+#define TALLY(total, term) FOLD(total, MAX, -1, from, to, term)
+#define OWN_TALLY PLACES_AMONG_ALL
+#define NO_TALLY (vec)(-1)
+#endif
+
+/* `earlier` has the tallies of the stage before, or is null. `results` is null until the last stage. */
+__kernel void fold_lines(__global const dtype *input, __global const dtype *earlier, __global const int *order,
+                         __global dtype *values, __global dtype *tallies, __global dtype *results,
+                         const dtype divisor, const int part_length, const int count SIZES) {
+    const int parts = CEIL_DIV(LENGTH, part_length);
+    FOR_EACH_LINE(item, inner, count * parts) {
+        const int outer = item / parts, part = item - outer * parts, rank = order ? order[outer] : outer;
+        const int from = part * part_length, to = MIN(from + part_length, LENGTH);
+        const int first = outer * LENGTH * INNER + inner, place = (rank * parts + part) * INNER + inner;
+        __global const dtype *x = input + first;
+#if OPERATION == SUMS
+        FOLD(value, PLUS, 0, from, to, LOAD(x + at));
+        const vec result = value / divisor;
+#elif OPERATION == PRODUCTS
+        FOLD(value, TIMES, 1, from, to, earlier ? LOAD(x + at) : LOAD(x + at) == 0 ? (vec)1 : LOAD(x + at));
+        TALLY(tally, earlier ? LOAD(earlier + first + at) : LOAD(x + at) == 0 ? (vec)1 : (vec)0);
+        const vec result = tally == 0 ? value : value * 0;
+#else
+#if OPERATION == MAXIMA
+        FOLD(value, LARGER, -INFINITY, from, to, LOAD(x + at));
+#else
+        FOLD(value, SMALLER, INFINITY, from, to, LOAD(x + at));
+#endif
+        TALLY(tally, WINS(LOAD(x + at), value) ? (earlier ? LOAD(earlier + first + at) : OWN_TALLY) : NO_TALLY);
+        const vec result = GIVES_PLACES ? tally : value;
+#endif
+        if (results) PUT(results + place, result);
+        PUT(values + place, value);
+#if OPERATION != SUMS
+        PUT(tallies + place, tally);
+#endif
+    }
+}
+
+/* `values` and `tallies` are those of the last stage. */
+__kernel void spread_errors(__global const dtype *input, __global const int *order, __global const dtype *values,
+                            __global const dtype *tallies, __global const dtype *err_output,
+                            __global dtype *err_input, const dtype divisor, const int part_length,
+                            const int count SIZES) {
+    const int parts = CEIL_DIV(LENGTH, part_length);
+    FOR_EACH_LINE(item, inner, count * parts) {
+        const int outer = item / parts, from = (item - outer * parts) * part_length;
+        const int rank = order ? order[outer] : outer, place = rank / SEGMENTS * INNER + inner;
+#if OPERATION == SUMS || GIVES_PLACES
+        const vec gradient = GIVES_PLACES ? (vec)0 : GET(err_output + place) / divisor;
+#else
+        const vec error = GET(err_output + place), value = GET(values + place), tally = GET(tallies + place);
+#endif
+        /* A vector that steps back must stay within its part, so the last part is long enough for one. */
+        const int to = from + part_length + WIDTH > LENGTH ? LENGTH : from + part_length;
+        if (from == 0 || from + WIDTH <= LENGTH) FOR_PLACES(from, to) {
+            const int own = outer * LENGTH * INNER + inner + at;
+#if OPERATION == SUMS || GIVES_PLACES
+#elif OPERATION == PRODUCTS
+            const vec x = LOAD(input + own), others = x == 0 ? value : value / x;
+            const vec gradient = tally == (x == 0 ? (vec)1 : (vec)0) ? error * others : (vec)0;
+#elif TIES == SHARE
+            const vec gradient = WINS(LOAD(input + own), value) ? error / tally : (vec)0;
+#else
+            const vec gradient = PLACES_AMONG_ALL == tally ? error : (vec)0;
+#endif
+            STORE(err_input + own, gradient);
+        }
+    }
+}

@@ -1,0 +1,87 @@
+"""The host's side of ``lines.cl``, for layers that fold the values along some axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from veles_lite.error import BadFormatError, ConfigError
+from veles_lite.kernels import Kernel
+from veles_lite.net._value import Value
+from veles_lite.znicz.forward_base import Forward
+from veles_lite.znicz.gradient_base import GradientDescentBase
+
+_TEAM = 64
+#: On a GPU, a shorter line is left to one work-item.
+_SHORTEST_FOR_TEAM = 32
+
+
+class Lines(NamedTuple):
+    """An array seen as ``(outer, length, inner)``."""
+
+    outer: int
+    length: int
+    inner: int
+
+    @classmethod
+    def along(cls, shape: Sequence[int], first: int, last: int) -> Lines:
+        """Those over the axes from `first` to `last`."""
+        return cls(*map(math.prod, (shape[:first], shape[first : last + 1], shape[last + 1 :])))
+
+
+class LineProgram:
+    """The kernels of `source` for `lines`. Sizes are arguments, so most shapes share one build."""
+
+    def __init__(
+        self, unit: Any, source: str, lines: Lines, defines: Mapping[str, Any], **sizes: int
+    ) -> None:
+        device, (_, length, inner) = unit.device, lines
+        has_teams = length >= _SHORTEST_FOR_TEAM and device.handle.max_work_group_size >= _TEAM
+        self.is_along = inner == 1 and (device.profile == "cpu" or has_teams)
+        self.width = device.vector_width(unit.input.dtype, length if self.is_along else inner)
+        self.team = _TEAM if self.is_along and device.profile == "gpu" else 1
+        self._lines = lines
+        self._program = unit.build_program(
+            {"ALONG": self.is_along, "WIDTH": self.width, "TEAM": self.team, **defines},
+            sources=[source],
+            sizes={"LENGTH": length, "INNER": inner, **sizes},
+        )
+
+    def kernel(self, name: str, count: int | None = None) -> Kernel:
+        """With the work size for a ``FOR_EACH_LINE`` up to `count`, by default the lines' own."""
+        kernel, count = self._program.kernel(name), count or self._lines.outer
+        if self.team > 1:
+            return kernel.over([count * self.team], [self.team])
+        items = count if self.is_along else count * (self._lines.inner // self.width)
+        return kernel.spread(items, math.prod(self._lines) // items)
+
+
+class GradientAfterKernels(GradientDescentBase):
+    """One whose kernels read what those of the layer found on their way. NumPy works that out again."""
+
+    def link_forward(self, forward: Forward) -> Self:
+        self.force_numpy = self.force_numpy or forward.force_numpy
+        return super().link_forward(forward)
+
+    def _require_findings(self, findings: object) -> None:
+        if not findings:
+            raise ConfigError(f"{self} runs on OpenCL only after a layer that does. Give both one device.")
+
+
+def axis_setting(unit: object, name: str, axis: Any) -> int:
+    if not isinstance(axis, int | np.integer) or isinstance(axis, bool):
+        raise ConfigError(f"{name!r} of {unit} counts axes by whole numbers, not {axis!r:.60}.")
+    return int(axis)
+
+
+def sample_axis(unit: object, axis: int, value: Value) -> int:
+    """`axis` counted from the front."""
+    rank = len(value.shape)
+    if not -rank <= axis < rank:
+        raise BadFormatError(f"{unit} has no axis {axis} in its input {value}.")
+    if axis % rank == 0:
+        raise BadFormatError(f"{unit} cannot work along the axis {axis} of {value}: that is the batch.")
+    return axis % rank

@@ -1,0 +1,1 @@
+"""How the layer ``reduce`` computes, on either backend."""
