@@ -17,7 +17,9 @@ from veles_lite.znicz._training.live_net import net_of
 def import_net(source: Any, example: Any) -> Net:
     net = without_softmax(_read(source))
     if example is not None:  # Our own nets leave no size open, so it has only to agree.
-        checked("an example", example if isinstance(example, tuple) else [example], net.inputs.items())
+        checked(
+            "an example", example if isinstance(example, tuple) else [example], net._inputs_as_in_source()
+        )
     return net
 
 

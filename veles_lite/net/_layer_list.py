@@ -19,13 +19,13 @@ from veles_lite.net._registry import forward_class, gradient_class
 
 #: The name by which layers refer to the data.
 INPUT = "input"
-_OWN_KEYS = ("type", "name", "inputs", "tied_to", "frozen", "->", "<-")
+_OWN_KEYS = ("type", "name", "inputs", "tied_to", "shares", "frozen", "->", "<-")
 
 
 def resolve_layers(
     layers: Any, inputs: Sequence[str] = (INPUT,), outputs: Sequence[str] | None = None
 ) -> list[dict[str, Any]]:
-    """Check a layer list, and give it in full: flat, in running order, and with every key but ``"tied_to"``.
+    """Check a layer list, and give it in full: flat, in running order, and with every key that is needed.
 
     Each setting stands under the arrow of the unit that takes it. A resolved list resolves to itself.
     """
@@ -63,14 +63,18 @@ def node_of(layer: Mapping[str, Any]) -> Node:
         gradient_settings=dict(layer["<-"]),
         frozen=bool(frozen or layer["frozen"]),
         tied_to=layer.get("tied_to"),
+        shares=dict(layer.get("shares", {})),
     )
 
 
 def listed(node: Node) -> dict[str, Any]:
     """The resolved layer of a node."""
     layer = {"type": node.type, "name": node.name, "inputs": list(node.inputs), "frozen": node.frozen}
-    tie = {} if node.tied_to is None else {"tied_to": node.tied_to}
-    return layer | tie | {"->": dict(node.settings), "<-": dict(node.gradient_settings)}
+    return layer | ties_of(node) | {"->": dict(node.settings), "<-": dict(node.gradient_settings)}
+
+
+def ties_of(node: Node) -> dict[str, Any]:
+    return {key: value for key, value in (("tied_to", node.tied_to), ("shares", dict(node.shares))) if value}
 
 
 def as_dict(settings: Any, what: str) -> dict[str, Any]:
@@ -121,6 +125,14 @@ def _resolve_layer(
         if not hasattr(forward, "tie_to"):
             raise ConfigError(f'The layer {name!r} has "tied_to", but a {kind!r} layer cannot be tied.')
         layer["tied_to"] = str(given["tied_to"])
+    if shares := as_dict(given.get("shares"), f'"shares" of the layer {name!r}'):
+        own = (*forward.PARAMETERS, *forward.STATE)
+        if not all(array in own and isinstance(key, str) and "/" in key for array, key in shares.items()):
+            raise ConfigError(
+                f'"shares" of the layer {name!r} maps some of {own} to names such as "conv/weights", '
+                f"not {shares!r:.100}."
+            )
+        layer["shares"] = shares
     return layer | _route_settings(given, name, {"->": forward, "<-": gradient})
 
 
@@ -158,6 +170,7 @@ def _in_running_order(layers: dict[str, dict[str, Any]], inputs: Sequence[str]) 
     for name, layer in layers.items():
         needs = [("takes the input", other) for other in layer["inputs"] if other not in inputs]
         needs += [("is tied to", layer["tied_to"])] if "tied_to" in layer else []
+        needs += [("shares with", key.partition("/")[0]) for key in layer.get("shares", {}).values()]
         for relation, other in needs:
             if other not in layers:
                 hint = nearest_hint(other, {*inputs, *layers} - {name})

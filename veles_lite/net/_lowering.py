@@ -47,6 +47,11 @@ def make_forwards(
             unit.link_attrs(holder, (input_name if node.inputs[0] in sources else "input", attribute))
         if node.tied_to is not None:
             unit.tie_to(units[node.tied_to])
+        for array, key in node.shares.items():
+            owner, _, theirs = key.partition("/")
+            if theirs not in (*units[owner].PARAMETERS, *units[owner].STATE):
+                raise ConfigError(f"The layer {node.name!r} shares {key!r}, but {owner!r} has no such array.")
+            unit.link_attrs(units[owner], (array, theirs))
         offer_state(unit, node.state or {})
         values[node.name] = unit, "output"
     return units

@@ -17,15 +17,16 @@ from veles_lite._support.text import table
 from veles_lite.accelerated_units import default_dtype
 from veles_lite.backends import Device, device_from
 from veles_lite.config import root
-from veles_lite.error import BadFormatError, ConfigError, GraphError
-from veles_lite.net import _running, _table
+from veles_lite.error import ConfigError, GraphError
+from veles_lite.net import _heads, _running, _state_dict, _table
 from veles_lite.net._layer_list import INPUT, node_of, resolve_layers
 from veles_lite.net._lowering import Lowered, lower
 from veles_lite.net._node import Node
 from veles_lite.net._passes import for_inference
 from veles_lite.net._plan import schedule
 from veles_lite.net._protocol import SIZE
-from veles_lite.net._shapes import head_of, with_shapes, with_state
+from veles_lite.net._shapes import with_shapes, with_state
+from veles_lite.net._source import Arrangement, End, Source
 from veles_lite.net._value import Value
 
 
@@ -49,6 +50,7 @@ class Net:
         self.outputs = tuple(outputs)
         #: The seed of its starting values and its random layers.
         self.seed = prng.current_seed() if seed is None else seed
+        self._source = Source()
         #: The units of the last call, for a next one like it.
         self._idle: dict[Any, Lowered] = {}
 
@@ -122,13 +124,15 @@ class Net:
 
     def run(self, *inputs: ArrayLike, device: Device | str | None = None, training: bool = False) -> Any:
         """The output for a batch of any size for each input: an ndarray, or a tuple if there are several."""
-        batches = _running.checked("a batch", inputs, self.inputs.items())
+        batches = _running.checked("a batch", inputs, self._inputs_as_in_source())
 
         def make(net: Net, size: int, place: Device) -> Lowered:
             return lower(schedule(net if training else for_inference(net)), size, place, training=training)
 
         with self._lowered("run", make, len(batches[0]), device, training) as lowered:
             results = _running.outputs_of(lowered, batches)
+        ends = zip(self._outputs_as_in_source(), results, strict=True)
+        results = [end.to_theirs(result, has_batch=True) for (end, _), result in ends]
         return results[0] if len(results) == 1 else tuple(results)
 
     def gradients(
@@ -138,42 +142,25 @@ class Net:
 
         For several outputs, `err_output` is a tuple.
         """
-        return self._gradients(inputs, err_output, device, training, of_inputs=False)
+        return self._source.named(self._gradients(inputs, err_output, device, training, of_inputs=False))
 
     # Parameters
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """Copies of the parameters and running statistics, by names such as ``"conv/weights"``."""
-        return {key: value.copy() for key, value in self._arrays().items()}
+        """Copies of the parameters and running statistics.
+
+        Their names and layouts are those of an imported net's source, or else such as ``"conv/weights"``.
+        """
+        return _state_dict.state_dict(self)
 
     def load_state_dict(self, state: Mapping[str, ArrayLike]) -> None:
         """Take back what `state_dict` gave. All names and shapes must match, or nothing changes."""
-        own = self._arrays()
-        if spare := [key for key in state if key not in own]:
-            raise BadFormatError(f"The net has no place for {spare[0]!r}. {nearest_hint(spare[0], own)}")
-        for key, array in own.items():
-            if key not in state:
-                raise BadFormatError(f"The state lacks {key!r}.")
-            if np.shape(state[key]) != array.shape:
-                raise BadFormatError(f"{key!r} has the shape {np.shape(state[key])}, not {array.shape}.")
-            if (values := np.asarray(state[key])).dtype.kind not in "buif" or np.isnan(values).any():
-                raise BadFormatError(f"{key!r} holds values that are not numbers.")
-            own[key] = values.astype(array.dtype)
-        for node in (node for node in self.nodes if node.state):
-            loaded = {
-                name: own.get(f"{node.name}/{name}", value) for name, value in (node.state or {}).items()
-            }
-            self._nodes[node.name] = node.changed(state=loaded)
-        self._idle = {}
+        loaded = _state_dict.loaded(self, state)
+        self._nodes, self._source, self._idle = loaded._nodes, loaded._source, {}
 
     def with_new_head(self) -> Net:
-        """The net with its last dense layer made anew, for the data of a `StandardWorkflow` to size."""
-        net = self._with_state()
-        if (head := head_of(net)) is None:
-            raise ConfigError("The net has no dense layer, so it has no head to replace.")
-        net = net.replace(head.changed(settings={**head.settings, SIZE: None}))
-        blank: dict[str, Any] = {"output": None, "parameters": {}, "state": None, "frozen": False}
-        return net.replace(*(net[name].changed(**blank) for name in net._reached_from(head.name)))
+        """The net with its classifier made anew, or with one added, for a workflow's data to size."""
+        return _heads.with_new_head(self._with_state())
 
     def frozen(self, *patterns: str) -> Net:
         """The net in which the layers of these names, with ``*`` as a wildcard, do not learn."""
@@ -193,9 +180,11 @@ class Net:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_idle": {}}
 
-    def _changed(self, **fields: Any) -> Net:
+    def _changed(self, source: Source | None = None, **fields: Any) -> Net:
         own = {"inputs": self.inputs, "nodes": self.nodes, "outputs": self.outputs, "seed": self.seed}
-        return Net(**own | fields)  # type: ignore[arg-type]
+        net = Net(**own | fields)  # type: ignore[arg-type]
+        net._source = source or self._source
+        return net
 
     def _bypassing(self, name: str) -> Net:
         """Without the layer `name`, whose users read its input instead."""
@@ -213,6 +202,16 @@ class Net:
                 f"or give that an {SIZE!r}."
             )
         return value
+
+    def _inputs_as_in_source(self) -> list[End]:
+        return self._ends(self.inputs, self._source.inputs)
+
+    def _outputs_as_in_source(self) -> list[End]:
+        return self._ends(self.outputs, self._source.outputs)
+
+    def _ends(self, names: Iterable[str], theirs: Mapping[str, Arrangement]) -> list[End]:
+        values = ((name, self._value(name)) for name in names)
+        return [(theirs.get(name) or Arrangement.alike(name, x.sample_shape), x) for name, x in values]
 
     def _operands_of(self, node: Node) -> tuple[str, ...]:
         """Its inputs, and then that of the layer that it undoes."""
@@ -265,11 +264,9 @@ class Net:
     def _gradients(
         self, inputs: Sequence[Any], err_output: Any, device: Any, training: bool, of_inputs: bool
     ) -> dict[str, np.ndarray]:
-        batches = _running.checked("a batch", inputs, self.inputs.items())
+        batches = _running.checked("a batch", inputs, self._inputs_as_in_source())
         given = err_output if isinstance(err_output, tuple) or len(self.outputs) > 1 else [err_output]
-        errors = _running.checked(
-            "an err_output", given, [(name, self._value(name)) for name in self.outputs]
-        )
+        errors = _running.checked("an err_output", given, self._outputs_as_in_source())
         _running.require_one_length([*batches, *errors])
         make = functools.partial(_running.lower_with_gradients, training=training, of_inputs=of_inputs)
         with self._lowered(("gradients", of_inputs), make, len(batches[0]), device, training) as lowered:

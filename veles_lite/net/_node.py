@@ -29,6 +29,8 @@ class Node:
     gradient_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     frozen: bool = False
     tied_to: str | None = None
+    #: Its arrays that are an earlier layer's, each with a name such as ``"conv/weights"``.
+    shares: Mapping[str, str] = dataclasses.field(default_factory=dict)
     #: None while the data has yet to size it.
     output: Value | None = None
     #: The shapes of those that the layer owns. Tied ones count for the layer that they come from.
@@ -42,7 +44,13 @@ class Node:
 
     @property
     def _sources(self) -> tuple[str, ...]:
-        return self.inputs if self.tied_to is None else (*self.inputs, self.tied_to)
+        return (*self.inputs, *self._partners)
+
+    @property
+    def _partners(self) -> list[str]:
+        """The layers that it is tied to, or shares arrays with."""
+        owners = [key.partition("/")[0] for key in self.shares.values()]
+        return owners if self.tied_to is None else [self.tied_to, *owners]
 
     @functools.cached_property
     def _layer(self) -> Layer:

@@ -35,7 +35,7 @@ def fold_scalings(net: Net) -> Net:
     """Such as batch normalisation, into the weights before it."""
 
     def merge(source: Node, node: Node) -> Node | None:
-        scaling = node._layer._as_scaling(node)
+        scaling = None if node.shares or source.shares else node._layer._as_scaling(node)
         folded = None if scaling is None else source._layer._with_scaling(source, scaling)
         return folded and folded.changed(frozen=True)
 
@@ -74,4 +74,4 @@ def _merged(net: Net, merge: Callable[[Node, Node], Node | None]) -> Net:
 
 
 def _is_partner(net: Net, name: str) -> bool:
-    return any(user.tied_to == name for user in net.users(name))
+    return any(name in user._partners for user in net.users(name))

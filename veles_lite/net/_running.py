@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from veles_lite.memory import Array
 from veles_lite.net._backward import differentiate
 from veles_lite.net._lowering import Lowered, lower
 from veles_lite.net._plan import schedule
-from veles_lite.net._value import Value
+from veles_lite.net._source import End
 
 if TYPE_CHECKING:
     from veles_lite.net._net import Net
@@ -22,22 +22,28 @@ if TYPE_CHECKING:
 BATCH_SIZE = 64
 
 
-def checked(what: str, given: Sequence[Any], values: Collection[tuple[str, Value]]) -> list[np.ndarray]:
-    """`given` as batches of one length, one for each of the named `values`."""
-    if len(given) != len(values):
-        names = [name for name, _ in values]
+def checked(what: str, given: Sequence[Any], ends: Sequence[End]) -> list[np.ndarray]:
+    """`given` as batches of one length and in the net's own layout, one for each of the `ends`."""
+    if len(given) != len(ends):
+        names = [end.name for end, _ in ends]
         raise BadFormatError(f"The net takes {what} for each of {names}, and was given {len(given)}.")
     arrays = []
-    for batch, (name, value) in zip(given, values, strict=True):
-        array = np.asarray(batch)
-        if array.dtype.kind not in "buif" or not array.ndim or array.shape[1:] != value.sample_shape:
+    for batch, (end, value) in zip(given, ends, strict=True):
+        array = as_array(batch)
+        if array.dtype.kind not in "buif" or not array.ndim or array.shape[1:] != end.shape:
+            shape = value if end.shape == value.sample_shape else value.with_samples(end.shape)
             raise BadFormatError(
-                f"{name!r} of the net takes {what} of numbers in the shape {value}, "
+                f"{end.name!r} of the net takes {what} of numbers in the shape {shape}, "
                 f"not {array.dtype} in the shape {array.shape}."
             )
-        arrays.append(array)
+        arrays.append(end.to_ours(array, value.sample_shape))
     require_one_length(arrays)
     return arrays
+
+
+def as_array(values: Any) -> np.ndarray:
+    """PyTorch's tensors too, which give no array while they record gradients."""
+    return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
 
 
 def require_one_length(arrays: Sequence[np.ndarray]) -> None:
@@ -56,7 +62,7 @@ def outputs_of(lowered: Lowered, inputs: Sequence[np.ndarray]) -> list[np.ndarra
 def lower_with_gradients(
     net: Net, batch_size: int, device: Device, training: bool, of_inputs: bool = False
 ) -> Lowered:
-    wanted = [node.name for node in net.nodes if (node.parameters or node.tied_to) and not node.frozen]
+    wanted = [node.name for node in net.nodes if (node.parameters or node._partners) and not node.frozen]
     backward = differentiate(net, [*wanted, *(net.inputs if of_inputs else ())])
     for node, errors, _ in backward.steps:
         if node.unit_class._GIVES_PROBABILITIES and any(each.layer for each in errors):
@@ -91,8 +97,8 @@ def gradient_arrays(lowered: Lowered) -> list[tuple[str, Array]]:
     assert gradients is not None
     for layer, gd in reversed(gradients.gds.items()):
         for name, (_, gradient) in gd._parameter_pairs().items():
-            owner = net[layer if name in net[layer].parameters else str(net[layer].tied_to)]
-            found += [] if owner.frozen else [(f"{owner.name}/{name}", gradient)]
+            key = _owner_of(net, layer, name)
+            found += [] if net[key.partition("/")[0]].frozen else [(key, gradient)]
     for name, sources in gradients.backward.at_inputs.items():
         found += [(name, getattr(*gradients.source_of(source))) for source in sources]
     return found
@@ -103,6 +109,13 @@ def start_backward(lowered: Lowered, errors: Sequence[np.ndarray], spare: float 
     net = lowered.net
     for name, array, output, given in zip(net.outputs, lowered.errors, lowered.outputs, errors, strict=True):
         _fill(array, _at_logits(given, output[: len(given)]) if _is_softmax(net, name) else given, spare)
+
+
+def _owner_of(net: Net, layer: str, array: str) -> str:
+    node = net[layer]
+    if array in node.parameters:
+        return f"{layer}/{array}"
+    return _owner_of(net, *node.shares.get(array, f"{node.tied_to}/{array}").split("/", 1))
 
 
 def _batches(lowered: Lowered, inputs: Sequence[np.ndarray]) -> Iterator[slice]:

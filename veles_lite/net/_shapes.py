@@ -36,7 +36,7 @@ def with_shapes(net: Net) -> Net:
         if node.tied_to is not None:
             unit.tie_to(units[node.tied_to])
         values[node.name], shapes = unit.shapes_for(*(values[name] for name in net._operands_of(node)))
-        own = {name: shape for name, shape in shapes.items() if name not in unit.data_links}
+        own = {name: shape for name, shape in shapes.items() if name not in (*unit.data_links, *node.shares)}
         shaped.append(node.changed(output=values[node.name], parameters=own))
     return net.replace(*shaped)
 

@@ -135,7 +135,7 @@ def _faults_of_layers(workflow: Workflow, units: Mapping[str, Any], snapshot: Sn
         may_differ = {*unit._provenance.assigned(unit), *layer.get("assigned", ())}
         may_differ |= declared(type(unit), "_TRAINING_SETTINGS") | declared(type(unit), "_LOCAL_SETTINGS")
         mine, theirs = (
-            {key: each.get(key) for key in ("type", "name", "inputs", "tied_to")} | each["settings"]
+            {key: each.get(key) for key in ("type", "name", "inputs", "tied_to", "shares")} | each["settings"]
             for each in (describe_layer(node), layer)
         )
         for key in (key for key in mine | theirs if key not in may_differ):

@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from veles_lite._support.origin import is_built_in
 from veles_lite.error import BadFormatError, ConfigError, GraphError
 from veles_lite.net import Net, Node, Value
-from veles_lite.net._layer_list import node_of, resolve_layers
+from veles_lite.net._layer_list import node_of, resolve_layers, ties_of
 from veles_lite.net._origin import plain
 from veles_lite.net._protocol import declared
-from veles_lite.net._registry import forward_class, is_defined
+from veles_lite.net._registry import FIRST_TYPES, OURS, built_in_type, forward_class, is_defined
 from veles_lite.net._shapes import with_shapes
 from veles_lite.snapshots._container import Snapshot, SnapshotError
+from veles_lite.snapshots._stored_source import describe_source, stored_source
 
 GIVE_WORKFLOW = "Give its workflow file too: --workflow FILE, or workflow= in Python."
 #: A layer may put a setting into its kernels' text, so a stored one is no more than a word.
@@ -31,6 +33,7 @@ def describe_net(net: Net, states: Mapping[str, Any], preprocessing: Any = None)
         "preprocessing": preprocessing,
         "layers": None if unstorable(net) else list(map(describe_layer, net.nodes)),
         "states": dict(states),
+        "source": describe_source(net._source),
     }
 
 
@@ -50,7 +53,7 @@ def missing_types(snapshot: Snapshot) -> list[str] | None:
     with snapshot.trusting():
         if (layers := snapshot.require_net()["layers"]) is None:
             return None
-        return sorted({str(layer["type"]) for layer in layers if not is_defined(layer["type"])})
+        return sorted({str(layer["type"]) for layer in layers if not _is_at_hand(layer)})
 
 
 def stored_inputs(stored: Mapping[str, Any]) -> dict[str, Value]:
@@ -79,11 +82,18 @@ def stored_net(snapshot: Snapshot) -> Net:
             net = with_shapes(Net(inputs, nodes, stored["outputs"], snapshot.seed).check())
             for layer in layers:
                 _check_shapes(net, net[layer["name"]], tuple(layer["output_shape"]))
+            net = net._changed(stored_source(stored.get("source"), net))
     except SnapshotError:
         raise
     except (BadFormatError, ConfigError, GraphError) as error:
         raise SnapshotError(f"The net of {snapshot.path} cannot be built: {error}") from error
     return net
+
+
+def _is_at_hand(layer: Mapping[str, Any]) -> bool:
+    """A user's type may have the name of a built-in one that is younger."""
+    kind = layer["type"]
+    return is_defined(kind) and not (layer.get("is_users") and is_built_in(forward_class(kind)))
 
 
 def describe_layer(node: Node) -> dict[str, Any]:
@@ -92,10 +102,11 @@ def describe_layer(node: Node) -> dict[str, Any]:
         key: value for key, value in node.gradient_settings.items() if _is_storable(object, key, value)
     }
     return {
-        "type": node.type,
+        "type": str(node.type).removeprefix(OURS),
+        "is_users": node.type not in FIRST_TYPES and not is_built_in(node.unit_class),
         "name": node.name,
         "inputs": list(node.inputs),
-        **({} if node.tied_to is None else {"tied_to": node.tied_to}),
+        **ties_of(node),
         "frozen": node.frozen,
         "settings": _with_lists(plain(_own_settings(node))),
         "gradient_settings": _with_lists(plain(learning)),
@@ -104,9 +115,12 @@ def describe_layer(node: Node) -> dict[str, Any]:
 
 
 def _listed(layer: Mapping[str, Any]) -> dict[str, Any]:
-    listed = {key: layer[key] for key in ("type", "name", "inputs", "tied_to", "frozen") if key in layer}
+    listed = {
+        key: layer[key] for key in ("type", "name", "inputs", "tied_to", "shares", "frozen") if key in layer
+    }
+    listed["type"] = layer["type"] if layer.get("is_users") else built_in_type(layer["type"])
     for arrow, field, cls in (
-        ("->", "settings", forward_class(layer["type"])),
+        ("->", "settings", forward_class(listed["type"])),
         ("<-", "gradient_settings", object),
     ):
         for key, value in layer[field].items():

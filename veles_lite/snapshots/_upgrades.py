@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from veles_lite.net._registry import FIRST_TYPES
+
 Document = dict[str, Any]
 
 
@@ -16,7 +18,7 @@ def _from_version_1(document: Document) -> None:
     net["inputs"] = {"input": {"shape": net.pop("input_shape"), "axes": None}}
     net["outputs"] = [layer["name"] for layer in net["layers"] or ()][-1:]
     for layer in net["layers"] or ():
-        layer |= {"frozen": False, "gradient_settings": {}}
+        layer |= {"frozen": False, "gradient_settings": {}, "is_users": layer["type"] not in FIRST_TYPES}
 
 
 #: For each version but the last, what changes its document into one of the next.

@@ -161,7 +161,8 @@ class Forward(AcceleratedUnit, Layer):
 
     def _state_names(self) -> list[str]:
         own = (name for name in self.PARAMETERS if name not in self.data_links)
-        return list(dict.fromkeys([*own, *super()._state_names()]))
+        shared = self._provenance.node.shares if self._provenance.node else ()
+        return [name for name in dict.fromkeys([*own, *super()._state_names()]) if name not in shared]
 
     def _before_initialize(self, *args: Any, **kwargs: Any) -> None:
         super()._before_initialize(*args, **kwargs)

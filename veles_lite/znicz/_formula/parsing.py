@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import math
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +20,8 @@ FUNCTIONS = sorted({*filter(str.isidentifier, PRIMITIVES), *COMPOSITES} - {"nega
 _OPERATORS: dict[type, str] = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
 _OPERATORS |= {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!="}
 _SHOWN = 30
+#: An input in the text of a formula, with its number.
+OPERAND = re.compile(r"\bx(\d+)\b")
 
 
 def parse(text: Any, names: Sequence[str], owner: object = "a layer") -> Term:

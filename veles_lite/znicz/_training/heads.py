@@ -9,7 +9,7 @@ from veles_lite.error import ConfigError
 from veles_lite.net import Net
 from veles_lite.net._layer_list import resolve_layers
 from veles_lite.net._protocol import SIZE
-from veles_lite.net._registry import forward_class
+from veles_lite.net._registry import built_in_type, forward_class
 from veles_lite.net._shapes import head_of
 from veles_lite.znicz._common.softmax import APPENDED
 
@@ -29,6 +29,8 @@ def may_give_logits(net: Net) -> bool:
 def fitted_to_loss(layers: list[Listed], net: Net, loss: str) -> list[Listed]:
     """The `layers` of `net`, with a softmax after logits, or without a new head's under another loss."""
     *body, last = layers
+    if loss == "softmax" and last["type"] == built_in_type("activation_softmax") and may_give_logits(net):
+        return [*body, last | {"type": APPENDED, "->": {}, "<-": {}}]  # A second softmax would blunt it.
     if loss == "softmax" and not is_softmax(last):
         return resolve_layers([*layers, {"type": APPENDED, "name": APPENDED}])
     if loss != "softmax" and last["type"] == "softmax" and net.nodes[-1].output is None:
@@ -38,7 +40,7 @@ def fitted_to_loss(layers: list[Listed], net: Net, loss: str) -> list[Listed]:
 
 def without_softmax(net: Net) -> Net:
     """Without the one that `fitted_to_loss` appended."""
-    return net._bypassing(net.outputs[0]) if net.nodes[-1].type == APPENDED else net
+    return net._bypassing(net.outputs[0]) if net.nodes[-1].name == APPENDED else net
 
 
 def sized_by_data(net: Net) -> str | None:

@@ -14,6 +14,7 @@ from veles_lite.mutable import Bool
 from veles_lite.net import Net, Node, Value
 from veles_lite.net._layer_list import INPUT, node_of
 from veles_lite.net._registry import mapping_of
+from veles_lite.net._source import carried
 from veles_lite.net._state import described
 from veles_lite.plumbing import Repeater
 from veles_lite.units import Unit
@@ -41,7 +42,8 @@ def net_of(workflow: Workflow, with_state: bool = False) -> Net | None:
     listed = [unit for unit in chain if isinstance(unit, Forward) and unit._provenance.node]
     net = _read(workflow, listed, source, with_state)
     if last in listed and all(node.type for node in net.nodes):
-        return net
+        given = getattr(last.workflow, "_given_net", None)
+        return net if given is None else net._changed(source=carried(given, net))
     working = [unit for unit in chain if hasattr(unit, "output") or not is_built_in(type(unit))]
     return _read(workflow, working, source, with_state)
 
@@ -92,7 +94,8 @@ def _read(workflow: Workflow, units: Sequence[Any], source: Any, with_state: boo
         is_fed = all(isinstance(array, Array) and array in written for array in arrays)
         node = Node(keys[unit], None, type(unit), tuple(written[array] for array in arrays if is_fed))
         if isinstance(unit, Forward):
-            node = node.changed(tied_to=nodes[unit._partner].name if unit._partner in nodes else None)
+            partner = None if unit._provenance.node and unit._provenance.node.shares else unit._partner
+            node = node.changed(tied_to=nodes[partner].name if partner in nodes else None)
             node = (_as_layer(node, unit) if is_fed else None) or node
         nodes[unit] = described(node, unit, with_state)
         if isinstance(output := getattr(unit, "output", None), Array):
@@ -117,7 +120,7 @@ def _as_layer(node: Node, unit: Forward) -> Node | None:
         if not is_built_in(type(unit)) or "MAPPING" not in vars(type(unit)):
             return None
         made_from = node.changed(type=mapping_of(type(unit))[0])
-    elif made_from.tied_to is None and not unit.data_links.keys().isdisjoint(unit.PARAMETERS):
+    elif not made_from._partners and not unit.data_links.keys().isdisjoint(unit.PARAMETERS):
         return None
     links = {key: link.source for key, link in unit.data_links.items()}
     own = {
@@ -130,6 +133,7 @@ def _as_layer(node: Node, unit: Forward) -> Node | None:
             "inputs": node.inputs,
             "frozen": own.pop("frozen", made_from.frozen),
             "tied_to": node.tied_to or made_from.tied_to,
+            "shares": made_from.shares,
             "->": {**made_from.settings, **own},
             "<-": made_from.gradient_settings,
         }

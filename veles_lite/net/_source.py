@@ -1,0 +1,127 @@
+"""The names and layouts that a net has in the model that it was imported from."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from veles_lite.net._value import Value
+
+if TYPE_CHECKING:
+    from veles_lite.net._net import Net
+
+
+class Arrangement(NamedTuple):
+    """A tensor or a sample of the source. Ours is it reshaped to `factors`, and transposed by `order`."""
+
+    name: str
+    shape: tuple[int, ...]
+    factors: tuple[int, ...]
+    order: tuple[int, ...]
+
+    @classmethod
+    def alike(cls, name: str, shape: tuple[int, ...]) -> Arrangement:
+        return cls(name, shape, (math.prod(shape),), (0,))
+
+    @classmethod
+    def channels_first(cls, name: str, ours: tuple[int, ...]) -> Arrangement:
+        return cls(name, (ours[-1], *ours[:-1]), (ours[-1], math.prod(ours[:-1])), (1, 0))
+
+    def to_ours(self, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """Here and in `to_theirs`, an axis in front of the shape is a batch."""
+        batch = array.shape[: array.ndim - len(self.shape)]
+        return _moved(array, batch, self.factors, self.order).reshape(*batch, *shape)
+
+    def to_theirs(self, array: np.ndarray, has_batch: bool = False) -> np.ndarray:
+        batch, ours = array.shape[: int(has_batch)], tuple(self.factors[place] for place in self.order)
+        return np.array(_moved(array, batch, ours, np.argsort(self.order)), order="C").reshape(
+            batch + self.shape
+        )
+
+
+#: An input or an output: as the source has it, and as the net does.
+End = tuple[Arrangement, Value]
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """What it does not list has the net's own name and layout."""
+
+    #: By the names of the net's inputs and layers.
+    inputs: Mapping[str, Arrangement] = dataclasses.field(default_factory=dict)
+    outputs: Mapping[str, Arrangement] = dataclasses.field(default_factory=dict)
+    #: By names such as ``"conv/weights"``. None for a constant that is not in the source's state.
+    arrays: Mapping[str, Arrangement | None] = dataclasses.field(default_factory=dict)
+    #: The rest of the source's state, which no layer holds, and those of them that went into constants.
+    others: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    built_in: tuple[str, ...] = ()
+    #: Further names of a tensor, each with its first.
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    #: What the model's config says of its pictures: any of ``size`` (height, width), ``mean`` and ``std``
+    #: (on the scale from 0 to 1), ``crop_fraction``, ``interpolation`` and ``class_names``.
+    pictures: Mapping[str, Any] | None = None
+
+    def changed(self, **fields: Any) -> Source:
+        return dataclasses.replace(self, **fields)
+
+    def example_for(self, sample_shape: tuple[int, ...]) -> np.ndarray:
+        """An example for the source that makes its first input take channels-last samples of that shape."""
+        first = next(iter(self.inputs.values()), None)
+        is_moved = first is not None and (len(first.order) > 1 or first.shape[-1:] != (sample_shape[-1],))
+        example = np.zeros((1, *sample_shape), np.float32)
+        return np.moveaxis(example, -1, 1) if is_moved else example
+
+    def arrangement_of(self, key: str, array: np.ndarray) -> Arrangement | None:
+        return self.arrays[key] if key in self.arrays else Arrangement.alike(key, array.shape)
+
+    def named(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Copies of the net's `arrays`, as the source has them."""
+        found = ((self.arrangement_of(key, array), array) for key, array in arrays.items())
+        return {theirs.name: theirs.to_theirs(array) for theirs, array in found if theirs is not None}
+
+
+def carried(old: Net, new: Net) -> Source:
+    """The source of `old` for `new`, which was trained from it: perhaps with another head or picture size."""
+    source, inputs, outputs = old._source, {}, {}
+    for before, now in zip(old.inputs, new.inputs, strict=True):
+        if before in source.inputs:
+            inputs[now] = _for_samples(source.inputs[before], old._value(before), new._value(now))
+    for name in (name for name in source.outputs if name in new):
+        outputs[name] = _for_samples(source.outputs[name], old._value(name), new._value(name))
+    arrays = {key: theirs for key, theirs in source.arrays.items() if key.partition("/")[0] in new}
+    for node in new.nodes:
+        for key, shape in ((f"{node.name}/{name}", shape) for name, shape in node.parameters.items()):
+            if (theirs := arrays.get(key)) is not None and math.prod(theirs.shape) != math.prod(shape):
+                arrays[key] = _with_rows(theirs, shape)
+    return source.changed(inputs=inputs, outputs=outputs, arrays=arrays)
+
+
+def _for_samples(theirs: Arrangement, old: Value, new: Value) -> Arrangement:
+    before, now = old.sample_shape, new.sample_shape
+    if before in (now, (*now, 1)):
+        return theirs
+    is_moved = len(now) > 1 and theirs.shape == (*before[-1:], *before[:-1]) and len(theirs.order) > 1
+    is_grey = before[-1:] == (1,) and theirs.shape == (1, *before[:-1])
+    now = (*now, 1) if is_grey and len(now) < len(before) else now
+    return (Arrangement.channels_first if is_moved or is_grey else Arrangement.alike)(theirs.name, now)
+
+
+def _with_rows(theirs: Arrangement, ours: tuple[int, ...]) -> Arrangement:
+    """Of a dense layer with another number of outputs."""
+    shape, factors, first = list(theirs.shape), list(theirs.factors), (*theirs.order, 0)[0]
+    axis = -1 if first else 0
+    rows, shape[axis] = shape[axis], ours[0]
+    if rows == 1 or math.prod(shape) != math.prod(ours):
+        return Arrangement.alike(theirs.name, ours)
+    factors[first] = factors[first] // rows * ours[0]
+    return theirs._replace(shape=tuple(shape), factors=tuple(factors))
+
+
+def _moved(array: np.ndarray, batch: tuple[int, ...], factors: tuple[int, ...], order: Any) -> np.ndarray:
+    return array.reshape(batch + factors).transpose(
+        *range(len(batch)), *(len(batch) + axis for axis in order)
+    )

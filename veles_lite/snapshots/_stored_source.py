@@ -1,0 +1,52 @@
+"""What a net remembers of the model that it was imported from, as the plain data of a snapshot."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from veles_lite.net import Net
+from veles_lite.net._source import Arrangement, Source
+
+_ARRANGED = ("inputs", "outputs", "arrays")
+
+
+def describe_source(source: Source) -> dict[str, Any] | None:
+    if not source.inputs:
+        return None
+    arranged = {
+        field: {key: x and [x.name, *map(list, x[1:])] for key, x in getattr(source, field).items()}
+        for field in _ARRANGED
+    }
+    return vars(source) | arranged | {"built_in": list(source.built_in)}
+
+
+def stored_source(stored: Mapping[str, Any] | None, net: Net) -> Source:
+    """Raises `ValueError` or the like where it is not the source of `net`."""
+    if stored is None:
+        return Source()
+    arrays = {f"{node.name}/{name}": x for node in net.nodes for name, x in (node.state or {}).items()}
+
+    def arrangement(field: str, key: str, name: str, *numbers: list[int]) -> Arrangement:
+        theirs = Arrangement(str(name), *(tuple(map(int, each)) for each in numbers))
+        size = np.size(arrays[key]) if field == "arrays" else math.prod(net._value(key).sample_shape)
+        fits = {math.prod(theirs.shape), math.prod(theirs.factors)} == {size}
+        if not fits or sorted(theirs.order) != list(range(len(theirs.factors))):
+            raise ValueError(f"{key!r} does not fit {name!r} of its source")
+        return theirs
+
+    arranged: dict[str, Any] = {
+        field: {key: x and arrangement(field, key, *x) for key, x in stored[field].items()}
+        for field in _ARRANGED
+    }
+    others = {name: np.asarray(array) for name, array in stored["others"].items()}
+    return Source(
+        **arranged,
+        others=others,
+        built_in=tuple(name for name in stored["built_in"] if name in others),
+        aliases={alias: str(name) for alias, name in stored["aliases"].items()},
+        pictures=stored["pictures"] and dict(stored["pictures"]),
+    )
