@@ -38,6 +38,8 @@ class IndexMap:
         self.has_adjacent_rows = sums_over_pixels
         self.rows, self.steps = _Table(), _Table()
         self.blocks: list[Block] = []
+        #: How often all blocks are taken, each time further on in A, B and C by these distances.
+        self.repeats, self.distances = 1, (0, 0, 0)
 
 
 class _Table:

@@ -40,7 +40,7 @@ class Stack(NamedTuple):
 
 
 class Product(NamedTuple):
-    """``left @ right``, broadcast, and then summed along the leading axes where `shape` has 1."""
+    """``left @ right`` for each sample: broadcast, and then summed along the axes where `shape` has 1."""
 
     left: Stack
     right: Stack
@@ -79,26 +79,30 @@ class Product(NamedTuple):
         return tuple(axis for axis, size in enumerate(self._leading) if self.shape[axis] < size)
 
     def _numbers(self, stack: Stack) -> np.ndarray:
-        """For each matrix of the result, a row with the numbers of those in `stack` that go into it."""
-        numbers = np.arange(math.prod(stack.shape[:-2])).reshape(stack.shape[:-2])
+        """For each matrix of a sample's result, a row with the numbers of its factors in `stack`."""
+        numbers = np.arange(math.prod(stack.shape[1:-2])).reshape(1, *stack.shape[1:-2])
         last = range(-len(self._summed), 0)
-        by_result = np.moveaxis(np.broadcast_to(numbers, self._leading), self._summed, last)
-        return by_result.reshape(math.prod(self.shape[:-2]), -1)
+        by_result = np.moveaxis(np.broadcast_to(numbers, (1, *self._leading[1:])), self._summed, last)
+        return by_result.reshape(math.prod(self.shape[1:-2]), -1)
 
     def _index_map(self, packing: Packing | None) -> IndexMap:
+        """A block for each matrix of one sample. Its steps run on through those that are summed."""
         (rows, columns), depth = self.shape[-2:], self.left.columns
         a_row, a_step = (1, rows) if self.left.is_transposed else (depth, 1)
-        b_step, b_matrix = (packing.step, packing.group) if packing else (columns, depth * columns)
-        a_starts, b_numbers = self._numbers(self.left) * rows * depth, self._numbers(self.right)
+        b_step, b_size = (packing.step, packing.group) if packing else (columns, depth * columns)
+        a_size, c_size = rows * depth, rows * columns
+        a, b = self._numbers(self.left), self._numbers(self.right)
         product = IndexMap(columns)
         product.has_adjacent_rows = self.left.is_transposed
         all_rows = product.rows.add(np.arange(rows) * a_row, np.arange(rows) * columns)
         steps = product.steps.add(
-            a_starts[0, :, None] + np.arange(depth) * a_step,
-            b_numbers[0, :, None] * b_matrix + np.arange(depth) * b_step,
+            a[0, :, None] * a_size + np.arange(depth) * a_step,
+            b[0, :, None] * b_size + np.arange(depth) * b_step,
         )
         product.blocks += [
-            Block(all_rows, [steps], a_start, b_number * b_matrix, number * rows * columns, b_number)
-            for number, (a_start, b_number) in enumerate(np.stack([a_starts, b_numbers], -1)[:, 0].tolist())
+            Block(all_rows, [steps], i * a_size, j * b_size, k * c_size, group=j)
+            for k, (i, j) in enumerate(zip(a[:, 0].tolist(), b[:, 0].tolist(), strict=True))
         ]
+        product.repeats = self.shape[0]
+        product.distances = (a.max() + 1) * a_size, (b.max() + 1) * b_size, len(a) * c_size
         return product

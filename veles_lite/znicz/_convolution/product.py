@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -56,16 +56,22 @@ def build_product(task: Task, product: IndexMap, choice: Choice, packing: Packin
     defines = choice.block_defines | task.activation.defines
     if task.device.profile == "cpu":
         kernel = task.kernel("product_cpu", defines | task.hot_defines)
-        tasks = _cpu_tasks(task, product, choice, packing)
-        kernel.over([len(tasks)], [1])
+        tasks, group = _cpu_tasks(task, product, choice, packing), 1
     else:
         kernel, choice = _gpu_kernel(task, defines | {"ROWS_ADJACENT": product.has_adjacent_rows}, choice)
-        tasks = list(_tiles(task, product, choice, packing, choice.side * choice.rows))
-        kernel.over([len(tasks) * choice.side**2], [choice.side**2])
-    jobs = [job for jobs in tasks for job in jobs]
-    tables: list[Any] = [product.rows.array(), product.steps.array(), jobs, np.cumsum([0, *map(len, tasks)])]
+        tasks, group = list(_tiles(task, product, choice, packing, choice.side * choice.rows)), choice.side**2
+    lengths = list(map(len, tasks)) * product.repeats
+    kernel.over([len(lengths) * group], [group])
+    jobs = _repeated([job for jobs in tasks for job in jobs], product)
+    tables = product.rows.array(), product.steps.array(), jobs, np.cumsum([0, *lengths])
     flags = [packing is not None] if task.device.profile == "cpu" else []
     return kernel.bind_last(*map(task.table, tables), *flags)
+
+
+def _repeated(jobs: list[_Job], product: IndexMap) -> np.ndarray:
+    distances = dict(zip(("a_base", "b_base", "c_base"), product.distances, strict=True))
+    moves = np.outer(range(product.repeats), [distances.get(field, 0) for field in _Job._fields])
+    return np.array(jobs) + moves[:, None]
 
 
 def _gpu_kernel(task: Task, defines: dict[str, int], choice: Choice) -> tuple[Kernel, Choice]:
@@ -130,7 +136,7 @@ def _cpu_tasks(task: Task, product: IndexMap, choice: Choice, packing: Packing |
     """Tiles gathered into tasks of even cost: several for each core, so that a slow core is made up for."""
     g, cores = task.geometry, task.device.cores
     panels = len(column_edges(task, product.columns, choice)) - 1
-    all_rows = sum(len(block.rows) for block in product.blocks) * panels * choice.splits
+    all_rows = sum(len(block.rows) for block in product.blocks) * panels * choice.splits * product.repeats
     rows = -(-min(_MOST_JOB_ROWS, -(-all_rows // (2 * cores))) // choice.rows) * choice.rows
     # Whichever operand is too large for the cache is the one to walk through only once.
     b_bytes = g.group_filters * g.depth * task.dtype.itemsize
@@ -142,7 +148,7 @@ def _cpu_tasks(task: Task, product: IndexMap, choice: Choice, packing: Packing |
         return blocks * (job.end_step - job.first_step + _STEPS_PER_BLOCK)
 
     costs = np.array([sum(map(cost, tile)) for tile in tiles])
-    count = max(1, min(cores * _TASKS_PER_CORE, int(costs.sum()) // _LEAST_TASK_STEPS))
+    count = max(1, min(-(-cores * _TASKS_PER_CORE // product.repeats), int(costs.sum()) // _LEAST_TASK_STEPS))
     if product.sums_over_pixels and choice.splits >= cores:
         count = choice.splits
     tasks: list[list[_Job]] = [[] for _ in range(count)]
