@@ -192,3 +192,32 @@ def test_same_padding(device, sliding, expected):
     layer = check("conv", device, (2, 7, 6, 3), n_kernels=7, kx=4, ky=3, sliding=sliding, padding="same")
     assert layer.forward.output.shape[1:3] == expected
     assert layer.forward.resolved_padding == (1, 1, 2 if sliding == 1 else 1, 1)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("shape", "filters", "taps", "stride", "padding", "groups"),
+    [
+        pytest.param((2, 224, 224, 3), 192, 16, 16, 0, 1, id="patches of 16"),
+        pytest.param((2, 230, 224, 3), 384, 14, 14, 0, 1, id="patches of 14, with a rest"),
+        pytest.param((2, 224, 224, 3), 96, 4, 4, 0, 1, id="patches of 4"),
+        pytest.param((2, 56, 56, 96), 192, 2, 2, 0, 1, id="patches of 2"),
+        pytest.param((2, 224, 224, 3), 64, 7, 2, 3, 1, id="stem"),
+        pytest.param((2, 56, 56, 144), 144, 5, 2, 2, 144, id="depthwise 5, strided"),
+        pytest.param((2, 14, 14, 672), 672, 5, 2, (1, 1, 2, 2), 672, id="depthwise 5, as TensorFlow pads"),
+        pytest.param((2, 7, 7, 768), 768, 7, 1, 3, 768, id="depthwise 7"),
+        pytest.param((2, 29, 29, 58), 58, 7, 2, 3, 58, id="depthwise 7, strided"),
+        pytest.param((2, 2, 2, 116), 116, 7, 1, 3, 116, id="depthwise 7 on less"),
+        pytest.param((2, 28, 28, 48), 96, 7, 2, 3, 48, id="two filters for each channel"),
+        pytest.param((2, 56, 56, 128), 128, 3, 1, 1, 32, id="groups of 4"),
+        pytest.param((2, 14, 14, 1024), 1024, 3, 2, 1, 32, id="groups of 32, strided"),
+        pytest.param((2, 28, 28, 58), 116, 1, 1, 0, 1, id="58 channels"),
+        pytest.param((2, 14, 14, 116), 58, 3, 1, 1, 1, id="116 channels"),
+        pytest.param((2, 14, 14, 1024), 2048, 1, 2, 0, 1, id="strided shortcut"),
+        pytest.param((5, 1, 1, 1152), 48, 1, 1, 0, 1, id="squeeze"),
+        pytest.param((5, 1, 1, 6), 144, 1, 1, 0, 1, id="excite"),
+    ],
+)
+def test_what_real_nets_bring(device, shape, filters, taps, stride, padding, groups):
+    window = {"kx": taps, "ky": taps, "sliding": stride, "padding": padding}
+    check("conv", device, shape, n_kernels=filters, groups=groups, **window)
