@@ -79,7 +79,7 @@ class Frame:
             x = x.moved(axis + (not self._is_alone), 0)
             x = x if self._is_alone else x.reshaped((x.shape[0], *before, outer * inner, *after))
             x = x if x.view.has_batch or x.shape[0] == 1 else _of_one_sample(x)
-        return x.transposed([0, *(1 + axis for axis in self._order)])
+        return x.transposed([0, *(1 + sorted(self._order).index(axis) for axis in self._order)])
 
 
 def _around_batch(x: Tensor) -> tuple[int, int]:
