@@ -13,8 +13,10 @@ from veles_lite.net._protocol import Foreign
 from veles_lite.net._value import Value
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._building import Graph, Tensor, reads
 from veles_lite.znicz._convolution.geometry import Axis, Geometry
 from veles_lite.znicz._convolution.layers import FilterLayer
+from veles_lite.znicz._convolution.reading import check_filters, filter_layer, window_of, window_settings
 from veles_lite.znicz.forward_base import whole_numbers
 
 __all__ = ["CONV_ATTRS", "Conv", "ConvRELU", "ConvSigmoid", "ConvSoftplus", "ConvStrictRELU", "ConvTanh"]
@@ -141,3 +143,24 @@ class ConvSoftplus(Conv):
 
 
 ConvStrictRELU = ConvRELU
+
+
+@reads("Conv")
+def _read_conv(
+    graph: Graph,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Any = None,
+    group: int = 1,
+    kernel_shape: Any = None,
+    pads: Any = None,
+    strides: Any = None,
+) -> Tensor:
+    check_filters(x, weights, kernel_shape, weights.shape[1] * group)
+    axes = window_of(x, weights.shape[2:], strides, dilations, pads, auto_pad)
+    kind = "conv1d" if len(axes) == 1 else "conv"
+    settings = {"n_kernels": weights.shape[0], "groups": group, **window_settings(axes)}
+    return filter_layer(graph, kind, x.moved(1, -1), weights.moved(1, -1), bias, **settings).moved(-1, 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from veles_lite.net._onnx import Builder, Port, natural
 from veles_lite.net._protocol import Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._building import Frame, Graph, Tensor, Unsupported, reads
+from veles_lite.znicz._convolution import einsum  # noqa: F401  It declares its reader.
 from veles_lite.znicz._convolution.matrices import Product, Stack
 from veles_lite.znicz.joins import GDJoin, Join
 
@@ -132,3 +135,44 @@ def _stacks(unit: MatMul | GDMatMul, inputs: Sequence[Array | Value]) -> tuple[S
     rank = max(len(x.shape) for x in inputs)
     a, b = ((x.shape[0], *(1,) * (rank - len(x.shape)), *x.shape[1:]) for x in inputs)
     return Stack(a, unit.transpose_a), Stack(b, unit.transpose_b)
+
+
+def multiplied(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
+    """A layer for ``a @ b``, which have the batch first. It takes each the way that it lies in memory."""
+    turned = [x.view.axes[-2][-1:] > x.view.axes[-1][-1:] > () for x in (a, b)]
+    inputs = (x.moved(-1, -2) if is_turned else x for x, is_turned in zip((a, b), turned, strict=True))
+    return graph.layer("matmul", *inputs, transpose_a=turned[0], transpose_b=turned[1])
+
+
+@reads("MatMul")
+def _read_matmul(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
+    if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-2:][0]:
+        raise Unsupported(f"of tensors whose last axes are {a.shape[-2:]} and {b.shape[-2:]}")
+    if b.ndim == 1:
+        y = _read_matmul(graph, a, b.reshaped((-1, 1)))
+        return graph.node("Squeeze", y, [-1])
+    if a.ndim == 1:
+        return graph.node("Squeeze", _read_matmul(graph, a.with_rank(2), b), [-2])
+    rank = max(a.ndim, b.ndim)
+    if _is_one_matrix(b) and (b.is_constant or not (a.is_constant and _is_one_matrix(a))):
+        return graph.node("Linear", a.with_rank(rank), b.reshaped(b.shape[-2:]).moved(0, 1))
+    if _is_one_matrix(a):
+        return graph.node("Linear", b.with_rank(rank).moved(-1, -2), a.reshaped(a.shape[-2:])).moved(-1, -2)
+    a, b = a.with_rank(rank), b.with_rank(rank)
+    # A layer's matrices lie within a sample, so rows or columns that hold the batch become a leading axis.
+    if a.batch_axis == rank - 2:
+        a, b = graph.node("Unsqueeze", a, [-2]), graph.node("Unsqueeze", b, [-3])
+        return graph.node("Squeeze", _stacked_product(graph, a, b), [-2])
+    if b.batch_axis == rank - 1:
+        return _read_matmul(graph, b.moved(-1, -2), a.moved(-1, -2)).moved(-1, -2)
+    return _stacked_product(graph, a, b)
+
+
+def _is_one_matrix(x: Tensor) -> bool:
+    """Whether all samples share `x`, as they do a dense layer's weights."""
+    return not x.view.has_batch and math.prod(x.shape[:-2]) == 1
+
+
+def _stacked_product(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
+    frame = Frame(a, b, along=[-2, -1], last=True)
+    return frame.restored(multiplied(graph, *frame.inputs))
