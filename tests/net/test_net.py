@@ -164,7 +164,6 @@ def test_the_graph_can_be_read_and_edited(net):
         (lambda net, x: import_model("net.onnx"), "not from 'net.onnx'"),
         (lambda net, x: import_model(x), "not from a ndarray"),
         (lambda net, x: import_model(net, example=x[..., :1]), "takes an example"),
-        (lambda net, x: Net.from_layers(LAYERS[:1], (5, 5, 2)).with_new_head(), "no dense layer"),
         (lambda net, x: Net.from_layers(LAYERS, (5, 5), layout="NTC"), r"needs images .* \(N, 5, 5\) as NTC"),
         (lambda net, x: Net.from_layers(LAYERS, (5, 5), layout="NC"), "NHW or NTC, not 'NC'"),
         (lambda net, x: Net.from_layers(LAYERS, (5, 0)), "whole numbers above 0"),

@@ -13,15 +13,16 @@ from veles_lite._support.files import replacing
 from veles_lite._support.origin import still_holds
 from veles_lite.export._graph import OPSET, ExportError, Graph
 from veles_lite.export._preprocessing import metadata, preprocess
-from veles_lite.net import Node
+from veles_lite.net import Node, Value
 from veles_lite.net._lowering import Lowered
-from veles_lite.net._onnx import FLOAT, Port, natural
+from veles_lite.net._onnx import FLOAT, Port, natural, planar
+from veles_lite.net._source import Arrangement
 from veles_lite.snapshots._trained import Trained
 
 if TYPE_CHECKING:
     from veles_lite.prediction import Model
 
-_INPUT, _OUTPUT, _BATCH = "samples", "outputs", "batch"
+_BATCH = "batch"
 _IR_VERSION = 8
 _LARGEST_FILE = 2**31 - 1  # Of protobuf.
 _COMPUTING = ("run", "numpy_run", "ocl_run")
@@ -33,29 +34,29 @@ def export_onnx(model: Model, path: str | os.PathLike[str]) -> None:
 
 
 def write_onnx(trained: Trained, path: str | os.PathLike[str]) -> None:
-    """A net with one input and one output calls them ``samples`` and ``outputs``; others keep their names."""
-    graph, (lowered, preprocessing, output_names) = Graph(), trained
+    graph, (lowered, preprocessing, inputs, outputs, _) = Graph(), trained
     onnx, net = graph._onnx, lowered.net
-    ports = {name: Port(name, value.sample_shape) for name, value in net.inputs.items()}
-    inputs = {port.name: port.shape for port in ports.values()}
-    if len(ports) == 1:
-        graph._scope, ((name, port),) = "input", ports.items()
-        shape, first = preprocess(graph, preprocessing, _INPUT)
-        inputs, ports[name] = {_INPUT: shape}, port._replace(name=first)
+    graph._scope, ports = "input", {}
+    for (name, value), end in zip(net.inputs.items(), inputs, strict=True):
+        ports[name] = _arriving(graph, end, value)
+    if not trained.is_bare:
+        (name, port), (end,) = *ports.items(), inputs
+        shape, first = preprocess(graph, preprocessing, end.name)
+        inputs, ports[name] = [Arrangement.alike(end.name, shape)], port._replace(name=first)
     _add_layers(graph, lowered, ports)
-    graph._scope, outputs = "output", {}
-    for name, label in zip(net.outputs, output_names if len(net.outputs) > 1 else [_OUTPUT], strict=True):
-        last, outputs[label] = natural(graph, ports[name]), ports[name].shape
+    graph._scope = "output"
+    for name, end in zip(net.outputs, outputs, strict=True):
+        last = _leaving(graph, end, ports[name])
         if (scaling := preprocessing.target_normalizer) is not None:
             last = graph.node(
                 "Add", graph.node("Mul", last, np.asarray(scaling.std)), np.asarray(scaling.mean)
             )
-        graph._nodes.append(onnx.helper.make_node("Identity", [last], [label], label))
+        graph._nodes.append(onnx.helper.make_node("Identity", [last], [end.name], end.name))
     if (size := sum(len(constant.raw_data) + 1000 for constant in graph._constants)) > _LARGEST_FILE:
         raise ExportError(f"The net takes {size:,} bytes, and an ONNX file holds {_LARGEST_FILE:,} at most.")
     ends = (
-        [onnx.helper.make_tensor_value_info(name, FLOAT, [_BATCH, *shape]) for name, shape in shapes.items()]
-        for shapes in (inputs, outputs)
+        [onnx.helper.make_tensor_value_info(end.name, FLOAT, [_BATCH, *end.shape]) for end in each]
+        for each in (inputs, outputs)
     )
     made = onnx.helper.make_model(
         onnx.helper.make_graph(graph._nodes, "net", *ends, graph._constants),
@@ -74,6 +75,33 @@ def write_onnx(trained: Trained, path: str | os.PathLike[str]) -> None:
             temporary.write_bytes(made.SerializeToString())
     except OSError as error:
         raise ExportError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def _arriving(graph: Graph, end: Arrangement, value: Value) -> Port:
+    shape = value.sample_shape
+    if _is_planar(end, shape):
+        return Port(end.name, shape, is_planar=True)
+    return Port(_moved(graph, end.name, end.shape, end.factors, end.order, shape), shape)
+
+
+def _leaving(graph: Graph, end: Arrangement, y: Port) -> str:
+    if _is_planar(end, y.shape):
+        return planar(graph, y)
+    factors = [end.factors[place] for place in end.order]
+    return _moved(graph, natural(graph, y), y.shape, factors, np.argsort(end.order), end.shape)
+
+
+def _is_planar(end: Arrangement, ours: tuple[int, ...]) -> bool:
+    if len(ours) != 3 or end.shape != (theirs := Arrangement.channels_first(end.name, ours)).shape:
+        return False
+    return end == theirs or 1 in theirs.factors
+
+
+def _moved(graph: Graph, x: str, shape: Any, factors: Any, order: Any, new_shape: Any) -> str:
+    if len(order) > 1:
+        x = graph.node("Reshape", x, [0, *factors])
+        x = graph.node("Transpose", x, perm=[0, *(1 + int(place) for place in order)])
+    return graph.node("Reshape", x, [0, *new_shape]) if len(order) > 1 or shape != new_shape else x
 
 
 def _add_layers(graph: Graph, lowered: Lowered, ports: dict[str, Port]) -> None:

@@ -46,7 +46,7 @@ def with_new_head(net: Net) -> Net:
     body = drop_unused(net._changed(outputs=[features]))
     added, x = [], body._value(features)
     if head is None and not _is_vector(body, features):
-        over = {"function": "mean", "axes": tuple(range(1, len(x.shape) - 1))}
+        over = {"operation": "mean", "axes": tuple(range(1, len(x.shape) - 1))}
         kind, settings = ("global_avg_pooling", {}) if x.axes == "NHWC" else ("reduce", over)
         added.append(_new_node(body, "head_pooling", kind, features, settings))
     sized = {SIZE: None, "include_bias": head is None or head.settings.get("include_bias", True)}

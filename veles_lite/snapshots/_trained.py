@@ -17,6 +17,7 @@ from veles_lite.net._lowering import Lowered, lower, new_batch
 from veles_lite.net._passes import for_inference
 from veles_lite.net._plan import schedule
 from veles_lite.net._protocol import SIZE
+from veles_lite.net._source import Arrangement
 from veles_lite.net._state import faults_of_state
 from veles_lite.snapshots._container import Snapshot, SnapshotError
 from veles_lite.snapshots._restore import refuse
@@ -30,8 +31,11 @@ class Trained(NamedTuple):
     lowered: Lowered
     #: That of the first input.
     preprocessing: Preprocessing
-    #: As in the source, whose last layers may have been merged into others since.
-    output_names: list[str]
+    #: The names and layouts by which others know the net's ends.
+    inputs: list[Arrangement]
+    outputs: list[Arrangement]
+    #: Whether it came without a loader, so that `preprocessing` does nothing.
+    is_bare: bool
 
     @property
     def input(self) -> Array:
@@ -53,14 +57,26 @@ def revive(snapshot: Snapshot, device: Device, batch_size: int, workflow: Workfl
             batch = new_batch(samples, batch_size, device, samples.dtype)
             lowered = _adopt(snapshot, workflow, batch, device, preprocessing)
         else:
-            plan = schedule(for_inference(stored_net(snapshot)))
+            plan = schedule(for_inference(net := stored_net(snapshot)))
             try:
                 lowered = lower(plan, batch_size, device)
             except (BadFormatError, ConfigError) as error:
                 raise SnapshotError(f"The net of {snapshot.path} cannot be built: {error}") from error
         if (shape := list(lowered.outputs[0].shape[1:])) != stored["output_shape"]:
             refuse(snapshot, [f"its net gives {stored['output_shape']}, and this one {shape}"])
-    return Trained(lowered, preprocessing, stored["outputs"])
+    is_bare = stored["preprocessing"] is None
+    if is_bare and lowered.net._source.inputs:
+        ends = net._inputs_as_in_source(), net._outputs_as_in_source()
+        inputs, outputs = ([end for end, _ in each] for each in ends)
+    else:
+        inputs = _ends(list(stored["inputs"]), lowered.inputs, "samples")
+        outputs = _ends(stored["outputs"], lowered.outputs, "outputs")
+    return Trained(lowered, preprocessing, inputs, outputs, is_bare)
+
+
+def _ends(names: list[str], arrays: list[Array], if_alone: str) -> list[Arrangement]:
+    names = names if len(arrays) > 1 else [if_alone]
+    return [Arrangement.alike(name, array.shape[1:]) for name, array in zip(names, arrays, strict=True)]
 
 
 def _preprocessing(stored: Mapping[str, Any], samples: Value) -> Preprocessing:

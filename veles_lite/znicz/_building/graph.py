@@ -74,8 +74,13 @@ class Graph:
             raise Unsupported("whose first axis is not the batch")
         if not x.view.has_batch:
             frame = Frame(x if x.shape[:1] in ((1,), (self.batch_size,)) else x.with_rank(x.ndim + 1))
-            x = frame.restored(self.layer("expression", *frame.inputs, formula="x0"))
-        elif x.base not in self.nodes or any(x.base == other.base for other in self.outputs.values()):
+            x = frame.restored(
+                self._output_of(self._stored(*frame.inputs), frame.inputs[0].view.has_batch, x.dtype)
+            )
+        if x.ndim > 1 and math.prod(x.shape[1:]) == max(x.shape[1:]):  # A loss takes scores as a vector.
+            vector = self._stored(x.reshaped((x.shape[0], -1)))
+            x = self._output_of(vector, x.view.has_batch, x.dtype).reshaped(x.shape)
+        if x.base not in self.nodes or any(x.base == other.base for other in self.outputs.values()):
             x = self.layer("expression", self.as_stored(x), formula="x0").seen_as(x.view)
         self.outputs[name] = x
 
