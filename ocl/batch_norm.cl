@@ -28,7 +28,7 @@ typedef struct {
     Affine name;                                                                         \
     name.mean = LOAD(statistics + MEAN + at);                                            \
     name.inverse = LOAD(statistics + INVERSE + at);                                      \
-    name.scale = name.inverse * LOAD(weights + at);                                      \
+    name.scale = weights ? name.inverse * LOAD(weights + at) : name.inverse;             \
     name.shift = bias ? LOAD(bias + at) : (vec)0
 #define NORMALISED(x, affine) (((x) - affine.mean) * affine.scale + affine.shift)
 

@@ -4,9 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tests.net.oracle import assert_like_torch
 from tests.support import Layer, assert_close, check_gradients, device_for
 from veles_lite.distributable import Peers
 from veles_lite.error import ConfigError
+from veles_lite.net import Net
+from veles_lite.testing import check_layer
 
 
 def parameters(rng, channels, dtype=np.float64):
@@ -175,3 +178,17 @@ def test_narrow_vectors_on_many_cores(rng):
     values = parameters(rng, 22, np.float32)
     layer = Layer("batch_norm", device_for("cpu", vector_width=4, cores=64), x, values)
     assert_all_close(results(layer, errors), by_torch(x, errors, values), 1e-5)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(("shape", "layout"), [((7, 6), "NTC"), ((6,), None)])
+def test_sequences_and_features_in_both_modes(device, training, shape, layout):
+    assert_like_torch(
+        [{"type": "batch_norm"}], shape, device, training=training, dtype=np.float32, layout=layout
+    )
+
+
+def test_without_a_scale():
+    layer = {"type": "batch_norm", "name": "norm", "include_weights": False}
+    assert list(Net.from_layers([layer], (6,))["norm"].parameters) == ["bias"]
+    check_layer(layer, (5, 6))

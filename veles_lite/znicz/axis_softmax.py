@@ -15,6 +15,7 @@ from veles_lite.net._onnx import Builder, Port, natural
 from veles_lite.net._protocol import Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._building import Frame, Graph, Tensor, reads
 from veles_lite.znicz._common.lines import LineProgram, Lines, axis_setting, sample_axis
 from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.gradient_base import GradientDescentBase
@@ -105,3 +106,35 @@ def _kernel(unit: ForwardSoftmax | BackwardSoftmax, name: str) -> Kernel:
     lines = Lines.along(unit.input.shape, axis, axis)
     program = LineProgram(unit, "axis_softmax", lines, {"LOGARITHM": unit._IS_LOGARITHM})
     return program.kernel(name).bind_last(lines.outer)
+
+
+@reads("Softmax")
+def _read_softmax(graph: Graph, x: Tensor, *, axis: int | None = None) -> Tensor:
+    return _along(graph, x, axis, "activation_softmax")
+
+
+@reads("LogSoftmax")
+def _read_log_softmax(graph: Graph, x: Tensor, *, axis: int | None = None) -> Tensor:
+    return _along(graph, x, axis, "activation_log_softmax")
+
+
+@reads("Hardmax")
+def _read_hardmax(graph: Graph, x: Tensor, *, axis: int | None = None) -> Tensor:
+    lines, axis = _lines_of(graph, x, axis)
+    places = np.arange(lines.shape[axis]).reshape(-1, *[1] * (lines.ndim - axis - 1))
+    winners = graph.node("ArgMax", lines, axis=axis)
+    return graph.formula("x0 == x1", winners, places, dtype=x.dtype).reshaped(x.shape)
+
+
+def _along(graph: Graph, x: Tensor, axis: int | None, layer_type: str) -> Tensor:
+    lines, axis = _lines_of(graph, x, axis)
+    frame = Frame(lines, along=[axis])
+    return frame.restored(graph.layer(layer_type, *frame.inputs, axis=frame.axes[0])).reshaped(x.shape)
+
+
+def _lines_of(graph: Graph, x: Tensor, axis: int | None) -> tuple[Tensor, int]:
+    """Before opset 13, all axes from `axis` on count as one."""
+    if graph.opset >= 13:
+        return x, x.axis(-1 if axis is None else axis)
+    axis = x.axis(1 if axis is None else axis)
+    return x.reshaped((*x.shape[:axis], -1)), axis

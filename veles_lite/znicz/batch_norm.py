@@ -11,6 +11,7 @@ from zope.interface import implementer
 from veles_lite._support.ranges import require_number
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
+from veles_lite.error import MissingAttributeError
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.net._node import Node
@@ -18,7 +19,9 @@ from veles_lite.net._onnx import Builder, Port
 from veles_lite.net._protocol import Scaling, Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._building import Frame, Graph, Tensor, Unsupported, known, reads
 from veles_lite.znicz._common.activated import Activated
+from veles_lite.znicz._common.affine import Affine, along_channels
 from veles_lite.znicz._common.kernels import channels_of, spread_rows
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.forward_base import store_rows
@@ -33,12 +36,17 @@ class _Rows:
     """The input as a matrix with a row for each pixel or sample, and the kernels' split of it."""
 
     input: Array
+    weights: Array
     activation: Activation
     current_batch_size: Any
 
     @property
     def _valid_rows(self) -> int:
         return self.current_batch_size * (self.input.sample_size // channels_of(self.input))
+
+    @property
+    def _gain(self) -> Any:
+        return self.weights.mem if self.weights else 1
 
     def _matrix(self, array: Array) -> np.ndarray:
         return array.mem.reshape(-1, channels_of(self.input))[: self._valid_rows]
@@ -86,6 +94,7 @@ class BatchNorm(Activated, _Rows):
         momentum: float = 0.1,
         epsilon: float = 1e-5,
         frozen: bool = False,
+        include_weights: bool = True,
         activation: str = "linear",
         alpha: float | None = None,
         beta: float | None = None,
@@ -96,6 +105,7 @@ class BatchNorm(Activated, _Rows):
         require_number(self, "momentum", momentum, 0, 1)
         require_number(self, "epsilon", epsilon, above=True)
         self.momentum, self.epsilon, self.frozen = float(momentum), float(epsilon), frozen
+        self.include_weights = include_weights
         self.activation = Activation.fused(activation, alpha, beta)
         self.running_mean, self.running_var = Array(), Array()
         #: The mean, variance and 1 / deviation that the last run used, a row each.
@@ -108,7 +118,8 @@ class BatchNorm(Activated, _Rows):
             return True
         channels = channels_of(self.input)
         scale = 1 if self.weights_stddev is None else self.weights_stddev
-        self.allocate_parameter("weights", (channels,), self.weights_filling, scale)
+        if self.include_weights:
+            self.allocate_parameter("weights", (channels,), self.weights_filling, scale)
         self.allocate_bias(channels)
         self.allocate_parameter("running_mean", (channels,), "constant", 0)
         self.allocate_parameter("running_var", (channels,), "constant", 1)
@@ -117,9 +128,8 @@ class BatchNorm(Activated, _Rows):
         return None
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
-        return inputs[0], dict.fromkeys(
-            ("weights", "bias")[: 2 if self.include_bias else 1], (inputs[0].channels,)
-        )
+        wanted = {"weights": self.include_weights, "bias": self.include_bias}
+        return inputs[0], {name: (inputs[0].channels,) for name in wanted if wanted[name]}
 
     def numpy_run(self) -> None:
         x = self._matrix(self.input)
@@ -134,7 +144,7 @@ class BatchNorm(Activated, _Rows):
         else:
             self._set_statistics(self.running_mean.mem, self.running_var.mem)
         mean, _, inverse = self.statistics.mem
-        y = (x - mean) * (inverse * self.weights.mem)
+        y = (x - mean) * (inverse * self._gain)
         store_rows(self.output, self.activation.value(y + self.bias.mem if self.bias else y))
 
     def ocl_init(self) -> None:
@@ -150,7 +160,7 @@ class BatchNorm(Activated, _Rows):
         count = self.measured = self._count_over_peers(rows)
         if not count:
             self.recall_(*running, statistics, self.epsilon)
-        layer = self.input, statistics, self.weights, self.bias or None
+        layer = self.input, statistics, self.weights or None, self.bias or None
         self.normalise_(*layer, self.output, *running, self.momentum, np.int64(count), rows)
 
     def work(self) -> tuple[int, int]:
@@ -159,17 +169,17 @@ class BatchNorm(Activated, _Rows):
     def _as_scaling(self, node: Node) -> Scaling | None:
         if not (state := node.state):
             return None
-        scale = self._scale(state["weights"], state["running_var"])
+        scale = self._scale(state.get("weights", 1), state["running_var"])
         return Scaling(scale, state.get("bias", 0) - state["running_mean"] * scale, self.activation._settings)
 
     def _to_onnx(self, graph: Builder, x: Port) -> Port:
-        y, scale = x.name, self._scale(self.weights.mem, self.running_var.mem)
+        y, scale = x.name, self._scale(self._gain, self.running_var.mem)
         for operator, values in (("Sub", self.running_mean.mem), ("Mul", scale), ("Add", self.bias.mem)):
             if values is not None:
                 y = graph.node(operator, y, values[:, None, None] if x.is_planar else values)
         return self._activated(graph, x._replace(name=y))
 
-    def _scale(self, weights: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    def _scale(self, weights: Any, variance: np.ndarray) -> np.ndarray:
         return weights / np.sqrt(variance.astype(np.float64) + self.epsilon)
 
     @property
@@ -209,7 +219,7 @@ class GDBatchNorm(GradientDescentBase, _Rows):
         super().__init__(workflow, **kwargs)
         #: The gradients of the shift and of the scale, over all processes.
         self.sums = Array(shallow_pickle=True)
-        self.demand("weights", *self.FORWARD_ATTRS)
+        self.demand(*self.FORWARD_ATTRS)
 
     def link_forward(self, forward: Any) -> Self:
         if forward.frozen:
@@ -219,6 +229,10 @@ class GDBatchNorm(GradientDescentBase, _Rows):
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
             return True
+        if self._forward_unit is None and not self.weights:
+            raise MissingAttributeError(
+                f"{self} needs its layer's 'weights': link them, or use link_forward."
+            )
         self.allocate("sums", (2, channels_of(self.input)), self.input.dtype)
         return None
 
@@ -236,7 +250,7 @@ class GDBatchNorm(GradientDescentBase, _Rows):
             self._sum_over_peers()
             of_shift, of_scale = self.sums.mem
             error = error - (of_shift + standard * of_scale) / self.measured
-        store_rows(self.err_input, error * (inverse * self.weights.mem))
+        store_rows(self.err_input, error * (inverse * self._gain))
 
     def ocl_init(self) -> None:
         self.gather_, self.propagate_, self.merge_ = self._kernels(
@@ -245,7 +259,7 @@ class GDBatchNorm(GradientDescentBase, _Rows):
 
     def ocl_run(self) -> None:
         rows, count = self._valid_rows, self.measured
-        layer = self.input, self.statistics, self.weights, self.bias or None, self.err_output
+        layer = self.input, self.statistics, self.weights or None, self.bias or None, self.err_output
         if self.need_gradient_weights or (count and self.need_err_input):
             self.gather_(*layer, self.parts_, rows)
             self.merge_(
@@ -265,3 +279,47 @@ class GDBatchNorm(GradientDescentBase, _Rows):
         if self.peers.size > 1:
             self.sums.map_write()
             self.peers.sum(self.sums.mem)
+
+
+@reads("BatchNormalization")
+def _read_batch_norm(
+    graph: Graph,
+    x: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> Tensor:
+    """The layer has both modes, whichever the source was saved in."""
+    if mean is None or variance is None:
+        raise Unsupported("without running statistics")
+    wide = x.reshaped((-1, 1)) if x.ndim == 1 else x
+    if epsilon == 0 or not (mean.is_constant and variance.is_constant):
+        if training_mode:
+            raise Unsupported("in training, with computed statistics or without an epsilon")
+        fixed = (graph.constant(known(each)) if each.is_constant else each for each in (mean, variance))
+        y = graph.formula(
+            "(x0 - x1) / sqrt(x2 + x3)", wide, *(along_channels(wide, x) for x in fixed), epsilon
+        )
+        return (
+            Affine(along_channels(wide, scale), along_channels(wide, bias), None)
+            .finished(graph, y)
+            .reshaped(x.shape)
+        )
+    if mean.shape != wide.shape[1:2] or variance.shape != mean.shape:
+        raise Unsupported(f"with statistics of the shapes {mean.shape} and {variance.shape} for {x.shape}")
+    frame, affine = Frame(wide, along=[1], last=True), Affine.of_channels(wide, scale, bias)
+    y = affine.layer(
+        graph,
+        "batch_norm",
+        frame.inputs[0],
+        state={"running_mean": mean, "running_var": variance},
+        frozen=affine.is_fixed,
+        epsilon=epsilon,
+        momentum=round(1 - momentum, 7),  # ONNX weighs the past, and in float32.
+    )
+    return affine.finished(graph, frame.restored(y)).reshaped(x.shape)

@@ -11,6 +11,8 @@ from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._building import Frame, Graph, Tensor, Unsupported, known, reads
+from veles_lite.znicz._common.affine import Affine, along_channels
 from veles_lite.znicz._common.kernels import spread_rows
 from veles_lite.znicz._common.sample_norm import GDSampleNorm, Grouping, SampleNorm
 
@@ -126,3 +128,64 @@ def _kernels(
         unit.get_kernel(over_groups).spread(samples * groups, group),
         spread_rows(unit.get_kernel(over_pixels), samples * pixels, channels),
     ]
+
+
+@reads("GroupNormalization")
+def _read_group_norm(
+    graph: Graph,
+    x: Tensor,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Tensor:
+    if num_groups < 1 or x.shape[1] % num_groups:
+        raise Unsupported(f"of {x.shape[1]} channels in {num_groups} groups")
+    if graph.opset >= 21 or num_groups == x.shape[1]:
+        return _normalised(graph, x, scale, bias, num_groups, epsilon)
+    groups = _normalised(graph, x, None, None, num_groups, epsilon).reshaped((x.shape[0], num_groups, -1))
+    return _scaled(graph, groups, scale, bias).reshaped(x.shape)
+
+
+@reads("InstanceNormalization")
+def _read_instance_norm(
+    graph: Graph, x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, *, epsilon: float = 1e-5
+) -> Tensor:
+    if not _is_seen_in_groups(graph, x):
+        return _normalised(graph, x, scale, bias, x.shape[1], epsilon)
+    plain = Affine(None, None, None)
+    y = plain.layer(graph, "group_norm", graph.as_stored(x), groups=x.shape[1], epsilon=epsilon).seen_as(
+        x.view
+    )
+    pairs = ((scale, 1), (bias, 0))
+    is_idle = all(each is None or (each.is_constant and (known(each) == idle).all()) for each, idle in pairs)
+    return y if is_idle else _scaled(graph, y, scale, bias)
+
+
+def _is_seen_in_groups(graph: Graph, x: Tensor) -> bool:
+    """Whether axis 1 counts runs of the channels in memory. That is how PyTorch exports a group norm."""
+    view = x.view
+    if not view.has_batch or view.axes[0] != (0,) or len(view.axes[1]) != 1:
+        return False
+    stored, innermost = graph.as_stored(x), math.prod(view.factors[view.axes[1][0] :])
+    return stored.shape[-1] == innermost > x.shape[1]
+
+
+def _normalised(
+    graph: Graph, x: Tensor, scale: Tensor | None, bias: Tensor | None, groups: int, epsilon: float
+) -> Tensor:
+    if x.view.axes[0] != (0,) or not x.view.has_batch:  # A sample of the net has several of the source's.
+        y = graph.node("LayerNormalization", x.reshaped((x.shape[0], groups, -1)), epsilon=epsilon)
+        return _scaled(graph, y.reshaped(x.shape), scale, bias)
+    frame, affine = Frame(x, along=[1], last=True), Affine.of_channels(x, scale, bias)
+    if groups == x.shape[1] and math.prod(x.shape[2:]) > 1:
+        y = affine.layer(graph, "instance_norm", frame.inputs[0], epsilon=epsilon)
+    else:
+        y = affine.layer(graph, "group_norm", frame.inputs[0], groups=groups, epsilon=epsilon)
+    return affine.finished(graph, frame.restored(y))
+
+
+def _scaled(graph: Graph, y: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
+    return Affine(along_channels(y, scale), along_channels(y, bias), None).finished(graph, y)

@@ -11,6 +11,8 @@ from veles_lite.memory import Array
 from veles_lite.net._onnx import Builder, Port, natural
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._building import Frame, Graph, Tensor, reads
+from veles_lite.znicz._common.affine import Affine
 from veles_lite.znicz._common.lines import LineProgram, Lines, axis_setting, sample_axis
 from veles_lite.znicz._common.sample_norm import GDSampleNorm, Grouping, SampleNorm
 
@@ -99,3 +101,50 @@ def _program(unit: LayerNorm | GDLayerNorm) -> tuple[LineProgram, int]:
     length = math.prod(unit._grouping.parameter_shape)
     rows = Lines(unit.input.size // length, length, 1)
     return LineProgram(unit, "layer_norm", rows, {"CENTRES": unit._grouping.centres}), rows.outer
+
+
+@reads("LayerNormalization")
+def _read_layer_norm(
+    graph: Graph,
+    x: Tensor,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Tensor:
+    """`stash_type` is the precision of the statistics. Here that is the net's, as for all else."""
+    return _normalised(graph, "layer_norm", x, scale, bias, axis, epsilon)
+
+
+@reads("RMSNormalization")
+def _read_rms_norm(
+    graph: Graph,
+    x: Tensor,
+    scale: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Tensor:
+    return _normalised(graph, "rms_norm", x, scale, None, axis, epsilon)
+
+
+def _normalised(
+    graph: Graph,
+    layer_type: str,
+    x: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    axis: int,
+    epsilon: float,
+) -> Tensor:
+    """The last axes stay in the order that they have in memory, and the parameters follow them."""
+    first = x.axis(axis)
+    along = [each for each in x.memory_order() if each >= first]
+    frame, affine = Frame(x, along=along, last=True), Affine(scale, bias, (1,) * first + x.shape[first:])
+    y = affine.layer(
+        graph, layer_type, frame.inputs[0], order=[*range(first), *along], axis=-len(along), epsilon=epsilon
+    )
+    return affine.finished(graph, frame.restored(y))

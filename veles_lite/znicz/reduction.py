@@ -18,6 +18,7 @@ from veles_lite.net._protocol import Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._common.lines import GradientAfterKernels, axis_setting, sample_axis
+from veles_lite.znicz._reducing import reading  # noqa: F401  It declares its readers.
 from veles_lite.znicz._reducing.kernels import Folding, spreading_kernel
 from veles_lite.znicz._reducing.reference import OPERATORS, TIES, Reduction
 from veles_lite.znicz.forward_base import Forward

@@ -1,1 +1,1 @@
-"""How the layer ``reduce`` computes, on either backend."""
+"""How the layer ``reduce`` computes on either backend, and how it is imported."""

@@ -43,7 +43,8 @@ class Reduction(NamedTuple):
         """The result, with its axes kept."""
         if self.is_linear:
             # A float32 sum down an outer axis is not pairwise, and would drift.
-            return x.sum(self.axes, np.float64, keepdims=True) / self.divisor(x.shape)
+            total = x.sum(self.axes, np.float64 if x.dtype.kind == "f" else None, keepdims=True)
+            return total / self.divisor(x.shape) if self.operation == "mean" else total
         if self.operation == "product":
             return x.prod(self.axes, keepdims=True)
         return self._winning_place(x) if self.gives_places else self._extreme(x)
