@@ -123,7 +123,7 @@ class Forward(AcceleratedUnit, Layer):
 
         It is learned, unless `STATE` names it, which is for what the layer changes by itself.
         """
-        if name not in (*self.PARAMETERS, *super()._state_names()):
+        if name not in (*self.PARAMETERS, *self.STATE, *super()._state_names()):
             self.PARAMETERS = (*self.PARAMETERS, name)
         array, dtype = getattr(self, name, None), self.input.dtype
         if array:
@@ -161,8 +161,7 @@ class Forward(AcceleratedUnit, Layer):
 
     def _state_names(self) -> list[str]:
         own = (name for name in self.PARAMETERS if name not in self.data_links)
-        shared = self._provenance.node.shares if self._provenance.node else ()
-        return [name for name in dict.fromkeys([*own, *super()._state_names()]) if name not in shared]
+        return list(dict.fromkeys([*own, *super()._state_names()]))
 
     def _before_initialize(self, *args: Any, **kwargs: Any) -> None:
         super()._before_initialize(*args, **kwargs)
