@@ -7,21 +7,50 @@
 
 #if WIDTH * sizeof_dtype > 32
 #define VECTOR_BUILTIN(name) INLINE vec vec_##name(const vec x) { return (vec)(name(x.lo), name(x.hi)); }
-INLINE vec vec_pow(const vec x, const vec y) { return (vec)(pow(x.lo, y.lo), pow(x.hi, y.hi)); }
+#define VECTOR_BUILTIN_2(name) \
+    INLINE vec vec_##name(const vec x, const vec y) { return (vec)(name(x.lo, y.lo), name(x.hi, y.hi)); }
 #else
 #define VECTOR_BUILTIN(name) INLINE vec vec_##name(const vec x) { return name(x); }
-INLINE vec vec_pow(const vec x, const vec y) { return pow(x, y); }
+#define VECTOR_BUILTIN_2(name) INLINE vec vec_##name(const vec x, const vec y) { return name(x, y); }
 #endif
 
 VECTOR_BUILTIN(sqrt)
 VECTOR_BUILTIN(expm1)
 VECTOR_BUILTIN(log)
 VECTOR_BUILTIN(log1p)
-VECTOR_BUILTIN(asinh)
 VECTOR_BUILTIN(sin)
 VECTOR_BUILTIN(cos)
+VECTOR_BUILTIN(tan)
+VECTOR_BUILTIN(asin)
+VECTOR_BUILTIN(acos)
+VECTOR_BUILTIN(atan)
+VECTOR_BUILTIN(sinh)
+VECTOR_BUILTIN(cosh)
+VECTOR_BUILTIN(asinh)
+VECTOR_BUILTIN(acosh)
+VECTOR_BUILTIN(atanh)
+VECTOR_BUILTIN(floor)
+VECTOR_BUILTIN(rint)
+VECTOR_BUILTIN_2(pow)
+VECTOR_BUILTIN_2(fmod)
 
 INLINE vec vec_abs(const vec x) { return x < 0 ? -x : x; }
+
+#if WIDTH == 1
+#define BITS_AS(type, v) JOIN(as_, type)(v)
+#else
+#define BITS_AS(type, v) JOIN(as_, JOIN(type, WIDTH))(v)
+#endif
+
+/* The nearest float16. Adding `shift` pushes out all bits below its last place, which is 2^-10 of `power`. */
+INLINE vec vec_float16(const vec x) {
+    const vec size = vec_abs(x);
+    const vec power = BITS_AS(dtype, BITS_AS(mask_lane, size) & BITS_AS(mask_lane, (vec)INFINITY));
+    const vec least = REAL(0x1p-14);
+    const vec shift = (power < least ? least : power) * (sizeof_dtype == 8 ? REAL(0x1p42) : REAL(0x1p13));
+    const vec rounded = size >= 65520 ? (vec)INFINITY : (size + shift) - shift;
+    return x < 0 ? -rounded : rounded;
+}
 
 #if sizeof_dtype == 8 || GPU_PROFILE
 VECTOR_BUILTIN(exp)
@@ -30,11 +59,6 @@ VECTOR_BUILTIN(erf)
 VECTOR_BUILTIN(erfc)
 #else
 /* PoCL calls its own out of line, which spills every register, and they are several times slower. */
-#if WIDTH == 1
-#define BITS_AS(type, v) JOIN(as_, type)(v)
-#else
-#define BITS_AS(type, v) JOIN(as_, JOIN(type, WIDTH))(v)
-#endif
 
 /* 2^n exp(r), with the whole number n that leaves |r| <= ln(2) / 2. Adding 1.5 * 2^23 rounds n into the
  * lowest bits. The scale is 2^(n - 1), which keeps n = 128 finite. Results below 2.5e-38 are 0.

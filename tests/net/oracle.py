@@ -9,13 +9,16 @@ from veles_lite.net import Net
 from veles_lite.net._passes import PASSES
 
 _AS_IN_TORCH = (
-    "abs asinh cos elu erf erfc exp expm1 gelu hardswish log log1p mish relu relu6 sigmoid sign silu sin"
+    "abs asinh cos elu erf erfc exp expm1 gelu hardswish log log1p mish relu relu6 sigmoid sign silu sin "
+    "tan asin acos atan sinh cosh acosh atanh floor ceil round trunc fmod"
 )
 FUNCTIONS = {name: getattr(F, name, None) or getattr(torch, name) for name in _AS_IN_TORCH.split()} | {
     "sqrt": torch.sqrt,
     "tanh": torch.tanh,
     "softplus": lambda a: F.softplus(a, threshold=700),
     "hardsigmoid": lambda a: F.relu6(a + 3) / 6,  # PyTorch's own has a float32 sixth for its slope.
+    "mod": torch.remainder,
+    "float16": lambda a: a + (a.half().double() - a).detach(),
     "min": torch.minimum,
     "max": torch.maximum,
     "clip": lambda a, low, high: torch.where(a < low, low, torch.where(a > high, high, a)),

@@ -17,7 +17,7 @@ from veles_lite.net._onnx import Builder, Port
 from veles_lite.net._protocol import Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._formula import terms
+from veles_lite.znicz._formula import operators, terms  # noqa: F401  The first declares readers.
 from veles_lite.znicz._formula.kernels import Map
 from veles_lite.znicz._formula.layers import FormulaForward, FormulaGradient, Operand, batch_operand
 from veles_lite.znicz._formula.parsing import FUNCTIONS, parse

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from veles_lite.net._onnx import BOOL, FLOAT, Builder
+from veles_lite.net._onnx import BOOL, FLOAT, FLOAT16, Builder
 from veles_lite.znicz._formula.parsing import applied
 from veles_lite.znicz._formula.primitives import PRIMITIVES
 from veles_lite.znicz._formula.terms import ARGUMENTS, Term, fold, name
+
+_ATTRIBUTES = {"fmod": {"fmod": 1}, "float16": {"to": FLOAT16}}
 
 
 def as_onnx(graph: Builder, result: Term, values: Mapping[str, Any]) -> str:
@@ -22,8 +24,8 @@ def as_onnx(graph: Builder, result: Term, values: Mapping[str, Any]) -> str:
             return as_onnx(graph, applied(form, *map(name, given)), given)
         if term.function == "where":
             arguments = (graph.node("Cast", arguments[0], to=BOOL), *arguments[1:])
-        value = graph.node(form, *arguments)
-        return graph.node("Cast", value, to=FLOAT) if term.compares else value
+        value = graph.node(form, *arguments, **_ATTRIBUTES.get(term.function, {}))
+        return graph.node("Cast", value, to=FLOAT) if term.compares or form == "Cast" else value
 
     (value,) = fold([result], compute)
     return value if isinstance(value, str) else graph.node("Identity", value)
