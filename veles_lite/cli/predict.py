@@ -29,6 +29,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="write a .csv, .json or .npy file, and print nothing",
     )
+    add(
+        "--features",
+        nargs="?",
+        const=None,
+        default=argparse.SUPPRESS,
+        metavar="LAYER",
+        help="give that layer's output, by default that before the head, in place of predictions",
+    )
     add("--batch-size", type=at_least(1), default=64, metavar="N", help="samples in one pass (default: 64)")
     add(
         "-a", "--backend", choices=("auto", "ocl", "numpy"), help="auto prefers a GPU, then OpenCL on the CPU"
@@ -39,9 +47,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from veles_lite.prediction import Model
+    from veles_lite.prediction._features import ending_at
     from veles_lite.prediction._results import SUFFIXES, Results
 
-    output = arguments.output
+    output, wants_features = arguments.output, hasattr(arguments, "features")
     if output is not None:
         if output.suffix.lower() not in SUFFIXES or output.is_dir():
             raise ConfigError(f"--output names a file that ends in {', '.join(SUFFIXES)}, not {output}.")
@@ -52,9 +61,15 @@ def run(arguments: argparse.Namespace) -> int:
         workflow,
     ):
         device = select_device(arguments.backend, arguments.device)
+        snapshot = ending_at(snapshot, arguments.features) if wants_features else snapshot
         model = Model(snapshot, device, arguments.batch_size, workflow)
         names, samples = model.read(arguments.inputs, **_reading.settings(arguments))
-        results = Results(names, model._answer(samples, names.__getitem__), model.class_names)
+        if wants_features:
+            results = Results(
+                names, model._features(samples, names.__getitem__, arguments.features), None, "feature"
+            )
+        else:
+            results = Results(names, model._answer(samples, names.__getitem__), model.class_names)
     if output is None:
         _show(results)
         return 0
@@ -63,7 +78,8 @@ def run(arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise ConfigError(f"Cannot write {output}: {error.strerror or error}.") from error
     if arguments.verbosity in ("debug", "info"):
-        say(f"Wrote the predictions for {len(names):,} samples to {output}.")
+        what = "features" if wants_features else "predictions"
+        say(f"Wrote the {what} for {len(names):,} samples to {output}.")
     return 0
 
 
@@ -77,4 +93,5 @@ def _show(results: Any) -> None:
     rows = [list(map(cell, row[:end])) for row in (heading, *results.rows())]
     print(table(rows, "".join("<" if name in ("input", "class") else ">" for name in rows[0])))
     if len(heading) > end:
-        say(f"These are the first {_MOST_VALUES_SHOWN} of {len(heading) - 1:,} outputs. --output writes all.")
+        whole = f"{len(heading) - 1:,} {results.noun}s"
+        say(f"These are the first {_MOST_VALUES_SHOWN} of {whole}. --output writes all.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import threading
 from collections.abc import Callable, Iterable
@@ -15,9 +16,12 @@ from veles_lite._support.ranges import require_number
 from veles_lite.backends import Device, OpenCLDevice, device_from
 from veles_lite.error import BadFormatError
 from veles_lite.loader._sizing import at_input_size
+from veles_lite.memory import Array
+from veles_lite.prediction._features import ending_at, feature_layer
 from veles_lite.prediction._intake import Intake
-from veles_lite.prediction._results import answers_from
+from veles_lite.prediction._results import in_target_units, without_overflows
 from veles_lite.snapshots._container import Snapshot
+from veles_lite.snapshots._stored_net import missing_types
 from veles_lite.snapshots._trained import revive
 from veles_lite.workflow import Workflow
 
@@ -32,6 +36,10 @@ class Model:
         device = device_from(device)
         self.device, self.batch_size = device, int(batch_size)
         self._net = net = revive(snapshot, device, self.batch_size, workflow)
+        #: For `features`, without the optimiser's state; None where the workflow's own units run.
+        self._snapshot = None if missing_types(snapshot) is None else dataclasses.replace(snapshot, units={})
+        #: The layer whose features were asked for last, and the model that ends there.
+        self._shortened: tuple[str | None, Model] | None = None
         if len(net.lowered.inputs) + len(net.lowered.outputs) > 2:
             raise BadFormatError(
                 f"The net of {snapshot.path} has several inputs or outputs: use import_model(...).run for it."
@@ -48,7 +56,6 @@ class Model:
             import pyopencl as cl
 
             self._copy = cl.enqueue_copy
-            net.output.initialize(device)
 
     @property
     def class_names(self) -> list[str] | None:
@@ -77,7 +84,36 @@ class Model:
         """
         return self._answer(samples, "sample {}".format)
 
+    def features(self, samples: ArrayLike, layer: str | None = None) -> np.ndarray:
+        """The output of `layer` for each raw sample, channels last. By default it is the one before the head.
+
+        The first call for a layer builds the net that ends there.
+        """
+        if self._snapshot is None:
+            return self._features(samples, "sample {}".format, layer)
+        with self._lock:
+            if self._shortened is None or self._shortened[0] != layer:
+                self._shortened = (
+                    layer,
+                    Model(ending_at(self._snapshot, layer), self.device, self.batch_size, None),
+                )
+            model = self._shortened[1]
+        return model._features(samples, "sample {}".format)
+
     def _answer(self, samples: ArrayLike, name_of: Callable[[int], str]) -> np.ndarray:
+        return in_target_units(self._compute(samples, name_of, self._net.output), self._net.preprocessing)
+
+    def _features(
+        self, samples: ArrayLike, name_of: Callable[[int], str], layer: str | None = None
+    ) -> np.ndarray:
+        """Of a net that ends in them, or of a workflow's own units, which keep every output."""
+        lowered, output = self._net.lowered, self._net.output
+        if self._snapshot is None:
+            name = feature_layer(lowered.net, layer)
+            output = lowered.units[name].output if name in lowered.units else self._net.input
+        return self._compute(samples, name_of, output)
+
+    def _compute(self, samples: ArrayLike, name_of: Callable[[int], str], output: Array) -> np.ndarray:
         with self._lock, np.errstate(over="ignore", invalid="ignore"):
             intake = self._ways[0][1]
             batch: Any = samples
@@ -85,16 +121,16 @@ class Model:
                 batch, intake = self._first_that_fits(
                     lambda p, intake: (p._checked(samples, "The input"), intake)
                 )
-            output, size = self._net.output, self.batch_size
+            output.initialize(self.device)
+            size = self.batch_size
             results = np.empty((len(batch), *output.shape[1:]), output.dtype)
             for start in range(0, len(batch), size):
-                self._run(intake, batch[start : start + size], results[start : start + size])
-        return answers_from(results, self._net.preprocessing, name_of)
+                self._run(intake, batch[start : start + size], output, results[start : start + size])
+        return without_overflows(results, name_of)
 
-    def _run(self, intake: Intake, samples: np.ndarray, results: np.ndarray) -> None:
+    def _run(self, intake: Intake, samples: np.ndarray, output: Array, results: np.ndarray) -> None:
         upload = intake(samples)
         self._net.lowered.forward()
-        output = self._net.output
         if self._copy is None:
             results[...] = output.mem[: len(results)]
         else:  # The one wait of a batch.

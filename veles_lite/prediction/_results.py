@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import dataclasses
+import functools
 import io
 import json
 import logging
@@ -24,10 +25,8 @@ _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"-\d+(\.\d+)?", re.ASCII)
 
 
-def answers_from(
-    outputs: np.ndarray, preprocessing: Preprocessing, name_of: Callable[[int], str]
-) -> np.ndarray:
-    """A net's outputs in the targets' units, and in a type that holds them. A row that overflowed is NaN."""
+def without_overflows(outputs: np.ndarray, name_of: Callable[[int], str]) -> np.ndarray:
+    """`outputs`, with NaN all along a row that overflowed."""
     if not np.isfinite(outputs).all():
         lost = np.flatnonzero(~np.isfinite(outputs).reshape(len(outputs), -1).all(1))
         outputs[lost] = np.nan
@@ -35,6 +34,11 @@ def answers_from(
         logging.getLogger("veles_lite").warning(
             "No answer for %s: the net overflows on values so large.", names
         )
+    return outputs
+
+
+def in_target_units(outputs: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    """In a type that holds them."""
     if (scale := preprocessing.target_normalizer) is None:
         return outputs
     dtype = np.float64 if would_blur(scale.mean, scale.std, outputs.dtype) else outputs.dtype
@@ -46,13 +50,15 @@ class Results:
     names: list[str]
     outputs: np.ndarray
     class_names: list[str] | None
+    #: What a single value is called.
+    noun: str = "output"
 
-    @property
+    @functools.cached_property
     def heading(self) -> list[str]:
         if self._classes:
             return ["input", "class", "probability"]
         count = self.outputs[0].size
-        return ["input", *(["output"] if count == 1 else (f"output_{index}" for index in range(count)))]
+        return ["input", *([self.noun] if count == 1 else (f"{self.noun}_{index}" for index in range(count)))]
 
     def rows(self) -> Iterator[list[Any]]:
         for name, output in zip(self.names, self.outputs, strict=True):
@@ -93,7 +99,7 @@ class Results:
                 chances = dict(zip(classes, np.ravel(values).tolist(), strict=True))
                 record = {"class": row[1], "probability": chances.get(row[1]), "probabilities": chances}
             else:
-                record = {"output": values}
+                record = {"output" if self.noun == "output" else f"{self.noun}s": values}
             records.append(json.dumps({"input": row[0], **record}))
         return "[\n" + ",\n".join(records) + "\n]\n"
 
