@@ -47,7 +47,9 @@ def epochs_by_layer(net: Net, frozen_epochs: float | Mapping[str, float]) -> Epo
         if (head := head_of(net)) is None:
             raise ConfigError("The net has no head to train first: give frozen_epochs by layer name.")
         epochs |= dict.fromkeys(set(epochs) - net._reached_from(head.name), frozen_epochs)
-    return epochs | {node.name: epochs[node.tied_to] for node in net.nodes if node.tied_to}
+    for node in (node for node in net.nodes if node._partners):  # It follows the owner of its weights.
+        epochs[node.name] = epochs[node._partners[0]]
+    return epochs
 
 
 def epochs_without_errors(net: Net, waits: Epochs, learning: Collection[str]) -> Epochs:
