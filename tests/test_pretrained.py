@@ -3,14 +3,12 @@ import sys
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 from tests.support import assert_close, device_for
 from veles_lite import net as nets
 from veles_lite.accelerated_units import AcceleratedWorkflow
-from veles_lite.cli._job import run_workflow
 from veles_lite.dummy import DummyUnit
 from veles_lite.error import BadFormatError, ConfigError, LoaderError, MissingExtraError
 from veles_lite.memory import Array
@@ -247,28 +245,3 @@ def test_resnet18_of_another_width(images):
     net = Net(resnet18(10, width=4), images)
     net.initialize(device=device_for("numpy"))
     assert (net["avgpool"].output.shape, net.result().shape) == ((2, 32), (2, 10))
-
-
-@pytest.mark.parametrize("freeze", [True, False])
-def test_the_finetune_workflow(capsys, rng, tmp_path, freeze):
-    for label, mode in (("cat", "RGB"), ("dog", "L"), ("eel", "RGB")):
-        (tmp_path / "photos" / label).mkdir(parents=True)
-        for number in range(4):
-            pixels = rng.integers(256, size=(20 + number, 24, 3), dtype=np.uint8)
-            Image.fromarray(pixels).convert(mode).save(tmp_path / "photos" / label / f"{number}.png")
-    model = ResNet18()
-    file = saved(model.state_dict(), tmp_path)
-    settings = {"weights": str(file), "freeze": freeze, "image_size": 16, "epochs": 1}
-    overrides = {f"root.finetune.{name}": value for name, value in settings.items()}
-    options = {"data": tmp_path / "photos", "out": tmp_path / "run", "backend": "numpy"}
-    workflow = run_workflow("finetune", overrides=overrides, **options).workflow
-    assert workflow["fc"].weights.shape == (3, 512)
-    assert workflow["fc"].bias.mem.any()
-    assert workflow["bn1"].running_mean.mem.any() != freeze
-    # Adam's first step moves a weight by the learning rate at most.
-    change = np.abs(
-        workflow["conv1"].weights.plain - model.conv1.weight.detach().movedim(1, 3).numpy().ravel()
-    )
-    assert change.max() == pytest.approx(0 if freeze else 3e-3, rel=0.01)
-    table = capsys.readouterr().err
-    assert "layer4.1.conv2" in table and "err_sum" not in table

@@ -6,13 +6,17 @@ from typing import Any
 from veles_lite._support.text import printable, table
 from veles_lite.cli import _reading
 
-HELP = "Say what a data set holds, and what training would make of it."
+HELP = "Say what a data set or a model holds, and what training would make of it."
 
 _MOST_COLUMNS_SHOWN = 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="DATA", help="any data that --data takes")
+    parser.add_argument(
+        "source",
+        metavar="DATA | MODEL",
+        help="any data that --data takes; or a hub name, an .onnx file, a snapshot or a run",
+    )
     parser.add_argument(
         "--targets", choices=("labels", "values", "input"), help="default: what suits the data"
     )
@@ -20,7 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    print(printable("\n".join(_about_data(arguments))))
+    from veles_lite.cli._model_overview import about_model, is_model
+
+    lines = (
+        about_model(arguments.source, arguments.image_size)
+        if is_model(arguments.source)
+        else _about_data(arguments)
+    )
+    print(printable("\n".join(lines)))
     return 0
 
 

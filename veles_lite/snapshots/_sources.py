@@ -17,6 +17,8 @@ from veles_lite.workflow import Workflow
 
 def snapshot_of(source: Any) -> Snapshot:
     """A run's folder stands for its best snapshot, and a workflow for its present weights."""
+    if isinstance(source, Snapshot):
+        return source
     if isinstance(source, Net):
         if cause := unstorable(source._complete()):
             raise ConfigError(f"The net cannot be stored, since {cause}.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import inspect
 import json
 import logging
 import os
@@ -29,6 +30,8 @@ class Snapshots(Feature):
     _snapshot: Any = None
     _snapshotter: Any = None
     _tests_present_weights = False
+    #: Whether the workflow takes a setting that is None from the stored run.
+    _fills_in_settings = False
 
     @staticmethod
     def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -77,6 +80,8 @@ class Snapshots(Feature):
     def before_build(self, workflow_class: type, keywords: dict[str, Any]) -> None:
         if self._snapshot is not None:  # The file's ``run`` may have set a seed of its own.
             prng.seed(self._snapshot.seed)
+            if "_resumed" in inspect.signature(workflow_class).parameters:  # It makes its net from that.
+                keywords["_resumed"], self._fills_in_settings = self._snapshot, True
 
     def choose_device(self) -> None:
         # By now the workflow file has linked all of its own units, which a snapshot has to follow.
@@ -175,6 +180,8 @@ class Snapshots(Feature):
 
     def _warn_of_changed_settings(self, stored: Any) -> None:
         for name, value in self._settings_as_text().items() if isinstance(stored, dict) else ():
+            if value == "null" and self._fills_in_settings:
+                continue
             if isinstance(was := stored.get(name), str) and was != value:
                 _log.warning("%s was %.80s in the stored run, and is now %.80s.", name, was, value)
 

@@ -1,0 +1,81 @@
+"""What ``veles-lite finetune`` does, in PyTorch: ``finetune_pytorch.py PHOTOS [TIMM_MODEL]``.
+
+Our loader serves the pictures, so that both have the same split, order and mirroring.
+"""
+
+import copy
+import math
+import sys
+
+import numpy as np
+import timm
+import torch
+from torch.nn.functional import cross_entropy
+
+from veles_lite.backends import NumpyDevice
+from veles_lite.loader import TEST, TRAIN, VALID, FileLoader, Normalize
+
+EPOCHS, HEAD_EPOCHS, HEAD_RATE, RATE_PER_WEIGHT = 10, 2, 0.01, 0.002
+
+
+def batches(loader, part, epoch=1):
+    for pictures, labels in loader.batches(part, epoch):
+        yield torch.tensor(pictures).permute(0, 3, 1, 2), torch.tensor(labels)
+
+
+@torch.no_grad()
+def score(model, loader, part):
+    """The accuracy and the loss."""
+    model.eval()
+    logits, labels = map(torch.cat, zip(*((model(x), y) for x, y in batches(loader, part)), strict=True))
+    return (logits.argmax(1) == labels).float().mean().item(), cross_entropy(logits, labels).item()
+
+
+def main(folder, name="resnet18.a1_in1k"):
+    torch.manual_seed(0)
+    model = timm.create_model(name, pretrained=True)
+    config = model.pretrained_cfg
+    pipeline = [
+        "random_horizontal_flip",
+        Normalize(*(255 * np.array(config[key]) for key in ("mean", "std"))),
+    ]
+    size = config["input_size"][1:]
+    loader = FileLoader(
+        None, data_path=folder, image_size=size, channels=3, pipeline=pipeline, minibatch_size=32
+    )
+    loader.initialize(device=NumpyDevice())
+
+    model.reset_classifier(loader.unique_labels_count)
+    head = model.to(memory_format=torch.channels_last).get_classifier()
+    torch.nn.init.xavier_uniform_(head.weight)
+    torch.nn.init.zeros_(head.bias)
+    body = set(model.parameters()) - set(head.parameters())
+    rate = RATE_PER_WEIGHT * np.median([w.square().mean().sqrt().item() for w in body if w.ndim in (2, 4)])
+    optimizer = torch.optim.AdamW(
+        {"params": [tensor], "weight_decay": 0 if key.endswith("bias") else 0.01}
+        | ({"peak": rate, "start": HEAD_EPOCHS} if tensor in body else {"peak": HEAD_RATE, "start": 0})
+        for key, tensor in model.named_parameters()
+    )
+
+    steps, best = loader.minibatches_per_epoch, None
+    for epoch in range(EPOCHS):
+        model.train(epoch >= HEAD_EPOCHS).requires_grad_(epoch >= HEAD_EPOCHS)
+        head.requires_grad_()
+        for step, (x, y) in enumerate(batches(loader, TRAIN, epoch + 1), epoch * steps):
+            for group in optimizer.param_groups:  # An epoch of warm-up, then a cosine.
+                done, length = step - (group["start"] + 1) * steps, (EPOCHS - group["start"] - 1) * steps
+                factor = (done + 1) / steps + 1 if done < 0 else (1 + math.cos(math.pi * done / length)) / 2
+                group["lr"] = group["peak"] * factor
+            optimizer.zero_grad()
+            cross_entropy(model(x), y).backward()
+            optimizer.step()
+        accuracy, loss = score(model, loader, VALID)
+        print(f"Epoch {epoch + 1}: validation accuracy {accuracy:.2%}, loss {loss:.4f}", flush=True)
+        if best is None or (-accuracy, loss) < best[0]:
+            best = (-accuracy, loss), copy.deepcopy(model.state_dict())
+    model.load_state_dict(best[1])
+    print(f"Test accuracy: {score(model, loader, TEST)[0]:.2%}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,68 @@
+"""What ``inspect`` says of a model."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from veles_lite._support.text import table
+from veles_lite.error import UserError
+from veles_lite.finetuning import _recipe
+from veles_lite.finetuning._backbone import Backbone, open_backbone, picture_shape
+from veles_lite.loader._sources.tables import TABLE_SUFFIXES
+from veles_lite.net import Net
+from veles_lite.net._heads import classifier_of
+from veles_lite.net._table import parameter_count
+from veles_lite.pretrained._finding import _hub_name
+from veles_lite.snapshots._container import BEST
+
+_FILES_OF_A_MODEL = (BEST, "model.safetensors", "model.onnx")
+_DATA_SUFFIXES = (*TABLE_SUFFIXES, ".npz", ".npy", ".gz")
+
+
+def is_model(source: str) -> bool:
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return any((path / name).is_file() for name in _FILES_OF_A_MODEL)
+    if path.suffix.lower() in (".onnx", ".safetensors"):
+        return True
+    # A mistyped path of data must not be sent to the hub.
+    return not path.exists() and path.suffix.lower() not in _DATA_SUFFIXES and bool(_hub_name(source))
+
+
+def about_model(source: str, size: Any) -> list[str]:
+    backbone = open_backbone(source, size)
+    net = backbone.net
+    count = sum(map(parameter_count, net.nodes))
+    opening = f"Model: {source}, with {len(net.nodes):,} layers and {count:,} parameters."
+    return [opening, "", _ends(net), "", str(net), "", *_fine_tuning(backbone)]
+
+
+def _ends(net: Net) -> str:
+    rows = [("", "Name", "In the source", "Here")]
+    for role, ends in (("Input", net._inputs_as_in_source()), ("Output", net._outputs_as_in_source())):
+        for theirs, ours in ends:
+            rows.append(
+                (role, theirs.name, _shape(theirs.shape), f"{_shape(ours.sample_shape)} ({ours.axes})")
+            )
+    return table(rows, "<<<<")
+
+
+def _fine_tuning(backbone: Backbone) -> list[str]:
+    try:
+        picture_shape(backbone.net)
+        net = backbone.net.with_new_head()
+    except UserError as error:
+        return [str(error)]
+    old, source = classifier_of(backbone.net), _recipe.new_head_of(net).inputs[0]
+    change = "adds a head" if old is None else f"replaces the head {old.name!r}"
+    facts = [
+        f"It {change}, which reads {_shape(net._value(source).sample_shape)[4:]} features from {source!r}.",
+        *_recipe.about_pictures(backbone, {}),
+        f"The head learns first, and then the body at a rate of {_recipe.body_rate(net):g}.",
+    ]
+    return ["Fine-tuning:", *(f"  {fact}" for fact in facts if fact)]
+
+
+def _shape(sample_shape: tuple[int, ...]) -> str:
+    return " x ".join(map(str, ("N", *sample_shape)))

@@ -1,0 +1,5 @@
+"""Training anybody's model on one's own pictures."""
+
+from veles_lite.finetuning._workflow import FineTuning
+
+__all__ = ["FineTuning"]

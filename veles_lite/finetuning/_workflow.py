@@ -1,0 +1,120 @@
+"""The workflow that gives a pretrained net a new head, and trains that first."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from veles_lite._engine.keywords import keywords_of
+from veles_lite._support.ranges import require_number
+from veles_lite.backends import Device
+from veles_lite.error import ConfigError
+from veles_lite.finetuning import _recipe
+from veles_lite.finetuning._backbone import open_backbone, picture_shape, resumed_backbone
+from veles_lite.loader import Resize, loader_class
+from veles_lite.net._layer_list import as_dict
+from veles_lite.snapshots._container import Snapshot
+from veles_lite.workflow import Workflow
+from veles_lite.znicz.standard_workflow import StandardWorkflow
+
+#: The part of a run in which the head learns alone.
+_HEAD_SHARE = 0.2
+#: For a net that starts from scratch.
+_PLAIN: dict[str, Any] = {"learning_rate": _recipe.PLAIN_RATE, "head_epochs": 0}
+
+
+class FineTuning(StandardWorkflow):
+    """Trains a new head on the model that `weights` names, and after `head_epochs` its body too.
+
+    `weights` is anything that `import_model` takes, or the bare weights of a ResNet-18, or None for an
+    untrained one. With `freeze` the body never learns. `image_size`, `mean` and `std`, which are on the scale
+    from 0 to 1, and the ``learning_rate`` in `gd_config`, which is the body's, follow the model unless given.
+    """
+
+    def __init__(
+        self,
+        workflow: Workflow | None = None,
+        *,
+        weights: Any,
+        freeze: bool = False,
+        head_epochs: int | None = None,
+        head_learning_rate: float = 0.01,
+        image_size: Any = None,
+        mean: Any = None,
+        std: Any = None,
+        loader_name: str = "file",
+        loader_config: Any = None,
+        gd_config: Any = None,
+        _resumed: Snapshot | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if taken := sorted({"layers", "frozen_epochs", "loader_factory"} & set(kwargs)):
+            raise ConfigError(f"FineTuning sets {taken[0]} itself. For your own, use a StandardWorkflow.")
+        if freeze not in (True, False):
+            raise ConfigError(f"freeze is True or False, not {freeze!r}.")
+        if head_epochs is not None:
+            require_number("fine-tuning", "head_epochs", head_epochs, whole=True)
+        weights = None if weights in ("", False) else weights
+        backbone = resumed_backbone(_resumed, image_size) if _resumed else open_backbone(weights, image_size)
+        channels, self._picture_size = _recipe.channels_of(backbone), backbone.size
+        net = backbone.net if _resumed else backbone.net.with_new_head()
+        head = _recipe.new_head_of(net).changed(gradient_settings={"learning_rate": head_learning_rate})
+        net = net.replace(*(node.changed(gradient_settings={}) for node in net.nodes)).replace(head)
+
+        gd_config = {"optimizer": "adamw"} | as_dict(gd_config, "gd_config")
+        #: A resumed run keeps these, unless it is given others.
+        self._choices = dict(_PLAIN)
+        if _resumed is not None:  # A run that chose nothing had the plain recipe.
+            with _resumed.trusting():
+                self._choices |= _resumed.units.get(".", {}).get("state", {})
+        elif weights is not None:
+            self._choices["head_epochs"] = None
+            if gd_config["optimizer"] in ("adam", "adamw"):
+                self._choices["learning_rate"] = _recipe.body_rate(net)
+        asked = {"learning_rate": gd_config.get("learning_rate"), "head_epochs": head_epochs}
+        self._choices |= {name: value for name, value in asked.items() if value is not None}
+        gd_config["learning_rate"], self._freeze = self._choices["learning_rate"], freeze
+
+        given, loader_config = {"mean": mean, "std": std}, as_dict(loader_config, "loader_config")
+        scaled = {name: 255 * values for name, values in _recipe.statistics(backbone, given).items()}
+        loader_config["pipeline"] = [*(loader_config.get("pipeline") or ()), {"type": "normalize", **scaled}]
+        if "image_size" in keywords_of(loader_class(loader_name)):
+            loader_config = {"image_size": backbone.size, "channels": channels} | loader_config
+        super().__init__(
+            workflow,
+            layers=net,
+            loader_name=loader_name,
+            loader_config=loader_config,
+            gd_config=gd_config,
+            **kwargs,
+        )
+        how, guess = _recipe.about_pictures(backbone, given)
+        self.info("%s", how)
+        if guess:
+            self.warning("%s", guess)
+
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        if self._choices["head_epochs"] is None:  # Only now is the length of the run final.
+            self._choices["head_epochs"] = round(_HEAD_SHARE * (self.decision.max_epochs or 10))
+        self._frozen_epochs = epochs = math.inf if self._freeze else self._choices["head_epochs"]
+        super().initialize(device=device, **kwargs)
+        self.info("%s", _recipe.about_training(epochs, self.gd_config["learning_rate"]))
+        return None
+
+    def get_state(self) -> dict[str, Any]:
+        return super().get_state() | ({} if self._choices == _PLAIN else self._choices)
+
+    def _fit_to_targets(self) -> None:
+        """Arrays and packs come at a size of their own, whatever the loader is told."""
+        loader, net = self.loader, self._given_net
+        assert net is not None
+        raw, served = loader._raw_state_.shape[:2], loader.sample_shape[:2]
+        if (
+            len(raw) == 2
+            and raw != self._picture_size
+            and served != picture_shape(net)[:2]
+            and not self._has_given_state
+        ):
+            loader.pipeline.insert(0, Resize(self._picture_size))
+            loader.initialize(device=self.device)
+        super()._fit_to_targets()
