@@ -17,14 +17,14 @@
 #define FIRST_OF(pairs, row) (pairs + 2 * (row) * CHANNELS + at)
 #define SECOND_OF(pairs, row) (FIRST_OF(pairs, row) + CHANNELS)
 #define FOR_EACH_GROUP(group) FOR_EACH(group, SAMPLES * (CHANNELS / GROUP))
-#define FOR_CHANNELS_OF(group)                                                                     \
+#define FOR_CHANNELS_OF(group)                                                                               \
     for (int sample = group / (CHANNELS / GROUP), at = group % (CHANNELS / GROUP) * GROUP, end = at + GROUP; \
          at < end; at++)
 
 __kernel void sample_part_moments(__global const dtype *input, __global dtype *parts SIZES) {
     FOR_EACH_IN_ROWS(item, at, SAMPLES * PARTS, CHANNELS) {
-        const int size = PART_SIZE(item % PARTS);
-        measure_columns(input + PART_START(item), size, CHANNELS, FIRST_OF(parts, item), SECOND_OF(parts, item));
+        __global const dtype *column = input + PART_START(item);
+        measure_columns(column, PART_SIZE(item % PARTS), CHANNELS, FIRST_OF(parts, item), SECOND_OF(parts, item));
     }
 }
 
@@ -49,7 +49,8 @@ __kernel void channel_moments(__global const dtype *parts, __global dtype *stati
 /* From those to their group's mean and 1 / deviation, in place. */
 __kernel void group_moments(__global dtype *statistics, const dtype epsilon SIZES) {
     FOR_EACH_GROUP(group) {
-        const dtype pivot = statistics[group * GROUP + group * GROUP / CHANNELS * CHANNELS];
+        const int first = group * GROUP;
+        const dtype pivot = statistics[2 * (first / CHANNELS) * CHANNELS + first % CHANNELS];
         dtype sum = 0, squares = 0;
         FOR_CHANNELS_OF(group) sum += *FIRST_OF(statistics, sample) - pivot;
         const dtype mean = pivot + sum / GROUP;
@@ -58,7 +59,10 @@ __kernel void group_moments(__global dtype *statistics, const dtype epsilon SIZE
             squares += *SECOND_OF(statistics, sample) + deviation * deviation;
         }
         const dtype inverse = 1 / sqrt(squares / GROUP + epsilon);
-        FOR_CHANNELS_OF(group) *FIRST_OF(statistics, sample) = mean, *SECOND_OF(statistics, sample) = inverse;
+        FOR_CHANNELS_OF(group) {
+            *FIRST_OF(statistics, sample) = mean;
+            *SECOND_OF(statistics, sample) = inverse;
+        }
     }
 }
 
@@ -113,7 +117,10 @@ __kernel void group_slopes(__global const dtype *sums, __global const dtype *wei
             offset += scale * *FIRST_OF(sums, sample);
             slope += scale * *SECOND_OF(sums, sample);
         }
-        FOR_CHANNELS_OF(group) *FIRST_OF(slopes, sample) = offset * share, *SECOND_OF(slopes, sample) = slope * share;
+        FOR_CHANNELS_OF(group) {
+            *FIRST_OF(slopes, sample) = offset * share;
+            *SECOND_OF(slopes, sample) = slope * share;
+        }
     }
 }
 

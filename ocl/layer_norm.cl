@@ -9,14 +9,17 @@
 #include "affine.cl"
 #include "lines.cl"
 
+/* The passes over a row in the cache would leave memory idle, so they ask for what comes some way on. */
+#define ASK_AHEAD(p) PREFETCH((p) + 64 * CACHE_LINE)
 #define CENTRED(at) (CENTRES ? LOAD(x + (at)) - mean : LOAD(x + (at)))
 
-/* The mean is summed about the first value, and the variance about the mean, so a large mean harms neither. */
+/* The mean is summed about the first value, and the variance about the mean, so a large mean is harmless. */
 __kernel void normalise_rows(__global const dtype *input, __global const dtype *weights,
                              __global const dtype *bias, __global dtype *output, __global dtype *statistics,
                              const dtype epsilon, const int rows SIZES) {
     FOR_EACH_LINE(row, inner, rows) {
         __global const dtype *x = input + row * LENGTH;
+        __global dtype *y = output + row * LENGTH;
         const dtype share = 1 / (dtype)LENGTH;
 #if CENTRES
         SUM(sum, LOAD(x + at) - x[0]);
@@ -24,9 +27,9 @@ __kernel void normalise_rows(__global const dtype *input, __global const dtype *
 #else
         const dtype mean = 0;
 #endif
-        SUM(squares, CENTRED(at) * CENTRED(at));
+        SUM(squares, (ASK_AHEAD(x + at), ASK_AHEAD(y + at), CENTRED(at) * CENTRED(at)));
         const dtype inverse = 1 / sqrt(FIRST_LANE(squares) * share + epsilon);
-        FOR_PLACES(0, LENGTH) STORE(output + row * LENGTH + at, CENTRED(at) * inverse * SCALE(at) + SHIFT(at));
+        FOR_PLACES(0, LENGTH) STORE(y + at, CENTRED(at) * inverse * SCALE(at) + SHIFT(at));
         if (MEMBER == 0) statistics[2 * row] = mean, statistics[2 * row + 1] = inverse;
     }
 }
@@ -38,10 +41,14 @@ __kernel void row_gradients(__global const dtype *input, __global const dtype *s
                             const int part_rows, const int rows SIZES) {
     FOR_EACH_LINE(part, inner, CEIL_DIV(rows, part_rows)) {
         const int of_shift = 2 * part * LENGTH, of_scale = of_shift + LENGTH;
-        if (parts) FOR_PLACES(0, LENGTH) STORE(parts + of_shift + at, (vec)0), STORE(parts + of_scale + at, (vec)0);
+        const dtype share = 1 / (dtype)LENGTH;
+        if (parts) FOR_PLACES(0, LENGTH) {
+            STORE(parts + of_shift + at, (vec)0);
+            STORE(parts + of_scale + at, (vec)0);
+        }
         for (int row = part * part_rows; row < MIN(rows, (part + 1) * part_rows); row++) {
             __global const dtype *x = input + row * LENGTH, *errors = err_output + row * LENGTH;
-            const dtype mean = statistics[2 * row], inverse = statistics[2 * row + 1], share = 1 / (dtype)LENGTH;
+            const dtype mean = statistics[2 * row], inverse = statistics[2 * row + 1];
             SUM(moment, LOAD(errors + at) * SCALE(at) * CENTRED(at));
 #if CENTRES
             SUM(sum, LOAD(errors + at) * SCALE(at));
@@ -51,8 +58,12 @@ __kernel void row_gradients(__global const dtype *input, __global const dtype *s
             const vec offset = sum * share, slope = moment * (inverse * share);
             FOR_PLACES(0, LENGTH) {
                 const vec error = LOAD(errors + at), standard = CENTRED(at) * inverse;
-                if (err_input)
-                    STORE(err_input + row * LENGTH + at, (error * SCALE(at) - offset - standard * slope) * inverse);
+                ASK_AHEAD(x + at), ASK_AHEAD(errors + at);
+                if (err_input) {
+                    __global dtype *target = err_input + row * LENGTH + at;
+                    ASK_AHEAD(target);
+                    STORE(target, (error * SCALE(at) - offset - standard * slope) * inverse);
+                }
                 if (parts && row < valid) {
                     const vec fresh = FRESH(error, 0);
                     STORE(parts + of_shift + at, LOAD(parts + of_shift + at) + fresh);

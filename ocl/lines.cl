@@ -25,8 +25,8 @@
     FOR_EACH(outer, count)
 #else
 #define MEMBER 0
-#define FOR_EACH_LINE(outer, inner, count)                                                         \
-    FOR_EACH(outer##_item, (count) * (INNER / WIDTH))                                              \
+#define FOR_EACH_LINE(outer, inner, count)                                                                 \
+    FOR_EACH(outer##_item, (count) * (INNER / WIDTH))                                                      \
         for (int outer = outer##_item / (INNER / WIDTH), outer##_once = 1; outer##_once; outer##_once = 0) \
             FOR_OWN_VECTORS(inner, outer##_item - outer * (INNER / WIDTH), INNER)
 #endif
@@ -60,16 +60,16 @@
 
 /* Folds what the lanes, or the members of the team, hold of one line, and gives it to each. */
 #if TEAM > 1
-#define GATHER(OP, v)                                                                             \
-    team_values[MEMBER] = v;                                                                      \
-    barrier(CLK_LOCAL_MEM_FENCE);                                                                 \
-    if (MEMBER < TEAM / 8) {                                                                      \
+#define GATHER(OP, v)                                                                                       \
+    team_values[MEMBER] = v;                                                                                \
+    barrier(CLK_LOCAL_MEM_FENCE);                                                                           \
+    if (MEMBER < TEAM / 8) {                                                                                \
         for (int other = MEMBER + TEAM / 8; other < TEAM; other += TEAM / 8) v = OP(v, team_values[other]); \
-        team_values[MEMBER] = v;                                                                  \
-    }                                                                                             \
-    barrier(CLK_LOCAL_MEM_FENCE);                                                                 \
-    v = team_values[0];                                                                           \
-    for (int other = 1; other < TEAM / 8; other++) v = OP(v, team_values[other]);                 \
+        team_values[MEMBER] = v;                                                                            \
+    }                                                                                                       \
+    barrier(CLK_LOCAL_MEM_FENCE);                                                                           \
+    v = team_values[0];                                                                                     \
+    for (int other = 1; other < TEAM / 8; other++) v = OP(v, team_values[other]);                           \
     barrier(CLK_LOCAL_MEM_FENCE)
 #elif ALONG
 #define GATHER(OP, v) { JOIN(NARROW_, WIDTH)(OP, v, v) }
@@ -79,16 +79,16 @@
 
 /* Declares `total` as `term`, an expression in `at`, folded by OP. Runs keep a long sum's rounding small. */
 #define RUN (128 * STRIDE)
-#define FOLD(total, OP, neutral, from, to, term)        \
-    vec total = neutral;                                \
-    for (int run = from; run < (to); run += RUN) {      \
-        vec of_run = neutral;                           \
-        FOR_PLACES(run, MIN(run + RUN, to)) {           \
+#define FOLD(total, OP, neutral, from, to, term)                   \
+    vec total = neutral;                                           \
+    for (int run = from; run < (to); run += RUN) {                 \
+        vec of_run = neutral;                                      \
+        FOR_PLACES(run, MIN(run + RUN, to)) {                      \
             const vec whole = term, fresh = FRESH(whole, neutral); \
-            of_run = OP(of_run, fresh);                 \
-        }                                               \
-        total = OP(total, of_run);                      \
-    }                                                   \
+            of_run = OP(of_run, fresh);                            \
+        }                                                          \
+        total = OP(total, of_run);                                 \
+    }                                                              \
     GATHER(OP, total)
 
 #define PLUS(a, b) ((a) + (b))

@@ -22,6 +22,7 @@
 #define SMALLER(a, b) ((a) < (b) || (a) != (a) ? (a) : (b))
 #define WINS(x, extreme) ((x) == (extreme) || (x) != (x))
 #define PLACES_AMONG_ALL TO_VEC(rank % SEGMENTS * LENGTH + PLACES)
+#define TALLY_SO_FAR(at_first) (earlier ? LOAD(earlier + first + at) : (at_first))
 
 #if TIES == SHARE
 #define TALLY(total, term) FOLD(total, PLUS, 0, from, to, term)
@@ -38,9 +39,10 @@
 #endif
 
 /* `earlier` has the tallies of the stage before, or is null. `results` is null until the last stage. */
-__kernel void fold_lines(__global const dtype *input, __global const dtype *earlier, __global const int *order,
-                         __global dtype *values, __global dtype *tallies, __global dtype *results,
-                         const dtype divisor, const int part_length, const int count SIZES) {
+__kernel void fold_lines(__global const dtype *input, __global const dtype *earlier,
+                         __global const int *order, __global dtype *values, __global dtype *tallies,
+                         __global dtype *results, const dtype divisor, const int part_length,
+                         const int count SIZES) {
     const int parts = CEIL_DIV(LENGTH, part_length);
     FOR_EACH_LINE(item, inner, count * parts) {
         const int outer = item / parts, part = item - outer * parts, rank = order ? order[outer] : outer;
@@ -52,7 +54,7 @@ __kernel void fold_lines(__global const dtype *input, __global const dtype *earl
         const vec result = value / divisor;
 #elif OPERATION == PRODUCTS
         FOLD(value, TIMES, 1, from, to, earlier ? LOAD(x + at) : LOAD(x + at) == 0 ? (vec)1 : LOAD(x + at));
-        TALLY(tally, earlier ? LOAD(earlier + first + at) : LOAD(x + at) == 0 ? (vec)1 : (vec)0);
+        TALLY(tally, TALLY_SO_FAR(LOAD(x + at) == 0 ? (vec)1 : (vec)0));
         const vec result = tally == 0 ? value : value * 0;
 #else
 #if OPERATION == MAXIMA
@@ -60,7 +62,7 @@ __kernel void fold_lines(__global const dtype *input, __global const dtype *earl
 #else
         FOLD(value, SMALLER, INFINITY, from, to, LOAD(x + at));
 #endif
-        TALLY(tally, WINS(LOAD(x + at), value) ? (earlier ? LOAD(earlier + first + at) : OWN_TALLY) : NO_TALLY);
+        TALLY(tally, WINS(LOAD(x + at), value) ? TALLY_SO_FAR(OWN_TALLY) : NO_TALLY);
         const vec result = GIVES_PLACES ? tally : value;
 #endif
         if (results) PUT(results + place, result);
@@ -72,24 +74,24 @@ __kernel void fold_lines(__global const dtype *input, __global const dtype *earl
 }
 
 /* `values` and `tallies` are those of the last stage. */
-__kernel void spread_errors(__global const dtype *input, __global const int *order, __global const dtype *values,
-                            __global const dtype *tallies, __global const dtype *err_output,
-                            __global dtype *err_input, const dtype divisor, const int part_length,
-                            const int count SIZES) {
+__kernel void spread_errors(__global const dtype *input, __global const int *order,
+                            __global const dtype *values, __global const dtype *tallies,
+                            __global const dtype *err_output, __global dtype *err_input,
+                            const dtype divisor, const int part_length, const int count SIZES) {
     const int parts = CEIL_DIV(LENGTH, part_length);
     FOR_EACH_LINE(item, inner, count * parts) {
         const int outer = item / parts, from = (item - outer * parts) * part_length;
         const int rank = order ? order[outer] : outer, place = rank / SEGMENTS * INNER + inner;
-#if OPERATION == SUMS || GIVES_PLACES
-        const vec gradient = GIVES_PLACES ? (vec)0 : GET(err_output + place) / divisor;
-#else
-        const vec error = GET(err_output + place), value = GET(values + place), tally = GET(tallies + place);
+        const vec error = GET(err_output + place) / divisor;
+#if OPERATION != SUMS
+        const vec value = GET(values + place), tally = GET(tallies + place);
 #endif
-        /* A vector that steps back must stay within its part, so the last part is long enough for one. */
+        /* A vector that steps back must stay within its part, so a shorter rest joins the part before. */
         const int to = from + part_length + WIDTH > LENGTH ? LENGTH : from + part_length;
         if (from == 0 || from + WIDTH <= LENGTH) FOR_PLACES(from, to) {
             const int own = outer * LENGTH * INNER + inner + at;
 #if OPERATION == SUMS || GIVES_PLACES
+            const vec gradient = GIVES_PLACES ? (vec)0 : error;
 #elif OPERATION == PRODUCTS
             const vec x = LOAD(input + own), others = x == 0 ? value : value / x;
             const vec gradient = tally == (x == 0 ? (vec)1 : (vec)0) ? error * others : (vec)0;

@@ -189,6 +189,12 @@ def test_a_mean_over_the_pixels_is_global_pooling(keeps):
     assert agree(one("ReduceMean", [-1, -2], keepdims=keeps), IMAGE) == ["global_avg_pooling"]
 
 
+@pytest.mark.parametrize("way", [{}, {"exclusive": 1}, {"exclusive": 1, "reverse": 1}], ids=str)
+def test_cumulative_sums(way):
+    assert agree(one("CumSum", -2, **way), IMAGE) == ["cumulative_sum"]
+    agree(lambda g, x: g.node("Reshape", x, g.node("CumSum", [0, 40], 0)), TOKENS)
+
+
 def test_norms_and_log_sum_exp_at_their_edges():
     x = np.float32([[0, 0], [3, 4]])
     net = imported(one("ReduceL2", [1]), (2,))

@@ -126,3 +126,12 @@ def test_as_a_layer(settings):
 def test_mistakes(settings, error, complaint):
     with pytest.raises(error, match=complaint):
         net_of({"type": "reduce", **settings}, (2, 5000, 5000))
+
+
+@pytest.mark.kernels
+def test_cumulative_sums(device):
+    assert_computes(lambda x: x.cumsum(1), {"type": "cumulative_sum", "axis": 1}, device, (1, 131, 17))
+
+
+def test_a_cumulative_sum_as_a_layer():
+    check_layer({"type": "cumulative_sum", "exclusive": True, "reverse": True}, (3, 4, 35))

@@ -102,8 +102,7 @@ class BackwardSoftmax(GradientDescentBase):
 
 
 def _kernel(unit: ForwardSoftmax | BackwardSoftmax, name: str) -> Kernel:
-    axis = unit.axis % unit.input.ndim
-    lines = Lines.along(unit.input.shape, axis, axis)
+    lines = Lines.along(unit.input.shape, unit.axis)
     program = LineProgram(unit, "axis_softmax", lines, {"LOGARITHM": unit._IS_LOGARITHM})
     return program.kernel(name).bind_last(lines.outer)
 

@@ -27,20 +27,24 @@ class Lines(NamedTuple):
     inner: int
 
     @classmethod
-    def along(cls, shape: Sequence[int], first: int, last: int) -> Lines:
-        """Those over the axes from `first` to `last`."""
-        return cls(*map(math.prod, (shape[:first], shape[first : last + 1], shape[last + 1 :])))
+    def along(cls, shape: Sequence[int], first: int, count: int = 1) -> Lines:
+        """Those over `count` axes from `first` on."""
+        first %= len(shape)
+        return cls(*map(math.prod, (shape[:first], shape[first : first + count], shape[first + count :])))
 
 
 class LineProgram:
-    """The kernels of `source` for `lines`. Sizes are arguments, so most shapes share one build."""
+    """The kernels of `source` for `lines`. Sizes are arguments, so most shapes share one build.
+
+    `defines` may turn ``ALONG`` off, for a kernel that has to walk a line in turn.
+    """
 
     def __init__(
         self, unit: Any, source: str, lines: Lines, defines: Mapping[str, Any], **sizes: int
     ) -> None:
         device, (_, length, inner) = unit.device, lines
         has_teams = length >= _SHORTEST_FOR_TEAM and device.handle.max_work_group_size >= _TEAM
-        self.is_along = inner == 1 and (device.profile == "cpu" or has_teams)
+        self.is_along = defines.get("ALONG", inner == 1 and (device.profile == "cpu" or has_teams))
         self.width = device.vector_width(unit.input.dtype, length if self.is_along else inner)
         self.team = _TEAM if self.is_along and device.profile == "gpu" else 1
         self._lines = lines

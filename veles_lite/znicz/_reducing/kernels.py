@@ -62,7 +62,7 @@ def _last_run(axes: tuple[int, ...]) -> int:
 
 def _first_lines(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[Lines, int]:
     """The lines along that run, and how many of them make one result."""
-    lines = Lines.along(shape, _last_run(axes), axes[-1])
+    lines = Lines.along(shape, _last_run(axes), axes[-1] + 1 - _last_run(axes))
     return lines, math.prod(shape[axis] for axis in axes) // lines.length
 
 
