@@ -77,3 +77,15 @@ def test_inspect_tells_what_fine_tuning_would_do(cli):
     save_model(Net.from_layers(BACKBONE[-1:], (5,)), "table.safetensors")
     outcome = cli("inspect", "table.safetensors")
     assert outcome.code == 0 and "fc     All2All" in outcome.out and "takes one picture" in outcome.out
+
+
+def test_a_deep_net_stays_readable_and_its_names_stay_text(finetune):
+    deep = [{"type": "batch_norm", "name": f"<b>\x1b[2Jblock.{number}"} for number in range(80)]
+    save_model(Net.from_layers([BACKBONE[0], deep, BACKBONE[2:]], (4, 4, 3)), "deep.safetensors")
+    said = finetune("--out", "run", weights="deep.safetensors", epochs=1).err
+    assert "(70 more, which" in said and said.count("block.") == 10 and "\x1b" not in said
+    assert finetune("--dry-run", "exec", weights="deep.safetensors").err.count("block.") == 80
+    page = Path("run/report.html").read_text("utf-8")
+    assert "<b>\\x1b" not in page and "\x1b" not in page and "&lt;b&gt;\\x1b[2Jblock.40" in page
+    graph = page[page.index('id="graph"') :]
+    assert ">77 more units<" in graph and graph.count("<rect") < 40 and ">updater<" in graph

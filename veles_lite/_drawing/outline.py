@@ -52,10 +52,14 @@ class Gates:
         while workflow.workflow is not None:
             workflow = workflow.workflow
         self._names: dict[int, str] = {}
-        for unit in (workflow, *workflow.walk()):
-            for name, value in vars(unit).items():
-                if isinstance(value, Bool) and name not in _GATES:
-                    self._names.setdefault(id(value), f"{unit.name}.{name}")
+        held = (
+            (unit, name, value) for unit in (workflow, *workflow.walk()) for name, value in vars(unit).items()
+        )
+        for unit, name, value in sorted(
+            held, key=lambda each: each[1].startswith("_")
+        ):  # Public names first.
+            if isinstance(value, Bool) and name not in _GATES:
+                self._names.setdefault(id(value), f"{unit.name}.{name}")
         uses = Counter(id(getattr(unit, gate)) for unit in workflow.walk() for gate in _GATES)
         self._shared = {gate for gate, count in uses.items() if count > 1}
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import html
 import textwrap
 from collections import Counter
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from veles_lite._drawing.outline import Gates, data_sources, fill_of, legible
@@ -22,17 +23,20 @@ _WIDTH, _GAP_X, _GAP_Y, _LINE, _LANE = 180, 26, 34, 13, 7
 _INK, _GATE = "#30363d", "#b42318"
 _NAME_LENGTH, _NOTE_LENGTH = 24, 33
 _MOST_LANES = 12
+#: In a graph of more units, a long chain of like ones keeps so many at each end, and one box for the rest.
+_MOST_UNFOLDED, _CHAIN_END = 150, 4
 
 
 def to_svg(workflow: Workflow) -> str:
-    units, gates = workflow._members(), Gates(workflow)
+    gates = Gates(workflow)
     notes = {
         unit: [line for gate in gates.of(unit) for line in textwrap.wrap(gate, _NOTE_LENGTH)]
-        for unit in units
+        for unit in workflow._members()
     }
+    boxes = list(_boxes(notes))
     height = 40 + _LINE * max(map(len, notes.values()))
-    places = {unit: place for place, unit in enumerate(units)}
-    links = [(places[a], places[b]) for b in units for a in b.links_from if a in places]
+    places = {unit: place for place, box in enumerate(boxes) for unit in box}
+    links = [(places[a], places[box[0]]) for box in boxes for a in box[0].links_from if a in places]
     detours = [(tail, head) for tail, head in links if head != tail + 1]
     margin = 8 + _LANE * min(len(detours), _MOST_LANES)
 
@@ -60,9 +64,9 @@ def to_svg(workflow: Workflow) -> str:
         if to_y != y + height + _GAP_Y:
             path += f"H{margin - _LANE * (1 + number % _MOST_LANES)}V{to_y - 12 - 4 * back}"
         parts.append(_arrow(f"{path}H{to_x + 48 + 8 * back}V{to_y}"))
-    parts += [_node(unit, *corner(place), height, notes[unit]) for unit, place in places.items()]
-    width = margin + min(len(units), _COLUMNS) * (_WIDTH + _GAP_X) - _GAP_X + 4
-    bottom = corner(len(units) - 1)[1] + height + _GAP_Y // 2 + 2
+    parts += [_node(box, *corner(place), height, notes[box[0]]) for place, box in enumerate(boxes)]
+    width = margin + min(len(boxes), _COLUMNS) * (_WIDTH + _GAP_X) - _GAP_X + 4
+    bottom = corner(len(boxes) - 1)[1] + height + _GAP_Y // 2 + 2
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {bottom}" width="{width}" role="img" '
         'aria-label="The graph of the workflow" font-family="system-ui, sans-serif" text-anchor="middle" '
@@ -72,17 +76,38 @@ def to_svg(workflow: Workflow) -> str:
     )
 
 
+def _boxes(notes: dict[Unit, list[str]]) -> Iterator[list[Unit]]:
+    """The units of each box, in order."""
+    chains: list[list[Unit]] = []
+    for unit in notes:
+        last = chains[-1][-1] if chains else unit
+        follows = last.links_to == [unit] and unit.links_from == [last] and last is not unit
+        if follows and (last.view_group, notes[last]) == (unit.view_group, notes[unit]):
+            chains[-1].append(unit)
+        else:
+            chains.append([unit])
+    for chain in chains:
+        boxes = [[unit] for unit in chain]
+        if len(notes) > _MOST_UNFOLDED and len(chain) > 3 * _CHAIN_END:
+            boxes[_CHAIN_END:-_CHAIN_END] = [chain[_CHAIN_END:-_CHAIN_END]]
+        yield from boxes
+
+
 def _arrow(path: str) -> str:
     return (
         f'<path d="{path}" fill="none" stroke="{_INK}" stroke-width="1.3" marker-end="url(#control-link)"/>'
     )
 
 
-def _node(unit: Unit, x: int, y: int, height: int, notes: list[str]) -> str:
+def _node(box: list[Unit], x: int, y: int, height: int, notes: list[str]) -> str:
+    unit, name, kind = box[0], box[0].name, type(box[0]).__name__
     tip = [repr(unit), *(f"from {u.name}: {', '.join(names)}" for u, names in data_sources(unit).items())]
+    if len(box) > 1:
+        name, kind = f"{len(box):,} more units", "one after the other"
+        tip = [f"{count:,} {kind}" for kind, count in Counter(type(u).__name__ for u in box).most_common()]
     lines = [
-        (_shortened(unit.name, _NAME_LENGTH), f'font-size="12" font-weight="600" fill="{_INK}"'),
-        (_shortened(type(unit).__name__, _NOTE_LENGTH), 'font-size="10" fill="#57606a"'),
+        (_shortened(legible(name), _NAME_LENGTH), f'font-size="12" font-weight="600" fill="{_INK}"'),
+        (_shortened(kind, _NOTE_LENGTH), 'font-size="10" fill="#57606a"'),
         *((note, f'font-size="10" fill="{_GATE}"') for note in notes),
     ]
     top = y + (height - _LINE * len(lines)) // 2 + 10
@@ -98,4 +123,5 @@ def _node(unit: Unit, x: int, y: int, height: int, notes: list[str]) -> str:
 
 
 def _shortened(text: str, length: int) -> str:
-    return text if len(text) <= length else f"{text[: length - 8]}…{text[-7:]}"
+    """The names of a model's layers differ at their ends."""
+    return text if len(text) <= length else f"{text[:5]}…{text[6 - length :]}"

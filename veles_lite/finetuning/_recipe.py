@@ -57,7 +57,7 @@ def about_pictures(backbone: Backbone, given: dict[str, Any]) -> tuple[str, str 
     """How pictures are prepared, and what of that is a guess."""
     height, width = backbone.size
     mean, std = map(_in_words, statistics(backbone, given).values())
-    how = f"Pictures are brought to {height} x {width}, and normalised with the mean {mean} and std {std}."
+    how = f"The model takes pictures of {height} x {width}, normalised with the mean {mean} and std {std}."
     guessed = [name for name in IMAGENET if given.get(name) is None and name not in backbone.statistics]
     if not (guessed := ["image_size"] * backbone.is_size_assumed + guessed):
         return how, None

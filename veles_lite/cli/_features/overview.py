@@ -8,6 +8,7 @@ from veles_lite.cli._features import Feature
 from veles_lite.cli._features.data import opening_lines
 
 _PATIENCE_SECONDS = 2.0
+_MOST_LAYERS_SHOWN, _ROWS_AT_EACH_END = 60, 8
 
 
 class Overview(Feature):
@@ -40,7 +41,11 @@ class Overview(Feature):
         from veles_lite.znicz._training.live_net import all_layers_of
 
         net = all_layers_of(self.job.workflow)
-        return str(net) if net.nodes else None
+        lines = str(net).split("\n")
+        if len(net.nodes) > _MOST_LAYERS_SHOWN and self.arguments.dry_run is None:
+            hidden = len(lines) - 2 * _ROWS_AT_EACH_END
+            lines[_ROWS_AT_EACH_END:-_ROWS_AT_EACH_END] = [f"({hidden:,} more, which --dry-run exec lists)"]
+        return "\n".join(lines) if net.nodes else None
 
     def _count_step(self) -> None:
         if self._steps < 2:  # A hand-wired loop reports a step before its backward pass.
