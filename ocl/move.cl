@@ -65,11 +65,9 @@ typedef JOIN(bits, LINE) line;
 typedef line __attribute__((aligned(sizeof(bits)))) loose_line;
 #define LOAD_LINE(p) (*(__global const loose_line *)(p))
 #define STORE_LINE(p, v) (*(__global loose_line *)(p) = (v))
-#define PLAIN_LOOP _Pragma("clang loop vectorize(disable) unroll(disable)")
 #else
 #define LOAD_LINE(p) vload8(0, p)
 #define STORE_LINE(p, v) vstore8(v, 0, p)
-#define PLAIN_LOOP
 #endif
 
 /* The starts of the lines that cover `length` >= LINE values. The last steps back to end at the edge. */

@@ -10,6 +10,12 @@
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
 #define UNROLL _Pragma("unroll")
+/* Before a short loop, which the compiler's own vectors and unrolling would only slow down. */
+#if !GPU_PROFILE && defined(__clang__)
+#define PLAIN_LOOP _Pragma("clang loop vectorize(disable) unroll(disable)")
+#else
+#define PLAIN_LOOP
+#endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))

@@ -97,6 +97,12 @@ def smallest_net(kind):
         "parameter": {"shape": (2, 3, 2), "weights_stddev": 1},
         "cutter": {"padding": (1, 2, 0, 1)},
         "reshape": {"shape": (-1, 7)},
+        "slice": {"axes": (1, 2), "starts": (1, None), "steps": (2, -3)},
+        "split": {"parts": (3, 4), "part": 1, "axis": 1},
+        "gather": {"indices": (1, -1, 1), "axis": 2},
+        "pad": {"pads": ((1, 2), (3, 0)), "mode": "reflect"},
+        "expand": {"size": 7, "axes": 1},
+        "resize": {"scale": 2, "mode": "linear"},
         "transpose": {"axes": (3, 1, 2)},
     }
     return [{"type": kind, **next((needs[word] for word in needs if word in kind), {})}]

@@ -11,10 +11,7 @@ from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUni
 from veles_lite.backends import Device
 from veles_lite.memory import Array
 from veles_lite.workflow import Workflow
-
-#: The side of a tile, as in ocl/layout.cl.
-_TILE = {"cpu": 8, "gpu": 32}
-_GPU_GROUP = 256
+from veles_lite.znicz._moving.copying import Copying
 
 
 class _Converter(AcceleratedUnit):
@@ -24,12 +21,6 @@ class _Converter(AcceleratedUnit):
         super().__init__(workflow, **kwargs)
         self.output = Array()
         self.demand("input")
-
-    def _build(self) -> None:
-        # Elements are only moved, so a type is known by its size and a few builds serve all.
-        self.build_program(
-            {"bits": {4: "uint", 8: "ulong"}[self.input.itemsize]}, None, "f", sources=["layout"]
-        )
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
@@ -55,18 +46,13 @@ class Transposer(_Converter):
         self.output.mem.reshape(self.batch, self.columns, self.rows)[...] = matrices.swapaxes(1, 2)
 
     def ocl_init(self) -> None:
-        self._build()
-        self.transpose_, tile = self.get_kernel("transpose"), _TILE[self.device.profile]
-        if self.device.profile == "gpu":
-            tiles = self.batch * -(-self.rows // tile) * -(-self.columns // tile)
-            group = min(_GPU_GROUP, self.transpose_.max_group_size)
-            self.transpose_.over([tiles * group], [group])
-        else:
-            strips = self.batch * -(-max(self.rows, self.columns) // (2 * tile))
-            self.transpose_.spread(strips, -(-self.input.size // strips))
+        sides = self.rows, self.columns
+        self.transpose_ = Copying(order=(0, 2, 1)).launcher(
+            self, (self.batch, *sides), (self.batch, *sides[::-1])
+        )
 
     def ocl_run(self) -> None:
-        self.transpose_(self.input, self.output, self.batch, self.rows, self.columns)
+        self.transpose_(self.input, self.output)
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
@@ -87,7 +73,7 @@ class PlaneIndexer(_Converter):
         self.output.assign(self.input.mem // self.input.shape[-1] % self.pixels)
 
     def ocl_init(self) -> None:
-        self._build()
+        self.build_program(dtype="f", sources=["layout"])
         self.index_ = self.get_kernel("plane_indices").spread(self.input.size)
 
     def ocl_run(self) -> None:

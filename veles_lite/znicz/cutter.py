@@ -14,7 +14,7 @@ from veles_lite.net._onnx import Builder, Port
 from veles_lite.net._protocol import Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._common.kernels import Block, copy_kernel
+from veles_lite.znicz._moving.copying import Copying
 from veles_lite.znicz.forward_base import Forward, whole_numbers
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
@@ -43,11 +43,10 @@ class Cutter(Forward):
         return inputs[0].with_samples(_Crop(self, inputs[0]).shape[1:]), {}
 
     def numpy_run(self) -> None:
-        self.output.assign(self.input.mem[_Crop(self).index])
+        self.output.assign(self.input.mem[_Crop(self).move.taken])
 
     def ocl_init(self) -> None:
-        crop = _Crop(self)
-        self.copy_ = copy_kernel(self, crop.block, crop.in_whole, crop.in_itself)
+        self.copy_ = _Crop(self).move.launcher(self, self.input.shape, self.output.shape)
 
     def ocl_run(self) -> None:
         self.copy_(self.input, self.output)
@@ -89,27 +88,24 @@ class GDCutter(GradientDescentBase):
     def numpy_run(self) -> None:
         if self.need_err_input:
             crop = _Crop(self)
-            self.err_input.assign(0)
-            self.err_input.mem[crop.index] = self.err_output.mem.reshape(crop.shape)
+            self.err_input.map_invalidate()
+            crop.move.reversed().apply(self.err_output.mem.reshape(crop.shape), self.err_input.mem)
 
     def ocl_init(self) -> None:
         crop = _Crop(self)
-        self.copy_ = copy_kernel(self, crop.block, crop.in_itself, crop.in_whole)
-        width = self.device.vector_width(self.input.dtype, crop.block[-1])
-        self.clear_ = self.get_kernel("clear").spread(self.input.size // width, width)
+        self.copy_ = crop.move.reversed().launcher(self, crop.shape, self.input.shape)
 
     def ocl_run(self) -> None:
         if self.need_err_input:
-            self.clear_(self.err_input, self.err_input.size)
             self.copy_(self.err_output, self.err_input)
 
 
 class _Crop:
-    """What is left of a unit's input: as a shape and an index for NumPy, and as a block for the kernel."""
+    """What is left of a unit's input: its shape, and the move that gives it."""
 
     def __init__(self, unit: Cutter | GDCutter, images: Value | None = None) -> None:
         images = images or Value.of(unit.input)
-        batch, height, width, channels = images._as_images(unit)
+        batch, height, width, _ = images._as_images(unit)
         left, top, right, bottom = whole_numbers(unit, "padding", unit.padding, 4, 0)
         rows, columns = height - top - bottom, width - left - right
         if min(rows, columns) < 1:
@@ -118,7 +114,4 @@ class _Crop:
                 f"its padding is {unit.padding}."
             )
         self.shape = (batch, rows, columns, *images.shape[3:])
-        self.index = (slice(None), slice(top, top + rows), slice(left, left + columns))
-        self.block = (batch, rows, columns * channels)
-        self.in_whole = Block((top * width + left) * channels, height * width * channels, width * channels)
-        self.in_itself = Block(0, rows * columns * channels, columns * channels)
+        self.move = Copying((slice(None), slice(top, top + rows), slice(left, left + columns)))

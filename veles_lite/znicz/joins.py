@@ -1,9 +1,8 @@
-"""Layers with several inputs: their sum, and their concatenation along channels."""
+"""Layers with several inputs: their sum, and their concatenation."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
@@ -18,10 +17,13 @@ from veles_lite.net._onnx import Builder, Port, natural, planar
 from veles_lite.net._protocol import Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._building import Frame, Graph, Tensor, Unsupported, known, reads
 from veles_lite.znicz._common.activated import Activated
-from veles_lite.znicz._common.kernels import Block, channels_of, copy_kernel
 from veles_lite.znicz._formula import terms
 from veles_lite.znicz._formula.kernels import Map
+from veles_lite.znicz._moving.copying import Copying, index_of
+from veles_lite.znicz._moving.layers import sample_axes
+from veles_lite.znicz._moving.reading import is_fixed, require_holdable, resized_shape
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.forward_base import Forward, require_real
 from veles_lite.znicz.gradient_base import GradientDescentBase
@@ -236,9 +238,15 @@ class GDAdd(GDJoin):
 
 @implementer(IOpenCLUnit, INumpyUnit)
 class Concat(Join):
-    """The channels of all inputs, one input after another. For flat inputs, their features."""
+    """All inputs, one after another along `axis`. By default that is the channels, or the features."""
 
     MAPPING = "concat"
+
+    axis: int | None = None
+
+    def __init__(self, workflow: Workflow | None, *, axis: int | None = None, **kwargs: Any) -> None:
+        super().__init__(workflow, **kwargs)
+        self.axis = axis
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
@@ -247,6 +255,12 @@ class Concat(Join):
         return None
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
+        if self.axis is not None:
+            (axis,), shape = sample_axes(self, [self.axis], inputs[0]), list(inputs[0].shape)
+            others = {(len(x.shape), x.shape[:axis], x.shape[axis + 1 :]) for x in inputs}
+            self._require(f"of equal sizes in all but the axis {axis}", len(others) == 1, inputs)
+            shape[axis] = sum(x.shape[axis] for x in inputs)
+            return inputs[0].with_samples(shape[1:], inputs[0].axes), {}
         axes = inputs[0].axes.removesuffix("C")
         places = {(x.axes.removesuffix("C"), x.shape[: len(axes)]) for x in inputs}
         self._require("of equal sizes in all but the channels", len(places) == 1, inputs)
@@ -254,12 +268,12 @@ class Concat(Join):
         return inputs[0].with_samples((*inputs[0].shape[1 : len(axes)], channels), f"{axes}C"), {}
 
     def numpy_run(self) -> None:
-        parts = [array.mem.reshape(*self.output.shape[:-1], -1) for array in self.inputs]
         self.output.map_invalidate()
-        np.concatenate(parts, axis=-1, out=self.output.mem)
+        for array, (move, shape) in zip(self.inputs, _parts(self), strict=True):
+            move.apply(array.mem.reshape(shape), self.output.mem)
 
     def ocl_init(self) -> None:
-        self.copies_ = [copy_kernel(self, shape, own, joined) for shape, own, joined in _blocks(self.inputs)]
+        self.copies_ = [move.launcher(self, shape, self.output.shape) for move, shape in _parts(self)]
 
     def ocl_run(self) -> None:
         for copy, array in zip(self.copies_, self.inputs, strict=True):
@@ -269,27 +283,32 @@ class Concat(Join):
         return ()
 
     def _to_onnx(self, graph: Builder, *inputs: Port) -> Port:
-        if Value.of(self.output).axes == "NHWC":
-            return self._output_port(graph.node("Concat", *(planar(graph, x) for x in inputs), axis=1), True)
-        parts = (natural(graph, x, *self.output.shape[1:-1], -1) for x in inputs)
-        return self._output_port(graph.node("Concat", *parts, axis=-1))
+        axis, parts = _joined_axis(self), zip(inputs, _parts(self), strict=True)
+        if Value.of(self.output).axes == "NHWC" and (self.axis is None or any(x.is_planar for x in inputs)):
+            names = (planar(graph, x) for x in inputs)
+            return self._output_port(graph.node("Concat", *names, axis=(0, 2, 3, 1)[axis]), True)
+        names = (natural(graph, x, *shape[1:]) for x, (_, shape) in parts)
+        return self._output_port(graph.node("Concat", *names, axis=axis))
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
 class GDConcat(GDJoin):
-    """Hands each input its channels of `err_output`."""
+    """Hands each input its part of `err_output`."""
 
     MAPPING = "concat"
+    FORWARD_ATTRS = ("axis",)
+
+    axis: int | None = None
 
     def numpy_run(self) -> None:
         if self.need_err_input:
-            *cuts, channels = itertools.accumulate(map(channels_of, self.inputs))
-            parts = np.split(self.err_output.mem.reshape(-1, channels), cuts, axis=1)
-            for err_input, part in zip(self.err_inputs, parts, strict=True):
-                err_input.assign(part.reshape(err_input.shape))
+            errors = self.err_output.mem.reshape(_joined_shape(self))
+            for err_input, (move, _) in zip(self.err_inputs, _parts(self), strict=True):
+                err_input.assign(errors[move.placed].reshape(err_input.shape))
 
     def ocl_init(self) -> None:
-        self.copies_ = [copy_kernel(self, shape, joined, own) for shape, own, joined in _blocks(self.inputs)]
+        joined = _joined_shape(self)
+        self.copies_ = [move.reversed().launcher(self, joined, shape) for move, shape in _parts(self)]
 
     def ocl_run(self) -> None:
         if self.need_err_input:
@@ -306,10 +325,38 @@ def _map(unit: Add | GDAdd, term: terms.Term, *arrays: str) -> Map:
     return Map(unit, [term], shapes, unit.input.shape)
 
 
-def _blocks(inputs: list[Array]) -> Iterator[tuple[tuple[int, int, int], Block, Block]]:
-    """Each input as a block: its shape, its place in itself, and its place in the concatenation."""
-    start, total = 0, sum(map(channels_of, inputs))
-    for array in inputs:
-        channels = channels_of(array)
-        yield (array.size // channels, 1, channels), Block(0, channels, 0), Block(start, total, 0)
-        start += channels
+def _shapes(unit: Concat | GDConcat) -> list[tuple[int, ...]]:
+    """Those of the inputs. To be joined by its channels, a grey image gets that axis."""
+    values = map(Value.of, unit.inputs)
+    return [x.shape if unit.axis is not None or x.axes.endswith("C") else (*x.shape, 1) for x in values]
+
+
+def _joined_axis(unit: Concat | GDConcat) -> int:
+    return (-1 if unit.axis is None else unit.axis) % len(_shapes(unit)[0])
+
+
+def _joined_shape(unit: GDConcat) -> tuple[int, ...]:
+    shapes, axis = _shapes(unit), _joined_axis(unit)
+    return (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
+
+
+def _parts(unit: Concat | GDConcat) -> Iterator[tuple[Copying, tuple[int, ...]]]:
+    """For each input, the move to its place in the output, and its shape."""
+    start, axis = 0, _joined_axis(unit)
+    for shape in _shapes(unit):
+        yield Copying(placed=index_of({axis: range(start, start := start + shape[axis])}), fill=None), shape
+
+
+@reads("Concat")
+def _read_concat(graph: Graph, first: Tensor, *others: Tensor, axis: int = 1) -> Tensor:
+    parts = [x for x in (first, *others) if x.size] or [first]
+    axis = parts[0].axis(axis)
+    if len({(x.ndim, *resized_shape(x, {axis: 0})) for x in parts}) > 1:
+        raise Unsupported(f"of the shapes {' and '.join(dict.fromkeys(str(x.shape) for x in parts))}")
+    if len(parts) == 1:
+        return parts[0]
+    if all(map(is_fixed, parts)):
+        require_holdable([sum(x.size for x in parts)])
+        return graph.constant(np.concatenate(list(map(known, parts)), axis))
+    frame = Frame(*parts, along=[axis])
+    return frame.restored(graph.layer("concat", *frame.inputs, axis=frame.axes[0]))

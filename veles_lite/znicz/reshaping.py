@@ -16,8 +16,9 @@ from veles_lite.net._onnx import Builder, Port, natural
 from veles_lite.net._protocol import Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._building import Graph, Tensor, Unsupported, reads
 from veles_lite.znicz._moving.copying import Copying
-from veles_lite.znicz._moving.layers import Mover, integers, sample_axes
+from veles_lite.znicz._moving.layers import Mover, as_it_lies, integers, sample_axes
 from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
@@ -141,4 +142,31 @@ class Transpose(Mover):
         return Copying(order=self._order(x))
 
     def _to_onnx(self, graph: Builder, x: Port) -> Port:
-        return self._output_port(graph.node("Transpose", natural(graph, x), perm=list(self.move.order)))
+        x, order = as_it_lies(graph, x, self.move.order)
+        return self._output_port(graph.node("Transpose", x.name, perm=order))
+
+
+@reads("DepthToSpace")
+def _read_depth_to_space(graph: Graph, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    (batch, depth, height, width), side = x.shape, blocksize
+    if _has_channels_outermost(mode):
+        blocks = x.reshaped((batch, depth // side**2, side, side, height, width))
+    else:
+        blocks = x.reshaped((batch, side, side, depth // side**2, height, width)).moved(3, 1)
+    return blocks.transposed((0, 1, 4, 2, 5, 3)).reshaped((batch, -1, height * side, width * side))
+
+
+@reads("SpaceToDepth")
+def _read_space_to_depth(graph: Graph, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    (batch, depth, height, width), side = x.shape, blocksize
+    blocks = x.reshaped((batch, depth, height // side, side, width // side, side)).transposed(
+        (0, 1, 3, 5, 2, 4)
+    )
+    blocks = blocks if _has_channels_outermost(mode) else blocks.moved(1, 3)
+    return blocks.reshaped((batch, -1, height // side, width // side))
+
+
+def _has_channels_outermost(mode: str) -> bool:
+    if mode not in ("DCR", "CRD"):
+        raise Unsupported(f"with the mode {mode!r}")
+    return mode == "CRD"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 
 Index = tuple[slice, ...]
+Shape = tuple[int, ...]
 Launch = Callable[[Array, Array], object]
 
 _GPU_TILE, _GPU_GROUP = 32, 256
@@ -36,14 +37,15 @@ class Copying(NamedTuple):
             part[...] = self.fill
         target[self.placed] = source[self.taken].transpose(self.order or range(source.ndim))
 
-    def launcher(self, unit: Any, source: np.ndarray, target: np.ndarray) -> Launch:
-        """What does `apply` on the device, for Arrays that are laid out as these."""
-        fill = np.full(1, self.fill or 0, target.dtype)
-        filling = [block_kernel(unit, fill, fill, part, target) for part in self._rest_of(target)]
-        taken, filler = source[self.taken].transpose(self.order or range(source.ndim)), Array(fill)
-        copying = [block_kernel(unit, taken, source, target[self.placed], target)] if taken.size else []
-        if filling:
-            filler.initialize(unit.device)
+    def launcher(self, unit: Any, source_shape: Shape, target_shape: Shape) -> Launch:
+        """What does `apply` on the device, to Arrays that are taken to have these shapes."""
+        # NumPy works out the strides and starts, on bytes that are never touched.
+        source, target, single = (np.empty(shape, np.uint8) for shape in (source_shape, target_shape, 1))
+        taken = source[self.taken].transpose(self.order or range(source.ndim))
+        copying = [_kernel(unit, taken, source, target[self.placed], target)] if taken.size else []
+        filling = [_kernel(unit, single, single, part, target) for part in self._rest_of(target)]
+        filler = Array(np.full(1, self.fill, unit.input.dtype)) if filling else None
+        unit.init_vectors(filler)
 
         def launch(source: Array, target: Array) -> None:
             for kernel in filling:
@@ -65,6 +67,16 @@ class Copying(NamedTuple):
             yield from (block for block in (before, after) if block.size)
 
 
+def index_of(places: Mapping[int, range]) -> Index:
+    """What takes these places along some axes, and all along the others."""
+    index = [slice(None)] * (1 + max(places, default=-1))
+    for axis, kept in places.items():
+        step = kept.step if len(kept) > 1 else 1
+        stop = kept[-1] + (1 if step > 0 else -1) if kept else 0
+        index[axis] = slice(kept.start if kept else 0, stop if stop >= 0 else None, step)
+    return tuple(index)
+
+
 class _Axis(NamedTuple):
     size: int = 1
     source_step: int = 0
@@ -80,7 +92,7 @@ class _Axis(NamedTuple):
         return (*self, ((1 << shift) - self.size << 32) // self.size + 1, shift)
 
 
-def block_kernel(
+def _kernel(
     unit: Any, taken: np.ndarray, source: np.ndarray, placed: np.ndarray, target: np.ndarray
 ) -> Kernel:
     """A kernel of two Arrays, which does ``placed[...] = taken`` for those views of `source` and `target`."""
@@ -100,7 +112,7 @@ def block_kernel(
     axes = [columns.in_tiles(tile[1]), rows.in_tiles(tile[0]), *(a for a in reversed(outer) if a.size > 1)]
     tiles = math.prod(axis.size for axis in axes)
 
-    unit.build_program({"bits": {4: "uint", 8: "ulong"}[target.itemsize]}, dtype="f", sources=["move"])
+    unit.build_program({"bits": {4: "uint", 8: "ulong"}[unit.input.itemsize]}, dtype="f", sources=["move"])
     if is_gpu and tile != (1, 1):
         kernel = unit.get_kernel("move_tiles")
         group = min(_GPU_GROUP, kernel.max_group_size)
@@ -118,8 +130,7 @@ def block_kernel(
 
 def _axes_of(taken: np.ndarray, placed: np.ndarray) -> list[_Axis]:
     """As few as will do, but two at least, with the target's fastest last."""
-    steps = ([stride // view.itemsize for stride in view.strides] for view in (taken, placed))
-    given = [axis for axis in map(_Axis, placed.shape, *steps) if axis.size > 1]
+    given = [axis for axis in map(_Axis, placed.shape, taken.strides, placed.strides) if axis.size > 1]
     axes = [_Axis(), _Axis()]
     for axis in sorted(given, key=lambda axis: -abs(axis.target_step)):
         if axes[-1][1:] == (axis.source_step * axis.size, axis.target_step * axis.size):
@@ -139,4 +150,4 @@ def _cpu_tile(rows: int, columns: int, transposes: bool) -> tuple[int, int]:
 
 
 def _start_of(view: np.ndarray, whole: np.ndarray) -> int:
-    return (view.ctypes.data - whole.ctypes.data) // whole.itemsize
+    return view.ctypes.data - whole.ctypes.data

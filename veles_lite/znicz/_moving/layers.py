@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import numbers
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 from zope.interface import implementer
 
+from veles_lite._support.spelling import nearest_hint
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
-from veles_lite.error import BadFormatError
+from veles_lite.error import BadFormatError, ConfigError
+from veles_lite.net._onnx import Builder, Port, natural
+from veles_lite.net._protocol import Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._moving.copying import Launch
+from veles_lite.znicz._moving.copying import Launch, Shape
 from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
@@ -24,7 +28,7 @@ class Move(Protocol):
 
     def apply(self, source: np.ndarray, target: np.ndarray) -> None: ...
 
-    def launcher(self, unit: Any, source: np.ndarray, target: np.ndarray) -> Launch: ...
+    def launcher(self, unit: Any, source_shape: Shape, target_shape: Shape) -> Launch: ...
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
@@ -47,13 +51,17 @@ class Mover(Forward):
         self.move.apply(self.input.mem, self.output.mem)
 
     def ocl_init(self) -> None:
-        self.launch_ = self.move.launcher(self, self.input._data(), self.output._data())
+        self.launch_ = self.move.launcher(self, self.input.shape, self.output.shape)
 
     def ocl_run(self) -> None:
         self.launch_(self.input, self.output)
 
     def _move_for(self, x: Value) -> Move:
         raise NotImplementedError
+
+    def _resized(self, x: Value, sizes: Mapping[int, int]) -> tuple[Value, Shapes]:
+        """What `shapes_for` gives if only some axes change their `sizes`."""
+        return x.with_samples([sizes.get(axis, size) for axis, size in enumerate(x.shape)][1:], x.axes), {}
 
     def _kept_for_backward(self) -> Collection[str]:
         return ()
@@ -63,7 +71,7 @@ class Mover(Forward):
 class GDMover(GradientDescentBase):
     """Takes `err_output` back the way that the values came. Errors that meet add up."""
 
-    MAPPING = ("transpose",)
+    MAPPING = ("transpose", "slice", "split", "gather", "pad", "expand", "resize")
 
     move: Move
 
@@ -80,7 +88,7 @@ class GDMover(GradientDescentBase):
             self.back_.apply(self.err_output.mem.reshape(self.output.shape), self.err_input.mem)
 
     def ocl_init(self) -> None:
-        self.launch_ = self.move.reversed().launcher(self, self.output._data(), self.input._data())
+        self.launch_ = self.move.reversed().launcher(self, self.output.shape, self.input.shape)
 
     def ocl_run(self) -> None:
         if self.need_err_input:
@@ -95,9 +103,42 @@ def integers(unit: object, name: str, value: Any) -> tuple[int, ...]:
     return tuple(map(int, values))
 
 
-def sample_axes(unit: object, axes: Sequence[int], x: Value) -> tuple[int, ...]:
-    """`axes` of `x`, counted from the front. They must differ, and leave the batch alone."""
+def number(unit: object, name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real):
+        raise BadFormatError(f"{name!r} of {unit} must be a number, not {value!r:.80}.")
+    return float(value)
+
+
+def choice(unit: object, name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ConfigError(f"{name!r} of {unit} cannot be {value!r:.80}. {nearest_hint(str(value), choices)}")
+    return value
+
+
+def for_each(unit: object, name: str, axes: Sequence[int]) -> tuple[Any, ...]:
+    """The setting `name` for each of `axes`. One value stands for all."""
+    value = getattr(unit, name)
+    values = tuple(value) if isinstance(value, list | tuple | np.ndarray) else (value,) * len(axes)
+    if len(values) != len(axes):
+        raise BadFormatError(
+            f"{name!r} of {unit} must have a value for each of the axes {axes}, not {value!r:.80}."
+        )
+    return values
+
+
+def as_it_lies(graph: Builder, x: Port, axes: Iterable[int]) -> tuple[Port, list[int]]:
+    """`x` in an exported graph, and where `axes` are in it. Planar images stay so, to spare transposes."""
+    if x.is_planar and len(x.shape) == 3:
+        return x, [(0, 2, 3, 1)[axis] for axis in axes]
+    return Port(natural(graph, x), x.shape), list(axes)
+
+
+def sample_axes(unit: object, given: Any, x: Value) -> tuple[int, ...]:
+    """The `given` axes of `x`, counted from the front; for None, all but the batch and the channels."""
     rank = len(x.shape)
+    axes = range(1, len(x.axes.removesuffix("C"))) if given is None else integers(unit, "axes", given)
+    if not axes and (given is None or rank > 1):
+        raise BadFormatError(f"{unit} has no axis of {x} to work along: name one in 'axes'.")
     for axis in axes:
         if not -rank <= axis < rank:
             raise BadFormatError(f"{unit} has an input of shape {x}, which has no axis {axis}.")

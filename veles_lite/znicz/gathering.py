@@ -1,0 +1,114 @@
+"""Taking any places along an axis, as often as wanted."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from veles_lite.error import BadFormatError
+from veles_lite.net._onnx import Builder, Port
+from veles_lite.net._protocol import Shapes
+from veles_lite.net._value import Value
+from veles_lite.workflow import Workflow
+from veles_lite.znicz._building import Graph, Tensor, Unsupported, known, reads
+from veles_lite.znicz._moving.layers import Mover, as_it_lies, integers, sample_axes
+from veles_lite.znicz._moving.mixing import Mixing, Table
+from veles_lite.znicz._moving.reading import is_fixed, moved, require_holdable, resized_shape
+from veles_lite.znicz.slicing import sliced
+
+_MOST_INDICES = 2**22
+
+
+class Gather(Mover):
+    """The places `indices` along `axis`. Negative ones count from the end."""
+
+    MAPPING = "gather"
+
+    def __init__(
+        self, workflow: Workflow | None, *, indices: int | Sequence[int], axis: int = -1, **kwargs: Any
+    ) -> None:
+        super().__init__(workflow, **kwargs)
+        self.indices, self.axis = integers(self, "indices", indices), axis
+
+    def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
+        (axis,), length = sample_axes(self, [self.axis], x := inputs[0]), x.shape[self.axis]
+        if not self.indices:
+            raise BadFormatError(f"'indices' of {self} is empty.")
+        for index in (min(self.indices), max(self.indices)):
+            if not -length <= index < length:
+                raise BadFormatError(f"{self} has the index {index}, beyond the axis {axis} of {x}.")
+        return self._resized(x, {axis: len(self.indices)})
+
+    def _move_for(self, x: Value) -> Mixing:
+        length = x.shape[self.axis]
+        return Mixing({self.axis % len(x.shape): Table.picking(np.array(self.indices) % length, length)})
+
+    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+        x, (axis,) = as_it_lies(graph, x, self.move.tables)
+        return self._output_port(graph.node("Gather", x.name, self.indices, axis=axis), x.is_planar)
+
+
+def _checked(indices: Any, lengths: Any) -> np.ndarray:
+    """`indices`, counted from the front."""
+    places = known(indices, "an index")
+    if ((places < -lengths) | (places >= lengths) | (places % 1 != 0)).any():
+        raise Unsupported("with an index that names no place of its axis")
+    return np.where(places < 0, places + lengths, places).astype(np.int64)
+
+
+def _taken(x: Tensor, places: np.ndarray, axis: int) -> Tensor:
+    """As `numpy.take`. A regular run is a slice."""
+    shape, flat = (*x.shape[:axis], *places.shape, *x.shape[axis + 1 :]), places.ravel()
+    if is_fixed(x):
+        require_holdable(shape)
+        return x.graph.constant(known(x).take(places, axis))
+    steps = np.unique(np.diff(flat)).tolist() or [1]
+    if len(steps) == 1 and steps[0]:
+        first = int(flat[0]) if flat.size else 0
+        return sliced(x, {axis: range(first, first + flat.size * steps[0], steps[0])}).reshaped(shape)
+    if flat.size > _MOST_INDICES:
+        raise Unsupported(f"with {flat.size:,} indices: the limit is {_MOST_INDICES:,}")
+    return moved(Gather, x, [axis], "axis", indices=flat).reshaped(shape)
+
+
+def _taken_along(x: Tensor, places: np.ndarray, axis: int) -> Tensor:
+    """As `numpy.take_along_axis`. The axes along which `places` differ are taken as one with `axis`."""
+    joined = [each for each in range(x.ndim) if each == axis or np.diff(places, axis=each).any()]
+    others = [each for each in range(x.ndim) if each not in joined]
+    places = places[tuple(slice(None) if each in joined else 0 for each in range(x.ndim))]
+    cells: list[Any] = list(np.indices(places.shape, sparse=True))
+    cells[joined.index(axis)] = places
+    flat = np.ravel_multi_index(cells, [x.shape[each] for each in joined])
+    rows = x.transposed(others + joined).reshaped([*(x.shape[each] for each in others), -1])
+    return _taken(rows, np.asarray(flat), len(others)).transposed(np.argsort(others + joined).tolist())
+
+
+@reads("Gather")
+def _read_gather(graph: Graph, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return _taken(x, _checked(indices, x.shape[axis := x.axis(axis)]), axis)
+
+
+@reads("GatherElements")
+def _read_gather_elements(graph: Graph, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    places = _checked(indices, x.shape[axis := x.axis(axis)])
+    if places.ndim != x.ndim or any(np.greater(places.shape, resized_shape(x, {axis: places.size}))):
+        raise Unsupported(f"with indices of the shape {places.shape} for {x.shape}")
+    used = {each: range(size) for each, size in enumerate(places.shape) if each != axis}
+    return _taken_along(sliced(x, used), places, axis)
+
+
+@reads("GatherND")
+def _read_gather_nd(graph: Graph, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    *wanted, count = indices.shape
+    shared, lengths, rest = (
+        tuple(map(int, part)) for part in np.split(x.shape, [batch_dims, batch_dims + count])
+    )
+    if tuple(wanted[:batch_dims]) != shared or len(lengths) != count:
+        raise Unsupported(f"with indices of the shape {indices.shape} for {x.shape}")
+    cells = np.moveaxis(_checked(indices, np.array(lengths)), -1, 0)
+    places = np.reshape(np.ravel_multi_index(tuple(cells), lengths), (*shared, -1, *[1] * len(rest)))
+    rows = x.reshaped((*shared, math.prod(lengths), *rest))
+    return _taken_along(rows, places, batch_dims).reshaped((*wanted, *rest))
