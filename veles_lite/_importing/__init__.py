@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from veles_lite._importing._hub import is_repository, read_repository
 from veles_lite.net import Net
 from veles_lite.net._running import checked
 from veles_lite.snapshots._container import SnapshotError
@@ -15,6 +16,8 @@ from veles_lite.znicz._training.live_net import net_of
 
 
 def import_net(source: Any, example: Any) -> Net:
+    if is_repository(source):
+        return read_repository(source, example)
     net = without_softmax(_read(source))
     if example is not None:  # Our own nets leave no size open, so it has only to agree.
         checked(

@@ -30,6 +30,11 @@ def shortened(text: str, most: int) -> str:
     return f"{text[:head]}...{text[len(text) - (most - 3 - head) :]}"
 
 
+def first_line(error: BaseException) -> str:
+    """What another library's error begins with."""
+    return f"{type(error).__name__}: {shortened(str(error).strip().partition(chr(10))[0], 300)}"
+
+
 def table(rows: Sequence[Sequence[object]], align: str) -> str:
     """`rows` in columns. `align` has ``<`` or ``>`` for each."""
     columns = [_column(cells, side) for cells, side in zip(zip(*rows, strict=True), align, strict=True)]

@@ -46,12 +46,14 @@ class Checkpoint:
         """What a layer needs besides its arrays."""
         return {}
 
-    def read(self, name: str) -> np.ndarray:
+    def read(self, name: str, whole: bool = False) -> np.ndarray:
+        """With `whole`, it may hold whole numbers."""
         import safetensors
 
         importlib.import_module("ml_dtypes")  # It gives NumPy bfloat16.
         with safetensors.safe_open(self._path, "numpy") as file:
-            if (kind := file.get_slice(self._prefix + name).get_dtype()) not in _FLOATS:
+            kind = file.get_slice(self._prefix + name).get_dtype()
+            if kind not in _FLOATS and not (whole and kind.startswith("I")):
                 raise BadFormatError(
                     f"The tensor {name!r} in {self.label} is {kind}, not {', '.join(_FLOATS)}."
                 )
@@ -76,7 +78,7 @@ class OwnCheckpoint(Checkpoint):
         state = self._states.get(module, {})
         return {name: value for name, value in state.items() if not isinstance(value, np.ndarray)}
 
-    def read(self, name: str) -> np.ndarray:
+    def read(self, name: str, whole: bool = False) -> np.ndarray:
         return self._tensors[name]
 
 

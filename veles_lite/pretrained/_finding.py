@@ -36,22 +36,22 @@ def _hub_name(source: object) -> re.Match[str] | None:
     name = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
     if name is None or (path := Path(name[0])).parent.is_dir():
         return None
-    return None if path.suffix in (".safetensors", *_PICKLE_SUFFIXES) else name
+    return None if path.suffix in (".safetensors", ".onnx", *_PICKLE_SUFFIXES) else name
 
 
 def _hub(repo_id: str) -> Any:
     return import_extra("huggingface_hub", "hub", f"Loading {repo_id!r} from the hub")
 
 
-def _download(repo_id: str, revision: str | None) -> Path:
+def _download(repo_id: str, revision: str | None, file: str = _MODEL_FILE) -> Path:
     hub = _hub(repo_id)
     try:
-        return Path(hub.hf_hub_download(repo_id, _MODEL_FILE, revision=revision))
+        return Path(hub.hf_hub_download(repo_id, file, revision=revision))
     except Exception as error:  # The hub's errors share no base with those of its HTTP client.
         # Its first line is a status. The reason stands further down, or in the error that it wraps.
         lines = f"{error}\n{error.__cause__ or ''}".splitlines()
         cause = "\n  ".join(dict.fromkeys(filter(None, lines))) or type(error).__name__
-        raise LoaderError(f"The hub did not give {_MODEL_FILE} of {repo_id!r}: {cause}") from error
+        raise LoaderError(f"The hub did not give {file} of {repo_id!r}: {cause}") from error
 
 
 def require_extra(source: object) -> None:

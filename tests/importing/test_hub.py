@@ -1,0 +1,279 @@
+"""Hub names and model folders. The hub is a stand-in that serves a folder."""
+
+import json
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.importing.zoo import awake
+from tests.support import assert_close
+from veles_lite import import_model
+from veles_lite._importing._hub import read_bare_resnet
+from veles_lite.dummy import DummyUnit
+from veles_lite.error import BadFormatError, LoaderError, MissingExtraError, UserError
+
+PICTURES = {"input_size": [3, 32, 40], "mean": [0.1, 0.2, 0.3], "std": [0.4, 0.5, 0.6], "crop_pct": 0.9}
+
+
+def write(folder, tensors, **files):
+    folder.mkdir(exist_ok=True)
+    if tensors is not None:
+        save_file({name: x.contiguous() for name, x in tensors.items()}, folder / "model.safetensors")
+    for name, settings in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(settings))
+    return folder
+
+
+def timm_folder(folder, architecture="resnet18", **more):
+    """A ResNet's tensors tell its widths, so those may be small."""
+    import timm
+
+    narrow = {"channels": (16, 16, 32, 32)} if "res" in architecture and not more else {}
+    module = awake(timm.create_model(architecture, num_classes=3, **narrow, **more.get("model_args", {})))
+    config = {"architecture": architecture, "num_classes": 3, "label_names": list("abc")}
+    return module.eval(), write(
+        folder, module.state_dict(), config=config | {"pretrained_cfg": PICTURES} | more
+    )
+
+
+def transformers_folder(folder, kind, processor=None, **settings):
+    import transformers
+
+    model_class = getattr(transformers, kind)
+    module = awake(model_class(model_class.config_class(**settings))).eval()
+    module.save_pretrained(folder)
+    return module, write(folder, None, preprocessor_config=processor or {"size": 32})
+
+
+def assert_gives(net, module, size, **keywords):
+    x = torch.randn(2, 3, *size)
+    expected, found = module(x, **keywords), net.run(x, device="numpy")
+    expected = [expected] if torch.is_tensor(expected) else expected.to_tuple()
+    for ours, theirs in zip(found if isinstance(found, tuple) else [found], expected, strict=True):
+        assert_close(ours, theirs.detach().numpy())
+
+
+def assert_has_the_state_of(net, module):
+    state = net.state_dict()
+    assert state.keys() == module.state_dict().keys()
+    for name, tensor in module.state_dict().items():
+        np.testing.assert_array_equal(state[name], tensor.numpy(), strict=True)
+
+
+@pytest.fixture
+def without_libraries(monkeypatch):
+    def take_away():
+        for name in ("timm", "transformers", "onnx"):
+            monkeypatch.setitem(sys.modules, name, None)
+
+    return take_away
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Serves the folder "served" under any name, and notes what is fetched."""
+    fetched = []
+
+    def download(repo_id, filename, revision):
+        fetched.append((repo_id, filename, revision))
+        return str(tmp_path / "served" / filename)
+
+    def listing(repo_id, revision):
+        return [str(path.relative_to(tmp_path / "served")) for path in (tmp_path / "served").rglob("*.*")]
+
+    stand_in = DummyUnit(hf_hub_download=download, list_repo_files=listing, fetched=fetched)
+    monkeypatch.setattr("veles_lite.pretrained._finding.import_extra", lambda *_: stand_in)
+    return stand_in
+
+
+@pytest.mark.parametrize("architecture", ["resnet18", "resnet26", "wide_resnet50_2", "resnext50_32x4d"])
+def test_a_resnet_of_timm(architecture, tmp_path, without_libraries):
+    module, folder = timm_folder(tmp_path, architecture)
+    without_libraries()
+    net = import_model(folder)
+    assert_gives(net, module, (32, 40))
+    assert_has_the_state_of(net, module)
+    assert set(net.gradients(np.ones((1, 3, 32, 40)), err_output=np.ones((1, 3)), device="numpy")) == set(
+        dict(module.named_parameters())
+    )
+    assert net._source.pictures == {
+        "size": (32, 40),
+        "mean": (0.1, 0.2, 0.3),
+        "std": (0.4, 0.5, 0.6),
+        "crop_fraction": 0.9,
+        "class_names": ("a", "b", "c"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("ResNetForImageClassification", {}),
+        (
+            "ResNetForImageClassification",
+            {"downsample_in_bottleneck": True, "downsample_in_first_stage": True},
+        ),
+        ("ResNetModel", {"layer_type": "basic"}),
+    ],
+)
+def test_a_resnet_of_transformers(kind, settings, tmp_path, without_libraries):
+    sizes = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [2, 1]}
+    module, folder = transformers_folder(tmp_path, kind, **sizes, **settings)
+    without_libraries()
+    assert_gives(net := import_model(folder), module, (32, 32))
+    assert_has_the_state_of(net, module)
+    assert_gives(import_model(folder, np.zeros((5, 3, 20, 24))), module, (20, 24))
+
+
+def test_a_resnet_needs_neither_torch_nor_onnx(tmp_path):
+    script = (
+        "import sys, veles_lite as v; v.import_model(sys.argv[1]); print({'torch', 'onnx'} & {*sys.modules})"
+    )
+    run = subprocess.run(
+        [sys.executable, "-c", script, timm_folder(tmp_path)[1]], capture_output=True, text=True
+    )
+    assert run.stdout == "set()\n", run.stderr
+
+
+def test_bare_weights(tmp_path):
+    module, _ = timm_folder(tmp_path / "whole")
+    folder = write(tmp_path / "bare", {f"module.{name}": x for name, x in module.state_dict().items()})
+    assert_gives(read_bare_resnet(folder / "model.safetensors", np.zeros((1, 3, 16, 16))), module, (16, 16))
+    assert import_model(folder).inputs["x"].sample_shape == (224, 224, 3)
+    with pytest.raises(BadFormatError, match="not a ResNet's"):
+        import_model(write(tmp_path / "other", {"stem.weight": torch.ones(1)}))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda state: state.update({"layer1.0.se.fc1.bias": torch.ones(2)}), "no place for 'layer1.0.se"),
+        (lambda state: state.pop("layer2.0.bn1.bias"), "lacks 'layer2.0.bn1.bias'"),
+        (
+            lambda state: [state.pop(name) for name in list(state) if "layer4.1" in name],
+            r"\[2, 2, 2, 1\] blocks",
+        ),
+        (lambda state: state["fc.bias"].fill_(np.inf), "'fc.bias' .* is not finite"),
+        (lambda state: state.update({"bn1.running_var": torch.ones(5)}), "at 'bn1'"),
+        (lambda state: state.update({"layer1.0.conv2.weight": torch.ones(5)}), "at 'layer1.0.conv2'"),
+    ],
+)
+def test_every_tensor_of_a_resnet_must_fit(spoil, message, tmp_path):
+    state = load_file(timm_folder(tmp_path / "whole")[1] / "model.safetensors")
+    spoil(state)
+    with pytest.raises(BadFormatError, match=message):
+        import_model(write(tmp_path / "spoiled", state, config={"architecture": "resnet18"}))
+
+
+@pytest.mark.parametrize(
+    ("config", "extra"),
+    [
+        ({"architecture": "resnet50d"}, "timm"),
+        ({"architecture": "resnet18", "model_args": {"act_layer": "gelu"}}, "timm"),
+        ({"architecture": "resnet18", "global_pool": "max"}, "timm"),
+        ({"model_type": "resnet", "architectures": ["ResNetModel"], "hidden_act": "silu"}, "transformers"),
+    ],
+)
+def test_other_models_name_their_extra(config, extra, tmp_path, without_libraries):
+    without_libraries()
+    with pytest.raises(MissingExtraError, match=rf"pip install .*\[{extra}\]"):
+        import_model(write(tmp_path, {}, config=config))
+
+
+@pytest.mark.parametrize(
+    ("processor", "expected"),
+    [
+        ({"size": 24, "crop_pct": 0.75, "resample": 3}, {"crop_fraction": 0.75, "interpolation": "bicubic"}),
+        ({"size": {"shortest_edge": 32}, "crop_size": {"height": 24, "width": 24}}, {"crop_fraction": 0.75}),
+        ({"size": {"height": 24, "width": 24}, "crop_size": 8, "do_center_crop": False}, {}),
+        ({"size": 24, "image_mean": 0.5, "image_std": [1, 2, 4]}, {"mean": (0.5,) * 3, "std": (1, 2, 4)}),
+        ({"size": 24, "do_normalize": False, "image_mean": 0.5}, {"mean": (0,) * 3, "std": (1,) * 3}),
+        (
+            {"size": 24, "do_rescale": False, "image_mean": 51, "image_std": 102},
+            {"mean": (0.2,) * 3, "std": (0.4,) * 3},
+        ),
+    ],
+)
+def test_what_a_processor_says(processor, expected, tmp_path):
+    sizes = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1], "id2label": {1: "dog", 0: "cat"}}
+    net = import_model(transformers_folder(tmp_path, "ResNetModel", processor, **sizes)[1])
+    assert net._source.pictures == {"size": (24, 24), "class_names": ("cat", "dog")} | expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{",
+        "[]",
+        *(
+            json.dumps({"architecture": "resnet18", "pretrained_cfg": each})
+            for each in (
+                5,
+                {"input_size": [3, 10**9, 10**9]},
+                {"std": [0, 1, 1]},
+                {"mean": [1, 2]},
+                {"mean": "grey"},
+            )
+        ),
+    ],
+)
+def test_a_damaged_config(text, tmp_path):
+    (write(tmp_path, {}) / "config.json").write_text(text)
+    with pytest.raises(BadFormatError, match="config"):
+        import_model(tmp_path)
+
+
+def test_a_name_fetches_only_what_it_needs(hub, tmp_path):
+    module, folder = timm_folder(tmp_path / "served")
+    (folder / "pytorch_model.bin").touch()
+    assert_gives(import_model("owner/model@v2"), module, (32, 40))
+    assert set(hub.fetched) == {("owner/model", name, "v2") for name in ("config.json", "model.safetensors")}
+
+
+def test_offline_the_cache_is_the_folder(hub, tmp_path):
+    def refuse(*_, **__):
+        raise OSError("offline")
+
+    module, _ = timm_folder(tmp_path / "served")
+    hub.list_repo_files = refuse
+    assert_gives(import_model("owner/model"), module, (32, 40))
+    hub.hf_hub_download = refuse
+    with pytest.raises(LoaderError, match="'owner/model': offline"):
+        import_model("owner/model")
+
+
+def test_a_mistyped_path_does_not_go_to_the_hub(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models").mkdir()
+    hub.list_repo_files = lambda **_: hub.fetched.append("a listing")
+    for path in ("models/resnet", "modles/a.safetensors", "modles/a.onnx", "modles/a.pt", "resnet", "a/b/c"):
+        with pytest.raises(UserError):
+            import_model(path)
+    assert not hub.fetched
+
+
+class Trap:
+    """Unpickling it makes a folder."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return type(self.path).mkdir, (self.path,)
+
+
+@pytest.mark.parametrize("config", [{"architecture": "resnet18"}, {"model_type": "vit"}])
+def test_pickles_are_never_opened(config, tmp_path):
+    folder = write(tmp_path / "model", None, config=config)
+    (folder / "pytorch_model.bin").write_bytes(pickle.dumps(Trap(tmp_path / "sprung")))
+    with pytest.raises(BadFormatError, match=r"pytorch_model\.bin' is a pickle"):
+        import_model(folder)
+    write(folder, None, **{"model.safetensors.index": {"weight_map": {"a": "pytorch_model.bin"}}})
+    with pytest.raises(BadFormatError, match="not a safetensors file"):
+        import_model(folder)
+    assert not (tmp_path / "sprung").exists()

@@ -1,0 +1,57 @@
+"""Models on the hub, and local folders with the same files. No code in them is run, and nothing unpickled."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from veles_lite._importing._hub import libraries, resnets
+from veles_lite._importing._hub.pictures import example_for, pictures_of
+from veles_lite._importing._hub.repository import CONFIG, Repository
+from veles_lite.error import BadFormatError
+from veles_lite.net import Net
+from veles_lite.pretrained._checkpoints import Checkpoint
+from veles_lite.pretrained._finding import _MODEL_FILE, _hub_name
+from veles_lite.snapshots._container import BEST, LAST, checksum_of
+
+_BARE_SIZE = (224, 224)
+
+
+def is_repository(source: Any) -> bool:
+    """Whether `source` is a hub name, or the folder of somebody else's model. It asks no server."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    path = Path(source).expanduser()
+    if not path.is_dir():
+        return not path.exists() and _hub_name(source) is not None
+    if any(checksum_of(path / name) for name in (BEST, LAST, _MODEL_FILE)):
+        return False
+    return any(any(path.glob(name)) for name in (CONFIG, _MODEL_FILE, "*.onnx", "onnx/*.onnx"))
+
+
+def read_repository(source: str | os.PathLike[str], example: Any = None) -> Net:
+    repository = Repository(source)
+    config = repository.settings(CONFIG)
+    pictures, channels = pictures_of(config, repository)
+    batch = example_for(pictures.get("size"), channels) if example is None else example
+    if _MODEL_FILE in repository.files and (form := resnets.form_in(config)) is not None:
+        checkpoint = Checkpoint(repository.fetch(_MODEL_FILE), repository.label)
+        net = resnets.read_resnet(checkpoint, form, batch, _BARE_SIZE)
+    elif (file := repository.onnx_file()) is not None:
+        from veles_lite._importing._onnx import read_onnx
+
+        net = read_onnx(file, batch)
+    elif config:
+        net = libraries.read_with_library(repository, config, batch)
+    elif _MODEL_FILE in repository.files:
+        net = read_bare_resnet(repository.fetch(_MODEL_FILE), example)
+    else:
+        raise BadFormatError(f"{repository.label} has neither a {CONFIG} nor an .onnx file, so is no model.")
+    return net._changed(net._source.changed(pictures=pictures or None))
+
+
+def read_bare_resnet(path: str | os.PathLike[str], example: Any = None) -> Net:
+    """The ResNet whose ``state_dict`` a safetensors file holds, at 224 x 224 unless given `example`."""
+    checkpoint = Checkpoint(Path(path).expanduser(), str(path))
+    return resnets.read_resnet(checkpoint, resnets.form_of(checkpoint), example, _BARE_SIZE)
