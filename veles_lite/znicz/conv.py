@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from veles_lite.net._protocol import Foreign
 from veles_lite.net._value import Value
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._building import Graph, Tensor, reads
+from veles_lite.znicz._building import Frame, Graph, Tensor, reads
 from veles_lite.znicz._convolution.geometry import Axis, Geometry
 from veles_lite.znicz._convolution.layers import FilterLayer
 from veles_lite.znicz._convolution.reading import check_filters, filter_layer, window_of, window_settings
@@ -161,6 +161,31 @@ def _read_conv(
 ) -> Tensor:
     check_filters(x, weights, kernel_shape, weights.shape[1] * group)
     axes = window_of(x, weights.shape[2:], strides, dilations, pads, auto_pad)
-    kind = "conv1d" if len(axes) == 1 else "conv"
-    settings = {"n_kernels": weights.shape[0], "groups": group, **window_settings(axes)}
-    return filter_layer(graph, kind, x.moved(1, -1), weights.moved(1, -1), bias, **settings).moved(-1, 1)
+    frame = Frame(x, along=[*range(2, x.ndim), 1], last=True)
+
+    def convolved(images: Tensor, *axes: Axis) -> Tensor:
+        settings = {"n_kernels": weights.shape[0], "groups": group, **window_settings(axes)}
+        kind = "conv1d" if len(axes) == 1 else "conv"
+        return filter_layer(graph, kind, images, weights.moved(1, -1), bias, **settings)
+
+    (images,) = frame.inputs
+    if images.ndim == x.ndim:
+        return frame.restored(convolved(images, *axes))
+    if len(axes) == 1:  # A sample's sequences are the lines of an image.
+        return frame.restored(convolved(images, Axis(), *axes))
+    return frame.restored(_one_below_another(graph, convolved, images, *axes))
+
+
+def _one_below_another(
+    graph: Graph, convolved: Callable[..., Tensor], images: Tensor, y: Axis, x: Axis
+) -> Tensor:
+    """For samples of several images, such as windows or heads. The lines that mix two are cut out again."""
+    batch, count, _, *line = images.shape
+    pitch = -(-y.padded // y.stride)
+    padded = graph.node(
+        "Pad", images, [0, 0, y.before, 0, 0, 0, 0, pitch * y.stride - y.before - y.size, 0, 0]
+    )
+    tall = convolved(
+        padded.reshaped((batch, -1, *line)), y._replace(before=0, after=max(0, y.span - y.stride)), x
+    )
+    return graph.node("Slice", tall.reshaped((batch, count, pitch, *tall.shape[2:])), [0], [y.outputs], [2])

@@ -16,7 +16,8 @@ from veles_lite.net._onnx import Builder, Port, natural
 from veles_lite.net._protocol import Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._building import Frame, Graph, Tensor, Unsupported, reads
+from veles_lite.znicz._building import Frame, Graph, Tensor, Unsupported, known, reads
+from veles_lite.znicz._building.graph import LARGEST_VALUE
 from veles_lite.znicz._convolution import einsum  # noqa: F401  It declares its reader.
 from veles_lite.znicz._convolution.matrices import Product, Stack
 from veles_lite.znicz.joins import GDJoin, Join
@@ -148,9 +149,10 @@ def multiplied(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
 def _read_matmul(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
     if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-2:][0]:
         raise Unsupported(f"of tensors whose last axes are {a.shape[-2:]} and {b.shape[-2:]}")
+    if all(x.is_constant and not x.is_learned for x in (a, b)) and a.size * b.size <= LARGEST_VALUE:
+        return graph.constant(known(a) @ known(b))
     if b.ndim == 1:
-        y = _read_matmul(graph, a, b.reshaped((-1, 1)))
-        return graph.node("Squeeze", y, [-1])
+        return graph.node("Squeeze", _read_matmul(graph, a, b.reshaped((-1, 1))), [-1])
     if a.ndim == 1:
         return graph.node("Squeeze", _read_matmul(graph, a.with_rank(2), b), [-2])
     rank = max(a.ndim, b.ndim)
@@ -175,4 +177,10 @@ def _is_one_matrix(x: Tensor) -> bool:
 
 def _stacked_product(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
     frame = Frame(a, b, along=[-2, -1], last=True)
-    return frame.restored(multiplied(graph, *frame.inputs))
+    a, b = frame.inputs
+    # The product's kernel needs matrices, where these two cases have only single numbers or lines.
+    if a.shape[-1] == 1:
+        return frame.restored(graph.formula("x0 * x1", a, b))
+    if a.shape[-2] == b.shape[-1] == 1:
+        return frame.restored(graph.node("ReduceSum", graph.formula("x0 * x1", a, b.moved(-1, -2)), [-1]))
+    return frame.restored(multiplied(graph, a, b))

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from veles_lite.znicz._building import Graph, Tensor, Unsupported
+from veles_lite.znicz._building.graph import LARGEST_VALUE
 from veles_lite.znicz._convolution.geometry import Axis
+
+#: Of a window, a stride, a dilation or a margin.
+_LONGEST = 2**20
 
 
 def window_of(
@@ -19,23 +24,25 @@ def window_of(
 
     def numbers(name: str, values: Any, least: int, count: int = len(sizes)) -> list[int]:
         found = [least] * count if values is None else list(map(int, values))
-        if len(found) != count or min(found) < least:
-            raise Unsupported(f"with the {name} {found} for an input of {x.ndim} axes")
+        if len(found) != count or not least <= min(found) <= max(found) <= _LONGEST:
+            raise Unsupported(f"with the {name} {found!s:.80} for an input of {x.ndim} axes")
         return found
 
     margins = numbers("pads", pads, 0, 2 * len(sizes))
     steps = numbers("kernel", kernel, 1), numbers("strides", strides, 1), numbers("dilations", dilations, 1)
     axes = list(map(Axis, sizes, *steps, margins[: len(sizes)], margins[len(sizes) :]))
-    if auto_pad in ("NOTSET", ""):
-        return axes
-    if auto_pad not in ("VALID", "SAME_UPPER", "SAME_LOWER") or any(margins):
-        raise Unsupported(f"with auto_pad {auto_pad!r} and the pads {margins}")
-    if auto_pad == "VALID":
-        return axes
-    return [axis.same() if auto_pad == "SAME_UPPER" else mirrored(axis.same()) for axis in axes]
+    if auto_pad not in ("NOTSET", "") and (
+        any(margins) or auto_pad not in ("VALID", "SAME_UPPER", "SAME_LOWER")
+    ):
+        raise Unsupported(f"with auto_pad {auto_pad!r:.80} and the pads {margins}")
+    if auto_pad.startswith("SAME"):
+        axes = [axis.same() if auto_pad == "SAME_UPPER" else _mirrored(axis.same()) for axis in axes]
+    if x.shape[1] * math.prod(axis.padded for axis in axes) > LARGEST_VALUE:
+        raise Unsupported(f"with a padding that gives a sample more than {LARGEST_VALUE:,} numbers")
+    return axes
 
 
-def mirrored(axis: Axis) -> Axis:
+def _mirrored(axis: Axis) -> Axis:
     return axis._replace(before=axis.after, after=axis.before)
 
 

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from veles_lite.znicz._building import Graph, Tensor, Unsupported, reads
+from veles_lite.znicz._building import Frame, Graph, Tensor, Unsupported, reads
 from veles_lite.znicz._convolution.geometry import Axis
 from veles_lite.znicz._convolution.reading import window_of, window_settings
 
@@ -51,7 +51,7 @@ def _windowed(kind: str, graph: Graph, x: Tensor, axes: Sequence[Axis], **settin
     if all(axis.taps == axis.span == axis.size == axis.padded for axis in axes):
         return _global(kind, graph, x)
     layer_type = f"{kind}_pooling1d" if len(axes) == 1 else f"{kind}_pooling"
-    return graph.layer(layer_type, x.moved(1, -1), **window_settings(axes), **settings).moved(-1, 1)
+    return _pooled(graph, layer_type, x, **window_settings(axes), **settings)
 
 
 def _global(kind: str, graph: Graph, x: Tensor) -> Tensor:
@@ -59,8 +59,7 @@ def _global(kind: str, graph: Graph, x: Tensor) -> Tensor:
     if set(sizes) <= {1}:
         return x
     images = x if len(sizes) == 2 else x.reshaped((batch, channels, 1, -1))
-    y = graph.layer(f"global_{kind}_pooling", images.moved(1, -1))
-    return y.reshaped((batch, channels, *(1 for _ in sizes)))
+    return _pooled(graph, f"global_{kind}_pooling", images).reshaped((batch, channels, *(1 for _ in sizes)))
 
 
 def _adaptive(kind: str, graph: Graph, x: Tensor, *, output_size: Sequence[int]) -> Tensor:
@@ -79,9 +78,17 @@ def _adaptive(kind: str, graph: Graph, x: Tensor, *, output_size: Sequence[int])
         axes = [Axis(size, size // count, size // count) for size, count in zip(sizes, counts, strict=True)]
         y = _windowed(kind, graph, planes, axes)
     else:
-        images = planes.reshaped((*planes.shape[:2], -1, sizes[-1])).moved(1, -1)
-        y = graph.layer(f"adaptive_{kind}_pooling", images, size=(1, *counts)[-2:]).moved(-1, 1)
+        images = planes.reshaped((*planes.shape[:2], -1, sizes[-1]))
+        y = _pooled(graph, f"adaptive_{kind}_pooling", images, size=(1, *counts)[-2:])
     return y.reshaped((*leading, *counts))
+
+
+def _pooled(graph: Graph, layer_type: str, x: Tensor, **settings: Any) -> Tensor:
+    """All that a sample has before its space axes, such as several windows, counts as channels."""
+    frame = Frame(x, along=range(2, x.ndim), last=True)
+    leading, sizes = frame.inputs[0].shape[: 2 - x.ndim], x.shape[2:]
+    y = graph.layer(layer_type, frame.inputs[0].reshaped((leading[0], -1, *sizes)).moved(1, -1), **settings)
+    return frame.restored(y.moved(-1, 1).reshaped((*leading, *(y.shape[1:-1] or (1, 1)))))
 
 
 for _name, _kind in (("Average", "avg"), ("Max", "max")):

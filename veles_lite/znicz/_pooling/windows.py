@@ -79,9 +79,9 @@ class Axis:
             return f"sizes are limited to {_LONGEST:,}"
         if self.count < 1:
             return "the window is larger than the padded input"
-        # Testing the ends first spares listing the windows of an absurd padding.
+        # Between the ends, a window can miss the image only by stepping over it.
         ends_miss = self.before >= self.span or (self.count - 1) * self.stride >= self.before + self.size
-        if ends_miss or self.cell_counts(with_padding=False).min() < 1:
+        if ends_miss or (self.dilation > self.size and self.cell_counts(with_padding=False).min() < 1):
             return "a window would hold only padding"
         return None
 
