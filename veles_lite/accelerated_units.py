@@ -78,6 +78,8 @@ class AcceleratedUnit(Unit):
         self.program_: Program | None = None
         self._kernel_: Kernel | None = None
         self._device_: Any = None
+        #: Where the arrays lie that last only a part of a step, if the unit's were planned so.
+        self._arena_: Any = None
 
     @property
     def device(self) -> Any:
@@ -246,10 +248,14 @@ class AcceleratedUnit(Unit):
 
     def _backend_run_(self) -> None:
         # A stored bound method would tie the unit to itself, and keep its memory until a cycle collection.
-        if self._device_.backend == "ocl":
-            self.ocl_run()  # type: ignore[attr-defined]
-        else:
-            self.numpy_run()  # type: ignore[attr-defined]
+        run = self.ocl_run if self._device_.backend == "ocl" else self.numpy_run  # type: ignore[attr-defined]
+        if (arena := self._arena_) is None:
+            return run()
+        arena.is_open = True
+        try:
+            return run()
+        finally:
+            arena.is_open = False
 
 
 class AcceleratedWorkflow(Workflow):

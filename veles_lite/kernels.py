@@ -125,6 +125,7 @@ class Kernel:
             mirror = owner._mirror
             if mirror is None or mirror.device is not device or mirror.buffer is not self._buffers.get(index):
                 self._bind_buffer(index, bound[index])
+                owner = self._arrays[index]
                 mirror = owner._mirror
             if mirror is not None and mirror.mapped is not None:
                 mirror.unmap()
@@ -151,7 +152,8 @@ class Kernel:
                     f"{self.name}, and now has {array.size} {array.dtype} values. Initialize it again."
                 )
         array.initialize(self.device)
-        self._buffers[index] = (array._owner or array).devmem
+        owner = self._arrays[index] = array._owner or array  # It may have moved since it was bound.
+        self._buffers[index] = owner.devmem
         self.handle.set_arg(index, array.devmem)
 
 

@@ -60,6 +60,8 @@ class Array:
     axes: str | None = None
     #: The Array that a view lies in.
     _owner: Any = None
+    #: Whether it gets no buffer for now, since it may come to lie in another Array.
+    _is_deferred = False
 
     def __init__(self, data: np.ndarray | None = None, shallow_pickle: bool = False) -> None:
         self.shallow_pickle = shallow_pickle
@@ -109,7 +111,7 @@ class Array:
 
     def initialize(self, device: Device | None) -> None:
         """Give the Array a buffer on `device`, or move it there. Does nothing to an empty Array."""
-        if self._host is None or device is None or device is self.device:
+        if self._host is None or device is None or device is self.device or self._is_deferred:
             return
         if self._mirror is not None and self._mirror.hand_over(device):
             return

@@ -15,8 +15,7 @@ from veles_lite._support.origin import still_holds
 from veles_lite.backends import Device, NumpyDevice, OpenCLDevice
 from veles_lite.export._saving import save
 from veles_lite.net import Net
-from veles_lite.net._lowering import lower
-from veles_lite.net._plan import Plan
+from veles_lite.net._lowering import Plan, lower
 from veles_lite.net._registry import gradient_class, mapping_of
 from veles_lite.net._running import gradient_arrays, lower_with_gradients, start_backward
 from veles_lite.net._state import described

@@ -198,6 +198,13 @@ class Unit:
             successor.unlink_from(place).link_from(self)
         return self.link_from(place)
 
+    def _drop_out(self) -> None:
+        """Leave the workflow. What ran after this unit then follows what ran before it."""
+        for successor in list(self.links_to):
+            successor.link_from(*self.links_from)
+        if self.workflow is not None:
+            self.workflow.del_ref(self)
+
     def link_attrs(self, other: Any, *specs: str | tuple[str, str], two_way: bool = False) -> Self:
         """Make attributes follow those of `other`. A spec is ``"name"`` or ``("mine", "theirs")``."""
         for spec in specs:

@@ -15,9 +15,7 @@ from veles_lite import import_model, load_model, prng, save_model
 from veles_lite.config import root
 from veles_lite.error import GraphError, UserError
 from veles_lite.net import Net
-from veles_lite.net._backward import differentiate
 from veles_lite.net._passes import drop_unused
-from veles_lite.net._plan import schedule
 from veles_lite.znicz.blocks import resnet18
 
 LAYERS = [
@@ -129,17 +127,6 @@ def test_tied_weights_have_one_gradient(rng):
         net.load_state_dict(state | {"conv/weights": state["conv/weights"] + step * direction})
         losses.append((net.run(x, device="numpy") * errors).sum())
     assert (losses[0] - losses[1]) / 2e-6 == pytest.approx((gradients["conv/weights"] * direction).sum())
-
-
-def test_buffers_are_shared_but_for_what_the_backward_pass_reads():
-    pool = {"type": "max_pooling", "kx": 2, "ky": 2}
-    layers = [LAYERS[0], *(pool | {"name": name} for name in "abc"), LAYERS[-1]]
-    net = Net.from_layers(layers, (18, 18, 2))
-    assert (schedule(net).places, schedule(net).sizes) == (
-        {"body.conv": 0, "a": 1, "b": 0, "c": 1},
-        [1024, 256],
-    )
-    assert set(schedule(net, differentiate(net, ["body.conv"])).places) == {"body.conv", "a", "b"}
 
 
 def test_the_graph_can_be_read_and_edited(net):

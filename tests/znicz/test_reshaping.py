@@ -12,7 +12,6 @@ from tests.support import Layer, assert_close, device_for
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
 from veles_lite.net import Net
-from veles_lite.net._plan import schedule
 from veles_lite.testing import check_layer
 
 
@@ -95,7 +94,6 @@ def test_a_view_keeps_its_buffer_from_being_reused(rng, options):
         {"type": "reshape", "shape": (2, 3)},
     ]
     net, x = Net.from_layers(layers, 6), rng.random((4, 6), np.float32)
-    assert "early" in schedule(net).places and "view" not in schedule(net).places
     assert_close(net.run(x, device=device_for("cpu", **options)), 10 * x.reshape(4, 2, 3))
 
 

@@ -15,8 +15,7 @@ from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.loader import Preprocessing
 from veles_lite.loader._settings import image_size
 from veles_lite.net import Net, Value
-from veles_lite.net._lowering import lower
-from veles_lite.net._plan import Plan
+from veles_lite.net._lowering import Plan, lower
 from veles_lite.net._shapes import with_shapes
 from veles_lite.net._state import described
 from veles_lite.pretrained import load_pretrained

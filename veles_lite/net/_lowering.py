@@ -14,7 +14,7 @@ from veles_lite.backends import Device
 from veles_lite.error import ConfigError
 from veles_lite.memory import Array, aligned_zeros, refuse_oversized
 from veles_lite.net._backward import Backward, Errors
-from veles_lite.net._plan import Plan
+from veles_lite.net._plan import defer, share_memory
 from veles_lite.net._registry import forward_class, gradient_class
 from veles_lite.net._state import give_state, offer_state
 from veles_lite.net._value import Value
@@ -26,6 +26,16 @@ if TYPE_CHECKING:
 
 #: A unit, and the name of its attribute.
 Source = tuple[Any, str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What will run."""
+
+    net: Net
+    backward: Backward | None = None
+    #: Whether all values but the net's ends take turns in memory, which also keeps caches warm.
+    shares_memory: bool = False
 
 
 def make_forwards(
@@ -89,6 +99,12 @@ class GradientUnits:
         """In running order, with the sums where a value was used twice."""
         return [unit for name, gd in self.gds.items() for unit in (self._sums.get(name), gd) if unit]
 
+    @property
+    def at_inputs(self) -> list[tuple[str, Array]]:
+        """The gradients at the net's inputs, by name. Those of one name add up."""
+        found = self.backward.at_inputs.items()
+        return [(name, getattr(*self.source_of(errors))) for name, each in found for errors in each]
+
     def source_of(self, errors: Errors) -> Source:
         if errors.layer is None:
             return self._at_outputs[errors.place]
@@ -104,9 +120,7 @@ class GradientUnits:
             if name not in passing:
                 needless += [units.pop(name) for units in (self._sums, self.gds) if name in units]
         for unit in needless:
-            for successor in list(unit.links_to):
-                successor.link_from(*unit.links_from)
-            self._workflow.del_ref(unit)
+            unit._drop_out()
         return needless
 
     def _sum_of(self, name: str, errors: list[Errors]) -> Source:
@@ -133,6 +147,11 @@ class Lowered:
     gradients: GradientUnits | None = None
     #: The gradient at each output, for the caller to fill.
     errors: list[Array] = dataclasses.field(default_factory=list)
+    backward_units: list[Unit] = dataclasses.field(default_factory=list)
+
+    def backward(self) -> None:
+        for unit in self.backward_units:
+            unit.run()
 
     def forward(self) -> None:
         for unit in self.units.values():
@@ -158,9 +177,6 @@ def lower(
 
     sources = {name: (_Holder(batch_of(value)), "array") for name, value in net.inputs.items()}
     units = make_forwards(workflow, plan, sources)
-    buffers = [batch_of(Value._of_samples(size, net.dtype)) for size in plan.sizes]
-    for name, place in plan.places.items():
-        units[name].output = buffers[place].view(net._value(name)._with_batch(batch_size).shape)
     for unit in units.values():
         unit.training = training
     gradients, errors = None, []
@@ -172,13 +188,18 @@ def lower(
             gd.apply_gradient = False
     in_order = [*units.values(), *(gradients.units if gradients else ()), workflow.end_point]
     link_in_turn(in_order, [workflow.start_point])
+    deferred = defer(in_order) if plan.shares_memory else []
     workflow.initialize(device=device)
     for node in net.nodes:
         if node.state is not None:
             give_state(node.name, units[node.name], node.state)
     arrays = {name: holder.array for name, (holder, _) in sources.items()}
     outputs = [arrays[name] if name in arrays else units[name].output for name in net.outputs]
-    return Lowered(net, units, list(arrays.values()), outputs, gradients, errors)
+    if deferred:
+        at_inputs = gradients.at_inputs if gradients else ()
+        share_memory(in_order, deferred, [*outputs, *(array for _, array in at_inputs)], device)
+    backward_units = [unit for unit in workflow.units_in_dependency_order if unit.view_group == "TRAINER"]
+    return Lowered(net, units, list(arrays.values()), outputs, gradients, errors, backward_units)
 
 
 def new_batch(value: Value, batch_size: int, device: Device, dtype: np.dtype) -> Array:

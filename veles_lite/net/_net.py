@@ -20,10 +20,9 @@ from veles_lite.config import root
 from veles_lite.error import ConfigError, GraphError
 from veles_lite.net import _heads, _running, _state_dict, _table
 from veles_lite.net._layer_list import INPUT, node_of, resolve_layers
-from veles_lite.net._lowering import Lowered, lower
+from veles_lite.net._lowering import Lowered, Plan, lower
 from veles_lite.net._node import Node
 from veles_lite.net._passes import for_inference
-from veles_lite.net._plan import schedule
 from veles_lite.net._protocol import SIZE
 from veles_lite.net._shapes import with_shapes, with_state
 from veles_lite.net._source import Arrangement, End, Source
@@ -127,7 +126,8 @@ class Net:
         batches = _running.checked("a batch", inputs, self._inputs_as_in_source())
 
         def make(net: Net, size: int, place: Device) -> Lowered:
-            return lower(schedule(net if training else for_inference(net)), size, place, training=training)
+            plan = Plan(net if training else for_inference(net), shares_memory=True)
+            return lower(plan, size, place, training=training)
 
         with self._lowered("run", make, len(batches[0]), device, training) as lowered:
             results = _running.outputs_of(lowered, batches)

@@ -1,62 +1,126 @@
-"""What will run, in which order, and which values take turns in one buffer."""
+"""Which values of a step are needed when, so that they can take turns in memory.
+
+It is planned on the units, with the backward pass and the user's own among them: only then is every reader
+known. So `defer` comes before they are initialized, and `share_memory` after.
+"""
 
 from __future__ import annotations
 
-import dataclasses
-import math
-from typing import TYPE_CHECKING
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
 
+from veles_lite._engine.arena import Arena, Tenant
 from veles_lite._support.origin import is_built_in
-from veles_lite.net._backward import Backward
+from veles_lite.backends import Device
+from veles_lite.memory import Array
+from veles_lite.net._protocol import Traffic
+from veles_lite.units import Unit
+from veles_lite.workflow import Workflow
 
-if TYPE_CHECKING:
-    from veles_lite.net._net import Net
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    net: Net
-    backward: Backward | None = None
-    #: The number of the buffer that each layer writes to. One that is not here has its own.
-    places: dict[str, int] = dataclasses.field(default_factory=dict)
-    #: How many values each buffer holds for a sample.
-    sizes: list[int] = dataclasses.field(default_factory=list)
+#: A value is computed again for a gradient that does this many operations for each of its bytes.
+_WORTH_REPEATING = 256
 
 
-def schedule(net: Net, backward: Backward | None = None) -> Plan:
-    """Let a layer write where no later step reads, which saves memory and keeps caches warm."""
-    plan = Plan(net, backward)
-    if not all(is_built_in(node.unit_class) for node in net.nodes):  # A user's unit may read any Array.
-        return plan
-    owners = _owners(net)
-    last_reader = {owners[name]: node for node in net.nodes for name in node.inputs}
-    kept = {owners[name] for name in (*net.inputs, *net.outputs, *_read_backward(backward))}
-    free: list[int] = []
-    for node in net.nodes:
-        if owners[node.name] == node.name and node.name not in kept and node.output is not None:
-            if not free:
-                free.append(len(plan.sizes))
-                plan.sizes.append(0)
-            place = plan.places[node.name] = free.pop()
-            plan.sizes[place] = max(plan.sizes[place], math.prod(node.output.sample_shape))
-        done = (
-            name for name in dict.fromkeys(map(owners.__getitem__, node.inputs)) if last_reader[name] is node
-        )
-        free += [plan.places[name] for name in done if name in plan.places]
-    return plan
+class Repeat(Unit):
+    """Has a cheap layer write its output again, just before the one gradient that reads it."""
+
+    view_group = "TRAINER"
+
+    def __init__(self, workflow: Workflow | None, *, layer: Any, **kwargs: Any) -> None:
+        super().__init__(workflow, **kwargs)
+        self.layer = layer
+
+    def run(self) -> None:
+        arena = self.layer._arena_
+        arena.is_open = True
+        try:
+            self.layer._repeat()
+        finally:
+            arena.is_open = False
+
+    def _traffic(self) -> Traffic:
+        return self.layer._traffic()
 
 
-def _owners(net: Net) -> dict[str, str]:
-    """The value in whose memory each one lies: itself, unless it is a view."""
-    owners = {name: name for name in net.inputs}
-    for node in net.nodes:
-        owners[node.name] = owners[node.inputs[0]] if node.unit_class._OUTPUT_IS_VIEW else node.name
-    return owners
+def defer(units: Iterable[Unit]) -> list[Array]:
+    """Keep what `units` will write off the device, which may not have room for all of it at once."""
+    traffics = filter(None, map(_traffic_of, units))
+    arrays = [x for reads, writes in traffics for x in writes if x._owner is None and x not in reads]
+    for array in arrays:
+        array.reset()
+        array._is_deferred = True
+    return arrays
 
 
-def _read_backward(backward: Backward | None) -> set[str]:
-    names: set[str] = set()
-    for node, *_ in backward.steps if backward else ():
-        arrays = {"input": node.inputs, "output": (node.name,)}
-        names.update(*(arrays[kind] for kind in node._layer._kept_for_backward()))
-    return names
+def share_memory(
+    order: list[Unit], deferred: Sequence[Array], kept: Iterable[Array], device: Device
+) -> Arena:
+    """`order` is a step's units. Of the `deferred` arrays, the `kept` ones get memory of their own."""
+    kept = {_root(array) for unit in order for array in _held_by_a_stranger(unit)} | set(map(_root, kept))
+    shared = {array for array in deferred if array and array not in kept}
+    order = _with_repeats(order, shared)
+    tenants: dict[Array, Tenant] = {}
+    for place, unit in enumerate(order):
+        reads, writes = _traffic_of(unit) or ((), ())
+        for array in (array for array in (*reads, *writes) if _root(array) in shared):
+            root = _root(array)
+            tenant = tenants.setdefault(root, Tenant(root, _label(unit, root), [range(place, place)]))
+            if isinstance(unit, Repeat) and array in writes:
+                tenant.spans.append(range(place, place))
+            tenant.spans[-1] = range(tenant.spans[-1].start, place + 1)
+            if array is not root and array not in tenant.views:
+                tenant.views.append(array)
+    for array in deferred:
+        array._is_deferred = False
+        array.initialize(None if array in tenants else device)
+    arena = Arena(list(tenants.values()), order, device)
+    for unit in filter(_traffic_of, order):
+        unit._arena_ = arena  # type: ignore[attr-defined]
+    return arena
+
+
+def _with_repeats(order: list[Unit], shared: Collection[Array]) -> list[Unit]:
+    """Linked in where a value would wait through the forward pass for one costly gradient."""
+    backward = [unit for unit in order if unit.view_group == "TRAINER"]
+    readers: dict[Array, list[Any]] = defaultdict(list)
+    for unit in backward:
+        for array in dict.fromkeys(map(_root, (_traffic_of(unit) or [()])[0])):
+            readers[array].append(unit)
+    order, repeated = list(order), set[Array]()
+    for layer in [unit for unit in order if getattr(unit, "_repeat", None) and _traffic_of(unit)]:
+        sources, (output,) = _traffic_of(layer)  # type: ignore[misc]
+        are_at_hand = all(readers[x] and x not in repeated for x in map(_root, sources))
+        if output not in shared or len(readers[output]) != 1 or not are_at_hand:
+            continue
+        (gradient,) = readers[output]
+        if gradient.work()[0] >= _WORTH_REPEATING * output.nbytes:
+            repeat = Repeat(gradient.workflow, name=f"repeat_{layer.name}", layer=layer)
+            repeat.link_from(*gradient.links_from).gate_skip = gradient.gate_skip
+            gradient.unlink_before().link_from(repeat)
+            repeat.initialize()
+            order.insert(order.index(gradient), repeat)
+            repeated.add(output)
+    return order
+
+
+def _traffic_of(unit: Any) -> Traffic | None:
+    """None for a unit that may read anything that it can reach, at any time."""
+    is_ours = is_built_in(type(unit)) and hasattr(unit, "_traffic")
+    return unit._traffic() if is_ours and not getattr(unit, "force_numpy", False) else None
+
+
+def _held_by_a_stranger(unit: Unit) -> Iterator[Array]:
+    if _traffic_of(unit) is None:
+        for value in (*vars(unit).values(), *(getattr(unit, name, None) for name in unit.data_links)):
+            items = value if isinstance(value, list | tuple) else [value]
+            yield from (item for item in items if isinstance(item, Array))
+
+
+def _root(array: Array) -> Array:
+    return array if array._owner is None else array._owner
+
+
+def _label(writer: Unit, array: Array) -> str:
+    name = next((name for name, value in vars(writer).items() if value is array), "output")
+    return f"{name.lstrip('_')!r} of {writer}"

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from veles_lite.memory import Array
 from veles_lite.net._value import Value
 
 if TYPE_CHECKING:
@@ -16,6 +17,13 @@ Shapes = dict[str, tuple[int, ...]]
 Settings = dict[str, Any]
 #: The setting by which the data sizes a net's head.
 SIZE = "output_sample_shape"
+
+
+class Traffic(NamedTuple):
+    """The outputs of layers and the errors that a unit reads in a step, and those that it writes in full."""
+
+    reads: list[Array]
+    writes: list[Array]
 
 
 class Scaling(NamedTuple):
@@ -82,6 +90,9 @@ class Layer:
     def _kept_for_backward(self) -> Collection[str]:
         """Which of ``"input"`` and ``"output"`` the gradient unit reads."""
         return ("input", "output")
+
+    #: A method that writes the last run's output again and changes nothing else, if that takes one pass.
+    _repeat: Any = None
 
     def _forward_only_settings(self) -> Settings:
         """Settings that spare work where there is no backward pass."""

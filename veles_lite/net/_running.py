@@ -11,8 +11,7 @@ from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError, GraphError
 from veles_lite.memory import Array
 from veles_lite.net._backward import differentiate
-from veles_lite.net._lowering import Lowered, lower
-from veles_lite.net._plan import schedule
+from veles_lite.net._lowering import Lowered, Plan, lower
 from veles_lite.net._source import End
 
 if TYPE_CHECKING:
@@ -69,7 +68,7 @@ def lower_with_gradients(
             raise GraphError(f"{node.name!r} is a softmax layer, which has a gradient only as an output.")
         if not (training or node.unit_class._HAS_GRADIENT_IN_EVALUATION):
             raise ConfigError(f"The layer {node.name!r} has a gradient only with training=True.")
-    return lower(schedule(net, backward), batch_size, device, training=training)
+    return lower(Plan(net, backward, shares_memory=True), batch_size, device, training=training)
 
 
 def gradients_of(
@@ -81,8 +80,7 @@ def gradients_of(
     totals = {key: np.zeros(shapes.get(key, array.shape), array.dtype) for key, array in arrays}
     for rows in _batches(lowered, inputs):
         start_backward(lowered, [given[rows] for given in errors])
-        for unit in lowered.gradients.units if lowered.gradients else ():
-            unit.run()
+        lowered.backward()
         for key, array in arrays:
             if key in net.inputs:
                 totals[key][rows] += array[: rows.stop - rows.start]
@@ -99,9 +97,7 @@ def gradient_arrays(lowered: Lowered) -> list[tuple[str, Array]]:
         for name, (_, gradient) in gd._parameter_pairs().items():
             key = _owner_of(net, layer, name)
             found += [] if net[key.partition("/")[0]].frozen else [(key, gradient)]
-    for name, sources in gradients.backward.at_inputs.items():
-        found += [(name, getattr(*gradients.source_of(source))) for source in sources]
-    return found
+    return found + gradients.at_inputs
 
 
 def start_backward(lowered: Lowered, errors: Sequence[np.ndarray], spare: float = 0) -> None:

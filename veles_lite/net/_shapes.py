@@ -8,9 +8,8 @@ from veles_lite._engine.keywords import keywords_of
 from veles_lite._support.origin import still_holds
 from veles_lite.accelerated_units import INumpyUnit
 from veles_lite.backends import NumpyDevice, select_device
-from veles_lite.net._lowering import lower
+from veles_lite.net._lowering import Plan, lower
 from veles_lite.net._node import Node
-from veles_lite.net._plan import Plan
 from veles_lite.net._protocol import SIZE, Layer
 from veles_lite.net._state import described
 

@@ -13,9 +13,8 @@ from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.loader import Loader, Preprocessing
 from veles_lite.memory import Array, refuse_oversized
 from veles_lite.net import Value
-from veles_lite.net._lowering import Lowered, lower, new_batch
+from veles_lite.net._lowering import Lowered, Plan, lower, new_batch
 from veles_lite.net._passes import for_inference
-from veles_lite.net._plan import schedule
 from veles_lite.net._protocol import SIZE
 from veles_lite.net._source import Arrangement
 from veles_lite.net._state import faults_of_state
@@ -57,7 +56,7 @@ def revive(snapshot: Snapshot, device: Device, batch_size: int, workflow: Workfl
             batch = new_batch(samples, batch_size, device, samples.dtype)
             lowered = _adopt(snapshot, workflow, batch, device, preprocessing)
         else:
-            plan = schedule(for_inference(net := stored_net(snapshot)))
+            plan = Plan(for_inference(net := stored_net(snapshot)), shares_memory=True)
             try:
                 lowered = lower(plan, batch_size, device)
             except (BadFormatError, ConfigError) as error:

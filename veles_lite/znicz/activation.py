@@ -9,7 +9,7 @@ import numpy as np
 
 from veles_lite.memory import Array
 from veles_lite.net._node import Node
-from veles_lite.net._protocol import Settings, Shapes
+from veles_lite.net._protocol import Settings, Shapes, Traffic
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._formula.layers import ERRORS, OUTPUT, FormulaForward, FormulaGradient, Operand
@@ -171,6 +171,9 @@ class ForwardMul(ActivationForward):
 
     def _attribute_settings(self) -> Settings:
         return {key: value for key, value in super()._attribute_settings().items() if key != "alpha"}
+
+    def _traffic(self) -> Traffic | None:
+        return super()._traffic() if self._has_factor else None
 
     def _as_activation(self, node: Node) -> Settings | None:
         return Activation("mul", (node.state or {}).get("factor"))._settings

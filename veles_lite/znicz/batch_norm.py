@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from typing import Any, Self
 
 import numpy as np
@@ -50,6 +51,11 @@ class _Rows:
 
     def _matrix(self, array: Array) -> np.ndarray:
         return array.mem.reshape(-1, channels_of(self.input))[: self._valid_rows]
+
+    def _normalised(self: Any) -> np.ndarray:
+        mean, _, inverse = self.statistics.mem
+        y = (self._matrix(self.input) - mean) * (inverse * self._gain)
+        return y + self.bias.mem if self.bias else y
 
     def _kernels(self: Any, over_parts: str, over_rows: str, *over_channels: str) -> list[Kernel]:
         """Build the program, allocate `parts_`, and give the named kernels their work sizes."""
@@ -143,9 +149,7 @@ class BatchNorm(Activated, _Rows):
                 running.assign(running.mem + self.momentum * (new - running.mem))
         else:
             self._set_statistics(self.running_mean.mem, self.running_var.mem)
-        mean, _, inverse = self.statistics.mem
-        y = (x - mean) * (inverse * self._gain)
-        store_rows(self.output, self.activation.value(y + self.bias.mem if self.bias else y))
+        self._normalise()
 
     def ocl_init(self) -> None:
         self.measure_, self.normalise_, self.merge_, self.recall_ = self._kernels(
@@ -160,8 +164,21 @@ class BatchNorm(Activated, _Rows):
         count = self.measured = self._count_over_peers(rows)
         if not count:
             self.recall_(*running, statistics, self.epsilon)
-        layer = self.input, statistics, self.weights or None, self.bias or None
-        self.normalise_(*layer, self.output, *running, self.momentum, np.int64(count), rows)
+        self._normalise(count)
+
+    def _normalise(self, count: int = 0) -> None:
+        """By `statistics`. With their `count`, the kernel also moves the running ones."""
+        if self.device.backend != "ocl":
+            store_rows(self.output, self.activation.value(self._normalised()))
+            return
+        layer = self.input, self.statistics, self.weights or None, self.bias or None, self.output
+        running = self.running_mean, self.running_var
+        self.normalise_(*layer, *running, self.momentum, np.int64(count), self._valid_rows)
+
+    _repeat = _normalise
+
+    def _kept_for_backward(self) -> Collection[str]:
+        return ("input",)
 
     def work(self) -> tuple[int, int]:
         return 0, (3 if self.measured else 2) * self.input.nbytes
@@ -239,7 +256,7 @@ class GDBatchNorm(GradientDescentBase, _Rows):
     def numpy_run(self) -> None:
         mean, _, inverse = self.statistics.mem
         standard = (self._matrix(self.input) - mean) * inverse
-        error = self._matrix(self.err_output) * self.activation.slope(None, self._matrix(self.output))
+        error = self._matrix(self.err_output) * self._slope()
         self.sums.assign([error.sum(0, np.float64), (error * standard).sum(0, np.float64)])
         for gradient, values in zip((self.gradient_bias, self.gradient_weights), self.sums.mem, strict=True):
             if gradient:
@@ -274,6 +291,9 @@ class GDBatchNorm(GradientDescentBase, _Rows):
     def work(self) -> tuple[int, int]:
         passes = 2 * bool(self.need_gradient_weights or self.measured) + 3 * self.need_err_input
         return 0, passes * self.input.nbytes
+
+    def _slope(self) -> np.ndarray:
+        return self.activation.slope(y := self._normalised(), self.activation.value(y))
 
     def _sum_over_peers(self) -> None:
         if self.peers.size > 1:

@@ -15,9 +15,10 @@ from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError, UserError
 from veles_lite.memory import Array
+from veles_lite.mutable import Bool
 from veles_lite.net._onnx import Port
 from veles_lite.net._origin import Origin, plain
-from veles_lite.net._protocol import Layer, Settings
+from veles_lite.net._protocol import Layer, Settings, Traffic
 from veles_lite.net._registry import mapping_of, register
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
@@ -146,6 +147,12 @@ class Forward(AcceleratedUnit, Layer):
     def _arrays_read(self) -> list[Array]:
         """What `shapes_for` takes the values of."""
         return [self.input]
+
+    def _traffic(self) -> Traffic | None:
+        """A layer that the user may skip has to leave its last output standing."""
+        gate = self.gate_skip
+        is_gated = type(gate) is Bool and (gate or gate._source is not None) and is_layer(self)
+        return None if is_gated else Traffic(self._arrays_read(), [self.output])
 
     def _output_port(self, name: str, is_planar: bool = False) -> Port:
         """The output, as the value `name` of an ONNX graph."""

@@ -8,11 +8,13 @@ from typing import Any, ClassVar, Self
 
 from zope.interface import implementer
 
+from veles_lite._support.origin import is_built_in
 from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import Device
 from veles_lite.distributable import IDistributable
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
+from veles_lite.net._protocol import Traffic
 from veles_lite.net._registry import register
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._update.rule import SETTINGS, UpdateSettings, check_settings
@@ -146,6 +148,17 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings):
 
     def work(self) -> tuple[int, int]:
         return 0, self.err_output.nbytes + self.err_input.nbytes
+
+    def _traffic(self) -> Traffic | None:
+        layer: Any = self._forward_unit
+        if not is_built_in(type(layer)) or (forward := layer._traffic()) is None:
+            return None
+        kept = {"input": forward.reads, "output": forward.writes}
+        reads = [array for kind in layer._kept_for_backward() for array in kept[kind]]
+        return Traffic([self.err_output, *reads], [getattr(self, name) for name in self._written_errors()])
+
+    def _written_errors(self) -> list[str]:
+        return getattr(self, "err_input_names", ["err_input"]) if self.need_err_input else []
 
     def _parameter_pairs(self) -> dict[str, tuple[Array, Array]]:
         """Each parameter that has a gradient, with it."""

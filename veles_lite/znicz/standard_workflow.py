@@ -16,8 +16,7 @@ from veles_lite.loader import TEST, Loader, loader_class
 from veles_lite.net import Net
 from veles_lite.net._backward import differentiate
 from veles_lite.net._layer_list import INPUT, as_dict, node_of, resolve_layers
-from veles_lite.net._lowering import GradientUnits, link_in_turn, make_forwards
-from veles_lite.net._plan import Plan
+from veles_lite.net._lowering import GradientUnits, Plan, link_in_turn, make_forwards
 from veles_lite.net._protocol import SIZE
 from veles_lite.net._state import give_state
 from veles_lite.plumbing import Repeater
@@ -26,6 +25,7 @@ from veles_lite.workflow import Workflow
 from veles_lite.znicz._training import heads, waiting
 from veles_lite.znicz._training.checks import check_gd_config, check_softmax, layers_to_train
 from veles_lite.znicz._training.feature_cache import USUAL_MEGABYTES, link_feature_cache
+from veles_lite.znicz._training.keeping import Keeping
 from veles_lite.znicz._training.live_net import net_of
 from veles_lite.znicz.best_weights import BestWeights, Tester
 from veles_lite.znicz.decision import Decision
@@ -60,6 +60,8 @@ class StandardWorkflow(AcceleratedWorkflow):
     ``*_config`` holds the keywords of one unit; `gd_config` holds those of every gradient unit.
     `frozen_epochs` holds back all layers before the head, or those that it names, for so many epochs.
     `feature_cache_mb` limits the memory in which the output of a frozen front is kept for each sample.
+    `keep` is ``"all"`` outputs and errors, as for a list by default, or those ``"needed"``, as for a `Net`;
+    or those and the ones of a list of layers.
     """
 
     #: A copy of the net, with its present settings and weights.
@@ -81,9 +83,11 @@ class StandardWorkflow(AcceleratedWorkflow):
         lr_adjuster_config: Any = None,
         frozen_epochs: float | Mapping[str, float] = 0,
         feature_cache_mb: float | None = None,
+        keep: str | Sequence[str] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(workflow, **kwargs)
+        self._keeping = Keeping(keep)
         self._make_layers = layers if callable(layers) else None
         #: The layers in full and in running order, as JSON can hold them.
         self.layers: list[dict[str, Any]] = []
@@ -245,9 +249,11 @@ class StandardWorkflow(AcceleratedWorkflow):
             self.create_workflow()
         self._initialize_units([self.loader], kwargs)
         self._fit_to_targets()
+        self._keeping.prepare(self, [*self.forwards, *(self._backward.units if self._backward else ())])
         self._initialize_forwards(kwargs)
         self._spare_needless_work()
         self._initialize_the_rest(kwargs)
+        self._keeping.plan(self, self._listed_net())
         return None
 
     def evaluate(self) -> Score:
@@ -277,6 +283,8 @@ class StandardWorkflow(AcceleratedWorkflow):
         if isinstance(layers, Net):
             self._given_net, layers = layers_to_train(layers)
         self.layers = resolve_layers(layers)
+        if self._keeping.keep is None:
+            self._keeping.keep = "all" if self._given_net is None else "needed"
 
     def _likely_loss(self, targets: str | None) -> str:
         if targets is not None:
@@ -321,8 +329,10 @@ class StandardWorkflow(AcceleratedWorkflow):
                 )
             raise
         if not self._has_given_state:
-            for node in (node for node in self._given_net.nodes if node.state is not None):
+            given = [node for node in self._given_net.nodes if node.state is not None]
+            for node in given:
                 give_state(node.name, self._forwards_by_name[node.name], node.state or {})
+            self._given_net = self._given_net.replace(*(node.changed(state={}) for node in given))
         self._has_given_state = True
 
     def _spare_needless_work(self) -> None:
@@ -342,8 +352,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         if not self._has_spared_work:
             self._has_spared_work, spared = True, waiting.epochs_without_errors(net, waits, learning)
             waiting.link_waits(self.loader, forwards, self._backward, waits, spared)
-            # A plain list of layers promises that every output can be read after every step.
-            usual = USUAL_MEGABYTES if self._given_net is not None or any(waits.values()) else 0
+            usual = USUAL_MEGABYTES if self._keeping.keep == "needed" or any(waits.values()) else 0
             limit = usual if self._feature_cache_mb is None else self._feature_cache_mb
             link_feature_cache(self, {unit: name for name, unit in forwards.items()}, spared, gds, limit)
 

@@ -95,6 +95,9 @@ class SampleNorm(Forward):
     def _kept_for_backward(self) -> Collection[str]:
         return ("input",)
 
+    def _repeat(self) -> None:
+        self._backend_run_()
+
     def _to_onnx(self, graph: Builder, x: Port) -> Port:
         shape, axes, _, centres = self._grouping
         y = natural(graph, x, *shape)

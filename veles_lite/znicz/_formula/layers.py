@@ -11,6 +11,7 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.memory import Array
 from veles_lite.net._onnx import Builder, Port, natural, planar
+from veles_lite.net._protocol import Traffic
 from veles_lite.net._value import Value
 from veles_lite.znicz._formula.derivatives import gradients
 from veles_lite.znicz._formula.kernels import Map, Shape, Sum
@@ -79,6 +80,9 @@ class FormulaForward(Forward, _Formula):
     def ocl_run(self) -> None:
         self._map_(_values(self._operands()), self.output, samples=self._samples())
 
+    def _repeat(self) -> None:
+        self._backend_run_()
+
     def _to_onnx(self, graph: Builder, *inputs: Port) -> Port:
         """The operands that have a batch are `inputs`, in order."""
         is_planar = any(x.is_planar for x in inputs) and Value.of(self.output).axes in ("NHW", "NHWC")
@@ -137,6 +141,14 @@ class FormulaGradient(GradientDescentBase, _Formula):
 
     def work(self) -> tuple[int, int]:
         return 0, 3 * self.err_output.nbytes
+
+    def _traffic(self) -> Traffic | None:
+        """A derivative may need the inputs, the output, or neither."""
+        if (traffic := super()._traffic()) is None or not self.is_initialized:
+            return traffic
+        operands, terms = self._all_operands(), self._gradient_terms()
+        needed = (operands[key] for key in names_in(terms[key] for key in self._targets()))
+        return traffic._replace(reads=[self.err_output, *(x.value for x in needed if x.has_batch)])
 
     def _targets(self) -> dict[str, Array]:
         """Where the gradient of each operand goes, if it is needed."""

@@ -20,7 +20,7 @@ from veles_lite.loader._kernels import over_runs
 from veles_lite.loader._schedule import Position
 from veles_lite.memory import MAX_ELEMENTS, Array, aligned_zeros
 from veles_lite.mutable import Bool
-from veles_lite.net._protocol import declared
+from veles_lite.net._protocol import Traffic, declared
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._training.live_net import Shortcut, forward_pass
@@ -106,6 +106,9 @@ class FeatureCache(AcceleratedUnit):
 
     def work(self) -> tuple[int, int]:
         return 0, sum(2 * batch.nbytes for batch, _ in self._tables_)
+
+    def _traffic(self) -> Traffic:
+        return Traffic([layer.output for layer in self.kept], [])
 
     def forget(self) -> None:
         self._version_ = None

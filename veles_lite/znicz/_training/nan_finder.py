@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from veles_lite._engine.arena import Transient
 from veles_lite.memory import Array, aligned_zeros
 from veles_lite.units import Unit
+from veles_lite.znicz.forward_base import Forward
 
 if TYPE_CHECKING:
     from veles_lite.znicz._training.evaluator_base import EvaluatorBase
@@ -28,6 +30,8 @@ class _Suspect(NamedTuple):
     unit: Unit
     name: str
     array: Array
+    #: The layers just before it whose outputs are gone by the time of the loss.
+    unseen: tuple[Unit, ...] = ()
 
 
 class NanFinder:
@@ -54,7 +58,7 @@ class NanFinder:
         evaluator = self._evaluator
         if evaluator.device.backend == "ocl" or self._found or np.isfinite(evaluator._records_[slot]).all():
             return
-        values = (array[:rows] if name in _BY_ROW else array.mem for _, name, array in self._suspects)
+        values = (array[:rows] if name in _BY_ROW else array.mem for _, name, array, _ in self._suspects)
         self._found = self._steps, [n for n, held in enumerate(values) if not np.isfinite(held).all()]
 
     def verdict(self) -> str:
@@ -71,7 +75,7 @@ class NanFinder:
         kernel = evaluator.get_kernel("find_nan")
         items = 1 if evaluator.device.profile == "cpu" else min(_GPU_ITEMS, kernel.max_group_size)
         extents = aligned_zeros((_WATCHED, 2), np.int32)
-        for place, (_, name, array) in enumerate(suspects):
+        for place, (_, name, array, _) in enumerate(suspects):
             extents[place] = (array.sample_size, 1) if name in _BY_ROW else (array.size, 0)
         findings, records = Array(aligned_zeros((items, 1 + _WATCHED), np.int32)), evaluator._records_
         arrays = [suspect.array for suspect in suspects] + [None] * (_WATCHED - len(suspects))
@@ -91,9 +95,15 @@ class NanFinder:
 
     @staticmethod
     def _describe(bad: list[_Suspect]) -> str:
-        unit, name, _ = bad[0]
+        unit, name, _, unseen = bad[0]
         if name.startswith(("err_", "gradient_")):
             return f"{_OPENING} {unit}: its {name}, in the backward pass before."
+        if name == "output" and unseen:
+            *earlier, last = (*unseen, unit)
+            return (
+                f"{_OPENING} {', '.join(map(str, earlier))} or {last}. "
+                'With keep="all" each output is kept, and tells which.'
+            )
         if name == "output":
             return f"{_OPENING} {unit}, whose input was still finite."
         if name not in _BY_ROW:
@@ -114,15 +124,23 @@ def _suspects(evaluator: EvaluatorBase) -> Iterator[_Suspect]:
     # The gradient units still hold what they wrote in the step before.
     wanted = [(unit, ["err_input", *_gradient_names(unit)]) for unit in units[place + 1 :]]
     wanted += [(unit, [*getattr(unit, "PARAMETERS", ()), *_BY_ROW]) for unit in units[:place]]
-    seen = set()
+    seen, gone = set(), dict[Array, tuple[Unit, ...]]()
     for unit, names in wanted:
         for name in (name for name in names if name not in unit.data_links):
             array = getattr(unit, name, None)
             if not (isinstance(array, Array) and array and array.dtype == evaluator.output.dtype):
                 continue
-            if id(array) not in seen and (name not in _BY_ROW or len(array) == rows):
-                seen.add(id(array))
-                yield _Suspect(unit, name, array)
+            if id(array) in seen or (name in _BY_ROW and len(array) != rows):
+                continue
+            seen.add(id(array))
+            sources = unit._arrays_read() if gone and isinstance(unit, Forward) and name == "output" else ()
+            unseen = tuple(dict.fromkeys(earlier for x in sources for earlier in gone.get(x, ())))
+            if not isinstance(array, Transient):
+                yield _Suspect(unit, name, array, unseen)
+            elif array.is_held_at(evaluator):
+                yield _Suspect(unit, name, array.unguarded(), unseen)
+            else:
+                gone[array] = (*unseen, unit)
 
 
 def _gradient_names(unit: Unit) -> list[str]:

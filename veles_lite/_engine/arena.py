@@ -1,0 +1,115 @@
+"""Arrays that take turns in one memory, each for the part of a step in which it is needed."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from veles_lite.backends import Device
+from veles_lite.error import ConfigError
+from veles_lite.memory import _ALIGNMENT, MAX_ELEMENTS, Array, _View, _zeroed, aligned_zeros
+
+
+@dataclasses.dataclass(eq=False)
+class Tenant:
+    """An Array, the views of it, and the `spans` of a step in which it holds something, by units' places."""
+
+    array: Array
+    label: str
+    spans: list[range]
+    views: list[Array] = dataclasses.field(default_factory=list)
+
+    def meets(self, other: Tenant) -> bool:
+        return any(a.start < b.stop and b.start < a.stop for a in self.spans for b in other.spans)
+
+
+class Arena:
+    """Moves `tenants` into as little memory as their spans allow. They keep their identity, so links hold."""
+
+    def __init__(self, tenants: Sequence[Tenant], order: Sequence[object], device: Device) -> None:
+        self.tenants, self.places = list(tenants), {id(unit): place for place, unit in enumerate(order)}
+        #: Whether a unit that was planned for is running. Anybody else would read another value's numbers.
+        self.is_open = False
+        self.blocks: list[Array] = []
+        waiting = sorted(tenants, key=lambda tenant: -tenant.array.size)
+        while waiting:
+            dtype = waiting[0].array.dtype
+            room = min(MAX_ELEMENTS, (device.max_allocation or 8 * MAX_ELEMENTS) // dtype.itemsize)
+            offsets = _first_fit([tenant for tenant in waiting if tenant.array.dtype == dtype], room)
+            block = Array(aligned_zeros(max(at + t.array.size for t, at in offsets.items()), dtype), True)
+            block.initialize(device)
+            for tenant, offset in offsets.items():
+                for array in (*tenant.views, tenant.array):
+                    self._move_in(array, tenant, block, offset + getattr(array, "_offset", 0))
+            self.blocks.append(block)
+            waiting = [tenant for tenant in waiting if tenant not in offsets]
+
+    def dissolve(self) -> None:
+        """Leave each tenant an empty Array again."""
+        for array in (array for tenant in self.tenants for array in (tenant.array, *tenant.views)):
+            vars(array).clear()
+            array.__class__ = Array
+            Array.__init__(array, shallow_pickle=True)
+
+    def _move_in(self, array: Any, tenant: Tenant, block: Array, offset: int) -> None:
+        shape, axes = array.shape, array.axes
+        vars(array).clear()
+        array.__class__ = Transient
+        _View.__init__(array, block, shape, offset)
+        array.axes, array.arena, array.tenant = axes, self, tenant
+
+
+class Transient(_View):
+    """An Array in an `Arena`."""
+
+    arena: Arena
+    tenant: Tenant
+
+    @property
+    def mem(self) -> np.ndarray:
+        self._require_open()
+        return self._cut(self._owner.mem)
+
+    @mem.setter
+    def mem(self, value: np.ndarray | None) -> None:
+        self._require_open()
+        _View.mem.fset(self, value)  # type: ignore[attr-defined]
+
+    @property
+    def devmem(self) -> Any:
+        self._require_open()
+        return super().devmem
+
+    def is_held_at(self, unit: object) -> bool:
+        return any(self.arena.places.get(id(unit)) in span for span in self.tenant.spans)
+
+    def unguarded(self) -> Array:
+        """For a unit that it `is_held_at`."""
+        return self._owner.view(self.shape, self._offset)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _zeroed, (self.shape, self.dtype)
+
+    def _require_open(self) -> None:
+        if not self.arena.is_open:
+            raise ConfigError(
+                f"{self.tenant.label} was not kept: its memory serves other arrays too. Give the workflow "
+                'keep="all" or keep=[the layer\'s name], or link a unit to the array before initializing.'
+            )
+
+
+def _first_fit(tenants: list[Tenant], room: int) -> dict[Tenant, int]:
+    """The lowest offset at which each is in nobody's way. Those that would end beyond `room` are left out."""
+    offsets: dict[Tenant, int] = {}
+    for tenant in tenants:
+        offset = 0
+        for start, size in sorted((at, t.array.size) for t, at in offsets.items() if t.meets(tenant)):
+            if offset + tenant.array.size <= start:
+                break
+            offset = max(offset, -(-(start + size) // _ALIGNMENT) * _ALIGNMENT)
+        if offset + tenant.array.size <= room or not offsets:
+            offsets[tenant] = offset
+    return offsets
