@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from veles_lite._importing._hub import is_repository, read_repository
+from veles_lite._importing._onnx import read_onnx
 from veles_lite.net import Net
 from veles_lite.net._running import checked
 from veles_lite.snapshots._container import SnapshotError
@@ -16,6 +18,8 @@ from veles_lite.znicz._training.live_net import net_of
 
 
 def import_net(source: Any, example: Any) -> Net:
+    if isinstance(source, str | os.PathLike) and os.fspath(source).lower().endswith(".onnx"):
+        return read_onnx(source, example)
     if is_repository(source):
         return read_repository(source, example)
     net = without_softmax(_read(source))

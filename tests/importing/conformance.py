@@ -1,0 +1,137 @@
+"""The onnx package's cases for single operators, as models that take a batch.
+
+Few cases have a batch axis of their own, so each is tried in up to four ways. Its first axis is the batch,
+or the whole case is one sample. Its first input is the data, alone or with those that are like it, and the
+others are initializers. `python -m tests.importing.conformance [PATTERN]` prints why cases are refused.
+"""
+
+import functools
+import importlib
+import itertools
+import pkgutil
+import re
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from onnx.backend.test.case import node as definitions
+
+import veles_lite
+from veles_lite.error import BadFormatError
+
+AS_IT_IS, AS_A_SAMPLE = "as it is", "as a sample"
+
+
+def modules():
+    """Each makes the cases of about one operator."""
+    return [module.name for module in pkgutil.iter_modules(definitions.__path__) if not module.ispkg]
+
+
+@functools.cache
+def cases_of(module):
+    before = len(definitions._NodeTestCases)
+    with warnings.catch_warnings(action="ignore"):
+        importlib.import_module(f"{definitions.__name__}.{module}")
+    return definitions._NodeTestCases[before:]
+
+
+def operator_of(case):
+    """None for the twin of a case, in which the operator is spelled out by others."""
+    return None if "_expanded" in case.name else case.model.graph.node[-1].op_type
+
+
+def outcomes(case, path, device):
+    """Each way, with None if it passed and else the refusal. A wrong result raises."""
+    inputs, expected = ([_array(x) for x in arrays] for arrays in case.data_sets[0])
+    if not inputs or not all(isinstance(x, np.ndarray) for x in (*inputs, *expected)):
+        onnx.save(case.model, path)
+        yield AS_IT_IS, _refusal(path) or "It has no numbers to compare."
+        return
+    for way in (AS_IT_IS, AS_A_SAMPLE):
+        alike = [place for place, x in enumerate(inputs) if _is_like(x, inputs[0], way)]
+        for data in dict.fromkeys([(0,), tuple(alike)]):
+            onnx.save(_arranged(case.model, inputs, data, way), path)
+            try:
+                net = veles_lite.import_model(path)
+            except BadFormatError as error:
+                yield way, str(error).replace(str(path), "")
+                continue
+            batches = [inputs[place].astype(np.float64) for place in data]
+            if way == AS_A_SAMPLE:  # Another sample goes first, and has to change nothing.
+                batches = [np.stack([np.flip(x), x]) for x in batches]
+            found = net.run(*batches, device=device)
+            for y, wanted in zip(found if isinstance(found, tuple) else [found], expected, strict=True):
+                _compare(case, y[-1] if way == AS_A_SAMPLE else y, wanted, way)
+            yield way, None
+
+
+def _refusal(path):
+    try:
+        veles_lite.import_model(path)
+    except BadFormatError as error:
+        return str(error).replace(str(path), "")
+
+
+def _array(x):
+    if isinstance(x, onnx.TensorProto):
+        return numpy_helper.to_array(x)
+    return np.asarray(x) if isinstance(x, np.generic) else x
+
+
+def _is_like(x, first, way):
+    if way == AS_A_SAMPLE:
+        return x.dtype == first.dtype
+    return x.dtype == first.dtype and x.ndim == first.ndim and x.shape[:1] == first.shape[:1]
+
+
+def _arranged(source, inputs, data, way):
+    model = onnx.ModelProto()
+    model.CopyFrom(source)
+    graph, opset = model.graph, 9
+    for entry in (entry for entry in model.opset_import if not entry.domain):
+        if all(_since(node, entry.version) == _since(node, 9) for node in graph.node):
+            entry.version = max(entry.version, 9)  # A case has the oldest opset that will do.
+        opset = entry.version
+    for place, (value, x) in enumerate(zip(graph.input, inputs, strict=False)):
+        if place not in data:
+            graph.initializer.append(numpy_helper.from_array(x, value.name))
+    if way == AS_A_SAMPLE:
+        graph.initializer.append(numpy_helper.from_array(np.array([0]), "first axis"))
+        axes, attributes = (["first axis"], {}) if opset >= 13 else ([], {"axes": [0]})
+        for value in (graph.input[place] for place in data):
+            outer = f"batch of {value.name}"
+            graph.node.append(helper.make_node("Squeeze", [outer, *axes], [value.name], **attributes))
+            value.name = outer
+            value.type.tensor_type.shape.dim.insert(0, onnx.TensorShapeProto.Dimension(dim_value=1))
+        for value in graph.output:
+            outer = f"batch of {value.name}"
+            graph.node.append(helper.make_node("Unsqueeze", [value.name, *axes], [outer], **attributes))
+            value.name = outer
+            value.type.tensor_type.ClearField("shape")
+    return model
+
+
+def _since(node, opset):
+    return onnx.defs.has(node.op_type, opset) and onnx.defs.get_schema(node.op_type, opset).since_version
+
+
+def _compare(case, found, expected, way):
+    """The case's own tolerance, and for what cancels to nearly 0 a millionth of the largest value."""
+    rounding = {"float16": 2.0**-10, "bfloat16": 2.0**-7}.get(expected.dtype.name, 0)
+    expected, message = expected.astype(np.float64), f"{case.name} {way}"
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    assert found.shape == expected.shape, message
+    tolerance = case.atol + max(1e-6, rounding) * scale
+    np.testing.assert_allclose(found, expected, max(case.rtol, rounding), tolerance, err_msg=message)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        chosen = [name for name in modules() if re.search([*sys.argv, ""][1], name)]
+        for case in itertools.chain.from_iterable(map(cases_of, chosen)):
+            refusals = [refusal for _, refusal in outcomes(case, Path(folder, "case.onnx"), "numpy")]
+            print(case.name, " ".join(refusals[-1].split()) if all(refusals) else "passes")

@@ -1,0 +1,41 @@
+"""An ONNX file as a net.
+
+`files` reads it, and `programs` puts its nodes in order. `walking` hands them to the builder, but for those
+whose inputs are constant, which `folding` computes. `weights` decides what is learned, `scopes` names the
+layers, and `ends` settles the shapes of the inputs.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from veles_lite._support.extras import import_extra
+from veles_lite.error import BadFormatError
+from veles_lite.net import Net
+
+
+def read_onnx(path: str | os.PathLike[str], example: Any = None) -> Net:
+    import_extra("onnx", "onnx", "Importing an ONNX file")
+    from veles_lite._importing._onnx import ends, files, programs, walking
+    from veles_lite.znicz._building.trials import build
+
+    path = Path(path).expanduser()
+    try:
+        program = programs.Program(files.read_model(path), files.Tensors(path))
+        inputs = ends.inputs_of(program, example)
+    except BadFormatError as error:
+        raise BadFormatError(f"{path} cannot be imported: {error}") from None
+    remarks: dict[str, None] = {}
+    net = build(
+        lambda graph: remarks.update(dict.fromkeys(walking.walk(graph, program, inputs))),
+        {end.name: end.sample_shape for end in inputs},
+        ends.batch_sizes(inputs),
+        program.dtype,
+        str(path),
+    )
+    for remark in remarks:
+        logging.getLogger("veles_lite").warning("%s %s", path, remark)
+    return net._changed(source=net._source.changed(pictures=ends.pictures_of(program)))

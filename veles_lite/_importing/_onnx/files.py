@@ -1,0 +1,91 @@
+"""The bytes of a model and of its tensors, none of which is trusted."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from veles_lite.error import BadFormatError
+
+_LARGEST_FILE = 2**31  # Of protobuf.
+_LFS_POINTER = b"version https://git-lfs"
+_FETCH = "a Git LFS pointer. Fetch the file itself with `git lfs pull`."
+#: The narrowest type takes two bits.
+_MOST_IN_A_BYTE = 4
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    try:
+        if not path.is_file():
+            raise BadFormatError("it is no file." if path.exists() else "there is no such file.")
+        if (size := path.stat().st_size) >= _LARGEST_FILE:
+            raise BadFormatError(f"it has {size:,} bytes, and an ONNX file has fewer than {_LARGEST_FILE:,}.")
+        data = path.read_bytes()
+    except OSError as error:
+        raise BadFormatError(f"{error.strerror}.") from None
+    if data.startswith(_LFS_POINTER):
+        raise BadFormatError(f"it is {_FETCH}")
+    try:
+        model = onnx.load_model_from_string(data)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not (model.HasField("graph") and model.opset_import):  # The opsets lie after the graph.
+        raise BadFormatError("it is cut short, damaged, or no ONNX file.")
+    return model
+
+
+class Tensors:
+    """Reads those of the model at `path`, in it or beside it."""
+
+    def __init__(self, path: Path) -> None:
+        self._folder = path.parent.resolve()
+        # Each file in the Hugging Face cache is a link into one folder of blobs.
+        blobs = path.resolve().parent
+        self._allowed = [self._folder, *[blobs] * (blobs.name == "blobs")]
+        self._bytes_read: Counter[Path] = Counter()
+        #: How many numbers they have in all.
+        self.count = 0
+
+    def read(self, tensor: onnx.TensorProto, name: str) -> np.ndarray:
+        shape, label = tuple(tensor.dims), f"the tensor {name!r:.100}"
+        try:
+            if tensor.data_location == tensor.EXTERNAL:
+                data = self._external(tensor, label)
+                tensor = onnx.TensorProto(dims=shape, data_type=tensor.data_type, raw_data=data)
+            if min(shape, default=0) >= 0 and math.prod(shape) <= _MOST_IN_A_BYTE * tensor.ByteSize():
+                self.count += math.prod(shape)
+                return onnx.numpy_helper.to_array(tensor)
+        except BadFormatError:
+            raise
+        except OSError as error:
+            raise BadFormatError(f"the data of {label} cannot be read: {error.strerror}.") from None
+        except (ValueError, TypeError, KeyError, RuntimeError):
+            pass
+        raise BadFormatError(f"the data of {label} does not fit its type and its shape {shape!s:.100}.")
+
+    def _external(self, tensor: onnx.TensorProto, label: str) -> bytes:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        where, spelled = f"the data of {label} lies in {location!r:.200}", PureWindowsPath(location)
+        path = (self._folder / spelled.as_posix()).resolve()
+        if spelled.anchor or ".." in spelled.parts or not any(map(path.is_relative_to, self._allowed)):
+            raise BadFormatError(f"{where}, which leads out of the model's folder.")
+        if not path.is_file():
+            raise BadFormatError(f"{where}, which is missing. Put that file beside the model.")
+        most = math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        offset, length = int(entries.get("offset", 0)), min(int(entries.get("length", most)), most + 1)
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise BadFormatError(f"{where}, which is {_FETCH}")
+            if min(offset, length) < 0 or offset + length > (size := path.stat().st_size):
+                raise BadFormatError(f"{where}, which is too short for {length:,} bytes from {offset:,} on.")
+            self._bytes_read[path] += length
+            if self._bytes_read[path] > 2 * size:
+                raise BadFormatError(f"{where}, whose bytes the tensors use over and over.")
+            file.seek(offset)
+            return file.read(length)

@@ -1,0 +1,34 @@
+"""What the layers are called: after the source's modules, where the exporter left a trace of them."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+#: Its value is such as ``['', 'layer1', 'layer1.0', 'layer1.0.conv1', 'conv2d_1']``.
+_OF_TORCH_EXPORT = "pkg.torch.onnx.name_scopes"
+
+
+def scopes_of(nodes: Sequence[Any], producer: str) -> list[str]:
+    """A node in a module that has modules of its own is called after its operator too."""
+    modules = [_module_of(node, producer) for node in nodes]
+    parents = {each[: dot.start()] for each in set(modules) for dot in re.finditer(r"\.", each[:1000])}
+    return [
+        f"{module}.{node.op_type}" if module in parents else module or node.name or node.op_type
+        for node, module in zip(nodes, modules, strict=True)
+    ]
+
+
+def _module_of(node: Any, producer: str) -> str:
+    for entry in node.metadata_props:
+        if entry.key == _OF_TORCH_EXPORT:
+            return ["", "", *re.findall(r"'([^']*)'", str(entry.value))][-2]
+    if producer == "veles_lite":
+        return node.name.rpartition("/")[0]
+    if not node.name.startswith("/"):
+        return ""
+    # TorchScript's exporter repeats the name of a list: /layer1/layer1.0/conv1/Conv.
+    parts = itertools.pairwise([*node.name.split("/")[1:-1], ""])
+    return ".".join(part for part, following in parts if not following.startswith(f"{part}."))

@@ -1,0 +1,67 @@
+"""Which of a file's tensors are learned. ONNX does not say."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+
+import numpy as np
+
+from veles_lite.znicz._building import Graph, Tensor
+from veles_lite.znicz._building.tensors import Constant
+
+_FLOATS = ("float16", "float32", "float64")
+#: All inputs of these but the first are their weights, whatever they hold.
+_LAYERS = {"Conv", "ConvTranspose", "Gemm", "PRelu"}
+_LAYERS |= {f"{kind}Normalization" for kind in ("Batch", "Group", "Instance", "Layer", "RMS")}
+#: No gradient reaches what is compared, so weight decay would be all that changes it.
+_COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+#: By the exporter, the names of what was no parameter: literals in the code, and the scaling of the data.
+_LITERALS = {"pytorch": r"(.*/)?Constant(_\d+)?_output_0", "veles_lite": r"(input|output)/constant_\d+"}
+
+
+class Weights:
+    def __init__(self, graph: Graph, producer: str) -> None:
+        self._graph, self._literal = graph, re.compile(_LITERALS.get(producer, "(?!)"))
+        self._uniform: set[Constant] = set()
+        #: The learned twins of the constants that turned out to be a layer's.
+        self._promoted: dict[Constant, Constant] = {}
+
+    def stored(self, array: np.ndarray, name: str) -> Tensor:
+        """A tensor of the file, or one that was computed from weights."""
+        if array.dtype.name not in _FLOATS or not array.size or self._literal.fullmatch(name):
+            return self._graph.constant(array)
+        least, most = array.min(), array.max()
+        if not (np.isfinite(least) and np.isfinite(most)):
+            return self._graph.constant(array)
+        is_mask = (
+            least != most and 0 in (least, most) and array.size > 2 and np.isin(array, (least, most)).all()
+        )
+        x = self._graph.constant(array, name, learned=array.size > 1 and not is_mask)
+        if least == most:
+            self._uniform.add(_constant(x))
+        return x
+
+    def used(self, x: Tensor, operator: str, is_layers_own: bool) -> Tensor:
+        """`x` as an input of an operator that acts on the data."""
+        if not isinstance(base := x.base, Constant) or base.name is None:
+            return x
+        if operator in _COMPARISONS or not (base.is_learned or is_layers_own):
+            return dataclasses.replace(x, base=Constant(base.array))
+        twin = Constant(base.array, base.name, is_learned=True)
+        if base in self._uniform:  # Exporters merge equal tensors, such as all ones of fresh norms.
+            return dataclasses.replace(x, base=twin)
+        return x if base.is_learned else dataclasses.replace(x, base=self._promoted.setdefault(base, twin))
+
+
+def is_named(x: Tensor | None) -> bool:
+    return x is not None and isinstance(x.base, Constant) and x.base.name is not None
+
+
+def is_weight_of(operator: str, place: int) -> bool:
+    return place > 0 and operator in _LAYERS
+
+
+def _constant(x: Tensor) -> Constant:
+    assert isinstance(x.base, Constant)
+    return x.base
