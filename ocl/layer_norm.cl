@@ -1,4 +1,4 @@
-/* Layer normalisation, or without CENTRES that by the root mean square, forward and backward.
+/* Layer normalisation, or unless CENTRES that by the root mean square, forward and backward.
  *
  * Layout: rows of LENGTH values, which are the lines of lines.cl. `statistics` has each one's mean and
  * 1 / deviation.
@@ -11,7 +11,8 @@
 
 /* The passes over a row in the cache would leave memory idle, so they ask for what comes some way on. */
 #define ASK_AHEAD(p) PREFETCH((p) + 64 * CACHE_LINE)
-#define CENTRED(at) (CENTRES ? LOAD(x + (at)) - mean : LOAD(x + (at)))
+#define CENTRED(at) (LOAD(x + (at)) - mean)
+#define SUM_IF_CENTRING(total, term) FOLD(total, PLUS, 0, 0, CENTRES * LENGTH, term)
 
 /* The mean is summed about the first value, and the variance about the mean, so a large mean is harmless. */
 __kernel void normalise_rows(__global const dtype *input, __global const dtype *weights,
@@ -21,12 +22,8 @@ __kernel void normalise_rows(__global const dtype *input, __global const dtype *
         __global const dtype *x = input + row * LENGTH;
         __global dtype *y = output + row * LENGTH;
         const dtype share = 1 / (dtype)LENGTH;
-#if CENTRES
-        SUM(sum, LOAD(x + at) - x[0]);
-        const dtype mean = x[0] + FIRST_LANE(sum) * share;
-#else
-        const dtype mean = 0;
-#endif
+        SUM_IF_CENTRING(sum, LOAD(x + at) - x[0]);
+        const dtype mean = CENTRES ? x[0] + FIRST_LANE(sum) * share : 0;
         SUM(squares, (ASK_AHEAD(x + at), ASK_AHEAD(y + at), CENTRED(at) * CENTRED(at)));
         const dtype inverse = 1 / sqrt(FIRST_LANE(squares) * share + epsilon);
         FOR_PLACES(0, LENGTH) STORE(y + at, CENTRED(at) * inverse * SCALE(at) + SHIFT(at));
@@ -50,11 +47,7 @@ __kernel void row_gradients(__global const dtype *input, __global const dtype *s
             __global const dtype *x = input + row * LENGTH, *errors = err_output + row * LENGTH;
             const dtype mean = statistics[2 * row], inverse = statistics[2 * row + 1];
             SUM(moment, LOAD(errors + at) * SCALE(at) * CENTRED(at));
-#if CENTRES
-            SUM(sum, LOAD(errors + at) * SCALE(at));
-#else
-            const vec sum = 0;
-#endif
+            SUM_IF_CENTRING(sum, LOAD(errors + at) * SCALE(at));
             const vec offset = sum * share, slope = moment * (inverse * share);
             FOR_PLACES(0, LENGTH) {
                 const vec error = LOAD(errors + at), standard = CENTRED(at) * inverse;

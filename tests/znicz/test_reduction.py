@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.support import Layer, assert_close
+from tests.support import BACKENDS, Layer, assert_close, device_for
 from tests.znicz.single_layer import assert_computes, net_of
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.testing import check_layer
@@ -43,12 +43,20 @@ def like_torch(device, shape, operation, axes, ties=None, **options):
         ((2, 3, 37), "mean", (2,), None),
         ((1, 67, 17), "max", (1,), None),
         ((2, 3, 2, 2, 17), "min", (1, 3), "first"),
-        ((2, 3, 17), "product", (1,), None),
-        ((2, 3, 37), "argmax", (2,), "last"),
     ],
 )
 def test_like_torch(device, shape, operation, axes, ties):
     like_torch(device, shape, operation, axes, ties)
+
+
+#: For what takes a build of its own.
+ON_NUMPY_UNLESS_FULL = ["numpy", *(pytest.param(name, marks=pytest.mark.full) for name in BACKENDS[1:])]
+
+
+@pytest.mark.parametrize("backend", ON_NUMPY_UNLESS_FULL)
+@pytest.mark.parametrize(("operation", "ties"), [("product", None), ("argmax", "last"), ("argmin", None)])
+def test_products_and_places(backend, operation, ties):
+    like_torch(device_for(backend), (4, 3, 17), operation, (1,), ties)
 
 
 @pytest.mark.full
@@ -65,7 +73,7 @@ def test_any_axes(device, dtype, operation, ties):
                     like_torch(device, shape, operation, axes, ties, dtype=dtype)
 
 
-@pytest.mark.parametrize("shape", [(1, 4_000_037), (1, 200_003, 17)])
+@pytest.mark.parametrize("shape", [(1, 4_000_037), pytest.param((1, 200_003, 17), marks=pytest.mark.full)])
 def test_large_sums_are_accurate(device, shape):
     x = np.full(shape, 0.1, np.float32)
     assert_close(Layer("reduce", device, x, axes=1).run(), x[:, 0], 2e-6)
@@ -73,7 +81,10 @@ def test_large_sums_are_accurate(device, shape):
 
 @pytest.mark.parametrize(
     ("shape", "settings"),
-    [((3, 37), {"operation": "argmax", "ties": "last"}), ((3, 37, 17), {"operation": "max"})],
+    [
+        pytest.param((3, 37), {"operation": "argmax", "ties": "last"}, marks=pytest.mark.full),
+        ((3, 37, 17), {"operation": "max"}),
+    ],
 )
 def test_nan_wins_and_infinities_count(device, shape, settings):
     x = np.zeros(shape, np.float32)
@@ -100,8 +111,8 @@ def test_shapes(settings, output):
     [
         {"operation": "sum", "axes": -1},
         {"operation": "max", "axes": 1, "keep_axes": True},
-        {"operation": "product", "axes": 1},
-        {"operation": "argmax", "axes": -1, "ties": "last"},
+        pytest.param({"operation": "product", "axes": 1}, marks=pytest.mark.full),
+        pytest.param({"operation": "argmax", "axes": -1, "ties": "last"}, marks=pytest.mark.full),
     ],
     ids=str,
 )
@@ -134,4 +145,4 @@ def test_cumulative_sums(device):
 
 
 def test_a_cumulative_sum_as_a_layer():
-    check_layer({"type": "cumulative_sum", "exclusive": True, "reverse": True}, (3, 4, 35))
+    check_layer({"type": "cumulative_sum", "axis": 1, "exclusive": True, "reverse": True}, (3, 4, 35))

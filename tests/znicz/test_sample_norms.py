@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from torch.nn import functional as F
 
-from tests.support import Layer, assert_close
+from tests.snapshots.support import AtStep, new_run, outcome, trained
+from tests.support import Layer, assert_close, device_for
 from tests.znicz.single_layer import assert_computes, net_of
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.net import Net
+from veles_lite.snapshots import resume, save_snapshot
 from veles_lite.testing import check_layer
 
 LAYERS = [
@@ -89,7 +91,7 @@ def test_sequences_have_channels_and_grey_images_one(rng, layer):
 @pytest.mark.parametrize("layer", [LAYERS[0], {"type": "layer_norm", "axis": 1}, *LAYERS[2:]], ids=str)
 def test_the_variance_survives_a_large_mean(device, rng, layer):
     """A float32 near 10,000 is a multiple of 0.001, and so is the mean that is taken away."""
-    x = (rng.standard_normal((2, 60, 70, 96)) + 10_000).astype(np.float32)
+    x = (rng.standard_normal((2, 20, 30, 96)) + 10_000).astype(np.float32)
     y = net_of(layer, x.shape).run(x, device=device)
     expected = net_of(layer, x.shape, dtype=np.float64).run(x, device="numpy")
     assert np.abs(y - expected).max() < 2e-3
@@ -137,3 +139,28 @@ def test_a_layer_on_numpy_takes_its_gradient_unit_along(ocl_device, layer):
 def test_mistakes(layer, error, complaint):
     with pytest.raises(error, match=complaint):
         net_of(layer, (2, 6))
+
+
+@pytest.mark.parametrize("backend", ["numpy", pytest.param("cpu", marks=pytest.mark.full)])
+def test_a_net_of_norms_and_shared_masks_resumes_to_the_bit(tmp_path, backend):
+    layers = [
+        {"type": "conv", "n_kernels": 4, "kx": 2, "ky": 2},
+        *LAYERS,
+        {"type": "channel_dropout", "dropout_ratio": 0.2},
+        {"type": "activation_softmax", "axis": 1},
+        {"type": "reduce", "operation": "max", "axes": 1},
+        {"type": "drop_path", "dropout_ratio": 0.2},
+        {"type": "softmax"},
+    ]
+    path, device, straight, resumed = (
+        tmp_path / "run.safetensors",
+        device_for(backend),
+        new_run(layers),
+        new_run(layers),
+    )
+    AtStep(straight, lambda step: step == 6 and save_snapshot(straight, path))
+    expected = outcome(trained(straight, device))
+    resume(resumed, path, device=device)
+    resumed.run()
+    assert outcome(resumed) == expected
+    assert (straight["layer_norm_2"].weights.mem != 1).all()

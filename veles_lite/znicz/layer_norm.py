@@ -100,7 +100,7 @@ def _program(unit: LayerNorm | GDLayerNorm) -> tuple[LineProgram, int]:
     """The program, and the number of rows."""
     length = math.prod(unit._grouping.parameter_shape)
     rows = Lines(unit.input.size // length, length, 1)
-    return LineProgram(unit, "layer_norm", rows, {"CENTRES": unit._grouping.centres}), rows.outer
+    return LineProgram(unit, "layer_norm", rows, {}, CENTRES=unit._grouping.centres), rows.outer
 
 
 @reads("LayerNormalization")
