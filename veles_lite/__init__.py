@@ -25,7 +25,7 @@ def load_model(
     batch_size: int = 64,
     workflow: str | PathLike[str] | Workflow | None = None,
 ) -> Model:
-    """The trained net of a snapshot, a run's folder, a workflow or a `Net`, ready to ``predict``.
+    """A snapshot, a run's folder, a workflow, a `Net`, an .onnx file or a hub name, ready to ``predict``.
 
     A folder gives its best snapshot, and a workflow its present weights.
     `device` is a `Device`, ``"numpy"``, ``"ocl"`` or ``"ocl:PLATFORM:DEVICE"``. Any number of samples goes
@@ -39,10 +39,11 @@ def load_model(
         return Model(snapshot, device, batch_size, built)
 
 
-def import_model(source: str | PathLike[str] | Workflow | Net, example: Any = None) -> Net:
-    """The `Net` of a snapshot, a saved model, a run's folder or a workflow, without its preprocessing.
+def import_model(source: Any, example: Any = None) -> Net:
+    """The `Net` of an .onnx file, a ``torch.nn.Module``, a hub name, or a snapshot, run or workflow of ours.
 
-    `example` is a batch for its input, or a tuple of them, which has to fit.
+    It comes without preprocessing. `example` is a batch for its input, or a tuple of them, in the source's
+    layout. It settles the sizes that the source leaves open.
     """
     from veles_lite._importing import import_net
 

@@ -57,5 +57,6 @@ def run(load, main):
         lr_adjuster_config=settings.schedule,
         evaluator_config=settings.evaluator,
         decision_config={"max_epochs": settings.epochs},
+        keep="needed",
     )
     main()

@@ -37,5 +37,6 @@ def run(load, main):
         lr_adjuster_config=root.mnist.schedule,
         evaluator_config=root.mnist.evaluator,
         decision_config={"max_epochs": root.mnist.epochs},
+        keep="needed",
     )
     main()

@@ -33,5 +33,6 @@ def run(load, main):
         gd_config=settings.gd,
         lr_adjuster_config=settings.schedule,
         decision_config={"max_epochs": settings.epochs},
+        keep="needed",
     )
     main()

@@ -88,5 +88,6 @@ def run(load, main):
         loader_config={"data_path": MNIST, "minibatch_size": 64},
         gd_config=root.own_layer.gd,
         decision_config={"max_epochs": root.own_layer.epochs},
+        keep="needed",
     )
     main()

@@ -18,7 +18,7 @@ from veles_lite.znicz._training.live_net import net_of
 
 
 def import_net(source: Any, example: Any) -> Net:
-    if isinstance(source, str | os.PathLike) and os.fspath(source).lower().endswith(".onnx"):
+    if _is_onnx(source):
         return read_onnx(source, example)
     if is_repository(source):
         return read_repository(source, example)
@@ -28,6 +28,15 @@ def import_net(source: Any, example: Any) -> Net:
             "an example", example if isinstance(example, tuple) else [example], net._inputs_as_in_source()
         )
     return net
+
+
+def is_foreign(source: Any) -> bool:
+    """Whether `source` is a model that we did not store. It asks no server."""
+    return _is_onnx(source) or is_repository(source)
+
+
+def _is_onnx(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) and os.fspath(source).lower().endswith(".onnx")
 
 
 def _read(source: Any) -> Net:

@@ -22,7 +22,9 @@ class _NoTraining(UserError):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "snapshot", type=Path, metavar="SNAPSHOT", help="a snapshot, or a run's folder for its best one"
+        "snapshot",
+        metavar="SNAPSHOT",
+        help="a snapshot, a run's folder for its best one, an .onnx file or a hub name",
     )
     parser.add_argument(
         "--workflow",
@@ -46,10 +48,11 @@ def opened(
     settings: Sequence[str] = (),
 ) -> Iterator[tuple[Snapshot, Workflow | None]]:
     """The snapshot, with the types of its layers defined, and with a new workflow if it needs one."""
-    from veles_lite.snapshots._sources import snapshot_of, spare_workflow
+    from veles_lite._importing._predicting import any_snapshot
+    from veles_lite.snapshots._sources import spare_workflow
     from veles_lite.snapshots._stored_net import missing_types
 
-    snapshot = snapshot_of(source)
+    snapshot = any_snapshot(source)
     if workflow is None or isinstance(workflow, Workflow):
         if settings:
             raise ConfigError("--set changes the settings of a workflow file: give it with --workflow.")

@@ -23,7 +23,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     if arguments.output.suffix.lower() != ".onnx":
         raise ConfigError(f"The file to write ends in .onnx, which {arguments.output} does not.")
-    refuse_overwriting("The export", arguments.output, [arguments.workflow, *arguments.settings], [".onnx"])
+    inputs = [arguments.snapshot, arguments.workflow, *arguments.settings]
+    refuse_overwriting("The export", arguments.output, inputs, [".onnx"])
     with _net_source.opened(arguments.snapshot, arguments.workflow, arguments.settings) as (
         snapshot,
         workflow,

@@ -77,6 +77,7 @@ def run(load, main):
         gd_config=settings.gd,
         lr_adjuster_config={"lr_policy_name": "cosine", "warmup_epochs": 0.5},
         decision_config={"max_epochs": settings.epochs or (10 if is_picture else 100)},
+        keep="needed",
     )
     main()
 '''

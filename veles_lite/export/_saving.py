@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from veles_lite import __version__
+from veles_lite._importing._predicting import any_snapshot
 from veles_lite.backends import NumpyDevice
 from veles_lite.error import ConfigError
 from veles_lite.export._model import write_onnx
 from veles_lite.snapshots import _container
-from veles_lite.snapshots._sources import snapshot_of, spare_workflow
+from veles_lite.snapshots._sources import spare_workflow
 from veles_lite.snapshots._trained import revive
 
 
@@ -19,7 +20,7 @@ def save(source: Any, target: str | os.PathLike[str]) -> None:
     path = Path(target).expanduser()
     if (suffix := path.suffix.lower()) not in (".safetensors", ".onnx"):
         raise ConfigError(f"A model is saved as a .safetensors or an .onnx file, and {path} is neither.")
-    snapshot = snapshot_of(source)
+    snapshot = any_snapshot(source)
     net = snapshot.require_net()
     if suffix == ".onnx":
         write_onnx(revive(snapshot, NumpyDevice(), 1, spare_workflow(source, snapshot)), path)

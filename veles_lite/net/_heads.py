@@ -48,10 +48,10 @@ def with_new_head(net: Net) -> Net:
     if head is None and not _is_vector(body, features):
         over = {"operation": "mean", "axes": tuple(range(1, len(x.shape) - 1))}
         kind, settings = ("global_avg_pooling", {}) if x.axes == "NHWC" else ("reduce", over)
-        added.append(_new_node(body, "head_pooling", kind, features, settings))
+        added.append(new_node(body, "head_pooling", kind, features, settings))
     sized = {SIZE: None, "include_bias": head is None or head.settings.get("include_bias", True)}
     name = "head" if head is None else head.name
-    added.append(_new_node(body, name, "all2all", added[-1].name if added else features, sized))
+    added.append(new_node(body, name, "all2all", added[-1].name if added else features, sized))
     source = net._source.changed(outputs={})
     return with_shapes(body._changed(source, nodes=[*body.nodes, *added], outputs=[added[-1].name]))
 
@@ -61,7 +61,7 @@ def _is_vector(net: Net, name: str) -> bool:
     return math.prod(shape) == max(shape, default=1)
 
 
-def _new_node(net: Net, name: str, kind: str, source: str, settings: dict[str, Any]) -> Node:
+def new_node(net: Net, name: str, kind: str, source: str, settings: dict[str, Any]) -> Node:
     names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
     name, kind = (
         next(name for name in names if name not in net and name not in net.inputs),

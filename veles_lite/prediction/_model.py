@@ -50,6 +50,7 @@ class Model:
             with contextlib.suppress(BadFormatError):  # A step before the crop needs the whole picture.
                 if (sized := at_input_size(net.preprocessing)).raw_shape != net.preprocessing.raw_shape:
                     self._ways.append((sized, Intake(sized, net.input, device)))
+        self._is_in_other_layout = net.is_bare and bool(net.lowered.net._source.inputs)
         self._lock = threading.Lock()
         self._copy: Any = None
         if isinstance(device, OpenCLDevice):
@@ -81,14 +82,20 @@ class Model:
         """A row for each raw sample: its classes' probabilities, or values in the units of the targets.
 
         A net that learnt from a table also takes a data frame, whose columns it finds by their names.
+        An imported net that has not been trained here also takes its source's layout, and answers in it.
         """
-        return self._answer(samples, "sample {}".format)
+        (theirs,), (result,) = self._net.inputs, self._net.outputs
+        if not (self._is_in_other_layout and np.shape(samples)[1:] == theirs.shape):
+            return self._answer(samples, "sample {}".format)
+        answers = self._answer(self._in_our_layout(samples), "sample {}".format)
+        return result.to_theirs(answers, has_batch=True)
 
     def features(self, samples: ArrayLike, layer: str | None = None) -> np.ndarray:
         """The output of `layer` for each raw sample, channels last. By default it is the one before the head.
 
         The first call for a layer builds the net that ends there.
         """
+        samples = self._in_our_layout(samples)
         if self._snapshot is None:
             return self._features(samples, "sample {}".format, layer)
         with self._lock:
@@ -99,6 +106,12 @@ class Model:
                 )
             model = self._shortened[1]
         return model._features(samples, "sample {}".format)
+
+    def _in_our_layout(self, samples: ArrayLike) -> ArrayLike:
+        (theirs,) = self._net.inputs
+        if self._is_in_other_layout and np.shape(samples)[1:] == theirs.shape:
+            return theirs.to_ours(np.asarray(samples), self.sample_shape)
+        return samples
 
     def _answer(self, samples: ArrayLike, name_of: Callable[[int], str]) -> np.ndarray:
         return in_target_units(self._compute(samples, name_of, self._net.output), self._net.preprocessing)
