@@ -2,12 +2,15 @@
 
 import numpy as np
 import onnxruntime
+from hypothesis import settings
 from onnx import helper
 
 from tests.support import assert_close
 from veles_lite.znicz._building.trials import FREE_BATCH, build
 
 BATCH = 3
+#: Each example reads its model several times, and starts several sessions.
+fewer_examples = settings(max_examples=-(-settings().max_examples // 3))
 
 
 def by_onnxruntime(operator, *inputs, **attributes):

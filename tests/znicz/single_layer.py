@@ -1,10 +1,18 @@
 """One layer of any number of inputs, held to a function in PyTorch."""
 
 import numpy as np
+import pytest
 import torch
 
 from tests.support import assert_close
 from veles_lite.net import Net
+
+#: For sweeps, whose kernels other tests launch too.
+on_opencl_in_full = pytest.mark.parametrize(
+    "device",
+    ["numpy", *(pytest.param(name, marks=pytest.mark.full) for name in ("cpu", "gpu"))],
+    indirect=True,
+)
 
 
 def net_of(layer, *shapes, dtype=np.float32):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from tests.znicz.single_layer import assert_computes, net_of
+from tests.znicz.single_layer import assert_computes, net_of, on_opencl_in_full
 from veles_lite.config import root
 from veles_lite.error import UserError
 from veles_lite.testing import check_layer
@@ -27,6 +27,7 @@ def test_shrinking_and_growing(device, kind):
     check(kind, device, (2, 7, 3, 9), (3, 5))
 
 
+@on_opencl_in_full
 @pytest.mark.parametrize("kind", POOLS)
 @given(image=SIZES, size=SIZES)
 def test_sweep(device, kind, image, size):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from tests.support import device_for
-from tests.znicz.single_layer import assert_computes, net_of
+from tests.znicz.single_layer import assert_computes, net_of, on_opencl_in_full
 from veles_lite.backends import NumpyDevice
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.net import Net
@@ -34,6 +34,7 @@ def check_product(device, a, b, transpose_a=False, transpose_b=False, **options)
     return assert_computes(product, layer, device, *shapes, **options)
 
 
+@on_opencl_in_full
 @pytest.mark.parametrize("shape", [(3, 10), (3, 5, 10), (2, 3, 4, 10), (2, 2, 1, 3, 10)], ids=len)
 def test_dense_keeps_the_axes_before_the_last(device, shape):
     net = assert_computes(lambda x, weights, bias: F.linear(x, weights, bias), DENSE, device, shape)

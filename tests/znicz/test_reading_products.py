@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.znicz.readers_support import assert_imports, by_onnxruntime, imported
+from tests.znicz.readers_support import assert_imports, by_onnxruntime, fewer_examples, imported
 from veles_lite.error import BadFormatError
 
 
@@ -164,6 +164,7 @@ def test_einsum(equation, inputs, parameters):
     assert_imports(lambda node, **all: node("Einsum", *all.values(), equation=equation), inputs, parameters)
 
 
+@fewer_examples
 @given(data=st.data(), is_parameter=st.booleans())
 def test_einsum_sweep(data, is_parameter):
     def some(labels):

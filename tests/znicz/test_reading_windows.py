@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from tests.znicz.readers_support import assert_imports, imported
+from tests.znicz.readers_support import assert_imports, fewer_examples, imported
 from veles_lite.error import BadFormatError
 
 RANKS = pytest.mark.parametrize("rank", [1, 2])
@@ -30,6 +30,7 @@ def draw_window(data, rank):
 
 
 @RANKS
+@fewer_examples
 @given(data=st.data(), group=st.sampled_from([1, 2, 4]), has_bias=st.booleans())
 def test_conv(rank, data, group, has_bias):
     window = draw_window(data, rank)
@@ -43,6 +44,7 @@ def test_conv(rank, data, group, has_bias):
 
 
 @RANKS
+@fewer_examples
 @given(data=st.data(), group=st.sampled_from([1, 2, 4]), has_shape=st.booleans())
 def test_conv_transpose(rank, data, group, has_shape):
     window = draw_window(data, rank)
@@ -60,6 +62,7 @@ def test_conv_transpose(rank, data, group, has_shape):
 
 
 @RANKS
+@fewer_examples
 @given(data=st.data(), operator=st.sampled_from(["Conv", "Conv", "MaxPool", "GlobalAveragePool"]))
 def test_samples_of_several_images(rank, data, operator):
     window = {} if "Global" in operator else draw_window(data, rank)
@@ -80,6 +83,7 @@ def test_a_computed_bias_still_learns():
 
 
 @RANKS
+@fewer_examples
 @given(data=st.data(), operator=st.sampled_from(["MaxPool", "AveragePool"]), ceil_mode=st.integers(0, 1))
 def test_pooling(rank, data, operator, ceil_mode):
     window = draw_window(data, rank) | {"ceil_mode": ceil_mode}

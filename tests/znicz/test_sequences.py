@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from tests.support import device_for
-from tests.znicz.single_layer import assert_computes, net_of
+from tests.znicz.single_layer import assert_computes, net_of, on_opencl_in_full
 from veles_lite.error import UserError
 from veles_lite.net import Net
 from veles_lite.testing import check_layer
@@ -27,6 +27,7 @@ def check_conv(device, shape, pads, **settings):
     return assert_computes(convolve, layer, device, shape)
 
 
+@on_opencl_in_full
 @pytest.mark.parametrize(
     ("pads", "settings"),
     [
@@ -49,6 +50,7 @@ def test_conv1d_sweep(data):
     check_conv(device_for("numpy"), (2, 8, groups * channels), pads, n_kernels=groups * filters, **settings)
 
 
+@on_opencl_in_full
 @given(data=st.data(), is_max=st.booleans(), ceil_mode=st.booleans())
 def test_pooling1d_sweep(device, data, is_max, ceil_mode):
     kx, sliding = data.draw(st.integers(1, 5)), data.draw(st.integers(1, 4))
