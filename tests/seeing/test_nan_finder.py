@@ -58,6 +58,14 @@ def test_other_origins(device, unit, array, expected):
     assert blame(spoil(net(), unit, array), device).startswith(expected)
 
 
+def test_views_are_not_blamed():
+    x = np.ones((32, 4), np.float32)
+    dense, view = {"type": "all2all", "output_sample_shape": 4}, {"type": "reshape", "shape": 4}
+    arrays = {"x_train": x, "y_train": x / 2}
+    workflow = workflow_of([dense | {"name": "h0"}, view, dense, view], arrays, batch=8, loss_function="mse")
+    assert blame(spoil(workflow, "h0", "output"), device_for("numpy")).startswith("All2All 'h0', whose input")
+
+
 def test_weights_that_the_update_spoiled(device):
     workflow = net()
     workflow["gd_h1"].learning_rate = workflow["gd_h1"].weights_decay = 1e30

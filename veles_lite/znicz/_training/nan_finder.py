@@ -132,6 +132,8 @@ def _suspects(evaluator: EvaluatorBase) -> Iterator[_Suspect]:
                 continue
             if id(array) in seen or (name in _BY_ROW and len(array) != rows):
                 continue
+            if evaluator.err_output in (array, array._owner):  # Passed on as they are, and of this step.
+                continue
             seen.add(id(array))
             sources = unit._arrays_read() if gone and isinstance(unit, Forward) and name == "output" else ()
             unseen = tuple(dict.fromkeys(earlier for x in sources for earlier in gone.get(x, ())))
