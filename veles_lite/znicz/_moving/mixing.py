@@ -13,6 +13,8 @@ from veles_lite.memory import Array, refuse_oversized
 from veles_lite.net._onnx import Builder
 from veles_lite.znicz._moving.copying import Launch, Shape
 
+_FEW_CHANNELS = 32
+
 
 class Table(NamedTuple):
     """A sparse matrix from `length` places along an axis to `size`, with its entries by rising target."""
@@ -80,7 +82,31 @@ class Mixing(NamedTuple):
             np.moveaxis(target, axis, 0)[~table.is_served] = self.fill
 
     def launcher(self, unit: Any, source_shape: Shape, target_shape: Shape) -> Launch:
-        """What does `apply` on the device. The kernel's rows are all axes with tables but the last."""
+        """What does `apply` on the device."""
+        if (passes := self._in_two_passes(unit, source_shape)) is None:
+            return self._kernel(unit, source_shape, target_shape)
+        tables = passes[0].tables
+        shape = tuple(tables[axis].size if axis in tables else size for axis, size in enumerate(source_shape))
+        first, second = (
+            passes[0]._kernel(unit, source_shape, shape),
+            passes[1]._kernel(unit, shape, target_shape),
+        )
+        between = unit.allocate("between_", shape, unit.input.dtype)
+        return lambda source, target: (first(source, between), second(between, target))
+
+    def _in_two_passes(self, unit: Any, shape: Shape) -> tuple[Mixing, Mixing] | None:
+        """With few channels, a CPU takes the last axis where there are fewest rows, and then whole rows."""
+        if len(self.tables) < 2 or self.fill or unit.device.profile != "cpu":
+            return None
+        outer = dict(self.tables)
+        inner = {(last := max(outer)): outer.pop(last)}
+        growth = math.prod(table.size / table.length for table in outer.values())
+        if math.prod(shape[last + 1 :]) >= _FEW_CHANNELS or 0.5 < growth < 2:
+            return None
+        return (Mixing(inner), Mixing(outer)) if growth > 1 else (Mixing(outer), Mixing(inner))
+
+    def _kernel(self, unit: Any, source_shape: Shape, target_shape: Shape) -> Launch:
+        """The kernel's rows are all axes with tables but the last."""
         first, last = min(self.tables, default=0), max(self.tables, default=0)
         *outer, columns = (
             self.tables.get(axis) or Table.picking(np.arange(size), size)
