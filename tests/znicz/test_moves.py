@@ -1,5 +1,7 @@
 """The layers that slice, join, gather, pad and resize, against PyTorch."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -7,11 +9,13 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from tests.support import Layer, device_for
+from tests.snapshots.support import new_run, outcome, pictures, trained
+from tests.support import Layer, assert_close, device_for
 from tests.znicz.single_layer import assert_computes
-from veles_lite import import_model, save_model
+from veles_lite import import_model, load_model, save_model
 from veles_lite.error import UserError
 from veles_lite.net import Net
+from veles_lite.net._running import lower_with_gradients
 from veles_lite.testing import check_layer
 
 IMAGES = (2, 5, 7, 3)
@@ -170,6 +174,13 @@ def test_three_axes_at_once(device):
     assert_computes(function, resize(size=(5, 3, 7), mode="linear"), device, (2, 3, 4, 5, 2))
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("size", [(5, 7), (1, 2)])
+def test_few_channels_and_many_more_or_fewer_rows(device, size):
+    function = planar(lambda x: F.interpolate(x, size, mode="bilinear"))
+    assert_computes(function, resize(size=size, mode="linear"), device, (2, 2, 3, 2))
+
+
 def test_work_is_shared_among_cores(ocl_device):
     function = planar(lambda x: F.interpolate(x, (37, 41), mode="bicubic"))
     assert_computes(function, resize(size=(37, 41), mode="cubic"), ocl_device, (3, 16, 17, 40))
@@ -180,6 +191,68 @@ def test_picking_keeps_every_bit(device, layer):
     x = np.float32([[-0.0, np.inf, -np.inf, 1]])
     expected = x[:, layer.get("indices", np.arange(8) // 2)]
     assert Net.from_layers([layer], 4).run(x, device=device).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("parts", "joiner"),
+    [
+        ([(4, 6, 1), (0, 2, 1), (2, 4, 1)], "Concat"),
+        ([(0, 2, 1), (1, 3, 1), (4, 6, 1)], "Add"),
+        ([(0, 2, 1), (2, 4, 1)], "Add"),
+        ([(0, 3, 1), (5, 2, -1)], "Add"),
+        ([(0, 6, 2), (1, 6, 2)], "Add"),
+    ],
+)
+def test_the_gradients_of_parts_that_make_a_whole_are_joined_and_not_summed(device, rng, parts, joiner):
+    layers = [{"type": "activation_mul", "factor": 2, "name": "whole"}]
+    for place, (start, stop, step) in enumerate(parts):
+        bounds = {"starts": start, "stops": stop, "steps": step}
+        layers.append({"type": "slice", "name": f"p{place}", "inputs": ["whole"], "axes": 1, **bounds})
+    net = Net.from_layers(
+        [*layers, {"type": "concat", "inputs": [part["name"] for part in layers[1:]]}], (6, 1, 1)
+    )
+    x, errors = rng.random((2, 6, 1, 1)), rng.random((2, *net.nodes[-1].output.sample_shape), np.float32)
+    expected = np.zeros((2, 6))
+    for place, part in enumerate(parts):
+        expected[:, slice(*part)] += 2 * errors[:, :, 0, place]
+    assert_close(
+        net._gradients([x], errors, device, False, of_inputs=True)["input"], expected.reshape(x.shape)
+    )
+    units = lower_with_gradients(net, 2, device, False, of_inputs=True).gradients.units
+    assert [type(unit).__name__ for unit in units if unit.name == "err_sum_whole"] == [joiner]
+    assert [unit.need_err_input for unit in units if unit.name == "gd_p0"] == [joiner == "Add"]
+
+
+#: A view of the loader's own minibatch, and each kind of move after it.
+TRAINED = [
+    {"type": "reshape", "shape": (6, 3, 4)},
+    {"type": "pad", "pads": 1, "mode": "reflect"},
+    {"type": "conv", "name": "conv", "n_kernels": 4, "kx": 1, "ky": 1},
+    *({"type": "split", "name": f"p{part}", "inputs": ["conv"], "parts": 2, "part": part} for part in (0, 1)),
+    {"type": "concat", "inputs": ["p1", "p0"], "axis": 2},
+    resize(scale=(2, 0.5), mode="linear"),
+    {"type": "transpose", "axes": (3, 1, 2)},
+    {"type": "reshape", "shape": -1},
+    {"type": "softmax", "output_sample_shape": 3},
+]
+
+
+@pytest.mark.parametrize("options", [{}, {"zero_copy": False}], ids=str)
+def test_a_net_of_moves_trains_and_predicts(tmp_path, options):
+    device, arrays = device_for("cpu", **options), pictures()
+    listed, built = trained(new_run(TRAINED)), trained(new_run(Net.from_layers(TRAINED, (6, 6, 2))), device)
+    assert_close(built["conv"].weights, listed["conv"].weights)
+    assert outcome(built)["epochs"][-1]["train_loss"] < outcome(built)["epochs"][0]["train_loss"]
+
+    (fresh := new_run(TRAINED)).initialize(device=device)
+    twin = trained(pickle.loads(pickle.dumps(fresh)), device)
+    assert_close(twin["conv"].weights, built["conv"].weights, 0)
+
+    save_model(built, path := tmp_path / "net.safetensors")
+    assert_close(
+        load_model(path, device=device, batch_size=4).predict(arrays["x_test"]),
+        load_model(listed, device="numpy").predict(arrays["x_test"]),
+    )
 
 
 def test_padding_with_infinity_is_saved(tmp_path):

@@ -23,6 +23,7 @@ from veles_lite.workflow import Workflow
 
 if TYPE_CHECKING:
     from veles_lite.net._net import Net
+    from veles_lite.net._node import Node
 
 #: A unit, and the name of its attribute.
 Source = tuple[Any, str]
@@ -82,6 +83,8 @@ class GradientUnits:
         #: By layer, in running order.
         self.gds: dict[str, Any] = {}
         self._sums: dict[str, Unit] = {}
+        #: The layers whose `err_output` is joined to that of others, so that they need pass nothing on.
+        self._joined: set[str] = set()
         for node, errors, passes_errors in backward.steps:
             cls = gradient_class(str(node.type))
             taken = defaults if takes_unnamed_keywords(cls) else keywords_of(cls)
@@ -90,7 +93,7 @@ class GradientUnits:
                 settings["need_gradient_weights"] = False
             gd = cls(workflow, **settings | {"name": f"gd_{node.name}"}).link_forward(forwards[node.name])
             if errors:  # There are none behind a layer without a gradient unit.
-                holder, attribute = self._sum_of(node.name, errors)
+                holder, attribute = self._joined_parts(node, errors) or self._sum_of(node.name, errors)
                 gd.link_attrs(holder, ("err_output", attribute))
             self.gds[node.name], gd.need_err_input = gd, passes_errors
 
@@ -116,12 +119,34 @@ class GradientUnits:
         passing = {step.node.name: step.passes_errors for step in backward.steps}
         self.backward, needless = backward, []
         for name, gd in list(self.gds.items()):
-            gd.need_err_input = passing.get(name, False)
+            gd.need_err_input = passing.get(name, False) and name not in self._joined
             if name not in passing:
                 needless += [units.pop(name) for units in (self._sums, self.gds) if name in units]
         for unit in needless:
             unit._drop_out()
         return needless
+
+    def _joined_parts(self, node: Node, errors: list[Errors]) -> Source | None:
+        """Where layers share out a value, as queries, keys and values do, its gradient is theirs in a row."""
+        if len(errors) < 2 or node.output is None or not all(each.layer for each in errors):
+            return None
+        gds = [self.gds[str(each.layer)] for each in errors]
+        parts = {gd: gd._forward_unit._part_taken(node.output) for gd in gds}
+        if not all(parts.values()) or len(axes := {axis for axis, _ in parts.values()}) > 1:
+            return None
+        gds.sort(key=lambda gd: parts[gd][1].start)
+        if [place for gd in gds for place in parts[gd][1]] != list(
+            range(node.output.shape[axis := axes.pop()])
+        ):
+            return None
+        for gd in gds:
+            gd.need_err_input = False
+            self._joined.add(gd.layer_name)
+        whole = forward_class("concat")(
+            self._workflow, name=f"err_sum_{node.name}", view_group="TRAINER", axis=axis
+        )
+        self._sums[node.name] = whole.link_inputs(*((gd, "err_output") for gd in gds))
+        return whole, "output"
 
     def _sum_of(self, name: str, errors: list[Errors]) -> Source:
         if len(errors) == 1:

@@ -94,6 +94,10 @@ class Layer:
     #: A method that writes the last run's output again and changes nothing else, if that takes one pass.
     _repeat: Any = None
 
+    def _part_taken(self, x: Value) -> tuple[int, range] | None:
+        """The axis of the input `x`, and the places along it, if the output is just a copy of those."""
+        return None
+
     def _forward_only_settings(self) -> Settings:
         """Settings that spare work where there is no backward pass."""
         return {}

@@ -34,6 +34,10 @@ class _Part(Mover):
     def _places(self, x: Value) -> dict[int, range]:
         raise NotImplementedError
 
+    def _part_taken(self, x: Value) -> tuple[int, range] | None:
+        first, *others = self._places(x).items()
+        return None if others else first
+
     def _move_for(self, x: Value) -> Copying:
         return Copying(taken=index_of(self._places(x)))
 
