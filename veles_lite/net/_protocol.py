@@ -65,9 +65,6 @@ class Layer:
 
     # Shapes
 
-    #: Whether the output lies in the input's memory, which therefore has to last as long as it is read.
-    _OUTPUT_IS_VIEW: ClassVar[bool] = False
-
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         """The output for these inputs, and the shape of each parameter. It allocates nothing.
 

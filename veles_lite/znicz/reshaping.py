@@ -31,7 +31,6 @@ class Reshape(Forward):
     """
 
     MAPPING = "reshape"
-    _OUTPUT_IS_VIEW = True
 
     def __init__(
         self,
