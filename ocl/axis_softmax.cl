@@ -6,8 +6,10 @@
  */
 #include "lines.cl"
 
+#define SHIFTED (LOAD(x + at) - largest)
+
 INLINE vec stored(__global dtype *target, const vec value) {
-    if (!LOGARITHM) STORE(target, value);
+    STORE(target, value);
     return value;
 }
 
@@ -17,11 +19,14 @@ __kernel void softmax_lines(__global const dtype *input, __global dtype *output,
         __global const dtype *x = input + outer * LENGTH * INNER + inner;
         __global dtype *y = output + outer * LENGTH * INNER + inner;
         FOLD(largest, MAX, -INFINITY, 0, LENGTH, LOAD(x + at));
-        SUM(sum, stored(y + at, vec_exp(LOAD(x + at) - largest)));
 #if LOGARITHM
-        const vec logarithm = vec_log(sum);
-        FOR_PLACES(0, LENGTH) STORE(y + at, (LOAD(x + at) - largest) - logarithm);
+        /* The largest value's 1 stays out of the sum, where it would swallow a confident line's small loss. */
+        SUM(winners, SHIFTED == 0 ? (vec)1 : (vec)0);
+        SUM(others, SHIFTED == 0 ? (vec)0 : vec_exp(SHIFTED));
+        const vec logarithm = vec_log1p(others + (winners - 1));
+        FOR_PLACES(0, LENGTH) STORE(y + at, SHIFTED - logarithm);
 #else
+        SUM(sum, stored(y + at, vec_exp(SHIFTED)));
         const vec share = 1 / sum;
         FOR_PLACES(0, LENGTH) STORE(y + at, LOAD(y + at) * FRESH(share, 1));
 #endif

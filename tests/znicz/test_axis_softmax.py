@@ -48,6 +48,13 @@ def test_large_values_masks_and_nan(device, rng, kind, axis):
     assert np.isnan(found).sum() == 80
 
 
+def test_a_confident_line_keeps_its_small_loss(device):
+    x = np.zeros((1, 3, 37), np.float32)
+    x[0, 1] = 40
+    found = Layer("activation_log_softmax", device, x, axis=1).run()
+    np.testing.assert_allclose(found[0, 1], -2 * np.exp(-40), 1e-5)
+
+
 def test_masked_places_get_no_gradient(device, rng):
     x = np.where(np.tri(40), rng.standard_normal((2, 40, 40)), -np.inf)
     like_torch("activation_softmax", device, x, -1)

@@ -46,8 +46,13 @@ class ForwardSoftmax(Forward):
     def numpy_run(self) -> None:
         shifted = self.input.mem - self.input.mem.max(self.axis, keepdims=True)
         powers = np.exp(shifted)
-        total = powers.sum(self.axis, np.float64, keepdims=True)
-        self.output.assign(shifted - np.log(total) if self._IS_LOGARITHM else powers / total)
+        if not self._IS_LOGARITHM:
+            self.output.assign(powers / powers.sum(self.axis, np.float64, keepdims=True))
+            return
+        # The largest value's 1 would swallow a confident line's small loss.
+        wins = shifted == 0
+        others = (powers - wins).sum(self.axis, np.float64, keepdims=True)
+        self.output.assign(shifted - np.log1p(others + (wins.sum(self.axis, keepdims=True) - 1)))
 
     def ocl_init(self) -> None:
         self.softmax_ = _kernel(self, "softmax_lines")

@@ -113,9 +113,16 @@ def _read_layer_norm(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> Tensor:
+    num_outputs: int = 1,
+) -> Any:
     """`stash_type` is the precision of the statistics. Here that is the net's, as for all else."""
-    return _normalised(graph, "layer_norm", x, scale, bias, axis, epsilon)
+    y = _normalised(graph, "layer_norm", x, scale, bias, axis, epsilon)
+    if num_outputs == 1:
+        return y
+    axes = np.arange(x.axis(axis), x.ndim)
+    mean = graph.node("ReduceMean", x, axes)
+    variance = graph.node("ReduceMean", graph.formula("(x0 - x1) * (x0 - x1)", x, mean), axes)
+    return y, mean, graph.formula("1 / sqrt(x0 + x1)", variance, epsilon)
 
 
 @reads("RMSNormalization")

@@ -134,7 +134,7 @@ class _Walk:
 
     def _built(self, step: Step, inputs: Sequence[Any]) -> Any:
         operator, attributes = step.operator, dict(step.attributes)
-        if operator == "Split" and self._graph.opset < 18:
+        if (operator == "Split" and self._graph.opset < 18) or operator == "LayerNormalization":
             attributes["num_outputs"] = len(step.outputs)
         tensors = [x for x in inputs if isinstance(x, Tensor)]
         is_bias = operator == "Add" and any(x.base in self._unbiased for x in tensors)

@@ -72,10 +72,12 @@ def _read_lp_normalization(graph: Graph, x: Tensor, *, axis: int = -1, p: int = 
 
 
 @reads("MeanVarianceNormalization")
-def _read_mean_variance_normalization(graph: Graph, x: Tensor, *, axes: Sequence[int] = (0, 2, 3)) -> Tensor:
+def _read_mean_variance_normalization(
+    graph: Graph, x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Tensor:
     centred = graph.formula("x0 - x1", x, graph.node("ReduceMean", x, axes))
     variance = graph.node("ReduceMean", graph.formula("x0 * x0", centred), axes)
-    return graph.formula("x0 / (x1 + 1e-9)", centred, graph.formula(_ROOT, variance))
+    return graph.formula("x0 / (x1 + x2)", centred, graph.formula(_ROOT, variance), epsilon)
 
 
 def _reduced(
