@@ -163,3 +163,13 @@ def test_refusals(operator, shape, weights, attributes, words):
     constants = [] if weights is None else [np.ones(weights, np.float32)]
     with pytest.raises(BadFormatError, match=words):
         imported(lambda node, x: node(operator, x, *constants, **attributes), {"x": shape})
+
+
+@pytest.mark.parametrize("through_a_layer", [False, True])
+def test_filters_from_the_data_are_refused_in_a_batch_of_one(through_a_layer):
+    def program(node, x):
+        source = node("Conv", x, np.ones((3, 3, 1, 1))) if through_a_layer else x
+        return node("Conv", x, node("Reshape", source, [4, 3, 2, 2]))
+
+    with pytest.raises(BadFormatError, match="weights that are computed from the data"):
+        imported(program, {"x": (3, 4, 4)}, batch_sizes=[1])

@@ -119,8 +119,6 @@ def _evaluated(x: Tensor) -> np.ndarray:
     """A tensor that depends on no sample."""
     graph, first = x.graph, next(iter(x.graph.values))
     net = drop_unused(Net({first: graph.values[first]}, graph.nodes.values(), [str(x.base)]))
-    if any(node.inputs[0] not in net and not graph.parameters[node.name] for node in net.nodes):
-        raise BadFormatError("The model cannot be imported: it computes a layer's weights from the data.")
     arrays = _Arrays(graph)
     net = net.replace(*(arrays.give(node, node.name) for node in net.nodes))
     return seen(net.run(np.zeros((1, *graph.values[first].sample_shape)), device="numpy"), x.view)

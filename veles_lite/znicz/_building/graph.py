@@ -53,6 +53,8 @@ class Graph:
         self.parameters: dict[str, dict[str, Tensor]] = {}
         #: The places of each thing that is not supported.
         self.faults: dict[str, list[str]] = defaultdict(list)
+        #: The values that depend on an input. A batch of one does not always show that.
+        self._of_data: set[str] = set()
         self._made: dict[Any, Tensor] = {}
 
     # For front ends
@@ -63,6 +65,7 @@ class Graph:
         is_moved = name in self._channels_first
         sizes = (*shape[2:], shape[1]) if is_moved else shape[1:]
         key = self._add(name, Value((None,), self.dtype, "N")._channels_last(tuple(map(int, sizes))))
+        self._of_data.add(key)
         x = self._output_of(key, True, dtype)
         self.inputs[name] = x.moved(-1, 1) if is_moved else x
         return self.inputs[name]
@@ -125,7 +128,7 @@ class Graph:
         one of them is learned, the layer is `frozen`.
         """
         arrays = {name: x for name, x in (parameters or {}).items() if x is not None}
-        if any(x.view.has_batch for x in arrays.values()):
+        if any(x.view.has_batch or x.base in self._of_data for x in arrays.values()):
             raise Unsupported("with weights that are computed from the data")
         sources = [self._stored(x) for x in inputs]
         key = self._node(layer_type, sources, settings, arrays, self.scope)
@@ -235,6 +238,8 @@ class Graph:
         frozen = bool(arrays) and not any(x.is_learned for x in arrays.values())
         self.nodes[key] = node.changed(name=key, output=output, parameters=shapes, frozen=frozen)
         self.parameters[key] = arrays
+        if layer_type != "parameter" and not self._of_data.isdisjoint(sources):
+            self._of_data.add(key)
         return key
 
     def _add(self, name: str, value: Value) -> str:
