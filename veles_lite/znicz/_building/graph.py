@@ -73,6 +73,8 @@ class Graph:
     def output(self, name: str, x: Tensor) -> None:
         if x is UNKNOWN:
             return
+        if x.view.has_batch and x.shape[0] == 1:  # A batch of one is wherever an axis has the size 1.
+            x = x.seen_as(x.view.without_batch().with_batch(1, 0))
         if x.view.has_batch and (x.batch_axis != 0 or x.shape[0] != self.batch_size):
             raise Unsupported("whose first axis is not the batch")
         if not x.view.has_batch:
@@ -80,6 +82,8 @@ class Graph:
             x = frame.restored(
                 self._output_of(self._stored(*frame.inputs), frame.inputs[0].view.has_batch, x.dtype)
             )
+            if not x.view.has_batch and x.shape[0] > 1:
+                raise Unsupported("that differs by a sample's place in the batch")
         if x.ndim > 1 and math.prod(x.shape[1:]) == max(x.shape[1:]):  # A loss takes scores as a vector.
             vector = self._stored(x.reshaped((x.shape[0], -1)))
             x = self._output_of(vector, x.view.has_batch, x.dtype).reshaped(x.shape)

@@ -26,6 +26,8 @@ class Constant:
     is_learned: bool = False
     #: Whether its values went into a setting or another constant, which would not follow a change.
     is_built_in: bool = False
+    #: Whether a front end computed it, and so perhaps from the size of the batch.
+    is_derived: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

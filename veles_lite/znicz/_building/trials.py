@@ -81,9 +81,13 @@ def _transposes(net: Net) -> int:
 
 def _first_difference(graph: Graph, net: Net, other_graph: Graph, other: Net) -> str | None:
     def numbers(graph: Graph, key: str) -> list[bytes]:
-        """Named tensors are the source's own, whatever the batch."""
+        """But for those that are the source's own whatever the batch."""
         constants = [(x.base, x.view) for x in graph.parameters[key].values() if isinstance(x.base, Constant)]
-        return [seen(constant.array, view).tobytes() for constant, view in constants if constant.name is None]
+        return [
+            seen(each.array, view).tobytes()
+            for each, view in constants
+            if each.name is None or each.is_derived
+        ]
 
     for one, two in zip(net.nodes, other.nodes, strict=False):
         facts = (
