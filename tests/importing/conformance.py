@@ -2,18 +2,18 @@
 
 Few cases have a batch axis of their own, so each is tried in up to four ways. Its first axis is the batch,
 or the whole case is one sample. Its first input is the data, alone or with those that are like it, and the
-others are initializers. `python -m tests.importing.conformance [PATTERN]` prints why cases are refused.
+others are initializers. `python -m tests.importing.conformance` prints what conformance.txt pins.
 """
 
 import functools
 import importlib
-import itertools
+import logging
 import pkgutil
 import re
-import sys
 import tempfile
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -31,17 +31,47 @@ def modules():
     return [module.name for module in pkgutil.iter_modules(definitions.__path__) if not module.ispkg]
 
 
+class Counts(NamedTuple):
+    operators: str
+    as_it_is: int
+    only_as_a_sample: int
+    refused: int
+
+    @property
+    def passed(self):
+        return self.as_it_is + self.only_as_a_sample
+
+
+def pinned():
+    """By module, for each that has a case which passes."""
+    lines = map(str.split, Path(__file__).with_suffix(".txt").read_text().splitlines())
+    return {module: Counts(operators, *map(int, counts)) for module, operators, *counts in lines}
+
+
+def cases_of(module, spelled_out=False):
+    """Many cases have a twin, in which the operator is spelled out by others."""
+    return [case for case in _all_cases_of(module) if ("_expanded" in case.name) == spelled_out]
+
+
 @functools.cache
-def cases_of(module):
+def _all_cases_of(module):
     before = len(definitions._NodeTestCases)
     with warnings.catch_warnings(action="ignore"):
         importlib.import_module(f"{definitions.__name__}.{module}")
     return definitions._NodeTestCases[before:]
 
 
-def operator_of(case):
-    """None for the twin of a case, in which the operator is spelled out by others."""
-    return None if "_expanded" in case.name else case.model.graph.node[-1].op_type
+def counted(cases, path, device):
+    """A refusal has to name an operator of the case, or an input or output, or the opset."""
+    ways, operators = [], set()
+    for case in cases:
+        found = list(outcomes(case, path, device))
+        names = "|".join(node.op_type for node in case.model.graph.node)
+        for refusal in (refusal for _, refusal in found if refusal is not None):
+            assert re.search(rf"\b({names}|input|output|opset|NaN)\b", refusal), (case.name, refusal)
+        ways.append(next((way for way, refusal in found if refusal is None), None))
+        operators |= {case.model.graph.node[-1].op_type} if ways[-1] else set()
+    return Counts(",".join(sorted(operators)), *map(ways.count, (AS_IT_IS, AS_A_SAMPLE, None)))
 
 
 def outcomes(case, path, device):
@@ -49,23 +79,25 @@ def outcomes(case, path, device):
     inputs, expected = ([_array(x) for x in arrays] for arrays in case.data_sets[0])
     if not inputs or not all(isinstance(x, np.ndarray) for x in (*inputs, *expected)):
         onnx.save(case.model, path)
-        yield AS_IT_IS, _refusal(path) or "It has no numbers to compare."
+        yield AS_IT_IS, _refusal(path)
         return
     for way in (AS_IT_IS, AS_A_SAMPLE):
         alike = [place for place, x in enumerate(inputs) if _is_like(x, inputs[0], way)]
         for data in dict.fromkeys([(0,), tuple(alike)]):
             onnx.save(_arranged(case.model, inputs, data, way), path)
+            batches = [inputs[place] for place in data]
+            if way == AS_A_SAMPLE:  # Another sample goes first, and has to change nothing.
+                batches = [np.stack([np.flip(x), x]) for x in batches]
+            batches = [x.astype(np.float32) if x.dtype.name == "bfloat16" else x for x in batches]
             try:
-                net = veles_lite.import_model(path)
+                net = veles_lite.import_model(path, tuple(batches))
             except BadFormatError as error:
                 yield way, str(error).replace(str(path), "")
                 continue
-            batches = [inputs[place].astype(np.float64) for place in data]
-            if way == AS_A_SAMPLE:  # Another sample goes first, and has to change nothing.
-                batches = [np.stack([np.flip(x), x]) for x in batches]
             found = net.run(*batches, device=device)
             for y, wanted in zip(found if isinstance(found, tuple) else [found], expected, strict=True):
-                _compare(case, y[-1] if way == AS_A_SAMPLE else y, wanted, way)
+                has_own_axis = way == AS_A_SAMPLE or (len(y), y.ndim) == (1, wanted.ndim + 1)
+                _compare(case, y[-1] if has_own_axis else y, wanted, way)
             yield way, None
 
 
@@ -74,6 +106,7 @@ def _refusal(path):
         veles_lite.import_model(path)
     except BadFormatError as error:
         return str(error).replace(str(path), "")
+    raise AssertionError("What has no numbers to compare was imported.")
 
 
 def _array(x):
@@ -130,8 +163,8 @@ def _compare(case, found, expected, way):
 
 
 if __name__ == "__main__":
+    logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
-        chosen = [name for name in modules() if re.search([*sys.argv, ""][1], name)]
-        for case in itertools.chain.from_iterable(map(cases_of, chosen)):
-            refusals = [refusal for _, refusal in outcomes(case, Path(folder, "case.onnx"), "numpy")]
-            print(case.name, " ".join(refusals[-1].split()) if all(refusals) else "passes")
+        for module in modules():
+            if (counts := counted(cases_of(module), Path(folder, "case.onnx"), "numpy")).passed:
+                print(module, *counts, flush=True)

@@ -1,5 +1,6 @@
 """The readers of elementwise operators have PyTorch's values and gradients, at kinks too."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -88,7 +89,7 @@ def test_a_cast_to_float16_rounds_as_numpy_does(device, dtype):
         [halves, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), [65519, 65520, 1e38]]
     )
     x = np.append(np.concatenate([x, -x]), np.nan).astype(dtype)[None]
-    net = net_of(lambda graph, x: graph.node("Cast", x, to=10), x, dtype=dtype)
+    net = net_of(lambda graph, x: graph.node("Cast", x, to=np.float16), x, dtype=dtype)
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(net.run(x, device=device), x.astype(np.float16))
 
@@ -106,8 +107,9 @@ def test_casts_to_whole_numbers_and_truths(to):
         ("i2", "Neg", [], {}, "Neg of int16"),
         ("i8", "Pow", [-1], {}, "Pow of int64, unless"),
         ("i8", "Erf", [], {}, "Erf of int64"),
-        ("i8", "Cast", [], {"to": 2}, "Cast from int64 to uint8"),
-        ("f4", "Cast", [], {"to": 17}, "Cast to the type number 17"),
+        ("i8", "Cast", [], {"to": np.uint8}, "Cast from int64 to uint8"),
+        ("f4", "Cast", [], {"to": ml_dtypes.float8_e5m2}, "Cast to float8_e5m2"),
+        ("i8", "Mul", [2**31 - 1], {}, "Mul with the whole number 2147483647, near which"),
         ("f4", "Cast", [], {"to": np.complex64}, "Cast to complex64"),
         ("f4", "Gelu", [], {"approximate": "fast"}, "Gelu with approximate='fast'"),
         ("f4", "Elu", [], {"beta": 1.0}, "Elu with the attribute 'beta'"),
@@ -121,4 +123,4 @@ def test_what_would_not_be_exact_is_refused(dtype, operator, others, attributes,
         return x
 
     with pytest.raises(BadFormatError, match=message):
-        net_of(read, np.ones((1, 3), dtype))
+        net_of(read, np.ones((1, 3), dtype), dtype=np.float32)

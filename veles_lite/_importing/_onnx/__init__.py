@@ -1,8 +1,8 @@
 """An ONNX file as a net.
 
 `files` reads it, and `programs` puts its nodes in order. `walking` hands them to the builder, but for those
-whose inputs are constant, which `folding` computes. `weights` decides what is learned, `scopes` names the
-layers, and `ends` settles the shapes of the inputs.
+whose inputs are constant, which `folding` computes, and those that `schemas` spells out. `weights` decides
+what is learned, `scopes` names the layers, and `ends` settles the shapes of the inputs.
 """
 
 from __future__ import annotations

@@ -12,6 +12,7 @@ from veles_lite._importing._onnx.programs import HALVES, Program
 from veles_lite.error import BadFormatError
 from veles_lite.net._running import as_array
 from veles_lite.znicz._building.trials import FREE_BATCH
+from veles_lite.znicz._formula.operators import is_plain
 
 _LARGEST_BATCH = 2**16
 
@@ -28,7 +29,8 @@ class Input(NamedTuple):
 
 
 def inputs_of(program: Program, example: Any) -> list[Input]:
-    names = [value.name for value in program.inputs]
+    if not (names := [value.name for value in program.inputs]):
+        raise BadFormatError("it has no input.")
     if example is None:
         return [_input(value, None) for value in program.inputs]
     batches = example if isinstance(example, tuple) else (example,)
@@ -66,11 +68,6 @@ def agrees(sizes: Sizes, shape: Sequence[int]) -> bool:
 def spelled(sizes: Sequence[int | None]) -> str:
     words = ["N", *("?" if size is None else str(size) for size in sizes[1:20])]
     return f"({', '.join(words[: len(sizes)])})"
-
-
-def is_plain(dtype: np.dtype) -> bool:
-    """Whether floats can stand for it."""
-    return dtype.kind in "biuf" and dtype.isbuiltin != 2  # That is a type of ml_dtypes.
 
 
 def _input(value: onnx.ValueInfoProto, example: np.ndarray | None) -> Input:

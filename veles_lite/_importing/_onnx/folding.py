@@ -67,6 +67,8 @@ class Folder:
         from onnx.reference import ReferenceEvaluator  # It is slow to import.
 
         opset = max(opset, 19) if operator == "DequantizeLinear" else opset  # The reference has no older one.
+        if operator == "Range":  # Exporters give vectors of one number too.
+            inputs = [x.reshape(()) for x in inputs]
         node = node_of(schema_of(operator, opset), inputs, outputs, attributes)
         given = {name: x for name, x in zip(node.input, inputs, strict=True) if name}
         try:
@@ -100,7 +102,7 @@ class Folder:
                 tensor.HasField("shape") and all(size.HasField("dim_value") for size in tensor.shape.dim)
             ):
                 raise Unsupported("of constants, whose result has no shape that is known beforehand")
-            largest = max(LARGEST_RESULT, *(x.size for x in given.values()))
+            largest = max([LARGEST_RESULT, *(x.size for x in given.values())])
             if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > largest:
                 raise Unsupported(
                     f"to the shape {shape}: a constant may have up to {LARGEST_RESULT:,} numbers"

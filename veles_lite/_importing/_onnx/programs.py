@@ -91,7 +91,7 @@ class Program:
 
     def function(self, function: onnx.FunctionProto, opset: int) -> Body:
         body = _closed(self._body(function.input, function.output, function.node, {}, opset))
-        body.defaults = self.attributes(function.attribute_proto, function.name, opset)
+        body.defaults = self._attributes(function.attribute_proto, function.name, opset)
         return body
 
     def _graph(self, graph: onnx.GraphProto, opset: int) -> Body:
@@ -108,7 +108,7 @@ class Program:
         _check_names(names, [*outputs, *(text for node in nodes for text in _texts(node))])
         steps = []
         for node, scope in zip(nodes, scopes_of(nodes, self.producer), strict=True):
-            attributes = self.attributes(node.attribute, [*node.output, scope][0], opset)
+            attributes = self._attributes(node.attribute, [*node.output, scope][0], opset)
             operator = _operator(node.domain, node.op_type, node)
             steps.append(Step(operator, tuple(node.input), tuple(node.output), attributes, scope))
         steps = _in_order(steps, outputs)
@@ -124,7 +124,7 @@ class Program:
         ]
         return Body(list(inputs), list(outputs), steps, tensors, sorted(used.keys() - {*names, ""}), opset)
 
-    def attributes(self, attributes: Iterable[Any], owner: str, opset: int) -> dict[str, Any]:
+    def _attributes(self, attributes: Iterable[Any], owner: str, opset: int) -> dict[str, Any]:
         def plain(value: Any) -> Any:
             if isinstance(value, onnx.TensorProto):
                 return self._array(value, owner)

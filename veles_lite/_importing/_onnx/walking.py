@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 import onnx
 
 from veles_lite._importing._onnx import ends
-from veles_lite._importing._onnx.folding import Folder, can_fold, node_of, type_of
+from veles_lite._importing._onnx.folding import Folder, can_fold
 from veles_lite._importing._onnx.programs import (
     HALVES,
     Body,
@@ -18,11 +19,12 @@ from veles_lite._importing._onnx.programs import (
     Reference,
     Step,
     constant_of,
-    schema_of,
 )
+from veles_lite._importing._onnx.schemas import checked_schema, definition_of, is_defined
 from veles_lite._importing._onnx.weights import Weights, is_named, is_weight_of
 from veles_lite.znicz._building import UNKNOWN, Graph, Tensor, Unsupported, known
 from veles_lite.znicz._building.operators import operators
+from veles_lite.znicz._formula.operators import is_plain
 
 #: Like `UNKNOWN`, but it would have been a constant. What takes only such is no further fault.
 _SOME_CONSTANT: Any = object()
@@ -51,7 +53,11 @@ def walk(graph: Graph, program: Program, inputs: Sequence[ends.Input]) -> Iterat
         if not isinstance(y, Tensor):
             continue
         with graph.reading("An output", value.name):
+            if y.is_constant and y.shape[:1] != (graph.batch_size,):
+                raise Unsupported("that does not depend on the inputs")
             graph.output(value.name, _plain(y))
+            if graph.outputs[value.name].ndim > y.ndim:
+                yield f"gives its output {value.name!r:.100} without a batch axis. The net puts one in front."
         if (sizes := ends.declared_sizes(value)) and not ends.agrees(sizes, y.shape):
             # As onnxruntime does: such notes go stale when somebody opens or changes the input's sizes.
             declared, computed = ends.spelled(sizes), ends.spelled(y.shape)
@@ -89,7 +95,7 @@ class _Walk:
             inputs.pop()
         if (function := self._program.functions.get(operator)) is not None:
             return self._called(function, inputs, _Call(f"{graph.scope}.", call.operator, attributes))
-        schema = _checked_schema(operator, graph.opset, inputs, attributes)
+        schema = checked_schema(operator, graph.opset, inputs, attributes)
         if operator == "Constant":
             if (array := constant_of(attributes)) is None:
                 raise Unsupported(f"with the attributes {list(attributes)}")
@@ -107,14 +113,20 @@ class _Walk:
         if all(map(_is_constant, inputs)) and can_fold(operator, graph.opset):
             return _SOME_CONSTANT if _SOME_CONSTANT in inputs else self._of_constants(step, inputs, call)
         inputs = [UNKNOWN if x is _SOME_CONSTANT else x for x in inputs]
-        if operator in self._readable or not _is_defined(schema, graph.opset):
-            return self._built(step, inputs)
-        if UNKNOWN in inputs:
+        if UNKNOWN in inputs and is_defined(schema):
             return UNKNOWN
-        defaults = {name: each.default_value for name, each in schema.attributes.items()}
-        attributes = self._program.attributes([x for x in defaults.values() if x.name], "", 0) | attributes
-        function = self._program.function(*_definition(schema, graph.opset, step, inputs))
-        return self._called(function, inputs, _Call(f"{graph.scope}.", f"{operator}, whose ", attributes))
+        try:
+            return _fitted(self._built(step, inputs), step.outputs)
+        except Unsupported:
+            if UNKNOWN in inputs or (found := definition_of(schema, graph.opset, step, inputs)) is None:
+                raise
+            faults = copy.deepcopy(graph.faults)
+            inner = _Call(f"{graph.scope}.", f"{operator}, whose ", attributes)
+            results = self._called(self._program.function(*found), inputs, inner)
+            if operator in self._readable and graph.faults != faults:  # The reader says it better.
+                graph.faults = faults
+                raise
+            return results
 
     def _called(self, function: Body, inputs: Sequence[Any], call: _Call) -> list[Any]:
         if len(inputs) > len(function.inputs):
@@ -134,6 +146,8 @@ class _Walk:
 
     def _built(self, step: Step, inputs: Sequence[Any]) -> Any:
         operator, attributes = step.operator, dict(step.attributes)
+        if operator == "Cast":
+            attributes["to"] = _dtype(attributes["to"])
         if (operator == "Split" and self._graph.opset < 18) or operator == "LayerNormalization":
             attributes["num_outputs"] = len(step.outputs)
         tensors = [x for x in inputs if isinstance(x, Tensor)]
@@ -157,7 +171,8 @@ class _Walk:
             return self._built(step, inputs)
         stays_float = step.attributes.get("to") in (None, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
         is_view = operator in _VIEWS and stays_float and is_named(first)
-        if is_view and (y := graph.node(operator, *inputs, **step.attributes)).is_constant:
+        attributes = {name: _dtype(x) if name == "to" else x for name, x in step.attributes.items()}
+        if is_view and (y := graph.node(operator, *inputs, **attributes)).is_constant:
             return y
         arrays = [x and known(x) for x in inputs]
         if operator != "Identity":
@@ -165,18 +180,24 @@ class _Walk:
         is_weight = any(x and x.is_learned for x in inputs) or operator == "DequantizeLinear"
         is_weight = is_weight or (operator == "Identity" and is_named(first))
         return [
-            self._stored(array, call.scope + name if is_weight else None)
+            self._stored(array, call.scope + name if is_weight else None, is_derived=True)
             for array, name in zip(arrays, step.outputs, strict=False)
         ]
 
-    def _stored(self, array: np.ndarray, name: str | None) -> Tensor:
+    def _stored(self, array: np.ndarray, name: str | None, is_derived: bool = False) -> Tensor:
         if self._program.is_half and array.dtype.name in ("float16", "bfloat16"):
             array = array.astype(np.float32)
-        return self._graph.constant(array) if name is None else self._weights.stored(array, name)
+        return self._graph.constant(array) if name is None else self._weights.stored(array, name, is_derived)
 
 
 def _resolved(value: Any, call: _Call) -> Any:
     return call.attributes.get(value.name) if isinstance(value, Reference) else value
+
+
+def _dtype(number: int) -> np.dtype:
+    if number not in onnx.helper.get_all_tensor_dtypes():
+        raise Unsupported(f"to the type number {number}")
+    return onnx.helper.tensor_dtype_to_np_dtype(number)
 
 
 def _is_constant(x: Any) -> bool:
@@ -184,7 +205,7 @@ def _is_constant(x: Any) -> bool:
 
 
 def _plain(x: Tensor) -> Tensor:
-    if not ends.is_plain(x.dtype):
+    if not is_plain(x.dtype):
         raise Unsupported(f"of {x.dtype}")
     return x
 
@@ -204,61 +225,3 @@ def _measured(operator: str, x: Any, start: int = 0, end: int | None = None) -> 
     if not isinstance(x, Tensor):
         return _SOME_CONSTANT
     return x.graph.constant(np.array(x.size if operator == "Size" else x.shape[start:end], np.int64))
-
-
-def _checked_schema(operator: str, opset: int, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
-    """The readers take more than a file may give: they serve every opset, and PyTorch."""
-    if (schema := schema_of(operator, opset)) is None:
-        raise Unsupported(f"in the opset {opset}" if onnx.defs.has(operator) else "")
-    for name, value in attributes.items():
-        if name not in schema.attributes:
-            raise Unsupported(f"with the attribute {name!r:.60}")
-        if not _has_type(value, schema.attributes[name].type.name):
-            raise Unsupported(f"whose attribute {name!r} is no {schema.attributes[name].type.name}")
-    if missing := [
-        name for name, each in schema.attributes.items() if each.required and name not in attributes
-    ]:
-        raise Unsupported(f"without the attribute {missing[0]!r}")
-    if not schema.min_input <= len(inputs) <= schema.max_input:
-        raise Unsupported(f"with {len(inputs)} inputs")
-    for place, x in enumerate(inputs):
-        formal = schema.inputs[min(place, len(schema.inputs) - 1)]
-        # Exporters left out the roi of Resize before that became optional.
-        if x is None and formal.option.name != "Optional" and formal.name != "roi":
-            raise Unsupported(f"without its input {formal.name!r}")
-    return schema
-
-
-def _has_type(value: Any, kind: str) -> bool:
-    if kind.endswith("S"):
-        return isinstance(value, list) and (kind == "STRINGS" or all(_has_type(x, kind[:-1]) for x in value))
-    types = {"INT": int, "FLOAT": float, "STRING": str, "TENSOR": np.ndarray, "GRAPH": Body}
-    return isinstance(value, types.get(kind, object))
-
-
-def _is_defined(schema: Any, opset: int) -> bool:
-    """Whether ONNX defines an operator by others, of which it is more than a random draw or a rounding."""
-    return can_fold(schema.name, opset) and (schema.has_function or schema.has_context_dependent_function)
-
-
-def _definition(schema: Any, opset: int, step: Step, inputs: Sequence[Any]) -> tuple[onnx.FunctionProto, int]:
-    """And the opset that it is written in."""
-    versions = [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]
-    version = max((each for each in versions if each <= opset), default=min(versions))
-    if version in schema.function_opset_versions:
-        text = schema.get_function_with_opset_version(version)
-    else:
-        node = node_of(schema, inputs, len(step.outputs), step.attributes)
-        types = [onnx.TypeProto() if x is None else type_of(x.dtype, x.shape) for x in inputs]
-        text = schema.get_context_dependent_function_with_opset_version(
-            version, node.SerializeToString(), [each.SerializeToString() for each in types]
-        )
-    function = onnx.FunctionProto.FromString(text)
-    if not function.node:
-        raise Unsupported("with these attributes")
-    for place in range(
-        len(function.output)
-    ):  # What nothing uses need not be supported, and may not be defined.
-        if not any(step.outputs[place : place + 1]):
-            function.output[place] = ""
-    return function, version

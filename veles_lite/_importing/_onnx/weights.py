@@ -27,8 +27,8 @@ class Weights:
         #: The learned twins of the constants that turned out to be a layer's.
         self._promoted: dict[Constant, Constant] = {}
 
-    def stored(self, array: np.ndarray, name: str) -> Tensor:
-        """A tensor of the file, or one that was computed from weights."""
+    def stored(self, array: np.ndarray, name: str, is_derived: bool) -> Tensor:
+        """A tensor of the file, or one that is derived from weights."""
         if array.dtype.name not in _FLOATS or not array.size or self._literal.fullmatch(name):
             return self._graph.constant(array)
         least, most = array.min(), array.max()
@@ -37,10 +37,10 @@ class Weights:
         is_mask = (
             least != most and 0 in (least, most) and array.size > 2 and np.isin(array, (least, most)).all()
         )
-        x = self._graph.constant(array, name, learned=array.size > 1 and not is_mask)
+        base = Constant(array, name, is_learned=array.size > 1 and not is_mask, is_derived=is_derived)
         if least == most:
-            self._uniform.add(_constant(x))
-        return x
+            self._uniform.add(base)
+        return dataclasses.replace(self._graph.constant(array), base=base)
 
     def used(self, x: Tensor, operator: str, is_layers_own: bool) -> Tensor:
         """`x` as an input of an operator that acts on the data."""
@@ -48,7 +48,7 @@ class Weights:
             return x
         if operator in _COMPARISONS or not (base.is_learned or is_layers_own):
             return dataclasses.replace(x, base=Constant(base.array))
-        twin = Constant(base.array, base.name, is_learned=True)
+        twin = dataclasses.replace(base, is_learned=True)
         if base in self._uniform:  # Exporters merge equal tensors, such as all ones of fresh norms.
             return dataclasses.replace(x, base=twin)
         return x if base.is_learned else dataclasses.replace(x, base=self._promoted.setdefault(base, twin))
@@ -60,8 +60,3 @@ def is_named(x: Tensor | None) -> bool:
 
 def is_weight_of(operator: str, place: int) -> bool:
     return place > 0 and operator in _LAYERS
-
-
-def _constant(x: Tensor) -> Constant:
-    assert isinstance(x.base, Constant)
-    return x.base

@@ -17,6 +17,8 @@ _REAL = {
     **{name: f"{name.lower()}(x0)" for name in ("Sqrt", "Exp", "Log", "Erf", "Sigmoid", "Softplus", "Mish")},
     **{name: f"{name.lower()}(x0)" for name in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "HardSwish")},
     **{name: f"{name.lower()}(x0)" for name in ("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh")},
+    "Log1p": "log1p(x0)",
+    "Expm1": "expm1(x0)",
     "Reciprocal": "1 / x0",
     "Softsign": "x0 / (1 + abs(x0))",
     "LeakyRelu": "leaky_relu(x0, x1)",
@@ -64,11 +66,13 @@ _GELUS = {
     "none": "gelu(x0)",
     "tanh": f"x0 * sigmoid(x0 * ({math.sqrt(8 / math.pi)} + {math.sqrt(8 / math.pi) * 0.044715} * x0 ** 2))",
 }
-#: By their numbers in ONNX.
-_TYPES = {1: "f4", 2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 10: "f2", 11: "f8"}
-_TYPES |= {12: "u4", 13: "u8"}
 #: Up to this, a formula multiplies a power out.
 _LARGEST_WHOLE_POWER = 8
+
+
+def is_plain(dtype: np.dtype) -> bool:
+    """Whether the net's floats can stand for it."""
+    return dtype.kind in "biuf" and dtype.isbuiltin != 2  # That is a type of ml_dtypes.
 
 
 def _type_of(*tensors: Tensor) -> np.dtype:
@@ -88,7 +92,21 @@ def _real(*tensors: Tensor) -> np.dtype:
 def _wide(*tensors: Tensor) -> np.dtype:
     if (dtype := _type_of(*tensors)).kind == "u" or (dtype.kind == "i" and dtype.itemsize < 4):
         raise Unsupported(f"of {dtype}, which may wrap around")
+    return _held(*tensors)
+
+
+def _held(*tensors: Tensor) -> np.dtype:
+    """The data's numbers cannot be known, but a constant's can."""
+    if (dtype := _type_of(*tensors)).kind != "f" and not all(x.is_constant for x in tensors):
+        for x in (x for x in tensors if x.is_constant):
+            largest = max(int(known(x).max(initial=0)), int(known(x).min(initial=0)), key=abs)
+            if abs(largest) > 2 / np.finfo(x.graph.dtype).eps:
+                raise Unsupported(f"with the whole number {largest}, near which {x.graph.dtype} rounds")
     return dtype
+
+
+def _truth(*tensors: Tensor) -> type:
+    return bool
 
 
 def _declare(operator: str, text: str, result_type: Any) -> None:
@@ -105,7 +123,7 @@ def _declare(operator: str, text: str, result_type: Any) -> None:
     reads(operator)(read)
 
 
-for _table, _result in ((_REAL, _real), (_ARITHMETIC, _wide), (_EXACT, _type_of), (_TRUTHS, lambda *_: bool)):
+for _table, _result in ((_REAL, _real), (_ARITHMETIC, _wide), (_EXACT, _type_of), (_TRUTHS, _truth)):
     for _operator, _text in _table.items():
         _declare(_operator, _text, _result)
 
@@ -124,7 +142,7 @@ def _read_div(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
 
 @reads("Mod")
 def _read_mod(graph: Graph, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
-    return graph.formula("fmod(x0, x1)" if fmod else "mod(x0, x1)", a, b, dtype=_type_of(a, b))
+    return graph.formula("fmod(x0, x1)" if fmod else "mod(x0, x1)", a, b, dtype=_held(a, b))
 
 
 @reads("Pow")
@@ -177,10 +195,9 @@ def _read_gelu(graph: Graph, x: Tensor, *, approximate: str = "none") -> Tensor:
 
 @reads("Cast")
 def _read_cast(graph: Graph, x: Tensor, *, to: Any, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    """`to` is ONNX's number of a type, or NumPy's type. The other two concern only floats of 8 bits."""
-    dtype = np.dtype(_TYPES.get(to, "V") if isinstance(to, int) else to)
-    if dtype.str[1:] not in ("b1", *_TYPES.values()):
-        raise Unsupported(f"to {f'the type number {to}' if isinstance(to, int) else dtype}")
+    """`to` is NumPy's type. The other two concern only floats of 8 bits."""
+    if not is_plain(dtype := np.dtype(to)):
+        raise Unsupported(f"to {'text' if dtype.kind == 'O' else dtype}")
     if np.can_cast(x.dtype, dtype) or (dtype.kind == "f" and dtype.itemsize > 2):
         return x.as_type(dtype)
     if x.is_constant and not x.is_learned:
