@@ -47,20 +47,9 @@ __kernel void part_moments(__global const dtype *input, __global dtype *parts, c
 __kernel void merge_moments(__global const dtype *parts, __global dtype *statistics, const dtype epsilon,
                             const int rows SIZES) {
     FOR_EACH_IN_ROWS(only, at, 1, CHANNELS) {
-        const int count = CEIL_DIV(rows, PART_ROWS);
-        const vec pivot = LOAD(FIRST_OF(0));
-        vec sum = 0, squares = 0;
-        for (int part = 0; part < count; part++)
-            sum += (LOAD(FIRST_OF(part)) - pivot) * (dtype)PART_SIZE(part);
-        const vec mean = pivot + sum / (dtype)rows;
-        for (int part = 0; part < count; part++) {
-            const vec deviation = LOAD(FIRST_OF(part)) - mean;
-            squares += LOAD(SECOND_OF(part)) + deviation * deviation * (dtype)PART_SIZE(part);
-        }
-        const vec variance = squares / (dtype)rows;
-        STORE(statistics + MEAN + at, mean);
-        STORE(statistics + VARIANCE + at, variance);
-        STORE(statistics + INVERSE + at, 1 / vec_sqrt(variance + epsilon));
+        __global dtype *own = statistics + at;
+        merge_columns(FIRST_OF(0), rows, PART_ROWS, CHANNELS, own + MEAN, own + VARIANCE);
+        STORE(own + INVERSE, 1 / vec_sqrt(LOAD(own + VARIANCE) + epsilon));
     }
 }
 

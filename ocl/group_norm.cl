@@ -31,18 +31,8 @@ __kernel void sample_part_moments(__global const dtype *input, __global dtype *p
 /* Each channel's mean and variance. */
 __kernel void channel_moments(__global const dtype *parts, __global dtype *statistics SIZES) {
     FOR_EACH_IN_ROWS(sample, at, SAMPLES, CHANNELS) {
-        __global const dtype *own = parts + 2 * sample * PARTS * CHANNELS;
-        const vec pivot = LOAD(FIRST_OF(own, 0));
-        vec sum = 0, squares = 0;
-        for (int part = 0; part < PARTS; part++)
-            sum += (LOAD(FIRST_OF(own, part)) - pivot) * (dtype)PART_SIZE(part);
-        const vec mean = pivot + sum / (dtype)PIXELS;
-        for (int part = 0; part < PARTS; part++) {
-            const vec deviation = LOAD(FIRST_OF(own, part)) - mean;
-            squares += LOAD(SECOND_OF(own, part)) + deviation * deviation * (dtype)PART_SIZE(part);
-        }
-        STORE(FIRST_OF(statistics, sample), mean);
-        STORE(SECOND_OF(statistics, sample), squares / (dtype)PIXELS);
+        __global dtype *means = FIRST_OF(statistics, sample);
+        merge_columns(FIRST_OF(parts, sample * PARTS), PIXELS, PART_ROWS, CHANNELS, means, means + CHANNELS);
     }
 }
 

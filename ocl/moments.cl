@@ -23,3 +23,21 @@ INLINE void measure_columns(__global const dtype *column, const int rows, const 
     STORE(means, mean);
     STORE(sums_of_squares, squares);
 }
+
+/* From those of parts of `part_rows` rows, which lie as (parts, 2, row_step), to the mean and the variance. */
+INLINE void merge_columns(__global const dtype *parts, const int rows, const int part_rows, const int row_step,
+                          __global dtype *means, __global dtype *variances) {
+    const int count = CEIL_DIV(rows, part_rows);
+    const vec pivot = LOAD(parts);
+    vec sum = 0, squares = 0;
+    for (int part = 0; part < count; part++)
+        sum += (LOAD(parts + 2 * part * row_step) - pivot) * (dtype)MIN(part_rows, rows - part * part_rows);
+    const vec mean = pivot + sum / (dtype)rows;
+    for (int part = 0; part < count; part++) {
+        const vec deviation = LOAD(parts + 2 * part * row_step) - mean;
+        const dtype size = MIN(part_rows, rows - part * part_rows);
+        squares += LOAD(parts + (2 * part + 1) * row_step) + deviation * deviation * size;
+    }
+    STORE(means, mean);
+    STORE(variances, squares / (dtype)rows);
+}

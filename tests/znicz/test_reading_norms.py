@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from tests.support import assert_close
 from veles_lite.error import BadFormatError
-from veles_lite.znicz._building.trials import build
+from veles_lite.znicz._building.trials import FREE_BATCH, build
 
 IMAGE, TOKENS = (6, 5, 7), (5, 8)
 
@@ -42,19 +42,21 @@ class Writer:
         return onnxruntime.InferenceSession(made.SerializeToString()).run(None, {"x": x})[0]
 
 
-def imported(model, shape, opset=23):
+def imported(model, shape, opset=23, batch_sizes=FREE_BATCH):
     def read(graph):
         graph.opset = opset
         with graph.reading("Operator", "here"):
             graph.output("y", model(graph, graph.input("x", (graph.batch_size, *shape))))
 
-    return build(read, {"x": shape})
+    return build(read, {"x": shape}, batch_sizes)
 
 
 def agree(model, shape, opset=23):
     """Gives the types of the layers, but for reshapes and parameters."""
     x, net = np.random.default_rng(0).standard_normal((3, *shape), np.float32), imported(model, shape, opset)
-    assert_close(net.run(x, device="numpy"), Writer().run(model, x, opset), 1e-5)
+    expected = Writer().run(model, x, opset)
+    for each in (net, imported(model, shape, opset, batch_sizes=[1])):
+        assert_close(each.run(x, device="numpy"), expected, 1e-5)
     return [node.type for node in net.nodes if node.type not in ("reshape", "parameter")]
 
 
