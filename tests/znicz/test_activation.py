@@ -10,7 +10,8 @@ from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.layer_types import forward_class, layer_types
 
 SETTINGS = {"leaky_relu": {"alpha": 0.2}, "mul": {"factor": -1.5}, "tanh": {"alpha": 1.2, "beta": 0.9}}
-NAMES = [kind.removeprefix("activation_") for kind in layer_types() if kind.startswith("activation_")]
+KINDS = [kind for kind in layer_types() if kind.startswith("activation_") and "softmax" not in kind]
+NAMES = [kind.removeprefix("activation_") for kind in KINDS]
 
 
 def by_torch(name, x, errors):

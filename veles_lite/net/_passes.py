@@ -42,12 +42,14 @@ def fold_scalings(net: Net) -> Net:
     return _merged(net, merge)
 
 
-def fuse_activations(net: Net) -> Net:
-    """Into the store of the layer before."""
+def fuse_activations(net: Net, trainable: bool = False) -> Net:
+    """Into the store of the layer before. If the net is to stay `trainable`, fewer layers can do that."""
 
     def merge(source: Node, node: Node) -> Node | None:
         activation = node._layer._as_activation(node)
-        return (activation and source._layer._with_activation(source, activation)) or None
+        if activation is None or (trainable and not source._layer._learns_through(activation)):
+            return None
+        return source._layer._with_activation(source, activation)
 
     return _merged(net, merge)
 

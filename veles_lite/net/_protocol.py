@@ -111,6 +111,10 @@ class Layer:
         """`node` applying that activation too."""
         return None
 
+    def _learns_through(self, activation: Settings) -> bool:
+        """Whether the gradient unit could go back through that activation."""
+        return False
+
     def _as_scaling(self, node: Node) -> Scaling | None:
         return None
 

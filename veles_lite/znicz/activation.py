@@ -95,7 +95,7 @@ class ActivationForward(_OfFunction, FormulaForward):
         return super()._attribute_settings() | self.activation._constants
 
     def _as_activation(self, node: Node) -> Settings | None:
-        return self.activation._settings if self.activation._is_fusable else None
+        return None if self.activation._needs_places else self.activation._settings
 
 
 class ActivationBackward(_OfFunction, FormulaGradient):

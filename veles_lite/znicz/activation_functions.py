@@ -1,5 +1,6 @@
 """The table of activation functions, as formulas."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -36,6 +37,9 @@ _FORMULAS = {
     "softplus": _Formula("softplus(x)"),
     "silu": _Formula("silu(x)"),
     "gelu": _Formula("gelu(x)"),
+    "relu6": _Formula("relu6(x)", slope="where(y < 6, y > 0, 0)"),
+    "hardswish": _Formula("hardswish(x)"),
+    "clip": _Formula("where(where(x < alpha, alpha, x) > beta, beta, where(x < alpha, alpha, x))", 0.0, 6.0),
     "log": _Formula("asinh(x)"),
     # The logarithm meets the scaled tanh at 3 in value and slope.
     "tanhlog": _Formula(
@@ -46,6 +50,7 @@ _FORMULAS = {
     "mul": _Formula("alpha * x", 1.0),
 }
 _ALIASES = {"str": "relu"}
+_WITHOUT_LAYER_TYPE = ("relu6", "hardswish", "clip")
 #: What each name is in ``ocl/activation.cl``.
 _SOURCES = {"x": "x", "y": "y", "alpha": "alpha", "beta": "beta", "odd": "TO_VEC(place & 1)"}
 
@@ -87,11 +92,27 @@ class Activation:
     def fused(cls, name: str, alpha: float | None = None, beta: float | None = None) -> Self:
         """The function `name`, which must be one that a layer can apply as it stores its output."""
         activation = cls(name, alpha, beta)
-        if not activation._is_fusable:
-            raise ConfigError(
-                f"{name!r} cannot be fused into a layer: add an 'activation_{name}' layer after it."
-            )
+        activation._require(activation._is_fusable)
         return activation
+
+    @classmethod
+    def _in_a_store(cls, name: str, alpha: float | None = None, beta: float | None = None) -> Self:
+        """As `fused`, for a layer that may never need the slope, or can find it from the argument."""
+        activation = cls(name, alpha, beta)
+        activation._require(not activation._needs_places)
+        return activation
+
+    @classmethod
+    def _of_term(cls, term: terms.Term, argument: str) -> Self | None:
+        """The function without a layer type that `term` spells out."""
+        numbers = [each.leaf for each in terms.in_order([term]) if each.is_number]
+        for name in _WITHOUT_LAYER_TYPE:
+            with contextlib.suppress(ConfigError):
+                found = cls(name, *(numbers[:2] if name == "clip" else ()))
+                leaves = {terms.name(key): terms.number(value) for key, value in found._constants.items()}
+                if terms.substituted(found._term, leaves | {terms.name("x"): terms.name(argument)}) is term:
+                    return found
+        return None
 
     @property
     def is_linear(self) -> bool:
@@ -127,6 +148,10 @@ class Activation:
         return "x" not in terms.names_in([self._slope])
 
     @property
+    def _needs_places(self) -> bool:
+        return "odd" in terms.names_in([self._term])
+
+    @property
     def _constants(self) -> dict[str, float]:
         return {
             key: value for key, value in (("alpha", self.alpha), ("beta", self.beta)) if value is not None
@@ -137,10 +162,17 @@ class Activation:
         """The keywords that give a layer this function."""
         return {"activation": self.name, "alpha": self.alpha, "beta": self.beta}
 
+    def _require(self, can_be_fused: bool) -> None:
+        if not can_be_fused:
+            kind = "expression" if self.name in _WITHOUT_LAYER_TYPE else f"activation_{self.name}"
+            raise ConfigError(
+                f"{self.name!r} cannot be fused into this layer: add an {kind!r} layer after it."
+            )
+
     def _evaluate(self, term: terms.Term, x: Any, y: Any) -> np.ndarray:
         like = x if y is None else y
         values = {"x": x, "y": y, **self._constants}
-        if self.name == "sincos":
+        if self._needs_places:
             values["odd"] = odd_places(like.shape[1:])
         return terms.evaluate([term], values, np.result_type(like, np.float32))[0]
 

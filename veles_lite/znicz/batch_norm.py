@@ -17,7 +17,7 @@ from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.net._node import Node
 from veles_lite.net._onnx import Builder, Port
-from veles_lite.net._protocol import Scaling, Shapes
+from veles_lite.net._protocol import Scaling, Settings, Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._building import Frame, Graph, Tensor, Unsupported, known, reads
@@ -112,7 +112,7 @@ class BatchNorm(Activated, _Rows):
         require_number(self, "epsilon", epsilon, above=True)
         self.momentum, self.epsilon, self.frozen = float(momentum), float(epsilon), frozen
         self.include_weights = include_weights
-        self.activation = Activation.fused(activation, alpha, beta)
+        self.activation = Activation._in_a_store(activation, alpha, beta)
         self.running_mean, self.running_var = Array(), Array()
         #: The mean, variance and 1 / deviation that the last run used, a row each.
         self.statistics = Array(shallow_pickle=True)
@@ -179,6 +179,9 @@ class BatchNorm(Activated, _Rows):
 
     def _kept_for_backward(self) -> Collection[str]:
         return ("input",)
+
+    def _learns_through(self, activation: Settings) -> bool:
+        return True
 
     def work(self) -> tuple[int, int]:
         return 0, (3 if self.measured else 2) * self.input.nbytes

@@ -13,14 +13,16 @@ import numpy as np
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
+from veles_lite.net._node import Node
 from veles_lite.net._onnx import Builder, Port
-from veles_lite.net._protocol import Shapes
+from veles_lite.net._protocol import Settings, Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._formula import operators, terms  # noqa: F401  The first declares readers.
 from veles_lite.znicz._formula.kernels import Map
 from veles_lite.znicz._formula.layers import FormulaForward, FormulaGradient, Operand, batch_operand
 from veles_lite.znicz._formula.parsing import FUNCTIONS, parse
+from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.forward_base import Forward, whole_numbers
 from veles_lite.znicz.joins import GDJoin, Join
 
@@ -110,6 +112,10 @@ class Expression(_OfExpression, Join, FormulaForward):
                     f"{name!r} of {self} has {count} values, for {output.channels} channels."
                 )
         return output, dict.fromkeys(self._learned, (output.channels,))
+
+    def _as_activation(self, node: Node) -> Settings | None:
+        found = Activation._of_term(self._parsed, "x0") if len(node.inputs) == 1 else None
+        return None if found is None else found._settings
 
     def _parse(self, input_count: int | None) -> terms.Term:
         """Until the inputs are counted, the formula may name any."""

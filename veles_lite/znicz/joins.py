@@ -140,7 +140,7 @@ class Add(Join, Activated):
         **kwargs: Any,
     ) -> None:
         super().__init__(workflow, **kwargs)
-        self.activation = Activation.fused(activation, alpha, beta)
+        self.activation = Activation._in_a_store(activation, alpha, beta)
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
@@ -207,6 +207,7 @@ class GDAdd(GDJoin):
         return ["err_input"] * len(self.input_names)
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        self.activation._require(self.activation._is_fusable)
         # Allocating `err_input` must not replace an `err_output` that it stands for.
         if self.input and self.err_output and self.err_output.shape != self.input.shape:
             raise BadFormatError(

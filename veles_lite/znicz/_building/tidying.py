@@ -24,8 +24,8 @@ _SMOOTH = ("sigmoid", "softplus", "silu", "gelu")
 
 def tidied(net: Net, parameters: Parameters) -> Net:
     net = _with_biases(drop_unused(net), parameters)
-    net = fuse_activations(_with_own_types(net, _RECTIFIERS))
-    return drop_unused(fuse_activations(_with_own_types(_with_chains_merged(net), _SMOOTH)))
+    net = fuse_activations(_with_own_types(net, _RECTIFIERS), trainable=True)
+    return drop_unused(fuse_activations(_with_own_types(_with_chains_merged(net), _SMOOTH), trainable=True))
 
 
 def _with_biases(net: Net, parameters: Parameters) -> Net:

@@ -26,6 +26,9 @@ class Activated(Forward):
     def _with_activation(self, node: Node, activation: Settings) -> Node | None:
         return node.changed(settings={**node.settings, **activation}) if self.activation.is_linear else None
 
+    def _learns_through(self, activation: Settings) -> bool:
+        return Activation(activation["activation"])._is_fusable
+
     def _activated(self, graph: Builder, x: Port) -> Port:
         return x._replace(
             name=as_onnx(graph, self.activation._term, {"x": x.name, **self.activation._constants})

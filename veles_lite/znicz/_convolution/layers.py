@@ -108,7 +108,7 @@ class FilterLayer(Activated, PassRunner):
         ):
             if value not in valid:
                 raise ConfigError(f"{name!r} of {self} cannot be {value!r}. {nearest_hint(value, valid)}")
-        self.activation = Activation.fused(activation or self.ACTIVATION, alpha, beta)
+        self.activation = Activation._in_a_store(activation or self.ACTIVATION, alpha, beta)
         self.input_precision, self.algorithm = input_precision, algorithm
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
@@ -198,6 +198,7 @@ class FilterGradient(GradientDescentBase, PassRunner):
         self._follow_forward()
         if super().initialize(device=device, **kwargs):
             return True
+        self.activation._require(self.activation._is_fusable)
         g = self._geometry_ = self._measure().checked(self)
         self.require_size("err_output", self._result_shape())
         self.require_size("weights", g.weights_shape)
