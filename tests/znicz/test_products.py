@@ -132,3 +132,34 @@ def test_a_value_times_itself(device):
 def test_matmul_refuses_what_does_not_fit(shapes, error, words):
     with pytest.raises(error, match=words):
         net_of({"type": "matmul"}, *shapes)
+
+
+@on_opencl_in_full
+def test_attention_trains_alike_in_shared_memory(device, rng):
+    layers = [
+        {"type": "adaptive_max_pooling", "size": (3, 4)},
+        {"type": "reshape", "shape": (12, 9), "layout": "NTC"},
+        {"type": "conv1d", "n_kernels": 9, "kx": 2, "padding": "causal"},
+        {"type": "avg_pooling1d", "name": "x", "kx": 2, "sliding": 1},
+        *(DENSE | {"name": name, "inputs": ["x"]} for name in "qkv"),
+        {"type": "matmul", "inputs": ["q", "k"], "transpose_b": True},
+        {"type": "activation_softmax", "name": "shares"},
+        {"type": "matmul", "inputs": ["shares", "v"]},
+        {"type": "softmax", "output_sample_shape": 2},
+    ]
+    net = Net.from_layers(layers, (5, 5, 9))
+    arrays = {"x_train": rng.random((7, 5, 5, 9), np.float32), "y_train": np.arange(7) % 2}
+    states = []
+    for keep in ("all", "needed"):
+        workflow = StandardWorkflow(
+            layers=net,
+            keep=keep,
+            loader_name="arrays",
+            loader_config={"arrays": arrays, "minibatch_size": 4},
+            decision_config={"max_epochs": 2},
+        )
+        workflow.initialize(device=device)
+        workflow.run()
+        states.append(workflow.net.state_dict())
+    np.testing.assert_equal(*states)
+    assert not np.array_equal(states[0]["q/weights"], net.state_dict()["q/weights"])

@@ -200,3 +200,11 @@ def test_einsum_sweep(data, is_parameter):
 def test_refusals(program, words):
     with pytest.raises(BadFormatError, match=words):
         imported(program, {"x": (4,)})
+
+
+def test_gemm_of_a_stack():
+    def oracle(operator, x, w, c, transA):
+        return x.swapaxes(-1, -2) @ w + c
+
+    shapes = {"w": (5, 2), "c": (2,)}
+    assert_imports(lambda node, x, w, c: node("Gemm", x, w, c, transA=1), {"x": (5, 4)}, shapes, oracle)

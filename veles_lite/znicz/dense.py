@@ -103,9 +103,9 @@ def _read_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    if (a.ndim, b.ndim) != (2, 2):
+    if not a.ndim or b.ndim != 2:
         raise Unsupported(f"of tensors with {a.ndim} and {b.ndim} axes")
-    a, b = a.moved(0, 1) if transA else a, b.moved(0, 1) if transB else b
+    a, b = a.moved(-1, -2) if transA and a.ndim > 1 else a, b.moved(0, 1) if transB else b
     if alpha == beta == 1 and not a.is_constant:
         return _read_linear(graph, a, b.moved(0, 1), c)
     y = graph.node("MatMul", a, b)
