@@ -1,9 +1,8 @@
-"""What ``veles-lite finetune`` does, in PyTorch: ``finetune_pytorch.py PHOTOS [TIMM_MODEL]``.
+"""What ``veles-lite finetune`` does, in PyTorch: ``finetune_pytorch.py PHOTOS [SIZE [TIMM_MODEL]]``.
 
 Our loader serves the pictures, so that both have the same split, order and mirroring.
 """
 
-import copy
 import math
 import sys
 
@@ -15,7 +14,7 @@ from torch.nn.functional import cross_entropy
 from veles_lite.backends import NumpyDevice
 from veles_lite.loader import TEST, TRAIN, VALID, FileLoader, Normalize
 
-EPOCHS, HEAD_EPOCHS, HEAD_RATE, RATE_PER_WEIGHT = 10, 2, 0.01, 0.002
+EPOCHS, HEAD_EPOCHS, HEAD_RATE, RATE_PER_WEIGHT = 10, 2, 0.01, 0.001
 
 
 def batches(loader, part, epoch=1):
@@ -24,14 +23,13 @@ def batches(loader, part, epoch=1):
 
 
 @torch.no_grad()
-def score(model, loader, part):
-    """The accuracy and the loss."""
+def accuracy(model, loader, part):
     model.eval()
-    logits, labels = map(torch.cat, zip(*((model(x), y) for x, y in batches(loader, part)), strict=True))
-    return (logits.argmax(1) == labels).float().mean().item(), cross_entropy(logits, labels).item()
+    hits = sum((model(x).argmax(1) == y).sum().item() for x, y in batches(loader, part))
+    return hits / loader.class_lengths[part]
 
 
-def main(folder, name="resnet18.a1_in1k"):
+def main(folder, size=None, name="resnet18.a1_in1k"):
     torch.manual_seed(0)
     model = timm.create_model(name, pretrained=True)
     config = model.pretrained_cfg
@@ -39,7 +37,7 @@ def main(folder, name="resnet18.a1_in1k"):
         "random_horizontal_flip",
         Normalize(*(255 * np.array(config[key]) for key in ("mean", "std"))),
     ]
-    size = config["input_size"][1:]
+    size = int(size) if size else config["input_size"][1:]
     loader = FileLoader(
         None, data_path=folder, image_size=size, channels=3, pipeline=pipeline, minibatch_size=32
     )
@@ -57,10 +55,12 @@ def main(folder, name="resnet18.a1_in1k"):
         for key, tensor in model.named_parameters()
     )
 
-    steps, best = loader.minibatches_per_epoch, None
+    steps = loader.minibatches_per_epoch
     for epoch in range(EPOCHS):
         model.train(epoch >= HEAD_EPOCHS).requires_grad_(epoch >= HEAD_EPOCHS)
         head.requires_grad_()
+        for norm in (each for each in model.modules() if isinstance(each, torch.nn.BatchNorm2d)):
+            norm.eval()
         for step, (x, y) in enumerate(batches(loader, TRAIN, epoch + 1), epoch * steps):
             for group in optimizer.param_groups:  # An epoch of warm-up, then a cosine.
                 done, length = step - (group["start"] + 1) * steps, (EPOCHS - group["start"] - 1) * steps
@@ -69,12 +69,8 @@ def main(folder, name="resnet18.a1_in1k"):
             optimizer.zero_grad()
             cross_entropy(model(x), y).backward()
             optimizer.step()
-        accuracy, loss = score(model, loader, VALID)
-        print(f"Epoch {epoch + 1}: validation accuracy {accuracy:.2%}, loss {loss:.4f}", flush=True)
-        if best is None or (-accuracy, loss) < best[0]:
-            best = (-accuracy, loss), copy.deepcopy(model.state_dict())
-    model.load_state_dict(best[1])
-    print(f"Test accuracy: {score(model, loader, TEST)[0]:.2%}")
+        print(f"Epoch {epoch + 1}: validation accuracy {accuracy(model, loader, VALID):.2%}", flush=True)
+    print(f"Test accuracy: {accuracy(model, loader, TEST):.2%}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """A pretrained net with a new head, trained on your own photos: ``veles-lite finetune --data PHOTOS``.
 
 ``root.finetune.weights`` is a hub name, an .onnx file or an earlier run; None starts from scratch.
-``root.finetune.freeze=True`` trains the head alone. The other settings that are None follow the model.
+``root.finetune.freeze=True`` trains the head alone. The other settings that are None are chosen for you.
 """
 
 from veles_lite.config import root
@@ -18,9 +18,11 @@ root.finetune.update(
         "gd": {"optimizer": "adamw", "learning_rate": None, "weights_decay": 0.01},
         "head_learning_rate": 0.01,
         "head_epochs": None,
+        "update_statistics": None,
         "schedule": {"lr_policy_name": "cosine", "warmup_epochs": 1},
         "minibatch_size": 32,
         "epochs": 10,
+        "best_by": None,
     }
 )
 
@@ -36,9 +38,10 @@ def run(load, main):
         std=settings.std,
         head_epochs=settings.head_epochs,
         head_learning_rate=settings.head_learning_rate,
+        update_statistics=settings.update_statistics,
         loader_config={"pipeline": settings.augmentation, "minibatch_size": settings.minibatch_size},
         gd_config=settings.gd,
         lr_adjuster_config=settings.schedule,
-        decision_config={"max_epochs": settings.epochs},
+        decision_config={"max_epochs": settings.epochs, "best_by": settings.best_by},
     )
     main()

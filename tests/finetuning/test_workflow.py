@@ -68,10 +68,18 @@ def test_the_head_learns_first_and_the_body_at_a_rate_that_suits_its_weights(fin
     assert last_of("head")["fc/weights"].shape == (3, 4)
 
     outcome = finetune("--out", "all", epochs=2, head_epochs=1, minibatch_size=32, gd__weights_decay=0)
-    rate = 0.002 * np.sqrt(np.mean(start["stem/weights"] ** 2))
+    rate = 0.001 * np.sqrt(np.mean(start["stem/weights"] ** 2))
     assert f"alone until epoch 2. Then the body learns at a rate of {rate:.2g}." in outcome.err
     # Adam's first step moves a weight by its rate.
     assert np.abs(last_of("all")["stem/weights"] - start["stem/weights"]).max() == pytest.approx(rate, 0.03)
+
+
+@pytest.mark.parametrize("update", [None, True])
+def test_batch_normalisation_learns_on_the_models_own_statistics(finetune, update):
+    results = finetune("--out", "run", epochs=3, update_statistics=update).results
+    assert last_of("run")["norm/bias"].any() and last_of("run")["norm/running_mean"].any() == bool(update)
+    assert results["best_epoch"] == 3
+    np.testing.assert_equal(import_model("run").state_dict(), last_of("run"))
 
 
 @pytest.mark.parametrize(("epochs", "words"), [(1, "The body learns"), (10, "alone until epoch 3")])
@@ -135,8 +143,8 @@ def test_the_bare_weights_of_a_resnet18(finetune, as_folder):
     settings = {"freeze": as_folder, "image_size": 16, "gd__learning_rate": 0.003, "minibatch_size": 32}
     assert "layer4.1.conv2" in finetune("--out", "run", weights=source, epochs=1, **settings).err
     state = last_of("run")
-    assert state["fc/weights"].shape == (3, 512) and state["bn1/running_mean"].any() != as_folder
-    change = np.abs(state["conv1/weights"] - model.conv1.weight.detach().movedim(1, 3).flatten(1).numpy())
+    assert state["fc.weight"].shape == (3, 512)
+    change = np.abs(state["conv1.weight"] - model.conv1.weight.detach().numpy())
     assert change.max() == pytest.approx(0 if as_folder else 0.003, rel=0.01)
 
 
@@ -171,7 +179,7 @@ def test_arrays_are_brought_to_the_models_size(rng):
         ({"weights": "absent.safetensors"}, "absent.safetensors"),
         ({"weights": "table.safetensors"}, "takes one picture, and this one takes (N, 5)"),
         ({"weights": "fixed.safetensors", "image_size": 9}, "only on pictures of 4 x 4"),
-        ({"weights": "other.safetensors"}, "must be a ResNet-18's"),
+        ({"weights": "other.safetensors"}, "not a ResNet's"),
     ],
 )
 def test_refusals(finetune, settings, words):

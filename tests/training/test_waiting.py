@@ -12,9 +12,12 @@ from tests.support import assert_close, device_for
 from tests.training.nets import Probe, blobs, results_of, state_of, trained, workflow_of
 from veles_lite import load_model
 from veles_lite.config import root
+from veles_lite.dummy import DummyUnit
 from veles_lite.error import ConfigError
 from veles_lite.loader import Operation
+from veles_lite.memory import Array
 from veles_lite.net import Net
+from veles_lite.znicz._training.feature_cache import FeatureCache
 
 NUMPY = device_for("numpy")
 LAYERS = [
@@ -113,6 +116,19 @@ def test_resume_after_any_step(device, frozen_epochs):
 
 
 @pytest.mark.kernels
+def test_rows_are_kept_by_sample_and_spare_ones_are_cleared(device):
+    rows = np.arange(15, dtype=np.float32).reshape(3, 5)
+    layer = DummyUnit(output=Array(rows.copy()))
+    cache = FeatureCache(None, front=[], kept=[layer], samples=range(4, 7))
+    cache.indices = Array(np.array([6, 4, -1], np.int32))
+    cache.initialize(device=device)
+    cache.run()
+    cache.indices.assign([4, 6, -1])
+    cache.recalling <<= True
+    cache.run()
+    assert np.array_equal(layer.output.mem, [rows[1], rows[0], np.zeros(5)])
+
+
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_frozen_body_runs_once_and_the_results_are_the_same(device, streaming):
     settings = {"frozen_epochs": math.inf, "epochs": 3, "loader": {"streaming": streaming}}
@@ -207,3 +223,14 @@ def test_features_past_the_limit_are_not_kept_and_that_is_said(caplog):
 def test_refusals(settings, words):
     with pytest.raises(ConfigError, match=words):
         fresh(**settings)[0].initialize(device=NUMPY)
+
+
+def test_the_last_epoch_may_count_as_the_best():
+    arrays = blobs()
+    arrays["y_valid"] = (arrays["y_valid"] + 1) % 3  # Learning makes these ever less likely.
+    chosen, last = (
+        trained(workflow_of(arrays=arrays, epochs=4, decision_config={"best_by": by}), NUMPY)
+        for by in ("loss", "last")
+    )
+    assert chosen.decision.best_epoch < last.decision.best_epoch == 4
+    assert np.array_equal(last.best_weights.get_state()["softmax_2/bias"], last["softmax_2"].bias.mem)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from veles_lite._importing._hub import is_repository
 from veles_lite._support.text import table
 from veles_lite.error import UserError
 from veles_lite.finetuning import _recipe
@@ -13,21 +14,18 @@ from veles_lite.loader._sources.tables import TABLE_SUFFIXES
 from veles_lite.net import Net
 from veles_lite.net._heads import classifier_of
 from veles_lite.net._table import parameter_count
-from veles_lite.pretrained._finding import _hub_name
 from veles_lite.snapshots._container import BEST
 
-_FILES_OF_A_MODEL = (BEST, "model.safetensors", "model.onnx")
+_FILES_OF_A_MODEL = (BEST, "model*.safetensors", "model.onnx", "onnx/*.onnx")
 _DATA_SUFFIXES = (*TABLE_SUFFIXES, ".npz", ".npy", ".gz")
 
 
 def is_model(source: str) -> bool:
     path = Path(source).expanduser()
     if path.is_dir():
-        return any((path / name).is_file() for name in _FILES_OF_A_MODEL)
-    if path.suffix.lower() in (".onnx", ".safetensors"):
-        return True
-    # A mistyped path of data must not be sent to the hub.
-    return not path.exists() and path.suffix.lower() not in _DATA_SUFFIXES and bool(_hub_name(source))
+        return any(any(path.glob(name)) for name in _FILES_OF_A_MODEL)
+    suffix = path.suffix.lower()  # A mistyped path of data must not be sent to the hub.
+    return suffix in (".onnx", ".safetensors") or (suffix not in _DATA_SUFFIXES and is_repository(source))
 
 
 def about_model(source: str, size: Any) -> list[str]:

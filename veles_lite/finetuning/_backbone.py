@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import logging
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from veles_lite._importing import import_net
-from veles_lite.backends import NumpyDevice
+from veles_lite._importing import import_net, is_foreign
+from veles_lite._importing._hub import is_repository, read_bare_resnet
+from veles_lite._importing._onnx import declared_sample_shape
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.loader import Preprocessing
 from veles_lite.loader._settings import image_size
 from veles_lite.net import Net, Value
-from veles_lite.net._lowering import Plan, lower
+from veles_lite.net._heads import classifier_of
 from veles_lite.net._shapes import with_shapes
-from veles_lite.net._state import described
-from veles_lite.pretrained import load_pretrained
-from veles_lite.snapshots._container import BEST, Snapshot, checksum_of, read
+from veles_lite.net._source import carried
+from veles_lite.pretrained._finding import find
+from veles_lite.snapshots._container import Snapshot, checksum_of, read
 from veles_lite.znicz.blocks import resnet18
 
+_log = logging.getLogger("veles_lite")
 #: The size at which most models are trained, and one at which training from scratch is bearable.
 _USUAL_SIZE, _SCRATCH_SIZE = (224, 224), (128, 128)
+_CHANNELS = (1, 3, 4)
 #: On the scale from 0 to 1.
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
@@ -42,22 +46,17 @@ def open_backbone(source: Any, size: Any = None) -> Backbone:
     """For pictures of `size`, or else of the model's own. None stands for an untrained ResNet-18."""
     size = None if size is None else image_size("image_size", size)
     if source is None:
-        return Backbone(
-            Net.from_layers(resnet18(), (*(size or _SCRATCH_SIZE), 3)), IMAGENET, size or _SCRATCH_SIZE
-        )
-    file = _safetensors_of(source)
-    if file is not None and not checksum_of(file):
-        return Backbone(_resnet18_from(source, size or _USUAL_SIZE), {}, size or _USUAL_SIZE, size is None)
-    source = source if file is None else read(file)
-    net = import_net(source, None)
+        size = size or _SCRATCH_SIZE
+        return Backbone(Net.from_layers(resnet18(), (*size, 3)), IMAGENET, size)
+    if isinstance(source, str | os.PathLike) and not is_foreign(source) and checksum_of(file := find(source)):
+        source = read(file)
+    net, has_own_size = _imported(source, size)
     if size is not None and size != picture_shape(net)[:2]:
-        shape = (*size, *picture_shape(net)[2:])
-        is_ours = isinstance(source, Snapshot | Net)
-        net = _resized(net, shape) if is_ours else import_net(source, net._source.example_for(shape))
+        net = _resized(net, size)
     pictures = net._source.pictures or {}
     known = {key: pictures[key] for key in IMAGENET if pictures.get(key) is not None}
     known = (_statistics_of(source) if isinstance(source, Snapshot) else None) or known
-    return Backbone(net, known, _size_of(net))
+    return Backbone(net, known, _size_of(net), not (size or has_own_size or "size" in pictures))
 
 
 def resumed_backbone(snapshot: Snapshot, size: Any) -> Backbone:
@@ -70,7 +69,7 @@ def resumed_backbone(snapshot: Snapshot, size: Any) -> Backbone:
 def picture_shape(net: Net) -> tuple[int, ...]:
     """Height, width and, unless the net does without that axis, channels."""
     x, *others = net.inputs.values()
-    if others or x.axes not in ("NHW", "NHWC") or x.channels not in (1, 3, 4):
+    if others or x.axes not in ("NHW", "NHWC") or x.channels not in _CHANNELS:
         taken = " and ".join(map(str, net.inputs.values()))
         raise ConfigError(f"Fine-tuning needs a model that takes one picture, and this one takes {taken}.")
     return x.sample_shape
@@ -80,39 +79,41 @@ def _size_of(net: Net) -> tuple[int, ...]:
     return next(iter(net.inputs.values())).sample_shape[:2]
 
 
-def _safetensors_of(source: Any) -> Path | None:
-    """The file of a source that is weights alone, or ours. A model's folder has a config beside them."""
+def _imported(source: Any, size: tuple[int, int] | None) -> tuple[Net, bool]:
+    """At `size` if the source leaves that open; and whether it is sure to have a size of its own."""
+    example = None if size is None else np.zeros((1, 3, *size), np.float32)
     if not isinstance(source, str | os.PathLike):
-        return None
-    path = Path(source).expanduser()
-    if not path.is_dir():
-        return path if path.is_file() and path.suffix.lower() != ".onnx" else None
-    names = [BEST] if (path / "config.json").exists() else [BEST, "model.safetensors"]
-    return next((path / name for name in names if (path / name).is_file()), None)
+        return import_net(source, None), True
+    if is_repository(source):
+        with contextlib.suppress(BadFormatError):  # It may be grey, or fixed. Else the fault will recur.
+            if example is not None:
+                return import_net(source, example), False
+        return import_net(source, None), False
+    if not is_foreign(source):
+        return read_bare_resnet(find(source), example), False
+    shape = declared_sample_shape(source)
+    if len(shape) != 3 or None not in shape:
+        return import_net(source, None), True
+    usual = (*(size or _USUAL_SIZE), 3) if shape[-1] in _CHANNELS else (3, *(size or _USUAL_SIZE))
+    sizes = [fixed or guess for fixed, guess in zip(shape, usual, strict=True)]
+    return import_net(source, np.zeros((1, *sizes), np.float32)), False
 
 
-def _resnet18_from(source: Any, size: tuple[int, int]) -> Net:
-    net = Net.from_layers(resnet18(1000), (*size, 3))
-    units = lower(Plan(net), 1, NumpyDevice()).units
+def _resized(net: Net, size: tuple[int, int]) -> Net:
+    """By the layers' own rules. The head is about to be replaced, so its weights need not fit."""
+    ((name, x),), head = net.inputs.items(), classifier_of(net)
+    own = "{} x {}".format(*_size_of(net))
+    refusal = f"The model works only on pictures of {own}: leave their size out."
+    value = Value._of_samples((*size, *x.sample_shape[2:]), x.dtype, x.axes)
     try:
-        load_pretrained(units["fc"].workflow, source, skip=["fc"])
-    except BadFormatError as error:
-        error.add_note("Bare weights must be a ResNet-18's. Give another model by its hub name, or as .onnx.")
-        raise
-    return net.replace(*(described(node, units[node.name], with_state=True) for node in net.nodes))
-
-
-def _resized(net: Net, shape: tuple[int, ...]) -> Net:
-    ((name, x),) = net.inputs.items()
-    refusal = f"The model works only on pictures of {x.shape[1]} x {x.shape[2]}: leave image_size out."
-    try:
-        resized = with_shapes(net._changed(inputs={name: Value._of_samples(shape, x.dtype, x.axes)}))
+        resized = with_shapes(net._changed(inputs={name: value}))
     except BadFormatError as error:
         raise ConfigError(f"{refusal} {error}") from error
-    *body, _ = (node for node in net.nodes if node.parameters)  # The head is about to be replaced.
-    if any(resized[node.name].parameters != node.parameters for node in body):
+    if any(resized[node.name].parameters != node.parameters for node in net.nodes if node is not head):
         raise ConfigError(refusal)
-    return resized
+    if net._source.inputs:
+        _log.warning("The model was made for %s. Its windows, crops and paddings stay as they are.", own)
+    return resized._changed(source=carried(net, resized))
 
 
 def _preprocessing_of(snapshot: Snapshot) -> Preprocessing | None:

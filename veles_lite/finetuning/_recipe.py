@@ -12,12 +12,33 @@ from veles_lite.finetuning._backbone import IMAGENET, Backbone, picture_shape
 from veles_lite.loader._settings import is_number
 from veles_lite.net import Net, Node
 from veles_lite.net._shapes import head_of
+from veles_lite.snapshots._container import Snapshot
 
 #: Adam moves a weight by about its rate in a step, whatever the gradient. Published models differ twentyfold
 #: in the size of their weights, so no one rate suits them all, but one share of that size does.
-_RATE_PER_WEIGHT = 0.002
-#: For a net that starts from scratch, or under another optimizer.
-PLAIN_RATE = 0.003
+_RATE_PER_WEIGHT = 0.001
+#: The part of a run in which the head learns alone.
+HEAD_SHARE = 0.2
+#: For a net that starts from scratch.
+PLAIN: dict[str, Any] = {
+    "learning_rate": 0.003,
+    "head_epochs": 0,
+    "update_statistics": True,
+    "best_by": "accuracy",
+}
+
+
+def for_pretrained(net: Net, optimizer: str) -> dict[str, Any]:
+    """A few hundred pictures are too few to give better statistics, or to pick an epoch by."""
+    rate = body_rate(net) if optimizer in ("adam", "adamw") else PLAIN["learning_rate"]
+    return {"learning_rate": rate, "head_epochs": None, "update_statistics": False, "best_by": "last"}
+
+
+def of_run(snapshot: Snapshot) -> dict[str, Any]:
+    """A run that has stored no choices had the plain ones."""
+    with snapshot.trusting():
+        stored = snapshot.units.get(".", {}).get("state", {})
+        return {name: stored.get(name, plain) for name, plain in PLAIN.items()}
 
 
 def new_head_of(net: Net) -> Node:
@@ -30,7 +51,7 @@ def body_rate(net: Net) -> float:
     """A share of the weights' root mean square in the median layer before the new head."""
     weights = ((node.state or {}).get("weights") for node in net.nodes if not node.frozen)
     sizes = [np.sqrt(np.mean(np.square(each))) for each in weights if np.ndim(each) == 2]  # type: ignore[arg-type]
-    return float(f"{_RATE_PER_WEIGHT * np.median(sizes):.1e}") if np.any(sizes) else PLAIN_RATE
+    return float(f"{_RATE_PER_WEIGHT * np.median(sizes):.1e}") if np.any(sizes) else PLAIN["learning_rate"]
 
 
 def channels_of(backbone: Backbone) -> int:

@@ -15,20 +15,17 @@ from veles_lite.loader import Resize, loader_class
 from veles_lite.net._layer_list import as_dict
 from veles_lite.snapshots._container import Snapshot
 from veles_lite.workflow import Workflow
+from veles_lite.znicz.batch_norm import BatchNorm
 from veles_lite.znicz.standard_workflow import StandardWorkflow
-
-#: The part of a run in which the head learns alone.
-_HEAD_SHARE = 0.2
-#: For a net that starts from scratch.
-_PLAIN: dict[str, Any] = {"learning_rate": _recipe.PLAIN_RATE, "head_epochs": 0}
 
 
 class FineTuning(StandardWorkflow):
     """Trains a new head on the model that `weights` names, and after `head_epochs` its body too.
 
-    `weights` is anything that `import_model` takes, or the bare weights of a ResNet-18, or None for an
-    untrained one. With `freeze` the body never learns. `image_size`, `mean` and `std`, which are on the scale
-    from 0 to 1, and the ``learning_rate`` in `gd_config`, which is the body's, follow the model unless given.
+    `weights` is anything that `import_model` takes, the bare weights of a ResNet, or None for an untrained
+    ResNet-18. With `freeze` the body never learns. Batch normalisation keeps the model's statistics, unless
+    `update_statistics`. `image_size`, `mean` and `std`, which are on the scale from 0 to 1, and the
+    ``learning_rate`` in `gd_config`, which is the body's, follow the model unless they are given.
     """
 
     def __init__(
@@ -39,19 +36,22 @@ class FineTuning(StandardWorkflow):
         freeze: bool = False,
         head_epochs: int | None = None,
         head_learning_rate: float = 0.01,
+        update_statistics: bool | None = None,
         image_size: Any = None,
         mean: Any = None,
         std: Any = None,
         loader_name: str = "file",
         loader_config: Any = None,
         gd_config: Any = None,
+        decision_config: Any = None,
         _resumed: Snapshot | None = None,
         **kwargs: Any,
     ) -> None:
         if taken := sorted({"layers", "frozen_epochs", "loader_factory"} & set(kwargs)):
             raise ConfigError(f"FineTuning sets {taken[0]} itself. For your own, use a StandardWorkflow.")
-        if freeze not in (True, False):
-            raise ConfigError(f"freeze is True or False, not {freeze!r}.")
+        for name, value in (("freeze", freeze), ("update_statistics", update_statistics)):
+            if value not in (True, False, None):
+                raise ConfigError(f"{name} is True or False, not {value!r}.")
         if head_epochs is not None:
             require_number("fine-tuning", "head_epochs", head_epochs, whole=True)
         weights = None if weights in ("", False) else weights
@@ -62,18 +62,19 @@ class FineTuning(StandardWorkflow):
         net = net.replace(*(node.changed(gradient_settings={}) for node in net.nodes)).replace(head)
 
         gd_config = {"optimizer": "adamw"} | as_dict(gd_config, "gd_config")
-        #: A resumed run keeps these, unless it is given others.
-        self._choices = dict(_PLAIN)
-        if _resumed is not None:  # A run that chose nothing had the plain recipe.
-            with _resumed.trusting():
-                self._choices |= _resumed.units.get(".", {}).get("state", {})
-        elif weights is not None:
-            self._choices["head_epochs"] = None
-            if gd_config["optimizer"] in ("adam", "adamw"):
-                self._choices["learning_rate"] = _recipe.body_rate(net)
-        asked = {"learning_rate": gd_config.get("learning_rate"), "head_epochs": head_epochs}
-        self._choices |= {name: value for name, value in asked.items() if value is not None}
-        gd_config["learning_rate"], self._freeze = self._choices["learning_rate"], freeze
+        decision_config = as_dict(decision_config, "decision_config")
+        asked = {
+            "learning_rate": gd_config.get("learning_rate"),
+            "head_epochs": head_epochs,
+            "update_statistics": update_statistics,
+            "best_by": decision_config.get("best_by"),
+        }
+        if _resumed is not None:
+            usual = _recipe.of_run(_resumed)
+        else:
+            usual = _recipe.PLAIN if weights is None else _recipe.for_pretrained(net, gd_config["optimizer"])
+        self._choices = usual | {name: value for name, value in asked.items() if value is not None}
+        self._freeze, self._updates_statistics = freeze, self._choices["update_statistics"]
 
         given, loader_config = {"mean": mean, "std": std}, as_dict(loader_config, "loader_config")
         scaled = {name: 255 * values for name, values in _recipe.statistics(backbone, given).items()}
@@ -85,7 +86,8 @@ class FineTuning(StandardWorkflow):
             layers=net,
             loader_name=loader_name,
             loader_config=loader_config,
-            gd_config=gd_config,
+            gd_config=gd_config | {"learning_rate": self._choices["learning_rate"]},
+            decision_config=decision_config | {"best_by": self._choices["best_by"]},
             **kwargs,
         )
         how, guess = _recipe.about_pictures(backbone, given)
@@ -95,14 +97,20 @@ class FineTuning(StandardWorkflow):
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if self._choices["head_epochs"] is None:  # Only now is the length of the run final.
-            self._choices["head_epochs"] = round(_HEAD_SHARE * (self.decision.max_epochs or 10))
+            self._choices["head_epochs"] = round(_recipe.HEAD_SHARE * (self.decision.max_epochs or 10))
         self._frozen_epochs = epochs = math.inf if self._freeze else self._choices["head_epochs"]
         super().initialize(device=device, **kwargs)
         self.info("%s", _recipe.about_training(epochs, self.gd_config["learning_rate"]))
         return None
 
     def get_state(self) -> dict[str, Any]:
-        return super().get_state() | ({} if self._choices == _PLAIN else self._choices)
+        return super().get_state() | ({} if self._choices == _recipe.PLAIN else self._choices)
+
+    def _spare_needless_work(self) -> None:
+        super()._spare_needless_work()
+        for layer in () if self._updates_statistics else self.forwards:
+            if isinstance(layer, BatchNorm):
+                layer.link_attrs(self, ("training", "_updates_statistics"))
 
     def _fit_to_targets(self) -> None:
         """Arrays and packs come at a size of their own, whatever the loader is told."""

@@ -97,7 +97,8 @@ def _figures(loader: Any, decision: Any, parameters: int) -> list[tuple[str, str
         figures.append(figure("Test", test.loss, test.accuracy))
     if decision.best_epoch:
         best = history[decision.best_epoch - 1]
-        name, part = ("Best val.", "validation") if loader.class_lengths[VALID] else ("Training", "train")
+        name = "Validation" if decision.best_by == "last" else "Best val."
+        name, part = (name, "validation") if loader.class_lengths[VALID] else ("Training", "train")
         figures.append(figure(name, best[f"{part}_loss"], best[f"{part}_accuracy"]))
     figures.append(("Epochs", f"{len(history)}" + (f" of {n}" if (n := decision.max_epochs) else "")))
     if seconds := sum(epoch.get("train_seconds", 0) for epoch in history):

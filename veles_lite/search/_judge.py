@@ -30,7 +30,7 @@ class Judge(Observer):
         if len(decision.history) == len(self.scores):
             return
         epoch = decision.history[-1]
-        if decision.best_by == "accuracy" and epoch["validation_accuracy"] is not None:
+        if decision.best_by != "loss" and epoch["validation_accuracy"] is not None:
             self.measure = "accuracy"
         self.scores.append(
             1 - epoch["validation_accuracy"] if self.measure == "accuracy" else epoch["validation_loss"]

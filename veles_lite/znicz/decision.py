@@ -27,7 +27,7 @@ from veles_lite.znicz.forward_base import Forward
 __all__ = ["Decision", "DecisionGD", "DecisionMSE"]
 
 _FROM_LOADER = ("minibatch_class", "last_minibatch", "epoch_ended", "class_lengths")
-_CRITERIA = ("accuracy", "loss")
+_CRITERIA = ("accuracy", "loss", "last")
 
 
 @implementer(IResultProvider)
@@ -36,7 +36,8 @@ class Decision(Unit):
 
     Training is `complete` after `max_epochs`, or once more than `fail_iterations` epochs in a row have
     brought no gain. Epochs are ranked on validation: by accuracy and then loss, or with ``best_by="loss"``
-    by loss alone. Without a validation set the last epoch is the best, and gains are those in training.
+    by loss alone. With ``"last"`` the last epoch is the best. So it is without a validation set, where gains
+    are those in training.
     """
 
     STATE = ("_open_epoch", "improved", "_stopped_by")
@@ -90,7 +91,8 @@ class Decision(Unit):
     @property
     def best_epoch(self) -> int | None:
         """The number of the best epoch so far, from 1."""
-        return (self._last_gain if self.class_lengths[VALID] else len(self.history)) or None
+        is_chosen = self.class_lengths[VALID] and self.best_by != "last"
+        return (self._last_gain if is_chosen else len(self.history)) or None
 
     def stop_condition(self) -> bool:
         """Whether training is over. Subclasses may add conditions of their own."""
@@ -201,7 +203,7 @@ class Decision(Unit):
 
     def _rank(self, epoch: Mapping[str, Any]) -> tuple[float, float]:
         name = CLASS_NAME[VALID if self.class_lengths[VALID] else TRAIN]
-        accuracy = epoch[f"{name}_accuracy"] if self.best_by == "accuracy" else None
+        accuracy = epoch[f"{name}_accuracy"] if self.best_by != "loss" else None
         return -(accuracy or 0), epoch[f"{name}_loss"] or 0
 
     def _count_time(self, epoch: dict[str, Any]) -> None:

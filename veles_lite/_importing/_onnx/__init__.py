@@ -39,3 +39,16 @@ def read_onnx(path: str | os.PathLike[str], example: Any = None) -> Net:
     for remark in remarks:
         logging.getLogger("veles_lite").warning("%s %s", path, remark)
     return net._changed(source=net._source.changed(pictures=ends.pictures_of(program)))
+
+
+def declared_sample_shape(path: str | os.PathLike[str]) -> tuple[int | None, ...]:
+    """That of the file's only input, with None for open sizes. Empty for any other, or a faulty file."""
+    import_extra("onnx", "onnx", "Importing an ONNX file")
+    from veles_lite._importing._onnx import ends, files, programs
+
+    path = Path(path).expanduser()
+    try:
+        inputs = programs.Program(files.read_model(path), files.Tensors(path)).inputs
+    except BadFormatError:  # Reading it will say why.
+        return ()
+    return (ends.declared_sizes(inputs[0]) or ())[1:] if len(inputs) == 1 else ()
