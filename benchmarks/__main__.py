@@ -10,7 +10,7 @@ from benchmarks.nets import NETS
 from benchmarks.timing import Row
 from veles_lite.backends import OpenCLDevice
 
-_PARTS = ("training", "inference", "pooling", "formulas", "pipeline", "job")
+_PARTS = ("real", "training", "inference", "pooling", "formulas", "pipeline", "job")
 _TITLES = (
     "Work",
     "Ours, ms",
@@ -30,6 +30,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS, help="the parts to run")
     parser.add_argument("--nets", nargs="+", choices=NETS, help="the nets to train and to predict with")
+    parser.add_argument("--models", nargs="+", help="the real nets, by their names in torchvision or timm")
+    parser.add_argument("--no-cold", action="store_true", help="leave out the start with no kernel cached")
     parser.add_argument("-d", "--device", metavar="PLATFORM:DEVICE", help="on a GPU, PyTorch runs on CUDA")
     parser.add_argument(
         "--no-compile", action="store_true", help="leave out torch.compile, which starts slowly"
@@ -46,6 +48,8 @@ def main() -> None:
     print(_LINE.format(*_TITLES))
     nets = {"nets": arguments.nets, "compiled": not arguments.no_compile}
     options = {
+        "real": nets
+        | {"nets": arguments.models, "cold": not arguments.no_cold, "selector": arguments.device},
         "training": nets,
         "inference": nets,
         "pooling": {"compiled": nets["compiled"]},
@@ -67,7 +71,8 @@ def _line(row: Row, peak: machine.Peak) -> str:
     times = f"{row.seconds * 1e3:.3f}", f"{row.peer_seconds * 1e3:.3f}"
     spread = f"({min(row.ratios):.2f}-{max(row.ratios):.2f})"
     copy = "" if row.share_of_copy is None else f"{row.share_of_copy:.0%}"
-    return _LINE.format(row.name, *times, row.peer, f"{row.ratio:.2f}", spread, target, rate, share, copy)
+    line = _LINE.format(row.name, *times, row.peer, f"{row.ratio:.2f}", spread, target, rate, share, copy)
+    return f"{line}\n    {row.note}" if row.note else line
 
 
 main()

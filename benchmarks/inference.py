@@ -4,12 +4,10 @@ Ours is ``load_model(...).predict`` from uint8 pixels to probabilities. The peer
 """
 
 import tempfile
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import onnxruntime
 import torch
 from torch.fx.experimental.optimization import fuse
 
@@ -20,7 +18,8 @@ from benchmarks.timing import Row, Work, compare
 from veles_lite.backends import Device
 from veles_lite.snapshots import save_snapshot
 
-_TARGETED = ("lenet", "vgg6", "resnet18")
+#: For one sample. For a batch the target is 1.
+_TARGETED = {"lenet": 0.8, "vgg6": 1.0, "resnet18": 1.0}
 
 
 def rows(device: Device, nets: list[str] | None = None, compiled: bool = True) -> Iterator[Row]:
@@ -42,7 +41,7 @@ def _row(name: str, trainer: Trainer, batch: int, folder: Path, compiled: bool) 
         images = peer.images_for(pixels.astype("float32") / 255, layout, where)
         peers[layout] = _torch_work(module, images)
         if layout == "NCHW":
-            peers["onnxruntime"] = _onnx_work(module, images, folder / "net.onnx")
+            peers["onnxruntime"] = peer.in_onnxruntime(module, images, folder / "net.onnx")
         elif compiled:
             torch.compiler.reset()
             peers["torch.compile"] = _torch_work(torch.compile(module, options={"freezing": True}), images)
@@ -50,22 +49,10 @@ def _row(name: str, trainer: Trainer, batch: int, folder: Path, compiled: bool) 
         expected = torch.as_tensor(work.step()).softmax(1)
         peer.require_agreement(f"{name}, probabilities in {mode}", model.predict(pixels), expected)
     flops = sum(unit.work()[0] for unit in workflow.forwards) * batch / NETS[name].batch
-    target = 1.0 if name in _TARGETED and batch > 1 else None
+    target = 1.0 if name in _TARGETED and batch > 1 else _TARGETED.get(name)
     ours = Work(lambda: model.predict(pixels))
     return compare(f"Inference {name}, batch {batch}", ours, peers, target=target, flops=flops, rounds=9)
 
 
 def _torch_work(module: Any, images: torch.Tensor) -> Work:
     return Work(torch.inference_mode()(lambda: module(images).cpu()))
-
-
-def _onnx_work(module: Any, images: torch.Tensor, path: Path) -> Work:
-    with warnings.catch_warnings(
-        action="ignore"
-    ):  # The newer exporter needs more packages for the same graph.
-        torch.onnx.export(module, (images,), path, input_names=["images"], dynamo=False)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    providers = ["CUDAExecutionProvider"] * images.is_cuda + ["CPUExecutionProvider"]
-    session, feed = onnxruntime.InferenceSession(path, options, providers), {"images": images.cpu().numpy()}
-    return Work(lambda: session.run(None, feed)[0])

@@ -11,7 +11,7 @@ from veles_lite.znicz.blocks import resnet18
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 LEARNING_RATE, MOMENTUM = 0.001, 0.9
-_CLASSES = 10
+REAL_CLASSES = 8
 _DATA_BYTES = 16 << 20
 
 Layer = dict[str, Any]
@@ -20,7 +20,8 @@ Layer = dict[str, Any]
 class Net(NamedTuple):
     sample_shape: tuple[int, int, int]
     batch: int
-    layers: list[Layer]
+    #: A list of layers, or an imported net.
+    layers: Any
 
 
 def conv(kernels: int, size: int, kind: str = "conv_relu", **settings: Any) -> Layer:
@@ -74,6 +75,23 @@ NETS = {
 }
 
 
+def real_module(name: str) -> Any:
+    """The model of that name in torchvision, or else in timm, with the same weights in every process."""
+    import torch
+
+    from veles_lite._importing._hub.libraries import import_torchvision
+
+    import_torchvision()
+    from torchvision import models
+
+    torch.manual_seed(0)
+    if name in models.list_models():
+        return models.get_model(name, num_classes=REAL_CLASSES)
+    import timm
+
+    return timm.create_model(name, num_classes=REAL_CLASSES)
+
+
 class _Brake(Unit):
     """Stops the workflow once it has done the steps that were asked for."""
 
@@ -88,17 +106,18 @@ class _Brake(Unit):
 class Trainer:
     """The real workflow, with its loader, evaluator and update, on random images."""
 
-    def __init__(self, net: Net, device: Device) -> None:
-        count = max(2, _DATA_BYTES // (net.batch * int(np.prod(net.sample_shape)))) * net.batch
+    def __init__(self, net: Net, device: Device, classes: int = 10, data_bytes: int = _DATA_BYTES) -> None:
+        count = max(2, data_bytes // (net.batch * int(np.prod(net.sample_shape)))) * net.batch
         rng = np.random.default_rng(0)
         self.images = rng.integers(0, 256, (count, *net.sample_shape), np.uint8)
-        arrays = {"x_train": self.images, "y_train": np.arange(count) % _CLASSES}
+        arrays = {"x_train": self.images, "y_train": np.arange(count) % classes}
         self.workflow = StandardWorkflow(
             layers=net.layers,
             loader_name="arrays",
             loader_config={"arrays": arrays, "minibatch_size": net.batch, "validation_ratio": 0},
             gd_config={"learning_rate": LEARNING_RATE, "gradient_moment": MOMENTUM},
             decision_config={"fail_iterations": None},
+            keep="needed",
         )
         self._brake = self.workflow.link_after_step(_Brake(self.workflow))
         self.workflow.initialize(device=device)

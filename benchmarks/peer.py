@@ -1,6 +1,8 @@
 """A workflow's net in PyTorch, with the same weights."""
 
+import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,9 +23,13 @@ def torch_device(device: Device) -> torch.device:
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise SystemExit(f"To compare on {device.name}, install a build of PyTorch for that GPU.")
+    return exact(torch.device("cuda"))
+
+
+def exact(device: torch.device) -> torch.device:
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False  # Both sides compute in float32.
-    return torch.device("cuda")
+    return device
 
 
 def wait_for(device: torch.device) -> None:
@@ -128,3 +134,30 @@ def both_ways(
         return output, *torch.autograd.grad(output, leaves, errors)
 
     return Work(step, lambda: wait_for(images.device))
+
+
+def training_step(
+    model: Any, images: torch.Tensor, labels: torch.Tensor, rate: float, momentum: float
+) -> Work:
+    optimiser = torch.optim.SGD(model.parameters(), rate, momentum, fused=True)
+
+    def step() -> torch.Tensor:
+        optimiser.zero_grad()
+        logits = model(images)
+        torch.nn.functional.cross_entropy(logits, labels).backward()
+        optimiser.step()
+        return logits.detach()
+
+    return Work(step, lambda: wait_for(images.device))
+
+
+def in_onnxruntime(module: Any, images: torch.Tensor, path: Path) -> Work:
+    import onnxruntime
+
+    with warnings.catch_warnings(action="ignore"):  # The older exporter gives the same graph sooner.
+        torch.onnx.export(module, (images,), path, input_names=["images"], dynamo=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    providers = ["CUDAExecutionProvider"] * images.is_cuda + ["CPUExecutionProvider"]
+    session, feed = onnxruntime.InferenceSession(path, options, providers), {"images": images.cpu().numpy()}
+    return Work(lambda: session.run(None, feed)[0])

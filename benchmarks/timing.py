@@ -40,6 +40,8 @@ class Row:
     bytes_moved: float = 0
     #: For work bound by memory: the time of a plain copy of as many bytes, over ours.
     share_of_copy: float | None = None
+    #: What else was measured, for a line of its own.
+    note: str = ""
 
     @property
     def ratio(self) -> float:

@@ -1,17 +1,17 @@
 """A training step against PyTorch's fastest mode. Ours includes its loader; PyTorch's batch lies ready."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
 
 from benchmarks import peer
 from benchmarks.nets import LEARNING_RATE, MOMENTUM, NETS, Trainer
-from benchmarks.timing import Row, Work, compare
+from benchmarks.timing import Row, compare
 from veles_lite.backends import Device, NumpyDevice
 
 TARGETS = {"mlp": 1.5, "lenet": 1.6, "cifar_quick": 1.2, "vgg6": 1.7, "resnet18": 1.2}
+TARGETS |= {"strided": 1.6, "separable": 2.0}
 _NUMPY_TARGET = 0.2
 
 
@@ -40,7 +40,7 @@ def _row(name: str, device: Device, compiled: bool, target: float | None) -> Row
     peers = {}
     for mode, (layout, model) in modes.items():
         batch = peer.images_for(images, layout, where), torch.tensor(labels, device=where).long()
-        peers[mode] = _torch_work(model, *batch)
+        peers[mode] = peer.training_step(model, *batch, LEARNING_RATE, MOMENTUM)
         peer.require_agreement(
             f"{name}, logits in {mode}", workflow.forwards[-1].logits, peers[mode].step().cpu()
         )
@@ -49,16 +49,3 @@ def _row(name: str, device: Device, compiled: bool, target: float | None) -> Row
     flops = sum(unit.work()[0] for unit in (*workflow.forwards, *workflow.gds))
     title = f"Training {name}" + (" on NumPy" if device.backend == "numpy" else "")
     return compare(title, trainer.work, peers, target=target, flops=flops, rounds=9)
-
-
-def _torch_work(model: Any, images: torch.Tensor, labels: torch.Tensor) -> Work:
-    optimiser = torch.optim.SGD(model.parameters(), LEARNING_RATE, MOMENTUM, fused=True)
-
-    def step() -> torch.Tensor:
-        optimiser.zero_grad()
-        logits = model(images)
-        torch.nn.functional.cross_entropy(logits, labels).backward()
-        optimiser.step()
-        return logits.detach()
-
-    return Work(step, lambda: peer.wait_for(images.device))
