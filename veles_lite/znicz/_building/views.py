@@ -96,8 +96,6 @@ class View(NamedTuple):
 
     def _reshaped_with_one_sample(self, shape: Sequence[int]) -> View | None:
         """A batch of one fits anywhere. Where it does not stay first, it is left unsaid."""
-        if tuple(shape) == self.shape:
-            return self
         view = self.without_batch().reshaped(shape)
         stays = self.order[0] == 0 and tuple(shape[:1]) == (1,)
         return view.with_batch(1, 0) if view and stays else view

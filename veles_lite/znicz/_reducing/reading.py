@@ -99,7 +99,8 @@ def _reduced(
         y = graph.layer("global_avg_pooling", source)
     else:
         y = graph.layer("reduce", source, operation=operation, axes=axes, keep_axes=bool(keeps), ties=ties)
-    return frame.restored(y.reshaped(_shape_after(source, axes, 1))).reshaped(shape).as_type(dtype)
+    y = frame.restored(y.reshaped(_shape_after(source, axes, 1))).as_type(dtype)
+    return y if list(y.shape) == shape else y.reshaped(shape)  # A needless one could move a batch of one.
 
 
 def _shape_after(x: Tensor, along: list[int], keeps: int) -> list[int]:
