@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 from torch.nn import functional as F
@@ -17,6 +17,8 @@ from veles_lite.znicz._moving.sampling import COORDINATES, ROUNDINGS
 
 SHAPE, BATCH, END = (8, 4, 6), 3, 2**63 - 1
 X = object()
+#: Each sweep runs for several modes or devices.
+FEW = settings(max_examples=max(1, settings().max_examples // 5))
 
 
 def floats(*values):
@@ -124,6 +126,7 @@ def test_an_operator(operator, inputs, attributes, opset):
 
 
 @pytest.mark.parametrize("coordinates", COORDINATES)
+@FEW
 @given(
     st.lists(st.integers(1, 30), min_size=4, max_size=4),
     st.sampled_from([None, None, 0.6, 1.5, 2, 2.3]),

@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
@@ -20,14 +20,16 @@ from veles_lite.testing import check_layer
 
 IMAGES = (2, 5, 7, 3)
 CROP = {"coordinates": "tf_crop_and_resize", "region": ((0.1, 1.3), (-0.2, 0.8)), "value": 3.0}
+#: Each sweep runs for several modes or devices.
+FEW = settings(max_examples=max(1, settings().max_examples // 5))
 
 
 def planar(function):
     return lambda x: function(x.movedim(-1, 1)).movedim(1, -1)
 
 
-def resize(**settings):
-    return {"type": "resize", **settings}
+def resize(**keywords):
+    return {"type": "resize", **keywords}
 
 
 @pytest.mark.parametrize(
@@ -91,6 +93,7 @@ def some_axes(data, shape):
     return data.draw(st.lists(st.integers(1, len(shape) - 1), min_size=1, unique=True))
 
 
+@FEW
 @given(shapes, st.data())
 def test_any_slice(device, shape, data):
     axes = some_axes(data, shape)
@@ -106,6 +109,7 @@ def test_any_slice(device, shape, data):
     assert_computes(function, {"type": "slice", "axes": axes, **bounds}, device, shape)
 
 
+@FEW
 @given(shapes, st.data())
 def test_any_gather_concat_and_expand(device, shape, data):
     axis, *_ = axes = some_axes(data, shape)
@@ -124,6 +128,7 @@ def test_any_gather_concat_and_expand(device, shape, data):
 @pytest.mark.parametrize(
     ("mode", "theirs"), [("constant",) * 2, ("reflect",) * 2, ("edge", "replicate"), ("wrap", "circular")]
 )
+@FEW
 @given(
     st.lists(st.tuples(st.integers(-2, 2), st.integers(-2, 2)), min_size=1, max_size=3), st.integers(1, 10)
 )
@@ -146,6 +151,7 @@ INTERPOLATIONS = [
 
 
 @pytest.mark.parametrize(("ours", "theirs"), INTERPOLATIONS, ids=str)
+@FEW
 @given(st.lists(st.integers(1, 13), min_size=4, max_size=4), st.sampled_from([None, 0.5, 1.0625, 1.75, 2, 3]))
 def test_any_interpolation(ours, theirs, sizes, scale):
     *size, height, width = sizes
@@ -237,9 +243,14 @@ TRAINED = [
 ]
 
 
-@pytest.mark.parametrize("options", [{}, {"zero_copy": False}], ids=str)
-def test_a_net_of_moves_trains_and_predicts(tmp_path, options):
-    device, arrays = device_for("cpu", **options), pictures()
+@pytest.mark.parametrize(
+    "zero_copy", [None, *(pytest.param(each, marks=pytest.mark.full) for each in (True, False))]
+)
+def test_a_net_of_moves_trains_and_predicts(tmp_path, zero_copy):
+    device, arrays = (
+        device_for("numpy") if zero_copy is None else device_for("cpu", zero_copy=zero_copy),
+        pictures(),
+    )
     listed, built = trained(new_run(TRAINED)), trained(new_run(Net.from_layers(TRAINED, (6, 6, 2))), device)
     assert_close(built["conv"].weights, listed["conv"].weights)
     assert outcome(built)["epochs"][-1]["train_loss"] < outcome(built)["epochs"][0]["train_loss"]
