@@ -43,7 +43,8 @@ __kernel void mix_places(__global const dtype *restrict source, __global dtype *
 #endif
     int column = first % columns, row = first / columns % rows, plane = first / columns / rows;
     for (int cell = first; cell < end; cell++) {
-        const int4 spans = (int4)(starts[row], starts[row + 1], starts[rows + column], starts[rows + column + 1]);
+        const int across = rows + column;
+        const int4 spans = (int4)(starts[row], starts[row + 1], starts[across], starts[across + 1]);
         /* Adding to minus zero changes no bit. */
         const dtype start = spans.x < spans.y && spans.z < spans.w ? REAL(-0.0) : fill;
         __global const dtype *from = source + plane * source_plane;

@@ -71,10 +71,11 @@ typedef line __attribute__((aligned(sizeof(bits)))) loose_line;
 #endif
 
 /* The starts of the lines that cover `length` >= LINE values. The last steps back to end at the edge. */
-#define FOR_LINES(at, length) \
-    PLAIN_LOOP for (int at##_next = 0, at = 0; at##_next < (length); at##_next += LINE, at = MIN(at##_next, (length) - LINE))
+#define FOR_LINES(at, length)                                        \
+    PLAIN_LOOP for (int at##_next = 0, at = 0; at##_next < (length); \
+                    at##_next += LINE, at = MIN(at##_next, (length) - LINE))
 
-/* One pass moves the lowest bit of a value's place among `count` lines to the top, or the other way. */
+/* Even values go to the first half of `count` lines, and odd ones to the second. Thrice transposes 8 x 8. */
 INLINE void deal(line *lines, const int count) {
     line dealt[LINE];
     UNROLL for (int i = 0; i < LINE / 2; i++)
@@ -114,7 +115,8 @@ INLINE void move_tile(__global const bits *restrict from, __global bits *restric
         }
     } else if (is_wide && is_tall) {
         FOR_LINES(x, width) FOR_LINES(y, height)
-            shuffle_lines(from + x * source_column + y, source_column, to + y * target_row + x, target_row, 8, 3);
+            shuffle_lines(from + x * source_column + y, source_column, to + y * target_row + x, target_row,
+                          LINE, 3);
     } else if (weaves && width == 2) { /* Channel shuffles, and their gradients. */
         FOR_LINES(y, height) shuffle_lines(from + y, source_column, to + y * 2, LINE, 2, 3);
     } else if (weaves && width == 4) {
@@ -125,10 +127,10 @@ INLINE void move_tile(__global const bits *restrict from, __global bits *restric
         FOR_LINES(x, width) shuffle_lines(from + x * 4, LINE, to + x, target_row, 4, 2);
     } else { /* Value by value, with the longer side innermost. */
         const bool is_flat = width >= height;
-        const int source_step = is_flat ? source_column : source_row, source_next = is_flat ? source_row : source_column;
-        const int target_step = is_flat ? target_column : target_row, target_next = is_flat ? target_row : target_column;
-        for (int i = 0; i < MIN(width, height); i++, from += source_next, to += target_next)
-            PLAIN_LOOP for (long j = 0; j < MAX(width, height); j++) to[j * target_step] = from[j * source_step];
+        const int2 steps = is_flat ? (int2)(source_column, target_column) : (int2)(source_row, target_row);
+        const int2 nexts = is_flat ? (int2)(source_row, target_row) : (int2)(source_column, target_column);
+        for (int i = 0; i < MIN(width, height); i++, from += nexts.x, to += nexts.y)
+            PLAIN_LOOP for (long j = 0; j < MAX(width, height); j++) to[j * steps.y] = from[j * steps.x];
     }
 }
 
