@@ -194,7 +194,10 @@ class StandardWorkflow(AcceleratedWorkflow):
     def link_gds(self, *parents: Unit) -> Unit:
         """Make the gradient units, which leave the update to the updater. Returns the one that runs last."""
         check_gd_config(self.gd_config, self.layers)
-        backward, errors = differentiate(self._listed_net()), [(self.evaluator, "err_output")]
+        net = self._listed_net()
+        if (given := self._given_net) is not None and self._keeping.keep != "all":  # Shapes spare some sums.
+            net = net.replace(*(net[n.name].changed(output=n.output) for n in given.nodes if n.name in net))
+        backward, errors = differentiate(net), [(self.evaluator, "err_output")]
         self._backward = GradientUnits(self, backward, self._forwards_by_name, errors, self.gd_config)
         link_in_turn(self._backward.units, parents)
         for unit in self._backward.units:
