@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import os
-import warnings
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from sys import is_finalizing
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from veles_lite._ocl import discovery, pinning
+from veles_lite._ocl import compiling, discovery, pinning
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.config import root
 from veles_lite.error import ConfigError, DeviceError, DeviceNotFoundError
@@ -225,17 +224,10 @@ class OpenCLDevice(Device):
 
     def _build(self, source: str) -> Any:
         """The ``pyopencl.Program`` for `source`, built once per process."""
-        import pyopencl as cl
-
         _refuse_after_fork()
         programs = self._shared.programs
         if source not in programs:
-            options = ["-cl-kernel-arg-info", "-w"]
-            if "Oclgrind" in self.name:  # It cannot run an inlined function that has such pointers.
-                options.append("-Drestrict=")
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", cl.CompilerWarning)
-                programs[source] = cl.Program(self.context, source).build(options)
+            programs[source] = compiling.build(self.context, source)
             if len(programs) > _PROGRAMS_KEPT:
                 programs.popitem(last=False)
         programs.move_to_end(source)

@@ -13,6 +13,7 @@ from veles_lite._support.files import bundled_folder
 from veles_lite.error import KernelBuildError
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]+"([^"]+)".*$', re.MULTILINE)
+_BUILTINS = "builtins.cl"
 
 
 def find(name: str, folders: Sequence[Path]) -> Path:
@@ -44,9 +45,16 @@ def assemble(files: Mapping[Path, Mapping[str, Any]], defines: Mapping[str, Any]
         return f'#line 1 "{path.name}"\n{_INCLUDE.sub(paste, text)}'
 
     parts = [_define_lines(defines, dtype), expand(find("precision.cl", []))]
+    if {path.parent for path in files} == {bundled_folder("ocl")}:
+        parts.append(expand(find(_BUILTINS, [])))
     for path, own_defines in files.items():
         parts += [_define_lines(own_defines, dtype), expand(path)]
     return "\n".join(parts) + "\n"
+
+
+def declares_builtins(source: str) -> bool:
+    """Whether `source` can do without the compiler's header."""
+    return f'#line 1 "{_BUILTINS}"' in source
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,0 +1,33 @@
+"""Builds that skip the compiler's header."""
+
+import numpy as np
+import pytest
+
+from veles_lite._ocl import compiling, sources
+from veles_lite._support.files import bundled_folder
+from veles_lite.backends import OpenCLDevice
+from veles_lite.kernels import Program
+from veles_lite.memory import Array
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("builtin", "is_declared"), [("sqrt", True), ("cbrt", False)])
+def test_a_builtin_that_we_do_not_declare_takes_the_header(builtin, is_declared, dtype):
+    import pyopencl as cl
+
+    device, dtype = OpenCLDevice(), np.dtype(dtype)
+    files = {bundled_folder("ocl") / name: {} for name in ("vector_math.cl", "random.cl")}
+    source = sources.assemble(files, {"sizeof_dtype": dtype.itemsize, "WIDTH": 4}, dtype)
+    source += f"__kernel void root(__global dtype *x) {{ x[0] = {builtin}(x[0]); }}"
+    program, values = compiling.build(device.context, source), Array(np.array([3], dtype))
+    Program(device, program, dtype, [], "test").kernel("root").over([1], [1])(values)
+    assert values[0] == pytest.approx(getattr(np, builtin)(3.0), rel=4 * float(np.finfo(dtype).eps), abs=0)
+    options = program.get_build_info(device.handle, cl.program_build_info.OPTIONS)
+    assert ("OWN_BUILTINS" in options) == (is_declared and "PoCL 3." in device.handle.platform.version)
+
+
+def test_a_users_file_gets_the_header(tmp_path):
+    (tmp_path / "mine.cl").write_text("")
+    ours, dtype = {bundled_folder("ocl") / "vector.cl": {}}, np.dtype(np.float32)
+    assert sources.declares_builtins(sources.assemble(ours, {}, dtype))
+    assert not sources.declares_builtins(sources.assemble(ours | {tmp_path / "mine.cl": {}}, {}, dtype))

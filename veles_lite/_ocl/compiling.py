@@ -1,0 +1,25 @@
+"""From a source text to a built program."""
+
+import contextlib
+import warnings
+from typing import Any
+
+from veles_lite._ocl.sources import declares_builtins
+
+#: See ``ocl/builtins.cl``.
+_WITHOUT_HEADER = ["-D_OPENCL_H_", "-DOWN_BUILTINS"]
+
+
+def build(context: Any, source: str) -> Any:
+    import pyopencl as cl
+
+    (device,) = context.devices
+    options = ["-cl-kernel-arg-info", "-w"]
+    if "Oclgrind" in device.name:  # It cannot run an inlined function that has such pointers.
+        options.append("-Drestrict=")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", cl.CompilerWarning)
+        if declares_builtins(source) and "PoCL 3." in device.platform.version:
+            with contextlib.suppress(cl.RuntimeError):
+                return cl.Program(context, source).build([*options, *_WITHOUT_HEADER])
+        return cl.Program(context, source).build(options)
