@@ -4,6 +4,7 @@ import json
 import pickle
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.importing.zoo import awake
-from tests.support import assert_close
+from tests.support import assert_close, device_for
 from veles_lite import import_model
 from veles_lite._importing._hub import read_bare_resnet
 from veles_lite.dummy import DummyUnit
@@ -50,9 +51,9 @@ def transformers_folder(folder, kind, processor=None, **settings):
     return module, write(folder, None, preprocessor_config=processor or {"size": 32})
 
 
-def assert_gives(net, module, size, **keywords):
+def assert_gives(net, module, size, device="numpy", **keywords):
     x = torch.randn(2, 3, *size)
-    expected, found = module(x, **keywords), net.run(x, device="numpy")
+    expected, found = module(x, **keywords), net.run(x, device=device)
     expected = [expected] if torch.is_tensor(expected) else expected.to_tuple()
     for ours, theirs in zip(found if isinstance(found, tuple) else [found], expected, strict=True):
         assert_close(ours, theirs.detach().numpy())
@@ -277,3 +278,98 @@ def test_pickles_are_never_opened(config, tmp_path):
     with pytest.raises(BadFormatError, match="not a safetensors file"):
         import_model(folder)
     assert not (tmp_path / "sprung").exists()
+
+
+VIT = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+VIT |= {"image_size": 32, "patch_size": 16}
+
+
+def with_traps(folder, **settings):
+    """Adds a pickle and code that leave a mark, and `settings` that point to them."""
+    mark = folder / "sprung"
+    for name in ("pytorch_model.bin", "adapter_model.bin"):
+        (folder / name).write_bytes(pickle.dumps(Trap(mark)))
+    (folder / "own.py").write_text(f"import os; os.mkdir({str(mark)!r})")
+    write(folder, None, config=json.loads((folder / "config.json").read_text()) | settings)
+    return mark
+
+
+def test_timm_makes_other_models_and_opens_nothing(tmp_path):
+    settings = {"img_size": (32, 40), "patch_size": 8, "depth": 1, "embed_dim": 12}
+    module, folder = timm_folder(tmp_path, "vit_tiny_patch16_224", model_args=settings)
+    mark = with_traps(folder, model_args=settings | {"checkpoint_path": str(folder / "pytorch_model.bin")})
+    assert_gives(net := import_model(folder), module, (32, 40))
+    assert_has_the_state_of(net, module)
+    assert net._source.pictures["mean"] == (0.1, 0.2, 0.3) and not mark.exists()
+    module.set_input_size((16, 16))
+    assert_gives(import_model(folder, np.zeros((1, 3, 16, 16))), module, (16, 16))
+
+
+def test_transformers_makes_other_models_and_runs_nothing(tmp_path):
+    module, folder = transformers_folder(tmp_path, "ViTForImageClassification", **VIT)
+    own = {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
+    mark = with_traps(folder, auto_map=own, transformers_weights="adapter_model.bin")
+    net = import_model(folder, np.zeros((1, 3, 48, 16)))
+    assert_gives(net, module, (48, 16), interpolate_pos_encoding=True)
+    assert_has_the_state_of(net, module)
+    with_traps(folder, model_type="own")
+    with pytest.raises(BadFormatError, match="own code is never run"):
+        import_model(folder)
+    assert not mark.exists()
+
+
+def test_weights_in_several_files_and_missing_ones(tmp_path):
+    module, _ = transformers_folder(tmp_path / "whole", "ViTModel", **VIT)
+    module.pooler = None
+    module.save_pretrained(tmp_path / "parts", max_shard_size="10KB")
+    assert_gives(import_model(tmp_path / "parts"), module, (32, 32))
+    tensors = load_file(tmp_path / "whole" / "model.safetensors")
+    del tensors["layernorm.bias"]
+    with pytest.raises(BadFormatError, match=r"lacks 1 tensors, such as 'layernorm\.bias'"):
+        import_model(write(tmp_path / "whole", tensors))
+
+
+def test_of_two_towers_that_for_pictures_is_taken(tmp_path, caplog):
+    text = {key: VIT[key] for key in list(VIT)[:4]} | {"vocab_size": 4}
+    module, folder = transformers_folder(tmp_path, "CLIPModel", vision_config=VIT, text_config=text)
+    assert_gives(import_model(folder), module.vision_model, (32, 32))
+    assert "only the half that reads pictures" in caplog.text
+
+
+def test_an_onnx_file_is_imported(hub, tmp_path):
+    folder = write(tmp_path / "served", None, config={"model_type": "own"}, preprocessor_config={"size": 6})
+    (folder / "onnx").mkdir()
+    module, sizes = torch.nn.Conv2d(3, 2, 3), {"x": {0: "batch", 2: "height", 3: "width"}}
+    for name in ("model.onnx", "model_quantized.onnx"):
+        with warnings.catch_warnings(action="ignore"):
+            example, path = (torch.zeros(1, 3, 4, 4),), folder / "onnx" / name
+            torch.onnx.export(module, example, path, input_names=["x"], dynamic_axes=sizes, dynamo=False)
+    assert_gives(import_model("owner/model"), module, (6, 6))
+    assert {file for _, file, _ in hub.fetched if "onnx" in file} == {"onnx/model.onnx"}
+    (folder / "onnx/model.onnx").rename(folder / "other.onnx")
+    with pytest.raises(BadFormatError, match="several ONNX files"):
+        import_model(folder)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "kind", "mean"),
+    [
+        ("timm/resnet50.a1_in1k", None, 0.485),
+        ("microsoft/resnet-50", "ResNetForImageClassification", 0.485),
+        ("google/vit-base-patch16-224", "ViTForImageClassification", 0.5),
+        ("facebook/dinov2-small", "Dinov2Model", 0.485),
+    ],
+)
+def test_real_models(name, kind, mean):
+    import timm
+    import transformers
+
+    net = import_model(name)
+    assert (net._source.pictures["size"], net._source.pictures["mean"][0]) == ((224, 224), mean)
+    module = (
+        getattr(transformers, kind).from_pretrained(name)
+        if kind
+        else timm.create_model(f"hf-hub:{name}", True)
+    )
+    assert_gives(net, module.eval(), (224, 224), device_for("cpu"))

@@ -18,6 +18,7 @@ FUNCTIONS = {name: getattr(F, name, None) or getattr(torch, name) for name in _A
     "softplus": lambda a: F.softplus(a, threshold=700),
     "hardsigmoid": lambda a: F.relu6(a + 3) / 6,  # PyTorch's own has a float32 sixth for its slope.
     "mod": torch.remainder,
+    "detach": torch.detach,
     "float16": lambda a: a + (a.half().double() - a).detach(),
     "min": torch.minimum,
     "max": torch.maximum,

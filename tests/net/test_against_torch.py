@@ -22,6 +22,7 @@ FORMS = {name: f"{name}({{}})" for name in FUNCTIONS} | {
     **{name: f"{name}(0.137 + {{}})" for name in ("floor", "ceil", "round", "trunc")},
     **{name: f"{name}(0.137 + {{}}, -1.5 + tanh({{}}))" for name in ("fmod", "mod")},
     "acosh": "acosh(1.5 + abs({}))",
+    "detach": "detach(floor(0.137 + {}))",
     "float16": "float16(0.137 + floor(0.137 + {}))",
     "min": "min({}, {})",
     "max": "max({}, {})",

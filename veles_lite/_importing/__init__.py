@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import Any
 
 from veles_lite._importing._hub import is_repository, read_repository
@@ -20,6 +21,10 @@ from veles_lite.znicz._training.live_net import net_of
 def import_net(source: Any, example: Any) -> Net:
     if _is_onnx(source):
         return read_onnx(source, example)
+    if _is_module(source):
+        from veles_lite._importing._torch import read_module
+
+        return read_module(source, example)
     if is_repository(source):
         return read_repository(source, example)
     net = without_softmax(_read(source))
@@ -32,7 +37,11 @@ def import_net(source: Any, example: Any) -> Net:
 
 def is_foreign(source: Any) -> bool:
     """Whether `source` is a model that we did not store. It asks no server."""
-    return _is_onnx(source) or is_repository(source)
+    return _is_onnx(source) or _is_module(source) or is_repository(source)
+
+
+def _is_module(source: Any) -> bool:
+    return isinstance(source, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
 def _is_onnx(source: Any) -> bool:

@@ -42,7 +42,10 @@ def checked(what: str, given: Sequence[Any], ends: Sequence[End]) -> list[np.nda
 
 def as_array(values: Any) -> np.ndarray:
     """PyTorch's tensors too, which give no array while they record gradients."""
-    return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = values.float() if values.is_floating_point() and values.element_size() < 4 else values
+    return np.asarray(values)
 
 
 def require_one_length(arrays: Sequence[np.ndarray]) -> None:

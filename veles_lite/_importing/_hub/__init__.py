@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from veles_lite._importing._hub import libraries, resnets
-from veles_lite._importing._hub.pictures import example_for, pictures_of
 from veles_lite._importing._hub.repository import CONFIG, Repository
+from veles_lite._importing._pictures import example_for, pictures_of
 from veles_lite.error import BadFormatError
 from veles_lite.net import Net
 from veles_lite.pretrained._checkpoints import Checkpoint
@@ -33,7 +33,9 @@ def is_repository(source: Any) -> bool:
 def read_repository(source: str | os.PathLike[str], example: Any = None) -> Net:
     repository = Repository(source)
     config = repository.settings(CONFIG)
-    pictures, channels = pictures_of(config, repository)
+    pictures, channels = pictures_of(
+        config, repository.settings("preprocessor_config.json"), repository.label
+    )
     batch = example_for(pictures.get("size"), channels) if example is None else example
     if _MODEL_FILE in repository.files and (form := resnets.form_in(config)) is not None:
         checkpoint = Checkpoint(repository.fetch(_MODEL_FILE), repository.label)

@@ -32,7 +32,7 @@ def read_with_library(repository: Repository, config: Mapping[str, Any], example
     name, make = ("timm", _timm_model) if "architecture" in config else ("transformers", _transformers_model)
     repository.weight_files()  # Without them, installing anything is in vain.
     library, torch = _imported(name, f"Importing {repository.label!r}"), sys.modules["torch"]
-    from veles_lite._importing._torch import read_module  # type: ignore[attr-defined]
+    from veles_lite._importing._torch import read_module
 
     size = None if example is None else batches_of(example)[0].shape[2:]
     try:

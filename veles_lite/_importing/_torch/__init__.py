@@ -1,0 +1,62 @@
+"""PyTorch's modules, through ``torch.export``. Only this package imports torch.
+
+The net is the module's program in evaluation, with the random layers of its program in training put in.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from veles_lite._importing._examples import batches_of
+from veles_lite._importing._pictures import example_for, pictures_of
+from veles_lite._importing._torch import elementwise, layers, moves  # noqa: F401  They fill the table.
+from veles_lite._importing._torch.in_place import without_writes_through_views
+from veles_lite._importing._torch.randomness import add_random_layers, random_layers
+from veles_lite._importing._torch.tracing import Tracer
+from veles_lite._importing._torch.walking import State, read_program
+from veles_lite.error import BadFormatError
+from veles_lite.net import Net
+from veles_lite.znicz._building import trials
+
+
+def read_module(
+    module: Any, example: Any, label: str | None = None, keywords: Mapping[str, Any] | None = None
+) -> Net:
+    """`keywords` are further arguments of its ``forward``."""
+    label = label or type(module).__name__
+    pictures, channels = pictures_of(_config_of(module), {}, label)
+    if example is None and (example := example_for(pictures.get("size"), channels)) is None:
+        raise BadFormatError(
+            f"{label} does not tell the shape of its input. Give an example, as in "
+            "import_model(model, torch.zeros(1, 3, 224, 224))."
+        )
+    tracer = Tracer(module, batches := batches_of(example), keywords or {}, label)
+    programs, training = tracer.in_evaluation(), random_layers(tracer)
+    for size, program in programs.items():
+        add_random_layers(program, training, tracer)
+        programs[size] = without_writes_through_views(program, tracer)
+    with tracer.borrowed(training=False):
+        state = State(module, tracer.dtype)
+        net = trials.build(
+            lambda graph: read_program(graph, programs[graph.batch_size], state),
+            dict(zip(tracer.input_names, (batch.shape[1:] for batch in batches), strict=True)),
+            list(programs),
+            np.float64 if tracer.dtype == torch.float64 else np.float32,
+            label,
+        )
+    for doubt in tracer.doubts:
+        logging.getLogger("veles_lite").warning("%s %s", label, doubt)
+    return net._changed(net._source.changed(aliases=state.aliases, pictures=pictures or None))
+
+
+def _config_of(module: Any) -> dict[str, Any]:
+    """That of a model of timm or of transformers, as their files have it."""
+    if isinstance(stated := getattr(module, "pretrained_cfg", None), dict):
+        return {"architecture": None, "pretrained_cfg": stated}
+    config: Any = getattr(module, "config", None)
+    return config.to_dict() if getattr(config, "model_type", None) else {}

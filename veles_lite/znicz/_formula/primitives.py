@@ -95,6 +95,7 @@ PRIMITIVES = {
     "asinh": Primitive(np.arcsinh, "vec_asinh({a})", ("g / sqrt(a * a + 1)",), "Asinh"),
     "acosh": Primitive(np.arccosh, "vec_acosh({a})", ("g / sqrt(a * a - 1)",), "Acosh"),
     "atanh": Primitive(np.arctanh, "vec_atanh({a})", ("g / (1 - a * a)",), "Atanh"),
+    "detach": Primitive(np.positive, "{a}", (None,), "Identity"),
     "floor": Primitive(np.floor, "vec_floor({a})", (None,), "Floor"),
     "round": Primitive(np.rint, "vec_rint({a})", (None,), "Round"),
     "fmod": Primitive(np.fmod, "vec_fmod({a}, {b})", ("g", "-g * trunc(a / b)"), "Mod"),

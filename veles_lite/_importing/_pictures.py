@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite._importing._hub.repository import Repository
 from veles_lite.error import BadFormatError
 
 #: By Pillow's numbers.
@@ -18,9 +17,10 @@ _UNCROPPED_SIZE = 384
 _LARGEST_SIZE = 2**13
 
 
-def pictures_of(config: Mapping[str, Any], repository: Repository) -> tuple[dict[str, Any], int]:
+def pictures_of(
+    config: Mapping[str, Any], processor: Mapping[str, Any], label: str
+) -> tuple[dict[str, Any], int]:
     """`Source.pictures`, and the number of channels."""
-    processor = repository.settings("preprocessor_config.json")
     try:
         is_timm = "architecture" in config
         found, channels = _of_timm(config) if is_timm else _of_transformers(config, processor)
@@ -32,7 +32,7 @@ def pictures_of(config: Mapping[str, Any], repository: Repository) -> tuple[dict
         return found, _size(channels)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise BadFormatError(
-            f"The config of {repository.label} does not make sense of its pictures: {error!s:.200}."
+            f"The config of {label} does not make sense of its pictures: {error!s:.200}."
         ) from None
 
 
@@ -98,5 +98,5 @@ def _size(stated: Any) -> int:
 def _class_names(stated: Any) -> tuple[str, ...] | None:
     """None unless each class from 0 on has one."""
     if isinstance(stated, Mapping):
-        stated = [stated.get(str(number)) for number in range(len(stated))]
+        stated = [stated.get(str(number), stated.get(number)) for number in range(len(stated))]
     return tuple(map(str, stated)) if stated and None not in stated else None
