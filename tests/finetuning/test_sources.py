@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 
 from tests.support import assert_close
 from veles_lite import load_model
+from veles_lite.dummy import DummyUnit
 
 WEIGHTS = np.linspace(-1, 1, 12, dtype=np.float32).reshape(4, 3, 1, 1)
 
@@ -78,6 +79,15 @@ def test_a_models_config_tells_its_pictures(cli, finetune):
         "x",
         *["N", "x", "3", "x", "9", "x", "7", "N", "x", "9", "x", "7", "x", "3", "(NHWC)"],
     ] in map(str.split, text.splitlines())
+
+
+def test_inspect_says_when_it_took_a_path_for_a_hub_name(cli, monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise OSError("404 Client Error.")
+
+    monkeypatch.setitem(sys.modules, "huggingface_hub", DummyUnit(hf_hub_download=refuse))
+    assert "no such file or folder" in cli("inspect", "absent/photos").refusal()
+    assert "There is no file or folder" in cli("inspect", "absent/table.csv").refusal()
 
 
 def test_inspect_lists_all_that_is_unsupported(cli):
