@@ -3,10 +3,11 @@
  * Layout: a matrix of ROWS x CHANNELS, a row for each pixel or sample, of which the first `rows` are
  * valid. `statistics` holds each channel's mean, variance and 1 / deviation, one after another.
  * Work: vectors lie along channels, so no sum crosses lanes. Each direction takes three launches: sums
- * over parts of PART_ROWS rows, a small one that merges the parts in a fixed order, and one pass that
- * writes the result.
+ * over parts of `part_rows` rows, a small one that merges the parts in a fixed order, and one pass that
+ * writes the result. A neighbouring layer may take over the first and the last.
  * Speed: all is bound by memory. Mean and variance come from one read, the activation is applied in the
- * store, and the backward pass works the output out again from the input instead of reading it.
+ * store, and the backward pass works the output out again from the input instead of reading it. While the
+ * columns of a part are summed, they fetch the next part between them, in memory order.
  */
 #include "activation.cl"
 #include "moments.cl"
@@ -15,9 +16,21 @@
 #define MEAN 0
 #define VARIANCE CHANNELS
 #define INVERSE (2 * CHANNELS)
-#define PART_SIZE(part) MIN(PART_ROWS, rows - (part) * PART_ROWS)
+#define PART_SIZE(part) MIN(part_rows, rows - (part) * part_rows)
 #define FIRST_OF(part) (parts + 2 * (part) * CHANNELS + at)
 #define SECOND_OF(part) (FIRST_OF(part) + CHANNELS)
+#define NEXT_PART(part) ((size_t)((part) + 1) * part_rows * CHANNELS + (size_t)at * part_rows)
+#define AHEAD (32 * CACHE_LINE)
+
+#define FOR_PARTS(part, at) FOR_SHARE_IN_ROWS(part, at, CEIL_DIV(rows, part_rows), CHANNELS, worker, workers)
+#define FOR_ROWS(row, at) FOR_SHARE_IN_ROWS(row, at, ROWS, CHANNELS, worker, workers)
+#define FOR_CHANNELS(at) \
+    FOR_SHARE(item, CHANNELS / WIDTH, worker, workers) FOR_OWN_VECTORS(at, item, CHANNELS)
+
+#define READ __global const dtype *restrict
+#define WRITTEN __global dtype *restrict
+#define LAYER_PARAMETERS READ input, READ statistics, READ weights, READ bias
+#define LAYER input, statistics, weights, bias
 
 /* The constants of one vector of channels. */
 typedef struct {
@@ -37,60 +50,71 @@ INLINE vec before_activation(const vec error, const vec normalised) {
     return error * slope(normalised, activate(normalised));
 }
 
-__kernel void part_moments(__global const dtype *input, __global dtype *parts, const int rows SIZES) {
-    FOR_EACH_IN_ROWS(part, at, CEIL_DIV(rows, PART_ROWS), CHANNELS) {
-        __global const dtype *column = input + part * PART_ROWS * CHANNELS + at;
-        measure_columns(column, PART_SIZE(part), CHANNELS, FIRST_OF(part), SECOND_OF(part));
+#if !BACKWARD
+
+HOT_KERNEL(part_moments, (READ input, WRITTEN parts, const int rows, const int part_rows),
+           (input, parts, rows, part_rows)) {
+    FOR_PARTS(part, at) {
+        measure_columns(input + part * part_rows * CHANNELS + at, PART_SIZE(part), CHANNELS,
+                        input + NEXT_PART(part), FIRST_OF(part), SECOND_OF(part));
     }
 }
 
-__kernel void merge_moments(__global const dtype *parts, __global dtype *statistics, const dtype epsilon,
-                            const int rows SIZES) {
-    FOR_EACH_IN_ROWS(only, at, 1, CHANNELS) {
+HOT_KERNEL(merge_moments,
+           (READ parts, WRITTEN statistics, const dtype epsilon, const int rows, const int part_rows),
+           (parts, statistics, epsilon, rows, part_rows)) {
+    FOR_CHANNELS(at) {
         __global dtype *own = statistics + at;
-        merge_columns(FIRST_OF(0), rows, PART_ROWS, CHANNELS, own + MEAN, own + VARIANCE);
+        merge_columns(FIRST_OF(0), rows, part_rows, CHANNELS, own + MEAN, own + VARIANCE);
         STORE(own + INVERSE, 1 / vec_sqrt(LOAD(own + VARIANCE) + epsilon));
     }
 }
 
-__kernel void recall_moments(__global const dtype *running_mean, __global const dtype *running_var,
-                             __global dtype *statistics, const dtype epsilon SIZES) {
-    FOR_EACH_IN_ROWS(only, at, 1, CHANNELS) {
+HOT_KERNEL(recall_moments, (READ running_mean, READ running_var, WRITTEN statistics, const dtype epsilon),
+           (running_mean, running_var, statistics, epsilon)) {
+    FOR_CHANNELS(at) {
         STORE(statistics + MEAN + at, LOAD(running_mean + at));
         STORE(statistics + VARIANCE + at, LOAD(running_var + at));
         STORE(statistics + INVERSE + at, 1 / vec_sqrt(LOAD(running_var + at) + epsilon));
     }
 }
 
-/* `count` is the number of values behind `statistics`; at 0 the running statistics are left alone. */
-__kernel void normalise(__global const dtype *input, __global const dtype *statistics,
-                        __global const dtype *weights, __global const dtype *bias, __global dtype *output,
-                        __global dtype *running_mean, __global dtype *running_var, const dtype momentum,
-                        const long count, const int rows SIZES) {
+/* `count` is the number of values behind `statistics`; at 0 the running statistics are left alone.
+ * Without an `output` they are all that it writes. */
+HOT_KERNEL(normalise,
+           (LAYER_PARAMETERS, WRITTEN output, WRITTEN running_mean, WRITTEN running_var, const dtype momentum,
+            const long count, const int rows),
+           (LAYER, output, running_mean, running_var, momentum, count, rows)) {
     if (count) {
-        FOR_EACH(at, CHANNELS) {
+        FOR_SHARE(at, CHANNELS, worker, workers) {
             const dtype unbiased = statistics[VARIANCE + at] * ((dtype)count / (dtype)(count - 1));
             running_mean[at] += momentum * (statistics[MEAN + at] - running_mean[at]);
             running_var[at] += momentum * (unbiased - running_var[at]);
         }
     }
-    FOR_EACH_IN_ROWS(row, at, ROWS, CHANNELS) {
+    if (!output) return;
+    FOR_ROWS(row, at) {
         const int place = row * CHANNELS + at;
+        PREFETCH(input + place + AHEAD), PREFETCH(output + place + AHEAD);
         AFFINE(affine);
         STORE(output + place, row < rows ? activate(NORMALISED(LOAD(input + place), affine)) : (vec)0);
     }
 }
 
+#else
+
 /* Each part's share of the gradients of the shift and of the scale. */
-__kernel void part_gradients(__global const dtype *input, __global const dtype *statistics,
-                             __global const dtype *weights, __global const dtype *bias,
-                             __global const dtype *err_output, __global dtype *parts, const int rows SIZES) {
-    FOR_EACH_IN_ROWS(part, at, CEIL_DIV(rows, PART_ROWS), CHANNELS) {
-        const int first = part * PART_ROWS * CHANNELS + at, size = PART_SIZE(part);
+HOT_KERNEL(part_gradients,
+           (LAYER_PARAMETERS, READ err_output, WRITTEN parts, const int rows, const int part_rows),
+           (LAYER, err_output, parts, rows, part_rows)) {
+    FOR_PARTS(part, at) {
+        const int first = part * part_rows * CHANNELS + at, size = PART_SIZE(part);
+        size_t ahead = NEXT_PART(part);
         AFFINE(affine);
         vec of_shift = 0, of_scale = 0;
-        for (int row = 0; row < size; row++) {
+        for (int row = 0; row < size; row++, ahead += WIDTH) {
             const int place = first + row * CHANNELS;
+            PREFETCH(input + ahead), PREFETCH(err_output + ahead);
             const vec x = LOAD(input + place);
             const vec error = before_activation(LOAD(err_output + place), NORMALISED(x, affine));
             of_shift += error;
@@ -101,12 +125,13 @@ __kernel void part_gradients(__global const dtype *input, __global const dtype *
     }
 }
 
-__kernel void merge_gradients(__global const dtype *parts, __global dtype *sums,
-                              __global dtype *gradient_weights, __global dtype *gradient_bias,
-                              const int rows SIZES) {
-    FOR_EACH_IN_ROWS(only, at, 1, CHANNELS) {
+HOT_KERNEL(merge_gradients,
+           (READ parts, WRITTEN sums, WRITTEN gradient_weights, WRITTEN gradient_bias, const int rows,
+            const int part_rows),
+           (parts, sums, gradient_weights, gradient_bias, rows, part_rows)) {
+    FOR_CHANNELS(at) {
         vec of_shift = 0, of_scale = 0;
-        for (int part = 0; part < CEIL_DIV(rows, PART_ROWS); part++) {
+        for (int part = 0; part < CEIL_DIV(rows, part_rows); part++) {
             of_shift += LOAD(FIRST_OF(part));
             of_scale += LOAD(SECOND_OF(part));
         }
@@ -118,12 +143,14 @@ __kernel void merge_gradients(__global const dtype *parts, __global dtype *sums,
 }
 
 /* `share` is 1 over the number of values behind `statistics`, or 0 if they do not depend on the input. */
-__kernel void input_gradient(__global const dtype *input, __global const dtype *statistics,
-                             __global const dtype *weights, __global const dtype *bias,
-                             __global const dtype *err_output, __global const dtype *sums,
-                             __global dtype *err_input, const dtype share, const int rows SIZES) {
-    FOR_EACH_IN_ROWS(row, at, ROWS, CHANNELS) {
+HOT_KERNEL(input_gradient,
+           (LAYER_PARAMETERS, __global const dtype *err_output, READ sums, __global dtype *err_input,
+            const dtype share, const int rows),
+           (LAYER, err_output, sums, err_input, share, rows)) {
+    FOR_ROWS(row, at) {
         const int place = row * CHANNELS + at;
+        PREFETCH(input + place + AHEAD), PREFETCH(err_output + place + AHEAD);
+        PREFETCH(err_input + place + AHEAD);
         AFFINE(affine);
         const vec x = LOAD(input + place);
         vec error = before_activation(LOAD(err_output + place), NORMALISED(x, affine));
@@ -132,3 +159,5 @@ __kernel void input_gradient(__global const dtype *input, __global const dtype *
         STORE(err_input + place, row < rows ? error * affine.scale : (vec)0);
     }
 }
+
+#endif

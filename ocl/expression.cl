@@ -22,7 +22,8 @@
 /* An item is a segment of a row. The last takes the rest too, and so owns the vector that steps back. */
 HOT map_share(const int worker, const int workers, PARAMETERS, const int valid SIZES) {
     FOR_SHARE(item, ROWS * SEGMENTS, worker, workers) {
-        const int row = ROWS == 1 ? 0 : item / SEGMENTS, segment = item - row * SEGMENTS;
+        const int row = ROWS == 1 ? 0 : SEGMENTS == 1 ? item : item / SEGMENTS;
+        const int segment = item - row * SEGMENTS;
         const int end = segment == SEGMENTS - 1 ? LENGTH : (segment + 1) * SEGMENT;
         INDICES
         for (int start = segment * SEGMENT; start < end; start += WIDTH) {

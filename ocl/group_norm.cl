@@ -24,7 +24,8 @@
 __kernel void sample_part_moments(__global const dtype *input, __global dtype *parts SIZES) {
     FOR_EACH_IN_ROWS(item, at, SAMPLES * PARTS, CHANNELS) {
         __global const dtype *column = input + PART_START(item);
-        measure_columns(column, PART_SIZE(item % PARTS), CHANNELS, FIRST_OF(parts, item), SECOND_OF(parts, item));
+        measure_columns(column, PART_SIZE(item % PARTS), CHANNELS, 0, FIRST_OF(parts, item),
+                        SECOND_OF(parts, item));
     }
 }
 

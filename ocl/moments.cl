@@ -3,25 +3,38 @@
 
 #define RUN_ROWS 64
 
-/* Sums are taken about the mean of the rows so far, a run at a time: a plain sum of squares loses the
+typedef struct {
+    vec mean, squares;
+} Moments;
+
+/* Adds `rows` rows to the `moments` of `before` earlier ones, and asks for as many vectors from `ahead` on.
+ * Sums are taken about the mean of the rows so far, a run at a time: a plain sum of squares loses the
  * variance of data that lies far from zero. */
-INLINE void measure_columns(__global const dtype *column, const int rows, const int row_step,
-                            __global dtype *means, __global dtype *sums_of_squares) {
-    vec mean = LOAD(column), squares = 0;
+INLINE Moments with_rows(Moments moments, const int before, __global const dtype *column, const int rows,
+                         const int row_step, __global const dtype *ahead) {
+    if (!before) moments.mean = LOAD(column), moments.squares = 0;
     for (int start = 0; start < rows; start += RUN_ROWS) {
         const int end = MIN(start + RUN_ROWS, rows);
         vec sum = 0, sum_of_squares = 0;
         for (int row = start; row < end; row++) {
-            const vec deviation = LOAD(column + row * row_step) - mean;
+            if (ahead) PREFETCH(ahead + row * WIDTH);
+            const vec deviation = LOAD(column + row * row_step) - moments.mean;
             sum += deviation;
             sum_of_squares += deviation * deviation;
         }
-        const vec step = sum / (dtype)end;
-        mean += step;
-        squares += sum_of_squares - sum * step;
+        const vec step = sum / (dtype)(before + end);
+        moments.mean += step;
+        moments.squares += sum_of_squares - sum * step;
     }
-    STORE(means, mean);
-    STORE(sums_of_squares, squares);
+    return moments;
+}
+
+INLINE void measure_columns(__global const dtype *column, const int rows, const int row_step,
+                            __global const dtype *ahead, __global dtype *means,
+                            __global dtype *sums_of_squares) {
+    const Moments none = {0, 0}, moments = with_rows(none, 0, column, rows, row_step, ahead);
+    STORE(means, moments.mean);
+    STORE(sums_of_squares, moments.squares);
 }
 
 /* From those of parts of `part_rows` rows, which lie as (parts, 2, row_step), to the mean and the variance. */

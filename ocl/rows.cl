@@ -4,13 +4,15 @@
 /* Gives each `row` of `rows`, and the start `at` of each vector in its `length` >= WIDTH values; launch it
  * with spread_rows. A CPU work-item takes whole rows, since the last two vectors of a row may overlap,
  * so a kernel that uses this must not update an array in place. A GPU work-item takes one value. */
-#if GPU_PROFILE
 #define FOR_EACH_IN_ROWS(row, at, rows, length) \
-    FOR_EACH(at##_item, (rows) * (length))      \
+    FOR_SHARE_IN_ROWS(row, at, rows, length, get_global_id(0), get_global_size(0))
+#if GPU_PROFILE
+#define FOR_SHARE_IN_ROWS(row, at, rows, length, worker, workers) \
+    FOR_SHARE(at##_item, (rows) * (length), worker, workers)      \
         for (int row = at##_item / (length), at = at##_item % (length); at >= 0; at = -1)
 #else
-#define FOR_EACH_IN_ROWS(row, at, rows, length)                         \
-    FOR_EACH(row, rows)                                                 \
+#define FOR_SHARE_IN_ROWS(row, at, rows, length, worker, workers)       \
+    FOR_SHARE(row, rows, worker, workers)                               \
         for (int at##_index = 0, at = 0; at##_index < VECTORS(length);  \
              at##_index++, at = VECTOR_START(at##_index, length))
 #endif

@@ -33,6 +33,16 @@
 #define HOT INLINE void
 #endif
 
+/* Opens a kernel whose body is a HOT function, with `worker` and `workers` for FOR_SHARE. Both lists stand
+ * in parentheses, and SIZES follow them. */
+#define UNPACK(...) __VA_ARGS__
+#define HOT_KERNEL(name, parameters, arguments)                                           \
+    HOT name##_share(const int worker, const int workers, UNPACK parameters SIZES);       \
+    __kernel void name(UNPACK parameters SIZES) {                                         \
+        name##_share(get_global_id(0), get_global_size(0), UNPACK arguments PASS_SIZES);  \
+    }                                                                                     \
+    HOT name##_share(const int worker, const int workers, UNPACK parameters SIZES)
+
 /* A literal that is no double in a float build. */
 #if sizeof_dtype == 8
 #define REAL(x) x

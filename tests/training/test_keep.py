@@ -225,9 +225,7 @@ def test_a_nan_is_traced_to_its_layer(backend, after, message):
 
 
 def test_the_errors_of_a_nets_parts_are_joined_and_not_summed():
-    parts = [
-        {"type": "split", "parts": 2, "part": n, "name": f"part{n}", "inputs": ["stem"]} for n in (0, 1)
-    ]
+    parts = [{"type": "split", "parts": 2, "part": n, "name": f"part{n}", "inputs": ["stem"]} for n in (0, 1)]
     product = {"type": "expression", "formula": "x0 * tanh(x1)", "inputs": ["part0", "part1"]}
     net = Net.from_layers([RESIDUAL[0], *parts, product, RESIDUAL[-1]], (6, 6, 2))
     assert_follows(net, device_for("numpy"))

@@ -14,6 +14,7 @@ from veles_lite._engine.arena import Arena, Tenant
 from veles_lite._support.origin import is_built_in
 from veles_lite.backends import Device
 from veles_lite.memory import Array
+from veles_lite.net._fusing import fuse
 from veles_lite.net._protocol import Traffic
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
@@ -39,12 +40,15 @@ class Repeat(Unit):
         finally:
             arena.is_open = False
 
-    def _traffic(self) -> Traffic:
-        return self.layer._traffic()
+    def _traffic(self) -> Traffic | None:
+        return _traffic_of(self.layer)
 
 
 def defer(units: Iterable[Unit]) -> list[Array]:
     """Keep what `units` will write off the device, which may not have room for all of it at once."""
+    units = list(units)
+    for unit in units:
+        vars(unit).pop("_fusion_", None)
     traffics = filter(None, map(_traffic_of, units))
     arrays = [x for reads, writes in traffics for x in writes if x._owner is None and x not in reads]
     for array in arrays:
@@ -59,8 +63,9 @@ def share_memory(
     """`order` is a step's units. Of the `deferred` arrays, the `kept` ones get memory of their own."""
     kept = {_root(array) for unit in order for array in _held_by_a_stranger(unit)} | set(map(_root, kept))
     shared = {array for array in deferred if array and array not in kept}
+    vanished = fuse({unit: traffic for unit in order if (traffic := _traffic_of(unit))}, shared)
     order = _with_repeats(order, shared)
-    tenants: dict[Array, Tenant] = {}
+    tenants = {array: Tenant(array, _label(writer, array), []) for writer, array in vanished}
     for place, unit in enumerate(order):
         reads, writes = _traffic_of(unit) or ((), ())
         for array in (array for array in (*reads, *writes) if _root(array) in shared):
@@ -89,7 +94,7 @@ def _with_repeats(order: list[Unit], shared: Collection[Array]) -> list[Unit]:
             readers[array].append(unit)
     order, repeated = list(order), set[Array]()
     for layer in [unit for unit in order if getattr(unit, "_repeat", None) and _traffic_of(unit)]:
-        sources, (output,) = _traffic_of(layer)  # type: ignore[misc]
+        sources, output = _traffic_of(layer).reads, layer.output  # type: ignore[union-attr, attr-defined]
         are_at_hand = all(readers[x] and x not in repeated for x in map(_root, sources))
         if output not in shared or len(readers[output]) != 1 or not are_at_hand:
             continue
@@ -107,7 +112,8 @@ def _with_repeats(order: list[Unit], shared: Collection[Array]) -> list[Unit]:
 def _traffic_of(unit: Any) -> Traffic | None:
     """None for a unit that may read anything that it can reach, at any time."""
     is_ours = is_built_in(type(unit)) and hasattr(unit, "_traffic")
-    return unit._traffic() if is_ours and not getattr(unit, "force_numpy", False) else None
+    traffic = unit._traffic() if is_ours and not getattr(unit, "force_numpy", False) else None
+    return fusion.changed(traffic) if traffic and (fusion := getattr(unit, "_fusion_", None)) else traffic
 
 
 def _held_by_a_stranger(unit: Unit) -> Iterator[Array]:

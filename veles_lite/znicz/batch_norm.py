@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection
 from typing import Any, Self
 
@@ -13,8 +12,8 @@ from veles_lite._support.ranges import require_number
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import MissingAttributeError
-from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
+from veles_lite.net._fusing import Tally
 from veles_lite.net._node import Node
 from veles_lite.net._onnx import Builder, Port
 from veles_lite.net._protocol import Scaling, Settings, Shapes
@@ -23,63 +22,18 @@ from veles_lite.workflow import Workflow
 from veles_lite.znicz._building import Frame, Graph, Tensor, Unsupported, known, reads
 from veles_lite.znicz._common.activated import Activated
 from veles_lite.znicz._common.affine import Affine, along_channels
-from veles_lite.znicz._common.kernels import channels_of, spread_rows
+from veles_lite.znicz._common.batch_rows import BatchRows
+from veles_lite.znicz._common.kernels import channels_of
+from veles_lite.znicz._formula.recipes import Recipe, attribute, batch
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.forward_base import store_rows
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
 __all__ = ["BatchNorm", "GDBatchNorm"]
 
-_LEAST_PART_ROWS = 16
-
-
-class _Rows:
-    """The input as a matrix with a row for each pixel or sample, and the kernels' split of it."""
-
-    input: Array
-    weights: Array
-    activation: Activation
-    current_batch_size: Any
-
-    @property
-    def _valid_rows(self) -> int:
-        return self.current_batch_size * (self.input.sample_size // channels_of(self.input))
-
-    @property
-    def _gain(self) -> Any:
-        return self.weights.mem if self.weights else 1
-
-    def _matrix(self, array: Array) -> np.ndarray:
-        return array.mem.reshape(-1, channels_of(self.input))[: self._valid_rows]
-
-    def _normalised(self: Any) -> np.ndarray:
-        mean, _, inverse = self.statistics.mem
-        y = (self._matrix(self.input) - mean) * (inverse * self._gain)
-        return y + self.bias.mem if self.bias else y
-
-    def _kernels(self: Any, over_parts: str, over_rows: str, *over_channels: str) -> list[Kernel]:
-        """Build the program, allocate `parts_`, and give the named kernels their work sizes."""
-        channels, dtype = channels_of(self.input), self.input.dtype
-        rows = self.input.size // channels
-        # Equally long sums within and across parts keep both the rounding error and the serial work least.
-        part_rows = max(_LEAST_PART_ROWS, math.isqrt(rows))
-        parts = -(-rows // part_rows)
-        self.allocate("parts_", (parts, 2, channels), dtype)
-        self.build_program(
-            {"WIDTH": self.device.vector_width(dtype, channels), **self.activation.defines},
-            sources=["batch_norm"],
-            sizes={"ROWS": rows, "CHANNELS": channels, "PART_ROWS": part_rows},
-            elements=self.input.size,
-        )
-        return [
-            spread_rows(self.get_kernel(over_parts), parts, channels, part_rows),
-            spread_rows(self.get_kernel(over_rows), rows, channels),
-            *(spread_rows(self.get_kernel(name), 1, channels) for name in over_channels),
-        ]
-
 
 @implementer(IOpenCLUnit, INumpyUnit)
-class BatchNorm(Activated, _Rows):
+class BatchNorm(Activated, BatchRows):
     """``activation((input - mean) / sqrt(variance + epsilon) * weights + bias)``, channel by channel.
 
     In training, mean and variance are those of the minibatch's valid rows over all processes, and move
@@ -153,14 +107,14 @@ class BatchNorm(Activated, _Rows):
 
     def ocl_init(self) -> None:
         self.measure_, self.normalise_, self.merge_, self.recall_ = self._kernels(
-            "part_moments", "normalise", "merge_moments", "recall_moments"
+            False, "part_moments", "normalise", "merge_moments", "recall_moments"
         )
 
     def ocl_run(self) -> None:
         rows, statistics, running = self._valid_rows, self.statistics, (self.running_mean, self.running_var)
         if self._learns and rows:
-            self.measure_(self.input, self.parts_, rows)
-            self.merge_(self.parts_, statistics, self.epsilon, rows)
+            parts, part_rows = self._parts(self.measure_, self.input)
+            self.merge_(parts, statistics, self.epsilon, rows, part_rows)
         count = self.measured = self._count_over_peers(rows)
         if not count:
             self.recall_(*running, statistics, self.epsilon)
@@ -171,11 +125,18 @@ class BatchNorm(Activated, _Rows):
         if self.device.backend != "ocl":
             store_rows(self.output, self.activation.value(self._normalised()))
             return
-        layer = self.input, self.statistics, self.weights or None, self.bias or None, self.output
-        running = self.running_mean, self.running_var
-        self.normalise_(*layer, *running, self.momentum, np.int64(count), self._valid_rows)
+        if (output := self._unless_omitted(self.output)) or count:
+            layer = self.input, self.statistics, self.weights or None, self.bias or None, output
+            running = self.running_mean, self.running_var
+            self.normalise_(*layer, *running, self.momentum, np.int64(count), self._valid_rows)
 
     _repeat = _normalise
+
+    def _recipe_of(self, array: Array) -> Recipe | None:
+        return self._stages(self)[-1].activated(self.activation).cleared_by(self)
+
+    def _tally_of(self, array: Array) -> Tally | None:
+        return Tally((), lambda: self._learns) if array is self.input else None
 
     def _kept_for_backward(self) -> Collection[str]:
         return ("input",)
@@ -225,7 +186,7 @@ class BatchNorm(Activated, _Rows):
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
-class GDBatchNorm(GradientDescentBase, _Rows):
+class GDBatchNorm(GradientDescentBase, BatchRows):
     """The gradients of `BatchNorm`. Those of scale and shift are this process's own part."""
 
     MAPPING = "batch_norm"
@@ -274,26 +235,55 @@ class GDBatchNorm(GradientDescentBase, _Rows):
 
     def ocl_init(self) -> None:
         self.gather_, self.propagate_, self.merge_ = self._kernels(
-            "part_gradients", "input_gradient", "merge_gradients"
+            True, "part_gradients", "input_gradient", "merge_gradients"
         )
 
     def ocl_run(self) -> None:
         rows, count = self._valid_rows, self.measured
         layer = self.input, self.statistics, self.weights or None, self.bias or None, self.err_output
-        if self.need_gradient_weights or (count and self.need_err_input):
-            self.gather_(*layer, self.parts_, rows)
-            self.merge_(
-                self.parts_, self.sums, self.gradient_weights or None, self.gradient_bias or None, rows
-            )
+        if self._needs_sums():
+            parts, part_rows = self._parts(self.gather_, *layer)
+            gradients = self.gradient_weights or None, self.gradient_bias or None
+            self.merge_(parts, self.sums, *gradients, rows, part_rows)
         if not self.need_err_input:
             return
         if count:
             self._sum_over_peers()
-        self.propagate_(*layer, self.sums, self.err_input, 1 / count if count else 0.0, rows)
+        if self._unless_omitted(self.err_input):
+            self.propagate_(*layer, self.sums, self.err_input, self._share, rows)
 
     def work(self) -> tuple[int, int]:
         passes = 2 * bool(self.need_gradient_weights or self.measured) + 3 * self.need_err_input
         return 0, passes * self.input.nbytes
+
+    @property
+    def _share(self) -> float:
+        """The part that one value has in its channel's statistics."""
+        return 1 / self.measured if self.measured else 0.0
+
+    def _needs_sums(self) -> bool:
+        return bool(self.need_gradient_weights or (self.measured and self.need_err_input))
+
+    def _recipe_of(self, array: Array) -> Recipe | None:
+        standard, scale, normalised = self._stages(self._forward_unit)
+        return Recipe.of(
+            self,
+            "(errors * slope - share * (of_shift + standard * of_scale)) * scale",
+            array.shape,
+            errors=batch(self, "err_output"),
+            slope=normalised.slope(self.activation),
+            share=attribute(self, "_share"),
+            of_shift=self._by_channel(self, "sums"),
+            of_scale=self._by_channel(self, "sums", 1),
+            standard=standard,
+            scale=scale,
+        ).cleared_by(self)
+
+    def _tally_of(self, array: Array) -> Tally | None:
+        standard, _, normalised = self._stages(self._forward_unit)
+        slope = normalised.slope(self.activation)
+        factors = slope, Recipe.of(self, "a * b", slope.shape, a=slope, b=standard)
+        return Tally(factors, self._needs_sums) if array is self.err_output else None
 
     def _slope(self) -> np.ndarray:
         return self.activation.slope(y := self._normalised(), self.activation.value(y))

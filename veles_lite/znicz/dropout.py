@@ -20,6 +20,7 @@ from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._building import Frame, Graph, Tensor, Unsupported, known, reads
 from veles_lite.znicz._common.kernels import spread_rows
+from veles_lite.znicz._formula.recipes import Ingredient, Mapped, Recipe, attribute, batch
 from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
@@ -47,7 +48,7 @@ class _Masking:
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
-class DropoutForward(Forward, _Masking):
+class DropoutForward(Forward, _Masking, Mapped):
     """In training, multiplies by a fresh `mask`: 0 with the chance `dropout_ratio`, else 1 / (1 - ratio)."""
 
     MAPPING = "dropout"
@@ -91,7 +92,17 @@ class DropoutForward(Forward, _Masking):
     def ocl_run(self) -> None:
         if self.training:
             self.draw_(self.mask, *self._next_mask(), self.mask.size)
-        self.multiply_(self.input, self.mask if self.training else None, self.output)
+        if self._fusion_:
+            self._write_fused()
+        else:
+            self.multiply_(self.input, self.mask if self.training else None, self.output)
+
+    def _recipes(self) -> dict[Array, Recipe]:
+        named = {"x": batch(self, "input"), "mask": attribute(self, "mask", self.mask.shape)}
+        masks = Ingredient(lambda: float(bool(self.training)))
+        return {
+            self.output: Recipe.of(self, "where(masks, x * mask, x)", self.input.shape, masks=masks, **named)
+        }
 
     def work(self) -> tuple[int, int]:
         return 0, 2 * (self.input.nbytes + bool(self.training) * self.mask.nbytes)

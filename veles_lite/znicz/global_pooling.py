@@ -8,10 +8,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from veles_lite.kernels import Kernel
+from veles_lite.memory import Array
+from veles_lite.net._fusing import Fusing
 from veles_lite.net._onnx import Builder, Port, planar
 from veles_lite.net._protocol import Settings, Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._formula.recipes import Ingredient, Recipe, batch
 from veles_lite.znicz._pooling.base import PoolingBase, overwritten, refuse_keywords
 from veles_lite.znicz._pooling.windows import Axis, Windows
 from veles_lite.znicz.gd_pooling import GDAvgPooling, GDMaxPooling
@@ -126,7 +129,7 @@ class GlobalMaxPooling(_GlobalForward, MaxPooling):
         self.pool_ = self._reduction("global_max_pooling", bool(self.input_offset))
 
 
-class GDGlobalAvgPooling(_WholeImage, GDAvgPooling):
+class GDGlobalAvgPooling(_WholeImage, GDAvgPooling, Fusing):
     """Shares each error evenly among the pixels of its image."""
 
     MAPPING: ClassVar[str] = "global_avg_pooling"
@@ -138,6 +141,15 @@ class GDGlobalAvgPooling(_WholeImage, GDAvgPooling):
     def numpy_run(self) -> None:
         errors = self.err_output.mem.reshape(-1, 1, self.n_channels) * self.shares_.mem
         overwritten(self.err_input, self._pixels())[...] = errors
+
+    def ocl_run(self) -> None:
+        if not self._fusion_:
+            super().ocl_run()
+
+    def _recipe_of(self, array: Array) -> Recipe | None:
+        samples, pixels, channels = self._pixels()
+        errors = batch(self, "err_output", (samples, *[1] * (array.ndim - 2), channels))
+        return Recipe.of(self, "g * share", array.shape, g=errors, share=Ingredient(lambda: 1 / pixels))
 
     def _gathering_kernel(self) -> Kernel:
         if not self._is_narrow():

@@ -21,6 +21,7 @@ from veles_lite.znicz._building import Frame, Graph, Tensor, Unsupported, known,
 from veles_lite.znicz._common.activated import Activated
 from veles_lite.znicz._formula import terms
 from veles_lite.znicz._formula.kernels import Map
+from veles_lite.znicz._formula.recipes import Mapped, Recipe, batch
 from veles_lite.znicz._moving.copying import Copying, index_of
 from veles_lite.znicz._moving.layers import sample_axes
 from veles_lite.znicz._moving.reading import is_fixed, require_holdable, resized_shape
@@ -125,7 +126,7 @@ class GDJoin(GradientDescentBase):
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
-class Add(Join, Activated):
+class Add(Join, Activated, Mapped):
     """The sum of inputs of one shape, through `activation` with its constants `alpha` and `beta`."""
 
     MAPPING = "add"
@@ -170,10 +171,18 @@ class Add(Join, Activated):
         ]
 
     def ocl_run(self) -> None:
+        if self._fusion_:
+            self._write_fused()
+            return
         total, constants = self.input, self.activation._constants
         for add, name, target in self.steps_:
             add({"a": total, "b": getattr(self, name), **constants}, target)
             total = target
+
+    def _recipes(self) -> dict[Array, Recipe]:
+        named = {name: batch(self, name) for name in self.input_names}
+        total = functools.reduce(functools.partial(terms.call, "+"), map(terms.name, named))
+        return {self.output: Recipe.of(self, total, self.output.shape, **named).activated(self.activation)}
 
     def _kept_for_backward(self) -> Collection[str]:
         return () if self.activation.is_linear else ("output",)
@@ -186,7 +195,7 @@ class Add(Join, Activated):
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
-class GDAdd(GDJoin):
+class GDAdd(GDJoin, Mapped):
     """All inputs of a sum have one gradient. Without an activation that is `err_output` itself."""
 
     MAPPING = "add"
@@ -228,10 +237,19 @@ class GDAdd(GDJoin):
         self.slope_ = _map(self, term, "g", "y") if self._has_work else None
 
     def ocl_run(self) -> None:
-        if self.slope_ is not None:
+        if self._fusion_:
+            self._write_fused()
+        elif self.slope_ is not None:
             self.slope_(
                 {"g": self.err_output, "y": self.output, **self.activation._constants}, self.err_input
             )
+
+    def _recipes(self) -> dict[Array, Recipe]:
+        if not self._has_work:
+            return {}
+        y = Recipe.of(self, "y", shape := self.input.shape, y=batch(self, "output"))
+        slope = y.slope(self.activation, y)
+        return {self.err_input: Recipe.of(self, "g * s", shape, g=batch(self, "err_output"), s=slope)}
 
     def work(self) -> tuple[int, int]:
         return 0, 3 * self.output.nbytes * self._has_work

@@ -1,4 +1,7 @@
-"""The passes of a convolution that has one filter for each channel; see ``ocl/depthwise.cl``."""
+"""The passes of a convolution that has one filter for each channel; see ``ocl/depthwise.cl``.
+
+They serve any window on any device. On a CPU, `depthwise_lines` takes the usual ones.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ import numpy as np
 
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
+from veles_lite.znicz._convolution import depthwise_lines
 from veles_lite.znicz._convolution.geometry import Geometry
 from veles_lite.znicz._convolution.stages import Choice, SplitSum, Task, packed_filters, staged
 
@@ -21,6 +25,8 @@ def applies(g: Geometry) -> bool:
 
 
 def forward(task: Task, choice: Choice) -> Callable[..., None]:
+    if task.kind == "forward" and depthwise_lines.applies(task):
+        return depthwise_lines.Forward(task)
     g = task.geometry
     source, result = (g.input_shape, g.output_shape)[:: 1 if task.kind == "forward" else -1]
     kernel = _kernel(task, choice, "depthwise_images")

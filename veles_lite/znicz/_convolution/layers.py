@@ -14,25 +14,26 @@ from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUni
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError, MissingAttributeError
 from veles_lite.memory import Array
+from veles_lite.net._fusing import Fusing, Tally
 from veles_lite.net._node import Node
 from veles_lite.net._onnx import FLOAT, FLOAT16, Builder
 from veles_lite.net._protocol import Scaling, Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._common.activated import Activated
-from veles_lite.znicz._convolution import passes, reference
+from veles_lite.znicz._convolution import depthwise_lines, passes, reference
 from veles_lite.znicz._convolution.candidates import ALGORITHMS
 from veles_lite.znicz._convolution.deltas import Deltas
 from veles_lite.znicz._convolution.error_scale import ErrorScale, rounded_errors
 from veles_lite.znicz._convolution.geometry import Geometry
-from veles_lite.znicz._convolution.stages import Task
+from veles_lite.znicz._convolution.stages import Choice, Task
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
 _PRECISIONS = ("ieee", "tf32", "float16")
 
 
-class PassRunner(AcceleratedUnit):
+class PassRunner(AcceleratedUnit, Fusing):
     """A unit that runs passes of one `Geometry`, and keeps in its state how it computes them."""
 
     STATE: ClassVar[tuple[str, ...]] = ("kernel_choices",)
@@ -61,13 +62,31 @@ class PassRunner(AcceleratedUnit):
             self._build_passes(recorded)
 
     def _build_passes(self, recorded: Mapping[str, Any]) -> None:
-        chosen = [
-            (task, passes.choose(task, self.algorithm, recorded.get(task.kind))) for task in self._tasks()
-        ]
-        self._passes_: dict[str, Callable[..., None]] = {
-            t.kind: passes.build(t, choice) for t, choice in chosen
-        }
+        algorithm = "depthwise" if self._fusion_ and self._by_lines else self.algorithm
+        chosen = [(task, passes.choose(task, algorithm, recorded.get(task.kind))) for task in self._tasks()]
         self.kernel_choices = {task.kind: dataclasses.asdict(choice) for task, choice in chosen}
+        self._passes_ = self._built(chosen)
+
+    def _built(self, chosen: list[tuple[Task, Choice]]) -> dict[str, Callable[..., None]]:
+        return {task.kind: passes.build(task, choice) for task, choice in chosen}
+
+    @property
+    def _by_lines(self) -> bool:
+        algorithms = {choice["algorithm"] for choice in self.kernel_choices.values()}
+        return algorithms == {"depthwise"} and depthwise_lines.applies(self._task("forward"))
+
+    def _can_inline(self, array: Array, recipe: Any) -> bool:
+        g, errors = self._geometry_, getattr(self, "err_output", None)
+        shape = g.input_shape if array is self.input else g.output_shape if array is errors else ()
+        return self._by_lines and depthwise_lines.can_compute(recipe, shape)
+
+    def _can_tally(self, array: Array, tally: Tally) -> bool:
+        is_backward, shape = array is not getattr(self, "output", None), self._geometry_.input_shape
+        fits = all(depthwise_lines.can_compute(factor, shape) for factor in tally.factors)
+        return self._by_lines and fits and is_backward == bool(tally.factors)
+
+    def _follow_fusion(self) -> None:
+        self._build_passes(self.kernel_choices)
 
     def _task(self, kind: str, activation: Activation | None = None) -> Task:
         halves = self.input_precision == "float16"
@@ -232,6 +251,19 @@ class FilterGradient(GradientDescentBase, PassRunner):
     def ocl_run(self) -> None:
         errors, learns = self.err_output, self.need_gradient_weights
         bias_gradient = self.gradient_bias if learns and self.bias else None
+        if both := self._passes_.get("both"):
+            arrays = {
+                "input": self.input,
+                "weights": self.weights,
+                "output": self.output,
+                "err_output": errors,
+            }
+            results = (
+                self.err_input if self.need_err_input else None,
+                self.gradient_weights if learns else None,
+            )
+            both(arrays, self.current_batch_size, *results, bias_gradient)
+            return
         deltas = self._deltas_(errors, self.output or errors, self.current_batch_size, bias_gradient)
         if self._scale_:
             deltas = self._scale_.apply(deltas)
@@ -259,6 +291,11 @@ class FilterGradient(GradientDescentBase, PassRunner):
     def _tasks(self) -> list[Task]:
         needs = {"gradient": self.need_gradient_weights, self._kind: self.need_err_input}
         return [self._task(kind) for kind, is_needed in needs.items() if is_needed]
+
+    def _built(self, chosen: list[tuple[Task, Choice]]) -> dict[str, Callable[..., None]]:
+        if self._by_lines:
+            return {"both": depthwise_lines.Backward(self._task("gradient", self.activation))}
+        return super()._built(chosen)
 
     def _products(self) -> list[Array]:
         """What the passes write."""

@@ -189,11 +189,11 @@ def panel_filters(task: Task, edges: Sequence[int], choice: Choice) -> Stage:
 class SplitSum:
     """A result computed as `count` parts. With `columns`, the parts are the transpose of the result."""
 
-    def __init__(self, task: Task, count: int, size: int, columns: int = 1) -> None:
+    def __init__(self, task: Task, count: int, size: int, columns: int = 1, purpose: str = "parts") -> None:
         self._parts = None
         if count > 1 or columns > 1:
             width = task.device.vector_width(task.dtype, size)
-            self._parts = task.shared_scratch("parts", count, size)
+            self._parts = task.shared_scratch(purpose, count, size)
             self._kernel = task.kernel("sum_parts", {"WIDTH": width, "HALF_OPERANDS": False})
             self._kernel.spread(size // width, width * count).bind_last(count, size, columns)
 

@@ -18,6 +18,7 @@ Shapes = Mapping[str, Shape | None]
 
 _CPU_SEGMENT = 4096
 _LEAST_PART_ROWS = 16
+_LONG_ROW = 16
 
 
 class _Axis(NamedTuple):
@@ -27,9 +28,16 @@ class _Axis(NamedTuple):
 
 
 class Map:
-    """Computes `results` at each place of `shape`, in one pass."""
+    """Computes `results` at each place of `shape`, in one pass. Operands begin at their `offsets`."""
 
-    def __init__(self, unit: AcceleratedUnit, results: Sequence[Term], shapes: Shapes, shape: Shape) -> None:
+    def __init__(
+        self,
+        unit: AcceleratedUnit,
+        results: Sequence[Term],
+        shapes: Shapes,
+        shape: Shape,
+        offsets: Mapping[str, int] | None = None,
+    ) -> None:
         self._names = names_in(results)
         used = {name: shapes[name] for name in self._names}
         *rows, last = _merged(_axes(used, shape)) or [_Axis(1, frozenset())]
@@ -37,7 +45,7 @@ class Map:
         segments = max(1, last.size // segment)
         holes = {"SEGMENT": segment, "INDICES": _unravelled("row", range(len(rows)))}
         sizes = {"ROWS": math.prod(axis.size for axis in rows), "SEGMENTS": segments}
-        program = _build(unit, results, used, [*rows, last], holes, sizes)
+        program = _build(unit, results, used, [*rows, last], holes, sizes, offsets or {})
         self._kernel = program.kernel("map_formula").spread(sizes["ROWS"] * segments, last.size // segments)
         self._batch, self._sample_size = shape[0], math.prod(shape[1:])
 
@@ -66,7 +74,7 @@ class Sum:
         parts, run = -(-self._rows // part_rows), 1 if total in last.arrays else last.size
         holes = {"SUMS": 1, "INDICES": f"{_unravelled('row', go)} {_unravelled('line', stay)}"}
         sizes = {"PARTS": parts, "PART_ROWS": part_rows, "LINES": lines, "RUN": run}
-        program = _build(unit, [result], used, [*rows, last], holes, sizes)
+        program = _build(unit, [result], used, [*rows, last], holes, sizes, {}, is_intricate=len(go) > 1)
         width = unit.device.vector_width(program.dtype, last.size)
         self._parts = Array(aligned_zeros((parts, lines, last.size), program.dtype))
         self._gather = program.kernel("sum_formula")
@@ -110,7 +118,10 @@ def _source(argument: str, name: str, axes: list[_Axis]) -> str:
     for place, axis in enumerate(axes[:-1]):
         if name in axis.arrays:
             start = f"({start} * D{place} + i{place})"
-    return f"FETCH({argument} + {start} * LENGTH + at)" if name in axes[-1].arrays else f"{argument}[{start}]"
+    if name not in axes[-1].arrays:
+        return f"({argument})[{start}]"
+    load = "FETCH" if all(name in axis.arrays for axis in axes) else "LOAD"  # The others stay in the cache.
+    return f"{load}({argument} + {start} * LENGTH + at)"
 
 
 def _build(
@@ -120,12 +131,16 @@ def _build(
     axes: list[_Axis],
     holes: dict[str, Any],
     sizes: dict[str, int],
+    offsets: Mapping[str, int],
+    is_intricate: bool = False,
 ) -> Program:
     """No text of the user's reaches the program: operands and results go by their numbers."""
     declarations, sources = {}, {}
     for place, (name, shape) in enumerate(shapes.items()):
         argument = f"operand{place}"
         declarations[argument] = "const dtype" if shape is None else "__global const dtype *"
+        if name in offsets:
+            argument, sizes = f"{argument} + OFFSET{place}", sizes | {f"OFFSET{place}": offsets[name]}
         sources[name] = argument if shape is None else _source(argument, name, axes)
     code, variables = as_code(results, sources)
     declarations |= {f"result{place}": "__global dtype *" for place in range(len(results))}
@@ -137,8 +152,9 @@ def _build(
         "COMPUTE": code + "".join(f" YIELD(result{place}, {each});" for place, each in enumerate(variables)),
     }
     sizes = sizes | {f"D{place}": axis.size for place, axis in enumerate(axes[:-1])}
-    # A flat pass gains nothing from constant sizes, so all shapes share its build.
-    elements = math.prod(axis.size for axis in axes) if len(axes) > 1 else 0
+    # Constant sizes only spare divisions. Where those are rare, all shapes share a build.
+    divides_often = is_intricate or unit.device.profile == "gpu" or axes[-1].size < _LONG_ROW
+    elements = math.prod(axis.size for axis in axes) if len(axes) > 1 and divides_often else 0
     return unit.build_program(
         holes, sources=["expression"], sizes=sizes | {"LENGTH": axes[-1].size}, elements=elements
     )

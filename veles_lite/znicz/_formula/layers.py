@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from veles_lite.net._value import Value
 from veles_lite.znicz._formula.derivatives import gradients
 from veles_lite.znicz._formula.kernels import Map, Shape, Sum
 from veles_lite.znicz._formula.onnx import as_onnx
+from veles_lite.znicz._formula.recipes import Ingredient, Mapped, Recipe
 from veles_lite.znicz._formula.terms import Term, evaluate, name, names_in, substituted
 from veles_lite.znicz.forward_base import Forward, store_rows
 from veles_lite.znicz.gradient_base import GradientDescentBase
@@ -35,7 +37,7 @@ class Operand(NamedTuple):
     has_batch: bool = False
 
 
-class _Formula:
+class _Formula(Mapped):
     """What both units of a layer know."""
 
     input: Array
@@ -51,6 +53,16 @@ class _Formula:
     def _samples(self) -> int:
         """How many rows to compute. The rest are cleared: infinity there would spoil others' gradients."""
         return self.current_batch_size
+
+    def _all_operands(self) -> dict[str, Operand]:
+        return self._operands()
+
+    def _as_recipe(self, term: Term) -> Recipe:
+        def value_of(key: str) -> Any:
+            return self._all_operands()[key].value
+
+        named = {key: Ingredient(partial(value_of, key), *x[1:]) for key, x in self._all_operands().items()}
+        return Recipe.of(self, term, self.output.shape, **named).cleared_by(self)
 
     def _evaluate(self, results: list[Term], operands: dict[str, Operand]) -> list[np.ndarray]:
         """The first `_samples` rows of `results`, in full."""
@@ -78,7 +90,13 @@ class FormulaForward(Forward, _Formula):
         self._map_ = Map(self, [self._term()], _shapes(self._operands()), self.output.shape)
 
     def ocl_run(self) -> None:
-        self._map_(_values(self._operands()), self.output, samples=self._samples())
+        if self._fusion_:
+            self._write_fused()
+        else:
+            self._map_(_values(self._operands()), self.output, samples=self._samples())
+
+    def _recipes(self) -> dict[Array, Recipe]:
+        return {self.output: self._as_recipe(self._term())}
 
     def _repeat(self) -> None:
         self._backend_run_()
@@ -133,7 +151,9 @@ class FormulaGradient(GradientDescentBase, _Formula):
     def ocl_run(self) -> None:
         operands, targets, samples = self._all_operands(), self._targets(), self._samples()
         values = _values(operands)
-        if self._map_ is not None and self.need_err_input:
+        if self._fusion_:
+            self._write_fused()
+        elif self._map_ is not None and self.need_err_input:
             self._map_(values, *(targets[key] for key in self._whole_), samples=samples)
         for key, add_up in self._sums_.items():
             if key in targets:
@@ -149,6 +169,13 @@ class FormulaGradient(GradientDescentBase, _Formula):
         operands, terms = self._all_operands(), self._gradient_terms()
         needed = (operands[key] for key in names_in(terms[key] for key in self._targets()))
         return traffic._replace(reads=[self.err_output, *(x.value for x in needed if x.has_batch)])
+
+    def _recipes(self) -> dict[Array, Recipe]:
+        terms, targets = self._gradient_terms(), self._targets()
+        return {targets[key]: self._as_recipe(terms[key]) for key in self._whole_ if key in targets}
+
+    def _can_inline(self, array: Array, recipe: Recipe) -> bool:
+        return not self._sums_ and super()._can_inline(array, recipe)
 
     def _targets(self) -> dict[str, Array]:
         """Where the gradient of each operand goes, if it is needed."""

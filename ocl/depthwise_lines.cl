@@ -1,0 +1,201 @@
+/* Depthwise convolution on a CPU, line by line: forward, and all gradients in one pass.
+ *
+ * Holes, which znicz/_convolution/depthwise_lines.py fills from formulas: PARAMETERS and ARGUMENTS list their
+ * operands. At `place` and `channel`, STAGE computes `staged`, which is the input or backward the errors;
+ * IMAGE computes `images[i]` and the `factors[i]` of a tally. FETCH_STAGE and FETCH_IMAGE ask for their
+ * memory at `at`.
+ * Layout: images are NHWC, and filters are (vectors, taps, WIDTH). In `room`, each vector of channels has a
+ * ring of the last lines that were staged, RING_LENGTH long with their padding of zeros, and then SUMS sums.
+ * Split: an item is one of BANDS bands of channels, over one part of the lines, so sums have a fixed order.
+ * Speed: each value is read from memory once, and the next line arrives while this one is at work. A run of
+ * RUN pixels loads each value of the ring once for all taps of a row, checks no bounds, and stays in
+ * registers.
+ */
+#include "activation.cl"
+#include "moments.cl"
+
+#define TAPS (KY * KX)
+#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
+#define READ __global const dtype *restrict
+#define WRITTEN __global dtype *restrict
+#define TAP(ky, kx) LOAD(filters + ((band.first + vector) * KY + (ky)) * KX * WIDTH + (kx) * WIDTH)
+#define ROOM_OF(vector) (room + (vector) * (RING_LINES * RING_LENGTH + SUMS))
+#define SUMS_IN(ring) ((ring) + RING_LINES * RING_LENGTH)
+#define RING_LINE(ring, y) ((ring) + (uint)(y) % RING_LINES * RING_LENGTH)
+
+/* The vectors of one band. The last owns the vector that steps back. */
+typedef struct {
+    int first, count;
+} Band;
+
+INLINE Band band_of(const int index, const int bands, const int channels) {
+    const int whole = channels / WIDTH, first = whole * index / bands;
+    const Band band = {first, (index == bands - 1 ? VECTORS(channels) : whole * (index + 1) / bands) - first};
+    return band;
+}
+
+/* The vectors of a band fetch a line of `length` pixels between them: in memory order, if they are all. */
+#define IS_WHOLE (BANDS == 1)
+#define AHEAD_STEP (IS_WHOLE ? WIDTH : CHANNELS)
+#define AHEAD(line, length) ((size_t)(line) * (length) * CHANNELS + (IS_WHOLE ? channel * (length) : channel))
+
+#define CLEAR_PADDING(before, length)                                                       \
+    for (int vector = 0; vector <= CEIL_DIV(CHANNELS / WIDTH, BANDS); vector++)             \
+        PLAIN_LOOP for (int y = 0; y < RING_LINES; y++) {                                   \
+            __local vec *line = RING_LINE(ROOM_OF(vector), y);                              \
+            EACH(x, before) line[x] = 0;                                                    \
+            PLAIN_LOOP for (int x = (before) + (length); x < RING_LENGTH; x++) line[x] = 0; \
+        }
+
+#if !BACKWARD
+
+/* Samples from `samples` on are staged as zeros. `moments` is null, or (parts, 2, CHANNELS). */
+HOT_KERNEL(depthwise_lines,
+           (PARAMETERS, READ filters, READ bias, WRITTEN result, WRITTEN moments, const int samples,
+            __local vec *restrict room),
+           (ARGUMENTS, filters, bias, result, moments, samples, room)) {
+    const int lines = BATCH * OUT_HEIGHT, parts = CEIL_DIV(lines, PART_LINES);
+    int is_first = 1;
+    CLEAR_PADDING(LEFT, LENGTH)
+    FOR_SHARE(item, BANDS * parts, worker, workers) {
+        const Band band = band_of(item / parts, BANDS, CHANNELS);
+        const int part = item % parts, first_line = part * PART_LINES;
+        for (int line = first_line; line < MIN(first_line + PART_LINES, lines); line++, is_first = 0) {
+            const int n = line / OUT_HEIGHT, out_y = line % OUT_HEIGHT, top = out_y * SLIDE_Y - TOP;
+            const int first_y = MAX(top, 0), end_y = MIN(top + KY, HEIGHT);
+            const int fresh_y = is_first || !out_y ? first_y : MAX(top + KY - SLIDE_Y, 0);
+            for (int vector = 0; vector < band.count; vector++) {
+                const int channel = VECTOR_START(band.first + vector, CHANNELS);
+                __local vec *ring = ROOM_OF(vector);
+                for (int y = fresh_y; y < end_y; y++) {
+                    __local vec *to = RING_LINE(ring, y) + LEFT;
+                    size_t place = (size_t)(n * HEIGHT + y) * LENGTH * CHANNELS + channel;
+                    size_t at = AHEAD(n * HEIGHT + y + SLIDE_Y, LENGTH);
+                    for (int x = 0; x < LENGTH; x++, place += CHANNELS, at += AHEAD_STEP) {
+                        FETCH_STAGE;
+                        STAGE
+                        to[x] = n < samples ? staged : (vec)0;
+                    }
+                }
+                __global dtype *column = result + line * OUT_LENGTH * CHANNELS + channel;
+                const vec start = bias ? LOAD(bias + channel) : (vec)0;
+                for (int first = 0; first < OUT_LENGTH; first += RUN) {
+                    EACH(i, RUN) PREFETCH(result + AHEAD(line + 1, OUT_LENGTH) + (first + i) * AHEAD_STEP);
+                    vec sums[RUN];
+                    EACH(i, RUN) sums[i] = start;
+                    PLAIN_LOOP for (int y = first_y; y < end_y; y++) {
+                        __local const vec *from = RING_LINE(ring, y) + first * SLIDE_X;
+                        EACH(x, (RUN - 1) * SLIDE_X + KX) EACH(kx, KX) {
+                            const int i = (x - kx) / SLIDE_X;
+                            if (x >= kx && (x - kx) % SLIDE_X == 0 && i < RUN)
+                                sums[i] += from[x] * TAP(y - top, kx);
+                        }
+                    }
+                    EACH(i, RUN) if (first + i < OUT_LENGTH)
+                        STORE(column + (first + i) * CHANNELS, activate(sums[i]));
+                }
+                if (moments && n < samples) {
+                    __local vec *kept = SUMS_IN(ring);
+                    Moments found = {0, 0};
+                    if (line > first_line) found.mean = kept[0], found.squares = kept[1];
+                    const int before = (line - first_line) * OUT_LENGTH;
+                    found = with_rows(found, before, column, OUT_LENGTH, CHANNELS, 0);
+                    STORE(moments + 2 * part * CHANNELS + channel, kept[0] = found.mean);
+                    STORE(moments + (2 * part + 1) * CHANNELS + channel, kept[1] = found.squares);
+                }
+            }
+        }
+    }
+}
+
+#else
+
+/* The running sums: one for each tap, that of the errors, and the two of a tally. */
+#define OF_BIAS TAPS
+#define OF_TALLY (TAPS + 1)
+/* Each cell `x` of a ring's line, with each pixel `i` of a run that meets it at the tap `kx`. */
+#define REACH(i, kx) ((i) + LEFT - (kx) + PADDING * SLIDE_X)
+#define EACH_MEETING(x, i, kx) \
+    EACH(x, REACH(RUN - 1, 0) / SLIDE_X + 1) EACH(kx, KX) EACH(i, RUN) if (REACH(i, kx) == x * SLIDE_X)
+
+/* Any result may be null. `of_filters` is (parts, taps, CHANNELS), `of_bias` (parts, CHANNELS), and `tally`
+ * (parts, 2, CHANNELS). Both gradients pair a pixel of the input with the same errors. */
+HOT_KERNEL(depthwise_lines_back,
+           (PARAMETERS, READ filters, WRITTEN result, WRITTEN of_filters, WRITTEN of_bias, WRITTEN tally,
+            const int samples, __local vec *restrict room),
+           (ARGUMENTS, filters, result, of_filters, of_bias, tally, samples, room)) {
+    const int lines = BATCH * HEIGHT, parts = CEIL_DIV(lines, PART_LINES);
+    int is_first = 1;
+    CLEAR_PADDING(PADDING, OUT_LENGTH)
+    FOR_SHARE(item, BANDS * parts, worker, workers) {
+        const Band band = band_of(item / parts, BANDS, CHANNELS);
+        const int part = item % parts, first_line = part * PART_LINES;
+        for (int vector = 0; vector < band.count; vector++)
+            PLAIN_LOOP for (int sum = 0; sum < SUMS; sum++) SUMS_IN(ROOM_OF(vector))[sum] = 0;
+        for (int line = first_line; line < MIN(first_line + PART_LINES, lines); line++, is_first = 0) {
+            const int n = line / HEIGHT, y = line % HEIGHT, is_spare = n >= samples;
+            const int first_y = MAX(y + TOP - KY + SLIDE_Y, 0) / SLIDE_Y;
+            const int end_y = is_spare ? 0 : MIN((y + TOP) / SLIDE_Y + 1, OUT_HEIGHT);
+            const int fresh_y = is_first || !y ? first_y : CEIL_DIV(y + TOP, SLIDE_Y);
+            for (int vector = 0; vector < band.count; vector++) {
+                const int channel = VECTOR_START(band.first + vector, CHANNELS);
+                __local vec *ring = ROOM_OF(vector), *totals = SUMS_IN(ring);
+                for (int out_y = fresh_y; out_y < end_y; out_y++) {
+                    __local vec *to = RING_LINE(ring, out_y) + PADDING;
+                    size_t place = (size_t)(n * OUT_HEIGHT + out_y) * OUT_LENGTH * CHANNELS + channel;
+                    size_t at = AHEAD(n * OUT_HEIGHT + out_y + 1, OUT_LENGTH);
+                    vec sum = 0;
+                    for (int x = 0; x < OUT_LENGTH; x++, place += CHANNELS, at += AHEAD_STEP) {
+                        FETCH_STAGE;
+                        STAGE
+                        sum += to[x] = staged;
+                    }
+                    /* Two parts may stage a line. It counts where its window begins. */
+                    if (y == MAX(out_y * SLIDE_Y - TOP, 0)) totals[OF_BIAS] += sum;
+                }
+                for (int first = 0; first < LENGTH; first += RUN) {
+                    const size_t ahead = AHEAD(line + 1, LENGTH) + first * AHEAD_STEP;
+                    const size_t start = (size_t)(line * LENGTH + first) * CHANNELS + channel;
+                    vec images[RUN], factors[RUN][2];
+                    EACH(i, RUN) {
+                        images[i] = factors[i][0] = factors[i][1] = 0;
+                        if ((of_filters || tally) && first + i < LENGTH && !is_spare) {
+                            const size_t place = start + i * CHANNELS, at = ahead + i * AHEAD_STEP;
+                            FETCH_IMAGE;
+                            IMAGE
+                        }
+                    }
+                    if (result) EACH(i, RUN) PREFETCH(result + ahead + i * AHEAD_STEP);
+                    if (of_filters) PLAIN_LOOP for (int out_y = first_y; out_y < end_y; out_y++) {
+                        __local const vec *from = RING_LINE(ring, out_y) + first / SLIDE_X;
+                        vec sums[KX] = {0};
+                        EACH_MEETING(x, i, kx) sums[kx] += from[x] * images[i];
+                        EACH(kx, KX) totals[(y + TOP - out_y * SLIDE_Y) * KX + kx] += sums[kx];
+                    }
+                    if (!result) continue;
+                    vec sums[RUN] = {0};
+                    PLAIN_LOOP for (int out_y = first_y; out_y < end_y; out_y++) {
+                        __local const vec *from = RING_LINE(ring, out_y) + first / SLIDE_X;
+                        EACH_MEETING(x, i, kx) sums[i] += from[x] * TAP(y + TOP - out_y * SLIDE_Y, kx);
+                    }
+                    EACH(i, RUN) if (first + i < LENGTH) STORE(result + start + i * CHANNELS, sums[i]);
+                    if (TALLIES) EACH(k, 2) {
+                        vec sum = 0;
+                        EACH(i, RUN) sum += sums[i] * factors[i][k];
+                        totals[OF_TALLY + k] += sum;
+                    }
+                }
+            }
+        }
+        for (int vector = 0; vector < band.count; vector++) {
+            const int channel = VECTOR_START(band.first + vector, CHANNELS);
+            __local const vec *totals = SUMS_IN(ROOM_OF(vector));
+            if (of_filters) PLAIN_LOOP for (int tap = 0; tap < TAPS; tap++)
+                STORE(of_filters + (part * TAPS + tap) * CHANNELS + channel, totals[tap]);
+            if (of_bias) STORE(of_bias + part * CHANNELS + channel, totals[OF_BIAS]);
+            if (tally) EACH(k, 2) STORE(tally + (2 * part + k) * CHANNELS + channel, totals[OF_TALLY + k]);
+        }
+    }
+}
+
+#endif

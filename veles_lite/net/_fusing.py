@@ -1,0 +1,132 @@
+"""Passes that let a unit do its neighbour's work while the values are in registers.
+
+Every unit stays, with its settings and parameters. They run on initialized units, where all readers of an
+array are known, and touch only arrays that nobody asked to keep.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Protocol
+
+from veles_lite.memory import Array
+from veles_lite.net._protocol import Traffic
+
+
+class Recipe(Protocol):
+    """How an array is computed place by place."""
+
+    @property
+    def arrays(self) -> list[Array]:
+        """The outputs of layers and the errors that it reads."""
+
+    @property
+    def passes(self) -> int:
+        """How many of them are as large as the result."""
+
+
+@dataclasses.dataclass(eq=False)
+class Tally:
+    """Two sums for each channel of an array: of its products with `factors`, or else its moments."""
+
+    factors: Sequence[Any]
+    is_wanted: Callable[[], bool]
+    #: The writer of the array provides these: the sums over each part of the rows, and a part's rows.
+    parts: Array = dataclasses.field(default_factory=Array)
+    part_rows: int = 0
+
+
+@dataclasses.dataclass
+class Fusion:
+    """How a unit's work differs from that of its layer alone."""
+
+    #: The arrays that it computes as it would load them, and those that it no longer writes.
+    inlined: dict[Array, Any] = dataclasses.field(default_factory=dict)
+    omitted: set[Array] = dataclasses.field(default_factory=set)
+    #: The sums that it takes for its reader, and those that it gets from the writer of what it reads.
+    given: Tally | None = None
+    taken: Tally | None = None
+
+    def changed(self, traffic: Traffic) -> Traffic:
+        recipes = [*self.inlined.values(), *(self.given.factors if self.given else ())]
+        reads = [x for x in traffic.reads if x not in self.inlined] + [x for r in recipes for x in r.arrays]
+        return Traffic(reads, [x for x in traffic.writes if x not in self.omitted])
+
+
+class Fusing:
+    """The declarations of a unit whose kernels can be joined with its neighbours'."""
+
+    _fusion_: Fusion | None = None
+
+    def _recipe_of(self, array: Array) -> Recipe | None:
+        """For an array that it writes. It can then leave that array out."""
+        return None
+
+    def _can_inline(self, array: Array, recipe: Any) -> bool:
+        return False
+
+    def _tally_of(self, array: Array) -> Tally | None:
+        """What it sums of an array that it reads."""
+        return None
+
+    def _can_tally(self, array: Array, tally: Tally) -> bool:
+        return False
+
+    def _follow_fusion(self) -> None:
+        """Build the kernels for `_fusion_`."""
+
+
+def fuse(traffics: Mapping[Any, Traffic], shared: Collection[Array]) -> list[tuple[Any, Array]]:
+    """`traffics` are those of a step's units, in order. Gives the arrays that vanish, with their writers."""
+    readers: dict[Array, list[Any]] = defaultdict(list)
+    for unit, traffic in traffics.items():
+        for array in dict.fromkeys(array._owner or array for array in traffic.reads):
+            readers[array].append(unit)
+    written = [
+        (unit, array)
+        for unit, traffic in traffics.items()
+        for array in dict.fromkeys(traffic.writes)
+        if _can_fuse(unit) and array in shared and array not in traffic.reads
+    ]
+    for writer, array in written:
+        _hand_over_sums(writer, array, readers[array])
+    vanished = [(writer, array) for writer, array in written if _inline(writer, array, readers)]
+    for unit in traffics:
+        if getattr(unit, "_fusion_", None):
+            unit._follow_fusion()
+    return vanished
+
+
+def _hand_over_sums(writer: Any, array: Array, readers: list[Any]) -> None:
+    # Another reader in this direction may be one that stands in for the writer, as a cache does.
+    readers = [unit for unit in readers if unit.view_group == writer.view_group]
+    if len(readers) == 1 and _can_fuse(reader := readers[0]):
+        tally = reader._tally_of(array)
+        if tally is not None and writer._can_tally(array, tally):
+            _fusion_of(writer).given = _fusion_of(reader).taken = tally
+
+
+def _inline(writer: Any, array: Array, readers: dict[Array, list[Any]]) -> bool:
+    """For one reader; or for a layer and its gradient, if they then read no more than before."""
+    users, recipe = readers[array], writer._recipe_of(array)
+    if recipe is None or not (len(users) == 1 or (len(users) == 2 and recipe.passes == 1)):
+        return False
+    if not all(_can_fuse(user) and user._can_inline(array, recipe) for user in users):
+        return False
+    _fusion_of(writer).omitted.add(array)
+    for user in users:
+        _fusion_of(user).inlined[array] = recipe
+    return True
+
+
+def _can_fuse(unit: Any) -> bool:
+    """NumPy stays the plain definition. A unit that updates its own parameters changes its recipes."""
+    is_on_device = isinstance(unit, Fusing) and unit.device.backend == "ocl"  # type: ignore[attr-defined]
+    return is_on_device and not (getattr(unit, "apply_gradient", False) and unit._updater)
+
+
+def _fusion_of(unit: Fusing) -> Fusion:
+    unit._fusion_ = unit._fusion_ or Fusion()
+    return unit._fusion_

@@ -1,0 +1,98 @@
+"""What the two units of batch normalisation share; see ``ocl/batch_norm.cl``."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from veles_lite.kernels import Kernel
+from veles_lite.memory import Array
+from veles_lite.net._fusing import Fusing
+from veles_lite.znicz._common.kernels import channels_of, spread_rows
+from veles_lite.znicz._formula.recipes import Ingredient, Recipe, attribute, batch
+from veles_lite.znicz.activation_functions import Activation
+
+_LEAST_PART_ROWS = 16
+#: On a CPU, a part of each array and the next one fit the second-level cache, unless rows are very long.
+_CPU_PART_BYTES = 64 * 1024
+
+
+class BatchRows(Fusing):
+    """The input as a matrix with a row for each pixel or sample, and the kernels' split of it."""
+
+    input: Array
+    weights: Array
+    activation: Activation
+    current_batch_size: Any
+
+    @property
+    def _valid_rows(self) -> int:
+        return self.current_batch_size * (self.input.sample_size // channels_of(self.input))
+
+    @property
+    def _gain(self) -> Any:
+        return self.weights.mem if self.weights else 1
+
+    def _matrix(self, array: Array) -> np.ndarray:
+        return array.mem.reshape(-1, channels_of(self.input))[: self._valid_rows]
+
+    def _normalised(self: Any) -> np.ndarray:
+        mean, _, inverse = self.statistics.mem
+        y = (self._matrix(self.input) - mean) * (inverse * self._gain)
+        return y + self.bias.mem if self.bias else y
+
+    def _kernels(
+        self: Any, is_backward: bool, over_parts: str, over_rows: str, *over_channels: str
+    ) -> list[Kernel]:
+        """Build the program, allocate `parts_`, and give the named kernels their work sizes."""
+        channels, dtype, is_cpu = channels_of(self.input), self.input.dtype, self.device.profile == "cpu"
+        rows, width = self.input.size // channels, self.device.vector_width(dtype, channels)
+        # Equally long sums within and across parts keep both the rounding error and the serial work least.
+        fitting = (
+            max(2 * _LEAST_PART_ROWS, _CPU_PART_BYTES // (channels * dtype.itemsize)) if is_cpu else rows
+        )
+        self._part_rows_ = max(_LEAST_PART_ROWS, min(fitting, math.isqrt(rows)))
+        parts = -(-rows // self._part_rows_)
+        self.allocate("parts_", (parts, 2, channels), dtype)
+        defines = {"WIDTH": width, "BACKWARD": is_backward, "USE_AVX512": self.device._uses_avx512}
+        self.build_program(
+            defines | self.activation.defines,
+            sources=["batch_norm"],
+            sizes={"ROWS": rows, "CHANNELS": channels},
+            elements=0 if is_cpu else self.input.size,  # Only a GPU divides by them.
+        )
+        return [
+            spread_rows(self.get_kernel(over_parts), parts, channels, self._part_rows_),
+            spread_rows(self.get_kernel(over_rows), rows, channels),
+            *(self.get_kernel(name).spread(channels // width, width * parts) for name in over_channels),
+        ]
+
+    def _parts(self: Any, gather: Kernel, *arrays: Array | None) -> tuple[Array, int]:
+        """The sums over parts and a part's rows: from the writer of the array, or else from `gather`."""
+        if self._fusion_ and (tally := self._fusion_.taken):
+            return tally.parts, tally.part_rows
+        gather(*arrays, self.parts_, self._valid_rows, self._part_rows_)
+        return self.parts_, self._part_rows_
+
+    def _unless_omitted(self, array: Array) -> Array | None:
+        return None if self._fusion_ and array in self._fusion_.omitted else array
+
+    def _by_channel(self, unit: Any, name: str, row: int = 0) -> Ingredient:
+        channels = channels_of(self.input)
+        return attribute(unit, name, (*[1] * (self.input.ndim - 1), channels), row * channels)
+
+    def _stages(self, layer: Any) -> tuple[Recipe, Recipe, Recipe]:
+        """Of the forward unit `layer`: the standardised input, the scale, and the normalised input."""
+        named = {
+            "mean": self._by_channel(layer, "statistics"),
+            "inverse": self._by_channel(layer, "statistics", 2),
+        }
+        named |= {name: self._by_channel(layer, name) for name in ("weights", "bias")} | {
+            "x": batch(layer, "input")
+        }
+        scale = "(inverse * weights)" if layer.weights else "inverse"
+        texts = "(x - mean) * inverse", scale, f"(x - mean) * {scale}{' + bias' * bool(layer.bias)}"
+        standard, scale_of, normalised = (Recipe.of(layer, text, self.input.shape, **named) for text in texts)
+        return standard, scale_of, normalised
