@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from sys import is_finalizing
@@ -130,6 +131,8 @@ class OpenCLDevice(Device):
         self.memory = handle.global_mem_size
         self.has_float64 = "cl_khr_fp64" in handle.extensions
         self._float_width = vector_width or min(16, max(4, handle.native_vector_width_float))
+        #: Whether kernels work on the host's arrays themselves, which need no mapping while the queue rests.
+        self._works_in_place = self.zero_copy and self.kind == "CPU" and "PoCL" in handle.platform.version
         #: Whether kernels may ask PoCL's compiler for AVX-512; see ``HOT`` in ``ocl/vector.cl``.
         self._has_avx512 = "PoCL" in handle.platform.version and handle.native_vector_width_float == 16
         if self._float_width not in (4, 8, 16):
@@ -187,6 +190,8 @@ class OpenCLDevice(Device):
         self._queue = cl.CommandQueue(self.context, properties=properties)
         self._marker = cl.enqueue_marker
         self._launches = 0
+        #: By thread, the launches that a `Replay` is noting.
+        self._recordings: dict[int, list[Kernel]] = {}
         self._checkpoint: Any = None
         self._retired: deque[tuple[Any, Any]] = deque()
 
@@ -215,6 +220,8 @@ class OpenCLDevice(Device):
     def _launched(self, kernel: Kernel, event: Any) -> None:
         if self.on_launch is not None:
             self.on_launch(kernel, event)
+        if self._recordings:
+            self._recordings.get(threading.get_ident(), []).append(kernel)
         self._launches += 1
         if self._launches % _LAUNCHES_PER_CHECKPOINT == 0:  # Bounds how far the host runs ahead.
             if self._checkpoint is not None:

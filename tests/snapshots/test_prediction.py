@@ -12,8 +12,11 @@ from PIL import Image
 from tests.snapshots.support import LAYERS, new_run, pictures, scrambled, trained, write_workflow
 from tests.support import assert_close, device_for
 from veles_lite import load_model, prng
+from veles_lite._ocl.replay import Replay
 from veles_lite.accelerated_units import AcceleratedWorkflow
+from veles_lite.backends import OpenCLDevice
 from veles_lite.error import UserError
+from veles_lite.kernels import Program
 from veles_lite.memory import Array
 from veles_lite.net import _registry
 from veles_lite.snapshots import save_snapshot
@@ -33,7 +36,7 @@ BLOCKS = [CONV, NORM, RELU, *(residual_block(n, s, 4) for n, s in (("a", "activa
         ([CONV | {"include_bias": False}, DROPOUT, NORM, {"type": "activation_tanh", "alpha": 2}], 1),
         ([CONV, NORM, NORM | {"epsilon": 0.3}, {"type": "activation_mul"}, RELU], 2),
         ([{"type": "all2all", "output_sample_shape": (3, 2, 2), "weights_transposed": True}, NORM], 1),
-        ([{"type": "all2all", "output_sample_shape": (3, 2)}, NORM, {"type": "activation_gelu"}], 2),
+        ([{"type": "all2all", "output_sample_shape": (3, 2)}, NORM, {"type": "activation_gelu"}], 1),
         ([CONV | {"type": "conv_relu"}, NORM, RELU], 2),
         ([CONV, NORM | {"name": "norm"}, {"type": "add", "inputs": ["conv", "norm"]}, RELU], 3),
         ([CONV, DROPOUT | {"name": "d"}, RELU | {"name": "r"}, {"type": "concat", "inputs": ["d", "r"]}], 3),
@@ -62,7 +65,30 @@ def test_any_number_of_samples_without_another_build(path, device, monkeypatch):
     with ThreadPoolExecutor(3) as pool:
         assert_close(np.concatenate(list(pool.map(model.predict, samples))), expected)
     units = list(model._net.lowered.units.values())
-    assert len({unit.output._owner for unit in units[:7]}) == 3 and not units[7].input_offset
+    assert len({unit.output._owner for unit in units[:7]}) == 1 and not units[7].input_offset
+
+
+@pytest.mark.parametrize("zero_copy", [True, False])
+def test_later_batches_are_replayed(path, zero_copy):
+    samples, expected = scrambled(path, [*BLOCKS, HEAD], arrays=pictures(), normalization_type="standard")
+    device = OpenCLDevice(zero_copy=zero_copy)
+    model, launched = load_model(path, device=device, batch_size=2), []
+    assert_close(model.predict(samples), expected)
+    assert {unit.run_calls for unit in model._net.lowered.units.values()} == {2}
+    device.on_launch = lambda kernel, event: launched.append(kernel.name)
+    assert_close(model.predict(samples[:1]), expected[:1])
+    assert launched[-1] == "softmax"
+
+
+def test_a_kernel_that_is_launched_twice_is_not_replayed():
+    device, values = device_for("cpu"), np.arange(4, dtype=np.float32)
+    source = "__kernel void add(__global float *x, const float y) { x[get_global_id(0)] += y; }"
+    add = Program(device, device._build(source), values.dtype, [], "test").kernel("add").over([4], [1])
+    array = Array(values.copy())
+    replay = Replay(lambda: (add(array, 1.0), add(array, 10.0)), device)
+    for _ in range(4):
+        replay()
+    assert_close(array.mem, values + 44)
 
 
 def test_float_samples_go_straight_to_the_device(path):

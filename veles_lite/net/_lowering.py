@@ -14,7 +14,7 @@ from veles_lite.backends import Device
 from veles_lite.error import ConfigError
 from veles_lite.memory import Array, aligned_zeros, refuse_oversized
 from veles_lite.net._backward import Backward, Errors
-from veles_lite.net._plan import defer, share_memory
+from veles_lite.net._plan import _traffic_of, defer, share_memory
 from veles_lite.net._registry import forward_class, gradient_class
 from veles_lite.net._state import give_state, offer_state
 from veles_lite.net._value import Value
@@ -173,6 +173,11 @@ class Lowered:
     #: The gradient at each output, for the caller to fill.
     errors: list[Array] = dataclasses.field(default_factory=list)
     backward_units: list[Unit] = dataclasses.field(default_factory=list)
+
+    @property
+    def only_launches(self) -> bool:
+        """Whether a pass on an OpenCL device is the same launches each time, with nothing for the host."""
+        return all(map(_traffic_of, self.units.values()))
 
     def backward(self) -> None:
         for unit in self.backward_units:

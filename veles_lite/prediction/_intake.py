@@ -1,22 +1,27 @@
-"""From raw samples to the net's input, with everything planned, built and allocated beforehand."""
+"""From raw samples through the net, with everything planned, built and allocated beforehand."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from veles_lite._ocl.replay import Replay
+from veles_lite._support.origin import is_built_in
 from veles_lite.backends import Device, OpenCLDevice
 from veles_lite.loader import Convert, Preprocessing, ToDevice
 from veles_lite.loader._chain import on_device
 from veles_lite.loader._stages import DeviceStages, HostStages, plan, state_after
 from veles_lite.memory import Array
+from veles_lite.net._lowering import Lowered
 
 
 class Intake:
-    """Fills the first rows of `target`. The rest keep earlier samples, whose results nobody reads."""
+    """Fills the first rows of the net's input, and runs it. Nobody reads the results of the other rows."""
 
-    def __init__(self, preprocessing: Preprocessing, target: Array, device: Device) -> None:
+    def __init__(self, preprocessing: Preprocessing, net: Lowered, device: Device) -> None:
+        target = net.inputs[0]
         state, operations = preprocessing._raw_state(len(target)), preprocessing._operations()
         result = state_after(operations, state)
         if result.shape != target.shape[1:]:
@@ -27,27 +32,46 @@ class Intake:
         self.shape, self.dtype, self._target = state.shape, state.dtype, target
         self._indices = np.arange(len(target), dtype=np.int32)
         self._device: Any = device if isinstance(device, OpenCLDevice) else None
+        self._compute: Callable[[], None] = net.forward
         if self._device is not None:
             import pyopencl as cl
 
             border = next(place for place, step in enumerate(steps) if isinstance(step.operation, ToDevice))
             indices = Array(self._indices.copy())
-            self._on_device = DeviceStages(steps[border + 1 :], steps[border].result, target, indices)
-            self._copy, steps = cl.enqueue_copy, steps[:border]
+            stages = DeviceStages(steps[border + 1 :], steps[border].result, target, indices)
+
+            def compute() -> None:
+                stages(0, False)
+                net.forward()
+
+            is_fixed = net.only_launches and all(is_built_in(type(step.operation)) for step in steps[border:])
+            self._compute = Replay(compute, self._device) if is_fixed else compute
+            self._copy, self._target, steps = cl.enqueue_copy, stages.input, steps[:border]
         self._on_host = HostStages(steps) if steps else None
 
-    def __call__(self, samples: np.ndarray) -> Any:
-        """Queue the work. Keep what this returns until the device has finished, or it waits at once."""
+    def __call__(self, samples: np.ndarray, output: Array, results: np.ndarray) -> None:
+        """Put into `results` what the net writes into `output`."""
         if self._on_host is not None:  # Operations may work in place.
             samples = self._on_host(np.array(samples, self.dtype, order="C"), self._indices[: len(samples)])
-        if self._device is None:
-            self._target.map_write()
-            self._target.mem[: len(samples)] = samples
-            return None
-        raw = self._on_device.input
-        raw.unmap()
-        upload = self._copy(
-            self._device.queue, raw.devmem, np.ascontiguousarray(samples, raw.dtype), is_blocking=False
-        )
-        self._on_device(0, False)
-        return upload
+        device, target, count = self._device, self._target, len(samples)
+        if device is None:
+            target.map_write()
+            target.mem[:count] = samples
+            self._compute()
+            results[...] = output.mem[:count]
+            return
+        target.unmap()
+        if device._works_in_place:  # Each command spared counts for a small net.
+            device.queue.finish()
+            target._data()[:count] = samples
+            self._compute()
+            output.unmap()
+            device.queue.finish()
+            results[...] = output._data()[:count]
+            return
+        contiguous = np.ascontiguousarray(samples, target.dtype)
+        upload = self._copy(device.queue, target.devmem, contiguous, is_blocking=False)
+        self._compute()
+        output.unmap()
+        self._copy(device.queue, results, output.devmem)  # The one wait of a batch.
+        del upload  # Dropped any earlier, it would wait.

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from veles_lite._support.ranges import require_number
-from veles_lite.backends import Device, OpenCLDevice, device_from
+from veles_lite.backends import Device, device_from
 from veles_lite.error import BadFormatError
 from veles_lite.loader._sizing import at_input_size
 from veles_lite.memory import Array
@@ -46,17 +46,12 @@ class Model:
             )
         # Samples come as the loader read them, or as resized and cropped already.
         with snapshot.trusting():
-            self._ways = [(net.preprocessing, Intake(net.preprocessing, net.input, device))]
+            self._ways = [(net.preprocessing, Intake(net.preprocessing, net.lowered, device))]
             with contextlib.suppress(BadFormatError):  # A step before the crop needs the whole picture.
                 if (sized := at_input_size(net.preprocessing)).raw_shape != net.preprocessing.raw_shape:
-                    self._ways.append((sized, Intake(sized, net.input, device)))
+                    self._ways.append((sized, Intake(sized, net.lowered, device)))
         self._is_in_other_layout = net.is_bare and bool(net.lowered.net._source.inputs)
         self._lock = threading.Lock()
-        self._copy: Any = None
-        if isinstance(device, OpenCLDevice):
-            import pyopencl as cl
-
-            self._copy = cl.enqueue_copy
 
     @property
     def class_names(self) -> list[str] | None:
@@ -138,18 +133,8 @@ class Model:
             size = self.batch_size
             results = np.empty((len(batch), *output.shape[1:]), output.dtype)
             for start in range(0, len(batch), size):
-                self._run(intake, batch[start : start + size], output, results[start : start + size])
+                intake(batch[start : start + size], output, results[start : start + size])
         return without_overflows(results, name_of)
-
-    def _run(self, intake: Intake, samples: np.ndarray, output: Array, results: np.ndarray) -> None:
-        upload = intake(samples)
-        self._net.lowered.forward()
-        if self._copy is None:
-            results[...] = output.mem[: len(results)]
-        else:  # The one wait of a batch.
-            output.unmap()
-            self._copy(output.device.queue, results, output.devmem)  # type: ignore[union-attr]
-        del upload
 
     def _first_that_fits(self, attempt: Any) -> Any:
         faults = []

@@ -1,0 +1,48 @@
+"""Repeats a fixed sequence of launches without the Python that chose them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from veles_lite.backends import OpenCLDevice
+    from veles_lite.kernels import Kernel
+
+
+class Replay:
+    """Stands for `work`, which does nothing but launch kernels, and from its second call on the same ones.
+
+    The first call may launch more, such as to pack filters, so the second is the one recorded. Nobody else
+    may bind those kernels or write their Arrays, whose versions stand still during a replay.
+    """
+
+    def __init__(self, work: Callable[[], object], device: OpenCLDevice) -> None:
+        import pyopencl as cl
+
+        self._work, self._device, self._enqueue = work, device, cl.enqueue_nd_range_kernel
+        self._calls = 0
+        self._launches: list[tuple[Any, ...]] | None = None
+
+    def __call__(self) -> None:
+        if self._launches is not None and self._device.on_launch is None:
+            enqueue, queue = self._enqueue, self._device.queue
+            for handle, global_size, local_size in self._launches:
+                enqueue(queue, handle, global_size, local_size)
+            return
+        if self._calls == 1:
+            self._record()
+        else:
+            self._work()
+        self._calls += 1
+
+    def _record(self) -> None:
+        kernels: list[Kernel] = []
+        self._device._recordings[threading.get_ident()] = kernels
+        try:
+            self._work()
+        finally:
+            del self._device._recordings[threading.get_ident()]
+        if len(set(kernels)) == len(kernels):  # One that was launched twice has only its last arguments.
+            self._launches = [(each.handle, each.global_size, each.local_size) for each in kernels]
