@@ -8,11 +8,13 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import torch
 from onnx import helper, numpy_helper
 
-from tests.support import assert_close
+from tests.support import assert_close, device_for
 from veles_lite import load_model
 from veles_lite.dummy import DummyUnit
+from veles_lite.finetuning import FineTuning
 
 WEIGHTS = np.linspace(-1, 1, 12, dtype=np.float32).reshape(4, 3, 1, 1)
 
@@ -79,6 +81,23 @@ def test_a_models_config_tells_its_pictures(cli, finetune):
         "x",
         *["N", "x", "3", "x", "9", "x", "7", "N", "x", "9", "x", "7", "x", "3", "(NHWC)"],
     ] in map(str.split, text.splitlines())
+
+
+def test_a_module_is_trained_as_a_copy_that_fits_it_again(rng):
+    nn, pictures = torch.nn, rng.integers(256, size=(8, 5, 5, 3), dtype=np.uint8)
+    module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(36, 2))
+    loading = {
+        "loader_name": "arrays",
+        "loader_config": {"arrays": {"x_train": pictures, "y_train": [0, 1] * 4}},
+    }
+    workflow = FineTuning(
+        weights=module, image_size=5, mean=0, std=1, decision_config={"max_epochs": 3}, **loading
+    )
+    workflow.initialize(device=device_for("numpy"))
+    workflow.run()
+    module.load_state_dict({name: torch.tensor(x) for name, x in workflow.net.state_dict().items()})
+    expected = module.eval()(torch.tensor(pictures).permute(0, 3, 1, 2) / 255).softmax(1).detach().numpy()
+    assert_close(load_model(workflow, device="numpy").predict(pictures), expected)
 
 
 def test_inspect_says_when_it_took_a_path_for_a_hub_name(cli, monkeypatch):

@@ -83,6 +83,8 @@ def _imported(source: Any, size: tuple[int, int] | None) -> tuple[Net, bool]:
     """At `size` if the source leaves that open; and whether it is sure to have a size of its own."""
     example = None if size is None else np.zeros((1, 3, *size), np.float32)
     if not isinstance(source, str | os.PathLike):
+        if is_foreign(source):  # A module takes what it is given.
+            return import_net(source, np.zeros((1, 3, *(size or _USUAL_SIZE)), np.float32)), False
         return import_net(source, None), True
     if is_repository(source):
         with contextlib.suppress(BadFormatError):  # It may be grey, or fixed. Else the fault will recur.
