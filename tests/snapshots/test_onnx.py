@@ -15,7 +15,7 @@ from PIL import Image
 
 from tests.snapshots.support import forge, new_run, pictures, scrambled, trained
 from tests.support import assert_close
-from veles_lite import load_model
+from veles_lite import import_model, load_model
 from veles_lite._support.origin import is_built_in
 from veles_lite.cli._features.data import Data
 from veles_lite.cli._job import run_workflow
@@ -51,6 +51,8 @@ def agree(path, samples, **options):
         assert_close(
             session.run(None, {"samples": samples[:count].astype(np.float32)})[0], predicted[:count], 1e-4
         )
+    again = import_model(path.with_suffix(".onnx"))
+    assert_close(again.run(samples, device="numpy"), predicted, 1e-4)
     return predicted
 
 

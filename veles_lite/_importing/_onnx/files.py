@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections import Counter
 from pathlib import Path, PureWindowsPath
 
@@ -72,7 +73,7 @@ class Tensors:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
         where, spelled = f"the data of {label} lies in {location!r:.200}", PureWindowsPath(location)
-        path = (self._folder / spelled.as_posix()).resolve()
+        path = Path(os.path.realpath(self._folder / spelled.as_posix()))
         if spelled.anchor or ".." in spelled.parts or not any(map(path.is_relative_to, self._allowed)):
             raise BadFormatError(f"{where}, which leads out of the model's folder.")
         if not path.is_file():

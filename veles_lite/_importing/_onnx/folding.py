@@ -73,7 +73,9 @@ class Folder:
         given = {name: x for name, x in zip(node.input, inputs, strict=True) if name}
         try:
             self._make_room(node, opset, given)
-            if operator == "ConstantOfShape":  # It takes no memory like this.
+            if operator == "Expand":  # These two take no memory like this.
+                return [np.broadcast_to(inputs[0], np.broadcast_shapes(inputs[0].shape, tuple(inputs[1])))]
+            if operator == "ConstantOfShape":
                 return [np.broadcast_to(attributes.get("value", np.float32(0)).reshape(()), inputs[0])]
             ends = (list(map(onnx.helper.make_empty_tensor_value_info, x)) for x in (given, node.output))
             with warnings.catch_warnings(action="ignore"):

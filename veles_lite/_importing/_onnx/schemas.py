@@ -43,10 +43,9 @@ def _has_type(value: Any, kind: str) -> bool:
     return isinstance(value, types.get(kind, object))
 
 
-def definition_of(
-    schema: Any, opset: int, step: Step, inputs: Sequence[Any]
-) -> tuple[onnx.FunctionProto, int] | None:
+def definition_of(opset: int, step: Step, inputs: Sequence[Any]) -> tuple[onnx.FunctionProto, int] | None:
     """The operator in terms of others, and their opset, unless ONNX has none without a loop."""
+    schema = schema_of(step.operator, opset)
     versions = [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]
     if not (versions and can_fold(schema.name, NEWEST_OPSET)):  # A random draw is no better when spelled out.
         return None

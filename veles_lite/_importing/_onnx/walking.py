@@ -118,7 +118,7 @@ class _Walk:
         try:
             return _fitted(self._built(step, inputs), step.outputs)
         except Unsupported:
-            if UNKNOWN in inputs or (found := definition_of(schema, graph.opset, step, inputs)) is None:
+            if UNKNOWN in inputs or (found := definition_of(graph.opset, step, inputs)) is None:
                 raise
             faults = copy.deepcopy(graph.faults)
             inner = _Call(f"{graph.scope}.", f"{operator}, whose ", attributes)
@@ -167,7 +167,7 @@ class _Walk:
     def _of_constants(self, step: Step, inputs: Sequence[Any], call: _Call) -> Any:
         graph, operator = self._graph, step.operator
         first: Any = inputs[0] if inputs else None
-        if operator == "Expand" or (operator == "Tile" and first.is_learned):
+        if operator in ("Expand", "Tile") and first.is_learned:
             return self._built(step, inputs)
         stays_float = step.attributes.get("to") in (None, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
         is_view = operator in _VIEWS and stays_float and is_named(first)

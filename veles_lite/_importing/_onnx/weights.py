@@ -7,7 +7,7 @@ import re
 
 import numpy as np
 
-from veles_lite.znicz._building import Graph, Tensor
+from veles_lite.znicz._building import Graph, Tensor, Unsupported
 from veles_lite.znicz._building.tensors import Constant
 
 _FLOATS = ("float16", "float32", "float64")
@@ -44,7 +44,11 @@ class Weights:
 
     def used(self, x: Tensor, operator: str, is_layers_own: bool) -> Tensor:
         """`x` as an input of an operator that acts on the data."""
-        if not isinstance(base := x.base, Constant) or base.name is None:
+        if not isinstance(base := x.base, Constant):
+            return x
+        if base.name is None:
+            if is_layers_own and np.isnan(base.array.max(initial=0)):
+                raise Unsupported("with a weight that is NaN")
             return x
         if operator in _COMPARISONS or not (base.is_learned or is_layers_own):
             return dataclasses.replace(x, base=Constant(base.array))
