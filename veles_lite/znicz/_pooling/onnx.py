@@ -55,15 +55,28 @@ def _scores(graph: Builder, unit: Any, x: str) -> str:
     return graph.node("Relu", x) if unit._IGNORES_NEGATIVES else x
 
 
-def _winners(graph: Builder, unit: Any, pixels: str) -> str:
-    """The pixel that each window picks, as (batch, windows, channels), from (batch, pixels, channels)."""
+def _contest(graph: Builder, unit: Any, pixels: str) -> tuple[str, str]:
+    """The cells of (batch, pixels, channels) as (batch, windows, places, channels), and whether each wins.
+
+    No index here depends on the data, so the export can be imported again.
+    """
     node, table = graph.node, _cells(unit.windows_)
     # The first of equals wins, so padding can stand for the window's first real cell.
-    table = np.where(table < 0, np.take_along_axis(table, (table >= 0).argmax(1)[:, None], 1), table)
-    places = node("ArgMax", node("Gather", _scores(graph, unit, pixels), table, axis=1), axis=2, keepdims=0)
-    return node(
-        "Gather", table.ravel(), node("Add", places, np.arange(0, table.size, table.shape[1])[:, None])
-    )
+    firsts = (table >= 0).argmax(1)[:, None]
+    places = np.where(table < 0, firsts, np.arange(table.shape[1]))
+    cells = node("Gather", pixels, np.take_along_axis(table, places, 1), axis=1)
+    scores, ranks = _scores(graph, unit, cells), places[..., None].astype(np.float32)
+    is_best = node("Equal", scores, node("ReduceMax", scores, axes=[2]))
+    winner = node("ReduceMin", node("Where", is_best, ranks, math.inf), axes=[2])
+    return cells, node("Equal", winner, np.arange(table.shape[1], dtype=np.float32)[:, None])
+
+
+def _holders(table: np.ndarray, pixel_count: int) -> np.ndarray:
+    """For each pixel, its places in the flattened `table`; then a spare one, just beyond that."""
+    holders = np.full((pixel_count, table.shape[1]), table.size)
+    windows, places = np.nonzero(table >= 0)
+    holders[table[windows, places], places] = windows * table.shape[1] + places
+    return np.sort(holders)[:, : (holders < table.size).sum(1).max()]
 
 
 def _as_pixels(graph: Builder, x: Port, channels: int) -> str:
@@ -93,10 +106,8 @@ def maximum(graph: Builder, unit: Any, x: Port) -> Port:
     if unit.windows_.is_adaptive:
         return unit._output_port(_adaptive(graph, unit.windows_, planar(graph, x), is_sum=False), True)
     if unit.BY_MAGNITUDE:
-        pixels = _as_pixels(graph, x, unit.n_channels)
-        return _from_pixels(
-            graph, unit, graph.node("GatherElements", pixels, _winners(graph, unit, pixels), axis=1)
-        )
+        cells, wins = _contest(graph, unit, _as_pixels(graph, x, unit.n_channels))
+        return _from_pixels(graph, unit, graph.node("ReduceSum", graph.node("Where", wins, cells, 0.0), [2]))
     images, window = planar(graph, x), _attributes(unit.windows_)
     if not _has_usual_padding(window):
         top, left, bottom, right = window.pop("pads")
@@ -145,11 +156,7 @@ def stochastic_in_place(graph: Builder, unit: Any, x: Port) -> Port:
     """Each value times the chance that any of the windows that hold it draws it."""
     node, images, table = graph.node, planar(graph, x), _cells(unit.windows_)
     height, width, channels = x.image
-    # For each pixel and place in a window, the window that has it there; else a spare one, which never draws.
-    holders = np.full((height * width, table.shape[1]), len(table))
-    windows, places = np.nonzero(table >= 0)
-    holders[table[windows, places], places] = windows
-    holders = np.sort(holders)[:, : (holders < len(table)).sum(1).max()]
+    holders = _holders(table, height * width) // table.shape[1]  # The spare window never draws.
     weights = _scores(graph, unit, images)
     totals = node("Reshape", _totals(graph, unit, weights), [0, channels, len(table)])
     totals = node("Gather", node("Pad", totals, [0, 0, 0, 0, 0, 1], math.inf), holders, axis=2)
@@ -161,11 +168,10 @@ def stochastic_in_place(graph: Builder, unit: Any, x: Port) -> Port:
 
 
 def depooling(graph: Builder, unit: Any, x: Port, pooled: Port) -> Port:
-    pooling = unit._partner
-    channels = pooling.n_channels
-    pixels = _as_pixels(graph, pooled, channels)
-    zeros = graph.node("ConstantOfShape", graph.node("Shape", pixels))
-    winners, values = _winners(graph, pooling, pixels), _as_pixels(graph, x, channels)
-    return _from_pixels(
-        graph, unit, graph.node("ScatterElements", zeros, winners, values, axis=1, reduction="add")
-    )
+    node, pooling = graph.node, unit._partner
+    channels, table = pooling.n_channels, _cells(pooling.windows_)
+    _, wins = _contest(graph, pooling, _as_pixels(graph, pooled, channels))
+    shares = node("Where", wins, natural(graph, x, len(table), 1, channels), 0.0)
+    shares = node("Pad", node("Reshape", shares, [0, table.size, channels]), [0, 0, 0, 0, 1, 0])
+    gathered = node("Gather", shares, _holders(table, math.prod(pooled.shape) // channels), axis=1)
+    return _from_pixels(graph, unit, node("ReduceSum", gathered, [2]))
