@@ -18,12 +18,15 @@ _LAYERS |= {f"{kind}Normalization" for kind in ("Batch", "Group", "Instance", "L
 _COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 #: By the exporter, the names of what was no parameter: literals in the code, and the scaling of the data.
 _LITERALS = {"pytorch": r"(.*/)?Constant(_\d+)?_output_0", "veles_lite": r"(input|output)/constant_\d+"}
+#: What PyTorch's exporters call the tensors that they have computed from parameters.
+_OF_PYTORCH = re.compile(r"onnx::\w+|([a-z_]+_)?\d+")
 
 
 class Weights:
     def __init__(self, graph: Graph, producer: str) -> None:
         self._graph, self._literal = graph, re.compile(_LITERALS.get(producer, "(?!)"))
-        self._uniform: set[Constant] = set()
+        #: For each that is one number throughout, whether it has been used.
+        self._uniform: dict[Constant, bool] = {}
         #: The learned twins of the constants that turned out to be a layer's.
         self._promoted: dict[Constant, Constant] = {}
 
@@ -37,9 +40,10 @@ class Weights:
         is_mask = (
             least != most and 0 in (least, most) and array.size > 2 and np.isin(array, (least, most)).all()
         )
+        is_derived = is_derived or bool(_OF_PYTORCH.fullmatch(name))
         base = Constant(array, name, is_learned=array.size > 1 and not is_mask, is_derived=is_derived)
         if least == most:
-            self._uniform.add(base)
+            self._uniform[base] = False
         return dataclasses.replace(self._graph.constant(array), base=base)
 
     def used(self, x: Tensor, operator: str, is_layers_own: bool) -> Tensor:
@@ -54,6 +58,7 @@ class Weights:
             return dataclasses.replace(x, base=Constant(base.array))
         twin = dataclasses.replace(base, is_learned=True)
         if base in self._uniform:  # Exporters merge equal tensors, such as all ones of fresh norms.
+            twin.is_derived, self._uniform[base] = twin.is_derived or self._uniform[base], True
             return dataclasses.replace(x, base=twin)
         return x if base.is_learned else dataclasses.replace(x, base=self._promoted.setdefault(base, twin))
 

@@ -13,6 +13,7 @@ reshaping and transposing add nothing to the net until a layer needs another ord
 knows the order it needs transposes to it, and back afterwards. A `Frame` finds the cheapest one for the rest.
 """
 
+from veles_lite.znicz._building import reshaping  # noqa: F401  It declares its readers.
 from veles_lite.znicz._building.frames import Frame
 from veles_lite.znicz._building.graph import Graph
 from veles_lite.znicz._building.operators import UNKNOWN, Unsupported, reads

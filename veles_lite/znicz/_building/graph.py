@@ -180,7 +180,8 @@ class Graph:
         if x.base not in self._made:
             whole = x.seen_as(View.of(x.base.array.shape))
             settings = _shaped(whole.shape if shape is None else shape)
-            name = x.base.name or f"{self.scope}.constant"
+            name = x.base.name or "constant"
+            name = name if x.base.name and not x.base.is_derived else f"{self.scope}.{name}"
             key = self._node("parameter", [next(iter(self.values))], settings, {"weights": whole}, name)
             self._made[x.base] = self._output_of(key, False, x.dtype)
         return self._made[x.base].seen_as(x.view).as_type(x.dtype)
@@ -237,7 +238,8 @@ class Graph:
         for array, shape in shapes.items():
             if array not in arrays or arrays[array].size != math.prod(shape):
                 raise Unsupported(f"whose {array} do not fit an input of {self.values[sources[0]]}")
-        owner = getattr(getattr(arrays.get("weights"), "base", None), "name", None) or ""
+        weights = getattr(arrays.get("weights"), "base", None)
+        owner = (weights.name or "") if isinstance(weights, Constant) and not weights.is_derived else ""
         self._add(owner.removesuffix(".weight") if owner.endswith(".weight") else name, output)
         frozen = bool(arrays) and not any(x.is_learned for x in arrays.values())
         self.nodes[key] = node.changed(name=key, output=output, parameters=shapes, frozen=frozen)

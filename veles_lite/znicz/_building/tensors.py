@@ -26,7 +26,7 @@ class Constant:
     is_learned: bool = False
     #: Whether its values went into a setting or another constant, which would not follow a change.
     is_built_in: bool = False
-    #: Whether a front end computed it, and so perhaps from the size of the batch.
+    #: Whether it was computed from weights. Then its name says little, and it may depend on the batch.
     is_derived: bool = False
 
 

@@ -11,7 +11,6 @@ import numpy as np
 from veles_lite.error import BadFormatError
 from veles_lite.net import Net
 from veles_lite.net._registry import built_in_type
-from veles_lite.znicz._building import reshaping  # noqa: F401  It declares its readers.
 from veles_lite.znicz._building.finishing import finished, outline
 from veles_lite.znicz._building.graph import Graph
 from veles_lite.znicz._building.tensors import Constant, seen
