@@ -36,6 +36,7 @@ def agreeing(path, example=None, tolerance=1e-5):
     net, rng = import_model(path, example), np.random.default_rng(1)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL  # Some round.
     session = onnxruntime.InferenceSession(path, options)
     (end,) = session.get_inputs()
     size = end.shape[0] if isinstance(end.shape[0], int) else 2

@@ -49,7 +49,8 @@ def sound_model():
     text = """(float[N, 2, 4, 4] x) => (float[N, 3] y) {
         a = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(x, w)  b = own.Leak<slope = 0.1>(a)
         c = MaxPool<kernel_shape = [2, 1]>(b)  n = Shape<end = 1>(c)  rest = Constant<value = int64[1] {-1}>()
-        shape = Concat<axis = 0>(n, rest)  d = Reshape(c, shape)  e = Gemm<transB = 1>(d, v)  y = Softmax(e) }"""
+        shape = Concat<axis = 0>(n, rest)  d = Reshape(c, shape)
+        e = Gemm<transB = 1>(d, v)  y = Softmax(e) }"""
     leak = function("Leak <slope> (a) => (b) { b = LeakyRelu<alpha: float = @slope>(a) }")
     return model_of(text + leak, w=(1, 2, 3, 3), v=(3, 2))
 

@@ -20,7 +20,7 @@ def imported(tmp_path):
 @pytest.fixture
 def refusal(tmp_path):
     def message(*text, example=None, **tensors):
-        with pytest.raises(BadFormatError, match="model.onnx cannot be imported") as caught:
+        with pytest.raises(BadFormatError, match=r"model\.onnx cannot be imported") as caught:
             import_model(saved(tmp_path, model_of(*text, **tensors)), example)
         return str(caught.value)
 
@@ -136,6 +136,11 @@ def test_a_class_token_stays_one_parameter(imported):
         ("e = Exp(w)  y = Mul(x, e)", {"w": (4,)}, {"e": (4,)}),
         ("f = Cast<to = 1>(w)  y = Mul(x, f)", {"w": np.arange(4.0)}, {"w": (4,)}),
         ("w = DequantizeLinear(q, s)  y = Mul(x, w)", {"q": np.int8([1, 2, 3, 4]), "s": ()}, {"w": (4,)}),
+        (
+            "w = DequantizeLinear(q, s, z)  y = MatMul(x, w)",
+            {"q": np.arange(16, dtype="u1").reshape(4, 4), "s": (4,), "z": np.uint8([1, 2, 3, 4])},
+            {"w": (4, 4)},
+        ),
         ("r = Range(a, b, a)  f = Cast<to = 1>(r)  y = Mul(x, f)", {"a": 1, "b": 5}, {}),
         ("y = Mul(x, s)", {"s": (1,)}, {}),
         ("m = Add(x, w)  y = Softmax(m)", {"w": np.float32([0, 1, 2, -np.inf])}, {}),
@@ -170,12 +175,18 @@ def test_a_literal_in_pytorchs_code_is_not_learned(imported):
 
 
 def test_both_of_pytorchs_exporters_give_the_names_of_its_modules(tmp_path):
-    model = model_of(VECTORS + "{ a = MatMul(x, v)  b = Add(a, x)  y = MatMul(b, w) }", v=(4, 4), w=(4, 4))
+    text = "{ a = MatMul(x, v)  b = Mul(a, val_7)  y = MatMul(b, w) }"
+    model = model_of(VECTORS + text, v=(4, 4), val_7=(4,), w=(4, 4))
     first, second, third = model.graph.node
-    first.name, second.name = "/layer1/layer1.0/fc/MatMul", "/layer1/layer1.0/Add"
+    first.name, second.name = "/layer1/layer1.0/fc/MatMul", "/layer1/layer1.0/Mul"
     third.metadata_props.add(key="pkg.torch.onnx.name_scopes", value="['', 'head', 'head.fc', 'linear_1']")
     net = agreeing(saved(tmp_path, model))
-    assert [node.name for node in net.nodes] == ["layer1.0.fc", "layer1.0.Add", "head.fc"]
+    assert [node.name for node in net.nodes] == [
+        "layer1.0.fc",
+        "layer1.0.Mul.val_7",
+        "layer1.0.Mul",
+        "head.fc",
+    ]
     assert list(learned(net.frozen("layer1.*"))) == ["w"]
 
 
