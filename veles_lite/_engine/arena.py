@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,8 +25,10 @@ class Tenant:
     spans: list[range]
     views: list[Array] = dataclasses.field(default_factory=list)
 
-    def meets(self, other: Tenant) -> bool:
-        return any(a.start < b.stop and b.start < a.stop for a in self.spans for b in other.spans)
+    @property
+    def places(self) -> int:
+        """A bit for each place in its spans."""
+        return functools.reduce(operator.or_, ((1 << x.stop) - (1 << x.start) for x in self.spans), 0)
 
 
 class Arena:
@@ -104,12 +109,15 @@ class Transient(_View):
 def _first_fit(tenants: list[Tenant], room: int) -> dict[Tenant, int]:
     """The lowest offset at which each is in nobody's way. Those that would end beyond `room` are left out."""
     offsets: dict[Tenant, int] = {}
+    taken: list[tuple[int, int, int]] = []  # Start, end and places, the lowest first.
     for tenant in tenants:
-        offset = 0
-        for start, size in sorted((at, t.array.size) for t, at in offsets.items() if t.meets(tenant)):
-            if offset + tenant.array.size <= start:
-                break
-            offset = max(offset, -(-(start + size) // _ALIGNMENT) * _ALIGNMENT)
-        if offset + tenant.array.size <= room or not offsets:
+        offset, size, places = 0, tenant.array.size, tenant.places
+        for start, end, others in taken:
+            if places & others:
+                if offset + size <= start:
+                    break
+                offset = max(offset, end)
+        if offset + size <= room or not offsets:
             offsets[tenant] = offset
+            bisect.insort(taken, (offset, -(-(offset + size) // _ALIGNMENT) * _ALIGNMENT, places))
     return offsets

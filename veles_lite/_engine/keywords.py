@@ -18,16 +18,17 @@ _ANY = "**"
 
 def keywords_of(cls: type) -> set[str]:
     """The keywords that the constructors of `cls` and its bases name."""
-    return _named_by(cls) - {"self", "workflow", _ANY}
+    return set(_named_by(cls)) - {"self", "workflow", _ANY}
 
 
 def takes_unnamed_keywords(cls: type) -> bool:
     return _ANY in _named_by(cls)
 
 
-def required_keywords(cls: type) -> list[str]:
+@functools.lru_cache(maxsize=512)
+def required_keywords(cls: type) -> tuple[str, ...]:
     parameters = inspect.signature(cls.__init__).parameters.values()  # type: ignore[misc]
-    return [p.name for p in parameters if p.kind == p.KEYWORD_ONLY and p.default is p.empty]
+    return tuple(p.name for p in parameters if p.kind == p.KEYWORD_ONLY and p.default is p.empty)
 
 
 def refuse_unknown_keywords(unit: object, keywords: Iterable[str]) -> None:
@@ -36,13 +37,14 @@ def refuse_unknown_keywords(unit: object, keywords: Iterable[str]) -> None:
             raise UnknownKeywordError(f"{unit} takes no keyword {keyword!r}. {nearest_hint(keyword, valid)}")
 
 
-def _named_by(cls: type) -> set[str]:
+@functools.lru_cache(maxsize=512)
+def _named_by(cls: type) -> frozenset[str]:
     names: set[str] = set()
     for base in cls.__mro__:
         names.update(vars(base).get("KEYWORDS", ()))
         if inspect.isfunction(constructor := vars(base).get("__init__")):
             names |= _named_in(inspect.unwrap(constructor))
-    return names
+    return frozenset(names)
 
 
 @functools.lru_cache(maxsize=512)

@@ -18,11 +18,13 @@ _BUILTINS = "builtins.cl"
 
 def find(name: str, folders: Sequence[Path]) -> Path:
     """The file `name` in the first of `folders` that has it, or else among the package's own."""
-    searched = [*folders, bundled_folder("ocl")]
-    for folder in searched:
+    for folder in folders:
         if (folder / name).is_file():
             return folder / name
-    raise KernelBuildError(f"The kernel file {name} is in none of {', '.join(map(str, searched))}.")
+    if name not in _ours():
+        searched = ", ".join(map(str, [*folders, bundled_folder("ocl")]))
+        raise KernelBuildError(f"The kernel file {name} is in none of {searched}.")
+    return _ours()[name]
 
 
 def assemble(files: Mapping[Path, Mapping[str, Any]], defines: Mapping[str, Any], dtype: np.dtype) -> str:
@@ -30,26 +32,11 @@ def assemble(files: Mapping[Path, Mapping[str, Any]], defines: Mapping[str, Any]
 
     Drivers' caches do not see a change in a file that they include themselves.
     """
-    included: set[Path] = set()
-
-    def expand(path: Path) -> str:
-        if path in included:
-            return ""
-        included.add(path)
-        text = _read(path, path.stat().st_mtime_ns)
-
-        def paste(match: re.Match[str]) -> str:
-            next_line = text.count("\n", 0, match.start()) + 2
-            return f'{expand(find(match[1], [path.parent]))}\n#line {next_line} "{path.name}"'
-
-        return f'#line 1 "{path.name}"\n{_INCLUDE.sub(paste, text)}'
-
-    parts = [_define_lines(defines, dtype), expand(find("precision.cl", []))]
-    if {path.parent for path in files} == {bundled_folder("ocl")}:
-        parts.append(expand(find(_BUILTINS, [])))
-    for path, own_defines in files.items():
-        parts += [_define_lines(own_defines, dtype), expand(path)]
-    return "\n".join(parts) + "\n"
+    are_ours = all(_ours().get(path.name) == path for path in files)
+    first = {find("precision.cl", []): defines} | ({find(_BUILTINS, []): {}} if are_ours else {})
+    texts = (_remembered_texts if are_ours else _texts)(*first, *files)
+    parts = zip((*first.values(), *files.values()), texts, strict=True)
+    return "".join(f"{_define_lines(own_defines, dtype)}\n{text}\n" for own_defines, text in parts)
 
 
 def declares_builtins(source: str) -> bool:
@@ -57,9 +44,31 @@ def declares_builtins(source: str) -> bool:
     return f'#line 1 "{_BUILTINS}"' in source
 
 
-@functools.lru_cache(maxsize=256)
-def _read(path: Path, modified: int) -> str:
-    return path.read_text(encoding="utf-8-sig", errors="replace")
+@functools.cache
+def _ours() -> dict[str, Path]:
+    return {path.name: path for path in bundled_folder("ocl").glob("*.cl")}
+
+
+def _texts(*paths: Path) -> list[str]:
+    included: set[Path] = set()
+
+    def expand(path: Path) -> str:
+        if path in included:
+            return ""
+        included.add(path)
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+
+        def paste(match: re.Match[str]) -> str:
+            next_line = text.count("\n", 0, match.start()) + 2
+            return f'{expand(find(match[1], [path.parent]))}\n#line {next_line} "{path.name}"'
+
+        return f'#line 1 "{path.name}"\n{_INCLUDE.sub(paste, text)}'
+
+    return list(map(expand, paths))
+
+
+#: A user's files may change while the process runs, as in a notebook. Ours do not.
+_remembered_texts = functools.cache(_texts)
 
 
 def _define_lines(defines: Mapping[str, Any], dtype: np.dtype) -> str:
