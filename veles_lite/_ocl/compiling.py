@@ -1,6 +1,7 @@
 """From a source text to a built program."""
 
 import contextlib
+import functools
 import warnings
 from typing import Any
 
@@ -13,6 +14,7 @@ _WITHOUT_HEADER = ["-D_OPENCL_H_", "-DOWN_BUILTINS"]
 def build(context: Any, source: str) -> Any:
     import pyopencl as cl
 
+    _remember_invokers()
     (device,) = context.devices
     options = ["-cl-kernel-arg-info", "-w"]
     if "Oclgrind" in device.name:  # It cannot run an inlined function that has such pointers.
@@ -23,3 +25,20 @@ def build(context: Any, source: str) -> Any:
             with contextlib.suppress(cl.RuntimeError):
                 return cl.Program(context, source).build([*options, *_WITHOUT_HEADER])
         return cl.Program(context, source).build(options)
+
+
+@functools.cache
+def _remember_invokers() -> None:
+    """PyOpenCL reads two functions from a database for each kernel object: a second for a large net."""
+    from pyopencl import invoker
+
+    generate, known = invoker.generate_enqueue_and_set_args, {}
+
+    def remembered(*arguments: Any, **keywords: Any) -> Any:
+        if keywords or arguments[3] is not None:  # Somebody else's kernel, with declared types.
+            return generate(*arguments, **keywords)
+        if (key := arguments[:6]) not in known:
+            known[key] = generate(*arguments)
+        return known[key]
+
+    invoker.generate_enqueue_and_set_args = remembered  # type: ignore[assignment]
