@@ -153,7 +153,19 @@ __kernel void global_max_pooling(__global const dtype *restrict input, __global 
     }
 }
 
-/* The gradients where N_CHANNELS < WIDTH <= IMAGE; wider pixels use gradient_descent_pooling.cl. An item
+/* Where N_CHANNELS >= WIDTH. */
+__kernel void gd_global_avg(__global const dtype *restrict err_output, __global const dtype *restrict share,
+                            __global dtype *restrict err_input, const int batch SIZES) {
+    FOR_EACH(pixel, batch * PIXELS) {
+        __global const dtype *const errors = err_output + pixel / PIXELS * N_CHANNELS;
+        for (int part = 0; part < VECTORS(N_CHANNELS); part++) {
+            const int at = VECTOR_START(part, N_CHANNELS);
+            STORE(err_input + pixel * N_CHANNELS + at, LOAD(errors + at) * *share);
+        }
+    }
+}
+
+/* The gradients where N_CHANNELS < WIDTH <= IMAGE; all others use gradient_descent_pooling.cl. An item
  * is an image, written in whole vectors. A vector's `phase` is the channel of its first lane, and the
  * errors are laid out beforehand for each phase. */
 #define FOR_EACH_PHASE_LANE(i, channel)                                                 \

@@ -44,11 +44,14 @@ class _WholeImage(PoolingBase):
 
     def _kernel(self, name: str, offsets: bool = True) -> Kernel:
         _, pixels, channels = shape = self._pixels()
+        width = self.device.vector_width(self.input.dtype)
+        # Constant sizes pay where pixels are short. Long ones share a build, of which a net may need a dozen.
+        is_long = self.device.profile == "cpu" and channels >= 2 * width and "avg" in name
         self.build_program(
-            {"WIDTH": self.device.vector_width(self.input.dtype)},
+            {"WIDTH": width},
             sources=["global_pooling"],
             sizes={"PIXELS": pixels, "N_CHANNELS": channels, "KEEP_OFFSETS": int(offsets)},
-            elements=math.prod(shape),
+            elements=0 if is_long else math.prod(shape),
         )
         return self.get_kernel(name)
 
@@ -152,6 +155,9 @@ class GDGlobalAvgPooling(_WholeImage, GDAvgPooling, Fusing):
         return Recipe.of(self, "g * share", array.shape, g=errors, share=Ingredient(lambda: 1 / pixels))
 
     def _gathering_kernel(self) -> Kernel:
+        samples, pixels, channels = self._pixels()
+        if self.device.profile == "cpu" and channels >= self.device.vector_width(self.input.dtype):
+            return self._kernel("gd_global_avg").spread(samples * pixels, channels)
         if not self._is_narrow():
             return super()._gathering_kernel()
         return self._kernel("gd_narrow_global_avg").spread(len(self.input), self.input.sample_size)
