@@ -101,11 +101,11 @@ class Kernel:
         if index >= len(self._arguments):
             raise TypeError(f"The kernel {self.name} of {self.owner} takes {len(self._arguments)} arguments.")
         self._arguments[index] = value
+        self._buffers.pop(index, None)  # Even another view of the same owner has to be bound.
         if isinstance(value, Array):
             self._arrays[index] = value._owner or value
             return
         self._arrays.pop(index, None)
-        self._buffers.pop(index, None)
         if isinstance(value, int):
             value = struct.pack("i", value)
         elif type(value) is float:
