@@ -3,9 +3,10 @@
  * Layout: `weights` is (filters, depth). `packed` is (panels, depth, panel); `filters` names the filter
  * behind each packed column.
  * Split: an item is a square of WIDTH columns by WIDTH steps. The last square along the depth overlaps.
- * Speed: a square is transposed in registers, by log2(WIDTH) rounds that separate even and odd lanes.
+ * Speed: a square is transposed in registers.
  */
 #include "operand.cl"
+#include "square.cl"
 
 #define PARAMETERS \
     __global const operand *restrict weights, __global operand *restrict packed, \
@@ -25,14 +26,7 @@ HOT transpose_squares(const int worker, const int workers, PARAMETERS) {
 #if WIDTH == 1
             WRITE_OPERAND(packed + (index * depth + step) * panel + column, square[0]);
 #else
-            UNROLL for (int span = 1; span < WIDTH; span *= 2) {
-                vec dealt[WIDTH];
-                UNROLL for (int i = 0; i < WIDTH / 2; i++) {
-                    dealt[i] = (vec)(square[2 * i].even, square[2 * i + 1].even);
-                    dealt[i + WIDTH / 2] = (vec)(square[2 * i].odd, square[2 * i + 1].odd);
-                }
-                UNROLL for (int i = 0; i < WIDTH; i++) square[i] = dealt[i];
-            }
+            transpose_square(square);
             UNROLL for (int i = 0; i < WIDTH; i++)
                 STORE(packed + (index * depth + step + i) * panel + column, square[i]);
 #endif

@@ -1,58 +1,109 @@
 /* The product of product_job.cl on a CPU.
  *
- * Layout: B is read where it lies or, if `packed`, from panels of PANEL adjacent columns.
- * Split: a work-group is one work-item, which runs one task. A job is one panel by a run of rows and
- * steps, sized so that its share of B stays in the second-level cache.
- * Speed: see register_block.cl. Bias and activation are applied while the block is in registers.
+ * Layout: see product_packing.cl.
+ * Split: one work-item per core runs one task. A job is a tile of B by any number of rows, BAND at a time.
+ * Speed: see register_block.cl. While a band is multiplied, the next one's A and C arrive in the cache, and
+ * a share of the next tile. Bias and activation are applied while the block is in registers.
  */
-#include "product_job.cl"
-#include "register_block.cl"
+#include "product_fetching.cl"
 
-#define STEPS_AHEAD 16
+#define TURN 16 /* the steps between two fetches */
 
-HOT run_task(const int task, PRODUCT_PARAMETERS, const int packed) {
-    for (int index = tasks[task]; index < tasks[task + 1]; index++) {
-        const Job job = jobs[index];
-        int columns[COLUMNS];
-        __global const operand *b_columns[COLUMNS];
-        EACH_COLUMN(j) {
-            columns[j] = COLUMN_START(j, job.first_column, job.end_column);
-            b_columns[j] = b + job.b_base + (packed ? j * WIDTH : columns[j]);
-        }
-        for (int row = job.first_row; row < job.end_row; row += ROWS) {
-            /* Rows past the end repeat the last one, and store the same values again. */
-#define OFFSETS(i) rows[MIN(row + (i), job.end_row - 1)]
-#define C_AT(i, j) (c + job.c_base + OFFSETS(i).y + columns[j])
-            __global const operand *a_rows[ROWS];
-            EACH_ROW(i) a_rows[i] = a + job.a_base + OFFSETS(i).x;
+/* For DEFINE_MULTIPLY. Rows past the end repeat the last one in the table, and store its values again. */
+#define EACH_VECTOR(j) UNROLL for (int j = 0; j < vectors; j++)
+#define EACH_SUM EACH_ROW(i) EACH_VECTOR(j)
+#define COLUMN(j) (j < vectors - 1 ? j * WIDTH : last)
+#define ADD_STEP                                                        \
+    {                                                                   \
+        vec right[vectors];                                             \
+        EACH_VECTOR(j) right[j] = LOAD(line + j * WIDTH);               \
+        EACH_ROW(i) {                                                   \
+            const vec left = READ_OPERAND(a_rows[i] + step[0]);         \
+            EACH_VECTOR(j) block[i][j] = left * right[j] + block[i][j]; \
+        }                                                               \
+        step += 2, line += vectors * WIDTH;                             \
+    }
 
-            vec block[ROWS][COLUMNS];
-            if (job.starts) {
-                EACH_COLUMN(j) {
-                    const vec start = bias ? LOAD(bias + job.bias_base + columns[j]) : (vec)0;
-                    EACH_ROW(i) block[i][j] = start;
-                    EACH_ROW(i) PREFETCH(C_AT(i, j));
-                }
-            } else {
-                EACH_ROW(i) EACH_COLUMN(j) block[i][j] = LOAD(C_AT(i, j));
-            }
+/* Multiplies a band by a panel of `number` vectors. `band` is null, or has the packed rows of A. */
+#define DEFINE_MULTIPLY(number)                                                                      \
+    APART void multiply_##number(JOB, const int first_row, const int count, const int panel,         \
+                                 __global const operand *band, Wishes *wanted) {                     \
+        enum { vectors = number };                                                                   \
+        const long first = p->edges[panel], last = p->edges[panel + 1] - WIDTH - first;              \
+        __global dtype *c = p->c + job->c_base + first;                                              \
+        __global const dtype *lines = PANEL_AT(panel), *earlier = c, *bias = 0;                      \
+        if (job->starts) earlier = p->addend ? p->addend + job->c_base + first : 0;                  \
+        if (job->starts && p->bias) bias = p->bias + job->bias_base + first;                         \
+        Wishes wishes = *wanted;                                                                     \
+        __global const int2 *rows = p->rows + first_row;                                             \
+        NO_UNROLL for (int row = 0; row < count; row += ROWS, rows += ROWS) {                        \
+            __global const operand *a_rows[ROWS], *a = p->a + job->a_base;                           \
+            EACH_ROW(i) a_rows[i] = band ? band + MIN(row + i, count - 1) : a + rows[i].x;           \
+            vec block[ROWS][vectors];                                                                \
+            EACH_SUM block[i][j] = 0;                                                                \
+            if (earlier) EACH_SUM block[i][j] = LOAD(earlier + rows[i].y + COLUMN(j));               \
+            if (bias) EACH_SUM block[i][j] += LOAD(bias + COLUMN(j));                                \
+            NO_UNROLL for (int index = job->first_run; index < job->end_run; index++) {              \
+                const Run run = p->runs[index];                                                      \
+                __global const int *step = (__global const int *)(p->steps + run.step);              \
+                __global const dtype *line = lines + run.line * vectors * WIDTH;                     \
+                NO_UNROLL for (int rest = run.count; rest >= 4; rest -= TURN) {                      \
+                    fetch_some(&wishes);                                                             \
+                    NO_UNROLL for (int i = MIN(rest, TURN) / 4; i > 0; i--) {                        \
+                        ADD_STEP ADD_STEP ADD_STEP ADD_STEP                                          \
+                    }                                                                                \
+                }                                                                                    \
+                NO_UNROLL for (int rest = run.count & 3; rest > 0; rest--) ADD_STEP                  \
+            }                                                                                        \
+            if (job->finishes) EACH_SUM block[i][j] = activate(block[i][j]);                         \
+            EACH_ROW(i) {                                                                            \
+                __global dtype *to = c + rows[i].y;                                                  \
+                EACH_VECTOR(j) STORE(to + COLUMN(j), block[i][j]);                                   \
+            }                                                                                        \
+        }                                                                                            \
+        *wanted = wishes;                                                                            \
+    }
 
-            __global const int *step = (__global const int *)(steps + job.first_step);
-            __global const int *const end = (__global const int *)(steps + job.end_step);
-            if (row == job.first_row) /* The first block brings B into the cache for the others. */
-                NO_UNROLL for (; end - step > 2 * STEPS_AHEAD; step += 2) {
-                    EACH_COLUMN(j) PREFETCH(b_columns[j] + step[2 * STEPS_AHEAD + 1]);
-                    MULTIPLY_STEP(block, a_rows, step[0], b_columns, step[1])
-                }
-            NO_UNROLL for (; step != end; step += 2)
-                MULTIPLY_STEP(block, a_rows, step[0], b_columns, step[1])
+#define UP_TO_1(form) form(1)
+#define UP_TO_2(form) UP_TO_1(form) form(2)
+#define UP_TO_3(form) UP_TO_2(form) form(3)
+#define UP_TO_4(form) UP_TO_3(form) form(4)
+#define FOR_EACH_PANEL_SIZE JOIN(UP_TO_, COLUMNS)
+FOR_EACH_PANEL_SIZE(DEFINE_MULTIPLY)
 
-            if (job.finishes) EACH_ROW(i) EACH_COLUMN(j) block[i][j] = activate(block[i][j]);
-            EACH_ROW(i) EACH_COLUMN(j) STORE(C_AT(i, j), block[i][j]);
+#define MULTIPLY(number)                                           \
+    if (VECTORS(p->edges[panel + 1] - p->edges[panel]) == number) \
+        multiply_##number(p, job, row, end - row, panel, (__global const operand *)band, &wishes);
+
+APART void run_job(JOB, const bool is_last) {
+    if (p->packs_b && job->is_new) p->column_stride == 1 ? copy_tile(p, job) : transpose_tile(p, job);
+    const int bands = CEIL_DIV(job->end_row - job->first_row, BAND);
+    NO_UNROLL for (int index = 0; index < bands; index++) {
+        const int row = job->first_row + index * BAND, end = MIN(row + BAND, job->end_row);
+        Stretch stretches[MOST_WISHES];
+        Wishes wishes = {stretches, stretches, {0, 0}, 0, 0};
+        if (end < job->end_row)
+            wish_for_band(&wishes, p, job, end);
+        else if (!is_last)
+            wish_for_band(&wishes, p, job + 1, job[1].first_row);
+        if (!is_last && job[1].is_new) wish_for_tile(&wishes, p, job + 1, index, bands);
+        const int blocks = CEIL_DIV(end - row, ROWS) * (job->end_panel - job->first_panel);
+        const int turns = blocks * MAX(1, (DEPTH + TURN - 4) / TURN);
+        wishes.bytes_each = CEIL_DIV((int)(wishes.bytes / LINE_BYTES), turns) * (long)LINE_BYTES;
+
+        __global dtype *band = p->packs_a ? p->room + job->tile_at - BAND * DEPTH : 0;
+        if (band) pack_band(p, job, row, end - row, band);
+        EACH_PANEL(panel) {
+            FOR_EACH_PANEL_SIZE(MULTIPLY)
         }
     }
 }
 
-__kernel void product_cpu(PRODUCT_PARAMETERS, const int packed) {
-    run_task(get_global_id(0), a, b, bias, c, rows, steps, jobs, tasks, packed);
+__kernel void product_cpu(PRODUCT_PARAMETERS, __global const Run *runs, __global const int *edges,
+                          __global dtype *room, const int column_stride, const int a_run,
+                          const int packs_a, const int packs_b) {
+    const Product p = {a, b, bias, addend, c, room, rows, steps, runs, edges,
+                       column_stride, a_run, packs_a, packs_b};
+    const int end = tasks[get_global_id(0) + 1];
+    for (int job = tasks[get_global_id(0)]; job < end; job++) run_job(&p, jobs + job, job + 1 == end);
 }

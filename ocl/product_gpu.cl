@@ -11,6 +11,11 @@
  */
 #include "product_job.cl"
 
+typedef struct {
+    int first_row, end_row, first_step, end_step, first_column, end_column;
+    int a_base, b_base, c_base, bias_base;
+} Job;
+
 #define ITEMS (SIDE * SIDE)
 #define TILE_ROWS (SIDE * ROWS)
 #define TILE_COLUMNS (SIDE * COLUMNS)
@@ -87,8 +92,11 @@ __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void product_gpu(PRO
         const int m = tile.first_row + PLACE(i, ROWS, down);
         EACH(j, COLUMNS) {
             const int n = tile.first_column + PLACE(j, COLUMNS, across);
-            if (m < tile.end_row && n < tile.end_column)
-                c[tile.c_base + rows[m].y + n] = activate(block[i][j] + (bias ? bias[tile.bias_base + n] : 0));
+            if (m < tile.end_row && n < tile.end_column) {
+                const int at = tile.c_base + rows[m].y + n;
+                const dtype sum = block[i][j] + (bias ? bias[tile.bias_base + n] : 0);
+                c[at] = activate(addend ? sum + addend[at] : sum);
+            }
         }
     }
 }

@@ -3,7 +3,7 @@
  * One step loads COLUMNS vectors of B and ROWS single values of A for ROWS * COLUMNS multiply-adds, so
  * the arithmetic units, not the loads, set the pace. A panel is the columns that one block spans.
  */
-#include "operand.cl"
+#include "vector.cl"
 
 #define NO_UNROLL _Pragma("nounroll")
 #define PANEL (COLUMNS * WIDTH)
@@ -17,9 +17,9 @@
 #define MULTIPLY_STEP(block, a, a_at, b, b_at)                          \
     {                                                                   \
         vec right[COLUMNS];                                             \
-        EACH_COLUMN(j) right[j] = LOAD_OPERANDS(b[j] + (b_at));         \
+        EACH_COLUMN(j) right[j] = LOAD(b[j] + (b_at));                  \
         EACH_ROW(i) {                                                   \
-            const vec left = READ_OPERAND(a[i] + (a_at));               \
+            const vec left = a[i][a_at];                                \
             EACH_COLUMN(j) block[i][j] = left * right[j] + block[i][j]; \
         }                                                               \
     }

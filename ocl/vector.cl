@@ -29,9 +29,12 @@
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define HOT __attribute__((noinline)) TARGET void
 #else
+#define TARGET
 #define INLINE static inline __attribute__((always_inline))
 #define HOT INLINE void
 #endif
+/* A function that is compiled once and on its own, which makes a large program much quicker to build. */
+#define APART __attribute__((noinline)) TARGET
 
 /* Opens a kernel whose body is a HOT function, with `worker` and `workers` for FOR_SHARE. Both lists stand
  * in parentheses, and SIZES follow them. */

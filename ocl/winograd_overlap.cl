@@ -54,7 +54,8 @@ HOT overlap_tiles(const int worker, const int workers, PARAMETERS SIZES) {
         spread_errors(errors, spread, FILTERS, ERROR_PLANE, first, count, FILTERS PASS_SIZES);
         for (int panel = 0; panel < panels; panel++) {
             __global const dtype *panel_filters = filters + panel * PLANES * PLANE(FILTERS * PANEL);
-            multiply_planes(spread, panel_filters, products, count, FILTERS, &next_errors, &nothing PASS_SIZES);
+            multiply_planes(spread, panel_filters, products, false, count, FILTERS, &next_errors,
+                            &nothing PASS_SIZES);
             add_tiles(products, images, first, count, edges[panel], edges[panel + 1] PASS_SIZES);
         }
     }

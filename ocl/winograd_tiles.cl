@@ -89,9 +89,9 @@ INLINE void spread_errors(__global const dtype *restrict errors, __global dtype 
     }
 }
 
-/* In each plane, products (tiles, PANEL) = inputs (tiles, depth) x filters (depth, PANEL). */
+/* In each plane, products (tiles, PANEL) = or += inputs (tiles, depth) x filters (depth, PANEL). */
 INLINE void multiply_planes(__global const dtype *inputs, __global const dtype *filters,
-                            __global dtype *products, const int count, const int depth,
+                            __global dtype *products, const bool adds, const int count, const int depth,
                             Lookahead *next_input, Lookahead *output SIZES) {
     for (int plane = 0; plane < PLANES; plane++) {
         __global const dtype *a[ROWS], *b[COLUMNS];
@@ -100,10 +100,11 @@ INLINE void multiply_planes(__global const dtype *inputs, __global const dtype *
             look_ahead(next_input);
             look_ahead(output);
             vec block[ROWS][COLUMNS];
+            __global dtype *to = products + plane * PRODUCT_PLANE + t * PANEL;
             EACH_ROW(i) EACH_COLUMN(j) block[i][j] = 0;
+            if (adds) EACH_ROW(i) EACH_COLUMN(j) block[i][j] = LOAD(to + i * PANEL + j * WIDTH);
             EACH_ROW(i) a[i] = inputs + plane * PLANE(CHUNK * depth) + MIN(t + i, count - 1) * depth;
             NO_UNROLL for (long k = 0; k < depth; k++) MULTIPLY_STEP(block, a, k, b, k * PANEL)
-            __global dtype *to = products + plane * PRODUCT_PLANE + t * PANEL;
             EACH_ROW(i) EACH_COLUMN(j) STORE(to + i * PANEL + j * WIDTH, block[i][j]);
         }
     }

@@ -139,8 +139,10 @@ def test_spare_rows_reach_no_gradient(device, rng):
     assert not ours.err_input.mem[3:].any()
 
 
-def test_a_host_write_to_the_weights_refreshes_packed_copies(device, rng):
-    layer = Layer("conv", device, noise(rng, 2, 5, 4, 7), **WINDOW)
+@pytest.mark.parametrize("training", [True, False])
+def test_a_host_write_to_the_weights_refreshes_packed_copies(device, rng, training):
+    layer = Layer("conv", device, noise(rng, 2, 5, 4, 7), {"training": training}, **WINDOW)
+    np.testing.assert_array_equal(layer.run(), layer.run())
     before, weights = layer.run(), layer.forward.weights
     weights.map_write()
     weights.mem[...] *= 2

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import platform
+from collections import Counter
 from collections.abc import Iterator
 
 from veles_lite.znicz._convolution import depthwise, index_maps, winograd
@@ -13,13 +14,19 @@ from veles_lite.znicz._convolution.stages import Choice, Task, panel_edges
 
 ALGORITHMS = ("direct", "thin", "winograd", "overlap", "depthwise")
 
-#: Register blocks as (rows, vectors), by the number of vector registers.
+#: Register blocks as (rows, vectors), by the number of vector registers: Winograd's, and the direct ones.
 _BLOCKS = {32: ((6, 4), (6, 3), (8, 2), (5, 2), (8, 1)), 16: ((6, 2), (4, 3), (8, 1))}
+_DIRECT_BLOCKS = {32: ((6, 4), (5, 4), (8, 2), (4, 4), (1, 4)), 16: ((6, 2), (4, 3), (5, 2), (1, 4))}
+#: The steps in a tile of the direct product. The parts of a split sum stay in cache, so need fewer.
+_CHUNKS, _SPLIT_CHUNKS = (512, 256, 1024), (128, 64, 256)
 #: A core's second-level cache, as far as it is safe to count on.
 _CACHE_BYTES = 768 * 1024
 #: Costs, in vector multiply-adds: of transforming one vector of a tile, and of moving one through memory.
 _TRANSFORM_COST = 5
 _MEMORY_COST = 10
+_BUILD_COST = 20_000
+#: The channels of large filters that are transformed at a time.
+_WINOGRAD_BAND = 32
 _GPU_ITEMS_PER_CORE = 1024
 _WHOLE_RUN = 2**31
 
@@ -75,16 +82,20 @@ def _real_share(axis: Axis) -> float:
     return real / (axis.outputs * axis.taps)
 
 
+def _registers(task: Task) -> int:
+    has_avx512 = task.device.vector_width(task.dtype) * task.dtype.itemsize == 64
+    return 32 if has_avx512 or platform.machine().lower() in ("aarch64", "arm64") else 16
+
+
 def _blocks(
     task: Task, rows: int, columns: int, narrowest: int, may_narrow: bool = True
 ) -> Iterator[tuple[float, Choice]]:
     """Register blocks, each with the cost of one step over `rows` by `columns`."""
     full = task.device.vector_width(task.dtype)
-    has_32 = full * task.dtype.itemsize == 64 or platform.machine().lower() in ("aarch64", "arm64")
     widest = task.device.vector_width(task.dtype, narrowest)
     # Half the width wastes fewer lanes, which pays where a processor splits its widest vectors anyway.
     widths = (widest, widest // 2) if may_narrow and widest == full and columns % widest else (widest,)
-    for width, (block_rows, vectors) in itertools.product(widths, _BLOCKS[32 if has_32 else 16]):
+    for width, (block_rows, vectors) in itertools.product(widths, _BLOCKS[_registers(task)]):
         if vectors == 1 and columns % width:  # No room for the vector that steps back.
             continue
         block_rows = min(block_rows, 1 << (rows - 1).bit_length())
@@ -93,23 +104,34 @@ def _blocks(
         yield cost, Choice("direct", width, block_rows, vectors)
 
 
+def _direct_blocks(task: Task, rows: int, columns: int) -> Iterator[tuple[float, Choice]]:
+    """The same for the direct product, whose one build has a block for each narrower panel too."""
+    full, widest = task.device.vector_width(task.dtype), task.device.vector_width(task.dtype, columns)
+    widths = (widest, widest // 2) if widest == full > 1 and columns % widest else (widest,)
+    for width, (block_rows, most) in itertools.product(widths, _DIRECT_BLOCKS[_registers(task)]):
+        most = most if widest == full else 2
+        edges = panel_edges(columns, width, most)
+        panels = Counter(-(-(end - first) // width) for first, end in itertools.pairwise(edges))
+        # A multiply-add takes as long as 8 take to start.
+        cost = sum(n * (max(8, block_rows * v) + (block_rows + v) / 4 + 1) for v, n in panels.items())
+        yield -(-rows // block_rows) * cost, Choice("direct", width, block_rows, most)
+
+
 def _cpu_products(task: Task) -> Iterator[tuple[float, Choice]]:
     g, cores = task.geometry, task.device.cores
+    # Small parts are cheap to add, and let each core read only its own share of the images.
+    is_split = task.kind == "gradient" and 3 * cores * g.filters * g.depth < g.pixels * min(
+        g.depth, g.filters
+    )
+    splits = max(1, min(cores, g.pixels // 128)) if is_split else 1
     for algorithm, blocks, rows, columns, steps in _product_shapes(task):
-        for step_cost, choice in _blocks(task, rows, columns, columns):
+        for index, (step_cost, choice) in enumerate(_direct_blocks(task, rows, columns)):
             cost = blocks * step_cost * (steps + 4)
-            panel_bytes = choice.width * choice.columns * task.dtype.itemsize
-            if task.kind != "gradient":
-                for rank, share in enumerate((3, 6, 24)):
-                    yield cost * 1.02**rank, choice.changed(chunk=_CACHE_BYTES // share // panel_bytes)
-                continue
+            if index:  # Any block but the usual one is another build, which has to repay itself.
+                cost = 1.02 * cost + _BUILD_COST
             if algorithm == "thin":  # The transposing sum and the padded copy go value by value.
                 cost += 4 * g.filters * g.depth + math.prod(g.input_shape) * (g.with_padding_included() != g)
-            tiles = blocks * -(-rows // 96) * -(-columns // (choice.width * choice.columns))
-            # Small parts are cheap to add, and let each core read only its own share of the images.
-            is_small = 4 * g.filters * g.depth < g.pixels * (g.channels + g.filters) // (2 * cores)
-            splits = max(1, min(4 * cores if is_small else -(-2 * cores // tiles), g.pixels // 128))
-            for rank, chunk in enumerate((128, 64, 256)):
+            for rank, chunk in enumerate(_SPLIT_CHUNKS if splits > 1 else _CHUNKS):
                 yield cost * 1.02**rank, choice.changed(algorithm=algorithm, chunk=chunk, splits=splits)
 
 
@@ -141,7 +163,8 @@ def _winograd(task: Task) -> Iterator[tuple[float, Choice]]:
             idle = -(-g.batch // task.device.cores) * task.device.cores / g.batch
             own_tiles = g._replace(y=task.geometry.y, x=task.geometry.x)
             for cost, choice in _winograd_images(task, own_tiles, points):
-                yield 1.15 * idle * cost * points**2, choice.changed(algorithm="overlap", points=points)
+                if not choice.band:
+                    yield 1.15 * idle * cost * points**2, choice.changed(algorithm="overlap", points=points)
 
 
 def _winograd_images(task: Task, g: Geometry, points: int) -> Iterator[tuple[float, Choice]]:
@@ -158,6 +181,14 @@ def _winograd_images(task: Task, g: Geometry, points: int) -> Iterator[tuple[flo
             filters = g.channels * outputs * (2 * _MEMORY_COST + (0.2 + 2 * spilled) * -(-tiles // chunk))
             crowding = 1 + 0.5 * min(2, tile_bytes / _CACHE_BYTES)
             yield step_cost * (g.channels + 2) + transforms * crowding + filters, choice.changed(chunk=chunk)
+        if filter_bytes <= _CACHE_BYTES or g.channels % _WINOGRAD_BAND:
+            continue
+        for chunk in sorted({-(-min(size, tiles) // choice.rows) * choice.rows for size in (32, 64)}):
+            panel = choice.width * choice.columns
+            spilled = min(1, max(0, plane_bytes * (chunk + _WINOGRAD_BAND) * panel / _CACHE_BYTES - 0.6))
+            filters = g.channels * outputs * (_MEMORY_COST / 2 + 4 * -(-tiles // chunk))
+            products = step_cost * g.channels * (1 + (1 + 4 * spilled) / _WINOGRAD_BAND)
+            yield products + 2 * transforms + filters, choice.changed(chunk=chunk, band=_WINOGRAD_BAND)
 
 
 def _winograd_gradient(task: Task, g: Geometry, points: int) -> Iterator[tuple[float, Choice]]:

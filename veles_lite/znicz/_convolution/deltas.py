@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from veles_lite.memory import Array
@@ -25,9 +26,13 @@ class Deltas:
         )
         self._batch, self._sample_rows = shape[0], rows // shape[0]
         self._is_linear = task.activation.is_linear
-        # In a linear layer the deltas stand in for the errors, in a short batch alone, so must be their size.
-        self._deltas = task.scratch(shape) if self._is_linear else task.shared_scratch("deltas", *shape)
+        self._room, self._shape = task.shared_scratch("deltas", *shape), shape
         self._bias = SplitSum(task, parts, channels)
+
+    @functools.cached_property
+    def _deltas(self) -> Array:
+        """In a linear layer they stand in for the errors, in a short batch alone, so must be their size."""
+        return self._room.view(self._shape)
 
     def __call__(self, errors: Array, outputs: Array, batch_size: int, bias_gradient: Array | None) -> Array:
         deltas = None if self._is_linear and batch_size >= self._batch else self._deltas

@@ -7,51 +7,43 @@ from collections.abc import Callable
 import numpy as np
 
 from veles_lite.memory import Array
-from veles_lite.znicz._convolution import index_maps
-from veles_lite.znicz._convolution.product import Packing, build_product, column_edges
-from veles_lite.znicz._convolution.stages import (
-    Choice,
-    SplitSum,
-    Stage,
-    Task,
-    packed_filters,
-    panel_filters,
-    staged,
-)
+from veles_lite.znicz._convolution import index_maps, product_cpu, product_gpu
+from veles_lite.znicz._convolution.index_maps import IndexMap
+from veles_lite.znicz._convolution.stages import Choice, SplitSum, Stage, Task, packed_filters, staged
 
 
-def packed(task: Task, choice: Choice) -> tuple[Stage, Packing]:
-    """What turns the weights into a B whose columns are the filters, and how that then lies."""
+def build_product(task: Task, product: IndexMap, choice: Choice) -> Callable[..., None]:
+    """A function of A, B, the bias or None, the addend or None, and C, which has a part for each split."""
+    return (product_cpu if task.device.profile == "cpu" else product_gpu).build(task, product, choice)
+
+
+def filters_as_columns(task: Task) -> tuple[Stage, bool]:
+    """What turns the weights into a B, and whether it packs them. A CPU's product does that itself."""
     g = task.geometry
-    if task.device.profile == "gpu":
-        filters = np.arange(g.filters).reshape(g.groups, g.group_filters)
-        return packed_filters(task, filters, 1), Packing(g.group_filters, 0, g.depth * g.group_filters)
-    edges, panel = column_edges(task, g.group_filters, choice), choice.columns * choice.width
-    packing = Packing(panel, g.depth * panel, (len(edges) - 1) * g.depth * panel)
-    return panel_filters(task, edges, choice), packing
+    if task.device.profile == "cpu":
+        return staged(task, g.weights_shape), False
+    return packed_filters(task, np.arange(g.filters).reshape(g.groups, g.group_filters), 1), True
 
 
 def forward(task: Task, choice: Choice) -> Callable[..., None]:
     g = task.geometry
-    filters, packing = packed(task, choice)
-    product = build_product(task, index_maps.forward(g, packing.step), choice, packing)
-    stage = staged(task, g.input_shape)
+    if task.kind == "forward":
+        filters, is_packed = filters_as_columns(task)
+        stage, index_map = staged(task, g.input_shape), index_maps.forward(g, is_packed)
+    else:
+        filters = staged(task, g.weights_shape)
+        stage, index_map = staged(task, g.output_shape), index_maps.transposed(g)
+    product = build_product(task, index_map, choice)
 
-    def run(images: Array, weights: Array, bias: Array | None, output: Array) -> None:
-        product(stage(images), filters(weights), bias, output)
-
-    return run
-
-
-def transposed(task: Task, choice: Choice) -> Callable[..., None]:
-    g = task.geometry
-    product = build_product(task, index_maps.transposed(g), choice)
-    stage_outputs, stage_weights = staged(task, g.output_shape), staged(task, g.weights_shape)
-
-    def run(outputs: Array, weights: Array, bias: Array | None, images: Array) -> None:
-        product(stage_outputs(outputs), stage_weights(weights), bias, images)
+    def run(
+        source: Array, weights: Array, bias: Array | None, result: Array, addend: Array | None = None
+    ) -> None:
+        product(stage(source), filters(weights), bias, addend, result)
 
     return run
+
+
+transposed = forward
 
 
 def gradient(task: Task, choice: Choice) -> Callable[..., None]:
@@ -66,7 +58,7 @@ def gradient(task: Task, choice: Choice) -> Callable[..., None]:
 
     def run(images: Array, errors: Array, result: Array) -> None:
         images, errors = stage_images(images), stage_errors(errors)
-        product(*((images, errors) if is_thin else (errors, images)), None, total.target(result))
+        product(*((images, errors) if is_thin else (errors, images)), None, None, total.target(result))
         total.finish(result)
 
     return run

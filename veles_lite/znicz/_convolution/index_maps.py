@@ -1,19 +1,22 @@
 """Each pass of a convolution as an index map onto the product of ``ocl/product_job.cl``.
 
 Pixels fall into classes by the taps that reach real cells from them: the interior, the edges, the corners
-and, in a strided transposed pass, the phases. Each class sums over its own taps alone.
+and, in a strided transposed pass, the phases. Each class sums over the steps of its own taps alone.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from veles_lite.znicz._convolution.geometry import Axis, Geometry
+
+#: So that a register block, of 8 rows at most, may run past the end of its rows.
+_SPARE_ROWS = 7
 
 
 class Block(NamedTuple):
@@ -34,23 +37,52 @@ class IndexMap:
         self.columns = columns
         #: True for a gradient: all blocks draw on one long table of steps.
         self.sums_over_pixels = sums_over_pixels
-        #: Whether the rows of A lie side by side in memory, and not its steps.
+        #: Whether the rows of A lie nearer to each other in memory than its steps.
         self.has_adjacent_rows = sums_over_pixels
-        self.rows, self.steps = _Table(), _Table()
+        #: How far apart the columns of B lie. Unless that is 1, its steps lie side by side.
+        self.column_stride = 1
+        self.rows, self.steps = _Table(_SPARE_ROWS), _Table()
         self.blocks: list[Block] = []
         #: How often all blocks are taken, each time further on in A, B and C by these distances.
         self.repeats, self.distances = 1, (0, 0, 0)
 
+    def parts(self, count: int) -> list[range]:
+        """The steps of each of `count` partial sums."""
+        cuts = (self.steps.length * index // count for index in range(count + 1))
+        return list(itertools.starmap(range, itertools.pairwise(cuts)))
+
+
+def within(runs: Iterable[range], bounds: range) -> list[range]:
+    return [cut for run in runs if (cut := range(max(run.start, bounds.start), min(run.stop, bounds.stop)))]
+
+
+def joined(runs: Iterable[range]) -> list[range]:
+    """The same steps in order, and in as few runs as can be."""
+    result: list[range] = []
+    for run in sorted(runs, key=lambda run: run.start):
+        if result and run.start <= result[-1].stop:
+            result[-1] = range(result[-1].start, max(result[-1].stop, run.stop))
+        else:
+            result.append(run)
+    return result
+
 
 class _Table:
-    def __init__(self) -> None:
+    """Pairs of offsets. The last of each part is repeated `spare` times."""
+
+    def __init__(self, spare: int = 0) -> None:
         self._parts: list[np.ndarray] = []
-        self.length = 0
+        self.length, self._spare = 0, spare
 
     def add(self, first: np.ndarray, second: np.ndarray) -> range:
-        self._parts.append(np.stack([first.ravel(), second.ravel()], axis=1).astype(np.int32))
-        self.length += first.size
-        return range(self.length - first.size, self.length)
+        pairs, start = np.stack([first.ravel(), second.ravel()], axis=1).astype(np.int32), self.length
+        self._parts += [pairs, pairs[-1:].repeat(self._spare, axis=0)]
+        self.length += first.size + self._spare
+        return range(start, start + first.size)
+
+    def adjacent(self) -> int:
+        """How many of the first entries lie side by side in A."""
+        return int(np.argmax(np.append(np.diff(self.array()[:-1, 0]), 0) != 1)) + 1
 
     def array(self) -> np.ndarray:
         # The spare entry is there because OpenCL has no empty buffers.
@@ -58,26 +90,23 @@ class _Table:
 
 
 class _Class(NamedTuple):
-    """Along one axis: for each of `taps`, each of `places` reads the cell at its anchor plus that reach."""
+    """Along one axis: each of `places` reads the cells at its anchor plus the reaches of `taps`."""
 
     places: np.ndarray
     anchors: np.ndarray
     taps: np.ndarray
-    reaches: np.ndarray
 
 
-def forward(g: Geometry, panel: int) -> IndexMap:
-    """A is the images, B the filters packed as (depth, `panel`), and C the output."""
+def forward(g: Geometry, is_packed: bool) -> IndexMap:
+    """A is the images, B the weights as they lie or packed as (groups, depth, filters), and C the output."""
     product = IndexMap(g.group_filters)
+    product.column_stride, step = (1, g.group_filters) if is_packed else (g.depth, 1)
+    product.steps.add(_window(g, False) * g.channels + np.arange(g.group_channels), np.arange(g.depth) * step)
     for y, x, image_pixels, output_pixels in _pixel_classes(g, is_transposed=False):
-        reaches, taps = _window(g, y, x, g.x.size)
-        channels = np.arange(g.group_channels)
         rows = product.rows.add(image_pixels * g.channels, output_pixels * g.filters)
-        steps = product.steps.add(
-            reaches * g.channels + channels, (taps * g.group_channels + channels) * panel
-        )
+        steps = _steps_of_taps(g, y, x, g.group_channels)
         product.blocks += [
-            Block(rows, [steps], a_base=i * g.group_channels, c_base=i * g.group_filters, group=i)
+            Block(rows, steps, i * g.group_channels, i * g.group_filters * g.depth, i * g.group_filters, i)
             for i in range(g.groups)
         ]
     return product
@@ -86,13 +115,13 @@ def forward(g: Geometry, panel: int) -> IndexMap:
 def transposed(g: Geometry) -> IndexMap:
     """A is the outputs, B the weights as they lie, and C the images."""
     product = IndexMap(g.group_channels)
+    filters, taps = np.arange(g.group_filters), np.arange(g.taps)[:, None]
+    product.steps.add(_window(g, True) * g.filters + filters, taps * g.group_channels + filters * g.depth)
     for y, x, output_pixels, image_pixels in _pixel_classes(g, is_transposed=True):
-        reaches, taps = _window(g, y, x, g.x.outputs)
-        filters = np.arange(g.group_filters)
         rows = product.rows.add(output_pixels * g.filters, image_pixels * g.channels)
-        steps = product.steps.add(reaches * g.filters + filters, taps * g.group_channels + filters * g.depth)
+        steps = _steps_of_taps(g, y, x, g.group_filters)
         product.blocks += [
-            Block(rows, [steps], i * g.group_filters, i * g.group_filters * g.depth, i * g.group_channels, i)
+            Block(rows, steps, i * g.group_filters, i * g.group_filters * g.depth, i * g.group_channels, i)
             for i in range(g.groups)
         ]
     return product
@@ -113,12 +142,12 @@ def gradient(g: Geometry) -> IndexMap:
     for y, x, image_pixels, output_pixels in _pixel_classes(g, is_transposed=False):
         steps = product.steps.add(output_pixels * g.filters, image_pixels * g.channels)
         for tap in itertools.product(y.taps.tolist(), x.taps.tolist()):
-            _extend(pixels_of_tap[tap], steps)
+            pixels_of_tap[tap].append(steps)
     for i, ky, kx in itertools.product(range(g.groups), range(g.y.taps), range(0, g.x.taps, run)):
         reach = ky * g.y.dilation * g.x.size + kx * g.x.dilation
         b_base = reach * g.channels + i * g.group_channels
         c_base = i * g.group_filters * g.depth + (ky * g.x.taps + kx) * g.group_channels
-        product.blocks.append(Block(rows, pixels_of_tap[ky, kx], i * g.group_filters, b_base, c_base))
+        product.blocks.append(Block(rows, joined(pixels_of_tap[ky, kx]), i * g.group_filters, b_base, c_base))
     return product
 
 
@@ -128,10 +157,9 @@ def thin_gradient(g: Geometry) -> IndexMap:
     A is the images, B the errors, and C the transpose of the weights' gradient.
     """
     product = IndexMap(g.group_filters, sums_over_pixels=True)
-    ((y, x, image_pixels, output_pixels),) = _pixel_classes(g, is_transposed=False)
-    reaches, taps = _window(g, y, x, g.x.size)
-    channels = np.arange(g.group_channels)
-    rows = product.rows.add(reaches * g.channels + channels, (taps * g.group_channels + channels) * g.filters)
+    ((_, _, image_pixels, output_pixels),) = _pixel_classes(g, is_transposed=False)
+    cells = _window(g, False) * g.channels + np.arange(g.group_channels)
+    rows = product.rows.add(cells, np.arange(g.depth) * g.filters)
     steps = product.steps.add(image_pixels * g.channels, output_pixels * g.filters)
     product.blocks += [
         Block(rows, [steps], i * g.group_channels, i * g.group_filters, i * g.group_filters)
@@ -140,30 +168,24 @@ def thin_gradient(g: Geometry) -> IndexMap:
     return product
 
 
-def _extend(runs: list[range], more: range) -> None:
-    if runs and runs[-1].stop == more.start:
-        runs[-1] = range(runs[-1].start, more.stop)
-    else:
-        runs.append(more)
+def _reaches(axis: Axis, is_transposed: bool) -> np.ndarray:
+    """How far from a place's anchor each tap reads."""
+    reaches = np.arange(axis.taps) * axis.dilation
+    return -(reaches // axis.stride) if is_transposed else reaches
 
 
 def _classes(axis: Axis, is_transposed: bool) -> list[_Class]:
-    reaches = np.arange(axis.taps) * axis.dilation
     if is_transposed:
-        distances = np.arange(axis.size)[:, None] + axis.before - reaches
-        cells = distances // axis.stride
-        real = (distances % axis.stride == 0) & (cells >= 0) & (cells < axis.outputs)
+        anchors, phases = np.divmod(np.arange(axis.size) + axis.before, axis.stride)
+        is_met = phases[:, None] == _reaches(axis, False) % axis.stride
     else:
-        cells = np.arange(axis.outputs)[:, None] * axis.stride - axis.before + reaches
-        real = (cells >= 0) & (cells < axis.size)
+        anchors, is_met = np.arange(axis.outputs) * axis.stride - axis.before, np.array(True)
+    cells = anchors[:, None] + _reaches(axis, is_transposed)
+    real = is_met & (cells >= 0) & (cells < (axis.outputs if is_transposed else axis.size))
     members: dict[bytes, list[int]] = defaultdict(list)
     for place, pattern in enumerate(real):
         members[pattern.tobytes()].append(place)
-    classes = []
-    for places in map(np.array, members.values()):
-        taps = np.flatnonzero(real[places[0]])
-        classes.append(_Class(places, cells[places, 0], taps, cells[places[0], taps] - cells[places[0], 0]))
-    return classes
+    return [_Class(at, anchors[at], np.flatnonzero(real[at[0]])) for at in map(np.array, members.values())]
 
 
 def _pixel_classes(
@@ -181,7 +203,12 @@ def _pixel_classes(
         yield y, x, numbers(read, y.anchors, x.anchors), numbers(written, y.places, x.places)
 
 
-def _window(g: Geometry, y: _Class, x: _Class, line: int) -> tuple[np.ndarray, np.ndarray]:
-    """Two columns: how many pixels from the anchor each real tap reads, and that tap's number."""
-    reaches, taps = y.reaches[:, None] * line + x.reaches, y.taps[:, None] * g.x.taps + x.taps
-    return reaches.reshape(-1, 1), taps.reshape(-1, 1)
+def _window(g: Geometry, is_transposed: bool) -> np.ndarray:
+    """A column: how many pixels from the anchor each tap reads."""
+    line = g.x.outputs if is_transposed else g.x.size
+    return (_reaches(g.y, is_transposed)[:, None] * line + _reaches(g.x, is_transposed)).reshape(-1, 1)
+
+
+def _steps_of_taps(g: Geometry, y: _Class, x: _Class, each: int) -> list[range]:
+    taps = (y.taps[:, None] * g.x.taps + x.taps).ravel().tolist()
+    return joined(range(tap * each, (tap + 1) * each) for tap in taps)

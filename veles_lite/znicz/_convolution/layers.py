@@ -189,7 +189,8 @@ class FilterLayer(Activated, PassRunner):
         return "transposed" if self.is_transposed else "forward"
 
     def _tasks(self) -> list[Task]:
-        return [self._task(self._kind, self.activation)]
+        task = self._task(self._kind, self.activation)
+        return [dataclasses.replace(task, keeps_filters=self.training is False)]
 
     def _numpy_result(self) -> np.ndarray:
         sums = self._numpy_pass(self._kind, self._rounded(self.input.mem), self._rounded(self.weights.mem))

@@ -13,7 +13,6 @@ from veles_lite.memory import Array
 from veles_lite.znicz._convolution import direct, passes
 from veles_lite.znicz._convolution.geometry import Geometry
 from veles_lite.znicz._convolution.index_maps import Block, IndexMap
-from veles_lite.znicz._convolution.product import Packing, build_product
 from veles_lite.znicz._convolution.stages import Task
 
 
@@ -62,11 +61,11 @@ class Product(NamedTuple):
             unit, "forward", Geometry(rows, count * self.right.rows, count * columns, groups=count), dtype
         )
         choice = passes.allowed_choices(task, "direct")[0]
-        pack, packing = direct.packed(task, choice) if self.right.is_transposed else (None, None)
-        kernel = build_product(task, self._index_map(packing), choice, packing)
+        pack, is_packed = direct.filters_as_columns(task) if self.right.is_transposed else (None, True)
+        product = direct.build_product(task, self._index_map(is_packed), choice)
 
         def run(left: Array, right: Array, result: Array) -> None:
-            kernel(left, pack(right) if pack else right, None, result)
+            product(left, pack(right) if pack else right, None, None, result)
 
         return run
 
@@ -85,14 +84,14 @@ class Product(NamedTuple):
         by_result = np.moveaxis(np.broadcast_to(numbers, (1, *self._leading[1:])), self._summed, last)
         return by_result.reshape(math.prod(self.shape[1:-2]), -1)
 
-    def _index_map(self, packing: Packing | None) -> IndexMap:
+    def _index_map(self, has_adjacent_columns: bool) -> IndexMap:
         """A block for each matrix of one sample. Its steps run on through those that are summed."""
         (rows, columns), depth = self.shape[-2:], self.left.columns
         a_row, a_step = (1, rows) if self.left.is_transposed else (depth, 1)
-        b_step, b_size = (packing.step, packing.group) if packing else (columns, depth * columns)
-        a_size, c_size = rows * depth, rows * columns
+        a_size, b_size, c_size = rows * depth, depth * columns, rows * columns
         a, b = self._numbers(self.left), self._numbers(self.right)
         product = IndexMap(columns)
+        b_step, product.column_stride = (columns, 1) if has_adjacent_columns else (1, depth)
         product.has_adjacent_rows = self.left.is_transposed
         all_rows = product.rows.add(np.arange(rows) * a_row, np.arange(rows) * columns)
         steps = product.steps.add(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -30,6 +31,11 @@ _VARIANTS = {"thin": ("gradient", "direct"), "overlap": ("transposed", "winograd
 def build(task: Task, choice: Choice) -> Callable[..., None]:
     """A function of (source, weights, bias or None, result); for a gradient, of (images, errors, result)."""
     return getattr(_MODULES[choice.algorithm], task.kind)(task, choice)
+
+
+def can_add(choice: Choice) -> bool:
+    """Whether its function takes one more Array, which lies as the result does and joins the sum."""
+    return choice.algorithm in ("direct", "winograd")
 
 
 def choose(task: Task, algorithm: str = "auto", recorded: Mapping[str, Any] | None = None) -> Choice:
@@ -68,15 +74,14 @@ def _among(task: Task, allowed: list[Choice], fields: Any) -> Choice | None:
     """
     if not isinstance(fields, Mapping) or type(splits := fields.get("splits")) is not int:
         return None
-    for choice in allowed:
-        if dataclasses.asdict(choice) == {**fields, "splits": choice.splits}:
-            most = (
-                winograd.tile_count(task.geometry, choice.points) if choice.points else task.geometry.pixels
-            )
-            return (
-                choice.changed(splits=splits) if task.kind == "gradient" and 1 <= splits <= most else choice
-            )
-    return None
+    same = (choice for choice in allowed if dataclasses.asdict(choice) == {**fields, "splits": choice.splits})
+    # The splits alone fix the order of a direct gradient's sums.
+    alike = (c for c in allowed if c.algorithm == fields.get("algorithm") and not c.points)
+    choice = next(itertools.chain(same, alike if task.kind == "gradient" else ()), None)
+    if choice is None or task.kind != "gradient":
+        return choice
+    most = winograd.tile_count(task.geometry, choice.points) if choice.points else task.geometry.pixels
+    return choice.changed(splits=splits) if 1 <= splits <= most else choice
 
 
 def _tuned(task: Task) -> Any:

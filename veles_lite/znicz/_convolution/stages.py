@@ -35,8 +35,9 @@ class Choice:
     chunk: int = 1
     #: The number of partial sums of a gradient.
     splits: int = 1
-    #: The side of a Winograd tile, and the filters in one task of its gradient.
+    #: The side of a Winograd tile.
     points: int = 0
+    #: The filters in one task of its gradient, or the channels that its other passes transform as they go.
     band: int = 0
     #: The side of a GPU's work-group.
     side: int = 0
@@ -59,6 +60,8 @@ class Task:
     dtype: np.dtype
     halves: bool = False
     activation: Activation = dataclasses.field(default_factory=Activation)
+    #: Whether the weights are not expected to change, so that a packed copy of them is worth its memory.
+    keeps_filters: bool = False
 
     @property
     def device(self) -> OpenCLDevice:
@@ -126,22 +129,40 @@ def vector_starts(edges: Sequence[int], choice: Choice) -> np.ndarray:
     )
 
 
-class Derived:
-    """An Array that `kernel` computes from another. It is computed again only when that one has changed."""
+class Watch:
+    """Tells whether an Array is another one, or has been written, since it was last asked."""
 
-    def __init__(self, kernel: Kernel, result: Array) -> None:
-        self._kernel, self._result = kernel, result
-        self._source: Array | None = None
-        self._version = -1
+    _array: Array | None = None
+    _version = -1
 
-    def __call__(self, source: Array) -> Array:
-        if source is not self._source or source.version != self._version or source.is_being_written:
-            self._kernel(source, self._result)
-            self._source, self._version = source, source.version
-        return self._result
+    def has_changed(self, array: Array) -> bool:
+        changed = array is not self._array or array.version != self._version or array.is_being_written
+        self._array, self._version = array, array.version
+        return changed
 
 
 Stage = Callable[[Array], Array]
+
+
+def derived(
+    kernel: Kernel, result: Array, before: Stage = lambda array: array, is_kept: bool = True
+) -> Stage:
+    """Gives the `result` of `kernel`. One that is kept is computed again only when its source has changed."""
+    watch = Watch()
+
+    def stage(source: Array) -> Array:
+        if not is_kept or watch.has_changed(source):
+            kernel(before(source), result)
+        return result
+
+    return stage
+
+
+def derived_filters(task: Task, purpose: str, kernel: Kernel, shape: tuple[int, ...], before: Stage) -> Stage:
+    """Filters that change with every step need no room of their own."""
+    if task.keeps_filters or task.halves:
+        return derived(kernel, task.scratch(shape, task.operand), before)
+    return derived(kernel, task.shared_scratch(purpose, *shape), before, is_kept=False)
 
 
 def staged(task: Task, shape: tuple[int, ...], border: Geometry | None = None) -> Stage:
@@ -158,7 +179,7 @@ def staged(task: Task, shape: tuple[int, ...], border: Geometry | None = None) -
         lines = (shape[0], *padded, 0, 0)
     run = padded[1] if task.device.profile == "cpu" else 1
     kernel = task.kernel("stage_operand", {}).spread(lines[0] * padded[0] * padded[1] // run, run)
-    return Derived(kernel.bind_last(*lines, *padded), task.scratch((lines[0], *padded), task.operand))
+    return derived(kernel.bind_last(*lines, *padded), task.scratch((lines[0], *padded), task.operand))
 
 
 def packed_filters(task: Task, filters: np.ndarray, lanes: int) -> Stage:
@@ -170,11 +191,8 @@ def packed_filters(task: Task, filters: np.ndarray, lanes: int) -> Stage:
         filters.size // width * (depth // width), width**2
     )
     kernel.bind_last(task.table(filters), panels, panel, depth)
-    stage, pack = (
-        staged(task, task.geometry.weights_shape),
-        Derived(kernel, task.scratch((panels, depth, panel), task.operand)),
-    )
-    return lambda weights: pack(stage(weights))
+    stage = staged(task, task.geometry.weights_shape)
+    return derived_filters(task, "packed filters", kernel, (panels, depth, panel), stage)
 
 
 def panel_filters(task: Task, edges: Sequence[int], choice: Choice) -> Stage:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,11 +15,13 @@ from veles_lite.memory import Array
 from veles_lite.znicz._convolution.geometry import Axis, Geometry
 from veles_lite.znicz._convolution.stages import (
     Choice,
-    Derived,
     SplitSum,
+    Stage,
     Task,
+    derived_filters,
     panel_edges,
     panel_filters,
+    staged,
     vector_starts,
 )
 
@@ -51,7 +54,7 @@ def forward(task: Task, choice: Choice) -> Callable[..., None]:
     g = task.geometry if task.kind == "forward" else flipped(task.geometry)
     edges = panel_edges(g.filters, choice.width, choice.columns)
     panels, panel, cores = len(edges) - 1, choice.columns * choice.width, task.device.cores
-    filters = _transformed_filters(task, g, choice, edges)
+    filters, layout = _filters(task, g, choice, edges)
 
     blocks = -(-tile_count(g, choice.points) // choice.rows)
     # Sharing out the panels repeats the input's transform, so it is for when tiles are too few.
@@ -61,14 +64,17 @@ def forward(task: Task, choice: Choice) -> Callable[..., None]:
         else 1
     )
     workers = min(cores // shares, blocks) * shares
-    planes = _plane(choice.chunk * g.channels) + _plane(choice.chunk * panel)
+    depth = choice.band or g.channels
+    planes = g.channels // depth * _plane(choice.chunk * depth) + _plane(choice.chunk * panel)
+    planes += _plane(depth * panel) if choice.band else 0
     kernel = _kernel(task, g, choice, "winograd", task.activation.defines).over([workers], [1])
-    kernel.bind_last(
-        task.shared_scratch("tiles", workers, choice.points**2, planes), task.table(edges), panels, shares
-    )
+    scratch = task.shared_scratch("tiles", workers, choice.points**2, planes)
+    kernel.bind_last(scratch, task.table(edges), shares, *layout)
 
-    def run(images: Array, weights: Array, bias: Array | None, output: Array) -> None:
-        kernel(images, filters(weights), bias, output)
+    def run(
+        images: Array, weights: Array, bias: Array | None, output: Array, addend: Array | None = None
+    ) -> None:
+        kernel(images, filters(weights), bias, addend, output)
 
     return run
 
@@ -78,7 +84,7 @@ def transposed(task: Task, choice: Choice) -> Callable[..., None]:
         return forward(task, choice)
     g, panel = task.geometry, choice.columns * choice.width
     edges = panel_edges(g.channels, choice.width, choice.columns)
-    filters, workers = _transformed_filters(task, flipped(g), choice, edges), min(task.device.cores, g.batch)
+    (filters, _), workers = _filters(task, flipped(g), choice, edges), min(task.device.cores, g.batch)
     planes = _plane(choice.chunk * g.filters) + _plane(choice.chunk * panel)
     scratch = task.shared_scratch("tiles", workers, choice.points**2, planes)
     kernel = _kernel(task, g, choice, "winograd_overlap", {}).over([workers], [1])
@@ -98,7 +104,7 @@ def gradient(task: Task, choice: Choice) -> Callable[..., None]:
     workers = min(task.device.cores, math.prod(counts))
     planes = _plane(choice.chunk * panel) + _plane(choice.chunk * choice.band + choice.rows)
     planes += _plane(-(-choice.band // choice.rows) * choice.rows * panel)
-    kernel = _kernel(task, g, choice, "winograd_gradient", {"BAND": choice.band}).over([workers], [1])
+    kernel = _kernel(task, g, choice, "winograd_gradient", {}).over([workers], [1])
     kernel.bind_last(
         task.shared_scratch("tiles", workers, choice.points**2, planes),
         *map(task.table, (bands, panels)),
@@ -113,23 +119,27 @@ def gradient(task: Task, choice: Choice) -> Callable[..., None]:
     return run
 
 
-def _transformed_filters(
-    task: Task, g: Geometry, choice: Choice, edges: list[int]
-) -> Callable[[Array], Array]:
+def _filters(task: Task, g: Geometry, choice: Choice, edges: list[int]) -> tuple[Stage, tuple[Any, ...]]:
+    """What gives the filters as the kernel reads them, and their ``LAYOUT`` before the transform."""
     panels, panel = len(edges) - 1, choice.columns * choice.width
     if task.kind == "forward":
-        pack = panel_filters(task, edges, choice)
+        # What is only a step on the way to the transform need not be kept.
+        pack = panel_filters(
+            task if choice.band else dataclasses.replace(task, keeps_filters=False), edges, choice
+        )
         origins = np.arange(panels)[:, None] * g.depth * panel + np.arange(0, panel, choice.width)
         strides = g.channels * panel, panel
     else:  # The weights already have these filters side by side.
-        pack, flips = None, choice.algorithm != "overlap"
+        pack, flips = staged(task, g.weights_shape), choice.algorithm != "overlap"
         origins = vector_starts(edges, choice) + flips * (g.taps - 1) * g.filters
         strides = -g.filters if flips else g.filters, g.taps * g.filters
+    layout = task.table(origins), panels, *strides
+    if choice.band:
+        return pack, layout
     kernel = _kernel(task, g, choice, "winograd_filters", task.activation.defines, source="winograd")
-    kernel.spread(panels * g.channels, choice.points**2 * panel)
-    kernel.bind_last(task.table(origins), panels, *strides)
-    transform = Derived(kernel, task.scratch((panels, choice.points**2, _plane(g.channels * panel))))
-    return transform if pack is None else lambda weights: transform(pack(weights))
+    kernel.spread(panels * g.channels, choice.points**2 * panel).bind_last(*layout)
+    shape = panels, choice.points**2, _plane(g.channels * panel)
+    return derived_filters(task, "transformed filters", kernel, shape, pack), layout
 
 
 def _plane(values: int) -> int:
@@ -144,7 +154,11 @@ def _kernel(
     sizes |= {"OUT_HEIGHT": g.y.outputs, "OUT_LENGTH": g.x.outputs, "FILTERS": g.filters}
     sizes |= {"TOP": g.y.before, "LEFT": g.x.before, "CHUNK": choice.chunk}
     defines = (
-        defines | choice.block_defines | task.hot_defines | {"TAPS": g.y.taps} | _constants(choice.points)
+        defines
+        | choice.block_defines
+        | task.hot_defines
+        | {"TAPS": g.y.taps, "BAND": choice.band}
+        | _constants(choice.points)
     )
     return task.kernel(name, defines, source, sizes=sizes, elements=g.pixels * g.filters)
 

@@ -1,0 +1,100 @@
+/* The jobs of product_cpu.cl, and how a core packs their operands into its own room.
+ *
+ * Layout: a tile of B is a chunk of steps by some panels. It is packed panel by panel, each as (steps,
+ * its vectors). A band of A may be packed as (steps, BAND), and lies just before the tile.
+ * Speed: packed operands neither alias in the cache, as lines of 1,024 floats do, nor span many pages.
+ */
+#include "product_job.cl"
+#include "register_block.cl"
+#include "square.cl"
+
+#define STRIP 16 /* the steps of B that are copied side by side */
+
+/* Steps that a row sums over: where they start in the table and in the tile, and their number. */
+typedef struct {
+    int step, line, count;
+} Run;
+
+typedef struct {
+    int first_row, end_row, first_step, end_step, first_panel, end_panel, first_run, end_run;
+    int a_base, b_base, c_base, bias_base;
+    int starts, finishes; /* whether this is the first job, and the last, to add to its part of C */
+    int tile_at, is_new;  /* where in `room` the tile is, and whether the job before had another one */
+} Job;
+
+typedef struct {
+    __global const operand *a, *b;
+    __global const dtype *bias, *addend;
+    __global dtype *c, *room;
+    __global const int2 *rows, *steps;
+    __global const Run *runs;
+    __global const int *edges; /* the bounds of the panels' columns */
+    int column_stride;         /* in B. Unless it is 1, the steps are adjacent there. */
+    int a_run;                 /* how many steps are adjacent in A. At 0 its rows are. */
+    int packs_a;
+    int packs_b;               /* false while the room still has all tiles from an earlier launch */
+} Product;
+
+#define JOB const Product *restrict p, __global const Job *restrict job
+#define DEPTH (job->end_step - job->first_step)
+#define OWN_STEPS (p->steps + job->first_step)
+#define PANEL_AT(panel) (p->room + job->tile_at + (p->edges[panel] - p->edges[job->first_panel]) * DEPTH)
+#define EACH_OF_BAND(v) UNROLL for (int v = 0; v < VECTORS(BAND); v++)
+#define EACH_PANEL(panel) NO_UNROLL for (int panel = job->first_panel; panel < job->end_panel; panel++)
+
+/* For a B whose columns are adjacent. */
+APART void copy_tile(JOB) {
+    __global const operand *b = p->b + job->b_base;
+    __global const int2 *steps = OWN_STEPS;
+    for (int strip = 0; strip < DEPTH; strip += STRIP) EACH_PANEL(panel) {
+        const int first = p->edges[panel], end = p->edges[panel + 1], line = VECTORS(end - first) * WIDTH;
+        __global dtype *to = PANEL_AT(panel) + strip * line;
+        PLAIN_LOOP for (long k = strip, stop = MIN(strip + STRIP, DEPTH); k < stop; k++, to += line) {
+            __global const operand *from = b + steps[k].y;
+            vec values[COLUMNS];
+            EACH_COLUMN(j) values[j] = LOAD_OPERANDS(from + COLUMN_START(j, first, end));
+            EACH_COLUMN(j) if (j * WIDTH < line) STORE(to + j * WIDTH, values[j]);
+        }
+    }
+}
+
+/* For a B whose steps are adjacent. Squares go through registers, but where the steps of a sum jump. */
+APART void transpose_tile(JOB) {
+    const long stride = p->column_stride;
+    EACH_PANEL(panel) {
+        const int first = p->edges[panel], end = p->edges[panel + 1], line = VECTORS(end - first) * WIDTH;
+        PLAIN_LOOP for (int j = 0; j * WIDTH < line; j++) {
+            __global const operand *columns = p->b + job->b_base + COLUMN_START(j, first, end) * stride;
+            PLAIN_LOOP for (int k = 0; k < DEPTH;) {
+                const int at = MIN(k, DEPTH - WIDTH);
+                const bool is_square = at >= 0 && OWN_STEPS[at + WIDTH - 1].y - OWN_STEPS[at].y == WIDTH - 1;
+                __global const operand *from = columns + OWN_STEPS[is_square ? at : k].y;
+                __global dtype *to = PANEL_AT(panel) + (is_square ? at : k) * line + j * WIDTH;
+                if (is_square) {
+                    vec square[WIDTH];
+                    EACH_LANE(i) square[i] = LOAD_OPERANDS(from), from += stride;
+                    transpose_square(square);
+                    EACH_LANE(i) STORE(to, square[i]), to += line;
+                } else {
+                    PLAIN_LOOP for (int i = 0; i < WIDTH; i++) to[i] = READ_OPERAND(from + i * stride);
+                }
+                k += is_square ? WIDTH : 1;
+            }
+        }
+    }
+}
+
+/* For `count` adjacent rows of A, which are never halves. */
+APART void pack_band(JOB, const int row, const int count, __global dtype *restrict to) {
+    __global const dtype *first = (__global const dtype *)p->a + job->a_base + p->rows[row].x;
+    __global const int2 *step = OWN_STEPS, *const end = step + DEPTH;
+    if (count >= WIDTH)
+        PLAIN_LOOP for (; step < end; step++, to += BAND) {
+            vec values[VECTORS(BAND)];
+            EACH_OF_BAND(v) values[v] = LOAD(first + step->x + VECTOR_START(v, count));
+            EACH_OF_BAND(v) STORE(to + VECTOR_START(v, count), values[v]);
+        }
+    else
+        PLAIN_LOOP for (; step < end; step++, to += BAND)
+            PLAIN_LOOP for (int i = 0; i < count; i++) to[i] = first[step->x + i];
+}

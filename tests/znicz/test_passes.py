@@ -1,0 +1,74 @@
+"""Single passes of a convolution, with choices that small layers would not make themselves."""
+
+import numpy as np
+import pytest
+
+from tests.support import Layer, assert_close, device_for
+from veles_lite.config import root
+from veles_lite.memory import Array
+from veles_lite.znicz._convolution import passes, product_cpu, reference
+from veles_lite.znicz._convolution.geometry import Axis, Geometry
+from veles_lite.znicz._convolution.stages import Choice, Task
+
+
+def check(device, kind, g, choice=None, keeps_filters=False):
+    """Twice, since the second run may use what the first has packed."""
+    rng, unit = np.random.default_rng(0), Layer("activation_relu", device, np.ones((1, 4), "f4")).forward
+    task = Task(unit, kind, g, np.dtype("f4"), keeps_filters=keeps_filters)
+    choice = choice or passes.choose(task, "direct")
+    run = passes.build(task, choice)
+    first = g.output_shape if kind == "transposed" else g.input_shape
+    second = Array(rng.standard_normal(g.output_shape if kind == "gradient" else g.weights_shape, "f4"))
+    for _ in range(2):
+        source = Array(rng.standard_normal(first, "f4"))
+        expected = getattr(reference, kind)(g, source.mem.astype(float), second.mem.astype(float))
+        result = Array(np.full(expected.shape, np.nan, "f4"))
+        if kind == "gradient":
+            run(source, second, result)
+        else:
+            bias, addend = (rng.standard_normal(s, "f4") for s in (expected.shape[-1], expected.shape))
+            expected = expected + bias + addend
+            assert passes.can_add(choice)
+            run(source, second, Array(bias), result, Array(addend))
+        assert_close(result, expected)
+
+
+@pytest.mark.parametrize("kind", ["forward", "transposed"])
+def test_an_addend_joins_the_sum(ocl_device, kind):
+    check(ocl_device, kind, Geometry(2, 7, 7, Axis(5, 2, 3, 1, 1, 0), Axis(4, 3, 1, 1, 1, 1)))
+
+
+@pytest.mark.parametrize("cores", [1, 3, 7])
+@pytest.mark.parametrize(
+    ("kind", "settings", "keeps_filters"),
+    [
+        ("forward", {}, False),
+        ("forward", {}, True),
+        ("transposed", {}, True),
+        ("gradient", {}, False),
+        ("gradient", {"splits": 3}, False),
+        ("gradient", {"splits": 2, "algorithm": "thin"}, False),
+    ],
+)
+def test_many_tiles_and_bands_on_any_number_of_cores(monkeypatch, cores, kind, settings, keeps_filters):
+    monkeypatch.setattr(product_cpu, "_TILE_BYTES", 4096)
+    g = Geometry(3, 37, 53, Axis(13, 3, 2, 1, 1, 1), Axis(12, 3, 2, 1, 2, 0))
+    choice = Choice("direct", 4, 6, 2, chunk=50).changed(**settings)
+    check(device_for("cpu", vector_width=4, cores=cores), kind, g, choice, keeps_filters)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("kind", ["forward", "transposed"])
+def test_winograd_transforms_bands_of_filters_as_it_goes(kind):
+    root.common.engine.specialise = "never"
+    g = Geometry(1, 10, 15, Axis(7, 3, 1, 1, 1, 1), Axis(5, 3, 1, 1, 1, 1))
+    choice = Choice("winograd", 4, 6, 2, chunk=6, points=4, band=5)
+    check(device_for("cpu", vector_width=4, cores=2), kind, g, choice)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("filters", [197, 210])
+def test_errors_in_long_lines_are_packed(filters):
+    """The last band has 5 rows, or 18: fewer than a vector, or no whole number of them."""
+    choice = Choice("direct", 8, 6, 2, chunk=4)
+    check(device_for("cpu", vector_width=8, cores=2), "gradient", Geometry(7, 9, filters), choice)
