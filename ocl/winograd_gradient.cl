@@ -5,6 +5,7 @@
  * of up to BAND filters and one panel of channels.
  * Speed: the sum over tiles is taken between the transforms, where it costs as few multiplications as
  * the forward pass, and a task's sums stay in the core's cache. They are transformed back only once.
+ * If `keeps_errors`, a band's transformed errors are kept for its other panels.
  */
 #include "winograd_tiles.cl"
 
@@ -13,16 +14,25 @@
 #define ERROR_PLANE PLANE(CHUNK * BAND + ROWS)
 #define SUM_PLANE PLANE(CEIL_DIV(BAND, ROWS) * ROWS * PANEL)
 
+/* A task reads only `wanted` values of each pixel, so it fetches no others. */
+INLINE void look_ahead_in_pixels(Lookahead *ahead, const int pixel, const int wanted) {
+    if (pixel <= wanted)
+        look_ahead(ahead);
+    else
+        NO_UNROLL for (int i = 0; i < ahead->lines_each * CACHE_LINE; i += pixel, ahead->next += pixel)
+            PLAIN_LOOP for (int at = 0; at < wanted; at += CACHE_LINE) PREFETCH(ahead->next + at);
+}
+
 /* In each plane, sums (filters, PANEL) = or += errors (tiles, filters)^T x inputs (tiles, channels). */
 INLINE void add_up_planes(__global const dtype *errors, __global const dtype *inputs, __global dtype *sums,
                           const bool adds, const int count, const int filters, const int channels,
-                          Lookahead *next_input, Lookahead *next_errors SIZES) {
+                          Lookahead *next_input, Lookahead *next_errors, const int error_pixel SIZES) {
     for (int plane = 0; plane < PLANES; plane++) {
         __global const dtype *a[ROWS], *b[COLUMNS];
         EACH_COLUMN(j) b[j] = inputs + plane * INPUT_PLANE + COLUMN_START(j, 0, channels);
         for (int filter = 0; filter < filters; filter += ROWS) {
-            look_ahead(next_input);
-            look_ahead(next_errors);
+            look_ahead_in_pixels(next_input, CHANNELS, PANEL);
+            look_ahead_in_pixels(next_errors, error_pixel, BAND);
             vec block[ROWS][COLUMNS];
             EACH_ROW(i) EACH_COLUMN(j) block[i][j] = 0;
             EACH_ROW(i) a[i] = errors + plane * ERROR_PLANE + filter + i;
@@ -50,27 +60,34 @@ INLINE void collect_filters(__global const dtype *restrict sums, __global dtype 
     __global const dtype *restrict images, __global const dtype *restrict errors,     \
     __global dtype *restrict parts, __global dtype *scratch,                          \
     __global const int *restrict band_edges, __global const int *restrict panel_edges, \
-    const int bands, const int panels, const int splits
+    const int bands, const int panels, const int splits, const int keeps_errors
 
 HOT correlate_tiles(const int worker, const int workers, PARAMETERS SIZES) {
-    __global dtype *inputs = scratch + worker * PLANES * (INPUT_PLANE + ERROR_PLANE + SUM_PLANE);
-    __global dtype *spread = inputs + PLANES * INPUT_PLANE, *sums = spread + PLANES * ERROR_PLANE;
+    const int chunks = keeps_errors ? CEIL_DIV(CEIL_DIV(TILES, splits), CHUNK) : 1;
+    __global dtype *inputs = scratch + worker * PLANES * (INPUT_PLANE + SUM_PLANE + chunks * ERROR_PLANE);
+    __global dtype *sums = inputs + PLANES * INPUT_PLANE, *spread = sums + PLANES * SUM_PLANE;
+    const int first_task = SHARE_START(splits * bands * panels, worker, workers);
 
     FOR_SHARE(task, splits * bands * panels, worker, workers) {
         const int split = task / (bands * panels), band = task / panels % bands, panel = task % panels;
         const int filter = band_edges[band], filters = band_edges[band + 1] - filter;
         const int channel = panel_edges[panel], channels = panel_edges[panel + 1] - channel;
         const int start = SHARE_START(TILES, split, splits), end = SHARE_START(TILES, split + 1, splits);
+        const bool has_errors = keeps_errors && panel > 0 && task > first_task;
 
         for (int first = start; first < end; first += CHUNK) {
             const int count = MIN(CHUNK, end - first), next = first + count;
             const int turns = PLANES * CEIL_DIV(filters, ROWS);
-            Lookahead next_input = INPUT_UNDER(images, next, MIN(end, next + CHUNK), turns);
-            Lookahead next_errors = OUTPUT_UNDER(errors, next, MIN(end, next + CHUNK), turns);
+            __global dtype *own = spread + (first - start) / CHUNK * keeps_errors * PLANES * ERROR_PLANE;
+            Lookahead next_input = INPUT_UNDER(images + channel, next, MIN(end, next + CHUNK), turns);
+            Lookahead next_errors = {own + ERROR_PLANE, CEIL_DIV(PLANES * ERROR_PLANE, CACHE_LINE * turns)};
             spread_tiles(images, inputs, PANEL, first, count, channel, channels PASS_SIZES);
-            spread_errors(errors + filter, spread, BAND, ERROR_PLANE, first, count, filters PASS_SIZES);
-            add_up_planes(spread, inputs, sums, first != start, count, filters, channels, &next_input,
-                          &next_errors PASS_SIZES);
+            if (!has_errors) {
+                next_errors = OUTPUT_UNDER(errors + filter, next, MIN(end, next + CHUNK), turns);
+                spread_errors(errors + filter, own, BAND, ERROR_PLANE, first, count, filters PASS_SIZES);
+            }
+            add_up_planes(own, inputs, sums, first != start, count, filters, channels, &next_input,
+                          &next_errors, has_errors ? 0 : FILTERS PASS_SIZES);
         }
         __global dtype *gradient = parts + (split * FILTERS + filter) * TAPS * TAPS * CHANNELS + channel;
         collect_filters(sums, gradient, filters, channels PASS_SIZES);
@@ -79,5 +96,5 @@ HOT correlate_tiles(const int worker, const int workers, PARAMETERS SIZES) {
 
 __kernel void winograd_gradient(PARAMETERS SIZES) {
     correlate_tiles(get_global_id(0), get_global_size(0), images, errors, parts, scratch, band_edges,
-                    panel_edges, bands, panels, splits PASS_SIZES);
+                    panel_edges, bands, panels, splits, keeps_errors PASS_SIZES);
 }

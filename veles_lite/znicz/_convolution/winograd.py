@@ -27,6 +27,8 @@ from veles_lite.znicz._convolution.stages import (
 
 #: The positive points by the side of a tile. Spread evenly about 1, they keep rounding errors small.
 POINTS = {4: (1.0,), 6: (math.sqrt(0.5), math.sqrt(2)), 8: (0.5, 1.0, 2.0)}
+#: A core's transformed errors are read again, and not made again, while they fit the last-level cache.
+_KEPT_ERROR_BYTES = 4 << 20
 
 
 def applies(g: Geometry) -> bool:
@@ -102,13 +104,17 @@ def gradient(task: Task, choice: Choice) -> Callable[..., None]:
     panels = panel_edges(g.channels, choice.width, choice.columns)
     counts = len(bands) - 1, len(panels) - 1, choice.splits
     workers = min(task.device.cores, math.prod(counts))
-    planes = _plane(choice.chunk * panel) + _plane(choice.chunk * choice.band + choice.rows)
+    chunks = -(-tile_count(g, choice.points) // (choice.splits * choice.chunk))
+    errors = _plane(choice.chunk * choice.band + choice.rows)
+    keeps_errors = chunks * errors * choice.points**2 * task.dtype.itemsize <= _KEPT_ERROR_BYTES
+    planes = _plane(choice.chunk * panel) + errors * (chunks if keeps_errors else 1)
     planes += _plane(-(-choice.band // choice.rows) * choice.rows * panel)
     kernel = _kernel(task, g, choice, "winograd_gradient", {}).over([workers], [1])
     kernel.bind_last(
         task.shared_scratch("tiles", workers, choice.points**2, planes),
         *map(task.table, (bands, panels)),
         *counts,
+        keeps_errors,
     )
     total = SplitSum(task, choice.splits, g.filters * g.depth)
 
