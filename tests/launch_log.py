@@ -22,7 +22,7 @@ def pytest_configure():
 
     def note_build(device, source):
         program = build(device, source)
-        files_of[program.int_ptr] = re.findall(r'^#line 1 "(.+)"$', source, re.MULTILINE)
+        files_of[program.result().int_ptr] = re.findall(r'^#line 1 "(.+)"$', source, re.MULTILINE)
         return program
 
     def note_launch(device, kernel, event):

@@ -163,6 +163,8 @@ class AcceleratedUnit(Unit):
         files = {kernel_sources.find(f"{stem}.cl", folders): self.sources_.get(stem, {}) for stem in stems}
         try:
             handle = self.device._build(kernel_sources.assemble(files, macros, real))
+            if not is_built_in(type(self)):  # A user's mistake is shown where it was made.
+                handle = handle.result()
         except cl.RuntimeError as error:
             raise KernelBuildError(f"The kernels of {self} do not compile.\n{error}") from None
         self.program_ = Program(self.device, handle, real, list(arguments.values()), self.name)
@@ -272,6 +274,11 @@ class AcceleratedWorkflow(Workflow):
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         self._device_ = device or self._device_ or select_device()
         return super().initialize(device=self._device_, **kwargs)
+
+    def _after_initialize(self) -> None:
+        super()._after_initialize()
+        if self._device_ is not None:
+            self._device_._finish_builds()
 
     def on_workflow_finished(self) -> None:
         if self.is_main:

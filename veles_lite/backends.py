@@ -5,15 +5,17 @@ from __future__ import annotations
 import copy
 import os
 import threading
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from sys import is_finalizing
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from veles_lite._ocl import compiling, discovery, pinning
+from veles_lite._ocl import discovery, pinning
+from veles_lite._ocl.compiling import Compiler
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.config import root
 from veles_lite.error import ConfigError, DeviceError, DeviceNotFoundError
@@ -26,7 +28,6 @@ __all__ = ["Device", "NumpyDevice", "OpenCLDevice", "select_device"]
 
 _PROFILES = ("cpu", "gpu")
 _LAUNCHES_PER_CHECKPOINT = 256
-_PROGRAMS_KEPT = 512
 
 
 class Device:
@@ -51,6 +52,9 @@ class Device:
 
     def _mirror(self, host: np.ndarray) -> Mirror | None:
         return None
+
+    def _finish_builds(self) -> None:
+        pass
 
 
 class NumpyDevice(Device):
@@ -78,7 +82,7 @@ class _Context:
         if not self.by_spec and hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: setattr(_Context, "forked", True))
         self.handle = cl.Context([handle])
-        self.programs: OrderedDict[str, Any] = OrderedDict()
+        self.compiler = Compiler(self.handle)
 
 
 def _refuse_after_fork() -> None:
@@ -229,16 +233,13 @@ class OpenCLDevice(Device):
             self._checkpoint = event
             self._free_retired()
 
-    def _build(self, source: str) -> Any:
+    def _build(self, source: str) -> Future[Any]:
         """The ``pyopencl.Program`` for `source`, built once per process."""
         _refuse_after_fork()
-        programs = self._shared.programs
-        if source not in programs:
-            programs[source] = compiling.build(self.context, source)
-            if len(programs) > _PROGRAMS_KEPT:
-                programs.popitem(last=False)
-        programs.move_to_end(source)
-        return programs[source]
+        return self._shared.compiler.program(source)
+
+    def _finish_builds(self) -> None:
+        self._shared.compiler.finish()
 
 
 def select_device(backend: str | None = None, spec: str | None = None, **options: Any) -> Device:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -29,15 +31,25 @@ class Program:
     def __init__(
         self, device: OpenCLDevice, handle: Any, dtype: np.dtype, sizes: Sequence[int], owner: str
     ) -> None:
-        self.device, self.handle, self.dtype, self.sizes, self.owner = device, handle, dtype, sizes, owner
+        self.device, self._handle, self.dtype, self.sizes, self.owner = device, handle, dtype, sizes, owner
+
+    @property
+    def handle(self) -> Any:
+        """The ``pyopencl.Program``."""
+        import pyopencl as cl
+
+        try:
+            return self._handle.result() if self._is_awaited else self._handle
+        except cl.RuntimeError as error:
+            raise KernelBuildError(f"The kernels of {self.owner} do not compile.\n{error}") from None
+
+    @property
+    def _is_awaited(self) -> bool:
+        """Whether nobody waits for the build until one of its kernels is launched."""
+        return isinstance(self._handle, Future)
 
     def kernel(self, name: str) -> Kernel:
         """A new kernel object with arguments of its own."""
-        names = self.handle.kernel_names.split(";")
-        if name not in names:
-            raise KernelBuildError(
-                f"The program of {self.owner} has no kernel {name!r}. {nearest_hint(name, names)}"
-            )
         return Kernel(self, name)
 
 
@@ -49,12 +61,30 @@ class Kernel:
     """
 
     def __init__(self, program: Program, name: str) -> None:
-        import pyopencl as cl
-
         self.name, self.owner, self.device = name, program.owner, program.device
-        self.handle = cl.Kernel(program.handle, name)
         self.global_size: tuple[int, ...] | None = None
         self.local_size: tuple[int, ...] | None = None
+        self._program = program
+        #: What was bound before the kernel was opened, with places from the end as negative; then None.
+        self._early: list[tuple[int, Any]] | None = []
+        if not program._is_awaited:
+            self._open()
+
+    @functools.cached_property
+    def handle(self) -> Any:
+        """The ``pyopencl.Kernel``."""
+        self._open()
+        return self.handle
+
+    def _open(self) -> None:
+        import pyopencl as cl
+
+        program, built = self._program, self._program.handle
+        if self.name not in (names := built.kernel_names.split(";")):
+            raise KernelBuildError(
+                f"The program of {self.owner} has no kernel {self.name!r}. {nearest_hint(self.name, names)}"
+            )
+        self.handle = cl.Kernel(built, self.name)
         self._enqueue = cl.enqueue_nd_range_kernel
         # set_arg finds out that it was given a plain value by trial, which takes 20 microseconds.
         self._set_value = getattr(self.handle, "_set_arg_buf", self.handle.set_arg)
@@ -68,6 +98,9 @@ class Kernel:
         self._arrays: dict[int, Array] = {}
         self._buffers: dict[int, Any] = {}
         self._layouts: dict[int, tuple[int, np.dtype]] = {}
+        early, self._early = self._early or [], None
+        for index, value in early:
+            self.set_arg(index, value)
 
     @property
     def max_group_size(self) -> int:
@@ -92,14 +125,18 @@ class Kernel:
 
     def bind_last(self, *arguments: Any) -> Self:
         """Bind the last arguments, so that launches need to pass only those before them."""
-        for index, value in enumerate(arguments, len(self._arguments) - len(arguments)):
+        for index, value in enumerate(arguments, -len(arguments)):
             self.set_arg(index, value)
         return self
 
     def set_arg(self, index: int, value: Any) -> None:
         """Bind one argument."""
-        if index >= len(self._arguments):
-            raise TypeError(f"The kernel {self.name} of {self.owner} takes {len(self._arguments)} arguments.")
+        if self._early is not None:
+            self._early.append((index, value))
+            return
+        if not -(count := len(self._arguments)) <= index < count:
+            raise TypeError(f"The kernel {self.name} of {self.owner} takes {count} arguments.")
+        index %= count
         self._arguments[index] = value
         self._buffers.pop(index, None)  # Even another view of the same owner has to be bound.
         if isinstance(value, Array):
@@ -117,6 +154,8 @@ class Kernel:
 
     def __call__(self, *arguments: Any) -> Any:
         """Launch, with `arguments` in the first places. Returns the ``pyopencl.Event``."""
+        if self._early is not None:
+            self._open()
         bound, device = self._arguments, self.device
         for index, value in enumerate(arguments):
             if index >= len(bound) or value is not bound[index] or type(value) is np.ndarray:

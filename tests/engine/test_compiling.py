@@ -1,11 +1,14 @@
-"""Builds that skip the compiler's header."""
+"""Builds that skip the compiler's header, and that nobody waits for."""
+
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
 
-from veles_lite._ocl import compiling, sources
+from veles_lite._ocl import sources
 from veles_lite._support.files import bundled_folder
 from veles_lite.backends import OpenCLDevice
+from veles_lite.error import KernelBuildError
 from veles_lite.kernels import Program
 from veles_lite.memory import Array
 
@@ -19,7 +22,7 @@ def test_a_builtin_that_we_do_not_declare_takes_the_header(builtin, is_declared,
     files = {bundled_folder("ocl") / name: {} for name in ("vector_math.cl", "random.cl")}
     source = sources.assemble(files, {"sizeof_dtype": dtype.itemsize, "WIDTH": 4}, dtype)
     source += f"__kernel void root(__global dtype *x) {{ x[0] = {builtin}(x[0]); }}"
-    program, values = compiling.build(device.context, source), Array(np.array([3], dtype))
+    program, values = device._build(source).result(), Array(np.array([3], dtype))
     Program(device, program, dtype, [], "test").kernel("root").over([1], [1])(values)
     assert values[0] == pytest.approx(getattr(np, builtin)(3.0), rel=4 * float(np.finfo(dtype).eps), abs=0)
     options = program.get_build_info(device.handle, cl.program_build_info.OPTIONS)
@@ -31,3 +34,16 @@ def test_a_users_file_gets_the_header(tmp_path):
     ours, dtype = {bundled_folder("ocl") / "vector.cl": {}}, np.dtype(np.float32)
     assert sources.declares_builtins(sources.assemble(ours, {}, dtype))
     assert not sources.declares_builtins(sources.assemble(ours | {tmp_path / "mine.cl": {}}, {}, dtype))
+
+
+def test_arguments_are_bound_before_the_build_has_ended():
+    device, coming, dtype = OpenCLDevice(), Future(), np.dtype(np.float32)
+    program, values = Program(device, coming, dtype, [7], "test"), Array(np.zeros(1, dtype))
+    kernel, missing = program.kernel("fill").over([1], [1]).bind_last(2.0, 3.0), program.kernel("full")
+    kernel.set_arg(1, 5.0)
+    source = "__kernel void fill(__global float *x, float a, float b, int size) { *x = a * b + size; }"
+    coming.set_result(device._build(source).result())
+    kernel(values)
+    assert values[0] == 22
+    with pytest.raises(KernelBuildError, match="no kernel 'full'"):
+        missing()
