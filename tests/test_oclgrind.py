@@ -15,6 +15,8 @@ PROJECT = Path(__file__).resolve().parents[1]
 #: Oclgrind reports on stderr and leaves the exit code alone. A report names its kernel on a line of its own.
 REPORT = re.compile(r"^\tKernel: .*|^OCLGRIND FATAL ERROR.*|^Oclgrind - OpenCL runtime error.*", re.MULTILINE)
 
+KERNEL = re.compile(r"^(?:__kernel\b[^{;]*?\bvoid\s+|HOT_KERNEL\()(\w+)", re.MULTILINE)
+
 FAULTY_TEST = """
 import numpy as np
 from zope.interface import implementer
@@ -88,7 +90,7 @@ def test_every_kernel_was_simulated(marked_tests):
         (path.name, name)
         for path in (PROJECT / "ocl").rglob("*.cl")
         if path.name != "probe.cl"
-        for name in re.findall(r"\b__kernel\b[^{;]*?\bvoid\s+(\w+)\s*\(", path.read_text())
+        for name in KERNEL.findall(path.read_text())
     )
     assert ("pooling.cl", "max_pooling") in definitions
     # A kernel that a file defines twice has a body for each profile.

@@ -24,11 +24,22 @@ class Tenant:
     label: str
     spans: list[range]
     views: list[Array] = dataclasses.field(default_factory=list)
+    #: One that is written over this one, place by place, by the last unit that reads this one.
+    heir: Tenant | None = None
+
+    @property
+    def line(self) -> list[Tenant]:
+        """Itself and its heirs."""
+        line = [self]
+        while line[-1].heir is not None:
+            line.append(line[-1].heir)
+        return line
 
     @property
     def places(self) -> int:
-        """A bit for each place in its spans."""
-        return functools.reduce(operator.or_, ((1 << x.stop) - (1 << x.start) for x in self.spans), 0)
+        """A bit for each place in its spans, and in those of its heirs."""
+        spans = (span for tenant in self.line for span in tenant.spans)
+        return functools.reduce(operator.or_, ((1 << x.stop) - (1 << x.start) for x in spans), 0)
 
 
 class Arena:
@@ -39,14 +50,15 @@ class Arena:
         #: Whether a unit that was planned for is running. Anybody else would read another value's numbers.
         self.is_open = False
         self.blocks: list[Array] = []
-        waiting = sorted(tenants, key=lambda tenant: -tenant.array.size)
+        heirs = {tenant.heir for tenant in tenants}
+        waiting = sorted((t for t in tenants if t not in heirs), key=lambda tenant: -tenant.array.size)
         while waiting:
             dtype = waiting[0].array.dtype
             room = min(MAX_ELEMENTS, (device.max_allocation or 8 * MAX_ELEMENTS) // dtype.itemsize)
             offsets = _first_fit([tenant for tenant in waiting if tenant.array.dtype == dtype], room)
             block = Array(aligned_zeros(max(at + t.array.size for t, at in offsets.items()), dtype), True)
             block.initialize(device)
-            for tenant, offset in offsets.items():
+            for tenant, offset in [(each, at) for first, at in offsets.items() for each in first.line]:
                 for array in (*tenant.views, tenant.array):
                     self._move_in(array, tenant, block, offset + getattr(array, "_offset", 0))
             self.blocks.append(block)

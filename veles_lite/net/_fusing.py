@@ -74,6 +74,10 @@ class Fusing:
     def _can_tally(self, array: Array, tally: Tally) -> bool:
         return False
 
+    def _overwritable_by(self, array: Array) -> list[Array]:
+        """Those that it reads at each place only before it writes `array` there."""
+        return []
+
     def _follow_fusion(self) -> None:
         """Build the kernels for `_fusion_`."""
 
@@ -97,6 +101,14 @@ def fuse(traffics: Mapping[Any, Traffic], shared: Collection[Array]) -> list[tup
         if getattr(unit, "_fusion_", None):
             unit._follow_fusion()
     return vanished
+
+
+def overwritable(unit: Any, array: Array) -> list[Array]:
+    """On a CPU, whose buffers are plain memory. The vector that steps back at an edge would read results."""
+    if not _can_fuse(unit) or unit.device.profile != "cpu":
+        return []
+    is_even = array.shape[-1] % unit.device.vector_width(array.dtype) == 0
+    return unit._overwritable_by(array) if is_even else []
 
 
 def _hand_over_sums(writer: Any, array: Array, readers: list[Any]) -> None:

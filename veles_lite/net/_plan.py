@@ -14,7 +14,7 @@ from veles_lite._engine.arena import Arena, Tenant
 from veles_lite._support.origin import is_built_in
 from veles_lite.backends import Device
 from veles_lite.memory import Array
-from veles_lite.net._fusing import fuse
+from veles_lite.net._fusing import fuse, overwritable
 from veles_lite.net._protocol import Traffic
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
@@ -76,6 +76,7 @@ def share_memory(
             tenant.spans[-1] = range(tenant.spans[-1].start, place + 1)
             if array is not root and array not in tenant.views:
                 tenant.views.append(array)
+    _name_heirs(order, tenants)
     for array in deferred:
         array._is_deferred = False
         array.initialize(None if array in tenants else device)
@@ -83,6 +84,18 @@ def share_memory(
     for unit in filter(_traffic_of, order):
         unit._arena_ = arena  # type: ignore[attr-defined]
     return arena
+
+
+def _name_heirs(order: list[Unit], tenants: dict[Array, Tenant]) -> None:
+    """A result that is written over a spent value finds its memory in the cache, and need not fetch it."""
+    once = {array: tenant for array, tenant in tenants.items() if len(tenant.spans) == 1}
+    for place, unit in enumerate(order):
+        for array in dict.fromkeys((_traffic_of(unit) or Traffic([], [])).writes):
+            if array not in once or once[array].spans[0].start != place:
+                continue
+            sources = (once[x] for x in overwritable(unit, array) if x in once)
+            if spent := [x for x in sources if x.spans[0].stop == place + 1 and x.heir is None]:
+                max(spent, key=lambda tenant: tenant.spans[0].start).heir = once[array]
 
 
 def _with_repeats(order: list[Unit], shared: Collection[Array]) -> list[Unit]:

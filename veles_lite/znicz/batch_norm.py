@@ -285,6 +285,9 @@ class GDBatchNorm(GradientDescentBase, BatchRows):
         factors = slope, Recipe.of(self, "a * b", slope.shape, a=slope, b=standard)
         return Tally(factors, self._needs_sums) if array is self.err_output else None
 
+    def _overwritable_by(self, array: Array) -> list[Array]:
+        return [self.err_output]
+
     def _slope(self) -> np.ndarray:
         return self.activation.slope(y := self._normalised(), self.activation.value(y))
 

@@ -184,6 +184,9 @@ class Add(Join, Activated, Mapped):
         total = functools.reduce(functools.partial(terms.call, "+"), map(terms.name, named))
         return {self.output: Recipe.of(self, total, self.output.shape, **named).activated(self.activation)}
 
+    def _overwritable_by(self, array: Array) -> list[Array]:
+        return super()._overwritable_by(array) if self._fusion_ or len(self.steps_) == 1 else []
+
     def _kept_for_backward(self) -> Collection[str]:
         return () if self.activation.is_linear else ("output",)
 

@@ -177,6 +177,9 @@ class FormulaGradient(GradientDescentBase, _Formula):
     def _can_inline(self, array: Array, recipe: Recipe) -> bool:
         return not self._sums_ and super()._can_inline(array, recipe)
 
+    def _overwritable_by(self, array: Array) -> list[Array]:
+        return [] if self._sums_ else super()._overwritable_by(array)
+
     def _targets(self) -> dict[str, Array]:
         """Where the gradient of each operand goes, if it is needed."""
         raise NotImplementedError

@@ -109,6 +109,12 @@ class Mapped(Fusing):
         has_view = any(x._owner is array for each in self._recipes().values() for x in each.arrays)
         return bool(own) and not has_view and all(each.can_inline(array, recipe) for each in own)
 
+    def _overwritable_by(self, array: Array) -> list[Array]:
+        if (recipe := self._recipe_of(array)) is None:
+            return []
+        viewed = {x._owner for each in map(self._recipe_of, self._recipes()) if each for x in each.arrays}
+        return [x for x in recipe.arrays if x.shape == recipe.shape and x not in viewed]
+
     def _follow_fusion(self: Any) -> None:
         recipes = {x: self._recipe_of(x) for x in self._recipes() if x not in self._fusion_.omitted}
         self._fused_, known = None, ingredients_of(recipes.values())
