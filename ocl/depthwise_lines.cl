@@ -110,7 +110,7 @@ HOT_KERNEL(depthwise_lines,
 
 #else
 
-/* The running sums: one for each tap, that of the errors, and the two of a tally. */
+/* The running sums: one for each tap, that of the errors, and at most two of a tally. */
 #define OF_BIAS TAPS
 #define OF_TALLY (TAPS + 1)
 /* Each cell `x` of a ring's line, with each pixel `i` of a run that meets it at the tap `kx`. */
@@ -119,7 +119,8 @@ HOT_KERNEL(depthwise_lines,
     EACH(x, REACH(RUN - 1, 0) / SLIDE_X + 1) EACH(kx, KX) EACH(i, RUN) if (REACH(i, kx) == x * SLIDE_X)
 
 /* Any result may be null. `of_filters` is (parts, taps, CHANNELS), `of_bias` (parts, CHANNELS), and `tally`
- * (parts, 2, CHANNELS). Both gradients pair a pixel of the input with the same errors. */
+ * (parts, TALLIES, CHANNELS). If the tally APPLIES, `result` gets its factor too. Both gradients pair a
+ * pixel of the input with the same errors. */
 HOT_KERNEL(depthwise_lines_back,
            (PARAMETERS, READ filters, WRITTEN result, WRITTEN of_filters, WRITTEN of_bias, WRITTEN tally,
             const int samples, __local vec *restrict room),
@@ -178,8 +179,9 @@ HOT_KERNEL(depthwise_lines_back,
                         __local const vec *from = RING_LINE(ring, out_y) + first / SLIDE_X;
                         EACH_MEETING(x, i, kx) sums[i] += from[x] * TAP(y + TOP - out_y * SLIDE_Y, kx);
                     }
-                    EACH(i, RUN) if (first + i < LENGTH) STORE(result + start + i * CHANNELS, sums[i]);
-                    if (TALLIES) EACH(k, 2) {
+                    EACH(i, RUN) if (first + i < LENGTH)
+                        STORE(result + start + i * CHANNELS, APPLIES ? sums[i] * factors[i][0] : sums[i]);
+                    EACH(k, TALLIES) {
                         vec sum = 0;
                         EACH(i, RUN) sum += sums[i] * factors[i][k];
                         totals[OF_TALLY + k] += sum;
@@ -193,7 +195,8 @@ HOT_KERNEL(depthwise_lines_back,
             if (of_filters) PLAIN_LOOP for (int tap = 0; tap < TAPS; tap++)
                 STORE(of_filters + (part * TAPS + tap) * CHANNELS + channel, totals[tap]);
             if (of_bias) STORE(of_bias + part * CHANNELS + channel, totals[OF_BIAS]);
-            if (tally) EACH(k, 2) STORE(tally + (2 * part + k) * CHANNELS + channel, totals[OF_TALLY + k]);
+            if (tally) EACH(k, TALLIES)
+                STORE(tally + (TALLIES * part + k) * CHANNELS + channel, totals[OF_TALLY + k]);
         }
     }
 }

@@ -12,7 +12,33 @@
 #define AHEAD (32 * CACHE_LINE)
 #define FETCH(p) (PREFETCH((p) + AHEAD), LOAD(p))
 
-#if !SUMS
+#if TALLIES
+
+/* The first result is stored. The others are added up for each place of the last axis, which holds whole
+ * vectors, over parts of the rows: `result1` is (parts, TALLIES, LENGTH). An item is a part. */
+#define YIELD(result, value) YIELD_##result(value)
+#define YIELD_result0(value) PREFETCH(result0 + place + AHEAD), STORE(result0 + place, value)
+#define YIELD_result1(value) STORE(sums + at, LOAD(sums + at) + value)
+#define YIELD_result2(value) STORE(sums + LENGTH + at, LOAD(sums + LENGTH + at) + value)
+
+HOT_KERNEL(tally_formula, (PARAMETERS, const int valid), (ARGUMENTS, valid)) {
+    FOR_SHARE(part, CEIL_DIV(ROWS, PART_ROWS), worker, workers) {
+        __global dtype *sums = result1 + part * TALLIES * LENGTH;
+        for (int at = 0; at < TALLIES * LENGTH; at += WIDTH) STORE(sums + at, (vec)0);
+        for (int row = part * PART_ROWS; row < MIN(ROWS, (part + 1) * PART_ROWS); row++) {
+            INDICES
+            for (int at = 0, place = row * LENGTH; at < LENGTH; at += WIDTH, place += WIDTH) {
+                if (place < valid) {
+                    COMPUTE
+                } else {
+                    STORE(result0 + place, (vec)0);
+                }
+            }
+        }
+    }
+}
+
+#elif !SUMS
 
 /* Values from `valid` on belong to no sample. */
 #define YIELD(result, value)          \

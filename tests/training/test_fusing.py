@@ -7,7 +7,7 @@ import pytest
 
 from tests.snapshots.support import new_run, pictures, trained
 from tests.support import assert_close, device_for
-from tests.training.test_keep import Watcher, poisoned, run_of
+from tests.training.test_keep import Watcher, assert_alike, poisoned, run_of
 from veles_lite.error import ConfigError
 from veles_lite.net import Net
 from veles_lite.snapshots import resume, save_snapshot
@@ -52,11 +52,6 @@ def fusions(workflow):
     }
 
 
-def assert_alike(run, other):
-    for name, values in other.net.state_dict().items():
-        assert_close(run.net.state_dict()[name], values)
-
-
 def follows(layers, device, **settings):
     fused = poisoned(run_of(layers, keep="needed", **settings), device)
     assert_alike(fused, trained(run_of(layers, keep="all", **settings), device_for("numpy")))
@@ -82,6 +77,41 @@ def test_a_block_is_fused_and_learns_the_same():
 )
 def test_other_windows_and_devices(options, settings):
     assert "before" in follows(block(*settings), device_for("cpu", **options))
+
+
+#: Whole vectors, so that formulas take sums too, and write over what they read.
+EVEN = [
+    conv("stem", 16, activation="relu", include_bias=True),
+    conv("depthwise", 16, 3, groups=16, activation="relu6", include_bias=True),
+    conv("inner", 16),
+    {"type": "batch_norm", "name": "norm"},
+    {"type": "drop_path", "name": "drop", "dropout_ratio": 0.3},
+    {"type": "add", "name": "sum", "activation": "relu", "inputs": ["drop", "depthwise"]},
+    {"type": "batch_norm", "name": "last", "activation": "silu"},
+    {"type": "dense", "name": "wide", "output_sample_shape": 16, "inputs": ["last"]},
+    {"type": "activation_gelu", "name": "gelu"},
+    {"type": "expression", "name": "gate", "formula": "x0 * x1", "inputs": ["gelu", "last"]},
+    conv("top", 16, activation="tanh"),
+    {"type": "global_avg_pooling"},
+    {"type": "softmax"},
+]
+
+
+def test_writers_of_errors_take_their_readers_sums():
+    found = follows(EVEN, device_for("cpu"))
+    assert {name for name, (_, is_given) in found.items() if is_given} == {
+        "gd_stem",
+        "gd_last",
+        "gd_wide",
+        "gd_top",
+    }
+    assert found["norm"] == found["drop"] == (True, False)
+
+
+def test_a_result_is_written_over_a_spent_value():
+    for layers, name, is_even in ((EVEN, "gd_norm", True), (block(), "gd_before", False)):
+        unit = trained(run_of(layers, keep="needed"), device_for("cpu"))[name]
+        assert (unit.err_input._offset == unit.err_output._offset) == is_even
 
 
 @pytest.mark.full
@@ -131,14 +161,18 @@ def test_a_net_on_its_own(rng):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("sliding", [1, 2])
-def test_kernels(sliding):
+@pytest.mark.parametrize(
+    "layers",
+    [block()[1:5], block(sliding=2)[1:5], [*EVEN[:2], *EVEN[-3:-1]]],
+    ids=["block", "strided", "sums"],
+)
+def test_kernels(layers):
     """Three samples in batches of two, so one is spare."""
     arrays = {key: x for key, x in pictures(train=3, test=0).items() if "train" in key}
     loader = {"validation_ratio": 0, "minibatch_size": 2}
-    layers = [*block(sliding=sliding)[1:5], {"type": "softmax"}]
+    layers = [*layers, {"type": "softmax"}]
     runs = [
         trained(new_run(layers, 1, arrays, loader, keep="needed"), device_for(x)) for x in ("cpu", "numpy")
     ]
-    assert "gd_after" in fusions(runs[0])
+    assert len(fusions(runs[0])) > 1
     assert_alike(*runs)

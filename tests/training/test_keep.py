@@ -27,6 +27,9 @@ UNARY = [
     ],
     [CONV | {"groups": 4}, {"type": "batch_norm"}, {"type": "activation_silu"}],
     [{"type": "batch_norm", "activation": "relu"}, CONV | {"frozen": True}],
+    [{"type": "batch_norm", "activation": "silu"}, CONV | {"groups": 4}, {"type": "batch_norm"}],
+    [CONV | {"activation": "relu6"}, CONV | {"groups": 4, "activation": "tanh"}],
+    [{"type": "batch_norm"}, {"type": "drop_path", "dropout_ratio": 0.3}],
     [{"type": "layer_norm"}, {"type": "dense", "output_sample_shape": 4}],
     [{"type": "activation_gelu"}, CONV],
     [{"type": "activation_sigmoid"}],
@@ -103,12 +106,19 @@ def repeating(monkeypatch):
     monkeypatch.setattr(_plan, "_WORTH_REPEATING", 1)
 
 
+def assert_alike(run, other):
+    """A bias before batch norm has no gradient, and learns only rounding errors."""
+    state = run.net.state_dict()
+    for name, values in other.net.state_dict().items():
+        if max(np.abs(x).max() for x in (values, state[name])) > 1e-7 or np.isnan(state[name]).any():
+            assert_close(state[name], values)
+
+
 def assert_follows(layers, device):
     whole = trained(run_of(layers, keep="all"), device)
     sparing = poisoned(run_of(layers, keep="needed"), device)
     assert sparing._keeping.arena.tenants
-    for name, values in whole.net.state_dict().items():
-        assert_close(sparing.net.state_dict()[name], values)
+    assert_alike(sparing, whole)
 
 
 def test_needed_follows_all_on_random_graphs(repeating):
@@ -137,6 +147,15 @@ def test_kernels_stay_within_their_turns(repeating):
     ]
     whole, sparing = (trained(run, device_for("cpu")).net.state_dict() for run in runs)
     assert_close(sparing["stem/weights"], whole["stem/weights"])
+
+
+@pytest.mark.full
+def test_fused_kernels_follow_numpy_on_random_graphs(repeating):
+    """With vectors as wide as the channels, formulas take sums too, and write over what they read."""
+    for seed in range(GRAPHS // 2):
+        layers = random_graph(seed, blocks=8)
+        fused = poisoned(run_of(layers, keep="needed"), device_for("cpu", vector_width=4))
+        assert_alike(fused, trained(run_of(layers, keep="all"), device_for("numpy")))
 
 
 def test_the_poison_finds_a_layer_that_needs_more_than_it_says(monkeypatch):

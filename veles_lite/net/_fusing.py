@@ -29,11 +29,13 @@ class Recipe(Protocol):
 
 @dataclasses.dataclass(eq=False)
 class Tally:
-    """Two sums for each channel of an array: of its products with `factors`, or else its moments."""
+    """Sums for each channel of an array: of its products with `factors`, or else its two moments."""
 
     factors: Sequence[Any]
-    is_wanted: Callable[[], bool]
-    #: The writer of the array provides these: the sums over each part of the rows, and a part's rows.
+    is_wanted: Callable[[], bool] = lambda: True
+    #: Whether the array is to hold its product with the one factor, which is all that the reader needs.
+    is_applied: bool = False
+    #: The writer of the array provides these: the sums as (parts, sums, channels), and a part's rows.
     parts: Array = dataclasses.field(default_factory=Array)
     part_rows: int = 0
 

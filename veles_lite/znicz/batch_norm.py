@@ -281,9 +281,8 @@ class GDBatchNorm(GradientDescentBase, BatchRows):
 
     def _tally_of(self, array: Array) -> Tally | None:
         standard, _, normalised = self._stages(self._forward_unit)
-        slope = normalised.slope(self.activation)
-        factors = slope, Recipe.of(self, "a * b", slope.shape, a=slope, b=standard)
-        return Tally(factors, self._needs_sums) if array is self.err_output else None
+        slope = normalised.slope(self.activation).cleared_by(self)
+        return Tally((slope, slope.times(standard)), self._needs_sums) if array is self.err_output else None
 
     def _overwritable_by(self, array: Array) -> list[Array]:
         return [self.err_output]

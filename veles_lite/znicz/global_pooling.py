@@ -9,12 +9,11 @@ import numpy as np
 
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
-from veles_lite.net._fusing import Fusing
 from veles_lite.net._onnx import Builder, Port, planar
 from veles_lite.net._protocol import Settings, Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._formula.recipes import Ingredient, Recipe, batch
+from veles_lite.znicz._formula.recipes import Ingredient, Mapped, Recipe, batch
 from veles_lite.znicz._pooling.base import PoolingBase, overwritten, refuse_keywords
 from veles_lite.znicz._pooling.windows import Axis, Windows
 from veles_lite.znicz.gd_pooling import GDAvgPooling, GDMaxPooling
@@ -132,7 +131,7 @@ class GlobalMaxPooling(_GlobalForward, MaxPooling):
         self.pool_ = self._reduction("global_max_pooling", bool(self.input_offset))
 
 
-class GDGlobalAvgPooling(_WholeImage, GDAvgPooling, Fusing):
+class GDGlobalAvgPooling(_WholeImage, GDAvgPooling, Mapped):
     """Shares each error evenly among the pixels of its image."""
 
     MAPPING: ClassVar[str] = "global_avg_pooling"
@@ -146,13 +145,18 @@ class GDGlobalAvgPooling(_WholeImage, GDAvgPooling, Fusing):
         overwritten(self.err_input, self._pixels())[...] = errors
 
     def ocl_run(self) -> None:
-        if not self._fusion_:
+        if self._fusion_:
+            self._write_fused()
+        else:
             super().ocl_run()
 
-    def _recipe_of(self, array: Array) -> Recipe | None:
+    def _recipes(self) -> dict[Array, Recipe]:
         samples, pixels, channels = self._pixels()
-        errors = batch(self, "err_output", (samples, *[1] * (array.ndim - 2), channels))
-        return Recipe.of(self, "g * share", array.shape, g=errors, share=Ingredient(lambda: 1 / pixels))
+        errors = batch(self, "err_output", (samples, *[1] * (self.input.ndim - 2), channels))
+        recipe = Recipe.of(
+            self, "g * share", self.input.shape, g=errors, share=Ingredient(lambda: 1 / pixels)
+        )
+        return {self.err_input: recipe} if self.need_err_input else {}
 
     def _gathering_kernel(self) -> Kernel:
         samples, pixels, channels = self._pixels()

@@ -251,8 +251,8 @@ class GDAdd(GDJoin, Mapped):
         if not self._has_work:
             return {}
         y = Recipe.of(self, "y", shape := self.input.shape, y=batch(self, "output"))
-        slope = y.slope(self.activation, y)
-        return {self.err_input: Recipe.of(self, "g * s", shape, g=batch(self, "err_output"), s=slope)}
+        errors = Recipe.of(self, "g", shape, g=batch(self, "err_output"))
+        return {self.err_input: errors.times(y.slope(self.activation, y))}
 
     def work(self) -> tuple[int, int]:
         return 0, 3 * self.output.nbytes * self._has_work

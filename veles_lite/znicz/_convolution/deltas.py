@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 
 from veles_lite.memory import Array
+from veles_lite.net._fusing import Tally
 from veles_lite.znicz._convolution.stages import SplitSum, Task
 
 _PART_ELEMENTS = 4096
@@ -42,3 +44,18 @@ class Deltas:
         if bias_gradient is not None:
             self._bias.finish(bias_gradient)
         return errors if deltas is None else deltas
+
+
+def given_deltas(task: Task, tally: Tally) -> Callable[..., Array]:
+    """In place of `Deltas`, where the errors are deltas already, and `tally` has their sums."""
+    parts, _, channels = tally.parts.shape
+    width = task.device.vector_width(task.dtype, channels)
+    add_up = task.kernel("sum_parts", {"WIDTH": width, "HALF_OPERANDS": False})
+    add_up.spread(channels // width, width * parts).bind_last(parts, channels, 1)
+
+    def run(errors: Array, outputs: Array, batch_size: int, bias_gradient: Array | None) -> Array:
+        if bias_gradient is not None:
+            add_up(tally.parts, bias_gradient)
+        return errors
+
+    return run

@@ -87,7 +87,7 @@ class _Lines:
         self._kernel.bind_last(cl.LocalMemory((-(-(g.channels // width) // bands) + 1) * vector_bytes))
         if (tally := self._fusion.given) is not None:
             tally.parts, tally.part_rows = (
-                task.scratch((self._parts, 2, g.channels)),
+                task.scratch((self._parts, len(tally.factors) or 2, g.channels)),
                 self._part_lines * length,
             )
 
@@ -136,8 +136,8 @@ class Backward(_Lines):
         super().__init__(task)
         g, y, x = task.geometry, task.geometry.y, task.geometry.x
         errors, outputs = (self._source(name, g.output_shape) for name in ("err_output", "output"))
-        deltas = Recipe.of(self, "g * s", g.output_shape, g=errors, s=outputs.slope(task.activation, outputs))
-        factors: Sequence[Recipe] = self._fusion.given.factors if self._fusion.given else ()
+        deltas = errors.times(outputs.slope(task.activation, outputs))
+        factors: Sequence[Recipe] = tally.factors if (tally := self._fusion.given) else ()
         at_pixel = {"images[i]": self._source("input", g.input_shape)}
         at_pixel |= {f"factors[i][{place}]": factor for place, factor in enumerate(factors)}
         run, padding = _run(x.size, x.stride), -(-(x.taps - 1 - x.before) // x.stride)
@@ -148,7 +148,7 @@ class Backward(_Lines):
             length=x.size,
             ring_length=padding + max(x.outputs, (-(-x.size // run) * run - 1 + x.before) // x.stride + 1),
             **{"BACKWARD": True, "RUN": run, "RING_LINES": -(-y.taps // y.stride), "SUMS": g.taps + 3},
-            **{"PADDING": padding, "TALLIES": bool(factors)},
+            **{"PADDING": padding, "TALLIES": len(factors), "APPLIES": bool(tally and tally.is_applied)},
         )
         self._of_filters = SplitSum(task, self._parts, g.taps * g.channels, g.channels)
         self._of_bias = SplitSum(task, self._parts, g.channels, purpose="parts of a bias")

@@ -23,10 +23,11 @@ from veles_lite.workflow import Workflow
 from veles_lite.znicz._common.activated import Activated
 from veles_lite.znicz._convolution import depthwise_lines, passes, reference
 from veles_lite.znicz._convolution.candidates import ALGORITHMS
-from veles_lite.znicz._convolution.deltas import Deltas
+from veles_lite.znicz._convolution.deltas import Deltas, given_deltas
 from veles_lite.znicz._convolution.error_scale import ErrorScale, rounded_errors
 from veles_lite.znicz._convolution.geometry import Geometry
 from veles_lite.znicz._convolution.stages import Choice, Task
+from veles_lite.znicz._formula.recipes import Recipe, batch
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
@@ -73,7 +74,10 @@ class PassRunner(AcceleratedUnit, Fusing):
     @property
     def _by_lines(self) -> bool:
         algorithms = {choice["algorithm"] for choice in self.kernel_choices.values()}
-        return algorithms == {"depthwise"} and depthwise_lines.applies(self._task("forward"))
+        has_deltas = self._fusion_ is not None and self._fusion_.taken is not None
+        return (
+            algorithms == {"depthwise"} and not has_deltas and depthwise_lines.applies(self._task("forward"))
+        )
 
     def _can_inline(self, array: Array, recipe: Any) -> bool:
         g, errors = self._geometry_, getattr(self, "err_output", None)
@@ -86,7 +90,8 @@ class PassRunner(AcceleratedUnit, Fusing):
         return self._by_lines and fits and is_backward == bool(tally.factors)
 
     def _follow_fusion(self) -> None:
-        self._build_passes(self.kernel_choices)
+        if self._by_lines:
+            self._build_passes(self.kernel_choices)
 
     def _task(self, kind: str, activation: Activation | None = None) -> Task:
         halves = self.input_precision == "float16"
@@ -246,7 +251,7 @@ class FilterGradient(GradientDescentBase, PassRunner):
     def ocl_init(self) -> None:
         super().ocl_init()
         task, shape = self._task("gradient", self.activation), self._result_shape()
-        self._deltas_ = Deltas(task, shape)
+        self._deltas_: Callable[..., Array] = Deltas(task, shape)
         self._scale_ = ErrorScale(task, shape, self._products()) if task.halves else None
 
     def ocl_run(self) -> None:
@@ -297,6 +302,20 @@ class FilterGradient(GradientDescentBase, PassRunner):
         if self._by_lines:
             return {"both": depthwise_lines.Backward(self._task("gradient", self.activation))}
         return super()._built(chosen)
+
+    def _tally_of(self, array: Array) -> Tally | None:
+        """The writer of the errors can give the deltas, and their sums."""
+        has_work = not self.activation.is_linear or (self.need_gradient_weights and self.bias)
+        fits = array is self.err_output and array.shape[-1] == self._result_shape()[-1]
+        if self._by_lines or self._scale_ or not (has_work and fits):
+            return None
+        y = Recipe.of(self, "y", array.shape, y=batch(self, "output", array.shape))
+        return Tally([y.slope(self.activation, y).cleared_by(self)], is_applied=True)
+
+    def _follow_fusion(self) -> None:
+        super()._follow_fusion()
+        if self._fusion_ and self._fusion_.taken:
+            self._deltas_ = given_deltas(self._task("gradient"), self._fusion_.taken)
 
     def _products(self) -> list[Array]:
         """What the passes write."""

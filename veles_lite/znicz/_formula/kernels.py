@@ -55,6 +55,29 @@ class Map:
         self._kernel(*(operands[name] for name in self._names), *targets, valid)
 
 
+class TallyingMap(Map):
+    """Stores the first of `results`, and adds up the others by channel into `parts`. For a CPU."""
+
+    def __init__(
+        self, unit: Any, results: Sequence[Term], shapes: Shapes, shape: Shape, offsets: Mapping[str, int]
+    ) -> None:
+        self._names, count = names_in(results), math.prod(shape[:-1])
+        *rows, last = _axes(used := {name: shapes[name] for name in self._names}, shape)
+        rows, self.part_rows = _merged(rows), 2 * max(_LEAST_PART_ROWS, math.isqrt(count))
+        holes = {"TALLIES": len(results) - 1, "INDICES": _unravelled("row", range(len(rows)))}
+        sizes = {"ROWS": count, "PART_ROWS": self.part_rows}
+        program, parts = (
+            _build(unit, results, used, [*rows, last], holes, sizes, offsets),
+            -(-count // self.part_rows),
+        )
+        self.parts = Array(aligned_zeros((parts, len(results) - 1, last.size), program.dtype))
+        self._kernel = program.kernel("tally_formula").spread(parts, self.part_rows * last.size)
+        self._batch, self._sample_size = shape[0], math.prod(shape[1:])
+
+    def __call__(self, operands: Mapping[str, Any], *targets: Array, samples: int | None = None) -> None:
+        super().__call__(operands, *targets, self.parts, samples=samples)
+
+
 class Sum:
     """Adds up `result` over the axes of `shape` along which an operand of the shape `kept` is repeated."""
 
@@ -143,7 +166,9 @@ def _build(
             argument, sizes = f"{argument} + OFFSET{place}", sizes | {f"OFFSET{place}": offsets[name]}
         sources[name] = argument if shape is None else _source(argument, name, axes)
     code, variables = as_code(results, sources)
-    declarations |= {f"result{place}": "__global dtype *" for place in range(len(results))}
+    declarations |= {
+        f"result{place}": "__global dtype *" for place in range(2 if "TALLIES" in holes else len(results))
+    }
     holes |= {
         "WIDTH": unit.device.vector_width(unit.input.dtype, axes[-1].size),
         "USE_AVX512": unit.device._uses_avx512,

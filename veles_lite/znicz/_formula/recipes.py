@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from veles_lite.memory import Array
-from veles_lite.net._fusing import Fusing
+from veles_lite.net._fusing import Fusing, Tally
 from veles_lite.znicz._formula import terms
-from veles_lite.znicz._formula.kernels import Map, Shape
+from veles_lite.znicz._formula.kernels import Map, Shape, TallyingMap
 from veles_lite.znicz._formula.parsing import parse
 from veles_lite.znicz.activation_functions import Activation
 
@@ -64,6 +64,9 @@ class Recipe:
     def cleared_by(self, unit: Any) -> Recipe:
         return dataclasses.replace(self, clearing=(*self.clearing, unit))
 
+    def times(self, other: Recipe) -> Recipe:
+        return Recipe.of(self, "a * b", self.shape, a=self, b=other)
+
     def activated(self, activation: Activation) -> Recipe:
         return Recipe(_with_constants(activation._term, activation), {}, self.shape)._with({"x": self})
 
@@ -94,7 +97,7 @@ class Recipe:
 class Mapped(Fusing):
     """A unit that writes arrays place by place. Once it is fused, `_write_fused` stands in for that pass."""
 
-    _fused_: tuple[Map, Mapping[str, Ingredient], dict[Array, Recipe]] | None
+    _fused_: tuple[Map, Mapping[str, Ingredient], list[Recipe], list[Array]] | None
 
     def _recipes(self) -> dict[Array, Recipe]:
         """Those of the layer alone, all of one shape."""
@@ -115,20 +118,36 @@ class Mapped(Fusing):
         viewed = {x._owner for each in map(self._recipe_of, self._recipes()) if each for x in each.arrays}
         return [x for x in recipe.arrays if x.shape == recipe.shape and x not in viewed]
 
+    def _can_tally(self: Any, array: Array, tally: Tally) -> bool:
+        fills_vectors = array.ndim > 1 and array.shape[-1] % self.device.vector_width(array.dtype) == 0
+        fits = {factor.shape for factor in tally.factors} == {array.shape} and list(self._recipes()) == [
+            array
+        ]
+        return self.device.profile == "cpu" and fills_vectors and fits
+
     def _follow_fusion(self: Any) -> None:
-        recipes = {x: self._recipe_of(x) for x in self._recipes() if x not in self._fusion_.omitted}
-        self._fused_, known = None, ingredients_of(recipes.values())
-        if recipes:
-            results, (shape,) = [each.term for each in recipes.values()], {x.shape for x in recipes.values()}
-            shapes = {key: each.shape for key, each in known.items()}
-            offsets = {key: each.offset for key, each in known.items() if each.offset}
-            self._fused_ = Map(self, results, shapes, shape, offsets), known, recipes
+        targets = [array for array in self._recipes() if array not in self._fusion_.omitted]
+        recipes, tally, self._fused_ = list(map(self._recipe_of, targets)), self._fusion_.given, None
+        if not targets:
+            return
+        if tally is not None:
+            products = [recipes[0].times(factor) for factor in tally.factors]
+            recipes = (products if tally.is_applied else recipes) + products
+        known = ingredients_of(recipes)
+        shapes = {key: each.shape for key, each in known.items()}
+        offsets = {key: each.offset for key, each in known.items() if each.offset}
+        write = (TallyingMap if tally else Map)(
+            self, [x.term for x in recipes], shapes, recipes[0].shape, offsets
+        )
+        if isinstance(write, TallyingMap):
+            tally.parts, tally.part_rows = write.parts, write.part_rows
+        self._fused_ = write, known, recipes, targets
 
     def _write_fused(self) -> None:
         if self._fused_ is not None:
-            write, known, recipes = self._fused_
-            samples = min(recipe.samples for recipe in recipes.values())
-            write({key: each.get() for key, each in known.items()}, *recipes, samples=samples)
+            write, known, recipes, targets = self._fused_
+            samples = min(recipe.samples for recipe in recipes)
+            write({key: each.get() for key, each in known.items()}, *targets, samples=samples)
 
 
 def attribute(unit: Any, name: str, shape: Shape | None = None, offset: int = 0) -> Ingredient:
