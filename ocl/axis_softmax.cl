@@ -26,7 +26,7 @@ __kernel void softmax_lines(__global const dtype *input, __global dtype *output,
         const vec logarithm = vec_log1p(others + (winners - 1));
         FOR_PLACES(0, LENGTH) STORE(y + at, SHIFTED - logarithm);
 #else
-        SUM(sum, stored(y + at, vec_exp(SHIFTED)));
+        SUM(sum, (ASK_AHEAD(x + at), ASK_AHEAD(y + at), stored(y + at, vec_exp(SHIFTED))));
         const vec share = 1 / sum;
         FOR_PLACES(0, LENGTH) STORE(y + at, LOAD(y + at) * FRESH(share, 1));
 #endif
@@ -42,8 +42,11 @@ __kernel void softmax_gradient(__global const dtype *output, __global const dtyp
         SUM(sum, LOAD(error + at));
         FOR_PLACES(0, LENGTH) STORE(err_input + first + at, LOAD(error + at) - vec_exp(LOAD(y + at)) * sum);
 #else
-        SUM(sum, LOAD(error + at) * LOAD(y + at));
-        FOR_PLACES(0, LENGTH) STORE(err_input + first + at, LOAD(y + at) * (LOAD(error + at) - sum));
+        SUM(sum, (ASK_AHEAD(error + at), ASK_AHEAD(y + at), LOAD(error + at) * LOAD(y + at)));
+        FOR_PLACES(0, LENGTH) {
+            ASK_AHEAD(err_input + first + at);
+            STORE(err_input + first + at, LOAD(y + at) * (LOAD(error + at) - sum));
+        }
 #endif
     }
 }

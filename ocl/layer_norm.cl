@@ -9,8 +9,6 @@
 #include "affine.cl"
 #include "lines.cl"
 
-/* The passes over a row in the cache would leave memory idle, so they ask for what comes some way on. */
-#define ASK_AHEAD(p) PREFETCH((p) + 64 * CACHE_LINE)
 #define CENTRED(at) (LOAD(x + (at)) - mean)
 #define SUM_IF_CENTRING(total, term) FOLD(total, PLUS, 0, 0, CENTRES * LENGTH, term)
 

@@ -12,6 +12,9 @@
 #define FIRST_LANE(v) (v).s0
 #endif
 
+/* The passes over a line in the cache would leave memory idle, so they ask for what comes some way on. */
+#define ASK_AHEAD(p) PREFETCH((p) + 64 * CACHE_LINE)
+
 /* FOR_EACH_LINE(outer, inner, count) gives the lines, for `outer` below `count`. It opens the kernel. */
 #if TEAM > 1
 #define MEMBER ((int)get_local_id(0))
