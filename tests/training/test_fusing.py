@@ -153,11 +153,27 @@ def test_a_run_goes_on_to_the_bit(tmp_path):
         assert fusions(second) == fusions(whole)
 
 
-def test_a_net_on_its_own(rng):
+@pytest.mark.parametrize("training", [False, True])
+def test_a_net_on_its_own(rng, training):
+    """Outside training batch norm is folded, and the convolution before it takes the residual sum."""
     net, x = Net.from_layers(block()[:-1], (6, 6, 2)), rng.standard_normal((3, 6, 6, 2), np.float32)
-    for training in (False, True):
-        results = [net.run(x, device=device_for(name), training=training) for name in ("cpu", "numpy")]
-        assert_close(*results)
+    device, launchers = device_for("cpu"), set()
+    device.on_launch = lambda kernel, event: launchers.add(kernel.owner)
+    assert_close(*(net.run(x, device=each, training=training) for each in (device, "numpy")))
+    assert "project" in launchers and ("sum" in launchers) == training
+
+
+@pytest.mark.parametrize("activation", ["linear", "relu"])
+def test_the_later_of_two_convolutions_adds_the_other(activation):
+    total = {"type": "add", "name": "sum", "inputs": ["first", "second"], "activation": activation}
+    layers = [
+        conv("stem", WIDE),
+        conv("first", WIDE),
+        conv("second", WIDE, inputs=["stem"]),
+        total,
+        {"type": "softmax"},
+    ]
+    assert follows(layers, device_for("cpu")) == {"sum": (True, False)}
 
 
 @pytest.mark.kernels

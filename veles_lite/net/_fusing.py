@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from veles_lite.memory import Array
 from veles_lite.net._protocol import Traffic
@@ -40,6 +40,14 @@ class Tally:
     part_rows: int = 0
 
 
+class Addition(NamedTuple):
+    """``total = activation(x + addend)``, where ``x`` is the array that was asked about."""
+
+    addend: Array
+    activation: Any
+    total: Array
+
+
 @dataclasses.dataclass
 class Fusion:
     """How a unit's work differs from that of its layer alone."""
@@ -50,10 +58,17 @@ class Fusion:
     #: The sums that it takes for its reader, and those that it gets from the writer of what it reads.
     given: Tally | None = None
     taken: Tally | None = None
+    #: What it does with its result in place of storing it.
+    addition: Addition | None = None
+    is_idle: bool = False
 
     def changed(self, traffic: Traffic) -> Traffic:
+        if self.is_idle:
+            return Traffic([], [])
         recipes = [*self.inlined.values(), *(self.given.factors if self.given else ())]
         reads = [x for x in traffic.reads if x not in self.inlined] + [x for r in recipes for x in r.arrays]
+        if self.addition is not None:
+            return Traffic([*reads, self.addition.addend], [self.addition.total])
         return Traffic(reads, [x for x in traffic.writes if x not in self.omitted])
 
 
@@ -74,6 +89,13 @@ class Fusing:
         return None
 
     def _can_tally(self, array: Array, tally: Tally) -> bool:
+        return False
+
+    def _addition_to(self, array: Array) -> Addition | None:
+        """If that is all its work. It can then leave the total out."""
+        return None
+
+    def _can_add(self, array: Array) -> bool:
         return False
 
     def _overwritable_by(self, array: Array) -> list[Array]:
@@ -99,6 +121,8 @@ def fuse(traffics: Mapping[Any, Traffic], shared: Collection[Array]) -> list[tup
     for writer, array in written:
         _hand_over_sums(writer, array, readers[array])
     vanished = [(writer, array) for writer, array in written if _inline(writer, array, readers)]
+    last_written = {x._owner or x: place for place, each in enumerate(traffics.values()) for x in each.writes}
+    vanished += [pair for pair in written if _add_in_store(*pair, readers, last_written, shared)]
     for unit in traffics:
         if getattr(unit, "_fusion_", None):
             unit._follow_fusion()
@@ -132,6 +156,28 @@ def _inline(writer: Any, array: Array, readers: dict[Array, list[Any]]) -> bool:
     _fusion_of(writer).omitted.add(array)
     for user in users:
         _fusion_of(user).inlined[array] = recipe
+    return True
+
+
+def _add_in_store(
+    writer: Any,
+    array: Array,
+    readers: dict[Array, list[Any]],
+    last_written: Mapping[Array, int],
+    shared: Collection[Array],
+) -> bool:
+    """A residual sum, whose other term is ready by the time of the writer."""
+    reader, *others = readers[array] or [None]
+    if others or not _can_fuse(reader) or reader._fusion_:
+        return False
+    if (addition := reader._addition_to(array)) is None or not writer._can_add(array):
+        return False
+    source = addition.addend._owner or addition.addend
+    if source not in shared or last_written[source] >= last_written[array]:
+        return False
+    _fusion_of(writer).addition = addition
+    _fusion_of(reader).omitted.add(addition.total)
+    _fusion_of(reader).is_idle = True
     return True
 
 

@@ -13,6 +13,7 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
+from veles_lite.net._fusing import Addition
 from veles_lite.net._onnx import Builder, Port, natural, planar
 from veles_lite.net._protocol import Shapes
 from veles_lite.net._value import Value
@@ -183,6 +184,14 @@ class Add(Join, Activated, Mapped):
         named = {name: batch(self, name) for name in self.input_names}
         total = functools.reduce(functools.partial(terms.call, "+"), map(terms.name, named))
         return {self.output: Recipe.of(self, total, self.output.shape, **named).activated(self.activation)}
+
+    def _addition_to(self, array: Array) -> Addition | None:
+        others = [x for x in self.inputs if x is not array]
+        return (
+            Addition(others[0], self.activation, self.output)
+            if len(others) + 1 == len(self.inputs) == 2
+            else None
+        )
 
     def _overwritable_by(self, array: Array) -> list[Array]:
         return super()._overwritable_by(array) if self._fusion_ or len(self.steps_) == 1 else []

@@ -90,7 +90,8 @@ class PassRunner(AcceleratedUnit, Fusing):
         return self._by_lines and fits and is_backward == bool(tally.factors)
 
     def _follow_fusion(self) -> None:
-        if self._by_lines:
+        addition = self._fusion_ and self._fusion_.addition
+        if self._by_lines or (addition and not addition.activation.is_linear):
             self._build_passes(self.kernel_choices)
 
     def _task(self, kind: str, activation: Activation | None = None) -> Task:
@@ -194,7 +195,8 @@ class FilterLayer(Activated, PassRunner):
         return "transposed" if self.is_transposed else "forward"
 
     def _tasks(self) -> list[Task]:
-        task = self._task(self._kind, self.activation)
+        addition = self._fusion_ and self._fusion_.addition
+        task = self._task(self._kind, addition.activation if addition else self.activation)
         return [dataclasses.replace(task, keeps_filters=self.training is False)]
 
     def _numpy_result(self) -> np.ndarray:
@@ -204,7 +206,14 @@ class FilterLayer(Activated, PassRunner):
         return self.activation.value(sums)
 
     def _ocl_result(self, result: Array) -> None:
-        self._passes_[self._kind](self.input, self.weights, self.bias or None, result)
+        addition = self._fusion_ and self._fusion_.addition
+        ends = (addition.total, addition.addend) if addition else (result,)
+        self._passes_[self._kind](self.input, self.weights, self.bias or None, *ends)
+
+    def _can_add(self, array: Array) -> bool:
+        """With any choice that a snapshot may bring."""
+        is_plain = self.activation.is_linear and not self._GIVES_PROBABILITIES
+        return is_plain and all(map(passes.can_add, passes.allowed_choices(self._tasks()[0], self.algorithm)))
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
