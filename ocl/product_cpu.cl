@@ -12,6 +12,8 @@
 /* For DEFINE_MULTIPLY. Rows past the end repeat the last one in the table, and store its values again. */
 #define EACH_VECTOR(j) UNROLL for (int j = 0; j < vectors; j++)
 #define EACH_SUM EACH_ROW(i) EACH_VECTOR(j)
+#define IN_BAND(i) \
+    (row / ROWS * SLOTS_APART + MIN(first_row + row + i, p->packed_rows - 1) - SLOT_START(first_row + row))
 #define COLUMN(j) (j < vectors - 1 ? j * WIDTH : last)
 #define ADD_STEP                                                        \
     {                                                                   \
@@ -38,7 +40,7 @@
         __global const int2 *rows = p->rows + first_row;                                             \
         NO_UNROLL for (int row = 0; row < count; row += ROWS, rows += ROWS) {                        \
             __global const operand *a_rows[ROWS], *a = p->a + job->a_base;                           \
-            EACH_ROW(i) a_rows[i] = band ? band + MIN(row + i, count - 1) : a + rows[i].x;           \
+            EACH_ROW(i) a_rows[i] = band ? band + IN_BAND(i) : a + rows[i].x;                        \
             vec block[ROWS][vectors];                                                                \
             EACH_SUM block[i][j] = 0;                                                                \
             if (earlier) EACH_SUM block[i][j] = LOAD(earlier + rows[i].y + COLUMN(j));               \
@@ -91,8 +93,8 @@ APART void run_job(JOB, const bool is_last) {
         const int turns = blocks * MAX(1, (DEPTH + TURN - 4) / TURN);
         wishes.bytes_each = CEIL_DIV((int)(wishes.bytes / LINE_BYTES), turns) * (long)LINE_BYTES;
 
-        __global dtype *band = p->packs_a ? p->room + job->tile_at - BAND * DEPTH : 0;
-        if (band) pack_band(p, job, row, end - row, band);
+        __global dtype *band = p->packed_rows ? BAND_AT : 0;
+        if (band) pack_band(p, job, row, end - row);
         EACH_PANEL(panel) {
             FOR_EACH_PANEL_SIZE(MULTIPLY)
         }
@@ -101,9 +103,9 @@ APART void run_job(JOB, const bool is_last) {
 
 __kernel void product_cpu(PRODUCT_PARAMETERS, __global const Run *runs, __global const int *edges,
                           __global dtype *room, const int column_stride, const int a_run,
-                          const int packs_a, const int packs_b) {
+                          const int packed_rows, const int packs_b) {
     const Product p = {a, b, bias, addend, c, room, rows, steps, runs, edges,
-                       column_stride, a_run, packs_a, packs_b};
+                       column_stride, a_run, packed_rows, packs_b};
     const int end = tasks[get_global_id(0) + 1];
     for (int job = tasks[get_global_id(0)]; job < end; job++) run_job(&p, jobs + job, job + 1 == end);
 }

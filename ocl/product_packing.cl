@@ -1,7 +1,7 @@
 /* The jobs of product_cpu.cl, and how a core packs their operands into its own room.
  *
  * Layout: a tile of B is a chunk of steps by some panels. It is packed panel by panel, each as (steps,
- * its vectors). A band of A may be packed as (steps, BAND), and lies just before the tile.
+ * its vectors). A band of A may be packed just before the tile, each block's rows as (steps, SLOT).
  * Speed: packed operands neither alias in the cache, as lines of 1,024 floats do, nor span many pages.
  */
 #include "product_job.cl"
@@ -31,7 +31,7 @@ typedef struct {
     __global const int *edges; /* the bounds of the panels' columns */
     int column_stride;         /* in B. Unless it is 1, the steps are adjacent there. */
     int a_run;                 /* how many steps are adjacent in A. At 0 its rows are. */
-    int packs_a;
+    int packed_rows;           /* all rows of A if it is packed, else 0 */
     int packs_b;               /* false while the room still has all tiles from an earlier launch */
 } Product;
 
@@ -39,7 +39,6 @@ typedef struct {
 #define DEPTH (job->end_step - job->first_step)
 #define OWN_STEPS (p->steps + job->first_step)
 #define PANEL_AT(panel) (p->room + job->tile_at + (p->edges[panel] - p->edges[job->first_panel]) * DEPTH)
-#define EACH_OF_BAND(v) UNROLL for (int v = 0; v < VECTORS(BAND); v++)
 #define EACH_PANEL(panel) NO_UNROLL for (int panel = job->first_panel; panel < job->end_panel; panel++)
 
 /* For a B whose columns are adjacent. */
@@ -84,17 +83,30 @@ APART void transpose_tile(JOB) {
     }
 }
 
+/* The rows of a block are copied as one slot, which steps back at the end of all rows. */
+#define SLOT 8
+#define SLOT_START(row) MIN(row, p->packed_rows - SLOT)
+#define SLOTS_APART (DEPTH * SLOT + 16)
+#define BAND_AT (p->room + job->tile_at - BAND / ROWS * SLOTS_APART)
+#ifdef __clang__
+typedef JOIN(dtype, SLOT) __attribute__((aligned(sizeof_dtype))) slot;
+#else
+typedef struct {
+    dtype values[SLOT];
+} slot;
+#endif
+
 /* For `count` adjacent rows of A, which are never halves. */
-APART void pack_band(JOB, const int row, const int count, __global dtype *restrict to) {
-    __global const dtype *first = (__global const dtype *)p->a + job->a_base + p->rows[row].x;
+APART void pack_band(JOB, const int row, const int count) {
+    __global const dtype *first = (__global const dtype *)p->a + job->a_base + p->rows[0].x;
     __global const int2 *step = OWN_STEPS, *const end = step + DEPTH;
-    if (count >= WIDTH)
-        PLAIN_LOOP for (; step < end; step++, to += BAND) {
-            vec values[VECTORS(BAND)];
-            EACH_OF_BAND(v) values[v] = LOAD(first + step->x + VECTOR_START(v, count));
-            EACH_OF_BAND(v) STORE(to + VECTOR_START(v, count), values[v]);
-        }
-    else
-        PLAIN_LOOP for (; step < end; step++, to += BAND)
-            PLAIN_LOOP for (int i = 0; i < count; i++) to[i] = first[step->x + i];
+    const long apart = SLOTS_APART;
+    long starts[BAND / ROWS];
+    UNROLL for (int i = 0; i < BAND / ROWS; i++) starts[i] = SLOT_START(row + i * ROWS);
+    __global dtype *to = BAND_AT;
+    PLAIN_LOOP for (; step < end; step++, to += SLOT) {
+        __global const dtype *from = first + step->x;
+        UNROLL for (int i = 0; i < BAND / ROWS; i++) if (i * ROWS < count)
+            *(__global slot *)(to + i * apart) = *(__global const slot *)(from + starts[i]);
+    }
 }

@@ -6,7 +6,7 @@ import pytest
 from tests.support import Layer, assert_close, device_for
 from veles_lite.config import root
 from veles_lite.memory import Array
-from veles_lite.znicz._convolution import passes, product_cpu, reference
+from veles_lite.znicz._convolution import passes, product_cpu, reference, winograd
 from veles_lite.znicz._convolution.geometry import Axis, Geometry
 from veles_lite.znicz._convolution.stages import Choice, Task
 
@@ -52,6 +52,7 @@ def test_an_addend_joins_the_sum(ocl_device, kind):
 )
 def test_many_tiles_and_bands_on_any_number_of_cores(monkeypatch, cores, kind, settings, keeps_filters):
     monkeypatch.setattr(product_cpu, "_TILE_BYTES", 4096)
+    monkeypatch.setattr(product_cpu, "_MOST_A_STRIDE", 0 if cores > 1 else 768)
     g = Geometry(3, 37, 53, Axis(13, 3, 2, 1, 1, 1), Axis(12, 3, 2, 1, 2, 0))
     choice = Choice("direct", 4, 6, 2, chunk=50).changed(**settings)
     check(device_for("cpu", vector_width=4, cores=cores), kind, g, choice, keeps_filters)
@@ -66,9 +67,18 @@ def test_winograd_transforms_bands_of_filters_as_it_goes(kind):
     check(device_for("cpu", vector_width=4, cores=2), kind, g, choice)
 
 
+@pytest.mark.parametrize("kept_bytes", [0, 1 << 20])
+def test_winograd_gradient_over_several_bands_panels_and_chunks(monkeypatch, kept_bytes):
+    monkeypatch.setattr(winograd, "_KEPT_ERROR_BYTES", kept_bytes)
+    root.common.engine.specialise = "never"
+    g = Geometry(2, 27, 21, Axis(7, 3, 1, 1, 1, 1), Axis(5, 3, 1, 1, 1, 1))
+    choice = Choice("winograd", 4, 6, 2, chunk=5, splits=2, points=4, band=8)
+    check(device_for("cpu", vector_width=4, cores=5), "gradient", g, choice)
+
+
 @pytest.mark.kernels
 @pytest.mark.parametrize("filters", [197, 210])
 def test_errors_in_long_lines_are_packed(filters):
-    """The last band has 5 rows, or 18: fewer than a vector, or no whole number of them."""
+    """The last block is short or whole, and its slot steps back."""
     choice = Choice("direct", 8, 6, 2, chunk=4)
     check(device_for("cpu", vector_width=8, cores=2), "gradient", Geometry(7, 9, filters), choice)

@@ -17,8 +17,8 @@ ALGORITHMS = ("direct", "thin", "winograd", "overlap", "depthwise")
 #: Register blocks as (rows, vectors), by the number of vector registers: Winograd's, and the direct ones.
 _BLOCKS = {32: ((6, 4), (6, 3), (8, 2), (5, 2), (8, 1)), 16: ((6, 2), (4, 3), (8, 1))}
 _DIRECT_BLOCKS = {32: ((6, 4), (5, 4), (8, 2), (4, 4), (1, 4)), 16: ((6, 2), (4, 3), (5, 2), (1, 4))}
-#: The steps in a tile of the direct product. The parts of a split sum stay in cache, so need fewer.
-_CHUNKS, _SPLIT_CHUNKS = (512, 256, 1024), (128, 64, 256)
+#: The steps in a tile of the direct product. A gradient packs A for each tile, so wants them wider.
+_CHUNKS, _GRADIENT_CHUNKS, _SPLIT_CHUNKS = (512, 256, 1024), (256, 128, 512), (128, 64, 256)
 #: A core's second-level cache, as far as it is safe to count on.
 _CACHE_BYTES = 768 * 1024
 #: Costs, in vector multiply-adds: of transforming one vector of a tile, and of moving one through memory.
@@ -124,6 +124,7 @@ def _cpu_products(task: Task) -> Iterator[tuple[float, Choice]]:
         g.depth, g.filters
     )
     splits = max(1, min(cores, g.pixels // 128)) if is_split else 1
+    chunks = _SPLIT_CHUNKS if splits > 1 else _GRADIENT_CHUNKS if task.kind == "gradient" else _CHUNKS
     for algorithm, blocks, rows, columns, steps in _product_shapes(task):
         for index, (step_cost, choice) in enumerate(_direct_blocks(task, rows, columns)):
             cost = blocks * step_cost * (steps + 4)
@@ -131,7 +132,7 @@ def _cpu_products(task: Task) -> Iterator[tuple[float, Choice]]:
                 cost = 1.02 * cost + _BUILD_COST
             if algorithm == "thin":  # The transposing sum and the padded copy go value by value.
                 cost += 4 * g.filters * g.depth + math.prod(g.input_shape) * (g.with_padding_included() != g)
-            for rank, chunk in enumerate(_SPLIT_CHUNKS if splits > 1 else _CHUNKS):
+            for rank, chunk in enumerate(chunks):
                 yield cost * 1.02**rank, choice.changed(algorithm=algorithm, chunk=chunk, splits=splits)
 
 

@@ -22,6 +22,7 @@ _TILE_BYTES = 256 * 1024
 _CACHED_A_BYTES = 256 * 1024
 #: Steps of A that lie more bytes apart than this crowd into few sets of the cache, so are packed.
 _MOST_A_STRIDE = 768
+_SLOT = 8  # the twin of ``SLOT``
 _LEAST_TILE_COLUMNS = 64
 _LEAST_TASK_COST = 12_000  # in vector multiply-adds: less does not repay waking another thread
 _STEPS_PER_BLOCK = 8  # what starting and storing a block costs, in steps
@@ -81,7 +82,9 @@ def build(task: Task, product: IndexMap, choice: Choice) -> Callable[..., None]:
         plan.edges,
     ]
     room = task.scratch((plan.room,)) if task.keeps_filters else task.shared_scratch("tiles", plan.room)
-    kernel.bind_last(*map(task.table, tables), room, product.column_stride, plan.a_run, plan.packs_a, True)
+    kernel.bind_last(
+        *map(task.table, tables), room, product.column_stride, plan.a_run, plan.packed_rows, True
+    )
     return _keeping_tiles(kernel) if task.keeps_filters else kernel
 
 
@@ -105,18 +108,19 @@ class _Plan:
         self._task, self._product, self._choice = task, product, choice
         self.band = _BAND // choice.rows * choice.rows
         self.edges = panel_edges(product.columns, choice.width, choice.columns)
-        lies_across = product.has_adjacent_rows and product.rows.adjacent() == len(product.blocks[0].rows)
+        rows = len(product.blocks[0].rows)
+        lies_across = product.has_adjacent_rows and product.rows.adjacent() == rows
         self.a_run = 0 if lies_across else product.steps.adjacent()
         first_steps = product.steps.array()[:2, 0]
         is_spread = np.ptp(first_steps) * task.dtype.itemsize > _MOST_A_STRIDE
-        self.packs_a = bool(lies_across and is_spread and not task.halves)
+        self.packed_rows = rows if lies_across and is_spread and rows >= _SLOT and not task.halves else 0
         self.jobs: list[_Job] = []
         self.runs = [(0, 0, 0)]  # OpenCL has no empty buffers.
         self.ends, self.room = [0], 0
         self._depth, self._tile_panels = self._tile_shape()
         tasks = self._shared_out(list(self._sheets()))
-        if self.packs_a:  # The steps of a packed band.
-            self._band_steps = product.steps.add(np.arange(self._depth) * self.band, np.zeros(self._depth))
+        if self.packed_rows:  # The steps of a packed band.
+            self._band_steps = product.steps.add(np.arange(self._depth) * _SLOT, np.zeros(self._depth))
         for sheets in tasks:
             self._add_task(sheets)
 
@@ -183,8 +187,8 @@ class _Plan:
         tiles = [tile for sheet in sheets for tile in self._tiles(sheet) if tile]
         if self._product.sums_over_pixels:  # All taps use a chunk of pixels while it is in cache.
             tiles.sort(key=lambda jobs: jobs[0].first_step)
-        # A band of A is packed just before the tile.
-        at = self.room + _in_whole_lines(self.packs_a * self.band * self._depth)
+        slots = self.band // self._choice.rows if self.packed_rows else 0  # They lie just before the tile.
+        at = self.room + _in_whole_lines(slots * (self._depth * _SLOT + 16))
         for jobs in tiles:
             job, width = jobs[0], self._choice.width
             self.jobs += [job._replace(tile_at=at, is_new=not index) for index, job in enumerate(jobs)]
@@ -204,7 +208,9 @@ class _Plan:
                 chunk, first_run = chunks[index], len(self.runs)
                 for run in runs:
                     line = run.start - chunk.start
-                    self.runs.append((self._band_steps[line] if self.packs_a else run.start, line, len(run)))
+                    self.runs.append(
+                        (self._band_steps[line] if self.packed_rows else run.start, line, len(run))
+                    )
                 tiles[index].append(
                     _Job(
                         first_row=block.rows.start,
