@@ -119,13 +119,17 @@ def test_a_gpu_fuses_formulas():
     assert set(follows(block(), device_for("gpu"))) == {"last", "gd_scale", "gd_squeeze"}
 
 
-@pytest.mark.parametrize("last_waiting", ["expand", "before", "depthwise", "after"])
+@pytest.mark.parametrize(
+    "last_waiting",
+    ["depthwise", *(pytest.param(x, marks=pytest.mark.full) for x in ("expand", "before", "after"))],
+)
 def test_waiting_layers_and_their_cached_features(last_waiting):
     names = [layer["name"] for layer in block()[:-1]]
     waits = dict.fromkeys(names[: names.index(last_waiting) + 1], 2)
     assert follows(block(), device_for("cpu"), frozen_epochs=waits, epochs=3)
 
 
+@pytest.mark.full
 def test_frozen_layers_pass_errors_on():
     layers = [layer | {"frozen": layer.get("name") in ("before", "depthwise", "after")} for layer in block()]
     assert "gd_after" in follows(layers, device_for("cpu"))
@@ -153,7 +157,7 @@ def test_a_run_goes_on_to_the_bit(tmp_path):
         assert fusions(second) == fusions(whole)
 
 
-@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("training", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_a_net_on_its_own(rng, training):
     """Outside training batch norm is folded, and the convolution before it takes the residual sum."""
     net, x = Net.from_layers(block()[:-1], (6, 6, 2)), rng.standard_normal((3, 6, 6, 2), np.float32)
@@ -163,7 +167,7 @@ def test_a_net_on_its_own(rng, training):
     assert "project" in launchers and ("sum" in launchers) == training
 
 
-@pytest.mark.parametrize("activation", ["linear", "relu"])
+@pytest.mark.parametrize("activation", [pytest.param("linear", marks=pytest.mark.full), "relu"])
 def test_the_later_of_two_convolutions_adds_the_other(activation):
     total = {"type": "add", "name": "sum", "inputs": ["first", "second"], "activation": activation}
     layers = [
