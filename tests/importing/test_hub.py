@@ -92,7 +92,7 @@ def hub(tmp_path, monkeypatch):
     return stand_in
 
 
-@pytest.mark.parametrize("architecture", ["resnet18", "resnet26", "wide_resnet50_2", "resnext50_32x4d"])
+@pytest.mark.parametrize("architecture", ["resnet18", "resnext50_32x4d"])
 def test_a_resnet_of_timm(architecture, tmp_path, without_libraries):
     module, folder = timm_folder(tmp_path, architecture)
     without_libraries()

@@ -117,6 +117,7 @@ GROUPS = {
         lambda x, t: torch.cat([t[None, :1].expand(len(x), -1, -1, -1), x, t.repeat(len(x), 1, 1, 1)], 1),
         lambda x, t: torch.cat([x, x.new_zeros(len(x), 1, 6, 5)], 1),
         lambda x, t: x + t.view(-1, 5)[torch.arange(6) ** 2 % 7] + F.embedding(torch.arange(6) // 2, t[0]),
+        lambda x, t: x.flatten(0, 1).add(t[0] + torch.eye(24, 5).view(SHAPE).repeat(len(x), 1, 1)).view_as(x),
         lambda x, t: x.gather(1, torch.tensor([2, 0]).view(1, 2, 1, 1).expand(len(x), 2, 6, 5)),
     ],
     "writes": [

@@ -1,6 +1,7 @@
 """Other people's models, and holding an imported net to its module."""
 
 import copy
+import logging
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from tests.support import assert_close
 from veles_lite._importing._hub.libraries import import_torchvision
 
 import_torchvision()
+# Or else pytest gives this logger a handler, for which PyTorch describes every tensor that it traces.
+logging.getLogger("torch.__trace").propagate = True
 
 
 def awake(module, seed=0):
@@ -21,7 +24,7 @@ def awake(module, seed=0):
             if name.endswith("running_var"):
                 tensor.mul_(torch.exp(0.2 * noise))
             elif isinstance(tensor, torch.nn.Parameter) or name.endswith("running_mean"):
-                is_vector = tensor.numel() == max(tensor.shape, default=1)
+                is_vector = tensor.numel() <= max(tensor.shape, default=1)
                 tensor.add_(noise * (0.1 if is_vector else 0.1 * max(float(tensor.std()), 0.02)))
     return module
 
@@ -53,6 +56,7 @@ def assert_like_module(net, module, inputs, device="numpy", training=False, tole
         return
     total.backward()
     wanted = {name: x.grad.numpy() for name, x in module.named_parameters() if x.grad is not None}
+    wanted = {name: gradient for name, gradient in wanted.items() if gradient.size}
     gradients = net.gradients(*inputs, err_output=errors, device=device, training=training)
     assert {name for name in gradients if gradients[name].any()} <= set(wanted) <= set(gradients)
     # Some gradients, such as that of a bias before batch norm, are zero but for rounding.

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.fx.config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_leaves
 
@@ -97,7 +98,7 @@ class Tracer:
             _generators_kept(),
             _attributes_kept(self.module),
             _values_kept(self._tensors),
-            _without_fused_attention(),
+            _set_for_tracing(),
         ):
             self.module.train()  # Some empty a cache then, which evaluation made of their parameters.
             self.module.train(training)
@@ -196,13 +197,17 @@ def _values_kept(tensors: Sequence[Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_fused_attention() -> Iterator[None]:
-    was_enabled = torch.backends.mha.get_fastpath_enabled()
+def _set_for_tracing() -> Iterator[None]:
+    """Fused attention hides its layers, and a stack trace for each node only takes time."""
+    was_enabled, settings = torch.backends.mha.get_fastpath_enabled(), vars(torch.fx.config)
+    omitted = settings.get("do_not_emit_stack_traces")
     torch.backends.mha.set_fastpath_enabled(False)
+    settings["do_not_emit_stack_traces"] = True
     try:
         yield
     finally:
         torch.backends.mha.set_fastpath_enabled(was_enabled)
+        settings["do_not_emit_stack_traces"] = omitted
 
 
 @contextlib.contextmanager

@@ -96,7 +96,7 @@ class _Walk:
         if not torch.is_tensor(x):
             return x
         named = self._named.get(self._state.names.get(id(x), ""))
-        if named is not None and isinstance(x, torch.nn.Parameter) and x.is_floating_point():
+        if named is not None and isinstance(x, torch.nn.Parameter) and x.is_floating_point() and x.numel():
             # Layers share an array only in one arrangement. What a layer of its own gives, any can read.
             return self._graph.computed(named) if len(_roles_of(node)) > 1 else named
         if x.grad_fn is not None:
@@ -188,6 +188,8 @@ class _Walk:
             # The builder would fold a frozen parameter away, and it could never learn again.
             given = {id(x) for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)}
             operands = map_aggregate(operands, lambda x: self._graph.computed(x) if id(x) in given else x)
+        elif not any(x.view.has_batch for x in tensors) and torch.Tag.pointwise in node.target.tags:
+            operands = map_aggregate(operands, _with_batch_found)
         if (result := table.translated(call, node.target, operands)) is NotImplemented:
             return self._decomposed(node, args, kwargs, depth)
         if isinstance(result, Tensor):
@@ -225,6 +227,18 @@ def _decomposition(target: Any) -> Any:
     if torch._C._dispatch_has_kernel_for_dispatch_key(target.name(), "CompositeImplicitAutograd"):
         return target
     return decomposition_table.get(target)
+
+
+def _with_batch_found(x: Any) -> Any:
+    """A constant that was repeated for each sample, such as the masks of its windows, as a batch."""
+    if not isinstance(x, Tensor) or not x.is_constant or x.is_learned or not x.ndim:
+        return x
+    if x.shape[0] % (count := x.graph.batch_size):
+        return x
+    rows = known(x).reshape(count, x.shape[0] // count, *x.shape[1:])
+    return (
+        x.graph.constant(rows[:1]).over_batch(rows.shape).reshaped(x.shape) if (rows == rows[0]).all() else x
+    )
 
 
 def _as_expected(x: Tensor, expected: Any) -> Tensor:
