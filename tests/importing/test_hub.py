@@ -312,7 +312,10 @@ def test_transformers_makes_other_models_and_runs_nothing(tmp_path):
     net = import_model(folder, np.zeros((1, 3, 48, 16)))
     assert_gives(net, module, (48, 16), interpolate_pos_encoding=True)
     assert_has_the_state_of(net, module)
-    with_traps(folder, model_type="own")
+    with_traps(folder, backbone="other/model")
+    with pytest.raises(BadFormatError, match="from elsewhere"):
+        import_model(folder)
+    with_traps(folder, backbone=None, model_type="own")
     with pytest.raises(BadFormatError, match="own code is never run"):
         import_model(folder)
     assert not mark.exists()

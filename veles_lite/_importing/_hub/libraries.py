@@ -102,7 +102,12 @@ def _for_other_size(model: Any, size: Any) -> dict[str, bool]:
 def _harmless(settings: Any) -> Any:
     if not isinstance(settings, Mapping):
         return settings
-    return {key: _harmless(value) for key, value in settings.items() if not _LOADING.search(key)}
+    for part in (settings.get("backbone"), settings.get("architecture")):
+        if isinstance(part, str) and re.search("[/:]", part):
+            raise BadFormatError(
+                f"The model takes a part from elsewhere, {part!r:.100}, which is not opened."
+            )
+    return {key: _harmless(value) for key, value in settings.items() if not _LOADING.fullmatch(key)}
 
 
 def _tensors(repository: Repository) -> dict[str, Any]:
