@@ -115,6 +115,19 @@ BAD = {
     "a lacking input": (graph('{ y = Add("", x) }'), "Add without its input 'A'"),
     "a lacking attribute": (graph("{ y = Cast(x) }"), "Cast without the attribute 'to'"),
     "text for a number": (graph('{ y = Elu<alpha = "1">(x) }'), "'alpha' is no FLOAT"),
+    "a tensor for a type": (graph("{ y = Cast<to = int64[2] {1, 10}>(x) }"), "'to' is no INT"),
+    "a step of 0": (graph("{ r = Range(a, b, z)  y = Gather(x, r) }", a=1, b=3, z=0), "Range"),
+    "no parts": (graph("{ a = Split<num_outputs = 0>(w)  y = Add(x, a) }", w=(4,)), "Split"),
+    "blocks of 0": (
+        graph("{ a = SpaceToDepth<blocksize = 0>(w)  y = Add(x, a) }", w=(1, 1, 2, 2)),
+        "SpaceTo",
+    ),
+    "a stride of 0": (graph("{ y = Conv<strides = [0, 0]>(x, w) }", IMAGES, w=(1, 1, 2, 2)), "Conv"),
+    "a huge window": (
+        graph(f"{{ y = MaxPool<kernel_shape = [{HUGE}, {HUGE}], pads = {[HUGE // 2] * 4}>(x) }}", IMAGES),
+        "MaxPool",
+    ),
+    "huge pads": (graph(f"{{ y = Conv<pads = {[HUGE**2] * 4}>(x, w) }}", IMAGES, w=(1, 1, 2, 2)), "Conv"),
     "recursion": (graph("{ y = own.F(x) }" + function("F (a) => (b) { b = own.F(a) }")), "calls itself"),
     "2**30 nodes": (graph("{ y = own.F0(x) }" + doubling(30)), "over 50,000 nodes"),
     "a huge input": (

@@ -167,6 +167,11 @@ def test_what_is_learned(imported, nodes, tensors, expected):
     assert learned(imported(f"{VECTORS} {{ {nodes} }}", **tensors)) == expected
 
 
+def test_a_convolution_of_weights_stays_a_layer(imported):
+    text = "(float[N, 2, 5, 5] x) => (float[N, 2, 5, 5] y) { places = Conv(table, w)  y = Add(x, places) }"
+    assert learned(imported(text, table=(1, 3, 6, 6), w=(2, 3, 2, 2))).keys() == {"table", "w"}
+
+
 def test_a_literal_in_pytorchs_code_is_not_learned(imported):
     text = (
         "{ Constant_2_output_0 = Constant<value = float[4] {1, 2, 3, 4}>()  y = Sub(x, Constant_2_output_0) }"

@@ -30,6 +30,8 @@ _NEVER = {
 }
 #: The reference knows only the meaning that these have had since an opset.
 _KNOWN_SINCE = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "Resize": 11, "Upsample": math.inf}
+#: The reference loops over the windows in Python. Our layers take constants too.
+_WINDOWED = {"Conv", "ConvTranspose", "MaxPool", "AveragePool", "LRN"}
 #: Their sizes depend on the data, but are bounded by it.
 _SELECTING = ("NonZero", "Unique", "Compress")
 #: An input of more numbers is no shape.
@@ -37,7 +39,7 @@ _LONGEST_SHAPE = 4096
 
 
 def can_fold(operator: str, opset: int) -> bool:
-    return operator not in _NEVER and opset >= _KNOWN_SINCE.get(operator, 0)
+    return operator not in _NEVER | _WINDOWED and opset >= _KNOWN_SINCE.get(operator, 0)
 
 
 def type_of(dtype: np.dtype, shape: Sequence[int]) -> onnx.TypeProto:

@@ -81,7 +81,7 @@ class Program:
         self.inputs = [value for value in graph.input if value.name in self.main.inputs]
         self.outputs = list(graph.output)
         types = {value.type.tensor_type.elem_type for value in self.inputs}
-        casts = [step for step in self.main.steps if step.attributes.get("to") in HALVES]
+        casts = [s for s in self.main.steps if isinstance(to := s.attributes.get("to"), int) and to in HALVES]
         sizes = [
             self.main.tensors[name].size for step in casts for name in step.needs & self.main.tensors.keys()
         ]
