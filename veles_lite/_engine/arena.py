@@ -11,9 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from veles_lite._support.heap import release_free_memory
 from veles_lite.backends import Device
 from veles_lite.error import ConfigError
 from veles_lite.memory import _ALIGNMENT, MAX_ELEMENTS, Array, _View, _zeroed, aligned_zeros
+
+_WORTH_RELEASING = 32 << 20
 
 
 @dataclasses.dataclass(eq=False)
@@ -63,6 +66,8 @@ class Arena:
                     self._move_in(array, tenant, block, offset + getattr(array, "_offset", 0))
             self.blocks.append(block)
             waiting = [tenant for tenant in waiting if tenant not in offsets]
+        if sum(block.nbytes for block in self.blocks) >= _WORTH_RELEASING:
+            release_free_memory()  # The tenants' own, before the blocks are first written.
 
     def dissolve(self) -> None:
         """Leave each tenant an empty Array again."""

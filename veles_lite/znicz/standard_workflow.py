@@ -333,8 +333,9 @@ class StandardWorkflow(AcceleratedWorkflow):
             raise
         if not self._has_given_state:
             given = [node for node in self._given_net.nodes if node.state is not None]
+            forwards = self._forwards_by_name
             for node in given:
-                give_state(node.name, self._forwards_by_name[node.name], node.state or {})
+                give_state(node.name, forwards[node.name], node.state or {})
             self._given_net = self._given_net.replace(*(node.changed(state={}) for node in given))
         self._has_given_state = True
 
