@@ -78,19 +78,18 @@ FOR_EACH_PANEL_SIZE(DEFINE_MULTIPLY)
         multiply_##number(p, job, row, end - row, panel, (__global const operand *)band, &wishes);
 
 APART void run_job(JOB, const bool is_last) {
-    if (p->packs_b && job->is_new) p->column_stride == 1 ? copy_tile(p, job) : transpose_tile(p, job);
-    const int bands = CEIL_DIV(job->end_row - job->first_row, BAND);
-    NO_UNROLL for (int index = 0; index < bands; index++) {
-        const int row = job->first_row + index * BAND, end = MIN(row + BAND, job->end_row);
+    if (p->packs_b && !job->blocks_before) p->column_stride == 1 ? copy_tile(p, job) : transpose_tile(p, job);
+    NO_UNROLL for (int row = job->first_row, done = job->blocks_before; row < job->end_row; row += BAND) {
+        const int end = MIN(row + BAND, job->end_row), blocks = CEIL_DIV(end - row, ROWS);
         Stretch stretches[MOST_WISHES];
         Wishes wishes = {stretches, stretches, {0, 0}, 0, 0};
         if (end < job->end_row)
             wish_for_band(&wishes, p, job, end);
         else if (!is_last)
             wish_for_band(&wishes, p, job + 1, job[1].first_row);
-        if (!is_last && job[1].is_new) wish_for_tile(&wishes, p, job + 1, index, bands);
-        const int blocks = CEIL_DIV(end - row, ROWS) * (job->end_panel - job->first_panel);
-        const int turns = blocks * MAX(1, (DEPTH + TURN - 4) / TURN);
+        if (job->next_tile) wish_for_tile(&wishes, p, job + job->next_tile, done, done + blocks, job->blocks);
+        done += blocks;
+        const int turns = blocks * (job->end_panel - job->first_panel) * MAX(1, (DEPTH + TURN - 4) / TURN);
         wishes.bytes_each = CEIL_DIV((int)(wishes.bytes / LINE_BYTES), turns) * (long)LINE_BYTES;
 
         __global dtype *band = p->packed_rows ? BAND_AT : 0;

@@ -73,10 +73,10 @@ APART void wish_for_band(Wishes *wishes, JOB, const int row) {
         WISH_FOR_EACH(p->addend + job->c_base + first, p->rows + row, 1, count, columns);
 }
 
-/* One of `shares` parts of the job's tile, and of its small A unless the job before has the same. */
-APART void wish_for_tile(Wishes *wishes, JOB, const int share, const int shares) {
+/* Some of `shares` parts of the job's tile, and of its small A unless the job before has the same. */
+APART void wish_for_tile(Wishes *wishes, JOB, const long share, const long end, const long shares) {
     const int first = p->edges[job->first_panel], columns = p->edges[job->end_panel] - first;
-    const int step = DEPTH * share / shares, steps = DEPTH * (share + 1) / shares - step;
+    const int step = DEPTH * share / shares, steps = DEPTH * end / shares - step;
     __global const operand *b = p->b + job->b_base + (long)first * p->column_stride;
     if (!p->a_run && IS_A_SMALL && (job[-1].first_step != job->first_step || job[-1].a_base != job->a_base))
         WISH_FOR_EACH(p->a + job->a_base + p->rows[job->first_row].x, OWN_STEPS + step, 0, steps,
@@ -86,6 +86,6 @@ APART void wish_for_tile(Wishes *wishes, JOB, const int share, const int shares)
     else if (p->column_stride == 1)
         WISH_FOR_EACH(b, OWN_STEPS + step, 1, steps, columns);
     else
-        PLAIN_LOOP for (long i = columns * share / shares; i < columns * (share + 1) / shares; i++)
+        PLAIN_LOOP for (long i = columns * share / shares; i < columns * end / shares; i++)
             WISH_FOR(b + OWN_STEPS[0].y + i * p->column_stride, DEPTH);
 }

@@ -19,7 +19,9 @@ typedef struct {
     int first_row, end_row, first_step, end_step, first_panel, end_panel, first_run, end_run;
     int a_base, b_base, c_base, bias_base;
     int starts, finishes; /* whether this is the first job, and the last, to add to its part of C */
-    int tile_at, is_new;  /* where in `room` the tile is, and whether the job before had another one */
+    int tile_at;          /* where in `room` the tile is */
+    int blocks_before, blocks; /* of rows: in the tile's earlier jobs, and in all its jobs */
+    int next_tile;             /* how many jobs further on the task's next tile begins, or 0 */
 } Job;
 
 typedef struct {

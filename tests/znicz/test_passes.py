@@ -52,6 +52,7 @@ def test_an_addend_joins_the_sum(ocl_device, kind):
 )
 def test_many_tiles_and_bands_on_any_number_of_cores(monkeypatch, cores, kind, settings, keeps_filters):
     monkeypatch.setattr(product_cpu, "_TILE_BYTES", 4096)
+    monkeypatch.setattr(product_cpu, "_TURN_ROWS", 8)
     monkeypatch.setattr(product_cpu, "_MOST_A_STRIDE", 0 if cores > 1 else 768)
     g = Geometry(3, 37, 53, Axis(13, 3, 2, 1, 1, 1), Axis(12, 3, 2, 1, 2, 0))
     choice = Choice("direct", 4, 6, 2, chunk=50).changed(**settings)

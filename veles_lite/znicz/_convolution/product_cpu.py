@@ -22,6 +22,7 @@ _TILE_BYTES = 256 * 1024
 _CACHED_A_BYTES = 256 * 1024
 #: Steps of A that lie more bytes apart than this crowd into few sets of the cache, so are packed.
 _MOST_A_STRIDE = 768
+_TURN_ROWS = 384  # of each phase of a strided pass
 _SLOT = 8  # the twin of ``SLOT``
 _LEAST_TILE_COLUMNS = 64
 _LEAST_TASK_COST = 12_000  # in vector multiply-adds: less does not repay waking another thread
@@ -47,13 +48,15 @@ class _Job(NamedTuple):
     starts: bool
     finishes: bool
     tile_at: int = 0
-    is_new: bool = True
+    blocks_before: int = 0
+    blocks: int = 0
+    next_tile: int = 0
 
 
 class _Sheet(NamedTuple):
     """Some columns of C that no other sheet adds to: the `blocks` that share a B, over some of its steps."""
 
-    blocks: list[Block]
+    blocks: list[Block]  # from the fewest rows to the most
     panels: range
     chunks: list[range]
 
@@ -66,6 +69,13 @@ class _Sheet(NamedTuple):
 
         blocks = (block._replace(rows=share(block.rows)) for block in self.blocks)
         return self._replace(blocks=[block for block in blocks if block.rows])
+
+    def in_turns(self, together: int) -> list[Block]:
+        """The phases of a strided pass read the same A and write between each other, so they take turns."""
+        turns = len(self.blocks[-2].rows) // _TURN_ROWS if len(self.blocks) > 1 else 0
+        if turns < 2:
+            return self.blocks
+        return [x for i in range(turns) for x in self.with_rows(i / turns, (i + 1) / turns, together).blocks]
 
 
 def build(task: Task, product: IndexMap, choice: Choice) -> Callable[..., None]:
@@ -129,7 +139,11 @@ class _Plan:
         task, product, choice = self._task, self._product, self._choice
         panels, panel = len(self.edges) - 1, choice.columns * choice.width
         steps = -(-product.steps.length // choice.splits)
-        depth = -(-steps // -(-steps // choice.chunk))
+        is_one_tile = (
+            steps <= 2 * choice.chunk and steps * product.columns * task.dtype.itemsize <= _TILE_BYTES
+        )
+        most = steps if is_one_tile else min(steps, choice.chunk)
+        depth = -(-steps // -(-steps // most))
         rows = sum(len(block.rows) for block in product.blocks if block.b_base == product.blocks[0].b_base)
         columns = _TILE_BYTES // task.dtype.itemsize // depth
         if rows * steps * task.dtype.itemsize <= _CACHED_A_BYTES and not product.sums_over_pixels:
@@ -138,12 +152,11 @@ class _Plan:
         # Cores that share a tile each pack it, so those with few rows rather share out the columns.
         if rows < product.columns and product.repeats * choice.splits == 1:
             count = min(panels, -(-count // task.device.cores) * task.device.cores)
-        return min(steps, choice.chunk), [panels * index // count for index in range(count + 1)]
+        return most, [panels * index // count for index in range(count + 1)]
 
     def _sheets(self) -> Iterator[_Sheet]:
         product, g = self._product, self._task.geometry
         families = defaultdict(list)
-        # The last job of a tile fetches the next tile, so it had better be the longest.
         for block in sorted(product.blocks, key=lambda block: len(block.rows)):
             families[block.b_base].append(block)
         for split, part in enumerate(product.parts(self._choice.splits)):
@@ -190,19 +203,26 @@ class _Plan:
         slots = self.band // self._choice.rows if self.packed_rows else 0  # They lie just before the tile.
         at = self.room + _in_whole_lines(slots * (self._depth * _SLOT + 16))
         for jobs in tiles:
+            self.jobs += self._placed(jobs, at, is_last=jobs is tiles[-1])
             job, width = jobs[0], self._choice.width
-            self.jobs += [job._replace(tile_at=at, is_new=not index) for index, job in enumerate(jobs)]
             vectors = -(-(self.edges[job.end_panel] - self.edges[job.first_panel]) // width)
             end = at + _in_whole_lines(vectors * width * (job.end_step - job.first_step))
             self.room = max(self.room, end, 1)
             at = end if self._task.keeps_filters else at
         self.ends.append(len(self.jobs))
 
+    def _placed(self, jobs: list[_Job], at: int, is_last: bool) -> Iterator[_Job]:
+        """The jobs of one tile, which fetch the next one between them."""
+        done = [0, *itertools.accumulate(-(-(x.end_row - x.first_row) // self._choice.rows) for x in jobs)]
+        for index, job in enumerate(jobs):
+            next_tile = 0 if is_last else len(jobs) - index
+            yield job._replace(tile_at=at, blocks_before=done[index], blocks=done[-1], next_tile=next_tile)
+
     def _tiles(self, sheet: _Sheet) -> list[list[_Job]]:
         """The jobs of each tile. A block with nothing to sum still gets one, which writes its zeros."""
         chunks = sheet.chunks or [range(0)]
         tiles: list[list[_Job]] = [[] for _ in chunks]
-        for block in sheet.blocks:
+        for block in sheet.in_turns(self._choice.rows):
             parts = [(i, runs) for i, chunk in enumerate(chunks) if (runs := within(block.steps, chunk))]
             for place, (index, runs) in enumerate(parts or [(0, [])]):
                 chunk, first_run = chunks[index], len(self.runs)
