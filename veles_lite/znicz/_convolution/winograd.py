@@ -106,7 +106,8 @@ def gradient(task: Task, choice: Choice) -> Callable[..., None]:
     workers = min(task.device.cores, math.prod(counts))
     chunks = -(-tile_count(g, choice.points) // (choice.splits * choice.chunk))
     errors = _plane(choice.chunk * choice.band + choice.rows)
-    keeps_errors = chunks * errors * choice.points**2 * task.dtype.itemsize <= _KEPT_ERROR_BYTES
+    is_reused = len(panels) > 2 and math.prod(counts) > workers
+    keeps_errors = is_reused and chunks * errors * choice.points**2 * task.dtype.itemsize <= _KEPT_ERROR_BYTES
     planes = _plane(choice.chunk * panel) + errors * (chunks if keeps_errors else 1)
     planes += _plane(-(-choice.band // choice.rows) * choice.rows * panel)
     kernel = _kernel(task, g, choice, "winograd_gradient", {}).over([workers], [1])
