@@ -17,6 +17,7 @@ from tests.importing.zoo import awake
 from tests.snapshots.support import new_run, pictures, trained
 from tests.support import assert_close
 from veles_lite.cli import main
+from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 
 def test_an_onnx_file_predicts_in_either_layout(tmp_path):
@@ -84,3 +85,16 @@ numpy.save({str(tmp_path / "answers.npy")!r}, answers)
     run = trained(new_run(veles_lite.import_model(tmp_path / "net.onnx").with_new_head(), 1))
     expected = veles_lite.load_model(run, device="numpy").predict(pictures()["x_test"])
     assert_close(np.load(tmp_path / "answers.npy"), expected)
+
+
+def test_the_export_of_a_run_on_pictures_still_reads_them_and_names_their_classes(tmp_path):
+    arrays = pictures((6, 6, 3))
+    for number, (pixels, label) in enumerate(zip(arrays["x_train"], arrays["y_train"], strict=True)):
+        (tmp_path / "photos" / label).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(tmp_path / "photos" / label / f"{number}.png")
+    settings = {"loader_config": {"data_path": tmp_path / "photos"}, "decision_config": {"max_epochs": 1}}
+    run = trained(StandardWorkflow(layers=[{"type": "softmax"}], **settings))
+    veles_lite.save_model(run, tmp_path / "run.onnx")
+    ours, exported = (veles_lite.load_model(x, device="numpy") for x in (run, tmp_path / "run.onnx"))
+    assert exported.class_names == ["ant", "bee", "cow"]
+    assert_close(*(model.predict(model.read(tmp_path / "photos")[1]) for model in (exported, ours)))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -47,9 +49,12 @@ def batch_sizes(inputs: Sequence[Input]) -> Sequence[int]:
 
 def pictures_of(program: Program) -> dict[str, Any] | None:
     """Our own export of a run takes pictures as they are stored, and normalises them itself."""
-    if program.producer == "veles_lite" and "images" in program.metadata:
-        return {"mean": (0.0,), "std": (1 / 255,)}
-    return None
+    if program.producer != "veles_lite" or "images" not in program.metadata:
+        return None
+    pictures: dict[str, Any] = {"mean": (0.0,), "std": (1 / 255,)}
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        pictures["class_names"] = tuple(map(str, json.loads(program.metadata["class_names"])))
+    return pictures
 
 
 def declared_sizes(value: onnx.ValueInfoProto) -> Sizes:
