@@ -119,7 +119,7 @@ HOT_KERNEL(depthwise_lines,
     EACH(x, REACH(RUN - 1, 0) / SLIDE_X + 1) EACH(kx, KX) EACH(i, RUN) if (REACH(i, kx) == x * SLIDE_X)
 
 /* Any result may be null. `of_filters` is (parts, taps, CHANNELS), `of_bias` (parts, CHANNELS), and `tally`
- * (parts, TALLIES, CHANNELS). If the tally APPLIES, `result` gets its factor too. Both gradients pair a
+ * (parts, TALLIES, CHANNELS). With a tally, `result` gets its first factor too. Both gradients pair a
  * pixel of the input with the same errors. */
 HOT_KERNEL(depthwise_lines_back,
            (PARAMETERS, READ filters, WRITTEN result, WRITTEN of_filters, WRITTEN of_bias, WRITTEN tally,
@@ -180,7 +180,7 @@ HOT_KERNEL(depthwise_lines_back,
                         EACH_MEETING(x, i, kx) sums[i] += from[x] * TAP(y + TOP - out_y * SLIDE_Y, kx);
                     }
                     EACH(i, RUN) if (first + i < LENGTH)
-                        STORE(result + start + i * CHANNELS, APPLIES ? sums[i] * factors[i][0] : sums[i]);
+                        STORE(result + start + i * CHANNELS, TALLIES ? sums[i] * factors[i][0] : sums[i]);
                     EACH(k, TALLIES) {
                         vec sum = 0;
                         EACH(i, RUN) sum += sums[i] * factors[i][k];

@@ -29,12 +29,14 @@ class Recipe(Protocol):
 
 @dataclasses.dataclass(eq=False)
 class Tally:
-    """Sums for each channel of an array: of its products with `factors`, or else its two moments."""
+    """Sums for each channel of an array: of its products with `factors`, or else its two moments.
+
+    The array then holds its product with the first factor, a slope, which the reader need not find again.
+    """
 
     factors: Sequence[Any]
+    #: Moments are not, outside training.
     is_wanted: Callable[[], bool] = lambda: True
-    #: Whether the array is to hold its product with the one factor, which is all that the reader needs.
-    is_applied: bool = False
     #: The writer of the array provides these: the sums as (parts, sums, channels), and a part's rows.
     parts: Array = dataclasses.field(default_factory=Array)
     part_rows: int = 0

@@ -271,7 +271,7 @@ class GDBatchNorm(GradientDescentBase, BatchRows):
             "(errors * slope - share * (of_shift + standard * of_scale)) * scale",
             array.shape,
             errors=batch(self, "err_output"),
-            slope=normalised.slope(self.activation),
+            slope=normalised.slope(self._own_activation),
             share=attribute(self, "_share"),
             of_shift=self._by_channel(self, "sums"),
             of_scale=self._by_channel(self, "sums", 1),
@@ -282,7 +282,10 @@ class GDBatchNorm(GradientDescentBase, BatchRows):
     def _tally_of(self, array: Array) -> Tally | None:
         standard, _, normalised = self._stages(self._forward_unit)
         slope = normalised.slope(self.activation).cleared_by(self)
-        return Tally((slope, slope.times(standard)), self._needs_sums) if array is self.err_output else None
+        return Tally((slope, slope.times(standard))) if array is self.err_output else None
+
+    def _follow_fusion(self) -> None:
+        self.ocl_init()
 
     def _overwritable_by(self, array: Array) -> list[Array]:
         return [self.err_output]

@@ -58,7 +58,7 @@ class BatchRows(Fusing):
         self.allocate("parts_", (parts, 2, channels), dtype)
         defines = {"WIDTH": width, "BACKWARD": is_backward, "USE_AVX512": self.device._uses_avx512}
         self.build_program(
-            defines | self.activation.defines,
+            defines | (self._own_activation if is_backward else self.activation).defines,
             sources=["batch_norm"],
             sizes={"ROWS": rows, "CHANNELS": channels},
             elements=0 if is_cpu else self.input.size,  # Only a GPU divides by them.
@@ -75,6 +75,11 @@ class BatchRows(Fusing):
             return tally.parts, tally.part_rows
         gather(*arrays, self.parts_, self._valid_rows, self._part_rows_)
         return self.parts_, self._part_rows_
+
+    @property
+    def _own_activation(self) -> Activation:
+        """Errors that come with their sums have been taken back through the activation already."""
+        return Activation() if self._fusion_ and self._fusion_.taken else self.activation
 
     def _unless_omitted(self, array: Array) -> Array | None:
         return None if self._fusion_ and array in self._fusion_.omitted else array

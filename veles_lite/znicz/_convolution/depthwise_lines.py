@@ -148,7 +148,7 @@ class Backward(_Lines):
             length=x.size,
             ring_length=padding + max(x.outputs, (-(-x.size // run) * run - 1 + x.before) // x.stride + 1),
             **{"BACKWARD": True, "RUN": run, "RING_LINES": -(-y.taps // y.stride), "SUMS": g.taps + 3},
-            **{"PADDING": padding, "TALLIES": len(factors), "APPLIES": bool(tally and tally.is_applied)},
+            **{"PADDING": padding, "TALLIES": len(factors)},
         )
         self._of_filters = SplitSum(task, self._parts, g.taps * g.channels, g.channels)
         self._of_bias = SplitSum(task, self._parts, g.channels, purpose="parts of a bias")

@@ -319,7 +319,7 @@ class FilterGradient(GradientDescentBase, PassRunner):
         if self._by_lines or self._scale_ or not (has_work and fits):
             return None
         y = Recipe.of(self, "y", array.shape, y=batch(self, "output", array.shape))
-        return Tally([y.slope(self.activation, y).cleared_by(self)], is_applied=True)
+        return Tally([y.slope(self.activation, y).cleared_by(self)])
 
     def _follow_fusion(self) -> None:
         super()._follow_fusion()

@@ -132,7 +132,7 @@ class Mapped(Fusing):
             return
         if tally is not None:
             products = [recipes[0].times(factor) for factor in tally.factors]
-            recipes = (products if tally.is_applied else recipes) + products
+            recipes = [products[0], *products]
         known = ingredients_of(recipes)
         shapes = {key: each.shape for key, each in known.items()}
         offsets = {key: each.offset for key, each in known.items() if each.offset}
