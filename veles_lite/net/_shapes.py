@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from veles_lite._engine.keywords import keywords_of
-from veles_lite._support.origin import still_holds
+from veles_lite._support.origin import is_built_in, still_holds
 from veles_lite.accelerated_units import INumpyUnit
 from veles_lite.backends import NumpyDevice, select_device
+from veles_lite.memory import Array
 from veles_lite.net._lowering import Plan, lower
 from veles_lite.net._node import Node
 from veles_lite.net._protocol import SIZE, Layer
-from veles_lite.net._state import described
+from veles_lite.net._state import described, portable
 
 if TYPE_CHECKING:
     from veles_lite.net._net import Net
@@ -43,12 +44,23 @@ def with_shapes(net: Net) -> Net:
 def with_state(net: Net) -> Net:
     """With starting values for the layers that have none, which takes initializing them."""
     nodes = _sized(net)
-    if all(node.output is not None and node.state is not None for node in nodes):
-        return net
+    bare = [node for node in nodes if node.state is None]
+    if all(node.output is not None for node in nodes) and all(map(_has_no_arrays, bare)):
+        states = (portable(node._make_unit(None).get_state()) for node in bare)
+        return net.replace(*(node.changed(state=state) for node, state in zip(bare, states, strict=True)))
     has_numpy = all(INumpyUnit.implementedBy(node.unit_class) for node in nodes)
     plan = Plan(net._changed(nodes=nodes, outputs=()))
     units = lower(plan, 1, NumpyDevice() if has_numpy else select_device()).units
     return net.replace(*(described(node, units[node.name], with_state=True) for node in nodes))
+
+
+def _has_no_arrays(node: Node) -> bool:
+    """Whether its state is known without initializing, as are the activations' in an imported net."""
+    if node.parameters or node._partners or not (node.type and is_built_in(node.unit_class)):
+        return False
+    unit: Any = node._layer
+    names = (name for name in unit._state_names() if name not in unit.PARAMETERS)
+    return not any(isinstance(getattr(unit, name), Array) for name in names)
 
 
 def _sized(net: Net) -> list[Node]:
