@@ -41,7 +41,7 @@ def attend(x, *arguments, **settings):
 
 def without_gradient(x, _):
     with torch.no_grad():
-        scale = x.exp()
+        scale = x.double().exp()
     return x * scale
 
 

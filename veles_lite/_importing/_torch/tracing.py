@@ -72,9 +72,10 @@ class Tracer:
     def program(self, batch_size: int, training: bool) -> Any:
         with self.borrowed(training), self.exporting(batch_size):
             program = torch.export.export(self.module, self._inputs(batch_size), self._keywords, strict=False)
-        for node in list(program.graph.nodes):
+        graphs = [part.graph for part in program.graph_module.modules() if hasattr(part, "graph")]
+        for node in [node for graph in graphs for node in graph.nodes]:
             if node.op == "call_function" and "_assert" in str(node.target) and not node.users:
-                program.graph.erase_node(node)
+                node.graph.erase_node(node)
         return program
 
     def draws_in_training(self) -> bool:
