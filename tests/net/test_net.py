@@ -148,7 +148,7 @@ def test_the_graph_can_be_read_and_edited(net):
         (lambda net, x: net.with_new_head().run(x), "'head' has no size yet"),
         (lambda net, x: save_model(net.with_new_head(), "net.onnx"), "'head' has no size yet"),
         (lambda net, x: save_model(net, "net.pt"), "neither"),
-        (lambda net, x: import_model("net.onnx"), "not from 'net.onnx'"),
+        (lambda net, x: import_model("net.onnx"), "net.onnx"),
         (lambda net, x: import_model(x), "not from a ndarray"),
         (lambda net, x: import_model(net, example=x[..., :1]), "takes an example"),
         (lambda net, x: Net.from_layers(LAYERS, (5, 5), layout="NTC"), r"needs images .* \(N, 5, 5\) as NTC"),

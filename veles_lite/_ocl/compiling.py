@@ -67,7 +67,9 @@ def _remember_invokers() -> None:
     """PyOpenCL reads two functions from a database for each kernel object: a second for a large net."""
     from pyopencl import invoker
 
-    generate, known = invoker.generate_enqueue_and_set_args, {}
+    generate, known = getattr(invoker, "generate_enqueue_and_set_args", None), {}
+    if generate is None:
+        return
 
     def remembered(*arguments: Any, **keywords: Any) -> Any:
         if keywords or arguments[3] is not None:  # Somebody else's kernel, with declared types.
@@ -76,4 +78,4 @@ def _remember_invokers() -> None:
             known[key] = generate(*arguments)
         return known[key]
 
-    invoker.generate_enqueue_and_set_args = remembered  # type: ignore[assignment]
+    invoker.generate_enqueue_and_set_args = remembered

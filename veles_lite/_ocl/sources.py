@@ -33,7 +33,9 @@ def assemble(files: Mapping[Path, Mapping[str, Any]], defines: Mapping[str, Any]
     Drivers' caches do not see a change in a file that they include themselves.
     """
     are_ours = all(_ours().get(path.name) == path for path in files)
-    first = {find("precision.cl", []): defines} | ({find(_BUILTINS, []): {}} if are_ours else {})
+    first: dict[Path, Any] = {find("precision.cl", []): defines} | (
+        {find(_BUILTINS, []): {}} if are_ours else {}
+    )
     texts = (_remembered_texts if are_ours else _texts)(*first, *files)
     parts = zip((*first.values(), *files.values()), texts, strict=True)
     return "".join(f"{_define_lines(own_defines, dtype)}\n{text}\n" for own_defines, text in parts)
