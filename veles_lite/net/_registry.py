@@ -10,7 +10,7 @@ from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError
 
 #: The built-in layers are plug-ins like any others: all that is known of them here is where they lie.
-_PLUG_INS = "veles_lite.znicz"
+_PLUG_INS = ("veles_lite.znicz", "veles_lite.znicz._layers")
 #: These always mean the built-in layer. A user's program may be older than any other, and keeps its name.
 FIRST_TYPES = frozenset(
     """
@@ -94,5 +94,6 @@ def gradient_class(layer_type: str) -> Any:
 
 @functools.cache
 def load_built_ins() -> None:
-    for module in pkgutil.iter_modules(importlib.import_module(_PLUG_INS).__path__):
-        importlib.import_module(f"{_PLUG_INS}.{module.name}")
+    for package in _PLUG_INS:
+        for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
+            importlib.import_module(f"{package}.{module.name}")

@@ -14,8 +14,8 @@ from veles_lite.znicz._building import Frame, Graph, Tensor, Unsupported, reads
 from veles_lite.znicz._convolution.geometry import Axis, Geometry
 from veles_lite.znicz._convolution.layers import FilterGradient, FilterLayer
 from veles_lite.znicz._convolution.reading import filter_layer
+from veles_lite.znicz._layers.matmul import multiplied
 from veles_lite.znicz.forward_base import whole_numbers
-from veles_lite.znicz.matmul import multiplied
 
 
 class Dense(FilterLayer):

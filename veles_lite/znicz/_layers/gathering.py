@@ -14,10 +14,10 @@ from veles_lite.net._protocol import Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._building import Graph, Tensor, Unsupported, known, reads
+from veles_lite.znicz._layers.slicing import sliced
 from veles_lite.znicz._moving.layers import Mover, as_it_lies, integers, sample_axes
 from veles_lite.znicz._moving.mixing import Mixing, Table
 from veles_lite.znicz._moving.reading import is_fixed, moved, require_holdable, resized_shape
-from veles_lite.znicz.slicing import sliced
 
 _MOST_INDICES = 2**22
 

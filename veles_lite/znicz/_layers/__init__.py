@@ -1,0 +1,1 @@
+"""The layers that are public only by their types, and not as classes."""
