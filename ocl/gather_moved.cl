@@ -24,9 +24,9 @@ INLINE void shift_image(__global const SOURCE *image, const int dy, const int dx
 
 __kernel void gather_moved(const int start, const int count, const int staged, __global const SOURCE *samples,
                            __global const int *order, __global const dtype *mean, __global const dtype *scale,
-                           __global const int *all_labels, __global const TARGET *all_targets,
+                           __global const int *all_labels, __global const ANSWER *all_targets,
                            __global RESULT *data, __global int *indices, __global int *labels,
-                           __global TARGET *targets, const int epoch, const ulong shift_key, const int reach,
+                           __global ANSWER *targets, const int epoch, const ulong shift_key, const int reach,
                            __global const SOURCE *fill, const ulong flip_key, const float probability,
                            const int flips_first, __global SOURCE *scratch SIZES) {
     __global SOURCE *shifted = scratch + get_global_id(0) * 2 * LENGTH, *flipped = shifted + LENGTH;

@@ -22,8 +22,8 @@ INLINE void convert_run(__global const SOURCE *restrict from, __global const dty
 
 /* The index, label and targets of a row. On a GPU, the row's work-items share the targets. */
 INLINE void note_answers(const int row, const int index, const int first, __global const int *all_labels,
-                         __global const TARGET *all_targets, __global int *indices, __global int *labels,
-                         __global TARGET *targets SIZES) {
+                         __global const ANSWER *all_targets, __global int *indices, __global int *labels,
+                         __global ANSWER *targets SIZES) {
     if (first == 0) {
         indices[row] = index;
         labels[row] = index >= 0 && all_labels ? all_labels[index] : -1;
@@ -36,9 +36,9 @@ INLINE void note_answers(const int row, const int index, const int first, __glob
  * or, if `staged`, just this minibatch. */
 __kernel void gather(const int start, const int count, const int staged, __global const SOURCE *samples,
                      __global const int *order, __global const dtype *mean, __global const dtype *scale,
-                     __global const int *all_labels, __global const TARGET *all_targets,
+                     __global const int *all_labels, __global const ANSWER *all_targets,
                      __global RESULT *data, __global int *indices, __global int *labels,
-                     __global TARGET *targets SIZES) {
+                     __global ANSWER *targets SIZES) {
     FOR_EACH_RUN(row, first, end, ROWS, LENGTH) {
         const int index = row < count ? order[start + row] : -1;
         __global RESULT *to = data + row * LENGTH;

@@ -25,16 +25,17 @@
  * built with USE_AVX512 each kernel only calls a HOT function. That one cannot use get_global_id, or PoCL
  * would inline it again; FOR_SHARE is its FOR_EACH. */
 #if USE_AVX512 && defined(__x86_64__)
-#define TARGET __attribute__((target("avx512f,avx512vl,avx512dq,avx512bw"), min_vector_width(512)))
-#define INLINE static inline __attribute__((always_inline)) TARGET
-#define HOT __attribute__((noinline)) TARGET void
+#define HOT_TARGET \
+    __attribute__((target("avx512f,avx512vl,avx512dq,avx512bw"), min_vector_width(512)))
+#define INLINE static inline __attribute__((always_inline)) HOT_TARGET
+#define HOT __attribute__((noinline)) HOT_TARGET void
 #else
-#define TARGET
+#define HOT_TARGET
 #define INLINE static inline __attribute__((always_inline))
 #define HOT INLINE void
 #endif
 /* A function that is compiled once and on its own, which makes a large program much quicker to build. */
-#define APART __attribute__((noinline)) TARGET
+#define APART __attribute__((noinline)) HOT_TARGET
 
 /* Opens a kernel whose body is a HOT function, with `worker` and `workers` for FOR_SHARE. Both lists stand
  * in parentheses, and SIZES follow them. */

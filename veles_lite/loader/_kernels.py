@@ -39,7 +39,7 @@ def _build(
     defines = {
         "SOURCE": C_TYPES[state.dtype],
         "RESULT": C_TYPES[np.dtype(result)],
-        "TARGET": C_TYPES[state.precision],
+        "ANSWER": C_TYPES[state.precision],
     }
     real = arithmetic_type(state, result)
     sizes = {"ROWS": state.batch_size, **sizes}

@@ -167,13 +167,17 @@ class _Walk:
         """A ``with`` statement."""
         if name == "wrap_with_set_grad_enabled":
             results = self.run(args[1], args[2:], depth)
-            return results if args[0] else map_aggregate(results, self._detached)
+            return results if args[0] else map_aggregate(results, lambda x: self._detached(x, args[2:]))
         if name == "wrap_with_autocast" and not args[2]:
             return self.run(args[4], args[5:], depth)
         raise Unsupported("")
 
-    def _detached(self, x: Any) -> Any:
-        return self._graph.formula("detach(x0)", x) if isinstance(x, Tensor) else x
+    def _detached(self, x: Any, given: Any) -> Any:
+        """An operator with nothing to do, such as a needless cast, hands back the very tensor that it got."""
+        tensors = (each for each in given if isinstance(each, Tensor))
+        if not isinstance(x, Tensor) or any((x.base, x.view) == (y.base, y.view) for y in tensors):
+            return x
+        return self._graph.formula("detach(x0)", x)
 
     def _translated(self, node: Any, args: Any, kwargs: Any, depth: int) -> Any:
         expected = pytree.tree_leaves(node.meta.get("val"))
