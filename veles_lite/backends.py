@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike
 
 from veles_lite._ocl import discovery, pinning
 from veles_lite._ocl.compiling import Compiler
+from veles_lite._ocl.new_processors import name_processor
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.config import root
 from veles_lite.error import ConfigError, DeviceError, DeviceNotFoundError
@@ -81,6 +82,7 @@ class _Context:
 
         if not self.by_spec and hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: setattr(_Context, "forked", True))
+        name_processor(handle)
         self.handle = cl.Context([handle])
         self.compiler = Compiler(self.handle)
 

@@ -129,7 +129,9 @@ def _fault_of(done: subprocess.CompletedProcess[str]) -> str | None:
     lines = [line.strip() for line in done.stderr.splitlines() if line.strip()]
     if any("PLATFORM_NOT_FOUND" in line for line in lines):
         return "no OpenCL driver is installed"
-    detail = next((line for line in lines if "error:" in line.lower()), lines[-1] if lines else "no message")
+    errors = [line for line in lines if "error:" in line.lower()]
+    # A compiler's own message says more than the exception that carries it.
+    detail = next(iter([line for line in errors if "error:" in line] or errors or lines[-1:]), "no message")
     if done.returncode > 0:
         return detail[:300]
     linker = "; PoCL needs 'ld', which is not on the PATH" if not shutil.which("ld") else ""

@@ -3,6 +3,7 @@
 Without arguments it only lists the devices. With a platform and a device number it runs a kernel there.
 """
 
+import runpy
 import sys
 from pathlib import Path
 
@@ -14,7 +15,9 @@ def main(arguments: list[str]) -> None:
     platforms = cl.get_platforms()
     if not arguments:
         return
-    context = cl.Context([platforms[int(arguments[0])].get_devices()[int(arguments[1])]])
+    device = platforms[int(arguments[0])].get_devices()[int(arguments[1])]
+    runpy.run_path(str(Path(__file__).with_name("new_processors.py")))["name_processor"](device)
+    context = cl.Context([device])
     queue = cl.CommandQueue(context)
     program = cl.Program(context, Path(arguments[2]).read_text(encoding="utf-8")).build()
     squares = np.zeros(8, np.float32)
