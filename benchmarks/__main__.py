@@ -10,7 +10,7 @@ from benchmarks.nets import NETS
 from benchmarks.timing import Row
 from veles_lite.backends import OpenCLDevice
 
-_PARTS = ("real", "training", "inference", "pooling", "formulas", "pipeline", "job")
+_PARTS = ("real", "training", "inference", "products", "pooling", "formulas", "pipeline", "job")
 _TITLES = (
     "Work",
     "Ours, ms",

@@ -21,6 +21,8 @@ class Peak(NamedTuple):
 
 @implementer(IOpenCLUnit)
 class _Probe(AcceleratedUnit):
+    steps = _STEPS
+
     def ocl_init(self) -> None:
         device, width = self.device, self.device.vector_width(np.float32)
         is_cpu = device.profile == "cpu"
@@ -32,7 +34,7 @@ class _Probe(AcceleratedUnit):
         self._values = Array(np.zeros(items * width, np.float32))
 
     def ocl_run(self) -> None:
-        self._multiply_(self._values, _STEPS)
+        self._multiply_(self._values, self.steps)
 
     def copier(self, count: int) -> Any:
         width = self.device.vector_width(np.float32)
@@ -42,18 +44,28 @@ class _Probe(AcceleratedUnit):
         return lambda: kernel(source, target, count)
 
 
+def probe(device: Device) -> _Probe:
+    unit = _Probe(None)
+    unit.initialize(device=device)
+    return unit
+
+
+def multiplying(device: Device, flops: float) -> Work:
+    """That many operations at the device's peak."""
+    unit = probe(device)
+    unit.steps = round(_STEPS * flops / unit.flops)
+    return Work(unit.run, device.sync)
+
+
 def copying(device: Device, bytes_moved: float) -> Work:
     """A copy that reads and writes `bytes_moved` in all, so that it finds as much in the caches."""
-    probe = _Probe(None)
-    probe.initialize(device=device)
-    return Work(probe.copier(int(bytes_moved) // 8), device.sync)
+    return Work(probe(device).copier(int(bytes_moved) // 8), device.sync)
 
 
 def measure(device: OpenCLDevice) -> Peak:
     """The best round of multiply-adds in registers, and of copying 8 MB (on a GPU, 256 MB)."""
-    probe = _Probe(None)
-    probe.initialize(device=device)
+    unit = probe(device)
     count = _COPIED_VALUES * (1 if device.kind == "CPU" else 32)
-    works = {"flops": Work(probe.run, device.sync), "copy": Work(probe.copier(count), device.sync)}
+    works = {"flops": Work(unit.run, device.sync), "copy": Work(unit.copier(count), device.sync)}
     times = time_rounds(works, rounds=12, round_seconds=0.05)
-    return Peak(probe.flops / min(times["flops"]), 8 * count / min(times["copy"]))
+    return Peak(unit.flops / min(times["flops"]), 8 * count / min(times["copy"]))
