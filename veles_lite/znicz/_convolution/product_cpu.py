@@ -22,6 +22,8 @@ _TILE_BYTES = 256 * 1024
 _CACHED_A_BYTES = 256 * 1024
 #: Steps of A that lie more bytes apart than this crowd into few sets of the cache, so are packed.
 _MOST_A_STRIDE = 768
+#: Packing has to be repaid, so for fewer panels than this the steps may lie further apart.
+_FEW_PANELS, _MOST_A_STRIDE_FOR_FEW = 3, 2048
 _TURN_ROWS = 384  # of each phase of a strided pass
 _SLOT = 8  # the twin of ``SLOT``
 _LEAST_TILE_COLUMNS = 64
@@ -122,7 +124,8 @@ class _Plan:
         lies_across = product.has_adjacent_rows and product.rows.adjacent() == rows
         self.a_run = 0 if lies_across else product.steps.adjacent()
         first_steps = product.steps.array()[:2, 0]
-        is_spread = np.ptp(first_steps) * task.dtype.itemsize > _MOST_A_STRIDE
+        most_stride = _MOST_A_STRIDE_FOR_FEW if len(self.edges) - 1 < _FEW_PANELS else _MOST_A_STRIDE
+        is_spread = np.ptp(first_steps) * task.dtype.itemsize > most_stride
         self.packed_rows = rows if lies_across and is_spread and rows >= _SLOT and not task.halves else 0
         self.jobs: list[_Job] = []
         self.runs = [(0, 0, 0)]  # OpenCL has no empty buffers.
