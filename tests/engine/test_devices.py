@@ -1,3 +1,4 @@
+import ctypes
 import os
 import shutil
 import subprocess
@@ -9,7 +10,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
-from veles_lite._ocl import discovery
+from veles_lite._ocl import compiling, discovery, new_processors
 from veles_lite.backends import Device, NumpyDevice, OpenCLDevice, select_device
 from veles_lite.config import root
 from veles_lite.error import ConfigError, DeviceNotFoundError
@@ -70,6 +71,50 @@ def test_there_is_a_working_opencl_device():
     assert OpenCLDevice(device.spec).context is device.context
 
 
+@pytest.mark.parametrize(
+    ("build", "name", "floats", "expected"),
+    [
+        (new_processors._BUILD, "generic", 16, b"skylake-avx512"),
+        (new_processors._BUILD, "generic", 8, b"haswell"),
+        (new_processors._BUILD, "znver3", 16, b"znver3"),
+        ("OpenCL 3.0 PoCL 3.1+debian", "generic", 16, b"generic"),
+    ],
+)
+def test_only_a_processor_that_the_pip_pocl_does_not_know_is_renamed(build, name, floats, expected):
+    record, place = (ctypes.c_char_p * 128)(), new_processors._NAME_OFFSET // ctypes.sizeof(ctypes.c_char_p)
+    record[place] = name.encode()
+    device = SimpleNamespace(
+        platform=SimpleNamespace(version=build),
+        version=f"OpenCL 3.0 PoCL HSTR: pthread-x86_64-unknown-linux-gnu-{name}",
+        int_ptr=ctypes.addressof(record),
+        native_vector_width_float=floats,
+    )
+    new_processors.name_processor(device)
+    assert record[place] == expected
+
+
+def test_the_pip_pocl_keeps_its_processor_s_name_where_we_look():
+    device = OpenCLDevice().handle
+    if device.platform.version != new_processors._BUILD:
+        pytest.skip("another runtime")
+    name = ctypes.c_char_p.from_address(device.int_ptr + new_processors._NAME_OFFSET).value
+    if device.version.endswith("generic"):
+        assert name in new_processors._STAND_INS.values()
+    else:
+        assert device.version.endswith(f"-gnu-{name.decode()}")
+
+
+def test_kernels_of_one_name_share_what_pyopencl_generates_for_them(monkeypatch):
+    from pyopencl import invoker
+
+    program = (
+        compiling.Compiler(OpenCLDevice().context).program("kernel void idle(global int *a) {}").result()
+    )
+    cl.Kernel(program, "idle")
+    monkeypatch.setattr(invoker, "invoker_cache", None)
+    assert cl.Kernel(program, "idle").num_args == 1
+
+
 def test_the_backend_comes_from_the_config():
     root.common.engine.backend = "numpy"
     assert isinstance(select_device(), NumpyDevice)
@@ -121,6 +166,7 @@ def test_a_graphics_card_comes_before_an_integrated_gpu_and_that_before_the_cpu(
         ),
         ("raise ImportError('libOpenCL.so.1: cannot open shared object file')", "libOpenCL.so.1"),
         ("import os; os.kill(os.getpid(), 9)", "crashed with signal 9"),
+        ("raise RuntimeError('the build failed\\nerror: unknown target\\n(options)')", "unknown target"),
     ],
 )
 def test_a_missing_or_broken_runtime_leaves_numpy(fake_runtime, runtime, reason):

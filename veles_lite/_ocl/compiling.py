@@ -1,6 +1,7 @@
 """From a source text to a built program."""
 
 import functools
+import inspect
 import warnings
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -64,18 +65,21 @@ class Compiler:
 
 @functools.cache
 def _remember_invokers() -> None:
-    """PyOpenCL reads two functions from a database for each kernel object: a second for a large net."""
+    """PyOpenCL reads two functions from a database for each kernel object: slow for a large net."""
     from pyopencl import invoker
 
     generate, known = getattr(invoker, "generate_enqueue_and_set_args", None), {}
     if generate is None:
         return
 
+    signature = inspect.signature(generate)
+
     def remembered(*arguments: Any, **keywords: Any) -> Any:
-        if keywords or arguments[3] is not None:  # Somebody else's kernel, with declared types.
+        given = signature.bind(*arguments, **keywords).arguments
+        if given.get("arg_types", ()) is not None:  # Somebody else's kernel, with declared types.
             return generate(*arguments, **keywords)
-        if (key := arguments[:6]) not in known:
-            known[key] = generate(*arguments)
+        if (key := tuple(value for name, value in given.items() if name != "devs")) not in known:
+            known[key] = generate(*arguments, **keywords)
         return known[key]
 
     invoker.generate_enqueue_and_set_args = remembered
