@@ -38,6 +38,17 @@ BRANCHED_NET = [
     {"type": "add", "inputs": ["first", "second"]},
     {"type": "softmax"},
 ]
+WIDE = {"n_kernels": 16, "kx": 1, "ky": 1, "include_bias": False}
+INVERTED_NET = [
+    {"type": "conv", "name": "stem", "->": WIDE},
+    {"type": "batch_norm", "->": {"activation": "tanh"}},
+    {"type": "conv", "->": CONV | {"n_kernels": 16, "groups": 16, "include_bias": False}},
+    {"type": "batch_norm", "->": {"activation": "tanh"}},
+    {"type": "conv", "->": WIDE},
+    {"type": "batch_norm", "name": "branch"},
+    {"type": "add", "inputs": ["stem", "branch"]},
+    {"type": "softmax"},
+]
 TIED_NET = [
     {"type": "conv_tanh", "name": "code", "->": CONV},
     {"type": "deconv", "tied_to": "code"},
@@ -64,6 +75,11 @@ def head_first():
     return workflow_of(
         RANDOM_NET, frozen_epochs=3, updater_config={"clip_norm": 1}, gd_config=GENTLE, **IMAGES
     )
+
+
+def fused():
+    """Other layers take the batch norms' sums, which still have to cover all processes' shares."""
+    return workflow_of(INVERTED_NET, keep="needed", gd_config={"learning_rate": 0.005}, **IMAGES)
 
 
 def tied():
@@ -133,6 +149,7 @@ def hand_linked():
 #: For each name: what builds the workflow, the precision, and the keywords of its device.
 NUMPY, OCL = {"backend": "numpy"}, {"backend": "ocl", "profile": "cpu"}
 AGREEING = {
+    "fused_ocl_64": (fused, "float64", OCL),
     "random_numpy_32": (random_layers, "float32", NUMPY),
     "random_numpy_64": (random_layers, "float64", NUMPY),
     "random_ocl_32": (random_layers, "float32", OCL),
