@@ -34,14 +34,14 @@ def rows(device: OpenCLDevice) -> Iterator[Row]:
         g = Geometry(8, channels, filters, axis, axis)
         for kind in ("forward", "transposed", "gradient"):
             name = f"{taps}x{taps}/{stride}, {side} px, {channels} to {filters}, {kind}"
-            yield _row(name, g.flops, convolution(unit, g, kind), device)
+            yield _row(name, g.flops, _convolution(unit, g, kind), device)
     for name, product in _ATTENTION.items():
         shapes = product.left.shape, product.right.shape, product.shape
         work = _checked(unit, product.build(unit, _FLOAT), product.by_numpy, shapes)
         yield _row(f"Attention, {name}", product.flops, work, device)
 
 
-def convolution(unit: AcceleratedUnit, g: Geometry, kind: str) -> Work:
+def _convolution(unit: AcceleratedUnit, g: Geometry, kind: str) -> Work:
     task = Task(unit, kind, g, _FLOAT)
     run = passes.build(task, passes.choose(task, "direct"))
     shapes = {

@@ -131,7 +131,7 @@ def _fault_of(done: subprocess.CompletedProcess[str]) -> str | None:
         return "no OpenCL driver is installed"
     errors = [line for line in lines if "error:" in line.lower()]
     # A compiler's own message says more than the exception that carries it.
-    detail = next(iter([line for line in errors if "error:" in line] or errors or lines[-1:]), "no message")
+    detail = max(errors or lines[-1:], key=lambda line: "error:" in line, default="no message")
     if done.returncode > 0:
         return detail[:300]
     linker = "; PoCL needs 'ld', which is not on the PATH" if not shutil.which("ld") else ""
