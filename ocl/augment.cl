@@ -95,8 +95,13 @@ typedef struct {
     int first, end;
 } Taps;
 
-INLINE Taps taps_of(const int place, const dtype start, const dtype step, const int length) {
+INLINE Taps taps_of(const int place, const dtype start, const dtype step, const int length, const int nearest) {
     const dtype centre = start + (place + REAL(0.5)) * step - REAL(0.5), radius = MAX(step, 1);
+    if (nearest) {
+        const int cell = MIN((int)(centre + REAL(0.5) + REAL(0x1p-10)), length - 1);
+        const Taps one = {cell, 0, cell, cell + 1};
+        return one;
+    }
     const Taps taps = {centre, 1 / radius, MAX((int)(centre - radius + 1), 0),
                        MIN((int)(centre + radius + 1), length)};
     return taps;
@@ -110,7 +115,7 @@ INLINE dtype weight_of(const Taps taps, const int cell) {
 /* Resizes the whole image or, if there are draws, a box of random area, aspect ratio and place. */
 __kernel void resample(__global const SOURCE *batch, __global SOURCE *result, __global const float *draws,
                        const dtype least_area, const dtype most_area, const dtype least_log_ratio,
-                       const dtype most_log_ratio SIZES) {
+                       const dtype most_log_ratio, const int nearest SIZES) {
     FOR_EACH_RUN(line, first, end, ROWS * OUT_HEIGHT, OUT_WIDTH) {
         const int row = line / OUT_HEIGHT;
         dtype top = 0, left = 0, height = IN_HEIGHT, width = IN_WIDTH;
@@ -123,9 +128,9 @@ __kernel void resample(__global const SOURCE *batch, __global SOURCE *result, __
             top = draw[2] * (IN_HEIGHT - height);
             left = draw[3] * (IN_WIDTH - width);
         }
-        const Taps ys = taps_of(line % OUT_HEIGHT, top, height / OUT_HEIGHT, IN_HEIGHT);
+        const Taps ys = taps_of(line % OUT_HEIGHT, top, height / OUT_HEIGHT, IN_HEIGHT, nearest);
         for (int place = first; place < end; place++) {
-            const Taps xs = taps_of(place, left, width / OUT_WIDTH, IN_WIDTH);
+            const Taps xs = taps_of(place, left, width / OUT_WIDTH, IN_WIDTH, nearest);
             for (int c = 0; c < CHANNELS; c++) {
                 dtype sum = 0, weights = 0;
                 for (int y = ys.first; y < ys.end; y++)

@@ -1,8 +1,8 @@
 /* Losses and their gradients.
  *
  * Layout: `output` and `err_output` are (rows, values), of which the first `batch_size` rows hold samples.
- * `records` is (steps, rows, fields). A launch fills step `slot` with a record for each row, whose first
- * field is negative where the row does not count.
+ * `records` is (steps, rows, fields). A launch fills step `slot` with a record for each row: its mass,
+ * which is negative where the row does not count, a place for its weight (weighing.cl), and its loss.
  * Work split: softmax gives work-items values of the gradient, and then whole rows to record. MSE gives
  * each a part of a row: all of it on a CPU, interleaved values on a GPU.
  * Why it is fast: loss and gradient share one launch, every work-item writes to places of its own, so
@@ -12,48 +12,50 @@
 
 #define SMALLEST ((dtype)FLT_MIN)
 
-/* Records label, prediction and loss. `logits` may be null. */
+#define WEIGHT_OF(c) (class_weights ? class_weights[c] : 1)
+/* With logits, -log p[c] = z[best] - z[c] - log p[best], and p[best] is never too small for a dtype. */
+#define SURPRISE(c) (logits ? z[best] - z[c] - log_best : -log(MAX(SMALLEST, p[c])))
+
+/* Records the label and the prediction too. `logits` and `class_weights` may be null. */
 __kernel void evaluate_softmax(const int slot, const int batch_size, const dtype scale, const dtype smoothing,
-                               const int rows, const int classes, __global const dtype *output,
-                               __global const dtype *logits, __global const int *max_idx,
-                               __global const int *labels, __global dtype *err_output, __global dtype *records) {
+                               __global const int *labels, const int rows, const int classes,
+                               __global const dtype *output, __global const dtype *logits,
+                               __global const int *max_idx, __global const dtype *class_weights,
+                               const dtype mean_weight, __global dtype *err_output, __global dtype *records) {
     FOR_EACH(i, rows * classes) {
-        const int row = i / classes, label = row < batch_size ? labels[row] : -1;
-        const dtype wanted = smoothing / classes + (i - row * classes == label ? 1 - smoothing : 0);
-        err_output[i] = label < 0 ? 0 : (output[i] - wanted) * scale;
+        const int row = i / classes, c = i - row * classes, label = row < batch_size ? labels[row] : -1;
+        const dtype wanted = smoothing / classes + (c == label ? 1 - smoothing : 0);
+        dtype error = 0;
+        if (label >= 0 && label < classes && class_weights)
+            error = output[i] * ((1 - smoothing) * class_weights[label] + smoothing * mean_weight) -
+                    wanted * class_weights[c];
+        else if (label >= 0)
+            error = output[i] - wanted;
+        err_output[i] = error * scale;
     }
     FOR_EACH(row, rows) {
         const int label = row < batch_size ? labels[row] : -1;
         const int best = MIN(MAX(max_idx[row], 0), classes - 1);
-        dtype loss = 0;
+        dtype loss = 0, mass = label < 0 ? -1 : 0;
         if (label >= 0 && label < classes) {
-            __global const dtype *p = output + row * classes;
+            __global const dtype *p = output + row * classes, *z = (logits ? logits : output) + row * classes;
+            const dtype log_best = log(p[best]);
             dtype spread = 0;
-            if (logits) {
-                /* -log p[c] = z[best] - z[c] - log p[best], and p[best] is never too small for a dtype. */
-                __global const dtype *z = logits + row * classes;
-                if (smoothing != 0)
-                    for (int c = 0; c < classes; c++) spread += z[best] - z[c];
-                loss = (1 - smoothing) * (z[best] - z[label]) - log(p[best]);
-            } else {
-                if (smoothing != 0)
-                    for (int c = 0; c < classes; c++) spread -= log(MAX(SMALLEST, p[c]));
-                loss = (smoothing - 1) * log(MAX(SMALLEST, p[label]));
-            }
-            loss += smoothing * spread / classes;
+            if (smoothing != 0)
+                for (int c = 0; c < classes; c++) spread += WEIGHT_OF(c) * SURPRISE(c);
+            mass = WEIGHT_OF(label);
+            loss = (1 - smoothing) * mass * SURPRISE(label) + smoothing * spread / classes;
         }
-        __global dtype *record = records + (slot * rows + row) * 3;
-        record[0] = label;
-        record[1] = best;
-        record[2] = loss;
+        __global dtype *record = records + (slot * rows + row) * 5;
+        record[0] = mass, record[1] = 1, record[2] = loss, record[3] = label, record[4] = best;
     }
 }
 
-/* Records 0, and then the sum of squared errors in each of the row's `parts`. `units` is null, or
+/* The loss is the sum of squared errors in each of the row's `parts`. `units` is null, or
  * what one unit of each of a row's values was before normalisation. */
-__kernel void evaluate_mse(const int slot, const int batch_size, const dtype scale, const int rows,
-                           const int length, const int parts, __global const dtype *output,
-                           __global const dtype *target, __global const dtype *units,
+__kernel void evaluate_mse(const int slot, const int batch_size, const dtype scale,
+                           __global const dtype *target, const int rows, const int length, const int parts,
+                           __global const dtype *output, __global const dtype *units,
                            __global dtype *err_output, __global dtype *records) {
     FOR_EACH(item, rows * parts) {
         const int row = item / parts, part = item - row * parts, start = row * length, end = start + length;
@@ -77,8 +79,8 @@ __kernel void evaluate_mse(const int slot, const int batch_size, const dtype sca
             sum += error * error;
         }
         for (int i = 0; i < WIDTH; i++) sum += squares.lane[i];
-        __global dtype *record = records + (slot * rows + row) * (1 + parts);
-        record[1 + part] = sum;
-        if (part == 0) record[0] = counts ? REAL(0.0) : REAL(-1.0);
+        __global dtype *record = records + (slot * rows + row) * (2 + parts);
+        record[2 + part] = sum;
+        if (part == 0) record[0] = counts ? 1 : -1, record[1] = 1;
     }
 }

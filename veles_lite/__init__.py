@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
     from os import PathLike
 
     from veles_lite.backends import Device
@@ -19,7 +20,7 @@ __all__ = ["__version__", "import_model", "load_model", "save_model"]
 
 
 def load_model(
-    path: str | PathLike[str] | Workflow | Net,
+    path: str | PathLike[str] | Workflow | Net | Sequence[Any],
     *,
     device: Device | str | None = None,
     batch_size: int = 64,
@@ -27,16 +28,17 @@ def load_model(
 ) -> Model:
     """A snapshot, a run's folder, a workflow, a `Net`, an .onnx file or a hub name, ready to ``predict``.
 
-    A folder gives its best snapshot, and a workflow its present weights.
+    A folder gives its best snapshot, and a workflow its present weights. A list, or the folder of an
+    ensemble, gives the mean of its members' answers.
     `device` is a `Device`, ``"numpy"``, ``"ocl"`` or ``"ocl:PLATFORM:DEVICE"``. Any number of samples goes
     through in batches of `batch_size`; 1 answers a single sample soonest. A stored net with units or
     layer types of your own needs its `workflow`: the file, or a new instance.
     """
     from veles_lite.cli._net_source import opened
-    from veles_lite.prediction import Model
+    from veles_lite.prediction._ensemble import model_of
 
-    with opened(path, workflow) as (snapshot, built):
-        return Model(snapshot, device, batch_size, built)
+    with opened(path, workflow) as members:
+        return model_of(members, device, batch_size)
 
 
 def import_model(source: Any, example: Any = None) -> Net:

@@ -134,6 +134,7 @@ class OpenCLDevice(Device):
         self.cores = cores or handle.max_compute_units
         self.alignment = handle.mem_base_addr_align // 8
         self.max_allocation = handle.max_mem_alloc_size
+        self._argument_bytes = handle.max_parameter_size
         self.memory = handle.global_mem_size
         self.has_float64 = "cl_khr_fp64" in handle.extensions
         self._float_width = vector_width or min(16, max(4, handle.native_vector_width_float))

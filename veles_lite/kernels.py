@@ -123,6 +123,12 @@ class Kernel:
         group = min(_GPU_GROUP, self.max_group_size)
         return self.over([max(1, -(-count // group)) * group], [group])
 
+    def _in_groups(self, count: int, items: int) -> Self:
+        """Set the work size for `count` work-groups of ``group.cl``, each of which shares out `items`."""
+        most = min(_GPU_GROUP, self.max_group_size, 2 * items - 1) if self.device.profile == "gpu" else 1
+        group = 1 << (most.bit_length() - 1)
+        return self.over([count * group], [group])
+
     def bind_last(self, *arguments: Any) -> Self:
         """Bind the last arguments, so that launches need to pass only those before them."""
         for index, value in enumerate(arguments, -len(arguments)):

@@ -4,8 +4,11 @@ No state has to be kept between steps, so a resumed run and every backend draw t
 ``ocl/random.cl`` is the device's side of `uniform`.
 """
 
+import contextlib
 import hashlib
 import numbers
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,7 @@ __all__ = ["RandomGenerator", "current_seed", "generator", "get", "seed", "strea
 
 _DRAWS_PER_BLOCK = 8
 _seed = 0
+_borrowing = threading.RLock()
 _shared: dict[object, "RandomGenerator"] = {}
 
 
@@ -26,6 +30,19 @@ def seed(value: int) -> None:
         raise ConfigError(f"The random seed must be a whole number, 0 or more, not {value!r}.")
     _seed = int(value)
     _shared.clear()
+
+
+@contextlib.contextmanager
+def _seeded(value: int) -> Iterator[None]:
+    """Under another seed for a while. Threads take turns, since there is one for the process."""
+    with _borrowing:
+        before = _seed, dict(_shared)
+        seed(value)
+        try:
+            yield
+        finally:
+            seed(before[0])
+            _shared.update(before[1])
 
 
 def current_seed() -> int:

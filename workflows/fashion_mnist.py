@@ -22,6 +22,7 @@ root.fashion_mnist.update(
         "evaluator": {"label_smoothing": 0.1},
         "minibatch_size": 128,
         "epochs": 12,
+        "moving_average": None,
     }
 )
 
@@ -57,6 +58,7 @@ def run(load, main):
         lr_adjuster_config=settings.schedule,
         evaluator_config=settings.evaluator,
         decision_config={"max_epochs": settings.epochs},
+        moving_average=settings.moving_average,
         keep="needed",
     )
     main()

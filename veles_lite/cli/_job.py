@@ -109,6 +109,8 @@ class Job:
         self.workflow: Any = None
         #: What ``load`` tells the workflow file: whether the run goes on from a snapshot.
         self.restored = False
+        #: Whether this is one run of several, so that its result is not the command's.
+        self.is_part = False
         self.device: Device | None = None
         #: The keywords for `select_device`.
         self.device_options: dict[str, Any] = {"backend": arguments.backend, "spec": arguments.device}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import copy
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "snapshot",
         metavar="SNAPSHOT",
-        help="a snapshot, a run's folder for its best one, an .onnx file or a hub name",
+        help="a snapshot, a run's folder for its best one, an ensemble's, an .onnx file or a hub name",
     )
     parser.add_argument(
         "--workflow",
@@ -46,17 +47,21 @@ def opened(
     source: Any,
     workflow: str | os.PathLike[str] | Workflow | None,
     settings: Sequence[str] = (),
-) -> Iterator[tuple[Snapshot, Workflow | None]]:
-    """The snapshot, with the types of its layers defined, and with a new workflow if it needs one."""
+) -> Iterator[list[tuple[Snapshot, Workflow | None]]]:
+    """Each member's snapshot, with the types of its layers defined, and with a new workflow if it needs one."""
     from veles_lite._importing._predicting import any_snapshot
-    from veles_lite.snapshots._sources import spare_workflow
+    from veles_lite.snapshots._sources import members_of, spare_workflow
     from veles_lite.snapshots._stored_net import missing_types
 
-    snapshot = any_snapshot(source)
+    members = [(member, any_snapshot(member)) for member in members_of(source)]
     if workflow is None or isinstance(workflow, Workflow):
         if settings:
             raise ConfigError("--set changes the settings of a workflow file: give it with --workflow.")
-        yield snapshot, spare_workflow(source, snapshot) if workflow is None else workflow
+        given = [*(copy.deepcopy(workflow) for _ in members[1:]), workflow]  # Each model uses one up.
+        yield [
+            (each, own if own is not None else spare_workflow(member, each))
+            for (member, each), own in zip(members, given, strict=True)
+        ]
         return
     from veles_lite.cli._overrides import apply_override, is_override
     from veles_lite.cli._workflow_file import apply_config_file, find_workflow, imported_workflow
@@ -64,7 +69,7 @@ def opened(
     with imported_workflow(find_workflow(os.fspath(workflow))) as module:
         for word in sorted(settings, key=is_override):
             apply_override(word) if is_override(word) else apply_config_file(Path(word))
-        yield snapshot, None if missing_types(snapshot) == [] else _build(module)
+        yield [(each, None if missing_types(each) == [] else _build(module)) for _, each in members]
 
 
 def _build(module: Any) -> Workflow:

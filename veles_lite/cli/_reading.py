@@ -36,9 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the folders that are splits, if in doubt",
     )
     add("--value-range", type=float, nargs=2, metavar=("LOW", "HIGH"), help="black and white of deep images")
+    add("--ignore-label", type=_void, metavar="VALUE|R,G,B|none", help="the unlabelled pixels of masks")
     add("--layout", choices=("NHWC", "NCHW"), help="the axes of images in arrays")
     add = add_dialect_arguments(parser).add_argument
-    add("--label-column", metavar="NAME", help="default: the last column")
+    add("--label-column", action="append", metavar="NAME", help="default: the last column; may be repeated")
+    add("--weight-column", metavar="NAME", help="how much each row counts in the loss")
     for name, effect in (
         ("categorical", "make one-hot"),
         ("numeric", "use as numbers"),
@@ -65,6 +67,14 @@ def _size(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"(\d+)(?:[xX](\d+))?", text)):
         raise argparse.ArgumentTypeError(f"must be like 64 or 48x64, not {text!r}")
     return int(match[1]), int(match[2] or match[1])
+
+
+def _void(text: str) -> Any:
+    if text.lower() in ("none", "false"):
+        return False
+    if not re.fullmatch(r"\d+(,\d+,\d+)?", text):
+        raise argparse.ArgumentTypeError(f"must be like 255, 224,224,192 or none, not {text!r}")
+    return [int(part) for part in text.split(",")] if "," in text else int(text)
 
 
 def _splits(text: str) -> dict[str, str] | bool:

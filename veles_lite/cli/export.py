@@ -25,11 +25,10 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError(f"The file to write ends in .onnx, which {arguments.output} does not.")
     inputs = [arguments.snapshot, arguments.workflow, *arguments.settings]
     refuse_overwriting("The export", arguments.output, inputs, [".onnx"])
-    with _net_source.opened(arguments.snapshot, arguments.workflow, arguments.settings) as (
-        snapshot,
-        workflow,
-    ):
-        write_onnx(revive(snapshot, NumpyDevice(), 1, workflow), arguments.output)
+    with _net_source.opened(arguments.snapshot, arguments.workflow, arguments.settings) as members:
+        write_onnx(
+            [revive(snapshot, NumpyDevice(), 1, workflow) for snapshot, workflow in members], arguments.output
+        )
     if arguments.verbosity in ("debug", "info"):
         say(f"Wrote {arguments.output}.")
     return 0

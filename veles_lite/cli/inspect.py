@@ -18,7 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="any data that --data takes; or a hub name, an .onnx file, a snapshot or a run",
     )
     parser.add_argument(
-        "--targets", choices=("labels", "values", "input"), help="default: what suits the data"
+        "--targets",
+        choices=("labels", "values", "tags", "masks", "input"),
+        help="default: what suits the data",
     )
     _reading.add_arguments(parser)
 
@@ -52,6 +54,7 @@ def _about_data(arguments: argparse.Namespace) -> list[str]:
 
 def _columns(reader: Any) -> str:
     from veles_lite.loader._findings import listed, quoted
+    from veles_lite.loader._sources.tables.further import predicted_columns
     from veles_lite.loader._sources.tables.schema import columns_of
 
     known = {column.name: column for column in columns_of(reader)}
@@ -59,7 +62,7 @@ def _columns(reader: Any) -> str:
     for name in reader["all_columns"][:_MOST_COLUMNS_SHOWN]:
         column = known.get(name)
         if column is None or not column.is_read:
-            rows.append((name, "label" if name == reader["label_column"] else "left out", "", ""))
+            rows.append((name, "label" if name in predicted_columns(reader) else "left out", "", ""))
             continue
         values = listed([quoted(category) for category in column.categories or () if category], 4)
         has_gaps = column.flagged or "" in (column.categories or ())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,8 @@ from veles_lite import __version__
 from veles_lite._support.files import replacing
 from veles_lite._support.origin import still_holds
 from veles_lite.export._graph import OPSET, ExportError, Graph
-from veles_lite.export._preprocessing import metadata, preprocess
+from veles_lite.export._preprocessing import metadata, preprocess, read_out
+from veles_lite.loader.preprocessing import in_common
 from veles_lite.net import Node, Value
 from veles_lite.net._lowering import Lowered
 from veles_lite.net._onnx import FLOAT, Port, natural, planar
@@ -30,28 +32,21 @@ _COMPUTING = ("run", "numpy_run", "ocl_run")
 
 def export_onnx(model: Model, path: str | os.PathLike[str]) -> None:
     """Write what ``model.predict`` computes as an ONNX model, for float32 samples at the net's input size."""
-    write_onnx(model._net, path)
+    write_onnx([member._net for member in model._members], path)
 
 
-def write_onnx(trained: Trained, path: str | os.PathLike[str]) -> None:
-    graph, (lowered, preprocessing, inputs, outputs, _) = Graph(), trained
-    onnx, net = graph._onnx, lowered.net
-    graph._scope, ports = "input", {}
-    for (name, value), end in zip(net.inputs.items(), inputs, strict=True):
-        ports[name] = _arriving(graph, end, value)
-    if not trained.is_bare:
-        (name, port), (end,) = *ports.items(), inputs
-        shape, first = preprocess(graph, preprocessing, end.name)
-        inputs, ports[name] = [Arrangement.alike(end.name, shape)], port._replace(name=first)
-    _add_layers(graph, lowered, ports)
-    graph._scope = "output"
-    for name, end in zip(net.outputs, outputs, strict=True):
-        last = _leaving(graph, end, ports[name])
-        if (scaling := preprocessing.target_normalizer) is not None:
-            last = graph.node(
-                "Add", graph.node("Mul", last, np.asarray(scaling.std)), np.asarray(scaling.mean)
-            )
-        graph._nodes.append(onnx.helper.make_node("Identity", [last], [end.name], end.name))
+def write_onnx(members: Sequence[Trained], path: str | os.PathLike[str]) -> None:
+    """Several nets with the same ends give the mean of their answers."""
+    graph, outputs = Graph(), members[0].outputs
+    onnx, added = graph._onnx, [_add_net(graph, trained) for trained in members]
+    if any(inputs != added[0][0] for inputs, _ in added):
+        raise ExportError("The members of the ensemble take samples of different sizes.")
+    for place, end in enumerate(outputs):
+        answers = [names[place] for _, names in added]
+        graph._nodes.append(
+            onnx.helper.make_node("Mean" if answers[1:] else "Identity", answers, [end.name], end.name)
+        )
+    inputs, preprocessing = added[0][0], in_common([trained.preprocessing for trained in members])
     if (size := sum(len(constant.raw_data) + 1000 for constant in graph._constants)) > _LARGEST_FILE:
         raise ExportError(f"The net takes {size:,} bytes, and an ONNX file holds {_LARGEST_FILE:,} at most.")
     ends = (
@@ -75,6 +70,22 @@ def write_onnx(trained: Trained, path: str | os.PathLike[str]) -> None:
             temporary.write_bytes(made.SerializeToString())
     except OSError as error:
         raise ExportError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def _add_net(graph: Graph, trained: Trained) -> tuple[list[Arrangement], list[str]]:
+    """What it takes, and the names of its answers."""
+    lowered, preprocessing, inputs, outputs, is_bare = trained
+    graph._scope, ports, net = "input", {}, lowered.net
+    for (name, value), end in zip(net.inputs.items(), inputs, strict=True):
+        ports[name] = _arriving(graph, end, value)
+    if not is_bare:
+        (name, port), (end,) = *ports.items(), inputs
+        shape, first = preprocess(graph, preprocessing, end.name)
+        inputs, ports[name] = [Arrangement.alike(end.name, shape)], port._replace(name=first)
+    _add_layers(graph, lowered, ports)
+    graph._scope = "output"
+    leaving = (_leaving(graph, end, ports[name]) for name, end in zip(net.outputs, outputs, strict=True))
+    return inputs, [read_out(graph, preprocessing, last) for last in leaving]
 
 
 def _arriving(graph: Graph, end: Arrangement, value: Value) -> Port:

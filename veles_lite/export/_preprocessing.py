@@ -36,12 +36,25 @@ def preprocess(graph: Graph, preprocessing: Preprocessing, x: str) -> tuple[tupl
     return sized.raw_shape, x
 
 
+def read_out(graph: Graph, preprocessing: Preprocessing, y: str) -> str:
+    """What `Preprocessing.restore_targets` makes of `y`."""
+    if preprocessing.activation is not None:
+        y = graph.node(preprocessing.activation.capitalize(), y)
+    if (scaling := preprocessing.target_normalizer) is not None:
+        y = graph.node("Add", graph.node("Mul", y, np.asarray(scaling.std)), np.asarray(scaling.mean))
+    return y
+
+
 def metadata(preprocessing: Preprocessing) -> dict[str, str]:
     """What a program needs to make the samples of the ONNX model and to read its outputs, as JSON by name."""
     reader, entries = preprocessing.reader, dict[str, Any]()
     if preprocessing.class_names is not None:
         entries["class_names"] = preprocessing.class_names
-    if label := (preprocessing._table or {}).get("label_column"):
+    if preprocessing.threshold is not None:
+        entries["threshold"] = preprocessing.threshold
+    if "masks" in reader:
+        entries["masks"] = reader["masks"]
+    if label := (preprocessing._inputs.table or {}).get("label_column"):
         entries["label_column"] = label
     if reader["kind"] == "table":
         columns = columns_of(reader)
@@ -51,7 +64,9 @@ def metadata(preprocessing: Preprocessing) -> dict[str, str]:
             for column in columns
         ]
     if reader["kind"] == "images":
-        entries["images"] = {key: value for key, value in reader.items() if key not in ("kind", "table")}
+        entries["images"] = {
+            key: value for key, value in reader.items() if key not in ("kind", "table", "masks")
+        }
     kept = at_input_size(preprocessing).pipeline
     if sizing := [step for step in preprocessing.pipeline if not any(step is other for other in kept)]:
         entries["sizing"] = sizing

@@ -12,7 +12,7 @@ from veles_lite.backends import NumpyDevice
 from veles_lite.error import ConfigError
 from veles_lite.export._model import write_onnx
 from veles_lite.snapshots import _container
-from veles_lite.snapshots._sources import spare_workflow
+from veles_lite.snapshots._sources import members_of, spare_workflow
 from veles_lite.snapshots._trained import revive
 
 
@@ -20,11 +20,18 @@ def save(source: Any, target: str | os.PathLike[str]) -> None:
     path = Path(target).expanduser()
     if (suffix := path.suffix.lower()) not in (".safetensors", ".onnx"):
         raise ConfigError(f"A model is saved as a .safetensors or an .onnx file, and {path} is neither.")
-    snapshot = any_snapshot(source)
-    net = snapshot.require_net()
+    members = [(member, any_snapshot(member)) for member in members_of(source)]
     if suffix == ".onnx":
-        write_onnx(revive(snapshot, NumpyDevice(), 1, spare_workflow(source, snapshot)), path)
+        write_onnx(
+            [revive(each, NumpyDevice(), 1, spare_workflow(member, each)) for member, each in members], path
+        )
         return
+    if len(members) > 1:
+        raise ConfigError(
+            "A .safetensors file holds one net. Save an ensemble as .onnx, or each of its members."
+        )
+    snapshot = members[0][1]
+    net = snapshot.require_net()
     if _container.checksum_of(path) and not _container.read(path).holds_only_a_model:
         raise ConfigError(
             f"{path} is the snapshot of a run, which could not be resumed afterwards. Choose another name."

@@ -98,7 +98,7 @@ class FineTuning(StandardWorkflow):
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if self._choices["head_epochs"] is None:  # Only now is the length of the run final.
             self._choices["head_epochs"] = round(_recipe.HEAD_SHARE * (self.decision.max_epochs or 10))
-        self._frozen_epochs = epochs = math.inf if self._freeze else self._choices["head_epochs"]
+        self._sparing.frozen_epochs = epochs = math.inf if self._freeze else self._choices["head_epochs"]
         super().initialize(device=device, **kwargs)
         self.info("%s", _recipe.about_training(epochs, self.gd_config["learning_rate"]))
         return None
@@ -112,7 +112,7 @@ class FineTuning(StandardWorkflow):
             if isinstance(layer, BatchNorm):
                 layer.link_attrs(self, ("training", "_updates_statistics"))
 
-    def _fit_to_targets(self) -> None:
+    def _fit_to_targets(self) -> Any:
         """Arrays and packs come at a size of their own, whatever the loader is told."""
         loader, net = self.loader, self._given_net
         assert net is not None
@@ -125,4 +125,4 @@ class FineTuning(StandardWorkflow):
         ):
             loader.pipeline.insert(0, Resize(self._picture_size))
             loader.initialize(device=self.device)
-        super()._fit_to_targets()
+        return super()._fit_to_targets()

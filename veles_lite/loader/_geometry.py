@@ -25,6 +25,9 @@ from veles_lite.loader._operation import (
 from veles_lite.loader._settings import image_size, is_number, whole_number
 from veles_lite.memory import Array
 
+#: A centre on the border of two cells goes to the later one, whatever the rounding. As in ``augment.cl``.
+_NUDGE = 2**-10
+
 
 def _pick(draws: np.ndarray, count: int) -> list[int]:
     """For each draw, one of `count` whole numbers from 0, rounded as the kernels round."""
@@ -194,6 +197,9 @@ class Cutout(_ImageOperation):
 class Resize(_ImageOperation):
     """Scales images to `size`, bilinearly and without aliasing, as Pillow does."""
 
+    #: For masks, whose values cannot be mixed.
+    _takes_nearest = False
+
     def __init__(self, size: int | Sequence[int]) -> None:
         self.size = self._output_size = image_size("size", size)
 
@@ -204,7 +210,7 @@ class Resize(_ImageOperation):
     def _numpy_code(self) -> Code:
         rows, (in_height, in_width, channels) = self.state.batch_size, self.state.shape
         (out_height, out_width), real = self.size, arithmetic_type(self.state)
-        filters = rows if self.training_only else 1
+        filters, weigh = rows if self.training_only else 1, _nearest if self._takes_nearest else _filter
         down = np.empty((filters, out_height, in_height), real)
         across = np.empty((filters, out_width, in_width), real)
         source = np.empty((rows, *self.state.shape), real)
@@ -216,14 +222,14 @@ class Resize(_ImageOperation):
             top, left, height, width = self._boxes(context)
             source[:count] = batch
             lines = source[:count].reshape(count, in_height, -1)
-            np.matmul(_filter(down[:count], top, height), lines, half[:count].reshape(count, out_height, -1))
-            np.matmul(_filter(across[:count], left, width)[:, None], half[:count], whole[:count])
+            np.matmul(weigh(down[:count], top, height), lines, half[:count].reshape(count, out_height, -1))
+            np.matmul(weigh(across[:count], left, width)[:, None], half[:count], whole[:count])
             return store_rounded(whole[:count], destination)
 
         return resample
 
     def _ocl_code(self) -> Code:
-        kernel = self._kernel("resample", *self.size)
+        kernel = self._kernel("resample", *self.size).bind_last(self._takes_nearest)
         return lambda batch, destination, context: kernel(batch, destination, None, 1.0, 1.0, 0.0, 0.0)
 
 
@@ -239,6 +245,13 @@ def _filter(weights: np.ndarray, start: Any, extent: Any) -> np.ndarray:
     np.maximum(weights, 0, out=weights)
     weights /= weights.sum(2, keepdims=True)
     return weights
+
+
+def _nearest(weights: np.ndarray, start: Any, extent: Any) -> np.ndarray:
+    """As `_filter`, with all the weight on the cell in which each centre lies."""
+    outputs, inputs = weights.shape[1:]
+    cells = np.floor(start + (np.arange(outputs) + 0.5) * np.atleast_2d(extent / outputs) + _NUDGE)
+    return np.equal(np.arange(inputs), cells.clip(0, inputs - 1)[..., None], out=weights)
 
 
 class RandomResizedCrop(Resize):
@@ -259,7 +272,9 @@ class RandomResizedCrop(Resize):
         self.scale, self.ratio = _range("scale", scale, 1), _range("ratio", ratio, 1000)
 
     def for_evaluation(self) -> Operation:
-        return Resize(self.size)
+        whole = Resize(self.size)
+        whole._takes_nearest = self._takes_nearest
+        return whole
 
     def _boxes(self, context: Context) -> tuple[Any, Any, Any, Any]:
         in_height, in_width, _ = self.state.shape
@@ -271,5 +286,6 @@ class RandomResizedCrop(Resize):
         return draws[2] * (in_height - height), draws[3] * (in_width - width), height, width
 
     def _ocl_code(self) -> Code:
-        kernel, bounds = self._kernel("resample", *self.size), (*self.scale, *map(math.log, self.ratio))
+        kernel = self._kernel("resample", *self.size).bind_last(self._takes_nearest)
+        bounds = (*self.scale, *map(math.log, self.ratio))
         return lambda batch, destination, context: kernel(batch, destination, context.draws, *bounds)

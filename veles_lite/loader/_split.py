@@ -8,23 +8,29 @@ from collections.abc import Iterator
 import numpy as np
 
 from veles_lite import prng
+from veles_lite.error import ConfigError
 from veles_lite.loader._findings import Findings, counted
 from veles_lite.loader._schedule import TEST, TRAIN, VALID
 from veles_lite.loader._sources.dataset import PART_TITLES, PARTS, Samples, spaced_rows
 
 #: Copies are a doubt from this share of a set on.
 _WORRYING_SHARE = 0.05
+_ENOUGH_REPEATS = 20
 
 
 @dataclasses.dataclass
 class Split:
     #: Of the sets as the source gives them.
     lengths: list[int]
+    #: Each part of a split gets its share of each.
     labels: np.ndarray | None
     validation_ratio: float
     train_ratio: float
+    #: Which share of the training samples, from 1, of how many, stands in for the test set.
+    fold: tuple[int, int] | None = None
     #: Equal for samples that must stay on one side.
     keys: np.ndarray | None = None
+    has_repeated_cases: bool = False
 
     def members(self) -> list[np.ndarray]:
         """The numbers of the TEST, VALID and TRAIN samples."""
@@ -35,12 +41,28 @@ class Split:
             labels = np.zeros(len(train), np.int32) if self.labels is None else self.labels[train]
             return _hold_out(labels, ratio, None if keys is None else keys[train])
 
+        if self.fold is not None:
+            mask = self._in_fold(members[TRAIN], *self.fold)
+            members[TEST], members[TRAIN] = members[TRAIN][mask], members[TRAIN][~mask]
         if self.validation_ratio and not self.lengths[VALID]:
             mask = held(self.validation_ratio, self.keys)
             members[VALID:] = members[TRAIN][mask], members[TRAIN][~mask]
         if self.train_ratio < 1:
             members[TRAIN] = members[TRAIN][~held(1 - self.train_ratio, None)]
         return members
+
+    def _in_fold(self, samples: np.ndarray, fold: int, count: int) -> np.ndarray:
+        """Samples, each with its copies, are dealt out in turn, one class after the other."""
+        keys = samples if self.keys is None else self.keys[samples]
+        _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
+        if not 1 <= fold <= count <= len(firsts) or count < 2:
+            raise ConfigError(
+                f"There is no fold {fold} of {count} in {len(firsts):,} different training samples."
+            )
+        order = prng.generator("loader", "folds").permutation(len(firsts))
+        if self.labels is not None:
+            order = order[np.argsort(self.labels[samples[firsts[order]]], kind="stable")]
+        return np.isin(groups, order[fold - 1 :: count])
 
     def find_copies(self, samples: Samples, digests: np.ndarray, findings: Findings) -> None:
         """Set `keys` if there are copies to keep together, and count them aloud."""
@@ -51,6 +73,13 @@ class Split:
             findings.say(
                 f"{counted(repeats, 'sample repeats', 'samples repeat')} others, "
                 "as rows with so few possible values must."
+            )
+            return
+        if self.labels is not None and _are_observations(digests, keys, self.labels):
+            self.has_repeated_cases = True
+            findings.say(
+                f"{counted(repeats, 'sample repeats', 'samples repeat')} others. Equal inputs often differ in their "
+                "labels, so they count as separate cases, not as copies."
             )
             return
         *others, train = np.split(keys, np.cumsum(self.lengths)[:-1])
@@ -64,7 +93,7 @@ class Split:
                 "training samples, which flatters the score.",
             )
         copies, fate = _count_repeats(train), ""
-        if copies and self.validation_ratio and not self.lengths[VALID]:
+        if copies and (self.fold or (self.validation_ratio and not self.lengths[VALID])):
             usual, self.keys = len(self.members()[VALID]), keys
             fate = " They stay on one side of the validation split."
             if 2 * len(self.members()[VALID]) < usual:
@@ -79,6 +108,18 @@ def _count_repeats(keys: np.ndarray) -> int:
     return int((np.diff(np.sort(keys)) == 0).sum())
 
 
+def _are_observations(digests: np.ndarray, keys: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether repeated inputs, outside the commonest class, mostly come with other labels too.
+
+    Holding out one label's repeats would then leave training only their contradictions.
+    """
+    alike, agreeing = (
+        counts[places] for _, places, counts in (np.unique(x, False, True, True) for x in (digests, keys))
+    )
+    repeated = (alike > 1) & (labels != np.bincount(labels).argmax())
+    return 2 * np.count_nonzero((alike > agreeing) & repeated) > max(repeated.sum(), _ENOUGH_REPEATS)
+
+
 def _tell(findings: Findings, copies: int, total: int, purpose: str, of_what: str) -> None:
     if copies:
         (findings.doubt if copies > _WORRYING_SHARE * total else findings.say)(
@@ -89,7 +130,7 @@ def _tell(findings: Findings, copies: int, total: int, purpose: str, of_what: st
 def _hold_out(labels: np.ndarray, ratio: float, keys: np.ndarray | None) -> np.ndarray:
     """A mask of the training samples that go to validation: `ratio` of each label, but never its last."""
     count, sizes = len(labels), np.bincount(labels)
-    quotas = np.minimum((sizes * ratio).astype(int), sizes - 1)
+    quotas = np.minimum((sizes * ratio).astype(int), (sizes - 1).clip(0))
     by_claim = np.argsort(quotas - sizes * ratio, kind="stable")
     open_labels = by_claim[quotas[by_claim] < sizes[by_claim] - 1]
     quotas[open_labels[: max(0, round(count * ratio) - quotas.sum())]] += 1

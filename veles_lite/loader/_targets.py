@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from veles_lite.accelerated_units import default_dtype
 from veles_lite.backends import Device, OpenCLDevice
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader._chain import for_evaluation, on_device
-from veles_lite.loader._conversions import ToDevice, View
+from veles_lite.loader._conversions import Convert, ToDevice, View
 from veles_lite.loader._feed import Store
 from veles_lite.loader._geometry import (
     CenterCrop,
@@ -20,6 +21,7 @@ from veles_lite.loader._geometry import (
     RandomTranslate,
     Resize,
 )
+from veles_lite.loader._labels import UNLABELLED, as_tags
 from veles_lite.loader._normalization import Normalize
 from veles_lite.loader._operation import Operation, State
 from veles_lite.loader._sources.dataset import ArraySamples, refuse_non_finite
@@ -34,8 +36,8 @@ class Targets:
 
     def __init__(self, values: np.ndarray, operations: Sequence[Operation], state: State) -> None:
         self._values = values
-        self.state = state.replace(shape=values.shape[1:], dtype=state.precision)
-        self.moves = _moves(operations, state, self.state.shape)
+        self.state = state.replace(shape=values.shape[1:], dtype=self._stored_type(state))
+        self.moves = self._moves(operations, state)
         self.shape = state_after(self.moves, self.state).shape
 
     def chunks(self, indices: np.ndarray) -> Iterator[np.ndarray]:
@@ -47,6 +49,9 @@ class Targets:
         for start in range(0, len(indices), self.state.batch_size):
             some = indices[start : start + self.state.batch_size]
             yield stages(self._values[some].astype(self.state.dtype), some)
+
+    def mean(self, indices: np.ndarray) -> np.ndarray:
+        return np.sum([chunk.sum(0, np.float64) for chunk in self.chunks(indices)], axis=0) / len(indices)
 
     def normalized(self, normalizer: Normalize | None) -> np.ndarray:
         return (normalizer.normalize(self._values) if normalizer else self._values).astype(self.state.dtype)
@@ -60,17 +65,81 @@ class Targets:
         resident = Array(self.normalized(None) if is_resident else None)
         return chain, store._replace(samples=ArraySamples([self._values]), resident=resident)
 
+    def _stored_type(self, state: State) -> np.dtype:
+        return state.precision
 
-def checked_targets(given: Any, who: str) -> np.ndarray:
+    def _moves(self, operations: Sequence[Operation], state: State) -> list[Operation]:
+        return _moves(operations, state, self.state.shape)
+
+
+class Masks(Targets):
+    """A class number for each pixel. They stay bytes until they are served, and are never mixed."""
+
+    def mean(self, indices: np.ndarray) -> np.ndarray:
+        """Each class's share of the labelled pixels."""
+        counts = np.sum([np.bincount(self._values[n].ravel(), minlength=UNLABELLED + 1) for n in indices], 0)
+        return counts[:UNLABELLED] / max(counts[:UNLABELLED].sum(), 1)
+
+    def _stored_type(self, state: State) -> np.dtype:
+        return np.dtype(np.uint8)
+
+    def _moves(self, operations: Sequence[Operation], state: State) -> list[Operation]:
+        moves = list(map(copy.copy, _moves(operations, state, self.state.shape, follows_resizing=True)))
+        for move in moves:
+            if isinstance(move, RandomTranslate):
+                move.fill = UNLABELLED
+            elif isinstance(move, Resize):
+                move._takes_nearest = True
+        return [*moves, Convert(state.precision)]
+
+
+def checked_targets(
+    given: Any, kind: str, names: list[str] | None, who: str, name_of: Callable[[int], str]
+) -> tuple[np.ndarray, list[str]]:
+    """The targets of this `kind` as they are stored, and the names of their classes."""
+    if kind == "tags":
+        return as_tags(given, names, name_of)
     values = np.asarray(given)
     if values.dtype.kind not in "buif":
         raise LoaderError(f'The targets of {who} are no numbers: use targets="labels".')
     values = values.reshape(len(values), 1) if values.ndim == 1 else values
-    refuse_non_finite(ArraySamples([values]), default_dtype(), f"The targets of {who}")
-    return values
+    if kind == "values":
+        refuse_non_finite(ArraySamples([values]), default_dtype(), f"The targets of {who}")
+        return values, []
+    for index, mask in enumerate(() if values.dtype == np.uint8 else values):
+        if not np.isin(mask, range(UNLABELLED + 1)).all():
+            raise LoaderError(
+                f"The mask of {name_of(index)} holds more than whole numbers from 0 to {UNLABELLED}."
+            )
+    masks = (values if values.shape[-1] == 1 else values[..., None]).astype(np.uint8, copy=False)
+    return masks, names or list(map(str, range(1 + int(masks.max(initial=1, where=masks != UNLABELLED)))))
 
 
-def _moves(operations: Sequence[Operation], state: State, shape: tuple[int, ...]) -> list[Operation]:
+def strata_of(tags: np.ndarray) -> np.ndarray | None:
+    """For each sample its rarest yes, so that a split can give each set its share of those."""
+    if tags.ndim != 2:
+        return None
+    has = tags[:, np.argsort(tags.sum(0), kind="stable")] >= 0.5
+    return np.where(has.any(1), 1 + has.argmax(1), 0)
+
+
+def checked_weights(given: Any, count: int, who: str, name_of: Callable[[int], str]) -> np.ndarray:
+    weights = np.asarray(given, float)
+    if weights.shape != (count,):
+        raise LoaderError(f"{who} has weights of the shape {weights.shape} for {count:,} samples.")
+    if (wrong := ~((weights >= 0) & (weights < np.inf))).any():
+        index = int(wrong.argmax())
+        raise LoaderError(
+            f"The weight of {name_of(index)} is {weights[index]:g}, and no number of 0 or more."
+        )
+    if not weights.any():
+        raise LoaderError(f"All weights of {who} are zero.")
+    return weights / weights.max()  # Only their ratios count, and these cannot overflow.
+
+
+def _moves(
+    operations: Sequence[Operation], state: State, shape: tuple[int, ...], follows_resizing: bool = False
+) -> list[Operation]:
     """What keeps targets of `shape` aligned with images that go through `operations`; often nothing.
 
     Draws depend on an operation's type and on the sample, so the same operations move both alike.
@@ -90,7 +159,8 @@ def _moves(operations: Sequence[Operation], state: State, shape: tuple[int, ...]
         is_aligned = size == operation.state.shape[:2]
         if not isinstance(operation, _MOVES):  # Resizing moves nothing, unless what follows counts in pixels.
             later = (each.operation for each in steps[place:] if isinstance(each.operation, _MOVES))
-            is_needed = is_aligned and not all(isinstance(each, RandomHorizontalFlip) for each in later)
+            counts_in_pixels = not all(isinstance(each, RandomHorizontalFlip) for each in later)
+            is_needed = is_aligned and (follows_resizing or counts_in_pixels)
         elif is_aligned or isinstance(operation, RandomHorizontalFlip):
             is_needed = True
         elif isinstance(operation, CenterCrop) and _are_in_proportion(size, result):

@@ -30,7 +30,7 @@ from veles_lite.workflow import Workflow
 
 __all__ = ["ILoader", "Loader", "loader_class"]
 
-_TARGETS = ("labels", "values", "input")
+_TARGETS = ("labels", "values", "input", "tags", "masks")
 _ONE_CLASS_HINTS = {"images": "Each class needs a folder of its own there.", "table": "Set label_column."}
 _loaders: dict[str, type[Loader]] = {}
 
@@ -61,6 +61,7 @@ class Loader(AcceleratedUnit):
 
     Samples are numbered through the classes TEST, VALID and TRAIN, in this order. Where there are no
     VALID samples, `validation_ratio` of the TRAIN ones are served as such, under their own numbers.
+    With ``fold=(k, count)``, the TEST samples are instead the k-th share of the TRAIN ones, from 1.
     """
 
     MAPPING: ClassVar[str]
@@ -86,6 +87,7 @@ class Loader(AcceleratedUnit):
         normalization_parameters: Mapping[str, Any] | None = None,
         shuffle_limit: int | None = None,
         train_ratio: float = 1.0,
+        fold: tuple[int, int] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(workflow, **kwargs)
@@ -100,6 +102,7 @@ class Loader(AcceleratedUnit):
         #: The rows of this process's minibatch Arrays, and a full minibatch's size over all processes.
         self.max_minibatch_size = self.max_total_minibatch_size = self._batch_size
         self.validation_ratio, self.train_ratio, self.targets = validation_ratio, train_ratio, targets
+        self.fold = fold
         self.normalization_type = check_type(normalization_type or "auto")
         self.normalization_parameters = dict(normalization_parameters or {})
         self.shuffle_limit = (
@@ -111,6 +114,10 @@ class Loader(AcceleratedUnit):
         self.description = type(self).__name__
         #: Undoes the scaling of `minibatch_targets`; None where they are in their own units.
         self.target_normalizer: Normalize | None = None
+        #: How much each sample counts in the loss, by its number; empty if all count alike.
+        self.sample_weights = Array()
+        #: The mean answer in training, where it is known: the targets' as they are served, or each class's share.
+        self.training_mean: np.ndarray | None = None
         self.minibatch_data, self.minibatch_labels, self.minibatch_indices = (
             Array(None, True) for _ in "dli"
         )
@@ -351,12 +358,17 @@ class Loader(AcceleratedUnit):
         if self.has_labels:
             first = self.class_lengths[TEST] + self.class_lengths[VALID]
             self.reversed_labels_mapping, self._labels_ = number_labels(as_labels(labels), first, names)
-        return Split(list(self.class_lengths), self._labels_, self.validation_ratio, self.train_ratio)
+        return Split(
+            list(self.class_lengths), self._labels_, self.validation_ratio, self.train_ratio, self.fold
+        )
 
     def _apply(self, split: Split, sample_bytes: int | None = None) -> None:
         shuffles = math.inf if self.shuffle_limit is None else self.shuffle_limit
         self._schedule_ = Schedule(split.members(), self.max_total_minibatch_size, shuffles, sample_bytes)
         self.class_lengths = list(self._schedule_.lengths)
+        if self.has_labels:
+            labels = self._labels_[self._schedule_.members[TRAIN]]
+            self.training_mean = np.bincount(labels, minlength=self.unique_labels_count) / len(labels)
 
     def _fill(self, indices: np.ndarray) -> np.ndarray:
         """Have the subclass write these samples, and return their rows."""

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from zope.interface import implementer
 
 from veles_lite.error import ConfigError, LoaderError
@@ -39,22 +40,23 @@ class _DatasetLoader(FullBatchLoader):
         self.description, self.class_lengths = dataset.description, list(dataset.class_lengths)
         self.original_data = dataset.samples
         self.original_labels = self.original_targets = dataset.answers
+        self.original_weights, self._name_of_ = dataset.weights, dataset.name_of
         self._label_names_, self._reader_ = dataset.label_names, dataset.reader
-        if self.targets == "values" and dataset.label_names:
+        self._findings_, self._answer_source_ = findings_of(dataset, self.targets), dataset.answer_source
+        if self.targets == "values" and dataset.label_names and np.ndim(dataset.answers) == 1:
             raise LoaderError(
                 f'{self.description} has classes, not numbers to predict: use targets="labels".'
             )
-        self._findings_, self._answer_source_ = findings_of(dataset, self.targets), dataset.answer_source
 
 
 class ArrayLoader(_DatasetLoader):
     """Serves ``arrays["x_train"]`` and ``["y_train"]``, and their ``_valid`` and ``_test`` kin if given.
 
-    A data frame is read as a table, with the ``"file"`` loader's settings for one.
+    ``w_train`` weighs the samples. A data frame is read as a table, with the ``"file"`` loader's settings for one.
     """
 
     MAPPING = "arrays"
-    KEYWORDS = tuple(name for name, kind in KIND_OF.items() if kind == "table")
+    KEYWORDS = tuple(name for name, kind in KIND_OF.items() if kind in ("table", "masks"))
 
     def __init__(
         self, workflow: Workflow | None, *, arrays: Any = None, layout: str | None = None, **kwargs: Any

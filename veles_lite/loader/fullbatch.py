@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from veles_lite.loader._schedule import TEST, TRAIN, VALID, Position
 from veles_lite.loader._settings import whole_number
 from veles_lite.loader._sources.dataset import ArraySamples, Samples, refuse_non_finite
 from veles_lite.loader._stages import HostStages, plan, state_after
-from veles_lite.loader._targets import Targets, checked_targets
+from veles_lite.loader._targets import Masks, Targets, checked_targets, checked_weights, strata_of
 from veles_lite.loader.base import Loader
 from veles_lite.memory import Array, aligned_zeros
 from veles_lite.workflow import Workflow
@@ -42,7 +42,7 @@ class FullBatchLoader(Loader):
     """The base of loaders of a whole data set.
 
     A subclass defines ``load_data``, which sets `class_lengths`, `original_data`, and `original_labels`
-    or `original_targets`.
+    or `original_targets`; and perhaps `original_weights`, by which each sample counts in the loss.
 
     `original_data` is an Array or an ndarray, or anything else with ``shape`` and ``dtype`` that can be
     indexed by an array of sample numbers. The last kind is streamed, and read from several threads.
@@ -51,6 +51,7 @@ class FullBatchLoader(Loader):
     original_data: Any
     original_labels: Any
     original_targets: Any
+    original_weights: Any
 
     def __init__(
         self,
@@ -84,6 +85,7 @@ class FullBatchLoader(Loader):
         self._class_starts_ = [0, 0, 0]
         #: Names for the labels 0, 1, ..., where a source has numbered them.
         self._label_names_: list[str] | None = None
+        self._name_of_: Callable[[int], str] = "sample {}".format
         self._split_: Any = None
         self._resident_ = Array()
         self._bytes_on_disk_: int | None = None
@@ -100,6 +102,11 @@ class FullBatchLoader(Loader):
     def is_streaming(self) -> bool:
         """Whether samples travel batch by batch, rather than stay where the device reads them."""
         return self._is_streaming
+
+    @property
+    def has_repeated_cases(self) -> bool:
+        """Whether equal inputs come back with other labels, as when one subject was observed many times."""
+        return self._split_ is not None and self._split_.has_repeated_cases
 
     def ocl_run(self) -> None:
         kind, epoch, offset = position = self._position_
@@ -155,7 +162,7 @@ class FullBatchLoader(Loader):
                 batch = views(data.mem[:count], indices)
                 if self.has_labels:
                     labels[:count] = self._labels_[indices]
-                elif self.targets == "values":
+                elif self.targets != "input":
                     self.minibatch_targets.map_write()
                 answers = labels if self.has_labels else self.minibatch_targets.mem
                 yield batch, batch if self.targets == "input" else wrap(answers[:count], indices)
@@ -204,6 +211,7 @@ class FullBatchLoader(Loader):
 
     def _forget_originals(self) -> None:
         self.original_data, self.original_labels, self.original_targets = Array(), [], Array()
+        self.original_weights = None
 
     def _prepare(self) -> None:
         samples = self._samples_ = self._checked_samples()
@@ -219,9 +227,7 @@ class FullBatchLoader(Loader):
         state = self._raw_state_ = raw_state(samples, self.max_minibatch_size, is_normalized)
         plan(self.pipeline, state)  # A broken chain is refused before any data is read.
         self._place_samples(operations)
-        values = (
-            checked_targets(self.original_targets, self.description) if self.targets == "values" else None
-        )
+        values = self._take_answers()
         self._examine(
             self._samples_ if samples.is_encoded else samples, self._labels_ if values is None else values
         )
@@ -244,12 +250,24 @@ class FullBatchLoader(Loader):
                     f"Left out, being constant in training: the columns at {listed(constant)}."
                 )
         if values is not None:
-            self._targets_ = Targets(values, operations, state)
-            self.target_normalizer = self._fit_targets(self._targets_)
-            if self._targets_.moves:
-                self._findings_.say("The targets are pictures, and move with their images.")
+            self._prepare_targets((Masks if self.targets == "masks" else Targets)(values, operations, state))
         self._forget_originals()
         self._connect()
+
+    def _take_answers(self) -> np.ndarray | None:
+        """Check the weights, and the targets, which are returned if there are any."""
+        who, self._targets_ = (self.description, self._name_of_), None
+        self.sample_weights.reset()
+        if self.original_weights is not None:
+            weights = checked_weights(self.original_weights, self.total_samples, *who)
+            self.allocate("sample_weights", weights.shape, self._raw_state_.precision).assign(weights)
+        if self.targets in ("labels", "input"):
+            return None
+        values, names = checked_targets(self.original_targets, self.targets, self._label_names_, *who)
+        self.reversed_labels_mapping = list(names)
+        if self.targets == "tags":
+            self._split_.labels = strata_of(values)
+        return values
 
     def _examine(self, samples: Samples, answers: np.ndarray | None) -> None:
         """Take the data's fingerprint and look for copies, unless that is too much to read."""
@@ -298,10 +316,19 @@ class FullBatchLoader(Loader):
         if not samples.on_disk or not self._is_streaming:
             refuse_non_finite(self._samples_, state.dtype, self.description)
 
+    def _prepare_targets(self, targets: Targets) -> None:
+        self._targets_, mean = targets, targets.mean(self._schedule_.members[TRAIN])
+        if self.targets == "masks":
+            mean = mean[: self.unique_labels_count]
+        elif targets.moves:
+            self._findings_.say("The targets are pictures, and move with their images.")
+        normalizer = self.target_normalizer = self._fit_targets(targets) if self.targets == "values" else None
+        self.training_mean = mean if normalizer is None else normalizer.normalize(mean)
+
     def _fit_targets(self, targets: Targets) -> Normalize | None:
         name = self.target_normalization_type
         if name == "auto":
-            name = "standard" if self._reader_["kind"] == "table" else "none"
+            name = "standard" if "table" in (self._reader_["kind"], *self._reader_) else "none"
         normalizer = fit(
             name, self.target_normalization_parameters, targets.chunks(self._schedule_.members[TRAIN])
         )

@@ -14,12 +14,15 @@ from numpy.typing import ArrayLike
 
 from veles_lite._support.ranges import require_number
 from veles_lite.backends import Device, device_from
-from veles_lite.error import BadFormatError
+from veles_lite.error import BadFormatError, ConfigError
+from veles_lite.loader._inputs import named_inputs, pictures_among
 from veles_lite.loader._sizing import at_input_size
+from veles_lite.loader._sources.options import Options
 from veles_lite.memory import Array
 from veles_lite.prediction._features import ending_at, feature_layer
 from veles_lite.prediction._intake import Intake
-from veles_lite.prediction._results import in_target_units, without_overflows
+from veles_lite.prediction._masks import mask_of, own_sizes
+from veles_lite.prediction._results import classes_of, in_target_units, without_overflows
 from veles_lite.snapshots._container import Snapshot
 from veles_lite.snapshots._stored_net import missing_types
 from veles_lite.snapshots._trained import revive
@@ -51,17 +54,22 @@ class Model:
                 if (sized := at_input_size(net.preprocessing)).raw_shape != net.preprocessing.raw_shape:
                     self._ways.append((sized, Intake(sized, net.lowered, device)))
         self._is_in_other_layout = net.is_bare and bool(net.lowered.net._source.inputs)
-        self._lock = threading.Lock()
+        self._preprocessing, self._lock = net.preprocessing, threading.Lock()
 
     @property
     def class_names(self) -> list[str] | None:
-        """What each output of a classifier stands for; None for other nets."""
-        return self._net.preprocessing.class_names
+        """What each output of a classifier stands for; None for other nets. A lone output is the second's."""
+        return self._preprocessing.class_names
+
+    @property
+    def threshold(self) -> float | None:
+        """The least probability that means yes, if the net has one."""
+        return self._preprocessing.threshold
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
         """The shape of one raw sample."""
-        return self._net.preprocessing.raw_shape
+        return self._preprocessing.raw_shape
 
     def read(
         self, paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], **options: Any
@@ -73,24 +81,40 @@ class Model:
         paths = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
         return self._first_that_fits(lambda preprocessing, _: preprocessing.read(paths, **options))
 
-    def predict(self, samples: ArrayLike) -> np.ndarray:
+    def predict(self, samples: Any) -> np.ndarray:
         """A row for each raw sample: its classes' probabilities, or values in the units of the targets.
 
+        Samples may also be one or several paths, or PIL images of any size.
         A net that learnt from a table also takes a data frame, whose columns it finds by their names.
         An imported net that has not been trained here also takes its source's layout, and answers in it.
         """
-        (theirs,), (result,) = self._net.inputs, self._net.outputs
+        samples, (theirs,), (result,) = self._read_if_named(samples), self._net.inputs, self._net.outputs
         if not (self._is_in_other_layout and np.shape(samples)[1:] == theirs.shape):
             return self._answer(samples, "sample {}".format)
         answers = self._answer(self._in_our_layout(samples), "sample {}".format)
         return result.to_theirs(answers, has_batch=True)
 
-    def features(self, samples: ArrayLike, layer: str | None = None) -> np.ndarray:
+    def predict_classes(self, samples: Any) -> Any:
+        """What `predict` comes to, by `threshold`: a class number for each sample, or a truth value for each tag.
+
+        Masks come as a list, with a class number for each pixel, and for files and PIL images at their own size.
+        """
+        if self.class_names is None:
+            raise ConfigError("This model gives numbers, not classes: use predict.")
+        answers = self.predict(samples)
+        if self._preprocessing.targets != "masks":
+            return classes_of(answers, self._preprocessing)
+        sizes = own_sizes(pictures_among(samples), len(answers))
+        return [
+            mask_of(answer, size, self._preprocessing) for answer, size in zip(answers, sizes, strict=True)
+        ]
+
+    def features(self, samples: Any, layer: str | None = None) -> np.ndarray:
         """The output of `layer` for each raw sample, channels last. By default it is the one before the head.
 
         The first call for a layer builds the net that ends there.
         """
-        samples = self._in_our_layout(samples)
+        samples = self._in_our_layout(self._read_if_named(samples))
         if self._snapshot is None:
             return self._features(samples, "sample {}".format, layer)
         with self._lock:
@@ -101,6 +125,15 @@ class Model:
                 )
             model = self._shortened[1]
         return model._features(samples, "sample {}".format)
+
+    @property
+    def _members(self) -> list[Model]:
+        return [self]
+
+    def _read_if_named(self, samples: Any) -> Any:
+        if (named := named_inputs(samples)) is None:
+            return samples
+        return self._first_that_fits(lambda preprocessing, _: preprocessing._inputs.read(named, Options()))[1]
 
     def _in_our_layout(self, samples: ArrayLike) -> ArrayLike:
         (theirs,) = self._net.inputs
@@ -127,7 +160,7 @@ class Model:
             batch: Any = samples
             if not _is_ready(batch, intake):
                 batch, intake = self._first_that_fits(
-                    lambda p, intake: (p._checked(samples, "The input"), intake)
+                    lambda p, intake: (p._inputs.checked(samples, "The input"), intake)
                 )
             output.initialize(self.device)
             size = self.batch_size

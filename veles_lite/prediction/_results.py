@@ -6,6 +6,7 @@ import csv
 import dataclasses
 import functools
 import io
+import itertools
 import json
 import logging
 import re
@@ -19,6 +20,8 @@ from veles_lite._support.files import replacing
 from veles_lite.loader import Preprocessing
 from veles_lite.loader._findings import listed
 from veles_lite.loader._normalization import would_blur
+from veles_lite.loader._readout import likeliest
+from veles_lite.loader._sources.tables.further import predicted_columns
 
 SUFFIXES = (".csv", ".json", ".npy")
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
@@ -40,35 +43,60 @@ def without_overflows(outputs: np.ndarray, name_of: Callable[[int], str]) -> np.
 def in_target_units(outputs: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
     """In a type that holds them."""
     if (scale := preprocessing.target_normalizer) is None:
-        return outputs
+        return preprocessing.restore_targets(outputs)
     dtype = np.float64 if would_blur(scale.mean, scale.std, outputs.dtype) else outputs.dtype
     return preprocessing.restore_targets(outputs).astype(dtype, copy=False)
 
 
+def classes_of(answers: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    """A class number for each sample, or a truth value for each tag."""
+    if preprocessing.targets == "tags" and answers[:1].size > 1:
+        return answers >= preprocessing.threshold
+    return likeliest(answers.reshape(len(answers), -1), preprocessing.threshold)
+
+
+def results_of(names: list[str], answers: np.ndarray, preprocessing: Preprocessing) -> Results:
+    """In the form that suits the net's task."""
+    classes, count = preprocessing.class_names or [], answers[0].size
+    if preprocessing.targets == "masks":
+        return _MaskResults(names, answers, classes)
+    if preprocessing.targets == "tags" and len(classes) == count:
+        return _TagResults(names, answers, classes, classes_of(answers, preprocessing))
+    if len(classes) == max(2, count):
+        return _ClassResults(names, answers, classes, classes_of(answers, preprocessing))
+    columns = predicted_columns(preprocessing._inputs.table or {})
+    return Results(names, answers, columns if len(columns) == count > 1 else [])
+
+
 @dataclasses.dataclass(frozen=True)
 class Results:
+    """Plain numbers. Subclasses are for classes."""
+
     names: list[str]
     outputs: np.ndarray
-    class_names: list[str] | None
+    #: What the outputs stand for, if that is known.
+    titles: list[str]
+    decisions: Any = None
     #: What a single value is called.
     noun: str = "output"
+    #: The format of a number on a terminal.
+    spec = ".6g"
 
     @functools.cached_property
     def heading(self) -> list[str]:
-        if self._classes:
-            return ["input", "class", "probability"]
         count = self.outputs[0].size
-        return ["input", *([self.noun] if count == 1 else (f"{self.noun}_{index}" for index in range(count)))]
+        numbered = [self.noun] if count == 1 else (f"{self.noun}_{index}" for index in range(count))
+        return ["input", *(self.titles or numbered)]
 
     def rows(self) -> Iterator[list[Any]]:
-        for name, output in zip(self.names, self.outputs, strict=True):
-            values = output.reshape(-1)
-            if np.isnan(values).any():
-                yield [name, *[None] * (len(self.heading) - 1)]
-            elif self._classes:
-                yield [name, self._classes[values.argmax()], _shortest(values.max())]
-            else:
-                yield [name, *map(_shortest, values)]
+        for index, name in enumerate(self.names):
+            is_lost = np.isnan(self.outputs[index]).any()
+            yield [name, *([None] * (len(self.heading) - 1) if is_lost else self._cells(index))]
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """As JSON holds them."""
+        for index, row in enumerate(self.rows()):
+            yield {"input": row[0], **self._record(index, row[1:])}
 
     def write(self, path: Path) -> None:
         """In the format that the suffix names."""
@@ -80,10 +108,14 @@ class Results:
                 # Without a byte order mark, spreadsheets take other letters than ASCII's for a local code.
                 file.write(text.encode("utf-8" if text.isascii() else "utf-8-sig", "backslashreplace"))
 
-    @property
-    def _classes(self) -> list[str]:
-        names = self.class_names or []
-        return names if len(names) == self.outputs[0].size else []
+    def _cells(self, index: int) -> list[Any]:
+        return list(map(_shortest, self.outputs[index].reshape(-1)))
+
+    def _record(self, index: int, cells: list[Any]) -> dict[str, Any]:
+        values = _plain(self.outputs[index])
+        return {"output" if self.noun == "output" else f"{self.noun}s": values} | (
+            {"values": dict(zip(self.titles, values, strict=True))} if self.titles else {}
+        )
 
     def _as_csv(self) -> str:
         text = io.StringIO()
@@ -92,16 +124,62 @@ class Results:
         return text.getvalue()
 
     def _as_json(self) -> str:
-        records = []
-        for row, output in zip(self.rows(), self.outputs, strict=True):
-            values = np.ma.masked_invalid(output).tolist()  # JSON has no NaN, so those become null.
-            if classes := self._classes:
-                chances = dict(zip(classes, np.ravel(values).tolist(), strict=True))
-                record = {"class": row[1], "probability": chances.get(row[1]), "probabilities": chances}
-            else:
-                record = {"output" if self.noun == "output" else f"{self.noun}s": values}
-            records.append(json.dumps({"input": row[0], **record}))
-        return "[\n" + ",\n".join(records) + "\n]\n"
+        return "[\n" + ",\n".join(map(json.dumps, self.records())) + "\n]\n"
+
+
+class _ClassResults(Results):
+    spec = ".4f"
+
+    @functools.cached_property
+    def heading(self) -> list[str]:
+        return ["input", "class", "probability"]
+
+    def _chances(self, index: int) -> np.ndarray:
+        chances = self.outputs[index].reshape(-1)
+        return chances if len(chances) > 1 else np.append(1 - chances, chances)
+
+    def _cells(self, index: int) -> list[Any]:
+        return [self.titles[self.decisions[index]], _shortest(self._chances(index)[self.decisions[index]])]
+
+    def _record(self, index: int, cells: list[Any]) -> dict[str, Any]:
+        chances = dict(zip(self.titles, _plain(self._chances(index)), strict=True))
+        return {"class": cells[0], "probability": chances.get(cells[0]), "probabilities": chances}
+
+
+class _TagResults(Results):
+    spec = ".4f"
+
+    @functools.cached_property
+    def heading(self) -> list[str]:
+        return ["input", "tags", *self.titles]
+
+    def _tags(self, index: int) -> list[str]:
+        return list(itertools.compress(self.titles, self.decisions[index].reshape(-1)))
+
+    def _cells(self, index: int) -> list[Any]:
+        return ["; ".join(self._tags(index)), *super()._cells(index)]
+
+    def _record(self, index: int, cells: list[Any]) -> dict[str, Any]:
+        chances = dict(zip(self.titles, _plain(self.outputs[index].reshape(-1)), strict=True))
+        return {"tags": self._tags(index), "probabilities": chances}
+
+
+class _MaskResults(Results):
+    """Each class's share of the pixels."""
+
+    spec = ".1%"
+
+    def _cells(self, index: int) -> list[Any]:
+        classes = self.outputs[index].argmax(-1).reshape(-1)
+        return (np.bincount(classes, minlength=len(self.titles)) / len(classes)).tolist()
+
+    def _record(self, index: int, cells: list[Any]) -> dict[str, Any]:
+        return {"shares": dict(zip(self.titles, cells, strict=True))}
+
+
+def _plain(values: np.ndarray) -> Any:
+    """JSON has no NaN, so those become null."""
+    return values.tolist() if np.isfinite(values).all() else np.ma.masked_invalid(values).tolist()
 
 
 def _shortest(value: np.floating) -> float:

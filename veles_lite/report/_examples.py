@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from veles_lite.memory import Array
+from veles_lite.loader._readout import likeliest
 from veles_lite.report._pictures import picture_shape
-from veles_lite.znicz.evaluator import EvaluatorMSE, EvaluatorSoftmax
+from veles_lite.znicz._scoring.copies import Copies
 
-_MISTAKES, _WORST_VALUES, _PICTURES, _POINTS = 24, 12, 12, 600
-_BYTES_COPIED_AHEAD, _STEPS_COPIED_AHEAD = 2 << 20, 128
+_MISTAKES, _WORST_VALUES, _PICTURES, _MASKS, _POINTS = 24, 12, 12, 8, 600
 
 
 class Example(NamedTuple):
@@ -25,10 +24,12 @@ class Example(NamedTuple):
 
 
 class Examples(NamedTuple):
+    #: ``"classes"``, ``"tags"``, ``"masks"`` or ``"values"``.
+    kind: str
     #: How many samples were looked through.
     seen: int
     worst: list[Example]
-    #: Evenly spaced samples of a regression or an autoencoder.
+    #: Evenly spaced samples, of values and of masks.
     typical: list[Example]
 
 
@@ -36,76 +37,55 @@ class Collector:
     """Takes the minibatches of one pass, and keeps a bounded number of their samples."""
 
     def __init__(self, loader: Any, evaluator: Any) -> None:
-        self._loader, self._evaluator = loader, evaluator
+        self._loader, self._evaluator, self._scorer = loader, evaluator, evaluator._scorer_
         self._seen = 0
         self._worst: list[Example] = []
         self._typical: list[Example] = []
-        self._room, spaced = _MISTAKES, 0
-        self._sources: list[Array] = []
-        if isinstance(evaluator, EvaluatorSoftmax):
-            self._sources = [loader.minibatch_indices, evaluator.labels, evaluator.output]
-        elif isinstance(evaluator, EvaluatorMSE):
-            self._sources = [loader.minibatch_indices, evaluator.target, evaluator.output]
-            shape = evaluator.target.shape[1:]
-            are_pictures = picture_shape(shape, loader) is not None
-            self._room = _PICTURES if are_pictures else _WORST_VALUES
-            spaced = _PICTURES if are_pictures else max(1, _POINTS // evaluator.target.sample_size)
+        shape = self._scorer.shape
+        self._kind, self._room, spaced = (
+            "values",
+            _WORST_VALUES,
+            max(1, _POINTS // evaluator.output.sample_size),
+        )
+        if evaluator.targets != "values" and len(shape) == 1:
+            is_several = evaluator.targets == "tags" and shape[0] > 1
+            self._kind, self._room, spaced = "tags" if is_several else "classes", _MISTAKES, 0
+        elif evaluator.targets == "masks" and len(shape) == 3:
+            self._kind, self._room, spaced = "masks", _MASKS, _MASKS
+        elif picture_shape(shape, loader) is not None:
+            self._room = spaced = _PICTURES
         self._stride = spaced and -(-loader.class_lengths[loader.minibatch_class] // spaced)
-        steps = max(1, _BYTES_COPIED_AHEAD // (sum(array.nbytes for array in self._sources) or 1))
-        self._copies = [np.empty((min(steps, _STEPS_COPIED_AHEAD), *a.shape), a.dtype) for a in self._sources]
+        self._copies = Copies()
         #: For each step among the copies, the places of its samples in the pass.
-        self._rows: list[range] = []
-        self._events: list[Any] = []
+        self._places: list[range] = []
 
     def take_minibatch(self) -> None:
-        """Queue copies of this step's arrays. Waiting for each would double the time of a pass."""
         loader, size = self._loader, self._loader.minibatch_size
         self._seen += size
-        if not (size and self._sources):
+        if not size:
             return
-        for array, copies in zip(self._sources, self._copies, strict=True):
-            if array.device is None:
-                copies[len(self._rows)] = array.mem
-            else:
-                import pyopencl as cl
-
-                array.unmap()
-                target = copies[len(self._rows)]
-                self._events.append(
-                    cl.enqueue_copy(array.device.queue, target, array.devmem, is_blocking=False)
-                )
+        self._copies.take((loader.minibatch_indices, self._evaluator.output, self._evaluator._truth), size)
         first = loader.minibatch_offset - loader.total_minibatch_size + loader.minibatch_start
-        self._rows.append(range(first, first + size))
-        if len(self._rows) == len(self._copies[0]):
+        self._places.append(range(first, first + size))
+        if self._copies.is_full:
             self._look_through_copies()
 
     def finish(self) -> Examples:
         """The examples of all processes, which must call this together."""
         self._look_through_copies()
-        parts = self._loader.peers.gather(Examples(self._seen, self._worst, self._typical))
+        parts = self._loader.peers.gather(Examples(self._kind, self._seen, self._worst, self._typical))
         typical = sorted((example for part in parts for example in part.typical), key=lambda e: e.sample)
         worst = self._worst_of([example for part in parts for example in part.worst])
-        return Examples(sum(part.seen for part in parts), worst, typical)
+        if self._kind in ("classes", "tags"):  # Only now is the threshold known.
+            worst = [e for e in map(self._decided, worst) if not np.array_equal(e.true, e.predicted)]
+        return Examples(self._kind, sum(part.seen for part in parts), worst, typical)
 
     def _look_through_copies(self) -> None:
-        while self._events:
-            self._events.pop().wait()
-        steps, self._rows = self._rows, []
-        if not steps:
+        places, self._places = self._places, []
+        if not places:
             return
-        samples, true, predicted = (
-            np.concatenate([step[: len(rows)] for step, rows in zip(copies, steps, strict=False)])
-            for copies in self._copies
-        )
-        if isinstance(self._evaluator, EvaluatorSoftmax):
-            output = predicted.reshape(len(samples), -1)
-            true, predicted = true.reshape(-1), output.argmax(axis=1)
-            badness = np.where((predicted != true) & (true >= 0), output.max(axis=1), -np.inf)
-        else:
-            predicted = predicted.reshape(true.shape)
-            if (normalizer := self._evaluator.normalizer) is not None:
-                true, predicted = normalizer.denormalize(true), normalizer.denormalize(predicted)
-            badness = np.square(predicted - true).reshape(len(samples), -1).mean(axis=1)
+        samples, output, truth = map(np.concatenate, zip(*self._copies.drain(), strict=True))
+        badness, true, predicted = self._judged(*self._scorer.read(output, truth))
 
         def examples(rows: np.ndarray) -> list[Example]:
             return [
@@ -117,7 +97,31 @@ class Collector:
         rows = rows[np.argsort(-badness[rows], kind="stable")[: self._room]]
         self._worst = self._worst_of(self._worst + examples(rows))
         if self._stride:
-            self._typical += examples(np.flatnonzero(np.concatenate(steps) % self._stride == 0))
+            self._typical += examples(np.flatnonzero(np.concatenate(places) % self._stride == 0))
+
+    def _judged(self, answers: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """How bad each row is, or a negative number if it is of no interest; and what to keep of it."""
+        count = len(answers)
+        if self._evaluator.targets == "masks":
+            predicted = answers.argmax(-1)
+            true = truth.reshape(predicted.shape).astype(int)
+            return ((predicted != true) & (true >= 0)).reshape(count, -1).mean(1), true, predicted
+        if self._kind == "classes":
+            true = np.floor(truth.reshape(-1) + 0.5).astype(int)
+            chances = answers if answers.shape[1] > 1 else np.hstack([1 - answers, answers])
+            others = np.where(np.arange(chances.shape[1]) == true[:, None], -1, chances).max(1)
+            may_be_wrong = (chances.argmax(1) != true) | (self._evaluator._threshold is not None)
+            return np.where(may_be_wrong & (true >= 0), others, -1), true, chances
+        true = truth.reshape(answers.shape)
+        if self._kind == "tags":
+            return np.abs(answers - true).max(1), true >= 0.5, answers
+        return np.square(answers - true).reshape(count, -1).mean(1), true, answers
+
+    def _decided(self, example: Example) -> Example:
+        chances, threshold = example.predicted, self._evaluator._threshold
+        return example._replace(
+            predicted=chances >= threshold if self._kind == "tags" else likeliest(chances, threshold)
+        )
 
     def _worst_of(self, examples: list[Example]) -> list[Example]:
         return heapq.nsmallest(self._room, examples, key=lambda example: (-example.badness, example.sample))

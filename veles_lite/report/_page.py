@@ -21,8 +21,7 @@ from veles_lite.config import root
 from veles_lite.loader import CLASS_NAME, TEST, TRAIN, VALID
 from veles_lite.net import Node
 from veles_lite.net._table import parameter_count
-from veles_lite.report import _charts, _sections
-from veles_lite.report._charts import Series, chart, thinned
+from veles_lite.report import _charts, _figures, _sections
 from veles_lite.znicz._training.live_net import all_layers_of
 
 if TYPE_CHECKING:
@@ -47,9 +46,13 @@ def render(reporter: Reporter, status: str, reason: str) -> str:
         data=loader.description,
         findings=loader._findings_,
         samples=dict(zip(("training", "validation", "test"), reversed(loader.class_lengths), strict=True)),
-        figures=_figures(loader, decision, sum(row["parameters"] for row in rows)),
-        charts=list(filter(None, _curves(decision, *reporter._step_losses()))),
-        history=decision.history,
+        figures=_figures.tiles(loader, decision, sum(row["parameters"] for row in rows)),
+        charts=list(filter(None, _figures.curves(decision, *reporter._step_losses()))),
+        epochs=_figures.epochs(decision),
+        metrics=None if part is None else _figures.metrics(decision.scores[part]),
+        threshold=decision._best_threshold
+        if part == TEST
+        else getattr(decision.evaluator, "_threshold", None),
         best_epoch=decision.best_epoch,
         scored=None if part is None else _scored(part, decision),
         classes=None if part is None else _sections.classes(decision.scores[part], loader.class_names),
@@ -84,45 +87,6 @@ def _scored(part: int, decision: Any) -> str:
         return f"{'the validation set after' if part == VALID else 'the training set in'} epoch {epoch}"
     has_best = decision.best_epoch and hasattr(decision.workflow, "best_weights")
     return "the test set" + (f", with the weights of epoch {decision.best_epoch}" if has_best else "")
-
-
-def _figures(loader: Any, decision: Any, parameters: int) -> list[tuple[str, str]]:
-    def figure(name: str, loss: float, accuracy: float | None) -> tuple[str, str]:
-        return (
-            (f"{name} loss", f"{loss:.4g}") if accuracy is None else (f"{name} accuracy", f"{accuracy:.2%}")
-        )
-
-    history, figures = decision.history, []
-    if (test := decision.scores[TEST]) is not None:
-        figures.append(figure("Test", test.loss, test.accuracy))
-    if decision.best_epoch:
-        best = history[decision.best_epoch - 1]
-        name = "Validation" if decision.best_by == "last" else "Best val."
-        name, part = (name, "validation") if loader.class_lengths[VALID] else ("Training", "train")
-        figures.append(figure(name, best[f"{part}_loss"], best[f"{part}_accuracy"]))
-    figures.append(("Epochs", f"{len(history)}" + (f" of {n}" if (n := decision.max_epochs) else "")))
-    if seconds := sum(epoch.get("train_seconds", 0) for epoch in history):
-        figures.append(
-            ("Training time", f"{seconds:.1f} s" if seconds < 600 else f"{seconds / 60:,.0f} min"),
-        )
-        figures.append(("Samples a second", f"{len(history) * loader.class_lengths[TRAIN] / seconds:,.0f}"))
-    return [*figures, ("Parameters", f"{parameters:,}")]
-
-
-def _curves(decision: Any, last_step: int, losses: list[float]) -> list[dict[str, Any] | None]:
-    def series(figure: str) -> list[Series]:
-        lines = [
-            Series(name, part, [(epoch["epoch"], epoch[f"{part}_{figure}"]) for epoch in decision.history])
-            for name, part in (("training", "train"), ("validation", "validation"))
-        ]
-        test = decision.scores[TEST]
-        return [*lines, Series("test", "test", [(decision.best_epoch, test and getattr(test, figure))])]
-
-    return [
-        chart("Loss", "epoch", series("loss")),
-        chart("Accuracy", "epoch", series("accuracy"), percent=True),
-        chart("Loss by step", "training step", [Series("training", "train", thinned(losses, last_step))]),
-    ]
 
 
 def _layer_row(node: Node, layer: Any) -> dict[str, Any]:

@@ -8,24 +8,30 @@ from typing import Any
 import numpy as np
 
 from veles_lite._support.text import shortened
+from veles_lite.loader._findings import listed
 from veles_lite.report._charts import Series, chart
 from veles_lite.report._examples import Example, Examples
+from veles_lite.report._overlays import overlays
 from veles_lite.report._pictures import picture, picture_shape, span
-from veles_lite.znicz.evaluator import EvaluatorSoftmax, Score
+from veles_lite.znicz.evaluator import Score
 
 #: With more classes, the confusion matrix is a picture and no table.
 _MOST_TABULATED_CLASSES = 24
+_MOST_LISTED_CLASSES = 2048
 _HEAT_MAP_SIDE = 512
 _LONGEST_NAME = 80
 _FREQUENT_CONFUSIONS, _MOST_FILTERS, _VALUES_SHOWN = 10, 64, 4
 
 
 def classes(score: Score, class_names: list[str] | None) -> dict[str, Any] | None:
-    """Precision and recall, which are None where they would be 0/0, and the confusion matrix."""
-    if (matrix := score.confusion_matrix) is None:
+    """Precision and recall, which are None where they would be 0/0, and the confusion matrix if there is one."""
+    matrix, counts = score.confusion_matrix, score.counts
+    if matrix is not None:
+        counts = np.array([matrix.diagonal(), matrix.sum(axis=1), matrix.sum(axis=0)])
+    if counts is None or (matrix is None and counts.shape[1] > _MOST_LISTED_CLASSES):
         return None
-    names = [_name(label, class_names) for label in range(len(matrix))]
-    hits, true, predicted = matrix.diagonal(), matrix.sum(axis=1), matrix.sum(axis=0)
+    hits, true, predicted = counts
+    names = [_name(label, class_names) for label in range(len(hits))]
     rows = [
         {
             "name": name,
@@ -33,10 +39,19 @@ def classes(score: Score, class_names: list[str] | None) -> dict[str, Any] | Non
             "precision": hit / guesses if guesses else None,
             "recall": hit / count if count else None,
             "f1": 2 * hit / (count + guesses) if count + guesses else None,
+            "iou": hit / (count + guesses - hit) if count + guesses else None,
         }
         for name, hit, count, guesses in zip(names, hits, true, predicted, strict=True)
     ]
-    section = {"names": names, "rows": rows, "cells": None, "heat_map": None}
+    section = {
+        "names": names,
+        "rows": rows,
+        "cells": None,
+        "heat_map": None,
+        "of_pixels": "mean_iou" in score.metrics,
+    }
+    if matrix is None:
+        return section
     cells = np.nonzero(matrix)
     wrong = np.column_stack([*cells, matrix[cells]])[cells[0] != cells[1]]
     if len(matrix) <= _MOST_TABULATED_CLASSES:
@@ -55,12 +70,17 @@ def classes(score: Score, class_names: list[str] | None) -> dict[str, Any] | Non
 
 
 def examples(found: Examples, loader: Any, evaluator: Any) -> dict[str, Any] | None:
-    if isinstance(evaluator, EvaluatorSoftmax):
+    if found.kind == "masks":
+        return overlays(
+            found, loader, [_name(n, loader.class_names) for n in range(evaluator.output.shape[-1])]
+        )
+    if found.kind != "values":
+        spell = _tags if found.kind == "tags" else _name
         cards = [
             {
                 "sample": example.sample,
-                "true": _name(example.true, loader.class_names),
-                "predicted": _name(example.predicted, loader.class_names),
+                "true": spell(example.true, loader.class_names),
+                "predicted": spell(example.predicted, loader.class_names),
                 "badness": example.badness,
             }
             for example in found.worst
@@ -115,6 +135,10 @@ def _name(label: int, class_names: list[str] | None) -> str:
         if class_names and label < len(class_names)
         else str(label)
     )
+
+
+def _tags(has: np.ndarray, class_names: list[str] | None) -> str:
+    return listed([_name(tag, class_names) for tag in np.flatnonzero(has).tolist()]) or "none"
 
 
 def _values(values: np.ndarray, digits: int = 5) -> str:

@@ -43,7 +43,8 @@ class TensorBoardLogger(Observer):
         try:
             self._catch_up()
             if (test := self._decision.scores[TEST]) is not None:
-                self._add({"loss/test": test.loss, "accuracy/test": test.accuracy}, self._steps_)
+                figures = {"loss": test.loss, "accuracy": test.accuracy, **test.metrics}
+                self._add({f"{name}/test": value for name, value in figures.items()}, self._steps_)
         finally:
             self._writer_.close()
             self._writer_ = None
@@ -76,6 +77,9 @@ class TensorBoardLogger(Observer):
                 f"{figure}/{part}": epoch[f"{part}_{figure}"]
                 for figure in ("loss", "accuracy")
                 for part in ("train", "validation")
+            }
+            figures |= {
+                f"{name}/validation": x for name, x in (epoch.get("validation_metrics") or {}).items()
             }
             figures |= {"epoch/number": epoch["epoch"], "epoch/train_seconds": epoch.get("train_seconds")}
             self._add(figures, epoch["epoch"] * self._loader.minibatches_per_epoch)

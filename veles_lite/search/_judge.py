@@ -7,13 +7,15 @@ from typing import Any
 from veles_lite.error import ConfigError
 from veles_lite.loader import VALID
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._scoring.metrics import as_error
+from veles_lite.znicz._training.history import figure_of
 from veles_lite.znicz._training.observer import Observer
 
 
 class Judge(Observer):
     """Reports each epoch's validation score to a trial, and ends the run before the test set is read.
 
-    Scores are minimised: the error rate where the decision ranks epochs by accuracy, else the loss.
+    Scores are minimised: they are `as_error` of what the decision ranks epochs by.
     """
 
     def __init__(self, workflow: Workflow, *, trial: Any, **kwargs: Any) -> None:
@@ -30,11 +32,10 @@ class Judge(Observer):
         if len(decision.history) == len(self.scores):
             return
         epoch = decision.history[-1]
-        if decision.best_by != "loss" and epoch["validation_accuracy"] is not None:
-            self.measure = "accuracy"
-        self.scores.append(
-            1 - epoch["validation_accuracy"] if self.measure == "accuracy" else epoch["validation_loss"]
-        )
+        self.measure = decision._criterion.replace("last", "accuracy")
+        if (value := figure_of(epoch, "validation", self.measure)) is None:
+            self.measure, value = "loss", epoch["validation_loss"]
+        self.scores.append(as_error(self.measure, value))
         self.trial_.report(self.scores[-1], epoch["epoch"])
         self.is_pruned = not decision.complete and self.trial_.should_prune()
         if self.is_pruned or decision.complete:

@@ -20,6 +20,7 @@ from veles_lite._support.extras import import_extra
 from veles_lite.error import ConfigError, DeviceError, LoaderError, MissingExtraError, UserError
 from veles_lite.search._interrupts import Interrupts
 from veles_lite.search._space import Pick, copied, describe, pick_default, settle
+from veles_lite.znicz._scoring.metrics import METRICS, as_error
 
 if TYPE_CHECKING:
     from veles_lite.backends import Device
@@ -45,7 +46,7 @@ class Outcome:
     #: Those values alone, by their places in the settings.
     values: dict[str, Any]
     trial: int
-    #: ``"accuracy"`` or ``"loss"``, and its value on the validation set in the trial's best epoch.
+    #: The metric that ranks epochs, such as ``"accuracy"``, and its value on the validation set in the trial's best epoch.
     measure: str
     score: float
     #: The ``optuna.Study``, with all trials.
@@ -141,8 +142,7 @@ class Search:
         trial, values = min(complete, key=lambda trial: trial.value), {}  # type: ignore[var-annotated]
         settings = settle(copied(self._settings), lambda name, _: trial.params[name], self._path, values)
         measure = trial.user_attrs["measure"]
-        score = 1 - trial.value if measure == "accuracy" else trial.value
-        return Outcome(settings, values, trial.number, measure, score, self.study)
+        return Outcome(settings, values, trial.number, measure, as_error(measure, trial.value), self.study)
 
     def require_best(self) -> Outcome:
         if (best := self.best()) is None:
@@ -181,7 +181,7 @@ class Search:
         if not judge.scores:
             raise ConfigError("The workflow ended before its first epoch did, so it cannot be scored.")
         best = min(judge.scores)
-        figure = score_in_words(judge.measure, 1 - best if judge.measure == "accuracy" else best)
+        figure = score_in_words(judge.measure, as_error(judge.measure, best))
         trial.set_user_attr("measure", judge.measure)
         if judge.is_pruned:
             conclude(f"was pruned after epoch {len(judge.scores)}, at a {figure}.")
@@ -241,7 +241,7 @@ def _was_interrupted(trial: Any) -> bool:
 
 
 def score_in_words(measure: str, score: float) -> str:
-    return f"validation {measure} of " + (f"{score:.2%}" if measure == "accuracy" else f"{score:.6g}")
+    return f"validation {METRICS[measure].title} of {METRICS[measure].spelled(score)}"
 
 
 def spelled_out(values: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +18,7 @@ from veles_lite.snapshots import _container
 from veles_lite.snapshots._stored_net import describe_net
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._training.evaluator_base import EvaluatorBase
 from veles_lite.znicz._training.live_net import forward_pass, net_of, output_unit
 from veles_lite.znicz.best_weights import BestWeights
 from veles_lite.znicz.decision import Decision
@@ -43,7 +45,7 @@ def capture(workflow: Workflow, best: bool = False, notes: Mapping[str, Any] | N
         "seed": workflow._run_seed,
         "notes": dict(notes or {}),
         "data": describe_data(workflow),
-        "net": capture_net(workflow, _with_best(states, units) if best else states),
+        "net": capture_net(workflow, _with_best(states, units) if best else states, best),
         "units": {
             key: {"required": is_required(unit) or not is_built_in(type(unit)), "state": states[key]}
             for key, unit in units.items()
@@ -68,7 +70,7 @@ def describe_data(workflow: Workflow) -> dict[str, Any] | None:
 
 
 def capture_net(
-    workflow: Workflow, states: Mapping[str, dict[str, Any]] | None = None
+    workflow: Workflow, states: Mapping[str, dict[str, Any]] | None = None, best: bool = False
 ) -> dict[str, Any] | None:
     """What prediction needs. `states` are those of all units, if they are at hand."""
     _require_initialized(workflow)
@@ -76,6 +78,10 @@ def capture_net(
         return None
     units, loader, preprocessing = keyed_units(workflow), first(workflow, Loader), None
     if loader is not None and (known := loader.preprocessing) is not None:
+        if (evaluator := first(workflow, EvaluatorBase)) is not None and evaluator.is_initialized:
+            decision = first(workflow, Decision) if best and first(workflow, BestWeights) else None
+            threshold = evaluator._threshold if decision is None else decision._best_threshold
+            known = dataclasses.replace(known, activation=evaluator._activation, threshold=threshold)
         preprocessing = dict(zip(("description", "tensors"), known.to_stored(), strict=True))
     chain = set(forward_pass(workflow, output_unit(workflow)))
     own = {key: states[key] if states else unit.get_state() for key, unit in units.items() if unit in chain}

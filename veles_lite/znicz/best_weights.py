@@ -63,6 +63,8 @@ class BestWeights(_StateKeeper):
     def restore(self) -> None:
         """Put the best weights into the net. Without a validation set, the present ones are the best."""
         self._give_back(self._forwards())
+        if (threshold := self.decision._best_threshold) is not None:
+            self.decision.evaluator._cut = threshold
 
 
 class Tester(_StateKeeper):

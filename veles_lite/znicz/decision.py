@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
+import math
 from collections.abc import Iterable, Mapping
 from time import perf_counter
 from typing import Any, Self
@@ -13,21 +15,23 @@ from zope.interface import implementer
 from veles_lite._support.ranges import require_number
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError
-from veles_lite.loader import CLASS_NAME, TEST, TRAIN, VALID
+from veles_lite.loader import CLASS_NAME, TEST, TRAIN, VALID, Loader
 from veles_lite.mutable import Bool
 from veles_lite.net._state import own_parameters
 from veles_lite.result_provider import IResultProvider
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._scoring.metrics import METRICS
+from veles_lite.znicz._scoring.tallies import Score
 from veles_lite.znicz._training.counts import with_dense, with_sparse
-from veles_lite.znicz._training.evaluator_base import EvaluatorBase, Score
-from veles_lite.znicz._training.history import FIGURES, Archive, history_in
+from veles_lite.znicz._training.evaluator_base import EvaluatorBase
+from veles_lite.znicz._training.history import FIGURES, Archive, figure_of, history_in
 from veles_lite.znicz.forward_base import Forward
 
 __all__ = ["Decision", "DecisionGD", "DecisionMSE"]
 
 _FROM_LOADER = ("minibatch_class", "last_minibatch", "epoch_ended", "class_lengths")
-_CRITERIA = ("accuracy", "loss", "last")
+_CRITERIA = (*METRICS, "last")
 
 
 @implementer(IResultProvider)
@@ -35,8 +39,8 @@ class Decision(Unit):
     """Takes the evaluator's score after each pass over a set, and sets the flags that steer the loop.
 
     Training is `complete` after `max_epochs`, or once more than `fail_iterations` epochs in a row have
-    brought no gain. Epochs are ranked on validation: by accuracy and then loss, or with ``best_by="loss"``
-    by loss alone. With ``"last"`` the last epoch is the best. So it is without a validation set, where gains
+    brought no gain. Epochs are ranked on validation: by the metric `best_by` and then by loss, or with
+    ``"loss"`` by that alone. With ``"last"`` the last epoch is the best. So it is without a validation set, where gains
     are those in training.
     """
 
@@ -86,6 +90,8 @@ class Decision(Unit):
     def watch(self, loader: Unit, evaluator: EvaluatorBase) -> Self:
         """Link all that the decision reads."""
         self.evaluator = evaluator
+        if isinstance(evaluator, EvaluatorBase) and isinstance(loader, Loader):
+            evaluator.link_attrs(loader, "training_mean", ("_loader_is_training", "training"))
         return self.link_attrs(loader, *_FROM_LOADER, "class_names")
 
     @property
@@ -100,12 +106,19 @@ class Decision(Unit):
 
     def initialize(self, **kwargs: Any) -> bool | None:
         self._check_settings()
+        scorer = getattr(self.evaluator, "_scorer_", None)
+        if scorer is not None and self.best_by not in ("accuracy", "loss", "last", *scorer.tally.names):
+            raise ConfigError(
+                f"{self} cannot rank this task by {self.best_by!r}. It has {', '.join(scorer.tally.names)} and loss."
+            )
         return None
 
     def run(self) -> None:
         part = self.minibatch_class
         self.gd_skip <<= part != TRAIN
         if ended := bool(self.last_minibatch):
+            if part == VALID and isinstance(self.evaluator, EvaluatorBase):
+                self.evaluator._choose_threshold()
             self._note_score(part, self.evaluator.take_score())
         if part == TRAIN:
             self.scores[TEST], self._stopped_by = None, ""
@@ -124,6 +137,8 @@ class Decision(Unit):
         for part, score in enumerate(self.scores):
             if score is not None:
                 fields = {name: value for name, value in vars(score).items() if value is not None}
+                if score.confusion_matrix is not None:  # Which tells all that they do.
+                    fields.pop("counts", None)
                 fields = with_sparse(fields, "confusion_matrix")
                 state |= {f"{CLASS_NAME[part]}/{name}": value for name, value in fields.items()}
         return state
@@ -144,18 +159,23 @@ class Decision(Unit):
         return set(self.get_metric_values())
 
     def get_metric_values(self) -> dict[str, Any]:
-        test, device = self.scores[TEST], self.evaluator.device
+        test, validation, device = self.scores[TEST], self.scores[VALID], self.evaluator.device
         units = () if self.workflow is None else self.workflow.walk()
         return {
             "backend": device.backend,
             "device": device.name,
             "classes": self.class_names,
             "samples": {CLASS_NAME[part]: int(self.class_lengths[part]) for part in (TRAIN, VALID, TEST)},
-            "epochs": [dict(epoch) for epoch in self.history],
+            "epochs": copy.deepcopy(self.history),
             "best_epoch": self.best_epoch,
             "stopped_by": next(iter(self._reasons_to_stop()), self._stopped_by or None),
             "test_loss": test and test.loss,
             "test_accuracy": test and test.accuracy,
+            "test_metrics": test and dict(test.metrics),
+            "test_baseline": test and dict(test.baseline),
+            "validation_baseline": validation and dict(validation.baseline),
+            "best_by": self._criterion,
+            "threshold": self._best_threshold,
             "weights_sha256": _digest(unit for unit in units if isinstance(unit, Forward)),
         }
 
@@ -190,10 +210,16 @@ class Decision(Unit):
         if part != TEST:
             name = CLASS_NAME[part]
             self._open_epoch |= {f"{name}_loss": score.loss, f"{name}_accuracy": score.accuracy}
+        if part == VALID:
+            self._open_epoch["validation_metrics"] = dict(score.metrics)
+            if (threshold := getattr(self.evaluator, "_threshold", None)) is not None:
+                self._open_epoch["threshold"] = threshold
 
     def _close_epoch(self) -> None:
         history, gain = self.history, self._last_gain
-        history.append({"epoch": len(history) + 1} | dict.fromkeys(FIGURES) | self._open_epoch)
+        history.append(
+            {"epoch": len(history) + 1} | dict.fromkeys((*FIGURES, "validation_metrics")) | self._open_epoch
+        )
         self._open_epoch = {}
         if not 0 < gain < len(history) or self._rank(history[-1]) < self._rank(history[gain - 1]):
             self._last_gain = len(history)
@@ -201,10 +227,27 @@ class Decision(Unit):
         self.complete <<= self.stop_condition
         self._stopped_by = next(iter(self._limits_reached()), "")
 
+    @property
+    def _criterion(self) -> str:
+        """`best_by`, or the loss where the task has no accuracy."""
+        has_accuracy = (
+            not self.history or figure_of(self.history[-1], self._ranked_set, "accuracy") is not None
+        )
+        return "loss" if self.best_by == "accuracy" and not has_accuracy else self.best_by
+
+    @property
+    def _ranked_set(self) -> str:
+        return CLASS_NAME[VALID if self.class_lengths[VALID] else TRAIN]
+
+    @property
+    def _best_threshold(self) -> float | None:
+        present = getattr(self.evaluator, "_threshold", None)
+        return self.history[self.best_epoch - 1].get("threshold", present) if self.best_epoch else present
+
     def _rank(self, epoch: Mapping[str, Any]) -> tuple[float, float]:
-        name = CLASS_NAME[VALID if self.class_lengths[VALID] else TRAIN]
-        accuracy = epoch[f"{name}_accuracy"] if self.best_by != "loss" else None
-        return -(accuracy or 0), epoch[f"{name}_loss"] or 0
+        name = "accuracy" if self.best_by == "last" else self.best_by
+        value, loss = (figure_of(epoch, self._ranked_set, each) for each in (name, "loss"))
+        return math.inf if value is None else value if METRICS[name].is_error else -value, loss or 0
 
     def _count_time(self, epoch: dict[str, Any]) -> None:
         now = perf_counter()

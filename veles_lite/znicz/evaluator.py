@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from zope.interface import implementer
@@ -13,14 +13,38 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
+from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._scoring import class_weights as weighting
+from veles_lite.znicz._scoring.tallies import Score
 from veles_lite.znicz._training.counts import with_dense, with_sparse
-from veles_lite.znicz._training.evaluator_base import DivergenceError, EvaluatorBase, Score
+from veles_lite.znicz._training.evaluator_base import DivergenceError, EvaluatorBase
+from veles_lite.znicz._training.losses import (
+    Evaluator,
+    EvaluatorBinary,
+    EvaluatorFormula,
+    EvaluatorHuber,
+    EvaluatorL1,
+)
+from veles_lite.znicz._training.pixel_loss import EvaluatorPixels
+from veles_lite.znicz._training.weighing import LOSS, MASS
 
-__all__ = ["DivergenceError", "EvaluatorMSE", "EvaluatorSoftmax", "Score"]
+__all__ = [
+    "DivergenceError",
+    "Evaluator",
+    "EvaluatorBinary",
+    "EvaluatorFormula",
+    "EvaluatorHuber",
+    "EvaluatorL1",
+    "EvaluatorMSE",
+    "EvaluatorPixels",
+    "EvaluatorSoftmax",
+    "Score",
+]
 
 _MOST_CONFUSED_CLASSES = 2048
 _GPU_PARTS_OF_A_ROW = 32
+_LABEL, _PREDICTION = LOSS + 1, LOSS + 2
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
@@ -31,9 +55,10 @@ class EvaluatorSoftmax(EvaluatorBase):
     negative label do not count. The confusion matrix is on by default for up to 2,048 classes.
     """
 
+    TARGETS = "labels"
     STATE = ("_errors", "_confusion")
+    _TAKES_LOGITS = False
 
-    labels: Array
     max_idx: Array
 
     def __init__(
@@ -42,25 +67,36 @@ class EvaluatorSoftmax(EvaluatorBase):
         *,
         label_smoothing: float = 0.0,
         compute_confusion_matrix: bool | None = None,
+        class_weights: Any = None,
+        threshold: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(workflow, **kwargs)
         require_number(self, "label_smoothing", label_smoothing, 0, 1)
         self.label_smoothing = float(label_smoothing)
         self.compute_confusion_matrix = compute_confusion_matrix
+        self.class_weights, self.threshold = class_weights, threshold
         self.logits = Array()
         self._errors = 0
         self._confusion = Array()
-        self.demand("max_idx", "labels")
+        self.demand("max_idx")
+
+    def link_net(self, last: Unit) -> Self:
+        super().link_net(last)
+        return self.link_attrs(last, *(name for name in ("max_idx", "logits") if hasattr(last, name)))
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
             return True
         rows, classes = len(self.output), self.output.sample_size
-        for name in ("labels", "max_idx"):
-            _require(self, name, rows, np.dtype(np.int32))
+        self._require("max_idx", rows, np.int32)
         if self.logits:
-            _require(self, "logits", self.output.size, self.output.dtype)
+            self._require("logits", self.output.size, self.output.dtype)
+        names = self._names(classes)
+        self._set_class_weights(
+            weights := weighting.for_classes(self, self.class_weights, names, self.training_mean)
+        )
+        self._facts = [] if weights is None else [weighting.in_words(self.class_weights, names, weights)]
         wanted = self.compute_confusion_matrix
         if not (classes <= _MOST_CONFUSED_CLASSES if wanted is None else wanted):
             self._confusion.reset()
@@ -72,7 +108,8 @@ class EvaluatorSoftmax(EvaluatorBase):
         size, scale = self._batch()
         smoothing, classes = self.label_smoothing, self.output.sample_size
         records, labels = self._blank_records(), self.labels.plain[:size]
-        records[:size, 0], records[:size, 1] = labels, self.max_idx.plain[:size].clip(0, classes - 1)
+        records[:size, MASS], records[:size, _LABEL] = np.where(labels < 0, -1, 0), labels
+        records[:size, _PREDICTION] = self.max_idx.plain[:size].clip(0, classes - 1)
         rows = np.flatnonzero((labels >= 0) & (labels < classes))
         probabilities, true = self.output.matrix[rows], (np.arange(len(rows)), labels[rows])
         with np.errstate(invalid="ignore"):
@@ -82,24 +119,30 @@ class EvaluatorSoftmax(EvaluatorBase):
                 surprise -= np.log(probabilities.max(axis=1, keepdims=True))
             else:
                 surprise = -np.log(np.maximum(probabilities, np.finfo(np.float32).tiny))
-        records[rows, 2] = (1 - smoothing) * surprise[true] + (
-            smoothing and smoothing * surprise.mean(axis=1)
+        weights = self._class_weights.mem if self._class_weights else np.ones(classes, probabilities.dtype)
+        records[rows, MASS] = masses = weights[labels[rows]]
+        records[rows, LOSS] = (1 - smoothing) * masses * surprise[true] + (
+            smoothing and smoothing * (weights * surprise).mean(axis=1)
         )
-        probabilities -= smoothing / classes
-        probabilities[true] -= 1 - smoothing
+        if self._class_weights:
+            probabilities *= ((1 - smoothing) * masses + smoothing * weights.mean())[:, None]
+        probabilities -= smoothing / classes * weights
+        probabilities[true] -= (1 - smoothing) * masses
         self.err_output.assign(0)
         self.err_output.matrix[rows] = probabilities * scale
 
     def ocl_init(self) -> None:
         _build(self)
         rows, classes = len(self.output), self.output.sample_size
-        self.assign_kernel("evaluate_softmax").spread(rows * classes)
-        self.set_args(self.skip_args(4), rows, classes, self.output, self.logits or None, self.max_idx)
-        self.set_args(self.skip_args(10), self.err_output, self._records_)
+        weights = self._class_weights or None
+        self._evaluate_ = self.get_kernel("evaluate_softmax").spread(rows * classes)
+        self._evaluate_.bind_last(
+            *(rows, classes, self.output, self.logits or None, self.max_idx),
+            *(weights, float(np.mean(weights or 1)), self.err_output, self._records_),
+        )
 
     def ocl_run(self) -> None:
-        self.set_arg(9, self.labels)
-        self._chosen(None)(len(self._waiting_), *self._batch(), self.label_smoothing)
+        self._evaluate_(len(self._waiting_), *self._batch(), self.label_smoothing, self.labels)
 
     def get_state(self) -> dict[str, Any]:
         return with_sparse(super().get_state(), "_confusion")
@@ -108,10 +151,10 @@ class EvaluatorSoftmax(EvaluatorBase):
         super().set_state(with_dense(state, "_confusion"))
 
     def _field_count(self) -> int:
-        return 3
+        return _PREDICTION + 1
 
     def _tally(self, records: np.ndarray) -> np.ndarray:
-        true, predicted = records[records[..., 0] >= 0][:, :2].astype(np.intp).T
+        true, predicted = records[records[..., MASS] >= 0][:, _LABEL:].astype(np.intp).T
         if (label := true.max(initial=0)) >= self.output.sample_size:
             raise BadFormatError(
                 f"{self} met the label {label}, but the net has only {self.output.sample_size} outputs."
@@ -119,7 +162,7 @@ class EvaluatorSoftmax(EvaluatorBase):
         self._errors += int((true != predicted).sum())
         if self._confusion:
             np.add.at(self._confusion.mem, (true, predicted), 1)
-        return records[..., 2].copy()
+        return records[..., LOSS]
 
     def _score(self) -> Score:
         accuracy = (self._samples - self._errors) / max(self._samples, 1)
@@ -141,26 +184,16 @@ class EvaluatorMSE(EvaluatorBase):
     were normalised, link the loader's `normalizer` to have the loss in their own units.
     """
 
-    target: Array
-
     def __init__(self, workflow: Workflow | None, *, root: bool = False, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
         self.root = root
-        self.normalizer: Any = None
         self._units = Array()
         #: A power of two that is kept out of `_units`, so that squares neither overflow nor vanish.
         self._magnitude = 1.0
-        self.demand("target")
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
             return True
-        if (len(self.target), self.target.size) != (len(self.output), self.output.size):
-            source = self.data_links["output"].source if "output" in self.data_links else "the net"
-            raise BadFormatError(
-                f"{self} has targets of {self.target.shape}, but {source} gives {self.output.shape}."
-            )
-        _require(self, "target", self.output.size, self.output.dtype)
         if self.normalizer is None:
             self._units.reset()
             self._magnitude = 1.0
@@ -178,36 +211,29 @@ class EvaluatorMSE(EvaluatorBase):
         if self._units:
             errors *= self._units.plain
         records = self._blank_records()
-        records[:size, 0], records[:size, 1] = 0, np.einsum("ij,ij->i", errors, errors)
+        records[:size, MASS], records[:size, LOSS] = 1, np.einsum("ij,ij->i", errors, errors)
 
     def ocl_init(self) -> None:
         _build(self)
-        rows, length, parts = len(self.output), self.output.sample_size, self._field_count() - 1
-        self.assign_kernel("evaluate_mse").spread(rows * parts, length // parts)
-        self.set_args(self.skip_args(3), rows, length, parts, self.output)
-        self.set_args(self.skip_args(8), self._units or None, self.err_output, self._records_)
+        rows, length, parts = len(self.output), self.output.sample_size, self._field_count() - LOSS
+        self._evaluate_ = self.get_kernel("evaluate_mse").spread(rows * parts, length // parts)
+        self._evaluate_.bind_last(
+            rows, length, parts, self.output, self._units or None, self.err_output, self._records_
+        )
 
     def ocl_run(self) -> None:
-        self.set_arg(7, self.target)
-        self._chosen(None)(len(self._waiting_), *self._batch())
+        self._evaluate_(len(self._waiting_), *self._batch(), self.target)
 
     def _field_count(self) -> int:
         on_gpu = getattr(self.device, "profile", None) == "gpu"
-        return 1 + (min(_GPU_PARTS_OF_A_ROW, self.output.sample_size) if on_gpu else 1)
+        return LOSS + (min(_GPU_PARTS_OF_A_ROW, self.output.sample_size) if on_gpu else 1)
 
     def _tally(self, records: np.ndarray) -> np.ndarray:
-        losses = records[..., 1:].sum(axis=2) * self._magnitude**2 / self.output.sample_size
+        losses = records[..., LOSS:].sum(axis=2) * self._magnitude**2 / self.output.sample_size
         return np.sqrt(losses) if self.root else losses
 
 
 def _build(evaluator: EvaluatorBase) -> None:
-    dtype = evaluator.output.dtype
-    evaluator.build_program({"WIDTH": evaluator.device.vector_width(dtype)}, dtype=dtype)
-
-
-def _require(evaluator: EvaluatorBase, name: str, size: int, dtype: np.dtype) -> None:
-    array = getattr(evaluator, name)
-    if not isinstance(array, Array) or (array.size, array.dtype) != (size, dtype):
-        raise BadFormatError(
-            f"{name!r} of {evaluator} must be an Array of {size} {dtype} values, not {array!r}."
-        )
+    evaluator.build_program(
+        {"WIDTH": evaluator.device.vector_width(evaluator.output.dtype)}, sources=["evaluator"]
+    )

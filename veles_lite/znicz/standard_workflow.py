@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from veles_lite._engine.keywords import keywords_of
 from veles_lite._support.ranges import require_number
-from veles_lite._support.spelling import nearest_hint
 from veles_lite.accelerated_units import AcceleratedWorkflow
 from veles_lite.backends import Device, select_device
 from veles_lite.error import BadFormatError, ConfigError, GraphError, LoaderError, MissingAttributeError
-from veles_lite.loader import TEST, Loader, loader_class
+from veles_lite.loader import TEST, loader_class
 from veles_lite.net import Net
 from veles_lite.net._backward import differentiate
 from veles_lite.net._layer_list import INPUT, as_dict, node_of, resolve_layers
@@ -22,23 +20,23 @@ from veles_lite.net._state import give_state
 from veles_lite.plumbing import Repeater
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._training import heads, waiting
+from veles_lite.znicz._training import heads, objective
 from veles_lite.znicz._training.checks import check_gd_config, check_softmax, layers_to_train
-from veles_lite.znicz._training.feature_cache import USUAL_MEGABYTES, link_feature_cache
 from veles_lite.znicz._training.keeping import Keeping
 from veles_lite.znicz._training.live_net import net_of
+from veles_lite.znicz._training.sparing import Sparing
 from veles_lite.znicz.best_weights import BestWeights, Tester
 from veles_lite.znicz.decision import Decision
-from veles_lite.znicz.evaluator import EvaluatorMSE, EvaluatorSoftmax, Score
+from veles_lite.znicz.evaluator import EvaluatorSoftmax, Score
 from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.gradient_base import GradientDescentBase
 from veles_lite.znicz.lr_adjust import LearningRateAdjust
+from veles_lite.znicz.moving_average import MovingAverage
 from veles_lite.znicz.updater import Updater
 
 __all__ = ["StandardWorkflow"]
 
 _U = TypeVar("_U", bound=Unit)
-_EVALUATORS = {"softmax": EvaluatorSoftmax, "mse": EvaluatorMSE}
 _BATCH = (("batch_size", "minibatch_size"), ("total_batch_size", "total_minibatch_size"), "training")
 
 
@@ -58,6 +56,8 @@ class StandardWorkflow(AcceleratedWorkflow):
 
     `layers` is a list of layers or a `Net`, or a function that makes one from the initialized loader. Each
     ``*_config`` holds the keywords of one unit; `gd_config` holds those of every gradient unit.
+    `loss_function` is a name, ``{"formula": ...}`` or an evaluator class.
+    `moving_average` is the decay of an average of the weights, which is then what is validated and kept.
     `frozen_epochs` holds back all layers before the head, or those that it names, for so many epochs.
     `feature_cache_mb` limits the memory in which the output of a frozen front is kept for each sample.
     `keep` is ``"all"`` outputs and errors, as for a list by default, or those ``"needed"``, as for a `Net`;
@@ -75,7 +75,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         loader_name: str = "file",
         loader_config: Any = None,
         loader_factory: Callable[[Workflow], Any] | None = None,
-        loss_function: str | None = None,
+        loss_function: str | Mapping[str, Any] | type | None = None,
         gd_config: Any = None,
         evaluator_config: Any = None,
         decision_config: Any = None,
@@ -84,6 +84,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         frozen_epochs: float | Mapping[str, float] = 0,
         feature_cache_mb: float | None = None,
         keep: str | Sequence[str] | None = None,
+        moving_average: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(workflow, **kwargs)
@@ -93,19 +94,26 @@ class StandardWorkflow(AcceleratedWorkflow):
         self.layers: list[dict[str, Any]] = []
         #: The net that was given, if it was one, and whether the units have had its state.
         self._given_net: Net | None = None
-        self._has_given_state = self._has_spared_work = False
+        self._has_given_state = False
         if feature_cache_mb is not None:
             require_number("the workflow", "feature_cache_mb", feature_cache_mb)
-        self._frozen_epochs, self._feature_cache_mb = frozen_epochs, feature_cache_mb
+        self._sparing = Sparing(frozen_epochs, feature_cache_mb)
         if not callable(layers):
             self._take_layers(layers)
         self.gd_config = as_dict(gd_config, "gd_config")
         loader_config = as_dict(loader_config, "loader_config")
-        self.loss_function = loss_function or self._likely_loss(loader_config.get("targets"))
-        if self.loss_function not in _EVALUATORS:
-            raise ConfigError(
-                f"There is no loss_function {loss_function!r}. {nearest_hint(loss_function, _EVALUATORS)}"
-            )
+        evaluator_config = as_dict(evaluator_config, "evaluator_config")
+        decision_config = as_dict(decision_config, "decision_config")
+        self._chooses_criterion = decision_config.get("best_by") is None
+        if self._chooses_criterion:
+            decision_config.pop("best_by", None)
+        targets = loader_config.get("targets")
+        self.loss_function: Any = loss_function or objective.likely_loss(
+            targets, self._given_net, self.layers
+        )
+        if not isinstance(self.loss_function, str | type):
+            self.loss_function = as_dict(self.loss_function, "A loss_function that is no name or class")
+        evaluator_class, of_loss = objective.evaluator_of(self.loss_function)
 
         def make(cls: Callable[..., _U], name: str, config: Any) -> _U:
             return cls(self, **{"name": name} | as_dict(config, f"{name}_config"))
@@ -114,15 +122,17 @@ class StandardWorkflow(AcceleratedWorkflow):
         self.loader: Any
         if loader_factory is None:
             cls = loader_class(loader_name)
-            if self.loss_function == "mse" and "targets" in keywords_of(cls):
-                loader_config.setdefault("targets", "values")
+            if "targets" in keywords_of(cls) and (targets or evaluator_class.TARGETS != "labels"):
+                loader_config["targets"] = objective.targets_for(evaluator_class, targets)
+            if "ignore_label" in evaluator_config and "ignore_label" in keywords_of(cls):
+                loader_config.setdefault("ignore_label", evaluator_config.pop("ignore_label"))
             self.loader = make(cls, "loader", loader_config)
         elif loader_config:
             raise ConfigError("loader_factory makes the loader, so loader_config would have no effect.")
         else:
             self.loader = loader_factory(self)
         self.forwards: list[Forward] = []
-        self.evaluator: Any = make(_EVALUATORS[self.loss_function], "evaluator", evaluator_config)
+        self.evaluator: Any = make(evaluator_class, "evaluator", of_loss | evaluator_config)
         self.decision = make(Decision, "decision", decision_config)
         self.lr_adjuster: LearningRateAdjust | None = None
         if as_dict(lr_adjuster_config, "lr_adjuster_config"):
@@ -132,7 +142,12 @@ class StandardWorkflow(AcceleratedWorkflow):
         self.tester = Tester(self, name="tester", loader=self.loader, best_weights=self.best_weights)
         self._backward: GradientUnits | None = None
         self._first_of_update: Unit = self.updater
-        self._last_of_step: Unit = self.best_weights.link_from(self.updater)
+        self.moving_average: MovingAverage | None = None
+        if moving_average is not None:
+            self.moving_average = MovingAverage(self, name="moving_average", decay=moving_average)
+            self.moving_average.link_from(self.updater).link_attrs(self.updater, "update_count")
+            self.moving_average.link_attrs(self.loader, "training", "train_ended")
+        self._last_of_step: Unit = self.best_weights.link_from(self.moving_average or self.updater)
         if self.layers:
             self.create_workflow()
 
@@ -165,9 +180,10 @@ class StandardWorkflow(AcceleratedWorkflow):
 
     def link_forwards(self, init_attrs: tuple[str, str], *parents: Unit) -> Forward:
         """Make the forward units. `init_attrs` is ``("input", name of the data in the first parent)``."""
+        under_softmax = isinstance(self.evaluator, EvaluatorSoftmax)
         if self._given_net is not None:
-            self.layers = heads.fitted_to_loss(self.layers, self._given_net, self.loss_function)
-        check_softmax(self.layers, self.loss_function)
+            self.layers = heads.fitted_to_loss(self.layers, self._given_net, under_softmax)
+        check_softmax(self.layers, under_softmax)
         (mine, theirs), net = init_attrs, self._listed_net()
         units = make_forwards(self, Plan(net, differentiate(net)), {INPUT: (parents[0], theirs)}, mine)
         self.forwards = list(units.values())
@@ -177,16 +193,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         return self.forwards[-1]
 
     def link_evaluator(self, *parents: Unit) -> Any:
-        last = self.forwards[-1]
-        self.evaluator.link_attrs(last, "output").link_attrs(self.loader, *_BATCH)
-        if self.loss_function == "softmax":
-            self.evaluator.link_attrs(last, *(name for name in ("max_idx", "logits") if hasattr(last, name)))
-            self.evaluator.link_attrs(self.loader, ("labels", "minibatch_labels"))
-        else:
-            self.evaluator.link_attrs(
-                self.loader, ("target", "minibatch_targets"), ("normalizer", "target_normalizer")
-            )
-        return self.evaluator.link_from(*parents)
+        return self.evaluator.link_net(self.forwards[-1]).link_loader(self.loader).link_from(*parents)
 
     def link_decision(self, *parents: Unit) -> Decision:
         return self.decision.watch(self.loader, self.evaluator).link_from(*parents)
@@ -214,7 +221,9 @@ class StandardWorkflow(AcceleratedWorkflow):
     def link_loop(self, *parents: Unit) -> None:
         """End the step with the update and all that follows it, and link the edge back to the repeater."""
         self.updater.link_attrs(self.loader, ("batch_size", "total_minibatch_size"), "train_ended")
-        self.updater.gate_skip = self.decision.gd_skip
+        self.updater.link_attrs(self.evaluator, "_step_weight").gate_skip = self.decision.gd_skip
+        if self.moving_average is not None:
+            self.moving_average.returner._insert_after(self.loader)
         self._first_of_update.link_from(*parents)
         self.repeater.link_from(self._last_of_step)
 
@@ -251,11 +260,14 @@ class StandardWorkflow(AcceleratedWorkflow):
             self._make_layers = None
             self.create_workflow()
         self._initialize_units([self.loader], kwargs)
-        self._fit_to_targets()
+        size = self._fit_to_targets()
         self._keeping.prepare(self, [*self.forwards, *(self._backward.units if self._backward else ())])
         self._initialize_forwards(kwargs)
+        if self.forwards:
+            objective.require_logits(self.evaluator, self.forwards[-1], size)
         self._spare_needless_work()
         self._initialize_the_rest(kwargs)
+        self._follow_evaluator()
         self._keeping.plan(self, self._listed_net())
         return None
 
@@ -289,28 +301,25 @@ class StandardWorkflow(AcceleratedWorkflow):
         if self._keeping.keep is None:
             self._keeping.keep = "all" if self._given_net is None else "needed"
 
-    def _likely_loss(self, targets: str | None) -> str:
-        if targets is not None:
-            return "softmax" if targets == "labels" else "mse"
-        if self._given_net is not None and heads.may_give_logits(self._given_net):
-            return "softmax"
-        return "softmax" if not self.layers or heads.is_softmax(self.layers[-1]) else "mse"
-
-    def _fit_to_targets(self) -> None:
-        classifies = self.loss_function == "softmax"
-        size = self.loader.unique_labels_count if classifies else self.loader.targets_shape
-        if not size and (classifies or size is None):
-            wanted = 'labels: give it "targets": "labels"' if classifies else '"targets": "values" or "input"'
-            other = f' Or give loss_function="{"mse" if classifies else "softmax"}".'
-            raise ConfigError(f"The {self.loss_function} loss needs a loader with {wanted}.{other}")
-        if classifies and isinstance(self.loader, Loader):
-            self.loader._require_classes()
-        size = size if classifies else tuple(size) or 1
+    def _fit_to_targets(self) -> Any:
+        """Returns the size that the net's output must have."""
+        if (size := objective.output_size(self.evaluator, self.loader)) is None:
+            return None
         if self._given_net is not None:
             heads.require_fit(self._given_net, size)
         if self.forwards and (head := heads.sized_by_data(self._listed_net())) is not None:
             next(layer for layer in self.layers if layer["name"] == head)["->"][SIZE] = size
             setattr(self._forwards_by_name[head], SIZE, size)
+        return size
+
+    def _follow_evaluator(self) -> None:
+        """Only the data tells it whether classes are rare."""
+        if not self.evaluator.is_initialized:
+            return
+        if self._chooses_criterion and self.decision.best_by == "accuracy":
+            self.decision.best_by = self.evaluator._criterion
+        if hasattr(self.loader, "_findings_"):
+            self.loader._findings_.facts += self.evaluator._facts
 
     def _initialize_forwards(self, kwargs: dict[str, Any]) -> None:
         if self._given_net is None:
@@ -340,26 +349,5 @@ class StandardWorkflow(AcceleratedWorkflow):
         self._has_given_state = True
 
     def _spare_needless_work(self) -> None:
-        """Only now is it known which layers have parameters, and which of them the user lets learn."""
-        if self._backward is None:
-            return
-        net, gds, forwards = self._listed_net(), self._backward.gds, self._forwards_by_name
-        waits = waiting.epochs_by_layer(net, self._frozen_epochs)
-        for name in (name for name in gds if math.isinf(waits[name])):
-            gds[name].need_gradient_weights = False
-        learning = [
-            name for name in gds if gds[name].need_gradient_weights and _has_parameters(forwards[name])
-        ]
-        needless = self._backward.cut_down_to(differentiate(net, learning))
-        for driven in (self.updater.gd_units, self.lr_adjuster.gd_units if self.lr_adjuster else []):
-            driven[:] = [gd for gd in driven if gd not in needless]
-        if not self._has_spared_work:
-            self._has_spared_work, spared = True, waiting.epochs_without_errors(net, waits, learning)
-            waiting.link_waits(self.loader, forwards, self._backward, waits, spared)
-            usual = USUAL_MEGABYTES if self._keeping.keep == "needed" or any(waits.values()) else 0
-            limit = usual if self._feature_cache_mb is None else self._feature_cache_mb
-            link_feature_cache(self, {unit: name for name, unit in forwards.items()}, spared, gds, limit)
-
-
-def _has_parameters(unit: Forward) -> bool:
-    return any(getattr(unit, name) for name in unit.PARAMETERS)
+        if self._backward is not None:
+            self._sparing.apply(self, self._listed_net(), self._forwards_by_name, self._backward)

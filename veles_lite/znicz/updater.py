@@ -55,6 +55,8 @@ class Updater(AcceleratedUnit):
         self.gd_units: list[GradientDescentBase] = []
         #: The samples in the minibatch, over all processes.
         self.batch_size = 1
+        #: In its place, where samples have weights, their sum.
+        self._step_weight: Any = None
         self.train_ended: Any = False
         #: Turn this off where another unit has summed the gradients over `peers` already.
         self.sums_over_peers = True
@@ -196,7 +198,8 @@ class Updater(AcceleratedUnit):
             for array in (array for unit in self.gd_units for array in unit.arrays_to_sum()):
                 array.map_write()
                 self.peers.sum(array.mem)
-        share = self.batch_size if self.accumulate_steps > 1 else 1
+        share = 1 if self.accumulate_steps == 1 else self._step_weight
+        share = self.batch_size if share is None else share
         self.waiting_steps += 1
         self.waiting_samples += share
         return self.waiting_steps == 1, float(share)
@@ -205,7 +208,7 @@ class Updater(AcceleratedUnit):
         """What turns the summed gradients into their mean, or None while the update waits for more."""
         if self.waiting_steps < self.accumulate_steps and not self.train_ended:
             return None
-        scale = 1 / self.waiting_samples
+        scale = 1 / (self.waiting_samples or 1)
         self.update_count += 1
         self.waiting_steps = self.waiting_samples = 0
         return scale

@@ -15,7 +15,9 @@ from veles_lite.error import ConfigError
 def opening_lines(loader: Any) -> list[str]:
     """What an initialized loader has read, and what it decided."""
     test, validation, train = loader.class_lengths
-    classes = f" in {len(loader.class_names):,} classes" if loader.class_names else ""
+    classes = (
+        f" in {len(loader.class_names):,} classes" if loader.class_names and loader.targets != "tags" else ""
+    )
     return [
         f"Data: {loader.description}, with {train:,} training, {validation:,} validation "
         f"and {test:,} test samples{classes}.",

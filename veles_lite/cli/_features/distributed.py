@@ -20,8 +20,12 @@ class Distributed(Feature):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._team = Team()
+        self._team, self._is_entered = Team(), False
         self._awaits_download = self.arguments.download
+
+    def join(self, team: Team) -> None:
+        """Be one of several runs in a `team` that is entered already."""
+        self._team, self._is_entered = team, True
 
     def take_over(self) -> bool:
         if getattr(self.arguments, "optimize", None) and launch().size > 1:
@@ -34,7 +38,7 @@ class Distributed(Feature):
 
     @contextlib.contextmanager
     def around_job(self) -> Iterator[None]:
-        with self._team as team:
+        with contextlib.nullcontext(self._team) if self._is_entered else self._team as team:
             if team.size > 1:
                 self.job.peers = team.peers
             with silence() if team.rank and self.arguments.verbosity != "debug" else contextlib.nullcontext():

@@ -10,6 +10,7 @@ from veles_lite.cli._terminal import ProgressBar
 
 class Progress(Feature):
     ORDER = 70
+    _has_told_baseline = False
 
     def built(self) -> None:
         self._loader, self._decision = self.job.loader, self.job.decision
@@ -56,13 +57,28 @@ class Progress(Feature):
         return f"Epoch {epoch}/{self._max_epochs}" if self._max_epochs else f"Epoch {epoch}"
 
     def _tell_epochs(self) -> None:
+        from veles_lite.cli._figures import in_a_line
+
         for epoch in self._history[self._epochs_told :]:
+            self._tell_baseline()
             parts = [self._name(epoch["epoch"]), _score(epoch, "train"), _score(epoch, "validation")]
+            parts.append(in_a_line(epoch.get("validation_metrics") or {}, self._decision.best_by))
             if seconds := epoch.get("train_seconds"):
                 rate = f", {self._loader.class_lengths[-1] / seconds:,.0f} samples/s" if self._loader else ""
                 parts.append(f"{seconds:.1f} s{rate}")
             self.job.say("  ".join(filter(None, parts)))
         self._epochs_told = len(self._history)
+
+    def _tell_baseline(self) -> None:
+        from veles_lite.cli._figures import in_a_line
+        from veles_lite.loader import VALID
+        from veles_lite.znicz._scoring.metrics import guess_in_words
+
+        score = self._decision.scores[VALID]
+        if not self._has_told_baseline and score is not None and score.baseline:
+            figures = in_a_line(score.baseline, self._decision.best_by)
+            self.job.say(f"On validation, {guess_in_words(score.baseline)} gives: {figures}.")
+        self._has_told_baseline = True
 
 
 def _score(epoch: dict[str, Any], part: str) -> str | None:

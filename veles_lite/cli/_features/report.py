@@ -65,6 +65,8 @@ class Report(Feature):
         arguments = argparse.Namespace(**vars(self.arguments) | {"random_seed": prng.current_seed()})
         words: list[Any] = ["mpiexec", "-n", self.job.peers.size] if self.job.peers.size > 1 else []
         words += ["veles-lite", arguments.workflow, *arguments.settings, *repeating_options(arguments)]
+        if arguments.folds:
+            words += ["--folds", arguments.folds]
         if arguments.test:
             words += ["--test", "--snapshot", arguments.snapshot]
         return shlex.join(map(str, words))

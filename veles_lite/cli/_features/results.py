@@ -52,15 +52,27 @@ class Results(Feature):
         results = self.job.results
         if self.job.decision is not None and not self.arguments.test:
             self._tell_why_it_stopped(self.job.decision)
+        if results.get("threshold") is not None:
+            self.job.say(f"A probability of {results['threshold']:.4g} or more means yes.")
         if results.get("test_loss") is not None:
             accuracy, best = results.get("test_accuracy"), results.get("best_epoch")
             figure = f"loss: {results['test_loss']:.6g}" if accuracy is None else f"accuracy: {accuracy:.2%}"
             weights = f", with the weights of epoch {best}" if best else ""
-            print(f"Test {figure} on {results['samples']['test']:,} samples{weights}", flush=True)
+            self._tell_metrics(results)
+            line = f"Test {figure} on {results['samples']['test']:,} samples{weights}"
+            self.job.say(line) if self.job.is_part else print(line, flush=True)
         write_json(self._file, results)
         self.job.say(f"The run's files are in {self.job.folder}.")
         if self.arguments.result_file is not None:
             write_json(Path(self.arguments.result_file), results)
+
+    def _tell_metrics(self, results: Mapping[str, Any]) -> None:
+        from veles_lite.cli._figures import in_a_table, of_test
+
+        if results.get("test_metrics"):
+            self.job.say(
+                in_a_table("On the test set", {"This net": of_test(results)}, results["test_baseline"])
+            )
 
     def _tell_why_it_stopped(self, decision: Any) -> None:
         reasons = decision._reasons_to_stop() or {"workflow": "the workflow ended before its decision did"}

@@ -12,7 +12,7 @@ import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from veles_lite import prng
 from veles_lite.cli import _run_folder
@@ -20,6 +20,9 @@ from veles_lite.cli._features import Feature
 from veles_lite.cli._overrides import flat
 from veles_lite.cli._terminal import Parser, at_least, say
 from veles_lite.error import ConfigError
+
+if TYPE_CHECKING:
+    from veles_lite.cli._job import Job
 
 _log = logging.getLogger("veles_lite")
 _NOT_FOR_RESUMING = ("out", "snapshot")
@@ -128,8 +131,8 @@ class Snapshots(Feature):
         try:
             yield
         except (KeyboardInterrupt, SystemExit, SnapshotError) as error:
-            if (last := self.job.folder / LAST).is_file():
-                advice = f"Resume with:\n  {self._command_for(last)}"
+            if (last := self.job.folder / LAST).is_file() and not self.job.is_part:
+                advice = f"Resume with:\n  {command_for(self.job, last)}"
                 if not isinstance(error, SnapshotError):
                     say(f"The run's latest snapshot is {last}. {advice}", whole=True)
                 elif isinstance(error.__cause__, OSError):
@@ -185,21 +188,22 @@ class Snapshots(Feature):
             if isinstance(was := stored.get(name), str) and was != value:
                 _log.warning("%s was %.80s in the stored run, and is now %.80s.", name, was, value)
 
-    def _command_for(self, snapshot: Path) -> str:
-        """This run's command line, with `snapshot` to start from."""
-        from veles_lite.cli._job import add_all_arguments
 
-        parser = Parser()
-        add_all_arguments(parser)
-        is_script = Path(sys.argv[0]).stem == "veles-lite"
-        words = ["mpiexec", "-n", self.job.peers.size] if self.job.peers.size > 1 else []
-        words += [sys.argv[0]] if is_script else [sys.executable, "-m", "veles_lite"]
-        for action in parser._actions:
-            value = getattr(self.arguments, action.dest, action.default)
-            if value == action.default or action.dest in _NOT_FOR_RESUMING:
-                continue
-            values = [] if action.nargs == 0 else value if isinstance(value, list) else [value]
-            words += [*action.option_strings[-1:], *values]
-        if not (snapshot.parent / _run_folder.RECORD).is_file():
-            words += ["--out", snapshot.parent]
-        return shlex.join(map(str, [*words, "-w", snapshot]))
+def command_for(job: Job, snapshot: Path) -> str:
+    """The job's command line, with `snapshot` to start from."""
+    from veles_lite.cli._job import add_all_arguments
+
+    parser = Parser()
+    add_all_arguments(parser)
+    is_script = Path(sys.argv[0]).stem == "veles-lite"
+    words = ["mpiexec", "-n", job.peers.size] if job.peers.size > 1 else []
+    words += [sys.argv[0]] if is_script else [sys.executable, "-m", "veles_lite"]
+    for action in parser._actions:
+        value = getattr(job.arguments, action.dest, action.default)
+        if value == action.default or action.dest in _NOT_FOR_RESUMING:
+            continue
+        values = [] if action.nargs == 0 else value if isinstance(value, list) else [value]
+        words += [*action.option_strings[-1:], *values]
+    if snapshot.is_file() and not (snapshot.parent / _run_folder.RECORD).is_file():
+        words += ["--out", snapshot.parent]
+    return shlex.join(map(str, [*words, "-w", snapshot]))

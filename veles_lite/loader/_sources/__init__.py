@@ -10,7 +10,7 @@ from typing import Any
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader._findings import Findings, listed
-from veles_lite.loader._sources import arrays, binary, folders, images, packs, tables
+from veles_lite.loader._sources import arrays, binary, folders, images, masks, packs, tables
 from veles_lite.loader._sources.dataset import Dataset, visible
 from veles_lite.loader._sources.decoding import is_picture
 from veles_lite.loader._sources.options import KIND_OF, Options
@@ -42,7 +42,9 @@ def open_dataset(source: Any, options: Options, targets: str | None = None) -> D
     else:
         with reading(path := Path(source).expanduser()):
             dataset = (_open_folder if path.is_dir() else _open_file)(path, options, targets)
-    kinds = {dataset.reader["kind"], *["table"] * ("table" in dataset.reader)}
+    if targets == "masks" and "masks" not in dataset.reader and dataset.reader["kind"] == "arrays":
+        dataset = dataset if dataset.answers is None else masks.with_masks(dataset, options.ignore_label)
+    kinds = {dataset.reader["kind"], *{"table", "masks"}.intersection(dataset.reader)}
     for name, kind in KIND_OF.items():
         value, used = getattr(options, name), dataset.reader.get(name)
         is_frozen = dataset.samples.prefers_streaming and kind == "images" and used is not None
@@ -117,6 +119,8 @@ def _open_folder(folder: Path, options: Options, targets: str | None) -> Dataset
     if is_wrapper and ("train" not in parts or any(folders.find_images(inner[0]))):
         return _open_folder(inner[0], options, targets)
     listing = folders.list_pictures(folder, options.splits, targets != "input")
+    if listing.pairs is not None:
+        return masks.mask_dataset(listing.pairs, str(folder), options, listing.findings)
     has_pictures = bool(listing.parts["train"])
     if not has_pictures or (len(listing.classes) < 2 and targets != "input"):
         if "train" in parts:

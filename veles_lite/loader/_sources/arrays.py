@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 import tempfile
@@ -24,6 +25,7 @@ from veles_lite.loader._sources.splits import split_name
 from veles_lite.memory import aligned_zeros
 
 NAMES = tuple(f"{side}_{part}" for part in reversed(PARTS) for side in "xy")
+_WEIGHTS = tuple(f"w_{part}" for part in PARTS)
 #: The largest array that is unpacked or decoded, as opposed to mapped.
 MOST_UNPACKED_BYTES = 1 << 36
 _SIDES = {
@@ -56,7 +58,7 @@ def choose_arrays(names: Iterable[str], who: object, findings: Findings) -> dict
         side, _, part = standard_name(name).partition("_")
         if part == "eval":
             part = "test" if f"{side}_valid" in chosen else "valid"
-        if f"{side}_{part}" in NAMES:
+        if f"{side}_{part}" in (*NAMES, *_WEIGHTS):
             chosen.setdefault(f"{side}_{part}", name)
     for part in ("valid", "test"):  # A loosely named array without its other half is no set.
         pair = [key for key in (f"x_{part}", f"y_{part}") if key in chosen]
@@ -184,7 +186,7 @@ def checked_samples(x: Any, who: str) -> np.ndarray:
 def named_arrays(given: Mapping[str, Any], who: str) -> dict[str, Any]:
     """`given` under the standard names, once it is known that samples and answers go together."""
     arrays = {standard_name(name): array for name, array in given.items() if array is not None}
-    for name in set(arrays) - set(NAMES):
+    for name in set(arrays) - {*NAMES, *_WEIGHTS}:
         raise LoaderError(f"{who} has the unknown array {name!r}. {nearest_hint(name, NAMES)}")
     if "x_train" not in arrays:
         raise LoaderError(f"{who} has no x_train.")
@@ -205,7 +207,7 @@ def from_arrays(
     """A data set from ``x_train``, ``y_train`` and their like."""
     arrays, findings = named_arrays(given, who), findings or Findings()
     xs = {p: checked_samples(arrays[f"x_{p}"], f"x_{p} of {who}") for p in PARTS if f"x_{p}" in arrays}
-    ys = {part: np.asarray(arrays[f"y_{part}"]) for part in PARTS if f"y_{part}" in arrays}
+    ys = {p: _alike(arrays[f"y_{p}"], f"y_{p} of {who}") for p in PARTS if f"y_{p}" in arrays}
     train = xs["train"]
     for part, x in xs.items():
         if (x.shape[1:], x.dtype == np.uint8) != (train.shape[1:], train.dtype == np.uint8):
@@ -226,7 +228,41 @@ def from_arrays(
         reader={"kind": "arrays", "layout": layout},
         findings=findings,
         answer_source="y_train",
+        name_of=functools.partial(_row_name, {part: len(x) for part, x in xs.items()}),
+        weights=weights_in(arrays, who),
     )
+
+
+def weights_in(arrays: Mapping[str, Any], who: str) -> np.ndarray | None:
+    """One for each sample, from ``w_train`` and its like. In a set that has none, each counts once."""
+    if arrays.keys().isdisjoint(_WEIGHTS):
+        return None
+    parts = []
+    for part in PARTS:
+        count = length_hint(arrays.get(f"x_{part}"))
+        parts.append(given := np.asarray(arrays.get(f"w_{part}", np.ones(count))))
+        if given.shape != (count,) or given.dtype.kind not in "buif":
+            raise LoaderError(
+                f"w_{part} of {who} must hold a number for each of {count:,} samples, not {given.shape} {given.dtype}."
+            )
+    return np.concatenate(parts, dtype=float)
+
+
+def _alike(answers: Any, who: str) -> np.ndarray:
+    try:
+        return np.asarray(answers)
+    except ValueError:
+        shapes = [np.asarray(answer, object).shape for answer in answers]
+        odd = next((index for index, shape in enumerate(shapes) if shape != shapes[0]), 0)
+        raise LoaderError(f"Row {odd} of {who} has the shape {shapes[odd]}, and row 0 {shapes[0]}.") from None
+
+
+def _row_name(lengths: Mapping[str, int], index: int) -> str:
+    for part, length in lengths.items():
+        if index < length:
+            return f"sample {index} of x_{part}"
+        index -= length
+    raise IndexError(index)
 
 
 def _guess_layout(shape: tuple[int, ...], findings: Findings) -> str:

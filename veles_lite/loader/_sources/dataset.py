@@ -100,7 +100,7 @@ class Dataset:
     #: A label or target for each sample, if the source has any.
     answers: np.ndarray | None
     description: str
-    #: The names of the labels 0, 1, ..., where the source has numbered them.
+    #: The names of the labels 0, 1, ..., where the source has numbered them; or of its yes/no columns.
     label_names: list[str] | None = None
     #: What it takes to read further inputs alike, as plain values: a ``"kind"`` and its settings.
     reader: dict[str, Any] = dataclasses.field(default_factory=lambda: {"kind": "arrays"})
@@ -111,6 +111,8 @@ class Dataset:
     answer_source: str = ""
     #: What the user calls a sample, by its number.
     name_of: Callable[[int], str] = "sample {}".format
+    #: How much each sample counts in the loss, if not all alike.
+    weights: np.ndarray | None = None
 
 
 def is_litter(name: str) -> bool:

@@ -7,6 +7,7 @@ import functools
 import io
 import math
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
@@ -34,6 +35,20 @@ _one_large_picture = threading.Lock()
 _opening = threading.Lock()  # The filter of warnings is global.
 
 
+#: A path, a `PIL.Image.Image`, or an `Upload`.
+Picture = Any
+
+
+class Upload(NamedTuple):
+    """The bytes of a file that is on no disk."""
+
+    name: str
+    content: bytes
+
+    def __str__(self) -> str:
+        return self.name
+
+
 class UnreadablePicture(LoaderError):
     """The fault lies in the file."""
 
@@ -52,6 +67,11 @@ class Header(NamedTuple):
         return self.depth in _DEPTHS.values()
 
 
+def is_in_memory(item: object) -> bool:
+    """Whether it is a picture, and no path."""
+    return isinstance(item, Upload) or isinstance(item, getattr(sys.modules.get("PIL.Image"), "Image", ()))
+
+
 def is_picture(name: str) -> bool:
     return name.lower().endswith(_PICTURES)
 
@@ -63,14 +83,15 @@ def begins_like_a_picture(path: str) -> bool:
 
 
 @contextlib.contextmanager
-def _opened(path: str | os.PathLike[str]) -> Iterator[Any]:
+def _opened(path: Picture) -> Iterator[Any]:
     """The image, with only its header read. Whatever goes wrong with it names the file."""
     from PIL import Image
 
     too_large = f"{path} claims more than the limit of {MOST_PIXELS:,} pixels."
     try:
         with _opening, warnings.catch_warnings(action="ignore"):
-            image = Image.open(path, formats=_FORMATS)
+            source = io.BytesIO(path.content) if isinstance(path, Upload) else path
+            image = path.copy() if isinstance(path, Image.Image) else Image.open(source, formats=_FORMATS)
         with image:
             if image.width * image.height > MOST_PIXELS:
                 raise UnreadablePicture(too_large)
@@ -111,12 +132,12 @@ def _is_large(image: Any) -> bool:
     return image.width * image.height > _LARGE_PIXELS
 
 
-def read_header(path: str) -> Header:
+def read_header(path: Picture) -> Header:
     with _opened(path) as image:
         size = shown = image.height, image.width
         with contextlib.suppress(Exception):  # As in `_upright`. A PNG would be decoded to look for more.
             shown = size[::-1] if "exif" in image.info and image.getexif().get(_ORIENTATION, 1) > 4 else size
-        is_cut = any(";16" in str(tile[3]) for tile in image.tile[:1])
+        is_cut = any(";16" in str(tile[3]) for tile in getattr(image, "tile", ())[:1])
         depth = _DEPTHS.get(image.mode[:2], "16-bit colour" if is_cut and image.format != "BMP" else "8-bit")
         has_frames = image.format != "MPO" and getattr(image, "is_animated", False)  # MPO adds a preview.
         return Header(size, shown, image.mode in _GREY_MODES, depth, has_frames)
@@ -147,7 +168,13 @@ def read_image(
     return decode(path, Options(image_size=size, channels=channels, resize=resize))
 
 
-def decode(path: str | os.PathLike[str], options: Options) -> np.ndarray:
+def undecorated(path: Picture) -> Any:
+    """The upright image with its values as they are stored, which for a mask are no colours."""
+    with _opened(path) as image, _loaded(image):
+        return _upright(image).copy()
+
+
+def decode(path: Picture, options: Options) -> np.ndarray:
     from PIL import Image, ImageOps
 
     size, mode = options.image_size, _MODES[options.channels or 3]

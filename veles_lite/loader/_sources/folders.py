@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import os
-import re
 import unicodedata
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,24 +13,11 @@ from veles_lite.error import LoaderError
 from veles_lite.loader._findings import Findings, counted, listed
 from veles_lite.loader._sources.dataset import PART_TITLES, PARTS, is_litter, visible
 from veles_lite.loader._sources.decoding import begins_like_a_picture, is_picture
+from veles_lite.loader._sources.mask_folders import Pairs, pairs_in
 from veles_lite.loader._sources.splits import by_part, purposes, split_name
 
 #: Files that commonly lie beside pictures, and are none.
 _SIDECARS = (".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".rst", ".yaml", ".yml", ".ini", ".db", ".xmp")
-_INPUTS = {"image", "images", "img", "imgs", "input", "inputs", "frames", "jpegimages"}
-_MASKS = {
-    "mask",
-    "masks",
-    "labels",
-    "annotations",
-    "seg",
-    "segmentation",
-    "gt",
-    "truth",
-    "targets",
-    "trimaps",
-}
-_MOST_PAIRED_FOLDERS = 4
 #: (file, class name). Where no class folder holds a picture, the name is empty.
 Labelled = list[tuple[str, str]]
 
@@ -42,6 +27,8 @@ class Listing(NamedTuple):
     #: The folder whose folders are the classes.
     home: Path
     findings: Findings
+    #: In place of `parts`, if the folders hold pictures and their masks.
+    pairs: Pairs | None = None
 
     @property
     def classes(self) -> list[str]:
@@ -106,6 +93,8 @@ def list_pictures(folder: Path, splits: Any, has_classes: bool) -> Listing:
     #: Each picture with the two folders that its path begins with, which are "" where there are none.
     files = [(file, *[*file[start:].split(os.sep)[:-1], "", ""][:2]) for file in find_images(folder, others)]  # noqa: PTH206
     tell_of_others(others, folder, findings)
+    if has_classes and (pairs := pairs_in(folder, [file for file, _, _ in files], findings)) is not None:
+        return Listing({}, folder, findings, pairs)
     tree: dict[str, set[str]] = {}
     for _, top, inner in files:
         tree.setdefault(top, set()).add(inner)
@@ -142,8 +131,6 @@ def list_pictures(folder: Path, splits: Any, has_classes: bool) -> Listing:
                 f"{folder / named[part]} is left out: its "
                 f"{counted(len(parts.pop(part)), 'picture')} are in no class folders."
             )
-    if has_classes:
-        _refuse_masks(parts["train"], home)
     return Listing(parts, home, findings)
 
 
@@ -233,23 +220,3 @@ def _in_classes(files: Labelled, folder: Path, findings: Findings) -> Labelled:
             f"Left out, being in no class folder: {counted(len(loose), 'picture')} ({listed(loose)})."
         )
     return labelled or files
-
-
-def _refuse_masks(files: Labelled, folder: Path) -> None:
-    """Masks are named like their pictures, but so are classes that count from 0.png: two signs must agree."""
-    stems: dict[str, set[str]] = {}
-    for file, label in files:
-        stems.setdefault(label, set()).add(Path(file).stem)
-    for first, other in itertools.permutations(stems if len(stems) <= _MOST_PAIRED_FOLDERS else (), 2):
-        ours, theirs = (set(re.findall("[a-z]+", name.lower())) for name in (first, other))
-        signs = [
-            bool(ours & _INPUTS and not theirs & _INPUTS),
-            bool(theirs & _MASKS and not ours & _MASKS),
-            2 * len(stems[first] & stems[other]) > len(stems[first]) or "train" in ours,
-        ]
-        if sum(signs) > 1:
-            raise LoaderError(
-                f"{first} and {other} in {folder} look like pictures and their masks, not like classes. "
-                'Segmentation cannot be learned from folders: give arrays, with targets="values". '
-                "If they are classes, rename the folders."
-            )

@@ -13,7 +13,14 @@ import numpy as np
 from veles_lite.error import LoaderError
 from veles_lite.loader._findings import Findings, counted, listed
 from veles_lite.loader._sources.dataset import PARTS, Dataset, Samples, usable_cores
-from veles_lite.loader._sources.decoding import Header, UnreadablePicture, decode, read_header, value_range
+from veles_lite.loader._sources.decoding import (
+    Header,
+    Picture,
+    UnreadablePicture,
+    decode,
+    read_header,
+    value_range,
+)
 from veles_lite.loader._sources.folders import Listing
 from veles_lite.loader._sources.options import Options
 
@@ -31,7 +38,7 @@ class ImageSamples(Samples):
     chunk = 32
     is_encoded = True
 
-    def __init__(self, files: Sequence[str], options: Options, hint: str = "") -> None:
+    def __init__(self, files: Sequence[Picture], options: Options, hint: str = "") -> None:
         self._files, self._options, self._hint = files, options, hint
         self.shape, self.dtype = (len(files), *options.image_size, options.channels or 3), np.dtype(np.uint8)
 
@@ -67,11 +74,12 @@ def picture_dataset(
     who: str,
     options: Options,
     findings: Findings,
+    usual_side: int = _DEFAULT_SIDE,
 ) -> Dataset:
     """Only the headers are read, unless the pictures are deep or corrupt ones are to be found."""
     skipped = []
     if options.skip_corrupt:
-        is_whole = np.array(_in_parallel(_is_readable, files))
+        is_whole = np.array(in_parallel(is_readable, files))
         skipped = [file for file, whole in zip(files, is_whole, strict=True) if not whole]
         files = [file for file, whole in zip(files, is_whole, strict=True) if whole]
         lengths = [int(part.sum()) for part in np.split(is_whole, np.cumsum(lengths)[:-1])]
@@ -80,7 +88,7 @@ def picture_dataset(
         findings.doubt(f"Skipped {counted(len(skipped), 'unreadable file')}: {listed(skipped)}.")
     try:
         headers = list(map(read_header, files))
-        options = _with_size(options, files, headers, findings)
+        options = _with_size(options, files, headers, usual_side, findings)
         options = _with_scale(options, files, headers, len(files) - lengths[-1], findings)
     except UnreadablePicture as error:
         raise LoaderError(f"{error}{_HINT}") from None
@@ -101,7 +109,7 @@ def picture_dataset(
     )
 
 
-def _in_parallel(function: Callable[[str], Any], files: list[str]) -> list[Any]:
+def in_parallel(function: Callable[[Any], Any], files: Sequence[Any]) -> list[Any]:
     pool = ThreadPoolExecutor(usable_cores())
     try:
         return list(pool.map(function, files))
@@ -109,7 +117,7 @@ def _in_parallel(function: Callable[[str], Any], files: list[str]) -> list[Any]:
         pool.shutdown(cancel_futures=True)
 
 
-def _is_readable(file: str) -> bool:
+def is_readable(file: str) -> bool:
     try:
         decode(file, Options(image_size=1))
     except UnreadablePicture:
@@ -117,13 +125,15 @@ def _is_readable(file: str) -> bool:
     return True
 
 
-def _with_size(options: Options, files: list[str], headers: list[Header], findings: Findings) -> Options:
+def _with_size(
+    options: Options, files: list[str], headers: list[Header], usual_side: int, findings: Findings
+) -> Options:
     """`options` with a size and channels."""
     size, stored = options.image_size, {header.stored_size for header in headers}
     if size is None and len(stored) == 1 and max(headers[0].size) <= _MOST_SIDE_KEPT:
         size = decode(files[0], Options()).shape[:2]  # The first picture as it is shown, which may be turned.
     channels = options.channels or (1 if all(header.is_grey for header in headers) else 3)
-    options = dataclasses.replace(options, image_size=size or _DEFAULT_SIDE, channels=channels)
+    options = dataclasses.replace(options, image_size=size or usual_side, channels=channels)
     height, width = options.image_size
     if all(header.size == (height, width) for header in headers):
         return options
@@ -160,7 +170,7 @@ def _with_scale(
             files[place] for place in deep
         ]
         ranges = np.array(
-            [each for each in _in_parallel(value_range, measured) if math.isfinite(each[0])] or [(0, 1)]
+            [each for each in in_parallel(value_range, measured) if math.isfinite(each[0])] or [(0, 1)]
         )
         low, high = ranges[:, 0].min().item(), ranges[:, 1].max().item()
         usual_low, usual_high = np.quantile(ranges[:, 0], 0.1), np.quantile(ranges[:, 1], 0.9)

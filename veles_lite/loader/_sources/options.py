@@ -23,7 +23,8 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 KIND_OF = {
     **dict.fromkeys(("image_size", "channels", "resize", "skip_corrupt", "splits", "value_range"), "images"),
     **dict.fromkeys(("label_column", "categorical_columns", "numeric_columns", "ignore_columns"), "table"),
-    **dict.fromkeys(("header", "decimal", "encoding", "date_format"), "table"),
+    **dict.fromkeys(("header", "decimal", "encoding", "date_format", "weight_column"), "table"),
+    "ignore_label": "masks",
     "layout": "arrays",
 }
 
@@ -36,7 +37,7 @@ class Options:
     channels: int | None = None
     resize: str | None = None
     skip_corrupt: bool = False
-    label_column: str | int | None = None
+    label_column: Any = None
     categorical_columns: Any = ()
     ignore_columns: Any = ()
     header: bool | None = None
@@ -48,6 +49,13 @@ class Options:
     #: A folder's name for each of "train", "valid" and "test"; or False, if the folders are the classes.
     splits: Any = None
     value_range: Any = None
+    weight_column: str | int | None = None
+    #: The value or colour of unlabelled pixels in masks; or False, if all are labelled.
+    ignore_label: Any = None
+
+    @property
+    def label_columns(self) -> list[str | int]:
+        return _as_list(self.label_column)
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -56,8 +64,11 @@ class Options:
         if self.image_size is not None:
             self.image_size = image_size("image_size", self.image_size)
         for name in ("categorical_columns", "numeric_columns", "ignore_columns"):
-            value = getattr(self, name)
-            setattr(self, name, [value] if isinstance(value, str | int) else list(value or ()))
+            setattr(self, name, _as_list(getattr(self, name)))
+        void = self.ignore_label
+        parts = void if isinstance(void, list | tuple) and len(void) == 3 else [void]
+        if not (void is None or void is False or all(is_number(x) and x % 1 == 0 for x in parts)):
+            raise ConfigError(f"ignore_label is a pixel's value, (red, green, blue) or False, not {void!r}.")
         if self.value_range is not None:
             ends = self.value_range if isinstance(self.value_range, list | tuple) else ()
             if (
@@ -78,6 +89,10 @@ class Options:
             "".encode(self.encoding or "utf-8")
         except LookupError:
             raise ConfigError(f"There is no encoding {self.encoding!r}.") from None
+
+
+def _as_list(columns: Any) -> list[str | int]:
+    return [columns] if isinstance(columns, str | int) else [] if columns is None else list(columns)
 
 
 def _splits(value: Any) -> dict[str, str]:

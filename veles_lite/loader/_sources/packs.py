@@ -15,11 +15,12 @@ from veles_lite._support.files import replacing
 from veles_lite.error import LoaderError
 from veles_lite.loader._digests import digests_of, fingerprint
 from veles_lite.loader._findings import Findings
+from veles_lite.loader._labels import UNLABELLED
 from veles_lite.loader._settings import whole_number
 from veles_lite.loader._sources.arrays import checked_samples, map_npy
 from veles_lite.loader._sources.dataset import ArraySamples, Dataset, read_all, refuse_non_finite
 
-MANIFEST, _SAMPLES, _ANSWERS = "pack.json", "samples.npy", "answers.npy"
+MANIFEST, _SAMPLES, _ANSWERS, _WEIGHTS = "pack.json", "samples.npy", "answers.npy", "weights.npy"
 _FORMAT, _VERSION = "veles_lite pack", 1
 _MOST_MANIFEST_BYTES = 1 << 26
 
@@ -69,17 +70,19 @@ def write_pack(dataset: Dataset, folder: Path, threads: int | None, advance: Cal
             mapped = np.lib.format.open_memmap(temporary, "w+", dtype, samples.shape)
             read_all(samples, mapped, threads, advance)
             refuse_non_finite(ArraySamples([mapped]), dtype, dataset.description)
-            checksum = fingerprint(digests_of(ArraySamples([mapped])), dataset.answers)
+            checksum = fingerprint(digests_of(ArraySamples([mapped])), dataset.answers, dataset.weights)
             mapped.flush()
             del mapped
-        if dataset.answers is not None:
-            with replacing(folder / _ANSWERS) as temporary, temporary.open("wb") as file:
-                np.save(file, dataset.answers, allow_pickle=False)
+        for name, values in ((_ANSWERS, dataset.answers), (_WEIGHTS, dataset.weights)):
+            if values is not None:
+                with replacing(folder / name) as temporary, temporary.open("wb") as file:
+                    np.save(file, values, allow_pickle=False)
         _write_manifest(
             folder,
             complete=True,
             class_lengths=dataset.class_lengths,
             has_answers=dataset.answers is not None,
+            has_weights=dataset.weights is not None,
             label_names=dataset.label_names,
             reader=dataset.reader,
             skipped=dataset.skipped,
@@ -88,7 +91,7 @@ def write_pack(dataset: Dataset, folder: Path, threads: int | None, advance: Cal
             findings=dataclasses.asdict(dataset.findings),
         )
     except BaseException:
-        for name in (_SAMPLES, _ANSWERS, MANIFEST):
+        for name in (_SAMPLES, _ANSWERS, _WEIGHTS, MANIFEST):
             (folder / name).unlink(missing_ok=True)
         if is_new:
             shutil.rmtree(folder, ignore_errors=True)
@@ -103,6 +106,7 @@ def pack_dataset(folder: Path) -> Dataset:
     samples = ArraySamples([mapped])
     samples.prefers_streaming = True
     answers = np.array(map_npy(folder / _ANSWERS)) if manifest.get("has_answers") else None
+    weights = np.array(map_npy(folder / _WEIGHTS)) if manifest.get("has_weights") else None
     try:
         lengths, names, reader = manifest["class_lengths"], manifest["label_names"], manifest["reader"]
         is_whole = len(lengths) == 3 and sum(lengths) == len(samples) and isinstance(reader["kind"], str)
@@ -111,11 +115,13 @@ def pack_dataset(folder: Path) -> Dataset:
         )
         if "checksum" in manifest:
             samples.digests = digests_of(samples)
-            is_whole &= manifest["checksum"] == fingerprint(samples.digests, answers)
+            is_whole &= manifest["checksum"] == fingerprint(samples.digests, answers, weights)
         lengths = [whole_number("A length", length, 0) for length in lengths]
         if answers is not None:
             is_whole &= len(answers) == len(samples)
-            is_whole &= not names or bool(answers.min() >= 0 and answers.max() < len(names))
+            labels = answers[answers != UNLABELLED] if "masks" in reader else answers
+            is_whole &= not names or bool(labels.min() >= 0 and labels.max() < len(names))
+        is_whole &= weights is None or weights.shape == (len(samples),)
     except (AttributeError, KeyError, TypeError, ValueError):
         is_whole = False
     if not is_whole:
@@ -131,4 +137,5 @@ def pack_dataset(folder: Path) -> Dataset:
         reader,
         Findings(facts, doubts),
         answer_source=str(manifest.get("answer_source", "")),
+        weights=weights,
     )

@@ -6,7 +6,7 @@ import numpy as np
 
 from veles_lite.error import LoaderError
 from veles_lite.loader._findings import Findings, counted, listed, quoted
-from veles_lite.loader._labels import are_whole, as_labels
+from veles_lite.loader._labels import UNLABELLED, are_whole, as_labels, as_tags
 from veles_lite.loader._sources.dataset import Dataset
 
 #: Whole numbers are taken for classes if there are at most this many different ones.
@@ -18,6 +18,12 @@ def suitable_targets(dataset: Dataset) -> str:
     answers = dataset.answers
     if answers is None:
         return "input"
+    if "masks" in dataset.reader:
+        return "masks"
+    if answers.ndim == 2 and answers.shape[1] > 1 and answers.dtype.kind in "buif":
+        is_one_hot = not dataset.label_names and (answers.sum(1) == 1).all()
+        if np.isin(answers, (0, 1)).all() and not is_one_hot:
+            return "tags"
     if dataset.label_names or answers.dtype.kind not in "uif":
         return "labels"
     try:
@@ -35,6 +41,11 @@ def findings_of(dataset: Dataset, targets: str) -> Findings:
     """What is predicted and as what, then all that the reader found."""
     findings, answers = dataset.findings.copy(), dataset.answers
     source = dataset.answer_source or "the label"
+    if "masks" in dataset.reader and targets not in ("masks", "input"):
+        raise LoaderError(
+            f'{dataset.description} holds pictures and their masks: use loss_function="pixels", as the workflow '
+            "of 'veles-lite new' does. If its folders are classes, rename them."
+        )
     if targets == "input" or answers is None:
         task = "the input itself" + ", since the data has no labels" * (answers is None)
     elif targets == "values":
@@ -43,10 +54,44 @@ def findings_of(dataset: Dataset, targets: str) -> Findings:
         if answers.dtype.kind in "uif" and answers.size:
             task += f", from {answers.min():.6g} to {answers.max():.6g}"
             task += '. If they are classes, set targets="labels"' * (answers.ndim == 1 and are_whole(answers))
+            are_like_masks = answers.dtype.kind != "f" and answers.shape[1:3] == dataset.samples.shape[1:3]
+            task += '. If they are masks, set targets="masks"' * (answers.ndim > 2 and are_like_masks)
+    elif targets == "tags":
+        task = f"{source} as {_tags(dataset, answers)}"
+    elif targets == "masks":
+        task = f"for each pixel {_pixel_classes(dataset, answers)}"
     else:
         task = f"{source} as {_classes(dataset, source, findings)}"
+    if dataset.weights is not None:
+        findings.say(
+            f"Samples count by their weights, from {dataset.weights.min():g} to {dataset.weights.max():g}."
+        )
     findings.facts.insert(0, f"Predicts {task}.")
     return findings
+
+
+def _tags(dataset: Dataset, answers: np.ndarray) -> str:
+    values, names = as_tags(answers, dataset.label_names, dataset.name_of)
+    if values.ndim > 2:
+        return f"yes or no at each of {' x '.join(map(str, values.shape[1:]))} places"
+    shares = values.mean(0)
+    if len(shares) == 1:
+        return f"yes or no, where {quoted(names[1])} is yes ({shares[0]:.1%}) and {quoted(names[0])} is no"
+    return f"yes or no each, with these shares of yes: {listed([f'{share:.1%}' for share in shares])}"
+
+
+def _pixel_classes(dataset: Dataset, masks: np.ndarray) -> str:
+    if "masks" not in dataset.reader:
+        raise LoaderError(
+            f"{dataset.description} has no masks. Put the pictures in a folder images, and under the same "
+            "names their masks in a folder masks; or give arrays."
+        )
+    names = dataset.label_names or []
+    counts = sum(np.bincount(mask.ravel(), minlength=UNLABELLED + 1) for mask in masks)
+    shares = [
+        f"{name} ({count / masks.size:.1%})" for name, count in zip(names, np.array(counts), strict=False)
+    ]
+    return f"one of {len(names)} classes, which in the masks are {listed(shares)}"
 
 
 def _classes(dataset: Dataset, source: str, findings: Findings) -> str:

@@ -170,7 +170,7 @@ def _build(
         f"result{place}": "__global dtype *" for place in range(2 if "TALLIES" in holes else len(results))
     }
     holes |= {
-        "WIDTH": unit.device.vector_width(unit.input.dtype, axes[-1].size),
+        "WIDTH": unit.device.vector_width(unit._program_dtype(None), axes[-1].size),
         "USE_AVX512": unit.device._uses_avx512,
         "PARAMETERS": ", ".join(f"{kind} {argument}" for argument, kind in declarations.items()),
         "ARGUMENTS": ", ".join(declarations),

@@ -30,15 +30,15 @@ def layers_to_train(net: Net) -> tuple[Net, list[Listed]]:
     ]
 
 
-def check_softmax(layers: list[Listed], loss: str) -> None:
+def check_softmax(layers: list[Listed], under_softmax: bool) -> None:
     last = layers[-1]
-    if loss == "softmax" and not is_softmax(last):
+    if under_softmax and not is_softmax(last):
         raise ConfigError(
             f"The softmax loss needs a last layer of the type 'softmax', but {last['name']!r} is of "
             f'the type {last["type"]!r}. Add {{"type": "softmax"}}, or give loss_function="mse".'
         )
     for layer in filter(is_softmax, layers):
-        if loss != "softmax" or layer is not last:
+        if not under_softmax or layer is not last:
             raise ConfigError(
                 f"{layer['name']!r} is a softmax layer, which learns only as the last layer and under "
                 "the softmax loss. Use an 'all2all' layer there."

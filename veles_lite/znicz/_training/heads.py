@@ -26,14 +26,14 @@ def may_give_logits(net: Net) -> bool:
     return output is None or (output.axes == "NC" and output.channels > 1)
 
 
-def fitted_to_loss(layers: list[Listed], net: Net, loss: str) -> list[Listed]:
+def fitted_to_loss(layers: list[Listed], net: Net, under_softmax: bool) -> list[Listed]:
     """The `layers` of `net`, with a softmax after logits, or without a new head's under another loss."""
     *body, last = layers
-    if loss == "softmax" and last["type"] == built_in_type("activation_softmax") and may_give_logits(net):
+    if under_softmax and last["type"] == built_in_type("activation_softmax") and may_give_logits(net):
         return [*body, last | {"type": APPENDED, "->": {}, "<-": {}}]  # A second softmax would blunt it.
-    if loss == "softmax" and not is_softmax(last):
+    if under_softmax and not is_softmax(last):
         return resolve_layers([*layers, {"type": APPENDED, "name": APPENDED}])
-    if loss != "softmax" and last["type"] == "softmax" and net.nodes[-1].output is None:
+    if not under_softmax and last["type"] == "softmax" and net.nodes[-1].output is None:
         return [*body, last | {"type": "all2all"}]
     return layers
 

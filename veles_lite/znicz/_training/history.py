@@ -19,6 +19,11 @@ _BLOCK = 16
 _MOST_UNZIPPED_BYTES = 1 << 28
 
 
+def figure_of(epoch: Mapping[str, Any], part: str, name: str) -> float | None:
+    """The loss, the accuracy or a metric on the set called `part`, if the epoch has it."""
+    return epoch.get(f"{part}_{name}", (epoch.get(f"{part}_metrics") or {}).get(name))
+
+
 class Archive:
     """Turns each full block of epochs into a zipped line of JSON, once. Only the latest epochs stay loose."""
 
@@ -59,7 +64,8 @@ def history_in(state: Mapping[str, Any]) -> list[Epoch]:
     history = [epoch for line in lines for epoch in json.loads(line)]
     history += copy.deepcopy(state["history"])
     for epoch in history:
-        figures = (epoch[name] for name in FIGURES)
+        epoch.setdefault("validation_metrics", None)
+        figures = [*(epoch[name] for name in FIGURES), *(epoch["validation_metrics"] or {}).values()]
         if not isinstance(epoch["epoch"], int) or not all(
             isinstance(x, numbers.Real | None) for x in figures
         ):

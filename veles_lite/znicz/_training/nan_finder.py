@@ -72,7 +72,7 @@ class NanFinder:
 
     def _bind(self, suspects: list[_Suspect]) -> tuple[Any, Array]:
         evaluator = self._evaluator
-        kernel = evaluator.get_kernel("find_nan")
+        kernel = evaluator._watch_program_.kernel("find_nan")
         items = 1 if evaluator.device.profile == "cpu" else min(_GPU_ITEMS, kernel.max_group_size)
         extents = aligned_zeros((_WATCHED, 2), np.int32)
         for place, (_, name, array, _) in enumerate(suspects):

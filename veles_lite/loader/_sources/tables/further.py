@@ -14,6 +14,11 @@ from veles_lite.loader._sources.tables.sheet import read_sheet
 from veles_lite.loader._sources.tables.table import Table
 
 
+def predicted_columns(reader: Mapping[str, Any]) -> list[str]:
+    names = reader.get("label_column")
+    return [names] if isinstance(names, str) else list(names or ())
+
+
 def further_sheet(path: Path, reader: Mapping[str, Any], options: Options, findings: Findings) -> Table:
     names = [column.name for column in columns_of(reader) if column.is_read] * reader["has_header"]
     decimal = reader["decimal"] or reader.get("dialect", {}).get("decimal")
@@ -26,7 +31,7 @@ def match_columns(
 ) -> dict[str, str]:
     """The table's own name for each column that is read, and for the `label`. Settles its decimal mark."""
     columns = [column for column in columns_of(reader) if column.is_read]
-    wanted = [column.name for column in columns] + [reader["label_column"]] * label
+    wanted = [column.name for column in columns] + predicted_columns(reader) * label
     is_numbered = table.delimiter is None and table.names == list(map(str, range(len(table.names))))
     if table.has_header and reader["has_header"] and not (is_numbered and set(wanted) - set(table.names)):
         names = {name: table.find(name) for name in wanted}
@@ -46,12 +51,12 @@ def match_columns(
 
 def _by_place(table: Table, reader: Mapping[str, Any], wanted: list[str]) -> dict[str, str]:
     """Without names, a table may lack the label, or what was no input, if that leaves but one reading."""
-    every, label = reader["all_columns"], reader["label_column"]
-    inputs = {*reader["columns"], label}
+    every, labels = reader["all_columns"], set(predicted_columns(reader))
+    inputs = {*reader["columns"], *labels}
     ids = {column.name for column in columns_of(reader) if column.kind == "id"}
     readings: dict[tuple[str, ...], list[str]] = {}
     for kept in (set(every), inputs, inputs - ids):
-        for layout in ([name for name in every if name in names] for names in (kept, kept - {label})):
+        for layout in ([name for name in every if name in names] for names in (kept, kept - labels)):
             for own in (table.names, list(table.columns)):
                 if len(own) == len(layout) and set(wanted) <= set(layout):
                     names = dict(zip(layout, own, strict=True))

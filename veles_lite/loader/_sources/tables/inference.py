@@ -30,6 +30,14 @@ class LeftOut(NamedTuple):
     reason: str
 
 
+def is_named_like_an_id(name: str) -> bool:
+    return bool(_ID_NAME.fullmatch(name))
+
+
+def is_named_like_a_label(name: str) -> bool:
+    return name.casefold() in _LABEL_NAMES and name.casefold() != "y"
+
+
 def choose_label(table: Table, names: list[str], findings: Findings) -> str:
     """The last column, with a warning if another is likelier."""
     *others, last = names
@@ -141,7 +149,7 @@ def _are_grades(values: np.ndarray, codes: np.ndarray) -> bool:
 
 
 def _is_id(name: str, values: np.ndarray, ordered: np.ndarray, findings: Findings) -> bool:
-    is_named = bool(_ID_NAME.fullmatch(name))
+    is_named = is_named_like_an_id(name)
     counts_up = len(values) >= _ENOUGH_ROWS and values[0] in (0, 1) and (np.diff(values) == 1).all()
     if is_named and np.diff(ordered).all() and not (ordered % 1).any():
         findings.doubt(
@@ -182,7 +190,7 @@ def _words(table: Table, name: str, findings: Findings) -> Column | LeftOut:
     if len(counts) == 1:
         return LeftOut(name, "empty" if "" in counts else "constant")
     distinct, filled = len(counts) - ("" in counts), len(table) - counts.get("", 0)
-    if _ID_NAME.fullmatch(name) and distinct == filled:
+    if is_named_like_an_id(name) and distinct == filled:
         return LeftOut(name, "an ID")
     if distinct > max(_ENOUGH_ROWS, filled / 2):
         findings.doubt(

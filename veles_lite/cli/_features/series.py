@@ -1,0 +1,198 @@
+"""``--folds`` and ``--ensemble``: several runs of one workflow, in the folders of one folder."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from veles_lite import __version__, prng
+from veles_lite._support.files import write_json
+from veles_lite.cli import _run_folder
+from veles_lite.cli._features import Feature, results
+from veles_lite.cli._terminal import at_least, say
+from veles_lite.distributed import Team
+from veles_lite.error import ConfigError
+
+_OPTIONS = ("folds", "ensemble")
+
+
+class Series(Feature):
+    ORDER = 10
+    #: In each of the runs: the feature of the whole series, and the run's number from 1.
+    whole: Series | None = None
+    number = 0
+
+    @staticmethod
+    def add_arguments(parser: argparse.ArgumentParser) -> None:
+        add = parser.add_mutually_exclusive_group().add_argument
+        add(
+            "--folds",
+            type=at_least(2),
+            metavar="K",
+            help="cross-validate: score each of K shares of the training data",
+        )
+        add("--ensemble", type=at_least(2), metavar="N", help="train N members, which predict averages")
+
+    def take_over(self) -> bool:
+        stored = _record_in(self.arguments.snapshot)
+        asked = {name: count for name in _OPTIONS if (count := getattr(self.arguments, name))}
+        known = {name: stored[name] for name in _OPTIONS if name in stored}
+        if self.whole is not None or self.arguments.dry_run is not None or not (asked or known):
+            return False
+        ((self._option, self._count),) = (asked or known).items()
+        self._refuse_misuse(known)
+        self._seed: int | None = stored.get("seed", self.arguments.random_seed)
+        #: For each step of the test: the sum of the members' answers, and the truth.
+        self._sums: list[list[np.ndarray]] = []
+        with Team() as self._team, contextlib.ExitStack() as held:
+            peers = self.job.peers = self._team.peers
+            results.Results(self.job).configured()
+            self._folder = peers.gather(self._take_folder(held) if self.job.is_leader else None)[0]
+            jobs = [self._train(number) for number in range(1, self._count + 1)]
+            self._conclude(jobs)
+        return True
+
+    # In each of the runs
+
+    def configured(self) -> None:
+        if self.whole is not None and self.number == 1:
+            self.whole._note_seed()
+
+    def built(self) -> None:
+        if self.whole is None:
+            return
+        from veles_lite.znicz.best_weights import Tester
+
+        if self.job.loader is None or self.job.decision is None:
+            raise ConfigError(
+                f"--{self.whole._option} does not apply: {self.job.path} lacks a Loader or a Decision."
+            )
+        if self.whole._option == "folds":
+            if next(self.job.units_of(Tester), None) is None:
+                raise ConfigError(
+                    f"--folds does not apply: the loop of {self.job.path} has no Tester to score them."
+                )
+            self.job.loader.fold = self.number, self.whole._count
+        else:
+            self._step = 0
+            self.job.after_step(self._add_answers, "ensemble")
+
+    def _add_answers(self) -> None:
+        from veles_lite.loader import TEST
+
+        loader, scorer = self.job.loader, self.job.decision.evaluator._scorer_
+        if loader.minibatch_class == TEST and self.whole is not None:
+            sums, rows = (
+                self.whole._sums,
+                (np.array(array[: loader.minibatch_size]) for array in scorer.arrays),
+            )
+            answers, truth = scorer.read(*rows)
+            if self.number == 1:
+                sums.append([answers.astype(float), truth])
+            else:
+                sums[self._step][0] += answers
+            self._step += 1
+
+    # In the whole series
+
+    def _refuse_misuse(self, known: dict[str, int]) -> None:
+        arguments, option = self.arguments, f"--{self._option}"
+        for name in (name for name in ("optimize", "test", "profile") if getattr(arguments, name)):
+            raise ConfigError(f"--{name} is for a single run, and not for {option}.")
+        may_grow = self._option == "ensemble" and self._count >= known.get("ensemble", np.inf)
+        if arguments.snapshot is not None and known != {self._option: self._count} and not may_grow:
+            had = " ".join(f"--{name} {count}" for name, count in known.items()) or "a single run"
+            raise ConfigError(
+                f"{arguments.snapshot} is of {had}, and cannot go on with {option} {self._count}."
+            )
+        if arguments.snapshot is not None and arguments.out is not None:
+            raise ConfigError(f"The runs of {option} go on in their own folder: drop --out.")
+
+    def _take_folder(self, held: contextlib.ExitStack) -> Path:
+        from veles_lite.snapshots._lock import locked
+
+        folder = Path(
+            self.arguments.snapshot or self.arguments.out or _run_folder.new_folder(self.job.path.stem)
+        )
+        if self.arguments.snapshot is None:
+            _run_folder.claim(folder, self._record())
+            held.callback(_run_folder.release_if_unused, folder)
+        held.enter_context(locked(folder))
+        return folder
+
+    def _record(self) -> dict[str, Any]:
+        seed = {} if self._seed is None else {"seed": self._seed}
+        return {"version": __version__, "workflow": str(self.job.path), self._option: self._count, **seed}
+
+    def _note_seed(self) -> None:
+        """The workflow file may have set one."""
+        self._seed = prng.current_seed() if self._seed is None else self._seed
+        if self.job.is_leader:
+            write_json(self._folder / _run_folder.RECORD, _record_in(self._folder) | self._record())
+
+    def _train(self, number: int) -> Any:
+        """Returns what the run came to. One that is complete already is only tested again."""
+        from veles_lite.cli._features.distributed import Distributed
+        from veles_lite.cli._features.snapshots import command_for
+        from veles_lite.cli._job import Job
+        from veles_lite.snapshots._container import LAST
+        from veles_lite.snapshots._sources import FOLD, MEMBER
+
+        kind = FOLD if self._option == "folds" else MEMBER
+        folder = self._folder / f"{kind}-{number}"
+        self.job.say("\n" * (number > 1) + f"{kind.capitalize()} {number} of {self._count}")
+        has_begun = self.job.peers.gather((folder / LAST).is_file())[0]
+        if not has_begun and self.job.is_leader:
+            (folder / _run_folder.RECORD).unlink(missing_ok=True)
+        # Folds share their seed, which draws them.
+        seed = None if self._seed is None else self._seed + (number - 1) * (kind == MEMBER)
+        own = {
+            "out": folder,
+            "snapshot": folder if has_begun else None,
+            "random_seed": seed,
+            "result_file": None,
+        }
+        job = Job(argparse.Namespace(**vars(self.arguments) | own), self.job.overrides)
+        job.is_part = True
+        for feature in job.features:
+            if isinstance(feature, Series):
+                feature.whole, feature.number = self, number
+            elif isinstance(feature, Distributed):
+                feature.join(self._team)
+        try:
+            job.run()
+        except (KeyboardInterrupt, SystemExit):
+            if self.job.is_leader:
+                say(f"Resume with:\n  {command_for(self.job, self._folder)}", whole=True)
+            raise
+        self._scorer = job.decision.evaluator._scorer_
+        return job.results
+
+    def _conclude(self, runs: list[dict[str, Any]]) -> None:
+        from veles_lite.cli._series_results import of_ensemble, of_folds
+
+        if self._option == "folds":
+            self.job.results, table, line = of_folds(runs)
+        else:
+            self.job.results, table, line = of_ensemble(runs, self._sums, self._scorer, self.job.peers)
+        if not self.job.is_leader:
+            return
+        self.job.say(f"\n{table}")
+        print(line, flush=True)
+        for path in filter(None, (self._folder / _run_folder.RESULTS, self.arguments.result_file)):
+            write_json(Path(path), self.job.results)
+        self.job.say(f"The runs are in {self._folder}, which predict and export take as one model.")
+
+
+def _record_in(folder: Any) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError):
+        if folder is not None and isinstance(
+            found := json.loads(Path(folder, _run_folder.RECORD).read_bytes()), dict
+        ):
+            return found
+    return {}

@@ -1,0 +1,162 @@
+"""Reads new inputs as the training data was read: pictures, tables and arrays become raw samples."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from veles_lite.error import BadFormatError, LoaderError
+from veles_lite.loader._findings import Findings, listed
+from veles_lite.loader._sources import arrays, folders, images, reading, tables
+from veles_lite.loader._sources.dataset import ArraySamples, read_all, refuse_non_finite
+from veles_lite.loader._sources.decoding import Picture, is_in_memory, read_header
+from veles_lite.loader._sources.options import Options
+from veles_lite.loader._sources.tables import further
+from veles_lite.loader._sources.tables.frames import frame_table, is_frame, is_frame_row
+from veles_lite.loader._sources.tables.pictures import picture_files
+from veles_lite.loader._sources.tables.schema import columns_of, encode
+from veles_lite.loader._sources.tables.table import Table
+
+_NO_PICTURES = (".npy", *tables.TABLE_SUFFIXES)
+
+
+def named_inputs(samples: Any) -> list[Any] | None:
+    """`samples` as a list of paths and pictures, if they are such and no numbers."""
+    items = samples if isinstance(samples, list | tuple) else [samples]
+    if not items or not all(isinstance(item, str | os.PathLike) or is_in_memory(item) for item in items):
+        return None
+    return [item if is_in_memory(item) else Path(item) for item in items]
+
+
+def pictures_among(samples: Any) -> list[Picture] | None:
+    """The picture of each sample that `Inputs.read` makes of `samples`, if all are pictures."""
+    found: list[Picture] = []
+    for item in named_inputs(samples) or ():
+        if isinstance(item, Path) and item.is_dir():
+            found += folders.find_images(item)
+        elif isinstance(item, Path) and item.name.lower().endswith(_NO_PICTURES):
+            return None
+        else:
+            found.append(item)
+    return found or None
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """`shape` and `dtype` are those of a raw sample."""
+
+    reader: Mapping[str, Any]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def table(self) -> Mapping[str, Any] | None:
+        """How to read a table, if training read one."""
+        return self.reader if self.reader["kind"] == "table" else self.reader.get("table")
+
+    def read(self, items: Iterable[Path | Picture], options: Options) -> tuple[list[str], np.ndarray]:
+        findings, names, parts = Findings(), list[str](), list[np.ndarray]()
+        pending: list[Picture] = []  # Images that follow each other are decoded together, in parallel.
+        for item in items:
+            if not isinstance(item, Path):
+                names, pending = [*names, str(item)], [*pending, item]
+                continue
+            with reading(item), findings.explaining():
+                if item.is_dir() or not item.name.lower().endswith(_NO_PICTURES):
+                    files = _pictures_in(item, findings) if item.is_dir() else [str(item)]
+                    names += files
+                    pending += files
+                    continue
+                parts += self._decode(pending)
+                is_array = item.suffix.lower() == ".npy"
+                more, samples = (
+                    self._read_npy(item) if is_array else self._read_table(item, options, findings)
+                )
+                names, parts, pending = names + more, [*parts, samples], []
+        parts += self._decode(pending)
+        if not names:
+            raise LoaderError("There are no samples to read.")
+        findings.warn()
+        return names, parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def checked(self, samples: Any, who: str) -> np.ndarray:
+        """`samples` as a batch of the raw shape; a lone sample and a missing channel axis are taken too."""
+        if self.table is not None and is_frame_row(samples):
+            samples = samples.to_frame().T
+        if self.table is not None and _has_cells(samples):
+            samples = self.from_table(frame_table(samples, who), Options(), findings := Findings())
+            findings.warn()
+        given = arrays.checked_samples(samples, who)
+        layouts = (str(self.reader.get("layout", "NHWC")), "NHWC")
+        batches = (arrays.shaped(batch, layout) for batch in (given, given[None]) for layout in layouts)
+        batch = next((b for b in (given, *batches, given[None]) if b.shape[1:] == self.shape), None)
+        if batch is None:
+            raise BadFormatError(f"{who} has the shape {given.shape}, but a sample has {self.shape}.")
+        if self.dtype == np.uint8 and batch.dtype != np.uint8:
+            if not ((batch >= 0) & (batch <= 255) & (batch % 1 == 0)).all():
+                raise BadFormatError(f"{who} is {batch.dtype}, but the net learnt from bytes, 0 to 255.")
+            batch = batch.astype(np.uint8)
+        refuse_non_finite(ArraySamples([batch]), self.dtype, who)
+        return batch
+
+    def from_table(self, table: Table, options: Options, findings: Findings) -> np.ndarray:
+        reader = self._table_reader(table.who)
+        names = further.match_columns(table, reader, options)
+        if self.reader["kind"] == "images":
+            return self._decode(picture_files(table, names[reader["columns"][0]]))[0]
+        samples = encode(table, columns_of(reader), names, options.date_format, findings)
+        with np.errstate(over="ignore"):
+            too_large = np.isinf(samples.astype(float if self.dtype == np.uint8 else self.dtype))
+        if too_large.any():
+            row = table.rows[too_large.any(1).argmax()]
+            raise LoaderError(f"{table.who}, row {row}: a number is too large for the net.")
+        return samples
+
+    def _table_reader(self, who: object) -> Mapping[str, Any]:
+        if self.table is None and len(self.shape) != 1:
+            raise LoaderError(f"{who} is a table, but the net takes samples of {self.shape}.")
+        return self.table or further.numbered_columns(*self.shape)
+
+    def _read_npy(self, path: Path) -> tuple[list[str], np.ndarray]:
+        samples = self.checked(arrays.map_npy(path), str(path))
+        return [f"{path}[{index}]" for index in range(len(samples))], samples
+
+    def _read_table(self, path: Path, options: Options, findings: Findings) -> tuple[list[str], np.ndarray]:
+        table = further.further_sheet(path, self._table_reader(path), options, findings)
+        samples = self.from_table(table, options, findings)
+        return [f"{path}:{row}" for row in table.rows.tolist()], self.checked(samples, str(path))
+
+    def _decode(self, files: list[Picture]) -> list[np.ndarray]:
+        if not files:
+            return []
+        shape, settings = self.shape, {name: self.reader.get(name) for name in ("resize", "value_range")}
+        if len(shape) != 3 or shape[2] not in (1, 3, 4) or self.dtype != np.uint8:
+            raise LoaderError(
+                f"{files[0]} is no table or .npy file, and the net learnt from {shape} "
+                f"{self.dtype} samples, not from pictures."
+            )
+        if "masks" in self.reader and settings["resize"] is None:  # So that a mask covers all of its picture.
+            settings["resize"] = "stretch"
+        options = Options(image_size=shape[:2], channels=shape[2], **settings)
+        if options.value_range and (shallow := [file for file in files if not read_header(file).is_deep]):
+            Findings(doubts=[f"The net learnt from deep pictures, unlike {listed(shallow, 3)}."]).warn()
+        samples = images.ImageSamples(files, options)
+        return [read_all(samples, arrays.scratch_array(samples.shape, np.uint8, "The images"))]
+
+
+def _has_cells(samples: Any) -> bool:
+    """Whether `samples` are the rows of a table, and not yet the numbers that stand for them."""
+    return is_frame(samples) or (isinstance(samples, np.ndarray) and samples.dtype.kind in "OU")
+
+
+def _pictures_in(folder: Path, findings: Findings) -> list[str]:
+    files = list(folders.find_images(folder, others := list[str]()))
+    if not files:
+        raise LoaderError(f"{folder} holds no images.")
+    folders.tell_of_others(others, folder, findings)
+    return files

@@ -1,0 +1,25 @@
+"""From a net's logits to probabilities, and from those to classes. Scores and predictions share these."""
+
+from __future__ import annotations
+
+import numpy as np
+
+
+def activated(outputs: np.ndarray, activation: str | None) -> np.ndarray:
+    """`activation` is ``"sigmoid"``, ``"softmax"`` along the last axis, or None."""
+    if activation is None:
+        return outputs
+    with np.errstate(over="ignore", invalid="ignore"):
+        if activation == "sigmoid":
+            return 1 / (1 + np.exp(-outputs))
+        powers = np.exp(outputs - outputs.max(-1, keepdims=True))
+        return powers / powers.sum(-1, keepdims=True)
+
+
+def likeliest(probabilities: np.ndarray, threshold: float | None) -> np.ndarray:
+    """The class along the last axis. A `threshold` is the least probability at which the second of two wins."""
+    return (
+        probabilities.argmax(-1)
+        if threshold is None
+        else (probabilities[..., -1] >= threshold).astype(np.intp)
+    )

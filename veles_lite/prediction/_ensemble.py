@@ -1,0 +1,53 @@
+"""Several trained nets that answer as one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from veles_lite.backends import Device, device_from
+from veles_lite.error import BadFormatError, ConfigError
+from veles_lite.loader.preprocessing import in_common
+from veles_lite.prediction._model import Model
+from veles_lite.snapshots._container import Snapshot
+from veles_lite.workflow import Workflow
+
+_NO_FEATURES = "Each member of an ensemble has features of its own. Load one of them."
+
+
+def model_of(
+    members: Sequence[tuple[Snapshot, Workflow | None]], device: Device | str | None, batch_size: int
+) -> Model:
+    device = device_from(device)
+    models = [Model(snapshot, device, batch_size, workflow) for snapshot, workflow in members]
+    return models[0] if len(models) == 1 else Ensemble(models)
+
+
+class Ensemble(Model):
+    """Reads as its first member does, and gives the mean of all members' answers."""
+
+    def __init__(self, models: list[Model]) -> None:
+        vars(self).update(vars(models[0]))
+        self._models, self._preprocessing = models, in_common([model._preprocessing for model in models])
+        if len(shapes := {model._net.output.shape[1:] for model in models}) > 1:
+            raise BadFormatError(
+                f"Only models of the same data can be averaged, and these give {sorted(shapes)}."
+            )
+
+    def features(self, samples: Any, layer: str | None = None) -> np.ndarray:
+        raise ConfigError(_NO_FEATURES)
+
+    @property
+    def _members(self) -> list[Model]:
+        return self._models
+
+    def _answer(self, samples: ArrayLike, name_of: Callable[[int], str]) -> np.ndarray:
+        return np.mean([model._answer(samples, name_of) for model in self._models], axis=0)
+
+    def _features(
+        self, samples: ArrayLike, name_of: Callable[[int], str], layer: str | None = None
+    ) -> np.ndarray:
+        raise ConfigError(_NO_FEATURES)

@@ -1,0 +1,60 @@
+"""Masks laid over their pictures."""
+
+from __future__ import annotations
+
+import colorsys
+from typing import Any
+
+import numpy as np
+
+from veles_lite.report._examples import Example, Examples
+from veles_lite.report._pictures import picture, span
+
+_MOST_IN_THE_LEGEND = 32
+_OPACITY, _SIDE = 0.55, 192
+_UNLABELLED = (0.5, 0.5, 0.5)
+
+
+def overlays(found: Examples, loader: Any, names: list[str]) -> dict[str, Any]:
+    """The first class, as a rule the background, stays clear."""
+    # Steps of the golden ratio keep the hues of neighbouring classes far apart.
+    colours = np.array(
+        [*(colorsys.hsv_to_rgb((n - 1) * 0.618 % 1, 0.9, 1) for n in range(len(names))), _UNLABELLED]
+    )
+    legend = [
+        (name, "#{:02x}{:02x}{:02x}".format(*(255 * rgb).astype(int)))
+        for name, rgb in zip(names, colours, strict=False)
+    ]
+    groups = {"Evenly spaced samples": found.typical, "Most wrong pixels": found.worst}
+    return {
+        "kind": "masks",
+        "seen": found.seen,
+        "background": names[0],
+        "legend": legend[1:_MOST_IN_THE_LEGEND],
+        "groups": {
+            title: [_card(example, loader, colours) for example in group] for title, group in groups.items()
+        },
+    }
+
+
+def _card(example: Example, loader: Any, colours: np.ndarray) -> dict[str, Any]:
+    (seen,) = loader.preprocessing.transform(loader.raw_samples([example.sample]))
+    low, high = span(seen)
+    seen = np.atleast_3d((seen - low) / (high - low or 1))
+    seen = seen[..., :3] if seen.shape[2] in (3, 4) else seen.mean(2, keepdims=True).repeat(3, 2)
+    rows, columns = (
+        np.arange(own) * theirs // own for own, theirs in zip(seen.shape, example.true.shape, strict=False)
+    )
+
+    def covered(mask: np.ndarray) -> str:
+        mask = mask[rows][:, columns]
+        opacity = _OPACITY * (mask != 0)[..., None]
+        return picture(seen * (1 - opacity) + colours[mask] * opacity, 0, 1, _SIDE)
+
+    return {
+        "sample": example.sample,
+        "badness": example.badness,
+        "input": picture(seen, 0, 1, _SIDE),
+        "true": covered(example.true),
+        "predicted": covered(example.predicted),
+    }

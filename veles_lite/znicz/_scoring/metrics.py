@@ -1,0 +1,118 @@
+"""The metrics, each as scikit-learn defines it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+Figures = dict[str, float]
+
+
+class Metric(NamedTuple):
+    title: str
+    #: Its format.
+    spec: str
+    is_error: bool = False
+
+    def spelled(self, value: float) -> str:
+        return format(value, self.spec)
+
+
+METRICS = {
+    "accuracy": Metric("accuracy", ".2%"),
+    "balanced_accuracy": Metric("balanced accuracy", ".2%"),
+    "macro_f1": Metric("macro F1", ".4f"),
+    "micro_f1": Metric("micro F1", ".4f"),
+    "roc_auc": Metric("ROC AUC", ".4f"),
+    "mean_iou": Metric("mean IoU", ".4f"),
+    "r2": Metric("R²", ".4f"),
+    "rmse": Metric("RMSE", ".6g", is_error=True),
+    "mae": Metric("MAE", ".6g", is_error=True),
+    "loss": Metric("loss", ".6g", is_error=True),
+}
+#: How far, in logits, a threshold's neighbours count in its choice, as a share of the scores' spread.
+_BLUR = 0.15
+_THRESHOLDS_TRIED, _BINS = 513, 4096
+
+
+def as_error(name: str, value: float) -> float:
+    """A metric such that less is better, and back."""
+    return value if METRICS[name].is_error else 1 - value
+
+
+def leading(figures: Mapping[str, float], ranked_by: str) -> list[str]:
+    """The few metrics that say most. Beside an accuracy, the F1 scores add little."""
+    names = [name for name in figures if "balanced_accuracy" not in figures or not name.endswith("f1")]
+    names = [name for name in names if "mean_iou" not in names or name in ("accuracy", "mean_iou")]
+    return list(dict.fromkeys([*names, *[ranked_by] * (ranked_by in figures)]))
+
+
+def guess_in_words(baseline: Mapping[str, float]) -> str:
+    return f"guessing the {'mean' if 'rmse' in baseline else 'majority'}"
+
+
+def of_classes(hits: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> Figures:
+    """From each class's counts. A class that is neither true nor predicted anywhere does not count."""
+    seen, either = true > 0, true + predicted > 0
+    return {
+        "accuracy": hits.sum() / true.sum(),
+        "balanced_accuracy": (hits[seen] / true[seen]).mean(),
+        "macro_f1": (2 * hits[either] / (true + predicted)[either]).mean(),
+        "micro_f1": hits.sum() / true.sum(),
+        "mean_iou": (hits[either] / (true + predicted - hits)[either]).mean(),
+    }
+
+
+def of_tags(hits: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> Figures:
+    """From each question's counts of yes."""
+    return {
+        "macro_f1": (2 * hits / (true + predicted).clip(1)).mean(),
+        "micro_f1": 2 * hits.sum() / max(true.sum() + predicted.sum(), 1),
+        "mean_iou": (hits / (true + predicted - hits).clip(1)).mean(),
+    }
+
+
+def of_errors(squares: np.ndarray, sizes: np.ndarray, variance: np.ndarray) -> Figures:
+    """The means over the outputs, from each one's mean squared and absolute error, and its variance."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        explained = np.where(variance > 0, 1 - squares / variance, squares == 0)
+    return {"r2": explained.mean(), "rmse": np.sqrt(squares).mean(), "mae": sizes.mean()}
+
+
+def roc_auc(scores: np.ndarray, is_yes: np.ndarray) -> float | None:
+    """The mean over those columns that hold both answers, if any do."""
+    areas = []
+    for column, yes in zip(scores.T, is_yes.T, strict=True):
+        if yes.any() and not yes.all():
+            noes = np.sort(column[~yes])
+            beaten = sum(np.searchsorted(noes, column[yes], side).sum() for side in ("left", "right"))
+            areas.append(beaten / (2 * len(noes) * yes.sum()))
+    return float(np.mean(areas)) if areas else None
+
+
+def best_threshold(scores: np.ndarray, is_yes: np.ndarray) -> float:
+    """For one column by balanced accuracy, for several by micro F1.
+
+    With few rare samples the plain optimum is luck, so each sample's side of a threshold is blurred.
+    """
+    if is_yes.all() or not is_yes.any():
+        return 0.5
+    chances = scores.astype(float).clip(1e-7, 1 - 1e-7)
+    logits = np.log(chances / (1 - chances))
+    ends = logits.min() - 1e-3, logits.max() + 1e-3
+    (yeses, edges), (noes, _) = (np.histogram(logits[side], _BINS, ends) for side in (is_yes, ~is_yes))
+    spread = np.sqrt((logits[is_yes].var() + logits[~is_yes].var()) / 2)
+    blur = max(
+        _BLUR * spread * (100 / min(yeses.sum(), noes.sum())) ** 0.2, (ends[1] - ends[0]) / _THRESHOLDS_TRIED
+    )
+    tried = np.linspace(*ends, _THRESHOLDS_TRIED)
+    passing = (1 + np.tanh(((edges[1:] + edges[:-1]) / 2 - tried[:, None]) / (2 * blur))) / 2
+    hits, alarms = (passing * yeses).sum(1), (passing * noes).sum(1)
+    if scores.shape[1] == 1:
+        gain = hits / yeses.sum() - alarms / noes.sum()
+    else:
+        gain = 2 * hits / (yeses.sum() + hits + alarms)
+    best = tried[gain >= gain.max() - 1e-9]
+    return float(np.float32(1 / (1 + np.exp(-best[len(best) // 2]))))

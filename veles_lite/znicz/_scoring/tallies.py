@@ -1,0 +1,186 @@
+"""What the metrics need of a pass over a set, gathered on the host one minibatch at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from veles_lite.loader._readout import likeliest
+from veles_lite.znicz._scoring import metrics
+from veles_lite.znicz._scoring.metrics import Figures
+
+#: Of one minibatch or of many: ``"sums"``, and the ``"answers"`` and ``"truth"`` where those are kept.
+Summary = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """How a net did on some samples. Only classifiers have an accuracy and a confusion matrix."""
+
+    samples: int
+    loss: float
+    accuracy: float | None = None
+    #: Counts, as ``[true, predicted]``.
+    confusion_matrix: np.ndarray | None = dataclasses.field(default=None, repr=False, compare=False)
+    #: Outside training: the metrics that apply, and what the training set's majority or mean would score.
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict, repr=False, compare=False)
+    baseline: dict[str, float] = dataclasses.field(default_factory=dict, repr=False, compare=False)
+    #: Outside training, three rows: how often each class or tag was predicted rightly, true, and predicted.
+    counts: np.ndarray | None = dataclasses.field(default=None, repr=False, compare=False)
+
+
+class Tally:
+    """`shape` is that of one sample's answers, and `usual` the mean answer in training, if it is known."""
+
+    #: The metrics that it can give, those that say most first.
+    names: tuple[str, ...]
+    #: Whether it keeps all answers, so that it can choose a threshold for them afterwards.
+    keeps = False
+
+    def __init__(self, shape: tuple[int, ...], usual: np.ndarray | None) -> None:
+        self._shape, self._usual = shape, usual
+        self.clear()
+
+    def clear(self) -> None:
+        self._sums: Any = None
+        self._kept: list[tuple[np.ndarray, np.ndarray]] = []
+
+    def summary(self, answers: np.ndarray, truth: np.ndarray, threshold: float | None) -> Summary:
+        kept = {"answers": answers.reshape(len(answers), *self._shape).copy(), "truth": truth.copy()}
+        return {"sums": self._sums_of(answers, truth, threshold), **(kept if self.keeps else {})}
+
+    def add(self, summary: Mapping[str, np.ndarray]) -> None:
+        self._sums = summary["sums"] + (0 if self._sums is None else self._sums)
+        if self.keeps:
+            self._kept.append((summary["answers"], summary["truth"]))
+
+    def whole(self) -> Summary | None:
+        """All that was added, as one summary."""
+        if self._sums is None:
+            return None
+        kept = map(np.concatenate, zip(*self._kept, strict=True))
+        return {"sums": self._sums.copy(), **dict(zip(("answers", "truth"), kept, strict=False))}
+
+    def completed(self, score: Score, threshold: float | None) -> Score:
+        """`score` with the figures of all that was added."""
+        raise NotImplementedError
+
+    def best_threshold(self) -> float | None:
+        return None
+
+    def _sums_of(self, answers: np.ndarray, truth: np.ndarray, threshold: float | None) -> np.ndarray:
+        raise NotImplementedError
+
+    def _chosen(self, figures: Mapping[str, Any], *more: str) -> Figures:
+        values = ((name, figures.get(name)) for name in (*more, *self.names))
+        return {name: float(value) for name, value in values if value is not None and math.isfinite(value)}
+
+
+class ValueTally(Tally):
+    """Numbers. Those of a picture count together, channel by channel."""
+
+    names = ("r2", "rmse", "mae")
+
+    def completed(self, score: Score, threshold: float | None) -> Score:
+        if self._sums is None:
+            return score
+        squares, sizes, guess_squares, guess_sizes, first, second = self._sums[1:] / self._sums[0]
+        variance = np.where(second - first**2 > 1e-12 * second, second - first**2, 0)
+        own, guessed = (
+            metrics.of_errors(*e, variance) for e in ((squares, sizes), (guess_squares, guess_sizes))
+        )
+        baseline = {} if self._usual is None else self._chosen(guessed)
+        return dataclasses.replace(score, metrics=self._chosen(own), baseline=baseline)
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def _sums_of(self, answers: np.ndarray, truth: np.ndarray, threshold: float | None) -> np.ndarray:
+        channels = 1 if len(self._shape) == 2 else self._shape[-1]
+        true = truth.reshape(len(truth), math.prod(self._shape) // channels, channels).astype(float)
+        guess = np.zeros(true.shape[1:]) if self._usual is None else self._usual.reshape(true.shape[1:])
+        error, miss, offset = answers.reshape(true.shape) - true, true - guess, true - guess.mean(0)
+        terms = (error**2, np.abs(error), miss**2, np.abs(miss), offset, offset**2)
+        return np.array([np.full(channels, true.size // channels), *(term.sum((0, 1)) for term in terms)])
+
+
+class ClassTally(Tally):
+    """A class for each sample or pixel. Answers are the probabilities of all classes, or of the second of two."""
+
+    def __init__(self, shape: tuple[int, ...], usual: np.ndarray | None) -> None:
+        super().__init__(shape, usual)
+        self._classes, is_dense = max(2, shape[-1]), math.prod(shape[:-1]) > 1
+        self.keeps = self._can_keep() and not is_dense
+        self.names = (*["mean_iou"] * is_dense, *["roc_auc"] * self.keeps, *self._of_counts)
+
+    _of_counts: tuple[str, ...] = ("balanced_accuracy", "macro_f1", "micro_f1")
+
+    def completed(self, score: Score, threshold: float | None) -> Score:
+        if (whole := self.whole()) is None or not whole["sums"][3].any():
+            return score
+        counts, area = whole["sums"], None
+        if self.keeps:
+            counts = self._sums_of(whole["answers"], whole["truth"], threshold)
+            area = metrics.roc_auc(*self._yes_and_no(whole))
+        figures, baseline = self._figures(*counts[:3]) | {"roc_auc": area}, {}
+        if self._usual is not None:
+            guessed = self._figures(counts[1] * self._guess(), counts[1], counts[3] * self._guess())
+            baseline = self._chosen(guessed | {"roc_auc": None if area is None else 0.5}, "accuracy")
+        matrix = score.confusion_matrix
+        if self._classes == 2 and "accuracy" in figures:
+            (no, yes), (noes, yeses) = counts[:2]
+            matrix = np.array([[no, noes - no], [yeses - yes, yes]])
+        accuracy = self._chosen(figures, "accuracy").get("accuracy")
+        return Score(score.samples, score.loss, accuracy, matrix, self._chosen(figures), baseline, counts[:3])
+
+    def best_threshold(self) -> float | None:
+        whole = self.whole() if self.keeps else None
+        return None if whole is None else metrics.best_threshold(*self._yes_and_no(whole))
+
+    _figures = staticmethod(metrics.of_classes)
+
+    def _can_keep(self) -> bool:
+        return self._classes == 2
+
+    def _guess(self) -> np.ndarray:
+        return np.arange(self._classes) == np.argmax(self._usual)  # type: ignore[arg-type]
+
+    def _yes_and_no(self, whole: Summary) -> tuple[np.ndarray, np.ndarray]:
+        truth = whole["truth"].reshape(-1, 1)
+        counts = truth[:, 0] >= 0
+        return whole["answers"].reshape(len(truth), -1)[counts, -1:], truth[counts] >= 0.5
+
+    def _sums_of(self, answers: np.ndarray, truth: np.ndarray, threshold: float | None) -> np.ndarray:
+        """Negative labels do not count. The last row has the number of those that do."""
+        counts = truth.ravel() >= 0
+        true = (truth.ravel()[counts] + 0.5).astype(np.intp)
+        predicted = likeliest(answers.reshape(-1, self._shape[-1]), threshold)[counts]
+        rows = [np.bincount(x, minlength=self._classes) for x in (true[true == predicted], true, predicted)]
+        return np.array([*rows, np.full(self._classes, len(true))])
+
+
+class TagTally(ClassTally):
+    """Several questions of yes or no."""
+
+    _of_counts = ("micro_f1", "macro_f1")
+    _figures = staticmethod(metrics.of_tags)
+
+    def _can_keep(self) -> bool:
+        return True
+
+    def _guess(self) -> np.ndarray:
+        return np.asarray(self._usual) >= 0.5
+
+    def _yes_and_no(self, whole: Summary) -> tuple[np.ndarray, np.ndarray]:
+        return whole["answers"].reshape(-1, self._classes), whole["truth"].reshape(-1, self._classes) >= 0.5
+
+    def _sums_of(self, answers: np.ndarray, truth: np.ndarray, threshold: float | None) -> np.ndarray:
+        predicted, true = (
+            answers.reshape(-1, self._classes) >= threshold,
+            truth.reshape(-1, self._classes) >= 0.5,
+        )
+        return np.array(
+            [(predicted & true).sum(0), true.sum(0), predicted.sum(0), np.full(self._classes, len(true))]
+        )

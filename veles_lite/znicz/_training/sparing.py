@@ -1,0 +1,46 @@
+"""Cuts a `StandardWorkflow`'s backward pass down to what learns, and skips what waits or is frozen."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from veles_lite.net import Net
+from veles_lite.net._backward import differentiate
+from veles_lite.net._lowering import GradientUnits
+from veles_lite.znicz._training import waiting
+from veles_lite.znicz._training.feature_cache import USUAL_MEGABYTES, link_feature_cache
+from veles_lite.znicz.forward_base import Forward
+
+
+class Sparing:
+    """Only initialized layers tell whether they have parameters, so this comes after them."""
+
+    def __init__(self, frozen_epochs: float | Mapping[str, float], feature_cache_mb: float | None) -> None:
+        self.frozen_epochs, self._feature_cache_mb = frozen_epochs, feature_cache_mb
+        self._has_linked = False
+
+    def apply(
+        self, workflow: Any, net: Net, forwards: Mapping[str, Forward], backward: GradientUnits
+    ) -> None:
+        gds, waits = backward.gds, waiting.epochs_by_layer(net, self.frozen_epochs)
+        for name in (name for name in gds if math.isinf(waits[name])):
+            gds[name].need_gradient_weights = False
+        learning = [
+            name for name in gds if gds[name].need_gradient_weights and _has_parameters(forwards[name])
+        ]
+        needless = backward.cut_down_to(differentiate(net, learning))
+        for driver in filter(None, (workflow.updater, workflow.lr_adjuster)):
+            driver.gd_units[:] = [gd for gd in driver.gd_units if gd not in needless]
+        if self._has_linked:
+            return
+        self._has_linked, spared = True, waiting.epochs_without_errors(net, waits, learning)
+        waiting.link_waits(workflow.loader, forwards, backward, waits, spared)
+        usual = USUAL_MEGABYTES if workflow._keeping.keep == "needed" or any(waits.values()) else 0
+        limit = usual if self._feature_cache_mb is None else self._feature_cache_mb
+        link_feature_cache(workflow, {unit: name for name, unit in forwards.items()}, spared, gds, limit)
+
+
+def _has_parameters(unit: Forward) -> bool:
+    return any(getattr(unit, name) for name in unit.PARAMETERS)

@@ -1,0 +1,127 @@
+"""A moving average of the weights, which stands in for them outside training."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from zope.interface import implementer
+
+from veles_lite._support.ranges import require_number
+from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUnit
+from veles_lite.backends import Device
+from veles_lite.memory import Array, aligned_zeros
+from veles_lite.units import Unit
+from veles_lite.workflow import Workflow
+from veles_lite.znicz._common.bundles import Bundles
+from veles_lite.znicz.forward_base import layers_of
+
+__all__ = ["MovingAverage"]
+
+
+@implementer(IOpenCLUnit, INumpyUnit)
+class MovingAverage(AcceleratedUnit):
+    """After each update, ``average = decay * average + (1 - decay) * value`` for all the layers' state.
+
+    From the end of an epoch's training until the next begins, the averages and the values trade places.
+    It runs after the update, and its `returner` before the first layer. Link `update_count` from the
+    updater, and `training` and `train_ended` from the loader.
+    """
+
+    STATE = ("_updates", "_seen_count", "_stands_in")
+    view_group = "TRAINER"
+
+    update_count: int
+    training: Any
+    train_ended: Any
+
+    def __init__(self, workflow: Workflow, *, decay: float, **kwargs: Any) -> None:
+        super().__init__(workflow, **kwargs)
+        require_number(self, "decay", decay, 0, 1, below=True)
+        self.decay = decay
+        self.returner = _Returner(workflow, name=f"{self.name}_returner", average=self)
+        self._updates = self._seen_count = 0
+        self._stands_in = False
+        self._others: dict[str, Array] = {}
+        self.demand("update_count", "training", "train_ended")
+
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        assert self.workflow is not None
+        layers = layers_of(self.workflow)
+        if super().initialize(device=device, **kwargs) or not all(layer.is_initialized for layer in layers):
+            return True
+        state = ((f"{x.name}/{name}", getattr(x, name)) for x in layers for name in x._state_names())
+        values = {key: x for key, x in state if isinstance(x, Array) and x and x.dtype.kind == "f"}
+        for key in values.keys() - self._others.keys():
+            self._others[key] = Array(aligned_zeros(values[key].shape, values[key].dtype))
+        self._pairs_ = [(value, self._others[key]) for key, value in values.items()]
+        return None
+
+    def run(self) -> None:
+        if not self.training:
+            return
+        if self.update_count != self._seen_count:
+            self._backend_run_()
+            self._updates, self._seen_count = self._updates + 1, self.update_count
+        if self.train_ended and self._updates:
+            self._trade()
+
+    def numpy_run(self) -> None:
+        for value, average in self._pairs_:
+            share = value.dtype.type(self._share())
+            average.assign(value.mem if share == 1 else average.mem + share * (value.mem - average.mem))
+
+    def ocl_init(self) -> None:
+        self._follow_, self._trade_ = (
+            Bundles(
+                self,
+                "moving_average",
+                name,
+                {"value": trades, "other": True},
+                self._pairs_,
+                {"TRADES": trades},
+            )
+            for name, trades in (("follow", False), ("trade", True))
+        )
+
+    def ocl_run(self) -> None:
+        self._follow_(self._share())
+
+    def work(self) -> tuple[int, int]:
+        return 0, 3 * sum(value.nbytes for value, _ in self._pairs_)
+
+    def get_state(self) -> dict[str, Any]:
+        """Under ``<layer>/<attribute>`` what the layers do not hold now: the averages, or their own values."""
+        return super().get_state() | {key: np.array(array) for key, array in self._others.items()}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        super().set_state(state)
+        for key in self._others.keys() & state.keys():
+            self._others[key].assign(state[key])
+
+    def _share(self) -> float:
+        """The first averages are short, so that the starting values are soon forgotten."""
+        return 1.0 - min(self.decay, self._updates / (self._updates + 9))
+
+    def _trade(self) -> None:
+        self._stands_in = not self._stands_in
+        if self.device.backend == "ocl":
+            self._trade_()
+            return
+        for value, other in self._pairs_:
+            held = np.array(value)
+            value.assign(other.mem)
+            other.assign(held)
+
+
+class _Returner(Unit):
+    view_group = "TRAINER"
+
+    def __init__(self, workflow: Workflow, *, average: MovingAverage, **kwargs: Any) -> None:
+        super().__init__(workflow, **kwargs)
+        self.average = average
+
+    def run(self) -> None:
+        if self.average.training and self.average._stands_in:
+            self.average._trade()
