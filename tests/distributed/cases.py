@@ -12,6 +12,7 @@ import numpy as np
 from threadpoolctl import threadpool_info
 from zope.interface import implementer
 
+from tests.tasks.problems import workflow_for
 from tests.training.nets import Probe, blobs, workflow_of
 from tests.training.test_hand_linked import by_hand
 from veles_lite import prng
@@ -80,6 +81,11 @@ def head_first():
 def fused():
     """Other layers take the batch norms' sums, which still have to cover all processes' shares."""
     return workflow_of(INVERTED_NET, keep="needed", gd_config={"learning_rate": 0.005}, **IMAGES)
+
+
+def weighted(task):
+    """The weights of all shares divide the mean."""
+    return workflow_for(task, batch=7, epochs=3, updater_config={"accumulate_steps": 2}, moving_average=0.8)
 
 
 def tied():
@@ -163,6 +169,16 @@ AGREEING = {
     "hand_linked_ocl": (hand_linked, "float32", OCL),
     "declared_unit": (functools.partial(with_unit, SharedCentre), "float64", NUMPY),
     "gradient_changed": (scaled_by_its_norm, "float64", NUMPY),
+    **{
+        f"{task}_{device['backend']}": (functools.partial(weighted, task), "float64", device)
+        for task, device in [
+            ("rare", OCL),
+            ("masks", OCL),
+            ("classes", NUMPY),
+            ("tags", NUMPY),
+            ("l1", NUMPY),
+        ]
+    },
     "gated": (gated, "float64", NUMPY),
     "own_starting_weights": (own_starting_weights, "float64", NUMPY),
 }

@@ -21,10 +21,10 @@ def alone(name):
 
 
 def figures(results):
-    rows = [*results["epochs"], {key: results[key] for key in ("test_loss", "test_accuracy", "best_epoch")}]
-    return [
-        value for row in rows for key, value in row.items() if value is not None and key != "train_seconds"
-    ]
+    test = {key: results[key] for key in ("test_loss", "test_accuracy", "best_epoch", "threshold")}
+    rows = [*results["epochs"], *(epoch["validation_metrics"] or {} for epoch in results["epochs"])]
+    items = (item for row in (*rows, test, results["test_metrics"]) for item in row.items())
+    return [value for key, value in items if isinstance(value, int | float) and key != "train_seconds"]
 
 
 @pytest.fixture(scope="module", params=[2, 3])

@@ -75,7 +75,7 @@ def test_classes_may_be_named_like_splits_or_masks(folders, names):
 )
 def test_pictures_and_their_masks_are_no_classes(folders, names):
     with pytest.raises(LoaderError, match="pictures and their masks"):
-        describe(folders(names))
+        describe(folders(names), targets="labels")
 
 
 def test_nothing_is_dropped_uncounted(folders):

@@ -1,7 +1,9 @@
 """Outside programs, and a plain reading of a page."""
 
 import os
+import re
 import shutil
+import subprocess
 from html.parser import HTMLParser
 
 import pytest
@@ -64,3 +66,25 @@ def parse(text):
 
 def page_in(folder):
     return parse((folder / "report.html").read_text(encoding="utf-8"))
+
+
+def chromium(folder, *words):
+    """What a headless browser prints. It is kept from its own traffic."""
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    flags += " disable-component-update disable-sync" + " no-sandbox" * (os.geteuid() == 0)
+    command = [program("chromium", "chromium"), *(f"--{flag}" for flag in flags.split())]
+    command += [f"--user-data-dir={folder / 'browser'}", *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+
+
+_MEASURE = """<script>document.title = [document.documentElement, ...document.querySelectorAll("body *")]
+.filter(e => e.scrollWidth > e.clientWidth && (!e.parentElement || getComputedStyle(e).overflowX == "auto"))
+.map(e => (e.closest("[id]") || e).id || "page").join(" ")</script>"""
+
+
+def sideways_overflow(page):
+    """The ids of the parts that scroll sideways in a window of 1,200 pixels."""
+    text = re.sub(r'<meta http-equiv="Content-Security-Policy".*?>', "", page.read_text(encoding="utf-8"))
+    (copy := page.resolve().with_name("measured.html")).write_text(text + _MEASURE, encoding="utf-8")
+    shown = chromium(copy.parent, "--window-size=1200,900", "--dump-dom", copy.as_uri())
+    return re.search("<title>(.*?)</title>", shown)[1].split()

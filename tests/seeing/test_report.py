@@ -1,9 +1,7 @@
 import base64
 import io
 import json
-import os
 import pickle
-import subprocess
 
 import numpy as np
 import pytest
@@ -11,7 +9,7 @@ from PIL import Image
 from sklearn.metrics import precision_recall_fscore_support
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.seeing.helpers import page_in, parse, program
+from tests.seeing.helpers import chromium, page_in, parse
 from tests.support import device_for
 from tests.training.nets import Probe, blobs, results_of, trained, workflow_of
 from tests.training.test_hand_linked import by_hand
@@ -98,15 +96,8 @@ def test_the_figures_and_mistakes_are_those_of_the_net(tmp_path, device, monkeyp
 def test_chromium_shows_the_page_with_names_as_text(tmp_path):
     arrays = {k: np.array(NAMES)[v] if k[0] == "y" else v for k, v in images().items()}
     reported(workflow_of([CONV[0] | {"name": "<script>"}, CONV[1]], arrays), tmp_path, title=NAMES[2])
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync"
-    flags += " disable-component-update dump-dom window-size=1200,2400"
-    flags += " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    files = [f"--user-data-dir={tmp_path / 'profile'}", f"--screenshot={tmp_path / 'shot.png'}"]
-    command = [program("chromium", "chromium"), *(f"--{flag}" for flag in flags.split()), *files]
-    done = subprocess.run(
-        [*command, (tmp_path / "report.html").as_uri()], capture_output=True, check=True, timeout=300
-    )
-    page = parse(done.stdout.decode())
+    options = "--dump-dom", "--window-size=1200,2400", f"--screenshot={tmp_path / 'shot.png'}"
+    page = parse(chromium(tmp_path, *options, (tmp_path / "report.html").as_uri()))
 
     assert page.all("title")[0].text == f"{NAMES[2]} · finished"
     assert page.all("script", "link", "iframe") == []

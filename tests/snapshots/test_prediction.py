@@ -102,7 +102,8 @@ def test_float_samples_go_straight_to_the_device(path):
         (np.zeros((2, 5, 5, 2), np.uint8), r"a sample has \(6, 6, 2\)"),
         (np.full((1, 6, 6, 2), 0.5), "0 to 255"),
         (np.full((1, 6, 6, 2), np.nan), "0 to 255"),
-        ("cat.png", "array of numbers"),
+        ([["cat"]], "array of numbers"),
+        ("cat.png", "no file or folder cat.png"),
     ],
 )
 def test_unfit_samples(path, samples, cause):

@@ -48,7 +48,7 @@ def opened(
     workflow: str | os.PathLike[str] | Workflow | None,
     settings: Sequence[str] = (),
 ) -> Iterator[list[tuple[Snapshot, Workflow | None]]]:
-    """Each member's snapshot, with the types of its layers defined, and with a new workflow if it needs one."""
+    """Each member's snapshot, with its layer types defined, and with a new workflow if it needs one."""
     from veles_lite._importing._predicting import any_snapshot
     from veles_lite.snapshots._sources import members_of, spare_workflow
     from veles_lite.snapshots._stored_net import missing_types

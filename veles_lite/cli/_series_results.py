@@ -37,7 +37,7 @@ def of_ensemble(
         for summary in peers.gather(tally.summary(answers / len(runs), truth, threshold)):
             tally.add(summary)
     score = tally.completed(Score(runs[0]["samples"]["test"], 0), threshold)
-    results = {
+    results: dict[str, Any] = {
         "test_accuracy": score.accuracy,
         "test_metrics": score.metrics,
         "test_baseline": score.baseline,

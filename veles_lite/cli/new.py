@@ -39,49 +39,58 @@ root.mine.update(
         "class_weights": "auto",  # Weighs rare classes up. Or None, "balanced", or a dict by class.
         # Augmentation, such as [{"type": "random_translate", "padding": 2}, "random_horizontal_flip"].
         "pipeline": [],
-        "minibatch_size": None,  # By default 32, up to 256 for long tables, and 8 with masks.
         "gd": {"optimizer": "adamw", "learning_rate": 0.003, "weights_decay": 0.01},
-        "epochs": None,  # By default 10 for images, 20 with masks and 100 for tables.
+        # By default as usual() gives them.
+        "minibatch_size": None,
+        "epochs": None,
         "moving_average": None,  # Such as 0.99, to validate and keep an average of the weights.
     }
 )
 
 
-def layers(loader):
+def layers(loader, data):
     """The net for the loader's samples. The last layer takes its size from the classes or targets."""
     shape = loader.sample_shape
     if loader.targets == "masks":
         return unet(shape)
-    net = small_net(shape)  # A list of layers such as {"type": "all2all_relu", "output_sample_shape": 128}.
-    if loader.has_repeated_cases and len(shape) == 1 and shape[0] <= 256:
+    net = small_net(shape)  # Or your own: [{"type": "conv_relu", "n_kernels": 16, "kx": 3, "ky": 3}, ...]
+    if data.has_repeated_cases and shape[0] <= 256:
         net = [*waves(shape[0]), *net]
     return [*net, {"type": "softmax" if loader.targets == "labels" else "all2all"}]
+
+
+def usual(data):
+    """The minibatch size, the epochs and the moving average that suit the data."""
+    if data.targets == "masks":
+        return 8, 20, None
+    if data.has_repeated_cases:
+        return 256, 20, 0.99
+    return 32, 10 if len(data.sample_shape) == 3 else 100, None
 
 
 def run(load, main):
     settings = root.mine
     source = {"data_path": get(root.common.data_path, settings.data_path), **vars(settings.reading)}
     data = describe(**source, targets=settings.targets)
-    is_picture, has_masks = len(data.sample_shape) == 3, data.targets == "masks"
-    rows = min(max(32, data.class_lengths[-1] // 64), 256)
+    minibatch_size, epochs, moving_average = usual(data)
     loss = {} if data.targets in ("values", "input") else {"class_weights": settings.class_weights}
     load(
         StandardWorkflow,
-        layers=layers,
+        layers=lambda loader: layers(loader, data),
         loader_config={
             **source,
             "summary": data,  # Spares reading the data again.
             "targets": data.targets,
-            "normalization_type": "auto" if is_picture else "standard",
+            "normalization_type": "auto" if len(data.sample_shape) == 3 else "standard",
             "target_normalization_type": "standard",
             "pipeline": settings.pipeline,
-            "minibatch_size": settings.minibatch_size or (8 if has_masks else 32 if is_picture else rows),
+            "minibatch_size": settings.minibatch_size or minibatch_size,
         },
-        evaluator_config=loss | ({"dice": 1} if has_masks else {}),
+        evaluator_config=loss | ({"dice": 1} if data.targets == "masks" else {}),
         gd_config=settings.gd,
         lr_adjuster_config={"lr_policy_name": "cosine", "warmup_epochs": 0.5},
-        decision_config={"max_epochs": settings.epochs or (20 if has_masks else 10 if is_picture else 100)},
-        moving_average=settings.moving_average,
+        decision_config={"max_epochs": settings.epochs or epochs},
+        moving_average=settings.moving_average or moving_average,
         keep="needed",
     )
     main()

@@ -17,6 +17,7 @@ from veles_lite._support.ranges import require_number
 from veles_lite.backends import device_from
 from veles_lite.error import UserError
 from veles_lite.estimators._loader import GivenLoader
+from veles_lite.loader import Preprocessing
 from veles_lite.loader._sources.tables.frames import is_frame
 from veles_lite.net import Net
 from veles_lite.net._heads import classifier_of
@@ -47,6 +48,8 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     normalization: str | None
     random_state: Any
     device: Any
+    _preprocessing: Preprocessing
+    _optimizer_state: dict[str, Any]
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train a new net for `epochs`."""
@@ -82,7 +85,7 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     # What subclasses define
 
     def _task(self, y: Any, is_first: bool) -> tuple[np.ndarray, list[str], dict[str, Any]]:
-        """The answers as a loader takes them, the names of their classes, and the workflow's keywords for them."""
+        """The answers as a loader takes them, the names of their classes, and the workflow's keywords."""
         raise NotImplementedError
 
     # Training

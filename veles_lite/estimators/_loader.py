@@ -23,7 +23,7 @@ class Fitted(NamedTuple):
 
 
 class GivenLoader(ArrayLoader):
-    """Its labels are places among `classes`, which need not all occur. It goes on with what was `fitted` before."""
+    """Labels are places among `classes`, not all of which occur. It keeps what was `fitted` before."""
 
     def __init__(
         self, workflow: Workflow, *, classes: list[str], fitted: Fitted | None, **kwargs: Any

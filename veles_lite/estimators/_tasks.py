@@ -16,10 +16,13 @@ from veles_lite.prediction._results import classes_of
 class Classifier(ClassifierMixin, NetEstimator):
     """Learns a class for each sample, or for a matrix of 0 and 1 a yes or no for each column.
 
-    `layers` is a list of layers, a function that makes one from the loader, or a `Net`, which gets a new head if
-    its own does not fit. By default it is a small net that suits the samples. `class_weight` is an evaluator's
-    ``class_weights``. With a `validation_ratio`, the best epoch and any threshold are chosen on that share.
+    `layers` is a list of layers, a function that makes one from the loader, or a `Net`, which gets a new head
+    if its own does not fit. By default it is a small net that suits the samples. `class_weight` is an
+    evaluator's ``class_weights``. With a `validation_ratio`, the best epoch and any threshold are chosen on
+    that share.
     """
+
+    classes_: Any
 
     def __init__(
         self,
@@ -49,7 +52,7 @@ class Classifier(ClassifierMixin, NetEstimator):
         self.random_state, self.device = random_state, device
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """Train on for one pass over `X`. The first call settles the preprocessing, and names all `classes`."""
+        """Train on for one pass over `X`. The first call settles the scaling, and names all `classes`."""
         if not self.__sklearn_is_fitted__():
             self._forget()
             if classes is None and np.ndim(y) < 2:
@@ -97,7 +100,7 @@ class Classifier(ClassifierMixin, NetEstimator):
         if len(unknown := np.setdiff1d(y, self.classes_)):
             raise ValueError(f"y holds {unknown[0]!r}, which is not among the classes {self.classes_!r}.")
         task = {"targets": "labels", "loss_function": "softmax", "evaluator_config": weights}
-        return np.searchsorted(self.classes_, y), list(map(str, self.classes_.tolist())), task
+        return np.asarray(np.searchsorted(self.classes_, y)), list(map(str, self.classes_.tolist())), task
 
 
 class Regressor(RegressorMixin, NetEstimator):

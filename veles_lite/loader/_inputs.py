@@ -134,15 +134,14 @@ class Inputs:
     def _decode(self, files: list[Picture]) -> list[np.ndarray]:
         if not files:
             return []
-        shape, settings = self.shape, {name: self.reader.get(name) for name in ("resize", "value_range")}
+        shape = self.shape
         if len(shape) != 3 or shape[2] not in (1, 3, 4) or self.dtype != np.uint8:
             raise LoaderError(
                 f"{files[0]} is no table or .npy file, and the net learnt from {shape} "
                 f"{self.dtype} samples, not from pictures."
             )
-        if "masks" in self.reader and settings["resize"] is None:  # So that a mask covers all of its picture.
-            settings["resize"] = "stretch"
-        options = Options(image_size=shape[:2], channels=shape[2], **settings)
+        resize = self.reader.get("resize", "stretch" if "masks" in self.reader else None)
+        options = Options(shape[:2], shape[2], resize, value_range=self.reader.get("value_range"))
         if options.value_range and (shallow := [file for file in files if not read_header(file).is_deep]):
             Findings(doubts=[f"The net learnt from deep pictures, unlike {listed(shallow, 3)}."]).warn()
         samples = images.ImageSamples(files, options)

@@ -44,12 +44,14 @@ def as_tags(
         if names or not is_numeric:
             raise LoaderError(
                 f"Yes or no takes 2 classes, and the labels have {len(classes):,}, such as "
-                f"{shown[counts.argmin()]!r:.60} at {name_of(int(firsts[counts.argmin()]))}. For more, use the softmax loss."
+                f"{shown[counts.argmin()]!r:.60} at {name_of(int(firsts[counts.argmin()]))}. For more, use "
+                "the softmax loss."
             )
     if is_wrong.any():
         place = np.unravel_index(is_wrong.argmax(), values.shape)
         raise LoaderError(
-            f"The label {values[place].item()!r:.60} of {name_of(int(place[0]))} is neither yes nor no, which are 1 and 0."
+            f"The label {values[place].item()!r:.60} of {name_of(int(place[0]))} is neither yes nor no, "
+            "which are 1 and 0."
         )
     values = values.reshape(-1, 1) if values.ndim == 1 else values
     count = 1 if values.ndim == 3 else values.shape[-1]  # As for samples, three axes are grey pictures.

@@ -17,7 +17,7 @@ def activated(outputs: np.ndarray, activation: str | None) -> np.ndarray:
 
 
 def likeliest(probabilities: np.ndarray, threshold: float | None) -> np.ndarray:
-    """The class along the last axis. A `threshold` is the least probability at which the second of two wins."""
+    """The class along the last axis. From a `threshold` on, the second of two wins."""
     return (
         probabilities.argmax(-1)
         if threshold is None

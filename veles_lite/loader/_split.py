@@ -30,7 +30,6 @@ class Split:
     fold: tuple[int, int] | None = None
     #: Equal for samples that must stay on one side.
     keys: np.ndarray | None = None
-    has_repeated_cases: bool = False
 
     def members(self) -> list[np.ndarray]:
         """The numbers of the TEST, VALID and TRAIN samples."""
@@ -75,11 +74,10 @@ class Split:
                 "as rows with so few possible values must."
             )
             return
-        if self.labels is not None and _are_observations(digests, keys, self.labels):
-            self.has_repeated_cases = True
+        if self.labels is not None and are_observations(digests, self.labels):
             findings.say(
-                f"{counted(repeats, 'sample repeats', 'samples repeat')} others. Equal inputs often differ in their "
-                "labels, so they count as separate cases, not as copies."
+                f"{counted(repeats, 'sample repeats', 'samples repeat')} others. Equal inputs often differ "
+                "in their labels, so they count as separate cases, not as copies."
             )
             return
         *others, train = np.split(keys, np.cumsum(self.lengths)[:-1])
@@ -108,16 +106,15 @@ def _count_repeats(keys: np.ndarray) -> int:
     return int((np.diff(np.sort(keys)) == 0).sum())
 
 
-def _are_observations(digests: np.ndarray, keys: np.ndarray, labels: np.ndarray) -> bool:
+def are_observations(digests: np.ndarray, labels: np.ndarray) -> bool:
     """Whether repeated inputs, outside the commonest class, mostly come with other labels too.
 
     Holding out one label's repeats would then leave training only their contradictions.
     """
-    alike, agreeing = (
-        counts[places] for _, places, counts in (np.unique(x, False, True, True) for x in (digests, keys))
-    )
+    groups = (np.unique(keys, False, True, True) for keys in (digests, digests + labels.astype(np.uint64)))
+    alike, agreeing = (counts[places] for _, places, counts in groups)
     repeated = (alike > 1) & (labels != np.bincount(labels).argmax())
-    return 2 * np.count_nonzero((alike > agreeing) & repeated) > max(repeated.sum(), _ENOUGH_REPEATS)
+    return bool(2 * np.sum((alike > agreeing) & repeated) > max(repeated.sum(), _ENOUGH_REPEATS))
 
 
 def _tell(findings: Findings, copies: int, total: int, purpose: str, of_what: str) -> None:

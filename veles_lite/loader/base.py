@@ -116,7 +116,7 @@ class Loader(AcceleratedUnit):
         self.target_normalizer: Normalize | None = None
         #: How much each sample counts in the loss, by its number; empty if all count alike.
         self.sample_weights = Array()
-        #: The mean answer in training, where it is known: the targets' as they are served, or each class's share.
+        #: Where it is known, the mean of the training targets as they are served, or each class's share.
         self.training_mean: np.ndarray | None = None
         self.minibatch_data, self.minibatch_labels, self.minibatch_indices = (
             Array(None, True) for _ in "dli"

@@ -43,7 +43,7 @@ class _DatasetLoader(FullBatchLoader):
         self.original_weights, self._name_of_ = dataset.weights, dataset.name_of
         self._label_names_, self._reader_ = dataset.label_names, dataset.reader
         self._findings_, self._answer_source_ = findings_of(dataset, self.targets), dataset.answer_source
-        if self.targets == "values" and dataset.label_names and np.ndim(dataset.answers) == 1:
+        if self.targets == "values" and dataset.label_names and np.asarray(dataset.answers).ndim == 1:
             raise LoaderError(
                 f'{self.description} has classes, not numbers to predict: use targets="labels".'
             )
@@ -52,7 +52,8 @@ class _DatasetLoader(FullBatchLoader):
 class ArrayLoader(_DatasetLoader):
     """Serves ``arrays["x_train"]`` and ``["y_train"]``, and their ``_valid`` and ``_test`` kin if given.
 
-    ``w_train`` weighs the samples. A data frame is read as a table, with the ``"file"`` loader's settings for one.
+    ``w_train`` weighs the samples. A data frame is read as a table, with the ``"file"`` loader's settings for
+    one.
     """
 
     MAPPING = "arrays"

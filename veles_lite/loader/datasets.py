@@ -15,7 +15,7 @@ from veles_lite.loader._sources import open_dataset
 from veles_lite.loader._sources.dataset import Dataset
 from veles_lite.loader._sources.options import Options
 from veles_lite.loader._sources.packs import claim_destination, write_pack
-from veles_lite.loader._sources.task import findings_of, suitable_targets
+from veles_lite.loader._sources.task import findings_of, has_repeated_cases, suitable_targets
 
 __all__ = ["Summary", "describe", "pack"]
 
@@ -35,6 +35,8 @@ class Summary:
     notes: tuple[str, ...]
     #: What was decided, in sentences.
     facts: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    #: Whether it is a long table whose inputs mostly come back with other labels, as when subjects return.
+    has_repeated_cases: bool = dataclasses.field(default=False, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_opened"}
@@ -92,4 +94,5 @@ def _summary(dataset: Dataset, targets: str | None = None) -> Summary:
     targets = targets or suitable_targets(dataset)
     findings, lengths = findings_of(dataset, targets), tuple(dataset.class_lengths)
     kind, shape = dataset.reader["kind"], dataset.samples.shape[1:]
-    return Summary(kind, shape, lengths, targets, tuple(findings.doubts), tuple(findings.facts))
+    said = tuple(findings.doubts), tuple(findings.facts)
+    return Summary(kind, shape, lengths, targets, *said, has_repeated_cases(dataset, targets))

@@ -103,11 +103,6 @@ class FullBatchLoader(Loader):
         """Whether samples travel batch by batch, rather than stay where the device reads them."""
         return self._is_streaming
 
-    @property
-    def has_repeated_cases(self) -> bool:
-        """Whether equal inputs come back with other labels, as when one subject was observed many times."""
-        return self._split_ is not None and self._split_.has_repeated_cases
-
     def ocl_run(self) -> None:
         kind, epoch, offset = position = self._position_
         if kind == TRAIN and epoch != self._ordered_epoch_:

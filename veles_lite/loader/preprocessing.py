@@ -187,8 +187,8 @@ def in_common(members: Sequence[Preprocessing]) -> Preprocessing:
             ours, theirs = (getattr(each, name) for each in (first, other))
             if ours != theirs:
                 raise BadFormatError(
-                    f"Only models of the same data can be averaged. The {name.replace('_', ' ')} of the first is "
-                    f"{ours!s:.200}, and that of number {number} {theirs!s:.200}."
+                    f"Only models of the same data can be averaged. The {name.replace('_', ' ')} of the "
+                    f"first is {ours!s:.200}, and that of number {number} {theirs!s:.200}."
                 )
     thresholds = [each.threshold for each in members if each.threshold is not None]
     return dataclasses.replace(first, threshold=float(np.mean(thresholds))) if thresholds[1:] else first

@@ -29,7 +29,7 @@ def own_sizes(pictures: Sequence[Picture] | None, count: int) -> list[Size | Non
 
 
 def mask_of(answer: np.ndarray, size: Size | None, preprocessing: Preprocessing) -> np.ndarray:
-    """A class number for each pixel of a picture of `size`, by default a raw sample's. What was cropped is 0."""
+    """The classes of a picture of `size`, by default a raw sample's. What was cropped off is class 0."""
     from PIL import Image
 
     if answer.ndim != 3:

@@ -95,9 +95,10 @@ class Model:
         return result.to_theirs(answers, has_batch=True)
 
     def predict_classes(self, samples: Any) -> Any:
-        """What `predict` comes to, by `threshold`: a class number for each sample, or a truth value for each tag.
+        """What `predict` comes to, by `threshold`: each sample's class number, or a truth value for each tag.
 
-        Masks come as a list, with a class number for each pixel, and for files and PIL images at their own size.
+        Masks come as a list, with a class number for each pixel, and for files and PIL images at their own
+        size.
         """
         if self.class_names is None:
             raise ConfigError("This model gives numbers, not classes: use predict.")

@@ -11,7 +11,7 @@ from veles_lite.report._examples import Example, Examples
 from veles_lite.report._pictures import picture, span
 
 _MOST_IN_THE_LEGEND = 32
-_OPACITY, _SIDE = 0.55, 192
+_OPACITY, _SIDE = 0.65, 192
 _UNLABELLED = (0.5, 0.5, 0.5)
 
 
@@ -49,7 +49,7 @@ def _card(example: Example, loader: Any, colours: np.ndarray) -> dict[str, Any]:
     def covered(mask: np.ndarray) -> str:
         mask = mask[rows][:, columns]
         opacity = _OPACITY * (mask != 0)[..., None]
-        return picture(seen * (1 - opacity) + colours[mask] * opacity, 0, 1, _SIDE)
+        return picture(seen.mean(2, keepdims=True) * (1 - opacity) + colours[mask] * opacity, 0, 1, _SIDE)
 
     return {
         "sample": example.sample,

@@ -24,7 +24,7 @@ _FREQUENT_CONFUSIONS, _MOST_FILTERS, _VALUES_SHOWN = 10, 64, 4
 
 
 def classes(score: Score, class_names: list[str] | None) -> dict[str, Any] | None:
-    """Precision and recall, which are None where they would be 0/0, and the confusion matrix if there is one."""
+    """Precision and recall, which are None where they would be 0/0, and any confusion matrix."""
     matrix, counts = score.confusion_matrix, score.counts
     if matrix is not None:
         counts = np.array([matrix.diagonal(), matrix.sum(axis=1), matrix.sum(axis=0)])

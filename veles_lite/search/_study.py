@@ -46,7 +46,7 @@ class Outcome:
     #: Those values alone, by their places in the settings.
     values: dict[str, Any]
     trial: int
-    #: The metric that ranks epochs, such as ``"accuracy"``, and its value on the validation set in the trial's best epoch.
+    #: The metric that ranks epochs, such as ``"accuracy"``, and its best value on validation.
     measure: str
     score: float
     #: The ``optuna.Study``, with all trials.

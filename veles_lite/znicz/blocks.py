@@ -58,7 +58,7 @@ def resnet18(classes: int | None = None, *, width: int = 64) -> list[Layer]:
 
 
 def small_net(sample_shape: Sequence[int]) -> list[Layer]:
-    """A first net for such samples, up to its head. It halves pictures, with ever more channels, until they are small."""
+    """A first net for such samples, up to its head. It halves pictures until they are small."""
     layers: list[Layer] = []
     side, kernels = min(sample_shape[:2]) if len(sample_shape) == 3 else 0, 16
     while side >= 8:
@@ -71,7 +71,7 @@ def small_net(sample_shape: Sequence[int]) -> list[Layer]:
 
 
 def waves(columns: int, *, count: int = 64, frequency: float = 30.0) -> list[Layer]:
-    """Each of a row's standardised `columns`, beside `count` fixed sine waves of it, of about that `frequency`.
+    """Each of a row's standardised `columns`, beside `count` fixed sine waves of about that `frequency`.
 
     With them a net can tell exact values apart, as trees do. That pays where the same values come back.
     """

@@ -40,8 +40,8 @@ class Decision(Unit):
 
     Training is `complete` after `max_epochs`, or once more than `fail_iterations` epochs in a row have
     brought no gain. Epochs are ranked on validation: by the metric `best_by` and then by loss, or with
-    ``"loss"`` by that alone. With ``"last"`` the last epoch is the best. So it is without a validation set, where gains
-    are those in training.
+    ``"loss"`` by that alone. With ``"last"`` the last epoch is the best. So it is without a validation set,
+    where gains are those in training.
     """
 
     STATE = ("_open_epoch", "improved", "_stopped_by")
@@ -109,7 +109,8 @@ class Decision(Unit):
         scorer = getattr(self.evaluator, "_scorer_", None)
         if scorer is not None and self.best_by not in ("accuracy", "loss", "last", *scorer.tally.names):
             raise ConfigError(
-                f"{self} cannot rank this task by {self.best_by!r}. It has {', '.join(scorer.tally.names)} and loss."
+                f"{self} cannot rank this task by {self.best_by!r}. It has {', '.join(scorer.tally.names)} "
+                "and loss."
             )
         return None
 

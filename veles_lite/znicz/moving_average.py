@@ -92,7 +92,7 @@ class MovingAverage(AcceleratedUnit):
         return 0, 3 * sum(value.nbytes for value, _ in self._pairs_)
 
     def get_state(self) -> dict[str, Any]:
-        """Under ``<layer>/<attribute>`` what the layers do not hold now: the averages, or their own values."""
+        """Under ``<layer>/<attribute>`` what the layers do not hold now: averages, or their own values."""
         return super().get_state() | {key: np.array(array) for key, array in self._others.items()}
 
     def set_state(self, state: Mapping[str, Any]) -> None:

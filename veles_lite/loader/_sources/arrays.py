@@ -243,7 +243,8 @@ def weights_in(arrays: Mapping[str, Any], who: str) -> np.ndarray | None:
         parts.append(given := np.asarray(arrays.get(f"w_{part}", np.ones(count))))
         if given.shape != (count,) or given.dtype.kind not in "buif":
             raise LoaderError(
-                f"w_{part} of {who} must hold a number for each of {count:,} samples, not {given.shape} {given.dtype}."
+                f"w_{part} of {who} must hold a number for each of {count:,} samples, not {given.shape} "
+                f"{given.dtype}."
             )
     return np.concatenate(parts, dtype=float)
 

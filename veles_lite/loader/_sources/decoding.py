@@ -69,7 +69,7 @@ class Header(NamedTuple):
 
 def is_in_memory(item: object) -> bool:
     """Whether it is a picture, and no path."""
-    return isinstance(item, Upload) or isinstance(item, getattr(sys.modules.get("PIL.Image"), "Image", ()))
+    return isinstance(item, (Upload, getattr(sys.modules.get("PIL.Image"), "Image", Upload)))
 
 
 def is_picture(name: str) -> bool:

@@ -108,8 +108,8 @@ def _paired(pictures: list[_File], masks: list[_File], findings: Findings) -> Pa
             )
         elif lacking:
             raise LoaderError(
-                f"{counted(len(lacking), 'picture has', 'pictures have')} no mask: {listed(lacking, 3)}. A mask "
-                f"is named like its picture, in a folder such as {Path(masks[0].path).parent}. {_REMEDY}"
+                f"{counted(len(lacking), 'picture has', 'pictures have')} no mask: {listed(lacking, 3)}. A "
+                f"mask is named like its picture, in a folder such as {Path(masks[0].path).parent}. {_REMEDY}"
             )
         else:
             pairs[part] = [(picture.path, found[picture].path) for picture in own]

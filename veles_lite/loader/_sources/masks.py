@@ -55,7 +55,7 @@ def mask_dataset(pairs: Pairs, who: str, options: Options, findings: Findings) -
     )
     kept = [(pictures[place], files[place]) for place in np.asarray(dataset.answers).tolist()]
     size, files = dataset.reader["image_size"], [file for _, file in kept]
-    masks = in_parallel(lambda pair: _read(*pair, size, options.resize == "crop"), kept)
+    masks = in_parallel(lambda pair: _read(pair[0], pair[1], size, options.resize == "crop"), kept)
     kinds = {mask.kind for mask in masks}
     if len(kinds) > 1 or kinds == {"colour"}:  # Then only what is seen can be compared.
         are_grey = all((mask.colours == (mask.colours & 255) * _GREY).all() for mask in masks)
@@ -138,8 +138,8 @@ def _distinct(pixels: np.ndarray, who: str) -> tuple[np.ndarray, np.ndarray]:
     values, places = np.unique(pixels, return_inverse=True)
     if len(values) > UNLABELLED + 1:
         raise LoaderError(
-            f"{who} has {len(values):,} different values, and a mask at most {UNLABELLED} classes. Save masks as "
-            "PNG, without smoothing. If the folders are classes, rename them."
+            f"{who} has {len(values):,} different values, and a mask at most {UNLABELLED} classes. Save "
+            "masks as PNG, without smoothing. If the folders are classes, rename them."
         )
     return values, places.reshape(pixels.shape).astype(np.uint8)
 
@@ -177,7 +177,8 @@ def _numbered(dataset: Dataset, masks: list[_Mask], kind: str | bytes, ignore_la
         richest = max(range(len(masks)), key=lambda index: len(masks[index].values))
         raise LoaderError(
             f"The masks have {len(classes):,} different values, {len(masks[richest].values)} in "
-            f"{dataset.name_of(richest)} alone. Save them as PNG, without smoothing, with at most {UNLABELLED} classes."
+            f"{dataset.name_of(richest)} alone. Save them as PNG, without smoothing, with at most "
+            f"{UNLABELLED} classes."
         )
     classes = np.arange(classes[-1] + 1) if is_indexed else classes
     numbers = np.where(is_void, UNLABELLED, np.searchsorted(classes, values)).astype(np.uint8)
@@ -211,7 +212,8 @@ def _void(
     with_1, with_255 = ([n for n, mask in enumerate(masks) if value in mask.values] for value in (1, 255))
     if others.tolist() == [0, 1] and set(with_1).isdisjoint(with_255):
         raise LoaderError(
-            f"Some masks are of 0 and 1, as {name_of(with_1[0])}, and others of 0 and 255, as {name_of(with_255[0])}. "
-            "Save them alike. Or set ignore_label=255 if that is unlabelled, or ignore_label=False if it is a class."
+            f"Some masks are of 0 and 1, as {name_of(with_1[0])}, and others of 0 and 255, as "
+            f"{name_of(with_255[0])}. Save them alike. Or set ignore_label=255 if that is unlabelled, or "
+            "ignore_label=False if it is a class."
         )
     return 255

@@ -5,13 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 from veles_lite.error import LoaderError
+from veles_lite.loader._digests import digests_of
 from veles_lite.loader._findings import Findings, counted, listed, quoted
 from veles_lite.loader._labels import UNLABELLED, are_whole, as_labels, as_tags
 from veles_lite.loader._sources.dataset import Dataset
+from veles_lite.loader._split import are_observations
 
 #: Whole numbers are taken for classes if there are at most this many different ones.
 _MOST_GUESSED_CLASSES = 30
-_ENOUGH_SAMPLES = 10
+_ENOUGH_SAMPLES, _LONG_TABLE = 10, 5000
 
 
 def suitable_targets(dataset: Dataset) -> str:
@@ -37,14 +39,29 @@ def suitable_targets(dataset: Dataset) -> str:
     return "labels" if len(classes) <= _MOST_GUESSED_CLASSES or are_codes else "values"
 
 
+def has_repeated_cases(dataset: Dataset, targets: str) -> bool:
+    """Whether most rows of a long table repeat others, and not as copies. The loader gets the digests too."""
+    samples = dataset.samples
+    is_long_table = dataset.reader["kind"] == "table" and len(samples) >= _LONG_TABLE
+    if (
+        not is_long_table
+        or targets not in ("labels", "tags")
+        or np.ndim(answers := np.asarray(dataset.answers)) > 1
+    ):
+        return False
+    digests = samples.digests = digests_of(samples) if samples.digests is None else samples.digests
+    is_mostly = 2 * len(np.unique(digests)) < len(digests)
+    return is_mostly and are_observations(digests, np.unique(answers, return_inverse=True)[1])
+
+
 def findings_of(dataset: Dataset, targets: str) -> Findings:
     """What is predicted and as what, then all that the reader found."""
     findings, answers = dataset.findings.copy(), dataset.answers
     source = dataset.answer_source or "the label"
     if "masks" in dataset.reader and targets not in ("masks", "input"):
         raise LoaderError(
-            f'{dataset.description} holds pictures and their masks: use loss_function="pixels", as the workflow '
-            "of 'veles-lite new' does. If its folders are classes, rename them."
+            f'{dataset.description} holds pictures and their masks: use loss_function="pixels", as the '
+            "workflow of 'veles-lite new' does. If its folders are classes, rename them."
         )
     if targets == "input" or answers is None:
         task = "the input itself" + ", since the data has no labels" * (answers is None)

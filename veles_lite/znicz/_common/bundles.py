@@ -14,12 +14,12 @@ from veles_lite.memory import Array
 #: A few arrays of one length. All but the first may be missing.
 Member = Sequence[Array | None]
 _PIECE = 4096
-#: The bytes of arguments that are left for a kernel's own; and what the members are rounded up to, to share builds.
+#: The bytes that are left for a kernel's own arguments. The members are rounded up, to share builds.
 _OWN_BYTES, _STEP = 256, 4
 
 
 class Bundles:
-    """A kernel of the file `stem` over `members`, in as few launches as the device's limit on arguments allows.
+    """A kernel of the file `stem` over `members`, in as few launches as can take their arguments.
 
     `columns` names a member's arrays, each with whether the kernel writes it.
     """

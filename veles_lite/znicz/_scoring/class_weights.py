@@ -45,7 +45,8 @@ def in_words(setting: Any, names: Sequence[str], weights: np.ndarray) -> str:
     heaviest = np.argsort(-weights, kind="stable")
     opening = "Rare classes are weighted up" if isinstance(setting, str) else "Classes are weighted"
     ending = " To count all alike, set class_weights=None." * (isinstance(setting, str) and setting == "auto")
-    return f"{opening} in the loss: {listed([f'{quoted(names[c])} by {weights[c]:.3g}' for c in heaviest])}.{ending}"
+    each = listed([f"{quoted(names[place])} by {weights[place]:.3g}" for place in heaviest])
+    return f"{opening} in the loss: {each}.{ending}"
 
 
 def _checked(owner: object, setting: str, shares: np.ndarray | None, count: int) -> np.ndarray:
@@ -74,6 +75,7 @@ def _given(owner: object, setting: Any, names: Sequence[str]) -> np.ndarray | No
     )
     if len(weights) != len(names) or not are_numbers or not weights.any():
         raise ConfigError(
-            f"class_weights of {owner} needs a number of 0 or more for each of {len(names):,} classes, not {setting!r:.100}."
+            f"class_weights of {owner} needs a number of 0 or more for each of {len(names):,} classes, not "
+            f"{setting!r:.100}."
         )
     return weights.astype(float)

@@ -14,7 +14,7 @@ from veles_lite.znicz._scoring.tallies import ClassTally, TagTally, Tally, Value
 
 
 class Scorer:
-    """`truth` is of the kind that a loader calls `targets`. `activation` turns `output` into probabilities."""
+    """`truth` is of a loader's kind of `targets`. `activation` turns `output` into probabilities."""
 
     def __init__(
         self,

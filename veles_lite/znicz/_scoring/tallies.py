@@ -107,7 +107,7 @@ class ValueTally(Tally):
 
 
 class ClassTally(Tally):
-    """A class for each sample or pixel. Answers are the probabilities of all classes, or of the second of two."""
+    """A class for each sample or pixel. Answers are the chances of all classes, or of the second of two."""
 
     def __init__(self, shape: tuple[int, ...], usual: np.ndarray | None) -> None:
         super().__init__(shape, usual)

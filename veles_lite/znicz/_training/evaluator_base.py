@@ -256,7 +256,7 @@ class EvaluatorBase(AcceleratedUnit):
 
     @property
     def _step_weight(self) -> float | None:
-        """What this step's mean was taken over, if that is not the number of samples. It waits for the device."""
+        """The divisor of this step's mean, if that is not the number of samples. It waits for the device."""
         weighing = self._weighing_
         return float(weighing.total[0]) if weighing is not None and weighing.divides else None
 
@@ -333,7 +333,7 @@ class EvaluatorBase(AcceleratedUnit):
                 self.output.dtype,
             )
         self._weighing_ = self._make_weighing()
-        self._watch_program_ = self._build_aside("nan_finder") if self.device.backend == "ocl" else None
+        self._watch_program_: Any = self._build_aside("nan_finder") if self.device.backend == "ocl" else None
 
     def _fetch(self) -> None:
         if not self._waiting_:

@@ -83,6 +83,6 @@ def require_logits(unit: EvaluatorBase, last: Any, size: Any) -> None:
         )
     if unit.TARGETS == "masks" and size is not None and last.output.shape[1:] != size:
         raise ConfigError(
-            f"The masks are {' x '.join(map(str, size[:-1]))} and have {size[-1]} classes, so the net must give "
-            f"{size} for each sample, and its last layer {last.name!r} gives {last.output.shape[1:]}."
+            f"The masks are {' x '.join(map(str, size[:-1]))} and have {size[-1]} classes, so the net must "
+            f"give {size} for each sample, and its last layer {last.name!r} gives {last.output.shape[1:]}."
         )

@@ -1,0 +1,108 @@
+"""The estimators within scikit-learn."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.datasets import load_diabetes, load_digits, load_iris, make_multilabel_classification
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from veles_lite import import_model, prng
+from veles_lite.estimators import Classifier, Regressor
+
+EXPECTED_FAILURES = {
+    "check_sample_weight_equivalence_on_dense_data": "Repeated rows fill other minibatches than weighted "
+    "ones.",
+}
+QUICK = {"epochs": 15, "device": "numpy"}
+
+
+@parametrize_with_checks(
+    [Classifier(**QUICK), Regressor(**QUICK)],
+    expected_failed_checks=lambda _: EXPECTED_FAILURES,
+    xfail_strict=True,
+)
+def test_sklearns_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.full
+@parametrize_with_checks(
+    [Classifier(), Regressor()], expected_failed_checks=lambda _: EXPECTED_FAILURES, xfail_strict=True
+)
+def test_sklearns_checks_with_the_defaults(estimator, check):
+    check(estimator)
+
+
+def test_a_pipeline_is_searched_in_two_processes():
+    pipeline = make_pipeline(StandardScaler(), Classifier(epochs=20))
+    search = GridSearchCV(
+        pipeline, {"classifier__learning_rate": [1e-6, 0.01]}, cv=2, n_jobs=2, error_score="raise"
+    )
+    search.fit(*load_iris(return_X_y=True))
+    assert search.best_params_ == {"classifier__learning_rate": 0.01} and search.best_score_ > 0.9
+
+
+def test_pictures_pickle_and_leave_no_trace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    digits, drawn = load_digits(), prng.get().random()
+    prng.seed(0)
+    model = Classifier(epochs=4, random_state=5).fit(
+        digits.images[:1200], digits.target[:1200].astype(np.int8)
+    )
+    copy, samples = pickle.loads(pickle.dumps(model)), digits.images[1200:]
+    assert model.score(samples, digits.target[1200:]) > 0.9 and model.predict(samples).dtype == np.int8
+    assert np.array_equal(copy.predict_proba(samples), model.predict_proba(samples))
+    assert model.transform(samples).shape == (597, 128) and len(model.get_feature_names_out()) == 128
+    assert not list(tmp_path.iterdir()) and (prng.current_seed(), prng.get().random()) == (0, drawn)
+
+
+def test_a_data_frame_with_text_and_gaps(rng):
+    towns, sizes = rng.choice(["Ulm", "Kiel", "Jena"], 300), rng.uniform(20, 90, 300)
+    frame = pd.DataFrame({"town": towns, "size": np.where(np.arange(300) % 30, sizes, np.nan)})
+    is_dear = pd.Series(sizes + 30 * (towns == "Ulm") > 65)
+    model = Classifier(**QUICK).fit(frame, is_dear)
+    assert model.score(frame, is_dear) > 0.9 and model.predict(frame).dtype == bool
+    assert model.partial_fit(frame[:5], is_dear[:5]).score(frame, is_dear) > 0.85
+    assert list(model.feature_names_in_) == ["town", "size"]
+
+
+def test_partial_fit_learns_from_batches_that_lack_classes(rng):
+    samples, labels = load_iris(return_X_y=True)
+    names, model = np.array(["c", "a", "b"])[labels], Classifier(learning_rate=0.01, device="numpy")
+    model.partial_fit(samples[::2], names[::2], classes=["a", "b", "c", "unseen"])
+    for rows in rng.integers(0, 150, (120, 3)):
+        model.partial_fit(samples[rows], names[rows])
+    assert model.score(samples, names) > 0.85 and model.predict_proba(samples).shape == (150, 4)
+    assert len(model.history_) == 121 and model._optimizer_state["update_count"] == 123
+
+
+def test_several_targets_in_their_own_units():
+    samples, values = load_diabetes(return_X_y=True)
+    both = np.column_stack([values, 1e-3 * samples[:, 2]])
+    model = Regressor(loss="huber", **QUICK).fit(samples, both)
+    assert model.predict(samples).shape == both.shape and model.score(samples, both) > 0.7
+
+
+def test_several_labels_and_sample_weights():
+    samples, tags = make_multilabel_classification(300, n_classes=3, length=200, random_state=0)
+    flipped = np.concatenate([tags, 1 - tags])
+    model = Classifier(**QUICK).fit(np.tile(samples, (2, 1)), flipped, sample_weight=np.repeat([1, 0], 300))
+    assert (model.predict(samples) == tags).mean() > 0.9
+
+
+def test_an_imported_net_gets_a_head_and_takes_its_own_layout():
+    torch.manual_seed(0)
+    module = torch.nn.Sequential(
+        torch.nn.Conv2d(2, 8, 3), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(288, 1000)
+    ).eval()
+    digits = load_digits()
+    samples = np.stack([digits.images, digits.images[:, ::-1]], 1) / 16
+    net = import_model(module, torch.zeros(1, 2, 8, 8))
+    model = Classifier(net, epochs=5, learning_rate=0.01, device="numpy").fit(samples, digits.target)
+    assert model.score(samples, digits.target) > 0.95 and model.transform(samples[:2]).shape == (2, 288)
