@@ -1,5 +1,5 @@
 /* What the normalisations of single samples share: a scale and a shift, either of which may be null. */
-#include "vector.cl"
+#include "group.cl"
 
 #define SCALE(at) (weights ? LOAD(weights + (at)) : (vec)1)
 #define SHIFT(at) (bias ? LOAD(bias + (at)) : (vec)0)
@@ -7,13 +7,16 @@
 /* `parts` is (count, 2, length): shares of the gradients of the shift and of the scale. */
 __kernel void merge_affine_gradients(__global const dtype *parts, __global dtype *gradient_weights,
                                      __global dtype *gradient_bias, const int count, const int length SIZES) {
-    FOR_EACH_VECTOR(at, length) {
+    SCRATCH(vec, scratch);
+    FOR_TEAM_VECTOR(at, length) {
         vec of_shift = 0, of_scale = 0;
-        for (int part = 0; part < count; part++) {
+        FOR_IN_TEAM(part, count) {
             of_shift += LOAD(parts + 2 * part * length + at);
             of_scale += LOAD(parts + (2 * part + 1) * length + at);
         }
-        if (gradient_bias) STORE(gradient_bias + at, of_shift);
-        if (gradient_weights) STORE(gradient_weights + at, of_scale);
+        ACROSS_TEAM(scratch, of_shift, PLUS);
+        ACROSS_TEAM(scratch, of_scale, PLUS);
+        if (leads_team && gradient_bias) STORE(gradient_bias + at, of_shift);
+        if (leads_team && gradient_weights) STORE(gradient_weights + at, of_scale);
     }
 }

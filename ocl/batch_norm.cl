@@ -4,7 +4,8 @@
  * valid. `statistics` holds each channel's mean, variance and 1 / deviation, one after another.
  * Work: vectors lie along channels, so no sum crosses lanes. Each direction takes three launches: sums
  * over parts of `part_rows` rows, a small one that merges the parts in a fixed order, and one pass that
- * writes the result. A neighbouring layer may take over the first and the last.
+ * writes the result. A neighbouring layer may take over the first and the last. A GPU needs one or two
+ * launches; see batch_norm_teams.cl.
  * Speed: all is bound by memory. Mean and variance come from one read, the activation is applied in the
  * store, and the backward pass works the output out again from the input instead of reading it. While the
  * columns of a part are summed, they fetch the next part between them, in memory order.
@@ -37,12 +38,16 @@ typedef struct {
     vec mean, inverse, scale, shift;
 } Affine;
 
-#define AFFINE(name)                                                                     \
-    Affine name;                                                                         \
-    name.mean = LOAD(statistics + MEAN + at);                                            \
-    name.inverse = LOAD(statistics + INVERSE + at);                                      \
-    name.scale = weights ? name.inverse * LOAD(weights + at) : name.inverse;             \
-    name.shift = bias ? LOAD(bias + at) : (vec)0
+INLINE Affine affine_of(const vec mean, const vec inverse, READ weights, READ bias, const int at) {
+    const Affine affine = {mean, inverse, weights ? inverse * LOAD(weights + at) : inverse,
+                           bias ? LOAD(bias + at) : (vec)0};
+    return affine;
+}
+
+#define AFFINE(name) \
+    const Affine name = affine_of(LOAD(statistics + MEAN + at), LOAD(statistics + INVERSE + at), weights, bias, at)
+#define FOLLOWING(running, news) ((running) + momentum * ((news) - (running)))
+#define UNBIASED(variance, count) ((variance) * ((dtype)(count) / (dtype)((count) - 1)))
 #define NORMALISED(x, affine) (((x) - affine.mean) * affine.scale + affine.shift)
 
 /* `error` at the output, taken back through the activation. */
@@ -50,7 +55,26 @@ INLINE vec before_activation(const vec error, const vec normalised) {
     return error * slope(normalised, activate(normalised));
 }
 
-#if !BACKWARD
+/* The error at the input `x`. `share` is 1 over the number of values behind the statistics, or 0 if they do
+ * not depend on the input. */
+INLINE vec at_input(const vec x, const vec at_output, const Affine affine, const dtype share, const vec of_shift,
+                    const vec of_scale) {
+    vec error = before_activation(at_output, NORMALISED(x, affine));
+    if (share != 0) error -= share * (of_shift + (x - affine.mean) * affine.inverse * of_scale);
+    return error * affine.scale;
+}
+
+INLINE void store_sums(const vec of_shift, const vec of_scale, const int at, const int channels, WRITTEN sums,
+                       WRITTEN gradient_weights, WRITTEN gradient_bias) {
+    STORE(sums + at, of_shift);
+    STORE(sums + channels + at, of_scale);
+    if (gradient_bias) STORE(gradient_bias + at, of_shift);
+    if (gradient_weights) STORE(gradient_weights + at, of_scale);
+}
+
+#if GPU_PROFILE
+#include "batch_norm_teams.cl"
+#elif !BACKWARD
 
 HOT_KERNEL(part_moments, (READ input, WRITTEN parts, const int rows, const int part_rows),
            (input, parts, rows, part_rows)) {
@@ -67,37 +91,6 @@ HOT_KERNEL(merge_moments,
         __global dtype *own = statistics + at;
         merge_columns(FIRST_OF(0), rows, part_rows, CHANNELS, own + MEAN, own + VARIANCE);
         STORE(own + INVERSE, 1 / vec_sqrt(LOAD(own + VARIANCE) + epsilon));
-    }
-}
-
-HOT_KERNEL(recall_moments, (READ running_mean, READ running_var, WRITTEN statistics, const dtype epsilon),
-           (running_mean, running_var, statistics, epsilon)) {
-    FOR_CHANNELS(at) {
-        STORE(statistics + MEAN + at, LOAD(running_mean + at));
-        STORE(statistics + VARIANCE + at, LOAD(running_var + at));
-        STORE(statistics + INVERSE + at, 1 / vec_sqrt(LOAD(running_var + at) + epsilon));
-    }
-}
-
-/* `count` is the number of values behind `statistics`; at 0 the running statistics are left alone.
- * Without an `output` they are all that it writes. */
-HOT_KERNEL(normalise,
-           (LAYER_PARAMETERS, WRITTEN output, WRITTEN running_mean, WRITTEN running_var, const dtype momentum,
-            const long count, const int rows),
-           (LAYER, output, running_mean, running_var, momentum, count, rows)) {
-    if (count) {
-        FOR_SHARE(at, CHANNELS, worker, workers) {
-            const dtype unbiased = statistics[VARIANCE + at] * ((dtype)count / (dtype)(count - 1));
-            running_mean[at] += momentum * (statistics[MEAN + at] - running_mean[at]);
-            running_var[at] += momentum * (unbiased - running_var[at]);
-        }
-    }
-    if (!output) return;
-    FOR_ROWS(row, at) {
-        const int place = row * CHANNELS + at;
-        PREFETCH(input + place + AHEAD), PREFETCH(output + place + AHEAD);
-        AFFINE(affine);
-        STORE(output + place, row < rows ? activate(NORMALISED(LOAD(input + place), affine)) : (vec)0);
     }
 }
 
@@ -135,14 +128,47 @@ HOT_KERNEL(merge_gradients,
             of_shift += LOAD(FIRST_OF(part));
             of_scale += LOAD(SECOND_OF(part));
         }
-        STORE(sums + at, of_shift);
-        STORE(sums + CHANNELS + at, of_scale);
-        if (gradient_bias) STORE(gradient_bias + at, of_shift);
-        if (gradient_weights) STORE(gradient_weights + at, of_scale);
+        store_sums(of_shift, of_scale, at, CHANNELS, sums, gradient_weights, gradient_bias);
     }
 }
 
-/* `share` is 1 over the number of values behind `statistics`, or 0 if they do not depend on the input. */
+#endif
+
+#if !BACKWARD
+
+HOT_KERNEL(recall_moments, (READ running_mean, READ running_var, WRITTEN statistics, const dtype epsilon),
+           (running_mean, running_var, statistics, epsilon)) {
+    FOR_CHANNELS(at) {
+        STORE(statistics + MEAN + at, LOAD(running_mean + at));
+        STORE(statistics + VARIANCE + at, LOAD(running_var + at));
+        STORE(statistics + INVERSE + at, 1 / vec_sqrt(LOAD(running_var + at) + epsilon));
+    }
+}
+
+/* `count` is the number of values behind `statistics`; at 0 the running statistics are left alone.
+ * Without an `output` they are all that it writes. */
+HOT_KERNEL(normalise,
+           (LAYER_PARAMETERS, WRITTEN output, WRITTEN running_mean, WRITTEN running_var, const dtype momentum,
+            const long count, const int rows),
+           (LAYER, output, running_mean, running_var, momentum, count, rows)) {
+    if (count) {
+        FOR_SHARE(item, VECTORS(CHANNELS), worker, workers)
+        for (int at = item * WIDTH; at < MIN(CHANNELS, (item + 1) * WIDTH); at++) {
+            running_mean[at] = FOLLOWING(running_mean[at], statistics[MEAN + at]);
+            running_var[at] = FOLLOWING(running_var[at], UNBIASED(statistics[VARIANCE + at], count));
+        }
+    }
+    if (!output) return;
+    FOR_ROWS(row, at) {
+        const int place = row * CHANNELS + at;
+        PREFETCH(input + place + AHEAD), PREFETCH(output + place + AHEAD);
+        AFFINE(affine);
+        STORE(output + place, row < rows ? activate(NORMALISED(LOAD(input + place), affine)) : (vec)0);
+    }
+}
+
+#else
+
 HOT_KERNEL(input_gradient,
            (LAYER_PARAMETERS, __global const dtype *err_output, READ sums, __global dtype *err_input,
             const dtype share, const int rows),
@@ -152,11 +178,9 @@ HOT_KERNEL(input_gradient,
         PREFETCH(input + place + AHEAD), PREFETCH(err_output + place + AHEAD);
         PREFETCH(err_input + place + AHEAD);
         AFFINE(affine);
-        const vec x = LOAD(input + place);
-        vec error = before_activation(LOAD(err_output + place), NORMALISED(x, affine));
-        const vec standard = (x - affine.mean) * affine.inverse;
-        if (share != 0) error -= share * (LOAD(sums + at) + standard * LOAD(sums + CHANNELS + at));
-        STORE(err_input + place, row < rows ? error * affine.scale : (vec)0);
+        const vec error = at_input(LOAD(input + place), LOAD(err_output + place), affine, share, LOAD(sums + at),
+                                   LOAD(sums + CHANNELS + at));
+        STORE(err_input + place, row < rows ? error : (vec)0);
     }
 }
 

@@ -40,6 +40,7 @@ REALS(OF_ONE, sinh) REALS(OF_ONE, cosh) REALS(OF_ONE, tanh)
 REALS(OF_ONE, asinh) REALS(OF_ONE, acosh) REALS(OF_ONE, atanh)
 INTEGERS(OF_TWO, mul_hi)
 HALVES() HALVES(2) HALVES(4) HALVES(8)
+float4 __attribute__((overloadable, pure)) vloada_half4(size_t, const __global half *);
 void BUILTIN vstore_half_rte(dtype, size_t, __global half *);
 
 #undef BUILTIN

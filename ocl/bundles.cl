@@ -3,9 +3,11 @@
  * Holes, which znicz/_common/bundles.py fills: a member is a few arrays of one length. MEMBERS lists them all as
  * parameters, ARRAYS declares those of one member, and CHOICES sets those to the member in hand.
  * Layout: `pieces` has a member, a start and an end for each piece of work.
- * Work split: on a GPU a work-group takes a piece, and on a CPU a work-item takes many.
+ * A device takes only so many arguments, so a large net may need a few launches: each has its first member
+ * and piece among all.
+ * Work split: a piece is an item of group.cl.
  */
-#include "vector.cl"
+#include "group.cl"
 
 typedef union {
     vec whole;
@@ -33,17 +35,9 @@ INLINE void store(__global dtype *to, const int count, const vec value) {
         if (i < count) to[i] = some.lane[i];
 }
 
-#define BUNDLE const int piece_count, __global const int *pieces, MEMBERS
-
-#if GPU_PROFILE
-#define FOR_EACH_PIECE for (int piece = get_group_id(0), once = 1; once; once = 0)
-#define OWN_PLACE ((int)get_local_id(0))
-#define SHARERS ((int)get_local_size(0))
-#else
-#define FOR_EACH_PIECE FOR_EACH(piece, piece_count)
-#define OWN_PLACE 0
-#define SHARERS 1
-#endif
+#define BUNDLE \
+    const int first_member, const int first_piece, const int piece_count, __global const int *pieces, MEMBERS
+#define FOR_EACH_PIECE FOR_GROUP_ITEM(piece, piece_count)
 
 /* Opens the body of FOR_EACH_PIECE. */
 #define TAKE_PIECE                                                                          \
@@ -53,11 +47,11 @@ INLINE void store(__global dtype *to, const int count, const vec value) {
 
 /* Runs `statement`, of `at` and `count`, on this work-item's part of the piece. */
 #define FOR_OWN_VALUES(statement)                                                                       \
-    for (int at = start + OWN_PLACE * WIDTH; at + WIDTH <= end; at += SHARERS * WIDTH) {                \
-        const int count = WIDTH;                                                                        \
+    FOR_IN_GROUP(vector, (end - start) / WIDTH) {                                                       \
+        const int count = WIDTH, at = start + vector * WIDTH;                                           \
         statement;                                                                                      \
     }                                                                                                   \
-    if ((end - start) % WIDTH && OWN_PLACE == 0) {                                                      \
+    if ((end - start) % WIDTH && leads_group) {                                                         \
         const int count = (end - start) % WIDTH, at = end - count;                                      \
         statement;                                                                                      \
     }

@@ -3,12 +3,11 @@
  * Layout: `output` and `err_output` are (rows, values), of which the first `batch_size` rows hold samples.
  * `records` is (steps, rows, fields). A launch fills step `slot` with a record for each row: its mass,
  * which is negative where the row does not count, a place for its weight (weighing.cl), and its loss.
- * Work split: softmax gives work-items values of the gradient, and then whole rows to record. MSE gives
- * each a part of a row: all of it on a CPU, interleaved values on a GPU.
- * Why it is fast: loss and gradient share one launch, every work-item writes to places of its own, so
- * nothing needs a barrier or an atomic, and the host fetches the records of many steps at once.
+ * Work split: softmax gives a row to a group of group.cl. MSE gives each work-item a part of a row: all of
+ * it on a CPU, interleaved values on a GPU.
+ * Why it is fast: loss and gradient share one launch, and the host fetches the records of many steps at once.
  */
-#include "vector.cl"
+#include "group.cl"
 
 #define SMALLEST ((dtype)FLT_MIN)
 
@@ -22,32 +21,31 @@ __kernel void evaluate_softmax(const int slot, const int batch_size, const dtype
                                __global const dtype *output, __global const dtype *logits,
                                __global const int *max_idx, __global const dtype *class_weights,
                                const dtype mean_weight, __global dtype *err_output, __global dtype *records) {
-    FOR_EACH(i, rows * classes) {
-        const int row = i / classes, c = i - row * classes, label = row < batch_size ? labels[row] : -1;
-        const dtype wanted = smoothing / classes + (c == label ? 1 - smoothing : 0);
-        dtype error = 0;
-        if (label >= 0 && label < classes && class_weights)
-            error = output[i] * ((1 - smoothing) * class_weights[label] + smoothing * mean_weight) -
-                    wanted * class_weights[c];
-        else if (label >= 0)
-            error = output[i] - wanted;
-        err_output[i] = error * scale;
-    }
-    FOR_EACH(row, rows) {
-        const int label = row < batch_size ? labels[row] : -1;
+    SCRATCH(dtype, scratch);
+    FOR_GROUP_ITEM(row, rows) {
+        const int label = row < batch_size ? labels[row] : -1, is_class = label >= 0 && label < classes;
         const int best = MIN(MAX(max_idx[row], 0), classes - 1);
-        dtype loss = 0, mass = label < 0 ? -1 : 0;
-        if (label >= 0 && label < classes) {
-            __global const dtype *p = output + row * classes, *z = (logits ? logits : output) + row * classes;
-            const dtype log_best = log(p[best]);
-            dtype spread = 0;
-            if (smoothing != 0)
-                for (int c = 0; c < classes; c++) spread += WEIGHT_OF(c) * SURPRISE(c);
+        __global const dtype *p = output + row * classes, *z = (logits ? logits : output) + row * classes;
+        FOR_IN_GROUP(c, classes) {
+            const dtype wanted = smoothing / classes + (c == label ? 1 - smoothing : 0);
+            dtype error = 0;
+            if (is_class && class_weights)
+                error = p[c] * ((1 - smoothing) * class_weights[label] + smoothing * mean_weight) -
+                        wanted * class_weights[c];
+            else if (label >= 0)
+                error = p[c] - wanted;
+            err_output[row * classes + c] = error * scale;
+        }
+        const dtype log_best = log(p[best]);
+        dtype spread = 0, loss = 0, mass = label < 0 ? -1 : 0;
+        FOR_IN_GROUP(c, is_class && smoothing != 0 ? classes : 0) spread += WEIGHT_OF(c) * SURPRISE(c);
+        ACROSS_GROUP(scratch, spread, PLUS);
+        if (is_class) {
             mass = WEIGHT_OF(label);
             loss = (1 - smoothing) * mass * SURPRISE(label) + smoothing * spread / classes;
         }
         __global dtype *record = records + (slot * rows + row) * 5;
-        record[0] = mass, record[1] = 1, record[2] = loss, record[3] = label, record[4] = best;
+        if (leads_group) record[0] = mass, record[1] = 1, record[2] = loss, record[3] = label, record[4] = best;
     }
 }
 

@@ -6,6 +6,7 @@
  * Layout: axes that all operands treat alike are merged. The last one has LENGTH values.
  * Speed: one pass over memory, with all terms in vector registers.
  */
+#include "group.cl"
 #include "vector_math.cl"
 
 /* A long formula lets the core run too little ahead to hide the wait for memory by itself. */
@@ -90,14 +91,16 @@ __kernel void sum_formula(PARAMETERS, const int valid_rows SIZES) {
 
 /* RUN is LENGTH where the last axis is summed too, and else 1. */
 __kernel void finish_sum(__global const dtype *parts, __global dtype *total, const int valid SIZES) {
-    FOR_EACH(i, LINES * LENGTH / RUN) {
+    SCRATCH(dtype, scratch);
+    FOR_TEAM_ITEM(i, LINES * LENGTH / RUN) {
         dtype sum = 0;
-        for (int part = 0; part < PARTS; part++) {
+        FOR_IN_TEAM(part, PARTS) {
             dtype of_part = 0;
             for (int k = 0; k < RUN; k++) of_part += parts[part * LINES * LENGTH + i * RUN + k];
             sum += of_part;
         }
-        total[i] = i < valid ? sum : 0;
+        ACROSS_TEAM(scratch, sum, PLUS);
+        if (leads_team) total[i] = i < valid ? sum : 0;
     }
 }
 

@@ -1,9 +1,10 @@
 /* Loops and folds over lines: the values of an array (outer, LENGTH, INNER) that differ in the middle index.
  *
- * A vector lies ALONG its line if INNER is 1; on a GPU a work-group, the TEAM, then stands in for its lanes.
+ * A vector lies ALONG its line if INNER is 1; on a GPU a work-group, the TEAM, then shares out the vectors.
  * Otherwise each lane has a line of its own. Kernels are written once for both ways, since what a fold
  * gives is a vec in either. znicz/_common/lines.py picks the way and launches them.
  */
+#include "group.cl"
 #include "vector_math.cl"
 
 #if WIDTH == 1
@@ -19,7 +20,7 @@
 #if TEAM > 1
 #define MEMBER ((int)get_local_id(0))
 #define FOR_EACH_LINE(outer, inner, count) \
-    __local dtype team_values[TEAM];       \
+    SCRATCH(vec, team_values);             \
     const int outer = get_group_id(0), inner = 0;
 #elif ALONG
 #define MEMBER 0
@@ -53,7 +54,7 @@
 #define PUT(p, v) STORE(p, v)
 #endif
 #define FOR_PLACES(from, to) \
-    for (int index = (from) + MEMBER, at = OFFSET(index); index < (to); index += STRIDE, at = OFFSET(index))
+    for (int index = (from) + MEMBER * WIDTH, at = OFFSET(index); index < (to); index += STRIDE, at = OFFSET(index))
 
 #define NARROW_1(OP, v, result) result = v;
 #define NARROW_2(OP, v, result) result = OP(v.lo, v.hi);
@@ -63,17 +64,7 @@
 
 /* Folds what the lanes, or the members of the team, hold of one line, and gives it to each. */
 #if TEAM > 1
-#define GATHER(OP, v)                                                                                       \
-    team_values[MEMBER] = v;                                                                                \
-    barrier(CLK_LOCAL_MEM_FENCE);                                                                           \
-    if (MEMBER < TEAM / 8) {                                                                                \
-        for (int other = MEMBER + TEAM / 8; other < TEAM; other += TEAM / 8) v = OP(v, team_values[other]); \
-        team_values[MEMBER] = v;                                                                            \
-    }                                                                                                       \
-    barrier(CLK_LOCAL_MEM_FENCE);                                                                           \
-    v = team_values[0];                                                                                     \
-    for (int other = 1; other < TEAM / 8; other++) v = OP(v, team_values[other]);                           \
-    barrier(CLK_LOCAL_MEM_FENCE)
+#define GATHER(OP, v) ACROSS_GROUP(team_values, v, OP); { JOIN(NARROW_, WIDTH)(OP, v, v) }
 #elif ALONG
 #define GATHER(OP, v) { JOIN(NARROW_, WIDTH)(OP, v, v) }
 #else
@@ -94,5 +85,4 @@
     }                                                              \
     GATHER(OP, total)
 
-#define PLUS(a, b) ((a) + (b))
 #define SUM(total, term) FOLD(total, PLUS, 0, 0, LENGTH, term)

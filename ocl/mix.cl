@@ -4,7 +4,7 @@
  * Layout: the target is (planes, rows, columns, depth). The entries of row i are starts[i] to starts[i + 1],
  * and those of the columns follow those of the rows. Each has a weight, and an offset in the source's plane.
  * A cell whose row or column has no entries gets `fill`.
- * Work split: on a CPU an item takes a run of cells, and on a GPU one value.
+ * Work split: on a CPU an item takes a run of cells, and on a GPU one vector.
  * Speed: vectors run along the depth, up to four for each look into the tables.
  */
 #include "vector.cl"
@@ -35,8 +35,8 @@ __kernel void mix_places(__global const dtype *restrict source, __global dtype *
                          __global const int *restrict starts, TABLES, const int cells, const int rows,
                          const int columns, const int depth, const int source_plane, const dtype fill) {
 #if GPU_PROFILE
-    if (get_global_id(0) >= cells * depth) return;
-    const int first = (int)get_global_id(0) / depth, end = first + 1;
+    if (get_global_id(0) >= cells * (depth / WIDTH)) return;
+    const int first = (int)get_global_id(0) / (depth / WIDTH), end = first + 1;
 #else
     const int first = SHARE_START(cells, get_global_id(0), get_global_size(0));
     const int end = SHARE_START(cells, get_global_id(0) + 1, get_global_size(0));
@@ -51,7 +51,7 @@ __kernel void mix_places(__global const dtype *restrict source, __global dtype *
         __global dtype *to = target + cell * depth;
 #define SUM(function, count, at) function(from + (at), to + (at), count, spans, start, offsets, weights)
 #if GPU_PROFILE
-        SUM(sum_values, 1, (int)get_global_id(0) - cell * depth);
+        SUM(sum_vectors, 1, (int)get_global_id(0) * WIDTH - cell * depth);
 #else
         int at = 0;
         if (depth >= WIDTH) {

@@ -3,21 +3,13 @@
  * Layout: `records` is an evaluator's (steps, record_count). `extents` gives each of the WATCHED arrays a
  * number of values, and 1 if that is the number per valid row. `findings` has a row for each work-item: the
  * step in which it looked, or 0, and then a flag for each array.
+ * The arrays fill the holes of bundles.cl.
  * Work split: every work-item reads the step's few records; only after a bad one do they share out the
  * arrays' values.
  * Why it is fast: a healthy step reads no array, and the host learns of a bad one when it next fetches
  * the records, without waiting for it.
  */
-#define WATCHED 32
-#define EIGHT(F, n) F(n##0) F(n##1) F(n##2) F(n##3) F(n##4) F(n##5) F(n##6) F(n##7)
-/* The numbers are octal, which lets four groups of eight count from 0 to 31. */
-#define EACH_WATCHED(F) EIGHT(F, 00) EIGHT(F, 01) EIGHT(F, 02) EIGHT(F, 03)
-#define WATCHED_ARGUMENT(n) , __global const dtype *array##n
-#define LOOK_INTO(n) \
-    own[1 + n] = holds_bad_value(array##n, item, extents[2 * n] * (extents[2 * n + 1] ? batch_size : 1), items);
-
-__attribute__((noinline)) int holds_bad_value(__global const dtype *values, const int first, const int count,
-                                              const int stride) {
+int holds_bad_value(__global const dtype *values, const int first, const int count, const int stride) {
     if (values)
         for (long i = first; i < count; i += stride)
             if (values[i] - values[i] != 0) return 1;
@@ -26,10 +18,14 @@ __attribute__((noinline)) int holds_bad_value(__global const dtype *values, cons
 
 __kernel void find_nan(const int step, const int slot, const int batch_size, const int record_count,
                        __global const dtype *records, __global const int *extents,
-                       __global int *findings EACH_WATCHED(WATCHED_ARGUMENT)) {
+                       __global int *findings, MEMBERS) {
     const int item = get_global_id(0), items = get_global_size(0);
     __global int *own = findings + item * (1 + WATCHED);
     if (own[0] || !holds_bad_value(records + slot * record_count, 0, record_count, 1)) return;
     own[0] = step;
-    EACH_WATCHED(LOOK_INTO)
+    for (int n = 0; n < WATCHED; n++) {
+        ARRAYS
+        switch (n) { CHOICES }
+        own[1 + n] = holds_bad_value(values, item, extents[2 * n] * (extents[2 * n + 1] ? batch_size : 1), items);
+    }
 }

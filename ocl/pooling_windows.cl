@@ -3,7 +3,7 @@
  * Layout: images are (batch, SY, SX, N_CHANNELS), pooled ones (batch, OUT_SY, OUT_SX, N_CHANNELS). An
  * offset is an index into the whole flat batch of images.
  * Work split: on a CPU an item is one row of the result, walked in memory order in vectors of WIDTH
- * channels. On a GPU it is one element, so that a group's loads and stores are coalesced.
+ * channels. On a GPU it is one vector, so that a group's loads and stores are coalesced.
  * Speed: with the sizes compiled in, the loops over a window unroll, divisions become shifts and
  * products, and edge tests vanish on an axis whose windows all lie inside the image.
  */
@@ -25,9 +25,10 @@
  * takes `run` pixels side by side in one unrolled step, the first of which starts `lead` before the row. */
 #if GPU_PROFILE
 #define FOR_EACH_PLACE(n, y, x, c, height, width, run, lead)                                        \
-    FOR_SHARE(element, batch * (height) * (width) * N_CHANNELS, worker, workers)                    \
-        for (int c = element % N_CHANNELS, pixel = element / N_CHANNELS, x = pixel % (width),       \
-                 y = pixel / (width) % (height), n = pixel / (width) / (height), once = 1;          \
+    FOR_SHARE(item, batch * (height) * (width) * (N_CHANNELS / WIDTH), worker, workers)             \
+        for (int c = item % (N_CHANNELS / WIDTH) * WIDTH, pixel = item / (N_CHANNELS / WIDTH),      \
+                 x = pixel % (width), y = pixel / (width) % (height), n = pixel / (width) / (height), \
+                 once = 1;                                                                          \
              once; once = 0)
 #else
 #define FOR_EACH_PLACE(n, y, x, c, height, width, run, lead)                                        \

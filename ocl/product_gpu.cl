@@ -1,102 +1,153 @@
 /* The product of product_job.cl on a GPU.
  *
- * Layout: columns of B and C are adjacent in memory. In A it is the steps that are adjacent (channels,
- * in the forward pass) or, with ROWS_ADJACENT, the rows (in a weight gradient).
+ * Layout: the rows of A and the columns of B are their lines. In each, either the steps are adjacent in
+ * memory (A_BY_STEPS, B_BY_STEPS) or the lines are, and A_WIDTH and B_WIDTH say how many of them lie in
+ * aligned runs. WIDTH says the same of the columns of C.
  * Split: a work-group of SIDE x SIDE work-items runs one task, which is one tile of C; its jobs are the
  * runs of steps that the tile sums over. Each work-item holds ROWS x COLUMNS of the tile in registers.
- * Speed: slices of DEPTH steps pass through local memory, so a global value is read once per tile, by
- * neighbouring work-items along whichever axis is adjacent. The next slice is fetched into registers
- * while this one is multiplied. A work-item's rows and columns come in runs of RUN, which load from
- * local memory as one vector without bank conflicts, and store to C coalesced.
+ * Speed: slices of DEPTH steps pass through local memory, so a global value is read once per tile. While
+ * one slice is multiplied, the next is on its way to the other buffer, and so is the table's entry for the
+ * one after: no load waits for another, and a slice costs one barrier. All that a work-item fetches of an
+ * operand belongs to one entry. Past an edge it reads the last place again, so fetching needs no branch.
  */
 #include "product_job.cl"
 
 typedef struct {
     int first_row, end_row, first_step, end_step, first_column, end_column;
-    int a_base, b_base, c_base, bias_base;
+    int a_base, b_base, c_base, bias_base, slices;
 } Job;
 
 #define ITEMS (SIDE * SIDE)
-#define TILE_ROWS (SIDE * ROWS)
-#define TILE_COLUMNS (SIDE * COLUMNS)
-#define A_LOADS CEIL_DIV(TILE_ROWS * DEPTH, ITEMS)
-#define B_LOADS CEIL_DIV(TILE_COLUMNS * DEPTH, ITEMS)
+#define A_LINES (SIDE * ROWS)
+#define B_LINES (SIDE * COLUMNS)
 #define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
 
-/* The place in the tile of a work-item's i-th row or column, out of `count`. */
+typedef JOIN(dtype, 2) pair;
+typedef JOIN(dtype, 4) quad;
+#if HALF_OPERANDS
+#define READ_QUAD(p) vloada_half4(0, p)
+#else
+#define READ_QUAD(p) (*(__global const quad *)(p))
+#endif
+
+/* How the work-items share a slice of the operand X, which is A or B. */
+#define STEPS_IN_LOAD(X) (X##_BY_STEPS ? X##_WIDTH : 1)
+#define LINES_IN_LOAD(X) (X##_BY_STEPS ? 1 : X##_WIDTH)
+#define DEEP(X) (DEPTH / STEPS_IN_LOAD(X))
+#define WIDE(X) (ITEMS / DEEP(X))
+#define LOADS(X) CEIL_DIV(X##_LINES, WIDE(X) * LINES_IN_LOAD(X))
+#define OWN_STEP(X) (int)((X##_BY_STEPS ? item % DEEP(X) : item / WIDE(X)) * STEPS_IN_LOAD(X))
+#define OWN_LINE(X, i) \
+    (int)(((X##_BY_STEPS ? item / DEEP(X) : item % WIDE(X)) + (i) * WIDE(X)) * LINES_IN_LOAD(X))
+
+/* The three stages of a slice: its entry in the table, its values in registers, and in local memory. */
+#define LOOK_UP(X, field)                                                 \
+    X##_entry = steps[(uint)MIN(step + OWN_STEP(X), end - STEPS_IN_LOAD(X))].field; \
+    X##_entry_is_real = step + OWN_STEP(X) < end
+#define FETCH(X, values)                                                              \
+    X##_is_real = X##_entry_is_real;                                                  \
+    EACH(i, LOADS(X)) {                                                               \
+        __global const operand *from = values + (uint)(X##_lines[i] + X##_entry);       \
+        X##_held[i] = X##_WIDTH == 4 ? READ_QUAD(from) : (quad)(READ_OPERAND(from));  \
+    }
+#define STASH(X, slice)                                                                                 \
+    EACH(i, LOADS(X)) if (X##_LINES % (WIDE(X) * LINES_IN_LOAD(X)) == 0 || OWN_LINE(X, i) < X##_LINES) \
+        stash(&slice[OWN_STEP(X)][OWN_LINE(X, i)], X##_is_real ? X##_held[i] : (quad)0, X##_WIDTH,      \
+              X##_BY_STEPS ? X##_LINES + PADDING : 1)
+/* It spreads a transposing store over the banks, and keeps rows aligned. */
+#define PADDING 4
+
+INLINE void stash(__local dtype *to, const quad value, const int width, const int stride) {
+    if (width == 1) *to = value.x;
+    else if (stride == 1) *(__local quad *)to = value;
+    else to[0] = value.x, to[stride] = value.y, to[2 * stride] = value.z, to[3 * stride] = value.w;
+}
+
+/* A work-item's rows and columns come in runs, which load from local memory as one vector without bank
+ * conflicts, and store to C coalesced. This is the place in the tile of the i-th out of `count`. */
 #define RUN(count) MIN(count, 4)
 #define PLACE(i, count, id) (((i) / RUN(count) * SIDE + (id)) * RUN(count) + (i) % RUN(count))
 
-/* The element of each slice that this work-item moves in its i-th load. */
-#define ELEMENT(i) (item + (i) * ITEMS)
-#if ROWS_ADJACENT
-#define A_ROW(i) (ELEMENT(i) % TILE_ROWS)
-#define A_STEP(i) (ELEMENT(i) / TILE_ROWS)
-#else
-#define A_ROW(i) (ELEMENT(i) / DEPTH)
-#define A_STEP(i) (ELEMENT(i) % DEPTH)
-#endif
-#define B_COLUMN(i) (ELEMENT(i) % TILE_COLUMNS)
-#define B_STEP(i) (ELEMENT(i) / TILE_COLUMNS)
-
-/* Steps past the end of the job add zero. Rows and columns past the end repeat the last one. */
-#define FETCH(first, end)                                                                              \
-    {                                                                                                  \
-        EACH(i, A_LOADS) {                                                                             \
-            const int k = (first) + A_STEP(i);                                                         \
-            a_next[i] = k < (end) ? READ_OPERAND(a + a_offsets[i] + steps[k].x) : 0;                   \
-        }                                                                                              \
-        EACH(i, B_LOADS) {                                                                             \
-            const int k = (first) + B_STEP(i), n = MIN(tile.first_column + B_COLUMN(i), tile.end_column - 1); \
-            b_next[i] = k < (end) ? READ_OPERAND(b + tile.b_base + steps[k].y + n) : 0;                \
-        }                                                                                              \
+INLINE void take_runs(dtype *to, __local const dtype *step, const int count, const int id) {
+    if (count == 2) {
+        const pair run = *(__local const pair *)(step + PLACE(0, count, id));
+        to[0] = run.x, to[1] = run.y;
+        return;
     }
+    UNROLL for (int i = 0; i < 8; i += 4) if (i < count) {
+        const quad run = *(__local const quad *)(step + PLACE(i, count, id));
+        to[i] = run.x, to[i + 1] = run.y, to[i + 2] = run.z, to[i + 3] = run.w;
+    }
+}
 
-__kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void product_gpu(PRODUCT_PARAMETERS) {
-    /* The padding spreads a transposing store over the banks, and keeps rows aligned. */
-    __local dtype a_slice[DEPTH][TILE_ROWS + 4] __attribute__((aligned(16)));
-    __local dtype b_slice[DEPTH][TILE_COLUMNS] __attribute__((aligned(16)));
-    const int item = get_local_id(0), across = item % SIDE, down = item / SIDE;
-    const int first_job = tasks[get_group_id(0)], end_job = tasks[get_group_id(0) + 1];
-    const Job tile = jobs[first_job];
+#if WIDTH == 4
+#define SUMS_AT(i, j) ((vec)(block[i][j], block[i][j + 1], block[i][j + 2], block[i][j + 3]))
+#else
+#define SUMS_AT(i, j) block[i][j]
+#endif
 
-    int a_offsets[A_LOADS];
-    EACH(i, A_LOADS) a_offsets[i] = tile.a_base + rows[MIN(tile.first_row + A_ROW(i), tile.end_row - 1)].x;
-    dtype block[ROWS][COLUMNS], a_next[A_LOADS], b_next[B_LOADS];
+/* After the last job it stays on that one's end, where no step is real. */
+#define NEXT_SLICE                                               \
+    step += DEPTH;                                               \
+    if (step >= end && job < last_job) {                         \
+        job++;                                                   \
+        step = jobs[job].first_step, end = jobs[job].end_step;   \
+    }                                                            \
+    LOOK_UP(A, x);                                               \
+    LOOK_UP(B, y)
+
+__kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void product_gpu(PRODUCT_PARAMETERS,
+                                                                             const int column_stride) {
+    __local dtype a_slices[2][DEPTH][A_LINES + PADDING] __attribute__((aligned(4 * sizeof_dtype)));
+    __local dtype b_slices[2][DEPTH][B_LINES + PADDING] __attribute__((aligned(4 * sizeof_dtype)));
+    const uint item = get_local_id(0);
+    const int across = item % SIDE, down = item / SIDE, last_job = tasks[get_group_id(0) + 1] - 1;
+    int job = tasks[get_group_id(0)];
+    __global const Job *tile = jobs + job;
+
+    int A_lines[LOADS(A)], B_lines[LOADS(B)], A_entry, B_entry;
+    bool A_entry_is_real, B_entry_is_real, A_is_real, B_is_real;
+    quad A_held[LOADS(A)], B_held[LOADS(B)];
+    EACH(i, LOADS(A))
+        A_lines[i] = tile->a_base + rows[MIN(tile->first_row + OWN_LINE(A, i), tile->end_row - LINES_IN_LOAD(A))].x;
+    EACH(i, LOADS(B))
+        B_lines[i] = tile->b_base +
+                     MIN(tile->first_column + OWN_LINE(B, i), tile->end_column - LINES_IN_LOAD(B)) * column_stride;
+    dtype block[ROWS][COLUMNS];
     EACH(i, ROWS) EACH(j, COLUMNS) block[i][j] = 0;
 
-    int job = first_job, step = tile.first_step, end = tile.end_step;
-    FETCH(step, end)
-    do {
-        EACH(i, A_LOADS) if (ELEMENT(i) < TILE_ROWS * DEPTH) a_slice[A_STEP(i)][A_ROW(i)] = a_next[i];
-        EACH(i, B_LOADS) if (ELEMENT(i) < TILE_COLUMNS * DEPTH) b_slice[B_STEP(i)][B_COLUMN(i)] = b_next[i];
+    int slices = tile->slices, step = tile->first_step - DEPTH, end = tile->end_step;
+    if (slices) {
+        NEXT_SLICE;
+        FETCH(A, a) FETCH(B, b)
+        NEXT_SLICE;
+        STASH(A, a_slices[slices & 1]);
+        STASH(B, b_slices[slices & 1]);
+    }
+    for (; slices; slices--) {
+        const int buffer = slices & 1;
         barrier(CLK_LOCAL_MEM_FENCE);
-
-        step += DEPTH;
-        if (step >= end && ++job < end_job) {
-            step = jobs[job].first_step;
-            end = jobs[job].end_step;
-        }
-        FETCH(step, end)
-
-        _Pragma("unroll 4") for (int k = 0; k < DEPTH; k++) {
+        FETCH(A, a) FETCH(B, b)
+        NEXT_SLICE;
+        _Pragma("unroll 2") for (int k = 0; k < DEPTH; k++) {
             dtype left[ROWS], right[COLUMNS];
-            EACH(i, ROWS) left[i] = a_slice[k][PLACE(i, ROWS, down)];
-            EACH(j, COLUMNS) right[j] = b_slice[k][PLACE(j, COLUMNS, across)];
+            take_runs(left, a_slices[buffer][k], ROWS, down);
+            take_runs(right, b_slices[buffer][k], COLUMNS, across);
             EACH(i, ROWS) EACH(j, COLUMNS) block[i][j] = left[i] * right[j] + block[i][j];
         }
-        barrier(CLK_LOCAL_MEM_FENCE);
-    } while (job < end_job);
+        STASH(A, a_slices[1 - buffer]);
+        STASH(B, b_slices[1 - buffer]);
+    }
 
     EACH(i, ROWS) {
-        const int m = tile.first_row + PLACE(i, ROWS, down);
-        EACH(j, COLUMNS) {
-            const int n = tile.first_column + PLACE(j, COLUMNS, across);
-            if (m < tile.end_row && n < tile.end_column) {
-                const int at = tile.c_base + rows[m].y + n;
-                const dtype sum = block[i][j] + (bias ? bias[tile.bias_base + n] : 0);
-                c[at] = activate(addend ? sum + addend[at] : sum);
-            }
+        const int m = tile->first_row + PLACE(i, ROWS, down);
+        if (m >= tile->end_row) continue;
+        const int row = tile->c_base + rows[m].y;
+        UNROLL for (int j = 0; j < COLUMNS; j += WIDTH) {
+            const int n = tile->first_column + PLACE(j, COLUMNS, across);
+            if (n >= tile->end_column) continue;
+            const vec sum = SUMS_AT(i, j) + (bias ? LOAD(bias + tile->bias_base + n) : (vec)0);
+            STORE(c + row + n, activate(addend ? sum + LOAD(addend + row + n) : sum));
         }
     }
 }

@@ -10,7 +10,13 @@
 #include "activation.cl"
 #include "operand.cl"
 
-#define PRODUCT_PARAMETERS                                                                              \
-    __global const operand *restrict a, __global const operand *restrict b, __global const dtype *bias, \
-    __global const dtype *addend, __global dtype *restrict c, __global const int2 *restrict rows,       \
-    __global const int2 *restrict steps, __global const Job *restrict jobs, __global const int *restrict tasks
+/* Told that nothing writes the factors, a GPU's compiler moves their loads before a barrier, which waits for them. */
+#if GPU_PROFILE
+#define FACTOR __global const operand *
+#else
+#define FACTOR __global const operand *restrict
+#endif
+#define PRODUCT_PARAMETERS                                                                                    \
+    FACTOR a, FACTOR b, __global const dtype *bias, __global const dtype *addend, __global dtype *restrict c, \
+    __global const int2 *restrict rows, __global const int2 *restrict steps, __global const Job *restrict jobs, \
+    __global const int *restrict tasks

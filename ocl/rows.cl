@@ -3,13 +3,13 @@
 
 /* Gives each `row` of `rows`, and the start `at` of each vector in its `length` >= WIDTH values; launch it
  * with spread_rows. A CPU work-item takes whole rows, since the last two vectors of a row may overlap,
- * so a kernel that uses this must not update an array in place. A GPU work-item takes one value. */
+ * so a kernel that uses this must not update an array in place. A GPU work-item takes one vector. */
 #define FOR_EACH_IN_ROWS(row, at, rows, length) \
     FOR_SHARE_IN_ROWS(row, at, rows, length, get_global_id(0), get_global_size(0))
 #if GPU_PROFILE
 #define FOR_SHARE_IN_ROWS(row, at, rows, length, worker, workers) \
-    FOR_SHARE(at##_item, (rows) * (length), worker, workers)      \
-        for (int row = at##_item / (length), at = at##_item % (length); at >= 0; at = -1)
+    FOR_SHARE(at##_item, (rows) * ((length) / WIDTH), worker, workers) \
+        for (int row = at##_item / ((length) / WIDTH), at = at##_item % ((length) / WIDTH) * WIDTH; at >= 0; at = -1)
 #else
 #define FOR_SHARE_IN_ROWS(row, at, rows, length, worker, workers)       \
     FOR_SHARE(row, rows, worker, workers)                               \

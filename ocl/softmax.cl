@@ -1,26 +1,33 @@
 /* Probabilities from logits, and the place of each row's largest.
  *
- * Layout: (rows, classes). Split: an item is one row.
+ * Layout: (rows, classes). Split: an item is one row, which a group shares.
  * Speed: exponentials, which cost the most, are taken a vector at a time.
  */
+#include "group.cl"
 #include "vector_math.cl"
 
 __kernel void softmax(__global const dtype *restrict logits, __global dtype *restrict output,
                       __global int *restrict max_idx, const int rows, const int classes) {
-    FOR_EACH(row, rows) {
+    SCRATCH(dtype, values);
+    SCRATCH(int, places);
+    FOR_GROUP_ITEM(row, rows) {
         __global const dtype *x = logits + row * classes;
         __global dtype *y = output + row * classes;
         int best = 0;
-        dtype largest = x[0];
-        for (int i = 1; i < classes; i++)
-            if (x[i] > largest) best = i, largest = x[i];
-        max_idx[row] = best;
+        dtype own_largest = x[0];
+        FOR_IN_GROUP(i, classes) if (x[i] > own_largest) best = i, own_largest = x[i];
+        dtype largest = own_largest;
+        ACROSS_GROUP(values, largest, MAX);
+        if (own_largest < largest) best = classes;
+        ACROSS_GROUP(places, best, MIN);
+        if (leads_group) max_idx[row] = best;
 
-        for (int v = 0; v < VECTORS(classes); v++)
+        FOR_IN_GROUP(v, VECTORS(classes))
             STORE(y + VECTOR_START(v, classes), vec_exp(LOAD(x + VECTOR_START(v, classes)) - largest));
         dtype sum = 0;
-        for (int i = 0; i < classes; i++) sum += y[i];
+        FOR_IN_GROUP(i, classes) sum += y[i];
+        ACROSS_GROUP(values, sum, PLUS);
         const dtype share = 1 / sum;
-        for (int i = 0; i < classes; i++) y[i] *= share;
+        FOR_IN_GROUP(i, classes) y[i] *= share;
     }
 }

@@ -1,24 +1,29 @@
-/* Adds up the parts of a split sum, always in the same order, so that results repeat to the bit.
+/* Adds up the parts of a split sum, always in the same order, so that results repeat to the bit, and ends it
+ * as product_job.cl would. `bias` and `addend` may be null.
  *
- * Layout: `parts` is (count, size). With `columns` above 1 a part is (size / columns, columns), and its
- * sum is stored transposed.
- * Split: an item is one vector of the sum. Speed: one pass, with reads along memory.
+ * Layout: `parts` is (count, size), in rows of `columns`. If it `transposes`, so is the sum stored.
+ * Split: an item is one vector of the sum, whose parts a team shares. Speed: one pass, with reads along memory.
  */
-#include "vector.cl"
+#include "activation.cl"
+#include "group.cl"
 
-__kernel void sum_parts(__global const dtype *restrict parts, __global dtype *restrict total, const int count,
-                        const int size, const int columns) {
-    FOR_EACH_VECTOR(at, size) {
+__kernel void sum_parts(__global const dtype *restrict parts, __global dtype *restrict total,
+                        __global const dtype *bias, __global const dtype *addend, const int count,
+                        const int size, const int columns, const int transposes) {
+    SCRATCH(vec, scratch);
+    FOR_TEAM_VECTOR(at, size) {
         vec sum = 0;
-        for (int part = 0; part < count; part++) sum += LOAD(parts + part * size + at);
-        if (columns == 1) {
-            STORE(total + at, sum);
-            continue;
-        }
-        int row = at / columns, column = at % columns;
-        for (int lane = 0; lane < WIDTH; lane++) {
-            total[column * (size / columns) + row] = ((dtype *)&sum)[lane];
-            if (++column == columns) column = 0, row++;
+        FOR_IN_TEAM(part, count) sum += LOAD(parts + part * size + at);
+        ACROSS_TEAM(scratch, sum, PLUS);
+        if (leads_team && !transposes) {
+            if (bias) sum += LOAD(bias + at % columns);
+            STORE(total + at, activate(addend ? sum + LOAD(addend + at) : sum));
+        } else if (leads_team) {
+            int row = at / columns, column = at % columns;
+            for (int lane = 0; lane < WIDTH; lane++) {
+                total[column * (size / columns) + row] = ((dtype *)&sum)[lane];
+                if (++column == columns) column = 0, row++;
+            }
         }
     }
 }

@@ -1,7 +1,8 @@
 /* What lets one kernel serve both profiles: a vector type of WIDTH lanes, and a loop that splits work.
  *
- * WIDTH comes from device.vector_width(): a register's worth on a CPU, 1 on a GPU. The helpers are
- * macros on plain operators because PoCL calls builtins such as vload, fma, min and select out of line.
+ * WIDTH comes from device.vector_width(): a register's worth on a CPU, 1 on a GPU. The kernels in this folder
+ * ask device._lanes(), which gives a GPU up to 16 bytes where all their vectors will be aligned. The helpers
+ * are macros on plain operators because PoCL calls builtins such as vload, fma, min and select out of line.
  */
 #ifndef WIDTH
 #define WIDTH 1
@@ -78,10 +79,15 @@ typedef JOIN(mask_lane, WIDTH) mask;
 #define TO_MASK(v) CONVERT(v, mask_lane)
 #endif
 
-/* Vectors at any element of a global array. */
-#if WIDTH == 1 || defined(__clang__)
+/* Vectors at any element of a global array. A GPU loads only an aligned one in one instruction. */
+#if GPU_PROFILE && ALL_BUILT_IN
+typedef vec loose_vec;
+typedef ivec loose_ivec;
+#elif WIDTH == 1 || defined(__clang__)
 typedef vec __attribute__((aligned(sizeof_dtype))) loose_vec;
 typedef ivec __attribute__((aligned(4))) loose_ivec;
+#endif
+#if GPU_PROFILE && ALL_BUILT_IN || WIDTH == 1 || defined(__clang__)
 #define LOAD(p) (*(__global const loose_vec *)(p))
 #define STORE(p, v) (*(__global loose_vec *)(p) = (v))
 #define LOAD_INTS(p) (*(__global const loose_ivec *)(p))

@@ -12,7 +12,7 @@ __kernel void weigh_rows(const int slot, const int batch_size, const int rows, c
                          __global const dtype *losses, __global const dtype *masses,
                          __global const dtype *sample_weights, __global const int *indices,
                          __global dtype *records, __global dtype *total) {
-    __local dtype scratch[GROUP];
+    SCRATCH(dtype, scratch);
     dtype sum = 0;
     FOR_IN_GROUP(row, rows) {
         __global dtype *record = records + (slot * rows + row) * fields;
@@ -24,7 +24,7 @@ __kernel void weigh_rows(const int slot, const int batch_size, const int rows, c
         sum += record[0] * record[1];
     }
     ACROSS_GROUP(scratch, sum, PLUS);
-    if (get_local_id(0) == 0) total[0] = sum;
+    if (leads_group) total[0] = sum;
 }
 
 /* `total` is null where `scale` is all that is needed. */

@@ -1,8 +1,11 @@
 """What tests of all parts share: devices, comparison, and running a layer forward and backward."""
 
 import functools
+import os
+import shutil
 
 import numpy as np
+import pytest
 
 from veles_lite.backends import NumpyDevice, OpenCLDevice
 from veles_lite.dummy import DummyWorkflow
@@ -15,6 +18,15 @@ BACKENDS = ("numpy", "cpu", "gpu")
 @functools.cache
 def device_for(backend, **options):
     return NumpyDevice() if backend == "numpy" else OpenCLDevice(profile=backend, **options)
+
+
+def lacking(what):
+    """CI installs all that the tests need, so there a test that cannot run fails."""
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"This needs {what}; see .ci/run.")
+
+
+def needs_program(name):
+    return shutil.which(name) or lacking(name)
 
 
 def assert_close(actual, expected, tolerance=None):

@@ -2,7 +2,6 @@
 
 import collections
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -10,6 +9,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from tests.support import needs_program
 
 PROJECT = Path(__file__).resolve().parents[1]
 #: Oclgrind reports on stderr and leaves the exit code alone. A report names its kernel on a line of its own.
@@ -43,9 +44,7 @@ def test_launch():
 @pytest.fixture(scope="module")
 def simulate(tmp_path_factory):
     """Runs pytest under Oclgrind. Gives the finished process, and the launches that it made."""
-    if not shutil.which("oclgrind"):
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop("Oclgrind is not installed: sudo apt-get install oclgrind")
+    needs_program("oclgrind")
 
     def run(*arguments):
         log = tmp_path_factory.mktemp("oclgrind") / "launches.json"

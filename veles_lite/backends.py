@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import os
 import threading
 from collections import deque
@@ -29,6 +30,7 @@ __all__ = ["Device", "NumpyDevice", "OpenCLDevice", "select_device"]
 
 _PROFILES = ("cpu", "gpu")
 _LAUNCHES_PER_CHECKPOINT = 256
+_GPU_VECTOR_BYTES = 16
 
 
 class Device:
@@ -132,6 +134,8 @@ class OpenCLDevice(Device):
             zero_copy = os.environ.get("VELES_LITE_ZERO_COPY") != "0"
         self.zero_copy = zero_copy and discovery.shares_host_memory(handle)
         self.cores = cores or handle.max_compute_units
+        #: The units that each run whole work-groups. Intel reports the 16 engines of one as units.
+        self._group_slots = max(1, self.cores // 16) if discovery.is_intel_gpu(handle) else self.cores
         self.alignment = handle.mem_base_addr_align // 8
         self.max_allocation = handle.max_mem_alloc_size
         self._argument_bytes = handle.max_parameter_size
@@ -178,6 +182,12 @@ class OpenCLDevice(Device):
         while length is not None and width > max(length, 1):
             width //= 2
         return width
+
+    def _lanes(self, dtype: DTypeLike, length: int | None = None) -> int:
+        """`vector_width` for the built-in kernels. A GPU's vectors divide `length`, and so stay aligned."""
+        if self.profile == "cpu":
+            return self.vector_width(dtype, length)
+        return math.gcd(_GPU_VECTOR_BYTES // max(4, np.dtype(dtype).itemsize), length or 0)
 
     def sync(self) -> None:
         self.queue.finish()

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Kernel", "Program"]
 
-_GPU_GROUP = 256
+_GPU_GROUP, _LARGEST_USUAL_TEAM = 256, 32
+_GPU_FILLING = 65536  # So many work-items keep a large card busy.
 _CPU_TASKS_PER_CORE = 8
 _CPU_TASK_ELEMENTS = 16384  # Less work than this does not repay waking another thread.
 _UNBOUND: Any = object()
@@ -123,11 +124,27 @@ class Kernel:
         group = min(_GPU_GROUP, self.max_group_size)
         return self.over([max(1, -(-count // group)) * group], [group])
 
-    def _in_groups(self, count: int, items: int) -> Self:
-        """Set the work size for `count` work-groups of ``group.cl``, each of which shares out `items`."""
-        most = min(_GPU_GROUP, self.max_group_size, 2 * items - 1) if self.device.profile == "gpu" else 1
-        group = 1 << (most.bit_length() - 1)
+    def _in_groups(self, count: int, values_each: int) -> Self:
+        """Set the work size for a ``FOR_GROUP_ITEM`` of ``group.cl``, over `count` items."""
+        if self.device.profile == "cpu":
+            return self.spread(count, values_each)
+        group = self._group_for(values_each)
         return self.over([count * group], [group])
+
+    def _in_teams(self, count: int, rows: int, team: int | None = None, slabs: int = 1) -> Self:
+        """The same for a ``FOR_TEAM_ITEM``, whose items are vectors that have `rows` each.
+
+        A team's size fixes the order of its sum, so the default does not depend on the device's units.
+        """
+        if self.device.profile == "cpu":
+            return self.spread(count, rows * self.device.vector_width(self._program.dtype))
+        team = self._group_for(team or min(_LARGEST_USUAL_TEAM, -(-rows // 2), -(-_GPU_FILLING // count)))
+        across = min(self._group_for(count), self._group_for(_GPU_GROUP) // team)
+        return self.over([-(-count // across) * across, slabs * team], [across, team])
+
+    def _group_for(self, items: int) -> int:
+        """The least power of two that holds `items`, as far as the kernel allows."""
+        return 1 << (min(_GPU_GROUP, self.max_group_size, 2 * items - 1).bit_length() - 1)
 
     def bind_last(self, *arguments: Any) -> Self:
         """Bind the last arguments, so that launches need to pass only those before them."""

@@ -1,12 +1,15 @@
 """Single passes of a convolution, with choices that small layers would not make themselves."""
 
+import dataclasses
+import itertools
+
 import numpy as np
 import pytest
 
 from tests.support import Layer, assert_close, device_for
 from veles_lite.config import root
 from veles_lite.memory import Array
-from veles_lite.znicz._convolution import passes, product_cpu, reference, winograd
+from veles_lite.znicz._convolution import gpu_tiles, passes, product_cpu, reference, winograd
 from veles_lite.znicz._convolution.geometry import Axis, Geometry
 from veles_lite.znicz._convolution.stages import Choice, Task
 
@@ -36,6 +39,51 @@ def check(device, kind, g, choice=None, keeps_filters=False):
 @pytest.mark.parametrize("kind", ["forward", "transposed"])
 def test_an_addend_joins_the_sum(ocl_device, kind):
     check(ocl_device, kind, Geometry(2, 7, 7, Axis(5, 2, 3, 1, 1, 0), Axis(4, 3, 1, 1, 1, 1)))
+
+
+#: With edges, corners and phases. In the first no channels come in fours, and in the second all do.
+RAGGED = Geometry(2, 7, 9, Axis(7, 3, 2, 1, 1, 1), Axis(6, 3, 1, 1, 2, 0))
+IN_FOURS = RAGGED._replace(channels=20, filters=36)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("kind", ["forward", "transposed", "gradient"])
+def test_a_split_sum_of_vectors_on_a_gpu(kind):
+    check(device_for("gpu"), kind, IN_FOURS, Choice("direct", 1, 4, 4, 8, splits=3, side=4))
+
+
+@pytest.mark.parametrize(
+    ("kind", "g", "tile", "depth", "splits"),
+    [
+        ("forward", IN_FOURS._replace(batch=20, filters=132), (16, 8, 8), 8, 2),
+        ("transposed", IN_FOURS, (16, 8, 4), 16, 40),
+        ("gradient", IN_FOURS._replace(groups=2, channels=24, filters=40), (16, 4, 8), 16, 1),
+        ("forward", RAGGED, (8, 2, 2), 16, 2),
+        ("transposed", RAGGED._replace(filters=8), (8, 8, 4), 8, 1),
+        ("gradient", RAGGED, (1, 4, 4), 1, 2),
+    ],
+)
+def test_the_tiles_of_a_gpu(kind, g, tile, depth, splits):
+    side, rows, columns = tile
+    check(device_for("gpu"), kind, g, Choice("direct", 1, rows, columns, depth, splits, side=side))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["forward", "transposed", "gradient"])
+@pytest.mark.parametrize("g", [RAGGED, IN_FOURS._replace(batch=20, filters=132)], ids=["ragged", "in fours"])
+def test_every_tile_of_a_gpu(kind, g):
+    for (side, rows, columns), depth in itertools.product(gpu_tiles._TILES, (8, 16)):
+        check(device_for("gpu"), kind, g, Choice("direct", 1, rows, columns, depth, 2, side=side))
+
+
+def test_a_recorded_split_is_kept_on_a_card_of_another_size():
+    g, tasks = Geometry(32, 512, 512, Axis(4, 3, 1, 1, 1, 1), Axis(4, 3, 1, 1, 1, 1)), []
+    for cores in (132, 8):
+        unit = Layer("activation_relu", device_for("gpu", cores=cores), np.ones((1, 4), "f4")).forward
+        tasks.append(Task(unit, "forward", g, np.dtype("f4")))
+    large, small = map(passes.choose, tasks)
+    assert large.splits > small.splits
+    assert passes.choose(tasks[1], recorded=dataclasses.asdict(large)).splits == large.splits
 
 
 @pytest.mark.parametrize("cores", [1, 3, 7])

@@ -94,6 +94,12 @@ def not_found(cause: str) -> DeviceNotFoundError:
     return DeviceNotFoundError(f"{cause.rstrip('.')}. {advice} Then run 'veles-lite devices' to try again.")
 
 
+def is_intel_gpu(handle: Any) -> bool:
+    import pyopencl as cl
+
+    return bool(handle.type & cl.device_type.GPU) and "Intel" in handle.platform.name
+
+
 def shares_host_memory(handle: Any) -> bool:
     import pyopencl as cl
 

@@ -33,7 +33,7 @@ def assemble(files: Mapping[Path, Mapping[str, Any]], defines: Mapping[str, Any]
     Drivers' caches do not see a change in a file that they include themselves.
     """
     are_ours = all(_ours().get(path.name) == path for path in files)
-    first: dict[Path, Any] = {find("precision.cl", []): defines} | (
+    first: dict[Path, Any] = {find("precision.cl", []): {**defines, "ALL_BUILT_IN": are_ours}} | (
         {find(_BUILTINS, []): {}} if are_ours else {}
     )
     texts = (_remembered_texts if are_ours else _texts)(*first, *files)

@@ -21,6 +21,8 @@ from veles_lite.workflow import Workflow
 
 #: A value is computed again for a gradient that does this many operations for each of its bytes.
 _WORTH_REPEATING = 256
+#: A large card moves so many bytes while the host makes one launch.
+_GPU_LAUNCH_BYTES = 20_000_000
 
 
 class Repeat(Unit):
@@ -112,7 +114,8 @@ def _with_repeats(order: list[Unit], shared: Collection[Array]) -> list[Unit]:
         if output not in shared or len(readers[output]) != 1 or not are_at_hand:
             continue
         (gradient,) = readers[output]
-        if gradient.work()[0] >= _WORTH_REPEATING * output.nbytes:
+        launch = _GPU_LAUNCH_BYTES if getattr(gradient.device, "profile", None) == "gpu" else 0
+        if gradient.work()[0] >= _WORTH_REPEATING * (output.nbytes + launch):
             repeat = Repeat(gradient.workflow, name=f"repeat_{layer.name}", layer=layer)
             repeat.link_from(*gradient.links_from).gate_skip = gradient.gate_skip
             gradient.unlink_before().link_from(repeat)

@@ -106,19 +106,26 @@ class BatchNorm(Activated, BatchRows):
         self._normalise()
 
     def ocl_init(self) -> None:
-        self.measure_, self.normalise_, self.merge_, self.recall_ = self._kernels(
-            False, "part_moments", "normalise", "merge_moments", "recall_moments"
+        self.measure_, self.merge_, self.normalise_ = self._kernels(
+            False, "part_moments", "merge_moments", "normalise"
         )
+        channels = channels_of(self.input)
+        vectors = channels // self.device._lanes(self.input.dtype, channels)
+        self.recall_ = self.get_kernel("recall_moments").spread(vectors)
 
     def ocl_run(self) -> None:
         rows, statistics, running = self._valid_rows, self.statistics, (self.running_mean, self.running_var)
+        is_done = self._learns and self._merge_goes_on and self.peers.size == 1 and rows > 1
         if self._learns and rows:
             parts, part_rows = self._parts(self.measure_, self.input)
-            self.merge_(parts, statistics, self.epsilon, rows, part_rows)
+            results = (self._unless_omitted(self.output), *running) if is_done else (None, None, None)
+            onward = self.input, self.weights or None, self.bias or None, *results, self.momentum
+            self.merge_(parts, statistics, self.epsilon, rows, part_rows, *onward * self._merge_goes_on)
         count = self.measured = self._count_over_peers(rows)
         if not count:
             self.recall_(*running, statistics, self.epsilon)
-        self._normalise(count)
+        if not is_done:
+            self._normalise(count)
 
     def _normalise(self, count: int = 0) -> None:
         """By `statistics`. With their `count`, the kernel also moves the running ones."""
@@ -234,18 +241,21 @@ class GDBatchNorm(GradientDescentBase, BatchRows):
         store_rows(self.err_input, error * (inverse * self._gain))
 
     def ocl_init(self) -> None:
-        self.gather_, self.propagate_, self.merge_ = self._kernels(
-            True, "part_gradients", "input_gradient", "merge_gradients"
+        self.gather_, self.merge_, self.propagate_ = self._kernels(
+            True, "part_gradients", "merge_gradients", "input_gradient"
         )
 
     def ocl_run(self) -> None:
         rows, count = self._valid_rows, self.measured
         layer = self.input, self.statistics, self.weights or None, self.bias or None, self.err_output
+        is_done = self._needs_sums() and self._merge_goes_on and self.peers.size == 1
         if self._needs_sums():
             parts, part_rows = self._parts(self.gather_, *layer)
             gradients = self.gradient_weights or None, self.gradient_bias or None
-            self.merge_(parts, self.sums, *gradients, rows, part_rows)
-        if not self.need_err_input:
+            result = self._unless_omitted(self.err_input) if is_done and self.need_err_input else None
+            onward = (*layer, result, self._share) * self._merge_goes_on
+            self.merge_(parts, self.sums, *gradients, rows, part_rows, *onward)
+        if is_done or not self.need_err_input:
             return
         if count:
             self._sum_over_peers()

@@ -36,11 +36,11 @@ class _Masking:
         """A kernel that takes the source, `mask` or None, and the target."""
         size, by_channel = self.input.size, self.mask.sample_size > 1
         if self.mask.size == size:
-            width = self.device.vector_width(self.input.dtype, size)
+            width = self.device._lanes(self.input.dtype, size)
             self.build_program({"WIDTH": width}, sources=["dropout"])
             return self.get_kernel("multiply").spread(size // width, width).bind_last(size)
         length = self.mask.sample_size if by_channel else self.input.sample_size
-        self.build_program({"WIDTH": self.device.vector_width(self.input.dtype, length)}, sources=["dropout"])
+        self.build_program({"WIDTH": self.device._lanes(self.input.dtype, length)}, sources=["dropout"])
         kernel, rows = self.get_kernel("multiply_rows"), size // length
         return spread_rows(kernel, rows, length).bind_last(
             rows, length, rows // len(self.mask), int(by_channel)

@@ -135,7 +135,7 @@ class EvaluatorSoftmax(EvaluatorBase):
         _build(self)
         rows, classes = len(self.output), self.output.sample_size
         weights = self._class_weights or None
-        self._evaluate_ = self.get_kernel("evaluate_softmax").spread(rows * classes)
+        self._evaluate_ = self.get_kernel("evaluate_softmax")._in_groups(rows, classes)
         self._evaluate_.bind_last(
             *(rows, classes, self.output, self.logits or None, self.max_idx),
             *(weights, float(np.mean(weights or 1)), self.err_output, self._records_),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -15,8 +15,8 @@ from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._update.kernels import NORM_GROUP, GradientNorm, GradientSums, LayerUpdate
-from veles_lite.znicz._update.rule import apply_rule, orthogonality, uses_adam
+from veles_lite.znicz._update.kernels import Launches
+from veles_lite.znicz._update.rule import Step, apply_rule, orthogonality, uses_adam
 from veles_lite.znicz._update.tensors import LayerTensors, Tensor, find_layers
 
 if TYPE_CHECKING:
@@ -68,7 +68,6 @@ class Updater(AcceleratedUnit):
 
     def init_unpickled(self) -> None:
         super().init_unpickled()
-        self.sources_["update"] = {}
         self._layers_: list[LayerTensors] = []
         self._tensors_: list[Tensor] = []
 
@@ -107,29 +106,24 @@ class Updater(AcceleratedUnit):
     def ocl_init(self) -> None:
         if not self._tensors_:
             return
-        dtype = self._tensors_[0].value.dtype
-        program = self.build_program(
-            {"WIDTH": self.device.vector_width(dtype), "NORM_GROUP": NORM_GROUP}, dtype=dtype
-        )
-        self._add_ = GradientSums(program, [tensor for tensor in self._tensors_ if tensor.total])
-        self._measure_ = GradientNorm(program, self._tensors_, self._clipping) if self._clipping else None
-        self._updates_ = [LayerUpdate(program, layer, self._clipping or None) for layer in self._layers_]
+        self._launches_ = Launches(self, self._tensors_[0].value.dtype, self._clipping or None)
+        # So that the build begins now.
+        self._launches_.prepare((tensor, tensor.step(1, 1, 0)) for tensor in self._learning())
 
     def ocl_run(self) -> None:
         if not self._tensors_:
             return
-        self._add_(*self._take_minibatch())
+        tensors = self._learning()
+        self._launches_.add_gradients(tensors, *self._take_minibatch())
         if (scale := self._scale_if_due()) is None:
             return
-        if self._measure_ is not None:
-            self._measure_(scale, float(self.clip_norm or math.inf))
-        for layer, update in zip(self._layers_, self._updates_, strict=True):
-            if not layer.unit._is_waiting:
-                update(self._count_adam_step(layer), scale, self.clip_value or 0)
+        if self._clipping and tensors:
+            self._launches_.measure_norm(tensors, scale, float(self.clip_norm or math.inf))
+        self._launches_.update(self._steps(scale))
 
     def numpy_run(self) -> None:
         fresh, share = self._take_minibatch()
-        tensors = [tensor for tensor in self._tensors_ if not tensor.waits]
+        tensors = self._learning()
         for tensor in tensors:
             if tensor.total:
                 added = sum(share * gradient.mem for gradient in tensor.gradients)
@@ -141,14 +135,11 @@ class Updater(AcceleratedUnit):
             factor = min(float(self.clip_norm or math.inf) / (norm + 1e-6), 1)
             self._clipping.assign((norm, factor))
             scale *= factor
-        for layer in (layer for layer in self._layers_ if not layer.unit._is_waiting):
-            layer.follow_settings()
-            number = self._count_adam_step(layer)
-            for tensor in layer.tensors:
-                tensor.value.map_write()
-                value, step = tensor.value.mem, tensor.step(number, scale, float(self.clip_value or 0))
-                penalty = orthogonality(value, tensor.factor_ortho) if tensor.factor_ortho else None
-                apply_rule(tensor.rule, step, value, tensor.gradient.mem, penalty, **tensor.writable_slots())
+        for tensor, step in self._steps(scale):
+            tensor.value.map_write()
+            value = tensor.value.mem
+            penalty = orthogonality(value, tensor.factor_ortho) if tensor.factor_ortho else None
+            apply_rule(tensor.rule, step, value, tensor.gradient.mem, penalty, **tensor.writable_slots())
 
     def work(self) -> tuple[int, int]:
         return 0, sum(tensor.value.nbytes * (3 + 2 * len(tensor.slots)) for tensor in self._tensors_)
@@ -180,6 +171,18 @@ class Updater(AcceleratedUnit):
         self.adam_steps = {name: max(0, int(counts.get(name, 0))) for name in names}
         if self.accumulate_steps == 1:
             self.waiting_steps = self.waiting_samples = 0
+
+    def _learning(self) -> tuple[Tensor, ...]:
+        return tuple(tensor for tensor in self._tensors_ if not tensor.waits)
+
+    def _steps(self, gradient_scale: float) -> Iterator[tuple[Tensor, Step]]:
+        """Count an update in, by the settings as they are now."""
+        for layer in self._layers_:
+            if not layer.unit._is_waiting:
+                layer.follow_settings()
+                number = self._count_adam_step(layer)
+                for tensor in layer.tensors:
+                    yield tensor, tensor.step(number, gradient_scale, float(self.clip_value or 0))
 
     def _count_adam_step(self, layer: LayerTensors) -> int:
         """The number of this step of Adam's on `layer`, from 1; under another optimizer, 0."""

@@ -17,6 +17,16 @@ from veles_lite.znicz.activation_functions import Activation
 _LEAST_PART_ROWS = 16
 #: On a CPU, a part of each array and the next one fit the second-level cache, unless rows are very long.
 _CPU_PART_BYTES = 64 * 1024
+_MOST_ROWS_IN_ONE_SLAB, _MOST_SLABS, _ROWS_OF_A_MEMBER = 2048, 256, 8
+
+
+def _slabs(rows: int, vectors: int) -> tuple[int, int]:
+    """On a GPU, the size of a team and the rows of its slab."""
+    if rows <= _MOST_ROWS_IN_ONE_SLAB:
+        return min(128, -(-rows // _ROWS_OF_A_MEMBER)), rows
+    across = min(8, 1 << (vectors - 1).bit_length())
+    slabs = min(_MOST_SLABS, -(-2 * _MOST_SLABS * across // vectors))
+    return 256 // across, max(_ROWS_OF_A_MEMBER * 256 // across, -(-rows // slabs))
 
 
 class BatchRows(Fusing):
@@ -43,19 +53,10 @@ class BatchRows(Fusing):
         y = (self._matrix(self.input) - mean) * (inverse * self._gain)
         return y + self.bias.mem if self.bias else y
 
-    def _kernels(
-        self: Any, is_backward: bool, over_parts: str, over_rows: str, *over_channels: str
-    ) -> list[Kernel]:
+    def _kernels(self: Any, is_backward: bool, gather: str, merge: str, apply: str) -> tuple[Kernel, ...]:
         """Build the program, allocate `parts_`, and give the named kernels their work sizes."""
         channels, dtype, is_cpu = channels_of(self.input), self.input.dtype, self.device.profile == "cpu"
-        rows, width = self.input.size // channels, self.device.vector_width(dtype, channels)
-        # Equally long sums within and across parts keep both the rounding error and the serial work least.
-        fitting = (
-            max(2 * _LEAST_PART_ROWS, _CPU_PART_BYTES // (channels * dtype.itemsize)) if is_cpu else rows
-        )
-        self._part_rows_ = max(_LEAST_PART_ROWS, min(fitting, math.isqrt(rows)))
-        parts = -(-rows // self._part_rows_)
-        self.allocate("parts_", (parts, 2, channels), dtype)
+        rows, width = self.input.size // channels, self.device._lanes(dtype, channels)
         defines = {"WIDTH": width, "BACKWARD": is_backward, "USE_AVX512": self.device._uses_avx512}
         self.build_program(
             defines | (self._own_activation if is_backward else self.activation).defines,
@@ -63,18 +64,35 @@ class BatchRows(Fusing):
             sizes={"ROWS": rows, "CHANNELS": channels},
             elements=0 if is_cpu else self.input.size,  # Only a GPU divides by them.
         )
-        return [
-            spread_rows(self.get_kernel(over_parts), parts, channels, self._part_rows_),
-            spread_rows(self.get_kernel(over_rows), rows, channels),
-            *(self.get_kernel(name).spread(channels // width, width * parts) for name in over_channels),
-        ]
+        gathering, merging, vectors = self.get_kernel(gather), self.get_kernel(merge), channels // width
+        if is_cpu:
+            fitting = max(2 * _LEAST_PART_ROWS, _CPU_PART_BYTES // (channels * dtype.itemsize))
+            # Equally long sums within and across parts keep the rounding error and the serial work least.
+            self._part_rows_ = max(_LEAST_PART_ROWS, min(fitting, math.isqrt(rows)))
+            parts = -(-rows // self._part_rows_)
+            spread_rows(gathering, parts, channels, self._part_rows_)
+            merging.spread(vectors, width * parts)
+        else:
+            team, self._part_rows_ = _slabs(rows, vectors)
+            parts = -(-rows // self._part_rows_)
+            for kernel in (gathering, merging):
+                kernel._in_teams(vectors, self._part_rows_, team, parts)
+        self.allocate("parts_", (parts, 2, channels), dtype)
+        return gathering, merging, spread_rows(self.get_kernel(apply), rows, channels)
 
-    def _parts(self: Any, gather: Kernel, *arrays: Array | None) -> tuple[Array, int]:
+    def _parts(self: Any, gather: Kernel, *arrays: Array | None) -> tuple[Array | None, int]:
         """The sums over parts and a part's rows: from the writer of the array, or else from `gather`."""
         if self._fusion_ and (tally := self._fusion_.taken):
             return tally.parts, tally.part_rows
+        if self._merge_goes_on and len(self.parts_) == 1:
+            return None, self._part_rows_
         gather(*arrays, self.parts_, self._valid_rows, self._part_rows_)
         return self.parts_, self._part_rows_
+
+    @property
+    def _merge_goes_on(self: Any) -> bool:
+        """Whether the kernel that merges the sums can also write the result; see ``batch_norm_teams.cl``."""
+        return self.device.profile == "gpu"
 
     @property
     def _own_activation(self) -> Activation:

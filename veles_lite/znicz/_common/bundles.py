@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 
 from veles_lite.accelerated_units import AcceleratedUnit
+from veles_lite.backends import OpenCLDevice
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 
 #: A few arrays of one length. All but the first may be missing.
-Member = Sequence[Array | None]
+Member = tuple[Array | None, ...]
 _PIECE = 4096
 #: The bytes that are left for a kernel's own arguments. The members are rounded up, to share builds.
 _OWN_BYTES, _STEP = 256, 4
+#: Some drivers name far larger limits, which would only slow their compilers down.
+_MOST_BYTES = 4096
 
 
 class Bundles:
@@ -33,45 +36,51 @@ class Bundles:
         members: Sequence[Member],
         defines: Mapping[str, Any] | None = None,
     ) -> None:
-        most = (unit.device._argument_bytes - _OWN_BYTES) // (8 * len(columns) * _STEP) * _STEP
-        #: Each with the places of its members, and the number of pieces before its own.
-        self.launches: list[tuple[Kernel, range, int]] = []
+        used = [place for place in range(len(columns)) if any(each[place] is not None for each in members)]
+        names = [list(columns)[place] for place in used]
+        room = min(most_members(unit.device, len(used)), -(-len(members) // _STEP) * _STEP)
+        dtype = _first(members[0]).dtype
+        holes = {**member_holes(columns, names, room), "WIDTH": unit.device._lanes(dtype), **(defines or {})}
+        program = unit.build_program(holes, dtype=dtype, sources=[stem])
+        self._kernels: list[Kernel] = []
         self.piece_count = 0
-        room = min(most, -(-len(members) // _STEP) * _STEP)
-        for first in range(0, len(members), most):
-            some = members[first : first + most]
-            lengths = [member[0].size for member in some if member[0] is not None]
+        for first in range(0, len(members), room):
+            some = members[first : first + room]
+            lengths = [_first(member).size for member in some]
             pieces = [
                 (n, at, min(at + _PIECE, end))
                 for n, end in enumerate(lengths)
                 for at in range(0, end, _PIECE)
             ]
-            dtype = next(array.dtype for array in some[0] if array is not None)
-            holes = {**_holes(columns, room), "WIDTH": unit.device.vector_width(dtype), **(defines or {})}
-            kernel = unit.build_program(holes, dtype=dtype, sources=[stem]).kernel(name)
-            if unit.device.profile == "gpu":
-                kernel._in_groups(len(pieces), _PIECE)
-            else:
-                kernel.spread(len(pieces), sum(lengths) // len(pieces) + 1)
-            arrays = [array for member in some for array in member] + [None] * len(columns) * (
-                room - len(some)
-            )
-            kernel.bind_last(len(pieces), Array(np.array(pieces, np.int32)), *arrays)
-            self.launches.append((kernel, range(first, first + len(some)), self.piece_count))
+            arrays = [member[place] for member in some for place in used]
+            arrays += [None] * (room * len(used) - len(arrays))
+            kernel = program.kernel(name)._in_groups(len(pieces), -(-sum(lengths) // len(pieces)))
+            kernel.bind_last(first, self.piece_count, len(pieces), Array(np.array(pieces, np.int32)), *arrays)
+            self._kernels.append(kernel)
             self.piece_count += len(pieces)
 
     def __call__(self, *arguments: Any) -> None:
-        for kernel, _, _ in self.launches:
+        for kernel in self._kernels:
             kernel(*arguments)
 
 
-def _holes(columns: Mapping[str, bool], count: int) -> dict[str, str]:
+def most_members(device: OpenCLDevice, arrays_each: int) -> int:
+    """As many as one launch can take."""
+    return (min(device._argument_bytes, _MOST_BYTES) - _OWN_BYTES) // (8 * arrays_each * _STEP) * _STEP
+
+
+def member_holes(columns: Mapping[str, bool], used: Sequence[str], count: int) -> dict[str, str]:
+    """For `count` members. The `columns` that are not `used` stay null."""
     types = {
         name: f"__global {'' if is_written else 'const '}dtype *" for name, is_written in columns.items()
     }
-    choices = (f"case {n}: {' '.join(f'{name} = {name}{n};' for name in types)} break;" for n in range(count))
+    choices = (f"case {n}: {' '.join(f'{name} = {name}{n};' for name in used)} break;" for n in range(count))
     return {
-        "MEMBERS": ", ".join(f"{kind}{name}{n}" for n in range(count) for name, kind in types.items()),
+        "MEMBERS": ", ".join(f"{types[name]}{name}{n}" for n in range(count) for name in used),
         "ARRAYS": " ".join(f"{kind}{name} = 0;" for name, kind in types.items()),
         "CHOICES": " ".join(choices),
     }
+
+
+def _first(member: Member) -> Array:
+    return next(array for array in member if array is not None)

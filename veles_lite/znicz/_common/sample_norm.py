@@ -140,9 +140,6 @@ class GDSampleNorm(GradientAfterKernels):
     def _learns(self) -> bool:
         return bool(self.gradient_weights or self.gradient_bias)
 
-    def _merging_kernel(self, length: int, count: int) -> Kernel:
-        """That of ``affine.cl``, from the program built last, for up to `count` parts."""
-        width = self.device.vector_width(self.input.dtype, length)
-        return (
-            self.get_kernel("merge_affine_gradients").spread(length // width, count * width).bind_last(length)
-        )
+    def _merging_kernel(self, length: int, count: int, width: int) -> Kernel:
+        """That of ``affine.cl``, from the program built last with `width`, for up to `count` parts."""
+        return self.get_kernel("merge_affine_gradients")._in_teams(length // width, count).bind_last(length)

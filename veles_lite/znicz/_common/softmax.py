@@ -51,7 +51,11 @@ class Probabilities(Forward):
     def _build_softmax(self) -> None:
         rows, classes = len(self.output), self.output.sample_size
         self.build_program({"WIDTH": self.device.vector_width(self.output.dtype, classes)})
-        self._softmax_ = self.get_kernel("softmax").spread(rows, 4 * classes).bind_last(rows, classes)
+        self._softmax_ = (
+            self.get_kernel("softmax")
+            ._in_groups(rows, 4 * classes if self.device.profile == "cpu" else classes)
+            .bind_last(rows, classes)
+        )
 
     def _onnx_softmax(self, graph: Builder, logits: Port) -> Port:
         flat = (self.output.sample_size,)

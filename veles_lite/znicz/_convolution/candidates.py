@@ -8,7 +8,7 @@ import platform
 from collections import Counter
 from collections.abc import Iterator
 
-from veles_lite.znicz._convolution import depthwise, index_maps, winograd
+from veles_lite.znicz._convolution import depthwise, gpu_tiles, index_maps, winograd
 from veles_lite.znicz._convolution.geometry import Axis, Geometry
 from veles_lite.znicz._convolution.stages import Choice, Task, panel_edges
 
@@ -27,15 +27,17 @@ _MEMORY_COST = 10
 _BUILD_COST = 20_000
 #: The channels of large filters that are transformed at a time.
 _WINOGRAD_BAND = 32
-_GPU_ITEMS_PER_CORE = 1024
-_WHOLE_RUN = 2**31
 
 
 def candidates(task: Task) -> list[Choice]:
     """Every algorithm that applies, each with several settings, by estimated cost."""
     rated = [
         *_depthwise(task),
-        *(_cpu_products(task) if task.device.profile == "cpu" else _gpu_products(task)),
+        *(
+            _cpu_products(task)
+            if task.device.profile == "cpu"
+            else gpu_tiles.rated(task, _product_shapes(task))
+        ),
     ]
     if task.device.profile == "cpu" and not task.halves and winograd.applies(task.geometry):
         rated += _winograd(task)
@@ -51,7 +53,7 @@ def _depthwise(task: Task) -> Iterator[tuple[float, Choice]]:
             if task.kind == "gradient"
             else 1
         )
-        yield 0, Choice("depthwise", task.device.vector_width(task.dtype, g.channels), splits=splits)
+        yield 0, Choice("depthwise", task.device._lanes(task.dtype, g.channels), splits=splits)
 
 
 def _product_shapes(task: Task) -> Iterator[tuple[str, int, int, int, float]]:
@@ -134,22 +136,6 @@ def _cpu_products(task: Task) -> Iterator[tuple[float, Choice]]:
                 cost += 4 * g.filters * g.depth + math.prod(g.input_shape) * (g.with_padding_included() != g)
             for rank, chunk in enumerate(chunks):
                 yield cost * 1.02**rank, choice.changed(algorithm=algorithm, chunk=chunk, splits=splits)
-
-
-def _gpu_products(task: Task) -> Iterator[tuple[float, Choice]]:
-    capacity = task.device.cores * _GPU_ITEMS_PER_CORE
-    largest = 8 if task.dtype.itemsize == 4 else 4
-    for algorithm, blocks, rows, columns, steps in _product_shapes(task):
-        for side, down, across in ((16, 8, 8), (16, 8, 4), (16, 4, 4), (8, 4, 4), (8, 2, 2)):
-            if down * across > 8 * largest:
-                continue
-            items = blocks * -(-rows // (side * down)) * -(-columns // (side * across)) * side**2
-            splits = max(1, min(capacity // items, int(steps) // 256)) if task.kind == "gradient" else 1
-            # Per step: the multiply-adds, the local loads, and a share of the global ones.
-            step_cost = down * across + (down + across) * (1 + 16 / side)
-            cost = max(items * splits, capacity) * step_cost * (steps / splits + 16)
-            penalty = 1.2 if algorithm == "thin" else 1
-            yield cost * penalty, Choice(algorithm, 1, down, across, _WHOLE_RUN, splits, side=side)
 
 
 def _winograd(task: Task) -> Iterator[tuple[float, Choice]]:

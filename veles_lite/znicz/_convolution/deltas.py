@@ -8,10 +8,11 @@ from collections.abc import Callable
 
 from veles_lite.memory import Array
 from veles_lite.net._fusing import Tally
-from veles_lite.znicz._convolution.stages import SplitSum, Task
+from veles_lite.znicz._convolution.stages import SplitSum, Task, parts_adder
 
 _PART_ELEMENTS = 4096
-_LEAST_PART_ROWS = 64
+_LEAST_PART_ROWS, _LEAST_GPU_PART_ROWS = 64, 16
+_MOST_GPU_PARTS = 1024
 
 
 class Deltas:
@@ -19,9 +20,11 @@ class Deltas:
 
     def __init__(self, task: Task, shape: tuple[int, ...]) -> None:
         rows, channels = math.prod(shape[:-1]), shape[-1]
-        wanted_rows = _PART_ELEMENTS // channels if task.device.profile == "cpu" else math.isqrt(rows)
-        part_rows = min(rows, max(_LEAST_PART_ROWS, wanted_rows))
-        parts, width = -(-rows // part_rows), task.device.vector_width(task.dtype, channels)
+        if task.device.profile == "cpu":
+            part_rows = min(rows, max(_LEAST_PART_ROWS, _PART_ELEMENTS // channels))
+        else:
+            part_rows = min(rows, max(_LEAST_GPU_PART_ROWS, rows // _MOST_GPU_PARTS))
+        parts, width = -(-rows // part_rows), task.device._lanes(task.dtype, channels)
         self._kernel = task.kernel("layer_deltas", {"WIDTH": width} | task.activation.defines, "deltas")
         self._kernel.spread(parts * (channels // width), part_rows * width).bind_last(
             rows, part_rows, channels
@@ -49,9 +52,7 @@ class Deltas:
 def given_deltas(task: Task, tally: Tally) -> Callable[..., Array]:
     """In place of `Deltas`, where the errors are deltas already, and `tally` has their sums."""
     parts, _, channels = tally.parts.shape
-    width = task.device.vector_width(task.dtype, channels)
-    add_up = task.kernel("sum_parts", {"WIDTH": width, "HALF_OPERANDS": False})
-    add_up.spread(channels // width, width * parts).bind_last(parts, channels, 1)
+    add_up = parts_adder(task, parts, channels)
 
     def run(errors: Array, outputs: Array, batch_size: int, bias_gradient: Array | None) -> Array:
         if bias_gradient is not None:

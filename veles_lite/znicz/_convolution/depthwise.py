@@ -17,7 +17,7 @@ from veles_lite.znicz._convolution.geometry import Geometry
 from veles_lite.znicz._convolution.stages import Choice, SplitSum, Task, packed_filters, staged
 
 #: Sums that an item keeps in registers.
-_CPU_RUN = 8
+_CPU_RUN, _GPU_RUN = 8, 4
 
 
 def applies(g: Geometry) -> bool:
@@ -59,7 +59,7 @@ def gradient(task: Task, choice: Choice) -> Callable[..., None]:
 
 
 def _run(task: Task) -> int:
-    return _CPU_RUN if task.device.profile == "cpu" else 1
+    return _CPU_RUN if task.device.profile == "cpu" else _GPU_RUN
 
 
 def _kernel(task: Task, choice: Choice, name: str) -> Kernel:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from collections.abc import Callable
-
-import numpy as np
 
 from veles_lite.memory import Array
 from veles_lite.znicz._convolution import index_maps, product_cpu, product_gpu
 from veles_lite.znicz._convolution.index_maps import IndexMap
-from veles_lite.znicz._convolution.stages import Choice, SplitSum, Stage, Task, packed_filters, staged
+from veles_lite.znicz._convolution.stages import Choice, SplitSum, Task, staged
+from veles_lite.znicz.activation_functions import Activation
 
 
 def build_product(task: Task, product: IndexMap, choice: Choice) -> Callable[..., None]:
@@ -17,23 +18,28 @@ def build_product(task: Task, product: IndexMap, choice: Choice) -> Callable[...
     return (product_cpu if task.device.profile == "cpu" else product_gpu).build(task, product, choice)
 
 
-def filters_as_columns(task: Task) -> tuple[Stage, bool]:
-    """What turns the weights into a B, and whether it packs them. A CPU's product does that itself."""
-    g = task.geometry
-    if task.device.profile == "cpu":
-        return staged(task, g.weights_shape), False
-    return packed_filters(task, np.arange(g.filters).reshape(g.groups, g.group_filters), 1), True
+def _in_parts(task: Task, index_map: IndexMap, choice: Choice) -> Callable[..., None]:
+    """The same, where the launch that adds up the parts also ends the sum."""
+    product = build_product(dataclasses.replace(task, activation=Activation()), index_map, choice)
+    *_, channels = task.result_shape
+    total = SplitSum(task, choice.splits, math.prod(task.result_shape), channels, activation=task.activation)
+
+    def run(a: Array, b: Array, bias: Array | None, addend: Array | None, result: Array) -> None:
+        product(a, b, None, None, total.target(result))
+        total.finish(result, bias, addend)
+
+    return run
 
 
 def forward(task: Task, choice: Choice) -> Callable[..., None]:
     g = task.geometry
-    if task.kind == "forward":
-        filters, is_packed = filters_as_columns(task)
-        stage, index_map = staged(task, g.input_shape), index_maps.forward(g, is_packed)
-    else:
-        filters = staged(task, g.weights_shape)
-        stage, index_map = staged(task, g.output_shape), index_maps.transposed(g)
-    product = build_product(task, index_map, choice)
+    is_forward = task.kind == "forward"
+    stage, filters = (
+        staged(task, g.input_shape if is_forward else g.output_shape),
+        staged(task, g.weights_shape),
+    )
+    index_map = index_maps.forward(g) if is_forward else index_maps.transposed(g)
+    product = (build_product if choice.splits == 1 else _in_parts)(task, index_map, choice)
 
     def run(
         source: Array, weights: Array, bias: Array | None, result: Array, addend: Array | None = None

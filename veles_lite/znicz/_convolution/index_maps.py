@@ -97,11 +97,11 @@ class _Class(NamedTuple):
     taps: np.ndarray
 
 
-def forward(g: Geometry, is_packed: bool) -> IndexMap:
-    """A is the images, B the weights as they lie or packed as (groups, depth, filters), and C the output."""
+def forward(g: Geometry) -> IndexMap:
+    """A is the images, B the weights as they lie, and C the output."""
     product = IndexMap(g.group_filters)
-    product.column_stride, step = (1, g.group_filters) if is_packed else (g.depth, 1)
-    product.steps.add(_window(g, False) * g.channels + np.arange(g.group_channels), np.arange(g.depth) * step)
+    product.column_stride = g.depth
+    product.steps.add(_window(g, False) * g.channels + np.arange(g.group_channels), np.arange(g.depth))
     for y, x, image_pixels, output_pixels in _pixel_classes(g, is_transposed=False):
         rows = product.rows.add(image_pixels * g.channels, output_pixels * g.filters)
         steps = _steps_of_taps(g, y, x, g.group_channels)
@@ -125,6 +125,12 @@ def transposed(g: Geometry) -> IndexMap:
             for i in range(g.groups)
         ]
     return product
+
+
+def class_sizes(g: Geometry, is_transposed: bool) -> list[tuple[int, int]]:
+    """The pixels and the taps of each class."""
+    pairs = itertools.product(_classes(g.y, is_transposed), _classes(g.x, is_transposed))
+    return [(g.batch * len(y.places) * len(x.places), len(y.taps) * len(x.taps)) for y, x in pairs]
 
 
 def gradient_run(g: Geometry) -> int:

@@ -60,14 +60,9 @@ class Product(NamedTuple):
         task = Task(
             unit, "forward", Geometry(rows, count * self.right.rows, count * columns, groups=count), dtype
         )
-        choice = passes.allowed_choices(task, "direct")[0]
-        pack, is_packed = direct.filters_as_columns(task) if self.right.is_transposed else (None, True)
-        product = direct.build_product(task, self._index_map(is_packed), choice)
-
-        def run(left: Array, right: Array, result: Array) -> None:
-            product(left, pack(right) if pack else right, None, None, result)
-
-        return run
+        choice = next(each for each in passes.allowed_choices(task, "direct") if each.splits == 1)
+        product = direct.build_product(task, self._index_map(), choice)
+        return lambda left, right, result: product(left, right, None, None, result)
 
     @property
     def _leading(self) -> tuple[int, ...]:
@@ -84,14 +79,14 @@ class Product(NamedTuple):
         by_result = np.moveaxis(np.broadcast_to(numbers, (1, *self._leading[1:])), self._summed, last)
         return by_result.reshape(math.prod(self.shape[1:-2]), -1)
 
-    def _index_map(self, has_adjacent_columns: bool) -> IndexMap:
+    def _index_map(self) -> IndexMap:
         """A block for each matrix of one sample. Its steps run on through those that are summed."""
         (rows, columns), depth = self.shape[-2:], self.left.columns
         a_row, a_step = (1, rows) if self.left.is_transposed else (depth, 1)
         a_size, b_size, c_size = rows * depth, depth * columns, rows * columns
         a, b = self._numbers(self.left), self._numbers(self.right)
         product = IndexMap(columns)
-        b_step, product.column_stride = (columns, 1) if has_adjacent_columns else (1, depth)
+        b_step, product.column_stride = (1, depth) if self.right.is_transposed else (columns, 1)
         product.has_adjacent_rows = self.left.is_transposed
         all_rows = product.rows.add(np.arange(rows) * a_row, np.arange(rows) * columns)
         steps = product.steps.add(

@@ -15,6 +15,7 @@ from veles_lite._support.files import cache_folder, replacing
 from veles_lite.error import ConfigError
 from veles_lite.znicz._convolution import depthwise, direct, winograd
 from veles_lite.znicz._convolution.candidates import candidates
+from veles_lite.znicz._convolution.gpu_tiles import MOST_SPLITS
 from veles_lite.znicz._convolution.stages import Choice, Task
 
 _MODULES = {
@@ -75,12 +76,15 @@ def _among(task: Task, allowed: list[Choice], fields: Any) -> Choice | None:
     if not isinstance(fields, Mapping) or type(splits := fields.get("splits")) is not int:
         return None
     same = (choice for choice in allowed if dataclasses.asdict(choice) == {**fields, "splits": choice.splits})
-    # The splits alone fix the order of a direct gradient's sums.
+    # The splits alone fix the order of the sums of a direct gradient, and of any product on a GPU.
     alike = (c for c in allowed if c.algorithm == fields.get("algorithm") and not c.points)
-    choice = next(itertools.chain(same, alike if task.kind == "gradient" else ()), None)
-    if choice is None or task.kind != "gradient":
-        return choice
-    most = winograd.tile_count(task.geometry, choice.points) if choice.points else task.geometry.pixels
+    choice = next(itertools.chain(same, (c for c in alike if task.kind == "gradient" or c.side)), None)
+    if choice is None:
+        return None
+    if task.kind != "gradient":
+        most = MOST_SPLITS if choice.side else 1
+    else:
+        most = winograd.tile_count(task.geometry, choice.points) if choice.points else task.geometry.pixels
     return choice.changed(splits=splits) if 1 <= splits <= most else choice
 
 

@@ -33,7 +33,7 @@ class Choice:
     columns: int = 1
     #: How much is summed or transformed in one go: steps of a product, or Winograd's tiles.
     chunk: int = 1
-    #: The number of partial sums of a gradient.
+    #: The number of partial sums: of a gradient or, on a GPU, of any product.
     splits: int = 1
     #: The side of a Winograd tile.
     points: int = 0
@@ -70,6 +70,11 @@ class Task:
     @property
     def operand(self) -> np.dtype:
         return np.dtype(np.float16) if self.halves else self.dtype
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        g = self.geometry
+        return {"forward": g.output_shape, "transposed": g.input_shape}.get(self.kind, g.weights_shape)
 
     @property
     def hot_defines(self) -> dict[str, bool]:
@@ -204,21 +209,37 @@ def panel_filters(task: Task, edges: Sequence[int], choice: Choice) -> Stage:
     )
 
 
-class SplitSum:
-    """A result computed as `count` parts. With `columns`, the parts are the transpose of the result."""
+def parts_adder(
+    task: Task, count: int, size: int, columns: int = 1, activation: Activation | None = None
+) -> Kernel:
+    """``sum_parts``. With an `activation` the `columns` are the bias's; else they are transposed."""
+    width = task.device._lanes(task.dtype, columns if activation else size)
+    defines = {"WIDTH": width, "HALF_OPERANDS": False} | (activation or Activation()).defines
+    kernel = task.kernel("sum_parts", defines)._in_teams(size // width, count)
+    return kernel.bind_last(None, None, count, size, columns, columns > 1 and not activation)
 
-    def __init__(self, task: Task, count: int, size: int, columns: int = 1, purpose: str = "parts") -> None:
+
+class SplitSum:
+    """A result computed as `count` parts, which `parts_adder` joins."""
+
+    def __init__(
+        self,
+        task: Task,
+        count: int,
+        size: int,
+        columns: int = 1,
+        purpose: str = "parts",
+        activation: Activation | None = None,
+    ) -> None:
         self._parts = None
         if count > 1 or columns > 1:
-            width = task.device.vector_width(task.dtype, size)
             self._parts = task.shared_scratch(purpose, count, size)
-            self._kernel = task.kernel("sum_parts", {"WIDTH": width, "HALF_OPERANDS": False})
-            self._kernel.spread(size // width, width * count).bind_last(count, size, columns)
+            self._kernel = parts_adder(task, count, size, columns, activation)
 
     def target(self, result: Array) -> Array:
         """Where to write the parts."""
         return result if self._parts is None else self._parts
 
-    def finish(self, result: Array) -> None:
+    def finish(self, result: Array, bias: Array | None = None, addend: Array | None = None) -> None:
         if self._parts is not None:
-            self._kernel(self._parts, result)
+            self._kernel(self._parts, result, bias, addend)

@@ -32,7 +32,8 @@ def shortlist(task: Task, algorithm: str, count: int) -> list[Choice]:
     """The default and up to ``count - 1`` rivals, taken from each algorithm in turn."""
     families = defaultdict(list)
     for choice in passes.allowed_choices(task, algorithm):
-        families[choice.algorithm, choice.points, choice.width].append(choice)
+        on_gpu = (choice.chunk, choice.splits > 1) if choice.side else ()
+        families[choice.algorithm, choice.points, choice.width, on_gpu].append(choice)
     return list(filter(None, itertools.chain(*itertools.zip_longest(*families.values()))))[:count]
 
 

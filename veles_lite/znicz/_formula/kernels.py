@@ -41,7 +41,7 @@ class Map:
         self._names = names_in(results)
         used = {name: shapes[name] for name in self._names}
         *rows, last = _merged(_axes(used, shape)) or [_Axis(1, frozenset())]
-        segment = _CPU_SEGMENT if unit.device.profile == "cpu" else 1
+        segment = _CPU_SEGMENT if unit.device.profile == "cpu" else _width(unit, last, offsets or {})
         segments = max(1, last.size // segment)
         holes = {"SEGMENT": segment, "INDICES": _unravelled("row", range(len(rows)))}
         sizes = {"ROWS": math.prod(axis.size for axis in rows), "SEGMENTS": segments}
@@ -98,11 +98,11 @@ class Sum:
         holes = {"SUMS": 1, "INDICES": f"{_unravelled('row', go)} {_unravelled('line', stay)}"}
         sizes = {"PARTS": parts, "PART_ROWS": part_rows, "LINES": lines, "RUN": run}
         program = _build(unit, [result], used, [*rows, last], holes, sizes, {}, is_intricate=len(go) > 1)
-        width = unit.device.vector_width(program.dtype, last.size)
+        width = _width(unit, last, {})
         self._parts = Array(aligned_zeros((parts, lines, last.size), program.dtype))
         self._gather = program.kernel("sum_formula")
         self._gather.spread(parts * lines * (last.size // width), part_rows * width)
-        self._finish = program.kernel("finish_sum").spread(math.prod(kept), parts * run)
+        self._finish = program.kernel("finish_sum")._in_teams(math.prod(kept), parts * run)
         self._batch = shape[0]
 
     def __call__(self, operands: Mapping[str, Any], total: Array, samples: int, has_batch: bool) -> None:
@@ -110,6 +110,11 @@ class Sum:
         rows = self._rows if has_batch else self._rows * samples // self._batch
         self._gather(*(operands[name] for name in self._names), self._parts, rows)
         self._finish(self._parts, total, samples * total.sample_size if has_batch else total.size)
+
+
+def _width(unit: Any, last: _Axis, offsets: Mapping[str, int]) -> int:
+    length = last.size if unit.device.profile == "cpu" else math.gcd(last.size, *offsets.values())
+    return unit.device._lanes(unit._program_dtype(None), length)
 
 
 def _axes(shapes: Shapes, shape: Shape) -> list[_Axis]:
@@ -170,7 +175,7 @@ def _build(
         f"result{place}": "__global dtype *" for place in range(2 if "TALLIES" in holes else len(results))
     }
     holes |= {
-        "WIDTH": unit.device.vector_width(unit._program_dtype(None), axes[-1].size),
+        "WIDTH": _width(unit, axes[-1], offsets),
         "USE_AVX512": unit.device._uses_avx512,
         "PARAMETERS": ", ".join(f"{kind} {argument}" for argument, kind in declarations.items()),
         "ARGUMENTS": ", ".join(declarations),

@@ -81,7 +81,7 @@ class GDLayerNorm(GDSampleNorm):
         self.propagate_ = program.kernel("row_gradients", parts).bind_last(part_rows, rows)
         if self._learns:
             self.allocate("parts_", (parts, 2, length), self.input.dtype)
-            self.merge_ = self._merging_kernel(length, parts)
+            self.merge_ = self._merging_kernel(length, parts, program.width)
 
     def ocl_run(self) -> None:
         layer = self.input, self._statistics, self.weights or None, self.err_output

@@ -16,6 +16,7 @@ Shape = tuple[int, ...]
 Launch = Callable[[Array, Array], object]
 
 _GPU_TILE, _GPU_GROUP = 32, 256
+_BITS = {4: "uint", 8: "ulong"}
 #: A CPU's tile fits the first cache. One that transposes has a few cache lines across its longer side.
 _CPU_TILE_VALUES, _CPU_STRIP = 4096, 32
 
@@ -97,12 +98,19 @@ def _kernel(
 ) -> Kernel:
     """A kernel of two Arrays, which does ``placed[...] = taken`` for those views of `source` and `target`."""
     taken = np.broadcast_to(taken, placed.shape)
+    starts, bits = (_start_of(taken, source), _start_of(placed, target)), _BITS[unit.input.itemsize]
     *outer, rows, columns = _axes_of(taken, placed)
+    is_gpu = unit.device.profile == "gpu"
+    if is_gpu and columns[1:] == (1, 1):  # Aligned neighbours move as one value.
+        steps = (step for axis in (*outer, rows) for step in axis[1:])
+        width = unit.device._lanes(unit.input.dtype, math.gcd(columns.size, *starts, *steps))
+        *outer, rows = (_Axis(size, a // width, b // width) for size, a, b in (*outer, rows))
+        columns, starts = _Axis(columns.size // width, 1, 1), (starts[0] // width, starts[1] // width)
+        bits += str(width) if width > 1 else ""
     across = next((axis for axis in (*outer, rows) if axis.source_step == 1), None)
     transposes = across is not None and columns.source_step not in (0, 1)
     if across is not None and transposes:
         outer, rows = [axis for axis in (*outer, rows) if axis is not across], across
-    is_gpu = unit.device.profile == "gpu"
     if not is_gpu:
         tile = _cpu_tile(rows.size, columns.size, transposes)
     elif transposes and min(rows.size, columns.size) >= _GPU_TILE // 2:
@@ -112,7 +120,7 @@ def _kernel(
     axes = [columns.in_tiles(tile[1]), rows.in_tiles(tile[0]), *(a for a in reversed(outer) if a.size > 1)]
     tiles = math.prod(axis.size for axis in axes)
 
-    unit.build_program({"bits": {4: "uint", 8: "ulong"}[unit.input.itemsize]}, dtype="f", sources=["move"])
+    unit.build_program({"bits": bits}, dtype="f", sources=["move"])
     if is_gpu and tile != (1, 1):
         kernel = unit.get_kernel("move_tiles")
         group = min(_GPU_GROUP, kernel.max_group_size)
@@ -122,7 +130,7 @@ def _kernel(
     table = Array(np.array([axis.packed() for axis in axes]).astype(np.int32))
     table.initialize(unit.device)
     return kernel.bind_last(
-        *(table, len(axes), tiles, _start_of(taken, source), _start_of(placed, target)),
+        *(table, len(axes), tiles, *starts),
         *(rows.size, columns.size, *tile),
         *(rows.source_step, columns.source_step, rows.target_step, columns.target_step),
     )

@@ -121,12 +121,14 @@ class Mixing(NamedTuple):
         tables = Array(starts.astype(np.int32)), Array(offsets.astype(np.int32)), Array(weights)
         unit.init_vectors(*tables)
 
-        unit.build_program({"WIDTH": unit.device.vector_width(unit.input.dtype)}, sources=["mix"])
+        is_cpu = unit.device.profile == "cpu"
+        width = unit.device._lanes(unit.input.dtype, None if is_cpu else depth)
+        unit.build_program({"WIDTH": width}, sources=["mix"])
         kernel, cells = unit.get_kernel("mix_places"), math.prod(target_shape) // depth
-        if unit.device.profile == "cpu":
+        if is_cpu:
             kernel.spread(cells, depth + math.prod(source_shape) // cells)
         else:
-            kernel.spread(math.prod(target_shape))
+            kernel.spread(math.prod(target_shape) // width)
         plane = math.prod(source_shape[first:])
         return kernel.bind_last(*tables, cells, rows.size, columns.size, depth, plane, float(self.fill))
 

@@ -106,10 +106,11 @@ def window_kernel(
     """The kernel `name`, spread over the windows, or over the input's elements if it gathers."""
     elements, dtype = math.prod(windows.input_shape), unit.input.dtype  # type: ignore[attr-defined]
     device = unit.device
+    width = device._lanes(dtype, windows.channels)
     wide = sources is BOTH_PASSES and device._uses_avx512
     unit.build_program(
         {
-            "WIDTH": device.vector_width(dtype, windows.channels),
+            "WIDTH": width,
             "USE_AVX512": wide,
             "ADAPTIVE": windows.is_adaptive,
         },
@@ -118,7 +119,7 @@ def window_kernel(
         elements=elements,
     )
     shape = windows.input_shape if over_input else windows.output_shape
-    items = math.prod(shape if device.profile == "gpu" else shape[:2])
+    items = math.prod(shape) // width if device.profile == "gpu" else math.prod(shape[:2])
     return unit.get_kernel(name).spread(items, -(-elements // items))
 
 

@@ -21,7 +21,7 @@ from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._scoring.scorer import Scorer
 from veles_lite.znicz._scoring.tallies import Score
-from veles_lite.znicz._training.nan_finder import NanFinder
+from veles_lite.znicz._training.nan_finder import NanFinder, watch_program
 from veles_lite.znicz._training.weighing import LOSS, MASS, WEIGHT, Weighing
 from veles_lite.znicz.forward_base import require_real
 
@@ -315,9 +315,9 @@ class EvaluatorBase(AcceleratedUnit):
             else list(map(str, range(count)))
         )
 
-    def _build_aside(self, stem: str) -> Program:
+    def _build_aside(self, stem: str, defines: Mapping[str, Any] | None = None) -> Program:
         """Without disturbing the program whose kernels a subclass fetches."""
-        own, program = self.program_, self.build_program(sources=[stem])
+        own, program = self.program_, self.build_program(defines, sources=[stem])
         self.program_ = own
         return program
 
@@ -333,7 +333,7 @@ class EvaluatorBase(AcceleratedUnit):
                 self.output.dtype,
             )
         self._weighing_ = self._make_weighing()
-        self._watch_program_: Any = self._build_aside("nan_finder") if self.device.backend == "ocl" else None
+        self._watch_program_: Any = watch_program(self) if self.device.backend == "ocl" else None
 
     def _fetch(self) -> None:
         if not self._waiting_:

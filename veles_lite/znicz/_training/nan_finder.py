@@ -12,15 +12,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from veles_lite._engine.arena import Transient
+from veles_lite.kernels import Program
 from veles_lite.memory import Array, aligned_zeros
 from veles_lite.units import Unit
+from veles_lite.znicz._common.bundles import member_holes, most_members
 from veles_lite.znicz.forward_base import Forward
 
 if TYPE_CHECKING:
     from veles_lite.znicz._training.evaluator_base import EvaluatorBase
 
-#: The arrays that one launch takes, as in ``nan_finder.cl``.
-_WATCHED = 32
+#: The arrays in one launch on a CPU, where an argument costs more than a launch saves.
+_CPU_WATCHED = 32
 _GPU_ITEMS = 256
 _OPENING = "The first unit whose output went bad is"
 _BY_ROW = ("minibatch_data", "minibatch_targets", "output")
@@ -47,8 +49,9 @@ class NanFinder:
         if evaluator.device.backend == "ocl":
             # Arrays that live on the host alone stay there.
             self._suspects = [found for found in self._suspects if found.array.device is evaluator.device]
-            starts = range(0, len(self._suspects), _WATCHED)
-            self._launches = [self._bind(self._suspects[start : start + _WATCHED]) for start in starts]
+            room = _room(evaluator)
+            starts = range(0, len(self._suspects), room)
+            self._launches = [self._bind(self._suspects[start : start + room], room) for start in starts]
 
     def look(self, slot: int, rows: int) -> None:
         """`slot` is the place of this step's records, and `rows` the number of its samples."""
@@ -70,15 +73,15 @@ class NanFinder:
             return min(verdicts)[2]
         return f"{_OPENING} {self._evaluator}: all layers were still finite."
 
-    def _bind(self, suspects: list[_Suspect]) -> tuple[Any, Array]:
+    def _bind(self, suspects: list[_Suspect], room: int) -> tuple[Any, Array]:
         evaluator = self._evaluator
         kernel = evaluator._watch_program_.kernel("find_nan")
         items = 1 if evaluator.device.profile == "cpu" else min(_GPU_ITEMS, kernel.max_group_size)
-        extents = aligned_zeros((_WATCHED, 2), np.int32)
+        extents = aligned_zeros((room, 2), np.int32)
         for place, (_, name, array, _) in enumerate(suspects):
             extents[place] = (array.sample_size, 1) if name in _BY_ROW else (array.size, 0)
-        findings, records = Array(aligned_zeros((items, 1 + _WATCHED), np.int32)), evaluator._records_
-        arrays = [suspect.array for suspect in suspects] + [None] * (_WATCHED - len(suspects))
+        findings, records = Array(aligned_zeros((items, 1 + room), np.int32)), evaluator._records_
+        arrays = [suspect.array for suspect in suspects] + [None] * (room - len(suspects))
         kernel.over([items], [items]).bind_last(
             records.sample_size, records, Array(extents), findings, *arrays
         )
@@ -110,6 +113,17 @@ class NanFinder:
             first = next((suspect.unit for suspect in bad if suspect.name == "output"), unit)
             return f"{_OPENING} {first}; the {name} of {unit.name!r} had gone bad before the step."
         return f"{_OPENING} {unit}: its {name} held NaN or infinity."
+
+
+def watch_program(evaluator: EvaluatorBase) -> Program:
+    room = _room(evaluator)
+    return evaluator._build_aside(
+        "nan_finder", {"WATCHED": room, **member_holes({"values": False}, ["values"], room)}
+    )
+
+
+def _room(evaluator: EvaluatorBase) -> int:
+    return _CPU_WATCHED if evaluator.device.profile == "cpu" else most_members(evaluator.device, 1)
 
 
 def _suspects(evaluator: EvaluatorBase) -> Iterator[_Suspect]:

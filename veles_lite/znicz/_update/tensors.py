@@ -76,16 +76,15 @@ class LayerTensors:
         self.unit, self.tensors = unit, tensors
         self._settings: Any = None
 
-    def follow_settings(self) -> bool:
-        """Configure the tensors if the unit's settings have changed, and say whether they had."""
+    def follow_settings(self) -> None:
+        """Configure the tensors if the unit's settings have changed."""
         settings = _read_settings(self.unit)
         if settings == self._settings:
-            return False
+            return
         check_settings(self.unit)
         self._settings = settings
         for tensor in self.tensors:
             tensor.configure()
-        return True
 
 
 def find_layers(

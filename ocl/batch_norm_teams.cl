@@ -1,0 +1,141 @@
+/* The sums of batch normalisation on a GPU, under the names that batch_norm.cl has for a CPU.
+ *
+ * Work: a team of group.cl takes a vector of channels over a slab of `part_rows` rows. The first launch sums
+ * each slab into a part. In the second every team merges all parts for itself, and then goes on to write its
+ * slab of the result, unless that is null. With few rows there is one slab, `parts` is null, and the second
+ * launch sums the rows itself.
+ * Speed: merging again and again reads only from the cache, and saves a launch and its wait.
+ * No work-item returns early, which PoCL 3 gets wrong beside barriers.
+ */
+#include "group.cl"
+
+#define SLAB ((int)get_group_id(1))
+#define SLAB_START (SLAB * part_rows)
+#define FOR_OWN_ROWS(row, end) \
+    for (int row = SLAB_START + PLACE_ALONG(1); row < MIN(end, SLAB_START + part_rows); row += SIZE_ALONG(1))
+#define OPEN_TEAM                         \
+    SCRATCH(vec, scratch);   \
+    FOR_TEAM_VECTOR(at, CHANNELS)         \
+    const bool is_spare = at_item != get_global_id(0)
+
+#if !BACKWARD
+
+/* What a work-item has seen of its team's rows. */
+typedef struct {
+    Moments moments;
+    int count;
+} Share;
+
+INLINE Share share_of_rows(READ column, const int rows, const int channels) {
+    Share own = {{0, 0}, CEIL_DIV(rows - PLACE_ALONG(1), SIZE_ALONG(1))};
+    if (own.count > 0)
+        own.moments = with_rows(own.moments, 0, column + PLACE_ALONG(1) * channels, own.count,
+                                SIZE_ALONG(1) * channels, 0);
+    own.count = MAX(own.count, 0);
+    return own;
+}
+
+INLINE Share with_part(Share own, const vec mean, const vec squares, const int count) {
+    const vec distance = mean - own.moments.mean, step = distance * ((dtype)count / (dtype)(own.count + count));
+    own.moments.squares += squares + distance * (dtype)own.count * step;
+    own.moments.mean += step;
+    own.count += count;
+    return own;
+}
+
+/* Declares the `mean` and the `squares` of the team's `rows`. Sums are taken about a `pivot` among the values. */
+#define MERGE_SHARES(own, rows, pivot)                                          \
+    vec mean = (own.moments.mean - (pivot)) * (dtype)own.count;                 \
+    ACROSS_TEAM(scratch, mean, PLUS);                                           \
+    mean = (pivot) + mean / (dtype)(rows);                                      \
+    const vec distance = own.moments.mean - mean;                               \
+    vec squares = own.moments.squares + distance * (dtype)own.count * distance; \
+    ACROSS_TEAM(scratch, squares, PLUS)
+
+__kernel void part_moments(READ input, WRITTEN parts, const int rows, const int part_rows SIZES) {
+    OPEN_TEAM;
+    const int size = MAX(0, PART_SIZE(SLAB));
+    __global const dtype *column = input + SLAB_START * CHANNELS + at;
+    const Share own = share_of_rows(column, size, CHANNELS);
+    MERGE_SHARES(own, MAX(size, 1), LOAD(column));
+    if (leads_team) {
+        STORE(FIRST_OF(SLAB), mean);
+        STORE(SECOND_OF(SLAB), squares);
+    }
+}
+
+/* The running statistics may be null. */
+__kernel void merge_moments(READ parts, WRITTEN statistics, const dtype epsilon, const int rows,
+                            const int part_rows, READ input, READ weights, READ bias, WRITTEN output,
+                            WRITTEN running_mean, WRITTEN running_var, const dtype momentum SIZES) {
+    OPEN_TEAM;
+    Share own = {{0, 0}, 0};
+    if (!parts) own = share_of_rows(input + at, rows, CHANNELS);
+    else FOR_IN_TEAM(part, CEIL_DIV(rows, part_rows))
+        own = with_part(own, LOAD(FIRST_OF(part)), LOAD(SECOND_OF(part)), PART_SIZE(part));
+    MERGE_SHARES(own, rows, LOAD((parts ? parts : input) + at));
+    const vec variance = squares / (dtype)rows, inverse = 1 / vec_sqrt(variance + epsilon);
+    if (leads_team && !SLAB) {
+        STORE(statistics + MEAN + at, mean);
+        STORE(statistics + VARIANCE + at, variance);
+        STORE(statistics + INVERSE + at, inverse);
+        if (running_mean) {
+            STORE(running_mean + at, FOLLOWING(LOAD(running_mean + at), mean));
+            STORE(running_var + at, FOLLOWING(LOAD(running_var + at), UNBIASED(variance, rows)));
+        }
+    }
+    const Affine affine = affine_of(mean, inverse, weights, bias, at);
+    FOR_OWN_ROWS(row, output && !is_spare ? ROWS : 0) {
+        const int place = row * CHANNELS + at;
+        STORE(output + place, row < rows ? activate(NORMALISED(LOAD(input + place), affine)) : (vec)0);
+    }
+}
+
+#else
+
+#define ADD_OWN_ROWS                                                                         \
+    FOR_OWN_ROWS(row, rows) {                                                                \
+        const vec x = LOAD(input + row * CHANNELS + at);                                     \
+        const vec error = before_activation(LOAD(err_output + row * CHANNELS + at), NORMALISED(x, affine)); \
+        of_shift += error;                                                                   \
+        of_scale += error * (x - affine.mean);                                               \
+    }                                                                                        \
+    of_scale *= affine.inverse
+
+__kernel void part_gradients(LAYER_PARAMETERS, READ err_output, WRITTEN parts, const int rows,
+                             const int part_rows SIZES) {
+    OPEN_TEAM;
+    AFFINE(affine);
+    vec of_shift = 0, of_scale = 0;
+    ADD_OWN_ROWS;
+    ACROSS_TEAM(scratch, of_shift, PLUS);
+    ACROSS_TEAM(scratch, of_scale, PLUS);
+    if (leads_team) {
+        STORE(FIRST_OF(SLAB), of_shift);
+        STORE(SECOND_OF(SLAB), of_scale);
+    }
+}
+
+__kernel void merge_gradients(READ parts, WRITTEN sums, WRITTEN gradient_weights, WRITTEN gradient_bias,
+                              const int rows, const int part_rows, LAYER_PARAMETERS, READ err_output,
+                              WRITTEN err_input, const dtype share SIZES) {
+    OPEN_TEAM;
+    AFFINE(affine);
+    vec of_shift = 0, of_scale = 0;
+    if (!parts) {
+        ADD_OWN_ROWS;
+    } else FOR_IN_TEAM(part, CEIL_DIV(rows, part_rows)) {
+        of_shift += LOAD(FIRST_OF(part));
+        of_scale += LOAD(SECOND_OF(part));
+    }
+    ACROSS_TEAM(scratch, of_shift, PLUS);
+    ACROSS_TEAM(scratch, of_scale, PLUS);
+    if (leads_team && !SLAB) store_sums(of_shift, of_scale, at, CHANNELS, sums, gradient_weights, gradient_bias);
+    FOR_OWN_ROWS(row, err_input && !is_spare ? ROWS : 0) {
+        const int place = row * CHANNELS + at;
+        const vec error = at_input(LOAD(input + place), LOAD(err_output + place), affine, share, of_shift, of_scale);
+        STORE(err_input + place, row < rows ? error : (vec)0);
+    }
+}
+
+#endif
