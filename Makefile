@@ -5,7 +5,7 @@ RUN = $(VENV)/bin/python -m
 # Compiling kernels takes one core, so test files run side by side, without BLAS threads that would spin.
 PYTEST = OMP_NUM_THREADS=1 $(RUN) pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: mnist test test-full lint bench reference
+.PHONY: mnist test test-full lint bench gpu reference
 
 mnist: $(VENV)/.installed
 	$(RUN) veles_lite mnist $(ARGS)
@@ -27,6 +27,9 @@ lint: $(VENV)/.installed-test
 
 bench: $(VENV)/.installed-bench
 	$(RUN) benchmarks $(ARGS)
+
+gpu: $(VENV)/.installed-test
+	$(RUN) benchmarks.gpu $(ARGS)
 
 reference: $(VENV)/.installed
 	$(RUN) docs.make_reference

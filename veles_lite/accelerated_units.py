@@ -13,9 +13,10 @@ from numpy.typing import DTypeLike
 from zope.interface import Interface
 
 from veles_lite._ocl import sources as kernel_sources
+from veles_lite._ocl.kernel_caches import cache_trouble
 from veles_lite._support.origin import is_built_in, still_holds
 from veles_lite._support.spelling import nearest_hint
-from veles_lite.backends import Device, NumpyDevice, OpenCLDevice, select_device
+from veles_lite.backends import Device, NumpyDevice, OpenCLDevice, default_device
 from veles_lite.config import root
 from veles_lite.error import BadFormatError, ConfigError, DeviceError, KernelBuildError
 from veles_lite.kernels import Kernel, Program
@@ -166,7 +167,9 @@ class AcceleratedUnit(Unit):
             if not is_built_in(type(self)):  # A user's mistake is shown where it was made.
                 handle = handle.result()
         except cl.RuntimeError as error:
-            raise KernelBuildError(f"The kernels of {self} do not compile.\n{error}") from None
+            raise KernelBuildError(
+                f"The kernels of {self} do not compile{cache_trouble()}.\n{error}"
+            ) from None
         self.program_ = Program(self.device, handle, real, list(arguments.values()), self.name)
         return self.program_
 
@@ -230,7 +233,7 @@ class AcceleratedUnit(Unit):
 
     def _before_initialize(self, device: Device | None = None, *args: Any, **kwargs: Any) -> None:
         super()._before_initialize()
-        self._device_ = NumpyDevice() if self.force_numpy else device or self._device_ or select_device()
+        self._device_ = NumpyDevice() if self.force_numpy else device or self._device_ or default_device()
         if not isinstance(self._device_, OpenCLDevice):
             self.verify_interface(INumpyUnit)
             return
@@ -272,7 +275,7 @@ class AcceleratedWorkflow(Workflow):
         return self._device_
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        self._device_ = device or self._device_ or select_device()
+        self._device_ = device or self._device_ or default_device()
         return super().initialize(device=self._device_, **kwargs)
 
     def _after_initialize(self) -> None:

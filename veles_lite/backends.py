@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import copy
+import logging
 import math
 import os
+import platform
 import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from sys import is_finalizing
 from typing import TYPE_CHECKING, Any, ClassVar, Self
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -87,6 +90,7 @@ class _Context:
         name_processor(handle)
         self.handle = cl.Context([handle])
         self.compiler = Compiler(self.handle)
+        self.mirrors: WeakSet[Mirror] = WeakSet()
 
 
 def _refuse_after_fork() -> None:
@@ -136,6 +140,8 @@ class OpenCLDevice(Device):
         self.cores = cores or handle.max_compute_units
         #: The units that each run whole work-groups. Intel reports the 16 engines of one as units.
         self._group_slots = max(1, self.cores // 16) if discovery.is_intel_gpu(handle) else self.cores
+        #: Nanoseconds in a tick of an event's times. Apple silicon counts at 24 MHz.
+        self._tick = 125 / 3 if handle.platform.name == "Apple" and platform.machine() == "arm64" else 1
         self.alignment = handle.mem_base_addr_align // 8
         self.max_allocation = handle.max_mem_alloc_size
         self._argument_bytes = handle.max_parameter_size
@@ -217,7 +223,16 @@ class OpenCLDevice(Device):
 
         _refuse_after_fork()
         self._free_retired()
-        return (SharedMirror if self.zero_copy else CopiedMirror)(self, host) if host.size else None
+        if not host.size:
+            return None
+        mirror = (SharedMirror if self.zero_copy else CopiedMirror)(self, host)
+        self._shared.mirrors.add(mirror)
+        return mirror
+
+    @property
+    def _bytes_asked_for(self) -> int:
+        """By all Arrays. A GPU's driver may find that it lacks them only at a launch."""
+        return sum(mirror.host.nbytes for mirror in list(self._shared.mirrors))
 
     def _retire(self, buffer: Any, mapping: Any, finalizing: Callable[[], bool] = is_finalizing) -> None:
         """Keep `buffer`, and the host memory under it, until the work queued so far is done."""
@@ -277,6 +292,14 @@ def select_device(backend: str | None = None, spec: str | None = None, **options
         return device
 
 
+def default_device() -> Device:
+    """For work that was given none. Falling back to NumPy costs much speed, so it is said aloud."""
+    device = select_device()
+    if device.backend != "ocl" and root.common.engine.backend == "auto":
+        logging.getLogger("veles_lite").warning("Computing with NumPy, which is slow. %s", device.reason)
+    return device
+
+
 def device_from(device: Device | str | None) -> Device:
     """`device` itself, or the one called ``"numpy"``, ``"ocl"`` or ``"ocl:PLATFORM:DEVICE"``, or the best."""
     if isinstance(device, Device):
@@ -284,4 +307,4 @@ def device_from(device: Device | str | None) -> Device:
     if not isinstance(device, str | None):
         raise ConfigError(f"A device is 'numpy', 'ocl', 'ocl:PLATFORM:DEVICE' or a Device, not {device!r}.")
     backend, _, spec = (device or "").partition(":")
-    return select_device(backend or None, spec or None)
+    return select_device(backend or None, spec or None) if device else default_device()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from veles_lite._ocl.kernel_caches import cache_trouble
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import BadFormatError, KernelBuildError
 from veles_lite.memory import Array
@@ -42,7 +43,9 @@ class Program:
         try:
             return self._handle.result() if self._is_awaited else self._handle
         except cl.RuntimeError as error:
-            raise KernelBuildError(f"The kernels of {self.owner} do not compile.\n{error}") from None
+            raise KernelBuildError(
+                f"The kernels of {self.owner} do not compile{cache_trouble()}.\n{error}"
+            ) from None
 
     @property
     def _is_awaited(self) -> bool:

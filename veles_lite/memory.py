@@ -24,10 +24,13 @@ _ALIGNMENT = 256
 def aligned_zeros(shape: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """Zeros at an address that a device sharing host memory can use without a copy."""
     shape = (shape,) if isinstance(shape, int) else shape
-    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.zeros(nbytes + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + nbytes].view(dtype).reshape(shape)
+    return _aligned_bytes(math.prod(shape) * np.dtype(dtype).itemsize, _ALIGNMENT).view(dtype).reshape(shape)
+
+
+def _aligned_bytes(count: int, alignment: int) -> np.ndarray:
+    raw = np.zeros(count + alignment, np.uint8)
+    start = -raw.ctypes.data % alignment
+    return raw[start : start + count]
 
 
 class _OversizedError(BadFormatError, MemoryError):

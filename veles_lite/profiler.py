@@ -57,6 +57,7 @@ class Profiler:
         self._has_dropped_events = self._on_device = False
         self._provenance = perf_counter_ns()
         self._device_to_host: int | None = None
+        self._tick: float = 1
         self._wall_seconds = 0.0
         self._undo = contextlib.ExitStack()
 
@@ -168,6 +169,7 @@ class Profiler:
     def _listener(self, earlier: Callable[[Any, Any], None] | None) -> Callable[[Any, Any], None]:
         def on_launch(kernel: Any, event: Any) -> None:
             if self._running is not None:
+                self._tick = kernel.device._tick
                 self._pending.append((self._running, kernel.name, event, perf_counter_ns()))
             if earlier is not None:
                 earlier(kernel, event)
@@ -178,9 +180,10 @@ class Profiler:
         while len(self._pending) > leaving:
             sums, kernel, event, queued_at = self._pending.popleft()
             event.wait()
-            start, end = event.profile.start, event.profile.end
+            ticks = event.profile.queued, event.profile.start, event.profile.end
+            queued, start, end = (round(self._tick * count) for count in ticks)
             if self._device_to_host is None:
-                self._device_to_host = queued_at - event.profile.queued
+                self._device_to_host = queued_at - queued
             sums.launches += 1
             sums.device_seconds += (end - start) / 1e9
             self._keep(_DEVICE, sums.name, kernel, start + self._device_to_host, end - start, queued_at)

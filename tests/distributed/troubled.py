@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -40,6 +41,8 @@ def run(load, main):
         "raise": lambda: 1 / 0,
         "refuse": refuse,
         "stop": workflow.stop,
+        "dawdle": lambda: time.sleep(7),
+        "cut": lambda: subprocess.run(["ip", "-n", "host1", "link", "set", "cable", "down"], check=True),
     }
 
     def make_trouble():

@@ -10,6 +10,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
+from tests.engine.adder import adder
 from veles_lite._ocl import compiling, discovery, new_processors
 from veles_lite.backends import Device, NumpyDevice, OpenCLDevice, select_device
 from veles_lite.config import root
@@ -56,9 +57,11 @@ def fake_devices(monkeypatch):
     def install(*devices):
         def platform(name, kind, unified, fault):
             handle = SimpleNamespace(name=name, type=kind, host_unified_memory=unified, fault=fault)
+            handle.platform = SimpleNamespace(name=name)
             return SimpleNamespace(get_devices=lambda: [handle])
 
         monkeypatch.setattr(cl, "get_platforms", lambda: [platform(*device) for device in devices])
+        monkeypatch.setattr(discovery, "_HIDDEN_CARDS", {})
         monkeypatch.setattr(discovery, "_verdict", lambda *arguments: None)
         monkeypatch.setattr(discovery.Candidate, "fault", lambda self: self.handle.fault)
 
@@ -185,13 +188,41 @@ def test_asking_for_opencl_without_a_device_says_how_to_get_one(fake_devices, mo
         select_device("ocl")
 
 
-def test_a_verdict_is_remembered_until_it_is_tried_afresh(fake_runtime):
-    fake_runtime("raise OSError('first')")
-    assert "first" in select_device().reason
-    fake_runtime("raise OSError('second')")
-    assert "first" in select_device().reason
-    with pytest.raises(DeviceNotFoundError, match="second"):
-        discovery.candidates(retry=True)
+def test_only_a_success_is_remembered(fake_runtime):
+    fake_runtime("raise OSError('a full disk')")
+    assert "a full disk" in select_device().reason
+    fake_runtime("get_platforms = list")
+    assert discovery.candidates()
+    fake_runtime("raise OSError('later')")
+    assert discovery.candidates()
+    for retry in (True, False):
+        with pytest.raises(DeviceNotFoundError, match="later"):
+            discovery.candidates(retry)
+
+
+def test_work_that_falls_back_to_numpy_says_so(fake_runtime, caplog):
+    fake_runtime("raise OSError('a broken driver')")
+    assert adder(None, np.ones(4, np.float32)).device.backend == "numpy"
+    assert "Computing with NumPy" in caplog.text and "a broken driver" in caplog.text
+
+
+@pytest.mark.parametrize("imitation", ["llvmpipe (LLVM 15)", "Intel(R) FPGA Emulation Device", "OpenCLOn12"])
+def test_imitations_come_last(fake_devices, imitation):
+    fake_devices((imitation, cl.device_type.GPU, False, None), ("cpu", cl.device_type.CPU, True, None))
+    assert [found.name for found in discovery.candidates()] == ["cpu", imitation]
+
+
+def test_a_card_that_opencl_does_not_list_is_named(fake_devices, monkeypatch, tmp_path):
+    advice = discovery._HIDDEN_CARDS[Path("/dev/nvidiactl")]
+    fake_devices(("cpu", cl.device_type.CPU, True, None))
+    assert discovery.choose(None)[1] == "there is no GPU"
+    monkeypatch.setattr(discovery, "_HIDDEN_CARDS", {tmp_path: advice})
+    assert "OCL_ICD_VENDORS=libnvidia-opencl.so.1" in discovery.choose(None)[1]
+
+
+def test_opencl_1_1_is_too_old():
+    old = discovery.Candidate("0:0", "GPU", SimpleNamespace(version="OpenCL 1.1 Mesa 22.3.6"))
+    assert "need OpenCL 1.2" in old.fault()
 
 
 def test_a_runtime_that_hangs_is_given_up(fake_runtime, monkeypatch):

@@ -23,8 +23,8 @@ PRELUDES = {
     "amd": """
 #define get_local_id(axis) __builtin_amdgcn_workitem_id_x()
 #define get_group_id(axis) __builtin_amdgcn_workgroup_id_x()
-#define barrier(flags) (__builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup"), __builtin_amdgcn_s_barrier(), \\
-                        __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup"))
+#define FENCE(order) __builtin_amdgcn_fence(order, "workgroup")
+#define barrier(flags) (FENCE(__ATOMIC_RELEASE), __builtin_amdgcn_s_barrier(), FENCE(__ATOMIC_ACQUIRE))
 """,
     "nvidia": """
 #define get_local_id(axis) __nvvm_read_ptx_sreg_tid_x()

@@ -105,6 +105,12 @@ ELEMENTWISE = {
     "huber": (evaluators.EvaluatorHuber, {"delta": 2.5}, (3, 2, 3), torch.nn.HuberLoss("none", 2.5)),
     "formula": (
         evaluators.EvaluatorFormula,
+        {"formula": "log(cosh(y - target))"},
+        (1,),
+        lambda y, target: (y - target).cosh().log(),
+    ),
+    "quantile": (
+        evaluators.EvaluatorFormula,
         {"formula": "max(0.9 * (target - y), 0.1 * (y - target))"},
         (1,),
         lambda y, target: torch.maximum(0.9 * (target - y), 0.1 * (y - target)),
@@ -112,9 +118,10 @@ ELEMENTWISE = {
 }
 
 
-@pytest.mark.kernels
 @pytest.mark.parametrize(("dtype", "is_weighted"), [(np.float32, False), (np.float64, True)])
-@pytest.mark.parametrize("name", ELEMENTWISE)
+@pytest.mark.parametrize(  # Oclgrind gets the optimised choices of a quantile's gradient wrong.
+    "name", [pytest.param(name, marks=[pytest.mark.kernels] * (name != "quantile")) for name in ELEMENTWISE]
+)
 def test_losses_of_single_values(device, rng, dtype, is_weighted, name):
     cls, settings, shape, theirs = ELEMENTWISE[name]
     logits, target = (

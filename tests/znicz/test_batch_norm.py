@@ -10,6 +10,7 @@ from veles_lite.distributable import Peers
 from veles_lite.error import ConfigError
 from veles_lite.net import Net
 from veles_lite.testing import check_layer
+from veles_lite.znicz._common import batch_rows
 
 
 def parameters(rng, channels, dtype=np.float64):
@@ -171,6 +172,20 @@ def test_processes_share_the_statistics_of_the_whole_minibatch(device, rng, shar
 def test_bad_settings_are_named(settings):
     with pytest.raises(ConfigError, match=f"'{next(iter(settings))}' of BatchNorm"):
         Layer("batch_norm", device_for("numpy"), np.ones((2, 2)), **settings)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("samples", [3, 2])
+def test_many_rows_in_slabs_on_a_gpu(monkeypatch, rng, samples):
+    monkeypatch.setattr(batch_rows, "_MOST_ROWS_IN_ONE_SLAB", 0)
+    monkeypatch.setattr(batch_rows, "_ROWS_OF_A_MEMBER", 2)
+    x, errors = rng.standard_normal((2, 3, 7, 9, 20), np.float32)
+    values = parameters(rng, 20, np.float32)
+    layer = Layer("batch_norm", device_for("gpu"), x + 100, values | {"batch_size": samples})
+    output, err_input, *others = results(layer, errors)
+    assert len(layer.forward.parts_) == 3
+    expected = by_torch(x[:samples] + 100, errors[:samples], values)
+    assert_all_close([output[:samples], err_input[:samples], *others], expected, 1e-4)
 
 
 def test_narrow_vectors_on_many_cores(rng):

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyopencl as cl
 
-from veles_lite.memory import aligned_zeros
+from veles_lite.memory import _aligned_bytes
 
 if TYPE_CHECKING:
     from veles_lite.backends import Device, OpenCLDevice
+
+_PAGE, _LINE = 4096, 64
 
 
 class Mirror:
@@ -68,12 +70,16 @@ class SharedMirror(Mirror):
     """The buffer lies in the host array itself, so mapping copies nothing."""
 
     def __init__(self, device: OpenCLDevice, host: np.ndarray) -> None:
-        if host.ctypes.data % device.alignment or not host.flags.writeable:
-            host, source = aligned_zeros(host.shape, host.dtype), host
+        # An integrated GPU copies in secret, unless memory begins at a page and ends at a cache line.
+        start, end = (device.alignment, 1) if device.kind == "CPU" else (max(device.alignment, _PAGE), _LINE)
+        lent = host
+        if host.ctypes.data % start or host.nbytes % end or not host.flags.writeable:
+            lent = _aligned_bytes(-(-host.nbytes // end) * end, max(start, _LINE))
+            host, source = lent[: host.nbytes].view(host.dtype).reshape(host.shape), host
             host[...] = source
         super().__init__(device, host)
         self.buffer = cl.Buffer(
-            device.context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=host
+            device.context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=lent
         )
         self._mapping: Any = None
 

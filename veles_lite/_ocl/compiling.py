@@ -60,7 +60,12 @@ class Compiler:
         options = [*_OPTIONS, *["-Drestrict="] * ("Oclgrind" in self._device.name)]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
-            return cl.Program(self._context, source).build(options)
+            try:
+                return cl.Program(self._context, source).build(options)
+            except cl.RuntimeError:
+                raise
+            except Exception:  # PyOpenCL's own cache is full, closed or damaged.
+                return cl.Program(self._context, source).build(options, cache_dir=False)
 
 
 @functools.cache

@@ -12,11 +12,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from veles_lite._support.files import bundled_folder, cache_folder, replacing
+from veles_lite._ocl.kernel_caches import cache_trouble
+from veles_lite._support.files import bundled_folder, cache_folder
 from veles_lite.error import DeviceNotFoundError
 
 _PROBE_SECONDS = 120
 _KINDS = ("GPU", "accelerator", "CPU")  # in order of preference
+#: Words in the names of what only imitates a device, far more slowly than a runtime for the CPU.
+_IMITATIONS = ("llvmpipe", "FPGA Emulation", "OpenCLOn12")
+#: Files that give away a card which OpenCL does not list, and what to say.
+_HIDDEN_CARDS = {
+    Path("/dev/nvidiactl"): "OpenCL does not list the NVIDIA card. In a container, set "
+    "OCL_ICD_VENDORS=libnvidia-opencl.so.1 and give it the driver capability 'compute'",
+    Path(
+        "/usr/lib/wsl/lib/libcuda.so.1"
+    ): "NVIDIA has no OpenCL driver for WSL2; the card works from Windows itself",
+}
 _ADVICE = {
     "linux": "Install your GPU's OpenCL driver or, for the CPU, PoCL: 'pip install pocl-binary-distribution' "
     "(x86-64; it needs the system linker from binutils) or your distribution's pocl-opencl-icd.",
@@ -41,8 +52,14 @@ class Candidate:
     def runtime(self) -> str:
         return f"{self.handle.platform.name.strip()} {self.handle.driver_version.strip()}"
 
+    @property
+    def is_imitation(self) -> bool:
+        return any(word in f"{self.name} {self.handle.platform.name}" for word in _IMITATIONS)
+
     def fault(self, retry: bool = False) -> str | None:
         """Why the device cannot be used, or None."""
+        if self.handle.version.startswith(("OpenCL 1.0", "OpenCL 1.1")):
+            return f"the kernels need OpenCL 1.2, and it has {self.handle.version.strip()}"
         arguments = [*self.spec.split(":"), str(bundled_folder("ocl") / "probe.cl")]
         return _verdict(f"{self.spec} {self.name} {self.runtime}", arguments, retry)
 
@@ -61,8 +78,8 @@ def candidates(retry: bool = False) -> list[Candidate]:
                 kind = "CPU" if is_cpu else "GPU" if is_gpu else "accelerator"
                 found.append(Candidate(f"{platform_index}:{index}", kind, handle))
     if not found:
-        raise not_found("No OpenCL platform has a device")
-    return sorted(found, key=lambda c: (_KINDS.index(c.kind), shares_host_memory(c.handle)))
+        raise not_found(f"No OpenCL platform has a device{cache_trouble()}")
+    return sorted(found, key=lambda c: (c.is_imitation, _KINDS.index(c.kind), shares_host_memory(c.handle)))
 
 
 def choose(spec: str | None) -> tuple[Candidate, str]:
@@ -82,10 +99,13 @@ def choose(spec: str | None) -> tuple[Candidate, str]:
             faults.append(f"{candidate.name} ({candidate.spec}) does not work: {fault}")
         elif spec is not None:
             return candidate, "it was asked for"
+        elif candidate.is_imitation:
+            return candidate, "; ".join(faults) or "there is no other device"
         elif candidate.kind == "GPU":
             return candidate, "; ".join([*faults, "a GPU is preferred"])
         else:
-            return candidate, "; ".join(faults) or "there is no GPU"
+            hidden = [cause for sign, cause in _HIDDEN_CARDS.items() if sign.exists()]
+            return candidate, "; ".join(faults or hidden) or "there is no GPU"
     raise not_found("; ".join(faults))
 
 
@@ -110,23 +130,23 @@ def shares_host_memory(handle: Any) -> bool:
 
 
 def _verdict(subject: str, arguments: list[str], retry: bool) -> str | None:
-    """Run the probe once for this subject and installation, and remember what came of it."""
+    """Run the probe, unless it has succeeded for this subject and installation. A failure may pass."""
     digest = hashlib.sha256(repr((subject, _installation())).encode()).hexdigest()[:24]
-    record = cache_folder() / "devices" / digest
-    if not retry:
-        with contextlib.suppress(OSError, UnicodeError):
-            return record.read_text(encoding="utf-8") or None
+    record = cache_folder() / "devices" / f"{digest}.works"
+    if not retry and os.path.exists(record):  # noqa: PTH110 - Path.exists raises in a closed folder.
+        return None
     command = [sys.executable, "-P", str(Path(__file__).with_name("probe.py")), *arguments]
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=_PROBE_SECONDS
         )
-    except subprocess.TimeoutExpired:  # Not remembered: the machine may only have been busy.
+    except subprocess.TimeoutExpired:
         return f"no answer within {_PROBE_SECONDS} s"
     fault = _fault_of(done)
-    with contextlib.suppress(OSError), replacing(record) as temporary:  # The cache may be read-only.
-        temporary.write_text(fault or "", encoding="utf-8")
-    return fault
+    with contextlib.suppress(OSError):  # The cache may be read-only.
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.unlink(missing_ok=True) if fault else record.touch()
+    return fault and f"{fault}{cache_trouble()}"
 
 
 def _fault_of(done: subprocess.CompletedProcess[str]) -> str | None:

@@ -19,10 +19,11 @@ def main(arguments: list[str]) -> None:
     runpy.run_path(str(Path(__file__).with_name("new_processors.py")))["name_processor"](device)
     context = cl.Context([device])
     queue = cl.CommandQueue(context)
-    program = cl.Program(context, Path(arguments[2]).read_text(encoding="utf-8")).build()
+    program = cl.Program(context, Path(arguments[2]).read_text(encoding="utf-8"))
+    program.build(["-cl-kernel-arg-info"], cache_dir=False)
     squares = np.zeros(8, np.float32)
     buffer = cl.Buffer(context, cl.mem_flags.WRITE_ONLY, squares.nbytes)
-    program.squares(queue, squares.shape, (1,), buffer)
+    program.squares(queue, squares.shape, (1,), buffer, None)
     cl.enqueue_copy(queue, squares, buffer)
     if not np.array_equal(squares, np.arange(8) ** 2):
         sys.exit("a test kernel gave wrong numbers")

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import sys
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +12,7 @@ from pathlib import Path
 import platformdirs
 
 PACKAGE = Path(__file__).resolve().parents[1]
+_PAUSES = (0.05, 0.1, 0.25, 0.5, 1, 2, 4)
 
 
 def bundled_folder(name: str) -> Path:
@@ -32,10 +35,11 @@ def replacing(path: Path) -> Iterator[Path]:
         yield temporary
         with temporary.open("r+b") as written:
             os.fsync(written.fileno())
-        temporary.replace(path)
+        _rename(temporary, path)
         _sync_folder(path.parent)
     finally:
-        temporary.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # It must not hide the error that brought us here.
+            temporary.unlink()
 
 
 def write_json(path: Path, value: object) -> None:
@@ -46,6 +50,16 @@ def write_json(path: Path, value: object) -> None:
         return
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
+
+
+def _rename(source: Path, target: Path) -> None:
+    """On Windows a virus scanner or an indexer holds a new file for a moment."""
+    for pause in _PAUSES if sys.platform == "win32" else ():
+        with contextlib.suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(pause)
+    source.replace(target)
 
 
 def _sync_folder(folder: Path) -> None:

@@ -1,6 +1,9 @@
 """Names from users' files, made fit to show."""
 
 import re
+import shlex
+import subprocess
+import sys
 from collections.abc import Sequence
 
 #: Control codes but for tab and newline, what reorders or breaks a line, and bytes that were not text.
@@ -28,6 +31,11 @@ def shortened(text: str, most: int) -> str:
         return text
     head = (most - 3) // 2
     return f"{text[:head]}...{text[len(text) - (most - 3 - head) :]}"
+
+
+def for_shell(*words: object) -> str:
+    """As one would type them on this system."""
+    return (subprocess.list2cmdline if sys.platform == "win32" else shlex.join)(list(map(str, words)))
 
 
 def first_line(error: BaseException) -> str:

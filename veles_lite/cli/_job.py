@@ -276,7 +276,10 @@ class Job:
         self._notify("finished")
 
     def _how_to_save_memory(self) -> str:
-        return _memory.lower_settings(flat(self.config))
+        remedy = _memory.lower_settings(flat(self.config))
+        if self.workflow is not None and getattr(self.device, "kind", "CPU") != "CPU":
+            return f"{_memory.need_of(self.device, list(self.units_of(Unit)))} {remedy}"
+        return remedy
 
     def _stop_before(self, stage: str) -> None:
         if self.arguments.dry_run == stage:

@@ -4,18 +4,34 @@ import argparse
 
 from veles_lite._ocl import discovery
 from veles_lite._support.text import table
-from veles_lite.backends import select_device
+from veles_lite.backends import OpenCLDevice, select_device
 from veles_lite.cli._terminal import printable
-from veles_lite.error import DeviceNotFoundError
+from veles_lite.error import ConfigError, DeviceNotFoundError
 
-HELP = "List the devices, try each one afresh, and say which is the default."
+HELP = "List the devices, try each one afresh, and say which is the default; or check one."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="run every family of kernels against NumPy, and time it; exit with 1 if a result is wrong",
+    )
+    parser.add_argument(
+        "-d", "--device", metavar="PLATFORM:DEVICE", help="the one to check (default: the best)"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.check:
+        from veles_lite._checkup.report import check
+
+        is_right = check(
+            OpenCLDevice(arguments.device), lambda line: print(printable(line).rstrip(), flush=True)
+        )
+        return 0 if is_right else 1
+    if arguments.device is not None:
+        raise ConfigError("-d chooses the device for --check; the list has all of them.")
     try:
         candidates = discovery.candidates(retry=True)
     except DeviceNotFoundError:  # The choice below says why.

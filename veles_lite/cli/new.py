@@ -1,9 +1,9 @@
 """``veles-lite new``."""
 
 import argparse
-import shlex
 from pathlib import Path
 
+from veles_lite._support.text import for_shell
 from veles_lite.cli._terminal import say
 from veles_lite.error import ConfigError
 
@@ -112,6 +112,6 @@ def run(arguments: argparse.Namespace) -> int:
             file.write(_TEMPLATE)
     except FileExistsError:
         raise ConfigError(f"{path} exists already. Choose another name, or remove it.") from None
-    say(f"Wrote {path}. Train it with:\n  veles-lite {shlex.quote(str(path))} --data PATH")
+    say(f"Wrote {path}. Train it with:\n  veles-lite {for_shell(path)} --data PATH")
     say("To see first what it would make of the data:\n  veles-lite inspect PATH")
     return 0

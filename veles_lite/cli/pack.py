@@ -3,8 +3,8 @@
 import argparse
 import contextlib
 import logging
-import shlex
 
+from veles_lite._support.text import for_shell
 from veles_lite.cli import _reading
 from veles_lite.cli._terminal import ProgressBar, at_least
 
@@ -49,6 +49,6 @@ def run(arguments: argparse.Namespace) -> int:
         "Packed %s samples of %s. Train on them with: --data %s",
         ", ".join(reversed(counts)),
         "x".join(map(str, summary.sample_shape)),
-        shlex.quote(arguments.destination),
+        for_shell(arguments.destination),
     )
     return 0

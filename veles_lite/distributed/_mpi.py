@@ -17,11 +17,12 @@ import numpy as np
 from veles_lite._support.extras import import_extra
 from veles_lite.distributable import Peers
 from veles_lite.distributed._launcher import Launch
+from veles_lite.distributed._pulse import Pulse
 from veles_lite.error import ConfigError, GraphError, MissingExtraError
 
 _SPIN_SECONDS = 0.02
 _SHORTEST_NAP, _LONGEST_NAP = 5e-5, 5e-3
-_SECONDS_TO_RELAY_OUTPUT = 0.3
+_SECONDS_TO_RELAY_OUTPUT, _SECONDS_FOR_ALL_TO_NOTICE = 0.3, 3.0
 _SECONDS_BEFORE_TELLING = 1.0
 # Collectives match in the order of their start, whatever they are. With a communicator for each kind, those
 # in the background may start at any time, and processes that are out of step cannot mix up their data.
@@ -81,6 +82,7 @@ class MPIPeers(Peers):
         self._stalls: dict[int, Stall] = {}
         self._told: Stall | None = None
         self._sent: list[Any] = []
+        self._pulse = Pulse(self._mpi)
 
     def sum(self, values: np.ndarray) -> None:
         self.wait(self._start(_SUM, "Iallreduce", self._mpi.IN_PLACE, values))
@@ -121,7 +123,10 @@ class MPIPeers(Peers):
             have_all = len(self._farewells) == self.size and self._mpi.Request.Testall(self._sent)
             return have_all or time.monotonic() > deadline
 
-        self._poll(is_over, lambda waited: None)
+        try:
+            self._poll(is_over, lambda waited: None if code != 0 else self._pulse.require())
+        finally:
+            self._pulse.stop()
         return dict(sorted(self._farewells.items()))
 
     def end_all_at_exit(self, code: int) -> None:
@@ -131,7 +136,7 @@ class MPIPeers(Peers):
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(OSError, ValueError):
                     stream.flush()
-            time.sleep(_SECONDS_TO_RELAY_OUTPUT)
+            time.sleep(_SECONDS_FOR_ALL_TO_NOTICE if self._pulse.is_lost else _SECONDS_TO_RELAY_OUTPUT)
             self._mpi.COMM_WORLD.Abort(code)
 
         atexit.register(abort)
@@ -173,7 +178,7 @@ class MPIPeers(Peers):
                 self._stalls[status.source] = news
 
     def _require_partners(self, collective: Collective, waited: float) -> None:
-        """Raise if a process will never join: it has left, or it waits for this one elsewhere."""
+        """Raise if a process will never join: it has left, waits elsewhere, or cannot be reached."""
         self._read_post()
         own = Stall(collective.channel, collective.number, tuple(self._started))
         if waited > _SECONDS_BEFORE_TELLING and own != self._told:
@@ -187,6 +192,7 @@ class MPIPeers(Peers):
         for rank, other in self._stalls.items():
             if other.started[own.channel] < own.number and own.started[other.channel] < other.number:
                 raise self._out_of_step(rank)
+        self._pulse.require()
 
     def _out_of_step(self, rank: int) -> GraphError:
         low, high = sorted((self.rank, rank))

@@ -52,6 +52,18 @@ def share_of(seats: Sequence[Seat], rank: int) -> Share:
     return Share(rank_on_host, own.cores[place * each : (place + 1) * each], each, False)
 
 
+def advice_on_binding(seats: Sequence[Seat], cores_of_host: int) -> str | None:
+    """Slurm and Open MPI give a process one core, or its two threads, unless they are asked for more."""
+    neighbours = [seat for seat in seats if seat.host == seats[0].host]
+    used = len({core for seat in neighbours for core in seat.cores})
+    if used > 2 * len(neighbours) or 2 * used >= cores_of_host:
+        return None
+    return (
+        f"The launcher has bound {len(neighbours)} of the processes to {used} of their host's "
+        f"{cores_of_host} cores. Ask for more with srun --cpus-per-task N, or with Open MPI's --bind-to none."
+    )
+
+
 def take(share: Share) -> None:
     """Confine the process to its cores. PoCL reads its number of threads once, as OpenCL starts."""
     from threadpoolctl import ThreadpoolController
@@ -80,7 +92,9 @@ def _gpus() -> list[str]:
         found = discovery.candidates()
     except DeviceNotFoundError:
         return []
-    working: list[Any] = [each for each in found if each.kind != "CPU" and not each.fault()]
+    working: list[Any] = [
+        each for each in found if each.kind != "CPU" and not (each.is_imitation or each.fault())
+    ]
     if not working:  # Listing the devices has started the CPU runtime's workers.
         pinning.pin(pinning.thread_ids() - earlier_threads)
     return [gpu.spec for gpu in working if (gpu.name, gpu.runtime) == (working[0].name, working[0].runtime)]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import os
 import signal
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,6 +14,7 @@ from veles_lite.distributable import Peers
 from veles_lite.distributed import _placement
 from veles_lite.distributed._launcher import launch, one_voice
 from veles_lite.distributed._mpi import MPIPeers, PeerFailed
+from veles_lite.distributed._pulse import ContactLost
 from veles_lite.error import ConfigError, UserError
 
 if TYPE_CHECKING:
@@ -117,11 +120,17 @@ class Team:
             seats = peers.gather(_placement.Seat(peers.host, _placement.allowed_cores()))
             _share_of_process = _placement.share_of(seats, peers.rank)
             _placement.take(_share_of_process)
+            if peers.rank == 0 and (advice := _placement.advice_on_binding(seats, os.cpu_count() or 1)):
+                logging.getLogger("veles_lite").warning(advice)
         self._share, peers.is_crowded = _share_of_process, _share_of_process.is_crowded
 
     def _leave(self, peers: MPIPeers, error: BaseException | None) -> None:
         """Return if `error` is this process's to pass on, or if all went well; else raise `SystemExit`."""
-        farewells = peers.part(_exit_code(error), _patience)
+        try:
+            farewells = peers.part(_exit_code(error), _patience)
+        except ContactLost:
+            peers.end_all_at_exit(_MISTAKE)
+            raise
         failed = {rank: farewell.code for rank, farewell in farewells.items() if farewell.code}
         if not failed:
             return

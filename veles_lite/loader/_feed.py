@@ -52,13 +52,20 @@ class Feed:
         steps = plan(operations, state)
         border = next(place for place, step in enumerate(steps) if isinstance(step.operation, ToDevice))
         self._store, self._minibatch = store, minibatch
+        self._prepare(steps[border].result, steps[border + 1 :])
         self._ring: Any = None
         if not store.resident:
-            self._ring = Ring(lambda: Slot(store.samples, state, steps[:border]), store.schedule, threads)
-        self._prepare(steps[border].result, steps[border + 1 :])
+            self._ring = Ring(
+                lambda: Slot(store.samples, state, steps[:border], self._host_buffer()),
+                store.schedule,
+                threads,
+            )
 
     def _prepare(self, state: State, steps: list[Step]) -> None:
         raise NotImplementedError
+
+    def _host_buffer(self) -> np.ndarray | None:
+        return None
 
     def stop(self) -> None:
         if self._ring is not None:
@@ -86,12 +93,10 @@ class NumpyFeed(Feed):
 
 class OpenCLFeed(Feed):
     def _prepare(self, state: State, steps: list[Step]) -> None:
-        import pyopencl as cl
+        from veles_lite.loader._uploads import uploads_for
 
         store, minibatch = self._store, self._minibatch
-        self._copy = cl.enqueue_copy
-        self._device: Any = state.device
-        self._samples = store.resident or allocate(state)
+        self._uploads: Any = None if store.resident else uploads_for(state)
         # The gather does in passing what it can of the first steps.
         moves: dict[type, Step] = {}
         on_cpu = state.device is not None and state.device.profile == "cpu"
@@ -112,9 +117,15 @@ class OpenCLFeed(Feed):
             self._gather = moving_gather_kernel(state, gathered.dtype, target_length)
         else:
             self._gather = minibatch_kernel("gather", state, gathered.dtype, target_length)
-        inputs = (self._samples, store.order, *tables, store.labels or None, store.targets or None)
+        inputs = (
+            self._uploads.samples if self._uploads else store.resident,
+            store.order,
+            *tables,
+            store.labels or None,
+            store.targets or None,
+        )
         outputs = (self._stages.input, minibatch.indices, minibatch.labels, minibatch.targets or None)
-        fixed = [self._ring is not None, *inputs, *outputs]
+        fixed = [not store.resident, *inputs, *outputs]
         self._epoch_place = len(fixed) + 2 if moves else None
         if moves:
             scratch = allocate(state.replace(batch_size=2 * math.prod(self._gather.global_size or ())))
@@ -123,15 +134,18 @@ class OpenCLFeed(Feed):
             self._gather.set_arg(place, argument)
         self._rows = state.batch_size
 
+    def _host_buffer(self) -> np.ndarray | None:
+        return self._uploads.host_buffer()
+
     def serve(self, position: Position, start: int, count: int, peers: Peers) -> None:
         """`start` is the place of this process's first sample in the store's `order`."""
-        if self._ring is not None:
-            slot, batch = self._ring.take(position, peers)
-            if count:
-                slot.upload = self._copy(self._device.queue, self._samples.devmem, batch, is_blocking=False)
         if self._epoch_place is not None:
             self._gather.set_arg(self._epoch_place, position.epoch)
-        self._gather(start, count)
+        if self._uploads is None:
+            self._gather(start, count)
+        else:
+            slot, batch = self._ring.take(position, peers)
+            self._uploads.send(slot, batch, lambda samples: self._gather(start, count, True, samples))
         if self._clear is not None:
             self._stages(position.epoch, position.kind == TRAIN)
             if count < self._rows:

@@ -17,11 +17,14 @@ from veles_lite.loader._stages import HostStages, Step, allocate
 
 
 class Slot:
-    """The buffers in which one batch is read and taken through the host's operations."""
+    """The buffers in which one batch is read and taken through the host's operations. It ends in `pinned`."""
 
-    def __init__(self, samples: Samples, state: State, steps: Sequence[Step]) -> None:
-        self._samples, self._raw, self._stages = samples, allocate(state), HostStages(steps)
-        self._compact = allocate(steps[-1].result) if steps else self._raw
+    def __init__(
+        self, samples: Samples, state: State, steps: Sequence[Step], pinned: np.ndarray | None = None
+    ) -> None:
+        self._samples, self._stages, self._is_pinned = samples, HostStages(steps), pinned is not None
+        self._compact = allocate(steps[-1].result if steps else state) if pinned is None else pinned
+        self._raw = allocate(state) if steps else self._compact
         #: The event of the copy that reads the slot, which must be over before it is filled again.
         self.upload: Any = None
 
@@ -32,7 +35,7 @@ class Slot:
         raw = self._raw[: len(indices)]
         self._samples.read(indices, raw)
         batch = self._stages(raw, indices, position.epoch, position.kind == TRAIN)
-        if not batch.flags.c_contiguous:
+        if not batch.flags.c_contiguous or (self._is_pinned and self._raw is not self._compact):
             self._compact[: len(batch)] = batch
             return self._compact[: len(batch)]
         return batch

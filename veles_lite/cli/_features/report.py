@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import shlex
 from collections.abc import Iterator
 from typing import Any
 
 from veles_lite import prng
+from veles_lite._support.text import for_shell
 from veles_lite.cli._features import Feature
 from veles_lite.error import ConfigError
 
@@ -56,7 +56,7 @@ class Report(Feature):
         self._reporter.folder = self.job.folder
         if self._logger is not None:
             self._logger.folder = self.job.folder / "tensorboard"
-            self.job.say(f"Watch it with: tensorboard --logdir {shlex.quote(str(self._logger.folder))}")
+            self.job.say(f"Watch it with: tensorboard --logdir {for_shell(self._logger.folder)}")
         yield
         if not self._reporter.run_was_called:  # A resumed run may have had nothing left to do.
             self._reporter.write()
@@ -69,4 +69,4 @@ class Report(Feature):
             words += ["--folds", arguments.folds]
         if arguments.test:
             words += ["--test", "--snapshot", arguments.snapshot]
-        return shlex.join(map(str, words))
+        return for_shell(*words)

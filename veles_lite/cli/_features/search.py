@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 import ast
-import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from veles_lite import prng
 from veles_lite._support.files import replacing, write_json
+from veles_lite._support.text import for_shell
 from veles_lite.cli._features import Feature, data, results, settings
 from veles_lite.cli._features.report import repeating_options
 from veles_lite.cli._outputs import refuse_overwriting
@@ -123,7 +123,7 @@ class Search(Feature):
         if None in changes.values():  # The user's config files made objects, so they are needed still.
             words, changes = words + arguments.settings, dict(assignments(self._space, best.settings))
         lost = [place for place, value in changes.items() if value is None]
-        command = shlex.join(map(str, ["veles-lite", *words, path, *repeating_options(arguments)]))
+        command = for_shell("veles-lite", *words, path, *repeating_options(arguments))
         lines = [
             f"# Trial {best.trial}, with a {_study.score_in_words(best.measure, best.score)}. Train it with:",
             f"#   {ascii(command)[1:-1] if not command.isprintable() else command}",

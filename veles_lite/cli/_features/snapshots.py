@@ -8,13 +8,13 @@ import inspect
 import json
 import logging
 import os
-import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from veles_lite import prng
+from veles_lite._support.text import for_shell
 from veles_lite.cli import _run_folder
 from veles_lite.cli._features import Feature
 from veles_lite.cli._overrides import flat
@@ -206,4 +206,4 @@ def command_for(job: Job, snapshot: Path) -> str:
         words += [*action.option_strings[-1:], *values]
     if snapshot.is_file() and not (snapshot.parent / _run_folder.RECORD).is_file():
         words += ["--out", snapshot.parent]
-    return shlex.join(map(str, [*words, "-w", snapshot]))
+    return for_shell(*words, "-w", snapshot)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import shutil
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -67,12 +68,11 @@ def write_pack(dataset: Dataset, folder: Path, threads: int | None, advance: Cal
         if needed > (free := shutil.disk_usage(folder).free):  # A full disk under a memory map is a crash.
             raise LoaderError(f"The pack takes {needed:,} bytes, and {folder} has room for {free:,}.")
         with replacing(folder / _SAMPLES) as temporary:
-            mapped = np.lib.format.open_memmap(temporary, "w+", dtype, samples.shape)
-            read_all(samples, mapped, threads, advance)
-            refuse_non_finite(ArraySamples([mapped]), dtype, dataset.description)
-            checksum = fingerprint(digests_of(ArraySamples([mapped])), dataset.answers, dataset.weights)
-            mapped.flush()
-            del mapped
+            try:
+                checksum = _write_samples(dataset, temporary, dtype, threads, advance)
+            except BaseException as error:  # Its frames keep the file mapped, which Windows would not remove.
+                traceback.clear_frames(error.__traceback__)
+                raise
         for name, values in ((_ANSWERS, dataset.answers), (_WEIGHTS, dataset.weights)):
             if values is not None:
                 with replacing(folder / name) as temporary, temporary.open("wb") as file:
@@ -96,6 +96,17 @@ def write_pack(dataset: Dataset, folder: Path, threads: int | None, advance: Cal
         if is_new:
             shutil.rmtree(folder, ignore_errors=True)
         raise
+
+
+def _write_samples(
+    dataset: Dataset, path: Path, dtype: np.dtype, threads: int | None, advance: Callable[[int], None]
+) -> str:
+    """Gives the checksum."""
+    mapped = np.lib.format.open_memmap(path, "w+", dtype, dataset.samples.shape)
+    read_all(dataset.samples, mapped, threads, advance)
+    refuse_non_finite(ArraySamples([mapped]), dtype, dataset.description)
+    mapped.flush()
+    return fingerprint(digests_of(ArraySamples([mapped])), dataset.answers, dataset.weights)
 
 
 def pack_dataset(folder: Path) -> Dataset:

@@ -16,7 +16,7 @@ from veles_lite.znicz._convolution.stages import Choice, Task
 MOST_SPLITS = 512
 #: The side of the work-group, and the rows and columns of a work-item.
 _TILES = ((16, 8, 8), (16, 8, 4), (16, 4, 8), (16, 4, 4), (8, 8, 4), (8, 4, 4), (8, 2, 2))
-#: The last loads a value for each multiply-add, so is only for narrow products and those with fewer than this.
+#: The last loads a value for each multiply-add. It is for narrow products, and those with less work.
 _LITTLE_WORK = 2**24
 #: What a work-item's block may take of the registers, and a tile of the local memory that every GPU has.
 _BLOCK_BYTES, _LOCAL_BYTES = 256, 32 * 1024

@@ -1,0 +1,1 @@
+"""Tries a device: every family of kernels against NumPy, and its speed."""

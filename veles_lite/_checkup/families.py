@@ -1,0 +1,83 @@
+"""Small nets and training runs that, between them, launch every family of kernels.
+
+Sums feed only smooth functions: at a kink, rounding alone could flip a gradient.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+Layers = list[dict[str, Any]]
+
+_IMAGES, _TOKENS, _SMALL = (16, 32, 32, 64), (16, 128, 256), (3, 9, 8, 6)
+
+
+def _window(kind: str, size: int, **settings: Any) -> dict[str, Any]:
+    return {"type": kind, "kx": size, "ky": size, **settings}
+
+
+def _conv(size: int, kernels: int = 64, **settings: Any) -> dict[str, Any]:
+    return _window("conv", size, n_kernels=kernels, padding=size // 2, **settings)
+
+
+#: The input's shape, and the layers.
+NETS: dict[str, tuple[tuple[int, ...], Layers]] = {
+    "dense": ((512, 1024), [{"type": "all2all_tanh", "output_sample_shape": 1024}]),
+    "convolution 3x3": (_IMAGES, [_conv(3)]),
+    "convolution, strided": (_IMAGES, [_conv(3, 128, sliding=2)]),
+    "convolution, first layer": ((16, 64, 64, 3), [_conv(7, sliding=2)]),
+    "convolution, few pixels": ((8, 4, 4, 256), [_conv(3, 256)]),
+    "depthwise": (_IMAGES, [_conv(3, groups=64)]),
+    "matrix products": ((16, 4, 128, 128), [{"type": "matmul", "inputs": ["input", "input"]}]),
+    "batch norm": (_IMAGES, [{"type": "batch_norm", "activation": "silu"}]),
+    "layer norm": (_TOKENS, [{"type": "layer_norm"}]),
+    "group norm": (_IMAGES, [{"type": "group_norm", "groups": 8}]),
+    "local response norm": (_IMAGES, [{"type": "norm"}]),
+    "pooling": (_IMAGES, [_window("max_pooling", 3, sliding=2), _window("avg_pooling", 2)]),
+    "global pooling": (_IMAGES, [{"type": "global_avg_pooling"}]),
+    "stochastic pooling": (
+        _SMALL,
+        [_window("stochastic_pooling", 2, name="pool"), {"type": "depooling", "tied_to": "pool"}],
+    ),
+    "formulas": (_IMAGES, [{"type": "activation_gelu"}]),
+    "softmax along an axis": (_TOKENS, [{"type": "activation_softmax"}]),
+    "reductions": (_TOKENS, [{"type": "cumulative_sum", "axis": 1}, {"type": "reduce", "axes": [2]}]),
+    "moving": (_IMAGES, [{"type": "transpose", "axes": (3, 1, 2)}]),
+    "resizing": (_IMAGES, [{"type": "resize", "scale": 2, "mode": "linear"}]),
+    "dropout": (_IMAGES, [{"type": "dropout"}]),
+}
+
+
+def trainings() -> dict[str, dict[str, Any]]:
+    """The settings of workflows, whose weights are compared after an epoch."""
+    rng = np.random.default_rng(0)
+    pictures = rng.integers(0, 256, (20, 8, 8, 3), np.uint8)
+    scaled = {"type": "normalize", "mean": 128, "std": 64}
+
+    def loader(answers: np.ndarray, *pipeline: Any, **settings: Any) -> dict[str, Any]:
+        arrays = {"x_train": pictures, "y_train": answers}
+        return {
+            "arrays": arrays,
+            "minibatch_size": 8,
+            "validation_ratio": 0,
+            "pipeline": [*pipeline, scaled],
+            **settings,
+        }
+
+    moves = {"type": "random_translate", "padding": 1}, "random_horizontal_flip"
+    return {
+        "loader, softmax loss, update": {
+            "layers": [{"type": "softmax"}],
+            "loader_config": loader(np.arange(20) % 4, *moves, {"type": "cutout", "crop_size": 2}),
+            "gd_config": {"gradient_moment": 0.9, "factor_ortho": 0.1},
+            "updater_config": {"clip_norm": 1, "accumulate_steps": 2},
+            "moving_average": 0.5,
+        },
+        "streaming, loss of pixels": {
+            "layers": [_conv(1, 3)],
+            "loader_config": loader(rng.integers(0, 3, (20, 8, 8)), targets="masks", streaming=True),
+            "loss_function": "pixels",
+        },
+    }
