@@ -10,7 +10,7 @@ from benchmarks.nets import NETS
 from benchmarks.timing import Row
 from veles_lite.backends import OpenCLDevice
 
-_PARTS = ("real", "training", "inference", "products", "pooling", "formulas", "pipeline", "job")
+_PARTS = ("real", "training", "inference", "serving", "products", "pooling", "formulas", "pipeline", "job")
 _TITLES = (
     "Work",
     "Ours, ms",
@@ -52,6 +52,7 @@ def main() -> None:
         | {"nets": arguments.models, "cold": not arguments.no_cold, "selector": arguments.device},
         "training": nets,
         "inference": nets,
+        "serving": {"nets": arguments.models, "selector": arguments.device},
         "pooling": {"compiled": nets["compiled"]},
         "formulas": {"compiled": nets["compiled"]},
         "job": {"data": arguments.data},

@@ -5,3 +5,9 @@
 #else
 #define dtype float
 #endif
+
+/* Our CPU kernels have vectors of their own, and one work-item in a group. Intel's CPU runtime would spend
+ * nine tenths of a build on vectors across work-items. */
+#if ALL_BUILT_IN && !GPU_PROFILE && defined(cl_intel_vec_len_hint)
+#define __kernel __kernel __attribute__((intel_vec_len_hint(1)))
+#endif

@@ -2,21 +2,12 @@
 
 import os
 import re
-import shutil
 import subprocess
 from html.parser import HTMLParser
 
-import pytest
+from tests.support import needs_program
 
 _VOID = {"img", "meta", "br"}
-
-
-def program(name, package):
-    """The path of a program. Without it a test is skipped, but for CI, where it fails."""
-    if path := shutil.which(name):
-        return path
-    advice = f"{name} is missing: sudo apt install {package}"
-    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(advice)
 
 
 class Element:
@@ -68,12 +59,16 @@ def page_in(folder):
     return parse((folder / "report.html").read_text(encoding="utf-8"))
 
 
-def chromium(folder, *words):
-    """What a headless browser prints. It is kept from its own traffic."""
+def chromium_flags(folder):
+    """For a headless browser that is kept from its own traffic."""
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
     flags += " disable-component-update disable-sync" + " no-sandbox" * (os.geteuid() == 0)
-    command = [program("chromium", "chromium"), *(f"--{flag}" for flag in flags.split())]
-    command += [f"--user-data-dir={folder / 'browser'}", *map(str, words)]
+    return [*(f"--{flag}" for flag in flags.split()), f"--user-data-dir={folder / 'browser'}"]
+
+
+def chromium(folder, *words):
+    """What the browser prints."""
+    command = [needs_program("chromium"), *chromium_flags(folder), *map(str, words)]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
 
 

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 from PIL import Image
 
-from tests.seeing.helpers import program
+from tests.support import needs_program
 from tests.training.nets import workflow_of
 from veles_lite.error import ConfigError
 from veles_lite.mutable import Bool
@@ -35,7 +35,7 @@ def texts_of(svg):
 def test_graphviz_reads_every_link():
     workflow = workflow_of()
     text, path = workflow.generate_graph()
-    done = subprocess.run([program("dot", "graphviz"), "-Tjson0"], input=text.encode(), capture_output=True)
+    done = subprocess.run([needs_program("dot"), "-Tjson0"], input=text.encode(), capture_output=True)
     assert (done.returncode, done.stderr, path) == (0, b"", None)
     graph = json.loads(done.stdout)
     names = [node["label"].partition("<b>")[2].partition(" </b>")[0] for node in graph["objects"]]
@@ -50,7 +50,7 @@ def test_graphviz_reads_every_link():
 
 
 def test_a_large_graph_names_its_distant_data_links(tmp_path):
-    program("dot", "graphviz")
+    needs_program("dot")
     workflow = workflow_of([{"type": "all2all", "output_sample_shape": 2}] * 60 + [{"type": "softmax"}])
     workflow.generate_graph(tmp_path / "graph.svg")
     texts = texts_of((tmp_path / "graph.svg").read_text(encoding="utf-8"))
@@ -59,7 +59,7 @@ def test_a_large_graph_names_its_distant_data_links(tmp_path):
 
 
 def test_pictures_keep_names_as_text(tmp_path):
-    program("dot", "graphviz")
+    needs_program("dot")
     for name in ("graph.svg", "graph.PNG"):
         assert nested().generate_graph(tmp_path / name)[1] == str(tmp_path / name)
     assert min(Image.open(tmp_path / "graph.PNG").size) > 100

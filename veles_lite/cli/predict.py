@@ -38,10 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="give that layer's output, by default that before the head, in place of predictions",
     )
     add("--batch-size", type=at_least(1), default=64, metavar="N", help="samples in one pass (default: 64)")
-    add(
-        "-a", "--backend", choices=("auto", "ocl", "numpy"), help="auto prefers a GPU, then OpenCL on the CPU"
-    )
-    add("-d", "--device", metavar="PLATFORM:DEVICE", help="an OpenCL device, as 'devices' lists them")
+    _net_source.add_device_arguments(parser)
     _reading.add_dialect_arguments(parser)
 
 

@@ -59,6 +59,10 @@ class Inputs:
         """How to read a table, if training read one."""
         return self.reader if self.reader["kind"] == "table" else self.reader.get("table")
 
+    @property
+    def takes_pictures(self) -> bool:
+        return len(self.shape) == 3 and self.shape[2] in (1, 3, 4) and self.dtype == np.uint8
+
     def read(self, items: Iterable[Path | Picture], options: Options) -> tuple[list[str], np.ndarray]:
         findings, names, parts = Findings(), list[str](), list[np.ndarray]()
         pending: list[Picture] = []  # Images that follow each other are decoded together, in parallel.
@@ -72,13 +76,13 @@ class Inputs:
                     names += files
                     pending += files
                     continue
-                parts += self._decode(pending)
+                parts += self.decode(pending, findings)
                 is_array = item.suffix.lower() == ".npy"
                 more, samples = (
                     self._read_npy(item) if is_array else self._read_table(item, options, findings)
                 )
                 names, parts, pending = names + more, [*parts, samples], []
-        parts += self._decode(pending)
+        parts += self.decode(pending, findings)
         if not names:
             raise LoaderError("There are no samples to read.")
         findings.warn()
@@ -98,17 +102,20 @@ class Inputs:
         if batch is None:
             raise BadFormatError(f"{who} has the shape {given.shape}, but a sample has {self.shape}.")
         if self.dtype == np.uint8 and batch.dtype != np.uint8:
-            if not ((batch >= 0) & (batch <= 255) & (batch % 1 == 0)).all():
-                raise BadFormatError(f"{who} is {batch.dtype}, but the net learnt from bytes, 0 to 255.")
+            if not (is_byte := (batch >= 0) & (batch <= 255) & (batch == np.trunc(batch))).all():
+                raise BadFormatError(
+                    f"{who} is {batch.dtype}, but the net learnt from bytes, 0 to 255. "
+                    f"Sample {is_byte.argmin() // batch[0].size} holds {batch.flat[is_byte.argmin()]!s}."
+                )
             batch = batch.astype(np.uint8)
         refuse_non_finite(ArraySamples([batch]), self.dtype, who)
         return batch
 
     def from_table(self, table: Table, options: Options, findings: Findings) -> np.ndarray:
-        reader = self._table_reader(table.who)
+        reader = self.table_reader(table.who)
         names = further.match_columns(table, reader, options)
         if self.reader["kind"] == "images":
-            return self._decode(picture_files(table, names[reader["columns"][0]]))[0]
+            return self.decode(picture_files(table, names[reader["columns"][0]]), findings)[0]
         samples = encode(table, columns_of(reader), names, options.date_format, findings)
         with np.errstate(over="ignore"):
             too_large = np.isinf(samples.astype(float if self.dtype == np.uint8 else self.dtype))
@@ -117,7 +124,7 @@ class Inputs:
             raise LoaderError(f"{table.who}, row {row}: a number is too large for the net.")
         return samples
 
-    def _table_reader(self, who: object) -> Mapping[str, Any]:
+    def table_reader(self, who: object) -> Mapping[str, Any]:
         if self.table is None and len(self.shape) != 1:
             raise LoaderError(f"{who} is a table, but the net takes samples of {self.shape}.")
         return self.table or further.numbered_columns(*self.shape)
@@ -127,15 +134,15 @@ class Inputs:
         return [f"{path}[{index}]" for index in range(len(samples))], samples
 
     def _read_table(self, path: Path, options: Options, findings: Findings) -> tuple[list[str], np.ndarray]:
-        table = further.further_sheet(path, self._table_reader(path), options, findings)
+        table = further.further_sheet(path, self.table_reader(path), options, findings)
         samples = self.from_table(table, options, findings)
         return [f"{path}:{row}" for row in table.rows.tolist()], self.checked(samples, str(path))
 
-    def _decode(self, files: list[Picture]) -> list[np.ndarray]:
+    def decode(self, files: list[Picture], findings: Findings) -> list[np.ndarray]:
         if not files:
             return []
         shape = self.shape
-        if len(shape) != 3 or shape[2] not in (1, 3, 4) or self.dtype != np.uint8:
+        if not self.takes_pictures:
             raise LoaderError(
                 f"{files[0]} is no table or .npy file, and the net learnt from {shape} "
                 f"{self.dtype} samples, not from pictures."
@@ -143,7 +150,7 @@ class Inputs:
         resize = self.reader.get("resize", "stretch" if "masks" in self.reader else None)
         options = Options(shape[:2], shape[2], resize, value_range=self.reader.get("value_range"))
         if options.value_range and (shallow := [file for file in files if not read_header(file).is_deep]):
-            Findings(doubts=[f"The net learnt from deep pictures, unlike {listed(shallow, 3)}."]).warn()
+            findings.doubt(f"The net learnt from deep pictures, unlike {listed(shallow, 3)}.")
         samples = images.ImageSamples(files, options)
         return [read_all(samples, arrays.scratch_array(samples.shape, np.uint8, "The images"))]
 

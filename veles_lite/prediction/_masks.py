@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import colorsys
 import contextlib
 import io
 import os
@@ -62,6 +63,21 @@ def as_png(mask: np.ndarray, preprocessing: Preprocessing) -> bytes:
     (notes := PngImagePlugin.PngInfo()).add_text(*_SIGNATURE)
     image.save(file := io.BytesIO(), "PNG", pnginfo=notes)
     return file.getvalue()
+
+
+def palette_png(mask: np.ndarray, classes: int) -> bytes:
+    """To lay over its picture: the pixels are the classes' numbers, and class 0 is clear."""
+    from PIL import Image
+
+    image = Image.fromarray(np.atleast_2d(mask))
+    image.putpalette((255 * class_colours(classes)).astype(np.uint8).tobytes())
+    image.save(file := io.BytesIO(), "PNG", transparency=0)
+    return file.getvalue()
+
+
+def class_colours(count: int) -> np.ndarray:
+    """Red, green and blue from 0 to 1. Steps of the golden ratio keep neighbours' hues far apart."""
+    return np.array([colorsys.hsv_to_rgb((n - 1) * 0.618 % 1, 0.9, 1) for n in range(count)])
 
 
 def write_masks(output: Path, names: list[str], answers: np.ndarray, preprocessing: Preprocessing) -> None:

@@ -88,11 +88,8 @@ class Model:
         A net that learnt from a table also takes a data frame, whose columns it finds by their names.
         An imported net that has not been trained here also takes its source's layout, and answers in it.
         """
-        samples, (theirs,), (result,) = self._read_if_named(samples), self._net.inputs, self._net.outputs
-        if not (self._is_in_other_layout and np.shape(samples)[1:] == theirs.shape):
-            return self._answer(samples, "sample {}".format)
-        answers = self._answer(self._in_our_layout(samples), "sample {}".format)
-        return result.to_theirs(answers, has_batch=True)
+        samples = self._read_if_named(samples)
+        return self._in_layout_of(samples, self._answer(self._in_our_layout(samples), "sample {}".format))
 
     def predict_classes(self, samples: Any) -> Any:
         """What `predict` comes to, by `threshold`: each sample's class number, or a truth value for each tag.
@@ -136,11 +133,24 @@ class Model:
             return samples
         return self._first_that_fits(lambda preprocessing, _: preprocessing._inputs.read(named, Options()))[1]
 
+    def _is_in_their_layout(self, samples: ArrayLike) -> bool:
+        return self._is_in_other_layout and np.shape(samples)[1:] == self._net.inputs[0].shape
+
     def _in_our_layout(self, samples: ArrayLike) -> ArrayLike:
-        (theirs,) = self._net.inputs
-        if self._is_in_other_layout and np.shape(samples)[1:] == theirs.shape:
-            return theirs.to_ours(np.asarray(samples), self.sample_shape)
+        if self._is_in_their_layout(samples):
+            return self._net.inputs[0].to_ours(np.asarray(samples), self.sample_shape)
         return samples
+
+    def _in_layout_of(self, samples: ArrayLike, answers: np.ndarray) -> np.ndarray:
+        if self._is_in_their_layout(samples):
+            return self._net.outputs[0].to_theirs(answers, has_batch=True)
+        return answers
+
+    def _checked(self, samples: Any, who: str) -> tuple[np.ndarray, Intake]:
+        """`samples` as a batch without a fault, and its way into the net."""
+        if _is_ready(samples, usual := self._ways[0][1]):
+            return samples, usual
+        return self._first_that_fits(lambda p, intake: (p._inputs.checked(samples, who), intake))
 
     def _answer(self, samples: ArrayLike, name_of: Callable[[int], str]) -> np.ndarray:
         return in_target_units(self._compute(samples, name_of, self._net.output), self._net.preprocessing)
@@ -157,12 +167,7 @@ class Model:
 
     def _compute(self, samples: ArrayLike, name_of: Callable[[int], str], output: Array) -> np.ndarray:
         with self._lock, np.errstate(over="ignore", invalid="ignore"):
-            intake = self._ways[0][1]
-            batch: Any = samples
-            if not _is_ready(batch, intake):
-                batch, intake = self._first_that_fits(
-                    lambda p, intake: (p._inputs.checked(samples, "The input"), intake)
-                )
+            batch, intake = self._checked(samples, "The input")
             output.initialize(self.device)
             size = self.batch_size
             results = np.empty((len(batch), *output.shape[1:]), output.dtype)

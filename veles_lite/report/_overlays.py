@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import colorsys
 from typing import Any
 
 import numpy as np
 
+from veles_lite.prediction._masks import class_colours
 from veles_lite.report._examples import Example, Examples
 from veles_lite.report._pictures import picture, span
 
@@ -17,10 +17,7 @@ _UNLABELLED = (0.5, 0.5, 0.5)
 
 def overlays(found: Examples, loader: Any, names: list[str]) -> dict[str, Any]:
     """The first class, as a rule the background, stays clear."""
-    # Steps of the golden ratio keep the hues of neighbouring classes far apart.
-    colours = np.array(
-        [*(colorsys.hsv_to_rgb((n - 1) * 0.618 % 1, 0.9, 1) for n in range(len(names))), _UNLABELLED]
-    )
+    colours = np.array([*class_colours(len(names)), _UNLABELLED])
     legend = [
         (name, "#{:02x}{:02x}{:02x}".format(*(255 * rgb).astype(int)))
         for name, rgb in zip(names, colours, strict=False)

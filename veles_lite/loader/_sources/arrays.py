@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import math
 import re
 import tempfile
@@ -21,6 +22,7 @@ from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import LoaderError
 from veles_lite.loader._findings import Findings, counted, listed
 from veles_lite.loader._sources.dataset import MOST_SAMPLE_VALUES, MOST_SAMPLES, PARTS, ArraySamples, Dataset
+from veles_lite.loader._sources.decoding import Upload
 from veles_lite.loader._sources.splits import split_name
 from veles_lite.memory import aligned_zeros
 
@@ -142,6 +144,19 @@ def map_npy(path: Path) -> np.ndarray:
     return array.T if is_fortran else array
 
 
+def uploaded_npy(upload: Upload) -> np.ndarray:
+    try:
+        return _read_npy(io.BytesIO(upload.content), len(upload.content), upload)
+    except _DAMAGE as error:
+        raise LoaderError(f"{upload} cannot be read as an .npy file: {error}") from None
+
+
+def _read_npy(stream: IO[bytes], stored: int, who: object) -> np.ndarray:
+    shape, is_fortran, dtype = _npy_header(stream, who)
+    array = read_stream(stream, shape, dtype, stored, who)
+    return array.T if is_fortran else array
+
+
 def read_npz(path: Path, findings: Findings) -> dict[str, np.ndarray]:
     """The arrays of a data set; others in the file are not read."""
     arrays = {}
@@ -149,11 +164,8 @@ def read_npz(path: Path, findings: Findings) -> dict[str, np.ndarray]:
         with zipfile.ZipFile(path) as archive:
             members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
             for standard, name in choose_arrays(members, path, findings).items():
-                who = f"{name} in {path}"
                 with archive.open(members[name]) as stream:
-                    shape, is_fortran, dtype = _npy_header(stream, who)
-                    array = read_stream(stream, shape, dtype, members[name].compress_size, who)
-                arrays[standard] = array.T if is_fortran else array
+                    arrays[standard] = _read_npy(stream, members[name].compress_size, f"{name} in {path}")
     except (*_DAMAGE, RuntimeError) as error:
         raise LoaderError(f"{path} is damaged, or no .npz file: {error}") from None
     if "x_train" not in arrays:

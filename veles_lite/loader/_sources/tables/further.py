@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from veles_lite.error import LoaderError
 from veles_lite.loader._findings import Findings, counted, listed, quoted
 from veles_lite.loader._sources.options import Options
 from veles_lite.loader._sources.tables.schema import columns_of
-from veles_lite.loader._sources.tables.sheet import read_sheet
+from veles_lite.loader._sources.tables.sheet import TableFile, read_sheet
 from veles_lite.loader._sources.tables.table import Table
 
 
@@ -19,7 +18,7 @@ def predicted_columns(reader: Mapping[str, Any]) -> list[str]:
     return [names] if isinstance(names, str) else list(names or ())
 
 
-def further_sheet(path: Path, reader: Mapping[str, Any], options: Options, findings: Findings) -> Table:
+def further_sheet(path: TableFile, reader: Mapping[str, Any], options: Options, findings: Findings) -> Table:
     names = [column.name for column in columns_of(reader) if column.is_read] * reader["has_header"]
     decimal = reader["decimal"] or reader.get("dialect", {}).get("decimal")
     aside = Findings(doubts=findings.doubts)  # How each further file is divided would only be noise.

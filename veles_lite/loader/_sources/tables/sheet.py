@@ -17,6 +17,7 @@ import numpy as np
 
 from veles_lite.error import LoaderError
 from veles_lite.loader._findings import Findings, counted, quoted
+from veles_lite.loader._sources.decoding import Upload
 from veles_lite.loader._sources.options import Options
 from veles_lite.loader._sources.tables.cells import PADDING, form_of, is_number, number, plain
 from veles_lite.loader._sources.tables.header import UnclearHeader, find_header, length, row_with, usual
@@ -30,10 +31,11 @@ _ROWS_EXAMINED = 200
 _BLOCK_CELLS = 1 << 11
 #: The number of a row, from 1 as a spreadsheet counts, and its cells.
 Row = tuple[int, list[str]]
+TableFile = Path | Upload
 
 
 def read_sheet(
-    path: Path,
+    path: TableFile,
     options: Options,
     findings: Findings,
     names: Collection[str] = (),
@@ -80,7 +82,7 @@ def read_sheet(
 class _Body:
     """Gathers the rows below the header into columns."""
 
-    def __init__(self, path: Path, delimiter: str, header: list[str] | None, head: list[Row]) -> None:
+    def __init__(self, path: TableFile, delimiter: str, header: list[str] | None, head: list[Row]) -> None:
         self._path, self._delimiter, self._header = path, delimiter, header
         self._width = usual([len(cells) for _, cells in head])
         self._titles = [] if header is None else self._titles_over(header, head)
@@ -176,7 +178,7 @@ class _Body:
         return f"{self._path}, row {row}: {counted(count, 'cell')}, in a table of {self._width}.{hint}"
 
 
-def _rows(path: Path, lines: list[str], delimiter: str) -> Iterator[Row]:
+def _rows(path: TableFile, lines: list[str], delimiter: str) -> Iterator[Row]:
     # The lines added at the end make a quotation that is open there run over several lines, as any other.
     reader = csv.reader(itertools.chain(lines, "\n\n"), delimiter=delimiter, skipinitialspace=True)
     row = end = 0
@@ -245,8 +247,10 @@ def _take_summary(head: list[Row], lines: list[str]) -> list[str] | None:
     return head.pop(0)[1][2:] if is_summary else None
 
 
-def _read_lines(path: Path, encoding: str | None, code_page: str | None, findings: Findings) -> list[str]:
-    data = _read_bytes(path)
+def _read_lines(
+    path: TableFile, encoding: str | None, code_page: str | None, findings: Findings
+) -> list[str]:
+    data = path.content if isinstance(path, Upload) else _read_bytes(path)
     if encoding is None:
         from charset_normalizer import from_bytes
 

@@ -1,0 +1,74 @@
+"""``veles-lite serve``."""
+
+import argparse
+import copy
+import logging
+import os
+import re
+from typing import Any
+
+from veles_lite._support.extras import import_extra
+from veles_lite.backends import select_device
+from veles_lite.cli import _net_source
+from veles_lite.cli._terminal import at_least
+
+HELP = "Answer HTTP requests with a trained net: a page, /predict and the Open Inference Protocol."
+
+_TOKEN = "VELES_LITE_TOKEN"
+_NUMBERS = (
+    ("--batch-size", 16, "the most samples in one pass"),
+    ("--max-body-mb", 32, "the most MiB in a request"),
+    ("--max-samples", 1024, "the most samples in a request"),
+    ("--max-queue", 128, "the most requests in hand"),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _net_source.add_arguments(parser)
+    add = parser.add_argument
+    add(
+        "--host",
+        default="127.0.0.1",
+        help=f"0.0.0.0 lets other machines in; then set {_TOKEN} (default: %(default)s)",
+    )
+    add("--port", type=at_least(0), default=8180, help="0 takes a free one (default: %(default)s)")
+    add("--name", type=_name, default="model", help="as in /v2/models/NAME/infer (default: %(default)s)")
+    for flag, default, meaning in _NUMBERS:
+        add(flag, type=at_least(1), default=default, metavar="N", help=f"{meaning} (default: {default})")
+    _net_source.add_device_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    for module in ("starlette", "uvicorn", "python_multipart"):
+        import_extra(module, "serve", "Serving")
+    from veles_lite.prediction._ensemble import model_of
+    from veles_lite.serving import _server
+    from veles_lite.serving._app import Service
+    from veles_lite.serving._batches import Batches
+    from veles_lite.serving._requests import Limits
+
+    log, token = logging.getLogger("veles_lite"), os.environ.get(_TOKEN, "").strip()
+    limits = Limits(arguments.max_body_mb << 20, arguments.max_samples, arguments.max_queue)
+    with (
+        _server.listen(arguments.host, arguments.port) as listener,
+        _net_source.opened(arguments.snapshot, arguments.workflow, arguments.settings) as members,
+    ):
+        if not (token or _server.is_loopback(listener)):
+            log.warning(
+                "Whoever can reach this machine can use the model. Set %s to ask for a token.", _TOKEN
+            )
+        device = select_device(arguments.backend, arguments.device)
+
+        def model_for(size: int) -> Any:
+            log.info("Building the net for batches of %d.", size)
+            return model_of([(snapshot, copy.deepcopy(own)) for snapshot, own in members], device, size)
+
+        service = Service(arguments.name, limits, token)
+        _server.serve(service, listener, lambda: Batches(model_for, arguments.batch_size))
+    return 0
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]*", text):
+        raise argparse.ArgumentTypeError(f"must be letters, digits, dots and dashes, not {text!r}")
+    return text
