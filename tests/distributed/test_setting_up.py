@@ -65,7 +65,9 @@ def test_more_processes_than_cores_get_one_thread_each():
 
 def test_processes_take_the_working_gpus_of_one_model_in_turn(monkeypatch):
     def found(spec, name, kind="GPU", fault=None):
-        return SimpleNamespace(spec=spec, name=name, kind=kind, runtime="", fault=lambda: fault)
+        return SimpleNamespace(
+            spec=spec, name=name, kind=kind, runtime="", is_imitation=False, fault=lambda: fault
+        )
 
     cards = [found("0:0", "big"), found("0:1", "big", fault="broken"), found("0:2", "big")]
     others = [found("1:0", "built in"), found("2:0", "processor", "CPU")]

@@ -69,6 +69,7 @@ def test_classes_may_be_named_like_splits_or_masks(folders, names):
     [
         "images masks",
         "img outlines",
+        "cells masks",
         "train train_masks",
         "train/images train/labels test/images test/labels",
     ],
@@ -76,6 +77,11 @@ def test_classes_may_be_named_like_splits_or_masks(folders, names):
 def test_pictures_and_their_masks_are_no_classes(folders, names):
     with pytest.raises(LoaderError, match="pictures and their masks"):
         describe(folders(names), targets="labels")
+
+
+@pytest.mark.parametrize("names", ["drawings photos", "background target", "mask no_mask"])
+def test_classes_may_sound_like_masks(folders, names):
+    assert describe(folders(names)).class_names == names.split()
 
 
 def test_nothing_is_dropped_uncounted(folders):

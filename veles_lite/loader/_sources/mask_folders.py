@@ -19,6 +19,8 @@ _MASK_WORDS = {
     *("seg", "segmentation", "gt", "truth", "trimaps"),
 }
 _ROLE_WORDS = _PICTURE_WORDS | _MASK_WORDS | {"ground", "class"}
+#: These name a class as often as a role.
+_CLASS_WORDS = {"photos", "target", "label", "annotation"}
 _REMEDY = "If the folders are classes, rename them."
 
 #: For "train", "valid" and "test", each picture with its mask.
@@ -63,6 +65,8 @@ def pairs_in(folder: Path, paths: Sequence[str], findings: Findings) -> Pairs | 
     pictures = [file for file in files if file.folders not in of_masks]
     if len(of_pictures) >= len(of_masks):  # Further folders, such as overlays, are neither.
         pictures = [file for file in pictures if file.folders in of_pictures]
+    if len(homes) == 2 and _CLASS_WORDS.isdisjoint(_words(" ".join(sum(homes, ())))):
+        masks = [mask._replace(folders=pictures[0].folders) for mask in masks]  # As for cells/ and masks/.
     is_alike = 2 * len({_loose_key(file) for file in masks} & set(map(_loose_key, pictures))) > len(masks)
     if is_named + bool(of_pictures) + is_alike < 2:
         return None
