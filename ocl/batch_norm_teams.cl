@@ -133,7 +133,8 @@ __kernel void merge_gradients(READ parts, WRITTEN sums, WRITTEN gradient_weights
     if (leads_team && !SLAB) store_sums(of_shift, of_scale, at, CHANNELS, sums, gradient_weights, gradient_bias);
     FOR_OWN_ROWS(row, err_input && !is_spare ? ROWS : 0) {
         const int place = row * CHANNELS + at;
-        const vec error = at_input(LOAD(input + place), LOAD(err_output + place), affine, share, of_shift, of_scale);
+        const vec error =
+            at_input(LOAD(input + place), LOAD(err_output + place), affine, share, of_shift, of_scale);
         STORE(err_input + place, row < rows ? error : (vec)0);
     }
 }

@@ -1,5 +1,6 @@
 /* Copies a strided block of one array into one of another: transposes, slices, joins and fills.
- * `bits` is an unsigned type as large as the elements, or on a GPU a vector of them. All sizes are arguments, so one build serves all.
+ * `bits` is an unsigned type as large as the elements, or on a GPU a vector of them.
+ * All sizes are arguments, so one build serves all.
  *
  * Layout: the block is a matrix of `rows` x `columns` for each place along some outer axes, and is cut into
  * tiles. `axes` counts the tiles, the fastest axis first: across a matrix, down it, then the outer ones.

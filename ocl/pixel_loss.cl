@@ -46,7 +46,8 @@ __kernel void score_pixels(const dtype ignored, __global const dtype *logits, __
 __kernel void add_pixel_parts(__global const dtype *parts, __global dtype *totals SIZES) {
     FOR_EACH(item, ROWS * FIELDS) {
         dtype sum = 0;
-        for (int part = 0; part < PARTS; part++) sum += parts[(item / FIELDS * PARTS + part) * FIELDS + item % FIELDS];
+        for (int part = 0; part < PARTS; part++)
+            sum += parts[(item / FIELDS * PARTS + part) * FIELDS + item % FIELDS];
         totals[item] = sum;
     }
 }

@@ -10,7 +10,8 @@
 #include "activation.cl"
 #include "operand.cl"
 
-/* Told that nothing writes the factors, a GPU's compiler moves their loads before a barrier, which waits for them. */
+/* Told that nothing writes the factors, a GPU's compiler moves their loads before a barrier,
+ * which waits for them. */
 #if GPU_PROFILE
 #define FACTOR __global const operand *
 #else

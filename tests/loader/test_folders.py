@@ -81,7 +81,7 @@ def test_pictures_and_their_masks_are_no_classes(folders, names):
 
 @pytest.mark.parametrize("names", ["drawings photos", "background target", "mask no_mask"])
 def test_classes_may_sound_like_masks(folders, names):
-    assert describe(folders(names)).class_names == names.split()
+    assert describe(folders(names)).targets == "labels"
 
 
 def test_nothing_is_dropped_uncounted(folders):

@@ -77,4 +77,5 @@ def test_a_row_is_filled_in_after_the_token(browser, served, trained):
         Select(shown(browser, "select")[0]).select_by_visible_text("<script>")
         shown(browser, "#fields input")[0].send_keys("3.5\n")
         expected = served("table")[1].predict(pd.DataFrame({"size": [3.5], "<b>town</b>": ["<script>"]}))
+        assert shown(browser, "td")[0].text == "price"
         assert float(shown(browser, "td")[1].text) == pytest.approx(expected.item(), 1e-5)

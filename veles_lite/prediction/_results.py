@@ -10,6 +10,7 @@ import itertools
 import json
 import logging
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,7 @@ def classes_of(answers: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
 
 def results_of(names: list[str], answers: np.ndarray, preprocessing: Preprocessing) -> Results:
     """In the form that suits the net's task."""
-    classes, count = preprocessing.class_names or [], answers[0].size
+    classes, count = _distinct(preprocessing.class_names or []), answers[0].size
     if preprocessing.targets == "masks":
         return _MaskResults(names, answers, classes)
     if preprocessing.targets == "tags" and len(classes) == count:
@@ -175,6 +176,12 @@ class _MaskResults(Results):
 
     def _record(self, index: int, cells: list[Any]) -> dict[str, Any]:
         return {"shares": dict(zip(self.titles, cells, strict=True))}
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """Classes that share a name, as ImageNet's two cranes do, get their numbers after it."""
+    counts = Counter(names)
+    return [name if counts[name] == 1 else f"{name} ({number})" for number, name in enumerate(names)]
 
 
 def _plain(values: np.ndarray) -> Any:

@@ -17,12 +17,13 @@ from starlette.responses import Response
 
 from veles_lite.error import BadFormatError
 from veles_lite.loader._findings import Findings, quoted
+from veles_lite.loader._inputs import Inputs
 from veles_lite.loader._sources.arrays import uploaded_npy
 from veles_lite.loader._sources.decoding import MOST_PIXELS, Upload, is_picture, read_header
 from veles_lite.loader._sources.options import Options
 from veles_lite.loader._sources.tables import TABLE_SUFFIXES
 from veles_lite.loader._sources.tables.frames import rows_table
-from veles_lite.loader._sources.tables.further import further_sheet
+from veles_lite.loader._sources.tables.further import further_sheet, predicted_columns
 from veles_lite.loader._sources.tables.schema import columns_of
 from veles_lite.loader._sources.tables.table import Table
 from veles_lite.prediction import Model
@@ -41,8 +42,10 @@ def description(model: Model) -> dict[str, Any]:
     columns = columns_of(inputs.table_reader("")) if inputs.reader["kind"] == "table" else []
     gives_masks = preprocessing.targets == "masks"
     colours = class_colours(len(model.class_names or ()) * gives_masks)
+    colours[:1] = 0.5  # The background, which stays clear.
     return {
         "class_names": model.class_names,
+        "value_names": [] if model.class_names else predicted_columns(inputs.table or {}),
         "threshold": model.threshold,
         "takes_pictures": inputs.takes_pictures,
         "columns": [
@@ -119,7 +122,7 @@ class _Reading:
         # The keys of an object have no order, so they are names even if the training table had none.
         reader = {**self._inputs.table_reader("The JSON"), "kind": "table", "has_header": True}
         self._add_table(
-            rows_table(rows, "The JSON"), dataclasses.replace(self._inputs, reader=reader), "row "
+            rows_table(rows, "The request"), dataclasses.replace(self._inputs, reader=reader), "row "
         )
 
     def predictions(self, answers: np.ndarray) -> Response:
@@ -142,7 +145,7 @@ class _Reading:
             )
         self._add(self._inputs.decode([upload], self.findings)[0], upload.name, lambda _: upload.name)
 
-    def _add_table(self, table: Table, inputs: Any, prefix: str) -> None:
+    def _add_table(self, table: Table, inputs: Inputs, prefix: str) -> None:
         self._limits.check_samples(len(self.names) + len(table))  # Before categories become many numbers.
         samples = inputs.from_table(table, self._options, self.findings)
         self._add(samples, table.who, lambda index: f"{prefix}{table.rows[index]}")
