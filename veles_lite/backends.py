@@ -130,8 +130,9 @@ class OpenCLDevice(Device):
         self.spec, self.name, self.kind, self.runtime = found.spec, found.name, found.kind, found.runtime
         #: The ``pyopencl.Device``.
         self.handle = handle = found.handle
+        is_like_a_gpu = self.kind != "CPU" or found.is_imitation  # llvmpipe gets the CPU's products wrong.
         #: Which kernels are used: ``"cpu"`` or ``"gpu"``.
-        self.profile = profile or os.environ.get("VELES_LITE_KERNEL_PROFILE") or _PROFILES[self.kind != "CPU"]
+        self.profile = profile or os.environ.get("VELES_LITE_KERNEL_PROFILE") or _PROFILES[is_like_a_gpu]
         if self.profile not in _PROFILES:
             raise ConfigError(f"The kernel profile is 'cpu' or 'gpu', not {self.profile!r}.")
         if zero_copy is None:

@@ -23,6 +23,11 @@ def test_the_kernel_tests_pass():
         lacking("mesa-opencl-icd")
     listed = python("veles_lite", "devices").stdout
     assert "rusticl" in listed and "rusticl" not in listed.splitlines()[-1], "It is there, and not preferred."
+    spec = next(line.split()[1] for line in listed.splitlines() if "rusticl" in line)
+    asking = f"from veles_lite.backends import OpenCLDevice; print(OpenCLDevice({spec!r}).profile)"
+    assert (
+        subprocess.check_output([sys.executable, "-c", asking], env=os.environ | MESA, text=True) == "gpu\n"
+    )
     words = "-q", "--tb=short", "-p", "no:cacheprovider", "-p", "tests.one_runtime", "--runtime", "rusticl"
     done = python("pytest", *words, "-m", "kernels", "-k", "gpu")
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]

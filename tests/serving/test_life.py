@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import os
 import signal
 import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -15,6 +17,7 @@ import pytest
 
 from benchmarks import soak
 from benchmarks.server import INFER, Server, serving
+from tests.snapshots.conftest import WIRED, pictures, write_workflow
 from tests.support import assert_close
 from veles_lite import load_model
 from veles_lite.cli import main
@@ -112,6 +115,19 @@ def test_it_outlives_a_fault_of_the_net(held, tmp_path):
         assert server.ask("/predict", [ROW] * 40).status == 500
         (tmp_path / "fail").unlink()
         assert server.ask("/predict", ROW).status == 200
+
+
+def test_an_ensemble_of_nets_that_need_their_workflow_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+    write_workflow("wired.py", WIRED)
+    np.savez("data.npz", **pictures())
+    assert main(["wired.py", "-a", "numpy", "--ensemble", "2", "--out", "run"]) == 0
+    model, samples = load_model("run", device="numpy", workflow="wired.py"), pictures()["x_train"][:21]
+    with serving("run", "-a", "numpy", "--workflow", "wired.py") as server:
+        assert_close(
+            server.ask("/predict", {"input": samples.tolist()}).json["result"], model.predict(samples), 1e-5
+        )
 
 
 def test_a_token_guards_all_but_health_and_the_page(trained):

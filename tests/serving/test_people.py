@@ -83,6 +83,8 @@ def test_guesses_are_said_to_the_client(served):
 def test_the_query_ends_a_doubt(served):
     server, table = served("table")[0], CSV.replace("Köln", "Кёльн").encode("cp1251")
     assert "'Кёльн'" in server.ask("/predict?encoding=cp1251&header=true", table).json["warnings"][0]
+    for name in ("", "%00", "undefined", "rot13"):
+        assert "no encoding" in server.ask(f"/predict?encoding={name}", table).json["error"]
     assert "may set header" in server.ask("/predict?path=a.csv", table).json["error"]
 
 
@@ -148,6 +150,7 @@ PICTURE = saved(np.zeros((8, 8, 3), np.uint8))
         ("pictures", form({"a.npy": saved(np.array([None]), "NPY")}), 400, "Python objects"),
         ("pictures", form({"a.npy": saved(np.zeros((8, 8, 3)), "NPY")[:200]}), 400, "cut short"),
         ("pictures", [form({"a.png": PICTURE, "b.png": PICTURE})[0][:-30], form({})[1]], 400, "cut short"),
+        ("table", [saved(np.ones(3), "NPY").replace(b" 'shape'", b"b'shape'")], 400, "as an .npy file"),
         ("pictures", [b"text", {"Content-Type": "multipart/form-data"}], 400, "form cannot be read"),
         ("pictures", form({f"{n}.png": PICTURE for n in range(101)}), 413, "101 samples"),
         ("pictures", form(dict.fromkeys("ab", saved(np.zeros((8200, 8200), bool)))), 413, "pixels"),

@@ -39,7 +39,8 @@ _MOST_SENSORS = 16
 #: Deflate cannot shrink data by more than this.
 _BEST_COMPRESSION = 1032
 _READ_BYTES = 1 << 22
-_DAMAGE = (ValueError, EOFError, OSError, SyntaxError, tokenize.TokenError, zlib.error, zipfile.BadZipFile)
+_BAD_HEADER = (ValueError, TypeError, SyntaxError, OverflowError, tokenize.TokenError)
+_DAMAGE = (*_BAD_HEADER, EOFError, OSError, zlib.error, zipfile.BadZipFile)
 
 
 def standard_name(name: str) -> str:

@@ -86,8 +86,8 @@ class Options:
         if self.splits is not None and self.splits is not False:
             self.splits = _splits(self.splits)
         try:
-            "".encode(self.encoding or "utf-8")
-        except LookupError:
+            "".encode("utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, ValueError):
             raise ConfigError(f"There is no encoding {self.encoding!r}.") from None
 
 
