@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 
+import hypothesis
 import numpy as np
 import pytest
 
@@ -18,6 +19,11 @@ BACKENDS = ("numpy", "cpu", "gpu")
 @functools.cache
 def device_for(backend, **options):
     return NumpyDevice() if backend == "numpy" else OpenCLDevice(profile=backend, **options)
+
+
+def few_unless_full(sweep):
+    """For a sweep of which every example builds large kernels."""
+    return hypothesis.settings(max_examples=int(os.environ.get("SWEEP_EXAMPLES", "8")))(sweep)
 
 
 def lacking(what):

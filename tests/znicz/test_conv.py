@@ -7,7 +7,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from tests.support import Layer, assert_close, device_for
+from tests.support import Layer, assert_close, device_for, few_unless_full
 from veles_lite.config import root
 
 CHANNELS = st.sampled_from([1, 3, 7, 17, 50])
@@ -104,6 +104,7 @@ def test_deconv_sweep(device, geometry, extra):
     check("deconv", device, shape, output_padding=extra, **settings)
 
 
+@few_unless_full
 @given(
     taps=st.sampled_from([3, 5]),
     size=pairs(5, 14),
