@@ -73,6 +73,14 @@ def test_the_clients_options(served, pixels, options):
         assert_close(infer(client, pixels, **options), model.predict(pixels), 1e-5)
 
 
+def test_long_json_gives_the_same(trained, rng):
+    model = load_model(trained("masks"), device="numpy")
+    samples = rng.integers(0, 256, (400, *model.sample_shape), np.uint8)
+    with serving(trained("masks"), "-a", "numpy") as server, client_of(server) as client:
+        for each in (samples, samples.astype(np.float32)):
+            assert_close(infer(client, each, is_binary=False), model.predict(samples), 1e-5)
+
+
 def test_an_imported_net_keeps_its_layout_on_opencl(tmp_path, rng):
     module, samples = torch.nn.Conv2d(3, 4, 3), rng.standard_normal((7, 3, 6, 5), np.float32)
     save_model(import_model(module, samples), path := tmp_path / "net.onnx")

@@ -11,9 +11,11 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from benchmarks.server import form
+from benchmarks.server import form, serving
 from tests.support import assert_close, needs_program
 from tests.tasks.folders import scene
+from veles_lite import load_model, save_model
+from veles_lite.net import Net
 
 ROWS = [{"<b>town</b>": "Köln", "size": 1.5}, {"size": 7, "<b>town</b>": "<script>"}]
 CSV = "<b>town</b>,size\nKöln,1.5\n<script>,7\n"
@@ -72,6 +74,15 @@ def test_keys_are_names_even_if_training_had_no_header(served):
     server, model = served("headless")
     answers = outputs(server.ask("/predict", {"column 2": "Köln", "column 1": 3}))
     assert_close(answers, model.predict(np.array([[3, "Köln"]], object)), 1e-5)
+
+
+def test_a_net_without_a_table_takes_numbered_columns(tmp_path):
+    net = Net.from_layers([{"type": "all2all", "output_sample_shape": 3}], (2,))
+    save_model(net, path := tmp_path / "net.safetensors")
+    with serving(path, "-a", "numpy") as server:
+        first, second = (column["name"] for column in server.ask("/predict").json["columns"])
+        answers = outputs(server.ask("/predict", {second: 5, first: 1}))
+    assert_close(answers, load_model(path, device="numpy").predict([[1, 5]]), 1e-5)
 
 
 def test_guesses_are_said_to_the_client(served):

@@ -29,6 +29,7 @@ NETS: dict[str, tuple[tuple[int, ...], Layers]] = {
     "convolution, strided": (_IMAGES, [_conv(3, 128, sliding=2)]),
     "convolution, first layer": ((16, 64, 64, 3), [_conv(7, sliding=2)]),
     "convolution, few pixels": ((8, 4, 4, 256), [_conv(3, 256)]),
+    "convolution, no padding": ((64, 12, 12, 32), [_window("conv", 5, n_kernels=64)]),
     "depthwise": (_IMAGES, [_conv(3, groups=64)]),
     "matrix products": ((16, 4, 128, 128), [{"type": "matmul", "inputs": ["input", "input"]}]),
     "batch norm": (_IMAGES, [{"type": "batch_norm", "activation": "silu"}]),
@@ -51,7 +52,7 @@ NETS: dict[str, tuple[tuple[int, ...], Layers]] = {
 
 
 def trainings() -> dict[str, dict[str, Any]]:
-    """The settings of workflows, whose weights are compared after an epoch."""
+    """The settings of workflows, whose weights are compared after three epochs."""
     rng = np.random.default_rng(0)
     pictures = rng.integers(0, 256, (20, 8, 8, 3), np.uint8)
     scaled = {"type": "normalize", "mean": 128, "std": 64}
@@ -74,6 +75,11 @@ def trainings() -> dict[str, dict[str, Any]]:
             "gd_config": {"gradient_moment": 0.9, "factor_ortho": 0.1},
             "updater_config": {"clip_norm": 1, "accumulate_steps": 2},
             "moving_average": 0.5,
+        },
+        "features of a frozen body": {
+            "layers": [_conv(1, 4), {"type": "softmax"}],
+            "loader_config": loader(np.arange(20) % 4),
+            "frozen_epochs": 2,
         },
         "streaming, loss of pixels": {
             "layers": [_conv(1, 3)],

@@ -78,7 +78,7 @@ def _try_net(device: OpenCLDevice, shape: tuple[int, ...], layers: families.Laye
 def _try_training(device: OpenCLDevice, settings: Mapping[str, Any]) -> Finding:
     def changes(each: Device) -> dict[str, np.ndarray]:
         prng.seed(0)
-        workflow = StandardWorkflow(loader_name="arrays", decision_config={"max_epochs": 1}, **settings)
+        workflow = StandardWorkflow(loader_name="arrays", decision_config={"max_epochs": 3}, **settings)
         workflow.initialize(device=each)
         before = [np.array(layer.weights) for layer in workflow.forwards]
         workflow.run()

@@ -34,12 +34,17 @@ from veles_lite.serving._requests import Limits, Question, checked, json_respons
 _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\{|\[\s*[\[\]{"\d-])')
 _GZIP, _NPY = b"\x1f\x8b", b"\x93NUMPY"
 _DIALECT = ("header", "decimal", "encoding", "date_format")
+#: A net that learnt from arrays of so few numbers is asked for them by place.
+_MOST_FIELDS = 64
 
 
 def description(model: Model) -> dict[str, Any]:
     """What a client needs to ask its user for a sample, and to explain the answer."""
     preprocessing, inputs = model._preprocessing, model._preprocessing._inputs
-    columns = columns_of(inputs.table_reader("")) if inputs.reader["kind"] == "table" else []
+    takes_rows = inputs.reader["kind"] == "table" or (
+        len(inputs.shape) == 1 and inputs.shape[0] <= _MOST_FIELDS
+    )
+    columns = columns_of(inputs.table_reader("")) if takes_rows else []
     gives_masks = preprocessing.targets == "masks"
     colours = class_colours(len(model.class_names or ()) * gives_masks)
     colours[:1] = 0.5  # The background, which stays clear.
@@ -58,10 +63,8 @@ def description(model: Model) -> dict[str, Any]:
 
 
 def question(request: Request, body: bytes, model: Model, limits: Limits) -> Question:
-    reading, kind = (
-        _Reading(model, limits, _options(request)),
-        request.headers.get("content-type", "").lower(),
-    )
+    reading = _Reading(model, limits, _options(request))
+    kind = request.headers.get("content-type", "").lower()
     if not body:
         raise BadFormatError("The body is empty. Send files, as curl -F file=@cat.jpg does, or rows as JSON.")
     with reading.findings.explaining():
@@ -199,11 +202,8 @@ def _uploads(content_type: str, body: bytes, limits: Limits) -> list[Upload]:
         )
 
     try:
-        headers, in_memory = (
-            {"Content-Type": content_type.encode("latin-1")},
-            {"MAX_MEMORY_FILE_SIZE": len(body)},
-        )
-        parser = create_form_parser(headers, on_field, on_file, config=in_memory)
+        headers = {"Content-Type": content_type.encode("latin-1")}
+        parser = create_form_parser(headers, on_field, on_file, config={"MAX_MEMORY_FILE_SIZE": len(body)})
         parser.on_end = lambda: ends.append(True)
         parser.write(body)
     except BadFormatError:

@@ -16,6 +16,7 @@ from veles_lite.error import BadFormatError
 from veles_lite.prediction import Model
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_LONG_JSON_BYTES = 1 << 20
 
 
 class Question(NamedTuple):
@@ -57,8 +58,11 @@ def parsed(text: bytes) -> Any:
     def refuse(word: str) -> NoReturn:
         raise ValueError(f"{word} is no finite number")
 
+    # The parser holds up the event loop's thread too, unless it calls Python now and then.
+    number = (lambda digits: float(digits)) if len(text) > _LONG_JSON_BYTES else None
+    whole = (lambda digits: int(digits)) if number else None
     try:
-        return json.loads(text, parse_constant=refuse)
+        return json.loads(text, parse_constant=refuse, parse_float=number, parse_int=whole)
     except (ValueError, RecursionError) as error:
         raise BadFormatError(f"The body is not valid JSON: {error}.") from None
 
