@@ -25,6 +25,10 @@ def checked(capsys, monkeypatch):
     return run
 
 
+def test_no_notes_cut_the_table(checked, caplog):
+    assert checked("features of a frozen body")[0] == 0 and not caplog.text
+
+
 def test_a_sound_device_passes_with_its_figures(checked):
     code, report = checked("dense", "pooling")
     assert code == 0 and "WRONG" not in report

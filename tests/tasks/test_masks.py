@@ -10,6 +10,7 @@ from tests.support import device_for
 from tests.tasks.folders import COLOURS, SAVERS, write_masks
 from veles_lite.error import LoaderError
 from veles_lite.loader import TEST, TRAIN, ArrayLoader, FileLoader, describe, pack
+from veles_lite.prediction._masks import class_colours
 
 
 def loader_of(path, device=None, **settings):
@@ -79,6 +80,13 @@ def test_255_is_unlabelled_beside_class_numbers_unless_told(tmp_path):
         "2",
     ]
     assert loader_of(tmp_path, ignore_label=False).class_names == ["0", "1", "2", "255"]
+
+
+def test_overlays_keep_the_colours_of_colour_masks(tmp_path):
+    write_masks(tmp_path, "colour")
+    names = loader_of(tmp_path).class_names
+    assert np.array_equal(class_colours(names), COLOURS)
+    assert len(np.unique(class_colours(["#000000", "cat", "dog"]), axis=0)) == 3
 
 
 def test_a_colour_can_be_unlabelled(tmp_path):

@@ -1,6 +1,7 @@
 """``veles-lite devices``."""
 
 import argparse
+import logging
 
 from veles_lite._ocl import discovery
 from veles_lite._support.text import table
@@ -26,6 +27,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.check:
         from veles_lite._checkup.report import check
 
+        logging.getLogger("veles_lite").setLevel(
+            logging.WARNING
+        )  # Notes of its trainings would cut the table.
         is_right = check(
             OpenCLDevice(arguments.device), lambda line: print(printable(line).rstrip(), flush=True)
         )

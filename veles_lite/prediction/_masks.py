@@ -65,19 +65,23 @@ def as_png(mask: np.ndarray, preprocessing: Preprocessing) -> bytes:
     return file.getvalue()
 
 
-def palette_png(mask: np.ndarray, classes: int) -> bytes:
+def palette_png(mask: np.ndarray, colours: np.ndarray) -> bytes:
     """To lay over its picture: the pixels are the classes' numbers, and class 0 is clear."""
     from PIL import Image
 
     image = Image.fromarray(np.atleast_2d(mask))
-    image.putpalette((255 * class_colours(classes)).astype(np.uint8).tobytes())
+    image.putpalette(colours.tobytes())
     image.save(file := io.BytesIO(), "PNG", transparency=0)
     return file.getvalue()
 
 
-def class_colours(count: int) -> np.ndarray:
-    """Red, green and blue from 0 to 1. Steps of the golden ratio keep neighbours' hues far apart."""
-    return np.array([colorsys.hsv_to_rgb((n - 1) * 0.618 % 1, 0.9, 1) for n in range(count)])
+def class_colours(names: Sequence[object]) -> np.ndarray:
+    """Bytes of red, green and blue. The classes of colour masks are named by theirs, and keep them."""
+    if all(re.fullmatch("#[0-9a-f]{6}", str(name)) for name in names):
+        return np.array([list(bytes.fromhex(str(name)[1:])) for name in names], np.uint8)
+    # Steps of the golden ratio keep neighbours' hues far apart.
+    hues = [colorsys.hsv_to_rgb((n - 1) * 0.618 % 1, 0.9, 255) for n in range(len(names))]
+    return np.array(hues).astype(np.uint8)
 
 
 def write_masks(output: Path, names: list[str], answers: np.ndarray, preprocessing: Preprocessing) -> None:

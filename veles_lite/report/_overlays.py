@@ -17,11 +17,9 @@ _UNLABELLED = (0.5, 0.5, 0.5)
 
 def overlays(found: Examples, loader: Any, names: list[str]) -> dict[str, Any]:
     """The first class, as a rule the background, stays clear."""
-    colours = np.array([*class_colours(len(names)), _UNLABELLED])
-    legend = [
-        (name, "#{:02x}{:02x}{:02x}".format(*(255 * rgb).astype(int)))
-        for name, rgb in zip(names, colours, strict=False)
-    ]
+    own = class_colours(names)
+    legend = [(name, f"#{rgb.tobytes().hex()}") for name, rgb in zip(names, own, strict=True)]
+    colours = np.array([*own / 255, _UNLABELLED])
     groups = {"Evenly spaced samples": found.typical, "Most wrong pixels": found.worst}
     return {
         "kind": "masks",

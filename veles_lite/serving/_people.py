@@ -45,9 +45,8 @@ def description(model: Model) -> dict[str, Any]:
         len(inputs.shape) == 1 and inputs.shape[0] <= _MOST_FIELDS
     )
     columns = columns_of(inputs.table_reader("")) if takes_rows else []
-    gives_masks = preprocessing.targets == "masks"
-    colours = class_colours(len(model.class_names or ()) * gives_masks)
-    colours[:1] = 0.5  # The background, which stays clear.
+    colours = class_colours((model.class_names or ()) if preprocessing.targets == "masks" else ())
+    colours[:1] = 127  # The background, which stays clear.
     return {
         "class_names": model.class_names,
         "value_names": [] if model.class_names else predicted_columns(inputs.table or {}),
@@ -58,7 +57,7 @@ def description(model: Model) -> dict[str, Any]:
             for column in columns
             if column.is_read
         ],
-        "mask_colours": [f"#{colour.tobytes().hex()}" for colour in (255 * colours).astype(np.uint8)],
+        "mask_colours": [f"#{colour.tobytes().hex()}" for colour in colours],
     }
 
 
@@ -132,7 +131,8 @@ class _Reading:
         records = list(results_of(self.names, answers, self._preprocessing).records())
         for index, record in enumerate(records if self._preprocessing.targets == "masks" else ()):
             mask = mask_of(answers[index], self._sizes.get(index), self._preprocessing)
-            record["mask"] = base64.b64encode(palette_png(mask, answers.shape[-1])).decode()
+            colours = class_colours(self._model.class_names or range(answers.shape[-1]))
+            record["mask"] = base64.b64encode(palette_png(mask, colours)).decode()
         return json_response({"predictions": records, "warnings": self.findings.doubts})
 
     def mask(self, answers: np.ndarray) -> Response:

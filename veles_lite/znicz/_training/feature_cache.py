@@ -16,6 +16,7 @@ from veles_lite._support.origin import is_built_in
 from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.loader import TEST, TRAIN, VALID, FullBatchLoader
+from veles_lite.loader._findings import counted
 from veles_lite.loader._kernels import over_runs
 from veles_lite.loader._schedule import Position
 from veles_lite.memory import MAX_ELEMENTS, Array, aligned_zeros
@@ -211,7 +212,8 @@ def link_feature_cache(
         )
         return
     workflow.info(
-        "The first %d layers are frozen: their features are kept, in %s.", len(front), _megabytes(size)
+        "The net starts with %s: the features are kept, in %s.",
+        *(counted(len(front), "frozen layer"), _megabytes(size)),
     )
     cache = FeatureCache(workflow, name="feature_cache", front=front, kept=kept, samples=samples)
     cache.link_attrs(loader, ("indices", "minibatch_indices"))._insert_after(front[-1])
