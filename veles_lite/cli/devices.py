@@ -27,9 +27,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.check:
         from veles_lite._checkup.report import check
 
-        logging.getLogger("veles_lite").setLevel(
-            logging.WARNING
-        )  # Notes of its trainings would cut the table.
+        # Notes of its trainings would cut the table.
+        logging.getLogger("veles_lite").setLevel(logging.WARNING)
         is_right = check(
             OpenCLDevice(arguments.device), lambda line: print(printable(line).rstrip(), flush=True)
         )

@@ -39,9 +39,8 @@ def mask_of(answer: np.ndarray, size: Size | None, preprocessing: Preprocessing)
     down, across = np.rint(np.multiply(size, _share_seen(size, preprocessing))).clip(1).astype(int).tolist()
     mask, best = np.zeros(size, np.uint8), np.full((down, across), -1, np.float32)
     seen = mask[(height - down) // 2 :, (width - across) // 2 :][:down, :across]
-    for label in range(
-        answer.shape[2]
-    ):  # Scaling the probabilities gives smoother borders than scaling the mask.
+    # Scaling the probabilities gives smoother borders than scaling the mask.
+    for label in range(answer.shape[2]):
         plane = Image.fromarray(np.ascontiguousarray(answer[..., label], np.float32))
         chances = np.asarray(plane.resize((across, down), Image.Resampling.BILINEAR))
         seen[chances > best] = label
@@ -82,6 +81,10 @@ def class_colours(names: Sequence[object]) -> np.ndarray:
     # Steps of the golden ratio keep neighbours' hues far apart.
     hues = [colorsys.hsv_to_rgb((n - 1) * 0.618 % 1, 0.9, 255) for n in range(len(names))]
     return np.array(hues).astype(np.uint8)
+
+
+def css_colours(colours: np.ndarray) -> list[str]:
+    return [f"#{rgb.tobytes().hex()}" for rgb in colours]
 
 
 def write_masks(output: Path, names: list[str], answers: np.ndarray, preprocessing: Preprocessing) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite.prediction._masks import class_colours
+from veles_lite.prediction._masks import class_colours, css_colours
 from veles_lite.report._examples import Example, Examples
 from veles_lite.report._pictures import picture, span
 
@@ -18,7 +18,7 @@ _UNLABELLED = (0.5, 0.5, 0.5)
 def overlays(found: Examples, loader: Any, names: list[str]) -> dict[str, Any]:
     """The first class, as a rule the background, stays clear."""
     own = class_colours(names)
-    legend = [(name, f"#{rgb.tobytes().hex()}") for name, rgb in zip(names, own, strict=True)]
+    legend = list(zip(names, css_colours(own), strict=True))
     colours = np.array([*own / 255, _UNLABELLED])
     groups = {"Evenly spaced samples": found.typical, "Most wrong pixels": found.worst}
     return {

@@ -27,7 +27,7 @@ from veles_lite.loader._sources.tables.further import further_sheet, predicted_c
 from veles_lite.loader._sources.tables.schema import columns_of
 from veles_lite.loader._sources.tables.table import Table
 from veles_lite.prediction import Model
-from veles_lite.prediction._masks import Size, as_png, class_colours, mask_of, palette_png
+from veles_lite.prediction._masks import Size, as_png, class_colours, css_colours, mask_of, palette_png
 from veles_lite.prediction._results import results_of
 from veles_lite.serving._requests import Limits, Question, checked, json_response, numbers, parsed
 
@@ -57,7 +57,7 @@ def description(model: Model) -> dict[str, Any]:
             for column in columns
             if column.is_read
         ],
-        "mask_colours": [f"#{colour.tobytes().hex()}" for colour in colours],
+        "mask_colours": css_colours(colours),
     }
 
 
@@ -129,10 +129,11 @@ class _Reading:
 
     def predictions(self, answers: np.ndarray) -> Response:
         records = list(results_of(self.names, answers, self._preprocessing).records())
-        for index, record in enumerate(records if self._preprocessing.targets == "masks" else ()):
-            mask = mask_of(answers[index], self._sizes.get(index), self._preprocessing)
+        if self._preprocessing.targets == "masks":
             colours = class_colours(self._model.class_names or range(answers.shape[-1]))
-            record["mask"] = base64.b64encode(palette_png(mask, colours)).decode()
+            for index, record in enumerate(records):
+                mask = mask_of(answers[index], self._sizes.get(index), self._preprocessing)
+                record["mask"] = base64.b64encode(palette_png(mask, colours)).decode()
         return json_response({"predictions": records, "warnings": self.findings.doubts})
 
     def mask(self, answers: np.ndarray) -> Response:

@@ -213,7 +213,8 @@ def link_feature_cache(
         return
     workflow.info(
         "The net starts with %s: the features are kept, in %s.",
-        *(counted(len(front), "frozen layer"), _megabytes(size)),
+        counted(len(front), "frozen layer"),
+        _megabytes(size),
     )
     cache = FeatureCache(workflow, name="feature_cache", front=front, kept=kept, samples=samples)
     cache.link_attrs(loader, ("indices", "minibatch_indices"))._insert_after(front[-1])
