@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -81,6 +82,8 @@ class AcceleratedUnit(Unit):
         self._device_: Any = None
         #: Where the arrays lie that last only a part of a step, if the unit's were planned so.
         self._arena_: Any = None
+        #: A function of the unit and its ``numpy_run`` or ``ocl_run``, which does something around that.
+        self._wrapper_: Any = None
 
     @property
     def device(self) -> Any:
@@ -254,6 +257,8 @@ class AcceleratedUnit(Unit):
     def _backend_run_(self) -> None:
         # A stored bound method would tie the unit to itself, and keep its memory until a cycle collection.
         run = self.ocl_run if self._device_.backend == "ocl" else self.numpy_run  # type: ignore[attr-defined]
+        if self._wrapper_ is not None:
+            run = functools.partial(self._wrapper_, self, run)
         if (arena := self._arena_) is None:
             return run()
         arena.is_open = True

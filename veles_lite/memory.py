@@ -61,6 +61,8 @@ class Array:
 
     #: A letter for each axis, such as ``"NTC"``, where the rank would suggest others. Layers pass it on.
     axes: str | None = None
+    #: For a batch of padded sequences, what tells their lengths. Layers pass it on too.
+    lengths: Any = None
     #: The Array that a view lies in.
     _owner: Any = None
     #: Whether it gets no buffer for now, since it may come to lie in another Array.

@@ -77,11 +77,11 @@ class Arena:
             Array.__init__(array, shallow_pickle=True)
 
     def _move_in(self, array: Any, tenant: Tenant, block: Array, offset: int) -> None:
-        shape, axes = array.shape, array.axes
+        shape, axes, lengths = array.shape, array.axes, array.lengths
         vars(array).clear()
         array.__class__ = Transient
         _View.__init__(array, block, shape, offset)
-        array.axes, array.arena, array.tenant = axes, self, tenant
+        array.axes, array.lengths, array.arena, array.tenant = axes, lengths, self, tenant
 
 
 class Transient(_View):

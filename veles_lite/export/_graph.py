@@ -32,10 +32,14 @@ class Graph:
 
         An input is the name of a value, or else a constant: float32 if it is of floats, int64 if of integers.
         """
+        return self._results(1, operator, *inputs, **attributes)[0]
+
+    def _results(self, count: int, operator: str, *inputs: Any, **attributes: Any) -> list[str]:
         names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
         name = f"{self._scope}/{operator}_{len(self._nodes)}"
-        self._nodes.append(self._onnx.helper.make_node(operator, names, [name], name, **attributes))
-        return name
+        results = [name, *(f"{name}:{place}" for place in range(1, count))]
+        self._nodes.append(self._onnx.helper.make_node(operator, names, results, name, **attributes))
+        return results
 
     def _constant(self, value: Any) -> str:
         array = np.asarray(value)

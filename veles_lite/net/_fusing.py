@@ -184,9 +184,9 @@ def _add_in_store(
 
 
 def _can_fuse(unit: Any) -> bool:
-    """NumPy stays the plain definition. A unit that updates its own parameters changes its recipes."""
+    """NumPy stays the plain definition. A wrapper needs the arrays, and an own update changes the recipes."""
     is_on_device = isinstance(unit, Fusing) and unit.device.backend == "ocl"  # type: ignore[attr-defined]
-    return is_on_device and not (getattr(unit, "apply_gradient", False) and unit._updater)
+    return is_on_device and not (unit._wrapper_ or (getattr(unit, "apply_gradient", False) and unit._updater))
 
 
 def _fusion_of(unit: Fusing) -> Fusion:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Protocol
 
-FLOAT, BOOL, FLOAT16 = 1, 9, 10  # Of onnx.TensorProto.
+FLOAT, INT32, INT64, BOOL, FLOAT16 = 1, 6, 7, 9, 10  # Of onnx.TensorProto.
 
 
 class Port(NamedTuple):
@@ -14,6 +14,8 @@ class Port(NamedTuple):
     shape: tuple[int, ...]
     #: Whether it lies as (batch, channels, height, width), which ONNX's image operators need.
     is_planar: bool = False
+    #: For padded sequences, the name of their lengths.
+    lengths: str | None = None
 
     @property
     def image(self) -> tuple[int, int, int]:
@@ -26,6 +28,8 @@ class Builder(Protocol):
     _planar: dict[str, str]
 
     def node(self, operator: str, *inputs: Any, **attributes: Any) -> str: ...
+
+    def _results(self, count: int, operator: str, *inputs: Any, **attributes: Any) -> list[str]: ...
 
 
 def planar(graph: Builder, x: Port) -> str:

@@ -111,7 +111,7 @@ def _with_repeats(order: list[Unit], shared: Collection[Array]) -> list[Unit]:
     for layer in [unit for unit in order if getattr(unit, "_repeat", None) and _traffic_of(unit)]:
         sources, output = _traffic_of(layer).reads, layer.output  # type: ignore[union-attr, attr-defined]
         are_at_hand = all(readers[x] and x not in repeated for x in map(_root, sources))
-        if output not in shared or len(readers[output]) != 1 or not are_at_hand:
+        if output not in shared or len(readers[output]) != 1 or not are_at_hand or output.lengths:
             continue
         (gradient,) = readers[output]
         launch = _GPU_LAUNCH_BYTES if getattr(gradient.device, "profile", None) == "gpu" else 0

@@ -42,6 +42,29 @@ class Foreign(NamedTuple):
     convert: Callable[[np.ndarray], np.ndarray] = np.asarray
 
 
+#: As a filling, each sequence's own last step.
+LAST_STEP: Any = "last step"
+
+
+class Padding(NamedTuple):
+    """How a layer that knows nothing of lengths gives for each padded sequence what it would for that alone."""
+
+    #: From the lengths of the input to those of the output; None if that has no steps.
+    lengths: Callable[[np.ndarray], np.ndarray] | None
+    #: What the padding of the input has to hold.
+    fill: Any = 0
+    #: For each length, what the last few steps of the output are multiplied by, from the end backwards.
+    factors: Callable[[np.ndarray], np.ndarray] | None = None
+
+
+STEPWISE, WITHOUT_STEPS = Padding(np.asarray), Padding(None)
+
+
+class WholeNumbers(NamedTuple):
+    noun: str
+    allowed: range
+
+
 class Layer:
     """The declarations of a forward unit.
 
@@ -75,6 +98,14 @@ class Layer:
     @property
     def _partner(self) -> Any:
         """The layer that this one undoes. Its input follows this one's own in `shapes_for` and `_to_onnx`."""
+        return None
+
+    def _whole_numbers(self, *inputs: Value) -> dict[int, WholeNumbers]:
+        """By their places, the inputs that hold such things as indices."""
+        return {}
+
+    def _over_padding(self) -> Padding | None:
+        """Asked of an initialized layer whose input has lengths. None refuses those."""
         return None
 
     # The backward pass

@@ -9,7 +9,7 @@ import numpy as np
 
 from veles_lite.memory import Array
 from veles_lite.net._node import Node
-from veles_lite.net._protocol import Settings, Shapes, Traffic
+from veles_lite.net._protocol import STEPWISE, Padding, Settings, Shapes, Traffic
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._formula.layers import ERRORS, OUTPUT, FormulaForward, FormulaGradient, Operand
@@ -90,6 +90,9 @@ class ActivationForward(_OfFunction, FormulaForward):
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         return inputs[0], {}
+
+    def _over_padding(self) -> Padding | None:
+        return STEPWISE
 
     def _attribute_settings(self) -> Settings:
         return super()._attribute_settings() | self.activation._constants

@@ -12,7 +12,7 @@ from veles_lite.backends import Device
 from veles_lite.memory import Array
 from veles_lite.net._node import Node
 from veles_lite.net._onnx import Builder, Port, natural
-from veles_lite.net._protocol import Foreign, Scaling, Settings
+from veles_lite.net._protocol import WITHOUT_STEPS, Foreign, Padding, Scaling, Settings
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._common.softmax import Probabilities
@@ -69,6 +69,9 @@ class All2All(FilterLayer):
 
     def _attribute_settings(self) -> Settings:
         return super()._attribute_settings() | {"weights_transposed": bool(self.is_transposed)}
+
+    def _over_padding(self) -> Padding | None:
+        return WITHOUT_STEPS
 
     def _with_scaling(self, node: Node, scaling: Scaling) -> Node | None:
         # Its outputs may be shaped as images, many to a channel.

@@ -16,7 +16,7 @@ from veles_lite.memory import Array
 from veles_lite.net._fusing import Tally
 from veles_lite.net._node import Node
 from veles_lite.net._onnx import Builder, Port
-from veles_lite.net._protocol import Scaling, Settings, Shapes
+from veles_lite.net._protocol import STEPWISE, Padding, Scaling, Settings, Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._building import Frame, Graph, Tensor, Unsupported, known, reads
@@ -24,6 +24,7 @@ from veles_lite.znicz._common.activated import Activated
 from veles_lite.znicz._common.affine import Affine, along_channels
 from veles_lite.znicz._common.batch_rows import BatchRows
 from veles_lite.znicz._common.kernels import channels_of
+from veles_lite.znicz._common.padded_moments import PaddedMoments
 from veles_lite.znicz._formula.recipes import Recipe, attribute, batch
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.forward_base import store_rows
@@ -93,6 +94,7 @@ class BatchNorm(Activated, BatchRows):
 
     def numpy_run(self) -> None:
         x = self._matrix(self.input)
+        x = x[self._real_rows()] if self.input.lengths else x
         if self._learns and len(x):
             self._set_statistics(x.mean(0, np.float64), x.var(0, np.float64))
         count = self.measured = self._count_over_peers(len(x))
@@ -112,8 +114,12 @@ class BatchNorm(Activated, BatchRows):
         channels = channels_of(self.input)
         vectors = channels // self.device._lanes(self.input.dtype, channels)
         self.recall_ = self.get_kernel("recall_moments").spread(vectors)
+        self._padded_ = self.input.lengths and PaddedMoments(self)
 
     def ocl_run(self) -> None:
+        if self._padded_ and self._learns:
+            self._learn_from_real_steps()
+            return
         rows, statistics, running = self._valid_rows, self.statistics, (self.running_mean, self.running_var)
         is_done = self._learns and self._merge_goes_on and self.peers.size == 1 and rows > 1
         if self._learns and rows:
@@ -126,6 +132,19 @@ class BatchNorm(Activated, BatchRows):
             self.recall_(*running, statistics, self.epsilon)
         if not is_done:
             self._normalise(count)
+
+    def _learn_from_real_steps(self) -> None:
+        """A process on its own leaves their number on the device, so `measured` counts the padding too."""
+        samples, running = self.current_batch_size, (self.running_mean, self.running_var)
+        is_alone = self.peers.size == 1
+        self._padded_.measure(self.input, samples)
+        self._padded_.merge(
+            self.statistics, self.epsilon, samples, *running if is_alone else (None, None), self.momentum
+        )
+        self.measured = self._valid_rows if is_alone else self._count_over_peers(int(self._real_rows().sum()))
+        if not self.measured:
+            self.recall_(*running, self.statistics, self.epsilon)
+        self._normalise(0 if is_alone else self.measured)
 
     def _normalise(self, count: int = 0) -> None:
         """By `statistics`. With their `count`, the kernel also moves the running ones."""
@@ -147,6 +166,9 @@ class BatchNorm(Activated, BatchRows):
 
     def _kept_for_backward(self) -> Collection[str]:
         return ("input",)
+
+    def _over_padding(self) -> Padding | None:
+        return None if Value.of(self.input).axes == "NC" else STEPWISE
 
     def _learns_through(self, activation: Settings) -> bool:
         return True
@@ -234,21 +256,23 @@ class GDBatchNorm(GradientDescentBase, BatchRows):
                 gradient.assign(values)
         if not self.need_err_input:
             return
-        if self.measured:
+        count = self._real_rows().sum() if self._counts_padding else self.measured
+        if self.measured and count > 1:
             self._sum_over_peers()
             of_shift, of_scale = self.sums.mem
-            error = error - (of_shift + standard * of_scale) / self.measured
+            error = error - (of_shift + standard * of_scale) / int(count)
         store_rows(self.err_input, error * (inverse * self._gain))
 
     def ocl_init(self) -> None:
         self.gather_, self.merge_, self.propagate_ = self._kernels(
             True, "part_gradients", "merge_gradients", "input_gradient"
         )
+        self._padded_ = self.input.lengths and PaddedMoments(self)
 
     def ocl_run(self) -> None:
         rows, count = self._valid_rows, self.measured
         layer = self.input, self.statistics, self.weights or None, self.bias or None, self.err_output
-        is_done = self._needs_sums() and self._merge_goes_on and self.peers.size == 1
+        is_done = self._needs_sums() and self._merge_goes_on and self.peers.size == 1 and not self._padded_
         if self._needs_sums():
             parts, part_rows = self._parts(self.gather_, *layer)
             gradients = self.gradient_weights or None, self.gradient_bias or None
@@ -257,7 +281,9 @@ class GDBatchNorm(GradientDescentBase, BatchRows):
             self.merge_(parts, self.sums, *gradients, rows, part_rows, *onward)
         if is_done or not self.need_err_input:
             return
-        if count:
+        if count and self._counts_padding:
+            self._padded_.correct(self.sums, self.current_batch_size, count)
+        elif count:
             self._sum_over_peers()
         if self._unless_omitted(self.err_input):
             self.propagate_(*layer, self.sums, self.err_input, self._share, rows)
@@ -270,6 +296,11 @@ class GDBatchNorm(GradientDescentBase, BatchRows):
     def _share(self) -> float:
         """The part that one value has in its channel's statistics."""
         return 1 / self.measured if self.measured else 0.0
+
+    @property
+    def _counts_padding(self) -> bool:
+        """Whether `measured` may."""
+        return bool(self.input.lengths) and self.peers.size == 1
 
     def _needs_sums(self) -> bool:
         return bool(self.need_gradient_weights or (self.measured and self.need_err_input))

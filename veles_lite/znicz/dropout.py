@@ -15,7 +15,7 @@ from veles_lite.backends import Device
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.net._onnx import Builder, Port
-from veles_lite.net._protocol import Shapes
+from veles_lite.net._protocol import STEPWISE, Padding, Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._building import Frame, Graph, Tensor, Unsupported, known, reads
@@ -109,6 +109,9 @@ class DropoutForward(Forward, _Masking, Mapped):
 
     def _kept_for_backward(self) -> Collection[str]:
         return ()
+
+    def _over_padding(self) -> Padding | None:
+        return STEPWISE
 
     def _to_onnx(self, graph: Builder, x: Port) -> Port:
         return x

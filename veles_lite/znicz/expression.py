@@ -15,7 +15,7 @@ from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
 from veles_lite.net._node import Node
 from veles_lite.net._onnx import Builder, Port
-from veles_lite.net._protocol import Settings, Shapes
+from veles_lite.net._protocol import LAST_STEP, STEPWISE, WITHOUT_STEPS, Padding, Settings, Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._formula import operators, terms  # noqa: F401  The first declares readers.
@@ -113,6 +113,11 @@ class Expression(_OfExpression, Join, FormulaForward):
                 )
         return output, dict.fromkeys(self._learned, (output.channels,))
 
+    def _over_padding(self) -> Padding | None:
+        """A formula may well have no value at 0."""
+        are_aligned = all(x.ndim == self.output.ndim for x in self.inputs if x.lengths)
+        return STEPWISE._replace(fill=LAST_STEP) if are_aligned else None
+
     def _as_activation(self, node: Node) -> Settings | None:
         found = Activation._of_term(self._parsed, "x0") if len(node.inputs) == 1 else None
         return None if found is None else found._settings
@@ -192,6 +197,9 @@ class FreeParameter(_OfFreeParameter, FormulaForward):
         super().__init__(workflow, **kwargs)
         self.shape = whole_numbers(self, "shape", shape, len(shape) if isinstance(shape, Sequence) else 1, 1)
         self.layout = layout
+
+    def _over_padding(self) -> Padding | None:
+        return WITHOUT_STEPS
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):

@@ -10,6 +10,7 @@ import numpy as np
 
 from veles_lite import prng
 from veles_lite._engine.keywords import keywords_of
+from veles_lite._support.origin import is_built_in
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import Device
@@ -18,10 +19,11 @@ from veles_lite.memory import Array
 from veles_lite.mutable import Bool
 from veles_lite.net._onnx import Port
 from veles_lite.net._origin import Origin, plain
-from veles_lite.net._protocol import Layer, Settings, Traffic
+from veles_lite.net._protocol import STEPWISE, WITHOUT_STEPS, Layer, Padding, Settings, Traffic
 from veles_lite.net._registry import mapping_of, register
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._common.padded import PaddedForward
 
 __all__ = ["Forward"]
 
@@ -114,10 +116,7 @@ class Forward(AcceleratedUnit, Layer):
         if not self.include_bias:
             self.bias.reset()
             return
-        scale = self.bias_stddev
-        if scale is None and self.bias_filling is not None:
-            scale = self.weights_stddev
-        self.allocate_parameter("bias", (count, *more_sizes), self.bias_filling or "uniform", scale or 0)
+        self.allocate_parameter("bias", (count, *more_sizes), *self._bias_filling())
 
     def allocate_parameter(self, name: str, shape: tuple[int, ...], filling: str, scale: float) -> None:
         """Fill the Array `name` from the layer's own random stream, or check the values that it has.
@@ -143,6 +142,18 @@ class Forward(AcceleratedUnit, Layer):
             random.fill_normal_real(array.mem, 0, scale)
         else:
             array.mem[...] = scale
+
+    def _bias_filling(self) -> tuple[str, float]:
+        scale = self.bias_stddev
+        if scale is None and self.bias_filling is not None:
+            scale = self.weights_stddev
+        return self.bias_filling or "uniform", scale or 0
+
+    def _over_padding(self) -> Padding | None:
+        """A user's layer reads zeros there, and keeps the lengths if it keeps the steps."""
+        if any("numpy_run" in vars(cls) and is_built_in(cls) for cls in type(self).__mro__):
+            return None
+        return STEPWISE if self.output.shape[1:2] == self.input.shape[1:2] else WITHOUT_STEPS
 
     def _arrays_read(self) -> list[Array]:
         """What `shapes_for` takes the values of."""
@@ -180,6 +191,11 @@ class Forward(AcceleratedUnit, Layer):
         if is_filled and output.axes is None and output.shape == source.shape:  # No rule says otherwise.
             output.axes = source.axes
         super()._after_initialize()
+        if is_filled:
+            is_padded = any(getattr(array, "lengths", None) for array in self._arrays_read())
+            if output is not source:
+                output.lengths = None
+            self._wrapper_ = PaddedForward(self) if is_padded else None
         self._provenance.disregard_changes(self)
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Global pooling: one value for each channel of each image, as (batch, channels)."""
+"""Global pooling: one value for each channel of each image or sequence, as (batch, channels)."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ import numpy as np
 
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
-from veles_lite.net._onnx import Builder, Port, planar
-from veles_lite.net._protocol import Settings, Shapes
+from veles_lite.net._onnx import Builder, Port, natural, planar
+from veles_lite.net._protocol import Padding, Settings, Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._common.sequences import over_all_steps
 from veles_lite.znicz._formula.recipes import Ingredient, Mapped, Recipe, batch
 from veles_lite.znicz._pooling.base import PoolingBase, overwritten, refuse_keywords
 from veles_lite.znicz._pooling.windows import Axis, Windows
@@ -34,7 +35,7 @@ class _WholeImage(PoolingBase):
         return self.windows_.batch, self.windows_.channels
 
     def _lay_windows(self, images: Value) -> Windows:
-        batch, height, width, channels = images._as_images(self)
+        batch, height, width, channels = _as_images(self, images)
         rows, columns = (Axis(size, size, size, 0, 0, 1, False) for size in (height, width))
         return Windows(batch, rows, columns, channels)
 
@@ -71,13 +72,18 @@ class _GlobalForward(_WholeImage, Pooling):
     _OPERATOR: ClassVar[str]
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
-        return inputs[0].with_samples(inputs[0]._as_images(self)[-1:]), {}
+        return inputs[0].with_samples(_as_images(self, inputs[0])[-1:]), {}
 
     def _attribute_settings(self) -> Settings:
         own = super()._attribute_settings()
         return {key: value for key, value in own.items() if key not in GDAvgPooling.FORWARD_ATTRS}
 
+    def _over_padding(self) -> Padding | None:
+        return over_all_steps("max" if isinstance(self, MaxPooling) else "mean", self.input.shape[1])
+
     def _to_onnx(self, graph: Builder, x: Port) -> Port:
+        if "T" in Value.of(self.input).axes:
+            x = Port(natural(graph, x, *self.windows_.input_shape[1:]), self.windows_.input_shape[1:])
         return self._output_port(graph.node("Flatten", graph.node(self._OPERATOR, planar(graph, x))))
 
     def _lay_windows(self, images: Value) -> Windows:
@@ -87,7 +93,7 @@ class _GlobalForward(_WholeImage, Pooling):
 
 
 class GlobalAvgPooling(_GlobalForward, AvgPooling):
-    """The mean of each channel of each image."""
+    """The mean of each channel of each image or sequence."""
 
     MAPPING: ClassVar[str] = "global_avg_pooling"
     _OPERATOR = "GlobalAveragePool"
@@ -108,7 +114,7 @@ class GlobalAvgPooling(_GlobalForward, AvgPooling):
 
 
 class GlobalMaxPooling(_GlobalForward, MaxPooling):
-    """The largest value of each channel of each image."""
+    """The largest value of each channel of each image or sequence."""
 
     MAPPING: ClassVar[str] = "global_max_pooling"
     _OPERATOR = "GlobalMaxPool"
@@ -180,6 +186,11 @@ class GDGlobalMaxPooling(_WholeImage, GDMaxPooling):
         if not self._is_narrow():
             return super()._gathering_kernel()
         return self._kernel("gd_narrow_global_max").spread(len(self.input), self.input.sample_size)
+
+
+def _as_images(unit: object, x: Value) -> tuple[int, ...]:
+    """A sequence is an image of one column."""
+    return x._shape_within("NTWC") if "T" in x.axes else x._as_images(unit)
 
 
 def _whole_image_settings(unit: object, settings: dict[str, Any]) -> dict[str, Any]:

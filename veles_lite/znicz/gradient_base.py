@@ -12,11 +12,12 @@ from veles_lite._support.origin import is_built_in
 from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import Device
 from veles_lite.distributable import IDistributable
-from veles_lite.error import BadFormatError
+from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
 from veles_lite.net._protocol import Traffic
 from veles_lite.net._registry import register
 from veles_lite.workflow import Workflow
+from veles_lite.znicz._common.padded import PaddedGradient
 from veles_lite.znicz._update.rule import SETTINGS, UpdateSettings, check_settings
 from veles_lite.znicz.forward_base import Forward, require_real
 from veles_lite.znicz.updater import OwnUpdater
@@ -42,6 +43,8 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings):
     FORWARD_ATTRS: ClassVar[tuple[str, ...]] = ()
     KEYWORDS: ClassVar[tuple[str, ...]] = SETTINGS
     view_group = "TRAINER"
+    #: The parameters that follow the ``_bias`` settings.
+    _BIASES: ClassVar[tuple[str, ...]] = ("bias",)
     #: For how many epochs the workflow holds the layer back, and whether it does so now.
     _frozen_epochs: float = 0
     _is_waiting: Any = False
@@ -187,6 +190,10 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings):
 
     def _after_initialize(self) -> None:
         super()._after_initialize()
+        layer = self._forward_unit
+        if layer is None and self.input.lengths:
+            raise ConfigError(f"{self} reads padded sequences, and so needs its layer: use link_forward.")
+        self._wrapper_ = PaddedGradient(self, layer) if getattr(layer, "_wrapper_", None) else None
         if self.apply_gradient and self._parameter_pairs():
             self._updater = self._updater or OwnUpdater(self)
             self._updater.initialize(device=self.device)

@@ -15,7 +15,7 @@ from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
 from veles_lite.net._fusing import Addition
 from veles_lite.net._onnx import Builder, Port, natural, planar
-from veles_lite.net._protocol import Shapes
+from veles_lite.net._protocol import STEPWISE, Padding, Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._building import Frame, Graph, Tensor, Unsupported, known, reads
@@ -196,6 +196,9 @@ class Add(Join, Activated, Mapped):
     def _overwritable_by(self, array: Array) -> list[Array]:
         return super()._overwritable_by(array) if self._fusion_ or len(self.steps_) == 1 else []
 
+    def _over_padding(self) -> Padding | None:
+        return STEPWISE
+
     def _kept_for_backward(self) -> Collection[str]:
         return () if self.activation.is_linear else ("output",)
 
@@ -309,6 +312,9 @@ class Concat(Join):
     def ocl_run(self) -> None:
         for copy, array in zip(self.copies_, self.inputs, strict=True):
             copy(array, self.output)
+
+    def _over_padding(self) -> Padding | None:
+        return None if _joined_axis(self) == 1 else STEPWISE
 
     def _kept_for_backward(self) -> Collection[str]:
         return ()

@@ -58,8 +58,7 @@ def _overwritten(call: Call, x: Tensor, values: Any = 0) -> Any:
 
 @translates("slice")
 def _sliced(call: Call, x: Tensor, axis: int, start: Any = None, end: Any = None, step: int = 1) -> Any:
-    start, end, _ = slice(start, end).indices(x.shape[axis])
-    return call.node("Slice", x, [start], [end], [axis], [step])
+    return call.node("Slice", x, [start or 0], [x.shape[axis] if end is None else end], [axis], [step])
 
 
 @translates("select")
@@ -130,6 +129,8 @@ def _indexed(call: Call, x: Tensor, indices: Sequence[Tensor | None]) -> Any:
 def _embedded(
     call: Call, rows: Tensor, places: Tensor, padding: int, by_frequency: bool, sparse: bool
 ) -> Any:
+    if not (places.is_constant or by_frequency):
+        return call.node("Embedding", rows, places, padding_index=None if padding < 0 else padding)
     if by_frequency or padding in known(places, "an index"):
         raise Unsupported("with a gradient that is scaled, or left out for padding")
     return _taken(call, rows, 0, places)

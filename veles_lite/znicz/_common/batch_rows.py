@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from veles_lite._engine.lengths import real_steps
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.net._fusing import Fusing
@@ -47,6 +48,11 @@ class BatchRows(Fusing):
 
     def _matrix(self, array: Array) -> np.ndarray:
         return array.mem.reshape(-1, channels_of(self.input))[: self._valid_rows]
+
+    def _real_rows(self) -> np.ndarray:
+        """For padded sequences, a mask of the `_matrix`."""
+        steps = real_steps(self.input.lengths.values[: self.current_batch_size], self.input.shape[1])
+        return steps.repeat(self.input.sample_size // (self.input.shape[1] * channels_of(self.input)))
 
     def _normalised(self: Any) -> np.ndarray:
         mean, _, inverse = self.statistics.mem

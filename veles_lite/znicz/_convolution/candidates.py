@@ -89,6 +89,10 @@ def _registers(task: Task) -> int:
     return 32 if has_avx512 or platform.machine().lower() in ("aarch64", "arm64") else 16
 
 
+def register_blocks(task: Task) -> tuple[tuple[int, int], ...]:
+    return _DIRECT_BLOCKS[_registers(task)]
+
+
 def _blocks(
     task: Task, rows: int, columns: int, narrowest: int, may_narrow: bool = True
 ) -> Iterator[tuple[float, Choice]]:
@@ -110,7 +114,7 @@ def _direct_blocks(task: Task, rows: int, columns: int) -> Iterator[tuple[float,
     """The same for the direct product, whose one build has a block for each narrower panel too."""
     full, widest = task.device.vector_width(task.dtype), task.device.vector_width(task.dtype, columns)
     widths = (widest, widest // 2) if widest == full > 1 and columns % widest else (widest,)
-    for width, (block_rows, most) in itertools.product(widths, _DIRECT_BLOCKS[_registers(task)]):
+    for width, (block_rows, most) in itertools.product(widths, register_blocks(task)):
         most = most if widest == full else 2
         edges = panel_edges(columns, width, most)
         panels = Counter(-(-(end - first) // width) for first, end in itertools.pairwise(edges))

@@ -35,7 +35,7 @@ _PRECISIONS = ("ieee", "tf32", "float16")
 
 
 class PassRunner(AcceleratedUnit, Fusing):
-    """A unit that runs passes of one `Geometry`, and keeps in its state how it computes them."""
+    """A unit that runs passes of convolutions, and keeps in its state how it computes them."""
 
     STATE: ClassVar[tuple[str, ...]] = ("kernel_choices",)
     ACTIVATION: ClassVar[str] = "linear"
@@ -64,12 +64,12 @@ class PassRunner(AcceleratedUnit, Fusing):
 
     def _build_passes(self, recorded: Mapping[str, Any]) -> None:
         algorithm = "depthwise" if self._fusion_ and self._by_lines else self.algorithm
-        chosen = [(task, passes.choose(task, algorithm, recorded.get(task.kind))) for task in self._tasks()]
-        self.kernel_choices = {task.kind: dataclasses.asdict(choice) for task, choice in chosen}
+        chosen = [(task, passes.choose(task, algorithm, recorded.get(task.key))) for task in self._tasks()]
+        self.kernel_choices = {task.key: dataclasses.asdict(choice) for task, choice in chosen}
         self._passes_ = self._built(chosen)
 
     def _built(self, chosen: list[tuple[Task, Choice]]) -> dict[str, Callable[..., None]]:
-        return {task.kind: passes.build(task, choice) for task, choice in chosen}
+        return {task.key: passes.build(task, choice) for task, choice in chosen}
 
     @property
     def _by_lines(self) -> bool:

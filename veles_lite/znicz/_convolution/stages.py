@@ -62,6 +62,12 @@ class Task:
     activation: Activation = dataclasses.field(default_factory=Activation)
     #: Whether the weights are not expected to change, so that a packed copy of them is worth its memory.
     keeps_filters: bool = False
+    #: Before its `kind`, this tells the pass from others of its unit.
+    role: str = ""
+
+    @property
+    def key(self) -> str:
+        return self.role + self.kind
 
     @property
     def device(self) -> OpenCLDevice:

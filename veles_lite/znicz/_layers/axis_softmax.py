@@ -12,7 +12,7 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.kernels import Kernel
 from veles_lite.net._onnx import Builder, Port, natural
-from veles_lite.net._protocol import Shapes
+from veles_lite.net._protocol import STEPWISE, Padding, Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._building import Frame, Graph, Tensor, reads
@@ -62,6 +62,9 @@ class ForwardSoftmax(Forward):
 
     def _kept_for_backward(self) -> Collection[str]:
         return ("output",)
+
+    def _over_padding(self) -> Padding | None:
+        return STEPWISE._replace(fill=-np.inf) if self.axis % self.input.ndim == 1 else STEPWISE
 
     def _to_onnx(self, graph: Builder, x: Port) -> Port:
         operator = "LogSoftmax" if self._IS_LOGARITHM else "Softmax"

@@ -9,7 +9,7 @@ import numpy as np
 
 from veles_lite.error import BadFormatError
 from veles_lite.net._onnx import Builder, Port, natural
-from veles_lite.net._protocol import Foreign
+from veles_lite.net._protocol import Foreign, Padding
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._common.sequences import sequence_shape
@@ -51,6 +51,12 @@ class Conv1D(FilterLayer):
 
     def _output_for(self, g: Geometry, *inputs: Value) -> Value:
         return inputs[0]._channels_last((g.x.outputs, g.filters))
+
+    def _over_padding(self) -> Padding | None:
+        time = self._geometry_.x
+        if self.padding == "same":
+            return Padding(lambda lengths: -(-lengths // time.stride))
+        return Padding(lambda lengths: (time.before + lengths + time.after - time.span) // time.stride + 1)
 
     def _to_onnx(self, graph: Builder, x: Port) -> Port:
         g, time = self._geometry_, self._geometry_.x

@@ -12,7 +12,7 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.kernels import Kernel
 from veles_lite.net._onnx import Builder, Port, natural
-from veles_lite.net._protocol import Shapes
+from veles_lite.net._protocol import STEPWISE, Padding, Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._building import Frame, Graph, Tensor, known, reads
@@ -64,6 +64,9 @@ class CumulativeSum(Forward):
 
     def _kept_for_backward(self) -> Collection[str]:
         return ()
+
+    def _over_padding(self) -> Padding | None:
+        return STEPWISE
 
     def _to_onnx(self, graph: Builder, x: Port) -> Port:
         way = {"exclusive": int(self.exclusive), "reverse": int(self.reverse)}

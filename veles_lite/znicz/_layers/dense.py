@@ -8,6 +8,7 @@ from typing import Any
 
 from veles_lite.error import BadFormatError
 from veles_lite.net._onnx import Builder, Port, natural
+from veles_lite.net._protocol import STEPWISE, WITHOUT_STEPS, Padding
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._building import Frame, Graph, Tensor, Unsupported, reads
@@ -45,6 +46,9 @@ class Dense(FilterLayer):
 
     def _output_for(self, g: Geometry, *inputs: Value) -> Value:
         return inputs[0]._channels_last((*inputs[0].sample_shape[:-1], g.filters))
+
+    def _over_padding(self) -> Padding | None:
+        return STEPWISE if self.input.ndim > 2 else WITHOUT_STEPS
 
     def _to_onnx(self, graph: Builder, x: Port) -> Port:
         rows, weights, bias = self._onnx_operands(graph, natural(graph, x))

@@ -88,6 +88,8 @@ def _taken_along(x: Tensor, places: np.ndarray, axis: int) -> Tensor:
 
 @reads("Gather")
 def _read_gather(graph: Graph, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    if x.is_constant and not indices.is_constant and x.axis(axis) == 0:
+        return graph.node("Embedding", x, indices)
     return _taken(x, _checked(indices, x.shape[axis := x.axis(axis)]), axis)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from veles_lite.memory import Array
 from veles_lite.net._onnx import Builder, Port, natural
+from veles_lite.net._protocol import STEPWISE, Padding
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._building import Frame, Graph, Tensor, reads
@@ -41,6 +42,9 @@ class LayerNorm(SampleNorm):
     def _grouping_of(self, value: Value) -> Grouping:
         last = value.shape[sample_axis(self, self.axis, value) :]
         return Grouping(value.sample_shape, tuple(range(-len(last), 0)), last)
+
+    def _over_padding(self) -> Padding | None:
+        return None if self.axis % self.input.ndim == 1 else STEPWISE
 
     def _to_onnx(self, graph: Builder, x: Port) -> Port:
         scale = self.weights.mem if self.weights else np.ones(self._grouping.parameter_shape)

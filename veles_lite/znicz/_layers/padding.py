@@ -9,7 +9,7 @@ import numpy as np
 
 from veles_lite.error import BadFormatError
 from veles_lite.net._onnx import Builder, Port, natural
-from veles_lite.net._protocol import Shapes
+from veles_lite.net._protocol import LAST_STEP, STEPWISE, Padding, Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._building import Graph, Tensor, Unsupported, known, reads
@@ -68,6 +68,14 @@ class Pad(Mover):
                 f"{axes}, not {self.pads!r:.80}."
             ) from None
         return {axis: integers(self, "pads", pair) for axis, pair in zip(axes, pairs, strict=True)}
+
+    def _over_padding(self) -> Padding | None:
+        if (margins := self._margins(Value.of(self.input)).get(1)) is None:
+            return STEPWISE
+        longer = Padding(lambda lengths: lengths + sum(margins))
+        if self.mode == "constant":
+            return longer._replace(fill=self.value)
+        return longer._replace(fill=LAST_STEP) if self.mode == "edge" else None
 
     def _move_for(self, x: Value) -> Copying | Mixing:
         taken, placed, tables = {}, {}, {}

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, ClassVar
+
+import numpy as np
 
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.net._onnx import Builder, Port
-from veles_lite.net._protocol import Settings, Shapes
+from veles_lite.net._protocol import Padding, Settings, Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._common.sequences import sequence_shape
@@ -53,6 +56,13 @@ class _ForwardOverTime(_OverTime, Pooling):
         windows = self._lay_windows(inputs[0])
         return inputs[0]._channels_last((windows.rows.count, windows.channels)), {}
 
+    def _time_for(self, lengths: np.ndarray) -> list[Axis]:
+        return [dataclasses.replace(self.windows_.rows, size=length) for length in lengths.tolist()]
+
+    def _counts(self, lengths: np.ndarray) -> np.ndarray:
+        """A sequence that would be refused on its own has no windows."""
+        return np.array([0 if time.fault() else time.count for time in self._time_for(lengths)])
+
     def _attribute_settings(self) -> Settings:
         return {key: value for key, value in super()._attribute_settings().items() if key != "ky"}
 
@@ -62,6 +72,9 @@ class MaxPooling1D(_ForwardOverTime, MaxPooling):
 
     MAPPING: ClassVar[str] = "max_pooling1d"
 
+    def _over_padding(self) -> Padding | None:
+        return Padding(self._counts, -np.inf)
+
     def _to_onnx(self, graph: Builder, x: Port) -> Port:
         return onnx.as_sequence(graph, self, x, onnx.maximum)
 
@@ -70,6 +83,19 @@ class AvgPooling1D(_ForwardOverTime, AvgPooling):
     """The mean of each window of steps."""
 
     MAPPING: ClassVar[str] = "avg_pooling1d"
+
+    def _over_padding(self) -> Padding | None:
+        return Padding(self._counts, factors=self._corrections if self.divisor_override is None else None)
+
+    def _corrections(self, lengths: np.ndarray) -> np.ndarray:
+        """A window that reaches beyond a sequence's end has been divided by too many cells."""
+        whole, with_padding = self.windows_.rows, bool(self.count_include_pad)
+        assumed = whole.cell_counts(with_padding)
+        factors = np.ones((len(lengths), -(-whole.after // whole.stride) + 1))
+        for row, time in zip(factors, self._time_for(lengths), strict=True):
+            last = np.arange(time.count - 1, max(time.count - 1 - len(row), -1), -1)
+            row[: len(last)] = assumed[last] / time.cells_from(whole.starts[last], with_padding).clip(1)
+        return factors
 
     def _to_onnx(self, graph: Builder, x: Port) -> Port:
         return onnx.as_sequence(graph, self, x, onnx.average)

@@ -14,10 +14,11 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.net._onnx import FLOAT, Builder, Port, natural
-from veles_lite.net._protocol import Shapes
+from veles_lite.net._protocol import STEPWISE, Padding, Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._common.lines import GradientAfterKernels, axis_setting, sample_axis
+from veles_lite.znicz._common.sequences import over_all_steps
 from veles_lite.znicz._reducing import reading  # noqa: F401  It declares its readers.
 from veles_lite.znicz._reducing.kernels import Folding, spreading_kernel
 from veles_lite.znicz._reducing.reference import OPERATORS, TIES, Reduction
@@ -98,6 +99,9 @@ class Reduce(Forward):
 
     def _kept_for_backward(self) -> Collection[str]:
         return ("input",) if self.operation in ("product", "max", "min") else ()
+
+    def _over_padding(self) -> Padding | None:
+        return over_all_steps(self.operation, self.input.shape[1]) if 1 in self._reduction.axes else STEPWISE
 
     def _to_onnx(self, graph: Builder, x: Port) -> Port:
         operation, axes, ties = self._reduction

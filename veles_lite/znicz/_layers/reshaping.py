@@ -13,7 +13,7 @@ from veles_lite.backends import Device
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
 from veles_lite.net._onnx import Builder, Port, natural
-from veles_lite.net._protocol import Shapes
+from veles_lite.net._protocol import STEPWISE, WITHOUT_STEPS, Padding, Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._building import Graph, Tensor, Unsupported, reads
@@ -84,6 +84,12 @@ class Reshape(Forward):
     def _kept_for_backward(self) -> Collection[str]:
         return ()
 
+    def _over_padding(self) -> Padding | None:
+        """A `layout` without time says that the padding is seen to in another way."""
+        if self.output.shape[1:2] == self.input.shape[1:2] and "T" in (self.layout or "T"):
+            return STEPWISE
+        return WITHOUT_STEPS if self.output.ndim <= 2 or "T" not in (self.layout or "T") else None
+
     def _to_onnx(self, graph: Builder, x: Port) -> Port:
         return self._output_port(graph.node("Reshape", natural(graph, x), [0, *self.output.shape[1:]]))
 
@@ -139,6 +145,9 @@ class Transpose(Mover):
 
     def _move_for(self, x: Value) -> Copying:
         return Copying(order=self._order(x))
+
+    def _moved_axes(self, x: Value) -> Collection[int]:
+        return [axis for place, axis in enumerate(self._order(x)) if axis != place]
 
     def _to_onnx(self, graph: Builder, x: Port) -> Port:
         x, order = as_it_lies(graph, x, self.move.order)

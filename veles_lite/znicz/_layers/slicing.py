@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from veles_lite.error import BadFormatError
 from veles_lite.net._onnx import Builder, Port
-from veles_lite.net._protocol import Shapes
+from veles_lite.net._protocol import LAST_STEP, STEPWISE, Padding, Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._building import Graph, Tensor, Unsupported, known, reads
@@ -36,7 +38,14 @@ class _Part(Mover):
 
     def _part_taken(self, x: Value) -> tuple[int, range] | None:
         first, *others = self._places(x).items()
-        return None if others else first
+        return None if others or self._takes_last_step(x) else first
+
+    def _moved_axes(self, x: Value) -> Collection[int]:
+        return self._places(x)
+
+    def _takes_last_step(self, x: Value) -> bool:
+        """Of padded sequences, that is each one's own."""
+        return self._places(x).get(1) == range(x.shape[1] - 1, x.shape[1])
 
     def _move_for(self, x: Value) -> Copying:
         return Copying(taken=index_of(self._places(x)))
@@ -70,14 +79,26 @@ class Slice(_Part):
         self.axes, self.starts, self.stops, self.steps = axes, starts, stops, steps
 
     def _places(self, x: Value) -> dict[int, range]:
+        return {axis: range(x.shape[axis])[part] for axis, part in self._slices(x).items()}
+
+    def _over_padding(self) -> Padding | None:
+        if (part := self._slices(x := Value.of(self.input)).get(1)) is None:
+            return STEPWISE
+        if self._takes_last_step(x):
+            return Padding(None, LAST_STEP)
+        counts_from_the_start = (part.start or 0) >= 0 and (part.step or 1) > 0
+        return (
+            Padding(np.vectorize(lambda length: len(range(length)[part]))) if counts_from_the_start else None
+        )
+
+    def _slices(self, x: Value) -> dict[int, slice]:
         axes = sample_axes(self, self.axes, x)
         bounds = {name: for_each(self, name, axes) for name in ("starts", "stops", "steps")}
         for name, values in bounds.items():
             integers(self, name, [value for value in values if value is not None])
         if 0 in bounds["steps"]:
             raise BadFormatError(f"'steps' of {self} cannot be 0.")
-        parts = map(slice, *bounds.values())
-        return {axis: range(x.shape[axis])[part] for axis, part in zip(axes, parts, strict=True)}
+        return dict(zip(axes, map(slice, *bounds.values()), strict=True))
 
 
 class Split(_Part):
@@ -111,13 +132,17 @@ class Split(_Part):
         return {axis: range(start := sum(sizes[:part]), start + sizes[part])}
 
 
-def sliced(x: Tensor, places: Mapping[int, range]) -> Tensor:
-    """An axis that stays whole is not touched, and so may be the batch."""
+def sliced(x: Tensor, places: Mapping[int, range], as_written: Mapping[int, slice] | None = None) -> Tensor:
+    """An axis that stays whole is not touched, and so may be the batch.
+
+    For padded sequences it matters whether the source counted from the end, as `as_written` tells.
+    """
     if is_fixed(x):
         return x.graph.constant(known(x)[index_of(places)])
     if not all(places.values()):
         return nothing(x, resized_shape(x, {axis: len(kept) for axis, kept in places.items()}))
     cut = {axis: index_of({0: kept})[0] for axis, kept in places.items() if kept != range(x.shape[axis])}
+    cut |= {axis: part for axis, part in (as_written or {}).items() if axis in cut}
     settings = {
         f"{name}s": [getattr(part, name) for part in cut.values()] for name in ("start", "stop", "step")
     }
@@ -130,11 +155,13 @@ def _read_slice(
 ) -> Tensor:
     starts, ends = whole(starts, "a start"), whole(ends, "an end")
     steps = [1] * len(starts) if steps is None else whole(steps, "a step")
-    places = {}
+    places, from_the_end = {}, {}
     for axis, start, end, step in zip(axes_of(x, axes, len(starts)), starts, ends, steps, strict=True):
         # Going backwards from before the first place, ONNX takes that place, and Python nothing.
         places[axis] = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
-    return sliced(x, places)
+        if step > 0 and min(start, end) < 0:
+            from_the_end[axis] = slice(start, end if end < x.shape[axis] else None, step)
+    return sliced(x, places, from_the_end)
 
 
 @reads("Split")

@@ -14,7 +14,7 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.net._onnx import Builder, Port, natural
-from veles_lite.net._protocol import Shapes
+from veles_lite.net._protocol import STEPWISE, Padding, Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._moving.copying import Launch, Shape
@@ -59,9 +59,15 @@ class Mover(Forward):
     def _move_for(self, x: Value) -> Move:
         raise NotImplementedError
 
+    def _moved_axes(self, x: Value) -> Collection[int]:
+        return self.move.tables
+
     def _resized(self, x: Value, sizes: Mapping[int, int]) -> tuple[Value, Shapes]:
         """What `shapes_for` gives if only some axes change their `sizes`."""
         return x.with_samples([sizes.get(axis, size) for axis, size in enumerate(x.shape)][1:], x.axes), {}
+
+    def _over_padding(self) -> Padding | None:
+        return None if 1 in self._moved_axes(Value.of(self.input)) else STEPWISE
 
     def _kept_for_backward(self) -> Collection[str]:
         return ()

@@ -58,7 +58,7 @@ def _global(kind: str, graph: Graph, x: Tensor) -> Tensor:
     batch, channels, *sizes = x.shape
     if set(sizes) <= {1}:
         return x
-    images = x if len(sizes) == 2 else x.reshaped((batch, channels, 1, -1))
+    images = x if len(sizes) <= 2 else x.reshaped((batch, channels, 1, -1))
     return _pooled(graph, f"global_{kind}_pooling", images).reshaped((batch, channels, *(1 for _ in sizes)))
 
 
@@ -88,7 +88,7 @@ def _pooled(graph: Graph, layer_type: str, x: Tensor, **settings: Any) -> Tensor
     frame = Frame(x, along=range(2, x.ndim), last=True)
     leading, sizes = frame.inputs[0].shape[: 2 - x.ndim], x.shape[2:]
     y = graph.layer(layer_type, frame.inputs[0].reshaped((leading[0], -1, *sizes)).moved(1, -1), **settings)
-    return frame.restored(y.moved(-1, 1).reshaped((*leading, *(y.shape[1:-1] or (1, 1)))))
+    return frame.restored(y.moved(-1, 1).reshaped((*leading, *(y.shape[1:-1] or [1] * len(sizes)))))
 
 
 for _name, _kind in (("Average", "avg"), ("Max", "max")):

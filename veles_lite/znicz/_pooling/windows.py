@@ -59,9 +59,12 @@ class Axis:
 
     def cell_counts(self, with_padding: bool) -> np.ndarray:
         """How many cells of each window lie on the image, or on the padded image."""
+        return self.cells_from(self.starts, with_padding)
+
+    def cells_from(self, starts: np.ndarray, with_padding: bool) -> np.ndarray:
         end = self.size + self.after * with_padding
-        until_end = np.minimum(self.kernel, -((self.starts - end) // self.dilation))
-        return until_end if with_padding else until_end - self.first_taps
+        until_end = np.minimum(self.kernel, -((starts - end) // self.dilation))
+        return until_end if with_padding else until_end - np.maximum(0, -(starts // self.dilation))
 
     def taps(self) -> Iterator[tuple[int, slice, slice]]:
         """Each place in the kernel, the windows in which it lies on the image, and its coordinates there."""

@@ -97,9 +97,9 @@ class Step(NamedTuple):
     second_correction: float
 
 
-def rule_of(unit: UpdateSettings, kind: str) -> Rule:
-    """The coefficients for a unit's parameter. All but ``"bias"`` follow the settings of the weights."""
-    twins = (getattr(unit, f"{name}_bias") if kind == "bias" else None for name in _TWINNED)
+def rule_of(unit: UpdateSettings, is_bias: bool) -> Rule:
+    """The coefficients for a unit's parameter. All but biases follow the settings of the weights."""
+    twins = (getattr(unit, f"{name}_bias") if is_bias else None for name in _TWINNED)
     rate, decay, l1_share, moment = (
         float(getattr(unit, name) if twin is None else twin)
         for name, twin in zip(_TWINNED, twins, strict=True)

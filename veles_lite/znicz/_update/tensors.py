@@ -28,6 +28,7 @@ class Tensor:
         self.gradients: list[Array] = []
         #: The sum of `gradients` over layers and minibatches, where there is more than one to add.
         self.total: Array | None = None
+        self._is_bias = kind in unit._BIASES
         self._store, self._device = store, device
 
     @property
@@ -50,14 +51,14 @@ class Tensor:
 
     def configure(self) -> None:
         """Take the unit's present settings."""
-        self.rule = rule_of(self.unit, self.kind)
+        self.rule = rule_of(self.unit, self._is_bias)
         self.slots = {name: self.slot(name) for name in slots_of(self.unit, self.rule)}
         has_rows = self.kind == "weights" and self.value.ndim > 1
         self.factor_ortho = float(self.unit.factor_ortho) if has_rows else 0.0
 
     def step(self, number: int, gradient_scale: float, clip_value: float) -> Step:
         """The coefficients of an update. `number` counts the steps under Adam, from 1."""
-        factor = self.unit.rate_factor_bias if self.kind == "bias" else self.unit.rate_factor
+        factor = self.unit.rate_factor_bias if self._is_bias else self.unit.rate_factor
         if "second_moment" not in self.slots:
             return Step(factor, gradient_scale, clip_value, 1, 1)
         first, second = 1 - self.rule.moment**number, 1 - self.rule.beta2**number

@@ -1,0 +1,57 @@
+/* The statistics of batch normalisation over the real steps of padded sequences, whose number only the device
+ * knows. All else is left to batch_norm.cl, since errors are 0 in the padding.
+ *
+ * Layout: `input` is (BATCH, STEPS, STEP_ROWS, CHANNELS), and `parts` has two moments for each sample.
+ * Split: a sample is a part. Speed: one read of the real steps.
+ */
+#include "lengths.cl"
+#include "moments.cl"
+#include "rows.cl"
+
+#define ROWS_OF(sample) (LENGTH_OF(sample) * STEP_ROWS)
+#define MEAN_OF(sample) parts[2 * (sample) * CHANNELS + at]
+#define SQUARES_OF(sample) parts[(2 * (sample) + 1) * CHANNELS + at]
+#define COUNT_ROWS \
+    int count = 0; \
+    for (int sample = 0; sample < samples; sample++) count += ROWS_OF(sample)
+
+__kernel void sample_moments(__global const dtype *restrict input, const int samples,
+                             __global dtype *restrict parts, LENGTHS SIZES) {
+    FOR_EACH_IN_ROWS(sample, at, samples, CHANNELS)
+        measure_columns(input + sample * STEPS * STEP_ROWS * CHANNELS + at, ROWS_OF(sample), CHANNELS, 0,
+                        &MEAN_OF(sample), &SQUARES_OF(sample));
+}
+
+/* The running statistics may be null. Else they move, or stand in where there is one value. */
+__kernel void merge_samples(__global dtype *restrict statistics, const dtype epsilon, const int samples,
+                            __global dtype *restrict running_mean, __global dtype *restrict running_var,
+                            const dtype momentum, __global const dtype *restrict parts, LENGTHS SIZES) {
+    FOR_EACH(at, CHANNELS) {
+        COUNT_ROWS;
+        dtype sum = 0, squares = 0;
+        for (int sample = 0; sample < samples; sample++) sum += (MEAN_OF(sample) - MEAN_OF(0)) * ROWS_OF(sample);
+        dtype mean = MEAN_OF(0) + sum / MAX(count, 1);
+        for (int sample = 0; sample < samples; sample++) {
+            const dtype distance = MEAN_OF(sample) - mean;
+            squares += SQUARES_OF(sample) + distance * distance * ROWS_OF(sample);
+        }
+        dtype variance = squares / MAX(count, 1);
+        if (running_mean && count > 1) {
+            running_mean[at] += momentum * (mean - running_mean[at]);
+            running_var[at] += momentum * (squares / (count - 1) - running_var[at]);
+        } else if (running_mean) {
+            mean = running_mean[at], variance = running_var[at];
+        }
+        statistics[at] = mean;
+        statistics[CHANNELS + at] = variance;
+        statistics[2 * CHANNELS + at] = 1 / sqrt(variance + epsilon);
+    }
+}
+
+/* The input's gradient will divide the two `sums` by `assumed`, where it should by the real count. */
+__kernel void correct_sums(__global dtype *restrict sums, const int samples, const int assumed, LENGTHS SIZES) {
+    FOR_EACH(at, 2 * CHANNELS) {
+        COUNT_ROWS;
+        sums[at] *= count > 1 ? (dtype)assumed / count : 0;
+    }
+}

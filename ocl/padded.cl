@@ -1,0 +1,62 @@
+/* Works on the ends of padded sequences, in place, so that layers can run as if there were no padding.
+ *
+ * Layout: `values` is (BATCH, STEPS, CHANNELS).
+ * Split: a group of group.cl takes a sample. Speed: the real steps are not touched, but for the last few.
+ */
+#include "group.cl"
+#include "lengths.cl"
+
+#define STEP(sample, step) (values + ((sample) * STEPS + (step)) * CHANNELS)
+
+/* Padding comes as NaN. */
+__kernel void count_steps(__global const dtype *restrict values, __global dtype *restrict counts SIZES) {
+    FOR_EACH(sample, BATCH) {
+        int count = STEPS;
+        while (count && *STEP(sample, count - 1) != *STEP(sample, count - 1)) count--;
+        counts[sample] = count;
+    }
+}
+
+__kernel void fill_padding(__global dtype *restrict values, const dtype filling, LENGTHS SIZES) {
+    FOR_GROUP_ITEM(sample, BATCH) {
+        const int length = LENGTH_OF(sample);
+        FOR_IN_GROUP(at, (STEPS - length) * CHANNELS) STEP(sample, length)[at] = filling;
+    }
+}
+
+__kernel void repeat_last_step(__global dtype *restrict values, LENGTHS SIZES) {
+    FOR_GROUP_ITEM(sample, BATCH) {
+        const int length = LENGTH_OF(sample);
+        for (int step = length ? length : STEPS; step < STEPS; step++)
+            FOR_IN_GROUP(at, CHANNELS) STEP(sample, step)[at] = STEP(sample, length - 1)[at];
+    }
+}
+
+/* The gradient of repeat_last_step. */
+__kernel void fold_into_last_step(__global dtype *restrict values, LENGTHS SIZES) {
+    FOR_GROUP_ITEM(sample, BATCH) {
+        const int length = LENGTH_OF(sample);
+        for (int step = length; step < STEPS; step++) {
+            FOR_IN_GROUP(at, CHANNELS) {
+                if (length) STEP(sample, length - 1)[at] += STEP(sample, step)[at];
+                STEP(sample, step)[at] = 0;
+            }
+        }
+    }
+}
+
+/* `factors` has a row for each count, with one for each of the `last` steps, from the end backwards.
+ * `saved` gets what those held, and without `factors` gives it back. */
+__kernel void scale_last_steps(__global dtype *restrict values, __global const dtype *restrict factors,
+                               __global dtype *restrict saved, const int last, LENGTHS SIZES) {
+    FOR_GROUP_ITEM(sample, BATCH) {
+        const int length = LENGTH_OF(sample);
+        for (int back = 0; back < MIN(last, length); back++) {
+            __global dtype *step = STEP(sample, length - 1 - back), *copy = saved + (sample * last + back) * CHANNELS;
+            FOR_IN_GROUP(at, CHANNELS) {
+                if (factors) copy[at] = step[at];
+                step[at] = factors ? copy[at] * factors[(int)counts[sample] * last + back] : copy[at];
+            }
+        }
+    }
+}

@@ -1,0 +1,200 @@
+/* Takes an LSTM or a GRU through all steps in one direction, or back again, in one launch.
+ *
+ * Layout: `gates` and the deltas are (BATCH, STEPS, GATES, UNITS). `memory`, which is what the cell keeps, and
+ * `earlier`, the hidden state before each step, are (BATCH, STEPS, UNITS). The layer's own arrays have rows of
+ * `stride` values, of which this direction has those from `offset` on.
+ * Split: samples do not depend on each other, so a group of group.cl takes SHARE of them, and waits for nobody.
+ * Each of its turns is a product for all those samples, and then their cells.
+ * Speed: the products with the input, and those for the weights' gradients, are done for all steps at once,
+ * by other launches. What is left works on the weights and on `room`, which stay in the cache.
+ */
+#include "recurrent_cells.cl"
+#include "recurrent_product.cl"
+
+#if GPU_PROFILE
+#define MEET barrier(CLK_GLOBAL_MEM_FENCE)
+#define WALKING_KERNEL(name, parameters, arguments) __kernel void name(UNPACK parameters SIZES)
+#define FOR_SHARES(share) const int share = get_group_id(0);
+#else
+#define MEET
+#define WALKING_KERNEL HOT_KERNEL
+#define FOR_SHARES(share) FOR_SHARE(share, CEIL_DIV(BATCH, SHARE), worker, workers)
+#endif
+
+enum { ALL_STEPS, LAST_HIDDEN, LAST_CELL };
+
+#define READ __global const dtype *
+#define WRITTEN __global dtype *
+/* Rows from `samples` on are spare, and have no steps. Without `lengths`, the `counts` are the lengths. */
+#define WALK_PARAMETERS                                                                                    \
+    const int samples, READ counts, __global const int *lengths, READ packed, WRITTEN room, const int room_each, \
+    const int returns, const int reverses, const int stride, const int offset
+#define WALK samples, counts, lengths, packed, room, room_each, returns, reverses, stride, offset
+
+#define LENGTH(row) length_of(first + (row), samples, counts, lengths, STEPS)
+INLINE int length_of(const int sample, const int samples, READ counts, __global const int *lengths, const int steps) {
+    if (sample >= samples || !counts) return sample < samples ? steps : 0;
+    if (lengths) return lengths[(int)counts[sample]];
+    return counts[sample] > 0 ? (int)MIN(counts[sample], (dtype)steps) : 0;
+}
+
+/* A share's room holds the sums of its product, SLOTS slots for each vector of units, and the left factor.
+ * The last vector may overlap the one before, so whatever is updated in place lies in the slots. */
+#define OPEN_SHARE(columns)                                                                         \
+    const int first = share * SHARE, rows = MIN(SHARE, BATCH - first);                              \
+    const int panels = CEIL_DIV(columns, PANEL), whole_rows = CEIL_DIV(SHARE, ROWS) * ROWS;         \
+    __global dtype *sums = room + share * room_each, *slots = sums + whole_rows * panels * PANEL;   \
+    __global dtype *left = slots + SHARE * SLOTS * VECTORS(UNITS) * WIDTH;                          \
+    int longest = 0;                                                                                \
+    for (int row = 0; row < rows; row++) longest = MAX(longest, LENGTH(row))
+#define SUMS(row) (sums + (row) * panels * PANEL)
+#define SLOT(number) (slots + ((row * SLOTS + (number)) * VECTORS(UNITS) + index) * WIDTH)
+#define FOR_UNITS                             \
+    FOR_IN_GROUP(index, VECTORS(UNITS))       \
+        for (int at = VECTOR_START(index, UNITS); at >= 0; at = -1)
+/* The rows that have not gone through `count` steps yet. */
+INLINE int rows_beyond(const int count, int rows, const int first, const int samples, READ counts,
+                       __global const int *lengths, const int steps) {
+    while (rows && length_of(first + rows - 1, samples, counts, lengths, steps) <= count) rows--;
+    return rows;
+}
+#define BUSY_ROWS(turn) rows_beyond(turn, rows, first, samples, counts, lengths, STEPS)
+#define PLACE(step) ((long)(first + row) * STEPS + (step))
+#define OWN(array, place) ((array) + (long)(place) * stride + offset + at)
+#define GATE(array, place, g) ((array) + ((place) * GATES + (g)) * UNITS + at)
+#define UNIT(array, place) ((array) + (place) * UNITS + at)
+
+#if !BACKWARD
+
+enum { HIDDEN, CELL, SLOTS };
+
+/* `gates` comes with the sums of the input. Without `memory`, nothing is kept for a backward pass. */
+WALKING_KERNEL(walk_forward,
+               (WRITTEN gates, WRITTEN memory, WRITTEN earlier, READ bias, READ first_hidden, READ first_cell,
+                WRITTEN output, WALK_PARAMETERS),
+               (gates, memory, earlier, bias, first_hidden, first_cell, output, WALK)) {
+    FOR_SHARES(share) {
+        OPEN_SHARE(GATES * UNITS);
+        for (int row = 0; row < whole_rows; row++) FOR_UNITS {
+            const bool starts = row < rows && first + row < samples;
+            const vec hidden = first_hidden && starts ? LOAD(OWN(first_hidden, first + row)) : (vec)0;
+            STORE(UNIT(left, row), hidden);
+            if (row >= rows) continue;
+            STORE(SLOT(HIDDEN), hidden);
+            STORE(SLOT(CELL), first_cell && starts ? LOAD(OWN(first_cell, first + row)) : (vec)0);
+            for (int step = LENGTH(row); step < STEPS; step++) {
+                if (returns == ALL_STEPS) STORE(OWN(output, PLACE(step)), (vec)0);
+                if (memory) STORE(UNIT(earlier, PLACE(step)), (vec)0);
+            }
+        }
+        for (int turn = 0; turn < longest; turn++) {
+            MEET;
+            multiply(left, BUSY_ROWS(turn), UNITS, packed, panels, sums);
+            MEET;
+            for (int row = 0; row < rows; row++) {
+                const int length = LENGTH(row), at = UNITS - WIDTH;
+                if (turn >= length) continue;
+                const long place = PLACE(reverses ? length - 1 - turn : turn), next = reverses ? place - 1 : place + 1;
+                Gates last; /* Its neighbour overwrites a part of it. */
+                if (UNITS % WIDTH) EACH_GATE(g) last.of[g] = LOAD(GATE(gates, place, g));
+                FOR_UNITS {
+                    Gates own, recurrent;
+                    EACH_GATE(g) {
+                        own.of[g] = at % WIDTH ? last.of[g] : LOAD(GATE(gates, place, g));
+                        recurrent.of[g] = LOAD(GATE(SUMS(row), 0, g)) + (bias ? LOAD(GATE(bias, 0, g)) : (vec)0);
+                        PREFETCH(GATE(gates, next, g));
+                    }
+                    const vec before = LOAD(SLOT(HIDDEN));
+                    State state = {before, LOAD(SLOT(CELL))};
+                    const vec kept = advance(&own, &recurrent, &state);
+                    STORE(UNIT(left, row), state.hidden), STORE(SLOT(HIDDEN), state.hidden);
+                    STORE(SLOT(CELL), state.cell);
+                    if (returns == ALL_STEPS) STORE(OWN(output, place), state.hidden), PREFETCH(OWN(output, next));
+                    if (!memory) continue;
+                    EACH_GATE(g) STORE(GATE(gates, place, g), own.of[g]);
+                    STORE(UNIT(memory, place), kept), PREFETCH(UNIT(memory, next));
+                    STORE(UNIT(earlier, place), before), PREFETCH(UNIT(earlier, next));
+                }
+            }
+        }
+        for (int row = 0; row < rows && returns != ALL_STEPS; row++)
+            FOR_UNITS STORE(OWN(output, first + row), LOAD(SLOT(returns == LAST_CELL ? CELL : HIDDEN)));
+    }
+}
+
+#else
+
+enum { HIDDEN, CELL, TOTALS, LAST_TOTAL = TOTALS + GATES, SLOTS };
+
+/* Errors fade from step to step. Once subnormal they would slow some processors down a hundredfold. */
+#if sizeof_dtype == 8
+#define FADED 1e-290
+#else
+#define FADED 1e-30f
+#endif
+INLINE vec unless_faded(const vec x) { return vec_abs(x) < FADED ? (vec)0 : x; }
+
+/* An LSTM's recurrent deltas are its `deltas`. `totals` gets each sample's sums of both kinds, for the biases,
+ * as (BATCH, GATES, UNITS) each. The gradients of the first state and of the counts may be null. */
+WALKING_KERNEL(walk_backward,
+               (READ gates, READ memory, READ earlier, READ err_output, WRITTEN deltas, WRITTEN recurrent_deltas,
+                WRITTEN totals, WRITTEN recurrent_totals, WRITTEN err_hidden, WRITTEN err_cell,
+                WRITTEN err_counts, WALK_PARAMETERS),
+               (gates, memory, earlier, err_output, deltas, recurrent_deltas, totals, recurrent_totals, err_hidden,
+                err_cell, err_counts, WALK)) {
+    FOR_SHARES(share) {
+        OPEN_SHARE(UNITS);
+        for (int row = 0; row < whole_rows; row++) FOR_UNITS {
+            EACH_GATE(g) STORE(GATE(left, row, g), (vec)0);
+            STORE(SUMS(row) + at, (vec)0);
+            if (row >= rows) continue;
+            for (int slot = 0; slot < SLOTS; slot++) STORE(SLOT(slot), (vec)0);
+            if (returns != ALL_STEPS && first + row < samples)
+                STORE(SLOT(returns == LAST_CELL ? CELL : HIDDEN), LOAD(OWN(err_output, first + row)));
+            for (int step = LENGTH(row); step < STEPS; step++) EACH_GATE(g) {
+                STORE(GATE(deltas, PLACE(step), g), (vec)0);
+                if (GATES == 3) STORE(GATE(recurrent_deltas, PLACE(step), g), (vec)0);
+            }
+        }
+        for (int turn = longest - 1; turn >= 0; turn--) {
+            for (int row = 0; row < rows; row++) {
+                const int length = LENGTH(row);
+                if (turn >= length) continue;
+                const long place = PLACE(reverses ? length - 1 - turn : turn), next = reverses ? place + 1 : place - 1;
+                FOR_UNITS {
+                    State errors = {LOAD(SLOT(HIDDEN)) + LOAD(SUMS(row) + at), unless_faded(LOAD(SLOT(CELL)))};
+                    if (returns == ALL_STEPS) errors.hidden += LOAD(OWN(err_output, place)), PREFETCH(OWN(err_output, next));
+                    errors.hidden = unless_faded(errors.hidden);
+                    Gates own, recurrent;
+                    EACH_GATE(g) own.of[g] = LOAD(GATE(gates, place, g)), PREFETCH(GATE(gates, next, g));
+                    PREFETCH(UNIT(memory, next));
+                    if (GATES == 3) PREFETCH(UNIT(earlier, next));
+                    retreat(&own, &recurrent, &errors, LOAD(UNIT(memory, place)), LOAD(UNIT(earlier, place)));
+                    STORE(SLOT(HIDDEN), errors.hidden), STORE(SLOT(CELL), errors.cell);
+                    EACH_GATE(g) {
+                        STORE(GATE(left, row, g), recurrent.of[g]);
+                        STORE(GATE(deltas, place, g), own.of[g]), PREFETCH(GATE(deltas, next, g));
+                        STORE(SLOT(TOTALS + g), LOAD(SLOT(TOTALS + g)) + own.of[g]);
+                        if (GATES == 3)
+                            STORE(GATE(recurrent_deltas, place, g), recurrent.of[g]), PREFETCH(GATE(recurrent_deltas, next, g));
+                    }
+                    STORE(SLOT(LAST_TOTAL), LOAD(SLOT(LAST_TOTAL)) + recurrent.of[GATES - 1]);
+                }
+            }
+            MEET;
+            multiply(left, BUSY_ROWS(turn), GATES * UNITS, packed, panels, sums);
+            MEET;
+        }
+        for (int row = 0; row < rows; row++) FOR_UNITS {
+            EACH_GATE(g) { /* The two kinds differ in the last gate at most. */
+                STORE(GATE(totals, first + row, g), LOAD(SLOT(TOTALS + g)));
+                STORE(GATE(recurrent_totals, first + row, g), LOAD(SLOT(g < GATES - 1 ? TOTALS + g : LAST_TOTAL)));
+            }
+            if (err_hidden) STORE(OWN(err_hidden, first + row), LOAD(SLOT(HIDDEN)) + LOAD(SUMS(row) + at));
+            if (err_cell) STORE(OWN(err_cell, first + row), LOAD(SLOT(CELL)));
+            if (err_counts && !index) err_counts[first + row] = 0;
+        }
+    }
+}
+
+#endif

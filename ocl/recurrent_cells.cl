@@ -1,0 +1,64 @@
+/* One step of an LSTM (GATES is 4) or a GRU (3), for a vector of units. _recurrence/cells.py is the twin. */
+#include "vector_math.cl"
+
+#define EACH_GATE(g) UNROLL for (int g = 0; g < GATES; g++)
+
+typedef struct {
+    vec of[GATES];
+} Gates;
+
+/* What goes from step to step, or else its gradient. A GRU has no `cell`. */
+typedef struct {
+    vec hidden, cell;
+} State;
+
+INLINE vec sigmoid(const vec x) { return 1 / (1 + vec_exp(-x)); }
+
+/* advance() turns `gates`, the sums of the input, into the activated gates, and gives what else retreat()
+ * needs. retreat() turns them into the gradients of those sums, and gives the gradients of the `recurrent`
+ * sums. It leaves in `errors` what does not go through the recurrent weights. */
+#if GATES == 4
+enum { INPUT, FORGET, CANDIDATE, OUTPUT };
+
+INLINE vec advance(Gates *gates, const Gates *recurrent, State *state) {
+    vec *gate = gates->of;
+    EACH_GATE(g) gate[g] += recurrent->of[g];
+    EACH_GATE(g) gate[g] = g == CANDIDATE ? vec_tanh(gate[g]) : sigmoid(gate[g]);
+    const vec earlier_cell = state->cell;
+    state->cell = gate[FORGET] * earlier_cell + gate[INPUT] * gate[CANDIDATE];
+    state->hidden = gate[OUTPUT] * vec_tanh(state->cell);
+    return earlier_cell;
+}
+
+INLINE void retreat(Gates *gates, Gates *recurrent, State *errors, const vec earlier_cell, const vec earlier) {
+    const vec i = gates->of[INPUT], f = gates->of[FORGET], g = gates->of[CANDIDATE], o = gates->of[OUTPUT];
+    const vec shown = vec_tanh(f * earlier_cell + i * g);
+    const vec at_cell = errors->cell + errors->hidden * o * (1 - shown * shown);
+    gates->of[INPUT] = at_cell * g * i * (1 - i);
+    gates->of[FORGET] = at_cell * earlier_cell * f * (1 - f);
+    gates->of[CANDIDATE] = at_cell * i * (1 - g * g);
+    gates->of[OUTPUT] = errors->hidden * shown * o * (1 - o);
+    EACH_GATE(each) recurrent->of[each] = gates->of[each];
+    errors->hidden = 0, errors->cell = at_cell * f;
+}
+#else
+enum { RESET, UPDATE, CANDIDATE };
+
+INLINE vec advance(Gates *gates, const Gates *recurrent, State *state) {
+    vec *gate = gates->of;
+    gate[RESET] = sigmoid(gate[RESET] + recurrent->of[RESET]);
+    gate[UPDATE] = sigmoid(gate[UPDATE] + recurrent->of[UPDATE]);
+    gate[CANDIDATE] = vec_tanh(gate[CANDIDATE] + gate[RESET] * recurrent->of[CANDIDATE]);
+    state->hidden = gate[CANDIDATE] + gate[UPDATE] * (state->hidden - gate[CANDIDATE]);
+    return recurrent->of[CANDIDATE];
+}
+
+INLINE void retreat(Gates *gates, Gates *recurrent, State *errors, const vec before_reset, const vec earlier) {
+    const vec r = gates->of[RESET], z = gates->of[UPDATE], n = gates->of[CANDIDATE];
+    const vec at_candidate = errors->hidden * (1 - z) * (1 - n * n);
+    recurrent->of[RESET] = gates->of[RESET] = at_candidate * before_reset * r * (1 - r);
+    recurrent->of[UPDATE] = gates->of[UPDATE] = errors->hidden * (earlier - n) * z * (1 - z);
+    gates->of[CANDIDATE] = at_candidate, recurrent->of[CANDIDATE] = at_candidate * r;
+    errors->hidden *= z;
+}
+#endif

@@ -1,0 +1,1 @@
+"""What the LSTM and the GRU are made of."""
