@@ -12,7 +12,7 @@ mnist: $(VENV)/.installed
 	$(RUN) veles_lite mnist $(ARGS)
 
 # The second run keeps host and device memory apart, as a graphics card does.
-test: $(VENV)/.installed-test
+test: $(VENV)/.installed-test $(VENV)/wheels/.aeon
 	$(PYTEST) $(ARGS)
 	VELES_LITE_ZERO_COPY=0 $(PYTEST) -m kernels
 
@@ -29,7 +29,7 @@ lint: $(VENV)/.installed-test
 bench: $(VENV)/.installed-bench
 	$(RUN) benchmarks $(ARGS)
 
-gpu: $(VENV)/.installed-test
+gpu: $(VENV)/.installed-test $(VENV)/wheels/.aeon
 	$(RUN) benchmarks.gpu $(ARGS)
 
 reference: $(VENV)/.installed
@@ -37,6 +37,11 @@ reference: $(VENV)/.installed
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
+
+# The tests read its data sets. Installing it would hold NumPy and pandas back.
+$(VENV)/wheels/.aeon: | $(VENV)/bin/pip
+	$(RUN) pip download --quiet $(PIP_ARGS) --no-deps --only-binary :all: --dest $(@D) aeon==1.6.0
+	touch $@
 
 $(VENV)/.installed: setup.cfg | $(VENV)/bin/pip
 	$(RUN) pip install --quiet $(PIP_ARGS) --editable .

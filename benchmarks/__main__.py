@@ -10,7 +10,18 @@ from benchmarks.nets import NETS
 from benchmarks.timing import Row
 from veles_lite.backends import OpenCLDevice
 
-_PARTS = ("real", "training", "inference", "serving", "products", "pooling", "formulas", "pipeline", "job")
+_PARTS = (
+    "real",
+    "training",
+    "sequences",
+    "inference",
+    "serving",
+    "products",
+    "pooling",
+    "formulas",
+    "pipeline",
+    "job",
+)
 _TITLES = (
     "Work",
     "Ours, ms",

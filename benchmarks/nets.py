@@ -106,7 +106,9 @@ class _Brake(Unit):
 class Trainer:
     """The real workflow, with its loader, evaluator and update, on random images."""
 
-    def __init__(self, net: Net, device: Device, classes: int = 10, data_bytes: int = _DATA_BYTES) -> None:
+    def __init__(
+        self, net: Net, device: Device, classes: int = 10, data_bytes: int = _DATA_BYTES, **reading: Any
+    ) -> None:
         count = max(2, data_bytes // (net.batch * int(np.prod(net.sample_shape)))) * net.batch
         rng = np.random.default_rng(0)
         self.images = rng.integers(0, 256, (count, *net.sample_shape), np.uint8)
@@ -114,7 +116,7 @@ class Trainer:
         self.workflow = StandardWorkflow(
             layers=net.layers,
             loader_name="arrays",
-            loader_config={"arrays": arrays, "minibatch_size": net.batch, "validation_ratio": 0},
+            loader_config={"arrays": arrays, "minibatch_size": net.batch, "validation_ratio": 0, **reading},
             gd_config={"learning_rate": LEARNING_RATE, "gradient_moment": MOMENTUM},
             decision_config={"fail_iterations": None},
             keep="needed",

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from veles_lite.error import BadFormatError
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array, aligned_zeros
 
@@ -136,3 +137,37 @@ class Ends:
                 kernel._in_groups(rows, steps * channels).bind_last(self._lengths.counts, self._lengths.table)
             self._kernels[name, use] = kernel
         return self._kernels[name, use]
+
+
+def checked_lengths(given: Any, count: int, steps: Any, name_of: Callable[[int], str]) -> np.ndarray:
+    """Those of `count` sequences in arrays of `steps`, which is one number or one for each."""
+    lengths = np.asarray(given)
+    lengths = lengths[:, 0] if lengths.shape == (count, 1) else lengths
+    if lengths.shape != (count,) or lengths.dtype.kind not in "uif":
+        raise BadFormatError(
+            f"The lengths need a number for each of {count:,} samples, not {lengths.shape} {lengths.dtype}."
+        )
+    is_wrong = (lengths < 1) | (lengths > steps) | (lengths != np.floor(lengths))
+    if is_wrong.any():
+        length, name = lengths[index := int(is_wrong.argmax())].item(), name_of(index)
+        most = np.broadcast_to(steps, count)[index]
+        if length == 0:
+            raise BadFormatError(f"The sequence of {name} is empty.")
+        fault = f"beyond the {most:,} steps of its array" if length > most else "which counts no steps"
+        raise BadFormatError(f"The length of {name} is {length:g}, {fault}.")
+    return lengths.astype(int)
+
+
+def pad_with_nan(samples: np.ndarray, lengths: np.ndarray, name_of: Callable[[int], str]) -> None:
+    """Mark the padding of floats, in place. That mark must not stand within a sequence."""
+    is_real = real_steps(lengths, samples.shape[1])
+    refuse_gaps(samples, is_real, name_of)
+    samples[~is_real] = np.nan
+
+
+def refuse_gaps(samples: np.ndarray, is_real: np.ndarray, name_of: Callable[[int], str]) -> None:
+    is_gap = is_real & ~np.isfinite(samples).all(tuple(range(2, samples.ndim)))
+    for index, step in np.argwhere(is_gap)[:1].tolist():
+        raise BadFormatError(
+            f"Step {step} of {name_of(index)} is not all finite numbers. NaN can only pad a sequence's end."
+        )

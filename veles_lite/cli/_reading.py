@@ -37,7 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--value-range", type=float, nargs=2, metavar=("LOW", "HIGH"), help="black and white of deep images")
     add("--ignore-label", type=_void, metavar="VALUE|R,G,B|none", help="the unlabelled pixels of masks")
-    add("--layout", choices=("NHWC", "NCHW"), help="the axes of images in arrays")
+    add = parser.add_argument_group("arrays").add_argument
+    add(
+        "--layout", choices=("NHWC", "NCHW", "NTC", "NCT", "NT"), help="the axes of images, signals or tokens"
+    )
+    add("--steps", type=int, metavar="N", help="pad sequences to so many steps (default: the longest)")
     add = add_dialect_arguments(parser).add_argument
     add("--label-column", action="append", metavar="NAME", help="default: the last column; may be repeated")
     add("--weight-column", metavar="NAME", help="how much each row counts in the loss")

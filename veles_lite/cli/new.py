@@ -7,14 +7,14 @@ from veles_lite._support.text import for_shell
 from veles_lite.cli._terminal import say
 from veles_lite.error import ConfigError
 
-HELP = "Write a short workflow that trains on your own images, masks or table."
+HELP = "Write a short workflow that trains on your own images, masks, table or sequences."
 
 _TEMPLATE = '''\
 """Trains on folders of images or of images and masks, a table, arrays or a pack. Give it ``--data PATH``."""
 
 from veles_lite.config import get, root
 from veles_lite.loader import describe
-from veles_lite.znicz.blocks import small_net, unet, waves
+from veles_lite.znicz.blocks import sequence_net, small_net, unet, waves
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 # Edit these here, or on the command line: root.mine.gd.learning_rate=0.001
@@ -32,7 +32,9 @@ root.mine.update(
             "ignore_columns": [],
             # These are found out from the data. Where that leaves a doubt, a message names the one to set.
             **dict.fromkeys(["header", "decimal", "encoding", "date_format"]),
-            **dict.fromkeys(["splits", "value_range", "layout", "ignore_label"]),
+            **dict.fromkeys(["splits", "value_range", "ignore_label"]),
+            "layout": None,  # Of arrays: "NTC" or "NCT" for signals, "NT" for tokens, "NCHW" for planes.
+            "steps": None,  # The longest sequence that the net will take. By default the data's.
         },
         # "labels" for classes, "tags" for yes or no, "masks", or "values". By default what suits the data.
         "targets": None,
@@ -51,16 +53,24 @@ root.mine.update(
 def layers(loader, data):
     """The net for the loader's samples. The last layer takes its size from the classes or targets."""
     shape = loader.sample_shape
+    head = {"type": "softmax" if loader.targets == "labels" else "all2all"}
+    if data.layout is not None:  # Or [{"type": "lstm", "output_sample_shape": 64}, head]
+        answers = loader.targets_shape or ()
+        by_step = len(answers) == 2 and answers[0] == shape[0]
+        net = sequence_net(shape, n_tokens=data.n_tokens, pools=not by_step)
+        return [*net, {"type": "dense"} if by_step else head]
     if loader.targets == "masks":
         return unet(shape)
     net = small_net(shape)  # Or your own: [{"type": "conv_relu", "n_kernels": 16, "kx": 3, "ky": 3}, ...]
     if data.has_repeated_cases and shape[0] <= 256:
         net = [*waves(shape[0]), *net]
-    return [*net, {"type": "softmax" if loader.targets == "labels" else "all2all"}]
+    return [*net, head]
 
 
 def usual(data):
     """The minibatch size, the epochs and the moving average that suit the data."""
+    if data.layout is not None:  # Many sets of signals are tiny, and need more epochs.
+        return 16, max(10, min(200, 30_000 // data.class_lengths[-1])), None
     if data.targets == "masks":
         return 8, 20, None
     if data.has_repeated_cases:
@@ -81,7 +91,7 @@ def run(load, main):
             **source,
             "summary": data,  # Spares reading the data again.
             "targets": data.targets,
-            "normalization_type": "auto" if len(data.sample_shape) == 3 else "standard",
+            "normalization_type": "auto" if len(data.sample_shape) == 3 or data.layout else "standard",
             "target_normalization_type": "standard",
             "pipeline": settings.pipeline,
             "minibatch_size": settings.minibatch_size or minibatch_size,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from veles_lite import __version__
 from veles_lite._support.files import replacing
 from veles_lite._support.origin import still_holds
 from veles_lite.export._graph import OPSET, ExportError, Graph
+from veles_lite.export._padding import PaddedPorts
 from veles_lite.export._preprocessing import metadata, preprocess, read_out
 from veles_lite.loader.preprocessing import in_common
 from veles_lite.net import Node, Value
@@ -50,7 +52,7 @@ def write_onnx(members: Sequence[Trained], path: str | os.PathLike[str]) -> None
     if (size := sum(len(constant.raw_data) + 1000 for constant in graph._constants)) > _LARGEST_FILE:
         raise ExportError(f"The net takes {size:,} bytes, and an ONNX file holds {_LARGEST_FILE:,} at most.")
     ends = (
-        [onnx.helper.make_tensor_value_info(end.name, FLOAT, [_BATCH, *end.shape]) for end in each]
+        [onnx.helper.make_tensor_value_info(end.name, FLOAT, end.with_batch(_BATCH)) for end in each]
         for each in (inputs, outputs)
     )
     made = onnx.helper.make_model(
@@ -82,7 +84,11 @@ def _add_net(graph: Graph, trained: Trained) -> tuple[list[Arrangement], list[st
         (name, port), (end,) = *ports.items(), inputs
         shape, first = preprocess(graph, preprocessing, end.name)
         inputs, ports[name] = [Arrangement.alike(end.name, shape)], port._replace(name=first)
-    _add_layers(graph, lowered, ports)
+    padding = None
+    if trained.input.lengths:
+        padding = PaddedPorts(graph, ports[name])
+        ports[name] = padding.input
+    _add_layers(graph, lowered, ports, padding)
     graph._scope = "output"
     leaving = (_leaving(graph, end, ports[name]) for name, end in zip(net.outputs, outputs, strict=True))
     return inputs, [read_out(graph, preprocessing, last) for last in leaving]
@@ -96,10 +102,12 @@ def _arriving(graph: Graph, end: Arrangement, value: Value) -> Port:
 
 
 def _leaving(graph: Graph, end: Arrangement, y: Port) -> str:
-    if _is_planar(end, y.shape):
+    if _is_planar(end, y.shape) and not end.batch_axis:
         return planar(graph, y)
     factors = [end.factors[place] for place in end.order]
-    return _moved(graph, natural(graph, y), y.shape, factors, np.argsort(end.order), end.shape)
+    name = _moved(graph, natural(graph, y), y.shape, factors, np.argsort(end.order), end.shape)
+    order = [*range(1, end.batch_axis + 1), 0, *range(end.batch_axis + 1, len(end.shape) + 1)]
+    return graph.node("Transpose", name, perm=order) if end.batch_axis else name
 
 
 def _is_planar(end: Arrangement, ours: tuple[int, ...]) -> bool:
@@ -115,13 +123,18 @@ def _moved(graph: Graph, x: str, shape: Any, factors: Any, order: Any, new_shape
     return graph.node("Reshape", x, [0, *new_shape]) if len(order) > 1 or shape != new_shape else x
 
 
-def _add_layers(graph: Graph, lowered: Lowered, ports: dict[str, Port]) -> None:
+def _add_layers(graph: Graph, lowered: Lowered, ports: dict[str, Port], padding: PaddedPorts | None) -> None:
     """Give `ports` the output of each node."""
     for node in lowered.net.nodes:
         if not (unit := lowered.units[node.name]).gate_skip:
             graph._scope, operands = node.name, lowered.net._operands_of(node)
             is_fed = bool(node.inputs) and all(name in ports for name in operands)
-            ports[node.name] = _add_layer(graph, node, unit, [ports[name] for name in operands if is_fed])
+            given, add = (
+                [ports[name] for name in operands if is_fed],
+                functools.partial(_add_layer, graph, node, unit),
+            )
+            wrapper = getattr(unit, "_wrapper_", None)
+            ports[node.name] = padding.around(wrapper, given, add) if padding and wrapper else add(given)
 
 
 def _add_layer(graph: Graph, node: Node, unit: Any, operands: list[Port]) -> Port:

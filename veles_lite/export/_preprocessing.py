@@ -14,6 +14,7 @@ from veles_lite.loader import Convert, Normalize, Preprocessing, ToLayout, View
 from veles_lite.loader._normalization import SoftmaxEach, StretchEach
 from veles_lite.loader._operation import State
 from veles_lite.loader._sizing import at_input_size
+from veles_lite.loader._sources.sequences import Form
 from veles_lite.loader._sources.tables.schema import columns_of
 from veles_lite.loader._stages import plan
 
@@ -52,6 +53,8 @@ def metadata(preprocessing: Preprocessing) -> dict[str, str]:
         entries["class_names"] = preprocessing.class_names
     if preprocessing.threshold is not None:
         entries["threshold"] = preprocessing.threshold
+    if (form := Form.of(reader)) is not None:
+        entries["sequences"] = form._asdict()
     if "masks" in reader:
         entries["masks"] = reader["masks"]
     if label := (preprocessing._inputs.table or {}).get("label_column"):
@@ -86,8 +89,7 @@ def _operation(graph: Graph, operation: Any, result: State, x: str) -> str:
     if kind is View and result.dtype == given.dtype:
         return node("Reshape", x, [0, *result.shape])
     if kind is ToLayout:
-        order = [0, 3, 1, 2] if result.layout == "NCHW" else [0, 2, 3, 1]
-        return x if result.layout == given.layout else node("Transpose", x, perm=order)
+        return node("Transpose", x, perm=operation._axes) if operation._split else x
     if kind is SoftmaxEach:
         return node("Reshape", node("Softmax", node("Flatten", x), axis=1), [0, *result.shape])
     if kind is StretchEach:

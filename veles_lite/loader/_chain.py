@@ -9,11 +9,12 @@ import numpy as np
 
 from veles_lite.backends import Device, OpenCLDevice
 from veles_lite.error import ConfigError
-from veles_lite.loader._conversions import Convert, ToDevice, ToLayout, ToTensor
+from veles_lite.loader._conversions import CHANNELS_LAST, Convert, ToDevice, ToLayout, ToTensor
 from veles_lite.loader._kernels import C_TYPES
 from veles_lite.loader._normalization import Normalize, fit, would_blur
 from veles_lite.loader._operation import Operation, State
 from veles_lite.loader._sources.dataset import Samples, spaced_rows
+from veles_lite.loader._sources.sequences import Form, real_rows
 from veles_lite.loader._stages import HostStages, plan, state_after
 
 #: Gives raw training samples and their indices, at most a batch at a time.
@@ -26,7 +27,7 @@ def split_tail(operations: Sequence[Operation]) -> tuple[list[Operation], list[O
     while end and isinstance(operations[end - 1], ToTensor):
         end -= 1
     last = operations[end - 1] if end else None
-    end -= isinstance(last, ToLayout) and last.layout == "NCHW"
+    end -= isinstance(last, ToLayout) and last.layout in CHANNELS_LAST
     if any(isinstance(operation, ToTensor) for operation in operations[:end]):
         raise ConfigError("ToTensor must be the last operation of a pipeline.")
     return list(operations[:end]), list(operations[end:])
@@ -36,13 +37,14 @@ def for_evaluation(operations: Iterable[Operation]) -> list[Operation]:
     return [kept for operation in operations if (kept := operation.for_evaluation()) is not None]
 
 
-def raw_state(samples: Samples, rows: int, is_normalized: bool) -> State:
-    """Samples enter as bytes or in the net's type; or in float64, where that would blur a column of a row."""
-    state = State(samples.shape[1:], np.dtype(np.uint8), rows)
+def raw_state(samples: Samples, rows: int, is_normalized: bool, form: Form | None) -> State:
+    """Samples enter as bytes or in the net's type; or in float64, where that would blur a channel."""
+    state = State(samples.shape[1:], np.dtype(np.uint8), rows, layout=form.layout if form else "NHWC")
     if samples.dtype == np.uint8:
         return state
-    if is_normalized and len(state.shape) == 1 and not np.can_cast(samples.dtype, state.precision):
+    if is_normalized and (len(state.shape) == 1 or form) and not np.can_cast(samples.dtype, state.precision):
         values = spaced_rows(samples, np.arange(len(samples))).astype(np.float64)
+        values = real_rows(form.turned(values)) if form else values
         with np.errstate(over="ignore", invalid="ignore"):
             if would_blur(values.mean(0), (values - values[0]).std(0), state.precision):
                 return state.replace(dtype=np.float64)
@@ -57,24 +59,29 @@ def complete(
     read: Reader,
     keeps_type: bool = False,
     drops_constants: bool = False,
+    is_padded: bool = False,
 ) -> list[Operation]:
-    """`operations`, fitted, then the normaliser, then a conversion to the net's type if still needed."""
+    """`operations`, fitted, then the normaliser, then a conversion to the net's type if still needed.
+
+    Padded sequences are fitted by their real steps, each as a sample.
+    """
     done: list[Operation] = []
 
     def chunks() -> Iterator[np.ndarray]:
         steps = plan(for_evaluation(done), state)
         stages = HostStages(steps)
-        planar = bool(steps) and steps[-1].result.layout == "NCHW"
+        planar = bool(steps) and steps[-1].result.layout in CHANNELS_LAST
         for raw, indices in read():
-            yield np.moveaxis(stages(raw, indices), 1, -1) if planar else stages(raw, indices)
+            batch = np.moveaxis(stages(raw, indices), 1, -1) if planar else stages(raw, indices)
+            yield real_rows(batch) if is_padded else batch
 
     for operation in operations:
         if isinstance(operation, Normalize) and operation.mean is None:
             fitted = fit("standard", {}, chunks(), drops_constants)
             operation = Normalize(fitted.mean, fitted.std, operation.dtype)
         done.append(operation)
-    if state_after(done, state).layout != "NHWC":
-        done.append(ToLayout("NHWC"))
+    if layout := CHANNELS_LAST.get(state_after(done, state).layout):
+        done.append(ToLayout(layout))
     if normalization != "auto":
         done += filter(None, [fit(normalization, parameters, chunks(), drops_constants)])
     elif parameters:

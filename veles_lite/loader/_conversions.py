@@ -21,6 +21,9 @@ from veles_lite.loader._operation import (
     allocated,
 )
 
+#: Each layout that has the channels first, with its twin.
+CHANNELS_LAST = {"NCHW": "NHWC", "NCT": "NTC"}
+
 
 def _unchanged(batch: Any, destination: Any, context: Context) -> Any:
     return batch
@@ -127,19 +130,27 @@ class View(PortableOperation):
 
 
 class ToLayout(PortableOperation):
-    """Puts images in ``"NHWC"`` or ``"NCHW"`` order: a view, but for several channels on a device."""
+    """Puts images in ``"NHWC"`` or ``"NCHW"`` order, or sequences in ``"NTC"`` or ``"NCT"``.
+
+    That is a view, but for several channels on a device.
+    """
 
     def __init__(self, layout: str) -> None:
-        if layout not in ("NHWC", "NCHW"):
-            raise ConfigError(f"A layout is 'NHWC' or 'NCHW', not {layout!r}.")
+        if layout not in (*CHANNELS_LAST, *CHANNELS_LAST.values()):
+            raise ConfigError(
+                f"A layout is 'NHWC' or 'NCHW', or for sequences 'NTC' or 'NCT', not {layout!r}."
+            )
         self.layout = layout
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, AllocationQuery | None]:
         state = previous_state
-        if len(state.shape) != 3:
-            raise BadFormatError(f"{self} needs images, but samples have the shape {state.shape}.")
+        if (rank := len(state.shape)) != len(self.layout) - 1:
+            needed = "sequences" if "T" in self.layout else "images"
+            raise BadFormatError(f"{self} needs {needed}, but samples have the shape {state.shape}.")
         # Either change of layout transposes a matrix whose rows are the first `_split` axes.
-        self._split = 0 if state.layout == self.layout else 2 if self.layout == "NCHW" else 1
+        were_first, are_first = state.layout in CHANNELS_LAST, self.layout in CHANNELS_LAST
+        self._split = 0 if were_first == are_first else rank - 1 if are_first else 1
+        self._axes = (0, *(1 + (axis + self._split) % rank for axis in range(rank)))
         self._height = math.prod(state.shape[: self._split])
         self._moves = self._height not in (1, state.size)
         state = state.replace(
@@ -150,8 +161,7 @@ class ToLayout(PortableOperation):
         return state.replace(contiguous=state.contiguous and not self._moves), None
 
     def _numpy_code(self) -> Code:
-        axes = (0, *(1 + (axis + self._split) % 3 for axis in range(3)))
-        return lambda batch, destination, context: batch.transpose(axes)
+        return lambda batch, destination, context: batch.transpose(self._axes)
 
     def _ocl_code(self) -> Code:
         if not self._moves:

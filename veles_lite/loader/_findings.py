@@ -60,3 +60,8 @@ def listed(items: Sequence[object], most: int = 5) -> str:
 def quoted(text: object) -> str:
     """A user's text in quotes, cut if it is long."""
     return repr(shortened(str(text), _MOST_CHARACTERS))
+
+
+def sample_of(who: str, index: int) -> str:
+    """`who` is a file, or opens a sentence, as "The input" does."""
+    return f"sample {index} of {who.replace('The ', 'the ', 1) if who.startswith('The ') else who}"

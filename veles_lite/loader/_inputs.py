@@ -16,6 +16,7 @@ from veles_lite.loader._sources import arrays, folders, images, reading, tables
 from veles_lite.loader._sources.dataset import ArraySamples, read_all, refuse_non_finite
 from veles_lite.loader._sources.decoding import Picture, is_in_memory, read_header
 from veles_lite.loader._sources.options import Options
+from veles_lite.loader._sources.sequences import Form, further_sequences, is_padded
 from veles_lite.loader._sources.tables import further
 from veles_lite.loader._sources.tables.frames import frame_table, is_frame, is_frame_row
 from veles_lite.loader._sources.tables.pictures import picture_files
@@ -95,12 +96,8 @@ class Inputs:
         if self.table is not None and _has_cells(samples):
             samples = self.from_table(frame_table(samples, who), Options(), findings := Findings())
             findings.warn()
-        given = arrays.checked_samples(samples, who)
-        layouts = (str(self.reader.get("layout", "NHWC")), "NHWC")
-        batches = (arrays.shaped(batch, layout) for batch in (given, given[None]) for layout in layouts)
-        batch = next((b for b in (given, *batches, given[None]) if b.shape[1:] == self.shape), None)
-        if batch is None:
-            raise BadFormatError(f"{who} has the shape {given.shape}, but a sample has {self.shape}.")
+        form = Form.of(self.reader)
+        batch = further_sequences(samples, form, self.shape, who) if form else self._shaped(samples, who)
         if self.dtype == np.uint8 and batch.dtype != np.uint8:
             if not (is_byte := (batch >= 0) & (batch <= 255) & (batch == np.trunc(batch))).all():
                 raise BadFormatError(
@@ -108,7 +105,16 @@ class Inputs:
                     f"Sample {is_byte.argmin() // batch[0].size} holds {batch.flat[is_byte.argmin()]!s}."
                 )
             batch = batch.astype(np.uint8)
-        refuse_non_finite(ArraySamples([batch]), self.dtype, who)
+        refuse_non_finite(ArraySamples([batch]), self.dtype, who, is_padded(self.reader))
+        return batch
+
+    def _shaped(self, samples: Any, who: str) -> np.ndarray:
+        given = arrays.checked_samples(samples, who)
+        layouts = (str(self.reader.get("layout", "NHWC")), "NHWC")
+        batches = (arrays.shaped(batch, layout) for batch in (given, given[None]) for layout in layouts)
+        batch = next((b for b in (given, *batches, given[None]) if b.shape[1:] == self.shape), None)
+        if batch is None:
+            raise BadFormatError(f"{who} has the shape {given.shape}, but a sample has {self.shape}.")
         return batch
 
     def from_table(self, table: Table, options: Options, findings: Findings) -> np.ndarray:

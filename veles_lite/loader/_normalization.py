@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.accelerated_units import default_dtype
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
-from veles_lite.loader._conversions import Convert
+from veles_lite.loader._conversions import CHANNELS_LAST, Convert
 from veles_lite.loader._kernels import arithmetic_type, minibatch_kernel
 from veles_lite.loader._operation import (
     AllocationQuery,
@@ -69,9 +69,11 @@ class Normalize(Convert):
 
     def _spread(self, values: np.ndarray, state: State) -> np.ndarray:
         """A value for each element of a sample."""
-        per_plane = state.layout == "NCHW" and values.ndim == 1
+        per_plane = state.layout in CHANNELS_LAST and values.ndim == 1
         try:
-            return np.broadcast_to(values[:, None, None] if per_plane else values, state.shape)
+            return np.broadcast_to(
+                values.reshape(-1, *[1] * (len(state.shape) - 1)) if per_plane else values, state.shape
+            )
         except ValueError:
             raise BadFormatError(
                 f"Normalize has values of the shape {values.shape}, unfit for samples of {state.shape}."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -149,6 +149,7 @@ class Loader(AcceleratedUnit):
         self._findings_ = Findings()
         #: Where the labels come from, for messages.
         self._answer_source_ = ""
+        self._name_of_: Callable[[int], str] = "sample {}".format
 
     @property
     def class_names(self) -> list[str] | None:
@@ -386,6 +387,13 @@ class Loader(AcceleratedUnit):
         for start in range(0, len(indices), self.max_minibatch_size):
             chunk = indices[start : start + self.max_minibatch_size]
             yield self._fill(chunk), chunk
+
+    def _net_inputs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """All samples as validation would serve them, with their indices. Any padding is still NaN."""
+        state = self._raw_state_.replace(batch_size=self.max_total_minibatch_size)
+        stages = HostStages(plan(for_evaluation(self._operations_), state))
+        for raw, indices in self._read(np.sort(np.concatenate(self._schedule_.members))):
+            yield stages(raw, indices), indices
 
     def _checked_indices(self, indices: Any) -> np.ndarray:
         indices = np.array(indices, np.int64).reshape(-1)

@@ -52,12 +52,12 @@ class _DatasetLoader(FullBatchLoader):
 class ArrayLoader(_DatasetLoader):
     """Serves ``arrays["x_train"]`` and ``["y_train"]``, and their ``_valid`` and ``_test`` kin if given.
 
-    ``w_train`` weighs the samples. A data frame is read as a table, with the ``"file"`` loader's settings for
-    one.
+    ``w_train`` weighs the samples, and ``lengths_train`` has the lengths of padded sequences. A data frame is
+    read as a table, with the ``"file"`` loader's settings for one.
     """
 
     MAPPING = "arrays"
-    KEYWORDS = tuple(name for name, kind in KIND_OF.items() if kind in ("table", "masks"))
+    KEYWORDS = tuple(name for name, kind in KIND_OF.items() if kind in ("table", "masks", "sequences"))
 
     def __init__(
         self, workflow: Workflow | None, *, arrays: Any = None, layout: str | None = None, **kwargs: Any

@@ -15,6 +15,7 @@ from veles_lite.loader._sources import open_dataset
 from veles_lite.loader._sources.dataset import Dataset
 from veles_lite.loader._sources.options import Options
 from veles_lite.loader._sources.packs import claim_destination, write_pack
+from veles_lite.loader._sources.sequences import Form
 from veles_lite.loader._sources.task import findings_of, has_repeated_cases, suitable_targets
 
 __all__ = ["Summary", "describe", "pack"]
@@ -37,6 +38,9 @@ class Summary:
     facts: tuple[str, ...] = dataclasses.field(default=(), compare=False)
     #: Whether it is a long table whose inputs mostly come back with other labels, as when subjects return.
     has_repeated_cases: bool = dataclasses.field(default=False, compare=False)
+    #: For sequences, ``"NTC"``, ``"NCT"`` or ``"NT"``; and for tokens, one more than the highest.
+    layout: str | None = dataclasses.field(default=None, compare=False)
+    n_tokens: int | None = dataclasses.field(default=None, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_opened"}
@@ -95,4 +99,6 @@ def _summary(dataset: Dataset, targets: str | None = None) -> Summary:
     findings, lengths = findings_of(dataset, targets), tuple(dataset.class_lengths)
     kind, shape = dataset.reader["kind"], dataset.samples.shape[1:]
     said = tuple(findings.doubts), tuple(findings.facts)
-    return Summary(kind, shape, lengths, targets, *said, has_repeated_cases(dataset, targets))
+    form = Form.of(dataset.reader)
+    of_steps = form.layout if form else None, dataset.reader.get("n_tokens")
+    return Summary(kind, shape, lengths, targets, *said, has_repeated_cases(dataset, targets), *of_steps)

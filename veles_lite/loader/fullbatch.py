@@ -4,27 +4,30 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from veles_lite._engine.lengths import Ends
 from veles_lite._support.origin import is_built_in
 from veles_lite.accelerated_units import default_dtype
 from veles_lite.backends import OpenCLDevice
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader._chain import complete, for_evaluation, on_device, raw_state, split_tail
-from veles_lite.loader._conversions import ToDevice, ToTensor
+from veles_lite.loader._conversions import ToDevice, ToLayout, ToTensor
 from veles_lite.loader._digests import digests_of, fingerprint
 from veles_lite.loader._feed import Feed, Minibatch, NumpyFeed, OpenCLFeed, Store
 from veles_lite.loader._findings import listed
 from veles_lite.loader._normalization import Normalize, check_type, fit
 from veles_lite.loader._operation import Operation, State, as_operation
+from veles_lite.loader._padding import describe_steps
 from veles_lite.loader._residence import gathered, should_stream
 from veles_lite.loader._schedule import TEST, TRAIN, VALID, Position
 from veles_lite.loader._settings import whole_number
 from veles_lite.loader._sources.dataset import ArraySamples, Samples, refuse_non_finite
+from veles_lite.loader._sources.sequences import Form, is_padded
 from veles_lite.loader._stages import HostStages, plan, state_after
 from veles_lite.loader._targets import Masks, Targets, checked_targets, checked_weights, strata_of
 from veles_lite.loader.base import Loader
@@ -85,11 +88,11 @@ class FullBatchLoader(Loader):
         self._class_starts_ = [0, 0, 0]
         #: Names for the labels 0, 1, ..., where a source has numbered them.
         self._label_names_: list[str] | None = None
-        self._name_of_: Callable[[int], str] = "sample {}".format
         self._split_: Any = None
         self._resident_ = Array()
         self._bytes_on_disk_: int | None = None
         self._fingerprint_ = ""
+        self._ends_: Ends | None = None
 
     def create_originals(self, sample_shape: Sequence[int], dtype: DTypeLike | None = None) -> None:
         """Allocate `original_data` and `original_labels` for `class_lengths`."""
@@ -112,10 +115,12 @@ class FullBatchLoader(Loader):
         start = self._class_starts_[kind] + offset + self.minibatch_start
         for feed in self._feeds_[kind]:
             feed.serve(position, start, self.minibatch_size, self.peers)
+        self._measure_lengths()
 
     def numpy_run(self) -> None:
         for feed in self._feeds_[self.minibatch_class]:
             feed.serve(self._position_, 0, self.minibatch_size, self.peers)
+        self._measure_lengths()
 
     def work(self) -> tuple[int, int]:
         return 0, self.minibatch_data.nbytes + self.max_minibatch_size * self._samples_.sample_bytes
@@ -199,6 +204,10 @@ class FullBatchLoader(Loader):
         self._move_to(position)
         self._backend_run_()
 
+    def _measure_lengths(self) -> None:
+        if self._ends_ is not None:
+            self._ends_.measure(self.minibatch_data)
+
     def _repeats_its_samples(self) -> bool:
         """Whether a sample is sure to be served alike in every epoch, which users' own code is not."""
         is_ours = all(is_built_in(type(part)) for part in (self, *self._operations_))
@@ -211,16 +220,17 @@ class FullBatchLoader(Loader):
     def _prepare(self) -> None:
         samples = self._samples_ = self._checked_samples()
         self._split_ = self._number_labels(self.original_labels, self._label_names_)
-        operations, tail = split_tail(self.pipeline)
+        (operations, tail), form = split_tail(self.pipeline), Form.of(self._reader_)
         normalization, has_own = (
             self.normalization_type,
             any(isinstance(step, Normalize) for step in operations),
         )
-        if normalization == "auto" and self._reader_["kind"] == "table" and not has_own:
-            normalization = "standard"
+        if normalization == "auto" and not has_own:
+            normalization = _usual_normalization(self._reader_)
         is_normalized = has_own or normalization not in ("auto", "none")
-        state = self._raw_state_ = raw_state(samples, self.max_minibatch_size, is_normalized)
-        plan(self.pipeline, state)  # A broken chain is refused before any data is read.
+        state = self._raw_state_ = raw_state(samples, self.max_minibatch_size, is_normalized, form)
+        operations = [*[ToLayout("NTC")] * (state.layout == "NCT"), *operations]
+        plan([*operations, *tail], state)  # A broken chain is refused before any data is read.
         self._place_samples(operations)
         values = self._take_answers()
         self._examine(
@@ -232,12 +242,13 @@ class FullBatchLoader(Loader):
         fitted = train[:: -(-len(train) * state.size // _MOST_VALUES_FITTED)]
         self._operations_ = complete(
             list(map(copy.copy, operations)),
-            state,
+            state.replace(batch_size=self.max_total_minibatch_size),
             normalization,
             self.normalization_parameters,
             lambda: self._read(fitted),
             keeps_type=any(isinstance(step, ToTensor) for step in tail),
-            drops_constants=len(state.shape) == 1 and len(fitted) == len(train),
+            drops_constants=len(state.shape) == 1 and len(fitted) == len(train) and not form,
+            is_padded=is_padded(self._reader_),
         )
         for normalizer in self._normalizers().values() if self._reader_["kind"] != "table" else ():
             if constant := np.flatnonzero(np.isinf(normalizer.std)).tolist():
@@ -248,6 +259,7 @@ class FullBatchLoader(Loader):
             self._prepare_targets((Masks if self.targets == "masks" else Targets)(values, operations, state))
         self._forget_originals()
         self._connect()
+        self._ends_ = describe_steps(self, self.minibatch_data, form, self._operations_, state)
 
     def _take_answers(self) -> np.ndarray | None:
         """Check the weights, and the targets, which are returned if there are any."""
@@ -309,7 +321,7 @@ class FullBatchLoader(Loader):
         is_resident = not self._is_streaming and isinstance(device, OpenCLDevice)
         self._samples_, self._resident_ = gathered(samples, state.dtype, is_resident, self.description)
         if not samples.on_disk or not self._is_streaming:
-            refuse_non_finite(self._samples_, state.dtype, self.description)
+            refuse_non_finite(self._samples_, state.dtype, self.description, is_padded(self._reader_))
 
     def _prepare_targets(self, targets: Targets) -> None:
         self._targets_, mean = targets, targets.mean(self._schedule_.members[TRAIN])
@@ -365,3 +377,10 @@ class FullBatchLoader(Loader):
             raw = np.empty((len(chunk), *self._raw_state_.shape), self._raw_state_.dtype)
             self._samples_.read(chunk, raw)
             yield raw, chunk
+
+
+def _usual_normalization(reader: Mapping[str, Any]) -> str:
+    """Measurements are standardised, tokens are left alone, and pictures are scaled if they are bytes."""
+    if (form := Form.of(reader)) is not None:
+        return "none" if form.layout == "NT" else "standard"
+    return "standard" if reader["kind"] == "table" else "auto"

@@ -25,6 +25,7 @@ from veles_lite.loader._readout import activated
 from veles_lite.loader._schedule import TEST, Position, Schedule
 from veles_lite.loader._sources.dataset import ArraySamples
 from veles_lite.loader._sources.options import Options
+from veles_lite.loader._sources.sequences import Form
 from veles_lite.loader._stages import state_after
 from veles_lite.memory import Array, aligned_zeros
 
@@ -148,7 +149,7 @@ class Preprocessing:
             yield count
 
     def transform(self, samples: ArrayLike, device: Device | None = None) -> np.ndarray:
-        """Raw samples as net input, computed on `device` or else with NumPy."""
+        """Raw samples as net input, computed on `device` or else with NumPy. Any padding stays NaN."""
         samples = self._inputs.checked(samples, "The input")
         rows = max(1, min(len(samples), _TRANSFORM_VALUES // self._raw_state(1).size))
         batch = Array(aligned_zeros((rows, *self.sample_shape), self.dtype))
@@ -165,7 +166,8 @@ class Preprocessing:
     def _raw_state(self, rows: int) -> State:
         precision = np.dtype(self.dtype)
         dtype = np.dtype(self.raw_dtype) if self.raw_dtype in ("uint8", "float64") else precision
-        return State(self.raw_shape, dtype, rows, precision=precision)
+        form = Form.of(self.reader)
+        return State(self.raw_shape, dtype, rows, layout=form.layout if form else "NHWC", precision=precision)
 
     def _operations(self) -> list[Operation]:
         for settings in self.pipeline:

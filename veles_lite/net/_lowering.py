@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from veles_lite._engine.keywords import keywords_of, takes_unnamed_keywords
+from veles_lite._engine.lengths import Lengths
 from veles_lite.accelerated_units import AcceleratedWorkflow
 from veles_lite.backends import Device
 from veles_lite.error import ConfigError
@@ -173,6 +174,8 @@ class Lowered:
     #: The gradient at each output, for the caller to fill.
     errors: list[Array] = dataclasses.field(default_factory=list)
     backward_units: list[Unit] = dataclasses.field(default_factory=list)
+    #: The `Admission` of its samples, once somebody has made it.
+    admission: Any = None
 
     @property
     def only_launches(self) -> bool:
@@ -197,15 +200,21 @@ def lower(
     training: bool = False,
     dtype: np.dtype | None = None,
     seed: int | None = None,
+    padded: Collection[str] = (),
 ) -> Lowered:
-    """Make and initialize the units of `plan`. The precision and the seed are the net's, unless given."""
+    """Make and initialize the units of `plan`. The precision and the seed are the net's, unless given.
+
+    The inputs that are `padded` get lengths.
+    """
     net, workflow = plan.net, AcceleratedWorkflow(name="net")
     workflow._given_seed = net.seed if seed is None else seed
 
-    def batch_of(value: Any) -> Array:
-        return new_batch(value, batch_size, device, dtype or net.dtype)
+    def batch_of(value: Any, is_padded: bool = False) -> Array:
+        return new_batch(value, batch_size, device, dtype or net.dtype, is_padded)
 
-    sources = {name: (_Holder(batch_of(value)), "array") for name, value in net.inputs.items()}
+    sources = {
+        name: (_Holder(batch_of(value, name in padded)), "array") for name, value in net.inputs.items()
+    }
     units = make_forwards(workflow, plan, sources)
     for unit in units.values():
         unit.training = training
@@ -232,11 +241,13 @@ def lower(
     return Lowered(net, units, list(arrays.values()), outputs, gradients, errors, backward_units)
 
 
-def new_batch(value: Value, batch_size: int, device: Device, dtype: np.dtype) -> Array:
+def new_batch(
+    value: Value, batch_size: int, device: Device, dtype: np.dtype, is_padded: bool = False
+) -> Array:
     shape = (batch_size, *value.sample_shape)
     refuse_oversized("A batch", shape, dtype, device)
     array = Array(aligned_zeros(shape, dtype))
-    array.axes = value.axes
+    array.axes, array.lengths = value.axes, Lengths.of_data(array) if is_padded else None
     array.initialize(device)
     return array
 

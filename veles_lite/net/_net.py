@@ -19,6 +19,7 @@ from veles_lite.backends import Device, device_from
 from veles_lite.config import root
 from veles_lite.error import ConfigError, GraphError
 from veles_lite.net import _heads, _running, _state_dict, _table
+from veles_lite.net._admission import admission_of
 from veles_lite.net._layer_list import INPUT, node_of, resolve_layers
 from veles_lite.net._lowering import Lowered, Plan, lower
 from veles_lite.net._node import Node
@@ -121,28 +122,44 @@ class Net:
 
     # Computing
 
-    def run(self, *inputs: ArrayLike, device: Device | str | None = None, training: bool = False) -> Any:
-        """The output for a batch of any size for each input: an ndarray, or a tuple if there are several."""
-        batches = _running.checked("a batch", inputs, self._inputs_as_in_source())
+    def run(
+        self,
+        *inputs: ArrayLike,
+        device: Device | str | None = None,
+        training: bool = False,
+        lengths: Any = None,
+    ) -> Any:
+        """The output for a batch of any size for each input: an ndarray, or a tuple if there are several.
+
+        `lengths` are those of padded sequences: of the first input, or a dict of them by the inputs' names.
+        """
+        batches, padded = self._batches(inputs, lengths)
 
         def make(net: Net, size: int, place: Device) -> Lowered:
             plan = Plan(net if training else for_inference(net), shares_memory=True)
-            return lower(plan, size, place, training=training)
+            return lower(plan, size, place, training=training, padded=padded)
 
-        with self._lowered("run", make, len(batches[0]), device, training) as lowered:
+        with self._lowered(("run", padded), make, batches, device, training) as lowered:
             results = _running.outputs_of(lowered, batches)
         ends = zip(self._outputs_as_in_source(), results, strict=True)
         results = [end.to_theirs(result, has_batch=True) for (end, _), result in ends]
         return results[0] if len(results) == 1 else tuple(results)
 
     def gradients(
-        self, *inputs: ArrayLike, err_output: Any, device: Device | str | None = None, training: bool = False
+        self,
+        *inputs: ArrayLike,
+        err_output: Any,
+        device: Device | str | None = None,
+        training: bool = False,
+        lengths: Any = None,
     ) -> dict[str, np.ndarray]:
         """The gradient of each parameter that learns, summed over the batch, given that at the output.
 
         For several outputs, `err_output` is a tuple.
         """
-        return self._source.named(self._gradients(inputs, err_output, device, training, of_inputs=False))
+        return self._source.named(
+            self._gradients(inputs, err_output, device, training, of_inputs=False, lengths=lengths)
+        )
 
     # Parameters
 
@@ -261,24 +278,44 @@ class Net:
         items = ((f"{layer}/{name}", value) for layer, state in states for name, value in state.items())
         return {key: value for key, value in items if isinstance(value, np.ndarray)}
 
+    def _batches(self, inputs: Sequence[Any], lengths: Any) -> tuple[list[np.ndarray], tuple[str, ...]]:
+        return _running.with_padding(
+            self, _running.checked("a batch", inputs, self._inputs_as_in_source()), lengths
+        )
+
     def _gradients(
-        self, inputs: Sequence[Any], err_output: Any, device: Any, training: bool, of_inputs: bool
+        self,
+        inputs: Sequence[Any],
+        err_output: Any,
+        device: Any,
+        training: bool,
+        of_inputs: bool,
+        lengths: Any = None,
     ) -> dict[str, np.ndarray]:
-        batches = _running.checked("a batch", inputs, self._inputs_as_in_source())
+        batches, padded = self._batches(inputs, lengths)
         given = err_output if isinstance(err_output, tuple) or len(self.outputs) > 1 else [err_output]
         errors = _running.checked("an err_output", given, self._outputs_as_in_source())
         _running.require_one_length([*batches, *errors])
-        make = functools.partial(_running.lower_with_gradients, training=training, of_inputs=of_inputs)
-        with self._lowered(("gradients", of_inputs), make, len(batches[0]), device, training) as lowered:
+        make = functools.partial(
+            _running.lower_with_gradients, training=training, of_inputs=of_inputs, padded=padded
+        )
+        with self._lowered(("gradients", of_inputs, padded), make, batches, device, training) as lowered:
             return _running.gradients_of(lowered, batches, errors)
 
     @contextlib.contextmanager
     def _lowered(
-        self, purpose: Any, make: Callable[..., Lowered], count: int, device: Any, training: bool
+        self,
+        purpose: Any,
+        make: Callable[..., Lowered],
+        batches: list[np.ndarray],
+        device: Any,
+        training: bool,
     ) -> Iterator[Lowered]:
-        """Lends out units for `count` samples. Those that train change their state, so are not kept."""
+        """Lends out units for `batches`. Those that train change their state, so are not kept."""
+        count = len(batches[0])
         size = max(1, count if training else min(count, _running.BATCH_SIZE))
         key = purpose, size, training, device or root.common.engine.backend
         lowered = self._idle.pop(key, None) or make(self._complete(), size, device_from(device))
+        admission_of(lowered).check(batches, _running.SAMPLE)
         yield lowered
         self._idle = {} if training else {key: lowered}

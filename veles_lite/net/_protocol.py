@@ -47,7 +47,7 @@ LAST_STEP: Any = "last step"
 
 
 class Padding(NamedTuple):
-    """How a layer that knows nothing of lengths gives for each padded sequence what it would for that alone."""
+    """How a layer comes to give for each padded sequence what it would for that one alone."""
 
     #: From the lengths of the input to those of the output; None if that has no steps.
     lengths: Callable[[np.ndarray], np.ndarray] | None
@@ -99,6 +99,8 @@ class Layer:
     def _partner(self) -> Any:
         """The layer that this one undoes. Its input follows this one's own in `shapes_for` and `_to_onnx`."""
         return None
+
+    _TAKES_WHOLE_NUMBERS: ClassVar[bool] = False
 
     def _whole_numbers(self, *inputs: Value) -> dict[int, WholeNumbers]:
         """By their places, the inputs that hold such things as indices."""

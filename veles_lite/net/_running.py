@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from veles_lite._engine.lengths import checked_lengths, count_steps, pad_with_nan, real_steps
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError, GraphError
 from veles_lite.memory import Array
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 #: Outside training samples do not affect each other, so any number of them goes through in such batches.
 BATCH_SIZE = 64
+SAMPLE = "sample {}".format
 
 
 def checked(what: str, given: Sequence[Any], ends: Sequence[End]) -> list[np.ndarray]:
@@ -29,6 +31,7 @@ def checked(what: str, given: Sequence[Any], ends: Sequence[End]) -> list[np.nda
     arrays = []
     for batch, (end, value) in zip(given, ends, strict=True):
         array = as_array(batch)
+        array = np.moveaxis(array, end.batch_axis, 0) if 0 < end.batch_axis < array.ndim else array
         if array.dtype.kind not in "buif" or not array.ndim or array.shape[1:] != end.shape:
             shape = value if end.shape == value.sample_shape else value.with_samples(end.shape)
             raise BadFormatError(
@@ -38,6 +41,25 @@ def checked(what: str, given: Sequence[Any], ends: Sequence[End]) -> list[np.nda
         arrays.append(end.to_ours(array, value.sample_shape))
     require_one_length(arrays)
     return arrays
+
+
+def with_padding(
+    net: Net, batches: list[np.ndarray], lengths: Any
+) -> tuple[list[np.ndarray], tuple[str, ...]]:
+    """`batches` with NaN beyond their `lengths`, and the names of the inputs that have those."""
+    if lengths is None:
+        return batches, ()
+    by_name = dict(zip(net.inputs, batches, strict=True))
+    names = {end.name: name for name, (end, _) in zip(net.inputs, net._inputs_as_in_source(), strict=True)}
+    given = lengths if isinstance(lengths, Mapping) else {next(iter(names)): lengths}
+    for theirs, own in given.items():
+        if theirs not in names or (batch := by_name[names[theirs]]).ndim < 2:
+            raise BadFormatError(
+                f"Lengths are for an input with steps, and {theirs!r} of {list(names)} is none."
+            )
+        batch = by_name[names[theirs]] = batch.astype(net.dtype)
+        pad_with_nan(batch, checked_lengths(as_array(own), *batch.shape[:2], SAMPLE), SAMPLE)
+    return list(by_name.values()), tuple(names[theirs] for theirs in given)
 
 
 def as_array(values: Any) -> np.ndarray:
@@ -62,7 +84,12 @@ def outputs_of(lowered: Lowered, inputs: Sequence[np.ndarray]) -> list[np.ndarra
 
 
 def lower_with_gradients(
-    net: Net, batch_size: int, device: Device, training: bool, of_inputs: bool = False
+    net: Net,
+    batch_size: int,
+    device: Device,
+    training: bool,
+    of_inputs: bool = False,
+    padded: Collection[str] = (),
 ) -> Lowered:
     wanted = [node.name for node in net.nodes if (node.parameters or node._partners) and not node.frozen]
     backward = differentiate(net, [*wanted, *(net.inputs if of_inputs else ())])
@@ -71,7 +98,9 @@ def lower_with_gradients(
             raise GraphError(f"{node.name!r} is a softmax layer, which has a gradient only as an output.")
         if not (training or node.unit_class._HAS_GRADIENT_IN_EVALUATION):
             raise ConfigError(f"The layer {node.name!r} has a gradient only with training=True.")
-    return lower(Plan(net, backward, shares_memory=True), batch_size, device, training=training)
+    return lower(
+        Plan(net, backward, shares_memory=True), batch_size, device, training=training, padded=padded
+    )
 
 
 def gradients_of(
@@ -108,6 +137,8 @@ def start_backward(lowered: Lowered, errors: Sequence[np.ndarray], spare: float 
     net = lowered.net
     for name, array, output, given in zip(net.outputs, lowered.errors, lowered.outputs, errors, strict=True):
         _fill(array, _at_logits(given, output[: len(given)]) if _is_softmax(net, name) else given, spare)
+        if output.lengths:
+            array[~real_steps(output.lengths.values, array.shape[1])] = 0
 
 
 def _owner_of(net: Net, layer: str, array: str) -> str:
@@ -133,6 +164,9 @@ def _batches(lowered: Lowered, inputs: Sequence[np.ndarray]) -> Iterator[slice]:
 def _fill(array: Array, rows: np.ndarray, spare: float = 0) -> None:
     array.map_invalidate()
     array[: len(rows)], array[len(rows) :] = rows, spare
+    if array.lengths:
+        array.lengths.counts.assign(lengths := count_steps(array.mem))
+        array[~real_steps(lengths, array.shape[1])] = 0
 
 
 def _is_softmax(net: Net, name: str) -> bool:

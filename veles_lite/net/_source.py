@@ -22,6 +22,10 @@ class Arrangement(NamedTuple):
     shape: tuple[int, ...]
     factors: tuple[int, ...]
     order: tuple[int, ...]
+    #: If ours is only a part of that: into how many equal blocks it is cut, and then which ours has, in turn.
+    blocks: tuple[int, ...] = ()
+    #: Where an output has its batch, as the last states of a recurrent module have it second.
+    batch_axis: int = 0
 
     @classmethod
     def alike(cls, name: str, shape: tuple[int, ...]) -> Arrangement:
@@ -31,16 +35,32 @@ class Arrangement(NamedTuple):
     def channels_first(cls, name: str, ours: tuple[int, ...]) -> Arrangement:
         return cls(name, (ours[-1], *ours[:-1]), (ours[-1], math.prod(ours[:-1])), (1, 0))
 
+    @property
+    def size(self) -> int:
+        """That of ours."""
+        count, *picks = self.blocks or (1, 0)
+        return math.prod(self.shape) // count * len(picks)
+
     def to_ours(self, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         """Here and in `to_theirs`, an axis in front of the shape is a batch."""
         batch = array.shape[: array.ndim - len(self.shape)]
-        return _moved(array, batch, self.factors, self.order).reshape(*batch, *shape)
+        ours = _moved(array, batch, self.factors, self.order)
+        return (ours.reshape(self.blocks[0], -1)[list(self.blocks[1:])] if self.blocks else ours).reshape(
+            *batch, *shape
+        )
 
     def to_theirs(self, array: np.ndarray, has_batch: bool = False) -> np.ndarray:
+        """With zeros for the blocks that ours lacks."""
+        if self.blocks:
+            (count, *picks), part = self.blocks, array
+            array = np.zeros((count, part.size // len(picks)), part.dtype)
+            array[picks] = part.reshape(len(picks), -1)
         batch, ours = array.shape[: int(has_batch)], tuple(self.factors[place] for place in self.order)
-        return np.array(_moved(array, batch, ours, np.argsort(self.order)), order="C").reshape(
-            batch + self.shape
-        )
+        theirs = _moved(array, batch, ours, np.argsort(self.order)).reshape(batch + self.shape)
+        return np.array(np.moveaxis(theirs, 0, self.batch_axis) if self.batch_axis else theirs, order="C")
+
+    def with_batch(self, size: Any) -> list[Any]:
+        return [*self.shape[: self.batch_axis], size, *self.shape[self.batch_axis :]]
 
 
 #: An input or an output: as the source has it, and as the net does.
@@ -80,8 +100,12 @@ class Source:
 
     def named(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Copies of the net's `arrays`, as the source has them."""
-        found = ((self.arrangement_of(key, array), array) for key, array in arrays.items())
-        return {theirs.name: theirs.to_theirs(array) for theirs, array in found if theirs is not None}
+        named: dict[str, np.ndarray] = {}
+        for key, array in arrays.items():
+            if (theirs := self.arrangement_of(key, array)) is not None:
+                whole = theirs.to_theirs(array)
+                named[theirs.name] = named.get(theirs.name, 0) + whole if theirs.blocks else whole
+        return named
 
 
 def carried(old: Net, new: Net) -> Source:
@@ -95,7 +119,7 @@ def carried(old: Net, new: Net) -> Source:
     arrays = {key: theirs for key, theirs in source.arrays.items() if key.partition("/")[0] in new}
     for node in new.nodes:
         for key, shape in ((f"{node.name}/{name}", shape) for name, shape in node.parameters.items()):
-            if (theirs := arrays.get(key)) is not None and math.prod(theirs.shape) != math.prod(shape):
+            if (theirs := arrays.get(key)) is not None and theirs.size != math.prod(shape):
                 arrays[key] = _with_rows(theirs, shape)
     return source.changed(inputs=inputs, outputs=outputs, arrays=arrays)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from veles_lite._engine.lengths import Ends
 from veles_lite._ocl.replay import Replay
 from veles_lite._support.origin import is_built_in
 from veles_lite.backends import Device, OpenCLDevice
@@ -32,7 +33,14 @@ class Intake:
         self.shape, self.dtype, self._target = state.shape, state.dtype, target
         self._indices = np.arange(len(target), dtype=np.int32)
         self._device: Any = device if isinstance(device, OpenCLDevice) else None
-        self._compute: Callable[[], None] = net.forward
+        ends = target.lengths and Ends(next(iter(net.units.values())), target, target.lengths)
+
+        def forward() -> None:
+            if ends:
+                ends.measure(target)
+            net.forward()
+
+        self._compute: Callable[[], None] = forward
         if self._device is not None:
             import pyopencl as cl
 
@@ -42,7 +50,7 @@ class Intake:
 
             def compute() -> None:
                 stages(0, False)
-                net.forward()
+                forward()
 
             is_fixed = net.only_launches and all(is_built_in(type(step.operation)) for step in steps[border:])
             self._compute = Replay(compute, self._device) if is_fixed else compute

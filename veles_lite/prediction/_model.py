@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterable
@@ -15,10 +16,12 @@ from numpy.typing import ArrayLike
 from veles_lite._support.ranges import require_number
 from veles_lite.backends import Device, device_from
 from veles_lite.error import BadFormatError, ConfigError
+from veles_lite.loader._findings import sample_of
 from veles_lite.loader._inputs import named_inputs, pictures_among
 from veles_lite.loader._sizing import at_input_size
 from veles_lite.loader._sources.options import Options
 from veles_lite.memory import Array
+from veles_lite.net._admission import admission_of
 from veles_lite.prediction._features import ending_at, feature_layer
 from veles_lite.prediction._intake import Intake
 from veles_lite.prediction._masks import mask_of, own_sizes
@@ -53,6 +56,7 @@ class Model:
             with contextlib.suppress(BadFormatError):  # A step before the crop needs the whole picture.
                 if (sized := at_input_size(net.preprocessing)).raw_shape != net.preprocessing.raw_shape:
                     self._ways.append((sized, Intake(sized, net.lowered, device)))
+        self._admission = admission_of(net.lowered)
         self._is_in_other_layout = net.is_bare and bool(net.lowered.net._source.inputs)
         self._preprocessing, self._lock = net.preprocessing, threading.Lock()
 
@@ -84,7 +88,7 @@ class Model:
     def predict(self, samples: Any) -> np.ndarray:
         """A row for each raw sample: its classes' probabilities, or values in the units of the targets.
 
-        Samples may also be one or several paths, or PIL images of any size.
+        Samples may also be one or several paths, PIL images of any size, or a list of sequences.
         A net that learnt from a table also takes a data frame, whose columns it finds by their names.
         An imported net that has not been trained here also takes its source's layout, and answers in it.
         """
@@ -146,11 +150,20 @@ class Model:
             return self._net.outputs[0].to_theirs(answers, has_batch=True)
         return answers
 
-    def _checked(self, samples: Any, who: str) -> tuple[np.ndarray, Intake]:
+    def _checked(
+        self, samples: Any, who: str, name_of: Callable[[int], str] | None = None
+    ) -> tuple[np.ndarray, Intake]:
         """`samples` as a batch without a fault, and its way into the net."""
         if _is_ready(samples, usual := self._ways[0][1]):
-            return samples, usual
-        return self._first_that_fits(lambda p, intake: (p._inputs.checked(samples, who), intake))
+            batch, intake = samples, usual
+        else:
+            batch, intake = self._first_that_fits(lambda p, way: (p._inputs.checked(samples, who), way))
+        if self._admission:
+            preprocessing = next(each for each, way in self._ways if way is intake)
+            self._admission.check(
+                [preprocessing.transform(batch)], name_of or functools.partial(sample_of, who)
+            )
+        return batch, intake
 
     def _answer(self, samples: ArrayLike, name_of: Callable[[int], str]) -> np.ndarray:
         return in_target_units(self._compute(samples, name_of, self._net.output), self._net.preprocessing)
@@ -167,7 +180,7 @@ class Model:
 
     def _compute(self, samples: ArrayLike, name_of: Callable[[int], str], output: Array) -> np.ndarray:
         with self._lock, np.errstate(over="ignore", invalid="ignore"):
-            batch, intake = self._checked(samples, "The input")
+            batch, intake = self._checked(samples, "The input", name_of)
             output.initialize(self.device)
             size = self.batch_size
             results = np.empty((len(batch), *output.shape[1:]), output.dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from starlette.responses import Response
 from veles_lite import __version__
 from veles_lite.error import BadFormatError
 from veles_lite.loader._findings import quoted
+from veles_lite.loader._sources.sequences import Form
 from veles_lite.prediction import Model
 from veles_lite.prediction._results import in_target_units
 from veles_lite.serving._requests import Limits, Question, checked, json_response, numbers, parsed
@@ -35,7 +36,9 @@ _MOST_AXES = 16
 def metadata(model: Model, name: str) -> dict[str, Any]:
     net, preprocessing = model._net, model._preprocessing
     (taken,), (given,) = net.inputs, net.outputs
-    shape = taken.shape if net.is_bare else model.sample_shape
+    shape = list(taken.shape if net.is_bare else model.sample_shape)
+    if (form := Form.of(preprocessing.reader)) and form.is_padded:
+        shape[form.step_axis] = -1
     answers = in_target_units(np.zeros((1, *net.output.shape[1:]), net.output.dtype), preprocessing)
     return {
         "name": name,
@@ -43,7 +46,9 @@ def metadata(model: Model, name: str) -> dict[str, Any]:
         "platform": SERVER["name"],
         "inputs": [_tensor(taken.name, preprocessing._inputs.dtype, (-1, *shape))],
         "outputs": [
-            _tensor(given.name, answers.dtype, (-1, *(given.shape if net.is_bare else answers.shape[1:])))
+            _tensor(
+                given.name, answers.dtype, given.with_batch(-1) if net.is_bare else (-1, *answers.shape[1:])
+            )
         ],
     }
 
@@ -77,7 +82,7 @@ def question(request: Request, body: bytes, model: Model, limits: Limits) -> Que
     return Question(checked(given, "The input", model, limits), reply)
 
 
-def _tensor(name: str, dtype: np.dtype, shape: tuple[int, ...]) -> dict[str, Any]:
+def _tensor(name: str, dtype: np.dtype, shape: Sequence[int]) -> dict[str, Any]:
     return {"name": name, "datatype": _DATATYPES[dtype], "shape": list(shape)}
 
 

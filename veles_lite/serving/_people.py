@@ -29,7 +29,14 @@ from veles_lite.loader._sources.tables.table import Table
 from veles_lite.prediction import Model
 from veles_lite.prediction._masks import Size, as_png, class_colours, css_colours, mask_of, palette_png
 from veles_lite.prediction._results import results_of
-from veles_lite.serving._requests import Limits, Question, checked, json_response, numbers, parsed
+from veles_lite.serving._requests import (
+    Limits,
+    Question,
+    checked,
+    json_response,
+    parsed,
+    sequences_or_numbers,
+)
 
 _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\{|\[\s*[\[\]{"\d-])')
 _GZIP, _NPY = b"\x1f\x8b", b"\x93NUMPY"
@@ -170,8 +177,9 @@ def _veles_question(asked: dict[str, Any], model: Model, limits: Limits) -> Ques
     """One sample gets one answer, and a list of samples a list."""
     if (codec := asked.get("codec", "list")) != "list":
         raise BadFormatError(f"The codec must be 'list', not {quoted(codec)}.")
-    samples = checked(given := numbers(asked["input"], "The input"), "The input", model, limits)
-    is_lone = given.shape == samples.shape[1:] or len(given) != len(samples)
+    given = sequences_or_numbers(asked["input"], "The input", model)
+    samples = checked(given, "The input", model, limits)
+    is_lone = len(given) != len(samples) or (len(samples) == 1 and given.shape == samples.shape[1:])
 
     def reply(answers: np.ndarray) -> Response:
         answers = model._in_layout_of(given, answers)

@@ -6,6 +6,7 @@ import dataclasses
 import json
 import zlib
 from collections.abc import Callable
+from operator import length_hint
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -13,6 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from veles_lite.error import BadFormatError
+from veles_lite.loader._sources.sequences import Form, as_batch, is_padded
 from veles_lite.prediction import Model
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
@@ -74,12 +76,26 @@ def numbers(values: Any, who: str) -> np.ndarray:
         raise BadFormatError(f"{who} must be numbers, in lists of equal length.") from None
 
 
-def checked(given: np.ndarray, who: str, model: Model, limits: Limits) -> np.ndarray:
+def sequences_or_numbers(values: Any, who: str, model: Model) -> Any:
+    """A list of ndarrays, if they are sequences that differ in length."""
+    if (
+        is_padded(model._preprocessing.reader)
+        and isinstance(values, list)
+        and all(isinstance(x, list) for x in values)
+    ):
+        items = [numbers(item, who) for item in values]
+        return items if len({item.shape for item in items}) > 1 else np.array(items)
+    return numbers(values, who)
+
+
+def checked(given: Any, who: str, model: Model, limits: Limits) -> np.ndarray:
     """Only numbers may come here: a model would take text for the paths of files."""
-    if given.dtype.kind not in "buif":
+    if isinstance(given, np.ndarray) and given.dtype.kind not in "buif":
         raise BadFormatError(f"{who} must be numbers, not {given.dtype}.")
-    if given.shape[:1] == (0,):
+    if isinstance(given, np.ndarray) and given.shape[:1] == (0,):
         limits.check_samples(0)
+    if (form := Form.of(model._preprocessing.reader)) is not None:  # Before padding makes them larger.
+        limits.check_samples(length_hint(as_batch(given, form, model.sample_shape), 1))
     samples, intake = model._checked(model._in_our_layout(given), who)
     limits.check_samples(len(samples))
     return samples.astype(intake.dtype, copy=False)

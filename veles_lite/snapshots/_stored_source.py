@@ -18,10 +18,14 @@ def describe_source(source: Source) -> dict[str, Any] | None:
     if not source.inputs:
         return None
     arranged = {
-        field: {key: x and [x.name, *map(list, x[1:])] for key, x in getattr(source, field).items()}
-        for field in _ARRANGED
+        field: {key: x and _as_lists(x) for key, x in getattr(source, field).items()} for field in _ARRANGED
     }
     return vars(source) | arranged | {"built_in": list(source.built_in)}
+
+
+def _as_lists(x: Arrangement) -> list[Any]:
+    rare = [x.blocks, (x.batch_axis,)] if x.blocks or x.batch_axis else []
+    return [x.name, *map(list, (x.shape, x.factors, x.order, *rare))]
 
 
 def stored_source(stored: Mapping[str, Any] | None, net: Net) -> Source:
@@ -31,9 +35,18 @@ def stored_source(stored: Mapping[str, Any] | None, net: Net) -> Source:
     arrays = {f"{node.name}/{name}": x for node in net.nodes for name, x in (node.state or {}).items()}
 
     def arrangement(field: str, key: str, name: str, *numbers: list[int]) -> Arrangement:
-        theirs = Arrangement(str(name), *(tuple(map(int, each)) for each in numbers))
+        shape, factors, order, *rare = (tuple(map(int, each)) for each in numbers)
+        blocks, (batch_axis,) = rare or ((), (0,))
+        theirs = Arrangement(str(name), shape, factors, order, blocks, batch_axis)
         size = np.size(arrays[key]) if field == "arrays" else math.prod(net._value(key).sample_shape)
-        fits = {math.prod(theirs.shape), math.prod(theirs.factors)} == {size}
+        whole, (count, *picks) = math.prod(theirs.shape), theirs.blocks or (1, 0)
+        has_blocks = count > 0 and not whole % count and all(0 <= pick < count for pick in picks)
+        fits = (
+            has_blocks
+            and theirs.size == size
+            and math.prod(factors) == whole
+            and 0 <= batch_axis <= len(shape)
+        )
         if not fits or sorted(theirs.order) != list(range(len(theirs.factors))):
             raise ValueError(f"{key!r} does not fit {name!r} of its source")
         return theirs

@@ -11,6 +11,7 @@ from veles_lite._engine.finding import first, keyed_units
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.loader import Loader, Preprocessing
+from veles_lite.loader._sources.sequences import is_padded
 from veles_lite.memory import Array, refuse_oversized
 from veles_lite.net import Value
 from veles_lite.net._lowering import Lowered, Plan, lower, new_batch
@@ -52,13 +53,14 @@ def revive(snapshot: Snapshot, device: Device, batch_size: int, workflow: Workfl
         samples = next(iter(stored_inputs(stored).values()))
         refuse_oversized("A batch", (batch_size, *samples.sample_shape), samples.dtype, device)
         preprocessing = _preprocessing(stored, samples)
+        padded = list(stored["inputs"])[: is_padded(preprocessing.reader)]
         if is_wired and workflow is not None:
-            batch = new_batch(samples, batch_size, device, samples.dtype)
+            batch = new_batch(samples, batch_size, device, samples.dtype, bool(padded))
             lowered = _adopt(snapshot, workflow, batch, device, preprocessing)
         else:
             plan = Plan(for_inference(net := stored_net(snapshot)), shares_memory=True)
             try:
-                lowered = lower(plan, batch_size, device)
+                lowered = lower(plan, batch_size, device, padded=padded)
             except (BadFormatError, ConfigError) as error:
                 raise SnapshotError(f"The net of {snapshot.path} cannot be built: {error}") from error
         if (shape := list(lowered.outputs[0].shape[1:])) != stored["output_shape"]:
@@ -139,5 +141,5 @@ def _data_of(
     if not isinstance(source, Array):
         return batch
     source.reset(batch.mem.copy())
-    source.axes = batch.axes
+    source.axes, source.lengths = batch.axes, batch.lengths
     return source

@@ -4,11 +4,23 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from veles_lite._support.ranges import require_number
 from veles_lite.error import ConfigError
 
-__all__ = ["residual_block", "resnet18", "small_net", "unet", "waves"]
+__all__ = [
+    "attention",
+    "recurrent_stack",
+    "residual_block",
+    "resnet18",
+    "sequence_net",
+    "small_net",
+    "unet",
+    "waves",
+]
 
 Layer = dict[str, Any]
+
+_FEWEST_LEVELS, _MOST_LEVELS = 2, 6
 
 
 def residual_block(
@@ -68,6 +80,104 @@ def small_net(sample_shape: Sequence[int]) -> list[Layer]:
         ]
         side, kernels = side // 2, min(2 * kernels, 128)
     return [*layers, {"type": "all2all_relu", "->": {"output_sample_shape": 128}}]
+
+
+def sequence_net(
+    sample_shape: Sequence[int], *, n_tokens: int | None = None, pools: bool = True
+) -> list[Layer]:
+    """A first net for sequences, up to its head: convolutions that reach further and further.
+
+    With `n_tokens` it begins with their embedding. Unless it `pools` the steps, it gives features for each.
+    """
+    layers: list[Layer] = []
+    if n_tokens is not None:
+        layers.append(
+            {"type": "embedding", "name": "embedding", "n_tokens": n_tokens, "output_sample_shape": 32}
+        )
+    reach = 1
+    for level in range(_MOST_LEVELS):
+        if level >= _FEWEST_LEVELS and 2 * reach >= sample_shape[0]:
+            break
+        window = {"kx": 7, "dilation": 2**level, "padding": "same", "include_bias": False}
+        layers.append({"type": "conv1d", "name": f"conv{level + 1}", "n_kernels": 48, **window})
+        layers.append(_batch_norm(f"bn{level + 1}", "relu"))
+        reach += 6 * 2**level
+    if not pools:
+        return layers
+    ends = {
+        kind: {"type": f"global_{kind}_pooling", "name": kind, "inputs": [layers[-1]["name"]]}
+        for kind in ("avg", "max")
+    }
+    return [*layers, *ends.values(), {"type": "concat", "name": "features", "inputs": list(ends)}]
+
+
+def recurrent_stack(
+    kind: str,
+    units: int,
+    depth: int,
+    *,
+    name: str | None = None,
+    dropout: float = 0,
+    returns: str = "last",
+    bidirectional: bool = False,
+) -> list[Layer]:
+    """`depth` layers of the type `kind`, ``"lstm"`` or ``"gru"``, with any `dropout` between them.
+
+    The last one is called `name`, and `returns` is its setting.
+    """
+    require_number("a recurrent stack", "depth", depth, 1, whole=True)
+    name, layers = name or kind, list[Layer]()
+    each = {"type": kind, "output_sample_shape": units, "bidirectional": bidirectional}
+    for level in range(depth - 1):
+        layers.append(each | {"name": f"{name}.l{level}", "returns": "all"})
+        layers += [{"type": "dropout", "name": f"{name}.dropout{level}", "dropout_ratio": dropout}] * bool(
+            dropout
+        )
+    return [*layers, each | {"name": name, "returns": returns}]
+
+
+def attention(name: str, source: str, channels: int, *, heads: int = 1, causal: bool = False) -> list[Layer]:
+    """Self-attention (Vaswani and others, 2017) over the steps of the layer `source`. It gives `channels`.
+
+    No step attends to padding, nor if `causal` to a later one. The last layer is called `name`.
+    """
+    require_number(f"the block {name!r}", "heads", heads, 1, whole=True)
+    if channels % heads:
+        raise ConfigError(f"The block {name!r} has {heads} heads, which must divide its {channels} channels.")
+
+    def layer(kind: str, own: str, *inputs: str, **settings: Any) -> Layer:
+        names = [each if each == source else f"{name}{each}" for each in inputs]
+        return {"type": kind, "name": f"{name}{own}", "->": settings} | ({"inputs": names} if names else {})
+
+    def by_head(role: str) -> list[Layer]:
+        return [
+            layer("dense", f".{role}", source, output_sample_shape=channels),
+            layer("reshape", f".{role}.parts", shape=(-1, heads, channels // heads), layout="NHWC"),
+            layer("transpose", f".{role}.heads", axes=(2, 1, 3)),
+        ]
+
+    # Padding is 0 in every layer's output, so these are 1 at the real steps, and then their places from 1.
+    steps = [
+        layer("slice", ".channel", source, axes=-1, stops=1),
+        layer("expression", ".real", formula="0 * detach(x) + 1"),
+    ]
+    steps += [layer("cumulative_sum", ".places", axis=1)] * causal
+    steps.append(layer("reshape", ".keys", shape=(1, 1, -1), layout="NHWC"))
+    steps += [layer("reshape", ".queries", ".places", shape=(1, -1, 1), layout="NHWC")] * causal
+    is_seen = "(x1 > 0) * (x1 <= x2)" if causal else "x1 > 0"
+    formula = f"where({is_seen}, x0 * {(channels // heads) ** -0.5!r}, -1e30)"
+    return [
+        *(each for role in ("query", "key", "value") for each in by_head(role)),
+        *steps,
+        layer("matmul", ".scores", ".query.heads", ".key.heads", transpose_b=True),
+        layer("expression", ".masked", ".scores", ".keys", *[".queries"] * causal, formula=formula),
+        layer("activation_softmax", ".shares"),
+        layer("matmul", ".mixed", ".shares", ".value.heads"),
+        layer("transpose", ".by_step", axes=(2, 1, 3)),
+        layer("reshape", ".joined", shape=(-1, channels)),
+        layer("dense", ".output", output_sample_shape=channels),
+        layer("expression", "", ".output", ".real", formula="x0 * x1"),
+    ]
 
 
 def waves(columns: int, *, count: int = 64, frequency: float = 30.0) -> list[Layer]:

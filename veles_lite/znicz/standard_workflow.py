@@ -21,7 +21,7 @@ from veles_lite.plumbing import Repeater
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._training import heads, objective
-from veles_lite.znicz._training.checks import check_gd_config, check_softmax, layers_to_train
+from veles_lite.znicz._training.checks import check_gd_config, check_samples, check_softmax, layers_to_train
 from veles_lite.znicz._training.keeping import Keeping
 from veles_lite.znicz._training.live_net import net_of
 from veles_lite.znicz._training.sparing import Sparing
@@ -265,6 +265,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         self._initialize_forwards(kwargs)
         if self.forwards:
             objective.require_logits(self.evaluator, self.forwards[-1], size)
+            check_samples(self, self._forwards_by_name)
         self._spare_needless_work()
         self._initialize_the_rest(kwargs)
         self._follow_evaluator()
@@ -329,7 +330,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         if "T" in wanted.axes and data.ndim != len(wanted.axes):
             raise ConfigError(
                 f"The net takes {wanted}, and the loader gives {data.shape}. "
-                f'End its pipeline with {{"type": "view", "shape": {wanted.sample_shape}}}.'
+                'Give it layout="NTC", or "NCT" if the channels come before the steps.'
             )
         data.axes = wanted.axes
         try:

@@ -63,11 +63,12 @@ def declared_sizes(value: onnx.ValueInfoProto) -> Sizes:
     return tuple(size.dim_value if size.dim_value > 0 else None for size in value.type.tensor_type.shape.dim)
 
 
-def agrees(sizes: Sizes, shape: Sequence[int]) -> bool:
+def agrees(sizes: Sizes, shape: Sequence[int], batch_axis: int = 0) -> bool:
     """Any batch does."""
     if sizes is None:
         return True
-    return len(sizes) == len(shape) and all(a in (None, b) for a, b in zip(sizes[1:], shape[1:], strict=True))
+    pairs = enumerate(zip(sizes, shape, strict=False))
+    return len(sizes) == len(shape) and all(a in (None, b) for axis, (a, b) in pairs if axis != batch_axis)
 
 
 def spelled(sizes: Sequence[int | None]) -> str:

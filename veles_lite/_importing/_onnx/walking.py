@@ -58,7 +58,7 @@ def walk(graph: Graph, program: Program, inputs: Sequence[ends.Input]) -> Iterat
             graph.output(value.name, _plain(y))
             if graph.outputs[value.name].ndim > y.ndim:
                 yield f"gives its output {value.name!r:.100} without a batch axis. The net puts one in front."
-        if (sizes := ends.declared_sizes(value)) and not ends.agrees(sizes, y.shape):
+        if (sizes := ends.declared_sizes(value)) and not ends.agrees(sizes, y.shape, y.batch_axis or 0):
             # As onnxruntime does: such notes go stale when somebody opens or changes the input's sizes.
             declared, computed = ends.spelled(sizes), ends.spelled(y.shape)
             yield f"declares its output {value.name!r:.100} as {declared}, but computes {computed}."

@@ -68,4 +68,4 @@ def is_named(x: Tensor | None) -> bool:
 
 
 def is_weight_of(operator: str, place: int) -> bool:
-    return place > 0 and operator in _LAYERS
+    return place in (1, 2, 3) if operator in ("LSTM", "GRU") else place > 0 and operator in _LAYERS

@@ -14,7 +14,7 @@ import torch
 
 from veles_lite._importing._examples import batches_of
 from veles_lite._importing._pictures import example_for, pictures_of
-from veles_lite._importing._torch import elementwise, layers, moves  # noqa: F401  They fill the table.
+from veles_lite._importing._torch import elementwise, layers, moves, recurrent  # noqa: F401  They fill the table.
 from veles_lite._importing._torch.in_place import without_writes_through_views
 from veles_lite._importing._torch.randomness import add_random_layers, random_layers
 from veles_lite._importing._torch.tracing import Tracer

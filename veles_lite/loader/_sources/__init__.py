@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader._findings import Findings, listed
-from veles_lite.loader._sources import arrays, binary, folders, images, masks, packs, tables
+from veles_lite.loader._sources import arrays, binary, folders, images, masks, packs, sequences, tables
 from veles_lite.loader._sources.dataset import Dataset, visible
 from veles_lite.loader._sources.decoding import is_picture
 from veles_lite.loader._sources.options import KIND_OF, Options
@@ -43,8 +44,15 @@ def open_dataset(source: Any, options: Options, targets: str | None = None) -> D
         with reading(path := Path(source).expanduser()):
             dataset = (_open_folder if path.is_dir() else _open_file)(path, options, targets)
     if targets == "masks" and "masks" not in dataset.reader and dataset.reader["kind"] == "arrays":
+        dataset.answers = sequences.unlabelled_beyond_the_ends(dataset)
         dataset = dataset if dataset.answers is None else masks.with_masks(dataset, options.ignore_label)
     kinds = {dataset.reader["kind"], *{"table", "masks"}.intersection(dataset.reader)}
+    form = sequences.Form.of(dataset.reader)
+    if options.layout in sequences.LAYOUTS and (form and form.layout) != options.layout:
+        raise LoaderError(
+            f"layout={options.layout!r} is for arrays, and cannot change {dataset.description}."
+        )
+    kinds |= {"sequences"} if form and form.steps_of(dataset.samples.shape[1:]) == options.steps else set()
     for name, kind in KIND_OF.items():
         value, used = getattr(options, name), dataset.reader.get(name)
         is_frozen = dataset.samples.prefers_streaming and kind == "images" and used is not None
@@ -58,19 +66,29 @@ def _open_given(given: Mapping[str, Any], options: Options, targets: str | None)
     named = arrays.named_arrays(given, _GIVEN)
     if is_frame(named["x_train"]):
         return tables.frames_dataset(named, _GIVEN, options, targets)
-    return arrays.from_arrays(named, _GIVEN, options.layout)
+    return _of_arrays(named, _GIVEN, options)
+
+
+def _of_arrays(
+    given: Mapping[str, Any], who: str, options: Options, findings: Findings | None = None
+) -> Dataset:
+    if options.layout in sequences.LAYOUTS:
+        return sequences.sequence_dataset(
+            given, who, str(options.layout), options.steps, findings or Findings()
+        )
+    return arrays.from_arrays(given, who, options.layout, findings)
 
 
 def _open_file(path: Path, options: Options, targets: str | None) -> Dataset:
     name, findings = path.name.lower(), Findings()
     if name.endswith(".npz"):
-        return arrays.from_arrays(arrays.read_npz(path, findings), str(path), options.layout, findings)
+        return _of_arrays(arrays.read_npz(path, findings), str(path), options, findings)
     if name.endswith(tables.TABLE_SUFFIXES):
         return tables.table_dataset({"train": path}, str(path), options, targets)
     if _is_member(path.name):
         return _open_folder(path.parent, options, targets)
     if name.endswith(".npy"):
-        return arrays.from_arrays({"x_train": arrays.map_npy(path)}, str(path), options.layout)
+        return _of_arrays({"x_train": arrays.map_npy(path)}, str(path), options)
     if name.endswith((".xlsx", ".xls", ".ods", ".numbers")):
         raise LoaderError(f"{path} is a workbook. Save its sheet as CSV.")
     if name.endswith((".zip", ".tar", ".tgz", ".tar.gz")):
@@ -98,7 +116,8 @@ def _open_folder(folder: Path, options: Options, targets: str | None) -> Dataset
     if folder / packs.MANIFEST in files:
         return packs.pack_dataset(folder)
     if any(binary.IDX_NAME.search(file.name) for file in files):
-        return binary.idx_dataset(folder, files)
+        given, labels = binary.idx_arrays(folder, files)
+        return dataclasses.replace(_of_arrays(given, str(folder), options), answer_source=labels)
     if any(binary.CIFAR_NAME.match(file.name) for file in files):
         return binary.cifar_dataset(folder, files)
     if any(file.name == "data_batch_1" for file in files):
@@ -109,7 +128,7 @@ def _open_folder(folder: Path, options: Options, targets: str | None) -> Dataset
             (file.stem for file in files if file.suffix == ".npy"), folder, findings
         )
         mapped = {standard: arrays.map_npy(folder / f"{name}.npy") for standard, name in chosen.items()}
-        return arrays.from_arrays(mapped, str(folder), options.layout, findings)
+        return _of_arrays(mapped, str(folder), options, findings)
     sheets = [file.name for file in files if file.name.lower().endswith(tables.TABLE_SUFFIXES)]
     parts = by_part(sheets, folder, has_suffix=True)
     inner = [Path(entry.path) for entry in entries if entry.is_dir()]

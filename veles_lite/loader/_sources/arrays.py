@@ -10,7 +10,7 @@ import tempfile
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from operator import length_hint
 from pathlib import Path
 from typing import IO, Any
@@ -27,25 +27,27 @@ from veles_lite.loader._sources.splits import split_name
 from veles_lite.memory import aligned_zeros
 
 NAMES = tuple(f"{side}_{part}" for part in reversed(PARTS) for side in "xy")
-_WEIGHTS = tuple(f"w_{part}" for part in PARTS)
+_WEIGHTS, LENGTHS = (tuple(f"{side}_{part}" for part in PARTS) for side in ("w", "lengths"))
 #: The largest array that is unpacked or decoded, as opposed to mapped.
 MOST_UNPACKED_BYTES = 1 << 36
 _SIDES = {
     **dict.fromkeys(("x", "images", "data", "features", "inputs"), "x"),
     **dict.fromkeys(("y", "labels", "targets"), "y"),
+    **dict.fromkeys(("lengths", "length", "lens", "len"), "lengths"),
 }
 #: Planes in front are a doubt if the last axis is at most this long, and the pictures are not square.
 _MOST_SENSORS = 16
 #: Deflate cannot shrink data by more than this.
 _BEST_COMPRESSION = 1032
 _READ_BYTES = 1 << 22
+_IF_SEQUENCES = 'For sequences, set layout="NTC", or "NCT" if the channels come first.'
 _BAD_HEADER = (ValueError, TypeError, SyntaxError, OverflowError, tokenize.TokenError)
 _DAMAGE = (*_BAD_HEADER, EOFError, OSError, zlib.error, zipfile.BadZipFile)
 
 
 def standard_name(name: str) -> str:
     """``"x_valid"`` for ``X_val``, ``dev_x`` or ``val_images``. A name without such a meaning stays."""
-    if name.lower() in ("x", "y"):
+    if name.lower() in ("x", "y", "lengths"):
         return f"{name.lower()}_train"
     found = split_name(re.sub(r"(?i)^([xy])(?=train|test|val|dev)", r"\1_", name))
     if found is None or len(found.rest) != 1 or found.rest[0] not in _SIDES:
@@ -61,7 +63,7 @@ def choose_arrays(names: Iterable[str], who: object, findings: Findings) -> dict
         side, _, part = standard_name(name).partition("_")
         if part == "eval":
             part = "test" if f"{side}_valid" in chosen else "valid"
-        if f"{side}_{part}" in (*NAMES, *_WEIGHTS):
+        if f"{side}_{part}" in (*NAMES, *_WEIGHTS, *LENGTHS):
             chosen.setdefault(f"{side}_{part}", name)
     for part in ("valid", "test"):  # A loosely named array without its other half is no set.
         pair = [key for key in (f"x_{part}", f"y_{part}") if key in chosen]
@@ -128,7 +130,7 @@ def _npy_header(stream: IO[bytes], who: object) -> tuple[tuple[int, ...], bool, 
     if dtype.hasobject:
         raise LoaderError(
             f"{who} holds Python objects, which only unpickling could read, and that can run code. "
-            "Save numbers or text instead, such as array.astype(str)."
+            "Save numbers or text instead, such as array.astype(str), and pad sequences with NaN."
         )
     if min(shape, default=0) < 0:
         raise ValueError(f"a shape of {shape}")
@@ -185,21 +187,25 @@ def checked_samples(x: Any, who: str) -> np.ndarray:
     try:
         x = np.asanyarray(x)
     except ValueError:
-        raise LoaderError(f"The samples of {who} differ in shape.") from None
+        raise LoaderError(f"The samples of {who} differ in shape. {_IF_SEQUENCES}") from None
     if x.dtype.kind not in "buif" or x.ndim == 0:
         raise LoaderError(f"{who} must be an array of numbers, not {x.shape} {x.dtype}.")
-    if not 0 < math.prod(x.shape[1:]) <= MOST_SAMPLE_VALUES or len(x) > MOST_SAMPLES:
+    require_holdable(x.shape, who)
+    return x
+
+
+def require_holdable(shape: tuple[int, ...], who: str) -> None:
+    if not 0 < math.prod(shape[1:]) <= MOST_SAMPLE_VALUES or shape[0] > MOST_SAMPLES:
         raise LoaderError(
-            f"{who} has the shape {x.shape}. A sample holds 1 to {MOST_SAMPLE_VALUES:,} values, "
+            f"{who} has the shape {shape}. A sample holds 1 to {MOST_SAMPLE_VALUES:,} values, "
             f"and there are at most {MOST_SAMPLES:,}."
         )
-    return x
 
 
 def named_arrays(given: Mapping[str, Any], who: str) -> dict[str, Any]:
     """`given` under the standard names, once it is known that samples and answers go together."""
     arrays = {standard_name(name): array for name, array in given.items() if array is not None}
-    for name in set(arrays) - {*NAMES, *_WEIGHTS}:
+    for name in set(arrays) - {*NAMES, *_WEIGHTS, *LENGTHS}:
         raise LoaderError(f"{who} has the unknown array {name!r}. {nearest_hint(name, NAMES)}")
     if "x_train" not in arrays:
         raise LoaderError(f"{who} has no x_train.")
@@ -220,7 +226,6 @@ def from_arrays(
     """A data set from ``x_train``, ``y_train`` and their like."""
     arrays, findings = named_arrays(given, who), findings or Findings()
     xs = {p: checked_samples(arrays[f"x_{p}"], f"x_{p} of {who}") for p in PARTS if f"x_{p}" in arrays}
-    ys = {p: _alike(arrays[f"y_{p}"], f"y_{p} of {who}") for p in PARTS if f"y_{p}" in arrays}
     train = xs["train"]
     for part, x in xs.items():
         if (x.shape[1:], x.dtype == np.uint8) != (train.shape[1:], train.dtype == np.uint8):
@@ -228,20 +233,39 @@ def from_arrays(
                 f"{who} has samples of {x.shape[1:]} {x.dtype} in x_{part}, "
                 f"but of {train.shape[1:]} {train.dtype} in x_train."
             )
+    if unused := [name for name in LENGTHS if name in arrays]:
+        findings.doubt(f"Not used of {who}: {listed(unused)}. {_IF_SEQUENCES}")
+    layout = layout or _guess_layout(train.shape, findings)
+    samples, counts = (
+        ArraySamples([shaped(x, layout) for x in xs.values()]),
+        {p: len(x) for p, x in xs.items()},
+    )
+    return with_answers(samples, counts, arrays, who, {"kind": "arrays", "layout": layout}, findings)
+
+
+def with_answers(
+    samples: ArraySamples,
+    counts: Mapping[str, int],
+    arrays: Mapping[str, Any],
+    who: str,
+    reader: dict[str, Any],
+    findings: Findings,
+) -> Dataset:
+    """`counts` are those of the `samples` in each part that has any."""
+    ys = {p: _alike(arrays[f"y_{p}"], f"y_{p} of {who}") for p in PARTS if f"y_{p}" in arrays}
     if len({(y.shape[1:], y.dtype.kind in "US") for y in ys.values() if len(y)}) > 1:
         raise LoaderError(
             f"The arrays {', '.join(f'y_{part}' for part in ys)} of {who} differ in shape or type."
         )
-    layout = layout or _guess_layout(train.shape, findings)
     return Dataset(
-        ArraySamples([shaped(x, layout) for x in xs.values()]),
-        [len(xs.get(part, ())) for part in PARTS],
+        samples,
+        [counts.get(part, 0) for part in PARTS],
         np.concatenate([y for y in ys.values() if len(y)] or [ys["train"]]) if ys else None,
         who,
-        reader={"kind": "arrays", "layout": layout},
+        reader=reader,
         findings=findings,
         answer_source="y_train",
-        name_of=functools.partial(_row_name, {part: len(x) for part, x in xs.items()}),
+        name_of=namer(counts),
         weights=weights_in(arrays, who),
     )
 
@@ -271,6 +295,10 @@ def _alike(answers: Any, who: str) -> np.ndarray:
         raise LoaderError(f"Row {odd} of {who} has the shape {shapes[odd]}, and row 0 {shapes[0]}.") from None
 
 
+def namer(counts: Mapping[str, int]) -> Callable[[int], str]:
+    return functools.partial(_row_name, counts)
+
+
 def _row_name(lengths: Mapping[str, int], index: int) -> str:
     for part, length in lengths.items():
         if index < length:
@@ -281,7 +309,7 @@ def _row_name(lengths: Mapping[str, int], index: int) -> str:
 
 def _guess_layout(shape: tuple[int, ...], findings: Findings) -> str:
     if len(shape) == 3:
-        findings.say(f"Samples of {shape[1]} x {shape[2]} are taken for grey pictures.")
+        findings.say(f"Samples of {shape[1]} x {shape[2]} are taken for grey pictures. {_IF_SEQUENCES}")
     if len(shape) != 4:
         return "NHWC"
     _, first, middle, last = shape

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from veles_lite.error import LoaderError
-from veles_lite.loader._sources.arrays import from_arrays, map_file, read_stream
+from veles_lite.loader._sources.arrays import map_file, read_stream
 from veles_lite.loader._sources.dataset import ArraySamples, Dataset
 
 IDX_NAME = re.compile(r"(train|t10k|test|valid)[a-z]*[-_.](images|labels)[-_.]idx\d[-_.]\w+(\.gz)?$", re.I)
@@ -40,7 +40,8 @@ def read_idx(path: Path) -> np.ndarray:
         raise LoaderError(f"{path} is damaged: {error}. Fetch it again.") from None
 
 
-def idx_dataset(folder: Path, files: list[Path]) -> Dataset:
+def idx_arrays(folder: Path, files: list[Path]) -> tuple[dict[str, np.ndarray], str]:
+    """With the name of the file that has the training labels."""
     found: dict[tuple[str, str], Path] = {}
     for path in sorted(files):  # An unpacked file sorts before its archive, and wins.
         if match := IDX_NAME.search(path.name):
@@ -58,9 +59,7 @@ def idx_dataset(folder: Path, files: list[Path]) -> Dataset:
         x, y = arrays[f"x_{part}"], arrays[f"y_{part}"] = read_idx(images), read_idx(labels)
         if len(x) != len(y):
             raise LoaderError(f"{images} has {len(x):,} images, but {labels.name} has {len(y):,} labels.")
-    dataset = from_arrays(arrays, str(folder))
-    dataset.answer_source = found["train", "labels"].name
-    return dataset
+    return arrays, found["train", "labels"].name
 
 
 def cifar_dataset(folder: Path, files: list[Path]) -> Dataset:

@@ -113,6 +113,8 @@ class Dataset:
     name_of: Callable[[int], str] = "sample {}".format
     #: How much each sample counts in the loss, if not all alike.
     weights: np.ndarray | None = None
+    #: Those of sequences, where the source has measured them.
+    lengths: np.ndarray | None = None
 
 
 def is_litter(name: str) -> bool:
@@ -174,10 +176,12 @@ def spaced_rows(samples: Samples, indices: np.ndarray) -> np.ndarray:
     return rows
 
 
-def refuse_non_finite(samples: Samples, dtype: np.dtype, who: str) -> None:
-    """Raise `LoaderError` for the first sample that holds NaN, or a number beyond `dtype`."""
+def refuse_non_finite(samples: Samples, dtype: np.dtype, who: str, is_padded: bool = False) -> None:
+    """Raise `LoaderError` for the first sample with a number beyond `dtype`, or with NaN unless it pads."""
     if samples.dtype.kind != "f" or samples.prefers_streaming:
         return
     for start, rows in chunks_of(samples, dtype):
-        if not (finite := np.isfinite(rows).reshape(len(rows), -1).all(1)).all():
+        if not (
+            finite := (~np.isinf(rows) if is_padded else np.isfinite(rows)).reshape(len(rows), -1).all(1)
+        ).all():
             raise LoaderError(f"{who}: sample {start + finite.argmin()} is not all finite {dtype} numbers.")

@@ -10,12 +10,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from veles_lite.error import ConfigError
-from veles_lite.loader._settings import image_size, is_number
+from veles_lite.loader._settings import image_size, is_number, whole_number
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "channels": (1, 3, 4),
     "resize": ("crop", "stretch"),
-    "layout": ("NHWC", "NCHW"),
+    "layout": ("NHWC", "NCHW", "NTC", "NCT", "NT"),
     "decimal": (".", ","),
     "header": (True, False),
 }
@@ -26,6 +26,7 @@ KIND_OF = {
     **dict.fromkeys(("header", "decimal", "encoding", "date_format", "weight_column"), "table"),
     "ignore_label": "masks",
     "layout": "arrays",
+    "steps": "sequences",
 }
 
 
@@ -52,6 +53,8 @@ class Options:
     weight_column: str | int | None = None
     #: The value or colour of unlabelled pixels in masks; or False, if all are labelled.
     ignore_label: Any = None
+    #: How many steps sequences are padded to, if not to the longest.
+    steps: int | None = None
 
     @property
     def label_columns(self) -> list[str | int]:
@@ -61,6 +64,8 @@ class Options:
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) is not None and value not in choices:
                 raise ConfigError(f"{name} is {' or '.join(map(repr, choices))}, not {value!r}.")
+        if self.steps is not None:
+            self.steps = whole_number("steps", self.steps, 1)
         if self.image_size is not None:
             self.image_size = image_size("image_size", self.image_size)
         for name in ("categorical_columns", "numeric_columns", "ignore_columns"):

@@ -20,6 +20,7 @@ from veles_lite.loader._labels import UNLABELLED
 from veles_lite.loader._settings import whole_number
 from veles_lite.loader._sources.arrays import checked_samples, map_npy
 from veles_lite.loader._sources.dataset import ArraySamples, Dataset, read_all, refuse_non_finite
+from veles_lite.loader._sources.sequences import is_padded
 
 MANIFEST, _SAMPLES, _ANSWERS, _WEIGHTS = "pack.json", "samples.npy", "answers.npy", "weights.npy"
 _FORMAT, _VERSION = "veles_lite pack", 1
@@ -104,7 +105,7 @@ def _write_samples(
     """Gives the checksum."""
     mapped = np.lib.format.open_memmap(path, "w+", dtype, dataset.samples.shape)
     read_all(dataset.samples, mapped, threads, advance)
-    refuse_non_finite(ArraySamples([mapped]), dtype, dataset.description)
+    refuse_non_finite(ArraySamples([mapped]), dtype, dataset.description, is_padded(dataset.reader))
     mapped.flush()
     return fingerprint(digests_of(ArraySamples([mapped])), dataset.answers, dataset.weights)
 

@@ -48,9 +48,10 @@ def finished(graph: Graph, net: Net) -> Net:
     others = [constant for constant in graph.state if constant not in arrays.owners]
     source = Source(
         inputs={names[str(x.base)]: _arrangement_of_end(name, x) for name, x in graph.inputs.items()},
-        outputs=dict(
-            zip(outputs, map(_arrangement_of_end, graph.outputs, graph.outputs.values()), strict=True)
-        ),
+        outputs={
+            ours: _arrangement_of_end(name, x)._replace(batch_axis=graph.batch_axes.get(name, 0))
+            for ours, (name, x) in zip(outputs, graph.outputs.items(), strict=True)
+        },
         arrays=arrays.arrangements,
         others={str(constant.name): np.array(constant.array) for constant in others},
         built_in=tuple(str(c.name) for c in graph.state if c.is_built_in and c not in arrays.owners),
@@ -67,6 +68,7 @@ class _Arrays:
         self.arrangements: dict[str, Arrangement | None] = {}
         #: The array that holds each named constant, and how.
         self.owners: dict[Constant, tuple[str, Arrangement, tuple[int, ...]]] = {}
+        self._names: dict[Constant, str] = {}
         self._computed: list[str] = []
 
     def give(self, node: Node, number: str) -> Node:
@@ -100,7 +102,8 @@ class _Arrays:
             self.arrangements[key] = None
             return None
         flat = x.view.merged()
-        arrangement = Arrangement(constant.name, constant.array.shape, flat.factors, flat.order)
+        own = Arrangement(constant.name, constant.array.shape, flat.factors, flat.order)
+        whole, arrangement = constant.whole or (constant, own)
         if constant in self.owners:
             owner, *how = self.owners[constant]
             if how != [arrangement, shape]:
@@ -110,8 +113,9 @@ class _Arrays:
                 )
             return owner
         self.owners[constant] = key, arrangement, shape
-        taken = {each.name for each in self.arrangements.values() if each is not None}
-        self.arrangements[key] = arrangement._replace(name=next(_free(constant.name, taken)))
+        if whole not in self._names:
+            self._names[whole] = next(_free(constant.name, set(self._names.values())))
+        self.arrangements[key] = arrangement._replace(name=self._names[whole])
         return None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import re
 from collections import defaultdict
@@ -14,6 +15,7 @@ import numpy as np
 from veles_lite.error import UserError
 from veles_lite.net import Node, Value
 from veles_lite.net._registry import built_in_type, forward_class
+from veles_lite.net._source import Arrangement
 from veles_lite.znicz._building.frames import Frame
 from veles_lite.znicz._building.operators import UNKNOWN, Unsupported, reader_of
 from veles_lite.znicz._building.tensors import MIXES_SAMPLES, Constant, Tensor, known
@@ -44,6 +46,8 @@ class Graph:
         #: The ends of the model, by the source's names.
         self.inputs: dict[str, Tensor] = {}
         self.outputs: dict[str, Tensor] = {}
+        #: Where the source has an output's batch, if not first as `outputs` have it.
+        self.batch_axes: dict[str, int] = {}
         #: The source's state in full, where it has to get that back.
         self.state: list[Constant] = []
         #: Nodes go by numbers until it is known which of them stay.
@@ -75,8 +79,10 @@ class Graph:
             return
         if x.view.has_batch and x.shape[0] == 1:  # A batch of one is wherever an axis has the size 1.
             x = x.seen_as(x.view.without_batch().with_batch(1, 0))
+        if x.batch_axis and x.view.axes[x.batch_axis] == (0,):
+            self.batch_axes[name], x = x.batch_axis, x.moved(x.batch_axis, 0)
         if x.view.has_batch and (x.batch_axis != 0 or x.shape[0] != self.batch_size):
-            raise Unsupported("whose first axis is not the batch")
+            raise Unsupported("in which the batch has no axis of its own")
         if not x.view.has_batch:
             frame = Frame(x if x.shape[:1] in ((1,), (self.batch_size,)) else x.with_rank(x.ndim + 1))
             x = frame.restored(
@@ -140,6 +146,18 @@ class Graph:
             self.nodes[key] = self.nodes[key].changed(frozen=frozen)
         dtype = next((x.dtype for x in inputs if x.dtype.kind == "f"), inputs[0].dtype)
         return self._output_of(key, any(x.view.has_batch for x in inputs), dtype)
+
+    def part_of(self, x: Tensor, count: int, picks: Sequence[int]) -> Tensor:
+        """The blocks `picks` of the `count` that a stored tensor has, flat. They still stand for it."""
+        if not isinstance(base := x.base, Constant):
+            raise Unsupported("with weights that are computed as the net runs")
+        flat = x.view.merged()
+        how = Arrangement(str(base.name), base.array.shape, flat.factors, flat.order, (count, *picks))
+        if (base, how) not in self._made:
+            part = self.constant(values := how.to_ours(base.array, (-1,)))
+            own = dataclasses.replace(base, array=values, whole=(base, how))
+            self._made[base, how] = dataclasses.replace(part, base=own)
+        return self._made[base, how]
 
     def formula(self, text: str, *operands: Any, dtype: Any = None) -> Tensor:
         """An expression in ``x0``, ``x1`` and so on, for tensors and numbers that broadcast.

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from veles_lite.net._source import Arrangement
 from veles_lite.znicz._building.operators import Unsupported
 from veles_lite.znicz._building.views import Shape, View
 
@@ -28,6 +29,8 @@ class Constant:
     is_built_in: bool = False
     #: Whether it was computed from weights. Then its name says little, and it may depend on the batch.
     is_derived: bool = False
+    #: If it is only some blocks of a tensor of the source: that, and how it gives them.
+    whole: tuple[Constant, Arrangement] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

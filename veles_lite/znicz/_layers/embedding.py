@@ -33,6 +33,7 @@ class Embedding(Forward):
     """
 
     MAPPING = "embedding"
+    _TAKES_WHOLE_NUMBERS = True
 
     def __init__(
         self,

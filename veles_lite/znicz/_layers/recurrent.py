@@ -21,7 +21,7 @@ from veles_lite.znicz._convolution.geometry import Axis, Geometry
 from veles_lite.znicz._convolution.layers import PassRunner
 from veles_lite.znicz._convolution.stages import Task, parts_adder
 from veles_lite.znicz._moving.layers import choice
-from veles_lite.znicz._recurrence import onnx
+from veles_lite.znicz._recurrence import onnx, reading  # noqa: F401  It declares its readers.
 from veles_lite.znicz._recurrence.cells import GRU_CELL, LSTM_CELL, Cell, State
 from veles_lite.znicz._recurrence.kernels import Walker
 from veles_lite.znicz._recurrence.walks import RETURNS, Parameters, Trace, Walk
@@ -62,7 +62,7 @@ class _Walking(PassRunner):
         return x, lengths * (np.arange(len(x)) < self.current_batch_size)
 
     def _product(self, kind: str, of_state: bool = False) -> Task:
-        """A pass of the dense layer that takes all steps of the input, or of the state, to the gates' sums."""
+        """A pass of the dense layer from all steps of the input, or of the state, to the gates' sums."""
         (batch, steps, channels), walk = sequence_shape(self, Value.of(self.input)), self._walks_[0]
         g = Geometry(batch, walk.units if of_state else channels, walk.cell.gates * walk.units, x=Axis(steps))
         return Task(self, kind, g, self.input.dtype, role="recurrent " * of_state)
@@ -84,6 +84,7 @@ class Recurrent(Join, _Walking):
 
     PARAMETERS = _PARAMETERS
     _FEWEST_INPUTS = 1
+    _TAKES_WHOLE_NUMBERS = True
     _CELL: ClassVar[Cell]
 
     def __init__(

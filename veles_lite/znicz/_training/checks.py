@@ -8,11 +8,14 @@ from typing import Any
 from veles_lite._engine.keywords import keywords_of, takes_unnamed_keywords
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError, UnknownKeywordError
+from veles_lite.loader import Loader
 from veles_lite.net import Net
+from veles_lite.net._admission import Admission
 from veles_lite.net._layer_list import INPUT, listed
 from veles_lite.net._passes import drop_unused
 from veles_lite.net._registry import gradient_class
 from veles_lite.znicz._training.heads import Listed, is_softmax
+from veles_lite.znicz._training.live_net import net_of
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
 
@@ -53,3 +56,14 @@ def check_gd_config(config: Mapping[str, Any], layers: list[Listed]) -> None:
             elsewhere = key in ("clip_norm", "clip_value", "accumulate_steps")
             hint = "It belongs in updater_config." if elsewhere else nearest_hint(key, taken)
             raise UnknownKeywordError(f"gd_config takes no keyword {key!r}. {hint}")
+
+
+def check_samples(workflow: Any, forwards: Mapping[str, Any]) -> None:
+    """All of the data, if the net has limits on the lengths of sequences or on whole numbers."""
+    loader = workflow.loader
+    has_limits = any(unit._TAKES_WHOLE_NUMBERS for unit in forwards.values())
+    if not (isinstance(loader, Loader) and (has_limits or loader.minibatch_data.lengths)):
+        return
+    if (net := net_of(workflow)) and (admission := Admission(net, forwards, [loader.minibatch_data])):
+        for batch, indices in loader._net_inputs():
+            admission.check([batch], lambda place: loader._name_of_(int(indices[place])))  # noqa: B023

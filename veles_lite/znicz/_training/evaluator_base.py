@@ -133,6 +133,11 @@ class EvaluatorBase(AcceleratedUnit):
         self._fetch()
         self._nan_finder_ = None
         require_real(self, "output", self.output)
+        if self.output.lengths and self.TARGETS != "masks":
+            raise ConfigError(
+                f"{self} would count the padding of sequences that differ in length. Their answers for each "
+                'step can only be classes: use loss_function="pixels", or cut all sequences to one length.'
+            )
         self._check_arrays()
         self.allocate("err_output", self.output.shape, self.output.dtype)
         # Processes exchange every step's records, so that each holds the whole state at any time.
