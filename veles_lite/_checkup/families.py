@@ -12,6 +12,7 @@ import numpy as np
 Layers = list[dict[str, Any]]
 
 _IMAGES, _TOKENS, _SMALL = (16, 32, 32, 64), (16, 128, 256), (3, 9, 8, 6)
+_STEPS = (32, 64, 32)
 
 
 def _window(kind: str, size: int, **settings: Any) -> dict[str, Any]:
@@ -32,6 +33,8 @@ NETS: dict[str, tuple[tuple[int, ...], Layers]] = {
     "convolution, no padding": ((64, 12, 12, 32), [_window("conv", 5, n_kernels=64)]),
     "depthwise": (_IMAGES, [_conv(3, groups=64)]),
     "matrix products": ((16, 4, 128, 128), [{"type": "matmul", "inputs": ["input", "input"]}]),
+    "LSTM": (_STEPS, [{"type": "lstm", "output_sample_shape": 128}]),
+    "GRU": (_STEPS, [{"type": "gru", "output_sample_shape": 64, "bidirectional": True, "returns": "all"}]),
     "batch norm": (_IMAGES, [{"type": "batch_norm", "activation": "silu"}]),
     "layer norm": (_TOKENS, [{"type": "layer_norm"}]),
     "group norm": (_IMAGES, [{"type": "group_norm", "groups": 8}]),
@@ -67,6 +70,7 @@ def trainings() -> dict[str, dict[str, Any]]:
             **settings,
         }
 
+    tokens = {"x_train": [rng.integers(0, 5, 3 + n) for n in range(20)], "y_train": np.arange(20) % 4}
     moves = {"type": "random_translate", "padding": 1}, "random_horizontal_flip"
     return {
         "loader, softmax loss, update": {
@@ -80,6 +84,16 @@ def trainings() -> dict[str, dict[str, Any]]:
             "layers": [_conv(1, 4), {"type": "softmax"}],
             "loader_config": loader(np.arange(20) % 4),
             "frozen_epochs": 2,
+        },
+        "embedding, padded sequences": {
+            "layers": [
+                {"type": "embedding", "n_tokens": 5, "output_sample_shape": 8},
+                {"type": "batch_norm", "activation": "tanh"},
+                {"type": "dense", "output_sample_shape": 8},
+                {"type": "reduce", "axes": [1]},
+                {"type": "softmax"},
+            ],
+            "loader_config": {"arrays": tokens, "layout": "NT", "minibatch_size": 8, "validation_ratio": 0},
         },
         "streaming, loss of pixels": {
             "layers": [_conv(1, 3)],

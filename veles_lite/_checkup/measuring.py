@@ -80,11 +80,9 @@ def _try_training(device: OpenCLDevice, settings: Mapping[str, Any]) -> Finding:
         prng.seed(0)
         workflow = StandardWorkflow(loader_name="arrays", decision_config={"max_epochs": 3}, **settings)
         workflow.initialize(device=each)
-        before = [np.array(layer.weights) for layer in workflow.forwards]
+        before = {layer: np.array(layer.weights) for layer in workflow.forwards if layer.weights}
         workflow.run()
-        return {
-            layer.name: layer.weights.mem - old for layer, old in zip(workflow.forwards, before, strict=True)
-        }
+        return {layer.name: layer.weights.mem - old for layer, old in before.items()}
 
     return Finding(_error(changes(NumpyDevice()), changes(device)))
 

@@ -84,6 +84,8 @@ def run(load, main):
     data = describe(**source, targets=settings.targets)
     minibatch_size, epochs, moving_average = usual(data)
     loss = {} if data.targets in ("values", "input") else {"class_weights": settings.class_weights}
+    # A handful of validation signals would pick an epoch by chance. They do more good in training.
+    is_tiny = data.layout and data.class_lengths[0] and data.class_lengths[-1] < 200
     load(
         StandardWorkflow,
         layers=lambda loader: layers(loader, data),
@@ -93,6 +95,7 @@ def run(load, main):
             "targets": data.targets,
             "normalization_type": "auto" if len(data.sample_shape) == 3 or data.layout else "standard",
             "target_normalization_type": "standard",
+            "validation_ratio": 0 if is_tiny else 0.1,
             "pipeline": settings.pipeline,
             "minibatch_size": settings.minibatch_size or minibatch_size,
         },

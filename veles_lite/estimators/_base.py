@@ -18,6 +18,7 @@ from veles_lite.backends import device_from
 from veles_lite.error import UserError
 from veles_lite.estimators._loader import GivenLoader
 from veles_lite.loader import Preprocessing
+from veles_lite.loader._sources.sequences.form import LAYOUTS
 from veles_lite.loader._sources.tables.frames import is_frame
 from veles_lite.net import Net
 from veles_lite.net._heads import classifier_of
@@ -25,7 +26,7 @@ from veles_lite.prediction import Model
 from veles_lite.prediction._features import feature_layer
 from veles_lite.snapshots._container import Snapshot
 from veles_lite.snapshots._sources import snapshot_of
-from veles_lite.znicz.blocks import small_net
+from veles_lite.znicz.blocks import sequence_net, small_net
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 #: By default a net takes about this many steps, within these limits of epochs.
@@ -46,6 +47,7 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     moving_average: float | None
     pipeline: Sequence[Any] | None
     normalization: str | None
+    layout: str | None = None
     random_state: Any
     device: Any
     _preprocessing: Preprocessing
@@ -136,7 +138,8 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         require_number("the estimator", "epochs", epochs, 1, whole=True)
         net = self.layers if isinstance(self.layers, Net) else None
         pipeline, normalization = self._preparation(net, arrays["x_train"])
-        layout = self._layout(net, arrays["x_train"]) if is_first else "NHWC"
+        layout = self.layout or self._layout(net, arrays["x_train"])
+        layout = layout if is_first or layout in LAYOUTS else "NHWC"
         reading = {"arrays": arrays, "targets": task.pop("targets"), "pipeline": pipeline, "threads": 0}
         reading |= {} if is_frame(arrays["x_train"]) else {"layout": layout}
         reading |= {
@@ -188,6 +191,8 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 
     def _layers(self, loader: Any) -> Any:
         head = {"type": "softmax" if loader.has_labels else "all2all"}
+        if self.layers is None and self.layout in LAYOUTS:
+            return [*sequence_net(loader.sample_shape, n_tokens=loader._reader_.get("n_tokens")), head]
         if self.layers is None:
             return [*small_net(loader.sample_shape), head]
         if not isinstance(self.layers, Net):
@@ -205,6 +210,8 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         are_bytes = getattr(samples, "dtype", None) == np.uint8 and np.ndim(samples) > 2
         if self.normalization is not None:
             return pipeline, self.normalization
+        if self.layout in LAYOUTS:
+            return pipeline, "auto"
         if are_bytes and {"mean", "std"} <= set(known):
             scaled = {name: np.multiply(255, known[name]) for name in ("mean", "std")}
             return [*pipeline, {"type": "normalize", **scaled}], "auto"
@@ -230,6 +237,8 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         return self._validated(X, reset=False)
 
     def _validated(self, X: Any, reset: bool) -> Any:
+        if self.layout in LAYOUTS:  # The loader checks sequences, which may be ragged or padded with NaN.
+            return X
         checks = {"skip_check_array": True} if self._reads_tables else {"allow_nd": True}
         return validate_data(self, X, reset=reset, **checks)
 

@@ -19,7 +19,7 @@ class Classifier(ClassifierMixin, NetEstimator):
     `layers` is a list of layers, a function that makes one from the loader, or a `Net`, which gets a new head
     if its own does not fit. By default it is a small net that suits the samples. `class_weight` is an
     evaluator's ``class_weights``. With a `validation_ratio`, the best epoch and any threshold are chosen on
-    that share.
+    that share. `layout` is the loader's: with ``"NTC"``, ``"NCT"`` or ``"NT"``, samples are sequences.
     """
 
     classes_: Any
@@ -38,6 +38,7 @@ class Classifier(ClassifierMixin, NetEstimator):
         moving_average: float | None = None,
         pipeline: Any = None,
         normalization: str | None = None,
+        layout: str | None = None,
         random_state: Any = 0,
         device: Any = None,
     ) -> None:
@@ -48,7 +49,7 @@ class Classifier(ClassifierMixin, NetEstimator):
             validation_ratio,
             moving_average,
         )
-        self.pipeline, self.normalization = pipeline, normalization
+        self.pipeline, self.normalization, self.layout = pipeline, normalization, layout
         self.random_state, self.device = random_state, device
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
@@ -123,13 +124,14 @@ class Regressor(RegressorMixin, NetEstimator):
         moving_average: float | None = None,
         pipeline: Any = None,
         normalization: str | None = None,
+        layout: str | None = None,
         random_state: Any = 0,
         device: Any = None,
     ) -> None:
         self.layers, self.epochs, self.learning_rate = layers, epochs, learning_rate
         self.minibatch_size, self.weights_decay, self.optimizer = minibatch_size, weights_decay, optimizer
         self.loss, self.validation_ratio, self.moving_average = loss, validation_ratio, moving_average
-        self.pipeline, self.normalization = pipeline, normalization
+        self.pipeline, self.normalization, self.layout = pipeline, normalization, layout
         self.random_state, self.device = random_state, device
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:

@@ -14,7 +14,7 @@ from veles_lite.loader import Convert, Normalize, Preprocessing, ToLayout, View
 from veles_lite.loader._normalization import SoftmaxEach, StretchEach
 from veles_lite.loader._operation import State
 from veles_lite.loader._sizing import at_input_size
-from veles_lite.loader._sources.sequences import Form
+from veles_lite.loader._sources.sequences.form import Form
 from veles_lite.loader._sources.tables.schema import columns_of
 from veles_lite.loader._stages import plan
 

@@ -14,7 +14,7 @@ from veles_lite.loader._kernels import C_TYPES
 from veles_lite.loader._normalization import Normalize, fit, would_blur
 from veles_lite.loader._operation import Operation, State
 from veles_lite.loader._sources.dataset import Samples, spaced_rows
-from veles_lite.loader._sources.sequences import Form, real_rows
+from veles_lite.loader._sources.sequences.form import Form, real_rows
 from veles_lite.loader._stages import HostStages, plan, state_after
 
 #: Gives raw training samples and their indices, at most a batch at a time.
@@ -129,3 +129,10 @@ def on_device(operations: Sequence[Operation], state: State, device: Device) -> 
         if dtype not in C_TYPES or (dtype == np.float64 and not device.has_float64):
             before.append(Convert(state.precision))
     return [*before, transfer, *rest[border:]]
+
+
+def usual_normalization(reader: Mapping[str, Any]) -> str:
+    """Measurements are standardised, tokens are left alone, and pictures are scaled if they are bytes."""
+    if (form := Form.of(reader)) is not None:
+        return "none" if form.layout == "NT" else "standard"
+    return "standard" if reader["kind"] == "table" else "auto"

@@ -16,7 +16,8 @@ from veles_lite.loader._sources import arrays, folders, images, reading, tables
 from veles_lite.loader._sources.dataset import ArraySamples, read_all, refuse_non_finite
 from veles_lite.loader._sources.decoding import Picture, is_in_memory, read_header
 from veles_lite.loader._sources.options import Options
-from veles_lite.loader._sources.sequences import Form, further_sequences, is_padded
+from veles_lite.loader._sources.sequences.form import Form, is_padded
+from veles_lite.loader._sources.sequences.given import further_sequences
 from veles_lite.loader._sources.tables import further
 from veles_lite.loader._sources.tables.frames import frame_table, is_frame, is_frame_row
 from veles_lite.loader._sources.tables.pictures import picture_files

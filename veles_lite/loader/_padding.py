@@ -9,7 +9,7 @@ from veles_lite._engine.lengths import Ends, Lengths
 from veles_lite.error import ConfigError
 from veles_lite.loader._normalization import SoftmaxEach, StretchEach
 from veles_lite.loader._operation import Operation, State
-from veles_lite.loader._sources.sequences import Form
+from veles_lite.loader._sources.sequences.form import Form
 from veles_lite.loader._stages import plan
 from veles_lite.memory import Array
 

@@ -15,7 +15,7 @@ from veles_lite.loader._sources import open_dataset
 from veles_lite.loader._sources.dataset import Dataset
 from veles_lite.loader._sources.options import Options
 from veles_lite.loader._sources.packs import claim_destination, write_pack
-from veles_lite.loader._sources.sequences import Form
+from veles_lite.loader._sources.sequences.form import Form
 from veles_lite.loader._sources.task import findings_of, has_repeated_cases, suitable_targets
 
 __all__ = ["Summary", "describe", "pack"]

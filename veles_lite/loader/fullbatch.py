@@ -15,7 +15,14 @@ from veles_lite._support.origin import is_built_in
 from veles_lite.accelerated_units import default_dtype
 from veles_lite.backends import OpenCLDevice
 from veles_lite.error import ConfigError, LoaderError
-from veles_lite.loader._chain import complete, for_evaluation, on_device, raw_state, split_tail
+from veles_lite.loader._chain import (
+    complete,
+    for_evaluation,
+    on_device,
+    raw_state,
+    split_tail,
+    usual_normalization,
+)
 from veles_lite.loader._conversions import ToDevice, ToLayout, ToTensor
 from veles_lite.loader._digests import digests_of, fingerprint
 from veles_lite.loader._feed import Feed, Minibatch, NumpyFeed, OpenCLFeed, Store
@@ -27,7 +34,7 @@ from veles_lite.loader._residence import gathered, should_stream
 from veles_lite.loader._schedule import TEST, TRAIN, VALID, Position
 from veles_lite.loader._settings import whole_number
 from veles_lite.loader._sources.dataset import ArraySamples, Samples, refuse_non_finite
-from veles_lite.loader._sources.sequences import Form, is_padded
+from veles_lite.loader._sources.sequences.form import Form, is_padded
 from veles_lite.loader._stages import HostStages, plan, state_after
 from veles_lite.loader._targets import Masks, Targets, checked_targets, checked_weights, strata_of
 from veles_lite.loader.base import Loader
@@ -226,7 +233,7 @@ class FullBatchLoader(Loader):
             any(isinstance(step, Normalize) for step in operations),
         )
         if normalization == "auto" and not has_own:
-            normalization = _usual_normalization(self._reader_)
+            normalization = usual_normalization(self._reader_)
         is_normalized = has_own or normalization not in ("auto", "none")
         state = self._raw_state_ = raw_state(samples, self.max_minibatch_size, is_normalized, form)
         operations = [*[ToLayout("NTC")] * (state.layout == "NCT"), *operations]
@@ -377,10 +384,3 @@ class FullBatchLoader(Loader):
             raw = np.empty((len(chunk), *self._raw_state_.shape), self._raw_state_.dtype)
             self._samples_.read(chunk, raw)
             yield raw, chunk
-
-
-def _usual_normalization(reader: Mapping[str, Any]) -> str:
-    """Measurements are standardised, tokens are left alone, and pictures are scaled if they are bytes."""
-    if (form := Form.of(reader)) is not None:
-        return "none" if form.layout == "NT" else "standard"
-    return "standard" if reader["kind"] == "table" else "auto"

@@ -25,7 +25,7 @@ from veles_lite.loader._readout import activated
 from veles_lite.loader._schedule import TEST, Position, Schedule
 from veles_lite.loader._sources.dataset import ArraySamples
 from veles_lite.loader._sources.options import Options
-from veles_lite.loader._sources.sequences import Form
+from veles_lite.loader._sources.sequences.form import Form
 from veles_lite.loader._stages import state_after
 from veles_lite.memory import Array, aligned_zeros
 

@@ -58,7 +58,7 @@ def with_padding(
                 f"Lengths are for an input with steps, and {theirs!r} of {list(names)} is none."
             )
         batch = by_name[names[theirs]] = batch.astype(net.dtype)
-        pad_with_nan(batch, checked_lengths(as_array(own), *batch.shape[:2], SAMPLE), SAMPLE)
+        pad_with_nan(batch, checked_lengths(as_array(own), len(batch), batch.shape[1], SAMPLE), SAMPLE)
     return list(by_name.values()), tuple(names[theirs] for theirs in given)
 
 

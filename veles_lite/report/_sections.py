@@ -9,6 +9,7 @@ import numpy as np
 
 from veles_lite._support.text import shortened
 from veles_lite.loader._findings import listed
+from veles_lite.loader._sources.sequences.form import Form
 from veles_lite.report._charts import Series, chart
 from veles_lite.report._examples import Example, Examples
 from veles_lite.report._overlays import overlays
@@ -95,6 +96,7 @@ def examples(found: Examples, loader: Any, evaluator: Any) -> dict[str, Any] | N
             "kind": "pictures",
             "seen": found.seen,
             "is_reconstruction": is_copy,
+            "has_classes": loader.targets == "masks",
             "groups": {
                 title: _pairs(group, shape) if is_copy else _with_inputs(_pairs(group, shape), loader)
                 for title, group in groups.items()
@@ -125,6 +127,7 @@ def filters(layers: Sequence[Any], loader: Any) -> dict[str, Any] | None:
     return {
         "layer": layer.name,
         "count": len(weights),
+        "are_lines": len(shape) == 2,
         "pictures": [picture(v, -reach, reach, 64) for v, reach in zip(shown, reaches, strict=True)],
     }
 
@@ -149,17 +152,28 @@ def _values(values: np.ndarray, digits: int = 5) -> str:
 
 
 def _with_inputs(cards: list[dict[str, Any]], loader: Any) -> list[dict[str, Any]]:
-    """Add each sample as it was before the pipeline: a picture, or else its first values."""
+    """Add each sample as it was before the pipeline: a picture or lines, or else its first values."""
     for card in cards:
         (raw,) = loader.raw_samples([card["sample"]])
-        shape = picture_shape(raw.shape, loader)
+        form = Form.of(loader._reader_)
+        raw = form.turned(raw) if form else raw
+        is_tokens = form is not None and form.layout == "NT"
+        raw = raw[~np.isnan(raw)] if is_tokens else raw
+        shape = None if is_tokens else picture_shape(raw.shape, loader)
         card["input"] = shape and picture(raw.reshape(shape), *span(raw))
-        card["values"] = _values(raw, 3)
+        card["values"] = _values(raw, 8 if is_tokens else 3)
     return cards
 
 
-def _pairs(group: list[Example], shape: tuple[int, int, int]) -> list[dict[str, Any]]:
-    """Target and output, both on the target's scale."""
+def _pairs(group: list[Example], shape: tuple[int, ...]) -> list[dict[str, Any]]:
+    """Target and output, both on the target's scale. Steps that have no class are left blank."""
+    if group and group[0].true.dtype.kind == "i":
+        group = [
+            e._replace(
+                true=np.where(e.true < 0, np.nan, e.true), predicted=np.where(e.true < 0, np.nan, e.predicted)
+            )
+            for e in group
+        ]
     return [
         {
             "sample": example.sample,

@@ -9,7 +9,7 @@ from typing import Any
 from veles_lite._importing._torch.table import Call, translates
 from veles_lite.znicz._building import Tensor
 from veles_lite.znicz._recurrence.cells import GRU_CELL, LSTM_CELL, Cell
-from veles_lite.znicz._recurrence.reading import recurrence
+from veles_lite.znicz._recurrence.reading import by_sample, recurrence
 from veles_lite.znicz._recurrence.walks import Parameters
 
 
@@ -34,8 +34,8 @@ def _stack(cell: Cell, call: Call, x: Tensor, first: Any, weights: Sequence[Tens
             cell,
             call.node("Dropout", x, dropout) if level and dropout else x,
             parameters[own.start : own.stop],
-            [state.moved(0, 1).reshaped((state.shape[1], -1)) for state in states],
-            **{"bidirectional": True} if is_bidirectional else {},
+            [by_sample(state, 1) for state in states],
+            direction="bidirectional" if is_bidirectional else "forward",
         )
         lasts.append([y.reshaped((y.shape[0], directions, -1)).moved(0, 1) for y in last])
     joined = (call.node("Concat", *levels, axis=0) for levels in zip(*lasts, strict=True))

@@ -15,6 +15,7 @@ from veles_lite.loader._sources import arrays, binary, folders, images, masks, p
 from veles_lite.loader._sources.dataset import Dataset, visible
 from veles_lite.loader._sources.decoding import is_picture
 from veles_lite.loader._sources.options import KIND_OF, Options
+from veles_lite.loader._sources.sequences.form import LAYOUTS, Form
 from veles_lite.loader._sources.splits import by_part, purposes
 from veles_lite.loader._sources.tables.frames import is_frame
 
@@ -43,12 +44,14 @@ def open_dataset(source: Any, options: Options, targets: str | None = None) -> D
     else:
         with reading(path := Path(source).expanduser()):
             dataset = (_open_folder if path.is_dir() else _open_file)(path, options, targets)
+    if targets is None and sequences.has_a_class_for_each_step(dataset):
+        targets = "masks"
     if targets == "masks" and "masks" not in dataset.reader and dataset.reader["kind"] == "arrays":
         dataset.answers = sequences.unlabelled_beyond_the_ends(dataset)
         dataset = dataset if dataset.answers is None else masks.with_masks(dataset, options.ignore_label)
     kinds = {dataset.reader["kind"], *{"table", "masks"}.intersection(dataset.reader)}
-    form = sequences.Form.of(dataset.reader)
-    if options.layout in sequences.LAYOUTS and (form and form.layout) != options.layout:
+    form = Form.of(dataset.reader)
+    if options.layout in LAYOUTS and (form and form.layout) != options.layout:
         raise LoaderError(
             f"layout={options.layout!r} is for arrays, and cannot change {dataset.description}."
         )
@@ -72,10 +75,8 @@ def _open_given(given: Mapping[str, Any], options: Options, targets: str | None)
 def _of_arrays(
     given: Mapping[str, Any], who: str, options: Options, findings: Findings | None = None
 ) -> Dataset:
-    if options.layout in sequences.LAYOUTS:
-        return sequences.sequence_dataset(
-            given, who, str(options.layout), options.steps, findings or Findings()
-        )
+    if options.layout in LAYOUTS:
+        return sequences.sequence_dataset(given, who, options, findings or Findings())
     return arrays.from_arrays(given, who, options.layout, findings)
 
 

@@ -20,7 +20,7 @@ from veles_lite.loader._labels import UNLABELLED
 from veles_lite.loader._settings import whole_number
 from veles_lite.loader._sources.arrays import checked_samples, map_npy
 from veles_lite.loader._sources.dataset import ArraySamples, Dataset, read_all, refuse_non_finite
-from veles_lite.loader._sources.sequences import is_padded
+from veles_lite.loader._sources.sequences.form import is_padded
 
 MANIFEST, _SAMPLES, _ANSWERS, _WEIGHTS = "pack.json", "samples.npy", "answers.npy", "weights.npy"
 _FORMAT, _VERSION = "veles_lite pack", 1

@@ -9,12 +9,12 @@ from veles_lite.loader._digests import digests_of
 from veles_lite.loader._findings import Findings, counted, listed, quoted
 from veles_lite.loader._labels import UNLABELLED, are_whole, as_labels, as_tags
 from veles_lite.loader._sources.dataset import Dataset
-from veles_lite.loader._sources.sequences import Form
+from veles_lite.loader._sources.sequences.form import Form
 from veles_lite.loader._split import are_observations
 
 #: Whole numbers are taken for classes if there are at most this many different ones.
 _MOST_GUESSED_CLASSES = 30
-_ENOUGH_SAMPLES, _ENOUGH_STEPS, _LONG_TABLE = 10, 8, 5000
+_ENOUGH_SAMPLES, _LONG_TABLE = 10, 5000
 
 
 def suitable_targets(dataset: Dataset) -> str:
@@ -22,8 +22,6 @@ def suitable_targets(dataset: Dataset) -> str:
     if answers is None:
         return "input"
     if "masks" in dataset.reader:
-        return "masks"
-    if dataset.lengths is not None and _has_a_class_for_each_step(answers, dataset.lengths):
         return "masks"
     if answers.ndim == 2 and answers.shape[1] > 1 and answers.dtype.kind in "buif":
         is_one_hot = not dataset.label_names and (answers.sum(1) == 1).all()
@@ -40,11 +38,6 @@ def suitable_targets(dataset: Dataset) -> str:
     is_typed = answers.dtype.kind != "f" or answers[0].size > 1
     are_codes = is_typed and classes[0] in (0, 1) and classes[-1] - classes[0] == len(classes) - 1
     return "labels" if len(classes) <= _MOST_GUESSED_CLASSES or are_codes else "values"
-
-
-def _has_a_class_for_each_step(answers: np.ndarray, lengths: np.ndarray) -> bool:
-    is_by_step = answers.ndim == 2 and answers.shape[1] >= lengths.max(initial=0) >= _ENOUGH_STEPS
-    return is_by_step and answers.dtype.kind in "bui" and len(np.unique(answers)) <= _MOST_GUESSED_CLASSES
 
 
 def has_repeated_cases(dataset: Dataset, targets: str) -> bool:

@@ -34,20 +34,20 @@ class PaddedForward:
                 f"{layer} cannot leave out the padding of sequences that differ in length. {_ENDS_HINT}"
             )
         self.rule, self.given = rule, _common_lengths(layer, inputs)
-        self.lengths = output.lengths = rule.lengths and self.given.mapped(rule.lengths)
+        self.lengths = output.lengths = self.given.mapped(rule.lengths) if rule.lengths else None
         self.inputs = {place: Ends(layer, x, x.lengths) for place, x in enumerate(inputs) if x.lengths}
-        self.output = self.lengths and Ends(layer, output, self.lengths)
+        self._output = Ends(layer, output, self.lengths) if self.lengths else None
         self.factors = rule.factors and rule.factors(np.maximum(self.given.table.mem, 1))
         self._scaling = self.scaling_of(layer, output)
 
     def __call__(self, layer: Any, run: Callable[[], None]) -> None:
         inputs = layer._arrays_read()
         filled = [(ends, inputs[place]) for place, ends in self.inputs.items()]
-        run_filled(run, self.rule.fill, filled)
+        _run_filled(run, self.rule.fill, filled)
         if self._scaling is not None:
             self._scaling.scale_last(layer.output)
-        if self.output is not None and layer.output.lengths:
-            self.output.fill(layer.output, 0)
+        if self._output is not None:
+            self._output.fill(layer.output, 0)
 
     def scaling_of(self, unit: Any, output: Array) -> Ends | None:
         """An output without steps counts as one step."""
@@ -83,7 +83,7 @@ class PaddedGradient:
         read = [(each, x) for each, x in ends if each and (traffic is None or x in traffic.reads)]
         if self._scaling is not None:
             self._scaling.scale_last(unit.err_output)
-        run_filled(run, self._fill, read)
+        _run_filled(run, self._fill, read)
         if self._scaling is not None:
             self._scaling.scale_last(unit.err_output, undoes=True)
         names = getattr(unit, "err_input_names", ["err_input"])
@@ -92,7 +92,7 @@ class PaddedGradient:
             clear(getattr(unit, names[place]))
 
 
-def run_filled(run: Callable[[], None], fill: Any, arrays: list[tuple[Ends, Array]]) -> None:
+def _run_filled(run: Callable[[], None], fill: Any, arrays: list[tuple[Ends, Array]]) -> None:
     for ends, array in arrays if fill != 0 else ():
         ends.repeat_last(array) if fill is LAST_STEP else ends.fill(array, fill)
     run()

@@ -67,6 +67,9 @@ class Conv1D(FilterLayer):
         y = graph.node("Conv", lines, filters, *bias, group=g.groups, **window)
         return self._activated(graph, self._output_port(graph.node("Transpose", y, perm=[0, 2, 1])))
 
+    def _filter_rows(self) -> tuple[np.ndarray, tuple[int, ...] | None]:
+        return self.weights.mem, (self._geometry_.x.taps, -1)
+
     def _in_pytorch(self, name: str) -> Foreign:
         if name != "weights":
             return super()._in_pytorch(name)

@@ -263,7 +263,7 @@ class GDRecurrent(GDJoin, _Walking):
                     array.assign(values)
         if self.need_err_input:
             of_states = np.concatenate([state for _, state, _ in results], -1)[: self._state_count]
-            of_input = sum(errors for errors, _, _ in results).reshape(self.input.shape)  # type: ignore[attr-defined]
+            of_input = np.sum([errors for errors, _, _ in results], 0).reshape(self.input.shape)
             for array, values in zip(self.err_inputs, (of_input, *of_states, 0), strict=False):
                 array.assign(values)
 

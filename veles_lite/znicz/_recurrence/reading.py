@@ -22,7 +22,7 @@ def recurrence(
     directions: Sequence[Parameters],
     first: Sequence[Tensor | None],
     lengths: Tensor | None = None,
-    **settings: Any,
+    direction: str = "forward",
 ) -> list[Tensor]:
     """The output for all steps, the last state, and an LSTM's last cell. What is not used costs nothing.
 
@@ -47,19 +47,26 @@ def recurrence(
     def layer(returns: str) -> Tensor:
         has_bias = directions[0].bias is not None
         own = {"output_sample_shape": units, "returns": returns, "include_bias": has_bias}
-        return graph.layer(cell.operator.lower(), *inputs, parameters=parameters, **own, **settings)
+        return graph.layer(
+            cell.operator.lower(), *inputs, parameters=parameters, **own, **_DIRECTIONS[direction]
+        )
 
     every = layer("all")
     if inputs[-1].ndim == 1:
         last = layer("last")
     else:  # The next layer of a stack needs all steps anyway.
-        ends = [0] if settings.get("reverse") else [x.shape[1] - 1, 0][: len(directions)]
+        ends = [0] if direction == "reverse" else [x.shape[1] - 1, 0][: len(directions)]
         parts = (
             graph.node("Slice", every, [end, place * units], [end + 1, (place + 1) * units], [1, 2])
             for place, end in enumerate(ends)
         )
         last = graph.node("Concat", *(part.reshaped((x.shape[0], units)) for part in parts), axis=1)
     return [every, last, *([layer("cell")] if cell.states > 1 else [])]
+
+
+def by_sample(state: Tensor, batch_axis: int) -> Tensor:
+    """A state that has an axis of directions, as `recurrence` takes it."""
+    return state.moved(batch_axis, 0).reshaped((state.shape[batch_axis], -1))
 
 
 def _is_zero(state: Tensor | None) -> bool:
@@ -120,9 +127,9 @@ def _read(
         )
         for n in range(count)
     ]
-    x, *states = (each and (each if layout else each.moved(1, 0)) for each in (x, *first[: cell.states]))
-    states = [state and state.reshaped((state.shape[0], -1)) for state in states]
-    every, *last = recurrence(cell, x, directions, states, lengths, **_DIRECTIONS[direction])
+    states = [state and by_sample(state, 1 - layout) for state in first[: cell.states]]
+    x = x.moved(1 - layout, 0)
+    every, *last = recurrence(cell, x, directions, states, lengths, direction)
     every, *last = (y.reshaped((*y.shape[:-1], count, units)) for y in (every, *last))
     return [every, *last] if layout else [every.moved(0, 2), *(y.moved(0, 1) for y in last)]
 

@@ -57,22 +57,20 @@ class Walk(NamedTuple):
         self, x: np.ndarray, lengths: np.ndarray, own: Parameters, state: State, trace: Trace | None
     ) -> np.ndarray:
         """Its part of the output. `state` is the first one, and becomes the last."""
-        of_input = x @ own.weights.mem.T + (own.bias.mem if own.bias else 0)
+        gates = x @ own.weights.mem.T + (own.bias.mem if own.bias else 0)
         hidden, memory, earlier = np.zeros((3, *x.shape[:2], self.units), x.dtype)
         for rows, steps in self._turns(lengths):
             before = State(state.hidden[rows], state.cell[rows])
             recurrent = before.hidden @ own.recurrent_weights.mem.T
             recurrent += own.recurrent_bias.mem if own.recurrent_bias else 0
-            gates, after, kept = self.cell.advance(
-                *map(self._by_gate, (of_input[rows, steps], recurrent)), before
+            of_input = self._by_gate(gates[rows, steps])
+            activated, after, memory[rows, steps] = self.cell.advance(
+                of_input, self._by_gate(recurrent), before
             )
-            of_input[rows, steps], memory[rows, steps], earlier[rows, steps] = (
-                np.hstack(gates),
-                kept,
-                before.hidden,
-            )
-            hidden[rows, steps], (state.hidden[rows], state.cell[rows]) = after.hidden, after
-        for array, values in zip(trace or (), (of_input, memory, earlier), strict=False):
+            gates[rows, steps] = np.hstack(activated)
+            earlier[rows, steps], hidden[rows, steps] = before.hidden, after.hidden
+            state.hidden[rows], state.cell[rows] = after
+        for array, values in zip(trace or (), (gates, memory, earlier), strict=False):
             array.assign(values)
         return hidden if self.returns == "all" else state.cell if self.returns == "cell" else state.hidden
 

@@ -1,0 +1,57 @@
+"""How raw samples are sequences. They keep the user's order of axes, and their padding is NaN.
+
+So lengths need no place of their own in packs, in files to predict from, or in an exported model.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+LAYOUTS = ("NTC", "NCT", "NT")
+#: Lengths and tokens are held in the net's type.
+MOST_STEPS = 1 << 24
+
+
+class Form(NamedTuple):
+    layout: str
+    is_padded: bool = False
+
+    @classmethod
+    def of(cls, reader: Mapping[str, Any]) -> Form | None:
+        layout = reader.get("layout")
+        return cls(layout, is_padded(reader)) if layout in LAYOUTS else None
+
+    @property
+    def axes(self) -> str:
+        """As the net gets them."""
+        return "NT" if self.layout == "NT" else "NTC"
+
+    @property
+    def other_layout(self) -> str:
+        return "NTC" if self.layout == "NCT" else "NCT"
+
+    @property
+    def step_axis(self) -> int:
+        """That of a raw sample."""
+        return int(self.layout == "NCT")
+
+    def turned(self, samples: np.ndarray) -> np.ndarray:
+        """A view of raw samples with their steps first, or the other way."""
+        return samples.swapaxes(-1, -2) if self.step_axis else samples
+
+    def steps_of(self, raw_shape: Sequence[int]) -> int:
+        return raw_shape[self.step_axis]
+
+
+def is_padded(reader: Mapping[str, Any]) -> bool:
+    return bool(reader.get("is_padded"))
+
+
+def real_rows(samples: np.ndarray) -> np.ndarray:
+    """The real steps of a batch whose steps come first, a row each."""
+    rows = samples.reshape(math.prod(samples.shape[:2]), -1)
+    return rows[~np.isnan(rows[:, 0])]
