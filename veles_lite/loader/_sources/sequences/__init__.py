@@ -102,8 +102,9 @@ def _padded_classes(answers: Any, sequences: Given, steps: int) -> np.ndarray:
     for index, (row, length) in enumerate(zip(map(np.asarray, answers), sequences.lengths, strict=True)):
         if row.shape != (length,) or row.dtype.kind not in "bui":
             raise BadFormatError(
-                f"Answers that differ in length are a class number for each step, but {sequences.namer()(index)} "
-                f"has {counted(length, 'step')}, and answers of {row.shape} {row.dtype}."
+                "Answers that differ in length are a class number for each step, but "
+                f"{sequences.namer()(index)} has {counted(length, 'step')}, and answers of {row.shape} "
+                f"{row.dtype}."
             )
         padded[index, :length] = row
     return padded
@@ -114,9 +115,10 @@ def _token_count(dataset: Dataset) -> int:
     for start, rows in chunks_of(dataset.samples, np.dtype(np.float64)):
         if (is_wrong := (rows < 0) | (rows > np.floor(rows)) | (rows >= MOST_STEPS)).any():
             index, step = np.argwhere(is_wrong)[0].tolist()
+            name = f"{dataset.name_of(start + index)} of {dataset.description}"
             raise LoaderError(
-                f"The layout NT is for tokens, from 0 to {MOST_STEPS - 1:,}, but {dataset.name_of(start + index)} "
-                f'of {dataset.description} holds {rows[index, step]:g}. For a signal, set layout="NTC".'
+                f"The layout NT is for tokens, from 0 to {MOST_STEPS - 1:,}, but {name} holds "
+                f'{rows[index, step]:g}. For a signal, set layout="NTC".'
             )
         highest = max(highest, int(np.nanmax(rows)))
     return highest + 1
@@ -125,7 +127,8 @@ def _token_count(dataset: Dataset) -> int:
 def _describe(dataset: Dataset, form: Form, samples: np.ndarray, train: Given) -> None:
     """`samples` are those of `train`, with their steps first."""
     findings, tokens = dataset.findings, dataset.reader.get("n_tokens")
-    shortest, longest = np.min(dataset.lengths), np.max(dataset.lengths)
+    assert dataset.lengths is not None
+    shortest, longest = dataset.lengths.min(), dataset.lengths.max()
     span = counted(longest, "step") if shortest == longest else f"{shortest:,} to {longest:,} steps"
     content = (
         f"of tokens from 0 to {tokens - 1:,}" if tokens else f"with {counted(train.channels, 'channel')}"

@@ -40,9 +40,7 @@ class Given:
             for rows in _chunks(self._items) if self.dtype.kind == "f" else ():
                 refuse_gaps(self._items[rows], real_steps(self.lengths[rows], steps), self.namer(rows.start))
             return self._form.turned(self._items)
-        shape = {"NT": [steps], "NTC": [steps, self.channels], "NCT": [self.channels, steps]}[
-            self._form.layout
-        ]
+        shape = [steps if axis == "T" else self.channels for axis in self._form.layout[1:]]
         raw = scratch_array((len(self.lengths), *shape), dtype, self._who)
         padded = self._form.turned(raw)
         for into, item, length in zip(padded, self._items, self.lengths, strict=True):
