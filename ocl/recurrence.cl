@@ -26,13 +26,14 @@ enum { ALL_STEPS, LAST_HIDDEN, LAST_CELL };
 #define READ __global const dtype *
 #define WRITTEN __global dtype *
 /* Rows from `samples` on are spare, and have no steps. Without `lengths`, the `counts` are the lengths. */
-#define WALK_PARAMETERS                                                                                    \
-    const int samples, READ counts, __global const int *lengths, READ packed, WRITTEN room, const int room_each, \
-    const int returns, const int reverses, const int stride, const int offset
+#define WALK_PARAMETERS                                                                     \
+    const int samples, READ counts, __global const int *lengths, READ packed, WRITTEN room, \
+    const int room_each, const int returns, const int reverses, const int stride, const int offset
 #define WALK samples, counts, lengths, packed, room, room_each, returns, reverses, stride, offset
 
 #define LENGTH(row) length_of(first + (row), samples, counts, lengths, STEPS)
-INLINE int length_of(const int sample, const int samples, READ counts, __global const int *lengths, const int steps) {
+INLINE int length_of(const int sample, const int samples, READ counts, __global const int *lengths,
+                     const int steps) {
     if (sample >= samples || !counts) return sample < samples ? steps : 0;
     if (lengths) return lengths[(int)counts[sample]];
     return counts[sample] > 0 ? (int)MIN(counts[sample], (dtype)steps) : 0;
@@ -60,6 +61,9 @@ INLINE int rows_beyond(const int count, int rows, const int first, const int sam
 }
 #define BUSY_ROWS(turn) rows_beyond(turn, rows, first, samples, counts, lengths, STEPS)
 #define PLACE(step) ((long)(first + row) * STEPS + (step))
+/* The place that is due two rows on. A whole turn ahead is too early: rows often lie a power of two apart, and
+ * then push each other out of the cache. */
+#define SOON(way) (place + 2 * STEPS + (row + 2 < rows ? 0 : (way) - (long)rows * STEPS))
 #define OWN(array, place) ((array) + (long)(place) * stride + offset + at)
 #define GATE(array, place, g) ((array) + ((place) * GATES + (g)) * UNITS + at)
 #define UNIT(array, place) ((array) + (place) * UNITS + at)
@@ -94,7 +98,7 @@ WALKING_KERNEL(walk_forward,
             for (int row = 0; row < rows; row++) {
                 const int length = LENGTH(row), at = UNITS - WIDTH;
                 if (turn >= length) continue;
-                const long place = PLACE(reverses ? length - 1 - turn : turn), next = reverses ? place - 1 : place + 1;
+                const long place = PLACE(reverses ? length - 1 - turn : turn), next = SOON(reverses ? -1 : 1);
                 Gates last; /* Its neighbour overwrites a part of it. */
                 if (UNITS % WIDTH) EACH_GATE(g) last.of[g] = LOAD(GATE(gates, place, g));
                 FOR_UNITS {
@@ -160,10 +164,11 @@ WALKING_KERNEL(walk_backward,
             for (int row = 0; row < rows; row++) {
                 const int length = LENGTH(row);
                 if (turn >= length) continue;
-                const long place = PLACE(reverses ? length - 1 - turn : turn), next = reverses ? place + 1 : place - 1;
+                const long place = PLACE(reverses ? length - 1 - turn : turn), next = SOON(reverses ? 1 : -1);
                 FOR_UNITS {
                     State errors = {LOAD(SLOT(HIDDEN)) + LOAD(SUMS(row) + at), unless_faded(LOAD(SLOT(CELL)))};
-                    if (returns == ALL_STEPS) errors.hidden += LOAD(OWN(err_output, place)), PREFETCH(OWN(err_output, next));
+                    if (returns == ALL_STEPS)
+                        errors.hidden += LOAD(OWN(err_output, place)), PREFETCH(OWN(err_output, next));
                     errors.hidden = unless_faded(errors.hidden);
                     Gates own, recurrent;
                     EACH_GATE(g) own.of[g] = LOAD(GATE(gates, place, g)), PREFETCH(GATE(gates, next, g));
@@ -175,8 +180,9 @@ WALKING_KERNEL(walk_backward,
                         STORE(GATE(left, row, g), recurrent.of[g]);
                         STORE(GATE(deltas, place, g), own.of[g]), PREFETCH(GATE(deltas, next, g));
                         STORE(SLOT(TOTALS + g), LOAD(SLOT(TOTALS + g)) + own.of[g]);
-                        if (GATES == 3)
-                            STORE(GATE(recurrent_deltas, place, g), recurrent.of[g]), PREFETCH(GATE(recurrent_deltas, next, g));
+                        if (GATES == 4) continue;
+                        STORE(GATE(recurrent_deltas, place, g), recurrent.of[g]);
+                        PREFETCH(GATE(recurrent_deltas, next, g));
                     }
                     STORE(SLOT(LAST_TOTAL), LOAD(SLOT(LAST_TOTAL)) + recurrent.of[GATES - 1]);
                 }
