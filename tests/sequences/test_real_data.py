@@ -1,0 +1,82 @@
+"""On sets of the UCR and UEA archives, with their own test parts."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence
+
+from benchmarks.sequences import Classifier
+from tests.sequences import archive
+from tests.snapshots.support import AtStep
+from tests.support import device_for
+from tests.tasks.test_real_data import new  # noqa: F401
+from veles_lite import load_model, prng
+from veles_lite.znicz.standard_workflow import StandardWorkflow
+
+pytestmark = pytest.mark.full
+SEEDS, UNITS, BATCH, RATE, EPOCHS = range(5), 64, 16, 0.005, 100
+
+
+@pytest.mark.parametrize("name", ["GunPoint", "BasicMotions", "JapaneseVowels"])
+def test_new(new, name, tmp_path):  # noqa: F811
+    path = archive.save(name, tmp_path / "data.npz")
+    scores = [new(path, "root.mine.data.layout=NCT", "-r", str(seed))["accuracy"] for seed in SEEDS]
+    print(name, scores)
+    assert np.mean(scores) >= 0.95
+
+
+def accuracies(arrays, seed):
+    """Ours and PyTorch's. Both start from the same weights, and get the same minibatches."""
+    prng.seed(seed)
+    training = {name: x for name, x in arrays.items() if name.endswith("train")}
+    workflow = StandardWorkflow(
+        layers=[{"type": "lstm", "output_sample_shape": UNITS, "bidirectional": True}, {"type": "softmax"}],
+        loader_name="arrays",
+        loader_config={
+            "arrays": training,
+            "layout": "NCT",
+            "minibatch_size": BATCH,
+            "validation_ratio": 0,
+            "steps": max(x.shape[1] for part in ("train", "test") for x in arrays[f"x_{part}"]),
+        },
+        gd_config={"optimizer": "adam", "learning_rate": RATE},
+        updater_config={"clip_norm": 1},
+        lr_adjuster_config={"lr_policy_name": "cosine"},
+        decision_config={"max_epochs": EPOCHS, "fail_iterations": None},
+    )
+    order, loader = [], workflow.loader
+    AtStep(workflow, lambda _: order.append(loader.minibatch_indices[: loader.minibatch_size].tolist()))
+    workflow.initialize(device=device_for("cpu"))
+    module = Classifier("lstm", *workflow.forwards)
+    workflow.run()
+    model = load_model(workflow, device="numpy")
+    names, steps = np.array(model.class_names), np.concatenate(list(arrays["x_train"]), 1).T
+    x_train, x_test = (
+        [torch.tensor((x.T - steps.mean(0)) / steps.std(0)) for x in arrays[part]]
+        for part in ("x_train", "x_test")
+    )
+    labels = torch.tensor([model.class_names.index(name) for name in arrays["y_train"]])
+    optimiser = torch.optim.Adam(module.parameters(), RATE)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, len(order))
+    for batch in order:
+        optimiser.zero_grad()
+        logits = module(together([x_train[index] for index in batch]))
+        torch.nn.functional.cross_entropy(logits, labels[batch]).backward()
+        torch.nn.utils.clip_grad_norm_(module.parameters(), 1)
+        optimiser.step()
+        schedule.step()
+    answers = model.predict(arrays["x_test"]), module(together(x_test)).detach().numpy()
+    return [np.mean(names[each.argmax(1)] == arrays["y_test"]) for each in answers]
+
+
+def together(sequences):
+    is_even = len(set(map(len, sequences))) == 1
+    return torch.stack(sequences) if is_even else pack_sequence(sequences, enforce_sorted=False)
+
+
+@pytest.mark.parametrize("name", ["GunPoint", "BasicMotions", "JapaneseVowels"])
+def test_the_lstm_learns_as_well_as_pytorchs(name):
+    scores = np.array([accuracies(archive.signals(name), seed) for seed in SEEDS])
+    print(name, scores.T.round(4), scores.mean(0))
+    ours, theirs = scores.mean(0)
+    assert ours > 0.8 and ours >= theirs - 0.02
