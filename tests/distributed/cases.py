@@ -12,6 +12,7 @@ import numpy as np
 from threadpoolctl import threadpool_info
 from zope.interface import implementer
 
+from tests.sequences import rhythms
 from tests.tasks.problems import workflow_for
 from tests.training.nets import Probe, blobs, workflow_of
 from tests.training.test_hand_linked import by_hand
@@ -81,6 +82,12 @@ def head_first():
 def fused():
     """Other layers take the batch norms' sums, which still have to cover all processes' shares."""
     return workflow_of(INVERTED_NET, keep="needed", gd_config={"learning_rate": 0.005}, **IMAGES)
+
+
+def sequences():
+    """The shares hold different numbers of real steps, over which batch norm takes its statistics."""
+    settings = {"batch": 11, "epochs": 7, "loader": {"layout": "NTC"}, "gd_config": GENTLE}
+    return workflow_of(rhythms.LAYERS, rhythms.rhythms(train=23), **settings)
 
 
 def weighted(task):
@@ -179,6 +186,8 @@ AGREEING = {
             ("l1", NUMPY),
         ]
     },
+    "sequences_numpy": (sequences, "float64", NUMPY),
+    "sequences_ocl": (sequences, "float64", OCL),
     "gated": (gated, "float64", NUMPY),
     "own_starting_weights": (own_starting_weights, "float64", NUMPY),
 }

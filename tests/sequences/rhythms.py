@@ -20,7 +20,7 @@ LSTM = LAYERS[-2:]
 
 
 def rhythms(train=30, test=8):
-    """Lists of (steps, 2), from 4 to 11 steps. The first channel swings slowly or fast; the second is noise."""
+    """Lists of (steps, 2), of 4 to 11 steps. The first channel swings slowly or fast; the second is noise."""
     rng, is_fast = np.random.default_rng(0), np.arange(train + test) % 2
     x = []
     for index, fast in enumerate(is_fast):

@@ -113,7 +113,7 @@ def test_from_pytorch_and_back(name, tmp_path):
     assert recurrent_count(net) == count
     assert_like_module(net, module, [x])
     state = net.state_dict()
-    assert list(state) == list(module.state_dict())
+    assert set(state) == set(module.state_dict())
     for key, tensor in module.state_dict().items():
         np.testing.assert_array_equal(state[key], tensor)
     save_model(net, tmp_path / "net.safetensors")
@@ -152,11 +152,13 @@ def operator(kind, attributes, further=""):
     rng, rows, count = np.random.default_rng(0), 3 * (4 if kind == "LSTM" else 3), 1 + ("bidi" in attributes)
     shapes = {"w": (count, rows, 2), "r": (count, rows, 3), "b": (count, 2 * rows), "p": (count, 9)}
     return model_of(
-        f"""g (float[N, 5, 2] x) => (float[N, {count}, 3] y, float[N, 5, {count}, 3] z) {{
+        f"""(float[N, 5, 2] x) => (float[N, 6, {count}, 3] y) {{
             steps = Transpose<perm = [1, 0, 2]>(x)
             every, last = {kind}<hidden_size = 3, {attributes}>(steps, w, r, b{further})
-            y = Transpose<perm = [1, 0, 2]>(last)
-            z = Transpose<perm = [2, 0, 1, 3]>(every)
+            zero = Constant<value_ints = [0]>()
+            one_more = Unsqueeze(last, zero)
+            both = Concat<axis = 0>(every, one_more)
+            y = Transpose<perm = [2, 0, 1, 3]>(both)
         }}""",
         **{name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()},
     )

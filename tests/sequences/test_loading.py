@@ -110,11 +110,10 @@ def test_faults_are_named_by_sample(arrays, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"steps": 10}, "sample 5 of x_train has the length 11, and steps is 10"),
+        ({"steps": 10}, "sample 7 of x_test has the length 11, and steps is 10"),
         ({"steps": 2**25}, "at most 16,777,216 steps"),
         ({"layout": None}, "layout"),
         ({"normalization_type": "linear"}, "cannot leave out the padding"),
-        ({"targets": "input"}, "padding|fit|shape"),
     ],
 )
 def test_settings_that_do_not_suit(settings, message):
@@ -122,9 +121,25 @@ def test_settings_that_do_not_suit(settings, message):
         first_batch(LISTS, **settings)
 
 
-def test_lengths_without_a_layout_are_not_passed_over():
-    with pytest.raises(UserError, match=r"lengths_train.*layout"):
+def test_lengths_without_a_layout_are_not_passed_over(caplog):
+    with pytest.raises(UserError, match='A loader gives those with layout="NTC"'):
         first_batch(stacked(LISTS, 0), layout=None)
+    assert "Not used of the given arrays: lengths_test" in caplog.text
+
+
+def test_a_padded_sequence_is_no_target():
+    with pytest.raises(UserError, match="differ in length"):
+        trained(run_on(LISTS, [{"type": "dense", "output_sample_shape": 2}], targets="input"))
+
+
+def test_same_padding_that_would_shift_is_refused():
+    def run(kx):
+        conv = {"type": "conv1d", "n_kernels": 2, "kx": kx, "sliding": 2, "padding": "same"}
+        return trained(run_on(LISTS, [conv, *LSTM], 1))
+
+    assert run(kx=4).forwards[0].output.shape[1] == 6
+    with pytest.raises(UserError, match="shift with each sequence's length"):
+        run(kx=3)
 
 
 @pytest.mark.parametrize(

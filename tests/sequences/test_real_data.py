@@ -20,7 +20,7 @@ SEEDS, UNITS, BATCH, RATE, EPOCHS = range(5), 64, 16, 0.005, 100
 @pytest.mark.parametrize("name", ["GunPoint", "BasicMotions", "JapaneseVowels"])
 def test_new(new, name, tmp_path):  # noqa: F811
     path = archive.save(name, tmp_path / "data.npz")
-    scores = [new(path, "root.mine.data.layout=NCT", "-r", str(seed))["accuracy"] for seed in SEEDS]
+    scores = [new(path, "root.mine.reading.layout=NCT", "-r", str(seed))["micro_f1"] for seed in SEEDS]
     print(name, scores)
     assert np.mean(scores) >= 0.95
 

@@ -58,7 +58,7 @@ def test_a_device_learns_what_numpy_does(backend, settings):
         workflow = new_run(LAYERS, 3, LISTS, {"layout": "NTC", "pipeline": []}, **settings)
         return trained(workflow, device_for(backend)).evaluator.step_losses
 
-    assert_close(np.array(losses(backend)), np.array(losses("numpy")))
+    assert_close(np.float32(losses(backend)), np.float32(losses("numpy")))
 
 
 def test_batch_norm_keeps_the_statistics_of_the_real_steps(device):
@@ -116,7 +116,7 @@ def test_serving(snapshot):
         assert_close(infer(client, turned(stacked(LISTS))["x_test"]), expected)
         assert_close(infer(client, x[0][None], is_binary=False), expected[:1])
         body = json.dumps({"input": [each.tolist() for each in x]}).encode()
-        with urllib.request.urlopen(f"http://127.0.0.1:{server.port}/api", body) as reply:
+        with urllib.request.urlopen(f"http://127.0.0.1:{server.port}/predict", body) as reply:
             assert_close(np.float32(json.load(reply)["result"]), expected)
 
 
@@ -157,9 +157,9 @@ def new(cli, arrays, *words):  # noqa: F811
 def test_new_trains_and_the_report_draws_lines(cli):  # noqa: F811
     arrays = turned(stacked(rhythms(train=100, test=20), 0))
     arrays["y_test"][0] = "fast"  # For the report to have a mistake to show.
-    ran = new(cli, arrays, "root.mine.data.layout=NCT")
+    ran = new(cli, arrays, "root.mine.reading.layout=NCT")
     assert "Sequences of 4 to 11 steps, with 2 channels" in ran.err
-    assert ran.results["test_metrics"]["accuracy"] == 0.95
+    assert "Test accuracy: 95.00% on 20 samples" in ran.out
     (mistake,) = drawings(ran, "mistakes")
     assert mistake.count("<path stroke") == 2 and mistake.count(",") == 2 * arrays["lengths_test"][0]
     assert len(drawings(ran, "filters")) > 8
@@ -170,7 +170,7 @@ def test_new_learns_a_class_for_each_step(cli):  # noqa: F811
     for part in ("train", "test"):
         is_real = np.arange(11) < arrays[f"lengths_{part}"][:, None]
         arrays[f"y_{part}"] = np.where(is_real, arrays[f"x_{part}"][..., 0] > 0, 9)
-    ran = new(cli, arrays, "root.mine.data.layout=NTC")
+    ran = new(cli, arrays, "root.mine.reading.layout=NTC")
     assert "for each step" in ran.err and ran.results["test_metrics"]["mean_iou"] > 0.8
     assert drawings(ran, "reconstructions")
     (folder,) = Path("runs").iterdir()

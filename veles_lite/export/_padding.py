@@ -44,7 +44,7 @@ class PaddedPorts:
         )
 
     def _along_steps(self, values: str, x: Port) -> str:
-        return self._graph.node("Reshape", values, [0, -1, *[1] * (len(x.shape) - 1)])
+        return self._graph.node("Reshape", values, [0, -1, *[1] * len(x.shape)][: 1 + len(x.shape)])
 
     def _filled(self, x: Port, fill: Any) -> Port:
         node, steps = self._graph.node, np.arange(x.shape[0])

@@ -44,7 +44,7 @@ def open_dataset(source: Any, options: Options, targets: str | None = None) -> D
     else:
         with reading(path := Path(source).expanduser()):
             dataset = (_open_folder if path.is_dir() else _open_file)(path, options, targets)
-    if targets is None and sequences.has_a_class_for_each_step(dataset):
+    if sequences.has_a_class_for_each_step(dataset, targets):
         targets = "masks"
     if targets == "masks" and "masks" not in dataset.reader and dataset.reader["kind"] == "arrays":
         dataset.answers = sequences.unlabelled_beyond_the_ends(dataset)

@@ -55,6 +55,11 @@ class Conv1D(FilterLayer):
     def _over_padding(self) -> Padding | None:
         time = self._geometry_.x
         if self.padding == "same":
+            if len({time._replace(size=size).same().before for size in range(1, time.stride + 1)}) > 1:
+                raise BadFormatError(
+                    f"With a stride, the 'same' padding of {self} would shift with each sequence's length. "
+                    f"Give numbers, such as {time.span // 2}, or 'causal'."
+                )
             return Padding(lambda lengths: -(-lengths // time.stride))
         return Padding(lambda lengths: (time.before + lengths + time.after - time.span) // time.stride + 1)
 

@@ -57,12 +57,20 @@ def sequence_dataset(given: Mapping[str, Any], who: str, options: Options, findi
     return dataset
 
 
-def has_a_class_for_each_step(dataset: Dataset) -> bool:
+def has_a_class_for_each_step(dataset: Dataset, targets: str | None) -> bool:
     answers, lengths = dataset.answers, dataset.lengths
     if answers is None or lengths is None or answers.ndim != 2 or answers.dtype.kind not in "bui":
         return False
-    is_long = answers.shape[1] >= lengths.max(initial=0) >= _ENOUGH_STEPS
-    return is_long and len(np.unique(answers)) <= _MOST_GUESSED_CLASSES
+    if answers.shape[1] < lengths.max(initial=0):
+        return False
+    ends_with_its_sequence = np.unique(answers[~real_steps(lengths, answers.shape[1])]).tolist() == [-1]
+    if ends_with_its_sequence and targets in ("labels", "values", "tags"):
+        raise LoaderError(
+            f"The answers of {dataset.description} are as long as their sequences. They can only be "
+            f'a class for each step, which is targets="masks", not {targets!r}.'
+        )
+    is_likely = lengths.max(initial=0) >= _ENOUGH_STEPS and len(np.unique(answers)) <= _MOST_GUESSED_CLASSES
+    return targets is None and (ends_with_its_sequence or is_likely)
 
 
 def unlabelled_beyond_the_ends(dataset: Dataset) -> np.ndarray | None:
