@@ -16,7 +16,7 @@ PROJECT = Path(__file__).resolve().parents[1]
 #: Oclgrind reports on stderr and leaves the exit code alone. A report names its kernel on a line of its own.
 REPORT = re.compile(r"^\tKernel: .*|^OCLGRIND FATAL ERROR.*|^Oclgrind - OpenCL runtime error.*", re.MULTILINE)
 
-KERNEL = re.compile(r"^(?:__kernel\b[^{;]*?\bvoid\s+|HOT_KERNEL\()(\w+)", re.MULTILINE)
+KERNEL = re.compile(r"^(?:__kernel\b[^{;]*?\bvoid\s+|(?:HOT|WALKING)_KERNEL\()(\w+)", re.MULTILINE)
 
 FAULTY_TEST = """
 import numpy as np

@@ -238,7 +238,7 @@ def test_a_token_is_repeated_for_any_batch():
         (lambda graph, x: graph.formula("x0 + x1", x, np.arange(x.shape[0])[:, None]), "place in the batch"),
         (lambda graph, x: graph.formula("x0 / x1", x, x.shape[0]), "depends on the size of the batch"),
         (lambda graph, x: graph.formula("x0 / x1", x, np.full(6, x.shape[0])), "depends on the size"),
-        (lambda graph, x: x.transposed((1, 0)), "first axis is not the batch"),
+        (lambda graph, x: x.reshaped((-1,)), "the batch has no axis of its own"),
         (lambda graph, x: known(x, "a shape"), "a shape that is computed as the net runs"),
         (lambda graph, x: graph.node("Transpose", x, order=[0, 1]), "with the attribute 'order'"),
     ],

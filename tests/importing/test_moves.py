@@ -204,7 +204,7 @@ def test_folding_keeps_large_whole_numbers():
         ("Concat", [X, numbers(1, 8, 4, 6)], {"axis": 1}, "of the shapes"),
         ("Gather", [X, 0], {}, "mixes the samples"),
         ("Gather", [X, 8], {"axis": 1}, "names no place"),
-        ("Gather", [numbers(9, 2), X], {}, "with an index that is computed"),
+        ("Gather", [X, X], {"axis": 1}, "with an index that is computed"),
         ("Pad", [X, [1, 0, 0, 0, 0, 0, 0, 0]], {}, "mixes the samples"),
         ("Pad", [X, [1, 1]], {}, "2 margins for 4 axes"),
         ("Pad", [X, [0, 10**12], None, [1]], {"mode": "edge"}, "268,435,456"),

@@ -206,7 +206,7 @@ def test_operators(group):
         (lambda x, _: x.flatten(1) @ x.flatten(1).T, "mixes the samples"),
         (lambda x, _: x / len(x), "'div' depends on the size of the batch"),
         (lambda x, _: x + torch.arange(len(x)).view(-1, 1, 1, 1), "a sample's place in the batch"),
-        (lambda x, _: x.flatten(0, 1), "whose first axis is not the batch"),
+        (lambda x, _: x.flatten(0, 1), "the batch has no axis of its own"),
         (lambda x, _: x + torch.randn_like(x), "randn_like in evaluation"),
         (lambda x, _: x.half().float(), "float16"),
         (lambda x, _: x.sort(1)[0].median(2)[0], r"(?s)sort, at 'sort'.*median, at 'median'"),

@@ -6,6 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from onnx.numpy_helper import to_array
 from torch import nn
 
 from tests.importing.onnx_text import agreeing, model_of, saved
@@ -79,7 +80,7 @@ MODULES = {
     ),
     "bare": lambda: (nn.LSTM(4, 5, batch_first=True, bidirectional=True), 2),
 }
-QUICK = ("zeros", "both ends", "tokens")
+QUICK = ("bare", "both ends", "tokens")
 
 
 def cases(quick):
@@ -165,15 +166,16 @@ def operator(kind, attributes, further=""):
 
 
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
-@pytest.mark.parametrize(("kind", "more"), [("LSTM", ""), ("GRU", ", linear_before_reset = 1")])
+@pytest.mark.parametrize(("kind", "more"), [("LSTM", ""), ("GRU", ""), ("GRU", ", linear_before_reset = 1")])
 def test_the_operators(kind, more, direction, tmp_path):
-    agreeing(saved(tmp_path, operator(kind, f'direction = "{direction}"{more}')))
+    model = operator(kind, f'direction = "{direction}"{more}')
+    state, stored = agreeing(saved(tmp_path, model)).state_dict(), model.graph.initializer
+    np.testing.assert_equal(state, {x.name: to_array(x) for x in stored if x.name != "p"})
 
 
 @pytest.mark.parametrize(
     ("kind", "attributes", "further", "message"),
     [
-        ("GRU", "linear_before_reset = 0", "", "linear_before_reset=0"),
         ("LSTM", "clip = 1.0", "", "clip"),
         ("LSTM", "input_forget = 1", "", "input_forget"),
         ("LSTM", 'activations = ["Relu", "Tanh", "Tanh"]', "", "activations"),

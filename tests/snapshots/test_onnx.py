@@ -81,6 +81,11 @@ def smallest_net(kind):
     if kind.endswith("1d"):
         window = {"kx": 3, "sliding": 2} | ({"n_kernels": 3} if kind == "conv1d" else {})
         return [{"type": "all2all", "output_sample_shape": (8, 3)}, {"type": kind, **window}]
+    if kind in ("lstm", "gru"):
+        return [{"type": "all2all", "output_sample_shape": (8, 3)}, {"type": kind, "output_sample_shape": 4}]
+    if kind == "embedding":
+        tokens = {"type": "reduce", "operation": "argmax", "axes": 2}
+        return [tokens, {"type": kind, "n_tokens": 9, "output_sample_shape": 2}]
     if kind == "matmul":
         return [{"type": "dropout", "name": "x"}, {"type": kind, "inputs": ["x", "x"], "transpose_a": True}]
     if kind == "depooling":

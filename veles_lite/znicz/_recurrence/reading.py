@@ -10,6 +10,7 @@ import numpy as np
 
 from veles_lite.znicz._building import Graph, Tensor, Unsupported, known, reads
 from veles_lite.znicz._recurrence.cells import GRU_CELL, LSTM_CELL, Cell
+from veles_lite.znicz._recurrence.unrolled import UnrolledGRU
 from veles_lite.znicz._recurrence.walks import Parameters
 
 _DIRECTIONS = {"forward": {}, "reverse": {"reverse": True}, "bidirectional": {"bidirectional": True}}
@@ -36,7 +37,7 @@ def recurrence(
         states.pop()
     zeros = graph.constant(np.zeros((1, len(directions) * units)))
     inputs = [x, *(_for_each_sample(state or zeros) for state in states)]
-    if lengths is not None and not (lengths.is_constant and (known(lengths) == x.shape[1]).all()):
+    if lengths is not None and not _are_whole(lengths, x.shape[1]):
         inputs.append(_for_each_sample(lengths))
     parameters = {
         "reverse_" * place + name: array
@@ -67,6 +68,10 @@ def recurrence(
 def by_sample(state: Tensor, batch_axis: int) -> Tensor:
     """A state that has an axis of directions, as `recurrence` takes it."""
     return state.moved(batch_axis, 0).reshaped((state.shape[batch_axis], -1))
+
+
+def _are_whole(lengths: Tensor | None, steps: int) -> bool:
+    return lengths is None or (lengths.is_constant and bool((known(lengths) == steps).all()))
 
 
 def _is_zero(state: Tensor | None) -> bool:
@@ -106,13 +111,13 @@ def _read(
     for given, shape in zip((weights, recurrent, biases), shapes, strict=True):
         if given is not None and given.shape != shape:
             raise Unsupported(f"with weights of the shape {given.shape} in place of {shape}")
+    is_unrolled = cell is GRU_CELL and not linear_before_reset
     refusals = {
         "peepholes": any(not _is_zero(each) for each in first[cell.states :]),
         f"the activations {activations!s:.80}": activations
         and list(activations) != _ACTIVATIONS[cell.operator] * count,
         "input_forget": input_forget,
-        "the reset gate before the product (linear_before_reset=0)": cell is GRU_CELL
-        and not linear_before_reset,
+        "lengths, and linear_before_reset=0": is_unrolled and not _are_whole(lengths, x.shape[layout]),
     }
     for what in (what for what, applies in refusals.items() if applies):
         raise Unsupported(f"with {what}")
@@ -121,15 +126,17 @@ def _read(
         picks = place * cell.gates + np.argsort(cell.onnx_order)
         return x and graph.part_of(x, count * kinds * cell.gates, picks.tolist()).reshaped((rows, -1))
 
-    directions = [
-        Parameters(
-            gates(weights, n), gates(recurrent, n), gates(biases, 2 * n, 2), gates(biases, 2 * n + 1, 2)
-        )
-        for n in range(count)
-    ]
+    def of_direction(n: int) -> Parameters:
+        both_biases = (gates(biases, 2 * n + side, 2) for side in (0, 1))
+        return Parameters(gates(weights, n), gates(recurrent, n), *both_biases)
+
     states = [state and by_sample(state, 1 - layout) for state in first[: cell.states]]
     x = x.moved(1 - layout, 0)
-    every, *last = recurrence(cell, x, directions, states, lengths, direction)
+    if is_unrolled:
+        unrolled = UnrolledGRU(weights, recurrent, biases)
+        every, *last = unrolled.outputs(x, states[0] if states else None, direction == "reverse")
+    else:
+        every, *last = recurrence(cell, x, [*map(of_direction, range(count))], states, lengths, direction)
     every, *last = (y.reshaped((*y.shape[:-1], count, units)) for y in (every, *last))
     return [every, *last] if layout else [every.moved(0, 2), *(y.moved(0, 1) for y in last)]
 
