@@ -1,9 +1,9 @@
 /* Takes an LSTM or a GRU through all steps in one direction, or back again, in one launch.
  *
- * Layout: `gates` and the deltas are (BATCH, STEPS, GATES, UNITS). `memory`, which is what the cell keeps, and
- * `earlier`, the hidden state before each step, are (BATCH, STEPS, UNITS). The layer's own arrays have rows of
- * `stride` values, of which this direction has those from `offset` on.
- * Split: samples do not depend on each other, so a group of group.cl takes SHARE of them, and waits for nobody.
+ * Layout: `gates` and the deltas are (BATCH, STEPS, GATES, UNITS). `memory`, which is what the cell keeps,
+ * and `earlier`, the hidden state before each step, are (BATCH, STEPS, UNITS). The layer's own arrays have
+ * rows of `stride` values, of which this direction has those from `offset` on.
+ * Split: samples do not depend on each other, so a group of group.cl takes SHARE of them, and never waits.
  * Each of its turns is a product for all those samples, and then their cells.
  * Speed: the products with the input, and those for the weights' gradients, are done for all steps at once,
  * by other launches. What is left works on the weights and on `room`, which stay in the cache.
@@ -61,8 +61,8 @@ INLINE int rows_beyond(const int count, int rows, const int first, const int sam
 }
 #define BUSY_ROWS(turn) rows_beyond(turn, rows, first, samples, counts, lengths, STEPS)
 #define PLACE(step) ((long)(first + row) * STEPS + (step))
-/* The place that is due two rows on. A whole turn ahead is too early: rows often lie a power of two apart, and
- * then push each other out of the cache. */
+/* The place that is due two rows on. A whole turn ahead is too early: rows often lie a power of two apart,
+ * and then push each other out of the cache. */
 #define SOON(way) (place + 2 * STEPS + (row + 2 < rows ? 0 : (way) - (long)rows * STEPS))
 #define OWN(array, place) ((array) + (long)(place) * stride + offset + at)
 #define GATE(array, place, g) ((array) + ((place) * GATES + (g)) * UNITS + at)
@@ -105,7 +105,8 @@ WALKING_KERNEL(walk_forward,
                     Gates own, recurrent;
                     EACH_GATE(g) {
                         own.of[g] = at % WIDTH ? last.of[g] : LOAD(GATE(gates, place, g));
-                        recurrent.of[g] = LOAD(GATE(SUMS(row), 0, g)) + (bias ? LOAD(GATE(bias, 0, g)) : (vec)0);
+                        recurrent.of[g] = LOAD(GATE(SUMS(row), 0, g));
+                        if (bias) recurrent.of[g] += LOAD(GATE(bias, 0, g));
                         PREFETCH(GATE(gates, next, g));
                     }
                     const vec before = LOAD(SLOT(HIDDEN));
@@ -113,7 +114,8 @@ WALKING_KERNEL(walk_forward,
                     const vec kept = advance(&own, &recurrent, &state);
                     STORE(UNIT(left, row), state.hidden), STORE(SLOT(HIDDEN), state.hidden);
                     STORE(SLOT(CELL), state.cell);
-                    if (returns == ALL_STEPS) STORE(OWN(output, place), state.hidden), PREFETCH(OWN(output, next));
+                    if (returns == ALL_STEPS)
+                        STORE(OWN(output, place), state.hidden), PREFETCH(OWN(output, next));
                     if (!memory) continue;
                     EACH_GATE(g) STORE(GATE(gates, place, g), own.of[g]);
                     STORE(UNIT(memory, place), kept), PREFETCH(UNIT(memory, next));
@@ -141,11 +143,11 @@ INLINE vec unless_faded(const vec x) { return vec_abs(x) < FADED ? (vec)0 : x; }
 /* An LSTM's recurrent deltas are its `deltas`. `totals` gets each sample's sums of both kinds, for the biases,
  * as (BATCH, GATES, UNITS) each. The gradients of the first state and of the counts may be null. */
 WALKING_KERNEL(walk_backward,
-               (READ gates, READ memory, READ earlier, READ err_output, WRITTEN deltas, WRITTEN recurrent_deltas,
-                WRITTEN totals, WRITTEN recurrent_totals, WRITTEN err_hidden, WRITTEN err_cell,
-                WRITTEN err_counts, WALK_PARAMETERS),
-               (gates, memory, earlier, err_output, deltas, recurrent_deltas, totals, recurrent_totals, err_hidden,
-                err_cell, err_counts, WALK)) {
+               (READ gates, READ memory, READ earlier, READ err_output, WRITTEN deltas,
+                WRITTEN recurrent_deltas, WRITTEN totals, WRITTEN recurrent_totals, WRITTEN err_hidden,
+                WRITTEN err_cell, WRITTEN err_counts, WALK_PARAMETERS),
+               (gates, memory, earlier, err_output, deltas, recurrent_deltas, totals, recurrent_totals,
+                err_hidden, err_cell, err_counts, WALK)) {
     FOR_SHARES(share) {
         OPEN_SHARE(UNITS);
         for (int row = 0; row < whole_rows; row++) FOR_UNITS {
@@ -166,10 +168,10 @@ WALKING_KERNEL(walk_backward,
                 if (turn >= length) continue;
                 const long place = PLACE(reverses ? length - 1 - turn : turn), next = SOON(reverses ? 1 : -1);
                 FOR_UNITS {
-                    State errors = {LOAD(SLOT(HIDDEN)) + LOAD(SUMS(row) + at), unless_faded(LOAD(SLOT(CELL)))};
+                    State errors = {LOAD(SLOT(HIDDEN)) + LOAD(SUMS(row) + at), LOAD(SLOT(CELL))};
                     if (returns == ALL_STEPS)
                         errors.hidden += LOAD(OWN(err_output, place)), PREFETCH(OWN(err_output, next));
-                    errors.hidden = unless_faded(errors.hidden);
+                    errors.hidden = unless_faded(errors.hidden), errors.cell = unless_faded(errors.cell);
                     Gates own, recurrent;
                     EACH_GATE(g) own.of[g] = LOAD(GATE(gates, place, g)), PREFETCH(GATE(gates, next, g));
                     PREFETCH(UNIT(memory, next));
@@ -194,7 +196,8 @@ WALKING_KERNEL(walk_backward,
         for (int row = 0; row < rows; row++) FOR_UNITS {
             EACH_GATE(g) { /* The two kinds differ in the last gate at most. */
                 STORE(GATE(totals, first + row, g), LOAD(SLOT(TOTALS + g)));
-                STORE(GATE(recurrent_totals, first + row, g), LOAD(SLOT(g < GATES - 1 ? TOTALS + g : LAST_TOTAL)));
+                const int slot = g < GATES - 1 ? TOTALS + g : LAST_TOTAL;
+                STORE(GATE(recurrent_totals, first + row, g), LOAD(SLOT(slot)));
             }
             if (err_hidden) STORE(OWN(err_hidden, first + row), LOAD(SLOT(HIDDEN)) + LOAD(SUMS(row) + at));
             if (err_cell) STORE(OWN(err_cell, first + row), LOAD(SLOT(CELL)));

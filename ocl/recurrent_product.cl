@@ -37,7 +37,8 @@ INLINE void multiply(__global const dtype *left, const int rows, const int depth
             EACH_ROW(i) EACH_COLUMN(j) block[i][j] = 0;
             _Pragma("unroll 4") for (long step = 0; step < depth; step++)
                 MULTIPLY_STEP(block, a, step, b, PACKED_AT(0, step));
-            EACH_ROW(i) EACH_COLUMN(j) STORE(sums + ((first + i) * panels + panel) * PANEL + j * WIDTH, block[i][j]);
+            EACH_ROW(i) EACH_COLUMN(j)
+                STORE(sums + ((first + i) * panels + panel) * PANEL + j * WIDTH, block[i][j]);
         }
     }
 }

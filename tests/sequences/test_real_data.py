@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from torch.nn.utils.rnn import pack_sequence
+from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
 
 from benchmarks.sequences import Classifier
 from tests.sequences import archive
@@ -14,14 +14,27 @@ from veles_lite import load_model, prng
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 pytestmark = pytest.mark.full
-SEEDS, UNITS, BATCH, RATE, EPOCHS = range(5), 64, 16, 0.005, 100
+SEEDS, UNITS, BATCH, RATE, EPOCHS = range(5), 64, 16, 0.002, 100
+#: On the last state alone, neither side learns GunPoint reliably, and chance decides the comparison.
+LAYERS = [
+    {"type": "lstm", "output_sample_shape": UNITS, "bidirectional": True, "returns": "all"},
+    {"type": "global_max_pooling"},
+    {"type": "softmax"},
+]
+
+
+class Pooled(Classifier):
+    def forward(self, sequences):
+        if len(set(map(len, sequences))) == 1:
+            return self.head(self.recurrent(torch.stack(sequences))[0].amax(1))
+        packed = self.recurrent(pack_sequence(sequences, enforce_sorted=False))[0]
+        return self.head(pad_packed_sequence(packed, padding_value=-1)[0].amax(0))
 
 
 @pytest.mark.parametrize("name", ["GunPoint", "BasicMotions", "JapaneseVowels"])
 def test_new(new, name, tmp_path):  # noqa: F811
     path = archive.save(name, tmp_path / "data.npz")
     scores = [new(path, "root.mine.reading.layout=NCT", "-r", str(seed))["micro_f1"] for seed in SEEDS]
-    print(name, scores)
     assert np.mean(scores) >= 0.95
 
 
@@ -30,7 +43,7 @@ def accuracies(arrays, seed):
     prng.seed(seed)
     training = {name: x for name, x in arrays.items() if name.endswith("train")}
     workflow = StandardWorkflow(
-        layers=[{"type": "lstm", "output_sample_shape": UNITS, "bidirectional": True}, {"type": "softmax"}],
+        layers=LAYERS,
         loader_name="arrays",
         loader_config={
             "arrays": training,
@@ -47,7 +60,7 @@ def accuracies(arrays, seed):
     order, loader = [], workflow.loader
     AtStep(workflow, lambda _: order.append(loader.minibatch_indices[: loader.minibatch_size].tolist()))
     workflow.initialize(device=device_for("cpu"))
-    module = Classifier("lstm", *workflow.forwards)
+    module = Pooled("lstm", workflow.forwards[0], workflow.forwards[-1])
     workflow.run()
     model = load_model(workflow, device="numpy")
     names, steps = np.array(model.class_names), np.concatenate(list(arrays["x_train"]), 1).T
@@ -60,23 +73,17 @@ def accuracies(arrays, seed):
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, len(order))
     for batch in order:
         optimiser.zero_grad()
-        logits = module(together([x_train[index] for index in batch]))
+        logits = module([x_train[index] for index in batch])
         torch.nn.functional.cross_entropy(logits, labels[batch]).backward()
         torch.nn.utils.clip_grad_norm_(module.parameters(), 1)
         optimiser.step()
         schedule.step()
-    answers = model.predict(arrays["x_test"]), module(together(x_test)).detach().numpy()
+    answers = model.predict(arrays["x_test"]), module(x_test).detach().numpy()
     return [np.mean(names[each.argmax(1)] == arrays["y_test"]) for each in answers]
-
-
-def together(sequences):
-    is_even = len(set(map(len, sequences))) == 1
-    return torch.stack(sequences) if is_even else pack_sequence(sequences, enforce_sorted=False)
 
 
 @pytest.mark.parametrize("name", ["GunPoint", "BasicMotions", "JapaneseVowels"])
 def test_the_lstm_learns_as_well_as_pytorchs(name):
     scores = np.array([accuracies(archive.signals(name), seed) for seed in SEEDS])
-    print(name, scores.T.round(4), scores.mean(0))
     ours, theirs = scores.mean(0)
     assert ours > 0.8 and ours >= theirs - 0.02
