@@ -7,7 +7,9 @@
  */
 #include "group.cl"
 
-INLINE bool is_row(const dtype index, const int tokens) { return index >= 0 && index < tokens && index == (int)index; }
+INLINE bool is_row(const dtype index, const int tokens) {
+    return index >= 0 && index < tokens && index == (int)index;
+}
 
 /* What is no row gives NaN, and so cannot pass unnoticed. Indices from `real` on are those of spare rows. */
 __kernel void look_up(__global const dtype *restrict indices, __global const dtype *restrict table,

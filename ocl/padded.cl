@@ -52,7 +52,8 @@ __kernel void scale_last_steps(__global dtype *restrict values, __global const d
     FOR_GROUP_ITEM(sample, BATCH) {
         const int length = LENGTH_OF(sample);
         for (int back = 0; back < MIN(last, length); back++) {
-            __global dtype *step = STEP(sample, length - 1 - back), *copy = saved + (sample * last + back) * CHANNELS;
+            __global dtype *step = STEP(sample, length - 1 - back);
+            __global dtype *copy = saved + (sample * last + back) * CHANNELS;
             FOR_IN_GROUP(at, CHANNELS) {
                 if (factors) copy[at] = step[at];
                 step[at] = factors ? copy[at] * factors[(int)counts[sample] * last + back] : copy[at];

@@ -1,7 +1,7 @@
 /* The product of one step of recurrence.cl: a few rows by the recurrent weights, or by their transpose.
  *
  * Layout: the packed matrix has whole panels of register_block.cl, with zeros beyond its last column. On a CPU
- * it is (panels, depth, PANEL), so that a panel stays in the first-level cache for all rows. On a GPU it is
+ * it is (panels, depth, PANEL), so that all rows read a panel from one run of memory. On a GPU it is
  * (depth, panels), so that neighbours read neighbouring values.
  */
 #include "group.cl"

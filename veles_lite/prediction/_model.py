@@ -20,6 +20,8 @@ from veles_lite.loader._findings import sample_of
 from veles_lite.loader._inputs import named_inputs, pictures_among
 from veles_lite.loader._sizing import at_input_size
 from veles_lite.loader._sources.options import Options
+from veles_lite.loader._sources.sequences.form import Form
+from veles_lite.loader._sources.sequences.given import warn_of_zeros
 from veles_lite.memory import Array
 from veles_lite.net._admission import admission_of
 from veles_lite.prediction._features import ending_at, feature_layer
@@ -181,6 +183,7 @@ class Model:
     def _compute(self, samples: ArrayLike, name_of: Callable[[int], str], output: Array) -> np.ndarray:
         with self._lock, np.errstate(over="ignore", invalid="ignore"):
             batch, intake = self._checked(samples, "The input", name_of)
+            warn_of_zeros(batch, Form.of(self._preprocessing.reader))
             output.initialize(self.device)
             size = self.batch_size
             results = np.empty((len(batch), *output.shape[1:]), output.dtype)

@@ -14,7 +14,7 @@ from veles_lite.loader._sources import arrays
 from veles_lite.loader._sources.dataset import PARTS, ArraySamples, Dataset, chunks_of
 from veles_lite.loader._sources.options import Options
 from veles_lite.loader._sources.sequences.form import MOST_STEPS, Form
-from veles_lite.loader._sources.sequences.given import Given, is_ragged
+from veles_lite.loader._sources.sequences.given import Given, is_ragged, zeros_like_padding
 
 #: So few steps, with four times as many channels, look like the other layout.
 _FEW_STEPS = 16
@@ -146,10 +146,7 @@ def _describe(dataset: Dataset, form: Form, samples: np.ndarray, train: Given) -
         findings.doubt(
             f'The sequences have far more channels than steps. Is the layout "{form.other_layout}"?'
         )
-    firsts, lasts = samples[:, 0], samples[np.arange(len(samples)), train.lengths - 1]
-    starts, ends = (np.mean(~np.any(x.reshape(len(x), -1), 1)) for x in (firsts, lasts))
-    if max(starts, ends) > 0.5 and min(starts, ends) < 0.1:
+    if zeros := zeros_like_padding(samples, train.lengths, "the training sequences"):
         findings.doubt(
-            f"{max(starts, ends):.0%} of the training sequences {'end' if ends > starts else 'start'} "
-            "with 0. If that is padding, it belongs at the end, with the real lengths in lengths_train."
+            f"{zeros} If that is padding, it belongs at the end, with the lengths in lengths_train."
         )
