@@ -12,12 +12,12 @@ mnist: $(VENV)/.installed
 	$(RUN) veles_lite mnist $(ARGS)
 
 # The second run keeps host and device memory apart, as a graphics card does.
-test: $(VENV)/.installed-test $(VENV)/wheels/.aeon
+test: $(VENV)/.installed-test
 	$(PYTEST) $(ARGS)
 	VELES_LITE_ZERO_COPY=0 $(PYTEST) -m kernels
 
 test-full: export SWEEP_EXAMPLES = 300
-test-full: test
+test-full: test $(VENV)/wheels/.aeon
 	$(PYTEST) -m full
 
 lint: $(VENV)/.installed-test
@@ -29,7 +29,7 @@ lint: $(VENV)/.installed-test
 bench: $(VENV)/.installed-bench
 	$(RUN) benchmarks $(ARGS)
 
-gpu: $(VENV)/.installed-test $(VENV)/wheels/.aeon
+gpu: $(VENV)/.installed-test
 	$(RUN) benchmarks.gpu $(ARGS)
 
 reference: $(VENV)/.installed

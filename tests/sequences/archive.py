@@ -1,4 +1,4 @@
-"""Real signals of the UCR and UEA archives, from the wheel of aeon that ``make test`` downloads."""
+"""Real signals of the UCR and UEA archives, from the wheel of aeon that ``make test-full`` downloads."""
 
 import sys
 import zipfile

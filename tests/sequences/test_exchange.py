@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 import torch
 from onnx.numpy_helper import to_array
+from safetensors.torch import save_file
 from torch import nn
 
 from tests.importing.onnx_text import agreeing, model_of, saved
@@ -16,10 +17,11 @@ from tests.sequences.oracle import scrambled_net
 from tests.sequences.rhythms import LAYERS, LSTM, rhythms, run_on, stacked, turned
 from tests.sequences.test_padding import CASES
 from tests.snapshots.support import trained
-from tests.support import assert_close
+from tests.support import assert_close, device_for
 from veles_lite import import_model, load_model, save_model
 from veles_lite.error import UserError
 from veles_lite.export import export_onnx
+from veles_lite.pretrained import load_pretrained
 
 SIGNALS = torch.randn(3, 6, 4, generator=torch.Generator().manual_seed(0))
 TOKENS = torch.randint(9, (3, 6), generator=torch.Generator().manual_seed(0))
@@ -226,3 +228,15 @@ def test_exported_tokens(tmp_path):
     }
     layers = [{"type": "embedding", "n_tokens": 5, "output_sample_shape": 2}, *LSTM]
     assert_exports(run_on(arrays, layers, layout="NT"), arrays["x_train"], tmp_path)
+
+
+def test_pretrained_weights_of_one_layer(tmp_path):
+    module = nn.ModuleDict({"table": nn.Embedding(5, 2), "lstm": nn.LSTM(2, 5, bidirectional=True)})
+    save_file(module.state_dict(), tmp_path / "old.safetensors")
+    layers = [{"type": "embedding", "name": "table", "n_tokens": 5, "output_sample_shape": 2}, *LSTM]
+    workflow = run_on({"x_train": [[1, 2], [4]] * 9, "y_train": [0, 1] * 9}, layers, layout="NT")
+    workflow.initialize(device=device_for("numpy"))
+    load_pretrained(workflow, tmp_path / "old.safetensors", skip=["softmax*"])
+    np.testing.assert_array_equal(workflow["table"].weights.mem, module.table.weight.detach())
+    found, expected = workflow["lstm"].reverse_recurrent_weights, module.lstm.weight_hh_l0_reverse
+    np.testing.assert_array_equal(found.mem, expected.detach())
