@@ -125,15 +125,38 @@ def test_from_pytorch_and_back(name, tmp_path):
     assert_answers(in_onnxruntime(tmp_path / "net.onnx", x), module, x)
 
 
-@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.full)])
-@pytest.mark.parametrize("name", cases(QUICK))
-def test_from_pytorchs_onnx(name, dynamo, tmp_path):
+#: The exporter's examples: how many, and whether their number is left free.
+BATCHES = {"one": (1, False), "two": (2, False), "free": (2, True)}
+
+
+def assert_imports_from_onnx(name, batch, dynamo, path):
     module, count, x = made(name)
+    size, is_free = BATCHES[batch]
+    free = {"dynamic_shapes": ({0: "N"},)} if dynamo else {"dynamic_axes": {"x": {0: "N"}}}
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(module, (x[:2],), tmp_path / "net.onnx", dynamo=dynamo)
-    net = import_model(tmp_path / "net.onnx")
+        torch.onnx.export(
+            module, (x[:size],), path, input_names=["x"], dynamo=dynamo, **(free if is_free else {})
+        )
+    net = import_model(path)
     assert recurrent_count(net) == count
     assert_answers(as_tuple(net.run(x, device="numpy")), module, x)
+    stored, learned = sum(x.size for x in net.state_dict().values()), module.parameters()
+    assert stored == sum(x.numel() for x in learned)
+
+
+@pytest.mark.parametrize(
+    ("name", "dynamo"), [*((name, False) for name in QUICK), ("last step", True), ("learnt state", True)]
+)
+def test_from_pytorchs_onnx(name, dynamo, tmp_path):
+    assert_imports_from_onnx(name, "two", dynamo, tmp_path / "net.onnx")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("name", MODULES)
+def test_from_pytorchs_onnx_however_exported(name, batch, dynamo, tmp_path):
+    assert_imports_from_onnx(name, batch, dynamo, tmp_path / "net.onnx")
 
 
 def test_an_imported_net_learns_from_unequal_lengths():

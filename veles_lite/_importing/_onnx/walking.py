@@ -21,7 +21,7 @@ from veles_lite._importing._onnx.programs import (
     constant_of,
 )
 from veles_lite._importing._onnx.schemas import checked_schema, definition_of, is_defined
-from veles_lite._importing._onnx.weights import Weights, is_named, is_weight_of
+from veles_lite._importing._onnx.weights import Weights, is_named
 from veles_lite.znicz._building import UNKNOWN, Graph, Tensor, Unsupported, known
 from veles_lite.znicz._building.operators import operators
 from veles_lite.znicz._formula.operators import is_plain
@@ -153,7 +153,7 @@ class _Walk:
         tensors = [x for x in inputs if isinstance(x, Tensor)]
         is_bias = operator == "Add" and any(x.base in self._unbiased for x in tensors)
         inputs = [
-            self._weights.used(_plain(x), operator, is_bias or is_weight_of(operator, place))
+            self._weights.used(_plain(x), operator, place, is_bias)
             if isinstance(x, Tensor) and operator in self._readable
             else x
             for place, x in enumerate(inputs)

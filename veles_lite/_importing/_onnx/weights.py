@@ -7,13 +7,15 @@ import re
 
 import numpy as np
 
-from veles_lite.znicz._building import Graph, Tensor, Unsupported
+from veles_lite.znicz._building import Graph, Tensor, Unsupported, known
 from veles_lite.znicz._building.tensors import Constant
 
 _FLOATS = ("float16", "float32", "float64")
 #: All inputs of these but the first are their weights, whatever they hold.
 _LAYERS = {"Conv", "ConvTranspose", "Gemm", "PRelu"}
 _LAYERS |= {f"{kind}Normalization" for kind in ("Batch", "Group", "Instance", "Layer", "RMS")}
+#: Their inputs 1 to 3 are weights. Exporters also store the zeros that they start from.
+_RECURRENT = {"LSTM", "GRU"}
 #: No gradient reaches what is compared, so weight decay would be all that changes it.
 _COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 #: By the exporter, the names of what was no parameter: literals in the code, and the scaling of the data.
@@ -46,15 +48,17 @@ class Weights:
             self._uniform[base] = False
         return dataclasses.replace(self._graph.constant(array), base=base)
 
-    def used(self, x: Tensor, operator: str, is_layers_own: bool) -> Tensor:
-        """`x` as an input of an operator that acts on the data."""
+    def used(self, x: Tensor, operator: str, place: int, is_bias: bool) -> Tensor:
+        """`x` as the input at `place` of an operator that acts on the data."""
+        is_layers_own = is_bias or _is_weight_of(operator, place)
         if not isinstance(base := x.base, Constant):
             return x
         if base.name is None:
             if is_layers_own and np.isnan(base.array.max(initial=0)):
                 raise Unsupported("with a weight that is NaN")
             return x
-        if operator in _COMPARISONS or not (base.is_learned or is_layers_own):
+        is_blank_state = operator in _RECURRENT and not is_layers_own and not known(x).any()
+        if is_blank_state or operator in _COMPARISONS or not (base.is_learned or is_layers_own):
             return dataclasses.replace(x, base=Constant(base.array))
         twin = dataclasses.replace(base, is_learned=True)
         if base in self._uniform:  # Exporters merge equal tensors, such as all ones of fresh norms.
@@ -67,5 +71,5 @@ def is_named(x: Tensor | None) -> bool:
     return x is not None and isinstance(x.base, Constant) and x.base.name is not None
 
 
-def is_weight_of(operator: str, place: int) -> bool:
-    return place in (1, 2, 3) if operator in ("LSTM", "GRU") else place > 0 and operator in _LAYERS
+def _is_weight_of(operator: str, place: int) -> bool:
+    return place in (1, 2, 3) if operator in _RECURRENT else place > 0 and operator in _LAYERS

@@ -78,7 +78,7 @@ class Frame:
             x = x if self._is_alone else x.reshaped((*before, outer, -1, inner, *after))
             x = x.moved(axis + (not self._is_alone), 0)
             x = x if self._is_alone else x.reshaped((x.shape[0], *before, outer * inner, *after))
-            x = x if x.view.has_batch or x.shape[0] == 1 else _of_one_sample(x)
+            x = of_one_sample(x)
         return x.transposed([0, *(1 + sorted(self._order).index(axis) for axis in self._order)])
 
 
@@ -97,7 +97,10 @@ def _is_repeated(x: Tensor, axis: int) -> bool:
     return all(np.array_equal(first, other, equal_nan=x.dtype.kind == "f") for other in others)
 
 
-def _of_one_sample(x: Tensor) -> Tensor:
+def of_one_sample(x: Tensor) -> Tensor:
+    """`x` as a layer takes it: a constant may be written out for every sample of the source's batch."""
+    if x.view.has_batch or x.shape[0] == 1:
+        return x
     if not (isinstance(x.base, Constant) and _is_repeated(x, 0)):
         raise Unsupported("with a value that differs by a sample's place in the batch")
     return x.graph.constant(known(x)[:1], x.base.name if x.is_learned else None, learned=x.is_learned)
@@ -105,5 +108,5 @@ def _of_one_sample(x: Tensor) -> Tensor:
 
 def _with_batch_found(x: Tensor, acted_on: Sequence[int]) -> Tensor:
     if x.ndim and x.graph.batch_size > 1 and 0 not in acted_on and not x.is_learned and _is_repeated(x, 0):
-        return _of_one_sample(x).over_batch(x.shape)
+        return of_one_sample(x).over_batch(x.shape)
     return x

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite.znicz._building import Graph, Tensor, Unsupported, known, reads
+from veles_lite.znicz._building.frames import of_one_sample
 from veles_lite.znicz._recurrence.cells import GRU_CELL, LSTM_CELL, Cell
 from veles_lite.znicz._recurrence.unrolled import UnrolledGRU
 from veles_lite.znicz._recurrence.walks import Parameters
@@ -36,9 +37,9 @@ def recurrence(
     while states and states[-1] is None:
         states.pop()
     zeros = graph.constant(np.zeros((1, len(directions) * units)))
-    inputs = [x, *(_for_each_sample(state or zeros) for state in states)]
+    inputs = [x, *(of_one_sample(state or zeros) for state in states)]
     if lengths is not None and not _are_whole(lengths, x.shape[1]):
-        inputs.append(_for_each_sample(lengths))
+        inputs.append(of_one_sample(lengths))
     parameters = {
         "reverse_" * place + name: array
         for place, own in enumerate(directions)
@@ -76,15 +77,6 @@ def _are_whole(lengths: Tensor | None, steps: int) -> bool:
 
 def _is_zero(state: Tensor | None) -> bool:
     return state is None or (state.is_constant and not state.is_learned and not known(state).any())
-
-
-def _for_each_sample(x: Tensor) -> Tensor:
-    """A constant is written out for every sample of the source's batch."""
-    if x.view.has_batch or x.shape[0] == 1:
-        return x
-    if x.is_learned or not x.is_constant or (known(x) != known(x)[0]).any():
-        raise Unsupported("with a value that differs by a sample's place in the batch")
-    return x.graph.constant(known(x)[:1])
 
 
 def _read(
