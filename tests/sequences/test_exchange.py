@@ -160,6 +160,7 @@ def test_from_pytorchs_onnx_however_exported(name, batch, dynamo, tmp_path):
 
 
 def test_an_imported_net_learns_from_unequal_lengths():
+    torch.manual_seed(0)  # The raw noise can saturate all gates of other weights.
     module = headed(both_ends, nn.GRU(2, 5, batch_first=True, bidirectional=True), 10)
     arrays = rhythms()
     workflow = trained(run_on(arrays, import_model(module, torch.zeros(2, 11, 2)), normalization_type="none"))
