@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import filelock
 import numpy as np
 import pyopencl as cl
 import pytest
@@ -247,6 +248,26 @@ def test_eight_processes_fill_one_empty_kernel_cache(tmp_path, monkeypatch):
     processes = [start(COMPUTE, XDG_CACHE_HOME=tmp_path) for _ in range(8)]
     assert [output_of(process).split()[:2] for process in processes] == [["ocl", "8.0"]] * 8
     assert any(path.is_file() for path in tmp_path.rglob("*"))
+
+
+def test_pocl_builds_a_text_while_no_other_process_can(tmp_path, monkeypatch):
+    context, build, found_locked = OpenCLDevice().context, cl.Program.build, []
+    if "PoCL" not in context.devices[0].platform.version:
+        pytest.skip("Only PoCL needs it.")
+
+    def watched(program, options):
+        for path in tmp_path.glob("*.lock"):
+            with pytest.raises(filelock.Timeout):
+                filelock.FileLock(path).acquire(blocking=False)
+            found_locked.append(path)
+        return build(program, options)
+
+    monkeypatch.setenv("POCL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cl.Program, "build", watched)
+    compiling.Compiler(context).program("kernel void idle(global int *a) {}").result()
+    (path,) = found_locked
+    with filelock.FileLock(path).acquire(blocking=False) as lock:
+        assert lock.is_locked
 
 
 def test_use_after_fork_is_a_clear_error():

@@ -1,5 +1,6 @@
 """From a source text to a built program."""
 
+import contextlib
 import functools
 import inspect
 import warnings
@@ -7,6 +8,7 @@ from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
+from veles_lite._ocl.kernel_caches import alone_with
 from veles_lite._ocl.sources import declares_builtins
 
 _PROGRAMS_KEPT = 512
@@ -22,6 +24,7 @@ class Compiler:
         _remember_invokers()
         self._context, (self._device,) = context, context.devices
         self._is_pocl = "PoCL 3." in self._device.platform.version
+        self._turn: Any = alone_with if "PoCL" in self._device.platform.version else contextlib.nullcontext
         self._thread = ThreadPoolExecutor(1, "veles_lite compiler")
         self._programs: OrderedDict[str, Future[Any]] = OrderedDict()
         self._last: Future[Any] | None = None
@@ -49,7 +52,8 @@ class Compiler:
         import pyopencl as cl
 
         try:
-            return cl.Program(self._context, source).build([*_OPTIONS, *_WITHOUT_HEADER])
+            with self._turn(source):
+                return cl.Program(self._context, source).build([*_OPTIONS, *_WITHOUT_HEADER])
         except cl.RuntimeError:
             return self._build(source)
 
@@ -58,7 +62,7 @@ class Compiler:
 
         # Oclgrind cannot run an inlined function that has such pointers.
         options = [*_OPTIONS, *["-Drestrict="] * ("Oclgrind" in self._device.name)]
-        with warnings.catch_warnings():
+        with self._turn(source), warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
             try:
                 return cl.Program(self._context, source).build(options)

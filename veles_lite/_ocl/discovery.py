@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from veles_lite._ocl.kernel_caches import cache_trouble
+from veles_lite._ocl.kernel_caches import alone_with, cache_trouble
 from veles_lite._support.files import bundled_folder, cache_folder
 from veles_lite.error import DeviceNotFoundError
 
@@ -133,8 +133,17 @@ def _verdict(subject: str, arguments: list[str], retry: bool) -> str | None:
     """Run the probe, unless it has succeeded for this subject and installation. A failure may pass."""
     digest = hashlib.sha256(repr((subject, _installation())).encode()).hexdigest()[:24]
     record = cache_folder() / "devices" / f"{digest}.works"
-    if not retry and os.path.exists(record):  # noqa: PTH110 - Path.exists raises in a closed folder.
+
+    def is_known() -> bool:
+        return not retry and os.path.exists(record)  # noqa: PTH110 - Path.exists raises in a closed folder.
+
+    if is_known():
         return None
+    with alone_with(subject):  # The process before us may have found out.
+        return None if is_known() else _probe(arguments, record)
+
+
+def _probe(arguments: list[str], record: Path) -> str | None:
     command = [sys.executable, "-P", str(Path(__file__).with_name("probe.py")), *arguments]
     try:
         done = subprocess.run(
