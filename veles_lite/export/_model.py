@@ -129,10 +129,8 @@ def _add_layers(graph: Graph, lowered: Lowered, ports: dict[str, Port], padding:
         if not (unit := lowered.units[node.name]).gate_skip:
             graph._scope, operands = node.name, lowered.net._operands_of(node)
             is_fed = bool(node.inputs) and all(name in ports for name in operands)
-            given, add = (
-                [ports[name] for name in operands if is_fed],
-                functools.partial(_add_layer, graph, node, unit),
-            )
+            given = [ports[name] for name in operands if is_fed]
+            add = functools.partial(_add_layer, graph, node, unit)
             wrapper = getattr(unit, "_wrapper_", None)
             ports[node.name] = padding.around(wrapper, given, add) if padding and wrapper else add(given)
 

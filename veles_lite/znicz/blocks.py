@@ -130,9 +130,8 @@ def recurrent_stack(
     each = {"type": kind, "output_sample_shape": units, "bidirectional": bidirectional}
     for level in range(depth - 1):
         layers.append(each | {"name": f"{name}.l{level}", "returns": "all"})
-        layers += [{"type": "dropout", "name": f"{name}.dropout{level}", "dropout_ratio": dropout}] * bool(
-            dropout
-        )
+        if dropout:
+            layers.append({"type": "dropout", "name": f"{name}.dropout{level}", "dropout_ratio": dropout})
     return [*layers, each | {"name": name, "returns": returns}]
 
 

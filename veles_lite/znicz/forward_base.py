@@ -248,3 +248,11 @@ def whole_numbers(unit: object, name: str, value: Any, count: int, least: int) -
         wanted = "a whole number" if count == 1 else f"one whole number or {count}, each"
         raise BadFormatError(f"{name!r} of {unit} must be {wanted} of at least {least}, not {value!r}.")
     return tuple(map(int, values))
+
+
+def last_size(unit: Any, leading: tuple[int, ...]) -> int:
+    """Its ``output_sample_shape``, after any `leading` sizes: the data gives a last layer the whole shape."""
+    size = unit.output_sample_shape
+    if isinstance(size, tuple | list) and tuple(size[:-1]) == leading:
+        size = size[-1:]
+    return whole_numbers(unit, "output_sample_shape", size, 1, 1)[0]

@@ -236,10 +236,8 @@ def from_arrays(
     if unused := [name for name in LENGTHS if name in arrays]:
         findings.doubt(f"Not used of {who}: {listed(unused)}. {_IF_SEQUENCES}")
     layout = layout or _guess_layout(train.shape, findings)
-    samples, counts = (
-        ArraySamples([shaped(x, layout) for x in xs.values()]),
-        {p: len(x) for p, x in xs.items()},
-    )
+    samples = ArraySamples([shaped(x, layout) for x in xs.values()])
+    counts = {part: len(x) for part, x in xs.items()}
     return with_answers(samples, counts, arrays, who, {"kind": "arrays", "layout": layout}, findings)
 
 

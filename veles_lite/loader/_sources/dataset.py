@@ -181,7 +181,6 @@ def refuse_non_finite(samples: Samples, dtype: np.dtype, who: str, is_padded: bo
     if samples.dtype.kind != "f" or samples.prefers_streaming:
         return
     for start, rows in chunks_of(samples, dtype):
-        if not (
-            finite := (~np.isinf(rows) if is_padded else np.isfinite(rows)).reshape(len(rows), -1).all(1)
-        ).all():
+        is_allowed = ~np.isinf(rows) if is_padded else np.isfinite(rows)
+        if not (finite := is_allowed.reshape(len(rows), -1).all(1)).all():
             raise LoaderError(f"{who}: sample {start + finite.argmin()} is not all finite {dtype} numbers.")

@@ -16,7 +16,7 @@ from veles_lite.znicz._convolution.geometry import Axis, Geometry
 from veles_lite.znicz._convolution.layers import FilterGradient, FilterLayer
 from veles_lite.znicz._convolution.reading import filter_layer
 from veles_lite.znicz._layers.matmul import multiplied
-from veles_lite.znicz.forward_base import whole_numbers
+from veles_lite.znicz.forward_base import last_size
 
 
 class Dense(FilterLayer):
@@ -36,13 +36,10 @@ class Dense(FilterLayer):
         self.demand("output_sample_shape")
 
     def _measure(self, *inputs: Value) -> Geometry:
-        x, size = inputs[0], self.output_sample_shape
+        x = inputs[0]
         if not x.sample_shape:
             raise BadFormatError(f"{self} needs samples of one axis or more, not {x}.")
-        # The data sizes a last layer by the whole shape of its targets.
-        if isinstance(size, tuple | list) and tuple(size[:-1]) == x.sample_shape[:-1]:
-            size = size[-1:]
-        return _geometry(x.shape, whole_numbers(self, "output_sample_shape", size, 1, 1)[0])
+        return _geometry(x.shape, last_size(self, x.sample_shape[:-1]))
 
     def _output_for(self, g: Geometry, *inputs: Value) -> Value:
         return inputs[0]._channels_last((*inputs[0].sample_shape[:-1], g.filters))

@@ -17,7 +17,7 @@ from veles_lite.net._protocol import STEPWISE, Padding, Shapes, WholeNumbers
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._building import Frame, Graph, Tensor, Unsupported, reads
-from veles_lite.znicz.forward_base import Forward, store_rows, whole_numbers
+from veles_lite.znicz.forward_base import Forward, last_size, store_rows
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
 #: Beyond it, float32 has gaps between whole numbers.
@@ -64,9 +64,8 @@ class Embedding(Forward):
         return None
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
-        x, size = inputs[0], self.output_sample_shape
-        size = size[-1:] if isinstance(size, tuple | list) and tuple(size[:-1]) == x.sample_shape else size
-        (size,) = whole_numbers(self, "output_sample_shape", size, 1, 1)
+        x = inputs[0]
+        size = last_size(self, x.sample_shape)
         places = x.sample_shape[:-1] if x.axes == "NTC" and x.channels == 1 else x.sample_shape
         return x._channels_last((*places, size)), {"weights": (self.n_tokens, size)}
 
@@ -110,10 +109,8 @@ class GDEmbedding(GradientDescentBase):
             self.err_input.assign(0)
         if self.need_gradient_weights:
             rows, is_row = _rows(self)
-            errors, learns = (
-                self.err_output.mem.reshape(self.input.size, -1),
-                is_row & (rows != self.padding_index),
-            )
+            errors = self.err_output.mem.reshape(self.input.size, -1)
+            learns = is_row & (rows != self.padding_index)
             self.gradient_weights.assign(0)
             np.add.at(self.gradient_weights.mem, rows[learns], errors[: len(rows)][learns])
 

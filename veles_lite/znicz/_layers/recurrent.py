@@ -24,11 +24,11 @@ from veles_lite.znicz._moving.layers import choice
 from veles_lite.znicz._recurrence import onnx, reading  # noqa: F401  It declares its readers.
 from veles_lite.znicz._recurrence.cells import GRU_CELL, LSTM_CELL, Cell, State
 from veles_lite.znicz._recurrence.kernels import Walker
-from veles_lite.znicz._recurrence.walks import RETURNS, Parameters, Trace, Walk
-from veles_lite.znicz.forward_base import whole_numbers
+from veles_lite.znicz._recurrence.walks import RETURNS, Parameters, Trace, Walk, parameter_names
+from veles_lite.znicz.forward_base import last_size
 from veles_lite.znicz.joins import GDJoin, Join
 
-_PARAMETERS = (*Parameters._fields, *(f"reverse_{name}" for name in Parameters._fields))
+_PARAMETERS = (*parameter_names(0), *parameter_names(1))
 _IN_PYTORCH = Parameters("weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0")
 
 
@@ -183,11 +183,8 @@ class Recurrent(Join, _Walking):
         return len(self._walks_) * flops, super().work()[1]
 
     def _walks_for(self, x: Value) -> list[Walk]:
-        size, count = self.output_sample_shape, 1 + self.bidirectional
-        # The data sizes a last layer by the whole shape of its targets.
-        if isinstance(size, tuple | list) and self.returns == "all" and tuple(size[:-1]) == x.shape[1:2]:
-            size = size[-1:]
-        (units,) = whole_numbers(self, "output_sample_shape", size, 1, 1)
+        units = last_size(self, x.sample_shape[:1] if self.returns == "all" else ())
+        count = 1 + self.bidirectional
         return [
             Walk(self._CELL, units, self.returns, self.reverse or place > 0, place, count)
             for place in range(count)

@@ -50,7 +50,7 @@ class Axis:
     @cached_property
     def first_taps(self) -> np.ndarray:
         """For each window, how many of its cells lie before the image."""
-        return np.maximum(0, -(self.starts // self.dilation))
+        return self._cells_before(self.starts)
 
     @property
     def useful_taps(self) -> int:
@@ -64,7 +64,10 @@ class Axis:
     def cells_from(self, starts: np.ndarray, with_padding: bool) -> np.ndarray:
         end = self.size + self.after * with_padding
         until_end = np.minimum(self.kernel, -((starts - end) // self.dilation))
-        return until_end if with_padding else until_end - np.maximum(0, -(starts // self.dilation))
+        return until_end if with_padding else until_end - self._cells_before(starts)
+
+    def _cells_before(self, starts: np.ndarray) -> np.ndarray:
+        return np.maximum(0, -(starts // self.dilation))
 
     def taps(self) -> Iterator[tuple[int, slice, slice]]:
         """Each place in the kernel, the windows in which it lies on the image, and its coordinates there."""

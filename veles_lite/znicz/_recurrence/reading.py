@@ -12,7 +12,7 @@ from veles_lite.znicz._building import Graph, Tensor, Unsupported, known, reads
 from veles_lite.znicz._building.frames import of_one_sample
 from veles_lite.znicz._recurrence.cells import GRU_CELL, LSTM_CELL, Cell
 from veles_lite.znicz._recurrence.unrolled import UnrolledGRU
-from veles_lite.znicz._recurrence.walks import Parameters
+from veles_lite.znicz._recurrence.walks import Parameters, parameter_names
 
 _DIRECTIONS = {"forward": {}, "reverse": {"reverse": True}, "bidirectional": {"bidirectional": True}}
 _ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"]}
@@ -41,9 +41,9 @@ def recurrence(
     if lengths is not None and not _are_whole(lengths, x.shape[1]):
         inputs.append(of_one_sample(lengths))
     parameters = {
-        "reverse_" * place + name: array
+        name: array
         for place, own in enumerate(directions)
-        for name, array in own._asdict().items()
+        for name, array in zip(parameter_names(place), own, strict=True)
     }
 
     def layer(returns: str) -> Tensor:

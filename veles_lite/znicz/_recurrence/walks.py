@@ -23,6 +23,11 @@ class Parameters(NamedTuple):
     recurrent_bias: Any
 
 
+def parameter_names(place: int) -> Parameters:
+    """The attributes of a layer for its first direction, or its second."""
+    return Parameters(*("reverse_" * place + name for name in Parameters._fields))
+
+
 class Trace(NamedTuple):
     """What the backward pass needs of each step: the gates, what the cell keeps, and the state before it."""
 
@@ -47,7 +52,7 @@ class Walk(NamedTuple):
 
     @property
     def names(self) -> Parameters:
-        return Parameters(*("reverse_" * self.place + name for name in Parameters._fields))
+        return parameter_names(self.place)
 
     def arrays_of(self, unit: Any, prefix: str = "") -> Parameters:
         """With None for those that it lacks."""
