@@ -15,7 +15,8 @@ from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 pytestmark = pytest.mark.full
 SEEDS, UNITS, BATCH, RATE, EPOCHS = range(5), 64, 16, 0.002, 100
-#: On the last state alone, neither side learns GunPoint reliably, and chance decides the comparison.
+#: Pooled, as neither side learns GunPoint reliably from the last state. Even so, rounding moves a mean of
+#: five there by points: another CPU or count of threads can fail that case.
 LAYERS = [
     {"type": "lstm", "output_sample_shape": UNITS, "bidirectional": True, "returns": "all"},
     {"type": "global_max_pooling"},
