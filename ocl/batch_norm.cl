@@ -76,17 +76,19 @@ INLINE void store_sums(const vec of_shift, const vec of_scale, const int at, con
 #include "batch_norm_teams.cl"
 #elif !BACKWARD
 
-HOT_KERNEL(part_moments, (READ input, WRITTEN parts, const int rows, const int part_rows),
-           (input, parts, rows, part_rows)) {
+#define part_moments_PARAMETERS READ input, WRITTEN parts, const int rows, const int part_rows
+#define part_moments_ARGUMENTS input, parts, rows, part_rows
+HOT_KERNEL(part_moments) {
     FOR_PARTS(part, at) {
         measure_columns(input + part * part_rows * CHANNELS + at, PART_SIZE(part), CHANNELS,
                         input + NEXT_PART(part), FIRST_OF(part), SECOND_OF(part));
     }
 }
 
-HOT_KERNEL(merge_moments,
-           (READ parts, WRITTEN statistics, const dtype epsilon, const int rows, const int part_rows),
-           (parts, statistics, epsilon, rows, part_rows)) {
+#define merge_moments_PARAMETERS \
+    READ parts, WRITTEN statistics, const dtype epsilon, const int rows, const int part_rows
+#define merge_moments_ARGUMENTS parts, statistics, epsilon, rows, part_rows
+HOT_KERNEL(merge_moments) {
     FOR_CHANNELS(at) {
         __global dtype *own = statistics + at;
         merge_columns(FIRST_OF(0), rows, part_rows, CHANNELS, own + MEAN, own + VARIANCE);
@@ -97,9 +99,10 @@ HOT_KERNEL(merge_moments,
 #else
 
 /* Each part's share of the gradients of the shift and of the scale. */
-HOT_KERNEL(part_gradients,
-           (LAYER_PARAMETERS, READ err_output, WRITTEN parts, const int rows, const int part_rows),
-           (LAYER, err_output, parts, rows, part_rows)) {
+#define part_gradients_PARAMETERS \
+    LAYER_PARAMETERS, READ err_output, WRITTEN parts, const int rows, const int part_rows
+#define part_gradients_ARGUMENTS LAYER, err_output, parts, rows, part_rows
+HOT_KERNEL(part_gradients) {
     FOR_PARTS(part, at) {
         const int first = part * part_rows * CHANNELS + at, size = PART_SIZE(part);
         size_t ahead = NEXT_PART(part);
@@ -118,10 +121,11 @@ HOT_KERNEL(part_gradients,
     }
 }
 
-HOT_KERNEL(merge_gradients,
-           (READ parts, WRITTEN sums, WRITTEN gradient_weights, WRITTEN gradient_bias, const int rows,
-            const int part_rows),
-           (parts, sums, gradient_weights, gradient_bias, rows, part_rows)) {
+#define merge_gradients_PARAMETERS                                                             \
+    READ parts, WRITTEN sums, WRITTEN gradient_weights, WRITTEN gradient_bias, const int rows, \
+    const int part_rows
+#define merge_gradients_ARGUMENTS parts, sums, gradient_weights, gradient_bias, rows, part_rows
+HOT_KERNEL(merge_gradients) {
     FOR_CHANNELS(at) {
         vec of_shift = 0, of_scale = 0;
         for (int part = 0; part < CEIL_DIV(rows, part_rows); part++) {
@@ -136,8 +140,9 @@ HOT_KERNEL(merge_gradients,
 
 #if !BACKWARD
 
-HOT_KERNEL(recall_moments, (READ running_mean, READ running_var, WRITTEN statistics, const dtype epsilon),
-           (running_mean, running_var, statistics, epsilon)) {
+#define recall_moments_PARAMETERS READ running_mean, READ running_var, WRITTEN statistics, const dtype epsilon
+#define recall_moments_ARGUMENTS running_mean, running_var, statistics, epsilon
+HOT_KERNEL(recall_moments) {
     FOR_CHANNELS(at) {
         STORE(statistics + MEAN + at, LOAD(running_mean + at));
         STORE(statistics + VARIANCE + at, LOAD(running_var + at));
@@ -147,10 +152,11 @@ HOT_KERNEL(recall_moments, (READ running_mean, READ running_var, WRITTEN statist
 
 /* `count` is the number of values behind `statistics`; at 0 the running statistics are left alone.
  * Without an `output` they are all that it writes. */
-HOT_KERNEL(normalise,
-           (LAYER_PARAMETERS, WRITTEN output, WRITTEN running_mean, WRITTEN running_var, const dtype momentum,
-            const long count, const int rows),
-           (LAYER, output, running_mean, running_var, momentum, count, rows)) {
+#define normalise_PARAMETERS                                                                           \
+    LAYER_PARAMETERS, WRITTEN output, WRITTEN running_mean, WRITTEN running_var, const dtype momentum, \
+    const long count, const int rows
+#define normalise_ARGUMENTS LAYER, output, running_mean, running_var, momentum, count, rows
+HOT_KERNEL(normalise) {
     if (count) {
         FOR_SHARE(item, VECTORS(CHANNELS), worker, workers)
         for (int at = item * WIDTH; at < MIN(CHANNELS, (item + 1) * WIDTH); at++) {
@@ -169,10 +175,11 @@ HOT_KERNEL(normalise,
 
 #else
 
-HOT_KERNEL(input_gradient,
-           (LAYER_PARAMETERS, __global const dtype *err_output, READ sums, __global dtype *err_input,
-            const dtype share, const int rows),
-           (LAYER, err_output, sums, err_input, share, rows)) {
+#define input_gradient_PARAMETERS                                                             \
+    LAYER_PARAMETERS, __global const dtype *err_output, READ sums, __global dtype *err_input, \
+    const dtype share, const int rows
+#define input_gradient_ARGUMENTS LAYER, err_output, sums, err_input, share, rows
+HOT_KERNEL(input_gradient) {
     FOR_ROWS(row, at) {
         const int place = row * CHANNELS + at;
         PREFETCH(input + place + AHEAD), PREFETCH(err_output + place + AHEAD);

@@ -50,10 +50,11 @@ INLINE Band band_of(const int index, const int bands, const int channels) {
 #if !BACKWARD
 
 /* Samples from `samples` on are staged as zeros. `moments` is null, or (parts, 2, CHANNELS). */
-HOT_KERNEL(depthwise_lines,
-           (PARAMETERS, READ filters, READ bias, WRITTEN result, WRITTEN moments, const int samples,
-            __local vec *restrict room),
-           (ARGUMENTS, filters, bias, result, moments, samples, room)) {
+#define depthwise_lines_PARAMETERS                                                           \
+    PARAMETERS, READ filters, READ bias, WRITTEN result, WRITTEN moments, const int samples, \
+    __local vec *restrict room
+#define depthwise_lines_ARGUMENTS ARGUMENTS, filters, bias, result, moments, samples, room
+HOT_KERNEL(depthwise_lines) {
     const int lines = BATCH * OUT_HEIGHT, parts = CEIL_DIV(lines, PART_LINES);
     int is_first = 1;
     CLEAR_PADDING(LEFT, LENGTH)
@@ -121,10 +122,11 @@ HOT_KERNEL(depthwise_lines,
 /* Any result may be null. `of_filters` is (parts, taps, CHANNELS), `of_bias` (parts, CHANNELS), and `tally`
  * (parts, TALLIES, CHANNELS). With a tally, `result` gets its first factor too. Both gradients pair a
  * pixel of the input with the same errors. */
-HOT_KERNEL(depthwise_lines_back,
-           (PARAMETERS, READ filters, WRITTEN result, WRITTEN of_filters, WRITTEN of_bias, WRITTEN tally,
-            const int samples, __local vec *restrict room),
-           (ARGUMENTS, filters, result, of_filters, of_bias, tally, samples, room)) {
+#define depthwise_lines_back_PARAMETERS                                                           \
+    PARAMETERS, READ filters, WRITTEN result, WRITTEN of_filters, WRITTEN of_bias, WRITTEN tally, \
+    const int samples, __local vec *restrict room
+#define depthwise_lines_back_ARGUMENTS ARGUMENTS, filters, result, of_filters, of_bias, tally, samples, room
+HOT_KERNEL(depthwise_lines_back) {
     const int lines = BATCH * HEIGHT, parts = CEIL_DIV(lines, PART_LINES);
     int is_first = 1;
     CLEAR_PADDING(PADDING, OUT_LENGTH)

@@ -22,7 +22,9 @@
 #define YIELD_result1(value) STORE(sums + at, LOAD(sums + at) + value)
 #define YIELD_result2(value) STORE(sums + LENGTH + at, LOAD(sums + LENGTH + at) + value)
 
-HOT_KERNEL(tally_formula, (PARAMETERS, const int valid), (ARGUMENTS, valid)) {
+#define tally_formula_PARAMETERS PARAMETERS, const int valid
+#define tally_formula_ARGUMENTS ARGUMENTS, valid
+HOT_KERNEL(tally_formula) {
     FOR_SHARE(part, CEIL_DIV(ROWS, PART_ROWS), worker, workers) {
         __global dtype *sums = result1 + part * TALLIES * LENGTH;
         for (int at = 0; at < TALLIES * LENGTH; at += WIDTH) STORE(sums + at, (vec)0);

@@ -1,9 +1,7 @@
 /* Shows that a device can build and run a kernel, with what the others need of OpenCL C 1.2. */
-#define UNPACK(...) __VA_ARGS__
-
 static inline __attribute__((always_inline)) float4 squared(const float4 x) { return x * x; }
 
-__kernel void squares(UNPACK(__global float *restrict out, __global const float *absent)) {
+__kernel void squares(__global float *restrict out, __global const float *absent) {
     __local float4 held[1];
     const int i = get_global_id(0);
     held[0] = squared((float4)(i));

@@ -22,12 +22,12 @@ typedef struct {
 #define B_LINES (SIDE * COLUMNS)
 #define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
 
-typedef JOIN(dtype, 2) pair;
-typedef JOIN(dtype, 4) quad;
+typedef JOIN(dtype, 2) dtype2;
+typedef JOIN(dtype, 4) dtype4;
 #if HALF_OPERANDS
-#define READ_QUAD(p) vloada_half4(0, p)
+#define READ_FOUR(p) vloada_half4(0, p)
 #else
-#define READ_QUAD(p) (*(__global const quad *)(p))
+#define READ_FOUR(p) (*(__global const dtype4 *)(p))
 #endif
 
 /* How the work-items share a slice of the operand X, which is A or B. */
@@ -44,22 +44,22 @@ typedef JOIN(dtype, 4) quad;
 #define LOOK_UP(X, field)                                                 \
     X##_entry = steps[(uint)MIN(step + OWN_STEP(X), end - STEPS_IN_LOAD(X))].field; \
     X##_entry_is_real = step + OWN_STEP(X) < end
-#define FETCH(X, values)                                                              \
-    X##_is_real = X##_entry_is_real;                                                  \
-    EACH(i, LOADS(X)) {                                                               \
-        __global const operand *from = values + (uint)(X##_lines[i] + X##_entry);       \
-        X##_held[i] = X##_WIDTH == 4 ? READ_QUAD(from) : (quad)(READ_OPERAND(from));  \
+#define FETCH(X, values)                                                               \
+    X##_is_real = X##_entry_is_real;                                                   \
+    EACH(i, LOADS(X)) {                                                                \
+        __global const operand *from = values + (uint)(X##_lines[i] + X##_entry);      \
+        X##_held[i] = X##_WIDTH == 4 ? READ_FOUR(from) : (dtype4)(READ_OPERAND(from)); \
     }
 #define STASH(X, slice)                                                                                 \
     EACH(i, LOADS(X)) if (X##_LINES % (WIDE(X) * LINES_IN_LOAD(X)) == 0 || OWN_LINE(X, i) < X##_LINES) \
-        stash(&slice[OWN_STEP(X)][OWN_LINE(X, i)], X##_is_real ? X##_held[i] : (quad)0, X##_WIDTH,      \
+        stash(&slice[OWN_STEP(X)][OWN_LINE(X, i)], X##_is_real ? X##_held[i] : (dtype4)0, X##_WIDTH,    \
               X##_BY_STEPS ? X##_LINES + PADDING : 1)
 /* It spreads a transposing store over the banks, and keeps rows aligned. */
 #define PADDING 4
 
-INLINE void stash(__local dtype *to, const quad value, const int width, const int stride) {
+INLINE void stash(__local dtype *to, const dtype4 value, const int width, const int stride) {
     if (width == 1) *to = value.x;
-    else if (stride == 1) *(__local quad *)to = value;
+    else if (stride == 1) *(__local dtype4 *)to = value;
     else to[0] = value.x, to[stride] = value.y, to[2 * stride] = value.z, to[3 * stride] = value.w;
 }
 
@@ -70,12 +70,12 @@ INLINE void stash(__local dtype *to, const quad value, const int width, const in
 
 INLINE void take_runs(dtype *to, __local const dtype *step, const int count, const int id) {
     if (count == 2) {
-        const pair run = *(__local const pair *)(step + PLACE(0, count, id));
+        const dtype2 run = *(__local const dtype2 *)(step + PLACE(0, count, id));
         to[0] = run.x, to[1] = run.y;
         return;
     }
     UNROLL for (int i = 0; i < 8; i += 4) if (i < count) {
-        const quad run = *(__local const quad *)(step + PLACE(i, count, id));
+        const dtype4 run = *(__local const dtype4 *)(step + PLACE(i, count, id));
         to[i] = run.x, to[i + 1] = run.y, to[i + 2] = run.z, to[i + 3] = run.w;
     }
 }
@@ -107,7 +107,7 @@ __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void product_gpu(PRO
 
     int A_lines[LOADS(A)], B_lines[LOADS(B)], A_entry, B_entry;
     bool A_entry_is_real, B_entry_is_real, A_is_real, B_is_real;
-    quad A_held[LOADS(A)], B_held[LOADS(B)];
+    dtype4 A_held[LOADS(A)], B_held[LOADS(B)];
     EACH(i, LOADS(A))
         A_lines[i] = tile->a_base + rows[MIN(tile->first_row + OWN_LINE(A, i), tile->end_row - LINES_IN_LOAD(A))].x;
     EACH(i, LOADS(B))

@@ -13,7 +13,7 @@
 
 #if GPU_PROFILE
 #define MEET barrier(CLK_GLOBAL_MEM_FENCE)
-#define WALKING_KERNEL(name, parameters, arguments) __kernel void name(UNPACK parameters SIZES)
+#define WALKING_KERNEL(name) __kernel void name(name##_PARAMETERS SIZES)
 #define FOR_SHARES(share) const int share = get_group_id(0);
 #else
 #define MEET
@@ -73,10 +73,11 @@ INLINE int rows_beyond(const int count, int rows, const int first, const int sam
 enum { HIDDEN, CELL, SLOTS };
 
 /* `gates` comes with the sums of the input. Without `memory`, nothing is kept for a backward pass. */
-WALKING_KERNEL(walk_forward,
-               (WRITTEN gates, WRITTEN memory, WRITTEN earlier, READ bias, READ first_hidden, READ first_cell,
-                WRITTEN output, WALK_PARAMETERS),
-               (gates, memory, earlier, bias, first_hidden, first_cell, output, WALK)) {
+#define walk_forward_PARAMETERS                                                                    \
+    WRITTEN gates, WRITTEN memory, WRITTEN earlier, READ bias, READ first_hidden, READ first_cell, \
+    WRITTEN output, WALK_PARAMETERS
+#define walk_forward_ARGUMENTS gates, memory, earlier, bias, first_hidden, first_cell, output, WALK
+WALKING_KERNEL(walk_forward) {
     FOR_SHARES(share) {
         OPEN_SHARE(GATES * UNITS);
         for (int row = 0; row < whole_rows; row++) FOR_UNITS {
@@ -142,12 +143,14 @@ INLINE vec unless_faded(const vec x) { return vec_abs(x) < FADED ? (vec)0 : x; }
 
 /* An LSTM's recurrent deltas are its `deltas`. `totals` gets each sample's sums of both kinds, for the biases,
  * as (BATCH, GATES, UNITS) each. The gradients of the first state and of the counts may be null. */
-WALKING_KERNEL(walk_backward,
-               (READ gates, READ memory, READ earlier, READ err_output, WRITTEN deltas,
-                WRITTEN recurrent_deltas, WRITTEN totals, WRITTEN recurrent_totals, WRITTEN err_hidden,
-                WRITTEN err_cell, WRITTEN err_counts, WALK_PARAMETERS),
-               (gates, memory, earlier, err_output, deltas, recurrent_deltas, totals, recurrent_totals,
-                err_hidden, err_cell, err_counts, WALK)) {
+#define walk_backward_PARAMETERS                                                                        \
+    READ gates, READ memory, READ earlier, READ err_output, WRITTEN deltas, WRITTEN recurrent_deltas,   \
+    WRITTEN totals, WRITTEN recurrent_totals, WRITTEN err_hidden, WRITTEN err_cell, WRITTEN err_counts, \
+    WALK_PARAMETERS
+#define walk_backward_ARGUMENTS                                                                         \
+    gates, memory, earlier, err_output, deltas, recurrent_deltas, totals, recurrent_totals, err_hidden, \
+    err_cell, err_counts, WALK
+WALKING_KERNEL(walk_backward) {
     FOR_SHARES(share) {
         OPEN_SHARE(UNITS);
         for (int row = 0; row < whole_rows; row++) FOR_UNITS {

@@ -10,6 +10,8 @@
 
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
+/* A builtin's name, such as as_float4. The width is joined last, since Apple's float4 is a macro itself. */
+#define FOR_VECTORS(prefix, lane) JOIN(JOIN(prefix, lane), WIDTH)
 #define UNROLL _Pragma("unroll")
 /* Before a short loop, which the compiler's own vectors and unrolling would only slow down. */
 #if !GPU_PROFILE && defined(__clang__)
@@ -38,15 +40,14 @@
 /* A function that is compiled once and on its own, which makes a large program much quicker to build. */
 #define APART __attribute__((noinline)) HOT_TARGET
 
-/* Opens a kernel whose body is a HOT function, with `worker` and `workers` for FOR_SHARE. Both lists stand
- * in parentheses, and SIZES follow them. */
-#define UNPACK(...) __VA_ARGS__
-#define HOT_KERNEL(name, parameters, arguments)                                           \
-    HOT name##_share(const int worker, const int workers, UNPACK parameters SIZES);       \
-    __kernel void name(UNPACK parameters SIZES) {                                         \
-        name##_share(get_global_id(0), get_global_size(0), UNPACK arguments PASS_SIZES);  \
-    }                                                                                     \
-    HOT name##_share(const int worker, const int workers, UNPACK parameters SIZES)
+/* Opens a kernel whose body is a HOT function, with `worker` and `workers` for FOR_SHARE. Define its two lists
+ * first, as name_PARAMETERS and name_ARGUMENTS, since OpenCL C 1.2 has no variadic macros. SIZES follow them. */
+#define HOT_KERNEL(name)                                                                 \
+    HOT name##_share(const int worker, const int workers, name##_PARAMETERS SIZES);      \
+    __kernel void name(name##_PARAMETERS SIZES) {                                        \
+        name##_share(get_global_id(0), get_global_size(0), name##_ARGUMENTS PASS_SIZES); \
+    }                                                                                    \
+    HOT name##_share(const int worker, const int workers, name##_PARAMETERS SIZES)
 
 /* A literal that is no double in a float build. */
 #if sizeof_dtype == 8
@@ -69,10 +70,13 @@ typedef mask_lane mask;
 typedef JOIN(dtype, WIDTH) vec;
 typedef JOIN(int, WIDTH) ivec;
 typedef JOIN(mask_lane, WIDTH) mask;
-#ifdef __clang__
+#ifdef __has_builtin
+#if __has_builtin(__builtin_convertvector)
 #define CONVERT(v, lane) __builtin_convertvector(v, JOIN(lane, WIDTH))
-#else
-#define CONVERT(v, lane) JOIN(JOIN(convert_, lane), WIDTH)(v)
+#endif
+#endif
+#ifndef CONVERT
+#define CONVERT(v, lane) FOR_VECTORS(convert_, lane)(v)
 #endif
 #define TO_VEC(v) CONVERT(v, dtype)
 #define TO_IVEC(v) CONVERT(v, int)
