@@ -14,10 +14,9 @@ from numpy.typing import DTypeLike
 from zope.interface import Interface
 
 from veles_lite._ocl import sources as kernel_sources
-from veles_lite._ocl.kernel_caches import cache_trouble
 from veles_lite._support.origin import is_built_in, still_holds
 from veles_lite._support.spelling import nearest_hint
-from veles_lite.backends import Device, NumpyDevice, OpenCLDevice, default_device
+from veles_lite.backends import Device, NumpyDevice, OpenCLDevice, device_from
 from veles_lite.config import root
 from veles_lite.error import BadFormatError, ConfigError, DeviceError, KernelBuildError
 from veles_lite.kernels import Kernel, Program
@@ -144,8 +143,6 @@ class AcceleratedUnit(Unit):
         in when a launch handles many `elements`; else they are arguments, and one build serves all shapes.
         `cache_file_name` has no effect, since builds are cached by their text.
         """
-        import pyopencl as cl
-
         real = self._program_dtype(dtype)
         macros = {
             "sizeof_dtype": real.itemsize,
@@ -165,15 +162,8 @@ class AcceleratedUnit(Unit):
                 f"{self} names no kernel file: add its stem to sources_ in init_unpickled."
             )
         files = {kernel_sources.find(f"{stem}.cl", folders): self.sources_.get(stem, {}) for stem in stems}
-        try:
-            handle = self.device._build(kernel_sources.assemble(files, macros, real))
-            if not is_built_in(type(self)):  # A user's mistake is shown where it was made.
-                handle = handle.result()
-        except cl.RuntimeError as error:
-            raise KernelBuildError(
-                f"The kernels of {self} do not compile{cache_trouble()}.\n{error}"
-            ) from None
-        self.program_ = Program(self.device, handle, real, list(arguments.values()), self.name)
+        source = kernel_sources.assemble(files, macros, real)
+        self.program_ = Program(self.device, source, real, list(arguments.values()), self.name)
         return self.program_
 
     def get_kernel(self, name: str) -> Kernel:
@@ -236,7 +226,7 @@ class AcceleratedUnit(Unit):
 
     def _before_initialize(self, device: Device | None = None, *args: Any, **kwargs: Any) -> None:
         super()._before_initialize()
-        self._device_ = NumpyDevice() if self.force_numpy else device or self._device_ or default_device()
+        self._device_ = NumpyDevice() if self.force_numpy else device_from(device or self._device_)
         if not isinstance(self._device_, OpenCLDevice):
             self.verify_interface(INumpyUnit)
             return
@@ -280,7 +270,7 @@ class AcceleratedWorkflow(Workflow):
         return self._device_
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        self._device_ = device or self._device_ or default_device()
+        self._device_ = device_from(device or self._device_)
         return super().initialize(device=self._device_, **kwargs)
 
     def _after_initialize(self) -> None:

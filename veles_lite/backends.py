@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import logging
 import math
 import os
@@ -21,13 +22,14 @@ from numpy.typing import DTypeLike
 from veles_lite._ocl import discovery, pinning
 from veles_lite._ocl.compiling import Compiler
 from veles_lite._ocl.new_processors import name_processor
+from veles_lite._support.interrupts import resend_lost_interrupts
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.config import root
 from veles_lite.error import ConfigError, DeviceError, DeviceNotFoundError
 
 if TYPE_CHECKING:
     from veles_lite._ocl.buffers import Mirror
-    from veles_lite.kernels import Kernel
+    from veles_lite.kernels import Kernel, Program
 
 __all__ = ["Device", "NumpyDevice", "OpenCLDevice", "select_device"]
 
@@ -45,6 +47,8 @@ class Device:
     reason = "it was asked for"
     #: The size of the largest buffer in bytes, or None for no limit.
     max_allocation: int | None = None
+    #: A view of an Array starts at a multiple of so many bytes.
+    alignment = 1
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return select_device(*args, **kwargs) if cls is Device else super().__new__(cls)
@@ -61,6 +65,9 @@ class Device:
 
     def _finish_builds(self) -> None:
         pass
+
+    def _in_use(self) -> Device:
+        return self
 
 
 class NumpyDevice(Device):
@@ -87,6 +94,7 @@ class _Context:
 
         if not self.by_spec and hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: setattr(_Context, "forked", True))
+        resend_lost_interrupts()
         name_processor(handle)
         self.handle = cl.Context([handle])
         self.compiler = Compiler(self.handle)
@@ -109,6 +117,8 @@ class OpenCLDevice(Device):
     """
 
     backend = "ocl"
+    #: Gives the next best device, if `select_device` chose this one by itself.
+    _choose_again: Callable[[], Device] | None = None
 
     def __init__(
         self,
@@ -146,6 +156,7 @@ class OpenCLDevice(Device):
         self.alignment = handle.mem_base_addr_align // 8
         self.max_allocation = handle.max_mem_alloc_size
         self._argument_bytes = handle.max_parameter_size
+        self._max_group_size = handle.max_work_group_size
         self.memory = handle.global_mem_size
         self.has_float64 = "cl_khr_fp64" in handle.extensions
         self._float_width = vector_width or min(16, max(4, handle.native_vector_width_float))
@@ -163,6 +174,8 @@ class OpenCLDevice(Device):
         self._shared = _Context.by_spec[found.spec]
         #: The ``pyopencl.Context``, shared by all streams.
         self.context = self._shared.handle
+        #: The programs that are built in the background, until somebody has waited for them.
+        self._awaited: WeakSet[Program] = WeakSet()
         self._open_queue()
 
     def __repr__(self) -> str:
@@ -269,6 +282,14 @@ class OpenCLDevice(Device):
 
     def _finish_builds(self) -> None:
         self._shared.compiler.finish()
+        for program in list(self._awaited):
+            program._wait()
+
+    def _in_use(self) -> Device:
+        """This device or, once it has been passed over for a failed build, the one in its place."""
+        if self._choose_again is None or self.spec not in discovery.passed_over:
+            return self
+        return self._choose_again()._in_use()
 
 
 def select_device(backend: str | None = None, spec: str | None = None, **options: Any) -> Device:
@@ -284,13 +305,16 @@ def select_device(backend: str | None = None, spec: str | None = None, **options
             raise ConfigError(f"The device {spec!r} is an OpenCL device, but the backend is numpy.")
         return NumpyDevice()
     try:
-        return OpenCLDevice(spec, **options)
+        chosen = OpenCLDevice(spec, **options)
     except DeviceNotFoundError as error:
         if backend == "ocl" or spec is not None:
             raise
         device = NumpyDevice()
         device.reason = str(error)
         return device
+    if spec is None:
+        chosen._choose_again = functools.cache(functools.partial(select_device, backend, **options))
+    return chosen
 
 
 def default_device() -> Device:
@@ -304,7 +328,7 @@ def default_device() -> Device:
 def device_from(device: Device | str | None) -> Device:
     """`device` itself, or the one called ``"numpy"``, ``"ocl"`` or ``"ocl:PLATFORM:DEVICE"``, or the best."""
     if isinstance(device, Device):
-        return device
+        return device._in_use()
     if not isinstance(device, str | None):
         raise ConfigError(f"A device is 'numpy', 'ocl', 'ocl:PLATFORM:DEVICE' or a Device, not {device!r}.")
     backend, _, spec = (device or "").partition(":")

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import struct
-from collections.abc import Sequence
-from concurrent.futures import Future
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from veles_lite._engine.fallback import CompilerRefusal
 from veles_lite._ocl.kernel_caches import cache_trouble
+from veles_lite._ocl.sources import is_all_ours
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import BadFormatError, KernelBuildError
 from veles_lite.memory import Array
@@ -31,26 +33,43 @@ class Program:
     """What ``build_program`` returns. `sizes` are the trailing arguments that each of its kernels takes."""
 
     def __init__(
-        self, device: OpenCLDevice, handle: Any, dtype: np.dtype, sizes: Sequence[int], owner: str
+        self, device: OpenCLDevice, source: str, dtype: np.dtype, sizes: Sequence[int], owner: str
     ) -> None:
-        self.device, self._handle, self.dtype, self.sizes, self.owner = device, handle, dtype, sizes, owner
+        self.device, self._source, self.dtype, self.sizes, self.owner = device, source, dtype, sizes, owner
+        self._built = device._build(source)
+        #: Whether nobody waits for the build until `initialize` ends, or one of its kernels is launched.
+        self._is_awaited = device._shared.compiler.builds_in_background(source)
+        if self._is_awaited:
+            device._awaited.add(self)
+        else:
+            self._wait()
 
     @property
     def handle(self) -> Any:
         """The ``pyopencl.Program``."""
+        return self._wait()
+
+    def _wait(self) -> Any:
+        self.device._awaited.discard(self)
+        with self._compiling():
+            return self._built.result()
+
+    @contextlib.contextmanager
+    def _compiling(self) -> Iterator[None]:
+        """Around what runs the device's compiler. Some drivers run its last stage as a kernel is made."""
         import pyopencl as cl
 
         try:
-            return self._handle.result() if self._is_awaited else self._handle
-        except cl.RuntimeError as error:
-            raise KernelBuildError(
-                f"The kernels of {self.owner} do not compile{cache_trouble()}.\n{error}"
-            ) from None
-
-    @property
-    def _is_awaited(self) -> bool:
-        """Whether nobody waits for the build until one of its kernels is launched."""
-        return isinstance(self._handle, Future)
+            yield
+        except cl.MemoryError:
+            raise
+        except cl.Error as error:
+            message = f"The kernels of {self.owner} do not compile{cache_trouble()}.\n{error}"
+            if not is_all_ours(self._source):
+                raise KernelBuildError(message) from None
+            refusal = CompilerRefusal(message)
+            refusal.device, refusal.source = self.device, self._source
+            raise refusal from None
 
     def kernel(self, name: str) -> Kernel:
         """A new kernel object with arguments of its own."""
@@ -71,6 +90,7 @@ class Kernel:
         self._program = program
         #: What was bound before the kernel was opened, with places from the end as negative; then None.
         self._early: list[tuple[int, Any]] | None = []
+        self._has_launched = False
         if not program._is_awaited:
             self._open()
 
@@ -88,7 +108,8 @@ class Kernel:
             raise KernelBuildError(
                 f"The program of {self.owner} has no kernel {self.name!r}. {nearest_hint(self.name, names)}"
             )
-        self.handle = cl.Kernel(built, self.name)
+        with program._compiling():
+            self.handle = cl.Kernel(built, self.name)
         self._enqueue = cl.enqueue_nd_range_kernel
         # set_arg finds out that it was given a plain value by trial, which takes 20 microseconds.
         self._set_value = getattr(self.handle, "_set_arg_buf", self.handle.set_arg)
@@ -111,7 +132,8 @@ class Kernel:
         """The largest work-group that this kernel can have on its device."""
         import pyopencl as cl
 
-        return self.handle.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device.handle)
+        own = self.handle.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device.handle)
+        return min(own, self.device._max_group_size)
 
     def over(self, global_size: Sequence[int], local_size: Sequence[int] | None = None) -> Self:
         """Set the work size of later launches."""
@@ -180,8 +202,8 @@ class Kernel:
 
     def __call__(self, *arguments: Any) -> Any:
         """Launch, with `arguments` in the first places. Returns the ``pyopencl.Event``."""
-        if self._early is not None:
-            self._open()
+        if not self._has_launched:
+            self._prepare_first_launch()
         bound, device = self._arguments, self.device
         for index, value in enumerate(arguments):
             if index >= len(bound) or value is not bound[index] or type(value) is np.ndarray:
@@ -206,6 +228,12 @@ class Kernel:
             raise
         device._launched(self, event)
         return event
+
+    def _prepare_first_launch(self) -> None:
+        if self._early is not None:
+            self._open()
+        self.device._shared.compiler.require_room()  # PoCL compiles the kernel for its work size now.
+        self._has_launched = True
 
     def _bind_buffer(self, index: int, array: Array) -> None:
         # The work size and the program were made for the first Array; a smaller one would be overrun.

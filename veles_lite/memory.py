@@ -33,6 +33,11 @@ def _aligned_bytes(count: int, alignment: int) -> np.ndarray:
     return raw[start : start + count]
 
 
+def view_step(dtype: np.dtype, device: Device) -> int:
+    """The elements between the places at which views can start on `device`."""
+    return max(_ALIGNMENT, device.alignment // dtype.itemsize)
+
+
 class _OversizedError(BadFormatError, MemoryError):
     """Its remedy is that of any lack of memory."""
 
@@ -159,8 +164,9 @@ class Array:
         self.mem[...] = values
 
     def view(self, shape: tuple[int, ...], offset: int = 0) -> Array:
-        """An Array of `shape` in this one's memory, from the element `offset` on, which is a multiple of 256.
+        """An Array of `shape` in this one's memory, from the element `offset` on.
 
+        `offset` is a multiple of 256, and on an OpenCL device its bytes are one of ``device.alignment``.
         The two share their mapping state and `version`. The view cannot be `reset`.
         """
         return _View(self, tuple(map(int, shape)), offset)
@@ -256,8 +262,6 @@ class _View(Array):
         self._owner = owner
         self._offset: int = offset
         self._shape, self._size = shape, size
-        #: The owner's buffer, and the part of it that was cut out for this view.
-        self._buffers: tuple[Any, Any] = None, None
         self.shallow_pickle = owner.shallow_pickle
 
     @property
@@ -278,11 +282,10 @@ class _View(Array):
 
     @property
     def devmem(self) -> Any:
-        if (whole := self._owner.devmem) is None or not self._offset:
-            return whole
-        if self._buffers[0] is not whole:
-            self._buffers = whole, whole.get_sub_region(self._offset * self.itemsize, self.nbytes)
-        return self._buffers[1]
+        if (mirror := self._mirror) is None:
+            return None
+        itemsize = mirror.host.itemsize
+        return mirror.region(self._offset * itemsize, self._size * itemsize)
 
     @property
     def mem(self) -> np.ndarray:

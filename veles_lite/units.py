@@ -83,6 +83,8 @@ class Unit:
     #: The unit's role in drawings: LOADER, WORKER, EVALUATOR, TRAINER, PLOTTER or SERVICE.
     view_group = "SERVICE"
 
+    #: Whether `initialize` starts again on the next device when a build fails; see ``_engine/fallback.py``.
+    _MAY_CHANGE_DEVICE: ClassVar[bool] = False
     #: The seed of the unit's random streams, as of `initialize`.
     _run_seed = 0
     #: A seed that holds in place of the global one, for a workflow's units too.

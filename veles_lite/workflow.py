@@ -26,6 +26,8 @@ class Workflow(Unit):
     Inside another workflow it is one node, and each run is a whole pass.
     """
 
+    _MAY_CHANGE_DEVICE = True
+
     def __init__(
         self, workflow: Workflow | None = None, *, result_file: str | Path | None = None, **kwargs: Any
     ) -> None:

@@ -15,7 +15,7 @@ from tests.engine.adder import adder
 from veles_lite._ocl import compiling, discovery, new_processors
 from veles_lite.backends import Device, NumpyDevice, OpenCLDevice, select_device
 from veles_lite.config import root
-from veles_lite.error import ConfigError, DeviceNotFoundError
+from veles_lite.error import ConfigError, DeviceError, DeviceNotFoundError
 
 PROJECT = Path(__file__).parents[2]
 COMPUTE = """
@@ -288,3 +288,80 @@ print("parent", unit.output.mem.sum())
     output = output_of(start(COMPUTE + script))
     assert output.count("DeviceError OpenCL cannot be used in a process forked") == 4
     assert "parent 8.0" in output
+
+
+@pytest.mark.parametrize("stage", ["unit.initialize(device=device)", "unit.run()"])
+def test_a_cache_that_stops_taking_writes_in_mid_run_is_an_error_and_no_abort(stage, tmp_path):
+    """PoCL writes as it builds a program, and again at the first launch of each kernel."""
+    script = f"""
+import resource
+from veles_lite.error import DeviceError
+unit = adder(device, np.ones(5, np.float64))
+unit.sources_["engine_probes"] = {{"FACTOR": 3.0}}
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+try:
+    {stage}
+    device.sync()
+except DeviceError as error:
+    print(error)
+"""
+    if "PoCL" not in OpenCLDevice().handle.platform.version:
+        pytest.skip("Only PoCL needs it.")
+    said = output_of(start(COMPUTE + script, POCL_CACHE_DIR=tmp_path))
+    assert f"the kernel cache {tmp_path} cannot be written (File too large)" in said
+    assert "set POCL_CACHE_DIR" in said
+
+
+def test_a_nearly_full_disk_is_found_before_pocl_writes(monkeypatch):
+    device = OpenCLDevice()
+    if "PoCL" not in device.handle.platform.version:
+        pytest.skip("Only PoCL needs it.")
+    unit = adder(device, np.ones(4, np.float32))
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=1 << 30, free=3 << 20))
+        with pytest.raises(DeviceError, match="needs 16 MB free, and has 3 MB"):
+            unit.run()
+    unit.run()
+    assert unit.output.mem.sum() == 8
+
+
+@pytest.mark.parametrize(
+    ("method", "dropped"), [("OpenCLDevice._retire", "unit"), ("cl.CommandQueue.finish", "unit, device")]
+)
+def test_ctrl_c_in_a_finalizer_still_stops_the_program(method, dropped):
+    script = f"""
+import gc, signal, time
+import pyopencl as cl
+original = {method}
+def interrupted(*arguments):
+    {method} = original
+    signal.raise_signal(signal.SIGINT)
+{method} = interrupted
+try:
+    del {dropped}
+    gc.collect()
+    for _ in range(1000):
+        time.sleep(0.01)
+except KeyboardInterrupt:
+    print("stopped")
+"""
+    assert output_of(start(COMPUTE + script, VELES_LITE_ZERO_COPY=1)).endswith("stopped\n")
+
+
+def test_memory_whose_finalizer_was_interrupted_stays_for_the_kernels_that_use_it():
+    script = """
+import signal, time, weakref
+from veles_lite.memory import Array
+array = Array(np.ones(4))
+array.initialize(device)
+memory = weakref.ref(array._host)
+OpenCLDevice._retire = lambda *arguments: signal.raise_signal(signal.SIGINT)
+try:
+    del array
+    for _ in range(1000):
+        time.sleep(0.01)
+except KeyboardInterrupt:
+    OpenCLDevice._retire = lambda *arguments: None
+    print(memory())
+"""
+    assert output_of(start(COMPUTE + script, VELES_LITE_ZERO_COPY=1)).endswith("[1. 1. 1. 1.]\n")

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
+from tests.gpu.cards import CARDS, described
 from tests.support import Layer, assert_close, device_for
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
@@ -44,6 +45,22 @@ def test_packed_filters_follow_a_write_through_the_owner_or_another_view(place, 
         writer.assign(weights := rng.standard_normal(writer.shape))
         assert writer.version == layer.forward.weights.version
         assert_close(layer.run(), x @ weights.reshape(20, 3).T)
+
+
+def test_each_part_of_a_buffer_is_one_sub_buffer_even_at_its_start():
+    owner = Array(np.zeros(1024, np.float32))
+    owner.initialize(device_for("cpu"))
+    first = owner.view((4, 5)).devmem
+    assert first != owner.devmem and (first.offset, first.size) == (0, 80)
+    assert owner.view((20,)).devmem is first and owner.view((2, 512)).devmem is owner.devmem
+
+
+def test_a_view_that_the_device_cannot_align_is_refused():
+    owner = Array(np.zeros(2048, np.float32))
+    owner.initialize(described(CARDS["apple"]))
+    assert owner.view((4,), 1024).devmem.offset == 4096
+    with pytest.raises(BadFormatError, match=r"starts at byte 1,024 .* multiple of 4,096 bytes"):
+        _ = owner.view((4,), 256).devmem
 
 
 def test_a_pickled_view_stays_a_view():

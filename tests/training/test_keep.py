@@ -6,9 +6,11 @@ import os
 import numpy as np
 import pytest
 
+from tests.gpu.cards import CARDS, described
 from tests.snapshots.support import new_run, pictures, trained
 from tests.support import assert_close, device_for
 from veles_lite._engine.arena import Transient
+from veles_lite.config import root
 from veles_lite.error import ConfigError, UserError
 from veles_lite.net import Net, _plan
 from veles_lite.snapshots import resume, save_snapshot
@@ -130,6 +132,24 @@ def test_needed_follows_all_on_random_graphs(repeating):
 def test_needed_follows_all_with_kernels(backend, zero_copy, repeating):
     for seed in range(GRAPHS // 8 if backend == "cpu" else GRAPHS // 24):
         assert_follows(random_graph(seed), device_for(backend, zero_copy=zero_copy))
+
+
+@pytest.mark.parametrize("zero_copy", [True, False])
+def test_needed_follows_all_on_a_card_that_aligns_to_4096_bytes(zero_copy, repeating):
+    device = described(CARDS["apple"], zero_copy=zero_copy)
+    assert device.alignment == 4096
+    for layers in (RESIDUAL, *map(random_graph, range(GRAPHS // 24))):
+        assert_follows(layers, device)
+
+
+@pytest.mark.parametrize("precision", ["float", "double"])
+def test_an_arena_keeps_to_the_devices_alignment(precision, repeating, monkeypatch):
+    root.common.engine.precision_type = precision
+    monkeypatch.setattr(type(device := device_for("numpy")), "alignment", 4096)
+    for seed in range(GRAPHS // 4):
+        arena = poisoned(run_of(random_graph(seed), keep="needed"), device)._keeping.arena
+        starts = {tenant.array._offset * tenant.array.itemsize for tenant in arena.tenants}
+        assert len(starts) > 3 and not any(start % 4096 for start in starts)
 
 
 @pytest.mark.kernels

@@ -14,7 +14,7 @@ import numpy as np
 from veles_lite._support.heap import release_free_memory
 from veles_lite.backends import Device
 from veles_lite.error import ConfigError
-from veles_lite.memory import _ALIGNMENT, MAX_ELEMENTS, Array, _View, _zeroed, aligned_zeros
+from veles_lite.memory import MAX_ELEMENTS, Array, _View, _zeroed, aligned_zeros, view_step
 
 _WORTH_RELEASING = 32 << 20
 
@@ -58,7 +58,8 @@ class Arena:
         while waiting:
             dtype = waiting[0].array.dtype
             room = min(MAX_ELEMENTS, (device.max_allocation or 8 * MAX_ELEMENTS) // dtype.itemsize)
-            offsets = _first_fit([tenant for tenant in waiting if tenant.array.dtype == dtype], room)
+            alike = [tenant for tenant in waiting if tenant.array.dtype == dtype]
+            offsets = _first_fit(alike, room, view_step(dtype, device))
             block = Array(aligned_zeros(max(at + t.array.size for t, at in offsets.items()), dtype), True)
             block.initialize(device)
             for tenant, offset in [(each, at) for first, at in offsets.items() for each in first.line]:
@@ -123,8 +124,8 @@ class Transient(_View):
             )
 
 
-def _first_fit(tenants: list[Tenant], room: int) -> dict[Tenant, int]:
-    """The lowest offset at which each is in nobody's way. Those that would end beyond `room` are left out."""
+def _first_fit(tenants: list[Tenant], room: int, step: int) -> dict[Tenant, int]:
+    """The lowest multiple of `step` at which each is in nobody's way, if it ends within `room` there."""
     offsets: dict[Tenant, int] = {}
     taken: list[tuple[int, int, int]] = []  # Start, end and places, the lowest first.
     for tenant in tenants:
@@ -136,5 +137,5 @@ def _first_fit(tenants: list[Tenant], room: int) -> dict[Tenant, int]:
                 offset = max(offset, end)
         if offset + size <= room or not offsets:
             offsets[tenant] = offset
-            bisect.insort(taken, (offset, -(-(offset + size) // _ALIGNMENT) * _ALIGNMENT, places))
+            bisect.insort(taken, (offset, -(-(offset + size) // step) * step, places))
     return offsets

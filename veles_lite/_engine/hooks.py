@@ -7,6 +7,8 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+from veles_lite._engine.fallback import with_fallback
+
 if TYPE_CHECKING:
     from veles_lite.units import Unit
 
@@ -22,9 +24,7 @@ def install_hooks(cls: type[Unit]) -> None:
 
 
 def _checked_initialize(method: Callable[..., Any]) -> Callable[..., Any]:
-    def initialize(self: Unit, *args: Any, **kwargs: Any) -> Any:
-        if type(self).initialize is not initialize:
-            return method(self, *args, **kwargs)
+    def between_hooks(self: Unit, *args: Any, **kwargs: Any) -> Any:
         self.is_initialized = False
         self._before_initialize(*args, **kwargs)
         if method(self, *args, **kwargs):
@@ -32,6 +32,13 @@ def _checked_initialize(method: Callable[..., Any]) -> Callable[..., Any]:
         self._after_initialize()
         self.is_initialized = True
         return None
+
+    on_any_device = with_fallback(between_hooks)
+
+    def initialize(self: Unit, *args: Any, **kwargs: Any) -> Any:
+        if type(self).initialize is not initialize:
+            return method(self, *args, **kwargs)
+        return (on_any_device if self._MAY_CHANGE_DEVICE else between_hooks)(self, *args, **kwargs)
 
     return initialize
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyopencl as cl
 
+from veles_lite.error import BadFormatError
 from veles_lite.memory import _aligned_bytes
 
 if TYPE_CHECKING:
@@ -25,6 +26,23 @@ class Mirror:
         self.host = host
         self.mapped: np.ndarray | None = None
         self.writing = False
+        self._regions: dict[tuple[int, int], Any] = {}
+
+    def region(self, start: int, nbytes: int) -> Any:
+        """The buffer for these bytes: a sub-buffer unless they are all, and always the same one.
+
+        OpenCL leaves it undefined what a kernel does with two buffers that overlap, if it writes one.
+        """
+        if nbytes == self.host.nbytes:
+            return self.buffer
+        if (start, nbytes) not in self._regions:
+            if start % self.device.alignment:
+                raise BadFormatError(
+                    f"A view starts at byte {start:,} of its Array, and on {self.device.name} it has to "
+                    f"start at a multiple of {self.device.alignment:,} bytes."
+                )
+            self._regions[start, nbytes] = self.buffer.get_sub_region(start, nbytes)
+        return self._regions[start, nbytes]
 
     def view(self) -> np.ndarray:
         """The current contents, fetched if need be."""

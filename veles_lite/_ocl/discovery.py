@@ -34,6 +34,8 @@ _ADVICE = {
     "darwin": "macOS includes OpenCL for its GPU; for the CPU, install conda-forge's pocl package.",
     "win32": "Install the current driver of your GPU or, for the CPU, Intel's CPU Runtime for OpenCL.",
 }
+#: By spec, the devices that have failed a build in this process, and how. Only their name still gets them.
+passed_over: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ def choose(spec: str | None) -> tuple[Candidate, str]:
         found = named
     faults: list[str] = []
     for candidate in found:
-        if fault := candidate.fault():
+        if fault := (spec is None and passed_over.get(candidate.spec)) or candidate.fault():
             faults.append(f"{candidate.name} ({candidate.spec}) does not work: {fault}")
         elif spec is not None:
             return candidate, "it was asked for"
@@ -161,16 +163,19 @@ def _probe(arguments: list[str], record: Path) -> str | None:
 def _fault_of(done: subprocess.CompletedProcess[str]) -> str | None:
     if done.returncode == 0:
         return None
-    lines = [line.strip() for line in done.stderr.splitlines() if line.strip()]
-    if any("PLATFORM_NOT_FOUND" in line for line in lines):
+    if "PLATFORM_NOT_FOUND" in done.stderr:
         return "no OpenCL driver is installed"
-    errors = [line for line in lines if "error:" in line.lower()]
-    # A compiler's own message says more than the exception that carries it.
-    detail = max(errors or lines[-1:], key=lambda line: "error:" in line, default="no message")
     if done.returncode > 0:
-        return detail[:300]
+        return gist_of(done.stderr)
     linker = "; PoCL needs 'ld', which is not on the PATH" if not shutil.which("ld") else ""
-    return f"it crashed with signal {-done.returncode} ({detail[:300]}){linker}"
+    return f"it crashed with signal {-done.returncode} ({gist_of(done.stderr)}){linker}"
+
+
+def gist_of(output: str) -> str:
+    """The most telling line. A compiler's own message says more than the exception that carries it."""
+    lines = [line.strip() for line in output.splitlines() if line.strip()]
+    errors = [line for line in lines if "error:" in line.lower()]
+    return max(errors or lines[-1:], key=lambda line: "error:" in line, default="no message")[:300]
 
 
 def _installation() -> list[Any]:

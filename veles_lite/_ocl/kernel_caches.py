@@ -1,13 +1,18 @@
-"""The runtimes' cache folders: taking turns in PoCL's, and naming one that keeps kernels from building."""
+"""The runtimes' cache folders: taking turns in PoCL's, and finding one that has no room for kernels."""
 
 import contextlib
 import os
+import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-_TRIAL_BYTES = 2**20
+from veles_lite.error import DeviceError
+
+#: A kernel's files take well under 1 MB, but a whole step's kernels may be queued before any is compiled.
+_ROOM_BYTES = 16 << 20
+_TRIAL_FILE_BYTES = 4 << 20
 _LOCKS = 64
 #: The holder of a lock may have been suspended.
 _PATIENCE_SECONDS = 30
@@ -31,16 +36,32 @@ def alone_with(text: str) -> Iterator[None]:
         yield
 
 
+def require_room_for_pocl() -> None:
+    """PoCL aborts the whole process when a write to its cache fails."""
+    folder = _folders()[0]
+    # PoCL makes its folder as it starts. If this one is missing, it uses another, as it does without a home.
+    if os.path.isdir(folder) and (trouble := _trouble_with(folder)):  # noqa: PTH112 - is_dir may raise.
+        raise DeviceError(f"Kernels cannot be compiled: {trouble}.")
+
+
 def cache_trouble() -> str:
     """A clause for an error message, or nothing."""
-    of_pocl, usual = _folders()
-    for folder in (of_pocl, usual):
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:
-                trial.write(bytes(_TRIAL_BYTES))
-                trial.write(b"\0")  # A full disk only shortens the first write.
-        except OSError as error:
-            setting = "XDG_CACHE_HOME" if folder.is_relative_to(usual) else "POCL_CACHE_DIR"
-            return f"; the kernel cache {folder} cannot be written ({error.strerror}), so set {setting}"
-    return ""
+    return next((f"; {trouble}" for trouble in map(_trouble_with, _folders()) if trouble), "")
+
+
+def _trouble_with(folder: Path) -> str | None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # One byte far into a file meets a spent quota and a limit on the size of files, and takes no time.
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:
+            trial.seek(_TRIAL_FILE_BYTES)
+            trial.write(b"\0")
+        disk = shutil.disk_usage(folder)
+    except OSError as error:
+        cause = f"cannot be written ({error.strerror})"
+    else:
+        if disk.free >= _ROOM_BYTES or not disk.total:  # Some file systems tell no sizes.
+            return None
+        cause = f"needs {_ROOM_BYTES >> 20} MB free, and has {disk.free >> 20} MB"
+    setting = "XDG_CACHE_HOME" if folder.is_relative_to(_folders()[1]) else "POCL_CACHE_DIR"
+    return f"the kernel cache {folder} {cause}, so make room there or set {setting} to another folder"

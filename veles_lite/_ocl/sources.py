@@ -41,8 +41,8 @@ def assemble(files: Mapping[Path, Mapping[str, Any]], defines: Mapping[str, Any]
     return "".join(f"{_define_lines(own_defines, dtype)}\n{text}\n" for own_defines, text in parts)
 
 
-def declares_builtins(source: str) -> bool:
-    """Whether `source` can do without the compiler's header."""
+def is_all_ours(source: str) -> bool:
+    """Whether `source` has no user's file. Then it declares its builtins, and needs no compiler's header."""
     return f'#line 1 "{_BUILTINS}"' in source
 
 

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from veles_lite import __version__
+from veles_lite._support.interrupts import resend_lost_interrupts
 from veles_lite._support.mistakes import is_mendable
 from veles_lite.cli import _memory
 from veles_lite.cli._terminal import Parser, logging_to_stderr, say, spell_out_what_stdout_lacks
@@ -29,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line. Returns 0, 2 for the user's mistake, or 130 after Ctrl-C; other errors pass."""
     words = list(sys.argv[1:] if argv is None else argv)
     spell_out_what_stdout_lacks()
+    resend_lost_interrupts()
     try:
         with one_voice():
             command, arguments = _parse(words)

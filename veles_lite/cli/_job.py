@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from veles_lite import __version__, prng
-from veles_lite.backends import Device, select_device
+from veles_lite._engine.fallback import with_fallback
+from veles_lite.backends import Device, device_from, select_device
 from veles_lite.cli import _memory, _outputs, _run_folder
 from veles_lite.cli._features import Feature, feature_classes
 from veles_lite.cli._overrides import apply_override, flat, is_override, keys_of
@@ -260,20 +261,26 @@ class Job:
             for name in _run_folder.FILES:
                 _outputs.refuse_overwriting("--out", Path(self.arguments.out, name), self.inputs)
         self._notify("choose_device")
-        self.device = self.device or select_device(**self.device_options)
-        with self._within("around_initialize"):
-            self.workflow.initialize(**{"device": self.device, **keywords})
+        device = self._initialize(keywords)
         self._notify("initialized")
         self._stop_before("exec")
         # A loss that overflows stops the run with a message of its own, which NumPy's warnings would bury.
         numpy_errors: Any = "ignore" if self.decision and self.arguments.verbosity != "debug" else None
         with self._within("around_run"), np.errstate(over=numpy_errors, invalid=numpy_errors):
             self.action()
-            self.device.sync()
-        self.results = {"backend": self.device.backend, "device": self.device.name}
+            device.sync()
+        self.results = {"backend": device.backend, "device": device.name}
         self.results |= self.workflow.gather_results()
         self._has_run = True
         self._notify("finished")
+
+    @with_fallback
+    def _initialize(self, keywords: Mapping[str, Any]) -> Device:
+        self.device = device_from(self.device or select_device(**self.device_options))
+        with self._within("around_initialize"):
+            self.workflow.initialize(**{"device": self.device, **keywords})
+        self.device._finish_builds()
+        return self.device
 
     def _how_to_save_memory(self) -> str:
         remedy = _memory.lower_settings(flat(self.config))

@@ -7,6 +7,7 @@ import os
 import signal
 from typing import TYPE_CHECKING, Any, Self
 
+from veles_lite._engine.fallback import forbid_fallback
 from veles_lite._support.mistakes import is_mendable
 from veles_lite.backends import Device, _Context, select_device
 from veles_lite.config import root
@@ -120,6 +121,7 @@ class Team:
             seats = peers.gather(_placement.Seat(peers.host, _placement.allowed_cores()))
             _share_of_process = _placement.share_of(seats, peers.rank)
             _placement.take(_share_of_process)
+            forbid_fallback()
             if peers.rank == 0 and (advice := _placement.advice_on_binding(seats, os.cpu_count() or 1)):
                 logging.getLogger("veles_lite").warning(advice)
         self._share, peers.is_crowded = _share_of_process, _share_of_process.is_crowded

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from veles_lite._engine.fallback import with_fallback
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError
@@ -47,6 +48,7 @@ class Conv2D(Operation):
             "input_precision": input_precision,
         }
 
+    @with_fallback
     def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         """The input convolved with `weight`, which is (out, in / groups, height, width) in either layout."""
         self._operands = input, weight, bias
@@ -55,6 +57,7 @@ class Conv2D(Operation):
             conv.run()
             return call.image_result(conv.output)
 
+    @with_fallback
     def backward(
         self,
         grad_output: Tensor,

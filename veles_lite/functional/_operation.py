@@ -42,7 +42,7 @@ class Operation:
 
     def _call(self, input: Any) -> Call:
         device = self._device or (isinstance(input, Array) and input.device)
-        device = device or _named_device(root.common.engine.backend)
+        device = device_from(device or _named_device(root.common.engine.backend))
         return Call(self.NAME, _NUMPY if isinstance(device, NumpyDevice) else device, self._layout, input)
 
     def _last_operands(self) -> tuple[Any, ...]:

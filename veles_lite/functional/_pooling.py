@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from veles_lite._engine.fallback import with_fallback
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError
 from veles_lite.functional._layout import PlaneIndexer
@@ -19,12 +20,14 @@ class _Pool2D(Operation):
     _UNITS: ClassVar[tuple[type, type]]
     _settings: dict[str, Any]
 
+    @with_fallback
     def forward(self, input: Tensor) -> Any:
         """The pooled input."""
         self._operands = (input,)
         with self._call(input) as call:
             return call.image_result(call.run(self._UNITS[0], self._settings, input=call.images()).output)
 
+    @with_fallback
     def backward(self, grad_output: Tensor, input: Tensor | None = None) -> Any:
         """The gradient at `input`, which by default is that of the last `forward`."""
         with self._call(self._last_operands()[0] if input is None else input) as call:
@@ -70,6 +73,7 @@ class MaxPool2D(_Pool2D):
         self._settings = self._geometry(kernel_size, stride, padding, dilation, ceil_mode)
         self._return_indices = bool(return_indices)
 
+    @with_fallback
     def forward(self, input: Tensor) -> Any:
         """The maxima, or with `return_indices` the pair of maxima and indices."""
         self._operands = (input,)
@@ -81,6 +85,7 @@ class MaxPool2D(_Pool2D):
             indices = call.run(PlaneIndexer, {"pixels": pool.sy * pool.sx}, input=pool.input_offset).output
             return call.image_result(pool.output), call.image_result(indices)
 
+    @with_fallback
     def backward(self, grad_output: Tensor, input: Tensor | None = None) -> Any:
         """The gradient at `input`, which by default is that of the last `forward`."""
         with self._call(self._last_operands()[0] if input is None else input) as call:

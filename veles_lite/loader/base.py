@@ -65,6 +65,7 @@ class Loader(AcceleratedUnit):
     """
 
     MAPPING: ClassVar[str]
+    _MAY_CHANGE_DEVICE = True
     STATE = (
         "epoch_number",
         "minibatch_class",

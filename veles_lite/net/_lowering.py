@@ -236,7 +236,7 @@ def lower(
     outputs = [arrays[name] if name in arrays else units[name].output for name in net.outputs]
     if deferred:
         at_inputs = gradients.at_inputs if gradients else ()
-        share_memory(in_order, deferred, [*outputs, *(array for _, array in at_inputs)], device)
+        share_memory(in_order, deferred, [*outputs, *(array for _, array in at_inputs)], workflow.device)
     backward_units = [unit for unit in workflow.units_in_dependency_order if unit.view_group == "TRAINER"]
     return Lowered(net, units, list(arrays.values()), outputs, gradients, errors, backward_units)
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from veles_lite._engine.fallback import with_fallback
 from veles_lite._support.ranges import require_number
 from veles_lite.backends import Device, device_from
 from veles_lite.error import BadFormatError, ConfigError
@@ -37,6 +38,7 @@ from veles_lite.workflow import Workflow
 class Model:
     """The net of a snapshot with its preprocessing, as `veles_lite.load_model` gives it."""
 
+    @with_fallback
     def __init__(
         self, snapshot: Snapshot, device: Device | str | None, batch_size: int, workflow: Workflow | None
     ) -> None:
@@ -58,6 +60,7 @@ class Model:
             with contextlib.suppress(BadFormatError):  # A step before the crop needs the whole picture.
                 if (sized := at_input_size(net.preprocessing)).raw_shape != net.preprocessing.raw_shape:
                     self._ways.append((sized, Intake(sized, net.lowered, device)))
+        device._finish_builds()
         self._admission = admission_of(net.lowered)
         self._is_in_other_layout = net.is_bare and bool(net.lowered.net._source.inputs)
         self._preprocessing, self._lock = net.preprocessing, threading.Lock()

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from veles_lite._engine.keywords import keywords_of
 from veles_lite._support.ranges import require_number
 from veles_lite.accelerated_units import AcceleratedWorkflow
-from veles_lite.backends import Device, default_device
+from veles_lite.backends import Device, device_from
 from veles_lite.error import BadFormatError, ConfigError, GraphError, LoaderError, MissingAttributeError
 from veles_lite.loader import TEST, loader_class
 from veles_lite.net import Net
@@ -251,7 +251,7 @@ class StandardWorkflow(AcceleratedWorkflow):
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         """Initialize in stages: the data shapes the net, and its parameters shape the backward pass."""
-        kwargs["device"] = self._device_ = device or self._device_ or default_device()
+        kwargs["device"] = self._device_ = device_from(device or self._device_)
         for unit in self.units:
             unit.is_initialized = False
         if self._make_layers is not None:

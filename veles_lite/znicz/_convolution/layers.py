@@ -47,13 +47,18 @@ class PassRunner(AcceleratedUnit, Fusing):
     is_transposed = False
     kernel_choices: dict[str, dict[str, Any]] = {}
     _geometry_: Geometry
+    #: The kernel profile that the unit was last initialized for.
+    _profile_: str | None = None
 
     def _tasks(self) -> list[Task]:
         """The passes that the unit runs."""
         raise NotImplementedError
 
     def ocl_init(self) -> None:
-        self._build_passes(self.kernel_choices)
+        # What was chosen for a GPU would be slow on the CPU that takes over from it.
+        is_same_profile = self._profile_ in (None, self.device.profile)
+        self._profile_ = self.device.profile
+        self._build_passes(self.kernel_choices if is_same_profile else {})
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         current = self.kernel_choices

@@ -1,0 +1,34 @@
+"""Graphics cards as their drivers describe them, and devices that tell the host code the same."""
+
+from typing import NamedTuple
+
+from veles_lite.backends import OpenCLDevice
+
+
+class Card(NamedTuple):
+    #: The units that each run whole work-groups.
+    units: int
+    argument_bytes: int
+    group_size: int
+    local_bytes: int
+    alignment: int
+    has_float64: bool
+
+
+#: An H100, an Arc A770, a Radeon RX 6800 and an M1 Max. Where a vendor's drivers differ, the tighter limit.
+CARDS = {
+    "nvidia": Card(132, 4352, 1024, 48 << 10, 512, has_float64=True),
+    "intel": Card(32, 2048, 256, 64 << 10, 128, has_float64=False),
+    "amd": Card(30, 1024, 256, 32 << 10, 256, has_float64=True),
+    "apple": Card(32, 4096, 256, 32 << 10, 4096, has_float64=False),
+}
+
+
+def described(card, **options):
+    """The machine's own device, in the gpu profile, with the limits of `card`."""
+    device = OpenCLDevice(profile="gpu", cores=card.units, **options)
+    device._group_slots, device._argument_bytes = card.units, card.argument_bytes
+    device._max_group_size = min(card.group_size, device._max_group_size)
+    device.alignment = max(card.alignment, device.alignment)
+    device.has_float64 &= card.has_float64
+    return device
