@@ -11,6 +11,7 @@
  * RUN pixels loads each value of the ring once for all taps of a row, checks no bounds, and stays in
  * registers.
  */
+#include "cpu_only.cl"
 #include "activation.cl"
 #include "moments.cl"
 

@@ -1,6 +1,7 @@
 /* `gather`, `shift`, `flip` and `convert` as one launch, for CPUs, where each launch wakes threads and
  * each pass over a batch leaves the cache. A work-item takes whole samples through its own two samples'
  * worth of `scratch`, and makes their draws as `draw` does. */
+#include "cpu_only.cl"
 #include "minibatch.cl"
 #include "augment.cl"
 

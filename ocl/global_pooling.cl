@@ -3,8 +3,10 @@
  * Work split: a tile is a run of TILE values: four vectors of one work-item on a CPU, a value for each
  * work-item of a group on a GPU. With many channels it is a block of them, and steps a pixel at a time.
  * With few it covers FOLD whole pixels, and the FOLD partial results of a channel are combined at the end.
+ * A GPU's average needs no tiles: a team of group.cl takes a vector of channels, and shares out its pixels.
  * Speed: all loads are contiguous and nearly every lane works, for 3 channels as for 512.
  */
+#include "group.cl"
 #include "pooling_windows.cl"
 
 #define VECTORS_PER_TILE 4
@@ -26,24 +28,15 @@ INLINE int outranks(const dtype value, const int at, const dtype best, const int
 
 #if GPU_PROFILE
 
-/* The work-item's first value, as an index into its image, or beyond the image if it has none. */
-#define OPEN_TILE                                                                       \
-    const int n = get_group_id(0) / BLOCKS, lane = get_local_id(0);                     \
-    const int c = get_group_id(0) % BLOCKS * TILE + lane, first = c < STEP ? c : IMAGE
-
 __kernel void global_avg_pooling(__global const dtype *restrict input, __global dtype *restrict output,
                                  const int batch SIZES) {
-    __local dtype sums[LARGEST_GROUP];
-    OPEN_TILE;
-    dtype sum = 0;
-    for (uint at = first; at < IMAGE; at += STEP)
-        sum += input[n * IMAGE + at];
-    sums[lane] = sum;
-    barrier(CLK_LOCAL_MEM_FENCE);
-    if (c < N_CHANNELS) {
-        for (int fold = 1; fold < FOLD; fold++)
-            sum += sums[lane + fold * N_CHANNELS];
-        output[n * N_CHANNELS + c] = sum / PIXELS;
+    SCRATCH(vec, scratch);
+    FOR_TEAM_VECTOR(at, batch * N_CHANNELS) {
+        __global const dtype *column = input + at / N_CHANNELS * IMAGE + at % N_CHANNELS;
+        vec sum = 0;
+        FOR_IN_TEAM(pixel, PIXELS) sum += LOAD(column + pixel * N_CHANNELS);
+        ACROSS_TEAM(scratch, sum, PLUS);
+        if (leads_team) STORE(output + at, sum / (dtype)PIXELS);
     }
 }
 
@@ -51,7 +44,9 @@ __kernel void global_max_pooling(__global const dtype *restrict input, __global 
                                  __global int *restrict offsets, const int batch SIZES) {
     __local dtype bests[LARGEST_GROUP];
     __local int winners[LARGEST_GROUP];
-    OPEN_TILE;
+    const int tile = get_group_id(0), lane = get_local_id(0), n = tile / BLOCKS, c = tile % BLOCKS * TILE + lane;
+    /* The work-item's first value, as an index into its image, or beyond the image if it has none. */
+    const int first = c < STEP ? c : IMAGE;
     dtype best = -INFINITY;
     int winner = first;
     for (uint at = first; at < IMAGE; at += STEP) {

@@ -10,7 +10,8 @@
  */
 #include "vector.cl"
 
-typedef struct {
+/* Aligned, so that a GPU reads it in two loads and not in five. */
+typedef struct __attribute__((aligned(16))) {
     int size, source_step, target_step;
     uint reciprocal, shift; /* Dividing by `size` is a multiplication and a shift. */
 } Axis;

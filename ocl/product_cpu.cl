@@ -5,6 +5,7 @@
  * Speed: see register_block.cl. While a band is multiplied, the next one's A and C arrive in the cache, and
  * a share of the next tile. Bias and activation are applied while the block is in registers.
  */
+#include "cpu_only.cl"
 #include "product_fetching.cl"
 
 #define TURN 16 /* the steps between two fetches */

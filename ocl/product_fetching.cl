@@ -3,6 +3,7 @@
  * A core waits for only a dozen cache lines at once, so a burst of requests stalls it as loads would.
  * Spread evenly through the inner loop, they arrive while it multiplies.
  */
+#include "cpu_only.cl"
 #include "product_packing.cl"
 
 #define LINE_BYTES 64

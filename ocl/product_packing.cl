@@ -4,6 +4,7 @@
  * its vectors). A band of A may be packed just before the tile, each block's rows as (steps, SLOT).
  * Speed: packed operands neither alias in the cache, as lines of 1,024 floats do, nor span many pages.
  */
+#include "cpu_only.cl"
 #include "product_job.cl"
 #include "register_block.cl"
 #include "square.cl"

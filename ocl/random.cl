@@ -29,8 +29,19 @@ static inline __attribute__((always_inline)) void uniform_block(const ulong key,
     }
 }
 
+/* draws[which]. A GPU keeps an array in registers only while all its indices are constants. */
+static inline __attribute__((always_inline)) float draw_among(const float *draws, const int which) {
+#if GPU_PROFILE
+    float chosen = 0; /* NVIDIA's compiler would turn a chain of choices into an index again. */
+    _Pragma("unroll") for (int i = 0; i < DRAWS_PER_BLOCK; i++) chosen += draws[i] * (which == i);
+    return chosen;
+#else
+    return draws[which];
+#endif
+}
+
 static inline float uniform_at(const ulong key, const ulong step, const ulong place) {
     float draws[DRAWS_PER_BLOCK];
     uniform_block(key, step, place / DRAWS_PER_BLOCK, draws);
-    return draws[place % DRAWS_PER_BLOCK];
+    return draw_among(draws, place % DRAWS_PER_BLOCK);
 }

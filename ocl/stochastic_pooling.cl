@@ -19,7 +19,7 @@ INLINE vec uniform_vector(const ulong key, const ulong step, const ulong place) 
         const int within = (place + lane) % DRAWS_PER_BLOCK;
         if (lane == 0 || within == 0)
             uniform_block(key, step, (place + lane) / DRAWS_PER_BLOCK, block);
-        result.lanes[lane] = block[within];
+        result.lanes[lane] = draw_among(block, within);
     }
     return result.whole;
 }

@@ -9,6 +9,7 @@
  * Filters of many channels would outweigh the tiles once transformed. With a BAND, they are transformed
  * just before use, that many channels at a time, and never leave the cache.
  */
+#include "cpu_only.cl"
 #include "activation.cl"
 #include "winograd_tiles.cl"
 

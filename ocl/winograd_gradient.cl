@@ -7,6 +7,7 @@
  * the forward pass, and a task's sums stay in the core's cache. They are transformed back only once.
  * If `keeps_errors`, a band's transformed errors are kept for its other panels.
  */
+#include "cpu_only.cl"
 #include "winograd_tiles.cl"
 
 /* A band's last register block runs past its filters: it reads leftovers, into sums that are never used. */

@@ -5,6 +5,7 @@
  * Speed: it tiles the layer's output, where winograd.cl would tile its input. Without padding that is
  * far fewer tiles: 4 in place of 9 for 5x5 filters on 12x12 images.
  */
+#include "cpu_only.cl"
 #include "winograd_tiles.cl"
 
 #define ERROR_PLANE PLANE(CHUNK * FILTERS)

@@ -3,6 +3,7 @@
  * The output is cut into squares of OUTPUTS a side, numbered through the whole batch. Each reads a square
  * of POINTS a side from the input. Transformed, a chunk of tiles is PLANES matrices of (tiles, channels).
  */
+#include "cpu_only.cl"
 #include "register_block.cl"
 #include "winograd_transforms.cl"
 

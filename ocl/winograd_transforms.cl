@@ -8,6 +8,7 @@
  * supplies the constants, and since all loops unroll, they fold into the arithmetic.
  * Each function reads `in` and writes `out`, private arrays of vectors.
  */
+#include "cpu_only.cl"
 #include "vector.cl"
 
 #define PAIRS (POINTS / 2 - 1)

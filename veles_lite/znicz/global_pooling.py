@@ -25,6 +25,8 @@ __all__ = ["GDGlobalAvgPooling", "GDGlobalMaxPooling", "GlobalAvgPooling", "Glob
 #: As in ocl/global_pooling.cl.
 _VECTORS_PER_TILE = 4
 _LARGEST_GROUP = 128
+#: On a GPU, the most work-items that share the pixels of an average.
+_TEAM = 32
 
 
 class _WholeImage(PoolingBase):
@@ -44,7 +46,7 @@ class _WholeImage(PoolingBase):
 
     def _kernel(self, name: str, offsets: bool = True) -> Kernel:
         _, pixels, channels = shape = self._pixels()
-        width = self.device.vector_width(self.input.dtype)
+        width = self.device._lanes(self.input.dtype, channels if self.device.profile == "gpu" else None)
         # Constant sizes pay where pixels are short. Long ones share a build, of which a net may need a dozen.
         is_long = self.device.profile == "cpu" and channels >= 2 * width and "avg" in name
         self.build_program(
@@ -107,7 +109,13 @@ class GlobalAvgPooling(_GlobalForward, AvgPooling):
         output[...] = self.input.mem.reshape(self._pixels()).mean(axis=1, dtype=np.float64)
 
     def ocl_init(self) -> None:
-        self.pool_ = self._reduction("global_avg_pooling")
+        if self.device.profile == "cpu":
+            self.pool_ = self._reduction("global_avg_pooling")
+            return
+        batch, pixels, channels = self._pixels()
+        vectors = batch * channels // self.device._lanes(self.input.dtype, channels)
+        # The team does not depend on the batch, so neither does the order of a sample's sum.
+        self.pool_ = self._kernel("global_avg_pooling")._in_teams(vectors, pixels, min(_TEAM, pixels))
 
     def ocl_run(self) -> None:
         self.pool_(self.input, self.output, self.windows_.batch)

@@ -88,9 +88,12 @@ class _Axis(NamedTuple):
         return _Axis(count, self.source_step * size, self.target_step * size) if count > 1 else _Axis()
 
     def packed(self) -> tuple[int, ...]:
-        """With the multiplier and the shift that divide by `size`, after Granlund and Montgomery."""
+        """With the multiplier and the shift that divide by `size`, after Granlund and Montgomery.
+
+        Zeros fill it up to the size of the kernel's ``Axis``.
+        """
         shift = (self.size - 1).bit_length()
-        return (*self, ((1 << shift) - self.size << 32) // self.size + 1, shift)
+        return (*self, ((1 << shift) - self.size << 32) // self.size + 1, shift, 0, 0, 0)
 
 
 def _kernel(

@@ -23,7 +23,7 @@ class Walker:
     def __init__(self, task: Task, walk: Walk, is_backward: bool) -> None:
         device, batch, units, gates = task.device, task.geometry.batch, walk.units, walk.cell.gates
         depth, columns = (gates * units, units) if is_backward else (units, gates * units)
-        width, share = device.vector_width(task.dtype, units), _share(task)
+        width, share = device._lanes(task.dtype, units), _share(task)
         rows, vectors = (share, 1) if device.profile == "gpu" else _block(task, share, -(-columns // width))
         program = task.unit.build_program(
             {"WIDTH": width, "ROWS": rows, "COLUMNS": vectors, "GATES": gates, "BACKWARD": is_backward}
@@ -41,7 +41,7 @@ class Walker:
         room = _whole(_whole(share, rows) * (padded + depth) + share * slots, 64)
         self._kernel = program.kernel("walk_backward" if is_backward else "walk_forward")
         self._kernel._in_groups(
-            shares, padded if device.profile == "gpu" else share * depth * task.geometry.pixels
+            shares, padded // panel if device.profile == "gpu" else share * depth * task.geometry.pixels
         )
         self._kernel.bind_last(
             *(task.shared_scratch("recurrence", shares, room), room, RETURNS.index(walk.returns)),
