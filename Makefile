@@ -6,7 +6,7 @@ RUN = $(VENV)/bin/python -m
 # Ordered by their counts of tests, the longest files would come last.
 PYTEST = OMP_NUM_THREADS=1 $(RUN) pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: mnist test test-full lint bench gpu reference
+.PHONY: mnist test test-full lint bench gpu compilers reference
 
 mnist: $(VENV)/.installed
 	$(RUN) veles_lite mnist $(ARGS)
@@ -32,6 +32,9 @@ bench: $(VENV)/.installed-bench
 gpu: $(VENV)/.installed-test
 	$(RUN) benchmarks.gpu $(ARGS)
 
+# The GPU vendors' compilers, for the tests in tests/gpu.
+compilers: $(VENV)/compilers/.fetched
+
 reference: $(VENV)/.installed
 	$(RUN) docs.make_reference
 
@@ -41,6 +44,10 @@ $(VENV)/bin/pip:
 # The tests read its data sets. Installing it would hold NumPy and pandas back.
 $(VENV)/wheels/.aeon: | $(VENV)/bin/pip
 	$(RUN) pip download --quiet $(PIP_ARGS) --no-deps --only-binary :all: --dest $(@D) aeon==1.6.0
+	touch $@
+
+$(VENV)/compilers/.fetched: .ci/fetch-compilers | $(VENV)/bin/pip
+	.ci/fetch-compilers $(@D)
 	touch $@
 
 $(VENV)/.installed: setup.cfg | $(VENV)/bin/pip

@@ -1,9 +1,9 @@
 """A pytest plugin for the run under Oclgrind. It writes down which kernels were launched, and where."""
 
 import json
-import re
 from pathlib import Path
 
+from tests.gpu.programs import files_of
 from veles_lite import kernels
 from veles_lite.backends import OpenCLDevice
 
@@ -18,16 +18,16 @@ def pytest_configure():
     # Tiny shapes would go to a single work-item under the cpu profile, and could never race.
     assert kernels._CPU_TASK_ELEMENTS > 1
     kernels._CPU_TASK_ELEMENTS = 1
-    build, launched, files_of = OpenCLDevice._build, OpenCLDevice._launched, {}
+    build, launched, files = OpenCLDevice._build, OpenCLDevice._launched, {}
 
     def note_build(device, source):
         program = build(device, source)
-        files_of[program.result().int_ptr] = re.findall(r'^#line 1 "(.+)"$', source, re.MULTILINE)
+        files[program.result().int_ptr] = files_of(source)
         return program
 
     def note_launch(device, kernel, event):
-        files = files_of[kernel.handle.program.int_ptr]
-        _launches.update((file, kernel.name, device.profile, device.name) for file in files)
+        own = files[kernel.handle.program.int_ptr]
+        _launches.update((file, kernel.name, device.profile, device.name) for file in own)
         launched(device, kernel, event)
 
     OpenCLDevice._build, OpenCLDevice._launched = note_build, note_launch

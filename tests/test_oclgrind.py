@@ -10,13 +10,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.gpu.programs import kernel_definitions
 from tests.support import needs_program
 
 PROJECT = Path(__file__).resolve().parents[1]
 #: Oclgrind reports on stderr and leaves the exit code alone. A report names its kernel on a line of its own.
 REPORT = re.compile(r"^\tKernel: .*|^OCLGRIND FATAL ERROR.*|^Oclgrind - OpenCL runtime error.*", re.MULTILINE)
-
-KERNEL = re.compile(r"^(?:__kernel\b[^{;]*?\bvoid\s+|(?:HOT|WALKING)_KERNEL\()(\w+)", re.MULTILINE)
 
 FAULTY_TEST = """
 import numpy as np
@@ -85,12 +84,7 @@ def test_the_simulated_results_are_right(marked_tests):
 def test_every_kernel_was_simulated(marked_tests):
     _, launches = marked_tests
     profiles = collections.Counter((file, name) for file, name, _, _ in launches)
-    definitions = collections.Counter(
-        (path.name, name)
-        for path in (PROJECT / "ocl").rglob("*.cl")
-        if path.name != "probe.cl"
-        for name in KERNEL.findall(path.read_text())
-    )
+    definitions = collections.Counter(each for each in kernel_definitions() if each[0] != "probe.cl")
     assert ("pooling.cl", "max_pooling") in definitions
     # A kernel that a file defines twice has a body for each profile.
     missed = sorted(kernel for kernel, count in definitions.items() if profiles[kernel] < min(count, 2))

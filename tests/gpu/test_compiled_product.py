@@ -1,16 +1,11 @@
-"""Compiles the product for AMD and NVIDIA without a card, and reads what comes out.
-
-Clang, and NVIDIA's assembler where it is installed, stand in for the drivers' compilers.
-"""
+"""Reads the main loop of the product, as it is compiled for AMD's and NVIDIA's cards."""
 
 import re
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
 
-from tests.support import needs_program
+from tests.gpu import compilers, readout
 from veles_lite._ocl import sources
 from veles_lite.znicz._convolution import index_maps, product_gpu
 from veles_lite.znicz._convolution.geometry import Axis, Geometry
@@ -18,24 +13,6 @@ from veles_lite.znicz._convolution.stages import Choice
 
 LAYER = Geometry(8, 128, 128, Axis(16, 3, 1, 1, 1, 1), Axis(16, 3, 1, 1, 1, 1))
 MOST_REGISTERS = 128
-#: What the drivers' libraries would define.
-PRELUDES = {
-    "amd": """
-#define get_local_id(axis) __builtin_amdgcn_workitem_id_x()
-#define get_group_id(axis) __builtin_amdgcn_workgroup_id_x()
-#define FENCE(order) __builtin_amdgcn_fence(order, "workgroup")
-#define barrier(flags) (FENCE(__ATOMIC_RELEASE), __builtin_amdgcn_s_barrier(), FENCE(__ATOMIC_ACQUIRE))
-""",
-    "nvidia": """
-#define get_local_id(axis) __nvvm_read_ptx_sreg_tid_x()
-#define get_group_id(axis) __nvvm_read_ptx_sreg_ctaid_x()
-#define barrier(flags) __syncthreads()
-""",
-}
-TARGETS = {
-    "amd": ["-target", "amdgcn-amd-amdhsa", "-mcpu=gfx1030", "-nogpulib"],
-    "nvidia": ["-target", "nvptx64-nvidia-cuda", "-march=sm_80", "-nogpulib"],
-}
 
 pytestmark = [
     pytest.mark.parametrize("kind", ["forward", "transposed", "gradient"]),
@@ -43,27 +20,12 @@ pytestmark = [
 ]
 
 
-def assembly(vendor, kind, rows, columns, depth):
+def product(kind, rows, columns, depth):
     defines = product_gpu.defines(
         getattr(index_maps, kind)(LAYER), Choice("direct", 1, rows, columns, depth, side=16)
     )
     defines |= {"sizeof_dtype": 4, "GPU_PROFILE": True}
-    source = sources.assemble({sources.find("product_gpu.cl", []): {}}, defines, np.dtype("f4"))
-    command = [
-        needs_program("clang"),
-        "-x",
-        "cl",
-        "-cl-std=CL1.2",
-        "-O3",
-        "-S",
-        *TARGETS[vendor],
-        "-o",
-        "-",
-        "-",
-    ]
-    done = subprocess.run(command, input=PRELUDES[vendor] + source, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    return sources.assemble({sources.find("product_gpu.cl", []): {}}, defines, np.dtype("f4"))
 
 
 def main_loop(text):
@@ -73,7 +35,7 @@ def main_loop(text):
 
 
 def test_amd(kind, rows, columns, depth):
-    text = assembly("amd", kind, rows, columns, depth)
+    text = compilers.amd(product(kind, rows, columns, depth))
     loop = main_loop(text)
     fetching = loop[loop.index("global_load") : loop.index("v_fma")]
     assert fetching.count("global_load_dwordx4") == (rows + columns) * depth // 64
@@ -86,16 +48,12 @@ def test_amd(kind, rows, columns, depth):
     )
 
 
-def test_nvidia(kind, rows, columns, depth, tmp_path):
-    text = assembly("nvidia", kind, rows, columns, depth)
+def test_nvidia(kind, rows, columns, depth):
+    text, _ = compilers.nvidia(source := product(kind, rows, columns, depth))
     loop = main_loop(text)
     loads = re.findall(r"ld\.global(?:\.nc)?(\.v4)?\.f32", loop)
     assert loads == [".v4"] * ((rows + columns) * depth // 64)
     assert set(re.findall(r"ld\.shared\S*", loop)) == {"ld.shared.v4.f32"}
     assert ".local" not in text
-    if assembler := shutil.which("ptxas"):
-        (tmp_path / "product.ptx").write_text(text)
-        command = [assembler, "-v", "-arch=sm_90", "product.ptx"]
-        report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
-        assert " 0 bytes spill stores" in report
-        assert int(re.search(r"Used (\d+) registers", report)[1]) <= MOST_REGISTERS
+    code = readout.kernels_of(source)["product_gpu"]
+    assert code.spills == 0 and code.registers <= MOST_REGISTERS

@@ -6,21 +6,18 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
-from veles_lite.backends import OpenCLDevice
+from tests.gpu.cards import CARDS, described
 from veles_lite.znicz._convolution.layers import PassRunner
 from veles_lite.znicz.blocks import resnet18
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
-UNITS = 132
-#: What NVIDIA's driver allows a kernel.
-ARGUMENT_BYTES = 4352
+UNITS = CARDS["nvidia"].units
 
 
 @pytest.fixture(scope="module")
 def step():
     """ResNet-18, and the kernels of one of its training steps at 128 px and batch 32."""
-    device, launched = OpenCLDevice(profile="gpu", cores=UNITS), []
-    device._argument_bytes = ARGUMENT_BYTES
+    device, launched = described(CARDS["nvidia"]), []
     device.on_launch = lambda kernel, event: launched.append(kernel)
     workflow = StandardWorkflow(
         layers=resnet18(1000),

@@ -1,0 +1,140 @@
+"""Collects the programs that the real host code builds for a device, and the launches that it asks for."""
+
+import copy
+import dataclasses
+import re
+from typing import NamedTuple
+
+import numpy as np
+import pyopencl as cl
+import pytest
+
+from veles_lite._support.files import bundled_folder
+from veles_lite.config import root
+from veles_lite.memory import Array
+
+KERNEL_FILES = {path.name: path.read_text() for path in sorted(bundled_folder("ocl").rglob("*.cl"))}
+#: Each device builds it before any other.
+_PROBE = '#line 1 "probe.cl"\n' + KERNEL_FILES["probe.cl"]
+_KERNEL = re.compile(r"^(?:__kernel\b[^{;]*?\bvoid\s+|(?:HOT|WALKING)_KERNEL\()(\w+)", re.MULTILINE)
+
+
+class Operand(NamedTuple):
+    """A buffer among a launch's arguments: its bytes within its `whole`, which is itself or its parent."""
+
+    buffer: int
+    whole: int
+    start: int
+    end: int
+    is_written: bool
+
+
+class Launch(NamedTuple):
+    source: str
+    kernel: str
+    owner: str
+    global_size: tuple
+    local_size: tuple
+    argument_bytes: int
+    local_bytes: int
+    operands: tuple
+
+
+@dataclasses.dataclass
+class Collection:
+    #: The names of the kernels in each source text.
+    programs: dict = dataclasses.field(default_factory=dict)
+    launches: list = dataclasses.field(default_factory=list)
+
+    @property
+    def files(self):
+        return {file for source in self.programs for file in files_of(source)}
+
+    @property
+    def kernels(self):
+        """Each name with each file of its programs, one of which defines it."""
+        programs = self.programs.items()
+        return {(file, name) for source, names in programs for file in files_of(source) for name in names}
+
+    def sample(self):
+        """A few programs that hold each kernel once for each precision."""
+        seen, chosen = set(), []
+        for source, kernels in sorted(self.programs.items(), key=lambda item: -len(item[1])):
+            if news := {(name, precision_of(source)) for name in kernels} - seen:
+                seen |= news
+                chosen.append(source)
+        return chosen
+
+
+def kernel_definitions():
+    """The file and the name of each."""
+    return [(file, name) for file, text in KERNEL_FILES.items() for name in _KERNEL.findall(text)]
+
+
+def files_of(source):
+    return re.findall(r'^#line 1 "(.+)"$', source, re.MULTILINE)
+
+
+def precision_of(source):
+    if "#define HALF_OPERANDS 1\n" in source:
+        return "float16"
+    return "float64" if "#define sizeof_dtype 8\n" in source else "float32"
+
+
+def collect(device, workloads):
+    """The machine's own runtime builds the programs, which tells their arguments. No kernel runs."""
+    found, built, build = Collection(), {}, device._build
+
+    def noting(source):
+        built[source] = build(source)
+        return built[source]
+
+    with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
+        patch.setattr(cl, "enqueue_nd_range_kernel", lambda queue, *_: cl.enqueue_marker(queue))
+        patch.setattr(device, "_build", noting)
+        patch.setattr(device, "on_launch", lambda kernel, event: found.launches.append(launch_of(kernel)))
+        for workload in workloads:
+            engine = copy.deepcopy(root.common.engine.__content__)
+            try:
+                workload(device)
+            finally:
+                root.common.engine.update(engine)
+    found.programs = {source: program.result().kernel_names.split(";") for source, program in built.items()}
+    found.programs[_PROBE] = ["squares"]
+    return found
+
+
+def launch_of(kernel):
+    values = [*kernel._arguments, *kernel._program.sizes]
+    buffers = [
+        (value.devmem, is_written)
+        for value, is_written in zip(kernel._arguments, kernel._writes, strict=True)
+        if isinstance(value, Array) and value
+    ]
+    return Launch(
+        kernel._program._source,
+        kernel.name,
+        kernel.owner,
+        kernel.global_size,
+        kernel.local_size,
+        _argument_bytes(values, kernel._program.dtype),
+        kernel.handle.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, kernel.device.handle),
+        tuple(_operand(*each) for each in buffers),
+    )
+
+
+def _argument_bytes(values, dtype):
+    """As a driver lays them out: each at a multiple of its size, up to that of a pointer."""
+    end = 0
+    for value in values:
+        if isinstance(value, bytes | np.generic | np.ndarray):
+            size = memoryview(value).nbytes
+        else:
+            size = {int: 4, bool: 4, float: dtype.itemsize}.get(type(value), 8)
+        end += -end % min(size, 8) + size
+    return end
+
+
+def _operand(buffer, is_written):
+    whole = buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT) or buffer
+    return Operand(buffer.int_ptr, whole.int_ptr, buffer.offset, buffer.offset + buffer.size, is_written)
