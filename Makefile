@@ -29,8 +29,15 @@ lint: $(VENV)/.installed-test
 bench: $(VENV)/.installed-bench
 	$(RUN) benchmarks $(ARGS)
 
-gpu: $(VENV)/.installed-test
+# On a machine without a network, the machine's own Python runs it, with what that lacks from the folder WHEELS.
+ifdef WHEELS
+gpu:
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --upgrade --target build/wheels $(WHEELS)/*.whl
+	PYTHONPATH="$(CURDIR):$(CURDIR)/build/wheels" $(PYTHON) -m benchmarks.gpu $(ARGS)
+else
+gpu: $(VENV)/.installed-gpu
 	$(RUN) benchmarks.gpu $(ARGS)
+endif
 
 # The GPU vendors' compilers, for the tests in tests/gpu.
 compilers: $(VENV)/compilers/.fetched

@@ -42,6 +42,9 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS, help="the parts to run")
     parser.add_argument("--nets", nargs="+", choices=NETS, help="the nets to train and to predict with")
     parser.add_argument("--models", nargs="+", help="the real nets, by their names in torchvision or timm")
+    parser.add_argument(
+        "--batch", type=int, help="for the real nets, in place of their own; they are then only trained"
+    )
     parser.add_argument("--no-cold", action="store_true", help="leave out the start with no kernel cached")
     parser.add_argument("-d", "--device", metavar="PLATFORM:DEVICE", help="on a GPU, PyTorch runs on CUDA")
     parser.add_argument(
@@ -60,7 +63,8 @@ def main() -> None:
     nets = {"nets": arguments.nets, "compiled": not arguments.no_compile}
     options = {
         "real": nets
-        | {"nets": arguments.models, "cold": not arguments.no_cold, "selector": arguments.device},
+        | {"nets": arguments.models, "cold": not arguments.no_cold, "selector": arguments.device}
+        | {"batch": arguments.batch},
         "training": nets,
         "inference": nets,
         "serving": {"nets": arguments.models, "selector": arguments.device},

@@ -30,7 +30,8 @@ class _Probe(AcceleratedUnit):
         self.build_program(defines, dtype=np.float32, sources=["machine"])
         items = device.cores * (8 if is_cpu else 2048)
         self.flops = 2 * items * width * _CHAINS * _STEPS
-        self._multiply_ = self.get_kernel("multiply_add").over([items], [1] if is_cpu else None)
+        self._multiply_ = self.get_kernel("multiply_add")
+        self._multiply_.over([items], [1 if is_cpu else min(256, self._multiply_.max_group_size)])
         self._values = Array(np.zeros(items * width, np.float32))
 
     def ocl_run(self) -> None:

@@ -41,13 +41,20 @@ REAL_NETS = {
 _SHAPE = (1, 3, 224, 224)
 _ROUNDS = 5
 _SETTLE_SECONDS = 0.1
+#: One step on a card is too short to time.
+_GPU_STEPS = 10
 
 
 def rows(
-    device: OpenCLDevice, nets: list[str] | None, compiled: bool, cold: bool, selector: str | None
+    device: OpenCLDevice,
+    nets: list[str] | None,
+    compiled: bool,
+    cold: bool,
+    selector: str | None,
+    batch: int | None,
 ) -> Iterator[Row]:
     for name in nets or REAL_NETS:
-        aims, module = REAL_NETS.get(name, Aims()), real_module(name)
+        aims, module = Aims(batch) if batch else REAL_NETS.get(name, Aims()), real_module(name)
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
             veles_lite.save_model(
@@ -70,9 +77,9 @@ class _Side:
         self.start = self.first.get("at", started) - started
         self.times: list[float] = []
 
-    def step(self) -> None:
+    def time_steps(self, count: int) -> None:
         time.sleep(_SETTLE_SECONDS)
-        print(1, file=self._process.stdin, flush=True)
+        print(count, file=self._process.stdin, flush=True)
         answer = self._answer()
         self.times.append(answer["seconds"])
         self.peak = answer["peak"]
@@ -109,7 +116,7 @@ def _training(
         peer.require_agreement(f"{name}, gradients", mine, list(theirs.values()))
         for _ in range(2 + _ROUNDS):
             for side in (ours, *peers.values()):
-                side.step()
+                side.time_steps(1 if where == "cpu" else _GPU_STEPS)
     times = {side: side.times[2:] for side in (ours, *peers.values())}
     mode, best = min(peers.items(), key=lambda item: statistics.median(times[item[1]]))
     ratios = [other / own for other, own in zip(times[best], times[ours], strict=True)]

@@ -8,6 +8,7 @@ import functools
 import numpy as np
 
 import veles_lite
+from benchmarks import machine
 from benchmarks.nets import NETS, real_module
 from veles_lite import functional
 from veles_lite._checkup import families
@@ -125,6 +126,12 @@ def what_only_a_cpu_has(device):
     train(device, layers, photos(16, 16), loader={"pipeline": ["random_horizontal_flip"]})
 
 
+def the_benchmarks_yardsticks(device):
+    """Their kernel file is not in ``ocl``, so it is built as a user's is."""
+    (unit := machine.probe(device)).run()
+    unit.copier(1 << 16)()
+
+
 def halves(device):
     window = {"type": "conv", "n_kernels": 32, "kx": 3, "ky": 3, "padding": 1, "input_precision": "float16"}
     both_passes(device, (8, 16, 16, 32), [window, window | {"groups": 32}])
@@ -164,7 +171,7 @@ def real_net(device, name):
 
 
 #: Between them they reach every kernel of the gpu profile.
-USUAL = (the_device_check, resnet18, tasks, signals, rarer_layers, halves, doubles)
+USUAL = (the_device_check, resnet18, tasks, signals, rarer_layers, the_benchmarks_yardsticks, halves, doubles)
 REAL = (resnet18, lstm, *(functools.partial(real_net, name=name) for name in REAL_NETS))
 ALL = (
     *dict.fromkeys((*USUAL, *REAL)),
