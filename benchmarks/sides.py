@@ -75,7 +75,10 @@ def _peak_bytes() -> int:
 
 if __name__ == "__main__":
     side, folder, *arguments = json.loads(sys.argv[1])
+    answers, sys.stdout = sys.stdout, sys.stderr  # What a library prints is no answer.
     work, first = {"ours": ours, "theirs": theirs}[side](Path(folder), *arguments)
-    print(json.dumps(first), flush=True)
+    print(json.dumps(first), file=answers, flush=True)
     for line in sys.stdin:
-        print(json.dumps({"seconds": work.seconds(int(line)), "peak": _peak_bytes()}), flush=True)
+        print(
+            json.dumps({"seconds": work.seconds(int(line)), "peak": _peak_bytes()}), file=answers, flush=True
+        )
