@@ -95,6 +95,14 @@ def test_training_is_that_of_the_next_device_whichever_build_fails(machine, keep
         np.testing.assert_equal(weights_of(workflow), expected)
 
 
+def test_an_updater_builds_its_sums_before_the_first_step(machine):
+    machine.sound = 10**6
+    (workflow := new_run(epochs=1, updater_config={"clip_norm": 1, "accumulate_steps": 2})).initialize()
+    count = machine.builds
+    workflow.run()
+    assert machine.builds == count and workflow.device.spec == CARD
+
+
 def test_the_command_goes_on_and_leaves_the_log(machine, cli):  # noqa: F811
     done = cli("tiny.py")
     assert done.results["backend"] == "ocl" and done.results["test_accuracy"] > 0.9

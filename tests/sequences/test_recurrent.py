@@ -93,8 +93,9 @@ def test_both_ways_over_unequal_lengths(device, kind, returns, units):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize(("kind", "returns"), [("lstm", "all"), ("gru", "last")])
-def test_tiny(ocl_device, kind, returns):
-    check(ocl_device, kind, [3, 1], 2, 3, dtype=np.float32, returns=returns)
+@pytest.mark.parametrize("units", [3, 4])
+def test_tiny(ocl_device, kind, returns, units):
+    check(ocl_device, kind, [3, 1], 2, units, dtype=np.float32, returns=returns)
 
 
 @pytest.mark.full

@@ -41,7 +41,7 @@ def test_sweep_against_a_loop(device, shape):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("shape", [(2, 5, 9, 3), (2, 1, 2, 131)])
+@pytest.mark.parametrize("shape", [(2, 5, 9, 3), (2, 1, 2, 131), (3, 3, 2, 12)])
 def test_kernels_agree_with_a_loop(ocl_device, shape):
     check_both(ocl_device, shape)
 

@@ -107,7 +107,8 @@ class Updater(AcceleratedUnit):
         if not self._tensors_:
             return
         self._launches_ = Launches(self, self._tensors_[0].value.dtype, self._clipping or None)
-        # So that the build begins now.
+        # So that the builds begin now, while one that fails can still lead to another device.
+        self._launches_.prepare_sums(self._learning())
         self._launches_.prepare((tensor, tensor.step(1, 1, 0)) for tensor in self._learning())
 
     def ocl_run(self) -> None:

@@ -32,6 +32,11 @@ class Launches:
         self._orthogonality = functools.cache(self._bind_orthogonality)
         self._updates: dict[tuple[Member, ...], tuple[Bundles, list[Rule], Array]] = {}
 
+    def prepare_sums(self, tensors: Tensors) -> None:
+        self._adders(tensors)
+        if self._clipping and tensors:
+            self._norm(tensors)
+
     def add_gradients(self, tensors: Tensors, fresh: bool, share: float) -> None:
         for turn, add in enumerate(self._adders(tensors)):
             add(fresh and turn == 0, share)
