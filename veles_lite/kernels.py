@@ -6,6 +6,7 @@ import contextlib
 import functools
 import struct
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -33,26 +34,35 @@ class Program:
     """What ``build_program`` returns. `sizes` are the trailing arguments that each of its kernels takes."""
 
     def __init__(
-        self, device: OpenCLDevice, source: str, dtype: np.dtype, sizes: Sequence[int], owner: str
+        self,
+        device: OpenCLDevice,
+        handle: Any,
+        dtype: np.dtype,
+        sizes: Sequence[int],
+        owner: str,
+        source: str = "",
     ) -> None:
-        self.device, self._source, self.dtype, self.sizes, self.owner = device, source, dtype, sizes, owner
-        self._built = device._build(source)
-        #: Whether nobody waits for the build until `initialize` ends, or one of its kernels is launched.
-        self._is_awaited = device._shared.compiler.builds_in_background(source)
+        self.device, self._handle, self.dtype, self.sizes, self.owner = device, handle, dtype, sizes, owner
+        self._source = source
         if self._is_awaited:
             device._awaited.add(self)
-        else:
-            self._wait()
 
     @property
     def handle(self) -> Any:
         """The ``pyopencl.Program``."""
-        return self._wait()
+        self._wait()
+        return self._handle
 
-    def _wait(self) -> Any:
-        self.device._awaited.discard(self)
-        with self._compiling():
-            return self._built.result()
+    @property
+    def _is_awaited(self) -> bool:
+        """Whether nobody has waited for the build yet. Its kernels are then opened when they are needed."""
+        return isinstance(self._handle, Future)
+
+    def _wait(self) -> None:
+        if self._is_awaited:
+            self.device._awaited.discard(self)
+            with self._compiling():
+                self._handle = self._handle.result()
 
     @contextlib.contextmanager
     def _compiling(self) -> Iterator[None]:

@@ -22,10 +22,10 @@ def test_a_builtin_that_we_do_not_declare_takes_the_header(builtin, is_declared,
     files = {bundled_folder("ocl") / name: {} for name in ("vector_math.cl", "random.cl")}
     source = sources.assemble(files, {"sizeof_dtype": dtype.itemsize, "WIDTH": 4}, dtype)
     source += f"__kernel void root(__global dtype *x) {{ x[0] = {builtin}(x[0]); }}"
-    program, values = Program(device, source, dtype, [], "test"), Array(np.array([3], dtype))
-    program.kernel("root").over([1], [1])(values)
+    program, values = device._build(source).result(), Array(np.array([3], dtype))
+    Program(device, program, dtype, [], "test").kernel("root").over([1], [1])(values)
     assert values[0] == pytest.approx(getattr(np, builtin)(3.0), rel=4 * float(np.finfo(dtype).eps), abs=0)
-    options = program.handle.get_build_info(device.handle, cl.program_build_info.OPTIONS)
+    options = program.get_build_info(device.handle, cl.program_build_info.OPTIONS)
     assert ("OWN_BUILTINS" in options) == (is_declared and "PoCL 3." in device.handle.platform.version)
 
 
@@ -36,16 +36,13 @@ def test_a_users_file_gets_the_header(tmp_path):
     assert not sources.is_all_ours(sources.assemble(ours | {tmp_path / "mine.cl": {}}, {}, dtype))
 
 
-def test_arguments_are_bound_before_the_build_has_ended(monkeypatch):
+def test_arguments_are_bound_before_the_build_has_ended():
     device, coming, dtype = OpenCLDevice(), Future(), np.dtype(np.float32)
-    source = "__kernel void fill(__global float *x, float a, float b, int size) { *x = a * b + size; }"
-    built = device._build(source).result()
-    monkeypatch.setattr(device, "_build", lambda source: coming)
-    monkeypatch.setattr(device._shared.compiler, "builds_in_background", lambda source: True)
-    program, values = Program(device, source, dtype, [7], "test"), Array(np.zeros(1, dtype))
+    program, values = Program(device, coming, dtype, [7], "test"), Array(np.zeros(1, dtype))
     kernel, missing = program.kernel("fill").over([1], [1]).bind_last(2.0, 3.0), program.kernel("full")
     kernel.set_arg(1, 5.0)
-    coming.set_result(built)
+    source = "__kernel void fill(__global float *x, float a, float b, int size) { *x = a * b + size; }"
+    coming.set_result(device._build(source).result())
     kernel(values)
     assert values[0] == 22
     with pytest.raises(KernelBuildError, match="no kernel 'full'"):

@@ -85,7 +85,7 @@ def test_later_batches_are_replayed(path, zero_copy):
 def test_a_kernel_that_is_launched_twice_is_not_replayed():
     device, values = device_for("cpu"), np.arange(4, dtype=np.float32)
     source = "__kernel void add(__global float *x, const float y) { x[get_global_id(0)] += y; }"
-    add = Program(device, source, values.dtype, [], "test").kernel("add").over([4], [1])
+    add = Program(device, device._build(source), values.dtype, [], "test").kernel("add").over([4], [1])
     array = Array(values.copy())
     replay = Replay(lambda: (add(array, 1.0), add(array, 10.0)), device)
     for _ in range(4):
