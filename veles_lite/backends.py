@@ -281,9 +281,8 @@ class OpenCLDevice(Device):
         return self._shared.compiler.program(source)
 
     def _finish_builds(self) -> None:
-        self._shared.compiler.finish()
-        for program in list(self._awaited):
-            program._wait()
+        while self._awaited:
+            self._awaited.pop()._wait()
 
     def _in_use(self) -> Device:
         """This device or, once it has been passed over for a failed build, the one in its place."""

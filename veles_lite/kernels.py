@@ -59,10 +59,13 @@ class Program:
         return isinstance(self._handle, Future)
 
     def _wait(self) -> None:
-        if self._is_awaited:
-            self.device._awaited.discard(self)
-            with self._compiling():
-                self._handle = self._handle.result()
+        if not isinstance(build := self._handle, Future):
+            return
+        if build.exception() is not None:  # Its work ends here, and must leave no errors to later work.
+            self.device._awaited.clear()
+        with self._compiling():
+            self._handle = build.result()
+        self.device._awaited.discard(self)
 
     @contextlib.contextmanager
     def _compiling(self) -> Iterator[None]:

@@ -166,7 +166,7 @@ class Array:
     def view(self, shape: tuple[int, ...], offset: int = 0) -> Array:
         """An Array of `shape` in this one's memory, from the element `offset` on.
 
-        `offset` is a multiple of 256, and on an OpenCL device its bytes are one of ``device.alignment``.
+        `offset` is a multiple of 256. In bytes, it must also be a multiple of ``device.alignment``.
         The two share their mapping state and `version`. The view cannot be `reset`.
         """
         return _View(self, tuple(map(int, shape)), offset)

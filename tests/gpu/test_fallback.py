@@ -120,6 +120,14 @@ def test_a_device_that_was_asked_for_is_not_replaced(machine, cli):  # noqa: F81
     assert not discovery.passed_over and str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
 
 
+def test_failed_work_leaves_no_errors_to_later_work(machine):
+    device, failed = OpenCLDevice(profile="cpu"), new_run()
+    with pytest.raises(KernelBuildError):
+        failed.initialize(device=device)
+    machine.faulty = ()
+    assert trained(new_run(epochs=1), device).decision.history
+
+
 def test_ocl_takes_the_next_opencl_device_and_never_numpy(machine, cli):  # noqa: F811
     assert cli("tiny.py", "-a", "ocl").results["backend"] == "ocl"
     machine.faulty = CARD, machine.cpu

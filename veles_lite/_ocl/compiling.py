@@ -5,7 +5,7 @@ import functools
 import inspect
 import warnings
 from collections import OrderedDict
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from veles_lite._ocl.kernel_caches import alone_with, require_room_for_pocl
@@ -30,7 +30,6 @@ class Compiler:
         self._turn: Any = alone_with if self._is_pocl else contextlib.nullcontext
         self._thread = ThreadPoolExecutor(1, "veles_lite compiler")
         self._programs: OrderedDict[str, Future[Any]] = OrderedDict()
-        self._last: Future[Any] | None = None
 
     def program(self, source: str) -> Future[Any]:
         """The ``pyopencl.Program`` to come, or the build's error. A build that has failed is tried again."""
@@ -50,15 +49,9 @@ class Compiler:
         if self._is_pocl:
             require_room_for_pocl()
 
-    def finish(self) -> None:
-        """Wait for the builds that have been asked for."""
-        if self._last is not None:
-            wait([self._last])
-
     def _start(self, source: str) -> Future[Any]:
         if self.builds_in_background(source):
-            self._last = self._thread.submit(self._build_without_header, source)
-            return self._last
+            return self._thread.submit(self._build_without_header, source)
         program: Future[Any] = Future()
         try:
             program.set_result(self._build(source))
