@@ -109,7 +109,8 @@ class Trainer:
     def __init__(
         self, net: Net, device: Device, classes: int = 10, data_bytes: int = _DATA_BYTES, **reading: Any
     ) -> None:
-        count = max(2, data_bytes // (net.batch * int(np.prod(net.sample_shape)))) * net.batch
+        batches = max(2, -(-classes // net.batch), data_bytes // (net.batch * int(np.prod(net.sample_shape))))
+        count = batches * net.batch
         rng = np.random.default_rng(0)
         self.images = rng.integers(0, 256, (count, *net.sample_shape), np.uint8)
         arrays = {"x_train": self.images, "y_train": np.arange(count) % classes}
