@@ -17,7 +17,7 @@ from veles_lite.znicz._convolution.stages import Task
 _TARGET = 0.85
 _FLOAT = np.dtype(np.float32)
 #: The side of a product that fills a CPU, and a card.
-_LARGE = (1024, 4096)
+_LARGE_FOR_A_CPU, _LARGE_FOR_A_CARD = 1024, 4096
 #: From ResNet-50 at batch 8: the picture's side, channels, filters, taps and stride.
 _LAYERS = ((56, 64, 256, 1, 1), (14, 1024, 256, 1, 1), (7, 512, 2048, 1, 1), (28, 256, 256, 3, 2))
 #: From ViT-Ti at batch 16.
@@ -31,7 +31,8 @@ _ATTENTION = {
 
 def rows(device: OpenCLDevice) -> Iterator[Row]:
     unit = machine.probe(device)
-    size, one = _LARGE[device.kind != "CPU"], Axis(1, 1)
+    size = _LARGE_FOR_A_CPU if device.kind == "CPU" else _LARGE_FOR_A_CARD
+    one = Axis(1, 1)
     g = Geometry(size, size, size, one, one)
     yield _row(f"Dense, {size} x {size} x {size}", g.flops, _convolution(unit, g, "forward"), device)
     for side, channels, filters, taps, stride in _LAYERS:

@@ -11,7 +11,7 @@
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
 /* A builtin's name, such as as_float4. The width is joined last, since Apple's float4 is a macro itself. */
-#define FOR_VECTORS(prefix, lane) JOIN(JOIN(prefix, lane), WIDTH)
+#define NAME_AT_WIDTH(prefix, lane) JOIN(JOIN(prefix, lane), WIDTH)
 #define UNROLL _Pragma("unroll")
 /* Before a short loop, which the compiler's own vectors and unrolling would only slow down. */
 #if !GPU_PROFILE && defined(__clang__)
@@ -76,7 +76,7 @@ typedef JOIN(mask_lane, WIDTH) mask;
 #endif
 #endif
 #ifndef CONVERT
-#define CONVERT(v, lane) FOR_VECTORS(convert_, lane)(v)
+#define CONVERT(v, lane) NAME_AT_WIDTH(convert_, lane)(v)
 #endif
 #define TO_VEC(v) CONVERT(v, dtype)
 #define TO_IVEC(v) CONVERT(v, int)

@@ -39,7 +39,7 @@ INLINE vec vec_abs(const vec x) { return x < 0 ? -x : x; }
 #if WIDTH == 1
 #define BITS_AS(type, v) JOIN(as_, type)(v)
 #else
-#define BITS_AS(type, v) FOR_VECTORS(as_, type)(v)
+#define BITS_AS(type, v) NAME_AT_WIDTH(as_, type)(v)
 #endif
 
 /* The nearest float16. Adding `shift` pushes out all bits below its last place, which is 2^-10 of `power`. */
