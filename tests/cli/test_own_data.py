@@ -11,7 +11,7 @@ import pytest
 import veles_lite
 from tests.loader.helpers import image_folder, pictures
 from veles_lite.backends import NumpyDevice
-from veles_lite.loader._sources.tables import sheet
+from veles_lite.loader.formats.tables import sheet
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 

@@ -13,7 +13,7 @@ import pytest
 from tests.loader.helpers import assert_same_batches, image_folder, make, one_epoch, pictures, serve
 from veles_lite.error import LoaderError
 from veles_lite.loader import RandomTranslate, _schedule, describe, pack
-from veles_lite.loader._sources import arrays as array_sources
+from veles_lite.loader.formats import arrays as array_sources
 
 X, Y = pictures(12, (4, 5)).values()
 

@@ -10,7 +10,7 @@ from PIL import Image, ImageFile
 from tests.loader.helpers import make, pictures, save
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader import describe, pack, read_image
-from veles_lite.loader._sources import decoding
+from veles_lite.loader.formats import decoding
 
 
 @pytest.fixture

@@ -67,7 +67,7 @@ def test_copies_in_a_given_test_set_are_counted(caplog):
 def test_a_run_that_was_split_without_regard_to_copies_goes_on_so(rng, device, monkeypatch):
     arrays = tripled(rng)
     with monkeypatch.context() as patch:
-        patch.setattr("veles_lite.loader._split.Split.find_copies", lambda *_: None)
+        patch.setattr("veles_lite.loader.splitting.Split.find_copies", lambda *_: None)
         earlier = make(arrays, device, validation_ratio=0.1)
     earlier.run()
     state = {

@@ -8,7 +8,7 @@ from tests.loader.helpers import make, one_epoch
 from tests.support import assert_close
 from veles_lite.error import LoaderError
 from veles_lite.loader import describe
-from veles_lite.loader._sources.tables import sheet
+from veles_lite.loader.formats.tables import sheet
 
 CLEAN = "länge,weight,kind\n5.1,1200.5,café\n-4.9,3,tea\n0.25,1e-2,tea\n7,2.125,café\n"
 VALUES = [[5.1, 1200.5], [-4.9, 3], [0.25, 0.01], [7, 2.125]]

@@ -10,7 +10,7 @@ from veles_lite._support.text import table
 from veles_lite.error import LoaderError, UserError
 from veles_lite.finetuning import _recipe
 from veles_lite.finetuning._backbone import Backbone, open_backbone, picture_shape
-from veles_lite.loader._sources.tables import TABLE_SUFFIXES
+from veles_lite.loader.formats.tables import TABLE_SUFFIXES
 from veles_lite.net import Net
 from veles_lite.net._heads import classifier_of
 from veles_lite.net._table import parameter_count

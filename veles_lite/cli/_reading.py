@@ -61,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """The loader's reading settings among `arguments`."""
-    from veles_lite.loader._sources.options import Options
+    from veles_lite.loader.formats.options import Options
 
     names = (field.name for field in dataclasses.fields(Options))
     return {name: getattr(arguments, name) for name in names if hasattr(arguments, name)}

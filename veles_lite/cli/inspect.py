@@ -54,8 +54,8 @@ def _about_data(arguments: argparse.Namespace) -> list[str]:
 
 def _columns(reader: Any) -> str:
     from veles_lite.loader._findings import listed, quoted
-    from veles_lite.loader._sources.tables.further import predicted_columns
-    from veles_lite.loader._sources.tables.schema import columns_of
+    from veles_lite.loader.formats.tables.further import predicted_columns
+    from veles_lite.loader.formats.tables.schema import columns_of
 
     known = {column.name: column for column in columns_of(reader)}
     rows = [("Column", "Used as", "Inputs", "Values")]

@@ -18,8 +18,8 @@ from veles_lite.backends import device_from
 from veles_lite.error import UserError
 from veles_lite.estimators._loader import GivenLoader
 from veles_lite.loader import Preprocessing
-from veles_lite.loader._sources.sequences.form import LAYOUTS
-from veles_lite.loader._sources.tables.frames import is_frame
+from veles_lite.loader.formats.sequences.form import LAYOUTS
+from veles_lite.loader.formats.tables.frames import is_frame
 from veles_lite.net import Net
 from veles_lite.net._heads import classifier_of
 from veles_lite.prediction import Model

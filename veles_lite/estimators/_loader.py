@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from veles_lite.loader import ArrayLoader
-from veles_lite.loader._normalization import Normalize
-from veles_lite.loader._operation import Operation
-from veles_lite.loader._split import Split
 from veles_lite.loader._targets import Targets
+from veles_lite.loader.pipeline.normalization import Normalize
+from veles_lite.loader.pipeline.operation import Operation
+from veles_lite.loader.splitting import Split
 from veles_lite.workflow import Workflow
 
 

@@ -11,12 +11,12 @@ import numpy as np
 from veles_lite.error import BadFormatError
 from veles_lite.export._graph import ExportError, Graph
 from veles_lite.loader import Convert, Normalize, Preprocessing, ToLayout, View
-from veles_lite.loader._normalization import SoftmaxEach, StretchEach
-from veles_lite.loader._operation import State
-from veles_lite.loader._sizing import at_input_size
-from veles_lite.loader._sources.sequences.form import Form
-from veles_lite.loader._sources.tables.schema import columns_of
-from veles_lite.loader._stages import plan
+from veles_lite.loader.formats.sequences.form import Form
+from veles_lite.loader.formats.tables.schema import columns_of
+from veles_lite.loader.pipeline.normalization import SoftmaxEach, StretchEach
+from veles_lite.loader.pipeline.operation import State
+from veles_lite.loader.pipeline.sizing import at_input_size
+from veles_lite.loader.pipeline.stages import plan
 
 
 def preprocess(graph: Graph, preprocessing: Preprocessing, x: str) -> tuple[tuple[int, ...], str]:

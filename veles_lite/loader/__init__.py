@@ -1,7 +1,13 @@
 """Data sources and the preprocessing pipeline."""
 
-from veles_lite.loader._conversions import Convert, ToDevice, ToLayout, ToTensor, View
-from veles_lite.loader._geometry import (
+from veles_lite.loader._schedule import CLASS_NAME, TEST, TRAIN, VALID
+from veles_lite.loader.base import ILoader, Loader, loader_class
+from veles_lite.loader.builtin import ArrayLoader, FileLoader
+from veles_lite.loader.datasets import Summary, describe, pack
+from veles_lite.loader.formats.decoding import read_image
+from veles_lite.loader.fullbatch import FullBatchLoader
+from veles_lite.loader.pipeline.conversions import Convert, ToDevice, ToLayout, ToTensor, View
+from veles_lite.loader.pipeline.geometry import (
     CenterCrop,
     Cutout,
     RandomHorizontalFlip,
@@ -9,14 +15,8 @@ from veles_lite.loader._geometry import (
     RandomTranslate,
     Resize,
 )
-from veles_lite.loader._normalization import Normalize
-from veles_lite.loader._operation import AllocationQuery, Context, Operation, State
-from veles_lite.loader._schedule import CLASS_NAME, TEST, TRAIN, VALID
-from veles_lite.loader._sources.decoding import read_image
-from veles_lite.loader.base import ILoader, Loader, loader_class
-from veles_lite.loader.builtin import ArrayLoader, FileLoader
-from veles_lite.loader.datasets import Summary, describe, pack
-from veles_lite.loader.fullbatch import FullBatchLoader
+from veles_lite.loader.pipeline.normalization import Normalize
+from veles_lite.loader.pipeline.operation import AllocationQuery, Context, Operation, State
 from veles_lite.loader.preprocessing import Preprocessing
 
 __all__ = [

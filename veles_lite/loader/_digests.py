@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite.loader._sources.dataset import Samples, chunks_of
+from veles_lite.loader.formats.dataset import Samples, chunks_of
 
 
 def digests_of(samples: Samples) -> np.ndarray:

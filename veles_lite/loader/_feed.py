@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from veles_lite.distributable import Peers
-from veles_lite.loader._conversions import Convert, ToDevice
-from veles_lite.loader._geometry import RandomHorizontalFlip, RandomTranslate
-from veles_lite.loader._kernels import minibatch_kernel, moving_gather_kernel
-from veles_lite.loader._normalization import Normalize
-from veles_lite.loader._operation import Operation, State
 from veles_lite.loader._prefetch import Ring, Slot
 from veles_lite.loader._schedule import TRAIN, Position, Schedule
-from veles_lite.loader._sources.dataset import Samples
-from veles_lite.loader._stages import DeviceStages, HostStages, Step, allocate, plan
+from veles_lite.loader.formats.dataset import Samples
+from veles_lite.loader.pipeline.conversions import Convert, ToDevice
+from veles_lite.loader.pipeline.geometry import RandomHorizontalFlip, RandomTranslate
+from veles_lite.loader.pipeline.kernels import minibatch_kernel, moving_gather_kernel
+from veles_lite.loader.pipeline.normalization import Normalize
+from veles_lite.loader.pipeline.operation import Operation, State
+from veles_lite.loader.pipeline.stages import DeviceStages, HostStages, Step, allocate, plan
 from veles_lite.memory import Array
 
 _MOVES = {RandomTranslate, RandomHorizontalFlip}

@@ -12,17 +12,17 @@ import numpy as np
 
 from veles_lite.error import BadFormatError, LoaderError
 from veles_lite.loader._findings import Findings, listed
-from veles_lite.loader._sources import arrays, folders, images, reading, tables
-from veles_lite.loader._sources.dataset import ArraySamples, read_all, refuse_non_finite
-from veles_lite.loader._sources.decoding import Picture, is_in_memory, read_header
-from veles_lite.loader._sources.options import Options
-from veles_lite.loader._sources.sequences.form import Form, is_padded
-from veles_lite.loader._sources.sequences.given import further_sequences
-from veles_lite.loader._sources.tables import further
-from veles_lite.loader._sources.tables.frames import frame_table, is_frame, is_frame_row
-from veles_lite.loader._sources.tables.pictures import picture_files
-from veles_lite.loader._sources.tables.schema import columns_of, encode
-from veles_lite.loader._sources.tables.table import Table
+from veles_lite.loader.formats import arrays, folders, pictures, reading, tables
+from veles_lite.loader.formats.dataset import ArraySamples, read_all, refuse_non_finite
+from veles_lite.loader.formats.decoding import Picture, is_in_memory, read_header
+from veles_lite.loader.formats.options import Options
+from veles_lite.loader.formats.sequences.form import Form, is_padded
+from veles_lite.loader.formats.sequences.given import further_sequences
+from veles_lite.loader.formats.tables import further
+from veles_lite.loader.formats.tables.frames import frame_table, is_frame, is_frame_row
+from veles_lite.loader.formats.tables.picture_paths import picture_files
+from veles_lite.loader.formats.tables.schema import columns_of, encode
+from veles_lite.loader.formats.tables.table import Table
 
 _NO_PICTURES = (".npy", *tables.TABLE_SUFFIXES)
 
@@ -158,7 +158,7 @@ class Inputs:
         options = Options(shape[:2], shape[2], resize, value_range=self.reader.get("value_range"))
         if options.value_range and (shallow := [file for file in files if not read_header(file).is_deep]):
             findings.doubt(f"The net learnt from deep pictures, unlike {listed(shallow, 3)}.")
-        samples = images.ImageSamples(files, options)
+        samples = pictures.ImageSamples(files, options)
         return [read_all(samples, arrays.scratch_array(samples.shape, np.uint8, "The images"))]
 
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from veles_lite.distributable import Peers
-from veles_lite.loader._operation import State
 from veles_lite.loader._schedule import TRAIN, Position, Schedule
-from veles_lite.loader._sources.dataset import Samples
-from veles_lite.loader._stages import HostStages, Step, allocate
+from veles_lite.loader.formats.dataset import Samples
+from veles_lite.loader.pipeline.operation import State
+from veles_lite.loader.pipeline.stages import HostStages, Step, allocate
 
 
 class Slot:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from veles_lite.backends import Device, OpenCLDevice
-from veles_lite.loader._operation import State
-from veles_lite.loader._sources.arrays import memory_budget, scratch_array
-from veles_lite.loader._sources.dataset import ArraySamples, Samples, read_all
+from veles_lite.loader.formats.arrays import memory_budget, scratch_array
+from veles_lite.loader.formats.dataset import ArraySamples, Samples, read_all
+from veles_lite.loader.pipeline.operation import State
 from veles_lite.memory import MAX_ELEMENTS, Array, aligned_zeros
 
 #: The share of a device's memory that a data set may take.

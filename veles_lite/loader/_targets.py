@@ -11,21 +11,21 @@ import numpy as np
 from veles_lite.accelerated_units import default_dtype
 from veles_lite.backends import Device, OpenCLDevice
 from veles_lite.error import ConfigError, LoaderError
-from veles_lite.loader._chain import for_evaluation, on_device
-from veles_lite.loader._conversions import Convert, ToDevice, View
 from veles_lite.loader._feed import Store
-from veles_lite.loader._geometry import (
+from veles_lite.loader._labels import UNLABELLED, as_tags
+from veles_lite.loader.formats.dataset import ArraySamples, refuse_non_finite
+from veles_lite.loader.pipeline.chain import for_evaluation, on_device
+from veles_lite.loader.pipeline.conversions import Convert, ToDevice, View
+from veles_lite.loader.pipeline.geometry import (
     CenterCrop,
     RandomHorizontalFlip,
     RandomResizedCrop,
     RandomTranslate,
     Resize,
 )
-from veles_lite.loader._labels import UNLABELLED, as_tags
-from veles_lite.loader._normalization import Normalize
-from veles_lite.loader._operation import Operation, State
-from veles_lite.loader._sources.dataset import ArraySamples, refuse_non_finite
-from veles_lite.loader._stages import HostStages, plan, state_after
+from veles_lite.loader.pipeline.normalization import Normalize
+from veles_lite.loader.pipeline.operation import Operation, State
+from veles_lite.loader.pipeline.stages import HostStages, plan, state_after
 from veles_lite.memory import Array
 
 _MOVES = (CenterCrop, RandomHorizontalFlip, RandomResizedCrop, RandomTranslate)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from veles_lite.loader._operation import State
 from veles_lite.loader._prefetch import Slot
-from veles_lite.loader._stages import allocate
+from veles_lite.loader.pipeline.operation import State
+from veles_lite.loader.pipeline.stages import allocate
 from veles_lite.memory import Array
 
 #: Launches what reads a batch from an Array, and gives its event.

@@ -13,17 +13,17 @@ from veles_lite._support.spelling import nearest_hint
 from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
-from veles_lite.loader._chain import for_evaluation
-from veles_lite.loader._conversions import ToDevice
 from veles_lite.loader._findings import Findings, quoted
 from veles_lite.loader._labels import as_labels, number_labels
-from veles_lite.loader._normalization import Normalize, check_type, fit
-from veles_lite.loader._operation import Operation, State
 from veles_lite.loader._schedule import TEST, TRAIN, VALID, Position, Schedule
 from veles_lite.loader._settings import is_number, whole_number
-from veles_lite.loader._split import Split
-from veles_lite.loader._stages import HostStages, plan
+from veles_lite.loader.pipeline.chain import for_evaluation
+from veles_lite.loader.pipeline.conversions import ToDevice
+from veles_lite.loader.pipeline.normalization import Normalize, check_type, fit
+from veles_lite.loader.pipeline.operation import Operation, State
+from veles_lite.loader.pipeline.stages import HostStages, plan
 from veles_lite.loader.preprocessing import Preprocessing
+from veles_lite.loader.splitting import Split
 from veles_lite.memory import Array
 from veles_lite.mutable import Bool
 from veles_lite.workflow import Workflow

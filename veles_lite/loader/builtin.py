@@ -10,11 +10,11 @@ import numpy as np
 from zope.interface import implementer
 
 from veles_lite.error import ConfigError, LoaderError
-from veles_lite.loader._sources import open_dataset
-from veles_lite.loader._sources.dataset import Dataset
-from veles_lite.loader._sources.options import KIND_OF, Options
-from veles_lite.loader._sources.task import findings_of
 from veles_lite.loader.datasets import Summary
+from veles_lite.loader.formats import open_dataset
+from veles_lite.loader.formats.dataset import Dataset
+from veles_lite.loader.formats.options import KIND_OF, Options
+from veles_lite.loader.formats.task import findings_of
 from veles_lite.loader.fullbatch import FullBatchLoader
 from veles_lite.result_provider import IResultProvider
 from veles_lite.workflow import Workflow

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from veles_lite.error import LoaderError
-from veles_lite.loader._operation import call_checked
 from veles_lite.loader._settings import whole_number
-from veles_lite.loader._sources import open_dataset
-from veles_lite.loader._sources.dataset import Dataset
-from veles_lite.loader._sources.options import Options
-from veles_lite.loader._sources.packs import claim_destination, write_pack
-from veles_lite.loader._sources.sequences.form import Form
-from veles_lite.loader._sources.task import findings_of, has_repeated_cases, suitable_targets
+from veles_lite.loader.formats import open_dataset
+from veles_lite.loader.formats.dataset import Dataset
+from veles_lite.loader.formats.options import Options
+from veles_lite.loader.formats.packs import claim_destination, write_pack
+from veles_lite.loader.formats.sequences.form import Form
+from veles_lite.loader.formats.task import findings_of, has_repeated_cases, suitable_targets
+from veles_lite.loader.pipeline.operation import call_checked
 
 __all__ = ["Summary", "describe", "pack"]
 

@@ -15,7 +15,17 @@ from veles_lite._support.origin import is_built_in
 from veles_lite.accelerated_units import default_dtype
 from veles_lite.backends import OpenCLDevice
 from veles_lite.error import ConfigError, LoaderError
-from veles_lite.loader._chain import (
+from veles_lite.loader._digests import digests_of, fingerprint
+from veles_lite.loader._feed import Feed, Minibatch, NumpyFeed, OpenCLFeed, Store
+from veles_lite.loader._findings import listed
+from veles_lite.loader._residence import gathered, should_stream
+from veles_lite.loader._schedule import TEST, TRAIN, VALID, Position
+from veles_lite.loader._settings import whole_number
+from veles_lite.loader._targets import Masks, Targets, checked_targets, checked_weights, strata_of
+from veles_lite.loader.base import Loader
+from veles_lite.loader.formats.dataset import ArraySamples, Samples, refuse_non_finite
+from veles_lite.loader.formats.sequences.form import Form, is_padded
+from veles_lite.loader.pipeline.chain import (
     complete,
     for_evaluation,
     on_device,
@@ -23,21 +33,11 @@ from veles_lite.loader._chain import (
     split_tail,
     usual_normalization,
 )
-from veles_lite.loader._conversions import ToDevice, ToLayout, ToTensor
-from veles_lite.loader._digests import digests_of, fingerprint
-from veles_lite.loader._feed import Feed, Minibatch, NumpyFeed, OpenCLFeed, Store
-from veles_lite.loader._findings import listed
-from veles_lite.loader._normalization import Normalize, check_type, fit
-from veles_lite.loader._operation import Operation, State, as_operation
-from veles_lite.loader._padding import describe_steps
-from veles_lite.loader._residence import gathered, should_stream
-from veles_lite.loader._schedule import TEST, TRAIN, VALID, Position
-from veles_lite.loader._settings import whole_number
-from veles_lite.loader._sources.dataset import ArraySamples, Samples, refuse_non_finite
-from veles_lite.loader._sources.sequences.form import Form, is_padded
-from veles_lite.loader._stages import HostStages, plan, state_after
-from veles_lite.loader._targets import Masks, Targets, checked_targets, checked_weights, strata_of
-from veles_lite.loader.base import Loader
+from veles_lite.loader.pipeline.conversions import ToDevice, ToLayout, ToTensor
+from veles_lite.loader.pipeline.normalization import Normalize, check_type, fit
+from veles_lite.loader.pipeline.operation import Operation, State, as_operation
+from veles_lite.loader.pipeline.padding import describe_steps
+from veles_lite.loader.pipeline.stages import HostStages, plan, state_after
 from veles_lite.memory import Array, aligned_zeros
 from veles_lite.workflow import Workflow
 

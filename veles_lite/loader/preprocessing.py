@@ -15,18 +15,18 @@ from veles_lite.accelerated_units import default_dtype
 from veles_lite.backends import Device, NumpyDevice, OpenCLDevice
 from veles_lite.distributable import Peers
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
-from veles_lite.loader._chain import on_device
-from veles_lite.loader._conversions import Convert
 from veles_lite.loader._feed import Minibatch, NumpyFeed, OpenCLFeed, Store
 from veles_lite.loader._inputs import Inputs
-from veles_lite.loader._normalization import Normalize
-from veles_lite.loader._operation import Operation, State, as_operation, call_checked, settings_of
 from veles_lite.loader._readout import activated
 from veles_lite.loader._schedule import TEST, Position, Schedule
-from veles_lite.loader._sources.dataset import ArraySamples
-from veles_lite.loader._sources.options import Options
-from veles_lite.loader._sources.sequences.form import Form
-from veles_lite.loader._stages import state_after
+from veles_lite.loader.formats.dataset import ArraySamples
+from veles_lite.loader.formats.options import Options
+from veles_lite.loader.formats.sequences.form import Form
+from veles_lite.loader.pipeline.chain import on_device
+from veles_lite.loader.pipeline.conversions import Convert
+from veles_lite.loader.pipeline.normalization import Normalize
+from veles_lite.loader.pipeline.operation import Operation, State, as_operation, call_checked, settings_of
+from veles_lite.loader.pipeline.stages import state_after
 from veles_lite.memory import Array, aligned_zeros
 
 __all__ = ["Preprocessing"]

@@ -12,8 +12,8 @@ from veles_lite._ocl.replay import Replay
 from veles_lite._support.origin import is_built_in
 from veles_lite.backends import Device, OpenCLDevice
 from veles_lite.loader import Convert, Preprocessing, ToDevice
-from veles_lite.loader._chain import on_device
-from veles_lite.loader._stages import DeviceStages, HostStages, plan, state_after
+from veles_lite.loader.pipeline.chain import on_device
+from veles_lite.loader.pipeline.stages import DeviceStages, HostStages, plan, state_after
 from veles_lite.memory import Array
 from veles_lite.net._lowering import Lowered
 

@@ -17,8 +17,8 @@ import numpy as np
 from veles_lite._support.files import replacing
 from veles_lite.error import ConfigError
 from veles_lite.loader import CenterCrop, Preprocessing
-from veles_lite.loader._sources.decoding import Picture, read_header
-from veles_lite.loader._stages import plan
+from veles_lite.loader.formats.decoding import Picture, read_header
+from veles_lite.loader.pipeline.stages import plan
 
 #: Marks our masks, which alone may be replaced.
 _SIGNATURE = "Software", "veles_lite"

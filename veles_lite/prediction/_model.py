@@ -19,10 +19,10 @@ from veles_lite.backends import Device, device_from
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.loader._findings import sample_of
 from veles_lite.loader._inputs import named_inputs, pictures_among
-from veles_lite.loader._sizing import at_input_size
-from veles_lite.loader._sources.options import Options
-from veles_lite.loader._sources.sequences.form import Form
-from veles_lite.loader._sources.sequences.given import warn_of_zeros
+from veles_lite.loader.formats.options import Options
+from veles_lite.loader.formats.sequences.form import Form
+from veles_lite.loader.formats.sequences.given import warn_of_zeros
+from veles_lite.loader.pipeline.sizing import at_input_size
 from veles_lite.memory import Array
 from veles_lite.net._admission import admission_of
 from veles_lite.prediction._features import ending_at, feature_layer

@@ -20,9 +20,9 @@ import numpy as np
 from veles_lite._support.files import replacing
 from veles_lite.loader import Preprocessing
 from veles_lite.loader._findings import listed
-from veles_lite.loader._normalization import would_blur
 from veles_lite.loader._readout import likeliest
-from veles_lite.loader._sources.tables.further import predicted_columns
+from veles_lite.loader.formats.tables.further import predicted_columns
+from veles_lite.loader.pipeline.normalization import would_blur
 
 SUFFIXES = (".csv", ".json", ".npy")
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")

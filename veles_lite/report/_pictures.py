@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite.loader._sources.sequences.form import Form
+from veles_lite.loader.formats.sequences.form import Form
 from veles_lite.report._signals import lines
 
 _LONGEST_SIDE = 128

@@ -9,7 +9,7 @@ import numpy as np
 
 from veles_lite._support.text import shortened
 from veles_lite.loader._findings import listed
-from veles_lite.loader._sources.sequences.form import Form
+from veles_lite.loader.formats.sequences.form import Form
 from veles_lite.report._charts import Series, chart
 from veles_lite.report._examples import Example, Examples
 from veles_lite.report._overlays import overlays

@@ -14,7 +14,7 @@ from starlette.responses import Response
 from veles_lite import __version__
 from veles_lite.error import BadFormatError
 from veles_lite.loader._findings import quoted
-from veles_lite.loader._sources.sequences.form import Form
+from veles_lite.loader.formats.sequences.form import Form
 from veles_lite.prediction import Model
 from veles_lite.prediction._results import in_target_units
 from veles_lite.serving._requests import Limits, Question, checked, json_response, numbers, parsed

@@ -18,14 +18,14 @@ from starlette.responses import Response
 from veles_lite.error import BadFormatError
 from veles_lite.loader._findings import Findings, quoted
 from veles_lite.loader._inputs import Inputs
-from veles_lite.loader._sources.arrays import uploaded_npy
-from veles_lite.loader._sources.decoding import MOST_PIXELS, Upload, is_picture, read_header
-from veles_lite.loader._sources.options import Options
-from veles_lite.loader._sources.tables import TABLE_SUFFIXES
-from veles_lite.loader._sources.tables.frames import rows_table
-from veles_lite.loader._sources.tables.further import further_sheet, predicted_columns
-from veles_lite.loader._sources.tables.schema import columns_of
-from veles_lite.loader._sources.tables.table import Table
+from veles_lite.loader.formats.arrays import uploaded_npy
+from veles_lite.loader.formats.decoding import MOST_PIXELS, Upload, is_picture, read_header
+from veles_lite.loader.formats.options import Options
+from veles_lite.loader.formats.tables import TABLE_SUFFIXES
+from veles_lite.loader.formats.tables.frames import rows_table
+from veles_lite.loader.formats.tables.further import further_sheet, predicted_columns
+from veles_lite.loader.formats.tables.schema import columns_of
+from veles_lite.loader.formats.tables.table import Table
 from veles_lite.prediction import Model
 from veles_lite.prediction._masks import Size, as_png, class_colours, css_colours, mask_of, palette_png
 from veles_lite.prediction._results import results_of

@@ -14,8 +14,8 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from veles_lite.error import BadFormatError
-from veles_lite.loader._sources.sequences.form import Form, is_padded
-from veles_lite.loader._sources.sequences.given import as_batch
+from veles_lite.loader.formats.sequences.form import Form, is_padded
+from veles_lite.loader.formats.sequences.given import as_batch
 from veles_lite.prediction import Model
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS

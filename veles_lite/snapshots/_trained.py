@@ -11,7 +11,7 @@ from veles_lite._engine.finding import first, keyed_units
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.loader import Loader, Preprocessing
-from veles_lite.loader._sources.sequences.form import is_padded
+from veles_lite.loader.formats.sequences.form import is_padded
 from veles_lite.memory import Array, refuse_oversized
 from veles_lite.net import Value
 from veles_lite.net._lowering import Lowered, Plan, lower, new_batch

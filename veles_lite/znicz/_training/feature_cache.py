@@ -17,8 +17,8 @@ from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUni
 from veles_lite.backends import Device
 from veles_lite.loader import TEST, TRAIN, VALID, FullBatchLoader
 from veles_lite.loader._findings import counted
-from veles_lite.loader._kernels import over_runs
 from veles_lite.loader._schedule import Position
+from veles_lite.loader.pipeline.kernels import over_runs
 from veles_lite.memory import MAX_ELEMENTS, Array, aligned_zeros
 from veles_lite.mutable import Bool
 from veles_lite.net._protocol import Traffic, declared

@@ -1,0 +1,153 @@
+"""Packs: a folder with decoded samples in one .npy file, and a manifest that is finished last."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import shutil
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from veles_lite._support.files import replacing
+from veles_lite.error import LoaderError
+from veles_lite.loader._digests import digests_of, fingerprint
+from veles_lite.loader._findings import Findings
+from veles_lite.loader._labels import UNLABELLED
+from veles_lite.loader._settings import whole_number
+from veles_lite.loader.formats.arrays import checked_samples, map_npy
+from veles_lite.loader.formats.dataset import ArraySamples, Dataset, read_all, refuse_non_finite
+from veles_lite.loader.formats.sequences.form import is_padded
+
+MANIFEST, _SAMPLES, _ANSWERS, _WEIGHTS = "pack.json", "samples.npy", "answers.npy", "weights.npy"
+_FORMAT, _VERSION = "veles_lite pack", 1
+_MOST_MANIFEST_BYTES = 1 << 26
+
+
+def _write_manifest(folder: Path, **entries: Any) -> None:
+    with replacing(folder / MANIFEST) as temporary:
+        text = json.dumps({"format": _FORMAT, "version": _VERSION, **entries}, indent=1)
+        temporary.write_text(text + "\n", encoding="utf-8")
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    try:
+        with path.open("rb") as file:
+            manifest = json.loads(file.read(_MOST_MANIFEST_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise LoaderError(f"{path} is damaged: {error}.") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
+        raise LoaderError(f"{path} is not the manifest of a pack.")
+    if manifest.get("version") != _VERSION:
+        raise LoaderError(
+            f"{folder} is a pack of version {manifest.get('version')!r}; this veles_lite reads {_VERSION}."
+        )
+    return manifest
+
+
+def claim_destination(folder: Path) -> None:
+    """Refuse a destination in which a pack would overwrite anything but an unfinished pack."""
+    if (folder / MANIFEST).is_file():
+        if _read_manifest(folder).get("complete"):
+            raise LoaderError(f"{folder} is a pack already. Remove it, or choose another destination.")
+    elif folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise LoaderError(f"{folder} exists and is not empty. Choose another destination.")
+
+
+def write_pack(dataset: Dataset, folder: Path, threads: int | None, advance: Callable[[int], None]) -> None:
+    samples, is_new = dataset.samples, not folder.exists()
+    _write_manifest(folder, complete=False)
+    try:
+        for leftover in folder.glob(".*.npy.*.partial"):
+            leftover.unlink()
+        dtype = samples.dtype if samples.dtype in (np.uint8, np.float64) else np.dtype(np.float32)
+        needed = len(samples) * samples.sample_bytes // samples.dtype.itemsize * dtype.itemsize
+        if needed > (free := shutil.disk_usage(folder).free):  # A full disk under a memory map is a crash.
+            raise LoaderError(f"The pack takes {needed:,} bytes, and {folder} has room for {free:,}.")
+        with replacing(folder / _SAMPLES) as temporary:
+            try:
+                checksum = _write_samples(dataset, temporary, dtype, threads, advance)
+            except BaseException as error:  # Its frames keep the file mapped, which Windows would not remove.
+                traceback.clear_frames(error.__traceback__)
+                raise
+        for name, values in ((_ANSWERS, dataset.answers), (_WEIGHTS, dataset.weights)):
+            if values is not None:
+                with replacing(folder / name) as temporary, temporary.open("wb") as file:
+                    np.save(file, values, allow_pickle=False)
+        _write_manifest(
+            folder,
+            complete=True,
+            class_lengths=dataset.class_lengths,
+            has_answers=dataset.answers is not None,
+            has_weights=dataset.weights is not None,
+            label_names=dataset.label_names,
+            reader=dataset.reader,
+            skipped=dataset.skipped,
+            checksum=checksum,
+            answer_source=dataset.answer_source,
+            findings=dataclasses.asdict(dataset.findings),
+        )
+    except BaseException:
+        for name in (_SAMPLES, _ANSWERS, _WEIGHTS, MANIFEST):
+            (folder / name).unlink(missing_ok=True)
+        if is_new:
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def _write_samples(
+    dataset: Dataset, path: Path, dtype: np.dtype, threads: int | None, advance: Callable[[int], None]
+) -> str:
+    """Gives the checksum."""
+    mapped = np.lib.format.open_memmap(path, "w+", dtype, dataset.samples.shape)
+    read_all(dataset.samples, mapped, threads, advance)
+    refuse_non_finite(ArraySamples([mapped]), dtype, dataset.description, is_padded(dataset.reader))
+    mapped.flush()
+    return fingerprint(digests_of(ArraySamples([mapped])), dataset.answers, dataset.weights)
+
+
+def pack_dataset(folder: Path) -> Dataset:
+    manifest = _read_manifest(folder)
+    if manifest.get("complete") is not True:
+        raise LoaderError(f"{folder} is an unfinished pack. Run the pack command again.")
+    mapped = checked_samples(map_npy(folder / _SAMPLES), str(folder / _SAMPLES))
+    samples = ArraySamples([mapped])
+    samples.prefers_streaming = True
+    answers = np.array(map_npy(folder / _ANSWERS)) if manifest.get("has_answers") else None
+    weights = np.array(map_npy(folder / _WEIGHTS)) if manifest.get("has_weights") else None
+    try:
+        lengths, names, reader = manifest["class_lengths"], manifest["label_names"], manifest["reader"]
+        is_whole = len(lengths) == 3 and sum(lengths) == len(samples) and isinstance(reader["kind"], str)
+        facts, doubts = (
+            [str(line) for line in manifest.get("findings", {}).get(key, ())] for key in ("facts", "doubts")
+        )
+        if "checksum" in manifest:
+            samples.digests = digests_of(samples)
+            is_whole &= manifest["checksum"] == fingerprint(samples.digests, answers, weights)
+        lengths = [whole_number("A length", length, 0) for length in lengths]
+        if answers is not None:
+            is_whole &= len(answers) == len(samples)
+            labels = answers[answers != UNLABELLED] if "masks" in reader else answers
+            is_whole &= not names or bool(labels.min() >= 0 and labels.max() < len(names))
+        is_whole &= weights is None or weights.shape == (len(samples),)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        is_whole = False
+    if not is_whole:
+        raise LoaderError(
+            f"{folder} is damaged: its files do not agree with {MANIFEST}. Pack the data again."
+        )
+    return Dataset(
+        samples,
+        lengths,
+        answers,
+        str(folder),
+        names,
+        reader,
+        Findings(facts, doubts),
+        answer_source=str(manifest.get("answer_source", "")),
+        weights=weights,
+    )

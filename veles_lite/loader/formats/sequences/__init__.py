@@ -1,0 +1,152 @@
+"""Data sets of signals and of tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from veles_lite._engine.lengths import real_steps
+from veles_lite.error import BadFormatError, LoaderError
+from veles_lite.loader._findings import Findings, counted
+from veles_lite.loader.formats import arrays
+from veles_lite.loader.formats.dataset import PARTS, ArraySamples, Dataset, chunks_of
+from veles_lite.loader.formats.options import Options
+from veles_lite.loader.formats.sequences.form import MOST_STEPS, Form
+from veles_lite.loader.formats.sequences.given import Given, is_ragged, zeros_like_padding
+
+#: So few steps, with four times as many channels, look like the other layout.
+_FEW_STEPS = 16
+#: As many whole numbers as there are steps are a class for each, within these limits.
+_ENOUGH_STEPS, _MOST_GUESSED_CLASSES = 8, 30
+
+
+def sequence_dataset(given: Mapping[str, Any], who: str, options: Options, findings: Findings) -> Dataset:
+    named, form = arrays.named_arrays(given, who), Form(str(options.layout))
+    try:
+        parts = _parts(named, form)
+        lengths = np.concatenate([each.lengths for each in parts.values()])
+        counts = {part: len(each.lengths) for part, each in parts.items()}
+        steps = options.steps or int(lengths.max(initial=1))
+        if steps > MOST_STEPS:
+            raise BadFormatError(f"Sequences have at most {MOST_STEPS:,} steps, not {steps:,}.")
+        if lengths.max(initial=0) > steps:
+            name = arrays.namer(counts)(int(lengths.argmax()))
+            raise BadFormatError(
+                f"The sequence of {name} has the length {lengths.max():,}, and steps is {steps:,}."
+            )
+        arrays.require_holdable((len(lengths), steps, parts["train"].channels), who)
+        dtype = np.result_type(np.float32, *(each.dtype for each in parts.values()))
+        raw = [each.as_raw(steps, dtype) for each in parts.values()]
+        by_step = {
+            f"y_{part}": _padded_classes(named[f"y_{part}"], each, steps)
+            for part, each in parts.items()
+            if any(is_ragged(named.get(f"y_{other}")) for other in parts)
+        }
+    except BadFormatError as error:
+        raise LoaderError(f"In {who}: {error}") from None
+    form = form._replace(is_padded=options.steps is not None or bool((lengths != steps).any()))
+    reader = {"kind": "arrays", **form._asdict()}
+    dataset = arrays.with_answers(ArraySamples(raw), counts, named | by_step, who, reader, findings)
+    dataset.lengths = lengths
+    if form.layout == "NT":
+        dataset.reader["n_tokens"] = _token_count(dataset)
+    if counts["train"]:
+        _describe(dataset, form, form.turned(raw[-1]), parts["train"])
+    return dataset
+
+
+def has_a_class_for_each_step(dataset: Dataset, targets: str | None) -> bool:
+    answers, lengths = dataset.answers, dataset.lengths
+    if answers is None or lengths is None or answers.ndim != 2 or answers.dtype.kind not in "bui":
+        return False
+    if answers.shape[1] < lengths.max(initial=0):
+        return False
+    ends_with_its_sequence = np.unique(answers[~real_steps(lengths, answers.shape[1])]).tolist() == [-1]
+    if ends_with_its_sequence and targets in ("labels", "values", "tags"):
+        raise LoaderError(
+            f"The answers of {dataset.description} are as long as their sequences. They can only be "
+            f'a class for each step, which is targets="masks", not {targets!r}.'
+        )
+    is_likely = lengths.max(initial=0) >= _ENOUGH_STEPS and len(np.unique(answers)) <= _MOST_GUESSED_CLASSES
+    return targets is None and (ends_with_its_sequence or is_likely)
+
+
+def unlabelled_beyond_the_ends(dataset: Dataset) -> np.ndarray | None:
+    """Its answers, which are a class for each step."""
+    answers, lengths, form = dataset.answers, dataset.lengths, Form.of(dataset.reader)
+    if answers is None or lengths is None or form is None or answers.dtype.kind not in "buif":
+        return answers
+    if answers.shape[2:] not in ((), (1,)) or answers.ndim < 2 or answers.shape[1] < lengths.max():
+        raise LoaderError(
+            f"{dataset.description} has up to {lengths.max():,} steps, and for each sample answers of the "
+            f"shape {answers.shape[1:]}. Give a class number for each step."
+        )
+    steps, longest = form.steps_of(dataset.samples.shape[1:]), lengths.max()
+    classes = np.full((len(answers), steps), -1, np.result_type(np.int8, answers.dtype))
+    classes[:, :longest] = answers.reshape(answers.shape[:2])[:, :longest]
+    return np.where(real_steps(lengths, steps), classes, -1)
+
+
+def _parts(named: Mapping[str, Any], form: Form) -> dict[str, Given]:
+    parts = {}
+    for part in PARTS:
+        if f"x_{part}" in named:
+            parts[part] = Given(named[f"x_{part}"], named.get(f"lengths_{part}"), form, f"x_{part}")
+        elif f"lengths_{part}" in named:
+            raise BadFormatError(f"There is lengths_{part} but no x_{part}.")
+    for part, each in parts.items():
+        if each.channels != (channels := parts["train"].channels):
+            raise BadFormatError(
+                f"x_{part} has {counted(each.channels, 'channel')}, and x_train {channels}. "
+                f'If those are steps, set layout="{form.other_layout}".'
+            )
+    return parts
+
+
+def _padded_classes(answers: Any, sequences: Given, steps: int) -> np.ndarray:
+    padded = np.full((len(answers), steps), -1)
+    for index, (row, length) in enumerate(zip(map(np.asarray, answers), sequences.lengths, strict=True)):
+        if row.shape != (length,) or row.dtype.kind not in "bui":
+            raise BadFormatError(
+                "Answers that differ in length are a class number for each step, but "
+                f"{sequences.namer()(index)} has {counted(length, 'step')}, and answers of {row.shape} "
+                f"{row.dtype}."
+            )
+        padded[index, :length] = row
+    return padded
+
+
+def _token_count(dataset: Dataset) -> int:
+    highest = 0
+    for start, rows in chunks_of(dataset.samples, np.dtype(np.float64)):
+        if (is_wrong := (rows < 0) | (rows > np.floor(rows)) | (rows >= MOST_STEPS)).any():
+            index, step = np.argwhere(is_wrong)[0].tolist()
+            name = f"{dataset.name_of(start + index)} of {dataset.description}"
+            raise LoaderError(
+                f"The layout NT is for tokens, from 0 to {MOST_STEPS - 1:,}, but {name} holds "
+                f'{rows[index, step]:g}. For a signal, set layout="NTC".'
+            )
+        highest = max(highest, int(np.nanmax(rows)))
+    return highest + 1
+
+
+def _describe(dataset: Dataset, form: Form, samples: np.ndarray, train: Given) -> None:
+    """`samples` are those of `train`, with their steps first."""
+    findings, tokens = dataset.findings, dataset.reader.get("n_tokens")
+    assert dataset.lengths is not None
+    shortest, longest = dataset.lengths.min(), dataset.lengths.max()
+    span = counted(longest, "step") if shortest == longest else f"{shortest:,} to {longest:,} steps"
+    content = (
+        f"of tokens from 0 to {tokens - 1:,}" if tokens else f"with {counted(train.channels, 'channel')}"
+    )
+    findings.say(f"Sequences of {span}, {content}{f', padded to {samples.shape[1]:,}' * form.is_padded}.")
+    if longest <= _FEW_STEPS < train.channels and train.channels > 4 * longest:
+        findings.doubt(
+            f'The sequences have far more channels than steps. Is the layout "{form.other_layout}"?'
+        )
+    if zeros := zeros_like_padding(samples, train.lengths, "the training sequences"):
+        findings.doubt(
+            f"{zeros} If that is padding, it belongs at the end, with the lengths in lengths_train."
+        )

@@ -1,0 +1,207 @@
+"""What training made of each column, and how any table's cells become samples in the same way."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from veles_lite.error import LoaderError
+from veles_lite.loader._findings import Findings, counted, listed, quoted
+from veles_lite.loader.formats.tables import cells
+from veles_lite.loader.formats.tables.table import Table
+
+MOST_CELLS = 1 << 29
+#: The cycles of a date, in days.
+_CYCLES = {"date": {"year": 365.2425, "week": 7}, "time": {"year": 365.2425, "week": 7, "day": 1}}
+#: Beyond the training range by this many times its width, a value draws a warning, and is refused.
+_FAR, _ABSURD = 100, 1e12
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    name: str
+    #: "number", "category", "date", or "time" for a date with a time of day. A column of numbers that is
+    #: left out, as "constant" or "id", is held at `fill`, so that arrays of the table's numbers still fit.
+    kind: str
+    #: Each has an input of its own. The empty one stands for gaps.
+    categories: list[str] | None = None
+    #: What a gap becomes, and whether a further input says that there was one.
+    fill: float | None = None
+    flagged: bool = False
+    #: What stands beside each number, such as "$"; or the format of the dates.
+    unit: str = ""
+    #: The least and the greatest number in training.
+    range: Sequence[float] | None = None
+
+    @property
+    def is_read(self) -> bool:
+        return self.kind not in ("constant", "id")
+
+    def inputs(self) -> list[str]:
+        """The names of the values that the column adds to a sample."""
+        if self.categories is not None:
+            return [f"{self.name}={category}" for category in self.categories]
+        waves = (f"{wave} of {cycle}" for cycle in _CYCLES.get(self.kind, ()) for wave in ("sin", "cos"))
+        return [self.name, *(f"{self.name}: {part}" for part in (*waves, *["is missing"] * self.flagged))]
+
+
+def stored(columns: Sequence[Column]) -> dict[str, Any]:
+    """The entries of a reader from which `columns_of` makes the columns again."""
+    rest = [field for field in dataclasses.fields(Column)[1:] if field.name != "categories"]
+    return {
+        "columns": [column.name for column in columns],
+        "categories": [column.categories for column in columns],
+        "schema": [
+            {f.name: value for f in rest if (value := getattr(column, f.name)) != f.default}
+            for column in columns
+        ],
+    }
+
+
+def columns_of(reader: Mapping[str, Any]) -> list[Column]:
+    """A reader without a ``"schema"`` knows only numbers without gaps, and categories."""
+    names, categories = reader["columns"], reader["categories"]
+    schema = reader.get("schema") or [
+        {"kind": "number" if known is None else "category"} for known in categories
+    ]
+    return [
+        Column(name, categories=known, **rest)
+        for name, known, rest in zip(names, categories, schema, strict=True)
+    ]
+
+
+def encode(
+    table: Table,
+    columns: Sequence[Column],
+    names: Mapping[str, str],
+    date_format: str | None,
+    findings: Findings,
+) -> np.ndarray:
+    """A float64 sample for each row. `names` gives the table's own name for each column that is read."""
+    widths = [len(column.inputs()) for column in columns]
+    if len(table) * sum(widths) > MOST_CELLS:
+        raise LoaderError(f"{table.who} would give more than the limit of {MOST_CELLS:,} values.")
+    samples, start = np.zeros((len(table), sum(widths))), 0
+    for column, width in zip(columns, widths, strict=True):
+        part, start = samples[:, start : start + width], start + width
+        if not column.is_read:
+            part[:] = column.fill
+        elif column.categories is not None:
+            _one_hot(table, names[column.name], column, part, findings)
+        else:
+            values = _values(table, names[column.name], column, date_format, findings)
+            for place, each in enumerate(_with_cycles_and_flag(column, values)):
+                part[:, place] = each
+    return samples
+
+
+def _one_hot(table: Table, name: str, column: Column, out: np.ndarray, findings: Findings) -> None:
+    table.require(name)
+    known = {category: place for place, category in enumerate(column.categories or ())}
+    alike = {_spelling(category): place for category, place in reversed(known.items())}
+    texts, codes = table.factors(name)
+    places = np.array([known[text] if text in known else alike.get(_spelling(text), -1) for text in texts])
+    rows = np.flatnonzero(places[codes] >= 0)
+    out[rows, places[codes[rows]]] = 1
+    if len(rows) < len(table):
+        unseen = [quoted(text) for text, place in zip(texts, places, strict=True) if place < 0]
+        findings.doubt(
+            f"{table.where(int(places[codes].argmin()), name)}: training had no category {listed(unseen)}. "
+            f"That counts as none of the known ones, in {counted(len(table) - len(rows), 'row')}."
+        )
+
+
+def _spelling(text: str) -> object:
+    """What stays of a category when another program writes it: TRUE for True, 1.0 for 1, NA for a gap."""
+    value = cells.number(text, ".")
+    return "" if text in cells.GAPS else value if abs(value) < 2**53 else text.casefold()
+
+
+def _values(
+    table: Table, name: str, column: Column, date_format: str | None, findings: Findings
+) -> np.ndarray:
+    """A column's numbers, or its days since 1970, with NaN for the gaps."""
+    table.require(name)
+    if column.kind == "number":
+        values = table.numbers(name, column.unit)
+    else:
+        values, _ = read_dates(table, name, date_format or column.unit)
+    if np.isinf(values).any():
+        refuse_cell(table, name, int(np.isinf(values).argmax()), column)
+    if not column.flagged and (gaps := np.isnan(values)).any():
+        where = table.where(int(gaps.argmax()), name)
+        if column.fill is None:
+            raise LoaderError(f"{where}: the value is missing. Fill it in, or remove the row.")
+        findings.doubt(
+            f"{where}: the value is missing, which it never was in training. "
+            f"The training median stands in for it, in {counted(int(gaps.sum()), 'row')}."
+        )
+    if column.range is not None:
+        _check_range(table, name, values, column.range, findings)
+    return values
+
+
+def _check_range(
+    table: Table, name: str, values: np.ndarray, ends: Sequence[float], findings: Findings
+) -> None:
+    low, high = ends
+    with np.errstate(over="ignore", invalid="ignore"):
+        beyond = np.nan_to_num(np.maximum(low - values, values - high) / (high - low or abs(high) or 1))
+    if beyond[index := int(beyond.argmax())] > _FAR:
+        where = table.where(index, name)
+        fault = f"{where}: {values[index]:g} is far outside the training range, {low:g} to {high:g}."
+        if beyond[index] > _ABSURD:
+            raise LoaderError(f"{fault} Mend it, or leave the cell empty.")
+        findings.doubt(fault)
+
+
+def _with_cycles_and_flag(column: Column, values: np.ndarray) -> Iterator[np.ndarray]:
+    gaps = np.isnan(values)
+    yield (values := np.where(gaps, column.fill or 0, values))
+    for days in _CYCLES.get(column.kind, {}).values():
+        angles = values % days * (2 * math.pi / days)
+        yield from (np.sin(angles), np.cos(angles))
+    if column.flagged:
+        yield gaps
+
+
+def read_dates(table: Table, name: str, usual: str | None) -> tuple[np.ndarray, str]:
+    """The days as `cells.day_number` gives them, and the format that fits best: `usual`, if it does."""
+    texts, codes = table.factors(name)
+    days, times = zip(*map(cells.day_and_time, texts), strict=True)
+    distinct = list(dict.fromkeys(days))
+    some = distinct[:: len(distinct) // 5 + 1]
+    formats = [usual] * bool(usual) + [
+        each for each in cells.DATE_FORMATS if any(math.isfinite(cells.day_number(day, each)) for day in some)
+    ]
+    readings = {
+        str(each): [cells.day_number(day, str(each)) for day in distinct]
+        for each in formats or cells.DATE_FORMATS[:1]
+    }
+    best, *others = sorted(readings, key=lambda each: readings[each].count(math.inf))
+    for other in others[:1] if best != usual else ():
+        differs = np.nan_to_num(readings[other]) != np.nan_to_num(readings[best])
+        if math.inf not in readings[other] and differs.any():
+            day = distinct[differs.argmax()]
+            raise LoaderError(
+                f"{table.where(int((codes == days.index(day)).argmax()), name)}: "
+                f"{quoted(day)} may begin with the "
+                f"day or the month. Set date_format={best!r} or date_format={other!r}."
+            )
+    numbers = dict(zip(distinct, readings[best], strict=True))
+    return (np.array([numbers[day] for day in days], float) + times)[codes], best
+
+
+def refuse_cell(table: Table, name: str, index: int, column: Column, remedy: str = "") -> NoReturn:
+    cell = table.texts(name)[index]
+    if column.kind != "number":
+        fault = "is not a date like the others"
+    elif cells.without_unit(cell)[1] == column.unit and cells.form_of(cell) == "number":
+        fault, remedy = "is too large, or has another decimal mark", ""
+    else:
+        fault = "is not a number" + f" in {column.unit}" * bool(column.unit)
+    raise LoaderError(f"{table.where(index, name)}: {quoted(cell)} {fault}.{remedy}")

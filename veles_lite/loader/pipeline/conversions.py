@@ -1,0 +1,186 @@
+"""Operations that change where a batch lives, or how its values are typed and arranged."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from veles_lite.error import BadFormatError, ConfigError, MissingExtraError
+from veles_lite.loader.pipeline.kernels import C_TYPES, image_kernel, minibatch_kernel, over_runs
+from veles_lite.loader.pipeline.operation import (
+    AllocationQuery,
+    Code,
+    Context,
+    Operation,
+    PortableOperation,
+    State,
+    allocated,
+)
+
+#: Each layout that has the channels first, with its twin.
+CHANNELS_LAST = {"NCHW": "NHWC", "NCT": "NTC"}
+
+
+def _unchanged(batch: Any, destination: Any, context: Context) -> Any:
+    return batch
+
+
+def _numeric_type(dtype: DTypeLike) -> str:
+    try:
+        if np.dtype(dtype).kind in "uif":
+            return np.dtype(dtype).name
+    except TypeError:
+        pass
+    raise ConfigError(f"{dtype!r} is no numeric type of NumPy's.")
+
+
+def store_rounded(values: np.ndarray, destination: np.ndarray) -> np.ndarray:
+    """Copy floats as kernels store them: integers are rounded and saturated. `values` is overwritten."""
+    if destination.dtype.kind != "f":
+        limits = np.iinfo(destination.dtype)
+        np.clip(values, limits.min, limits.max, out=values)
+        np.floor(np.add(values, 0.5, out=values), out=values)
+    np.copyto(destination, values, casting="unsafe")
+    return destination
+
+
+class ToDevice(Operation):
+    """Marks where batches move to the loader's device. The operations after it run as kernels."""
+
+    def __init__(self) -> None:
+        self.device: Any = None
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, AllocationQuery | None]:
+        if self.device is None:
+            return previous_state, None
+        return previous_state.replace(device=self.device, contiguous=True), None
+
+    def generate_code(self) -> Code:
+        return _unchanged  # The loader owns the transfer, since it may have made it once for all batches.
+
+
+class Convert(PortableOperation):
+    """Changes the type of the values without scaling them. Integers are rounded and saturated."""
+
+    def __init__(self, dtype: DTypeLike) -> None:
+        self.dtype = _numeric_type(dtype)
+
+    def runs_on_device(self) -> bool:
+        return np.dtype(self.dtype) in C_TYPES
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, AllocationQuery | None]:
+        return allocated(previous_state, dtype=self.dtype)
+
+    def _tables(self) -> tuple[Any, Any]:
+        """The `mean` and `scale` of the kernels."""
+        return None, None
+
+    def _numpy_code(self) -> Code:
+        is_direct = np.dtype(self.dtype).kind == "f" or np.can_cast(self.state.dtype, self.dtype)
+        scratch = np.empty((0 if is_direct else self.state.batch_size, *self.state.shape))
+
+        def convert(batch: np.ndarray, destination: np.ndarray, context: Context) -> np.ndarray:
+            first = destination if is_direct else scratch[: len(batch)]
+            np.copyto(first, batch, casting="unsafe")
+            return destination if is_direct else store_rounded(first, destination)
+
+        return convert
+
+    def _ocl_code(self) -> Code:
+        kernel, tables = minibatch_kernel("convert", self.state, self.dtype), self._tables()
+        return lambda batch, destination, context: kernel(batch, destination, *tables)
+
+
+class View(PortableOperation):
+    """Reads a sample's bytes as another type or shape, without a copy. One length may be -1."""
+
+    def __init__(self, dtype: DTypeLike | None = None, shape: Sequence[int] | None = None) -> None:
+        self.dtype = None if dtype is None else _numeric_type(dtype)
+        self.shape = None if shape is None else tuple(np.atleast_1d(shape).tolist())
+
+    def runs_on_device(self) -> bool:
+        return self.dtype is None or np.dtype(self.dtype) in C_TYPES
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, AllocationQuery | None]:
+        state = previous_state
+        dtype = np.dtype(self.dtype or state.dtype)
+        try:
+            flat = np.empty(state.size, state.dtype).view(dtype)
+            shape = flat.reshape(self.shape or (*state.shape[:-1], -1)).shape
+        except (ValueError, TypeError):
+            raise BadFormatError(f"{self} does not fit samples of {state.shape} {state.dtype}.") from None
+        self._result = state.replace(shape=shape, dtype=dtype, contiguous=True, layout="NHWC")
+        return self._result, None if state.contiguous else AllocationQuery(state.shape, state.dtype)
+
+    def _numpy_code(self) -> Code:
+        def view(batch: np.ndarray, destination: np.ndarray | None, context: Context) -> np.ndarray:
+            if destination is not None:
+                destination[...] = batch
+                batch = destination
+            return batch.reshape(-1).view(self._result.dtype).reshape(len(batch), *self._result.shape)
+
+        return view
+
+    def _ocl_code(self) -> Code:
+        return _unchanged
+
+
+class ToLayout(PortableOperation):
+    """Puts images in ``"NHWC"`` or ``"NCHW"`` order, or sequences in ``"NTC"`` or ``"NCT"``.
+
+    That is a view, but for several channels on a device.
+    """
+
+    def __init__(self, layout: str) -> None:
+        if layout not in (*CHANNELS_LAST, *CHANNELS_LAST.values()):
+            raise ConfigError(
+                f"A layout is 'NHWC' or 'NCHW', or for sequences 'NTC' or 'NCT', not {layout!r}."
+            )
+        self.layout = layout
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, AllocationQuery | None]:
+        state = previous_state
+        if (rank := len(state.shape)) != len(self.layout) - 1:
+            needed = "sequences" if "T" in self.layout else "images"
+            raise BadFormatError(f"{self} needs {needed}, but samples have the shape {state.shape}.")
+        # Either change of layout transposes a matrix whose rows are the first `_split` axes.
+        were_first, are_first = state.layout in CHANNELS_LAST, self.layout in CHANNELS_LAST
+        self._split = 0 if were_first == are_first else rank - 1 if are_first else 1
+        self._axes = (0, *(1 + (axis + self._split) % rank for axis in range(rank)))
+        self._height = math.prod(state.shape[: self._split])
+        self._moves = self._height not in (1, state.size)
+        state = state.replace(
+            shape=state.shape[self._split :] + state.shape[: self._split], layout=self.layout
+        )
+        if self._moves and state.device is not None:
+            return allocated(state)
+        return state.replace(contiguous=state.contiguous and not self._moves), None
+
+    def _numpy_code(self) -> Code:
+        return lambda batch, destination, context: batch.transpose(self._axes)
+
+    def _ocl_code(self) -> Code:
+        if not self._moves:
+            return _unchanged
+        state, width = self.state, self.state.size // self._height
+        kernel = image_kernel("transpose", state, (self._height, width, 1), (width, self._height))
+        over_runs(kernel, state.batch_size * width, self._height)
+        return lambda batch, destination, context: kernel(batch, destination)
+
+
+class ToTensor(Operation):
+    """Ends a pipeline that feeds PyTorch: iterating gives tensors that share the loader's memory."""
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, AllocationQuery | None]:
+        return previous_state, None
+
+    def generate_code(self) -> Code:
+        try:
+            import torch
+        except ImportError as error:
+            raise MissingExtraError("ToTensor needs PyTorch. Install it with: pip install torch") from error
+        return lambda batch, destination, context: torch.from_numpy(batch)

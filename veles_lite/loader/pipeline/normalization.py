@@ -1,0 +1,273 @@
+"""Normalisers: the operations, and how each ``normalization_type`` is fitted to training samples."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from veles_lite._support.spelling import nearest_hint
+from veles_lite.accelerated_units import default_dtype
+from veles_lite.error import BadFormatError, ConfigError, LoaderError
+from veles_lite.loader.formats.arrays import map_npy
+from veles_lite.loader.pipeline.conversions import CHANNELS_LAST, Convert
+from veles_lite.loader.pipeline.kernels import arithmetic_type, minibatch_kernel
+from veles_lite.loader.pipeline.operation import (
+    AllocationQuery,
+    Code,
+    Context,
+    Operation,
+    PortableOperation,
+    State,
+    allocated,
+    call_checked,
+)
+from veles_lite.memory import Array
+
+#: Values must keep steps of this share of their spread.
+_RESOLUTION = 1e-3
+
+
+class Normalize(Convert):
+    """``(x - mean) / std`` in the units of the samples, which are 0 to 255 for images.
+
+    Each is a number, or has a value per channel or per element. Given neither, the loader fits both
+    to its training samples, per channel. An infinite std leaves a value out.
+    """
+
+    def __init__(
+        self, mean: ArrayLike | None = None, std: ArrayLike | None = None, dtype: DTypeLike | None = None
+    ) -> None:
+        super().__init__(default_dtype() if dtype is None else dtype)
+        if np.dtype(self.dtype).kind != "f":
+            raise ConfigError(f"Normalize gives floating-point values, not {self.dtype}.")
+        self.mean: Any = None
+        self.std: Any = None
+        if mean is not None or std is not None:
+            self.mean = np.array(0 if mean is None else mean, np.float64)
+            self.std = np.array(1 if std is None else std, np.float64)
+            if not (np.isfinite(self.mean).all() and not np.isnan(self.std).any() and self.std.all()):
+                raise ConfigError("Normalize needs a finite mean, and a std that is not 0.")
+
+    def normalize(self, data: ArrayLike) -> np.ndarray:
+        """Normalised copies of samples."""
+        return (np.asarray(data) - self.mean) / self.std
+
+    def denormalize(self, data: ArrayLike) -> np.ndarray:
+        """Normalised samples in their own units again."""
+        return np.asarray(data) * self.std + self.mean
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, AllocationQuery | None]:
+        if self.mean is not None:
+            self._spread(self.mean, previous_state), self._spread(self.std, previous_state)
+        return super().declare_state_and_memory(previous_state)
+
+    def _spread(self, values: np.ndarray, state: State) -> np.ndarray:
+        """A value for each element of a sample."""
+        per_plane = state.layout in CHANNELS_LAST and values.ndim == 1
+        try:
+            return np.broadcast_to(
+                values.reshape(-1, *[1] * (len(state.shape) - 1)) if per_plane else values, state.shape
+            )
+        except ValueError:
+            raise BadFormatError(
+                f"Normalize has values of the shape {values.shape}, unfit for samples of {state.shape}."
+            ) from None
+
+    def _coefficients(self, dtype: DTypeLike) -> list[np.ndarray]:
+        return [
+            np.array(self._spread(part, self.state), dtype, order="C") for part in (self.mean, 1 / self.std)
+        ]
+
+    def _tables(self) -> tuple[Any, Any]:
+        mean, scale = map(Array, self._coefficients(arithmetic_type(self.state, self.dtype)))
+        mean.initialize(self.state.device)
+        scale.initialize(self.state.device)
+        return mean, scale
+
+    def _numpy_code(self) -> Code:
+        is_narrowing = self.state.dtype == np.float64 != self.dtype
+        mean, scale = self._coefficients(np.float64 if is_narrowing else self.dtype)
+        wide = np.empty((self.state.batch_size * is_narrowing, *self.state.shape))
+
+        def normalize(batch: np.ndarray, destination: np.ndarray, context: Context) -> np.ndarray:
+            values = wide[: len(batch)] if is_narrowing else destination
+            np.copyto(values, batch, casting="unsafe")
+            values -= mean
+            np.multiply(values, scale, out=destination, casting="unsafe")
+            return destination
+
+        return normalize
+
+
+class _PerSample(PortableOperation):
+    """A normaliser that looks at one whole sample, so that it has no inverse."""
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, AllocationQuery | None]:
+        return allocated(previous_state, dtype=previous_state.precision)
+
+    def _launcher(self, name: str, *arguments: float) -> Code:
+        kernel = minibatch_kernel(name, self.state, self.state.precision)
+        kernel.spread(self.state.batch_size, self.state.size)
+        return lambda batch, destination, context: kernel(batch, destination, *arguments)
+
+
+class StretchEach(_PerSample):
+    """Maps each sample's own extremes to the ends of `interval`, and a constant sample to its middle."""
+
+    MAPPING = "linear"
+
+    def __init__(self, interval: Sequence[float] = (-1, 1)) -> None:
+        self.interval = _interval(interval)
+
+    def _numpy_code(self) -> Code:
+        low, high = self.interval
+
+        def stretch(batch: np.ndarray, destination: np.ndarray, context: Context) -> np.ndarray:
+            destination[...] = batch
+            rows = destination.reshape(len(batch), -1)
+            least, most = rows.min(1, keepdims=True), rows.max(1, keepdims=True)
+            rows -= (least + most) / 2
+            rows *= (high - low) / np.where(most > least, most - least, 1)
+            rows += (low + high) / 2
+            return destination
+
+        return stretch
+
+    def _ocl_code(self) -> Code:
+        return self._launcher("stretch_each", *self.interval)
+
+
+class SoftmaxEach(_PerSample):
+    """The softmax of each sample."""
+
+    MAPPING = "exp"
+
+    def _numpy_code(self) -> Code:
+        def softmax(batch: np.ndarray, destination: np.ndarray, context: Context) -> np.ndarray:
+            destination[...] = batch
+            rows = destination.reshape(len(batch), -1)
+            rows -= rows.max(1, keepdims=True)
+            np.exp(rows, out=rows)
+            rows /= rows.sum(1, keepdims=True)
+            return destination
+
+        return softmax
+
+    def _ocl_code(self) -> Code:
+        return self._launcher("softmax_each")
+
+
+class _Statistics(NamedTuple):
+    """Of each element of a sample."""
+
+    mean: np.ndarray
+    variance: np.ndarray
+    least: np.ndarray
+    most: np.ndarray
+
+
+_Measure = Callable[[], _Statistics]
+
+
+@np.errstate(over="ignore", invalid="ignore")  # What is not finite is refused at the end.
+def _measure(chunks: Iterable[np.ndarray]) -> _Statistics:
+    count, origin = 0, None
+    total: Any = 0
+    squares: Any = 0
+    least: Any = np.inf
+    most: Any = -np.inf
+    for chunk in chunks:
+        if origin is None:  # Sums of differences from a real sample do not cancel as raw sums would.
+            origin = chunk[0].astype(np.float64)
+        shifted = chunk - origin
+        count += len(chunk)
+        total = total + shifted.sum(0)
+        squares = squares + np.einsum("i...,i...->...", shifted, shifted)
+        least, most = (
+            np.minimum(least, chunk.min(0), dtype=float),
+            np.maximum(most, chunk.max(0), dtype=float),
+        )
+    if origin is None or not np.isfinite(squares).all():
+        raise LoaderError("A normaliser can only be fitted to training samples that are all finite numbers.")
+    return _Statistics(origin + total / count, (squares / count - (total / count) ** 2).clip(0), least, most)
+
+
+def would_blur(mean: ArrayLike, spread: ArrayLike, dtype: np.dtype) -> bool:
+    """Whether values that lie within `spread` of `mean` lose their differences when cast to `dtype`."""
+    limits, mean, spread = np.finfo(dtype), np.abs(mean), np.abs(spread)
+    is_lost = (mean * float(limits.eps) > _RESOLUTION * spread) | (spread * _RESOLUTION < float(limits.tiny))
+    return bool(((spread > 0) & (is_lost | (mean + spread > float(limits.max) * _RESOLUTION))).any())
+
+
+def _interval(interval: Any) -> tuple[float, float]:
+    if np.shape(interval) != (2,) or not interval[0] < interval[1]:
+        raise ConfigError(f"An interval is (low, high), not {interval!r}.")
+    return float(interval[0]), float(interval[1])
+
+
+def _or_one(spread: Any) -> np.ndarray:
+    return np.where(spread > 0, spread, 1)
+
+
+def _standard(measure: _Measure) -> Operation:
+    mean, variance = (part.reshape(-1, part.shape[-1]) for part in measure()[:2])
+    return Normalize(mean.mean(0), _or_one(np.sqrt(variance.mean(0) + mean.var(0))))
+
+
+def _onto(least: Any, most: Any, interval: Any) -> Operation:
+    low, high = _interval(interval)
+    std = _or_one((most - least) / (high - low))
+    return Normalize((least + most) / 2 - (low + high) / 2 * std, std)
+
+
+def _range_linear(measure: _Measure, interval: Sequence[float] = (-1, 1)) -> Operation:
+    return _onto(measure().least.min(), measure().most.max(), interval)
+
+
+def _external_mean(measure: _Measure, mean_source: Any, scale: float = 1) -> Operation:
+    mean = map_npy(Path(mean_source)) if isinstance(mean_source, str | os.PathLike) else np.array(mean_source)
+    return Normalize(mean[..., None] if mean.ndim == 2 else mean, 1 / scale)
+
+
+_FITTERS: dict[str, Callable[..., Operation | None]] = {
+    "none": lambda measure: None,
+    "standard": _standard,
+    "linear": lambda measure, interval=(-1, 1): StretchEach(interval),
+    "range_linear": _range_linear,
+    "pointwise": lambda measure: _onto(measure().least, measure().most, (-1, 1)),
+    "mean_disp": lambda measure: Normalize(measure().mean, _or_one(measure().most - measure().least)),
+    "internal_mean": lambda measure, scale=1: Normalize(measure().mean, 1 / scale),
+    "external_mean": _external_mean,
+    "exp": lambda measure: SoftmaxEach(),
+}
+
+
+def check_type(name: str) -> str:
+    if name not in (valid := ["auto", *_FITTERS]):
+        raise ConfigError(f"There is no normalization type {name!r}. {nearest_hint(name, valid)}")
+    return name
+
+
+def fit(
+    name: str, parameters: Mapping[str, Any], chunks: Iterable[np.ndarray], drops_constants: bool = False
+) -> Any:
+    """The operation for a ``normalization_type``, or None. `chunks` are read only if it needs them.
+
+    The weights of a column that never varies are never trained, so any other value there would reach the
+    net as noise. With `drops_constants`, a normaliser that scales each column leaves those out.
+    """
+    measure = functools.cache(lambda: _measure(chunks))
+    operation = call_checked(_FITTERS[name], f"The normalization {name!r}", parameters, measure)
+    if (
+        drops_constants
+        and isinstance(operation, Normalize)
+        and operation.std.ndim == 1 == measure().mean.ndim
+    ):
+        operation.std[measure().least == measure().most] = np.inf
+    return operation

@@ -1,0 +1,145 @@
+"""A checked chain of operations, with all of its buffers."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from veles_lite import prng
+from veles_lite.error import BadFormatError, ConfigError
+from veles_lite.loader.pipeline.kernels import minibatch_kernel
+from veles_lite.loader.pipeline.operation import DRAWS, AllocationQuery, Context, Operation, State
+from veles_lite.memory import Array, aligned_zeros, refuse_oversized
+
+
+class Step(NamedTuple):
+    """An operation at its place in a chain."""
+
+    operation: Operation
+    result: State
+    query: AllocationQuery | None
+    key: np.uint64
+
+
+def plan(operations: Iterable[Operation], state: State) -> list[Step]:
+    """Have copies of `operations` declare themselves in turn. Nothing is allocated."""
+    steps, seen = [], Counter[str]()
+    for operation in map(copy.copy, operations):
+        if state.device is not None and not operation.runs_on_device():
+            raise ConfigError(f"{operation} has no kernel, so it must come before ToDevice in the pipeline.")
+        operation.state = state
+        state, query = operation.declare_state_and_memory(state)
+        if query is not None:
+            shape = (state.batch_size, *query.shape)
+            refuse_oversized(f"The result of {operation}", shape, query.dtype, state.device)
+        seen[operation.MAPPING] += 1
+        key = prng.stream_key("pipeline", operation.MAPPING, seen[operation.MAPPING])
+        steps.append(Step(operation, state, query, key))
+    return steps
+
+
+def state_after(operations: Iterable[Operation], state: State) -> State:
+    steps = plan(operations, state)
+    return steps[-1].result if steps else state
+
+
+def allocate(state: State, query: AllocationQuery | None = None) -> Any:
+    """A batch buffer where `state` lives: an ndarray, or an Array on its device."""
+    shape, dtype = query or (state.shape, state.dtype)
+    host = aligned_zeros((state.batch_size, *shape), dtype)
+    if state.device is None:
+        return host
+    array = Array(host)
+    array.initialize(state.device)
+    return array
+
+
+class HostStages:
+    """Runs steps on ndarrays. Each thread needs its own, since the results live in its buffers."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._stages = [
+            (
+                step,
+                step.operation.generate_code(),
+                step.query and allocate(step.result, step.query),
+                Context(_host_draws(step)),
+            )
+            for step in steps
+        ]
+
+    def __call__(self, batch: Any, indices: np.ndarray, epoch: int = 0, training: bool = False) -> Any:
+        count = len(indices)
+        for step, code, destination, context in self._stages if count else ():
+            context.indices, context.epoch, context.training = indices, epoch, training
+            batch = code(batch, None if destination is None else destination[:count], context)
+            _check_result(step, batch, count)
+        return batch
+
+
+class DeviceStages:
+    """Runs steps on Arrays, from `input` to `output`, which are one if no step has a buffer."""
+
+    def __init__(self, steps: Sequence[Step], state: State, output: Array, indices: Array) -> None:
+        last = max((place for place, step in enumerate(steps) if step.query), default=-1)
+        self.input = output if last < 0 else allocate(state)
+        self._stages = []
+        for place, step in enumerate(steps):
+            destination = output if place == last else step.query and allocate(step.result, step.query)
+            context = Context(_device_draws(step))
+            context.indices = indices
+            self._stages.append((step.operation.generate_code(), destination, context))
+
+    def __call__(self, epoch: int, training: bool) -> None:
+        batch = self.input
+        for code, destination, context in self._stages:
+            context.epoch, context.training = epoch, training
+            code(batch, destination, context)
+            batch = batch if destination is None else destination
+
+
+def _check_result(step: Step, batch: Any, count: int) -> None:
+    shape, dtype = (count, *step.result.shape), step.result.dtype
+    if not hasattr(batch, "shape"):
+        raise BadFormatError(f"The code of {step.operation} must return the batch that it made.")
+    if isinstance(batch, np.ndarray) and (batch.shape, batch.dtype) != (shape, dtype):
+        raise BadFormatError(
+            f"{step.operation} declared a result of {shape} {dtype}, but gave {batch.shape} {batch.dtype}."
+        )
+
+
+def _host_draws(step: Step) -> Callable[[np.ndarray, int], np.ndarray]:
+    """`prng.uniform` at scattered places, without making a generator for each."""
+    philox = np.random.Philox(key=int(step.key))
+    position = philox.state
+    counter = position["state"]["counter"]
+    words = np.zeros((step.result.batch_size, DRAWS // 2), "<u8")
+    draws = np.zeros((len(words), DRAWS), np.float32)
+
+    def draw(indices: np.ndarray, epoch: int) -> np.ndarray:
+        counter[1] = epoch
+        for row, counter[0] in enumerate(indices):
+            philox.state = position
+            words[row] = philox.random_raw(DRAWS // 2)
+        halves = words.view("<u4")
+        halves >>= 8
+        np.copyto(draws, halves, casting="unsafe")
+        return np.multiply(draws, np.float32(2**-24), out=draws)[: len(indices)]
+
+    return draw
+
+
+def _device_draws(step: Step) -> Callable[[Array, int], Array]:
+    state = step.result.replace(shape=(DRAWS,), dtype=np.uint8)
+    kernel = minibatch_kernel("draw", state, np.uint8).spread(state.batch_size)
+    draws = allocate(state.replace(dtype=np.float32))
+
+    def draw(indices: Array, epoch: int) -> Array:
+        kernel(epoch, step.key, indices, draws)
+        return draws
+
+    return draw
