@@ -13,9 +13,11 @@ import numpy as np
 
 from veles_lite import __version__, prng
 from veles_lite._engine.fallback import with_fallback
+from veles_lite._support.files import bundled_folder
 from veles_lite.backends import Device, device_from, select_device
 from veles_lite.cli import _memory, _outputs, _run_folder
 from veles_lite.cli._features import Feature, feature_classes
+from veles_lite.cli._interfaces import Options, Overrides
 from veles_lite.cli._overrides import apply_override, flat, is_override, keys_of
 from veles_lite.cli._terminal import Parser, at_least, say
 from veles_lite.cli._workflow_file import apply_config_file, find_workflow, imported_workflow
@@ -72,12 +74,16 @@ def run_workflow(
     `overrides` maps paths such as ``"root.a.b[0]"`` to values, and is applied last. `features`
     replaces the usual ones, which `feature_classes` lists.
     """
-    parser = Parser()
-    add_all_arguments(parser)
-    defaults = vars(parser.parse_args(["--", str(workflow)])) | {"verbosity": "info"}
+    defaults = vars(_parser().parse_args(["--", str(workflow)])) | {"verbosity": "info"}
     job = Job(argparse.Namespace(**(defaults | options)), overrides, features)
     job.run()
     return job
+
+
+def _parser() -> Parser:
+    parser = Parser()
+    add_all_arguments(parser)
+    return parser
 
 
 class _DryRunEnded(BaseException):
@@ -222,6 +228,8 @@ class Job:
             return
         with self._cleanup, self._within("around_job"), contextlib.suppress(_DryRunEnded):
             prng.seed(self.arguments.random_seed or 0)
+            own_file = None if self.path.parent == bundled_folder("workflows") else self.path
+            self._cleanup.enter_context(Overrides(Options(_parser()), own_file).in_use())
             with imported_workflow(self.path) as module, _memory.explained(self._how_to_save_memory):
                 self._configure()
                 module.run(self._load, self._main)
