@@ -44,7 +44,8 @@ def build(
     first = {name for name, shape in shapes.items() if len(shape) > 2 and shape[-1] > _MOST_COLOURS}
     graph, net = trial(batch_sizes[0], first)
     for name, shape in shapes.items():
-        is_plain = len(shape) > 2 and (shape[0] <= _MOST_COLOURS) != (shape[-1] <= _MOST_COLOURS)
+        # A short last axis need not hold colours: a board of 4 x 4 has its planes first.
+        is_plain = len(shape) > 2 and shape[0] <= _MOST_COLOURS < shape[-1]
         if len(shape) > 1 and not is_plain and _transposes(net):
             other = trial(batch_sizes[0], first ^ {name})
             if _transposes(other[1]) < _transposes(net):

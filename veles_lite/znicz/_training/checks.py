@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from veles_lite._engine.keywords import keywords_of, takes_unnamed_keywords
+from veles_lite._support.remedies import remedy, setting
 from veles_lite._support.spelling import nearest_hint
-from veles_lite.error import ConfigError, UnknownKeywordError
+from veles_lite.error import BadFormatError, ConfigError, UnknownKeywordError
 from veles_lite.loader import Loader
 from veles_lite.net import Net
 from veles_lite.net._admission import Admission
 from veles_lite.net._layer_list import INPUT, listed
 from veles_lite.net._passes import drop_unused
 from veles_lite.net._registry import gradient_class
+from veles_lite.znicz._layers.reshaping import Reshape
 from veles_lite.znicz._training.heads import Listed, is_softmax
 from veles_lite.znicz._training.live_net import net_of
+from veles_lite.znicz.all2all import All2All
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
 
@@ -56,6 +60,34 @@ def check_gd_config(config: Mapping[str, Any], layers: list[Listed]) -> None:
             elsewhere = key in ("clip_norm", "clip_value", "accumulate_steps")
             hint = "It belongs in updater_config." if elsewhere else nearest_hint(key, taken)
             raise UnknownKeywordError(f"gd_config takes no keyword {key!r}. {hint}")
+
+
+def check_sample_shape(net: Net, shape: tuple[int, ...], forwards: Mapping[str, Any]) -> None:
+    """Refuse samples of another `shape` than the net's, if a layer would take their values in a wrong order.
+
+    Convolutions and pooling suit any size. A layer that flattens or reshapes only counts the values.
+    """
+    ((theirs, wanted),) = net._inputs_as_in_source()
+    given, own = _long_axes(shape), _long_axes(wanted.sample_shape)
+    if given == own or (len(theirs.order) == 1 and 1 in (len(given), len(own))):
+        return
+    for node in net.nodes:
+        if node.output is None or not isinstance(unit := forwards.get(node.name), All2All | Reshape):
+            continue
+        has, made_for = _long_axes(unit.input.shape[1:]), _long_axes(net._value(node.inputs[0]).sample_shape)
+        if has != made_for and math.prod(has) == math.prod(made_for):
+            advice = "Give the samples in the net's shape."
+            if len(shape) == 3 and (*shape[1:], shape[0]) == wanted.sample_shape:
+                layout = setting("layout", "NCHW")
+                advice = remedy("If their channels come first, set {}.", layout, otherwise=advice)
+            raise BadFormatError(
+                f"The net's samples have the shape {wanted.sample_shape}, the data's {shape}, so the layer "
+                f"{node.name!r} would read their values in a wrong order. {advice}"
+            )
+
+
+def _long_axes(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def check_samples(workflow: Any, forwards: Mapping[str, Any]) -> None:
