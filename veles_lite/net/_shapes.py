@@ -17,10 +17,35 @@ from veles_lite.net._state import described, portable
 if TYPE_CHECKING:
     from veles_lite.net._net import Net
 
+_KERNELS = "n_kernels"
+
+
+def size_setting(node: Node) -> str | None:
+    """The setting that gives a dense or convolutional layer its number of outputs."""
+    keywords = keywords_of(node.unit_class)
+    if SIZE in keywords:
+        return SIZE
+    return _KERNELS if _KERNELS in keywords and node.tied_to is None else None
+
+
+def last_dense(net: Net) -> Node | None:
+    return next((node for node in reversed(net.nodes) if size_setting(node) == SIZE), None)
+
+
+def awaiting_size(net: Net) -> list[Node]:
+    """The layers that the data has yet to size: the last dense one, or those whose size is given as None."""
+    dense = last_dense(net)
+    sized = ((node, size_setting(node)) for node in net.nodes)
+    return [
+        node
+        for node, setting in sized
+        if (node is dense or setting in node.settings) and node.settings.get(str(setting)) is None
+    ]
+
 
 def head_of(net: Net) -> Node | None:
-    """The last layer whose size is a setting."""
-    return next((node for node in reversed(net.nodes) if SIZE in keywords_of(node.unit_class)), None)
+    """The layer that awaits its size, or else the last dense or convolutional one."""
+    return next(reversed(awaiting_size(net) or [node for node in net.nodes if size_setting(node)]), None)
 
 
 def with_shapes(net: Net) -> Net:
@@ -64,8 +89,7 @@ def _has_no_arrays(node: Node) -> bool:
 
 
 def _sized(net: Net) -> list[Node]:
-    head = head_of(net)
-    waiting = net._reached_from(head.name) if head and head.settings.get(SIZE) is None else ()
+    waiting = {name for head in awaiting_size(net) for name in net._reached_from(head.name)}
     return [node for node in net.nodes if node.name not in waiting]
 
 

@@ -15,13 +15,18 @@ from veles_lite.net import Net
 from veles_lite.net._backward import differentiate
 from veles_lite.net._layer_list import INPUT, as_dict, node_of, resolve_layers
 from veles_lite.net._lowering import GradientUnits, Plan, link_in_turn, make_forwards
-from veles_lite.net._protocol import SIZE
 from veles_lite.net._state import give_state
 from veles_lite.plumbing import Repeater
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._training import heads, objective
-from veles_lite.znicz._training.checks import check_gd_config, check_samples, check_softmax, layers_to_train
+from veles_lite.znicz._training.checks import (
+    check_gd_config,
+    check_sample_shape,
+    check_samples,
+    check_softmax,
+    layers_to_train,
+)
 from veles_lite.znicz._training.keeping import Keeping
 from veles_lite.znicz._training.live_net import net_of
 from veles_lite.znicz._training.sparing import Sparing
@@ -182,6 +187,9 @@ class StandardWorkflow(AcceleratedWorkflow):
         """Make the forward units. `init_attrs` is ``("input", name of the data in the first parent)``."""
         under_softmax = isinstance(self.evaluator, EvaluatorSoftmax)
         if self._given_net is not None:
+            fitting = heads.with_head_for(self._given_net, self.evaluator.TARGETS)
+            if fitting is not self._given_net:
+                self._take_layers(fitting)
             self.layers = heads.fitted_to_loss(self.layers, self._given_net, under_softmax)
         check_softmax(self.layers, under_softmax)
         (mine, theirs), net = init_attrs, self._listed_net()
@@ -308,9 +316,11 @@ class StandardWorkflow(AcceleratedWorkflow):
             return None
         if self._given_net is not None:
             heads.require_fit(self._given_net, size)
-        if self.forwards and (head := heads.sized_by_data(self._listed_net())) is not None:
-            next(layer for layer in self.layers if layer["name"] == head)["->"][SIZE] = size
-            setattr(self._forwards_by_name[head], SIZE, size)
+        sizes = heads.sizes_from_data(self._listed_net(), size) if self.forwards else {}
+        for layer in self.layers:
+            for setting, value in sizes.get(layer["name"], {}).items():
+                layer["->"][setting] = value
+                setattr(self._forwards_by_name[layer["name"]], setting, value)
         return size
 
     def _follow_evaluator(self) -> None:
@@ -341,6 +351,7 @@ class StandardWorkflow(AcceleratedWorkflow):
                     f"The net's samples have the shape {wanted.sample_shape}, the data's {data.shape[1:]}."
                 )
             raise
+        check_sample_shape(self._given_net, data.shape[1:], self._forwards_by_name)
         if not self._has_given_state:
             given = [node for node in self._given_net.nodes if node.state is not None]
             forwards = self._forwards_by_name

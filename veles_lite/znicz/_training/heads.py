@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from veles_lite._support.remedies import code, remedy
 from veles_lite.error import ConfigError
 from veles_lite.net import Net
+from veles_lite.net._classifier import kind_of
+from veles_lite.net._heads import POOLING, gives_maps, with_new_head
 from veles_lite.net._layer_list import resolve_layers
-from veles_lite.net._protocol import SIZE
+from veles_lite.net._protocol import SIZE, Settings
 from veles_lite.net._registry import built_in_type, forward_class
-from veles_lite.net._shapes import head_of
+from veles_lite.net._shapes import awaiting_size, last_dense, size_setting
 from veles_lite.znicz._common.softmax import APPENDED
 
 #: An entry of a resolved layer list.
@@ -43,12 +46,27 @@ def without_softmax(net: Net) -> Net:
     return net._bypassing(net.outputs[0]) if net.nodes[-1].name == APPENDED else net
 
 
-def sized_by_data(net: Net) -> str | None:
-    """The last dense layer, unless it has been trained, or is a bottleneck with a size of its own."""
-    head = head_of(net)
-    if head is None or head.state is not None:
-        return None
-    return head.name if head is net.nodes[-1] or head.settings.get(SIZE) is None else None
+def with_head_for(net: Net, targets: str) -> Net:
+    """`net`, unless it has a new head for each sample and the `targets` are masks, or the reverse."""
+    is_ours_to_change = net._source.inputs or POOLING in net or last_dense(net) is None
+    if targets not in ("labels", "tags", "masks") or not (awaiting_size(net) and is_ours_to_change):
+        return net
+    per_pixel = targets == "masks"
+    return net if gives_maps(net) == per_pixel else with_new_head(net, per_pixel)
+
+
+def sizes_from_data(net: Net, size: int | tuple[int, ...]) -> dict[str, Settings]:
+    """The settings, by layer name, that make `net` give samples of `size`.
+
+    They are for a new head, and for a last dense layer that has not been trained.
+    """
+    last, sizes = net.nodes[-1], {}
+    is_untrained = last is last_dense(net) and last.state is None
+    for node in awaiting_size(net) or ([last] if is_untrained else []):
+        setting = str(size_setting(node))
+        is_whole = setting == SIZE and (node is last or kind_of(node) != "dense")
+        sizes[node.name] = {setting: size if is_whole or isinstance(size, int) else size[-1]}
+    return sizes
 
 
 def require_fit(net: Net, size: int | tuple[int, ...]) -> None:
@@ -56,8 +74,11 @@ def require_fit(net: Net, size: int | tuple[int, ...]) -> None:
     last, needed = net.nodes[-1], size if isinstance(size, int) else math.prod(size)
     if last.output is None or (has := math.prod(last.output.sample_shape)) == needed:
         return
-    if head_of(net) is last or isinstance(size, int):
+    if last_dense(net) is last or isinstance(size, int):
+        advice = remedy(
+            "Train {} instead.", code("net.with_new_head()"), otherwise="`veles-lite finetune` replaces it."
+        )
         raise ConfigError(
             f"The net's last layer {last.name!r} gives {has:,} values, and the data needs {needed:,}. "
-            "Train net.with_new_head() instead."
+            f"{advice}"
         )

@@ -10,6 +10,7 @@ from veles_lite._support.ranges import require_number
 from veles_lite.error import ConfigError
 from veles_lite.mutable import Bool
 from veles_lite.net import Net
+from veles_lite.net._classifier import last_layers
 from veles_lite.net._lowering import GradientUnits
 from veles_lite.net._shapes import head_of
 from veles_lite.units import Unit
@@ -46,7 +47,10 @@ def epochs_by_layer(net: Net, frozen_epochs: float | Mapping[str, float]) -> Epo
     elif _checked(frozen_epochs):
         if (head := head_of(net)) is None:
             raise ConfigError("The net has no head to train first: give frozen_epochs by layer name.")
-        epochs |= dict.fromkeys(set(epochs) - net._reached_from(head.name), frozen_epochs)
+        summed = last_layers(net, net.outputs[0])
+        heads = [head] if summed is None else summed.classifiers
+        learning = {name for each in heads for name in net._reached_from(each.name)}
+        epochs |= dict.fromkeys(set(epochs) - learning, frozen_epochs)
     for node in (node for node in net.nodes if node._partners):  # It follows the owner of its weights.
         epochs[node.name] = epochs[node._partners[0]]
     return epochs
