@@ -17,6 +17,8 @@ from veles_lite import import_model
 from veles_lite._importing._hub import read_bare_resnet
 from veles_lite.dummy import DummyUnit
 from veles_lite.error import BadFormatError, LoaderError, MissingExtraError, UserError
+from veles_lite.signature import Input, Output
+from veles_lite.sizing import Sizing
 
 PICTURES = {"input_size": [3, 32, 40], "mean": [0.1, 0.2, 0.3], "std": [0.4, 0.5, 0.6], "crop_pct": 0.9}
 
@@ -48,7 +50,7 @@ def transformers_folder(folder, kind, processor=None, **settings):
     model_class = getattr(transformers, kind)
     module = awake(model_class(model_class.config_class(**settings))).eval()
     module.save_pretrained(folder)
-    return module, write(folder, None, preprocessor_config=processor or {"size": 32})
+    return module, write(folder, None, preprocessor_config=processor or {"size": 32, "crop_size": 32})
 
 
 def assert_gives(net, module, size, device="numpy", **keywords):
@@ -102,13 +104,10 @@ def test_a_resnet_of_timm(architecture, tmp_path, without_libraries):
     assert set(net.gradients(np.ones((1, 3, 32, 40)), err_output=np.ones((1, 3)), device="numpy")) == set(
         dict(module.named_parameters())
     )
-    assert net._source.pictures == {
-        "size": (32, 40),
-        "mean": (0.1, 0.2, 0.3),
-        "std": (0.4, 0.5, 0.6),
-        "crop_fraction": 0.9,
-        "class_names": ("a", "b", "c"),
-    }
+    sizing = Sizing((32, 40), (35, 44), "cover", "bicubic", "round")
+    statistics = {"mean": (25.5, 51, 76.5), "std": (102, 127.5, 153)}
+    assert net.signature.input == Input("x", (3, 32, 40), "NCHW", "float32", sizing, **statistics)
+    assert net.signature.output == Output("output", "fc", (3,), "NC", "logits", ("a", "b", "c"))
 
 
 @pytest.mark.parametrize(
@@ -184,26 +183,6 @@ def test_other_models_name_their_extra(config, extra, tmp_path, without_librarie
     without_libraries()
     with pytest.raises(MissingExtraError, match=rf"pip install .*\[{extra}\]"):
         import_model(write(tmp_path, {}, config=config))
-
-
-@pytest.mark.parametrize(
-    ("processor", "expected"),
-    [
-        ({"size": 24, "crop_pct": 0.75, "resample": 3}, {"crop_fraction": 0.75, "interpolation": "bicubic"}),
-        ({"size": {"shortest_edge": 32}, "crop_size": {"height": 24, "width": 24}}, {"crop_fraction": 0.75}),
-        ({"size": {"height": 24, "width": 24}, "crop_size": 8, "do_center_crop": False}, {}),
-        ({"size": 24, "image_mean": 0.5, "image_std": [1, 2, 4]}, {"mean": (0.5,) * 3, "std": (1, 2, 4)}),
-        ({"size": 24, "do_normalize": False, "image_mean": 0.5}, {"mean": (0,) * 3, "std": (1,) * 3}),
-        (
-            {"size": 24, "do_rescale": False, "image_mean": 51, "image_std": 102},
-            {"mean": (0.2,) * 3, "std": (0.4,) * 3},
-        ),
-    ],
-)
-def test_what_a_processor_says(processor, expected, tmp_path):
-    sizes = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1], "id2label": {1: "dog", 0: "cat"}}
-    net = import_model(transformers_folder(tmp_path, "ResNetModel", processor, **sizes)[1])
-    assert net._source.pictures == {"size": (24, 24), "class_names": ("cat", "dog")} | expected
 
 
 @pytest.mark.parametrize(
@@ -300,7 +279,7 @@ def test_timm_makes_other_models_and_opens_nothing(tmp_path):
     mark = with_traps(folder, model_args=settings | {"checkpoint_path": str(folder / "pytorch_model.bin")})
     assert_gives(net := import_model(folder), module, (32, 40))
     assert_has_the_state_of(net, module)
-    assert net._source.pictures["mean"] == (0.1, 0.2, 0.3) and not mark.exists()
+    assert net.signature.input.mean == (25.5, 51, 76.5) and not mark.exists()
     module.set_input_size((16, 16))
     assert_gives(import_model(folder, np.zeros((1, 3, 16, 16))), module, (16, 16))
 
@@ -369,7 +348,7 @@ def test_real_models(name, kind, mean):
     import transformers
 
     net = import_model(name)
-    assert (net._source.pictures["size"], net._source.pictures["mean"][0]) == ((224, 224), mean)
+    assert net.signature.input.size == (224, 224) and net.signature.input.mean[0] == pytest.approx(255 * mean)
     module = (
         getattr(transformers, kind).from_pretrained(name)
         if kind

@@ -258,9 +258,9 @@ def test_the_config_stands_for_an_example():
     module = nn.Conv2d(2, 2, 1)
     with pytest.raises(BadFormatError, match="Give an example"):
         import_model(module)
-    module.pretrained_cfg = {"input_size": (2, 6, 5), "mean": (0.5, 0.25)}
+    module.pretrained_cfg = {"input_size": (2, 6, 5), "mean": (0.5, 0.25), "std": (1, 1)}
     net = import_model(module)
-    assert net._source.pictures == {"size": (6, 5), "mean": (0.5, 0.25)}
+    assert (net.signature.input.size, net.signature.input.mean) == ((6, 5), (127.5, 63.75))
     assert_like_module(net, module, [IMAGES])
 
 

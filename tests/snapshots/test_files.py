@@ -70,8 +70,8 @@ def test_foreign_files(path, tmp_path):
 
 def test_a_newer_version(path, whole):
     path.write_bytes(whole)
-    forge(path, format_version="3")
-    assert "version 3" in refusal(path) and "newer veles_lite." in refusal(path)
+    forge(path, format_version="4")
+    assert "version 4" in refusal(path) and "newer veles_lite." in refusal(path)
 
 
 def test_a_missing_file(path, tmp_path):

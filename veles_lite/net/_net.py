@@ -26,8 +26,10 @@ from veles_lite.net._node import Node
 from veles_lite.net._passes import for_inference
 from veles_lite.net._protocol import SIZE
 from veles_lite.net._shapes import with_shapes, with_state
+from veles_lite.net._signature import signature_of
 from veles_lite.net._source import Arrangement, End, Source
 from veles_lite.net._value import Value
+from veles_lite.signature import Signature
 
 
 class Net:
@@ -90,6 +92,12 @@ class Net:
     @property
     def dtype(self) -> np.dtype:
         return next(iter(self.inputs.values())).dtype
+
+    @property
+    def signature(self) -> Signature:
+        """What the net takes, and what its outputs mean."""
+        self._source = self._source.changed(signature=signature_of(self))
+        return self._source.signature
 
     def __getitem__(self, name: str) -> Node:
         if name not in self._nodes:
@@ -202,6 +210,9 @@ class Net:
         net = Net(**own | fields)  # type: ignore[arg-type]
         net._source = source or self._source
         return net
+
+    def _with_signature(self, signature: Signature) -> Net:
+        return self._changed(self._source.changed(signature=signature))
 
     def _bypassing(self, name: str) -> Net:
         """Without the layer `name`, whose users read its input instead."""

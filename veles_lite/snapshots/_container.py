@@ -22,7 +22,7 @@ from veles_lite.snapshots._upgrades import UPGRADES
 from veles_lite.snapshots._values import Encoder, decode
 
 LAST, BEST = "last.safetensors", "best.safetensors"
-FORMAT, VERSION = "veles_lite.snapshot", 2
+FORMAT, VERSION = "veles_lite.snapshot", 3
 _NO_CHECKSUM = "0" * 64
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"\x1f\x8b\x08")
 

@@ -16,6 +16,7 @@ from veles_lite.net._origin import plain
 from veles_lite.net._protocol import declared
 from veles_lite.net._registry import FIRST_TYPES, OURS, built_in_type, forward_class, is_defined
 from veles_lite.net._shapes import with_shapes
+from veles_lite.signature import Signature
 from veles_lite.snapshots._container import Snapshot, SnapshotError
 from veles_lite.snapshots._stored_source import describe_source, stored_source
 
@@ -34,6 +35,7 @@ def describe_net(net: Net, states: Mapping[str, Any], preprocessing: Any = None)
         "layers": None if unstorable(net) else list(map(describe_layer, net.nodes)),
         "states": dict(states),
         "source": describe_source(net._source),
+        "signature": net._source.signature.to_stored(),
     }
 
 
@@ -83,6 +85,7 @@ def stored_net(snapshot: Snapshot) -> Net:
             for layer in layers:
                 _check_shapes(net, net[layer["name"]], tuple(layer["output_shape"]))
             net = net._changed(stored_source(stored.get("source"), net))
+            net = net._with_signature(Signature.from_stored(stored["signature"]))
     except SnapshotError:
         raise
     except (BadFormatError, ConfigError, GraphError) as error:

@@ -20,7 +20,7 @@ def describe_source(source: Source) -> dict[str, Any] | None:
     arranged = {
         field: {key: x and _as_lists(x) for key, x in getattr(source, field).items()} for field in _ARRANGED
     }
-    return vars(source) | arranged | {"built_in": list(source.built_in)}
+    return arranged | {"others": source.others, "built_in": list(source.built_in), "aliases": source.aliases}
 
 
 def _as_lists(x: Arrangement) -> list[Any]:
@@ -61,5 +61,4 @@ def stored_source(stored: Mapping[str, Any] | None, net: Net) -> Source:
         others=others,
         built_in=tuple(name for name in stored["built_in"] if name in others),
         aliases={alias: str(name) for alias, name in stored["aliases"].items()},
-        pictures=stored["pictures"] and dict(stored["pictures"]),
     )

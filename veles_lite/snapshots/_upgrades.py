@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from veles_lite.net._registry import FIRST_TYPES
+from veles_lite.signature import Input, Output, Signature
 
 Document = dict[str, Any]
 
@@ -21,5 +22,18 @@ def _from_version_1(document: Document) -> None:
         layer |= {"frozen": False, "gradient_settings": {}, "is_users": layer["type"] not in FIRST_TYPES}
 
 
+def _from_version_2(document: Document) -> None:
+    if (net := document.get("net")) is None:
+        return
+    # This dict did not say enough to resize as the source does, so that is left to the loader, as it was.
+    pictures = (net.get("source") or {}).pop("pictures", None) or {}
+    taken = Input(dtype=net["dtype"])
+    if {"mean", "std"} <= set(pictures):
+        mean, std = (tuple(255 * value for value in pictures[name]) for name in ("mean", "std"))
+        taken = Input(dtype=net["dtype"], mean=mean, std=std)
+    outputs = (Output(layer=name, class_names=pictures.get("class_names")) for name in net["outputs"])
+    net["signature"] = Signature((taken,), tuple(outputs)).to_stored()
+
+
 #: For each version but the last, what changes its document into one of the next.
-UPGRADES: dict[int, Callable[[Document], None]] = {1: _from_version_1}
+UPGRADES: dict[int, Callable[[Document], None]] = {1: _from_version_1, 2: _from_version_2}

@@ -6,9 +6,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from veles_lite._importing._configs import Stated, stated_in
 from veles_lite._importing._hub import libraries, resnets
 from veles_lite._importing._hub.repository import CONFIG, Repository
-from veles_lite._importing._pictures import example_for, pictures_of
+from veles_lite._importing._signatures import with_stated
 from veles_lite.error import BadFormatError
 from veles_lite.net import Net
 from veles_lite.pretrained._checkpoints import Checkpoint
@@ -33,10 +34,8 @@ def is_repository(source: Any) -> bool:
 def read_repository(source: str | os.PathLike[str], example: Any = None) -> Net:
     repository = Repository(source)
     config = repository.settings(CONFIG)
-    pictures, channels = pictures_of(
-        config, repository.settings("preprocessor_config.json"), repository.label
-    )
-    batch = example_for(pictures.get("size"), channels) if example is None else example
+    stated = stated_in(config, repository.image_processor(), repository.label)
+    batch = stated.example() if example is None else example
     if _MODEL_FILE in repository.files and (form := resnets.form_in(config)) is not None:
         checkpoint = Checkpoint(repository.fetch(_MODEL_FILE), repository.label)
         net = resnets.read_resnet(checkpoint, form, batch, _BARE_SIZE)
@@ -50,10 +49,11 @@ def read_repository(source: str | os.PathLike[str], example: Any = None) -> Net:
         net = read_bare_resnet(repository.fetch(_MODEL_FILE), example)
     else:
         raise BadFormatError(f"{repository.label} has neither a {CONFIG} nor an .onnx file, so is no model.")
-    return net._changed(net._source.changed(pictures=pictures or None))
+    return with_stated(net, stated)
 
 
 def read_bare_resnet(path: str | os.PathLike[str], example: Any = None) -> Net:
     """The ResNet whose ``state_dict`` a safetensors file holds, at 224 x 224 unless given `example`."""
     checkpoint = Checkpoint(Path(path).expanduser(), str(path))
-    return resnets.read_resnet(checkpoint, resnets.form_of(checkpoint), example, _BARE_SIZE)
+    net = resnets.read_resnet(checkpoint, resnets.form_of(checkpoint), example, _BARE_SIZE)
+    return with_stated(net, Stated(meaning="logits", has_head=None))

@@ -48,6 +48,11 @@ class Repository:
             raise BadFormatError(f"{name} of {self.label} cannot be read: {error}.") from None
         return settings
 
+    def image_processor(self) -> dict[str, Any]:
+        """The settings of transformers' image processor, from the file that the library prefers."""
+        nested = self.settings("processor_config.json").get("image_processor")
+        return nested if isinstance(nested, dict) else self.settings("preprocessor_config.json")
+
     def onnx_file(self) -> Path | None:
         """The model's own, fetched with its external data."""
         every = [name for name in self.files if name.lower().endswith(".onnx")]

@@ -12,6 +12,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from veles_lite._importing._signatures import with_exported, with_types
 from veles_lite._support.extras import import_extra
 from veles_lite.error import BadFormatError
 from veles_lite.net import Net
@@ -38,7 +39,8 @@ def read_onnx(path: str | os.PathLike[str], example: Any = None) -> Net:
     )
     for remark in remarks:
         logging.getLogger("veles_lite").warning("%s %s", path, remark)
-    return net._changed(source=net._source.changed(pictures=ends.pictures_of(program)))
+    net = with_types(net, [end.dtype for end in inputs])
+    return with_exported(net, program.metadata) if program.producer == "veles_lite" else net
 
 
 def declared_sample_shape(path: str | os.PathLike[str]) -> tuple[int | None, ...]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -45,16 +43,6 @@ def inputs_of(program: Program, example: Any) -> list[Input]:
 
 def batch_sizes(inputs: Sequence[Input]) -> Sequence[int]:
     return [end.batch_size for end in inputs if end.batch_size][:1] or FREE_BATCH
-
-
-def pictures_of(program: Program) -> dict[str, Any] | None:
-    """Our own export of a run takes pictures as they are stored, and normalises them itself."""
-    if program.producer != "veles_lite" or "images" not in program.metadata:
-        return None
-    pictures: dict[str, Any] = {"mean": (0.0,), "std": (1 / 255,)}
-    with contextlib.suppress(KeyError, TypeError, ValueError):
-        pictures["class_names"] = tuple(map(str, json.loads(program.metadata["class_names"])))
-    return pictures
 
 
 def declared_sizes(value: onnx.ValueInfoProto) -> Sizes:

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from veles_lite._importing._configs import stated_by
 from veles_lite._importing._examples import batches_of
-from veles_lite._importing._pictures import example_for, pictures_of
+from veles_lite._importing._signatures import with_stated, with_types
 from veles_lite._importing._torch import elementwise, layers, moves, recurrent  # noqa: F401  They fill the table.
 from veles_lite._importing._torch.in_place import without_writes_through_views
 from veles_lite._importing._torch.randomness import add_random_layers, random_layers
@@ -29,8 +30,8 @@ def read_module(
 ) -> Net:
     """`keywords` are further arguments of its ``forward``."""
     label = label or type(module).__name__
-    pictures, channels = pictures_of(_config_of(module), {}, label)
-    if example is None and (example := example_for(pictures.get("size"), channels)) is None:
+    stated = stated_by(module, label)
+    if example is None and (example := stated.example()) is None:
         raise BadFormatError(
             f"{label} does not tell the shape of its input. Give an example, as in "
             "import_model(model, torch.zeros(1, 3, 224, 224))."
@@ -51,12 +52,5 @@ def read_module(
         )
     for doubt in tracer.doubts:
         logging.getLogger("veles_lite").warning("%s %s", label, doubt)
-    return net._changed(net._source.changed(aliases=state.aliases, pictures=pictures or None))
-
-
-def _config_of(module: Any) -> dict[str, Any]:
-    """That of a model of timm or of transformers, as their files have it."""
-    if isinstance(stated := getattr(module, "pretrained_cfg", None), dict):
-        return {"architecture": None, "pretrained_cfg": stated}
-    config: Any = getattr(module, "config", None)
-    return config.to_dict() if getattr(config, "model_type", None) else {}
+    dtypes = [net.dtype if batch.dtype.kind == "f" else batch.dtype for batch in batches]
+    return with_stated(with_types(net._changed(net._source.changed(aliases=state.aliases)), dtypes), stated)

@@ -172,6 +172,23 @@ class ToLayout(PortableOperation):
         return lambda batch, destination, context: kernel(batch, destination)
 
 
+class ReverseChannels(Operation):
+    """Turns RGB pictures into BGR, on the host. A fourth channel stays last."""
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, AllocationQuery | None]:
+        state = previous_state
+        if state.layout != "NHWC" or len(state.shape) != 3 or state.shape[2] not in (3, 4):
+            raise BadFormatError(f"{self} needs colour pictures, but samples have the shape {state.shape}.")
+        self._order = [2, 1, 0, 3][: state.shape[2]]
+        return allocated(state)
+
+    def generate_code(self) -> Code:
+        return lambda batch, destination, context: np.take(batch, self._order, -1, destination)
+
+    def export_onnx(self, graph: Any, x: str) -> str:
+        return graph.node("Gather", x, self._order, axis=3)
+
+
 class ToTensor(Operation):
     """Ends a pipeline that feeds PyTorch: iterating gives tensors that share the loader's memory."""
 

@@ -1,0 +1,216 @@
+"""What the image processors of transformers do to a picture, worked out without that library.
+
+A saved processor leaves out the defaults of its class, so only the classes that are listed here are read.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from veles_lite.signature import Input
+from veles_lite.sizing import FILTERS, Size, Sizing
+
+_LANCZOS, _BILINEAR, _BICUBIC = 1, 2, 3
+_HALF = {"image_mean": 0.5, "image_std": 0.5}
+_IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
+_CLIP = {"image_mean": (0.48145466, 0.4578275, 0.40821073), "image_std": (0.26862954, 0.26130258, 0.27577711)}
+#: The keys that are carried out for every class, with their usual defaults.
+_COMMON: dict[str, Any] = {
+    **{"do_resize": True, "size": None, "default_to_square": True, "resample": _BILINEAR},
+    **{"do_center_crop": False, "crop_size": None, "do_rescale": True, "rescale_factor": 1 / 255},
+    **{"do_normalize": True, "image_mean": None, "image_std": None},
+}
+#: These are about labels, tensors or the file itself, and change no pixel of a picture.
+_IDLE = (
+    *("image_processor_type", "feature_extractor_type", "processor_class", "_processor_class"),
+    *("_valid_processor_keys", "do_convert_rgb", "do_reduce_labels", "reduce_labels", "mask_size"),
+    *("do_convert_annotations", "format", "device", "disable_grouping", "return_tensors", "image_seq_length"),
+)
+#: These change nothing while they have this value.
+_NEUTRAL = {"data_format": "channels_first", "ensure_multiple_of": 1}
+#: From this size on, ConvNeXt's processor stretches a picture, and crops nothing.
+_UNCROPPED_SIZE = 384
+
+
+class _Class(NamedTuple):
+    defaults: dict[str, Any]
+    #: The types of the models that get this class where the file names none.
+    model_types: str
+    #: Keys that its files hold, and that the class does not read.
+    unread: tuple[str, ...] = ()
+
+
+def _square(side: int, resample: int, statistics: dict[str, Any], **more: Any) -> dict[str, Any]:
+    return {"size": {"height": side, "width": side}, "resample": resample, **statistics, **more}
+
+
+def _cropped(edge: int, side: int, resample: int, statistics: dict[str, Any], **more: Any) -> dict[str, Any]:
+    sizes = {"size": {"shortest_edge": edge}, "default_to_square": False, "crop_size": side}
+    return {**sizes, "do_center_crop": True, "resample": resample, **statistics, **more}
+
+
+_CLASSES = {
+    "Beit": _Class(_square(224, _BICUBIC, _HALF, crop_size=224), "beit data2vec-vision"),
+    "Bit": _Class(_cropped(224, 224, _BICUBIC, _CLIP), "bit dinov2 focalnet hiera pixio"),
+    "Blip": _Class(_square(384, _BICUBIC, _CLIP), "blip blip-2 instructblip"),
+    "Chameleon": _Class(
+        _cropped(512, 512, _LANCZOS, {"image_mean": 1, "image_std": 1}, rescale_factor=0.0078), "chameleon"
+    ),
+    "ChineseCLIP": _Class(_cropped(224, 224, _BICUBIC, _CLIP), "chinese_clip"),
+    "CLIP": _Class(_cropped(224, 224, _BICUBIC, _CLIP), "clip aimv2 altclip git groupvit metaclip_2 mlcd"),
+    "ConvNext": _Class(
+        _cropped(384, 384, _BICUBIC, _HALF, do_center_crop=False, crop_pct=224 / 256),
+        "convnext convnextv2 cvt regnet resnet",
+    ),
+    "DeiT": _Class(_square(256, _BICUBIC, _HALF, do_center_crop=True, crop_size=224), "deit"),
+    "DINOv3ViT": _Class(_square(224, _BILINEAR, _IMAGENET), "dinov3_vit"),
+    "DPT": _Class(_square(384, _BICUBIC, _HALF), "dpt depth_anything"),
+    "EfficientNet": _Class(
+        _square(346, _BICUBIC, _HALF, crop_size=289, rescale_offset=False, include_top=True),
+        "efficientnet align",
+    ),
+    "Levit": _Class(_cropped(224, 224, _BICUBIC, _IMAGENET), "levit"),
+    "Llava": _Class(_cropped(224, 224, _BICUBIC, _CLIP), "llava"),
+    "MobileNetV1": _Class(_cropped(256, 224, _BILINEAR, _HALF), "mobilenet_v1"),
+    "MobileNetV2": _Class(_cropped(256, 224, _BILINEAR, _HALF), "mobilenet_v2"),
+    "MobileViT": _Class(
+        _cropped(224, 256, _BICUBIC, {}, do_normalize=False, do_flip_channel_order=True),
+        "mobilevit mobilevitv2",
+        ("do_normalize", "do_flip_channels"),
+    ),
+    "OwlViT": _Class(_square(768, _BICUBIC, _CLIP, crop_size=768), "owlvit"),
+    "PoolFormer": _Class(_cropped(224, 224, _BICUBIC, _IMAGENET, crop_pct=0.9), "poolformer"),
+    "PPChart2Table": _Class(_square(1024, _BICUBIC, _CLIP), "pp_chart2table"),
+    "Pvt": _Class(_square(224, _BICUBIC, _IMAGENET), "pvt pvt_v2"),
+    "RTDetr": _Class(
+        _square(640, _BILINEAR, _IMAGENET, default_to_square=False, do_normalize=False),
+        "rt_detr",
+        ("do_center_crop",),
+    ),
+    "Sam2": _Class(_square(1024, _BILINEAR, _IMAGENET), "sam2"),
+    "Sam3": _Class(_square(1008, _BILINEAR, _HALF), "sam3"),
+    "Segformer": _Class(_square(512, _BILINEAR, _IMAGENET), "segformer upernet", ("do_center_crop",)),
+    "Siglip": _Class(_square(224, _BICUBIC, _HALF, default_to_square=False), "siglip"),
+    "Tipsv2": _Class(_square(448, _BILINEAR, {}, do_normalize=False), "tipsv2"),
+    "Tipsv2Dpt": _Class(_square(448, _BILINEAR, {}, do_normalize=False), "tipsv2_dpt"),
+    "ViT": _Class(
+        _square(224, _BILINEAR, _HALF), "vit clipseg dinat ijepa swiftformer swin swinv2 vit_mae vit_msn"
+    ),
+}
+#: For files that name neither a processor nor a type of model, and so mean no more than they say.
+_PLAIN = _Class({}, "")
+
+
+class NotCarriedOut(Exception):
+    """The preprocessing asks for something that we do not do. The message is the key with its value."""
+
+    def __init__(self, settings: Mapping[str, Any], *keys: str) -> None:
+        super().__init__(", ".join(f"{key!s:.60}={settings.get(key)!r:.80}" for key in keys))
+
+
+def input_of(processor: Mapping[str, Any], model_type: Any, channels: int) -> Input:
+    """What a model takes whose pictures go through `processor`."""
+    name = _class_name(processor, model_type)
+    defaults, _, unread = _CLASSES.get(name, _PLAIN)
+    stated = {key: value for key, value in processor.items() if value is not None and key not in unread}
+    known = _COMMON | defaults
+    foreign = [
+        key for key in stated if key not in (*known, *_IDLE) and stated[key] != _NEUTRAL.get(key, False)
+    ]
+    if foreign:
+        raise NotCarriedOut(stated, *foreign)
+    settings = known | stated
+    if name == "DINOv3ViT" and settings["resample"] != _BILINEAR:  # It scales floats, which may overshoot.
+        raise NotCarriedOut(settings, "resample")
+    is_reversed = settings.get("do_flip_channel_order") and channels > 1
+    statistics = _statistics(settings, channels)
+    return Input(resize=_sizing(name, settings), channel_order="BGR" if is_reversed else "RGB", **statistics)
+
+
+def likely_size(processor: Mapping[str, Any]) -> Size | None:
+    """The size at which to import a model whose processor is not carried out."""
+    is_cropped = processor.get("crop_size") and processor.get("do_center_crop", True)
+    size = _size(processor.get("crop_size" if is_cropped else "size"), True)
+    if "height" in size and "width" in size:
+        return size["height"], size["width"]
+    return (size["shortest_edge"],) * 2 if "shortest_edge" in size else None
+
+
+def _class_name(processor: Mapping[str, Any], model_type: Any) -> str:
+    for key in ("image_processor_type", "feature_extractor_type"):
+        if processor.get(key):
+            name = re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", processor[key])
+            if name not in _CLASSES:
+                raise NotCarriedOut(processor, key)
+            return name
+    names = [name for name, each in _CLASSES.items() if model_type in each.model_types.split()]
+    if model_type and not names:
+        raise NotCarriedOut({"model_type": model_type}, "image_processor_type", "model_type")
+    return names[0] if names else ""
+
+
+def _size(stated: Any, is_square: bool) -> dict[str, int]:
+    if isinstance(stated, Mapping):
+        return {key: value for key, value in stated.items() if value is not None}
+    if isinstance(stated, list | tuple):
+        return dict(zip(("height", "width"), stated, strict=True))
+    if stated is None:
+        return {}
+    return {"height": stated, "width": stated} if is_square else {"shortest_edge": stated}
+
+
+def _sizing(name: str, settings: Mapping[str, Any]) -> Sizing | None:
+    if not settings["do_resize"]:
+        raise NotCarriedOut(settings, "do_resize")
+    if not (size := _size(settings["size"], settings["default_to_square"])):
+        return None
+    if set(size) not in ({"shortest_edge"}, {"height", "width"}):
+        raise NotCarriedOut(settings, "size")
+    edge = size.get("shortest_edge")
+    scaled = (edge, edge) if edge else (size["height"], size["width"])
+    keeps_proportions, result = bool(edge), None if edge else scaled
+    if name == "ConvNext" and edge:
+        keeps_proportions, result = edge < _UNCROPPED_SIZE, scaled
+        scaled = (int(edge / settings["crop_pct"]),) * 2 if keeps_proportions else scaled
+    elif name == "Levit" and edge:
+        scaled = (int(256 / 224 * edge),) * 2
+    elif name == "PoolFormer":
+        scaled = int(scaled[0] / settings["crop_pct"]), int(scaled[1] / settings["crop_pct"])
+        keeps_proportions = bool(edge) or size["height"] == size["width"]
+        result = None if keeps_proportions else scaled
+    if settings["do_center_crop"]:
+        crop = _size(settings["crop_size"], True)
+        if set(crop) != {"height", "width"}:
+            raise NotCarriedOut(settings, "crop_size")
+        if name == "ConvNext" and result != (crop["height"], crop["width"]):  # That would be a second crop.
+            raise NotCarriedOut(settings, "do_center_crop")
+        result = crop["height"], crop["width"]
+    if result is None:  # Each picture would keep its own proportions, and a net has one size.
+        raise NotCarriedOut(settings, "size", "do_center_crop")
+    if settings["resample"] not in range(len(FILTERS)):
+        raise NotCarriedOut(settings, "resample")
+    return Sizing(
+        result, scaled, "shortest_edge" if keeps_proportions else "stretch", FILTERS[settings["resample"]]
+    )
+
+
+def _statistics(settings: Mapping[str, Any], channels: int) -> dict[str, Any]:
+    """The one mean and deviation, in bytes, that all of the processor's arithmetic amounts to."""
+    mean, std = (settings["image_mean"], settings["image_std"]) if settings["do_normalize"] else (0, 1)
+    if mean is None or std is None:
+        return {}
+    mean, std, scale = np.array(mean, float), np.array(std, float), 1
+    if settings["do_rescale"]:
+        mean, scale = mean + bool(settings.get("rescale_offset")), settings["rescale_factor"]
+    if settings.get("include_top"):  # EfficientNet's processor divides a second time.
+        std = std * settings["image_std"]
+    return {"mean": per_channel(mean / scale, channels), "std": per_channel(std / scale, channels)}
+
+
+def per_channel(values: np.ndarray, channels: int) -> np.ndarray:
+    """One for each channel, without the noise of the arithmetic that gave them."""
+    return np.broadcast_to(np.round(values, 10), channels)

@@ -1,0 +1,232 @@
+"""What a model takes, and what its outputs mean. It is worked out at import, and every tool reads it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from veles_lite.error import BadFormatError
+from veles_lite.sizing import Size, Sizing
+
+__all__ = ["Input", "Output", "Signature"]
+
+Meaning = Literal["logits", "probabilities", "independent_logits", "independent_probabilities", "numbers"]
+#: A number, or nested tuples of them that broadcast against a channels-last sample.
+Numbers = float | tuple["Numbers", ...]
+_PICTURE_LAYOUTS = ("NCHW", "NHWC", "NHW")
+_PICTURE_CHANNELS = (1, 3, 4)
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """One input of a model. None stands for what the source does not say."""
+
+    #: Its name in the source.
+    name: str = ""
+    #: The shape of one sample, as `Net.run` takes it.
+    shape: tuple[int, ...] = ()
+    #: A letter for each axis of a batch, such as ``"NCHW"``. None if the net sees other axes than the source.
+    layout: str | None = None
+    #: Its type in the source, such as ``"uint8"``.
+    dtype: str = "float32"
+    #: How a picture gets to this size, as the loader's setting of that name.
+    resize: Sizing | Literal["crop", "stretch"] | None = None
+    #: The values of a picture of more than 8 bits that become 0 and 255.
+    value_range: tuple[float, float] | None = None
+    #: ``"RGB"`` or ``"BGR"``.
+    channel_order: Literal["RGB", "BGR"] = "RGB"
+    #: The model takes ``(x - mean) / std``, where x is 0 to 255 for pictures, in `channel_order`.
+    mean: Numbers | None = None
+    #: See `mean`. The two are known together.
+    std: Numbers | None = None
+    #: Why samples cannot be prepared as the source asks, if so. The model still runs on tensors.
+    refusal: str | None = None
+
+    def __post_init__(self) -> None:
+        _freeze(self, "shape", "value_range")
+        _freeze_statistics(self)
+        if isinstance(self.resize, Mapping):
+            object.__setattr__(self, "resize", Sizing(**self.resize))
+        if not isinstance(self.resize, Sizing) and self.resize not in ("crop", "stretch", None):
+            raise BadFormatError(f"An input cannot be resized by {self.resize!r:.80}.")
+        if self.channel_order not in ("RGB", "BGR"):
+            raise BadFormatError(f"An input cannot have the channel order {self.channel_order!r:.80}.")
+
+    @property
+    def takes_pictures(self) -> bool:
+        """Whether it has the shape of a grey or colour picture."""
+        return self.layout in _PICTURE_LAYOUTS and self.channels in _PICTURE_CHANNELS
+
+    @property
+    def size(self) -> Size | None:
+        """The height and width, if it has those axes."""
+        sizes = self._sizes
+        return (sizes["H"], sizes["W"]) if self.layout in _PICTURE_LAYOUTS else None
+
+    @property
+    def channels(self) -> int:
+        """The size of the axis C; 1 if there is none."""
+        return self._sizes.get("C", 1)
+
+    def loader_settings(self) -> dict[str, Any]:
+        """The keywords with which a loader reads picture files for this input. Raises any `refusal`."""
+        self._require_preparable()
+        if not self.takes_pictures:
+            return {}
+        settings = {"image_size": self.size, "channels": self.channels}
+        known = {"resize": self.resize, "value_range": self.value_range}
+        return settings | {name: value for name, value in known.items() if value is not None}
+
+    def pipeline(self) -> list[dict[str, Any]]:
+        """The last operations of a loader that feeds this input; none if unknown. Raises any `refusal`."""
+        self._require_preparable()
+        steps: list[dict[str, Any]] = [{"type": "reverse_channels"}] if self.channel_order == "BGR" else []
+        if self.mean is not None:
+            steps.append({"type": "normalize", "mean": self.mean, "std": self.std})
+        return steps
+
+    @property
+    def _sizes(self) -> dict[str, int]:
+        return dict(zip((self.layout or "")[1:], self.shape, strict=False))
+
+    def _require_preparable(self) -> None:
+        if self.refusal is not None:
+            raise BadFormatError(self.refusal)
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """One output of a model. None stands for what the source does not say."""
+
+    #: Its name in the source.
+    name: str = ""
+    #: The name of the net's layer that gives it.
+    layer: str = ""
+    #: The shape of one sample, as `Net.run` gives it. None for a head that the data has yet to size.
+    shape: tuple[int, ...] | None = None
+    #: A letter for each axis of a batch, as for an `Input`.
+    layout: str | None = None
+    #: ``"logits"`` or ``"probabilities"`` of classes that exclude each other, ``"independent_logits"`` or
+    #: ``"independent_probabilities"`` of tags, or ``"numbers"``. None for values that are no probabilities,
+    #: and of which the source says nothing more.
+    meaning: Meaning | None = None
+    #: What each channel stands for. A lone channel with two names is the second's.
+    class_names: tuple[str, ...] | None = None
+    #: For yes or no, the least probability that means yes.
+    threshold: float | None = None
+    #: Numbers are ``y * std + mean`` in the units of the targets.
+    mean: Numbers | None = None
+    #: See `mean`.
+    std: Numbers | None = None
+
+    def __post_init__(self) -> None:
+        _freeze(self, "shape", "class_names")
+        _freeze_statistics(self)
+        if self.meaning not in (None, *get_args(Meaning)):
+            raise BadFormatError(f"An output cannot have the meaning {self.meaning!r:.80}.")
+        if not all(isinstance(name, str) for name in self.class_names or ()):
+            raise BadFormatError("The names of an output's classes are text.")
+
+    @property
+    def is_map(self) -> bool:
+        """Whether it has values for each pixel."""
+        return self.layout in _PICTURE_LAYOUTS and math.prod(self.shape or ()) > self.channels
+
+    @property
+    def channels(self) -> int:
+        """The size of the axis C of a map, and otherwise that of the longest axis of a vector."""
+        shape = self.shape or (1,)
+        if math.prod(shape) == max(shape):
+            return max(shape)
+        return dict(zip((self.layout or "")[1:], shape, strict=False)).get("C", 1)
+
+    @property
+    def is_probability(self) -> bool:
+        """Whether the net has applied its softmax or sigmoid itself."""
+        return self.meaning in ("probabilities", "independent_probabilities")
+
+    @property
+    def activation(self) -> str | None:
+        """What has yet to turn it into probabilities: ``"softmax"``, ``"sigmoid"`` or nothing."""
+        return {"logits": "softmax", "independent_logits": "sigmoid"}.get(self.meaning or "")
+
+    @property
+    def targets(self) -> str:
+        """The kind of targets that it answers, as the loader's setting of that name."""
+        if self.meaning in ("logits", "probabilities"):
+            return "masks" if self.is_map else "labels"
+        return "values" if self.meaning in (None, "numbers") or self.is_map else "tags"
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """The inputs and outputs of a model, in the order of `Net.run`."""
+
+    #: An `Input` for each.
+    inputs: tuple[Input, ...] = ()
+    #: An `Output` for each.
+    outputs: tuple[Output, ...] = ()
+    #: The place of the output that holds the answer, such as the logits beside hidden states.
+    main: int = 0
+
+    @property
+    def input(self) -> Input:
+        """The first input."""
+        return self.inputs[0]
+
+    @property
+    def output(self) -> Output:
+        """The main output."""
+        return self.outputs[self.main]
+
+    def with_input(self, **fields: Any) -> Signature:
+        """The signature in which the first input has these `fields`."""
+        return dataclasses.replace(self, inputs=(dataclasses.replace(self.input, **fields), *self.inputs[1:]))
+
+    def with_output(self, **fields: Any) -> Signature:
+        """The signature in which the main output has these `fields`."""
+        outputs = list(self.outputs)
+        outputs[self.main] = dataclasses.replace(self.output, **fields)
+        return dataclasses.replace(self, outputs=tuple(outputs))
+
+    def to_stored(self) -> dict[str, Any]:
+        """A dict that JSON can hold."""
+        return _as_lists(dataclasses.asdict(self))
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Signature:
+        """Take back what `to_stored` gave."""
+        try:
+            inputs = tuple(Input(**each) for each in stored["inputs"])
+            return cls(inputs, tuple(Output(**each) for each in stored["outputs"]), int(stored["main"]))
+        except (KeyError, TypeError, ValueError) as error:
+            raise BadFormatError(f"The stored signature is damaged: {error!s:.200}") from None
+
+
+def _freeze(record: Input | Output, *names: str) -> None:
+    for name in names:
+        object.__setattr__(record, name, _as_tuples(getattr(record, name)))
+
+
+def _freeze_statistics(record: Input | Output) -> None:
+    if record.mean is None and record.std is None:
+        return
+    mean, std = np.array(record.mean, float), np.array(record.std, float)
+    if not np.isfinite(mean).all() or np.isnan(std).any() or not std.all():
+        raise BadFormatError("the mean or the deviation is impossible")
+    object.__setattr__(record, "mean", _as_tuples(mean.tolist()))
+    object.__setattr__(record, "std", _as_tuples(std.tolist()))
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list | tuple) else value
+
+
+def _as_lists(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_lists(item) for key, item in value.items()}
+    return list(map(_as_lists, value)) if isinstance(value, list | tuple) else value

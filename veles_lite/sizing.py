@@ -1,0 +1,127 @@
+"""How another library scales and crops a picture, exactly enough to give the same pixels."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Literal, get_args
+
+from veles_lite.error import ConfigError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+__all__ = ["Sizing"]
+
+#: Height and width.
+Size = tuple[int, int]
+Fit = Literal["stretch", "shortest_edge", "cover", "contain"]
+#: In the order of Pillow's numbers for them.
+FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+LARGEST_SIDE = 2**14
+#: A long, thin picture would be scaled to more pixels than this, most of which the crop then drops.
+_MOST_SCALED_PIXELS = 2**24
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizing:
+    """Scales a picture to `scaled`, and then cuts out its middle, or pads it, to reach `size`."""
+
+    #: The height and width of the result.
+    size: Size
+    #: The height and width to which `fit` refers.
+    scaled: Size
+    #: ``"stretch"`` gives `scaled` itself. The others keep the proportions. ``"cover"`` and ``"contain"``
+    #: round to the nearest size around or within `scaled`; ``"shortest_edge"`` covers it, and rounds down.
+    fit: Fit = "stretch"
+    #: The name of one of Pillow's filters, such as ``"bicubic"``.
+    filter: str = "bilinear"
+    #: Where the crop begins if an odd number of pixels is cut off: half of them by ``floor`` or ``round``.
+    centering: Literal["floor", "round"] = "floor"
+    #: The colour of any padding, as one byte or one for each channel.
+    fill: tuple[int, ...] = (0,)
+
+    def __post_init__(self) -> None:
+        for name, counts, least, most in (
+            ("size", (2,), 1, LARGEST_SIDE),
+            ("scaled", (2,), 1, LARGEST_SIDE),
+            ("fill", (1, 3, 4), 0, 255),
+        ):
+            values = getattr(self, name)
+            is_sequence = isinstance(values, list | tuple) and len(values) in counts
+            if not is_sequence or not all(isinstance(x, int) and least <= x <= most for x in values):
+                raise ConfigError(
+                    f"{name} of a Sizing is {' or '.join(map(str, counts))} whole numbers from {least} to "
+                    f"{most}, not {values!r:.80}."
+                )
+            object.__setattr__(self, name, tuple(values))
+        for name, choices in (("fit", get_args(Fit)), ("filter", FILTERS), ("centering", ("floor", "round"))):
+            if (value := getattr(self, name)) not in choices:
+                raise ConfigError(f"{name} of a Sizing is one of {choices}, not {value!r:.80}.")
+
+    def at(self, size: Size) -> Sizing:
+        """The sizing that shows the same share of a picture at another `size`."""
+        if tuple(size) == self.size:
+            return self
+        height, width = (max(1, size[axis] * self.scaled[axis] // self.size[axis]) for axis in (0, 1))
+        return dataclasses.replace(self, size=size, scaled=(height, width))
+
+    def region(self, picture: Size) -> tuple[float, float, float, float]:
+        """The top, left, bottom and right of the result, in the pixels of a picture of that size.
+
+        Where the result is padded, they lie outside the picture.
+        """
+        scaled = self._scaled(picture)
+        top, left = self._corner(scaled)
+        down, across = picture[0] / scaled[0], picture[1] / scaled[1]
+        return top * down, left * across, (top + self.size[0]) * down, (left + self.size[1]) * across
+
+    def apply(self, image: Image, original: Size | None = None) -> Image:
+        """`image` at `size`. `original` is the size that it had, if it has been reduced already."""
+        from PIL import Image
+
+        height, width = self._scaled(original or (image.height, image.width))
+        top, left = self._corner((height, width))
+        resample = Image.Resampling(FILTERS.index(self.filter))
+        if height * width > _MOST_SCALED_PIXELS:
+            x0, y0 = max(left, 0), max(top, 0)
+            x1, y1 = min(left + self.size[1], width), min(top + self.size[0], height)
+            box = (
+                x0 * image.width / width,
+                y0 * image.height / height,
+                x1 * image.width / width,
+                y1 * image.height / height,
+            )
+            image, top, left = image.resize((x1 - x0, y1 - y0), resample, box), top - y0, left - x0
+        else:
+            image = image.resize((width, height), resample)
+        bands = len(image.getbands())
+        result = Image.new(image.mode, self.size[::-1], (self.fill * bands)[:bands])
+        result.paste(image, (-left, -top))
+        return result
+
+    def __str__(self) -> str:
+        verb = {"stretch": "stretched to", "contain": "scaled to fit into"}.get(self.fit, "scaled to cover")
+        text = f"{verb} {self.scaled[0]} x {self.scaled[1]} with the {self.filter} filter"
+        if self.fit == "stretch" and self.scaled == self.size:
+            return text
+        last = "padded" if self.fit == "contain" else "cropped"
+        return f"{text}, and {last} to {self.size[0]} x {self.size[1]}"
+
+    def _scaled(self, picture: Size) -> Size:
+        (height, width), (high, wide) = picture, self.scaled
+        if self.fit == "stretch":
+            return self.scaled
+        if self.fit == "shortest_edge":
+            if height * wide <= width * high:
+                return high, int(high * width / height)
+            return int(wide * height / width), wide
+        ratio = (max if self.fit == "contain" else min)(height / high, width / wide)
+        return max(1, round(height / ratio)), max(1, round(width / ratio))
+
+    def _corner(self, scaled: Size) -> Size:
+        """The result's first row and column in the scaled picture, which are negative where it is padded."""
+        top, left = (
+            round(spare / 2) if spare > 0 and self.centering == "round" else int(spare / 2)
+            for spare in (scaled[0] - self.size[0], scaled[1] - self.size[1])
+        )
+        return top, left
