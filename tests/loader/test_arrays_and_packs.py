@@ -13,7 +13,7 @@ import pytest
 from tests.loader.helpers import assert_same_batches, image_folder, make, one_epoch, pictures, serve
 from veles_lite.error import LoaderError
 from veles_lite.loader import RandomTranslate, _schedule, describe, pack
-from veles_lite.loader.formats import arrays as array_sources
+from veles_lite.loader.formats import npy
 
 X, Y = pictures(12, (4, 5)).values()
 
@@ -181,7 +181,7 @@ def test_a_pack_streams_the_batches_of_its_source(tmp_path, device):
 def test_images_beyond_memory_are_decoded_into_a_temporary_file(tmp_path, monkeypatch):
     source = image_folder(tmp_path, pictures())
     expected = serve(make(source), 3)
-    monkeypatch.setattr(array_sources, "memory_budget", lambda: 100)
+    monkeypatch.setattr(npy, "memory_budget", lambda: 100)
     loader = make(source, streaming=True)
     assert loader._samples_.on_disk
     assert_same_batches(serve(loader, 3), expected)

@@ -14,6 +14,7 @@ from tests.loader.helpers import make, one_epoch, pictures, save
 from tests.support import assert_close, device_for
 from veles_lite.error import LoaderError
 from veles_lite.loader import VALID, Preprocessing, describe
+from veles_lite.loader.formats.base import stored_reader
 
 
 @pytest.fixture
@@ -69,7 +70,9 @@ def test_further_rows_with_new_categories_and_gaps_are_answered_with_a_warning(f
 def test_a_reader_without_a_schema_fills_nothing(file):
     reader = {"kind": "table", "all_columns": ["size", "zone", "y"], "columns": ["size", "zone"]}
     reader |= {"categories": [None, ["EU", "NA"]], "has_header": True, "label_column": "y"}
-    preprocessing = Preprocessing((3,), "float32", (3,), reader | {"encoding": None, "decimal": None}, [])
+    preprocessing = Preprocessing(
+        (3,), "float32", (3,), stored_reader(reader | {"encoding": None, "decimal": None}), []
+    )
     assert preprocessing.read(file("zone;size\nNA;1,5\n"))[1].tolist() == [[1.5, 0, 1]]
     for content, message in (("zone,size\nEU,\n", "missing"), ("zone,size\nEU,1e39\n", "too large")):
         with pytest.raises(LoaderError, match=f"row 2.*{message}"):

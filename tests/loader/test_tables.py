@@ -83,7 +83,10 @@ def test_a_table_as_people_save_it_reads_like_a_clean_one(read, form):
 @pytest.mark.parametrize("name", ["€/m²", "T (°C)", "µg/m³", "名前", "±", "цена"])
 def test_signs_in_a_header_do_not_mislead_about_the_encoding(read, name, encoding):
     rows = "".join(f"\n{n * 0.37 % 9:.2f},{n * 7 % 13}.5,{'ab'[n % 2]}" for n in range(60))
-    assert read(f"{name},size,kind{rows}".encode(encoding)).preprocessing.reader["columns"] == [name, "size"]
+    assert read(f"{name},size,kind{rows}".encode(encoding)).preprocessing.reader.all_columns[:2] == [
+        name,
+        "size",
+    ]
 
 
 @pytest.mark.parametrize(

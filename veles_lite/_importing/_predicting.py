@@ -12,6 +12,7 @@ import numpy as np
 from veles_lite._importing import import_net, is_foreign
 from veles_lite._importing._hub import is_repository
 from veles_lite.loader import Preprocessing
+from veles_lite.loader.formats.pictures import PictureFormat
 from veles_lite.net import Net
 from veles_lite.net._heads import classifier_of, main_output, new_node
 from veles_lite.net._passes import drop_unused
@@ -53,13 +54,13 @@ def _for_pictures(net: Net, classifies: bool) -> Preprocessing:
     whole = [max(side, int(side / (fraction or 1))) for side in size]
     mean, std = (np.multiply(255, pictures[name]).tolist() for name in ("mean", "std"))
     pipeline = [{"type": "center_crop", "size": size}] * (whole != size)
-    reader = {"kind": "images", "image_size": whole, "channels": channels}
+    reader = PictureFormat((whole[0], whole[1]), channels, "crop" if fraction else "stretch")
     count, names = net._value(net.outputs[0]).channels, pictures.get("class_names") or ()
     return Preprocessing(
         (*whole, channels),
         "uint8",
         x.sample_shape,
-        reader | {"resize": "crop" if fraction else "stretch"},
+        reader,
         [*pipeline, {"type": "normalize", "mean": mean, "std": std}],
         "labels" if classifies else "values",
         [str(name) for name in (names if len(names) == count else range(count))] if classifies else None,

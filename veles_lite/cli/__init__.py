@@ -1,7 +1,8 @@
 """The ``veles-lite`` command.
 
 Every module here whose name has no leading underscore is a sub-command of that name, with ``HELP``,
-``add_arguments(parser)`` and ``run(arguments) -> int``. Any other first word is a workflow to run.
+``add_arguments(parser)`` and ``run(arguments) -> int``, and perhaps ``before_parsing(words)``. Any other
+first word is a workflow to run.
 """
 
 import argparse
@@ -40,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(request.code, int):
             return request.code
         raise
+    except UserError as error:  # From a file that defines options.
+        return _refuse(error, str(error))
     except KeyboardInterrupt:
         say("Interrupted.")
         return 130
@@ -58,6 +61,7 @@ def _parse(words: list[str]) -> tuple[Any, argparse.Namespace]:
         command = importlib.import_module(f"{__name__}.{words[0]}")
         parser = Parser(prog=f"{_PROGRAM} {words[0]}", description=command.HELP)
         words = words[1:]
+        getattr(command, "before_parsing", lambda words: None)(words)
     else:
         command = importlib.import_module(f"{__name__}._training")
         wants_help = not words or "-h" in words or "--help" in words

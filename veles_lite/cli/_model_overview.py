@@ -10,14 +10,14 @@ from veles_lite._support.text import table
 from veles_lite.error import LoaderError, UserError
 from veles_lite.finetuning import _recipe
 from veles_lite.finetuning._backbone import Backbone, open_backbone, picture_shape
-from veles_lite.loader.formats.tables import TABLE_SUFFIXES
+from veles_lite.loader.formats.tables import TableFormat
 from veles_lite.net import Net
 from veles_lite.net._heads import classifier_of
 from veles_lite.net._table import parameter_count
 from veles_lite.snapshots._container import BEST
 
 _FILES_OF_A_MODEL = (BEST, "model*.safetensors", "model.onnx", "onnx/*.onnx")
-_DATA_SUFFIXES = (*TABLE_SUFFIXES, ".npz", ".npy", ".gz")
+_DATA_SUFFIXES = (*TableFormat.SUFFIXES, ".npz", ".npy", ".gz")
 
 
 def is_model(source: str) -> bool:

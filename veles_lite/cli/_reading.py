@@ -1,86 +1,68 @@
 """The options that say how to read data, for the commands that have no workflow file to hold them."""
 
 import argparse
-import dataclasses
-import re
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 
-def add_dialect_arguments(parser: argparse.ArgumentParser) -> Any:
-    """What ends a doubt about any table. Returns their group."""
-    group = parser.add_argument_group("tables")
-    add = group.add_argument
-    add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark, where it is in doubt")
-    add("--header", action=argparse.BooleanOptionalAction, help="whether the first row names the columns")
-    add("--encoding", metavar="NAME", help="default: UTF-8, UTF-16 or Windows-1252, as found")
-    add("--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y, where day and month are in doubt")
-    return group
+def import_formats(words: Sequence[str]) -> None:
+    """Run the file of ``--workflow`` before the other options are parsed, since it may declare some."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--workflow")
+    with contextlib.suppress(argparse.ArgumentError):  # The command's own parser will say it.
+        if (name := parser.parse_known_args(words)[0].workflow) is not None:
+            from veles_lite.cli._workflow_file import find_workflow, imported_workflow
+
+            with imported_workflow(find_workflow(name)):
+                pass
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("images").add_argument
-    add(
-        "--size",
-        dest="image_size",
-        type=_size,
-        metavar="N|HEIGHTxWIDTH",
-        help="default: 64, unless all images have one size of at most 128",
-    )
-    add("--channels", type=int, choices=(1, 3, 4), help="default: 3, or 1 if all images are grey")
-    add("--resize", choices=("crop", "stretch"), help="how to reach another aspect ratio (default: crop)")
-    add("--skip-corrupt", action="store_true", help="leave unreadable images out, and count them")
-    add(
-        "--splits",
-        type=_splits,
-        metavar="train=A,test=B|none",
-        help="the folders that are splits, if in doubt",
-    )
-    add("--value-range", type=float, nargs=2, metavar=("LOW", "HIGH"), help="black and white of deep images")
-    add("--ignore-label", type=_void, metavar="VALUE|R,G,B|none", help="the unlabelled pixels of masks")
-    add = parser.add_argument_group("arrays").add_argument
-    add(
-        "--layout", choices=("NHWC", "NCHW", "NTC", "NCT", "NT"), help="the axes of images, signals or tokens"
-    )
-    add("--steps", type=int, metavar="N", help="pad sequences to so many steps (default: the longest)")
-    add = add_dialect_arguments(parser).add_argument
-    add("--label-column", action="append", metavar="NAME", help="default: the last column; may be repeated")
-    add("--weight-column", metavar="NAME", help="how much each row counts in the loss")
-    for name, effect in (
-        ("categorical", "make one-hot"),
-        ("numeric", "use as numbers"),
-        ("ignore", "leave out"),
-    ):
-        add(
-            f"--{name}-column",
-            dest=f"{name}_columns",
-            action="append",
-            metavar="NAME",
-            help=f"a column to {effect}; may be repeated",
+def add_arguments(parser: argparse.ArgumentParser, for_inputs: bool = False) -> None:
+    """Those of all formats; or with `for_inputs`, those that also apply to the inputs of prediction."""
+    from veles_lite.loader.formats.options import option_groups
+
+    if not for_inputs:
+        parser.add_argument(
+            "--workflow", metavar="FILE", help="a workflow file that defines formats or tasks"
         )
+    headings: dict[str, Any] = {}
+    for group in option_groups():
+        for name, option in group.declared().items():
+            if for_inputs and not option.for_inputs:
+                continue
+            if group.TITLE not in headings:
+                headings[group.TITLE] = parser.add_argument_group(group.TITLE)
+            keywords: dict[str, Any] = {"dest": name, "help": option.help.replace("%", "%%")}
+            if option.parse is bool:
+                keywords["action"] = argparse.BooleanOptionalAction
+            else:
+                keywords |= {
+                    "type": _saying_why(option.parse),
+                    "metavar": option.metavar,
+                    "nargs": option.count,
+                }
+                keywords |= {
+                    "choices": option.choices or None,
+                    "action": "append" if option.repeats else None,
+                }
+            headings[group.TITLE].add_argument(f"--{option.flag or name.replace('_', '-')}", **keywords)
 
 
 def settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The loader's reading settings among `arguments`."""
-    from veles_lite.loader.formats.options import Options
+    """The reading settings that `arguments` give."""
+    from veles_lite.loader.formats.options import declared_options
 
-    names = (field.name for field in dataclasses.fields(Options))
-    return {name: getattr(arguments, name) for name in names if hasattr(arguments, name)}
-
-
-def _size(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"(\d+)(?:[xX](\d+))?", text)):
-        raise argparse.ArgumentTypeError(f"must be like 64 or 48x64, not {text!r}")
-    return int(match[1]), int(match[2] or match[1])
+    return {
+        name: value for name in declared_options() if (value := getattr(arguments, name, None)) is not None
+    }
 
 
-def _void(text: str) -> Any:
-    if text.lower() in ("none", "false"):
-        return False
-    if not re.fullmatch(r"\d+(,\d+,\d+)?", text):
-        raise argparse.ArgumentTypeError(f"must be like 255, 224,224,192 or none, not {text!r}")
-    return [int(part) for part in text.split(",")] if "," in text else int(text)
+def _saying_why(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    def parsed(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
 
-
-def _splits(text: str) -> dict[str, str] | bool:
-    pairs = (pair.partition("=") for pair in text.split(","))
-    return text.lower() not in ("none", "false") and {part: name for part, _, name in pairs}
+    return parse if isinstance(parse, type) else parsed

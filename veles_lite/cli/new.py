@@ -1,6 +1,7 @@
 """``veles-lite new``."""
 
 import argparse
+import itertools
 from pathlib import Path
 
 from veles_lite._support.text import for_shell
@@ -21,20 +22,9 @@ from veles_lite.znicz.standard_workflow import StandardWorkflow
 root.mine.update(
     {
         "data_path": None,  # Where the data is when there is no --data.
+        # What is None is found out from the data. Where that leaves a doubt, a message names the setting.
         "reading": {
-            "image_size": None,  # By default 64, or 128 with masks, unless all images have one small size.
-            "resize": None,  # "crop" cuts off what sticks out; "stretch", the default with masks, keeps it.
-            "skip_corrupt": False,
-            "label_column": None,  # Of a table: what to predict, or a list. By default the last column.
-            "weight_column": None,  # How much each row counts.
-            "categorical_columns": [],  # Codes to make one-hot, such as ["zip"]. Text is, by itself.
-            "numeric_columns": [],  # Numbers to learn from although they look like an ID.
-            "ignore_columns": [],
-            # These are found out from the data. Where that leaves a doubt, a message names the one to set.
-            **dict.fromkeys(["header", "decimal", "encoding", "date_format"]),
-            **dict.fromkeys(["splits", "value_range", "ignore_label"]),
-            "layout": None,  # Of arrays: "NTC" or "NCT" for signals, "NT" for tokens, "NCHW" for planes.
-            "steps": None,  # The longest sequence that the net will take. By default the data's.
+READING
         },
         # "labels" for classes, "tags" for yes or no, "masks", or "values". By default what suits the data.
         "targets": None,
@@ -114,6 +104,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", help="the file to write; .py is added if it is missing")
 
 
+def _reading_settings() -> str:
+    from veles_lite.loader.formats.options import option_groups
+
+    lines, indent = [], " " * 12
+    for title, groups in itertools.groupby(option_groups(), lambda group: group.TITLE):
+        lines.append(f"{indent}# Of {title}:\n")
+        for group in groups:
+            for name, option in group.declared().items():
+                value, text = getattr(group(), name), option.help[:1].upper() + option.help[1:]
+                lines.append(f'{indent}"{name}": {value!r},  # {text}.\n')
+    return "".join(lines)
+
+
 def run(arguments: argparse.Namespace) -> int:
     name = arguments.name.removesuffix(".py")
     if Path(f"{name}.py").name.startswith("."):
@@ -122,7 +125,7 @@ def run(arguments: argparse.Namespace) -> int:
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with path.open("x", encoding="utf-8") as file:
-            file.write(_TEMPLATE)
+            file.write(_TEMPLATE.replace("READING\n", _reading_settings()))
     except FileExistsError:
         raise ConfigError(f"{path} exists already. Choose another name, or remove it.") from None
     say(f"Wrote {path}. Train it with:\n  veles-lite {for_shell(path)} --data PATH")

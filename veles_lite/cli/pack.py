@@ -12,6 +12,8 @@ HELP = "Decode and resize a data set once, into a form that streams from disk."
 
 _log = logging.getLogger("veles_lite")
 
+before_parsing = _reading.import_formats
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="any data that --data takes")

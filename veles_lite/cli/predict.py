@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--batch-size", type=at_least(1), default=64, metavar="N", help="samples in one pass (default: 64)")
     _net_source.add_device_arguments(parser)
-    _reading.add_dialect_arguments(parser)
+    _reading.add_arguments(parser, for_inputs=True)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -192,7 +192,7 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     def _layers(self, loader: Any) -> Any:
         head = {"type": "softmax" if loader.has_labels else "all2all"}
         if self.layers is None and self.layout in LAYOUTS:
-            return [*sequence_net(loader.sample_shape, n_tokens=loader._reader_.get("n_tokens")), head]
+            return [*sequence_net(loader.sample_shape, n_tokens=loader._reader_.n_tokens), head]
         if self.layers is None:
             return [*small_net(loader.sample_shape), head]
         if not isinstance(self.layers, Net):

@@ -11,8 +11,7 @@ import numpy as np
 from veles_lite.error import BadFormatError
 from veles_lite.export._graph import ExportError, Graph
 from veles_lite.loader import Convert, Normalize, Preprocessing, ToLayout, View
-from veles_lite.loader.formats.sequences.form import Form
-from veles_lite.loader.formats.tables.schema import columns_of
+from veles_lite.loader.formats.base import stored_fields
 from veles_lite.loader.pipeline.normalization import SoftmaxEach, StretchEach
 from veles_lite.loader.pipeline.operation import State
 from veles_lite.loader.pipeline.sizing import at_input_size
@@ -53,23 +52,9 @@ def metadata(preprocessing: Preprocessing) -> dict[str, str]:
         entries["class_names"] = preprocessing.class_names
     if preprocessing.threshold is not None:
         entries["threshold"] = preprocessing.threshold
-    if (form := Form.of(reader)) is not None:
-        entries["sequences"] = form._asdict()
-    if "masks" in reader:
-        entries["masks"] = reader["masks"]
-    if label := (preprocessing._inputs.table or {}).get("label_column"):
-        entries["label_column"] = label
-    if reader["kind"] == "table":
-        columns = columns_of(reader)
-        entries["input_names"] = [name for column in columns for name in column.inputs()]
-        entries["columns"] = [
-            {key: value for key, value in vars(column).items() if value not in (None, "")}
-            for column in columns
-        ]
-    if reader["kind"] == "images":
-        entries["images"] = {
-            key: value for key, value in reader.items() if key not in ("kind", "table", "masks")
-        }
+    entries |= reader.metadata()
+    if reader.masks is not None:
+        entries["masks"] = stored_fields(reader.masks)
     kept = at_input_size(preprocessing).pipeline
     if sizing := [step for step in preprocessing.pipeline if not any(step is other for other in kept)]:
         entries["sizing"] = sizing

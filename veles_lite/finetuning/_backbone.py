@@ -62,7 +62,11 @@ def open_backbone(source: Any, size: Any = None) -> Backbone:
 def resumed_backbone(snapshot: Snapshot, size: Any) -> Backbone:
     """The net of a run as it stands, so that resuming needs neither its source nor what read that."""
     net, preprocessing = import_net(snapshot, None), _preprocessing_of(snapshot)
-    size = size or (preprocessing and preprocessing.reader.get("image_size")) or picture_shape(net)[:2]
+    size = (
+        size
+        or (preprocessing and getattr(preprocessing.reader, "image_size", None))
+        or picture_shape(net)[:2]
+    )
     return Backbone(net, _statistics_of(snapshot) or IMAGENET, image_size("image_size", size))
 
 

@@ -4,7 +4,11 @@ from veles_lite.loader._schedule import CLASS_NAME, TEST, TRAIN, VALID
 from veles_lite.loader.base import ILoader, Loader, loader_class
 from veles_lite.loader.builtin import ArrayLoader, FileLoader
 from veles_lite.loader.datasets import Summary, describe, pack
+from veles_lite.loader.formats.base import Batch, Format, Reading
+from veles_lite.loader.formats.dataset import Dataset
 from veles_lite.loader.formats.decoding import read_image
+from veles_lite.loader.formats.options import Options, option
+from veles_lite.loader.formats.source import Source
 from veles_lite.loader.fullbatch import FullBatchLoader
 from veles_lite.loader.pipeline.conversions import Convert, ToDevice, ToLayout, ToTensor, View
 from veles_lite.loader.pipeline.geometry import (
@@ -26,21 +30,27 @@ __all__ = [
     "VALID",
     "AllocationQuery",
     "ArrayLoader",
+    "Batch",
     "CenterCrop",
     "Context",
     "Convert",
     "Cutout",
+    "Dataset",
     "FileLoader",
+    "Format",
     "FullBatchLoader",
     "ILoader",
     "Loader",
     "Normalize",
     "Operation",
+    "Options",
     "Preprocessing",
     "RandomHorizontalFlip",
     "RandomResizedCrop",
     "RandomTranslate",
+    "Reading",
     "Resize",
+    "Source",
     "State",
     "Summary",
     "ToDevice",
@@ -49,6 +59,7 @@ __all__ = [
     "View",
     "describe",
     "loader_class",
+    "option",
     "pack",
     "read_image",
 ]

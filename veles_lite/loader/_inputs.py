@@ -1,33 +1,34 @@
-"""Reads new inputs as the training data was read: pictures, tables and arrays become raw samples."""
+"""Reads new inputs as the training data was read: files of any format, and arrays, become raw samples."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from veles_lite.error import BadFormatError, LoaderError
-from veles_lite.loader._findings import Findings, listed
-from veles_lite.loader.formats import arrays, folders, pictures, reading, tables
-from veles_lite.loader.formats.dataset import ArraySamples, read_all, refuse_non_finite
-from veles_lite.loader.formats.decoding import Picture, is_in_memory, read_header
-from veles_lite.loader.formats.options import Options
-from veles_lite.loader.formats.sequences.form import Form, is_padded
+from veles_lite.loader._findings import Findings, counted, listed
+from veles_lite.loader.formats.base import Batch, Format, Reading, formats, is_padded
+from veles_lite.loader.formats.dataset import ArraySamples, refuse_non_finite
+from veles_lite.loader.formats.decoding import Picture, is_in_memory
+from veles_lite.loader.formats.files import Upload, files_in, naming_faults
+from veles_lite.loader.formats.named_arrays import checked_samples, shaped
+from veles_lite.loader.formats.options import Settings
+from veles_lite.loader.formats.pictures import PictureFormat
 from veles_lite.loader.formats.sequences.given import further_sequences
-from veles_lite.loader.formats.tables import further
-from veles_lite.loader.formats.tables.frames import frame_table, is_frame, is_frame_row
-from veles_lite.loader.formats.tables.picture_paths import picture_files
-from veles_lite.loader.formats.tables.schema import columns_of, encode
-from veles_lite.loader.formats.tables.table import Table
+from veles_lite.loader.formats.tables import TableFormat
 
-_NO_PICTURES = (".npy", *tables.TABLE_SUFFIXES)
+#: A path, an upload, or a PIL image.
+Item = Path | Upload | Picture
 
 
-def named_inputs(samples: Any) -> list[Any] | None:
+def named_inputs(samples: Any) -> list[Item] | None:
     """`samples` as a list of paths and pictures, if they are such and no numbers."""
     items = samples if isinstance(samples, list | tuple) else [samples]
     if not items or not all(isinstance(item, str | os.PathLike) or is_in_memory(item) for item in items):
@@ -35,70 +36,96 @@ def named_inputs(samples: Any) -> list[Any] | None:
     return [item if is_in_memory(item) else Path(item) for item in items]
 
 
-def pictures_among(samples: Any) -> list[Picture] | None:
-    """The picture of each sample that `Inputs.read` makes of `samples`, if all are pictures."""
-    found: list[Picture] = []
-    for item in named_inputs(samples) or ():
-        if isinstance(item, Path) and item.is_dir():
-            found += folders.find_images(item)
-        elif isinstance(item, Path) and item.name.lower().endswith(_NO_PICTURES):
-            return None
-        else:
-            found.append(item)
-    return found or None
-
-
 @dataclasses.dataclass(frozen=True)
 class Inputs:
     """`shape` and `dtype` are those of a raw sample."""
 
-    reader: Mapping[str, Any]
+    reader: Format
     shape: tuple[int, ...]
     dtype: np.dtype
 
-    @property
-    def table(self) -> Mapping[str, Any] | None:
-        """How to read a table, if training read one."""
-        return self.reader if self.reader["kind"] == "table" else self.reader.get("table")
+    @functools.cached_property
+    def readers(self) -> list[Format]:
+        """The net's own, then a record of each other format whose files make samples that suit it."""
+        reading = Reading(self.shape, self.dtype)
+        others = (
+            each.standing_in(self.reader, reading) for each in formats() if each.NAME != self.reader.NAME
+        )
+        return [self.reader, *filter(None, others)]
 
     @property
-    def takes_pictures(self) -> bool:
-        return len(self.shape) == 3 and self.shape[2] in (1, 3, 4) and self.dtype == np.uint8
+    def table(self) -> TableFormat | None:
+        """What makes samples of the rows of a table, if anything can."""
+        return next((each for each in self.readers if isinstance(each, TableFormat)), None)
 
-    def read(self, items: Iterable[Path | Picture], options: Options) -> tuple[list[str], np.ndarray]:
-        findings, names, parts = Findings(), list[str](), list[np.ndarray]()
-        pending: list[Picture] = []  # Images that follow each other are decoded together, in parallel.
+    @property
+    def pictures(self) -> PictureFormat | None:
+        return next((each for each in self.readers if isinstance(each, PictureFormat)), None)
+
+    def files(self, items: Iterable[Item], findings: Findings) -> list[Item]:
+        """`items`, with each folder replaced by its files of the format that the net is usually given."""
+        files, usual = [], self._usual_reader
         for item in items:
             if not isinstance(item, Path):
-                names, pending = [*names, str(item)], [*pending, item]
+                files.append(item)
                 continue
-            with reading(item), findings.explaining():
-                if item.is_dir() or not item.name.lower().endswith(_NO_PICTURES):
-                    files = _pictures_in(item, findings) if item.is_dir() else [str(item)]
-                    names += files
-                    pending += files
-                    continue
-                parts += self.decode(pending, findings)
-                is_array = item.suffix.lower() == ".npy"
-                more, samples = (
-                    self._read_npy(item) if is_array else self._read_table(item, options, findings)
-                )
-                names, parts, pending = names + more, [*parts, samples], []
-        parts += self.decode(pending, findings)
-        if not names:
+            with naming_faults(item):
+                found = files_in(item, findings) if item.is_dir() else None
+            if found is None:
+                files.append(item)
+                continue
+            if not (own := list(filter(usual.claims, found))):
+                raise LoaderError(f"{item} holds no {usual.TITLE.removeprefix('folders of ')}.")
+            if others := sorted(set(found).difference(own)):
+                findings.doubt(f"Left out of {item}: {counted(len(others), 'file')} ({listed(others, 3)}).")
+            files += own
+        return files
+
+    def batches(
+        self,
+        items: Iterable[Item],
+        settings: Settings,
+        findings: Findings,
+        admit: Callable[[int], None] = lambda count: None,
+    ) -> Iterator[Batch]:
+        """The checked raw samples of files and folders, in order, a few megabytes of pictures at a time.
+
+        `admit` hears how many samples a file holds before they are made.
+        """
+        reading = Reading(self.shape, self.dtype, settings, findings, admit)
+        with findings.explaining():
+            for reader, run in itertools.groupby(self.files(items, findings), self.reader_of):
+                files = list(run)
+                # Pictures are decoded together, in parallel. Other files are named in their faults.
+                for some in [files] if isinstance(reader, PictureFormat) else ([file] for file in files):
+                    for batch in reader.read(some, reading):
+                        yield self._checked_batch(Batch(*batch), str(some[0]))
+
+    def read(self, items: Iterable[Item], settings: Settings) -> Batch:
+        """All of `batches` as one. It warns of its doubts."""
+        batches = list(self.batches(items, settings, findings := Findings()))
+        if not (names := [name for batch in batches for name in batch.names]):
             raise LoaderError("There are no samples to read.")
         findings.warn()
-        return names, parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if len(batches) == 1:
+            return batches[0]
+        pictures = [picture for batch in batches for picture in batch.pictures or ()]
+        samples = np.concatenate([batch.samples for batch in batches])
+        return Batch(names, samples, pictures if len(pictures) == len(names) else None)
 
-    def checked(self, samples: Any, who: str) -> np.ndarray:
-        """`samples` as a batch of the raw shape; a lone sample and a missing channel axis are taken too."""
-        if self.table is not None and is_frame_row(samples):
-            samples = samples.to_frame().T
-        if self.table is not None and _has_cells(samples):
-            samples = self.from_table(frame_table(samples, who), Options(), findings := Findings())
-            findings.warn()
-        form = Form.of(self.reader)
-        batch = further_sequences(samples, form, self.shape, who) if form else self._shaped(samples, who)
+    def checked(self, samples: Any, who: str, lengths: Any = None) -> np.ndarray:
+        """`samples` as a batch of the raw shape; a lone sample and a missing channel axis are taken too.
+
+        `lengths` are those of sequences that are padded with anything but NaN.
+        """
+        samples = self.reader.as_samples(samples, who, reading := Reading(self.shape, self.dtype))
+        reading.findings.warn()
+        if (form := self.reader.form) is not None:
+            batch = further_sequences(samples, lengths, form, self.shape, who)
+        elif lengths is not None:
+            raise BadFormatError("lengths are for sequences, and the net did not learn from such.")
+        else:
+            batch = self._shaped(samples, who)
         if self.dtype == np.uint8 and batch.dtype != np.uint8:
             if not (is_byte := (batch >= 0) & (batch <= 255) & (batch == np.trunc(batch))).all():
                 raise BadFormatError(
@@ -109,67 +136,37 @@ class Inputs:
         refuse_non_finite(ArraySamples([batch]), self.dtype, who, is_padded(self.reader))
         return batch
 
+    @property
+    def _usual_reader(self) -> Format:
+        """For a file whose name tells nothing. A net that learnt from arrays is rather given other files."""
+        return self.readers[-1] if self.reader.NAME == "arrays" else self.reader
+
+    def reader_of(self, item: Item) -> Format:
+        if not isinstance(item, Path | Upload):
+            kind: type[Format] | None = PictureFormat
+        elif reader := next((each for each in self.readers if each.takes(item)), None):
+            return reader
+        else:
+            kind = next((each for each in formats() if each.claims(item)), None)
+        if kind is PictureFormat and self.pictures is not None:
+            return self.pictures
+        if kind is None:
+            return self._usual_reader
+        raise LoaderError(
+            f"{item} is of the format {kind.NAME!r}, but the net learnt from {self.reader.TITLE}, and takes "
+            f"samples of {self.shape} {self.dtype}."
+        )
+
+    def _checked_batch(self, batch: Batch, who: str) -> Batch:
+        samples = self.checked(batch.samples, who)
+        return Batch(
+            list(batch.names) or [f"{who}[{n}]" for n in range(len(samples))], samples, batch.pictures
+        )
+
     def _shaped(self, samples: Any, who: str) -> np.ndarray:
-        given = arrays.checked_samples(samples, who)
-        layouts = (str(self.reader.get("layout", "NHWC")), "NHWC")
-        batches = (arrays.shaped(batch, layout) for batch in (given, given[None]) for layout in layouts)
-        batch = next((b for b in (given, *batches, given[None]) if b.shape[1:] == self.shape), None)
+        given = checked_samples(samples, who)
+        batches = (given, shaped(given, "NHWC"), shaped(given[None], "NHWC"), given[None])
+        batch = next((each for each in batches if each.shape[1:] == self.shape), None)
         if batch is None:
             raise BadFormatError(f"{who} has the shape {given.shape}, but a sample has {self.shape}.")
         return batch
-
-    def from_table(self, table: Table, options: Options, findings: Findings) -> np.ndarray:
-        reader = self.table_reader(table.who)
-        names = further.match_columns(table, reader, options)
-        if self.reader["kind"] == "images":
-            return self.decode(picture_files(table, names[reader["columns"][0]]), findings)[0]
-        samples = encode(table, columns_of(reader), names, options.date_format, findings)
-        with np.errstate(over="ignore"):
-            too_large = np.isinf(samples.astype(float if self.dtype == np.uint8 else self.dtype))
-        if too_large.any():
-            row = table.rows[too_large.any(1).argmax()]
-            raise LoaderError(f"{table.who}, row {row}: a number is too large for the net.")
-        return samples
-
-    def table_reader(self, who: object) -> Mapping[str, Any]:
-        if self.table is None and len(self.shape) != 1:
-            raise LoaderError(f"{who} is a table, but the net takes samples of {self.shape}.")
-        return self.table or further.numbered_columns(*self.shape)
-
-    def _read_npy(self, path: Path) -> tuple[list[str], np.ndarray]:
-        samples = self.checked(arrays.map_npy(path), str(path))
-        return [f"{path}[{index}]" for index in range(len(samples))], samples
-
-    def _read_table(self, path: Path, options: Options, findings: Findings) -> tuple[list[str], np.ndarray]:
-        table = further.further_sheet(path, self.table_reader(path), options, findings)
-        samples = self.from_table(table, options, findings)
-        return [f"{path}:{row}" for row in table.rows.tolist()], self.checked(samples, str(path))
-
-    def decode(self, files: list[Picture], findings: Findings) -> list[np.ndarray]:
-        if not files:
-            return []
-        shape = self.shape
-        if not self.takes_pictures:
-            raise LoaderError(
-                f"{files[0]} is no table or .npy file, and the net learnt from {shape} "
-                f"{self.dtype} samples, not from pictures."
-            )
-        resize = self.reader.get("resize", "stretch" if "masks" in self.reader else None)
-        options = Options(shape[:2], shape[2], resize, value_range=self.reader.get("value_range"))
-        if options.value_range and (shallow := [file for file in files if not read_header(file).is_deep]):
-            findings.doubt(f"The net learnt from deep pictures, unlike {listed(shallow, 3)}.")
-        samples = pictures.ImageSamples(files, options)
-        return [read_all(samples, arrays.scratch_array(samples.shape, np.uint8, "The images"))]
-
-
-def _has_cells(samples: Any) -> bool:
-    """Whether `samples` are the rows of a table, and not yet the numbers that stand for them."""
-    return is_frame(samples) or (isinstance(samples, np.ndarray) and samples.dtype.kind in "OU")
-
-
-def _pictures_in(folder: Path, findings: Findings) -> list[str]:
-    files = list(folders.find_images(folder, others := list[str]()))
-    if not files:
-        raise LoaderError(f"{folder} holds no images.")
-    folders.tell_of_others(others, folder, findings)
-    return files

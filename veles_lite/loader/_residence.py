@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from veles_lite.backends import Device, OpenCLDevice
-from veles_lite.loader.formats.arrays import memory_budget, scratch_array
 from veles_lite.loader.formats.dataset import ArraySamples, Samples, read_all
+from veles_lite.loader.formats.npy import memory_budget, scratch_array
 from veles_lite.loader.pipeline.operation import State
 from veles_lite.memory import MAX_ELEMENTS, Array, aligned_zeros
 

@@ -17,6 +17,8 @@ from veles_lite.loader._findings import Findings, quoted
 from veles_lite.loader._labels import as_labels, number_labels
 from veles_lite.loader._schedule import TEST, TRAIN, VALID, Position, Schedule
 from veles_lite.loader._settings import is_number, whole_number
+from veles_lite.loader.formats.arrays import ArrayFormat
+from veles_lite.loader.formats.base import Format
 from veles_lite.loader.pipeline.chain import for_evaluation
 from veles_lite.loader.pipeline.conversions import ToDevice
 from veles_lite.loader.pipeline.normalization import Normalize, check_type, fit
@@ -31,7 +33,6 @@ from veles_lite.workflow import Workflow
 __all__ = ["ILoader", "Loader", "loader_class"]
 
 _TARGETS = ("labels", "values", "input", "tags", "masks")
-_ONE_CLASS_HINTS = {"images": "Each class needs a folder of its own there.", "table": "Set label_column."}
 _loaders: dict[str, type[Loader]] = {}
 
 
@@ -146,7 +147,7 @@ class Loader(AcceleratedUnit):
         #: All that is done to raw samples, with the normalisers fitted.
         self._operations_: list[Operation] = []
         self._stages_: Any = None
-        self._reader_: dict[str, Any] = {"kind": "arrays"}
+        self._reader_: Format = ArrayFormat()
         self._findings_ = Findings()
         #: Where the labels come from, for messages.
         self._answer_source_ = ""
@@ -305,7 +306,7 @@ class Loader(AcceleratedUnit):
             raise LoaderError(
                 f"A classifier needs at least 2 classes, but {self._answer_source_ or 'the label'} is "
                 f"{quoted(self.reversed_labels_mapping[0])} for every training sample of {self.description}. "
-                + _ONE_CLASS_HINTS.get(self._reader_.get("table", self._reader_)["kind"], "")
+                + (getattr(self._reader_, "table", None) or self._reader_).ONE_CLASS_HINT
             )
 
     def _size_minibatches(self, total: int) -> None:

@@ -13,7 +13,10 @@ from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader.datasets import Summary
 from veles_lite.loader.formats import open_dataset
 from veles_lite.loader.formats.dataset import Dataset
-from veles_lite.loader.formats.options import KIND_OF, Options
+from veles_lite.loader.formats.mask_values import MaskOptions
+from veles_lite.loader.formats.options import Settings, declared_options
+from veles_lite.loader.formats.sequences import SequenceOptions
+from veles_lite.loader.formats.tables.options import TableOptions
 from veles_lite.loader.formats.task import findings_of
 from veles_lite.loader.fullbatch import FullBatchLoader
 from veles_lite.result_provider import IResultProvider
@@ -24,6 +27,13 @@ __all__ = ["ArrayLoader", "FileLoader"]
 
 @implementer(IResultProvider)
 class _DatasetLoader(FullBatchLoader):
+    """Takes the reading settings of all formats as keywords."""
+
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
+        self._settings = {name: kwargs.pop(name) for name in declared_options() if name in kwargs}
+        super().__init__(workflow, **kwargs)
+        Settings(self._settings)
+
     def get_metric_names(self) -> set[str]:
         return {"data"}
 
@@ -57,7 +67,9 @@ class ArrayLoader(_DatasetLoader):
     """
 
     MAPPING = "arrays"
-    KEYWORDS = tuple(name for name, kind in KIND_OF.items() if kind in ("table", "masks", "sequences"))
+    KEYWORDS = tuple(
+        name for group in (TableOptions, MaskOptions, SequenceOptions) for name in group.declared()
+    )
 
     def __init__(
         self, workflow: Workflow | None, *, arrays: Any = None, layout: str | None = None, **kwargs: Any
@@ -66,10 +78,11 @@ class ArrayLoader(_DatasetLoader):
         if not isinstance(arrays, Mapping):
             raise ConfigError(f'{self} needs arrays={{"x_train": ..., "y_train": ...}}.')
         self.arrays, self.layout = dict(arrays), layout
-        self._settings = {name: kwargs[name] for name in KIND_OF if name in kwargs}
 
     def load_data(self) -> None:
-        self._adopt(open_dataset(self.arrays, Options(layout=self.layout, **self._settings), self.targets))
+        self._adopt(
+            open_dataset(self.arrays, Settings(self._settings | {"layout": self.layout}), self.targets)
+        )
 
 
 class FileLoader(_DatasetLoader):
@@ -79,7 +92,7 @@ class FileLoader(_DatasetLoader):
     """
 
     MAPPING = "file"
-    KEYWORDS = tuple(KIND_OF)
+    KEYWORDS = tuple(declared_options())
 
     def __init__(
         self,
@@ -91,7 +104,6 @@ class FileLoader(_DatasetLoader):
     ) -> None:
         super().__init__(workflow, **kwargs)
         self.data_path, self._summary_ = data_path, summary
-        self._options = Options(**{name: kwargs[name] for name in KIND_OF if name in kwargs})
         #: The files that ``skip_corrupt`` left out.
         self.skipped_files: list[str] = []
 
@@ -100,8 +112,8 @@ class FileLoader(_DatasetLoader):
         self._summary_ = None
 
     def load_data(self) -> None:
-        summary, self._summary_ = self._summary_, None
-        dataset = summary and summary._hand_over(self.data_path, self._options, self.targets)
-        dataset = dataset or open_dataset(self.data_path, self._options, self.targets)
+        summary, self._summary_, settings = self._summary_, None, Settings(self._settings)
+        dataset = summary and summary._hand_over(self.data_path, settings, self.targets)
+        dataset = dataset or open_dataset(self.data_path, settings, self.targets)
         self.skipped_files = dataset.skipped
         self._adopt(dataset)

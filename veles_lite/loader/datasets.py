@@ -12,11 +12,9 @@ from veles_lite.error import LoaderError
 from veles_lite.loader._settings import whole_number
 from veles_lite.loader.formats import open_dataset
 from veles_lite.loader.formats.dataset import Dataset
-from veles_lite.loader.formats.options import Options
+from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.formats.packs import claim_destination, write_pack
-from veles_lite.loader.formats.sequences.form import Form
 from veles_lite.loader.formats.task import findings_of, has_repeated_cases, suitable_targets
-from veles_lite.loader.pipeline.operation import call_checked
 
 __all__ = ["Summary", "describe", "pack"]
 
@@ -25,7 +23,7 @@ __all__ = ["Summary", "describe", "pack"]
 class Summary:
     """What a data set holds."""
 
-    #: ``"images"``, ``"table"`` or ``"arrays"``; for a pack, that of its source.
+    #: ``"images"``, ``"table"``, ``"arrays"`` or the name of another format; for a pack, that of its source.
     kind: str
     sample_shape: tuple[int, ...]
     #: Test, validation and training samples, before any are held out for validation.
@@ -45,11 +43,11 @@ class Summary:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_opened"}
 
-    def _hand_over(self, path: Any, options: Options, targets: str) -> Dataset | None:
+    def _hand_over(self, path: Any, settings: Settings, targets: str) -> Dataset | None:
         """The data set that `describe` opened, once, if it is the one that these settings would open."""
         source, own, dataset = vars(self).pop("_opened", (None, None, None))
         is_same = isinstance(path, str | os.PathLike) and source == Path(path).expanduser()
-        return dataset if is_same and (own, self.targets) == (options, targets) else None
+        return dataset if is_same and (own, self.targets) == (settings, targets) else None
 
 
 def describe(data_path: Any, *, targets: str | None = None, **options: Any) -> Summary:
@@ -57,7 +55,7 @@ def describe(data_path: Any, *, targets: str | None = None, **options: Any) -> S
 
     It is a path, a data frame or a dict of arrays. `targets` are by default those that suit it.
     """
-    settings = call_checked(Options, "describe", options)
+    settings = Settings(options, "describe")
     dataset = open_dataset(data_path, settings, targets)
     summary = _summary(dataset, targets)
     if isinstance(data_path, str | os.PathLike):
@@ -85,10 +83,10 @@ def pack(
 
     try:
         claim_destination(folder)
-        dataset = open_dataset(source, call_checked(Options, "pack", options))
+        dataset = open_dataset(source, settings := Settings(options, "pack"))
         if not dataset.class_lengths[-1]:
             raise LoaderError(f"{source} has no training samples.")
-        write_pack(dataset, folder, threads, advance)
+        write_pack(dataset, folder, settings, threads, advance)
     except OSError as error:
         raise LoaderError(f"The pack {folder} cannot be written: {error.strerror or error}.") from None
     return _summary(dataset)
@@ -97,8 +95,8 @@ def pack(
 def _summary(dataset: Dataset, targets: str | None = None) -> Summary:
     targets = targets or suitable_targets(dataset)
     findings, lengths = findings_of(dataset, targets), tuple(dataset.class_lengths)
-    kind, shape = dataset.reader["kind"], dataset.samples.shape[1:]
+    kind, shape = dataset.reader.NAME, dataset.samples.shape[1:]
     said = tuple(findings.doubts), tuple(findings.facts)
-    form = Form.of(dataset.reader)
-    of_steps = form.layout if form else None, dataset.reader.get("n_tokens")
+    form = dataset.reader.form
+    of_steps = form.layout if form else None, getattr(dataset.reader, "n_tokens", None)
     return Summary(kind, shape, lengths, targets, *said, has_repeated_cases(dataset, targets), *of_steps)

@@ -23,15 +23,14 @@ from veles_lite.loader._schedule import TEST, TRAIN, VALID, Position
 from veles_lite.loader._settings import whole_number
 from veles_lite.loader._targets import Masks, Targets, checked_targets, checked_weights, strata_of
 from veles_lite.loader.base import Loader
+from veles_lite.loader.formats.base import is_padded
 from veles_lite.loader.formats.dataset import ArraySamples, Samples, refuse_non_finite
-from veles_lite.loader.formats.sequences.form import Form, is_padded
 from veles_lite.loader.pipeline.chain import (
     complete,
     for_evaluation,
     on_device,
     raw_state,
     split_tail,
-    usual_normalization,
 )
 from veles_lite.loader.pipeline.conversions import ToDevice, ToLayout, ToTensor
 from veles_lite.loader.pipeline.normalization import Normalize, check_type, fit
@@ -227,13 +226,13 @@ class FullBatchLoader(Loader):
     def _prepare(self) -> None:
         samples = self._samples_ = self._checked_samples()
         self._split_ = self._number_labels(self.original_labels, self._label_names_)
-        (operations, tail), form = split_tail(self.pipeline), Form.of(self._reader_)
+        (operations, tail), form = split_tail(self.pipeline), self._reader_.form
         normalization, has_own = (
             self.normalization_type,
             any(isinstance(step, Normalize) for step in operations),
         )
         if normalization == "auto" and not has_own:
-            normalization = usual_normalization(self._reader_)
+            normalization = self._reader_.normalization
         is_normalized = has_own or normalization not in ("auto", "none")
         state = self._raw_state_ = raw_state(samples, self.max_minibatch_size, is_normalized, form)
         operations = [*[ToLayout("NTC")] * (state.layout == "NCT"), *operations]
@@ -257,7 +256,7 @@ class FullBatchLoader(Loader):
             drops_constants=len(state.shape) == 1 and len(fitted) == len(train) and not form,
             is_padded=is_padded(self._reader_),
         )
-        for normalizer in self._normalizers().values() if self._reader_["kind"] != "table" else ():
+        for normalizer in self._normalizers().values() if self._reader_.NAME != "table" else ():
             if constant := np.flatnonzero(np.isinf(normalizer.std)).tolist():
                 self._findings_.say(
                     f"Left out, being constant in training: the columns at {listed(constant)}."
@@ -342,7 +341,7 @@ class FullBatchLoader(Loader):
     def _fit_targets(self, targets: Targets) -> Normalize | None:
         name = self.target_normalization_type
         if name == "auto":
-            name = "standard" if "table" in (self._reader_["kind"], *self._reader_) else "none"
+            name = self._reader_.target_normalization
         normalizer = fit(
             name, self.target_normalization_parameters, targets.chunks(self._schedule_.members[TRAIN])
         )

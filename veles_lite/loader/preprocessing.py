@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -19,13 +20,13 @@ from veles_lite.loader._feed import Minibatch, NumpyFeed, OpenCLFeed, Store
 from veles_lite.loader._inputs import Inputs
 from veles_lite.loader._readout import activated
 from veles_lite.loader._schedule import TEST, Position, Schedule
+from veles_lite.loader.formats.base import Format, stored_reader
 from veles_lite.loader.formats.dataset import ArraySamples
-from veles_lite.loader.formats.options import Options
-from veles_lite.loader.formats.sequences.form import Form
+from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.pipeline.chain import on_device
 from veles_lite.loader.pipeline.conversions import Convert
 from veles_lite.loader.pipeline.normalization import Normalize
-from veles_lite.loader.pipeline.operation import Operation, State, as_operation, call_checked, settings_of
+from veles_lite.loader.pipeline.operation import Operation, State, as_operation, settings_of
 from veles_lite.loader.pipeline.stages import state_after
 from veles_lite.memory import Array, aligned_zeros
 
@@ -45,8 +46,8 @@ class Preprocessing:
     raw_dtype: str
     #: The shape of one sample as the first layer gets it.
     sample_shape: tuple[int, ...]
-    #: The ``"kind"`` of source, with its image size and channels, or its columns and categories.
-    reader: Mapping[str, Any]
+    #: The record of the data's format, with its image size and channels, or its columns and categories.
+    reader: Format
     #: The pipeline outside training, normalisers included, as ``{"type": ..., **arguments}``.
     pipeline: list[dict[str, Any]]
     targets: str = "labels"
@@ -68,6 +69,8 @@ class Preprocessing:
         tensors: dict[str, np.ndarray] = {}
 
         def plain(value: Any, name: str) -> Any:
+            if isinstance(value, Format):
+                return value.to_stored()
             if isinstance(value, Operation):
                 value = self.describe_operation(value)
             if isinstance(value, np.ndarray | np.generic) and not value.ndim:
@@ -83,7 +86,7 @@ class Preprocessing:
                 value if isinstance(value, str | int | float | None) else {"unstored": type(value).__name__}
             )
 
-        fields = {name: value for name, value in vars(self).items() if name != "dtype"}
+        fields = {name: value for name, value in vars(self).items() if name not in ("dtype", "_inputs")}
         fields = {name: value for name, value in fields.items() if value is not None or name not in _OPTIONAL}
         return {"version": _VERSION, **plain(fields, "preprocessing")}, tensors
 
@@ -108,6 +111,7 @@ class Preprocessing:
                 )
             for name in ("raw_shape", "sample_shape"):
                 fields[name] = tuple(map(int, fields[name]))
+            fields["reader"] = stored_reader(fields["reader"])
             if fields["target_normalizer"] is not None:
                 fields["target_normalizer"] = as_operation(fields["target_normalizer"])
             if (
@@ -127,7 +131,7 @@ class Preprocessing:
         `options` end a doubt about a table: ``header``, ``decimal``, ``encoding`` and ``date_format``.
         """
         paths = [paths] if isinstance(paths, str | os.PathLike) else paths
-        return self._inputs.read(map(Path, paths), call_checked(Options, "read", options))
+        return self._inputs.read(map(Path, paths), Settings(options, "read"))[:2]
 
     def _fill(self, output: Array, samples: np.ndarray, device: Device) -> Iterator[int]:
         """Put raw `samples` into `output` as net input, a batch at a time. Yields its valid rows."""
@@ -166,7 +170,7 @@ class Preprocessing:
     def _raw_state(self, rows: int) -> State:
         precision = np.dtype(self.dtype)
         dtype = np.dtype(self.raw_dtype) if self.raw_dtype in ("uint8", "float64") else precision
-        form = Form.of(self.reader)
+        form = self.reader.form
         return State(self.raw_shape, dtype, rows, layout=form.layout if form else "NHWC", precision=precision)
 
     def _operations(self) -> list[Operation]:
@@ -176,7 +180,7 @@ class Preprocessing:
                     raise ConfigError(f"{name!r} of the operation {settings['type']!r} could not be stored.")
         return list(map(as_operation, self.pipeline))
 
-    @property
+    @functools.cached_property
     def _inputs(self) -> Inputs:
         return Inputs(self.reader, self.raw_shape, self._raw_state(1).dtype)
 

@@ -10,13 +10,13 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from veles_lite._support.files import replacing
 from veles_lite.error import ConfigError
 from veles_lite.loader import CenterCrop, Preprocessing
+from veles_lite.loader.formats.base import Legend
 from veles_lite.loader.formats.decoding import Picture, read_header
 from veles_lite.loader.pipeline.stages import plan
 
@@ -52,13 +52,13 @@ def as_png(mask: np.ndarray, preprocessing: Preprocessing) -> bytes:
     """With the values, the palette or the colours that the classes had in the training masks."""
     from PIL import Image, PngImagePlugin
 
-    legend: Any = preprocessing.reader.get("masks", {})
-    values = np.array(legend.get("values", range(256)))
-    if legend.get("are_colours"):
+    legend = preprocessing.reader.masks or Legend(tuple(range(256)))
+    values = np.array(legend.values)
+    if legend.are_colours:
         values = values[:, None] >> np.array([16, 8, 0]) & 255
     image = Image.fromarray(values.astype(np.uint8 if values.max() < 256 else np.uint16)[np.atleast_2d(mask)])
-    if "palette" in legend:
-        image.putpalette(bytes.fromhex(legend["palette"]))
+    if legend.palette is not None:
+        image.putpalette(bytes.fromhex(legend.palette))
     (notes := PngImagePlugin.PngInfo()).add_text(*_SIGNATURE)
     image.save(file := io.BytesIO(), "PNG", pnginfo=notes)
     return file.getvalue()
@@ -105,7 +105,7 @@ def write_masks(output: Path, names: list[str], answers: np.ndarray, preprocessi
 def _share_seen(size: Size, preprocessing: Preprocessing) -> np.ndarray:
     """Of a picture's height and width, around its middle."""
     scale = np.divide(preprocessing.raw_shape[:2], size)
-    share = scale / scale.max() if preprocessing.reader.get("resize") == "crop" else np.ones(2)
+    share = scale / scale.max() if getattr(preprocessing.reader, "resize", None) == "crop" else np.ones(2)
     for step in plan(preprocessing._operations(), preprocessing._raw_state(1)):
         if isinstance(step.operation, CenterCrop):
             share = share * step.result.shape[:2] / step.operation.state.shape[:2]

@@ -18,9 +18,8 @@ from veles_lite._support.ranges import require_number
 from veles_lite.backends import Device, device_from
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.loader._findings import sample_of
-from veles_lite.loader._inputs import named_inputs, pictures_among
-from veles_lite.loader.formats.options import Options
-from veles_lite.loader.formats.sequences.form import Form
+from veles_lite.loader._inputs import named_inputs
+from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.formats.sequences.given import warn_of_zeros
 from veles_lite.loader.pipeline.sizing import at_input_size
 from veles_lite.memory import Array
@@ -108,10 +107,13 @@ class Model:
         """
         if self.class_names is None:
             raise ConfigError("This model gives numbers, not classes: use predict.")
-        answers = self.predict(samples)
+        batch = named_inputs(samples) and self._preprocessing._inputs.read(
+            named_inputs(samples) or (), Settings()
+        )
+        answers = self.predict(batch.samples if batch else samples)
         if self._preprocessing.targets != "masks":
             return classes_of(answers, self._preprocessing)
-        sizes = own_sizes(pictures_among(samples), len(answers))
+        sizes = own_sizes(batch.pictures if batch else None, len(answers))
         return [
             mask_of(answer, size, self._preprocessing) for answer, size in zip(answers, sizes, strict=True)
         ]
@@ -140,7 +142,9 @@ class Model:
     def _read_if_named(self, samples: Any) -> Any:
         if (named := named_inputs(samples)) is None:
             return samples
-        return self._first_that_fits(lambda preprocessing, _: preprocessing._inputs.read(named, Options()))[1]
+        return self._first_that_fits(lambda preprocessing, _: preprocessing._inputs.read(named, Settings()))[
+            1
+        ]
 
     def _is_in_their_layout(self, samples: ArrayLike) -> bool:
         return self._is_in_other_layout and np.shape(samples)[1:] == self._net.inputs[0].shape
@@ -186,7 +190,7 @@ class Model:
     def _compute(self, samples: ArrayLike, name_of: Callable[[int], str], output: Array) -> np.ndarray:
         with self._lock, np.errstate(over="ignore", invalid="ignore"):
             batch, intake = self._checked(samples, "The input", name_of)
-            warn_of_zeros(batch, Form.of(self._preprocessing.reader))
+            warn_of_zeros(batch, self._preprocessing.reader.form)
             output.initialize(self.device)
             size = self.batch_size
             results = np.empty((len(batch), *output.shape[1:]), output.dtype)

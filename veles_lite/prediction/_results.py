@@ -21,7 +21,6 @@ from veles_lite._support.files import replacing
 from veles_lite.loader import Preprocessing
 from veles_lite.loader._findings import listed
 from veles_lite.loader._readout import likeliest
-from veles_lite.loader.formats.tables.further import predicted_columns
 from veles_lite.loader.pipeline.normalization import would_blur
 
 SUFFIXES = (".csv", ".json", ".npy")
@@ -65,7 +64,7 @@ def results_of(names: list[str], answers: np.ndarray, preprocessing: Preprocessi
         return _TagResults(names, answers, classes, classes_of(answers, preprocessing))
     if len(classes) == max(2, count):
         return _ClassResults(names, answers, classes, classes_of(answers, preprocessing))
-    columns = predicted_columns(preprocessing._inputs.table or {})
+    columns = preprocessing.reader.value_names
     return Results(names, answers, columns if len(columns) == count > 1 else [])
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite.loader.formats.sequences.form import Form
 from veles_lite.report._signals import lines
 
 _LONGEST_SIDE = 128
@@ -22,9 +21,9 @@ def picture_shape(shape: tuple[int, ...], loader: Any) -> tuple[int, ...] | None
 
     Where its samples are sequences, ``(steps, channels)`` for what has their steps.
     """
-    if Form.of(loader._reader_) and len(shape) < 3:
+    if loader._reader_.form and len(shape) < 3:
         return (shape[0], math.prod(shape[1:])) if shape[:1] == loader.sample_shape[:1] else None
-    if len(shape) == 1 and loader._reader_["kind"] != "table":
+    if len(shape) == 1 and loader._reader_.NAME != "table":
         side = math.isqrt(shape[0])
         return (side, side, 1) if side >= _LEAST_FLAT_SIDE and side * side == shape[0] else None
     if len(shape) in (2, 3) and min(shape[:2]) > 1:

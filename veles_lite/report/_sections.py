@@ -9,7 +9,6 @@ import numpy as np
 
 from veles_lite._support.text import shortened
 from veles_lite.loader._findings import listed
-from veles_lite.loader.formats.sequences.form import Form
 from veles_lite.report._charts import Series, chart
 from veles_lite.report._examples import Example, Examples
 from veles_lite.report._overlays import overlays
@@ -155,7 +154,7 @@ def _with_inputs(cards: list[dict[str, Any]], loader: Any) -> list[dict[str, Any
     """Add each sample as it was before the pipeline: a picture or lines, or else its first values."""
     for card in cards:
         (raw,) = loader.raw_samples([card["sample"]])
-        form = Form.of(loader._reader_)
+        form = loader._reader_.form
         raw = form.turned(raw) if form else raw
         is_tokens = form is not None and form.layout == "NT"
         raw = raw[~np.isnan(raw)] if is_tokens else raw

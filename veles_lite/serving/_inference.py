@@ -14,7 +14,6 @@ from starlette.responses import Response
 from veles_lite import __version__
 from veles_lite.error import BadFormatError
 from veles_lite.loader._findings import quoted
-from veles_lite.loader.formats.sequences.form import Form
 from veles_lite.prediction import Model
 from veles_lite.prediction._results import in_target_units
 from veles_lite.serving._requests import Limits, Question, checked, json_response, numbers, parsed
@@ -37,7 +36,7 @@ def metadata(model: Model, name: str) -> dict[str, Any]:
     net, preprocessing = model._net, model._preprocessing
     (taken,), (given,) = net.inputs, net.outputs
     shape = list(taken.shape if net.is_bare else model.sample_shape)
-    if (form := Form.of(preprocessing.reader)) and form.is_padded:
+    if (form := preprocessing.reader.form) and form.is_padded:
         shape[form.step_axis] = -1
     answers = in_target_units(np.zeros((1, *net.output.shape[1:]), net.output.dtype), preprocessing)
     return {

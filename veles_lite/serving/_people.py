@@ -6,7 +6,6 @@ import base64
 import dataclasses
 import math
 import re
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,15 +16,11 @@ from starlette.responses import Response
 
 from veles_lite.error import BadFormatError
 from veles_lite.loader._findings import Findings, quoted
-from veles_lite.loader._inputs import Inputs
-from veles_lite.loader.formats.arrays import uploaded_npy
-from veles_lite.loader.formats.decoding import MOST_PIXELS, Upload, is_picture, read_header
-from veles_lite.loader.formats.options import Options
-from veles_lite.loader.formats.tables import TABLE_SUFFIXES
+from veles_lite.loader.formats.base import Reading
+from veles_lite.loader.formats.decoding import MOST_PIXELS, read_header
+from veles_lite.loader.formats.files import Upload
+from veles_lite.loader.formats.options import Settings, declared_options
 from veles_lite.loader.formats.tables.frames import rows_table
-from veles_lite.loader.formats.tables.further import further_sheet, predicted_columns
-from veles_lite.loader.formats.tables.schema import columns_of
-from veles_lite.loader.formats.tables.table import Table
 from veles_lite.prediction import Model
 from veles_lite.prediction._masks import Size, as_png, class_colours, css_colours, mask_of, palette_png
 from veles_lite.prediction._results import results_of
@@ -39,8 +34,7 @@ from veles_lite.serving._requests import (
 )
 
 _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\{|\[\s*[\[\]{"\d-])')
-_GZIP, _NPY = b"\x1f\x8b", b"\x93NUMPY"
-_DIALECT = ("header", "decimal", "encoding", "date_format")
+_GZIP = b"\x1f\x8b"
 #: A net that learnt from arrays of so few numbers is asked for them by place.
 _MOST_FIELDS = 64
 
@@ -48,17 +42,16 @@ _MOST_FIELDS = 64
 def description(model: Model) -> dict[str, Any]:
     """What a client needs to ask its user for a sample, and to explain the answer."""
     preprocessing, inputs = model._preprocessing, model._preprocessing._inputs
-    takes_rows = inputs.reader["kind"] == "table" or (
-        len(inputs.shape) == 1 and inputs.shape[0] <= _MOST_FIELDS
-    )
-    columns = columns_of(inputs.table_reader("")) if takes_rows else []
+    table = inputs.table
+    takes_rows = table is not None and (table is inputs.reader or len(table.columns) <= _MOST_FIELDS)
+    columns = table.columns if table is not None and takes_rows else []
     colours = class_colours((model.class_names or ()) if preprocessing.targets == "masks" else ())
     colours[:1] = 127  # The background, which stays clear.
     return {
         "class_names": model.class_names,
-        "value_names": [] if model.class_names else predicted_columns(inputs.table or {}),
+        "value_names": [] if model.class_names else inputs.reader.value_names,
         "threshold": model.threshold,
-        "takes_pictures": inputs.takes_pictures,
+        "takes_pictures": inputs.pictures is not None,
         "columns": [
             {"name": column.name, "kind": column.kind, "categories": column.categories, "unit": column.unit}
             for column in columns
@@ -69,7 +62,7 @@ def description(model: Model) -> dict[str, Any]:
 
 
 def question(request: Request, body: bytes, model: Model, limits: Limits) -> Question:
-    reading = _Reading(model, limits, _options(request))
+    reading = _Reading(model, limits, _settings(request))
     kind = request.headers.get("content-type", "").lower()
     if not body:
         raise BadFormatError("The body is empty. Send files, as curl -F file=@cat.jpg does, or rows as JSON.")
@@ -95,11 +88,9 @@ def question(request: Request, body: bytes, model: Model, limits: Limits) -> Que
 class _Reading:
     """The samples of one request. It opens no file, whatever a request names."""
 
-    def __init__(self, model: Model, limits: Limits, options: Options) -> None:
-        self._model, self._limits, self._options = model, limits, options
+    def __init__(self, model: Model, limits: Limits, settings: Settings) -> None:
+        self._model, self._limits, self._settings = model, limits, settings
         self._preprocessing, inputs = model._preprocessing, model._preprocessing._inputs
-        if inputs.reader["kind"] == "images":  # Its tables would be lists of paths.
-            inputs = dataclasses.replace(inputs, reader={**inputs.reader, "table": None})
         self._inputs, self._pixels, self._bytes = inputs, 0, 0
         self.findings, self.names, self.parts = Findings(), list[str](), list[np.ndarray]()
         #: Of the samples that are pictures, by their places.
@@ -110,14 +101,10 @@ class _Reading:
             upload = Upload(upload.name, self._limits.unpacked(upload.content, upload))
         self._bytes += len(upload.content)
         self._limits.check_bytes(self._bytes, "What the files unpack to")
-        is_table = upload.name.lower().endswith(TABLE_SUFFIXES)
-        if upload.content.startswith(_NPY):
-            self._add(uploaded_npy(upload), upload.name, lambda index: f"{upload}[{index}]")
-        elif is_picture(upload.name) or (self._inputs.takes_pictures and not is_table):
-            self._add_picture(upload)
-        else:
-            table = further_sheet(upload, self._inputs.table_reader(upload), self._options, self.findings)
-            self._add_table(table, self._inputs, f"{upload}:")
+        if self._inputs.reader_of(upload) is self._inputs.pictures:
+            self._admit_picture(upload)
+        for batch in self._inputs.batches([upload], self._settings, self.findings, self._admit):
+            self._add(batch.samples, upload.name, batch.names)
 
     def add_rows(self, asked: Any) -> None:
         rows = asked["rows"] if isinstance(asked, dict) and isinstance(asked.get("rows"), list) else asked
@@ -128,11 +115,13 @@ class _Reading:
                 'The JSON must be rows by column name, as in [{"age": 31}], '
                 'or {"input": [...], "codec": "list"}.'
             )
+        if (reader := self._inputs.table) is None:
+            raise BadFormatError(f"The JSON is a table, but the net takes samples of {self._inputs.shape}.")
+        table = rows_table(rows, "The request")
+        reading = Reading(self._inputs.shape, self._inputs.dtype, self._settings, self.findings, self._admit)
         # The keys of an object have no order, so they are names even if the training table had none.
-        reader = {**self._inputs.table_reader("The JSON"), "kind": "table", "has_header": True}
-        self._add_table(
-            rows_table(rows, "The request"), dataclasses.replace(self._inputs, reader=reader), "row "
-        )
+        samples = dataclasses.replace(reader, has_header=True).encode(table, reading)
+        self._add(samples, table.who, [f"row {row}" for row in table.rows.tolist()])
 
     def predictions(self, answers: np.ndarray) -> Response:
         records = list(results_of(self.names, answers, self._preprocessing).records())
@@ -147,23 +136,20 @@ class _Reading:
         mask = mask_of(answers[0], self._sizes.get(0), self._preprocessing)
         return Response(as_png(mask, self._preprocessing), media_type="image/png")
 
-    def _add_picture(self, upload: Upload) -> None:
+    def _admit_picture(self, upload: Upload) -> None:
         self._sizes[len(self.names)] = size = read_header(upload).size
         self._pixels += math.prod(size)
         if self._pixels > MOST_PIXELS:
             raise HTTPException(
                 413, f"The pictures are above the limit of {MOST_PIXELS:,} pixels in a request."
             )
-        self._add(self._inputs.decode([upload], self.findings)[0], upload.name, lambda _: upload.name)
 
-    def _add_table(self, table: Table, inputs: Inputs, prefix: str) -> None:
-        self._limits.check_samples(len(self.names) + len(table))  # Before categories become many numbers.
-        samples = inputs.from_table(table, self._options, self.findings)
-        self._add(samples, table.who, lambda index: f"{prefix}{table.rows[index]}")
+    def _admit(self, count: int) -> None:
+        self._limits.check_samples(len(self.names) + count)
 
-    def _add(self, given: np.ndarray, who: str, name_of: Callable[[int], str]) -> None:
-        self.parts.append(samples := checked(given, who, self._model, self._limits))
-        self.names += map(name_of, range(len(samples)))
+    def _add(self, given: np.ndarray, who: str, names: list[str]) -> None:
+        self.parts.append(checked(given, who, self._model, self._limits))
+        self.names += names
         self._limits.check_samples(len(self.names))
 
 
@@ -188,13 +174,20 @@ def _veles_question(asked: dict[str, Any], model: Model, limits: Limits) -> Ques
     return Question(samples, reply)
 
 
-def _options(request: Request) -> Options:
-    given: dict[str, Any] = dict(request.query_params)
-    for name in given.keys() - _DIALECT:
-        raise BadFormatError(f"The query may set {', '.join(_DIALECT)}, but not {quoted(name)}.")
-    if "header" in given:
-        given["header"] = {"true": True, "false": False}.get(given["header"].lower(), given["header"])
-    return Options(**given)
+def _settings(request: Request) -> Settings:
+    known = {name: option for name, option in declared_options().items() if option.for_inputs}
+    given: dict[str, Any] = {}
+    for name, text in request.query_params.items():
+        if name not in known:
+            raise BadFormatError(f"The query may set {', '.join(known)}, but not {quoted(name)}.")
+        try:
+            parse = known[name].parse
+            given[name] = (
+                {"true": True, "false": False}.get(text.lower(), text) if parse is bool else parse(text)
+            )
+        except ValueError as error:
+            raise BadFormatError(f"{name} in the query: {error}.") from None
+    return Settings(given)
 
 
 def _uploads(content_type: str, body: bytes, limits: Limits) -> list[Upload]:

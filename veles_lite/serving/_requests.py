@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from veles_lite.error import BadFormatError
-from veles_lite.loader.formats.sequences.form import Form, is_padded
+from veles_lite.loader.formats.base import is_padded
 from veles_lite.loader.formats.sequences.given import as_batch
 from veles_lite.prediction import Model
 
@@ -95,7 +95,7 @@ def checked(given: Any, who: str, model: Model, limits: Limits) -> np.ndarray:
         raise BadFormatError(f"{who} must be numbers, not {given.dtype}.")
     if isinstance(given, np.ndarray) and given.shape[:1] == (0,):
         limits.check_samples(0)
-    if (form := Form.of(model._preprocessing.reader)) is not None:  # Before padding makes them larger.
+    if (form := model._preprocessing.reader.form) is not None:  # Before padding makes them larger.
         limits.check_samples(length_hint(as_batch(given, form, model.sample_shape), 1))
     samples, intake = model._checked(model._in_our_layout(given), who)
     limits.check_samples(len(samples))

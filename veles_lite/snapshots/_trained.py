@@ -11,7 +11,8 @@ from veles_lite._engine.finding import first, keyed_units
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.loader import Loader, Preprocessing
-from veles_lite.loader.formats.sequences.form import is_padded
+from veles_lite.loader.formats.arrays import ArrayFormat
+from veles_lite.loader.formats.base import is_padded
 from veles_lite.memory import Array, refuse_oversized
 from veles_lite.net import Value
 from veles_lite.net._lowering import Lowered, Plan, lower, new_batch
@@ -83,7 +84,7 @@ def _ends(names: list[str], arrays: list[Array], if_alone: str) -> list[Arrangem
 def _preprocessing(stored: Mapping[str, Any], samples: Value) -> Preprocessing:
     shape, dtype = samples.sample_shape, stored["dtype"]
     if (known := stored["preprocessing"]) is None:
-        return Preprocessing(shape, dtype, shape, {"kind": "arrays"}, [], "values", dtype=dtype)
+        return Preprocessing(shape, dtype, shape, ArrayFormat(), [], "values", dtype=dtype)
     preprocessing = Preprocessing.from_stored(known["description"], known["tensors"])
     names = preprocessing.class_names
     if preprocessing.sample_shape != shape or not (names is None or all(isinstance(n, str) for n in names)):

@@ -6,15 +6,15 @@ import dataclasses
 import math
 import mmap
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from veles_lite.error import LoaderError
 from veles_lite.loader._findings import Findings
+from veles_lite.loader.formats.base import Format
 
 PARTS = ("test", "valid", "train")
 PART_TITLES = {"test": "testing", "valid": "validation", "train": "training"}
@@ -22,7 +22,6 @@ PART_TITLES = {"test": "testing", "valid": "validation", "train": "training"}
 MOST_SAMPLE_VALUES = 1 << 28
 MOST_SAMPLES = 2**31 - 1
 _CHUNK_BYTES = 1 << 22
-_LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 
 
 class Samples:
@@ -93,17 +92,22 @@ def _mapping_of(array: Any) -> mmap.mmap | None:
 
 @dataclasses.dataclass
 class Dataset:
-    """Samples in the order TEST, VALID, TRAIN."""
+    """What a format read for training. The samples are in the order test, validation, training."""
 
+    #: An array will do.
     samples: Samples
-    class_lengths: list[int]
-    #: A label or target for each sample, if the source has any.
+    #: A label or target for each sample, if the data has any.
     answers: np.ndarray | None
-    description: str
-    #: The names of the labels 0, 1, ..., where the source has numbered them; or of its yes/no columns.
+    #: The record that reads further inputs alike.
+    reader: Format
+    #: How many samples each of the three sets has. By default all are for training.
+    class_lengths: list[int] = dataclasses.field(default_factory=list)
+    #: The names of the labels 0, 1, ..., where the format has numbered them; or of its yes/no columns.
     label_names: list[str] | None = None
-    #: What it takes to read further inputs alike, as plain values: a ``"kind"`` and its settings.
-    reader: dict[str, Any] = dataclasses.field(default_factory=lambda: {"kind": "arrays"})
+    #: The task's name, where the format knows what kind of targets these are.
+    targets: str | None = None
+    #: By default the path.
+    description: str = ""
     findings: Findings = dataclasses.field(default_factory=Findings)
     #: Files that were left out on request.
     skipped: list[str] = dataclasses.field(default_factory=list)
@@ -115,18 +119,19 @@ class Dataset:
     weights: np.ndarray | None = None
     #: Those of sequences, where the source has measured them.
     lengths: np.ndarray | None = None
+    #: Equal for the samples that validation must keep together; -1 for a sample in no group.
+    groups: np.ndarray | None = None
+    #: When each sample was taken, by the name of each column that tells; NaN where it is not known.
+    times: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    #: Where reading learns from the data, as a table's medians: gives the samples and their reader anew,
+    #: having learnt from the samples of these numbers alone.
+    refit: Callable[[np.ndarray], tuple[Samples, Format]] | None = None
 
-
-def is_litter(name: str) -> bool:
-    """Whether it is what operating systems and editors leave in folders."""
-    return name.startswith((".", *_LITTER))
-
-
-def visible(folder: str | Path, with_litter: bool = False) -> list[os.DirEntry[str]]:
-    """What a folder holds, sorted."""
-    with os.scandir(folder) as entries:
-        kept = [entry for entry in entries if with_litter or not is_litter(entry.name)]
-    return sorted(kept, key=lambda entry: entry.name)
+    def __post_init__(self) -> None:
+        if not isinstance(self.samples, Samples):
+            self.samples = ArraySamples([self.samples])
+        self.answers = None if self.answers is None else np.asarray(self.answers)
+        self.class_lengths = list(self.class_lengths) or [0, 0, len(self.samples)]
 
 
 def usable_cores() -> int:

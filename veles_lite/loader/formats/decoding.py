@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import io
 import math
@@ -12,14 +13,17 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from veles_lite.error import LoaderError
-from veles_lite.loader.formats.options import Options
+from veles_lite.error import ConfigError, LoaderError
+from veles_lite.loader._settings import image_size
+from veles_lite.loader.formats.files import Upload
 
 MOST_PIXELS = 1 << 27
+RESIZINGS = ("crop", "stretch")
 # Pillow would try further decoders, of which some start other programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -39,14 +43,15 @@ _opening = threading.Lock()  # The filter of warnings is global.
 Picture = Any
 
 
-class Upload(NamedTuple):
-    """The bytes of a file that is on no disk."""
+@dataclasses.dataclass(frozen=True)
+class Decoding:
+    """How a picture of any size and depth becomes bytes. Without an `image_size` it keeps its own."""
 
-    name: str
-    content: bytes
-
-    def __str__(self) -> str:
-        return self.name
+    image_size: tuple[int, int] | None = None
+    channels: int = 3
+    resize: str = "crop"
+    #: The values of deep pictures that become 0 and 255; by default what is usual for each one's type.
+    value_range: tuple[float, float] | None = None
 
 
 class UnreadablePicture(LoaderError):
@@ -76,9 +81,13 @@ def is_picture(name: str) -> bool:
     return name.lower().endswith(_PICTURES)
 
 
-def begins_like_a_picture(path: str) -> bool:
-    with contextlib.suppress(UnreadablePicture), _opened(path):
+def is_picture_file(path: Path) -> bool:
+    """By its name, or else by its content."""
+    if is_picture(path.name):
         return True
+    if path.is_file():
+        with contextlib.suppress(UnreadablePicture), _opened(path):
+            return True
     return False
 
 
@@ -143,7 +152,7 @@ def read_header(path: Picture) -> Header:
         return Header(size, shown, image.mode in _GREY_MODES, depth, has_frames)
 
 
-def value_range(path: str) -> tuple[float, float]:
+def value_range(path: Picture) -> tuple[float, float]:
     """The least and the greatest finite value of a deep picture."""
     low, high = math.inf, -math.inf
     with _opened(path) as image, _loaded(image):
@@ -165,7 +174,10 @@ def read_image(
 
     `size` is reached by scaling and cutting off what sticks out, or with ``resize="stretch"`` by scaling.
     """
-    return decode(path, Options(image_size=size, channels=channels, resize=resize))
+    for name, value, choices in (("channels", channels, tuple(_MODES)), ("resize", resize, RESIZINGS)):
+        if value not in choices:
+            raise ConfigError(f"{name} is {' or '.join(map(repr, choices))}, not {value!r}.")
+    return decode(path, Decoding(None if size is None else image_size("image_size", size), channels, resize))
 
 
 def undecorated(path: Picture) -> Any:
@@ -174,10 +186,10 @@ def undecorated(path: Picture) -> Any:
         return _upright(image).copy()
 
 
-def decode(path: Picture, options: Options) -> np.ndarray:
+def decode(path: Picture, options: Decoding) -> np.ndarray:
     from PIL import Image, ImageOps
 
-    size, mode = options.image_size, _MODES[options.channels or 3]
+    size, mode = options.image_size, _MODES[options.channels]
     with _opened(path) as image:
         if size is not None:  # JPEG can skip most of the work; twice the size keeps the quality.
             image.draft(None, (2 * max(size),) * 2)
@@ -199,7 +211,7 @@ def _strips(image: Any, multiple: int) -> Iterator[Any]:
         yield image.crop((0, top, image.width, min(top + height, image.height)))
 
 
-def _reduced(image: Any, mode: str, options: Options) -> Any:
+def _reduced(image: Any, mode: str, options: Decoding) -> Any:
     """A large image in `mode`, still well above the size that is wanted, without a second copy of it."""
     from PIL import Image
 
@@ -208,7 +220,7 @@ def _reduced(image: Any, mode: str, options: Options) -> Any:
         scale = _usual_scale(
             np.array([np.nan_to_num(np.asarray(strip)).max() for strip in _strips(image, 1)])
         )
-    factor = max(1, min(image.size) // (_RESERVE * max(options.image_size)))
+    factor = max(1, min(image.size) // (_RESERVE * max(options.image_size or image.size)))
     small, top = Image.new(mode, [-(-side // factor) for side in image.size]), 0
     for strip in _strips(image, factor):
         small.paste(strip := _in_mode(strip, mode, scale).reduce(factor), (0, top))

@@ -2,148 +2,107 @@
 
 from __future__ import annotations
 
-import os
+import dataclasses
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from veles_lite._support.spelling import nearest_hint
-from veles_lite.error import LoaderError
+from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader._findings import Findings, counted, listed
-from veles_lite.loader.formats.dataset import PART_TITLES, PARTS, is_litter, visible
-from veles_lite.loader.formats.decoding import begins_like_a_picture, is_picture
-from veles_lite.loader.formats.pairing import Pairs, pairs_in
+from veles_lite.loader.formats.dataset import PART_TITLES, PARTS
+from veles_lite.loader.formats.files import visible
+from veles_lite.loader.formats.options import Options, option
 from veles_lite.loader.formats.set_names import by_part, purposes, split_name
+from veles_lite.loader.formats.source import Source
 
-#: Files that commonly lie beside pictures, and are none.
-_SIDECARS = (".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".rst", ".yaml", ".yml", ".ini", ".db", ".xmp")
 #: (file, class name). Where no class folder holds a picture, the name is empty.
-Labelled = list[tuple[str, str]]
+Labelled = list[tuple[Path, str]]
+
+
+def _splits(text: str) -> dict[str, str] | bool:
+    pairs = (pair.partition("=") for pair in text.split(","))
+    return text.lower() not in ("none", "false") and {part: name for part, _, name in pairs}
+
+
+@dataclasses.dataclass
+class FolderOptions(Options):
+    TITLE = "images"
+
+    splits: Any = option(
+        None,
+        "the folders that are splits, where that is in doubt",
+        parse=_splits,
+        metavar="train=A,test=B|none",
+    )
+
+    def __post_init__(self) -> None:
+        if (given := self.splits) is None or given is False:
+            return
+        named = {part: str(name) for part, name in given.items()} if isinstance(given, Mapping) else {}
+        if "train" not in named or set(named) - set(PARTS) or len(set(named.values())) < len(named):
+            raise ConfigError(
+                f'splits is False, or names a folder each for "train", "valid" or "test", not {given!r}.'
+            )
+        self.splits = named
 
 
 class Listing(NamedTuple):
     parts: dict[str, Labelled]
     #: The folder whose folders are the classes.
     home: Path
-    findings: Findings
-    #: In place of `parts`, if the folders hold pictures and their masks.
-    pairs: Pairs | None = None
 
     @property
     def classes(self) -> list[str]:
         return sorted({label for files in self.parts.values() for _, label in files} - {""})
 
 
-def find_images(
-    folder: str | Path, others: list[str] | None = None, above: tuple[str, ...] = ()
-) -> Iterator[str]:
-    """The pictures in and below `folder`, by name or else by content, sorted. The rest goes to `others`."""
-    if (real := os.path.realpath(folder)) in above:  # A link may lead back up.
-        return
-    for entry in visible(folder, with_litter=True):
-        if is_litter(entry.name):
-            pass
-        elif entry.is_dir():
-            yield from find_images(entry.path, others, (*above, real))
-            continue
-        elif is_picture(entry.name) or (
-            not _is_sidecar(entry.name) and entry.is_file() and begins_like_a_picture(entry.path)
-        ):
-            yield entry.path
-            continue
-        if others is not None:
-            others.append(entry.path)
-
-
-def tell_of_others(others: list[str], folder: Path, findings: Findings) -> None:
-    """Count what `find_images` passed over. What may have been meant as a sample is a doubt."""
-    groups: dict[str, list[str]] = {"hidden": [], "usual": [], "link": [], "odd": []}
-    for path in map(Path, others):
-        is_usual = _is_sidecar(path.name) or (path.parent == folder and bool(path.suffix))
-        group = (
-            "hidden"
-            if is_litter(path.name)
-            else "link"
-            if not path.exists()
-            else "usual"
-            if is_usual
-            else "odd"
-        )
-        groups[group].append(str(path.relative_to(folder)))
-    if harmless := groups["usual"] + groups["hidden"]:
-        findings.say(
-            "Passed over, being hidden or no pictures: "
-            f"{counted(len(harmless), 'file')} ({listed(harmless, 3)})."
-        )
-    if links := groups["link"]:
-        findings.doubt(
-            f"In {folder}, {counted(len(links), 'link leads', 'links lead')} nowhere: {listed(links)}."
-        )
-    if odd := groups["odd"]:
-        findings.doubt(
-            f"Left out of {folder}, being no pictures: {counted(len(odd), 'file')} ({listed(odd)})."
-        )
-
-
-def list_pictures(folder: Path, splits: Any, has_classes: bool) -> Listing:
-    """`splits` is the user's setting. Without `has_classes`, it does not matter what the folders mean."""
-    findings, others = Findings(), list[str]()
-    start = len(os.path.join(folder, ""))  # noqa: PTH118
+def list_pictures(source: Source) -> Listing:
+    """Pictures that lie in no split or class, where others do, are refused."""
+    folder, findings, splits = source.path, source.findings, source.options(FolderOptions).splits
+    depth = len(folder.parts)
     #: Each picture with the two folders that its path begins with, which are "" where there are none.
-    files = [(file, *[*file[start:].split(os.sep)[:-1], "", ""][:2]) for file in find_images(folder, others)]  # noqa: PTH206
-    tell_of_others(others, folder, findings)
-    if has_classes and (pairs := pairs_in(folder, [file for file, _, _ in files], findings)) is not None:
-        return Listing({}, folder, findings, pairs)
+    files = [(file, *[*file.parts[depth:-1], "", ""][:2]) for file in source.take(source.pictures)]
     tree: dict[str, set[str]] = {}
     for _, top, inner in files:
         tree.setdefault(top, set()).add(inner)
-    loose = [file for file, top, _ in files if not top]
     tree.pop("", None)
-    if splits is None and (inner_parts := _splits_within_classes(tree, folder)):
-        files, named, home = [(file, inner, top) for file, top, inner in files], inner_parts, folder
+    if splits is None and source.stored is not None and source.stored.class_names == sorted(tree):
+        splits = False
+    if splits is None and (named := _splits_within_classes(tree, folder)):
+        files, home = [(file, inner, top) for file, top, inner in files], folder
     else:
-        named = (
-            _asked_splits(splits, tree, folder)
-            if splits is not None
-            else _find_splits(tree, folder, has_classes, findings)
-        )
+        if splits is None:
+            named = _find_splits(tree, folder, source.targets != "input", findings)
+        else:
+            named = _asked_splits(splits, tree, folder)
         home = folder / named.get("train", "")
     if not named:
-        parts = {"train": _in_classes([(file, top) for file, top, _ in files], folder, findings)}
-    else:
-        findings.say(f"Folders: {purposes(named)}.")
-        parts = {
-            part: _in_classes(
-                [(file, inner) for file, top, inner in files if top == name], folder / name, findings
-            )
-            for part, name in named.items()
-        }
-        if strays := [(file, top) for file, top, _ in files if top not in named.values()]:
-            names = sorted({top for _, top in strays if top}) + loose
-            findings.doubt(
-                "Left out, being in no train, val or test folder: "
-                f"{counted(len(strays), 'picture')} ({listed(names)})."
-            )
+        return Listing({"train": _in_classes([(file, top) for file, top, _ in files], folder, source)}, home)
+    findings.say(f"Folders: {purposes(named)}.")
+    strays = [file for file, top, _ in files if top not in named.values()]
+    source.refuse_files(strays, "in no train, val or test folder")
+    parts = {
+        part: _in_classes([(file, inner) for file, top, inner in files if top == name], folder / name, source)
+        for part, name in named.items()
+    }
     for part in ("valid", "test"):
         if parts.get(part) and parts["train"] and parts["train"][0][1] and not parts[part][0][1]:
             findings.doubt(
                 f"{folder / named[part]} is left out: its "
                 f"{counted(len(parts.pop(part)), 'picture')} are in no class folders."
             )
-    return Listing(parts, home, findings)
-
-
-def _is_sidecar(name: str) -> bool:
-    return name.lower().endswith(_SIDECARS) or name.upper().startswith(("README", "LICENSE"))
+    return Listing(parts, home)
 
 
 def _asked_splits(
     splits: Mapping[str, str] | bool, tree: Mapping[str, set[str]], folder: Path
 ) -> dict[str, str]:
     named = dict(splits) if isinstance(splits, Mapping) else {}
-    for name in set(named.values()) - set(tree):
-        raise LoaderError(f"{folder} has no folder {name!r} with pictures. {nearest_hint(name, tree)}")
+    for name in named.values():
+        if name not in tree:
+            raise LoaderError(f"{folder} has no folder {name!r} with pictures. {nearest_hint(name, tree)}")
     return named
 
 
@@ -207,16 +166,13 @@ def _find_splits(
     return {}
 
 
-def _in_classes(files: Labelled, folder: Path, findings: Findings) -> Labelled:
+def _in_classes(files: Labelled, folder: Path, source: Source) -> Labelled:
     held = {label for _, label in files}
     for entry in visible(folder) if folder.is_dir() else ():
-        if entry.is_dir() and entry.name not in held:
-            findings.doubt(f"{entry.path} holds no images, and is no class.")
-    labelled = [
-        (file, unicodedata.normalize("NFC", label)) for file, label in files if label
-    ]  # macOS stores accents apart.
-    if labelled and (loose := [file for file, label in files if not label]):
-        findings.doubt(
-            f"Left out, being in no class folder: {counted(len(loose), 'picture')} ({listed(loose)})."
-        )
+        if entry.is_dir() and entry.name not in held and not visible(entry.path):
+            source.findings.doubt(f"{entry.path} holds no images, and is no class.")
+    # macOS stores accents apart from their letters.
+    labelled = [(file, unicodedata.normalize("NFC", label)) for file, label in files if label]
+    if labelled:
+        source.refuse_files([file for file, label in files if not label], "in no class folder")
     return labelled or files

@@ -18,13 +18,42 @@ from veles_lite.loader._digests import digests_of, fingerprint
 from veles_lite.loader._findings import Findings
 from veles_lite.loader._labels import UNLABELLED
 from veles_lite.loader._settings import whole_number
-from veles_lite.loader.formats.arrays import checked_samples, map_npy
+from veles_lite.loader.formats.base import Format, is_padded, stored_reader
 from veles_lite.loader.formats.dataset import ArraySamples, Dataset, read_all, refuse_non_finite
-from veles_lite.loader.formats.sequences.form import is_padded
+from veles_lite.loader.formats.named_arrays import checked_samples
+from veles_lite.loader.formats.npy import map_npy
+from veles_lite.loader.formats.options import Settings
+from veles_lite.loader.formats.source import Source
 
 MANIFEST, _SAMPLES, _ANSWERS, _WEIGHTS = "pack.json", "samples.npy", "answers.npy", "weights.npy"
+_GROUPS, _TIMES = "groups.npy", "times.npy"
+_FILES = (_SAMPLES, _ANSWERS, _WEIGHTS, _GROUPS, _TIMES, MANIFEST)
 _FORMAT, _VERSION = "veles_lite pack", 1
 _MOST_MANIFEST_BYTES = 1 << 26
+
+
+class PackFormat(Format):
+    NAME, TITLE, PRIORITY = "pack", "a pack", -1
+
+    @classmethod
+    def recognises(cls, source: Source) -> bool:
+        return (source.is_folder or source.path.name == MANIFEST) and (source.folder / MANIFEST).is_file()
+
+    @classmethod
+    def open(cls, source: Source) -> Dataset:
+        source.take(source.folder / name for name in _FILES)
+        manifest = _read_manifest(source.folder)
+        dataset = _pack_dataset(source.folder, manifest, source.findings)
+        # A setting that the pack was made with, or that says what it holds, is not without effect.
+        held = manifest["reader"].get("table", {}) | manifest["reader"] | manifest.get("settings", {})
+        if form := dataset.reader.form:
+            held["steps"] = form.steps_of(dataset.samples.shape[1:])
+        source.used.update(name for name, value in _plain(source.settings).items() if held.get(name) == value)
+        return dataset
+
+
+def _plain(settings: Settings) -> dict[str, Any]:
+    return json.loads(json.dumps(settings.changed, default=str))
 
 
 def _write_manifest(folder: Path, **entries: Any) -> None:
@@ -58,7 +87,9 @@ def claim_destination(folder: Path) -> None:
         raise LoaderError(f"{folder} exists and is not empty. Choose another destination.")
 
 
-def write_pack(dataset: Dataset, folder: Path, threads: int | None, advance: Callable[[int], None]) -> None:
+def write_pack(
+    dataset: Dataset, folder: Path, settings: Settings, threads: int | None, advance: Callable[[int], None]
+) -> None:
     samples, is_new = dataset.samples, not folder.exists()
     _write_manifest(folder, complete=False)
     try:
@@ -74,7 +105,14 @@ def write_pack(dataset: Dataset, folder: Path, threads: int | None, advance: Cal
             except BaseException as error:  # Its frames keep the file mapped, which Windows would not remove.
                 traceback.clear_frames(error.__traceback__)
                 raise
-        for name, values in ((_ANSWERS, dataset.answers), (_WEIGHTS, dataset.weights)):
+        times = np.stack(list(dataset.times.values())) if dataset.times else None
+        arrays = {
+            _ANSWERS: dataset.answers,
+            _WEIGHTS: dataset.weights,
+            _GROUPS: dataset.groups,
+            _TIMES: times,
+        }
+        for name, values in arrays.items():
             if values is not None:
                 with replacing(folder / name) as temporary, temporary.open("wb") as file:
                     np.save(file, values, allow_pickle=False)
@@ -85,14 +123,18 @@ def write_pack(dataset: Dataset, folder: Path, threads: int | None, advance: Cal
             has_answers=dataset.answers is not None,
             has_weights=dataset.weights is not None,
             label_names=dataset.label_names,
-            reader=dataset.reader,
+            has_groups=dataset.groups is not None,
+            times=list(dataset.times),
+            targets=dataset.targets,
+            reader=dataset.reader.to_stored(),
+            settings=_plain(settings),
             skipped=dataset.skipped,
             checksum=checksum,
             answer_source=dataset.answer_source,
             findings=dataclasses.asdict(dataset.findings),
         )
     except BaseException:
-        for name in (_SAMPLES, _ANSWERS, _WEIGHTS, MANIFEST):
+        for name in _FILES:
             (folder / name).unlink(missing_ok=True)
         if is_new:
             shutil.rmtree(folder, ignore_errors=True)
@@ -110,30 +152,32 @@ def _write_samples(
     return fingerprint(digests_of(ArraySamples([mapped])), dataset.answers, dataset.weights)
 
 
-def pack_dataset(folder: Path) -> Dataset:
-    manifest = _read_manifest(folder)
+def _pack_dataset(folder: Path, manifest: dict[str, Any], findings: Findings) -> Dataset:
     if manifest.get("complete") is not True:
         raise LoaderError(f"{folder} is an unfinished pack. Run the pack command again.")
     mapped = checked_samples(map_npy(folder / _SAMPLES), str(folder / _SAMPLES))
     samples = ArraySamples([mapped])
     samples.prefers_streaming = True
-    answers = np.array(map_npy(folder / _ANSWERS)) if manifest.get("has_answers") else None
-    weights = np.array(map_npy(folder / _WEIGHTS)) if manifest.get("has_weights") else None
+    answers, weights, groups, times = (
+        np.array(map_npy(folder / name)) if manifest.get(key) else None
+        for name, key in zip(_FILES[1:], ("has_answers", "has_weights", "has_groups", "times"), strict=False)
+    )
     try:
-        lengths, names, reader = manifest["class_lengths"], manifest["label_names"], manifest["reader"]
-        is_whole = len(lengths) == 3 and sum(lengths) == len(samples) and isinstance(reader["kind"], str)
-        facts, doubts = (
-            [str(line) for line in manifest.get("findings", {}).get(key, ())] for key in ("facts", "doubts")
-        )
+        lengths, names = manifest["class_lengths"], manifest["label_names"]
+        reader = stored_reader(manifest["reader"])
+        is_whole = len(lengths) == 3 and sum(lengths) == len(samples)
+        findings.facts += map(str, manifest.get("findings", {}).get("facts", ()))
+        findings.doubts += map(str, manifest.get("findings", {}).get("doubts", ()))
+        dates = {} if times is None else dict(zip(map(str, manifest["times"]), times, strict=True))
         if "checksum" in manifest:
             samples.digests = digests_of(samples)
             is_whole &= manifest["checksum"] == fingerprint(samples.digests, answers, weights)
         lengths = [whole_number("A length", length, 0) for length in lengths]
         if answers is not None:
             is_whole &= len(answers) == len(samples)
-            labels = answers[answers != UNLABELLED] if "masks" in reader else answers
+            labels = answers[answers != UNLABELLED] if reader.masks else answers
             is_whole &= not names or bool(labels.min() >= 0 and labels.max() < len(names))
-        is_whole &= weights is None or weights.shape == (len(samples),)
+        is_whole &= all(x is None or x.shape == (len(samples),) for x in (weights, groups, *dates.values()))
     except (AttributeError, KeyError, TypeError, ValueError):
         is_whole = False
     if not is_whole:
@@ -142,12 +186,14 @@ def pack_dataset(folder: Path) -> Dataset:
         )
     return Dataset(
         samples,
-        lengths,
         answers,
-        str(folder),
-        names,
         reader,
-        Findings(facts, doubts),
+        lengths,
+        names,
+        manifest.get("targets") or ("masks" if reader.masks else None),
+        str(folder),
         answer_source=str(manifest.get("answer_source", "")),
         weights=weights,
+        groups=groups,
+        times=dates,
     )

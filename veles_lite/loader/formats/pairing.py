@@ -1,17 +1,21 @@
-"""Finds out whether a folder holds pictures and their masks, and which mask goes with which picture."""
+"""Finds out which of a folder's pictures are masks, and which mask goes with which picture."""
 
 from __future__ import annotations
 
+import os
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings, counted, listed
+from veles_lite.loader._findings import counted, listed
 from veles_lite.loader.formats.dataset import PART_TITLES
+from veles_lite.loader.formats.looks import Look, look_of
 from veles_lite.loader.formats.set_names import split_name
+from veles_lite.loader.formats.source import Source, SourceOptions
 
 _PICTURE_WORDS = {"image", "images", "img", "imgs", "input", "inputs", "frames", "jpegimages", "photos"}
 _MASK_WORDS = {
@@ -21,21 +25,20 @@ _MASK_WORDS = {
 _ROLE_WORDS = _PICTURE_WORDS | _MASK_WORDS | {"ground", "class"}
 #: These name a class as often as a role.
 _CLASS_WORDS = {"photos", "target", "label", "annotation"}
-_REMEDY = "If the folders are classes, rename them."
-
+_REMEDY = 'If they are no masks, and the folders are classes, set format="images".'
+_WORD = re.compile(r"[^\W\d_]+|\d+")
+_CAPITAL = re.compile(r"(?<=[a-z])(?=[A-Z])")
+#: So many words at most mark a file as another's companion, and so many endings at most mark families.
+_MOST_MARKS, _MOST_ENDINGS = 3, 4
 #: For "train", "valid" and "test", each picture with its mask.
 Pairs = dict[str, list[tuple[str, str]]]
+Words = tuple[str, ...]
 
 
 class _File(NamedTuple):
-    path: str
+    path: Path
     folders: tuple[str, ...]
-    stem: str
-
-    @property
-    def place(self) -> tuple[str, ...]:
-        """What its folders say, but for its role."""
-        return tuple(word for name in self.folders for word in _words(name) if word not in _ROLE_WORDS)
+    words: Words
 
     @property
     def part(self) -> str:
@@ -43,93 +46,215 @@ class _File(NamedTuple):
         return "train" if found is None else found.part.replace("eval", "valid")
 
 
-def pairs_in(folder: Path, paths: Sequence[str], findings: Findings) -> Pairs | None:
-    """None if the pictures at `paths` are no such set.
+class _Family(NamedTuple):
+    """The files of one folder that have one suffix, and the same words that mark them off from the rest."""
 
-    Masks are named like their pictures, but so are classes that count from 0.png: two signs must agree.
+    folders: tuple[str, ...]
+    suffix: str
+    marks: Words
+
+
+class Sides(NamedTuple):
+    pictures: list[_File]
+    masks: list[_File]
+
+
+def sides_of(source: Source) -> Sides | None:
+    """A folder's pictures and masks, or None if it has no masks.
+
+    Masks are named like their pictures, but so are classes that count from 0.png. So two signs must agree:
+    those names, a word for masks, a word for pictures, or the look of masks beside that of photographs.
     """
-    relative = (Path(unicodedata.normalize("NFC", path)).parts[len(folder.parts) :] for path in paths)
-    files = [
-        _File(path, parts[:-1], Path(parts[-1]).stem) for path, parts in zip(paths, relative, strict=True)
-    ]
-    homes = {file.folders for file in files}
-    of_pictures, of_masks = (
-        {home for home in homes if _role(home) is words} for words in (_PICTURE_WORDS, _MASK_WORDS)
+    families = _families(source)
+    named_pictures, named_masks = (
+        {f for f in families if _role(f) is x} for x in (_PICTURE_WORDS, _MASK_WORDS)
     )
-    is_named = bool(of_masks)
-    if not is_named and len(homes) == 2 and len(of_pictures) == 1:
-        of_masks = homes - of_pictures
-    if not of_masks or of_masks == homes:
+    if len(families) < 2 or len(named_masks) == len(families):
+        named_masks = set()
+    homes = {family.folders for family in families}
+    of_masks = named_masks or _by_look(families)
+    if not of_masks and len(homes) == 2 and len({family.folders for family in named_pictures}) == 1:
+        of_masks = set(families) - named_pictures
+    if not of_masks:
         return None
-    masks = [file for file in files if file.folders in of_masks]
-    pictures = [file for file in files if file.folders not in of_masks]
-    if len(of_pictures) >= len(of_masks):  # Further folders, such as overlays, are neither.
-        pictures = [file for file in pictures if file.folders in of_pictures]
-    if len(homes) == 2 and _CLASS_WORDS.isdisjoint(_words(" ".join(sum(homes, ())))):
-        masks = [mask._replace(folders=pictures[0].folders) for mask in masks]  # As for cells/ and masks/.
-    is_alike = 2 * len({_loose_key(file) for file in masks} & set(map(_loose_key, pictures))) > len(masks)
-    if is_named + bool(of_pictures) + is_alike < 2:
+    of_pictures = set(families) - of_masks
+    if len({f.folders for f in named_pictures - of_masks}) >= len({f.folders for f in of_masks}):
+        of_pictures &= named_pictures  # Further folders, such as overlays, are neither.
+    sides = Sides(
+        *([x for f in families if f in side for x in families[f]] for side in (of_pictures, of_masks))
+    )
+    looks = [look_of([file.path for file in side]) for side in sides]
+    is_seen = looks[1] is Look.MASK and looks[0] is not Look.MASK
+    may_be_classes = not _CLASS_WORDS.isdisjoint(_words(" ".join(sum(homes, ()))))
+    is_pair = len(homes) == 2 and not may_be_classes  # As cells/ and masks/.
+    keys = _keys(sides, is_seen, is_pair)
+    is_alike = any(2 * len(set(ours).intersection(theirs)) > len(set(theirs)) for ours, theirs in keys)
+    is_named = bool(named_masks), bool(named_pictures & of_pictures)
+    if sum(is_named) + is_alike + (is_seen and (is_alike or is_named[0])) < 2:
         return None
-    if others := sorted({file.path for file in files} - {file.path for file in (*masks, *pictures)}):
-        findings.doubt(f"Left out, being neither pictures nor masks by their folders: {listed(others, 3)}.")
-    return _paired(pictures, masks, findings)
+    is_apart = {f.folders for f in of_masks}.isdisjoint(f.folders for f in of_pictures)
+    is_unmarked = is_apart and not is_named[0] and (may_be_classes or not is_named[1])
+    if is_unmarked and is_seen and source.options(SourceOptions).format is None:
+        raise LoaderError(
+            f"{sides.masks[0].path} and others look like masks, and are named like pictures in another folder. "
+            f'If they are those pictures\' masks, set format="masks". {_REMEDY}'
+        )
+    return sides
 
 
-def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+def paired(source: Source) -> Pairs:
+    sides = sides_of(source)
+    assert sides is not None
+    found: dict[_File, _File] = {}
+    for ours, theirs in _keys(sides, True, True):
+        taken = set(found.values())
+        pictures = [(x, key) for x, key in zip(sides.pictures, ours, strict=True) if x not in found]
+        found |= _matches(
+            pictures, [(x, key) for x, key in zip(sides.masks, theirs, strict=True) if x not in taken]
+        )
+    pairs: Pairs = {}
+    for part, title in PART_TITLES.items():
+        own = [picture for picture in sides.pictures if picture.part == part]
+        lacking = [picture.path for picture in own if picture not in found]
+        if own and part != "train" and len(lacking) == len(own):
+            source.findings.doubt(f"The {counted(len(own), 'picture')} for {title} have no masks: left out.")
+        elif lacking:
+            raise LoaderError(
+                f"{counted(len(lacking), 'picture has', 'pictures have')} no mask: {listed(lacking, 3)}. A "
+                f"mask is named like its picture, as {sides.masks[0].path} should be. {_REMEDY}"
+            )
+        else:
+            pairs[part] = [(str(picture.path), str(found[picture].path)) for picture in own]
+    source.take(file.path for file in (*sides.pictures, *found.values()))
+    taken = set(found.values())
+    source.refuse_files(
+        [mask.path for mask in sides.masks if mask not in taken], "of masks without a picture"
+    )
+    return pairs
 
 
-def _role(folders: tuple[str, ...]) -> set[str] | None:
-    """The innermost folder that has one decides."""
-    for words in map(_words, reversed(folders)):
+def _words(name: str) -> Words:
+    return tuple(_WORD.findall(_CAPITAL.sub(" ", unicodedata.normalize("NFC", name)).casefold()))
+
+
+def _families(source: Source) -> dict[_Family, list[_File]]:
+    by_folder, depth = defaultdict[tuple[str, ...], list[_File]](list), len(source.path.parts)
+    for path in source.pictures:
+        by_folder[folders := path.parts[depth:-1]].append(_File(path, folders, _words(path.stem)))
+    families = defaultdict[_Family, list[_File]](list)
+    for folders, files in by_folder.items():
+        names = {file.words for file in files}
+        ends = [_few_endings(file.words[end:][:1] for file in files) for end in (0, -1)]
+        for file in files:
+            marks = _added_words(file.words, names)
+            if marks is None:
+                marks = tuple(
+                    x for x, few in zip(file.words[:1] + file.words[-1:], ends, strict=False) if few
+                )
+            families[_Family(folders, file.path.suffix.lower(), marks)].append(file)
+    return families
+
+
+def _few_endings(endings: Iterable[Words]) -> bool:
+    """Whether they divide the files into a few families, as ``_sat`` and ``_mask`` do."""
+    counts = Counter(endings)
+    return 1 < len(counts) <= _MOST_ENDINGS and not any("".join(ending).isdigit() for ending in counts)
+
+
+def _added_words(words: Words, names: set[Words]) -> Words | None:
+    """What a name adds to another of `names`, as ``07_mask`` does to ``07``."""
+    for count in range(1, min(_MOST_MARKS + 1, len(words))):
+        for rest, added in ((words[:-count], words[-count:]), (words[count:], words[:count])):
+            if rest in names:
+                return tuple(word for word in added if not word.isdigit()) or ("",)
+    return None
+
+
+def _role(family: _Family) -> set[str] | None:
+    """The marks in the files' names decide, or else the innermost folder that has a word for it."""
+    for words in (family.marks, *map(_words, reversed(family.folders))):
         for role in (_MASK_WORDS, _PICTURE_WORDS):
             if role.intersection(words):
                 return role
     return None
 
 
-def _exact_key(file: _File) -> tuple[str, ...]:
-    return (*file.place, file.stem)
+def _by_look(families: dict[_Family, list[_File]]) -> set[_Family]:
+    """The families that look like masks, if they share names with others that look like photographs."""
+    if len(families) < 2:
+        return set()
+    sharing = Counter(core for family, files in families.items() for core in _cores(family, files))
+    suspects = [f for f, files in families.items() if any(sharing[core] > 1 for core in _cores(f, files))]
+    looks = {family: look_of([file.path for file in families[family]]) for family in suspects}
+    return {f for f in looks if looks[f] is Look.MASK} if Look.PHOTO in looks.values() else set()
 
 
-def _loose_key(file: _File) -> tuple[str, ...]:
-    """Equal for ``img_07.jpg`` and ``07-mask.png``."""
-    return (*file.place, *(word for word in _words(file.stem) if word not in _ROLE_WORDS))
+def _cores(family: _Family, files: list[_File]) -> set[Words]:
+    """What may be left of the files' names in those of their companions."""
+    names = [file.words for file in files]
+    return {
+        *names,
+        *_without_common_ends(names),
+        *(tuple(x for x in n if x not in family.marks) for n in names),
+    }
 
 
-def _paired(pictures: list[_File], masks: list[_File], findings: Findings) -> Pairs:
-    found: dict[_File, _File] = {}
-    for key in (_exact_key, _loose_key):
-        taken = set(found.values())
-        found |= _matches([x for x in pictures if x not in found], [x for x in masks if x not in taken], key)
-    pairs: Pairs = {}
-    for part in PART_TITLES:
-        own = [picture for picture in pictures if picture.part == part]
-        lacking = [picture.path for picture in own if picture not in found]
-        if own and part != "train" and len(lacking) == len(own):
-            findings.doubt(
-                f"The {counted(len(own), 'picture')} for {PART_TITLES[part]} have no masks: left out."
-            )
-        elif lacking:
-            raise LoaderError(
-                f"{counted(len(lacking), 'picture has', 'pictures have')} no mask: {listed(lacking, 3)}. A "
-                f"mask is named like its picture, in a folder such as {Path(masks[0].path).parent}. {_REMEDY}"
-            )
-        else:
-            pairs[part] = [(picture.path, found[picture].path) for picture in own]
-    if spare := sorted({mask.path for mask in masks} - {mask.path for mask in found.values()}):
-        findings.doubt(f"Left out, having no picture: {counted(len(spare), 'mask')} ({listed(spare, 3)}).")
-    return pairs
+def _keys(sides: Sides, may_differ: bool, ignores_folders: bool) -> list[tuple[list[Hashable], ...]]:
+    """Ways to name the files of both sides so that partners get equal names, from the strictest on."""
+    words = [{folders: _words(" ".join(folders)) for folders in {x.folders for x in side}} for side in sides]
+    on_both = set().union(*words[0].values()) & set().union(*words[1].values())
+
+    def places(is_kept: Callable[[str], bool]) -> list[list[Words]]:
+        kept = [{folders: tuple(filter(is_kept, own)) for folders, own in side.items()} for side in words]
+        return [[own[file.folders] for file in side] for own, side in zip(kept, sides, strict=True)]
+
+    names: list[list[Sequence[Hashable]]] = [
+        [[file.path.stem for file in side] for side in sides],
+        [[tuple(x for x in file.words if x not in _ROLE_WORDS) for file in side] for side in sides],
+    ]
+    if may_differ:
+        whole = [[file.words for file in side] for side in sides]
+        names += [[_without_common_ends(side, has_start) for side in whole] for has_start in (False, True)]
+    where = [places(lambda word: word not in _ROLE_WORDS)]
+    if may_differ or ignores_folders:
+        where.append(places(on_both.__contains__))
+    return [
+        tuple(list(zip(*side, strict=True)) for side in zip(place, name, strict=True))
+        for place in where
+        for name in names
+    ]
 
 
-def _matches(pictures: list[_File], masks: list[_File], key: Callable[[_File], object]) -> dict[_File, _File]:
-    by_key: dict[object, list[_File]] = {}
-    for mask in masks:
-        by_key.setdefault(key(mask), []).append(mask)
-    found = {picture: by_key[key(picture)] for picture in pictures if key(picture) in by_key}
-    for picture, own in found.items():
-        if len(own) > 1:
-            raise LoaderError(
-                f"{picture.path} has several masks: {listed([x.path for x in own], 3)}. Keep one."
-            )
-    return {picture: own[0] for picture, own in found.items()}
+def _without_common_ends(names: list[Words], has_start: bool = True) -> list[Words]:
+    """Without the words that all end with, or all of a family; and with `has_start`, begin with."""
+    is_divided = _few_endings(name[-1:] for name in names)
+    groups = defaultdict[Words, list[Words]](list)
+    for name in names:
+        groups[name[-1:] if is_divided else ()].append(name)
+    kept = {}
+    for group in groups.values():
+        end = len(os.path.commonprefix([name[::-1] for name in group])) if len(set(group)) > 1 else 0
+        start = len(os.path.commonprefix(group)) if has_start and len(set(group)) > 1 else 0
+        kept |= {name: name[start : len(name) - end] for name in group}
+    return [kept[name] for name in names]
+
+
+def _matches(
+    pictures: list[tuple[_File, Hashable]], masks: list[tuple[_File, Hashable]]
+) -> dict[_File, _File]:
+    by_key = defaultdict[Hashable, Sides](lambda: Sides([], []))
+    for place, side in enumerate((pictures, masks)):
+        for file, key in side:
+            by_key[key][place].append(file)
+    found = [each for each in by_key.values() if each.pictures and each.masks]
+    for each in found:
+        for one, noun, several in (
+            (each.pictures, "masks", each.masks),
+            (each.masks, "pictures", each.pictures),
+        ):
+            if len(several) > 1:
+                raise LoaderError(
+                    f"{one[0].path} has several {noun}: {listed([file.path for file in several], 3)}. Keep "
+                    f"one, and leave the others out with ignore_files. {_REMEDY}"
+                )
+    return {each.pictures[0]: each.masks[0] for each in found}

@@ -3,27 +3,43 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from veles_lite.error import LoaderError
+from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader._findings import Findings, counted, listed
-from veles_lite.loader.formats.dataset import PARTS, Dataset, Samples, usable_cores
+from veles_lite.loader._settings import image_size, is_number
+from veles_lite.loader.formats.base import Batch, Format, Reading, nested
+from veles_lite.loader.formats.dataset import PARTS, Dataset, Samples, read_all, usable_cores
 from veles_lite.loader.formats.decoding import (
+    RESIZINGS,
+    Decoding,
     Header,
     Picture,
     UnreadablePicture,
     decode,
+    is_picture,
+    is_picture_file,
     read_header,
     value_range,
 )
-from veles_lite.loader.formats.folders import Listing
-from veles_lite.loader.formats.options import Options
+from veles_lite.loader.formats.files import File
+from veles_lite.loader.formats.folders import list_pictures
+from veles_lite.loader.formats.options import Options, option
+from veles_lite.loader.formats.source import Source
 
+if TYPE_CHECKING:
+    from veles_lite.loader.formats.tables import TableFormat
+
+#: Prediction decodes about so many bytes at a time.
+_BATCH_BYTES = 1 << 25
 #: Without an ``image_size``, images of one size up to the first keep it, and all others get the second.
 _MOST_SIDE_KEPT, _DEFAULT_SIDE = 128, 64
 #: A square cuts a third from a photo of 3:2, which is usual.
@@ -32,15 +48,150 @@ _FEW_LEVELS = 4
 _HINT = " To leave such files out, set skip_corrupt=True (for pack, --skip-corrupt)."
 
 
+def _size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d+)(?:[xX](\d+))?", text)):
+        raise ValueError(f"must be like 64 or 48x64, not {text!r}")
+    return int(match[1]), int(match[2] or match[1])
+
+
+@dataclasses.dataclass
+class PictureOptions(Options):
+    TITLE = "images"
+
+    image_size: Any = option(
+        None,
+        "by default 64, or 128 with masks, unless all images have one size of at most 128",
+        parse=_size,
+        flag="size",
+        metavar="N|HEIGHTxWIDTH",
+    )
+    channels: int | None = option(
+        None, "by default 3, or 1 if all images are grey", choices=(1, 3, 4), parse=int
+    )
+    resize: str | None = option(
+        None, "crop cuts off what sticks out; stretch, the default with masks, keeps it", choices=RESIZINGS
+    )
+    skip_corrupt: bool = option(False, "leave unreadable images out, and count them", parse=bool)
+    value_range: Any = option(
+        None, "the values of deep images that become black and white", parse=float, count=2, metavar="VALUE"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.image_size is not None:
+            self.image_size = image_size("image_size", self.image_size)
+        if self.value_range is not None:
+            ends = self.value_range if isinstance(self.value_range, list | tuple) else ()
+            if (
+                len(ends) != 2
+                or not all(map(is_number, ends))
+                or not -math.inf < ends[0] < ends[1] < math.inf
+            ):
+                raise ConfigError(f"value_range is (low, high), not {self.value_range!r}.")
+            self.value_range = float(ends[0]), float(ends[1])
+
+
+@dataclasses.dataclass(frozen=True)
+class PictureFormat(Format, Decoding):
+    """Pictures in a folder for each class. It is also the record of any other data that is pictures."""
+
+    NAME, TITLE, PRIORITY = "images", "folders of images", -9
+    ONE_CLASS_HINT = "Each class needs a folder of its own there."
+
+    #: The table that named the pictures, if one did.
+    table: TableFormat | None = nested(Format)
+
+    @classmethod
+    def claims(cls, file: File) -> bool:
+        return is_picture_file(file) if isinstance(file, Path) else is_picture(file.name)
+
+    @classmethod
+    def recognises(cls, source: Source) -> bool:
+        return bool(source.pictures) and source.wrapped is None
+
+    @classmethod
+    def open(cls, source: Source) -> Dataset:
+        listing = list_pictures(source)
+        parts = [listing.parts.get(part, []) for part in PARTS]
+        if not parts[-1]:
+            raise LoaderError(f"{listing.home} holds no data that can be read: no images to train on.")
+        names = listing.classes if parts[-1][0][1] else None
+        numbers = {name: number for number, name in enumerate(names or ())}
+        labels = (
+            np.array([numbers[label] for part in parts for _, label in part], np.int32) if names else None
+        )
+        files = [str(file) for part in parts for file, _ in part]
+        dataset = picture_dataset(files, list(map(len, parts)), labels, source)
+        dataset.label_names, dataset.answer_source = names, f"the folder in {listing.home}"
+        return dataset
+
+    @classmethod
+    def standing_in(cls, reader: Format, reading: Reading) -> Self | None:
+        shape = reading.shape
+        if len(shape) != 3 or shape[2] not in (1, 3, 4) or reading.dtype != np.uint8:
+            return None
+        return cls((shape[0], shape[1]), shape[2], "crop" if reader.masks is None else "stretch")
+
+    def takes(self, file: File) -> bool:
+        return self._names_pictures(file) or self.claims(file)
+
+    def read(self, files: Sequence[Picture], reading: Reading) -> Iterator[Batch]:
+        for are_tables, run in itertools.groupby(files, self._names_pictures):
+            if not are_tables:
+                pictures = [str(file) if isinstance(file, Path) else file for file in run]
+                yield from self._batches(list(map(str, pictures)), pictures, reading)
+                continue
+            assert self.table is not None
+            for file in run:
+                yield from self._batches(*self.table.pictures_in(file, reading), reading)
+
+    def as_samples(self, given: Any, who: str, reading: Reading) -> Any:
+        if self.table is None or (pictures := self.table.pictures_among(given, who, reading)) is None:
+            return given
+        return np.concatenate([batch.samples for batch in self._batches(pictures, pictures, reading)])
+
+    @property
+    def target_normalization(self) -> str:
+        return "none" if self.table is None else self.table.target_normalization
+
+    @property
+    def value_names(self) -> list[str]:
+        return [] if self.table is None else self.table.value_names
+
+    def metadata(self) -> dict[str, Any]:
+        entries = super().metadata()
+        if entries[self.NAME].pop("table", None) and self.table is not None and self.table.label_column:
+            entries["label_column"] = self.table.label_column
+        return entries
+
+    def _names_pictures(self, file: Picture) -> bool:
+        """An upload never does: it would have a server open its own files."""
+        return self.table is not None and isinstance(file, Path) and self.table.claims(file)
+
+    def _batches(self, names: list[str], pictures: Sequence[Picture], reading: Reading) -> Iterator[Batch]:
+        reading.admit(len(pictures))
+        if self.value_range and (shallow := [each for each in pictures if not read_header(each).is_deep]):
+            reading.findings.doubt(f"The net learnt from deep pictures, unlike {listed(shallow, 3)}.")
+        # A model also takes pictures that are cropped already, and so asks for another size.
+        decoding = dataclasses.replace(self, image_size=(reading.shape[0], reading.shape[1]))
+        step = max(1, _BATCH_BYTES // math.prod(reading.shape))
+        for start in range(0, len(pictures), step):
+            samples = ImageSamples(some := pictures[start : start + step], decoding)
+            yield Batch(
+                names[start : start + step], read_all(samples, np.empty(samples.shape, np.uint8)), some
+            )
+
+
 class ImageSamples(Samples):
     """Decodes files when they are read."""
 
     chunk = 32
     is_encoded = True
 
-    def __init__(self, files: Sequence[Picture], options: Options, hint: str = "") -> None:
+    def __init__(self, files: Sequence[Picture], options: Decoding, hint: str = "") -> None:
+        assert options.image_size is not None
         self._files, self._options, self._hint = files, options, hint
-        self.shape, self.dtype = (len(files), *options.image_size, options.channels or 3), np.dtype(np.uint8)
+        self.shape, self.dtype = (len(files), *options.image_size, options.channels), np.dtype(np.uint8)
 
     def read(self, indices: np.ndarray, out: np.ndarray) -> None:
         try:
@@ -50,33 +201,17 @@ class ImageSamples(Samples):
             raise LoaderError(f"{error}{self._hint}") from None
 
 
-def folder_dataset(listing: Listing, who: str, options: Options) -> Dataset:
-    if not listing.parts["train"]:
-        raise LoaderError(
-            f"{listing.home} holds no data that can be read: no images, train.csv, x_train.npy, "
-            "IDX files, CIFAR-10 batches or pack. " + " ".join(listing.findings.doubts[:2])
-        )
-    parts = [listing.parts.get(part, []) for part in PARTS]
-    names = listing.classes if parts[-1][0][1] else None
-    numbers = {name: number for number, name in enumerate(names or ())}
-    labels = np.array([numbers[label] for part in parts for _, label in part], np.int32) if names else None
-    files = [file for part in parts for file, _ in part]
-    dataset = picture_dataset(files, list(map(len, parts)), labels, names, who, options, listing.findings)
-    dataset.answer_source = f"the folder in {listing.home}"
-    return dataset
-
-
 def picture_dataset(
     files: list[str],
     lengths: list[int],
     answers: np.ndarray | None,
-    label_names: list[str] | None,
-    who: str,
-    options: Options,
-    findings: Findings,
+    source: Source,
     usual_side: int = _DEFAULT_SIDE,
+    usual_resize: str | None = None,
 ) -> Dataset:
     """Only the headers are read, unless the pictures are deep or corrupt ones are to be found."""
+    options, findings = source.options(PictureOptions), source.findings
+    options.resize = options.resize or usual_resize
     skipped = []
     if options.skip_corrupt:
         is_whole = np.array(in_parallel(is_readable, files))
@@ -88,25 +223,27 @@ def picture_dataset(
         findings.doubt(f"Skipped {counted(len(skipped), 'unreadable file')}: {listed(skipped)}.")
     try:
         headers = list(map(read_header, files))
-        options = _with_size(options, files, headers, usual_side, findings)
-        options = _with_scale(options, files, headers, len(files) - lengths[-1], findings)
+        if source.stored is not None and isinstance(source.stored.reader, PictureFormat):
+            reader = _as_stored(source.stored.reader, options)
+        else:
+            reader = _with_size(options, files, headers, usual_side, findings)
+            reader = _with_scale(reader, files, headers, len(files) - lengths[-1], findings)
     except UnreadablePicture as error:
         raise LoaderError(f"{error}{_HINT}") from None
     if stacks := [file for file, header in zip(files, headers, strict=True) if header.has_frames]:
         findings.doubt(
             f"Only the first frame is read of {counted(len(stacks), 'picture')}: {listed(stacks, 3)}."
         )
-    reader = {
-        "kind": "images",
-        "image_size": list(options.image_size),
-        "channels": options.channels,
-        "resize": options.resize or "crop",
-        **({"value_range": list(options.value_range)} if options.value_range else {}),
+    samples = ImageSamples(files, reader, _HINT)
+    return Dataset(samples, answers, reader, lengths, skipped=skipped, name_of=files.__getitem__)
+
+
+def _as_stored(reader: PictureFormat, options: PictureOptions) -> PictureFormat:
+    """What a run decided holds, unless the user now says otherwise."""
+    given = {
+        name: value for name, value in vars(options).items() if value is not None and hasattr(reader, name)
     }
-    samples = ImageSamples(files, options, _HINT)
-    return Dataset(
-        samples, lengths, answers, who, label_names, reader, findings, skipped, name_of=files.__getitem__
-    )
+    return dataclasses.replace(reader, **given)
 
 
 def in_parallel(function: Callable[[Any], Any], files: Sequence[Any]) -> list[Any]:
@@ -119,24 +256,25 @@ def in_parallel(function: Callable[[Any], Any], files: Sequence[Any]) -> list[An
 
 def is_readable(file: str) -> bool:
     try:
-        decode(file, Options(image_size=1))
+        decode(file, Decoding((1, 1)))
     except UnreadablePicture:
         return False
     return True
 
 
 def _with_size(
-    options: Options, files: list[str], headers: list[Header], usual_side: int, findings: Findings
-) -> Options:
-    """`options` with a size and channels."""
+    options: PictureOptions, files: list[str], headers: list[Header], usual_side: int, findings: Findings
+) -> PictureFormat:
     size, stored = options.image_size, {header.stored_size for header in headers}
     if size is None and len(stored) == 1 and max(headers[0].size) <= _MOST_SIDE_KEPT:
-        size = decode(files[0], Options()).shape[:2]  # The first picture as it is shown, which may be turned.
+        size = decode(files[0], Decoding()).shape[
+            :2
+        ]  # The first picture as it is shown, which may be turned.
     channels = options.channels or (1 if all(header.is_grey for header in headers) else 3)
-    options = dataclasses.replace(options, image_size=size or usual_side, channels=channels)
-    height, width = options.image_size
+    height, width = size or (usual_side, usual_side)
+    reader = PictureFormat((height, width), channels, options.resize or "crop", options.value_range)
     if all(header.size == (height, width) for header in headers):
-        return options
+        return reader
     ratios = np.array([header.size[0] * width / (header.size[1] * height) for header in headers])
     cut = 0 if options.resize == "stretch" else 1 - np.minimum(ratios, 1 / ratios).mean()
     scaled = f"Pictures are {'stretched' if options.resize == 'stretch' else 'scaled'} to {height} x {width}"
@@ -147,25 +285,25 @@ def _with_size(
             f"{scaled}, and the crop cuts off {cut:.0%} of each on average. To keep all of them, "
             'set resize="stretch", or an image_size of their shape.'
         )
-    return options
+    return reader
 
 
 def _with_scale(
-    options: Options, files: list[str], headers: list[Header], first_training: int, findings: Findings
-) -> Options:
-    """`options` with the one range of values from which all deep pictures become bytes."""
+    reader: PictureFormat, files: list[str], headers: list[Header], first_training: int, findings: Findings
+) -> PictureFormat:
+    """`reader` with the one range of values from which all deep pictures become bytes."""
     depths = {header.depth for header in headers}
     if "16-bit colour" in depths:
         findings.say("Of 16-bit colour pictures, the upper 8 bits are read.")
     deep = [place for place, header in enumerate(headers) if header.is_deep]
     if not deep:
-        return options
+        return reader
     if len(depths) > 1:
         findings.doubt(
             f"The pictures differ in depth ({listed(sorted(depths))}), "
             "so equal brightness may not be equal values."
         )
-    if options.value_range is None:
+    if reader.value_range is None:
         measured = [files[place] for place in deep if place >= first_training] or [
             files[place] for place in deep
         ]
@@ -179,8 +317,9 @@ def _with_scale(
                 f"A few extreme pixels leave most pictures under {_FEW_LEVELS} levels of grey. To clip them, "
                 f"set value_range=({usual_low:g}, {usual_high:g})."
             )
-        options = dataclasses.replace(
-            options, value_range=(low, high if high > low else low + max(1, abs(low)))
+        reader = dataclasses.replace(
+            reader, value_range=(low, high if high > low else low + max(1, abs(low)))
         )
-    findings.say("The values {:g} to {:g} of the deep pictures become 0 to 255.".format(*options.value_range))
-    return options
+    assert reader.value_range is not None
+    findings.say("The values {:g} to {:g} of the deep pictures become 0 to 255.".format(*reader.value_range))
+    return reader

@@ -9,7 +9,6 @@ from veles_lite.loader._digests import digests_of
 from veles_lite.loader._findings import Findings, counted, listed, quoted
 from veles_lite.loader._labels import UNLABELLED, are_whole, as_labels, as_tags
 from veles_lite.loader.formats.dataset import Dataset
-from veles_lite.loader.formats.sequences.form import Form
 from veles_lite.loader.splitting import are_observations
 
 #: Whole numbers are taken for classes if there are at most this many different ones.
@@ -21,8 +20,8 @@ def suitable_targets(dataset: Dataset) -> str:
     answers = dataset.answers
     if answers is None:
         return "input"
-    if "masks" in dataset.reader:
-        return "masks"
+    if dataset.targets is not None:
+        return dataset.targets
     if answers.ndim == 2 and answers.shape[1] > 1 and answers.dtype.kind in "buif":
         is_one_hot = not dataset.label_names and (answers.sum(1) == 1).all()
         if np.isin(answers, (0, 1)).all() and not is_one_hot:
@@ -43,7 +42,7 @@ def suitable_targets(dataset: Dataset) -> str:
 def has_repeated_cases(dataset: Dataset, targets: str) -> bool:
     """Whether most rows of a long table repeat others, and not as copies. The loader gets the digests too."""
     samples = dataset.samples
-    is_long_table = dataset.reader["kind"] == "table" and len(samples) >= _LONG_TABLE
+    is_long_table = dataset.reader.NAME == "table" and len(samples) >= _LONG_TABLE
     if (
         not is_long_table
         or targets not in ("labels", "tags")
@@ -59,7 +58,7 @@ def findings_of(dataset: Dataset, targets: str) -> Findings:
     """What is predicted and as what, then all that the reader found."""
     findings, answers = dataset.findings.copy(), dataset.answers
     source = dataset.answer_source or "the label"
-    if "masks" in dataset.reader and targets not in ("masks", "input"):
+    if dataset.reader.masks and targets not in ("masks", "input"):
         raise LoaderError(
             f'{dataset.description} holds pictures and their masks: use loss_function="pixels", as the '
             "workflow of 'veles-lite new' does. If its folders are classes, rename them."
@@ -77,7 +76,7 @@ def findings_of(dataset: Dataset, targets: str) -> Findings:
     elif targets == "tags":
         task = f"{source} as {_tags(dataset, answers)}"
     elif targets == "masks":
-        task = f"for each {'step' if Form.of(dataset.reader) else 'pixel'} {_pixel_classes(dataset, answers)}"
+        task = f"for each {'step' if dataset.reader.form else 'pixel'} {_pixel_classes(dataset, answers)}"
     else:
         task = f"{source} as {_classes(dataset, source, findings)}"
     if dataset.weights is not None:
@@ -99,7 +98,7 @@ def _tags(dataset: Dataset, answers: np.ndarray) -> str:
 
 
 def _pixel_classes(dataset: Dataset, masks: np.ndarray) -> str:
-    if "masks" not in dataset.reader:
+    if dataset.reader.masks is None:
         raise LoaderError(
             f"{dataset.description} has no masks. Put the pictures in a folder images, and under the same "
             "names their masks in a folder masks; or give arrays."

@@ -129,10 +129,3 @@ def on_device(operations: Sequence[Operation], state: State, device: Device) -> 
         if dtype not in C_TYPES or (dtype == np.float64 and not device.has_float64):
             before.append(Convert(state.precision))
     return [*before, transfer, *rest[border:]]
-
-
-def usual_normalization(reader: Mapping[str, Any]) -> str:
-    """Measurements are standardised, tokens are left alone, and pictures are scaled if they are bytes."""
-    if (form := Form.of(reader)) is not None:
-        return "none" if form.layout == "NT" else "standard"
-    return "standard" if reader["kind"] == "table" else "auto"

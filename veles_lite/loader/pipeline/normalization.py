@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.accelerated_units import default_dtype
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
-from veles_lite.loader.formats.arrays import map_npy
+from veles_lite.loader.formats.npy import map_npy
 from veles_lite.loader.pipeline.conversions import CHANNELS_LAST, Convert
 from veles_lite.loader.pipeline.kernels import arithmetic_type, minibatch_kernel
 from veles_lite.loader.pipeline.operation import (

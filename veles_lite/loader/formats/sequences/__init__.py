@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from veles_lite._engine.lengths import real_steps
 from veles_lite.error import BadFormatError, LoaderError
 from veles_lite.loader._findings import Findings, counted
-from veles_lite.loader.formats import arrays
+from veles_lite.loader._settings import whole_number
+from veles_lite.loader.formats import named_arrays as arrays
 from veles_lite.loader.formats.dataset import PARTS, ArraySamples, Dataset, chunks_of
-from veles_lite.loader.formats.options import Options
+from veles_lite.loader.formats.options import Options, option
 from veles_lite.loader.formats.sequences.form import MOST_STEPS, Form
 from veles_lite.loader.formats.sequences.given import Given, is_ragged, zeros_like_padding
+from veles_lite.loader.formats.source import Source
+
+if TYPE_CHECKING:
+    from veles_lite.loader.formats.arrays import ArrayFormat
 
 #: So few steps, with four times as many channels, look like the other layout.
 _FEW_STEPS = 16
@@ -22,8 +28,22 @@ _FEW_STEPS = 16
 _ENOUGH_STEPS, _MOST_GUESSED_CLASSES = 8, 30
 
 
-def sequence_dataset(given: Mapping[str, Any], who: str, options: Options, findings: Findings) -> Dataset:
-    named, form = arrays.named_arrays(given, who), Form(str(options.layout))
+@dataclasses.dataclass
+class SequenceOptions(Options):
+    TITLE = "sequences"
+
+    steps: int | None = option(
+        None, "the steps that sequences are padded to; by default the longest one's", parse=int, metavar="N"
+    )
+
+    def __post_init__(self) -> None:
+        if self.steps is not None:
+            self.steps = whole_number("steps", self.steps, 1)
+
+
+def sequence_dataset(named: Mapping[str, Any], who: str, reader: ArrayFormat, source: Source) -> Dataset:
+    """Of arrays under their standard names, in the layout of `reader`."""
+    options, form = source.options(SequenceOptions), Form(reader.layout)
     try:
         parts = _parts(named, form)
         lengths = np.concatenate([each.lengths for each in parts.values()])
@@ -47,13 +67,12 @@ def sequence_dataset(given: Mapping[str, Any], who: str, options: Options, findi
     except BadFormatError as error:
         raise LoaderError(f"In {who}: {error}") from None
     form = form._replace(is_padded=options.steps is not None or bool((lengths != steps).any()))
-    reader = {"kind": "arrays", **form._asdict()}
-    dataset = arrays.with_answers(ArraySamples(raw), counts, named | by_step, who, reader, findings)
-    dataset.lengths = lengths
-    if form.layout == "NT":
-        dataset.reader["n_tokens"] = _token_count(dataset)
+    reader = dataclasses.replace(reader, is_padded=form.is_padded)
+    dataset = arrays.with_answers(ArraySamples(raw), counts, {**named, **by_step}, who, reader)
+    dataset.lengths, tokens = lengths, _token_count(dataset) if form.layout == "NT" else None
+    dataset.reader = dataclasses.replace(reader, n_tokens=tokens)
     if counts["train"]:
-        _describe(dataset, form, form.turned(raw[-1]), parts["train"])
+        _describe(lengths, form, form.turned(raw[-1]), parts["train"], tokens, source.findings)
     return dataset
 
 
@@ -75,7 +94,7 @@ def has_a_class_for_each_step(dataset: Dataset, targets: str | None) -> bool:
 
 def unlabelled_beyond_the_ends(dataset: Dataset) -> np.ndarray | None:
     """Its answers, which are a class for each step."""
-    answers, lengths, form = dataset.answers, dataset.lengths, Form.of(dataset.reader)
+    answers, lengths, form = dataset.answers, dataset.lengths, dataset.reader.form
     if answers is None or lengths is None or form is None or answers.dtype.kind not in "buif":
         return answers
     if answers.shape[2:] not in ((), (1,)) or answers.ndim < 2 or answers.shape[1] < lengths.max():
@@ -132,11 +151,11 @@ def _token_count(dataset: Dataset) -> int:
     return highest + 1
 
 
-def _describe(dataset: Dataset, form: Form, samples: np.ndarray, train: Given) -> None:
+def _describe(
+    lengths: np.ndarray, form: Form, samples: np.ndarray, train: Given, tokens: int | None, findings: Findings
+) -> None:
     """`samples` are those of `train`, with their steps first."""
-    findings, tokens = dataset.findings, dataset.reader.get("n_tokens")
-    assert dataset.lengths is not None
-    shortest, longest = dataset.lengths.min(), dataset.lengths.max()
+    shortest, longest = lengths.min(), lengths.max()
     span = counted(longest, "step") if shortest == longest else f"{shortest:,} to {longest:,} steps"
     content = (
         f"of tokens from 0 to {tokens - 1:,}" if tokens else f"with {counted(train.channels, 'channel')}"

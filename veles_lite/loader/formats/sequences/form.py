@@ -6,8 +6,8 @@ So lengths need no place of their own in packs, in files to predict from, or in 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,11 +19,6 @@ MOST_STEPS = 1 << 24
 class Form(NamedTuple):
     layout: str
     is_padded: bool = False
-
-    @classmethod
-    def of(cls, reader: Mapping[str, Any]) -> Form | None:
-        layout = reader.get("layout")
-        return cls(layout, is_padded(reader)) if layout in LAYOUTS else None
 
     @property
     def axes(self) -> str:
@@ -45,10 +40,6 @@ class Form(NamedTuple):
 
     def steps_of(self, raw_shape: Sequence[int]) -> int:
         return raw_shape[self.step_axis]
-
-
-def is_padded(reader: Mapping[str, Any]) -> bool:
-    return bool(reader.get("is_padded"))
 
 
 def real_rows(samples: np.ndarray) -> np.ndarray:

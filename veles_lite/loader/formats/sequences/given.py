@@ -11,7 +11,7 @@ import numpy as np
 from veles_lite._engine.lengths import checked_lengths, count_steps, pad_with_nan, real_steps, refuse_gaps
 from veles_lite.error import BadFormatError
 from veles_lite.loader._findings import Findings, counted, sample_of
-from veles_lite.loader.formats.arrays import scratch_array
+from veles_lite.loader.formats.npy import scratch_array
 from veles_lite.loader.formats.sequences.form import Form
 
 _CHUNK_VALUES = 1 << 20
@@ -97,9 +97,11 @@ def as_batch(given: Any, form: Form, shape: tuple[int, ...]) -> Any:
     return given[None] if is_lone or given.ndim == 1 else given
 
 
-def further_sequences(sequences: Any, form: Form, shape: tuple[int, ...], who: str) -> np.ndarray:
+def further_sequences(
+    sequences: Any, lengths: Any, form: Form, shape: tuple[int, ...], who: str
+) -> np.ndarray:
     """Raw samples of `shape`, from sequences to predict from, or from a lone one."""
-    given, steps = Given(as_batch(sequences, form, shape), None, form, who), form.steps_of(shape)
+    given, steps = Given(as_batch(sequences, form, shape), lengths, form, who), form.steps_of(shape)
     if given.channels != (channels := math.prod(shape) // steps):
         raise BadFormatError(
             f"{who} has {counted(given.channels, 'channel')} in the layout {form.layout}, "

@@ -1,227 +1,182 @@
 """Tables as data sets.
 
 A file (`sheet`, `header`) or a data frame (`frames`) becomes a `Table`. The training table decides what each
-column is (`inference`), and that `schema` turns it and every `further` table into samples, beside their
-`answers`.
+column is (`learning`, `inference`), and that `schema` turns it and every `further` table into samples, beside
+their `answers`.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from veles_lite._support.text import table as as_text
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings, listed, quoted
-from veles_lite.loader.formats.arrays import weights_in
-from veles_lite.loader.formats.dataset import PARTS, ArraySamples, Dataset
-from veles_lite.loader.formats.options import Options
-from veles_lite.loader.formats.pictures import picture_dataset
-from veles_lite.loader.formats.tables import answers, cells, inference
-from veles_lite.loader.formats.tables.frames import frame_table
+from veles_lite.loader._findings import listed, quoted
+from veles_lite.loader.formats.base import Batch, Format, Reading
+from veles_lite.loader.formats.dataset import Dataset
+from veles_lite.loader.formats.files import File
+from veles_lite.loader.formats.named_arrays import named_arrays, standard_name
+from veles_lite.loader.formats.set_names import by_part, purposes
+from veles_lite.loader.formats.source import Source
+from veles_lite.loader.formats.tables import learning, schema
+from veles_lite.loader.formats.tables.frames import frame_table, is_frame, is_frame_row
 from veles_lite.loader.formats.tables.further import further_sheet, match_columns
-from veles_lite.loader.formats.tables.picture_paths import folder_of_pictures, picture_files
-from veles_lite.loader.formats.tables.schema import Column, columns_of, encode, stored
-from veles_lite.loader.formats.tables.sheet import read_sheet
+from veles_lite.loader.formats.tables.options import TableOptions
+from veles_lite.loader.formats.tables.picture_paths import picture_files
+from veles_lite.loader.formats.tables.schema import Column
 from veles_lite.loader.formats.tables.table import Table
 
-TABLE_SUFFIXES = tuple(f".{name}{gz}" for name in ("csv", "tsv", "tab", "txt", "data") for gz in ("", ".gz"))
-_SUMS = ("total", "totals", "grand total", "sum", "mean", "average")
+_MOST_COLUMNS_SHOWN = 100
 
 
-def table_dataset(sources: Mapping[str, Any], who: str, options: Options, targets: str | None) -> Dataset:
-    """`sources` has a path or a `Table` for "train", and perhaps for "valid" and "test"."""
-    with (findings := Findings()).explaining():
-        return _read(sources, who, options, targets, findings)
+@dataclasses.dataclass(frozen=True)
+class TableFormat(Format):
+    NAME, TITLE, PRIORITY = "table", "tables", -4
+    SUFFIXES = tuple(f".{name}{gz}" for name in ("csv", "tsv", "tab", "txt", "data") for gz in ("", ".gz"))
+    ONE_CLASS_HINT = "Set label_column."
 
+    #: Those that make a sample, in its order.
+    columns: Sequence[Column]
+    all_columns: Sequence[str]
+    has_header: bool = False
+    label_column: str | list[str] | None = None
+    #: As the user set them.
+    encoding: str | None = None
+    decimal: str | None = None
+    #: The ``"delimiter"`` and the ``"decimal"`` mark that the training table was found to have.
+    dialect: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
 
-def _read(
-    sources: Mapping[str, Any], who: str, options: Options, targets: str | None, findings: Findings
-) -> Dataset:
-    train = sources["train"]
-    if isinstance(train, Path):
-        named = (*options.label_columns, *options.categorical_columns, *options.ignore_columns)
-        train = read_sheet(train, options, findings, [name for name in named if isinstance(name, str)])
-    reader, labels, train = _learn_schema(train, options, targets, findings)
-    parts = {"train": (train, {name: name for name in train.names})}
-    for part in (part for part in ("valid", "test") if part in sources):
-        table = sources[part]
-        table = further_sheet(table, reader, options, findings) if isinstance(table, Path) else table
-        if (matched := _labelled(table, reader, labels, options, findings)) is not None:
-            parts[part] = matched
-    ordered = [parts[part] for part in PARTS if part in parts]
-    lengths = [len(parts[part][0]) if part in parts else 0 for part in PARTS]
-    values, label_names = answers.answers_of(ordered, labels, targets, findings) if labels else (None, None)
-    name_of, kept = _RowNames([(table.who, table.rows) for table, _ in ordered]), np.arange(sum(lengths))
-    columns = columns_of(reader)
-    if columns[0].kind == "picture":
-        name = columns[0].name
-        files = [
-            file
-            for table, names in ordered
-            for file in picture_files(table, names[name], options.skip_corrupt)
-        ]
-        dataset = picture_dataset(files, lengths, kept, label_names, who, options, findings)
-        dataset.reader["table"], kept = reader, np.asarray(dataset.answers)
-    else:
-        samples = [
-            # What the training table holds has been said already.
-            encode(table, columns, names, options.date_format, Findings() if table is train else findings)
-            for table, names in ordered
-        ]
-        dataset = Dataset(ArraySamples(samples), lengths, None, who, label_names, reader, findings)
-        dataset.name_of = name_of
-    dataset.answers = None if values is None else values[kept]
-    if options.weight_column is not None:
-        name = train.find(options.weight_column)
-        dataset.weights = np.concatenate([answers.weights_of(table, name) for table, _ in ordered])[kept]
-    names = listed([quoted(label.name) for label in labels])
-    dataset.answer_source = f"the column{'s' * (len(labels) > 1)} {names}" if labels else ""
-    return dataset
+    @classmethod
+    def recognises(cls, source: Source) -> bool:
+        if source.arrays is not None:
+            return any(is_frame(x) and standard_name(name) == "x_train" for name, x in source.arrays.items())
+        return bool(cls._parts(source))
 
+    @classmethod
+    def open(cls, source: Source) -> Dataset:
+        if source.arrays is not None:
+            return learning.frames_dataset(named_arrays(source.arrays, str(source)), source, cls)
+        parts = cls._parts(source) or {"train": source.path}
+        source.take(parts.values())
+        if source.is_folder:
+            source.findings.say(f"Tables: {purposes({part: path.name for part, path in parts.items()})}.")
+        return learning.table_dataset(parts, source, source.options(TableOptions), source.targets, cls)
 
-def _labelled(
-    table: Table, reader: Mapping[str, Any], labels: list[Column], options: Options, findings: Findings
-) -> answers.Matched | None:
-    """The rows of a further table that have their labels; None if it has none."""
-    for label in labels if table.has_header else ():
-        if label.name.casefold() not in map(str.casefold, table.names):
-            findings.doubt(f"{table.who} is left out: it has no column {quoted(label.name)}.")
+    @classmethod
+    def _parts(cls, source: Source) -> dict[str, Path]:
+        """The file for "train", and any for "valid" and "test"; or nothing."""
+        if not source.is_folder:
+            return {"train": source.path} if cls.claims(source.path) else {}
+        sheets = [file.name for file in source.beside() if cls.claims(file)]
+        parts = by_part(sheets, source.path, has_suffix=True)
+        if "train" in parts:
+            return {part: source.path / name for part, name in parts.items()}
+        if source.pictures and len(sheets) == 1:
+            path, options = source.path / sheets[0], source.settings.of(TableOptions)
+            return {"train": path} if learning.names_pictures(path, options) else {}
+        return {}
+
+    @classmethod
+    def standing_in(cls, reader: Format, reading: Reading) -> Self | None:
+        """A net that learnt from rows of numbers takes as many columns of numbers, in order."""
+        if len(reading.shape) != 1:
             return None
-    names = match_columns(table, reader, options, bool(labels))
-    for label in labels:
-        if answers.unlabelled(table, names[label.name], label).all():
-            findings.doubt(f"{table.who} is left out: its column {quoted(label.name)} is empty.")
-            return None
-        table = answers.labelled_rows(table, names[label.name], label, findings)
-    return table, names
+        names = [f"column {number}" for number in range(1, reading.shape[0] + 1)]
+        return cls([Column(name, "number") for name in names], names)
 
+    def read(self, files: Sequence[File], reading: Reading) -> Iterator[Batch]:
+        for file in files:
+            table = further_sheet(file, self, reading.options(TableOptions), reading.findings)
+            yield Batch([f"{file}:{row}" for row in table.rows.tolist()], self.encode(table, reading))
 
-def frames_dataset(arrays: Mapping[str, Any], who: str, options: Options, targets: str | None) -> Dataset:
-    """From a data frame as ``x_train``. Without a ``y_train``, one of its columns is predicted."""
-    given: dict[str, Any] = {
-        part: (arrays[f"x_{part}"], arrays.get(f"y_{part}")) for part in PARTS if f"x_{part}" in arrays
-    }
-    x, y = given["train"]
-    is_column = y is not None and np.shape(y)[1:] in ((), (1,))
-    name = cells.plain(str(getattr(y, "name", None) or "y"))
-    if is_column and name in map(str, x.columns):
-        name += " (to predict)"
-    tables = {
-        part: frame_table(x, f"x_{part} of {who}", **({name: np.ravel(y)} if is_column else {}))
-        for part, (x, y) in given.items()
-    }
-    if is_column:
-        is_text = [name] * (np.asarray(y).dtype.kind not in "uif" and targets != "values")
-        options = dataclasses.replace(
-            options, label_column=name, categorical_columns=[*options.categorical_columns, *is_text]
-        )
-    dataset = table_dataset(tables, who, options, targets if y is None or is_column else "input")
-    if not (y is None or is_column):
-        dataset.answers = np.concatenate([np.asarray(y) for _, y in given.values()])
-        dataset.answer_source = "y_train"
-    if (weights := weights_in(arrays, who)) is not None:
-        if len(weights) != len(dataset.samples):
-            raise LoaderError(f"{who} has weights, and rows without a label. Remove those rows.")
-        dataset.weights = weights
-    return dataset
+    def as_samples(self, given: Any, who: str, reading: Reading) -> Any:
+        table = _as_table(given, who)
+        return given if table is None else self.encode(table, reading)
 
+    def encode(self, table: Table, reading: Reading) -> np.ndarray:
+        reading.admit(len(table))
+        options = reading.options(TableOptions)
+        names = match_columns(table, self, options)
+        samples = schema.encode(table, self.columns, names, options.date_format, reading.findings)
+        with np.errstate(over="ignore"):
+            too_large = np.isinf(samples.astype(float if reading.dtype == np.uint8 else reading.dtype))
+        if too_large.any():
+            row = table.rows[too_large.any(1).argmax()]
+            raise LoaderError(f"{table.who}, row {row}: a number is too large for the net.")
+        return samples
 
-def names_pictures(path: Path, options: Options) -> bool:
-    """Whether a file that lies beside pictures is a table of them."""
-    try:
-        table = read_sheet(path, options, Findings())
-    except LoaderError:
-        return False
-    return any(table.form(name)[0] == "picture" for name in table.names)
+    def pictures_in(self, file: Path, reading: Reading) -> tuple[list[str], list[str]]:
+        """The names of a table's rows, and the files of the pictures that they name."""
+        table = further_sheet(file, self, reading.options(TableOptions), reading.findings)
+        return [f"{file}:{row}" for row in table.rows.tolist()], self._picture_files(table, reading)
 
+    def pictures_among(self, given: Any, who: str, reading: Reading) -> list[str] | None:
+        """The files that a data frame names; None for anything else."""
+        table = _as_table(given, who)
+        return None if table is None else self._picture_files(table, reading)
 
-def _learn_schema(
-    table: Table, options: Options, targets: str | None, findings: Findings
-) -> tuple[dict[str, Any], list[Column], Table]:
-    """The reader of further tables, the columns to predict, and the table without rows that lack them."""
-    ignored, categorical = (
-        {*map(table.find, each)} for each in (options.ignore_columns, options.categorical_columns)
-    )
-    if options.weight_column is not None:
-        ignored.add(table.find(options.weight_column))
-    predicted = list(dict.fromkeys(map(table.find, options.label_columns)))
-    first = table.names[0]
-    asked_for = {*predicted, *ignored, *categorical, *map(table.find, options.numeric_columns)}
-    if table.has_header and first in table.untitled - asked_for:
-        are_names = len(table.factors(first)[0]) == len(table)
-        (findings.say if are_names else findings.doubt)(
-            "The first column has no name, and is left out as row names."
-        )
-        ignored.add(first)
-    names = [name for name in table.names if name not in ignored and name not in predicted]
-    pictures = _picture_column(table, [name for name in names if name not in categorical], findings)
-    if options.decimal:
-        table.decimal = options.decimal
-    else:
-        table.settle_decimal(name for name in table.names if name not in ignored and name not in categorical)
-    if not predicted and targets != "input" and (others := [name for name in names if name != pictures]):
-        if predicted := answers.beside_pictures(table, others, targets) if pictures else []:
-            findings.say("Several columns are predicted at once. To choose among them, set label_column.")
-        predicted = predicted or [inference.choose_label(table, others, findings)]
-        names = [name for name in names if name not in predicted]
-    labels = answers.label_columns(table, predicted, categorical, targets) if predicted else []
-    for label in labels:
-        table = answers.labelled_rows(table, label.name, label, findings)
-    if table.form(first)[0] == "words" and _ends_in_a_sum(table.texts(first)):
-        findings.doubt(
-            f"{table.where(-1, first)}: this row looks like a sum of the others. If it is, remove it."
-        )
-    if pictures is None:
-        columns = inference.input_columns(table, names, options, findings)
-    else:
-        columns = [Column(pictures, "picture")]
-        if others := [quoted(name) for name in names if name != pictures]:
-            findings.doubt(
-                f"The net learns from the pictures alone, without {listed(others)}. "
-                "To learn from those columns "
-                f"instead, set ignore_columns=[{pictures!r}]."
+    @property
+    def normalization(self) -> str:
+        return "standard"
+
+    @property
+    def target_normalization(self) -> str:
+        return "standard"
+
+    @property
+    def value_names(self) -> list[str]:
+        names = self.label_column
+        return [names] if isinstance(names, str) else list(names or ())
+
+    def details(self) -> str:
+        known = {column.name: column for column in self.columns}
+        rows = [("Column", "Used as", "Inputs", "Values")]
+        for name in self.all_columns[:_MOST_COLUMNS_SHOWN]:
+            column = known.get(name)
+            if column is None or not column.is_read:
+                rows.append((name, "label" if name in self.value_names else "left out", "", ""))
+                continue
+            values = listed([quoted(category) for category in column.categories or () if category], 4)
+            values = (
+                values or ("{:.6g} to {:.6g} ".format(*column.range) if column.range else "") + column.unit
             )
-    reader = {
-        "kind": "table",
-        "all_columns": table.names,
-        "has_header": table.has_header,
-        **stored(columns),
-        "label_column": predicted if len(predicted) > 1 else next(iter(predicted), None),
-        "encoding": options.encoding,
-        "decimal": options.decimal,
-        "dialect": {"delimiter": table.delimiter, "decimal": table.decimal},
-    }
-    return reader, labels, table
+            has_gaps = column.flagged or "" in (column.categories or ())
+            kind = f"{column.kind}, with gaps" if has_gaps else column.kind
+            rows.append((name, kind, str(len(column.inputs())), values))
+        more = len(self.all_columns) - _MOST_COLUMNS_SHOWN
+        return as_text(rows, "<<><") + (f"\nand {more:,} more" if more > 0 else "")
+
+    def metadata(self) -> dict[str, Any]:
+        return ({"label_column": self.label_column} if self.label_column else {}) | {
+            "input_names": [name for column in self.columns for name in column.inputs()],
+            "columns": [
+                {key: value for key, value in vars(column).items() if value not in (None, "")}
+                for column in self.columns
+            ],
+        }
+
+    def to_stored(self) -> dict[str, Any]:
+        unset = dict.fromkeys(("label_column", "encoding", "decimal"))
+        return unset | Format.to_stored(dataclasses.replace(self, columns=())) | schema.stored(self.columns)
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Self:
+        lists = {name: stored[name] for name in ("all_columns", "label_column")}
+        return dataclasses.replace(super().from_stored(stored), columns=schema.columns_of(stored), **lists)
+
+    def _picture_files(self, table: Table, reading: Reading) -> list[str]:
+        names = match_columns(table, self, reading.options(TableOptions))
+        return picture_files(table, names[self.columns[0].name])
 
 
-def _ends_in_a_sum(names: list[str]) -> bool:
-    return names[-1].casefold().rstrip(":") in _SUMS and names.count(names[-1]) == 1
-
-
-def _picture_column(table: Table, names: list[str], findings: Findings) -> str | None:
-    for name in (name for name in names if table.form(name)[0] == "picture"):
-        if folder := folder_of_pictures(table, name):
-            findings.say(f"The inputs are the pictures that the column {quoted(name)} names, in {folder}.")
-            return name
-        if len(names) <= 2:  # There is nothing else to learn from, so the first one missing is the fault.
-            picture_files(table, name)
-        findings.doubt(f"The pictures that the column {quoted(name)} names are not found beside {table.who}.")
-    return None
-
-
-@dataclasses.dataclass
-class _RowNames:
-    """Names a sample by its table and row, without keeping the table."""
-
-    parts: list[tuple[str, np.ndarray]]
-
-    def __call__(self, index: int) -> str:
-        for who, rows in self.parts:
-            if index < len(rows):
-                return f"{who}, row {rows[index]}"
-            index -= len(rows)
-        raise IndexError(index)
+def _as_table(given: Any, who: str) -> Table | None:
+    """None unless `given` is the rows of a table, and not yet the numbers that stand for them."""
+    if is_frame_row(given):
+        given = given.to_frame().T
+    has_cells = is_frame(given) or (isinstance(given, np.ndarray) and given.dtype.kind in "OU")
+    return frame_table(given, who) if has_cells else None

@@ -9,8 +9,8 @@ import numpy as np
 
 from veles_lite.error import LoaderError
 from veles_lite.loader._findings import Findings, counted, listed, quoted
-from veles_lite.loader.formats.options import Options
 from veles_lite.loader.formats.tables import cells
+from veles_lite.loader.formats.tables.options import TableOptions
 from veles_lite.loader.formats.tables.schema import Column, read_dates, refuse_cell
 from veles_lite.loader.formats.tables.table import Table
 
@@ -78,7 +78,7 @@ def label_column(table: Table, name: str, is_text: bool, targets: str | None) ->
     return column
 
 
-def input_columns(table: Table, names: list[str], options: Options, findings: Findings) -> list[Column]:
+def input_columns(table: Table, names: list[str], options: TableOptions, findings: Findings) -> list[Column]:
     categorical = {*map(table.find, options.categorical_columns)}
     numeric = {*map(table.find, options.numeric_columns)}
     found: list[Column | LeftOut] = []

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from veles_lite.error import LoaderError
 from veles_lite.loader._findings import quoted
-from veles_lite.loader.formats.dataset import visible
+from veles_lite.loader.formats.files import visible
 from veles_lite.loader.formats.tables.table import Table
 
 _PATHS_TRIED = 20

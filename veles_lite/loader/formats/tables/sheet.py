@@ -17,10 +17,10 @@ import numpy as np
 
 from veles_lite.error import LoaderError
 from veles_lite.loader._findings import Findings, counted, quoted
-from veles_lite.loader.formats.decoding import Upload
-from veles_lite.loader.formats.options import Options
+from veles_lite.loader.formats.files import Upload
 from veles_lite.loader.formats.tables.cells import PADDING, form_of, is_number, number, plain
 from veles_lite.loader.formats.tables.header import UnclearHeader, find_header, length, row_with, usual
+from veles_lite.loader.formats.tables.options import TableOptions
 from veles_lite.loader.formats.tables.table import JOINT, Table
 
 MOST_TABLE_BYTES = 1 << 30
@@ -36,7 +36,7 @@ TableFile = Path | Upload
 
 def read_sheet(
     path: TableFile,
-    options: Options,
+    options: TableOptions,
     findings: Findings,
     names: Collection[str] = (),
     code_page: str | None = None,

@@ -1,4 +1,4 @@
-"""The formats of the classic data sets: IDX, as MNIST has it, and CIFAR-10's binary batches."""
+"""IDX files, as MNIST has them."""
 
 from __future__ import annotations
 
@@ -11,14 +11,32 @@ from pathlib import Path
 import numpy as np
 
 from veles_lite.error import LoaderError
-from veles_lite.loader.formats.arrays import map_file, read_stream
-from veles_lite.loader.formats.dataset import ArraySamples, Dataset
+from veles_lite.loader.formats.arrays import dataset_of_arrays
+from veles_lite.loader.formats.base import Format
+from veles_lite.loader.formats.dataset import Dataset
+from veles_lite.loader.formats.npy import map_file, read_stream
+from veles_lite.loader.formats.source import Source
 
-IDX_NAME = re.compile(r"(train|t10k|test|valid)[a-z]*[-_.](images|labels)[-_.]idx\d[-_.]\w+(\.gz)?$", re.I)
-CIFAR_NAME = re.compile(r"(data_batch_\d+|test_batch)\.bin$")
+_NAME = re.compile(r"(train|t10k|test|valid)[a-z]*[-_.](images|labels)[-_.]idx\d[-_.]\w+(\.gz)?$", re.I)
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_CIFAR_SHAPE = (3, 32, 32)
-_CIFAR_RECORD = 1 + 3 * 32 * 32
+
+
+class IdxFormat(Format):
+    NAME, TITLE, PRIORITY = "idx", "IDX files", -2
+
+    @classmethod
+    def recognises(cls, source: Source) -> bool:
+        return any(
+            _NAME.search(file.name) for file in (source.beside() if source.is_folder else source.files)
+        )
+
+    @classmethod
+    def open(cls, source: Source) -> Dataset:
+        files = source.take(file for file in source.beside() if _NAME.search(file.name))
+        given, labels = _arrays(source.folder, files)
+        dataset = dataset_of_arrays(given, str(source.folder), source)
+        dataset.answer_source = labels
+        return dataset
 
 
 def read_idx(path: Path) -> np.ndarray:
@@ -40,11 +58,11 @@ def read_idx(path: Path) -> np.ndarray:
         raise LoaderError(f"{path} is damaged: {error}. Fetch it again.") from None
 
 
-def idx_arrays(folder: Path, files: list[Path]) -> tuple[dict[str, np.ndarray], str]:
+def _arrays(folder: Path, files: list[Path]) -> tuple[dict[str, np.ndarray], str]:
     """With the name of the file that has the training labels."""
     found: dict[tuple[str, str], Path] = {}
     for path in sorted(files):  # An unpacked file sorts before its archive, and wins.
-        if match := IDX_NAME.search(path.name):
+        if match := _NAME.search(path.name):
             key = match[1].lower().replace("t10k", "test"), match[2].lower()
             first = found.setdefault(key, path)
             if not first.name.startswith(path.name[: match.start() + 1]):
@@ -60,21 +78,3 @@ def idx_arrays(folder: Path, files: list[Path]) -> tuple[dict[str, np.ndarray], 
         if len(x) != len(y):
             raise LoaderError(f"{images} has {len(x):,} images, but {labels.name} has {len(y):,} labels.")
     return arrays, found["train", "labels"].name
-
-
-def cifar_dataset(folder: Path, files: list[Path]) -> Dataset:
-    batches = sorted((path for path in files if CIFAR_NAME.match(path.name)), key=lambda p: p.name[0] != "t")
-    records = []
-    for path in batches:
-        count, rest = divmod(path.stat().st_size, _CIFAR_RECORD)
-        if rest or not count:
-            raise LoaderError(f"{path} is cut short, or no CIFAR-10 batch of {_CIFAR_RECORD}-byte records.")
-        records.append(map_file(path, (count, _CIFAR_RECORD), np.dtype(np.uint8), 0))
-    labels = np.concatenate([batch[:, 0] for batch in records])
-    meta = folder / "batches.meta.txt"
-    names = meta.read_text("utf-8-sig", "replace").split() if meta.is_file() else None
-    if labels.max() >= (limit := len(names or range(10))):
-        raise LoaderError(f"{folder} is damaged: it has the label {labels.max()}, but {limit} classes.")
-    images = [batch[:, 1:].reshape(-1, *_CIFAR_SHAPE).transpose(0, 2, 3, 1) for batch in records]
-    tests = len(records[0]) if batches[0].name.startswith("test") else 0
-    return Dataset(ArraySamples(images), [tests, 0, len(labels) - tests], labels, str(folder), names)

@@ -1,0 +1,100 @@
+"""The files that data comes in: which of a folder's count, and those that are on no disk."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from veles_lite._support.spelling import nearest_hint
+from veles_lite.error import LoaderError
+from veles_lite.loader._findings import Findings, counted, listed
+
+_HIDDEN = (".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "~$")
+_NO_DATA = re.compile(
+    r"(read_?me|licen[cs]e|copying|citation)(([-_.][\w.-]*)?\.(txt|md|rst|html?|pdf|cff|bib)|-\w+)?"
+    r"|thumbs\.db|desktop\.ini|.*\.(py|ipynb|sh)",
+    re.IGNORECASE,
+)
+
+
+class Upload(NamedTuple):
+    """The bytes of a file that is on no disk. It reads as a path does."""
+
+    name: str
+    content: bytes
+
+    def __str__(self) -> str:
+        return self.name
+
+    def read_bytes(self) -> bytes:
+        return self.content
+
+    def open(self, mode: str = "rb") -> IO[bytes]:
+        return io.BytesIO(self.content)
+
+
+File = Path | Upload
+
+
+def is_hidden(name: str) -> bool:
+    """Whether it is what operating systems and editors leave in folders."""
+    return name.startswith(_HIDDEN)
+
+
+def visible(folder: str | Path) -> list[os.DirEntry[str]]:
+    """What a folder holds, sorted."""
+    return [entry for entry in _entries(folder) if not is_hidden(entry.name)]
+
+
+def files_in(
+    folder: Path, findings: Findings, is_ignored: Callable[[Path], bool] = lambda path: False
+) -> list[Path]:
+    """The files in and below `folder`, sorted. It counts aloud those that it leaves out.
+
+    Hidden files, licences, READMEs and programs are litter.
+    """
+    files, litter, ignored = list[Path](), list[Path](), list[Path]()
+
+    def walk(here: Path, above: tuple[str, ...]) -> None:
+        if (real := os.path.realpath(here)) in above:  # A link may lead back up.
+            return
+        for entry in _entries(here):
+            path, name = here / entry.name, entry.name
+            if is_hidden(name) or (not entry.is_dir() and _NO_DATA.fullmatch(name)):
+                litter.append(path)
+            elif is_ignored(path):
+                ignored.append(path)
+            elif entry.is_dir():
+                walk(path, (*above, real))
+            else:
+                files.append(path)
+
+    walk(folder, ())
+    for paths, reason in ((litter, "being hidden or no data"), (ignored, "as ignore_files says")):
+        if paths:
+            names = [path.relative_to(folder).as_posix() for path in paths]
+            findings.say(f"Passed over, {reason}: {counted(len(names), 'file')} ({listed(names, 3)}).")
+    return files
+
+
+@contextlib.contextmanager
+def naming_faults(path: Path) -> Iterator[None]:
+    """Turn a missing path, and what the operating system refuses, into errors that name the file."""
+    try:
+        if not path.exists():
+            neighbours = [entry.name for entry in visible(path.parent)] if path.parent.is_dir() else []
+            message, hint = f"There is no file or folder {path}.", nearest_hint(path.name, neighbours)
+            raise LoaderError(f"{message} {hint}" if hint.startswith("Did") else message)
+        yield
+    except OSError as error:
+        raise LoaderError(f"{error.filename or path} cannot be used: {error.strerror or error}.") from None
+
+
+def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        return sorted(entries, key=lambda entry: entry.name)

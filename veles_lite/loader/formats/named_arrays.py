@@ -1,0 +1,193 @@
+"""Arrays by the names of their parts in a data set, such as ``x_train`` and ``y_test``."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from operator import length_hint
+from typing import Any
+
+import numpy as np
+
+from veles_lite._support.spelling import nearest_hint
+from veles_lite.error import LoaderError
+from veles_lite.loader._findings import listed
+from veles_lite.loader.formats.base import Format
+from veles_lite.loader.formats.dataset import MOST_SAMPLE_VALUES, MOST_SAMPLES, PARTS, ArraySamples, Dataset
+from veles_lite.loader.formats.set_names import split_name
+from veles_lite.loader.formats.source import Source
+
+NAMES = tuple(f"{side}_{part}" for part in reversed(PARTS) for side in "xy")
+_WEIGHTS, LENGTHS, _GROUPS = (
+    tuple(f"{side}_{part}" for part in PARTS) for side in ("w", "lengths", "groups")
+)
+_KNOWN = (*NAMES, *_WEIGHTS, *LENGTHS, *_GROUPS)
+_SIDES = {
+    **dict.fromkeys(("x", "images", "data", "features", "inputs"), "x"),
+    **dict.fromkeys(("y", "labels", "targets"), "y"),
+    **dict.fromkeys(("lengths", "length", "lens", "len"), "lengths"),
+    "groups": "groups",
+}
+IF_SEQUENCES = 'For sequences, set layout="NTC", or "NCT" if the channels come first.'
+
+
+def standard_name(name: str) -> str:
+    """``"x_valid"`` for ``X_val``, ``dev_x`` or ``val_images``. A name without such a meaning stays."""
+    if name.lower() in ("x", "y", "lengths", "groups"):
+        return f"{name.lower()}_train"
+    found = split_name(re.sub(r"(?i)^([xy])(?=train|test|val|dev)", r"\1_", name))
+    if found is None or len(found.rest) != 1 or found.rest[0] not in _SIDES:
+        return name
+    return f"{_SIDES[found.rest[0]]}_{found.part}"
+
+
+def choose_arrays(names: Iterable[str], source: Source, suffix: str = "") -> dict[str, str]:
+    """Which of the `names` in a file or folder stands for each known array. Any other is refused."""
+    names = [name for name in names if not source.ignores(name + suffix)]
+    names.sort(key=lambda name: (name.lower() not in NAMES, len(name)))
+    chosen: dict[str, str] = {}
+    for name in sorted(names, key=lambda name: standard_name(name).endswith("eval")):
+        side, _, part = standard_name(name).partition("_")
+        if part == "eval":
+            part = "test" if f"{side}_valid" in chosen else "valid"
+        if f"{side}_{part}" in _KNOWN:
+            chosen.setdefault(f"{side}_{part}", name)
+    for part in ("valid", "test"):  # A loosely named array without its other half is no set.
+        pair = [key for key in (f"x_{part}", f"y_{part}") if key in chosen]
+        if len(pair) == 1 and "y_train" in chosen and chosen[pair[0]].lower() not in NAMES:
+            del chosen[pair[0]]
+    if "x_train" not in chosen:
+        raise LoaderError(f"{source} has no array x_train. It has: {listed(names, 20) or 'nothing'}.")
+    unused = [name + suffix for name in names if name not in chosen.values()]
+    source.refuse_unread(unused, f"arrays that are none of {', '.join(NAMES)}")
+    return chosen
+
+
+def shaped(x: np.ndarray, layout: str) -> np.ndarray:
+    """Samples as the loader wants them: numbers as rows of one, and images as height x width x channels."""
+    if x.ndim in (1, 3):
+        return x[..., None]
+    return x.transpose(0, 2, 3, 1) if x.ndim == 4 and layout == "NCHW" else x
+
+
+def checked_samples(x: Any, who: str) -> np.ndarray:
+    try:
+        x = np.asanyarray(x)
+    except ValueError:
+        raise LoaderError(f"The samples of {who} differ in shape. {IF_SEQUENCES}") from None
+    if x.dtype.kind not in "buif" or x.ndim == 0:
+        raise LoaderError(f"{who} must be an array of numbers, not {x.shape} {x.dtype}.")
+    require_holdable(x.shape, who)
+    return x
+
+
+def require_holdable(shape: tuple[int, ...], who: str) -> None:
+    if not 0 < math.prod(shape[1:]) <= MOST_SAMPLE_VALUES or shape[0] > MOST_SAMPLES:
+        raise LoaderError(
+            f"{who} has the shape {shape}. A sample holds 1 to {MOST_SAMPLE_VALUES:,} values, "
+            f"and there are at most {MOST_SAMPLES:,}."
+        )
+
+
+def named_arrays(given: Mapping[str, Any], who: str) -> dict[str, Any]:
+    """`given` under the standard names, once it is known that samples and answers go together."""
+    arrays = {standard_name(name): array for name, array in given.items() if array is not None}
+    for name in arrays:
+        if name not in _KNOWN:
+            raise LoaderError(f"{who} has the unknown array {name!r}. {nearest_hint(name, NAMES)}")
+    if "x_train" not in arrays:
+        raise LoaderError(f"{who} has no x_train.")
+    for part in PARTS if any(name[0] == "y" for name in arrays) else ():
+        x, y = arrays.get(f"x_{part}"), arrays.get(f"y_{part}")
+        if (x is None) != (y is None):
+            raise LoaderError(f"{who} has {'xy'[x is None]}_{part} but no {'yx'[x is None]}_{part}.")
+        if (samples := length_hint(x)) != (labels := length_hint(y)):
+            raise LoaderError(
+                f"{who} has {samples:,} samples in x_{part}, but {labels:,} labels in y_{part}."
+            )
+    return arrays
+
+
+def with_answers(
+    samples: ArraySamples,
+    counts: Mapping[str, int],
+    arrays: Mapping[str, Any],
+    who: str,
+    reader: Format,
+) -> Dataset:
+    """`counts` are those of the `samples` in each part that has any."""
+    ys = {p: _alike(arrays[f"y_{p}"], f"y_{p} of {who}") for p in PARTS if f"y_{p}" in arrays}
+    if len({(y.shape[1:], y.dtype.kind in "US") for y in ys.values() if len(y)}) > 1:
+        raise LoaderError(
+            f"The arrays {', '.join(f'y_{part}' for part in ys)} of {who} differ in shape or type."
+        )
+    return Dataset(
+        samples,
+        np.concatenate([y for y in ys.values() if len(y)] or [ys["train"]]) if ys else None,
+        reader,
+        [counts.get(part, 0) for part in PARTS],
+        description=who,
+        answer_source="y_train",
+        name_of=namer(counts),
+        weights=weights_in(arrays, who),
+        groups=groups_in(arrays, who),
+    )
+
+
+def weights_in(arrays: Mapping[str, Any], who: str) -> np.ndarray | None:
+    """One for each sample, from ``w_train`` and its like. In a set that has none, each counts once."""
+    if arrays.keys().isdisjoint(_WEIGHTS):
+        return None
+    parts = []
+    for part in PARTS:
+        count = length_hint(arrays.get(f"x_{part}"))
+        parts.append(given := np.asarray(arrays.get(f"w_{part}", np.ones(count))))
+        if given.shape != (count,) or given.dtype.kind not in "buif":
+            raise LoaderError(
+                f"w_{part} of {who} must hold a number for each of {count:,} samples, not {given.shape} "
+                f"{given.dtype}."
+            )
+    return np.concatenate(parts, dtype=float)
+
+
+def groups_in(arrays: Mapping[str, Any], who: str) -> np.ndarray | None:
+    """A number for each sample's group, from ``groups_train`` and its like; -1 in a set that has none."""
+    counts = {part: length_hint(arrays.get(f"x_{part}")) for part in PARTS}
+    given = {part: np.asarray(arrays[f"groups_{part}"]) for part in PARTS if f"groups_{part}" in arrays}
+    for part, groups in given.items():
+        if groups.shape != (counts[part],):
+            raise LoaderError(
+                f"groups_{part} of {who} must name a group for each of {counts[part]:,} samples, and has the "
+                f"shape {groups.shape}."
+            )
+    if not given:
+        return None
+    names = np.concatenate(
+        [groups.astype(str) if groups.dtype.hasobject else groups for groups in given.values()]
+    )
+    numbers = np.full(sum(counts.values()), -1)
+    numbers[np.repeat([part in given for part in PARTS], list(counts.values()))] = np.unique_inverse(names)[1]
+    return numbers
+
+
+def _alike(answers: Any, who: str) -> np.ndarray:
+    try:
+        return np.asarray(answers)
+    except ValueError:
+        shapes = [np.asarray(answer, object).shape for answer in answers]
+        odd = next((index for index, shape in enumerate(shapes) if shape != shapes[0]), 0)
+        raise LoaderError(f"Row {odd} of {who} has the shape {shapes[odd]}, and row 0 {shapes[0]}.") from None
+
+
+def namer(counts: Mapping[str, int]) -> Callable[[int], str]:
+    return functools.partial(_row_name, counts)
+
+
+def _row_name(lengths: Mapping[str, int], index: int) -> str:
+    for part, length in lengths.items():
+        if index < length:
+            return f"sample {index} of x_{part}"
+        index -= length
+    raise IndexError(index)

@@ -1,0 +1,128 @@
+"""Reads arrays from .npy and .npz files and from streams, within limits. Nothing is ever unpickled."""
+
+from __future__ import annotations
+
+import io
+import math
+import tempfile
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from veles_lite._support.files import cache_folder
+from veles_lite.error import LoaderError
+from veles_lite.loader.formats.files import Upload
+from veles_lite.memory import aligned_zeros
+
+#: The largest array that is unpacked or decoded, as opposed to mapped.
+MOST_UNPACKED_BYTES = 1 << 36
+#: Deflate cannot shrink data by more than this.
+_BEST_COMPRESSION = 1032
+_READ_BYTES = 1 << 22
+_BAD_HEADER = (ValueError, TypeError, SyntaxError, OverflowError, tokenize.TokenError)
+_DAMAGE = (*_BAD_HEADER, EOFError, OSError, zlib.error, zipfile.BadZipFile)
+
+
+def scratch_array(shape: tuple[int, ...], dtype: Any, who: object) -> np.ndarray:
+    """Room for unpacked data: in memory or, beyond the budget, in a file that vanishes with it."""
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    if nbytes > MOST_UNPACKED_BYTES:
+        raise LoaderError(
+            f"{who} would unpack to {nbytes:,} bytes; the limit is {MOST_UNPACKED_BYTES:,}. "
+            "Larger data has to be a pack or .npy files."
+        )
+    if nbytes <= memory_budget():
+        return aligned_zeros(shape, dtype)
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=cache_folder()) as file:
+        return np.memmap(file, dtype, "w+", shape=shape)
+
+
+def memory_budget() -> int:
+    """The bytes that a data set may take on the host: a quarter of its memory."""
+    import psutil
+
+    return psutil.virtual_memory().total // 4
+
+
+def read_stream(stream: Any, shape: tuple[int, ...], dtype: np.dtype, stored: int, who: object) -> np.ndarray:
+    """The array that fills the rest of a stream, which takes `stored` bytes on disk."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes > stored * _BEST_COMPRESSION:
+        raise LoaderError(f"{who} claims {nbytes:,} bytes of data, which its {stored:,} bytes cannot hold.")
+    array = scratch_array(shape, dtype, who)
+    view = array.reshape(-1).view(np.uint8)
+    for start in range(0, nbytes, _READ_BYTES):
+        piece = view[start : start + _READ_BYTES]
+        if (count := stream.readinto(piece)) < len(piece):
+            raise LoaderError(f"{who} is cut short: it has {start + count:,} of {nbytes:,} bytes of data.")
+    if stream.read(1):
+        raise LoaderError(f"{who} holds more than the {nbytes:,} bytes of data that its header announces.")
+    return array
+
+
+def map_file(path: Path, shape: tuple[int, ...], dtype: np.dtype, offset: int) -> np.ndarray:
+    """The array that fills the rest of a file, mapped."""
+    nbytes, present = math.prod(shape) * dtype.itemsize, path.stat().st_size - offset
+    if present != nbytes:
+        fault = "is cut short" if present < nbytes else "is damaged"
+        raise LoaderError(
+            f"{path} {fault}: its header claims {nbytes:,} bytes of data, and it has {present:,}."
+        )
+    return np.memmap(path, dtype, "r", offset, shape) if nbytes else np.empty(shape, dtype)
+
+
+def _npy_header(stream: IO[bytes], who: object) -> tuple[tuple[int, ...], bool, np.dtype]:
+    major, _ = np.lib.format.read_magic(stream)
+    read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+    shape, is_fortran, dtype = read(stream)
+    if dtype.hasobject:
+        raise LoaderError(
+            f"{who} holds Python objects, which only unpickling could read, and that can run code. "
+            "Save numbers or text instead, such as array.astype(str), and pad sequences with NaN."
+        )
+    if min(shape, default=0) < 0:
+        raise ValueError(f"a shape of {shape}")
+    return shape[::-1] if is_fortran else shape, is_fortran, dtype
+
+
+def map_npy(path: Path) -> np.ndarray:
+    try:
+        with path.open("rb") as stream:
+            shape, is_fortran, dtype = _npy_header(stream, path)
+            array = map_file(path, shape, dtype, stream.tell())
+    except _DAMAGE as error:
+        raise LoaderError(f"{path} cannot be read as an .npy file: {error}") from None
+    return array.T if is_fortran else array
+
+
+def uploaded_npy(upload: Upload) -> np.ndarray:
+    try:
+        return _read_npy(io.BytesIO(upload.content), len(upload.content), upload)
+    except _DAMAGE as error:
+        raise LoaderError(f"{upload} cannot be read as an .npy file: {error}") from None
+
+
+def _read_npy(stream: IO[bytes], stored: int, who: object) -> np.ndarray:
+    shape, is_fortran, dtype = _npy_header(stream, who)
+    array = read_stream(stream, shape, dtype, stored, who)
+    return array.T if is_fortran else array
+
+
+def read_npz(path: Path, choose: Callable[[list[str]], Mapping[str, str]]) -> dict[str, np.ndarray]:
+    """The arrays whose names `choose` gives, under its keys. Others in the file are not read."""
+    arrays = {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+            for key, name in choose(list(members)).items():
+                with archive.open(members[name]) as stream:
+                    arrays[key] = _read_npy(stream, members[name].compress_size, f"{name} in {path}")
+    except (*_DAMAGE, RuntimeError) as error:
+        raise LoaderError(f"{path} is damaged, or no .npz file: {error}") from None
+    return arrays

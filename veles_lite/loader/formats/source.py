@@ -1,0 +1,165 @@
+"""The data that a user named, as formats see it, and the account of which of its files were read."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from veles_lite.error import LoaderError
+from veles_lite.loader._findings import Findings, counted, listed
+from veles_lite.loader._stored_run import StoredRun
+from veles_lite.loader.formats.annotations import annotation_note
+from veles_lite.loader.formats.decoding import is_picture_file
+from veles_lite.loader.formats.files import files_in, visible
+from veles_lite.loader.formats.options import Group, Options, Settings, as_list, option
+
+_MOST_PATTERNS = 8
+
+
+@dataclasses.dataclass
+class SourceOptions(Options):
+    TITLE = "any data"
+
+    format: str | None = option(None, "the kind of data, where that is in doubt", metavar="NAME")
+    ignore_files: Any = option(
+        (),
+        "files, folders or arrays to leave out, such as *.json",
+        flag="ignore-file",
+        metavar="PATTERN",
+        repeats=True,
+    )
+
+    def __post_init__(self) -> None:
+        self.ignore_files = list(map(str, as_list(self.ignore_files)))
+
+
+class Source:
+    """A file or a folder at `path`, or else a dict of `arrays`, with the user's wishes."""
+
+    def __init__(
+        self,
+        data: Path | Mapping[str, Any],
+        settings: Settings,
+        targets: str | None,
+        stored: StoredRun | None,
+    ) -> None:
+        self.arrays = None if isinstance(data, Path) else data
+        #: Of a folder that holds only another, as unpacking an archive leaves it, this becomes the inner one.
+        self.path = self._root = data if isinstance(data, Path) else Path()
+        #: The kind of targets that the user asked for, if any.
+        self.targets = targets
+        self.settings, self.findings = settings, Findings()
+        #: The run that goes on with this data, and whose way of reading holds.
+        self.stored = stored
+        #: The names of the settings that have had an effect.
+        self.used: set[str] = set()
+        self._ignored = self.options(SourceOptions).ignore_files
+        self._taken: set[Path] = set()
+
+    def __str__(self) -> str:
+        return str(self.path) if self.arrays is None else "the given arrays"
+
+    def options(self, group: type[Group]) -> Group:
+        """The user's settings of this group."""
+        self.used.update(group.declared())
+        return self.settings.of(group)
+
+    @functools.cached_property
+    def is_folder(self) -> bool:
+        return self.arrays is None and self.path.is_dir()
+
+    @functools.cached_property
+    def files(self) -> list[Path]:
+        """The file, or all in and below the folder but for litter, sorted."""
+        if not self.is_folder:
+            return [self.path] if self.arrays is None else []
+        return files_in(self._root, self.findings, self._is_ignored)
+
+    @functools.cached_property
+    def pictures(self) -> list[Path]:
+        """Those of a folder's `files` that are pictures, by their names or else by their content."""
+        return list(filter(is_picture_file, self.files)) if self.is_folder else []
+
+    @property
+    def folder(self) -> Path:
+        return self.path if self.is_folder else self.path.parent
+
+    def beside(self) -> list[Path]:
+        """The files directly in the folder, or beside the file: where the parts of one data set lie."""
+        if self.is_folder:
+            depth = len(self.path.parts) + 1
+            return [file for file in self.files if len(file.parts) == depth]
+        return [self.folder / entry.name for entry in visible(self.folder) if not entry.is_dir()]
+
+    def take(self, files: Iterable[Path]) -> list[Path]:
+        """Account for `files` as read, and give them back as a list."""
+        self._taken.update(files := list(files))
+        return files
+
+    @property
+    def wrapped(self) -> Path | None:
+        """The only folder within, unless pictures make it a class."""
+        depth = len(self.path.parts)
+        inner = {file.parts[depth] for file in self.files if len(file.parts) > depth + 1}
+        if not self.is_folder or len(inner) != 1 or any(len(x.parts) <= depth + 2 for x in self.pictures):
+            return None
+        return self.path / inner.pop()
+
+    def ignores(self, name: str) -> bool:
+        """Whether the user has left out the file, folder or array of this name."""
+        return any(name == each or fnmatch.fnmatchcase(name, each.rstrip("/")) for each in self._ignored)
+
+    def refuse_unread(self, names: Sequence[str], what: str, patterns: Sequence[str] | None = None) -> None:
+        """Refuse data with parts that were not read. A stored run goes on without them, as it began."""
+        if not names:
+            return
+        fault = f"{self} holds {what}: {listed(names)}."
+        if self.stored is not None:
+            self.findings.doubt(f"{fault} The stored run goes on without.")
+            return
+        patterns = [*self._ignored, *(patterns or names)[:_MOST_PATTERNS]]
+        raise LoaderError(f"{fault} If no labels or samples are lost by it, set ignore_files={patterns!r}.")
+
+    def refuse_files(self, files: Sequence[Path], reason: str) -> None:
+        """`reason` says why these files have no place, as in "in no class folder"."""
+        if files:
+            names = [file.relative_to(self._root).as_posix() for file in files]
+            self.refuse_unread(names, f"{counted(len(files), 'file')} {reason}", self._patterns(files))
+            self.take(files)
+
+    def settle_account(self, title: str) -> None:
+        """Refuse the files of a folder that its format, which reads `title`, did not take."""
+        left = [file for file in self.files if file not in self._taken] if self.is_folder else []
+        self.refuse_files([file for file in left if not file.exists()], "whose links lead nowhere")
+        self.refuse_files([file for file in left if file.exists()], f"with no place beside its {title}")
+
+    def explain(self, error: LoaderError) -> None:
+        """Add what may well have caused `error`."""
+        if self.is_folder and (note := annotation_note(vars(self).get("files", ()), self._taken)):
+            error.args = (f"{error} {note}",)
+
+    def _is_ignored(self, path: Path) -> bool:
+        if not self._ignored:
+            return False
+        return self.ignores(path.name) or self.ignores(path.relative_to(self._root).as_posix())
+
+    def _patterns(self, files: Sequence[Path]) -> list[str]:
+        """Few patterns that match these files, and none of the others."""
+        others = set(self.files).difference(files)
+        suffixes = {file.suffix for file in others}
+        folders = {
+            folder for parent in {file.parent for file in others} for folder in (parent, *parent.parents)
+        }
+
+        def pattern(file: Path) -> str:
+            inner = (folder for folder in reversed(file.parents) if self._root in folder.parents)
+            whole = next((folder for folder in inner if folder not in folders), file)
+            if whole == file and file.suffix and file.suffix not in suffixes and len(files) > 1:
+                return f"*{file.suffix}"
+            return whole.relative_to(self._root).as_posix()
+
+        return list(dict.fromkeys(map(pattern, files)))

@@ -1,0 +1,60 @@
+"""The settings that say how to read a table."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import time
+from typing import Any
+
+from veles_lite.error import ConfigError
+from veles_lite.loader.formats.options import Options, as_list, option
+
+
+def _columns(effect: str, flag: str) -> Any:
+    return option((), f"columns to {effect}", flag=flag, metavar="NAME", repeats=True)
+
+
+@dataclasses.dataclass
+class TableOptions(Options):
+    """None leaves a setting to be found out from the data. Columns are names, or places from 0."""
+
+    TITLE = "tables"
+
+    label_column: Any = option(
+        None, "what to predict, one column or several; by default the last", metavar="NAME", repeats=True
+    )
+    weight_column: str | int | None = option(None, "how much each row counts in the loss", metavar="NAME")
+    categorical_columns: Any = _columns("make one-hot, although they hold numbers", "categorical-column")
+    numeric_columns: Any = _columns("use as numbers, although they look like an ID", "numeric-column")
+    ignore_columns: Any = _columns("leave out", "ignore-column")
+    header: bool | None = option(
+        None, "whether the first row names the columns", choices=(True, False), parse=bool, for_inputs=True
+    )
+    decimal: str | None = option(
+        None, "the decimal mark, where it is in doubt", choices=(".", ","), metavar="MARK", for_inputs=True
+    )
+    encoding: str | None = option(
+        None, "by default UTF-8, UTF-16, UTF-32 or Windows-1252, as found", metavar="NAME", for_inputs=True
+    )
+    date_format: str | None = option(
+        None, "such as %d/%m/%Y, where day and month are in doubt", metavar="FORMAT", for_inputs=True
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("categorical_columns", "numeric_columns", "ignore_columns"):
+            setattr(self, name, as_list(getattr(self, name)))
+        if self.date_format is not None:
+            try:
+                time.strptime(time.strftime(self.date_format), self.date_format)
+            except (TypeError, ValueError, re.error):
+                raise ConfigError(f"date_format is like '%d/%m/%Y', not {self.date_format!r}.") from None
+        try:
+            "".encode("utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, ValueError):
+            raise ConfigError(f"There is no encoding {self.encoding!r}.") from None
+
+    @property
+    def label_columns(self) -> list[str | int]:
+        return as_list(self.label_column)
