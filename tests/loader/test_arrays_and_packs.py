@@ -58,7 +58,7 @@ def test_npz_and_npy_files(tmp_path):
         "x_test": X[9:],
         "y_test": Y[9:, None],
     }
-    np.savez(tmp_path / "plain.npz", notes=np.array([{}]), **arrays)
+    np.savez(tmp_path / "plain.npz", **arrays)
     np.savez_compressed(tmp_path / "small.npz", **arrays)
     (tmp_path / "wrapper/mapped").mkdir(parents=True)
     for name, array in arrays.items():

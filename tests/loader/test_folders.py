@@ -90,7 +90,7 @@ def test_nothing_is_dropped_uncounted(folders):
         save(folder / "train/cats" / name, Image.new("RGB", (4, 4), len(name) * 20), format="JPEG")
     (folder / "train/cats/Thumbs.db").touch()
     assert describe(folder).class_lengths == (0, 0, 6) and not describe(folder).notes
-    assert "1 file (cats/Thumbs.db)" in " ".join(describe(folder).facts)
+    assert "1 file (train/cats/Thumbs.db)" in " ".join(describe(folder).facts)
     (folder / "train/cats/clip.mp4").write_text("film")
     (folder / "train/emus").symlink_to("gone")
     (folder / "test").symlink_to("gone")
@@ -100,8 +100,12 @@ def test_nothing_is_dropped_uncounted(folders):
         save_all=True,
         append_images=[Image.new("L", (4, 4), 9)],
     )
-    links, odd, frames = describe(folder).notes
-    assert "2 links lead nowhere: test, train/emus" in links and "clip.mp4" in odd and "stack.tiff" in frames
+    with pytest.raises(LoaderError, match="2 files whose links lead nowhere: test, train/emus"):
+        describe(folder)
+    with pytest.raises(LoaderError, match=r"no place beside its pictures: train/cats/clip\.mp4"):
+        describe(folder, ignore_files=["test", "emus"])
+    (frames,) = describe(folder, ignore_files=["test", "emus", "*.mp4"]).notes
+    assert "stack.tiff" in frames
 
 
 def deep_folder(folder, dtype, suffix, **classes):
@@ -153,7 +157,7 @@ def test_the_share_that_the_crop_cuts_off_is_said(tmp_path):
     for name in "ab":
         save(tmp_path / name / "0.png", pictures(1, (40, 160, 3))["x_train"][0])
     assert (
-        'cuts off 75% of each on average. To keep all of them, set resize="stretch"'
+        "cuts off 75% of each on average. To keep all of them, set resize='stretch'"
         in describe(tmp_path).notes[0]
     )
     for reading in ({"resize": "stretch"}, {"image_size": (16, 64)}, {"resize": "crop"}):

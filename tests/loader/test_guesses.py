@@ -207,8 +207,10 @@ def test_arrays_under_other_names_are_used_or_named(tmp_path, source):
     (tmp_path / "mapped").mkdir()
     for name, array in arrays.items():
         np.save(tmp_path / "mapped" / name, array)
-    summary = describe(tmp_path / source)
-    assert summary.class_lengths == (4, 2, 6) and ["x_extra" in note for note in summary.notes] == [True]
+    with pytest.raises(LoaderError, match=r"ignore_files=\['x_extra"):
+        describe(tmp_path / source)
+    summary = describe(tmp_path / source, ignore_files="x_extra*")
+    assert summary.class_lengths == (4, 2, 6) and not summary.notes
 
 
 @pytest.fixture

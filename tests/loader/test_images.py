@@ -112,7 +112,7 @@ def test_litter_is_neither_class_nor_sample(tmp_path):
         "dog/more/c.png",
     ):
         save(tmp_path / name, plain())
-    for name in ("cat/._a.jpg", "dog/Thumbs.db", ".DS_Store", "labels.csv"):
+    for name in ("cat/._a.jpg", "dog/Thumbs.db", ".DS_Store", "README.md", "LICENSE"):
         (tmp_path / name).write_bytes(b"\0\5\26\7")
     (tmp_path / "dog/more/loop").symlink_to(tmp_path / "dog")
     loader = make(tmp_path)
@@ -122,13 +122,17 @@ def test_litter_is_neither_class_nor_sample(tmp_path):
 def test_train_val_and_test_folders_and_what_is_left_out(tmp_path):
     for name in ("Train/a/1", "Train/a/2", "Train/b/1", "val/b/1", "test/1", "Train/stray", "extra/c/1"):
         save(tmp_path / f"{name}.png", plain())
-    loader = make(tmp_path, validation_ratio=0.5)
+    with pytest.raises(LoaderError, match=r"in no train, val or test folder: extra/c/1\.png"):
+        make(tmp_path)
+    with pytest.raises(LoaderError, match=r"in no class folder.*=\['extra', 'Train/stray.png'\]"):
+        make(tmp_path, ignore_files="extra")
+    ignored = {"ignore_files": ["extra", "Train/stray.png"]}
+    loader = make(tmp_path, validation_ratio=0.5, **ignored)
     assert loader.class_lengths == [0, 1, 3] and [y.tolist() for _, y in loader.batches(1)] == [[1]]
-    notes = " ".join(describe(tmp_path).notes)
-    assert all(word in notes for word in ("extra", "stray.png", "test is left out"))
+    assert "test is left out" in describe(tmp_path, **ignored).notes[0]
     save(tmp_path / "val/c/1.png", plain())
     with pytest.raises(LoaderError, match="No training sample has the class 'c'"):
-        make(tmp_path)
+        make(tmp_path, **ignored)
 
 
 @pytest.mark.parametrize("name", ["half.jpg", "empty.png", "phone.heic"])

@@ -279,8 +279,9 @@ def test_a_table_of_picture_paths_reads_the_pictures(file, tmp_path):
 def test_other_tables_in_the_folder_are_used_or_named(file, tmp_path):
     for name, count in (("train.csv", 20), ("eval.csv", 0), ("test_predictions.csv", 3)):
         file(["size,town,sold", *(flats(count) or ["99,a,no"])], name)
-    summary = describe(tmp_path)
-    assert summary.class_lengths == (0, 1, 20) and "test_predictions.csv" in summary.notes[0]
+    with pytest.raises(LoaderError, match="no place beside its tables: test_predictions"):
+        describe(tmp_path)
+    assert describe(tmp_path, ignore_files="test_*").class_lengths == (0, 1, 20)
 
 
 def frame(rng, count=40):

@@ -121,10 +121,9 @@ def test_settings_that_do_not_suit(settings, message):
         first_batch(LISTS, **settings)
 
 
-def test_lengths_without_a_layout_are_not_passed_over(caplog):
-    with pytest.raises(UserError, match='A loader gives those with layout="NTC"'):
+def test_lengths_without_a_layout_are_not_passed_over():
+    with pytest.raises(UserError, match=r"has lengths_test, which only sequences have.*NTC"):
         first_batch(stacked(LISTS, 0), layout=None)
-    assert "Not used of the given arrays: lengths_test" in caplog.text
 
 
 def test_a_padded_sequence_is_no_target():

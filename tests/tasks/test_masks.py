@@ -58,7 +58,8 @@ def test_layouts(tmp_path, picture, mask):
 
 
 def test_classes_with_mask_in_their_names_stay_classes(tmp_path):
-    write_masks(tmp_path, picture="with_mask/{n}.png", mask="without_mask/{n}.png")
+    write_masks(tmp_path, picture="with_mask/{n}.png", mask=".unused/{n}.png")
+    write_masks(tmp_path, picture="without_mask/{n}.png", mask=".unused/{n}.png")
     assert describe(tmp_path).targets == "labels"
 
 
@@ -160,8 +161,9 @@ def test_what_is_left_out_is_said(tmp_path):
     write_masks(tmp_path, picture="test/images/{n}.png", mask="train/masks/spare{n}.png", count=2)
     (tmp_path / "train/masks/0.png").write_bytes(b"junk")
     (tmp_path / "train/images/1.png").write_bytes(b"junk")
-    notes = " ".join(describe(tmp_path, skip_corrupt=True).notes)
-    assert all(
-        text in notes for text in ("for testing have no masks", "no picture: 2 masks", "0.png", "1.png")
-    )
-    assert np.array_equal(served(loader_of(tmp_path, skip_corrupt=True)), masks[2:])
+    with pytest.raises(LoaderError, match="2 files of masks without a picture"):
+        describe(tmp_path, skip_corrupt=True)
+    settings = {"skip_corrupt": True, "ignore_files": "spare*"}
+    notes = " ".join(describe(tmp_path, **settings).notes)
+    assert all(text in notes for text in ("for testing have no masks", "0.png", "1.png"))
+    assert np.array_equal(served(loader_of(tmp_path, **settings)), masks[2:])

@@ -18,6 +18,7 @@ from veles_lite import __version__
 from veles_lite._support.interrupts import resend_lost_interrupts
 from veles_lite._support.mistakes import is_mendable
 from veles_lite.cli import _memory
+from veles_lite.cli._interfaces import Options
 from veles_lite.cli._terminal import Parser, logging_to_stderr, say, spell_out_what_stdout_lacks
 from veles_lite.distributed._launcher import one_voice
 from veles_lite.error import UserError
@@ -34,8 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     resend_lost_interrupts()
     try:
         with one_voice():
-            command, arguments = _parse(words)
-        with logging_to_stderr(arguments.verbosity):
+            command, parser = _command(words)
+            arguments = parser.parse_intermixed_args(words if parser.prog == _PROGRAM else words[1:])
+        with logging_to_stderr(arguments.verbosity), Options(parser).in_use():
             return _run(command, arguments)
     except SystemExit as request:  # From argparse, after help or a usage error.
         if isinstance(request.code, int):
@@ -56,12 +58,11 @@ def command_names() -> list[str]:
     return sorted(module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_"))
 
 
-def _parse(words: list[str]) -> tuple[Any, argparse.Namespace]:
+def _command(words: list[str]) -> tuple[Any, Parser]:
     if words and words[0] in command_names():
         command = importlib.import_module(f"{__name__}.{words[0]}")
         parser = Parser(prog=f"{_PROGRAM} {words[0]}", description=command.HELP)
-        words = words[1:]
-        getattr(command, "before_parsing", lambda words: None)(words)
+        getattr(command, "before_parsing", lambda words: None)(words[1:])
     else:
         command = importlib.import_module(f"{__name__}._training")
         wants_help = not words or "-h" in words or "--help" in words
@@ -79,7 +80,7 @@ def _parse(words: list[str]) -> tuple[Any, argparse.Namespace]:
     if not words and parser.prog == _PROGRAM:
         parser.print_help(sys.stderr)
         raise SystemExit(2)
-    return command, parser.parse_intermixed_args(words)
+    return command, parser
 
 
 def _overview() -> str:

@@ -75,7 +75,7 @@ class Inputs:
                 files.append(item)
                 continue
             if not (own := list(filter(usual.claims, found))):
-                raise LoaderError(f"{item} holds no {usual.TITLE.removeprefix('folders of ')}.")
+                raise LoaderError(f"{item} holds no {usual.TITLE}.")
             if others := sorted(set(found).difference(own)):
                 findings.doubt(f"Left out of {item}: {counted(len(others), 'file')} ({listed(others, 3)}).")
             files += own
@@ -153,8 +153,8 @@ class Inputs:
         if kind is None:
             return self._usual_reader
         raise LoaderError(
-            f"{item} is of the format {kind.NAME!r}, but the net learnt from {self.reader.TITLE}, and takes "
-            f"samples of {self.shape} {self.dtype}."
+            f"{item} does not suit the net, which takes samples of {self.shape} {self.dtype}: it learnt from "
+            f"{self.reader.TITLE}, not from {kind.TITLE}."
         )
 
     def _checked_batch(self, batch: Batch, who: str) -> Batch:

@@ -107,9 +107,8 @@ class Model:
         """
         if self.class_names is None:
             raise ConfigError("This model gives numbers, not classes: use predict.")
-        batch = named_inputs(samples) and self._preprocessing._inputs.read(
-            named_inputs(samples) or (), Settings()
-        )
+        named = named_inputs(samples)
+        batch = None if named is None else self._preprocessing._inputs.read(named, Settings())
         answers = self.predict(batch.samples if batch else samples)
         if self._preprocessing.targets != "masks":
             return classes_of(answers, self._preprocessing)

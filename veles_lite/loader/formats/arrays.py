@@ -86,7 +86,12 @@ class ArrayFormat(Format):
 
     def read(self, files: Sequence[File], reading: Reading) -> Iterator[Batch]:
         for file in files:
-            yield Batch([], npy.uploaded_npy(file) if isinstance(file, Upload) else npy.map_npy(file))
+            if isinstance(
+                file, Upload
+            ):  # Text would be taken for a table, which may name the server's files.
+                yield Batch([], checked_samples(npy.uploaded_npy(file), file.name))
+            else:
+                yield Batch([], npy.map_npy(file))
 
     def as_samples(self, given: Any, who: str, reading: Reading) -> Any:
         if self.layout != "NCHW" or (given := checked_samples(given, who)).shape[1:] == reading.shape:

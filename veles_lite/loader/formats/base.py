@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from veles_lite._support.remedies import remedy, setting
 from veles_lite.error import BadFormatError, LoaderError
 from veles_lite.loader._findings import Findings, quoted
 from veles_lite.loader.formats.files import File
@@ -45,11 +46,6 @@ class Reading:
         return self.settings.of(group)
 
 
-def nested(record: type) -> Any:
-    """An optional field of a format that holds a dataclass or another format, and is stored with it."""
-    return dataclasses.field(default=None, kw_only=True, metadata={"record": record})
-
-
 @dataclasses.dataclass(frozen=True)
 class Legend:
     """What stood for each class in the training masks."""
@@ -79,7 +75,8 @@ class Format:
     #: What to do about data in which all samples have one class.
     ONE_CLASS_HINT: ClassVar[str] = ""
 
-    masks: Legend | None = nested(Legend)
+    #: A field that holds a dataclass or another format names its class as the ``record``, to be stored.
+    masks: Legend | None = dataclasses.field(default=None, kw_only=True, metadata={"record": Legend})
 
     def __init_subclass__(cls) -> None:
         if "NAME" in vars(cls):
@@ -155,21 +152,19 @@ class Format:
 
 def formats() -> list[type[Format]]:
     """In the order in which they are asked. Of equal priority, the one defined last comes first."""
-    return sorted(reversed(_formats.values()), key=lambda each: -each.PRIORITY)
+    return sorted(_formats.values(), key=lambda each: each.PRIORITY)[::-1]
 
 
 def stored_reader(stored: Mapping[str, Any]) -> Format:
     """Take back what `Format.to_stored` gave."""
     if stored["kind"] not in _formats:
-        raise UnknownFormatError(
-            f"The data was read by the format {quoted(stored['kind'])}, which is not defined. Import the "
-            "module that defines it, or give that file with --workflow."
+        advice = remedy(
+            "Give the file that defines it with {}.", setting("workflow"), otherwise="Import it first."
+        )
+        raise LoaderError(
+            f"The data was read by the format {quoted(stored['kind'])}, which is unknown. {advice}"
         )
     return _formats[stored["kind"]].from_stored(stored)
-
-
-class UnknownFormatError(LoaderError):
-    """A stored record is of a format that only its user's file defines."""
 
 
 def stored_fields(record: Any) -> dict[str, Any]:

@@ -63,7 +63,7 @@ def list_pictures(source: Source) -> Listing:
     folder, findings, splits = source.path, source.findings, source.options(FolderOptions).splits
     depth = len(folder.parts)
     #: Each picture with the two folders that its path begins with, which are "" where there are none.
-    files = [(file, *[*file.parts[depth:-1], "", ""][:2]) for file in source.take(source.pictures)]
+    files: list[Any] = [(file, *(*file.parts[depth:-1], "", "")[:2]) for file in source.take(source.pictures)]
     tree: dict[str, set[str]] = {}
     for _, top, inner in files:
         tree.setdefault(top, set()).add(inner)

@@ -17,6 +17,7 @@ from veles_lite.loader.formats.base import Legend
 from veles_lite.loader.formats.dataset import Dataset
 from veles_lite.loader.formats.decoding import UnreadablePicture, read_header, undecorated
 from veles_lite.loader.formats.options import Options, option
+from veles_lite.loader.formats.pictures import unreadable
 from veles_lite.loader.formats.source import Source
 
 #: Values below this are class numbers, and keep them even where some are absent.
@@ -95,7 +96,7 @@ def read_mask(picture: str, file: str, size: Sequence[int], crops: bool) -> Mask
     try:
         image, theirs = undecorated(file), read_header(picture).size
     except UnreadablePicture as error:
-        raise LoaderError(f"{error} To leave such files out, set skip_corrupt=True.") from None
+        raise unreadable(error) from None
     if (own := image.size[::-1]) != theirs:
         hint = " The picture's EXIF orientation counts." * (own == theirs[::-1])
         raise LoaderError(

@@ -23,7 +23,7 @@ _DEFAULT_SIDE = 128
 
 
 class MaskFormat(Format):
-    NAME, TITLE, PRIORITY = "masks", "images and their masks", -8
+    NAME, TITLE, PRIORITY = "masks", "pictures and their masks", -8
 
     @classmethod
     def recognises(cls, source: Source) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import itertools
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from veles_lite._support.remedies import remedy, setting
 from veles_lite.error import LoaderError
 from veles_lite.loader._findings import counted, listed
 from veles_lite.loader.formats.dataset import PART_TITLES
@@ -25,7 +26,6 @@ _MASK_WORDS = {
 _ROLE_WORDS = _PICTURE_WORDS | _MASK_WORDS | {"ground", "class"}
 #: These name a class as often as a role.
 _CLASS_WORDS = {"photos", "target", "label", "annotation"}
-_REMEDY = 'If they are no masks, and the folders are classes, set format="images".'
 _WORD = re.compile(r"[^\W\d_]+|\d+")
 _CAPITAL = re.compile(r"(?<=[a-z])(?=[A-Z])")
 #: So many words at most mark a file as another's companion, and so many endings at most mark families.
@@ -95,9 +95,10 @@ def sides_of(source: Source) -> Sides | None:
     is_apart = {f.folders for f in of_masks}.isdisjoint(f.folders for f in of_pictures)
     is_unmarked = is_apart and not is_named[0] and (may_be_classes or not is_named[1])
     if is_unmarked and is_seen and source.options(SourceOptions).format is None:
+        advice = remedy("If they are, set {}.", setting("format", "masks"), otherwise="If so, name it masks.")
         raise LoaderError(
-            f"{sides.masks[0].path} and others look like masks, and are named like pictures in another folder. "
-            f'If they are those pictures\' masks, set format="masks". {_REMEDY}'
+            f"{sides.masks[0].path.parent} seems to hold the masks of pictures in another folder. {advice} "
+            f"{_if_classes()}"
         )
     return sides
 
@@ -121,7 +122,7 @@ def paired(source: Source) -> Pairs:
         elif lacking:
             raise LoaderError(
                 f"{counted(len(lacking), 'picture has', 'pictures have')} no mask: {listed(lacking, 3)}. A "
-                f"mask is named like its picture, as {sides.masks[0].path} should be. {_REMEDY}"
+                f"mask is named like its picture, as {sides.masks[0].path} should be. {_if_classes()}"
             )
         else:
             pairs[part] = [(str(picture.path), str(found[picture].path)) for picture in own]
@@ -131,6 +132,14 @@ def paired(source: Source) -> Pairs:
         [mask.path for mask in sides.masks if mask not in taken], "of masks without a picture"
     )
     return pairs
+
+
+def _if_classes() -> str:
+    return remedy(
+        "If the folders are classes, set {}.",
+        setting("format", "images"),
+        otherwise="If the folders are classes, rename them.",
+    )
 
 
 def _words(name: str) -> Words:
@@ -231,12 +240,19 @@ def _without_common_ends(names: list[Words], has_start: bool = True) -> list[Wor
     groups = defaultdict[Words, list[Words]](list)
     for name in names:
         groups[name[-1:] if is_divided else ()].append(name)
-    kept = {}
+    kept: dict[Words, Words] = {}
     for group in groups.values():
-        end = len(os.path.commonprefix([name[::-1] for name in group])) if len(set(group)) > 1 else 0
-        start = len(os.path.commonprefix(group)) if has_start and len(set(group)) > 1 else 0
+        end = _shared_words([name[::-1] for name in group])
+        start = _shared_words(group) if has_start else 0
         kept |= {name: name[start : len(name) - end] for name in group}
     return [kept[name] for name in names]
+
+
+def _shared_words(names: list[Words]) -> int:
+    """How many words all begin with, unless they are all one name."""
+    first, last = min(names), max(names)
+    pairs = zip(first, last, strict=False)
+    return 0 if first == last else sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def _matches(
@@ -255,6 +271,6 @@ def _matches(
             if len(several) > 1:
                 raise LoaderError(
                     f"{one[0].path} has several {noun}: {listed([file.path for file in several], 3)}. Keep "
-                    f"one, and leave the others out with ignore_files. {_REMEDY}"
+                    f"one, and leave the others out with ignore_files. {_if_classes()}"
                 )
     return {each.pictures[0]: each.masks[0] for each in found}

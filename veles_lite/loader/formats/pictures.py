@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from veles_lite._support.remedies import remedy, setting
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader._findings import Findings, counted, listed
 from veles_lite.loader._settings import image_size, is_number
-from veles_lite.loader.formats.base import Batch, Format, Reading, nested
+from veles_lite.loader.formats.base import Batch, Format, Reading
 from veles_lite.loader.formats.dataset import PARTS, Dataset, Samples, read_all, usable_cores
 from veles_lite.loader.formats.decoding import (
     RESIZINGS,
@@ -45,7 +46,6 @@ _MOST_SIDE_KEPT, _DEFAULT_SIDE = 128, 64
 #: A square cuts a third from a photo of 3:2, which is usual.
 _USUAL_SHARE_CUT = 0.35
 _FEW_LEVELS = 4
-_HINT = " To leave such files out, set skip_corrupt=True (for pack, --skip-corrupt)."
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -95,11 +95,11 @@ class PictureOptions(Options):
 class PictureFormat(Format, Decoding):
     """Pictures in a folder for each class. It is also the record of any other data that is pictures."""
 
-    NAME, TITLE, PRIORITY = "images", "folders of images", -9
+    NAME, TITLE, PRIORITY = "images", "pictures", -9
     ONE_CLASS_HINT = "Each class needs a folder of its own there."
 
     #: The table that named the pictures, if one did.
-    table: TableFormat | None = nested(Format)
+    table: TableFormat | None = dataclasses.field(default=None, kw_only=True, metadata={"record": Format})
 
     @classmethod
     def claims(cls, file: File) -> bool:
@@ -182,15 +182,21 @@ class PictureFormat(Format, Decoding):
             )
 
 
+def unreadable(error: UnreadablePicture) -> LoaderError:
+    return LoaderError(
+        f"{error} {remedy('To leave such files out, set {}.', setting('skip_corrupt', True))}".strip()
+    )
+
+
 class ImageSamples(Samples):
     """Decodes files when they are read."""
 
     chunk = 32
     is_encoded = True
 
-    def __init__(self, files: Sequence[Picture], options: Decoding, hint: str = "") -> None:
+    def __init__(self, files: Sequence[Picture], options: Decoding, may_be_skipped: bool = False) -> None:
         assert options.image_size is not None
-        self._files, self._options, self._hint = files, options, hint
+        self._files, self._options, self._may_be_skipped = files, options, may_be_skipped
         self.shape, self.dtype = (len(files), *options.image_size, options.channels), np.dtype(np.uint8)
 
     def read(self, indices: np.ndarray, out: np.ndarray) -> None:
@@ -198,7 +204,7 @@ class ImageSamples(Samples):
             for row, index in enumerate(indices):
                 out[row] = decode(self._files[index], self._options)
         except UnreadablePicture as error:
-            raise LoaderError(f"{error}{self._hint}") from None
+            raise (unreadable(error) if self._may_be_skipped else error) from None
 
 
 def picture_dataset(
@@ -229,12 +235,12 @@ def picture_dataset(
             reader = _with_size(options, files, headers, usual_side, findings)
             reader = _with_scale(reader, files, headers, len(files) - lengths[-1], findings)
     except UnreadablePicture as error:
-        raise LoaderError(f"{error}{_HINT}") from None
+        raise unreadable(error) from None
     if stacks := [file for file, header in zip(files, headers, strict=True) if header.has_frames]:
         findings.doubt(
             f"Only the first frame is read of {counted(len(stacks), 'picture')}: {listed(stacks, 3)}."
         )
-    samples = ImageSamples(files, reader, _HINT)
+    samples = ImageSamples(files, reader, may_be_skipped=True)
     return Dataset(samples, answers, reader, lengths, skipped=skipped, name_of=files.__getitem__)
 
 
@@ -281,9 +287,10 @@ def _with_size(
     if cut < 0.005:
         findings.say(f"{scaled}.")
     else:
+        terms = setting("resize", "stretch"), setting("image_size")
+        advice = remedy("To keep all of them, set {}, or an {} of their shape.", *terms)
         (findings.doubt if cut > _USUAL_SHARE_CUT and options.resize is None else findings.say)(
-            f"{scaled}, and the crop cuts off {cut:.0%} of each on average. To keep all of them, "
-            'set resize="stretch", or an image_size of their shape.'
+            f"{scaled}, and the crop cuts off {cut:.0%} of each on average. {advice}".strip()
         )
     return reader
 
@@ -313,9 +320,10 @@ def _with_scale(
         low, high = ranges[:, 0].min().item(), ranges[:, 1].max().item()
         usual_low, usual_high = np.quantile(ranges[:, 0], 0.1), np.quantile(ranges[:, 1], 0.9)
         if 0 < 255 * (usual_high - usual_low) < _FEW_LEVELS * (high - low):
+            ends = float(f"{usual_low:g}"), float(f"{usual_high:g}")
+            advice = remedy("To clip them, set {}.", setting("value_range", ends))
             findings.doubt(
-                f"A few extreme pixels leave most pictures under {_FEW_LEVELS} levels of grey. To clip them, "
-                f"set value_range=({usual_low:g}, {usual_high:g})."
+                f"A few extreme pixels leave most pictures under {_FEW_LEVELS} levels of grey. {advice}"
             )
         reader = dataclasses.replace(
             reader, value_range=(low, high if high > low else low + max(1, abs(low)))

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from veles_lite._support.remedies import remedy, setting
 from veles_lite.error import LoaderError
 from veles_lite.loader._findings import Findings, counted, listed
 from veles_lite.loader._stored_run import StoredRun
@@ -122,7 +123,12 @@ class Source:
             self.findings.doubt(f"{fault} The stored run goes on without.")
             return
         patterns = [*self._ignored, *(patterns or names)[:_MOST_PATTERNS]]
-        raise LoaderError(f"{fault} If no labels or samples are lost by it, set ignore_files={patterns!r}.")
+        advice = remedy(
+            "If no labels or samples are lost by it, set {}.",
+            setting("ignore_files", patterns),
+            otherwise="If no labels or samples are lost by it, move that away.",
+        )
+        raise LoaderError(f"{fault} {advice}")
 
     def refuse_files(self, files: Sequence[Path], reason: str) -> None:
         """`reason` says why these files have no place, as in "in no class folder"."""

@@ -13,7 +13,7 @@ from veles_lite.error import LoaderError
 from veles_lite.loader._findings import Findings, listed, quoted
 from veles_lite.loader.formats.dataset import PARTS, ArraySamples, Dataset
 from veles_lite.loader.formats.named_arrays import groups_in, weights_in
-from veles_lite.loader.formats.pictures import picture_dataset
+from veles_lite.loader.formats.pictures import PictureOptions, picture_dataset
 from veles_lite.loader.formats.source import Source
 from veles_lite.loader.formats.tables import answers, cells, inference
 from veles_lite.loader.formats.tables.frames import frame_table
@@ -60,7 +60,7 @@ def table_dataset(
         files = [
             file
             for table, names in ordered
-            for file in picture_files(table, names[name], options.skip_corrupt)
+            for file in picture_files(table, names[name], source.options(PictureOptions).skip_corrupt)
         ]
         source.take(map(Path, files))
         dataset = picture_dataset(files, lengths, kept, source)

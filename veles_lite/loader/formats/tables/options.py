@@ -11,10 +11,6 @@ from veles_lite.error import ConfigError
 from veles_lite.loader.formats.options import Options, as_list, option
 
 
-def _columns(effect: str, flag: str) -> Any:
-    return option((), f"columns to {effect}", flag=flag, metavar="NAME", repeats=True)
-
-
 @dataclasses.dataclass
 class TableOptions(Options):
     """None leaves a setting to be found out from the data. Columns are names, or places from 0."""
@@ -25,9 +21,23 @@ class TableOptions(Options):
         None, "what to predict, one column or several; by default the last", metavar="NAME", repeats=True
     )
     weight_column: str | int | None = option(None, "how much each row counts in the loss", metavar="NAME")
-    categorical_columns: Any = _columns("make one-hot, although they hold numbers", "categorical-column")
-    numeric_columns: Any = _columns("use as numbers, although they look like an ID", "numeric-column")
-    ignore_columns: Any = _columns("leave out", "ignore-column")
+    categorical_columns: Any = option(
+        (),
+        "columns to make one-hot, although they hold numbers",
+        flag="categorical-column",
+        metavar="NAME",
+        repeats=True,
+    )
+    numeric_columns: Any = option(
+        (),
+        "columns to use as numbers, although they look like an ID",
+        flag="numeric-column",
+        metavar="NAME",
+        repeats=True,
+    )
+    ignore_columns: Any = option(
+        (), "columns to leave out", flag="ignore-column", metavar="NAME", repeats=True
+    )
     header: bool | None = option(
         None, "whether the first row names the columns", choices=(True, False), parse=bool, for_inputs=True
     )
