@@ -7,10 +7,8 @@ import dataclasses
 import hashlib
 import logging
 import os
-import time
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,9 +27,6 @@ if TYPE_CHECKING:
 _log = logging.getLogger("veles_lite")
 _FORMAT_VERSION = 1
 _RANDOM_TRIALS, _UNPRUNED_TRIALS = 5, 3
-#: A trial whose worker has been silent for the second of these counts as killed.
-_HEARTBEAT_SECONDS, _GRACE_SECONDS = 10, 60
-_OPENING_ATTEMPTS = 4
 
 #: Trains once with the values of a `Pick`. It hands its workflow to the second argument before it runs.
 Train = Callable[[Pick, Callable[["Workflow"], None]], None]
@@ -107,9 +102,11 @@ class Search:
                 "which are in veles_lite.search."
             )
         digest = hashlib.sha256(ascii([_FORMAT_VERSION, *identity]).encode()).hexdigest()
-        with self._quietly():
+        from veles_lite.search._storage import explaining_failures, open_storage
+
+        with self._quietly(), explaining_failures():
             self.study = optuna.create_study(
-                storage=None if storage is None else self._open(storage),
+                storage=None if storage is None else open_storage(storage),
                 study_name=f"{name}-{digest[:8]}",
                 direction="minimize",
                 pruner=optuna.pruners.MedianPruner(n_startup_trials=_UNPRUNED_TRIALS),
@@ -122,11 +119,13 @@ class Search:
         return [t for t in self.study.trials if t.state.is_finished() and not _was_interrupted(t)]
 
     def run(self, train: Train, trials: int, after_trial: Callable[[], object] = lambda: None) -> None:
+        from veles_lite.search._storage import explaining_failures
+
         if isinstance(trials, bool) or not isinstance(trials, int) or trials < 1:
             raise ConfigError(f"trials is a whole number of at least 1, not {trials!r}.")
         if done := len(self.finished):
             _log.info("The study %s has %d of its %d trials.", self.study.study_name, done, trials)
-        with self._quietly(), self._interrupts.held():
+        with self._quietly(), explaining_failures(), self._interrupts.held():
             if not self.study.trials:
                 self.study.enqueue_trial(self._defaults, {"defaults": True}, skip_if_exists=True)
             while len(self.finished) < trials:
@@ -197,27 +196,6 @@ class Search:
             if _was_interrupted(trial) and trial.number not in repeated:
                 parameters = self._defaults if "defaults" in trial.user_attrs else trial.params
                 self.study.enqueue_trial(parameters, trial.user_attrs | {"repeats": trial.number})
-
-    def _open(self, storage: str | os.PathLike[str]) -> Any:
-        from sqlalchemy.engine import URL
-        from sqlalchemy.exc import SQLAlchemyError
-
-        url = os.fspath(storage)
-        if "://" not in url:
-            path = Path(url).expanduser().absolute()
-            path.parent.mkdir(parents=True, exist_ok=True)
-            url = URL.create("sqlite", database=str(path)).render_as_string()
-        options = {"connect_args": {"timeout": 60}} if url.startswith("sqlite") else {}
-        for attempt in range(1, _OPENING_ATTEMPTS + 1):
-            try:
-                return self._optuna.storages.RDBStorage(
-                    url, options, heartbeat_interval=_HEARTBEAT_SECONDS, grace_period=_GRACE_SECONDS
-                )
-            except (SQLAlchemyError, ImportError, RuntimeError, AssertionError, ValueError) as error:
-                if attempt == _OPENING_ATTEMPTS:
-                    cause = str(error.__cause__ or error).partition("\n")[0].rstrip(".")
-                    raise ConfigError(f"The study's storage cannot be opened: {cause}.") from error
-                time.sleep(0.1 * attempt)  # Workers that start together race to make the tables.
 
     @contextlib.contextmanager
     def _quietly(self) -> Iterator[None]:
