@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import pprint
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError
 
 __all__ = ["Config", "get", "root"]
+
+_recordings: list[set[str]] = []
 
 
 class Config:
@@ -32,6 +35,8 @@ class Config:
         if name in getattr(self, "_protected", ()):
             raise ConfigError(f"{self._path}.{name} is protected and cannot be changed.")
         object.__setattr__(self, name, value)
+        for paths in _recordings:
+            paths.add(f"{self._path}.{name}")
 
     def __repr__(self) -> str:
         return f"<Config {self._path}: {self.__content__}>"
@@ -83,6 +88,16 @@ class Config:
     def print_(self, file: IO[str] | None = None) -> None:
         """Print the settings below this node."""
         print(f"{self._path} = {pprint.pformat(self.__content__, width=100, sort_dicts=False)}", file=file)
+
+
+@contextlib.contextmanager
+def recording_assignments() -> Iterator[set[str]]:
+    """Collect the paths that are assigned to within the block, even if they keep their values."""
+    _recordings.append(set())
+    try:
+        yield _recordings[-1]
+    finally:
+        _recordings.pop()
 
 
 def lookup(node: Config, keys: list[str | int]) -> Any:

@@ -60,7 +60,7 @@ def figures(folder):
 
 def test_a_killed_run_resumes_with_more_processes_and_the_first_alone_speaks(tmp_path, figures_alone):
     assert fail(2, tmp_path, "kill").returncode != 0
-    done = train(3, tmp_path, "-w", "run")
+    done = train(3, tmp_path, "root.troubled.trouble=None", "-w", "run")
     assert done.returncode == 0, done.stderr
     assert figures(tmp_path / "run") == pytest.approx(figures_alone, rel=1e-8)
     for line in (
@@ -79,7 +79,7 @@ def test_a_signal_to_one_saves_the_run_and_it_resumes_alone(tmp_path, figures_al
     done = fail(3, tmp_path, "terminate")
     assert done.returncode == 143 and done.stderr.count("Resume with:\n  mpiexec -n 3") == 1, done.stderr
     monkeypatch.chdir(tmp_path)
-    assert main([str(WORKFLOW), "-a", "numpy", "-w", "run"]) == 0
+    assert main([str(WORKFLOW), "root.troubled.trouble=None", "-a", "numpy", "-w", "run"]) == 0
     assert figures(tmp_path / "run") == pytest.approx(figures_alone, rel=1e-8)
 
 

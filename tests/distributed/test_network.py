@@ -51,6 +51,6 @@ def test_a_cut_link_ends_both_with_a_message_and_the_run_resumes(train, tmp_path
     assert done.returncode != 0 and "Traceback" not in done.stderr
     told = re.findall(rf"rank (\d) has not heard from rank (\d) for {SILENCE} seconds", done.stderr)
     assert sorted(told) == [("0", "1"), ("1", "0")], done.stderr
-    done = train("-w", "run")
+    done = train("root.troubled.trouble=None", "-w", "run")
     assert done.returncode == 0 and "2 of its epochs" in done.stdout + done.stderr
     assert figures(tmp_path / "run") == pytest.approx(figures_alone, rel=1e-8)

@@ -69,7 +69,7 @@ def test_it_trains_resumes_predicts_and_exports_also_under_mpi(write, tmp_path, 
     for name, start in {"gain": 1, "slope": 0.25, "shift": 0, "mean": 0}.items():
         assert (state[f"b/{name}"] != start).all()
 
-    for words in (["--out", "straight"], ["--out", "halted", "--epochs", 1], ["-w", "halted"]):
+    for words in (["--out", "straight"], ["--out", "halted", "--epochs", 1], ["-w", "halted", "--epochs", 3]):
         done = launch(2, "-m", "veles_lite", "bend.py", "-a", backend, *words, folder=tmp_path)
         assert done.returncode == 0, done.stderr
     assert results("halted")["weights_sha256"] == results("straight")["weights_sha256"]

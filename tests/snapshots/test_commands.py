@@ -83,7 +83,7 @@ def test_a_hand_wired_loop_with_a_tester_resumes_and_tests(cli):
 def test_an_earlier_snapshot_goes_on_in_a_new_folder(cli):
     cli("listed.py", "--out", "run", "--epochs", 1)
     Path("run/early.safetensors").write_bytes(Path("run/last.safetensors").read_bytes())
-    cli("listed.py", "-w", "run", "--out", "run")
+    cli("listed.py", "-w", "run", "--out", "run", "--epochs", 3)
     last = Path("run/last.safetensors").read_bytes()
     assert "files are in runs/" in cli("listed.py", "-w", "run/early.safetensors").err
     assert "holds another run" in cli("listed.py", "-w", "run/early.safetensors", "--out", "run").refusal()
@@ -101,9 +101,10 @@ def test_mistakes(cli):
     assert "(5, 72) in the snapshot" in cli("wired.py", "root.job.hidden=6", "-w", "run").refusal()
 
 
-def test_a_forgotten_override_is_pointed_out(cli):
+def test_a_changed_setting_is_pointed_out(cli):
     cli("listed.py", "root.job.rate=0.01", "--out", "run", "--epochs", 1)
-    assert "root.job.rate was 0.01 in the stored run, and is now 0.05" in cli("listed.py", "-w", "run").err
+    changed = cli("listed.py", "root.job.rate=0.05", "-w", "run")
+    assert "root.job.rate was 0.01 in the stored run, and is now 0.05" in changed.err
 
 
 def test_a_workflow_without_a_loop_keeps_its_state_too(cli):
@@ -137,12 +138,13 @@ def test_a_full_disk_leaves_the_previous_snapshot_whole(cli):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
     try:
-        failed = cli("listed.py", "-w", "run")
+        failed = cli("listed.py", "-w", "run", "--epochs", 3)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert all(words in failed.refusal() for words in ("File too large", "is whole", "Resume with"))
     assert Path("run/last.safetensors").read_bytes() == before and not list(Path("run").glob(".*"))
-    assert without_times(cli("listed.py", "-w", "run").results) == without_times(cli("listed.py").results)
+    resumed = cli("listed.py", "-w", "run", "--epochs", 3)
+    assert without_times(resumed.results) == without_times(cli("listed.py").results)
 
 
 def test_kills_at_random_moments_cost_nothing(cli, rng, record_property):

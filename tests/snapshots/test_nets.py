@@ -104,7 +104,8 @@ def test_a_learned_swish_trains_resumes_predicts_without_its_file_and_exports(cl
     Path("swish.py").write_text(Path("listed.py").read_text().replace(str(LAYERS), str([CONV, SWISH, HEAD])))
     straight = cli("swish.py", "-a", backend, "--out", "straight").results
     cli("swish.py", "-a", backend, "--out", "run", "--epochs", 1)
-    assert cli("swish.py", "-a", backend, "-w", "run").results["weights_sha256"] == straight["weights_sha256"]
+    resumed = cli("swish.py", "-a", backend, "-w", "run", "--epochs", 3).results
+    assert resumed["weights_sha256"] == straight["weights_sha256"]
     Path("swish.py").unlink()
     betas = import_model("run").state_dict()["swish/beta"]
     assert len(set(betas)) == 4 and 1 not in betas

@@ -7,7 +7,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,16 +16,20 @@ from veles_lite._engine.fallback import with_fallback
 from veles_lite._support.files import bundled_folder
 from veles_lite.backends import Device, device_from, select_device
 from veles_lite.cli import _memory, _outputs, _run_folder
+from veles_lite.cli._configuration import Configuration
 from veles_lite.cli._features import Feature, feature_classes
 from veles_lite.cli._interfaces import Options, Overrides
-from veles_lite.cli._overrides import apply_override, flat, is_override, keys_of
+from veles_lite.cli._overrides import flat
 from veles_lite.cli._terminal import Parser, at_least, say
-from veles_lite.cli._workflow_file import apply_config_file, find_workflow, imported_workflow
+from veles_lite.cli._workflow_file import find_workflow, imported_workflow
 from veles_lite.config import root
 from veles_lite.distributable import Peers
 from veles_lite.error import ConfigError
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
+
+if TYPE_CHECKING:
+    from veles_lite.snapshots._container import Snapshot
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -113,6 +117,8 @@ class Job:
         self.peers = Peers()
         #: The settings that the run was given, as nested dicts. `root` itself is put back afterwards.
         self.config: dict[str, Any] = {}
+        #: The notes of the run whose settings are kept, and their file. By default they are the snapshot's.
+        self.stored_run: tuple[Mapping[str, Any], Path] | None = None
         self.workflow: Any = None
         #: What ``load`` tells the workflow file: whether the run goes on from a snapshot.
         self.restored = False
@@ -134,6 +140,13 @@ class Job:
     def path(self) -> Path:
         """The workflow file. It is looked for late, so that of several processes one reports it missing."""
         return find_workflow(self.arguments.workflow)
+
+    @functools.cached_property
+    def snapshot(self) -> Snapshot | None:
+        """The snapshot of ``-w``."""
+        from veles_lite.snapshots._container import read
+
+        return None if self.arguments.snapshot is None else read(self.arguments.snapshot)
 
     @property
     def is_leader(self) -> bool:
@@ -158,10 +171,8 @@ class Job:
         if self._folder is None:
             folder = Path(self.arguments.out or _run_folder.new_folder(self.path.stem))
             record = {"version": __version__, "workflow": str(self.path), "seed": prng.current_seed()}
-            _run_folder.claim(folder, record | {"config": self.config})
-            self._cleanup.callback(_run_folder.release_if_unused, folder)
-            self.folder = folder
-        assert self._folder is not None
+            self._cleanup.enter_context(_run_folder.claimed(folder, record | {"config": self.config}))
+            self._folder = folder
         return self._folder
 
     @folder.setter
@@ -237,17 +248,16 @@ class Job:
                     raise ConfigError(f"run(load, main) in {self.path} returned without calling main().")
 
     def _configure(self) -> None:
-        settings = self.arguments.settings
-        for file in (word for word in settings if not is_override(word)):
-            apply_config_file(Path(file))
-        for override in filter(is_override, settings):
-            apply_override(override)
-        for path, value in self.overrides.items():
-            root.override(keys_of(path), value)
+        if self.stored_run is None and self.snapshot is not None:
+            self.stored_run = self.snapshot.notes, self.snapshot.path
+        self.configuration = Configuration(self.path, *(self.stored_run or ()))
+        self.configuration.apply(self.arguments.settings, self.overrides)
+        self.configuration.resolve_data(self.arguments)
         if self.arguments.random_seed not in (None, prng.current_seed()):  # -r wins over the files' own.
             prng.seed(self.arguments.random_seed)
         self._notify("configured")
         self.config = root.__content__
+        self.configuration.note_settings(self.arguments.data)
 
     def _load(self, workflow_class: type[Workflow], **keywords: Any) -> tuple[Any, bool]:
         if not (isinstance(workflow_class, type) and issubclass(workflow_class, Workflow)):

@@ -4,10 +4,12 @@ import contextlib
 import itertools
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from veles_lite._support.files import replacing
+from veles_lite._support.text import for_shell
 from veles_lite.error import ConfigError
 
 #: Its presence says that the folder belongs to a run.
@@ -38,10 +40,21 @@ def new_folder(stem: str) -> Path:
     return folder
 
 
+def holds_a_run(folder: Path) -> bool:
+    """Whether there is work to lose. A run that ended before its first snapshot has left none."""
+    patterns = ["*.safetensors"]
+    if (folder / RECORD).exists():
+        patterns += [RESULTS, "*/*.safetensors"]
+    return any(any(folder.glob(pattern)) for pattern in patterns)
+
+
 def refuse_taken(folder: Path) -> None:
     """Raise `ConfigError` if `folder` holds a run."""
-    if (folder / RECORD).exists() or any(folder.glob("*.safetensors")):
-        raise _taken(folder)
+    if holds_a_run(folder):
+        raise ConfigError(
+            f"{folder} holds another run. Give --out a new folder, or delete that one. "
+            f"To go on with that run, give {for_shell('-w', folder)} in place of --out."
+        )
 
 
 def is_file_of_a_run(path: Path, out: Path | None) -> bool:
@@ -51,27 +64,32 @@ def is_file_of_a_run(path: Path, out: Path | None) -> bool:
     return is_in_a_run and path.name in FILES and path.name != RESULTS
 
 
-def claim(folder: Path, record: Mapping[str, Any]) -> None:
-    """Make `folder` this run's, or raise `ConfigError`. Of two runs that try at once, one wins."""
+@contextlib.contextmanager
+def claimed(folder: Path, record: Mapping[str, Any]) -> Iterator[None]:
+    """Make `folder` this run's, or raise `ConfigError`. Of two runs that try at once, one gets the lock."""
+    from veles_lite.snapshots._lock import locked
+
     refuse_taken(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with (folder / RECORD).open("x", encoding="utf-8") as file:
-            print(
-                json.dumps({"format_version": _FORMAT_VERSION, **record}, indent=2, default=repr), file=file
-            )
-    except FileExistsError:
-        raise _taken(folder) from None
+    with contextlib.ExitStack() as held:
+        held.callback(_remove_if_empty, folder)
+        held.enter_context(locked(folder))
+        refuse_taken(folder)
+        held.callback(_release_if_unused, folder)
+        text = json.dumps({"format_version": _FORMAT_VERSION, **record}, indent=2, default=repr)
+        with replacing(folder / RECORD) as temporary:
+            temporary.write_text(f"{text}\n", encoding="utf-8")
+        yield
 
 
-def release_if_unused(folder: Path) -> None:
-    """Give up the folder of a run that wrote nothing, so that the mended command can have it."""
+def _release_if_unused(folder: Path) -> None:
+    from veles_lite.snapshots._lock import LOCK
+
     with contextlib.suppress(OSError):
-        if [path.name for path in folder.iterdir()] == [RECORD]:
+        if {path.name for path in folder.iterdir()} <= {RECORD, LOCK}:
             (folder / RECORD).unlink()
-            if folder.parent == Path("runs"):
-                folder.rmdir()
 
 
-def _taken(folder: Path) -> ConfigError:
-    return ConfigError(f"{folder} holds another run. Give --out a new folder, or delete that one.")
+def _remove_if_empty(folder: Path) -> None:
+    if folder.parent == Path("runs"):
+        with contextlib.suppress(OSError):
+            folder.rmdir()

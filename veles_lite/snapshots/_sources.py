@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import json
 import os
 from pathlib import Path
 from typing import Any
 
+from veles_lite._support.text import for_shell
 from veles_lite.error import ConfigError
 from veles_lite.net import Net
 from veles_lite.snapshots._capture import capture_net
@@ -49,11 +52,38 @@ def members_of(source: Any) -> list[Any]:
         if not source:
             raise ConfigError("The list of models to average is empty.")
         return [member for each in source for member in members_of(each)]
-    return (
-        _runs_within(Path(source).expanduser()) or [source]
-        if isinstance(source, str | os.PathLike)
-        else [source]
+    if not isinstance(source, str | os.PathLike):
+        return [source]
+    runs = _runs_within(folder := Path(source).expanduser())
+    _require_finished(folder, runs)
+    return runs or [source]
+
+
+def record_in(folder: Path, name: str = "run.json") -> dict[str, Any]:
+    """What a JSON file of a run's folder holds, or nothing if it is missing or damaged."""
+    with contextlib.suppress(OSError, ValueError):
+        if isinstance(found := json.loads((folder / name).read_bytes()), dict):
+            return found
+    return {}
+
+
+def _require_finished(folder: Path, runs: list[Path]) -> None:
+    """An average over missing or half-trained members would pass for the ensemble."""
+    record = record_in(folder)
+    option, noun = ("folds", "folds") if "folds" in record else ("ensemble", "members")
+    if (count := record.get(option)) is None:
+        return
+    results = record_in(folder, "results.json").get(noun)
+    is_finished = record.get("finished", isinstance(results, list) and len(results) == count)
+    if is_finished and len(runs) == count:
+        return
+    command = for_shell("veles-lite", record.get("workflow", "WORKFLOW"), "-w", folder)
+    trained = [run for run in runs if (run / "results.json").is_file()]
+    cause = (
+        f"holds {len(runs)} of its {count} {noun}" if is_finished else f"is an unfinished --{option} {count}"
     )
+    alone = f"Or name one of its {noun} alone, such as {trained[0]}." if trained else ""
+    raise ConfigError(f"{folder} {cause}. Finish it with:\n  {command}\n{alone}".strip())
 
 
 def _runs_within(folder: Path) -> list[Path]:

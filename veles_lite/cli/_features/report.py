@@ -64,7 +64,8 @@ class Report(Feature):
     def _command(self) -> str:
         arguments = argparse.Namespace(**vars(self.arguments) | {"random_seed": prng.current_seed()})
         words: list[Any] = ["mpiexec", "-n", self.job.peers.size] if self.job.peers.size > 1 else []
-        words += ["veles-lite", arguments.workflow, *arguments.settings, *repeating_options(arguments)]
+        settings = [*self.job.configuration.kept_as_overrides(), *arguments.settings]
+        words += ["veles-lite", arguments.workflow, *settings, *repeating_options(arguments)]
         if arguments.folds:
             words += ["--folds", arguments.folds]
         if arguments.test:

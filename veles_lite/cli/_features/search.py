@@ -69,8 +69,8 @@ class Search(Feature):
         arguments, job = self.arguments, self.job
         if arguments.optimize is None or arguments.dry_run is not None or self.watch is not None:
             return False
-        for name in (name for name in _FOR_ONE_RUN if getattr(arguments, name)):
-            raise ConfigError(f"--{name.replace('_', '-')} is for a single run, and not for --optimize.")
+        if given := [name for name in _FOR_ONE_RUN if getattr(arguments, name)]:
+            raise ConfigError(f"--{given[0].replace('_', '-')} is for a single run, and not for --optimize.")
         results.Results(job).configured()
         probe = self._run(dry_run="load", dump_config=arguments.dump_config)
         with imported_workflow(job.path):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,11 @@ from veles_lite import __version__, prng
 from veles_lite._support.files import write_json
 from veles_lite.cli import _run_folder
 from veles_lite.cli._features import Feature, results
-from veles_lite.cli._terminal import at_least, say
+from veles_lite.cli._features.snapshots import telling_how_to_resume
+from veles_lite.cli._terminal import at_least
 from veles_lite.distributed import Team
 from veles_lite.error import ConfigError
+from veles_lite.snapshots._sources import FOLD, MEMBER, record_in
 
 _OPTIONS = ("folds", "ensemble")
 
@@ -39,7 +41,7 @@ class Series(Feature):
         add("--ensemble", type=at_least(2), metavar="N", help="train N members, which predict averages")
 
     def take_over(self) -> bool:
-        stored = _record_in(self.arguments.snapshot)
+        stored = {} if self.arguments.snapshot is None else record_in(Path(self.arguments.snapshot))
         asked = {name: count for name in _OPTIONS if (count := getattr(self.arguments, name))}
         known = {name: stored[name] for name in _OPTIONS if name in stored}
         if self.whole is not None or self.arguments.dry_run is not None or not (asked or known):
@@ -53,8 +55,9 @@ class Series(Feature):
             peers = self.job.peers = self._team.peers
             results.Results(self.job).configured()
             self._folder = peers.gather(self._take_folder(held) if self.job.is_leader else None)[0]
-            jobs = [self._train(number) for number in range(1, self._count + 1)]
-            self._conclude(jobs)
+            self._stored_run = self._settings_to_keep(stored)
+            with telling_how_to_resume(self.job, self._folder):
+                self._conclude([self._train(number) for number in range(1, self._count + 1)])
         return True
 
     # In each of the runs
@@ -82,6 +85,13 @@ class Series(Feature):
             self._step = 0
             self.job.after_step(self._add_answers, "ensemble")
 
+    @contextlib.contextmanager
+    def around_run(self) -> Iterator[None]:
+        # Only now is it certain that the settings fit what the folder holds.
+        if self.whole is not None and self.number == 1:
+            self.whole._update_record({"finished": False, **self.job.configuration.record.to_notes()})
+        yield
+
     def _add_answers(self) -> None:
         from veles_lite.loader import TEST
 
@@ -102,8 +112,8 @@ class Series(Feature):
 
     def _refuse_misuse(self, known: dict[str, int]) -> None:
         arguments, option = self.arguments, f"--{self._option}"
-        for name in (name for name in ("optimize", "test", "profile") if getattr(arguments, name)):
-            raise ConfigError(f"--{name} is for a single run, and not for {option}.")
+        if given := [name for name in ("optimize", "test", "profile") if getattr(arguments, name)]:
+            raise ConfigError(f"--{given[0]} is for a single run, and not for {option}.")
         may_grow = self._option == "ensemble" and self._count >= known.get("ensemble", np.inf)
         if arguments.snapshot is not None and known != {self._option: self._count} and not may_grow:
             had = " ".join(f"--{name} {count}" for name, count in known.items()) or "a single run"
@@ -120,10 +130,26 @@ class Series(Feature):
             self.arguments.snapshot or self.arguments.out or _run_folder.new_folder(self.job.path.stem)
         )
         if self.arguments.snapshot is None:
-            _run_folder.claim(folder, self._record())
-            held.callback(_run_folder.release_if_unused, folder)
-        held.enter_context(locked(folder))
+            held.enter_context(_run_folder.claimed(folder, self._record()))
+        else:
+            held.enter_context(locked(folder))
         return folder
+
+    def _settings_to_keep(self, record: dict[str, Any]) -> tuple[dict[str, Any], Path] | None:
+        """All runs of a series go on with the same settings, also those that have not begun."""
+        from veles_lite.snapshots._container import LAST, read
+
+        if "configuration" in record:
+            return record, self._folder / _run_folder.RECORD
+        first = self._folder_of(1) / LAST
+        return (read(first).notes, first) if record and first.is_file() else None
+
+    def _folder_of(self, number: int) -> Path:
+        return self._folder / f"{self._kind}-{number}"
+
+    @property
+    def _kind(self) -> str:
+        return FOLD if self._option == "folds" else MEMBER
 
     def _record(self) -> dict[str, Any]:
         seed = {} if self._seed is None else {"seed": self._seed}
@@ -132,25 +158,24 @@ class Series(Feature):
     def _note_seed(self) -> None:
         """The workflow file may have set one."""
         self._seed = prng.current_seed() if self._seed is None else self._seed
+
+    def _update_record(self, fields: dict[str, Any]) -> None:
         if self.job.is_leader:
-            write_json(self._folder / _run_folder.RECORD, _record_in(self._folder) | self._record())
+            write_json(self._folder / _run_folder.RECORD, record_in(self._folder) | self._record() | fields)
 
     def _train(self, number: int) -> Any:
         """Returns what the run came to. One that is complete already is only tested again."""
         from veles_lite.cli._features.distributed import Distributed
-        from veles_lite.cli._features.snapshots import command_for
         from veles_lite.cli._job import Job
         from veles_lite.snapshots._container import LAST
-        from veles_lite.snapshots._sources import FOLD, MEMBER
 
-        kind = FOLD if self._option == "folds" else MEMBER
-        folder = self._folder / f"{kind}-{number}"
-        self.job.say("\n" * (number > 1) + f"{kind.capitalize()} {number} of {self._count}")
+        folder = self._folder_of(number)
+        if number > 1:
+            self.job.say("")
+        self.job.say(f"{self._kind.capitalize()} {number} of {self._count}")
         has_begun = self.job.peers.gather((folder / LAST).is_file())[0]
-        if not has_begun and self.job.is_leader:
-            (folder / _run_folder.RECORD).unlink(missing_ok=True)
         # Folds share their seed, which draws them.
-        seed = None if self._seed is None else self._seed + (number - 1) * (kind == MEMBER)
+        seed = self._seed if self._seed is None or self._option == "folds" else self._seed + number - 1
         own = {
             "out": folder,
             "snapshot": folder if has_begun else None,
@@ -158,18 +183,13 @@ class Series(Feature):
             "result_file": None,
         }
         job = Job(argparse.Namespace(**vars(self.arguments) | own), self.job.overrides)
-        job.is_part = True
+        job.is_part, job.stored_run = True, self._stored_run
         for feature in job.features:
             if isinstance(feature, Series):
                 feature.whole, feature.number = self, number
             elif isinstance(feature, Distributed):
                 feature.join(self._team)
-        try:
-            job.run()
-        except (KeyboardInterrupt, SystemExit):
-            if self.job.is_leader:
-                say(f"Resume with:\n  {command_for(self.job, self._folder)}", whole=True)
-            raise
+        job.run()
         self._scorer = job.decision.evaluator._scorer_
         return job.results
 
@@ -186,13 +206,5 @@ class Series(Feature):
         print(line, flush=True)
         for path in filter(None, (self._folder / _run_folder.RESULTS, self.arguments.result_file)):
             write_json(Path(path), self.job.results)
+        self._update_record({"finished": True})
         self.job.say(f"The runs are in {self._folder}, which predict and export take as one model.")
-
-
-def _record_in(folder: Any) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError):
-        if folder is not None and isinstance(
-            found := json.loads(Path(folder, _run_folder.RECORD).read_bytes()), dict
-        ):
-            return found
-    return {}

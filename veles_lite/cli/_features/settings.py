@@ -23,8 +23,9 @@ class Settings(Feature):
             root.print_()
 
     def built(self) -> None:
-        if self.arguments.epochs is None:
-            return
-        if self.job.decision is None:
+        arguments, decision = self.arguments, self.job.decision
+        if decision is not None:
+            arguments.epochs = self.job.configuration.resolve_epochs(arguments.epochs, decision.max_epochs)
+            decision.max_epochs = arguments.epochs or decision.max_epochs
+        elif arguments.epochs is not None:
             raise ConfigError(f"--epochs does not apply: the workflow of {self.job.path} has no Decision.")
-        self.job.decision.max_epochs = self.arguments.epochs

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import inspect
-import json
 import logging
 import os
 import sys
@@ -14,10 +13,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from veles_lite import prng
-from veles_lite._support.text import for_shell
+from veles_lite._support.mistakes import is_disk_full
+from veles_lite._support.text import for_shell, shortened
 from veles_lite.cli import _run_folder
 from veles_lite.cli._features import Feature
 from veles_lite.cli._overrides import flat
+from veles_lite.cli._stored_settings import as_text
 from veles_lite.cli._terminal import Parser, at_least, say
 from veles_lite.error import ConfigError
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("veles_lite")
 _NOT_FOR_RESUMING = ("out", "snapshot")
+_LONGEST_SETTING = 200
 
 
 class Snapshots(Feature):
@@ -35,6 +37,10 @@ class Snapshots(Feature):
     _tests_present_weights = False
     #: Whether the workflow takes a setting that is None from the stored run.
     _fills_in_settings = False
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._given_data = job.arguments.data
 
     @staticmethod
     def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,13 +63,14 @@ class Snapshots(Feature):
 
     def configured(self) -> None:
         arguments = self.arguments
-        if arguments.snapshot is None:
+        self._tell_what_is_kept()
+        if (snapshot := self.job.snapshot) is None:
             if arguments.test:
                 raise ConfigError("--test scores a trained net: name its snapshot with -w FILE.")
             return
-        from veles_lite.snapshots._container import LAST, checksum_of, read
+        from veles_lite.snapshots._container import LAST, checksum_of
 
-        snapshot = self._snapshot = read(arguments.snapshot)
+        self._snapshot = snapshot
         if arguments.random_seed not in (None, snapshot.seed):
             raise ConfigError(
                 f"The run of {snapshot.path} has the seed {snapshot.seed}, and keeps it: drop -r."
@@ -98,6 +105,7 @@ class Snapshots(Feature):
             self._snapshotter._notes = {
                 "workflow": self.job.path.name,
                 "settings": self._settings_as_text(),
+                **self.job.configuration.record.to_notes(),
             }
 
     def initialized(self) -> None:
@@ -124,20 +132,12 @@ class Snapshots(Feature):
         if self._snapshotter is None or not self.job.is_leader:
             yield
             return
-        from veles_lite.snapshots import SnapshotError
         from veles_lite.snapshots._container import LAST
 
         self._snapshotter.folder = self.job.folder
-        try:
+        last = self.job.folder / LAST
+        with contextlib.nullcontext() if self.job.is_part else telling_how_to_resume(self.job, last):
             yield
-        except (KeyboardInterrupt, SystemExit, SnapshotError) as error:
-            if (last := self.job.folder / LAST).is_file() and not self.job.is_part:
-                advice = f"Resume with:\n  {command_for(self.job, last)}"
-                if not isinstance(error, SnapshotError):
-                    say(f"The run's latest snapshot is {last}. {advice}", whole=True)
-                elif isinstance(error.__cause__, OSError):
-                    error.add_note(f"Make room first. {advice}")
-            raise
 
     def finished(self) -> None:
         if self._tests_present_weights:
@@ -176,17 +176,39 @@ class Snapshots(Feature):
         self._tests_present_weights = True
 
     def _settings_as_text(self) -> dict[str, str]:
-        return {
-            path: json.dumps(value, skipkeys=True, default=lambda item: type(item).__name__)
-            for path, value in flat(self.job.config).items()
-        }
+        return {path: as_text(value) for path, value in flat(self.job.config).items()}
+
+    def _tell_what_is_kept(self) -> None:
+        kept = [shortened(word, _LONGEST_SETTING) for word in self.job.configuration.kept_as_overrides()]
+        if self.arguments.data != self._given_data:
+            kept.append(for_shell("--data", self.arguments.data))
+        if kept:
+            self.job.say("\n  ".join(["As in the stored run:", *kept]))
 
     def _warn_of_changed_settings(self, stored: Any) -> None:
         for name, value in self._settings_as_text().items() if isinstance(stored, dict) else ():
             if value == "null" and self._fills_in_settings:
                 continue
+            if name == "root.common.data_path" and self.arguments.data != self._given_data:
+                continue
             if isinstance(was := stored.get(name), str) and was != value:
                 _log.warning("%s was %.80s in the stored run, and is now %.80s.", name, was, value)
+
+
+@contextlib.contextmanager
+def telling_how_to_resume(job: Job, snapshot: Path) -> Iterator[None]:
+    """After a signal or a full disk, give the command that goes on from `snapshot`, a file or a folder."""
+    try:
+        yield
+    except BaseException as error:
+        has_begun = snapshot.is_file() or _run_folder.holds_a_run(snapshot)
+        advice = f"Resume with:\n  {command_for(job, snapshot)}"
+        if is_disk_full(error):
+            error.add_note(f"Make room first. {advice if has_begun else 'Then give the same command.'}")
+        elif isinstance(error, KeyboardInterrupt | SystemExit) and has_begun and job.is_leader:
+            latest = f"The run's latest snapshot is {snapshot}. " if snapshot.is_file() else ""
+            say(latest + advice, whole=True)
+        raise
 
 
 def command_for(job: Job, snapshot: Path) -> str:
