@@ -37,7 +37,7 @@ class Frame:
         if self._batch_axis is None and rank and 0 not in acted_on and all(x.shape[0] == 1 for x in given):
             self._batch_axis = 0
         #: The sizes of what shares an axis with the batch, outside it and inside it.
-        self._around = _around_batch(leader)
+        self._around = around_batch(leader)
         self._is_alone = self._around == (1, 1)
         self._order = self._cheapest_order(leader)
         if last:
@@ -71,7 +71,7 @@ class Frame:
         if (axis := self._batch_axis) is None:
             x = x.with_rank(self._rank + 1)
         else:
-            if x.view.has_batch and (x.batch_axis, _around_batch(x)) != (axis, self._around):
+            if x.view.has_batch and (x.batch_axis, around_batch(x)) != (axis, self._around):
                 raise Unsupported(MIXES_SAMPLES)
             before, after = x.shape[:axis], x.shape[axis + 1 :]
             outer, inner = (1, 1) if x.shape[axis] == 1 else self._around
@@ -82,14 +82,15 @@ class Frame:
         return x.transposed([0, *(1 + sorted(self._order).index(axis) for axis in self._order)])
 
 
-def _around_batch(x: Tensor) -> tuple[int, int]:
+def around_batch(x: Tensor) -> tuple[int, int]:
+    """The sizes of what shares an axis with the batch, outside it and inside it."""
     if x.batch_axis is None:
         return 1, 1
     factors = x.view.axes[x.batch_axis]
     return x.view.size_of(factors[: factors.index(0)]), x.view.size_of(factors[factors.index(0) + 1 :])
 
 
-def _is_repeated(x: Tensor, axis: int) -> bool:
+def is_repeated(x: Tensor, axis: int) -> bool:
     """Whether `x` is a constant that was made alike for each sample, along `axis`."""
     if not x.is_constant or x.shape[axis] != x.graph.batch_size:
         return False
@@ -101,12 +102,12 @@ def of_one_sample(x: Tensor) -> Tensor:
     """`x` as a layer takes it: a constant may be written out for every sample of the source's batch."""
     if x.view.has_batch or x.shape[0] == 1:
         return x
-    if not (isinstance(x.base, Constant) and _is_repeated(x, 0)):
+    if not (isinstance(x.base, Constant) and is_repeated(x, 0)):
         raise Unsupported("with a value that differs by a sample's place in the batch")
     return x.graph.constant(known(x)[:1], x.base.name if x.is_learned else None, learned=x.is_learned)
 
 
 def _with_batch_found(x: Tensor, acted_on: Sequence[int]) -> Tensor:
-    if x.ndim and x.graph.batch_size > 1 and 0 not in acted_on and not x.is_learned and _is_repeated(x, 0):
+    if x.ndim and x.graph.batch_size > 1 and 0 not in acted_on and not x.is_learned and is_repeated(x, 0):
         return of_one_sample(x).over_batch(x.shape)
     return x

@@ -14,6 +14,7 @@ from veles_lite.net._protocol import Shapes
 from veles_lite.net._value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._building import Graph, Tensor, Unsupported, known, reads
+from veles_lite.znicz._building.frames import around_batch, is_repeated
 from veles_lite.znicz._layers.slicing import sliced
 from veles_lite.znicz._moving.layers import Mover, as_it_lies, integers, sample_axes
 from veles_lite.znicz._moving.mixing import Mixing, Table
@@ -65,6 +66,11 @@ def _taken(x: Tensor, places: np.ndarray, axis: int) -> Tensor:
     if is_fixed(x):
         require_holdable(shape)
         return x.graph.constant(known(x).take(places, axis))
+    if x.batch_axis == axis and (own := _from_own_samples(x, flat, axis)) is not None:
+        return own.reshaped(shape)
+    is_shared = not x.view.has_batch and places.ndim and len(places) > 1
+    if is_shared and is_repeated(x.graph.constant(places), 0):  # Such as zeros_like(tokens).
+        return _taken(x, places[:1], axis).over_batch(shape)
     steps = np.unique(np.diff(flat)).tolist() or [1]
     if len(steps) == 1 and steps[0]:
         first = int(flat[0]) if flat.size else 0
@@ -72,6 +78,25 @@ def _taken(x: Tensor, places: np.ndarray, axis: int) -> Tensor:
     if flat.size > _MOST_INDICES:
         raise Unsupported(f"with {flat.size:,} indices: the limit is {_MOST_INDICES:,}")
     return moved(Gather, x, [axis], "axis", indices=flat).reshaped(shape)
+
+
+def _from_own_samples(x: Tensor, flat: np.ndarray, axis: int) -> Tensor | None:
+    """For an `axis` that holds the batch: the places `flat`, if each sample takes the same ones of its own.
+
+    Indexing by ``arange(batch)`` does that. The result has the right order, and not yet its shape.
+    """
+    count, (outer, inner) = x.graph.batch_size, around_batch(x)
+    outside, samples, inside = np.unravel_index(flat, (outer, count, inner))
+    run = int(np.argmax(samples != 0)) or flat.size
+    if not flat.size or flat.size % (count * run):
+        return None
+    samples, own = (each.reshape(-1, count, run) for each in (samples, outside * inner + inside))
+    if (samples != np.arange(count)[:, None]).any() or (own != own[:, :1]).any():
+        return None
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    rows = x.reshaped((*before, outer, count, inner, *after)).moved(axis + 1, axis)
+    rows = rows.reshaped((*before, count, outer * inner, *after))
+    return None if rows.batch_axis == axis + 1 else _taken(rows, own[:, 0], axis + 1).moved(axis, axis + 1)
 
 
 def _taken_along(x: Tensor, places: np.ndarray, axis: int) -> Tensor:
@@ -95,6 +120,10 @@ def _read_gather(graph: Graph, x: Tensor, indices: Tensor, *, axis: int = 0) -> 
 
 @reads("GatherElements")
 def _read_gather_elements(graph: Graph, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    if is_fixed(x) and not indices.is_constant and x.size:
+        lines = np.moveaxis(known(x), axis, -1).reshape(-1, x.shape[axis])
+        if (lines == lines[0]).all():  # One table, repeated for each sample.
+            return graph.node("Embedding", lines[0], indices)
     places = _checked(indices, x.shape[axis := x.axis(axis)])
     if places.ndim != x.ndim or any(np.greater(places.shape, resized_shape(x, {axis: places.size}))):
         raise Unsupported(f"with indices of the shape {places.shape} for {x.shape}")
