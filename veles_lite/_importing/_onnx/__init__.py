@@ -2,7 +2,7 @@
 
 `files` reads it, and `programs` puts its nodes in order. `walking` hands them to the builder, but for those
 whose inputs are constant, which `folding` computes, and those that `schemas` spells out. `weights` decides
-what is learned, `scopes` names the layers, and `ends` settles the shapes of the inputs.
+what is learned, `untying` what is shared, `scopes` names the layers, and `ends` settles the inputs' shapes.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from veles_lite.net import Net
 
 def read_onnx(path: str | os.PathLike[str], example: Any = None) -> Net:
     import_extra("onnx", "onnx", "Importing an ONNX file")
-    from veles_lite._importing._onnx import ends, files, programs, walking
+    from veles_lite._importing._onnx import ends, files, programs, untying, walking
     from veles_lite.znicz._building.trials import build
 
     path = Path(path).expanduser()
@@ -29,7 +29,7 @@ def read_onnx(path: str | os.PathLike[str], example: Any = None) -> Net:
         inputs = ends.inputs_of(program, example)
     except BadFormatError as error:
         raise BadFormatError(f"{path} cannot be imported: {error}") from None
-    remarks: dict[str, None] = {}
+    remarks = dict.fromkeys(untying.untie(program))
     net = build(
         lambda graph: remarks.update(dict.fromkeys(walking.walk(graph, program, inputs))),
         {end.name: end.sample_shape for end in inputs},

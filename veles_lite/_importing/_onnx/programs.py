@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from veles_lite._importing._onnx.files import Tensors
-from veles_lite._importing._onnx.scopes import scopes_of
+from veles_lite._importing._onnx.scopes import Origin, origin_of, scopes_of
 from veles_lite.error import BadFormatError
 
 OLDEST_OPSET, NEWEST_OPSET = 9, 29
@@ -36,6 +36,7 @@ class Step(NamedTuple):
     outputs: tuple[str, ...]
     attributes: dict[str, Any]
     scope: str
+    origin: Origin = Origin()
 
     @property
     def bodies(self) -> list[Body]:
@@ -71,6 +72,12 @@ class Program:
     def __init__(self, model: onnx.ModelProto, tensors: Tensors) -> None:
         self.producer, self.tensors, graph = model.producer_name, tensors, model.graph
         self.metadata = {entry.key: entry.value for entry in model.metadata_props}
+        self.graph_metadata = {entry.key: str(entry.value) for entry in graph.metadata_props}
+        is_of_torch_export = self.producer == "pytorch" and any(n.name[:5] == "node_" for n in graph.node)
+        #: Whether its exporter stores equal tensors once, and leaves no ``Identity`` for the others.
+        self.merges_equal_tensors = is_of_torch_export or self.producer == "tf2onnx"
+        #: The tensors that are known to stand for one array of the source each.
+        self.told_apart: set[str] = set()
         self._halves: set[str] = set()
         self.main = _closed(self._graph(graph, opset := _opset(model.opset_import)))
         self.functions = {
@@ -110,7 +117,8 @@ class Program:
         for node, scope in zip(nodes, scopes_of(nodes, self.producer), strict=True):
             attributes = self._attributes(node.attribute, [*node.output, scope][0], opset)
             operator = _operator(node.domain, node.op_type, node)
-            steps.append(Step(operator, tuple(node.input), tuple(node.output), attributes, scope))
+            origin = origin_of(node, self.producer)
+            steps.append(Step(operator, tuple(node.input), tuple(node.output), attributes, scope, origin))
         steps = _in_order(steps, outputs)
         used = dict.fromkeys([*outputs, *(name for step in steps for name in step.needs)])
         tensors = {name: self._array(stored[name], name) for name in used if name in stored}

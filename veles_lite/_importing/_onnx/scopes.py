@@ -5,10 +5,25 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 #: Its value is such as ``['', 'layer1', 'layer1.0', 'layer1.0.conv1', 'conv2d_1']``.
 _OF_TORCH_EXPORT = "pkg.torch.onnx.name_scopes"
+#: Its value is such as ``%linear : [...] = call_function[...](args = (%x, %p_fc_weight), kwargs = {})``.
+_FX_NODE = "pkg.torch.onnx.fx_node"
+
+
+class Origin(NamedTuple):
+    """What the exporter has noted of a node's source."""
+
+    module: str = ""
+    #: The call in PyTorch's program, such as ``linear_2``, and the calls and tensors that it read.
+    call: str = ""
+    arguments: frozenset[str] = frozenset()
+
+    @property
+    def parameters(self) -> frozenset[str]:
+        return frozenset(name for name in self.arguments if name.startswith("p_"))
 
 
 def scopes_of(nodes: Sequence[Any], producer: str) -> list[str]:
@@ -19,6 +34,12 @@ def scopes_of(nodes: Sequence[Any], producer: str) -> list[str]:
         f"{module}.{node.op_type}" if module in parents else module or node.name or node.op_type
         for node, module in zip(nodes, modules, strict=True)
     ]
+
+
+def origin_of(node: Any, producer: str) -> Origin:
+    note = next((str(entry.value) for entry in node.metadata_props if entry.key == _FX_NODE), "")
+    call, *arguments = re.findall(r"%(\w+)", note) or [""]
+    return Origin(_module_of(node, producer), call, frozenset(arguments))
 
 
 def _module_of(node: Any, producer: str) -> str:

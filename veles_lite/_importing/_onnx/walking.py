@@ -69,7 +69,10 @@ def walk(graph: Graph, program: Program, inputs: Sequence[ends.Input]) -> Iterat
 class _Walk:
     def __init__(self, graph: Graph, program: Program) -> None:
         self._graph, self._program, self._readable = graph, program, set(operators())
-        self._weights, self._folder = Weights(graph, program.producer), Folder(program.tensors.count)
+        self._weights, self._folder = (
+            Weights(graph, program.producer, program.told_apart),
+            Folder(program.tensors.count),
+        )
         #: The layers after which a single number that is added is a bias.
         self._unbiased: set[Any] = set()
 
@@ -167,7 +170,8 @@ class _Walk:
     def _of_constants(self, step: Step, inputs: Sequence[Any], call: _Call) -> Any:
         graph, operator = self._graph, step.operator
         first: Any = inputs[0] if inputs else None
-        if operator in ("Expand", "Tile") and first.is_learned:
+        is_look_up = operator == "Gather" and first.ndim == 2 and not step.attributes.get("axis")
+        if (is_look_up or operator in ("Expand", "Tile")) and first.is_learned:
             return self._built(step, inputs)
         stays_float = step.attributes.get("to") in (None, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
         is_view = operator in _VIEWS and stays_float and is_named(first)

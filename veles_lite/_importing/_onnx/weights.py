@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections.abc import Collection
 
 import numpy as np
 
@@ -25,7 +26,8 @@ _OF_PYTORCH = re.compile(r"onnx::\w+|([a-z_]+_)?\d+")
 
 
 class Weights:
-    def __init__(self, graph: Graph, producer: str) -> None:
+    def __init__(self, graph: Graph, producer: str, told_apart: Collection[str]) -> None:
+        self._told_apart = told_apart
         self._graph, self._literal = graph, re.compile(_LITERALS.get(producer, "(?!)"))
         #: For each that is one number throughout, whether it has been used.
         self._uniform: dict[Constant, bool] = {}
@@ -44,7 +46,7 @@ class Weights:
         )
         is_derived = is_derived or bool(_OF_PYTORCH.fullmatch(name))
         base = Constant(array, name, is_learned=array.size > 1 and not is_mask, is_derived=is_derived)
-        if least == most:
+        if least == most and name not in self._told_apart:
             self._uniform[base] = False
         return dataclasses.replace(self._graph.constant(array), base=base)
 
