@@ -37,7 +37,31 @@ __kernel void channel_moments(__global const dtype *parts, __global dtype *stati
     }
 }
 
-/* From those to their group's mean and 1 / deviation, in place. */
+/* Moves the running statistics towards the mean of those of the first `samples`, with unbiased variances. */
+__kernel void track_moments(__global const dtype *statistics, __global dtype *running_mean,
+                            __global dtype *running_var, const dtype momentum, const int samples SIZES) {
+    FOR_EACH(at, CHANNELS) {
+        dtype mean = 0, variance = 0;
+        for (int sample = 0; sample < samples; sample++) {
+            mean += *FIRST_OF(statistics, sample);
+            variance += *SECOND_OF(statistics, sample);
+        }
+        running_mean[at] += momentum * (mean / samples - running_mean[at]);
+        running_var[at] += momentum * (variance / samples * PIXELS / MAX(PIXELS - 1, 1) - running_var[at]);
+    }
+}
+
+/* The running statistics in the place of each sample's. */
+__kernel void recall_sample_moments(__global const dtype *running_mean, __global const dtype *running_var,
+                                    __global dtype *statistics SIZES) {
+    FOR_EACH(item, SAMPLES * CHANNELS) {
+        const int sample = item / CHANNELS, at = item % CHANNELS;
+        *FIRST_OF(statistics, sample) = running_mean[at];
+        *SECOND_OF(statistics, sample) = running_var[at];
+    }
+}
+
+/* From the channels' moments to their group's mean and 1 / deviation, in place. */
 __kernel void group_moments(__global dtype *statistics, const dtype epsilon SIZES) {
     FOR_EACH_GROUP(group) {
         const int first = group * GROUP;
@@ -97,11 +121,12 @@ __kernel void channel_gradients(__global const dtype *parts, __global dtype *sum
     }
 }
 
-/* The line in the standardised input that fits a group's scaled errors best: its offset and its slope. */
+/* The line in the standardised input that fits a group's scaled errors best: its offset and its slope.
+ * Both are 0 where the statistics were not measured, and so do not depend on the input. */
 __kernel void group_slopes(__global const dtype *sums, __global const dtype *weights,
-                           __global dtype *slopes SIZES) {
+                           __global dtype *slopes, const int is_measured SIZES) {
     FOR_EACH_GROUP(group) {
-        const dtype share = 1 / (dtype)(GROUP * PIXELS);
+        const dtype share = is_measured / (dtype)(GROUP * PIXELS);
         dtype offset = 0, slope = 0;
         FOR_CHANNELS_OF(group) {
             const dtype scale = weights ? weights[at] : 1;

@@ -101,6 +101,7 @@ def lstm(device):
 def rarer_layers(device):
     for layers in (
         [{"type": "global_max_pooling"}],
+        [{"type": "tracked_instance_norm"}, {"type": "tracked_instance_norm", "frozen": True}],
         [{"type": "stochastic_pool_depool", "kx": 2, "ky": 2}],
         [{"type": "expression", "formula": "x * sigmoid(b * x)", "parameters": {"b": 1.0}}],
         [{"type": "drop_path"}, {"type": "activation_log_softmax", "axis": 1}],

@@ -184,9 +184,20 @@ def _standardised(call: Call, x: Tensor, variance: Tensor, mean: Tensor, epsilon
 
 @translates("instance_norm")
 def _instance_norm(call: Call, x: Tensor, *arguments: Any) -> Any:
-    weight, bias, mean, variance, measures, _, epsilon = arguments[:7]
+    weight, bias, mean, variance, measures, momentum, epsilon = arguments[:7]
     if measures:
         return call.node("InstanceNormalization", x, weight, bias, epsilon=epsilon)
+    if mean.is_constant and variance.is_constant and epsilon and math.prod(x.shape[2:]) > 1:
+        return call.node(
+            "TrackedInstanceNormalization",
+            x,
+            weight,
+            bias,
+            mean,
+            variance,
+            epsilon=epsilon,
+            momentum=momentum,
+        )
     return _standardised(call, x, variance, mean, epsilon, weight, bias)
 
 

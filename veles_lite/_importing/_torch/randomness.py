@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx.node import map_arg
 
+from veles_lite._importing._torch.recurrent import is_recurrent, loses_dropout
 from veles_lite._importing._torch.table import Call, arguments_of, module_of, name_of, translates
 from veles_lite._importing._torch.tracing import Tracer
 from veles_lite.error import BadFormatError
@@ -62,7 +63,7 @@ def random_layers(tracer: Tracer) -> Any:
     for node in _dropouts(graph):
         _mark_dropout(node, acts=node.args[2])
     for node in [node for node in graph.nodes if _is_random(node) and name_of(node.target) != _ATTENTION]:
-        if not _mark_mask(node):
+        if loses_dropout(node) if is_recurrent(node) else not _mark_mask(node):
             _tell_of_loss(tracer, node)
     return graph
 

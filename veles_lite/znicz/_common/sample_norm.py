@@ -49,6 +49,9 @@ class Grouping(NamedTuple):
 class SampleNorm(Forward):
     """``(input - mean) / sqrt(variance + epsilon) * weights + bias``, alike in training and outside it."""
 
+    #: Whether the last run took its statistics from the input.
+    _is_measured = True
+
     def __init__(
         self,
         workflow: Workflow | None,
@@ -117,6 +120,7 @@ class GDSampleNorm(GradientAfterKernels):
     epsilon: float
     _grouping: Grouping
     _statistics: Array
+    _is_measured = True
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
@@ -124,7 +128,7 @@ class GDSampleNorm(GradientAfterKernels):
 
     def numpy_run(self) -> None:
         grouping, valid = self._grouping, self.current_batch_size
-        standard, inverse = grouping.standardised(self.input, self.epsilon)
+        standard, inverse = self._standardised()
         error = self.err_output.mem.reshape(standard.shape)
         for gradient, terms in ((self.gradient_bias, error), (self.gradient_weights, error * standard)):
             if gradient:
@@ -133,8 +137,13 @@ class GDSampleNorm(GradientAfterKernels):
             return
         if self.weights:
             error = (grouping.by_parameter(error) * self.weights.mem).reshape(standard.shape)
-        fitted = grouping.centres * grouping.mean(error) + standard * grouping.mean(error * standard)
-        self.err_input.assign(((error - fitted) * inverse).reshape(self.input.shape))
+        if self._is_measured:
+            offset = grouping.mean(error) if grouping.centres else 0
+            error = error - (offset + standard * grouping.mean(error * standard))
+        self.err_input.assign((error * inverse).reshape(self.input.shape))
+
+    def _standardised(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._grouping.standardised(self.input, self.epsilon)
 
     @property
     def _learns(self) -> bool:

@@ -90,7 +90,7 @@ class GDGroupNorm(GDSampleNorm):
             gradients = self.gradient_weights or None, self.gradient_bias or None
             self.merge_(self.sums_, *gradients, self.current_batch_size)
         if self.need_err_input:
-            self.fit_(self.sums_, weights, self.slopes_)
+            self.fit_(self.sums_, weights, self.slopes_, int(self._is_measured))
             self.propagate_(*x, weights, self.err_output, self.slopes_, self.err_input)
 
     def work(self) -> tuple[int, int]:
