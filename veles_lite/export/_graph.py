@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from veles_lite._support.extras import import_extra
 from veles_lite.error import UserError
@@ -41,9 +42,9 @@ class Graph:
         self._nodes.append(self._onnx.helper.make_node(operator, names, results, name, **attributes))
         return results
 
-    def _constant(self, value: Any) -> str:
+    def _constant(self, value: Any, real: DTypeLike = np.float32) -> str:
         array = np.asarray(value)
-        array = array.astype({"f": np.float32, "b": bool}.get(array.dtype.kind, np.int64))
+        array = array.astype({"f": real, "b": bool}.get(array.dtype.kind, np.int64))
         name = f"{self._scope}/constant_{len(self._constants)}"
         self._constants.append(self._onnx.numpy_helper.from_array(array, name))
         return name

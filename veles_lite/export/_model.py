@@ -15,11 +15,11 @@ from veles_lite._support.files import replacing
 from veles_lite._support.origin import still_holds
 from veles_lite.export._graph import OPSET, ExportError, Graph
 from veles_lite.export._padding import PaddedPorts
-from veles_lite.export._preprocessing import metadata, preprocess, read_out
+from veles_lite.export._preprocessing import gives_doubles, metadata, preprocess, read_out, takes_doubles
 from veles_lite.loader.preprocessing import in_common
 from veles_lite.net import Node, Value
 from veles_lite.net._lowering import Lowered
-from veles_lite.net._onnx import FLOAT, Port, natural, planar
+from veles_lite.net._onnx import DOUBLE, FLOAT, Port, natural, planar
 from veles_lite.net._source import Arrangement
 from veles_lite.snapshots._trained import Trained
 
@@ -33,27 +33,36 @@ _COMPUTING = ("run", "numpy_run", "ocl_run")
 
 
 def export_onnx(model: Model, path: str | os.PathLike[str]) -> None:
-    """Write what ``model.predict`` computes as an ONNX model, for float32 samples at the net's input size."""
+    """Write what ``model.predict`` computes as an ONNX model, for raw samples at the net's input size."""
     write_onnx([member._net for member in model._members], path)
 
 
 def write_onnx(members: Sequence[Trained], path: str | os.PathLike[str]) -> None:
     """Several nets with the same ends give the mean of their answers."""
     graph, outputs = Graph(), members[0].outputs
-    onnx, added = graph._onnx, [_add_net(graph, trained) for trained in members]
+    has_double_input = any(not each.is_bare and takes_doubles(each.preprocessing) for each in members)
+    has_double_output = any(gives_doubles(each.preprocessing) for each in members)
+    onnx, added = (
+        graph._onnx,
+        [_add_net(graph, each, has_double_input, has_double_output) for each in members],
+    )
     if any(inputs != added[0][0] for inputs, _ in added):
         raise ExportError("The members of the ensemble take samples of different sizes.")
     for place, end in enumerate(outputs):
         answers = [names[place] for _, names in added]
-        graph._nodes.append(
-            onnx.helper.make_node("Mean" if answers[1:] else "Identity", answers, [end.name], end.name)
-        )
+        if len(answers) > 1:  # Runtimes have no Mean of doubles.
+            count = graph._constant(float(len(answers)), np.float64 if has_double_output else np.float32)
+            answers = [graph.node("Div", graph.node("Sum", *answers), count)]
+        graph._nodes.append(onnx.helper.make_node("Identity", answers, [end.name], end.name))
     inputs, preprocessing = added[0][0], in_common([trained.preprocessing for trained in members])
     if (size := sum(len(constant.raw_data) + 1000 for constant in graph._constants)) > _LARGEST_FILE:
         raise ExportError(f"The net takes {size:,} bytes, and an ONNX file holds {_LARGEST_FILE:,} at most.")
     ends = (
-        [onnx.helper.make_tensor_value_info(end.name, FLOAT, end.with_batch(_BATCH)) for end in each]
-        for each in (inputs, outputs)
+        [onnx.helper.make_tensor_value_info(end.name, kind, end.with_batch(_BATCH)) for end in each]
+        for each, kind in (
+            (inputs, DOUBLE if has_double_input else FLOAT),
+            (outputs, DOUBLE if has_double_output else FLOAT),
+        )
     )
     made = onnx.helper.make_model(
         onnx.helper.make_graph(graph._nodes, "net", *ends, graph._constants),
@@ -74,7 +83,9 @@ def write_onnx(members: Sequence[Trained], path: str | os.PathLike[str]) -> None
         raise ExportError(f"Cannot write {path}: {error.strerror}.") from error
 
 
-def _add_net(graph: Graph, trained: Trained) -> tuple[list[Arrangement], list[str]]:
+def _add_net(
+    graph: Graph, trained: Trained, has_double_input: bool, has_double_output: bool
+) -> tuple[list[Arrangement], list[str]]:
     """What it takes, and the names of its answers."""
     lowered, preprocessing, inputs, outputs, is_bare = trained
     graph._scope, ports, net = "input", {}, lowered.net
@@ -82,7 +93,7 @@ def _add_net(graph: Graph, trained: Trained) -> tuple[list[Arrangement], list[st
         ports[name] = _arriving(graph, end, value)
     if not is_bare:
         (name, port), (end,) = *ports.items(), inputs
-        shape, first = preprocess(graph, preprocessing, end.name)
+        shape, first = preprocess(graph, preprocessing, end.name, has_double_input)
         inputs, ports[name] = [Arrangement.alike(end.name, shape)], port._replace(name=first)
     padding = None
     if trained.input.lengths:
@@ -91,7 +102,7 @@ def _add_net(graph: Graph, trained: Trained) -> tuple[list[Arrangement], list[st
     _add_layers(graph, lowered, ports, padding)
     graph._scope = "output"
     leaving = (_leaving(graph, end, ports[name]) for name, end in zip(net.outputs, outputs, strict=True))
-    return inputs, [read_out(graph, preprocessing, last) for last in leaving]
+    return inputs, [read_out(graph, preprocessing, last, has_double_output) for last in leaving]
 
 
 def _arriving(graph: Graph, end: Arrangement, value: Value) -> Port:

@@ -3,23 +3,42 @@
 from __future__ import annotations
 
 import json
-import logging
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from veles_lite.error import BadFormatError
 from veles_lite.export._graph import ExportError, Graph
 from veles_lite.loader import Convert, Normalize, Preprocessing, ToLayout, View
 from veles_lite.loader.formats.base import stored_fields
-from veles_lite.loader.pipeline.normalization import SoftmaxEach, StretchEach
+from veles_lite.loader.pipeline.normalization import SoftmaxEach, StretchEach, would_blur
 from veles_lite.loader.pipeline.operation import State
 from veles_lite.loader.pipeline.sizing import at_input_size
 from veles_lite.loader.pipeline.stages import plan
+from veles_lite.net._onnx import DOUBLE, FLOAT
+
+#: The operations that pass doubles on. Any other gets float32.
+_IN_DOUBLES = (Normalize, Convert, View, ToLayout)
 
 
-def preprocess(graph: Graph, preprocessing: Preprocessing, x: str) -> tuple[tuple[int, ...], str]:
-    """The shape of the samples that `x` has to hold, and what the first layer gets of them."""
+def takes_doubles(preprocessing: Preprocessing) -> bool:
+    """Whether float32 would blur the raw samples, as it does the seconds since 1970."""
+    if preprocessing.raw_dtype != "float64":
+        return False
+    scalings = (each for each in preprocessing._operations() if isinstance(each, Normalize))
+    return np.dtype(preprocessing.dtype) != np.float64 or any(map(_needs_doubles, scalings))
+
+
+def gives_doubles(preprocessing: Preprocessing) -> bool:
+    """Whether float32 would blur the answers in the units of the targets."""
+    return preprocessing.target_normalizer is not None and _needs_doubles(preprocessing.target_normalizer)
+
+
+def preprocess(
+    graph: Graph, preprocessing: Preprocessing, x: str, is_double: bool
+) -> tuple[tuple[int, ...], str]:
+    """The shape of the samples that `x` has to hold, and what the first layer gets of them, in float32."""
     sized = at_input_size(preprocessing)
     try:
         steps = plan(sized._operations(), sized._raw_state(1))
@@ -27,21 +46,25 @@ def preprocess(graph: Graph, preprocessing: Preprocessing, x: str) -> tuple[tupl
         raise ExportError(
             f"The pipeline cannot be exported without its resizing and cropping: {error}"
         ) from None
-    if preprocessing.raw_dtype == "float64" != np.dtype(preprocessing.dtype).name:
-        logging.getLogger("veles_lite").warning(
-            "The ONNX model takes float32, which blurs a column of this net's data."
-        )
     for step in steps:
-        x = _operation(graph, step.operation, step.result, x)
-    return sized.raw_shape, x
+        if is_double and (
+            type(step.operation) not in _IN_DOUBLES or step.operation.state.dtype != np.float64
+        ):
+            x, is_double = graph.node("Cast", x, to=FLOAT), False
+        x = _operation(graph, step.operation, step.result, x, np.float64 if is_double else np.float32)
+    return sized.raw_shape, graph.node("Cast", x, to=FLOAT) if is_double else x
 
 
-def read_out(graph: Graph, preprocessing: Preprocessing, y: str) -> str:
+def read_out(graph: Graph, preprocessing: Preprocessing, y: str, is_double: bool) -> str:
     """What `Preprocessing.restore_targets` makes of `y`."""
     if preprocessing.activation is not None:
         y = graph.node(preprocessing.activation.capitalize(), y)
+    if is_double:
+        y = graph.node("Cast", y, to=DOUBLE)
     if (scaling := preprocessing.target_normalizer) is not None:
-        y = graph.node("Add", graph.node("Mul", y, np.asarray(scaling.std)), np.asarray(scaling.mean))
+        real = np.float64 if is_double else np.float32
+        std, mean = (graph._constant(values, real) for values in (scaling.std, scaling.mean))
+        y = graph.node("Add", graph.node("Mul", y, std), mean)
     return y
 
 
@@ -61,14 +84,20 @@ def metadata(preprocessing: Preprocessing) -> dict[str, str]:
     return {name: json.dumps(value) for name, value in entries.items()}
 
 
-def _operation(graph: Graph, operation: Any, result: State, x: str) -> str:
+def _needs_doubles(scaling: Normalize) -> bool:
+    is_used = np.isfinite(scaling.std)  # An infinite deviation leaves a column out.
+    return would_blur(scaling.mean, np.where(is_used, scaling.std, 0), np.dtype(np.float32))
+
+
+def _operation(graph: Graph, operation: Any, result: State, x: str, real: DTypeLike) -> str:
     node, kind, given = graph.node, type(operation), operation.state
     is_real = result.dtype in (np.float32, np.float64)
     if hasattr(operation, "export_onnx"):
         return operation.export_onnx(graph, x)
     if kind is Normalize and is_real:
         mean, scale = map(_shrunk, operation._coefficients(np.float64))
-        return node("Mul", node("Sub", x, mean) if mean.any() else x, scale)
+        centred = node("Sub", x, graph._constant(mean, real)) if mean.any() else x
+        return node("Mul", centred, graph._constant(scale, real))
     if kind is Convert and (is_real or np.can_cast(given.dtype, result.dtype)):
         return x
     if kind is View and result.dtype == given.dtype:

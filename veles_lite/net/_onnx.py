@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Protocol
 
-FLOAT, INT32, INT64, BOOL, FLOAT16 = 1, 6, 7, 9, 10  # Of onnx.TensorProto.
+FLOAT, INT32, INT64, BOOL, FLOAT16, DOUBLE = 1, 6, 7, 9, 10, 11  # Of onnx.TensorProto.
 
 
 class Port(NamedTuple):

@@ -94,6 +94,7 @@ class Program:
         ]
         #: Whether its data or its weights have 16 bits. Then all that has is widened.
         self.is_half = bool(types & {*HALVES} or self._halves or max(sizes, default=0) > 1)
+        types.update(value.type.tensor_type.elem_type for value in self.outputs)
         self.dtype = np.float64 if onnx.TensorProto.DOUBLE in types else np.float32
 
     def function(self, function: onnx.FunctionProto, opset: int) -> Body:
