@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from veles_lite._importing._onnx.programs import HALVES, Program
+from veles_lite._support.remedies import code, remedy
 from veles_lite.error import BadFormatError
 from veles_lite.net._running import as_array
 from veles_lite.znicz._building.trials import FREE_BATCH
@@ -79,10 +80,14 @@ def _input(value: onnx.ValueInfoProto, example: np.ndarray | None) -> Input:
             )
         return Input(value.name, batch_size, example.shape[1:], dtype)
     if sizes is None or None in sizes[1:]:
-        raise BadFormatError(
-            f"{label} has {f'the open sizes {spelled(sizes)}' if sizes else 'no shape'}. "
-            "Settle that with a batch of the right shape: import_model(path, example=batch)."
+        advice = remedy(
+            "Settle that with a batch of the right shape: {}.",
+            code("import_model(path, example=batch)"),
+            otherwise="Export it for inputs of one size, or fix the sizes with "
+            "`python -m onnxruntime.tools.make_dynamic_shape_fixed`.",
         )
+        found = f"the open sizes {spelled(sizes)}" if sizes else "no shape"
+        raise BadFormatError(f"{label} has {found}. {advice}")
     return Input(value.name, batch_size, tuple(filter(None, sizes[1:])), dtype)
 
 

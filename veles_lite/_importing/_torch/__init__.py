@@ -20,6 +20,7 @@ from veles_lite._importing._torch.in_place import without_writes_through_views
 from veles_lite._importing._torch.randomness import add_random_layers, random_layers
 from veles_lite._importing._torch.tracing import Tracer
 from veles_lite._importing._torch.walking import State, read_program
+from veles_lite._support.remedies import code, remedy
 from veles_lite.error import BadFormatError
 from veles_lite.net import Net
 from veles_lite.znicz._building import trials
@@ -32,10 +33,12 @@ def read_module(
     label = label or type(module).__name__
     stated = stated_by(module, label)
     if example is None and (example := stated.example()) is None:
-        raise BadFormatError(
-            f"{label} does not tell the shape of its input. Give an example, as in "
-            "import_model(model, torch.zeros(1, 3, 224, 224))."
+        advice = remedy(
+            "Give an example, as in {}.",
+            code("import_model(model, torch.zeros(1, 3, 224, 224))"),
+            otherwise="Export it to an ONNX file for inputs of one size, and give that.",
         )
+        raise BadFormatError(f"{label} does not tell the shape of its input. {advice}")
     tracer = Tracer(module, batches := batches_of(example), keywords or {}, label)
     programs, training = tracer.in_evaluation(), random_layers(tracer)
     for size, program in programs.items():
