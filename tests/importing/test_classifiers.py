@@ -101,6 +101,59 @@ def test_a_classifier_is_replaced_in_kind_as_far_as_the_targets_allow(model, y, 
     assert np.array_equal(stored.run(X, device="numpy"), workflow.net.run(X, device="numpy"))
 
 
+@pytest.mark.parametrize("model", [segmenting, one_class])
+def test_a_new_head_gives_its_map_in_the_sources_layout(model):
+    net = run_on(net_of(model, SHAPE).with_new_head(), MASKS, "pixels").net
+    assert net.run(X, device="numpy").shape == (24, 3, 6, 6)
+
+
+def spelled_out(graph, x):
+    powers = graph.node("Exp", linear(graph, x, 3))
+    return graph.node("Div", powers, graph.node("ReduceSum", powers, [1]))
+
+
+TAGS = (numbers(24, 3) > 0).astype(np.float32)
+ENDS = {
+    "softmax over a map of 1 x 1": (lambda g, x: along(g, pooled(g, scores(g, x, 3)), 1), LABELS, "softmax"),
+    "softmax spelled out": (spelled_out, LABELS, "softmax"),
+    "sigmoid": (lambda g, x: g.node("Sigmoid", linear(g, x, 3)), TAGS, "binary"),
+    "tempered": (lambda g, x: g.formula("sigmoid(x0 / 2)", linear(g, x, 3)), TAGS, "binary"),
+    "clamped": (lambda g, x: g.node("Clip", g.node("Sigmoid", linear(g, x, 3)), 1e-6, 0.999), TAGS, "binary"),
+    "for each pixel": (lambda g, x: along(g, enlarged(g, scores(g, x, 3)), 1), MASKS, "pixels"),
+    "one for each pixel": (one_class, MASKS[..., None] % 2.0, "binary"),
+}
+
+
+@pytest.mark.parametrize("name", ENDS)
+def test_a_nets_own_softmax_or_sigmoid_is_applied_once(name, tmp_path):
+    model, y, loss = ENDS[name]
+    expected = (net := net_of(model, SHAPE)).run(X, device="numpy")
+    workflow = run_on(net, y, loss, gd_config={"learning_rate": 0})
+    found = veles_lite.load_model(workflow, device="numpy").predict(np.moveaxis(X, 1, -1))
+    assert_close(found.reshape(24, -1), np.moveaxis(expected, 1, -1).reshape(24, -1))
+    veles_lite.save_model(workflow, tmp_path / "run.safetensors")
+    for same in (workflow.net, veles_lite.import_model(tmp_path / "run.safetensors")):
+        assert np.array_equal(same.run(X, device="numpy"), expected)
+        assert same.signature.output.meaning == net.signature.output.meaning
+
+
+@pytest.mark.parametrize("name", ["softmax spelled out", "sigmoid"])
+def test_a_net_of_probabilities_learns_as_its_logits_would(name):
+    model, y, loss = ENDS[name]
+    nets = net_of(model, SHAPE), net_of(lambda graph, x: linear(graph, x, 3), SHAPE)
+    found, expected = (run_on(net, y, loss).net.state_dict() for net in nets)
+    assert not np.array_equal(expected["fc.weight"], nets[1].state_dict()["fc.weight"])
+    for key, values in expected.items():
+        assert_close(found[key], values)
+
+
+def test_chosen_classes_keep_their_names():
+    net = net_of(linear, SHAPE)
+    net = net._with_signature(net.signature.with_output(meaning="logits", class_names=tuple("abcdefg")))
+    assert with_classes(net, [6, 5, 4, 3, 2, 1, 0]).signature.output.class_names == tuple("gfedcba")
+    assert with_classes(net, [None, 1]).signature.output.class_names is None
+
+
 def test_all_summed_classifiers_learn_while_the_body_waits():
     net = net_of(summed, SHAPE).with_new_head()
     still, moved = (

@@ -50,7 +50,7 @@ def head_at(net: Net, output: str) -> Head | None:
         return None
     first, *others = head.classifiers
     is_chain = all(len(node.inputs) == 1 for node in head.tail)
-    if not (is_chain or others or has_scores(head)):  # Such as an embedding that is normalised.
+    if not (is_chain or others or has_scores(net, head)):  # Such as an embedding that is normalised.
         return None
     if not others and is_vector(net, first.name):
         return head
@@ -61,7 +61,7 @@ def last_layers(net: Net, output: str) -> Head | None:
     """The last dense or convolutional layers before `output`, unless anything after them has parameters."""
     reached, classifiers, tail = {output}, list[Node](), list[Node]()
     for node in (node for node in reversed(net.nodes) if node.name in reached):
-        if size_setting(node) is not None:
+        if size_setting(node) and hasattr(node.unit_class, "ACTIVATION"):  # An embedding has a size too.
             classifiers.insert(0, node)
         elif node.parameters or node._partners:
             return None
@@ -71,8 +71,11 @@ def last_layers(net: Net, output: str) -> Head | None:
     return Head(classifiers, tail) if classifiers and reached.isdisjoint(net.inputs) else None
 
 
-def has_scores(head: Head) -> bool:
-    """Whether the head has a layer that makes sense only on class scores, such as a softmax."""
+def has_scores(net: Net, head: Head) -> bool:
+    """Whether the signature takes the head's output for scores, or a layer such as a softmax does."""
+    recorded = (each for each in net._source.signature.outputs if each.layer == head.output)
+    if any(each.meaning is not None or each.class_names for each in recorded):
+        return True
     return any(map(reads_scores, head.tail)) or head.classifiers[-1].settings.get("activation") == "sigmoid"
 
 
@@ -94,7 +97,7 @@ def _gives_scores(net: Net, node: Node, head: Head) -> bool:
     """Whether a layer that runs at each pixel or step is a classifier, and not the last of a backbone."""
     if any(size_setting(net[name]) for name in net._reached_from(node.name) - {node.name}):
         return False
-    if has_scores(head):
+    if has_scores(net, head):
         return True
     x, y, output = (net._value(name) for name in (node.inputs[0], node.name, head.output))
     if y.channels != output.channels and output.axes.endswith("C"):

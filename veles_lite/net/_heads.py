@@ -57,7 +57,7 @@ def with_new_head(net: Net, per_pixel: bool | None = None) -> Net:
     if not net._source.inputs and (dense := last_dense(net)) and not (per_pixel and is_vector(net, output)):
         return _blank(net, [dense])
     head, has_maps = head_at(net, output), not is_vector(net, output)
-    if head is None or (per_pixel is False and has_maps and not has_scores(head)):
+    if head is None or (per_pixel is False and has_maps and not has_scores(net, head)):
         while output in net and (reads_scores(net[output]) or _flattens_scores(net, net[output])):
             output = net[output].inputs[0]
         return _with_added_head(net, output, bool(per_pixel))
@@ -90,7 +90,10 @@ def with_classes(net: Net, rows: Sequence[int | None]) -> Net:
     if (theirs := net._source.outputs.get(head.output)) is not None and theirs.factors == (count,):
         shape = tuple(len(rows) if size == count else size for size in theirs.shape)
         source = source.changed(outputs={head.output: theirs._replace(shape=shape, factors=(len(rows),))})
-    return new._changed(source=source)
+    new, old = new._changed(source=source), net.signature.output
+    known = [old.class_names[row] for row in rows if row is not None and old.class_names]
+    names = tuple(known) if len(known) == len(rows) else None
+    return new._with_signature(new.signature.with_output(meaning=old.meaning, class_names=names))
 
 
 def new_node(net: Net, name: str, kind: str, source: str, settings: dict[str, Any]) -> Node:
@@ -161,8 +164,19 @@ def _in_kind(net: Net, head: Head, to_input_size: bool) -> Net | None:
         if y.channels == _TRIAL_SIZE and gives_maps(new) != is_vector(net, head.output):
             if math.prod(y.sample_shape) == _TRIAL_SIZE and y.axes != "NC":
                 return _then(new, "head_scores", "reshape", shape=(-1,))
-            return _at_input_size(new) if to_input_size else new
+            new = _at_input_size(new) if to_input_size else new
+            return _in_layout_of(new, net, head.output) if y.axes != "NC" else new
     return None
+
+
+def _in_layout_of(net: Net, old: Net, name: str) -> Net:
+    """`net`, which gives its map with the channels where the source of `old` has those of its output."""
+    if name not in old._source.outputs:
+        return net
+    theirs = old._source.outputs[name]
+    if old._value(name).channels == 1 and old.signature.input.layout in ("NCHW", "NCT"):
+        theirs = theirs._replace(order=(1, 0))  # A lone channel does not show its place.
+    return net._changed(net._source.changed(outputs={net.outputs[0]: theirs}))
 
 
 def _moves_places(net: Net, node: Node) -> bool:

@@ -190,7 +190,8 @@ class StandardWorkflow(AcceleratedWorkflow):
             fitting = heads.with_head_for(self._given_net, self.evaluator.TARGETS)
             if fitting is not self._given_net:
                 self._take_layers(fitting)
-            self.layers = heads.fitted_to_loss(self.layers, self._given_net, under_softmax)
+            activation = self.evaluator._activation
+            self.layers = heads.fitted_to_loss(self.layers, self._given_net, under_softmax, activation)
         check_softmax(self.layers, under_softmax)
         (mine, theirs), net = init_attrs, self._listed_net()
         units = make_forwards(self, Plan(net, differentiate(net)), {INPUT: (parents[0], theirs)}, mine)

@@ -18,6 +18,11 @@ from veles_lite.znicz._common.softmax import APPENDED
 
 #: An entry of a resolved layer list.
 Listed = dict[str, Any]
+#: The name of the layer that takes a net's own probabilities back to logits, so that none is applied twice.
+LOGITS = "_logits"
+#: The floor keeps the gradient finite where a probability has been rounded to 0 or to 1.
+_LOGARITHM = "log(max(x0, 1e-30))"
+_LOGIT = f"{_LOGARITHM} - log(max(1 - x0, 1e-30))"
 
 
 def is_softmax(layer: Listed) -> bool:
@@ -29,21 +34,36 @@ def may_give_logits(net: Net) -> bool:
     return output is None or (output.axes == "NC" and output.channels > 1)
 
 
-def fitted_to_loss(layers: list[Listed], net: Net, under_softmax: bool) -> list[Listed]:
-    """The `layers` of `net`, with a softmax after logits, or without a new head's under another loss."""
+def fitted_to_loss(
+    layers: list[Listed], net: Net, under_softmax: bool, activation: str | None
+) -> list[Listed]:
+    """The `layers` of `net` with the end that the loss needs.
+
+    `activation` is the softmax or sigmoid that the loss applies itself, as prediction then does.
+    """
     *body, last = layers
     if under_softmax and last["type"] == built_in_type("activation_softmax") and may_give_logits(net):
         return [*body, last | {"type": APPENDED, "->": {}, "<-": {}}]  # A second softmax would blunt it.
-    if under_softmax and not is_softmax(last):
-        return resolve_layers([*layers, {"type": APPENDED, "name": APPENDED}])
-    if not under_softmax and last["type"] == "softmax" and net.nodes[-1].output is None:
-        return [*body, last | {"type": "all2all"}]
-    return layers
+    if is_softmax(last):
+        is_needless = not under_softmax and last["type"] == "softmax" and net.nodes[-1].output is None
+        return [*body, last | {"type": "all2all"}] if is_needless else layers
+    added = []
+    if under_softmax:
+        activation = "softmax"
+    if activation and net.outputs == (last["name"],) and net.signature.output.is_probability:
+        formula = _LOGIT if activation == "sigmoid" else _LOGARITHM
+        added.append({"type": built_in_type("expression"), "name": LOGITS, "formula": formula})
+    if under_softmax:
+        added.append({"type": APPENDED, "name": APPENDED})
+    return resolve_layers([*layers, *added]) if added else layers
 
 
 def without_softmax(net: Net) -> Net:
-    """Without the one that `fitted_to_loss` appended."""
-    return net._bypassing(net.outputs[0]) if net.nodes[-1].name == APPENDED else net
+    """The net without the layers that `fitted_to_loss` has appended."""
+    for name in (APPENDED, LOGITS):
+        if net.nodes[-1].name == name:
+            net = net._bypassing(name)
+    return net
 
 
 def with_head_for(net: Net, targets: str) -> Net:
