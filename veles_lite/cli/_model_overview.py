@@ -7,7 +7,7 @@ from typing import Any
 
 from veles_lite._importing._hub import is_repository
 from veles_lite._support.text import table
-from veles_lite.error import LoaderError, UserError
+from veles_lite.error import UserError
 from veles_lite.finetuning import _recipe
 from veles_lite.finetuning._backbone import Backbone, open_backbone, picture_shape
 from veles_lite.loader.formats.tables import TableFormat
@@ -29,12 +29,7 @@ def is_model(source: str) -> bool:
 
 
 def about_model(source: str, size: Any) -> list[str]:
-    try:
-        backbone = open_backbone(source, size)
-    except LoaderError as error:
-        if is_repository(source) and not Path(source).exists():
-            error.add_note("It was taken for a hub name, since there is no such file or folder.")
-        raise
+    backbone = open_backbone(source, size)
     net = backbone.net
     count = sum(map(parameter_count, net.nodes))
     opening = f"Model: {source}, with {len(net.nodes):,} layers and {count:,} parameters."

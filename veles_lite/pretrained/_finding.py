@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import os
 import re
 from pathlib import Path
@@ -25,6 +27,7 @@ def find(source: str | os.PathLike[str]) -> Path:
     if file.is_file():
         return file
     if name := _hub_name(source):
+        announce(**name.groupdict())
         return _download(**name.groupdict())
     neighbours = [str(other) for other in file.parent.glob("*.safetensors")]
     hint = nearest_hint(file, neighbours) if neighbours else "A hub name has the form 'owner/model'."
@@ -40,7 +43,29 @@ def _hub_name(source: object) -> re.Match[str] | None:
 
 
 def _hub(repo_id: str) -> Any:
-    return import_extra("huggingface_hub", "hub", f"Loading {repo_id!r} from the hub")
+    purpose = f"There is no file or folder {repo_id}. Loading a model of that name from the hub"
+    return import_extra("huggingface_hub", "hub", purpose)
+
+
+def announce(repo_id: str, revision: str | None) -> None:
+    """Say that the hub is asked, since the name may be a mistyped path. A first download is a warning."""
+    hub, level = _hub(repo_id), logging.WARNING
+    with contextlib.suppress(Exception):  # A name that the client rejects is reported when it is fetched.
+        files = (_MODEL_FILE, "config.json")
+        if any(isinstance(hub.try_to_load_from_cache(repo_id, x, revision=revision), str) for x in files):
+            level = logging.INFO
+    how = "taken from the hub, or from its cache" if level == logging.INFO else "downloaded from the hub"
+    logging.getLogger("veles_lite").log(level, "%s is no local file or folder, so it is %s.", repo_id, how)
+
+
+def hub_failure(what: str, repo_id: str, error: Exception) -> LoaderError:
+    """The error to raise where the client's `error` kept the hub from giving `what`."""
+    # Its first line is a status. The reason stands further down, or in the error that it wraps.
+    lines = f"{error}\n{error.__cause__ or ''}".splitlines()
+    cause = "\n  ".join(dict.fromkeys(filter(None, lines))) or type(error).__name__
+    return LoaderError(
+        f"There is no file or folder {repo_id}, and the hub did not give {what} of {repo_id!r}: {cause}"
+    )
 
 
 def _download(repo_id: str, revision: str | None, file: str = _MODEL_FILE) -> Path:
@@ -48,10 +73,7 @@ def _download(repo_id: str, revision: str | None, file: str = _MODEL_FILE) -> Pa
     try:
         return Path(hub.hf_hub_download(repo_id, file, revision=revision))
     except Exception as error:  # The hub's errors share no base with those of its HTTP client.
-        # Its first line is a status. The reason stands further down, or in the error that it wraps.
-        lines = f"{error}\n{error.__cause__ or ''}".splitlines()
-        cause = "\n  ".join(dict.fromkeys(filter(None, lines))) or type(error).__name__
-        raise LoaderError(f"The hub did not give {file} of {repo_id!r}: {cause}") from error
+        raise hub_failure(file, repo_id, error) from error
 
 
 def require_extra(source: object) -> None:

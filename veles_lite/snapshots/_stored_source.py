@@ -14,11 +14,18 @@ from veles_lite.net._source import Arrangement, Source
 _ARRANGED = ("inputs", "outputs", "arrays")
 
 
-def describe_source(source: Source) -> dict[str, Any] | None:
-    if not source.inputs:
+def describe_source(net: Net) -> dict[str, Any] | None:
+    """Of the layers that the net still has."""
+    if not (source := net._source).inputs:
         return None
+    names = {*net.inputs, *(node.name for node in net.nodes)}
     arranged = {
-        field: {key: x and _as_lists(x) for key, x in getattr(source, field).items()} for field in _ARRANGED
+        field: {
+            key: x and _as_lists(x)
+            for key, x in getattr(source, field).items()
+            if key.partition("/")[0] in names
+        }
+        for field in _ARRANGED
     }
     return arranged | {"others": source.others, "built_in": list(source.built_in), "aliases": source.aliases}
 

@@ -17,6 +17,8 @@ from veles_lite.pretrained._finding import _MODEL_FILE, _hub_name
 from veles_lite.snapshots._container import BEST, LAST, checksum_of
 
 _BARE_SIZE = (224, 224)
+#: Weights without a config tell nothing of their pictures, and a ResNet's last dense layer gives logits.
+_BARE = Stated(meaning="logits", has_head=None)
 
 
 def is_repository(source: Any) -> bool:
@@ -34,7 +36,10 @@ def is_repository(source: Any) -> bool:
 def read_repository(source: str | os.PathLike[str], example: Any = None) -> Net:
     repository = Repository(source)
     config = repository.settings(CONFIG)
-    stated = stated_in(config, repository.image_processor(), repository.label)
+    processor = repository.image_processor()
+    stated = stated_in(config, processor, repository.label)
+    if not processor and "architecture" not in config and (stated.size or "num_channels" in config):
+        repository.require_listing()
     batch = stated.example() if example is None else example
     if _MODEL_FILE in repository.files and (form := resnets.form_in(config)) is not None:
         checkpoint = Checkpoint(repository.fetch(_MODEL_FILE), repository.label)
@@ -56,4 +61,4 @@ def read_bare_resnet(path: str | os.PathLike[str], example: Any = None) -> Net:
     """The ResNet whose ``state_dict`` a safetensors file holds, at 224 x 224 unless given `example`."""
     checkpoint = Checkpoint(Path(path).expanduser(), str(path))
     net = resnets.read_resnet(checkpoint, resnets.form_of(checkpoint), example, _BARE_SIZE)
-    return with_stated(net, Stated(meaning="logits", has_head=None))
+    return with_stated(net, _BARE)

@@ -7,9 +7,17 @@ import os
 from pathlib import Path
 from typing import Any
 
-from veles_lite.error import BadFormatError
+from veles_lite.error import BadFormatError, LoaderError
 from veles_lite.pretrained._checkpoints import Checkpoint
-from veles_lite.pretrained._finding import _MODEL_FILE, _PICKLE_SUFFIXES, _download, _hub, _hub_name
+from veles_lite.pretrained._finding import (
+    _MODEL_FILE,
+    _PICKLE_SUFFIXES,
+    _download,
+    _hub,
+    _hub_name,
+    announce,
+    hub_failure,
+)
 
 CONFIG = "config.json"
 _INDEX = f"{_MODEL_FILE}.index.json"
@@ -22,15 +30,27 @@ class Repository:
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
         self.label, self._folder, self._remote = os.fspath(source), Path(source).expanduser(), None
+        #: Why the hub gave no listing, if `files` are only those in the client's cache.
+        self._failure: LoaderError | None = None
         if not self._folder.is_dir() and (name := _hub_name(source)):
             hub, remote = _hub(name["repo_id"]), name.groupdict()
+            announce(**remote)
             try:
                 self.files, self._remote = sorted(hub.list_repo_files(**remote)), remote
                 return
-            except Exception:  # Offline, the client's cache is the folder. Or else the download tells why.
+            except Exception as error:  # The hub's errors share no base with those of its HTTP client.
+                self._failure = hub_failure("the files", name["repo_id"], error)
+            try:
                 self._folder = _download(**remote, file=CONFIG).parent
+            except LoaderError:
+                raise self._failure from None
         found = (path for pattern in ("*", "onnx/*") for path in self._folder.glob(pattern))
         self.files = sorted(path.relative_to(self._folder).as_posix() for path in found if path.is_file())
+
+    def require_listing(self) -> None:
+        """Call this before a file is taken not to exist. The cache may just lack it."""
+        if self._failure is not None:
+            raise self._failure
 
     def fetch(self, name: str) -> Path:
         return _download(**self._remote, file=name) if self._remote else self._folder / name
@@ -74,6 +94,7 @@ class Repository:
         places = self.settings(_INDEX).get("weight_map")
         names = sorted(set(map(str, places.values()))) if isinstance(places, dict) else [_MODEL_FILE]
         if missing := [name for name in names if name not in self.files]:
+            self.require_listing()
             pickles = [name for name in self.files if name.endswith(_PICKLE_SUFFIXES)]
             why = (
                 f" Its {pickles[0]!r} is a pickle, which can run code, and is never opened."
