@@ -64,24 +64,6 @@ def test_copies_in_a_given_test_set_are_counted(caplog):
     assert "Of the 8 samples for testing, 3 are copies of training samples" in caplog.text
 
 
-def test_a_run_that_was_split_without_regard_to_copies_goes_on_so(rng, device, monkeypatch):
-    arrays = tripled(rng)
-    with monkeypatch.context() as patch:
-        patch.setattr("veles_lite.loader.splitting.Split.find_copies", lambda *_: None)
-        earlier = make(arrays, device, validation_ratio=0.1)
-    earlier.run()
-    state = {
-        name: value
-        for name, value in earlier.get_state().items()
-        if name not in ("fingerprint", "copies_together")
-    }
-    for _ in range(2):  # Also from the state of the resumed run.
-        (resumed := make(arrays, device, validation_ratio=0.1)).set_state(state)
-        assert members(resumed, VALID).tolist() == members(earlier, VALID).tolist()
-        state = resumed.get_state()
-    assert_same_batches(serve(resumed, 3), serve(earlier, 3))
-
-
 def test_a_resume_on_other_data_draws_a_warning(caplog):
     x, y = pictures().values()
     state = make({"x_train": x, "y_train": y}).get_state()

@@ -23,6 +23,9 @@ class StoredRun:
     #: The set of each sample, or -1 for none, and the settings that split them so. Older runs lack both.
     sets: np.ndarray | None = None
     split_settings: str | None = None
+    #: The short digests of all samples that the net has been trained on, and how those were read.
+    trained: np.ndarray | None = None
+    read_as: str | None = None
     #: Whether an older run kept copies on one side of its split, which was at random.
     copies_together: bool = False
 

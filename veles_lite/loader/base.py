@@ -13,7 +13,7 @@ from veles_lite._support.spelling import nearest_hint
 from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
-from veles_lite.loader._findings import Findings, quoted
+from veles_lite.loader._findings import Findings, listed, quoted
 from veles_lite.loader._labels import as_labels, number_labels
 from veles_lite.loader._schedule import TEST, TRAIN, VALID, Position, Schedule
 from veles_lite.loader._settings import is_number, whole_number
@@ -26,6 +26,7 @@ from veles_lite.loader.pipeline.operation import Operation, State
 from veles_lite.loader.pipeline.stages import HostStages, plan
 from veles_lite.loader.preprocessing import Preprocessing
 from veles_lite.loader.splitting import Split
+from veles_lite.loader.splitting.choosing import SPLITS, choose
 from veles_lite.memory import Array
 from veles_lite.mutable import Bool
 from veles_lite.workflow import Workflow
@@ -63,6 +64,7 @@ class Loader(AcceleratedUnit):
     Samples are numbered through the classes TEST, VALID and TRAIN, in this order. Where there are no
     VALID samples, `validation_ratio` of the TRAIN ones are served as such, under their own numbers.
     With ``fold=(k, count)``, the TEST samples are instead the k-th share of the TRAIN ones, from 1.
+    `split` is ``"random"`` or ``"time"``, which holds out the latest samples; by default the data decides.
     """
 
     MAPPING: ClassVar[str]
@@ -90,6 +92,7 @@ class Loader(AcceleratedUnit):
         shuffle_limit: int | None = None,
         train_ratio: float = 1.0,
         fold: tuple[int, int] | None = None,
+        split: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(workflow, **kwargs)
@@ -98,13 +101,15 @@ class Loader(AcceleratedUnit):
             raise ConfigError(f"validation_ratio is at least 0 and below 1, not {validation_ratio!r}.")
         if not (is_number(train_ratio) and 0 < train_ratio <= 1):
             raise ConfigError(f"train_ratio is above 0 and at most 1, not {train_ratio!r}.")
+        if split is not None and split not in SPLITS:
+            raise ConfigError(f"split is {' or '.join(map(repr, SPLITS))}, not {split!r}.")
         if targets not in _TARGETS:
             raise ConfigError(f"targets cannot be {targets!r}. {nearest_hint(targets, _TARGETS)}")
         self._batch_size = whole_number("minibatch_size", minibatch_size, 1)
         #: The rows of this process's minibatch Arrays, and a full minibatch's size over all processes.
         self.max_minibatch_size = self.max_total_minibatch_size = self._batch_size
         self.validation_ratio, self.train_ratio, self.targets = validation_ratio, train_ratio, targets
-        self.fold = fold
+        self.fold, self.split = fold, split
         self.normalization_type = check_type(normalization_type or "auto")
         self.normalization_parameters = dict(normalization_parameters or {})
         self.shuffle_limit = (
@@ -131,6 +136,7 @@ class Loader(AcceleratedUnit):
         self.train_ended, self.epoch_ended = Bool(), Bool()
         self._next = Position(TRAIN, 1, 0)
         self._next_test: Position | None = None
+        self._earlier_data: Mapping[str, Any] | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -226,6 +232,13 @@ class Loader(AcceleratedUnit):
             self._findings_.warn()
         return None
 
+    def continue_after(self, data: Mapping[str, Any] | None) -> None:
+        """Validate on no sample that an earlier run was trained on. `data` is that of its snapshot.
+
+        Call it before ``initialize``. Only a loader of a whole data set can tell samples apart.
+        """
+        self._earlier_data = data
+
     def begin_test(self) -> None:
         """Serve the TEST samples once from the next run on, then go on where training stood."""
         if not self.class_lengths[TEST]:
@@ -289,6 +302,10 @@ class Loader(AcceleratedUnit):
         if refitted:
             self._connect()
 
+    def _split_record(self) -> dict[str, Any]:
+        """What a snapshot keeps of the split."""
+        return {}
+
     def _stand_by(
         self, rows: int, class_names: list[str] | None, targets: tuple[int, ...], dtype: Any
     ) -> None:
@@ -345,7 +362,7 @@ class Loader(AcceleratedUnit):
             labels += self.raw_minibatch_labels[: len(raw)]
         if None in labels:
             raise LoaderError(f"fill_minibatch of {self} must set raw_minibatch_labels.")
-        self._apply(self._number_labels(labels))
+        self._apply(choose(self._number_labels(labels), self.split, None, {}, None, self._findings_))
         self._raw_state_ = State(data.shape[1:], data.dtype, len(data))
         chunks = (raw for raw, _ in self._read(self._schedule_.members[TRAIN]))
         name = self.normalization_type.replace("auto", "none")
@@ -369,9 +386,16 @@ class Loader(AcceleratedUnit):
         shuffles = math.inf if self.shuffle_limit is None else self.shuffle_limit
         self._schedule_ = Schedule(split.members(), self.max_total_minibatch_size, shuffles, sample_bytes)
         self.class_lengths = list(self._schedule_.lengths)
+        if not self.class_lengths[TRAIN]:
+            raise LoaderError(
+                f"{self.description} has no training samples left beside those that are held out."
+            )
         if self.has_labels:
             labels = self._labels_[self._schedule_.members[TRAIN]]
             self.training_mean = np.bincount(labels, minlength=self.unique_labels_count) / len(labels)
+            if split.times is not None and len(late := np.setdiff1d(self._labels_, labels)):
+                names = listed([quoted(self.reversed_labels_mapping[label]) for label in late])
+                self._findings_.doubt(f"No sample before those that are held out has the class {names}.")
 
     def _fill(self, indices: np.ndarray) -> np.ndarray:
         """Have the subclass write these samples, and return their rows."""

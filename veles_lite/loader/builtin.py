@@ -51,6 +51,7 @@ class _DatasetLoader(FullBatchLoader):
         self.original_data = dataset.samples
         self.original_labels = self.original_targets = dataset.answers
         self.original_weights, self._name_of_ = dataset.weights, dataset.name_of
+        self.original_groups, self._dates_, self._refit_ = dataset.groups, dataset.times, dataset.refit
         self._label_names_, self._reader_ = dataset.label_names, dataset.reader
         self._findings_, self._answer_source_ = findings_of(dataset, self.targets), dataset.answer_source
         if self.targets == "values" and dataset.label_names and np.asarray(dataset.answers).ndim == 1:
@@ -62,8 +63,9 @@ class _DatasetLoader(FullBatchLoader):
 class ArrayLoader(_DatasetLoader):
     """Serves ``arrays["x_train"]`` and ``["y_train"]``, and their ``_valid`` and ``_test`` kin if given.
 
-    ``w_train`` weighs the samples, and ``lengths_train`` has the lengths of padded sequences. A data frame is
-    read as a table, with the ``"file"`` loader's settings for one.
+    ``w_train`` weighs the samples, ``groups_train`` names the groups that validation keeps together, and
+    ``lengths_train`` has the lengths of padded sequences. A data frame is read as a table, with the
+    ``"file"`` loader's settings for one.
     """
 
     MAPPING = "arrays"

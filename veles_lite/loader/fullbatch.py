@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,14 @@ from veles_lite.backends import OpenCLDevice
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader._digests import digests_of, fingerprint
 from veles_lite.loader._feed import Feed, Minibatch, NumpyFeed, OpenCLFeed, Store
-from veles_lite.loader._findings import listed
+from veles_lite.loader._findings import Findings, listed
 from veles_lite.loader._residence import gathered, should_stream
 from veles_lite.loader._schedule import TEST, TRAIN, VALID, Position
 from veles_lite.loader._settings import whole_number
+from veles_lite.loader._stored_run import StoredRun, stored_run
 from veles_lite.loader._targets import Masks, Targets, checked_targets, checked_weights, strata_of
 from veles_lite.loader.base import Loader
-from veles_lite.loader.formats.base import is_padded
+from veles_lite.loader.formats.base import Format, is_padded
 from veles_lite.loader.formats.dataset import ArraySamples, Samples, refuse_non_finite
 from veles_lite.loader.pipeline.chain import (
     complete,
@@ -37,6 +39,10 @@ from veles_lite.loader.pipeline.normalization import Normalize, check_type, fit
 from veles_lite.loader.pipeline.operation import Operation, State, as_operation
 from veles_lite.loader.pipeline.padding import describe_steps
 from veles_lite.loader.pipeline.stages import HostStages, plan, state_after
+from veles_lite.loader.splitting import Split, history
+from veles_lite.loader.splitting.choosing import choose
+from veles_lite.loader.splitting.copies import find_copies
+from veles_lite.loader.splitting.windows import find_windows
 from veles_lite.memory import Array, aligned_zeros
 from veles_lite.workflow import Workflow
 
@@ -51,7 +57,8 @@ class FullBatchLoader(Loader):
     """The base of loaders of a whole data set.
 
     A subclass defines ``load_data``, which sets `class_lengths`, `original_data`, and `original_labels`
-    or `original_targets`; and perhaps `original_weights`, by which each sample counts in the loss.
+    or `original_targets`; and perhaps `original_weights`, by which each sample counts in the loss, and
+    `original_groups`, which are equal for the samples that validation must keep together.
 
     `original_data` is an Array or an ndarray, or anything else with ``shape`` and ``dtype`` that can be
     indexed by an array of sample numbers. The last kind is streamed, and read from several threads.
@@ -61,6 +68,7 @@ class FullBatchLoader(Loader):
     original_labels: Any
     original_targets: Any
     original_weights: Any
+    original_groups: Any
 
     def __init__(
         self,
@@ -95,6 +103,7 @@ class FullBatchLoader(Loader):
         #: Names for the labels 0, 1, ..., where a source has numbered them.
         self._label_names_: list[str] | None = None
         self._split_: Any = None
+        self._record_: dict[str, Any] = {}
         self._resident_ = Array()
         self._bytes_on_disk_: int | None = None
         self._fingerprint_ = ""
@@ -182,22 +191,14 @@ class FullBatchLoader(Loader):
         return raw
 
     def get_state(self) -> dict[str, Any]:
-        together = self._split_ is not None and self._split_.keys is not None
-        return super().get_state() | {"fingerprint": self._fingerprint_, "copies_together": together}
+        return super().get_state() | {"fingerprint": self._fingerprint_}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        if "next_minibatch" in state and self._split_ is not None:  # The run goes on, and is not only tested.
-            if state.get("fingerprint", self._fingerprint_) != self._fingerprint_:
-                self.warning(
-                    "The samples or labels of %s are not those that the stored run had.", self.description
-                )
-            if self._split_.keys is not None and "epoch_number" in state and not state.get("copies_together"):
-                self.warning(
-                    "The stored run let copies fall on both sides of the validation split, and goes on so."
-                )
-                self._split_.keys = None
-                self._apply(self._split_, self._bytes_on_disk_)
-                self._connect()
+        goes_on = "next_minibatch" in state and self._split_ is not None  # Else the run is only tested.
+        if goes_on and state.get("fingerprint", self._fingerprint_) != self._fingerprint_:
+            self.warning(
+                "The samples or labels of %s are not those that the stored run had.", self.description
+            )
         super().set_state(state)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -221,29 +222,30 @@ class FullBatchLoader(Loader):
 
     def _forget_originals(self) -> None:
         self.original_data, self.original_labels, self.original_targets = Array(), [], Array()
-        self.original_weights = None
+        self.original_weights = self.original_groups = None
+        #: What a data set's ``times`` and ``refit`` are.
+        self._dates_: Mapping[str, np.ndarray] = {}
+        self._refit_: Callable[[np.ndarray], tuple[Samples, Format]] | None = None
 
     def _prepare(self) -> None:
         samples = self._samples_ = self._checked_samples()
         self._split_ = self._number_labels(self.original_labels, self._label_names_)
         (operations, tail), form = split_tail(self.pipeline), self._reader_.form
-        normalization, has_own = (
-            self.normalization_type,
-            any(isinstance(step, Normalize) for step in operations),
-        )
+        normalization, has_own = self.normalization_type, any(isinstance(x, Normalize) for x in operations)
         if normalization == "auto" and not has_own:
             normalization = self._reader_.normalization
         is_normalized = has_own or normalization not in ("auto", "none")
         state = self._raw_state_ = raw_state(samples, self.max_minibatch_size, is_normalized, form)
-        operations = [*[ToLayout("NTC")] * (state.layout == "NCT"), *operations]
+        operations = [ToLayout("NTC"), *operations] if state.layout == "NCT" else operations
         plan([*operations, *tail], state)  # A broken chain is refused before any data is read.
-        self._place_samples(operations)
+        if samples.is_encoded:  # They are decoded once, before they are compared.
+            self._place_samples(operations)
         values = self._take_answers()
-        self._examine(
-            self._samples_ if samples.is_encoded else samples, self._labels_ if values is None else values
-        )
         self._bytes_on_disk_ = samples.sample_bytes if samples.on_disk or samples.is_encoded else None
-        self._apply(self._split_, self._bytes_on_disk_)
+        self._divide(self._labels_ if values is None else values)
+        if not samples.is_encoded:
+            state = self._raw_state_ = raw_state(self._samples_, self.max_minibatch_size, is_normalized, form)
+            self._place_samples(operations)
         train = self._schedule_.members[TRAIN]
         fitted = train[:: -(-len(train) * state.size // _MOST_VALUES_FITTED)]
         self._operations_ = complete(
@@ -282,18 +284,67 @@ class FullBatchLoader(Loader):
             self._split_.labels = strata_of(values)
         return values
 
-    def _examine(self, samples: Samples, answers: np.ndarray | None) -> None:
-        """Take the data's fingerprint and look for copies, unless that is too much to read."""
-        digests = samples.digests
-        if digests is None and not samples.prefers_streaming:
-            if len(samples) * samples.sample_bytes <= _MOST_BYTES_EXAMINED:
-                digests = digests_of(samples)
-            else:
-                self._findings_.say("The samples are too large to be searched for copies, or for changes.")
-        if digests is not None:
-            self._split_.find_copies(samples, digests, self._findings_)
-        tests = self.class_lengths[TEST]
+    def _divide(self, answers: np.ndarray | None) -> None:
+        """Split the samples, and read them anew where reading learns from those for training."""
+        tests, stored, earlier = self.class_lengths[TEST], stored_run(), self._earlier_data
+        digests, read_as = self._digests(), json.dumps(self._reader_.to_stored(), sort_keys=True)
+        read_as = fingerprint(np.frombuffer(read_as.encode(), np.uint8), self._samples_.shape[1:])
+        split = self._split_ = self._chosen_split(digests, stored)
+        if earlier is not None and stored is None and self._may_share_samples(earlier):
+            split.is_known = history.known_samples(split, digests, read_as, earlier, self._findings_)
+        self._apply(split, self._bytes_on_disk_)
+        train, trained = self._schedule_.members[TRAIN], None
+        if stored is not None:
+            trained, read_as = stored.trained, stored.read_as or read_as
+        if trained is None and digests is not None:
+            before = (earlier or {}).get("trained") if split.is_known is not None else None
+            trained = history.short_digests(digests[train])
+            trained = np.unique(trained) if before is None else np.union1d(trained, before)
+        sets, settings = split.sets(self._schedule_.members), history.settings_of(split, self.split)
+        self._record_ = {"sets": sets, "split_settings": settings, "trained": trained, "read_as": read_as}
+        if self._refit_ is not None and len(train) < split.lengths[TRAIN]:
+            before, (self._samples_, self._reader_) = self._samples_, self._refit_(train)
+            digests = digests if self._samples_ is before else self._digests()
         self._fingerprint_ = fingerprint(*(part[tests:] for part in (digests, answers) if part is not None))
+
+    def _digests(self) -> np.ndarray | None:
+        samples = self._samples_
+        if samples.digests is not None or samples.prefers_streaming:
+            return samples.digests
+        if len(samples) * samples.sample_bytes <= _MOST_BYTES_EXAMINED:
+            return digests_of(samples)
+        self._findings_.say("The samples are too large to be searched for copies, overlaps or changes.")
+        return None
+
+    def _chosen_split(self, digests: np.ndarray | None, stored: StoredRun | None) -> Split:
+        samples, form, groups, windows = self._samples_, self._reader_.form, self.original_groups, None
+        split = self._split_ if stored is None else history.with_its_sets(self._split_, stored)
+        if groups is not None and np.shape(groups) != (len(samples),):
+            raise LoaderError(
+                f"{self.description} has groups of the shape {np.shape(groups)}, not one a sample."
+            )
+        if groups is not None and np.asarray(groups).dtype.kind != "i":
+            groups = np.unique_inverse(groups)[1]
+        if digests is not None:
+            find_copies(split, samples, digests, self._findings_)
+            # Arrays without a layout may well be signals, which have come as grey pictures.
+            if form or (samples.dtype != np.uint8 and samples.shape[3:] in ((), (1,))):
+                windows = find_windows(samples, form.step_axis if form else 0, split.lengths[TRAIN])
+        reasons = Findings(doubts=self._findings_.doubts)
+        chosen = choose(
+            split, self.split, None if groups is None else np.asarray(groups), self._dates_, windows, reasons
+        )
+        if stored and (earlier := history.as_stored(chosen, split, self.split, stored, self._findings_)):
+            return earlier
+        self._findings_.facts += reasons.facts
+        return chosen
+
+    def _may_share_samples(self, earlier: Mapping[str, Any]) -> bool:
+        ours, theirs = self.class_names, earlier.get("class_names")
+        return not set(ours).isdisjoint(theirs) if ours and theirs else ours == theirs
+
+    def _split_record(self) -> dict[str, Any]:
+        return self._record_
 
     def _checked_samples(self) -> Samples:
         data = self.original_data

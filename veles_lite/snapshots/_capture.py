@@ -66,6 +66,7 @@ def describe_data(workflow: Workflow) -> dict[str, Any] | None:
         "class_lengths": list(map(int, loader.class_lengths)),
         "class_names": loader.class_names,
         "sample_shape": list(loader.sample_shape),
+        **loader._split_record(),
     }
 
 

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from veles_lite import prng
 from veles_lite._engine.finding import first, keyed_units
 from veles_lite.backends import Device
 from veles_lite.error import UserError
-from veles_lite.loader import TRAIN, VALID, Loader
+from veles_lite.loader import TRAIN, VALID, FullBatchLoader, Loader
+from veles_lite.loader._stored_run import StoredRun, resuming
+from veles_lite.loader.formats.base import stored_reader
 from veles_lite.net._protocol import declared
 from veles_lite.net._state import faults_of_state
 from veles_lite.snapshots import _container
@@ -34,10 +39,52 @@ def resume(workflow: Workflow, path: str | os.PathLike[str], *, device: Device |
     A new workflow is initialized on `device`, under the stored seed. One that does not fit keeps its state.
     """
     snapshot = _container.read(path)
-    if not workflow.is_initialized:
-        prng.seed(snapshot.seed)
-        workflow.initialize(**({} if device is None else {"device": device}))
+    with resuming_data(snapshot) as run:
+        if not workflow.is_initialized:
+            prng.seed(snapshot.seed)
+            workflow.initialize(**({} if device is None else {"device": device}))
+        elif run is not None and workflow._run_seed == snapshot.seed and _reads_otherwise(workflow, run):
+            with prng._seeded(snapshot.seed):
+                workflow.initialize(device=getattr(workflow, "device", device))
     restore(workflow, snapshot)
+
+
+@contextlib.contextmanager
+def resuming_data(snapshot: Snapshot) -> Iterator[StoredRun | None]:
+    """Within this, data is read and split as it was in the run of `snapshot`."""
+    run = None
+    with snapshot.trusting():
+        data, known = snapshot.data, snapshot.net and snapshot.net["preprocessing"]
+        if data is not None and known:
+            split: dict[str, Any] = {
+                name: data.get(name) for name in ("sets", "split_settings", "trained", "read_as")
+            }
+            states = (unit["state"] for unit in snapshot.units.values())
+            run = StoredRun(
+                stored_reader(known["description"]["reader"]),
+                list(map(int, data["class_lengths"])),
+                data["class_names"],
+                copies_together=any(state.get("copies_together") for state in states),
+                **split,
+            )
+    with resuming(run):
+        yield run
+
+
+def _reads_otherwise(workflow: Workflow, run: StoredRun) -> bool:
+    """Whether a loader that knew nothing of `run` has its samples, but read or split in another way."""
+    loader = first(workflow, FullBatchLoader)
+    if loader is None or sum(run.class_lengths[VALID:]) > (split := loader._split_).lengths[TRAIN]:
+        return False
+    if loader._reader_.to_stored() != run.reader.to_stored():
+        return True
+    if run.sets is not None:
+        return not np.array_equal(run.sets, loader._split_record()["sets"])
+    return (
+        split.keys is not None
+        or split.times is not None
+        or loader.class_lengths[VALID:] != run.class_lengths[VALID:]
+    )
 
 
 def restore(workflow: Workflow, snapshot: Snapshot, test_only: bool = False) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from veles_lite._support.remedies import remedy, setting
 from veles_lite.error import BadFormatError, LoaderError
 from veles_lite.loader._findings import Findings, quoted
-from veles_lite.loader.formats.files import File
+from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.options import Group, Settings
 
 if TYPE_CHECKING:
@@ -109,6 +109,10 @@ class Format:
     def read(self, files: Sequence[File], reading: Reading) -> Iterator[Batch]:
         """The names and raw samples of `files`, in order, in as many batches as bound the memory."""
         raise LoaderError(f"The format {self.NAME!r} does not define read, so it takes only arrays.")
+
+    def working_bytes(self, upload: Upload) -> int:
+        """About how much memory `read` takes for a file, told without reading it. A server reserves that."""
+        return 8 * len(upload.content)
 
     def as_samples(self, given: Any, who: str, reading: Reading) -> Any:
         """What a program gave as samples, such as a data frame, as an array."""

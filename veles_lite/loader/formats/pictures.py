@@ -31,7 +31,7 @@ from veles_lite.loader.formats.decoding import (
     read_header,
     value_range,
 )
-from veles_lite.loader.formats.files import File
+from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.folders import list_pictures
 from veles_lite.loader.formats.options import Options, option
 from veles_lite.loader.formats.source import Source
@@ -144,6 +144,11 @@ class PictureFormat(Format, Decoding):
             assert self.table is not None
             for file in run:
                 yield from self._batches(*self.table.pictures_in(file, reading), reading)
+
+    def working_bytes(self, upload: Upload) -> int:
+        """Large pictures are reduced in strips, and small ones are copied for their colours and alpha."""
+        pixels = math.prod(read_header(upload).size)
+        return max(5 * pixels, 16 * min(pixels, 1 << 24))
 
     def as_samples(self, given: Any, who: str, reading: Reading) -> Any:
         if self.table is None or (pictures := self.table.pictures_among(given, who, reading)) is None:

@@ -9,7 +9,7 @@ from veles_lite.loader._digests import digests_of
 from veles_lite.loader._findings import Findings, counted, listed, quoted
 from veles_lite.loader._labels import UNLABELLED, are_whole, as_labels, as_tags
 from veles_lite.loader.formats.dataset import Dataset
-from veles_lite.loader.splitting import are_observations
+from veles_lite.loader.splitting.copies import are_observations
 
 #: Whole numbers are taken for classes if there are at most this many different ones.
 _MOST_GUESSED_CLASSES = 30

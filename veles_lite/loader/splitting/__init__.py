@@ -1,0 +1,180 @@
+"""Which samples are for training, validation and testing."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from veles_lite import prng
+from veles_lite.error import ConfigError
+from veles_lite.loader._schedule import TEST, TRAIN, VALID
+from veles_lite.loader.splitting.windows import Windows
+
+
+@dataclasses.dataclass
+class Split:
+    """Divides the samples that the data gives for training. Its arrays have an entry for every sample."""
+
+    #: Of the sets as the data gives them.
+    lengths: list[int]
+    #: Each part of a random split gets its share of each.
+    labels: np.ndarray | None
+    validation_ratio: float
+    train_ratio: float
+    #: Which share of the training samples, from 1, of how many, stands in for the test set.
+    fold: tuple[int, int] | None = None
+    #: Equal for samples that must stay on one side.
+    keys: np.ndarray | None = None
+    #: With these the latest samples are held out, and no random ones. NaN counts as earliest.
+    times: np.ndarray | None = None
+    #: Windows that overlap later, held-out ones are not trained on.
+    windows: Windows | None = None
+    #: The samples that the net has been trained on before, and that therefore cannot validate it.
+    is_known: np.ndarray | None = None
+    #: Whether to hold samples out although the data has a validation set.
+    skips_given_validation: bool = False
+    #: What `sets` gave for a stored run. It replaces all the above.
+    stored_sets: np.ndarray | None = None
+
+    @property
+    def given(self) -> list[np.ndarray]:
+        """The numbers of the samples in the data's own three sets."""
+        return np.split(np.arange(sum(self.lengths), dtype=np.int32), np.cumsum(self.lengths)[:-1])
+
+    @property
+    def validates(self) -> bool:
+        """Whether it holds samples out for validation."""
+        return bool(self.validation_ratio) and (self.skips_given_validation or not self.lengths[VALID])
+
+    def members(self) -> list[np.ndarray]:
+        """The numbers of the TEST, VALID and TRAIN samples."""
+        members = self.given
+        if self.stored_sets is not None:
+            for kind in [*([TEST] if self.fold else []), *([VALID] if self.validates else []), TRAIN]:
+                members[kind] = members[TRAIN][self.stored_sets == kind]
+            return members
+        if self.fold is not None:
+            members[TEST], members[TRAIN] = self._fold_of(members[TRAIN], *self.fold)
+        if self.validates:
+            members[VALID], members[TRAIN] = self._validation_of(members[TRAIN])
+        if self.train_ratio < 1:
+            train = members[TRAIN]
+            members[TRAIN] = train[~_hold_out(self._strata(train, None), 1 - self.train_ratio)]
+        return members
+
+    def sets(self, members: list[np.ndarray]) -> np.ndarray:
+        """For each sample that the data gives for training, its set among `members`, or -1."""
+        sets = np.full(sum(self.lengths), -1, np.int8)
+        for kind, own in enumerate(members):
+            sets[own] = kind
+        return sets[sum(self.lengths[:TRAIN]) :]
+
+    def _validation_of(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        keys = None if self.keys is None else self.keys[samples]
+        known = None if self.is_known is None else self.is_known[samples]
+        if keys is not None and known is not None:
+            known = np.isin(keys, keys[known])
+        if self.times is not None:
+            shares = _shares(self.times[samples])
+            held = (shares >= min(1 - self.validation_ratio, shares.max())) & (shares > 0)
+            return self._apart(samples, held if known is None else held & ~known, samples)
+        held = _hold_out(self._strata(samples, keys), self.validation_ratio, keys, known)
+        if keys is not None and self.labels is not None:  # A group may hold all samples of a class.
+            lost = ~np.isin(self.labels[samples], self.labels[samples[~held]])
+            held &= ~np.isin(keys, keys[lost])
+        return samples[held], samples[~held]
+
+    def _fold_of(self, samples: np.ndarray, fold: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Groups are dealt out in turn, one class after the other. In time, a fold learns from its past."""
+        keys = self.times if self.times is not None else self.keys
+        _, firsts, groups = np.unique(samples if keys is None else keys[samples], True, True)
+        refusal = f"There is no fold {fold} of {count} in {len(firsts):,} different training samples."
+        if not 1 <= fold <= count <= len(firsts) or count < 2:
+            raise ConfigError(refusal)
+        if self.times is not None:
+            periods = (_shares(self.times[samples]) * (count + 1)).astype(int)
+            held, earlier = self._apart(samples, periods == fold, samples[periods < fold])
+            if not len(held) or not len(earlier):
+                raise ConfigError(refusal)
+            return held, earlier
+        order = prng.generator("loader", "folds").permutation(len(firsts))
+        if self.labels is not None:
+            order = order[np.argsort(self.labels[samples[firsts[order]]], kind="stable")]
+        is_held = np.isin(groups, order[fold - 1 :: count])
+        return samples[is_held], samples[~is_held]
+
+    def _apart(
+        self, samples: np.ndarray, is_held: np.ndarray, rest: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The held samples, and those of `rest` that share nothing with them."""
+        held, rest = samples[is_held], np.setdiff1d(rest, samples[is_held])
+        return held, rest if self.windows is None else rest[self.windows.end_before(rest, held)]
+
+    def _strata(self, samples: np.ndarray, keys: np.ndarray | None) -> np.ndarray:
+        """The labels. All samples of a group count as of its rarest one."""
+        if self.labels is None:
+            return np.zeros(len(samples), np.int32)
+        labels = self.labels[samples]
+        if keys is None:
+            return labels
+        by_rarity = np.argsort(np.bincount(labels)[labels], kind="stable")
+        _, rarest, groups = np.unique(keys[by_rarity], return_index=True, return_inverse=True)
+        strata = np.empty_like(labels)
+        strata[by_rarity] = labels[by_rarity[rarest]][groups]
+        return strata
+
+
+def joined(one: np.ndarray | None, other: np.ndarray) -> np.ndarray:
+    """Keys that are equal for samples which either of these links, directly or through others."""
+    if one is None:
+        return other
+    sides = [np.unique_inverse(keys)[1] for keys in (one, other)]
+    keys, before = np.arange(len(other)), None
+    while not np.array_equal(keys, before):  # type: ignore[arg-type]
+        before = keys.copy()
+        for groups in sides:
+            np.minimum.at(least := np.full(len(keys), len(keys)), groups, keys)
+            np.minimum.at(keys, keys.copy(), least[groups])  # Whole trees move, so long chains end soon.
+            keys = np.minimum(keys, least[groups])[keys]
+    return keys
+
+
+def _shares(times: np.ndarray) -> np.ndarray:
+    """For each time, the share of all that lie before it. Equal ones count half, and the first is at 0."""
+    _, places, counts = np.unique(np.nan_to_num(times, nan=-np.inf), return_inverse=True, return_counts=True)
+    shares = (np.cumsum(counts) - counts / 2) / len(times)
+    shares[0] = 0
+    return shares[places]
+
+
+def _hold_out(
+    labels: np.ndarray, ratio: float, keys: np.ndarray | None = None, is_barred: np.ndarray | None = None
+) -> np.ndarray:
+    """A mask of the training samples that go to validation: `ratio` of each label, but never its last."""
+    count, sizes = len(labels), np.bincount(labels)
+    quotas = np.minimum((sizes * ratio).astype(int), (sizes - 1).clip(0))
+    by_claim = np.argsort(quotas - sizes * ratio, kind="stable")
+    open_labels = by_claim[quotas[by_claim] < sizes[by_claim] - 1]
+    quotas[open_labels[: max(0, round(count * ratio) - quotas.sum())]] += 1
+    shuffled = prng.generator("loader", "split").permutation(count)
+    grouped = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    held = np.zeros(count, bool)
+    for own, quota in zip(np.split(grouped, np.cumsum(sizes)[:-1]), quotas.tolist(), strict=True):
+        own = own if is_barred is None else own[~is_barred[own]]
+        held[own[:quota] if keys is None else own[_whole_groups(keys[own], quota)]] = True
+    return held
+
+
+def _whole_groups(keys: np.ndarray, quota: int) -> np.ndarray:
+    """A mask of the first groups of equal keys that fit into `quota`, or else of one that nearly does."""
+    _, firsts, groups, sizes = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+    taken, order = np.zeros(len(sizes), bool), np.argsort(firsts)
+    for group in order:
+        if not quota:
+            break
+        if sizes[group] <= quota:
+            taken[group], quota = True, quota - sizes[group]
+    if not taken.any() and quota and len(sizes) > 2:
+        taken[order[0]] = True
+    return taken[groups]

@@ -1,0 +1,107 @@
+"""Finds samples that are copies of each other, which a split keeps together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from veles_lite.loader._findings import Findings, counted
+from veles_lite.loader._schedule import TEST, VALID
+from veles_lite.loader.formats.dataset import PART_TITLES, PARTS, Samples, spaced_rows
+from veles_lite.loader.splitting import Split
+
+#: Copies are a doubt from this share of a set on.
+_WORRYING_SHARE = 0.05
+_ENOUGH_REPEATS = 20
+
+
+def find_copies(split: Split, samples: Samples, digests: np.ndarray, findings: Findings) -> None:
+    """Set the split's ``keys`` if there are copies to keep together, and count them aloud."""
+    keys = digests if split.labels is None else digests + split.labels.astype(np.uint64)
+    if not (repeats := _count_repeats(keys)):
+        return
+    if _repeat_by_chance(samples, digests):
+        findings.say(
+            f"{counted(repeats, 'sample repeats', 'samples repeat')} others, "
+            "as rows with so few possible values must."
+        )
+        return
+    if split.labels is not None and are_observations(digests, split.labels):
+        findings.say(
+            f"{counted(repeats, 'sample repeats', 'samples repeat')} others. Equal inputs often differ "
+            "in their labels, so they count as separate cases, not as copies."
+        )
+        return
+    *others, train = np.split(keys, np.cumsum(split.lengths)[:-1])
+    for part in (TEST, VALID):
+        shared = int(np.isin(others[part], train).sum())
+        _tell(
+            findings,
+            shared,
+            len(others[part]),
+            f"for {PART_TITLES[PARTS[part]]}",
+            "training samples, which flatters the score.",
+        )
+    copies, fate = _count_repeats(train), ""
+    if copies and (split.fold or split.validates):
+        usual, split.keys = len(split.members()[VALID]), keys
+        fate = " They stay on one side of the validation split."
+        if 2 * len(split.members()[VALID]) < usual:
+            split.keys, fate = (
+                None,
+                " Too few differ to keep them out of validation, which flatters its score.",
+            )
+    _tell(findings, copies, len(train), "to train on", f"others.{fate}")
+
+
+def _count_repeats(keys: np.ndarray) -> int:
+    return int((np.diff(np.sort(keys)) == 0).sum())
+
+
+def are_observations(digests: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether repeated inputs, outside the commonest class, mostly come with other labels too.
+
+    Holding out one label's repeats would then leave training only their contradictions.
+    """
+    groups = (np.unique(keys, False, True, True) for keys in (digests, digests + labels.astype(np.uint64)))
+    alike, agreeing = (counts[places] for _, places, counts in groups)
+    repeated = (alike > 1) & (labels != np.bincount(labels).argmax())
+    return bool(2 * np.sum((alike > agreeing) & repeated) > max(repeated.sum(), _ENOUGH_REPEATS))
+
+
+def _tell(findings: Findings, copies: int, total: int, purpose: str, of_what: str) -> None:
+    if copies:
+        (findings.doubt if copies > _WORRYING_SHARE * total else findings.say)(
+            f"Of the {total:,} samples {purpose}, {counted(copies, 'is a copy', 'are copies')} of {of_what}"
+        )
+
+
+def _repeat_by_chance(samples: Samples, digests: np.ndarray) -> bool:
+    """Whether rows have so few possible values that new ones would repeat the known ones too.
+
+    Holding out all the repeats of a row would then hide a case from training, and not a copy.
+    """
+    if len(samples.shape) != 2:
+        return False
+    distinct = np.sort(np.unique(digests, return_index=True)[1])
+    matches = float(len(distinct))  # Expected for a new row, if the columns are independent.
+    for column in _variables(spaced_rows(samples, distinct)):
+        matches *= np.square(np.unique(column, return_counts=True)[1] / len(column)).sum()
+        if matches < 0.5:
+            return False
+    return True
+
+
+def _variables(rows: np.ndarray) -> Iterator[np.ndarray]:
+    """The columns of `rows`, with the neighbours that make one one-hot code taken together."""
+    code = np.zeros(len(rows))
+    for place, column in enumerate(rows.T, 1):
+        if not np.isin(column, (0, 1)).all():
+            yield column
+            continue
+        if code[column == 1].any():
+            yield code
+            code = np.zeros(len(rows))
+        code[column == 1] = place
+    yield code

@@ -1,0 +1,79 @@
+"""What a snapshot keeps of a split, and how a run that resumes or trains on from it keeps to that."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from veles_lite.loader._findings import Findings
+from veles_lite.loader._schedule import TEST, TRAIN, VALID
+from veles_lite.loader._stored_run import StoredRun
+from veles_lite.loader.formats.dataset import PART_TITLES, PARTS
+from veles_lite.loader.splitting import Split
+
+
+def settings_of(split: Split, asked: str | None) -> str:
+    """All that a stored split depends on, besides the seed and the samples themselves."""
+    settings = asked, float(split.validation_ratio), float(split.train_ratio), split.fold and list(split.fold)
+    return repr([split.lengths[TRAIN], split.validates, *settings])
+
+
+def with_its_sets(split: Split, stored: StoredRun) -> Split:
+    """A validation set that the stored run did not recognise stays unused."""
+    had = stored.class_lengths
+    is_unused = bool(split.lengths[VALID] and had[VALID]) and had[VALID] + had[TRAIN] == split.lengths[TRAIN]
+    return dataclasses.replace(split, skips_given_validation=is_unused)
+
+
+def as_stored(
+    chosen: Split, with_copies: Split, asked: str | None, stored: StoredRun, findings: Findings
+) -> Split | None:
+    """The stored run's split, or None if that is as `chosen`. `with_copies` keeps only copies together."""
+    if stored.sets is not None:
+        if stored.split_settings == settings_of(chosen, asked):
+            chosen.stored_sets = stored.sets
+        return None
+    earlier = with_copies if stored.copies_together else dataclasses.replace(with_copies, keys=None)
+    if all(map(np.array_equal, earlier.members(), chosen.members())):
+        return None
+    findings.doubt(
+        "The stored run was split at random, and goes on so. A new run would validate more strictly."
+    )
+    return earlier
+
+
+def short_digests(digests: np.ndarray) -> np.ndarray:
+    """Half as long. A false match only keeps a sample out of validation."""
+    return digests.astype(np.uint32)
+
+
+def known_samples(
+    split: Split, digests: np.ndarray | None, read_as: str, earlier: Mapping[str, Any], findings: Findings
+) -> np.ndarray | None:
+    """A mask of the samples that the run with the `earlier` data was trained on, if that can be told."""
+    trained = earlier.get("trained")
+    is_known = None if digests is None or trained is None else np.isin(short_digests(digests), trained)
+    if is_known is None or earlier.get("read_as") != read_as:
+        why = "does not record its samples" if trained is None else "read its samples in another way"
+        findings.doubt(
+            f"The earlier run {why}, so it may have been trained on some that are now held out, which would "
+            "flatter the score."
+        )
+    if is_known is None or not is_known.any():
+        return None
+    given = split.given
+    for kind in (TEST, VALID):
+        if count := np.count_nonzero(is_known[given[kind]]):
+            findings.doubt(
+                f"The earlier run was trained on {count:,} of the samples for {PART_TITLES[PARTS[kind]]}, "
+                "which flatters the score."
+            )
+    if split.fold:
+        findings.doubt("The earlier run was trained on samples of every fold, which flatters their scores.")
+    if split.validates:
+        count = np.count_nonzero(is_known[given[TRAIN]])
+        findings.say(f"The {count:,} samples that the earlier run was trained on stay out of validation.")
+    return is_known
