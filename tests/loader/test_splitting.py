@@ -207,8 +207,8 @@ def test_a_run_without_a_stored_split_goes_on_at_random(tmp_path, rng, monkeypat
     arrays = windows(rng, 20, 72, 12)[0]
     arrays = {name: np.concatenate([array, array[:40]]) for name, array in arrays.items()}
     with monkeypatch.context() as patch:
-        patch.setattr("veles_lite.loader.fullbatch.find_copies", lambda *_: None)
-        patch.setattr("veles_lite.loader.fullbatch.find_windows", lambda *_: None)
+        patch.setattr("veles_lite.loader.splitting.examining.find_copies", lambda *_: None)
+        patch.setattr("veles_lite.loader.splitting.examining.find_windows", lambda *_: None)
         first = new_run([{"type": "softmax"}], 1, arrays, {"pipeline": [], "layout": "NTC"})
         snapshot = saved(first, tmp_path / "a.safetensors")
     older = {name: snapshot.data[name] for name in ("class_lengths", "class_names", "sample_shape")}

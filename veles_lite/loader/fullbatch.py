@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,13 +15,12 @@ from veles_lite._support.origin import is_built_in
 from veles_lite.accelerated_units import default_dtype
 from veles_lite.backends import OpenCLDevice
 from veles_lite.error import ConfigError, LoaderError
-from veles_lite.loader._digests import digests_of, fingerprint
+from veles_lite.loader._digests import fingerprint
 from veles_lite.loader._feed import Feed, Minibatch, NumpyFeed, OpenCLFeed, Store
-from veles_lite.loader._findings import Findings, listed
+from veles_lite.loader._findings import listed
 from veles_lite.loader._residence import gathered, should_stream
 from veles_lite.loader._schedule import TEST, TRAIN, VALID, Position
 from veles_lite.loader._settings import whole_number
-from veles_lite.loader._stored_run import StoredRun, stored_run
 from veles_lite.loader._targets import Masks, Targets, checked_targets, checked_weights, strata_of
 from veles_lite.loader.base import Loader
 from veles_lite.loader.formats.base import Format, is_padded
@@ -39,10 +37,8 @@ from veles_lite.loader.pipeline.normalization import Normalize, check_type, fit
 from veles_lite.loader.pipeline.operation import Operation, State, as_operation
 from veles_lite.loader.pipeline.padding import describe_steps
 from veles_lite.loader.pipeline.stages import HostStages, plan, state_after
-from veles_lite.loader.splitting import Split, history
-from veles_lite.loader.splitting.choosing import choose
-from veles_lite.loader.splitting.copies import find_copies
-from veles_lite.loader.splitting.windows import find_windows
+from veles_lite.loader.splitting import history
+from veles_lite.loader.splitting.examining import Examination, digests_within_limits
 from veles_lite.memory import Array, aligned_zeros
 from veles_lite.workflow import Workflow
 
@@ -50,7 +46,6 @@ __all__ = ["FullBatchLoader"]
 
 #: Normalisers are fitted to evenly spaced samples where the training set has more values than this.
 _MOST_VALUES_FITTED = 1 << 28
-_MOST_BYTES_EXAMINED = 1 << 32
 
 
 class FullBatchLoader(Loader):
@@ -286,62 +281,26 @@ class FullBatchLoader(Loader):
 
     def _divide(self, answers: np.ndarray | None) -> None:
         """Split the samples, and read them anew where reading learns from those for training."""
-        tests, stored, earlier = self.class_lengths[TEST], stored_run(), self._earlier_data
-        digests, read_as = self._digests(), json.dumps(self._reader_.to_stored(), sort_keys=True)
-        read_as = fingerprint(np.frombuffer(read_as.encode(), np.uint8), self._samples_.shape[1:])
-        split = self._split_ = self._chosen_split(digests, stored)
-        if earlier is not None and stored is None and self._may_share_samples(earlier):
-            split.is_known = history.known_samples(split, digests, read_as, earlier, self._findings_)
+        samples, tests, earlier = self._samples_, self.class_lengths[TEST], self._earlier_data
+        if earlier is not None and not history.may_share_samples(self.class_names, earlier):
+            earlier = None
+        examination = Examination(samples, self._reader_, self.split, earlier, self._findings_)
+        split = self._split_ = examination.refined(self._split_, self._checked_groups(), self._dates_)
         self._apply(split, self._bytes_on_disk_)
-        train, trained = self._schedule_.members[TRAIN], None
-        if stored is not None:
-            trained, read_as = stored.trained, stored.read_as or read_as
-        if trained is None and digests is not None:
-            before = (earlier or {}).get("trained") if split.is_known is not None else None
-            trained = history.short_digests(digests[train])
-            trained = np.unique(trained) if before is None else np.union1d(trained, before)
-        sets, settings = split.sets(self._schedule_.members), history.settings_of(split, self.split)
-        self._record_ = {"sets": sets, "split_settings": settings, "trained": trained, "read_as": read_as}
-        if self._refit_ is not None and len(train) < split.lengths[TRAIN]:
-            before, (self._samples_, self._reader_) = self._samples_, self._refit_(train)
-            digests = digests if self._samples_ is before else self._digests()
+        members, digests = self._schedule_.members, examination.digests
+        self._record_ = examination.record(split, members)
+        if self._refit_ is not None and len(members[TRAIN]) < split.lengths[TRAIN]:
+            self._samples_, self._reader_ = self._refit_(members[TRAIN])
+            digests = digests if self._samples_ is samples else digests_within_limits(self._samples_)
         self._fingerprint_ = fingerprint(*(part[tests:] for part in (digests, answers) if part is not None))
 
-    def _digests(self) -> np.ndarray | None:
-        samples = self._samples_
-        if samples.digests is not None or samples.prefers_streaming:
-            return samples.digests
-        if len(samples) * samples.sample_bytes <= _MOST_BYTES_EXAMINED:
-            return digests_of(samples)
-        self._findings_.say("The samples are too large to be searched for copies, overlaps or changes.")
-        return None
-
-    def _chosen_split(self, digests: np.ndarray | None, stored: StoredRun | None) -> Split:
-        samples, form, groups, windows = self._samples_, self._reader_.form, self.original_groups, None
-        split = self._split_ if stored is None else history.with_its_sets(self._split_, stored)
-        if groups is not None and np.shape(groups) != (len(samples),):
-            raise LoaderError(
-                f"{self.description} has groups of the shape {np.shape(groups)}, not one a sample."
-            )
-        if groups is not None and np.asarray(groups).dtype.kind != "i":
-            groups = np.unique_inverse(groups)[1]
-        if digests is not None:
-            find_copies(split, samples, digests, self._findings_)
-            # Arrays without a layout may well be signals, which have come as grey pictures.
-            if form or (samples.dtype != np.uint8 and samples.shape[3:] in ((), (1,))):
-                windows = find_windows(samples, form.step_axis if form else 0, split.lengths[TRAIN])
-        reasons = Findings(doubts=self._findings_.doubts)
-        chosen = choose(
-            split, self.split, None if groups is None else np.asarray(groups), self._dates_, windows, reasons
-        )
-        if stored and (earlier := history.as_stored(chosen, split, self.split, stored, self._findings_)):
-            return earlier
-        self._findings_.facts += reasons.facts
-        return chosen
-
-    def _may_share_samples(self, earlier: Mapping[str, Any]) -> bool:
-        ours, theirs = self.class_names, earlier.get("class_names")
-        return not set(ours).isdisjoint(theirs) if ours and theirs else ours == theirs
+    def _checked_groups(self) -> np.ndarray | None:
+        if self.original_groups is None:
+            return None
+        groups = np.asarray(self.original_groups)
+        if groups.shape != (self.total_samples,):
+            raise LoaderError(f"{self.description} has groups of the shape {groups.shape}, not one a sample.")
+        return groups if groups.dtype.kind == "i" else np.unique_inverse(groups)[1]
 
     def _split_record(self) -> dict[str, Any]:
         return self._record_

@@ -50,6 +50,12 @@ def short_digests(digests: np.ndarray) -> np.ndarray:
     return digests.astype(np.uint32)
 
 
+def may_share_samples(class_names: list[str] | None, earlier: Mapping[str, Any]) -> bool:
+    """A run on quite other classes had other data."""
+    theirs = earlier.get("class_names")
+    return not set(class_names).isdisjoint(theirs) if class_names and theirs else class_names == theirs
+
+
 def known_samples(
     split: Split, digests: np.ndarray | None, read_as: str, earlier: Mapping[str, Any], findings: Findings
 ) -> np.ndarray | None:
