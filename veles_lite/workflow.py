@@ -218,6 +218,14 @@ class Workflow(Unit):
             unit.links_from, unit.links_to = links_from, links_to
         super().__setstate__(state)
 
+    def _dismantle(self) -> None:
+        """Free the data and the arrays of a workflow that will not be used again.
+
+        Its units refer to each other, so they would otherwise wait for Python's rare full collection.
+        """
+        for unit in [*self.walk(), self]:
+            vars(unit).clear()
+
     def _members(self) -> list[Unit]:
         """The own units in running order, then those that never run, and the end point last."""
         units = dict.fromkeys([*self.units_in_dependency_order, *self.units])

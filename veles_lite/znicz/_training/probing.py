@@ -1,0 +1,28 @@
+"""What a net gives for some of a loader's samples before training, for the choices that depend on it."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from veles_lite._engine.lengths import count_steps
+from veles_lite.loader import Loader
+from veles_lite.loader.formats.base import is_padded
+from veles_lite.net import Net
+from veles_lite.net._passes import drop_unused
+from veles_lite.net._shapes import with_shapes
+from veles_lite.net._source import Source
+
+
+class Probe:
+    """Runs `net` up to `layer` on raw samples, which are prepared as the initialized `loader` would."""
+
+    def __init__(self, net: Net, layer: str, loader: Loader) -> None:
+        assert loader.preprocessing is not None
+        self._preprocessing, self._device = loader.preprocessing, loader.device
+        inputs = {name: x.with_samples(self._preprocessing.sample_shape) for name, x in net.inputs.items()}
+        self._net = with_shapes(drop_unused(net._changed(Source(), inputs=inputs, outputs=[layer])))
+
+    def __call__(self, raw: np.ndarray) -> np.ndarray:
+        samples = self._preprocessing.transform(raw)
+        lengths = count_steps(samples) if is_padded(self._preprocessing.reader) else None
+        return self._net.run(samples, device=self._device, lengths=lengths)
