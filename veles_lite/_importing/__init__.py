@@ -13,9 +13,11 @@ from veles_lite.net._running import checked
 from veles_lite.snapshots._container import SnapshotError
 from veles_lite.snapshots._sources import snapshot_of
 from veles_lite.snapshots._stored_net import missing_types, stored_net
+from veles_lite.snapshots._trained import stored_preprocessing
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._training.heads import without_softmax
 from veles_lite.znicz._training.live_net import net_of
+from veles_lite.znicz._training.signatures import as_trained
 
 
 def import_net(source: Any, example: Any) -> Net:
@@ -27,7 +29,7 @@ def import_net(source: Any, example: Any) -> Net:
         return read_module(source, example)
     if is_repository(source):
         return read_repository(source, example)
-    net = without_softmax(_read(source))
+    net = _read(source)
     if example is not None:  # Our own nets leave no size open, so it has only to agree.
         checked(
             "an example", example if isinstance(example, tuple) else [example], net._inputs_as_in_source()
@@ -50,9 +52,9 @@ def _is_onnx(source: Any) -> bool:
 
 def _read(source: Any) -> Net:
     if isinstance(source, Net):
-        return source.replace()
+        return without_softmax(source.replace())
     if isinstance(source, Workflow) and (net := net_of(source, with_state=True)) is not None:
-        return net
+        return as_trained(without_softmax(net), stored_preprocessing(snapshot_of(source)))
     snapshot = snapshot_of(source)
     if (missing := missing_types(snapshot)) is None:
         raise SnapshotError(
@@ -63,4 +65,5 @@ def _read(source: Any) -> Net:
         raise SnapshotError(
             f"{snapshot.path} has the layer types {missing}: import the module that defines them."
         )
-    return stored_net(snapshot)
+    net, preprocessing = without_softmax(stored_net(snapshot)), stored_preprocessing(snapshot)
+    return net if preprocessing is None and snapshot.data is None else as_trained(net, preprocessing)

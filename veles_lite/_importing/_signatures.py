@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,11 @@ from veles_lite.error import BadFormatError
 from veles_lite.net import Net
 from veles_lite.net._classifier import classifier_of
 from veles_lite.signature import Input, Output, Signature
+
+_End = TypeVar("_End", Input, Output)
+#: The fields that the net itself cannot tell.
+_OF_INPUTS = ("resize", "value_range", "channel_order", "mean", "std", "refusal")
+_OF_OUTPUTS = ("meaning", "class_names", "threshold", "mean", "std")
 
 
 def with_types(net: Net, dtypes: Sequence[np.dtype]) -> Net:
@@ -55,11 +60,19 @@ def with_exported(net: Net, metadata: Mapping[str, str]) -> Net:
         if "signature" not in metadata:
             return net._with_signature(_of_earlier_export(signature, metadata))
         noted = Signature.from_stored(json.loads(metadata["signature"]))
-        pairs = zip(noted.outputs, signature.outputs, strict=True)
-        outputs = tuple(dataclasses.replace(theirs, layer=ours.layer) for theirs, ours in pairs)
+        inputs = tuple(
+            _with_fields(*pair, _OF_INPUTS) for pair in zip(signature.inputs, noted.inputs, strict=True)
+        )
+        outputs = tuple(
+            _with_fields(*pair, _OF_OUTPUTS) for pair in zip(signature.outputs, noted.outputs, strict=True)
+        )
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise BadFormatError(f"The metadata of the ONNX file is damaged: {error!s:.200}") from None
-    return net._with_signature(dataclasses.replace(noted, outputs=outputs))
+    return net._with_signature(Signature(inputs, outputs, signature.main))
+
+
+def _with_fields(record: _End, other: _End, names: Sequence[str]) -> _End:
+    return dataclasses.replace(record, **{name: getattr(other, name) for name in names})
 
 
 def _of_earlier_export(signature: Signature, metadata: Mapping[str, str]) -> Signature:

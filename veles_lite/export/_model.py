@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,6 +23,7 @@ from veles_lite.net._lowering import Lowered
 from veles_lite.net._onnx import DOUBLE, FLOAT, Port, natural, planar
 from veles_lite.net._source import Arrangement
 from veles_lite.snapshots._trained import Trained
+from veles_lite.znicz._training.signatures import as_exported
 
 if TYPE_CHECKING:
     from veles_lite.prediction import Model
@@ -71,7 +73,10 @@ def write_onnx(members: Sequence[Trained], path: str | os.PathLike[str]) -> None
         producer_name="veles_lite",
         producer_version=__version__,
     )
-    onnx.helper.set_model_props(made, metadata(preprocessing))
+    signature = members[0].signature if members[0].is_bare else as_exported(preprocessing)
+    onnx.helper.set_model_props(
+        made, metadata(preprocessing) | {"signature": json.dumps(signature.to_stored())}
+    )
     try:
         onnx.checker.check_model(made, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
@@ -87,7 +92,7 @@ def _add_net(
     graph: Graph, trained: Trained, has_double_input: bool, has_double_output: bool
 ) -> tuple[list[Arrangement], list[str]]:
     """What it takes, and the names of its answers."""
-    lowered, preprocessing, inputs, outputs, is_bare = trained
+    lowered, preprocessing, inputs, outputs, is_bare, _ = trained
     graph._scope, ports, net = "input", {}, lowered.net
     for (name, value), end in zip(net.inputs.items(), inputs, strict=True):
         ports[name] = _arriving(graph, end, value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ from veles_lite._importing._predicting import any_snapshot
 from veles_lite.backends import NumpyDevice
 from veles_lite.error import ConfigError
 from veles_lite.export._model import write_onnx
+from veles_lite.net import Net
 from veles_lite.snapshots import _container
 from veles_lite.snapshots._sources import members_of, spare_workflow
-from veles_lite.snapshots._trained import revive
+from veles_lite.snapshots._trained import Trained, revive
 
 
 def save(source: Any, target: str | os.PathLike[str]) -> None:
@@ -22,9 +24,7 @@ def save(source: Any, target: str | os.PathLike[str]) -> None:
         raise ConfigError(f"A model is saved as a .safetensors or an .onnx file, and {path} is neither.")
     members = [(member, any_snapshot(member)) for member in members_of(source)]
     if suffix == ".onnx":
-        write_onnx(
-            [revive(each, NumpyDevice(), 1, spare_workflow(member, each)) for member, each in members], path
-        )
+        write_onnx([_to_export(member, each) for member, each in members], path)
         return
     if len(members) > 1:
         raise ConfigError(
@@ -44,3 +44,10 @@ def save(source: Any, target: str | os.PathLike[str]) -> None:
         "data": None,
     }
     _container.write(path, _container.serialise(document | {"net": net, "units": units}))
+
+
+def _to_export(source: Any, snapshot: _container.Snapshot) -> Trained:
+    """A `Net` is exported as it runs, and its signature goes with it for those who give it pictures."""
+    if isinstance(source, Net):
+        snapshot = dataclasses.replace(snapshot, net=snapshot.require_net() | {"follows_signature": False})
+    return revive(snapshot, NumpyDevice(), 1, spare_workflow(source, snapshot))

@@ -10,7 +10,14 @@ from veles_lite.loader.formats.decoding import read_image
 from veles_lite.loader.formats.options import Options, option
 from veles_lite.loader.formats.source import Source
 from veles_lite.loader.fullbatch import FullBatchLoader
-from veles_lite.loader.pipeline.conversions import Convert, ToDevice, ToLayout, ToTensor, View
+from veles_lite.loader.pipeline.conversions import (
+    Convert,
+    ReverseChannels,
+    ToDevice,
+    ToLayout,
+    ToTensor,
+    View,
+)
 from veles_lite.loader.pipeline.geometry import (
     CenterCrop,
     Cutout,
@@ -50,6 +57,7 @@ __all__ = [
     "RandomTranslate",
     "Reading",
     "Resize",
+    "ReverseChannels",
     "Source",
     "State",
     "Summary",

@@ -17,11 +17,13 @@ from veles_lite.backends import Device, NumpyDevice, OpenCLDevice
 from veles_lite.distributable import Peers
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
 from veles_lite.loader._feed import Minibatch, NumpyFeed, OpenCLFeed, Store
-from veles_lite.loader._inputs import Inputs
+from veles_lite.loader._findings import Findings
+from veles_lite.loader._inputs import Inputs, Item
 from veles_lite.loader._readout import activated
 from veles_lite.loader._schedule import TEST, Position, Schedule
 from veles_lite.loader.formats.base import Format, stored_reader
 from veles_lite.loader.formats.dataset import ArraySamples
+from veles_lite.loader.formats.files import Upload
 from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.pipeline.chain import on_device
 from veles_lite.loader.pipeline.conversions import Convert
@@ -33,7 +35,7 @@ from veles_lite.memory import Array, aligned_zeros
 __all__ = ["Preprocessing"]
 
 _VERSION = 1
-_OPTIONAL = ("activation", "threshold")
+_OPTIONAL = ("activation", "threshold", "refusal")
 _TRANSFORM_VALUES = 1 << 22
 
 
@@ -59,6 +61,8 @@ class Preprocessing:
     activation: str | None = None
     #: For yes or no, the least probability that means yes.
     threshold: float | None = None
+    #: Why only arrays can be read, if an imported model asks for a preprocessing that is not carried out.
+    refusal: str | None = None
 
     @staticmethod
     def describe_operation(operation: Operation) -> dict[str, Any]:
@@ -182,7 +186,20 @@ class Preprocessing:
 
     @functools.cached_property
     def _inputs(self) -> Inputs:
+        if self.refusal is not None:
+            return _OnlyArrays(self.reader, self.raw_shape, self._raw_state(1).dtype, self.refusal)
         return Inputs(self.reader, self.raw_shape, self._raw_state(1).dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class _OnlyArrays(Inputs):
+    refusal: str
+
+    def files(self, items: Iterable[Item], findings: Findings) -> list[Item]:
+        items = list(items)
+        if not all(isinstance(item, Path | Upload) and self.reader.claims(item) for item in items):
+            raise BadFormatError(self.refusal)
+        return items
 
 
 def in_common(members: Sequence[Preprocessing]) -> Preprocessing:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -14,17 +13,20 @@ from veles_lite.loader import Loader, Preprocessing
 from veles_lite.loader.formats.arrays import ArrayFormat
 from veles_lite.loader.formats.base import is_padded
 from veles_lite.memory import Array, refuse_oversized
-from veles_lite.net import Value
+from veles_lite.net import Net, Value
+from veles_lite.net._classifier import is_vector
 from veles_lite.net._lowering import Lowered, Plan, lower, new_batch
 from veles_lite.net._passes import for_inference
 from veles_lite.net._protocol import SIZE
 from veles_lite.net._source import Arrangement
 from veles_lite.net._state import faults_of_state
+from veles_lite.signature import Signature
 from veles_lite.snapshots._container import Snapshot, SnapshotError
 from veles_lite.snapshots._restore import refuse
 from veles_lite.snapshots._stored_net import missing_types, stored_inputs, stored_net
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._training.live_net import forward_pass, net_of, output_unit
+from veles_lite.znicz._training.signatures import preprocessing_for
 from veles_lite.znicz.forward_base import Forward
 
 
@@ -37,6 +39,18 @@ class Trained(NamedTuple):
     outputs: list[Arrangement]
     #: Whether it came without a loader, so that `preprocessing` does nothing.
     is_bare: bool
+    #: The net as it was imported, if it has not been trained here.
+    imported: Net | None = None
+
+    @property
+    def signature(self) -> Signature:
+        """That of the net, without its preprocessing."""
+        return (self.imported or self.lowered.net).signature
+
+    def for_tensors(self) -> Trained:
+        """An imported net without the preprocessing of its signature: it takes what its source does."""
+        assert self.imported is not None
+        return _bare(self.lowered, self.imported)
 
     @property
     def input(self) -> Array:
@@ -53,27 +67,71 @@ def revive(snapshot: Snapshot, device: Device, batch_size: int, workflow: Workfl
     with snapshot.trusting():
         samples = next(iter(stored_inputs(stored).values()))
         refuse_oversized("A batch", (batch_size, *samples.sample_shape), samples.dtype, device)
-        preprocessing = _preprocessing(stored, samples)
-        padded = list(stored["inputs"])[: is_padded(preprocessing.reader)]
+        preprocessing = stored_preprocessing(snapshot)
+        padded = list(stored["inputs"])[:1] if preprocessing and is_padded(preprocessing.reader) else []
+        imported, outputs = None, stored["outputs"]
         if is_wired and workflow is not None:
             batch = new_batch(samples, batch_size, device, samples.dtype, bool(padded))
-            lowered = _adopt(snapshot, workflow, batch, device, preprocessing)
+            names = preprocessing.class_names if preprocessing else None
+            lowered = _adopt(snapshot, workflow, batch, device, names)
+            shape = lowered.outputs[0].shape[1:]
         else:
-            plan = Plan(for_inference(net := stored_net(snapshot)), shares_memory=True)
+            net = stored_net(snapshot)
+            shape = net._value(net.outputs[0]).sample_shape
+            if stored.get("follows_signature") and (preprocessing := preprocessing_for(net)):
+                net = _with_main_output(net)
+                outputs = list(net.outputs)
+            if net._source.inputs and stored["preprocessing"] is None:
+                imported = net
             try:
-                lowered = lower(plan, batch_size, device, padded=padded)
+                lowered = lower(
+                    Plan(for_inference(net), shares_memory=True), batch_size, device, padded=padded
+                )
             except (BadFormatError, ConfigError) as error:
                 raise SnapshotError(f"The net of {snapshot.path} cannot be built: {error}") from error
-        if (shape := list(lowered.outputs[0].shape[1:])) != stored["output_shape"]:
-            refuse(snapshot, [f"its net gives {stored['output_shape']}, and this one {shape}"])
-    is_bare = stored["preprocessing"] is None
-    if is_bare and lowered.net._source.inputs:
-        ends = net._inputs_as_in_source(), net._outputs_as_in_source()
-        inputs, outputs = ([end for end, _ in each] for each in ends)
-    else:
-        inputs = _ends(list(stored["inputs"]), lowered.inputs, "samples")
-        outputs = _ends(stored["outputs"], lowered.outputs, "outputs")
-    return Trained(lowered, preprocessing, inputs, outputs, is_bare)
+        if list(shape) != stored["output_shape"]:
+            refuse(snapshot, [f"its net gives {stored['output_shape']}, and this one {list(shape)}"])
+    if preprocessing is None and imported is not None:
+        return _bare(lowered, imported)
+    ends = (
+        _ends(list(stored["inputs"]), lowered.inputs, "samples"),
+        _ends(outputs, lowered.outputs, "outputs"),
+    )
+    return Trained(lowered, preprocessing or _none(samples), *ends, preprocessing is None, imported)
+
+
+def stored_preprocessing(snapshot: Snapshot) -> Preprocessing | None:
+    """That of the run in which the net was trained, if that had a loader."""
+    stored = snapshot.require_net()
+    with snapshot.trusting():
+        if (known := stored["preprocessing"]) is None:
+            return None
+        preprocessing = Preprocessing.from_stored(known["description"], known["tensors"])
+        samples = next(iter(stored_inputs(stored).values()))
+        are_text = all(isinstance(name, str) for name in preprocessing.class_names or ())
+        if preprocessing.sample_shape != samples.sample_shape or not are_text:
+            raise ValueError("the preprocessing is not that of the net")
+        return dataclasses.replace(preprocessing, dtype=stored["dtype"])
+
+
+def _with_main_output(net: Net) -> Net:
+    """Scores or pooled features are the whole answer. Other outputs, such as boxes, belong together."""
+    main = net.signature.output
+    is_whole = main.meaning is not None or is_vector(net, main.layer)
+    return net._changed(outputs=[main.layer]) if is_whole else net
+
+
+def _bare(lowered: Lowered, net: Net) -> Trained:
+    ends = net._inputs_as_in_source(), net._outputs_as_in_source()
+    inputs, outputs = ([end for end, _ in each] for each in ends)
+    preprocessing = _none(next(iter(net.inputs.values())), net.signature.input.refusal)
+    return Trained(lowered, preprocessing, inputs, outputs, True, net)
+
+
+def _none(samples: Value, refusal: str | None = None) -> Preprocessing:
+    """The preprocessing that does nothing."""
+    shape, dtype = samples.sample_shape, samples.dtype.name
+    return Preprocessing(shape, dtype, shape, ArrayFormat(), [], "values", dtype=dtype, refusal=refusal)
 
 
 def _ends(names: list[str], arrays: list[Array], if_alone: str) -> list[Arrangement]:
@@ -81,19 +139,8 @@ def _ends(names: list[str], arrays: list[Array], if_alone: str) -> list[Arrangem
     return [Arrangement.alike(name, array.shape[1:]) for name, array in zip(names, arrays, strict=True)]
 
 
-def _preprocessing(stored: Mapping[str, Any], samples: Value) -> Preprocessing:
-    shape, dtype = samples.sample_shape, stored["dtype"]
-    if (known := stored["preprocessing"]) is None:
-        return Preprocessing(shape, dtype, shape, ArrayFormat(), [], "values", dtype=dtype)
-    preprocessing = Preprocessing.from_stored(known["description"], known["tensors"])
-    names = preprocessing.class_names
-    if preprocessing.sample_shape != shape or not (names is None or all(isinstance(n, str) for n in names)):
-        raise ValueError("the preprocessing is not that of the net")
-    return dataclasses.replace(preprocessing, dtype=dtype)
-
-
 def _adopt(
-    snapshot: Snapshot, workflow: Workflow, batch: Array, device: Device, preprocessing: Preprocessing
+    snapshot: Snapshot, workflow: Workflow, batch: Array, device: Device, class_names: list[str] | None
 ) -> Lowered:
     """Opaque nodes cannot be made anew, so the workflow's own units run, with all their links."""
     if workflow.is_initialized:
@@ -110,7 +157,7 @@ def _adopt(
     refuse(snapshot, [*faults, *(f"it has no unit {key!r}" for key in layers if key not in states)][:3])
 
     facts = SimpleNamespace(training=False, batch_size=None, size=tuple(stored["output_shape"]))
-    facts.input = _data_of(workflow, chain[0], batch, preprocessing.class_names, facts.size)
+    facts.input = _data_of(workflow, chain[0], batch, class_names, facts.size)
     if first(workflow, Loader) is None:
         chain[0].link_attrs(facts, "input")
     if SIZE in last.demanded and not getattr(last, SIZE):

@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ import numpy as np
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader._settings import image_size
 from veles_lite.loader.formats.files import Upload
+from veles_lite.sizing import Sizing
 
 MOST_PIXELS = 1 << 27
 RESIZINGS = ("crop", "stretch")
@@ -49,9 +50,14 @@ class Decoding:
 
     image_size: tuple[int, int] | None = None
     channels: int = 3
-    resize: str = "crop"
+    #: One of `RESIZINGS`, or else another library's way, which is followed to the pixel.
+    resize: str | Sizing = "crop"
     #: The values of deep pictures that become 0 and 255; by default what is usual for each one's type.
     value_range: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.resize, Mapping):
+            object.__setattr__(self, "resize", Sizing(**self.resize))
 
 
 class UnreadablePicture(LoaderError):
@@ -168,14 +174,15 @@ def read_image(
     channels: int = 3,
     *,
     size: int | Sequence[int] | None = None,
-    resize: str = "crop",
+    resize: str | Sizing = "crop",
 ) -> np.ndarray:
     """uint8 height x width x `channels`: upright, in sRGB, and on white unless there are 4 channels.
 
     `size` is reached by scaling and cutting off what sticks out, or with ``resize="stretch"`` by scaling.
+    A `Sizing` gives another library's pixels, by default at its own size.
     """
     for name, value, choices in (("channels", channels, tuple(_MODES)), ("resize", resize, RESIZINGS)):
-        if value not in choices:
+        if value not in choices and not (name == "resize" and isinstance(value, Sizing)):
             raise ConfigError(f"{name} is {' or '.join(map(repr, choices))}, not {value!r}.")
     return decode(path, Decoding(None if size is None else image_size("image_size", size), channels, resize))
 
@@ -190,18 +197,34 @@ def decode(path: Picture, options: Decoding) -> np.ndarray:
     from PIL import Image, ImageOps
 
     size, mode = options.image_size, _MODES[options.channels]
+    if isinstance(options.resize, Sizing):
+        return _decode_by(path, options.resize.at(size or options.resize.size), options)
     with _opened(path) as image:
         if size is not None:  # JPEG can skip most of the work; twice the size keeps the quality.
             image.draft(None, (2 * max(size),) * 2)
         with _loaded(image):
             if size is not None and _is_large(image):
-                image = _upright(_reduced(image, mode, options))
+                image = _upright(_reduced(image, mode, max(size), options))
             else:
                 image = _in_mode(_upright(image), mode, options.value_range)
             if size is not None and image.size != size[::-1]:
                 scale: Any = Image.Image.resize if options.resize == "stretch" else ImageOps.fit
                 image = scale(image, size[::-1], Image.Resampling.BILINEAR)
             return np.array(image).reshape(image.height, image.width, -1)
+
+
+def _decode_by(path: Picture, sizing: Sizing, options: Decoding) -> np.ndarray:
+    """As the libraries of published models read a picture: at full size, and without its colour profile."""
+    mode = _MODES[options.channels]
+    with _opened(path) as image, _loaded(image):
+        image.info.pop("icc_profile", None)
+        if _is_large(image):
+            original, small = (image.height, image.width), _reduced(image, mode, max(sizing.scaled), options)
+            is_turned = small.size != _upright(small).size
+            result = sizing.apply(small, original[::-1] if is_turned else original)
+        else:
+            result = sizing.apply(_in_mode(_upright(image), mode, options.value_range))
+        return np.array(result).reshape(*sizing.size, -1)
 
 
 def _strips(image: Any, multiple: int) -> Iterator[Any]:
@@ -211,8 +234,8 @@ def _strips(image: Any, multiple: int) -> Iterator[Any]:
         yield image.crop((0, top, image.width, min(top + height, image.height)))
 
 
-def _reduced(image: Any, mode: str, options: Decoding) -> Any:
-    """A large image in `mode`, still well above the size that is wanted, without a second copy of it."""
+def _reduced(image: Any, mode: str, side: int, options: Decoding) -> Any:
+    """A large image in `mode`, still well above the `side` that is wanted, without a second copy of it."""
     from PIL import Image
 
     scale = options.value_range
@@ -220,8 +243,8 @@ def _reduced(image: Any, mode: str, options: Decoding) -> Any:
         scale = _usual_scale(
             np.array([np.nan_to_num(np.asarray(strip)).max() for strip in _strips(image, 1)])
         )
-    factor = max(1, min(image.size) // (_RESERVE * max(options.image_size or image.size)))
-    small, top = Image.new(mode, [-(-side // factor) for side in image.size]), 0
+    factor = max(1, min(image.size) // (_RESERVE * side))
+    small, top = Image.new(mode, [-(-length // factor) for length in image.size]), 0
     for strip in _strips(image, factor):
         small.paste(strip := _in_mode(strip, mode, scale).reduce(factor), (0, top))
         top += strip.height
