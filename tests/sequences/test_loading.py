@@ -6,7 +6,7 @@ from tests.snapshots.support import trained
 from tests.support import assert_close, device_for
 from veles_lite import prng
 from veles_lite.error import UserError
-from veles_lite.loader import describe, pack
+from veles_lite.loader import ArrayLoader, Preprocessing, describe, pack
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 LISTS = rhythms()
@@ -99,7 +99,7 @@ def changed(arrays, name, index, value):
         (changed(LISTS, "x_train", 4, np.zeros((5, 3))), "sample 4 of x_train has 3 channels"),
         (stacked(LISTS) | {"lengths_train": [4, 5]}, "a number for each of 30 samples"),
         (LISTS | {"lengths_valid": [4]}, "no x_valid"),
-        (turned(LISTS), 'set layout="NCT"'),
+        (turned(LISTS), "set layout='NCT'"),
     ],
 )
 def test_faults_are_named_by_sample(arrays, message):
@@ -187,3 +187,53 @@ def test_padding_is_never_a_target(targets):
     }
     with pytest.raises(UserError, match="for each step"):
         trained(run_on(arrays, [LSTM[0], {"type": "all2all"}], targets=targets))
+
+
+def trained_on(x, lengths=None, **settings):
+    arrays = {"x_train": x, "y_train": np.arange(len(x)) % 2, "lengths_train": lengths}
+    loader = ArrayLoader(None, arrays=arrays, layout="NTC", **settings)
+    loader.initialize(device=device_for("numpy"))
+    return Preprocessing.from_stored(*loader.preprocessing.to_stored())._inputs
+
+
+def padded_with(value, lengths, steps=9):
+    x = np.random.default_rng(0).normal(5, 1, (len(lengths), steps, 2)).round(2)
+    return np.where(np.arange(steps)[:, None] < np.array(lengths)[:, None, None], x, value)
+
+
+LENGTHS = [3, 9, 5, 2, 6, 4]
+
+
+@pytest.mark.parametrize("value", [0, -1])
+def test_prediction_trims_the_padding_that_training_had(value):
+    inputs, expected = trained_on(x := padded_with(value, LENGTHS), LENGTHS), padded_with(np.nan, LENGTHS)
+    wider = np.pad(x, ((0, 0), (0, 3), (0, 0)), constant_values=value)
+    for given, rows in ((x, expected), (wider, expected), (x[0], expected[:1])):
+        assert np.array_equal(inputs.checked(given, "x"), rows, equal_nan=True)
+
+
+@pytest.mark.parametrize("training", ["noise", "ends like its padding", "NaN"])
+def test_padding_that_cannot_be_told_needs_the_lengths(training):
+    x = padded_with(np.random.default_rng(1).random((6, 9, 2)) if training == "noise" else 0, LENGTHS)
+    x[0, 2] *= training != "ends like its padding"
+    expected = np.where(np.isnan(padded_with(np.nan, LENGTHS)), np.nan, x)
+    inputs = trained_on(expected) if training == "NaN" else trained_on(x, LENGTHS)
+    with pytest.raises(UserError, match=r"may be padded.*lengths="):
+        inputs.checked(x, "x")
+    for checked in (inputs.checked(x, "x", LENGTHS), inputs.checked(expected, "x")):
+        assert np.array_equal(checked, expected, equal_nan=True)
+
+
+def test_steps_that_dwarf_the_data_are_refused_at_once():
+    with pytest.raises(UserError, match="steps is 16,777,216, and the longest sequence has 9"):
+        trained_on(padded_with(0, LENGTHS), steps=1 << 24)
+
+
+@pytest.mark.parametrize(("steps", "classes"), [(10, 12), (12, 12), (13, 12)])
+def test_one_hot_rows_are_the_classes_of_whole_sequences(rng, steps, classes):
+    arrays = {
+        "x_train": rng.random((48, steps, 3)),
+        "y_train": np.eye(classes, dtype=int)[np.arange(48) % 12],
+    }
+    assert "one of 12 classes" in (summary := describe(arrays, layout="NTC")).facts[0]
+    assert summary.targets == "labels"

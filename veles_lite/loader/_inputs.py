@@ -121,7 +121,9 @@ class Inputs:
         samples = self.reader.as_samples(samples, who, reading := Reading(self.shape, self.dtype))
         reading.findings.warn()
         if (form := self.reader.form) is not None:
-            batch = further_sequences(samples, lengths, form, self.shape, who)
+            batch = further_sequences(
+                samples, lengths, form, getattr(self.reader, "padding", None), self.shape, who
+            )
         elif lengths is not None:
             raise BadFormatError("lengths are for sequences, and the net did not learn from such.")
         else:

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from veles_lite._support.remedies import remedy, setting
 from veles_lite.error import LoaderError
 from veles_lite.loader._findings import Findings, counted
 from veles_lite.loader.formats import npy, sequences
@@ -17,11 +18,11 @@ from veles_lite.loader.formats.dataset import PARTS, ArraySamples, Dataset
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.mask_values import with_masks
 from veles_lite.loader.formats.named_arrays import (
-    IF_SEQUENCES,
     LENGTHS,
     NAMES,
     checked_samples,
     choose_arrays,
+    if_sequences,
     named_arrays,
     shaped,
     standard_name,
@@ -29,6 +30,7 @@ from veles_lite.loader.formats.named_arrays import (
 )
 from veles_lite.loader.formats.options import Options, option
 from veles_lite.loader.formats.sequences.form import LAYOUTS, Form
+from veles_lite.loader.formats.sequences.padding import Padding
 from veles_lite.loader.formats.source import Source
 
 #: Planes in front are a doubt if the last axis is at most this long, and the pictures are not square.
@@ -53,6 +55,7 @@ class ArrayFormat(Format):
     is_padded: bool = False
     #: For tokens, one more than the highest.
     n_tokens: int | None = None
+    padding: Padding | None = dataclasses.field(default=None, metadata={"record": Padding})
 
     @classmethod
     def claims(cls, file: File) -> bool:
@@ -145,7 +148,7 @@ def _of_equal_shapes(arrays: Mapping[str, Any], who: str, layout: str | None, so
             )
     unused = [name for name in LENGTHS if name in arrays]
     if unused and source.stored is None:
-        raise LoaderError(f"{who} has {unused[0]}, which only sequences have. {IF_SEQUENCES}")
+        raise LoaderError(f"{who} has {unused[0]}, which only sequences have. {if_sequences()}")
     layout = layout or _guess_layout(train.shape, source.findings)
     samples = ArraySamples([shaped(x, layout) for x in xs.values()])
     return with_answers(samples, {part: len(x) for part, x in xs.items()}, arrays, who, ArrayFormat(layout))
@@ -153,7 +156,7 @@ def _of_equal_shapes(arrays: Mapping[str, Any], who: str, layout: str | None, so
 
 def _guess_layout(shape: tuple[int, ...], findings: Findings) -> str:
     if len(shape) == 3:
-        findings.say(f"Samples of {shape[1]} x {shape[2]} are taken for grey pictures. {IF_SEQUENCES}")
+        findings.say(f"Samples of {shape[1]} x {shape[2]} are taken for grey pictures. {if_sequences()}")
     if len(shape) != 4:
         return "NHWC"
     _, first, middle, last = shape
@@ -164,8 +167,9 @@ def _guess_layout(shape: tuple[int, ...], findings: Findings) -> str:
     if is_odd or layout == "NCHW":
         height, width, channels = (middle, last, first) if layout == "NCHW" else shape[1:]
         end = "last" if layout == "NCHW" else "first"
+        advice = remedy(f"If the {end} axis has the channels, set {{}}.", setting("layout", other))
         (findings.doubt if is_odd else findings.say)(
             f"Samples of {first} x {middle} x {last} are taken for pictures of {height} x {width} with "
-            f"{counted(channels, 'channel')}. If the {end} axis has the channels, set layout={other!r}."
+            f"{counted(channels, 'channel')}. {advice}"
         )
     return layout

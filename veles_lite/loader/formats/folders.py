@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from veles_lite._support.remedies import remedy, setting
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader._findings import Findings, counted, listed
@@ -134,8 +135,7 @@ def _find_splits(
             is_odd = len(named) > 1
             (findings.doubt if is_odd else findings.say)(
                 f"{listed(list(named.values()))} {'are classes' if is_odd else 'is a class'}, "
-                f"like {listed(others, 3)}. "
-                f"If not, set splits={named!r}."
+                f"like {listed(others, 3)}. " + remedy("If not, set {}.", setting("splits", named))
             )
             return {}
         missing, known = "test", named["train"]
@@ -146,7 +146,7 @@ def _find_splits(
         named[missing] = twins[0]
         findings.doubt(
             f"{twins[0]} has the classes of {known}, and is used for {PART_TITLES[missing]}. "
-            "If that is wrong, set splits."
+            + remedy("If that is wrong, set {}.", setting("splits"))
         )
     if "train" in named:
         return named
@@ -159,9 +159,13 @@ def _find_splits(
         example = dict(zip(("train", "test", "valid"), (first, *rest), strict=False))
         raise LoaderError(
             f"The folders {listed([first, *rest])} of {folder} each hold "
-            f"{listed(sorted(classes[first]), 3)}. If they "
-            f"are splits, say which is which, as in splits={example!r}. If they are the classes, "
-            "set splits=False."
+            f"{listed(sorted(classes[first]), 3)}. "
+            + remedy(
+                "If they are splits, say which is which, as in {}. If they are the classes, set {}.",
+                setting("splits", example),
+                setting("splits", False),
+                otherwise="If they are splits, name them train, val and test.",
+            )
         )
     return {}
 

@@ -8,7 +8,8 @@ from veles_lite.error import LoaderError
 from veles_lite.loader._findings import counted, listed
 from veles_lite.loader.formats.base import Format
 from veles_lite.loader.formats.dataset import PARTS, Dataset
-from veles_lite.loader.formats.mask_values import numbered, read_mask
+from veles_lite.loader.formats.mask_files import read_mask
+from veles_lite.loader.formats.mask_values import numbered
 from veles_lite.loader.formats.pairing import paired, sides_of
 from veles_lite.loader.formats.pictures import (
     PictureFormat,
@@ -48,8 +49,11 @@ class MaskFormat(Format):
         dataset = picture_dataset(pictures, lengths, np.arange(len(every)), source, _DEFAULT_SIDE, "stretch")
         kept, reader = [every[place] for place in np.asarray(dataset.answers).tolist()], dataset.reader
         assert isinstance(reader, PictureFormat)
-        size, crops = dataset.samples.shape[1:3], reader.resize == "crop"
-        masks = in_parallel(lambda pair: read_mask(pair[0], pair[1], size, crops), kept)
+        masks = in_parallel(lambda pair: read_mask(pair[0], pair[1], reader), kept)
+        if scaled := [file for (_, file), mask in zip(kept, masks, strict=True) if mask.has_another_size]:
+            source.findings.say(
+                f"Scaled to the size of their pictures: {counted(len(scaled), 'mask')} ({listed(scaled, 2)})."
+            )
         dataset.description, dataset.answer_source = str(source), "the mask"
         dataset.name_of = [mask for _, mask in kept].__getitem__
         return numbered(dataset, masks, source)

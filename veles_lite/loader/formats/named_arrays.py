@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from veles_lite._support.remedies import remedy, setting
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import LoaderError
 from veles_lite.loader._findings import listed
@@ -30,7 +31,11 @@ _SIDES = {
     **dict.fromkeys(("lengths", "length", "lens", "len"), "lengths"),
     "groups": "groups",
 }
-IF_SEQUENCES = 'For sequences, set layout="NTC", or "NCT" if the channels come first.'
+
+
+def if_sequences() -> str:
+    terms = setting("layout", "NTC"), setting("layout", "NCT")
+    return remedy("For sequences, set {}, or {} if the channels come first.", *terms)
 
 
 def standard_name(name: str) -> str:
@@ -76,7 +81,7 @@ def checked_samples(x: Any, who: str) -> np.ndarray:
     try:
         x = np.asanyarray(x)
     except ValueError:
-        raise LoaderError(f"The samples of {who} differ in shape. {IF_SEQUENCES}") from None
+        raise LoaderError(f"The samples of {who} differ in shape. {if_sequences()}") from None
     if x.dtype.kind not in "buif" or x.ndim == 0:
         raise LoaderError(f"{who} must be an array of numbers, not {x.shape} {x.dtype}.")
     require_holdable(x.shape, who)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError
 
+IMPLIED = "implied_settings"
 _groups: dict[str, type[Options]] = {}
 
 
@@ -68,10 +69,17 @@ def declared_options() -> dict[str, Option]:
 
 
 class Settings:
-    """The reading settings that a user gave to `who`, checked."""
+    """The reading settings that a user gave to `who`, checked.
+
+    Those in ``implied_settings`` hold where the user gives none, and may well have no effect.
+    """
 
     def __init__(self, given: Mapping[str, Any] | None = None, who: str = "The loader") -> None:
-        self._given, known = dict(given or {}), declared_options()
+        given, known = dict(given or {}), declared_options()
+        implied = given.pop(IMPLIED, None) or {}
+        given = {name: value for name, value in given.items() if value is not None or name not in implied}
+        self._given = {**implied, **given}
+        self.only_implied = set(implied) - set(given)
         for name in self._given:
             if name not in known:
                 raise ConfigError(f"{who} takes no {name!r}. {nearest_hint(name, known)}")

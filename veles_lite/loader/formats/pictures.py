@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -35,6 +35,8 @@ from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.folders import list_pictures
 from veles_lite.loader.formats.options import Options, option
 from veles_lite.loader.formats.source import Source
+from veles_lite.loader.pipeline.operation import call_checked
+from veles_lite.sizing import Sizing
 
 if TYPE_CHECKING:
     from veles_lite.loader.formats.tables import TableFormat
@@ -68,8 +70,10 @@ class PictureOptions(Options):
     channels: int | None = option(
         None, "by default 3, or 1 if all images are grey", choices=(1, 3, 4), parse=int
     )
-    resize: str | None = option(
-        None, "crop cuts off what sticks out; stretch, the default with masks, keeps it", choices=RESIZINGS
+    resize: Any = option(
+        None,
+        "crop cuts off what sticks out; stretch, the default with masks, keeps it",
+        metavar="crop|stretch",
     )
     skip_corrupt: bool = option(False, "leave unreadable images out, and count them", parse=bool)
     value_range: Any = option(
@@ -78,6 +82,10 @@ class PictureOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if isinstance(self.resize, Mapping):
+            self.resize = call_checked(Sizing, "resize", self.resize)
+        if not (self.resize is None or isinstance(self.resize, Sizing) or self.resize in RESIZINGS):
+            raise ConfigError(f"resize is {' or '.join(map(repr, RESIZINGS))}, not {self.resize!r}.")
         if self.image_size is not None:
             self.image_size = image_size("image_size", self.image_size)
         if self.value_range is not None:
@@ -168,6 +176,13 @@ class PictureFormat(Format, Decoding):
         if entries[self.NAME].pop("table", None) and self.table is not None and self.table.label_column:
             entries["label_column"] = self.table.label_column
         return entries
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Self:
+        resize = stored.get("resize", "crop")
+        return super().from_stored(
+            {**stored, "resize": Sizing(**resize) if isinstance(resize, Mapping) else resize}
+        )
 
     def _names_pictures(self, file: Picture) -> bool:
         """An upload never does: it would have a server open its own files."""
@@ -277,6 +292,8 @@ def _with_size(
     options: PictureOptions, files: list[str], headers: list[Header], usual_side: int, findings: Findings
 ) -> PictureFormat:
     size, stored = options.image_size, {header.stored_size for header in headers}
+    if size is None and isinstance(options.resize, Sizing):
+        size = options.resize.size
     if size is None and len(stored) == 1 and max(headers[0].size) <= _MOST_SIDE_KEPT:
         size = decode(files[0], Decoding()).shape[
             :2
@@ -284,6 +301,9 @@ def _with_size(
     channels = options.channels or (1 if all(header.is_grey for header in headers) else 3)
     height, width = size or (usual_side, usual_side)
     reader = PictureFormat((height, width), channels, options.resize or "crop", options.value_range)
+    if isinstance(options.resize, Sizing):
+        findings.say(f"Pictures are {options.resize.at((height, width))}.")
+        return reader
     if all(header.size == (height, width) for header in headers):
         return reader
     ratios = np.array([header.size[0] * width / (header.size[1] * height) for header in headers])

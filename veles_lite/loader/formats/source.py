@@ -57,7 +57,7 @@ class Source:
         #: The run that goes on with this data, and whose way of reading holds.
         self.stored = stored
         #: The names of the settings that have had an effect.
-        self.used: set[str] = set()
+        self.used = set(settings.only_implied)
         self._ignored = self.options(SourceOptions).ignore_files
         self._taken: set[Path] = set()
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from veles_lite._engine.lengths import real_steps
+from veles_lite._support.remedies import remedy, setting
 from veles_lite.error import BadFormatError, LoaderError
 from veles_lite.loader._findings import Findings, counted
 from veles_lite.loader._settings import whole_number
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 #: So few steps, with four times as many channels, look like the other layout.
 _FEW_STEPS = 16
+#: Time and memory grow with the padding, of which more than this can only be a slip.
+_AMPLE_STEPS, _AMPLE_FACTOR = 1 << 14, 16
 #: As many whole numbers as there are steps are a class for each, within these limits.
 _ENOUGH_STEPS, _MOST_GUESSED_CLASSES = 8, 30
 
@@ -51,6 +54,11 @@ def sequence_dataset(named: Mapping[str, Any], who: str, reader: ArrayFormat, so
         steps = options.steps or int(lengths.max(initial=1))
         if steps > MOST_STEPS:
             raise BadFormatError(f"Sequences have at most {MOST_STEPS:,} steps, not {steps:,}.")
+        if steps > max(_AMPLE_STEPS, _AMPLE_FACTOR * lengths.max(initial=0)):
+            raise BadFormatError(
+                f"steps is {steps:,}, and the longest sequence has {lengths.max(initial=0):,}. Beyond "
+                f"{_AMPLE_STEPS:,} steps, it may be at most {_AMPLE_FACTOR} times that."
+            )
         if lengths.max(initial=0) > steps:
             name = arrays.namer(counts)(int(lengths.argmax()))
             raise BadFormatError(
@@ -70,7 +78,9 @@ def sequence_dataset(named: Mapping[str, Any], who: str, reader: ArrayFormat, so
     reader = dataclasses.replace(reader, is_padded=form.is_padded)
     dataset = arrays.with_answers(ArraySamples(raw), counts, {**named, **by_step}, who, reader)
     dataset.lengths, tokens = lengths, _token_count(dataset) if form.layout == "NT" else None
-    dataset.reader = dataclasses.replace(reader, n_tokens=tokens)
+    dataset.reader = dataclasses.replace(
+        reader, n_tokens=tokens, padding=parts["train"].padding() if form.is_padded else None
+    )
     if counts["train"]:
         _describe(lengths, form, form.turned(raw[-1]), parts["train"], tokens, source.findings)
     return dataset
@@ -88,7 +98,14 @@ def has_a_class_for_each_step(dataset: Dataset, targets: str | None) -> bool:
             f"The answers of {dataset.description} are as long as their sequences. They can only be "
             f'a class for each step, which is targets="masks", not {targets!r}.'
         )
-    is_likely = lengths.max(initial=0) >= _ENOUGH_STEPS and len(np.unique(answers)) <= _MOST_GUESSED_CLASSES
+    is_one_hot = np.isin(answers, (0, 1)).all() and (answers.sum(1) == 1).all()
+    steps = (
+        lengths.max(initial=0),
+        dataset.reader.form and dataset.reader.form.steps_of(dataset.samples.shape[1:]),
+    )
+    is_as_long = answers.shape[1] in steps or len(set(lengths.tolist())) > 1
+    is_likely = is_as_long and not is_one_hot and lengths.max(initial=0) >= _ENOUGH_STEPS
+    is_likely = is_likely and len(np.unique(answers)) <= _MOST_GUESSED_CLASSES
     return targets is None and (ends_with_its_sequence or is_likely)
 
 
@@ -119,7 +136,7 @@ def _parts(named: Mapping[str, Any], form: Form) -> dict[str, Given]:
         if each.channels != (channels := parts["train"].channels):
             raise BadFormatError(
                 f"x_{part} has {counted(each.channels, 'channel')}, and x_train {channels}. "
-                f'If those are steps, set layout="{form.other_layout}".'
+                + form.if_steps()
             )
     return parts
 
@@ -145,7 +162,7 @@ def _token_count(dataset: Dataset) -> int:
             name = f"{dataset.name_of(start + index)} of {dataset.description}"
             raise LoaderError(
                 f"The layout NT is for tokens, from 0 to {MOST_STEPS - 1:,}, but {name} holds "
-                f'{rows[index, step]:g}. For a signal, set layout="NTC".'
+                f"{rows[index, step]:g}. " + remedy("For a signal, set {}.", setting("layout", "NTC"))
             )
         highest = max(highest, int(np.nanmax(rows)))
     return highest + 1

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from veles_lite._support.remedies import remedy, setting
+
 LAYOUTS = ("NTC", "NCT", "NT")
 #: Lengths and tokens are held in the net's type.
 MOST_STEPS = 1 << 24
@@ -28,6 +30,10 @@ class Form(NamedTuple):
     @property
     def other_layout(self) -> str:
         return "NTC" if self.layout == "NCT" else "NCT"
+
+    def if_steps(self) -> str:
+        """Advice for channels that may be steps."""
+        return remedy("If those are steps, set {}.", setting("layout", self.other_layout))
 
     @property
     def step_axis(self) -> int:

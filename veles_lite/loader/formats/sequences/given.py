@@ -13,6 +13,7 @@ from veles_lite.error import BadFormatError
 from veles_lite.loader._findings import Findings, counted, sample_of
 from veles_lite.loader.formats.npy import scratch_array
 from veles_lite.loader.formats.sequences.form import Form
+from veles_lite.loader.formats.sequences.padding import Padding, padding_of, real_lengths
 
 _CHUNK_VALUES = 1 << 20
 
@@ -33,6 +34,14 @@ class Given:
 
     def namer(self, first: int = 0) -> Callable[[int], str]:
         return lambda index: sample_of(self._who, first + index)
+
+    def padding(self) -> Padding | None:
+        return padding_of(self._items, self.lengths)
+
+    def trim(self, padding: Padding | None) -> None:
+        """Take what padded the training sequences for padding here too."""
+        lengths = real_lengths(self._items, self.lengths, padding, self._who)
+        self.lengths, self._is_marked = lengths, np.array_equal(lengths, self.lengths)
 
     def as_raw(self, steps: int, dtype: np.dtype) -> np.ndarray:
         """An array that has these `steps`, and no other padding than NaN, is not copied."""
@@ -74,7 +83,7 @@ class Given:
             if items[-1].shape[1:] != items[0].shape[1:]:
                 raise BadFormatError(
                     f"The sequence of {name} has {counted(items[-1].shape[1], 'channel')}, and the first "
-                    f'{items[0].shape[1]}. If those are steps, set layout="{self._form.other_layout}".'
+                    f"{items[0].shape[1]}. {self._form.if_steps()}"
                 )
         return items
 
@@ -98,7 +107,7 @@ def as_batch(given: Any, form: Form, shape: tuple[int, ...]) -> Any:
 
 
 def further_sequences(
-    sequences: Any, lengths: Any, form: Form, shape: tuple[int, ...], who: str
+    sequences: Any, lengths: Any, form: Form, padding: Padding | None, shape: tuple[int, ...], who: str
 ) -> np.ndarray:
     """Raw samples of `shape`, from sequences to predict from, or from a lone one."""
     given, steps = Given(as_batch(sequences, form, shape), lengths, form, who), form.steps_of(shape)
@@ -107,6 +116,8 @@ def further_sequences(
             f"{who} has {counted(given.channels, 'channel')} in the layout {form.layout}, "
             f"and the net takes {channels}."
         )
+    if form.is_padded and lengths is None:
+        given.trim(padding)
     is_unfit = given.lengths > steps if form.is_padded else given.lengths != steps
     if is_unfit.any():
         index = int(is_unfit.argmax())

@@ -1,0 +1,118 @@
+"""Reads a mask's file as its different values, and each pixel's place among them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from veles_lite.error import LoaderError
+from veles_lite.loader._labels import UNLABELLED, are_whole
+from veles_lite.loader.formats.decoding import Decoding, UnreadablePicture, read_header, undecorated
+from veles_lite.loader.formats.pictures import unreadable
+from veles_lite.sizing import Sizing
+
+GREY = 0x010101
+#: JPEG moves the values within an area by up to this much.
+NOISE = 16
+
+
+class Mask(NamedTuple):
+    #: The different values, their colours as 0xRRGGBB, and each pixel's place among them.
+    values: np.ndarray
+    colours: np.ndarray
+    places: np.ndarray
+    #: ``"grey"``, ``"colour"``, or the bytes of a palette.
+    kind: str | bytes
+    #: For each value, the shares of all pixels that have it and lie amid equal ones, amid near ones, and on
+    #: a slope between a lower and a higher one.
+    surroundings: np.ndarray | None = None
+    is_lossy: bool = False
+    has_another_size: bool = False
+
+
+def read_mask(picture: str, file: str, decoding: Decoding) -> Mask:
+    """At the size that its picture is decoded to."""
+    try:
+        image, theirs = undecorated(file), read_header(picture).size
+    except UnreadablePicture as error:
+        raise unreadable(error) from None
+    (height, width), (high, wide) = image.size[::-1], theirs
+    # Whoever scaled one of them has rounded its sides.
+    if abs(height * wide - width * high) >= max(height, width, high, wide):
+        hint = " The picture's EXIF orientation counts." if (width, height) == theirs else ""
+        raise LoaderError(
+            f"The mask {file} is {height} x {width} pixels, and its picture {picture} {high} x {wide}. Give "
+            f"them the same proportions.{hint}"
+        )
+    mask = _mask_of(_fitted(image, decoding), file)
+    # Scaling up makes every pixel one among its like.
+    small = mask if height * width >= mask.places.size else _mask_of(image, file)
+    _, ours, its = np.intersect1d(mask.values, small.values, return_indices=True)
+    surroundings = np.zeros((len(mask.values), 3))
+    surroundings[ours] = _surroundings(small)[its]
+    is_lossy = file.lower().endswith((".jpg", ".jpeg"))
+    return mask._replace(
+        surroundings=surroundings, is_lossy=is_lossy, has_another_size=(height, width) != theirs
+    )
+
+
+def _surroundings(mask: Mask) -> np.ndarray:
+    pixels, inner = mask.values[mask.places].astype(np.int32), mask.places[1:-1, 1:-1]
+    steps = (
+        np.array([pixels[:-2, 1:-1], pixels[2:, 1:-1], pixels[1:-1, :-2], pixels[1:-1, 2:]])
+        - pixels[1:-1, 1:-1]
+    )
+    down, up = -steps.min(0), steps.max(0)
+    kinds = (down == 0) & (up == 0), (down <= NOISE) & (up <= NOISE), (down > 0) & (up > 0)
+    return (
+        np.transpose([np.bincount(inner[kind], minlength=len(mask.values)) for kind in kinds]) / pixels.size
+    )
+
+
+def _fitted(image: Any, decoding: Decoding) -> Any:
+    from PIL import Image, ImageOps
+
+    size, resize = decoding.image_size, decoding.resize
+    assert size is not None
+    if not isinstance(resize, Sizing):
+        scale: Any = ImageOps.fit if resize == "crop" else Image.Image.resize
+        return scale(image, size[::-1], Image.Resampling.NEAREST)
+    top, left, bottom, right = resize.at(size).region((image.height, image.width))
+    # What a sizing pads is class 0, as the picture is blank there.
+    return image.transform(
+        size[::-1], Image.Transform.EXTENT, (left, top, right, bottom), Image.Resampling.NEAREST
+    )
+
+
+def _mask_of(image: Any, file: str) -> Mask:
+    if image.mode == "P":
+        palette = np.zeros((256, 3), np.uint8)
+        entries = image.getpalette() or []
+        palette.flat[: len(entries)] = entries
+        values, places = distinct_values(np.asarray(image), file)
+        return Mask(values.astype(np.int64), colour_codes(palette[values]), places, palette.tobytes())
+    if image.mode[0] in "1LIF" and image.mode != "LA":
+        values, places = distinct_values(np.asarray(image.convert("L") if image.mode == "1" else image), file)
+        if not are_whole(values.astype(float)):
+            raise LoaderError(f"The mask {file} holds fractions, which are no classes.")
+        return Mask(values.astype(np.int64), values.astype(np.int64) * GREY, places, "grey")
+    pixels = np.asarray(image.convert("RGBA"))
+    # What is painted on a clear layer counts, even in black.
+    painted = np.where(pixels[..., :3].any() or pixels[..., 3].all(), colour_codes(pixels), 255 * GREY)
+    values, places = distinct_values(np.where(pixels[..., 3] < 128, 0, painted), file)
+    return Mask(values, values, places, "colour")
+
+
+def colour_codes(colours: np.ndarray) -> np.ndarray:
+    return colours[..., :3] @ np.array([1 << 16, 1 << 8, 1])
+
+
+def distinct_values(pixels: np.ndarray, who: str) -> tuple[np.ndarray, np.ndarray]:
+    values, places = np.unique(pixels, return_inverse=True)
+    if len(values) > UNLABELLED + 1:
+        raise LoaderError(
+            f"{who} has {len(values):,} different values, and a mask at most {UNLABELLED} classes. Save "
+            "masks as PNG, without smoothing."
+        )
+    return values, places.reshape(pixels.shape).astype(np.uint8)

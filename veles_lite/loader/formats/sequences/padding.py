@@ -1,0 +1,66 @@
+"""What padded the training sequences, and so what tells the lengths of those that come without."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from veles_lite._support.remedies import code, remedy
+from veles_lite.error import BadFormatError
+
+
+@dataclasses.dataclass(frozen=True)
+class Padding:
+    #: The value of all padding, if it had but one other than NaN.
+    value: float | None
+    #: Whether the sequences show their lengths: no real one ended in `value`, or only NaN padded them.
+    is_telling: bool
+
+
+def padding_of(sequences: Sequence[np.ndarray], lengths: np.ndarray) -> Padding | None:
+    """Of training sequences with their steps first. None if nothing but NaN pads them, and zeros might."""
+    values: set[float] = set()
+    for sequence, length in zip(sequences, lengths.tolist(), strict=True):
+        if (tail := sequence[length:]).size and not np.isnan(low := tail.min()):
+            values |= {float(low), float(tail.max())}
+        if len(values) > 1:
+            return Padding(None, False)
+    if not values:
+        return Padding(None, True) if (_ending_in(0, sequences, lengths) > 1).any() else None
+    (value,) = values
+    return Padding(value, bool(np.isfinite(value)) and not _ending_in(value, sequences, lengths).any())
+
+
+def real_lengths(
+    sequences: Sequence[np.ndarray], lengths: np.ndarray, padding: Padding | None, who: str
+) -> np.ndarray:
+    """`lengths`, less the padding of training. Sequences that may be padded in another way are refused."""
+    if padding is not None and padding.is_telling:
+        if padding.value is None:
+            return lengths
+        return np.maximum(1, lengths - _ending_in(padding.value, sequences, lengths))
+    if len(set(lengths.tolist())) > 1:
+        return lengths
+    if padding is None:
+        is_suspect = bool(np.mean(_ending_in(0, sequences, lengths) > 1) > 0.5)
+    else:
+        is_suspect = padding.value is None or bool(_ending_in(padding.value, sequences, lengths).any())
+    if is_suspect:
+        advice = remedy("Give {}, or pad", code("lengths=[...]"), otherwise="Pad")
+        raise BadFormatError(
+            f"{who} may be padded, and the net cannot tell where its sequences end. {advice} with NaN, or "
+            "cut the padding off."
+        )
+    return lengths
+
+
+def _ending_in(value: float, sequences: Sequence[np.ndarray], lengths: np.ndarray) -> np.ndarray:
+    """How many of each one's last steps hold nothing but `value`."""
+    counts = np.zeros(len(lengths), int)
+    for index, (sequence, length) in enumerate(zip(sequences, lengths.tolist(), strict=True)):
+        if (sequence[length - 1] == value).all():
+            others = np.flatnonzero((sequence[:length] != value).reshape(length, -1).any(1))
+            counts[index] = length - 1 - others[-1] if len(others) else length
+    return counts
