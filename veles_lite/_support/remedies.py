@@ -85,10 +85,10 @@ class Query(Parameters):
     def spell(self, term: Term) -> str | None:
         if term.is_code or term.name not in self._names:
             return None
-        value = "" if term.value is ... else str(term.value)
-        if isinstance(term.value, bool):
-            value = value.lower()
-        return f"?{urllib.parse.urlencode({self._names[term.name]: value})}"
+        value = "" if term.value is ... else term.value
+        if isinstance(value, bool):
+            value = str(value).lower()
+        return f"?{urllib.parse.urlencode({self._names[term.name]: value}, doseq=True)}"
 
 
 _current: contextvars.ContextVar[Interface] = contextvars.ContextVar("interface")

@@ -20,6 +20,8 @@ _NUMBERS = (
     ("--max-body-mb", 32, "the most MiB in a request"),
     ("--max-samples", 1024, "the most samples in a request"),
     ("--max-queue", 128, "the most requests in hand"),
+    ("--max-memory-mb", 1024, "the most MiB for all requests together, of which one may take three quarters"),
+    ("--client-timeout", 10, "the seconds after which an idle or stalled connection is closed"),
 )
 
 
@@ -32,6 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"0.0.0.0 lets other machines in; then set {_TOKEN} (default: %(default)s)",
     )
     add("--port", type=at_least(0), default=8180, help="0 takes a free one (default: %(default)s)")
+    add(
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a further name under which the server is asked, as through a proxy; may be repeated",
+    )
     add("--name", type=_name, default="model", help="as in /v2/models/NAME/infer (default: %(default)s)")
     for flag, default, meaning in _NUMBERS:
         add(flag, type=at_least(1), default=default, metavar="N", help=f"{meaning} (default: {default})")
@@ -45,14 +54,22 @@ def run(arguments: argparse.Namespace) -> int:
     from veles_lite.serving import _server
     from veles_lite.serving._app import Service
     from veles_lite.serving._batches import Batches
+    from veles_lite.serving._hosts import Hosts
     from veles_lite.serving._requests import Limits
 
     log, token = logging.getLogger("veles_lite"), os.environ.get(_TOKEN, "").strip()
-    limits = Limits(arguments.max_body_mb << 20, arguments.max_samples, arguments.max_queue)
+    limits = Limits(
+        body_bytes=arguments.max_body_mb << 20,
+        samples=arguments.max_samples,
+        requests=arguments.max_queue,
+        memory_bytes=arguments.max_memory_mb << 20,
+        timeout=arguments.client_timeout,
+    )
     with (
         _server.listen(arguments.host, arguments.port) as listener,
         _net_source.opened(arguments.snapshot, arguments.workflow, arguments.settings) as members,
     ):
+        hosts = Hosts(arguments.host, _server.is_loopback(listener), arguments.allow_host)
         if not (token or _server.is_loopback(listener)):
             log.warning(
                 "Whoever can reach this machine can use the model. Set %s to ask for a token.", _TOKEN
@@ -64,7 +81,7 @@ def run(arguments: argparse.Namespace) -> int:
             return model_of([(snapshot, copy.deepcopy(own)) for snapshot, own in members], device, size)
 
         service = Service(arguments.name, limits, token)
-        _server.serve(service, listener, lambda: Batches(model_for, arguments.batch_size))
+        _server.serve(service, listener, hosts, lambda: Batches(model_for, arguments.batch_size))
     return 0
 
 

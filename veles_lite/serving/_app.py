@@ -3,32 +3,35 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 from typing import Any
 
-import numpy as np
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
 from veles_lite.loader._findings import quoted
-from veles_lite.prediction import Model
-from veles_lite.serving import _inference, _people
+from veles_lite.serving import _inference, _predict_route
 from veles_lite.serving._batches import Batches
-from veles_lite.serving._requests import Limits, Question, json_response
+from veles_lite.serving._memory import AGAIN_SOON, Budget, Share
+from veles_lite.serving._requests import Exchange, Limits, Reply, json_response
 
-_SECONDS_FOR_A_BODY = 60
-_AGAIN_SOON = {"Retry-After": "1"}
+#: All of a body has to arrive within so many times the timeout.
+_TIMEOUTS_FOR_A_BODY = 6
+_BYTES_PER_WRITE = 1 << 18
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:; "
     "connect-src 'self'"
 )
-Reader = Callable[[Request, bytes, Model, Limits], Question]
+Handler = Callable[[Exchange, bytes], Reply]
 
 
 class Service:
@@ -36,15 +39,17 @@ class Service:
 
     def __init__(self, name: str, limits: Limits, token: str | None) -> None:
         self.batches: Batches | None = None
-        self._name, self._limits, self._token = name, limits, token
-        self._in_hand = 0
+        self._name, self.limits, self._token = name, limits, token
+        self._in_hand, self._budget = 0, Budget(limits.memory_bytes)
+        # A request may wait for memory that another one frees, so each needs a thread.
+        self._threads = ThreadPoolExecutor(limits.requests, "request")
         self._html = resources.files(__package__).joinpath("page.html").read_bytes()
 
     def app(self) -> Starlette:
         routes = [
             Route("/", self._page),
             Route("/predict", self._description),
-            Route("/predict", self._answering(_people.question), methods=["POST"]),
+            Route("/predict", _Endpoint(self, _predict_route.answer), methods=["POST"]),
             Route("/v2", self._server_metadata),
             Route("/v2/health/live", self._live),
             Route("/v2/health/ready", self._ready),
@@ -53,7 +58,7 @@ class Service:
             routes += [
                 Route(model, self._model_metadata),
                 Route(f"{model}/ready", self._ready),
-                Route(f"{model}/infer", self._answering(_inference.question), methods=["POST"]),
+                Route(f"{model}/infer", _Endpoint(self, _inference.answer), methods=["POST"]),
             ]
         mistakes = (HTTPException, BadFormatError, ConfigError, LoaderError)
         return Starlette(routes=routes, exception_handlers=dict.fromkeys(mistakes, _refusal))
@@ -79,26 +84,23 @@ class Service:
     async def _description(self, request: Request) -> Response:
         self._authorize(request)
         model = self._batches_for(request).model
-        return json_response(_inference.metadata(model, self._name) | _people.description(model))
+        return json_response(_inference.metadata(model, self._name) | _predict_route.description(model))
 
-    def _answering(self, read: Reader) -> Callable[[Request], Awaitable[Response]]:
-        async def answer(request: Request) -> Response:
-            self._authorize(request)
-            batches, most = self._batches_for(request), self._limits.requests
-            if self._in_hand >= most:
-                raise HTTPException(
-                    503, f"The queue is full, with {most:,} requests. Try again.", _AGAIN_SOON
-                )
-            self._in_hand += 1
-            try:
-                body = await self._body(request)
-                samples, reply = await asyncio.to_thread(self._read, read, request, body, batches.model)
-                answers = await asyncio.wrap_future(batches.submit(samples))
-                return await asyncio.to_thread(lambda: reply(_finite(answers)))
-            finally:
-                self._in_hand -= 1
-
-        return answer
+    async def answer(self, handle: Handler, request: Request, send: Send) -> None:
+        """A request is in hand, and keeps its memory, until its reply is sent."""
+        self._authorize(request)
+        batches, most = self._batches_for(request), self.limits.requests
+        if self._in_hand >= most:
+            raise HTTPException(503, f"The queue is full, with {most:,} requests. Try again.", AGAIN_SOON)
+        self._in_hand += 1
+        try:
+            with contextlib.closing(Share(self._budget)) as memory:
+                exchange = Exchange(request, batches, self.limits, memory)
+                body = b"".join([chunk async for chunk in self._body(request, memory)])
+                work = self._threads.submit(_whole_reply, handle, exchange, body)
+                await _send(*await asyncio.wrap_future(work), send)
+        finally:
+            self._in_hand -= 1
 
     def _authorize(self, request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
@@ -112,35 +114,62 @@ class Service:
         if (name := request.path_params.get("name", self._name)) != self._name:
             raise HTTPException(404, f"There is no model {quoted(name)}. This one is {self._name!r}.")
         if self.batches is None:
-            raise HTTPException(503, "The model is still being loaded.", _AGAIN_SOON)
+            raise HTTPException(503, "The model is still being loaded.", AGAIN_SOON)
         return self.batches
 
-    async def _body(self, request: Request) -> bytes:
-        self._limits.check_bytes(int(request.headers.get("content-length", 0)))
-        chunks, size = [], 0
+    async def _body(self, request: Request, memory: Share) -> AsyncIterator[bytes]:
+        self.limits.check_bytes(int(request.headers.get("content-length", 0)))
+        clock, timeout, size = asyncio.get_running_loop().time, self.limits.timeout, 0
+        deadline, stream = clock() + _TIMEOUTS_FOR_A_BODY * timeout, request.stream()
         try:
-            async with asyncio.timeout(_SECONDS_FOR_A_BODY):
-                async for chunk in request.stream():
-                    self._limits.check_bytes(size := size + len(chunk))
-                    chunks.append(chunk)
+            while True:
+                async with asyncio.timeout_at(min(deadline, clock() + timeout)):
+                    if not (chunk := await anext(stream, b"")):
+                        return
+                self.limits.check_bytes(size := size + len(chunk))
+                # The chunks are joined, and the files of a form are copied out of the whole.
+                memory.hold(2 * len(chunk), "The body", may_wait=False)
+                yield chunk
         except TimeoutError:
-            raise HTTPException(
-                408, f"The body did not arrive within {_SECONDS_FOR_A_BODY} seconds."
-            ) from None
+            raise HTTPException(408, "The body did not arrive in time.", {"Connection": "close"}) from None
         except ClientDisconnect:
             raise HTTPException(400, "The client hung up before the end of the body.") from None
-        return b"".join(chunks)
-
-    def _read(self, read: Reader, request: Request, body: bytes, model: Model) -> Question:
-        if request.headers.get("content-encoding", "identity") != "identity":
-            body = self._limits.unpacked(body, "The body")
-        return read(request, body, model, self._limits)
 
 
-def _finite(answers: np.ndarray) -> np.ndarray:
-    if not (is_finite := np.isfinite(answers).reshape(len(answers), -1).all(1)).all():
-        raise BadFormatError(f"The net overflows on sample {is_finite.argmin()}, whose values are too large.")
-    return answers
+class _Endpoint:
+    """Starlette lets an endpoint that is no function send its response itself."""
+
+    def __init__(self, service: Service, handle: Handler) -> None:
+        self._service, self._handle = service, handle
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._service.answer(self._handle, Request(scope, receive), send)
+
+
+def _whole_reply(handle: Handler, exchange: Exchange, body: bytes) -> tuple[Response, list[bytes]]:
+    """Nothing is sent before all is made, so that a fault in the last sample still gets its status."""
+    if exchange.request.headers.get("content-encoding", "identity") != "identity":
+        body = exchange.unpacked(body, "The body")
+    reply, pieces = handle(exchange, body), []
+    with contextlib.closing(reply.pieces):
+        for piece in reply.pieces:
+            exchange.memory.hold(len(piece), "The reply")
+            pieces.append(piece)
+    headers = {"Content-Length": str(sum(map(len, pieces))), **reply.headers}
+    return Response(None, 200, headers, reply.media_type), pieces
+
+
+async def _send(head: Response, pieces: list[bytes], send: Send) -> None:
+    """A little at a time, or the connection's buffer would keep a slow client's reply beyond the budget."""
+    await send({"type": "http.response.start", "status": 200, "headers": head.raw_headers})
+    if sum(map(len, pieces)) <= _BYTES_PER_WRITE:
+        await send({"type": "http.response.body", "body": b"".join(pieces)})
+        return
+    for piece in pieces:
+        for start in range(0, len(piece), _BYTES_PER_WRITE):
+            part = piece[start : start + _BYTES_PER_WRITE]
+            await send({"type": "http.response.body", "body": part, "more_body": True})
+    await send({"type": "http.response.body"})
 
 
 async def _refusal(request: Request, error: Any) -> Response:

@@ -7,7 +7,7 @@ import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
 import numpy as np
@@ -18,11 +18,12 @@ from veles_lite.prediction import Model
 _STEP = 4
 #: The first run builds kernels, and the second records their launches.
 _REHEARSALS = 4
+_STOPPED = "The server has stopped."
 
 
 @dataclasses.dataclass(eq=False)
 class _Job:
-    samples: np.ndarray
+    count: int
     answers: list[np.ndarray] = dataclasses.field(default_factory=list)
     done: Future[np.ndarray] = dataclasses.field(default_factory=Future)
 
@@ -35,17 +36,21 @@ class Batches:
 
     def __init__(self, model_for: Callable[[int], Model], largest: int) -> None:
         sizes = {max(1, largest // _STEP**power) for power in range(largest.bit_length())}
-        self._seconds = {model: _rehearse(model) for model in map(model_for, sorted(sizes))}
+        # The largest goes first, so that one which is too large is refused before anything is built.
+        models = [model_for(size) for size in sorted(sizes, reverse=True)]
+        self._seconds = {model: _rehearse(model) for model in reversed(models)}
         #: Any of them tells what the net takes and gives.
         self.model, self._largest = next(iter(self._seconds)), largest
         self._waiting: deque[tuple[_Job, np.ndarray]] = deque()
         self._change, self._is_closed = threading.Condition(), False
 
-    def submit(self, samples: np.ndarray) -> Future[np.ndarray]:
+    def submit(self, samples: Sequence[np.ndarray] | np.ndarray) -> Future[np.ndarray]:
         """`samples` have been checked, so that none can fail the batch of others."""
-        job = _Job(samples)
+        job = _Job(len(samples))
         job.done.set_running_or_notify_cancel()  # Now it cannot be cancelled under the worker's hands.
         with self._change:
+            if self._is_closed:
+                raise RuntimeError(_STOPPED)
             self._waiting.extend((job, sample) for sample in samples)
             self._change.notify()
         return job.done
@@ -56,9 +61,13 @@ class Batches:
             self._change.notify()
 
     def work(self) -> None:
-        """Compute what is submitted, until `close`."""
-        while self._wait():
-            self._compute(*self._next_batch())
+        """Compute what is submitted, until `close`. What still waits then fails, so that its thread ends."""
+        try:
+            while self._wait():
+                self._compute(*self._next_batch())
+        finally:
+            self.close()
+            _fail([job for job, _ in self._waiting], RuntimeError(_STOPPED))
 
     def _wait(self) -> bool:
         with self._change:
@@ -79,13 +88,18 @@ class Batches:
         try:
             answers = model._answer(np.stack(samples), "sample {} of a batch".format)
         except Exception as error:  # The device's fault, or that of a user's unit.
-            for job in {job for job in jobs if not job.done.done()}:
-                job.done.set_exception(error)
+            _fail(jobs, error)
             return
         for job, answer in zip(jobs, answers, strict=True):
             job.answers.append(answer)
-            if len(job.answers) == len(job.samples):
+            if len(job.answers) == job.count:
                 job.done.set_result(np.stack(job.answers))
+                job.answers.clear()
+
+
+def _fail(jobs: Sequence[_Job], error: Exception) -> None:
+    for job in {job for job in jobs if not job.done.done()}:
+        job.done.set_exception(error)
 
 
 def _rehearse(model: Model) -> float:

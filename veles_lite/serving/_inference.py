@@ -8,15 +8,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from starlette.requests import Request
-from starlette.responses import Response
 
 from veles_lite import __version__
 from veles_lite.error import BadFormatError
 from veles_lite.loader._findings import quoted
 from veles_lite.prediction import Model
 from veles_lite.prediction._results import in_target_units
-from veles_lite.serving._requests import Limits, Question, checked, json_response, numbers, parsed
+from veles_lite.serving._requests import Exchange, Reply, numbers, reply_of
 
 SERVER = {"name": "veles_lite", "version": __version__, "extensions": ["binary_tensor_data"]}
 VERSION = "1"
@@ -52,33 +50,30 @@ def metadata(model: Model, name: str) -> dict[str, Any]:
     }
 
 
-def question(request: Request, body: bytes, model: Model, limits: Limits) -> Question:
+def answer(exchange: Exchange, body: bytes) -> Reply:
+    request, model = exchange.request, exchange.model
     length = request.headers.get(_JSON_LENGTH, str(len(body)))
     if not (length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
         raise BadFormatError(f"{_JSON_LENGTH} is {quoted(length)}, and the body has {len(body):,} bytes.")
-    asked = parsed(body[: int(length)])
+    asked = exchange.parsed(body[: int(length)])
     inputs, identifier = _field(asked, "inputs", list), _field(asked, "id", str, "")
     if len(inputs) != 1:
         raise BadFormatError(f"The model has one input, and the request {len(inputs):,}.")
     _require_name(inputs[0], model._net.inputs[0].name, "input")
     given = _array(inputs[0], memoryview(body)[int(length) :])
     wants_binary = _wants_binary(asked, output := model._net.outputs[0].name)
-
-    def reply(answers: np.ndarray) -> Response:
-        answers = model._in_layout_of(given, answers)
-        tensor = _tensor(output, answers.dtype, answers.shape)
-        content = {"model_name": request.path_params["name"], "model_version": VERSION, "outputs": [tensor]}
-        content |= {"id": identifier} if identifier else {}
-        if not wants_binary:
-            tensor["data"] = answers.reshape(-1).tolist()
-            return json_response(content)
-        tensor["parameters"] = {"binary_data_size": answers.nbytes}
-        head = json.dumps(content).encode()
-        return Response(
-            head + answers.tobytes(), 200, {_JSON_LENGTH: str(len(head))}, "application/octet-stream"
-        )
-
-    return Question(checked(given, "The input", model, limits), reply)
+    answers = exchange.tensor(given, exchange.checked(given, "The input"), as_text=not wants_binary)
+    tensor = _tensor(output, answers.dtype, answers.shape)
+    content: dict[str, Any] = {"model_name": request.path_params["name"], "model_version": VERSION}
+    if identifier:
+        content["id"] = identifier
+    if not wants_binary:
+        head = json.dumps(content | {"outputs": [tensor]}).removesuffix("}]}")
+        return Reply(reply_of(f'{head}, "data": '.encode(), answers.reshape(-1), b"}]}\n"))
+    tensor["parameters"] = {"binary_data_size": answers.nbytes}
+    head = json.dumps(content | {"outputs": [tensor]})
+    pieces = reply_of(head.encode(), answers.tobytes())
+    return Reply(pieces, "application/octet-stream", {_JSON_LENGTH: str(len(head))})
 
 
 def _tensor(name: str, dtype: np.dtype, shape: Sequence[int]) -> dict[str, Any]:

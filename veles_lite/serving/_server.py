@@ -15,8 +15,12 @@ import uvicorn
 from veles_lite.error import ConfigError
 from veles_lite.serving._app import Service
 from veles_lite.serving._batches import Batches
+from veles_lite.serving._connections import closing_protocol
+from veles_lite.serving._hosts import Hosts
 
 _SECONDS_TO_FINISH = 120
+#: Beside those with a request in hand. Each may hold some kilobytes of a request's head.
+_SPARE_CONNECTIONS = 1024
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -35,11 +39,16 @@ def is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
-def serve(service: Service, listener: socket.socket, load: Callable[[], Batches]) -> None:
+def serve(service: Service, listener: socket.socket, hosts: Hosts, load: Callable[[], Batches]) -> None:
     """Until SIGTERM or Ctrl-C, and then until the requests in hand are answered."""
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # The client is told instead.
     settings = uvicorn.Config(
-        service.app(), log_config=None, access_log=False, timeout_graceful_shutdown=_SECONDS_TO_FINISH
+        hosts.guarding(service.app()),
+        http=closing_protocol(service.limits.timeout, service.limits.requests + _SPARE_CONNECTIONS),
+        ws="none",
+        log_config=None,
+        access_log=False,
+        timeout_graceful_shutdown=_SECONDS_TO_FINISH,
     )
     server = uvicorn.Server(settings)
 

@@ -1,0 +1,88 @@
+"""One budget of memory for all requests in hand. Each step sets its bytes aside before it takes them."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+
+from starlette.exceptions import HTTPException
+
+AGAIN_SOON = {"Retry-After": "1"}
+_SECONDS_TO_WAIT = 60
+#: Work gets this share of the budget, so that small requests and replies find room beside a large one.
+_SHARE_FOR_WORK = 0.75
+
+
+class Budget:
+    """`total` bytes, of which each request has a `Share`."""
+
+    def __init__(self, total: int) -> None:
+        self.total, self.most_for_one = total, int(total * _SHARE_FOR_WORK)
+        self.change = threading.Condition()
+        self.used = 0
+        #: The requests that wait for more, each with the most that may be in use for it to go on.
+        self.waiting: dict[Share, int] = {}
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether all that is in use belongs to requests that wait for each other."""
+        held = sum(share.used for share in self.waiting)
+        return held == self.used and all(self.used > room for room in self.waiting.values())
+
+
+class Share:
+    """The memory of one request. More than it can ever get is a 413, and more than it can get now a 503."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget, self.used, self._is_working = budget, 0, False
+
+    def check(self, count: int, what: str) -> None:
+        """Refuse at once what will need `count` more bytes later, if that is too much."""
+        if (need := self.used + count) > (most := self._budget.most_for_one):
+            raise HTTPException(
+                413,
+                f"{what} would take about {need >> 20:,} MiB of memory, and a request may take "
+                f"{most >> 20:,}. Send less at a time, or start the server with a larger --max-memory-mb.",
+            )
+
+    def hold(self, count: int, what: str, may_wait: bool = True) -> None:
+        """Set `count` bytes aside until the request ends. The event loop's thread must not wait."""
+        self._take(count, what, self._budget.total, may_wait)
+
+    @contextlib.contextmanager
+    def working(self, count: int, what: str) -> Iterator[None]:
+        """Set `count` bytes aside for the block, waiting for other requests to free them if need be."""
+        was_working = self._is_working
+        # Work that has begun goes first, since its end frees memory.
+        self._take(count, what, self._budget.total if was_working else self._budget.most_for_one, True)
+        self._is_working = True
+        try:
+            yield
+        finally:
+            self._is_working = was_working
+            self._free(count)
+
+    def close(self) -> None:
+        self._free(self.used)
+
+    def _take(self, count: int, what: str, limit: int, may_wait: bool) -> None:
+        self.check(count, what)
+        budget, room = self._budget, limit - count
+        with budget.change:
+            budget.waiting[self] = room
+            budget.change.wait_for(
+                lambda: budget.used <= room or budget.is_stuck, _SECONDS_TO_WAIT if may_wait else 0
+            )
+            del budget.waiting[self]
+            if budget.used > room:
+                raise HTTPException(503, "Other requests take all the memory. Try again.", AGAIN_SOON)
+            budget.used += count
+            self.used += count
+
+    def _free(self, count: int) -> None:
+        with self._budget.change:
+            self._budget.used -= count
+            self.used -= count
+            self._budget.change.notify_all()
