@@ -11,12 +11,14 @@ from veles_lite._support.extras import import_extra
 from veles_lite.backends import select_device
 from veles_lite.cli import _net_source
 from veles_lite.cli._terminal import at_least
+from veles_lite.error import ConfigError
 
 HELP = "Answer HTTP requests with a trained net: a page, /predict and the Open Inference Protocol."
 
 _TOKEN = "VELES_LITE_TOKEN"
+_USUAL_BATCH_SIZE = 16
 _NUMBERS = (
-    ("--batch-size", 16, "the most samples in one pass"),
+    ("--batch-size", _USUAL_BATCH_SIZE, "the most samples in one pass"),
     ("--max-body-mb", 32, "the most MiB in a request"),
     ("--max-samples", 1024, "the most samples in a request"),
     ("--max-queue", 128, "the most requests in hand"),
@@ -55,8 +57,10 @@ def run(arguments: argparse.Namespace) -> int:
     from veles_lite.serving._app import Service
     from veles_lite.serving._batches import Batches
     from veles_lite.serving._hosts import Hosts
+    from veles_lite.serving._memory import share_freed_memory
     from veles_lite.serving._requests import Limits
 
+    share_freed_memory()
     log, token = logging.getLogger("veles_lite"), os.environ.get(_TOKEN, "").strip()
     limits = Limits(
         body_bytes=arguments.max_body_mb << 20,
@@ -65,6 +69,11 @@ def run(arguments: argparse.Namespace) -> int:
         memory_bytes=arguments.max_memory_mb << 20,
         timeout=arguments.client_timeout,
     )
+    if arguments.batch_size > max(most := limits.samples * limits.requests, _USUAL_BATCH_SIZE):
+        raise ConfigError(
+            f"A batch of {arguments.batch_size:,} could never be filled, since --max-samples and --max-queue "
+            f"let at most {most:,} samples wait. Lower --batch-size."
+        )
     with (
         _server.listen(arguments.host, arguments.port) as listener,
         _net_source.opened(arguments.snapshot, arguments.workflow, arguments.settings) as members,

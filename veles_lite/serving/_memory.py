@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import platform
 import threading
-import time
 from collections.abc import Iterator
 
 from starlette.exceptions import HTTPException
@@ -13,6 +14,16 @@ AGAIN_SOON = {"Retry-After": "1"}
 _SECONDS_TO_WAIT = 60
 #: Work gets this share of the budget, so that small requests and replies find room beside a large one.
 _SHARE_FOR_WORK = 0.75
+_M_ARENA_MAX = -8
+
+
+def share_freed_memory() -> None:
+    """Have all threads allocate from one heap. Call it before any are started.
+
+    glibc would keep what a thread has freed for that thread, so each would grow to its largest request.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 class Budget:

@@ -41,6 +41,8 @@ class Snapshots(Feature):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._given_data = job.arguments.data
+        #: Open while data is to be read and split as the stored run had it.
+        self._reading = contextlib.ExitStack()
 
     @staticmethod
     def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,6 +63,9 @@ class Snapshots(Feature):
             help="how often to save within an epoch (default: 300)",
         )
 
+    def around_job(self) -> contextlib.ExitStack:
+        return self._reading
+
     def configured(self) -> None:
         arguments = self.arguments
         self._tell_what_is_kept()
@@ -69,6 +74,7 @@ class Snapshots(Feature):
                 raise ConfigError("--test scores a trained net: name its snapshot with -w FILE.")
             return
         from veles_lite.snapshots._container import LAST, checksum_of
+        from veles_lite.snapshots._restore import resuming_data
 
         self._snapshot = snapshot
         if arguments.random_seed not in (None, snapshot.seed):
@@ -77,6 +83,7 @@ class Snapshots(Feature):
             )
         prng.seed(snapshot.seed)
         self.job.restored = True
+        self._reading.enter_context(resuming_data(snapshot))
         # Only a run's latest snapshot goes on in its folder. Any other would overwrite later work.
         folder = Path(arguments.out or snapshot.path.parent)
         is_usable = arguments.out or ((folder / _run_folder.RECORD).is_file() and os.access(folder, os.W_OK))
@@ -113,6 +120,7 @@ class Snapshots(Feature):
             return
         from veles_lite.snapshots._restore import restore
 
+        self._reading.close()
         job, decision = self.job, self.job.decision
         restore(job.workflow, snapshot, self.arguments.test)
         if self.arguments.test:
