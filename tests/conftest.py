@@ -1,5 +1,6 @@
 import copy
 import os
+import pkgutil
 
 import numpy as np
 import pytest
@@ -50,3 +51,10 @@ def ocl_device(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def own_formats(monkeypatch):
+    """Forgets the formats and the options that a test defines."""
+    for registry in ("base._formats", "options._groups"):
+        monkeypatch.setattr(name := f"veles_lite.loader.formats.{registry}", dict(pkgutil.resolve_name(name)))

@@ -24,7 +24,7 @@ def exists(page, target):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_page(page, tmp_path, monkeypatch):
+def test_page(page, tmp_path, monkeypatch, own_formats):
     tree = parsed(page)
     targets = [node["refuri"] for node in tree.findall(nodes.reference) if "refuri" in node]
     targets += [node["uri"] for node in tree.findall(nodes.image)]

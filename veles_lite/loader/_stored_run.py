@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 @dataclasses.dataclass(frozen=True)
 class StoredRun:
     reader: Format
+    targets: str
     #: Of the test, validation and training set, after the split.
     class_lengths: list[int]
     class_names: list[str] | None

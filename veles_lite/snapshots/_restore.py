@@ -62,6 +62,7 @@ def resuming_data(snapshot: Snapshot) -> Iterator[StoredRun | None]:
             states = (unit["state"] for unit in snapshot.units.values())
             run = StoredRun(
                 stored_reader(known["description"]["reader"]),
+                str(known["description"]["targets"]),
                 list(map(int, data["class_lengths"])),
                 data["class_names"],
                 copies_together=any(state.get("copies_together") for state in states),

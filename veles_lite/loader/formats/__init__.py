@@ -40,6 +40,8 @@ def _open(source: Source) -> Dataset:
         raise
     dataset.description = dataset.description or str(source)
     dataset.findings = source.findings
+    if source.stored is not None:
+        dataset.targets = dataset.targets or source.stored.targets
     for name, value in source.settings.changed.items():
         if name not in source.used:
             dataset.findings.doubt(f"{name}={value!r} has no effect on {dataset.description}.")

@@ -80,9 +80,11 @@ def sides_of(source: Source) -> Sides | None:
     of_pictures = set(families) - of_masks
     if len({f.folders for f in named_pictures - of_masks}) >= len({f.folders for f in of_masks}):
         of_pictures &= named_pictures  # Further folders, such as overlays, are neither.
-    sides = Sides(
-        *([x for f in families if f in side for x in families[f]] for side in (of_pictures, of_masks))
+    order = {path: place for place, path in enumerate(source.pictures)}
+    pictures, masks = (
+        [file for family in side for file in families[family]] for side in (of_pictures, of_masks)
     )
+    sides = Sides(*(sorted(side, key=lambda file: order[file.path]) for side in (pictures, masks)))
     looks = [look_of([file.path for file in side]) for side in sides]
     is_seen = looks[1] is Look.MASK and looks[0] is not Look.MASK
     may_be_classes = not _CLASS_WORDS.isdisjoint(_words(" ".join(sum(homes, ()))))
@@ -94,7 +96,7 @@ def sides_of(source: Source) -> Sides | None:
         return None
     is_apart = {f.folders for f in of_masks}.isdisjoint(f.folders for f in of_pictures)
     is_unmarked = is_apart and not is_named[0] and (may_be_classes or not is_named[1])
-    if is_unmarked and is_seen and source.options(SourceOptions).format is None:
+    if is_unmarked and is_seen and source.options(SourceOptions).format is None and source.stored is None:
         advice = remedy("If they are, set {}.", setting("format", "masks"), otherwise="If so, name it masks.")
         raise LoaderError(
             f"{sides.masks[0].path.parent} seems to hold the masks of pictures in another folder. {advice} "

@@ -52,7 +52,7 @@ class Source:
         #: Of a folder that holds only another, as unpacking an archive leaves it, this becomes the inner one.
         self.path = self._root = data if isinstance(data, Path) else Path()
         #: The kind of targets that the user asked for, if any.
-        self.targets = targets
+        self.targets = targets if stored is None else targets or stored.targets
         self.settings, self.findings = settings, Findings()
         #: The run that goes on with this data, and whose way of reading holds.
         self.stored = stored
