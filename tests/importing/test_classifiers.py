@@ -63,6 +63,27 @@ def transposed(graph, x):
     return graph.node("ConvTranspose", body(graph, x), weights(graph, "up.weight", 4, 7, 3, 3))
 
 
+def coarse(graph, x):
+    return convolved(
+        graph,
+        graph.node("MaxPool", body(graph, x), kernel_shape=[2, 2], strides=[2, 2]),
+        numbers(7, 4, 1, 1),
+        "scores",
+    )
+
+
+def distilled(graph, x):
+    features = graph.node("Flatten", pooled(graph, body(graph, x)))
+    heads = (
+        graph.node("Linear", features, weights(graph, name, 7, 4)) for name in ("one.weight", "two.weight")
+    )
+    return graph.formula("(x0 + x1) / 2", *heads)
+
+
+def with_pooler(graph, x):
+    return graph.node("Relu", linear(graph, x, 64))
+
+
 def run_on(net, y, loss, x=X, **settings):
     arrays = {"x_train": np.moveaxis(x, 1, -1), "y_train": y}
     return trained(new_run(net, 1, arrays, PLAIN, loss_function=loss, **settings))
@@ -82,6 +103,9 @@ LABELS, MASKS = np.arange(24) % 3, np.arange(24 * 36).reshape(24, 6, 6) % 3
         (deciding, MASKS, ["conv", "resize"]),
         (summed, MASKS, ["conv", "conv", "resize", "add"]),
         (transposed, MASKS, ["deconv"]),
+        (coarse, MASKS, ["max_pooling", "conv", "resize"]),
+        (distilled, LABELS, ["global_avg_pooling", "all2all", "all2all", "add"]),
+        (with_pooler, LABELS, ["all2all", "all2all"]),
         # The targets are of the other kind than the old classifier's.
         (segmenting, LABELS, ["global_avg_pooling", "all2all"]),
         (squeezenet, MASKS, ["dense", "resize"]),

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import TYPE_CHECKING, NamedTuple
 
 from veles_lite.net._node import Node
-from veles_lite.net._protocol import SIZE
 from veles_lite.net._shapes import awaiting_size, last_dense, size_setting
 
 if TYPE_CHECKING:
@@ -53,7 +53,9 @@ def head_at(net: Net, output: str) -> Head | None:
     if not (is_chain or others or has_scores(net, head)):  # Such as an embedding that is normalised.
         return None
     if not others and is_vector(net, first.name):
-        return head
+        # A backbone may end in a wide dense layer with an activation, such as BERT's pooler.
+        inputs, outputs = (math.prod(net._value(name).sample_shape) for name in (*first.inputs, first.name))
+        return head if outputs < inputs or _is_linear(first, head) or has_scores(net, head) else None
     return head if all(_gives_scores(net, node, head) for node in head.classifiers) else None
 
 
@@ -102,7 +104,7 @@ def _gives_scores(net: Net, node: Node, head: Head) -> bool:
     x, y, output = (net._value(name) for name in (node.inputs[0], node.name, head.output))
     if y.channels != output.channels and output.axes.endswith("C"):
         return False
-    is_pointwise = size_setting(node) != SIZE and node.settings["kx"] == node.settings.get("ky", 1) == 1
+    is_pointwise = node.settings.get("kx") == node.settings.get("ky", 1) == 1 or is_vector(net, node.name)
     narrows = y.channels < x.channels
     if _is_linear(node, head):
         return is_pointwise or narrows or math.prod(output.sample_shape[:-1]) > math.prod(x.sample_shape[:-1])
@@ -113,8 +115,10 @@ def _gives_scores(net: Net, node: Node, head: Head) -> bool:
 
 
 def _is_linear(node: Node, head: Head) -> bool:
+    """Whether no function follows the layer. A formula may scale or add, as by a temperature."""
     activation = node.settings.get("activation") or node.unit_class.ACTIVATION
-    functions = (each for each in head.tail if len(each.inputs) == 1)
-    return activation == "linear" and not any(
-        kind_of(each).startswith(("activation_", "expression")) for each in functions
+    has_function = any(
+        kind_of(each).startswith("activation_") or re.search(r"\w\(", each.settings.get("formula", ""))
+        for each in head.tail
     )
+    return activation == "linear" and not has_function

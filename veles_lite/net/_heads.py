@@ -50,7 +50,7 @@ def with_new_head(net: Net, per_pixel: bool | None = None) -> Net:
     """
     if awaiting := awaiting_size(net):
         if per_pixel in (None, gives_maps(net)):
-            return _blank(net, awaiting)
+            return _at_input_size(net) if per_pixel else _blank(net, awaiting)
         net = _tried(net)
         return _with_added_head(net, awaiting[-1].inputs[0], bool(per_pixel), awaiting[-1].gradient_settings)
     output = main_output(net)
@@ -70,6 +70,13 @@ def gives_maps(net: Net) -> bool:
     """Whether the net gives values for each pixel or step, also while its head awaits its size."""
     net = _tried(net)
     return not is_vector(net, main_output(net))
+
+
+def is_subsampled(net: Net) -> bool:
+    """Whether the net gives a map for every second pixel or fewer, as SegFormer does."""
+    x, y = next(iter(net.inputs.values())), _tried(net)._value(net.outputs[0])
+    sides = zip(x.shape[1:3], y.shape[1:3], strict=False)
+    return x.axes == y.axes == "NHWC" and all(own >= 2 * less and own % less == 0 for own, less in sides)
 
 
 def with_classes(net: Net, rows: Sequence[int | None]) -> Net:

@@ -9,7 +9,7 @@ from veles_lite._support.remedies import code, remedy
 from veles_lite.error import ConfigError
 from veles_lite.net import Net
 from veles_lite.net._classifier import kind_of
-from veles_lite.net._heads import POOLING, gives_maps, with_new_head
+from veles_lite.net._heads import POOLING, gives_maps, is_subsampled, with_new_head
 from veles_lite.net._layer_list import resolve_layers
 from veles_lite.net._protocol import SIZE, Settings
 from veles_lite.net._registry import built_in_type, forward_class
@@ -72,7 +72,8 @@ def with_head_for(net: Net, targets: str) -> Net:
     if targets not in ("labels", "tags", "masks") or not (awaiting_size(net) and is_ours_to_change):
         return net
     per_pixel = targets == "masks"
-    return net if gives_maps(net) == per_pixel else with_new_head(net, per_pixel)
+    fits = gives_maps(net) == per_pixel and not is_subsampled(net)
+    return net if fits else with_new_head(net, per_pixel)
 
 
 def sizes_from_data(net: Net, size: int | tuple[int, ...]) -> dict[str, Settings]:
