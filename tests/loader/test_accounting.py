@@ -111,6 +111,20 @@ def test_photographs_with_like_names_are_all_samples(tmp_path, rng, names):
     assert (describe(tmp_path).targets, describe(tmp_path).class_lengths) == ("labels", (0, 0, 8))
 
 
+@pytest.mark.parametrize("names", ["{n}.jpg {n}_depth.png", "00{n}.bmp 00{n}.png", "cat.{n}.jpg dog.{n}.jpg"])
+def test_pairs_of_photographs_are_not_taken_for_unlabelled_samples(tmp_path, rng, names):
+    for name in (each.format(n=n) for each in names.split() for n in range(4)):
+        save(tmp_path / name, photo(rng))
+    with pytest.raises(LoaderError, match=r"come in pairs.*targets='input'"):
+        describe(tmp_path)
+    assert describe(tmp_path, targets="input").class_lengths == (0, 0, 8)
+
+
+def test_an_autoencoder_does_not_learn_from_the_masks(tmp_path, rng):
+    clean_folder("masks", tmp_path, rng)
+    assert make(tmp_path, targets="input").class_lengths == [0, 0, 4]
+
+
 def test_masks_of_another_size_are_scaled(tmp_path, rng):
     small = mask(rng, side=12)
     save(tmp_path / "images/a.png", photo(rng))

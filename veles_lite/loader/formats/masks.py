@@ -30,7 +30,7 @@ class MaskFormat(Format):
     def recognises(cls, source: Source) -> bool:
         if source.stored is not None and source.stored.reader.masks is None:
             return False
-        return source.targets != "input" and source.wrapped is None and sides_of(source) is not None
+        return source.wrapped is None and sides_of(source) is not None
 
     @classmethod
     def open(cls, source: Source) -> Dataset:

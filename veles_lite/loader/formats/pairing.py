@@ -136,6 +136,22 @@ def paired(source: Source) -> Pairs:
     return pairs
 
 
+def refuse_companions(source: Source) -> None:
+    """Unlabelled pictures that come in pairs are more than samples: their names or partners say something."""
+    families = _families(source)
+    cores = {family: _cores(family, files) for family, files in families.items()}
+    for folders in {family.folders for family in families}:
+        own = sorted((f for f in families if f.folders == folders), key=lambda family: -len(families[family]))
+        for one, other in itertools.combinations(own[:_MOST_ENDINGS], 2):
+            if 2 * len(cores[one] & cores[other]) > max(2, len(families[one])):
+                advice = remedy(" To learn from the pictures alone, set {}.", setting("targets", "input"))
+                raise LoaderError(
+                    f"The pictures of {source} come in pairs, as {families[one][0].path.name} and "
+                    f"{families[other][0].path.name} do, and neither is a mask. If their names are their "
+                    f"classes, put each class in a folder of its own.{advice}"
+                )
+
+
 def _if_classes() -> str:
     return remedy(
         "If the folders are classes, set {}.",

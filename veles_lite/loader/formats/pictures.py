@@ -34,6 +34,7 @@ from veles_lite.loader.formats.decoding import (
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.folders import list_pictures
 from veles_lite.loader.formats.options import Options, option
+from veles_lite.loader.formats.pairing import refuse_companions
 from veles_lite.loader.formats.source import Source
 from veles_lite.loader.pipeline.operation import call_checked
 from veles_lite.sizing import Sizing
@@ -124,6 +125,8 @@ class PictureFormat(Format, Decoding):
         if not parts[-1]:
             raise LoaderError(f"{listing.home} holds no data that can be read: no images to train on.")
         names = listing.classes if parts[-1][0][1] else None
+        if names is None and source.targets is None:
+            refuse_companions(source)
         numbers = {name: number for number, name in enumerate(names or ())}
         labels = (
             np.array([numbers[label] for part in parts for _, label in part], np.int32) if names else None

@@ -118,7 +118,7 @@ class Source:
         """Refuse data with parts that were not read. A stored run goes on without them, as it began."""
         if not names:
             return
-        fault = f"{self} holds {what}: {listed(names)}."
+        fault = f"{self} holds {what}: {listed(names, 3)}."
         if self.stored is not None:
             self.findings.doubt(f"{fault} The stored run goes on without.")
             return
@@ -128,7 +128,7 @@ class Source:
             setting("ignore_files", patterns),
             otherwise="If no labels or samples are lost by it, move that away.",
         )
-        raise LoaderError(f"{fault} {advice}")
+        raise LoaderError(" ".join(filter(None, (fault, self._annotation_note(), advice))))
 
     def refuse_files(self, files: Sequence[Path], reason: str) -> None:
         """`reason` says why these files have no place, as in "in no class folder"."""
@@ -145,8 +145,12 @@ class Source:
 
     def explain(self, error: LoaderError) -> None:
         """Add what may well have caused `error`."""
-        if self.is_folder and (note := annotation_note(vars(self).get("files", ()), self._taken)):
+        if (note := self._annotation_note()) and note not in str(error):
             error.args = (f"{error} {note}",)
+
+    def _annotation_note(self) -> str | None:
+        # Listing the files may be what failed.
+        return annotation_note(vars(self).get("files", ()), self._taken) if self.is_folder else None
 
     def _is_ignored(self, path: Path) -> bool:
         if not self._ignored:
