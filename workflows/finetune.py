@@ -6,6 +6,7 @@
 
 from veles_lite.config import root
 from veles_lite.finetuning import FineTuning
+from veles_lite.loader.formats.options import declared_options
 
 root.finetune.update(
     {
@@ -14,7 +15,17 @@ root.finetune.update(
         "image_size": None,
         "mean": None,
         "std": None,
-        "augmentation": ["random_horizontal_flip"],
+        "mirror": None,  # By default "auto", which measures; but False beside an augmentation of your own.
+        "augmentation": None,
+        # How the data is read, as in `veles-lite inspect --help`. The model says what size and channels.
+        "reading": dict.fromkeys(
+            name for name in declared_options() if name not in ("image_size", "channels")
+        ),
+        "targets": None,
+        "loss_function": None,
+        "class_weights": None,
+        "validation_ratio": 0.1,
+        "split": None,
         "gd": {"optimizer": "adamw", "learning_rate": None, "weights_decay": 0.01},
         "head_learning_rate": 0.01,
         "head_epochs": None,
@@ -29,6 +40,11 @@ root.finetune.update(
 
 def run(load, main):
     settings = root.finetune
+    loader_config = {name: value for name, value in vars(settings.reading).items() if value is not None}
+    for name in ("targets", "validation_ratio", "split", "minibatch_size"):
+        if (value := getattr(settings, name)) is not None:
+            loader_config[name] = value
+    usual_mirror = "auto" if settings.augmentation is None else False
     load(
         FineTuning,
         weights=settings.weights,
@@ -39,7 +55,10 @@ def run(load, main):
         head_epochs=settings.head_epochs,
         head_learning_rate=settings.head_learning_rate,
         update_statistics=settings.update_statistics,
-        loader_config={"pipeline": settings.augmentation, "minibatch_size": settings.minibatch_size},
+        mirror=usual_mirror if settings.mirror is None else settings.mirror,
+        loader_config=loader_config | {"pipeline": settings.augmentation},
+        loss_function=settings.loss_function,
+        evaluator_config={} if settings.class_weights is None else {"class_weights": settings.class_weights},
         gd_config=settings.gd,
         lr_adjuster_config=settings.schedule,
         decision_config={"max_epochs": settings.epochs, "best_by": settings.best_by},

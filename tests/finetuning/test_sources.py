@@ -104,8 +104,10 @@ def test_inspect_says_when_it_took_a_path_for_a_hub_name(cli, monkeypatch):
     def refuse(*arguments, **keywords):
         raise OSError("404 Client Error.")
 
-    monkeypatch.setitem(sys.modules, "huggingface_hub", DummyUnit(hf_hub_download=refuse))
-    assert "no such file or folder" in cli("inspect", "absent/photos").refusal()
+    monkeypatch.setitem(
+        sys.modules, "huggingface_hub", DummyUnit(hf_hub_download=refuse, list_repo_files=refuse)
+    )
+    assert "There is no file or folder" in cli("inspect", "absent/photos").refusal()
     assert "There is no file or folder" in cli("inspect", "absent/table.csv").refusal()
 
 

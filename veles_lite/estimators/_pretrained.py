@@ -18,7 +18,7 @@ from veles_lite.net._classifier import is_vector, kind_of
 from veles_lite.net._heads import with_classes, with_new_head
 from veles_lite.net._passes import drop_unused
 from veles_lite.signature import Input, Output
-from veles_lite.znicz._training.probing import Probe
+from veles_lite.znicz._training.probing import Probe, places_by_name
 
 _log = logging.getLogger("veles_lite")
 #: The net's numbers are compared with the targets of about so many training samples.
@@ -50,40 +50,32 @@ def layout_for(taken: Input, samples: Any) -> str | None:
 
 def preparation(taken: Input, samples: Any) -> tuple[list[dict[str, Any]], str]:
     """Return the last operations of the pipeline and the normalisation that give the net its inputs."""
-    are_bytes = getattr(samples, "dtype", None) == np.uint8
-    if taken.takes_pictures and taken.resize is not None and not are_bytes:
-        return [], "none"  # What a source says of picture files does not apply to tensors.
-    if taken.mean is None and are_bytes and taken.takes_pictures:
-        return taken.pipeline(), "auto"
-    return taken.pipeline(), "none"
+    if not taken.takes_pictures or not isinstance(samples, np.ndarray):
+        return taken.pipeline(), "none"
+    if samples.dtype == np.uint8:
+        return taken.pipeline(), "auto" if taken.mean is None else "none"
+    # What a source says of pictures is about bytes. Other values are the tensors that the net itself takes.
+    are_bytes = samples.min() >= 0 and 1 < samples.max() <= 255 and not (samples % 1).any()
+    return taken.pipeline() if are_bytes else [], "none"
 
 
 def places_of(labels: Sequence[Any], output: Output) -> list[int | None] | None:
     """Return each label's place among the output's classes, with None for a new one; or None for all new."""
     names = output.class_names or ()
     count = max(output.channels, len(names))
-    by_name = [_place(str(label), names) for label in labels]
-    found = [place for place in by_name if place is not None]
-    if len(set(found)) < len(found):
-        by_name = [names.index(str(label)) if str(label) in names else None for label in labels]
+    by_name = places_by_name(list(map(str, labels)), names)
     if None not in by_name:
         return by_name
     are_text = any(isinstance(label, str) for label in labels)
     if len(labels) == count and not (are_text and names):
         return list(range(count))
-    if found:
+    if any(place is not None for place in by_name):
         return by_name
     # Whole numbers that skip some are the net's own, of which the data lacks a few. Others count anew.
     are_places = not are_text and all(label in range(count) for label in labels)
     if are_places and (labels[-1] - labels[0] >= len(labels) or labels[0] > 1):
         return list(map(int, labels))
     return None
-
-
-def _place(label: str, names: Sequence[str]) -> int | None:
-    if label in names:
-        return names.index(label)
-    return next((place for place, name in enumerate(names) if name.casefold() == label.casefold()), None)
 
 
 def for_classes(net: Net, labels: Sequence[Any]) -> Net:
@@ -109,7 +101,7 @@ def place_of_yes(net: Net, labels: Sequence[Any]) -> int | None:
     if len(labels) != 2 or output.shape is None or math.prod(output.shape) > 1 or output.meaning == "numbers":
         return None
     names = output.class_names or ()
-    places = [_place(str(label), names) for label in labels]
+    places = places_by_name(list(map(str, labels)), names)
     return 0 if places[0] == len(names) - 1 or (len(names) == 2 and places[1] == 0) else 1
 
 

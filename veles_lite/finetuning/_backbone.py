@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import logging
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,60 +15,71 @@ from veles_lite._importing import import_net, is_foreign
 from veles_lite._importing._hub import is_repository, read_bare_resnet
 from veles_lite._importing._onnx import declared_sample_shape
 from veles_lite.error import BadFormatError, ConfigError
-from veles_lite.loader import Preprocessing
+from veles_lite.loader import Normalize
 from veles_lite.loader._settings import image_size
 from veles_lite.net import Net, Value
-from veles_lite.net._heads import classifier_of
+from veles_lite.net._classifier import classifier_of
 from veles_lite.net._shapes import with_shapes
 from veles_lite.net._source import carried
 from veles_lite.pretrained._finding import find
+from veles_lite.signature import Input
+from veles_lite.snapshots._capture import describe_data
 from veles_lite.snapshots._container import Snapshot, checksum_of, read
+from veles_lite.snapshots._trained import stored_preprocessing
+from veles_lite.workflow import Workflow
 from veles_lite.znicz.blocks import resnet18
 
 _log = logging.getLogger("veles_lite")
 #: The size at which most models are trained, and one at which training from scratch is bearable.
 _USUAL_SIZE, _SCRATCH_SIZE = (224, 224), (128, 128)
 _CHANNELS = (1, 3, 4)
-#: On the scale from 0 to 1.
-IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
 @dataclasses.dataclass(frozen=True)
 class Backbone:
     net: Net
-    #: ``mean`` and ``std`` on the scale from 0 to 1, as far as the source tells them.
-    statistics: dict[str, Any]
-    #: That at which pictures are read.
+    #: How pictures are prepared for it, as far as its source tells.
+    input: Input
+    #: The height and width at which pictures are read.
     size: tuple[int, ...]
     is_size_assumed: bool = False
+    #: What the snapshot records of its data, if the net comes from a run.
+    earlier_data: Mapping[str, Any] | None = None
+    is_trained: bool = True
 
 
 def open_backbone(source: Any, size: Any = None) -> Backbone:
-    """For pictures of `size`, or else of the model's own. None stands for an untrained ResNet-18."""
+    """Open `source` for pictures of `size`, or else of its own. None stands for an untrained ResNet-18."""
     size = None if size is None else image_size("image_size", size)
     if source is None:
-        size = size or _SCRATCH_SIZE
-        return Backbone(Net.from_layers(resnet18(), (*size, 3)), IMAGENET, size)
+        net = Net.from_layers(resnet18(), (*(size or _SCRATCH_SIZE), 3))
+        return Backbone(net, net.replace().signature.input, _size_of(net), is_trained=False)
     if isinstance(source, str | os.PathLike) and not is_foreign(source) and checksum_of(file := find(source)):
         source = read(file)
     net, has_own_size = _imported(source, size)
+    taken = net.signature.input
     if size is not None and size != picture_shape(net)[:2]:
         net = _resized(net, size)
-    pictures = net._source.pictures or {}
-    known = {key: pictures[key] for key in IMAGENET if pictures.get(key) is not None}
-    known = (_statistics_of(source) if isinstance(source, Snapshot) else None) or known
-    return Backbone(net, known, _size_of(net), not (size or has_own_size or "size" in pictures))
+    is_size_known = size or has_own_size or taken.resize is not None
+    return Backbone(net, taken, _size_of(net), not is_size_known, _data_of(source))
 
 
 def resumed_backbone(snapshot: Snapshot, size: Any) -> Backbone:
-    """The net of a run as it stands, so that resuming needs neither its source nor what read that."""
-    net, preprocessing = import_net(snapshot, None), _preprocessing_of(snapshot)
-    size = (
-        size
-        or (preprocessing and getattr(preprocessing.reader, "image_size", None))
-        or picture_shape(net)[:2]
+    """Take the net of a run as it stands, with the very pixels that it had. Its source is not needed."""
+    net, preprocessing = import_net(snapshot, None), stored_preprocessing(snapshot)
+    steps, reader = (preprocessing.pipeline, preprocessing.reader) if preprocessing else ([], None)
+    # The signature would sum up the user's own operations too, which the workflow is given again.
+    last = next((step for step in reversed(steps) if step["type"] == Normalize.MAPPING), {})
+    taken = dataclasses.replace(
+        net.signature.input,
+        mean=last.get("mean"),
+        std=last.get("std"),
+        resize=getattr(reader, "resize", None),
+        value_range=getattr(reader, "value_range", None),
+        refusal=None,
     )
-    return Backbone(net, _statistics_of(snapshot) or IMAGENET, image_size("image_size", size))
+    size = size or getattr(reader, "image_size", None) or picture_shape(net)[:2]
+    return Backbone(net, taken, image_size("image_size", size))
 
 
 def picture_shape(net: Net) -> tuple[int, ...]:
@@ -122,21 +134,7 @@ def _resized(net: Net, size: tuple[int, int]) -> Net:
     return resized._changed(source=carried(net, resized))
 
 
-def _preprocessing_of(snapshot: Snapshot) -> Preprocessing | None:
-    with snapshot.trusting():
-        stored = snapshot.require_net()["preprocessing"]
-        return stored and Preprocessing.from_stored(stored["description"], stored["tensors"])
-
-
-def _statistics_of(snapshot: Snapshot) -> dict[str, Any] | None:
-    """What the run's normalisers amount to, unless it did more to pictures than size and normalise them."""
-    if (preprocessing := _preprocessing_of(snapshot)) is None or preprocessing.raw_dtype != "uint8":
-        return None
-    mean, std = np.zeros(()), np.ones(())
-    with snapshot.trusting():
-        for step in preprocessing.pipeline:
-            if step["type"] == "normalize":
-                mean, std = mean + std * step["mean"], std * step["std"]
-            elif step["type"] not in ("resize", "center_crop", "convert"):
-                return None
-    return {"mean": mean / 255, "std": std / 255}
+def _data_of(source: Any) -> Mapping[str, Any] | None:
+    if isinstance(source, Workflow):
+        return describe_data(source)
+    return source.data if isinstance(source, Snapshot) else None

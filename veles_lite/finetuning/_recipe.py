@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from veles_lite.error import ConfigError
-from veles_lite.finetuning._backbone import IMAGENET, Backbone, picture_shape
+from veles_lite._support.remedies import remedy, setting
+from veles_lite.error import BadFormatError, ConfigError
+from veles_lite.finetuning._backbone import Backbone, picture_shape
 from veles_lite.loader._settings import is_number
 from veles_lite.net import Net, Node
+from veles_lite.net._classifier import classifier_of
+from veles_lite.net._heads import with_classes
 from veles_lite.net._shapes import head_of
+from veles_lite.signature import Input
+from veles_lite.sizing import Sizing
 from veles_lite.snapshots._container import Snapshot
+from veles_lite.znicz._training.probing import places_by_name
 
 #: Adam moves a weight by about its rate in a step, whatever the gradient. Published models differ twentyfold
 #: in the size of their weights, so no one rate suits them all, but one share of that size does.
 _RATE_PER_WEIGHT = 0.001
 #: The part of a run in which the head learns alone.
 HEAD_SHARE = 0.2
+#: On the scale from 0 to 1.
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 #: For a net that starts from scratch.
 PLAIN: dict[str, Any] = {
     "learning_rate": 0.003,
@@ -26,19 +36,46 @@ PLAIN: dict[str, Any] = {
     "update_statistics": True,
     "best_by": "accuracy",
 }
+#: What a run that does not record them did with its pictures: whether it mirrored them by default, the order
+#: of their channels, and the size to which it scaled arrays before cropping them.
+_OF_PICTURES: dict[str, Any] = {"mirror": True, "channel_order": "RGB", "scaled_size": None}
 
 
-def for_pretrained(net: Net, optimizer: str) -> dict[str, Any]:
-    """A few hundred pictures are too few to give better statistics, or to pick an epoch by."""
-    rate = body_rate(net) if optimizer in ("adam", "adamw") else PLAIN["learning_rate"]
-    return {"learning_rate": rate, "head_epochs": None, "update_statistics": False, "best_by": "last"}
+def for_backbone(backbone: Backbone, optimizer: str) -> dict[str, Any]:
+    """Choose for a new run. None stands for what only its data or its length can settle."""
+    choices = PLAIN | {"mirror": None, "channel_order": backbone.input.channel_order, "scaled_size": None}
+    if not backbone.is_trained:
+        return choices
+    is_adam = optimizer in ("adam", "adamw")
+    rate = body_rate(backbone.net.with_new_head()) if is_adam else PLAIN["learning_rate"]
+    # A few hundred pictures are too few to give better statistics, or to pick an epoch by.
+    return choices | {
+        "learning_rate": rate,
+        "head_epochs": None,
+        "update_statistics": False,
+        "best_by": "last",
+    }
 
 
 def of_run(snapshot: Snapshot) -> dict[str, Any]:
     """A run that has stored no choices had the plain ones."""
     with snapshot.trusting():
         stored = snapshot.units.get(".", {}).get("state", {})
-        return {name: stored.get(name, plain) for name, plain in PLAIN.items()}
+        return {name: stored.get(name, plain) for name, plain in (PLAIN | _OF_PICTURES).items()}
+
+
+def with_known_classes(net: Net, names: Sequence[str]) -> Net | None:
+    """Return the net that gives just the classes of these `names`, if it has learnt them all."""
+    output, head = net.signature.output, classifier_of(net)
+    places = places_by_name(names, output.class_names or ())
+    if head is None or output.is_map or output.channels < 2 or len(names) < 2 or None in places:
+        return None
+    if any(np.shape((head.state or {}).get(name)) != shape for name, shape in head.parameters.items()):
+        return None  # Its weights are for pictures of another size.
+    try:
+        return with_classes(net, places)
+    except ConfigError:
+        return None
 
 
 def new_head_of(net: Net) -> Node:
@@ -58,29 +95,45 @@ def channels_of(backbone: Backbone) -> int:
     return (*picture_shape(backbone.net), 1)[2]
 
 
-def statistics(backbone: Backbone, given: dict[str, Any]) -> dict[str, np.ndarray]:
-    """``mean`` and ``std`` on the scale from 0 to 1: as `given`, or as the model tells, or as is usual."""
-    channels = channels_of(backbone)
-    found = {}
+def prepared(backbone: Backbone, given: dict[str, Any]) -> Input:
+    """Return the model's input with a ``mean`` and a ``std``: as `given`, as it tells, or as is usual."""
+    channels, taken, found = channels_of(backbone), backbone.input, {}
     for name, usual in IMAGENET.items():
         if (value := given.get(name)) is None:
-            value = backbone.statistics.get(name, usual if channels == len(usual) else np.mean(usual))
-        elif not _are_statistics(value, channels) or (name == "std" and np.min(value) <= 0):
+            known = getattr(taken, name)
+            found[name] = (
+                known if known is not None else 255 * np.array(usual if channels == 3 else np.mean(usual))
+            )
+        elif _are_statistics(value, channels) and (name == "mean" or np.min(value) > 0):
+            found[name] = 255 * np.array(value, np.float64)
+        else:
             raise ConfigError(
                 f"{name} is a number or one for each of {channels} channels, on the scale from 0 to 1, "
                 f"such as {list(usual)}; not {value!r}."
             )
-        found[name] = np.array(value, np.float64)
-    return found
+    if taken.refusal is not None and any(given.get(name) is None for name in IMAGENET):
+        advice = remedy("To prepare pictures in your own way, set {} and {}.", *map(setting, IMAGENET))
+        raise BadFormatError(f"{taken.refusal} {advice}")
+    return dataclasses.replace(taken, refusal=None, **found)
 
 
 def about_pictures(backbone: Backbone, given: dict[str, Any]) -> tuple[str, str | None]:
-    """How pictures are prepared, and what of that is a guess."""
-    height, width = backbone.size
-    mean, std = map(_in_words, statistics(backbone, given).values())
-    how = f"The model takes pictures of {height} x {width}, normalised with the mean {mean} and std {std}."
-    guessed = [name for name in IMAGENET if given.get(name) is None and name not in backbone.statistics]
-    if not (guessed := ["image_size"] * backbone.is_size_assumed + guessed):
+    """Say how pictures are prepared, and what of that is a guess."""
+    if backbone.input.refusal is not None and not given:
+        return backbone.input.refusal, None
+    (height, width), taken = backbone.size, prepared(backbone, given)
+    order = " in the order BGR" if taken.channel_order == "BGR" else ""
+    mean, std = (_in_words(np.divide(values, 255)) for values in (taken.mean, taken.std))
+    values = f"normalised with the mean {mean} and std {std}"
+    if not np.any(taken.mean) and np.all(np.equal(taken.std, 1)):
+        values = "as bytes from 0 to 255"
+    how = f"The model takes pictures of {height} x {width}{order}, {values}."
+    if isinstance(taken.resize, Sizing):
+        how += f" Picture files are {taken.resize.at((height, width))}."
+    is_told = backbone.input.mean is not None or not backbone.is_trained
+    guessed = ["image_size"] if backbone.is_size_assumed else []
+    guessed += [name for name in IMAGENET if given.get(name) is None and not is_told]
+    if not guessed:
         return how, None
     names = " and ".join(filter(None, (", ".join(guessed[:-1]), guessed[-1])))
     return how, f"The model does not tell its {names}, so ImageNet's usual values are assumed."
@@ -88,8 +141,8 @@ def about_pictures(backbone: Backbone, given: dict[str, Any]) -> tuple[str, str 
 
 def about_training(head_epochs: float, rate: float) -> str:
     if math.isinf(head_epochs):
-        return "Only the new head learns."
-    first = f"The new head learns alone until epoch {head_epochs + 1}. Then the" if head_epochs else "The"
+        return "Only the head learns."
+    first = f"The head learns alone until epoch {head_epochs + 1}. Then the" if head_epochs else "The"
     return f"{first} body learns at a rate of {rate:g}."
 
 

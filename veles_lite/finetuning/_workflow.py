@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from typing import Any
+from typing import Any, Literal
 
 from veles_lite._engine.keywords import keywords_of
 from veles_lite._support.ranges import require_number
+from veles_lite._support.remedies import remedy, setting
 from veles_lite.backends import Device
 from veles_lite.error import ConfigError
-from veles_lite.finetuning import _recipe
-from veles_lite.finetuning._backbone import open_backbone, picture_shape, resumed_backbone
-from veles_lite.loader import Resize, loader_class
+from veles_lite.finetuning import _mirroring, _recipe
+from veles_lite.finetuning._backbone import Backbone, open_backbone, picture_shape, resumed_backbone
+from veles_lite.loader import CenterCrop, FullBatchLoader, RandomHorizontalFlip, Resize, loader_class
+from veles_lite.loader.formats.options import IMPLIED
+from veles_lite.net import Net
 from veles_lite.net._layer_list import as_dict
+from veles_lite.sizing import Sizing
 from veles_lite.snapshots._container import Snapshot
 from veles_lite.workflow import Workflow
-from veles_lite.znicz.batch_norm import BatchNorm
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 
 class FineTuning(StandardWorkflow):
-    """Trains a new head on the model that `weights` names, and after `head_epochs` its body too.
+    """Trains a head on the model that `weights` names, and after `head_epochs` its body too.
 
     `weights` is anything that `import_model` takes, the bare weights of a ResNet, or None for an untrained
-    ResNet-18. With `freeze` the body never learns. Batch normalisation keeps the model's statistics, unless
-    `update_statistics`. `image_size`, `mean` and `std`, which are on the scale from 0 to 1, and the
-    ``learning_rate`` in `gd_config`, which is the body's, follow the model unless they are given.
+    ResNet-18. The head is new, unless the model knows all of the data's classes by name. With `freeze` the
+    body never learns. Normalising layers keep the model's statistics, unless `update_statistics`.
+    `image_size`, `mean` and `std`, which are on the scale from 0 to 1, and the ``learning_rate`` in
+    `gd_config`, which is the body's, follow the model unless they are given. With `mirror`, training pictures
+    are mirrored at random; with ``"auto"``, only if a measurement shows that this keeps their class.
     """
 
     def __init__(
@@ -37,6 +43,7 @@ class FineTuning(StandardWorkflow):
         head_epochs: int | None = None,
         head_learning_rate: float = 0.01,
         update_statistics: bool | None = None,
+        mirror: bool | Literal["auto"] = False,
         image_size: Any = None,
         mean: Any = None,
         std: Any = None,
@@ -52,14 +59,13 @@ class FineTuning(StandardWorkflow):
         for name, value in (("freeze", freeze), ("update_statistics", update_statistics)):
             if value not in (True, False, None):
                 raise ConfigError(f"{name} is True or False, not {value!r}.")
+        if mirror not in (True, False, "auto"):
+            raise ConfigError(f"mirror is True, False or 'auto', not {mirror!r}.")
         if head_epochs is not None:
             require_number("fine-tuning", "head_epochs", head_epochs, whole=True)
         weights = None if weights in ("", False) else weights
         backbone = resumed_backbone(_resumed, image_size) if _resumed else open_backbone(weights, image_size)
-        channels, self._picture_size = _recipe.channels_of(backbone), backbone.size
-        net = backbone.net if _resumed else backbone.net.with_new_head()
-        head = _recipe.new_head_of(net).changed(gradient_settings={"learning_rate": head_learning_rate})
-        net = net.replace(*(node.changed(gradient_settings={}) for node in net.nodes)).replace(head)
+        channels = _recipe.channels_of(backbone)
 
         gd_config = {"optimizer": "adamw"} | as_dict(gd_config, "gd_config")
         decision_config = as_dict(decision_config, "decision_config")
@@ -68,28 +74,42 @@ class FineTuning(StandardWorkflow):
             "head_epochs": head_epochs,
             "update_statistics": update_statistics,
             "best_by": decision_config.get("best_by"),
+            "mirror": None if mirror == "auto" else mirror,
         }
         if _resumed is not None:
             usual = _recipe.of_run(_resumed)
+            taken = dataclasses.replace(backbone.input, channel_order=usual["channel_order"])
+            backbone = dataclasses.replace(backbone, input=taken)
         else:
-            usual = _recipe.PLAIN if weights is None else _recipe.for_pretrained(net, gd_config["optimizer"])
+            usual = _recipe.for_backbone(backbone, gd_config["optimizer"])
         self._choices = usual | {name: value for name, value in asked.items() if value is not None}
         self._freeze, self._updates_statistics = freeze, self._choices["update_statistics"]
+        self._head_learning_rate, self._is_resumed = head_learning_rate, _resumed is not None
+        self._records_choices = _resumed is None or "." in _resumed.units
+        #: How many operations at the start of the pipeline bring arrays to the model's size.
+        self._sizing_steps = 0
+        self._backbone: Backbone | None = backbone
 
         given, loader_config = {"mean": mean, "std": std}, as_dict(loader_config, "loader_config")
-        scaled = {name: 255 * values for name, values in _recipe.statistics(backbone, given).items()}
-        loader_config["pipeline"] = [*(loader_config.get("pipeline") or ()), {"type": "normalize", **scaled}]
-        if "image_size" in keywords_of(loader_class(loader_name)):
-            loader_config = {"image_size": backbone.size, "channels": channels} | loader_config
+        taken = _recipe.prepared(backbone, given)
+        flips = [RandomHorizontalFlip()] if self._choices["mirror"] else []
+        loader_config["pipeline"] = [*flips, *(loader_config.get("pipeline") or ()), *taken.pipeline()]
+        reading = taken.loader_settings() | {"image_size": backbone.size, "channels": channels}
+        if IMPLIED in (known := keywords_of(loader_class(loader_name))):
+            loader_config[IMPLIED] = reading
+        else:
+            loader_config = {name: value for name, value in reading.items() if name in known} | loader_config
         super().__init__(
             workflow,
-            layers=net,
+            layers=self._net_for,
             loader_name=loader_name,
             loader_config=loader_config,
             gd_config=gd_config | {"learning_rate": self._choices["learning_rate"]},
             decision_config=decision_config | {"best_by": self._choices["best_by"]},
             **kwargs,
         )
+        if backbone.earlier_data is not None:
+            self.loader.continue_after(backbone.earlier_data)
         how, guess = _recipe.about_pictures(backbone, given)
         self.info("%s", how)
         if guess:
@@ -104,25 +124,56 @@ class FineTuning(StandardWorkflow):
         return None
 
     def get_state(self) -> dict[str, Any]:
-        return super().get_state() | ({} if self._choices == _recipe.PLAIN else self._choices)
+        return super().get_state() | (self._choices if self._records_choices else {})
 
     def _spare_needless_work(self) -> None:
         super()._spare_needless_work()
         for layer in () if self._updates_statistics else self.forwards:
-            if isinstance(layer, BatchNorm):
+            if hasattr(layer, "running_mean"):
                 layer.link_attrs(self, ("training", "_updates_statistics"))
 
-    def _fit_to_targets(self) -> Any:
+    def _net_for(self, loader: FullBatchLoader) -> Net:
+        """Settle all that depends on the data, which `loader` has read by now."""
+        backbone = self._backbone
+        assert backbone is not None
+        self._bring_arrays_to_size(loader, backbone)
+        net = backbone.net
+        if not self._is_resumed:
+            known = _recipe.with_known_classes(net, loader.class_names or ()) if loader.has_labels else None
+            net = known or net.with_new_head()
+            if known is not None:
+                self.info("The model knows these classes by name, so the head starts from its own.")
+        head = _recipe.new_head_of(net).changed(gradient_settings={"learning_rate": self._head_learning_rate})
+        if self._choices["mirror"] is None:
+            self._measure_mirroring(loader, net, head.inputs[0])
+        self._backbone = None  # The units take over its weights.
+        return net.replace(*(node.changed(gradient_settings={}) for node in net.nodes)).replace(head)
+
+    def _bring_arrays_to_size(self, loader: FullBatchLoader, backbone: Backbone) -> None:
         """Arrays and packs come at a size of their own, whatever the loader is told."""
-        loader, net = self.loader, self._given_net
-        assert net is not None
-        raw, served = loader._raw_state_.shape[:2], loader.sample_shape[:2]
-        if (
-            len(raw) == 2
-            and raw != self._picture_size
-            and served != picture_shape(net)[:2]
-            and not self._has_given_state
-        ):
-            loader.pipeline.insert(0, Resize(self._picture_size))
-            loader.initialize(device=self.device)
-        return super()._fit_to_targets()
+        raw, served, size = loader._raw_state_.shape[:2], (loader.sample_shape or ())[:2], backbone.size
+        if len(raw) != 2 or raw == size or served == picture_shape(backbone.net)[:2]:
+            return
+        if not self._is_resumed and isinstance(sizing := backbone.input.resize, Sizing):
+            scaled = sizing.at(size)._scaled(raw)
+            if scaled != size and scaled[0] >= size[0] and scaled[1] >= size[1]:
+                self._choices["scaled_size"] = list(scaled)
+        scaled = self._choices["scaled_size"]
+        steps = [Resize(size)] if scaled is None else [Resize(scaled), CenterCrop(size)]
+        loader.pipeline[:0], self._sizing_steps = steps, len(steps)
+        loader.initialize(device=self.device)
+
+    def _measure_mirroring(self, loader: FullBatchLoader, net: Net, features: str) -> None:
+        verdict = _mirroring.Verdict(False, "that is measured only where each picture has one class")
+        if loader.has_labels:  # The first process decides, since other devices may round otherwise.
+            verdict = _mirroring.Verdict(
+                *self.peers.gather(list(_mirroring.measure(net, features, loader)))[0]
+            )
+        self._choices["mirror"] = verdict.keeps_class
+        advice = remedy("To overrule this, set {}.", setting("mirror", not verdict.keeps_class))
+        done = "mirrored at random" if verdict.keeps_class else "not mirrored"
+        self.info("Pictures are %s: %s. %s", done, verdict.reason, advice)
+        if verdict.keeps_class:  # To initialize the loader again would decode all pictures again.
+            for operations in (loader.pipeline, loader._operations_):
+                operations.insert(self._sizing_steps, RandomHorizontalFlip())
+            loader._connect()

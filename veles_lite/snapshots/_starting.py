@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from veles_lite._engine.finding import keyed_units
+from veles_lite.net import Net
+from veles_lite.net._classifier import is_vector
 from veles_lite.net._shapes import head_of
 from veles_lite.net._state import faults_of_state, portable
 from veles_lite.snapshots._capture import describe_data
 from veles_lite.snapshots._container import Snapshot, SnapshotError
+from veles_lite.snapshots._stored_net import missing_types, stored_net
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._training.live_net import all_layers_of
 
@@ -28,6 +33,10 @@ def start_from(workflow: Workflow, snapshot: Snapshot) -> Start:
     with snapshot.trusting():
         states = snapshot.require_net()["states"]
         reasons = {node.name: _misfit(node.name, units[node.name], states) for node in net.nodes}
+        if missing_types(snapshot) == []:
+            reasons |= {
+                name: reason for name, reason in _scrambled(net, stored_net(snapshot)) if not reasons[name]
+            }
         if (head := head_of(net)) is not None and _have_other_classes(workflow, snapshot):
             reasons[head.name] = "it was trained on other classes"
         learned = [node.name for node in net.nodes if node.parameters]
@@ -58,6 +67,29 @@ def _misfit(name: str, unit: object, states: dict[str, dict]) -> str | None:
         if mine != theirs
     )
     return next(other, None) or next(faults_of_state(name, unit, own, stored), None)
+
+
+def _scrambled(net: Net, stored: Net) -> Iterator[tuple[str, str]]:
+    """Yield the layers whose weights fit only because the sizes of a flattened input multiply alike."""
+    for node in (node for node in net.nodes if node.parameters and node.name in stored):
+        mine, theirs = _unflattened_input(net, node.name), _unflattened_input(stored, node.name)
+        is_shaped = len(mine) > 1 and len(theirs) > 1
+        if is_shaped and mine != theirs and math.prod(mine) == math.prod(theirs):
+            yield node.name, f"it reads values of the shape {theirs} there and {mine} here"
+
+
+def _unflattened_input(net: Net, layer: str) -> tuple[int, ...]:
+    """Return the long axes of what a layer reads, if that layer gives a vector; otherwise none."""
+    if not is_vector(net, layer):
+        return ()
+    name = net[layer].inputs[0]
+    while name in net and is_vector(net, name) and not net[name].parameters:
+        if math.prod(net._value(before := net[name].inputs[0]).sample_shape) != max(
+            net._value(name).sample_shape
+        ):
+            break
+        name = before
+    return tuple(size for size in net._value(name).sample_shape if size > 1)
 
 
 def _have_other_classes(workflow: Workflow, snapshot: Snapshot) -> bool:

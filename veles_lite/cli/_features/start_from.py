@@ -31,6 +31,10 @@ class StartFrom(Feature):
 
             self._snapshot = snapshot_of(self.arguments.start_from)
 
+    def built(self) -> None:
+        if self._snapshot is not None and self._snapshot.data is not None and self.job.loader is not None:
+            self.job.loader.continue_after(self._snapshot.data)
+
     def initialized(self) -> None:
         if self._snapshot is None:
             return

@@ -1,6 +1,8 @@
-"""What a net gives for some of a loader's samples before training, for the choices that depend on it."""
+"""What a net with weights already knows of a loader's data: its outputs for some samples, and its classes."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -26,3 +28,12 @@ class Probe:
         samples = self._preprocessing.transform(raw)
         lengths = count_steps(samples) if is_padded(self._preprocessing.reader) else None
         return self._net.run(samples, device=self._device, lengths=lengths)
+
+
+def places_by_name(names: Sequence[str], known: Sequence[str]) -> list[int | None]:
+    """Return the place of each class in `known`, or None. Capitals count only if they tell two apart."""
+    for spell in (str.casefold, str):
+        if all(len(set(map(spell, each))) == len(set(each)) for each in (names, known)):
+            break
+    places = {spell(name): place for place, name in reversed(list(enumerate(known)))}
+    return [places.get(spell(name)) for name in names]
