@@ -88,8 +88,57 @@ def test_copied_layers_learn_apart_and_tied_ones_together(tmp_path, caplog):
     assert "learn as one" in said(caplog)
 
 
-def test_the_older_exporter_does_not_tell_what_is_tied(tmp_path, caplog):
-    import_model(exported(copies_and_ties(), (torch.randn(2, 3, 4),), tmp_path, dynamo=False))
+def assert_steps_alike(net, module, x):
+    """A step of gradient descent changes the outputs of both alike, whatever their parameters are called."""
+    errors = torch.randn_like(before := module(x))
+    gradients = net.gradients(x, err_output=errors, device="numpy")
+    state, firsts = net.state_dict(), net._source.aliases
+    net.load_state_dict(
+        {name: state[name] - 0.01 * gradients.get(firsts.get(name, name), 0) for name in state}
+    )
+    before.backward(errors)
+    torch.optim.SGD(module.parameters(), 0.01).step()
+    assert_close(net.run(x, device="numpy") - before.detach().numpy(), (module(x) - before).detach(), 1e-3)
+
+
+def called_thrice():
+    block = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Tanh())
+    nn.init.zeros_(block[0].bias)  # It then equals the norm's.
+    return Module(lambda m, x: m.block(m.block(m.block(x))), block=block), torch.randn(2, 3, 4)
+
+
+def language_model():
+    words, scores = nn.Embedding(9, 4), nn.Linear(4, 9)
+    scores.weight = words.weight
+    return nn.Sequential(words, nn.Tanh(), scores), TOKENS
+
+
+def by_its_table():
+    return Module(lambda m, x: m.words(x).tanh() @ m.words.weight.T, words=nn.Embedding(9, 4)), TOKENS
+
+
+def norms_without_parameters():
+    layers = nn.Conv2d(2, 4, 1), nn.GroupNorm(1, 4), nn.InstanceNorm2d(4), nn.Conv2d(4, 2, 1)
+    nn.init.zeros_(layers[-1].bias)
+    return nn.Sequential(*layers, nn.Tanh()), torch.randn(2, 2, 5, 5)
+
+
+@pytest.mark.parametrize("route", ["module", "torchscript", pytest.param("export", marks=pytest.mark.full)])
+@pytest.mark.parametrize("make", [called_thrice, language_model, by_its_table, norms_without_parameters])
+def test_a_step_is_pytorchs_by_any_route(make, route, tmp_path, caplog):
+    torch.manual_seed(0)
+    module, x = make()
+    source = module if route == "module" else exported(module, (x,), tmp_path, dynamo=route == "export")
+    assert_steps_alike(import_model(source, x), module, x)
+    assert not said(caplog)
+
+
+def test_the_older_exporter_tells_ties_only_by_their_biases(tmp_path, caplog):
+    module, x = copies_and_ties(), torch.randn(2, 3, 4)
+    net = import_model(exported(module, (x,), tmp_path, dynamo=False))
+    assert sum(values.ndim == 2 for values in net.state_dict().values()) == 3 and not said(caplog)
+    layer = nn.Linear(4, 4, bias=False)
+    import_model(exported(nn.Sequential(layer, nn.Tanh(), layer), (x,), tmp_path, dynamo=False))
     assert "learns on its own" in said(caplog)
 
 

@@ -2,7 +2,8 @@
 
 `files` reads it, and `programs` puts its nodes in order. `walking` hands them to the builder, but for those
 whose inputs are constant, which `folding` computes, and those that `schemas` spells out. `weights` decides
-what is learned, `untying` what is shared, `scopes` names the layers, and `ends` settles the inputs' shapes.
+what is learned, and `tying` and `untying` what is shared. `scopes` names the layers, and `ends` settles the
+shapes of the inputs.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from veles_lite.net import Net
 
 def read_onnx(path: str | os.PathLike[str], example: Any = None) -> Net:
     import_extra("onnx", "onnx", "Importing an ONNX file")
-    from veles_lite._importing._onnx import ends, files, programs, untying, walking
+    from veles_lite._importing._onnx import ends, files, programs, tying, untying, walking
     from veles_lite.znicz._building.trials import build
 
     path = Path(path).expanduser()
@@ -29,7 +30,7 @@ def read_onnx(path: str | os.PathLike[str], example: Any = None) -> Net:
         inputs = ends.inputs_of(program, example)
     except BadFormatError as error:
         raise BadFormatError(f"{path} cannot be imported: {error}") from None
-    remarks = dict.fromkeys(untying.untie(program))
+    remarks = dict.fromkeys([*untying.untie(program), *tying.tie(program)])
     net = build(
         lambda graph: remarks.update(dict.fromkeys(walking.walk(graph, program, inputs))),
         {end.name: end.sample_shape for end in inputs},

@@ -17,6 +17,8 @@ from veles_lite._importing._onnx.programs import Program, Step
 
 #: The weights that these read are a layer's, also where the exporter has noted no parameter.
 _LAYERS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "LSTM", "GRU")
+#: Exporters rearrange weights in a few steps. Longer chains are not copied.
+_LONGEST_CHAIN = 32
 _LAYER_CALL = re.compile(r"(linear|conv\dd)(_\d+)?")
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 
@@ -30,7 +32,7 @@ def untie(program: Program) -> Iterator[str]:
         untying = _Untying(program)
         if unknown := untying.run():
             yield (
-                f"uses {_listed(unknown)} in several layers, which therefore learn as one. Its exporter also "
+                f"uses {listed(unknown)} in several layers, which therefore learn as one. Its exporter also "
                 "merges weights that are only equal, such as those of copied layers before any training."
             )
         if calls := _lost_calls(program.main.steps, untying.has_found_copies):
@@ -38,13 +40,6 @@ def untie(program: Program) -> Iterator[str]:
                 f"lacks the layer {calls[0]!r:.100} of its source. Its exporter makes one layer of several "
                 "that have equal weights and the same input, so they learn as one."
             )
-    tensors = program.main.tensors
-    copied = (name for step in program.main.steps if step.operator == "Identity" for name in step.inputs)
-    if names := [name for name in copied if name.startswith("onnx::") and _is_varied(tensors.get(name))]:
-        yield (
-            f"has copies of {_listed(names)}, each of which learns on its own. Its exporter writes shared "
-            "weights in that way too. Only the module itself tells which they are."
-        )
 
 
 def _lost_calls(steps: Sequence[Step], has_copies: bool) -> list[str]:
@@ -59,7 +54,15 @@ def _lost_calls(steps: Sequence[Step], has_copies: bool) -> list[str]:
     return sorted(expected - calls)
 
 
-def _listed(names: Sequence[str]) -> str:
+def _lacks_parameters(step: Step, of_module: Owners) -> bool:
+    """Whether it is a norm whose scale and shift are only there because ONNX asks for them."""
+    if not (step.operator.endswith("Normalization") and step.origin.call):
+        return False
+    is_of_groups = step.origin.call.startswith("group_norm") and step.operator == "InstanceNormalization"
+    return is_of_groups or not (step.origin.parameters or of_module)
+
+
+def listed(names: Sequence[str]) -> str:
     first, *others = dict.fromkeys(names)
     return f"the weights {first!r:.100}" + (f" and {len(others)} more" if others else "")
 
@@ -68,7 +71,7 @@ def _may_be_weights(array: np.ndarray) -> bool:
     return array.dtype.name.lstrip("b").startswith("float") and array.size > 1
 
 
-def _is_varied(array: np.ndarray | None) -> bool:
+def is_varied(array: np.ndarray | None) -> bool:
     return array is not None and _may_be_weights(array) and bool(array.min() != array.max())
 
 
@@ -96,12 +99,15 @@ class _Untying:
     def run(self) -> list[str]:
         """Returns the names of the weights of which it cannot tell."""
         constants, of_modules = {"", *self._body.tensors}, defaultdict[str, Owners](frozenset)
+        depths: Counter[str] = Counter()
         for step in (step for step in self._body.steps if step.origin.module):
             of_modules[step.origin.module] |= step.origin.parameters
         for step in self._body.steps:
             if constants.issuperset(step.inputs) and not step.bodies:
                 constants.update(step.outputs)
-                if any(map(self._is_weights, step.inputs)):
+                depth = 1 + max((depths[name] for name in step.inputs), default=0)
+                depths.update(dict.fromkeys(filter(None, step.outputs), depth))
+                if depth <= _LONGEST_CHAIN and any(map(self._is_weights, step.inputs)):
                     self._makers.update(dict.fromkeys(filter(None, step.outputs), step))
             else:
                 inputs = self._inputs_of(step, of_modules[step.origin.module])
@@ -114,6 +120,9 @@ class _Untying:
 
     def _inputs_of(self, step: Step, of_module: Owners) -> Iterator[str]:
         for place, name in enumerate(step.inputs):
+            if place in (1, 2) and _lacks_parameters(step, of_module) and self._is_uniform(name):
+                yield self._literal(name)
+                continue
             if not self._is_weights(name):
                 yield name
                 continue
@@ -125,6 +134,11 @@ class _Untying:
                 self._untold[name] = None
             self._layers[name] += is_layers
             yield name
+
+    def _literal(self, name: str) -> str:
+        literal = self._new_name("literal")
+        self._body.tensors[literal] = self._body.tensors[name]
+        return literal
 
     def _with_bias(self, step: Step) -> Step:
         """The step with the bias that the exporter has left out because it was zero, so that it learns."""
@@ -147,7 +161,8 @@ class _Untying:
         return name in self._makers or (name in tensors and _may_be_weights(tensors[name]))
 
     def _is_uniform(self, name: str) -> bool:
-        return name in self._body.tensors and not _is_varied(self._body.tensors[name])
+        array = self._body.tensors.get(name)
+        return array is not None and (array.size == 1 or (_may_be_weights(array) and not is_varied(array)))
 
     def _copy_for(self, name: str, owners: Owners, role: object) -> str:
         """The name of the value that `owners` have in the place of `name`."""

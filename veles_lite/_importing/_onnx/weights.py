@@ -20,7 +20,10 @@ _RECURRENT = {"LSTM", "GRU"}
 #: No gradient reaches what is compared, so weight decay would be all that changes it.
 _COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 #: By the exporter, the names of what was no parameter: literals in the code, and the scaling of the data.
-_LITERALS = {"pytorch": r"(.*/)?Constant(_\d+)?_output_0", "veles_lite": r"(input|output)/constant_\d+"}
+_LITERALS = {
+    "pytorch": r"(.*/)?Constant(_\d+)?_output_0|literal_copy_\d+",
+    "veles_lite": r"(input|output)/constant_\d+",
+}
 #: What PyTorch's exporters call the tensors that they have computed from parameters.
 _OF_PYTORCH = re.compile(r"onnx::\w+|([a-z_]+_)?\d+")
 

@@ -70,6 +70,7 @@ def _output_names(structure: Any) -> Iterator[str]:
 def _roles_of(parameter: Any) -> set[str]:
     users = (user for user in parameter.users if user.op == "call_function")
     names = {name_of(user.target) for user in users if not uses_only_shapes(user.target)}
+    names = {"linear" if name == "embedding" else name for name in names}  # Both hold a row for each token.
     return {name.replace("_transpose", "") for name in names if not name.endswith("_as")}
 
 

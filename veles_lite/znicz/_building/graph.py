@@ -204,6 +204,12 @@ class Graph:
             self._made[x.base] = self._output_of(key, False, x.dtype)
         return self._made[x.base].seen_as(x.view).as_type(x.dtype)
 
+    def uncomputed(self, x: Tensor) -> Tensor:
+        """The constant that `computed` has made `x` of, if it is such a one, and otherwise `x`."""
+        if x.base in self.nodes and self.nodes[str(x.base)].type == built_in_type("parameter"):
+            return x if x.view.has_batch else self.parameters[str(x.base)]["weights"].seen_as(x.view)
+        return x
+
     def in_order(self, x: Tensor) -> Tensor:
         """`x`, moved so that each sample lies in memory as it is seen."""
         x = self.computed(x)

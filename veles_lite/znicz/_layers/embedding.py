@@ -149,6 +149,7 @@ def _read_embedding(
     graph: Graph, table: Tensor, indices: Tensor, *, padding_index: int | None = None
 ) -> Tensor:
     """The places `indices`, which come with the data, along the first axis of a stored `table`."""
+    table = graph.uncomputed(table)
     if not table.is_constant or not table.ndim:
         raise Unsupported("with an index that is computed as the net runs")
     frame, (tokens, *row) = Frame(indices.reshaped((*indices.shape, 1)), along=[-1], last=True), table.shape
