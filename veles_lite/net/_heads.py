@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -197,19 +197,21 @@ def _flattens_scores(net: Net, node: Node) -> bool:
     return kind_of(node) == "reshape" and node.inputs[0] in net and reads_scores(net[node.inputs[0]])
 
 
-def _with_added_head(net: Net, features: str, per_pixel: bool, gradient_settings: Any = None) -> Net:
+def _with_added_head(
+    net: Net, features: str, per_pixel: bool, gradient_settings: Mapping[str, Any] | None = None
+) -> Net:
     while per_pixel and is_vector(net, features):
         if features in net.inputs:
             raise ConfigError("The net has no pixels or steps for which a new head could give scores.")
         features = net[features].inputs[0]
     new, x = _cut(net, [features]), net._value(features)
     if not per_pixel and not is_vector(net, features):
-        over = {"operation": "mean", "axes": tuple(range(1, len(x.shape) - 1))}
+        over: dict[str, Any] = {"operation": "mean", "axes": tuple(range(1, len(x.shape) - 1))}
         kind, settings = ("global_avg_pooling", {}) if x.axes == "NHWC" else ("reduce", over)
         new = with_shapes(_then(new, POOLING, kind, **settings))
-    head = new_node(new, "head", "dense" if per_pixel else "all2all", new.outputs[0], {SIZE: None})
-    settings = {**head.settings, "include_bias": True}
-    new = _ending_in(new, head.changed(settings=settings, gradient_settings=gradient_settings or {}))
+    sized = {SIZE: None, "include_bias": True}
+    head = new_node(new, "head", "dense" if per_pixel else "all2all", new.outputs[0], sized)
+    new = _ending_in(new, head.changed(gradient_settings=gradient_settings or {}))
     return _at_input_size(new) if per_pixel else new
 
 

@@ -126,7 +126,7 @@ class _Untying:
             if not self._is_weights(name):
                 yield name
                 continue
-            is_bias = step.operator == "Add" and np.ndim(self._body.tensors.get(name)) == 1
+            is_bias = step.operator == "Add" and np.ndim(self._body.tensors.get(name, 0)) == 1
             is_layers = is_bias or step.operator in _LAYERS
             if owners := step.origin.parameters or (of_module if is_layers else None):
                 name = self._copy_for(name, owners, (step.operator, place))
