@@ -145,17 +145,6 @@ def test_a_file_without_names_that_fits_in_two_ways_is_refused(file, reading):
         assert preprocessing.read(file(content))[1][0, -2:].tolist() == [0.5, 1.5]
 
 
-@pytest.mark.parametrize("first", ["label", "digit"])
-def test_a_likelier_label_draws_a_warning(file, rng, first):
-    rows = [
-        f"{first},pixel0,pixel1,pixel2",
-        *(",".join(map(str, row)) for row in rng.integers(0, 3, (20, 4))),
-    ]
-    summary = describe(file(rows))
-    assert "'pixel2'" in summary.facts[0] and f"label_column='{first}'" in summary.notes[0]
-    assert not describe(file(rows), label_column=first).notes
-
-
 @pytest.mark.parametrize("source", ["table", "arrays"])
 @pytest.mark.parametrize(("start", "step"), [(900_000_000.25, 1), (0, 1e-50), (0, 1e40)])
 def test_a_column_is_standardised_before_it_is_cast(file, device, source, start, step):
@@ -177,9 +166,7 @@ def test_a_device_without_float64_gets_such_a_column_standardised(monkeypatch):
 
 def test_an_encoding_that_is_a_guess_is_said(file):
     table = "город,цена\nМосква,1\nТверь,2\n"
-    assert (
-        "cp1252. If its letters look wrong, set encoding" in describe(file(table.encode("cp1251"))).notes[0]
-    )
+    assert "is read as Windows-1252" in said(describe(file(table.encode("cp1251"))))
     preprocessing = stored(make(file(table.encode("cp1251")), encoding="cp1251"))
     for encoding in ("cp1251", "utf-8", "utf-16"):
         assert preprocessing.read(file(table.encode(encoding)))[1].tolist() == [[1, 0], [0, 1]]

@@ -1,8 +1,8 @@
 """Tables as data sets.
 
-A file (`sheet`, `header`) or a data frame (`frames`) becomes a `Table`. The training table decides what each
-column is (`learning`, `inference`), and that `schema` turns it and every `further` table into samples, beside
-their `answers`.
+A file (`files` chooses its reader) or a data frame (`frames`) becomes a `Table`. The training table decides
+what each column is (`learning`), and its training rows what fills gaps and which categories there are
+(`fitting`). That `schema` turns it and every `further` table into samples, beside their `answers`.
 """
 
 from __future__ import annotations
@@ -16,20 +16,23 @@ import numpy as np
 
 from veles_lite._support.text import table as as_text
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import listed, quoted
+from veles_lite.loader._findings import Findings, listed, quoted
+from veles_lite.loader.formats.arrays import ArrayFormat
 from veles_lite.loader.formats.base import Batch, Format, Reading
 from veles_lite.loader.formats.dataset import Dataset
-from veles_lite.loader.formats.files import File
+from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.named_arrays import named_arrays, standard_name
-from veles_lite.loader.formats.set_names import by_part, purposes
+from veles_lite.loader.formats.sequences.form import Form
+from veles_lite.loader.formats.sequences.given import is_ragged
 from veles_lite.loader.formats.source import Source
-from veles_lite.loader.formats.tables import learning, schema
+from veles_lite.loader.formats.tables import datasets, files, schema, steps
 from veles_lite.loader.formats.tables.frames import frame_table, is_frame, is_frame_row
-from veles_lite.loader.formats.tables.further import further_sheet, match_columns
+from veles_lite.loader.formats.tables.further import further_table, match_columns
 from veles_lite.loader.formats.tables.options import TableOptions
 from veles_lite.loader.formats.tables.picture_paths import picture_files
 from veles_lite.loader.formats.tables.schema import Column
 from veles_lite.loader.formats.tables.table import Table
+from veles_lite.loader.formats.tables.text import Request
 
 _MOST_COLUMNS_SHOWN = 100
 
@@ -37,7 +40,7 @@ _MOST_COLUMNS_SHOWN = 100
 @dataclasses.dataclass(frozen=True)
 class TableFormat(Format):
     NAME, TITLE, PRIORITY = "table", "tables", -4
-    SUFFIXES = tuple(f".{name}{gz}" for name in ("csv", "tsv", "tab", "txt", "data") for gz in ("", ".gz"))
+    SUFFIXES = files.SUFFIXES
     ONE_CLASS_HINT = "Set label_column."
 
     #: Those that make a sample, in its order.
@@ -50,6 +53,14 @@ class TableFormat(Format):
     decimal: str | None = None
     #: The ``"delimiter"`` and the ``"decimal"`` mark that the training table was found to have.
     dialect: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
+    #: By column, what stands for a gap beside the usual signs.
+    missing_values: Mapping[str, Sequence[str]] | None = None
+    #: What divides the tags in a cell of the label, if it lists such.
+    tag_separator: str | None = None
+    #: Whether rows of totals are no samples. They were in earlier releases.
+    skips_totals: bool = False
+    #: How the rows are sequences, if the columns are their steps.
+    sequences: ArrayFormat | None = dataclasses.field(default=None, metadata={"record": Format})
 
     @classmethod
     def recognises(cls, source: Source) -> bool:
@@ -60,59 +71,66 @@ class TableFormat(Format):
     @classmethod
     def open(cls, source: Source) -> Dataset:
         if source.arrays is not None:
-            return learning.frames_dataset(named_arrays(source.arrays, str(source)), source, cls)
-        parts = cls._parts(source) or {"train": source.path}
-        source.take(parts.values())
-        if source.is_folder:
-            source.findings.say(f"Tables: {purposes({part: path.name for part, path in parts.items()})}.")
-        return learning.table_dataset(parts, source, source.options(TableOptions), source.targets, cls)
+            return datasets.frames_dataset(named_arrays(source.arrays, str(source)), source, cls)
+        files.take_parts(source, parts := cls._parts(source) or {"train": source.path})
+        return datasets.table_dataset(parts, source, source.options(TableOptions), source.targets, cls)
 
     @classmethod
     def _parts(cls, source: Source) -> dict[str, Path]:
         """The file for "train", and any for "valid" and "test"; or nothing."""
         if not source.is_folder:
             return {"train": source.path} if cls.claims(source.path) else {}
-        sheets = [file.name for file in source.beside() if cls.claims(file)]
-        parts = by_part(sheets, source.path, has_suffix=True)
-        if "train" in parts:
-            return {part: source.path / name for part, name in parts.items()}
-        if source.pictures and len(sheets) == 1:
-            path, options = source.path / sheets[0], source.settings.of(TableOptions)
-            return {"train": path} if learning.names_pictures(path, options) else {}
+        # A stored run of text files goes on with them, though a workbook lies beside them.
+        stored = datasets.stored_table(source, cls)
+        suffixes = files.TEXT_SUFFIXES if stored and stored.dialect.get("delimiter", ",") else cls.SUFFIXES
+        if parts := files.parts_in(source, suffixes):
+            return parts
+        tables = [file for file in source.beside() if file.name.lower().endswith(suffixes)]
+        if source.pictures and len(tables) == 1 and _names_pictures(tables[0], source):
+            return {"train": tables[0]}
         return {}
 
     @classmethod
     def standing_in(cls, reader: Format, reading: Reading) -> Self | None:
-        """A net that learnt from rows of numbers takes as many columns of numbers, in order."""
-        if len(reading.shape) != 1:
+        """A net of rows of numbers, or of sequences of one channel, takes as many columns in order."""
+        form, size = reader.form, int(np.prod(reading.shape))
+        if not (len(reading.shape) == 1 or (form is not None and form.steps_of(reading.shape) == size)):
             return None
-        names = [f"column {number}" for number in range(1, reading.shape[0] + 1)]
-        return cls([Column(name, "number") for name in names], names)
+        names = [f"column {number}" for number in range(1, size + 1)]
+        sequences = None if form is None else ArrayFormat(form.layout, form.is_padded)
+        return cls([Column(name, "number") for name in names], names, sequences=sequences)
+
+    def working_bytes(self, upload: Upload) -> int:
+        return files.working_bytes(upload)
 
     def read(self, files: Sequence[File], reading: Reading) -> Iterator[Batch]:
         for file in files:
-            table = further_sheet(file, self, reading.options(TableOptions), reading.findings)
+            table = self._further(file, reading)
             yield Batch([f"{file}:{row}" for row in table.rows.tolist()], self.encode(table, reading))
 
     def as_samples(self, given: Any, who: str, reading: Reading) -> Any:
-        table = _as_table(given, who)
+        table = None if self.sequences and is_ragged(given) else _as_table(given, who)
         return given if table is None else self.encode(table, reading)
 
     def encode(self, table: Table, reading: Reading) -> np.ndarray:
         reading.admit(len(table))
         options = reading.options(TableOptions)
-        names = match_columns(table, self, options)
-        samples = schema.encode(table, self.columns, names, options.date_format, reading.findings)
+        table, names = match_columns(table, self, options)
+        if self.sequences is not None:
+            samples = steps.sequences_in(table, list(names.values()), self.sequences.layout, reading.findings)
+        else:
+            parsed = schema.parse(table, self.columns, names, options.date_format, reading.findings)
+            samples = schema.encode(self.columns, parsed, len(table), table.who)
         with np.errstate(over="ignore"):
             too_large = np.isinf(samples.astype(float if reading.dtype == np.uint8 else reading.dtype))
         if too_large.any():
-            row = table.rows[too_large.any(1).argmax()]
+            row = table.rows[too_large.reshape(len(table), -1).any(1).argmax()]
             raise LoaderError(f"{table.who}, row {row}: a number is too large for the net.")
         return samples
 
     def pictures_in(self, file: Path, reading: Reading) -> tuple[list[str], list[str]]:
         """The names of a table's rows, and the files of the pictures that they name."""
-        table = further_sheet(file, self, reading.options(TableOptions), reading.findings)
+        table = self._further(file, reading)
         return [f"{file}:{row}" for row in table.rows.tolist()], self._picture_files(table, reading)
 
     def pictures_among(self, given: Any, who: str, reading: Reading) -> list[str] | None:
@@ -121,8 +139,16 @@ class TableFormat(Format):
         return None if table is None else self._picture_files(table, reading)
 
     @property
+    def form(self) -> Form | None:
+        return None if self.sequences is None else self.sequences.form
+
+    @property
+    def n_tokens(self) -> int | None:
+        return None if self.sequences is None else self.sequences.n_tokens
+
+    @property
     def normalization(self) -> str:
-        return "standard"
+        return "standard" if self.sequences is None else self.sequences.normalization
 
     @property
     def target_normalization(self) -> str:
@@ -134,6 +160,8 @@ class TableFormat(Format):
         return [names] if isinstance(names, str) else list(names or ())
 
     def details(self) -> str:
+        if self.sequences is not None:
+            return f"The steps are in {quoted(self.columns[0].name)} to {quoted(self.columns[-1].name)}."
         known = {column.name: column for column in self.columns}
         rows = [("Column", "Used as", "Inputs", "Values")]
         for name in self.all_columns[:_MOST_COLUMNS_SHOWN]:
@@ -147,12 +175,17 @@ class TableFormat(Format):
             )
             has_gaps = column.flagged or "" in (column.categories or ())
             kind = f"{column.kind}, with gaps" if has_gaps else column.kind
-            rows.append((name, kind, str(len(column.inputs())), values))
+            rows.append((name, kind, str(column.width), values))
         more = len(self.all_columns) - _MOST_COLUMNS_SHOWN
         return as_text(rows, "<<><") + (f"\nand {more:,} more" if more > 0 else "")
 
     def metadata(self) -> dict[str, Any]:
-        return ({"label_column": self.label_column} if self.label_column else {}) | {
+        entries: dict[str, Any] = {"label_column": self.label_column} if self.label_column else {}
+        if self.missing_values:
+            entries["missing_values"] = self.missing_values
+        if self.sequences is not None:
+            return entries | self.sequences.metadata()
+        return entries | {
             "input_names": [name for column in self.columns for name in column.inputs()],
             "columns": [
                 {key: value for key, value in vars(column).items() if value not in (None, "")}
@@ -169,9 +202,21 @@ class TableFormat(Format):
         lists = {name: stored[name] for name in ("all_columns", "label_column")}
         return dataclasses.replace(super().from_stored(stored), columns=schema.columns_of(stored), **lists)
 
+    def _further(self, file: File, reading: Reading) -> Table:
+        return further_table(file, self, reading.options(TableOptions), reading.findings, reading.admit)
+
     def _picture_files(self, table: Table, reading: Reading) -> list[str]:
-        names = match_columns(table, self, reading.options(TableOptions))
+        table, names = match_columns(table, self, reading.options(TableOptions))
         return picture_files(table, names[self.columns[0].name])
+
+
+def _names_pictures(path: Path, source: Source) -> bool:
+    """Whether a file that lies beside pictures is a table of them."""
+    try:
+        table = files.read_table(path, Request(source.settings.of(TableOptions), Findings()))
+    except LoaderError:
+        return False
+    return any(table.form(name)[0] == "picture" for name in table.names)
 
 
 def _as_table(given: Any, who: str) -> Table | None:

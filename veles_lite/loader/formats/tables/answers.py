@@ -1,70 +1,33 @@
-"""The columns of a table that are predicted: one of classes, or any number of numbers or of yes and no."""
+"""Reads the columns that are predicted: one of classes or of tags, or several of numbers or of yes and no."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from veles_lite._support.remedies import remedy, setting
 from veles_lite.error import LoaderError
 from veles_lite.loader._findings import Findings, counted, listed, quoted
-from veles_lite.loader.formats.tables import cells, inference
-from veles_lite.loader.formats.tables.schema import Column, refuse_cell
+from veles_lite.loader.formats.tables import cells
+from veles_lite.loader.formats.tables.further import Matched
+from veles_lite.loader.formats.tables.schema import MOST_CELLS, Column, refuse_cell
 from veles_lite.loader.formats.tables.table import Table
 
-#: A table, and its own name for each column of the training table.
-Matched = tuple[Table, dict[str, str]]
 _YES_AND_NO = {
     **dict.fromkeys(("yes", "y", "true", "t", "x", "ja", "wahr", "oui", "vrai", "sí", "si"), 1.0),
     **dict.fromkeys(("no", "n", "false", "f", "nein", "falsch", "non", "faux"), 0.0),
 }
 
 
-def beside_pictures(table: Table, names: list[str], targets: str | None) -> list[str]:
-    """Which of the other columns in a table of pictures are predicted together. Often none are."""
-    names = [name for name in names if not inference.is_named_like_an_id(name)]
-    if targets == "labels" or any(map(inference.is_named_like_a_label, names)):
-        return []
-    tags = [name for name in names if _holds_tags(table, name)]
-    if len(tags) > 1 and tags[-1] == names[-1]:
-        return tags
-    return names if len(names) > 1 and all(table.form(name)[0] == "number" for name in names) else []
-
-
-def label_columns(
-    table: Table, names: list[str], categorical: Collection[str], targets: str | None
-) -> list[Column]:
-    for name in names:
-        table.require(name)
-        if table.form(name)[0] == "picture" and name not in categorical:
-            raise LoaderError(
-                f"The column {quoted(name)} of {table.who} names pictures, which cannot be predicted. "
-                "Masks go in a folder of their own, beside that of their pictures."
-            )
-    if len(names) == 1:
-        label = inference.label_column(table, names[0], names[0] in categorical, targets)
-        return [dataclasses.replace(label, categories=[]) if names[0] in categorical else label]
-    if targets == "labels":
-        raise LoaderError(
-            f"Classes come from one column, not from {listed(list(map(quoted, names)))}. For several of yes "
-            'and no, use loss_function="binary".'
-        )
-    are_numbers = all(table.form(name)[0] == "number" for name in names)
-    if targets == "values" or (
-        targets is None and are_numbers and not all(_holds_tags(table, n) for n in names)
-    ):
-        return [inference.label_column(table, name, False, "values") for name in names]
-    # Where a column never says no, that is what its empty cells mean.
-    return [Column(name, "tag", flagged=0 not in _tags(table, name)) for name in names]
-
-
 def unlabelled(table: Table, name: str, label: Column) -> np.ndarray:
     """A mask of the rows without a label. In one of the ``categorical_columns``, NA is a class."""
     table.require(name)
-    if label.kind != "category":
+    if label.kind in ("number", "tag"):
         return np.isnan(_numbers(table, name, label))
     texts, codes = table.factors(name)
+    if label.kind == "tags":  # An empty cell lists no tag, unless none lists any.
+        return np.array([text in cells.GAPS and (bool(text) or len(texts) == 1) for text in texts])[codes]
     return np.array([text in cells.GAPS if label.categories is None else not text for text in texts])[codes]
 
 
@@ -72,20 +35,27 @@ def labelled_rows(table: Table, name: str, label: Column, findings: Findings) ->
     if not (gaps := unlabelled(table, name, label)).any():
         return table
     if gaps.all():
-        raise LoaderError(
-            f"The column {quoted(name)} of {table.who} is empty. Set label_column to what to predict."
-        )
-    texts = table.texts(name)
-    word = next(filter(None, (texts[index] for index in np.flatnonzero(gaps))), "") * (
-        label.kind == "category"
-    )
+        advice = remedy("Set {} to what to predict.", setting("label_column"))
+        raise LoaderError(f"The column {quoted(name)} of {table.who} is empty. {advice}".strip())
+    texts, advice = table.texts(name), ""
+    if label.kind == "category" and (
+        word := next(filter(None, map(texts.__getitem__, np.flatnonzero(gaps))), "")
+    ):
+        advice = remedy(f" If {word!r} is a class, set {{}}.", setting("categorical_columns", [name]))
     findings.doubt(
         f"Left out of {table.who}, having no {quoted(name)} to predict: {counted(int(gaps.sum()), 'row')} "
-        f"({listed(table.rows[gaps].tolist())})."
-        + f" If {word!r} is a class, set categorical_columns=[{name!r}]."
-        * bool(word)
+        f"({listed(table.rows[gaps].tolist())}).{advice}"
     )
     return table.only(~gaps)
+
+
+def classes_or_values(table: Table, label: Column) -> np.ndarray:
+    """Integers for a label that looks like classes, and else its values."""
+    if label.kind != "number":
+        return table.factors(label.name).codes
+    values = table.numbers(label.name, label.unit)
+    distinct, codes = np.unique(values, return_inverse=True)
+    return codes if 4 * len(distinct) <= len(values) and not (distinct % 1).any() else values
 
 
 def answers_of(
@@ -95,6 +65,8 @@ def answers_of(
     first = labels[0]
     if first.kind == "category":
         return _classes(tables, first.name, findings)
+    if first.kind == "tags":
+        return _listed_tags(tables, first)
     columns = [np.concatenate([_checked(table, own[x.name], x) for table, own in tables]) for x in labels]
     if len(labels) > 1:
         return np.column_stack(columns), [label.name for label in labels] if first.kind == "tag" else None
@@ -105,9 +77,43 @@ def answers_of(
 
 def weights_of(table: Table, name: str) -> np.ndarray:
     """A table for validation or testing need not have any."""
-    if name.casefold() not in map(str.casefold, table.names):
+    if not table.has(name):
         return np.ones(len(table))
     return _checked(table, table.find(name), Column(name, "number"))
+
+
+def groups_of(tables: Sequence[Table], name: str) -> np.ndarray:
+    """A number for each row's group, or -1 for a gap. A table for validation or testing need not have any."""
+    numbers, parts = dict[str, int](), []
+    for table in tables:
+        if not table.has(name):
+            parts.append(np.full(len(table), -1))
+            continue
+        table.require(own := table.find(name))
+        texts, codes = table.factors(own)
+        known = [-1 if text in cells.GAPS else numbers.setdefault(text, len(numbers)) for text in texts]
+        parts.append(np.array(known)[codes])
+    return np.concatenate(parts)
+
+
+def tags_in(cell: str, separator: str) -> list[str]:
+    """The tags that a cell lists, also as Python and JSON write a list."""
+    return [tag for part in cell.strip("[]").split(separator) if (tag := part.strip(" '\""))]
+
+
+def _listed_tags(tables: Sequence[Matched], label: Column) -> tuple[np.ndarray, list[str]]:
+    factors = [table.factors(own[label.name]) for table, own in tables]
+    lists = [[tags_in(text, label.unit) for text in texts] for texts, _ in factors]
+    names = sorted({tag for part in lists for tags in part for tag in tags})
+    if len(names) * sum(len(table) for table, _ in tables) > MOST_CELLS:
+        raise LoaderError(f"The {len(names):,} tags would give more than the limit of {MOST_CELLS:,} values.")
+    numbers, parts = {tag: number for number, tag in enumerate(names)}, []
+    for part, (_, codes) in zip(lists, factors, strict=True):
+        rows = np.zeros((len(part), len(names)), np.uint8)
+        for row, tags in zip(rows, part, strict=True):
+            row[[numbers[tag] for tag in tags]] = 1
+        parts.append(rows[codes])
+    return np.concatenate(parts), names
 
 
 def _classes(tables: Sequence[Matched], name: str, findings: Findings) -> tuple[np.ndarray, list[str]]:
@@ -122,23 +128,23 @@ def _classes(tables: Sequence[Matched], name: str, findings: Findings) -> tuple[
     return np.concatenate(answers), classes
 
 
-def _tags(table: Table, name: str) -> np.ndarray:
+def yes_or_no(table: Table, name: str) -> np.ndarray:
     """1, 0, NaN for a gap, and infinity for anything else."""
     texts, codes = table.factors(name)
     values = np.array([_YES_AND_NO.get(text.casefold(), cells.number(text, table.decimal)) for text in texts])
     return np.where(np.isin(values, (0, 1)) | np.isnan(values), values, np.inf)[codes]
 
 
-def _holds_tags(table: Table, name: str) -> bool:
+def holds_yes_or_no(table: Table, name: str) -> bool:
     """A few slips do not change what a column is. They are refused by their rows."""
-    values = _tags(table, name)
+    values = yes_or_no(table, name)
     return not np.isnan(values).all() and np.isinf(values).sum() <= (len(values) >= 20) + 0.01 * len(values)
 
 
 def _numbers(table: Table, name: str, label: Column) -> np.ndarray:
     if label.kind == "number":
         return table.numbers(name, label.unit)
-    values = _tags(table, name)
+    values = yes_or_no(table, name)
     return np.where(np.array(table.texts(name)) == "", 0, values) if label.flagged else values
 
 

@@ -17,6 +17,7 @@ DATE_FORMATS = (
     *(mark.join(("%Y", "%m", "%d")) for mark in "-/."),
     *(f"{day}{year}" for day in ("%d.%m.", "%d/%m/", "%m/%d/", "%d-%m-", "%m-%d-") for year in ("%Y", "%y")),
     *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y"),
+    *("%Y-%m", "%Y/%m", "%m/%Y", "%m-%Y", "%YM%m", "%Y %b", "%Y-%b", "%b %Y", "%B %Y", "%b-%Y", "%b-%y"),
 )
 _LONGEST_VALUE = 400
 _EPOCH = datetime.date(1970, 1, 1).toordinal()
@@ -36,6 +37,12 @@ _QUANTITY = re.compile(
     rf"(?P<debt>\()?(?P<sign>[-+−])?(?P<before>{_CURRENCY.pattern})?\s?"
     r"(?P<digits>[-+−]?[.,]?\d(?:[\d.,'’\s]*\d)?(?:[eE][-+−]?\d+)?)"
     rf"\s?(?P<after>{_CURRENCY.pattern}|%|°[CF]?|[^\W\d_]{{1,10}})?(?(debt)\))"
+)
+_MONTH, _MONTH_NAME = "(?:0[1-9]|1[0-2])", "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+_WITHOUT_A_DAY = re.compile(
+    rf"[12]\d{{3}}(?:[-/M]{_MONTH}|[- ]{_MONTH_NAME})|{_MONTH}[-/][12]\d{{3}}"
+    rf"|{_MONTH_NAME}(?:[a-z]{{0,6}}[- ][12]\d{{3}}|-\d\d)|(?P<year>[12]\d{{3}})[- ]?Q(?P<quarter>[1-4])",
+    re.ASCII,
 )
 _DATE = re.compile(
     r"(?P<day>\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?[-/]\d\d?[-/]\d\d|\d\d\.\d\d\.\d\d"
@@ -65,7 +72,7 @@ def without_unit(cell: str) -> tuple[str, str]:
     match = len(cell) < _LONGEST_VALUE and _QUANTITY.fullmatch(cell)
     if not match or (match["before"] and match["after"]):
         return cell, ""
-    sign = "-" * bool(match["debt"]) + (match["sign"] or "")
+    sign = ("-" if match["debt"] else "") + (match["sign"] or "")
     return sign + match["digits"], match["before"] or match["after"] or ""
 
 
@@ -82,6 +89,8 @@ def number(cell: str, decimal: str, unit: str = "") -> float:
 def day_and_time(cell: str) -> tuple[str, float]:
     """The text of a date, and the share of that day that has passed on the local clock."""
     match = _DATE.fullmatch(cell)
+    if not match and (period := _WITHOUT_A_DAY.fullmatch(cell)) and period["quarter"]:
+        return f"{period['year']}-{3 * int(period['quarter']) - 2:02}", 0.0
     if not match or not match["hour"]:
         return cell, 0.0
     hour = int(match["hour"]) % 12 + 12 * (match["half"] in "Pp") if match["half"] else int(match["hour"])
@@ -100,6 +109,8 @@ def form_of(cell: str) -> str | None:
     """``"number"``, ``"date"``, ``"picture"`` or ``"words"``; None for a gap."""
     if lacks_value(cell):
         return None
-    if is_number(cell) or is_number(without_unit(cell)[0]):
+    if is_number(cell):
         return "number"
-    return "date" if _DATE.fullmatch(cell) else "picture" if is_picture(cell) else "words"
+    if _DATE.fullmatch(cell) or _WITHOUT_A_DAY.fullmatch(cell):
+        return "date"
+    return "number" if is_number(without_unit(cell)[0]) else "picture" if is_picture(cell) else "words"

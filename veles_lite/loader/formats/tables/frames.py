@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import quoted
 from veles_lite.loader.formats.tables.cells import GAPS, plain
-from veles_lite.loader.formats.tables.table import JOINT, Table
+from veles_lite.loader.formats.tables.table import JOINT, Table, refuse_repeats
 
 _MOST_CELLS_OF_ROWS = 1 << 24
 
@@ -34,7 +32,7 @@ def frame_table(frame: Any, who: str, **more: Any) -> Table:
     else:
         raise LoaderError(f"{who} must have rows and columns, like the training table.")
     given += more.items()
-    _refuse_repeats((name for name, _ in given), who)
+    refuse_repeats((name for name, _ in given), who)
     if not (given and len(frame)):
         raise LoaderError(f"{who} is empty.")
     return Table(
@@ -54,15 +52,9 @@ def rows_table(rows: Sequence[Mapping[str, Any]], who: str) -> Table:
     names = {name: plain(name) for row in rows for name in row}
     if len(names) * len(rows) > _MOST_CELLS_OF_ROWS:
         raise LoaderError(f"{who} has more than the limit of {_MOST_CELLS_OF_ROWS:,} cells.")
-    _refuse_repeats(names.values(), who)
+    refuse_repeats(names.values(), who)
     columns: Any = {title: JOINT.join(_text(row.get(name)) for row in rows) for name, title in names.items()}
     return Table(who, columns, np.arange(len(rows)), has_header=True)
-
-
-def _refuse_repeats(names: Iterable[str], who: str) -> None:
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise LoaderError(f"{who} has {count} columns named {quoted(name)}. Rename all but one.")
 
 
 def _cells(column: Any) -> str | np.ndarray:

@@ -2,46 +2,91 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 from veles_lite.error import LoaderError
 from veles_lite.loader._findings import Findings, counted, listed, quoted
+from veles_lite.loader.formats.base import is_padded
+from veles_lite.loader.formats.files import File
+from veles_lite.loader.formats.tables.files import read_table
 from veles_lite.loader.formats.tables.options import TableOptions
-from veles_lite.loader.formats.tables.sheet import TableFile, read_sheet
+from veles_lite.loader.formats.tables.steps import has_its_class_first
 from veles_lite.loader.formats.tables.table import Table
+from veles_lite.loader.formats.tables.text import Request
 
 if TYPE_CHECKING:
     from veles_lite.loader.formats.tables import TableFormat
 
 
-def further_sheet(path: TableFile, reader: TableFormat, options: TableOptions, findings: Findings) -> Table:
-    names = [column.name for column in reader.columns if column.is_read] * reader.has_header
+class Matched(NamedTuple):
+    table: Table
+    #: The table's own name for each column of the training table that is needed.
+    names: dict[str, str]
+
+
+def further_table(
+    file: File,
+    reader: TableFormat,
+    options: TableOptions,
+    findings: Findings,
+    admit: Callable[[int], None] = lambda count: None,
+) -> Table:
+    names = [column.name for column in reader.columns if column.is_read and reader.has_header]
     decimal = reader.decimal or reader.dialect.get("decimal")
     aside = Findings(doubts=findings.doubts)  # How each further file is divided would only be noise.
-    return read_sheet(path, options, aside, names, reader.encoding, decimal)
+    has_sequences = reader.sequences is not None
+    return read_table(file, Request(options, aside, names, reader.encoding, decimal, has_sequences, admit))
 
 
-def match_columns(
-    table: Table, reader: TableFormat, options: TableOptions, label: bool = False
-) -> dict[str, str]:
-    """The table's own name for each column that is read, and for the `label`. Settles its decimal mark."""
-    columns = [column for column in reader.columns if column.is_read]
-    wanted = [column.name for column in columns] + reader.value_names * label
+def match_columns(table: Table, reader: TableFormat, options: TableOptions, label: bool = False) -> Matched:
+    """Find the columns that are read, and the `label`, with the table's decimal mark and its gaps."""
+    columns, labels = (
+        [column for column in reader.columns if column.is_read],
+        reader.value_names if label else [],
+    )
+    wanted = [column.name for column in columns] + labels
     is_numbered = table.delimiter is None and table.names == list(map(str, range(len(table.names))))
     if table.has_header and reader.has_header and not (is_numbered and set(wanted) - set(table.names)):
         names = {name: table.find(name) for name in wanted}
     else:
+        table = table if reader.sequences is None else _at_full_length(table, reader, label)
         names = _by_place(table, reader, wanted)
     dialect = reader.dialect
     if decimal := options.decimal or reader.decimal:
-        table.decimal = decimal if table.delimiter else "."
+        table.decimal = decimal if table.delimiter or (table.file and options.decimal) else "."
     else:
         is_alike = table.delimiter and (
             table.delimiter == dialect.get("delimiter") or len(table.columns) == 1
         )
-        numeric = [column.name for column in columns if column.kind == "number"] + wanted[len(columns) :]
+        numeric = [column.name for column in columns if column.kind == "number"] + labels
         table.settle_decimal(map(names.__getitem__, numeric), dialect.get("decimal") if is_alike else None)
-    return names
+    marks = {names[name]: own for name, own in (reader.missing_values or {}).items() if name in names}
+    return Matched(table.with_gaps(marks), names)
+
+
+def _at_full_length(table: Table, reader: TableFormat, needs_label: bool) -> Table:
+    """A table of sequences without a header, with empty columns for the steps that all its rows lack."""
+    first, every = table.names[0], reader.all_columns
+    is_labelled = needs_label or has_its_class_first(table) or table.form(first)[0] == "words"
+    columns = {name: table.columns[name] for name in table.names}
+    if is_labelled and not reader.value_names and has_its_class_first(table):
+        del columns[first]
+        table, is_labelled = dataclasses.replace(table, columns=columns), False
+    width = len(every) if is_labelled else len(reader.columns)
+    is_plain = list(every) == [*reader.value_names, *(column.name for column in reader.columns)]
+    if not (is_padded(reader) and is_plain and len(columns) < width):
+        return table
+    if reader.value_names and not is_labelled and table.is_whole(first):
+        raise LoaderError(
+            f"{table.who} is ambiguous: its first column may be the label or a step. "
+            f"Fill the rows up with NaN to {len(every)} columns, or without the label to {width}."
+        )
+    lacking = {f"step {n}": np.full(len(table), np.nan) for n in range(len(columns), width)}
+    return dataclasses.replace(table, columns=columns | lacking)
 
 
 def _by_place(table: Table, reader: TableFormat, wanted: list[str]) -> dict[str, str]:
@@ -62,6 +107,6 @@ def _by_place(table: Table, reader: TableFormat, wanted: list[str]) -> dict[str,
         )
     if len(readings) > 1:
         one, other, *_ = (listed(list(map(quoted, layout))) for layout in readings.values())
-        remedy = "Add a header" if reader.has_header else f"Give all {len(every)} columns"
-        raise LoaderError(f"{table.who} is ambiguous: its columns may be {one}; or {other}. {remedy}.")
+        advice = "Add a header" if reader.has_header else f"Give all {len(every)} columns"
+        raise LoaderError(f"{table.who} is ambiguous: its columns may be {one}; or {other}. {advice}.")
     return dict(zip(wanted, next(iter(readings)), strict=True))

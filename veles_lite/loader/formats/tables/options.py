@@ -18,7 +18,10 @@ class TableOptions(Options):
     TITLE = "tables"
 
     label_column: Any = option(
-        None, "what to predict, one column or several; by default the last", metavar="NAME", repeats=True
+        None, "what to predict, one column or several; usually the last", metavar="NAME", repeats=True
+    )
+    group_column: str | int | None = option(
+        None, "rows with the same value, such as one patient's, stay on one side of a split", metavar="NAME"
     )
     weight_column: str | int | None = option(None, "how much each row counts in the loss", metavar="NAME")
     categorical_columns: Any = option(
@@ -38,6 +41,10 @@ class TableOptions(Options):
     ignore_columns: Any = option(
         (), "columns to leave out", flag="ignore-column", metavar="NAME", repeats=True
     )
+    missing_values: Any = option(
+        None, "what else stands for a gap, such as -999", flag="missing-value", metavar="VALUE", repeats=True
+    )
+    sheet: str | None = option(None, "the sheet of a workbook to read", metavar="NAME", for_inputs=True)
     header: bool | None = option(
         None, "whether the first row names the columns", choices=(True, False), parse=bool, for_inputs=True
     )
@@ -55,6 +62,8 @@ class TableOptions(Options):
         super().__post_init__()
         for name in ("categorical_columns", "numeric_columns", "ignore_columns"):
             setattr(self, name, as_list(getattr(self, name)))
+        if (marks := self.missing_values) is not None:
+            self.missing_values = list(map(str, [marks] if isinstance(marks, float) else as_list(marks)))
         if self.date_format is not None:
             try:
                 time.strptime(time.strftime(self.date_format), self.date_format)

@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
+from veles_lite._support.remedies import remedy, setting
 from veles_lite.error import LoaderError
 from veles_lite.loader._findings import Findings, counted, listed, quoted
 from veles_lite.loader.formats.tables import cells
-from veles_lite.loader.formats.tables.table import Table
+from veles_lite.loader.formats.tables.table import Factors, Table
 
 MOST_CELLS = 1 << 29
 #: The cycles of a date, in days.
-_CYCLES = {"date": {"year": 365.2425, "week": 7}, "time": {"year": 365.2425, "week": 7, "day": 1}}
+_YEAR = {"year": 365.2425}
+_CYCLES = {"month": _YEAR, "date": _YEAR | {"week": 7}, "time": _YEAR | {"week": 7, "day": 1}}
 #: Beyond the training range by this many times its width, a value draws a warning, and is refused.
 _FAR, _ABSURD = 100, 1e12
+#: A column's numbers or days since 1970, with NaN for the gaps; or its categories; None if it is not read.
+Cells = np.ndarray | Factors | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Column:
     name: str
-    #: "number", "category", "date", or "time" for a date with a time of day. A column of numbers that is
+    #: "number", "category", "month", "date", or "time" with a time of day. A column of numbers that is
     #: left out, as "constant" or "id", is held at `fill`, so that arrays of the table's numbers still fit.
     kind: str
     #: Each has an input of its own. The empty one stands for gaps.
@@ -41,12 +46,24 @@ class Column:
     def is_read(self) -> bool:
         return self.kind not in ("constant", "id")
 
+    @property
+    def is_date(self) -> bool:
+        return self.kind in _CYCLES
+
+    @property
+    def width(self) -> int:
+        if self.categories is not None:
+            return len(self.categories)
+        return 1 + 2 * len(_CYCLES.get(self.kind, ())) + self.flagged
+
     def inputs(self) -> list[str]:
         """The names of the values that the column adds to a sample."""
         if self.categories is not None:
             return [f"{self.name}={category}" for category in self.categories]
-        waves = (f"{wave} of {cycle}" for cycle in _CYCLES.get(self.kind, ()) for wave in ("sin", "cos"))
-        return [self.name, *(f"{self.name}: {part}" for part in (*waves, *["is missing"] * self.flagged))]
+        parts = [f"{wave} of {cycle}" for cycle in _CYCLES.get(self.kind, ()) for wave in ("sin", "cos")]
+        if self.flagged:
+            parts.append("is missing")
+        return [self.name, *(f"{self.name}: {part}" for part in parts)]
 
 
 def stored(columns: Sequence[Column]) -> dict[str, Any]:
@@ -74,45 +91,65 @@ def columns_of(reader: Mapping[str, Any]) -> list[Column]:
     ]
 
 
-def encode(
+def parse(
     table: Table,
     columns: Sequence[Column],
     names: Mapping[str, str],
     date_format: str | None,
     findings: Findings,
-) -> np.ndarray:
-    """A float64 sample for each row. `names` gives the table's own name for each column that is read."""
-    widths = [len(column.inputs()) for column in columns]
-    if len(table) * sum(widths) > MOST_CELLS:
-        raise LoaderError(f"{table.who} would give more than the limit of {MOST_CELLS:,} values.")
-    samples, start = np.zeros((len(table), sum(widths))), 0
-    for column, width in zip(columns, widths, strict=True):
-        part, start = samples[:, start : start + width], start + width
+) -> list[Cells]:
+    """The checked cells of each column. `names` gives the table's own name for each that is read."""
+    parsed: list[Cells] = []
+    for column in columns:
         if not column.is_read:
-            part[:] = column.fill
+            parsed.append(None)
         elif column.categories is not None:
-            _one_hot(table, names[column.name], column, part, findings)
+            parsed.append(_categories(table, names[column.name], column, findings))
         else:
-            values = _values(table, names[column.name], column, date_format, findings)
-            for place, each in enumerate(_with_cycles_and_flag(column, values)):
-                part[:, place] = each
+            parsed.append(_values(table, names[column.name], column, date_format, findings))
+    return parsed
+
+
+def encode(columns: Sequence[Column], parsed: Sequence[Cells], count: int, who: str) -> np.ndarray:
+    """A float64 sample for each of `count` rows."""
+    if count * (width := sum(column.width for column in columns)) > MOST_CELLS:
+        raise LoaderError(f"{who} would give more than the limit of {MOST_CELLS:,} values.")
+    samples = np.zeros((count, width))
+    for column, held, span in zip(columns, parsed, spans(columns), strict=True):
+        if held is None:
+            samples[:, span] = column.fill
+        elif isinstance(held, Factors):
+            places = np.append(places_of(held.texts, column), -1)[held.codes]
+            samples[places >= 0, span.start + places[places >= 0]] = 1
+        else:
+            for place, values in enumerate(_with_cycles_and_flag(column, held), span.start):
+                samples[:, place] = values
     return samples
 
 
-def _one_hot(table: Table, name: str, column: Column, out: np.ndarray, findings: Findings) -> None:
-    table.require(name)
+def spans(columns: Sequence[Column]) -> list[slice]:
+    """Where each column's inputs lie in a sample."""
+    ends = itertools.accumulate(column.width for column in columns)
+    return [slice(end - column.width, end) for column, end in zip(columns, ends, strict=True)]
+
+
+def places_of(texts: Sequence[str], column: Column) -> np.ndarray:
+    """The number of each text's category, or -1."""
     known = {category: place for place, category in enumerate(column.categories or ())}
     alike = {_spelling(category): place for category, place in reversed(known.items())}
-    texts, codes = table.factors(name)
-    places = np.array([known[text] if text in known else alike.get(_spelling(text), -1) for text in texts])
-    rows = np.flatnonzero(places[codes] >= 0)
-    out[rows, places[codes[rows]]] = 1
-    if len(rows) < len(table):
-        unseen = [quoted(text) for text, place in zip(texts, places, strict=True) if place < 0]
+    return np.array([known[text] if text in known else alike.get(_spelling(text), -1) for text in texts])
+
+
+def _categories(table: Table, name: str, column: Column, findings: Findings) -> Factors:
+    table.require(name)
+    texts, codes = factors = table.factors(name)
+    if (is_unseen := places_of(texts, column) < 0).any():
+        unseen, rows = list(map(quoted, itertools.compress(texts, is_unseen))), is_unseen[codes]
         findings.doubt(
-            f"{table.where(int(places[codes].argmin()), name)}: training had no category {listed(unseen)}. "
-            f"That counts as none of the known ones, in {counted(len(table) - len(rows), 'row')}."
+            f"{table.where(int(rows.argmax()), name)}: training had no category {listed(unseen)}. "
+            f"That counts as none of the known ones, in {counted(int(rows.sum()), 'row')}."
         )
+    return factors
 
 
 def _spelling(text: str) -> object:
@@ -175,7 +212,7 @@ def read_dates(table: Table, name: str, usual: str | None) -> tuple[np.ndarray, 
     days, times = zip(*map(cells.day_and_time, texts), strict=True)
     distinct = list(dict.fromkeys(days))
     some = distinct[:: len(distinct) // 5 + 1]
-    formats = [usual] * bool(usual) + [
+    formats = ([usual] if usual else []) + [
         each for each in cells.DATE_FORMATS if any(math.isfinite(cells.day_number(day, each)) for day in some)
     ]
     readings = {
@@ -187,21 +224,20 @@ def read_dates(table: Table, name: str, usual: str | None) -> tuple[np.ndarray, 
         differs = np.nan_to_num(readings[other]) != np.nan_to_num(readings[best])
         if math.inf not in readings[other] and differs.any():
             day = distinct[differs.argmax()]
-            raise LoaderError(
-                f"{table.where(int((codes == days.index(day)).argmax()), name)}: "
-                f"{quoted(day)} may begin with the "
-                f"day or the month. Set date_format={best!r} or date_format={other!r}."
-            )
+            where = table.where(int((codes == days.index(day)).argmax()), name)
+            terms = setting("date_format", best), setting("date_format", other)
+            advice = remedy("Set {} or {}.", *terms, otherwise="Write dates as 2024-01-31.")
+            raise LoaderError(f"{where}: {quoted(day)} may begin with the day or the month. {advice}")
     numbers = dict(zip(distinct, readings[best], strict=True))
     return (np.array([numbers[day] for day in days], float) + times)[codes], best
 
 
-def refuse_cell(table: Table, name: str, index: int, column: Column, remedy: str = "") -> NoReturn:
+def refuse_cell(table: Table, name: str, index: int, column: Column, advice: str = "") -> NoReturn:
     cell = table.texts(name)[index]
     if column.kind != "number":
         fault = "is not a date like the others"
     elif cells.without_unit(cell)[1] == column.unit and cells.form_of(cell) == "number":
-        fault, remedy = "is too large, or has another decimal mark", ""
+        fault, advice = "is too large, or has another decimal mark", ""
     else:
-        fault = "is not a number" + f" in {column.unit}" * bool(column.unit)
-    raise LoaderError(f"{table.where(index, name)}: {quoted(cell)} {fault}.{remedy}")
+        fault = f"is not a number in {column.unit}" if column.unit else "is not a number"
+    raise LoaderError(f"{table.where(index, name)}: {quoted(cell)} {fault}. {advice}".strip())

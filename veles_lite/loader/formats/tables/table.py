@@ -8,27 +8,45 @@ import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from veles_lite._support.remedies import remedy, setting
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import LoaderError
 from veles_lite.loader._findings import quoted
+from veles_lite.loader.formats.files import File
 from veles_lite.loader.formats.tables import cells
 from veles_lite.loader.formats.tables.cells import PADDING, plain
 
 #: Between the cells of a column. One long string takes a tenth of the memory of many short ones.
 JOINT = "\0"
 _CELLS_EXAMINED, _SHORT_STEP = 200, 100
+_MOST_CLASSES = 100
 _BARE_NUMBERS = {mark: re.compile(rf"[-+\deE{mark}{JOINT}]*", re.ASCII) for mark in ".,"}
 _NEXT_CELL = re.compile(f"{JOINT}([^{JOINT}]*)")
+
+
+class Factors(NamedTuple):
+    """A column's different texts, and each row's place among them, or -1 for none of them."""
+
+    texts: list[str]
+    codes: np.ndarray
+
+
+class Fault(NamedTuple):
+    """Why a column cannot be used. `row` is the first row that lacks it, or None if none can be read."""
+
+    row: int | None
+    message: str
 
 
 @dataclasses.dataclass
 class Table:
     who: str
-    #: The cells joined by `JOINT`, or the numbers of a data frame.
+    #: The cells joined by `JOINT`, or the numbers of a column that is typed as such.
     columns: dict[str, str | np.ndarray]
     #: What the user calls each row.
     rows: np.ndarray
@@ -37,14 +55,15 @@ class Table:
     blank: frozenset[str] = frozenset()
     #: Columns for which the header has no name.
     untitled: frozenset[str] = frozenset()
-    #: Columns that a data frame declares to be categories.
+    #: Columns that are typed as categories.
     categorical: frozenset[str] = frozenset()
-    #: For each column that some row is too short to reach, what to say if it is used.
-    faults: dict[str, str] = dataclasses.field(default_factory=dict)
+    faults: dict[str, Fault] = dataclasses.field(default_factory=dict)
     #: Names of the labels 0, 1, ..., if the file gives them.
     label_names: list[str] | None = None
     delimiter: str | None = None
     decimal: str = "."
+    #: None for a data frame.
+    file: File | None = None
 
     def __post_init__(self) -> None:
         self.names = [name for name in self.columns if name not in self.blank]
@@ -63,13 +82,16 @@ class Table:
             return found
         raise LoaderError(f"{self.who} has no column {quoted(column)}. {nearest_hint(column, self.names)}")
 
+    def has(self, name: str) -> bool:
+        return name.casefold() in self._by_folded_name
+
     def where(self, index: int, name: str) -> str:
         column = f"column {quoted(name)}" if self.has_header and name not in self.untitled else name
         return f"{self.who}, row {self.rows[index]}, {column}"
 
     def require(self, name: str) -> None:
         if name in self.faults:
-            raise LoaderError(self.faults[name])
+            raise LoaderError(self.faults[name].message)
 
     def only(self, kept: np.ndarray) -> Table:
         """The table with the rows of a mask."""
@@ -80,20 +102,44 @@ class Table:
             else held[kept]
             for name, held in self.columns.items()
         }
-        return dataclasses.replace(self, columns=columns, rows=self.rows[kept])
+        table = dataclasses.replace(self, columns=columns, rows=self.rows[kept])
+        last = table.rows[-1]
+        table.faults = {name: fault for name, fault in self.faults.items() if (fault.row or 0) <= last}
+        table._numbers = {key: values[kept] for key, values in self._numbers.items()}
+        return table
+
+    def with_gaps(self, marks: Mapping[str, Sequence[str]]) -> Table:
+        """The table in which the cells are empty that hold one of their column's `marks`, however spelled."""
+        emptied: dict[str, str | np.ndarray] = {}
+        for name, own in marks.items():
+            values = [value for mark in own if np.isfinite(value := cells.number(mark, "."))]
+            is_gap = np.zeros(len(self), bool)
+            if values and self.form(name)[0] == "number":
+                is_gap = np.isin(self.numbers(name, self.form(name)[1]), values)
+            if isinstance(held := self.columns[name], str):
+                if is_gap.any() or any(mark in held for mark in own):
+                    pairs = zip(self.texts(name), is_gap.tolist(), strict=True)
+                    emptied[name] = JOINT.join("" if gap or text in own else text for text, gap in pairs)
+            elif is_gap.any():
+                emptied[name] = np.where(is_gap, np.nan, held)
+        if not emptied:
+            return self
+        table = dataclasses.replace(self, columns=self.columns | emptied)
+        table._numbers = {key: values for key, values in self._numbers.items() if key[0] not in emptied}
+        return table
 
     def texts(self, name: str) -> list[str]:
         held = self.columns[name]
         if isinstance(held, str):
             texts, is_padded = held.split(JOINT), any(space in held for space in PADDING)
             return [text.strip(PADDING) for text in texts] if is_padded else texts
-        return [text.removesuffix(".0") for text in held.astype(str).tolist()]
+        return ["" if text == "nan" else text.removesuffix(".0") for text in held.astype(str).tolist()]
 
-    def factors(self, name: str) -> tuple[list[str], np.ndarray]:
-        """A column's different texts in the order in which they appear, and each row's place among them."""
+    def factors(self, name: str) -> Factors:
+        """The texts are in the order in which they appear."""
         texts, distinct = self.texts(name), dict[str, int]()
         places = {text: distinct.setdefault(plain(text), len(distinct)) for text in dict.fromkeys(texts)}
-        return list(distinct), np.fromiter(map(places.__getitem__, texts), np.intp, len(texts))
+        return Factors(list(distinct), np.fromiter(map(places.__getitem__, texts), np.intp, len(texts)))
 
     def numbers(self, name: str, unit: str = "") -> np.ndarray:
         """As `cells.number` reads them: NaN for a gap, and infinity for what is no number."""
@@ -106,6 +152,19 @@ class Table:
         if name not in self._forms:
             self._forms[name] = self._find_form(name)
         return self._forms[name]
+
+    def is_whole(self, name: str) -> bool:
+        """Whether a column holds a whole number in every row."""
+        form, unit = self.form(name)
+        if form != "number":
+            return False
+        return bool(np.isfinite(values := self.numbers(name, unit)).all() and not (values % 1).any())
+
+    def holds_classes(self, name: str) -> bool:
+        """Whether a column holds a few words or whole numbers that come back."""
+        if not (self.form(name)[0] == "words" or self.is_whole(name)):
+            return False
+        return 1 < len(self.factors(name).texts) <= min(_MOST_CLASSES, len(self) / 2)
 
     def settle_decimal(self, names: Iterable[str], usual: str | None = None) -> None:
         """Find the decimal mark of these columns. `usual` is that of a table known to be written alike."""
@@ -122,9 +181,10 @@ class Table:
                 return
         if usual is None:
             name, index, digits = suspect
+            terms = setting("decimal", "."), setting("decimal", ",")
+            advice = remedy("Set {} or {}.", *terms, otherwise="Write it without a thousands separator.")
             raise LoaderError(
-                f"{self.where(index, name)}: {digits!r} may have decimals or thousands. "
-                'Set decimal="." or decimal=",".'
+                f"{self.where(index, name)}: {digits!r} may have decimals or thousands. {advice}"
             )
 
     @functools.cached_property
@@ -178,3 +238,9 @@ def _some_cells(joined: str) -> list[str]:
         return [text.strip(PADDING) for text in texts[:: len(texts) // _CELLS_EXAMINED + 1]]
     found = (_NEXT_CELL.search(joined, start) for start in range(0, len(joined), step))
     return [match[1].strip(PADDING) for match in found if match]
+
+
+def refuse_repeats(names: Iterable[str], who: object) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise LoaderError(f"{who} has {count} columns named {quoted(name)}. Rename all but one.")

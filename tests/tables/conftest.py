@@ -1,0 +1,15 @@
+import pytest
+
+
+@pytest.fixture
+def file(tmp_path):
+    """Writes text, bytes, or rows that are lines or lists of cells."""
+
+    def write(content, name="table.csv"):
+        if not isinstance(content, str | bytes):
+            lines = (row if isinstance(row, str) else ",".join(map(str, row)) for row in content)
+            content = "".join(f"{line}\n" for line in lines)
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return write

@@ -1,0 +1,143 @@
+"""Finds in a table what is no measurement: rows of totals, numbers that stand for gaps, and row counters."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from veles_lite._support.remedies import remedy, setting
+from veles_lite.loader._findings import Findings, counted, listed, quoted
+from veles_lite.loader.formats.tables import cells
+from veles_lite.loader.formats.tables.table import Table
+
+ENOUGH_ROWS = 10
+_MOST_TOTALS, _COLUMNS_SUMMED = 3, 50
+_TOTAL = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
+#: A total may be rounded by this share of itself, and a mean by this share of its column's deviation.
+_SUM_ROUNDING, _MEAN_ROUNDING = 1e-3, 0.02
+_NINES = re.compile(r"-?9{2,}(\.9+)?")
+#: A number is taken for a mark if it comes back this often, beside this many different measurements.
+_ENOUGH_MARKS, _ENOUGH_VALUES = 3, 8
+#: A label follows an order if from row to row it changes this many times less than in a random order.
+_SMOOTHER = 4
+
+
+def without_totals(table: Table, findings: Findings) -> Table:
+    """The table without last rows that hold the sums or the means of the others."""
+    numeric = [name for name in table.names[:_COLUMNS_SUMMED] if table.form(name)[0] == "number"]
+    columns = [table.numbers(name, table.form(name)[1]) for name in numeric]
+    for end in range(max(3, len(table) - _MOST_TOTALS), len(table)):
+        if all(_sums_up(table, columns, row, end) for row in range(end, len(table))):
+            rows = table.rows[end:].tolist()
+            findings.say(
+                f"Left out of {table.who}, being totals: {counted(len(rows), 'row')} ({listed(rows)})."
+            )
+            return table.only(np.arange(len(table)) < end)
+    first = table.names[0]
+    names = table.texts(first) if table.form(first)[0] == "words" else [""]
+    if _TOTAL.fullmatch(names[-1]) and names.count(names[-1]) == 1:
+        findings.doubt(
+            f"{table.where(-1, first)}: this row looks like a sum of the others. If it is, remove it."
+        )
+    return table
+
+
+def _sums_up(table: Table, columns: Sequence[np.ndarray], row: int, end: int) -> bool:
+    """Whether most numbers of `row` sum up the rows before `end`, beyond what chance would do."""
+    filled = sums = means = 0
+    stands_out = False
+    for values in (values for values in columns if np.isfinite(values[row])):
+        above, value, filled = values[:end][np.isfinite(values[:end])], values[row], filled + 1
+        if np.count_nonzero(above) < 3:
+            continue
+        with np.errstate(over="ignore", invalid="ignore"):
+            if value and abs(above.sum() - value) <= _SUM_ROUNDING * abs(value):
+                sums += 1
+                stands_out |= end >= ENOUGH_ROWS and abs(value) > 2 * np.abs(above).max()
+            elif abs(above.mean() - value) < _MEAN_ROUNDING * above.std():
+                means += 1
+    if not sums + means:
+        return False
+    is_most = 2 * (sums + means) >= filled
+    if is_most and (stands_out or sums > 1):
+        return True
+    texts = [table.texts(name) for name in table.names[:_COLUMNS_SUMMED]]
+    odd = [each for each in texts if each[row] not in each[:end] and not cells.is_number(each[row])]
+    if any(_TOTAL.fullmatch(each[row]) for each in odd):
+        return True
+    is_marked = any(cells.form_of(each[row]) != cells.form_of(each[0]) for each in odd)
+    return is_most and is_marked and (sums > 0 or means == filled > 1)
+
+
+def gap_marks(table: Table, names: Sequence[str], findings: Findings) -> dict[str, list[str]]:
+    """For each column that has one, the number that stands for its gaps, such as -200 or 9999."""
+    apart: dict[float, dict[str, int]] = {}
+    marks = set()
+    for name in (name for name in names if table.form(name)[0] == "number"):
+        values = table.numbers(name, table.form(name)[1])
+        known = values[np.isfinite(values)]
+        for end in {float(known.min()), float(known.max())} if len(known) else ():
+            if not ((end < 0 and end.is_integer()) or _NINES.fullmatch(f"{end:.12g}")):
+                continue
+            others = known[known != end]
+            if distinct := _values_apart_from(end, others):
+                count = apart.setdefault(end, {})[name] = len(known) - len(others)
+                if count >= _ENOUGH_MARKS and distinct >= _ENOUGH_VALUES:
+                    marks.add(end)
+    found: dict[str, list[str]] = {}
+    for mark in sorted(marks):
+        for name in apart[mark]:
+            found.setdefault(name, []).append(repr(mark).removesuffix(".0"))
+        text, columns = repr(mark).removesuffix(".0"), listed(list(map(quoted, apart[mark])))
+        terms = setting("missing_values", [text]), setting("missing_values", ["NA"])
+        advice = remedy("If it is one, set {}; if it is a real value, {}.", *terms)
+        findings.doubt(
+            f"{text} is taken for a gap in {counted(sum(apart[mark].values()), 'cell')} of {columns}, "
+            f"where it lies far from all other values. {advice}".strip()
+        )
+    return found
+
+
+def _values_apart_from(end: float, others: np.ndarray) -> int:
+    """How many different `others` there are, if `end` lies far off or is the only negative one; else 0."""
+    if not len(others) or (low := float(others.min())) == (high := float(others.max())):
+        return 0
+    distance = max(low - end, end - high)
+    if distance > 2 * (high - low):
+        return len(np.unique(others))
+    if not end < 0 <= low:
+        return 0
+    steps = np.diff(np.unique(others))
+    return len(steps) + 1 if distance > 3 * np.median(steps) else 0
+
+
+def tells_by_order(values: np.ndarray, label: np.ndarray, is_time: bool) -> bool:
+    """Whether a column just follows the order of the rows, and that order gives the `label` away.
+
+    The label is the numbers of classes, as integers, or else values. A counter still counts after its rows
+    were shuffled. Times rightly tell much about a label, unless the table is sorted by class.
+    """
+    if len(values) < ENOUGH_ROWS or np.isnan(values).any():
+        return False
+    is_whole, is_in_order = not (values % 1).any(), _is_monotonic(values)
+    if not (is_in_order or (is_whole and np.ptp(values) == len(values) - 1)):
+        return False
+    order = np.argsort(values, kind="stable")
+    steps, label = np.diff(values[order]), label[order]
+    if 2 * np.count_nonzero(steps) < len(steps) or not (is_in_order or steps.all()):
+        return False
+    if label.dtype.kind == "i":
+        shares, changes = np.bincount(label) / len(label), np.count_nonzero(np.diff(label))
+        if is_time and changes >= np.count_nonzero(shares):
+            return False
+        return bool(0 < _SMOOTHER * changes <= len(steps) * (1 - shares @ shares))
+    # A value may well depend on the quantity that its table is sorted by, so only a plain counter is suspect.
+    is_counter = is_whole and not is_time and ((steps == steps[0]).all() or _is_monotonic(label))
+    return bool(is_counter and _SMOOTHER * np.abs(np.diff(label)).mean() < np.sqrt(2) * label.std())
+
+
+def _is_monotonic(values: np.ndarray) -> bool:
+    steps = np.diff(values)
+    return bool((steps >= 0).all() or (steps <= 0).all())

@@ -1,0 +1,228 @@
+"""From the training table, and those for validation and testing, to a data set."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from veles_lite.error import LoaderError
+from veles_lite.loader._findings import Findings, listed, quoted
+from veles_lite.loader.formats.arrays import ArrayFormat, dataset_of_arrays
+from veles_lite.loader.formats.dataset import PARTS, Dataset
+from veles_lite.loader.formats.named_arrays import groups_in, weights_in
+from veles_lite.loader.formats.pictures import PictureFormat, PictureOptions, picture_dataset
+from veles_lite.loader.formats.source import Source
+from veles_lite.loader.formats.tables import answers, cells, cleaning, learning, schema, steps
+from veles_lite.loader.formats.tables.files import is_archived, read_table
+from veles_lite.loader.formats.tables.fitting import Refit
+from veles_lite.loader.formats.tables.frames import frame_table
+from veles_lite.loader.formats.tables.further import Matched, further_table, match_columns
+from veles_lite.loader.formats.tables.learning import Learnt
+from veles_lite.loader.formats.tables.options import TableOptions
+from veles_lite.loader.formats.tables.picture_paths import picture_files
+from veles_lite.loader.formats.tables.table import Table
+from veles_lite.loader.formats.tables.text import Request
+from veles_lite.loader.formats.tables.times import times_of
+
+if TYPE_CHECKING:
+    from veles_lite.loader.formats.tables import TableFormat
+
+
+def table_dataset(
+    given: Mapping[str, Path | Table],
+    source: Source,
+    options: TableOptions,
+    targets: str | None,
+    record: type[TableFormat],
+) -> Dataset:
+    """`given` has a path or a `Table` for "train", and perhaps for "valid" and "test"."""
+    findings, stored = source.findings, stored_table(source, record)
+    train = given["train"]
+    if stored is None:
+        train = read_table(train, training_request(source, options)) if isinstance(train, Path) else train
+        learnt = learning.learn(train, source, options, targets, record)
+    else:
+        train = further_table(train, stored, options, findings) if isinstance(train, Path) else train
+        learnt = learning.as_stored(train, stored, options, targets, findings)
+    reader, labels, _ = learnt
+    _take_pictures(train, reader, source)
+    parts: dict[str, Matched] = {}
+    for part in (part for part in ("test", "valid") if part in given):
+        table = given[part]
+        table = further_table(table, reader, options, findings) if isinstance(table, Path) else table
+        _take_pictures(table, reader, source)
+        if (matched := _labelled(table, learnt, options, findings)) is not None:
+            parts[part] = matched
+    parts["train"] = learnt.train
+    tables, kept = (
+        [table for table, _ in parts.values()],
+        np.arange(sum(len(x.table) for x in parts.values())),
+    )
+    lengths = [len(parts[part].table) if part in parts else 0 for part in PARTS]
+    values, names = (
+        answers.answers_of(list(parts.values()), labels, targets, findings) if labels else (None, None)
+    )
+    if reader.columns[0].kind == "picture":
+        dataset = _of_pictures(parts, lengths, reader, source)
+        kept = np.asarray(dataset.answers)
+    else:
+        if reader.sequences is not None:
+            dataset = _of_sequences(parts, reader, reader.sequences.layout, source)
+        else:
+            refit = _refit_of(parts, reader, options, findings, keeps_inputs=source.targets == "input")
+            dataset = Dataset(refit.samples, None, reader, lengths, refit=None if stored else refit)
+        dataset.name_of = _RowNames([(table.who, table.rows) for table in tables])
+    dataset.answers, dataset.label_names = None if values is None else values[kept], names
+    dataset.times = {name: days[kept] for name, days in times_of(tables, options.date_format).items()}
+    if options.weight_column is not None:
+        name = train.find(options.weight_column)
+        dataset.weights = np.concatenate([answers.weights_of(table, name) for table in tables])[kept]
+    if options.group_column is not None:
+        dataset.groups = answers.groups_of(tables, train.find(options.group_column))[kept]
+    if labels:
+        titles = listed([quoted(label.name) for label in labels])
+        dataset.answer_source = f"the columns {titles}" if labels[1:] else f"the column {titles}"
+        dataset.targets = _declared_targets(learnt, np.asarray(values))
+    return dataset
+
+
+def frames_dataset(arrays: Mapping[str, Any], source: Source, record: type[TableFormat]) -> Dataset:
+    """From a data frame as ``x_train``. Without a ``y_train``, one of its columns is predicted."""
+    who, options, targets = str(source), source.options(TableOptions), source.targets
+    given: dict[str, Any] = {
+        part: (arrays[f"x_{part}"], arrays.get(f"y_{part}")) for part in PARTS if f"x_{part}" in arrays
+    }
+    x, y = given["train"]
+    is_column = y is not None and np.shape(y)[1:] in ((), (1,))
+    name = cells.plain(str(getattr(y, "name", None) or "y"))
+    if is_column and name in map(str, x.columns):
+        name += " (to predict)"
+    tables = {
+        part: frame_table(x, f"x_{part} of {who}", **({name: np.ravel(y)} if is_column else {}))
+        for part, (x, y) in given.items()
+    }
+    if is_column:
+        options = dataclasses.replace(options, label_column=name)
+        if np.asarray(y).dtype.kind not in "uif" and targets != "values":
+            options.categorical_columns = [*options.categorical_columns, name]
+    dataset = table_dataset(tables, source, options, targets if y is None or is_column else "input", record)
+    if not (y is None or is_column):
+        dataset.answers = np.concatenate([np.asarray(y) for _, y in given.values()])
+        dataset.answer_source = "y_train"
+    for field, values in (("weights", weights_in(arrays, who)), ("groups", groups_in(arrays, who))):
+        if values is not None:
+            if len(values) != len(dataset.samples):
+                raise LoaderError(f"{who} has {field}, and rows without a label. Remove those rows.")
+            setattr(dataset, field, values)
+    return dataset
+
+
+def stored_table(source: Source, record: type[TableFormat]) -> TableFormat | None:
+    """How the run that goes on read its table, if it had one."""
+    reader = source.stored.reader if source.stored else None
+    reader = reader.table if isinstance(reader, PictureFormat) else reader
+    return reader if isinstance(reader, record) else None
+
+
+def training_request(source: Source, options: TableOptions) -> Request:
+    named = (
+        *options.label_columns,
+        *options.categorical_columns,
+        *options.ignore_columns,
+        options.group_column,
+    )
+    names = [name for name in named if isinstance(name, str)]
+    return Request(options, source.findings, names, has_sequences=learning.asked_layout(source) is not None)
+
+
+def _labelled(table: Table, learnt: Learnt, options: TableOptions, findings: Findings) -> Matched | None:
+    """The rows of a further table that have their labels; None if it has none."""
+    reader, labels, _ = learnt
+    for label in labels if table.has_header else ():
+        if not table.has(label.name):
+            findings.doubt(f"{table.who} is left out: it has no column {quoted(label.name)}.")
+            return None
+    table, names = match_columns(table, reader, options, bool(labels))
+    if reader.skips_totals:
+        table = cleaning.without_totals(table, findings)
+    for label in labels:
+        if answers.unlabelled(table, names[label.name], label).all():
+            findings.doubt(f"{table.who} is left out: its column {quoted(label.name)} is empty.")
+            return None
+        table = answers.labelled_rows(table, names[label.name], label, findings)
+    return Matched(table, names)
+
+
+def _take_pictures(table: Table, reader: TableFormat, source: Source) -> None:
+    """Account for every picture that a table names, also in rows that are left out for a stated reason."""
+    if source.is_folder and (column := reader.columns[0]).kind == "picture" and table.has(column.name):
+        source.take(map(Path, picture_files(table, table.find(column.name), may_lack=True)))
+
+
+def _of_pictures(
+    parts: Mapping[str, Matched], lengths: list[int], reader: TableFormat, source: Source
+) -> Dataset:
+    """Its answers are the numbers of the rows whose pictures are used."""
+    name, may_lack = reader.columns[0].name, source.options(PictureOptions).skip_corrupt
+    files = [file for table, own in parts.values() for file in picture_files(table, own[name], may_lack)]
+    source.take(map(Path, files))
+    dataset = picture_dataset(files, lengths, np.arange(len(files)), source)
+    assert isinstance(dataset.reader, PictureFormat)
+    dataset.reader = dataclasses.replace(dataset.reader, table=reader)
+    return dataset
+
+
+def _of_sequences(parts: Mapping[str, Matched], reader: TableFormat, layout: str, source: Source) -> Dataset:
+    arrays = {
+        f"x_{part}": steps.sequences_in(table, [own[x.name] for x in reader.columns], layout, source.findings)
+        for part, (table, own) in parts.items()
+    }
+    dataset = dataset_of_arrays(arrays, str(source), source, layout)
+    assert isinstance(dataset.reader, ArrayFormat)
+    dataset.reader = dataclasses.replace(reader, sequences=dataset.reader)
+    return dataset
+
+
+def _refit_of(
+    parts: Mapping[str, Matched],
+    reader: TableFormat,
+    options: TableOptions,
+    findings: Findings,
+    keeps_inputs: bool,
+) -> Refit:
+    encoded = []
+    for part, (table, names) in parts.items():
+        # What is new to the schema in the training table is in rows that were held out, and no fault.
+        heard = Findings() if part == "train" else findings
+        parsed = schema.parse(table, reader.columns, names, options.date_format, heard)
+        encoded.append((schema.encode(reader.columns, parsed, len(table), table.who), parsed))
+    return Refit(reader, encoded, table.who, keeps_inputs)
+
+
+def _declared_targets(learnt: Learnt, values: np.ndarray) -> str | None:
+    """The task, where the table's form tells it and the answers might not."""
+    reader, (label, *others), (table, names) = learnt
+    if label.kind == "tags":
+        return "tags"
+    is_declared = names[label.name] in table.categorical or (
+        reader.sequences is not None and is_archived(table.file) and not table.has_header
+    )
+    return "labels" if is_declared and not others and not (values % 1).any() else None
+
+
+@dataclasses.dataclass
+class _RowNames:
+    """Names a sample by its table and row, without keeping the table."""
+
+    parts: list[tuple[str, np.ndarray]]
+
+    def __call__(self, index: int) -> str:
+        for who, rows in self.parts:
+            if index < len(rows):
+                return f"{who}, row {rows[index]}"
+            index -= len(rows)
+        raise IndexError(index)

@@ -1,0 +1,124 @@
+"""A delimited text file as people save it: finds its delimiter and its rows, and gives them as a table."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from veles_lite.error import LoaderError
+from veles_lite.loader.formats.files import File, Upload
+from veles_lite.loader.formats.tables.cells import PADDING, form_of, is_number, number
+from veles_lite.loader.formats.tables.header import length, row_with, usual
+from veles_lite.loader.formats.tables.sheet import Row, first_rows, table_of
+from veles_lite.loader.formats.tables.table import Table
+from veles_lite.loader.formats.tables.text import Request, read_lines, require_within_limit
+
+#: Of two that fit equally well the earlier wins, since the later are also common within cells.
+_DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "spaces"}
+_FIGURE = re.compile("[-+−]?[.,]?[0-9]")
+
+
+def read(file: File, request: Request) -> Table:
+    lines, encoding = read_lines(file, request)
+    if told := re.fullmatch(r'"?sep=([^"\r\n])"?[ ;,]*[\r\n]*', lines[0]):
+        delimiter, lines[0] = told[1], ""
+    else:
+        delimiter = max(_DELIMITERS, key=lambda mark: _evidence(lines, mark, request))
+    rows = _rows(file, lines, delimiter)
+    head = first_rows(rows)
+    label_names, rows = _take_summary(head, lines), itertools.chain(head, rows)
+    opening = f"{file.name} is divided by {_DELIMITERS.get(delimiter, repr(delimiter))}"
+    if encoding.lower() not in ("ascii", "utf-8", "utf-8-sig"):
+        opening += f", is read as {encoding}"
+    if request.has_sequences:
+        rows = _padded(list(rows), file)
+    table = table_of(
+        rows, str(file), opening, request.options.header, request.names, request.findings, delimiter
+    )
+    table.label_names = label_names
+    return table
+
+
+def working_bytes(upload: Upload) -> int:
+    """Each cell becomes a string, for a while."""
+    cells = sum(upload.content.count(mark.encode()) for mark in (*_DELIMITERS, "\n", "\r"))
+    return 80 * cells + 8 * len(upload.content)
+
+
+def _evidence(lines: list[str], delimiter: str, request: Request) -> tuple[bool, bool, bool, float]:
+    """What speaks for `delimiter`. Each item decides only where those before it tie.
+
+    A row has the names that are looked for. It leaves a lone column of numbers with decimal commas whole.
+    It gives a header of words over figures. It gives rows of one width, and cuts no figure.
+    """
+    if not (head := [cells for _, cells in first_rows(_until_a_fault(lines, delimiter))]):
+        return False, False, False, -1
+    width, has_names = usual(list(map(len, head))), row_with(request.names, head) is not None
+    if width == 1:
+        below = [cells[0] for cells in head[len(head) // 2 :]]
+        has_commas = (request.options.decimal or request.decimal) == ","
+        return has_names, has_commas and all(number(cell, ",") != np.inf for cell in below), False, 0
+    figures = [cell for cells in head[-20:] for cell in cells[:50] if _FIGURE.match(cell)]
+    whole = sum(is_number(cell) or form_of(cell) == "date" for cell in figures) / max(1, len(figures))
+    first = next(cells for cells in head if len(cells) == width)
+    is_header = all(first[: length(first)]) and not any(map(_FIGURE.match, first))
+    even = sum(len(cells) == width for cells in head) / len(head)
+    return has_names, False, is_header and bool(whole or (figures and delimiter != " ")), even + whole
+
+
+def _until_a_fault(lines: list[str], delimiter: str) -> Iterator[Row]:
+    with contextlib.suppress(csv.Error):
+        yield from enumerate(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+
+
+def _padded(rows: list[Row], file: File) -> Iterator[Row]:
+    """Sequences may differ in length."""
+    width = max((len(cells) for _, cells in rows), default=0)
+    require_within_limit(width * len(rows), file)
+    return ((row, cells + [""] * (width - len(cells))) for row, cells in rows)
+
+
+def _rows(file: File, lines: list[str], delimiter: str) -> Iterator[Row]:
+    # The lines added at the end make a quotation that is open there run over several lines, as any other.
+    reader = csv.reader(itertools.chain(lines, "\n\n"), delimiter=delimiter, skipinitialspace=True)
+    row = end = 0
+    try:
+        for row, cells in enumerate(reader, 1):
+            start, end = end, reader.line_num
+            if end - start > 1 and _swallows_rows(lines[start:end], delimiter, len(cells)):
+                raise LoaderError(
+                    f"{file}, row {row}: a quotation mark is opened, and not closed in this row."
+                )
+            yield row, cells
+    except csv.Error as error:
+        raise LoaderError(f"{file}, row {row + 1}: {error}. Is a quotation mark left open?") from None
+
+
+def _swallows_rows(lines: list[str], delimiter: str, width: int) -> bool:
+    """Whether lines that a quotation joins are rows of their own, rather than a cell with line breaks."""
+    try:
+        list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return True
+    first, last = (
+        [is_number(cell.strip(PADDING)) for cell in lines[end].split(delimiter)] for end in (0, -1)
+    )
+    return first == last and any(first) and len(first) == width
+
+
+def _take_summary(head: list[Row], lines: list[str]) -> list[str] | None:
+    """Drop the line ``samples,features,class names...`` with which scikit-learn's tables begin."""
+    cells = head[0][1] if head else []
+    is_summary = (
+        len(head) > 1
+        and len(cells) > 2
+        and cells[1] == str(len(head[1][1]) - 1)
+        and not any(map(is_number, cells[2:]))
+        and cells[0] == str(sum(not line.isspace() for line in lines) - 1)
+    )
+    return head.pop(0)[1][2:] if is_summary else None

@@ -1,0 +1,158 @@
+"""Which of a training table's columns are predicted, and as what."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Collection
+
+import numpy as np
+
+from veles_lite._support.remedies import remedy, setting
+from veles_lite.error import LoaderError
+from veles_lite.loader._findings import Findings, listed, quoted
+from veles_lite.loader.formats.tables import answers, cells, steps
+from veles_lite.loader.formats.tables.inference import MOST_GRADES, are_grades, is_named_like_an_id
+from veles_lite.loader.formats.tables.schema import Column, refuse_cell
+from veles_lite.loader.formats.tables.table import Table
+
+#: The first mean nothing else than what is predicted. The others may also name an input.
+_SURE_NAMES = ("label", "labels", "target")
+_LABEL_NAMES = (*_SURE_NAMES, "class", "outcome", "diagnosis", "species", "survived")
+_TAG_SEPARATORS = "|;, "
+
+
+def choose_label(table: Table, names: list[str]) -> str:
+    """The last column, unless another is the label for sure. If another is only likely, it refuses."""
+    *others, last = names
+    folded = {name.casefold(): name for name in others}
+    if last.casefold() in (*_SURE_NAMES, "y"):
+        return last
+    sure = [folded[name] for name in _SURE_NAMES if name in folded]
+    if len(sure) == 1 and last.casefold() not in _LABEL_NAMES:
+        return sure[0]
+    if steps.has_its_class_first(table) and names[0] == table.names[0]:
+        return names[0]
+    likely = [folded[name] for name in _LABEL_NAMES if name in folded]
+    if "y" in folded and "x" not in folded:
+        likely.append(folded["y"])
+    first, *rest = [name for name in others if not is_named_like_an_id(name)] + [last]
+    if _stands_apart(table, first, rest):
+        likely.append(first)
+    if likely and (sure or last.casefold() not in _LABEL_NAMES):
+        terms = (
+            setting("label_column", x if table.has_header else table.names.index(x))
+            for x in (likely[0], last)
+        )
+        advice = remedy("Set {} or {}.", *terms, otherwise="Name the one to predict label.")
+        raise LoaderError(
+            f"It is unclear what to predict in {table.who}: the last column, {quoted(last)}, or "
+            f"{quoted(likely[0])}, which looks more like a label. {advice}"
+        )
+    return last
+
+
+def beside_pictures(table: Table, names: list[str], targets: str | None) -> list[str]:
+    """Which of the other columns in a table of pictures are predicted together. Often none are."""
+    names = [name for name in names if not is_named_like_an_id(name)]
+    if targets == "labels" or any(name.casefold() in _LABEL_NAMES for name in names):
+        return []
+    tags = [name for name in names if answers.holds_yes_or_no(table, name)]
+    if len(tags) > 1 and tags[-1] == names[-1]:
+        return tags
+    return names if len(names) > 1 and all(table.form(name)[0] == "number" for name in names) else []
+
+
+def tag_separator(table: Table, name: str, targets: str | None, findings: Findings) -> str | None:
+    """What divides the tags of a column whose cells list several, as "scab rust" does; else None."""
+    held = table.columns[name]
+    if targets == "values" or not isinstance(held, str) or table.form(name)[0] in ("date", "picture"):
+        return None
+    if not any(mark in held for mark in _TAG_SEPARATORS):
+        return None
+    if table.form(name)[0] == "number" and not np.isinf(table.numbers(name, table.form(name)[1])).any():
+        return None
+    texts = [text for text in table.factors(name).texts if text not in cells.GAPS]
+    mark = next((mark for mark in _TAG_SEPARATORS if any(mark in text for text in texts)), " ")
+    lists = [answers.tags_in(text, mark) for text in texts]
+    tags, alone = {tag for each in lists for tag in each}, {each[0] for each in lists if len(each) == 1}
+    # Names of classes share words too, as "very good" and "very bad" do, but those words are not all classes.
+    combines = any(len(each) > 1 and alone.issuperset(each) for each in lists)
+    varies = len(set(map(len, lists))) > 1 and len(tags) * (2 if mark == " " else 1) < len(texts)
+    is_asked = targets == "tags" and len(texts) > 2 and any(len(each) > 1 for each in lists)
+    if not (is_asked or varies or (combines and len(tags) <= len(texts))):
+        return None
+    if targets != "labels":
+        return mark
+    terms = setting("targets", "tags"), setting("categorical_columns", [name])
+    findings.doubt(
+        f"The cells of {quoted(name)} seem to list tags, and each list counts as a class of its own. "
+        f"{remedy('For tags, set {}; to silence this, {}.', *terms)}".strip()
+    )
+    return None
+
+
+def label_columns(
+    table: Table, names: list[str], categorical: Collection[str], targets: str | None, separator: str | None
+) -> list[Column]:
+    """`separator` is that of `tag_separator`."""
+    for name in names:
+        table.require(name)
+        if table.form(name)[0] == "picture" and name not in categorical:
+            raise LoaderError(
+                f"The column {quoted(name)} of {table.who} names pictures, which cannot be predicted. "
+                "Masks go in a folder of their own, beside that of their pictures."
+            )
+    if len(names) == 1 and separator is not None:
+        return [Column(names[0], "tags", unit=separator)]
+    if len(names) == 1:
+        label = _label_column(table, names[0], names[0] in categorical, targets)
+        return [dataclasses.replace(label, categories=[]) if names[0] in categorical else label]
+    if targets == "labels":
+        advice = remedy("For several of yes and no, use {}.", setting("loss_function", "binary"))
+        raise LoaderError(
+            f"Classes come from one column, not from {listed(list(map(quoted, names)))}. {advice}".strip()
+        )
+    are_numbers = all(table.form(name)[0] == "number" for name in names)
+    if targets == "values" or (
+        targets is None and are_numbers and not all(answers.holds_yes_or_no(table, name) for name in names)
+    ):
+        return [_label_column(table, name, False, "values") for name in names]
+    # Where a column never says no, that is what its empty cells mean.
+    return [Column(name, "tag", flagged=0 not in answers.yes_or_no(table, name)) for name in names]
+
+
+def _label_column(table: Table, name: str, is_text: bool, targets: str | None) -> Column:
+    """The column to predict, as a number or a category. Labels are not retyped: 007 is not 7."""
+    form, unit = table.form(name)
+    as_text = Column(name, "category")
+    if targets != "values" and (is_text or form != "number"):
+        return as_text
+    column, values = Column(name, "number", unit=unit), table.numbers(name, unit)
+    if targets != "values" and (unit or not (values > np.floor(values)).any()):
+        texts, codes = table.factors(name)
+        are_few = targets == "labels" or len(texts) <= min(MOST_GRADES, len(table) / 2)
+        too_long = any(text.lstrip("-").isdigit() and len(text) > 15 for text in texts)
+        if any(re.fullmatch(r"0\d+", text) for text in texts) or (are_few and too_long):
+            return as_text
+        if are_grades(values, codes) or (are_few and unit and not np.isinf(values).any()):
+            return as_text
+    if np.isinf(values).any():
+        advice = remedy(
+            "Mend it, or if the labels are classes, set {}.", setting("categorical_columns", [name])
+        )
+        refuse_cell(
+            table, name, int(np.isinf(values).argmax()), column, "" if targets == "values" else advice
+        )
+    return column
+
+
+def _stands_apart(table: Table, first: str, rest: list[str]) -> bool:
+    """Whether the last column is one of a series, such as pixel783, and the first is of another kind."""
+    if len(rest) < 3 or not steps.are_numbered(table, rest):
+        return False
+    if not table.has_header:
+        is_word = table.form(first)[0] == "words"
+        return table.holds_classes(first) and (is_word or not table.holds_classes(rest[-1]))
+    is_value = table.form(first)[0] == "number" or table.holds_classes(first)
+    return is_value and steps.stem(first) != steps.stem(rest[0])

@@ -1,0 +1,86 @@
+"""Tables whose rows are sequences, with a column for each step."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from veles_lite._support.remedies import remedy, setting
+from veles_lite.error import LoaderError
+from veles_lite.loader._findings import Findings, counted
+from veles_lite.loader.formats.tables.files import is_archived
+from veles_lite.loader.formats.tables.schema import Column, refuse_cell
+from veles_lite.loader.formats.tables.table import Table
+
+_ENOUGH_STEPS = 8
+#: In a signal, a step is usually correlated with the next by more than this.
+_SMOOTH = 0.8
+
+
+def stem(name: str) -> str:
+    """What is left of a column's name without its number."""
+    return re.sub(r"[\d\W_]+", "", name)
+
+
+def are_numbered(table: Table, names: Sequence[str]) -> bool:
+    """Whether these are columns of numbers whose names differ only in their numbers."""
+    return len(set(map(stem, names))) == 1 and all(table.form(name)[0] in ("number", None) for name in names)
+
+
+def look_like_steps(table: Table, names: Sequence[str]) -> bool:
+    """Whether a table is one of the time-series archives', and these columns are its steps."""
+    is_arff = table.file is not None and table.file.name.lower().endswith(".arff")
+    if (
+        not (is_arff or is_archived(table.file))
+        or len(names) < _ENOUGH_STEPS
+        or not are_numbered(table, names)
+    ):
+        return False
+    if is_archived(table.file):
+        return True
+    values = np.nan_to_num(np.column_stack([table.numbers(name) for name in names]), posinf=0)
+    values -= values.mean(0)
+    values /= np.maximum(values.std(0), np.finfo(float).tiny)
+    return bool(np.median((values[:, 1:] * values[:, :-1]).mean(0)) > _SMOOTH)
+
+
+def has_its_class_first(table: Table) -> bool:
+    """Whether it is laid out as the UCR archive's: without a header, a whole number and then a signal."""
+    first, *rest = table.names
+    if table.has_header or not is_archived(table.file) or not look_like_steps(table, rest):
+        return False
+    return table.is_whole(first) and (table.holds_classes(first) or not table.holds_classes(rest[-1]))
+
+
+def sequences_in(table: Table, names: Sequence[str], layout: str, findings: Findings) -> np.ndarray:
+    """The rows as sequences of one channel. The gaps at a row's end are its padding, and stay NaN."""
+    values = np.empty((len(table), len(names)))
+    for place, name in enumerate(names):
+        values[:, place] = table.numbers(name, unit := table.form(name)[1])
+        if (is_wrong := np.isinf(values[:, place])).any():
+            advice = remedy("If the column is no step, set {}.", setting("ignore_columns", [name]))
+            refuse_cell(table, name, int(is_wrong.argmax()), Column(name, "number", unit=unit), advice)
+    fill_gaps(list(values[:, None]), lambda index: f"{table.who}, row {table.rows[index]}", findings)
+    return values if layout == "NT" else np.expand_dims(values, layout.index("C"))
+
+
+def fill_gaps(sequences: Sequence[np.ndarray], name_of: Callable[[int], str], findings: Findings) -> None:
+    """Interpolate in place the gaps of sequences, each channels x steps, up to its last step with a value."""
+    filled, first = 0, None
+    for index, sequence in enumerate(sequences):
+        if not (gaps := np.isnan(sequence)).any():
+            continue
+        if gaps.all():
+            raise LoaderError(f"{name_of(index)}: the sequence has no values. Remove it.")
+        end = np.flatnonzero(~gaps.all(0))[-1] + 1
+        for channel, own in zip(sequence[:, :end], gaps[:, :end], strict=True):
+            if own.any():
+                known = np.flatnonzero(~own)
+                channel[own] = np.interp(np.flatnonzero(own), known, channel[known]) if len(known) else 0
+                filled, first = filled + int(own.sum()), first or name_of(index)
+    if filled:
+        findings.doubt(
+            f"Interpolated from their neighbours: {counted(filled, 'missing value')}, the first in {first}."
+        )

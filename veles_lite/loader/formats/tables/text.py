@@ -1,0 +1,79 @@
+"""What all readers of table files share: what they are asked, a limit of size, and bytes as text."""
+
+from __future__ import annotations
+
+import dataclasses
+import gzip
+import io
+import zlib
+from collections.abc import Callable, Collection
+
+from veles_lite._support.remedies import remedy, setting
+from veles_lite.error import LoaderError
+from veles_lite.loader._findings import Findings
+from veles_lite.loader.formats.files import File, Upload
+from veles_lite.loader.formats.tables.options import TableOptions
+
+MOST_TABLE_BYTES = 1 << 30
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be")))
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What the reader of a table file is told."""
+
+    options: TableOptions
+    findings: Findings
+    #: A row with all these names is the header.
+    names: Collection[str] = ()
+    #: The encoding that the user set for training, and the decimal mark of the training table.
+    code_page: str | None = None
+    decimal: str | None = None
+    #: Whether the rows are sequences, which may differ in length.
+    has_sequences: bool = False
+    #: Hears how many rows there are at least, before they are read, and may refuse so many.
+    admit: Callable[[int], None] = lambda count: None
+
+
+def require_within_limit(size: int, file: File) -> None:
+    if size > MOST_TABLE_BYTES:
+        raise LoaderError(
+            f"{file} is above the limit of {MOST_TABLE_BYTES:,} bytes for a table. Use .npy files."
+        )
+
+
+def read_lines(file: File, request: Request) -> tuple[list[str], str]:
+    """At least one line, and the name of the encoding."""
+    import chardet
+
+    if not (data := _read_bytes(file)):
+        raise LoaderError(f"{file} is empty.")
+    candidates = [*_UNICODE, request.code_page or "cp1252"]
+    encoding = (
+        request.options.encoding
+        or chardet.detect(data, max_bytes=len(data), include_encodings=candidates)["encoding"]
+    )
+    advice = remedy("If it is text, set {}.", setting("encoding", "cp1251"), otherwise="Save it as UTF-8.")
+    if encoding is None:
+        raise LoaderError(f"{file} is no text table, or is in an unusual encoding. {advice}")
+    try:
+        lines = io.TextIOWrapper(io.BytesIO(data), encoding, newline="").readlines() or [""]
+    except UnicodeError:
+        raise LoaderError(f"{file} is damaged, or not in the encoding {encoding}. {advice}") from None
+    if any("\0" in line for line in lines):
+        raise LoaderError(f"{file} is no text table.")
+    lines[0] = lines[0].removeprefix("\ufeff")
+    return lines, encoding
+
+
+def _read_bytes(file: File) -> bytes:
+    if isinstance(file, Upload):  # The server has unpacked it, within its own limits.
+        return file.content
+    require_within_limit(file.stat().st_size, file)
+    if (data := file.read_bytes()).startswith(b"\x1f\x8b"):
+        try:
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MOST_TABLE_BYTES + 1)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise LoaderError(f"{file} is damaged: {error}.") from None
+    require_within_limit(len(data), file)
+    return data
