@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.importing.zoo import awake
 from tests.support import assert_close, device_for
-from veles_lite import import_model
+from veles_lite import import_model, load_model
 from veles_lite._importing._hub import read_bare_resnet
 from veles_lite.dummy import DummyUnit
 from veles_lite.error import BadFormatError, LoaderError, MissingExtraError, UserError
@@ -355,3 +355,40 @@ def test_real_models(name, kind, mean):
         else timm.create_model(f"hf-hub:{name}", True)
     )
     assert_gives(net, module.eval(), (224, 224), device_for("cpu"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "name", ["timm/resnet50.a1_in1k", "microsoft/resnet-50", "google/vit-base-patch16-224"]
+)
+def test_real_models_answer_for_photos_as_their_libraries_do(name):
+    import timm
+    import transformers
+    from PIL import Image
+    from sklearn.datasets import load_sample_images
+
+    boxes = [
+        (0, 0, 640, 427),
+        (0, 0, 300, 427),
+        (330, 0, 640, 427),
+        (0, 0, 640, 230),
+        (0, 190, 640, 427),
+        (150, 80, 500, 330),
+    ]
+    views = [Image.fromarray(photo).crop(box) for photo in load_sample_images().images for box in boxes]
+    if name.startswith("timm/"):
+        module = timm.create_model(f"hf-hub:{name}", True).eval()
+        transform = timm.data.create_transform(**timm.data.resolve_model_data_config(module))
+        with torch.no_grad():
+            logits = module(torch.stack(list(map(transform, views))))
+    else:
+        module = transformers.AutoModelForImageClassification.from_pretrained(name)
+        with torch.no_grad():
+            logits = module(
+                **transformers.AutoImageProcessor.from_pretrained(name)(views, return_tensors="pt")
+            ).logits
+    model = load_model(name, device=device_for("cpu"), batch_size=4)
+    ours, theirs = model.predict(views), logits.softmax(1).numpy()
+    print(f"{name}: at most {np.abs(ours - theirs).max():.2g} off")
+    assert np.array_equal(ours.argmax(1), theirs.argmax(1)) and np.abs(ours - theirs).max() < 0.02
+    assert model.class_names[442] == "bell cote, bell cot"

@@ -34,6 +34,7 @@ _IDLE = (
 _NEUTRAL = {"data_format": "channels_first", "ensure_multiple_of": 1}
 #: From this size on, ConvNeXt's processor stretches a picture, and crops nothing.
 _UNCROPPED_SIZE = 384
+_LARGEST_LIKELY_SIDE = 3000
 
 
 class _Class(NamedTuple):
@@ -135,9 +136,9 @@ def likely_size(processor: Mapping[str, Any]) -> Size | None:
     """The size at which to import a model whose processor is not carried out."""
     is_cropped = processor.get("crop_size") and processor.get("do_center_crop", True)
     size = _size(processor.get("crop_size" if is_cropped else "size"), True)
-    if "height" in size and "width" in size:
-        return size["height"], size["width"]
-    return (size["shortest_edge"],) * 2 if "shortest_edge" in size else None
+    height, width = (size.get(side, size.get("shortest_edge", 0)) for side in ("height", "width"))
+    # Some processors count pixels under these names.
+    return (height, width) if 0 < min(height, width) <= max(height, width) <= _LARGEST_LIKELY_SIDE else None
 
 
 def _class_name(processor: Mapping[str, Any], model_type: Any) -> str:

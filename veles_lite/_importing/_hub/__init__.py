@@ -9,6 +9,7 @@ from typing import Any
 from veles_lite._importing._configs import Stated, stated_in
 from veles_lite._importing._hub import libraries, resnets
 from veles_lite._importing._hub.repository import CONFIG, Repository
+from veles_lite._importing._onnx import declared_sample_shape, read_onnx
 from veles_lite._importing._signatures import with_stated
 from veles_lite.error import BadFormatError
 from veles_lite.net import Net
@@ -40,21 +41,27 @@ def read_repository(source: str | os.PathLike[str], example: Any = None) -> Net:
     stated = stated_in(config, processor, repository.label)
     if not processor and "architecture" not in config and (stated.size or "num_channels" in config):
         repository.require_listing()
+    try:
+        return with_stated(_read(repository, config, stated, example), stated)
+    except BadFormatError as error:
+        if stated.input.refusal is None or example is not None:
+            raise
+        raise BadFormatError(f"{error}\n{stated.input.refusal}") from error  # So its size is only a guess.
+
+
+def _read(repository: Repository, config: dict[str, Any], stated: Stated, example: Any) -> Net:
     batch = stated.example() if example is None else example
     if _MODEL_FILE in repository.files and (form := resnets.form_in(config)) is not None:
         checkpoint = Checkpoint(repository.fetch(_MODEL_FILE), repository.label)
-        net = resnets.read_resnet(checkpoint, form, batch, _BARE_SIZE)
-    elif (file := repository.onnx_file()) is not None:
-        from veles_lite._importing._onnx import read_onnx
-
-        net = read_onnx(file, batch)
-    elif config:
-        net = libraries.read_with_library(repository, config, batch)
-    elif _MODEL_FILE in repository.files:
-        net = read_bare_resnet(repository.fetch(_MODEL_FILE), example)
-    else:
-        raise BadFormatError(f"{repository.label} has neither a {CONFIG} nor an .onnx file, so is no model.")
-    return with_stated(net, stated)
+        return resnets.read_resnet(checkpoint, form, batch, _BARE_SIZE)
+    if (file := repository.onnx_file()) is not None:
+        knows_better = stated.input.refusal and None not in (declared_sample_shape(file) or (None,))
+        return read_onnx(file, example if knows_better else batch)
+    if config:
+        return libraries.read_with_library(repository, config, batch)
+    if _MODEL_FILE in repository.files:
+        return read_bare_resnet(repository.fetch(_MODEL_FILE), example)
+    raise BadFormatError(f"{repository.label} has neither a {CONFIG} nor an .onnx file, so is no model.")
 
 
 def read_bare_resnet(path: str | os.PathLike[str], example: Any = None) -> Net:
