@@ -1,6 +1,7 @@
 import copy
 import os
 import pkgutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -55,6 +56,8 @@ def rng():
 
 @pytest.fixture
 def own_formats(monkeypatch):
-    """Forgets the formats and the options that a test defines."""
-    for registry in ("base._formats", "options._groups"):
-        monkeypatch.setattr(name := f"veles_lite.loader.formats.{registry}", dict(pkgutil.resolve_name(name)))
+    """Forgets the formats, options, tasks and metrics that a test defines."""
+    for registry in ("loader.formats.base._formats", "loader.formats.options._groups", "tasks.base._tasks"):
+        monkeypatch.setattr(name := f"veles_lite.{registry}", dict(pkgutil.resolve_name(name)))
+    with mock.patch.dict("veles_lite.tasks.metrics.METRICS"):
+        yield

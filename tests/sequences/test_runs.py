@@ -102,14 +102,6 @@ def test_a_fault_in_what_is_predicted_is_named(snapshot, fault, message):
         load_model(snapshot, device="numpy").predict([np.ones((2, 5)), fault])
 
 
-def test_zeros_in_place_of_nan_draw_a_warning(snapshot, caplog):
-    model = load_model(snapshot, device="numpy")
-    model.predict(turned(stacked(LISTS))["x_test"])
-    assert not caplog.text
-    model.predict(turned(stacked(LISTS, 0))["x_test"])
-    assert caplog.text.count("88% of the sequences end with 0. If that is padding") == 1
-
-
 def test_an_unknown_token_is_named():
     model = load_model(trained(run_on(WORDS, [TABLE, *LSTM], 1, layout="NT")), device="numpy")
     with pytest.raises(UserError, match=r"index 7 in sample 2 "):

@@ -238,19 +238,18 @@ class Shifted(Forward):
     assert results["test_loss"] == pytest.approx(-np.log(true).mean(), 1e-4)
 
 
-def test_a_hand_wired_net_needs_its_file_with_its_settings_and_no_data(cli):
+def test_a_hand_wired_net_needs_its_file_but_neither_its_settings_nor_data(cli):
     cli("wired.py", "root.job.hidden=7", "--out", "run")
     Path("data.npz").unlink()
     np.save("test.npy", pictures()["x_test"])
     words = ("predict", "run", "test.npy")
     assert "--workflow" in cli(*words).refusal()
-    assert "(7, 72) in the snapshot" in cli(*words, "--workflow", "wired.py").refusal()
+    other = ("--workflow", "wired.py", "--set", "root.job.hidden=8")
+    assert "(7, 72) in the snapshot" in cli(*words, *other).refusal()
     for backend in ("numpy", "ocl"):
         options = (
             "--workflow",
             "wired.py",
-            "--set",
-            "root.job.hidden=7",
             "-a",
             backend,
             "-o",

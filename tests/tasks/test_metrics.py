@@ -10,7 +10,7 @@ from tests.tasks.problems import TASKS, arrays_for, workflow_for
 from tests.training.nets import trained
 from veles_lite import load_model
 from veles_lite.search import Range, optimize
-from veles_lite.znicz._scoring.metrics import best_threshold, roc_auc
+from veles_lite.tasks.metrics import best_threshold, roc_auc
 
 
 def of_sklearn(task, truth, chances, chosen):

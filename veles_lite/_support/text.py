@@ -13,6 +13,7 @@ _UNRULY = re.compile(
 _LONGEST_LINE = 1000
 _LONGEST_CELL = 120
 _ROOM_FOR_A_CUT_CELL = 40
+_MOST_CHARACTERS, _LONGEST_ITEM = 60, 160
 
 
 def printable(text: object) -> str:
@@ -31,6 +32,21 @@ def shortened(text: str, most: int) -> str:
         return text
     head = (most - 3) // 2
     return f"{text[:head]}...{text[len(text) - (most - 3 - head) :]}"
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def listed(items: Sequence[object], most: int = 5) -> str:
+    """The first few, and how many more there are."""
+    shown = ", ".join(shortened(str(item), _LONGEST_ITEM) for item in items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def quoted(text: object) -> str:
+    """A user's text in quotes, cut if it is long."""
+    return repr(shortened(str(text), _MOST_CHARACTERS))
 
 
 def for_shell(*words: object) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from veles_lite._support.text import table
-from veles_lite.znicz._scoring.metrics import METRICS, guess_in_words, leading
+from veles_lite.tasks.metrics import METRICS, guess_in_words, leading
 
 
 def in_a_line(metrics: Mapping[str, float], ranked_by: str) -> str:

@@ -7,7 +7,6 @@ import contextlib
 import copy
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from veles_lite.error import ConfigError, UserError
@@ -30,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workflow",
         metavar="FILE",
-        help="the workflow file, if it has units of your own or is wired by hand",
+        help="the workflow file, if it has units, a format or a task of your own, or is wired by hand",
     )
     parser.add_argument(
         "--set",
@@ -38,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         dest="settings",
         metavar="CONFIG.py | root.a.b=VALUE",
-        help="a setting that a hand-wired workflow was trained with; may be repeated",
+        help="a setting of a hand-wired workflow that its snapshot lacks; may be repeated",
     )
 
 
@@ -71,12 +70,13 @@ def opened(
             for (member, each), own in zip(members, given, strict=True)
         ]
         return
-    from veles_lite.cli._overrides import apply_override, is_override
-    from veles_lite.cli._workflow_file import apply_config_file, find_workflow, imported_workflow
+    from veles_lite.cli._configuration import Configuration
+    from veles_lite.cli._workflow_file import find_workflow, imported_workflow
 
-    with imported_workflow(find_workflow(os.fspath(workflow))) as module:
-        for word in sorted(settings, key=is_override):
-            apply_override(word) if is_override(word) else apply_config_file(Path(word))
+    with imported_workflow(path := find_workflow(os.fspath(workflow))) as module:
+        if settings or any(missing_types(each) != [] for _, each in members):
+            first = members[0][1]
+            Configuration(path, first.notes, first.path).apply(settings)
         yield [(each, None if missing_types(each) == [] else _build(module)) for _, each in members]
 
 

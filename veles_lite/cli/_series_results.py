@@ -9,9 +9,9 @@ import numpy as np
 
 from veles_lite.cli._figures import in_a_table, of_test
 from veles_lite.distributable import Peers
-from veles_lite.znicz._scoring.metrics import METRICS, Figures
+from veles_lite.tasks.metrics import METRICS, Figures
+from veles_lite.tasks.tallies import Score
 from veles_lite.znicz._scoring.scorer import Scorer
-from veles_lite.znicz._scoring.tallies import Score
 
 Conclusion = tuple[dict[str, Any], str, str]
 

@@ -12,6 +12,9 @@ before_parsing = _reading.import_formats
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    from veles_lite.loader.splitting.choosing import SPLITS
+    from veles_lite.tasks import tasks
+
     parser.add_argument(
         "source",
         metavar="DATA | MODEL",
@@ -19,8 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--targets",
-        choices=("labels", "values", "tags", "masks", "input"),
+        choices=sorted(task.NAME for task in tasks()),
         help="default: what suits the data",
+    )
+    parser.add_argument(
+        "--split", choices=SPLITS, help="how to hold samples out; by default by time if they are in order"
     )
     _reading.add_arguments(parser)
 
@@ -45,7 +51,9 @@ def _about_data(arguments: argparse.Namespace) -> list[str]:
 
     source = {"data_path": arguments.source, **_reading.settings(arguments)}
     summary = describe(**source, targets=arguments.targets)
-    loader = FileLoader(None, **source, summary=summary, targets=summary.targets, threads=0)
+    loader = FileLoader(
+        None, **source, summary=summary, targets=summary.targets, split=arguments.split, threads=0
+    )
     loader.initialize(device=NumpyDevice())
     loader._require_classes()
     lines = [*opening_lines(loader), f"  A sample has {' x '.join(map(str, summary.sample_shape))} values."]

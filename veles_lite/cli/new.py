@@ -15,6 +15,7 @@ _TEMPLATE = '''\
 
 from veles_lite.config import get, root
 from veles_lite.loader import describe
+from veles_lite.tasks import task_named
 from veles_lite.znicz.blocks import sequence_net, small_net, unet, waves
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
@@ -26,8 +27,9 @@ root.mine.update(
         "reading": {
 READING
         },
-        # "labels" for classes, "tags" for yes or no, "masks", or "values". By default what suits the data.
-        "targets": None,
+        # "labels" for classes, "tags" for yes or no, "masks", "values", or the NAME of a task of your own.
+        "targets": None,  # By default what suits the data.
+        "split": None,  # "random" or "time". By default rows in the order of their dates are split by time.
         "class_weights": "auto",  # Weighs rare classes up. Or None, "balanced", or a dict by class.
         # Augmentation, such as [{"type": "random_translate", "padding": 2}, "random_horizontal_flip"].
         "pipeline": [],
@@ -42,14 +44,14 @@ READING
 
 def layers(loader, data):
     """The net for the loader's samples. The last layer takes its size from the classes or targets."""
-    shape = loader.sample_shape
-    head = {"type": "softmax" if loader.targets == "labels" else "all2all"}
+    shape, task = loader.sample_shape, task_named(data.targets)
+    head = {"type": task.RECIPE.head}
     if data.layout is not None:  # Or [{"type": "lstm", "output_sample_shape": 64}, head]
         answers = loader.targets_shape or ()
         by_step = len(answers) == 2 and answers[0] == shape[0]
         net = sequence_net(shape, n_tokens=data.n_tokens, pools=not by_step)
         return [*net, {"type": "dense"} if by_step else head]
-    if loader.targets == "masks":
+    if task.PER_PIXEL:
         return unet(shape)
     net = small_net(shape)  # Or your own: [{"type": "conv_relu", "n_kernels": 16, "kx": 3, "ky": 3}, ...]
     if data.has_repeated_cases and shape[0] <= 256:
@@ -61,11 +63,10 @@ def usual(data):
     """The minibatch size, the epochs and the moving average that suit the data."""
     if data.layout is not None:  # Many sets of signals are tiny, and need more epochs.
         return 16, max(10, min(200, 30_000 // data.class_lengths[-1])), None
-    if data.targets == "masks":
-        return 8, 20, None
     if data.has_repeated_cases:
         return 256, 20, 0.99
-    return 32, 10 if len(data.sample_shape) == 3 else 100, None
+    recipe = task_named(data.targets).RECIPE
+    return recipe.minibatch_size or 32, recipe.epochs or (10 if len(data.sample_shape) == 3 else 100), None
 
 
 def run(load, main):
@@ -73,7 +74,8 @@ def run(load, main):
     source = {"data_path": get(root.common.data_path, settings.data_path), **vars(settings.reading)}
     data = describe(**source, targets=settings.targets)
     minibatch_size, epochs, moving_average = usual(data)
-    loss = {} if data.targets in ("values", "input") else {"class_weights": settings.class_weights}
+    recipe = task_named(data.targets).RECIPE
+    weights = {"class_weights": settings.class_weights} if recipe.weighs_classes else {}
     # A handful of validation signals would pick an epoch by chance. They do more good in training.
     is_tiny = data.layout and data.class_lengths[0] and data.class_lengths[-1] < 200
     load(
@@ -86,10 +88,11 @@ def run(load, main):
             "normalization_type": "auto" if len(data.sample_shape) == 3 or data.layout else "standard",
             "target_normalization_type": "standard",
             "validation_ratio": 0 if is_tiny else 0.1,
+            "split": settings.split,
             "pipeline": settings.pipeline,
             "minibatch_size": settings.minibatch_size or minibatch_size,
         },
-        evaluator_config=loss | ({"dice": 1} if data.targets == "masks" else {}),
+        evaluator_config={**weights, **recipe.loss_settings},
         gd_config=settings.gd,
         lr_adjuster_config={"lr_policy_name": "cosine", "warmup_epochs": 0.5},
         decision_config={"max_epochs": settings.epochs or epochs},

@@ -1,8 +1,13 @@
 """``veles-lite predict``."""
 
+from __future__ import annotations
+
 import argparse
+import itertools
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from veles_lite._support.text import table
 from veles_lite.backends import select_device
@@ -11,9 +16,16 @@ from veles_lite.cli._outputs import refuse_overwriting
 from veles_lite.cli._terminal import at_least, say
 from veles_lite.error import ConfigError
 
+if TYPE_CHECKING:
+    from veles_lite.prediction._results import Results
+    from veles_lite.tasks.base import Cell
+
 HELP = "Apply a trained net to images, folders of them, tables or .npy arrays."
 
 _MOST_VALUES_SHOWN = 8
+_MOST_ROWS_OF_A_BLOCK, _SECONDS_BETWEEN_BLOCKS = 2000, 2.0
+
+before_parsing = _reading.import_formats
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,58 +55,91 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from veles_lite.loader._findings import Findings
+    from veles_lite.loader.formats.options import Settings
     from veles_lite.prediction._ensemble import model_of
     from veles_lite.prediction._features import ending_at
-    from veles_lite.prediction._masks import write_masks
-    from veles_lite.prediction._results import SUFFIXES, Results, results_of
+    from veles_lite.prediction._files import write_files
+    from veles_lite.prediction._results import SUFFIXES, Features, Results
 
     output, wants_features = arguments.output, hasattr(arguments, "features")
     with _net_source.opened(arguments.snapshot, arguments.workflow, arguments.settings) as members:
         if wants_features:
             members = [(ending_at(snapshot, arguments.features), workflow) for snapshot, workflow in members]
         model = model_of(members, select_device(arguments.backend, arguments.device), arguments.batch_size)
-        gives_masks = model._preprocessing.targets == "masks" and not wants_features
-        writes_masks = gives_masks and output is not None and output.suffix.lower() not in SUFFIXES
-        if output is not None and not writes_masks:
-            if output.suffix.lower() not in SUFFIXES or output.is_dir():
-                raise ConfigError(f"--output names a file that ends in {', '.join(SUFFIXES)}, not {output}.")
-            files = [
-                path for path in arguments.inputs if not path.is_dir()
-            ]  # Of folders, only images are read.
+        has_files = not wants_features and model._task.SUFFIX is not None
+        writes_files = has_files and output is not None and output.suffix.lower() not in SUFFIXES
+        if (
+            output is not None
+            and not writes_files
+            and (output.suffix.lower() not in SUFFIXES or output.is_dir())
+        ):
+            raise ConfigError(f"--output names a file that ends in {', '.join(SUFFIXES)}, not {output}.")
+        files = [] if output is None else model._preprocessing._inputs.files(arguments.inputs, Findings())
+        if output is not None and not writes_files:
             refuse_overwriting(
                 "--output", output, [*files, arguments.workflow, *arguments.settings], SUFFIXES
             )
-        names, samples = model.read(arguments.inputs, **_reading.settings(arguments))
+        settings = Settings(_reading.settings(arguments), "predict")
         if wants_features:
-            features = model._features(samples, names.__getitem__, arguments.features)
-            results = Results(names, features, [], noun="feature")
+            pieces = model._all_features(arguments.inputs, arguments.features, settings=settings)
         else:
-            results = results_of(names, model._answer(samples, names.__getitem__), model._preprocessing)
-    if output is None:
-        _show(results)
-        if gives_masks:
-            say("These are the classes' shares of each picture. --output FOLDER writes the masks.")
-        return 0
-    try:
-        write_masks(output, names, results.outputs, model._preprocessing) if writes_masks else results.write(
-            output
-        )
-    except OSError as error:
-        raise ConfigError(f"Cannot write {output}: {error.strerror or error}.") from error
+            pieces = model._answers(arguments.inputs, settings=settings)
+        first = next(pieces)  # A fault in the first input is told before any output is begun.
+        pieces = itertools.chain([first], pieces)
+        if wants_features:
+            results = Results(Features(first.values.shape[1:]), pieces)
+        else:
+            results = Results(model._task, pieces, model._frames)
+        if output is None:
+            _show(results)
+            return 0
+        try:
+            if writes_files:
+                write_files(output, results, [file for file in files if isinstance(file, Path)])
+            else:
+                results.write(output)
+        except OSError as error:
+            raise ConfigError(f"Cannot write {output}: {error.strerror or error}.") from error
     if arguments.verbosity in ("debug", "info"):
-        what = "features" if wants_features else "masks" if writes_masks else "predictions"
-        say(f"Wrote the {what} for {len(names):,} samples to {output}.")
+        what = "features" if wants_features else results.task.NAME if writes_files else "predictions"
+        say(f"Wrote the {what} for {results.count:,} samples to {output}.")
     return 0
 
 
-def _show(results: Any) -> None:
-    heading, end = results.heading, 1 + _MOST_VALUES_SHOWN
+def _show(results: Results) -> None:
+    """Print the rows in blocks. A column is as wide as the rows so far have needed."""
+    whole, end = results.heading(), 1 + _MOST_VALUES_SHOWN
+    heading, align = whole[:end], ""
+    for block in _in_blocks(row[:end] for row in results.rows()):
+        is_first = not align
+        align = align or "".join(_side(cells) for cells in zip(*block, strict=True)) or "<" * len(heading)
+        texts = [[_text(cell, results.task.SPEC) for cell in row] for row in block]
+        lines = table([heading, *texts], align).split("\n")
+        print("\n".join(lines if is_first else lines[1:]), flush=True)
+        heading = [max(cells, key=len) for cells in zip(heading, *texts, strict=True)]
+    if len(whole) > end:
+        count = f"{len(whole) - 1:,} {results.task.NOUN}s"
+        say(f"These are the first {_MOST_VALUES_SHOWN} of {count}. --output writes all.")
+    if footnote := results.task.footnote():
+        say(footnote)
 
-    def cell(value: Any) -> str:
-        return "" if value is None else value if isinstance(value, str) else format(value, results.spec)
 
-    rows = [list(map(cell, row[:end])) for row in (heading, *results.rows())]
-    print(table(rows, "".join("<" if name in ("input", "class", "tags") else ">" for name in rows[0])))
-    if len(heading) > end:
-        whole = f"{len(heading) - 1:,} {results.noun}s"
-        say(f"These are the first {_MOST_VALUES_SHOWN} of {whole}. --output writes all.")
+def _in_blocks(rows: Iterable[list[Cell]]) -> Iterator[list[list[Cell]]]:
+    """There is at least one. A short job comes as a single block, and so as one even table."""
+    block: list[list[Cell]] = []
+    due = time.monotonic() + _SECONDS_BETWEEN_BLOCKS
+    for row in rows:
+        if block and (len(block) == _MOST_ROWS_OF_A_BLOCK or time.monotonic() > due):
+            yield block
+            block, due = [], time.monotonic() + _SECONDS_BETWEEN_BLOCKS
+        block.append(row)
+    yield block
+
+
+def _side(cells: Iterable[Cell]) -> str:
+    return "<" if any(isinstance(cell, str) for cell in cells) else ">"
+
+
+def _text(cell: Cell, spec: str) -> str:
+    return "" if cell is None else format(cell, spec) if isinstance(cell, float) else str(cell)

@@ -5,12 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from veles_lite._support.text import shortened
+from veles_lite._support.text import counted, listed, quoted  # noqa: F401
 from veles_lite.error import LoaderError
-
-_MOST_CHARACTERS, _LONGEST_ITEM = 60, 160
 
 
 @dataclasses.dataclass
@@ -45,21 +43,6 @@ class Findings:
     def warn(self) -> None:
         for doubt in self.doubts:
             logging.getLogger("veles_lite").warning("%s", doubt)
-
-
-def counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
-def listed(items: Sequence[object], most: int = 5) -> str:
-    """The first few, and how many more there are."""
-    shown = ", ".join(shortened(str(item), _LONGEST_ITEM) for item in items[:most])
-    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
-
-
-def quoted(text: object) -> str:
-    """A user's text in quotes, cut if it is long."""
-    return repr(shortened(str(text), _MOST_CHARACTERS))
 
 
 def sample_of(who: str, index: int) -> str:

@@ -12,7 +12,6 @@ from veles_lite.accelerated_units import default_dtype
 from veles_lite.backends import Device, OpenCLDevice
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader._feed import Store
-from veles_lite.loader._labels import UNLABELLED, as_tags
 from veles_lite.loader.formats.dataset import ArraySamples, refuse_non_finite
 from veles_lite.loader.pipeline.chain import for_evaluation, on_device
 from veles_lite.loader.pipeline.conversions import Convert, ToDevice, View
@@ -24,15 +23,21 @@ from veles_lite.loader.pipeline.geometry import (
     Resize,
 )
 from veles_lite.loader.pipeline.normalization import Normalize
-from veles_lite.loader.pipeline.operation import Operation, State
+from veles_lite.loader.pipeline.operation import Code, Context, Operation, State
+from veles_lite.loader.pipeline.regions import regions_seen
 from veles_lite.loader.pipeline.stages import HostStages, plan, state_after
 from veles_lite.memory import Array
+from veles_lite.tasks import Given, Task
+from veles_lite.tasks.masks import UNLABELLED
 
 _MOVES = (CenterCrop, RandomHorizontalFlip, RandomResizedCrop, RandomTranslate)
 
 
 class Targets:
     """`values` as they are served beside samples of `state` that go through `operations`."""
+
+    #: What a run says if they have `moves`.
+    MOVING = "The targets are pictures, and move with their images."
 
     def __init__(self, values: np.ndarray, operations: Sequence[Operation], state: State) -> None:
         self._values = values
@@ -93,34 +98,63 @@ class Masks(Targets):
         return [*moves, Convert(state.precision)]
 
 
-def checked_targets(
-    given: Any, kind: str, names: list[str] | None, who: str, name_of: Callable[[int], str]
-) -> tuple[np.ndarray, list[str]]:
-    """The targets of this `kind` as they are stored, and the names of their classes."""
-    if kind == "tags":
-        return as_tags(given, names, name_of)
-    values = np.asarray(given)
-    if values.dtype.kind not in "buif":
-        raise LoaderError(f'The targets of {who} are no numbers: use targets="labels".')
-    values = values.reshape(len(values), 1) if values.ndim == 1 else values
-    if kind == "values":
-        refuse_non_finite(ArraySamples([values]), default_dtype(), f"The targets of {who}")
-        return values, []
-    for index, mask in enumerate(() if values.dtype == np.uint8 else values):
-        if not np.isin(mask, range(UNLABELLED + 1)).all():
-            raise LoaderError(
-                f"The mask of {name_of(index)} holds more than whole numbers from 0 to {UNLABELLED}."
+class Places(Targets):
+    """Targets that their `task` moves itself, such as points or boxes."""
+
+    MOVING = "The targets move with their images."
+
+    def __init__(
+        self, task: type[Task], values: np.ndarray, operations: Sequence[Operation], state: State
+    ) -> None:
+        self._task = task
+        super().__init__(values, operations, state)
+
+    def _moves(self, operations: Sequence[Operation], state: State) -> list[Operation]:
+        is_moved = any(isinstance(operation, _MOVES) for operation in operations)
+        return [_Following(self._task, operations, state)] if is_moved else []
+
+
+class _Following(Operation):
+    """Tells a task what `operations` show of each sample, whose state is `of_samples`."""
+
+    MAPPING = "_following"
+
+    def __init__(self, task: type[Task], operations: Sequence[Operation], of_samples: State) -> None:
+        self._task, self._operations, self._of_samples = task, list(operations), of_samples
+
+    def generate_code(self) -> Code:
+        in_training = plan(self._operations, self._of_samples)
+        otherwise = plan(for_evaluation(self._operations), self._of_samples)
+
+        def follow(batch: np.ndarray, destination: np.ndarray, context: Context) -> np.ndarray:
+            regions = regions_seen(
+                in_training if context.training else otherwise, context.indices, context.epoch
             )
-    masks = (values if values.shape[-1] == 1 else values[..., None]).astype(np.uint8, copy=False)
-    return masks, names or list(map(str, range(1 + int(masks.max(initial=1, where=masks != UNLABELLED)))))
+            destination[...] = self._task.moved(batch.copy(), regions)
+            return destination
+
+        return follow
 
 
-def strata_of(tags: np.ndarray) -> np.ndarray | None:
-    """For each sample its rarest yes, so that a split can give each set its share of those."""
-    if tags.ndim != 2:
-        return None
-    has = tags[:, np.argsort(tags.sum(0), kind="stable")] >= 0.5
-    return np.where(has.any(1), 1 + has.argmax(1), 0)
+def served_targets(
+    task: type[Task], values: np.ndarray, operations: Sequence[Operation], state: State
+) -> Targets:
+    if task.moves_itself():
+        return Places(task, values, operations, state)
+    return (Masks if task.PER_PIXEL else Targets)(values, operations, state)
+
+
+def checked_targets(task: type[Task], given: Given) -> tuple[np.ndarray, list[Any]]:
+    """The targets as they are stored, and the names of their classes."""
+    encoded, names = task.encode(given)
+    values = np.asarray(encoded)
+    if values.ndim < 2 or len(values) != len(given.values) or values.dtype.kind not in "buif":
+        raise ConfigError(
+            f"encode of {task.__name__} has to give a row of numbers for each of {len(given.values):,} "
+            f"samples, and gives {values.dtype} of the shape {values.shape}."
+        )
+    refuse_non_finite(ArraySamples([values]), default_dtype(), f"The targets of {given.who}")
+    return values, names
 
 
 def checked_weights(given: Any, count: int, who: str, name_of: Callable[[int], str]) -> np.ndarray:

@@ -14,7 +14,6 @@ from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUni
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
 from veles_lite.loader._findings import Findings, listed, quoted
-from veles_lite.loader._labels import as_labels, number_labels
 from veles_lite.loader._schedule import TEST, TRAIN, VALID, Position, Schedule
 from veles_lite.loader._settings import is_number, whole_number
 from veles_lite.loader.formats.arrays import ArrayFormat
@@ -29,11 +28,11 @@ from veles_lite.loader.splitting import Split
 from veles_lite.loader.splitting.choosing import SPLITS, choose
 from veles_lite.memory import Array
 from veles_lite.mutable import Bool
+from veles_lite.tasks import Given, Takes, Task, task_named
 from veles_lite.workflow import Workflow
 
 __all__ = ["ILoader", "Loader", "loader_class"]
 
-_TARGETS = ("labels", "values", "input", "tags", "masks")
 _loaders: dict[str, type[Loader]] = {}
 
 
@@ -103,8 +102,6 @@ class Loader(AcceleratedUnit):
             raise ConfigError(f"train_ratio is above 0 and at most 1, not {train_ratio!r}.")
         if split is not None and split not in SPLITS:
             raise ConfigError(f"split is {' or '.join(map(repr, SPLITS))}, not {split!r}.")
-        if targets not in _TARGETS:
-            raise ConfigError(f"targets cannot be {targets!r}. {nearest_hint(targets, _TARGETS)}")
         self._batch_size = whole_number("minibatch_size", minibatch_size, 1)
         #: The rows of this process's minibatch Arrays, and a full minibatch's size over all processes.
         self.max_minibatch_size = self.max_total_minibatch_size = self._batch_size
@@ -128,7 +125,7 @@ class Loader(AcceleratedUnit):
         self.minibatch_data, self.minibatch_labels, self.minibatch_indices = (
             Array(None, True) for _ in "dli"
         )
-        self.minibatch_targets = self.minibatch_data if targets == "input" else Array(None, True)
+        self.minibatch_targets = Array(None, True) if self._takes_answers else self.minibatch_data
         self.raw_minibatch_labels: list[Any] = []
         self.minibatch_class, self.epoch_number = TRAIN, 1
         self.minibatch_size = self.total_minibatch_size = self.minibatch_start = self.minibatch_offset = 0
@@ -173,7 +170,7 @@ class Loader(AcceleratedUnit):
 
     @property
     def has_labels(self) -> bool:
-        return self.targets == "labels"
+        return self._task.HAS_LABELS
 
     @property
     def total_samples(self) -> int:
@@ -306,6 +303,19 @@ class Loader(AcceleratedUnit):
         """What a snapshot keeps of the split."""
         return {}
 
+    @property
+    def _task(self) -> type[Task]:
+        return task_named(self.targets)
+
+    @property
+    def _takes_answers(self) -> bool:
+        """Whether the data has to hold more than its samples."""
+        return self._task.TAKES is not Takes.NOTHING
+
+    def _given(self, answers: Any, names: list[str] | None) -> Given:
+        first = self.class_lengths[TEST] + self.class_lengths[VALID]
+        return Given(np.asarray(answers), names, self.description, self._name_of_, first)
+
     def _stand_by(
         self, rows: int, class_names: list[str] | None, targets: tuple[int, ...], dtype: Any
     ) -> None:
@@ -319,7 +329,7 @@ class Loader(AcceleratedUnit):
 
     def _require_classes(self) -> None:
         """A classifier needs two. Only the loader can say where they should have come from."""
-        if self.unique_labels_count == 1:
+        if self.has_labels and self.unique_labels_count == 1:
             raise LoaderError(
                 f"A classifier needs at least 2 classes, but {self._answer_source_ or 'the label'} is "
                 f"{quoted(self.reversed_labels_mapping[0])} for every training sample of {self.description}. "
@@ -376,8 +386,8 @@ class Loader(AcceleratedUnit):
     def _number_labels(self, labels: Any, names: list[str] | None = None) -> Split:
         """Returns the split, which is still to be applied."""
         if self.has_labels:
-            first = self.class_lengths[TEST] + self.class_lengths[VALID]
-            self.reversed_labels_mapping, self._labels_ = number_labels(as_labels(labels), first, names)
+            numbers, self.reversed_labels_mapping = self._task.encode(self._given(labels, names))
+            self._labels_ = np.asarray(numbers, np.int32)
         return Split(
             list(self.class_lengths), self._labels_, self.validation_ratio, self.train_ratio, self.fold
         )

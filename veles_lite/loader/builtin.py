@@ -6,15 +6,15 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from zope.interface import implementer
 
+from veles_lite._support.remedies import remedy, setting
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader.datasets import Summary
 from veles_lite.loader.formats import open_dataset
 from veles_lite.loader.formats.dataset import Dataset
 from veles_lite.loader.formats.mask_values import MaskOptions
-from veles_lite.loader.formats.options import Settings, declared_options
+from veles_lite.loader.formats.options import IMPLIED, Settings, declared_options
 from veles_lite.loader.formats.sequences import SequenceOptions
 from veles_lite.loader.formats.tables.options import TableOptions
 from veles_lite.loader.formats.task import findings_of
@@ -30,7 +30,7 @@ class _DatasetLoader(FullBatchLoader):
     """Takes the reading settings of all formats as keywords."""
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
-        self._settings = {name: kwargs.pop(name) for name in declared_options() if name in kwargs}
+        self._settings = {name: kwargs.pop(name) for name in (*declared_options(), IMPLIED) if name in kwargs}
         super().__init__(workflow, **kwargs)
         Settings(self._settings)
 
@@ -42,22 +42,17 @@ class _DatasetLoader(FullBatchLoader):
         return {"data": {"facts": list(self._findings_.facts), "warnings": list(self._findings_.doubts)}}
 
     def _adopt(self, dataset: Dataset) -> None:
-        if dataset.answers is None and self.targets != "input":
+        if dataset.answers is None and self._takes_answers:
             dataset.findings.warn()
-            raise LoaderError(
-                f'{dataset.description} has no labels or targets. Add them, or use targets="input".'
-            )
+            advice = remedy("Add them, or set {}.", setting("targets", "input"), otherwise="Add them.")
+            raise LoaderError(f"{dataset.description} has no labels or targets. {advice}")
         self.description, self.class_lengths = dataset.description, list(dataset.class_lengths)
         self.original_data = dataset.samples
         self.original_labels = self.original_targets = dataset.answers
         self.original_weights, self._name_of_ = dataset.weights, dataset.name_of
         self.original_groups, self._dates_, self._refit_ = dataset.groups, dataset.times, dataset.refit
         self._label_names_, self._reader_ = dataset.label_names, dataset.reader
-        self._findings_, self._answer_source_ = findings_of(dataset, self.targets), dataset.answer_source
-        if self.targets == "values" and dataset.label_names and np.asarray(dataset.answers).ndim == 1:
-            raise LoaderError(
-                f'{self.description} has classes, not numbers to predict: use targets="labels".'
-            )
+        self._findings_, self._answer_source_ = findings_of(dataset, self._task), dataset.answer_source
 
 
 class ArrayLoader(_DatasetLoader):
@@ -69,9 +64,7 @@ class ArrayLoader(_DatasetLoader):
     """
 
     MAPPING = "arrays"
-    KEYWORDS = tuple(
-        name for group in (TableOptions, MaskOptions, SequenceOptions) for name in group.declared()
-    )
+    KEYWORDS = (*TableOptions.declared(), *MaskOptions.declared(), *SequenceOptions.declared(), IMPLIED)
 
     def __init__(
         self, workflow: Workflow | None, *, arrays: Any = None, layout: str | None = None, **kwargs: Any
@@ -94,7 +87,7 @@ class FileLoader(_DatasetLoader):
     """
 
     MAPPING = "file"
-    KEYWORDS = tuple(declared_options())
+    KEYWORDS = (*declared_options(), IMPLIED)
 
     def __init__(
         self,

@@ -14,7 +14,8 @@ from veles_lite.loader.formats import open_dataset
 from veles_lite.loader.formats.dataset import Dataset
 from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.formats.packs import claim_destination, write_pack
-from veles_lite.loader.formats.task import findings_of, has_repeated_cases, suitable_targets
+from veles_lite.loader.formats.task import findings_of, has_repeated_cases
+from veles_lite.tasks.base import task_for, task_named
 
 __all__ = ["Summary", "describe", "pack"]
 
@@ -93,10 +94,10 @@ def pack(
 
 
 def _summary(dataset: Dataset, targets: str | None = None) -> Summary:
-    targets = targets or suitable_targets(dataset)
-    findings, lengths = findings_of(dataset, targets), tuple(dataset.class_lengths)
+    task = task_named(targets) if targets else task_for(dataset)
+    findings, lengths = findings_of(dataset, task), tuple(dataset.class_lengths)
     kind, shape = dataset.reader.NAME, dataset.samples.shape[1:]
     said = tuple(findings.doubts), tuple(findings.facts)
     form = dataset.reader.form
     of_steps = form.layout if form else None, getattr(dataset.reader, "n_tokens", None)
-    return Summary(kind, shape, lengths, targets, *said, has_repeated_cases(dataset, targets), *of_steps)
+    return Summary(kind, shape, lengths, task.NAME, *said, has_repeated_cases(dataset, task), *of_steps)

@@ -21,7 +21,7 @@ from veles_lite.loader._findings import listed
 from veles_lite.loader._residence import gathered, should_stream
 from veles_lite.loader._schedule import TEST, TRAIN, VALID, Position
 from veles_lite.loader._settings import whole_number
-from veles_lite.loader._targets import Masks, Targets, checked_targets, checked_weights, strata_of
+from veles_lite.loader._targets import Targets, checked_targets, checked_weights, served_targets
 from veles_lite.loader.base import Loader
 from veles_lite.loader.formats.base import Format, is_padded
 from veles_lite.loader.formats.dataset import ArraySamples, Samples, refuse_non_finite
@@ -172,10 +172,10 @@ class FullBatchLoader(Loader):
                 batch = views(data.mem[:count], indices)
                 if self.has_labels:
                     labels[:count] = self._labels_[indices]
-                elif self.targets != "input":
+                elif self._takes_answers:
                     self.minibatch_targets.map_write()
                 answers = labels if self.has_labels else self.minibatch_targets.mem
-                yield batch, batch if self.targets == "input" else wrap(answers[:count], indices)
+                yield batch, wrap(answers[:count], indices) if self._takes_answers else batch
         finally:
             self.stop()
 
@@ -259,7 +259,7 @@ class FullBatchLoader(Loader):
                     f"Left out, being constant in training: the columns at {listed(constant)}."
                 )
         if values is not None:
-            self._prepare_targets((Masks if self.targets == "masks" else Targets)(values, operations, state))
+            self._prepare_targets(served_targets(self._task, values, operations, state))
         self._forget_originals()
         self._connect()
         self._ends_ = describe_steps(self, self.minibatch_data, form, self._operations_, state)
@@ -271,12 +271,10 @@ class FullBatchLoader(Loader):
         if self.original_weights is not None:
             weights = checked_weights(self.original_weights, self.total_samples, *who)
             self.allocate("sample_weights", weights.shape, self._raw_state_.precision).assign(weights)
-        if self.targets in ("labels", "input"):
+        if self.has_labels or not self._takes_answers:
             return None
-        values, names = checked_targets(self.original_targets, self.targets, self._label_names_, *who)
-        self.reversed_labels_mapping = list(names)
-        if self.targets == "tags":
-            self._split_.labels = strata_of(values)
+        values, names = checked_targets(self._task, self._given(self.original_targets, self._label_names_))
+        self.reversed_labels_mapping, self._split_.labels = list(names), self._task.strata(values)
         return values
 
     def _divide(self, answers: np.ndarray | None) -> None:
@@ -313,7 +311,7 @@ class FullBatchLoader(Loader):
             raise LoaderError(f"load_data of {self} must set original_data.")
         samples = data if isinstance(data, Samples) else ArraySamples([data])
         counts = {"samples": len(samples)}
-        if self.targets != "input":
+        if self._takes_answers:
             answers = self.original_labels if self.has_labels else self.original_targets
             counts["labels" if self.has_labels else "targets"] = 0 if answers is None else len(answers)
         for name, count in counts.items():
@@ -341,11 +339,11 @@ class FullBatchLoader(Loader):
 
     def _prepare_targets(self, targets: Targets) -> None:
         self._targets_, mean = targets, targets.mean(self._schedule_.members[TRAIN])
-        if self.targets == "masks":
+        if self._task.PER_PIXEL:
             mean = mean[: self.unique_labels_count]
         elif targets.moves:
-            self._findings_.say("The targets are pictures, and move with their images.")
-        normalizer = self.target_normalizer = self._fit_targets(targets) if self.targets == "values" else None
+            self._findings_.say(targets.MOVING)
+        normalizer = self.target_normalizer = self._fit_targets(targets) if self._task.IS_NORMALIZED else None
         self.training_mean = mean if normalizer is None else normalizer.normalize(mean)
 
     def _fit_targets(self, targets: Targets) -> Normalize | None:

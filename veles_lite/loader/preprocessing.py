@@ -19,7 +19,6 @@ from veles_lite.error import BadFormatError, ConfigError, LoaderError
 from veles_lite.loader._feed import Minibatch, NumpyFeed, OpenCLFeed, Store
 from veles_lite.loader._findings import Findings
 from veles_lite.loader._inputs import Inputs, Item
-from veles_lite.loader._readout import activated
 from veles_lite.loader._schedule import TEST, Position, Schedule
 from veles_lite.loader.formats.base import Format, stored_reader
 from veles_lite.loader.formats.dataset import ArraySamples
@@ -31,6 +30,7 @@ from veles_lite.loader.pipeline.normalization import Normalize
 from veles_lite.loader.pipeline.operation import Operation, State, as_operation, settings_of
 from veles_lite.loader.pipeline.stages import state_after
 from veles_lite.memory import Array, aligned_zeros
+from veles_lite.tasks.readout import activated
 
 __all__ = ["Preprocessing"]
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from veles_lite.backends import Device, device_from
 from veles_lite.error import BadFormatError, ConfigError
@@ -37,17 +36,17 @@ class Ensemble(Model):
                 f"Only models of the same data can be averaged, and these give {sorted(shapes)}."
             )
 
-    def features(self, samples: Any, layer: str | None = None) -> np.ndarray:
+    def features(self, samples: Any, layer: str | None = None, *, lengths: Any = None) -> np.ndarray:
         raise ConfigError(_NO_FEATURES)
 
     @property
     def _members(self) -> list[Model]:
         return self._models
 
-    def _answer(self, samples: ArrayLike, name_of: Callable[[int], str]) -> np.ndarray:
+    def _answer(self, samples: np.ndarray, name_of: Callable[[int], str]) -> np.ndarray:
         return np.mean([model._answer(samples, name_of) for model in self._models], axis=0)
 
     def _features(
-        self, samples: ArrayLike, name_of: Callable[[int], str], layer: str | None = None
+        self, samples: np.ndarray, name_of: Callable[[int], str], layer: str | None = None
     ) -> np.ndarray:
         raise ConfigError(_NO_FEATURES)

@@ -1,27 +1,32 @@
-"""Predictions as people and programs take them: rows of a table, and .csv, .json or .npy files."""
+"""Predictions as people and programs take them: rows of a table, and .csv, .json or .npy files.
+
+All are written piece by piece, as the answers come.
+"""
 
 from __future__ import annotations
 
+import codecs
 import csv
 import dataclasses
-import functools
 import io
 import itertools
 import json
 import logging
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from veles_lite._support.files import replacing
+from veles_lite._support.text import listed
 from veles_lite.loader import Preprocessing
-from veles_lite.loader._findings import listed
-from veles_lite.loader._readout import likeliest
 from veles_lite.loader.pipeline.normalization import would_blur
+from veles_lite.prediction._pieces import Answers
+from veles_lite.tasks import Frame, Task, task_named
+from veles_lite.tasks.base import Cell, plain
 
 SUFFIXES = (".csv", ".json", ".npy")
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
@@ -49,148 +54,102 @@ def in_target_units(outputs: np.ndarray, preprocessing: Preprocessing) -> np.nda
 
 
 def classes_of(answers: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
-    """A class number for each sample, or a truth value for each tag."""
-    if preprocessing.targets == "tags" and answers[:1].size > 1:
-        return answers >= preprocessing.threshold
-    return likeliest(answers.reshape(len(answers), -1), preprocessing.threshold)
+    return _task_of(answers, preprocessing).decode(answers)
 
 
 def results_of(names: list[str], answers: np.ndarray, preprocessing: Preprocessing) -> Results:
-    """In the form that suits the net's task."""
-    classes, count = _distinct(preprocessing.class_names or []), answers[0].size
-    if preprocessing.targets == "masks":
-        return _MaskResults(names, answers, classes)
-    if preprocessing.targets == "tags" and len(classes) == count:
-        return _TagResults(names, answers, classes, classes_of(answers, preprocessing))
-    if len(classes) == max(2, count):
-        return _ClassResults(names, answers, classes, classes_of(answers, preprocessing))
-    columns = preprocessing.reader.value_names
-    return Results(names, answers, columns if len(columns) == count > 1 else [])
+    return Results(_task_of(answers, preprocessing), [Answers(names, answers, ())])
 
 
-@dataclasses.dataclass(frozen=True)
+def _task_of(answers: np.ndarray, known: Preprocessing) -> Task:
+    return task_named(known.targets)(answers.shape[1:], known.class_names, known.threshold, known.reader)
+
+
+class Features(Task):
+    """A layer's output in place of answers. It has no ``NAME``, since nothing is trained for it."""
+
+    NOUN = "feature"
+
+    def record(self, answer: np.ndarray, frame: Frame | None) -> dict[str, Any]:
+        return {"features": plain(answer)}
+
+
+def _no_frames(answers: Answers) -> Sequence[Frame | None]:
+    return [None] * len(answers.values)
+
+
+@dataclasses.dataclass
 class Results:
-    """Plain numbers. Subclasses are for classes."""
+    """The answers of `pieces` as `task` puts them. They can be gone through once."""
 
-    names: list[str]
-    outputs: np.ndarray
-    #: What the outputs stand for, if that is known.
-    titles: list[str]
-    decisions: Any = None
-    #: What a single value is called.
-    noun: str = "output"
-    #: The format of a number on a terminal.
-    spec = ".6g"
+    task: Task
+    pieces: Iterable[Answers]
+    frames_of: Callable[[Answers], Sequence[Frame | None]] = _no_frames
+    #: How many samples have been gone through.
+    count: int = 0
 
-    @functools.cached_property
+    def __iter__(self) -> Iterator[tuple[str, np.ndarray, Frame | None]]:
+        for answers in self._counted():
+            yield from zip(answers.names, answers.values, self.frames_of(answers), strict=True)
+
     def heading(self) -> list[str]:
-        count = self.outputs[0].size
-        numbered = [self.noun] if count == 1 else (f"{self.noun}_{index}" for index in range(count))
-        return ["input", *(self.titles or numbered)]
+        return ["input", *self.task.columns()]
 
-    def rows(self) -> Iterator[list[Any]]:
-        for index, name in enumerate(self.names):
-            is_lost = np.isnan(self.outputs[index]).any()
-            yield [name, *([None] * (len(self.heading) - 1) if is_lost else self._cells(index))]
+    def rows(self) -> Iterator[list[Cell]]:
+        """A sample on which the net has overflowed gets one row of empty cells."""
+        empty: list[Cell] = [None] * len(self.task.columns())
+        for name, answer, frame in self:
+            for cells in [empty] if np.isnan(answer).any() else self.task.rows(answer, frame):
+                yield [name, *cells]
 
     def records(self) -> Iterator[dict[str, Any]]:
         """As JSON holds them."""
-        for index, row in enumerate(self.rows()):
-            yield {"input": row[0], **self._record(index, row[1:])}
+        return ({"input": name, **self.task.record(answer, frame)} for name, answer, frame in self)
 
     def write(self, path: Path) -> None:
-        """In the format that the suffix names."""
-        with replacing(path) as temporary, temporary.open("wb") as file:
-            if (suffix := path.suffix.lower()) == ".npy":
-                np.save(file, self.outputs)
-            else:
-                text = self._as_csv() if suffix == ".csv" else self._as_json()
-                # Without a byte order mark, spreadsheets take other letters than ASCII's for a local code.
-                file.write(text.encode("utf-8" if text.isascii() else "utf-8-sig", "backslashreplace"))
+        """In the format that the suffix names. An earlier file stays until the new one is whole."""
+        write = {".csv": self._write_csv, ".json": self._write_json, ".npy": self._write_npy}
+        with replacing(path) as temporary:
+            write[path.suffix.lower()](temporary)
 
-    def _cells(self, index: int) -> list[Any]:
-        return list(map(_shortest, self.outputs[index].reshape(-1)))
+    def _counted(self) -> Iterator[Answers]:
+        for answers in self.pieces:
+            self.count += len(answers.values)
+            yield answers
 
-    def _record(self, index: int, cells: list[Any]) -> dict[str, Any]:
-        values = _plain(self.outputs[index])
-        return {"output" if self.noun == "output" else f"{self.noun}s": values} | (
-            {"values": dict(zip(self.titles, values, strict=True))} if self.titles else {}
-        )
+    def _write_csv(self, path: Path) -> None:
+        is_ascii = True
+        with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+            for row in itertools.chain([self.heading()], self.rows()):
+                is_ascii = is_ascii and all(cell.isascii() for cell in row if isinstance(cell, str))
+                writer.writerow(map(_inert, row))
+        if not is_ascii:  # Without a byte order mark, spreadsheets take other letters for a local code.
+            with replacing(path) as marked, marked.open("wb") as target, path.open("rb") as source:
+                target.write(codecs.BOM_UTF8)
+                shutil.copyfileobj(source, target)
 
-    def _as_csv(self) -> str:
-        text = io.StringIO()
-        writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerows(map(_inert, row) for row in (self.heading, *self.rows()))
-        return text.getvalue()
+    def _write_json(self, path: Path) -> None:
+        with path.open("w", encoding="ascii", newline="") as file:
+            file.write("[")
+            for number, record in enumerate(self.records()):
+                file.write(",\n" if number else "\n")
+                file.write(json.dumps(record, default=lambda value: value.tolist()))
+            file.write("\n]\n")
 
-    def _as_json(self) -> str:
-        return "[\n" + ",\n".join(map(json.dumps, self.records())) + "\n]\n"
-
-
-class _ClassResults(Results):
-    spec = ".4f"
-
-    @functools.cached_property
-    def heading(self) -> list[str]:
-        return ["input", "class", "probability"]
-
-    def _chances(self, index: int) -> np.ndarray:
-        chances = self.outputs[index].reshape(-1)
-        return chances if len(chances) > 1 else np.append(1 - chances, chances)
-
-    def _cells(self, index: int) -> list[Any]:
-        return [self.titles[self.decisions[index]], _shortest(self._chances(index)[self.decisions[index]])]
-
-    def _record(self, index: int, cells: list[Any]) -> dict[str, Any]:
-        chances = dict(zip(self.titles, _plain(self._chances(index)), strict=True))
-        return {"class": cells[0], "probability": chances.get(cells[0]), "probabilities": chances}
-
-
-class _TagResults(Results):
-    spec = ".4f"
-
-    @functools.cached_property
-    def heading(self) -> list[str]:
-        return ["input", "tags", *self.titles]
-
-    def _tags(self, index: int) -> list[str]:
-        return list(itertools.compress(self.titles, self.decisions[index].reshape(-1)))
-
-    def _cells(self, index: int) -> list[Any]:
-        return ["; ".join(self._tags(index)), *super()._cells(index)]
-
-    def _record(self, index: int, cells: list[Any]) -> dict[str, Any]:
-        chances = dict(zip(self.titles, _plain(self.outputs[index].reshape(-1)), strict=True))
-        return {"tags": self._tags(index), "probabilities": chances}
-
-
-class _MaskResults(Results):
-    """Each class's share of the pixels."""
-
-    spec = ".1%"
-
-    def _cells(self, index: int) -> list[Any]:
-        classes = self.outputs[index].argmax(-1).reshape(-1)
-        return (np.bincount(classes, minlength=len(self.titles)) / len(classes)).tolist()
-
-    def _record(self, index: int, cells: list[Any]) -> dict[str, Any]:
-        return {"shares": dict(zip(self.titles, cells, strict=True))}
-
-
-def _distinct(names: list[str]) -> list[str]:
-    """Classes that share a name, as ImageNet's two cranes do, get their numbers after it."""
-    counts = Counter(names)
-    return [name if counts[name] == 1 else f"{name} ({number})" for number, name in enumerate(names)]
-
-
-def _plain(values: np.ndarray) -> Any:
-    """JSON has no NaN, so those become null."""
-    return values.tolist() if np.isfinite(values).all() else np.ma.masked_invalid(values).tolist()
-
-
-def _shortest(value: np.floating) -> float:
-    """`value` with no more digits than its type holds."""
-    return float(str(value))
+    def _write_npy(self, path: Path) -> None:
+        """NumPy leaves room in its header for any number of rows, so that can be written anew."""
+        with path.open("wb") as file:
+            for answers in self._counted():
+                header = np.lib.format.header_data_from_array_1_0(
+                    values := np.ascontiguousarray(answers.values)
+                )
+                file.seek(0)
+                np.lib.format.write_array_header_1_0(
+                    file, header | {"shape": (self.count, *values.shape[1:])}
+                )
+                file.seek(0, io.SEEK_END)
+                file.write(values.data)
 
 
 def _inert(cell: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from veles_lite.loader import CLASS_NAME, TEST, TRAIN, VALID
 from veles_lite.report._charts import Series, chart, thinned
-from veles_lite.znicz._scoring.metrics import METRICS, guess_in_words
+from veles_lite.tasks.metrics import METRICS, guess_in_words
 from veles_lite.znicz._training.history import figure_of
 
 

@@ -56,7 +56,7 @@ def render(reporter: Reporter, status: str, reason: str) -> str:
         best_epoch=decision.best_epoch,
         scored=None if part is None else _scored(part, decision),
         classes=None if part is None else _sections.classes(decision.scores[part], loader.class_names),
-        examples=examples and _sections.examples(examples, loader, decision.evaluator),
+        examples=examples and _sections.examples(examples, loader, decision.evaluator._task()),
         filters=_sections.filters([units[node.name] for node in nodes], loader),
         layers=rows,
         graph=to_svg(workflow),

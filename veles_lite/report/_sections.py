@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite._support.text import shortened
-from veles_lite.loader._findings import listed
 from veles_lite.report._charts import Series, chart
 from veles_lite.report._examples import Example, Examples
 from veles_lite.report._overlays import overlays
 from veles_lite.report._pictures import picture, picture_shape, span
+from veles_lite.tasks import Takes, Task
+from veles_lite.tasks.base import spelled_values
+from veles_lite.tasks.classes import class_name
 from veles_lite.znicz.evaluator import Score
 
 #: With more classes, the confusion matrix is a picture and no table.
 _MOST_TABULATED_CLASSES = 24
 _MOST_LISTED_CLASSES = 2048
 _HEAT_MAP_SIDE = 512
-_LONGEST_NAME = 80
-_FREQUENT_CONFUSIONS, _MOST_FILTERS, _VALUES_SHOWN = 10, 64, 4
+_FREQUENT_CONFUSIONS, _MOST_FILTERS = 10, 64
 
 
 def classes(score: Score, class_names: list[str] | None) -> dict[str, Any] | None:
@@ -31,7 +31,7 @@ def classes(score: Score, class_names: list[str] | None) -> dict[str, Any] | Non
     if counts is None or (matrix is None and counts.shape[1] > _MOST_LISTED_CLASSES):
         return None
     hits, true, predicted = counts
-    names = [_name(label, class_names) for label in range(len(hits))]
+    names = [class_name(label, class_names) for label in range(len(hits))]
     rows = [
         {
             "name": name,
@@ -69,48 +69,35 @@ def classes(score: Score, class_names: list[str] | None) -> dict[str, Any] | Non
     }
 
 
-def examples(found: Examples, loader: Any, evaluator: Any) -> dict[str, Any] | None:
-    if found.kind == "masks":
-        return overlays(
-            found, loader, [_name(n, loader.class_names) for n in range(evaluator.output.shape[-1])]
-        )
-    if found.kind != "values":
-        spell = _tags if found.kind == "tags" else _name
-        cards = [
-            {
-                "sample": example.sample,
-                "true": spell(example.true, loader.class_names),
-                "predicted": spell(example.predicted, loader.class_names),
-                "badness": example.badness,
-            }
-            for example in found.worst
-        ]
-        return {"kind": "mistakes", "seen": found.seen, "cards": _with_inputs(cards, loader)}
-    if not found.worst:
+def examples(found: Examples, loader: Any, task: Task) -> dict[str, Any] | None:
+    """The samples that were `found`, in the layout that `task` has asked for."""
+    if (gallery := found.gallery) is None or not (found.worst or gallery.layout == "mistakes"):
         return None
-    if (shape := picture_shape(found.worst[0].true.shape, loader)) is not None:
+    section = {"seen": found.seen, **gallery._asdict()}
+    if gallery.layout == "overlays":
+        return section | overlays(found, loader, task)
+    if gallery.layout == "pictures":
+        if (shape := picture_shape(found.worst[0].true.shape, loader)) is None:
+            return None
+        is_copy = loader._task.TAKES is Takes.NOTHING
         groups = {"Evenly spaced samples": found.typical, "Largest errors": found.worst}
-        is_copy = loader.targets == "input"
-        return {
-            "kind": "pictures",
-            "seen": found.seen,
+        return section | {
             "is_reconstruction": is_copy,
-            "has_classes": loader.targets == "masks",
             "groups": {
                 title: _pairs(group, shape) if is_copy else _with_inputs(_pairs(group, shape), loader)
                 for title, group in groups.items()
             },
         }
     cards = [
-        {"sample": e.sample, "true": _values(e.true), "predicted": _values(e.predicted), "badness": e.badness}
-        for e in found.worst
+        {
+            "sample": example.sample,
+            "true": task.spelled(example.true),
+            "predicted": task.spelled(example.predicted),
+            "badness": example.badness,
+        }
+        for example in found.worst
     ]
-    return {
-        "kind": "values",
-        "seen": found.seen,
-        "cards": _with_inputs(cards, loader),
-        "scatter": _scatter(found.typical),
-    }
+    return section | {"cards": _with_inputs(cards, loader), "scatter": _scatter(found.typical)}
 
 
 def filters(layers: Sequence[Any], loader: Any) -> dict[str, Any] | None:
@@ -131,25 +118,6 @@ def filters(layers: Sequence[Any], loader: Any) -> dict[str, Any] | None:
     }
 
 
-def _name(label: int, class_names: list[str] | None) -> str:
-    return (
-        shortened(class_names[label], _LONGEST_NAME)
-        if class_names and label < len(class_names)
-        else str(label)
-    )
-
-
-def _tags(has: np.ndarray, class_names: list[str] | None) -> str:
-    return listed([_name(tag, class_names) for tag in np.flatnonzero(has).tolist()]) or "none"
-
-
-def _values(values: np.ndarray, digits: int = 5) -> str:
-    flat = values.reshape(-1)
-    return ", ".join(f"{value:.{digits}g}" for value in flat[:_VALUES_SHOWN]) + ", …" * (
-        len(flat) > _VALUES_SHOWN
-    )
-
-
 def _with_inputs(cards: list[dict[str, Any]], loader: Any) -> list[dict[str, Any]]:
     """Add each sample as it was before the pipeline: a picture or lines, or else its first values."""
     for card in cards:
@@ -160,7 +128,7 @@ def _with_inputs(cards: list[dict[str, Any]], loader: Any) -> list[dict[str, Any
         raw = raw[~np.isnan(raw)] if is_tokens else raw
         shape = None if is_tokens else picture_shape(raw.shape, loader)
         card["input"] = shape and picture(raw.reshape(shape), *span(raw))
-        card["values"] = _values(raw, 8 if is_tokens else 3)
+        card["values"] = spelled_values(raw, 8 if is_tokens else 3)
     return cards
 
 
@@ -186,7 +154,8 @@ def _pairs(group: list[Example], shape: tuple[int, ...]) -> list[dict[str, Any]]
 
 
 def _scatter(typical: list[Example]) -> dict[str, Any] | None:
-    pairs = [np.column_stack([e.true.reshape(-1), e.predicted.reshape(-1)])[:600] for e in typical]
+    numeric = (e for e in typical if e.true.dtype.kind in "uif" and e.true.shape == e.predicted.shape)
+    pairs = [np.column_stack([e.true.reshape(-1), e.predicted.reshape(-1)])[:600] for e in numeric]
     if not pairs:
         return None
     points = np.concatenate(pairs)

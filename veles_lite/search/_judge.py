@@ -6,8 +6,8 @@ from typing import Any
 
 from veles_lite.error import ConfigError
 from veles_lite.loader import VALID
+from veles_lite.tasks.metrics import as_error
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._scoring.metrics import as_error
 from veles_lite.znicz._training.history import figure_of
 from veles_lite.znicz._training.observer import Observer
 

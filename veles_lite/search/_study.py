@@ -18,7 +18,7 @@ from veles_lite._support.extras import import_extra
 from veles_lite.error import ConfigError, DeviceError, LoaderError, MissingExtraError, UserError
 from veles_lite.search._interrupts import Interrupts
 from veles_lite.search._space import Pick, copied, describe, pick_default, settle
-from veles_lite.znicz._scoring.metrics import METRICS, as_error
+from veles_lite.tasks.metrics import METRICS, as_error
 
 if TYPE_CHECKING:
     from veles_lite.backends import Device

@@ -19,10 +19,10 @@ from veles_lite.loader import CLASS_NAME, TEST, TRAIN, VALID, Loader
 from veles_lite.mutable import Bool
 from veles_lite.net._state import own_parameters
 from veles_lite.result_provider import IResultProvider
+from veles_lite.tasks.metrics import METRICS
+from veles_lite.tasks.tallies import Score
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._scoring.metrics import METRICS
-from veles_lite.znicz._scoring.tallies import Score
 from veles_lite.znicz._training.counts import with_dense, with_sparse
 from veles_lite.znicz._training.evaluator_base import EvaluatorBase
 from veles_lite.znicz._training.history import FIGURES, Archive, figure_of, history_in
@@ -31,7 +31,6 @@ from veles_lite.znicz.forward_base import Forward
 __all__ = ["Decision", "DecisionGD", "DecisionMSE"]
 
 _FROM_LOADER = ("minibatch_class", "last_minibatch", "epoch_ended", "class_lengths")
-_CRITERIA = (*METRICS, "last")
 
 
 @implementer(IResultProvider)
@@ -184,9 +183,9 @@ class Decision(Unit):
         for name in ("max_epochs", "fail_iterations"):
             if (value := getattr(self, name)) is not None:
                 require_number(self, name, value, whole=True)
-        if self.best_by not in _CRITERIA:
+        if self.best_by not in (criteria := (*METRICS, "last")):
             raise ConfigError(
-                f"{self} cannot rank by {self.best_by!r}. {nearest_hint(self.best_by, _CRITERIA)}"
+                f"{self} cannot rank by {self.best_by!r}. {nearest_hint(self.best_by, criteria)}"
             )
 
     def _limits_reached(self) -> dict[str, str]:

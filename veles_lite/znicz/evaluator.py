@@ -13,10 +13,10 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
+from veles_lite.tasks.tallies import Score
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._scoring import class_weights as weighting
-from veles_lite.znicz._scoring.tallies import Score
 from veles_lite.znicz._training.counts import with_dense, with_sparse
 from veles_lite.znicz._training.evaluator_base import DivergenceError, EvaluatorBase
 from veles_lite.znicz._training.losses import (

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from veles_lite._engine.keywords import keywords_of
 from veles_lite._support.ranges import require_number
+from veles_lite._support.remedies import remedy, setting
 from veles_lite.accelerated_units import AcceleratedWorkflow
 from veles_lite.backends import Device, device_from
 from veles_lite.error import BadFormatError, ConfigError, GraphError, LoaderError, MissingAttributeError
@@ -17,6 +18,7 @@ from veles_lite.net._layer_list import INPUT, as_dict, node_of, resolve_layers
 from veles_lite.net._lowering import GradientUnits, Plan, link_in_turn, make_forwards
 from veles_lite.net._state import give_state
 from veles_lite.plumbing import Repeater
+from veles_lite.tasks import task_named
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._training import heads, objective
@@ -29,6 +31,7 @@ from veles_lite.znicz._training.checks import (
 )
 from veles_lite.znicz._training.keeping import Keeping
 from veles_lite.znicz._training.live_net import net_of
+from veles_lite.znicz._training.signatures import as_trained
 from veles_lite.znicz._training.sparing import Sparing
 from veles_lite.znicz.best_weights import BestWeights, Tester
 from veles_lite.znicz.decision import Decision
@@ -53,7 +56,7 @@ class _PresentNet:
             return self  # type: ignore[return-value]
         if (net := net_of(workflow, with_state=True)) is None:
             raise MissingAttributeError(f"{workflow} has no net yet: initialize it first.")
-        return heads.without_softmax(net)
+        return as_trained(heads.without_softmax(net), getattr(workflow.loader, "preprocessing", None))
 
 
 class StandardWorkflow(AcceleratedWorkflow):
@@ -119,6 +122,8 @@ class StandardWorkflow(AcceleratedWorkflow):
         if not isinstance(self.loss_function, str | type):
             self.loss_function = as_dict(self.loss_function, "A loss_function that is no name or class")
         evaluator_class, of_loss = objective.evaluator_of(self.loss_function)
+        if targets is not None and self.loss_function == (task := task_named(targets)).LOSS:
+            of_loss |= task.LOSS_SETTINGS
 
         def make(cls: Callable[..., _U], name: str, config: Any) -> _U:
             return cls(self, **{"name": name} | as_dict(config, f"{name}_config"))
@@ -127,7 +132,9 @@ class StandardWorkflow(AcceleratedWorkflow):
         self.loader: Any
         if loader_factory is None:
             cls = loader_class(loader_name)
-            if "targets" in keywords_of(cls) and (targets or evaluator_class.TARGETS != "labels"):
+            if "targets" in keywords_of(cls) and (
+                targets or not task_named(evaluator_class.TARGETS).HAS_LABELS
+            ):
                 loader_config["targets"] = objective.targets_for(evaluator_class, targets)
             if "ignore_label" in evaluator_config and "ignore_label" in keywords_of(cls):
                 loader_config.setdefault("ignore_label", evaluator_config.pop("ignore_label"))
@@ -138,6 +145,7 @@ class StandardWorkflow(AcceleratedWorkflow):
             self.loader = loader_factory(self)
         self.forwards: list[Forward] = []
         self.evaluator: Any = make(evaluator_class, "evaluator", of_loss | evaluator_config)
+        self.evaluator._follow_task_of(self.loader)
         self.decision = make(Decision, "decision", decision_config)
         self.lr_adjuster: LearningRateAdjust | None = None
         if as_dict(lr_adjuster_config, "lr_adjuster_config"):
@@ -187,7 +195,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         """Make the forward units. `init_attrs` is ``("input", name of the data in the first parent)``."""
         under_softmax = isinstance(self.evaluator, EvaluatorSoftmax)
         if self._given_net is not None:
-            fitting = heads.with_head_for(self._given_net, self.evaluator.TARGETS)
+            fitting = heads.with_head_for(self._given_net, self.evaluator._kind)
             if fitting is not self._given_net:
                 self._take_layers(fitting)
             activation = self.evaluator._activation
@@ -319,9 +327,9 @@ class StandardWorkflow(AcceleratedWorkflow):
             heads.require_fit(self._given_net, size)
         sizes = heads.sizes_from_data(self._listed_net(), size) if self.forwards else {}
         for layer in self.layers:
-            for setting, value in sizes.get(layer["name"], {}).items():
-                layer["->"][setting] = value
-                setattr(self._forwards_by_name[layer["name"]], setting, value)
+            for name, value in sizes.get(layer["name"], {}).items():
+                layer["->"][name] = value
+                setattr(self._forwards_by_name[layer["name"]], name, value)
         return size
 
     def _follow_evaluator(self) -> None:
@@ -339,10 +347,9 @@ class StandardWorkflow(AcceleratedWorkflow):
             return
         (wanted,), data = self._given_net.inputs.values(), self.loader.minibatch_data
         if "T" in wanted.axes and data.ndim != len(wanted.axes):
-            raise ConfigError(
-                f"The net takes {wanted}, and the loader gives {data.shape}. "
-                'Give it layout="NTC", or "NCT" if the channels come before the steps.'
-            )
+            layouts = setting("layout", "NTC"), setting("layout", "NCT")
+            advice = remedy("Set {}, or {} if the channels come before the steps.", *layouts)
+            raise ConfigError(f"The net takes {wanted}, and the loader gives {data.shape}. {advice}")
         data.axes = wanted.axes
         try:
             self._initialize_units(self.forwards, kwargs)

@@ -14,10 +14,11 @@ from veles_lite.error import ConfigError
 
 def opening_lines(loader: Any) -> list[str]:
     """What an initialized loader has read, and what it decided."""
+    from veles_lite.tasks import Takes
+
     test, validation, train = loader.class_lengths
-    classes = (
-        f" in {len(loader.class_names):,} classes" if loader.class_names and loader.targets != "tags" else ""
-    )
+    has_classes = loader.class_names and loader._task.TAKES is not Takes.YES_OR_NO
+    classes = f" in {len(loader.class_names):,} classes" if has_classes else ""
     return [
         f"Data: {loader.description}, with {train:,} training, {validation:,} validation "
         f"and {test:,} test samples{classes}.",

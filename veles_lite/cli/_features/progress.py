@@ -72,7 +72,7 @@ class Progress(Feature):
     def _tell_baseline(self) -> None:
         from veles_lite.cli._figures import in_a_line
         from veles_lite.loader import VALID
-        from veles_lite.znicz._scoring.metrics import guess_in_words
+        from veles_lite.tasks.metrics import guess_in_words
 
         score = self._decision.scores[VALID]
         if not self._has_told_baseline and score is not None and score.baseline:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from veles_lite.error import LoaderError
-from veles_lite.loader._labels import UNLABELLED, are_whole
 from veles_lite.loader.formats.decoding import Decoding, UnreadablePicture, read_header, undecorated
 from veles_lite.loader.formats.pictures import unreadable
 from veles_lite.sizing import Sizing
+from veles_lite.tasks.classes import are_whole
+from veles_lite.tasks.masks import UNLABELLED
 
 GREY = 0x010101
 #: JPEG moves the values within an area by up to this much.

@@ -12,7 +12,6 @@ import numpy as np
 from veles_lite._support.remedies import remedy, setting
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader._findings import listed
-from veles_lite.loader._labels import UNLABELLED, are_whole
 from veles_lite.loader._settings import is_number
 from veles_lite.loader.formats.base import Legend
 from veles_lite.loader.formats.dataset import Dataset
@@ -20,6 +19,8 @@ from veles_lite.loader.formats.mask_files import GREY, Mask, colour_codes, disti
 from veles_lite.loader.formats.options import Options, option
 from veles_lite.loader.formats.soft_edges import counted_values, levels_of, rounded
 from veles_lite.loader.formats.source import Source
+from veles_lite.tasks.classes import are_whole
+from veles_lite.tasks.masks import UNLABELLED
 
 #: Values below this are class numbers, and keep them even where some are absent.
 _MOST_INDEXED = 32

@@ -16,7 +16,6 @@ from veles_lite._support.files import replacing
 from veles_lite.error import LoaderError
 from veles_lite.loader._digests import digests_of, fingerprint
 from veles_lite.loader._findings import Findings
-from veles_lite.loader._labels import UNLABELLED
 from veles_lite.loader._settings import whole_number
 from veles_lite.loader.formats.base import Format, is_padded, stored_reader
 from veles_lite.loader.formats.dataset import ArraySamples, Dataset, read_all, refuse_non_finite
@@ -24,6 +23,7 @@ from veles_lite.loader.formats.named_arrays import checked_samples
 from veles_lite.loader.formats.npy import map_npy
 from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.formats.source import Source
+from veles_lite.tasks.masks import UNLABELLED
 
 MANIFEST, _SAMPLES, _ANSWERS, _WEIGHTS = "pack.json", "samples.npy", "answers.npy", "weights.npy"
 _GROUPS, _TIMES = "groups.npy", "times.npy"

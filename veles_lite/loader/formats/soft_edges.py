@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from veles_lite.error import LoaderError
-from veles_lite.loader._labels import UNLABELLED
 from veles_lite.loader.formats.mask_files import NOISE, Mask
+from veles_lite.tasks.masks import UNLABELLED
 
 #: JPEG moves the values at an edge by up to this much.
 _BLUR = 32

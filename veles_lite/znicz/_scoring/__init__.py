@@ -1,1 +1,1 @@
-"""How answers are scored: the formulas of the `metrics`, and the `tallies` that gather a pass for them."""
+"""What an evaluator needs to score a pass: copies of its outputs, and the weights of classes."""

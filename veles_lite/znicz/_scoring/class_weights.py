@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from veles_lite._support.remedies import remedy
+from veles_lite._support.remedies import setting as named
 from veles_lite._support.spelling import nearest_hint
+from veles_lite._support.text import listed, quoted
 from veles_lite.error import ConfigError
-from veles_lite.loader._findings import listed, quoted
 
 #: Under "auto", a class is rare if another is this many times as common.
 _RARE = 5
@@ -44,7 +46,8 @@ def for_tags(
 def in_words(setting: Any, names: Sequence[str], weights: np.ndarray) -> str:
     heaviest = np.argsort(-weights, kind="stable")
     opening = "Rare classes are weighted up" if isinstance(setting, str) else "Classes are weighted"
-    ending = " To count all alike, set class_weights=None." * (isinstance(setting, str) and setting == "auto")
+    is_default = isinstance(setting, str) and setting == "auto"
+    ending = remedy(" To count all alike, set {}.", named("class_weights", None)) if is_default else ""
     each = listed([f"{quoted(names[place])} by {weights[place]:.3g}" for place in heaviest])
     return f"{opening} in the loss: {each}.{ending}"
 
@@ -64,10 +67,9 @@ def _given(owner: object, setting: Any, names: Sequence[str]) -> np.ndarray | No
         return None
     if isinstance(setting, Mapping):
         by_name = {str(name): weight for name, weight in setting.items()}
-        for name in set(by_name) - set(names):
-            raise ConfigError(
-                f"class_weights names {quoted(name)}, which is no class. {nearest_hint(name, names)}"
-            )
+        if unknown := sorted(set(by_name) - set(names)):
+            hint = nearest_hint(unknown[0], names)
+            raise ConfigError(f"class_weights names {quoted(unknown[0])}, which is no class. {hint}")
         setting = [by_name.get(name, 1) for name in names]
     weights = np.atleast_1d(np.asarray(setting, object))
     are_numbers = all(

@@ -7,43 +7,32 @@ from typing import Any
 import numpy as np
 
 from veles_lite.distributable import Peers
-from veles_lite.loader._readout import activated
 from veles_lite.memory import Array
+from veles_lite.tasks import Task
+from veles_lite.tasks.readout import activated
+from veles_lite.tasks.tallies import Tally
 from veles_lite.znicz._scoring.copies import Copies
-from veles_lite.znicz._scoring.tallies import ClassTally, TagTally, Tally, ValueTally
 
 
 class Scorer:
-    """`truth` is of a loader's kind of `targets`. `activation` turns `output` into probabilities."""
+    """Scores `output` against `truth` as `task` does. `activation` turns `output` into probabilities."""
 
     def __init__(
         self,
         output: Array,
         truth: Array,
-        targets: str,
+        task: Task,
         activation: str | None,
         usual: np.ndarray | None,
         normalizer: Any = None,
         ignored: int | None = None,
     ) -> None:
-        self._activation, self._normalizer, self._ignored = activation, normalizer, ignored
+        self.task, self._activation, self._normalizer, self._ignored = task, activation, normalizer, ignored
         self.arrays = output, truth
         self._copies = Copies()
-        shape = truth.shape[1:] if targets in ("values", "tags") else output.shape[1:]
-        shape = (output.sample_size,) if targets == "labels" else shape or (1,)
-        self._kind: type[Tally] = ValueTally if targets == "values" else ClassTally
-        if targets == "tags":
-            shape = (*shape, 1) if len(shape) == 2 else shape
-            usual = None if usual is None else usual.reshape(-1, shape[-1]).mean(0)
-            if shape[-1] > 1:
-                self._kind = TagTally
-            elif usual is not None:
-                usual = np.append(1 - usual, usual)
-        #: That of one sample's answers; and the mean answer in training, with a share for each class or tag.
-        self.shape, self.usual = (
-            shape,
-            usual if usual is None or normalizer is None else normalizer.denormalize(usual),
-        )
+        #: That of one sample's answers.
+        self.shape = task.shape
+        self._usual = usual if usual is None or normalizer is None else normalizer.denormalize(usual)
         self.tally = self.new_tally()
 
     @property
@@ -51,7 +40,7 @@ class Scorer:
         return self._copies.is_full
 
     def new_tally(self) -> Tally:
-        return self._kind(self.shape, self.usual)
+        return self.task.tally(self._usual)
 
     def note(self, arrays: tuple[Array, Array], rows: int) -> None:
         """Queue copies of a step's output and truth."""

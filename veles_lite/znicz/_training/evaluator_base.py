@@ -12,15 +12,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from veles_lite._support.ranges import require_number
+from veles_lite._support.remedies import remedy, setting
 from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError, UserError
 from veles_lite.kernels import Program
 from veles_lite.memory import Array
+from veles_lite.tasks import Task, task_named
+from veles_lite.tasks.tallies import Score
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._scoring.scorer import Scorer
-from veles_lite.znicz._scoring.tallies import Score
 from veles_lite.znicz._training.nan_finder import NanFinder, watch_program
 from veles_lite.znicz._training.weighing import LOSS, MASS, WEIGHT, Weighing
 from veles_lite.znicz.forward_base import require_real
@@ -32,7 +34,6 @@ _FEWEST_WAITING_STEPS = 8
 _SECONDS_BETWEEN_FETCHES = 1.0
 _STEP_LOSSES_KEPT = 10_000
 _OF_THE_BATCH = (("batch_size", "minibatch_size"), ("total_batch_size", "total_minibatch_size"), "training")
-_ACTIVATIONS = {"labels": "softmax", "masks": "softmax", "tags": "sigmoid"}
 
 
 class DivergenceError(UserError):
@@ -45,7 +46,7 @@ class EvaluatorBase(AcceleratedUnit):
     `link_loader` links all that it needs to know of the data.
     """
 
-    #: What the loader has to serve.
+    #: The name of the task that the loss is made for, and so what the loader has to serve.
     TARGETS: ClassVar[str] = "values"
     STATE: ClassVar[tuple[str, ...]] = ("_samples", "_loss_sum", "_mass", "_training_steps", "_cut")
     view_group = "EVALUATOR"
@@ -59,7 +60,9 @@ class EvaluatorBase(AcceleratedUnit):
 
     def __init__(self, workflow: Workflow | None, *, mean: bool = True, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
-        self.mean, self.targets = mean, self.TARGETS
+        self.mean = mean
+        #: The name of the task that is scored.
+        self.targets = self.TARGETS
         self.err_output = Array(shallow_pickle=True)
         self.batch_size: int | None = None
         self.total_batch_size: int | None = None
@@ -81,7 +84,7 @@ class EvaluatorBase(AcceleratedUnit):
         self._loss_sum = self._mass = 0.0
         self._cut = 0.5
         self._step_losses: deque[float] = deque(maxlen=_STEP_LOSSES_KEPT)
-        self.demand("output", "labels" if self.TARGETS == "labels" else "target")
+        self.demand("output", "labels" if self._kind.HAS_LABELS else "target")
 
     def init_unpickled(self) -> None:
         super().init_unpickled()
@@ -100,9 +103,8 @@ class EvaluatorBase(AcceleratedUnit):
 
     def link_loader(self, loader: Any) -> Self:
         """Link the answers, the size of the minibatch, the weights, and what is known of the classes."""
-        answers = (
-            ("labels", "minibatch_labels") if self.TARGETS == "labels" else ("target", "minibatch_targets")
-        )
+        self._follow_task_of(loader)
+        answers = ("labels", "minibatch_labels") if self._kind.HAS_LABELS else ("target", "minibatch_targets")
         known = {"indices": "minibatch_indices", "normalizer": "target_normalizer"}
         known |= {name: name for name in ("sample_weights", "training_mean", "class_names")}
         present = (pair for pair in known.items() if hasattr(loader, pair[1]))
@@ -133,10 +135,15 @@ class EvaluatorBase(AcceleratedUnit):
         self._fetch()
         self._nan_finder_ = None
         require_real(self, "output", self.output)
-        if self.output.lengths and self.TARGETS != "masks":
+        if self.output.lengths and not self._kind.PER_PIXEL:
+            advice = remedy(
+                "Set {}, or cut all sequences to one length.",
+                setting("loss_function", "pixels"),
+                otherwise="Cut all sequences to one length.",
+            )
             raise ConfigError(
                 f"{self} would count the padding of sequences that differ in length. Their answers for each "
-                'step can only be classes: use loss_function="pixels", or cut all sequences to one length.'
+                f"step can only be classes. {advice}"
             )
         self._check_arrays()
         self.allocate("err_output", self.output.shape, self.output.dtype)
@@ -150,11 +157,11 @@ class EvaluatorBase(AcceleratedUnit):
         ):
             steps //= 2
         self.allocate("_records_", (steps, *shape), self.output.dtype)
-        normalizer = self.normalizer if self.targets == "values" else None
+        normalizer = self.normalizer if self._kind.IS_NORMALIZED else None
         self._scorer_ = Scorer(
             self.output,
             self._truth,
-            self.targets,
+            self._task(),
             self._activation,
             self.training_mean,
             normalizer,
@@ -162,7 +169,7 @@ class EvaluatorBase(AcceleratedUnit):
         )
         if self.threshold is not None:
             require_number(self, "threshold", self.threshold, 0, 1)
-            if self.targets != "tags" and self._scorer_.shape[-1] != 2:
+            if not self._task().has_threshold(True) and self._scorer_.shape[-1] != 2:
                 raise ConfigError(f"{self} has a threshold, which is for two classes.")
         return None
 
@@ -211,12 +218,13 @@ class EvaluatorBase(AcceleratedUnit):
 
     def _check_arrays(self) -> None:
         """Refuse answers that do not fit `output`."""
-        if self.TARGETS == "labels":
+        if self._kind.HAS_LABELS:
             self._require("labels", len(self.output), np.int32)
-        elif self.TARGETS != "masks":
-            if (len(self.target), self.target.size) != (len(self.output), self.output.size):
+        elif not self._kind.PER_PIXEL:
+            needed = self._kind.output_shape(self.target.shape[1:], len(self.class_names or ()))
+            if (len(self.target), math.prod(needed)) != (len(self.output), self.output.sample_size):
                 raise BadFormatError(f"{self} has targets of {self.target.shape}, but {self._source()}.")
-            self._require("target", self.output.size, self.output.dtype)
+            self._require("target", self.target.size, self.output.dtype)
 
     def _field_count(self) -> int:
         """The length of a row's record, which begins with MASS, WEIGHT and LOSS."""
@@ -245,18 +253,36 @@ class EvaluatorBase(AcceleratedUnit):
     # What others ask
 
     @property
+    def _kind(self) -> type[Task]:
+        return task_named(self.targets)
+
+    def _task(self, threshold: float | None = None) -> Task:
+        """The task for the linked output."""
+        shape = self._kind.answer_shape(self.output.shape[1:], self._truth.shape[1:])
+        return self._kind(shape, self.class_names, threshold)
+
+    def _follow_task_of(self, loader: Any) -> None:
+        """Score the loader's task in place of the loss's own, if the loss serves that."""
+        if isinstance(name := getattr(loader, "targets", None), str) and self._serves(task_named(name)):
+            self.targets = name
+
+    @classmethod
+    def _serves(cls, task: type[Task]) -> bool:
+        return task.LOSS is cls or task.reads_outputs_like(task_named(cls.TARGETS))
+
+    @property
     def _truth(self) -> Array:
-        return self.labels if self.TARGETS == "labels" else self.target
+        return self.labels if self._kind.HAS_LABELS else self.target
 
     @property
     def _activation(self) -> str | None:
         """What prediction has to apply to the net's output."""
-        return _ACTIVATIONS.get(self.targets) if self._TAKES_LOGITS else None
+        return self._kind.ACTIVATION if self._TAKES_LOGITS else None
 
     @property
     def _threshold(self) -> float | None:
         """The one in force, if the answers are yes or no. Two classes have one once they are weighted."""
-        is_chosen = self.targets == "tags" or (self._class_weights and self._scorer_.tally.keeps)
+        is_chosen = self._scorer_ is not None and self._scorer_.task.has_threshold(bool(self._class_weights))
         return self._cut if self.threshold is None and is_chosen else self.threshold
 
     @property
@@ -268,9 +294,7 @@ class EvaluatorBase(AcceleratedUnit):
     @property
     def _criterion(self) -> str:
         """What epochs are best ranked by."""
-        names = self._scorer_.tally.names
-        is_plain = self.targets == "values" or (self.targets == "labels" and not self._class_weights)
-        return "accuracy" if is_plain else "micro_f1" if "balanced_accuracy" not in names else names[0]
+        return self._scorer_.task.best_by(bool(self._class_weights))
 
     def _choose_threshold(self) -> None:
         """On the samples since `take_score`."""
@@ -370,8 +394,9 @@ class EvaluatorBase(AcceleratedUnit):
     def _divergence(self, loss: float, training: bool) -> str:
         what = "NaN" if np.isnan(loss) else "infinite"
         when = f"{'at' if training else 'in evaluation after'} training step {self._training_steps}"
+        rate = remedy("{}", setting("learning_rate"), otherwise="the learning rate")
+        clipping = remedy(", or clip gradients with {}", setting("updater_config", {"clip_norm": 1}))
         return (
             f"The loss turned {what} {when}, so the run has stopped. {self._nan_finder_.verdict()} "
-            "Lower learning_rate, normalise the data or look for NaN in it, or clip gradients with "
-            'updater_config={"clip_norm": 1}.'
+            f"Lower {rate}, normalise the data or look for NaN in it{clipping}."
         )

@@ -14,6 +14,7 @@ from veles_lite.net._layer_list import resolve_layers
 from veles_lite.net._protocol import SIZE, Settings
 from veles_lite.net._registry import built_in_type, forward_class
 from veles_lite.net._shapes import awaiting_size, last_dense, size_setting
+from veles_lite.tasks import Task
 from veles_lite.znicz._common.softmax import APPENDED
 
 #: An entry of a resolved layer list.
@@ -66,14 +67,13 @@ def without_softmax(net: Net) -> Net:
     return net
 
 
-def with_head_for(net: Net, targets: str) -> Net:
-    """`net`, unless it has a new head for each sample and the `targets` are masks, or the reverse."""
+def with_head_for(net: Net, task: type[Task]) -> Net:
+    """`net`, unless it has a new head for each sample and `task` classifies each pixel, or the reverse."""
     is_ours_to_change = net._source.inputs or POOLING in net or last_dense(net) is None
-    if targets not in ("labels", "tags", "masks") or not (awaiting_size(net) and is_ours_to_change):
+    if task.ACTIVATION is None or not (awaiting_size(net) and is_ours_to_change):
         return net
-    per_pixel = targets == "masks"
-    fits = gives_maps(net) == per_pixel and not is_subsampled(net)
-    return net if fits else with_new_head(net, per_pixel)
+    fits = gives_maps(net) == task.PER_PIXEL and not is_subsampled(net)
+    return net if fits else with_new_head(net, task.PER_PIXEL)
 
 
 def sizes_from_data(net: Net, size: int | tuple[int, ...]) -> dict[str, Settings]:

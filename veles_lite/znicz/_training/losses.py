@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from zope.interface import implementer
@@ -12,6 +12,7 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import ConfigError
 from veles_lite.memory import Array
+from veles_lite.tasks import Task
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._formula import terms
 from veles_lite.znicz._formula.derivatives import gradients
@@ -27,8 +28,8 @@ class Evaluator(EvaluatorBase):
     """The base of a loss of your own: write each row's loss to `losses`, and its gradient to `err_output`.
 
     Both may be anything in spare rows. The mean, the samples' weights and the processes are seen to.
-    ``TARGETS`` says what the loader serves: `labels` for ``"labels"``, and else `target`. For all but
-    ``"values"``, `output` holds logits.
+    ``TARGETS`` names the task. The loader serves `labels` for ``"labels"``, and else `target`. Where the
+    task has an activation, `output` holds logits.
     """
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
@@ -56,11 +57,6 @@ class EvaluatorFormula(Evaluator):
         if "y" not in terms.names_in([self._term()]):
             raise ConfigError(f"The formula of {self} does not use y, the net's output.")
 
-    def link_loader(self, loader: Any) -> Self:
-        if type(self) is EvaluatorFormula and getattr(loader, "targets", None) == "tags":
-            self.targets = "tags"
-        return super().link_loader(loader)
-
     def numpy_run(self) -> None:
         size, shape = self._batch()[0], self._shape()
         values = {
@@ -86,6 +82,12 @@ class EvaluatorFormula(Evaluator):
         size, operands = self._batch()[0], self._operands()
         self._map_(operands, self.err_output, samples=size)
         self._sum_(operands, self.losses, size, True)
+
+    @classmethod
+    def _serves(cls, task: type[Task]) -> bool:
+        """A bare formula may apply any activation itself, as long as each output has a target."""
+        is_elementwise = not (task.HAS_LABELS or task.PER_PIXEL)
+        return super()._serves(task) or (cls is EvaluatorFormula and is_elementwise)
 
     def _term(self) -> terms.Term:
         return parse(self.formula, ("y", "target"), self)
@@ -142,7 +144,7 @@ class EvaluatorBinary(EvaluatorFormula):
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
             return True
-        count, setting, shares = self._scorer_.shape[-1], self.class_weights, self._scorer_.usual
+        count, setting, shares = self._scorer_.shape[-1], self.class_weights, self._scorer_.tally.usual
         names = self._names(max(2, count))
         if count > 1:
             weights = weighting.for_tags(self, setting, names, shares)
@@ -168,7 +170,9 @@ class EvaluatorBinary(EvaluatorFormula):
         return bool(self.sample_weights)
 
     def _term(self) -> terms.Term:
-        return parse("yes * " * bool(self._class_weights) + self.formula, ("y", "target", "yes"), self)
+        return parse(
+            f"yes * {self.formula}" if self._class_weights else self.formula, ("y", "target", "yes"), self
+        )
 
 
 def _is_number(value: Any) -> bool:

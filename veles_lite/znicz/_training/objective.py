@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
+from veles_lite._support.remedies import remedy, setting
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError
 from veles_lite.loader import Loader
 from veles_lite.net import Net
+from veles_lite.tasks import Classes, Numbers, Task, task_named
 from veles_lite.znicz import evaluator
 from veles_lite.znicz._training import heads
 from veles_lite.znicz._training.evaluator_base import EvaluatorBase
@@ -21,12 +24,11 @@ _EVALUATORS: dict[str, type[EvaluatorBase]] = {
     "l1": evaluator.EvaluatorL1,
     "huber": evaluator.EvaluatorHuber,
 }
-_LOSS_OF_TARGETS = {"labels": "softmax", "tags": "binary", "masks": "pixels"}
 
 
-def likely_loss(targets: str | None, net: Net | None, layers: list[heads.Listed]) -> str:
+def likely_loss(targets: str | None, net: Net | None, layers: list[heads.Listed]) -> Any:
     if targets is not None:
-        return _LOSS_OF_TARGETS.get(targets, "mse")
+        return task_named(targets).LOSS
     if net is not None and heads.may_give_logits(net):
         return "softmax"
     return "softmax" if not layers or heads.is_softmax(layers[-1]) else "mse"
@@ -49,28 +51,38 @@ def evaluator_of(loss: Any) -> tuple[type[EvaluatorBase], dict[str, Any]]:
 
 def targets_for(cls: type[EvaluatorBase], asked: str | None) -> str:
     """Yes and no, or masks, are labels to some users and values to others."""
-    return cls.TARGETS if asked is None or (cls.TARGETS in ("tags", "masks") and asked != "input") else asked
+    return cls.TARGETS if asked is None or asked in task_named(cls.TARGETS).ALSO_CALLED else asked
 
 
 def output_size(unit: EvaluatorBase, loader: Any) -> int | tuple[int, ...] | None:
     """Of a sample at the net's end; None if the loader cannot tell."""
-    classifies = unit.TARGETS == "labels"
-    size = loader.unique_labels_count if classifies else loader.targets_shape
-    if not size and (classifies or size is None):
-        wanted = 'labels: give it "targets": "labels"' if classifies else f'"targets": "{unit.TARGETS}"'
-        wanted += ' or "input"' * (unit.TARGETS == "values")
-        name = next((name for name, cls in _EVALUATORS.items() if isinstance(unit, cls)), type(unit).__name__)
-        other = _LOSS_OF_TARGETS.get(getattr(loader, "targets", ""), "mse") if classifies else "softmax"
-        raise ConfigError(f'The {name} loss needs a loader with {wanted}. Or give loss_function="{other}".')
-    if classifies:
+    task = unit._kind
+    if task.HAS_LABELS:
+        if not loader.unique_labels_count:
+            raise _unserved(unit, loader)
         if isinstance(loader, Loader):
             loader._require_classes()
-        return size
-    if unit.TARGETS == "masks":
-        return (
-            (*size[:-1], loader.unique_labels_count) if getattr(loader, "targets", None) == "masks" else None
-        )
-    return tuple(size) or 1
+        return math.prod(task.output_shape((), loader.unique_labels_count))
+    if (shape := loader.targets_shape) is None:
+        raise _unserved(unit, loader)
+    served = _task_of(loader)
+    if task.PER_PIXEL and not (served and served.PER_PIXEL):  # Then the classes are not known.
+        return None
+    return tuple(task.output_shape(tuple(shape), getattr(loader, "unique_labels_count", 0))) or 1
+
+
+def _task_of(loader: Any) -> type[Task] | None:
+    name = getattr(loader, "targets", None)
+    return task_named(name) if isinstance(name, str) else None
+
+
+def _unserved(unit: EvaluatorBase, loader: Any) -> ConfigError:
+    name = next((name for name, cls in _EVALUATORS.items() if isinstance(unit, cls)), type(unit).__name__)
+    served = _task_of(loader) or (Numbers if unit._kind.HAS_LABELS else Classes)
+    advice = remedy(" Set {}.", setting("targets", unit.TARGETS))
+    if isinstance(served.LOSS, str) and name != served.LOSS:
+        advice += remedy(" Or set {}.", setting("loss_function", served.LOSS))
+    return ConfigError(f"The {name} loss needs a loader with {unit.TARGETS}.{advice}")
 
 
 def require_logits(unit: EvaluatorBase, last: Any, size: Any) -> None:
@@ -81,7 +93,7 @@ def require_logits(unit: EvaluatorBase, last: Any, size: Any) -> None:
             f"{unit} takes logits, and prediction turns those into probabilities. End the net without the "
             f"{function.removeprefix('activation_')} of {last.name!r}."
         )
-    if unit.TARGETS == "masks" and size is not None and last.output.shape[1:] != size:
+    if unit._kind.PER_PIXEL and size is not None and last.output.shape[1:] != size:
         raise ConfigError(
             f"The masks are {' x '.join(map(str, size[:-1]))} and have {size[-1]} classes, so the net must "
             f"give {size} for each sample, and its last layer {last.name!r} gives {last.output.shape[1:]}."

@@ -11,8 +11,8 @@ from veles_lite._support.ranges import require_number
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError
-from veles_lite.loader._labels import UNLABELLED
 from veles_lite.memory import Array, aligned_zeros
+from veles_lite.tasks.masks import UNLABELLED
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._scoring import class_weights as weighting
 from veles_lite.znicz._training.losses import Evaluator

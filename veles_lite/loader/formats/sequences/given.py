@@ -10,7 +10,7 @@ import numpy as np
 
 from veles_lite._engine.lengths import checked_lengths, count_steps, pad_with_nan, real_steps, refuse_gaps
 from veles_lite.error import BadFormatError
-from veles_lite.loader._findings import Findings, counted, sample_of
+from veles_lite.loader._findings import counted, sample_of
 from veles_lite.loader.formats.npy import scratch_array
 from veles_lite.loader.formats.sequences.form import Form
 from veles_lite.loader.formats.sequences.padding import Padding, padding_of, real_lengths
@@ -136,14 +136,6 @@ def zeros_like_padding(samples: np.ndarray, lengths: np.ndarray, who: str) -> st
     if max(starts, ends) > 0.5 and min(starts, ends) < 0.1:
         return f"{max(starts, ends):.0%} of {who} {'end' if ends > starts else 'start'} with 0."
     return None
-
-
-def warn_of_zeros(raw: np.ndarray, form: Form | None) -> None:
-    """Prediction takes no lengths, so one who trained with zeros and lengths may bring just the zeros."""
-    if form is None or not form.is_padded or len(set(lengths := count_steps(form.turned(raw)))) != 1:
-        return
-    if zeros := zeros_like_padding(form.turned(raw), lengths, "the sequences"):
-        Findings(doubts=[f"{zeros} If that is padding, cut it off, or pad the ends with NaN."]).warn()
 
 
 def _chunks(samples: np.ndarray) -> Iterator[slice]:

@@ -11,8 +11,9 @@ Figures = dict[str, float]
 
 
 class Metric(NamedTuple):
+    """What a figure is called, its format, and whether less of it is better."""
+
     title: str
-    #: Its format.
     spec: str
     is_error: bool = False
 
@@ -20,6 +21,7 @@ class Metric(NamedTuple):
         return format(value, self.spec)
 
 
+#: Tasks add their own.
 METRICS = {
     "accuracy": Metric("accuracy", ".2%"),
     "balanced_accuracy": Metric("balanced accuracy", ".2%"),
@@ -46,11 +48,11 @@ def leading(figures: Mapping[str, float], ranked_by: str) -> list[str]:
     """The few metrics that say most. Beside an accuracy, the F1 scores add little."""
     names = [name for name in figures if "balanced_accuracy" not in figures or not name.endswith("f1")]
     names = [name for name in names if "mean_iou" not in names or name in ("accuracy", "mean_iou")]
-    return list(dict.fromkeys([*names, *[ranked_by] * (ranked_by in figures)]))
+    return [*names, ranked_by] if ranked_by in figures and ranked_by not in names else names
 
 
 def guess_in_words(baseline: Mapping[str, float]) -> str:
-    return f"guessing the {'mean' if 'rmse' in baseline else 'majority'}"
+    return f"guessing the {'majority' if 'micro_f1' in baseline else 'mean'}"
 
 
 def of_classes(hits: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> Figures:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from veles_lite.loader._readout import likeliest
-from veles_lite.znicz._scoring import metrics
-from veles_lite.znicz._scoring.metrics import Figures
+from veles_lite.error import ConfigError
+from veles_lite.tasks import metrics
+from veles_lite.tasks.metrics import Figures
+from veles_lite.tasks.readout import likeliest
 
 #: Of one minibatch or of many: ``"sums"``, and the ``"answers"`` and ``"truth"`` where those are kept.
 Summary = dict[str, np.ndarray]
@@ -38,11 +39,11 @@ class Tally:
 
     #: The metrics that it can give, those that say most first.
     names: tuple[str, ...]
-    #: Whether it keeps all answers, so that it can choose a threshold for them afterwards.
+    #: Whether it keeps all answers, as it must to choose a threshold for them afterwards.
     keeps = False
 
     def __init__(self, shape: tuple[int, ...], usual: np.ndarray | None) -> None:
-        self._shape, self._usual = shape, usual
+        self._shape, self.usual = shape, usual
         self.clear()
 
     def clear(self) -> None:
@@ -80,6 +81,38 @@ class Tally:
         return {name: float(value) for name, value in values if value is not None and math.isfinite(value)}
 
 
+class WholeTally(Tally):
+    """Keeps all answers and targets, and has `measure` work out the metrics called `names` from them."""
+
+    keeps = True
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        usual: np.ndarray | None,
+        names: tuple[str, ...],
+        measure: Callable[[np.ndarray, np.ndarray], Figures],
+    ) -> None:
+        super().__init__(shape, usual)
+        self.names, self._measure = tuple(name for name in names if name != "accuracy"), measure
+
+    def completed(self, score: Score, threshold: float | None) -> Score:
+        if (whole := self.whole()) is None:
+            return score
+        answers, truth, baseline = whole["answers"], whole["truth"], {}
+        figures = self._measure(answers, truth)
+        if unknown := [name for name in figures if name not in ("accuracy", *self.names)]:
+            raise ConfigError(f"measure gives {unknown[0]!r}, which is not among the task's METRICS.")
+        if self.usual is not None and self.usual.size == math.prod(self._shape):
+            guesses = np.broadcast_to(self.usual.reshape(self._shape), answers.shape)
+            baseline = self._chosen(self._measure(guesses.copy(), truth), "accuracy")
+        accuracy = self._chosen(figures, "accuracy").get("accuracy", score.accuracy)
+        return dataclasses.replace(score, accuracy=accuracy, metrics=self._chosen(figures), baseline=baseline)
+
+    def _sums_of(self, answers: np.ndarray, truth: np.ndarray, threshold: float | None) -> np.ndarray:
+        return np.array([len(answers)])
+
+
 class ValueTally(Tally):
     """Numbers. Those of a picture count together, channel by channel."""
 
@@ -93,14 +126,14 @@ class ValueTally(Tally):
         own, guessed = (
             metrics.of_errors(*e, variance) for e in ((squares, sizes), (guess_squares, guess_sizes))
         )
-        baseline = {} if self._usual is None else self._chosen(guessed)
+        baseline = {} if self.usual is None else self._chosen(guessed)
         return dataclasses.replace(score, metrics=self._chosen(own), baseline=baseline)
 
     @np.errstate(over="ignore", invalid="ignore")
     def _sums_of(self, answers: np.ndarray, truth: np.ndarray, threshold: float | None) -> np.ndarray:
         channels = 1 if len(self._shape) == 2 else self._shape[-1]
         true = truth.reshape(len(truth), math.prod(self._shape) // channels, channels).astype(float)
-        guess = np.zeros(true.shape[1:]) if self._usual is None else self._usual.reshape(true.shape[1:])
+        guess = np.zeros(true.shape[1:]) if self.usual is None else self.usual.reshape(true.shape[1:])
         error, miss, offset = answers.reshape(true.shape) - true, true - guess, true - guess.mean(0)
         terms = (error**2, np.abs(error), miss**2, np.abs(miss), offset, offset**2)
         return np.array([np.full(channels, true.size // channels), *(term.sum((0, 1)) for term in terms)])
@@ -113,7 +146,8 @@ class ClassTally(Tally):
         super().__init__(shape, usual)
         self._classes, is_dense = max(2, shape[-1]), math.prod(shape[:-1]) > 1
         self.keeps = self._can_keep() and not is_dense
-        self.names = (*["mean_iou"] * is_dense, *["roc_auc"] * self.keeps, *self._of_counts)
+        first = ("mean_iou",) if is_dense else ("roc_auc",) if self.keeps else ()
+        self.names = (*first, *self._of_counts)
 
     _of_counts: tuple[str, ...] = ("balanced_accuracy", "macro_f1", "micro_f1")
 
@@ -125,7 +159,7 @@ class ClassTally(Tally):
             counts = self._sums_of(whole["answers"], whole["truth"], threshold)
             area = metrics.roc_auc(*self._yes_and_no(whole))
         figures, baseline = self._figures(*counts[:3]) | {"roc_auc": area}, {}
-        if self._usual is not None:
+        if self.usual is not None:
             guessed = self._figures(counts[1] * self._guess(), counts[1], counts[3] * self._guess())
             baseline = self._chosen(guessed | {"roc_auc": None if area is None else 0.5}, "accuracy")
         matrix = score.confusion_matrix
@@ -145,7 +179,7 @@ class ClassTally(Tally):
         return self._classes == 2
 
     def _guess(self) -> np.ndarray:
-        return np.arange(self._classes) == np.argmax(self._usual)  # type: ignore[arg-type]
+        return np.arange(self._classes) == np.argmax(self.usual)  # type: ignore[arg-type]
 
     def _yes_and_no(self, whole: Summary) -> tuple[np.ndarray, np.ndarray]:
         truth = whole["truth"].reshape(-1, 1)
@@ -171,7 +205,7 @@ class TagTally(ClassTally):
         return True
 
     def _guess(self) -> np.ndarray:
-        return np.asarray(self._usual) >= 0.5
+        return np.asarray(self.usual) >= 0.5
 
     def _yes_and_no(self, whole: Summary) -> tuple[np.ndarray, np.ndarray]:
         return whole["answers"].reshape(-1, self._classes), whole["truth"].reshape(-1, self._classes) >= 0.5

@@ -1,0 +1,27 @@
+"""The kinds of targets, a module for each. A subclass of `Task` adds another."""
+
+from veles_lite.tasks.base import Frame, Gallery, Given, Recipe, Takes, Task, expected, task_named, tasks
+from veles_lite.tasks.classes import Classes
+from veles_lite.tasks.masks import Masks
+from veles_lite.tasks.metrics import Metric
+from veles_lite.tasks.numbers import Numbers
+from veles_lite.tasks.reconstruction import Reconstruction
+from veles_lite.tasks.tags import Tags
+
+__all__ = [
+    "Classes",
+    "Frame",
+    "Gallery",
+    "Given",
+    "Masks",
+    "Metric",
+    "Numbers",
+    "Recipe",
+    "Reconstruction",
+    "Tags",
+    "Takes",
+    "Task",
+    "expected",
+    "task_named",
+    "tasks",
+]

@@ -1,0 +1,205 @@
+"""Classification: one class for each sample."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from veles_lite._support.remedies import remedy, setting
+from veles_lite._support.text import counted, listed, quoted, shortened
+from veles_lite.error import LoaderError
+from veles_lite.tasks.base import (
+    Cell,
+    Frame,
+    Gallery,
+    Given,
+    Recipe,
+    Shape,
+    Takes,
+    Task,
+    answer_source,
+    cells_of,
+    plain,
+)
+from veles_lite.tasks.metrics import Metric
+from veles_lite.tasks.readout import likeliest
+from veles_lite.tasks.tallies import ClassTally, Tally
+
+if TYPE_CHECKING:
+    from veles_lite.loader._findings import Findings
+    from veles_lite.loader.formats.dataset import Dataset
+
+MOST_CLASSES = 100_000
+#: Whole numbers are taken for classes if there are at most this many different ones.
+_MOST_GUESSED_CLASSES = 30
+_ENOUGH_SAMPLES = 10
+_LONGEST_NAME = 80
+
+
+class Classes(Task):
+    """The task ``"labels"``: one of several classes. Answers are their probabilities."""
+
+    NAME, PRIORITY = "labels", -3
+    TAKES, HAS_LABELS = Takes.CLASS, True
+    LOSS, ACTIVATION = "softmax", "softmax"
+    RECIPE = Recipe("softmax", weighs_classes=True)
+    SPEC = ".4f"
+
+    @classmethod
+    def suits(cls, dataset: Dataset) -> bool:
+        answers = np.asarray(dataset.answers)
+        if dataset.label_names or answers.dtype.kind not in "uif":
+            return True
+        try:
+            classes = np.unique(as_labels(answers)) if are_whole(answers) else None
+        except LoaderError:  # There are several numbers for each sample.
+            return False
+        if classes is None or 2 * len(classes) > len(answers):
+            return False
+        is_typed = answers.dtype.kind != "f" or answers[0].size > 1
+        are_codes = is_typed and classes[0] in (0, 1) and classes[-1] - classes[0] == len(classes) - 1
+        return bool(len(classes) <= _MOST_GUESSED_CLASSES or are_codes)
+
+    @classmethod
+    def describe(cls, dataset: Dataset, findings: Findings) -> str:
+        first, names, source = sum(dataset.class_lengths[:-1]), dataset.label_names, answer_source(dataset)
+        labels = as_labels(dataset.answers)[first:]
+        classes, places, counts = np.unique(labels, return_index=True, return_counts=True)
+        shown = [quoted(names[label]) if names else repr(label) for label in classes.tolist()]
+        if len(labels) >= _ENOUGH_SAMPLES and 2 * len(classes) > len(labels):
+            advice = remedy(" If it holds numbers, set {}.", setting("targets", "values"))
+            findings.doubt(
+                f"There are {len(classes):,} classes in {len(labels):,} samples, such as {listed(shown, 3)}. "
+                f"Is {source} what to predict?{advice}"
+            )
+        elif len(labels) >= _ENOUGH_SAMPLES and len(lone := np.flatnonzero(counts == 1)):
+            where = [f"{shown[place]} ({dataset.name_of(first + int(places[place]))})" for place in lone]
+            findings.doubt(
+                f"{counted(len(lone), 'class has', 'classes have')} only one sample: {listed(where, 3)}."
+            )
+        words = f"{source} as one of {counted(len(classes), 'class', 'classes')}: {listed(shown)}"
+        if not names and labels.dtype.kind in "ui" and len(classes) > 2:
+            words += remedy(". If they are amounts, set {}", setting("targets", "values"))
+        return words
+
+    @classmethod
+    def encode(cls, given: Given) -> tuple[np.ndarray, list[Any]]:
+        """Each sample's place among the sorted labels of the training samples, and those labels."""
+        labels, names = as_labels(given.values), given.names
+        known = np.unique(labels[given.first_training :])
+        if len(known) > MOST_CLASSES:
+            raise LoaderError(f"The labels name {len(known):,} classes; the limit is {MOST_CLASSES:,}.")
+        if missing := np.setdiff1d(labels[: given.first_training], known).tolist():
+            shown = listed([repr(names[label] if names else label) for label in missing])
+            raise LoaderError(
+                f"No training sample has the class {shown}, which the validation or test samples have. "
+                "Add some, or remove the class."
+            )
+        classes = [names[label] for label in known] if names else known.tolist()
+        return np.searchsorted(known, labels).astype(np.int32), classes
+
+    @classmethod
+    def output_shape(cls, target_shape: Shape, class_count: int) -> Shape:
+        return (class_count,)
+
+    @classmethod
+    def answer_shape(cls, output_shape: Shape, target_shape: Shape) -> Shape:
+        return (int(np.prod(output_shape)),)
+
+    def tally(self, usual: np.ndarray | None) -> Tally:
+        return super().tally(usual) if self.METRICS else ClassTally(self.shape, usual)
+
+    def has_threshold(self, is_weighted: bool) -> bool:
+        return is_weighted and self.shape == (2,) and not self.METRICS
+
+    def best_by(self, is_weighted: bool) -> str:
+        return self.tally(None).names[0] if is_weighted and not self.METRICS else super().best_by(is_weighted)
+
+    def decode(self, answers: np.ndarray) -> np.ndarray:
+        """A class number for each sample."""
+        return likeliest(answers.reshape(len(answers), self.size), self.threshold)
+
+    def columns(self) -> list[str]:
+        return ["class", "probability"] if self._names_its_outputs else super().columns()
+
+    def rows(self, answer: np.ndarray, frame: Frame | None) -> list[list[Cell]]:
+        if not self._names_its_outputs:
+            return super().rows(answer, frame)
+        label = self.decode(answer[None])[0]
+        return [[self.class_names[label], *cells_of(_chances(answer.reshape(1, -1))[0, label])]]
+
+    def record(self, answer: np.ndarray, frame: Frame | None) -> dict[str, Any]:
+        if not self._names_its_outputs:
+            return super().record(answer, frame)
+        chances = dict(zip(self.class_names, plain(_chances(answer.reshape(1, -1))[0]), strict=True))
+        name = None if np.isnan(answer).any() else self.class_names[self.decode(answer[None])[0]]
+        return {
+            "class": name,
+            "probability": None if name is None else chances[name],
+            "probabilities": chances,
+        }
+
+    def description(self) -> dict[str, Any]:
+        gives = counted(len(self.class_names), "class", "classes") if self.class_names else "numbers"
+        return super().description() | {"gives": gives}
+
+    def gallery(self, are_pictures: bool) -> Gallery | None:
+        return Gallery("mistakes", "Most confident mistakes", Metric("Confidence", ".1%"))
+
+    def judge(self, answers: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A mistake is as bad as the net is sure of another class."""
+        true, chances = np.floor(targets.reshape(-1) + 0.5).astype(int), _chances(answers)
+        others = np.where(np.arange(chances.shape[1]) == true[:, None], -1, chances).max(1)
+        may_be_wrong = (chances.argmax(1) != true) | (self.threshold is not None)
+        return np.where(may_be_wrong & (true >= 0), others, -1), true, answers
+
+    def spelled(self, value: np.ndarray) -> str:
+        return class_name(int(value), self.class_names)
+
+    @property
+    def _names_its_outputs(self) -> bool:
+        """Under a loss of the user's own, the net may give any number of values. A lone one means yes."""
+        return len(self.class_names) == max(2, self.size)
+
+    def _values(self, answer: np.ndarray, frame: Frame | None) -> np.ndarray:
+        return answer
+
+
+def class_name(label: int, class_names: list[str] | None) -> str:
+    """A class's name, cut to fit a page; or its number, if it has no name."""
+    if class_names and label < len(class_names):
+        return shortened(class_names[label], _LONGEST_NAME)
+    return str(label)
+
+
+def as_labels(values: Any) -> np.ndarray:
+    """One label a sample, from a list, a column or one-hot rows."""
+    labels = np.asarray(values)
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
+        labels = labels.argmax(1)
+    if labels.dtype.kind == "S":
+        labels = np.char.decode(labels, "utf-8", "replace")
+    if labels.ndim != 1 or (labels.dtype.kind == "f" and not are_whole(labels)):
+        numbers = setting("targets", "values")
+        advice = remedy(
+            "To predict numbers, set {} with {}.",
+            numbers,
+            setting("loss_function", "mse"),
+            otherwise=remedy("To predict numbers, set {}.", numbers),
+        )
+        raise LoaderError(
+            f"Class labels are whole numbers or text, one for each sample, and these are not. {advice}"
+        )
+    return labels.astype(np.int64) if labels.dtype.kind == "f" else labels
+
+
+def are_whole(values: np.ndarray) -> bool:
+    return bool(((np.abs(values) < 2.0**63) & (values == np.floor(values))).all())
+
+
+def _chances(answers: np.ndarray) -> np.ndarray:
+    """Those of all classes, from rows that may hold only that of yes."""
+    return answers if answers.shape[1] > 1 else np.hstack([1 - answers, answers])

@@ -1,0 +1,52 @@
+"""Regression: one number for each sample, several, or a picture of them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from veles_lite._support.remedies import remedy, setting
+from veles_lite.error import LoaderError
+from veles_lite.tasks.base import Given, Task, answer_source
+from veles_lite.tasks.classes import are_whole
+
+if TYPE_CHECKING:
+    from veles_lite.loader._findings import Findings
+    from veles_lite.loader.formats.dataset import Dataset
+
+
+class Numbers(Task):
+    """The task ``"values"``: numbers, which the loader may standardise."""
+
+    NAME, PRIORITY = "values", -4
+    IS_NORMALIZED = True
+
+    @classmethod
+    def suits(cls, dataset: Dataset) -> bool:
+        return True
+
+    @classmethod
+    def describe(cls, dataset: Dataset, findings: Findings) -> str:
+        answers = np.asarray(dataset.answers)
+        shape = " x ".join(map(str, answers.shape[1:]))
+        words = f"{answer_source(dataset)} as {'a number' if answers[:1].size == 1 else f'{shape} numbers'}"
+        if answers.dtype.kind not in "uif" or not answers.size:
+            return words
+        words += f", from {answers.min():.6g} to {answers.max():.6g}"
+        if answers.ndim == 1 and are_whole(answers):
+            return words + remedy(". If they are classes, set {}", setting("targets", "labels"))
+        has_pixels = answers.ndim > 2 and answers.shape[1:3] == dataset.samples.shape[1:3]
+        if has_pixels and answers.dtype.kind != "f":
+            return words + remedy(". If they are masks, set {}", setting("targets", "masks"))
+        return words
+
+    @classmethod
+    def encode(cls, given: Given) -> tuple[np.ndarray, list[Any]]:
+        if given.names and given.values.ndim == 1:
+            advice = remedy("Set {}.", setting("targets", "labels"))
+            raise LoaderError(f"{given.who} has classes, not numbers to predict. {advice}")
+        return super().encode(given)
+
+    def description(self) -> dict[str, Any]:
+        return super().description() | {"gives": "numbers"}

@@ -1,0 +1,33 @@
+"""Autoencoding: each sample is its own target."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from veles_lite.tasks.base import Takes, Task
+
+if TYPE_CHECKING:
+    from veles_lite.loader._findings import Findings
+    from veles_lite.loader.formats.dataset import Dataset
+
+
+class Reconstruction(Task):
+    """The task ``"input"``: the net gives back its input, as the pipeline has left it."""
+
+    NAME, PRIORITY = "input", -1
+    TAKES = Takes.NOTHING
+
+    @classmethod
+    def suits(cls, dataset: Dataset) -> bool:
+        return True
+
+    @classmethod
+    def describe(cls, dataset: Dataset, findings: Findings) -> str:
+        return (
+            "the input itself, since the data has no labels"
+            if dataset.answers is None
+            else "the input itself"
+        )
+
+    def description(self) -> dict[str, Any]:
+        return super().description() | {"gives": "numbers"}

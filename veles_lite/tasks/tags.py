@@ -1,0 +1,178 @@
+"""Tags: one or many questions of yes or no, each with a probability of its own."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from veles_lite._support.remedies import remedy, setting
+from veles_lite._support.text import counted, listed, quoted
+from veles_lite.error import LoaderError
+from veles_lite.tasks.base import (
+    Cell,
+    Frame,
+    Gallery,
+    Given,
+    Recipe,
+    Shape,
+    Takes,
+    Task,
+    answer_source,
+    cells_of,
+    plain,
+)
+from veles_lite.tasks.classes import Classes, class_name
+from veles_lite.tasks.tallies import ClassTally, TagTally, Tally
+
+if TYPE_CHECKING:
+    from veles_lite.loader._findings import Findings
+    from veles_lite.loader.formats.dataset import Dataset
+
+
+class Tags(Classes):
+    """The task ``"tags"``: yes or no for each tag. A lone question is shown as two classes."""
+
+    NAME, PRIORITY = "tags", -2
+    TAKES, HAS_LABELS = Takes.YES_OR_NO, False
+    LOSS, ACTIVATION = "binary", "sigmoid"
+    ALSO_CALLED = ("labels", "values", "masks")
+    RECIPE = Recipe(weighs_classes=True)
+
+    @classmethod
+    def suits(cls, dataset: Dataset) -> bool:
+        answers = np.asarray(dataset.answers)
+        if answers.ndim != 2 or answers.shape[1] < 2 or answers.dtype.kind not in "buif":
+            return False
+        is_one_hot = not dataset.label_names and (answers.sum(1) == 1).all()
+        return bool(np.isin(answers, (0, 1)).all() and not is_one_hot)
+
+    @classmethod
+    def describe(cls, dataset: Dataset, findings: Findings) -> str:
+        values, names = _as_tags(np.asarray(dataset.answers), dataset.label_names, dataset.name_of)
+        opening = f"{answer_source(dataset)} as yes or no"
+        if values.ndim > 2:
+            return f"{opening} at each of {' x '.join(map(str, values.shape[1:]))} places"
+        if len(shares := values.mean(0)) == 1:
+            no, yes = map(quoted, names[:2])
+            return f"{opening}, where {yes} is yes ({shares[0]:.1%}) and {no} is no"
+        return f"{opening} each, with these shares of yes: {listed([f'{share:.1%}' for share in shares])}"
+
+    @classmethod
+    def encode(cls, given: Given) -> tuple[np.ndarray, list[Any]]:
+        return _as_tags(given.values, given.names, given.name_of)
+
+    @classmethod
+    def strata(cls, targets: np.ndarray) -> np.ndarray | None:
+        """Each sample's rarest yes."""
+        if targets.ndim != 2:
+            return None
+        has = targets[:, np.argsort(targets.sum(0), kind="stable")] >= 0.5
+        return np.where(has.any(1), 1 + has.argmax(1), 0)
+
+    @classmethod
+    def output_shape(cls, target_shape: Shape, class_count: int) -> Shape:
+        return target_shape
+
+    @classmethod
+    def answer_shape(cls, output_shape: Shape, target_shape: Shape) -> Shape:
+        """As for samples, two axes are a grey picture, and so hold one question."""
+        return (*target_shape, 1) if len(target_shape) == 2 else target_shape or (1,)
+
+    def tally(self, usual: np.ndarray | None) -> Tally:
+        if self.METRICS:
+            return super().tally(usual)
+        shares = None if usual is None else usual.reshape(-1, self.shape[-1]).mean(0)
+        if self.shape[-1] > 1:
+            return TagTally(self.shape, shares)
+        return ClassTally(self.shape, None if shares is None else np.append(1 - shares, shares))
+
+    def has_threshold(self, is_weighted: bool) -> bool:
+        return True
+
+    def best_by(self, is_weighted: bool) -> str:
+        if self.METRICS:
+            return super().best_by(is_weighted)
+        return "micro_f1" if self.shape[-1] > 1 else self.tally(None).names[0]
+
+    def decode(self, answers: np.ndarray) -> np.ndarray:
+        """A truth value for each tag; for a lone question, the class 0 or 1."""
+        is_yes = answers >= (0.5 if self.threshold is None else self.threshold)
+        return is_yes if self.size > 1 else is_yes.reshape(-1).astype(np.intp)
+
+    def columns(self) -> list[str]:
+        return ["tags", *self.class_names] if self._are_several else super().columns()
+
+    def rows(self, answer: np.ndarray, frame: Frame | None) -> list[list[Cell]]:
+        if not self._are_several:
+            return super().rows(answer, frame)
+        return [["; ".join(self._tags(answer)), *cells_of(answer)]]
+
+    def record(self, answer: np.ndarray, frame: Frame | None) -> dict[str, Any]:
+        if not self._are_several:
+            return super().record(answer, frame)
+        chances = dict(zip(self.class_names, plain(answer.reshape(-1)), strict=True))
+        return {"tags": self._tags(answer), "probabilities": chances}
+
+    def description(self) -> dict[str, Any]:
+        return super().description() | ({"gives": counted(self.size, "tag")} if self._are_several else {})
+
+    def gallery(self, are_pictures: bool) -> Gallery | None:
+        if len(self.shape) > 1:
+            return Task(self.shape).gallery(are_pictures)
+        return super().gallery(are_pictures)
+
+    def judge(self, answers: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        if len(self.shape) > 1:
+            return Task(self.shape).judge(answers, targets)
+        if self.size == 1:
+            return super().judge(answers, targets)
+        return np.abs(answers - targets).max(1), targets >= 0.5, answers
+
+    def spelled(self, value: np.ndarray) -> str:
+        if len(self.shape) > 1:
+            return Task(self.shape).spelled(value)
+        if self.size == 1:
+            return super().spelled(value)
+        return listed([class_name(tag, self.class_names) for tag in np.flatnonzero(value).tolist()]) or "none"
+
+    @property
+    def _are_several(self) -> bool:
+        return len(self.class_names) == self.size > 1
+
+    def _tags(self, answer: np.ndarray) -> list[str]:
+        return list(itertools.compress(self.class_names, self.decode(answer[None]).reshape(-1)))
+
+
+def _as_tags(
+    values: np.ndarray, names: list[str] | None, name_of: Callable[[int], str]
+) -> tuple[np.ndarray, list[str]]:
+    """A number from 0 to 1 for each question, and the names: a lone question's are those of no and yes."""
+    is_numeric = values.dtype.kind in "buif"
+    is_wrong = ~((values >= 0) & (values <= 1)) if is_numeric else np.ones(values.shape, bool)
+    if values[:1].size == 1 and (names or is_wrong.any() or values.dtype == bool):
+        classes, firsts, places, counts = np.unique(values, True, True, True)
+        shown = [names[label] if names else str(label) for label in classes.tolist()]
+        if len(classes) == 2 and not (is_numeric and np.isnan(classes).any()):
+            return places.reshape(-1, 1).astype(np.float32), shown
+        if names or not is_numeric:
+            advice = remedy(
+                "For more, set {}.",
+                setting("loss_function", "softmax"),
+                otherwise=remedy("For more, set {}.", setting("targets", "labels")),
+            )
+            raise LoaderError(
+                f"Yes or no takes 2 classes, and the labels have {len(classes):,}, such as "
+                f"{shown[counts.argmin()]!r:.60} at {name_of(int(firsts[counts.argmin()]))}. {advice}"
+            )
+    if is_wrong.any():
+        place = np.unravel_index(is_wrong.argmax(), values.shape)
+        raise LoaderError(
+            f"The label {values[place].item()!r:.60} of {name_of(int(place[0]))} is neither yes nor no, "
+            "which are 1 and 0."
+        )
+    values = values.reshape(-1, 1) if values.ndim == 1 else values
+    count = 1 if values.ndim == 3 else values.shape[-1]  # As for samples, three axes are grey pictures.
+    return values.astype(np.float32), names or list(map(str, range(max(2, count))))
