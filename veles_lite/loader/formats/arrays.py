@@ -32,6 +32,7 @@ from veles_lite.loader.formats.options import Options, option
 from veles_lite.loader.formats.sequences.form import LAYOUTS, Form
 from veles_lite.loader.formats.sequences.padding import Padding
 from veles_lite.loader.formats.source import Source
+from veles_lite.tasks import Takes, expected
 
 #: Planes in front are a doubt if the last axis is at most this long, and the pictures are not square.
 _MOST_SENSORS = 16
@@ -119,15 +120,15 @@ def dataset_of_arrays(
     given: Mapping[str, Any], who: str, source: Source, layout: str | None = None
 ) -> Dataset:
     """From ``x_train``, ``y_train`` and their like. `layout` holds where the user gives none."""
-    arrays, targets = named_arrays(given, who), source.targets
+    arrays, takes = named_arrays(given, who), expected(source.targets)
     layout = source.options(ArrayOptions).layout or layout
     if layout in LAYOUTS:
         dataset = sequences.sequence_dataset(arrays, who, ArrayFormat(layout), source)
-        if sequences.has_a_class_for_each_step(dataset, targets):
-            targets = "masks"
+        if sequences.has_a_class_for_each_step(dataset, takes):
+            takes = Takes.MASK
     else:
         dataset = _of_equal_shapes(arrays, who, layout, source)
-    if targets == "masks" and dataset.answers is not None:
+    if takes is Takes.MASK and dataset.answers is not None:
         dataset.answers = sequences.unlabelled_beyond_the_ends(dataset)
         return with_masks(dataset, source)
     return dataset

@@ -17,6 +17,7 @@ from veles_lite.loader.formats.files import visible
 from veles_lite.loader.formats.options import Options, option
 from veles_lite.loader.formats.set_names import by_part, purposes, split_name
 from veles_lite.loader.formats.source import Source
+from veles_lite.tasks import Takes, expected
 
 #: (file, class name). Where no class folder holds a picture, the name is empty.
 Labelled = list[tuple[Path, str]]
@@ -75,7 +76,7 @@ def list_pictures(source: Source) -> Listing:
         files, home = [(file, inner, top) for file, top, inner in files], folder
     else:
         if splits is None:
-            named = _find_splits(tree, folder, source.targets != "input", findings)
+            named = _find_splits(tree, folder, expected(source.targets) is not Takes.NOTHING, findings)
         else:
             named = _asked_splits(splits, tree, folder)
         home = folder / named.get("train", "")

@@ -19,6 +19,7 @@ from veles_lite.loader.formats.mask_files import GREY, Mask, colour_codes, disti
 from veles_lite.loader.formats.options import Options, option
 from veles_lite.loader.formats.soft_edges import counted_values, levels_of, rounded
 from veles_lite.loader.formats.source import Source
+from veles_lite.tasks import Masks
 from veles_lite.tasks.classes import are_whole
 from veles_lite.tasks.masks import UNLABELLED
 
@@ -136,7 +137,7 @@ def numbered(dataset: Dataset, masks: list[Mask], source: Source) -> Dataset:
     legend = Legend(
         tuple(classes.tolist()), kind == "colour", kind.hex() if isinstance(kind, bytes) else None
     )
-    dataset.reader, dataset.targets = dataclasses.replace(dataset.reader, masks=legend), "masks"
+    dataset.reader, dataset.targets = dataclasses.replace(dataset.reader, masks=legend), Masks.NAME
     return dataset
 
 

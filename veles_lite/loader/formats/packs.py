@@ -23,6 +23,7 @@ from veles_lite.loader.formats.named_arrays import checked_samples
 from veles_lite.loader.formats.npy import map_npy
 from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.formats.source import Source
+from veles_lite.tasks import Masks
 from veles_lite.tasks.masks import UNLABELLED
 
 MANIFEST, _SAMPLES, _ANSWERS, _WEIGHTS = "pack.json", "samples.npy", "answers.npy", "weights.npy"
@@ -190,7 +191,7 @@ def _pack_dataset(folder: Path, manifest: dict[str, Any], findings: Findings) ->
         reader,
         lengths,
         names,
-        manifest.get("targets") or ("masks" if reader.masks else None),
+        manifest.get("targets") or (Masks.NAME if reader.masks else None),
         str(folder),
         answer_source=str(manifest.get("answer_source", "")),
         weights=weights,

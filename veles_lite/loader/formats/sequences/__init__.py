@@ -19,6 +19,7 @@ from veles_lite.loader.formats.options import Options, option
 from veles_lite.loader.formats.sequences.form import MOST_STEPS, Form
 from veles_lite.loader.formats.sequences.given import Given, is_ragged, zeros_like_padding
 from veles_lite.loader.formats.source import Source
+from veles_lite.tasks import Masks, Takes
 
 if TYPE_CHECKING:
     from veles_lite.loader.formats.arrays import ArrayFormat
@@ -86,17 +87,18 @@ def sequence_dataset(named: Mapping[str, Any], who: str, reader: ArrayFormat, so
     return dataset
 
 
-def has_a_class_for_each_step(dataset: Dataset, targets: str | None) -> bool:
+def has_a_class_for_each_step(dataset: Dataset, takes: Takes | None) -> bool:
     answers, lengths = dataset.answers, dataset.lengths
     if answers is None or lengths is None or answers.ndim != 2 or answers.dtype.kind not in "bui":
         return False
     if answers.shape[1] < lengths.max(initial=0):
         return False
     ends_with_its_sequence = np.unique(answers[~real_steps(lengths, answers.shape[1])]).tolist() == [-1]
-    if ends_with_its_sequence and targets in ("labels", "values", "tags"):
+    if ends_with_its_sequence and takes not in (None, Takes.MASK, Takes.NOTHING):
+        advice = remedy("Set {}.", setting("targets", Masks.NAME))
         raise LoaderError(
             f"The answers of {dataset.description} are as long as their sequences. They can only be "
-            f'a class for each step, which is targets="masks", not {targets!r}.'
+            f"a class for each step. {advice}"
         )
     is_one_hot = np.isin(answers, (0, 1)).all() and (answers.sum(1) == 1).all()
     steps = (
@@ -106,7 +108,7 @@ def has_a_class_for_each_step(dataset: Dataset, targets: str | None) -> bool:
     is_as_long = answers.shape[1] in steps or len(set(lengths.tolist())) > 1
     is_likely = is_as_long and not is_one_hot and lengths.max(initial=0) >= _ENOUGH_STEPS
     is_likely = is_likely and len(np.unique(answers)) <= _MOST_GUESSED_CLASSES
-    return targets is None and (ends_with_its_sequence or is_likely)
+    return takes is None and (ends_with_its_sequence or is_likely)
 
 
 def unlabelled_beyond_the_ends(dataset: Dataset) -> np.ndarray | None:
