@@ -44,8 +44,8 @@ def load_model(
 def import_model(source: Any, example: Any = None) -> Net:
     """The `Net` of an .onnx file, a ``torch.nn.Module``, a hub name, or a snapshot, run or workflow of ours.
 
-    It comes without preprocessing. `example` is a batch for its input, or a tuple of them, in the source's
-    layout. It settles the sizes that the source leaves open.
+    It comes without preprocessing, which its ``signature`` describes. `example` is a batch for its input, or
+    a tuple of them, in the source's layout. It settles the sizes that the source leaves open.
     """
     from veles_lite._importing import import_net
 

@@ -39,10 +39,12 @@ class Input:
     value_range: tuple[float, float] | None = None
     #: ``"RGB"`` or ``"BGR"``.
     channel_order: Literal["RGB", "BGR"] = "RGB"
-    #: The model takes ``(x - mean) / std``, where x is 0 to 255 for pictures, in `channel_order`.
+    #: The model takes ``(x - mean) / std``, where x is a raw sample such as bytes, in `channel_order`.
     mean: Numbers | None = None
     #: See `mean`. The two are known together.
     std: Numbers | None = None
+    #: The type of the x to which `mean` and `std` refer. Only a run on other samples than bytes changes it.
+    raw_dtype: str = "uint8"
     #: Why samples cannot be prepared as the source asks, if so. The model still runs on tensors.
     refusal: str | None = None
 

@@ -298,3 +298,18 @@ def test_a_net_of_version_2_still_takes_tensors_and_knows_its_statistics():
     signature = import_model(path).signature
     assert signature.input.mean == (127.5, 102, 76.5) and signature.input.resize is None
     assert signature.output.class_names == ("ant", "bee", "cow")
+
+
+def test_inspect_says_what_the_output_means(tmp_path, capsys):
+    MODELS["tags"](tmp_path)
+    assert main(["inspect", str(tmp_path)]) == 0
+    assert "'logits' holds independent logits: red, green, blue." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_lone_output_is_judged_alike_whatever_its_weights(seed):
+    meanings = []
+    for kind in ("all2all", "all2all_relu", "all2all_sigmoid"):
+        net = Net.from_layers([{"type": kind, "output_sample_shape": 1}], 1 + seed % 4)._changed(seed=seed)
+        meanings.append(net._with_state().signature.output.meaning)
+    assert meanings == [None, None, "independent_probabilities"]

@@ -8,6 +8,7 @@ from typing import Any
 
 from veles_lite._importing._hub import is_repository, read_repository
 from veles_lite._importing._onnx import read_onnx
+from veles_lite._support.remedies import code, remedy
 from veles_lite.net import Net
 from veles_lite.net._running import checked
 from veles_lite.snapshots._container import SnapshotError
@@ -57,9 +58,10 @@ def _read(source: Any) -> Net:
         return as_trained(without_softmax(net), stored_preprocessing(snapshot_of(source)))
     snapshot = snapshot_of(source)
     if (missing := missing_types(snapshot)) is None:
+        predicting = remedy("{}", code("load_model(..., workflow=FILE)"), otherwise="predict --workflow FILE")
         raise SnapshotError(
-            f"The net of {snapshot.path} has units that only its workflow can make. Predict with "
-            "load_model(..., workflow=FILE), or train on with --start-from."
+            f"The net of {snapshot.path} has units that only its workflow can make. Use {predicting}, "
+            "or train on with --start-from."
         )
     if missing:
         raise SnapshotError(

@@ -179,7 +179,7 @@ def _of_transformers(config: Mapping[str, Any], processor: Mapping[str, Any], la
 def _refused(keys: NotCarriedOut, label: str) -> Input:
     return Input(
         refusal=f"{label} asks for a preprocessing that veles_lite does not carry out: {keys}. "
-        "Prepare the pictures with the model's own library, and give the model those arrays."
+        "Prepare its inputs with the model's own library, and give the model those arrays."
     )
 
 

@@ -17,7 +17,7 @@ from veles_lite.signature import Input, Output, Signature
 
 _End = TypeVar("_End", Input, Output)
 #: The fields that the net itself cannot tell.
-_OF_INPUTS = ("resize", "value_range", "channel_order", "mean", "std", "refusal")
+_OF_INPUTS = ("resize", "value_range", "channel_order", "mean", "std", "raw_dtype", "refusal")
 _OF_OUTPUTS = ("meaning", "class_names", "threshold", "mean", "std")
 
 
@@ -25,7 +25,9 @@ def with_types(net: Net, dtypes: Sequence[np.dtype]) -> Net:
     """`net`, whose inputs have `dtypes` in the source. A model that takes bytes scales them itself."""
     signature = net.signature
     inputs = tuple(
-        dataclasses.replace(each, dtype=dtype.name, **({"mean": 0, "std": 1} if dtype == np.uint8 else {}))
+        dataclasses.replace(each, dtype="uint8", mean=0, std=1)
+        if dtype == np.uint8
+        else dataclasses.replace(each, dtype=dtype.name)
         for each, dtype in zip(signature.inputs, dtypes, strict=True)
     )
     return net._with_signature(dataclasses.replace(signature, inputs=inputs))

@@ -10,10 +10,12 @@ from veles_lite._support.text import table
 from veles_lite.error import UserError
 from veles_lite.finetuning import _recipe
 from veles_lite.finetuning._backbone import Backbone, open_backbone, picture_shape
+from veles_lite.loader._findings import listed
 from veles_lite.loader.formats.tables import TableFormat
 from veles_lite.net import Net
 from veles_lite.net._heads import classifier_of
 from veles_lite.net._table import parameter_count
+from veles_lite.signature import Output
 from veles_lite.snapshots._container import BEST
 
 _FILES_OF_A_MODEL = (BEST, "model*.safetensors", "model.onnx", "onnx/*.onnx")
@@ -33,7 +35,16 @@ def about_model(source: str, size: Any) -> list[str]:
     net = backbone.net
     count = sum(map(parameter_count, net.nodes))
     opening = f"Model: {source}, with {len(net.nodes):,} layers and {count:,} parameters."
-    return [opening, "", _ends(net), "", str(net), "", *_fine_tuning(backbone)]
+    return [
+        opening,
+        "",
+        _ends(net),
+        *_meaning(net.signature.output),
+        "",
+        str(net),
+        "",
+        *_fine_tuning(backbone),
+    ]
 
 
 def _ends(net: Net) -> str:
@@ -46,6 +57,13 @@ def _ends(net: Net) -> str:
     return table(rows, "<<<<")
 
 
+def _meaning(output: Output) -> list[str]:
+    if output.meaning is None:
+        return []
+    names = f": {listed(output.class_names)}" if output.class_names else ""
+    return [f"{output.name!r} holds {output.meaning.replace('_', ' ')}{names}."]
+
+
 def _fine_tuning(backbone: Backbone) -> list[str]:
     try:
         picture_shape(backbone.net)
@@ -54,8 +72,10 @@ def _fine_tuning(backbone: Backbone) -> list[str]:
         return [str(error)]
     old, source = classifier_of(backbone.net), _recipe.new_head_of(net).inputs[0]
     change = "adds a head" if old is None else f"replaces the head {old.name!r}"
+    names = backbone.net.signature.output.class_names
     facts = [
         f"It {change}, which reads {_shape(net._value(source).sample_shape)[4:]} features from {source!r}.",
+        "It keeps the old head if that has all of the data's classes by name." if names else None,
         *_recipe.about_pictures(backbone, {}),
         f"The head learns first, and then the body at a rate of {_recipe.body_rate(net):g}.",
     ]

@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from veles_lite.net._net import Net
 
 #: The sizes of the values with which an output is probed. The largest drive any logit out of 0 to 1.
-_SCALES = (1000, 1, 30, 1000, 0.1, 30, 1000, 3)
-#: Large maps get fewer probes, since each pixel is one.
-_PROBED_VALUES = 2**20
+_SCALES = (1000, 1, 30, 1000)
+#: Beyond the first number of values in a sample there is only one probe, and beyond the second none.
+_USUAL_VALUES, _MOST_VALUES = 2**20, 2**28
 #: It allows for a clamp, and for a softmax in 16-bit floats.
 _TOLERANCE = 2e-3
 
@@ -77,14 +77,16 @@ def _layout(theirs: Arrangement, ours: Value) -> str | None:
 def _probed(net: Net, layer: str) -> Meaning | None:
     """What the values of `layer` are for very different inputs, whichever layers compute them."""
     tail = _tail(net, layer)
-    shapes = [value.sample_shape for value in tail.inputs.values()]
     shape = net._value(layer).sample_shape
-    count = max(1, _PROBED_VALUES // max(map(math.prod, [shape, *shapes])))
-    random = np.random.default_rng(0)
-    batches = [
-        np.stack([random.standard_normal(each, np.float32) * scale for scale in _SCALES[:count]])
-        for each in shapes
-    ]
+    size = sum(math.prod(tail._value(name).sample_shape) for name in (*tail.inputs, *tail._nodes))
+    if size > _MOST_VALUES:
+        return None
+    random, batches = np.random.default_rng(0), []
+    for value in tail.inputs.values():
+        scales = _SCALES[: max(1, _USUAL_VALUES // size)]
+        half = np.stack([random.standard_normal(value.sample_shape, np.float32) * each for each in scales])
+        # With its opposite, even a lone logit takes both signs. A map has many, and needs no second one.
+        batches.append(half if size > _USUAL_VALUES else np.concatenate([half, -half]))
     try:
         with np.errstate(all="ignore"):
             values = tail.run(*batches, device="numpy")
@@ -99,8 +101,8 @@ def _probed(net: Net, layer: str) -> Meaning | None:
         return "logits" if _sum_to_one(np.exp(rows)) else None
     if _sum_to_one(rows):
         return "probabilities"
-    # A mean of rectified values, or a constant, may lie in this range by chance, but it does not span it.
-    return "independent_probabilities" if rows.min() < 0.25 and rows.max() > 0.75 else None
+    # Values that hardly depend on the input may lie in this range by chance.
+    return "independent_probabilities" if np.ptp(rows, axis=0).max() > 0.1 else None
 
 
 def _sum_to_one(rows: np.ndarray) -> bool:

@@ -11,7 +11,6 @@ import numpy as np
 
 from veles_lite.net._value import Value
 from veles_lite.signature import Signature
-from veles_lite.sizing import Sizing
 
 if TYPE_CHECKING:
     from veles_lite.net._net import Net
@@ -86,17 +85,6 @@ class Source:
     #: What is known of the net's ends so far. `Net.signature` completes it.
     signature: Signature = dataclasses.field(default_factory=Signature)
 
-    @property
-    def pictures(self) -> dict[str, Any]:
-        """The signature in the form that some callers have yet to give up."""
-        if not self.signature.inputs or (taken := self.signature.input).mean is None:
-            return {}
-        found = {"mean": np.array(taken.mean) / 255, "std": np.array(taken.std) / 255}
-        if isinstance(sizing := taken.resize, Sizing):
-            found["size"] = sizing.size
-            found["crop_fraction"] = None if sizing.fit == "stretch" else sizing.size[0] / sizing.scaled[0]
-        return found | {"class_names": self.signature.outputs and self.signature.output.class_names}
-
     def changed(self, **fields: Any) -> Source:
         return dataclasses.replace(self, **fields)
 
@@ -127,12 +115,12 @@ def carried(old: Net, new: Net) -> Source:
         if before in source.inputs:
             inputs[now] = _for_samples(source.inputs[before], old._value(before), new._value(now))
     for name in (name for name in source.outputs if name in new):
-        theirs, ours = source.outputs[name], new._value(name)
+        end, ours = source.outputs[name], new._value(name)
         if name in old and old[name].output is None:  # A new head keeps the layout of the old one.
-            arranged = Arrangement.channels_first if len(theirs.order) > 1 else Arrangement.alike
-            outputs[name] = arranged(theirs.name, ours.sample_shape)
+            arranged = Arrangement.channels_first if len(end.order) > 1 else Arrangement.alike
+            outputs[name] = arranged(end.name, ours.sample_shape)
         else:
-            outputs[name] = _for_samples(theirs, old._value(name), ours)
+            outputs[name] = _for_samples(end, old._value(name), ours)
     arrays = {key: theirs for key, theirs in source.arrays.items() if key.partition("/")[0] in new}
     for node in new.nodes:
         for key, shape in ((f"{node.name}/{name}", shape) for name, shape in node.parameters.items()):

@@ -54,8 +54,8 @@ def announce(repo_id: str, revision: str | None) -> None:
         files = (_MODEL_FILE, "config.json")
         if any(isinstance(hub.try_to_load_from_cache(repo_id, x, revision=revision), str) for x in files):
             level = logging.INFO
-    how = "taken from the hub, or from its cache" if level == logging.INFO else "downloaded from the hub"
-    logging.getLogger("veles_lite").log(level, "%s is no local file or folder, so it is %s.", repo_id, how)
+    how = "is taken from the hub's cache" if level == logging.INFO else "has to be downloaded from the hub"
+    logging.getLogger("veles_lite").log(level, "%s is no local file or folder, so it %s.", repo_id, how)
 
 
 def hub_failure(what: str, repo_id: str, error: Exception) -> LoaderError:

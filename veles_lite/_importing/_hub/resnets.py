@@ -94,7 +94,7 @@ def read_resnet(checkpoint: Checkpoint, form: Form, example: Any, usual_size: tu
     if others or batch.ndim != 4 or batch.shape[1:2] != channels:
         raise BadFormatError(
             f"{checkpoint.label} takes one example, of the shape (batch, {', '.join(map(str, channels))}, "
-            f"height, width), not {batch.shape}{' and more' * bool(others)}."
+            f"height, width), not {batch.shape}{' and more' if others else ''}."
         )
 
     def read(graph: Graph) -> None:

@@ -53,7 +53,9 @@ def as_exported(preprocessing: Preprocessing) -> Signature:
     meaning = _MEANINGS.get(preprocessing.targets, (None, None))[1]
     names = preprocessing.class_names and tuple(preprocessing.class_names)
     output = Output(meaning=meaning, class_names=names or None, threshold=preprocessing.threshold)
-    return Signature((Input(mean=0, std=1, **_decoding(preprocessing)),), (output,))
+    return Signature(
+        (Input(mean=0, std=1, raw_dtype=preprocessing.raw_dtype, **_decoding(preprocessing)),), (output,)
+    )
 
 
 def preprocessing_for(net: Net) -> Preprocessing | None:
@@ -62,7 +64,7 @@ def preprocessing_for(net: Net) -> Preprocessing | None:
     taken, given, x = signature.input, signature.output, next(iter(net.inputs.values()))
     if taken.size is None or taken.resize is None or taken.mean is None or taken.refusal:
         return None
-    if len(net.inputs) > 1 or x.axes != "NHWC" or not taken.takes_pictures:
+    if len(net.inputs) > 1 or x.axes != "NHWC" or not taken.takes_pictures or taken.raw_dtype != "uint8":
         return None
     names, threshold = None, given.threshold
     if given.targets != "values":
@@ -86,8 +88,6 @@ def preprocessing_for(net: Net) -> Preprocessing | None:
 
 def _statistics(preprocessing: Preprocessing, takes_pictures: bool) -> dict[str, Any]:
     """What the pipeline amounts to, unless it does more to samples than size and normalise them."""
-    if takes_pictures and preprocessing.raw_dtype != "uint8":
-        return {}
     mean, std, order, is_normalized = np.zeros(()), np.ones(()), "RGB", False
     for step in preprocessing.pipeline:
         if (kind := step["type"]) == Normalize.MAPPING:
@@ -98,7 +98,9 @@ def _statistics(preprocessing: Preprocessing, takes_pictures: bool) -> dict[str,
             order = "BGR"
         elif kind not in (*_SIZING, Convert.MAPPING) and (kind != ToLayout.MAPPING or is_normalized):
             return {}
-    return {"mean": mean, "std": std, "channel_order": order}
+    if takes_pictures and preprocessing.raw_dtype != "uint8" and not is_normalized:
+        return {}  # The pictures came prepared, presumably as the net's source asks.
+    return {"mean": mean, "std": std, "raw_dtype": preprocessing.raw_dtype, "channel_order": order}
 
 
 def _decoding(preprocessing: Preprocessing) -> dict[str, Any]:
