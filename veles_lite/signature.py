@@ -156,13 +156,6 @@ class Output:
         """What has yet to turn it into probabilities: ``"softmax"``, ``"sigmoid"`` or nothing."""
         return {"logits": "softmax", "independent_logits": "sigmoid"}.get(self.meaning or "")
 
-    @property
-    def targets(self) -> str:
-        """The kind of targets that it answers, as the loader's setting of that name."""
-        if self.meaning in ("logits", "probabilities"):
-            return "masks" if self.is_map else "labels"
-        return "values" if self.meaning in (None, "numbers") or self.is_map else "tags"
-
 
 @dataclasses.dataclass(frozen=True)
 class Signature:

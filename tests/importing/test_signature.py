@@ -313,3 +313,24 @@ def test_a_lone_output_is_judged_alike_whatever_its_weights(seed):
         net = Net.from_layers([{"type": kind, "output_sample_shape": 1}], 1 + seed % 4)._changed(seed=seed)
         meanings.append(net._with_state().signature.output.meaning)
     assert meanings == [None, None, "independent_probabilities"]
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+def test_a_net_for_pictures_still_takes_its_sources_tensors(by_name, tmp_path):
+    MODELS["bgr"](tmp_path)
+    net, x = import_model(tmp_path), np.random.default_rng(0).standard_normal((2, 3, 32, 32), np.float32)
+    assert_close(
+        load_model(tmp_path if by_name else net, device="numpy").predict(x), net.run(x, device="numpy")
+    )
+
+
+def test_a_published_segmentation_model_gives_masks_at_the_pictures_size(tmp_path):
+    module = Ending(lambda a, b: a)
+    module.one.weight.data, module.one.bias.data = torch.eye(3)[..., None, None], torch.zeros(3)
+    config = NAMES | {"model_type": "segformer", "architectures": ["SegformerForSemanticSegmentation"]}
+    write(tmp_path, None, config=config, preprocessor_config={"size": 16})
+    exported(module, torch.zeros(1, 3, 16, 16), tmp_path / "model.onnx")
+    classes = np.repeat([[2] * 16 + [1] * 48], 20, 0)
+    model = load_model(tmp_path, device="numpy")
+    (mask,) = model.predict_classes(Image.fromarray(255 * np.eye(3, dtype=np.uint8)[classes]))
+    assert model.class_names == ["red", "green", "blue"] and np.array_equal(mask, classes)

@@ -68,4 +68,7 @@ def _read(source: Any) -> Net:
             f"{snapshot.path} has the layer types {missing}: import the module that defines them."
         )
     net, preprocessing = without_softmax(stored_net(snapshot)), stored_preprocessing(snapshot)
-    return net if preprocessing is None and snapshot.data is None else as_trained(net, preprocessing)
+    if preprocessing is None and snapshot.data is None:
+        return net
+    with snapshot.trusting():
+        return as_trained(net, preprocessing)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from veles_lite.error import ConfigError
 from veles_lite.loader import CenterCrop, Convert, Normalize, Preprocessing, Resize, ReverseChannels, ToLayout
 from veles_lite.loader.formats.pictures import PictureFormat
 from veles_lite.loader.pipeline.operation import as_operation
@@ -14,13 +15,13 @@ from veles_lite.loader.pipeline.stages import plan
 from veles_lite.net import Net
 from veles_lite.signature import Input, Meaning, Output, Signature
 from veles_lite.sizing import Sizing
+from veles_lite.tasks import Classes, Masks, Numbers, Tags, Takes, Task, task_named
 
-#: What a net gives for each kind of targets, before and after its activation.
-_MEANINGS: dict[str, tuple[Meaning, Meaning]] = {
-    "labels": ("logits", "probabilities"),
-    "masks": ("logits", "probabilities"),
-    "tags": ("independent_logits", "independent_probabilities"),
-    "values": ("numbers", "numbers"),
+#: What a net gives before and after each activation.
+_MEANINGS: dict[str | None, tuple[Meaning, Meaning]] = {
+    "softmax": ("logits", "probabilities"),
+    "sigmoid": ("independent_logits", "independent_probabilities"),
+    None: ("numbers", "numbers"),
 }
 _SIZING = (Resize.MAPPING, CenterCrop.MAPPING)
 
@@ -31,12 +32,12 @@ def as_trained(net: Net, preprocessing: Preprocessing | None) -> Net:
     if preprocessing is None:  # Its own loader does not tell the classes, which may be other ones by now.
         return net._with_signature(signature.with_output(class_names=None))
     if statistics := _statistics(preprocessing, signature.input.takes_pictures):
-        signature = signature.with_input(refusal=None, **statistics)
-    if decoding := _decoding(preprocessing):
-        signature = signature.with_input(**decoding)
+        signature = signature.with_input(refusal=None, **statistics, **_decoding(preprocessing))
+    else:  # A signature cannot tell all that was done to the pictures.
+        signature = signature.with_input(resize=None)
     found, scale = signature.output, preprocessing.target_normalizer
     # A net that ends in its own softmax or sigmoid does so whatever it has learnt.
-    meaning = found.meaning if found.is_probability else _MEANINGS.get(preprocessing.targets, (None, None))[0]
+    meaning = found.meaning if found.is_probability else _meanings(preprocessing)[0]
     return net._with_signature(
         signature.with_output(
             meaning=meaning,
@@ -50,7 +51,7 @@ def as_trained(net: Net, preprocessing: Preprocessing | None) -> Net:
 
 def as_exported(preprocessing: Preprocessing) -> Signature:
     """The signature of a graph that holds `preprocessing`, but for its resizing."""
-    meaning = _MEANINGS.get(preprocessing.targets, (None, None))[1]
+    meaning = _meanings(preprocessing)[1]
     names = preprocessing.class_names and tuple(preprocessing.class_names)
     output = Output(meaning=meaning, class_names=names or None, threshold=preprocessing.threshold)
     return Signature(
@@ -66,10 +67,10 @@ def preprocessing_for(net: Net) -> Preprocessing | None:
         return None
     if len(net.inputs) > 1 or x.axes != "NHWC" or not taken.takes_pictures or taken.raw_dtype != "uint8":
         return None
-    names, threshold = None, given.threshold
-    if given.targets != "values":
+    task, names, threshold = _task_of(given), None, given.threshold
+    if task.ACTIVATION is not None:
         names = list(given.class_names or map(str, range(given.channels)))
-    if given.targets == "tags" and threshold is None:
+    if task is Tags and threshold is None:
         threshold = 0.5
     return Preprocessing(
         x.sample_shape,
@@ -77,13 +78,27 @@ def preprocessing_for(net: Net) -> Preprocessing | None:
         x.sample_shape,
         PictureFormat(taken.size, taken.channels, taken.resize, taken.value_range),
         taken.pipeline(),
-        given.targets,
+        task.NAME,
         names,
         None if given.mean is None else Normalize(given.mean, given.std),
         net.dtype,
         given.activation,
         threshold,
     )
+
+
+def _task_of(output: Output) -> type[Task]:
+    if output.meaning in _MEANINGS["softmax"]:
+        return Masks if output.is_map else Classes
+    return Tags if output.meaning in _MEANINGS["sigmoid"] and not output.is_map else Numbers
+
+
+def _meanings(preprocessing: Preprocessing) -> tuple[Meaning | None, Meaning | None]:
+    try:
+        task = task_named(preprocessing.targets)
+    except ConfigError:  # It is a user's task, whose module need not be imported to use the net.
+        return _MEANINGS[preprocessing.activation] if preprocessing.activation else (None, None)
+    return (None, None) if task.TAKES is Takes.NOTHING else _MEANINGS[task.ACTIVATION]
 
 
 def _statistics(preprocessing: Preprocessing, takes_pictures: bool) -> dict[str, Any]:
