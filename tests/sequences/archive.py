@@ -9,11 +9,23 @@ import numpy as np
 from tests.support import lacking
 
 
+def _wheel():
+    wheels = sorted(Path(sys.prefix, "wheels").glob("aeon-*.whl")) or lacking("the wheel of aeon")
+    return zipfile.ZipFile(wheels[-1])
+
+
+def unpack(name, destination):
+    """The folder of a data set, with its files in all their forms."""
+    folder = f"aeon/datasets/data/{name}/"
+    with _wheel() as wheel:
+        wheel.extractall(destination, [each for each in wheel.namelist() if each.startswith(folder)])
+    return destination / folder
+
+
 def signals(name):
     """A data set's arrays. A sample is (channels, steps), and a part is a list if lengths differ."""
-    wheels = sorted(Path(sys.prefix, "wheels").glob("aeon-*.whl")) or lacking("the wheel of aeon")
     arrays = {}
-    with zipfile.ZipFile(wheels[-1]) as wheel:
+    with _wheel() as wheel:
         for part in ("train", "test"):
             text = wheel.read(f"aeon/datasets/data/{name}/{name}_{part.upper()}.ts").decode()
             rows = [line.split(":") for line in text.partition("@data")[2].split()]

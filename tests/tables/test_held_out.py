@@ -1,7 +1,5 @@
 """What validation needs of a table: its times and groups, and fills that know only the training rows."""
 
-import dataclasses
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -112,7 +110,7 @@ def test_a_stored_run_keeps_its_label_its_counter_and_its_last_row(file):
     names = ["label", "count", "a", "b"]
     earlier = {"kind": "table", "all_columns": names, "columns": names[:3], "categories": [None] * 3}
     earlier = stored_reader(earlier | {"has_header": True, "label_column": "b"})
-    with resuming(StoredRun(earlier, [0, 1, 12], None)):
+    with resuming(StoredRun(earlier, "values", [0, 1, 12], None)):
         dataset = opened(path)
         with pytest.raises(LoaderError, match="stored run predicts 'b', and not 'a'"):
             opened(path, label_column="a")
@@ -123,5 +121,15 @@ def test_a_stored_run_keeps_its_label_its_counter_and_its_last_row(file):
         *map(list, rows),
         list(np.sum(rows, 0)),
     ]
-    with resuming(StoredRun(dataclasses.replace(today.reader), [0, 1, 11], None)):
+    with resuming(StoredRun(today.reader, "labels", [0, 1, 11], None)):
         np.testing.assert_array_equal(values_of(opened(path).samples), values_of(today.samples))
+
+
+@pytest.mark.parametrize(
+    ("names", "cells"),
+    [("year,month,day,hour", "{0.year},{0.month},{0.day},{0.hour}"), ("Date,Time", "{0:%F},{0:%H.%M.%S}")],
+)
+def test_a_time_in_several_columns_is_one(file, names, cells):
+    hours = pd.date_range("2019-12-29", periods=300, freq="7h")
+    (days,) = opened(file([f"{names},y", *(f"{cells.format(x)},{x.hour % 2}" for x in hours)])).times.values()
+    assert (np.diff(days) > 0).all() and np.abs(days - 18259 - np.arange(300) * 7 / 24).max() < 3

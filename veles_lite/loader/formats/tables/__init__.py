@@ -63,6 +63,15 @@ class TableFormat(Format):
     sequences: ArrayFormat | None = dataclasses.field(default=None, metadata={"record": Format})
 
     @classmethod
+    def claims(cls, file: File) -> bool:
+        """An upload may have no name."""
+        return super().claims(file) or (isinstance(file, Upload) and file.content.startswith(files.MAGIC))
+
+    def takes(self, file: File) -> bool:
+        """The .ts and ARFF files that hold several series in a row are left to their own format."""
+        return self.claims(file) and not files.holds_series(file)
+
+    @classmethod
     def recognises(cls, source: Source) -> bool:
         if source.arrays is not None:
             return any(is_frame(x) and standard_name(name) == "x_train" for name, x in source.arrays.items())
@@ -73,21 +82,29 @@ class TableFormat(Format):
         if source.arrays is not None:
             return datasets.frames_dataset(named_arrays(source.arrays, str(source)), source, cls)
         files.take_parts(source, parts := cls._parts(source) or {"train": source.path})
-        return datasets.table_dataset(parts, source, source.options(TableOptions), source.targets, cls)
+        options = source.options(TableOptions)
+        given = files.with_sheets(parts, options, source.findings)
+        return datasets.table_dataset(given, source, options, source.targets, cls)
 
     @classmethod
     def _parts(cls, source: Source) -> dict[str, Path]:
         """The file for "train", and any for "valid" and "test"; or nothing."""
         if not source.is_folder:
             return {"train": source.path} if cls.claims(source.path) else {}
-        # A stored run of text files goes on with them, though a workbook lies beside them.
-        stored = datasets.stored_table(source, cls)
-        suffixes = files.TEXT_SUFFIXES if stored and stored.dialect.get("delimiter", ",") else cls.SUFFIXES
-        if parts := files.parts_in(source, suffixes):
+        stored, suffixes = datasets.stored_table(source, cls), cls.SUFFIXES
+        if source.stored is not None and stored is None and source.pictures:
+            return {}
+        if stored is not None and stored.dialect.get("delimiter", ","):
+            suffixes = files.TEXT_SUFFIXES  # The run goes on with them, though a workbook lies beside them.
+        parts = files.parts_in(source, suffixes)
+        # Several folders of pictures are classes, unless the table names those pictures.
+        if parts and (stored is not None or len({picture.parent for picture in source.pictures}) < 2):
             return parts
-        tables = [file for file in source.beside() if file.name.lower().endswith(suffixes)]
+        tables = (
+            [parts["train"]] if parts else [x for x in source.beside() if x.name.lower().endswith(suffixes)]
+        )
         if source.pictures and len(tables) == 1 and _names_pictures(tables[0], source):
-            return {"train": tables[0]}
+            return parts or {"train": tables[0]}
         return {}
 
     @classmethod

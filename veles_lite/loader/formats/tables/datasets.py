@@ -17,7 +17,7 @@ from veles_lite.loader.formats.named_arrays import groups_in, weights_in
 from veles_lite.loader.formats.pictures import PictureFormat, PictureOptions, picture_dataset
 from veles_lite.loader.formats.source import Source
 from veles_lite.loader.formats.tables import answers, cells, cleaning, learning, schema, steps
-from veles_lite.loader.formats.tables.files import is_archived, read_table
+from veles_lite.loader.formats.tables.files import Part, is_archived, read_table
 from veles_lite.loader.formats.tables.fitting import Refit
 from veles_lite.loader.formats.tables.frames import frame_table
 from veles_lite.loader.formats.tables.further import Matched, further_table, match_columns
@@ -33,27 +33,29 @@ if TYPE_CHECKING:
 
 
 def table_dataset(
-    given: Mapping[str, Path | Table],
+    given: Mapping[str, Part | Table],
     source: Source,
     options: TableOptions,
     targets: str | None,
     record: type[TableFormat],
 ) -> Dataset:
-    """`given` has a path or a `Table` for "train", and perhaps for "valid" and "test"."""
+    """`given` has a file or a `Table` for "train", and perhaps for "valid" and "test"."""
     findings, stored = source.findings, stored_table(source, record)
     train = given["train"]
     if stored is None:
-        train = read_table(train, training_request(source, options)) if isinstance(train, Path) else train
+        if isinstance(train, Part):
+            train = read_table(
+                train.file, _training_request(source, dataclasses.replace(options, sheet=train.sheet))
+            )
         learnt = learning.learn(train, source, options, targets, record)
     else:
-        train = further_table(train, stored, options, findings) if isinstance(train, Path) else train
+        train = _further(train, stored, options, findings)
         learnt = learning.as_stored(train, stored, options, targets, findings)
     reader, labels, _ = learnt
     _take_pictures(train, reader, source)
     parts: dict[str, Matched] = {}
     for part in (part for part in ("test", "valid") if part in given):
-        table = given[part]
-        table = further_table(table, reader, options, findings) if isinstance(table, Path) else table
+        table = _further(given[part], reader, options, findings)
         _take_pictures(table, reader, source)
         if (matched := _labelled(table, learnt, options, findings)) is not None:
             parts[part] = matched
@@ -75,7 +77,7 @@ def table_dataset(
         else:
             refit = _refit_of(parts, reader, options, findings, keeps_inputs=source.targets == "input")
             dataset = Dataset(refit.samples, None, reader, lengths, refit=None if stored else refit)
-        dataset.name_of = _RowNames([(table.who, table.rows) for table in tables])
+        dataset.name_of = RowNames([(table.who, table.rows) for table in tables])
     dataset.answers, dataset.label_names = None if values is None else values[kept], names
     dataset.times = {name: days[kept] for name, days in times_of(tables, options.date_format).items()}
     if options.weight_column is not None:
@@ -128,7 +130,7 @@ def stored_table(source: Source, record: type[TableFormat]) -> TableFormat | Non
     return reader if isinstance(reader, record) else None
 
 
-def training_request(source: Source, options: TableOptions) -> Request:
+def _training_request(source: Source, options: TableOptions) -> Request:
     named = (
         *options.label_columns,
         *options.categorical_columns,
@@ -137,6 +139,12 @@ def training_request(source: Source, options: TableOptions) -> Request:
     )
     names = [name for name in named if isinstance(name, str)]
     return Request(options, source.findings, names, has_sequences=learning.asked_layout(source) is not None)
+
+
+def _further(given: Part | Table, reader: TableFormat, options: TableOptions, findings: Findings) -> Table:
+    if isinstance(given, Table):
+        return given
+    return further_table(given.file, reader, dataclasses.replace(options, sheet=given.sheet), findings)
 
 
 def _labelled(table: Table, learnt: Learnt, options: TableOptions, findings: Findings) -> Matched | None:
@@ -215,7 +223,7 @@ def _declared_targets(learnt: Learnt, values: np.ndarray) -> str | None:
 
 
 @dataclasses.dataclass
-class _RowNames:
+class RowNames:
     """Names a sample by its table and row, without keeping the table."""
 
     parts: list[tuple[str, np.ndarray]]

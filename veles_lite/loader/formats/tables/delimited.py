@@ -58,7 +58,8 @@ def _evidence(lines: list[str], delimiter: str, request: Request) -> tuple[bool,
     """
     if not (head := [cells for _, cells in first_rows(_until_a_fault(lines, delimiter))]):
         return False, False, False, -1
-    width, has_names = usual(list(map(len, head))), row_with(request.names, head) is not None
+    width = max(map(len, head)) if request.has_sequences else usual(list(map(len, head)))
+    has_names = row_with(request.names, head) is not None
     if width == 1:
         below = [cells[0] for cells in head[len(head) // 2 :]]
         has_commas = (request.options.decimal or request.decimal) == ","
@@ -67,7 +68,7 @@ def _evidence(lines: list[str], delimiter: str, request: Request) -> tuple[bool,
     whole = sum(is_number(cell) or form_of(cell) == "date" for cell in figures) / max(1, len(figures))
     first = next(cells for cells in head if len(cells) == width)
     is_header = all(first[: length(first)]) and not any(map(_FIGURE.match, first))
-    even = sum(len(cells) == width for cells in head) / len(head)
+    even = 1 if request.has_sequences else sum(len(cells) == width for cells in head) / len(head)
     return has_names, False, is_header and bool(whole or (figures and delimiter != " ")), even + whole
 
 
@@ -77,10 +78,12 @@ def _until_a_fault(lines: list[str], delimiter: str) -> Iterator[Row]:
 
 
 def _padded(rows: list[Row], file: File) -> Iterator[Row]:
-    """Sequences may differ in length."""
-    width = max((len(cells) for _, cells in rows), default=0)
-    require_within_limit(width * len(rows), file)
-    return ((row, cells + [""] * (width - len(cells))) for row, cells in rows)
+    """Sequences may differ in length. A short one is filled up with gaps, not to be taken for a title."""
+    width = max((length(cells) for _, cells in rows), default=0)
+    require_within_limit(4 * width * len(rows), file)
+    for row, cells in rows:
+        end = length(cells)
+        yield row, cells[:end] + ["NaN" if any(map(is_number, cells)) else ""] * (width - end)
 
 
 def _rows(file: File, lines: list[str], delimiter: str) -> Iterator[Row]:

@@ -3,32 +3,82 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple, Protocol
 
-from veles_lite.loader._findings import counted, listed
+from veles_lite.loader._findings import Findings, counted, listed, quoted
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.set_names import by_part, purposes
 from veles_lite.loader.formats.source import Source
-from veles_lite.loader.formats.tables import delimited
+from veles_lite.loader.formats.tables import arff, delimited, parquet, workbook
+from veles_lite.loader.formats.tables.options import TableOptions
 from veles_lite.loader.formats.tables.table import Table
-from veles_lite.loader.formats.tables.text import Request
+from veles_lite.loader.formats.tables.text import Request, opening_of
 
 TEXT_SUFFIXES = tuple(f".{name}{gz}" for name in ("csv", "tsv", "tab", "txt", "data") for gz in ("", ".gz"))
-SUFFIXES = TEXT_SUFFIXES
+#: The last three are claimed in order to say how to convert them.
+_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
+SUFFIXES = (*TEXT_SUFFIXES, ".arff", ".parquet", *_WORKBOOK_SUFFIXES)
+_PARQUET, _WORKBOOK = b"PAR1", b"PK\3\4"
+MAGIC = _PARQUET, _WORKBOOK
+_SERIES = re.compile(rb"(?im)^[ \t]*@(problemname\s|(class|target)label\s|attribute\s.{1,200}\srelational\b)")
+_ARFF = re.compile(rb"(?im)^@attribute\s")
 #: The time-series archives give a data set in several forms. The first of them says the most.
 _ARCHIVE_FORMS = ("ts", "arff", "tsv", "txt")
 _ARCHIVED = re.compile(rf"(?P<name>.+)_(TRAIN|TEST)\.({'|'.join(_ARCHIVE_FORMS)})")
 
 
+class _Reader(Protocol):
+    """The module that reads one kind of file."""
+
+    def read(self, file: File, request: Request) -> Table: ...
+
+    def working_bytes(self, upload: Upload) -> int: ...
+
+
+class Part(NamedTuple):
+    """Where one part of a data set lies."""
+
+    file: Path
+    sheet: str | None = None
+
+
 def read_table(file: File, request: Request) -> Table:
-    table = delimited.read(file, request)
+    table = _reader_of(file).read(file, request)
     table.file = file
     return table
 
 
 def working_bytes(upload: Upload) -> int:
-    return delimited.working_bytes(upload)
+    return _reader_of(upload).working_bytes(upload)
+
+
+def _reader_of(file: File) -> _Reader:
+    """A file's first bytes tell its kind, since an upload may have no name."""
+    name, opening = file.name.lower(), opening_of(file)
+    if opening.startswith(_PARQUET) or name.endswith(".parquet"):
+        return parquet
+    if opening.startswith(_WORKBOOK) or name.endswith(_WORKBOOK_SUFFIXES):
+        return workbook
+    return arff if name.endswith(".arff") or _ARFF.search(opening) else delimited
+
+
+def with_sheets(files: Mapping[str, Path], options: TableOptions, findings: Findings) -> dict[str, Part]:
+    """The parts of a data set. Those of a lone workbook may be its sheets."""
+    train = files["train"]
+    is_lone = len(files) == 1 and options.sheet is None and _reader_of(train) is workbook
+    if not (sheets := workbook.parts_in(train) if is_lone else {}):
+        return {part: Part(file, options.sheet) for part, file in files.items()}
+    findings.say(f"Sheets: {purposes({part: quoted(name) for part, name in sheets.items()})}.")
+    return {part: Part(train, name) for part, name in sheets.items()}
+
+
+def holds_series(file: File) -> bool:
+    """Whether a file is a .ts, or an ARFF with a relation in each row."""
+    if isinstance(file, Upload) or file.name.lower().endswith(".arff"):
+        return bool(_SERIES.search(opening_of(file))) or file.name.lower().endswith(".ts")
+    return file.name.lower().endswith(".ts")
 
 
 def is_archived(file: File | None) -> bool:
@@ -41,9 +91,15 @@ def parts_in(source: Source, suffixes: Sequence[str]) -> dict[str, Path]:
     names = [file.name for file in source.beside() if file.name.lower().endswith(tuple(suffixes))]
     problems = [match["name"] for name in names if (match := _ARCHIVED.fullmatch(name))]
     if problems:
-        own = [name for name in names if name.rpartition("_")[0] == min(problems, key=len)]
-        forms = ([name for name in own if name.endswith(f".{form}")] for form in _ARCHIVE_FORMS)
-        choices = [by_part(each, source.path, has_suffix=True) for each in forms]
+        problem = min(problems, key=len)
+        choices = [
+            {
+                part: name
+                for part in ("train", "test")
+                if (name := f"{problem}_{part.upper()}.{form}") in names
+            }
+            for form in _ARCHIVE_FORMS
+        ]
         parts = max(choices, key=lambda each: ("train" in each, len(each)))
     else:
         parts = by_part(names, source.path, has_suffix=True)
@@ -55,7 +111,7 @@ def take_parts(source: Source, parts: dict[str, Path]) -> None:
     source.take(parts.values())
     if not source.is_folder:
         return
-    source.findings.say(f"Tables: {purposes({part: path.name for part, path in parts.items()})}.")
+    source.findings.say(f"Files: {purposes({part: path.name for part, path in parts.items()})}.")
     if match := _ARCHIVED.fullmatch(parts["train"].name):
         forms = rf"(_eq|_nmv|Dimension\d+)*_(TRAIN|TEST)\.({'|'.join(_ARCHIVE_FORMS)})"
         kin = re.compile(rf"{re.escape(match['name'])}({forms}|\.(txt|md|pdf|png|jpg))")

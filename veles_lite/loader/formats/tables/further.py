@@ -14,7 +14,7 @@ from veles_lite.loader.formats.base import is_padded
 from veles_lite.loader.formats.files import File
 from veles_lite.loader.formats.tables.files import read_table
 from veles_lite.loader.formats.tables.options import TableOptions
-from veles_lite.loader.formats.tables.steps import has_its_class_first
+from veles_lite.loader.formats.tables.steps import label_beside_steps
 from veles_lite.loader.formats.tables.table import Table
 from veles_lite.loader.formats.tables.text import Request
 
@@ -69,24 +69,22 @@ def match_columns(table: Table, reader: TableFormat, options: TableOptions, labe
 
 
 def _at_full_length(table: Table, reader: TableFormat, needs_label: bool) -> Table:
-    """A table of sequences without a header, with empty columns for the steps that all its rows lack."""
-    first, every = table.names[0], reader.all_columns
-    is_labelled = needs_label or has_its_class_first(table) or table.form(first)[0] == "words"
-    columns = {name: table.columns[name] for name in table.names}
-    if is_labelled and not reader.value_names and has_its_class_first(table):
-        del columns[first]
-        table, is_labelled = dataclasses.replace(table, columns=columns), False
-    width = len(every) if is_labelled else len(reader.columns)
-    is_plain = list(every) == [*reader.value_names, *(column.name for column in reader.columns)]
-    if not (is_padded(reader) and is_plain and len(columns) < width):
+    """Sequences whose columns go by their places, with empty columns for the steps that all rows lack."""
+    label = None if needs_label else label_beside_steps(table)
+    if label is not None:
+        table = dataclasses.replace(table, columns={k: x for k, x in table.columns.items() if k != label})
+    every, labels = list(reader.all_columns), reader.value_names
+    width = len(every) if needs_label else len(reader.columns)
+    is_plain = every == [*labels, *(column.name for column in reader.columns)]
+    if not (is_padded(reader) and (is_plain or label is not None) and len(table.names) < width):
         return table
-    if reader.value_names and not is_labelled and table.is_whole(first):
+    if labels and not needs_label and label is None and table.is_whole(table.names[0]):
         raise LoaderError(
             f"{table.who} is ambiguous: its first column may be the label or a step. "
             f"Fill the rows up with NaN to {len(every)} columns, or without the label to {width}."
         )
-    lacking = {f"step {n}": np.full(len(table), np.nan) for n in range(len(columns), width)}
-    return dataclasses.replace(table, columns=columns | lacking)
+    lacking = {f"step {n}": np.full(len(table), np.nan) for n in range(len(table.names), width)}
+    return dataclasses.replace(table, columns={name: table.columns[name] for name in table.names} | lacking)
 
 
 def _by_place(table: Table, reader: TableFormat, wanted: list[str]) -> dict[str, str]:

@@ -14,7 +14,7 @@ from veles_lite.loader.formats.tables.cells import PADDING, is_number, plain
 from veles_lite.loader.formats.tables.header import UnclearHeader, find_header, length, usual
 from veles_lite.loader.formats.tables.table import JOINT, Fault, Table, refuse_repeats
 
-_ROWS_EXAMINED = 200
+ROWS_EXAMINED = 200
 _BLOCK_CELLS = 1 << 11
 #: The number of a row, from 1 as a spreadsheet counts, and its cells.
 Row = tuple[int, list[str]]
@@ -23,7 +23,7 @@ Row = tuple[int, list[str]]
 def first_rows(rows: Iterator[Row]) -> list[Row]:
     """Take from `rows` enough of those that are not empty to tell how the table is laid out."""
     stripped = ((row, [cell.strip(PADDING) for cell in cells]) for row, cells in rows)
-    return list(itertools.islice((each for each in stripped if any(each[1])), _ROWS_EXAMINED))
+    return list(itertools.islice((each for each in stripped if any(each[1])), ROWS_EXAMINED))
 
 
 def table_of(

@@ -54,6 +54,16 @@ def has_its_class_first(table: Table) -> bool:
     return table.is_whole(first) and (table.holds_classes(first) or not table.holds_classes(rest[-1]))
 
 
+def label_beside_steps(table: Table) -> str | None:
+    """The first or the last column of a table of sequences, if it is plainly no step."""
+    first, *between, last = table.names if len(table.names) > 2 else ("", "")
+    if not between or not are_numbered(table, between):
+        return None
+    if has_its_class_first(table):
+        return first
+    return next((name for name in (first, last) if not are_numbered(table, [name, between[0]])), None)
+
+
 def sequences_in(table: Table, names: Sequence[str], layout: str, findings: Findings) -> np.ndarray:
     """The rows as sequences of one channel. The gaps at a row's end are its padding, and stay NaN."""
     values = np.empty((len(table), len(names)))

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import gzip
 import io
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 from veles_lite._support.remedies import remedy, setting
-from veles_lite.error import LoaderError
+from veles_lite.error import LoaderError, UserError
 from veles_lite.loader._findings import Findings
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.tables.options import TableOptions
 
 MOST_TABLE_BYTES = 1 << 30
+_OPENING_BYTES, _SMALL_BYTES = 1 << 16, 1 << 22
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be")))
 
 
@@ -33,6 +35,37 @@ class Request:
     has_sequences: bool = False
     #: Hears how many rows there are at least, before they are read, and may refuse so many.
     admit: Callable[[int], None] = lambda count: None
+
+
+class Budget:
+    """Counts the bytes that a packed file gives. An upload has no more than was `reserved` for it."""
+
+    def __init__(self, file: File, reserved: int | None) -> None:
+        self._file, self._spent = file, 0
+        self._reserved = MOST_TABLE_BYTES if reserved is None else max(reserved, _SMALL_BYTES)
+
+    def spend(self, size: int) -> None:
+        self._spent += size
+        require_within_limit(self._spent, self._file)
+        if self._spent > self._reserved:
+            raise LoaderError(f"{self._file} unpacks to far more than its size tells. Send it as CSV.")
+
+
+@contextlib.contextmanager
+def naming_damage(file: File, kind: str) -> Iterator[None]:
+    """The libraries raise errors of nearly every type for a damaged file."""
+    try:
+        yield
+    except (UserError, MemoryError, PermissionError):
+        raise
+    except Exception as error:
+        raise LoaderError(f"{file} is damaged, or no {kind}: {str(error).rstrip('.'):.200}.") from None
+
+
+def opening_of(file: File) -> bytes:
+    """The first bytes of a file, by which its kind is told."""
+    with file.open("rb") as stream:
+        return stream.read(_OPENING_BYTES)
 
 
 def require_within_limit(size: int, file: File) -> None:

@@ -16,6 +16,9 @@ from veles_lite.loader.formats.tables.table import Table
 _NAME = re.compile(r"time|date|year|epoch|unix|^(ts|dt|day)$|_at$", re.IGNORECASE)
 #: The range of years, and that of Unix times in seconds, which are from 1985 to 2096.
 _YEARS, _SECONDS = (1500, 2200), (5e8, 4e9)
+#: The parts of a date that have columns of their own: their first value, and about how many days one takes.
+_OF_A_YEAR = {"month": (1, 365.2425 / 12), "day": (1, 365.2425 / 372)}
+_OF_A_DAY = {"hour": (0, 1 / 24), "minute": (0, 1 / 1440)}
 
 
 def times_of(tables: Sequence[Table], date_format: str | None) -> dict[str, np.ndarray]:
@@ -23,7 +26,7 @@ def times_of(tables: Sequence[Table], date_format: str | None) -> dict[str, np.n
     *others, train = tables
     times = {}
     for name in train.names:
-        if (found := _days_in(train, name, date_format)) is None:
+        if (found := _days_in(train, name, date_format)) is None or np.isnan(found[0]).all():
             continue
         days, usual = found
         further = [_days_in(table, table.find(name), usual) if table.has(name) else None for table in others]
@@ -43,11 +46,28 @@ def _days_in(table: Table, name: str, date_format: str | None) -> tuple[np.ndarr
     if form == "date":
         with contextlib.suppress(LoaderError):  # A column that is no input may be in doubt.
             days, date_format = read_dates(table, name, date_format)
-            return np.where(np.isfinite(days), days, np.nan), date_format
-    if form == "number" and not unit and _NAME.search(name):
-        counted = _counted_days(table.numbers(name))
-        return None if counted is None else (counted, None)
-    return None
+            return _refined(table, np.where(np.isfinite(days), days, np.nan), is_year=False), date_format
+    if form != "number" or unit or not _NAME.search(name):
+        return None
+    if (counted := _counted_days(values := table.numbers(name))) is None:
+        return None
+    return _refined(table, counted, is_year=bool(np.nanmin(values) <= _YEARS[1])), None
+
+
+def _refined(table: Table, days: np.ndarray, is_year: bool) -> np.ndarray:
+    """Add what other columns tell: the month and the day of a year, and the time of a day."""
+    if not is_year and np.nan_to_num(days % 1).any():
+        return days
+    for name, (first, length) in (_OF_A_YEAR | _OF_A_DAY if is_year else _OF_A_DAY).items():
+        if table.has(name) and table.is_whole(own := table.find(name)):
+            days = days + (table.numbers(own, table.form(own)[1]) - first) * length
+    if table.has("time") and table.form(own := table.find("time"))[0] in ("words", "date"):
+        texts, codes = table.factors(own)
+        days = (
+            days
+            + np.array([cells.day_and_time(f"2000-01-01 {x.replace('.', ':', 2)}")[1] for x in texts])[codes]
+        )
+    return days
 
 
 def _counted_days(values: np.ndarray) -> np.ndarray | None:

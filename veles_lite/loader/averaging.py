@@ -1,0 +1,111 @@
+"""What nets whose answers are averaged have in common, and how each gets its own samples from that."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from veles_lite.error import BadFormatError
+from veles_lite.loader.formats.base import Format
+from veles_lite.loader.formats.tables import TableFormat
+from veles_lite.loader.formats.tables.schema import Column, encode, places_of, spans
+from veles_lite.loader.preprocessing import Preprocessing
+
+#: A gap that each member fills in its own way, in a column without a flag. Float32 holds it exactly.
+GAP = -(2.0**127)
+
+
+class Conversion(NamedTuple):
+    """Makes a member's raw samples of the common ones, to which a last input of 0 has been added."""
+
+    #: Each of the member's inputs is the sum of the common ones in a column of these places.
+    sources: np.ndarray
+    #: Where the common input at its witness equals its mark, the cell was a gap, and it takes its fill.
+    witnesses: np.ndarray
+    marks: np.ndarray
+    fills: np.ndarray
+
+    def __call__(self, samples: np.ndarray) -> np.ndarray:
+        padded = np.pad(samples, ((0, 0), (0, 1)))
+        return np.where(padded[:, self.witnesses] == self.marks, self.fills, padded[:, self.sources].sum(1))
+
+
+def in_common(members: Sequence[Preprocessing]) -> Preprocessing:
+    """The first one's, with the mean of the thresholds, and for tables with the inputs of all members."""
+    first = members[0]
+    for number, other in enumerate(members[1:], 2):
+        if _unfitted(other.reader) != _unfitted(first.reader):
+            _refuse("reader", first.reader, other.reader, number)
+        for name in ("targets", "class_names", *(["raw_shape"] if other.reader == first.reader else [])):
+            if (ours := getattr(first, name)) != (theirs := getattr(other, name)):
+                _refuse(name.replace("_", " "), ours, theirs, number)
+    if (thresholds := [each.threshold for each in members if each.threshold is not None])[1:]:
+        first = dataclasses.replace(first, threshold=float(np.mean(thresholds)))
+    tables = [each.reader for each in members if isinstance(each.reader, TableFormat)]
+    if all(each == tables[0] for each in tables):
+        return first
+    columns = [_union(alike) for alike in zip(*(each.columns for each in tables), strict=True)]
+    return dataclasses.replace(
+        first,
+        reader=dataclasses.replace(tables[0], columns=columns),
+        raw_shape=(sum(column.width for column in columns),),
+        raw_dtype=np.result_type(*(each.raw_dtype for each in members)).name,
+    )
+
+
+def conversion(common: Preprocessing, member: Preprocessing) -> Conversion | None:
+    """None if the member takes the samples of `common`, which `in_common` gave, as they are."""
+    if common.reader == member.reader:
+        return None
+    assert isinstance(common.reader, TableFormat) and isinstance(member.reader, TableFormat)
+    shared, own = common.reader.columns, member.reader.columns
+    (zero,), (width,) = common.raw_shape, member.raw_shape
+    sources: list[list[int]] = [[] for _ in range(width)]
+    witnesses, marks, fills = np.full(width, zero), np.ones(width), np.zeros(width)
+    for whole, source, column, span in zip(shared, spans(shared), own, spans(own), strict=True):
+        if whole.categories is not None:
+            # A member takes a category that it does not know for one of its own that is spelled alike.
+            places = places_of(whole.categories, column).tolist()
+        else:
+            places = [place if place < column.width else -1 for place in range(whole.width)]
+            if column.is_read and column.fill is not None:
+                witnesses[span], marks[span] = (source.stop - 1, 1) if whole.flagged else (source.start, GAP)
+                fills[span] = encode([column], [np.array([np.nan])], 1, "A gap")[0]
+        for start, place in enumerate(places, source.start):
+            if place >= 0:
+                sources[span.start + place].append(start)
+    most = max(map(len, sources))
+    return Conversion(
+        np.array([each + [zero] * (most - len(each)) for each in sources]).T, witnesses, marks, fills
+    )
+
+
+def _unfitted(reader: Format) -> Format:
+    """A reader without what it has learnt from its own training rows."""
+    if not isinstance(reader, TableFormat):
+        return reader
+    columns = [Column(x.name, x.kind, unit=x.unit) if x.is_read else x for x in reader.columns]
+    return dataclasses.replace(reader, columns=columns)
+
+
+def _union(alike: Sequence[Column]) -> Column:
+    first = alike[0]
+    if first.categories is not None:
+        return dataclasses.replace(
+            first, categories=sorted({x for each in alike for x in each.categories or ()})
+        )
+    flagged, ends = any(each.flagged for each in alike), [end for each in alike for end in each.range or ()]
+    fill = first.fill if flagged or all(each.fill == first.fill for each in alike) else GAP
+    return dataclasses.replace(
+        first, fill=fill, flagged=flagged, range=[min(ends), max(ends)] if ends else None
+    )
+
+
+def _refuse(what: str, ours: object, theirs: object, number: int) -> NoReturn:
+    raise BadFormatError(
+        f"Only models of the same data can be averaged. The {what} of the first is {ours!s:.200}, "
+        f"and that of number {number} {theirs!s:.200}."
+    )

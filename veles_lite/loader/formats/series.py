@@ -1,0 +1,221 @@
+"""The files of the time-series archives that are no tables: .ts, and ARFF with a relation in each row.
+
+Their flat ARFF, .tsv and .txt files are tables whose rows are sequences.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from veles_lite.error import LoaderError
+from veles_lite.loader._findings import Findings, counted, listed, quoted
+from veles_lite.loader.formats.arrays import ArrayOptions, dataset_of_arrays
+from veles_lite.loader.formats.base import Batch, Format, Reading
+from veles_lite.loader.formats.dataset import PARTS, Dataset
+from veles_lite.loader.formats.files import File, Upload
+from veles_lite.loader.formats.sequences.form import Form
+from veles_lite.loader.formats.source import Source
+from veles_lite.loader.formats.tables import arff, cells, files
+from veles_lite.loader.formats.tables.datasets import RowNames
+from veles_lite.loader.formats.tables.options import TableOptions
+from veles_lite.loader.formats.tables.schema import MOST_CELLS
+from veles_lite.loader.formats.tables.steps import fill_gaps
+from veles_lite.loader.formats.tables.text import Request, read_lines
+
+_STAMPED = re.compile(r"\([^()]*,([^(),]*)\)")
+
+
+class _Case(NamedTuple):
+    line: int
+    #: The text of each channel's values, divided by commas.
+    channels: list[str]
+    label: str | None
+
+
+class _Cases(NamedTuple):
+    cases: list[_Case]
+    #: The classes that the header declares; None if the labels are numbers to predict, or there are none.
+    classes: list[str] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class SeriesFormat(Format):
+    """A net that learns from these files has the record of arrays. This one reads them for any such net."""
+
+    NAME, TITLE, SUFFIXES, PRIORITY = "series", "time series", (".ts",), -3
+
+    layout: str = "NTC"
+
+    @classmethod
+    def claims(cls, file: File) -> bool:
+        return files.holds_series(file)
+
+    @classmethod
+    def recognises(cls, source: Source) -> bool:
+        if source.arrays is not None or (source.stored and source.stored.reader.NAME != "arrays"):
+            return False
+        return "train" in (parts := cls._parts(source)) and cls.claims(parts["train"])
+
+    @classmethod
+    def open(cls, source: Source) -> Dataset:
+        files.take_parts(source, parts := cls._parts(source))
+        layout = source.options(ArrayOptions).layout or "NTC"
+        if layout not in ("NTC", "NCT"):
+            raise LoaderError(f"{source} holds signals, whose layout is NTC or NCT, and not {layout}.")
+        request = Request(source.settings.of(TableOptions), source.findings)
+        source.used.add("encoding")
+        read = {part: _read(parts[part], request) for part in PARTS if part in parts}
+        classes, has_labels = read["train"].classes, read["train"].cases[0].label is not None
+        for part in [part for part, (cases, _) in read.items() if has_labels and cases[0].label is None]:
+            source.findings.doubt(f"{parts[part]} is left out: it has no labels.")
+            del read[part]
+        arrays = {
+            f"x_{part}": _sequences(cases, parts[part], Form(layout), source.findings)
+            for part, (cases, _) in read.items()
+        }
+        dataset = dataset_of_arrays(arrays, str(source), source, layout)
+        dataset.name_of = RowNames(
+            [(str(parts[part]), np.array([case.line for case in cases])) for part, (cases, _) in read.items()]
+        )
+        if has_labels:
+            labels = [case.label or "" for cases, _ in read.values() for case in cases]
+            dataset.answers = _answers(labels, classes, dataset)
+            dataset.targets = "values" if classes is None else "labels"
+            dataset.answer_source = "the label"
+        return dataset
+
+    @classmethod
+    def standing_in(cls, reader: Format, reading: Reading) -> Self | None:
+        return None if reader.form is None or reader.form.layout == "NT" else cls(reader.form.layout)
+
+    def working_bytes(self, upload: Upload) -> int:
+        return 80 * upload.content.count(b",") + 400 * upload.content.count(b":") + 8 * len(upload.content)
+
+    def read(self, files: Sequence[File], reading: Reading) -> Iterator[Batch]:
+        for file in files:
+            cases, _ = _read(file, Request(reading.options(TableOptions), reading.findings))
+            reading.admit(len(cases))
+            sequences = _sequences(cases, file, Form(self.layout), reading.findings, reading.shape)
+            yield Batch([f"{file}:{case.line}" for case in cases], sequences)
+
+    @classmethod
+    def _parts(cls, source: Source) -> dict[str, Path]:
+        if not source.is_folder:
+            return {"train": source.path}
+        if not any(file.suffix.lower() in (".ts", ".arff") for file in source.beside()):
+            return {}
+        return files.parts_in(source, (".ts", *files.SUFFIXES))
+
+
+def _read(file: File, request: Request) -> _Cases:
+    lines, _ = read_lines(file, request)
+    is_arff = any(line.lstrip().lower().startswith("@attribute") for line in lines)
+    found = _of_arff(lines, file) if is_arff else _of_ts(lines, file)
+    if not found.cases:
+        raise LoaderError(f"{file} has no series below its line @data.")
+    return found
+
+
+def _of_ts(lines: list[str], file: File) -> _Cases:
+    rows = (
+        (n, text)
+        for n, line in enumerate(lines, 1)
+        if (text := line.strip(cells.PADDING)) and text[0] not in "#%"
+    )
+    header: dict[str, list[str]] = {}
+    for number, text in rows:
+        key, *words = text.split()
+        if key.lower() == "@data":
+            break
+        if not key.startswith("@"):
+            raise LoaderError(
+                f"{file}, row {number}: {quoted(text)} is above the line @data, and is no setting."
+            )
+        header[key[1:].lower()] = words
+
+    def says(key: str) -> bool:
+        return [word.lower() for word in header.get(key, [])[:1]] == ["true"]
+
+    cases = []
+    for number, text in rows:
+        channels = (_STAMPED.sub(r"\1", text) if says("timestamps") else text).split(":")
+        label = channels.pop().strip() if says("classlabel") or says("targetlabel") else None
+        if not channels:
+            raise LoaderError(
+                f"{file}, row {number}: there is no label behind a colon. Is the file cut short?"
+            )
+        cases.append(_Case(number, channels, label))
+    return _Cases(cases, header["classlabel"][1:] if says("classlabel") else None)
+
+
+def _of_arff(lines: list[str], file: File) -> _Cases:
+    attributes, rows = arff.parse(lines, file)
+    first, *others = attributes
+    if first.kind != "relational" or len(others) > 1:
+        names = listed([quoted(each.name) for each in attributes])
+        raise LoaderError(f"{file} must have a relation of series and then a label, and has {names}.")
+    cases = [_Case(number, row[0].splitlines(), row[1] if others else None) for number, row in rows]
+    return _Cases(cases, others[0].categories if others else None)
+
+
+def _sequences(
+    cases: list[_Case], file: File, form: Form, findings: Findings, shape: tuple[int, ...] | None = None
+) -> np.ndarray:
+    """The cases in one array, padded with NaN. `shape` is that of a net's raw samples, if there is one."""
+    channels = len(cases[0].channels)
+    steps = max(text.count(",") + 1 for case in cases for text in case.channels or [""])
+    if shape is not None and (channels != shape[1 - form.step_axis] or steps > form.steps_of(shape)):
+        raise LoaderError(
+            f"{file} has {counted(channels, 'channel')} and up to {counted(steps, 'step')}, "
+            f"and the net takes {shape[1 - form.step_axis]:,} and {form.steps_of(shape):,}."
+        )
+    if len(cases) * channels * steps > MOST_CELLS:
+        raise LoaderError(f"{file} would give more than the limit of {MOST_CELLS:,} values.")
+    values = np.full((len(cases), channels, steps), np.nan)
+    for case, into in zip(cases, values, strict=True):
+        where = f"{file}, row {case.line}"
+        if len(case.channels) != channels:
+            raise LoaderError(
+                f"{where}: {counted(len(case.channels), 'channel')}, where the first row has {channels}."
+            )
+        for text, channel in zip(case.channels, into, strict=True):
+            numbers = _numbers(text.split(","), where)
+            channel[: len(numbers)] = numbers
+    fill_gaps(list(values), lambda index: f"{file}, row {cases[index].line}", findings)
+    return values if form.layout == "NCT" else np.ascontiguousarray(values.swapaxes(1, 2))
+
+
+def _numbers(texts: list[str], where: str) -> np.ndarray:
+    with contextlib.suppress(ValueError):  # The quick way, where there is no gap.
+        if np.isfinite(values := np.array(texts, float)).all():
+            return values
+    values = np.array([cells.number(text.strip(cells.PADDING), ".") for text in texts])
+    if (is_wrong := np.isinf(values)).any():
+        raise LoaderError(f"{where}: {quoted(texts[is_wrong.argmax()])} is not a number.")
+    return values
+
+
+def _answers(labels: list[str], classes: list[str] | None, dataset: Dataset) -> np.ndarray:
+    """Classes that are whole numbers stay numbers, as in the tables of the same data."""
+    numbers = np.array([cells.number(label, ".") for label in labels])
+    if classes is None:
+        is_wrong, fault = ~np.isfinite(numbers), "is not a number"
+    else:
+        declared = {name.casefold() for name in classes}
+        is_wrong = np.array([label.casefold() not in declared if declared else not label for label in labels])
+        fault = f"is none of the declared classes, {listed(classes)}"
+    if is_wrong.any():
+        index = int(is_wrong.argmax())
+        raise LoaderError(f"{dataset.name_of(index)}: the label {quoted(labels[index])} {fault}.")
+    if classes is None:
+        return numbers
+    return (
+        numbers.astype(int) if all(re.fullmatch(r"0|-?[1-9]\d{0,8}", x) for x in labels) else np.array(labels)
+    )

@@ -1,0 +1,120 @@
+"""Parquet files, whose columns have names and types."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from veles_lite._support.extras import import_extra
+from veles_lite._support.remedies import remedy, setting
+from veles_lite.error import LoaderError
+from veles_lite.loader._findings import counted, quoted
+from veles_lite.loader.formats.files import File, Upload
+from veles_lite.loader.formats.tables.cells import plain
+from veles_lite.loader.formats.tables.table import JOINT, Fault, Table, refuse_repeats
+from veles_lite.loader.formats.tables.text import Budget, Request, naming_damage, require_within_limit
+
+if TYPE_CHECKING:
+    import pyarrow
+    from pyarrow.parquet import FileMetaData
+
+#: A cell takes about so many bytes while a table is read, and a text so many times its own size.
+_CELL_BYTES, _GROWTH = 160, 8
+
+
+def read(file: File, request: Request) -> Table:
+    parquet = import_extra("pyarrow.parquet", "parquet", "Reading a Parquet file")
+    with naming_damage(file, "Parquet file"), file.open("rb") as stream:
+        metadata = parquet.read_metadata(stream)
+    if not (metadata.num_rows and metadata.num_columns):
+        raise LoaderError(f"{file} is empty.")
+    request.admit(metadata.num_rows)
+    with naming_damage(file, "Parquet file"), file.open("rb") as stream:
+        count, size = _sizes(metadata)
+        require_within_limit(max(2 * count, size), file)
+        schema = metadata.schema.to_arrow_schema()
+        refuse_repeats(map(plain, schema.names), file)
+        # A text that many rows share is held once, until it is known how much all of them would take.
+        leaves = [metadata.schema.column(place).path for place in range(metadata.num_columns)]
+        reader = parquet.ParquetFile(stream, metadata=metadata, read_dictionary=leaves)
+        # Pandas saves the names of its rows as the last columns.
+        index = [
+            name for name in (schema.pandas_metadata or {}).get("index_columns", ()) if name in schema.names
+        ]
+        budget = Budget(file, working_bytes(file) // _GROWTH if isinstance(file, Upload) else None)
+        columns, faults = dict[str, str | np.ndarray](), {}
+        for name in dict.fromkeys([*index, *schema.names]):
+            kind, title = schema.field(name).type, plain(name)
+            if _is_readable(kind):
+                chunks = reader.read([name], use_threads=False)[name].chunks
+                columns[title] = _cells([chunk for chunk in chunks if len(chunk)], budget)
+                continue
+            columns[title] = np.full(metadata.num_rows, np.nan)
+            advice = remedy("Set {}.", setting("ignore_columns", [title]), otherwise="Remove it.")
+            faults[title] = Fault(
+                None, f"The column {quoted(title)} of {file} holds {kind}, which is not read. {advice}"
+            )
+    request.findings.say(f"{file.name} declares {counted(len(columns), 'column')}.")
+    return Table(
+        str(file),
+        columns,
+        np.arange(metadata.num_rows),
+        has_header=True,
+        untitled=frozenset(name for name in index if name.startswith("__index_level_")),
+        categorical=frozenset(plain(field.name) for field in schema if hasattr(field.type, "index_type")),
+        faults=faults,
+    )
+
+
+def working_bytes(upload: Upload) -> int:
+    parquet = import_extra("pyarrow.parquet", "parquet", "Reading a Parquet file")
+    with naming_damage(upload, "Parquet file"):
+        count, size = _sizes(parquet.read_metadata(upload.open()))
+    return _CELL_BYTES * count + _GROWTH * size
+
+
+def _sizes(metadata: FileMetaData) -> tuple[int, int]:
+    """How many values a file has, and how many bytes when it is decompressed."""
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    chunks = [group.column(place) for group in groups for place in range(group.num_columns)]
+    count = max(metadata.num_rows * metadata.num_columns, sum(chunk.num_values for chunk in chunks))
+    return count, sum(chunk.total_uncompressed_size for chunk in chunks)
+
+
+def _is_readable(kind: pyarrow.DataType) -> bool:
+    """A list of texts is one of tags."""
+    from pyarrow import types
+
+    is_list = types.is_list(kind) or types.is_large_list(kind)
+    kind = kind.value_type if is_list or types.is_dictionary(kind) else kind
+    if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
+        return True
+    return not is_list and (types.is_primitive(kind) or types.is_decimal(kind))
+
+
+def _cells(chunks: list[pyarrow.Array], budget: Budget) -> str | np.ndarray:
+    import pyarrow
+    from pyarrow import types
+
+    if types.is_integer(kind := chunks[0].type) or types.is_floating(kind) or types.is_decimal(kind):
+        whole = pyarrow.chunked_array(chunks)
+        is_exact = types.is_integer(kind) and not whole.null_count
+        return (whole if is_exact else whole.cast("float64", safe=False)).to_numpy()
+    return JOINT.join(text for chunk in chunks for text in _texts(chunk, budget))
+
+
+def _texts(chunk: pyarrow.Array, budget: Budget) -> list[str]:
+    from pyarrow import types
+
+    if types.is_list(chunk.type) or types.is_large_list(chunk.type):
+        tags, ends = _texts(chunk.values, budget), chunk.offsets.to_pylist()
+        return ["|".join(tags[start:end]) for start, end in itertools.pairwise(ends)]
+    if types.is_dictionary(chunk.type):
+        distinct = [*_texts(chunk.dictionary, budget), ""]
+        texts = [distinct[-1 if place is None else place] for place in chunk.indices.to_pylist()]
+    else:
+        texts = [(text or "").replace(JOINT, " ") for text in chunk.cast("large_string").to_pylist()]
+    budget.spend(sum(map(len, texts)))
+    return texts

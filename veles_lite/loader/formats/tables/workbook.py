@@ -1,0 +1,146 @@
+"""Excel workbooks. Their rows are read one at a time, so that a small file cannot take much memory."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import datetime
+import warnings
+import zipfile
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from veles_lite._support.extras import import_extra
+from veles_lite._support.remedies import remedy, setting
+from veles_lite._support.spelling import nearest_hint
+from veles_lite.error import LoaderError
+from veles_lite.loader._findings import listed, quoted
+from veles_lite.loader.formats.files import File, Upload
+from veles_lite.loader.formats.set_names import by_part
+from veles_lite.loader.formats.tables.cells import GAPS
+from veles_lite.loader.formats.tables.sheet import ROWS_EXAMINED, Row, table_of
+from veles_lite.loader.formats.tables.table import JOINT, Table
+from veles_lite.loader.formats.tables.text import Budget, Request, naming_damage, require_within_limit
+
+if TYPE_CHECKING:
+    from openpyxl import Workbook
+    from openpyxl.worksheet._read_only import ReadOnlyWorksheet
+
+#: So many times its unpacked size does a workbook take while it is read.
+_GROWTH = 40
+_MOST_ROWS = 1 << 20
+
+
+def read(file: File, request: Request) -> Table:
+    """The sheet that the user named, or the only one that is not empty."""
+    with _opened(file) as book:
+        sheets, asked = _filled_sheets(book, file), request.options.sheet
+        if len(sheets) == 1:
+            return _table(next(iter(sheets.values())), file, request, str(file))
+        if asked is None:
+            advice = remedy(
+                "Set {}, or another of them.", setting("sheet", next(iter(sheets))), otherwise="Keep one."
+            )
+            raise LoaderError(f"{file} has several sheets: {listed(list(map(quoted, sheets)))}. {advice}")
+        if (name := str(asked)) not in sheets:
+            raise LoaderError(
+                f"{file} has no sheet {quoted(name)} with any cells. {nearest_hint(name, sheets)}"
+            )
+        return _table(sheets[name], file, request, f"{file}, sheet {quoted(name)}")
+
+
+def parts_in(file: File) -> dict[str, str]:
+    """The sheet for each of "train", "valid" and "test", if all sheets are named so; else nothing."""
+    with _opened(file) as book:
+        names = list(_filled_sheets(book, file)) if len(book.worksheets) > 1 else []
+    parts = by_part(names, file)
+    return parts if "train" in parts and len(parts) == len(names) > 1 else {}
+
+
+def working_bytes(upload: Upload) -> int:
+    return _GROWTH * _unpacked_size(upload)
+
+
+def _unpacked_size(file: File) -> int:
+    """Python's zipfile gives no more of a member than the directory declares."""
+    with naming_damage(file, "workbook"), file.open("rb") as stream, zipfile.ZipFile(stream) as archive:
+        return sum(member.file_size for member in archive.infolist())
+
+
+@contextlib.contextmanager
+def _opened(file: File) -> Iterator[Workbook]:
+    with file.open("rb") as stream:
+        if file.name.lower().endswith((".xls", ".xlsb", ".ods")) or stream.read(4) == b"\xd0\xcf\x11\xe0":
+            raise LoaderError(
+                f"{file} is a kind of workbook that is not read. Save it as .xlsx or CSV, without a password."
+            )
+        require_within_limit(_unpacked_size(file), file)
+        openpyxl = import_extra("openpyxl", "excel", "Reading a workbook")
+        with warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", module="openpyxl"
+            )  # They are about styles that saving would lose.
+            with naming_damage(file, "workbook"):
+                book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
+            yield book
+
+
+def _filled_sheets(book: Workbook, file: File) -> dict[str, ReadOnlyWorksheet]:
+    budget = _budget(file)
+    sheets = {sheet.title: sheet for sheet in book.worksheets if any(_values(sheet, file, budget))}
+    if not sheets:
+        raise LoaderError(f"{file} is empty.")
+    return sheets
+
+
+def _budget(file: File) -> Budget:
+    return Budget(file, working_bytes(file) if isinstance(file, Upload) else None)
+
+
+def _values(sheet: ReadOnlyWorksheet, file: File, budget: Budget) -> Iterator[tuple[int, tuple[object, ...]]]:
+    """The number and the cells of each row that has any."""
+    sheet.reset_dimensions()  # Some programs declare a wrong size.
+    with naming_damage(file, "workbook"):
+        for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
+            if number > _MOST_ROWS:
+                raise LoaderError(f"{file} is damaged: it has more rows than a sheet can hold.")
+            budget.spend(len(values))
+            if values.count(None) + values.count("") < len(values):
+                yield number, values
+
+
+def _table(sheet: ReadOnlyWorksheet, file: File, request: Request, who: str) -> Table:
+    budget, rows = _budget(file), list[Row]()
+    #: For each column, the last row in which it holds something else than a number.
+    last_text: dict[int, int] = {}
+    for number, values in _values(sheet, file, budget):
+        cells = list(map(_text, values))
+        budget.spend(sum(map(len, cells)))
+        for place, value in enumerate(values):
+            if type(value) not in (int, float) and cells[place] not in GAPS:
+                last_text[place] = number
+        rows.append((number, cells))
+        if len(rows) % ROWS_EXAMINED == 1 and len(rows) > ROWS_EXAMINED:
+            request.admit(len(rows) - ROWS_EXAMINED)
+    width = max(len(cells) for _, cells in rows)
+    budget.spend(8 * width * len(rows))
+    padded = ((number, cells + [""] * (width - len(cells))) for number, cells in rows)
+    opening = f"The sheet {quoted(sheet.title)} of {file.name} is read"
+    table = table_of(padded, who, opening, request.options.header, request.names, request.findings)
+    # Typed numbers have no decimal mark that could be in doubt.
+    typed = {
+        name: np.array([np.nan if text in GAPS else float(text) for text in table.texts(name)])
+        for place, name in enumerate(table.columns)
+        if last_text.get(place, 0) < table.rows[0] and name not in table.blank
+    }
+    return dataclasses.replace(table, columns=table.columns | typed)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, datetime.datetime):
+        return value.isoformat(" ").removesuffix(" 00:00:00")
+    if isinstance(value, bool):
+        return str(value).upper()
+    return "" if value is None else str(value).replace(JOINT, " ")
