@@ -1,18 +1,22 @@
 """The estimators within scikit-learn."""
 
+import contextlib
+import gc
 import pickle
+import weakref
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from sklearn.datasets import load_diabetes, load_digits, load_iris, make_multilabel_classification
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from veles_lite import import_model, prng
+from veles_lite._support.remedies import remedy, setting
 from veles_lite.estimators import Classifier, Regressor
 
 EXPECTED_FAILURES = {
@@ -106,3 +110,77 @@ def test_an_imported_net_gets_a_head_and_takes_its_own_layout():
     net = import_model(module, torch.zeros(1, 2, 8, 8))
     model = Classifier(net, epochs=5, learning_rate=0.01, device="numpy").fit(samples, digits.target)
     assert model.score(samples, digits.target) > 0.95 and model.transform(samples[:2]).shape == (2, 288)
+
+
+@pytest.mark.parametrize("kind", ["array", "fit first", "numbers of a table", "text of a table"])
+def test_a_column_counts_from_the_batch_in_which_it_first_varies(kind, rng):
+    y = np.arange(120) % 2
+    samples = np.column_stack([7 + 1e4 * y, rng.standard_normal(120)])
+    if "table" in kind:
+        telling = samples[:, 0] if "numbers" in kind else np.where(y, "on", "off")
+        samples = pd.DataFrame(
+            {"telling": telling, "noise": samples[:, 1], "town": rng.choice(["a", "b"], 120)}
+        )
+    model = Classifier(epochs=1, learning_rate=0.01, device="numpy")
+    if kind == "fit first":
+        model.fit(samples[::2], np.arange(60) == 0)
+    else:
+        model.partial_fit(samples[::2], y[::2], classes=[0, 1])
+    for _ in range(6):
+        model.partial_fit(samples, y)
+    assert model.score(samples, y) == pickle.loads(pickle.dumps(model)).score(samples, y) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float64", "Float64"])
+def test_a_gap_that_training_did_not_have_gets_the_median(dtype, rng):
+    frame = pd.DataFrame(rng.standard_normal((45, 2)), columns=["a", "b"]).astype(dtype)
+    y, filled = np.array(frame.a > 0), frame.copy()
+    frame.iloc[3, 1], filled.iloc[3, 1] = np.nan, frame.b[15:].median()
+    model = Classifier(epochs=2, device="numpy")
+    assert np.isfinite(cross_val_score(model, frame, y, cv=3, error_score="raise")).all()
+    model.fit(frame[15:], y[15:])
+    assert np.array_equal(model.predict_proba(frame), model.predict_proba(filled))
+    assert len(model.partial_fit(frame, y).history_) == 3
+
+
+def test_class_weights_are_found_as_a_dict_finds_them(rng):
+    samples, y = rng.standard_normal((20, 2)), np.arange(20) % 2
+
+    def chances(weights, kind):
+        model = Classifier(class_weight=weights, epochs=1, device="numpy")
+        return model.fit(samples, y.astype(kind)).predict_proba(samples)
+
+    expected = chances([1, 5], int)
+    assert not np.allclose(expected, chances(None, int))
+    for weights, kind in (({0: 1, 1: 5}, bool), ({1: 5}, float), ({False: 1, True: 5, 2: 9}, int)):
+        assert np.array_equal(chances(weights, kind), expected)
+    with pytest.raises(ValueError, match="class_weight names 2"):
+        chances({2: 5}, int)
+
+
+@pytest.mark.parametrize("layers", [None, [{"type": "max_pooling", "kx": 2, "ky": 2}, {"type": "softmax"}]])
+def test_a_fit_lets_go_of_its_data_without_the_collector_even_if_it_fails(layers, rng):
+    samples = rng.random((40, 3), np.float32)
+    held = weakref.ref(samples)
+    gc.disable()
+    try:
+        with contextlib.suppress(ValueError):
+            Classifier(layers, epochs=1, device="numpy").fit(samples, np.arange(40) % 2).predict(samples)
+        del samples
+        assert held() is None
+    finally:
+        gc.enable()
+
+
+def test_groups_stay_on_one_side_of_the_validation_split(rng):
+    groups = np.arange(200) % 20
+    samples, y = np.eye(20)[groups] + rng.normal(0, 0.01, (200, 20)), groups % 2
+    model = Classifier(epochs=4, learning_rate=0.02, validation_ratio=0.4, device="numpy")
+    assert model.fit(samples, y).history_[-1]["validation_accuracy"] == 1
+    assert model.fit(samples, y, groups=groups).history_[-1]["validation_accuracy"] < 0.9
+
+
+def test_advice_names_the_estimators_own_parameters():
+    with Regressor()._as_an_estimator():
+        assert remedy("{}", setting("loss_function", "l1")) == "loss='l1'"
+        assert remedy("{}", setting("ignore_columns", ["id"])) == ""
