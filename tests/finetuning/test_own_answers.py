@@ -104,7 +104,7 @@ def test_a_rate_of_0_leaves_the_sources_answers(kind, end, tmp_path, rng):
 
     arrays = {"arrays": {"x_train": samples, "y_train": y}, "validation_ratio": 0}
     workflow = StandardWorkflow(
-        layers=net.frozen(*(node.name for node in net.nodes if "running_mean" in node.state)),
+        layers=net.frozen(*(node.name for node in net.nodes if "running_mean" in (node.state or {}))),
         loader_name="arrays",
         loader_config=arrays | {"pipeline": net.signature.input.pipeline(), "normalization_type": "none"},
         loss_function="mse" if end == "numbers" else "softmax" if y.ndim == 1 else "binary",
