@@ -56,7 +56,8 @@ def run(load, main):
         head_learning_rate=settings.head_learning_rate,
         update_statistics=settings.update_statistics,
         mirror=usual_mirror if settings.mirror is None else settings.mirror,
-        loader_config=loader_config | {"pipeline": settings.augmentation},
+        loader_config=loader_config
+        | {"pipeline": settings.augmentation, "target_normalization_type": "standard"},
         loss_function=settings.loss_function,
         evaluator_config={} if settings.class_weights is None else {"class_weights": settings.class_weights},
         gd_config=settings.gd,

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -45,7 +46,8 @@ def body(outputs=3, seed=0):
 
 def exported(module, example, folder):
     folder.mkdir(exist_ok=True)
-    torch.onnx.export(module.eval(), (example,), folder / "model.onnx", dynamo=False)
+    with warnings.catch_warnings(action="ignore"):  # The older exporter is much quicker.
+        torch.onnx.export(module.eval(), (example,), folder / "model.onnx", dynamo=False)
     return folder / "model.onnx"
 
 
@@ -104,7 +106,7 @@ def test_a_rate_of_0_leaves_the_sources_answers(kind, end, tmp_path, rng):
 
     arrays = {"arrays": {"x_train": samples, "y_train": y}, "validation_ratio": 0}
     workflow = StandardWorkflow(
-        layers=net.frozen(*(node.name for node in net.nodes if "running_mean" in (node.state or {}))),
+        layers=net,
         loader_name="arrays",
         loader_config=arrays | {"pipeline": net.signature.input.pipeline(), "normalization_type": "none"},
         loss_function="mse" if end == "numbers" else "softmax" if y.ndim == 1 else "binary",

@@ -2,14 +2,17 @@
 
 import contextlib
 import itertools
+import shlex
 import signal
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
+from PIL import Image
 from safetensors.torch import save_file
 
+from tests.cli.conftest import TINY
 from tests.finetuning.conftest import BACKBONE
 from tests.support import assert_close, device_for
 from tests.test_pretrained import ResNet18
@@ -17,8 +20,14 @@ from veles_lite import import_model, load_model, save_model
 from veles_lite.error import ConfigError
 from veles_lite.finetuning import FineTuning
 from veles_lite.net import Net
+from veles_lite.sizing import Sizing
 from veles_lite.znicz.best_weights import BestWeights
 
+FLAT = [
+    {"type": "reshape", "shape": [-1]},
+    {"type": "all2all_relu", "output_sample_shape": 3},
+    {"type": "softmax"},
+]
 #: A workflow file as users have copied it: one layer list, in which all layers learn from the start.
 PLAIN = f"""
 from veles_lite.znicz.standard_workflow import StandardWorkflow
@@ -193,3 +202,56 @@ def test_refusals(finetune, settings, words):
 def test_it_has_its_own_layers():
     with pytest.raises(ConfigError, match="StandardWorkflow"):
         FineTuning(weights=None, layers=BACKBONE)
+
+
+def test_arrays_get_the_models_crop_and_resume_with_it(finetune, rng):
+    net = Net.from_layers(BACKBONE, (10, 12, 3))
+    sizing = Sizing((10, 12), (12, 12), "shortest_edge")
+    told = net.signature.with_input(resize=sizing, mean=9, std=70, channel_order="BGR")
+    save_model(net._with_signature(told), "told.safetensors")
+    np.savez("d.npz", x_train=rng.integers(256, size=(12, 6, 9, 3), dtype=np.uint8), y_train=[0, 1] * 6)
+    words, settings = ("--data", "d.npz"), {"weights": "told.safetensors", "epochs": 3, "mirror": True}
+    outcome = finetune(*words, "--out", "whole", **settings)
+    steps = load_model("whole", device="numpy")._preprocessing.pipeline
+    assert [step["type"] for step in steps] == ["resize", "center_crop", "reverse_channels", "normalize"]
+    assert list(steps[0]["size"]) == [12, 18] and "warning" not in outcome.err
+    with interrupted_in(4):
+        assert finetune(*words, "--out", "run", **settings).code == 130
+    resumed = finetune(*words, "-w", "run", **settings)
+    assert resumed.results["weights_sha256"] == outcome.results["weights_sha256"]
+
+
+def advised(outcome):
+    """The overrides that a refusal names."""
+    return [word.rstrip(".,") for word in shlex.split(outcome.refusal().partition(" set ")[2]) if "=" in word]
+
+
+def test_advice_on_stray_files_can_be_followed(finetune):
+    Path("photos/red/notes.xml").write_text("<notes/>")
+    assert (words := advised(finetune(epochs=1))) and finetune(*words, epochs=1).code == 0
+
+
+@pytest.mark.parametrize("data", ["masked", "masked/images/ages.csv"])
+def test_advice_on_masks_and_numbers_can_be_followed(finetune, rng, data):
+    for folder, shape, top in (("images", (10, 12, 3), 256), ("masks", (10, 12), 2)):
+        Path("masked", folder).mkdir(parents=True)
+        for number in range(8):
+            Image.fromarray(rng.integers(top, size=shape, dtype=np.uint8)).save(
+                f"masked/{folder}/{number}.png"
+            )
+    if data != "masked":
+        Path(data).write_text("file,age\n" + "".join(f"{n}.png,{20 + 1.5 * n}\n" for n in range(8)))
+    words = advised(finetune("--data", data, epochs=1))
+    outcome = finetune("--data", data, "--out", "run", *words, epochs=1)
+    assert words and outcome.code == 0 and "Pictures are not mirrored" in outcome.err
+    answers = load_model("run", device="numpy").predict("masked/images/0.png")
+    assert answers.shape == (1, 10, 12, 2) if data == "masked" else 15 < answers.item() < 35
+
+
+def test_a_start_takes_no_weights_for_samples_whose_sizes_only_multiply_alike(cli, rng):
+    Path("flat.py").write_text(TINY.replace("root.tiny.layers,", f"{FLAT},"))
+    for name, shape in (("wide", (4, 6, 1)), ("tall", (6, 4, 1))):
+        np.savez(f"{name}.npz", x_train=rng.random((9, *shape)), y_train=np.arange(9) % 2)
+    assert cli("flat.py", "-a", "numpy", "--data", "wide.npz", "--out", "wide").code == 0
+    outcome = cli("flat.py", "-a", "numpy", "--data", "tall.npz", "--start-from", "wide")
+    assert "in 1 of 2 layers" in outcome.err and "(4, 6) there and (6, 4) here" in outcome.err

@@ -18,7 +18,6 @@ from veles_lite.net._classifier import classifier_of
 from veles_lite.net._heads import with_classes
 from veles_lite.net._shapes import head_of
 from veles_lite.signature import Input
-from veles_lite.sizing import Sizing
 from veles_lite.snapshots._container import Snapshot
 from veles_lite.znicz._training.probing import places_by_name
 
@@ -128,8 +127,6 @@ def about_pictures(backbone: Backbone, given: dict[str, Any]) -> tuple[str, str 
     if not np.any(taken.mean) and np.all(np.equal(taken.std, 1)):
         values = "as bytes from 0 to 255"
     how = f"The model takes pictures of {height} x {width}{order}, {values}."
-    if isinstance(taken.resize, Sizing):
-        how += f" Picture files are {taken.resize.at((height, width))}."
     is_told = backbone.input.mean is not None or not backbone.is_trained
     guessed = ["image_size"] if backbone.is_size_assumed else []
     guessed += [name for name in IMAGENET if given.get(name) is None and not is_told]

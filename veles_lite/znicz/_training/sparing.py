@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from veles_lite.net import Net
@@ -25,6 +25,11 @@ class Sparing:
         self, workflow: Any, net: Net, forwards: Mapping[str, Forward], backward: GradientUnits
     ) -> None:
         gds, waits = backward.gds, waiting.epochs_by_layer(net, self.frozen_epochs)
+        if _is_at_rest(workflow, gds.values()):
+            measuring = [name for name, unit in forwards.items() if hasattr(unit, "running_mean")]
+            waits |= dict.fromkeys(measuring, math.inf)
+            if measuring:
+                workflow.info("Every learning rate is 0, so the model's running statistics stay as well.")
         for name in (name for name in gds if math.isinf(waits[name])):
             gds[name].need_gradient_weights = False
         learning = [
@@ -40,6 +45,17 @@ class Sparing:
         usual = USUAL_MEGABYTES if workflow._keeping.keep == "needed" or any(waits.values()) else 0
         limit = usual if self._feature_cache_mb is None else self._feature_cache_mb
         link_feature_cache(workflow, {unit: name for name, unit in forwards.items()}, spared, gds, limit)
+
+
+def _is_at_rest(workflow: Any, gds: Iterable[Any]) -> bool:
+    """Whether an imported model is trained at a rate of 0, which has to leave its answers as they are."""
+    given, adjuster = workflow._given_net, workflow.lr_adjuster
+    if given is None or not given._source.inputs:
+        return False
+    rates = [getattr(gd, name, None) for gd in gds for name in ("learning_rate", "learning_rate_bias")]
+    if adjuster is not None:
+        rates += [adjuster._policy.base_rate, adjuster._bias_policy.base_rate]
+    return not any(rates)
 
 
 def _has_parameters(unit: Forward) -> bool:
