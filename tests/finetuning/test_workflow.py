@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-import shlex
+import re
 import signal
 from pathlib import Path
 from unittest import mock
@@ -223,7 +223,8 @@ def test_arrays_get_the_models_crop_and_resume_with_it(finetune, rng):
 
 def advised(outcome):
     """The overrides that a refusal names."""
-    return [word.rstrip(".,") for word in shlex.split(outcome.refusal().partition(" set ")[2]) if "=" in word]
+    found = re.findall(r"'root\.[^']*'|root\.\S*\w", outcome.refusal())
+    return [word.strip("'") for word in found]
 
 
 def test_advice_on_stray_files_can_be_followed(finetune):

@@ -237,7 +237,7 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             )
         if self.layers is not None:
             return self.layers(loader) if callable(self.layers) else self.layers
-        head, shape = {"type": "softmax" if loader.has_labels else "all2all"}, loader.sample_shape
+        head, shape = {"type": loader._task.RECIPE.head}, loader.sample_shape
         assert shape is not None
         if self.layout in LAYOUTS:
             return [*sequence_net(shape, n_tokens=getattr(loader._reader_, "n_tokens", None)), head]

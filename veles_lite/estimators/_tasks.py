@@ -15,7 +15,7 @@ from veles_lite.estimators._base import NetEstimator, Problem
 from veles_lite.estimators._loader import GivenLoader
 from veles_lite.net import Net
 from veles_lite.net._source import Arrangement
-from veles_lite.prediction._results import classes_of
+from veles_lite.tasks import Classes, Numbers, Tags
 
 
 class Classifier(ClassifierMixin, NetEstimator):
@@ -79,7 +79,8 @@ class Classifier(ClassifierMixin, NetEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """Labels of the type that `fit` was given."""
-        chosen = classes_of(self._scores(X), self.model_._preprocessing)
+        scores = self._scores(X)
+        chosen = self.model_._task.decode(scores)
         if self._has_tags:
             return chosen.astype(self._label_type)
         return self.classes_[1 - chosen if self._yes == 0 else chosen]
@@ -107,7 +108,7 @@ class Classifier(ClassifierMixin, NetEstimator):
         if has_tags:
             self.classes_ = np.arange(y.shape[1])
             self._labels = self.classes_.tolist() if columns is None else list(columns)
-            return Problem(y, "tags", [], "binary", {"class_weights": self._weights()})
+            return Problem(y, Tags.NAME, [], Tags.LOSS, {"class_weights": self._weights()})
         y = column_or_1d(y, warn=True)
         if getattr(self, "classes_", None) is None:
             self.classes_ = np.unique(y)
@@ -123,11 +124,11 @@ class Classifier(ClassifierMixin, NetEstimator):
         places, weights = np.asarray(np.searchsorted(self.classes_, y)), self._weights()
         names = list(map(str, self._labels))
         if self._yes is None:
-            return Problem(places, "labels", names, "softmax", {"class_weights": weights})
+            return Problem(places, Classes.NAME, names, Classes.LOSS, {"class_weights": weights})
         if self._yes == 0:
             places, names = 1 - places, names[::-1]
             weights = weights if weights is None or isinstance(weights, str) else weights[::-1]
-        return Problem(places[:, None], "tags", names, "binary", {"class_weights": weights})
+        return Problem(places[:, None], Tags.NAME, names, Tags.LOSS, {"class_weights": weights})
 
     def _weights(self) -> Any:
         """Return `class_weight` for the evaluator. As in scikit-learn, the keys 1, 1.0 and True are equal."""
@@ -202,7 +203,7 @@ class Regressor(RegressorMixin, NetEstimator):
             self._output_shape = ours.sample_shape
         if self._arrangement is not None:
             y = self._arrangement.to_ours(y, self._output_shape)
-        return Problem(y, "values", [], self.loss, {})
+        return Problem(y, Numbers.NAME, [], self.loss, {})
 
     def _with_head(self, net: Net, loader: GivenLoader, problem: Problem) -> Net:
         return _pretrained.for_numbers(net, loader, problem.answers, may_rescale=self.learning_rate != 0)

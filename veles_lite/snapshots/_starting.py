@@ -15,7 +15,7 @@ from veles_lite.snapshots._capture import describe_data
 from veles_lite.snapshots._container import Snapshot, SnapshotError
 from veles_lite.snapshots._stored_net import missing_types, stored_net
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._training.live_net import all_layers_of
+from veles_lite.znicz._training.live_net import all_layers_of, net_of
 
 
 class Start(NamedTuple):
@@ -33,10 +33,9 @@ def start_from(workflow: Workflow, snapshot: Snapshot) -> Start:
     with snapshot.trusting():
         states = snapshot.require_net()["states"]
         reasons = {node.name: _misfit(node.name, units[node.name], states) for node in net.nodes}
-        if missing_types(snapshot) == []:
-            reasons |= {
-                name: reason for name, reason in _scrambled(net, stored_net(snapshot)) if not reasons[name]
-            }
+        if missing_types(snapshot) == [] and (live := net_of(workflow)) is not None:
+            for name, reason in _scrambled(live, stored_net(snapshot)):
+                reasons[name] = reasons.get(name) or reason
         if (head := head_of(net)) is not None and _have_other_classes(workflow, snapshot):
             reasons[head.name] = "it was trained on other classes"
         learned = [node.name for node in net.nodes if node.parameters]
@@ -80,13 +79,12 @@ def _scrambled(net: Net, stored: Net) -> Iterator[tuple[str, str]]:
 
 def _unflattened_input(net: Net, layer: str) -> tuple[int, ...]:
     """Return the long axes of what a layer reads, if that layer gives a vector; otherwise none."""
-    if not is_vector(net, layer):
+    if not (net[layer].inputs and is_vector(net, layer)):
         return ()
     name = net[layer].inputs[0]
-    while name in net and is_vector(net, name) and not net[name].parameters:
-        if math.prod(net._value(before := net[name].inputs[0]).sample_shape) != max(
-            net._value(name).sample_shape
-        ):
+    while name in net and is_vector(net, name) and net[name].inputs and not net[name].parameters:
+        before = net[name].inputs[0]
+        if math.prod(net._value(before).sample_shape) != math.prod(net._value(name).sample_shape):
             break
         name = before
     return tuple(size for size in net._value(name).sample_shape if size > 1)
