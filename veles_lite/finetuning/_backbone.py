@@ -69,7 +69,7 @@ def resumed_backbone(snapshot: Snapshot, size: Any) -> Backbone:
     net, preprocessing = import_net(snapshot, None), stored_preprocessing(snapshot)
     steps, reader = (preprocessing.pipeline, preprocessing.reader) if preprocessing else ([], None)
     # The signature would sum up the user's own operations too, which the workflow is given again.
-    last = next((step for step in reversed(steps) if step["type"] == Normalize.MAPPING), {})
+    last: dict[str, Any] = next((step for step in reversed(steps) if step["type"] == Normalize.MAPPING), {})
     taken = dataclasses.replace(
         net.signature.input,
         mean=last.get("mean"),

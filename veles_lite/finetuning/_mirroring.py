@@ -33,7 +33,7 @@ class Verdict(NamedTuple):
 def measure(net: Net, layer: str, loader: Loader) -> Verdict:
     """Judge the training pictures of an initialized `loader` by the features that `net` has at `layer`."""
     chosen = _some_of_each_class(loader)
-    probe, plain, mirrored = Probe(net, layer, loader), [], []
+    probe, plain, mirrored = Probe(net, layer, loader), list[np.ndarray](), list[np.ndarray]()
     for start in range(0, len(chosen), _BATCH):
         raw = loader.raw_samples(chosen[start : start + _BATCH])
         for features, pictures in ((plain, raw), (mirrored, raw[:, :, ::-1])):

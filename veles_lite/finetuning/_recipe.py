@@ -69,7 +69,7 @@ def with_known_classes(net: Net, names: Sequence[str]) -> Net | None:
     places = places_by_name(names, output.class_names or ())
     if head is None or output.is_map or output.channels < 2 or len(names) < 2 or None in places:
         return None
-    if any(np.shape((head.state or {}).get(name)) != shape for name, shape in head.parameters.items()):
+    if any(np.shape((head.state or {}).get(name, ())) != shape for name, shape in head.parameters.items()):
         return None  # Its weights are for pictures of another size.
     try:
         return with_classes(net, places)
@@ -122,9 +122,9 @@ def about_pictures(backbone: Backbone, given: dict[str, Any]) -> tuple[str, str 
         return backbone.input.refusal, None
     (height, width), taken = backbone.size, prepared(backbone, given)
     order = " in the order BGR" if taken.channel_order == "BGR" else ""
-    mean, std = (_in_words(np.divide(values, 255)) for values in (taken.mean, taken.std))
+    mean, std = (_in_words(np.array(values) / 255) for values in (taken.mean, taken.std))
     values = f"normalised with the mean {mean} and std {std}"
-    if not np.any(taken.mean) and np.all(np.equal(taken.std, 1)):
+    if not np.array(taken.mean).any() and (np.array(taken.std) == 1).all():
         values = "as bytes from 0 to 255"
     how = f"The model takes pictures of {height} x {width}{order}, {values}."
     is_told = backbone.input.mean is not None or not backbone.is_trained

@@ -54,8 +54,8 @@ class FineTuning(StandardWorkflow):
         _resumed: Snapshot | None = None,
         **kwargs: Any,
     ) -> None:
-        if taken := sorted({"layers", "frozen_epochs", "loader_factory"} & set(kwargs)):
-            raise ConfigError(f"FineTuning sets {taken[0]} itself. For your own, use a StandardWorkflow.")
+        if own := sorted({"layers", "frozen_epochs", "loader_factory"} & set(kwargs)):
+            raise ConfigError(f"FineTuning sets {own[0]} itself. For your own, use a StandardWorkflow.")
         for name, value in (("freeze", freeze), ("update_statistics", update_statistics)):
             if value not in (True, False, None):
                 raise ConfigError(f"{name} is True or False, not {value!r}.")
@@ -155,7 +155,7 @@ class FineTuning(StandardWorkflow):
         if len(raw) != 2 or raw == size or served == picture_shape(backbone.net)[:2]:
             return
         if not self._is_resumed and isinstance(sizing := backbone.input.resize, Sizing):
-            scaled = sizing.at(size)._scaled(raw)
+            scaled = sizing.at((size[0], size[1]))._scaled(raw)
             if scaled != size and scaled[0] >= size[0] and scaled[1] >= size[1]:
                 self._choices["scaled_size"] = list(scaled)
         scaled = self._choices["scaled_size"]

@@ -53,10 +53,6 @@ def in_target_units(outputs: np.ndarray, preprocessing: Preprocessing) -> np.nda
     return preprocessing.restore_targets(outputs).astype(dtype, copy=False)
 
 
-def classes_of(answers: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
-    return _task_of(answers, preprocessing).decode(answers)
-
-
 def results_of(names: list[str], answers: np.ndarray, preprocessing: Preprocessing) -> Results:
     return Results(_task_of(answers, preprocessing), [Answers(names, answers, ())])
 

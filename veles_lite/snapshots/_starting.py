@@ -34,8 +34,8 @@ def start_from(workflow: Workflow, snapshot: Snapshot) -> Start:
         states = snapshot.require_net()["states"]
         reasons = {node.name: _misfit(node.name, units[node.name], states) for node in net.nodes}
         if missing_types(snapshot) == [] and (live := net_of(workflow)) is not None:
-            for name, reason in _scrambled(live, stored_net(snapshot)):
-                reasons[name] = reasons.get(name) or reason
+            for name, fault in _scrambled(live, stored_net(snapshot)):
+                reasons[name] = reasons.get(name) or fault
         if (head := head_of(net)) is not None and _have_other_classes(workflow, snapshot):
             reasons[head.name] = "it was trained on other classes"
         learned = [node.name for node in net.nodes if node.parameters]
