@@ -11,7 +11,7 @@ import pytest
 import veles_lite
 from tests.loader.helpers import image_folder, pictures
 from veles_lite.backends import NumpyDevice
-from veles_lite.loader.formats.tables import sheet
+from veles_lite.loader.formats.tables import text as table_text
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 
@@ -35,8 +35,8 @@ def flats(cli, rng):
 
 
 def test_what_was_read_opens_the_run_and_is_kept(cli, train, flats, monkeypatch):
-    read, read_bytes = [], sheet._read_bytes
-    monkeypatch.setattr(sheet, "_read_bytes", lambda path: read.append(path) or read_bytes(path))
+    read, read_bytes = [], table_text._read_bytes
+    monkeypatch.setattr(table_text, "_read_bytes", lambda path: read.append(path) or read_bytes(path))
     outcome = train("flats.csv", epochs=1)
     facts, (warning,) = outcome.results["data"].values()
     assert len(read) == 1 and "'kind' as one of 2 classes" in facts[0] and "'id' is left out" in warning
@@ -59,7 +59,7 @@ def test_a_tables_model_finds_columns_by_name_and_exports_them(cli, train, flats
     assert cli("predict", "run", "new.csv", "-a", "numpy", "-o", "p.npy").code == 0
     np.testing.assert_array_equal(np.load("p.npy"), expected)
     Path("new.csv").write_text("size;town\n1.200;Rome\n")
-    assert "decimal=" in cli("predict", "run", "new.csv", "-a", "numpy").refusal()
+    assert "--decimal ," in cli("predict", "run", "new.csv", "-a", "numpy").refusal()
     answered = cli("predict", "run", "new.csv", "-a", "numpy", "--decimal", ",")
     assert "dear" in answered.out and "row 2, column 'town': training had no category 'Rome'" in answered.err
     assert cli("export", "run", "net.onnx").code == 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from veles_lite.backends import Device, device_from
 from veles_lite.error import BadFormatError, ConfigError
-from veles_lite.loader.preprocessing import in_common
+from veles_lite.loader.averaging import conversion, in_common
 from veles_lite.prediction._model import Model
 from veles_lite.snapshots._container import Snapshot
 from veles_lite.workflow import Workflow
@@ -26,11 +27,21 @@ def model_of(
 
 
 class Ensemble(Model):
-    """Reads as its first member does, and gives the mean of all members' answers."""
+    """Gives the mean of its members' answers.
+
+    Members that learnt from other rows of a table have other fills and categories. The ensemble's raw samples
+    then hold what any of them needs, and each gets its own from those.
+    """
 
     def __init__(self, models: list[Model]) -> None:
         vars(self).update(vars(models[0]))
         self._models, self._preprocessing = models, in_common([model._preprocessing for model in models])
+        self._conversions = [conversion(self._preprocessing, model._preprocessing) for model in models]
+        if any(self._conversions):
+            # Only the members run their intakes. This one tells what the ensemble takes.
+            inputs, intake = self._preprocessing._inputs, copy.copy(self._ways[0].intake)
+            intake.shape, intake.dtype = inputs.shape, inputs.dtype
+            self._ways = [self._ways[0]._replace(preprocessing=self._preprocessing, intake=intake)]
         if len(shapes := {model._net.output.shape[1:] for model in models}) > 1:
             raise BadFormatError(
                 f"Only models of the same data can be averaged, and these give {sorted(shapes)}."
@@ -44,7 +55,9 @@ class Ensemble(Model):
         return self._models
 
     def _answer(self, samples: np.ndarray, name_of: Callable[[int], str]) -> np.ndarray:
-        return np.mean([model._answer(samples, name_of) for model in self._models], axis=0)
+        members = zip(self._models, self._conversions, strict=True)
+        answers = [model._answer(own(samples) if own else samples, name_of) for model, own in members]
+        return np.mean(answers, axis=0)
 
     def _features(
         self, samples: np.ndarray, name_of: Callable[[int], str], layer: str | None = None

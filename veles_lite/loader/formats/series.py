@@ -28,6 +28,7 @@ from veles_lite.loader.formats.tables.options import TableOptions
 from veles_lite.loader.formats.tables.schema import MOST_CELLS
 from veles_lite.loader.formats.tables.steps import fill_gaps
 from veles_lite.loader.formats.tables.text import Request, read_lines
+from veles_lite.tasks import Classes, Numbers
 
 _STAMPED = re.compile(r"\([^()]*,([^(),]*)\)")
 
@@ -87,7 +88,7 @@ class SeriesFormat(Format):
         if has_labels:
             labels = [case.label or "" for cases, _ in read.values() for case in cases]
             dataset.answers = _answers(labels, classes, dataset)
-            dataset.targets = "values" if classes is None else "labels"
+            dataset.targets = Numbers.NAME if classes is None else Classes.NAME
             dataset.answer_source = "the label"
         return dataset
 

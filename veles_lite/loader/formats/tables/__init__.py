@@ -33,6 +33,7 @@ from veles_lite.loader.formats.tables.picture_paths import picture_files
 from veles_lite.loader.formats.tables.schema import Column
 from veles_lite.loader.formats.tables.table import Table
 from veles_lite.loader.formats.tables.text import Request
+from veles_lite.tasks import expected
 
 _MOST_COLUMNS_SHOWN = 100
 
@@ -84,7 +85,7 @@ class TableFormat(Format):
         files.take_parts(source, parts := cls._parts(source) or {"train": source.path})
         options = source.options(TableOptions)
         given = files.with_sheets(parts, options, source.findings)
-        return datasets.table_dataset(given, source, options, source.targets, cls)
+        return datasets.table_dataset(given, source, options, expected(source.targets), cls)
 
     @classmethod
     def _parts(cls, source: Source) -> dict[str, Path]:

@@ -13,6 +13,7 @@ from veles_lite.loader.formats.tables import cells
 from veles_lite.loader.formats.tables.further import Matched
 from veles_lite.loader.formats.tables.schema import MOST_CELLS, Column, refuse_cell
 from veles_lite.loader.formats.tables.table import Table
+from veles_lite.tasks import Takes
 
 _YES_AND_NO = {
     **dict.fromkeys(("yes", "y", "true", "t", "x", "ja", "wahr", "oui", "vrai", "sí", "si"), 1.0),
@@ -59,7 +60,7 @@ def classes_or_values(table: Table, label: Column) -> np.ndarray:
 
 
 def answers_of(
-    tables: Sequence[Matched], labels: list[Column], targets: str | None, findings: Findings
+    tables: Sequence[Matched], labels: list[Column], takes: Takes | None, findings: Findings
 ) -> tuple[np.ndarray, list[str] | None]:
     """The numbers to predict; or the numbers of the classes, or the yeses and noes, and their names."""
     first = labels[0]
@@ -71,7 +72,7 @@ def answers_of(
     if len(labels) > 1:
         return np.column_stack(columns), [label.name for label in labels] if first.kind == "tag" else None
     values, given = columns[0], tables[-1][0].label_names
-    are_classes = given and targets != "values" and np.isin(values, range(len(given))).all()
+    are_classes = given and takes is not Takes.NUMBERS and np.isin(values, range(len(given))).all()
     return (values.astype(np.int32), given) if are_classes else (values, None)
 
 

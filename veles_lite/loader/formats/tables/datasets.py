@@ -27,6 +27,7 @@ from veles_lite.loader.formats.tables.picture_paths import picture_files
 from veles_lite.loader.formats.tables.table import Table
 from veles_lite.loader.formats.tables.text import Request
 from veles_lite.loader.formats.tables.times import times_of
+from veles_lite.tasks import Classes, Tags, Takes, expected
 
 if TYPE_CHECKING:
     from veles_lite.loader.formats.tables import TableFormat
@@ -36,7 +37,7 @@ def table_dataset(
     given: Mapping[str, Part | Table],
     source: Source,
     options: TableOptions,
-    targets: str | None,
+    takes: Takes | None,
     record: type[TableFormat],
 ) -> Dataset:
     """`given` has a file or a `Table` for "train", and perhaps for "valid" and "test"."""
@@ -47,10 +48,10 @@ def table_dataset(
             train = read_table(
                 train.file, _training_request(source, dataclasses.replace(options, sheet=train.sheet))
             )
-        learnt = learning.learn(train, source, options, targets, record)
+        learnt = learning.learn(train, source, options, takes, record)
     else:
         train = _further(train, stored, options, findings)
-        learnt = learning.as_stored(train, stored, options, targets, findings)
+        learnt = learning.as_stored(train, stored, options, takes, findings)
     reader, labels, _ = learnt
     _take_pictures(train, reader, source)
     parts: dict[str, Matched] = {}
@@ -66,7 +67,7 @@ def table_dataset(
     )
     lengths = [len(parts[part].table) if part in parts else 0 for part in PARTS]
     values, names = (
-        answers.answers_of(list(parts.values()), labels, targets, findings) if labels else (None, None)
+        answers.answers_of(list(parts.values()), labels, takes, findings) if labels else (None, None)
     )
     if reader.columns[0].kind == "picture":
         dataset = _of_pictures(parts, lengths, reader, source)
@@ -75,7 +76,9 @@ def table_dataset(
         if reader.sequences is not None:
             dataset = _of_sequences(parts, reader, reader.sequences.layout, source)
         else:
-            refit = _refit_of(parts, reader, options, findings, keeps_inputs=source.targets == "input")
+            refit = _refit_of(
+                parts, reader, options, findings, keeps_inputs=expected(source.targets) is Takes.NOTHING
+            )
             dataset = Dataset(refit.samples, None, reader, lengths, refit=None if stored else refit)
         dataset.name_of = RowNames([(table.who, table.rows) for table in tables])
     dataset.answers, dataset.label_names = None if values is None else values[kept], names
@@ -94,7 +97,7 @@ def table_dataset(
 
 def frames_dataset(arrays: Mapping[str, Any], source: Source, record: type[TableFormat]) -> Dataset:
     """From a data frame as ``x_train``. Without a ``y_train``, one of its columns is predicted."""
-    who, options, targets = str(source), source.options(TableOptions), source.targets
+    who, options, takes = str(source), source.options(TableOptions), expected(source.targets)
     given: dict[str, Any] = {
         part: (arrays[f"x_{part}"], arrays.get(f"y_{part}")) for part in PARTS if f"x_{part}" in arrays
     }
@@ -109,9 +112,11 @@ def frames_dataset(arrays: Mapping[str, Any], source: Source, record: type[Table
     }
     if is_column:
         options = dataclasses.replace(options, label_column=name)
-        if np.asarray(y).dtype.kind not in "uif" and targets != "values":
+        if np.asarray(y).dtype.kind not in "uif" and takes is not Takes.NUMBERS:
             options.categorical_columns = [*options.categorical_columns, name]
-    dataset = table_dataset(tables, source, options, targets if y is None or is_column else "input", record)
+    dataset = table_dataset(
+        tables, source, options, takes if y is None or is_column else Takes.NOTHING, record
+    )
     if not (y is None or is_column):
         dataset.answers = np.concatenate([np.asarray(y) for _, y in given.values()])
         dataset.answer_source = "y_train"
@@ -215,11 +220,11 @@ def _declared_targets(learnt: Learnt, values: np.ndarray) -> str | None:
     """The task, where the table's form tells it and the answers might not."""
     reader, (label, *others), (table, names) = learnt
     if label.kind == "tags":
-        return "tags"
+        return Tags.NAME
     is_declared = names[label.name] in table.categorical or (
         reader.sequences is not None and is_archived(table.file) and not table.has_header
     )
-    return "labels" if is_declared and not others and not (values % 1).any() else None
+    return Classes.NAME if is_declared and not others and not (values % 1).any() else None
 
 
 @dataclasses.dataclass

@@ -15,6 +15,7 @@ from veles_lite.loader.formats.tables import answers, cells, steps
 from veles_lite.loader.formats.tables.inference import MOST_GRADES, are_grades, is_named_like_an_id
 from veles_lite.loader.formats.tables.schema import Column, refuse_cell
 from veles_lite.loader.formats.tables.table import Table
+from veles_lite.tasks import Takes
 
 #: The first mean nothing else than what is predicted. The others may also name an input.
 _SURE_NAMES = ("label", "labels", "target")
@@ -52,10 +53,10 @@ def choose_label(table: Table, names: list[str]) -> str:
     return last
 
 
-def beside_pictures(table: Table, names: list[str], targets: str | None) -> list[str]:
+def beside_pictures(table: Table, names: list[str], takes: Takes | None) -> list[str]:
     """Which of the other columns in a table of pictures are predicted together. Often none are."""
     names = [name for name in names if not is_named_like_an_id(name)]
-    if targets == "labels" or any(name.casefold() in _LABEL_NAMES for name in names):
+    if takes is Takes.CLASS or any(name.casefold() in _LABEL_NAMES for name in names):
         return []
     tags = [name for name in names if answers.holds_yes_or_no(table, name)]
     if len(tags) > 1 and tags[-1] == names[-1]:
@@ -63,10 +64,10 @@ def beside_pictures(table: Table, names: list[str], targets: str | None) -> list
     return names if len(names) > 1 and all(table.form(name)[0] == "number" for name in names) else []
 
 
-def tag_separator(table: Table, name: str, targets: str | None, findings: Findings) -> str | None:
+def tag_separator(table: Table, name: str, takes: Takes | None, findings: Findings) -> str | None:
     """What divides the tags of a column whose cells list several, as "scab rust" does; else None."""
     held = table.columns[name]
-    if targets == "values" or not isinstance(held, str) or table.form(name)[0] in ("date", "picture"):
+    if takes is Takes.NUMBERS or not isinstance(held, str) or table.form(name)[0] in ("date", "picture"):
         return None
     if not any(mark in held for mark in _TAG_SEPARATORS):
         return None
@@ -79,10 +80,10 @@ def tag_separator(table: Table, name: str, targets: str | None, findings: Findin
     # Names of classes share words too, as "very good" and "very bad" do, but those words are not all classes.
     combines = any(len(each) > 1 and alone.issuperset(each) for each in lists)
     varies = len(set(map(len, lists))) > 1 and len(tags) * (2 if mark == " " else 1) < len(texts)
-    is_asked = targets == "tags" and len(texts) > 2 and any(len(each) > 1 for each in lists)
+    is_asked = takes is Takes.YES_OR_NO and len(texts) > 2 and any(len(each) > 1 for each in lists)
     if not (is_asked or varies or (combines and len(tags) <= len(texts))):
         return None
-    if targets != "labels":
+    if takes is not Takes.CLASS:
         return mark
     terms = setting("targets", "tags"), setting("categorical_columns", [name])
     findings.doubt(
@@ -93,7 +94,7 @@ def tag_separator(table: Table, name: str, targets: str | None, findings: Findin
 
 
 def label_columns(
-    table: Table, names: list[str], categorical: Collection[str], targets: str | None, separator: str | None
+    table: Table, names: list[str], categorical: Collection[str], takes: Takes | None, separator: str | None
 ) -> list[Column]:
     """`separator` is that of `tag_separator`."""
     for name in names:
@@ -106,32 +107,32 @@ def label_columns(
     if len(names) == 1 and separator is not None:
         return [Column(names[0], "tags", unit=separator)]
     if len(names) == 1:
-        label = _label_column(table, names[0], names[0] in categorical, targets)
+        label = _label_column(table, names[0], names[0] in categorical, takes)
         return [dataclasses.replace(label, categories=[]) if names[0] in categorical else label]
-    if targets == "labels":
+    if takes is Takes.CLASS:
         advice = remedy("For several of yes and no, use {}.", setting("loss_function", "binary"))
         raise LoaderError(
             f"Classes come from one column, not from {listed(list(map(quoted, names)))}. {advice}".strip()
         )
     are_numbers = all(table.form(name)[0] == "number" for name in names)
-    if targets == "values" or (
-        targets is None and are_numbers and not all(answers.holds_yes_or_no(table, name) for name in names)
+    if takes is Takes.NUMBERS or (
+        takes is None and are_numbers and not all(answers.holds_yes_or_no(table, name) for name in names)
     ):
-        return [_label_column(table, name, False, "values") for name in names]
+        return [_label_column(table, name, False, Takes.NUMBERS) for name in names]
     # Where a column never says no, that is what its empty cells mean.
     return [Column(name, "tag", flagged=0 not in answers.yes_or_no(table, name)) for name in names]
 
 
-def _label_column(table: Table, name: str, is_text: bool, targets: str | None) -> Column:
+def _label_column(table: Table, name: str, is_text: bool, takes: Takes | None) -> Column:
     """The column to predict, as a number or a category. Labels are not retyped: 007 is not 7."""
     form, unit = table.form(name)
     as_text = Column(name, "category")
-    if targets != "values" and (is_text or form != "number"):
+    if takes is not Takes.NUMBERS and (is_text or form != "number"):
         return as_text
     column, values = Column(name, "number", unit=unit), table.numbers(name, unit)
-    if targets != "values" and (unit or not (values > np.floor(values)).any()):
+    if takes is not Takes.NUMBERS and (unit or not (values > np.floor(values)).any()):
         texts, codes = table.factors(name)
-        are_few = targets == "labels" or len(texts) <= min(MOST_GRADES, len(table) / 2)
+        are_few = takes is Takes.CLASS or len(texts) <= min(MOST_GRADES, len(table) / 2)
         too_long = any(text.lstrip("-").isdigit() and len(text) > 15 for text in texts)
         if any(re.fullmatch(r"0\d+", text) for text in texts) or (are_few and too_long):
             return as_text
@@ -142,7 +143,7 @@ def _label_column(table: Table, name: str, is_text: bool, targets: str | None) -
             "Mend it, or if the labels are classes, set {}.", setting("categorical_columns", [name])
         )
         refuse_cell(
-            table, name, int(np.isinf(values).argmax()), column, "" if targets == "values" else advice
+            table, name, int(np.isinf(values).argmax()), column, "" if takes is Takes.NUMBERS else advice
         )
     return column
 

@@ -17,6 +17,7 @@ from veles_lite.loader.formats.tables.options import TableOptions
 from veles_lite.loader.formats.tables.picture_paths import folder_of_pictures, picture_files
 from veles_lite.loader.formats.tables.schema import Column
 from veles_lite.loader.formats.tables.table import Table
+from veles_lite.tasks import Takes
 
 if TYPE_CHECKING:
     from veles_lite.loader.formats.tables import TableFormat
@@ -36,7 +37,7 @@ def asked_layout(source: Source) -> str | None:
 
 
 def learn(
-    table: Table, source: Source, options: TableOptions, targets: str | None, record: type[TableFormat]
+    table: Table, source: Source, options: TableOptions, takes: Takes | None, record: type[TableFormat]
 ) -> Learnt:
     findings, categorical = source.findings, {*map(table.find, options.categorical_columns)}
     predicted = list(dict.fromkeys(map(table.find, options.label_columns)))
@@ -49,8 +50,12 @@ def learn(
         table.settle_decimal(name for name in table.names if name in used)
     marks = dict.fromkeys(table.names, options.missing_values) if options.missing_values else {}
     table = cleaning.without_totals(table.with_gaps(marks), findings)
-    if not predicted and targets != "input" and (others := [name for name in names if name != pictures]):
-        if predicted := labels.beside_pictures(table, others, targets) if pictures else []:
+    if (
+        not predicted
+        and takes is not Takes.NOTHING
+        and (others := [name for name in names if name != pictures])
+    ):
+        if predicted := labels.beside_pictures(table, others, takes) if pictures else []:
             advice = remedy("To choose among them, set {}.", setting("label_column"))
             findings.say(f"Several columns are predicted at once. {advice}".strip())
         predicted = predicted or [labels.choose_label(table, others)]
@@ -63,8 +68,8 @@ def learn(
         table = table.with_gaps(marks := cleaning.gap_marks(table, measured, findings))
     separator = None
     if len(predicted) == 1 and predicted[0] not in categorical:
-        separator = labels.tag_separator(table, predicted[0], targets, findings)
-    answered = labels.label_columns(table, predicted, categorical, targets, separator) if predicted else []
+        separator = labels.tag_separator(table, predicted[0], takes, findings)
+    answered = labels.label_columns(table, predicted, categorical, takes, separator) if predicted else []
     for label in answered:
         table = answers.labelled_rows(table, label.name, label, findings)
     if pictures is not None:
@@ -92,7 +97,7 @@ def learn(
 
 
 def as_stored(
-    table: Table, reader: TableFormat, options: TableOptions, targets: str | None, findings: Findings
+    table: Table, reader: TableFormat, options: TableOptions, takes: Takes | None, findings: Findings
 ) -> Learnt:
     """Read the training table as a stored run did, whatever would be made of it today."""
     table, names = match_columns(table, reader, options, label=True)
@@ -112,9 +117,7 @@ def as_stored(
         table = cleaning.without_totals(table, findings)
     categorical = {*map(table.find, options.categorical_columns)}
     own = (
-        labels.label_columns(table, predicted, categorical, targets, reader.tag_separator)
-        if predicted
-        else []
+        labels.label_columns(table, predicted, categorical, takes, reader.tag_separator) if predicted else []
     )
     for label in own:
         table = answers.labelled_rows(table, label.name, label, findings)
