@@ -118,7 +118,7 @@ def test_faulty_idx_files_are_named(tmp_path, name, content, message):
         ({"x_test": X[:, :3], "y_test": Y}, r"\(3, 5\) uint8 in x_test"),
         ({"x_test": X / 255, "y_test": Y}, "float64 in x_test"),
         ({"x_tset": X}, "'x_test'"),
-        ({"y_train": Y + 0.5}, 'targets="values"'),
+        ({"y_train": Y + 0.5}, "targets='values'"),
         ({"y_train": None}, "no labels"),
         ({"x_train": np.where(np.arange(12) == 7, np.nan, 1)}, "sample 7 is not all finite"),
         ({"x_train": np.full(12, 1e60)}, "sample 0 is not all finite float32"),

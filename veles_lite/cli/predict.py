@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import itertools
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -83,14 +82,9 @@ def run(arguments: argparse.Namespace) -> int:
         settings = Settings(_reading.settings(arguments), "predict")
         if wants_features:
             pieces = model._all_features(arguments.inputs, arguments.features, settings=settings)
+            results = Results(Features(model._feature_array(arguments.features).shape[1:]), pieces)
         else:
-            pieces = model._answers(arguments.inputs, settings=settings)
-        first = next(pieces)  # A fault in the first input is told before any output is begun.
-        pieces = itertools.chain([first], pieces)
-        if wants_features:
-            results = Results(Features(first.values.shape[1:]), pieces)
-        else:
-            results = Results(model._task, pieces, model._frames)
+            results = Results(model._task, model._answers(arguments.inputs, settings=settings), model._frames)
         if output is None:
             _show(results)
             return 0

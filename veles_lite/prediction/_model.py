@@ -204,12 +204,15 @@ class Model:
         return in_target_units(outputs, way.preprocessing)
 
     def _features(self, batch: np.ndarray, name_of: Callable[[int], str], layer: str | None) -> np.ndarray:
-        """Of a net that ends in them, or of a workflow's own units, which keep every output."""
-        lowered, output = self._net.lowered, self._net.output
-        if self._snapshot is None:
-            name = feature_layer(lowered.net, layer)
-            output = lowered.units[name].output if name in lowered.units else self._net.input
-        return self._compute(batch, name_of, output)[0]
+        return self._compute(batch, name_of, self._feature_array(layer))[0]
+
+    def _feature_array(self, layer: str | None) -> Array:
+        """The end of a net that was cut there; or the output of one of a workflow's own units."""
+        if self._snapshot is not None:
+            return self._net.output
+        lowered = self._net.lowered
+        name = feature_layer(lowered.net, layer)
+        return lowered.units[name].output if name in lowered.units else self._net.input
 
     def _in_our_layout(self, samples: ArrayLike) -> ArrayLike:
         """A net without preprocessing takes its source's layout too."""

@@ -12,8 +12,11 @@ def activated(outputs: np.ndarray, activation: str | None) -> np.ndarray:
     with np.errstate(over="ignore", invalid="ignore"):
         if activation == "sigmoid":
             return 1 / (1 + np.exp(-outputs))
-        powers = np.exp(outputs - outputs.max(-1, keepdims=True))
-        return powers / powers.sum(-1, keepdims=True)
+        # This works in place, since a batch of masks is large.
+        powers = np.subtract(outputs, outputs.max(-1, keepdims=True), dtype=np.result_type(outputs, 1.0))
+        np.exp(powers, out=powers)
+        powers /= powers.sum(-1, keepdims=True)
+        return powers
 
 
 def likeliest(probabilities: np.ndarray, threshold: float | None) -> np.ndarray:
