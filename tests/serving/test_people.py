@@ -96,7 +96,7 @@ def test_the_query_ends_a_doubt(served):
     assert "'Кёльн'" in server.ask("/predict?encoding=cp1251&header=true", table).json["warnings"][0]
     for name in ("", "%00", "undefined", "rot13"):
         assert "no encoding" in server.ask(f"/predict?encoding={name}", table).json["error"]
-    assert "may set header" in server.ask("/predict?path=a.csv", table).json["error"]
+    assert "header, decimal" in server.ask("/predict?path=a.csv", table).json["error"]
 
 
 def test_a_mask_has_its_pictures_size(served, rng):

@@ -78,8 +78,9 @@ class Batches:
     def _next_batch(self) -> tuple[Model, list[tuple[_Job, np.ndarray]]]:
         """Of the size that gets through the first waiting samples at the best rate."""
         with self._change:
-            shape, first = self._waiting[0][1].shape, itertools.islice(self._waiting, self._largest)
-            alike = len(list(itertools.takewhile(lambda entry: entry[1].shape == shape, first)))
+            first = itertools.islice(self._waiting, self._largest)
+            _, same_kind = next(itertools.groupby(first, lambda entry: (entry[1].shape, entry[1].dtype)))
+            alike = len(list(same_kind))
             model = max(self._seconds, key=lambda each: min(alike, each.batch_size) / self._seconds[each])
             return model, [self._waiting.popleft() for _ in range(min(alike, model.batch_size))]
 
@@ -105,7 +106,7 @@ def _fail(jobs: Sequence[_Job], error: Exception) -> None:
 def _rehearse(model: Model) -> float:
     """Build every kernel that a request may need. Returns the seconds that a batch takes."""
     times = []
-    for _, intake in model._ways:
+    for _, intake in filter(None, (*model._ways, model._tensor_way)):
         samples = np.zeros((model.batch_size, *intake.shape), intake.dtype)
         for _ in range(_REHEARSALS):
             started = time.perf_counter()

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from veles_lite import __version__
+from veles_lite._support.text import quoted
 from veles_lite.error import BadFormatError
-from veles_lite.loader._findings import quoted
 from veles_lite.prediction import Model
 from veles_lite.prediction._results import in_target_units
 from veles_lite.serving._requests import Exchange, Reply, numbers, reply_of
@@ -59,10 +59,13 @@ def answer(exchange: Exchange, body: bytes) -> Reply:
     inputs, identifier = _field(asked, "inputs", list), _field(asked, "id", str, "")
     if len(inputs) != 1:
         raise BadFormatError(f"The model has one input, and the request {len(inputs):,}.")
-    _require_name(inputs[0], model._net.inputs[0].name, "input")
+    # An imported net that has a preprocessing also answers to the names of its source.
+    is_source_name = model._source and _field(inputs[0], "name", str) == model._source.inputs[0].name
+    net = model._source if model._source and is_source_name else model._net
+    _require_name(inputs[0], net.inputs[0].name, "input")
     given = _array(inputs[0], memoryview(body)[int(length) :])
-    wants_binary = _wants_binary(asked, output := model._net.outputs[0].name)
-    answers = exchange.tensor(given, exchange.checked(given, "The input"), as_text=not wants_binary)
+    wants_binary = _wants_binary(asked, output := net.outputs[0].name)
+    _, answers = exchange.tensors(given, as_text=not wants_binary)
     tensor = _tensor(output, answers.dtype, answers.shape)
     content: dict[str, Any] = {"model_name": request.path_params["name"], "model_version": VERSION}
     if identifier:

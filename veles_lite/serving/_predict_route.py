@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import dataclasses
+import functools
 import json
 import math
 import re
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,17 +17,19 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from veles_lite._support.remedies import Query
+from veles_lite._support.text import quoted
 from veles_lite.error import BadFormatError
-from veles_lite.loader._findings import Findings, quoted
-from veles_lite.loader.formats.base import Reading
+from veles_lite.loader._findings import Findings
+from veles_lite.loader.formats.base import Batch, Reading
 from veles_lite.loader.formats.decoding import MOST_PIXELS, read_header
 from veles_lite.loader.formats.files import Upload
 from veles_lite.loader.formats.options import Option, Settings, declared_options
 from veles_lite.loader.formats.tables.frames import rows_table
 from veles_lite.prediction import Model
-from veles_lite.prediction._masks import Size, as_png, class_colours, css_colours, mask_of, palette_png
-from veles_lite.prediction._results import results_of
 from veles_lite.serving._requests import Exchange, Limits, Reply, reply_of
+from veles_lite.sizing import Size
+from veles_lite.tasks import Frame
+from veles_lite.tasks.base import tasks
 
 _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\{|\[\s*[\[\]{"\d-])')
 _GZIP = b"\x1f\x8b"
@@ -35,29 +37,29 @@ _GZIP = b"\x1f\x8b"
 _MOST_FIELDS = 64
 #: A cell of a table as Python holds it, and a value of a raw sample while a format makes it.
 _BYTES_PER_CELL, _BYTES_PER_VALUE = 80, 16
+#: A number of an answer in its record, as a Python object with its name and then as text.
+_BYTES_IN_A_RECORD = 200
 #: About so much is set aside for the answers that are computed at a time.
 _BYTES_OF_ANSWERS = 1 << 26
 
 
 def description(model: Model) -> dict[str, Any]:
     """What a client needs to ask its user for a sample, and to explain the answer."""
-    preprocessing, inputs = model._preprocessing, model._preprocessing._inputs
+    inputs = model._preprocessing._inputs
     table = inputs.table
     takes_rows = table is not None and (table is inputs.reader or len(table.columns) <= _MOST_FIELDS)
     columns = table.columns if table is not None and takes_rows else []
-    colours = class_colours((model.class_names or ()) if preprocessing.targets == "masks" else ())
-    colours[:1] = 127  # The background, which stays clear.
     return {
         "class_names": model.class_names,
-        "value_names": [] if model.class_names else inputs.reader.value_names,
         "threshold": model.threshold,
         "takes_pictures": inputs.pictures is not None,
+        "files": list(dict.fromkeys(reader.TITLE for reader in inputs.readers)),
         "columns": [
             {"name": column.name, "kind": column.kind, "categories": column.categories, "unit": column.unit}
             for column in columns
             if column.is_read
         ],
-        "mask_colours": css_colours(colours),
+        **model._task.description(),
     }
 
 
@@ -79,14 +81,9 @@ def answer(exchange: Exchange, body: bytes) -> Reply:
             else:
                 samples.add_rows(asked)
     exchange.limits.check_samples(len(samples.names))
-    if headers.get("accept") != "image/png":
-        return Reply(_predictions(exchange, samples))
-    if not (exchange.model._preprocessing.targets == "masks" and len(samples.names) == 1):
-        raise HTTPException(406, "Only the mask of a single picture can be given as image/png.")
-    preprocessing = exchange.model._preprocessing
-    with exchange.memory.working(exchange.answer_bytes + samples.most_for_an_answer, "The answer"):
-        mask = mask_of(exchange.compute(samples.arrays)[0], samples.sizes[0], preprocessing)
-        return Reply(reply_of(as_png(mask, preprocessing)), "image/png")
+    if (wanted := headers.get("accept")) in {task.MEDIA_TYPE for task in tasks() if task.SUFFIX}:
+        return _file(exchange, samples, wanted)
+    return Reply(_predictions(exchange, samples))
 
 
 class _Samples:
@@ -96,8 +93,9 @@ class _Samples:
         self._exchange, self._settings = exchange, settings
         self._inputs, self._bytes, self._pixels = exchange.model._preprocessing._inputs, 0, 0
         self.findings, self.names, self.arrays = Findings(), list[str](), list[np.ndarray]()
-        #: The height and width of the picture that each sample was made of, if it was.
-        self.sizes: list[Size | None] = []
+        self.task, self._frame = exchange.model._task, functools.cache(exchange.model._frame)
+        #: Where each sample lies in the picture that it was made of, if the task asks.
+        self.frames: list[Frame | None] = []
         #: The most bytes that it takes to put one answer into words.
         self.most_for_an_answer = 0
 
@@ -108,19 +106,17 @@ class _Samples:
         self._bytes += len(upload.content)
         exchange.limits.check_bytes(self._bytes, "What the files unpack to")
         reader = self._inputs.reader_of(upload)
-        if reader is self._inputs.pictures:  # A few bytes can stand for minutes of decoding.
-            self._pixels += math.prod(read_header(upload).size)
-            if self._pixels > MOST_PIXELS:
-                raise HTTPException(
-                    413, f"The pictures are above the limit of {MOST_PIXELS:,} pixels in a request."
+        if reader is self._inputs.pictures:
+            self._admit_picture(upload)
+        need = reader.working_bytes(upload)
+        with exchange.memory.working(need, f"Reading {upload}"), self._admitting() as admit:
+            batches = exchange.model._first_that_fits(
+                lambda way: list(
+                    way.preprocessing._inputs.batches([upload], self._settings, self.findings, admit)
                 )
-        with (
-            exchange.memory.working(reader.working_bytes(upload), f"Reading {upload}"),
-            self._admitting() as admit,
-        ):
-            for batch in self._inputs.batches([upload], self._settings, self.findings, admit):
-                sizes = batch.pictures and [read_header(picture).size for picture in batch.pictures]
-                self._add(batch.samples, upload.name, batch.names, sizes)
+            )
+            for batch in batches:
+                self._add(batch, upload.name)
 
     def add_rows(self, asked: Any) -> None:
         rows = asked["rows"] if isinstance(asked, dict) and isinstance(asked.get("rows"), list) else asked
@@ -140,7 +136,19 @@ class _Samples:
             reading = Reading(self._inputs.shape, self._inputs.dtype, self._settings, self.findings, admit)
             # The keys of an object have no order, so they are names even if the training table had none.
             samples = dataclasses.replace(reader, has_header=True).encode(table, reading)
-            self._add(samples, table.who, [f"row {row}" for row in table.rows.tolist()], None)
+            self._add(Batch([f"row {row}" for row in table.rows.tolist()], samples), table.who)
+
+    def _admit_picture(self, upload: Upload) -> None:
+        """Judge a picture by its header, since a few bytes can stand for minutes of decoding."""
+        self._pixels += math.prod(size := read_header(upload).size)
+        if self._pixels > MOST_PIXELS:
+            raise HTTPException(
+                413, f"The pictures are above the limit of {MOST_PIXELS:,} pixels in a request."
+            )
+        self._exchange.memory.check(self._bytes_to_answer(size), f"The answer for {upload}")
+
+    def _bytes_to_answer(self, size: Size | None) -> int:
+        return self.task.working_bytes(self._frame(size)) or _BYTES_IN_A_RECORD * self.task.size
 
     @contextlib.contextmanager
     def _admitting(self) -> Iterator[Callable[[int], None]]:
@@ -155,37 +163,45 @@ class _Samples:
 
             yield admit
 
-    def _add(self, given: np.ndarray, who: str, names: list[str], sizes: Sequence[Size] | None) -> None:
-        exchange = self._exchange
-        self.arrays.extend(exchange.checked(given, who))
-        self.names += names
-        exchange.limits.check_samples(len(self.names))
-        self.sizes += sizes or [None] * len(names)
-        is_mask = exchange.model._preprocessing.targets == "masks"
-        for size in set(sizes or [None]):
-            need = 16 * math.prod(size or (1, 1)) if is_mask else 100 * exchange.answer_size
-            self.most_for_an_answer = max(self.most_for_an_answer, need)
+    def _add(self, batch: Batch, who: str) -> None:
+        self.arrays.extend(self._exchange.checked(batch.samples, who))
+        self.names += batch.names
+        self._exchange.limits.check_samples(len(self.names))
+        for picture in batch.pictures or [None] * len(batch.names):
+            size = read_header(picture).size if picture is not None and self.task.LOCATES else None
+            self.frames.append(self._frame(size))
+            self.most_for_an_answer = max(self.most_for_an_answer, self._bytes_to_answer(size))
 
 
 def _predictions(exchange: Exchange, samples: _Samples) -> Generator[bytes, None, None]:
     """Answers are computed a few at a time, since their records may be far smaller than they are."""
-    preprocessing = exchange.model._preprocessing
-    step = min(len(samples.names), max(1, _BYTES_OF_ANSWERS // exchange.answer_bytes))
+    count = len(samples.names)
+    step = min(count, max(1, _BYTES_OF_ANSWERS // exchange.answer_bytes))
     yield b'{"predictions": ['
-    for start in range(0, len(samples.names), step):
-        some = slice(start, start + step)
+    for start in range(0, count, step):
         with exchange.memory.working(
             step * exchange.answer_bytes + samples.most_for_an_answer, "The answers"
         ):
-            answers = exchange.compute(samples.arrays[some], start)
-            for index, record in enumerate(results_of(samples.names[some], answers, preprocessing).records()):
-                if preprocessing.targets == "masks":
-                    colours = class_colours(exchange.model.class_names or range(answers.shape[-1]))
-                    mask = mask_of(answers[index], samples.sizes[start + index], preprocessing)
-                    record["mask"] = base64.b64encode(palette_png(mask, colours)).decode()
-                yield f"{', ' if start + index else ''}{json.dumps(record)}".encode()
-            del answers
-    yield f'], "warnings": {json.dumps(samples.findings.doubts)}}}\n'.encode()
+            yield from _records(samples, exchange.compute(samples.arrays[start : start + step], start), start)
+    yield f'], "warnings": {json.dumps(list(dict.fromkeys(samples.findings.doubts)))}}}\n'.encode()
+
+
+def _records(samples: _Samples, answers: np.ndarray, first: int) -> Iterator[bytes]:
+    for index, answer in enumerate(answers, first):
+        record = {"input": samples.names[index], **samples.task.served(answer, samples.frames[index])}
+        if index:
+            yield b", "
+        yield json.dumps(record, default=lambda value: value.tolist()).encode()
+
+
+def _file(exchange: Exchange, samples: _Samples, media_type: str) -> Reply:
+    task = samples.task
+    if task.SUFFIX is None or media_type != task.MEDIA_TYPE:
+        raise HTTPException(406, f"This model's answers are no {media_type}. Ask for application/json.")
+    if len(samples.names) > 1:
+        raise HTTPException(406, f"Only the answer to a single sample can be given as {media_type}.")
+    with exchange.memory.working(exchange.answer_bytes + samples.most_for_an_answer, "The answer"):
+        return Reply(reply_of(task.file(exchange.compute(samples.arrays)[0], samples.frames[0])), media_type)
 
 
 def _is_veles(asked: Any) -> bool:
@@ -199,9 +215,8 @@ def _veles_answer(exchange: Exchange, asked: dict[str, Any]) -> Reply:
     if (codec := asked.get("codec", "list")) != "list":
         raise BadFormatError(f"The codec must be 'list', not {quoted(codec)}.")
     given = exchange.sequences_or_numbers(asked["input"], "The input")
-    samples = exchange.checked(given, "The input")
+    samples, answers = exchange.tensors(given, as_text=True)
     is_lone = len(given) != len(samples) or (len(samples) == 1 and given.shape == samples.shape[1:])
-    answers = exchange.tensor(given, samples, as_text=True)
     return Reply(reply_of(b'{"result": ', np.asarray(answers[0] if is_lone else answers), b"}\n"))
 
 

@@ -126,7 +126,7 @@ class Exchange:
             is_raw = array.dtype == model._preprocessing._inputs.dtype
             need = array.nbytes if is_raw else _BYTES_TO_CONVERT * array.size
         with self.memory.working(need, who):
-            samples, intake = model._checked(model._in_our_layout(given), who)
+            samples, intake = model._checked(given, who)
             self.limits.check_samples(len(samples))
             self.memory.hold(samples.size * intake.dtype.itemsize, who)
             return samples.astype(intake.dtype, copy=False)
@@ -140,15 +140,24 @@ class Exchange:
             )
         return answers
 
-    def tensor(self, given: Any, samples: np.ndarray, as_text: bool) -> np.ndarray:
-        """All answers to `samples`, in the layout that goes with `given`. They are held to the end."""
+    def tensors(self, given: np.ndarray | list[np.ndarray], as_text: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The samples in `given`, and all that `Model.predict` would answer. Both are held to the end."""
+        model, as_source_takes = self.model, None
+        if isinstance(given, np.ndarray) and model._is_in_their_layout(given):
+            self.limits.check_samples(len(given))
+            self.memory.hold(2 * given.size * model._net.input.dtype.itemsize, "The input")
+            if (as_source_takes := model._as_tensors(given, None)) is not None:
+                # A fault in one sample must not fail the batch of other requests.
+                model._admit(as_source_takes, model._tensor_way or model._ways[0], "sample {}".format)
+        samples = self.checked(given, "The input") if as_source_takes is None else as_source_takes
         numbers_in_all, what = len(samples) * self.answer_size, f"The answers to {len(samples):,} samples"
         need = len(samples) * self.answer_bytes
         if as_text:
             need += _BYTES_AS_OBJECT * min(numbers_in_all, _NUMBERS_PER_PIECE)
         self.memory.check(need + numbers_in_all * (_BYTES_AS_TEXT if as_text else 4), what)
         self.memory.hold(need, what)
-        return self.model._in_layout_of(given, self.compute(samples))
+        answers = self.compute(samples)
+        return samples, answers if as_source_takes is None else model._in_their_layout(answers)
 
 
 def numbers(values: Any, who: str) -> np.ndarray:
