@@ -192,6 +192,29 @@ def test_a_head_for_each_sample_keeps_a_last_convolution_that_may_be_a_backbones
     assert types(net) == ["conv", "expression", "conv", "global_avg_pooling", "all2all"]
 
 
+@pytest.mark.parametrize(
+    ("model", "y", "loss"),
+    [
+        (segmenting, TAGS, "mse"),
+        (body, MASKS[..., None] % 2.0, "binary"),
+        (linear, MASKS[..., None] / 2, "mse"),
+    ],
+)
+def test_a_new_head_of_the_wrong_kind_for_tags_or_numbers_is_refused(model, y, loss):
+    net, per_pixel = net_of(model, SHAPE), y.ndim > 2
+    with pytest.raises(ConfigError, match=f"with_new_head.per_pixel={per_pixel}"):
+        run_on(net.with_new_head(), y, loss)
+    assert (
+        run_on(with_new_head(net._with_state(), per_pixel), y, loss).net.nodes[-1].output.sample_shape
+        == y.shape[1:]
+    )
+
+
+def test_a_new_head_for_each_pixel_learns_yes_or_no():
+    workflow = run_on(net_of(one_class, SHAPE).with_new_head(), MASKS[..., None] % 2.0, "binary")
+    assert types(workflow.net)[-2:] == ["conv", "resize"]
+
+
 def test_no_head_goes_behind_a_softmax():
     def tempered(graph, x):
         return along(graph, graph.formula("x0 * x1", linear(graph, x), weights(graph, "gain", 7)), 1)

@@ -40,9 +40,10 @@ def layers_to_train(net: Net) -> tuple[Net, list[Listed]]:
 def check_softmax(layers: list[Listed], under_softmax: bool) -> None:
     last = layers[-1]
     if under_softmax and not is_softmax(last):
+        other = remedy(", or give {}", setting("loss_function", "mse"))
         raise ConfigError(
             f"The softmax loss needs a last layer of the type 'softmax', but {last['name']!r} is of "
-            f'the type {last["type"]!r}. Add {{"type": "softmax"}}, or give loss_function="mse".'
+            f'the type {last["type"]!r}. Add {{"type": "softmax"}}{other}.'
         )
     for layer in filter(is_softmax, layers):
         if not under_softmax or layer is not last:

@@ -68,12 +68,19 @@ def without_softmax(net: Net) -> Net:
 
 
 def with_head_for(net: Net, task: type[Task]) -> Net:
-    """`net`, unless it has a new head for each sample and `task` classifies each pixel, or the reverse."""
-    is_ours_to_change = net._source.inputs or POOLING in net or last_dense(net) is None
-    if task.ACTIVATION is None or not (awaiting_size(net) and is_ours_to_change):
+    """`net`, unless it has a new head for each sample and `task` classifies each pixel, or the reverse.
+
+    Tags and numbers may be for either, which only the data tells.
+    """
+    if not ((task.HAS_LABELS or task.PER_PIXEL) and _has_new_head(net)):
         return net
     fits = gives_maps(net) == task.PER_PIXEL and not is_subsampled(net)
     return net if fits else with_new_head(net, task.PER_PIXEL)
+
+
+def _has_new_head(net: Net) -> bool:
+    """Whether `with_new_head` chose the head's kind. A dense layer in a user's list is the user's choice."""
+    return bool(awaiting_size(net) and (net._source.inputs or POOLING in net or last_dense(net) is None))
 
 
 def sizes_from_data(net: Net, size: int | tuple[int, ...]) -> dict[str, Settings]:
@@ -91,7 +98,9 @@ def sizes_from_data(net: Net, size: int | tuple[int, ...]) -> dict[str, Settings
 
 
 def require_fit(net: Net, size: int | tuple[int, ...]) -> None:
-    """Refuse a trained head of another size than the data's."""
+    """Refuse a trained head of another size than the data's, and a new one of another kind."""
+    if _has_new_head(net):
+        _require_kind(net, (size,) if isinstance(size, int) else size)
     last, needed = net.nodes[-1], size if isinstance(size, int) else math.prod(size)
     if last.output is None or (has := math.prod(last.output.sample_shape)) == needed:
         return
@@ -101,5 +110,20 @@ def require_fit(net: Net, size: int | tuple[int, ...]) -> None:
         )
         raise ConfigError(
             f"The net's last layer {last.name!r} gives {has:,} values, and the data needs {needed:,}. "
+            f"{advice}"
+        )
+
+
+def _require_kind(net: Net, shape: tuple[int, ...]) -> None:
+    if gives_maps(net):
+        fits, has = len(shape) > 1, "pixel or step"
+    else:
+        (x,) = net.inputs.values()
+        fits, has = x.axes != "NHWC" or shape[:2] != x.sample_shape[:2], "sample"
+    if not fits:
+        other = code(f"net.with_new_head(per_pixel={not gives_maps(net)})")
+        advice = remedy("Train {} instead.", other, otherwise="Take a model of the other kind.")
+        raise ConfigError(
+            f"The net's new head gives values for each {has}, and a sample's targets have the shape {shape}. "
             f"{advice}"
         )
