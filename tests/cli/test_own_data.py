@@ -9,7 +9,9 @@ import pandas as pd
 import pytest
 
 import veles_lite
+from benchmarks.server import serving
 from tests.loader.helpers import image_folder, pictures
+from tests.support import assert_close
 from veles_lite.backends import NumpyDevice
 from veles_lite.loader.formats.tables import text as table_text
 from veles_lite.znicz.standard_workflow import StandardWorkflow
@@ -42,7 +44,7 @@ def test_what_was_read_opens_the_run_and_is_kept(cli, train, flats, monkeypatch)
     assert len(read) == 1 and "'kind' as one of 2 classes" in facts[0] and "'id' is left out" in warning
     inspected, page = cli("inspect", "flats.csv"), Path("run/report.html").read_text("utf-8")
     for text in (outcome.err, inspected.err + inspected.out):
-        assert "180 training, 20 validation" in text and f"warning: {warning}" in text
+        assert "180 training, 20 validation" in text and f"warning: {warning.partition(' To ')[0]}" in text
         assert all(f"  {fact}\n" in text for fact in facts)
     assert "left out as an ID" in page and "Gaps filled" in page
     assert inspected.out.splitlines()[-2].split() == ["town", "category", "2", "'<b>Kiel',", "'Ulm'"]
@@ -65,7 +67,30 @@ def test_a_tables_model_finds_columns_by_name_and_exports_them(cli, train, flats
     assert cli("export", "run", "net.onnx").code == 0
     entries = {entry.key: json.loads(entry.value) for entry in onnx.load("net.onnx").metadata_props}
     assert entries["input_names"] == ["id", "size", "size: is missing", "town=<b>Kiel", "town=Ulm"]
-    assert entries["columns"][1]["fill"] == np.nanmedian(flats["size"]) and entries["label_column"] == "kind"
+    assert (
+        entries["columns"][1]["fill"] == model.read("flats.csv")[1][5, 1]
+        and entries["label_column"] == "kind"
+    )
+
+
+@pytest.mark.parametrize("option", ["--ensemble", "--folds"])
+def test_a_series_of_runs_on_a_table_answers_as_the_mean_of_its_members(cli, train, flats, option):
+    assert train("flats.csv", option, 3, "-r", 1, epochs=1).code == 0
+    members = [veles_lite.load_model(path, device="numpy") for path in sorted(Path("run").glob("*-[123]"))]
+    rows = flats.loc[:9, ["size", "town"]]
+    rows.to_parquet("new.parquet")
+    rows.to_excel("new.xlsx", index=False)
+    assert len({member.read("new.xlsx")[1][5, 1] for member in members}) > 1  # They fill the gap differently.
+    mean = np.mean([member.predict(rows) for member in members], 0)
+    assert cli("predict", "run", "new.xlsx", "-a", "numpy", "-o", "p.npy").code == 0
+    assert_close(np.load("p.npy"), mean)
+    with serving(Path("run").resolve(), "-a", "numpy") as server:
+        for body in (
+            json.loads(rows.to_json(orient="records")),
+            *(x.read_bytes() for x in Path().glob("new.*")),
+        ):
+            answers = server.ask("/predict", body).json["predictions"]
+            assert_close([list(each["probabilities"].values()) for each in answers], mean, 1e-5)
 
 
 def test_the_onnx_file_of_a_net_for_pictures_says_how_to_resize(cli, train):

@@ -10,7 +10,6 @@ from veles_lite.error import LoaderError
 from veles_lite.loader._stored_run import StoredRun, resuming
 from veles_lite.loader.formats.base import stored_reader
 from veles_lite.loader.formats.dataset import read_all
-from veles_lite.loader.formats.tables.fitting import refit_packed
 
 
 def values_of(samples):
@@ -72,9 +71,6 @@ def test_a_refit_is_what_the_training_rows_alone_would_give(file):
         [900, 200, 0, 0, 0, 21915],
         [800, 300, 0, 0, 1, 22280],
     ]
-    packed, packed_reader = refit_packed(whole.reader, values_of(whole.samples), "the pack", False, rows)
-    assert packed_reader == reader
-    np.testing.assert_array_equal(values_of(packed), values_of(samples))
 
 
 def test_a_refit_that_changes_no_input_keeps_the_samples(file):

@@ -84,11 +84,7 @@ def conversion(common: Preprocessing, member: Preprocessing) -> Conversion | Non
 
 
 def _unfitted(reader: Format) -> Format:
-    """A reader without what it has learnt from its own training rows."""
-    if not isinstance(reader, TableFormat):
-        return reader
-    columns = [Column(x.name, x.kind, unit=x.unit) if x.is_read else x for x in reader.columns]
-    return dataclasses.replace(reader, columns=columns)
+    return reader.unfitted() if isinstance(reader, TableFormat) else reader
 
 
 def _union(alike: Sequence[Column]) -> Column:

@@ -146,6 +146,11 @@ class TableFormat(Format):
             raise LoaderError(f"{table.who}, row {row}: a number is too large for the net.")
         return samples
 
+    def unfitted(self) -> Self:
+        """The record without what it has learnt from its own training rows."""
+        columns = [Column(x.name, x.kind, unit=x.unit) if x.is_read else x for x in self.columns]
+        return dataclasses.replace(self, columns=columns)
+
     def pictures_in(self, file: Path, reading: Reading) -> tuple[list[str], list[str]]:
         """The names of a table's rows, and the files of the pictures that they name."""
         table = self._further(file, reading)

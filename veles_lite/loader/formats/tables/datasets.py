@@ -12,13 +12,13 @@ import numpy as np
 from veles_lite.error import LoaderError
 from veles_lite.loader._findings import Findings, listed, quoted
 from veles_lite.loader.formats.arrays import ArrayFormat, dataset_of_arrays
-from veles_lite.loader.formats.dataset import PARTS, Dataset
+from veles_lite.loader.formats.dataset import PARTS, ArraySamples, Dataset, Samples
 from veles_lite.loader.formats.named_arrays import groups_in, weights_in
 from veles_lite.loader.formats.pictures import PictureFormat, PictureOptions, picture_dataset
 from veles_lite.loader.formats.source import Source
 from veles_lite.loader.formats.tables import answers, cells, cleaning, learning, schema, steps
 from veles_lite.loader.formats.tables.files import Part, is_archived, read_table
-from veles_lite.loader.formats.tables.fitting import Refit
+from veles_lite.loader.formats.tables.fitting import Refit, decoded
 from veles_lite.loader.formats.tables.frames import frame_table
 from veles_lite.loader.formats.tables.further import Matched, further_table, match_columns
 from veles_lite.loader.formats.tables.learning import Learnt
@@ -126,6 +126,25 @@ def frames_dataset(arrays: Mapping[str, Any], source: Source, record: type[Table
                 raise LoaderError(f"{who} has {field}, and rows without a label. Remove those rows.")
             setattr(dataset, field, values)
     return dataset
+
+
+def fit_packed(dataset: Dataset, samples: np.ndarray, source: Source, record: type[TableFormat]) -> None:
+    """Let the pack of a table learn from its training rows alone, or give it what a stored run learnt."""
+    reader, stored, who = dataset.reader, stored_table(source, record), dataset.description
+    if not isinstance(reader, record) or reader.sequences is not None:
+        return
+
+    def refit(numbers: np.ndarray) -> tuple[Samples, TableFormat]:
+        keeps_inputs = expected(source.targets) is Takes.NOTHING
+        learnt = Refit(reader, [(samples, decoded(reader, samples))], who, keeps_inputs)
+        anew, fitted = learnt(numbers)
+        return dataset.samples if anew is learnt.samples else anew, fitted
+
+    if stored is None:
+        dataset.refit = refit
+    elif stored != reader and stored.unfitted() == reader.unfitted():
+        anew = schema.encode(stored.columns, decoded(reader, samples), len(samples), who)
+        dataset.samples, dataset.reader = ArraySamples([anew]), stored
 
 
 def stored_table(source: Source, record: type[TableFormat]) -> TableFormat | None:

@@ -90,10 +90,8 @@ class Refit:
         return ArraySamples([encode(columns, cells, count, self._who) for cells, count in parts]), reader
 
 
-def refit_packed(
-    reader: TableFormat, samples: np.ndarray, who: str, keeps_inputs: bool, numbers: np.ndarray
-) -> tuple[Samples, TableFormat]:
-    """Refit where only a table's samples are left. Their flags and categories tell what its cells were."""
+def decoded(reader: TableFormat, samples: np.ndarray) -> list[Cells]:
+    """The cells of a table of which only the samples are left, as their flags and categories tell them."""
     parsed: list[Cells] = []
     for column, span in zip(reader.columns, spans(reader.columns), strict=True):
         inputs = samples[:, span]
@@ -105,7 +103,7 @@ def refit_packed(
             parsed.append(
                 np.where(inputs[:, -1] == 1, np.nan, inputs[:, 0]) if column.flagged else inputs[:, 0]
             )
-    return Refit(reader, [(samples, parsed)], who, keeps_inputs)(numbers)
+    return parsed
 
 
 def _is_whole(held: Cells) -> bool:
