@@ -48,10 +48,13 @@ def in_common(members: Sequence[Preprocessing]) -> Preprocessing:
     if all(each == tables[0] for each in tables):
         return first
     columns = [_union(alike) for alike in zip(*(each.columns for each in tables), strict=True)]
+    shape = (sum(column.width for column in columns),)
     return dataclasses.replace(
         first,
         reader=dataclasses.replace(tables[0], columns=columns),
-        raw_shape=(sum(column.width for column in columns),),
+        raw_shape=shape,
+        sample_shape=shape,
+        pipeline=[],  # Each member has its own.
         raw_dtype=np.result_type(*(each.raw_dtype for each in members)).name,
     )
 
