@@ -85,8 +85,7 @@ class Results:
     count: int = 0
 
     def __iter__(self) -> Iterator[tuple[str, np.ndarray, Frame | None]]:
-        for answers in self._counted():
-            yield from zip(answers.names, answers.values, self.frames_of(answers), strict=True)
+        return itertools.chain.from_iterable(map(self._one_by_one, self.pieces))
 
     def heading(self) -> list[str]:
         return ["input", *self.task.columns()]
@@ -108,16 +107,17 @@ class Results:
         with replacing(path) as temporary:
             write[path.suffix.lower()](temporary)
 
-    def _counted(self) -> Iterator[Answers]:
-        for answers in self.pieces:
-            self.count += len(answers.values)
-            yield answers
+    def _one_by_one(self, answers: Answers) -> Iterator[tuple[str, np.ndarray, Frame | None]]:
+        """Each answer is a copy, since a view would keep its piece alive while the next is computed."""
+        self.count += len(answers.values)
+        yield from zip(answers.names, map(np.copy, answers.values), self.frames_of(answers), strict=True)
 
     def _write_csv(self, path: Path) -> None:
+        heading: list[Cell] = [*self.heading()]
         is_ascii = True
         with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
             writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-            for row in itertools.chain([self.heading()], self.rows()):
+            for row in itertools.chain([heading], self.rows()):
                 is_ascii = is_ascii and all(cell.isascii() for cell in row if isinstance(cell, str))
                 writer.writerow(map(_inert, row))
         if not is_ascii:  # Without a byte order mark, spreadsheets take other letters for a local code.
@@ -136,7 +136,8 @@ class Results:
     def _write_npy(self, path: Path) -> None:
         """NumPy leaves room in its header for any number of rows, so that can be written anew."""
         with path.open("wb") as file:
-            for answers in self._counted():
+            for answers in self.pieces:
+                self.count += len(answers.values)
                 header = np.lib.format.header_data_from_array_1_0(
                     values := np.ascontiguousarray(answers.values)
                 )
