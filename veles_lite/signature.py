@@ -53,10 +53,14 @@ class Input:
         _freeze_statistics(self)
         if isinstance(self.resize, Mapping):
             object.__setattr__(self, "resize", Sizing(**self.resize))
-        if not isinstance(self.resize, Sizing) and self.resize not in ("crop", "stretch", None):
-            raise BadFormatError(f"An input cannot be resized by {self.resize!r:.80}.")
-        if self.channel_order not in ("RGB", "BGR"):
-            raise BadFormatError(f"An input cannot have the channel order {self.channel_order!r:.80}.")
+        ends = self.value_range or (0, 1)
+        _require(
+            self,
+            resize=isinstance(self.resize, Sizing) or self.resize in ("crop", "stretch", None),
+            value_range=len(ends) == 2 and -math.inf < ends[0] < ends[1] < math.inf,
+            channel_order=self.channel_order in ("RGB", "BGR"),
+            refusal=isinstance(self.refusal, str | None),
+        )
 
     @property
     def takes_pictures(self) -> bool:
@@ -128,10 +132,12 @@ class Output:
     def __post_init__(self) -> None:
         _freeze(self, "shape", "class_names")
         _freeze_statistics(self)
-        if self.meaning not in (None, *get_args(Meaning)):
-            raise BadFormatError(f"An output cannot have the meaning {self.meaning!r:.80}.")
-        if not all(isinstance(name, str) for name in self.class_names or ()):
-            raise BadFormatError("The names of an output's classes are text.")
+        _require(
+            self,
+            meaning=self.meaning in (None, *get_args(Meaning)),
+            class_names=all(isinstance(name, str) for name in self.class_names or ()),
+            threshold=0 <= (self.threshold or 0) <= 1,
+        )
 
     @property
     def is_map(self) -> bool:
@@ -202,6 +208,14 @@ class Signature:
             raise BadFormatError(f"The stored signature is damaged: {error!s:.200}") from None
 
 
+def _require(record: Input | Output, **checks: bool) -> None:
+    checks["shape"] = all(isinstance(size, int | np.integer) for size in record.shape or ())
+    checks["layout"] = isinstance(record.layout, str | None)
+    for name, holds in checks.items():
+        if not holds:
+            raise BadFormatError(f"{name} in a signature cannot be {getattr(record, name)!r:.80}.")
+
+
 def _freeze(record: Input | Output, *names: str) -> None:
     for name in names:
         object.__setattr__(record, name, _as_tuples(getattr(record, name)))
@@ -212,7 +226,7 @@ def _freeze_statistics(record: Input | Output) -> None:
         return
     mean, std = np.array(record.mean, float), np.array(record.std, float)
     if not np.isfinite(mean).all() or np.isnan(std).any() or not std.all():
-        raise BadFormatError("the mean or the deviation is impossible")
+        raise BadFormatError("A mean has to be finite, and a deviation other than 0.")
     object.__setattr__(record, "mean", _as_tuples(mean.tolist()))
     object.__setattr__(record, "std", _as_tuples(std.tolist()))
 

@@ -131,9 +131,11 @@ def test_a_resnet_of_transformers(kind, settings, tmp_path, without_libraries):
 
 
 def test_a_resnet_needs_neither_torch_nor_onnx(tmp_path):
-    script = (
-        "import sys, veles_lite as v; v.import_model(sys.argv[1]); print({'torch', 'onnx'} & {*sys.modules})"
-    )
+    script = """
+import sys, PIL.Image, veles_lite
+veles_lite.load_model(sys.argv[1], device="numpy", batch_size=1).predict(PIL.Image.new("RGB", (50, 40)))
+print({"torch", "onnx", "timm"} & {*sys.modules})
+"""
     run = subprocess.run(
         [sys.executable, "-c", script, timm_folder(tmp_path)[1]], capture_output=True, text=True
     )

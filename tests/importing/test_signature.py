@@ -167,7 +167,7 @@ def test_the_commands_and_the_server_give_the_librarys_answers(tmp_path):
         assert_close(np.load(tmp_path / "y.npy"), expected)
     with serving(folder, "-a", "numpy") as server:
         (record,) = server.ask("/predict", *form({"photo.png": photo.read_bytes()})).json["predictions"]
-    assert_close([[record["probabilities"][name] for name in ("red", "green", "blue")]], expected)
+    assert_close(np.float32([[record["probabilities"][name] for name in ("red", "green", "blue")]]), expected)
 
 
 def test_a_refused_preprocessing_still_leaves_tensors(tmp_path, capsys):
@@ -267,12 +267,24 @@ def test_the_signature_of_a_regression_has_the_targets_units():
     assert_close(answers, load_model(run, device="numpy").predict(x))
 
 
-@pytest.mark.parametrize("spoiled", [{"resize": "fold"}, {"mean": 0, "std": 0}, {"colour": 1}])
-def test_a_damaged_signature(spoiled):
+@pytest.mark.parametrize(
+    "spoiled",
+    [
+        {"resize": "fold"},
+        {"mean": 0, "std": 0},
+        {"colour": 1},
+        {"shape": ["a"]},
+        {"refusal": 1},
+        {"threshold": 2},
+        {"value_range": [1]},
+    ],
+)
+@pytest.mark.parametrize("end", ["inputs", "outputs"])
+def test_a_damaged_signature(end, spoiled):
     stored = Net.from_layers([{"type": "softmax", "output_sample_shape": 2}], 3).signature.to_stored()
     assert Signature.from_stored(json.loads(json.dumps(stored))).to_stored() == stored
     with pytest.raises(BadFormatError, match="signature is damaged"):
-        Signature.from_stored(stored | {"inputs": [stored["inputs"][0] | spoiled]})
+        Signature.from_stored(stored | {end: [stored[end][0] | spoiled]})
 
 
 #: These files are never made again. Those of version 2 were written by a release.
@@ -303,7 +315,7 @@ def test_a_net_of_version_2_still_takes_tensors_and_knows_its_statistics():
 def test_inspect_says_what_the_output_means(tmp_path, capsys):
     MODELS["tags"](tmp_path)
     assert main(["inspect", str(tmp_path)]) == 0
-    assert "'logits' holds independent logits: red, green, blue." in capsys.readouterr().out
+    assert "'logits' holds independent logits: 'red', 'green', 'blue'." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("seed", range(20))

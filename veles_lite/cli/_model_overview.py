@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from veles_lite._importing._hub import is_repository
-from veles_lite._support.text import table
+from veles_lite._support.text import listed, quoted, table
 from veles_lite.error import UserError
 from veles_lite.finetuning import _recipe
 from veles_lite.finetuning._backbone import Backbone, open_backbone, picture_shape
-from veles_lite.loader._findings import listed
 from veles_lite.loader.formats.tables import TableFormat
 from veles_lite.net import Net
 from veles_lite.net._heads import classifier_of
@@ -60,7 +59,7 @@ def _ends(net: Net) -> str:
 def _meaning(output: Output) -> list[str]:
     if output.meaning is None:
         return []
-    names = f": {listed(output.class_names)}" if output.class_names else ""
+    names = f": {listed(list(map(quoted, output.class_names)), 3)}" if output.class_names else ""
     return [f"{output.name!r} holds {output.meaning.replace('_', ' ')}{names}."]
 
 

@@ -51,10 +51,10 @@ def announce(repo_id: str, revision: str | None) -> None:
     """Say that the hub is asked, since the name may be a mistyped path. A first download is a warning."""
     hub, level = _hub(repo_id), logging.WARNING
     with contextlib.suppress(Exception):  # A name that the client rejects is reported when it is fetched.
-        files = (_MODEL_FILE, "config.json")
+        files = (_MODEL_FILE, f"{_MODEL_FILE}.index.json", "model.onnx", "onnx/model.onnx")
         if any(isinstance(hub.try_to_load_from_cache(repo_id, x, revision=revision), str) for x in files):
             level = logging.INFO
-    how = "is taken from the hub's cache" if level == logging.INFO else "has to be downloaded from the hub"
+    how = "comes from the hub or its cache" if level == logging.INFO else "has to be downloaded from the hub"
     logging.getLogger("veles_lite").log(level, "%s is no local file or folder, so it %s.", repo_id, how)
 
 
