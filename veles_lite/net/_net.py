@@ -183,9 +183,12 @@ class Net:
         loaded = _state_dict.loaded(self, state)
         self._nodes, self._source, self._idle = loaded._nodes, loaded._source, {}
 
-    def with_new_head(self) -> Net:
-        """The net with its classifier made anew, or with one added, for a workflow's data to size."""
-        return _heads.with_new_head(self._with_state())
+    def with_new_head(self, per_pixel: bool | None = None) -> Net:
+        """The net with its classifier made anew, or with one added, for a workflow's data to size.
+
+        It answers for each pixel or step if `per_pixel`, and else for each sample. None keeps the old kind.
+        """
+        return _heads.with_new_head(self._with_state(), per_pixel)
 
     def frozen(self, *patterns: str) -> Net:
         """The net in which the layers of these names, with ``*`` as a wildcard, do not learn."""

@@ -58,11 +58,11 @@ def announce(repo_id: str, revision: str | None) -> None:
     logging.getLogger("veles_lite").log(level, "%s is no local file or folder, so it %s.", repo_id, how)
 
 
-def hub_failure(what: str, repo_id: str, error: Exception) -> LoaderError:
-    """The error to raise where the client's `error` kept the hub from giving `what`."""
+def hub_failure(what: str, repo_id: str, *errors: BaseException | None) -> LoaderError:
+    """The error to raise where the client's `errors` kept the hub from giving `what`."""
     # Its first line is a status. The reason stands further down, or in the error that it wraps.
-    lines = f"{error}\n{error.__cause__ or ''}".splitlines()
-    cause = "\n  ".join(dict.fromkeys(filter(None, lines))) or type(error).__name__
+    lines = "\n".join(f"{each}\n{each.__cause__ or ''}" for each in errors if each).splitlines()
+    cause = "\n  ".join(dict.fromkeys(filter(None, lines))) or type(errors[0]).__name__
     return LoaderError(
         f"There is no file or folder {repo_id}, and the hub did not give {what} of {repo_id!r}: {cause}"
     )

@@ -39,11 +39,11 @@ class Repository:
                 self.files, self._remote = sorted(hub.list_repo_files(**remote)), remote
                 return
             except Exception as error:  # The hub's errors share no base with those of its HTTP client.
-                self._failure = hub_failure("the files", name["repo_id"], error)
+                self._failure = hub_failure("the files", name["repo_id"], listing_error := error)
             try:
                 self._folder = _download(**remote, file=CONFIG).parent
-            except LoaderError:
-                raise self._failure from None
+            except LoaderError as error:  # Either of the two may hold the reason.
+                raise hub_failure("the files", name["repo_id"], listing_error, error.__cause__) from error
         found = (path for pattern in ("*", "onnx/*") for path in self._folder.glob(pattern))
         self.files = sorted(path.relative_to(self._folder).as_posix() for path in found if path.is_file())
 
