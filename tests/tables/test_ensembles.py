@@ -1,12 +1,14 @@
 """Nets that learnt other fills and categories from one table answer as the mean of their own answers."""
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 
 from tests.support import assert_close, device_for
 from veles_lite import load_model, prng, save_model
 from veles_lite.error import BadFormatError
+from veles_lite.export import export_onnx
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 NEW = pd.DataFrame(
@@ -63,6 +65,14 @@ def test_frames_files_and_raw_samples(members, mean, tmp_path, device):
     NEW.to_csv(path := tmp_path / "new.csv", index=False)
     for given in (NEW, path, ensemble.read(path)[1], np.float32(ensemble.read(path)[1])):
         assert_close(ensemble.predict(given), mean)
+
+
+def test_the_exported_mean(members, mean, tmp_path):
+    export_onnx(ensemble := load_model(members, device="numpy"), tmp_path / "all.onnx")
+    NEW.to_csv(path := tmp_path / "new.csv", index=False)
+    session = onnxruntime.InferenceSession(tmp_path / "all.onnx")
+    samples = ensemble.read(path)[1].astype(float if "double" in session.get_inputs()[0].type else np.float32)
+    assert_close(session.run(None, {"samples": samples})[0], mean)
 
 
 def test_nets_of_other_columns_are_not_averaged(members):

@@ -16,8 +16,16 @@ from veles_lite._support.files import replacing
 from veles_lite._support.origin import still_holds
 from veles_lite.export._graph import OPSET, ExportError, Graph
 from veles_lite.export._padding import PaddedPorts
-from veles_lite.export._preprocessing import gives_doubles, metadata, preprocess, read_out, takes_doubles
-from veles_lite.loader.preprocessing import in_common
+from veles_lite.export._preprocessing import (
+    converted,
+    gives_doubles,
+    metadata,
+    preprocess,
+    read_out,
+    takes_doubles,
+)
+from veles_lite.loader.averaging import conversion, in_common
+from veles_lite.loader.preprocessing import Preprocessing
 from veles_lite.net import Node, Value
 from veles_lite.net._lowering import Lowered
 from veles_lite.net._onnx import DOUBLE, FLOAT, Port, natural, planar
@@ -42,11 +50,12 @@ def export_onnx(model: Model, path: str | os.PathLike[str]) -> None:
 def write_onnx(members: Sequence[Trained], path: str | os.PathLike[str]) -> None:
     """Several nets with the same ends give the mean of their answers."""
     graph, outputs = Graph(), members[0].outputs
+    preprocessing = in_common([trained.preprocessing for trained in members])
     has_double_input = any(not each.is_bare and takes_doubles(each.preprocessing) for each in members)
     has_double_output = any(gives_doubles(each.preprocessing) for each in members)
     onnx, added = (
         graph._onnx,
-        [_add_net(graph, each, has_double_input, has_double_output) for each in members],
+        [_add_net(graph, each, preprocessing, has_double_input, has_double_output) for each in members],
     )
     if any(inputs != added[0][0] for inputs, _ in added):
         raise ExportError("The members of the ensemble take samples of different sizes.")
@@ -56,7 +65,7 @@ def write_onnx(members: Sequence[Trained], path: str | os.PathLike[str]) -> None
             count = graph._constant(float(len(answers)), np.float64 if has_double_output else np.float32)
             answers = [graph.node("Div", graph.node("Sum", *answers), count)]
         graph._nodes.append(onnx.helper.make_node("Identity", answers, [end.name], end.name))
-    inputs, preprocessing = added[0][0], in_common([trained.preprocessing for trained in members])
+    inputs = added[0][0]
     if (size := sum(len(constant.raw_data) + 1000 for constant in graph._constants)) > _LARGEST_FILE:
         raise ExportError(f"The net takes {size:,} bytes, and an ONNX file holds {_LARGEST_FILE:,} at most.")
     ends = (
@@ -89,7 +98,7 @@ def write_onnx(members: Sequence[Trained], path: str | os.PathLike[str]) -> None
 
 
 def _add_net(
-    graph: Graph, trained: Trained, has_double_input: bool, has_double_output: bool
+    graph: Graph, trained: Trained, common: Preprocessing, has_double_input: bool, has_double_output: bool
 ) -> tuple[list[Arrangement], list[str]]:
     """What it takes, and the names of its answers."""
     lowered, preprocessing, inputs, outputs, is_bare, _ = trained
@@ -98,7 +107,10 @@ def _add_net(
         ports[name] = _arriving(graph, end, value)
     if not is_bare:
         (name, port), (end,) = *ports.items(), inputs
-        shape, first = preprocess(graph, preprocessing, end.name, has_double_input)
+        own = conversion(common, preprocessing)
+        x = end.name if own is None else converted(graph, own, end.name, has_double_input)
+        shape, first = preprocess(graph, preprocessing, x, has_double_input)
+        shape = shape if own is None else common.raw_shape
         inputs, ports[name] = [Arrangement.alike(end.name, shape)], port._replace(name=first)
     padding = None
     if trained.input.lengths:

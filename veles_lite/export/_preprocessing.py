@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from veles_lite.error import BadFormatError
 from veles_lite.export._graph import ExportError, Graph
 from veles_lite.loader import Convert, Normalize, Preprocessing, ToLayout, View
+from veles_lite.loader.averaging import Conversion
 from veles_lite.loader.formats.base import stored_fields
 from veles_lite.loader.pipeline.normalization import SoftmaxEach, StretchEach, would_blur
 from veles_lite.loader.pipeline.operation import State
@@ -53,6 +54,17 @@ def preprocess(
             x, is_double = graph.node("Cast", x, to=FLOAT), False
         x = _operation(graph, step.operation, step.result, x, np.float64 if is_double else np.float32)
     return sized.raw_shape, graph.node("Cast", x, to=FLOAT) if is_double else x
+
+
+def converted(graph: Graph, own: Conversion, x: str, is_double: bool) -> str:
+    """The raw samples of one member of an ensemble, from those of all."""
+    marks, fills = (
+        graph._constant(each, np.float64 if is_double else np.float32) for each in (own.marks, own.fills)
+    )
+    padded = graph.node("Pad", x, [0, 0, 0, 1])
+    is_gap = graph.node("Equal", graph.node("Gather", padded, own.witnesses, axis=1), marks)
+    inputs = graph.node("ReduceSum", graph.node("Gather", padded, own.sources, axis=1), [1], keepdims=0)
+    return graph.node("Where", is_gap, fills, inputs)
 
 
 def read_out(graph: Graph, preprocessing: Preprocessing, y: str, is_double: bool) -> str:
