@@ -204,10 +204,7 @@ def test_a_new_head_of_the_wrong_kind_for_tags_or_numbers_is_refused(model, y, l
     net, per_pixel = net_of(model, SHAPE), y.ndim > 2
     with pytest.raises(ConfigError, match=f"with_new_head.per_pixel={per_pixel}"):
         run_on(net.with_new_head(), y, loss)
-    assert (
-        run_on(with_new_head(net._with_state(), per_pixel), y, loss).net.nodes[-1].output.sample_shape
-        == y.shape[1:]
-    )
+    assert run_on(net.with_new_head(per_pixel), y, loss).net.nodes[-1].output.sample_shape == y.shape[1:]
 
 
 def test_a_new_head_for_each_pixel_learns_yes_or_no():

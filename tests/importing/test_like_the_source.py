@@ -1,6 +1,7 @@
 """Text models, copied layers and tracked norms compute and learn as in PyTorch."""
 
 import copy
+import warnings
 
 import numpy as np
 import onnx
@@ -21,7 +22,8 @@ MASK = torch.tensor([[1] * 5, [1, 1, 1, 0, 0], [1, 0, 0, 0, 0]])
 
 
 def exported(module, inputs, folder, dynamo=True):
-    torch.onnx.export(module.eval(), inputs, folder / "model.onnx", dynamo=dynamo, verbose=False)
+    with warnings.catch_warnings(action="ignore"):  # The exporter warns of its own future.
+        torch.onnx.export(module.eval(), inputs, folder / "model.onnx", dynamo=dynamo, verbose=False)
     return folder / "model.onnx"
 
 

@@ -36,6 +36,7 @@ def test_the_export_equals_predict(of_x, of_y, precision, tmp_path):
     assert expected.std() > 0.1
     assert np.abs(session.run(None, {"samples": given})[0] - expected).max() < 1e-4
     again = veles_lite.import_model(tmp_path / "model.onnx")
+    assert again.signature.input.dtype == given.dtype
     assert np.abs(again.run(given, device="numpy") - expected).max() < 1e-4
 
 

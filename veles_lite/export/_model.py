@@ -83,6 +83,8 @@ def write_onnx(members: Sequence[Trained], path: str | os.PathLike[str]) -> None
         producer_version=__version__,
     )
     signature = members[0].signature if members[0].is_bare else as_exported(preprocessing)
+    if has_double_input:
+        signature = signature.with_input(dtype="float64")
     onnx.helper.set_model_props(
         made, metadata(preprocessing) | {"signature": json.dumps(signature.to_stored())}
     )
