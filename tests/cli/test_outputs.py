@@ -100,6 +100,11 @@ def test_earlier_outputs_are_replaced(cli, things):
         assert Path(output).read_bytes() != b"earlier"
 
 
+def test_runs_that_lie_among_the_data_are_no_data(cli, things):
+    for name in ("first", "second"):
+        assert cli(*RUN.split(), "--data", "photos", "--out", f"photos/runs/{name}").code == 0
+
+
 def test_a_run_that_is_refused_the_folder_of_a_stopped_one_writes_nothing(tiny):
     command = [
         sys.executable,

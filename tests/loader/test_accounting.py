@@ -227,13 +227,17 @@ def test_a_foreign_file_is_read_or_refused_and_never_passed_over(kind, scattered
             added.append(path := home / name.format(stem=partner.stem))
             save(path, mask(rng)) if path.suffix in (".png", ".bmp") else write(path, "id,kind\n1,a\n2,b\n")
         # Nothing here reads these files: a set with so few masks is refused too.
-        with pytest.raises(LoaderError) as refusal:
+        with pytest.raises(LoaderError):
             describe(top)
         assert describe(top, ignore_files=[path.relative_to(top).as_posix() for path in added]) == clean
-        while advised := re.search(r"ignore_files=(\[.*?\])\.", str(refusal.value)):
-            try:
-                assert describe(top, ignore_files=ast.literal_eval(advised[1])) == clean
-                break
-            except LoaderError as error:
-                assert str(error) != str(refusal.value)
-                refusal = pytest.ExceptionInfo.from_exception(error)
+
+
+def test_the_list_that_a_refusal_proposes_leaves_out_just_those_files(tmp_path, rng):
+    clean_folder("splits", tmp_path, rng)
+    clean = describe(tmp_path)
+    for name in ("train/cat/c0.json", "test/dog/f1.json", "drafts/a.txt", "drafts/b/c.doc", "odd [1].csv"):
+        write(tmp_path / name, "text")
+    with pytest.raises(LoaderError, match="5 files with no place") as refusal:
+        describe(tmp_path)
+    advised = ast.literal_eval(re.search(r"ignore_files=(.*)\.$", str(refusal.value))[1])
+    assert advised == ["drafts", "*.csv", "*.json"] and describe(tmp_path, ignore_files=advised) == clean

@@ -12,7 +12,7 @@ from veles_lite.error import ConfigError
 
 #: A workflow file can read or import such files without our knowing.
 _CODE_AND_DATA = {".py", ".cl", ".npz", ".npy", ".csv", ".tsv", ".safetensors", ".onnx"}
-#: No reader takes these from a folder of data, so there they are earlier outputs.
+#: No format takes these from a folder of data, so there they are earlier outputs.
 _NEVER_DATA = {".json", ".jsonl", ".html", ".dot", ".gv", ".svg", ".pdf", ".onnx", ".db", ".py"}
 _PACK_MANIFEST = "pack.json"
 
@@ -25,9 +25,12 @@ def refuse_overwriting(
     `inputs` are files and folders; whatever else is among them is passed over. `writes` has those suffixes
     of code and data that `option` produces itself.
     """
+    from veles_lite.loader.formats.files import declare_output
+
     path = Path(os.path.realpath(Path(output).expanduser()))  # A link counts for what it leads to.
     if path.is_file() and (victim := _what_is_lost(path, inputs, writes)):
         raise ConfigError(f"{option} would overwrite {victim}. Give it another name.")
+    declare_output(path)
 
 
 def _what_is_lost(path: Path, inputs: Iterable[Any], writes: Collection[str]) -> str | None:

@@ -20,6 +20,10 @@ _NO_DATA = re.compile(
     r"|thumbs\.db|desktop\.ini|.*\.(py|ipynb|sh)",
     re.IGNORECASE,
 )
+#: Its presence says that a folder is a run's.
+_RUN_RECORD, _RUN_RECORD_OPENING = "run.json", re.compile(rb'\{\s*"format_version"')
+#: The real paths of the files that this process writes, which may lie among the data.
+_outputs: set[Path] = set()
 
 
 class Upload(NamedTuple):
@@ -46,6 +50,11 @@ def is_hidden(name: str) -> bool:
     return name.startswith(_HIDDEN)
 
 
+def declare_output(path: Path) -> None:
+    """What this process writes at `path` is no data, even where it lies among some."""
+    _outputs.add(Path(os.path.realpath(path)))
+
+
 def visible(folder: str | Path) -> list[os.DirEntry[str]]:
     """What a folder holds, sorted."""
     return [entry for entry in _entries(folder) if not is_hidden(entry.name)]
@@ -56,16 +65,18 @@ def files_in(
 ) -> list[Path]:
     """The files in and below `folder`, sorted. It counts aloud those that it leaves out.
 
-    Hidden files, licences, READMEs and programs are litter.
+    Hidden files, licences, READMEs, programs and our own outputs are litter.
     """
     files, litter, ignored = list[Path](), list[Path](), list[Path]()
+    output_names = {path.name for path in _outputs}
 
     def walk(here: Path, above: tuple[str, ...]) -> None:
         if (real := os.path.realpath(here)) in above:  # A link may lead back up.
             return
         for entry in _entries(here):
             path, name = here / entry.name, entry.name
-            if is_hidden(name) or (not entry.is_dir() and _NO_DATA.fullmatch(name)):
+            is_no_data = _is_of_a_run(path) if entry.is_dir() else _NO_DATA.fullmatch(name)
+            if is_hidden(name) or is_no_data or (name in output_names and Path(real, name) in _outputs):
                 litter.append(path)
             elif is_ignored(path):
                 ignored.append(path)
@@ -93,6 +104,12 @@ def naming_faults(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise LoaderError(f"{error.filename or path} cannot be used: {error.strerror or error}.") from None
+
+
+def _is_of_a_run(folder: Path) -> bool:
+    with contextlib.suppress(OSError), (folder / _RUN_RECORD).open("rb") as record:
+        return bool(_RUN_RECORD_OPENING.match(record.read(64)))
+    return False
 
 
 def _entries(folder: str | Path) -> list[os.DirEntry[str]]:

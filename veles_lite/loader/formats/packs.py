@@ -23,6 +23,8 @@ from veles_lite.loader.formats.named_arrays import checked_samples
 from veles_lite.loader.formats.npy import map_npy
 from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.formats.source import Source
+from veles_lite.loader.formats.tables import TableFormat
+from veles_lite.loader.formats.tables.datasets import fit_packed
 from veles_lite.tasks import Masks
 from veles_lite.tasks.masks import UNLABELLED
 
@@ -45,6 +47,7 @@ class PackFormat(Format):
         source.take(source.folder / name for name in _FILES)
         manifest = _read_manifest(source.folder)
         dataset = _pack_dataset(source.folder, manifest, source.findings)
+        fit_packed(dataset, map_npy(source.folder / _SAMPLES), source, TableFormat)
         # A setting that the pack was made with, or that says what it holds, is not without effect.
         held = manifest["reader"].get("table", {}) | manifest["reader"] | manifest.get("settings", {})
         if form := dataset.reader.form:

@@ -39,6 +39,8 @@ class _File(NamedTuple):
     path: Path
     folders: tuple[str, ...]
     words: Words
+    #: The `words` without those that mark its family.
+    core: Words = ()
 
     @property
     def part(self) -> str:
@@ -139,7 +141,7 @@ def paired(source: Source) -> Pairs:
 def refuse_companions(source: Source) -> None:
     """Unlabelled pictures that come in pairs are more than samples: their names or partners say something."""
     families = _families(source)
-    cores = {family: _cores(family, files) for family, files in families.items()}
+    cores = {family: _cores(files) for family, files in families.items()}
     for folders in {family.folders for family in families}:
         own = sorted((f for f in families if f.folders == folders), key=lambda family: -len(families[family]))
         for one, other in itertools.combinations(own[:_MOST_ENDINGS], 2):
@@ -169,8 +171,8 @@ def _families(source: Source) -> dict[_Family, list[_File]]:
     for path in source.pictures:
         by_folder[folders := path.parts[depth:-1]].append(_File(path, folders, _words(path.stem)))
     families = defaultdict[_Family, list[_File]](list)
+    names = {file.words for files in by_folder.values() for file in files}
     for folders, files in by_folder.items():
-        names = {file.words for file in files}
         ends = [_few_endings(file.words[end:][:1] for file in files) for end in (0, -1)]
         for file in files:
             marks = _added_words(file.words, names)
@@ -178,7 +180,8 @@ def _families(source: Source) -> dict[_Family, list[_File]]:
                 marks = tuple(
                     x for x, few in zip(file.words[:1] + file.words[-1:], ends, strict=False) if few
                 )
-            families[_Family(folders, file.path.suffix.lower(), marks)].append(file)
+            core = tuple(word for word in file.words if word not in marks)
+            families[_Family(folders, file.path.suffix.lower(), marks)].append(file._replace(core=core))
     return families
 
 
@@ -210,20 +213,17 @@ def _by_look(families: dict[_Family, list[_File]]) -> set[_Family]:
     """The families that look like masks, if they share names with others that look like photographs."""
     if len(families) < 2:
         return set()
-    sharing = Counter(core for family, files in families.items() for core in _cores(family, files))
-    suspects = [f for f, files in families.items() if any(sharing[core] > 1 for core in _cores(f, files))]
+    cores = {family: _cores(files) for family, files in families.items()}
+    sharing = Counter(itertools.chain(*cores.values()))
+    suspects = [family for family in families if any(sharing[core] > 1 for core in cores[family])]
     looks = {family: look_of([file.path for file in families[family]]) for family in suspects}
     return {f for f in looks if looks[f] is Look.MASK} if Look.PHOTO in looks.values() else set()
 
 
-def _cores(family: _Family, files: list[_File]) -> set[Words]:
-    """What may be left of the files' names in those of their companions."""
+def _cores(files: list[_File]) -> set[Words]:
+    """What may be left of the names of a family in those of its companions."""
     names = [file.words for file in files]
-    return {
-        *names,
-        *_without_common_ends(names),
-        *(tuple(x for x in n if x not in family.marks) for n in names),
-    }
+    return {*names, *_without_common_ends(names), *(file.core for file in files)}
 
 
 def _keys(sides: Sides, may_differ: bool, ignores_folders: bool) -> list[tuple[list[Hashable], ...]]:
@@ -240,6 +240,7 @@ def _keys(sides: Sides, may_differ: bool, ignores_folders: bool) -> list[tuple[l
         [[tuple(x for x in file.words if x not in _ROLE_WORDS) for file in side] for side in sides],
     ]
     if may_differ:
+        names.append([[file.core for file in side] for side in sides])
         whole = [[file.words for file in side] for side in sides]
         names += [[_without_common_ends(side, has_start) for side in whole] for has_start in (False, True)]
     where = [places(lambda word: word not in _ROLE_WORDS)]
