@@ -105,8 +105,10 @@ def test_other_workbooks_are_refused_with_a_way_out(file, name):
 
 
 def test_every_sheet_is_accounted_for(file):
-    path = file(workbook(Notes=[["Made in May"]], Flats=[NAMES, *ROWS]), "a.xlsx")
-    with pytest.raises(LoaderError, match=r"several sheets: 'Notes', 'Flats'. Set sheet="):
+    noted = describe(file(workbook(Notes=[["Made in May"]], Flats=[NAMES, *ROWS]), "a.xlsx"))
+    assert noted.class_lengths[-1] == 4 and "only a few lines of text: 'Notes'" in said(noted)
+    path = file(workbook(Towns=[["town", "people"], ["Köln", 10**6]], Flats=[NAMES, *ROWS]), "a.xlsx")
+    with pytest.raises(LoaderError, match=r"several sheets: 'Towns', 'Flats'. Set sheet="):
         describe(path)
     with pytest.raises(LoaderError, match="Did you mean 'Flats'"):
         describe(path, sheet="Flat")
@@ -169,7 +171,8 @@ def test_a_small_upload_cannot_take_much_memory(file):
     for row in range(2, 300):
         far_apart.active.cell(row, 1, "a")
     far_apart.save(stream := io.BytesIO())
-    for content in (parquet(town=long_text), stream.getvalue()):
+    short_rows = b"town" + (b",1" * 300 + b"\n") * 200 + b"a\n" * 10**5
+    for content in (parquet(town=long_text), stream.getvalue(), short_rows):
         with pytest.raises(LoaderError, match=r"unpacks to far more|above the limit"):
             inputs.read([Upload("a", content)], Settings())
     many = Upload("a", parquet(town=np.zeros(10**6, np.int8)))

@@ -119,7 +119,7 @@ def tells_by_order(values: np.ndarray, label: np.ndarray, is_time: bool) -> bool
     The label is the numbers of classes, as integers, or else values. A counter still counts after its rows
     were shuffled. Times rightly tell much about a label, unless the table is sorted by class.
     """
-    if len(values) < ENOUGH_ROWS or np.isnan(values).any():
+    if len(values) < ENOUGH_ROWS or not np.isfinite(values).all():
         return False
     is_whole, is_in_order = not (values % 1).any(), _is_monotonic(values)
     if not (is_in_order or (is_whole and np.ptp(values) == len(values) - 1)):

@@ -16,7 +16,7 @@ from veles_lite.loader.formats.tables.cells import PADDING, form_of, is_number, 
 from veles_lite.loader.formats.tables.header import length, row_with, usual
 from veles_lite.loader.formats.tables.sheet import Row, first_rows, table_of
 from veles_lite.loader.formats.tables.table import Table
-from veles_lite.loader.formats.tables.text import Request, read_lines, require_within_limit
+from veles_lite.loader.formats.tables.text import Budget, Request, read_lines
 
 #: Of two that fit equally well the earlier wins, since the later are also common within cells.
 _DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "spaces"}
@@ -31,6 +31,8 @@ def read(file: File, request: Request) -> Table:
         delimiter = max(_DELIMITERS, key=lambda mark: _evidence(lines, mark, request))
     rows = _rows(file, lines, delimiter)
     head = first_rows(rows)
+    # Rows that are too short are filled up.
+    Budget(file, working_bytes).spend(len(lines) * usual([len(cells) for _, cells in head] or [0]))
     label_names, rows = _take_summary(head, lines), itertools.chain(head, rows)
     opening = f"{file.name} is divided by {_DELIMITERS.get(delimiter, repr(delimiter))}"
     if encoding.lower() not in ("ascii", "utf-8", "utf-8-sig"):
@@ -80,7 +82,7 @@ def _until_a_fault(lines: list[str], delimiter: str) -> Iterator[Row]:
 def _padded(rows: list[Row], file: File) -> Iterator[Row]:
     """Sequences may differ in length. A short one is filled up with gaps, not to be taken for a title."""
     width = max((length(cells) for _, cells in rows), default=0)
-    require_within_limit(4 * width * len(rows), file)
+    Budget(file, working_bytes).spend(8 * width * len(rows))
     for row, cells in rows:
         end = length(cells)
         yield row, cells[:end] + ["NaN" if any(map(is_number, cells)) else ""] * (width - end)

@@ -26,7 +26,7 @@ _SERIES = re.compile(rb"(?im)^[ \t]*@(problemname\s|(class|target)label\s|attrib
 _ARFF = re.compile(rb"(?im)^@attribute\s")
 #: The time-series archives give a data set in several forms. The first of them says the most.
 _ARCHIVE_FORMS = ("ts", "arff", "tsv", "txt")
-_ARCHIVED = re.compile(rf"(?P<name>.+)_(TRAIN|TEST)\.({'|'.join(_ARCHIVE_FORMS)})")
+_ARCHIVED = re.compile(rf"(?P<name>.+)_(?P<part>TRAIN|TEST)\.(?P<form>(?i:{'|'.join(_ARCHIVE_FORMS)}))")
 
 
 class _Reader(Protocol):
@@ -89,16 +89,10 @@ def is_archived(file: File | None) -> bool:
 def parts_in(source: Source, suffixes: Sequence[str]) -> dict[str, Path]:
     """A folder's file for "train", and any for "valid" and "test", of those that end so; or nothing."""
     names = [file.name for file in source.beside() if file.name.lower().endswith(tuple(suffixes))]
-    problems = [match["name"] for name in names if (match := _ARCHIVED.fullmatch(name))]
-    if problems:
-        problem = min(problems, key=len)
+    if archived := list(filter(None, map(_ARCHIVED.fullmatch, names))):
+        own = [each for each in archived if each["name"] == min((x["name"] for x in archived), key=len)]
         choices = [
-            {
-                part: name
-                for part in ("train", "test")
-                if (name := f"{problem}_{part.upper()}.{form}") in names
-            }
-            for form in _ARCHIVE_FORMS
+            {x["part"].lower(): x[0] for x in own if x["form"].lower() == form} for form in _ARCHIVE_FORMS
         ]
         parts = max(choices, key=lambda each: ("train" in each, len(each)))
     else:

@@ -43,7 +43,7 @@ def read(file: File, request: Request) -> Table:
         index = [
             name for name in (schema.pandas_metadata or {}).get("index_columns", ()) if name in schema.names
         ]
-        budget = Budget(file, working_bytes(file) // _GROWTH if isinstance(file, Upload) else None)
+        budget = Budget(file, lambda upload: working_bytes(upload) // _GROWTH)
         columns, faults = dict[str, str | np.ndarray](), {}
         for name in dict.fromkeys([*index, *schema.names]):
             kind, title = schema.field(name).type, plain(name)

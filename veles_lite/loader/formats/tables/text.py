@@ -38,17 +38,17 @@ class Request:
 
 
 class Budget:
-    """Counts the bytes that a packed file gives. An upload has no more than was `reserved` for it."""
+    """Counts the bytes that a file gives. An upload may give no more than was `reserved` for it."""
 
-    def __init__(self, file: File, reserved: int | None) -> None:
+    def __init__(self, file: File, reserved: Callable[[Upload], int]) -> None:
         self._file, self._spent = file, 0
-        self._reserved = MOST_TABLE_BYTES if reserved is None else max(reserved, _SMALL_BYTES)
+        self._reserved = max(reserved(file), _SMALL_BYTES) if isinstance(file, Upload) else MOST_TABLE_BYTES
 
     def spend(self, size: int) -> None:
         self._spent += size
         require_within_limit(self._spent, self._file)
         if self._spent > self._reserved:
-            raise LoaderError(f"{self._file} unpacks to far more than its size tells. Send it as CSV.")
+            raise LoaderError(f"{self._file} unpacks to far more than its size tells. Send fewer rows.")
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
+import itertools
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -22,7 +23,13 @@ from veles_lite.loader.formats.set_names import by_part
 from veles_lite.loader.formats.tables.cells import GAPS
 from veles_lite.loader.formats.tables.sheet import ROWS_EXAMINED, Row, table_of
 from veles_lite.loader.formats.tables.table import JOINT, Table
-from veles_lite.loader.formats.tables.text import Budget, Request, naming_damage, require_within_limit
+from veles_lite.loader.formats.tables.text import (
+    Budget,
+    Request,
+    naming_damage,
+    opening_of,
+    require_within_limit,
+)
 
 if TYPE_CHECKING:
     from openpyxl import Workbook
@@ -30,31 +37,39 @@ if TYPE_CHECKING:
 
 #: So many times its unpacked size does a workbook take while it is read.
 _GROWTH = 40
-_MOST_ROWS = 1 << 20
+_MOST_ROWS, _MOST_NOTES = 1 << 20, 20
+#: How old workbooks begin, and new ones with a password.
+_COMPOUND_FILE = b"\xd0\xcf\x11\xe0"
+_Sheets = dict[str, "ReadOnlyWorksheet"]
 
 
 def read(file: File, request: Request) -> Table:
-    """The sheet that the user named, or the only one that is not empty."""
+    """The sheet that the user named, or else the only one that holds a table."""
     with _opened(file) as book:
-        sheets, asked = _filled_sheets(book, file), request.options.sheet
+        (sheets, notes), asked = _sheets_and_notes(book, file), request.options.sheet
+        if asked is not None and (name := str(asked)) in sheets | notes:
+            return _table((sheets | notes)[name], file, request, f"{file}, sheet {quoted(name)}")
         if len(sheets) == 1:
+            if notes:
+                names = listed(list(map(quoted, notes)))
+                request.findings.say(
+                    f"Passed over in {file.name}, holding only a few lines of text: {names}."
+                )
             return _table(next(iter(sheets.values())), file, request, str(file))
-        if asked is None:
-            advice = remedy(
-                "Set {}, or another of them.", setting("sheet", next(iter(sheets))), otherwise="Keep one."
-            )
-            raise LoaderError(f"{file} has several sheets: {listed(list(map(quoted, sheets)))}. {advice}")
-        if (name := str(asked)) not in sheets:
+        if asked is not None:
             raise LoaderError(
                 f"{file} has no sheet {quoted(name)} with any cells. {nearest_hint(name, sheets)}"
             )
-        return _table(sheets[name], file, request, f"{file}, sheet {quoted(name)}")
+        advice = remedy(
+            "Set {}, or another of them.", setting("sheet", next(iter(sheets))), otherwise="Keep one."
+        )
+        raise LoaderError(f"{file} has several sheets: {listed(list(map(quoted, sheets)))}. {advice}")
 
 
 def parts_in(file: File) -> dict[str, str]:
-    """The sheet for each of "train", "valid" and "test", if all sheets are named so; else nothing."""
+    """The sheet for each of "train", "valid" and "test", if all with tables are named so; else nothing."""
     with _opened(file) as book:
-        names = list(_filled_sheets(book, file)) if len(book.worksheets) > 1 else []
+        names = list(_sheets_and_notes(book, file)[0]) if len(book.worksheets) > 1 else []
     parts = by_part(names, file)
     return parts if "train" in parts and len(parts) == len(names) > 1 else {}
 
@@ -65,6 +80,10 @@ def working_bytes(upload: Upload) -> int:
 
 def _unpacked_size(file: File) -> int:
     """Python's zipfile gives no more of a member than the directory declares."""
+    if file.name.lower().endswith((".xls", ".xlsb", ".ods")) or opening_of(file).startswith(_COMPOUND_FILE):
+        raise LoaderError(
+            f"{file} is a kind of workbook that is not read. Save it as .xlsx or CSV, without a password."
+        )
     with naming_damage(file, "workbook"), file.open("rb") as stream, zipfile.ZipFile(stream) as archive:
         return sum(member.file_size for member in archive.infolist())
 
@@ -72,10 +91,6 @@ def _unpacked_size(file: File) -> int:
 @contextlib.contextmanager
 def _opened(file: File) -> Iterator[Workbook]:
     with file.open("rb") as stream:
-        if file.name.lower().endswith((".xls", ".xlsb", ".ods")) or stream.read(4) == b"\xd0\xcf\x11\xe0":
-            raise LoaderError(
-                f"{file} is a kind of workbook that is not read. Save it as .xlsx or CSV, without a password."
-            )
         require_within_limit(_unpacked_size(file), file)
         openpyxl = import_extra("openpyxl", "excel", "Reading a workbook")
         with warnings.catch_warnings():
@@ -87,16 +102,17 @@ def _opened(file: File) -> Iterator[Workbook]:
             yield book
 
 
-def _filled_sheets(book: Workbook, file: File) -> dict[str, ReadOnlyWorksheet]:
-    budget = _budget(file)
-    sheets = {sheet.title: sheet for sheet in book.worksheets if any(_values(sheet, file, budget))}
-    if not sheets:
+def _sheets_and_notes(book: Workbook, file: File) -> tuple[_Sheets, _Sheets]:
+    """The sheets that may hold a table, and beside those the ones with a few lines of text in one column."""
+    budget, sheets, notes = Budget(file, working_bytes), _Sheets(), _Sheets()
+    for sheet in book.worksheets:
+        head = itertools.islice(_values(sheet, file, budget), _MOST_NOTES + 1)
+        if rows := [[type(value) for value in values if value not in (None, "")] for _, values in head]:
+            are_notes = len(rows) <= _MOST_NOTES and all(row == [str] for row in rows)
+            (notes if are_notes else sheets)[sheet.title] = sheet
+    if not (sheets or notes):
         raise LoaderError(f"{file} is empty.")
-    return sheets
-
-
-def _budget(file: File) -> Budget:
-    return Budget(file, working_bytes(file) if isinstance(file, Upload) else None)
+    return (sheets, notes) if sheets else (notes, sheets)
 
 
 def _values(sheet: ReadOnlyWorksheet, file: File, budget: Budget) -> Iterator[tuple[int, tuple[object, ...]]]:
@@ -112,7 +128,7 @@ def _values(sheet: ReadOnlyWorksheet, file: File, budget: Budget) -> Iterator[tu
 
 
 def _table(sheet: ReadOnlyWorksheet, file: File, request: Request, who: str) -> Table:
-    budget, rows = _budget(file), list[Row]()
+    budget, rows = Budget(file, working_bytes), list[Row]()
     #: For each column, the last row in which it holds something else than a number.
     last_text: dict[int, int] = {}
     for number, values in _values(sheet, file, budget):
