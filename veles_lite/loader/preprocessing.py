@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -200,18 +200,3 @@ class _OnlyArrays(Inputs):
         if not all(isinstance(item, Path | Upload) and self.reader.claims(item) for item in items):
             raise BadFormatError(self.refusal)
         return items
-
-
-def in_common(members: Sequence[Preprocessing]) -> Preprocessing:
-    """The first one's, for nets whose answers are averaged: with the mean of their thresholds."""
-    first = members[0]
-    for number, other in enumerate(members[1:], 2):
-        for name in ("raw_shape", "targets", "class_names", "reader"):
-            ours, theirs = (getattr(each, name) for each in (first, other))
-            if ours != theirs:
-                raise BadFormatError(
-                    f"Only models of the same data can be averaged. The {name.replace('_', ' ')} of the "
-                    f"first is {ours!s:.200}, and that of number {number} {theirs!s:.200}."
-                )
-    thresholds = [each.threshold for each in members if each.threshold is not None]
-    return dataclasses.replace(first, threshold=float(np.mean(thresholds))) if thresholds[1:] else first
