@@ -157,9 +157,10 @@ class PictureFormat(Format, Decoding):
                 yield from self._batches(*self.table.pictures_in(file, reading), reading)
 
     def working_bytes(self, upload: Upload) -> int:
-        """Large pictures are reduced in strips, and small ones are copied for their colours and alpha."""
+        """Small pictures are copied for their colours and alpha, as WebP's decoder copies any."""
         pixels = math.prod(read_header(upload).size)
-        return max(5 * pixels, 16 * min(pixels, 1 << 24))
+        copied = pixels if upload.content.startswith(b"RIFF") else min(pixels, 1 << 24)
+        return max(5 * pixels, 16 * copied)
 
     def as_samples(self, given: Any, who: str, reading: Reading) -> Any:
         if self.table is None or (pictures := self.table.pictures_among(given, who, reading)) is None:
