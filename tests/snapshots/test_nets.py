@@ -79,7 +79,7 @@ def test_a_new_head_on_a_frozen_body_for_other_data():
 
 def test_a_net_of_sequences_is_never_fed_images(path):
     net, arrays = Net.from_layers([NORM, HEAD], (6, 4), layout="NTC"), pictures(shape=(6, 4))
-    with pytest.raises(UserError, match='Give it layout="NTC"'):
+    with pytest.raises(UserError, match="Set layout='NTC'"):
         trained(new_run(net, 1, arrays))
     workflow = trained(new_run(net, 1, arrays, {"pipeline": [{"type": "view", "shape": (6, 4)}]}))
     save_snapshot(workflow, path)

@@ -17,11 +17,10 @@ from veles_lite.accelerated_units import AcceleratedWorkflow
 from veles_lite.backends import OpenCLDevice
 from veles_lite.error import UserError
 from veles_lite.kernels import Program
-from veles_lite.loader import Preprocessing
 from veles_lite.memory import Array
 from veles_lite.net import _registry
-from veles_lite.prediction._results import results_of
 from veles_lite.snapshots import save_snapshot
+from veles_lite.tasks import Classes
 from veles_lite.znicz.all2all import All2All, All2AllTanh
 from veles_lite.znicz.blocks import residual_block
 from veles_lite.znicz.standard_workflow import StandardWorkflow
@@ -312,7 +311,6 @@ def test_a_net_without_a_loader_and_partly_in_a_nested_workflow(path, rng):
 
 def test_classes_that_share_a_name_keep_their_own_probabilities():
     names = ["crane", "dog", "crane"]
-    preprocessing = Preprocessing((1,), "float32", (1,), {"kind": "arrays"}, [], "labels", names)
-    (record,) = results_of(["a"], np.array([[0.5, 0.375, 0.125]]), preprocessing).records()
+    record = Classes((3,), names).record(np.array([0.5, 0.375, 0.125]), None)
     assert (record["class"], record["probability"]) == ("crane (0)", 0.5)
     assert record["probabilities"] == {"crane (0)": 0.5, "dog": 0.375, "crane (2)": 0.125}

@@ -1,13 +1,17 @@
 """What the base class gives a user's task, and what it refuses."""
 
+import ast
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+import veles_lite
 from tests.support import device_for
 from veles_lite import load_model, prng
 from veles_lite.error import ConfigError
 from veles_lite.loader import TRAIN, VALID, ArrayLoader, describe
-from veles_lite.tasks import Classes, Metric, Task
+from veles_lite.tasks import Classes, Metric, Task, tasks
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 pytestmark = pytest.mark.usefixtures("own_formats")
@@ -147,3 +151,15 @@ def test_mistakes_in_a_task_are_named(members, message):
     with pytest.raises(ConfigError, match=message):
         type("Faulty", (Task,), {"NAME": "faulty", **members})
         trained("faulty")
+
+
+def test_no_module_outside_tasks_compares_targets_with_a_name():
+    package, names, found = Path(veles_lite.__file__).parent, {task.NAME for task in tasks()}, []
+    for path in package.rglob("*.py"):
+        if path.parent.name == "tasks" or "targets" not in (text := path.read_text("utf-8")).lower():
+            continue
+        for node in (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Compare)):
+            constants = {part.value for part in ast.walk(node) if isinstance(part, ast.Constant)}
+            if constants & names and "targets" in ast.unparse(node).lower():
+                found.append(f"{path.relative_to(package)}:{node.lineno}")
+    assert found == []

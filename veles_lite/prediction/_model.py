@@ -329,7 +329,8 @@ class Model:
 def _begun(files: list[Item], settings: Settings, findings: Findings, way: _Way) -> Iterator[Batch]:
     """The batches of `files`, the first of which has been read, so that a misfit shows at once."""
     batches = way.preprocessing._inputs.batches(files, settings, findings)
-    return itertools.chain(list(itertools.islice(batches, 1)), batches)
+    first = iter(list(itertools.islice(batches, 1)))  # Unlike the list, this lets go of the batch.
+    return itertools.chain(first, batches)
 
 
 def _takes(intake: Intake, batch: np.ndarray) -> bool:
@@ -353,8 +354,8 @@ def _refuse_huge_batches(snapshot: Snapshot, device: Device, batch_size: int) ->
         needed = batch_size * (inputs + max(map(math.prod, outputs))) * _BYTES_OF_A_VALUE
     if batch_size > 1 and needed > (memory := _memory_of(device)):
         raise ConfigError(
-            f"A batch of {batch_size:,} samples takes more than {needed / 2**30:.3g} GiB, and {device.name} "
-            f"has {memory / 2**30:.3g} GiB. {advice}"
+            f"A batch of {batch_size:,} samples takes more than {needed / 2**30:,.1f} GiB, and {device.name} "
+            f"has {memory / 2**30:,.1f} GiB. {advice}"
         )
 
 

@@ -25,7 +25,7 @@ from veles_lite._support.text import listed
 from veles_lite.loader import Preprocessing
 from veles_lite.loader.pipeline.normalization import would_blur
 from veles_lite.prediction._pieces import Answers
-from veles_lite.tasks import Frame, Task, task_named
+from veles_lite.tasks import Frame, Task
 from veles_lite.tasks.base import Cell, plain
 
 SUFFIXES = (".csv", ".json", ".npy")
@@ -51,14 +51,6 @@ def in_target_units(outputs: np.ndarray, preprocessing: Preprocessing) -> np.nda
         return preprocessing.restore_targets(outputs)
     dtype = np.float64 if would_blur(scale.mean, scale.std, outputs.dtype) else outputs.dtype
     return preprocessing.restore_targets(outputs).astype(dtype, copy=False)
-
-
-def results_of(names: list[str], answers: np.ndarray, preprocessing: Preprocessing) -> Results:
-    return Results(_task_of(answers, preprocessing), [Answers(names, answers, ())])
-
-
-def _task_of(answers: np.ndarray, known: Preprocessing) -> Task:
-    return task_named(known.targets)(answers.shape[1:], known.class_names, known.threshold, known.reader)
 
 
 class Features(Task):
