@@ -81,11 +81,12 @@ def read_lines(file: File, request: Request) -> tuple[list[str], str]:
 
     if not (data := _read_bytes(file)):
         raise LoaderError(f"{file} is empty.")
-    candidates = [*_UNICODE, request.code_page or "cp1252"]
     encoding = (
         request.options.encoding
-        or chardet.detect(data, max_bytes=len(data), include_encodings=candidates)["encoding"]
+        or chardet.detect(data, max_bytes=len(data), include_encodings=[*_UNICODE, "cp1252"])["encoding"]
     )
+    if request.code_page and not request.options.encoding and encoding in ("Windows-1252", "cp1252"):
+        encoding = request.code_page  # The user has named the code page of such files, for training.
     advice = remedy("If it is text, set {}.", setting("encoding", "cp1251"), otherwise="Save it as UTF-8.")
     if encoding is None:
         raise LoaderError(f"{file} is no text table, or is in an unusual encoding. {advice}")
