@@ -263,9 +263,10 @@ def test_a_regressor_starts_in_the_units_of_its_targets(units, optimizer):
     assert model.score(x.numpy(), y) > (0.9 if rate else 0.999)
 
 
-def test_the_net_of_a_run_keeps_its_scaling_of_samples_and_targets(rng):
-    x = rng.normal(50, 9, (40, 3))
-    y = x @ [3, -2, 1]
+@pytest.mark.parametrize("shape", [(3,), (2, 2, 3)])
+def test_the_net_of_a_run_keeps_its_scaling_of_samples_and_targets(shape, rng):
+    x = rng.normal(50, 9, (40, *shape))
+    y = x.reshape(40, -1)[:, :3] @ [3, -2, 1]
     workflow = StandardWorkflow(
         layers=[{"type": "all2all_tanh", "output_sample_shape": 4}, {"type": "all2all"}],
         loader_name="arrays",

@@ -256,3 +256,17 @@ def test_a_start_takes_no_weights_for_samples_whose_sizes_only_multiply_alike(cl
     assert cli("flat.py", "-a", "numpy", "--data", "wide.npz", "--out", "wide").code == 0
     outcome = cli("flat.py", "-a", "numpy", "--data", "tall.npz", "--start-from", "wide")
     assert "in 1 of 2 layers" in outcome.err and "(4, 6) there and (6, 4) here" in outcome.err
+
+
+def test_arrays_from_0_to_1_count_as_the_same_pictures_and_other_scales_are_refused(finetune, rng):
+    pictures, answers = rng.integers(256, size=(12, 10, 12, 3), dtype=np.uint8), []
+    for name, x in (("bytes", pictures), ("shares", pictures / 255), ("centred", pictures / 128 - 1)):
+        np.savez(f"{name}.npz", x_train=x, y_train=[0, 1] * 6)
+        outcome = finetune("--data", f"{name}.npz", "--out", name, epochs=2, mirror=False)
+        if name != "centred":
+            answers.append(load_model(name, device="numpy").predict(x))
+    np.testing.assert_allclose(*answers, atol=1e-4)
+    assert finetune("--data", "centred.npz", *advised(outcome), epochs=1).code == 0
+    assert finetune("-w", "shares", "--data", "shares.npz", epochs=3).code == 0
+    x = load_model("shares", device="numpy")._preprocessing.transform(pictures / 255)
+    assert_close(x, load_model("bytes", device="numpy")._preprocessing.transform(pictures))

@@ -50,7 +50,7 @@ def layout_for(taken: Input, samples: Any) -> str | None:
 
 def preparation(taken: Input, samples: Any) -> tuple[list[dict[str, Any]], str]:
     """Return the last operations of the pipeline and the normalisation that give the net its inputs."""
-    if not taken.takes_pictures or not isinstance(samples, np.ndarray):
+    if not taken.takes_pictures or taken.raw_dtype != "uint8" or not isinstance(samples, np.ndarray):
         return taken.pipeline(), "none"
     if samples.dtype == np.uint8:
         return taken.pipeline(), "auto" if taken.mean is None else "none"

@@ -36,13 +36,19 @@ PLAIN: dict[str, Any] = {
     "best_by": "accuracy",
 }
 #: What a run that does not record them did with its pictures: whether it mirrored them by default, the order
-#: of their channels, and the size to which it scaled arrays before cropping them.
-_OF_PICTURES: dict[str, Any] = {"mirror": True, "channel_order": "RGB", "scaled_size": None}
+#: of their channels, the size to which it scaled arrays before cropping them, and whether it took their
+#: values from 0 to 1 for 0 to 255.
+_OF_PICTURES: dict[str, Any] = {
+    "mirror": True,
+    "channel_order": "RGB",
+    "scaled_size": None,
+    "rescales": False,
+}
 
 
 def for_backbone(backbone: Backbone, optimizer: str) -> dict[str, Any]:
     """Choose for a new run. None stands for what only its data or its length can settle."""
-    choices = PLAIN | {"mirror": None, "channel_order": backbone.input.channel_order, "scaled_size": None}
+    choices = PLAIN | _OF_PICTURES | {"mirror": None, "channel_order": backbone.input.channel_order}
     if not backbone.is_trained:
         return choices
     is_adam = optimizer in ("adam", "adamw")
@@ -114,6 +120,21 @@ def prepared(backbone: Backbone, given: dict[str, Any]) -> Input:
         advice = remedy("To prepare pictures in your own way, set {} and {}.", *map(setting, IMAGENET))
         raise BadFormatError(f"{taken.refusal} {advice}")
     return dataclasses.replace(taken, refusal=None, **found)
+
+
+def are_from_0_to_1(samples: np.ndarray, taken: Input) -> bool:
+    """Tell pictures from 0 to 1 from those on the scale of the model's statistics, and refuse any others."""
+    are_bytes, (low, high) = samples.dtype == np.uint8, (samples.min(), samples.max())
+    if taken.raw_dtype != "uint8":
+        if not are_bytes:
+            return False
+        fault = "The model has learnt from numbers on a scale of their own, and these pictures are bytes."
+    elif 0 <= low <= high <= 255:
+        return bool(not are_bytes and high <= 1)
+    else:
+        fault = f"Pictures have values from 0 to 255, or from 0 to 1, and these from {low:.4g} to {high:.4g}."
+    terms = setting("mean", 0), setting("std", 1 / 255)
+    raise ConfigError(f"{fault} {remedy('To give them to the model as they are, set {} and {}.', *terms)}")
 
 
 def about_pictures(backbone: Backbone, given: dict[str, Any]) -> tuple[str, str | None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import math
 from typing import Any, Literal
 
@@ -13,8 +14,18 @@ from veles_lite.backends import Device
 from veles_lite.error import ConfigError
 from veles_lite.finetuning import _mirroring, _recipe
 from veles_lite.finetuning._backbone import Backbone, open_backbone, picture_shape, resumed_backbone
-from veles_lite.loader import CenterCrop, FullBatchLoader, RandomHorizontalFlip, Resize, loader_class
+from veles_lite.loader import (
+    TRAIN,
+    CenterCrop,
+    FullBatchLoader,
+    Normalize,
+    RandomHorizontalFlip,
+    Resize,
+    loader_class,
+)
+from veles_lite.loader.formats.dataset import spaced_rows
 from veles_lite.loader.formats.options import IMPLIED
+from veles_lite.loader.pipeline.operation import Operation
 from veles_lite.net import Net
 from veles_lite.net._layer_list import as_dict
 from veles_lite.sizing import Sizing
@@ -86,8 +97,9 @@ class FineTuning(StandardWorkflow):
         self._freeze, self._updates_statistics = freeze, self._choices["update_statistics"]
         self._head_learning_rate, self._is_resumed = head_learning_rate, _resumed is not None
         self._records_choices = _resumed is None or "." in _resumed.units
-        #: How many operations at the start of the pipeline bring arrays to the model's size.
-        self._sizing_steps = 0
+        #: How many operations at the start of the pipeline adapt arrays to the model.
+        self._first_steps = 0
+        self._follows_model = _resumed is None and mean is None and std is None
         self._backbone: Backbone | None = backbone
 
         given, loader_config = {"mean": mean, "std": std}, as_dict(loader_config, "loader_config")
@@ -136,7 +148,7 @@ class FineTuning(StandardWorkflow):
         """Settle all that depends on the data, which `loader` has read by now."""
         backbone = self._backbone
         assert backbone is not None
-        self._bring_arrays_to_size(loader, backbone)
+        self._adapt_arrays(loader, backbone)
         net = backbone.net
         if not self._is_resumed:
             known = _recipe.with_known_classes(net, loader.class_names or ()) if loader.has_labels else None
@@ -149,19 +161,37 @@ class FineTuning(StandardWorkflow):
         self._backbone = None  # The units take over its weights.
         return net.replace(*(node.changed(gradient_settings={}) for node in net.nodes)).replace(head)
 
-    def _bring_arrays_to_size(self, loader: FullBatchLoader, backbone: Backbone) -> None:
-        """Arrays and packs come at a size of their own, whatever the loader is told."""
+    def _adapt_arrays(self, loader: FullBatchLoader, backbone: Backbone) -> None:
+        """Arrays and packs come at a size and on a scale of their own, whatever the loader is told."""
+        if self._first_steps:  # A first device has failed since.
+            return
+        if self._follows_model:
+            some = spaced_rows(loader._samples_, loader._schedule_.members[TRAIN])
+            self._choices["rescales"] = _recipe.are_from_0_to_1(some, backbone.input)
+        steps = self._sizing(loader, backbone)
+        if self._choices["rescales"]:
+            self.info("The pictures' values are from 0 to 1, so they are multiplied by 255.")
+            steps.append(Normalize(0, 1 / 255))
+        if not steps:
+            return
+        loader.pipeline[:0], self._first_steps = steps, len(steps)
+        said, log = set(loader._findings_.doubts), logging.getLogger("veles_lite")
+        log.addFilter(is_new := lambda record: record.getMessage() not in said)
+        try:
+            loader.initialize(device=self.device)
+        finally:
+            log.removeFilter(is_new)
+
+    def _sizing(self, loader: FullBatchLoader, backbone: Backbone) -> list[Operation]:
         raw, served, size = loader._raw_state_.shape[:2], (loader.sample_shape or ())[:2], backbone.size
         if len(raw) != 2 or raw == size or served == picture_shape(backbone.net)[:2]:
-            return
+            return []
         if not self._is_resumed and isinstance(sizing := backbone.input.resize, Sizing):
             scaled = sizing.at((size[0], size[1]))._scaled(raw)
             if scaled != size and scaled[0] >= size[0] and scaled[1] >= size[1]:
                 self._choices["scaled_size"] = list(scaled)
         scaled = self._choices["scaled_size"]
-        steps = [Resize(size)] if scaled is None else [Resize(scaled), CenterCrop(size)]
-        loader.pipeline[:0], self._sizing_steps = steps, len(steps)
-        loader.initialize(device=self.device)
+        return [Resize(size)] if scaled is None else [Resize(scaled), CenterCrop(size)]
 
     def _measure_mirroring(self, loader: FullBatchLoader, net: Net, features: str) -> None:
         verdict = _mirroring.Verdict(False, "that is measured only where each picture has one class")
@@ -175,5 +205,5 @@ class FineTuning(StandardWorkflow):
         self.info("Pictures are %s: %s. %s", done, verdict.reason, advice)
         if verdict.keeps_class:  # To initialize the loader again would decode all pictures again.
             for operations in (loader.pipeline, loader._operations_):
-                operations.insert(self._sizing_steps, RandomHorizontalFlip())
+                operations.insert(self._first_steps, RandomHorizontalFlip())
             loader._connect()
