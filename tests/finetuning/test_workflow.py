@@ -270,3 +270,14 @@ def test_arrays_from_0_to_1_count_as_the_same_pictures_and_other_scales_are_refu
     assert finetune("-w", "shares", "--data", "shares.npz", epochs=3).code == 0
     x = load_model("shares", device="numpy")._preprocessing.transform(pictures / 255)
     assert_close(x, load_model("bytes", device="numpy")._preprocessing.transform(pictures))
+
+
+@pytest.mark.parametrize(("columns", "count"), [("a,b", 2), ("b,a", 1)])
+def test_a_start_takes_no_weights_for_other_columns(cli, rng, columns, count):
+    Path("flat.py").write_text(TINY.replace("root.tiny.layers,", f"{FLAT},"))
+    for name, header in (("first", "a,b"), ("second", columns)):
+        rows = (f"{a},{b},{'no' if a < b else 'yes'}\n" for a, b in rng.random((20, 2)))
+        Path(f"{name}.csv").write_text(f"{header},label\n{''.join(rows)}")
+    assert cli("flat.py", "-a", "numpy", "--data", "first.csv", "--out", "first").code == 0
+    outcome = cli("flat.py", "-a", "numpy", "--data", "second.csv", "--start-from", "first")
+    assert outcome.code == 0 and f"in {count} of 2 layers" in outcome.err

@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from veles_lite._engine.finding import keyed_units
+from veles_lite._engine.finding import first, keyed_units
+from veles_lite.loader import Loader
 from veles_lite.net import Net
 from veles_lite.net._classifier import is_vector
 from veles_lite.net._shapes import head_of
@@ -14,6 +15,7 @@ from veles_lite.net._state import faults_of_state, portable
 from veles_lite.snapshots._capture import describe_data
 from veles_lite.snapshots._container import Snapshot, SnapshotError
 from veles_lite.snapshots._stored_net import missing_types, stored_net
+from veles_lite.snapshots._trained import stored_preprocessing
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._training.live_net import all_layers_of, net_of
 
@@ -39,6 +41,8 @@ def start_from(workflow: Workflow, snapshot: Snapshot) -> Start:
         if (head := head_of(net)) is not None and _have_other_classes(workflow, snapshot):
             reasons[head.name] = "it was trained on other classes"
         learned = [node.name for node in net.nodes if node.parameters]
+        if learned and _have_other_columns(workflow, snapshot):
+            reasons[learned[0]] = reasons[learned[0]] or "its inputs stood for other columns or categories"
         afresh = {name: reason for name in learned if (reason := reasons[name])}
         if len(afresh) == len(learned):
             cause = "; ".join(f"{name!r}: {reason}" for name, reason in list(afresh.items())[:3])
@@ -88,6 +92,13 @@ def _unflattened_input(net: Net, layer: str) -> tuple[int, ...]:
             break
         name = before
     return tuple(size for size in net._value(name).sample_shape if size > 1)
+
+
+def _have_other_columns(workflow: Workflow, snapshot: Snapshot) -> bool:
+    """Two tables of one width may give a net's inputs other meanings."""
+    both = getattr(first(workflow, Loader), "preprocessing", None), stored_preprocessing(snapshot)
+    own, stored = (each and each.reader.metadata().get("input_names") for each in both)
+    return bool(own and stored and own != stored)
 
 
 def _have_other_classes(workflow: Workflow, snapshot: Snapshot) -> bool:
