@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import secrets
+import traceback
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
-from typing import Any
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -17,8 +17,8 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from veles_lite._support.text import quoted
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
-from veles_lite.loader._findings import quoted
 from veles_lite.serving import _inference, _predict_route
 from veles_lite.serving._batches import Batches
 from veles_lite.serving._memory import AGAIN_SOON, Budget, Share
@@ -27,6 +27,7 @@ from veles_lite.serving._requests import Exchange, Limits, Reply, json_response
 #: All of a body has to arrive within so many times the timeout.
 _TIMEOUTS_FOR_A_BODY = 6
 _BYTES_PER_WRITE = 1 << 18
+_MISTAKES = (HTTPException, BadFormatError, ConfigError, LoaderError)
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:; "
     "connect-src 'self'"
@@ -60,8 +61,7 @@ class Service:
                 Route(f"{model}/ready", self._ready),
                 Route(f"{model}/infer", _Endpoint(self, _inference.answer), methods=["POST"]),
             ]
-        mistakes = (HTTPException, BadFormatError, ConfigError, LoaderError)
-        return Starlette(routes=routes, exception_handlers=dict.fromkeys(mistakes, _refusal))
+        return Starlette(routes=routes, exception_handlers={HTTPException: _refuse})
 
     async def _page(self, request: Request) -> Response:
         return HTMLResponse(self._html, headers={"Content-Security-Policy": _PAGE_POLICY})
@@ -148,20 +148,27 @@ class _Endpoint:
 
 def _whole_reply(handle: Handler, exchange: Exchange, body: bytes) -> tuple[Response, list[bytes]]:
     """Nothing is sent before all is made, so that a fault in the last sample still gets its status."""
-    if exchange.request.headers.get("content-encoding", "identity") != "identity":
-        body = exchange.unpacked(body, "The body")
-    reply, pieces = handle(exchange, body), []
-    with contextlib.closing(reply.pieces):
-        for piece in reply.pieces:
-            exchange.memory.hold(len(piece), "The reply")
-            pieces.append(piece)
+    pieces = []
+    try:
+        if exchange.request.headers.get("content-encoding", "identity") != "identity":
+            body = exchange.unpacked(body, "The body")
+        reply = handle(exchange, body)
+        with contextlib.closing(reply.pieces):
+            for piece in reply.pieces:
+                exchange.memory.hold(len(piece), "The reply")
+                pieces.append(piece)
+    except _MISTAKES as error:
+        # Its frames would keep the request's data alive, beyond the budget, until the next collection.
+        traceback.clear_frames(error.__traceback__)
+        refusal = _refusal(error.with_traceback(None))
+        return refusal, [bytes(refusal.body)]
     headers = {"Content-Length": str(sum(map(len, pieces))), **reply.headers}
     return Response(None, 200, headers, reply.media_type), pieces
 
 
 async def _send(head: Response, pieces: list[bytes], send: Send) -> None:
     """A little at a time, or the connection's buffer would keep a slow client's reply beyond the budget."""
-    await send({"type": "http.response.start", "status": 200, "headers": head.raw_headers})
+    await send({"type": "http.response.start", "status": head.status_code, "headers": head.raw_headers})
     if sum(map(len, pieces)) <= _BYTES_PER_WRITE:
         await send({"type": "http.response.body", "body": b"".join(pieces)})
         return
@@ -172,7 +179,11 @@ async def _send(head: Response, pieces: list[bytes], send: Send) -> None:
     await send({"type": "http.response.body"})
 
 
-async def _refusal(request: Request, error: Any) -> Response:
+async def _refuse(request: Request, error: Exception) -> Response:
+    return _refusal(error)
+
+
+def _refusal(error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return json_response({"error": error.detail}, error.status_code, error.headers)
     return json_response({"error": " ".join([str(error), *getattr(error, "__notes__", ())])}, 400)

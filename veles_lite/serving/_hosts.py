@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from veles_lite._support.text import quoted
 from veles_lite.error import ConfigError
-from veles_lite.loader._findings import quoted
 from veles_lite.serving._requests import json_response
 
 _AUTHORITY = re.compile(r"(?:\[(?P<address>[0-9a-f:.]+)\]|(?P<name>[\w.-]+))(?::\d*)?")

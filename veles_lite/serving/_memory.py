@@ -62,13 +62,17 @@ class Share:
         """Set `count` bytes aside until the request ends. The event loop's thread must not wait."""
         self._take(count, what, self._budget.total, may_wait)
 
+    def begin_work(self, count: int, what: str) -> None:
+        """Set `count` bytes aside until the request ends, and leave room for the steps that follow."""
+        # Work that has begun goes first, since its end frees memory.
+        self._take(count, what, self._budget.total if self._is_working else self._budget.most_for_one, True)
+        self._is_working = True
+
     @contextlib.contextmanager
     def working(self, count: int, what: str) -> Iterator[None]:
         """Set `count` bytes aside for the block, waiting for other requests to free them if need be."""
         was_working = self._is_working
-        # Work that has begun goes first, since its end frees memory.
-        self._take(count, what, self._budget.total if was_working else self._budget.most_for_one, True)
-        self._is_working = True
+        self.begin_work(count, what)
         try:
             yield
         finally:

@@ -94,7 +94,11 @@ class Exchange:
             raise ValueError(f"{word} is no finite number")
 
         need = sum(size * text.count(mark) for mark, size in _BYTES_PER_MARK.items())
-        self.memory.hold(need + len(text) * (2 if text.isascii() else 8), "The JSON")
+        need += len(text) * (2 if text.isascii() else 8)
+        if len(text) > _LONG_JSON_BYTES:
+            self.memory.begin_work(need, "The JSON")
+        else:
+            self.memory.hold(need, "The JSON")
         # The parser holds up the event loop's thread too, unless it calls Python now and then.
         number = (lambda digits: float(digits)) if len(text) > _LONG_JSON_BYTES else None
         whole = (lambda digits: int(digits)) if number else None
@@ -155,7 +159,7 @@ class Exchange:
         if as_text:
             need += _BYTES_AS_OBJECT * min(numbers_in_all, _NUMBERS_PER_PIECE)
         self.memory.check(need + numbers_in_all * (_BYTES_AS_TEXT if as_text else 4), what)
-        self.memory.hold(need, what)
+        self.memory.begin_work(need, what)
         answers = self.compute(samples)
         return samples, answers if as_source_takes is None else model._in_their_layout(answers)
 
