@@ -210,7 +210,7 @@ def test_several_inputs_and_outputs_are_saved_and_exported(rng, tmp_path):
     exported = onnxruntime.InferenceSession(tmp_path / "net.onnx").run(["gated", "features"], inputs)
     assert_close(exported, expected)
     assert_close(import_model(tmp_path / "net.safetensors").run(*inputs.values(), device="numpy"), expected)
-    with pytest.raises(UserError, match="several inputs or outputs"):
+    with pytest.raises(UserError, match=r"several inputs in the net, .* Use import_model"):
         load_model(net, device="numpy")
 
 

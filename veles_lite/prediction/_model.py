@@ -214,16 +214,6 @@ class Model:
         name = feature_layer(lowered.net, layer)
         return lowered.units[name].output if name in lowered.units else self._net.input
 
-    def _in_our_layout(self, samples: ArrayLike) -> ArrayLike:
-        """A net without preprocessing takes its source's layout too."""
-        if self._net.is_bare and self._is_in_their_layout(samples):
-            return self._net.inputs[0].to_ours(np.asarray(samples), self.sample_shape)
-        return samples
-
-    def _in_layout_of(self, samples: ArrayLike, answers: np.ndarray) -> np.ndarray:
-        is_theirs = self._net.is_bare and self._is_in_their_layout(samples)
-        return self._in_their_layout(answers) if is_theirs else answers
-
     # From what is given to raw samples
 
     def _pieces(
@@ -375,7 +365,7 @@ def _refuse_several_ends(net: Trained, snapshot: Snapshot) -> None:
             )
             names = listed([quoted(end.name) for end in ends])
             raise BadFormatError(
-                f"The net of {snapshot.path} has several {side}, {names}, "
+                f"There are several {side} in {snapshot.path}, {names}, "
                 f"and prediction takes one. {advice} {net.preprocessing.refusal or ''}".strip()
             )
 
