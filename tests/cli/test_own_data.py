@@ -93,6 +93,26 @@ def test_a_series_of_runs_on_a_table_answers_as_the_mean_of_its_members(cli, tra
             assert_close([list(each["probabilities"].values()) for each in answers], mean, 1e-5)
 
 
+def test_a_table_of_sequences_is_trained_on_predicted_from_and_served(cli, train):
+    walks = np.cumsum(np.random.default_rng(0).normal(size=(24, 12)), 1).round(2)
+    rows = [",".join(map(str, walk[: 12 - n % 4])) for n, walk in enumerate(walks)]
+    Path("walks.csv").write_text("".join(f"{'ab'[n % 2]},{row}\n" for n, row in enumerate(rows)))
+    reading = "root.mine.reading.label_column=0", "root.mine.reading.layout=NTC"
+    assert (
+        cli("mine.py", *reading, "--data", "walks.csv", "-a", "numpy", "--epochs", 1, "--out", "run").code
+        == 0
+    )
+    expected = veles_lite.load_model("run", device="numpy").predict([walks[1, :11], walks[2, :10]])
+    Path("new.csv").write_text("\n".join(rows[1:3]))
+    Path("new.ts").write_text("@classLabel false\n@data\n" + "\n".join(rows[1:3]))
+    with serving(Path("run").resolve(), "-a", "numpy") as server:
+        for path in (Path("new.csv"), Path("new.ts")):
+            assert cli("predict", "run", path, "-a", "numpy", "-o", "p.npy").code == 0
+            assert_close(np.load("p.npy"), expected)
+            answers = server.ask("/predict", path.read_bytes()).json["predictions"]
+            assert_close([list(each["probabilities"].values()) for each in answers], expected, 1e-5)
+
+
 def test_the_onnx_file_of_a_net_for_pictures_says_how_to_resize(cli, train):
     folder = image_folder(Path("photos"), pictures())
     train(
