@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from veles_lite._support.files import bundled_folder
 from veles_lite.cli._overrides import apply_override, is_override, keys_of
 from veles_lite.cli._stored_settings import DATA_OPTION, Keys, Stored, StoredSettings, decode, encode, leaves
@@ -104,7 +106,7 @@ class Configuration:
 
     def kept_as_overrides(self) -> list[str]:
         """Spell the `kept` settings as on a command line."""
-        return [f"{_path(keys)}={value!r}" for keys, value in self.kept.items()]
+        return [f"{_path(keys)}={_literal(value)}" for keys, value in self.kept.items()]
 
     def _names(self, *names: str) -> bool:
         return any(keys[-1] in names for keys in self._anew)
@@ -147,6 +149,12 @@ def _group(keys: Keys) -> Config:
 def _overlaps(keys: Keys, others: Iterable[Keys]) -> bool:
     """Whether one of `others` is this setting, lies within it or holds it."""
     return any(keys[: len(other)] == other[: len(keys)] for other in others)
+
+
+def _literal(value: object) -> str:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    return repr(str(value) if isinstance(value, Path) else value)
 
 
 def _path(keys: Keys) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from veles_lite._support.remedies import remedy, setting
 from veles_lite.error import ConfigError
 from veles_lite.loader import VALID
 from veles_lite.tasks.metrics import as_error
@@ -28,7 +29,10 @@ class Judge(Observer):
     def run(self) -> None:
         decision = self._decision
         if not self._loader.class_lengths[VALID]:
-            raise ConfigError("A search is scored on validation samples. Set validation_ratio above 0.")
+            advice = remedy(
+                "Set {} above 0.", setting("validation_ratio"), otherwise="Give it data that has some."
+            )
+            raise ConfigError(f"A search is scored on validation samples. {advice}")
         if len(decision.history) == len(self.scores):
             return
         epoch = decision.history[-1]
