@@ -9,7 +9,7 @@ from docutils import nodes
 from docutils.core import publish_doctree
 
 PROJECT = Path(__file__).parents[1]
-PAGES = [PROJECT / "README.rst", *sorted((PROJECT / "docs").rglob("*.rst"))]
+PAGES = [*sorted(PROJECT.glob("*.rst")), *sorted((PROJECT / "docs").rglob("*.rst"))]
 
 
 def parsed(page):

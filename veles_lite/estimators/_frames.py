@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite.loader._findings import listed, quoted
+from veles_lite._support.text import listed, quoted
 
 _log = logging.getLogger("veles_lite")
 

@@ -7,7 +7,6 @@ import dataclasses
 import logging
 from collections.abc import Iterator
 
-from veles_lite._support.text import counted, listed, quoted  # noqa: F401
 from veles_lite.error import LoaderError
 
 

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from veles_lite._support.text import counted, listed
 from veles_lite.error import BadFormatError, LoaderError
-from veles_lite.loader._findings import Findings, counted, listed
+from veles_lite.loader._findings import Findings
 from veles_lite.loader.formats.base import Batch, Format, Reading, formats, is_padded
 from veles_lite.loader.formats.dataset import ArraySamples, refuse_non_finite
 from veles_lite.loader.formats.decoding import Picture, is_in_memory

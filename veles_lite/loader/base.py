@@ -10,10 +10,11 @@ import numpy as np
 from zope.interface import Interface, implementer
 
 from veles_lite._support.spelling import nearest_hint
+from veles_lite._support.text import listed, quoted
 from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
-from veles_lite.loader._findings import Findings, listed, quoted
+from veles_lite.loader._findings import Findings
 from veles_lite.loader._schedule import TEST, TRAIN, VALID, Position, Schedule
 from veles_lite.loader._settings import is_number, whole_number
 from veles_lite.loader.formats.arrays import ArrayFormat

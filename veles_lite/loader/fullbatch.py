@@ -12,12 +12,12 @@ from numpy.typing import DTypeLike
 
 from veles_lite._engine.lengths import Ends
 from veles_lite._support.origin import is_built_in
+from veles_lite._support.text import listed
 from veles_lite.accelerated_units import default_dtype
 from veles_lite.backends import OpenCLDevice
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader._digests import fingerprint
 from veles_lite.loader._feed import Feed, Minibatch, NumpyFeed, OpenCLFeed, Store
-from veles_lite.loader._findings import listed
 from veles_lite.loader._residence import gathered, should_stream
 from veles_lite.loader._schedule import TEST, TRAIN, VALID, Position
 from veles_lite.loader._settings import whole_number

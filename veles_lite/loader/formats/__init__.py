@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from veles_lite._support.spelling import nearest_hint
+from veles_lite._support.text import listed
 from veles_lite.error import ConfigError, LoaderError
-from veles_lite.loader._findings import listed
 from veles_lite.loader._stored_run import stored_run
 from veles_lite.loader.formats import arrays, cifar, idx, masks, packs, pictures, series, tables  # noqa: F401
 from veles_lite.loader.formats.base import Format, formats

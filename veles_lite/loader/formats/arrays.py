@@ -10,8 +10,9 @@ from typing import Any, Self
 import numpy as np
 
 from veles_lite._support.remedies import remedy, setting
+from veles_lite._support.text import counted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings, counted
+from veles_lite.loader._findings import Findings
 from veles_lite.loader.formats import npy, sequences
 from veles_lite.loader.formats.base import Batch, Format, Reading
 from veles_lite.loader.formats.dataset import PARTS, ArraySamples, Dataset

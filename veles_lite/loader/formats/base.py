@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from veles_lite._support.remedies import remedy, setting
+from veles_lite._support.text import quoted
 from veles_lite.error import BadFormatError, LoaderError
-from veles_lite.loader._findings import Findings, quoted
+from veles_lite.loader._findings import Findings
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.options import Group, Settings
 

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from veles_lite._support.spelling import nearest_hint
+from veles_lite._support.text import counted, listed
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings, counted, listed
+from veles_lite.loader._findings import Findings
 
 _HIDDEN = (".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "~$")
 _NO_DATA = re.compile(

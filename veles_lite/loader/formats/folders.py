@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from veles_lite._support.remedies import remedy, setting
 from veles_lite._support.spelling import nearest_hint
+from veles_lite._support.text import counted, listed
 from veles_lite.error import ConfigError, LoaderError
-from veles_lite.loader._findings import Findings, counted, listed
+from veles_lite.loader._findings import Findings
 from veles_lite.loader.formats.dataset import PART_TITLES, PARTS
 from veles_lite.loader.formats.files import visible
 from veles_lite.loader.formats.options import Options, option

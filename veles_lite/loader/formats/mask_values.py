@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from veles_lite._support.remedies import remedy, setting
+from veles_lite._support.text import listed
 from veles_lite.error import ConfigError, LoaderError
-from veles_lite.loader._findings import listed
 from veles_lite.loader._settings import is_number
 from veles_lite.loader.formats.base import Legend
 from veles_lite.loader.formats.dataset import Dataset

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from veles_lite._support.text import counted, listed
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import counted, listed
 from veles_lite.loader.formats.base import Format
 from veles_lite.loader.formats.dataset import PARTS, Dataset
 from veles_lite.loader.formats.mask_files import read_mask

@@ -13,8 +13,8 @@ import numpy as np
 
 from veles_lite._support.remedies import remedy, setting
 from veles_lite._support.spelling import nearest_hint
+from veles_lite._support.text import listed
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import listed
 from veles_lite.loader.formats.base import Format
 from veles_lite.loader.formats.dataset import MOST_SAMPLE_VALUES, MOST_SAMPLES, PARTS, ArraySamples, Dataset
 from veles_lite.loader.formats.set_names import split_name

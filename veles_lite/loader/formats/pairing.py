@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from veles_lite._support.remedies import remedy, setting
+from veles_lite._support.text import counted, listed
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import counted, listed
 from veles_lite.loader.formats.dataset import PART_TITLES
 from veles_lite.loader.formats.looks import Look, look_of
 from veles_lite.loader.formats.set_names import split_name

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from veles_lite._support.remedies import remedy, setting
+from veles_lite._support.text import counted, listed
 from veles_lite.error import ConfigError, LoaderError
-from veles_lite.loader._findings import Findings, counted, listed
+from veles_lite.loader._findings import Findings
 from veles_lite.loader._settings import image_size, is_number
 from veles_lite.loader.formats.base import Batch, Format, Reading
 from veles_lite.loader.formats.dataset import PARTS, Dataset, Samples, read_all, usable_cores

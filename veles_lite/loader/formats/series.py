@@ -14,8 +14,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from veles_lite._support.text import counted, listed, quoted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings, counted, listed, quoted
+from veles_lite.loader._findings import Findings
 from veles_lite.loader.formats.arrays import ArrayOptions, dataset_of_arrays
 from veles_lite.loader.formats.base import Batch, Format, Reading
 from veles_lite.loader.formats.dataset import PARTS, Dataset

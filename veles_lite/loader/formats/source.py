@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from veles_lite._support.remedies import remedy, setting
+from veles_lite._support.text import counted, listed
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings, counted, listed
+from veles_lite.loader._findings import Findings
 from veles_lite.loader._stored_run import StoredRun
 from veles_lite.loader.formats.annotations import annotation_note
 from veles_lite.loader.formats.decoding import is_picture_file

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from veles_lite._support.remedies import remedy, setting
+from veles_lite._support.text import counted, quoted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings, counted, quoted
+from veles_lite.loader._findings import Findings
 from veles_lite.loader._schedule import TEST, TRAIN, VALID
 from veles_lite.loader.formats.dataset import PART_TITLES, PARTS
 from veles_lite.loader.splitting import Split, joined

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from veles_lite.loader._findings import Findings, counted
+from veles_lite._support.text import counted
+from veles_lite.loader._findings import Findings
 from veles_lite.loader._schedule import TEST, VALID
 from veles_lite.loader.formats.dataset import PART_TITLES, PARTS, Samples, spaced_rows
 from veles_lite.loader.splitting import Split

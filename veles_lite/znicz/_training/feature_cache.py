@@ -13,10 +13,10 @@ import numpy as np
 from zope.interface import implementer
 
 from veles_lite._support.origin import is_built_in
+from veles_lite._support.text import counted
 from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.loader import TEST, TRAIN, VALID, FullBatchLoader
-from veles_lite.loader._findings import counted
 from veles_lite.loader._schedule import Position
 from veles_lite.loader.pipeline.kernels import over_runs
 from veles_lite.memory import MAX_ELEMENTS, Array, aligned_zeros

@@ -10,8 +10,9 @@ import numpy as np
 
 from veles_lite._engine.lengths import real_steps
 from veles_lite._support.remedies import remedy, setting
+from veles_lite._support.text import counted
 from veles_lite.error import BadFormatError, LoaderError
-from veles_lite.loader._findings import Findings, counted
+from veles_lite.loader._findings import Findings
 from veles_lite.loader._settings import whole_number
 from veles_lite.loader.formats import named_arrays as arrays
 from veles_lite.loader.formats.dataset import PARTS, ArraySamples, Dataset, chunks_of

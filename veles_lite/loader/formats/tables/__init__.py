@@ -14,9 +14,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from veles_lite._support.text import listed, quoted
 from veles_lite._support.text import table as as_text
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings, listed, quoted
+from veles_lite.loader._findings import Findings
 from veles_lite.loader.formats.arrays import ArrayFormat
 from veles_lite.loader.formats.base import Batch, Format, Reading
 from veles_lite.loader.formats.dataset import Dataset

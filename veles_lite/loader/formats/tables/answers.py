@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from veles_lite._support.remedies import remedy, setting
+from veles_lite._support.text import counted, listed, quoted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings, counted, listed, quoted
+from veles_lite.loader._findings import Findings
 from veles_lite.loader.formats.tables import cells
 from veles_lite.loader.formats.tables.further import Matched
 from veles_lite.loader.formats.tables.schema import MOST_CELLS, Column, refuse_cell

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from veles_lite._support.text import counted, quoted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import counted, quoted
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.tables import delimited
 from veles_lite.loader.formats.tables.cells import PADDING, plain

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from veles_lite._support.remedies import remedy, setting
-from veles_lite.loader._findings import Findings, counted, listed, quoted
+from veles_lite._support.text import counted, listed, quoted
+from veles_lite.loader._findings import Findings
 from veles_lite.loader.formats.tables import cells
 from veles_lite.loader.formats.tables.table import Table
 

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from veles_lite._support.text import listed, quoted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings, listed, quoted
+from veles_lite.loader._findings import Findings
 from veles_lite.loader.formats.arrays import ArrayFormat, dataset_of_arrays
 from veles_lite.loader.formats.dataset import PARTS, ArraySamples, Dataset, Samples
 from veles_lite.loader.formats.named_arrays import groups_in, weights_in

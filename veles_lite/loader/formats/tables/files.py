@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from veles_lite.loader._findings import Findings, counted, listed, quoted
+from veles_lite._support.text import counted, listed, quoted
+from veles_lite.loader._findings import Findings
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.set_names import by_part, purposes
 from veles_lite.loader.formats.source import Source

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from veles_lite._support.text import counted, listed, quoted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings, counted, listed, quoted
+from veles_lite.loader._findings import Findings
 from veles_lite.loader.formats.base import is_padded
 from veles_lite.loader.formats.files import File
 from veles_lite.loader.formats.tables.files import read_table

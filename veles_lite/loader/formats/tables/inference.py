@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from veles_lite._support.remedies import Term, remedy, setting
+from veles_lite._support.text import counted, listed, quoted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings, counted, listed, quoted
+from veles_lite.loader._findings import Findings
 from veles_lite.loader.formats.tables import cells, times
 from veles_lite.loader.formats.tables.cleaning import ENOUGH_ROWS, tells_by_order
 from veles_lite.loader.formats.tables.fitting import MOST_FOUND_CATEGORIES, category_counts, fitted

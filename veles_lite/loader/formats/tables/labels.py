@@ -9,8 +9,9 @@ from collections.abc import Collection
 import numpy as np
 
 from veles_lite._support.remedies import remedy, setting
+from veles_lite._support.text import listed, quoted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings, listed, quoted
+from veles_lite.loader._findings import Findings
 from veles_lite.loader.formats.tables import answers, cells, steps
 from veles_lite.loader.formats.tables.inference import MOST_GRADES, are_grades, is_named_like_an_id
 from veles_lite.loader.formats.tables.schema import Column, refuse_cell

@@ -6,8 +6,9 @@ import dataclasses
 from typing import TYPE_CHECKING, NamedTuple
 
 from veles_lite._support.remedies import remedy, setting
+from veles_lite._support.text import listed, quoted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings, listed, quoted
+from veles_lite.loader._findings import Findings
 from veles_lite.loader.formats.arrays import ArrayFormat, ArrayOptions
 from veles_lite.loader.formats.sequences.form import LAYOUTS
 from veles_lite.loader.formats.source import Source, SourceOptions

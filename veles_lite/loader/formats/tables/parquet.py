@@ -9,8 +9,8 @@ import numpy as np
 
 from veles_lite._support.extras import import_extra
 from veles_lite._support.remedies import remedy, setting
+from veles_lite._support.text import counted, quoted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import counted, quoted
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.tables.cells import plain
 from veles_lite.loader.formats.tables.table import JOINT, Fault, Table, refuse_repeats

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from veles_lite._support.text import quoted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import quoted
 from veles_lite.loader.formats.files import visible
 from veles_lite.loader.formats.tables.table import Table
 

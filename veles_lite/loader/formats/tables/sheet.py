@@ -8,8 +8,9 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from veles_lite._support.remedies import remedy, setting
+from veles_lite._support.text import counted, quoted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings, counted, quoted
+from veles_lite.loader._findings import Findings
 from veles_lite.loader.formats.tables.cells import PADDING, is_number, plain
 from veles_lite.loader.formats.tables.header import UnclearHeader, find_header, length, usual
 from veles_lite.loader.formats.tables.table import JOINT, Fault, Table, refuse_repeats

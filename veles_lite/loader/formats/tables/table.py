@@ -15,8 +15,8 @@ import numpy as np
 
 from veles_lite._support.remedies import remedy, setting
 from veles_lite._support.spelling import nearest_hint
+from veles_lite._support.text import quoted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import quoted
 from veles_lite.loader.formats.files import File
 from veles_lite.loader.formats.tables import cells
 from veles_lite.loader.formats.tables.cells import PADDING, plain

@@ -16,8 +16,8 @@ import numpy as np
 from veles_lite._support.extras import import_extra
 from veles_lite._support.remedies import remedy, setting
 from veles_lite._support.spelling import nearest_hint
+from veles_lite._support.text import listed, quoted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import listed, quoted
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.set_names import by_part
 from veles_lite.loader.formats.tables.cells import GAPS
