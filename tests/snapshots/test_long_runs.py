@@ -105,8 +105,9 @@ def test_the_snapshot_of_many_classes_is_in_proportion_to_the_net(path):
     first = many_classes()
     AtStep(first, lambda step: step == 9 and save_snapshot(first, path))
     trained(first)
-    # The weights stand there three times: as they are, as they were at best, and as momentum.
-    assert path.stat().st_size < 3.5 * first.forwards[0].weights.nbytes
+    # The weights stand there three times: as they are, as they were at best, and as momentum. The split
+    # takes 5 bytes a sample.
+    assert path.stat().st_size < 3.5 * first.forwards[0].weights.nbytes + 5 * first.loader.total_samples
     for _ in range(2):
         resume(second := many_classes(), path, device=NUMPY)
         assert second.evaluator._confusion.mem.any() and second.decision.scores[1].confusion_matrix.any()

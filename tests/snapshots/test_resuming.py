@@ -24,7 +24,7 @@ from tests.snapshots.support import (
 from tests.support import assert_close, device_for
 from veles_lite import load_model, prng
 from veles_lite.distributable import Peers
-from veles_lite.error import ConfigError
+from veles_lite.error import ConfigError, UserError
 from veles_lite.snapshots import SnapshotError, Snapshotter, resume, save_snapshot
 from veles_lite.units import Unit
 from veles_lite.znicz._convolution import passes
@@ -239,18 +239,23 @@ def test_a_workflow_that_does_not_fit_is_refused_and_left_alone(path, settings, 
     assert outcome(workflow) == before
 
 
-def test_a_table_with_its_columns_in_another_order_does_not_fit(path, tmp_path):
-    def run_on(header):
-        (tmp_path / "table.csv").write_text(
-            header + "".join(f"\n{n},{n % 3},{'ab'[n % 2]}" for n in range(20))
-        )
+def test_a_table_with_its_columns_in_another_order_is_read_as_it_was(path, tmp_path):
+    def run_on(*names):
+        rows = ({"age": n * 7 % 20, "size": n % 3, "label": "ab"[n % 2]} for n in range(20))
+        lines = [",".join(names), *(",".join(str(row.get(name, 1)) for name in names) for row in rows)]
+        (tmp_path / "table.csv").write_text("\n".join(lines))
         config = {"data_path": tmp_path / "table.csv"}
         return StandardWorkflow(layers=LAYERS[-1:], loader_config=config, decision_config={"max_epochs": 1})
 
-    save_snapshot(trained(run_on("age,size,label")), path)
-    resume(run_on("age,size,label"), path, device=NUMPY)
-    with pytest.raises(SnapshotError, match=r"columns are \['age', 'size'\]"):
-        resume(run_on("size,age,label"), path, device=NUMPY)
+    save_snapshot(first := trained(run_on("age", "size", "label")), path)
+    for is_initialized in (False, True):
+        turned = run_on("size", "age", "label")
+        if is_initialized:
+            turned.initialize(device=NUMPY)
+        resume(turned, path, device=NUMPY)
+        assert np.array_equal(turned.loader.raw_samples(range(20)), first.loader.raw_samples(range(20)))
+    with pytest.raises(UserError, match="no column 'age'"):
+        resume(run_on("weight", "size", "label"), path, device=NUMPY)
 
 
 def test_a_fault_that_shows_late_changes_nothing_either(path):

@@ -100,7 +100,6 @@ def restore(workflow: Workflow, snapshot: Snapshot, test_only: bool = False) -> 
     with snapshot.trusting():
         faults = itertools.chain(
             _faults_of_data(workflow, snapshot, test_only),
-            _faults_of_columns(workflow, snapshot),
             _faults_of_layers(workflow, units, snapshot),
             _faults_of_units(units, before, snapshot),
         )
@@ -157,18 +156,6 @@ def _faults_of_data(workflow: Workflow, snapshot: Snapshot, test_only: bool) -> 
     for part, name in () if test_only else ((TRAIN, "training"), (VALID, "validation")):
         if (mine := own["class_lengths"][part]) != (theirs := stored["class_lengths"][part]):
             yield f"its run had {theirs:,} {name} samples, and the data has {mine:,}"
-
-
-def _faults_of_columns(workflow: Workflow, snapshot: Snapshot) -> Iterator[str]:
-    """Tables of one width may still give the net's inputs other meanings."""
-    own = getattr(first(workflow, Loader), "preprocessing", None)
-    stored = snapshot.net and snapshot.net["preprocessing"]
-    if own is None or not stored:
-        return
-    mine, theirs = own.to_stored()[0]["reader"], stored["description"]["reader"]
-    for name in ("columns", "categories") if mine["kind"] == theirs["kind"] == "table" else ():
-        if mine[name] != theirs[name]:
-            yield f"its {name} are {theirs[name]!s:.200}, and those of the data {mine[name]!s:.200}"
 
 
 def _faults_of_layers(workflow: Workflow, units: Mapping[str, Any], snapshot: Snapshot) -> Iterator[str]:
