@@ -121,6 +121,8 @@ class Model:
         """
         if (tensors := self._as_tensors(samples, lengths)) is not None:
             return self._in_their_layout(self._answer(tensors, "sample {}".format))
+        if isinstance(samples, np.ndarray):  # A small net would spend much of its time on pieces.
+            return self._answer(self._as_raw(samples, "The input", lengths)[0], "sample {}".format)
         return joined(answers.values for answers in self._answers(samples, lengths))
 
     def predict_classes(self, samples: Any, *, lengths: ArrayLike | None = None) -> Any:
@@ -236,14 +238,12 @@ class Model:
             ]
         for are_pictures, run in itertools.groupby(files, lambda pair: pair[0]):
             alike = [file for _, file in run]
-            for some in (
-                [alike] if are_pictures else ([file] for file in alike)
-            ):  # Pictures decode in parallel.
+            # Pictures decode in parallel.
+            for some in [alike] if are_pictures else ([file] for file in alike):
                 for batch in self._first_that_fits(functools.partial(_begun, some, settings, findings)):
                     if warns:
-                        Findings(
-                            doubts=[doubt for doubt in dict.fromkeys(findings.doubts) if doubt not in told]
-                        ).warn()
+                        new = [doubt for doubt in dict.fromkeys(findings.doubts) if doubt not in told]
+                        Findings(doubts=new).warn()
                     told.update(findings.doubts)
                     findings.doubts.clear()
                     count += len(batch.samples)
@@ -303,8 +303,10 @@ class Model:
     def _compute(
         self, batch: np.ndarray, name_of: Callable[[int], str], output: Array
     ) -> tuple[np.ndarray, _Way]:
-        ways = (way for way in (*self._ways, self._tensor_way) if way and _takes(way.intake, batch))
-        if (way := next(ways, None)) is None:  # Another member of an ensemble has checked them.
+        for way in (*self._ways, self._tensor_way):
+            if way and _takes(way.intake, batch):
+                break
+        else:  # Another member of an ensemble has checked them.
             batch, way = self._as_raw(batch, "The input")
         with self._lock, np.errstate(over="ignore", invalid="ignore"):
             self._admit(batch, way, name_of)

@@ -187,10 +187,16 @@ def read_image(
     return decode(path, Decoding(None if size is None else image_size("image_size", size), channels, resize))
 
 
-def undecorated(path: Picture) -> Any:
-    """The upright image with its values as they are stored, which for a mask are no colours."""
-    with _opened(path) as image, _loaded(image):
-        return _upright(image).copy()
+def undecorated(path: Picture, least_side: int | None = None) -> Any:
+    """The upright image with its values as they are stored, which for a mask are no colours.
+
+    With `least_side` a JPEG may come smaller, which is quicker.
+    """
+    with _opened(path) as image:
+        if least_side is not None:
+            image.draft(None, (least_side, least_side))
+        with _loaded(image):
+            return _upright(image).copy()
 
 
 def decode(path: Picture, options: Decoding) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 
 from veles_lite.loader.formats.decoding import UnreadablePicture, undecorated
 
-_FILES_TRIED, _LONGEST_SIDE = 5, 256
+_FILES_TRIED, _LONGEST_SIDE = 5, 128
 #: A picture with so few colours is a mask. With more, it needs large areas that are even within the noise.
 _FEW_COLOURS, _NOISE = 16, 16
 
@@ -37,7 +37,7 @@ def _look_of(file: Path) -> Look:
     from PIL import Image
 
     try:
-        image = undecorated(file)
+        image = undecorated(file, _LONGEST_SIDE)
     except UnreadablePicture:  # Reading it will say so, or skip it.
         return Look.EITHER
     image = image.resize([min(side, _LONGEST_SIDE) for side in image.size], Image.Resampling.NEAREST)
