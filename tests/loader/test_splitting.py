@@ -218,3 +218,9 @@ def test_a_run_without_a_stored_split_goes_on_at_random(tmp_path, rng, monkeypat
         members[TEST]
     )
     assert "was split at random, and goes on so" in doubts[-1] and "windows" not in facts
+
+
+def test_recordings_of_one_class_each_that_are_cut_in_time_are_a_doubt(rng):
+    x = np.array([signal[i : i + 32] for signal in rng.normal(size=(2, 400, 2)) for i in range(0, 368, 8)])
+    assert "has one class" in sets({"x_train": x, "y_train": np.arange(92) // 46}, layout="NTC")[2][0]
+    assert not sets({"x_train": x, "y_train": np.arange(92) % 2}, layout="NTC")[2]

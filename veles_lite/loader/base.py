@@ -404,9 +404,19 @@ class Loader(AcceleratedUnit):
         if self.has_labels:
             labels = self._labels_[self._schedule_.members[TRAIN]]
             self.training_mean = np.bincount(labels, minlength=self.unique_labels_count) / len(labels)
-            if split.times is not None and len(late := np.setdiff1d(self._labels_, labels)):
-                names = listed([quoted(self.reversed_labels_mapping[label]) for label in late])
-                self._findings_.doubt(f"No sample before those that are held out has the class {names}.")
+            if split.times is not None:
+                self._doubt_periods(labels, self._labels_[self._schedule_.members[VALID]])
+
+    def _doubt_periods(self, trained: np.ndarray, held: np.ndarray) -> None:
+        """A split by time cannot give each set its share of each class."""
+        names = self.reversed_labels_mapping
+        if late := [quoted(names[label]) for label in np.setdiff1d(self._labels_, trained)]:
+            self._findings_.doubt(f"No sample before those that are held out has the class {listed(late)}.")
+        if len(held) and (held == held[0]).all():
+            self._findings_.doubt(
+                f"All samples for validation have the class {quoted(names[held[0]])}, so their score says "
+                "nothing about the others."
+            )
 
     def _fill(self, indices: np.ndarray) -> np.ndarray:
         """Have the subclass write these samples, and return their rows."""

@@ -83,13 +83,16 @@ class Split:
         if keys is not None and self.labels is not None:  # A group may hold all samples of a class.
             lost = ~np.isin(self.labels[samples], self.labels[samples[~held]])
             held &= ~np.isin(keys, keys[lost])
+        if self.fold is not None and keys is not None and not held.any():  # The fold has left few groups.
+            held = _smallest_spare_group(keys, self._strata(samples, None))
         return samples[held], samples[~held]
 
     def _fold_of(self, samples: np.ndarray, fold: int, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Groups are dealt out in turn, one class after the other. In time, a fold learns from its past."""
         keys = self.times if self.times is not None else self.keys
         _, firsts, groups = np.unique(samples if keys is None else keys[samples], True, True)
-        refusal = f"There is no fold {fold} of {count} in {len(firsts):,} different training samples."
+        units = "times" if self.times is not None else "training samples" if keys is None else "groups"
+        refusal = f"There is no fold {fold} of {count} in {len(firsts):,} different {units}."
         if not 1 <= fold <= count <= len(firsts) or count < 2:
             raise ConfigError(refusal)
         if self.times is not None:
@@ -164,6 +167,15 @@ def _hold_out(
         own = own if is_barred is None else own[~is_barred[own]]
         held[own[:quota] if keys is None else own[_whole_groups(keys[own], quota)]] = True
     return held
+
+
+def _smallest_spare_group(keys: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """A mask of the smallest group whose labels all occur in others too, if there is one."""
+    _, _, groups, sizes = np.unique_all(keys)
+    for group in np.argsort(sizes, kind="stable"):
+        if np.isin(labels[held := groups == group], labels[~held]).all():
+            return held
+    return np.zeros(len(keys), bool)
 
 
 def _whole_groups(keys: np.ndarray, quota: int) -> np.ndarray:

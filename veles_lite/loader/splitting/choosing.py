@@ -82,7 +82,13 @@ def _by_recordings(split: Split, windows: Windows, asked: str | None, findings: 
     if asked == "random":
         findings.doubt(f"{opening}, and fall on both sides of the random split, which flatters the score.")
         return split
-    findings.say(f"{opening}. In each, {_in_time(split)} Windows that overlap those are left out.")
+    findings.say(f"{opening}. They are cut in time: {_in_time(split)} Windows across a cut are left out.")
+    if split.labels is not None and count == _count(
+        windows.recordings[train] * len(train) + split.labels[train]
+    ):
+        findings.doubt(
+            "Each recording has one class, so the score may only show that they can be told apart."
+        )
     return dataclasses.replace(split, times=windows.progress(), windows=windows)
 
 

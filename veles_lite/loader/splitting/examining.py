@@ -71,7 +71,7 @@ class Examination:
         if self._stored is not None and self._stored.trained is not None:
             trained, read_as = self._stored.trained, self._stored.read_as or read_as
         elif self.digests is not None:
-            trained = np.unique(history.short_digests(self.digests[members[TRAIN]]))
+            trained = np.sort(history.short_digests(self.digests[members[TRAIN]]))
             if self._earlier is not None and split.is_known is not None:
                 trained = np.union1d(trained, self._earlier["trained"])
         settings = history.settings_of(split, self._asked)
