@@ -241,3 +241,12 @@ def test_the_list_that_a_refusal_proposes_leaves_out_just_those_files(tmp_path, 
         describe(tmp_path)
     advised = ast.literal_eval(re.search(r"ignore_files=(.*)\.$", str(refusal.value))[1])
     assert advised == ["drafts", "*.csv", "*.json"] and describe(tmp_path, ignore_files=advised) == clean
+
+
+def test_a_further_mask_of_a_picture_is_not_taken_for_a_picture(tmp_path, rng):
+    for number in range(6):
+        save(tmp_path / f"scan ({number}).png", photo(rng))
+        save(tmp_path / f"scan ({number})_mask.png", mask(rng))
+    save(tmp_path / "scan (4)_mask_1.png", mask(rng))
+    with pytest.raises(LoaderError, match=r"masks without a picture: scan \(4\)_mask_1"):
+        describe(tmp_path)

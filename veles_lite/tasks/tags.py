@@ -58,7 +58,8 @@ class Tags(Classes):
         if len(shares := values.mean(0)) == 1:
             no, yes = map(quoted, names[:2])
             return f"{opening}, where {yes} is yes ({shares[0]:.1%}) and {no} is no"
-        return f"{opening} each, with these shares of yes: {listed([f'{share:.1%}' for share in shares])}"
+        each = [f"{quoted(name)} ({share:.1%})" for name, share in zip(names, shares, strict=True)]
+        return f"{opening} each, with these shares of yes: {listed(each)}"
 
     @classmethod
     def encode(cls, given: Given) -> tuple[np.ndarray, list[Any]]:

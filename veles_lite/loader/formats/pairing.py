@@ -192,8 +192,8 @@ def _few_endings(endings: Iterable[Words]) -> bool:
 
 
 def _added_words(words: Words, names: set[Words]) -> Words | None:
-    """What a name adds to another of `names`, as ``07_mask`` does to ``07``."""
-    for count in range(1, min(_MOST_MARKS + 1, len(words))):
+    """What a name adds to another of `names`, as ``07_mask`` and ``07_mask_2`` do to ``07``."""
+    for count in range(min(_MOST_MARKS, len(words) - 1), 0, -1):
         for rest, added in ((words[:-count], words[-count:]), (words[count:], words[:count])):
             if rest in names:
                 return tuple(word for word in added if not word.isdigit()) or ("",)

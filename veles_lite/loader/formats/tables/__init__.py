@@ -25,6 +25,7 @@ from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.named_arrays import named_arrays, standard_name
 from veles_lite.loader.formats.sequences.form import Form
 from veles_lite.loader.formats.sequences.given import is_ragged
+from veles_lite.loader.formats.set_names import by_part
 from veles_lite.loader.formats.source import Source
 from veles_lite.loader.formats.tables import datasets, files, schema, steps
 from veles_lite.loader.formats.tables.frames import frame_table, is_frame, is_frame_row
@@ -102,6 +103,8 @@ class TableFormat(Format):
         # Several folders of pictures are classes, unless the table names those pictures.
         if parts and (stored is not None or len({picture.parent for picture in source.pictures}) < 2):
             return parts
+        if not parts and _has_classes_to_train_on(source):
+            return {}
         tables = (
             [parts["train"]] if parts else [x for x in source.beside() if x.name.lower().endswith(suffixes)]
         )
@@ -232,6 +235,14 @@ class TableFormat(Format):
     def _picture_files(self, table: Table, reading: Reading) -> list[str]:
         table, names = match_columns(table, self, reading.options(TableOptions))
         return picture_files(table, names[self.columns[0].name])
+
+
+def _has_classes_to_train_on(source: Source) -> bool:
+    """Whether a training folder has class folders. A table beside it may then well be a mere list."""
+    depth = len(source.path.parts)
+    folders = {picture.parts[depth:-1][:2] for picture in source.pictures}
+    train = by_part({each[0] for each in folders if each}, source.path).get("train")
+    return sum(len(each) == 2 and each[0] == train for each in folders) > 1
 
 
 def _names_pictures(path: Path, source: Source) -> bool:

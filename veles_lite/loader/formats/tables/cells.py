@@ -17,6 +17,7 @@ DATE_FORMATS = (
     *(mark.join(("%Y", "%m", "%d")) for mark in "-/."),
     *(f"{day}{year}" for day in ("%d.%m.", "%d/%m/", "%m/%d/", "%d-%m-", "%m-%d-") for year in ("%Y", "%y")),
     *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y"),
+    *("%b-%d-%Y", "%b-%d-%y"),
     *("%Y-%m", "%Y/%m", "%m/%Y", "%m-%Y", "%YM%m", "%Y %b", "%Y-%b", "%b %Y", "%B %Y", "%b-%Y", "%b-%y"),
 )
 _LONGEST_VALUE = 400
@@ -41,12 +42,14 @@ _QUANTITY = re.compile(
 _MONTH, _MONTH_NAME = "(?:0[1-9]|1[0-2])", "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
 _WITHOUT_A_DAY = re.compile(
     rf"[12]\d{{3}}(?:[-/M]{_MONTH}|[- ]{_MONTH_NAME})|{_MONTH}[-/][12]\d{{3}}"
-    rf"|{_MONTH_NAME}(?:[a-z]{{0,6}}[- ][12]\d{{3}}|-\d\d)|(?P<year>[12]\d{{3}})[- ]?Q(?P<quarter>[1-4])",
+    rf"|{_MONTH_NAME}(?:[a-z]{{0,6}}[- ][12]\d{{3}}|-\d\d)"
+    r"|(?P<year>[12]\d{3})[- ]?(?:Q(?P<quarter>[1-4])|W(?P<week>[0-5]\d))",
     re.ASCII,
 )
 _DATE = re.compile(
     r"(?P<day>\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?[-/]\d\d?[-/]\d\d|\d\d\.\d\d\.\d\d"
-    r"|\d\d?[- ][A-Za-z]{3,9}[- ]\d\d(?:\d\d)?|[A-Za-z]{3,9} \d\d?,? \d{4})"
+    r"|\d\d?[- ][A-Za-z]{3,9}[- ]\d\d(?:\d\d)?|[A-Za-z]{3,9} \d\d?,? \d{4}"
+    rf"|{_MONTH_NAME}-\d\d?-\d\d(?:\d\d)?)"
     r"(?:(?:,? |T)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))?"
     r"(?: ?(?P<half>[AaPp])[Mm])?(?: ?(?:Z|UTC|[-+]\d\d:?\d\d))?)?",
     re.ASCII,
@@ -89,8 +92,12 @@ def number(cell: str, decimal: str, unit: str = "") -> float:
 def day_and_time(cell: str) -> tuple[str, float]:
     """The text of a date, and the share of that day that has passed on the local clock."""
     match = _DATE.fullmatch(cell)
-    if not match and (period := _WITHOUT_A_DAY.fullmatch(cell)) and period["quarter"]:
+    period = None if match else _WITHOUT_A_DAY.fullmatch(cell)
+    if period and period["quarter"]:
         return f"{period['year']}-{3 * int(period['quarter']) - 2:02}", 0.0
+    if period and period["week"]:
+        first = datetime.date.fromisocalendar(int(period["year"]), 1, 1)
+        return str(first + datetime.timedelta(weeks=int(period["week"]) - 1)), 0.0
     if not match or not match["hour"]:
         return cell, 0.0
     hour = int(match["hour"]) % 12 + 12 * (match["half"] in "Pp") if match["half"] else int(match["hour"])

@@ -23,19 +23,23 @@ _NINES = re.compile(r"-?9{2,}(\.9+)?")
 _ENOUGH_MARKS, _ENOUGH_VALUES = 3, 8
 #: A label follows an order if from row to row it changes this many times less than in a random order.
 _SMOOTHER = 4
+#: A counter of which rows were removed skips at most so many numbers, on average.
+_WIDEST_STEP = 4
 
 
 def without_totals(table: Table, findings: Findings) -> Table:
-    """The table without last rows that hold the sums or the means of the others."""
+    """The table without a first row, or last rows, that hold the sums or the means of the others."""
     numeric = [name for name in table.names[:_COLUMNS_SUMMED] if table.form(name)[0] == "number"]
     columns = [table.numbers(name, table.form(name)[1]) for name in numeric]
-    for end in range(max(3, len(table) - _MOST_TOTALS), len(table)):
-        if all(_sums_up(table, columns, row, end) for row in range(end, len(table))):
-            rows = table.rows[end:].tolist()
+    count = len(table)
+    candidates = [(slice(end), range(end, count)) for end in range(max(3, count - _MOST_TOTALS), count)]
+    for others, totals in [*candidates, (slice(1, None), range(1))]:
+        if all(_sums_up(table, columns, row, others) for row in totals):
+            rows = table.rows[totals].tolist()
             findings.say(
                 f"Left out of {table.who}, being totals: {counted(len(rows), 'row')} ({listed(rows)})."
             )
-            return table.only(np.arange(len(table)) < end)
+            return table.only(~np.isin(np.arange(count), totals))
     first = table.names[0]
     names = table.texts(first) if table.form(first)[0] == "words" else [""]
     if _TOTAL.fullmatch(names[-1]) and names.count(names[-1]) == 1:
@@ -45,18 +49,18 @@ def without_totals(table: Table, findings: Findings) -> Table:
     return table
 
 
-def _sums_up(table: Table, columns: Sequence[np.ndarray], row: int, end: int) -> bool:
-    """Whether most numbers of `row` sum up the rows before `end`, beyond what chance would do."""
+def _sums_up(table: Table, columns: Sequence[np.ndarray], row: int, others: slice) -> bool:
+    """Whether most numbers of `row` sum up the `others`, beyond what chance would do."""
     filled = sums = means = 0
     stands_out = False
     for values in (values for values in columns if np.isfinite(values[row])):
-        above, value, filled = values[:end][np.isfinite(values[:end])], values[row], filled + 1
+        above, value, filled = values[others][np.isfinite(values[others])], values[row], filled + 1
         if np.count_nonzero(above) < 3:
             continue
         with np.errstate(over="ignore", invalid="ignore"):
             if value and abs(above.sum() - value) <= _SUM_ROUNDING * abs(value):
                 sums += 1
-                stands_out |= end >= ENOUGH_ROWS and abs(value) > 2 * np.abs(above).max()
+                stands_out |= len(above) >= ENOUGH_ROWS and abs(value) > 2 * np.abs(above).max()
             elif abs(above.mean() - value) < _MEAN_ROUNDING * above.std():
                 means += 1
     if not sums + means:
@@ -65,10 +69,10 @@ def _sums_up(table: Table, columns: Sequence[np.ndarray], row: int, end: int) ->
     if is_most and (stands_out or sums > 1):
         return True
     texts = [table.texts(name) for name in table.names[:_COLUMNS_SUMMED]]
-    odd = [each for each in texts if each[row] not in each[:end] and not cells.is_number(each[row])]
+    odd = [each for each in texts if each[row] not in each[others] and not cells.is_number(each[row])]
     if any(_TOTAL.fullmatch(each[row]) for each in odd):
         return True
-    is_marked = any(cells.form_of(each[row]) != cells.form_of(each[0]) for each in odd)
+    is_marked = any(cells.form_of(each[row]) != cells.form_of(each[others][0]) for each in odd)
     return is_most and is_marked and (sums > 0 or means == filled > 1)
 
 
@@ -118,24 +122,28 @@ def tells_by_order(values: np.ndarray, label: np.ndarray, is_time: bool) -> bool
     """Whether a column just follows the order of the rows, and that order gives the `label` away.
 
     The label is the numbers of classes, as integers, or else values. A counter still counts after its rows
-    were shuffled. Times rightly tell much about a label, unless the table is sorted by class.
+    were shuffled. Times and measurements rightly tell a label, unless the table is sorted by class.
     """
-    if len(values) < ENOUGH_ROWS or not np.isfinite(values).all():
+    values, label = values[is_known := np.isfinite(values)], label[is_known]
+    if (count := len(values)) < max(ENOUGH_ROWS, len(is_known) / 2):
         return False
-    is_whole, is_in_order = not (values % 1).any(), _is_monotonic(values)
-    if not (is_in_order or (is_whole and np.ptp(values) == len(values) - 1)):
+    is_whole, is_in_order = not (is_time or (values % 1).any()), _is_monotonic(values)
+    # So many measurements would not lie this close together without repeating.
+    is_dense = is_whole and count / 2 - 1 <= np.ptp(values) < count * np.clip(count / 20, 1, _WIDEST_STEP)
+    if not (is_in_order or is_dense):
         return False
     order = np.argsort(values, kind="stable")
     steps, label = np.diff(values[order]), label[order]
     if 2 * np.count_nonzero(steps) < len(steps) or not (is_in_order or steps.all()):
         return False
     if label.dtype.kind == "i":
-        shares, changes = np.bincount(label) / len(label), np.count_nonzero(np.diff(label))
-        if is_time and changes >= np.count_nonzero(shares):
-            return False
-        return bool(0 < _SMOOTHER * changes <= len(steps) * (1 - shares @ shares))
+        shares, changes = np.bincount(label) / count, np.count_nonzero(np.diff(label))
+        is_sorted, may_be_an_id = changes < np.count_nonzero(shares), is_dense or (is_whole and steps.all())
+        return bool(
+            (is_sorted or may_be_an_id) and 0 < _SMOOTHER * changes <= len(steps) * (1 - shares @ shares)
+        )
     # A value may well depend on the quantity that its table is sorted by, so only a plain counter is suspect.
-    is_counter = is_whole and not is_time and ((steps == steps[0]).all() or _is_monotonic(label))
+    is_counter = (is_whole and (steps == steps[0]).all()) or (is_dense and _is_monotonic(label))
     return bool(is_counter and _SMOOTHER * np.abs(np.diff(label)).mean() < np.sqrt(2) * label.std())
 
 

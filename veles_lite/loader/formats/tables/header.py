@@ -91,6 +91,8 @@ def _uncommented(cells: list[str], width: int = 0) -> list[str]:
 
 def _names_columns(cells: list[str], below: Rows) -> bool | None:
     """The one rule: a header is a row that most columns find unlike their other cells. None for a tie."""
+    if cells[1:] and cells == ["", *map(str, range(len(cells) - 1))] and all(row[0] for row in below):
+        return True  # So pandas writes columns without names, beside the names of the rows.
     places = [place for place in range(len(cells)) if not _VOTERS <= place < len(cells) - _VOTERS]
     if below.count(cells) <= max(1, len(below) / 10):  # Files that were joined repeat their header.
         below = [row for row in below if row != cells]

@@ -124,7 +124,7 @@ def _numbers(
         return LeftOut(name, "empty")
     if column.range[0] == column.range[1] and not column.flagged:
         return Column(name, "constant", fill=column.fill)
-    if labels is not None and not column.flagged and _is_id(name, values, labels, findings):
+    if labels is not None and _is_id(name, values, labels, findings):
         return Column(name, "id", fill=column.fill)
     return column
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections import Counter
 from collections.abc import Collection
 
 import numpy as np
@@ -79,12 +80,12 @@ def tag_separator(table: Table, name: str, takes: Takes | None, findings: Findin
     lists = [answers.tags_in(text, mark) for text in texts]
     tags, alone = {tag for each in lists for tag in each}, {each[0] for each in lists if len(each) == 1}
     # Names of classes share words too, as "very good" and "very bad" do, but those words are not all classes.
-    combines = any(len(each) > 1 and alone.issuperset(each) for each in lists)
+    combines = any(len(each) > 1 and alone.issuperset(each) for each in lists) and len(tags) <= len(texts)
     varies = len(set(map(len, lists))) > 1 and len(tags) * (2 if mark == " " else 1) < len(texts)
     is_asked = takes is Takes.YES_OR_NO and len(texts) > 2 and any(len(each) > 1 for each in lists)
-    if not (is_asked or varies or (combines and len(tags) <= len(texts))):
+    if not (is_asked or varies or combines):
         return None
-    if takes is not Takes.CLASS:
+    if takes is not Takes.CLASS and (is_asked or varies or mark != " " or not _has_a_phrase(lists)):
         return mark
     terms = setting("targets", "tags"), setting("categorical_columns", [name])
     findings.doubt(
@@ -92,6 +93,12 @@ def tag_separator(table: Table, name: str, takes: Takes | None, findings: Findin
         f"{remedy('For tags, set {}; to silence this, {}.', *terms)}".strip()
     )
     return None
+
+
+def _has_a_phrase(lists: list[list[str]]) -> bool:
+    """Whether a cell has words that occur in no other, as "hip hop" has beside "pop" and "pop rock"."""
+    counts = Counter(word for each in lists for word in each)
+    return any(len(each) > 1 and all(counts[word] == 1 for word in each) for each in lists)
 
 
 def label_columns(

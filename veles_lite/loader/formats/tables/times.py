@@ -13,7 +13,7 @@ from veles_lite.loader.formats.tables import cells
 from veles_lite.loader.formats.tables.schema import read_dates
 from veles_lite.loader.formats.tables.table import Table
 
-_NAME = re.compile(r"time|date|year|epoch|unix|^(ts|dt|day)$|_at$", re.IGNORECASE)
+_NAME = re.compile(r"time|date|year|month|period|epoch|unix|^(ts|dt|day|yr)$|_at$", re.IGNORECASE)
 #: The range of years, and that of Unix times in seconds, which are from 1985 to 2096.
 _YEARS, _SECONDS = (1500, 2200), (5e8, 4e9)
 #: The parts of a date that have columns of their own: their first value, and about how many days one takes.
@@ -71,17 +71,18 @@ def _refined(table: Table, days: np.ndarray, is_year: bool) -> np.ndarray:
 
 
 def _counted_days(values: np.ndarray) -> np.ndarray | None:
-    """The days that numbers stand for, if they are years, dates such as 20240131, or Unix times."""
+    """The days that numbers stand for, if they are years, such as 202401 or 20240131, or Unix times."""
     values = np.where(np.isfinite(values), values, np.nan)
     if np.isnan(values).all():
         return None
     low, high = np.nanmin(values), np.nanmax(values)
     if _YEARS[0] <= low and high <= _YEARS[1]:
         return (values - 1970) * 365.2425
-    if _YEARS[0] <= low / 1e4 and high / 1e4 <= _YEARS[1]:
-        distinct, places = np.unique(values, return_inverse=True)
-        days = np.array([cells.day_number(f"{value:.0f}", "%Y%m%d") for value in distinct], float)
-        return None if np.isinf(days).any() else days[places]
+    for per_year, date_format in ((1e2, "%Y%m"), (1e4, "%Y%m%d")):
+        if _YEARS[0] <= low / per_year and high / per_year <= _YEARS[1]:
+            distinct, places = np.unique(values, return_inverse=True)
+            days = np.array([cells.day_number(f"{value:.0f}", date_format) for value in distinct], float)
+            return None if np.isinf(days).any() else days[places]
     for per_second in (1, 1e3, 1e6, 1e9):
         if _SECONDS[0] <= low / per_second and high / per_second <= _SECONDS[1]:
             return values / (per_second * 86400)
