@@ -31,6 +31,7 @@ from veles_lite.znicz._training.checks import (
 )
 from veles_lite.znicz._training.keeping import Keeping
 from veles_lite.znicz._training.live_net import net_of
+from veles_lite.znicz._training.resumed_net import stored_in_place_of
 from veles_lite.znicz._training.signatures import as_trained
 from veles_lite.znicz._training.sparing import Sparing
 from veles_lite.znicz.best_weights import BestWeights, Tester
@@ -200,6 +201,9 @@ class StandardWorkflow(AcceleratedWorkflow):
                 self._take_layers(fitting)
             activation = self.evaluator._activation
             self.layers = heads.fitted_to_loss(self.layers, self._given_net, under_softmax, activation)
+            if self._given_net._source.inputs and (stored := stored_in_place_of(self._listed_net())):
+                self.warning("The model gives other layers than the stored run has. The run keeps its own.")
+                self._take_layers(stored)
         check_softmax(self.layers, under_softmax)
         (mine, theirs), net = init_attrs, self._listed_net()
         units = make_forwards(self, Plan(net, differentiate(net)), {INPUT: (parents[0], theirs)}, mine)
