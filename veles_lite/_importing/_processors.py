@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from veles_lite.signature import Input
-from veles_lite.sizing import FILTERS, Size, Sizing
+from veles_lite.sizing import FILTERS, Fit, Size, Sizing
 
 _LANCZOS, _BILINEAR, _BICUBIC = 1, 2, 3
 _HALF = {"image_mean": 0.5, "image_std": 0.5}
 _IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
+_REVERSED_IMAGENET = {key: values[::-1] for key, values in _IMAGENET.items()}
 _CLIP = {"image_mean": (0.48145466, 0.4578275, 0.40821073), "image_std": (0.26862954, 0.26130258, 0.27577711)}
 #: The keys that are carried out for every class, with their usual defaults.
 _COMMON: dict[str, Any] = {
@@ -31,7 +32,7 @@ _IDLE = (
     *("do_convert_annotations", "format", "device", "disable_grouping", "return_tensors", "image_seq_length"),
 )
 #: These change nothing while they have this value.
-_NEUTRAL = {"data_format": "channels_first", "ensure_multiple_of": 1}
+_NEUTRAL = {"data_format": "channels_first", "ensure_multiple_of": 1, "size_divisor": 1}
 #: From this size on, ConvNeXt's processor stretches a picture, and crops nothing.
 _UNCROPPED_SIZE = 384
 _LARGEST_LIKELY_SIDE = 3000
@@ -62,7 +63,10 @@ _CLASSES = {
         _cropped(512, 512, _LANCZOS, {"image_mean": 1, "image_std": 1}, rescale_factor=0.0078), "chameleon"
     ),
     "ChineseCLIP": _Class(_cropped(224, 224, _BICUBIC, _CLIP), "chinese_clip"),
-    "CLIP": _Class(_cropped(224, 224, _BICUBIC, _CLIP), "clip aimv2 altclip git groupvit metaclip_2 mlcd"),
+    "CLIP": _Class(
+        _cropped(224, 224, _BICUBIC, _CLIP),
+        "clip aimv2 aimv2_vision_model altclip git groupvit metaclip_2 mlcd",
+    ),
     "ConvNext": _Class(
         _cropped(384, 384, _BICUBIC, _HALF, do_center_crop=False, crop_pct=224 / 256),
         "convnext convnextv2 cvt regnet resnet",
@@ -86,6 +90,10 @@ _CLASSES = {
     "OwlViT": _Class(_square(768, _BICUBIC, _CLIP, crop_size=768), "owlvit"),
     "PoolFormer": _Class(_cropped(224, 224, _BICUBIC, _IMAGENET, crop_pct=0.9), "poolformer"),
     "PPChart2Table": _Class(_square(1024, _BICUBIC, _CLIP), "pp_chart2table"),
+    "PPLCNet": _Class(
+        _square(256, _BILINEAR, _REVERSED_IMAGENET, do_center_crop=True, crop_size=224, resize_short=256),
+        "pp_lcnet",
+    ),
     "Pvt": _Class(_square(224, _BICUBIC, _IMAGENET), "pvt pvt_v2"),
     "RTDetr": _Class(
         _square(640, _BILINEAR, _IMAGENET, default_to_square=False, do_normalize=False),
@@ -94,6 +102,11 @@ _CLASSES = {
     ),
     "Sam2": _Class(_square(1024, _BILINEAR, _IMAGENET), "sam2"),
     "Sam3": _Class(_square(1008, _BILINEAR, _HALF), "sam3"),
+    "Sapiens2": _Class(
+        {"size": {"height": 1024, "width": 768}, "crop_size": 224, **_IMAGENET},
+        "sapiens2",
+        ("keypoint_heatmap_downscale_factor", "keypoint_heatmap_sigma"),
+    ),
     "Segformer": _Class(_square(512, _BILINEAR, _IMAGENET), "segformer upernet", ("do_center_crop",)),
     "Siglip": _Class(_square(224, _BICUBIC, _HALF, default_to_square=False), "siglip"),
     "Tipsv2": _Class(_square(448, _BILINEAR, {}, do_normalize=False), "tipsv2"),
@@ -125,10 +138,14 @@ def input_of(processor: Mapping[str, Any], model_type: Any, channels: int) -> In
     if foreign:
         raise NotCarriedOut(stated, *foreign)
     settings = known | stated
+    if name == "PPLCNet" and processor.get("resize_short", True) is None:  # Its default is then not taken.
+        raise NotCarriedOut(processor, "resize_short")
     if name == "DINOv3ViT" and settings["resample"] != _BILINEAR:  # It scales floats, which may overshoot.
         raise NotCarriedOut(settings, "resample")
     is_reversed = settings.get("do_flip_channel_order") and channels > 1
     statistics = _statistics(settings, channels)
+    if name == "PPLCNet":  # It always reverses the channels, and only after it has normalised them.
+        is_reversed, statistics = True, {key: values[::-1] for key, values in statistics.items()}
     return Input(resize=_sizing(name, settings), channel_order="BGR" if is_reversed else "RGB", **statistics)
 
 
@@ -183,6 +200,8 @@ def _sizing(name: str, settings: Mapping[str, Any]) -> Sizing | None:
         scaled = int(scaled[0] / settings["crop_pct"]), int(scaled[1] / settings["crop_pct"])
         keeps_proportions = bool(edge) or size["height"] == size["width"]
         result = None if keeps_proportions else scaled
+    elif name == "PPLCNet":
+        scaled, keeps_proportions, result = (settings["resize_short"],) * 2, True, None
     if settings["do_center_crop"]:
         crop = _size(settings["crop_size"], True)
         if set(crop) != {"height", "width"}:
@@ -194,9 +213,8 @@ def _sizing(name: str, settings: Mapping[str, Any]) -> Sizing | None:
         raise NotCarriedOut(settings, "size", "do_center_crop")
     if settings["resample"] not in range(len(FILTERS)):
         raise NotCarriedOut(settings, "resample")
-    return Sizing(
-        result, scaled, "shortest_edge" if keeps_proportions else "stretch", FILTERS[settings["resample"]]
-    )
+    fit: Fit = "cover" if name == "PPLCNet" else "shortest_edge"
+    return Sizing(result, scaled, fit if keeps_proportions else "stretch", FILTERS[settings["resample"]])
 
 
 def _statistics(settings: Mapping[str, Any], channels: int) -> dict[str, Any]:
