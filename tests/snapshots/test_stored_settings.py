@@ -55,6 +55,10 @@ def edit(old, new):
 def rewrite_notes(path, change):
     snapshot = _container.read(path)
     change(snapshot.notes)
+    rewrite(snapshot)
+
+
+def rewrite(snapshot):
     document = {name: getattr(snapshot, name) for name in ("seed", "units", "data", "net", "notes")}
     _container.write(snapshot.path, _container.serialise(document))
 
@@ -203,6 +207,35 @@ def test_an_unfinished_series_is_no_model_and_goes_on_as_stored(cli, monkeypatch
     )
     assert [run["weights_sha256"] for run in resumed] == [run["weights_sha256"] for run in straight]
     assert cli("predict", "run", "x.npy").code == 0
+
+
+@pytest.mark.parametrize(("option", "key"), [("--folds", "folds"), ("--ensemble", "members")])
+def test_the_rest_of_an_older_series_reads_and_splits_as_its_first_run(cli, option, key):
+    Path("data").mkdir()
+    rows = (
+        f"{np.datetime64('2020-01-01') + day},{day * 7 % 11},{'ab'[day * day % 7 % 2]}" for day in range(90)
+    )
+    Path("data/train.csv").write_text("\n".join(["day,x,label", *rows]))
+    write_workflow("showing.py", SHOWING.replace('"data.npz"', '"data", "split": "random"'))
+    assert cli("showing.py", option, 2, "--out", "run").code == 0
+    straight = json.loads(Path("run/results.json").read_text())[key]
+
+    # An older release split at random, passed over other files, and recorded neither.
+    edit(', "split": "random"', "")
+    Path("data/extra.csv").write_text("a,b\n1,2\n")
+    first, second = sorted(Path("run").glob("*-[12]"))
+    snapshot = _container.read(first)
+    snapshot.data.update(sets=None, split_settings=None)
+    rewrite(snapshot)
+    record = json.loads(Path("run/run.json").read_text())
+    del record["configuration"], record["finished"]
+    Path("run/run.json").write_text(json.dumps(record))
+    for _ in range(2):  # The first time brings the record up to date.
+        shutil.rmtree(second)
+        assert cli("showing.py", "-w", "run").code == 0
+        resumed = json.loads(Path("run/results.json").read_text())[key]
+        assert [run["weights_sha256"] for run in resumed] == [run["weights_sha256"] for run in straight]
+        assert cli("predict", "run", "data/train.csv").code == 0
 
 
 def test_a_series_that_was_taken_up_again_or_lost_a_member_is_refused(cli, monkeypatch):

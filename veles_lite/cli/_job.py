@@ -29,6 +29,7 @@ from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 
 if TYPE_CHECKING:
+    from veles_lite.loader._stored_run import StoredRun
     from veles_lite.snapshots._container import Snapshot
 
 
@@ -119,6 +120,8 @@ class Job:
         self.config: dict[str, Any] = {}
         #: The notes of the run whose settings are kept, and their file. By default they are the snapshot's.
         self.stored_run: tuple[Mapping[str, Any], Path] | None = None
+        #: The run whose way of reading and splitting the data holds for this one, if it has no snapshot.
+        self.reads_like: StoredRun | None = None
         self.workflow: Any = None
         #: What ``load`` tells the workflow file: whether the run goes on from a snapshot.
         self.restored = False

@@ -52,24 +52,28 @@ def resume(workflow: Workflow, path: str | os.PathLike[str], *, device: Device |
 @contextlib.contextmanager
 def resuming_data(snapshot: Snapshot) -> Iterator[StoredRun | None]:
     """Within this, data is read and split as it was in the run of `snapshot`."""
-    run = None
+    with resuming(run := stored_run_of(snapshot)):
+        yield run
+
+
+def stored_run_of(snapshot: Snapshot) -> StoredRun | None:
+    """How the run of `snapshot` read and split its data, if it had a loader."""
     with snapshot.trusting():
         data, known = snapshot.data, snapshot.net and snapshot.net["preprocessing"]
-        if data is not None and known:
-            split: dict[str, Any] = {
-                name: data.get(name) for name in ("sets", "split_settings", "trained", "read_as")
-            }
-            states = (unit["state"] for unit in snapshot.units.values())
-            run = StoredRun(
-                stored_reader(known["description"]["reader"]),
-                str(known["description"]["targets"]),
-                list(map(int, data["class_lengths"])),
-                data["class_names"],
-                copies_together=any(state.get("copies_together") for state in states),
-                **split,
-            )
-    with resuming(run):
-        yield run
+        if data is None or not known:
+            return None
+        split: dict[str, Any] = {
+            name: data.get(name) for name in ("sets", "split_settings", "trained", "read_as")
+        }
+        states = (unit["state"] for unit in snapshot.units.values())
+        return StoredRun(
+            stored_reader(known["description"]["reader"]),
+            str(known["description"]["targets"]),
+            list(map(int, data["class_lengths"])),
+            data["class_names"],
+            copies_together=any(state.get("copies_together") for state in states),
+            **split,
+        )
 
 
 def _reads_otherwise(workflow: Workflow, run: StoredRun) -> bool:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,7 +21,11 @@ from veles_lite.distributed import Team
 from veles_lite.error import ConfigError
 from veles_lite.snapshots._sources import FOLD, MEMBER, record_in
 
+if TYPE_CHECKING:
+    from veles_lite.loader._stored_run import StoredRun
+
 _OPTIONS = ("folds", "ensemble")
+_READS_LIKE_FIRST = "reads_like_first"
 
 
 class Series(Feature):
@@ -28,6 +33,7 @@ class Series(Feature):
     #: In each of the runs: the feature of the whole series, and the run's number from 1.
     whole: Series | None = None
     number = 0
+    _reading: StoredRun | None = None
 
     @staticmethod
     def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +61,7 @@ class Series(Feature):
             peers = self.job.peers = self._team.peers
             results.Results(self.job).configured()
             self._folder = peers.gather(self._take_folder(held) if self.job.is_leader else None)[0]
-            self._stored_run = self._settings_to_keep(stored)
+            self._stored_run, self._reading = self._settings_to_keep(stored), self._reading_to_keep(stored)
             with telling_how_to_resume(self.job, self._folder):
                 self._conclude([self._train(number) for number in range(1, self._count + 1)])
         return True
@@ -144,6 +150,20 @@ class Series(Feature):
         first = self._folder_of(1) / LAST
         return (read(first).notes, first) if record and first.is_file() else None
 
+    def _reading_to_keep(self, record: dict[str, Any]) -> StoredRun | None:
+        """The runs of a series that an older release began all read and split their data as that did.
+
+        Otherwise its members could not be averaged, and its folds would overlap.
+        """
+        from veles_lite.snapshots._container import LAST, read
+        from veles_lite.snapshots._restore import stored_run_of
+
+        first = self._folder_of(1) / LAST
+        if not (record.get(_READS_LIKE_FIRST, "finished" not in record) and first.is_file()):
+            return None
+        run = stored_run_of(read(first))
+        return run and dataclasses.replace(run, sets=None, trained=None, copies_together=True)
+
     def _folder_of(self, number: int) -> Path:
         return self._folder / f"{self._kind}-{number}"
 
@@ -152,8 +172,12 @@ class Series(Feature):
         return FOLD if self._option == "folds" else MEMBER
 
     def _record(self) -> dict[str, Any]:
-        seed = {} if self._seed is None else {"seed": self._seed}
-        return {"version": __version__, "workflow": str(self.job.path), self._option: self._count, **seed}
+        record = {"version": __version__, "workflow": str(self.job.path), self._option: self._count}
+        if self._seed is not None:
+            record["seed"] = self._seed
+        if self._reading is not None:
+            record[_READS_LIKE_FIRST] = True
+        return record
 
     def _note_seed(self) -> None:
         """The workflow file may have set one."""
@@ -183,7 +207,7 @@ class Series(Feature):
             "result_file": None,
         }
         job = Job(argparse.Namespace(**vars(self.arguments) | own), self.job.overrides)
-        job.is_part, job.stored_run = True, self._stored_run
+        job.is_part, job.stored_run, job.reads_like = True, self._stored_run, self._reading
         for feature in job.features:
             if isinstance(feature, Series):
                 feature.whole, feature.number = self, number

@@ -67,11 +67,14 @@ class Snapshots(Feature):
         return self._reading
 
     def configured(self) -> None:
+        from veles_lite.loader._stored_run import resuming
+
         arguments = self.arguments
         self._tell_what_is_kept()
         if (snapshot := self.job.snapshot) is None:
             if arguments.test:
                 raise ConfigError("--test scores a trained net: name its snapshot with -w FILE.")
+            self._reading.enter_context(resuming(self.job.reads_like))
             return
         from veles_lite.snapshots._container import LAST, checksum_of
         from veles_lite.snapshots._restore import resuming_data
@@ -116,11 +119,11 @@ class Snapshots(Feature):
             }
 
     def initialized(self) -> None:
+        self._reading.close()
         if (snapshot := self._snapshot) is None:
             return
         from veles_lite.snapshots._restore import restore
 
-        self._reading.close()
         job, decision = self.job, self.job.decision
         restore(job.workflow, snapshot, self.arguments.test)
         if self.arguments.test:
