@@ -24,10 +24,11 @@ from veles_lite.snapshots import _container
 from veles_lite.snapshots._capture import describe_data, is_required
 from veles_lite.snapshots._container import Snapshot, SnapshotError
 from veles_lite.snapshots._snapshotter import Snapshotter
-from veles_lite.snapshots._stored_net import describe_layer, unstorable
+from veles_lite.snapshots._stored_net import describe_layer, missing_types, stored_net, unstorable
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz._training.live_net import net_of
+from veles_lite.znicz._training.resumed_net import resuming_net
 
 _log = logging.getLogger("veles_lite")
 _MOST_FAULTS_TOLD = 3
@@ -51,8 +52,9 @@ def resume(workflow: Workflow, path: str | os.PathLike[str], *, device: Device |
 
 @contextlib.contextmanager
 def resuming_data(snapshot: Snapshot) -> Iterator[StoredRun | None]:
-    """Within this, data is read and split as it was in the run of `snapshot`."""
-    with resuming(run := stored_run_of(snapshot)):
+    """Within this, data is read and split as in the run of `snapshot`, and an imported net is that run's."""
+    run, has_layers = stored_run_of(snapshot), snapshot.net is not None and missing_types(snapshot) == []
+    with resuming(run), resuming_net((lambda: stored_net(snapshot)) if has_layers else None):
         yield run
 
 
@@ -107,7 +109,9 @@ def restore(workflow: Workflow, snapshot: Snapshot, test_only: bool = False) -> 
             _faults_of_layers(workflow, units, snapshot),
             _faults_of_units(units, before, snapshot),
         )
-        refuse(snapshot, list(itertools.islice(faults, _MOST_FAULTS_TOLD)))
+        refuse(
+            snapshot, list(itertools.islice(faults, _MOST_FAULTS_TOLD)), _advice(workflow, units, snapshot)
+        )
     try:
         for key in (key for key in units if key in stored):
             if test_only and isinstance(units[key], Loader):
@@ -130,9 +134,17 @@ def restore(workflow: Workflow, snapshot: Snapshot, test_only: bool = False) -> 
             unit._continue_from(snapshot.checksum)
 
 
-def refuse(snapshot: Snapshot, faults: list[str]) -> None:
+def refuse(snapshot: Snapshot, faults: list[str], advice: str = "") -> None:
     if faults:
-        raise SnapshotError(f"{snapshot.path} does not fit the workflow: {'; '.join(faults)}.")
+        raise SnapshotError(f"{snapshot.path} does not fit the workflow: {'; '.join(faults)}.{advice}")
+
+
+def _advice(workflow: Workflow, units: Mapping[str, Unit], snapshot: Snapshot) -> str:
+    """A workflow that was built before its snapshot was known has the layers of today's import."""
+    is_imported = snapshot.net and (snapshot.net.get("source") or {}).get("inputs")
+    if is_imported and any(_faults_of_layers(workflow, units, snapshot)):
+        return f" To go on with the stored net, give the workflow import_model({str(snapshot.path)!r})."
+    return ""
 
 
 def _faults_of_units(
