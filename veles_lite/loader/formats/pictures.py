@@ -158,10 +158,13 @@ class PictureFormat(Format, Decoding):
                 yield from self._batches(*self.table.pictures_in(file, reading), reading)
 
     def working_bytes(self, upload: Upload) -> int:
-        """Small pictures are copied for their colours and alpha, as WebP's decoder copies any."""
-        pixels = math.prod(read_header(upload).size)
-        copied = pixels if upload.content.startswith(b"RIFF") else min(pixels, 1 << 24)
-        return max(5 * pixels, 16 * copied)
+        """Small pictures are copied for their colours and alpha. Some decoders copy any."""
+        header, content = read_header(upload), upload.content
+        pixels = math.prod(header.size)
+        is_progressive = content.startswith(b"\xff\xd8") and b"\xff\xc2" in content
+        is_tiff = content.startswith((b"II", b"MM"))
+        each = 17 if content.startswith(b"RIFF") else 12 if is_progressive or is_tiff else 5
+        return max(each * pixels, min(pixels, 1 << 24) * (30 if header.is_deep else 21))
 
     def as_samples(self, given: Any, who: str, reading: Reading) -> Any:
         if self.table is None or (pictures := self.table.pictures_among(given, who, reading)) is None:
