@@ -52,6 +52,10 @@ class GraphError(UserError):
 class LoaderError(UserError):
     """Data cannot be loaded."""
 
+    def __str__(self) -> str:
+        """The advice at the end is empty where the caller could not follow it."""
+        return super().__str__().rstrip()
+
 
 class DeviceError(UserError):
     """The device cannot do what was asked of it."""

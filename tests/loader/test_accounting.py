@@ -250,3 +250,12 @@ def test_a_further_mask_of_a_picture_is_not_taken_for_a_picture(tmp_path, rng):
     save(tmp_path / "scan (4)_mask_1.png", mask(rng))
     with pytest.raises(LoaderError, match=r"masks without a picture: scan \(4\)_mask_1"):
         describe(tmp_path)
+
+
+def test_a_damaged_mask_is_skipped_with_its_picture(tmp_path, rng):
+    for number in range(6):
+        save(tmp_path / f"images/{number}.png", photo(rng))
+        save(tmp_path / f"masks/{number}.png", mask(rng))
+    broken = write(tmp_path / "masks/2.png", "no picture")
+    loader = make(tmp_path, skip_corrupt=True, targets="masks")
+    assert loader.class_lengths == [0, 0, 5] and list(loader.skipped_files) == [str(broken)]

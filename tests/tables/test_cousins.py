@@ -80,3 +80,8 @@ def test_a_list_of_test_pictures_does_not_replace_class_folders(tmp_path, file, 
     with pytest.raises(LoaderError, match=r"ignore_files=\['answers.csv'\]"):
         describe(tmp_path)
     assert describe(tmp_path, ignore_files="answers.csv").class_lengths == (0, 0, 6)
+
+
+def test_a_target_that_is_no_number_is_named(rng):
+    data = describe({"x_train": rng.random((4, 2)), "y_train": np.array([0.5, 1, np.nan, 2], np.float16)})
+    assert data.notes == ("The target of sample 2 of x_train is NaN or infinite.",)

@@ -15,16 +15,17 @@ class Findings:
     """A run opens with the `facts`. Each of the `doubts` is a warning, so clean data has none.
 
     A doubt that would change what is learned is not kept here, but raised, with the setting that ends it.
+    A sentence may end with advice that is empty, because the caller could not follow it.
     """
 
     facts: list[str] = dataclasses.field(default_factory=list)
     doubts: list[str] = dataclasses.field(default_factory=list)
 
     def say(self, fact: str) -> None:
-        self.facts.append(fact)
+        self.facts.append(fact.rstrip())
 
     def doubt(self, doubt: str) -> None:
-        self.doubts.append(doubt)
+        self.doubts.append(doubt.rstrip())
 
     def copy(self) -> Findings:
         return Findings(list(self.facts), list(self.doubts))

@@ -197,7 +197,7 @@ def as_labels(values: Any) -> np.ndarray:
 
 
 def are_whole(values: np.ndarray) -> bool:
-    return bool(((np.abs(values) < 2.0**63) & (values == np.floor(values))).all())
+    return bool(((np.abs(values) < np.float64(2**63)) & (values == np.floor(values))).all())
 
 
 def _chances(answers: np.ndarray) -> np.ndarray:

@@ -33,6 +33,9 @@ class Numbers(Task):
         words = f"{answer_source(dataset)} as {'a number' if answers[:1].size == 1 else f'{shape} numbers'}"
         if answers.dtype.kind not in "uif" or not answers.size:
             return words
+        if not (is_finite := np.isfinite(answers).reshape(len(answers), -1).all(1)).all():
+            findings.doubt(f"The target of {dataset.name_of(int(is_finite.argmin()))} is NaN or infinite.")
+            return words
         words += f", from {answers.min():.6g} to {answers.max():.6g}"
         if answers.ndim == 1 and are_whole(answers):
             return words + remedy(". If they are classes, set {}", setting("targets", "labels"))

@@ -91,9 +91,8 @@ class ArrayFormat(Format):
 
     def read(self, files: Sequence[File], reading: Reading) -> Iterator[Batch]:
         for file in files:
-            if isinstance(
-                file, Upload
-            ):  # Text would be taken for a table, which may name the server's files.
+            # Text in an upload would be taken for a table, which may name the server's files.
+            if isinstance(file, Upload):
                 yield Batch([], checked_samples(npy.uploaded_npy(file), file.name))
             else:
                 yield Batch([], npy.map_npy(file))

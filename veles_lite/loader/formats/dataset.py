@@ -134,6 +134,21 @@ class Dataset:
         self.class_lengths = list(self.class_lengths) or [0, 0, len(self.samples)]
 
 
+@dataclasses.dataclass
+class RowNames:
+    """Names a sample by the file or array that it is from, and by its row there."""
+
+    parts: list[tuple[str, np.ndarray | range]]
+    form: str = "{who}, row {row}"
+
+    def __call__(self, index: int) -> str:
+        for who, rows in self.parts:
+            if index < len(rows):
+                return self.form.format(who=who, row=rows[index])
+            index -= len(rows)
+        raise IndexError(index)
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

@@ -11,13 +11,7 @@ from veles_lite.loader.formats.dataset import PARTS, Dataset
 from veles_lite.loader.formats.mask_files import read_mask
 from veles_lite.loader.formats.mask_values import numbered
 from veles_lite.loader.formats.pairing import paired, sides_of
-from veles_lite.loader.formats.pictures import (
-    PictureFormat,
-    PictureOptions,
-    in_parallel,
-    is_readable,
-    picture_dataset,
-)
+from veles_lite.loader.formats.pictures import PictureFormat, in_parallel, picture_dataset
 from veles_lite.loader.formats.source import Source
 
 _DEFAULT_SIDE = 128
@@ -38,15 +32,10 @@ class MaskFormat(Format):
         parts = [pairs.get(part, []) for part in PARTS]
         if not parts[-1]:
             raise LoaderError(f"{source} has no pictures with masks to train on.")
-        if source.options(PictureOptions).skip_corrupt:
-            files = [mask for part in parts for _, mask in part]
-            is_whole = dict(zip(files, in_parallel(is_readable, files), strict=True))
-            parts = [[pair for pair in part if is_whole[pair[1]]] for part in parts]
-            if broken := [file for file in files if not is_whole[file]]:
-                source.findings.doubt(f"Skipped {counted(len(broken), 'unreadable mask')}: {listed(broken)}.")
-        every = [pair for part in parts for pair in part]
-        pictures, lengths = [picture for picture, _ in every], list(map(len, parts))
-        dataset = picture_dataset(pictures, lengths, np.arange(len(every)), source, _DEFAULT_SIDE, "stretch")
+        every, lengths = [pair for part in parts for pair in part], list(map(len, parts))
+        pictures, files = map(list, zip(*every, strict=True))
+        numbers = np.arange(len(every))
+        dataset = picture_dataset(pictures, lengths, numbers, source, _DEFAULT_SIDE, "stretch", files)
         kept, reader = [every[place] for place in np.asarray(dataset.answers).tolist()], dataset.reader
         assert isinstance(reader, PictureFormat)
         masks = in_parallel(lambda pair: read_mask(pair[0], pair[1], reader), kept)

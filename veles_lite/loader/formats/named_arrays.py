@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -16,7 +15,14 @@ from veles_lite._support.spelling import nearest_hint
 from veles_lite._support.text import listed
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.base import Format
-from veles_lite.loader.formats.dataset import MOST_SAMPLE_VALUES, MOST_SAMPLES, PARTS, ArraySamples, Dataset
+from veles_lite.loader.formats.dataset import (
+    MOST_SAMPLE_VALUES,
+    MOST_SAMPLES,
+    PARTS,
+    ArraySamples,
+    Dataset,
+    RowNames,
+)
 from veles_lite.loader.formats.set_names import split_name
 from veles_lite.loader.formats.source import Source
 
@@ -187,12 +193,4 @@ def _alike(answers: Any, who: str) -> np.ndarray:
 
 
 def namer(counts: Mapping[str, int]) -> Callable[[int], str]:
-    return functools.partial(_row_name, counts)
-
-
-def _row_name(lengths: Mapping[str, int], index: int) -> str:
-    for part, length in lengths.items():
-        if index < length:
-            return f"sample {index} of x_{part}"
-        index -= length
-    raise IndexError(index)
+    return RowNames([(f"x_{part}", range(count)) for part, count in counts.items()], "sample {row} of {who}")

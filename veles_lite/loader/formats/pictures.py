@@ -211,9 +211,7 @@ class PictureFormat(Format, Decoding):
 
 
 def unreadable(error: UnreadablePicture) -> LoaderError:
-    return LoaderError(
-        f"{error} {remedy('To leave such files out, set {}.', setting('skip_corrupt', True))}".strip()
-    )
+    return LoaderError(f"{error} {remedy('To leave such files out, set {}.', setting('skip_corrupt', True))}")
 
 
 class ImageSamples(Samples):
@@ -242,15 +240,18 @@ def picture_dataset(
     source: Source,
     usual_side: int = _DEFAULT_SIDE,
     usual_resize: str | None = None,
+    masks: Sequence[str] = (),
 ) -> Dataset:
     """Only the headers are read, unless the pictures are deep or corrupt ones are to be found."""
     options, findings = source.options(PictureOptions), source.findings
     options.resize = options.resize or usual_resize
     skipped = []
     if options.skip_corrupt:
-        is_whole = np.array(in_parallel(is_readable, files))
-        skipped = [file for file, whole in zip(files, is_whole, strict=True) if not whole]
-        files = [file for file, whole in zip(files, is_whole, strict=True) if whole]
+        every = [*files, *masks]
+        are_readable = np.array(in_parallel(_is_readable, every))
+        skipped = list(itertools.compress(every, ~are_readable))
+        is_whole = np.logical_and.reduce(are_readable.reshape(-1, len(files)))
+        files = list(itertools.compress(files, is_whole))
         lengths = [int(part.sum()) for part in np.split(is_whole, np.cumsum(lengths)[:-1])]
         answers = None if answers is None else answers[is_whole]
     if skipped:
@@ -288,7 +289,7 @@ def in_parallel(function: Callable[[Any], Any], files: Sequence[Any]) -> list[An
         pool.shutdown(cancel_futures=True)
 
 
-def is_readable(file: str) -> bool:
+def _is_readable(file: str) -> bool:
     try:
         decode(file, Decoding((1, 1)))
     except UnreadablePicture:
@@ -303,9 +304,7 @@ def _with_size(
     if size is None and isinstance(options.resize, Sizing):
         size = options.resize.size
     if size is None and len(stored) == 1 and max(headers[0].size) <= _MOST_SIDE_KEPT:
-        size = decode(files[0], Decoding()).shape[
-            :2
-        ]  # The first picture as it is shown, which may be turned.
+        size = decode(files[0], Decoding()).shape[:2]  # As it is shown, which may be turned.
     channels = options.channels or (1 if all(header.is_grey for header in headers) else 3)
     height, width = size or (usual_side, usual_side)
     reader = PictureFormat((height, width), channels, options.resize or "crop", options.value_range)
@@ -323,7 +322,7 @@ def _with_size(
         terms = setting("resize", "stretch"), setting("image_size")
         advice = remedy("To keep all of them, set {}, or an {} of their shape.", *terms)
         (findings.doubt if cut > _USUAL_SHARE_CUT and options.resize is None else findings.say)(
-            f"{scaled}, and the crop cuts off {cut:.0%} of each on average. {advice}".strip()
+            f"{scaled}, and the crop cuts off {cut:.0%} of each on average. {advice}"
         )
     return reader
 

@@ -19,12 +19,11 @@ from veles_lite.error import LoaderError
 from veles_lite.loader._findings import Findings
 from veles_lite.loader.formats.arrays import ArrayOptions, dataset_of_arrays
 from veles_lite.loader.formats.base import Batch, Format, Reading
-from veles_lite.loader.formats.dataset import PARTS, Dataset
+from veles_lite.loader.formats.dataset import PARTS, Dataset, RowNames
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.sequences.form import Form
 from veles_lite.loader.formats.source import Source
 from veles_lite.loader.formats.tables import arff, cells, files
-from veles_lite.loader.formats.tables.datasets import RowNames
 from veles_lite.loader.formats.tables.options import TableOptions
 from veles_lite.loader.formats.tables.schema import MOST_CELLS
 from veles_lite.loader.formats.tables.steps import fill_gaps

@@ -93,7 +93,7 @@ class Normalize(Convert):
     def _numpy_code(self) -> Code:
         is_narrowing = self.state.dtype == np.float64 != self.dtype
         mean, scale = self._coefficients(np.float64 if is_narrowing else self.dtype)
-        wide = np.empty((self.state.batch_size * is_narrowing, *self.state.shape))
+        wide = np.empty((self.state.batch_size if is_narrowing else 0, *self.state.shape))
 
         def normalize(batch: np.ndarray, destination: np.ndarray, context: Context) -> np.ndarray:
             values = wide[: len(batch)] if is_narrowing else destination

@@ -180,7 +180,8 @@ def _describe(
     content = (
         f"of tokens from 0 to {tokens - 1:,}" if tokens else f"with {counted(train.channels, 'channel')}"
     )
-    findings.say(f"Sequences of {span}, {content}{f', padded to {samples.shape[1]:,}' * form.is_padded}.")
+    padding = f", padded to {samples.shape[1]:,}" if form.is_padded else ""
+    findings.say(f"Sequences of {span}, {content}{padding}.")
     if longest <= _FEW_STEPS < train.channels and train.channels > 4 * longest:
         findings.doubt(
             f'The sequences have far more channels than steps. Is the layout "{form.other_layout}"?'

@@ -251,7 +251,7 @@ def _names_pictures(path: Path, source: Source) -> bool:
         table = files.read_table(path, Request(source.settings.of(TableOptions), Findings()))
     except LoaderError:
         return False
-    return any(table.form(name)[0] == "picture" for name in table.names)
+    return any(table.form(name) == "picture" for name in table.names)
 
 
 def _as_table(given: Any, who: str) -> Table | None:

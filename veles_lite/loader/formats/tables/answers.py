@@ -38,7 +38,7 @@ def labelled_rows(table: Table, name: str, label: Column, findings: Findings) ->
         return table
     if gaps.all():
         advice = remedy("Set {} to what to predict.", setting("label_column"))
-        raise LoaderError(f"The column {quoted(name)} of {table.who} is empty. {advice}".strip())
+        raise LoaderError(f"The column {quoted(name)} of {table.who} is empty. {advice}")
     texts, advice = table.texts(name), ""
     if label.kind == "category" and (
         word := next(filter(None, map(texts.__getitem__, np.flatnonzero(gaps))), "")

@@ -29,8 +29,7 @@ _WIDEST_STEP = 4
 
 def without_totals(table: Table, findings: Findings) -> Table:
     """The table without a first row, or last rows, that hold the sums or the means of the others."""
-    numeric = [name for name in table.names[:_COLUMNS_SUMMED] if table.form(name)[0] == "number"]
-    columns = [table.numbers(name, table.form(name)[1]) for name in numeric]
+    columns = [table.numbers(name) for name in table.names[:_COLUMNS_SUMMED] if table.form(name) == "number"]
     count = len(table)
     candidates = [(slice(end), range(end, count)) for end in range(max(3, count - _MOST_TOTALS), count)]
     for others, totals in [*candidates, (slice(1, None), range(1))]:
@@ -41,7 +40,7 @@ def without_totals(table: Table, findings: Findings) -> Table:
             )
             return table.only(~np.isin(np.arange(count), totals))
     first = table.names[0]
-    names = table.texts(first) if table.form(first)[0] == "words" else [""]
+    names = table.texts(first) if table.form(first) == "words" else [""]
     if _TOTAL.fullmatch(names[-1]) and names.count(names[-1]) == 1:
         findings.doubt(
             f"{table.where(-1, first)}: this row looks like a sum of the others. If it is, remove it."
@@ -80,8 +79,8 @@ def gap_marks(table: Table, names: Sequence[str], findings: Findings) -> dict[st
     """For each column that has one, the number that stands for its gaps, such as -200 or 9999."""
     apart: dict[float, dict[str, int]] = {}
     marks = set()
-    for name in (name for name in names if table.form(name)[0] == "number"):
-        values = table.numbers(name, table.form(name)[1])
+    for name in (name for name in names if table.form(name) == "number"):
+        values = table.numbers(name)
         known = values[np.isfinite(values)]
         for end in {float(known.min()), float(known.max())} if len(known) else ():
             if not ((end < 0 and end.is_integer()) or _NINES.fullmatch(f"{end:.12g}")):
@@ -93,14 +92,14 @@ def gap_marks(table: Table, names: Sequence[str], findings: Findings) -> dict[st
                     marks.add(end)
     found: dict[str, list[str]] = {}
     for mark in sorted(marks):
-        for name in apart[mark]:
-            found.setdefault(name, []).append(repr(mark).removesuffix(".0"))
         text, columns = repr(mark).removesuffix(".0"), listed(list(map(quoted, apart[mark])))
+        for name in apart[mark]:
+            found.setdefault(name, []).append(text)
         terms = setting("missing_values", [text]), setting("missing_values", ["NA"])
         advice = remedy("If it is one, set {}; if it is a real value, {}.", *terms)
         findings.doubt(
             f"{text} is taken for a gap in {counted(sum(apart[mark].values()), 'cell')} of {columns}, "
-            f"where it lies far from all other values. {advice}".strip()
+            f"where it lies far from all other values. {advice}"
         )
     return found
 

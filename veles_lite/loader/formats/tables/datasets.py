@@ -13,7 +13,7 @@ from veles_lite._support.text import listed, quoted
 from veles_lite.error import LoaderError
 from veles_lite.loader._findings import Findings
 from veles_lite.loader.formats.arrays import ArrayFormat, dataset_of_arrays
-from veles_lite.loader.formats.dataset import PARTS, ArraySamples, Dataset, Samples
+from veles_lite.loader.formats.dataset import PARTS, ArraySamples, Dataset, RowNames, Samples
 from veles_lite.loader.formats.named_arrays import groups_in, weights_in
 from veles_lite.loader.formats.pictures import PictureFormat, PictureOptions, picture_dataset
 from veles_lite.loader.formats.source import Source
@@ -62,10 +62,8 @@ def table_dataset(
         if (matched := _labelled(table, learnt, options, findings)) is not None:
             parts[part] = matched
     parts["train"] = learnt.train
-    tables, kept = (
-        [table for table, _ in parts.values()],
-        np.arange(sum(len(x.table) for x in parts.values())),
-    )
+    tables = [table for table, _ in parts.values()]
+    kept = np.arange(sum(map(len, tables)))
     lengths = [len(parts[part].table) if part in parts else 0 for part in PARTS]
     values, names = (
         answers.answers_of(list(parts.values()), labels, takes, findings) if labels else (None, None)
@@ -245,17 +243,3 @@ def _declared_targets(learnt: Learnt, values: np.ndarray) -> str | None:
         reader.sequences is not None and is_archived(table.file) and not table.has_header
     )
     return Classes.NAME if is_declared and not others and not (values % 1).any() else None
-
-
-@dataclasses.dataclass
-class RowNames:
-    """Names a sample by its table and row, without keeping the table."""
-
-    parts: list[tuple[str, np.ndarray]]
-
-    def __call__(self, index: int) -> str:
-        for who, rows in self.parts:
-            if index < len(rows):
-                return f"{who}, row {rows[index]}"
-            index -= len(rows)
-        raise IndexError(index)

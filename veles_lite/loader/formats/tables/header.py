@@ -128,7 +128,8 @@ def _vote(cell: str, column: list[str], counts: bool) -> float:
     if forms[cell] != form:
         return 1
     if form == "words":  # A new word stands out a little, where the others keep coming back.
-        return 0.25 * (4 * max(1, sum(count == 1 for count in Counter(column).values())) <= len(column))
+        lone = sum(count == 1 for count in Counter(column).values())
+        return 0.25 if 4 * max(1, lone) <= len(column) else 0
     if not is_number(cell):
         return -1
     value, *values = (min(number(text, "."), number(text, ","), key=abs) for text in (cell, *column))

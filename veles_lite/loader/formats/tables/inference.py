@@ -18,6 +18,7 @@ from veles_lite.loader.formats.tables.fitting import MOST_FOUND_CATEGORIES, cate
 from veles_lite.loader.formats.tables.options import TableOptions
 from veles_lite.loader.formats.tables.schema import Column, read_dates, refuse_cell
 from veles_lite.loader.formats.tables.table import Table
+from veles_lite.tasks.classes import are_whole
 
 #: Of a column in ``categorical_columns``.
 MOST_CATEGORIES = 1000
@@ -54,14 +55,14 @@ def input_columns(
     for name in names:
         if name in table.faults and table.faults[name].row is None:
             table.require(name)
-        form, unit = table.form(name)
+        form = table.form(name)
         is_wanted = name in numeric or len(names) == 1
         if name in categorical:
             found.append(_asked_categories(table, name))
         elif form == "date":
             found.append(_dates(table, name, () if is_wanted else labels, options.date_format, findings))
         elif form == "number" or name in numeric:
-            found.append(_numbers(table, name, unit, None if is_wanted else labels, findings))
+            found.append(_numbers(table, name, None if is_wanted else labels, findings))
         else:
             found.append(_words(table, name, findings))
     columns = [column for column in found if isinstance(column, Column)]
@@ -83,7 +84,7 @@ def step_columns(
     """Every column is a step, but for an ID or a counter in front."""
     if names[1:] and (
         is_named_like_an_id(first := names[0])
-        or (table.form(first)[0] == "number" and _is_id(first, table.numbers(first), labels, Findings()))
+        or (table.form(first) == "number" and _is_id(first, table.numbers(first), labels, Findings()))
     ):
         findings.say(f"Left out: {quoted(first)} (an ID).")
         names = names[1:]
@@ -98,16 +99,16 @@ def _asked_categories(table: Table, name: str) -> Column:
         advice = remedy("If it is an ID, set {}.", setting("ignore_columns", [name]))
         raise LoaderError(
             f"The column {quoted(name)} of {table.who} has {len(categories):,} categories; "
-            f"the limit is {MOST_CATEGORIES:,}. {advice}".strip()
+            f"the limit is {MOST_CATEGORIES:,}. {advice}"
         )
     return Column(name, "category", categories)
 
 
 def _numbers(
-    table: Table, name: str, unit: str, labels: Sequence[np.ndarray] | None, findings: Findings
+    table: Table, name: str, labels: Sequence[np.ndarray] | None, findings: Findings
 ) -> Column | LeftOut:
     """Without `labels`, the column is wanted even if it looks like an ID."""
-    values = table.numbers(name, unit)
+    column, values = Column(name, "number", unit=table.unit(name)), table.numbers(name)
     if (wrong := np.isinf(values)).any():
         texts, codes = table.factors(name)
         odd = {texts[code] for code in np.unique(codes[wrong])}
@@ -118,8 +119,8 @@ def _numbers(
         advice = remedy("Mend it, or if the column is not one of numbers, set {} or {}.", *terms)
         if index == 0 and not table.has_header:
             advice += remedy(" If this row names the columns, set {}.", setting("header", True))
-        refuse_cell(table, name, index, Column(name, "number", unit=unit), advice)
-    column = fitted(Column(name, "number", unit=unit), values)
+        refuse_cell(table, name, index, column, advice)
+    column = fitted(column, values)
     if column.range is None:
         return LeftOut(name, "empty")
     if column.range[0] == column.range[1] and not column.flagged:
@@ -131,7 +132,7 @@ def _numbers(
 
 def _is_id(name: str, values: np.ndarray, labels: Sequence[np.ndarray], findings: Findings) -> bool:
     is_named = is_named_like_an_id(name)
-    if is_named and len(np.unique(values)) == len(values) and not (values % 1).any():
+    if is_named and len(np.unique(values)) == len(values) and are_whole(values):
         findings.doubt(_left_out(name, " as an ID", "numeric_columns"))
         return True
     if any(tells_by_order(values, label, times.is_time(name, values)) for label in labels):
@@ -142,7 +143,7 @@ def _is_id(name: str, values: np.ndarray, labels: Sequence[np.ndarray], findings
         advice = remedy("If it is a quantity, set {}; if not, {}.", *_ways_out("numeric_columns", name))
         findings.doubt(
             f"The column {quoted(name)} {'counts up' if counts_up else 'is named like an ID'}, "
-            f"and is learned from as a number. {advice}".strip()
+            f"and is learned from as a number. {advice}"
         )
     return False
 
@@ -198,7 +199,7 @@ def _ways_out(keeping: str, name: str) -> tuple[Term, Term]:
 
 def _left_out(name: str, reason: str, keeping: str) -> str:
     advice = remedy("To learn from it, set {}; to silence this, {}.", *_ways_out(keeping, name))
-    return f"The column {quoted(name)} is left out{reason}. {advice}".strip()
+    return f"The column {quoted(name)} is left out{reason}. {advice}"
 
 
 def _tell(found: list[Column | LeftOut], findings: Findings) -> None:

@@ -63,17 +63,17 @@ def beside_pictures(table: Table, names: list[str], takes: Takes | None) -> list
     tags = [name for name in names if answers.holds_yes_or_no(table, name)]
     if len(tags) > 1 and tags[-1] == names[-1]:
         return tags
-    return names if len(names) > 1 and all(table.form(name)[0] == "number" for name in names) else []
+    return names if len(names) > 1 and all(table.form(name) == "number" for name in names) else []
 
 
 def tag_separator(table: Table, name: str, takes: Takes | None, findings: Findings) -> str | None:
     """What divides the tags of a column whose cells list several, as "scab rust" does; else None."""
     held = table.columns[name]
-    if takes is Takes.NUMBERS or not isinstance(held, str) or table.form(name)[0] in ("date", "picture"):
+    if takes is Takes.NUMBERS or not isinstance(held, str) or table.form(name) in ("date", "picture"):
         return None
     if not any(mark in held for mark in _TAG_SEPARATORS):
         return None
-    if table.form(name)[0] == "number" and not np.isinf(table.numbers(name, table.form(name)[1])).any():
+    if table.form(name) == "number" and not np.isinf(table.numbers(name)).any():
         return None
     texts = [text for text in table.factors(name).texts if text not in cells.GAPS]
     mark = next((mark for mark in _TAG_SEPARATORS if any(mark in text for text in texts)), " ")
@@ -90,7 +90,7 @@ def tag_separator(table: Table, name: str, takes: Takes | None, findings: Findin
     terms = setting("targets", "tags"), setting("categorical_columns", [name])
     findings.doubt(
         f"The cells of {quoted(name)} seem to list tags, and each list counts as a class of its own. "
-        f"{remedy('For tags, set {}; to silence this, {}.', *terms)}".strip()
+        f"{remedy('For tags, set {}; to silence this, {}.', *terms)}"
     )
     return None
 
@@ -107,7 +107,7 @@ def label_columns(
     """`separator` is that of `tag_separator`."""
     for name in names:
         table.require(name)
-        if table.form(name)[0] == "picture" and name not in categorical:
+        if table.form(name) == "picture" and name not in categorical:
             raise LoaderError(
                 f"The column {quoted(name)} of {table.who} names pictures, which cannot be predicted. "
                 "Masks go in a folder of their own, beside that of their pictures."
@@ -120,9 +120,9 @@ def label_columns(
     if takes is Takes.CLASS:
         advice = remedy("For several of yes and no, use {}.", setting("loss_function", "binary"))
         raise LoaderError(
-            f"Classes come from one column, not from {listed(list(map(quoted, names)))}. {advice}".strip()
+            f"Classes come from one column, not from {listed(list(map(quoted, names)))}. {advice}"
         )
-    are_numbers = all(table.form(name)[0] == "number" for name in names)
+    are_numbers = all(table.form(name) == "number" for name in names)
     if takes is Takes.NUMBERS or (
         takes is None and are_numbers and not all(answers.holds_yes_or_no(table, name) for name in names)
     ):
@@ -133,7 +133,7 @@ def label_columns(
 
 def _label_column(table: Table, name: str, is_text: bool, takes: Takes | None) -> Column:
     """The column to predict, as a number or a category. Labels are not retyped: 007 is not 7."""
-    form, unit = table.form(name)
+    form, unit = table.form(name), table.unit(name)
     as_text = Column(name, "category")
     if takes is not Takes.NUMBERS and (is_text or form != "number"):
         return as_text
@@ -161,7 +161,7 @@ def _stands_apart(table: Table, first: str, rest: list[str]) -> bool:
     if len(rest) < 3 or not steps.are_numbered(table, rest):
         return False
     if not table.has_header:
-        is_word = table.form(first)[0] == "words"
+        is_word = table.form(first) == "words"
         return table.holds_classes(first) and (is_word or not table.holds_classes(rest[-1]))
-    is_value = table.form(first)[0] == "number" or table.holds_classes(first)
+    is_value = table.form(first) == "number" or table.holds_classes(first)
     return is_value and steps.stem(first) != steps.stem(rest[0])

@@ -58,7 +58,7 @@ def learn(
     ):
         if predicted := labels.beside_pictures(table, others, takes) if pictures else []:
             advice = remedy("To choose among them, set {}.", setting("label_column"))
-            findings.say(f"Several columns are predicted at once. {advice}".strip())
+            findings.say(f"Several columns are predicted at once. {advice}")
         predicted = predicted or [labels.choose_label(table, others)]
         names = [name for name in names if name not in predicted]
     layout = None if pictures else asked_layout(source) or _found_layout(table, names, source)
@@ -148,12 +148,12 @@ def _found_layout(table: Table, names: list[str], source: Source) -> str | None:
     if source.options(SourceOptions).format == "table" or not steps.look_like_steps(table, names):
         return None
     advice = remedy("To read it as a plain table, set {}.", setting("format", "table"))
-    source.findings.say(f"Each row is a sequence, as in the time-series archives. {advice}".strip())
+    source.findings.say(f"Each row is a sequence, as in the time-series archives. {advice}")
     return "NTC"
 
 
 def _picture_column(table: Table, names: list[str], findings: Findings) -> str | None:
-    for name in (name for name in names if table.form(name)[0] == "picture"):
+    for name in (name for name in names if table.form(name) == "picture"):
         if folder := folder_of_pictures(table, name):
             findings.say(f"The inputs are the pictures that the column {quoted(name)} names, in {folder}.")
             return name
@@ -166,5 +166,5 @@ def _picture_column(table: Table, names: list[str], findings: Findings) -> str |
 def _picture_columns(pictures: str, names: list[str], findings: Findings) -> list[Column]:
     if others := [quoted(name) for name in names if name != pictures]:
         advice = remedy("To learn from those columns instead, set {}.", setting("ignore_columns", [pictures]))
-        findings.doubt(f"The net learns from the pictures alone, without {listed(others)}. {advice}".strip())
+        findings.doubt(f"The net learns from the pictures alone, without {listed(others)}. {advice}")
     return [Column(pictures, "picture")]

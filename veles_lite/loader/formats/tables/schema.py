@@ -48,10 +48,6 @@ class Column:
         return self.kind not in ("constant", "id")
 
     @property
-    def is_date(self) -> bool:
-        return self.kind in _CYCLES
-
-    @property
     def width(self) -> int:
         if self.categories is not None:
             return len(self.categories)
@@ -241,4 +237,4 @@ def refuse_cell(table: Table, name: str, index: int, column: Column, advice: str
         fault, advice = "is too large, or has another decimal mark", ""
     else:
         fault = f"is not a number in {column.unit}" if column.unit else "is not a number"
-    raise LoaderError(f"{table.where(index, name)}: {quoted(cell)} {fault}. {advice}".strip())
+    raise LoaderError(f"{table.where(index, name)}: {quoted(cell)} {fault}. {advice}")

@@ -27,7 +27,7 @@ def stem(name: str) -> str:
 
 def are_numbered(table: Table, names: Sequence[str]) -> bool:
     """Whether these are columns of numbers whose names differ only in their numbers."""
-    return len(set(map(stem, names))) == 1 and all(table.form(name)[0] in ("number", None) for name in names)
+    return len(set(map(stem, names))) == 1 and all(table.form(name) in ("number", None) for name in names)
 
 
 def look_like_steps(table: Table, names: Sequence[str]) -> bool:
@@ -69,10 +69,12 @@ def sequences_in(table: Table, names: Sequence[str], layout: str, findings: Find
     """The rows as sequences of one channel. The gaps at a row's end are its padding, and stay NaN."""
     values = np.empty((len(table), len(names)))
     for place, name in enumerate(names):
-        values[:, place] = table.numbers(name, unit := table.form(name)[1])
+        values[:, place] = table.numbers(name)
         if (is_wrong := np.isinf(values[:, place])).any():
             advice = remedy("If the column is no step, set {}.", setting("ignore_columns", [name]))
-            refuse_cell(table, name, int(is_wrong.argmax()), Column(name, "number", unit=unit), advice)
+            refuse_cell(
+                table, name, int(is_wrong.argmax()), Column(name, "number", unit=table.unit(name)), advice
+            )
     fill_gaps(list(values[:, None]), lambda index: f"{table.who}, row {table.rows[index]}", findings)
     return values if layout == "NT" else np.expand_dims(values, layout.index("C"))
 

@@ -20,6 +20,7 @@ from veles_lite.error import LoaderError
 from veles_lite.loader.formats.files import File
 from veles_lite.loader.formats.tables import cells
 from veles_lite.loader.formats.tables.cells import PADDING, plain
+from veles_lite.tasks.classes import are_whole
 
 #: Between the cells of a column. One long string takes a tenth of the memory of many short ones.
 JOINT = "\0"
@@ -68,7 +69,8 @@ class Table:
     def __post_init__(self) -> None:
         self.names = [name for name in self.columns if name not in self.blank]
         self._numbers: dict[tuple[str, str], np.ndarray] = {}
-        self._forms: dict[str, tuple[str | None, str]] = {}
+        self._forms: dict[str, str | None] = {}
+        self._units: dict[str, str] = {}
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -114,8 +116,8 @@ class Table:
         for name, own in marks.items():
             values = [value for mark in own if np.isfinite(value := cells.number(mark, "."))]
             is_gap = np.zeros(len(self), bool)
-            if values and self.form(name)[0] == "number":
-                is_gap = np.isin(self.numbers(name, self.form(name)[1]), values)
+            if values and self.form(name) == "number":
+                is_gap = np.isin(self.numbers(name), values)
             if isinstance(held := self.columns[name], str):
                 if is_gap.any() or any(mark in held for mark in own):
                     pairs = zip(self.texts(name), is_gap.tolist(), strict=True)
@@ -141,28 +143,30 @@ class Table:
         places = {text: distinct.setdefault(plain(text), len(distinct)) for text in dict.fromkeys(texts)}
         return Factors(list(distinct), np.fromiter(map(places.__getitem__, texts), np.intp, len(texts)))
 
-    def numbers(self, name: str, unit: str = "") -> np.ndarray:
-        """As `cells.number` reads them: NaN for a gap, and infinity for what is no number."""
+    def numbers(self, name: str, unit: str | None = None) -> np.ndarray:
+        """NaN for a gap, and infinity for what is no number in this unit, by default the column's own."""
+        unit = self.unit(name) if unit is None else unit
         if (name, unit) not in self._numbers:
             self._numbers[name, unit] = self._parse(name, unit)
         return self._numbers[name, unit]
 
-    def form(self, name: str) -> tuple[str | None, str]:
-        """The `cells.form_of` most of a column's cells, and the usual unit of its numbers."""
+    def form(self, name: str) -> str | None:
+        """The `cells.form_of` most of a column's cells."""
         if name not in self._forms:
-            self._forms[name] = self._find_form(name)
+            self._forms[name], self._units[name] = self._find_form(name)
         return self._forms[name]
+
+    def unit(self, name: str) -> str:
+        """What usually stands beside a column's numbers."""
+        return self._units[name] if self.form(name) == "number" else ""
 
     def is_whole(self, name: str) -> bool:
         """Whether a column holds a whole number in every row."""
-        form, unit = self.form(name)
-        if form != "number":
-            return False
-        return bool(np.isfinite(values := self.numbers(name, unit)).all() and not (values % 1).any())
+        return self.form(name) == "number" and are_whole(self.numbers(name))
 
     def holds_classes(self, name: str) -> bool:
         """Whether a column holds a few words or whole numbers that come back."""
-        if not (self.form(name)[0] == "words" or self.is_whole(name)):
+        if not (self.form(name) == "words" or self.is_whole(name)):
             return False
         return 1 < len(self.factors(name).texts) <= min(_MOST_CLASSES, len(self) / 2)
 
@@ -194,11 +198,7 @@ class Table:
     def _marked_numbers(self, names: list[str], marks: str) -> Iterator[tuple[str, int, str]]:
         for name in names:
             held = self.columns[name]
-            if (
-                isinstance(held, str)
-                and any(mark in held for mark in marks)
-                and self.form(name)[0] == "number"
-            ):
+            if isinstance(held, str) and any(mark in held for mark in marks) and self.form(name) == "number":
                 for index, text in enumerate(self.texts(name)):
                     digits = any(mark in text for mark in marks) and cells.without_unit(text)[0]
                     if digits and cells.is_number(digits):

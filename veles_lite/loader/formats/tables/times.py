@@ -42,12 +42,12 @@ def is_time(name: str, values: np.ndarray) -> bool:
 
 def _days_in(table: Table, name: str, date_format: str | None) -> tuple[np.ndarray, str | None] | None:
     """The days of a column that tells the time, and the format of its dates; None for another column."""
-    form, unit = table.form(name)
+    form = table.form(name)
     if form == "date":
         with contextlib.suppress(LoaderError):  # A column that is no input may be in doubt.
             days, date_format = read_dates(table, name, date_format)
             return _refined(table, np.where(np.isfinite(days), days, np.nan), is_year=False), date_format
-    if form != "number" or unit or not _NAME.search(name):
+    if form != "number" or table.unit(name) or not _NAME.search(name):
         return None
     if (counted := _counted_days(values := table.numbers(name))) is None:
         return None
@@ -60,13 +60,11 @@ def _refined(table: Table, days: np.ndarray, is_year: bool) -> np.ndarray:
         return days
     for name, (first, length) in (_OF_A_YEAR | _OF_A_DAY if is_year else _OF_A_DAY).items():
         if table.has(name) and table.is_whole(own := table.find(name)):
-            days = days + (table.numbers(own, table.form(own)[1]) - first) * length
-    if table.has("time") and table.form(own := table.find("time"))[0] in ("words", "date"):
+            days = days + (table.numbers(own) - first) * length
+    if table.has("time") and table.form(own := table.find("time")) in ("words", "date"):
         texts, codes = table.factors(own)
-        days = (
-            days
-            + np.array([cells.day_and_time(f"2000-01-01 {x.replace('.', ':', 2)}")[1] for x in texts])[codes]
-        )
+        shares = [cells.day_and_time(f"2000-01-01 {text.replace('.', ':', 2)}")[1] for text in texts]
+        days = days + np.array(shares)[codes]
     return days
 
 

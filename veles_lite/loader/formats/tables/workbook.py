@@ -94,9 +94,8 @@ def _opened(file: File) -> Iterator[Workbook]:
         require_within_limit(_unpacked_size(file), file)
         openpyxl = import_extra("openpyxl", "excel", "Reading a workbook")
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", module="openpyxl"
-            )  # They are about styles that saving would lose.
+            # They are about styles that saving would lose.
+            warnings.filterwarnings("ignore", module="openpyxl")
             with naming_damage(file, "workbook"):
                 book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
             yield book
