@@ -259,3 +259,12 @@ def test_a_damaged_mask_is_skipped_with_its_picture(tmp_path, rng):
     broken = write(tmp_path / "masks/2.png", "no picture")
     loader = make(tmp_path, skip_corrupt=True, targets="masks")
     assert loader.class_lengths == [0, 0, 5] and list(loader.skipped_files) == [str(broken)]
+
+
+def test_photographs_in_a_class_named_mask_are_refused_with_the_way_out(tmp_path, rng):
+    for name in ("mask", "face"):
+        for number in range(4):
+            save(tmp_path / f"{name}/{number}.png", photo(rng))
+    with pytest.raises(LoaderError, match="format='images'"):
+        describe(tmp_path)
+    assert describe(tmp_path, format="images").targets == "labels"

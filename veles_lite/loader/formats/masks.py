@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import numpy as np
 
 from veles_lite._support.text import counted, listed
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.base import Format
 from veles_lite.loader.formats.dataset import PARTS, Dataset
+from veles_lite.loader.formats.looks import Look, look_of
 from veles_lite.loader.formats.mask_files import read_mask
 from veles_lite.loader.formats.mask_values import numbered
-from veles_lite.loader.formats.pairing import paired, sides_of
+from veles_lite.loader.formats.pairing import if_classes, paired, sides_of
 from veles_lite.loader.formats.pictures import PictureFormat, in_parallel, picture_dataset
 from veles_lite.loader.formats.source import Source
 
@@ -38,7 +41,12 @@ class MaskFormat(Format):
         dataset = picture_dataset(pictures, lengths, numbers, source, _DEFAULT_SIDE, "stretch", files)
         kept, reader = [every[place] for place in np.asarray(dataset.answers).tolist()], dataset.reader
         assert isinstance(reader, PictureFormat)
-        masks = in_parallel(lambda pair: read_mask(pair[0], pair[1], reader), kept)
+        try:
+            masks = in_parallel(lambda pair: read_mask(pair[0], pair[1], reader), kept)
+        except LoaderError as error:
+            if look_of(list(map(Path, files))) is Look.PHOTO:
+                raise LoaderError(f"{error} {if_classes()}") from None
+            raise
         if scaled := [file for (_, file), mask in zip(kept, masks, strict=True) if mask.has_another_size]:
             source.findings.say(
                 f"Scaled to the size of their pictures: {counted(len(scaled), 'mask')} ({listed(scaled, 2)})."

@@ -71,40 +71,64 @@ def sides_of(source: Source) -> Sides | None:
     named_pictures, named_masks = (
         {f for f in families if _role(f) is x} for x in (_PICTURE_WORDS, _MASK_WORDS)
     )
-    if len(families) < 2 or len(named_masks) == len(families):
+    if len(named_masks) == len(families):
         named_masks = set()
-    homes = {family.folders for family in families}
-    of_masks = named_masks or _by_look(families)
-    if not of_masks and len(homes) == 2 and len({family.folders for family in named_pictures}) == 1:
-        of_masks = set(families) - named_pictures
+    of_pictures, of_masks = _candidates(families, named_pictures, named_masks)
     if not of_masks:
         return None
-    of_pictures = set(families) - of_masks
-    if len({f.folders for f in named_pictures - of_masks}) >= len({f.folders for f in of_masks}):
-        of_pictures &= named_pictures  # Further folders, such as overlays, are neither.
     order = {path: place for place, path in enumerate(source.pictures)}
     pictures, masks = (
-        [file for family in side for file in families[family]] for side in (of_pictures, of_masks)
+        sorted((file for family in side for file in families[family]), key=lambda file: order[file.path])
+        for side in (of_pictures, of_masks)
     )
-    sides = Sides(*(sorted(side, key=lambda file: order[file.path]) for side in (pictures, masks)))
-    looks = [look_of([file.path for file in side]) for side in sides]
-    is_seen = looks[1] is Look.MASK and looks[0] is not Look.MASK
+    sides, homes = Sides(pictures, masks), _homes(families)
+    are_masks_named, are_pictures_named = bool(named_masks), bool(named_pictures & of_pictures)
+    is_seen = _looks_like_masks(masks) and not _looks_like_masks(pictures)
     may_be_classes = not _CLASS_WORDS.isdisjoint(_words(" ".join(sum(homes, ()))))
     is_pair = len(homes) == 2 and not may_be_classes  # As cells/ and masks/.
-    keys = _keys(sides, is_seen, is_pair)
-    is_alike = any(2 * len(set(ours).intersection(theirs)) > len(set(theirs)) for ours, theirs in keys)
-    is_named = bool(named_masks), bool(named_pictures & of_pictures)
-    if sum(is_named) + is_alike + (is_seen and (is_alike or is_named[0])) < 2:
+    is_alike = _are_named_alike(sides, is_seen, is_pair)
+    if are_masks_named + are_pictures_named + is_alike + (is_seen and (is_alike or are_masks_named)) < 2:
         return None
-    is_apart = {f.folders for f in of_masks}.isdisjoint(f.folders for f in of_pictures)
-    is_unmarked = is_apart and not is_named[0] and (may_be_classes or not is_named[1])
-    if is_unmarked and is_seen and source.options(SourceOptions).format is None and source.stored is None:
+    is_marked = are_masks_named or (are_pictures_named and not may_be_classes)
+    if is_seen and not is_marked and _homes(of_masks).isdisjoint(_homes(of_pictures)):
+        _require_a_choice(source, masks[0].path.parent)
+    return sides
+
+
+def _candidates(
+    families: dict[_Family, list[_File]], named_pictures: set[_Family], named_masks: set[_Family]
+) -> tuple[set[_Family], set[_Family]]:
+    """The families that may be the pictures, and those that may be their masks."""
+    of_masks = named_masks or _by_look(families)
+    if not of_masks and len(_homes(families)) == 2 and len(_homes(named_pictures)) == 1:
+        of_masks = set(families) - named_pictures
+    of_pictures = set(families) - of_masks
+    if len(_homes(named_pictures - of_masks)) >= len(_homes(of_masks)):
+        of_pictures &= named_pictures  # Further folders, such as overlays, are neither.
+    return of_pictures, of_masks
+
+
+def _homes(families: Iterable[_Family]) -> set[tuple[str, ...]]:
+    return {family.folders for family in families}
+
+
+def _looks_like_masks(files: list[_File]) -> bool:
+    return look_of([file.path for file in files]) is Look.MASK
+
+
+def _are_named_alike(sides: Sides, may_differ: bool, ignores_folders: bool) -> bool:
+    """Whether most masks have a picture of their name, in any of the ways to compare names."""
+    keys = _keys(sides, may_differ, ignores_folders)
+    return any(2 * len(set(ours).intersection(theirs)) > len(set(theirs)) for ours, theirs in keys)
+
+
+def _require_a_choice(source: Source, folder: Path) -> None:
+    """Drawings in a `folder` of their own, with no word for masks, may as well be a class."""
+    if source.options(SourceOptions).format is None and source.stored is None:
         advice = remedy("If they are, set {}.", setting("format", "masks"), otherwise="If so, name it masks.")
         raise LoaderError(
-            f"{sides.masks[0].path.parent} seems to hold the masks of pictures in another folder. {advice} "
-            f"{_if_classes()}"
+            f"{folder} seems to hold the masks of pictures in another folder. {advice} {if_classes()}"
         )
-    return sides
 
 
 def paired(source: Source) -> Pairs:
@@ -126,7 +150,7 @@ def paired(source: Source) -> Pairs:
         elif lacking:
             raise LoaderError(
                 f"{counted(len(lacking), 'picture has', 'pictures have')} no mask: {listed(lacking, 3)}. A "
-                f"mask is named like its picture, as {sides.masks[0].path} should be. {_if_classes()}"
+                f"mask is named like its picture, as {sides.masks[0].path} should be. {if_classes()}"
             )
         else:
             pairs[part] = [(str(picture.path), str(found[picture].path)) for picture in own]
@@ -142,7 +166,7 @@ def refuse_companions(source: Source) -> None:
     """Unlabelled pictures that come in pairs are more than samples: their names or partners say something."""
     families = _families(source)
     cores = {family: _cores(files) for family, files in families.items()}
-    for folders in {family.folders for family in families}:
+    for folders in _homes(families):
         own = sorted((f for f in families if f.folders == folders), key=lambda family: -len(families[family]))
         for one, other in itertools.combinations(own[:_MOST_ENDINGS], 2):
             if 2 * len(cores[one] & cores[other]) > max(2, len(families[one])):
@@ -154,7 +178,7 @@ def refuse_companions(source: Source) -> None:
                 )
 
 
-def _if_classes() -> str:
+def if_classes() -> str:
     return remedy(
         "If the folders are classes, set {}.",
         setting("format", "images"),
@@ -290,6 +314,6 @@ def _matches(
             if len(several) > 1:
                 raise LoaderError(
                     f"{one[0].path} has several {noun}: {listed([file.path for file in several], 3)}. Keep "
-                    f"one, and leave the others out with ignore_files. {_if_classes()}"
+                    f"one, and leave the others out with ignore_files. {if_classes()}"
                 )
     return {each.pictures[0]: each.masks[0] for each in found}
