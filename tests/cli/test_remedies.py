@@ -63,10 +63,18 @@ def test_an_advised_override_sets_what_was_meant(value, tmp_path, capsys):
     assert capsys.readouterr().err == "error: Followed.\n"
 
 
-def test_a_keyword_without_a_setting_is_placed_in_the_users_file(tmp_path, capsys):
-    (tmp_path / "mine.py").write_text(ADVISING.format(name="loss_function", value="mse"))
+@pytest.mark.parametrize(
+    ("name", "value", "advice"),
+    [
+        ("loss_function", "mse", "loss_function='mse' in mine.py"),
+        ("ignore_files", ["*.xml"], '"ignore_files": ["*.xml"] in the "data" settings of mine.py'),
+        ("split", "random", '"split": "random" in the loader_config of mine.py'),
+    ],
+)
+def test_a_keyword_without_a_setting_is_placed_in_the_users_file(name, value, advice, tmp_path, capsys):
+    (tmp_path / "mine.py").write_text(ADVISING.format(name=name, value=value))
     main([str(tmp_path / "mine.py")])
-    assert capsys.readouterr().err == "error: loss_function='mse' in mine.py\n"
+    assert capsys.readouterr().err == f"error: {advice}\n"
 
 
 def test_what_cannot_be_given_is_not_advised():

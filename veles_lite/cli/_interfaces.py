@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import shlex
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from veles_lite._engine.keywords import keywords_of
 from veles_lite._support.remedies import Interface, Term
 from veles_lite.cli._overrides import flat
 from veles_lite.config import root
@@ -52,10 +54,29 @@ class Overrides(Interface):
     def spell(self, term: Term) -> str | None:
         if option := self._options.spell(term):
             return option
-        paths = [path for path in flat(root.__content__) if path.endswith(f".{term.name}")]
+        settings = flat(root.__content__)
+        paths = [path for path in settings if path.endswith(f".{term.name}")]
         if len(paths) == 1 and not term.is_code:
             return paths[0] if term.value is ... else shlex.quote(f"{paths[0]}={_literal(term.value)}")
-        return None if self._file is None else f"{super().spell(term)} in {self._file.name}"
+        if self._file is None:
+            return None
+        if term.is_code or (place := _dict_for(term.name, settings)) is None:
+            return f"{super().spell(term)} in {self._file.name}"
+        entry = f'"{term.name}"' if term.value is ... else f'"{term.name}": {_literal(term.value)}'
+        return f"{entry} in {place} of {self._file.name}"
+
+
+def _dict_for(name: str, paths: Iterable[str]) -> str | None:
+    """The dict of a workflow file that takes a loader's setting, or None if `name` is no such setting."""
+    from veles_lite.loader import FileLoader
+    from veles_lite.loader.formats.options import declared_options
+
+    if name not in (options := declared_options()):
+        return "the loader_config" if name in keywords_of(FileLoader) else None
+    # A file that groups its reading settings may describe its data with them before it makes a loader.
+    places = [path.split(".") for path in paths]
+    groups = Counter(keys[-2] for keys in places if len(keys) > 3 and keys[-1] in options)
+    return f'the "{groups.most_common(1)[0][0]}" settings' if groups else "the loader_config"
 
 
 def _with_value(option: str, word: str) -> str:
