@@ -52,7 +52,7 @@ def test_a_run_that_failed_and_wrote_nothing_leaves_its_folder_to_the_next(tiny)
 
 
 def test_a_disk_that_is_full_at_the_end(tiny, monkeypatch):
-    def fail(path, value):
+    def fail(path, value, **options):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(results, "write_json", fail)

@@ -85,7 +85,7 @@ def test_a_bare_resume_ends_with_the_same_weights(cli, monkeypatch):
 @pytest.mark.parametrize(
     "line",
     [
-        "root.job.any = [(3, 4), {0: 1.5, 'a.b': {1, 2}}, b'x', float('inf'), 0.1 + 0.2, '1', True]",
+        "root.job.any = [(3, 4), {0: 1.5, 'a.b': {1, 2}}, float('inf'), 0.1 + 0.2, '1', True]",
         "root.job.any = [np.float32(0.1), np.array([[1, 2]], np.uint8)]",
         "root.job.any = pathlib.Path('some/where')",
         "root.job.update({'any': {'a': {'b': 1}}, 'more': 5})",
@@ -135,11 +135,32 @@ def test_the_stored_epochs_yield_to_an_override(showing):
     assert len(showing("root.job.epochs=3", "-w", "run").results["epochs"]) == 3
 
 
-@pytest.mark.parametrize("value", ["[len]", "collections.OrderedDict(a=1)", "np.zeros(20_000)"])
+@pytest.mark.parametrize("value", ["[len]", "collections.OrderedDict(a=1)", "np.zeros(20_000)", "b'key'"])
 def test_an_object_has_to_be_given_again(showing, value):
     first = shown(showing(config(f"root.job.any = {value}"), "--out", "run"))
     assert "root.job.any" in showing("-w", "run").refusal()
     assert shown(showing("config.py", "-w", "run")) == first
+
+
+def test_a_snapshot_keeps_no_path_or_array_that_only_the_users_file_sets(showing):
+    edit('"any": None', '"any": [__import__("numpy").array([31415926])]')
+    edit('"steps": [1]', '"steps": __import__("pathlib").Path("private")')
+    first = shown(showing("--out", "run"))
+    notes = json.dumps(_container.read("run").notes)
+    assert "31415926" not in notes and "private" not in notes
+    assert shown(showing("-w", "run")) == first
+
+
+@pytest.mark.parametrize("words", [[], ["--ensemble", 2]])
+def test_links_in_a_runs_folder_are_not_written_through(showing, words):
+    showing("--out", "run", "--epochs", 1, *words)
+    files = [path for path in Path("run").rglob("*") if path.is_file()]
+    kept = {path.rename(f"mine-{place}"): path for place, path in enumerate(files)}
+    for target, path in kept.items():
+        path.symlink_to(target.absolute())
+    before = [target.read_bytes() for target in kept]
+    assert showing("-w", "run", "--epochs", 2).code == 0
+    assert [target.read_bytes() for target in kept] == before
 
 
 def test_the_data_is_found_from_elsewhere_or_asked_for(showing, cli, monkeypatch):

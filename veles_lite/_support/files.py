@@ -42,10 +42,14 @@ def replacing(path: Path) -> Iterator[Path]:
             temporary.unlink()
 
 
-def write_json(path: Path, value: object) -> None:
-    """Replace `path` with `value` as JSON. NumPy's values become plain ones."""
+def write_json(path: Path, value: object, *, follows_link: bool = True) -> None:
+    """Replace `path` with `value` as JSON. NumPy's values become plain ones.
+
+    A file that the user did not name is written without `follows_link`: its folder may be someone else's.
+    """
     text = json.dumps(value, indent=2, default=lambda item: item.tolist()) + "\n"
-    if path.is_symlink() or (path.exists() and not path.is_file()):  # Such as /dev/stdout, which must stay.
+    is_special = path.is_symlink() or (path.exists() and not path.is_file())
+    if is_special and follows_link:  # Such as /dev/stdout, which must stay.
         path.write_text(text, encoding="utf-8")
         return
     with replacing(path) as temporary:

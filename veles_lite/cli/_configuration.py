@@ -95,10 +95,14 @@ class Configuration:
         """Record `root` as it stands, and the path of ``--data``."""
         now = _fingerprints()
         given = self._anew | {keys for keys, stored in self._stored.values.items() if stored.was_given}
+        given |= {keys for keys in now if now[keys] != self._of_file.get(keys)}
+        # What a user's own file sets is never restored, and may be private.
         self.record.values = {
-            keys: Stored(encode(value), keys in given or now[keys] != self._of_file.get(keys))
+            keys: Stored(encode(value), keys in given)
             for keys, value in leaves(root)
-            if keys != _BACKEND and (keys != DATA_OPTION or data is None)
+            if (keys in given or self._is_bundled)
+            and keys != _BACKEND
+            and (keys != DATA_OPTION or data is None)
         }
         self.record.removed = [keys for keys in self._of_file if not _overlaps(keys, now)]
         if data is not None:
@@ -126,8 +130,8 @@ class Configuration:
         for keys, (text, was_given) in self._stored.values.items():
             if was_given and text is None and not _overlaps(keys, self._anew):
                 raise ConfigError(
-                    f"The run of {self._source} was given {_path(keys)}, which is no plain data and so is "
-                    "not in its snapshot. Repeat the config file or the override that set it."
+                    f"The run of {self._source} was given {_path(keys)}, which is of a kind that its "
+                    "snapshot does not keep. Repeat the config file or the override that set it."
                 )
 
 

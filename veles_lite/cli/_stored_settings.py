@@ -23,7 +23,7 @@ _TYPE_NAMES = ("function", "partial", "ndarray", "PosixPath", "WindowsPath", "Da
 
 
 class Stored(NamedTuple):
-    #: What `encode` gave, or None for a value that cannot be kept.
+    #: What `encode` gave, or None for a value that is not kept.
     text: str | None
     #: Whether it came from a config file or an override, and not from the workflow file.
     was_given: bool
@@ -81,6 +81,8 @@ def encode(value: object) -> str | None:
         return None
     arrays = {name: [tensor.dtype.name, tensor.tolist()] for name, tensor in encoder.tensors.items()}
     text = json.dumps({"value": document, "arrays": arrays})
+    if '"$bytes"' in text:  # Such a setting is most likely a key, and snapshots are passed on.
+        return None
     # An enum or a named tuple would come back as its plain base.
     is_exact = len(text) <= _MOST_CHARACTERS and (isinstance(value, set) or repr(decode(text)) == repr(value))
     return text if is_exact else None

@@ -61,7 +61,7 @@ class Results(Feature):
             self._tell_metrics(results)
             line = f"Test {figure} on {results['samples']['test']:,} samples{weights}"
             self.job.say(line) if self.job.is_part else print(line, flush=True)
-        write_json(self._file, results)
+        write_json(self._file, results, follows_link=False)
         self.job.say(f"The run's files are in {self.job.folder}.")
         if self.arguments.result_file is not None:
             write_json(Path(self.arguments.result_file), results)

@@ -185,7 +185,8 @@ class Series(Feature):
 
     def _update_record(self, fields: dict[str, Any]) -> None:
         if self.job.is_leader:
-            write_json(self._folder / _run_folder.RECORD, record_in(self._folder) | self._record() | fields)
+            record = record_in(self._folder) | self._record() | fields
+            write_json(self._folder / _run_folder.RECORD, record, follows_link=False)
 
     def _train(self, number: int) -> Any:
         """Returns what the run came to. One that is complete already is only tested again."""
@@ -228,7 +229,8 @@ class Series(Feature):
             return
         self.job.say(f"\n{table}")
         print(line, flush=True)
-        for path in filter(None, (self._folder / _run_folder.RESULTS, self.arguments.result_file)):
-            write_json(Path(path), self.job.results)
+        write_json(self._folder / _run_folder.RESULTS, self.job.results, follows_link=False)
+        if self.arguments.result_file is not None:
+            write_json(Path(self.arguments.result_file), self.job.results)
         self._update_record({"finished": True})
         self.job.say(f"The runs are in {self._folder}, which predict and export take as one model.")
