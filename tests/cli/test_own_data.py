@@ -61,7 +61,7 @@ def test_a_tables_model_finds_columns_by_name_and_exports_them(cli, train, flats
     assert cli("predict", "run", "new.csv", "-a", "numpy", "-o", "p.npy").code == 0
     np.testing.assert_array_equal(np.load("p.npy"), expected)
     Path("new.csv").write_text("size;town\n1.200;Rome\n")
-    assert "--decimal ," in cli("predict", "run", "new.csv", "-a", "numpy").refusal()
+    assert "--decimal ','" in cli("predict", "run", "new.csv", "-a", "numpy").refusal()
     answered = cli("predict", "run", "new.csv", "-a", "numpy", "--decimal", ",")
     assert "dear" in answered.out and "row 2, column 'town': training had no category 'Rome'" in answered.err
     assert cli("export", "run", "net.onnx").code == 0

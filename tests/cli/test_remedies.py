@@ -37,6 +37,7 @@ def test_python_reads_keywords_and_code():
         ("header", False),
         ("header", True),
         ("skip_corrupt", True),
+        ("decimal", ","),
         ("label_column", ["net price", "-it's"]),
         ("date_format", "%d/%m/%Y"),
         ("image_size", (48, 64)),

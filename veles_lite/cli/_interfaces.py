@@ -80,8 +80,10 @@ def _dict_for(name: str, paths: Iterable[str]) -> str | None:
 
 
 def _with_value(option: str, word: str) -> str:
+    # A bare decimal mark would pass for the punctuation of its sentence.
+    quoted = f"'{word}'" if word in (".", ",") else shlex.quote(word)
     # Argparse would take a separate word that starts with a dash for another option.
-    return f"{option}{'=' if word.startswith('-') else ' '}{shlex.quote(word)}"
+    return f"{option}{'=' if word.startswith('-') else ' '}{quoted}"
 
 
 def _word(value: object) -> str:
