@@ -63,6 +63,15 @@ def rewrite(snapshot):
     _container.write(snapshot.path, _container.serialise(document))
 
 
+def dated_rows_split_at_random():
+    Path("data").mkdir()
+    rows = (
+        f"{np.datetime64('2020-01-01') + day},{day * 7 % 11},{'ab'[day * day % 7 % 2]}" for day in range(90)
+    )
+    Path("data/train.csv").write_text("\n".join(["day,x,label", *rows]))
+    write_workflow("showing.py", SHOWING.replace('"data.npz"', '"data", "split": "random"'))
+
+
 def stopped(cli, monkeypatch, step, *words):
     with monkeypatch.context() as patch:
         patch.setenv("STOP_AT", str(step))
@@ -232,12 +241,7 @@ def test_an_unfinished_series_is_no_model_and_goes_on_as_stored(cli, monkeypatch
 
 @pytest.mark.parametrize(("option", "key"), [("--folds", "folds"), ("--ensemble", "members")])
 def test_the_rest_of_an_older_series_reads_and_splits_as_its_first_run(cli, option, key):
-    Path("data").mkdir()
-    rows = (
-        f"{np.datetime64('2020-01-01') + day},{day * 7 % 11},{'ab'[day * day % 7 % 2]}" for day in range(90)
-    )
-    Path("data/train.csv").write_text("\n".join(["day,x,label", *rows]))
-    write_workflow("showing.py", SHOWING.replace('"data.npz"', '"data", "split": "random"'))
+    dated_rows_split_at_random()
     assert cli("showing.py", option, 2, "--out", "run").code == 0
     straight = json.loads(Path("run/results.json").read_text())[key]
 
@@ -257,6 +261,16 @@ def test_the_rest_of_an_older_series_reads_and_splits_as_its_first_run(cli, opti
         resumed = json.loads(Path("run/results.json").read_text())[key]
         assert [run["weights_sha256"] for run in resumed] == [run["weights_sha256"] for run in straight]
         assert cli("predict", "run", "data/train.csv").code == 0
+
+
+def test_a_run_does_not_go_on_with_another_split(cli):
+    dated_rows_split_at_random()
+    edit('"random"', '"time"')
+    assert cli("showing.py", "--epochs", 1, "--out", "run").code == 0
+    edit('"time"', "None")  # Another setting, which gives the same split.
+    assert cli("showing.py", "-w", "run", "--epochs", 2).code == 0
+    edit('"split": None', '"split": "random"')
+    assert "would now be held out" in cli("showing.py", "-w", "run", "--epochs", 3).refusal()
 
 
 def test_a_series_that_was_taken_up_again_or_lost_a_member_is_refused(cli, monkeypatch):

@@ -15,7 +15,7 @@ from veles_lite import prng
 from veles_lite._engine.finding import first, keyed_units
 from veles_lite.backends import Device
 from veles_lite.error import UserError
-from veles_lite.loader import TRAIN, VALID, FullBatchLoader, Loader
+from veles_lite.loader import TEST, TRAIN, VALID, FullBatchLoader, Loader
 from veles_lite.loader._stored_run import StoredRun, resuming
 from veles_lite.loader.formats.base import stored_reader
 from veles_lite.net._protocol import declared
@@ -169,9 +169,23 @@ def _faults_of_data(workflow: Workflow, snapshot: Snapshot, test_only: bool) -> 
     for name, what in (("sample_shape", "samples have the shape"), ("class_names", "classes are")):
         if own[name] != stored[name]:
             yield f"its {what} {stored[name]!s:.200}, and those of the data {own[name]!s:.200}"
-    for part, name in () if test_only else ((TRAIN, "training"), (VALID, "validation")):
+    if test_only:
+        return
+    for part, name in ((TRAIN, "training"), (VALID, "validation")):
         if (mine := own["class_lengths"][part]) != (theirs := stored["class_lengths"][part]):
             yield f"its run had {theirs:,} {name} samples, and the data has {mine:,}"
+    if own["class_lengths"][VALID:] == stored["class_lengths"][VALID:] and _is_split_anew(own, stored):
+        yield (
+            "its run was trained on samples that would now be held out. Keep the settings of its split, "
+            "or begin a new run"
+        )
+
+
+def _is_split_anew(own: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
+    mine, theirs = own.get("sets"), stored.get("sets")
+    if mine is None or theirs is None or own["split_settings"] == stored["split_settings"]:
+        return False
+    return not np.array_equal(mine[mine != TEST], theirs[theirs != TEST])
 
 
 def _faults_of_layers(workflow: Workflow, units: Mapping[str, Any], snapshot: Snapshot) -> Iterator[str]:
