@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(request.code, int):
             return request.code
         raise
-    except UserError as error:  # From a file that defines options.
+    except UserError as error:  # A file that defines options has failed to load.
         return _refuse(error, str(error))
     except KeyboardInterrupt:
         say("Interrupted.")

@@ -136,12 +136,12 @@ class Configuration:
 
 
 def _fingerprints() -> dict[Keys, str]:
-    """Text for each setting, by which a change shows, also one within a list."""
+    """Return a text for each setting that changes whenever it does, even within a list."""
     return {keys: encode(value) or describe(value) for keys, value in leaves(defaults(root))}
 
 
 def _group(keys: Keys) -> Config:
-    """The node that `keys` lead to, which replaces any plain value on the way."""
+    """Return the node that `keys` lead to, and make it if need be, in place of any plain value."""
     node = root
     for name in keys:
         if not isinstance(vars(node).get(name), Config):

@@ -67,7 +67,7 @@ class Overrides(Interface):
 
 
 def _dict_for(name: str, paths: Iterable[str]) -> str | None:
-    """The dict of a workflow file that takes a loader's setting, or None if `name` is no such setting."""
+    """Name the dict of a workflow file that takes the setting `name`, if that is a loader's."""
     from veles_lite.loader import FileLoader
     from veles_lite.loader.formats.options import declared_options
 

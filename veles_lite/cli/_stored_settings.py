@@ -113,7 +113,7 @@ def _keys(names: list[str]) -> Keys:
 
 
 def _from_text(settings: Mapping[str, str], present: Config) -> StoredSettings:
-    """Such notes do not tell what was given, so whatever differs from the workflow file counts as given."""
+    """Read settings that were stored only as text. What differs from the workflow file counts as given."""
     tree: dict[str, Any] = {}
     for path, text in settings.items():
         *groups, name = path.split(".")[1:]
@@ -140,7 +140,7 @@ def _differences(tree: Mapping[str, Any], node: Config, keys: list[str]) -> Iter
 
 
 def _typed_like(own: Any, value: Any) -> Any:
-    """JSON made lists of tuples, and text of the numbers that were keys."""
+    """Give `value` the types of `own`, since JSON turned tuples into lists and number keys into text."""
     if isinstance(value, dict):
         known = own if isinstance(own, dict) else {}
         keys = [int(key) if key.isdecimal() and key not in known else key for key in value]

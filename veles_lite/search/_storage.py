@@ -15,7 +15,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from veles_lite.error import ConfigError, UserError
 
-#: A trial whose worker has been silent for the second of these counts as killed.
+#: A trial counts as killed once its worker has sent no heartbeat for the grace period.
 _HEARTBEAT_SECONDS, _GRACE_SECONDS = 10, 60
 _OPENING_ATTEMPTS = 4
 _REMEDY = "If its disk is full, make room. The same command then goes on with the study."

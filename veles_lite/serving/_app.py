@@ -167,7 +167,7 @@ def _whole_reply(handle: Handler, exchange: Exchange, body: bytes) -> tuple[Resp
 
 
 async def _send(head: Response, pieces: list[bytes], send: Send) -> None:
-    """A little at a time, or the connection's buffer would keep a slow client's reply beyond the budget."""
+    """Send a little at a time, or the connection would buffer a slow client's reply beyond the budget."""
     await send({"type": "http.response.start", "status": head.status_code, "headers": head.raw_headers})
     if sum(map(len, pieces)) <= _BYTES_PER_WRITE:
         await send({"type": "http.response.body", "body": b"".join(pieces)})

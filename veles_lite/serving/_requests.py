@@ -108,7 +108,7 @@ class Exchange:
             raise BadFormatError(f"The body is not valid JSON: {error}.") from None
 
     def sequences_or_numbers(self, values: Any, who: str) -> Any:
-        """A list of ndarrays, if they are sequences that differ in length."""
+        """Return `values` as an array, or as a list of arrays if they are sequences of several lengths."""
         is_nested = isinstance(values, list) and all(isinstance(item, list) for item in values)
         if is_nested and is_padded(self.model._preprocessing.reader):
             items = [numbers(item, who) for item in values]
@@ -122,7 +122,8 @@ class Exchange:
             raise BadFormatError(f"{who} must be numbers, not {given.dtype}.")
         if isinstance(given, np.ndarray) and given.shape[:1] == (0,):
             self.limits.check_samples(0)
-        if (form := model._preprocessing.reader.form) is not None:  # Before padding makes them larger.
+        if (form := model._preprocessing.reader.form) is not None:
+            # Sequences are counted before padding makes them larger.
             self.limits.check_samples(count := length_hint(as_batch(given, form, model.sample_shape), 1))
             need = _BYTES_TO_CONVERT * count * math.prod(model.sample_shape)
         else:
@@ -136,7 +137,7 @@ class Exchange:
             return samples.astype(intake.dtype, copy=False)
 
     def compute(self, samples: Sequence[np.ndarray] | np.ndarray, first: int = 0) -> np.ndarray:
-        """The answers, for which the caller has set memory aside. `first` is the first sample's number."""
+        """Return the answers, for which the caller has set memory aside. Samples count from `first`."""
         answers = self._batches.submit(samples).result()
         if not (is_finite := np.isfinite(answers).reshape(len(answers), -1).all(1)).all():
             raise BadFormatError(
@@ -145,7 +146,7 @@ class Exchange:
         return answers
 
     def tensors(self, given: np.ndarray | list[np.ndarray], as_text: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The samples in `given`, and all that `Model.predict` would answer. Both are held to the end."""
+        """Return the samples in `given` and their answers. Both are held until the request ends."""
         model, as_source_takes = self.model, None
         if isinstance(given, np.ndarray) and model._is_in_their_layout(given):
             self.limits.check_samples(len(given))

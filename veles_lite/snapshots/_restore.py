@@ -59,7 +59,7 @@ def resuming_data(snapshot: Snapshot) -> Iterator[StoredRun | None]:
 
 
 def stored_run_of(snapshot: Snapshot) -> StoredRun | None:
-    """How the run of `snapshot` read and split its data, if it had a loader."""
+    """Return how the run of `snapshot` read and split its data, if it had a loader."""
     with snapshot.trusting():
         data, known = snapshot.data, snapshot.net and snapshot.net["preprocessing"]
         if data is None or not known:
@@ -109,9 +109,8 @@ def restore(workflow: Workflow, snapshot: Snapshot, test_only: bool = False) -> 
             _faults_of_layers(workflow, units, snapshot),
             _faults_of_units(units, before, snapshot),
         )
-        refuse(
-            snapshot, list(itertools.islice(faults, _MOST_FAULTS_TOLD)), _advice(workflow, units, snapshot)
-        )
+        if told := list(itertools.islice(faults, _MOST_FAULTS_TOLD)):
+            refuse(snapshot, told, _advice(workflow, units, snapshot))
     try:
         for key in (key for key in units if key in stored):
             if test_only and isinstance(units[key], Loader):

@@ -15,7 +15,7 @@ _ARRANGED = ("inputs", "outputs", "arrays")
 
 
 def describe_source(net: Net) -> dict[str, Any] | None:
-    """Of the layers that the net still has."""
+    """Describe how an imported net maps to its source, for the layers that it still has."""
     if not (source := net._source).inputs:
         return None
     names = {*net.inputs, *(node.name for node in net.nodes)}

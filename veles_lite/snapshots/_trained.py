@@ -44,7 +44,7 @@ class Trained(NamedTuple):
 
     @property
     def signature(self) -> Signature:
-        """That of the net, without its preprocessing."""
+        """The net's own signature, which leaves out the preprocessing."""
         return (self.imported or self.lowered.net).signature
 
     def for_tensors(self) -> Trained:
@@ -97,11 +97,13 @@ def revive(snapshot: Snapshot, device: Device, batch_size: int, workflow: Workfl
         _ends(list(stored["inputs"]), lowered.inputs, "samples"),
         _ends(outputs, lowered.outputs, "outputs"),
     )
-    return Trained(lowered, preprocessing or _none(samples), *ends, preprocessing is None, imported)
+    return Trained(
+        lowered, preprocessing or _no_preprocessing(samples), *ends, preprocessing is None, imported
+    )
 
 
 def stored_preprocessing(snapshot: Snapshot) -> Preprocessing | None:
-    """That of the run in which the net was trained, if that had a loader."""
+    """Return the preprocessing of the run in which the net was trained, if that had a loader."""
     stored = snapshot.require_net()
     with snapshot.trusting():
         if (known := stored["preprocessing"]) is None:
@@ -124,12 +126,11 @@ def _with_main_output(net: Net) -> Net:
 def _bare(lowered: Lowered, net: Net) -> Trained:
     ends = net._inputs_as_in_source(), net._outputs_as_in_source()
     inputs, outputs = ([end for end, _ in each] for each in ends)
-    preprocessing = _none(next(iter(net.inputs.values())), net.signature.input.refusal)
+    preprocessing = _no_preprocessing(next(iter(net.inputs.values())), net.signature.input.refusal)
     return Trained(lowered, preprocessing, inputs, outputs, True, net)
 
 
-def _none(samples: Value, refusal: str | None = None) -> Preprocessing:
-    """The preprocessing that does nothing."""
+def _no_preprocessing(samples: Value, refusal: str | None = None) -> Preprocessing:
     shape, dtype = samples.sample_shape, samples.dtype.name
     return Preprocessing(shape, dtype, shape, ArrayFormat(), [], "values", dtype=dtype, refusal=refusal)
 

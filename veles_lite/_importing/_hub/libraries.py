@@ -58,7 +58,7 @@ def read_with_library(repository: Repository, config: Mapping[str, Any], example
 
 
 def _require_known(library: Any, config: Mapping[str, Any], label: str) -> None:
-    """Before the weights are downloaded."""
+    """Refuse a model that its library lacks, before the weights are downloaded."""
     if "architecture" in config:
         if not library.is_model(name := str(config["architecture"])):
             raise BadFormatError(f"{label} is a {name!r:.100}, which timm {library.__version__} lacks.")
@@ -116,7 +116,7 @@ def _for_other_size(model: Any, size: Any) -> dict[str, bool]:
 
 
 def _harmless(settings: Any, label: str) -> Any:
-    """`settings` without anything, at any depth, that could make a library fetch or open something."""
+    """Return `settings` without anything, at any depth, that could make a library fetch or open a file."""
     if isinstance(settings, list):
         return [_harmless(item, label) for item in settings]
     if not isinstance(settings, Mapping):
