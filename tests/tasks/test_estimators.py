@@ -184,3 +184,14 @@ def test_advice_names_the_estimators_own_parameters():
     with Regressor()._as_an_estimator():
         assert remedy("{}", setting("loss_function", "l1")) == "loss='l1'"
         assert remedy("{}", setting("ignore_columns", ["id"])) == ""
+
+
+def test_partial_fit_learns_from_a_column_that_is_empty_in_the_first_batch(rng):
+    import pandas as pd
+
+    frame = pd.DataFrame({"late": rng.normal(size=300), "kind": rng.choice(["a", "b"], 300)})
+    y = frame["late"].to_numpy() > 0
+    model = Classifier(device="numpy").partial_fit(frame[:30].assign(late=np.nan), y[:30], classes=[0, 1])
+    for _ in range(5):
+        model.partial_fit(frame, y)
+    assert model.score(frame, y) > 0.9

@@ -135,6 +135,8 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         is_first = not self.__sklearn_is_fitted__()
         with self._as_an_estimator():
             net = _pretrained.pretrained(self.layers) if is_first else None
+            if is_first and is_partial and is_frame(X):
+                X = _frames.with_empty_columns_at_0(X)
             samples = self._new_samples(X, net) if is_first else self._further_samples(X)
             problem = self._problem(y, is_first, net)
             check_consistent_length(samples, problem.answers, groups)

@@ -23,6 +23,13 @@ def constant_texts(frame: Any) -> list[int]:
     return [n for n, each in enumerate(columns) if each.dtype.kind in "OUb" and len(set(map(str, each))) == 1]
 
 
+def with_empty_columns_at_0(frame: Any) -> Any:
+    """Return a pandas frame whose empty columns of numbers hold 0, so that later batches can fill them."""
+    columns = {name: np.asarray(frame[name]) for name in frame.columns}
+    empty = [name for name, each in columns.items() if each.dtype.kind == "f" and np.isnan(each).all()]
+    return frame.fillna(dict.fromkeys(empty, 0)) if empty and hasattr(frame, "fillna") else frame
+
+
 def medians_of(rows: np.ndarray) -> np.ndarray:
     """Return the median of each column without its gaps, or 0 for a column that has nothing else."""
     known = (column[~np.isnan(column)] for column in rows.T)

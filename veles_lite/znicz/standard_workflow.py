@@ -12,16 +12,17 @@ from veles_lite.accelerated_units import AcceleratedWorkflow
 from veles_lite.backends import Device, device_from
 from veles_lite.error import BadFormatError, ConfigError, GraphError, LoaderError, MissingAttributeError
 from veles_lite.loader import TEST, loader_class
+from veles_lite.loader.formats.options import IMPLIED
 from veles_lite.net import Net
 from veles_lite.net._backward import differentiate
 from veles_lite.net._layer_list import INPUT, as_dict, node_of, resolve_layers
 from veles_lite.net._lowering import GradientUnits, Plan, link_in_turn, make_forwards
-from veles_lite.net._state import give_state
+from veles_lite.net._state import give_state, offer_state
 from veles_lite.plumbing import Repeater
 from veles_lite.tasks import task_named
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._training import heads, objective
+from veles_lite.znicz._training import heads, objective, own_inputs
 from veles_lite.znicz._training.checks import (
     check_gd_config,
     check_sample_shape,
@@ -31,7 +32,7 @@ from veles_lite.znicz._training.checks import (
 )
 from veles_lite.znicz._training.keeping import Keeping
 from veles_lite.znicz._training.live_net import net_of
-from veles_lite.znicz._training.resumed_net import stored_in_place_of
+from veles_lite.znicz._training.resumed_net import have_same_layers, stored_net_for, with_stored_inputs
 from veles_lite.znicz._training.signatures import as_trained
 from veles_lite.znicz._training.sparing import Sparing
 from veles_lite.znicz.best_weights import BestWeights, Tester
@@ -139,6 +140,9 @@ class StandardWorkflow(AcceleratedWorkflow):
                 loader_config["targets"] = objective.targets_for(evaluator_class, targets)
             if "ignore_label" in evaluator_config and "ignore_label" in keywords_of(cls):
                 loader_config.setdefault("ignore_label", evaluator_config.pop("ignore_label"))
+            is_per_pixel = task_named(evaluator_class.TARGETS).PER_PIXEL
+            if self._given_net is not None and IMPLIED in keywords_of(cls) and not is_per_pixel:
+                loader_config.setdefault(IMPLIED, own_inputs.reading_for(self._given_net))
             self.loader = make(cls, "loader", loader_config)
         elif loader_config:
             raise ConfigError("loader_factory makes the loader, so loader_config would have no effect.")
@@ -201,7 +205,8 @@ class StandardWorkflow(AcceleratedWorkflow):
                 self._take_layers(fitting)
             activation = self.evaluator._activation
             self.layers = heads.fitted_to_loss(self.layers, self._given_net, under_softmax, activation)
-            if self._given_net._source.inputs and (stored := stored_in_place_of(self._listed_net())):
+            stored = stored_net_for(self._given_net)
+            if stored is not None and not have_same_layers(stored, self._listed_net()):
                 self.warning("The model gives other layers than the stored run has. The run keeps its own.")
                 self._take_layers(stored)
         check_softmax(self.layers, under_softmax)
@@ -281,6 +286,7 @@ class StandardWorkflow(AcceleratedWorkflow):
             self._make_layers = None
             self.create_workflow()
         self._initialize_units([self.loader], kwargs)
+        self._follow_signature()
         size = self._fit_to_targets()
         self._keeping.prepare(self, [*self.forwards, *(self._backward.units if self._backward else ())])
         self._initialize_forwards(kwargs)
@@ -318,10 +324,22 @@ class StandardWorkflow(AcceleratedWorkflow):
 
     def _take_layers(self, layers: Any) -> None:
         if isinstance(layers, Net):
-            self._given_net, layers = layers_to_train(layers)
+            self._given_net, layers = layers_to_train(with_stored_inputs(layers))
         self.layers = resolve_layers(layers)
         if self._keeping.keep is None:
             self._keeping.keep = "all" if self._given_net is None else "needed"
+
+    def _follow_signature(self) -> None:
+        """Give the net the pixels that it knows, and match its classes with the loader's by name."""
+        if self._given_net is None:
+            return
+        net = self._given_net = with_stored_inputs(self._given_net)
+        own_inputs.normalize_for(net, self.loader)
+        if not self._has_given_state:
+            self._given_net = own_inputs.with_classes_in_order(net, getattr(self.loader, "class_names", None))
+            if self._given_net is not net:
+                for node in self._given_net.nodes:
+                    offer_state(self._forwards_by_name[node.name], node.state or {})
 
     def _fit_to_targets(self) -> Any:
         """Returns the size that the net's output must have."""

@@ -10,8 +10,9 @@ from veles_lite._support.remedies import remedy, setting
 from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError
 from veles_lite.loader import Loader
+from veles_lite.loader._stored_run import stored_run
 from veles_lite.net import Net
-from veles_lite.tasks import Classes, Numbers, Task, task_named
+from veles_lite.tasks import Classes, Numbers, Tags, Task, task_named
 from veles_lite.znicz import evaluator
 from veles_lite.znicz._training import heads
 from veles_lite.znicz._training.evaluator_base import EvaluatorBase
@@ -24,11 +25,15 @@ _EVALUATORS: dict[str, type[EvaluatorBase]] = {
     "l1": evaluator.EvaluatorL1,
     "huber": evaluator.EvaluatorHuber,
 }
+#: The tasks of the nets whose outputs look like the logits of classes, and are said to be something else.
+_TASKS_BY_MEANING: dict[str | None, type[Task]] = {"independent_logits": Tags, "numbers": Numbers}
 
 
 def likely_loss(targets: str | None, net: Net | None, layers: list[heads.Listed]) -> Any:
     if targets is not None:
         return task_named(targets).LOSS
+    if net is not None and (task := _TASKS_BY_MEANING.get(net.signature.output.meaning)) is not None:
+        return (task if (run := stored_run()) is None else task_named(run.targets)).LOSS
     if net is not None and heads.may_give_logits(net):
         return "softmax"
     return "softmax" if not layers or heads.is_softmax(layers[-1]) else "mse"
