@@ -93,3 +93,12 @@ def test_a_resumed_run_keeps_its_layers_and_its_pixels(files, tmp_path, caplog):
         np.testing.assert_array_equal(load_model(workflow, device="numpy").predict(files), expected)
         save_snapshot(workflow, path)
     assert "The run keeps its own" in caplog.text
+
+
+def test_a_run_that_took_probabilities_for_logits_goes_on_so(files, tmp_path):
+    net = imported(torch.nn.Softmax(1), torch.nn.Hardtanh(1e-3, 1), taken={}, meaning="logits")
+    earlier = workflow_of(net, data_path=tmp_path / "data", image_size=6)
+    earlier.run()
+    save_snapshot(earlier, path := tmp_path / "run.safetensors")
+    resume(workflow := workflow_of(import_model(path), data_path=tmp_path / "data", image_size=6), path)
+    assert [unit.name for unit in workflow.forwards] == [unit.name for unit in earlier.forwards]

@@ -195,3 +195,15 @@ def test_partial_fit_learns_from_a_column_that_is_empty_in_the_first_batch(rng):
     for _ in range(5):
         model.partial_fit(frame, y)
     assert model.score(frame, y) > 0.9
+
+
+def test_a_net_of_doubles_keeps_its_digits(rng):
+    from veles_lite.config import root
+    from veles_lite.net import Net
+
+    net = Net.from_layers([{"type": "all2all", "output_sample_shape": 1}], (2,), dtype="float64")
+    x = 1.7e9 + rng.random((20, 2))
+    y = net.run(x, device="numpy")[:, 0]
+    model = Regressor(net, learning_rate=0, epochs=1, device="numpy").fit(x, y).partial_fit(x, y)
+    np.testing.assert_allclose(model.predict(x), y, atol=1e-3, rtol=0)
+    assert root.common.engine.precision_type == "float"

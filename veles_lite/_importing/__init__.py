@@ -16,7 +16,8 @@ from veles_lite.snapshots._sources import snapshot_of
 from veles_lite.snapshots._stored_net import missing_types, stored_net
 from veles_lite.snapshots._trained import stored_preprocessing
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._training.heads import without_softmax
+from veles_lite.znicz._common.softmax import APPENDED
+from veles_lite.znicz._training.heads import LOGITS, without_softmax
 from veles_lite.znicz._training.live_net import net_of
 from veles_lite.znicz._training.signatures import as_trained
 
@@ -67,8 +68,13 @@ def _read(source: Any) -> Net:
         raise SnapshotError(
             f"{snapshot.path} has the layer types {missing}: import the module that defines them."
         )
-    net, preprocessing = without_softmax(stored_net(snapshot)), stored_preprocessing(snapshot)
+    whole, preprocessing = stored_net(snapshot), stored_preprocessing(snapshot)
+    net = without_softmax(whole)
     if preprocessing is None and snapshot.data is None:
         return net
     with snapshot.trusting():
-        return as_trained(net, preprocessing)
+        net = as_trained(net, preprocessing)
+    if APPENDED in whole and LOGITS not in whole and net.signature.output.is_probability:
+        # An earlier release took the net's own probabilities for logits, and so it has learnt them as such.
+        return net._with_signature(net.signature.with_output(meaning="logits"))
+    return net

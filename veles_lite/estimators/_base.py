@@ -151,7 +151,11 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
                 is_given = isinstance(seed, int | np.integer)
                 self._seed = int(seed) if is_given else check_random_state(seed).randint(2**31)
                 self.history_: list[dict[str, Any]] = []
-            with prng._seeded(self._seed + len(self.history_)), np.errstate(over="ignore", invalid="ignore"):
+            with (
+                prng._seeded(self._seed + len(self.history_)),
+                np.errstate(over="ignore", invalid="ignore"),
+                _pretrained.in_precision_of(self.layers, device_from(self.device)),
+            ):
                 workflow = self._workflow(arrays, problem, net, is_partial)
                 try:
                     self._train(workflow, is_first)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from veles_lite.backends import Device
+from veles_lite.config import root
 from veles_lite.error import ConfigError
 from veles_lite.loader import TRAIN, FullBatchLoader
 from veles_lite.loader.formats.sequences.form import LAYOUTS
@@ -32,6 +35,20 @@ def pretrained(layers: Any) -> Net | None:
     if len(layers.outputs) == 1:
         return layers
     return drop_unused(layers._changed(outputs=[layers.signature.output.layer]))
+
+
+@contextlib.contextmanager
+def in_precision_of(layers: Any, device: Device) -> Iterator[None]:
+    """Within this, workflows compute in float64 if `layers` is a net that does, and the device can."""
+    if not (isinstance(layers, Net) and layers.dtype == np.float64 and getattr(device, "has_float64", True)):
+        yield
+        return
+    engine = root.common.engine
+    before, engine.precision_type = engine.precision_type, "double"
+    try:
+        yield
+    finally:
+        engine.precision_type = before
 
 
 def layout_for(taken: Input, samples: Any) -> str | None:

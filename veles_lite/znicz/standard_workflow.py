@@ -336,6 +336,9 @@ class StandardWorkflow(AcceleratedWorkflow):
         net = self._given_net = with_stored_inputs(self._given_net)
         own_inputs.normalize_for(net, self.loader)
         if not self._has_given_state:
+            if net.dtype.itemsize > (dtype := self.loader.minibatch_data.dtype).itemsize:
+                advice = 'To keep its digits, set root.common.engine.precision_type to "double".'
+                self.warning("The net computes in %s, and is trained in %s. %s", net.dtype, dtype, advice)
             self._given_net = own_inputs.with_classes_in_order(net, getattr(self.loader, "class_names", None))
             if self._given_net is not net:
                 for node in self._given_net.nodes:

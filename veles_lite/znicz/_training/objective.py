@@ -99,7 +99,11 @@ def require_logits(unit: EvaluatorBase, last: Any, size: Any) -> None:
             f"{function.removeprefix('activation_')} of {last.name!r}."
         )
     if unit._kind.PER_PIXEL and size is not None and last.output.shape[1:] != size:
+        advice = ""
+        if size[-1] == 2 and last.output.shape[1:] == (*size[:-1], 1):
+            advice = remedy(" For one score of yes or no, set {}.", setting("loss_function", "binary"))
         raise ConfigError(
             f"The masks are {' x '.join(map(str, size[:-1]))} and have {size[-1]} classes, so the net must "
             f"give {size} for each sample, and its last layer {last.name!r} gives {last.output.shape[1:]}."
+            f"{advice}"
         )

@@ -33,15 +33,16 @@ def normalize_for(net: Net, loader: Any) -> None:
     is_open = loader.normalization_type == loader._reader_.normalization == "auto"
     if not is_open or any(isinstance(step, Normalize) for step in loader.pipeline):
         return
-    *steps, last = loader._operations_ or [None]
-    if not isinstance(last, Normalize) or np.size(taken.mean) not in (1, loader.sample_shape[-1]):
+    if not loader._operations_ or not isinstance(last := loader._operations_[-1], Normalize):
         return
+    if np.array(taken.mean).size not in (1, loader.minibatch_data.shape[-1]):
+        return  # The first layer will refuse such samples, and name their shape.
     normalizer = Normalize(taken.mean, taken.std, last.dtype)
     if taken.channel_order == "BGR":  # That is work for the host, so the samples have to be placed anew.
         loader.pipeline += [ReverseChannels(), normalizer]
         loader.initialize(device=loader.device)
     else:
-        loader._operations_[:] = [*steps, normalizer]
+        loader._operations_[-1] = normalizer
         loader._connect()
 
 
