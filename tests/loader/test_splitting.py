@@ -203,6 +203,13 @@ def test_a_resumed_run_has_the_stored_split(tmp_path, is_initialized):
     )
 
 
+def test_a_resumed_run_does_not_claim_a_split_that_it_lacks(tmp_path):
+    arrays = pictures(60, (6, 6, 2))
+    with resuming_data(saved(new_run(epochs=1, arrays=arrays), tmp_path / "a.safetensors")):
+        _, facts, doubts = sets(arrays | {"groups_train": np.arange(60) // 6}, validation_ratio=0.2)
+    assert "groups" not in facts and "stay split as in the stored run" in doubts[0]
+
+
 def test_a_run_without_a_stored_split_goes_on_at_random(tmp_path, rng, monkeypatch):
     arrays = windows(rng, 20, 72, 12)[0]
     arrays = {name: np.concatenate([array, array[:40]]) for name, array in arrays.items()}
@@ -217,7 +224,7 @@ def test_a_run_without_a_stored_split_goes_on_at_random(tmp_path, rng, monkeypat
     assert members[VALID].tolist() == first.loader._schedule_.members[VALID].tolist() and not len(
         members[TEST]
     )
-    assert "was split at random, and goes on so" in doubts[-1] and "windows" not in facts
+    assert "stay split as in the stored run" in doubts[-1] and "windows" not in facts
 
 
 def test_recordings_of_one_class_each_that_are_cut_in_time_are_a_doubt(rng):

@@ -56,7 +56,11 @@ class Examination:
             find_copies(split, self._samples, self.digests, findings)
         reasons = Findings(doubts=findings.doubts)
         chosen = choose(split, self._asked, groups, dates, self._windows(split), reasons)
-        if stored and (as_before := history.as_stored(chosen, split, self._asked, stored, findings)):
+        if stored and (as_before := history.as_stored(chosen, split, self._asked, stored)):
+            if chosen.keys is None and chosen.times is None:
+                findings.say("The samples stay split as in the stored run.")
+            else:
+                findings.doubt("The samples stay split as in the stored run. A new run would be stricter.")
             return as_before
         findings.facts += reasons.facts
         if self._earlier is not None:

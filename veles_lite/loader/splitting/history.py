@@ -28,21 +28,15 @@ def with_its_sets(split: Split, stored: StoredRun) -> Split:
     return dataclasses.replace(split, skips_given_validation=is_unused)
 
 
-def as_stored(
-    chosen: Split, with_copies: Split, asked: str | None, stored: StoredRun, findings: Findings
-) -> Split | None:
+def as_stored(chosen: Split, with_copies: Split, asked: str | None, stored: StoredRun) -> Split | None:
     """The stored run's split, or None if that is as `chosen`. `with_copies` keeps only copies together."""
-    if stored.sets is not None:
-        if stored.split_settings == settings_of(chosen, asked):
-            chosen.stored_sets = stored.sets
+    if stored.sets is None:  # Such a run was split at random.
+        earlier = with_copies if stored.copies_together else dataclasses.replace(with_copies, keys=None)
+    elif stored.split_settings == settings_of(chosen, asked):
+        earlier = dataclasses.replace(with_copies, stored_sets=stored.sets)
+    else:
         return None
-    earlier = with_copies if stored.copies_together else dataclasses.replace(with_copies, keys=None)
-    if all(map(np.array_equal, earlier.members(), chosen.members())):
-        return None
-    findings.doubt(
-        "The stored run was split at random, and goes on so. A new run would validate more strictly."
-    )
-    return earlier
+    return None if all(map(np.array_equal, earlier.members(), chosen.members())) else earlier
 
 
 def short_digests(digests: np.ndarray) -> np.ndarray:
