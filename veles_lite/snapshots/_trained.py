@@ -127,6 +127,8 @@ def _bare(lowered: Lowered, net: Net) -> Trained:
     ends = net._inputs_as_in_source(), net._outputs_as_in_source()
     inputs, outputs = ([end for end, _ in each] for each in ends)
     preprocessing = _no_preprocessing(next(iter(net.inputs.values())), net.signature.input.refusal)
+    if net.signature.input.layout == "NCHW":  # A file may then have the channels first, as the source does.
+        preprocessing = dataclasses.replace(preprocessing, reader=ArrayFormat(layout="NCHW"))
     return Trained(lowered, preprocessing, inputs, outputs, True, net)
 
 

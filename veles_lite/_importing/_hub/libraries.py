@@ -80,6 +80,8 @@ def _timm_model(
     model = timm.models.model_entrypoint(config["architecture"].partition(".")[0])(
         pretrained=False, pretrained_cfg_overlay=overlay, **settings
     )
+    # transformers saves a model of timm as a part of its wrapper.
+    tensors = {name.removeprefix("timm_model."): x for name, x in tensors.items()}
     missing, spare = model.load_state_dict(tensors, strict=False)
     _require_fit(label, missing, spare)
     if size and list(size) != own_size and hasattr(model, "set_input_size"):
