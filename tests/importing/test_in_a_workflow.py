@@ -6,6 +6,7 @@ from PIL import Image
 
 from tests.support import device_for
 from veles_lite import import_model, load_model
+from veles_lite.estimators import Classifier
 from veles_lite.sizing import Sizing
 from veles_lite.snapshots import SnapshotError, resume, save_snapshot
 from veles_lite.snapshots._container import read
@@ -102,3 +103,12 @@ def test_a_run_that_took_probabilities_for_logits_goes_on_so(files, tmp_path):
     save_snapshot(earlier, path := tmp_path / "run.safetensors")
     resume(workflow := workflow_of(import_model(path), data_path=tmp_path / "data", image_size=6), path)
     assert [unit.name for unit in workflow.forwards] == [unit.name for unit in earlier.forwards]
+
+
+def test_a_net_that_learnt_from_arrays_still_reads_files_as_its_source_does(files):
+    source = load_model(net := imported(meaning="logits", class_names=NAMES), device="numpy")
+    x, y = source.read(files)[1], [file.parent.name for file in files]
+    fitted = Classifier(net, epochs=1, learning_rate=0, device="numpy").fit(x, y)
+    workflow = workflow_of(net, loader_name="arrays", arrays={"x_train": x, "y_train": y})
+    for model in (fitted.model_, load_model(workflow, device="numpy")):
+        assert np.array_equal(model.read(files)[1], x)

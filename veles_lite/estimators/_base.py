@@ -20,6 +20,7 @@ from veles_lite.backends import device_from
 from veles_lite.error import UserError
 from veles_lite.estimators import _frames, _pretrained
 from veles_lite.estimators._loader import Fitted, GivenLoader
+from veles_lite.loader.formats.options import IMPLIED
 from veles_lite.loader.formats.sequences.form import LAYOUTS
 from veles_lite.loader.formats.tables.frames import is_frame
 from veles_lite.net import Net
@@ -28,6 +29,7 @@ from veles_lite.prediction import Model
 from veles_lite.prediction._features import feature_layer
 from veles_lite.snapshots._container import Snapshot
 from veles_lite.snapshots._sources import snapshot_of
+from veles_lite.znicz._training.own_inputs import reading_for
 from veles_lite.znicz.blocks import sequence_net, small_net
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
@@ -181,6 +183,8 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             gd_config["gradient_moment"] = 0.9
         is_first = not self.__sklearn_is_fitted__()
         reading = self._reading(arrays["x_train"], net, is_partial) if is_first else self._reading_on()
+        if is_first and net is not None:
+            reading[IMPLIED] = reading_for(net)
         return StandardWorkflow(
             layers=(lambda loader: self._layers(loader, problem, net)) if is_first else self._net,
             loader_factory=lambda flow: GivenLoader(

@@ -30,6 +30,7 @@ from veles_lite.loader.formats.named_arrays import (
     with_answers,
 )
 from veles_lite.loader.formats.options import Options, option
+from veles_lite.loader.formats.pictures import PictureFormat, PictureOptions
 from veles_lite.loader.formats.sequences.form import LAYOUTS, Form
 from veles_lite.loader.formats.sequences.padding import Padding
 from veles_lite.loader.formats.source import Source
@@ -58,6 +59,8 @@ class ArrayFormat(Format):
     #: For tokens, one more than the highest.
     n_tokens: int | None = None
     padding: Padding | None = dataclasses.field(default=None, metadata={"record": Padding})
+    #: How picture files become such samples, if a pretrained model says so.
+    pictures: PictureFormat | None = dataclasses.field(default=None, metadata={"record": Format})
 
     @classmethod
     def claims(cls, file: File) -> bool:
@@ -152,7 +155,20 @@ def _of_equal_shapes(arrays: Mapping[str, Any], who: str, layout: str | None, so
         raise LoaderError(f"{who} has {unused[0]}, which only sequences have. {if_sequences()}")
     layout = layout or _guess_layout(train.shape, source.findings)
     samples = ArraySamples([shaped(x, layout) for x in xs.values()])
-    return with_answers(samples, {part: len(x) for part, x in xs.items()}, arrays, who, ArrayFormat(layout))
+    reader = ArrayFormat(layout, pictures=_pictures_like(samples.shape[1:], source))
+    return with_answers(samples, {part: len(x) for part, x in xs.items()}, arrays, who, reader)
+
+
+def _pictures_like(shape: tuple[int, ...], source: Source) -> PictureFormat | None:
+    if source.stored is not None:
+        return getattr(source.stored.reader, "pictures", None)
+    options = source.settings.of(PictureOptions)
+    if (
+        "resize" not in source.settings.only_implied
+        or (*(options.image_size or ()), options.channels) != shape
+    ):
+        return None
+    return PictureFormat(options.image_size, shape[2], options.resize, options.value_range)
 
 
 def _guess_layout(shape: tuple[int, ...], findings: Findings) -> str:

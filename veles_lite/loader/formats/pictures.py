@@ -142,7 +142,8 @@ class PictureFormat(Format, Decoding):
         shape = reading.shape
         if len(shape) != 3 or shape[2] not in (1, 3, 4) or reading.dtype != np.uint8:
             return None
-        return cls((shape[0], shape[1]), shape[2], "crop" if reader.masks is None else "stretch")
+        usual = cls((shape[0], shape[1]), shape[2], "crop" if reader.masks is None else "stretch")
+        return getattr(reader, "pictures", None) or usual
 
     def takes(self, file: File) -> bool:
         return self._names_pictures(file) or self.claims(file)
