@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 
 import numpy as np
 import pandas as pd
@@ -12,6 +11,7 @@ from hypothesis import strategies as st
 
 from tests.loader.helpers import make, one_epoch, pictures, save
 from tests.support import assert_close, device_for
+from tests.tables.helpers import raw, said, stored
 from veles_lite.error import LoaderError
 from veles_lite.loader import VALID, Preprocessing, describe
 from veles_lite.loader.formats.base import stored_reader
@@ -25,19 +25,6 @@ def file(tmp_path):
         return tmp_path / name
 
     return write
-
-
-def raw(loader):
-    return loader.raw_samples(range(loader.total_samples))
-
-
-def stored(loader):
-    plain, tensors = loader.preprocessing.to_stored()
-    return Preprocessing.from_stored(json.loads(json.dumps(plain, allow_nan=False)), tensors)
-
-
-def said(summary):
-    return "\n".join(summary.facts)
 
 
 def flats(count=30):

@@ -12,6 +12,8 @@ from pathlib import Path
 import platformdirs
 
 PACKAGE = Path(__file__).resolve().parents[1]
+#: Its presence says that a folder belongs to a run.
+RUN_RECORD = "run.json"
 _PAUSES = (0.05, 0.1, 0.25, 0.5, 1, 2, 4)
 
 

@@ -8,16 +8,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from veles_lite._support.files import replacing
+from veles_lite._support.files import RUN_RECORD, replacing
 from veles_lite._support.text import for_shell
 from veles_lite.error import ConfigError
 
-#: Its presence says that the folder belongs to a run.
-RECORD = "run.json"
 RESULTS = "results.json"
 #: All that a run writes there.
 FILES = (
-    RECORD,
+    RUN_RECORD,
     RESULTS,
     "metrics.jsonl",
     "report.html",
@@ -43,7 +41,7 @@ def new_folder(stem: str) -> Path:
 def holds_a_run(folder: Path) -> bool:
     """Whether there is work to lose. A run that ended before its first snapshot has left none."""
     patterns = ["*.safetensors"]
-    if (folder / RECORD).exists():
+    if (folder / RUN_RECORD).exists():
         patterns += [RESULTS, "*/*.safetensors"]
     return any(any(folder.glob(pattern)) for pattern in patterns)
 
@@ -60,7 +58,9 @@ def refuse_taken(folder: Path) -> None:
 def is_file_of_a_run(path: Path, out: Path | None) -> bool:
     """Whether a run keeps one of its own files at `path`, or will do so, being given the folder `out`."""
     path = path.resolve()
-    is_in_a_run = (path.parent / RECORD).exists() or (out is not None and path.parent == Path(out).resolve())
+    is_in_a_run = (path.parent / RUN_RECORD).exists() or (
+        out is not None and path.parent == Path(out).resolve()
+    )
     return is_in_a_run and path.name in FILES and path.name != RESULTS
 
 
@@ -76,7 +76,7 @@ def claimed(folder: Path, record: Mapping[str, Any]) -> Iterator[None]:
         refuse_taken(folder)
         held.callback(_release_if_unused, folder)
         text = json.dumps({"format_version": _FORMAT_VERSION, **record}, indent=2, default=repr)
-        with replacing(folder / RECORD) as temporary:
+        with replacing(folder / RUN_RECORD) as temporary:
             temporary.write_text(f"{text}\n", encoding="utf-8")
         yield
 
@@ -85,8 +85,8 @@ def _release_if_unused(folder: Path) -> None:
     from veles_lite.snapshots._lock import LOCK
 
     with contextlib.suppress(OSError):
-        if {path.name for path in folder.iterdir()} <= {RECORD, LOCK}:
-            (folder / RECORD).unlink()
+        if {path.name for path in folder.iterdir()} <= {RUN_RECORD, LOCK}:
+            (folder / RUN_RECORD).unlink()
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -88,13 +88,6 @@ class Source:
     def changed(self, **fields: Any) -> Source:
         return dataclasses.replace(self, **fields)
 
-    def example_for(self, sample_shape: tuple[int, ...]) -> np.ndarray:
-        """An example for the source that makes its first input take channels-last samples of that shape."""
-        first = next(iter(self.inputs.values()), None)
-        is_moved = first is not None and (len(first.order) > 1 or first.shape[-1:] != (sample_shape[-1],))
-        example = np.zeros((1, *sample_shape), np.float32)
-        return np.moveaxis(example, -1, 1) if is_moved else example
-
     def arrangement_of(self, key: str, array: np.ndarray) -> Arrangement | None:
         return self.arrays[key] if key in self.arrays else Arrangement.alike(key, array.shape)
 

@@ -9,6 +9,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from veles_lite._support.files import RUN_RECORD
 from veles_lite._support.text import for_shell
 from veles_lite.error import ConfigError
 from veles_lite.net import Net
@@ -59,7 +60,7 @@ def members_of(source: Any) -> list[Any]:
     return runs or [source]
 
 
-def record_in(folder: Path, name: str = "run.json") -> dict[str, Any]:
+def record_in(folder: Path, name: str = RUN_RECORD) -> dict[str, Any]:
     """What a JSON file of a run's folder holds, or nothing if it is missing or damaged."""
     with contextlib.suppress(OSError, ValueError):
         if isinstance(found := json.loads((folder / name).read_bytes()), dict):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from veles_lite import __version__, prng
-from veles_lite._support.files import write_json
+from veles_lite._support.files import RUN_RECORD, write_json
 from veles_lite.cli import _run_folder
 from veles_lite.cli._features import Feature, results
 from veles_lite.cli._features.snapshots import telling_how_to_resume
@@ -146,7 +146,7 @@ class Series(Feature):
         from veles_lite.snapshots._container import LAST, read
 
         if "configuration" in record:
-            return record, self._folder / _run_folder.RECORD
+            return record, self._folder / RUN_RECORD
         first = self._folder_of(1) / LAST
         return (read(first).notes, first) if record and first.is_file() else None
 
@@ -186,7 +186,7 @@ class Series(Feature):
     def _update_record(self, fields: dict[str, Any]) -> None:
         if self.job.is_leader:
             record = record_in(self._folder) | self._record() | fields
-            write_json(self._folder / _run_folder.RECORD, record, follows_link=False)
+            write_json(self._folder / RUN_RECORD, record, follows_link=False)
 
     def _train(self, number: int) -> Any:
         """Returns what the run came to. One that is complete already is only tested again."""

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from veles_lite import prng
+from veles_lite._support.files import RUN_RECORD
 from veles_lite._support.mistakes import is_disk_full
 from veles_lite._support.text import for_shell, shortened
 from veles_lite.cli import _run_folder
@@ -89,7 +90,7 @@ class Snapshots(Feature):
         self._reading.enter_context(resuming_data(snapshot))
         # Only a run's latest snapshot goes on in its folder. Any other would overwrite later work.
         folder = Path(arguments.out or snapshot.path.parent)
-        is_usable = arguments.out or ((folder / _run_folder.RECORD).is_file() and os.access(folder, os.W_OK))
+        is_usable = arguments.out or ((folder / RUN_RECORD).is_file() and os.access(folder, os.W_OK))
         if (
             is_usable
             and checksum_of(folder / LAST) == snapshot.checksum
@@ -237,6 +238,6 @@ def command_for(job: Job, snapshot: Path) -> str:
             continue
         values = [] if action.nargs == 0 else value if isinstance(value, list) else [value]
         words += [*action.option_strings[-1:], *values]
-    if snapshot.is_file() and not (snapshot.parent / _run_folder.RECORD).is_file():
+    if snapshot.is_file() and not (snapshot.parent / RUN_RECORD).is_file():
         words += ["--out", snapshot.parent]
     return for_shell(*words, "-w", snapshot)

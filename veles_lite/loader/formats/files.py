@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from veles_lite._support.files import RUN_RECORD
 from veles_lite._support.spelling import nearest_hint
 from veles_lite._support.text import counted, listed
 from veles_lite.error import LoaderError
@@ -21,8 +22,8 @@ _NO_DATA = re.compile(
     r"|thumbs\.db|desktop\.ini|.*\.(py|ipynb|sh)",
     re.IGNORECASE,
 )
-#: Its presence says that a folder is a run's.
-_RUN_RECORD, _RUN_RECORD_OPENING = "run.json", re.compile(rb'\{\s*"format_version"')
+#: What tells a run's record from another file of that name.
+_RUN_RECORD_OPENING = re.compile(rb'\{\s*"format_version"')
 #: The real paths of the files that this process writes, which may lie among the data.
 _outputs: set[Path] = set()
 
@@ -108,7 +109,7 @@ def naming_faults(path: Path) -> Iterator[None]:
 
 
 def _is_of_a_run(folder: Path) -> bool:
-    with contextlib.suppress(OSError), (folder / _RUN_RECORD).open("rb") as record:
+    with contextlib.suppress(OSError), (folder / RUN_RECORD).open("rb") as record:
         return bool(_RUN_RECORD_OPENING.match(record.read(64)))
     return False
 
