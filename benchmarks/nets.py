@@ -79,7 +79,7 @@ def real_module(name: str) -> Any:
     """The model of that name in torchvision, or else in timm, with the same weights in every process."""
     import torch
 
-    from veles_lite._importing._hub.libraries import import_torchvision
+    from veles_lite.importing.hub.libraries import import_torchvision
 
     import_torchvision()
     from torchvision import models

@@ -9,10 +9,10 @@ from benchmarks.timing import Row, Work, compare
 from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import OpenCLDevice
 from veles_lite.memory import Array
-from veles_lite.znicz._convolution import passes, reference
-from veles_lite.znicz._convolution.geometry import Axis, Geometry
-from veles_lite.znicz._convolution.matrices import Product, Stack
-from veles_lite.znicz._convolution.stages import Task
+from veles_lite.znicz.compute.product import passes, reference
+from veles_lite.znicz.compute.product.geometry import Axis, Geometry
+from veles_lite.znicz.compute.product.matrices import Product, Stack
+from veles_lite.znicz.compute.product.stages import Task
 
 _TARGET = 0.85
 _FLOAT = np.dtype(np.float32)

@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.nets import NETS, Net, Trainer
 from veles_lite.backends import Device
 from veles_lite.distributed import Team
-from veles_lite.distributed._launcher import launch
+from veles_lite.distributed.launcher import launch
 
 _ROUND_SECONDS = 0.3
 _SETTLE_SECONDS = 0.05  # Lets the idle processes stop spinning.

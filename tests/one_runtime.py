@@ -2,8 +2,8 @@
 
 import pytest
 
-from veles_lite._ocl import discovery
 from veles_lite.error import DeviceError
+from veles_lite.opencl import discovery
 
 
 def pytest_addoption(parser):

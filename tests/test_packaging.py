@@ -21,7 +21,7 @@ def files_to_ship():
 
 def test_setup_cfg_lists_every_package():
     (setup := configparser.ConfigParser()).read(PROJECT / "setup.cfg")
-    assert set(setup["options"]["packages"].split()) == {
+    assert set(setup["options"]["packages"].split()) == {"veles_lite.ocl"} | {
         ".".join(path.parent.parts) for path in files_to_ship()
     }
 

@@ -12,8 +12,8 @@ from veles_lite.accelerated_units import AcceleratedWorkflow
 from veles_lite.dummy import DummyUnit
 from veles_lite.error import BadFormatError, ConfigError, LoaderError, MissingExtraError
 from veles_lite.memory import Array
-from veles_lite.net._layer_list import node_of, resolve_layers
-from veles_lite.net._lowering import Plan, link_in_turn, make_forwards
+from veles_lite.net.layer_list import node_of, resolve_layers
+from veles_lite.net.lowering import Plan, link_in_turn, make_forwards
 from veles_lite.pretrained import PretrainedWeights, load_pretrained
 from veles_lite.znicz.blocks import residual_block, resnet18
 

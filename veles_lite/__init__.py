@@ -34,8 +34,8 @@ def load_model(
     through in batches of `batch_size`; 1 answers a single sample soonest. A stored net with units or
     layer types of your own needs its `workflow`: the file, or a new instance.
     """
-    from veles_lite.cli._net_source import opened
-    from veles_lite.prediction._ensemble import model_of
+    from veles_lite.cli.net_source import opened
+    from veles_lite.prediction.ensemble import model_of
 
     with opened(path, workflow) as members:
         return model_of(members, device, batch_size)
@@ -47,13 +47,13 @@ def import_model(source: Any, example: Any = None) -> Net:
     It comes without preprocessing, which its ``signature`` describes. `example` is a batch for its input, or
     a tuple of them, in the source's layout. It settles the sizes that the source leaves open.
     """
-    from veles_lite._importing import import_net
+    from veles_lite.importing import import_net
 
     return import_net(source, example)
 
 
 def save_model(net: Net | Workflow | str | PathLike[str], path: str | PathLike[str]) -> None:
     """Write a net, or that of a workflow or a run, as .safetensors or .onnx, without optimiser state."""
-    from veles_lite.export._saving import save
+    from veles_lite.export.saving import save
 
     save(net, path)

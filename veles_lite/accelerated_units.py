@@ -13,14 +13,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 from zope.interface import Interface
 
-from veles_lite._ocl import sources as kernel_sources
-from veles_lite._support.origin import is_built_in, still_holds
-from veles_lite._support.spelling import nearest_hint
 from veles_lite.backends import Device, NumpyDevice, OpenCLDevice, device_from
 from veles_lite.config import root
 from veles_lite.error import BadFormatError, ConfigError, DeviceError, KernelBuildError
 from veles_lite.kernels import Kernel, Program
 from veles_lite.memory import Array, aligned_zeros, refuse_oversized
+from veles_lite.opencl import sources as kernel_sources
+from veles_lite.support.origin import is_built_in, still_holds
+from veles_lite.support.spelling import nearest_hint
 from veles_lite.units import InterfaceError, Unit
 from veles_lite.workflow import Workflow
 

@@ -19,17 +19,17 @@ from weakref import WeakSet
 import numpy as np
 from numpy.typing import DTypeLike
 
-from veles_lite._ocl import discovery, pinning
-from veles_lite._ocl.compiling import Compiler
-from veles_lite._ocl.new_processors import name_processor
-from veles_lite._support.interrupts import resend_lost_interrupts
-from veles_lite._support.spelling import nearest_hint
 from veles_lite.config import root
 from veles_lite.error import ConfigError, DeviceError, DeviceNotFoundError
+from veles_lite.opencl import discovery, pinning
+from veles_lite.opencl.compiling import Compiler
+from veles_lite.opencl.new_processors import name_processor
+from veles_lite.support.interrupts import resend_lost_interrupts
+from veles_lite.support.spelling import nearest_hint
 
 if TYPE_CHECKING:
-    from veles_lite._ocl.buffers import Mirror
     from veles_lite.kernels import Kernel, Program
+    from veles_lite.opencl.buffers import Mirror
 
 __all__ = ["Device", "NumpyDevice", "OpenCLDevice", "select_device"]
 
@@ -162,7 +162,7 @@ class OpenCLDevice(Device):
         self._float_width = vector_width or min(16, max(4, handle.native_vector_width_float))
         #: Whether kernels work on the host's arrays themselves, which need no mapping while the queue rests.
         self._works_in_place = self.zero_copy and self.kind == "CPU" and "PoCL" in handle.platform.version
-        #: Whether kernels may ask PoCL's compiler for AVX-512; see ``HOT`` in ``ocl/vector.cl``.
+        #: Whether kernels may ask PoCL's compiler for AVX-512; see ``HOT`` in ``ocl/common/vector.cl``.
         self._has_avx512 = "PoCL" in handle.platform.version and handle.native_vector_width_float == 16
         if self._float_width not in (4, 8, 16):
             raise ConfigError(f"vector_width is 4, 8 or 16, not {vector_width!r}.")
@@ -233,7 +233,7 @@ class OpenCLDevice(Device):
         self._retired: deque[tuple[Any, Any]] = deque()
 
     def _mirror(self, host: np.ndarray) -> Mirror | None:
-        from veles_lite._ocl.buffers import CopiedMirror, SharedMirror
+        from veles_lite.opencl.buffers import CopiedMirror, SharedMirror
 
         _refuse_after_fork()
         self._free_retired()

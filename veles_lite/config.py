@@ -7,8 +7,8 @@ import pprint
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
-from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError
+from veles_lite.support.spelling import nearest_hint
 
 __all__ = ["Config", "get", "root"]
 

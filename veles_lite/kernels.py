@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from veles_lite._engine.fallback import CompilerRefusal
-from veles_lite._ocl.kernel_caches import cache_trouble
-from veles_lite._ocl.sources import is_all_ours
-from veles_lite._support.spelling import nearest_hint
+from veles_lite.engine.fallback import CompilerRefusal
 from veles_lite.error import BadFormatError, KernelBuildError
 from veles_lite.memory import Array
+from veles_lite.opencl.kernel_caches import cache_trouble
+from veles_lite.opencl.sources import is_all_ours
+from veles_lite.support.spelling import nearest_hint
 
 if TYPE_CHECKING:
     from veles_lite.backends import OpenCLDevice

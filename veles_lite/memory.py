@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from veles_lite.error import BadFormatError
 
 if TYPE_CHECKING:
-    from veles_lite._ocl.buffers import Mirror
     from veles_lite.backends import Device, OpenCLDevice
+    from veles_lite.opencl.buffers import Mirror
 
 __all__ = ["Array", "aligned_zeros"]
 

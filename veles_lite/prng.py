@@ -1,7 +1,7 @@
 """Counter-based random numbers: every draw is a function of the seed and of what it is for.
 
 No state has to be kept between steps, so a resumed run and every backend draw the same numbers.
-``ocl/random.cl`` is the device's side of `uniform`.
+``ocl/common/random.cl`` is the device's side of `uniform`.
 """
 
 import contextlib

@@ -12,10 +12,10 @@ from pathlib import Path
 from time import perf_counter_ns
 from typing import Any, Self
 
-from veles_lite._drawing.outline import legible
-from veles_lite._support.files import replacing
 from veles_lite.backends import OpenCLDevice
+from veles_lite.drawing.outline import legible
 from veles_lite.error import ConfigError
+from veles_lite.support.files import replacing
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 

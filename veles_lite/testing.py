@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite._importing import import_net
-from veles_lite._support.origin import still_holds
 from veles_lite.backends import Device, NumpyDevice, OpenCLDevice
-from veles_lite.export._saving import save
+from veles_lite.export.saving import save
+from veles_lite.importing import import_net
 from veles_lite.net import Net
-from veles_lite.net._lowering import Plan, lower
-from veles_lite.net._registry import gradient_class, mapping_of
-from veles_lite.net._running import gradient_arrays, lower_with_gradients, start_backward
-from veles_lite.net._state import described
+from veles_lite.net.lowering import Plan, lower
+from veles_lite.net.registry import gradient_class, mapping_of
+from veles_lite.net.running import gradient_arrays, lower_with_gradients, start_backward
+from veles_lite.net.state import described
+from veles_lite.support.origin import still_holds
 
 __all__ = ["check_layer"]
 

@@ -13,13 +13,13 @@ from zope.interface import Interface, Invalid, implementer
 from zope.interface.verify import verifyObject
 
 from veles_lite import prng
-from veles_lite._engine.hooks import install_hooks
-from veles_lite._engine.keywords import refuse_unknown_keywords
-from veles_lite._support.spelling import nearest_hint
 from veles_lite.distributable import Peers
+from veles_lite.engine.hooks import install_hooks
+from veles_lite.engine.keywords import refuse_unknown_keywords
 from veles_lite.error import BadFormatError, MissingAttributeError, UserError, VelesException
 from veles_lite.memory import Array
 from veles_lite.mutable import Bool, Link, LinkableAttribute, link
+from veles_lite.support.spelling import nearest_hint
 
 if TYPE_CHECKING:
     from veles_lite.workflow import Workflow
@@ -83,7 +83,7 @@ class Unit:
     #: The unit's role in drawings: LOADER, WORKER, EVALUATOR, TRAINER, PLOTTER or SERVICE.
     view_group = "SERVICE"
 
-    #: Whether `initialize` starts again on the next device when a build fails; see ``_engine/fallback.py``.
+    #: Whether `initialize` starts again on the next device when a build fails; see ``engine/fallback.py``.
     _MAY_CHANGE_DEVICE: ClassVar[bool] = False
     #: The seed of the unit's random streams, as of `initialize`.
     _run_seed = 0

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from veles_lite._support.files import write_json
-from veles_lite._support.spelling import nearest_hint
 from veles_lite.distributable import Peers
 from veles_lite.error import GraphError
 from veles_lite.memory import Array
 from veles_lite.plumbing import EndPoint, Repeater, StartPoint
 from veles_lite.result_provider import IResultProvider
+from veles_lite.support.files import write_json
+from veles_lite.support.spelling import nearest_hint
 from veles_lite.units import Unit
 
 __all__ = ["Repeater", "Workflow"]
@@ -194,7 +194,7 @@ class Workflow(Unit):
 
         `filename` ends in ``.dot``, or, where Graphviz is installed, in ``.svg``, ``.png`` or ``.pdf``.
         """
-        from veles_lite._drawing import dot
+        from veles_lite.drawing import dot
 
         text = dot.to_dot(self, with_data_links, background)
         if filename is None or not write_on_disk:
@@ -204,7 +204,7 @@ class Workflow(Unit):
 
     def _repr_svg_(self) -> str:
         """What a notebook shows."""
-        from veles_lite._drawing.svg import to_svg
+        from veles_lite.drawing.svg import to_svg
 
         return to_svg(self)
 

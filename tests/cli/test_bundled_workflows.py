@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from tests.support import Layer, check_gradients, device_for
-from veles_lite._support.files import bundled_folder
-from veles_lite.cli._features import Feature
-from veles_lite.cli._job import run_workflow
+from veles_lite.cli.features import Feature
+from veles_lite.cli.job import run_workflow
 from veles_lite.datasets import MNIST
+from veles_lite.support.files import bundled_folder
 
 
 @functools.cache

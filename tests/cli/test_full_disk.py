@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from veles_lite.snapshots import _container
+from veles_lite.snapshots import container
 
 
 @contextlib.contextmanager
@@ -30,14 +30,14 @@ def test_before_the_first_snapshot_the_folder_stays_free(tiny, size, series):
 
 
 def test_in_the_second_member_the_printed_command_goes_on(cli, tiny, monkeypatch):
-    write = _container.write
+    write = container.write
 
     def write_without_room(path, pieces):
         with files_of_at_most(100) if "member-2" in str(path) else contextlib.nullcontext():
             write(path, pieces)
 
     with monkeypatch.context() as patch:
-        patch.setattr(_container, "write", write_without_room)
+        patch.setattr(container, "write", write_without_room)
         refusal = tiny("--ensemble", 2, "--out", "run").refusal()
     assert "give -w run" in tiny("--ensemble", 2, "--out", "run").refusal()
     words = shlex.split(refusal.partition("Resume with:\n")[2])

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from veles_lite.cli._features import results
-from veles_lite.cli._job import run_workflow
+from veles_lite.cli.features import results
+from veles_lite.cli.job import run_workflow
 from veles_lite.error import UserError
 
 

@@ -6,12 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from veles_lite._support.remedies import Parameters, Query, code, remedy, setting
-from veles_lite.cli import inspect, main
-from veles_lite.cli._interfaces import Options, Overrides
+from veles_lite.cli import main
+from veles_lite.cli.commands import inspect
+from veles_lite.cli.interfaces import Options, Overrides
+from veles_lite.support.remedies import Parameters, Query, code, remedy, setting
 
 ADVISING = """
-from veles_lite._support.remedies import remedy, setting
+from veles_lite.support.remedies import remedy, setting
 from veles_lite.config import root
 from veles_lite.error import ConfigError
 

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from veles_lite import __version__
-from veles_lite.cli import _terminal, command_names
-from veles_lite.cli._features import Feature, overview
-from veles_lite.cli._job import run_workflow
+from veles_lite.cli import command_names, terminal
+from veles_lite.cli.features import Feature, overview
+from veles_lite.cli.job import run_workflow
 from veles_lite.config import root
 
 HAND_WIRED = """
@@ -182,7 +182,7 @@ def test_hooks_come_in_order_and_see_an_interruption(cli):
 
 
 def test_a_log_gets_plain_progress_lines(tiny, monkeypatch):
-    monkeypatch.setattr(_terminal, "_SECONDS_PER_LINE", 0)
+    monkeypatch.setattr(terminal, "_SECONDS_PER_LINE", 0)
     assert re.search(r"\nEpoch 1/2   53%  [\d,.]+ samples/s  \d+:\d\d left\n", tiny().err)
 
 

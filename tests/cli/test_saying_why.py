@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from veles_lite._support.text import table
 from veles_lite.cli import main
-from veles_lite.cli._terminal import printable
+from veles_lite.cli.terminal import printable
 from veles_lite.dummy import DummyUnit
+from veles_lite.support.text import table
 
 
 def edit_tiny(old, new):

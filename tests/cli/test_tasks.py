@@ -13,7 +13,7 @@ from tests.seeing.helpers import page_in, sideways_overflow
 from tests.support import assert_close
 from tests.tasks.folders import SAVERS, scene, write_masks, write_table
 from veles_lite import load_model
-from veles_lite.cli._features.progress import Progress
+from veles_lite.cli.features.progress import Progress
 from veles_lite.error import BadFormatError
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import Layer, device_for
 from veles_lite.cli import main
-from veles_lite.znicz._convolution import passes, tuning
+from veles_lite.znicz.compute.product import passes, tuning
 
 WORKFLOW = """
 import numpy as np

@@ -19,7 +19,7 @@ from tests.training.test_hand_linked import by_hand
 from veles_lite import prng
 from veles_lite.config import root
 from veles_lite.distributable import IDistributable
-from veles_lite.distributed import Team, _buckets
+from veles_lite.distributed import Team, buckets
 from veles_lite.error import UserError
 from veles_lite.memory import Array
 from veles_lite.units import Unit
@@ -212,7 +212,7 @@ def train(team, build, precision, device):
         "results": workflow.gather_results(),
         "values": values.tolist(),
         "digest": hashlib.sha256(values.tobytes()).hexdigest(),
-        "buckets": sum(isinstance(unit, _buckets.Bucket) for unit in workflow),
+        "buckets": sum(isinstance(unit, buckets.Bucket) for unit in workflow),
     }
 
 
@@ -245,7 +245,7 @@ def order_of_events(team):
 
 
 def main(folder):
-    _buckets.BUCKET_BYTES = 64  # These nets are tiny, and several sums should be under way at once.
+    buckets.BUCKET_BYTES = 64  # These nets are tiny, and several sums should be under way at once.
     with Team() as team:
         found = {name: train(team, *case) for name, case in AGREEING.items()}
         found["order"] = order_of_events(team)

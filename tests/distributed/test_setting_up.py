@@ -7,16 +7,16 @@ import pytest
 
 from tests.training.nets import workflow_of
 from tests.training.test_hand_linked import by_hand
-from veles_lite._ocl import discovery
 from veles_lite.distributable import IDistributable, TriviallyDistributable
-from veles_lite.distributed._buckets import BUCKET_BYTES, fill_buckets
-from veles_lite.distributed._launcher import launch
-from veles_lite.distributed._placement import Seat, device_spec, share_of
-from veles_lite.distributed._wiring import prepare
+from veles_lite.distributed.buckets import BUCKET_BYTES, fill_buckets
+from veles_lite.distributed.launcher import launch
+from veles_lite.distributed.placement import Seat, device_spec, share_of
+from veles_lite.distributed.wiring import prepare
 from veles_lite.dummy import DummyWorkflow
 from veles_lite.error import GraphError
 from veles_lite.loader import ArrayLoader
 from veles_lite.memory import Array
+from veles_lite.opencl import discovery
 from veles_lite.units import TrivialUnit
 from veles_lite.znicz.gd_pooling import GDMaxPooling
 from veles_lite.znicz.pooling import MaxPooling

@@ -8,12 +8,12 @@ from zope.interface import implementer
 
 from tests.engine.adder import Adder, adder
 from tests.support import device_for
-from veles_lite._ocl import sources
-from veles_lite._support.files import bundled_folder
 from veles_lite.accelerated_units import AcceleratedUnit, AcceleratedWorkflow, INumpyUnit, IOpenCLUnit
 from veles_lite.config import root
 from veles_lite.error import BadFormatError, DeviceError, GraphError, KernelBuildError
 from veles_lite.memory import Array
+from veles_lite.opencl import sources
+from veles_lite.support.files import bundled_folder
 
 OWN_UNIT = """
 class Own(Adder):
@@ -167,6 +167,6 @@ def test_no_kernel_needs_double_in_a_float_build():
         return double.findall(harmless.sub("", only_for_float64.sub("", text)))
 
     assert doubles("double4 x = 0.5 * 1e-3 + 0.5f + 1e-3f + v.s0 + REAL(2.5);") == ["double4", "0.5", "1e-3"]
-    files = [*bundled_folder("ocl").glob("*.cl"), *bundled_folder("workflows").glob("*.cl")]
+    files = [*bundled_folder("ocl").rglob("*.cl"), *bundled_folder("workflows").glob("*.cl")]
     assert files
     assert {file.name: found for file in files if (found := doubles(file.read_text()))} == {}

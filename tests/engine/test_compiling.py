@@ -5,12 +5,12 @@ from concurrent.futures import Future
 import numpy as np
 import pytest
 
-from veles_lite._ocl import sources
-from veles_lite._support.files import bundled_folder
 from veles_lite.backends import OpenCLDevice
 from veles_lite.error import KernelBuildError
 from veles_lite.kernels import Program
 from veles_lite.memory import Array
+from veles_lite.opencl import sources
+from veles_lite.support.files import bundled_folder
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -19,7 +19,7 @@ def test_a_builtin_that_we_do_not_declare_takes_the_header(builtin, is_declared,
     import pyopencl as cl
 
     device, dtype = OpenCLDevice(), np.dtype(dtype)
-    files = {bundled_folder("ocl") / name: {} for name in ("vector_math.cl", "random.cl")}
+    files = {bundled_folder("ocl") / "common" / name: {} for name in ("vector_math.cl", "random.cl")}
     source = sources.assemble(files, {"sizeof_dtype": dtype.itemsize, "WIDTH": 4}, dtype)
     source += f"__kernel void root(__global dtype *x) {{ x[0] = {builtin}(x[0]); }}"
     program, values = device._build(source).result(), Array(np.array([3], dtype))
@@ -31,7 +31,7 @@ def test_a_builtin_that_we_do_not_declare_takes_the_header(builtin, is_declared,
 
 def test_a_users_file_gets_the_header(tmp_path):
     (tmp_path / "mine.cl").write_text("")
-    ours, dtype = {bundled_folder("ocl") / "vector.cl": {}}, np.dtype(np.float32)
+    ours, dtype = {bundled_folder("ocl") / "common" / "vector.cl": {}}, np.dtype(np.float32)
     assert sources.is_all_ours(sources.assemble(ours, {}, dtype))
     assert not sources.is_all_ours(sources.assemble(ours | {tmp_path / "mine.cl": {}}, {}, dtype))
 

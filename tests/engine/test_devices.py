@@ -12,10 +12,10 @@ import pyopencl as cl
 import pytest
 
 from tests.engine.adder import adder
-from veles_lite._ocl import compiling, discovery, new_processors
 from veles_lite.backends import Device, NumpyDevice, OpenCLDevice, select_device
 from veles_lite.config import root
 from veles_lite.error import ConfigError, DeviceError, DeviceNotFoundError
+from veles_lite.opencl import compiling, discovery, new_processors
 
 PROJECT = Path(__file__).parents[2]
 COMPUTE = """

@@ -1,9 +1,9 @@
 import pytest
 
-from veles_lite._support.extras import import_extra
-from veles_lite._support.files import replacing
-from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import MissingExtraError
+from veles_lite.support.extras import import_extra
+from veles_lite.support.files import replacing
+from veles_lite.support.spelling import nearest_hint
 
 
 def test_a_file_is_replaced_whole_or_not_at_all(tmp_path):

@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 from tests.finetuning.test_workflow import interrupted_in
-from veles_lite.finetuning import _mirroring
-from veles_lite.finetuning._mirroring import judge
-from veles_lite.snapshots._container import read
+from veles_lite.finetuning import mirroring
+from veles_lite.finetuning.mirroring import judge
+from veles_lite.snapshots.container import read
 
 FLIP = ["random_horizontal_flip"]
 
@@ -38,7 +38,7 @@ def test_the_measurement_decides_says_so_and_is_not_repeated(finetune, rng, dire
     expected = outcome.results["weights_sha256"]
     with interrupted_in(5):
         assert finetune(*words, "--out", "run", **settings).code == 130
-    with mock.patch.object(_mirroring, "measure", side_effect=AssertionError):
+    with mock.patch.object(mirroring, "measure", side_effect=AssertionError):
         assert finetune(*words, "-w", "run", **settings).results["weights_sha256"] == expected
         for mirror, augmentation in ((True, FLIP), (False, [])):
             for given in ({"mirror": mirror}, {"augmentation": augmentation}):
@@ -48,10 +48,10 @@ def test_the_measurement_decides_says_so_and_is_not_repeated(finetune, rng, dire
 
 def test_the_measurement_reads_only_some_training_pictures(finetune, rng):
     write_wedges(rng, ("left", "right"), count=80)
-    with mock.patch.object(_mirroring, "_some_of_each_class", wraps=_mirroring._some_of_each_class) as spy:
+    with mock.patch.object(mirroring, "_some_of_each_class", wraps=mirroring._some_of_each_class) as spy:
         assert "of 128 training pictures" in finetune("--data", "wedges", "--dry-run", "exec").err
     (loader,) = spy.call_args.args
-    assert set(_mirroring._some_of_each_class(loader)) < set(loader._schedule_.members[2])
+    assert set(mirroring._some_of_each_class(loader)) < set(loader._schedule_.members[2])
 
 
 def features(rng, steady, turning, count=30):
@@ -78,9 +78,9 @@ def test_classes_that_the_features_cannot_tell_apart_show_nothing(rng):
 
 def test_the_closed_form_is_a_regression_without_the_sample(rng):
     rows, others, targets = rng.normal(size=(3, 9, 4))
-    scores = _mirroring._held_out_scores(rows @ rows.T, others @ rows.T, targets)
+    scores = mirroring._held_out_scores(rows @ rows.T, others @ rows.T, targets)
     x, asked = (np.column_stack([each, np.ones(9)]) for each in (rows, others))
-    weights = np.linalg.solve(x[1:].T @ x[1:] + _mirroring._RIDGE * np.eye(5), x[1:].T @ targets[1:])
+    weights = np.linalg.solve(x[1:].T @ x[1:] + mirroring._RIDGE * np.eye(5), x[1:].T @ targets[1:])
     np.testing.assert_allclose(scores[0], asked[0] @ weights)
 
 

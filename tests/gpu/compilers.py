@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pyopencl as cl
 
 from tests.support import lacking
-from veles_lite._ocl.compiling import options_for
+from veles_lite.opencl.compiling import options_for
 
 FOLDER = Path(sys.prefix, "compilers")
 LIBRARIES = FOLDER / "usr/lib/x86_64-linux-gnu"

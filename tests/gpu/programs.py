@@ -9,9 +9,9 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
-from veles_lite._support.files import bundled_folder
 from veles_lite.config import root
 from veles_lite.memory import Array
+from veles_lite.support.files import bundled_folder
 
 KERNEL_FILES = {path.name: path.read_text() for path in sorted(bundled_folder("ocl").rglob("*.cl"))}
 #: Each device builds it before any other.

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from veles_lite._checkup import families
 from veles_lite.backends import OpenCLDevice
+from veles_lite.checkup import families
 from veles_lite.cli import main
 
 

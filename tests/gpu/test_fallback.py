@@ -16,17 +16,17 @@ from tests.engine.adder import Adder
 from tests.snapshots.support import LAYERS, new_run, pictures, trained
 from tests.support import assert_close, device_for
 from veles_lite import backends, functional, prng
-from veles_lite._engine import fallback
-from veles_lite._ocl import discovery
-from veles_lite._ocl.compiling import Compiler
 from veles_lite.accelerated_units import AcceleratedWorkflow
 from veles_lite.backends import OpenCLDevice, select_device
+from veles_lite.engine import fallback
 from veles_lite.error import KernelBuildError
 from veles_lite.estimators import Classifier
-from veles_lite.functional._operation import _named_device
+from veles_lite.functional.operation import _named_device
 from veles_lite.loader import ArrayLoader
 from veles_lite.memory import Array
 from veles_lite.net import Net
+from veles_lite.opencl import discovery
+from veles_lite.opencl.compiling import Compiler
 
 CARD = "9:0"
 SAMPLES = pictures()["x_test"]

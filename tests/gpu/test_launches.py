@@ -7,7 +7,7 @@ import pyopencl as cl
 import pytest
 
 from tests.gpu.cards import CARDS, described
-from veles_lite.znicz._convolution.layers import PassRunner
+from veles_lite.znicz.bases.filters import PassRunner
 from veles_lite.znicz.blocks import resnet18
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 

@@ -15,12 +15,12 @@ from tests.cli.conftest import cli  # noqa: F401
 from tests.snapshots.support import new_run, trained
 from tests.support import device_for
 from veles_lite import prng
-from veles_lite._ocl import compiling
-from veles_lite._support import files, text
 from veles_lite.backends import OpenCLDevice
-from veles_lite.distributed._placement import Seat, advice_on_binding
+from veles_lite.distributed.placement import Seat, advice_on_binding
 from veles_lite.memory import Array
+from veles_lite.opencl import compiling
 from veles_lite.profiler import Profiler
+from veles_lite.support import files, text
 
 SIMPLE = [{"type": "softmax"}]
 

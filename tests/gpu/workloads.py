@@ -11,10 +11,10 @@ import veles_lite
 from benchmarks import machine
 from benchmarks.nets import NETS, real_module
 from veles_lite import functional
-from veles_lite._checkup import families
+from veles_lite.checkup import families
 from veles_lite.config import root
 from veles_lite.net import Net
-from veles_lite.net._running import gradients_of, lower_with_gradients
+from veles_lite.net.running import gradients_of, lower_with_gradients
 from veles_lite.znicz import blocks
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 

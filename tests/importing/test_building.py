@@ -10,9 +10,9 @@ import pytest
 import veles_lite
 from tests.support import assert_close
 from veles_lite.error import BadFormatError
-from veles_lite.znicz._building import Frame, known
-from veles_lite.znicz._building.trials import FREE_BATCH, build
-from veles_lite.znicz._building.views import View
+from veles_lite.importing.builder import Frame, known
+from veles_lite.importing.builder.trials import FREE_BATCH, build
+from veles_lite.importing.builder.views import View
 
 PROGRAMS = 3 * int(os.environ.get("SWEEP_EXAMPLES", 50))
 

@@ -10,8 +10,8 @@ from tests.snapshots.support import new_run, trained
 from tests.support import assert_close
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.net import Net
-from veles_lite.net._classifier import classifier_of
-from veles_lite.net._heads import with_classes, with_new_head
+from veles_lite.net.classifier import classifier_of
+from veles_lite.net.heads import with_classes, with_new_head
 
 SHAPE = (2, 6, 6)
 X = numbers(24, *SHAPE) * 100

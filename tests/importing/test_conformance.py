@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from tests.importing import conformance
-from veles_lite.znicz._building.operators import operators
+from veles_lite.importing.builder.registry import operators
 
 PINNED = conformance.pinned()
 #: Other releases have other cases, of which none may be wrong either.
@@ -59,7 +59,7 @@ def test_the_twins_that_are_spelled_out_are_not_wrong(tmp_path, module):
 
 
 def test_a_wrong_result_is_seen(tmp_path, monkeypatch):
-    from veles_lite.znicz._formula.primitives import PRIMITIVES
+    from veles_lite.znicz.compute.formula.primitives import PRIMITIVES
 
     monkeypatch.setitem(PRIMITIVES, "floor", PRIMITIVES["round"])
     with pytest.raises(AssertionError, match="test_floor"):

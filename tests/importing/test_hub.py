@@ -14,9 +14,9 @@ from safetensors.torch import load_file, save_file
 from tests.importing.zoo import awake
 from tests.support import assert_close, device_for
 from veles_lite import import_model, load_model
-from veles_lite._importing._hub import read_bare_resnet
 from veles_lite.dummy import DummyUnit
 from veles_lite.error import BadFormatError, LoaderError, MissingExtraError, UserError
+from veles_lite.importing.hub import read_bare_resnet
 from veles_lite.signature import Input, Output
 from veles_lite.sizing import Sizing
 
@@ -90,7 +90,7 @@ def hub(tmp_path, monkeypatch):
         return [str(path.relative_to(tmp_path / "served")) for path in (tmp_path / "served").rglob("*.*")]
 
     stand_in = DummyUnit(hf_hub_download=download, list_repo_files=listing, fetched=fetched)
-    monkeypatch.setattr("veles_lite.pretrained._finding.import_extra", lambda *_: stand_in)
+    monkeypatch.setattr("veles_lite.pretrained.finding.import_extra", lambda *_: stand_in)
     return stand_in
 
 

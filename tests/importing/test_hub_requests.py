@@ -10,9 +10,9 @@ from huggingface_hub.utils import _http
 
 from tests.importing.test_hub import VIT, assert_gives, transformers_folder, write
 from veles_lite import import_model
-from veles_lite._importing._hub import libraries
 from veles_lite.cli import main
 from veles_lite.error import BadFormatError, LoaderError
+from veles_lite.importing.hub import libraries
 
 httpx = getattr(_http, "httpx2", None) or _http.httpx
 COMMIT = "a" * 40

@@ -9,8 +9,8 @@ from veles_lite import import_model, load_model
 from veles_lite.estimators import Classifier
 from veles_lite.sizing import Sizing
 from veles_lite.snapshots import SnapshotError, resume, save_snapshot
-from veles_lite.snapshots._container import read
-from veles_lite.snapshots._restore import resuming_data
+from veles_lite.snapshots.container import read
+from veles_lite.snapshots.restore import resuming_data
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 torch = pytest.importorskip("torch")

@@ -10,12 +10,12 @@ import pytest
 from PIL import Image, ImageCms
 
 import tests.importing.zoo  # noqa: F401  It makes torchvision importable.
-from veles_lite._importing._configs import stated_in
-from veles_lite._importing._processors import _CLASSES
 from veles_lite.error import BadFormatError, ConfigError
+from veles_lite.importing.configs import stated_in
+from veles_lite.importing.processors import _CLASSES
 from veles_lite.loader import Preprocessing, read_image
 from veles_lite.loader.formats import decoding
-from veles_lite.loader.formats.pictures import PictureFormat
+from veles_lite.loader.formats.images import PictureFormat
 from veles_lite.sizing import Sizing
 
 #: In levels of 255. What scales with Pillow differs only by float32's rounding.

@@ -200,7 +200,7 @@ def test_a_backbone_gives_its_pooled_features_and_no_classes(tmp_path):
 
 
 def test_a_net_that_has_lost_an_output_is_stored(tmp_path):
-    from veles_lite.net._passes import drop_unused
+    from veles_lite.net.passes import drop_unused
 
     net = import_model(exported(Ending(lambda a, b: (a, b)), torch.zeros(1, 3, 4, 4), tmp_path / "a.onnx"))
     save_model(drop_unused(net._changed(outputs=net.outputs[:1])), tmp_path / "a.safetensors")
@@ -210,7 +210,7 @@ def test_a_net_that_has_lost_an_output_is_stored(tmp_path):
 def test_timm_names_the_classes_of_imagenet():
     import timm
 
-    from veles_lite._importing._configs import _IMAGENET_LISTS, stated_in
+    from veles_lite.importing.configs import _IMAGENET_LISTS, stated_in
 
     for count in _IMAGENET_LISTS:
         subset = timm.data.infer_imagenet_subset({"num_classes": count})

@@ -59,7 +59,7 @@ def said(caplog):
 
 
 def test_importing_the_package_leaves_torch_alone():
-    script = "import sys, veles_lite._importing; print('torch' in sys.modules)"
+    script = "import sys, veles_lite.importing; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from tests.support import assert_close
-from veles_lite._importing._hub.libraries import import_torchvision
+from veles_lite.importing.hub.libraries import import_torchvision
 
 import_torchvision()
 # Or else pytest gives this logger a handler, for which PyTorch describes every tensor that it traces.

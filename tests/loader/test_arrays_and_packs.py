@@ -12,7 +12,7 @@ import pytest
 
 from tests.loader.helpers import assert_same_batches, image_folder, make, one_epoch, pictures, serve
 from veles_lite.error import LoaderError
-from veles_lite.loader import RandomTranslate, _schedule, describe, pack
+from veles_lite.loader import RandomTranslate, describe, pack, schedule
 from veles_lite.loader.formats import npy
 
 X, Y = pictures(12, (4, 5)).values()
@@ -188,8 +188,8 @@ def test_images_beyond_memory_are_decoded_into_a_temporary_file(tmp_path, monkey
 
 
 def test_an_order_on_disk_mixes_well_and_keeps_few_blocks_open(tmp_path, monkeypatch):
-    monkeypatch.setattr(_schedule, "_BLOCK_BYTES", 10)
-    monkeypatch.setattr(_schedule, "_OPEN_BLOCKS", 20)
+    monkeypatch.setattr(schedule, "_BLOCK_BYTES", 10)
+    monkeypatch.setattr(schedule, "_OPEN_BLOCKS", 20)
     np.save(tmp_path / "x_train", np.zeros((2000, 1), np.uint8))
     order = serve(make(tmp_path, targets="input", minibatch_size=2000), 1)[0][0]
     assert sorted(order) == list(range(2000))

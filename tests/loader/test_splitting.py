@@ -14,8 +14,8 @@ from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader import TEST, TRAIN, VALID, pack
 from veles_lite.loader.splitting import joined
 from veles_lite.snapshots import resume, save_snapshot
-from veles_lite.snapshots._container import read
-from veles_lite.snapshots._restore import resuming_data
+from veles_lite.snapshots.container import read
+from veles_lite.snapshots.restore import resuming_data
 
 
 def sets(source, **reading):

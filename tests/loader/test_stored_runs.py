@@ -7,8 +7,8 @@ from tests.loader.helpers import make, save
 from tests.loader.test_accounting import mask, photo
 from veles_lite.error import LoaderError
 from veles_lite.loader import describe
-from veles_lite.loader._stored_run import StoredRun, resuming
 from veles_lite.loader.formats.base import stored_reader
+from veles_lite.loader.stored_run import StoredRun, resuming
 
 PICTURES = {"kind": "images", "image_size": [24, 24], "channels": 3, "resize": "crop"}
 

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from tests.support import assert_close, device_for
 from veles_lite.net import Net
-from veles_lite.net._passes import PASSES
+from veles_lite.net.passes import PASSES
 
 _AS_IN_TORCH = (
     "abs asinh cos elu erf erfc exp expm1 gelu hardswish log log1p mish relu relu6 sigmoid sign silu sin "

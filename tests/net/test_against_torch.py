@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from tests.net.oracle import FUNCTIONS, assert_like_torch
-from veles_lite.net import Net, _passes
-from veles_lite.znicz._formula import parsing
+from veles_lite.net import Net, passes
+from veles_lite.znicz.compute.formula import parsing
 
 EXAMPLES = 3 * int(os.environ.get("SWEEP_EXAMPLES", "25"))
 #: Each takes its arguments into the function's domain.
@@ -146,7 +146,7 @@ def test_random_graphs_as_kernels(ocl_device, seed):
 
 
 def test_the_random_graphs_give_the_passes_work():
-    removed = dict.fromkeys(_passes.PASSES[1:], 0)
+    removed = dict.fromkeys(passes.PASSES[1:], 0)
     for seed in range(75):
         layers, shapes, outputs = random_graph(seed)
         net = Net.from_layers(layers, shapes, outputs=outputs)._with_state()

@@ -15,7 +15,7 @@ from veles_lite import import_model, load_model, prng, save_model
 from veles_lite.config import root
 from veles_lite.error import GraphError, UserError
 from veles_lite.net import Net
-from veles_lite.net._passes import drop_unused
+from veles_lite.net.passes import drop_unused
 from veles_lite.znicz.blocks import resnet18
 
 LAYERS = [

@@ -15,7 +15,7 @@ from tests.snapshots.support import new_run, pictures, trained
 from tests.support import assert_close
 from veles_lite import import_model, load_model
 from veles_lite.cli import main
-from veles_lite.net import Net, _registry
+from veles_lite.net import Net, registry
 from veles_lite.snapshots import save_snapshot
 from veles_lite.testing import check_layer
 
@@ -38,9 +38,9 @@ def run(load, main):
 def write(tmp_path, monkeypatch):
     """Writes ``bend.py`` and ``bend.cl`` from the manual, with some text replaced, and defines the type."""
     monkeypatch.chdir(tmp_path)
-    _registry.layer_types()
+    registry.layer_types()
     for table in ("_forwards", "_gradients"):
-        monkeypatch.setattr(_registry, table, dict(getattr(_registry, table)))
+        monkeypatch.setattr(registry, table, dict(getattr(registry, table)))
     page = (PROJECT / "docs/own-units.rst").read_text(encoding="utf-8")
     blocks = publish_doctree(page, settings_overrides={"syntax_highlight": "none"}).findall(
         nodes.literal_block
@@ -80,7 +80,7 @@ def test_it_trains_resumes_predicts_and_exports_also_under_mpi(write, tmp_path, 
     probabilities = load_model("halted", device=backend).predict(samples)
     loss = -np.log(probabilities[np.arange(10), np.arange(40, 50) % 3]).mean()
     assert loss == pytest.approx(results("halted")["test_loss"], 1e-3)
-    del _registry._forwards["bend"]
+    del registry._forwards["bend"]
     assert main(["export", "halted", "net.onnx", "--workflow", "bend.py"]) == 0
     (outputs,) = onnxruntime.InferenceSession("net.onnx").run(None, {"samples": samples.astype(np.float32)})
     assert_close(outputs, probabilities)

@@ -9,7 +9,7 @@ import veles_lite
 from tests.snapshots.support import new_run, trained
 from tests.support import assert_close, device_for
 from veles_lite.error import ConfigError, UserError
-from veles_lite.net import Net, _registry
+from veles_lite.net import Net, registry
 from veles_lite.snapshots import resume, save_snapshot
 from veles_lite.znicz.activation import ForwardRELU
 
@@ -77,25 +77,25 @@ def test_mistakes_in_sharing(shares, message):
 
 @pytest.fixture
 def own_types(monkeypatch):
-    _registry.load_built_ins()
+    registry.load_built_ins()
     for table in ("_forwards", "_gradients"):
-        monkeypatch.setattr(_registry, table, dict(getattr(_registry, table)))
+        monkeypatch.setattr(registry, table, dict(getattr(registry, table)))
 
 
 def test_a_users_type_keeps_a_name_that_a_younger_built_in_one_has(own_types, tmp_path, monkeypatch):
     x, ours = np.array([[-1.0, 3.0]]), Net.from_layers([{"type": "layer_norm"}], (2,))
     veles_lite.save_model(ours, tmp_path / "ours.safetensors")
-    before = dict(_registry._forwards)
+    before = dict(registry._forwards)
 
     class Mine(ForwardRELU):
         MAPPING = "layer_norm"
 
     mine = Net.from_layers([{"type": "layer_norm"}], (2,))
     veles_lite.save_model(mine, tmp_path / "mine.safetensors")
-    assert _registry.gradient_class("layer_norm") is None
+    assert registry.gradient_class("layer_norm") is None
     assert_close(veles_lite.import_model(tmp_path / "mine.safetensors").run(x, device="numpy"), [[0, 3]])
     assert_close(veles_lite.import_model(tmp_path / "ours.safetensors").run(x, device="numpy"), [[-1, 1]])
-    monkeypatch.setattr(_registry, "_forwards", before)
+    monkeypatch.setattr(registry, "_forwards", before)
     with pytest.raises(UserError, match="import the module that defines them"):
         veles_lite.import_model(tmp_path / "mine.safetensors")
 

@@ -13,11 +13,11 @@ from tests.seeing.helpers import chromium, page_in, parse
 from tests.support import device_for
 from tests.training.nets import Probe, blobs, results_of, trained, workflow_of
 from tests.training.test_hand_linked import by_hand
-from veles_lite._ocl.buffers import Mirror
 from veles_lite.error import ConfigError, UserError
 from veles_lite.loader import TEST
+from veles_lite.opencl.buffers import Mirror
 from veles_lite.report import Reporter, TensorBoardLogger
-from veles_lite.report._charts import BOTTOM, LEFT, RIGHT, TOP, Series, chart
+from veles_lite.report.charts import BOTTOM, LEFT, RIGHT, TOP, Series, chart
 from veles_lite.snapshots import resume, save_snapshot
 from veles_lite.workflow import Workflow
 
@@ -65,7 +65,7 @@ def interrupt_at(workflow, step):
 
 
 def test_the_figures_and_mistakes_are_those_of_the_net(tmp_path, device, monkeypatch):
-    monkeypatch.setattr("veles_lite.znicz._scoring.copies._MOST_STEPS", 4)  # Of the test set's 6.
+    monkeypatch.setattr("veles_lite.znicz.training.copies._MOST_STEPS", 4)  # Of the test set's 6.
     arrays = images()
     workflow = workflow_of(CONV, arrays)
     probe = watch_test(workflow)
@@ -213,7 +213,7 @@ def test_a_hand_wired_loop_is_reported_and_not_changed(tmp_path):
 def test_no_step_maps_an_array_for_the_report(tmp_path, monkeypatch):
     maps, original, counts = [], Mirror._map, []
     monkeypatch.setattr(Mirror, "_map", lambda *a, **k: maps.append(1) or original(*a, **k))
-    monkeypatch.setattr("veles_lite.znicz._training.evaluator_base._SECONDS_BETWEEN_FETCHES", 1e9)
+    monkeypatch.setattr("veles_lite.znicz.training.evaluator_base._SECONDS_BETWEEN_FETCHES", 1e9)
     for is_reported in (False, True):
         workflow = workflow_of(CONV, images())
         if is_reported:

@@ -21,7 +21,7 @@ from tests.snapshots.conftest import WIRED, pictures, write_workflow
 from tests.support import assert_close
 from veles_lite import load_model
 from veles_lite.cli import main
-from veles_lite.serving import _batches
+from veles_lite.serving import batches as _batches
 
 ROW = {"size": 1, "<b>town</b>": "Köln"}
 

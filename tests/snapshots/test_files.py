@@ -13,7 +13,7 @@ from tests.support import device_for
 from veles_lite import load_model
 from veles_lite.error import UserError
 from veles_lite.snapshots import SnapshotError, resume, save_snapshot
-from veles_lite.snapshots._container import read
+from veles_lite.snapshots.container import read
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ import pytest
 from tests.snapshots.support import LAYERS, AtStep, forge, new_run, opened, outcome, pictures, trained
 from tests.support import assert_close, device_for
 from veles_lite import import_model, load_model, prng, save_model
-from veles_lite.cli._features.data import Data
-from veles_lite.cli._job import run_workflow
+from veles_lite.cli.features.data import Data
+from veles_lite.cli.job import run_workflow
 from veles_lite.error import UserError
 from veles_lite.net import Net
 from veles_lite.pretrained import load_pretrained

@@ -16,15 +16,15 @@ from PIL import Image
 from tests.snapshots.support import forge, new_run, pictures, scrambled, trained
 from tests.support import assert_close
 from veles_lite import import_model, load_model
-from veles_lite._support.origin import is_built_in
-from veles_lite.cli._features.data import Data
-from veles_lite.cli._job import run_workflow
-from veles_lite.cli._workflow_file import bundled_workflows
+from veles_lite.cli.features.data import Data
+from veles_lite.cli.job import run_workflow
+from veles_lite.cli.workflow_file import bundled_workflows
 from veles_lite.config import root
 from veles_lite.error import BadFormatError, MissingExtraError, UserError
 from veles_lite.export import ExportError, export_onnx
 from veles_lite.loader import Operation
 from veles_lite.snapshots import save_snapshot
+from veles_lite.support.origin import is_built_in
 from veles_lite.znicz.activation import ForwardRELU
 from veles_lite.znicz.layer_types import forward_class, layer_types
 from veles_lite.znicz.standard_workflow import StandardWorkflow

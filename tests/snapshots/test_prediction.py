@@ -12,13 +12,13 @@ from PIL import Image
 from tests.snapshots.support import LAYERS, new_run, pictures, scrambled, trained, write_workflow
 from tests.support import assert_close, device_for
 from veles_lite import load_model, prng
-from veles_lite._ocl.replay import Replay
 from veles_lite.accelerated_units import AcceleratedWorkflow
 from veles_lite.backends import OpenCLDevice
 from veles_lite.error import UserError
 from veles_lite.kernels import Program
 from veles_lite.memory import Array
-from veles_lite.net import _registry
+from veles_lite.net import registry
+from veles_lite.opencl.replay import Replay
 from veles_lite.snapshots import save_snapshot
 from veles_lite.tasks import Classes
 from veles_lite.znicz.all2all import All2All, All2AllTanh
@@ -229,7 +229,7 @@ class Shifted(Forward):
     write_workflow("own.py", own + source)
     results = cli("own.py", "--out", "run").results
     Path("data.npz").unlink()
-    monkeypatch.delitem(_registry._forwards, "shifted")
+    monkeypatch.delitem(registry._forwards, "shifted")
     np.save("test.npy", pictures()["x_test"])
     assert "'shifted'" in cli("predict", "run", "test.npy").refusal()
     assert cli("predict", "run", "test.npy", "--workflow", "own.py", "-o", "p.npy").code == 0

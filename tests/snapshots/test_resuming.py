@@ -27,7 +27,7 @@ from veles_lite.distributable import Peers
 from veles_lite.error import ConfigError, UserError
 from veles_lite.snapshots import SnapshotError, Snapshotter, resume, save_snapshot
 from veles_lite.units import Unit
-from veles_lite.znicz._convolution import passes
+from veles_lite.znicz.compute.product import passes
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 NUMPY = device_for("numpy")

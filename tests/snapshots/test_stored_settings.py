@@ -10,9 +10,9 @@ import pytest
 
 from tests.snapshots.support import pictures, without_times, write_workflow
 from veles_lite import load_model
-from veles_lite.cli._stored_settings import StoredSettings
+from veles_lite.cli.stored_settings import StoredSettings
 from veles_lite.error import ConfigError
-from veles_lite.snapshots import _container
+from veles_lite.snapshots import container
 
 #: It prints the settings with which it is built.
 SHOWING = """
@@ -53,14 +53,14 @@ def edit(old, new):
 
 
 def rewrite_notes(path, change):
-    snapshot = _container.read(path)
+    snapshot = container.read(path)
     change(snapshot.notes)
     rewrite(snapshot)
 
 
 def rewrite(snapshot):
     document = {name: getattr(snapshot, name) for name in ("seed", "units", "data", "net", "notes")}
-    _container.write(snapshot.path, _container.serialise(document))
+    container.write(snapshot.path, container.serialise(document))
 
 
 def dated_rows_split_at_random():
@@ -133,7 +133,7 @@ def test_an_edit_of_the_workflow_file_counts_but_not_against_an_override(showing
 
 
 def test_a_bundled_workflow_that_a_release_changed_keeps_the_stored_settings(showing, monkeypatch):
-    monkeypatch.setattr("veles_lite.cli._configuration.bundled_folder", lambda name: Path())
+    monkeypatch.setattr("veles_lite.cli.configuration.bundled_folder", lambda name: Path())
     first = shown(showing("--out", "run"))
     edit('"rate": 0.05', '"rate": 0.02')
     assert shown(showing("-w", "run")) == first
@@ -155,7 +155,7 @@ def test_a_snapshot_keeps_no_path_or_array_that_only_the_users_file_sets(showing
     edit('"any": None', '"any": [__import__("numpy").array([31415926])]')
     edit('"steps": [1]', '"steps": __import__("pathlib").Path("private")')
     first = shown(showing("--out", "run"))
-    notes = json.dumps(_container.read("run").notes)
+    notes = json.dumps(container.read("run").notes)
     assert "31415926" not in notes and "private" not in notes
     assert shown(showing("-w", "run")) == first
 
@@ -249,7 +249,7 @@ def test_the_rest_of_an_older_series_reads_and_splits_as_its_first_run(cli, opti
     edit(', "split": "random"', "")
     Path("data/extra.csv").write_text("a,b\n1,2\n")
     first, second = sorted(Path("run").glob("*-[12]"))
-    snapshot = _container.read(first)
+    snapshot = container.read(first)
     snapshot.data.update(sets=None, split_settings=None)
     rewrite(snapshot)
     record = json.loads(Path("run/run.json").read_text())

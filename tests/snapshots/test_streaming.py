@@ -12,13 +12,13 @@ from tests.support import assert_close, device_for
 from veles_lite import load_model, save_model
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.loader import Batch, Preprocessing
-from veles_lite.loader.formats.pictures import PictureFormat
+from veles_lite.loader.formats.images import PictureFormat
 from veles_lite.net import Net
-from veles_lite.prediction._files import _Names
-from veles_lite.prediction._frames import frame_of
-from veles_lite.prediction._pieces import in_pieces
+from veles_lite.prediction.files import _Names
+from veles_lite.prediction.frames import frame_of
+from veles_lite.prediction.pieces import in_pieces
 from veles_lite.sizing import Sizing
-from veles_lite.tasks import Frame, mask_pictures
+from veles_lite.tasks import Frame, mask_images
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 
@@ -44,7 +44,7 @@ def peak_of(action):
 
 @pytest.fixture
 def predict(cli, monkeypatch):
-    monkeypatch.setattr("veles_lite.prediction._model._VALUES_OF_A_PIECE", 1)
+    monkeypatch.setattr("veles_lite.prediction.model._VALUES_OF_A_PIECE", 1)
     return lambda *words: cli("predict", *words, "-a", "numpy", "--batch-size", 4)
 
 
@@ -107,7 +107,7 @@ def test_predict_classes_holds_no_probabilities(masks, many_classes):
 
 
 def test_blocks_on_the_terminal_share_one_heading(predict, many_classes, monkeypatch):
-    monkeypatch.setattr("veles_lite.cli.predict._MOST_ROWS_OF_A_BLOCK", 100)
+    monkeypatch.setattr("veles_lite.cli.commands.predict._MOST_ROWS_OF_A_BLOCK", 100)
     lines = predict("wide.safetensors", "rows.npy").out.splitlines()
     assert [line.split()[0] for line in lines] == ["input", *(f"rows.npy[{n}]" for n in range(601))]
     assert len({len(line) for line in lines[101:]}) == 1
@@ -170,15 +170,15 @@ def test_a_mask_lies_where_the_net_saw_it(resize, pipeline, size, tmp_path):
     shape = (40, 40, 1) if pipeline else (48, 48, 1)
     known = Preprocessing((48, 48, 1), "uint8", shape, PictureFormat((48, 48), 1, resize), pipeline, "masks")
     seen = known.transform(known.read(path)[1])[0] / 255
-    mask = mask_pictures.at_own_size(np.dstack([1 - seen, seen]), frame_of(size, known))
+    mask = mask_images.at_own_size(np.dstack([1 - seen, seen]), frame_of(size, known))
     assert (mask != (picture > 0)).sum() < 0.04 * 30 * 28
 
 
 def test_strips_give_the_mask_of_the_whole(rng, monkeypatch):
     answer, frame = rng.random((9, 7, 4), np.float32), Frame((100, 60), (10, -5, 90, 65))
-    whole = mask_pictures.at_own_size(answer, frame)
-    monkeypatch.setattr(mask_pictures, "_STRIP_PIXELS", 400)
-    assert (mask_pictures.at_own_size(answer, frame) == whole).all() and not whole[:10].any() and whole.any()
+    whole = mask_images.at_own_size(answer, frame)
+    monkeypatch.setattr(mask_images, "_STRIP_PIXELS", 400)
+    assert (mask_images.at_own_size(answer, frame) == whole).all() and not whole[:10].any() and whole.any()
 
 
 def test_lengths_say_where_sequences_end(rng):
@@ -196,7 +196,7 @@ def test_lengths_say_where_sequences_end(rng):
 
 def test_a_huge_batch_is_refused_before_anything_is_allocated(monkeypatch):
     net = Net.from_layers([{"type": "conv", "n_kernels": 4096, "kx": 1, "ky": 1}], (32, 32, 1))
-    monkeypatch.delattr("veles_lite.prediction._model.revive")
+    monkeypatch.delattr("veles_lite.prediction.model.revive")
     for batch_size, message in ((10**8, "above the limit"), (10**6, "GiB")):
         with pytest.raises(ConfigError, match=f"{message}.* Lower batch_size"):
             load_model(net, device="numpy", batch_size=batch_size)

@@ -16,7 +16,7 @@ from tests.loader.helpers import make
 from tests.tables.helpers import learnt_from, opened, raw, said, stored
 from veles_lite.error import LoaderError, MissingExtraError
 from veles_lite.loader import describe, pack
-from veles_lite.loader._findings import Findings
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.files import Upload
 from veles_lite.loader.formats.options import Settings
 

@@ -7,9 +7,9 @@ import pytest
 from tests.loader.helpers import make, pictures, save
 from tests.tables.helpers import learnt_from, opened, raw, stored
 from veles_lite.error import LoaderError
-from veles_lite.loader._stored_run import StoredRun, resuming
 from veles_lite.loader.formats.base import stored_reader
 from veles_lite.loader.formats.dataset import read_all
+from veles_lite.loader.stored_run import StoredRun, resuming
 
 
 def values_of(samples):

@@ -5,7 +5,7 @@ import numpy as np
 from tests.loader.helpers import make
 from tests.tables.helpers import raw
 from veles_lite.loader import pack
-from veles_lite.loader._stored_run import StoredRun, resuming
+from veles_lite.loader.stored_run import StoredRun, resuming
 
 
 def test_a_pack_is_refitted_as_its_table_is_and_a_stored_run_keeps_its_own(file, tmp_path, rng):

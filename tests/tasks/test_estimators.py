@@ -16,8 +16,8 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from veles_lite import import_model, prng
-from veles_lite._support.remedies import remedy, setting
 from veles_lite.estimators import Classifier, Regressor
+from veles_lite.support.remedies import remedy, setting
 
 EXPECTED_FAILURES = {
     "check_sample_weight_equivalence_on_dense_data": "Repeated rows fill other minibatches than weighted "

@@ -9,10 +9,10 @@ import pytest
 from tests.gpu.cards import CARDS, described
 from tests.snapshots.support import new_run, pictures, trained
 from tests.support import assert_close, device_for
-from veles_lite._engine.arena import Transient
 from veles_lite.config import root
+from veles_lite.engine.arena import Transient
 from veles_lite.error import ConfigError, UserError
-from veles_lite.net import Net, _plan
+from veles_lite.net import Net, plan
 from veles_lite.snapshots import resume, save_snapshot
 from veles_lite.units import Unit
 
@@ -105,7 +105,7 @@ def poisoned(workflow, device):
 
 @pytest.fixture
 def repeating(monkeypatch):
-    monkeypatch.setattr(_plan, "_WORTH_REPEATING", 1)
+    monkeypatch.setattr(plan, "_WORTH_REPEATING", 1)
 
 
 def assert_alike(run, other):
@@ -190,7 +190,7 @@ def test_a_deep_net_needs_little_more_than_its_backward_pass_reads(repeating):
     arena, one = workflow._keeping.arena, 1792
     assert sum(tenant.array.size for tenant in arena.tenants) > 36 * one
     assert arena.blocks[0].size <= 14 * one
-    assert sum(isinstance(unit, _plan.Repeat) for unit in workflow) >= 9
+    assert sum(isinstance(unit, plan.Repeat) for unit in workflow) >= 9
 
 
 def test_an_arena_is_split_at_the_largest_allocation(monkeypatch):

@@ -12,8 +12,8 @@ from veles_lite.accelerated_units import INumpyUnit
 from veles_lite.config import root
 from veles_lite.error import GraphError, UserError
 from veles_lite.loader import TRAIN, VALID
-from veles_lite.net import Net, _registry
-from veles_lite.net._layer_list import resolve_layers
+from veles_lite.net import Net, registry
+from veles_lite.net.layer_list import resolve_layers
 from veles_lite.znicz.nn_units import Forward
 
 NUMPY = device_for("numpy")
@@ -127,7 +127,7 @@ def test_one_sample_over_a_minibatch_counts_once_and_spare_rows_touch_nothing(de
 
 
 def test_a_layer_without_a_gradient_unit_may_only_precede_all_learning(monkeypatch):
-    monkeypatch.setattr(_registry, "_forwards", dict(_registry._forwards))
+    monkeypatch.setattr(registry, "_forwards", dict(registry._forwards))
 
     @implementer(INumpyUnit)
     class Sign(Forward):

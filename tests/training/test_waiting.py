@@ -17,7 +17,7 @@ from veles_lite.error import ConfigError
 from veles_lite.loader import Operation
 from veles_lite.memory import Array
 from veles_lite.net import Net
-from veles_lite.znicz._training.feature_cache import FeatureCache
+from veles_lite.znicz.training.feature_cache import FeatureCache
 
 NUMPY = device_for("numpy")
 LAYERS = [

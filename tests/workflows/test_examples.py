@@ -13,8 +13,8 @@ from threadpoolctl import threadpool_limits
 
 import veles_lite
 from veles_lite import datasets
-from veles_lite._support.files import bundled_folder
 from veles_lite.cli import main
+from veles_lite.support.files import bundled_folder
 
 DOCS = Path(__file__).parents[2] / "docs"
 EXAMPLES = (DOCS / "tutorial.rst").read_text(encoding="utf-8")

@@ -6,7 +6,7 @@ from hypothesis import settings
 from onnx import helper
 
 from tests.support import assert_close
-from veles_lite.znicz._building.trials import FREE_BATCH, build
+from veles_lite.importing.builder.trials import FREE_BATCH, build
 
 BATCH = 3
 #: Each example reads its model several times, and starts several sessions.

@@ -10,7 +10,7 @@ from veles_lite.distributable import Peers
 from veles_lite.error import ConfigError
 from veles_lite.net import Net
 from veles_lite.testing import check_layer
-from veles_lite.znicz._common import batch_rows
+from veles_lite.znicz.compute import batch_rows
 
 
 def parameters(rng, channels, dtype=np.float64):

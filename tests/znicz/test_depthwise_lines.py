@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import Layer, assert_close, device_for
 from veles_lite import kernels
-from veles_lite.znicz._convolution import depthwise_lines
+from veles_lite.znicz.compute.product import depthwise_lines
 
 CASES = 4 * int(os.environ.get("SWEEP_EXAMPLES", 10))
 

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from tests.support import assert_close
 from veles_lite.error import BadFormatError
-from veles_lite.znicz._building.trials import build
+from veles_lite.importing.builder.trials import build
 
 KINKS = np.float64([[-7.5, -3, -2.5, -1, -0.5, 0, 0.3, 0.5, 1, 1.5, 2.5, 3, 6]])
 

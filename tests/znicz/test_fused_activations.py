@@ -8,8 +8,8 @@ from torch.nn import functional
 from tests.support import assert_close
 from tests.znicz.single_layer import assert_computes, net_of, on_opencl_in_full
 from veles_lite.error import ConfigError
-from veles_lite.net._passes import for_inference
-from veles_lite.znicz._building.trials import build
+from veles_lite.importing.builder.trials import build
+from veles_lite.net.passes import for_inference
 
 FUNCTIONS = {
     "relu6": functional.relu6,

@@ -15,7 +15,7 @@ from tests.znicz.single_layer import assert_computes
 from veles_lite import import_model, load_model, save_model
 from veles_lite.error import UserError
 from veles_lite.net import Net
-from veles_lite.net._running import lower_with_gradients
+from veles_lite.net.running import lower_with_gradients
 from veles_lite.testing import check_layer
 
 IMAGES = (2, 5, 7, 3)

@@ -9,9 +9,9 @@ import pytest
 from tests.support import Layer, assert_close, device_for
 from veles_lite.config import root
 from veles_lite.memory import Array
-from veles_lite.znicz._convolution import gpu_tiles, passes, product_cpu, reference, winograd
-from veles_lite.znicz._convolution.geometry import Axis, Geometry
-from veles_lite.znicz._convolution.stages import Choice, Task
+from veles_lite.znicz.compute.product import gpu_tiles, passes, product_cpu, reference, winograd
+from veles_lite.znicz.compute.product.geometry import Axis, Geometry
+from veles_lite.znicz.compute.product.stages import Choice, Task
 
 
 def check(device, kind, g, choice=None, keeps_filters=False):

@@ -14,7 +14,7 @@ from tests.znicz.single_layer import assert_computes, net_of, on_opencl_in_full
 from veles_lite.backends import NumpyDevice
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.net import Net
-from veles_lite.net._passes import for_inference
+from veles_lite.net.passes import for_inference
 from veles_lite.testing import check_layer
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from tests.support import assert_close
 from veles_lite.error import BadFormatError
-from veles_lite.znicz._building.trials import FREE_BATCH, build
+from veles_lite.importing.builder.trials import FREE_BATCH, build
 
 IMAGE, TOKENS = (6, 5, 7), (5, 8)
 

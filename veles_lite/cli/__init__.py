@@ -15,13 +15,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from veles_lite import __version__
-from veles_lite._support.interrupts import resend_lost_interrupts
-from veles_lite._support.mistakes import is_mendable
-from veles_lite.cli import _memory
-from veles_lite.cli._interfaces import Options
-from veles_lite.cli._terminal import Parser, logging_to_stderr, say, spell_out_what_stdout_lacks
-from veles_lite.distributed._launcher import one_voice
+from veles_lite.cli import commands, memory
+from veles_lite.cli.interfaces import Options
+from veles_lite.cli.terminal import Parser, logging_to_stderr, say, spell_out_what_stdout_lacks
+from veles_lite.distributed.launcher import one_voice
 from veles_lite.error import UserError
+from veles_lite.support.interrupts import resend_lost_interrupts
+from veles_lite.support.mistakes import is_mendable
 
 __all__ = ["main"]
 
@@ -55,16 +55,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def command_names() -> list[str]:
     """The sub-commands, found without importing them."""
-    return sorted(module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_"))
+    return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
 
 
 def _command(words: list[str]) -> tuple[Any, Parser]:
     if words and words[0] in command_names():
-        command = importlib.import_module(f"{__name__}.{words[0]}")
+        command = importlib.import_module(f"{commands.__name__}.{words[0]}")
         parser = Parser(prog=f"{_PROGRAM} {words[0]}", description=command.HELP)
         getattr(command, "before_parsing", lambda words: None)(words[1:])
     else:
-        command = importlib.import_module(f"{__name__}._training")
+        command = importlib.import_module(f"{__name__}.training")
         wants_help = not words or "-h" in words or "--help" in words
         parser = Parser(prog=_PROGRAM, description=command.HELP, epilog=_overview() if wants_help else None)
         parser.add_argument("--version", action="version", version=f"{_PROGRAM} {__version__}")
@@ -84,20 +84,20 @@ def _command(words: list[str]) -> tuple[Any, Parser]:
 
 
 def _overview() -> str:
-    from veles_lite.cli._workflow_file import bundled_workflows
+    from veles_lite.cli.workflow_file import bundled_workflows
 
     lines = [
         f"bundled workflows:\n  {', '.join(bundled_workflows())}\n",
         "commands, each with its own --help:",
     ]
     for name in command_names():
-        lines.append(f"  {name:<10}{importlib.import_module(f'{__name__}.{name}').HELP}")
+        lines.append(f"  {name:<10}{importlib.import_module(f'{commands.__name__}.{name}').HELP}")
     return "\n".join(lines)
 
 
 def _run(command: Any, arguments: argparse.Namespace) -> int:
     try:
-        with _memory.explained(lambda: _memory.lower_options(vars(arguments))):
+        with memory.explained(lambda: memory.lower_options(vars(arguments))):
             return command.run(arguments)
     except UserError as error:
         return _refuse(error, str(error))

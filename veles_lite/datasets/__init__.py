@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from veles_lite._support.files import bundled_folder, cache_folder
 from veles_lite.error import LoaderError
+from veles_lite.support.files import bundled_folder, cache_folder
 
 __all__ = ["CIFAR10", "FASHION_MNIST", "MNIST", "Dataset", "RemoteFile"]
 
@@ -69,7 +69,7 @@ class Dataset:
 
         ``VELES_LITE_MIRROR`` replaces the mirrors with one URL, under which each set has a folder `name`.
         """
-        from veles_lite.datasets._download import fetch_folder
+        from veles_lite.datasets.download import fetch_folder
 
         if not self.folder.is_dir():
             own = os.environ.get("VELES_LITE_MIRROR")

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from veles_lite.distributed._team import Team
+    from veles_lite.distributed.team import Team
 
 __all__ = ["Team"]
 
@@ -12,6 +12,6 @@ def __getattr__(name: str) -> Any:
     # Every command asks `_launcher` who speaks, and should not wait for NumPy to be imported.
     if name != "Team":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from veles_lite.distributed._team import Team
+    from veles_lite.distributed.team import Team
 
     return Team

@@ -4,9 +4,9 @@ They run the units of `veles_lite.znicz`. An ndarray in gives an ndarray out; an
 that stays on the device, and the call does not wait for it.
 """
 
-from veles_lite.functional._caches import clear_cache
-from veles_lite.functional._conv import Conv2D, conv2d, conv2d_backward
-from veles_lite.functional._pooling import (
+from veles_lite.functional.caches import clear_cache
+from veles_lite.functional.conv import Conv2D, conv2d, conv2d_backward
+from veles_lite.functional.pooling import (
     AvgPool2D,
     GlobalAvgPool2D,
     MaxPool2D,

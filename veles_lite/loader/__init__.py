@@ -1,6 +1,5 @@
 """Data sources and the preprocessing pipeline."""
 
-from veles_lite.loader._schedule import CLASS_NAME, TEST, TRAIN, VALID
 from veles_lite.loader.base import ILoader, Loader, loader_class
 from veles_lite.loader.builtin import ArrayLoader, FileLoader
 from veles_lite.loader.datasets import Summary, describe, pack
@@ -29,6 +28,7 @@ from veles_lite.loader.pipeline.geometry import (
 from veles_lite.loader.pipeline.normalization import Normalize
 from veles_lite.loader.pipeline.operation import AllocationQuery, Context, Operation, State
 from veles_lite.loader.preprocessing import Preprocessing
+from veles_lite.loader.schedule import CLASS_NAME, TEST, TRAIN, VALID
 
 __all__ = [
     "CLASS_NAME",

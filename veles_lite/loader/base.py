@@ -9,14 +9,10 @@ from typing import Any, ClassVar
 import numpy as np
 from zope.interface import Interface, implementer
 
-from veles_lite._support.spelling import nearest_hint
-from veles_lite._support.text import listed, quoted
 from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
-from veles_lite.loader._findings import Findings
-from veles_lite.loader._schedule import TEST, TRAIN, VALID, Position, Schedule
-from veles_lite.loader._settings import is_number, whole_number
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.arrays import ArrayFormat
 from veles_lite.loader.formats.base import Format
 from veles_lite.loader.pipeline.chain import for_evaluation
@@ -25,10 +21,14 @@ from veles_lite.loader.pipeline.normalization import Normalize, check_type, fit
 from veles_lite.loader.pipeline.operation import Operation, State
 from veles_lite.loader.pipeline.stages import HostStages, plan
 from veles_lite.loader.preprocessing import Preprocessing
+from veles_lite.loader.schedule import TEST, TRAIN, VALID, Position, Schedule
+from veles_lite.loader.settings import is_number, whole_number
 from veles_lite.loader.splitting import Split
 from veles_lite.loader.splitting.choosing import SPLITS, choose
 from veles_lite.memory import Array
 from veles_lite.mutable import Bool
+from veles_lite.support.spelling import nearest_hint
+from veles_lite.support.text import listed, quoted
 from veles_lite.tasks import Given, Takes, Task, task_named
 from veles_lite.workflow import Workflow
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from zope.interface import implementer
 
-from veles_lite._support.remedies import remedy, setting
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader.datasets import Summary
 from veles_lite.loader.formats import open_dataset
@@ -20,6 +19,7 @@ from veles_lite.loader.formats.tables.options import TableOptions
 from veles_lite.loader.formats.task import findings_of
 from veles_lite.loader.fullbatch import FullBatchLoader
 from veles_lite.result_provider import IResultProvider
+from veles_lite.support.remedies import remedy, setting
 from veles_lite.workflow import Workflow
 
 __all__ = ["ArrayLoader", "FileLoader"]

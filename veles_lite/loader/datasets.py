@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from veles_lite.error import LoaderError
-from veles_lite.loader._settings import whole_number
 from veles_lite.loader.formats import open_dataset
 from veles_lite.loader.formats.dataset import Dataset
 from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.formats.packs import claim_destination, write_pack
 from veles_lite.loader.formats.task import findings_of, has_repeated_cases
+from veles_lite.loader.settings import whole_number
 from veles_lite.tasks.base import task_for, task_named
 
 __all__ = ["Summary", "describe", "pack"]

@@ -10,19 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from veles_lite._engine.lengths import Ends
-from veles_lite._support.origin import is_built_in
-from veles_lite._support.text import listed
 from veles_lite.accelerated_units import default_dtype
 from veles_lite.backends import OpenCLDevice
+from veles_lite.engine.lengths import Ends
 from veles_lite.error import ConfigError, LoaderError
-from veles_lite.loader._digests import fingerprint
-from veles_lite.loader._feed import Feed, Minibatch, NumpyFeed, OpenCLFeed, Store
-from veles_lite.loader._residence import gathered, should_stream
-from veles_lite.loader._schedule import TEST, TRAIN, VALID, Position
-from veles_lite.loader._settings import whole_number
-from veles_lite.loader._targets import Targets, checked_targets, checked_weights, served_targets
 from veles_lite.loader.base import Loader
+from veles_lite.loader.digests import fingerprint
+from veles_lite.loader.feed import Feed, Minibatch, NumpyFeed, OpenCLFeed, Store
 from veles_lite.loader.formats.base import Format, is_padded
 from veles_lite.loader.formats.dataset import ArraySamples, Samples, refuse_non_finite
 from veles_lite.loader.pipeline.chain import (
@@ -37,9 +31,15 @@ from veles_lite.loader.pipeline.normalization import Normalize, check_type, fit
 from veles_lite.loader.pipeline.operation import Operation, State, as_operation
 from veles_lite.loader.pipeline.padding import describe_steps
 from veles_lite.loader.pipeline.stages import HostStages, plan, state_after
+from veles_lite.loader.residence import gathered, should_stream
+from veles_lite.loader.schedule import TEST, TRAIN, VALID, Position
+from veles_lite.loader.settings import whole_number
 from veles_lite.loader.splitting import history
 from veles_lite.loader.splitting.examining import Examination, digests_within_limits
+from veles_lite.loader.targets import Targets, checked_targets, checked_weights, served_targets
 from veles_lite.memory import Array, aligned_zeros
+from veles_lite.support.origin import is_built_in
+from veles_lite.support.text import listed
 from veles_lite.workflow import Workflow
 
 __all__ = ["FullBatchLoader"]

@@ -16,19 +16,19 @@ from veles_lite.accelerated_units import default_dtype
 from veles_lite.backends import Device, NumpyDevice, OpenCLDevice
 from veles_lite.distributable import Peers
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
-from veles_lite.loader._feed import Minibatch, NumpyFeed, OpenCLFeed, Store
-from veles_lite.loader._findings import Findings
-from veles_lite.loader._inputs import Inputs, Item
-from veles_lite.loader._schedule import TEST, Position, Schedule
+from veles_lite.loader.feed import Minibatch, NumpyFeed, OpenCLFeed, Store
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.base import Format, stored_reader
 from veles_lite.loader.formats.dataset import ArraySamples
 from veles_lite.loader.formats.files import Upload
 from veles_lite.loader.formats.options import Settings
+from veles_lite.loader.inputs import Inputs, Item
 from veles_lite.loader.pipeline.chain import on_device
 from veles_lite.loader.pipeline.conversions import Convert
 from veles_lite.loader.pipeline.normalization import Normalize
 from veles_lite.loader.pipeline.operation import Operation, State, as_operation, settings_of
 from veles_lite.loader.pipeline.stages import state_after
+from veles_lite.loader.schedule import TEST, Position, Schedule
 from veles_lite.memory import Array, aligned_zeros
 from veles_lite.tasks.readout import activated
 

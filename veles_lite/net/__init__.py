@@ -4,8 +4,8 @@ A `Net` goes through `_passes`, `_backward` and `_plan`, and `_lowering` turns i
 This package knows layers only through `_protocol` and `_registry`.
 """
 
-from veles_lite.net._net import Net
-from veles_lite.net._node import Node
-from veles_lite.net._value import Value
+from veles_lite.net.net import Net
+from veles_lite.net.node import Node
+from veles_lite.net.value import Value
 
 __all__ = ["Net", "Node", "Value"]

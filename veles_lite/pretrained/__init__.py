@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
-from veles_lite.net._protocol import Foreign
-from veles_lite.pretrained._checkpoints import Checkpoint, open_checkpoint
-from veles_lite.pretrained._finding import find, require_extra
+from veles_lite.net.layer import Foreign
+from veles_lite.pretrained.checkpoints import Checkpoint, open_checkpoint
+from veles_lite.pretrained.finding import find, require_extra
+from veles_lite.support.spelling import nearest_hint
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.forward_base import Forward, layers_of

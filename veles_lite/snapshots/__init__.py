@@ -1,8 +1,8 @@
 """Snapshots: the whole state of a run in one file of plain data, and the way back."""
 
-from veles_lite.snapshots._capture import save_snapshot
-from veles_lite.snapshots._container import SnapshotError
-from veles_lite.snapshots._restore import resume
-from veles_lite.snapshots._snapshotter import Snapshotter
+from veles_lite.snapshots.capture import save_snapshot
+from veles_lite.snapshots.container import SnapshotError
+from veles_lite.snapshots.restore import resume
+from veles_lite.snapshots.snapshotter import Snapshotter
 
 __all__ = ["SnapshotError", "Snapshotter", "resume", "save_snapshot"]

@@ -15,15 +15,15 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from veles_lite._support.remedies import remedy, setting
-from veles_lite._support.spelling import nearest_hint
-from veles_lite._support.text import quoted
 from veles_lite.error import ConfigError, LoaderError
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.spelling import nearest_hint
+from veles_lite.support.text import quoted
 from veles_lite.tasks.metrics import METRICS, Figures, Metric
 from veles_lite.tasks.tallies import Tally, ValueTally, WholeTally
 
 if TYPE_CHECKING:
-    from veles_lite.loader._findings import Findings
+    from veles_lite.loader.findings import Findings
     from veles_lite.loader.formats.base import Format
     from veles_lite.loader.formats.dataset import Dataset
 

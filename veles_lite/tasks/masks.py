@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from veles_lite._support.remedies import remedy, setting
-from veles_lite._support.text import listed
 from veles_lite.error import LoaderError
-from veles_lite.tasks import mask_pictures
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.text import listed
+from veles_lite.tasks import mask_images
 from veles_lite.tasks.base import Cell, Frame, Gallery, Given, Recipe, Shape, Takes, Task
 from veles_lite.tasks.classes import class_name
 from veles_lite.tasks.metrics import Metric
 from veles_lite.tasks.tallies import ClassTally, Tally
 
 if TYPE_CHECKING:
-    from veles_lite.loader._findings import Findings
+    from veles_lite.loader.findings import Findings
     from veles_lite.loader.formats.dataset import Dataset
 
 #: The class number of a mask's pixels that have none.
@@ -87,7 +87,7 @@ class Masks(Task):
     def in_picture(self, answer: np.ndarray, frame: Frame | None) -> np.ndarray:
         if frame is None or answer.ndim != 3:
             return self.decode(answer[None])[0]
-        return mask_pictures.at_own_size(answer, frame)
+        return mask_images.at_own_size(answer, frame)
 
     def columns(self) -> list[str]:
         return self._names
@@ -107,27 +107,23 @@ class Masks(Task):
         return f"These are the classes' shares of each picture.{advice}"
 
     def file(self, answer: np.ndarray, frame: Frame | None) -> bytes:
-        return mask_pictures.as_png(
-            self.in_picture(answer, frame), self.reader.masks if self.reader else None
-        )
+        return mask_images.as_png(self.in_picture(answer, frame), self.reader.masks if self.reader else None)
 
     def has_written(self, path: Path) -> bool:
-        return mask_pictures.is_ours(path)
+        return mask_images.is_ours(path)
 
     def description(self) -> dict[str, Any]:
-        colours = mask_pictures.class_colours(self._names)
+        colours = mask_images.class_colours(self._names)
         colours[0] = _GREY  # This is the background, which stays clear.
         gives = f"{len(self._names):,} classes"
-        return super().description() | {"gives": gives, "mask_colours": mask_pictures.css_colours(colours)}
+        return super().description() | {"gives": gives, "mask_colours": mask_images.css_colours(colours)}
 
     def served(self, answer: np.ndarray, frame: Frame | None) -> dict[str, Any]:
-        png = mask_pictures.palette_png(
-            self.in_picture(answer, frame), mask_pictures.class_colours(self._names)
-        )
+        png = mask_images.palette_png(self.in_picture(answer, frame), mask_images.class_colours(self._names))
         return self.record(answer, frame) | {"mask": base64.b64encode(png).decode()}
 
     def working_bytes(self, frame: Frame | None) -> int:
-        return mask_pictures.working_bytes(math.prod(frame.size if frame else self.shape[:-1]))
+        return mask_images.working_bytes(math.prod(frame.size if frame else self.shape[:-1]))
 
     def gallery(self, are_pictures: bool) -> Gallery | None:
         if len(self.shape) == 3:
@@ -144,7 +140,7 @@ class Masks(Task):
 
     def drawn(self, picture: np.ndarray, value: np.ndarray) -> np.ndarray:
         """The first class, as a rule the background, stays clear. Pixels without a label are grey."""
-        colours = np.array([*mask_pictures.class_colours(self._names) / 255, (0.5, 0.5, 0.5)])
+        colours = np.array([*mask_images.class_colours(self._names) / 255, (0.5, 0.5, 0.5)])
         rows, columns = (
             np.arange(own) * theirs // own for own, theirs in zip(picture.shape, value.shape, strict=False)
         )
@@ -153,7 +149,7 @@ class Masks(Task):
         return picture.mean(2, keepdims=True) * (1 - opacity) + colours[mask] * opacity
 
     def legend(self) -> list[tuple[str, str | None]]:
-        colours = mask_pictures.css_colours(mask_pictures.class_colours(self._names))
+        colours = mask_images.css_colours(mask_images.class_colours(self._names))
         return [(class_name(n, self._names), colour if n else None) for n, colour in enumerate(colours)]
 
     @property

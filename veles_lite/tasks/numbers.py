@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from veles_lite._support.remedies import remedy, setting
 from veles_lite.error import LoaderError
+from veles_lite.support.remedies import remedy, setting
 from veles_lite.tasks.base import Given, Task, answer_source
 from veles_lite.tasks.classes import are_whole
 
 if TYPE_CHECKING:
-    from veles_lite.loader._findings import Findings
+    from veles_lite.loader.findings import Findings
     from veles_lite.loader.formats.dataset import Dataset
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from veles_lite.tasks.base import Takes, Task
 
 if TYPE_CHECKING:
-    from veles_lite.loader._findings import Findings
+    from veles_lite.loader.findings import Findings
     from veles_lite.loader.formats.dataset import Dataset
 
 

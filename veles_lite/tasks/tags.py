@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from veles_lite._support.remedies import remedy, setting
-from veles_lite._support.text import counted, listed, quoted
 from veles_lite.error import LoaderError
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.text import counted, listed, quoted
 from veles_lite.tasks.base import (
     Cell,
     Frame,
@@ -28,7 +28,7 @@ from veles_lite.tasks.classes import Classes, class_name
 from veles_lite.tasks.tallies import ClassTally, TagTally, Tally
 
 if TYPE_CHECKING:
-    from veles_lite.loader._findings import Findings
+    from veles_lite.loader.findings import Findings
     from veles_lite.loader.formats.dataset import Dataset
 
 

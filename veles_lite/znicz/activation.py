@@ -8,13 +8,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from veles_lite.memory import Array
-from veles_lite.net._node import Node
-from veles_lite.net._protocol import STEPWISE, Padding, Settings, Shapes, Traffic
-from veles_lite.net._value import Value
+from veles_lite.net.layer import STEPWISE, Padding, Settings, Shapes, Traffic
+from veles_lite.net.node import Node
+from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._formula.layers import ERRORS, OUTPUT, FormulaForward, FormulaGradient, Operand
-from veles_lite.znicz._formula.terms import Term, call, name, substituted
 from veles_lite.znicz.activation_functions import Activation, odd_places
+from veles_lite.znicz.bases.formula import ERRORS, OUTPUT, FormulaForward, FormulaGradient, Operand
+from veles_lite.znicz.compute.formula.terms import Term, call, name, substituted
 
 __all__ = [
     "ActivationBackward",

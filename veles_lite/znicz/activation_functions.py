@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError
-from veles_lite.znicz._formula import terms
-from veles_lite.znicz._formula.derivatives import gradients
-from veles_lite.znicz._formula.parsing import parse
+from veles_lite.support.spelling import nearest_hint
+from veles_lite.znicz.compute.formula import terms
+from veles_lite.znicz.compute.formula.derivatives import gradients
+from veles_lite.znicz.compute.formula.parsing import parse
 
 __all__ = ["Activation"]
 
@@ -51,7 +51,7 @@ _FORMULAS = {
 }
 _ALIASES = {"str": "relu"}
 _WITHOUT_LAYER_TYPE = ("relu6", "hardswish", "clip")
-#: What each name is in ``ocl/activation.cl``.
+#: What each name is in ``ocl/elementwise/activation.cl``.
 _SOURCES = {"x": "x", "y": "y", "alpha": "alpha", "beta": "beta", "odd": "TO_VEC(place & 1)"}
 
 

@@ -10,14 +10,14 @@ import numpy as np
 
 from veles_lite.backends import Device
 from veles_lite.memory import Array
-from veles_lite.net._node import Node
-from veles_lite.net._onnx import Builder, Port, natural
-from veles_lite.net._protocol import WITHOUT_STEPS, Foreign, Padding, Scaling, Settings
-from veles_lite.net._value import Value
+from veles_lite.net.layer import WITHOUT_STEPS, Foreign, Padding, Scaling, Settings
+from veles_lite.net.node import Node
+from veles_lite.net.onnx import Builder, Port, natural
+from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._common.softmax import Probabilities
-from veles_lite.znicz._convolution.geometry import Geometry
-from veles_lite.znicz._convolution.layers import FilterLayer
+from veles_lite.znicz.bases.filters import FilterLayer
+from veles_lite.znicz.compute.product.geometry import Geometry
+from veles_lite.znicz.compute.softmax import Probabilities
 from veles_lite.znicz.forward_base import whole_numbers
 
 __all__ = [

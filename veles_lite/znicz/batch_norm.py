@@ -8,25 +8,23 @@ from typing import Any, Self
 import numpy as np
 from zope.interface import implementer
 
-from veles_lite._support.ranges import require_number
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import MissingAttributeError
 from veles_lite.memory import Array
-from veles_lite.net._fusing import Tally
-from veles_lite.net._node import Node
-from veles_lite.net._onnx import Builder, Port
-from veles_lite.net._protocol import STEPWISE, Padding, Scaling, Settings, Shapes
-from veles_lite.net._value import Value
+from veles_lite.net.fusion import Tally
+from veles_lite.net.layer import STEPWISE, Padding, Scaling, Settings, Shapes
+from veles_lite.net.node import Node
+from veles_lite.net.onnx import Builder, Port
+from veles_lite.net.value import Value
+from veles_lite.support.ranges import require_number
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._building import Frame, Graph, Tensor, Unsupported, known, reads
-from veles_lite.znicz._common.activated import Activated
-from veles_lite.znicz._common.affine import Affine, along_channels
-from veles_lite.znicz._common.batch_rows import BatchRows
-from veles_lite.znicz._common.kernels import channels_of
-from veles_lite.znicz._common.padded_moments import PaddedMoments
-from veles_lite.znicz._formula.recipes import Recipe, attribute, batch
 from veles_lite.znicz.activation_functions import Activation
+from veles_lite.znicz.bases.activated import Activated
+from veles_lite.znicz.compute.batch_rows import BatchRows
+from veles_lite.znicz.compute.formula.producers import Recipe, attribute, batch
+from veles_lite.znicz.compute.padded_moments import PaddedMoments
+from veles_lite.znicz.compute.rows import channels_of
 from veles_lite.znicz.forward_base import store_rows
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
@@ -338,47 +336,3 @@ class GDBatchNorm(GradientDescentBase, BatchRows):
         if self.peers.size > 1:
             self.sums.map_write()
             self.peers.sum(self.sums.mem)
-
-
-@reads("BatchNormalization")
-def _read_batch_norm(
-    graph: Graph,
-    x: Tensor,
-    scale: Tensor | None,
-    bias: Tensor | None,
-    mean: Tensor | None,
-    variance: Tensor | None,
-    *,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
-    training_mode: int = 0,
-) -> Tensor:
-    """The layer has both modes, whichever the source was saved in."""
-    if mean is None or variance is None:
-        raise Unsupported("without running statistics")
-    wide = x.reshaped((-1, 1)) if x.ndim == 1 else x
-    if epsilon == 0 or not (mean.is_constant and variance.is_constant):
-        if training_mode:
-            raise Unsupported("in training, with computed statistics or without an epsilon")
-        fixed = (graph.constant(known(each)) if each.is_constant else each for each in (mean, variance))
-        y = graph.formula(
-            "(x0 - x1) / sqrt(x2 + x3)", wide, *(along_channels(wide, x) for x in fixed), epsilon
-        )
-        return (
-            Affine(along_channels(wide, scale), along_channels(wide, bias), None)
-            .finished(graph, y)
-            .reshaped(x.shape)
-        )
-    if mean.shape != wide.shape[1:2] or variance.shape != mean.shape:
-        raise Unsupported(f"with statistics of the shapes {mean.shape} and {variance.shape} for {x.shape}")
-    frame, affine = Frame(wide, along=[1], last=True), Affine.of_channels(wide, scale, bias)
-    y = affine.layer(
-        graph,
-        "batch_norm",
-        frame.inputs[0],
-        state={"running_mean": mean, "running_var": variance},
-        frozen=affine.is_fixed,
-        epsilon=epsilon,
-        momentum=round(1 - momentum, 7),  # ONNX weighs the past, and in float32.
-    )
-    return affine.finished(graph, frame.restored(y)).reshaped(x.shape)

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from veles_lite._support.ranges import require_number
 from veles_lite.error import ConfigError
+from veles_lite.support.ranges import require_number
 
 __all__ = [
     "attention",

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from veles_lite.error import BadFormatError
-from veles_lite.net._onnx import Builder, Port, planar
-from veles_lite.net._protocol import Foreign
-from veles_lite.net._value import Value
+from veles_lite.net.layer import Foreign
+from veles_lite.net.onnx import Builder, Port, planar
+from veles_lite.net.value import Value
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._building import Frame, Graph, Tensor, reads
-from veles_lite.znicz._convolution.geometry import Axis, Geometry
-from veles_lite.znicz._convolution.layers import FilterLayer
-from veles_lite.znicz._convolution.reading import check_filters, filter_layer, window_of, window_settings
+from veles_lite.znicz.bases.filters import FilterLayer
+from veles_lite.znicz.compute.product.geometry import Axis, Geometry
 from veles_lite.znicz.forward_base import whole_numbers
 
 __all__ = ["CONV_ATTRS", "Conv", "ConvRELU", "ConvSigmoid", "ConvSoftplus", "ConvStrictRELU", "ConvTanh"]
@@ -143,49 +141,3 @@ class ConvSoftplus(Conv):
 
 
 ConvStrictRELU = ConvRELU
-
-
-@reads("Conv")
-def _read_conv(
-    graph: Graph,
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Any = None,
-    group: int = 1,
-    kernel_shape: Any = None,
-    pads: Any = None,
-    strides: Any = None,
-) -> Tensor:
-    check_filters(x, weights, kernel_shape, weights.shape[1] * group)
-    axes = window_of(x, weights.shape[2:], strides, dilations, pads, auto_pad)
-    frame = Frame(x, along=[*range(2, x.ndim), 1], last=True)
-
-    def convolved(images: Tensor, *axes: Axis) -> Tensor:
-        settings = {"n_kernels": weights.shape[0], "groups": group, **window_settings(axes)}
-        kind = "conv1d" if len(axes) == 1 else "conv"
-        return filter_layer(graph, kind, images, weights.moved(1, -1), bias, **settings)
-
-    (images,) = frame.inputs
-    if images.ndim == x.ndim:
-        return frame.restored(convolved(images, *axes))
-    if len(axes) == 1:  # A sample's sequences are the lines of an image.
-        return frame.restored(convolved(images, Axis(), *axes))
-    return frame.restored(_one_below_another(graph, convolved, images, *axes))
-
-
-def _one_below_another(
-    graph: Graph, convolved: Callable[..., Tensor], images: Tensor, y: Axis, x: Axis
-) -> Tensor:
-    """For samples of several images, such as windows or heads. The lines that mix two are cut out again."""
-    batch, count, _, *line = images.shape
-    pitch = -(-y.padded // y.stride)
-    padded = graph.node(
-        "Pad", images, [0, 0, y.before, 0, 0, 0, 0, pitch * y.stride - y.before - y.size, 0, 0]
-    )
-    tall = convolved(
-        padded.reshaped((batch, -1, *line)), y._replace(before=0, after=max(0, y.span - y.stride)), x
-    )
-    return graph.node("Slice", tall.reshaped((batch, count, pitch, *tall.shape[2:])), [0], [y.outputs], [2])

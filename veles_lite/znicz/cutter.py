@@ -10,11 +10,11 @@ from zope.interface import implementer
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError
-from veles_lite.net._onnx import Builder, Port
-from veles_lite.net._protocol import Shapes
-from veles_lite.net._value import Value
+from veles_lite.net.layer import Shapes
+from veles_lite.net.onnx import Builder, Port
+from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._moving.copying import Copying
+from veles_lite.znicz.compute.moves.copying import Copying
 from veles_lite.znicz.forward_base import Forward, whole_numbers
 from veles_lite.znicz.gradient_base import GradientDescentBase
 

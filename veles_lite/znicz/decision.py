@@ -12,21 +12,21 @@ from typing import Any, Self
 import numpy as np
 from zope.interface import implementer
 
-from veles_lite._support.ranges import require_number
-from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError
 from veles_lite.loader import CLASS_NAME, TEST, TRAIN, VALID, Loader
 from veles_lite.mutable import Bool
-from veles_lite.net._state import own_parameters
+from veles_lite.net.state import own_parameters
 from veles_lite.result_provider import IResultProvider
+from veles_lite.support.ranges import require_number
+from veles_lite.support.spelling import nearest_hint
 from veles_lite.tasks.metrics import METRICS
 from veles_lite.tasks.tallies import Score
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._training.counts import with_dense, with_sparse
-from veles_lite.znicz._training.evaluator_base import EvaluatorBase
-from veles_lite.znicz._training.history import FIGURES, Archive, figure_of, history_in
 from veles_lite.znicz.forward_base import Forward
+from veles_lite.znicz.training.counts import with_dense, with_sparse
+from veles_lite.znicz.training.evaluator_base import EvaluatorBase
+from veles_lite.znicz.training.history import FIGURES, Archive, figure_of, history_in
 
 __all__ = ["Decision", "DecisionGD", "DecisionMSE"]
 

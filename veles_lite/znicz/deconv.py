@@ -8,13 +8,11 @@ from typing import Any, Self
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
-from veles_lite.net._node import Node
-from veles_lite.net._protocol import Scaling
-from veles_lite.net._value import Value
+from veles_lite.net.layer import Scaling
+from veles_lite.net.node import Node
+from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._building import Graph, Tensor, Unsupported, reads
-from veles_lite.znicz._convolution.geometry import Axis, Geometry
-from veles_lite.znicz._convolution.reading import check_filters, filter_layer, window_of, window_settings
+from veles_lite.znicz.compute.product.geometry import Axis, Geometry
 from veles_lite.znicz.conv import Conv
 from veles_lite.znicz.forward_base import whole_numbers
 
@@ -88,53 +86,3 @@ class Deconv(Conv):
         if self.padding == "same":
             return outputs * axis.stride
         return (outputs - 1) * axis.stride + axis.span - axis.before - axis.after + extra
-
-
-@reads("ConvTranspose")
-def _read_conv_transpose(
-    graph: Graph,
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Any = None,
-    group: int = 1,
-    kernel_shape: Any = None,
-    output_padding: Any = None,
-    output_shape: Any = None,
-    pads: Any = None,
-    strides: Any = None,
-) -> Tensor:
-    check_filters(x, weights, kernel_shape, weights.shape[0])
-    axes = window_of(x, weights.shape[2:], strides, dilations, pads, auto_pad)
-    if output_shape is None:
-        output_shape = [axis.size * axis.stride if auto_pad.startswith("SAME") else None for axis in axes]
-    extras = [0] * len(axes) if output_padding is None else output_padding
-    axes = [
-        _cropping(axis, extra, size, auto_pad == "SAME_UPPER")
-        for axis, extra, size in zip(axes, extras, output_shape[-len(axes) :], strict=True)
-    ]
-    is_sequence = len(axes) == 1  # It becomes an image of one line.
-    images = x.reshaped((*x.shape[:2], 1, -1)) if is_sequence else x
-    axes = [Axis()] * is_sequence + axes
-    settings = window_settings([axis._replace(after=max(0, axis.after)) for axis in axes])
-    settings |= {"n_kernels": weights.shape[1] * group, "groups": group}
-    settings |= {"output_padding": [max(0, -axis.after) for axis in reversed(axes)]}
-    y = filter_layer(graph, "deconv", images.moved(1, -1), weights.moved(1, -1), bias, **settings).moved(
-        -1, 1
-    )
-    return y.reshaped((*y.shape[:2], -1)) if is_sequence else y
-
-
-def _cropping(axis: Axis, extra: int, size: int | None, is_odd_cell_last: bool) -> Axis:
-    """With the margins that are cut off all that the windows reach. A negative one is added."""
-    reached = (axis.size - 1) * axis.stride + axis.span
-    if size is None:
-        axis = axis._replace(after=axis.after - extra)
-    else:
-        before = (max(0, reached + extra - size) + (not is_odd_cell_last)) // 2
-        axis = axis._replace(before=before, after=reached - before - size)
-    if extra < 0 or -axis.after >= axis.stride:
-        raise Unsupported("whose output ends a whole stride or more beyond its last window")
-    return axis

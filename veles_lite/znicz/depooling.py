@@ -13,12 +13,12 @@ from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
-from veles_lite.net._onnx import Builder, Port
-from veles_lite.net._protocol import Shapes
-from veles_lite.net._value import Value
+from veles_lite.net.layer import Shapes
+from veles_lite.net.onnx import Builder, Port
+from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._pooling import onnx
-from veles_lite.znicz._pooling.base import overwritten, refuse_dropped_offsets, require_offsets, window_kernel
+from veles_lite.znicz.bases.pooling import overwritten, refuse_dropped_offsets, require_offsets, window_kernel
+from veles_lite.znicz.compute.windows import onnx
 from veles_lite.znicz.forward_base import Forward, image_shape
 from veles_lite.znicz.gradient_base import GradientDescentBase
 from veles_lite.znicz.pooling import OffsetPooling

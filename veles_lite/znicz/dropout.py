@@ -9,18 +9,17 @@ import numpy as np
 from zope.interface import implementer
 
 from veles_lite import prng
-from veles_lite._support.ranges import require_number
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
-from veles_lite.net._onnx import Builder, Port
-from veles_lite.net._protocol import STEPWISE, Padding, Shapes
-from veles_lite.net._value import Value
+from veles_lite.net.layer import STEPWISE, Padding, Shapes
+from veles_lite.net.onnx import Builder, Port
+from veles_lite.net.value import Value
+from veles_lite.support.ranges import require_number
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._building import Frame, Graph, Tensor, Unsupported, known, reads
-from veles_lite.znicz._common.kernels import spread_rows
-from veles_lite.znicz._formula.recipes import Ingredient, Mapped, Recipe, attribute, batch
+from veles_lite.znicz.compute.formula.producers import Ingredient, Mapped, Recipe, attribute, batch
+from veles_lite.znicz.compute.rows import spread_rows
 from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
@@ -206,50 +205,3 @@ class DropoutBackward(GradientDescentBase, _Masking):
 
     def work(self) -> tuple[int, int]:
         return 0, 2 * self.err_input.nbytes + self.need_err_input * self.mask.nbytes
-
-
-@reads("Dropout")
-def _read_dropout(
-    graph: Graph, x: Tensor, ratio: Any = None, training_mode: Any = None, *, seed: int | None = None
-) -> Tensor:
-    """The layer has both modes, whichever the source was saved in."""
-    chance = 0.5 if ratio is None else _chance(ratio)
-    if chance and seed is not None and training_mode is not None and known(training_mode, "a mode"):
-        raise Unsupported("in training, with a seed of its own")
-    return _dropped(graph, "dropout", x, chance)
-
-
-@reads("DropPath")
-def _read_drop_path(
-    graph: Graph, x: Tensor, *, ratio: float, scales: bool = True, per_sample: bool = True
-) -> Tensor:
-    if ratio and per_sample:
-        _require_samples_first(x)
-    return _dropped(graph, "drop_path", x, _chance(ratio), per_sample=bool(per_sample), scales=bool(scales))
-
-
-@reads("ChannelDropout")
-def _read_channel_dropout(graph: Graph, x: Tensor, *, ratio: float) -> Tensor:
-    """Of the channels on axis 1."""
-    if ratio:
-        _require_samples_first(x)
-    return _dropped(graph, "channel_dropout", x, _chance(ratio), along=[1])
-
-
-def _dropped(
-    graph: Graph, layer_type: str, x: Tensor, chance: float, along: Any = (), **settings: Any
-) -> Tensor:
-    if not chance:
-        return x
-    frame = Frame(x, along=along, last=True)
-    return frame.restored(graph.layer(layer_type, *frame.inputs, dropout_ratio=chance, **settings))
-
-
-def _chance(ratio: Any) -> float:
-    """A float32 that was written as 0.1 is 0.1."""
-    return float(str(known(ratio, "a ratio").reshape(())))
-
-
-def _require_samples_first(x: Tensor) -> None:
-    if x.batch_axis != 0 or x.shape[0] != x.graph.batch_size:
-        raise Unsupported("on a tensor whose first axis is not the batch")

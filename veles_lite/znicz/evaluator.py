@@ -8,26 +8,26 @@ from typing import Any, Self
 import numpy as np
 from zope.interface import implementer
 
-from veles_lite._support.ranges import require_number
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
+from veles_lite.support.ranges import require_number
 from veles_lite.tasks.tallies import Score
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._scoring import class_weights as weighting
-from veles_lite.znicz._training.counts import with_dense, with_sparse
-from veles_lite.znicz._training.evaluator_base import DivergenceError, EvaluatorBase
-from veles_lite.znicz._training.losses import (
+from veles_lite.znicz.training import class_weights as weighting
+from veles_lite.znicz.training.counts import with_dense, with_sparse
+from veles_lite.znicz.training.evaluator_base import DivergenceError, EvaluatorBase
+from veles_lite.znicz.training.losses import (
     Evaluator,
     EvaluatorBinary,
     EvaluatorFormula,
     EvaluatorHuber,
     EvaluatorL1,
 )
-from veles_lite.znicz._training.pixel_loss import EvaluatorPixels
-from veles_lite.znicz._training.weighing import LOSS, MASS
+from veles_lite.znicz.training.pixel_loss import EvaluatorPixels
+from veles_lite.znicz.training.weighing import LOSS, MASS
 
 __all__ = [
     "DivergenceError",

@@ -13,16 +13,16 @@ import numpy as np
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
-from veles_lite.net._node import Node
-from veles_lite.net._onnx import Builder, Port
-from veles_lite.net._protocol import LAST_STEP, STEPWISE, WITHOUT_STEPS, Padding, Settings, Shapes
-from veles_lite.net._value import Value
+from veles_lite.net.layer import LAST_STEP, STEPWISE, WITHOUT_STEPS, Padding, Settings, Shapes
+from veles_lite.net.node import Node
+from veles_lite.net.onnx import Builder, Port
+from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._formula import operators, terms  # noqa: F401  The first declares readers.
-from veles_lite.znicz._formula.kernels import Map
-from veles_lite.znicz._formula.layers import FormulaForward, FormulaGradient, Operand, batch_operand
-from veles_lite.znicz._formula.parsing import FUNCTIONS, parse
 from veles_lite.znicz.activation_functions import Activation
+from veles_lite.znicz.bases.formula import FormulaForward, FormulaGradient, Operand, batch_operand
+from veles_lite.znicz.compute.formula import terms
+from veles_lite.znicz.compute.formula.kernels import Map
+from veles_lite.znicz.compute.formula.parsing import FUNCTIONS, parse
 from veles_lite.znicz.forward_base import Forward, whole_numbers
 from veles_lite.znicz.joins import GDJoin, Join
 

@@ -9,21 +9,21 @@ from typing import Any, ClassVar, TypeGuard
 import numpy as np
 
 from veles_lite import prng
-from veles_lite._engine.keywords import keywords_of
-from veles_lite._support.origin import is_built_in
-from veles_lite._support.spelling import nearest_hint
 from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import Device
+from veles_lite.engine.keywords import keywords_of
 from veles_lite.error import BadFormatError, ConfigError, UserError
 from veles_lite.memory import Array
 from veles_lite.mutable import Bool
-from veles_lite.net._onnx import Port
-from veles_lite.net._origin import Origin, plain
-from veles_lite.net._protocol import STEPWISE, WITHOUT_STEPS, Layer, Padding, Settings, Traffic
-from veles_lite.net._registry import mapping_of, register
-from veles_lite.net._value import Value
+from veles_lite.net.layer import STEPWISE, WITHOUT_STEPS, Layer, Padding, Settings, Traffic
+from veles_lite.net.onnx import Port
+from veles_lite.net.provenance import Origin, plain
+from veles_lite.net.registry import mapping_of, register
+from veles_lite.net.value import Value
+from veles_lite.support.origin import is_built_in
+from veles_lite.support.spelling import nearest_hint
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._common.padded import PaddedForward
+from veles_lite.znicz.bases.padded import PaddedForward
 
 __all__ = ["Forward"]
 

@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from typing import ClassVar
 
-from veles_lite.net._value import Value
-from veles_lite.znicz._convolution.geometry import Geometry
-from veles_lite.znicz._convolution.layers import FilterGradient
+from veles_lite.net.value import Value
 from veles_lite.znicz.all2all import dense_geometry
+from veles_lite.znicz.bases.filters import FilterGradient
+from veles_lite.znicz.compute.product.geometry import Geometry
 
 __all__ = ["GDRELU", "GDSigmoid", "GDSoftmax", "GDSoftplus", "GDStrictRELU", "GDTanh", "GradientDescent"]
 

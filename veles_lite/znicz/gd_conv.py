@@ -6,8 +6,8 @@ from collections.abc import Collection
 from typing import Any, ClassVar
 
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._convolution.geometry import Geometry
-from veles_lite.znicz._convolution.layers import FilterGradient
+from veles_lite.znicz.bases.filters import FilterGradient
+from veles_lite.znicz.compute.product.geometry import Geometry
 from veles_lite.znicz.conv import CONV_ATTRS, ConvSettings
 from veles_lite.znicz.forward_base import image_shape
 

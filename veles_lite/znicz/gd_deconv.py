@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._convolution.geometry import Geometry
+from veles_lite.znicz.compute.product.geometry import Geometry
 from veles_lite.znicz.forward_base import image_shape
 from veles_lite.znicz.gd_conv import GradientDescentConv
 

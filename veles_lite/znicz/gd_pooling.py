@@ -11,9 +11,9 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
-from veles_lite.net._value import Value
+from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._pooling.base import (
+from veles_lite.znicz.bases.pooling import (
     PoolingBase,
     average_divisors,
     overwritten,

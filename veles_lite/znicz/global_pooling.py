@@ -9,20 +9,20 @@ import numpy as np
 
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
-from veles_lite.net._onnx import Builder, Port, natural, planar
-from veles_lite.net._protocol import Padding, Settings, Shapes
-from veles_lite.net._value import Value
+from veles_lite.net.layer import Padding, Settings, Shapes
+from veles_lite.net.onnx import Builder, Port, natural, planar
+from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._common.sequences import over_all_steps
-from veles_lite.znicz._formula.recipes import Ingredient, Mapped, Recipe, batch
-from veles_lite.znicz._pooling.base import PoolingBase, overwritten, refuse_keywords
-from veles_lite.znicz._pooling.windows import Axis, Windows
+from veles_lite.znicz.bases.pooling import PoolingBase, overwritten, refuse_keywords
+from veles_lite.znicz.compute.formula.producers import Ingredient, Mapped, Recipe, batch
+from veles_lite.znicz.compute.sequences import over_all_steps
+from veles_lite.znicz.compute.windows.windows import Axis, Windows
 from veles_lite.znicz.gd_pooling import GDAvgPooling, GDMaxPooling
 from veles_lite.znicz.pooling import AvgPooling, MaxPooling, Pooling
 
 __all__ = ["GDGlobalAvgPooling", "GDGlobalMaxPooling", "GlobalAvgPooling", "GlobalMaxPooling"]
 
-#: As in ocl/global_pooling.cl.
+#: As in ocl/pooling/global_pooling.cl.
 _VECTORS_PER_TILE = 4
 _LARGEST_GROUP = 128
 #: On a GPU, the most work-items that share the pixels of an average.

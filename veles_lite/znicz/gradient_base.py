@@ -8,17 +8,17 @@ from typing import Any, ClassVar, Self
 
 from zope.interface import implementer
 
-from veles_lite._support.origin import is_built_in
 from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import Device
 from veles_lite.distributable import IDistributable
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
-from veles_lite.net._protocol import Traffic
-from veles_lite.net._registry import register
+from veles_lite.net.layer import Traffic
+from veles_lite.net.registry import register
+from veles_lite.support.origin import is_built_in
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._common.padded import PaddedGradient
-from veles_lite.znicz._update.rule import SETTINGS, UpdateSettings, check_settings
+from veles_lite.znicz.bases.padded import PaddedGradient
+from veles_lite.znicz.compute.update.rule import SETTINGS, UpdateSettings, check_settings
 from veles_lite.znicz.forward_base import Forward, require_real
 from veles_lite.znicz.updater import OwnUpdater
 

@@ -6,27 +6,24 @@ import functools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
-import numpy as np
 from zope.interface import implementer
 
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
-from veles_lite.net._fusing import Addition
-from veles_lite.net._onnx import Builder, Port, natural, planar
-from veles_lite.net._protocol import STEPWISE, Padding, Shapes
-from veles_lite.net._value import Value
+from veles_lite.net.fusion import Addition
+from veles_lite.net.layer import STEPWISE, Padding, Shapes
+from veles_lite.net.onnx import Builder, Port, natural, planar
+from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._building import Frame, Graph, Tensor, Unsupported, known, reads
-from veles_lite.znicz._common.activated import Activated
-from veles_lite.znicz._formula import terms
-from veles_lite.znicz._formula.kernels import Map
-from veles_lite.znicz._formula.recipes import Mapped, Recipe, batch
-from veles_lite.znicz._moving.copying import Copying, index_of
-from veles_lite.znicz._moving.layers import sample_axes
-from veles_lite.znicz._moving.reading import is_fixed, require_holdable, resized_shape
 from veles_lite.znicz.activation_functions import Activation
+from veles_lite.znicz.bases.activated import Activated
+from veles_lite.znicz.bases.moves import sample_axes
+from veles_lite.znicz.compute.formula import terms
+from veles_lite.znicz.compute.formula.kernels import Map
+from veles_lite.znicz.compute.formula.producers import Mapped, Recipe, batch
+from veles_lite.znicz.compute.moves.copying import Copying, index_of
 from veles_lite.znicz.forward_base import Forward, require_real
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
@@ -382,18 +379,3 @@ def _parts(unit: Concat | GDConcat) -> Iterator[tuple[Copying, tuple[int, ...]]]
     start, axis = 0, _joined_axis(unit)
     for shape in _shapes(unit):
         yield Copying(placed=index_of({axis: range(start, start := start + shape[axis])}), fill=None), shape
-
-
-@reads("Concat")
-def _read_concat(graph: Graph, first: Tensor, *others: Tensor, axis: int = 1) -> Tensor:
-    parts = [x for x in (first, *others) if x.size] or [first]
-    axis = parts[0].axis(axis)
-    if len({(x.ndim, *resized_shape(x, {axis: 0})) for x in parts}) > 1:
-        raise Unsupported(f"of the shapes {' and '.join(dict.fromkeys(str(x.shape) for x in parts))}")
-    if len(parts) == 1:
-        return parts[0]
-    if all(map(is_fixed, parts)):
-        require_holdable([sum(x.size for x in parts)])
-        return graph.constant(np.concatenate(list(map(known, parts)), axis))
-    frame = Frame(*parts, along=[axis])
-    return frame.restored(graph.layer("concat", *frame.inputs, axis=frame.axes[0]))

@@ -1,5 +1,5 @@
 """The registry from a layer's ``"type"`` to its forward and gradient classes."""
 
-from veles_lite.net._registry import forward_class, gradient_class, layer_types
+from veles_lite.net.registry import forward_class, gradient_class, layer_types
 
 __all__ = ["forward_class", "gradient_class", "layer_types"]

@@ -8,10 +8,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from veles_lite._support.ranges import require_number
-from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError
 from veles_lite.loader import TRAIN, Loader
+from veles_lite.support.ranges import require_number
+from veles_lite.support.spelling import nearest_hint
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.gradient_base import GradientDescentBase

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from zope.interface import implementer
 
-from veles_lite._support.ranges import require_number
 from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.memory import Array, aligned_zeros
+from veles_lite.support.ranges import require_number
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._common.bundles import Bundles
+from veles_lite.znicz.compute.bundles import Bundles
 from veles_lite.znicz.forward_base import layers_of
 
 __all__ = ["MovingAverage"]

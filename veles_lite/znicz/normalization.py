@@ -8,17 +8,16 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from zope.interface import implementer
 
-from veles_lite._support.ranges import require_number
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
-from veles_lite.net._onnx import Builder, Port, natural
-from veles_lite.net._protocol import Shapes
-from veles_lite.net._value import Value
+from veles_lite.net.layer import Shapes
+from veles_lite.net.onnx import Builder, Port, natural
+from veles_lite.net.value import Value
+from veles_lite.support.ranges import require_number
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._building import Frame, Graph, Tensor, Unsupported, reads
-from veles_lite.znicz._common.kernels import channels_of
+from veles_lite.znicz.compute.rows import channels_of
 from veles_lite.znicz.forward_base import Forward, whole_numbers
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
@@ -139,13 +138,3 @@ def _kernel(unit: LRNormalizerForward | LRNormalizerBackward, name: str) -> Kern
     sizes = {"LENGTH": length, "CHANNELS": channels_of(unit.input), "REACH": _reach(unit)}
     unit.build_program({"WIDTH": width}, sources=["normalization"], sizes=sizes, elements=length)
     return unit.get_kernel(name).spread(length // width, width)
-
-
-@reads("LRN")
-def _read_lrn(
-    graph: Graph, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
-) -> Tensor:
-    if size % 2 == 0:
-        raise Unsupported(f"of the even size {size}")
-    frame = Frame(x, along=[1], last=True)
-    return frame.restored(graph.layer("norm", *frame.inputs, alpha=alpha / size, beta=beta, k=bias, n=size))

@@ -14,12 +14,12 @@ from veles_lite.backends import Device
 from veles_lite.error import ConfigError
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
-from veles_lite.net._onnx import Builder, Port
-from veles_lite.net._protocol import Settings, Shapes
-from veles_lite.net._value import Value
+from veles_lite.net.layer import Settings, Shapes
+from veles_lite.net.onnx import Builder, Port
+from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._pooling import onnx
-from veles_lite.znicz._pooling.base import PoolingBase, average_divisors, overwritten, window_kernel
+from veles_lite.znicz.bases.pooling import PoolingBase, average_divisors, overwritten, window_kernel
+from veles_lite.znicz.compute.windows import onnx
 from veles_lite.znicz.forward_base import Forward
 
 __all__ = [

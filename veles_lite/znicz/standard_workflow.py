@@ -5,36 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from veles_lite._engine.keywords import keywords_of
-from veles_lite._support.ranges import require_number
-from veles_lite._support.remedies import remedy, setting
 from veles_lite.accelerated_units import AcceleratedWorkflow
 from veles_lite.backends import Device, device_from
+from veles_lite.engine.keywords import keywords_of
 from veles_lite.error import BadFormatError, ConfigError, GraphError, LoaderError, MissingAttributeError
 from veles_lite.loader import TEST, loader_class
 from veles_lite.loader.formats.options import IMPLIED
 from veles_lite.net import Net
-from veles_lite.net._backward import differentiate
-from veles_lite.net._layer_list import INPUT, as_dict, node_of, resolve_layers
-from veles_lite.net._lowering import GradientUnits, Plan, link_in_turn, make_forwards
-from veles_lite.net._state import give_state, offer_state
+from veles_lite.net.autodiff import differentiate
+from veles_lite.net.layer_list import INPUT, as_dict, node_of, resolve_layers
+from veles_lite.net.lowering import GradientUnits, Plan, link_in_turn, make_forwards
+from veles_lite.net.state import give_state, offer_state
 from veles_lite.plumbing import Repeater
+from veles_lite.support.ranges import require_number
+from veles_lite.support.remedies import remedy, setting
 from veles_lite.tasks import task_named
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._training import heads, objective, own_inputs
-from veles_lite.znicz._training.checks import (
-    check_gd_config,
-    check_sample_shape,
-    check_samples,
-    check_softmax,
-    layers_to_train,
-)
-from veles_lite.znicz._training.keeping import Keeping
-from veles_lite.znicz._training.live_net import net_of
-from veles_lite.znicz._training.resumed_net import have_same_layers, stored_net_for, with_stored_inputs
-from veles_lite.znicz._training.signatures import as_trained
-from veles_lite.znicz._training.sparing import Sparing
 from veles_lite.znicz.best_weights import BestWeights, Tester
 from veles_lite.znicz.decision import Decision
 from veles_lite.znicz.evaluator import EvaluatorSoftmax, Score
@@ -42,6 +29,19 @@ from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.gradient_base import GradientDescentBase
 from veles_lite.znicz.lr_adjust import LearningRateAdjust
 from veles_lite.znicz.moving_average import MovingAverage
+from veles_lite.znicz.training import heads, objective, own_inputs
+from veles_lite.znicz.training.checks import (
+    check_gd_config,
+    check_sample_shape,
+    check_samples,
+    check_softmax,
+    layers_to_train,
+)
+from veles_lite.znicz.training.live_net import net_of
+from veles_lite.znicz.training.memory_policy import Keeping
+from veles_lite.znicz.training.prune_backward import Sparing
+from veles_lite.znicz.training.resumed_net import have_same_layers, stored_net_for, with_stored_inputs
+from veles_lite.znicz.training.signatures import as_trained
 from veles_lite.znicz.updater import Updater
 
 __all__ = ["StandardWorkflow"]

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from zope.interface import implementer
 
-from veles_lite._support.ranges import require_number
 from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
+from veles_lite.support.ranges import require_number
 from veles_lite.workflow import Workflow
-from veles_lite.znicz._update.kernels import Launches
-from veles_lite.znicz._update.rule import Step, apply_rule, orthogonality, uses_adam
-from veles_lite.znicz._update.tensors import LayerTensors, Tensor, find_layers
+from veles_lite.znicz.compute.update.kernels import Launches
+from veles_lite.znicz.compute.update.rule import Step, apply_rule, orthogonality, uses_adam
+from veles_lite.znicz.compute.update.tensors import LayerTensors, Tensor, find_layers
 
 if TYPE_CHECKING:
     from veles_lite.znicz.gradient_base import GradientDescentBase

@@ -6,17 +6,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from veles_lite._support.spelling import nearest_hint
-from veles_lite._support.text import listed
 from veles_lite.error import ConfigError, LoaderError
-from veles_lite.loader._stored_run import stored_run
-from veles_lite.loader.formats import arrays, cifar, idx, masks, packs, pictures, series, tables  # noqa: F401
+from veles_lite.loader.formats import arrays, cifar, idx, images, masks, packs, series, tables  # noqa: F401
 from veles_lite.loader.formats.base import Format, formats
 from veles_lite.loader.formats.dataset import Dataset
 from veles_lite.loader.formats.files import naming_faults
 from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.formats.source import Source, SourceOptions
 from veles_lite.loader.formats.tables.frames import is_frame
+from veles_lite.loader.stored_run import stored_run
+from veles_lite.support.spelling import nearest_hint
+from veles_lite.support.text import listed
 
 
 def open_dataset(data: Any, settings: Settings, targets: str | None = None) -> Dataset:

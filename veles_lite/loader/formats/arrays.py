@@ -9,14 +9,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from veles_lite._support.remedies import remedy, setting
-from veles_lite._support.text import counted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats import npy, sequences
 from veles_lite.loader.formats.base import Batch, Format, Reading
 from veles_lite.loader.formats.dataset import PARTS, ArraySamples, Dataset
 from veles_lite.loader.formats.files import File, Upload
+from veles_lite.loader.formats.images import PictureFormat, PictureOptions
 from veles_lite.loader.formats.mask_values import with_masks
 from veles_lite.loader.formats.named_arrays import (
     LENGTHS,
@@ -30,10 +29,11 @@ from veles_lite.loader.formats.named_arrays import (
     with_answers,
 )
 from veles_lite.loader.formats.options import Options, option
-from veles_lite.loader.formats.pictures import PictureFormat, PictureOptions
 from veles_lite.loader.formats.sequences.form import LAYOUTS, Form
 from veles_lite.loader.formats.sequences.padding import Padding
 from veles_lite.loader.formats.source import Source
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.text import counted
 from veles_lite.tasks import Takes, expected
 
 #: Planes in front are a doubt if the last axis is at most this long, and the pictures are not square.

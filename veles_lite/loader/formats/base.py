@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from veles_lite._support.remedies import remedy, setting
-from veles_lite._support.text import quoted
 from veles_lite.error import BadFormatError, LoaderError
-from veles_lite.loader._findings import Findings
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.options import Group, Settings
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.text import quoted
 
 if TYPE_CHECKING:
     from veles_lite.loader.formats.dataset import Dataset

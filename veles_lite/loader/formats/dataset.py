@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.base import Format
 
 PARTS = ("test", "valid", "train")

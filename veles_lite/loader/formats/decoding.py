@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from veles_lite.error import ConfigError, LoaderError
-from veles_lite.loader._settings import image_size
 from veles_lite.loader.formats.files import Upload
+from veles_lite.loader.settings import image_size
 from veles_lite.sizing import Sizing
 
 MOST_PIXELS = 1 << 27

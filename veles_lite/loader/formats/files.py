@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from veles_lite._support.files import RUN_RECORD
-from veles_lite._support.spelling import nearest_hint
-from veles_lite._support.text import counted, listed
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings
+from veles_lite.loader.findings import Findings
+from veles_lite.support.files import RUN_RECORD
+from veles_lite.support.spelling import nearest_hint
+from veles_lite.support.text import counted, listed
 
 _HIDDEN = (".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "~$")
 _NO_DATA = re.compile(

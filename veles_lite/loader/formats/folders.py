@@ -8,16 +8,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from veles_lite._support.remedies import remedy, setting
-from veles_lite._support.spelling import nearest_hint
-from veles_lite._support.text import counted, listed
 from veles_lite.error import ConfigError, LoaderError
-from veles_lite.loader._findings import Findings
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.dataset import PART_TITLES, PARTS
 from veles_lite.loader.formats.files import visible
 from veles_lite.loader.formats.options import Options, option
 from veles_lite.loader.formats.set_names import by_part, purposes, split_name
 from veles_lite.loader.formats.source import Source
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.spelling import nearest_hint
+from veles_lite.support.text import counted, listed
 from veles_lite.tasks import Takes, expected
 
 #: (file, class name). Where no class folder holds a picture, the name is empty.

@@ -8,7 +8,7 @@ import numpy as np
 
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.decoding import Decoding, UnreadablePicture, read_header, undecorated
-from veles_lite.loader.formats.pictures import unreadable
+from veles_lite.loader.formats.images import unreadable
 from veles_lite.sizing import Sizing
 from veles_lite.tasks.classes import are_whole
 from veles_lite.tasks.masks import UNLABELLED

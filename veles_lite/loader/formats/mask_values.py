@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite._support.remedies import remedy, setting
-from veles_lite._support.text import listed
 from veles_lite.error import ConfigError, LoaderError
-from veles_lite.loader._settings import is_number
 from veles_lite.loader.formats.base import Legend
 from veles_lite.loader.formats.dataset import Dataset
 from veles_lite.loader.formats.mask_files import GREY, Mask, colour_codes, distinct_values
 from veles_lite.loader.formats.options import Options, option
 from veles_lite.loader.formats.soft_edges import counted_values, levels_of, rounded
 from veles_lite.loader.formats.source import Source
+from veles_lite.loader.settings import is_number
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.text import listed
 from veles_lite.tasks import Masks
 from veles_lite.tasks.classes import are_whole
 from veles_lite.tasks.masks import UNLABELLED

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from veles_lite._support.text import counted, listed
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.base import Format
 from veles_lite.loader.formats.dataset import PARTS, Dataset
+from veles_lite.loader.formats.images import PictureFormat, in_parallel, picture_dataset
 from veles_lite.loader.formats.looks import Look, look_of
 from veles_lite.loader.formats.mask_files import read_mask
 from veles_lite.loader.formats.mask_values import numbered
 from veles_lite.loader.formats.pairing import if_classes, paired, sides_of
-from veles_lite.loader.formats.pictures import PictureFormat, in_parallel, picture_dataset
 from veles_lite.loader.formats.source import Source
+from veles_lite.support.text import counted, listed
 
 _DEFAULT_SIDE = 128
 

@@ -10,9 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite._support.remedies import remedy, setting
-from veles_lite._support.spelling import nearest_hint
-from veles_lite._support.text import listed
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.base import Format
 from veles_lite.loader.formats.dataset import (
@@ -25,6 +22,9 @@ from veles_lite.loader.formats.dataset import (
 )
 from veles_lite.loader.formats.set_names import split_name
 from veles_lite.loader.formats.source import Source
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.spelling import nearest_hint
+from veles_lite.support.text import listed
 
 NAMES = tuple(f"{side}_{part}" for part in reversed(PARTS) for side in "xy")
 _WEIGHTS, LENGTHS, _GROUPS = (

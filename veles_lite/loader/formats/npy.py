@@ -14,10 +14,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from veles_lite._support.files import cache_folder
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.files import Upload
 from veles_lite.memory import aligned_zeros
+from veles_lite.support.files import cache_folder
 
 #: The largest array that is unpacked or decoded, as opposed to mapped.
 MOST_UNPACKED_BYTES = 1 << 36

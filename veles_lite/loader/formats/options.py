@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
-from veles_lite._support.spelling import nearest_hint
 from veles_lite.error import ConfigError
+from veles_lite.support.spelling import nearest_hint
 
 IMPLIED = "implied_settings"
 _groups: dict[str, type[Options]] = {}

@@ -12,11 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite._support.files import replacing
 from veles_lite.error import LoaderError
-from veles_lite.loader._digests import digests_of, fingerprint
-from veles_lite.loader._findings import Findings
-from veles_lite.loader._settings import whole_number
+from veles_lite.loader.digests import digests_of, fingerprint
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.base import Format, is_padded, stored_reader
 from veles_lite.loader.formats.dataset import ArraySamples, Dataset, read_all, refuse_non_finite
 from veles_lite.loader.formats.named_arrays import checked_samples
@@ -25,6 +23,8 @@ from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.formats.source import Source
 from veles_lite.loader.formats.tables import TableFormat
 from veles_lite.loader.formats.tables.datasets import fit_packed
+from veles_lite.loader.settings import whole_number
+from veles_lite.support.files import replacing
 from veles_lite.tasks import Masks
 from veles_lite.tasks.masks import UNLABELLED
 

@@ -10,13 +10,13 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from veles_lite._support.remedies import remedy, setting
-from veles_lite._support.text import counted, listed
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.dataset import PART_TITLES
 from veles_lite.loader.formats.looks import Look, look_of
 from veles_lite.loader.formats.set_names import split_name
 from veles_lite.loader.formats.source import Source, SourceOptions
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.text import counted, listed
 
 _PICTURE_WORDS = {"image", "images", "img", "imgs", "input", "inputs", "frames", "jpegimages", "photos"}
 _MASK_WORDS = {

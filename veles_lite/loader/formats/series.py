@@ -14,9 +14,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from veles_lite._support.text import counted, listed, quoted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.arrays import ArrayOptions, dataset_of_arrays
 from veles_lite.loader.formats.base import Batch, Format, Reading
 from veles_lite.loader.formats.dataset import PARTS, Dataset, RowNames
@@ -28,6 +27,7 @@ from veles_lite.loader.formats.tables.options import TableOptions
 from veles_lite.loader.formats.tables.schema import MOST_CELLS
 from veles_lite.loader.formats.tables.steps import fill_gaps
 from veles_lite.loader.formats.tables.text import Request, read_lines
+from veles_lite.support.text import counted, listed, quoted
 from veles_lite.tasks import Classes, Numbers
 
 _STAMPED = re.compile(r"\([^()]*,([^(),]*)\)")

@@ -9,15 +9,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from veles_lite._support.remedies import remedy, setting
-from veles_lite._support.text import counted, listed
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings
-from veles_lite.loader._stored_run import StoredRun
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.annotations import annotation_note
 from veles_lite.loader.formats.decoding import is_picture_file
 from veles_lite.loader.formats.files import files_in, visible
 from veles_lite.loader.formats.options import Group, Options, Settings, as_list, option
+from veles_lite.loader.stored_run import StoredRun
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.text import counted, listed
 
 _MOST_PATTERNS = 8
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from veles_lite._support.remedies import remedy, setting
 from veles_lite.error import LoaderError
-from veles_lite.loader._digests import digests_of
-from veles_lite.loader._findings import Findings
+from veles_lite.loader.digests import digests_of
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.dataset import Dataset
 from veles_lite.loader.splitting.copies import are_observations
+from veles_lite.support.remedies import remedy, setting
 from veles_lite.tasks import Reconstruction, Takes, Task
 
 _LONG_TABLE = 5000

@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.kernels import Kernel
-from veles_lite.loader._settings import image_size, is_number, whole_number
 from veles_lite.loader.pipeline.conversions import store_rounded
 from veles_lite.loader.pipeline.kernels import arithmetic_type, image_kernel, over_runs
 from veles_lite.loader.pipeline.operation import (
@@ -23,6 +22,7 @@ from veles_lite.loader.pipeline.operation import (
     State,
     allocated,
 )
+from veles_lite.loader.settings import image_size, is_number, whole_number
 from veles_lite.memory import Array
 
 #: A centre on the border of two cells goes to the later one, whatever the rounding. As in ``augment.cl``.

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from veles_lite._support.spelling import nearest_hint
 from veles_lite.accelerated_units import default_dtype
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
 from veles_lite.loader.formats.npy import map_npy
@@ -28,6 +27,7 @@ from veles_lite.loader.pipeline.operation import (
     call_checked,
 )
 from veles_lite.memory import Array
+from veles_lite.support.spelling import nearest_hint
 
 #: Values must keep steps of this share of their spread.
 _RESOLUTION = 1e-3

@@ -12,10 +12,10 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from veles_lite._support.spelling import nearest_hint
 from veles_lite.accelerated_units import default_dtype
 from veles_lite.backends import OpenCLDevice
 from veles_lite.error import ConfigError
+from veles_lite.support.spelling import nearest_hint
 
 DRAWS = 8
 Code = Callable[[Any, Any, "Context"], Any]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from veles_lite._engine.lengths import Ends, Lengths
+from veles_lite.engine.lengths import Ends, Lengths
 from veles_lite.error import ConfigError
 from veles_lite.loader.formats.sequences.form import Form
 from veles_lite.loader.pipeline.normalization import SoftmaxEach, StretchEach

@@ -8,7 +8,7 @@ import numpy as np
 
 from veles_lite import prng
 from veles_lite.error import ConfigError
-from veles_lite.loader._schedule import TEST, TRAIN, VALID
+from veles_lite.loader.schedule import TEST, TRAIN, VALID
 from veles_lite.loader.splitting.windows import Windows
 
 

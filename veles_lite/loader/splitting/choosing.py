@@ -7,14 +7,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from veles_lite._support.remedies import remedy, setting
-from veles_lite._support.text import counted, quoted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings
-from veles_lite.loader._schedule import TEST, TRAIN, VALID
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.dataset import PART_TITLES, PARTS
+from veles_lite.loader.schedule import TEST, TRAIN, VALID
 from veles_lite.loader.splitting import Split, joined
 from veles_lite.loader.splitting.windows import Windows
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.text import counted, quoted
 
 SPLITS = ("random", "time")
 #: Rows are in the order of a date that changes at least so often, and this often in one direction. The other

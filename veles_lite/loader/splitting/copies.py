@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from veles_lite._support.text import counted
-from veles_lite.loader._findings import Findings
-from veles_lite.loader._schedule import TEST, VALID
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.dataset import PART_TITLES, PARTS, Samples, spaced_rows
+from veles_lite.loader.schedule import TEST, VALID
 from veles_lite.loader.splitting import Split
+from veles_lite.support.text import counted
 
 #: Copies are a doubt from this share of a set on.
 _WORRYING_SHARE = 0.05

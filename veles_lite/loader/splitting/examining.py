@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite.loader._digests import digests_of, fingerprint
-from veles_lite.loader._findings import Findings
-from veles_lite.loader._schedule import TRAIN
-from veles_lite.loader._stored_run import stored_run
+from veles_lite.loader.digests import digests_of, fingerprint
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.base import Format
 from veles_lite.loader.formats.dataset import Samples
+from veles_lite.loader.schedule import TRAIN
 from veles_lite.loader.splitting import Split, history
 from veles_lite.loader.splitting.choosing import choose
 from veles_lite.loader.splitting.copies import find_copies
 from veles_lite.loader.splitting.windows import Windows, find_windows
+from veles_lite.loader.stored_run import stored_run
 
 _MOST_BYTES_EXAMINED = 1 << 32
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite.loader._findings import Findings
-from veles_lite.loader._schedule import TEST, TRAIN, VALID
-from veles_lite.loader._stored_run import StoredRun
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.dataset import PART_TITLES, PARTS
+from veles_lite.loader.schedule import TEST, TRAIN, VALID
 from veles_lite.loader.splitting import Split
+from veles_lite.loader.stored_run import StoredRun
 
 
 def settings_of(split: Split, asked: str | None) -> str:

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from veles_lite._engine.lengths import real_steps
-from veles_lite._support.remedies import remedy, setting
-from veles_lite._support.text import counted
+from veles_lite.engine.lengths import real_steps
 from veles_lite.error import BadFormatError, LoaderError
-from veles_lite.loader._findings import Findings
-from veles_lite.loader._settings import whole_number
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats import named_arrays as arrays
 from veles_lite.loader.formats.dataset import PARTS, ArraySamples, Dataset, chunks_of
 from veles_lite.loader.formats.options import Options, option
 from veles_lite.loader.formats.sequences.form import MOST_STEPS, Form
 from veles_lite.loader.formats.sequences.given import Given, is_ragged, zeros_like_padding
 from veles_lite.loader.formats.source import Source
+from veles_lite.loader.settings import whole_number
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.text import counted
 from veles_lite.tasks import Masks, Takes
 
 if TYPE_CHECKING:

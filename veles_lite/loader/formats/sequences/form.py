@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from veles_lite._support.remedies import remedy, setting
+from veles_lite.support.remedies import remedy, setting
 
 LAYOUTS = ("NTC", "NCT", "NT")
 #: Lengths and tokens are held in the net's type.

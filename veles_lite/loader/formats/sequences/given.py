@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite._engine.lengths import checked_lengths, count_steps, pad_with_nan, real_steps, refuse_gaps
-from veles_lite._support.text import counted
+from veles_lite.engine.lengths import checked_lengths, count_steps, pad_with_nan, real_steps, refuse_gaps
 from veles_lite.error import BadFormatError
-from veles_lite.loader._findings import sample_of
+from veles_lite.loader.findings import sample_of
 from veles_lite.loader.formats.npy import scratch_array
 from veles_lite.loader.formats.sequences.form import Form
 from veles_lite.loader.formats.sequences.padding import Padding, padding_of, real_lengths
+from veles_lite.support.text import counted
 
 _CHUNK_VALUES = 1 << 20
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from veles_lite._support.remedies import code, remedy
 from veles_lite.error import BadFormatError
+from veles_lite.support.remedies import code, remedy
 
 
 @dataclasses.dataclass(frozen=True)

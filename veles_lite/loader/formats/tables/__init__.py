@@ -14,10 +14,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from veles_lite._support.text import listed, quoted
-from veles_lite._support.text import table as as_text
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.arrays import ArrayFormat
 from veles_lite.loader.formats.base import Batch, Format, Reading
 from veles_lite.loader.formats.dataset import Dataset
@@ -29,12 +27,14 @@ from veles_lite.loader.formats.set_names import by_part
 from veles_lite.loader.formats.source import Source
 from veles_lite.loader.formats.tables import datasets, files, schema, steps
 from veles_lite.loader.formats.tables.frames import frame_table, is_frame, is_frame_row
-from veles_lite.loader.formats.tables.further import further_table, match_columns
+from veles_lite.loader.formats.tables.image_paths import picture_files
+from veles_lite.loader.formats.tables.match_schema import further_table, match_columns
 from veles_lite.loader.formats.tables.options import TableOptions
-from veles_lite.loader.formats.tables.picture_paths import picture_files
 from veles_lite.loader.formats.tables.schema import Column
 from veles_lite.loader.formats.tables.table import Table
 from veles_lite.loader.formats.tables.text import Request
+from veles_lite.support.text import listed, quoted
+from veles_lite.support.text import table as as_text
 from veles_lite.tasks import expected
 
 _MOST_COLUMNS_SHOWN = 100

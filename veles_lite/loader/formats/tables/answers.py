@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from veles_lite._support.remedies import remedy, setting
-from veles_lite._support.text import counted, listed, quoted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.tables import cells
-from veles_lite.loader.formats.tables.further import Matched
+from veles_lite.loader.formats.tables.match_schema import Matched
 from veles_lite.loader.formats.tables.schema import MOST_CELLS, Column, refuse_cell
 from veles_lite.loader.formats.tables.table import Table
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.text import counted, listed, quoted
 from veles_lite.tasks import Takes
 
 _YES_AND_NO = {

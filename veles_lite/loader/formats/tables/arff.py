@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from veles_lite._support.text import counted, quoted
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.tables import delimited
@@ -16,6 +15,7 @@ from veles_lite.loader.formats.tables.cells import PADDING, plain
 from veles_lite.loader.formats.tables.sheet import Row
 from veles_lite.loader.formats.tables.table import JOINT, Table, refuse_repeats
 from veles_lite.loader.formats.tables.text import Request, read_lines, require_within_limit
+from veles_lite.support.text import counted, quoted
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]++)\s*(.+)", re.IGNORECASE)

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from veles_lite._support.remedies import remedy, setting
-from veles_lite._support.text import counted, listed, quoted
-from veles_lite.loader._findings import Findings
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.tables import cells
 from veles_lite.loader.formats.tables.table import Table
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.text import counted, listed, quoted
 
 ENOUGH_ROWS = 10
 _MOST_TOTALS, _COLUMNS_SUMMED = 3, 50

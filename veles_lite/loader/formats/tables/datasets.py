@@ -9,25 +9,25 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from veles_lite._support.text import listed, quoted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.arrays import ArrayFormat, dataset_of_arrays
 from veles_lite.loader.formats.dataset import PARTS, ArraySamples, Dataset, RowNames, Samples
+from veles_lite.loader.formats.images import PictureFormat, PictureOptions, picture_dataset
 from veles_lite.loader.formats.named_arrays import groups_in, weights_in
-from veles_lite.loader.formats.pictures import PictureFormat, PictureOptions, picture_dataset
 from veles_lite.loader.formats.source import Source
 from veles_lite.loader.formats.tables import answers, cells, cleaning, learning, schema, steps
 from veles_lite.loader.formats.tables.files import Part, is_archived, read_table
 from veles_lite.loader.formats.tables.fitting import Refit, decoded
 from veles_lite.loader.formats.tables.frames import frame_table
-from veles_lite.loader.formats.tables.further import Matched, further_table, match_columns
+from veles_lite.loader.formats.tables.image_paths import picture_files
 from veles_lite.loader.formats.tables.learning import Learnt
+from veles_lite.loader.formats.tables.match_schema import Matched, further_table, match_columns
 from veles_lite.loader.formats.tables.options import TableOptions
-from veles_lite.loader.formats.tables.picture_paths import picture_files
 from veles_lite.loader.formats.tables.table import Table
 from veles_lite.loader.formats.tables.text import Request
 from veles_lite.loader.formats.tables.times import times_of
+from veles_lite.support.text import listed, quoted
 from veles_lite.tasks import Classes, Tags, Takes, expected
 
 if TYPE_CHECKING:

@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from veles_lite._support.text import counted, listed, quoted
-from veles_lite.loader._findings import Findings
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.set_names import by_part, purposes
 from veles_lite.loader.formats.source import Source
@@ -16,6 +15,7 @@ from veles_lite.loader.formats.tables import arff, delimited, parquet, workbook
 from veles_lite.loader.formats.tables.options import TableOptions
 from veles_lite.loader.formats.tables.table import Table
 from veles_lite.loader.formats.tables.text import Request, opening_of
+from veles_lite.support.text import counted, listed, quoted
 
 TEXT_SUFFIXES = tuple(f".{name}{gz}" for name in ("csv", "tsv", "tab", "txt", "data") for gz in ("", ".gz"))
 #: The last three are claimed in order to say how to convert them.

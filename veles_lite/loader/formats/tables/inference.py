@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from veles_lite._support.remedies import Term, remedy, setting
-from veles_lite._support.text import counted, listed, quoted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.tables import cells, times
 from veles_lite.loader.formats.tables.cleaning import ENOUGH_ROWS, tells_by_order
 from veles_lite.loader.formats.tables.fitting import MOST_FOUND_CATEGORIES, category_counts, fitted
 from veles_lite.loader.formats.tables.options import TableOptions
 from veles_lite.loader.formats.tables.schema import Column, read_dates, refuse_cell
 from veles_lite.loader.formats.tables.table import Table
+from veles_lite.support.remedies import Term, remedy, setting
+from veles_lite.support.text import counted, listed, quoted
 from veles_lite.tasks.classes import are_whole
 
 #: Of a column in ``categorical_columns``.

@@ -9,14 +9,14 @@ from collections.abc import Collection
 
 import numpy as np
 
-from veles_lite._support.remedies import remedy, setting
-from veles_lite._support.text import listed, quoted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.tables import answers, cells, steps
 from veles_lite.loader.formats.tables.inference import MOST_GRADES, are_grades, is_named_like_an_id
 from veles_lite.loader.formats.tables.schema import Column, refuse_cell
 from veles_lite.loader.formats.tables.table import Table
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.text import listed, quoted
 from veles_lite.tasks import Takes
 
 #: The first mean nothing else than what is predicted. The others may also name an input.

@@ -5,19 +5,19 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING, NamedTuple
 
-from veles_lite._support.remedies import remedy, setting
-from veles_lite._support.text import listed, quoted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.arrays import ArrayFormat, ArrayOptions
 from veles_lite.loader.formats.sequences.form import LAYOUTS
 from veles_lite.loader.formats.source import Source, SourceOptions
 from veles_lite.loader.formats.tables import answers, cleaning, inference, labels, steps
-from veles_lite.loader.formats.tables.further import Matched, match_columns
+from veles_lite.loader.formats.tables.image_paths import folder_of_pictures, picture_files
+from veles_lite.loader.formats.tables.match_schema import Matched, match_columns
 from veles_lite.loader.formats.tables.options import TableOptions
-from veles_lite.loader.formats.tables.picture_paths import folder_of_pictures, picture_files
 from veles_lite.loader.formats.tables.schema import Column
 from veles_lite.loader.formats.tables.table import Table
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.text import listed, quoted
 from veles_lite.tasks import Takes
 
 if TYPE_CHECKING:

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from veles_lite._support.extras import import_extra
-from veles_lite._support.remedies import remedy, setting
-from veles_lite._support.text import counted, quoted
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.tables.cells import plain
 from veles_lite.loader.formats.tables.table import JOINT, Fault, Table, refuse_repeats
 from veles_lite.loader.formats.tables.text import Budget, Request, naming_damage, require_within_limit
+from veles_lite.support.extras import import_extra
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.text import counted, quoted
 
 if TYPE_CHECKING:
     import pyarrow

@@ -10,12 +10,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from veles_lite._support.remedies import remedy, setting
-from veles_lite._support.text import counted, listed, quoted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.tables import cells
 from veles_lite.loader.formats.tables.table import Factors, Table
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.text import counted, listed, quoted
 
 MOST_CELLS = 1 << 29
 #: The cycles of a date, in days.

@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from veles_lite._support.remedies import remedy, setting
-from veles_lite._support.text import counted, quoted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.tables.cells import PADDING, is_number, plain
 from veles_lite.loader.formats.tables.header import UnclearHeader, find_header, length, usual
 from veles_lite.loader.formats.tables.table import JOINT, Fault, Table, refuse_repeats
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.text import counted, quoted
 
 ROWS_EXAMINED = 200
 _BLOCK_CELLS = 1 << 11

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from veles_lite._support.remedies import remedy, setting
-from veles_lite._support.text import counted
 from veles_lite.error import LoaderError
-from veles_lite.loader._findings import Findings
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.tables.files import is_archived
 from veles_lite.loader.formats.tables.schema import Column, refuse_cell
 from veles_lite.loader.formats.tables.table import Table
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.text import counted
 
 _ENOUGH_STEPS = 8
 #: In a signal, a step is usually correlated with the next by more than this.

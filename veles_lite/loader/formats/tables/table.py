@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from veles_lite._support.remedies import remedy, setting
-from veles_lite._support.spelling import nearest_hint
-from veles_lite._support.text import quoted
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.files import File
 from veles_lite.loader.formats.tables import cells
 from veles_lite.loader.formats.tables.cells import PADDING, plain
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.spelling import nearest_hint
+from veles_lite.support.text import quoted
 from veles_lite.tasks.classes import are_whole
 
 #: Between the cells of a column. One long string takes a tenth of the memory of many short ones.

@@ -9,11 +9,11 @@ import io
 import zlib
 from collections.abc import Callable, Collection, Iterator
 
-from veles_lite._support.remedies import remedy, setting
 from veles_lite.error import LoaderError, UserError
-from veles_lite.loader._findings import Findings
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.tables.options import TableOptions
+from veles_lite.support.remedies import remedy, setting
 
 MOST_TABLE_BYTES = 1 << 30
 _OPENING_BYTES, _SMALL_BYTES = 1 << 16, 1 << 22

@@ -13,10 +13,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from veles_lite._support.extras import import_extra
-from veles_lite._support.remedies import remedy, setting
-from veles_lite._support.spelling import nearest_hint
-from veles_lite._support.text import listed, quoted
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.set_names import by_part
@@ -30,6 +26,10 @@ from veles_lite.loader.formats.tables.text import (
     opening_of,
     require_within_limit,
 )
+from veles_lite.support.extras import import_extra
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.spelling import nearest_hint
+from veles_lite.support.text import listed, quoted
 
 if TYPE_CHECKING:
     from openpyxl import Workbook

@@ -1,0 +1,100 @@
+"""``veles-lite serve``."""
+
+import argparse
+import copy
+import logging
+import os
+import re
+from typing import Any
+
+from veles_lite.backends import select_device
+from veles_lite.cli import net_source
+from veles_lite.cli.terminal import at_least
+from veles_lite.error import ConfigError
+from veles_lite.support.extras import import_extra
+
+HELP = "Answer HTTP requests with a trained net: a page, /predict and the Open Inference Protocol."
+
+_TOKEN = "VELES_LITE_TOKEN"
+_USUAL_BATCH_SIZE = 16
+_NUMBERS = (
+    ("--batch-size", _USUAL_BATCH_SIZE, "the most samples in one pass"),
+    ("--max-body-mb", 32, "the most MiB in a request"),
+    ("--max-samples", 1024, "the most samples in a request"),
+    ("--max-queue", 128, "the most requests in hand"),
+    ("--max-memory-mb", 1024, "the most MiB for all requests together, of which one may take three quarters"),
+    ("--client-timeout", 10, "the seconds after which an idle or stalled connection is closed"),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    net_source.add_arguments(parser)
+    add = parser.add_argument
+    add(
+        "--host",
+        default="127.0.0.1",
+        help=f"0.0.0.0 lets other machines in; then set {_TOKEN} (default: %(default)s)",
+    )
+    add("--port", type=at_least(0), default=8180, help="0 takes a free one (default: %(default)s)")
+    add(
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a further name under which the server is asked, as through a proxy; may be repeated",
+    )
+    add("--name", type=_name, default="model", help="as in /v2/models/NAME/infer (default: %(default)s)")
+    for flag, default, meaning in _NUMBERS:
+        add(flag, type=at_least(1), default=default, metavar="N", help=f"{meaning} (default: {default})")
+    net_source.add_device_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    for module in ("starlette", "uvicorn", "python_multipart"):
+        import_extra(module, "serve", "Serving")
+    from veles_lite.prediction.ensemble import model_of
+    from veles_lite.serving import server
+    from veles_lite.serving.app import Service
+    from veles_lite.serving.batches import Batches
+    from veles_lite.serving.hosts import Hosts
+    from veles_lite.serving.memory import share_freed_memory
+    from veles_lite.serving.requests import Limits
+
+    share_freed_memory()
+    log, token = logging.getLogger("veles_lite"), os.environ.get(_TOKEN, "").strip()
+    limits = Limits(
+        body_bytes=arguments.max_body_mb << 20,
+        samples=arguments.max_samples,
+        requests=arguments.max_queue,
+        memory_bytes=arguments.max_memory_mb << 20,
+        timeout=arguments.client_timeout,
+    )
+    if arguments.batch_size > max(most := limits.samples * limits.requests, _USUAL_BATCH_SIZE):
+        raise ConfigError(
+            f"A batch of {arguments.batch_size:,} could never be filled, since --max-samples and --max-queue "
+            f"let at most {most:,} samples wait. Lower --batch-size."
+        )
+    with (
+        server.listen(arguments.host, arguments.port) as listener,
+        net_source.opened(arguments.snapshot, arguments.workflow, arguments.settings) as members,
+    ):
+        hosts = Hosts(arguments.host, server.is_loopback(listener), arguments.allow_host)
+        if not (token or server.is_loopback(listener)):
+            log.warning(
+                "Whoever can reach this machine can use the model. Set %s to ask for a token.", _TOKEN
+            )
+        device = select_device(arguments.backend, arguments.device)
+
+        def model_for(size: int) -> Any:
+            log.info("Building the net for batches of %d.", size)
+            return model_of([(snapshot, copy.deepcopy(own)) for snapshot, own in members], device, size)
+
+        service = Service(arguments.name, limits, token)
+        server.serve(service, listener, hosts, lambda: Batches(model_for, arguments.batch_size))
+    return 0
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]*", text):
+        raise argparse.ArgumentTypeError(f"must be letters, digits, dots and dashes, not {text!r}")
+    return text

@@ -1,0 +1,100 @@
+"""How the command line spells a remedy: as an option of the command, or as an override of a setting."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from veles_lite.cli.overrides import flat
+from veles_lite.config import root
+from veles_lite.engine.keywords import keywords_of
+from veles_lite.support.remedies import Interface, Term
+
+#: The settings whose option has another ``dest`` than their keyword.
+_DESTS = {"data_path": "data", "max_epochs": "epochs"}
+
+
+class Options(Interface):
+    """The options of a command. A setting is found by the ``dest`` of its option."""
+
+    def __init__(self, parser: argparse.ArgumentParser) -> None:
+        self._actions = {action.dest: action for action in parser._actions if action.option_strings}
+
+    def spell(self, term: Term) -> str | None:
+        action = self._actions.get(term.name) or self._actions.get(_DESTS.get(term.name, ""))
+        if term.is_code or action is None:
+            return None
+        option = next(name for name in action.option_strings if name.startswith("--"))
+        if term.value is ...:
+            return option
+        if isinstance(action, argparse.BooleanOptionalAction):
+            return option if term.value else f"--no-{option[2:]}"
+        if action.nargs == 0:
+            return option if term.value == action.const else None
+        values = term.value if isinstance(term.value, list | tuple) else [term.value]
+        if isinstance(action, argparse._AppendAction):
+            return " ".join(_with_value(option, _word(value)) for value in values)
+        if action.nargs is not None:
+            return shlex.join([option, *map(_word, values)])
+        return _with_value(option, _word(term.value))
+
+
+class Overrides(Interface):
+    """A run of a workflow: its `options`, then the settings under ``root``, then the user's own `file`.
+
+    A bundled workflow is not for editing, so its `file` is None.
+    """
+
+    def __init__(self, options: Options, file: Path | None) -> None:
+        self._options, self._file = options, file
+
+    def spell(self, term: Term) -> str | None:
+        if option := self._options.spell(term):
+            return option
+        settings = flat(root.__content__)
+        paths = [path for path in settings if path.endswith(f".{term.name}")]
+        if len(paths) == 1 and not term.is_code:
+            return paths[0] if term.value is ... else shlex.quote(f"{paths[0]}={_literal(term.value)}")
+        if self._file is None:
+            return None
+        if term.is_code or (place := _dict_for(term.name, settings)) is None:
+            return f"{super().spell(term)} in {self._file.name}"
+        entry = f'"{term.name}"' if term.value is ... else f'"{term.name}": {_literal(term.value)}'
+        return f"{entry} in {place} of {self._file.name}"
+
+
+def _dict_for(name: str, paths: Iterable[str]) -> str | None:
+    """Name the dict of a workflow file that takes the setting `name`, if that is a loader's."""
+    from veles_lite.loader import FileLoader
+    from veles_lite.loader.formats.options import declared_options
+
+    if name not in (options := declared_options()):
+        return "the loader_config" if name in keywords_of(FileLoader) else None
+    # A file that groups its reading settings may describe its data with them before it makes a loader.
+    places = [path.split(".") for path in paths]
+    groups = Counter(keys[-2] for keys in places if len(keys) > 3 and keys[-1] in options)
+    return f'the "{groups.most_common(1)[0][0]}" settings' if groups else "the loader_config"
+
+
+def _with_value(option: str, word: str) -> str:
+    # A bare decimal mark would pass for the punctuation of its sentence.
+    quoted = f"'{word}'" if word in (".", ",") else shlex.quote(word)
+    # Argparse would take a separate word that starts with a dash for another option.
+    return f"{option}{'=' if word.startswith('-') else ' '}{quoted}"
+
+
+def _word(value: object) -> str:
+    if isinstance(value, Mapping):
+        return ",".join(f"{key}={item}" for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return ("x" if len(value) == 2 else ",").join(map(str, value))
+    return "none" if value is None or value is False else str(value)
+
+
+def _literal(value: object) -> str:
+    """Text is put in double quotes, which stay readable within the shell's single ones."""
+    text = repr(value)
+    return text if '"' in text or "\\" in text or "'" not in text else text.replace("'", '"')

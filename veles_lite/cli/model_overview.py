@@ -1,0 +1,85 @@
+"""What ``inspect`` says of a model."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from veles_lite.error import UserError
+from veles_lite.finetuning import recipe
+from veles_lite.finetuning.backbone import Backbone, open_backbone, picture_shape
+from veles_lite.importing.hub import is_repository
+from veles_lite.loader.formats.tables import TableFormat
+from veles_lite.net import Net
+from veles_lite.net.heads import classifier_of
+from veles_lite.net.table import parameter_count
+from veles_lite.signature import Output
+from veles_lite.snapshots.container import BEST
+from veles_lite.support.text import listed, quoted, table
+
+_FILES_OF_A_MODEL = (BEST, "model*.safetensors", "model.onnx", "onnx/*.onnx")
+_DATA_SUFFIXES = (*TableFormat.SUFFIXES, ".npz", ".npy", ".gz")
+
+
+def is_model(source: str) -> bool:
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return any(any(path.glob(name)) for name in _FILES_OF_A_MODEL)
+    suffix = path.suffix.lower()  # A mistyped path of data must not be sent to the hub.
+    return suffix in (".onnx", ".safetensors") or (suffix not in _DATA_SUFFIXES and is_repository(source))
+
+
+def about_model(source: str, size: Any) -> list[str]:
+    backbone = open_backbone(source, size)
+    net = backbone.net
+    count = sum(map(parameter_count, net.nodes))
+    opening = f"Model: {source}, with {len(net.nodes):,} layers and {count:,} parameters."
+    return [
+        opening,
+        "",
+        _ends(net),
+        *_meaning(net.signature.output),
+        "",
+        str(net),
+        "",
+        *_fine_tuning(backbone),
+    ]
+
+
+def _ends(net: Net) -> str:
+    rows = [("", "Name", "In the source", "Here")]
+    for role, ends in (("Input", net._inputs_as_in_source()), ("Output", net._outputs_as_in_source())):
+        for theirs, ours in ends:
+            rows.append(
+                (role, theirs.name, _shape(theirs.shape), f"{_shape(ours.sample_shape)} ({ours.axes})")
+            )
+    return table(rows, "<<<<")
+
+
+def _meaning(output: Output) -> list[str]:
+    if output.meaning is None:
+        return []
+    names = f": {listed(list(map(quoted, output.class_names)), 3)}" if output.class_names else ""
+    return [f"{output.name!r} holds {output.meaning.replace('_', ' ')}{names}."]
+
+
+def _fine_tuning(backbone: Backbone) -> list[str]:
+    try:
+        picture_shape(backbone.net)
+        net = backbone.net.with_new_head()
+    except UserError as error:
+        return [str(error)]
+    old, source = classifier_of(backbone.net), recipe.new_head_of(net).inputs[0]
+    change = "adds a head" if old is None else f"replaces the head {old.name!r}"
+    names = backbone.net.signature.output.class_names
+    facts = [
+        f"It {change}, which reads {_shape(net._value(source).sample_shape)[4:]} features from {source!r}.",
+        "It keeps the old head if that has all of the data's classes by name." if names else None,
+        *recipe.about_pictures(backbone, {}),
+        f"The head learns first, and then the body at a rate of {recipe.body_rate(net):g}.",
+    ]
+    return ["Fine-tuning:", *(f"  {fact}" for fact in facts if fact)]
+
+
+def _shape(sample_shape: tuple[int, ...]) -> str:
+    return " x ".join(map(str, ("N", *sample_shape)))

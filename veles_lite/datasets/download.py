@@ -1,0 +1,115 @@
+"""Fetching checksummed files from mirrors into a folder that appears whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import http.client
+import shutil
+import tarfile
+import tempfile
+import urllib.request
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pooch
+
+from veles_lite.error import LoaderError
+from veles_lite.support.files import replacing
+
+if TYPE_CHECKING:
+    from veles_lite.datasets import RemoteFile
+
+#: The checksums are those of the files, so a server must not zip or unzip them on the way.
+_REQUEST = {"timeout": 30, "chunk_size": 1 << 18, "headers": {"Accept-Encoding": "identity"}}
+_FAULTS = (OSError, EOFError, ValueError, zlib.error, http.client.HTTPException)
+
+
+def fetch_folder(
+    folder: Path, files: Sequence[RemoteFile], mirrors: Sequence[str], progress: Callable[[int], None]
+) -> None:
+    """Fill `folder` with `files`, each from the first mirror that has it intact."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as undo:
+        undo.callback(pooch.get_logger().setLevel, pooch.get_logger().level)
+        pooch.get_logger().setLevel("WARNING")
+        work = Path(undo.enter_context(tempfile.TemporaryDirectory(prefix=".partial.", dir=folder.parent)))
+        (whole := work / "whole").mkdir()
+        done = 0
+        for file in files:
+            fetched = _fetch_from_any(_Transfer(file, progress, done), mirrors, work / "fetched")
+            _store(fetched, whole / file.name.removesuffix(".gz"))
+            done += file.size
+        try:
+            whole.rename(folder)
+        except OSError:
+            if not folder.is_dir():  # Else another process was quicker.
+                raise
+
+
+@dataclasses.dataclass
+class _Transfer:
+    """Pooch's downloader and progress bar for one file. It breaks off a download that is too long."""
+
+    file: RemoteFile
+    progress: Callable[[int], None]
+    done_before: int
+    #: The length that the server announces, or 0.
+    total: int = 0
+
+    def __call__(self, url: str, output: str, _: Any) -> None:
+        self._output = Path(output)
+        if url.startswith(("http:", "https:")):
+            pooch.HTTPDownloader(progressbar=self, **_REQUEST)(url, output, None)
+        else:  # Pooch knows no file: URLs.
+            urllib.request.urlretrieve(url, output)
+
+    def update(self, _: int = 0) -> None:
+        received, size = self._output.stat().st_size, self.file.size
+        if received > size * 1.01 + 1024:  # Zipping can add a little.
+            raise ValueError(f"it is longer than the {size:,} bytes expected")
+        self.progress(self.done_before + min(size, received * size // (self.total or size or 1)))
+
+    reset = close = update
+
+
+def _fetch_from_any(transfer: _Transfer, mirrors: Sequence[str], folder: Path) -> Path:
+    """The file, checked and unzipped."""
+    file, faults = transfer.file, []
+    algorithm, _, checksum = file.checksum.partition(":")
+    for mirror in mirrors:
+        url = f"{mirror.rstrip('/')}/{file.name}"
+        shutil.rmtree(folder, ignore_errors=True)
+        try:
+            path = fetched = pooch.retrieve(url, None, "download", folder, downloader=transfer)
+            if file.name.endswith(".gz"):
+                path = pooch.Decompress("gzip")(fetched, "download", None)
+            if pooch.file_hash(path if file.unzipped else fetched, algorithm) != checksum:
+                raise ValueError("its checksum is wrong")
+        except _FAULTS as error:
+            faults.append(f"\n  {url}: {error}")
+        else:
+            transfer.progress(transfer.done_before + file.size)
+            return Path(path)
+    raise LoaderError(
+        f"{file.name} could not be downloaded.{''.join(faults)}\n"
+        "Try again, or fetch the files another way and give their folder with --data."
+    )
+
+
+def _store(path: Path, place: Path) -> None:
+    """Move a file to its `place`. An archive's regular files stand there side by side instead."""
+    if place.suffix != ".tar":
+        with replacing(place) as temporary:
+            path.rename(temporary)
+        return
+    with tarfile.open(path) as archive:  # On Python 3.11, pooch.Untar follows paths out of the folder.
+        for member in filter(tarfile.TarInfo.isfile, archive):
+            source: Any = archive.extractfile(member)
+            with (
+                replacing(place.with_name(Path(member.name).name)) as temporary,
+                temporary.open("wb") as output,
+            ):
+                shutil.copyfileobj(source, output)

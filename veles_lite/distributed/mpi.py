@@ -1,0 +1,214 @@
+"""Peers on MPI, whose waits neither hog a core nor outlast a process that has left."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import math
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from veles_lite.distributable import Peers
+from veles_lite.distributed.heartbeat import Pulse
+from veles_lite.distributed.launcher import Launch
+from veles_lite.error import ConfigError, GraphError, MissingExtraError
+from veles_lite.support.extras import import_extra
+
+_SPIN_SECONDS = 0.02
+_SHORTEST_NAP, _LONGEST_NAP = 5e-5, 5e-3
+_SECONDS_TO_RELAY_OUTPUT, _SECONDS_FOR_ALL_TO_NOTICE = 0.3, 3.0
+_SECONDS_BEFORE_TELLING = 1.0
+# Collectives match in the order of their start, whatever they are. With a communicator for each kind, those
+# in the background may start at any time, and processes that are out of step cannot mix up their data.
+_CHANNELS = _SUM, _GATHER, _BACKGROUND, _CHECK = range(4)
+_give_way = getattr(os, "sched_yield", lambda: None)
+
+
+class PeerFailed(BaseException):
+    """Another process has failed, and will say why. It passes ``except Exception``, as nothing can go on."""
+
+
+class Farewell(NamedTuple):
+    """What a process tells the others as it leaves."""
+
+    #: The exit code that it asks for. None if it only follows another's failure.
+    code: int | None
+    #: How many collectives it has started on each communicator.
+    started: tuple[int, ...]
+    has_loose_ends: bool
+
+
+class Stall(NamedTuple):
+    """What a process tells the others when it has waited long: for which collective, and how far it is."""
+
+    channel: int
+    number: int
+    started: tuple[int, ...]
+
+
+class Collective(NamedTuple):
+    request: Any
+    channel: int
+    number: int
+
+
+class MPIPeers(Peers):
+    """All processes of the launch. A blocking MPI call would spin, so every wait here polls."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._mpi = _start_mpi()
+        world = self._mpi.COMM_WORLD
+        self.rank, self.size, self.host = world.rank, world.size, self._mpi.Get_processor_name()
+        if self.size != launch.size:
+            library = " ".join(self._mpi.Get_library_version().splitlines()[0].split())
+            raise ConfigError(
+                f"{launch.size} processes were launched, but MPI ({library}) joins {self.size}. Use the "
+                "mpiexec of that library, or srun with a fitting --mpi. For separate runs, set "
+                "VELES_LITE_MPI=0."
+            )
+        #: Whether this process shares its cores with others of the launch.
+        self.is_crowded = False
+        self._channels, self._post = [world.Dup() for _ in _CHANNELS], world.Dup()
+        self._started = [0 for _ in _CHANNELS]
+        # A request keeps its buffers alive, which MPI needs even after an error has ended the wait.
+        self._under_way: dict[tuple[int, int], Any] = {}
+        self._farewells: dict[int, Farewell] = {}
+        self._stalls: dict[int, Stall] = {}
+        self._told: Stall | None = None
+        self._sent: list[Any] = []
+        self._pulse = Pulse(self._mpi)
+
+    def sum(self, values: np.ndarray) -> None:
+        self.wait(self._start(_SUM, "Iallreduce", self._mpi.IN_PLACE, values))
+
+    def gather(self, value: Any) -> list[Any]:
+        return self._gather(_GATHER, value)
+
+    def gather_to_check(self, value: Any) -> list[Any]:
+        """As `gather`, but it never meets a unit's call."""
+        return self._gather(_CHECK, value)
+
+    def start_sum(self, values: np.ndarray) -> Collective:
+        """Begin to sum `values` in place. MPI requires that all processes get the same bits."""
+        return self._start(_BACKGROUND, "Iallreduce", self._mpi.IN_PLACE, values)
+
+    def is_done(self, collective: Collective) -> bool:
+        """Asking also moves all collectives on: MPI works only inside its calls."""
+        if done := collective.request.Test():
+            self._under_way.pop((collective.channel, collective.number), None)
+        return done
+
+    def wait(self, collective: Collective) -> None:
+        self._poll(
+            lambda: self.is_done(collective), lambda waited: self._require_partners(collective, waited)
+        )
+
+    def part(self, code: int | None, patience: Callable[[int], float]) -> dict[int, Farewell]:
+        """Leave, and wait for all farewells. After a failure, ``patience(its code)`` seconds at most."""
+        self._farewells[self.rank] = Farewell(code, tuple(self._started), bool(self._under_way))
+        self._tell(self._farewells[self.rank])
+        deadline = math.inf
+
+        def is_over() -> bool:
+            nonlocal deadline
+            self._read_post()
+            for failure in filter(None, (farewell.code for farewell in self._farewells.values())):
+                deadline = min(deadline, time.monotonic() + patience(failure))
+            have_all = len(self._farewells) == self.size and self._mpi.Request.Testall(self._sent)
+            return have_all or time.monotonic() > deadline
+
+        try:
+            self._poll(is_over, lambda waited: None if code != 0 else self._pulse.require())
+        finally:
+            self._pulse.stop()
+        return dict(sorted(self._farewells.items()))
+
+    def end_all_at_exit(self, code: int) -> None:
+        """Have the launcher stop every process, once this one has printed its last words."""
+
+        def abort() -> None:
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(OSError, ValueError):
+                    stream.flush()
+            time.sleep(_SECONDS_FOR_ALL_TO_NOTICE if self._pulse.is_lost else _SECONDS_TO_RELAY_OUTPUT)
+            self._mpi.COMM_WORLD.Abort(code)
+
+        atexit.register(abort)
+
+    def _gather(self, channel: int, value: Any) -> list[Any]:
+        own, sizes = pickle.dumps(value, pickle.HIGHEST_PROTOCOL), np.empty(self.size, np.int64)
+        self.wait(self._start(channel, "Iallgather", np.array([len(own)], np.int64), sizes))
+        joined, ends = bytearray(sizes.sum()), sizes.cumsum()
+        self.wait(self._start(channel, "Iallgatherv", own, [joined, sizes.tolist(), self._mpi.BYTE]))
+        view = memoryview(joined)
+        return [pickle.loads(view[end - size : end]) for size, end in zip(sizes, ends, strict=True)]
+
+    def _start(self, channel: int, operation: str, *buffers: Any) -> Collective:
+        request = getattr(self._channels[channel], operation)(*buffers)
+        number = self._started[channel] = self._started[channel] + 1
+        self._under_way[channel, number] = request, buffers
+        return Collective(request, channel, number)
+
+    def _poll(self, is_over: Callable[[], bool], before_nap: Callable[[float], None]) -> None:
+        began = time.perf_counter()
+        while not is_over():
+            waited = time.perf_counter() - began
+            if waited < (_SHORTEST_NAP if self.is_crowded else _SPIN_SECONDS):
+                _give_way()
+            else:
+                before_nap(waited)
+                time.sleep(min(max(waited / 50, _SHORTEST_NAP), _LONGEST_NAP))
+
+    def _tell(self, news: Farewell | Stall) -> None:
+        self._sent = [request for request in self._sent if not request.Test()]
+        self._sent += [self._post.isend(news, rank) for rank in range(self.size) if rank != self.rank]
+
+    def _read_post(self) -> None:
+        status = self._mpi.Status()
+        while (message := self._post.improbe(status=status)) is not None:
+            if isinstance(news := message.recv(), Farewell):
+                self._farewells[status.source] = news
+            else:
+                self._stalls[status.source] = news
+
+    def _require_partners(self, collective: Collective, waited: float) -> None:
+        """Raise if a process will never join: it has left, waits elsewhere, or cannot be reached."""
+        self._read_post()
+        own = Stall(collective.channel, collective.number, tuple(self._started))
+        if waited > _SECONDS_BEFORE_TELLING and own != self._told:
+            self._told = own
+            self._tell(own)
+        for rank, farewell in self._farewells.items():
+            if farewell.started[own.channel] < own.number:
+                if farewell.code != 0:
+                    raise PeerFailed(f"The process of rank {rank} has failed.")
+                raise self._out_of_step(rank)
+        for rank, other in self._stalls.items():
+            if other.started[own.channel] < own.number and own.started[other.channel] < other.number:
+                raise self._out_of_step(rank)
+        self._pulse.require()
+
+    def _out_of_step(self, rank: int) -> GraphError:
+        low, high = sorted((self.rank, rank))
+        return GraphError(
+            f"The processes of rank {low} and {high} are out of step. All must run the same units, and call "
+            "their peers alike: let nothing that differs between them, such as a clock, steer the workflow."
+        )
+
+
+def _start_mpi() -> Any:
+    purpose = "Training under an MPI launcher"
+    import_extra("threadpoolctl", "mpi", purpose)
+    try:
+        return import_extra("mpi4py.MPI", "mpi", purpose)
+    except RuntimeError as error:  # mpi4py is installed, and finds no library.
+        cause = str(error).splitlines()[0]
+        raise MissingExtraError(
+            f"{purpose} needs an MPI library ({cause}). Install one with: pip install mpich"
+        ) from error

@@ -1,0 +1,100 @@
+"""Which cores and which device each of a host's processes takes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from veles_lite.error import DeviceNotFoundError
+from veles_lite.opencl import discovery, pinning
+
+_POCL_THREADS = ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT")  # Up to PoCL 3, and since.
+
+
+class Seat(NamedTuple):
+    """Where the launcher has put a process."""
+
+    host: str
+    cores: tuple[int, ...]
+
+
+class Share(NamedTuple):
+    rank_on_host: int
+    cores: tuple[int, ...]
+    threads: int
+    is_crowded: bool
+
+
+def allowed_cores() -> tuple[int, ...]:
+    """This process's logical cores, those of one socket and of one physical core side by side."""
+    if not hasattr(os, "sched_getaffinity"):
+        return tuple(range(os.cpu_count() or 1))
+
+    def place(core: int) -> tuple[int, ...]:
+        folder = Path(f"/sys/devices/system/cpu/cpu{core}/topology")
+        with contextlib.suppress(OSError, ValueError):
+            return *(int((folder / name).read_text()) for name in ("physical_package_id", "core_id")), core
+        return 0, 0, core
+
+    return tuple(sorted(os.sched_getaffinity(0), key=place))
+
+
+def share_of(seats: Sequence[Seat], rank: int) -> Share:
+    """Processes that were given the same cores split them evenly, since the slowest sets the pace."""
+    own, before = seats[rank], seats[:rank]
+    rank_on_host = sum(seat.host == own.host for seat in before)
+    each, place = len(own.cores) // seats.count(own), before.count(own)
+    if each == 0:  # Left unpinned, they take turns on all cores.
+        return Share(rank_on_host, own.cores, 1, True)
+    return Share(rank_on_host, own.cores[place * each : (place + 1) * each], each, False)
+
+
+def advice_on_binding(seats: Sequence[Seat], cores_of_host: int) -> str | None:
+    """Slurm and Open MPI give a process one core, or its two threads, unless they are asked for more."""
+    neighbours = [seat for seat in seats if seat.host == seats[0].host]
+    used = len({core for seat in neighbours for core in seat.cores})
+    if used > 2 * len(neighbours) or 2 * used >= cores_of_host:
+        return None
+    return (
+        f"The launcher has bound {len(neighbours)} of the processes to {used} of their host's "
+        f"{cores_of_host} cores. Ask for more with srun --cpus-per-task N, or with Open MPI's --bind-to none."
+    )
+
+
+def take(share: Share) -> None:
+    """Confine the process to its cores. PoCL reads its number of threads once, as OpenCL starts."""
+    from threadpoolctl import ThreadpoolController
+
+    if hasattr(os, "sched_setaffinity"):
+        for thread in pinning.thread_ids() or {0}:
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(thread, share.cores)
+    chosen = next((os.environ[name] for name in _POCL_THREADS if name in os.environ), str(share.threads))
+    for name in _POCL_THREADS:
+        os.environ.setdefault(name, chosen)
+    for library in ThreadpoolController().lib_controllers:
+        library.set_num_threads(min(library.num_threads, share.threads))
+
+
+def device_spec(spec: str | None, rank_on_host: int) -> str | None:
+    """This process's turn among the devices that `spec` lists, or else among the host's GPUs, if any."""
+    specs = _gpus() if spec is None else [part.strip() for part in spec.split(",")]
+    return specs[rank_on_host % len(specs)] if specs else None
+
+
+def _gpus() -> list[str]:
+    """The working GPUs of the best one's model. Other models could round the update differently."""
+    earlier_threads = pinning.thread_ids()
+    try:
+        found = discovery.candidates()
+    except DeviceNotFoundError:
+        return []
+    working: list[Any] = [
+        each for each in found if each.kind != "CPU" and not (each.is_imitation or each.fault())
+    ]
+    if not working:  # Listing the devices has started the CPU runtime's workers.
+        pinning.pin(pinning.thread_ids() - earlier_threads)
+    return [gpu.spec for gpu in working if (gpu.name, gpu.runtime) == (working[0].name, working[0].runtime)]

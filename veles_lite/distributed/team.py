@@ -1,0 +1,165 @@
+"""The processes of one launch: how they meet, share a host, and end together."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+from typing import TYPE_CHECKING, Any, Self
+
+from veles_lite.backends import Device, _Context, select_device
+from veles_lite.config import root
+from veles_lite.distributable import Peers
+from veles_lite.distributed import placement
+from veles_lite.distributed.heartbeat import ContactLost
+from veles_lite.distributed.launcher import launch, one_voice
+from veles_lite.distributed.mpi import MPIPeers, PeerFailed
+from veles_lite.engine.fallback import forbid_fallback
+from veles_lite.error import ConfigError, UserError
+from veles_lite.support.mistakes import is_mendable
+
+if TYPE_CHECKING:
+    from veles_lite.workflow import Workflow
+
+_MISTAKE, _INTERRUPTED = 2, 128 + signal.SIGINT
+_SIGNALLED = (_INTERRUPTED, 128 + signal.SIGTERM)
+_SECONDS_AFTER_FAILURE = 5.0
+_SECONDS_AFTER_SIGNAL = 60.0  # The first process may be writing a snapshot and a report.
+
+
+class Team:
+    """A ``with`` block in which the processes that a launcher has started train together.
+
+    Without a launcher it is a team of one, and loads no MPI. Enter it before anything uses OpenCL. If the
+    block raises in any process, that error passes in one of them, and the others raise `SystemExit`.
+    """
+
+    def __init__(self) -> None:
+        #: All processes, with ``sum`` and ``gather``.
+        self.peers = Peers()
+        self._share: placement.Share | None = None
+        self._workflows: list[Workflow] = []
+
+    @property
+    def rank(self) -> int:
+        """This process's number. Let 0 alone print and write."""
+        return self.peers.rank
+
+    @property
+    def size(self) -> int:
+        return self.peers.size
+
+    def __enter__(self) -> Self:
+        if (place := launch()).size == 1:
+            return self
+        with one_voice():
+            self.peers = peers = MPIPeers(place)
+        try:
+            self._take_cores(peers)
+        except BaseException as error:
+            self._leave(peers, error)
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(peers := self.peers, MPIPeers):
+            return
+        try:
+            if error is None:
+                self._require_identical()
+        except BaseException as late:
+            self._leave(peers, late)
+            raise
+        self._leave(peers, error)
+
+    def select_device(self, backend: str | None = None, spec: str | None = None, **options: Any) -> Device:
+        """As `backends.select_device`, but a host's processes take its GPUs in turn.
+
+        `spec` may list the devices to take, as in ``"0:0,0:2"``.
+        """
+        return select_device(backend, self._own_spec(backend, spec), **options)
+
+    def initialize(self, workflow: Workflow, device: Device | None = None, **kwargs: Any) -> None:
+        """Initialize `workflow` as this process's part of the training, in place of its own `initialize`."""
+        self._prepare(workflow)
+        workflow.initialize(device=device or self.select_device(), **kwargs)
+        self._connect(workflow)
+
+    def _own_spec(self, backend: str | None, spec: str | None) -> str | None:
+        if (backend or root.common.engine.backend) == "numpy" or (self._share is None and spec is None):
+            return spec
+        return placement.device_spec(spec, self._share.rank_on_host if self._share else 0)
+
+    def _prepare(self, workflow: Workflow) -> None:
+        if self.size > 1:
+            from veles_lite.distributed.wiring import prepare
+
+            workflow.peers = self.peers
+            prepare(workflow)
+
+    def _connect(self, workflow: Workflow) -> None:
+        if self.size > 1:
+            from veles_lite.distributed.wiring import connect
+
+            connect(workflow)
+            self._workflows.append(workflow)
+
+    def _require_identical(self) -> None:
+        from veles_lite.distributed.replicas import require_identical
+
+        while self._workflows:
+            require_identical(self._workflows.pop())
+
+    def _take_cores(self, peers: MPIPeers) -> None:
+        global _share_of_process
+        if _share_of_process is None:
+            if _Context.by_spec:
+                raise ConfigError(
+                    "OpenCL has started already, so the processes can no longer share out the cores. "
+                    "Enter the Team before making a device, and take the device from team.select_device()."
+                )
+            seats = peers.gather(placement.Seat(peers.host, placement.allowed_cores()))
+            _share_of_process = placement.share_of(seats, peers.rank)
+            placement.take(_share_of_process)
+            forbid_fallback()
+            if peers.rank == 0 and (advice := placement.advice_on_binding(seats, os.cpu_count() or 1)):
+                logging.getLogger("veles_lite").warning(advice)
+        self._share, peers.is_crowded = _share_of_process, _share_of_process.is_crowded
+
+    def _leave(self, peers: MPIPeers, error: BaseException | None) -> None:
+        """Return if `error` is this process's to pass on, or if all went well; else raise `SystemExit`."""
+        try:
+            farewells = peers.part(_exit_code(error), _patience)
+        except ContactLost:
+            peers.end_all_at_exit(_MISTAKE)
+            raise
+        failed = {rank: farewell.code for rank, farewell in farewells.items() if farewell.code}
+        if not failed:
+            return
+        speaker, code = next(iter(failed.items()))
+        if speaker != peers.rank:
+            raise SystemExit(code) from None
+        if error is not None and len(failed) < peers.size and code not in _SIGNALLED:
+            error.add_note(f"This happened in the process of rank {speaker}, on {peers.host}.")
+        if len(farewells) < peers.size or any(farewell.has_loose_ends for farewell in farewells.values()):
+            peers.end_all_at_exit(code)
+
+
+#: A process takes its cores once, however many teams it enters.
+_share_of_process: placement.Share | None = None
+
+
+def _exit_code(error: BaseException | None) -> int | None:
+    if error is None:
+        return 0
+    if isinstance(error, PeerFailed):
+        return None
+    if isinstance(error, SystemExit):
+        return error.code if isinstance(error.code, int) else int(error.code is not None)
+    if isinstance(error, KeyboardInterrupt):
+        return _INTERRUPTED
+    return _MISTAKE if is_mendable(error) or isinstance(error, UserError) else 1
+
+
+def _patience(code: int) -> float:
+    return _SECONDS_AFTER_SIGNAL if code in _SIGNALLED else _SECONDS_AFTER_FAILURE

@@ -1,0 +1,87 @@
+"""What a drawing shows of a workflow, in words that no longer depend on the format."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from typing import TYPE_CHECKING, Any
+
+from veles_lite.mutable import Bool
+from veles_lite.support.text import escaped
+from veles_lite.units import Unit
+
+if TYPE_CHECKING:
+    from veles_lite.workflow import Workflow
+
+_FILLS = {
+    "LOADER": "#c5ecf2",
+    "WORKER": "#d9f0b8",
+    "EVALUATOR": "#e9d0ee",
+    "TRAINER": "#ffd5c2",
+    "PLOTTER": "#fdeaa7",
+    "SERVICE": "#e8eaed",
+}
+_GATES = {"gate_block": "blocked", "gate_skip": "skipped", "ignores_gate": "runs on any signal"}
+_OPERATORS = {"&": "and", "|": "or", "^": "xor"}
+_UNWRITABLE = re.compile("[\t\n\ufffe\uffff]")
+
+
+def legible(text: object) -> str:
+    """`text` with the characters spelled out that XML cannot hold, or that would turn or break a label."""
+    return _UNWRITABLE.sub(lambda found: ascii(found[0])[1:-1], escaped(str(text)))
+
+
+def fill_of(unit: Unit) -> str:
+    return _FILLS.get(unit.view_group, _FILLS["SERVICE"])
+
+
+def data_sources(unit: Unit) -> dict[Unit, list[str]]:
+    """For each unit whose attributes `unit` follows, their names, as ``theirs → mine`` where they differ."""
+    sources: dict[Unit, list[str]] = defaultdict(list)
+    for name, link in unit.data_links.items():
+        if isinstance(link.source, Unit):
+            arrow = "↔" if link.two_way else "→"
+            sources[link.source].append(name if name == link.name else f"{link.name} {arrow} {name}")
+    return sources
+
+
+class Gates:
+    """Puts gates into words, such as ``skipped if decision.gd_skip``."""
+
+    def __init__(self, workflow: Workflow) -> None:
+        while workflow.workflow is not None:
+            workflow = workflow.workflow
+        self._names: dict[int, str] = {}
+        held = (
+            (unit, name, value) for unit in (workflow, *workflow.walk()) for name, value in vars(unit).items()
+        )
+        for unit, name, value in sorted(
+            held, key=lambda each: each[1].startswith("_")
+        ):  # Public names first.
+            if isinstance(value, Bool) and name not in _GATES:
+                self._names.setdefault(id(value), f"{unit.name}.{name}")
+        uses = Counter(id(getattr(unit, gate)) for unit in workflow.walk() for gate in _GATES)
+        self._shared = {gate for gate, count in uses.items() if count > 1}
+
+    def of(self, unit: Unit) -> list[str]:
+        lines = []
+        for gate, effect in _GATES.items():
+            flag = getattr(unit, gate)
+            if id(flag) in self._names or id(flag) in self._shared or flag._source is not None:
+                lines.append(f"{effect} if {self._condition(flag, nested=False)}")
+            elif flag:
+                lines.append(effect)
+        return lines
+
+    def _condition(self, flag: Any, nested: bool = True) -> str:
+        if not isinstance(flag, Bool):
+            return str(flag)
+        if id(flag) in self._names:
+            return self._names[id(flag)]
+        if flag.expression is None:
+            return f"{flag._source.__name__}()" if hasattr(flag._source, "__name__") else "a flag"
+        operator, left, right = flag.expression
+        if operator == "^" and right is True:
+            return f"not {self._condition(left)}"
+        text = f"{self._condition(left)} {_OPERATORS[operator]} {self._condition(right)}"
+        return f"({text})" if nested else text

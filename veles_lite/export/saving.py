@@ -1,0 +1,53 @@
+"""A net on its own, without the state of its run, as a file of either kind."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+from veles_lite import __version__
+from veles_lite.backends import NumpyDevice
+from veles_lite.error import ConfigError
+from veles_lite.export.model import write_onnx
+from veles_lite.importing.predicting import any_snapshot
+from veles_lite.net import Net
+from veles_lite.snapshots import container
+from veles_lite.snapshots.sources import members_of, spare_workflow
+from veles_lite.snapshots.trained import Trained, revive
+
+
+def save(source: Any, target: str | os.PathLike[str]) -> None:
+    path = Path(target).expanduser()
+    if (suffix := path.suffix.lower()) not in (".safetensors", ".onnx"):
+        raise ConfigError(f"A model is saved as a .safetensors or an .onnx file, and {path} is neither.")
+    members = [(member, any_snapshot(member)) for member in members_of(source)]
+    if suffix == ".onnx":
+        write_onnx([_to_export(member, each) for member, each in members], path)
+        return
+    if len(members) > 1:
+        raise ConfigError(
+            "A .safetensors file holds one net. Save an ensemble as .onnx, or each of its members."
+        )
+    snapshot = members[0][1]
+    net = snapshot.require_net()
+    if container.checksum_of(path) and not container.read(path).holds_only_a_model:
+        raise ConfigError(
+            f"{path} is the snapshot of a run, which could not be resumed afterwards. Choose another name."
+        )
+    units = {key: {"required": False, "state": state} for key, state in net["states"].items()}
+    document = {
+        "written_by": __version__,
+        "seed": snapshot.seed,
+        "notes": {"only_a_model": True},
+        "data": None,
+    }
+    container.write(path, container.serialise(document | {"net": net, "units": units}))
+
+
+def _to_export(source: Any, snapshot: container.Snapshot) -> Trained:
+    """A `Net` is exported as it runs, and its signature goes with it for those who give it pictures."""
+    if isinstance(source, Net):
+        snapshot = dataclasses.replace(snapshot, net=snapshot.require_net() | {"follows_signature": False})
+    return revive(snapshot, NumpyDevice(), 1, spare_workflow(source, snapshot))

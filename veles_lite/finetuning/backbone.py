@@ -1,0 +1,140 @@
+"""A pretrained net from any source, with what is known of the pictures that it takes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from veles_lite.error import BadFormatError, ConfigError
+from veles_lite.importing import import_net, is_foreign
+from veles_lite.importing.hub import is_repository, read_bare_resnet
+from veles_lite.importing.onnx import declared_sample_shape
+from veles_lite.loader import Normalize
+from veles_lite.loader.settings import image_size
+from veles_lite.net import Net, Value
+from veles_lite.net.classifier import classifier_of
+from veles_lite.net.shapes import with_shapes
+from veles_lite.net.source import carried
+from veles_lite.pretrained.finding import find
+from veles_lite.signature import Input
+from veles_lite.snapshots.capture import describe_data
+from veles_lite.snapshots.container import Snapshot, checksum_of, read
+from veles_lite.snapshots.trained import stored_preprocessing
+from veles_lite.workflow import Workflow
+from veles_lite.znicz.blocks import resnet18
+
+_log = logging.getLogger("veles_lite")
+#: The size at which most models are trained, and one at which training from scratch is bearable.
+_USUAL_SIZE, _SCRATCH_SIZE = (224, 224), (128, 128)
+_CHANNELS = (1, 3, 4)
+
+
+@dataclasses.dataclass(frozen=True)
+class Backbone:
+    net: Net
+    #: How pictures are prepared for it, as far as its source tells.
+    input: Input
+    #: The height and width at which pictures are read.
+    size: tuple[int, ...]
+    is_size_assumed: bool = False
+    #: What the snapshot records of its data, if the net comes from a run.
+    earlier_data: Mapping[str, Any] | None = None
+    is_trained: bool = True
+
+
+def open_backbone(source: Any, size: Any = None) -> Backbone:
+    """Open `source` for pictures of `size`, or else of its own. None stands for an untrained ResNet-18."""
+    size = None if size is None else image_size("image_size", size)
+    if source is None:
+        net = Net.from_layers(resnet18(), (*(size or _SCRATCH_SIZE), 3))
+        return Backbone(net, net.replace().signature.input, _size_of(net), is_trained=False)
+    if isinstance(source, str | os.PathLike) and not is_foreign(source) and checksum_of(file := find(source)):
+        source = read(file)
+    net, has_own_size = _imported(source, size)
+    taken = net.signature.input
+    if size is not None and size != picture_shape(net)[:2]:
+        net = _resized(net, size)
+    is_size_known = size or has_own_size or taken.resize is not None
+    return Backbone(net, taken, _size_of(net), not is_size_known, _data_of(source))
+
+
+def resumed_backbone(snapshot: Snapshot, size: Any) -> Backbone:
+    """Take the net of a run as it stands, with the very pixels that it had. Its source is not needed."""
+    net, preprocessing = import_net(snapshot, None), stored_preprocessing(snapshot)
+    steps, reader = (preprocessing.pipeline, preprocessing.reader) if preprocessing else ([], None)
+    # The signature would sum up the user's own operations too, which the workflow is given again.
+    last: dict[str, Any] = next((step for step in reversed(steps) if step["type"] == Normalize.MAPPING), {})
+    taken = dataclasses.replace(
+        net.signature.input,
+        mean=last.get("mean"),
+        std=last.get("std"),
+        resize=getattr(reader, "resize", None),
+        value_range=getattr(reader, "value_range", None),
+        refusal=None,
+    )
+    size = size or getattr(reader, "image_size", None) or picture_shape(net)[:2]
+    return Backbone(net, taken, image_size("image_size", size))
+
+
+def picture_shape(net: Net) -> tuple[int, ...]:
+    """Height, width and, unless the net does without that axis, channels."""
+    x, *others = net.inputs.values()
+    if others or x.axes not in ("NHW", "NHWC") or x.channels not in _CHANNELS:
+        taken = " and ".join(map(str, net.inputs.values()))
+        raise ConfigError(f"Fine-tuning needs a model that takes one picture, and this one takes {taken}.")
+    return x.sample_shape
+
+
+def _size_of(net: Net) -> tuple[int, ...]:
+    return next(iter(net.inputs.values())).sample_shape[:2]
+
+
+def _imported(source: Any, size: tuple[int, int] | None) -> tuple[Net, bool]:
+    """At `size` if the source leaves that open; and whether it is sure to have a size of its own."""
+    example = None if size is None else np.zeros((1, 3, *size), np.float32)
+    if not isinstance(source, str | os.PathLike):
+        if is_foreign(source):  # A module takes what it is given.
+            return import_net(source, np.zeros((1, 3, *(size or _USUAL_SIZE)), np.float32)), False
+        return import_net(source, None), True
+    if is_repository(source):
+        with contextlib.suppress(BadFormatError):  # It may be grey, or fixed. Else the fault will recur.
+            if example is not None:
+                return import_net(source, example), False
+        return import_net(source, None), False
+    if not is_foreign(source):
+        return read_bare_resnet(find(source), example), False
+    shape = declared_sample_shape(source)
+    if len(shape) != 3 or None not in shape:
+        return import_net(source, None), True
+    usual = (*(size or _USUAL_SIZE), 3) if shape[-1] in _CHANNELS else (3, *(size or _USUAL_SIZE))
+    sizes = [fixed or guess for fixed, guess in zip(shape, usual, strict=True)]
+    return import_net(source, np.zeros((1, *sizes), np.float32)), False
+
+
+def _resized(net: Net, size: tuple[int, int]) -> Net:
+    """By the layers' own rules. The head is about to be replaced, so its weights need not fit."""
+    ((name, x),), head = net.inputs.items(), classifier_of(net)
+    own = "{} x {}".format(*_size_of(net))
+    refusal = f"The model works only on pictures of {own}: leave their size out."
+    value = Value._of_samples((*size, *x.sample_shape[2:]), x.dtype, x.axes)
+    try:
+        resized = with_shapes(net._changed(inputs={name: value}))
+    except BadFormatError as error:
+        raise ConfigError(f"{refusal} {error}") from error
+    if any(resized[node.name].parameters != node.parameters for node in net.nodes if node is not head):
+        raise ConfigError(refusal)
+    if net._source.inputs:
+        _log.warning("The model was made for %s. Its windows, crops and paddings stay as they are.", own)
+    return resized._changed(source=carried(net, resized))
+
+
+def _data_of(source: Any) -> Mapping[str, Any] | None:
+    if isinstance(source, Workflow):
+        return describe_data(source)
+    return source.data if isinstance(source, Snapshot) else None

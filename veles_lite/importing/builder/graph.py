@@ -1,0 +1,308 @@
+"""A net under construction."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from veles_lite.error import UserError
+from veles_lite.importing.builder.frames import Frame
+from veles_lite.importing.builder.registry import UNKNOWN, Unsupported, reader_of
+from veles_lite.importing.builder.tensors import MIXES_SAMPLES, Constant, Tensor, known
+from veles_lite.importing.builder.views import Shape, View
+from veles_lite.net import Node, Value
+from veles_lite.net.registry import built_in_type, forward_class
+from veles_lite.net.source import Arrangement
+from veles_lite.znicz.compute.formula import terms
+from veles_lite.znicz.compute.formula.parsing import OPERAND, parse
+
+#: The most numbers that one sample may have in one value.
+LARGEST_VALUE = 2**28
+#: What a damaged or ill-made model raises in a reader.
+_OF_BAD_MODELS = (UserError, ValueError, TypeError, IndexError, ArithmeticError)
+
+
+class Graph:
+    """What a front end and the readers add to. The source is taken at one `batch_size`, and left free.
+
+    The inputs named in `channels_first` are given with that axis last.
+    """
+
+    def __init__(
+        self, batch_size: int, dtype: Any = np.float32, channels_first: Collection[str] = ()
+    ) -> None:
+        self.batch_size, self.dtype, self._channels_first = batch_size, np.dtype(dtype), channels_first
+        #: The version of ONNX whose meaning the operators have.
+        self.opset = 23
+        #: Where the source is at. The next layers are named after it.
+        self.scope = ""
+        #: The ends of the model, by the source's names.
+        self.inputs: dict[str, Tensor] = {}
+        self.outputs: dict[str, Tensor] = {}
+        #: Where the source has an output's batch, if not first as `outputs` have it.
+        self.batch_axes: dict[str, int] = {}
+        #: The source's state in full, where it has to get that back.
+        self.state: list[Constant] = []
+        #: Nodes go by numbers until it is known which of them stay.
+        self.nodes: dict[str, Node] = {}
+        self.names: dict[str, str] = {}
+        self.values: dict[str, Value] = {}
+        self.parameters: dict[str, dict[str, Tensor]] = {}
+        #: The places of each thing that is not supported.
+        self.faults: dict[str, list[str]] = defaultdict(list)
+        #: The values that depend on an input. A batch of one does not always show that.
+        self._of_data: set[str] = set()
+        self._made: dict[Any, Tensor] = {}
+
+    # For front ends
+
+    def input(self, name: str, shape: Sequence[int], dtype: Any = np.float32) -> Tensor:
+        if tuple(shape[:1]) != (self.batch_size,):
+            raise Unsupported(f"of the shape {tuple(shape)}, whose first axis is not the batch")
+        is_moved = name in self._channels_first
+        sizes = (*shape[2:], shape[1]) if is_moved else shape[1:]
+        key = self._add(name, Value((None,), self.dtype, "N")._channels_last(tuple(map(int, sizes))))
+        self._of_data.add(key)
+        x = self._output_of(key, True, dtype)
+        self.inputs[name] = x.moved(-1, 1) if is_moved else x
+        return self.inputs[name]
+
+    def output(self, name: str, x: Tensor) -> None:
+        if x is UNKNOWN:
+            return
+        if x.view.has_batch and x.shape[0] == 1:  # A batch of one is wherever an axis has the size 1.
+            x = x.seen_as(x.view.without_batch().with_batch(1, 0))
+        if x.batch_axis and x.view.axes[x.batch_axis] == (0,):
+            self.batch_axes[name], x = x.batch_axis, x.moved(x.batch_axis, 0)
+        if x.view.has_batch and (x.batch_axis != 0 or x.shape[0] != self.batch_size):
+            raise Unsupported("in which the batch has no axis of its own")
+        if not x.view.has_batch:
+            frame = Frame(x if x.shape[:1] in ((1,), (self.batch_size,)) else x.with_rank(x.ndim + 1))
+            x = frame.restored(
+                self._output_of(self._stored(*frame.inputs), frame.inputs[0].view.has_batch, x.dtype)
+            )
+            if not x.view.has_batch and x.shape[0] > 1:
+                raise Unsupported("that differs by a sample's place in the batch")
+        if x.ndim > 1 and math.prod(x.shape[1:]) == max(x.shape[1:]):  # A loss takes scores as a vector.
+            vector = self._stored(x.reshaped((x.shape[0], -1)))
+            x = self._output_of(vector, x.view.has_batch, x.dtype).reshaped(x.shape)
+        if x.base not in self.nodes or any(x.base == other.base for other in self.outputs.values()):
+            x = self.layer("expression", self.as_stored(x), formula="x0").seen_as(x.view)
+        self.outputs[name] = x
+
+    def constant(self, array: Any, name: str | None = None, *, learned: bool = False) -> Tensor:
+        """`name` is that in the source's state. A tensor that is used twice is one parameter."""
+        array = np.asarray(array)
+        return Tensor(self, Constant(array, name, learned), View.of(array.shape), array.dtype)
+
+    @contextlib.contextmanager
+    def reading(self, operator: str, scope: str) -> Iterator[None]:
+        """Notes a fault and goes on, so that all are told at once. What was not given is `UNKNOWN`."""
+        self.scope = scope
+        try:
+            yield
+        except Unsupported as cause:
+            self.faults[f"{operator} {cause}".strip()].append(scope)
+        except _OF_BAD_MODELS as error:
+            self.faults[f"{operator} ({str(error).rstrip('.'):.300})"].append(scope)
+
+    def node(self, operator: str, /, *inputs: Any, **attributes: Any) -> Any:
+        """What the operator gives. An input is a `Tensor`, None, or what `constant` takes."""
+        reader = reader_of(operator, inputs, attributes)
+        if any(x is UNKNOWN for x in inputs):
+            return UNKNOWN
+        tensors = (x if isinstance(x, Tensor | None) else self.constant(x) for x in inputs)
+        return reader(self, *tensors, **attributes)
+
+    # For readers
+
+    def layer(
+        self,
+        layer_type: str,
+        /,
+        *inputs: Tensor,
+        parameters: Mapping[str, Tensor | None] | None = None,
+        frozen: bool | None = None,
+        **settings: Any,
+    ) -> Tensor:
+        """The output of a new layer. The first axis of each input is the batch, or else has the size 1.
+
+        `parameters` gives the layer's arrays, state too, with their values in the layer's own order. Unless
+        one of them is learned, the layer is `frozen`.
+        """
+        arrays = {name: x for name, x in (parameters or {}).items() if x is not None}
+        if any(x.view.has_batch or x.base in self._of_data for x in arrays.values()):
+            raise Unsupported("with weights that are computed from the data")
+        sources = [self._stored(x) for x in inputs]
+        key = self._node(layer_type, sources, settings, arrays, self.scope)
+        if frozen is not None:
+            self.nodes[key] = self.nodes[key].changed(frozen=frozen)
+        dtype = next((x.dtype for x in inputs if x.dtype.kind == "f"), inputs[0].dtype)
+        return self._output_of(key, any(x.view.has_batch for x in inputs), dtype)
+
+    def part_of(self, x: Tensor, count: int, picks: Sequence[int]) -> Tensor:
+        """The blocks `picks` of the `count` that a stored tensor has, flat. They still stand for it."""
+        if not isinstance(base := x.base, Constant):
+            raise Unsupported("with weights that are computed as the net runs")
+        flat = x.view.merged()
+        how = Arrangement(str(base.name), base.array.shape, flat.factors, flat.order, (count, *picks))
+        if (base, how) not in self._made:
+            part = self.constant(values := how.to_ours(base.array, (-1,)))
+            own = dataclasses.replace(base, array=values, whole=(base, how))
+            self._made[base, how] = dataclasses.replace(part, base=own)
+        return self._made[base, how]
+
+    def formula(self, text: str, *operands: Any, dtype: Any = None) -> Tensor:
+        """An expression in ``x0``, ``x1`` and so on, for tensors and numbers that broadcast.
+
+        It has the type of the first operand of floats, or else of the first, unless given `dtype`.
+        """
+        given = [x if isinstance(x, Tensor) else self.constant(x) for x in operands]
+        typed = [x for x in operands if isinstance(x, Tensor)] or given
+        dtype = dtype or next((x.dtype for x in typed if x.dtype.kind == "f"), typed[0].dtype)
+        names, shape = [f"x{place}" for place in range(len(given))], _broadcast(given)
+        if all(x.is_constant and not x.is_learned for x in given):
+            values = dict(zip(names, map(known, given), strict=True))
+            (result,) = terms.evaluate([parse(text, names)], values, np.dtype(np.float64))
+            return self.constant(np.broadcast_to(result, shape).astype(dtype))
+        tensors: dict[Any, Tensor] = {}
+
+        def spelled(match: re.Match[str]) -> str:
+            x = given[int(match[1])]
+            if x.size == 1 and x.is_constant and not x.is_learned:
+                return _literal(float(known(x).item()))
+            tensors.setdefault((x.base, x.view), x.with_rank(len(shape)))
+            return f"x{list(tensors).index((x.base, x.view))}"
+
+        text = OPERAND.sub(spelled, text)
+        frame = Frame(*tensors.values())
+        return frame.restored(self.layer("expression", *frame.inputs, formula=text)).as_type(dtype)
+
+    # For tensors and frames
+
+    def as_stored(self, x: Tensor) -> Tensor:
+        """The output that `x` is a view of."""
+        return self._output_of(str(x.base), x.view.has_batch, x.dtype)
+
+    def computed(self, x: Tensor, shape: Shape | None = None) -> Tensor:
+        """`x` as a view of a layer's output. A constant gets a layer, whose samples have `shape` if given."""
+        if not isinstance(x.base, Constant):
+            return x
+        if x.base not in self._made:
+            whole = x.seen_as(View.of(x.base.array.shape))
+            settings = _shaped(whole.shape if shape is None else shape)
+            name = x.base.name or "constant"
+            name = name if x.base.name and not x.base.is_derived else f"{self.scope}.{name}"
+            key = self._node("parameter", [next(iter(self.values))], settings, {"weights": whole}, name)
+            self._made[x.base] = self._output_of(key, False, x.dtype)
+        return self._made[x.base].seen_as(x.view).as_type(x.dtype)
+
+    def uncomputed(self, x: Tensor) -> Tensor:
+        """The constant that `computed` has made `x` of, if it is such a one, and otherwise `x`."""
+        if x.base in self.nodes and self.nodes[str(x.base)].type == built_in_type("parameter"):
+            return x if x.view.has_batch else self.parameters[str(x.base)]["weights"].seen_as(x.view)
+        return x
+
+    def in_order(self, x: Tensor) -> Tensor:
+        """`x`, moved so that each sample lies in memory as it is seen."""
+        x = self.computed(x)
+        sample, batch = x.view.without_batch(), x.view.has_batch
+        if len((flat := sample.merged()).factors) > 1:
+            source = self._helper("reshape", str(x.base), _shaped(flat.factors))
+            key = self._helper("transpose", source, {"axes": tuple(1 + place for place in flat.order)})
+            ranks = {0: 0} if batch else {}
+            ranks |= {factor + batch: rank + batch for rank, factor in enumerate(sample.order)}
+            axes = tuple(tuple(ranks[factor] for factor in axis) for axis in x.view.axes)
+            return Tensor(self, key, View(tuple(x.view.factors[f] for f in ranks), axes, batch), x.dtype)
+        return x
+
+    def _stored(self, x: Tensor) -> str:
+        """The node that gives `x` as it is seen."""
+        if not x.ndim or x.view.axes[0] != ((0,) if x.view.has_batch else ()):
+            is_first = x.batch_axis in (0, None)
+            raise Unsupported(
+                "on a batch that shares its axis with something else" if is_first else MIXES_SAMPLES
+            )
+        if not x.size:
+            raise Unsupported("on an empty tensor")
+        if isinstance(x.base, Constant) and not (x.base.name or x.is_learned):
+            x = self.constant(known(x))  # Nothing ties it to the source's order.
+        x = self.in_order(self.computed(x, x.shape[1:] if len(x.view.merged().factors) < 2 else None))
+        return self._helper("reshape", str(x.base), _shaped(x.shape[1:]))
+
+    def _helper(self, layer_type: str, source: str, settings: dict[str, Any]) -> str:
+        """A reshape or a transpose, made once."""
+        if layer_type == "reshape":
+            while self.values[source].sample_shape != settings["shape"] and self._is_reshape(source):
+                source = self.nodes[source].inputs[0]
+            if self.values[source].sample_shape == settings["shape"]:
+                return source
+        if (key := (source, *settings.values())) not in self._made:
+            made = self._node(layer_type, [source], settings, {}, f"{self.scope}.{layer_type}")
+            self._made[key] = self._output_of(made, False, self.dtype)
+        return str(self._made[key].base)
+
+    def _is_reshape(self, key: str) -> bool:
+        return key in self.nodes and self.nodes[key].type == built_in_type("reshape")
+
+    def _node(
+        self, layer_type: str, sources: list[str], settings: Any, arrays: dict[str, Tensor], name: str
+    ) -> str:
+        kind, key = built_in_type(layer_type), str(len(self.values))
+        settings = {setting: _plain(value) for setting, value in settings.items()}
+        node = Node(name, kind, forward_class(kind), tuple(sources), settings)
+        output, shapes = node._layer.shapes_for(*(self.values[source] for source in sources))
+        for array, shape in shapes.items():
+            if array not in arrays or arrays[array].size != math.prod(shape):
+                raise Unsupported(f"whose {array} do not fit an input of {self.values[sources[0]]}")
+        weights = getattr(arrays.get("weights"), "base", None)
+        owner = (weights.name or "") if isinstance(weights, Constant) and not weights.is_derived else ""
+        self._add(owner.removesuffix(".weight") if owner.endswith(".weight") else name, output)
+        frozen = bool(arrays) and not any(x.is_learned for x in arrays.values())
+        self.nodes[key] = node.changed(name=key, output=output, parameters=shapes, frozen=frozen)
+        self.parameters[key] = arrays
+        if layer_type != "parameter" and not self._of_data.isdisjoint(sources):
+            self._of_data.add(key)
+        return key
+
+    def _add(self, name: str, value: Value) -> str:
+        if min(value.sample_shape, default=1) < 1 or math.prod(value.sample_shape) > LARGEST_VALUE:
+            limit = f"from 1 to {LARGEST_VALUE:,} numbers"
+            raise Unsupported(f"with samples of the shape {value.sample_shape}: each may have {limit}")
+        key = str(len(self.values))
+        self.names[key], self.values[key] = name, value
+        return key
+
+    def _output_of(self, key: str, has_batch: bool, dtype: Any) -> Tensor:
+        shape = (self.batch_size if has_batch else 1, *self.values[key].sample_shape)
+        return Tensor(self, key, View.of(shape, has_batch), np.dtype(dtype))
+
+
+def _shaped(shape: Shape) -> dict[str, Any]:
+    return {"shape": shape} | ({"layout": "NTC"} if len(shape) == 2 else {})
+
+
+def _broadcast(tensors: Sequence[Tensor]) -> Shape:
+    try:
+        return np.broadcast_shapes(*(x.shape for x in tensors))
+    except ValueError:
+        raise Unsupported(f"of the shapes {' and '.join(str(x.shape) for x in tensors)}") from None
+
+
+def _literal(value: float) -> str:
+    if math.isfinite(value):
+        return repr(value).removesuffix(".0") if math.copysign(1, value) > 0 else f"({value!r})"
+    return "(0 / 0)" if math.isnan(value) else f"({math.copysign(1, value):g} / 0)"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value

@@ -1,0 +1,109 @@
+"""Passes that turn a source's small operators into the layers that one would have written."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Collection
+
+from veles_lite.error import ConfigError
+from veles_lite.importing.builder.tensors import Tensor
+from veles_lite.net import Net, Node
+from veles_lite.net.passes import drop_unused, fuse_activations
+from veles_lite.net.registry import built_in_type, forward_class
+from veles_lite.znicz.compute.formula import terms
+from veles_lite.znicz.compute.formula.parsing import OPERAND, parse
+
+#: The arrays that the source gives each node.
+Parameters = dict[str, dict[str, Tensor]]
+
+#: These are never a part of a longer activation, and cost nothing once fused.
+_RECTIFIERS = ("relu", "leaky_relu")
+_SMOOTH = ("sigmoid", "softplus", "silu", "gelu")
+
+
+def tidied(net: Net, parameters: Parameters) -> Net:
+    net = _with_biases(drop_unused(net), parameters)
+    net = fuse_activations(_with_own_types(net, _RECTIFIERS), trainable=True)
+    return drop_unused(fuse_activations(_with_own_types(_with_chains_merged(net), _SMOOTH), trainable=True))
+
+
+def _with_biases(net: Net, parameters: Parameters) -> Net:
+    """A learned vector that is added to the output of a layer without a bias becomes its bias."""
+    for name in [node.name for node in net.nodes if _is_sum(node) and node.inputs[0] != node.inputs[1]]:
+        inputs = [net[source] for source in net[name].inputs if source in net]
+        for layer, vector in zip(inputs, inputs[::-1], strict=True):
+            if layer.settings.get("include_bias", True) or vector.type != built_in_type("parameter"):
+                continue
+            biased = layer.changed(settings={**layer.settings, "include_bias": True})
+            output, shapes = biased._layer.shapes_for(*map(net._value, layer.inputs))
+            shape = net._value(vector.name).sample_shape
+            fits = shapes.get("bias") == shape[-1:] == (math.prod(shape),) and net[name].output == output
+            is_linear = layer.settings.get("activation", "linear") == "linear"
+            if fits and is_linear and layer.frozen == vector.frozen and _only_user(net, layer.name):
+                parameters[layer.name]["bias"] = parameters[vector.name]["weights"]
+                net = net.replace(biased.changed(parameters=shapes), net[name].changed(inputs=(layer.name,)))
+                net = net._bypassing(name)
+    return net
+
+
+def _with_own_types(net: Net, activations: Collection[str]) -> Net:
+    """For the formulas that are a sum of like inputs, or one of `activations`."""
+
+    def typed(node: Node, kind: str, **settings: float) -> Node:
+        return node.changed(type=kind, unit_class=forward_class(kind), settings=settings)
+
+    found = []
+    for node in filter(_is_formula, net.nodes):
+        if _is_sum(node) and len(set(map(net._value, node.inputs))) == 1:
+            found.append(typed(node, "add"))
+        for function in activations if len(node.inputs) == 1 else ():
+            slopes = [term.leaf for term in terms.in_order([_term(node)]) if term.is_number and term.leaf > 0]
+            alpha = {"alpha": slopes[0]} if function == "leaky_relu" and slopes else {}
+            with contextlib.suppress(ConfigError):
+                if _term(node) is parse(
+                    f"{function}({', '.join(['x0', *map(repr, alpha.values())])})", ["x0"]
+                ):
+                    found.append(typed(node, f"activation_{function}", **alpha))
+    return net.replace(*found)
+
+
+def _with_chains_merged(net: Net) -> Net:
+    """One formula for a chain. Going backwards, branches that meet again have already become one."""
+    for name in [node.name for node in reversed(net.nodes) if _is_formula(node)]:
+        user = _only_user(net, name)
+        if user is not None and _is_formula(user) and user.output == net[name].output:
+            with contextlib.suppress(ConfigError):  # A formula has its limits.
+                merged = _merged(net[name], user)
+                merged._layer.shapes_for(*map(net._value, merged.inputs))
+                net = net.replace(merged)._bypassing(name)
+    return net
+
+
+def _merged(first: Node, second: Node) -> Node:
+    inputs = list(dict.fromkeys((*first.inputs, *(name for name in second.inputs if name != first.name))))
+
+    def spelled(node: Node) -> str:
+        words = [
+            f"({spelled(first)})" if name == first.name else f"x{inputs.index(name)}" for name in node.inputs
+        ]
+        return OPERAND.sub(lambda match: words[int(match[1])], node.settings["formula"])
+
+    return second.changed(inputs=tuple(inputs), settings={"formula": spelled(second)})
+
+
+def _only_user(net: Net, name: str) -> Node | None:
+    users = net.users(name)
+    return users[0] if len(users) == 1 and name not in net.outputs else None
+
+
+def _is_formula(node: Node) -> bool:
+    return node.type == built_in_type("expression") and set(node.settings) == {"formula"}
+
+
+def _is_sum(node: Node) -> bool:
+    return _is_formula(node) and _term(node) is parse("x0 + x1", ["x0", "x1"])
+
+
+def _term(node: Node) -> terms.Term:
+    return parse(node.settings["formula"], [f"x{place}" for place in range(len(node.inputs))])

@@ -1,0 +1,205 @@
+"""Models that timm or transformers makes.
+
+A library gets the settings and the tensors, never the repository, so it has nothing to run or to unpickle.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import inspect
+import logging
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from veles_lite.error import BadFormatError, MissingExtraError, UserError
+from veles_lite.importing.examples import batches_of
+from veles_lite.importing.hub.repository import Repository
+from veles_lite.net import Net
+from veles_lite.pretrained.checkpoints import Checkpoint
+from veles_lite.support.extras import import_extra
+from veles_lite.support.text import first_line
+
+#: Settings that choose code, kernels or other weights. None of them changes what a model computes.
+_LOADING = re.compile(
+    r"^_|implementation|auto_map|remote_code|use_kernels|custom_pipelines|pretrained(?!_w|_cfg$)"
+    r"|(kernel|fusion|distributed|compile)_config|(^|_)(path|file|files|url)$|^transformers_weights$"
+)
+#: Whatever its key, such text may name a repository, a URL or a file.
+_LOCATION = re.compile(r"[/:\\]")
+#: The keys that name a part of the model, which cannot just be left out.
+_PARTS = ("backbone", "architecture")
+_LABELS = ("id2label", "label2id")
+_log = logging.getLogger("veles_lite")
+
+
+def read_with_library(repository: Repository, config: Mapping[str, Any], example: Any) -> Net:
+    name, make = ("timm", _timm_model) if "architecture" in config else ("transformers", _transformers_model)
+    label = repository.label
+    repository.weight_files()  # Without them, installing anything is in vain.
+    library, torch = _imported(name, f"Importing {label!r}"), sys.modules["torch"]
+    from veles_lite.importing.torch import read_module
+
+    settings = _harmless(config, label)
+    _require_known(library, settings, label)
+    size = None if example is None else batches_of(example)[0].shape[2:]
+    checkpoints = repository.checkpoints()
+    with _offline():
+        try:
+            with torch.random.fork_rng(devices=[]):
+                model, keywords = make(library, settings, _tensors(checkpoints), size, label)
+        except UserError:
+            raise
+        except Exception as error:  # A library may raise anything at a config that it does not expect.
+            raise BadFormatError(f"{name} cannot make {label}: {first_line(error)}") from error
+        return read_module(model, example, label, keywords)
+
+
+def _require_known(library: Any, config: Mapping[str, Any], label: str) -> None:
+    """Refuse a model that its library lacks, before the weights are downloaded."""
+    if "architecture" in config:
+        if not library.is_model(name := str(config["architecture"])):
+            raise BadFormatError(f"{label} is a {name!r:.100}, which timm {library.__version__} lacks.")
+    elif str(kind := config.get("model_type")) not in library.CONFIG_MAPPING:
+        raise BadFormatError(
+            f"{label} has the model type {kind!r:.100}, which transformers {library.__version__} lacks. "
+            "A repository's own code is never run."
+        )
+
+
+def _timm_model(
+    timm: Any, config: dict[str, Any], tensors: dict[str, Any], size: Any, label: str
+) -> tuple[Any, Any]:
+    stated = config.get("pretrained_cfg", config)
+    channels, *own_size = stated.get("input_size") or [3]
+    settings: dict[str, Any] = {key: config[key] for key in ("num_classes", "global_pool") if key in config}
+    settings |= {"in_chans": channels} | (config.get("model_args") or {})
+    overlay = {key: stated[key] for key in ("input_size", "fixed_input_size") if key in stated}
+    model = timm.models.model_entrypoint(config["architecture"].partition(".")[0])(
+        pretrained=False, pretrained_cfg_overlay=overlay, **settings
+    )
+    # transformers saves a model of timm as a part of its wrapper.
+    tensors = {name.removeprefix("timm_model."): x for name, x in tensors.items()}
+    missing, spare = model.load_state_dict(tensors, strict=False)
+    _require_fit(label, missing, spare)
+    if size and list(size) != own_size and hasattr(model, "set_input_size"):
+        model.set_input_size(img_size=size)
+    return model, {}
+
+
+def _transformers_model(
+    transformers: Any, config: dict[str, Any], tensors: dict[str, Any], size: Any, label: str
+) -> tuple[Any, Any]:
+    settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(config)
+    model_class: Any = getattr(transformers, (settings.architectures or ["AutoModel"])[0], None)
+    if transformers.PreTrainedModel not in getattr(model_class, "__mro__", ()):
+        model_class = transformers.MODEL_MAPPING[type(settings)]
+    with _quiet(transformers.logging):
+        model, found = model_class.from_pretrained(
+            None, config=settings, state_dict=tensors, dtype="float32", output_loading_info=True
+        )
+    missing = sorted(found["missing_keys"])
+    if missing and all(name.startswith("pooler.") for name in missing):
+        model.pooler, missing = None, []  # It would give noise.
+    _require_fit(label, missing, sorted(found["unexpected_keys"]))
+    if hasattr(model, "text_model") and hasattr(model, "vision_model"):
+        _log.warning("Of %s, only the half that reads pictures is imported.", label)
+        model = model.vision_model
+    return model, _for_other_size(model, size)
+
+
+def _for_other_size(model: Any, size: Any) -> dict[str, bool]:
+    own = getattr(getattr(model, "config", None), "image_size", None)
+    is_other = size and own and size not in (own, (own, own)) and list(size) != own
+    can_adapt = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+    return {"interpolate_pos_encoding": True} if is_other and can_adapt else {}
+
+
+def _harmless(settings: Any, label: str) -> Any:
+    """Return `settings` without anything, at any depth, that could make a library fetch or open a file."""
+    if isinstance(settings, list):
+        return [_harmless(item, label) for item in settings]
+    if not isinstance(settings, Mapping):
+        return settings
+    if settings.get("quantization_config"):
+        raise BadFormatError(f"{label} is quantised, so cannot be trained.")
+    for key in _PARTS:
+        if _names_a_location(part := settings.get(key)):
+            raise BadFormatError(f"{label} takes a part from elsewhere, {part!r:.100}, which is not opened.")
+    return {
+        key: value if key in _LABELS else _harmless(value, label)
+        for key, value in settings.items()
+        if not (_LOADING.search(key) or _names_a_location(value))
+    }
+
+
+def _names_a_location(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_names_a_location, value))
+    return isinstance(value, str) and bool(_LOCATION.search(value))
+
+
+@contextlib.contextmanager
+def _offline() -> Iterator[None]:
+    """Some models ask the hub for kernels or configs of their own accord, whatever their settings."""
+    constants: Any = getattr(sys.modules.get("huggingface_hub"), "constants", None)
+    if constants is None:
+        yield
+        return
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
+
+
+def _tensors(checkpoints: list[Checkpoint]) -> dict[str, Any]:
+    from safetensors.torch import load_file
+
+    return {name: x for file in checkpoints for name, x in load_file(file._path).items()}
+
+
+def _require_fit(label: str, missing: list[str], spare: list[str]) -> None:
+    if missing:
+        raise BadFormatError(f"{label} lacks {len(missing)} tensors, such as {missing[0]!r}.")
+    if spare := [name for name in spare if not name.endswith("num_batches_tracked")]:
+        _log.warning("%s has %d tensors that go unused, such as %r.", label, len(spare), spare[0])
+
+
+def _imported(library: str, purpose: str) -> Any:
+    import_extra("torch", library, purpose)
+    try:
+        import_torchvision()
+        return import_extra(library, library, purpose)
+    except (RuntimeError, AttributeError) as error:
+        raise MissingExtraError(f"{purpose} needs {library}, which is broken: {first_line(error)}") from error
+
+
+def import_torchvision() -> None:
+    """Both libraries import it. One built for another variant of torch lacks only what they never call."""
+    try:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("torchvision")
+    except RuntimeError:
+        for name in [name for name in sys.modules if name.startswith("torchvision.")]:
+            del sys.modules[name]
+        for name in ("nms", "qnms"):
+            sys.modules["torch"].library.define(
+                f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor"
+            )
+        importlib.import_module("torchvision")
+
+
+@contextlib.contextmanager
+def _quiet(switches: Any) -> Iterator[None]:
+    level, has_bars = switches.get_verbosity(), switches.is_progress_bar_enabled()
+    switches.set_verbosity_error()
+    switches.disable_progress_bar()
+    try:
+        yield
+    finally:
+        switches.set_verbosity(level)
+        if has_bars:
+            switches.enable_progress_bar()

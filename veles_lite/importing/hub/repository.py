@@ -1,0 +1,108 @@
+"""The files of a model, on the hub or in a folder."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from veles_lite.error import BadFormatError, LoaderError
+from veles_lite.pretrained.checkpoints import Checkpoint
+from veles_lite.pretrained.finding import (
+    _MODEL_FILE,
+    _PICKLE_SUFFIXES,
+    _download,
+    _hub,
+    _hub_name,
+    announce,
+    hub_failure,
+)
+
+CONFIG = "config.json"
+_INDEX = f"{_MODEL_FILE}.index.json"
+_USUAL_ONNX = ("model.onnx", "onnx/model.onnx")
+_LARGEST_CONFIG = 2**26
+
+
+class Repository:
+    """Only the files that are asked for are downloaded."""
+
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        self.label, self._folder, self._remote = os.fspath(source), Path(source).expanduser(), None
+        #: Why the hub gave no listing, if `files` are only those in the client's cache.
+        self._failure: LoaderError | None = None
+        if not self._folder.is_dir() and (name := _hub_name(source)):
+            hub, remote = _hub(name["repo_id"]), name.groupdict()
+            announce(**remote)
+            try:
+                self.files, self._remote = sorted(hub.list_repo_files(**remote)), remote
+                return
+            except Exception as error:  # The hub's errors share no base with those of its HTTP client.
+                self._failure = hub_failure("the files", name["repo_id"], listing_error := error)
+            try:
+                self._folder = _download(**remote, file=CONFIG).parent
+            except LoaderError as error:  # Either of the two may hold the reason.
+                raise hub_failure("the files", name["repo_id"], listing_error, error.__cause__) from error
+        found = (path for pattern in ("*", "onnx/*") for path in self._folder.glob(pattern))
+        self.files = sorted(path.relative_to(self._folder).as_posix() for path in found if path.is_file())
+
+    def require_listing(self) -> None:
+        """Call this before a file is taken not to exist. The cache may just lack it."""
+        if self._failure is not None:
+            raise self._failure
+
+    def fetch(self, name: str) -> Path:
+        return _download(**self._remote, file=name) if self._remote else self._folder / name
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """What a JSON file holds; nothing if there is none."""
+        if name not in self.files:
+            return {}
+        try:
+            if (path := self.fetch(name)).stat().st_size > _LARGEST_CONFIG:
+                raise ValueError(f"it has more than {_LARGEST_CONFIG:,} bytes")
+            if not isinstance(settings := json.loads(path.read_bytes()), dict):
+                raise ValueError("it holds no JSON object")
+        except (OSError, ValueError, RecursionError) as error:
+            raise BadFormatError(f"{name} of {self.label} cannot be read: {error}.") from None
+        return settings
+
+    def image_processor(self) -> dict[str, Any]:
+        """The settings of transformers' image processor, from the file that the library prefers."""
+        nested = self.settings("processor_config.json").get("image_processor")
+        return nested if isinstance(nested, dict) else self.settings("preprocessor_config.json")
+
+    def onnx_file(self) -> Path | None:
+        """The model's own, fetched with its external data."""
+        every = [name for name in self.files if name.lower().endswith(".onnx")]
+        names = [name for name in _USUAL_ONNX if name in every][:1] or every
+        if len(names) > 1 and not {_MODEL_FILE, _INDEX} & set(self.files):
+            raise BadFormatError(
+                f"{self.label} has several ONNX files, {names!s:.300}. Give the path of one."
+            )
+        if len(names) != 1:
+            return None
+        for name in self.files:
+            if name.startswith((names[0], f"{names[0].rpartition('.')[0]}.data")):
+                self.fetch(name)
+        return self.fetch(names[0])
+
+    def weight_files(self) -> list[str]:
+        if _MODEL_FILE in self.files:
+            return [_MODEL_FILE]
+        places = self.settings(_INDEX).get("weight_map")
+        names = sorted(set(map(str, places.values()))) if isinstance(places, dict) else [_MODEL_FILE]
+        if missing := [name for name in names if name not in self.files]:
+            self.require_listing()
+            pickles = [name for name in self.files if name.endswith(_PICKLE_SUFFIXES)]
+            why = (
+                f" Its {pickles[0]!r} is a pickle, which can run code, and is never opened."
+                if pickles
+                else ""
+            )
+            raise BadFormatError(f"{self.label} has no {missing[0]!r} and no .onnx file.{why}")
+        return names
+
+    def checkpoints(self) -> list[Checkpoint]:
+        return [Checkpoint(self.fetch(name), f"{name} of {self.label}") for name in self.weight_files()]

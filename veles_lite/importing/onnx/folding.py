@@ -1,0 +1,116 @@
+"""Operators whose inputs are constant. ONNX's reference implementation computes them."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from veles_lite.importing.builder import Unsupported
+from veles_lite.importing.onnx.programs import schema_of
+
+#: The most numbers in one result, and in all together beyond a multiple of those that the file holds.
+LARGEST_RESULT, LARGEST_TOTAL, _FOR_EACH_STORED = 2**27, 2**28, 8
+#: Each run would give other numbers, or take as long as the file likes, or they are quantised.
+_NEVER = {
+    *("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomUniform"),
+    *("RandomNormalLike", "RandomUniformLike", "If", "Loop", "Scan", "SequenceMap", "Constant"),
+    *(
+        "QuantizeLinear",
+        "DynamicQuantizeLinear",
+        "ConvInteger",
+        "MatMulInteger",
+        "QLinearConv",
+        "QLinearMatMul",
+    ),
+}
+#: The reference knows only the meaning that these have had since an opset.
+_KNOWN_SINCE = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "Resize": 11, "Upsample": math.inf}
+#: The reference loops over the windows in Python. Our layers take constants too.
+_WINDOWED = {"Conv", "ConvTranspose", "MaxPool", "AveragePool", "LRN"}
+#: Their sizes depend on the data, but are bounded by it.
+_SELECTING = ("NonZero", "Unique", "Compress")
+#: An input of more numbers is no shape.
+_LONGEST_SHAPE = 4096
+
+
+def can_fold(operator: str, opset: int) -> bool:
+    return operator not in _NEVER | _WINDOWED and opset >= _KNOWN_SINCE.get(operator, 0)
+
+
+def type_of(dtype: np.dtype, shape: Sequence[int]) -> onnx.TypeProto:
+    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(dtype), shape)
+
+
+def node_of(schema: Any, inputs: Sequence[Any], outputs: int, attributes: Mapping[str, Any]) -> Any:
+    """Its values go by their places."""
+    names = ["" if x is None else f"x{place}" for place, x in enumerate(inputs)]
+    node = onnx.helper.make_node(schema.name, names, [f"y{place}" for place in range(outputs)])
+    for name, value in attributes.items():
+        value = onnx.numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+        node.attribute.append(
+            onnx.helper.make_attribute(name, value, attr_type=int(schema.attributes[name].type))
+        )
+    return node
+
+
+class Folder:
+    def __init__(self, stored_numbers: int) -> None:
+        self._left = self._total = LARGEST_TOTAL + _FOR_EACH_STORED * stored_numbers
+
+    def fold(
+        self, operator: str, opset: int, inputs: Sequence[Any], outputs: int, attributes: Mapping[str, Any]
+    ) -> list[np.ndarray]:
+        """`inputs` are arrays, or None."""
+        from onnx.reference import ReferenceEvaluator  # It is slow to import.
+
+        opset = max(opset, 19) if operator == "DequantizeLinear" else opset  # The reference has no older one.
+        if operator == "Range":  # Exporters give vectors of one number too.
+            inputs = [x.reshape(()) for x in inputs]
+        node = node_of(schema_of(operator, opset), inputs, outputs, attributes)
+        given = {name: x for name, x in zip(node.input, inputs, strict=True) if name}
+        try:
+            self._make_room(node, opset, given)
+            if operator == "Expand":  # These two take no memory like this.
+                return [np.broadcast_to(inputs[0], np.broadcast_shapes(inputs[0].shape, tuple(inputs[1])))]
+            if operator == "ConstantOfShape":
+                return [np.broadcast_to(attributes.get("value", np.float32(0)).reshape(()), inputs[0])]
+            ends = (list(map(onnx.helper.make_empty_tensor_value_info, x)) for x in (given, node.output))
+            with warnings.catch_warnings(action="ignore"):
+                evaluator = ReferenceEvaluator(onnx.helper.make_graph([node], "", *ends), opsets={"": opset})
+                return list(map(np.asarray, evaluator.run(None, given)))
+        except Unsupported:
+            raise
+        except Exception as error:  # The reference has no exception of its own.
+            raise ValueError(str(error).strip().partition("\n")[0]) from None
+
+    def _make_room(self, node: onnx.NodeProto, opset: int, given: Mapping[str, np.ndarray]) -> None:
+        types = {name: type_of(x.dtype, x.shape) for name, x in given.items()}
+        data = {
+            name: onnx.numpy_helper.from_array(x) for name, x in given.items() if x.size <= _LONGEST_SHAPE
+        }
+        opsets = [onnx.helper.make_opsetid("", opset)]
+        found = onnx.shape_inference.infer_node_outputs(
+            schema_of(node.op_type, opset), node, types, data, opset_imports=opsets
+        )
+        for name in node.output:
+            tensor = found.get(name, onnx.TypeProto()).tensor_type
+            shape = tuple(size.dim_value for size in tensor.shape.dim)
+            if node.op_type in _SELECTING:
+                shape = (given["x0"].ndim, given["x0"].size)
+            elif not (
+                tensor.HasField("shape") and all(size.HasField("dim_value") for size in tensor.shape.dim)
+            ):
+                raise Unsupported("of constants, whose result has no shape that is known beforehand")
+            largest = max([LARGEST_RESULT, *(x.size for x in given.values())])
+            if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > largest:
+                raise Unsupported(
+                    f"to the shape {shape}: a constant may have up to {LARGEST_RESULT:,} numbers"
+                )
+            self._left -= math.prod(shape)
+            if self._left < 0:
+                raise Unsupported(f"of constants, once those have over {self._total:,} numbers in all")

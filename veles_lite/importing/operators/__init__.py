@@ -1,0 +1,1 @@
+"""The built-in readers: a module for each family of operators."""

@@ -1,0 +1,54 @@
+"""Readers of dropout and stochastic depth."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from veles_lite.importing.builder import Frame, Graph, Tensor, Unsupported, known, reads
+
+
+@reads("Dropout")
+def _read_dropout(
+    graph: Graph, x: Tensor, ratio: Any = None, training_mode: Any = None, *, seed: int | None = None
+) -> Tensor:
+    """The layer has both modes, whichever the source was saved in."""
+    chance = 0.5 if ratio is None else _chance(ratio)
+    if chance and seed is not None and training_mode is not None and known(training_mode, "a mode"):
+        raise Unsupported("in training, with a seed of its own")
+    return _dropped(graph, "dropout", x, chance)
+
+
+@reads("DropPath")
+def _read_drop_path(
+    graph: Graph, x: Tensor, *, ratio: float, scales: bool = True, per_sample: bool = True
+) -> Tensor:
+    if ratio and per_sample:
+        _require_samples_first(x)
+    return _dropped(graph, "drop_path", x, _chance(ratio), per_sample=bool(per_sample), scales=bool(scales))
+
+
+@reads("ChannelDropout")
+def _read_channel_dropout(graph: Graph, x: Tensor, *, ratio: float) -> Tensor:
+    """Of the channels on axis 1."""
+    if ratio:
+        _require_samples_first(x)
+    return _dropped(graph, "channel_dropout", x, _chance(ratio), along=[1])
+
+
+def _dropped(
+    graph: Graph, layer_type: str, x: Tensor, chance: float, along: Any = (), **settings: Any
+) -> Tensor:
+    if not chance:
+        return x
+    frame = Frame(x, along=along, last=True)
+    return frame.restored(graph.layer(layer_type, *frame.inputs, dropout_ratio=chance, **settings))
+
+
+def _chance(ratio: Any) -> float:
+    """A float32 that was written as 0.1 is 0.1."""
+    return float(str(known(ratio, "a ratio").reshape(())))
+
+
+def _require_samples_first(x: Tensor) -> None:
+    if x.batch_axis != 0 or x.shape[0] != x.graph.batch_size:
+        raise Unsupported("on a tensor whose first axis is not the batch")

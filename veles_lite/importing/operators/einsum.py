@@ -1,0 +1,94 @@
+"""Einstein's notation, read as transposes, sums and matrix products."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from veles_lite.importing.builder import Graph, Tensor, Unsupported, reads
+
+_TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
+
+
+class _Operand(NamedTuple):
+    x: Tensor
+    #: One for each axis. Those that dots stand for are counted from the last: "-1", "-2" and so on.
+    labels: list[str]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(zip(self.labels, self.x.shape, strict=True))
+
+    def arranged(self, *groups: Sequence[str]) -> Tensor:
+        """With an axis for each group of labels."""
+        order = [self.labels.index(label) for group in groups for label in group if label in self.labels]
+        return self.x.transposed(order).reshaped([math.prod(self.sizes.get(n, 1) for n in g) for g in groups])
+
+
+@reads("Einsum")
+def _read_einsum(graph: Graph, *inputs: Tensor, equation: str) -> Tensor:
+    terms, arrow, result = (text := "".join(equation.split())).partition("->")
+    if not re.fullmatch(f"{_TERM}(,{_TERM}){{{len(inputs) - 1}}}(->{_TERM})?", text):
+        raise Unsupported(f"with the equation {equation!r:.80} for {len(inputs)} inputs")
+    operands = [
+        _Operand(x, _labels(term, x.ndim - len(term) + 3))
+        for term, x in zip(terms.split(","), inputs, strict=True)
+    ]
+    every = [label for operand in operands for label in operand.labels]
+    if not arrow:
+        result = "..." + "".join(sorted(n for n in every if n.isalpha() and every.count(n) == 1))
+    wanted = _labels(result, len({label for label in every if not label.isalpha()}))
+    fits = all(len(labels) == x.ndim for x, labels in operands)
+    if not (fits and len(set(wanted) & set(every)) == len(wanted)):
+        raise Unsupported(f"with the equation {equation!r:.80} for {[x.ndim for x in inputs]} axes")
+    total, *others = (_diagonal(graph, operand) for operand in operands)
+    while others:
+        total = _product(graph, total, others.pop(0), {*wanted, *(n for x in others for n in x.labels)})
+    return _summed(graph, total, wanted).arranged(*([label] for label in wanted))
+
+
+def _labels(term: str, dotted: int) -> list[str]:
+    before, dots, after = term.partition("...")
+    return [*before, *map(str, range(-dotted if dots else 0, 0)), *after]
+
+
+def _diagonal(graph: Graph, operand: _Operand) -> _Operand:
+    """With each label once."""
+    x, labels = operand
+    for label in (label for label in labels if labels.count(label) > 1):
+        first, second = [axis for axis, other in enumerate(labels) if other == label][:2]
+        others = [other for axis, other in enumerate(labels) if axis not in (first, second)]
+        x, size = x.moved(second, -1).moved(first, -2), x.shape[first]
+        cells = graph.node(
+            "Gather", x.reshaped((*x.shape[:-2], size**2)), np.arange(size) * (size + 1), axis=-1
+        )
+        return _diagonal(graph, _Operand(cells, [*others, label]))
+    return operand
+
+
+def _summed(graph: Graph, operand: _Operand, kept: Collection[str]) -> _Operand:
+    x, labels = operand
+    if axes := [axis for axis, label in enumerate(labels) if label not in kept]:
+        is_trivial = all(x.shape[axis] == 1 and axis != x.batch_axis for axis in axes)
+        x = graph.node("Squeeze", x, axes) if is_trivial else graph.node("ReduceSum", x, axes, keepdims=0)
+    return _Operand(x, [label for label in labels if label in kept])
+
+
+def _product(graph: Graph, a: _Operand, b: _Operand, kept: Collection[str]) -> _Operand:
+    """Summed over all labels but those `kept`."""
+    common = {n for n in a.labels if a.sizes[n] == b.sizes.get(n)}
+    if any(min(a.sizes[n], b.sizes[n]) > 1 for n in {*a.labels} & {*b.labels} - common):
+        raise Unsupported("of tensors whose sizes differ along one label")
+    a, b = (_summed(graph, operand, {*kept, *common}) for operand in (a, b))
+    batches = {operand.labels[axis] for operand in (a, b) if (axis := operand.x.batch_axis) is not None}
+    labels = [label for label in dict.fromkeys(a.labels + b.labels) if label in kept]
+    leading = [label for label in labels if label in batches or (label in a.labels and label in b.labels)]
+    rows, columns = ([n for n in operand.labels if n in labels and n not in leading] for operand in (a, b))
+    depth, stack = [label for label in a.labels if label not in kept], [[label] for label in leading]
+    y = graph.node("MatMul", a.arranged(*stack, rows, depth), b.arranged(*stack, depth, columns))
+    sizes = (*y.shape[:-2], *(a.sizes[n] for n in rows), *(b.sizes[n] for n in columns))
+    return _Operand(y.reshaped(sizes), [*leading, *rows, *columns])

@@ -1,0 +1,219 @@
+"""ONNX's elementwise operators, as formulas. At kinks they have PyTorch's gradients."""
+
+from __future__ import annotations
+
+import functools
+import math
+from inspect import Parameter, Signature
+from typing import Any
+
+import numpy as np
+
+from veles_lite.importing.builder import Graph, Tensor, Unsupported, known, reads
+from veles_lite.znicz.compute.formula.parsing import OPERAND
+
+#: Whole numbers are held as floats, which do not wrap around. So each operator is of one of four kinds.
+_REAL = {
+    **{name: f"{name.lower()}(x0)" for name in ("Sqrt", "Exp", "Log", "Erf", "Sigmoid", "Softplus", "Mish")},
+    **{name: f"{name.lower()}(x0)" for name in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "HardSwish")},
+    **{name: f"{name.lower()}(x0)" for name in ("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh")},
+    "Log1p": "log1p(x0)",
+    "Expm1": "expm1(x0)",
+    "Reciprocal": "1 / x0",
+    "Softsign": "x0 / (1 + abs(x0))",
+    "LeakyRelu": "leaky_relu(x0, x1)",
+    "Elu": "leaky_relu(elu(x0), x1)",
+    "Selu": "leaky_relu(elu(x0), x1) * x2",
+    "Celu": "where(x0 > 0, x0, x1 * expm1(where(x0 > 0, 0, x0) / x1))",
+    "Swish": "x0 * sigmoid(x1 * x0)",
+    "ThresholdedRelu": "where(x0 > x1, x0, 0)",
+    "Shrink": "where(x0 < -x2, x0 + x1, where(x0 > x2, x0 - x1, 0))",
+}
+_ARITHMETIC = {
+    "Add": "x0 + x1",
+    "Sub": "x0 - x1",
+    "Mul": "x0 * x1",
+    "Neg": "-x0",
+    "Abs": "abs(x0)",
+    "PRelu": "leaky_relu(x0, x1)",
+}
+_EXACT = {name: f"{name.lower()}(x0)" for name in ("Relu", "Sign", "Floor", "Ceil", "Round")}
+_TRUTHS = {
+    "Less": "x0 < x1",
+    "LessOrEqual": "x0 <= x1",
+    "Greater": "x0 > x1",
+    "GreaterOrEqual": "x0 >= x1",
+    "Equal": "x0 == x1",
+    "And": "x0 * x1",
+    "Or": "x0 + x1 > 0",
+    "Xor": "x0 != x1",
+    "Not": "x0 == 0",
+    "IsNaN": "x0 != x0",
+    "IsInf": "(x0 == 1 / 0) * x1 + (x0 == -1 / 0) * x2",
+}
+#: With their defaults. In a formula they follow the inputs.
+_ATTRIBUTES = {
+    "LeakyRelu": {"alpha": 0.01},
+    "Elu": {"alpha": 1.0},
+    "Selu": {"alpha": 1.6732632423543772, "gamma": 1.0507009873554805},
+    "Celu": {"alpha": 1.0},
+    "Swish": {"alpha": 1.0},
+    "ThresholdedRelu": {"alpha": 1.0},
+    "Shrink": {"bias": 0.0, "lambd": 0.5},
+    "IsInf": {"detect_positive": 1.0, "detect_negative": 1.0},
+}
+_GELUS = {
+    "none": "gelu(x0)",
+    "tanh": f"x0 * sigmoid(x0 * ({math.sqrt(8 / math.pi)} + {math.sqrt(8 / math.pi) * 0.044715} * x0 ** 2))",
+}
+#: Up to this, a formula multiplies a power out.
+_LARGEST_WHOLE_POWER = 8
+
+
+def is_plain(dtype: np.dtype) -> bool:
+    """Whether the net's floats can stand for it."""
+    return dtype.kind in "biuf" and dtype.isbuiltin != 2  # That is a type of ml_dtypes.
+
+
+def _type_of(*tensors: Tensor) -> np.dtype:
+    """A plain number among them has no say in the precision."""
+    floats = [x for x in tensors if x.dtype.kind == "f"]
+    if floats:
+        return min(floats, key=lambda x: x.is_constant).dtype
+    return np.result_type(*(x.dtype for x in tensors))
+
+
+def _real(*tensors: Tensor) -> np.dtype:
+    if (dtype := _type_of(*tensors)).kind != "f":
+        raise Unsupported(f"of {dtype}")
+    return dtype
+
+
+def _wide(*tensors: Tensor) -> np.dtype:
+    if (dtype := _type_of(*tensors)).kind == "u" or (dtype.kind == "i" and dtype.itemsize < 4):
+        raise Unsupported(f"of {dtype}, which may wrap around")
+    return _held(*tensors)
+
+
+def _held(*tensors: Tensor) -> np.dtype:
+    """The data's numbers cannot be known, but a constant's can."""
+    if (dtype := _type_of(*tensors)).kind != "f" and not all(x.is_constant for x in tensors):
+        for x in (x for x in tensors if x.is_constant):
+            largest = max(int(known(x).max(initial=0)), int(known(x).min(initial=0)), key=abs)
+            if abs(largest) > 2 / np.finfo(x.graph.dtype).eps:
+                raise Unsupported(f"with the whole number {largest}, near which {x.graph.dtype} rounds")
+    return dtype
+
+
+def _truth(*tensors: Tensor) -> type:
+    return bool
+
+
+def _declare(operator: str, text: str, result_type: Any) -> None:
+    defaults = _ATTRIBUTES.get(operator, {})
+
+    def read(graph: Graph, *inputs: Tensor, **attributes: float) -> Tensor:
+        return graph.formula(text, *inputs, *(defaults | attributes).values(), dtype=result_type(*inputs))
+
+    inputs = [f"x{place}" for place in range(len(set(OPERAND.findall(text))) - len(defaults))]
+    read.__signature__ = Signature(  # type: ignore[attr-defined]
+        [Parameter(name, Parameter.POSITIONAL_ONLY) for name in ("graph", *inputs)]
+        + [Parameter(name, Parameter.KEYWORD_ONLY, default=value) for name, value in defaults.items()]
+    )
+    reads(operator)(read)
+
+
+for _table, _result in ((_REAL, _real), (_ARITHMETIC, _wide), (_EXACT, _type_of), (_TRUTHS, _truth)):
+    for _operator, _text in _table.items():
+        _declare(_operator, _text, _result)
+
+
+def _number(x: Tensor) -> float | None:
+    return float(known(x).item()) if x.is_constant and not x.is_learned and x.size == 1 else None
+
+
+@reads("Div")
+def _read_div(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
+    if (dtype := _type_of(a, b)).kind == "f":
+        return graph.formula("x0 / x1", a, b, dtype=dtype)
+    # A device's quotient may fall just short of the whole number.
+    return graph.formula("round((x0 - fmod(x0, x1)) / x1)", a, b, dtype=_wide(a, b))
+
+
+@reads("Mod")
+def _read_mod(graph: Graph, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    return graph.formula("fmod(x0, x1)" if fmod else "mod(x0, x1)", a, b, dtype=_held(a, b))
+
+
+@reads("Pow")
+def _read_pow(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype.kind != "f" and _number(b) not in range(1, _LARGEST_WHOLE_POWER + 1):
+        raise Unsupported(f"of {a.dtype}, unless to one power from 1 to {_LARGEST_WHOLE_POWER}")
+    return graph.formula("x0 ** x1", a, b, dtype=_wide(a))
+
+
+def _in_turn(text: str, result_type: Any, graph: Graph, first: Tensor, *others: Tensor) -> Tensor:
+    return functools.reduce(lambda a, b: graph.formula(text, a, b, dtype=result_type(a, b)), others, first)
+
+
+reads("Min")(functools.partial(_in_turn, "min(x0, x1)", _type_of))
+reads("Max")(functools.partial(_in_turn, "max(x0, x1)", _type_of))
+reads("Sum")(functools.partial(_in_turn, "x0 + x1", _wide))
+
+
+@reads("Mean")
+def _read_mean(graph: Graph, first: Tensor, *others: Tensor) -> Tensor:
+    return graph.formula("x0 / x1", _in_turn("x0 + x1", _real, graph, first, *others), 1 + len(others))
+
+
+@reads("Where")
+def _read_where(graph: Graph, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return graph.formula("where(x0, x1, x2)", condition, a, b, dtype=_type_of(a, b))
+
+
+@reads("Clip")
+def _read_clip(graph: Graph, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    """Where the bounds cross, the upper one wins."""
+    for bound, text in ((min, "where(x0 < x1, x1, x0)"), (max, "where(x0 > x1, x1, x0)")):
+        x = x if bound is None else graph.formula(text, x, bound)
+    return x
+
+
+@reads("HardSigmoid")
+def _read_hard_sigmoid(graph: Graph, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    if (np.float32(alpha), beta) == (np.float32(1 / 6), 0.5):  # PyTorch's, whose kinks are at exactly 3.
+        return graph.formula("hardsigmoid(x0)", x, dtype=_real(x))
+    return graph.formula("where(x0 * x1 + x2 >= 1, 1, relu(x0 * x1 + x2))", x, alpha, beta, dtype=_real(x))
+
+
+@reads("Gelu")
+def _read_gelu(graph: Graph, x: Tensor, *, approximate: str = "none") -> Tensor:
+    if approximate not in _GELUS:
+        raise Unsupported(f"with approximate={approximate!r:.30}")
+    return graph.formula(_GELUS[approximate], x, dtype=_real(x))
+
+
+@reads("Cast")
+def _read_cast(graph: Graph, x: Tensor, *, to: Any, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    """`to` is NumPy's type. The other two concern only floats of 8 bits."""
+    if not is_plain(dtype := np.dtype(to)):
+        raise Unsupported(f"to {'text' if dtype.kind == 'O' else dtype}")
+    if np.can_cast(x.dtype, dtype) or (dtype.kind == "f" and dtype.itemsize > 2):
+        return x.as_type(dtype)
+    if x.is_constant and not x.is_learned:
+        with np.errstate(all="ignore"):
+            return graph.constant(known(x).astype(dtype))
+    if dtype.kind in "fb":
+        return graph.formula("float16(x0)" if dtype.kind == "f" else "x0 != 0", x, dtype=dtype)
+    if x.dtype.kind == "f":  # ONNX leaves open what becomes of a float out of range.
+        return graph.formula("trunc(x0)", x, dtype=dtype)
+    if dtype.kind == "u" or dtype.itemsize < 4:
+        raise Unsupported(f"from {x.dtype} to {dtype}, which may wrap around")
+    return x.as_type(dtype)
+
+
+@reads("CastLike")
+def _read_cast_like(
+    graph: Graph, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up"
+) -> Tensor:
+    return _read_cast(graph, x, to=like.dtype)

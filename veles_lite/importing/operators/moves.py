@@ -1,0 +1,191 @@
+"""What the readers of moves share."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from veles_lite.importing.builder import Frame, Graph, Tensor, Unsupported, known, reads
+from veles_lite.importing.builder.graph import LARGEST_VALUE
+from veles_lite.net.value import Value
+from veles_lite.znicz.bases.moves import Mover
+from veles_lite.znicz.compute.moves.copying import index_of
+from veles_lite.znicz.padding import Expand, Pad
+from veles_lite.znicz.slicing import Slice
+
+
+def is_fixed(x: Tensor) -> bool:
+    """Whether what is made of `x` can be worked out at once."""
+    return x.is_constant and not x.is_learned
+
+
+def whole(value: Any, what: str) -> list[int]:
+    """The whole numbers of an attribute, or of a constant input."""
+    numbers = known(value, what).ravel()
+    if numbers.dtype.kind == "f" and (numbers % 1).any():
+        raise Unsupported(f"with {what} that is no whole number")
+    return list(map(int, numbers.tolist()))
+
+
+def axes_of(x: Tensor, axes: Any, count: int | None = None) -> list[int]:
+    """Without `axes`, the first `count`, or else all."""
+    given = range(x.ndim if count is None else count) if axes is None else whole(axes, "an axis")
+    found = list(map(x.axis, given))
+    if len(set(found)) < len(found):
+        raise Unsupported(f"with an axis twice in {list(given)}")
+    return found
+
+
+def require_holdable(shape: Sequence[int], samples: int = 1) -> None:
+    if min(shape, default=0) < 0 or math.prod(shape) > LARGEST_VALUE * samples:
+        raise Unsupported(f"to the shape {tuple(shape)}: a sample may have up to {LARGEST_VALUE:,} numbers")
+
+
+def moved(layer: type[Mover], x: Tensor, along: Sequence[int], key: str = "axes", **settings: Any) -> Tensor:
+    """`x` through a `layer`, whose setting `key` says where the axes `along` are."""
+    if not along:
+        return x
+    if not is_fixed(x):
+        frame = Frame(x, along=along)
+        settings[key] = frame.axes if key == "axes" else frame.axes[0]
+        return frame.restored(x.graph.layer(str(layer.MAPPING), *frame.inputs, **settings))
+    settings[key] = [axis + 1 for axis in along] if key == "axes" else along[0] + 1
+    unit, value = layer(None, name=x.graph.scope, **settings), Value((1,), x.dtype, "N").with_samples(x.shape)
+    require_holdable(shape := unit.shapes_for(value)[0].shape)
+    unit._move_for(value).apply(known(x)[None], result := np.empty(shape, x.dtype))
+    return x.graph.constant(result.reshape(shape[1:]))
+
+
+def resized_shape(x: Tensor, sizes: Mapping[int, int]) -> list[int]:
+    return [sizes.get(axis, size) for axis, size in enumerate(x.shape)]
+
+
+def nothing(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """An empty tensor, which a concatenation may take, but no layer."""
+    return x.graph.constant(np.empty(shape, x.dtype))
+
+
+_MOST_PARTS = 2**14
+
+
+def sliced(x: Tensor, places: Mapping[int, range], as_written: Mapping[int, slice] | None = None) -> Tensor:
+    """An axis that stays whole is not touched, and so may be the batch.
+
+    For padded sequences it matters whether the source counted from the end, as `as_written` tells.
+    """
+    if is_fixed(x):
+        return x.graph.constant(known(x)[index_of(places)])
+    if not all(places.values()):
+        return nothing(x, resized_shape(x, {axis: len(kept) for axis, kept in places.items()}))
+    cut = {axis: index_of({0: kept})[0] for axis, kept in places.items() if kept != range(x.shape[axis])}
+    cut |= {axis: part for axis, part in (as_written or {}).items() if axis in cut}
+    settings = {
+        f"{name}s": [getattr(part, name) for part in cut.values()] for name in ("start", "stop", "step")
+    }
+    return moved(Slice, x, list(cut), "axes", **settings)
+
+
+@reads("Slice")
+def _read_slice(
+    graph: Graph, x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None
+) -> Tensor:
+    starts, ends = whole(starts, "a start"), whole(ends, "an end")
+    steps = [1] * len(starts) if steps is None else whole(steps, "a step")
+    places, from_the_end = {}, {}
+    for axis, start, end, step in zip(axes_of(x, axes, len(starts)), starts, ends, steps, strict=True):
+        # Going backwards from before the first place, ONNX takes that place, and Python nothing.
+        places[axis] = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
+        if step > 0 and min(start, end) < 0:
+            from_the_end[axis] = slice(start, end if end < x.shape[axis] else None, step)
+    return sliced(x, places, from_the_end)
+
+
+@reads("Split")
+def _read_split(
+    graph: Graph, x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int | None = None
+) -> tuple[Tensor, ...]:
+    """Before opset 18, `num_outputs` is no attribute: the front end gives the node's count."""
+    length = x.shape[axis := x.axis(axis)]
+    sizes = [] if split is None else whole(split, "a size")
+    if not 0 < (count := len(sizes) or num_outputs or 0) <= _MOST_PARTS:
+        raise Unsupported(f"into {count} parts: there may be from 1 to {_MOST_PARTS:,}")
+    if not sizes:
+        each = -(-length // count)
+        sizes = [each] * (count - 1) + [length - each * (count - 1)]
+    if min(sizes) < 0 or sum(sizes) != length:
+        raise Unsupported(f"of {length} places into {count} parts that do not add up to them")
+    cuts = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return tuple(sliced(x, {axis: range(*cut)}) for cut in cuts)
+
+
+def _padded(x: Tensor, margins: Mapping[int, tuple[int, int]], **settings: Any) -> Tensor:
+    margins = {axis: pair for axis, pair in margins.items() if any(pair)}
+    return moved(Pad, x, list(margins), pads=list(margins.values()), **settings)
+
+
+@reads("Pad")
+def _read_pad(
+    graph: Graph,
+    x: Tensor,
+    pads: Any,
+    constant_value: Any = None,
+    axes: Any = None,
+    *,
+    mode: str = "constant",
+    value: float = 0.0,
+) -> Tensor:
+    axes, pads = axes_of(x, axes), whole(pads, "a margin")
+    if len(pads) != 2 * len(axes):
+        raise Unsupported(f"with {len(pads)} margins for {len(axes)} axes")
+    if constant_value is not None and constant_value.size:
+        value = known(constant_value, "a value").item()
+    margins = {axis: (pads[place], pads[len(axes) + place]) for place, axis in enumerate(axes)}
+    return _padded(x, margins, mode=mode, value=float(value))
+
+
+@reads("CenterCropPad")
+def _read_center_crop_pad(graph: Graph, x: Tensor, shape: Tensor, *, axes: Any = None) -> Tensor:
+    margins = {}
+    for axis, size in zip(axes_of(x, axes), whole(shape, "a shape"), strict=True):
+        before = int((change := size - x.shape[axis]) / 2)
+        margins[axis] = before, change - before
+    return _padded(x, margins)
+
+
+def _repeated(x: Tensor, shape: Sequence[int]) -> Tensor:
+    require_holdable(shape, x.graph.batch_size)
+    x = x.with_rank(len(shape)) if is_fixed(x) else x.over_batch(shape)
+    sizes = {axis: size for axis, size in enumerate(shape) if size != x.shape[axis]}
+    if any(x.shape[axis] > 1 for axis in sizes):
+        return _padded(x, {axis: (0, size - x.shape[axis]) for axis, size in sizes.items()}, mode="wrap")
+    if is_fixed(x):
+        return x.graph.constant(np.broadcast_to(known(x), shape))
+    return moved(Expand, x, list(sizes), size=list(sizes.values()))
+
+
+@reads("Expand")
+def _read_expand(graph: Graph, x: Tensor, shape: Tensor) -> Tensor:
+    return _repeated(x, np.broadcast_shapes(x.shape, tuple(whole(shape, "a shape"))))
+
+
+@reads("Tile")
+def _read_tile(graph: Graph, x: Tensor, repeats: Tensor) -> Tensor:
+    return _repeated(
+        x, [size * count for size, count in zip(x.shape, whole(repeats, "a count"), strict=True)]
+    )
+
+
+@reads("Trilu")
+def _read_trilu(graph: Graph, x: Tensor, k: Any = None, *, upper: int = 1) -> Tensor:
+    """Padding of a kind: zeros in place of a triangle."""
+    (diagonal,), (rows, columns) = [0] if k is None else whole(k, "a diagonal"), x.shape[-2:]
+    triangle = np.triu if upper else np.tril
+    if is_fixed(x):
+        return graph.constant(triangle(known(x), diagonal))
+    return graph.formula(
+        "where(x1, x0, 0)", x, triangle(np.ones((rows, columns), bool), diagonal), dtype=x.dtype
+    )

@@ -1,0 +1,259 @@
+"""Reading the scale and the shift of a source's normalisation."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from veles_lite.importing.builder import Frame, Graph, Tensor, Unsupported, known, reads
+
+
+class Affine:
+    """``y * scale + shift``. A layer takes those that are plain parameters, and a formula does the rest.
+
+    `shape` is that of the layer's parameters, as they broadcast in the source; None if it can take none.
+    """
+
+    def __init__(self, scale: Tensor | None, shift: Tensor | None, shape: tuple[int, ...] | None) -> None:
+        given = [x for x in (scale, shift) if x is not None]
+        is_learned = any(x.is_learned for x in given)
+
+        def is_plain(x: Tensor | None) -> bool:
+            """A layer learns all its parameters or none."""
+            if x is None or shape is None:
+                return x is None
+            return x.is_constant and x.is_learned == is_learned and x.with_rank(len(shape)).shape == shape
+
+        #: Whether the source has them, and holds them still.
+        self.is_fixed = bool(given) and all(x.is_constant for x in given) and not is_learned
+        #: What the layer takes.
+        self.weights = scale if is_plain(scale) else None
+        self.bias = shift if is_plain(scale) and is_plain(shift) else None
+        self._scale = scale if self.weights is None else None
+        self._shift = shift if self.bias is None else None
+
+    @classmethod
+    def of_channels(cls, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Affine:
+        """For vectors along axis 1 of `x`."""
+        return cls(along_channels(x, scale), along_channels(x, shift), (1, x.shape[1], *[1] * (x.ndim - 2)))
+
+    def layer(
+        self, graph: Graph, layer_type: str, x: Tensor, order: Any = None, state: Any = None, **settings: Any
+    ) -> Tensor:
+        """With `order`, the axes of the parameters are transposed to it. `state` has its other arrays."""
+        own = {"weights": self.weights, "bias": self.bias}
+        if order is not None:
+            own = {name: p and p.with_rank(len(order)).transposed(order) for name, p in own.items()}
+        included = {f"include_{name}": own[name] is not None for name in own}
+        return graph.layer(layer_type, x, parameters=own | (state or {}), **included, **settings)
+
+    def finished(self, graph: Graph, y: Tensor) -> Tensor:
+        """From the layer's output, as the source sees it."""
+        if self._scale is not None and self._shift is not None:
+            return graph.formula("x0 * x1 + x2", y, self._scale, self._shift)
+        y = y if self._scale is None else graph.formula("x0 * x1", y, self._scale)
+        return y if self._shift is None else graph.formula("x0 + x1", y, self._shift)
+
+
+def along_channels(x: Tensor, vector: Tensor | None) -> Tensor | None:
+    """`vector` so that it broadcasts along axis 1 of `x`."""
+    return vector and vector.reshaped((1, -1, *[1] * (x.ndim - 2)))
+
+
+@reads("BatchNormalization")
+def _read_batch_norm(
+    graph: Graph,
+    x: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> Tensor:
+    """The layer has both modes, whichever the source was saved in."""
+    if mean is None or variance is None:
+        raise Unsupported("without running statistics")
+    wide = x.reshaped((-1, 1)) if x.ndim == 1 else x
+    if epsilon == 0 or not (mean.is_constant and variance.is_constant):
+        if training_mode:
+            raise Unsupported("in training, with computed statistics or without an epsilon")
+        fixed = (graph.constant(known(each)) if each.is_constant else each for each in (mean, variance))
+        y = graph.formula(
+            "(x0 - x1) / sqrt(x2 + x3)", wide, *(along_channels(wide, x) for x in fixed), epsilon
+        )
+        return (
+            Affine(along_channels(wide, scale), along_channels(wide, bias), None)
+            .finished(graph, y)
+            .reshaped(x.shape)
+        )
+    if mean.shape != wide.shape[1:2] or variance.shape != mean.shape:
+        raise Unsupported(f"with statistics of the shapes {mean.shape} and {variance.shape} for {x.shape}")
+    frame, affine = Frame(wide, along=[1], last=True), Affine.of_channels(wide, scale, bias)
+    y = affine.layer(
+        graph,
+        "batch_norm",
+        frame.inputs[0],
+        state={"running_mean": mean, "running_var": variance},
+        frozen=affine.is_fixed,
+        epsilon=epsilon,
+        momentum=round(1 - momentum, 7),  # ONNX weighs the past, and in float32.
+    )
+    return affine.finished(graph, frame.restored(y)).reshaped(x.shape)
+
+
+@reads("LRN")
+def _read_lrn(
+    graph: Graph, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    if size % 2 == 0:
+        raise Unsupported(f"of the even size {size}")
+    frame = Frame(x, along=[1], last=True)
+    return frame.restored(graph.layer("norm", *frame.inputs, alpha=alpha / size, beta=beta, k=bias, n=size))
+
+
+@reads("GroupNormalization")
+def _read_group_norm(
+    graph: Graph,
+    x: Tensor,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Tensor:
+    if num_groups < 1 or x.shape[1] % num_groups:
+        raise Unsupported(f"of {x.shape[1]} channels in {num_groups} groups")
+    if graph.opset >= 21 or num_groups == x.shape[1]:
+        return _normalised(graph, x, scale, bias, num_groups, epsilon)
+    groups = _normalised(graph, x, None, None, num_groups, epsilon).reshaped((x.shape[0], num_groups, -1))
+    return _scaled(graph, groups, scale, bias).reshaped(x.shape)
+
+
+@reads("InstanceNormalization")
+def _read_instance_norm(
+    graph: Graph, x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, *, epsilon: float = 1e-5
+) -> Tensor:
+    if not _is_seen_in_groups(graph, x):
+        return _normalised(graph, x, scale, bias, x.shape[1], epsilon)
+    plain = Affine(None, None, None)
+    y = plain.layer(graph, "group_norm", graph.as_stored(x), groups=x.shape[1], epsilon=epsilon).seen_as(
+        x.view
+    )
+    pairs = ((scale, 1), (bias, 0))
+    is_idle = all(each is None or (each.is_constant and (known(each) == idle).all()) for each, idle in pairs)
+    return y if is_idle else _scaled(graph, y, scale, bias)
+
+
+def _is_seen_in_groups(graph: Graph, x: Tensor) -> bool:
+    """Whether axis 1 counts runs of the channels in memory. That is how PyTorch exports a group norm."""
+    view = x.view
+    if not view.has_batch or view.axes[0] != (0,) or len(view.axes[1]) != 1:
+        return False
+    stored, innermost = graph.as_stored(x), math.prod(view.factors[view.axes[1][0] :])
+    return stored.shape[-1] == innermost > x.shape[1]
+
+
+def _normalised(
+    graph: Graph, x: Tensor, scale: Tensor | None, bias: Tensor | None, groups: int, epsilon: float
+) -> Tensor:
+    if x.view.axes[0] != (0,) or not x.view.has_batch:  # A sample of the net has several of the source's.
+        y = graph.node("LayerNormalization", x.reshaped((x.shape[0], groups, -1)), epsilon=epsilon)
+        return _scaled(graph, y.reshaped(x.shape), scale, bias)
+    frame, affine = Frame(x, along=[1], last=True), Affine.of_channels(x, scale, bias)
+    if groups == x.shape[1] and math.prod(x.shape[2:]) > 1:
+        y = affine.layer(graph, "instance_norm", frame.inputs[0], epsilon=epsilon)
+    else:
+        y = affine.layer(graph, "group_norm", frame.inputs[0], groups=groups, epsilon=epsilon)
+    return affine.finished(graph, frame.restored(y))
+
+
+def _scaled(graph: Graph, y: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
+    return Affine(along_channels(y, scale), along_channels(y, bias), None).finished(graph, y)
+
+
+@reads("TrackedInstanceNormalization")
+def _read_tracked_instance_norm(
+    graph: Graph,
+    x: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float,
+    momentum: float,
+) -> Tensor:
+    """PyTorch's, whose `momentum` weighs the new statistics."""
+    if x.view.axes[0] != (0,) or not x.view.has_batch:
+        raise Unsupported("with running statistics, on a batch that shares its axis with something else")
+    frame, affine = Frame(x, along=[1], last=True), Affine.of_channels(x, scale, bias)
+    y = affine.layer(
+        graph,
+        "tracked_instance_norm",
+        frame.inputs[0],
+        state={"running_mean": mean, "running_var": variance},
+        frozen=affine.is_fixed,
+        epsilon=epsilon,
+        momentum=momentum,
+    )
+    return affine.finished(graph, frame.restored(y))
+
+
+@reads("LayerNormalization")
+def _read_layer_norm(
+    graph: Graph,
+    x: Tensor,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    num_outputs: int = 1,
+) -> Any:
+    """`stash_type` is the precision of the statistics. Here that is the net's, as for all else."""
+    y = _over_last_axes(graph, "layer_norm", x, scale, bias, axis, epsilon)
+    if num_outputs == 1:
+        return y
+    axes = np.arange(x.axis(axis), x.ndim)
+    mean = graph.node("ReduceMean", x, axes)
+    variance = graph.node("ReduceMean", graph.formula("(x0 - x1) * (x0 - x1)", x, mean), axes)
+    return y, mean, graph.formula("1 / sqrt(x0 + x1)", variance, epsilon)
+
+
+@reads("RMSNormalization")
+def _read_rms_norm(
+    graph: Graph,
+    x: Tensor,
+    scale: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Tensor:
+    return _over_last_axes(graph, "rms_norm", x, scale, None, axis, epsilon)
+
+
+def _over_last_axes(
+    graph: Graph,
+    layer_type: str,
+    x: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    axis: int,
+    epsilon: float,
+) -> Tensor:
+    """The last axes stay in the order that they have in memory, and the parameters follow them."""
+    first = x.axis(axis)
+    along = [each for each in x.memory_order() if each >= first]
+    frame, affine = Frame(x, along=along, last=True), Affine(scale, bias, (1,) * first + x.shape[first:])
+    y = affine.layer(
+        graph, layer_type, frame.inputs[0], order=[*range(first), *along], axis=-len(along), epsilon=epsilon
+    )
+    return affine.finished(graph, frame.restored(y))

@@ -1,0 +1,59 @@
+"""PyTorch's modules, through ``torch.export``. Only this package imports torch.
+
+The net is the module's program in evaluation, with the random layers of its program in training put in.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from veles_lite.error import BadFormatError
+from veles_lite.importing.builder import trials
+from veles_lite.importing.configs import stated_by
+from veles_lite.importing.examples import batches_of
+from veles_lite.importing.signatures import with_stated, with_types
+from veles_lite.importing.torch import elementwise, layers, moves, recurrent  # noqa: F401  They fill the table.
+from veles_lite.importing.torch.in_place import without_writes_through_views
+from veles_lite.importing.torch.randomness import add_random_layers, random_layers
+from veles_lite.importing.torch.tracing import Tracer
+from veles_lite.importing.torch.walking import State, read_program
+from veles_lite.net import Net
+from veles_lite.support.remedies import code, remedy
+
+
+def read_module(
+    module: Any, example: Any, label: str | None = None, keywords: Mapping[str, Any] | None = None
+) -> Net:
+    """`keywords` are further arguments of its ``forward``."""
+    label = label or type(module).__name__
+    stated = stated_by(module, label)
+    if example is None and (example := stated.example()) is None:
+        advice = remedy(
+            "Give an example, as in {}.",
+            code("import_model(model, torch.zeros(1, 3, 224, 224))"),
+            otherwise="Export it to an ONNX file for inputs of one size, and give that.",
+        )
+        raise BadFormatError(f"{label} does not tell the shape of its input. {advice}")
+    tracer = Tracer(module, batches := batches_of(example), keywords or {}, label)
+    programs, training = tracer.in_evaluation(), random_layers(tracer)
+    for size, program in programs.items():
+        add_random_layers(program, training, tracer)
+        programs[size] = without_writes_through_views(program, tracer)
+    with tracer.borrowed(training=False):
+        state = State(module, tracer.dtype)
+        net = trials.build(
+            lambda graph: read_program(graph, programs[graph.batch_size], state),
+            dict(zip(tracer.input_names, (batch.shape[1:] for batch in batches), strict=True)),
+            list(programs),
+            np.float64 if tracer.dtype == torch.float64 else np.float32,
+            label,
+        )
+    for doubt in tracer.doubts:
+        logging.getLogger("veles_lite").warning("%s %s", label, doubt)
+    dtypes = [net.dtype if batch.dtype.kind == "f" else batch.dtype for batch in batches]
+    return with_stated(with_types(net._changed(net._source.changed(aliases=state.aliases)), dtypes), stated)

@@ -1,0 +1,60 @@
+"""``nn.LSTM`` and ``nn.GRU``, with a layer of ours for each of a stack."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from veles_lite.importing.builder import Tensor
+from veles_lite.importing.operators.recurrence import by_sample, recurrence
+from veles_lite.importing.torch.table import Call, arguments_of, has, name_of, translates
+from veles_lite.znicz.compute.recurrence.cells import GRU_CELL, LSTM_CELL, Cell
+from veles_lite.znicz.compute.recurrence.walks import Parameters
+
+
+def is_recurrent(node: Any) -> bool:
+    return name_of(node.target) in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+
+def loses_dropout(node: Any) -> bool:
+    """Whether a recurrent operator of a program has dropout between its layers, and is left to PyTorch."""
+    given = arguments_of(node.target, node.args, node.kwargs)
+    if not given["dropout"] or given["num_layers"] < 2:
+        return False
+    count = given["num_layers"] * (1 + given["bidirectional"]) * (2 + 2 * given["has_biases"])
+    is_plain = len(given["params"]) == count and all(each.op == "placeholder" for each in given["params"])
+    return not (has(node.target) and is_plain)
+
+
+def _stack(cell: Cell, call: Call, x: Tensor, first: Any, weights: Sequence[Tensor], *settings: Any) -> Any:
+    has_bias, depth, dropout, _, is_bidirectional, is_batch_first = settings
+    directions, each = 1 + is_bidirectional, 2 + 2 * has_bias
+    # Projections and computed weights are left to PyTorch's decomposition, which spells out every step.
+    if len(weights) != depth * directions * each or not all(array.is_constant for array in weights):
+        return NotImplemented
+    parameters = [
+        Parameters(*(*weights[at : at + each], None, None)[:4]) for at in range(0, len(weights), each)
+    ]
+    x, scope, lasts = x if is_batch_first else x.moved(0, 1), call.graph.scope, []
+    for level in range(depth):
+        own = range(level * directions, (level + 1) * directions)
+        call.graph.scope = f"{scope}.l{level}" if depth > 1 else scope
+        states = (
+            call.node("Slice", state, [own.start], [own.stop], [0])
+            for state in (first if cell.states > 1 else [first])
+        )
+        x, *last = recurrence(
+            cell,
+            call.node("Dropout", x, dropout) if level and dropout else x,
+            parameters[own.start : own.stop],
+            [by_sample(state, 1) for state in states],
+            direction="bidirectional" if is_bidirectional else "forward",
+        )
+        lasts.append([y.reshaped((y.shape[0], directions, -1)).moved(0, 1) for y in last])
+    joined = (call.node("Concat", *levels, axis=0) for levels in zip(*lasts, strict=True))
+    return [x if is_batch_first else x.moved(0, 1), *joined]
+
+
+translates("lstm.input")(functools.partial(_stack, LSTM_CELL))
+translates("gru.input")(functools.partial(_stack, GRU_CELL))

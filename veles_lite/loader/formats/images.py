@@ -1,0 +1,366 @@
+"""Picture files as samples of one size, one number of channels and one scale."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from veles_lite.error import ConfigError, LoaderError
+from veles_lite.loader.findings import Findings
+from veles_lite.loader.formats.base import Batch, Format, Reading
+from veles_lite.loader.formats.dataset import PARTS, Dataset, Samples, read_all, usable_cores
+from veles_lite.loader.formats.decoding import (
+    RESIZINGS,
+    Decoding,
+    Header,
+    Picture,
+    UnreadablePicture,
+    decode,
+    is_picture,
+    is_picture_file,
+    read_header,
+    value_range,
+)
+from veles_lite.loader.formats.files import File, Upload
+from veles_lite.loader.formats.folders import list_pictures
+from veles_lite.loader.formats.options import Options, option
+from veles_lite.loader.formats.pairing import refuse_companions
+from veles_lite.loader.formats.source import Source
+from veles_lite.loader.pipeline.operation import call_checked
+from veles_lite.loader.settings import image_size, is_number
+from veles_lite.sizing import Sizing
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.text import counted, listed
+
+if TYPE_CHECKING:
+    from veles_lite.loader.formats.tables import TableFormat
+
+#: Prediction decodes about so many bytes at a time.
+_BATCH_BYTES = 1 << 25
+#: Without an ``image_size``, images of one size up to the first keep it, and all others get the second.
+_MOST_SIDE_KEPT, _DEFAULT_SIDE = 128, 64
+#: A square cuts a third from a photo of 3:2, which is usual.
+_USUAL_SHARE_CUT = 0.35
+_FEW_LEVELS = 4
+
+
+def _size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d+)(?:[xX](\d+))?", text)):
+        raise ValueError(f"must be like 64 or 48x64, not {text!r}")
+    return int(match[1]), int(match[2] or match[1])
+
+
+@dataclasses.dataclass
+class PictureOptions(Options):
+    TITLE = "images"
+
+    image_size: Any = option(
+        None,
+        "by default 64, or 128 with masks, unless all images have one size of at most 128",
+        parse=_size,
+        flag="size",
+        metavar="N|HEIGHTxWIDTH",
+    )
+    channels: int | None = option(
+        None, "by default 3, or 1 if all images are grey", choices=(1, 3, 4), parse=int
+    )
+    resize: Any = option(
+        None,
+        "crop cuts off what sticks out; stretch, the default with masks, keeps it",
+        metavar="crop|stretch",
+    )
+    skip_corrupt: bool = option(False, "leave unreadable images out, and count them", parse=bool)
+    value_range: Any = option(
+        None, "the values of deep images that become black and white", parse=float, count=2, metavar="VALUE"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.resize, Mapping):
+            self.resize = call_checked(Sizing, "resize", self.resize)
+        if not (self.resize is None or isinstance(self.resize, Sizing) or self.resize in RESIZINGS):
+            raise ConfigError(f"resize is {' or '.join(map(repr, RESIZINGS))}, not {self.resize!r}.")
+        if self.image_size is not None:
+            self.image_size = image_size("image_size", self.image_size)
+        if self.value_range is not None:
+            ends = self.value_range if isinstance(self.value_range, list | tuple) else ()
+            if (
+                len(ends) != 2
+                or not all(map(is_number, ends))
+                or not -math.inf < ends[0] < ends[1] < math.inf
+            ):
+                raise ConfigError(f"value_range is (low, high), not {self.value_range!r}.")
+            self.value_range = float(ends[0]), float(ends[1])
+
+
+@dataclasses.dataclass(frozen=True)
+class PictureFormat(Format, Decoding):
+    """Pictures in a folder for each class. It is also the record of any other data that is pictures."""
+
+    NAME, TITLE, PRIORITY = "images", "pictures", -9
+    ONE_CLASS_HINT = "Each class needs a folder of its own there."
+
+    #: The table that named the pictures, if one did.
+    table: TableFormat | None = dataclasses.field(default=None, kw_only=True, metadata={"record": Format})
+
+    @classmethod
+    def claims(cls, file: File) -> bool:
+        return is_picture_file(file) if isinstance(file, Path) else is_picture(file.name)
+
+    @classmethod
+    def recognises(cls, source: Source) -> bool:
+        return bool(source.pictures) and source.wrapped is None
+
+    @classmethod
+    def open(cls, source: Source) -> Dataset:
+        listing = list_pictures(source)
+        parts = [listing.parts.get(part, []) for part in PARTS]
+        if not parts[-1]:
+            raise LoaderError(f"{listing.home} holds no data that can be read: no images to train on.")
+        names = listing.classes if parts[-1][0][1] else None
+        if names is None and source.targets is None:
+            refuse_companions(source)
+        numbers = {name: number for number, name in enumerate(names or ())}
+        labels = (
+            np.array([numbers[label] for part in parts for _, label in part], np.int32) if names else None
+        )
+        files = [str(file) for part in parts for file, _ in part]
+        dataset = picture_dataset(files, list(map(len, parts)), labels, source)
+        dataset.label_names, dataset.answer_source = names, f"the folder in {listing.home}"
+        return dataset
+
+    @classmethod
+    def standing_in(cls, reader: Format, reading: Reading) -> Self | None:
+        shape = reading.shape
+        if len(shape) != 3 or shape[2] not in (1, 3, 4) or reading.dtype != np.uint8:
+            return None
+        usual = cls((shape[0], shape[1]), shape[2], "crop" if reader.masks is None else "stretch")
+        return getattr(reader, "pictures", None) or usual
+
+    def takes(self, file: File) -> bool:
+        return self._names_pictures(file) or self.claims(file)
+
+    def read(self, files: Sequence[Picture], reading: Reading) -> Iterator[Batch]:
+        for are_tables, run in itertools.groupby(files, self._names_pictures):
+            if not are_tables:
+                pictures = [str(file) if isinstance(file, Path) else file for file in run]
+                yield from self._batches(list(map(str, pictures)), pictures, reading)
+                continue
+            assert self.table is not None
+            for file in run:
+                yield from self._batches(*self.table.pictures_in(file, reading), reading)
+
+    def working_bytes(self, upload: Upload) -> int:
+        """Small pictures are copied for their colours and alpha. Some decoders copy any."""
+        header, content = read_header(upload), upload.content
+        pixels = math.prod(header.size)
+        is_progressive = content.startswith(b"\xff\xd8") and b"\xff\xc2" in content
+        is_tiff = content.startswith((b"II", b"MM"))
+        each = 17 if content.startswith(b"RIFF") else 12 if is_progressive or is_tiff else 5
+        return max(each * pixels, min(pixels, 1 << 24) * (30 if header.is_deep else 21))
+
+    def as_samples(self, given: Any, who: str, reading: Reading) -> Any:
+        if self.table is None or (pictures := self.table.pictures_among(given, who, reading)) is None:
+            return given
+        return np.concatenate([batch.samples for batch in self._batches(pictures, pictures, reading)])
+
+    @property
+    def target_normalization(self) -> str:
+        return "none" if self.table is None else self.table.target_normalization
+
+    @property
+    def value_names(self) -> list[str]:
+        return [] if self.table is None else self.table.value_names
+
+    def metadata(self) -> dict[str, Any]:
+        entries = super().metadata()
+        if entries[self.NAME].pop("table", None) and self.table is not None and self.table.label_column:
+            entries["label_column"] = self.table.label_column
+        return entries
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Self:
+        resize = stored.get("resize", "crop")
+        return super().from_stored(
+            {**stored, "resize": Sizing(**resize) if isinstance(resize, Mapping) else resize}
+        )
+
+    def _names_pictures(self, file: Picture) -> bool:
+        """An upload never does: it would have a server open its own files."""
+        return self.table is not None and isinstance(file, Path) and self.table.claims(file)
+
+    def _batches(self, names: list[str], pictures: Sequence[Picture], reading: Reading) -> Iterator[Batch]:
+        reading.admit(len(pictures))
+        if self.value_range and (shallow := [each for each in pictures if not read_header(each).is_deep]):
+            reading.findings.doubt(f"The net learnt from deep pictures, unlike {listed(shallow, 3)}.")
+        # A model also takes pictures that are cropped already, and so asks for another size.
+        decoding = dataclasses.replace(self, image_size=(reading.shape[0], reading.shape[1]))
+        step = max(1, _BATCH_BYTES // math.prod(reading.shape))
+        for start in range(0, len(pictures), step):
+            samples = ImageSamples(some := pictures[start : start + step], decoding)
+            yield Batch(
+                names[start : start + step], read_all(samples, np.empty(samples.shape, np.uint8)), some
+            )
+
+
+def unreadable(error: UnreadablePicture) -> LoaderError:
+    return LoaderError(f"{error} {remedy('To leave such files out, set {}.', setting('skip_corrupt', True))}")
+
+
+class ImageSamples(Samples):
+    """Decodes files when they are read."""
+
+    chunk = 32
+    is_encoded = True
+
+    def __init__(self, files: Sequence[Picture], options: Decoding, may_be_skipped: bool = False) -> None:
+        assert options.image_size is not None
+        self._files, self._options, self._may_be_skipped = files, options, may_be_skipped
+        self.shape, self.dtype = (len(files), *options.image_size, options.channels), np.dtype(np.uint8)
+
+    def read(self, indices: np.ndarray, out: np.ndarray) -> None:
+        try:
+            for row, index in enumerate(indices):
+                out[row] = decode(self._files[index], self._options)
+        except UnreadablePicture as error:
+            raise (unreadable(error) if self._may_be_skipped else error) from None
+
+
+def picture_dataset(
+    files: list[str],
+    lengths: list[int],
+    answers: np.ndarray | None,
+    source: Source,
+    usual_side: int = _DEFAULT_SIDE,
+    usual_resize: str | None = None,
+    masks: Sequence[str] = (),
+) -> Dataset:
+    """Only the headers are read, unless the pictures are deep or corrupt ones are to be found."""
+    options, findings = source.options(PictureOptions), source.findings
+    options.resize = options.resize or usual_resize
+    skipped = []
+    if options.skip_corrupt:
+        every = [*files, *masks]
+        are_readable = np.array(in_parallel(_is_readable, every))
+        skipped = list(itertools.compress(every, ~are_readable))
+        is_whole = np.logical_and.reduce(are_readable.reshape(-1, len(files)))
+        files = list(itertools.compress(files, is_whole))
+        lengths = [int(part.sum()) for part in np.split(is_whole, np.cumsum(lengths)[:-1])]
+        answers = None if answers is None else answers[is_whole]
+    if skipped:
+        findings.doubt(f"Skipped {counted(len(skipped), 'unreadable file')}: {listed(skipped)}.")
+    try:
+        headers = list(map(read_header, files))
+        if source.stored is not None and isinstance(source.stored.reader, PictureFormat):
+            reader = _as_stored(source.stored.reader, options)
+        else:
+            reader = _with_size(options, files, headers, usual_side, findings)
+            reader = _with_scale(reader, files, headers, len(files) - lengths[-1], findings)
+    except UnreadablePicture as error:
+        raise unreadable(error) from None
+    if stacks := [file for file, header in zip(files, headers, strict=True) if header.has_frames]:
+        findings.doubt(
+            f"Only the first frame is read of {counted(len(stacks), 'picture')}: {listed(stacks, 3)}."
+        )
+    samples = ImageSamples(files, reader, may_be_skipped=True)
+    return Dataset(samples, answers, reader, lengths, skipped=skipped, name_of=files.__getitem__)
+
+
+def _as_stored(reader: PictureFormat, options: PictureOptions) -> PictureFormat:
+    """What a run decided holds, unless the user now says otherwise."""
+    given = {
+        name: value for name, value in vars(options).items() if value is not None and hasattr(reader, name)
+    }
+    return dataclasses.replace(reader, **given)
+
+
+def in_parallel(function: Callable[[Any], Any], files: Sequence[Any]) -> list[Any]:
+    pool = ThreadPoolExecutor(usable_cores())
+    try:
+        return list(pool.map(function, files))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _is_readable(file: str) -> bool:
+    try:
+        decode(file, Decoding((1, 1)))
+    except UnreadablePicture:
+        return False
+    return True
+
+
+def _with_size(
+    options: PictureOptions, files: list[str], headers: list[Header], usual_side: int, findings: Findings
+) -> PictureFormat:
+    size, stored = options.image_size, {header.stored_size for header in headers}
+    if size is None and isinstance(options.resize, Sizing):
+        size = options.resize.size
+    if size is None and len(stored) == 1 and max(headers[0].size) <= _MOST_SIDE_KEPT:
+        size = decode(files[0], Decoding()).shape[:2]  # As it is shown, which may be turned.
+    channels = options.channels or (1 if all(header.is_grey for header in headers) else 3)
+    height, width = size or (usual_side, usual_side)
+    reader = PictureFormat((height, width), channels, options.resize or "crop", options.value_range)
+    if isinstance(options.resize, Sizing):
+        findings.say(f"Pictures are {options.resize.at((height, width))}.")
+        return reader
+    if all(header.size == (height, width) for header in headers):
+        return reader
+    ratios = np.array([header.size[0] * width / (header.size[1] * height) for header in headers])
+    cut = 0 if options.resize == "stretch" else 1 - np.minimum(ratios, 1 / ratios).mean()
+    scaled = f"Pictures are {'stretched' if options.resize == 'stretch' else 'scaled'} to {height} x {width}"
+    if cut < 0.005:
+        findings.say(f"{scaled}.")
+    else:
+        terms = setting("resize", "stretch"), setting("image_size")
+        advice = remedy("To keep all of them, set {}, or an {} of their shape.", *terms)
+        (findings.doubt if cut > _USUAL_SHARE_CUT and options.resize is None else findings.say)(
+            f"{scaled}, and the crop cuts off {cut:.0%} of each on average. {advice}"
+        )
+    return reader
+
+
+def _with_scale(
+    reader: PictureFormat, files: list[str], headers: list[Header], first_training: int, findings: Findings
+) -> PictureFormat:
+    """`reader` with the one range of values from which all deep pictures become bytes."""
+    depths = {header.depth for header in headers}
+    if "16-bit colour" in depths:
+        findings.say("Of 16-bit colour pictures, the upper 8 bits are read.")
+    deep = [place for place, header in enumerate(headers) if header.is_deep]
+    if not deep:
+        return reader
+    if len(depths) > 1:
+        findings.doubt(
+            f"The pictures differ in depth ({listed(sorted(depths))}), "
+            "so equal brightness may not be equal values."
+        )
+    if reader.value_range is None:
+        measured = [files[place] for place in deep if place >= first_training] or [
+            files[place] for place in deep
+        ]
+        ranges = np.array(
+            [each for each in in_parallel(value_range, measured) if math.isfinite(each[0])] or [(0, 1)]
+        )
+        low, high = ranges[:, 0].min().item(), ranges[:, 1].max().item()
+        usual_low, usual_high = np.quantile(ranges[:, 0], 0.1), np.quantile(ranges[:, 1], 0.9)
+        if 0 < 255 * (usual_high - usual_low) < _FEW_LEVELS * (high - low):
+            ends = float(f"{usual_low:g}"), float(f"{usual_high:g}")
+            advice = remedy("To clip them, set {}.", setting("value_range", ends))
+            findings.doubt(
+                f"A few extreme pixels leave most pictures under {_FEW_LEVELS} levels of grey. {advice}"
+            )
+        reader = dataclasses.replace(
+            reader, value_range=(low, high if high > low else low + max(1, abs(low)))
+        )
+    assert reader.value_range is not None
+    findings.say("The values {:g} to {:g} of the deep pictures become 0 to 255.".format(*reader.value_range))
+    return reader

@@ -1,0 +1,111 @@
+"""Reads tables other than the training one, for validation, testing and prediction, by its schema."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from veles_lite.error import LoaderError
+from veles_lite.loader.findings import Findings
+from veles_lite.loader.formats.base import is_padded
+from veles_lite.loader.formats.files import File
+from veles_lite.loader.formats.tables.files import read_table
+from veles_lite.loader.formats.tables.options import TableOptions
+from veles_lite.loader.formats.tables.steps import label_beside_steps
+from veles_lite.loader.formats.tables.table import Table
+from veles_lite.loader.formats.tables.text import Request
+from veles_lite.support.text import counted, listed, quoted
+
+if TYPE_CHECKING:
+    from veles_lite.loader.formats.tables import TableFormat
+
+
+class Matched(NamedTuple):
+    table: Table
+    #: The table's own name for each column of the training table that is needed.
+    names: dict[str, str]
+
+
+def further_table(
+    file: File,
+    reader: TableFormat,
+    options: TableOptions,
+    findings: Findings,
+    admit: Callable[[int], None] = lambda count: None,
+) -> Table:
+    names = [column.name for column in reader.columns if column.is_read and reader.has_header]
+    decimal = reader.decimal or reader.dialect.get("decimal")
+    aside = Findings(doubts=findings.doubts)  # How each further file is divided would only be noise.
+    has_sequences = reader.sequences is not None
+    return read_table(file, Request(options, aside, names, reader.encoding, decimal, has_sequences, admit))
+
+
+def match_columns(table: Table, reader: TableFormat, options: TableOptions, label: bool = False) -> Matched:
+    """Find the columns that are read, and the `label`, with the table's decimal mark and its gaps."""
+    columns, labels = (
+        [column for column in reader.columns if column.is_read],
+        reader.value_names if label else [],
+    )
+    wanted = [column.name for column in columns] + labels
+    is_numbered = table.delimiter is None and table.names == list(map(str, range(len(table.names))))
+    if table.has_header and reader.has_header and not (is_numbered and set(wanted) - set(table.names)):
+        names = {name: table.find(name) for name in wanted}
+    else:
+        table = table if reader.sequences is None else _at_full_length(table, reader, label)
+        names = _by_place(table, reader, wanted)
+    dialect = reader.dialect
+    if decimal := options.decimal or reader.decimal:
+        table.decimal = decimal if table.delimiter or (table.file and options.decimal) else "."
+    else:
+        is_alike = table.delimiter and (
+            table.delimiter == dialect.get("delimiter") or len(table.columns) == 1
+        )
+        numeric = [column.name for column in columns if column.kind == "number"] + labels
+        table.settle_decimal(map(names.__getitem__, numeric), dialect.get("decimal") if is_alike else None)
+    marks = {names[name]: own for name, own in (reader.missing_values or {}).items() if name in names}
+    return Matched(table.with_gaps(marks), names)
+
+
+def _at_full_length(table: Table, reader: TableFormat, needs_label: bool) -> Table:
+    """Sequences whose columns go by their places, with empty columns for the steps that all rows lack."""
+    label = None if needs_label else label_beside_steps(table)
+    if label is not None:
+        table = dataclasses.replace(table, columns={k: x for k, x in table.columns.items() if k != label})
+    every, labels = list(reader.all_columns), reader.value_names
+    width = len(every) if needs_label else len(reader.columns)
+    is_plain = every == [*labels, *(column.name for column in reader.columns)]
+    if not (is_padded(reader) and (is_plain or label is not None) and len(table.names) < width):
+        return table
+    if labels and not needs_label and label is None and table.is_whole(table.names[0]):
+        raise LoaderError(
+            f"{table.who} is ambiguous: its first column may be the label or a step. "
+            f"Fill the rows up with NaN to {len(every)} columns, or without the label to {width}."
+        )
+    lacking = {f"step {n}": np.full(len(table), np.nan) for n in range(len(table.names), width)}
+    return dataclasses.replace(table, columns={name: table.columns[name] for name in table.names} | lacking)
+
+
+def _by_place(table: Table, reader: TableFormat, wanted: list[str]) -> dict[str, str]:
+    """Without names, a table may lack the label, or what was no input, if that leaves but one reading."""
+    every, labels = reader.all_columns, set(reader.value_names)
+    inputs = {*(column.name for column in reader.columns), *labels}
+    ids = {column.name for column in reader.columns if column.kind == "id"}
+    readings: dict[tuple[str, ...], list[str]] = {}
+    for kept in (set(every), inputs, inputs - ids):
+        for layout in ([name for name in every if name in names] for names in (kept, kept - labels)):
+            for own in (table.names, list(table.columns)):
+                if len(own) == len(layout) and set(wanted) <= set(layout):
+                    names = dict(zip(layout, own, strict=True))
+                    readings.setdefault(tuple(names[name] for name in wanted), layout)
+    if not readings:
+        raise LoaderError(
+            f"{table.who} has {counted(len(table.names), 'column')}, but the training table had {len(every)}."
+        )
+    if len(readings) > 1:
+        one, other, *_ = (listed(list(map(quoted, layout))) for layout in readings.values())
+        advice = "Add a header" if reader.has_header else f"Give all {len(every)} columns"
+        raise LoaderError(f"{table.who} is ambiguous: its columns may be {one}; or {other}. {advice}.")
+    return dict(zip(wanted, next(iter(readings)), strict=True))

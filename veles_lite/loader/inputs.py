@@ -1,0 +1,175 @@
+"""Reads new inputs as the training data was read: files of any format, and arrays, become raw samples."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from veles_lite.error import BadFormatError, LoaderError
+from veles_lite.loader.findings import Findings
+from veles_lite.loader.formats.base import Batch, Format, Reading, formats, is_padded
+from veles_lite.loader.formats.dataset import ArraySamples, refuse_non_finite
+from veles_lite.loader.formats.decoding import Picture, is_in_memory
+from veles_lite.loader.formats.files import Upload, files_in, naming_faults
+from veles_lite.loader.formats.images import PictureFormat
+from veles_lite.loader.formats.named_arrays import checked_samples, shaped
+from veles_lite.loader.formats.options import Settings
+from veles_lite.loader.formats.sequences.given import further_sequences
+from veles_lite.loader.formats.tables import TableFormat
+from veles_lite.support.text import counted, listed
+
+#: A path, an upload, or a PIL image.
+Item = Path | Upload | Picture
+
+
+def named_inputs(samples: Any) -> list[Item] | None:
+    """`samples` as a list of paths and pictures, if they are such and no numbers."""
+    items = samples if isinstance(samples, list | tuple) else [samples]
+    if not items or not all(isinstance(item, str | os.PathLike) or is_in_memory(item) for item in items):
+        return None
+    return [item if is_in_memory(item) else Path(item) for item in items]
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """`shape` and `dtype` are those of a raw sample."""
+
+    reader: Format
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @functools.cached_property
+    def readers(self) -> list[Format]:
+        """The net's own, then a record of each other format whose files make samples that suit it."""
+        reading = Reading(self.shape, self.dtype)
+        others = (
+            each.standing_in(self.reader, reading) for each in formats() if each.NAME != self.reader.NAME
+        )
+        return [self.reader, *filter(None, others)]
+
+    @property
+    def table(self) -> TableFormat | None:
+        """What makes samples of the rows of a table, if anything can."""
+        return next((each for each in self.readers if isinstance(each, TableFormat)), None)
+
+    @property
+    def pictures(self) -> PictureFormat | None:
+        return next((each for each in self.readers if isinstance(each, PictureFormat)), None)
+
+    def files(self, items: Iterable[Item], findings: Findings) -> list[Item]:
+        """`items`, with each folder replaced by its files of the format that the net is usually given."""
+        files, usual = [], self._usual_reader
+        for item in items:
+            if not isinstance(item, Path):
+                files.append(item)
+                continue
+            with naming_faults(item):
+                found = files_in(item, findings) if item.is_dir() else None
+            if found is None:
+                files.append(item)
+                continue
+            if not (own := list(filter(usual.claims, found))):
+                raise LoaderError(f"{item} holds no {usual.TITLE}.")
+            if others := sorted(set(found).difference(own)):
+                findings.doubt(f"Left out of {item}: {counted(len(others), 'file')} ({listed(others, 3)}).")
+            files += own
+        return files
+
+    def batches(
+        self,
+        items: Iterable[Item],
+        settings: Settings,
+        findings: Findings,
+        admit: Callable[[int], None] = lambda count: None,
+    ) -> Iterator[Batch]:
+        """The checked raw samples of files and folders, in order, a few megabytes of pictures at a time.
+
+        `admit` hears how many samples a file holds before they are made.
+        """
+        reading = Reading(self.shape, self.dtype, settings, findings, admit)
+        with findings.explaining():
+            for reader, run in itertools.groupby(self.files(items, findings), self.reader_of):
+                files = list(run)
+                # Pictures are decoded together, in parallel. Other files are named in their faults.
+                for some in [files] if isinstance(reader, PictureFormat) else ([file] for file in files):
+                    for batch in reader.read(some, reading):
+                        yield self._checked_batch(Batch(*batch), str(some[0]))
+
+    def read(self, items: Iterable[Item], settings: Settings) -> Batch:
+        """All of `batches` as one. It warns of its doubts."""
+        batches = list(self.batches(items, settings, findings := Findings()))
+        if not (names := [name for batch in batches for name in batch.names]):
+            raise LoaderError("There are no samples to read.")
+        findings.warn()
+        if len(batches) == 1:
+            return batches[0]
+        pictures = [picture for batch in batches for picture in batch.pictures or ()]
+        samples = np.concatenate([batch.samples for batch in batches])
+        return Batch(names, samples, pictures if len(pictures) == len(names) else None)
+
+    def checked(self, samples: Any, who: str, lengths: Any = None) -> np.ndarray:
+        """`samples` as a batch of the raw shape; a lone sample and a missing channel axis are taken too.
+
+        `lengths` are those of sequences that are padded with anything but NaN.
+        """
+        samples = self.reader.as_samples(samples, who, reading := Reading(self.shape, self.dtype))
+        reading.findings.warn()
+        if (form := self.reader.form) is not None:
+            batch = further_sequences(
+                samples, lengths, form, getattr(self.reader, "padding", None), self.shape, who
+            )
+        elif lengths is not None:
+            raise BadFormatError("lengths are for sequences, and the net did not learn from such.")
+        else:
+            batch = self._shaped(samples, who)
+        if self.dtype == np.uint8 and batch.dtype != np.uint8:
+            if not (is_byte := (batch >= 0) & (batch <= 255) & (batch == np.trunc(batch))).all():
+                raise BadFormatError(
+                    f"{who} is {batch.dtype}, but the net learnt from bytes, 0 to 255. "
+                    f"Sample {is_byte.argmin() // batch[0].size} holds {batch.flat[is_byte.argmin()]!s}."
+                )
+            batch = batch.astype(np.uint8)
+        refuse_non_finite(ArraySamples([batch]), self.dtype, who, is_padded(self.reader))
+        return batch
+
+    @property
+    def _usual_reader(self) -> Format:
+        """For a file whose name tells nothing. A net that learnt from arrays is rather given other files."""
+        return self.readers[-1] if self.reader.NAME == "arrays" else self.reader
+
+    def reader_of(self, item: Item) -> Format:
+        if not isinstance(item, Path | Upload):
+            kind: type[Format] | None = PictureFormat
+        elif reader := next((each for each in self.readers if each.takes(item)), None):
+            return reader
+        else:
+            kind = next((each for each in formats() if each.claims(item)), None)
+        if kind is PictureFormat and self.pictures is not None:
+            return self.pictures
+        if kind is None:
+            return self._usual_reader
+        raise LoaderError(
+            f"{item} does not suit the net, which takes samples of {self.shape} {self.dtype}: it learnt from "
+            f"{self.reader.TITLE}, not from {kind.TITLE}."
+        )
+
+    def _checked_batch(self, batch: Batch, who: str) -> Batch:
+        samples = self.checked(batch.samples, who)
+        return Batch(
+            list(batch.names) or [f"{who}[{n}]" for n in range(len(samples))], samples, batch.pictures
+        )
+
+    def _shaped(self, samples: Any, who: str) -> np.ndarray:
+        given = checked_samples(samples, who)
+        batches = (given, shaped(given, "NHWC"), shaped(given[None], "NHWC"), given[None])
+        batch = next((each for each in batches if each.shape[1:] == self.shape), None)
+        if batch is None:
+            raise BadFormatError(f"{who} has the shape {given.shape}, but a sample has {self.shape}.")
+        return batch

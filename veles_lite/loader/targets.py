@@ -1,0 +1,221 @@
+"""The numbers that a net is to predict. Those that are pictures, such as masks, move with their images."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from veles_lite.accelerated_units import default_dtype
+from veles_lite.backends import Device, OpenCLDevice
+from veles_lite.error import ConfigError, LoaderError
+from veles_lite.loader.feed import Store
+from veles_lite.loader.formats.dataset import ArraySamples, refuse_non_finite
+from veles_lite.loader.pipeline.chain import for_evaluation, on_device
+from veles_lite.loader.pipeline.conversions import Convert, ToDevice, View
+from veles_lite.loader.pipeline.geometry import (
+    CenterCrop,
+    RandomHorizontalFlip,
+    RandomResizedCrop,
+    RandomTranslate,
+    Resize,
+)
+from veles_lite.loader.pipeline.normalization import Normalize
+from veles_lite.loader.pipeline.operation import Code, Context, Operation, State
+from veles_lite.loader.pipeline.regions import regions_seen
+from veles_lite.loader.pipeline.stages import HostStages, plan, state_after
+from veles_lite.memory import Array
+from veles_lite.tasks import Given, Task
+from veles_lite.tasks.masks import UNLABELLED
+
+_MOVES = (CenterCrop, RandomHorizontalFlip, RandomResizedCrop, RandomTranslate)
+
+
+class Targets:
+    """`values` as they are served beside samples of `state` that go through `operations`."""
+
+    #: What a run says if they have `moves`.
+    MOVING = "The targets are pictures, and move with their images."
+
+    def __init__(self, values: np.ndarray, operations: Sequence[Operation], state: State) -> None:
+        self._values = values
+        self.state = state.replace(shape=values.shape[1:], dtype=self._stored_type(state))
+        self.moves = self._moves(operations, state)
+        self.shape = state_after(self.moves, self.state).shape
+
+    def chunks(self, indices: np.ndarray) -> Iterator[np.ndarray]:
+        """These targets as validation would see them, to fit a normaliser to."""
+        if not self.moves:
+            yield self._values[indices]
+            return
+        stages = HostStages(plan(for_evaluation(self.moves), self.state))
+        for start in range(0, len(indices), self.state.batch_size):
+            some = indices[start : start + self.state.batch_size]
+            yield stages(self._values[some].astype(self.state.dtype), some)
+
+    def mean(self, indices: np.ndarray) -> np.ndarray:
+        return np.sum([chunk.sum(0, np.float64) for chunk in self.chunks(indices)], axis=0) / len(indices)
+
+    def normalized(self, normalizer: Normalize | None) -> np.ndarray:
+        return (normalizer.normalize(self._values) if normalizer else self._values).astype(self.state.dtype)
+
+    def line(
+        self, normalizer: Normalize | None, store: Store, device: Device
+    ) -> tuple[list[Operation], Store]:
+        """The chain and the store of a feed that serves them as if they were samples."""
+        chain = on_device([*self.moves, *filter(None, [normalizer])], self.state, device)
+        is_resident = isinstance(device, OpenCLDevice) and isinstance(chain[0], ToDevice)
+        resident = Array(self.normalized(None) if is_resident else None)
+        return chain, store._replace(samples=ArraySamples([self._values]), resident=resident)
+
+    def _stored_type(self, state: State) -> np.dtype:
+        return state.precision
+
+    def _moves(self, operations: Sequence[Operation], state: State) -> list[Operation]:
+        return _moves(operations, state, self.state.shape)
+
+
+class Masks(Targets):
+    """A class number for each pixel. They stay bytes until they are served, and are never mixed."""
+
+    def mean(self, indices: np.ndarray) -> np.ndarray:
+        """Each class's share of the labelled pixels."""
+        counts = np.sum([np.bincount(self._values[n].ravel(), minlength=UNLABELLED + 1) for n in indices], 0)
+        return counts[:UNLABELLED] / max(counts[:UNLABELLED].sum(), 1)
+
+    def _stored_type(self, state: State) -> np.dtype:
+        return np.dtype(np.uint8)
+
+    def _moves(self, operations: Sequence[Operation], state: State) -> list[Operation]:
+        moves = list(map(copy.copy, _moves(operations, state, self.state.shape, follows_resizing=True)))
+        for move in moves:
+            if isinstance(move, RandomTranslate):
+                move.fill = UNLABELLED
+            elif isinstance(move, Resize):
+                move._takes_nearest = True
+        return [*moves, Convert(state.precision)]
+
+
+class Places(Targets):
+    """Targets that their `task` moves itself, such as points or boxes."""
+
+    MOVING = "The targets move with their images."
+
+    def __init__(
+        self, task: type[Task], values: np.ndarray, operations: Sequence[Operation], state: State
+    ) -> None:
+        self._task = task
+        super().__init__(values, operations, state)
+
+    def _moves(self, operations: Sequence[Operation], state: State) -> list[Operation]:
+        is_moved = any(isinstance(operation, _MOVES) for operation in operations)
+        return [_Following(self._task, operations, state)] if is_moved else []
+
+
+class _Following(Operation):
+    """Tells a task what `operations` show of each sample, whose state is `of_samples`."""
+
+    MAPPING = "_following"
+
+    def __init__(self, task: type[Task], operations: Sequence[Operation], of_samples: State) -> None:
+        self._task, self._operations, self._of_samples = task, list(operations), of_samples
+
+    def generate_code(self) -> Code:
+        in_training = plan(self._operations, self._of_samples)
+        otherwise = plan(for_evaluation(self._operations), self._of_samples)
+
+        def follow(batch: np.ndarray, destination: np.ndarray, context: Context) -> np.ndarray:
+            regions = regions_seen(
+                in_training if context.training else otherwise, context.indices, context.epoch
+            )
+            destination[...] = self._task.moved(batch.copy(), regions)
+            return destination
+
+        return follow
+
+
+def served_targets(
+    task: type[Task], values: np.ndarray, operations: Sequence[Operation], state: State
+) -> Targets:
+    if task.moves_itself():
+        return Places(task, values, operations, state)
+    return (Masks if task.PER_PIXEL else Targets)(values, operations, state)
+
+
+def checked_targets(task: type[Task], given: Given) -> tuple[np.ndarray, list[Any]]:
+    """The targets as they are stored, and the names of their classes."""
+    encoded, names = task.encode(given)
+    values = np.asarray(encoded)
+    if values.ndim < 2 or len(values) != len(given.values) or values.dtype.kind not in "buif":
+        raise ConfigError(
+            f"encode of {task.__name__} has to give a row of numbers for each of {len(given.values):,} "
+            f"samples, and gives {values.dtype} of the shape {values.shape}."
+        )
+    refuse_non_finite(ArraySamples([values]), default_dtype(), f"The targets of {given.who}")
+    return values, names
+
+
+def checked_weights(given: Any, count: int, who: str, name_of: Callable[[int], str]) -> np.ndarray:
+    weights = np.asarray(given, float)
+    if weights.shape != (count,):
+        raise LoaderError(f"{who} has weights of the shape {weights.shape} for {count:,} samples.")
+    if (wrong := ~((weights >= 0) & (weights < np.inf))).any():
+        index = int(wrong.argmax())
+        raise LoaderError(
+            f"The weight of {name_of(index)} is {weights[index]:g}, and no number of 0 or more."
+        )
+    if not weights.any():
+        raise LoaderError(f"All weights of {who} are zero.")
+    return weights / weights.max()  # Only their ratios count, and these cannot overflow.
+
+
+def _moves(
+    operations: Sequence[Operation], state: State, shape: tuple[int, ...], follows_resizing: bool = False
+) -> list[Operation]:
+    """What keeps targets of `shape` aligned with images that go through `operations`; often nothing.
+
+    Draws depend on an operation's type and on the sample, so the same operations move both alike.
+    """
+    steps = [step for step in plan(operations, state) if isinstance(step.operation, (*_MOVES, Resize))]
+    sizes = [state.shape[:2], *(step.result.shape[:2] for step in steps)]
+    if (
+        len(shape) not in (2, 3)
+        or not steps
+        or not any(_are_in_proportion(shape[:2], size) for size in sizes)
+    ):
+        return []
+    moves: list[Operation] = []
+    size = shape[:2]
+    for place, step in enumerate(steps):
+        operation, result = step.operation, step.result.shape[:2]
+        is_aligned = size == operation.state.shape[:2]
+        if not isinstance(operation, _MOVES):  # Resizing moves nothing, unless what follows counts in pixels.
+            later = (each.operation for each in steps[place:] if isinstance(each.operation, _MOVES))
+            counts_in_pixels = not all(isinstance(each, RandomHorizontalFlip) for each in later)
+            is_needed = is_aligned and (follows_resizing or counts_in_pixels)
+        elif is_aligned or isinstance(operation, RandomHorizontalFlip):
+            is_needed = True
+        elif isinstance(operation, CenterCrop) and _are_in_proportion(size, result):
+            is_needed = False  # The targets are those of the cropped images.
+        else:
+            raise ConfigError(
+                f"{operation} would move images of {operation.state.shape[:2]} away "
+                f"from their targets of {size}. "
+                "Give both one size, or leave the operation out."
+            )
+        if is_needed:
+            moves.append(
+                RandomTranslate(operation.padding) if type(operation) is RandomTranslate else operation
+            )
+            size = result if is_aligned else size
+    return [View(shape=(*shape, 1)), *moves, View(shape=size)] if moves and len(shape) == 2 else moves
+
+
+def _are_in_proportion(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    """Whether one size is a multiple of the other, and large enough not to be a list of points."""
+    small, large = sorted((one, other))
+    return one == other or (
+        min(small) > 4 and not large[0] % small[0] and large[0] * small[1] == large[1] * small[0]
+    )

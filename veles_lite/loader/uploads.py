@@ -1,0 +1,70 @@
+"""Brings streamed batches to the device."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from veles_lite.loader.pipeline.operation import State
+from veles_lite.loader.pipeline.stages import allocate
+from veles_lite.loader.prefetch import Slot
+from veles_lite.memory import Array
+
+#: Launches what reads a batch from an Array, and gives its event.
+Reader = Callable[[Array], Any]
+
+
+class Uploads:
+    """For a device that shares the host's memory, where a copy costs too little to hide."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._device: Any = state.device
+        self.samples = allocate(state)
+
+    def host_buffer(self) -> np.ndarray | None:
+        """Where a slot should leave its batch, if that matters."""
+        return None
+
+    def send(self, slot: Slot, batch: np.ndarray, read: Reader) -> None:
+        if len(batch):
+            slot.upload = cl.enqueue_copy(self._device.queue, self.samples.devmem, batch, is_blocking=False)
+        read(self.samples)
+
+
+class OverlappingUploads(Uploads):
+    """From pinned memory, on a queue of their own, into two Arrays in turn: so during the step before."""
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self._queue = cl.CommandQueue(self._device.context)
+        self._turns = itertools.cycle([self.samples, allocate(state)])
+        self._last_reads: dict[Array, list[Any]] = {}
+
+    def host_buffer(self) -> np.ndarray:
+        shape, dtype = self.samples.shape, self.samples.dtype
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
+        pinned = cl.Buffer(self._device.context, flags, math.prod(shape) * dtype.itemsize)
+        access = cl.map_flags.READ | cl.map_flags.WRITE
+        return cl.enqueue_map_buffer(self._queue, pinned, access, 0, shape, dtype)[0]
+
+    def send(self, slot: Slot, batch: np.ndarray, read: Reader) -> None:
+        samples, computing = next(self._turns), self._device.queue
+        if len(batch):
+            earlier = self._last_reads.get(samples)
+            slot.upload = cl.enqueue_copy(
+                self._queue, samples.devmem, batch, is_blocking=False, wait_for=earlier
+            )
+            self._queue.flush()  # A queue may wait only for what the other has sent off.
+            cl.enqueue_barrier(computing, wait_for=[slot.upload])
+        self._last_reads[samples] = [read(samples)]
+        computing.flush()
+
+
+def uploads_for(state: State) -> Uploads:
+    return (Uploads if getattr(state.device, "zero_copy", False) else OverlappingUploads)(state)

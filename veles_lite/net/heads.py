@@ -1,0 +1,258 @@
+"""Giving a net a new classifier, or other rows of the one that it has."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from veles_lite.error import BadFormatError, ConfigError
+from veles_lite.net.classifier import (
+    Head,
+    classifier_of,
+    has_scores,
+    head_at,
+    is_vector,
+    kind_of,
+    last_layers,
+    main_output,
+    reads_scores,
+)
+from veles_lite.net.layer import SIZE
+from veles_lite.net.node import Node
+from veles_lite.net.passes import drop_unused
+from veles_lite.net.registry import built_in_type, forward_class
+from veles_lite.net.shapes import awaiting_size, last_dense, size_setting, with_shapes
+from veles_lite.net.source import carried
+
+if TYPE_CHECKING:
+    from veles_lite.net.net import Net
+
+#: The name of the mean over pixels or steps that goes before an added head.
+POOLING = "head_pooling"
+#: A number of classes at which a new head is tried out. No other axis is likely to have this size.
+_TRIAL_SIZE = 1009
+_BLANK: dict[str, Any] = {"output": None, "parameters": {}, "state": None, "frozen": False}
+#: The settings of a convolution that a new one of its kind keeps.
+_OF_A_KIND: tuple[str, ...] = ("kx", "ky", "sliding", "dilation", "padding", "output_padding", "include_bias")
+_SIZE_SETTINGS = {"all2all": SIZE, "dense": SIZE} | dict.fromkeys(("conv", "conv1d", "deconv"), "n_kernels")
+
+
+def with_new_head(net: Net, per_pixel: bool | None = None) -> Net:
+    """The net with a classifier that awaits its size, and is of the old one's kind.
+
+    `per_pixel` asks for scores for each pixel or step of the input, or else for each sample, whichever the
+    old classifier gave.
+    """
+    if awaiting := awaiting_size(net):
+        if per_pixel in (None, gives_maps(net)):
+            return _at_input_size(net) if per_pixel else _blank(net, awaiting)
+        net = _tried(net)
+        return _with_added_head(net, awaiting[-1].inputs[0], bool(per_pixel), awaiting[-1].gradient_settings)
+    output = main_output(net)
+    if not net._source.inputs and (dense := last_dense(net)) and not (per_pixel and is_vector(net, output)):
+        return _blank(net, [dense])
+    head, has_maps = head_at(net, output), not is_vector(net, output)
+    if head is None or (per_pixel is False and has_maps and not has_scores(net, head)):
+        while output in net and (reads_scores(net[output]) or _flattens_scores(net, net[output])):
+            output = net[output].inputs[0]
+        return _with_added_head(net, output, bool(per_pixel))
+    if per_pixel in (None, has_maps) and (new := _in_kind(net, head, bool(per_pixel))) is not None:
+        return new
+    return _with_added_head(net, head.classifiers[-1].inputs[0], has_maps if per_pixel is None else per_pixel)
+
+
+def gives_maps(net: Net) -> bool:
+    """Whether the net gives values for each pixel or step, also while its head awaits its size."""
+    net = _tried(net)
+    return not is_vector(net, main_output(net))
+
+
+def is_subsampled(net: Net) -> bool:
+    """Whether the net gives a map for every second pixel or fewer, as SegFormer does."""
+    x, y = next(iter(net.inputs.values())), _tried(net)._value(net.outputs[0])
+    sides = zip(x.shape[1:3], y.shape[1:3], strict=False)
+    return x.axes == y.axes == "NHWC" and all(own >= 2 * less and own % less == 0 for own, less in sides)
+
+
+def with_classes(net: Net, rows: Sequence[int | None]) -> Net:
+    """The net whose class `i` is its class `rows[i]` now. None makes a new class, with the mean weights."""
+    head = last_layers(net, main_output(net)) if classifier_of(net) else None
+    if head is None or any(node._partners or node.state is None for node in head.classifiers):
+        raise ConfigError("The net has no classifier of its own, whose classes could be chosen.")
+    count = net._value(head.classifiers[-1].name).channels
+    if not rows or not all(row is None or 0 <= row < count for row in rows):
+        raise ConfigError(f"The net has {count} classes, so {list(rows)!s:.100} are not some of them.")
+    tail = (_for_classes(node, count, len(rows)) for node in head.tail)
+    new = net.replace(*(_with_rows(node, rows, count) for node in head.classifiers), *tail)
+    try:
+        new = with_shapes(drop_unused(new._changed(outputs=[head.output])))
+    except BadFormatError as error:
+        raise ConfigError(f"What follows the net's classifier needs all {count} classes. {error}") from None
+    source = carried(net, new)
+    if (theirs := net._source.outputs.get(head.output)) is not None and theirs.factors == (count,):
+        shape = tuple(len(rows) if size == count else size for size in theirs.shape)
+        source = source.changed(outputs={head.output: theirs._replace(shape=shape, factors=(len(rows),))})
+    new, old = new._changed(source=source), net.signature.output
+    known = [old.class_names[row] for row in rows if row is not None and old.class_names]
+    names = tuple(known) if len(known) == len(rows) else None
+    return new._with_signature(new.signature.with_output(meaning=old.meaning, class_names=names))
+
+
+def new_node(net: Net, name: str, kind: str, source: str, settings: dict[str, Any]) -> Node:
+    names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+    name, kind = (
+        next(name for name in names if name not in net and name not in net.inputs),
+        built_in_type(kind),
+    )
+    return Node(name, kind, forward_class(kind), (source,), settings)
+
+
+def _blank(net: Net, heads: Iterable[Node]) -> Net:
+    """The net in which `heads` await their size, and all after them start afresh."""
+    for head in heads:
+        net = net.replace(head.changed(settings={**head.settings, str(size_setting(head)): None}))
+        net = net.replace(*(net[name].changed(**_BLANK) for name in net._reached_from(head.name)))
+    return net
+
+
+def _tried(net: Net) -> Net:
+    """The net with shapes throughout, as if there were `_TRIAL_SIZE` classes."""
+    if not (heads := awaiting_size(net)):
+        return net
+    sized = (node.changed(settings={**node.settings, str(size_setting(node)): _TRIAL_SIZE}) for node in heads)
+    return with_shapes(net.replace(*sized))
+
+
+def _cut(net: Net, outputs: Sequence[str]) -> Net:
+    return drop_unused(net._changed(net._source.changed(outputs={}), outputs=outputs))
+
+
+def _ending_in(net: Net, node: Node) -> Net:
+    return net._changed(nodes=[*net.nodes, node], outputs=[node.name])
+
+
+def _then(net: Net, name: str, kind: str, **settings: Any) -> Net:
+    return _ending_in(net, new_node(net, name, kind, net.outputs[0], settings))
+
+
+def _in_kind(net: Net, head: Head, to_input_size: bool) -> Net | None:
+    """New classifiers like the old, with the pooling, resizing and sums that followed; None if they misfit.
+
+    The rest, such as a softmax or a reshape, was made for the old classes.
+    """
+    new = _cut(net, [node.inputs[0] for node in head.classifiers])
+    names = {}
+    for old in head.classifiers:
+        plain, kept = kind_of(old).partition("_")[0], _OF_A_KIND
+        if plain == "softmax" or (is_vector(net, old.inputs[0]) and is_vector(net, old.name)):
+            plain, kept = "all2all", ("include_bias",)
+        if plain not in _SIZE_SETTINGS:
+            return None
+        settings = {key: old.settings[key] for key in kept if key in old.settings}
+        settings[_SIZE_SETTINGS[plain]] = None
+        new = _ending_in(new, new_node(new, old.name, plain, old.inputs[0], settings))
+        names[old.name] = new.outputs[0]
+    for old in head.tail:
+        inputs = tuple(dict.fromkeys(names[name] for name in old.inputs))
+        if len(inputs) > 1:
+            new = _ending_in(new, new_node(new, old.name, "add", inputs[0], {}).changed(inputs=inputs))
+        elif _moves_places(net, old):
+            moving = _for_classes(old, net._value(old.name).channels, -1)
+            new = _ending_in(new, moving.changed(inputs=inputs, **_BLANK))
+        names[old.name] = old.name if old.name in new else inputs[0]
+    new = drop_unused(new._changed(outputs=[names[head.output]]))
+    with contextlib.suppress(BadFormatError):
+        y = _tried(new)._value(new.outputs[0])
+        if y.channels == _TRIAL_SIZE and gives_maps(new) != is_vector(net, head.output):
+            if math.prod(y.sample_shape) == _TRIAL_SIZE and y.axes != "NC":
+                return _then(new, "head_scores", "reshape", shape=(-1,))
+            new = _at_input_size(new) if to_input_size else new
+            return _in_layout_of(new, net, head.output) if y.axes != "NC" else new
+    return None
+
+
+def _in_layout_of(net: Net, old: Net, name: str) -> Net:
+    """`net`, which gives its map with the channels where the source of `old` has those of its output."""
+    if name not in old._source.outputs:
+        return net
+    theirs = old._source.outputs[name]
+    if old._value(name).channels == 1 and old.signature.input.layout in ("NCHW", "NCT"):
+        theirs = theirs._replace(order=(1, 0))  # A lone channel does not show its place.
+    return net._changed(net._source.changed(outputs={net.outputs[0]: theirs}))
+
+
+def _moves_places(net: Net, node: Node) -> bool:
+    """Whether the layer changes the pixels or steps, and keeps the channels."""
+    x, y = net._value(node.inputs[0]), net._value(node.name)
+    keeps_channels = x.channels == y.channels and y.axes.endswith("C")
+    return keeps_channels and x.shape != y.shape and not is_vector(net, node.inputs[0])
+
+
+def _flattens_scores(net: Net, node: Node) -> bool:
+    return kind_of(node) == "reshape" and node.inputs[0] in net and reads_scores(net[node.inputs[0]])
+
+
+def _with_added_head(
+    net: Net, features: str, per_pixel: bool, gradient_settings: Mapping[str, Any] | None = None
+) -> Net:
+    while per_pixel and is_vector(net, features):
+        if features in net.inputs:
+            raise ConfigError("The net has no pixels or steps for which a new head could give scores.")
+        features = net[features].inputs[0]
+    new, x = _cut(net, [features]), net._value(features)
+    if not per_pixel and not is_vector(net, features):
+        over: dict[str, Any] = {"operation": "mean", "axes": tuple(range(1, len(x.shape) - 1))}
+        kind, settings = ("global_avg_pooling", {}) if x.axes == "NHWC" else ("reduce", over)
+        new = with_shapes(_then(new, POOLING, kind, **settings))
+    sized = {SIZE: None, "include_bias": True}
+    head = new_node(new, "head", "dense" if per_pixel else "all2all", new.outputs[0], sized)
+    new = _ending_in(new, head.changed(gradient_settings=gradient_settings or {}))
+    return _at_input_size(new) if per_pixel else new
+
+
+def _at_input_size(net: Net) -> Net:
+    """The net with its scores resized to the pixels or steps of its input."""
+    x, y = next(iter(net.inputs.values())), _tried(net)._value(net.outputs[0])
+    wanted, has = x.sample_shape[:-1] if x.axes.endswith("C") else x.sample_shape, y.sample_shape[:-1]
+    if len(wanted) != len(has):
+        raise ConfigError(
+            f"The net's features are {y.with_samples(has)} and its input is {x}, so a new head cannot give "
+            "scores for each pixel. Take a model whose output is a map."
+        )
+    if wanted == has:
+        return net
+    return _then(
+        net, "head_resizing", "resize", size=wanted, mode="linear", axes=tuple(range(1, len(has) + 1))
+    )
+
+
+def _for_classes(node: Node, count: int, new_count: int) -> Node:
+    """A layer after a classifier of `count` classes, for another number of them."""
+    shape = list(node.settings.get("shape", ())) if kind_of(node) == "reshape" else []
+    if count not in shape:
+        return node
+    shape[len(shape) - 1 - shape[::-1].index(count)] = new_count
+    return node.changed(settings={**node.settings, "shape": tuple(shape)})
+
+
+def _with_rows(node: Node, rows: Sequence[int | None], count: int) -> Node:
+    def chosen(values: np.ndarray) -> np.ndarray:
+        return np.stack([values.mean(0) if row is None else values[row] for row in rows])
+
+    state = dict(node.state or {})
+    weights = state["weights"]
+    if node.settings.get("groups", 1) != 1:
+        raise ConfigError(f"The classifier {node.name!r} has groups, so its classes cannot be chosen.")
+    if node._layer.is_transposed:  # type: ignore[attr-defined]
+        columns = chosen(weights.reshape(-1, count).T).T
+        state["weights"] = np.ascontiguousarray(columns).reshape(len(weights), -1)
+    else:
+        state["weights"] = chosen(weights)
+    if "bias" in node.parameters:
+        state["bias"] = chosen(state["bias"])
+    return node.changed(settings={**node.settings, str(size_setting(node)): len(rows)}, state=state)

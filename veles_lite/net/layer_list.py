@@ -1,0 +1,193 @@
+"""From a list of layers, as users write it, to the nodes of a net, and back."""
+
+from __future__ import annotations
+
+import graphlib
+import heapq
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from veles_lite.config import Config
+from veles_lite.engine.keywords import keywords_of, takes_unnamed_keywords
+from veles_lite.error import ConfigError, GraphError, UnknownKeywordError
+from veles_lite.net.node import Node
+from veles_lite.net.registry import forward_class, gradient_class
+from veles_lite.support.origin import is_built_in
+from veles_lite.support.spelling import nearest_hint
+
+#: The name by which layers refer to the data.
+INPUT = "input"
+_OWN_KEYS = ("type", "name", "inputs", "tied_to", "shares", "frozen", "->", "<-")
+
+
+def resolve_layers(
+    layers: Any, inputs: Sequence[str] = (INPUT,), outputs: Sequence[str] | None = None
+) -> list[dict[str, Any]]:
+    """Check a layer list, and give it in full: flat, in running order, and with every key that is needed.
+
+    Each setting stands under the arrow of the unit that takes it. A resolved list resolves to itself.
+    """
+    resolved: dict[str, dict[str, Any]] = {}
+    previous = inputs[0]
+    for number, given in enumerate(_flatten(layers), 1):
+        layer = _resolve_layer(given, number, previous, inputs)
+        previous = layer["name"]
+        if previous in resolved:
+            raise ConfigError(f"Two layers are called {previous!r}. Give each a name of its own.")
+        resolved[previous] = layer
+    if not resolved:
+        raise ConfigError("The list of layers is empty.")
+    ordered = _in_running_order(resolved, inputs)
+    used = {name for layer in ordered for name in layer["inputs"]}
+    if unused := [name for name in resolved if name not in used and name not in (outputs or [previous])]:
+        wanted = list(outputs) if outputs else f"the last layer, {previous!r}"
+        raise GraphError(
+            f"No layer takes the output of {', '.join(map(repr, unused))}, and the net's output is that of "
+            f'{wanted}. Name it in a layer\'s "inputs", or remove it.'
+        )
+    return ordered
+
+
+def node_of(layer: Mapping[str, Any]) -> Node:
+    """The node of a resolved layer."""
+    cls, settings = forward_class(layer["type"]), dict(layer["->"])
+    frozen = is_built_in(cls) and settings.pop("frozen", False)
+    return Node(
+        layer["name"],
+        layer["type"],
+        cls,
+        tuple(layer["inputs"]),
+        settings=settings,
+        gradient_settings=dict(layer["<-"]),
+        frozen=bool(frozen or layer["frozen"]),
+        tied_to=layer.get("tied_to"),
+        shares=dict(layer.get("shares", {})),
+    )
+
+
+def listed(node: Node) -> dict[str, Any]:
+    """The resolved layer of a node."""
+    layer = {"type": node.type, "name": node.name, "inputs": list(node.inputs), "frozen": node.frozen}
+    return layer | ties_of(node) | {"->": dict(node.settings), "<-": dict(node.gradient_settings)}
+
+
+def ties_of(node: Node) -> dict[str, Any]:
+    return {key: value for key, value in (("tied_to", node.tied_to), ("shares", dict(node.shares))) if value}
+
+
+def as_dict(settings: Any, what: str) -> dict[str, Any]:
+    """A copy of settings that were given as a mapping, as a node of the config tree, or not at all."""
+    if isinstance(settings, Config):
+        return settings.__content__
+    if settings is not None and not isinstance(settings, Mapping):
+        raise ConfigError(f"{what} must be a dict, not {settings!r}.")
+    return dict(settings or {})
+
+
+def _flatten(layers: Any) -> Iterator[dict[str, Any]]:
+    if not isinstance(layers, list | tuple):
+        raise ConfigError(f'Layers are a list of dicts such as {{"type": "softmax"}}, not {layers!r}.')
+    for item in layers:
+        if isinstance(item, Mapping | Config):
+            yield as_dict(item, "A layer")
+        else:
+            yield from _flatten(item)
+
+
+def _resolve_layer(
+    given: dict[str, Any], number: int, previous: str, reserved: Sequence[str]
+) -> dict[str, Any]:
+    if not isinstance(kind := given.get("type"), str):
+        raise ConfigError(f'Layer {number} needs a "type", as a string: {given!r}.')
+    try:
+        forward, gradient = forward_class(kind), gradient_class(kind)
+    except ConfigError as error:
+        raise ConfigError(f"Layer {given.get('name', number)!r}: {error}") from None
+    name = given.get("name", f"{kind}_{number}")
+    if not isinstance(name, str) or name in ("", *reserved) or "/" in name:
+        raise ConfigError(
+            f"Layer {number} cannot be called {name!r}: a name is text without '/', and not that of an input."
+        )
+    inputs = given.get("inputs", previous)
+    inputs = [inputs] if isinstance(inputs, str) else inputs
+    if not (isinstance(inputs, list | tuple) and inputs and all(isinstance(other, str) for other in inputs)):
+        raise ConfigError(f'"inputs" of the layer {name!r} must be a list of layer names, not {inputs!r}.')
+    if len(inputs) > 1 and not hasattr(forward, "link_inputs"):
+        raise GraphError(
+            f"The layer {name!r} takes one input, not {list(inputs)}. Join them with 'add' or 'concat'."
+        )
+    if (frozen := given.get("frozen", False)) not in (True, False):
+        raise ConfigError(f'"frozen" of the layer {name!r} must be True or False, not {frozen!r}.')
+    layer = {"type": kind, "name": name, "inputs": list(inputs), "frozen": bool(frozen)}
+    if given.get("tied_to") is not None:
+        if not hasattr(forward, "tie_to"):
+            raise ConfigError(f'The layer {name!r} has "tied_to", but a {kind!r} layer cannot be tied.')
+        layer["tied_to"] = str(given["tied_to"])
+    if shares := as_dict(given.get("shares"), f'"shares" of the layer {name!r}'):
+        own = (*forward.PARAMETERS, *forward.STATE)
+        if not all(array in own and isinstance(key, str) and "/" in key for array, key in shares.items()):
+            raise ConfigError(
+                f'"shares" of the layer {name!r} maps some of {own} to names such as "conv/weights", '
+                f"not {shares!r:.100}."
+            )
+        layer["shares"] = shares
+    return layer | _route_settings(given, name, {"->": forward, "<-": gradient})
+
+
+def _route_settings(given: dict[str, Any], name: str, classes: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The keywords of the two units. A plain key goes to each that takes it, and overrides the arrows."""
+    taken = {arrow: keywords_of(cls) - {"name"} if cls else set() for arrow, cls in classes.items()}
+    open_ended = [arrow for arrow, cls in classes.items() if cls and takes_unnamed_keywords(cls)]
+    settings = {arrow: as_dict(given.get(arrow), f'"{arrow}" of the layer {name!r}') for arrow in classes}
+    for arrow, other in (("->", "<-"), ("<-", "->")):
+        for key in (key for key in settings[arrow] if key not in taken[arrow] and arrow not in open_ended):
+            hint = f'It belongs under "{other}".' if key in taken[other] else nearest_hint(key, taken[arrow])
+            hint = 'It belongs beside "type".' if key in _OWN_KEYS else hint
+            raise UnknownKeywordError(f'The layer {name!r} takes no {key!r} under "{arrow}". {hint}')
+    for key in (key for key in given if key not in _OWN_KEYS):
+        if not (arrows := [arrow for arrow in classes if key in taken[arrow]] or open_ended):
+            hint = nearest_hint(key, [*_OWN_KEYS, *taken["->"], *taken["<-"]])
+            raise UnknownKeywordError(f"The layer {name!r} takes no keyword {key!r}. {hint}")
+        for arrow in arrows:
+            settings[arrow][key] = given[key]
+    return {arrow: {key: _plain(value) for key, value in items.items()} for arrow, items in settings.items()}
+
+
+def _plain(value: Any) -> Any:
+    """`value` with Python's numbers in place of NumPy's, so that JSON can hold it."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    if type(value) is dict:
+        return {key: _plain(item) for key, item in value.items()}
+    return value.tolist() if isinstance(value, np.generic) else value
+
+
+def _in_running_order(layers: dict[str, dict[str, Any]], inputs: Sequence[str]) -> list[dict[str, Any]]:
+    """Each layer after those that it needs, and otherwise as listed."""
+    sorter: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter()
+    for name, layer in layers.items():
+        needs = [("takes the input", other) for other in layer["inputs"] if other not in inputs]
+        needs += [("is tied to", layer["tied_to"])] if "tied_to" in layer else []
+        needs += [("shares with", key.partition("/")[0]) for key in layer.get("shares", {}).values()]
+        for relation, other in needs:
+            if other not in layers:
+                hint = nearest_hint(other, {*inputs, *layers} - {name})
+                raise GraphError(
+                    f"The layer {name!r} {relation} {other!r}, but no layer has that name. {hint}"
+                )
+        sorter.add(name, *(other for _, other in needs))
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        raise GraphError(f"The layers form a cycle: {' > '.join(map(repr, error.args[1]))}.") from None
+    place = {name: number for number, name in enumerate(layers)}
+    ready: list[tuple[int, str]] = []
+    ordered = []
+    while sorter.is_active():
+        for name in sorter.get_ready():
+            heapq.heappush(ready, (place[name], name))
+        ordered.append(layers[name := heapq.heappop(ready)[1]])
+        sorter.done(name)
+    return ordered

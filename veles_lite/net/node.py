@@ -1,0 +1,68 @@
+"""One layer of a net."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from veles_lite.engine.keywords import keywords_of, required_keywords
+from veles_lite.error import ConfigError
+from veles_lite.net.layer import Layer
+from veles_lite.net.value import Value
+from veles_lite.support.origin import is_built_in
+from veles_lite.workflow import Workflow
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    """A layer of a `Net`: its type and settings, the names of its inputs, and what it has learned."""
+
+    name: str
+    #: None for an opaque node: a unit that only its own workflow can make.
+    type: str | None
+    unit_class: Any
+    inputs: tuple[str, ...]
+    #: The keywords of the forward unit, and of the gradient unit.
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    gradient_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    frozen: bool = False
+    tied_to: str | None = None
+    #: Its arrays that are an earlier layer's, each with a name such as ``"conv/weights"``.
+    shares: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    #: None while the data has yet to size it.
+    output: Value | None = None
+    #: The shapes of those that the layer owns. Tied ones count for the layer that they come from.
+    parameters: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    #: As the unit's ``get_state`` gives it; None until the starting values are drawn. It is never written.
+    state: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
+
+    def changed(self, **fields: Any) -> Node:
+        """A copy with other `fields`."""
+        return dataclasses.replace(self, **fields)
+
+    @property
+    def _sources(self) -> tuple[str, ...]:
+        return (*self.inputs, *self._partners)
+
+    @property
+    def _partners(self) -> list[str]:
+        """The layers that it is tied to, or shares arrays with."""
+        owners = [key.partition("/")[0] for key in self.shares.values()]
+        return owners if self.tied_to is None else [self.tied_to, *owners]
+
+    @functools.cached_property
+    def _layer(self) -> Layer:
+        """What answers the protocol's questions. A user's subclass may compute anything, so gets defaults."""
+        return self._make_unit(None) if self.type and is_built_in(self.unit_class) else Layer()
+
+    def _make_unit(self, workflow: Workflow | None, **more: Any) -> Any:
+        settings = {**self.settings, **more}
+        if self.frozen and "frozen" in keywords_of(self.unit_class):
+            settings["frozen"] = True
+        if missing := [key for key in required_keywords(self.unit_class) if key not in (*settings, "name")]:
+            raise ConfigError(f"The layer {self.name!r} lacks {' and '.join(map(repr, missing))}.")
+        unit = self.unit_class(workflow, name=self.name, **settings)
+        unit._provenance.note(unit, self.changed(state=None))
+        return unit

@@ -1,0 +1,97 @@
+"""The shapes of a net's values and parameters, and the starting values of those."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from veles_lite.accelerated_units import INumpyUnit
+from veles_lite.backends import NumpyDevice, select_device
+from veles_lite.engine.keywords import keywords_of
+from veles_lite.memory import Array
+from veles_lite.net.layer import SIZE, Layer
+from veles_lite.net.lowering import Plan, lower
+from veles_lite.net.node import Node
+from veles_lite.net.state import described, portable
+from veles_lite.support.origin import is_built_in, still_holds
+
+if TYPE_CHECKING:
+    from veles_lite.net.net import Net
+
+_KERNELS = "n_kernels"
+
+
+def size_setting(node: Node) -> str | None:
+    """The setting that gives a dense or convolutional layer its number of outputs."""
+    keywords = keywords_of(node.unit_class)
+    if SIZE in keywords:
+        return SIZE
+    return _KERNELS if _KERNELS in keywords and node.tied_to is None else None
+
+
+def last_dense(net: Net) -> Node | None:
+    return next((node for node in reversed(net.nodes) if size_setting(node) == SIZE), None)
+
+
+def awaiting_size(net: Net) -> list[Node]:
+    """The layers that the data has yet to size: the last dense one, or those whose size is given as None."""
+    dense = last_dense(net)
+    sized = ((node, size_setting(node)) for node in net.nodes)
+    return [
+        node
+        for node, setting in sized
+        if (node is dense or setting in node.settings) and node.settings.get(str(setting)) is None
+    ]
+
+
+def head_of(net: Net) -> Node | None:
+    """The layer that awaits its size, or else the last dense or convolutional one."""
+    return next(reversed(awaiting_size(net) or [node for node in net.nodes if size_setting(node)]), None)
+
+
+def with_shapes(net: Net) -> Net:
+    """By the layers' rules. A head that awaits its size, and all after it, are left without."""
+    nodes = _sized(net)
+    if not all(_has_rule(node.unit_class) for node in nodes):
+        return with_state(net)
+    values: dict[str, Any] = dict(net.inputs)
+    units: dict[str, Any] = {}
+    shaped = []
+    for node in nodes:
+        unit = units[node.name] = node._make_unit(None)
+        if node.tied_to is not None:
+            unit.tie_to(units[node.tied_to])
+        values[node.name], shapes = unit.shapes_for(*(values[name] for name in net._operands_of(node)))
+        own = {name: shape for name, shape in shapes.items() if name not in (*unit.data_links, *node.shares)}
+        shaped.append(node.changed(output=values[node.name], parameters=own))
+    return net.replace(*shaped)
+
+
+def with_state(net: Net) -> Net:
+    """With starting values for the layers that have none, which takes initializing them."""
+    nodes = _sized(net)
+    bare = [node for node in nodes if node.state is None]
+    if all(node.output is not None for node in nodes) and all(map(_has_no_arrays, bare)):
+        states = (portable(node._make_unit(None).get_state()) for node in bare)
+        return net.replace(*(node.changed(state=state) for node, state in zip(bare, states, strict=True)))
+    has_numpy = all(INumpyUnit.implementedBy(node.unit_class) for node in nodes)
+    plan = Plan(net._changed(nodes=nodes, outputs=()))
+    units = lower(plan, 1, NumpyDevice() if has_numpy else select_device()).units
+    return net.replace(*(described(node, units[node.name], with_state=True) for node in nodes))
+
+
+def _has_no_arrays(node: Node) -> bool:
+    """Whether its state is known without initializing, as are the activations' in an imported net."""
+    if node.parameters or node._partners or not (node.type and is_built_in(node.unit_class)):
+        return False
+    unit: Any = node._layer
+    names = (name for name in unit._state_names() if name not in unit.PARAMETERS)
+    return not any(isinstance(getattr(unit, name), Array) for name in names)
+
+
+def _sized(net: Net) -> list[Node]:
+    waiting = {name for head in awaiting_size(net) for name in net._reached_from(head.name)}
+    return [node for node in net.nodes if node.name not in waiting]
+
+
+def _has_rule(cls: Any) -> bool:
+    return cls.shapes_for is not Layer.shapes_for and still_holds(cls, "shapes_for", "initialize")

@@ -1,0 +1,84 @@
+"""Between a node and its live unit: taking the unit's shapes and state, and giving it a stored state."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from veles_lite.error import BadFormatError
+from veles_lite.memory import Array
+from veles_lite.net.layer import Layer, declared
+from veles_lite.net.node import Node
+from veles_lite.net.value import Value
+from veles_lite.support.origin import is_built_in
+
+
+def own_parameters(unit: Any) -> dict[str, Array]:
+    """Tied ones count for the layer that they come from."""
+    names = unit.PARAMETERS if isinstance(unit, Layer) else ()
+    return {name: array for name in names if name not in unit.data_links and (array := getattr(unit, name))}
+
+
+def portable(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A unit's state without what belongs to its device."""
+    return {name: value for name, value in state.items() if name != "kernel_choices"}
+
+
+def described(node: Node, unit: Any, with_state: bool) -> Node:
+    """`node` with the shapes, and perhaps the state, of its initialized `unit`."""
+    output = getattr(unit, "output", None)
+    return node.changed(
+        output=Value.of(output)._with_batch(None) if isinstance(output, Array) and output else None,
+        parameters={name: array.shape for name, array in own_parameters(unit).items()},
+        state=portable(unit.get_state()) if with_state else None,
+    )
+
+
+def offer_state(unit: Any, state: Mapping[str, Any]) -> None:
+    """Before `initialize`, spare a built-in layer drawing values that would be overwritten."""
+    if offered := {name: state[name] for name in state if _takes_early(unit, name)}:
+        unit.set_state(offered)
+
+
+def give_state(key: str, unit: Any, state: Mapping[str, Any]) -> None:
+    """After `initialize`, check the `state` that was offered, and give the rest of it."""
+    if faults := list(faults_of_state(key, unit, unit.get_state(), state)):
+        raise BadFormatError(f"{'; '.join(faults)}.")
+    unit.set_state({name: state[name] for name in state if not _takes_early(unit, name)})
+
+
+def _takes_early(unit: Any, name: str) -> bool:
+    return is_built_in(type(unit)) and isinstance(getattr(unit, name, None), Array)
+
+
+def faults_of_state(key: str, unit: Any, own: Mapping[str, Any], stored: Mapping[str, Any]) -> Iterator[str]:
+    """How the `stored` state of a unit differs from its `own` in more than values."""
+    if isinstance(unit, Layer):
+        yield from _faults_of_names(key, unit, own, stored)
+    if is_built_in(type(unit)):  # A user's state may well change its type or shape.
+        may_be_none = declared(type(unit), "_UNSET_AT_FIRST")
+        for name in (name for name in own if name in stored and own[name] is not None):
+            mine, theirs = _kind_of(own[name]), _kind_of(stored[name])
+            if mine != theirs and not (stored[name] is None and name in may_be_none):
+                yield f"{name!r} of {key!r} is {theirs} in the snapshot and {mine} here"
+
+
+def _faults_of_names(key: str, unit: Any, own: Mapping[str, Any], stored: Mapping[str, Any]) -> Iterator[str]:
+    for name in (name for name in own if name not in stored and isinstance(own[name], np.ndarray)):
+        if name in unit.PARAMETERS and name not in type(unit).PARAMETERS:  # Format 1 did not keep these.
+            unit.warning("The snapshot holds no %r of %r, which starts afresh.", name, key)
+        else:
+            yield f"{name!r} of {key!r} is only in the workflow"
+    extra = (name for name in unit.PARAMETERS if name in stored and name not in own)
+    yield from (f"{name!r} of {key!r} is only in the snapshot" for name in extra)
+
+
+def _kind_of(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"an array of shape {value.shape}"
+    if isinstance(value, numbers.Real | np.bool_):
+        return "a number"
+    return "a list" if isinstance(value, list | tuple) else f"a {type(value).__name__}"

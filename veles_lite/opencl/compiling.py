@@ -1,0 +1,119 @@
+"""From a source text to a built program."""
+
+import contextlib
+import functools
+import inspect
+import warnings
+from collections import OrderedDict
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from veles_lite.opencl.kernel_caches import alone_with, require_room_for_pocl
+from veles_lite.opencl.sources import is_all_ours
+
+_PROGRAMS_KEPT = 512
+_OPTIONS = ["-cl-kernel-arg-info", "-w"]
+#: Without it a GPU's quotient may be 2.5 units off in its last place, so that floor(x / x) can be 0.
+_EXACT_DIVISION = "-cl-fp32-correctly-rounded-divide-sqrt"
+#: See ``ocl/common/builtins.cl``.
+_WITHOUT_HEADER = ["-D_OPENCL_H_", "-DOWN_BUILTINS"]
+
+
+class Compiler:
+    """Builds each source once for a context. PoCL builds on a thread of its own, while Python goes on."""
+
+    def __init__(self, context: Any) -> None:
+        _remember_invokers()
+        self._context, (self._device,) = context, context.devices
+        self._is_pocl = "PoCL" in self._device.platform.version
+        self._is_pocl_3 = "PoCL 3." in self._device.platform.version
+        self._turn: Any = alone_with if self._is_pocl else contextlib.nullcontext
+        self._thread = ThreadPoolExecutor(1, "veles_lite compiler")
+        self._programs: OrderedDict[str, Future[Any]] = OrderedDict()
+
+    def program(self, source: str) -> Future[Any]:
+        """The ``pyopencl.Program`` to come, or the build's error. A build that has failed is tried again."""
+        program = self._programs.get(source)
+        if program is None or (program.done() and program.exception()):
+            program = self._programs[source] = self._start(source)
+            if len(self._programs) > _PROGRAMS_KEPT:
+                self._programs.popitem(last=False)
+        self._programs.move_to_end(source)
+        return program
+
+    def builds_in_background(self, source: str) -> bool:
+        return self._is_pocl_3 and is_all_ours(source)
+
+    def require_room(self) -> None:
+        """Call it before the runtime compiles."""
+        if self._is_pocl:
+            require_room_for_pocl()
+
+    def _start(self, source: str) -> Future[Any]:
+        if self.builds_in_background(source):
+            return self._thread.submit(self._build_without_header, source)
+        program: Future[Any] = Future()
+        try:
+            program.set_result(self._build(source))
+        except Exception as error:
+            program.set_exception(error)
+        return program
+
+    def _build_without_header(self, source: str) -> Any:
+        import pyopencl as cl
+
+        self.require_room()
+        try:
+            with self._turn(source):
+                return cl.Program(self._context, source).build([*_OPTIONS, *_WITHOUT_HEADER])
+        except cl.RuntimeError:
+            return self._build(source)
+
+    def _build(self, source: str) -> Any:
+        import pyopencl as cl
+
+        self.require_room()
+        options = options_for(self._device)
+        with self._turn(source), warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            try:
+                return cl.Program(self._context, source).build(options)
+            except cl.RuntimeError:
+                raise
+            except Exception:  # PyOpenCL's own cache is full, closed or damaged.
+                return cl.Program(self._context, source).build(options, cache_dir=False)
+
+
+def options_for(device: Any) -> list[str]:
+    """The build options for a ``pyopencl.Device``."""
+    import pyopencl as cl
+
+    options = list(_OPTIONS)
+    can_round = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    if can_round and not device.type & cl.device_type.CPU:  # A CPU's instructions round so anyway.
+        options.append(_EXACT_DIVISION)
+    if "Oclgrind" in device.name:  # It cannot run an inlined function that has such pointers.
+        options.append("-Drestrict=")
+    return options
+
+
+@functools.cache
+def _remember_invokers() -> None:
+    """PyOpenCL reads two functions from a database for each kernel object: slow for a large net."""
+    from pyopencl import invoker
+
+    generate, known = getattr(invoker, "generate_enqueue_and_set_args", None), {}
+    if generate is None:
+        return
+
+    signature = inspect.signature(generate)
+
+    def remembered(*arguments: Any, **keywords: Any) -> Any:
+        given = signature.bind(*arguments, **keywords).arguments
+        if given.get("arg_types", ()) is not None:  # Somebody else's kernel, with declared types.
+            return generate(*arguments, **keywords)
+        if (key := tuple(value for name, value in given.items() if name != "devs")) not in known:
+            known[key] = generate(*arguments, **keywords)
+        return known[key]
+
+    invoker.generate_enqueue_and_set_args = remembered

@@ -1,0 +1,194 @@
+"""Finding OpenCL devices that work, without letting a broken runtime abort the process."""
+
+import contextlib
+import hashlib
+import importlib.util
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from veles_lite.error import DeviceNotFoundError
+from veles_lite.opencl.kernel_caches import alone_with, cache_trouble
+from veles_lite.support.files import bundled_folder, cache_folder
+
+_PROBE_SECONDS = 120
+_KINDS = ("GPU", "accelerator", "CPU")  # in order of preference
+#: Words in the names of what only imitates a device, far more slowly than a runtime for the CPU.
+_IMITATIONS = ("llvmpipe", "FPGA Emulation", "OpenCLOn12")
+#: Files that give away a card which OpenCL does not list, and what to say.
+_HIDDEN_CARDS = {
+    Path("/dev/nvidiactl"): "OpenCL does not list the NVIDIA card. In a container, set "
+    "OCL_ICD_VENDORS=libnvidia-opencl.so.1 and give it the driver capability 'compute'",
+    Path(
+        "/usr/lib/wsl/lib/libcuda.so.1"
+    ): "NVIDIA has no OpenCL driver for WSL2; the card works from Windows itself",
+}
+_ADVICE = {
+    "linux": "Install your GPU's OpenCL driver or, for the CPU, PoCL: 'pip install pocl-binary-distribution' "
+    "(x86-64; it needs the system linker from binutils) or your distribution's pocl-opencl-icd.",
+    "darwin": "macOS includes OpenCL for its GPU; for the CPU, install conda-forge's pocl package.",
+    "win32": "Install the current driver of your GPU or, for the CPU, Intel's CPU Runtime for OpenCL.",
+}
+#: By spec, the devices that have failed a build in this process, and how. Only their name still gets them.
+passed_over: dict[str, str] = {}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A device that a platform reports. It may not work."""
+
+    spec: str
+    kind: str
+    handle: Any
+
+    @property
+    def name(self) -> str:
+        return self.handle.name.strip()
+
+    @property
+    def runtime(self) -> str:
+        return f"{self.handle.platform.name.strip()} {self.handle.driver_version.strip()}"
+
+    @property
+    def is_imitation(self) -> bool:
+        return any(word in f"{self.name} {self.handle.platform.name}" for word in _IMITATIONS)
+
+    def fault(self, retry: bool = False) -> str | None:
+        """Why the device cannot be used, or None."""
+        if self.handle.version.startswith(("OpenCL 1.0", "OpenCL 1.1")):
+            return f"the kernels need OpenCL 1.2, and it has {self.handle.version.strip()}"
+        arguments = [*self.spec.split(":"), str(bundled_folder("ocl") / "probe.cl")]
+        return _verdict(f"{self.spec} {self.name} {self.runtime}", arguments, retry)
+
+
+def candidates(retry: bool = False) -> list[Candidate]:
+    """All devices, the most wanted first. Raises `DeviceNotFoundError` if there is none."""
+    if fault := _verdict("platforms", [], retry):
+        raise not_found(f"OpenCL does not start: {fault}")
+    import pyopencl as cl
+
+    found = []
+    for platform_index, runtime in enumerate(cl.get_platforms()):
+        with contextlib.suppress(cl.Error):  # A driver without its hardware.
+            for index, handle in enumerate(runtime.get_devices()):
+                is_gpu, is_cpu = handle.type & cl.device_type.GPU, handle.type & cl.device_type.CPU
+                kind = "CPU" if is_cpu else "GPU" if is_gpu else "accelerator"
+                found.append(Candidate(f"{platform_index}:{index}", kind, handle))
+    if not found:
+        raise not_found(f"No OpenCL platform has a device{cache_trouble()}")
+    return sorted(found, key=lambda c: (c.is_imitation, _KINDS.index(c.kind), shares_host_memory(c.handle)))
+
+
+def choose(spec: str | None) -> tuple[Candidate, str]:
+    """The device `spec`, or else the best one that works, and the reason for the choice."""
+    found = candidates()
+    if spec is not None:
+        named = [c for c in found if spec in (c.spec, c.spec.removesuffix(":0"))]
+        if not named:
+            listed = ", ".join(f"{c.spec} ({c.name})" for c in found)
+            raise DeviceNotFoundError(
+                f"There is no OpenCL device {spec!r}. PLATFORM:DEVICE is one of {listed}."
+            )
+        found = named
+    faults: list[str] = []
+    for candidate in found:
+        if fault := (spec is None and passed_over.get(candidate.spec)) or candidate.fault():
+            faults.append(f"{candidate.name} ({candidate.spec}) does not work: {fault}")
+        elif spec is not None:
+            return candidate, "it was asked for"
+        elif candidate.is_imitation:
+            return candidate, "; ".join(faults) or "there is no other device"
+        elif candidate.kind == "GPU":
+            return candidate, "; ".join([*faults, "a GPU is preferred"])
+        else:
+            hidden = [cause for sign, cause in _HIDDEN_CARDS.items() if sign.exists()]
+            return candidate, "; ".join(faults or hidden) or "there is no GPU"
+    raise not_found("; ".join(faults))
+
+
+def not_found(cause: str) -> DeviceNotFoundError:
+    advice = _ADVICE.get(sys.platform, _ADVICE["linux"])
+    return DeviceNotFoundError(f"{cause.rstrip('.')}. {advice} Then run 'veles-lite devices' to try again.")
+
+
+def is_intel_gpu(handle: Any) -> bool:
+    import pyopencl as cl
+
+    return bool(handle.type & cl.device_type.GPU) and "Intel" in handle.platform.name
+
+
+def shares_host_memory(handle: Any) -> bool:
+    import pyopencl as cl
+
+    try:
+        return bool(handle.type & cl.device_type.CPU or handle.host_unified_memory)
+    except cl.Error:  # The query is deprecated since OpenCL 2.0.
+        return False
+
+
+def _verdict(subject: str, arguments: list[str], retry: bool) -> str | None:
+    """Run the probe, unless it has succeeded for this subject and installation. A failure may pass."""
+    digest = hashlib.sha256(repr((subject, _installation())).encode()).hexdigest()[:24]
+    record = cache_folder() / "devices" / f"{digest}.works"
+
+    def is_known() -> bool:
+        return not retry and os.path.exists(record)  # noqa: PTH110 - Path.exists raises in a closed folder.
+
+    if is_known():
+        return None
+    with alone_with(subject):  # The process before us may have found out.
+        return None if is_known() else _probe(arguments, record)
+
+
+def _probe(arguments: list[str], record: Path) -> str | None:
+    command = [sys.executable, "-P", str(Path(__file__).with_name("probe.py")), *arguments]
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_PROBE_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return f"no answer within {_PROBE_SECONDS} s"
+    fault = _fault_of(done)
+    with contextlib.suppress(OSError):  # The cache may be read-only.
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.unlink(missing_ok=True) if fault else record.touch()
+    return fault and f"{fault}{cache_trouble()}"
+
+
+def _fault_of(done: subprocess.CompletedProcess[str]) -> str | None:
+    if done.returncode == 0:
+        return None
+    if "PLATFORM_NOT_FOUND" in done.stderr:
+        return "no OpenCL driver is installed"
+    if done.returncode > 0:
+        return gist_of(done.stderr)
+    linker = "; PoCL needs 'ld', which is not on the PATH" if not shutil.which("ld") else ""
+    return f"it crashed with signal {-done.returncode} ({gist_of(done.stderr)}){linker}"
+
+
+def gist_of(output: str) -> str:
+    """The most telling line. A compiler's own message says more than the exception that carries it."""
+    lines = [line.strip() for line in output.splitlines() if line.strip()]
+    errors = [line for line in lines if "error:" in line.lower()]
+    return max(errors or lines[-1:], key=lambda line: "error:" in line, default="no message")[:300]
+
+
+def _installation() -> list[Any]:
+    """What decides whether OpenCL works here, as far as it can be told without loading it."""
+    settings = {
+        k: v for k, v in os.environ.items() if k.startswith(("OCL", "OPENCL", "POCL_", "LD_", "CUDA_VIS"))
+    }
+    folders = [Path("/etc/OpenCL/vendors"), Path(sys.prefix, "etc/OpenCL/vendors")]
+    folders += [
+        Path(settings[name]) for name in ("OCL_ICD_VENDORS", "OPENCL_VENDOR_PATH") if name in settings
+    ]
+    if (package := importlib.util.find_spec("pyopencl")) and package.origin:
+        folders.append(Path(package.origin).with_name(".libs"))
+    files = sorted(file for folder in folders for file in folder.glob("*.icd") if file.exists())
+    drivers = [(str(file), file.stat().st_mtime_ns) for file in files]
+    return [sys.prefix, platform.uname()[:5], shutil.which("ld"), sorted(settings.items()), drivers]

@@ -1,0 +1,91 @@
+"""From kernel files and defines to one source text."""
+
+import functools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from veles_lite.error import KernelBuildError
+from veles_lite.support.files import bundled_folder
+
+_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]+"([^"]+)".*$', re.MULTILINE)
+_BUILTINS = "builtins.cl"
+
+
+def find(name: str, folders: Sequence[Path]) -> Path:
+    """The file `name` in the first of `folders` that has it, or else among the package's own."""
+    for folder in folders:
+        if (folder / name).is_file():
+            return folder / name
+    if name not in _ours():
+        searched = ", ".join(map(str, [*folders, bundled_folder("ocl")]))
+        raise KernelBuildError(f"The kernel file {name} is in none of {searched}.")
+    return _ours()[name]
+
+
+def assemble(files: Mapping[Path, Mapping[str, Any]], defines: Mapping[str, Any], dtype: np.dtype) -> str:
+    """The text of `files`, each after its own defines, with quoted includes pasted in once.
+
+    Drivers' caches do not see a change in a file that they include themselves.
+    """
+    are_ours = all(_ours().get(path.name) == path for path in files)
+    first: dict[Path, Any] = {find("precision.cl", []): {**defines, "ALL_BUILT_IN": are_ours}} | (
+        {find(_BUILTINS, []): {}} if are_ours else {}
+    )
+    texts = (_remembered_texts if are_ours else _texts)(*first, *files)
+    parts = zip((*first.values(), *files.values()), texts, strict=True)
+    return "".join(f"{_define_lines(own_defines, dtype)}\n{text}\n" for own_defines, text in parts)
+
+
+def is_all_ours(source: str) -> bool:
+    """Whether `source` has no user's file. Then it declares its builtins, and needs no compiler's header."""
+    return f'#line 1 "{_BUILTINS}"' in source
+
+
+@functools.cache
+def _ours() -> dict[str, Path]:
+    return {path.name: path for path in bundled_folder("ocl").rglob("*.cl")}
+
+
+def _texts(*paths: Path) -> list[str]:
+    included: set[Path] = set()
+
+    def expand(path: Path) -> str:
+        if path in included:
+            return ""
+        included.add(path)
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+
+        def paste(match: re.Match[str]) -> str:
+            next_line = text.count("\n", 0, match.start()) + 2
+            return f'{expand(find(match[1], [path.parent]))}\n#line {next_line} "{path.name}"'
+
+        return f'#line 1 "{path.name}"\n{_INCLUDE.sub(paste, text)}'
+
+    return list(map(expand, paths))
+
+
+#: A user's files may change while the process runs, as in a notebook. Ours do not.
+_remembered_texts = functools.cache(_texts)
+
+
+def _define_lines(defines: Mapping[str, Any], dtype: np.dtype) -> str:
+    return "\n".join(
+        f"#undef {name}\n#define {name} {_literal(value, dtype)}" for name, value in defines.items()
+    )
+
+
+def _literal(value: Any, dtype: np.dtype) -> str:
+    if isinstance(value, float | np.floating):
+        if not math.isfinite(value):
+            return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "(-INFINITY)"
+        text = repr(float(value)) + ("" if dtype == np.float64 else "f")
+    elif isinstance(value, int | np.integer | np.bool_):
+        text = str(int(value))
+    else:
+        return str(value)
+    return f"({text})" if text.startswith("-") else text

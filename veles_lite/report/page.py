@@ -1,0 +1,132 @@
+"""Gathers what the report shows, and fills its template. Escaping is the template's job alone."""
+
+from __future__ import annotations
+
+import functools
+import platform
+import pprint
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+import numpy as np
+
+from veles_lite import __version__
+from veles_lite.config import root
+from veles_lite.drawing.svg import to_svg
+from veles_lite.engine.finding import keyed_units
+from veles_lite.loader import CLASS_NAME, TEST, TRAIN, VALID
+from veles_lite.net import Node
+from veles_lite.net.table import parameter_count
+from veles_lite.report import charts, figures, sections
+from veles_lite.support.text import escaped, printable
+from veles_lite.znicz.training.live_net import all_layers_of
+
+if TYPE_CHECKING:
+    from veles_lite.report.reporter import Reporter
+
+_MOST_CONFIG_CHARACTERS = 100_000
+
+
+def render(reporter: Reporter, status: str, reason: str) -> str:
+    loader, decision, workflow = reporter._loader, reporter._decision, reporter._whole
+    nodes, units = all_layers_of(workflow).nodes, keyed_units(workflow)
+    rows = [_layer_row(node, units[node.name]) for node in nodes]
+    # The figures of one set: the one that says most about new data.
+    part = next((part for part in (TEST, VALID, TRAIN) if decision.scores[part]), None)
+    examples = None if part is None else reporter._examples_.get(part)
+    return _template().render(
+        title=reporter.title,
+        status=status,
+        reason=printable(reason),
+        refresh=max(5, round(reporter.interval)) if status == "running" else None,
+        written=time.strftime("%Y-%m-%d %H:%M:%S %Z"),
+        data=loader.description,
+        findings=loader._findings_,
+        samples=dict(zip(("training", "validation", "test"), reversed(loader.class_lengths), strict=True)),
+        figures=figures.tiles(loader, decision, sum(row["parameters"] for row in rows)),
+        charts=list(filter(None, figures.curves(decision, *reporter._step_losses()))),
+        epochs=figures.epochs(decision),
+        metrics=None if part is None else figures.metrics(decision.scores[part]),
+        threshold=decision._best_threshold
+        if part == TEST
+        else getattr(decision.evaluator, "_threshold", None),
+        best_epoch=decision.best_epoch,
+        scored=None if part is None else _scored(part, decision),
+        classes=None if part is None else sections.classes(decision.scores[part], loader.class_names),
+        examples=examples and sections.examples(examples, loader, decision.evaluator._task()),
+        filters=sections.filters([units[node.name] for node in nodes], loader),
+        layers=rows,
+        graph=to_svg(workflow),
+        command=reporter.command,
+        facts=_facts(reporter),
+        settings=_settings(loader, decision),
+        frame=charts,
+    )
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        finalize=lambda value: escaped(value) if type(value) is str else value,  # Markup is ours.
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["figure"] = lambda value, spec=",": "–" if value is None else format(value, spec)
+    return environment.get_template("report.html.jinja")
+
+
+def _scored(part: int, decision: Any) -> str:
+    if part != TEST:
+        epoch = len(decision.history) + (f"{CLASS_NAME[part]}_loss" in decision._open_epoch)
+        return f"{'the validation set after' if part == VALID else 'the training set in'} epoch {epoch}"
+    has_best = decision.best_epoch and hasattr(decision.workflow, "best_weights")
+    return "the test set" + (f", with the weights of epoch {decision.best_epoch}" if has_best else "")
+
+
+def _layer_row(node: Node, layer: Any) -> dict[str, Any]:
+    return {
+        "name": node.name,
+        "kind": node.unit_class.__name__,
+        "output": " × ".join(map(str, node.output.sample_shape if node.output else ())),
+        "parameters": parameter_count(node),
+        "flops": layer.work()[0] // len(layer.output) if layer.is_initialized else 0,
+    }
+
+
+def _facts(reporter: Reporter) -> dict[str, Any]:
+    evaluator = reporter._decision.evaluator
+    device = evaluator.device
+    versions = {"veles_lite": __version__, "Python": platform.python_version(), "NumPy": np.__version__}
+    facts = {"Seed": reporter._whole._run_seed, "Device": repr(device)}
+    if device.backend == "ocl":
+        versions["PyOpenCL"] = sys.modules["pyopencl"].VERSION_TEXT
+        facts["Kernels"] = f"{device.profile} profile, {device.cores} compute units"
+    return facts | {
+        "Precision": evaluator.output.dtype.name,
+        "Processes": reporter.peers.size,
+        "Versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
+        "System": f"{platform.system()} {platform.release()}, {platform.machine()}",
+    }
+
+
+def _settings(loader: Any, decision: Any) -> dict[str, str]:
+    """The config tree, and what the workflow was really given: a script need not use the tree."""
+    in_effect = {
+        "minibatch_size": loader.max_total_minibatch_size,
+        "validation_ratio": loader.validation_ratio,
+        "normalization_type": loader.normalization_type,
+        "max_epochs": decision.max_epochs,
+    }
+    for name in ("loss_function", "gd_config", "layers"):
+        if value := getattr(decision.workflow, name, None):
+            in_effect[name] = value
+    return {
+        name: pprint.pformat(value, width=120, sort_dicts=False, compact=True)[:_MOST_CONFIG_CHARACTERS]
+        for name, value in (("Config: root", root.__content__), ("Settings in effect", in_effect))
+    }

@@ -1,0 +1,46 @@
+"""The unit that scores a trial."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from veles_lite.error import ConfigError
+from veles_lite.loader import VALID
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.tasks.metrics import as_error
+from veles_lite.workflow import Workflow
+from veles_lite.znicz.training.history import figure_of
+from veles_lite.znicz.training.observer import Observer
+
+
+class Judge(Observer):
+    """Reports each epoch's validation score to a trial, and ends the run before the test set is read.
+
+    Scores are minimised: they are `as_error` of what the decision ranks epochs by.
+    """
+
+    def __init__(self, workflow: Workflow, *, trial: Any, **kwargs: Any) -> None:
+        super().__init__(workflow, name="judge", **kwargs)
+        self.trial_ = trial
+        self.scores: list[float] = []
+        self.measure = "loss"
+        self.is_pruned = False
+
+    def run(self) -> None:
+        decision = self._decision
+        if not self._loader.class_lengths[VALID]:
+            advice = remedy(
+                "Set {} above 0.", setting("validation_ratio"), otherwise="Give it data that has some."
+            )
+            raise ConfigError(f"A search is scored on validation samples. {advice}")
+        if len(decision.history) == len(self.scores):
+            return
+        epoch = decision.history[-1]
+        self.measure = decision._criterion.replace("last", "accuracy")
+        if (value := figure_of(epoch, "validation", self.measure)) is None:
+            self.measure, value = "loss", epoch["validation_loss"]
+        self.scores.append(as_error(self.measure, value))
+        self.trial_.report(self.scores[-1], epoch["epoch"])
+        self.is_pruned = not decision.complete and self.trial_.should_prune()
+        if self.is_pruned or decision.complete:
+            self._whole.stop()

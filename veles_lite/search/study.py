@@ -1,0 +1,227 @@
+"""Runs the trials of a study that may be interrupted, resumed and shared."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from veles_lite import prng
+from veles_lite.error import ConfigError, DeviceError, LoaderError, MissingExtraError, UserError
+from veles_lite.search.interrupts import Interrupts
+from veles_lite.search.space import Pick, copied, describe, pick_default, settle
+from veles_lite.support.extras import import_extra
+from veles_lite.tasks.metrics import METRICS, as_error
+
+if TYPE_CHECKING:
+    from veles_lite.backends import Device
+    from veles_lite.workflow import Workflow
+
+_log = logging.getLogger("veles_lite")
+_FORMAT_VERSION = 1
+_RANDOM_TRIALS, _UNPRUNED_TRIALS = 5, 3
+
+#: Trains once with the values of a `Pick`. It hands its workflow to the second argument before it runs.
+Train = Callable[[Pick, Callable[["Workflow"], None]], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """The best trial of a search."""
+
+    #: A copy of the settings, with this trial's values in place of the ranges and choices.
+    settings: Any
+    #: Those values alone, by their places in the settings.
+    values: dict[str, Any]
+    trial: int
+    #: The metric that ranks epochs, such as ``"accuracy"``, and its best value on validation.
+    measure: str
+    score: float
+    #: The ``optuna.Study``, with all trials.
+    study: Any = dataclasses.field(repr=False)
+
+
+def optimize(
+    build: Callable[[Any], Workflow],
+    settings: Any,
+    *,
+    trials: int,
+    storage: str | os.PathLike[str] | None = None,
+    name: str = "search",
+    device: Device | None = None,
+) -> Outcome:
+    """Train ``build(values)`` for different values of the ranges and choices in `settings`.
+
+    `storage` is an SQLite file or a database URL. A study that is there with the same `name`, settings and
+    seed goes on until it has `trials` trials in all. Without `storage` it lives in memory.
+    """
+    seed = prng.current_seed()
+
+    def train(pick: Pick, watch: Callable[[Workflow], None]) -> None:
+        prng.seed(seed)
+        workflow = build(settle(copied(settings), pick))
+        watch(workflow)
+        workflow.initialize(**({} if device is None else {"device": device}))
+        with np.errstate(over="ignore", invalid="ignore"):
+            workflow.run()
+
+    search = Search(settings, "", storage, name, [seed, describe(settings)], seed)
+    search.run(train, trials)
+    return search.require_best()
+
+
+class Search:
+    """A study of `settings`, which are called `path`. Studies of different `identity` are kept apart."""
+
+    def __init__(
+        self,
+        settings: Any,
+        path: str,
+        storage: str | os.PathLike[str] | None,
+        name: str,
+        identity: list[Any],
+        seed: int,
+    ) -> None:
+        self._optuna = optuna = import_extra("optuna", "search", "Searching for settings")
+        self._settings, self._path, self._run_seed = settings, path, seed
+        self._interrupts = Interrupts()
+        self._defaults: dict[str, Any] = {}
+        settle(
+            copied(settings), lambda n, tunable: self._defaults.setdefault(n, pick_default(n, tunable)), path
+        )
+        if not self._defaults:
+            raise ConfigError(
+                "There is nothing to search: no setting is a Range(default, low, high) or a Choice(...), "
+                "which are in veles_lite.search."
+            )
+        digest = hashlib.sha256(ascii([_FORMAT_VERSION, *identity]).encode()).hexdigest()
+        from veles_lite.search.storage import explaining_failures, open_storage
+
+        with self._quietly(), explaining_failures():
+            self.study = optuna.create_study(
+                storage=None if storage is None else open_storage(storage),
+                study_name=f"{name}-{digest[:8]}",
+                direction="minimize",
+                pruner=optuna.pruners.MedianPruner(n_startup_trials=_UNPRUNED_TRIALS),
+                load_if_exists=True,
+            )
+
+    @property
+    def finished(self) -> list[Any]:
+        """The trials that count: all that came to an end of their own."""
+        return [t for t in self.study.trials if t.state.is_finished() and not _was_interrupted(t)]
+
+    def run(self, train: Train, trials: int, after_trial: Callable[[], object] = lambda: None) -> None:
+        from veles_lite.search.storage import explaining_failures
+
+        if isinstance(trials, bool) or not isinstance(trials, int) or trials < 1:
+            raise ConfigError(f"trials is a whole number of at least 1, not {trials!r}.")
+        if done := len(self.finished):
+            _log.info("The study %s has %d of its %d trials.", self.study.study_name, done, trials)
+        with self._quietly(), explaining_failures(), self._interrupts.held():
+            if not self.study.trials:
+                self.study.enqueue_trial(self._defaults, {"defaults": True}, skip_if_exists=True)
+            while len(self.finished) < trials:
+                self._repeat_interrupted()
+                self.study.optimize(lambda trial: self._try(trial, train), n_trials=1, gc_after_trial=True)
+                after_trial()
+                self._interrupts.deliver()
+
+    def best(self) -> Outcome | None:
+        complete = [trial for trial in self.finished if trial.state.name == "COMPLETE"]
+        if not complete:
+            return None
+        trial, values = min(complete, key=lambda trial: trial.value), {}  # type: ignore[var-annotated]
+        settings = settle(copied(self._settings), lambda name, _: trial.params[name], self._path, values)
+        measure = trial.user_attrs["measure"]
+        return Outcome(settings, values, trial.number, measure, as_error(measure, trial.value), self.study)
+
+    def require_best(self) -> Outcome:
+        if (best := self.best()) is None:
+            raise ConfigError(f"No trial came to an end. The last {self.finished[-1].user_attrs['verdict']}")
+        return best
+
+    def _try(self, trial: Any, train: Train) -> float:
+        from veles_lite.search.judge import Judge
+        from veles_lite.znicz.evaluator import DivergenceError
+
+        # A seed for each trial: one for the study would repeat its draws after a resume, and in each worker.
+        seed = int(np.random.SeedSequence([self._run_seed, trial.number]).generate_state(1)[0])
+        self.study.sampler = self._optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
+        judges: list[Judge] = []
+        values: dict[str, Any] = {}
+
+        def pick(name: str, tunable: Any) -> Any:
+            return tunable._suggest(trial, name)
+
+        def conclude(verdict: str) -> None:
+            trial.set_user_attr("verdict", verdict)
+            _log.info("Trial %d %s\n  %s", trial.number, verdict, spelled_out(values))
+
+        settle(copied(self._settings), pick, self._path, values)
+        try:
+            with self._interrupts.allowed():
+                train(pick, lambda workflow: judges.append(Judge(workflow, trial=trial)))
+        except UserError as error:
+            # Values that do not fit the net fail alone. What fails the defaults would fail every trial.
+            is_general = isinstance(error, LoaderError | DeviceError | MissingExtraError)
+            if not isinstance(error, DivergenceError) and (is_general or "defaults" in trial.user_attrs):
+                raise
+            conclude(f"failed. {str(error).partition(' Lower learning_rate')[0]}")
+            return float("nan")  # Optuna's way to fail one trial and go on.
+        judge = judges[-1]
+        if not judge.scores:
+            raise ConfigError("The workflow ended before its first epoch did, so it cannot be scored.")
+        best = min(judge.scores)
+        figure = score_in_words(judge.measure, as_error(judge.measure, best))
+        trial.set_user_attr("measure", judge.measure)
+        if judge.is_pruned:
+            conclude(f"was pruned after epoch {len(judge.scores)}, at a {figure}.")
+            raise self._optuna.TrialPruned
+        conclude(f"reached a {figure}.")
+        return best
+
+    def _repeat_interrupted(self) -> None:
+        self._optuna.storages.fail_stale_trials(self.study)
+        trials = self.study.trials
+        repeated = {trial.user_attrs.get("repeats") for trial in trials}
+        for trial in trials:
+            if _was_interrupted(trial) and trial.number not in repeated:
+                parameters = self._defaults if "defaults" in trial.user_attrs else trial.params
+                self.study.enqueue_trial(parameters, trial.user_attrs | {"repeats": trial.number})
+
+    @contextlib.contextmanager
+    def _quietly(self) -> Iterator[None]:
+        """Optuna's own lines would repeat ours, and add a traceback to each Ctrl-C."""
+        optuna = self._optuna
+        pool = logging.getLogger("sqlalchemy.pool")
+        level, pool_level = optuna.logging.get_verbosity(), pool.level
+        pool.setLevel(logging.CRITICAL)
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+                yield
+        finally:
+            optuna.logging.set_verbosity(level)
+            pool.setLevel(pool_level)
+
+
+def _was_interrupted(trial: Any) -> bool:
+    return trial.state.name == "FAIL" and not trial.user_attrs.get("verdict", "").startswith("failed")
+
+
+def score_in_words(measure: str, score: float) -> str:
+    return f"validation {METRICS[measure].title} of {METRICS[measure].spelled(score)}"
+
+
+def spelled_out(values: dict[str, Any]) -> str:
+    texts = (f"{value:.4g}" if isinstance(value, float) else describe(value) for value in values.values())
+    return "  ".join(f"{name}={text:.200}" for name, text in zip(values, texts, strict=True))

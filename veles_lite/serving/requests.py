@@ -1,0 +1,198 @@
+"""What both kinds of request share: their limits, and the way from bytes to answers within those."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import zlib
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from operator import length_hint
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from veles_lite.error import BadFormatError
+from veles_lite.loader.formats.base import is_padded
+from veles_lite.loader.formats.sequences.given import as_batch
+from veles_lite.serving.batches import Batches
+from veles_lite.serving.memory import Share
+
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_LONG_JSON_BYTES = 1 << 20
+#: The bytes of the Python objects that each of these characters of JSON may come to.
+_BYTES_PER_MARK = {b",": 48, b"[": 128, b"{": 256, b":": 128, b'"': 32}
+#: On its way to a raw sample, a number may be held twice as a double.
+_BYTES_TO_CONVERT = 16
+#: Answers are held by their batch, by their request, and while they are brought into the targets' units.
+_COPIES_OF_AN_ANSWER = 3
+#: A number as JSON text, and as the Python object that the text is made from.
+_BYTES_AS_TEXT, _BYTES_AS_OBJECT = 26, 100
+_NUMBERS_PER_PIECE = 1 << 16
+
+
+class Reply(NamedTuple):
+    """A response whose body is made piece by piece, so that each can be counted."""
+
+    pieces: Generator[bytes, None, None]
+    media_type: str = "application/json"
+    headers: Mapping[str, str] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    body_bytes: int
+    samples: int
+    requests: int
+    memory_bytes: int
+    #: How many seconds a client may keep the server waiting.
+    timeout: float
+
+    def check_bytes(self, count: int, who: object = "The body") -> None:
+        if count > self.body_bytes:
+            raise HTTPException(413, f"{who} is above the limit of {self.body_bytes:,} bytes.")
+
+    def check_samples(self, count: int) -> None:
+        if count > self.samples:
+            raise HTTPException(
+                413, f"{count:,} samples are above the limit of {self.samples:,} in a request."
+            )
+        if not count:
+            raise BadFormatError("The request holds no samples.")
+
+
+class Exchange:
+    """A request in hand, on a thread of its own. Its steps set their memory aside before they take it."""
+
+    def __init__(self, request: Request, batches: Batches, limits: Limits, memory: Share) -> None:
+        self.request, self.limits, self.memory = request, limits, memory
+        self.model, self._batches = batches.model, batches
+        output = self.model._net.output
+        #: The numbers in the answer to one sample, and the bytes that computing it takes.
+        self.answer_size = math.prod(output.shape[1:])
+        self.answer_bytes = _COPIES_OF_AN_ANSWER * self.answer_size * output.dtype.itemsize
+
+    def unpacked(self, packed: bytes, who: object) -> bytes:
+        most, stream, parts, size = self.limits.body_bytes, zlib.decompressobj(_GZIP_OR_ZLIB), [], 0
+        try:
+            while not stream.eof and (part := stream.decompress(packed, min(most + 1, 1 << 22))):
+                self.limits.check_bytes(size := size + len(part), f"{who}, unpacked,")
+                self.memory.hold(2 * len(part), f"{who}, unpacked,")
+                parts.append(part)
+                packed = stream.unconsumed_tail
+        except zlib.error as error:
+            raise BadFormatError(f"{who} cannot be unpacked: {error}.") from None
+        if not stream.eof or stream.unused_data:
+            raise BadFormatError(f"{who} is cut short, or more than one packed stream.")
+        return b"".join(parts)
+
+    def parsed(self, text: bytes) -> Any:
+        def refuse(word: str) -> NoReturn:
+            raise ValueError(f"{word} is no finite number")
+
+        need = sum(size * text.count(mark) for mark, size in _BYTES_PER_MARK.items())
+        need += len(text) * (2 if text.isascii() else 8)
+        if len(text) > _LONG_JSON_BYTES:
+            self.memory.begin_work(need, "The JSON")
+        else:
+            self.memory.hold(need, "The JSON")
+        # The parser holds up the event loop's thread too, unless it calls Python now and then.
+        number = (lambda digits: float(digits)) if len(text) > _LONG_JSON_BYTES else None
+        whole = (lambda digits: int(digits)) if number else None
+        try:
+            return json.loads(text, parse_constant=refuse, parse_float=number, parse_int=whole)
+        except (ValueError, RecursionError) as error:
+            raise BadFormatError(f"The body is not valid JSON: {error}.") from None
+
+    def sequences_or_numbers(self, values: Any, who: str) -> Any:
+        """Return `values` as an array, or as a list of arrays if they are sequences of several lengths."""
+        is_nested = isinstance(values, list) and all(isinstance(item, list) for item in values)
+        if is_nested and is_padded(self.model._preprocessing.reader):
+            items = [numbers(item, who) for item in values]
+            return items if len({item.shape for item in items}) > 1 else np.array(items)
+        return numbers(values, who)
+
+    def checked(self, given: np.ndarray | list[np.ndarray], who: str) -> np.ndarray:
+        """Return `given` as raw samples. Only numbers may come here: a model would take text for paths."""
+        model = self.model
+        if isinstance(given, np.ndarray) and given.dtype.kind not in "buif":
+            raise BadFormatError(f"{who} must be numbers, not {given.dtype}.")
+        if isinstance(given, np.ndarray) and given.shape[:1] == (0,):
+            self.limits.check_samples(0)
+        if (form := model._preprocessing.reader.form) is not None:
+            # Sequences are counted before padding makes them larger.
+            self.limits.check_samples(count := length_hint(as_batch(given, form, model.sample_shape), 1))
+            need = _BYTES_TO_CONVERT * count * math.prod(model.sample_shape)
+        else:
+            array = np.asarray(given)
+            is_raw = array.dtype == model._preprocessing._inputs.dtype
+            need = array.nbytes if is_raw else _BYTES_TO_CONVERT * array.size
+        with self.memory.working(need, who):
+            samples, intake = model._checked(given, who)
+            self.limits.check_samples(len(samples))
+            self.memory.hold(samples.size * intake.dtype.itemsize, who)
+            return samples.astype(intake.dtype, copy=False)
+
+    def compute(self, samples: Sequence[np.ndarray] | np.ndarray, first: int = 0) -> np.ndarray:
+        """Return the answers, for which the caller has set memory aside. Samples count from `first`."""
+        answers = self._batches.submit(samples).result()
+        if not (is_finite := np.isfinite(answers).reshape(len(answers), -1).all(1)).all():
+            raise BadFormatError(
+                f"The net overflows on sample {first + is_finite.argmin()}, whose values are too large."
+            )
+        return answers
+
+    def tensors(self, given: np.ndarray | list[np.ndarray], as_text: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Return the samples in `given` and their answers. Both are held until the request ends."""
+        model, as_source_takes = self.model, None
+        if isinstance(given, np.ndarray) and model._is_in_their_layout(given):
+            self.limits.check_samples(len(given))
+            self.memory.hold(2 * given.size * model._net.input.dtype.itemsize, "The input")
+            if (as_source_takes := model._as_tensors(given, None)) is not None:
+                # A fault in one sample must not fail the batch of other requests.
+                model._admit(as_source_takes, model._tensor_way or model._ways[0], "sample {}".format)
+        samples = self.checked(given, "The input") if as_source_takes is None else as_source_takes
+        numbers_in_all, what = len(samples) * self.answer_size, f"The answers to {len(samples):,} samples"
+        need = len(samples) * self.answer_bytes
+        if as_text:
+            need += _BYTES_AS_OBJECT * min(numbers_in_all, _NUMBERS_PER_PIECE)
+        self.memory.check(need + numbers_in_all * (_BYTES_AS_TEXT if as_text else 4), what)
+        self.memory.begin_work(need, what)
+        answers = self.compute(samples)
+        return samples, answers if as_source_takes is None else model._in_their_layout(answers)
+
+
+def numbers(values: Any, who: str) -> np.ndarray:
+    try:
+        return np.array(values, np.float64)
+    except (TypeError, ValueError, OverflowError):
+        raise BadFormatError(f"{who} must be numbers, in lists of equal length.") from None
+
+
+def reply_of(*parts: bytes | np.ndarray) -> Generator[bytes, None, None]:
+    """Yield the pieces of a body, in which arrays stand for their JSON."""
+    for part in parts:
+        yield from _json_pieces(part) if isinstance(part, np.ndarray) else [part]
+
+
+def _json_pieces(array: np.ndarray) -> Iterator[bytes]:
+    """Yield `array` as JSON. All of it at once would take eight times its size as Python's numbers."""
+    if array.size <= _NUMBERS_PER_PIECE:
+        yield json.dumps(array.tolist()).encode()
+        return
+    rows = _NUMBERS_PER_PIECE // array[0].size
+    for start in range(0, len(array), rows or 1):
+        yield b", " if start else b"["
+        if rows:
+            yield json.dumps(array[start : start + rows].tolist())[1:-1].encode()
+        else:
+            yield from _json_pieces(array[start])
+    yield b"]"
+
+
+def json_response(content: Any, status: int = 200, headers: Any = None) -> Response:
+    """In ASCII, which can also spell the broken text that a request may hold."""
+    return Response(json.dumps(content) + "\n", status, headers, "application/json")

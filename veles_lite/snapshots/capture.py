@@ -1,0 +1,109 @@
+"""From a live workflow to the document of a snapshot."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from veles_lite import __version__
+from veles_lite.engine.finding import first, keyed_units
+from veles_lite.error import ConfigError
+from veles_lite.loader import Loader
+from veles_lite.net.state import portable
+from veles_lite.snapshots import container
+from veles_lite.snapshots.stored_net import describe_net
+from veles_lite.support.origin import is_built_in
+from veles_lite.units import Unit
+from veles_lite.workflow import Workflow
+from veles_lite.znicz.best_weights import BestWeights
+from veles_lite.znicz.decision import Decision
+from veles_lite.znicz.forward_base import Forward, is_layer
+from veles_lite.znicz.training.evaluator_base import EvaluatorBase
+from veles_lite.znicz.training.live_net import forward_pass, net_of, output_unit
+
+
+def save_snapshot(workflow: Workflow, path: str | os.PathLike[str], *, best: bool = False) -> None:
+    """Write the state of an initialized workflow, which must be between two steps, to `path`.
+
+    With `best`, prediction and export take the best epoch's weights from the file, not the present ones.
+    In a data-parallel run all processes call this, and the first one writes.
+    """
+    document = capture(workflow, best)
+    if workflow.peers.rank == 0:
+        container.write(Path(path).expanduser(), container.serialise(document))
+
+
+def capture(workflow: Workflow, best: bool = False, notes: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    _require_initialized(workflow)
+    units = keyed_units(workflow)
+    states = {key: unit.get_state() for key, unit in units.items()}
+    return {
+        "written_by": __version__,
+        "seed": workflow._run_seed,
+        "notes": dict(notes or {}),
+        "data": describe_data(workflow),
+        "net": capture_net(workflow, _with_best(states, units) if best else states, best),
+        "units": {
+            key: {"required": is_required(unit) or not is_built_in(type(unit)), "state": states[key]}
+            for key, unit in units.items()
+            if states[key] or is_required(unit)
+        },
+    }
+
+
+def is_required(unit: Unit) -> bool:
+    """Whether a run cannot go on without the unit's state."""
+    return isinstance(unit, Loader | Decision) or is_layer(unit)
+
+
+def describe_data(workflow: Workflow) -> dict[str, Any] | None:
+    if (loader := first(workflow, Loader)) is None:
+        return None
+    return {
+        "class_lengths": list(map(int, loader.class_lengths)),
+        "class_names": loader.class_names,
+        "sample_shape": list(loader.sample_shape),
+        **loader._split_record(),
+    }
+
+
+def capture_net(
+    workflow: Workflow, states: Mapping[str, dict[str, Any]] | None = None, best: bool = False
+) -> dict[str, Any] | None:
+    """What prediction needs. `states` are those of all units, if they are at hand."""
+    _require_initialized(workflow)
+    if (net := net_of(workflow)) is None:
+        return None
+    units, loader, preprocessing = keyed_units(workflow), first(workflow, Loader), None
+    if loader is not None and (known := loader.preprocessing) is not None:
+        if (evaluator := first(workflow, EvaluatorBase)) is not None and evaluator.is_initialized:
+            decision = first(workflow, Decision) if best and first(workflow, BestWeights) else None
+            threshold = evaluator._threshold if decision is None else decision._best_threshold
+            known = dataclasses.replace(known, activation=evaluator._activation, threshold=threshold)
+        preprocessing = dict(zip(("description", "tensors"), known.to_stored(), strict=True))
+    chain = set(forward_pass(workflow, output_unit(workflow)))
+    own = {key: states[key] if states else unit.get_state() for key, unit in units.items() if unit in chain}
+    kept = {key: portable(state) for key, state in own.items() if state or is_required(units[key])}
+    stored = describe_net(net, kept, preprocessing)
+    for layer in stored["layers"] or ():
+        unit: Any = units[layer["name"]]
+        layer["assigned"] = sorted(unit._provenance.assigned(unit))
+    return stored
+
+
+def _require_initialized(workflow: Workflow) -> None:
+    if not workflow.is_initialized:
+        raise ConfigError(f"{workflow} has no state to save yet: initialize it first.")
+
+
+def _with_best(states: dict[str, dict[str, Any]], units: Mapping[str, Unit]) -> dict[str, dict[str, Any]]:
+    """`states`, with those that layers had after the best epoch where they were kept."""
+    kept = next((states[key] for key, unit in units.items() if isinstance(unit, BestWeights)), {})
+    return states | {
+        key: {name: kept.get(f"{unit.name}/{name}", value) for name, value in states[key].items()}
+        for key, unit in units.items()
+        if isinstance(unit, Forward)
+    }

@@ -1,0 +1,205 @@
+"""The snapshot file: safetensors, with a version, a checksum and a JSON document in its metadata.
+
+docs/snapshots.rst is the contract. A file is data from anyone: all that is read is checked.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from veles_lite.error import BadFormatError, UserError
+from veles_lite.snapshots.upgrades import UPGRADES
+from veles_lite.snapshots.values import Encoder, decode
+from veles_lite.support.files import replacing
+
+LAST, BEST = "last.safetensors", "best.safetensors"
+FORMAT, VERSION = "veles_lite.snapshot", 3
+_NO_CHECKSUM = "0" * 64
+_PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"\x1f\x8b\x08")
+
+
+class SnapshotError(BadFormatError):
+    """A snapshot cannot be written or read, or does not fit."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """A file that was read, with the fields of its document."""
+
+    path: Path
+    checksum: str
+    seed: int
+    units: dict[str, dict[str, Any]]
+    data: dict[str, Any] | None
+    net: dict[str, Any] | None
+    notes: dict[str, Any]
+
+    @property
+    def holds_only_a_model(self) -> bool:
+        """Whether `veles_lite.save_model` wrote it."""
+        return bool(self.notes.get("only_a_model"))
+
+    def require_net(self) -> dict[str, Any]:
+        if self.net is None:
+            raise SnapshotError(f"{self.path} holds no net: its workflow has no layers.")
+        return self.net
+
+    def trusting(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds code that takes the fields to be what the format says."""
+        return _blaming(self.path)
+
+
+def serialise(document: Mapping[str, Any]) -> list[bytes | memoryview]:
+    """The bytes of a file, in pieces."""
+    from safetensors.numpy import save
+
+    encode = Encoder()
+    # Units come first, so that tensors which the net shares with them are called <unit>/<attribute>.
+    units = {key: unit | {"state": encode(unit["state"], key)} for key, unit in document["units"].items()}
+    rest = {name: encode(value, name) for name, value in document.items() if name != "units"}
+    metadata = {
+        "format": FORMAT,
+        "format_version": str(VERSION),
+        "sha256": _NO_CHECKSUM,
+        "document": json.dumps(rest | {"units": units}, allow_nan=False, separators=(",", ":")),
+    }
+    blank = save(encode.tensors, metadata)
+    at, view = _place_of(_NO_CHECKSUM, blank), memoryview(blank)
+    return [view[:at], hashlib.sha256(blank).hexdigest().encode(), view[at + len(_NO_CHECKSUM) :]]
+
+
+def write(path: Path, pieces: list[bytes | memoryview]) -> None:
+    """Replace `path` whole, or not at all."""
+    try:
+        with replacing(path) as temporary, temporary.open("wb") as file:
+            file.writelines(pieces)
+    except OSError as error:
+        kept = " The snapshot that was there before is whole." if path.is_file() else ""
+        size = sum(map(len, pieces))
+        raise SnapshotError(f"Cannot write {path} ({size:,} bytes): {error.strerror}.{kept}") from error
+
+
+def read(path: str | os.PathLike[str], in_folder: str = LAST) -> Snapshot:
+    """Open and verify a snapshot. A run's folder stands for its file `in_folder`."""
+    from safetensors.numpy import load
+
+    path = Path(path).expanduser()
+    path = path / in_folder if path.is_dir() else path
+    if not path.is_file():
+        raise SnapshotError(f"There is no snapshot {path}.")
+    with path.open("rb") as file:
+        metadata, content = _metadata_of(path), file.read()
+        checksum, version = str(metadata.get("sha256")), str(metadata.get("format_version"))
+        is_whole = _has_checksum(content, checksum)
+        if not is_whole and not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+            return read(path)  # A live run replaced the file between our two looks at it.
+    if version.isdecimal() and version not in map(str, (*UPGRADES, VERSION)):
+        raise SnapshotError(
+            f"{path} has the format version {version:.20}, and this veles_lite reads 1 to {VERSION}. "
+            f"It needs a newer veles_lite{'.' if is_whole else ', or else is damaged.'}"
+        )
+    if not is_whole:
+        raise SnapshotError(f"{path} is damaged: its checksum does not match its contents.")
+    with _blaming(path):
+        document = decode(json.loads(metadata["document"]), load(content))
+        for unit in _field(document, "units", dict).values():
+            _field(unit, "state", dict)
+        for earlier in range(int(version), VERSION):
+            UPGRADES[earlier](document)
+        if _field(document, "seed", int) < 0:
+            raise ValueError("the seed is negative")
+        data, net = (_field(document, name, dict | None) for name in ("data", "net"))
+        _check_net_states(net or {}, document["units"])
+        notes = _field(document, "notes", dict | None) or {}
+        return Snapshot(path, checksum, document["seed"], document["units"], data, net, notes)
+
+
+def checksum_of(path: Path) -> str | None:
+    """What the header of a snapshot gives as its checksum, or None if there is no such header."""
+    with contextlib.suppress(OSError, SnapshotError):
+        return _metadata_of(path).get("sha256")
+    return None
+
+
+def _metadata_of(path: Path) -> dict[str, str]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+    except SafetensorError as error:
+        with path.open("rb") as file:
+            is_pickle = file.read(4).startswith(_PICKLE_STARTS)
+        # Any bytes may begin a header's length, so a snapshot that was cut short can look like one too.
+        likeness = " It begins like an archive or a pickle, which is never opened." if is_pickle else ""
+        raise SnapshotError(
+            f"{path} is truncated, damaged or no snapshot: its {path.stat().st_size:,} bytes are not a whole "
+            f"safetensors file ({error!s:.200}).{likeness}"
+        ) from None
+    if metadata.get("format") == FORMAT:
+        return metadata
+    if {"format_version", "sha256"} <= set(metadata) or FORMAT in metadata.values():
+        raise SnapshotError(f"{path} is damaged: its header does not name the format.")
+    raise SnapshotError(
+        f"{path} is a safetensors file, but no snapshot of veles_lite. "
+        "PyTorch's weights are loaded with veles_lite.pretrained."
+    )
+
+
+def _place_of(checksum: str, content: bytes) -> int:
+    """Where the checksum's digits first stand, which is in the header; 0 if nowhere."""
+    return content.find(f'"{checksum}"'.encode(errors="replace")) + 1
+
+
+def _has_checksum(content: bytes, checksum: str) -> bool:
+    at, view = _place_of(checksum, content), memoryview(content)
+    digest = hashlib.sha256(view[:at])
+    digest.update(_NO_CHECKSUM.encode())
+    digest.update(view[at + len(_NO_CHECKSUM) :])
+    return digest.hexdigest() == checksum
+
+
+def _check_net_states(net: Mapping[str, Any], units: Mapping[str, Any]) -> None:
+    """Folding layers together would take a number or nothing for an array, and predict something else."""
+    for key, state in net.get("states", {}).items():
+        for name, value in units.get(key, {}).get("state", {}).items():
+            if isinstance(value, np.ndarray) and name in state:
+                _field(state, name, np.ndarray)
+
+
+def _field(holder: dict[str, Any], name: str, kind: Any) -> Any:
+    if not isinstance(value := holder.get(name), kind):
+        raise TypeError(
+            f"{name!r} cannot be {'an array' if isinstance(value, np.ndarray) else f'{value!r:.40}'}"
+        )
+    return value
+
+
+@contextlib.contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    from safetensors import SafetensorError
+
+    try:
+        yield
+    except UserError:
+        raise
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        SafetensorError,
+        TypeError,
+        ValueError,
+    ) as error:
+        cause = f"{type(error).__name__}: {error!s:.200}"
+        raise SnapshotError(f"{path} is damaged: it does not hold what the format says ({cause}).") from error

@@ -1,0 +1,209 @@
+"""Giving a workflow the state of a snapshot, once it is known to fit."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from veles_lite import prng
+from veles_lite.backends import Device
+from veles_lite.engine.finding import first, keyed_units
+from veles_lite.error import UserError
+from veles_lite.loader import TEST, TRAIN, VALID, FullBatchLoader, Loader
+from veles_lite.loader.formats.base import stored_reader
+from veles_lite.loader.stored_run import StoredRun, resuming
+from veles_lite.net.layer import declared
+from veles_lite.net.state import faults_of_state
+from veles_lite.snapshots import container
+from veles_lite.snapshots.capture import describe_data, is_required
+from veles_lite.snapshots.container import Snapshot, SnapshotError
+from veles_lite.snapshots.snapshotter import Snapshotter
+from veles_lite.snapshots.stored_net import describe_layer, missing_types, stored_net, unstorable
+from veles_lite.units import Unit
+from veles_lite.workflow import Workflow
+from veles_lite.znicz.training.live_net import net_of
+from veles_lite.znicz.training.resumed_net import resuming_net
+
+_log = logging.getLogger("veles_lite")
+_MOST_FAULTS_TOLD = 3
+
+
+def resume(workflow: Workflow, path: str | os.PathLike[str], *, device: Device | None = None) -> None:
+    """Put `workflow` where the run that wrote `path` stood, so that its ``run`` goes on from there.
+
+    A new workflow is initialized on `device`, under the stored seed. One that does not fit keeps its state.
+    """
+    snapshot = container.read(path)
+    with resuming_data(snapshot) as run:
+        if not workflow.is_initialized:
+            prng.seed(snapshot.seed)
+            workflow.initialize(**({} if device is None else {"device": device}))
+        elif run is not None and workflow._run_seed == snapshot.seed and _reads_otherwise(workflow, run):
+            with prng._seeded(snapshot.seed):
+                workflow.initialize(device=getattr(workflow, "device", device))
+    restore(workflow, snapshot)
+
+
+@contextlib.contextmanager
+def resuming_data(snapshot: Snapshot) -> Iterator[StoredRun | None]:
+    """Within this, data is read and split as in the run of `snapshot`, and an imported net is that run's."""
+    run, has_layers = stored_run_of(snapshot), snapshot.net is not None and missing_types(snapshot) == []
+    with resuming(run), resuming_net((lambda: stored_net(snapshot)) if has_layers else None):
+        yield run
+
+
+def stored_run_of(snapshot: Snapshot) -> StoredRun | None:
+    """Return how the run of `snapshot` read and split its data, if it had a loader."""
+    with snapshot.trusting():
+        data, known = snapshot.data, snapshot.net and snapshot.net["preprocessing"]
+        if data is None or not known:
+            return None
+        split: dict[str, Any] = {
+            name: data.get(name) for name in ("sets", "split_settings", "trained", "read_as")
+        }
+        states = (unit["state"] for unit in snapshot.units.values())
+        return StoredRun(
+            stored_reader(known["description"]["reader"]),
+            str(known["description"]["targets"]),
+            list(map(int, data["class_lengths"])),
+            data["class_names"],
+            copies_together=any(state.get("copies_together") for state in states),
+            **split,
+        )
+
+
+def _reads_otherwise(workflow: Workflow, run: StoredRun) -> bool:
+    """Whether a loader that knew nothing of `run` has its samples, but read or split in another way."""
+    loader = first(workflow, FullBatchLoader)
+    if loader is None or sum(run.class_lengths[VALID:]) > (split := loader._split_).lengths[TRAIN]:
+        return False
+    if loader._reader_.to_stored() != run.reader.to_stored():
+        return True
+    if run.sets is not None:
+        return not np.array_equal(run.sets, loader._split_record()["sets"])
+    return (
+        split.keys is not None
+        or split.times is not None
+        or loader.class_lengths[VALID:] != run.class_lengths[VALID:]
+    )
+
+
+def restore(workflow: Workflow, snapshot: Snapshot, test_only: bool = False) -> None:
+    """With `test_only` the training set does not matter, so it may be another."""
+    if snapshot.holds_only_a_model:
+        raise SnapshotError(
+            f"{snapshot.path} holds a model, and no run to resume. Train on with --start-from."
+        )
+    units = keyed_units(workflow)
+    before = {key: unit.get_state() for key, unit in units.items()}
+    stored = {key: dict(entry["state"]) for key, entry in snapshot.units.items()}
+    with snapshot.trusting():
+        faults = itertools.chain(
+            _faults_of_data(workflow, snapshot, test_only),
+            _faults_of_layers(workflow, units, snapshot),
+            _faults_of_units(units, before, snapshot),
+        )
+        if told := list(itertools.islice(faults, _MOST_FAULTS_TOLD)):
+            refuse(snapshot, told, _advice(workflow, units, snapshot))
+    try:
+        for key in (key for key in units if key in stored):
+            if test_only and isinstance(units[key], Loader):
+                stored[key].pop("next_minibatch", None)
+            with snapshot.trusting():
+                units[key].set_state(stored[key])
+    except UserError as error:
+        for key, unit in units.items():
+            unit.set_state(before[key])
+        if not isinstance(error, SnapshotError):
+            refuse(snapshot, [str(error).rstrip(".")])
+        raise
+    for key in sorted({*units, *stored}):
+        if key not in units and set(stored[key]) - {"kernel_choices"}:
+            _log.warning("The snapshot holds the state of %r, which the workflow does not have.", key)
+        elif key not in stored and set(before[key]) - {"kernel_choices"}:
+            _log.warning("The snapshot holds no state of %r, which starts afresh.", key)
+    for unit in units.values():
+        if isinstance(unit, Snapshotter):
+            unit._continue_from(snapshot.checksum)
+
+
+def refuse(snapshot: Snapshot, faults: list[str], advice: str = "") -> None:
+    if faults:
+        raise SnapshotError(f"{snapshot.path} does not fit the workflow: {'; '.join(faults)}.{advice}")
+
+
+def _advice(workflow: Workflow, units: Mapping[str, Unit], snapshot: Snapshot) -> str:
+    """A workflow that was built before its snapshot was known has the layers of today's import."""
+    is_imported = snapshot.net and (snapshot.net.get("source") or {}).get("inputs")
+    if is_imported and any(_faults_of_layers(workflow, units, snapshot)):
+        return f" To go on with the stored net, give the workflow import_model({str(snapshot.path)!r})."
+    return ""
+
+
+def _faults_of_units(
+    units: Mapping[str, Unit], states: Mapping[str, Mapping[str, Any]], snapshot: Snapshot
+) -> Iterator[str]:
+    for key, entry in snapshot.units.items():
+        if key in units:
+            yield from faults_of_state(key, units[key], states[key], entry["state"])
+        elif entry.get("required"):
+            yield f"the workflow has no unit {key!r}"
+    for key, unit in units.items():
+        if key not in snapshot.units and is_required(unit):
+            yield f"the snapshot has no unit {key!r}"
+
+
+def _faults_of_data(workflow: Workflow, snapshot: Snapshot, test_only: bool) -> Iterator[str]:
+    if not test_only and workflow._run_seed != snapshot.seed:
+        yield f"its run has the seed {snapshot.seed}, and this one was initialized with {workflow._run_seed}"
+    own, stored = describe_data(workflow), snapshot.data
+    if own is None or stored is None:
+        return
+    for name, what in (("sample_shape", "samples have the shape"), ("class_names", "classes are")):
+        if own[name] != stored[name]:
+            yield f"its {what} {stored[name]!s:.200}, and those of the data {own[name]!s:.200}"
+    if test_only:
+        return
+    for part, name in ((TRAIN, "training"), (VALID, "validation")):
+        if (mine := own["class_lengths"][part]) != (theirs := stored["class_lengths"][part]):
+            yield f"its run had {theirs:,} {name} samples, and the data has {mine:,}"
+    if own["class_lengths"][VALID:] == stored["class_lengths"][VALID:] and _is_split_anew(own, stored):
+        yield (
+            "its run was trained on samples that would now be held out. Keep the settings of its split, "
+            "or begin a new run"
+        )
+
+
+def _is_split_anew(own: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
+    mine, theirs = own.get("sets"), stored.get("sets")
+    if mine is None or theirs is None or own["split_settings"] == stored["split_settings"]:
+        return False
+    return not np.array_equal(mine[mine != TEST], theirs[theirs != TEST])
+
+
+def _faults_of_layers(workflow: Workflow, units: Mapping[str, Any], snapshot: Snapshot) -> Iterator[str]:
+    net, stored = net_of(workflow), snapshot.net and snapshot.net["layers"]
+    if net is None or not stored or unstorable(net):
+        return
+    if len(net.nodes) != len(stored):
+        yield f"it has {len(stored)} layers, and the workflow {len(net.nodes)}"
+    for number, (node, layer) in enumerate(zip(net.nodes, stored, strict=False), 1):
+        unit = units[node.name]
+        # What is assigned to a live unit may well change from step to step.
+        may_differ = {*unit._provenance.assigned(unit), *layer.get("assigned", ())}
+        may_differ |= declared(type(unit), "_TRAINING_SETTINGS") | declared(type(unit), "_LOCAL_SETTINGS")
+        mine, theirs = (
+            {key: each.get(key) for key in ("type", "name", "inputs", "tied_to", "shares")} | each["settings"]
+            for each in (describe_layer(node), layer)
+        )
+        for key in (key for key in mine | theirs if key not in may_differ):
+            if mine.get(key) != theirs.get(key):
+                stored_value, value = theirs.get(key), mine.get(key)
+                yield f"{key!r} of layer {number} is {stored_value!r} in the snapshot and {value!r} here"
+                return

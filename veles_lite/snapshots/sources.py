@@ -1,0 +1,101 @@
+"""Whatever holds a trained net, as a snapshot: a file, a run's folder, a workflow or a `Net`."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from veles_lite.error import ConfigError
+from veles_lite.net import Net
+from veles_lite.snapshots.capture import capture_net
+from veles_lite.snapshots.container import BEST, Snapshot, read
+from veles_lite.snapshots.stored_net import describe_net, unstorable
+from veles_lite.support.files import RUN_RECORD
+from veles_lite.support.text import for_shell
+from veles_lite.workflow import Workflow
+
+#: The runs of ``--ensemble`` and ``--folds`` have folders of these names, with their numbers.
+MEMBER, FOLD = "member", "fold"
+
+
+def snapshot_of(source: Any) -> Snapshot:
+    """A run's folder stands for its best snapshot, and a workflow for its present weights."""
+    if isinstance(source, Snapshot):
+        return source
+    if isinstance(source, Net):
+        if cause := unstorable(source._complete()):
+            raise ConfigError(f"The net cannot be stored, since {cause}.")
+        states = {node.name: node.state for node in source.nodes}
+        return Snapshot(Path("the net"), "", source.seed, {}, None, describe_net(source, states), {})
+    if isinstance(source, Workflow):
+        return Snapshot(Path("the workflow"), "", source._run_seed, {}, None, capture_net(source), {})
+    if not isinstance(source, str | os.PathLike) or Path(source).suffix.lower() == ".onnx":
+        given = (
+            repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else f"a {type(source).__name__}"
+        )
+        raise ConfigError(
+            f"A model comes from a snapshot, a run's folder, a workflow or a Net, not from {given}."
+        )
+    if runs := _runs_within(Path(source).expanduser()):
+        raise ConfigError(
+            f"{source} holds {len(runs)} runs, and here only one net will do. Name one, such as {runs[0]}."
+        )
+    return read(source, BEST)
+
+
+def members_of(source: Any) -> list[Any]:
+    """Those of a list or of an ensemble's folder; else `source` alone."""
+    if isinstance(source, list | tuple):
+        if not source:
+            raise ConfigError("The list of models to average is empty.")
+        return [member for each in source for member in members_of(each)]
+    if not isinstance(source, str | os.PathLike):
+        return [source]
+    runs = _runs_within(folder := Path(source).expanduser())
+    _require_finished(folder, runs)
+    return runs or [source]
+
+
+def record_in(folder: Path, name: str = RUN_RECORD) -> dict[str, Any]:
+    """What a JSON file of a run's folder holds, or nothing if it is missing or damaged."""
+    with contextlib.suppress(OSError, ValueError):
+        if isinstance(found := json.loads((folder / name).read_bytes()), dict):
+            return found
+    return {}
+
+
+def _require_finished(folder: Path, runs: list[Path]) -> None:
+    """An average over missing or half-trained members would pass for the ensemble."""
+    record = record_in(folder)
+    option, noun = ("folds", "folds") if "folds" in record else ("ensemble", "members")
+    if (count := record.get(option)) is None:
+        return
+    results = record_in(folder, "results.json").get(noun)
+    is_finished = record.get("finished", isinstance(results, list) and len(results) == count)
+    if is_finished and len(runs) == count:
+        return
+    command = for_shell("veles-lite", record.get("workflow", "WORKFLOW"), "-w", folder)
+    trained = [run for run in runs if (run / "results.json").is_file()]
+    cause = (
+        f"holds {len(runs)} of its {count} {noun}" if is_finished else f"is an unfinished --{option} {count}"
+    )
+    alone = f"Or name one of its {noun} alone, such as {trained[0]}." if trained else ""
+    raise ConfigError(f"{folder} {cause}. Finish it with:\n  {command}\n{alone}".strip())
+
+
+def _runs_within(folder: Path) -> list[Path]:
+    """Each fold is a model too."""
+    if not os.path.isdir(folder) or (folder / BEST).exists():  # noqa: PTH112
+        return []
+    runs = [run for kind in (MEMBER, FOLD) for run in folder.glob(f"{kind}-[0-9]*") if run.is_dir()]
+    return sorted(runs, key=lambda run: (len(run.name), run.name))
+
+
+def spare_workflow(source: Any, snapshot: Snapshot) -> Workflow | None:
+    """A copy of `source` for prediction to use up, if it is a workflow whose net was wired by hand."""
+    is_needed = isinstance(source, Workflow) and snapshot.net is not None and snapshot.net["layers"] is None
+    return copy.deepcopy(source) if is_needed else None

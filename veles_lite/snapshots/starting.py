@@ -1,0 +1,110 @@
+"""Starting a new run from the weights of a snapshot."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from veles_lite.engine.finding import first, keyed_units
+from veles_lite.loader import Loader
+from veles_lite.net import Net
+from veles_lite.net.classifier import is_vector
+from veles_lite.net.shapes import head_of
+from veles_lite.net.state import faults_of_state, portable
+from veles_lite.snapshots.capture import describe_data
+from veles_lite.snapshots.container import Snapshot, SnapshotError
+from veles_lite.snapshots.stored_net import missing_types, stored_net
+from veles_lite.snapshots.trained import stored_preprocessing
+from veles_lite.workflow import Workflow
+from veles_lite.znicz.training.live_net import all_layers_of, net_of
+
+
+class Start(NamedTuple):
+    #: The layers with parameters that took the stored ones.
+    taken: list[str]
+    #: Those that did not, each with the reason.
+    afresh: dict[str, str]
+    #: Stored layers that the workflow lacks.
+    unused: list[str]
+
+
+def start_from(workflow: Workflow, snapshot: Snapshot) -> Start:
+    """Give each layer of an initialized workflow the stored state of its name, where that fits."""
+    net, units = all_layers_of(workflow), keyed_units(workflow)
+    with snapshot.trusting():
+        states = snapshot.require_net()["states"]
+        reasons = {node.name: _misfit(node.name, units[node.name], states) for node in net.nodes}
+        if missing_types(snapshot) == [] and (live := net_of(workflow)) is not None:
+            for name, fault in _scrambled(live, stored_net(snapshot)):
+                reasons[name] = reasons.get(name) or fault
+        if (head := head_of(net)) is not None and _have_other_classes(workflow, snapshot):
+            reasons[head.name] = "it was trained on other classes"
+        learned = [node.name for node in net.nodes if node.parameters]
+        if learned and _have_other_columns(workflow, snapshot):
+            reasons[learned[0]] = reasons[learned[0]] or "its inputs stood for other columns or categories"
+        afresh = {name: reason for name in learned if (reason := reasons[name])}
+        if len(afresh) == len(learned):
+            cause = "; ".join(f"{name!r}: {reason}" for name, reason in list(afresh.items())[:3])
+            raise SnapshotError(
+                f"No layer of {snapshot.path} fits the workflow. {cause or 'That has no weights'}."
+            )
+        for name in (name for name, reason in reasons.items() if reason is None):
+            units[name].set_state(states[name])
+        unused = [name for name in states if name not in reasons and set(states[name]) - {"step"}]
+    return Start([name for name in learned if name not in afresh], afresh, unused)
+
+
+def _misfit(name: str, unit: object, states: dict[str, dict]) -> str | None:
+    if name not in states:
+        return "the snapshot has no layer of that name"
+    own, stored = portable(unit.get_state()), states[name]  # type: ignore[attr-defined]
+    shapes = (
+        (key, getattr(own[key], "shape", None), getattr(stored[key], "shape", None))
+        for key in own
+        if key in stored
+    )
+    other = (
+        f"its {key!r} has the shape {theirs} there and {mine} here"
+        for key, mine, theirs in shapes
+        if mine != theirs
+    )
+    return next(other, None) or next(faults_of_state(name, unit, own, stored), None)
+
+
+def _scrambled(net: Net, stored: Net) -> Iterator[tuple[str, str]]:
+    """Yield the layers whose weights fit only because the sizes of a flattened input multiply alike."""
+    for node in (node for node in net.nodes if node.parameters and node.name in stored):
+        mine, theirs = _unflattened_input(net, node.name), _unflattened_input(stored, node.name)
+        is_shaped = len(mine) > 1 and len(theirs) > 1
+        if is_shaped and mine != theirs and math.prod(mine) == math.prod(theirs):
+            yield node.name, f"it reads values of the shape {theirs} there and {mine} here"
+
+
+def _unflattened_input(net: Net, layer: str) -> tuple[int, ...]:
+    """Return the long axes of what a layer reads, if that layer gives a vector; otherwise none."""
+    if not (net[layer].inputs and is_vector(net, layer)):
+        return ()
+    name = net[layer].inputs[0]
+    while name in net and is_vector(net, name) and net[name].inputs and not net[name].parameters:
+        before = net[name].inputs[0]
+        if math.prod(net._value(before).sample_shape) != math.prod(net._value(name).sample_shape):
+            break
+        name = before
+    return tuple(size for size in net._value(name).sample_shape if size > 1)
+
+
+def _have_other_columns(workflow: Workflow, snapshot: Snapshot) -> bool:
+    """Two tables of one width may give a net's inputs other meanings."""
+    both = getattr(first(workflow, Loader), "preprocessing", None), stored_preprocessing(snapshot)
+    own, stored = (each and each.reader.metadata().get("input_names") for each in both)
+    return bool(own and stored and own != stored)
+
+
+def _have_other_classes(workflow: Workflow, snapshot: Snapshot) -> bool:
+    known = snapshot.require_net()["preprocessing"]
+    own, stored = (
+        (describe_data(workflow) or {}).get("class_names"),
+        known and known["description"]["class_names"],
+    )
+    return known is not None and own != stored

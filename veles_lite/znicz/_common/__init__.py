@@ -1,1 +1,0 @@
-"""Small parts that several families of layers share."""

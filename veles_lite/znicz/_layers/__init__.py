@@ -1,1 +1,0 @@
-"""The layers that are public only by their types, and not as classes."""

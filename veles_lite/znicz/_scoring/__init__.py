@@ -1,1 +1,0 @@
-"""What an evaluator needs to score a pass: copies of its outputs, and the weights of classes."""

@@ -1,0 +1,1 @@
+"""Base classes that several layers share."""

@@ -1,0 +1,210 @@
+"""The units that compute a formula at each place of their operands, and its gradients."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from zope.interface import implementer
+
+from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
+from veles_lite.backends import Device
+from veles_lite.memory import Array
+from veles_lite.net.layer import Traffic
+from veles_lite.net.onnx import Builder, Port, natural, planar
+from veles_lite.net.value import Value
+from veles_lite.znicz.compute.formula.derivatives import gradients
+from veles_lite.znicz.compute.formula.kernels import Map, Shape, Sum
+from veles_lite.znicz.compute.formula.onnx import as_onnx
+from veles_lite.znicz.compute.formula.producers import Ingredient, Mapped, Recipe
+from veles_lite.znicz.compute.formula.terms import Term, evaluate, name, names_in, substituted
+from veles_lite.znicz.forward_base import Forward, store_rows
+from veles_lite.znicz.gradient_base import GradientDescentBase
+
+#: The gradient at the output, and the output, by names that no formula can have.
+ERRORS, OUTPUT = "(errors)", "(output)"
+
+
+class Operand(NamedTuple):
+    """What a name of a formula stands for."""
+
+    #: An Array, or a number.
+    value: Any
+    #: With the axes of the output, and 1 where it is repeated. None for a number.
+    shape: Shape | None = None
+    #: Whether it has a row for each sample.
+    has_batch: bool = False
+
+
+class _Formula(Mapped):
+    """What both units of a layer know."""
+
+    input: Array
+    output: Array
+    current_batch_size: Any
+
+    def _term(self) -> Term:
+        raise NotImplementedError
+
+    def _operands(self) -> dict[str, Operand]:
+        raise NotImplementedError
+
+    def _samples(self) -> int:
+        """How many rows to compute. The rest are cleared: infinity there would spoil others' gradients."""
+        return self.current_batch_size
+
+    def _all_operands(self) -> dict[str, Operand]:
+        return self._operands()
+
+    def _as_recipe(self, term: Term) -> Recipe:
+        def value_of(key: str) -> Any:
+            return self._all_operands()[key].value
+
+        named = {key: Ingredient(partial(value_of, key), *x[1:]) for key, x in self._all_operands().items()}
+        return Recipe.of(self, term, self.output.shape, **named).cleared_by(self)
+
+    def _evaluate(self, results: list[Term], operands: dict[str, Operand]) -> list[np.ndarray]:
+        """The first `_samples` rows of `results`, in full."""
+        samples, values = self._samples(), {}
+        for key in names_in(results):
+            value, shape, has_batch = operands[key]
+            rows = slice(samples if has_batch else None)
+            values[key] = value if shape is None else value.mem.reshape(shape)[rows]
+        full = (samples, *self.output.shape[1:])
+        return [np.broadcast_to(each, full) for each in evaluate(results, values, self.input.dtype)]
+
+
+@implementer(IOpenCLUnit, INumpyUnit)
+class FormulaForward(Forward, _Formula):
+    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+        if super().initialize(device=device, **kwargs):
+            return True
+        self.allocate_output()
+        return None
+
+    def numpy_run(self) -> None:
+        store_rows(self.output, *self._evaluate([self._term()], self._operands()))
+
+    def ocl_init(self) -> None:
+        self._map_ = Map(self, [self._term()], _shapes(self._operands()), self.output.shape)
+
+    def ocl_run(self) -> None:
+        if self._fusion_:
+            self._write_fused()
+        else:
+            self._map_(_values(self._operands()), self.output, samples=self._samples())
+
+    def _recipes(self) -> dict[Array, Recipe]:
+        return {self.output: self._as_recipe(self._term())}
+
+    def _repeat(self) -> None:
+        self._backend_run_()
+
+    def _to_onnx(self, graph: Builder, *inputs: Port) -> Port:
+        """The operands that have a batch are `inputs`, in order."""
+        is_planar = any(x.is_planar for x in inputs) and Value.of(self.output).axes in ("NHW", "NHWC")
+        ports, values = iter(inputs), dict[str, Any]()
+        for key, (value, shape, has_batch) in self._operands().items():
+            if shape is None:
+                values[key] = float(value)
+            elif not has_batch:
+                constant = value.mem.reshape(shape[1:])
+                values[key] = np.atleast_3d(constant).transpose(2, 0, 1) if is_planar else constant
+            elif (x := next(ports)).is_planar and is_planar:
+                values[key] = x.name
+            else:
+                x = Port(natural(graph, x, *shape[1:]), shape[1:])
+                values[key] = planar(graph, x) if is_planar else x.name
+        return Port(as_onnx(graph, self._term(), values), self.output.shape[1:], is_planar)
+
+
+@implementer(IOpenCLUnit, INumpyUnit)
+class FormulaGradient(GradientDescentBase, _Formula):
+    def __init__(self, workflow: Any, **kwargs: Any) -> None:
+        super().__init__(workflow, **kwargs)
+        self.demand("output")
+
+    def numpy_init(self) -> None:
+        self._terms_ = self._gradient_terms()
+
+    def numpy_run(self) -> None:
+        operands, targets = self._all_operands(), self._targets()
+        results = self._evaluate([self._terms_[key] for key in targets], operands)
+        for (key, target), result in zip(targets.items(), results, strict=True):
+            _, shape, has_batch = operands[key]
+            axes = [axis for axis, size in enumerate(shape or ()) if size < self.output.shape[axis]]
+            axes = axes if has_batch else sorted({0, *axes})
+            store_rows(target, result.sum(tuple(axes), np.float64) if axes else result)
+
+    def ocl_init(self) -> None:
+        terms, operands, shape = self._gradient_terms(), self._all_operands(), self.output.shape
+        shapes = _shapes(operands)
+        self._whole_ = [key for key in self._targets() if operands[key][1:] == (shape, True)]
+        self._map_ = Map(self, [terms[key] for key in self._whole_], shapes, shape) if self._whole_ else None
+        self._sums_ = {
+            key: Sum(self, terms[key], shapes, shape, shapes[key])
+            for key in self._targets()
+            if key not in self._whole_
+        }
+
+    def ocl_run(self) -> None:
+        operands, targets, samples = self._all_operands(), self._targets(), self._samples()
+        values = _values(operands)
+        if self._fusion_:
+            self._write_fused()
+        elif self._map_ is not None and self.need_err_input:
+            self._map_(values, *(targets[key] for key in self._whole_), samples=samples)
+        for key, add_up in self._sums_.items():
+            if key in targets:
+                add_up(values, targets[key], samples, operands[key].has_batch)
+
+    def work(self) -> tuple[int, int]:
+        return 0, 3 * self.err_output.nbytes
+
+    def _traffic(self) -> Traffic | None:
+        """A derivative may need the inputs, the output, or neither."""
+        if (traffic := super()._traffic()) is None or not self.is_initialized:
+            return traffic
+        operands, terms = self._all_operands(), self._gradient_terms()
+        needed = (operands[key] for key in names_in(terms[key] for key in self._targets()))
+        return traffic._replace(reads=[self.err_output, *(x.value for x in needed if x.has_batch)])
+
+    def _recipes(self) -> dict[Array, Recipe]:
+        terms, targets = self._gradient_terms(), self._targets()
+        return {targets[key]: self._as_recipe(terms[key]) for key in self._whole_ if key in targets}
+
+    def _can_inline(self, array: Array, recipe: Recipe) -> bool:
+        return not self._sums_ and super()._can_inline(array, recipe)
+
+    def _overwritable_by(self, array: Array) -> list[Array]:
+        return [] if self._sums_ else super()._overwritable_by(array)
+
+    def _targets(self) -> dict[str, Array]:
+        """Where the gradient of each operand goes, if it is needed."""
+        raise NotImplementedError
+
+    def _gradient_terms(self) -> dict[str, Term]:
+        term, keys = self._term(), list(self._operands())
+        stored = {term: name(OUTPUT)} if term.arguments else {}
+        found = gradients(term, keys, name(ERRORS))
+        return {key: substituted(each, stored) for key, each in zip(keys, found, strict=True)}
+
+    def _all_operands(self) -> dict[str, Operand]:
+        shape = self.output.shape
+        return self._operands() | {
+            ERRORS: Operand(self.err_output, shape, True),
+            OUTPUT: Operand(self.output, shape, True),
+        }
+
+
+def batch_operand(array: Array, output: Array) -> Operand:
+    return Operand(array, Value.of(array)._shape_within(Value.of(output).axes), True)
+
+
+def _shapes(operands: dict[str, Operand]) -> dict[str, Any]:
+    return {key: operand.shape for key, operand in operands.items()}
+
+
+def _values(operands: dict[str, Operand]) -> dict[str, Any]:
+    return {key: operand.value for key, operand in operands.items()}

@@ -1,0 +1,1 @@
+"""What launches the layers' kernels, and its NumPy twins."""

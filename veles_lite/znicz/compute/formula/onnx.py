@@ -1,0 +1,31 @@
+"""A formula as ONNX operators."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from veles_lite.net.onnx import BOOL, FLOAT, FLOAT16, Builder
+from veles_lite.znicz.compute.formula.parsing import applied
+from veles_lite.znicz.compute.formula.primitives import PRIMITIVES
+from veles_lite.znicz.compute.formula.terms import ARGUMENTS, Term, fold, name
+
+_ATTRIBUTES = {"fmod": {"fmod": 1}, "float16": {"to": FLOAT16}}
+
+
+def as_onnx(graph: Builder, result: Term, values: Mapping[str, Any]) -> str:
+    """`values` gives each name as `graph` takes an input: a value of the graph, or a constant."""
+
+    def compute(term: Term, *arguments: Any) -> Any:
+        if not arguments:
+            return term.leaf if term.is_number else values[term.leaf]
+        if not (form := PRIMITIVES[term.function].onnx).isidentifier():
+            given = dict(zip(ARGUMENTS, arguments, strict=False))
+            return as_onnx(graph, applied(form, *map(name, given)), given)
+        if term.function == "where":
+            arguments = (graph.node("Cast", arguments[0], to=BOOL), *arguments[1:])
+        value = graph.node(form, *arguments, **_ATTRIBUTES.get(term.function, {}))
+        return graph.node("Cast", value, to=FLOAT) if term.compares or form == "Cast" else value
+
+    (value,) = fold([result], compute)
+    return value if isinstance(value, str) else graph.node("Identity", value)

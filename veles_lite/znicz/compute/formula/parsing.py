@@ -1,0 +1,116 @@
+"""From the text of a formula to its terms. Python's parser reads it, and nothing ever runs it."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import math
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from veles_lite.error import ConfigError
+from veles_lite.support.spelling import nearest_hint
+from veles_lite.znicz.compute.formula.primitives import COMPOSITES, PRIMITIVES
+from veles_lite.znicz.compute.formula.terms import ARGUMENTS, Term, call, name, names_in, number, substituted
+
+LONGEST, DEEPEST = 2000, 64
+FUNCTIONS = sorted({*filter(str.isidentifier, PRIMITIVES), *COMPOSITES} - {"negative"})
+_OPERATORS: dict[type, str] = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
+_OPERATORS |= {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!="}
+_SHOWN = 30
+#: An input in the text of a formula, with its number.
+OPERAND = re.compile(r"\bx(\d+)\b")
+
+
+def parse(text: Any, names: Sequence[str], owner: object = "a layer") -> Term:
+    """The term of a formula in `names`. A fault raises `ConfigError`, with its place."""
+    if not isinstance(text, str) or not text.strip():
+        raise ConfigError(f"The formula of {owner} must be text such as 'x * sigmoid(x)', not {text!r:.60}.")
+    try:
+        return _parsed(text, tuple(names))
+    except _Fault as fault:
+        cause, place = fault.args
+        part = repr(text[place : place + _SHOWN]) if text[place:] else "its end"
+        raise ConfigError(
+            f"The formula of {owner} is wrong at character {place + 1} ({part}): {cause}"
+        ) from None
+
+
+def applied(text: str, *arguments: Term, **others: Term) -> Term:
+    """A formula of ours, with `arguments` for ``a``, ``b`` and ``c``, and with `others` for their names."""
+    values = dict(zip(ARGUMENTS, arguments, strict=False)) | others
+    return substituted(_parsed(text, tuple(values)), {name(key): term for key, term in values.items()})
+
+
+class _Fault(Exception):
+    """A cause, and its place in the text."""
+
+
+@functools.lru_cache(maxsize=512)
+def _parsed(text: str, names: tuple[str, ...]) -> Term:
+    if len(text) > LONGEST:
+        raise _Fault(f"it is longer than {LONGEST:,} characters.", LONGEST)
+    line = "".join(" " if character.isspace() else character for character in text)
+    for place, character in enumerate(line):
+        if character == "#" or not (character.isascii() and character.isprintable()):
+            raise _Fault("a formula has no such character.", place)
+    indent = len(line) - len(line.lstrip())
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(line.strip(), mode="eval").body
+    except SyntaxError as error:
+        raise _Fault(f"{error.msg}.", indent + error.offset - 1 if error.offset else len(text)) from None
+    except (MemoryError, RecursionError):
+        raise _Fault(f"it is nested more than {DEEPEST} deep.", indent) from None
+    try:
+        return _term(tree, names, 1)
+    except _Fault as fault:
+        raise _Fault(fault.args[0], indent + fault.args[1]) from None
+
+
+def _term(node: ast.expr, names: tuple[str, ...], depth: int) -> Term:
+    def inner(*children: ast.expr) -> list[Term]:
+        return [_term(child, names, depth + 1) for child in children]
+
+    if depth > DEEPEST:
+        raise _Fault(f"it is nested more than {DEEPEST} deep.", node.col_offset)
+    match node:
+        case ast.Constant(int() | float() as value) if not isinstance(value, bool):
+            if abs(value) > 1e308:
+                raise _Fault("the number is too large.", node.col_offset)
+            return number(value)
+        case ast.Name(word) if word in names:
+            return name(word)
+        case ast.Name("pi"):
+            return number(math.pi)
+        case ast.Name(word):
+            hint = f"Call it, as in {word}(x)." if word in FUNCTIONS else nearest_hint(word, names)
+            raise _Fault(f"{word!r} is no input or parameter. {hint}", node.col_offset)
+        case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, operand):
+            return call("negative", *inner(operand)) if isinstance(sign, ast.USub) else inner(operand)[0]
+        case ast.BinOp(left, operator, right) | ast.Compare(left, [operator], [right]):
+            if (symbol := _OPERATORS.get(type(operator))) is None:
+                raise _Fault(f"the operators are {' '.join(_OPERATORS.values())}.", left.end_col_offset)
+            operands = inner(left, right)
+            return applied("1 - (a == b)", *operands) if symbol == "!=" else call(symbol, *operands)
+        case ast.IfExp(condition, if_true, if_false):
+            return call("where", *inner(condition, if_true, if_false))
+        case ast.Call(ast.Name(function), arguments, []):
+            _check_call(function, len(arguments), node.col_offset)
+            if function in COMPOSITES:
+                return applied(COMPOSITES[function], *inner(*arguments))
+            return call(function, *inner(*arguments))
+    raise _Fault("a formula has only numbers, names, operators and calls of functions.", node.col_offset)
+
+
+def _check_call(function: str, count: int, place: int) -> None:
+    if function not in FUNCTIONS:
+        raise _Fault(f"there is no function {function!r}. {nearest_hint(function, FUNCTIONS)}", place)
+    if function in COMPOSITES:
+        wanted = len(names_in([_parsed(COMPOSITES[function], tuple(ARGUMENTS))]))
+    else:
+        wanted = len(PRIMITIVES[function].gradients)
+    if count != wanted:
+        raise _Fault(f"{function} takes {wanted} argument{'s' * (wanted > 1)}, not {count}.", place)

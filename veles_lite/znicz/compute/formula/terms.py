@@ -1,0 +1,143 @@
+"""A formula as a graph of terms, and its value in NumPy and in OpenCL C."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from veles_lite.znicz.compute.formula.primitives import PRIMITIVES
+
+ARGUMENTS = "abc"
+_MOST_FACTORS = 8
+
+
+class Term:
+    """A primitive of `arguments`, or else a `leaf`: a number or a name.
+
+    Equal terms are one object, so what a formula and its derivatives share is computed once.
+    """
+
+    _known: WeakValueDictionary[Any, Term] = WeakValueDictionary()
+
+    function: str
+    arguments: tuple[Term, ...]
+    leaf: Any
+
+    def __new__(cls, function: str = "", arguments: tuple[Term, ...] = (), leaf: Any = None) -> Term:
+        term = super().__new__(cls)
+        term.function, term.arguments, term.leaf = function, arguments, leaf
+        return cls._known.setdefault((function, arguments, repr(leaf)), term)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Term, (self.function, self.arguments, self.leaf)
+
+    @property
+    def is_number(self) -> bool:
+        return isinstance(self.leaf, float)
+
+    @property
+    def compares(self) -> bool:
+        return bool(self.function) and PRIMITIVES[self.function].compares
+
+
+def number(value: float) -> Term:
+    return Term(leaf=float(value))
+
+
+def name(text: str) -> Term:
+    return Term(leaf=text)
+
+
+def call(function: str, *arguments: Term) -> Term:
+    """The primitive `function` of `arguments`, simplified where that changes no value."""
+    first, last = arguments[0], arguments[-1]
+    if all(argument.is_number for argument in arguments):
+        with np.errstate(all="ignore"):
+            return number(PRIMITIVES[function].numpy(*(np.float64(each.leaf) for each in arguments)))
+    if function in ("*", "/", "**") and last.leaf == 1:
+        return first
+    if function == "*" and first.leaf == 1:
+        return last
+    if function == "**" and last.leaf in range(2, _MOST_FACTORS + 1):
+        return call("*", call("**", first, number(last.leaf - 1)), first)
+    return Term(function, arguments)
+
+
+def in_order(results: Iterable[Term]) -> list[Term]:
+    """All terms that `results` need, each once and after its arguments."""
+    done: dict[Term, None] = {}
+    waiting = list(results)[::-1]
+    while waiting:
+        if missing := [argument for argument in waiting[-1].arguments if argument not in done]:
+            waiting += missing[::-1]
+        else:
+            done[waiting.pop()] = None
+    return list(done)
+
+
+def names_in(results: Iterable[Term]) -> list[str]:
+    return [term.leaf for term in in_order(results) if isinstance(term.leaf, str)]
+
+
+def fold(results: Sequence[Term], compute: Callable[..., Any]) -> list[Any]:
+    """What ``compute(term, *values of its arguments)`` gives for each of `results`."""
+    values: dict[Term, Any] = {}
+    order = in_order(results)
+    last_user = {argument: term for term in order for argument in term.arguments}
+    for term in order:
+        values[term] = compute(term, *(values[argument] for argument in term.arguments))
+        for argument in set(term.arguments).difference(results):
+            if last_user[argument] is term:  # It may be a large array.
+                del values[argument]
+    return [values[term] for term in results]
+
+
+def substituted(result: Term, replacements: Mapping[Term, Term]) -> Term:
+    def compute(term: Term, *arguments: Term) -> Term:
+        return replacements.get(term) or (call(term.function, *arguments) if arguments else term)
+
+    return fold([result], compute)[0]
+
+
+def evaluate(results: Sequence[Term], values: Mapping[str, Any], dtype: np.dtype) -> list[np.ndarray]:
+    """With NumPy, for the `values` of the names."""
+
+    def compute(term: Term, *arguments: np.ndarray) -> np.ndarray:
+        if arguments:
+            return np.asarray(PRIMITIVES[term.function].numpy(*arguments), dtype)
+        return np.asarray(term.leaf if term.is_number else values[term.leaf], dtype)
+
+    with np.errstate(all="ignore"):  # Both sides of a ``where`` are computed.
+        return fold(results, compute)
+
+
+def as_code(results: Sequence[Term], sources: Mapping[str, str]) -> tuple[str, list[str]]:
+    """Statements of OpenCL C, and the variables that then hold `results`. `sources` has each name's code."""
+    statements: list[str] = []
+    tests: dict[str, str] = {}
+
+    def compute(term: Term, *arguments: str) -> str:
+        variable = f"t{len(statements)}"
+        if not arguments:
+            code = f"(vec)({_literal(term.leaf) if term.is_number else sources[term.leaf]})"
+        else:
+            if term.function == "where":
+                arguments = (tests.get(arguments[0], f"{arguments[0]} != 0"), *arguments[1:])
+            code = PRIMITIVES[term.function].code.format(**dict(zip(ARGUMENTS, arguments, strict=False)))
+        if term.compares:
+            tests[variable], code = code, f"{code} ? (vec)1 : (vec)0"
+        statements.append(f"const vec {variable} = {code};")
+        return variable
+
+    variables = fold(results, compute)
+    return " ".join(statements), variables
+
+
+def _literal(value: float) -> str:
+    if math.isfinite(value):
+        return f"REAL({value!r})"
+    return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"

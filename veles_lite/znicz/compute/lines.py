@@ -1,0 +1,93 @@
+"""The host's side of ``lines.cl``, for layers that fold the values along some axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from veles_lite.error import BadFormatError, ConfigError
+from veles_lite.kernels import Kernel
+from veles_lite.net.value import Value
+from veles_lite.znicz.forward_base import Forward
+from veles_lite.znicz.gradient_base import GradientDescentBase
+
+_TEAM = 64
+#: On a GPU, a shorter line is left to one work-item.
+_SHORTEST_FOR_TEAM = 32
+
+
+class Lines(NamedTuple):
+    """An array seen as ``(outer, length, inner)``."""
+
+    outer: int
+    length: int
+    inner: int
+
+    @classmethod
+    def along(cls, shape: Sequence[int], first: int, count: int = 1) -> Lines:
+        """Those over `count` axes from `first` on."""
+        first %= len(shape)
+        return cls(*map(math.prod, (shape[:first], shape[first : first + count], shape[first + count :])))
+
+
+class LineProgram:
+    """The kernels of `source` for `lines`. Sizes are arguments, so most shapes share one build.
+
+    `defines` may turn ``ALONG`` off, for a kernel that has to walk a line in turn.
+    """
+
+    def __init__(
+        self, unit: Any, source: str, lines: Lines, defines: Mapping[str, Any], **sizes: int
+    ) -> None:
+        device, (_, length, inner) = unit.device, lines
+        has_teams = length >= _SHORTEST_FOR_TEAM and device._max_group_size >= _TEAM
+        self.is_along = defines.get("ALONG", inner == 1 and (device.profile == "cpu" or has_teams))
+        self.team = _TEAM if self.is_along and device.profile == "gpu" else 1
+        self.width = device._lanes(unit.input.dtype, length if self.is_along else inner)
+        if self.team > 1 and 2 * length < self.width * self.team:  # Most members would have no vector.
+            self.width = 1
+        self._lines = lines
+        self._program = unit.build_program(
+            {"ALONG": self.is_along, "WIDTH": self.width, "TEAM": self.team, **defines},
+            sources=[source],
+            sizes={"LENGTH": length, "INNER": inner, **sizes},
+        )
+
+    def kernel(self, name: str, count: int | None = None) -> Kernel:
+        """With the work size for a ``FOR_EACH_LINE`` up to `count`, by default the lines' own."""
+        kernel, count = self._program.kernel(name), count or self._lines.outer
+        if self.team > 1:
+            return kernel.over([count * self.team], [self.team])
+        items = count if self.is_along else count * (self._lines.inner // self.width)
+        return kernel.spread(items, math.prod(self._lines) // items)
+
+
+class GradientAfterKernels(GradientDescentBase):
+    """One whose kernels read what those of the layer found on their way. NumPy works that out again."""
+
+    def link_forward(self, forward: Forward) -> Self:
+        self.force_numpy = self.force_numpy or forward.force_numpy
+        return super().link_forward(forward)
+
+    def _require_findings(self, findings: object) -> None:
+        if not findings:
+            raise ConfigError(f"{self} runs on OpenCL only after a layer that does. Give both one device.")
+
+
+def axis_setting(unit: object, name: str, axis: Any) -> int:
+    if not isinstance(axis, int | np.integer) or isinstance(axis, bool):
+        raise ConfigError(f"{name!r} of {unit} counts axes by whole numbers, not {axis!r:.60}.")
+    return int(axis)
+
+
+def sample_axis(unit: object, axis: int, value: Value) -> int:
+    """`axis` counted from the front."""
+    rank = len(value.shape)
+    if not -rank <= axis < rank:
+        raise BadFormatError(f"{unit} has no axis {axis} in its input {value}.")
+    if axis % rank == 0:
+        raise BadFormatError(f"{unit} cannot work along the axis {axis} of {value}: that is the batch.")
+    return axis % rank

@@ -1,0 +1,130 @@
+"""Cuts an index map into the jobs of ``ocl/product/product_gpu.cl``."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from veles_lite.kernels import Kernel
+from veles_lite.znicz.compute.product.index_maps import IndexMap
+from veles_lite.znicz.compute.product.stages import Choice, Task
+
+#: The values in a vector.
+_QUAD = 4
+#: Sums are cut at multiples of this, so that their order does not depend on the depth of a slice.
+_GRAIN = 16
+
+
+class _Job(NamedTuple):
+    """The twin of ``Job``."""
+
+    first_row: int
+    end_row: int
+    first_step: int
+    end_step: int
+    first_column: int
+    end_column: int
+    a_base: int
+    b_base: int
+    c_base: int
+    bias_base: int
+    #: Those of all the tile's jobs.
+    slices: int
+
+
+def build(task: Task, product: IndexMap, choice: Choice) -> Callable[..., None]:
+    """A function of A, B, the bias, the addend and C."""
+    kernel, choice = _kernel(task, product, choice)
+    tiles = list(_tiles(task, product, choice))
+    lengths = list(map(len, tiles)) * product.repeats
+    kernel.over([len(lengths) * choice.side**2], [choice.side**2])
+    distances = dict(zip(("a_base", "b_base", "c_base"), product.distances, strict=True))
+    moves = np.outer(range(product.repeats), [distances.get(field, 0) for field in _Job._fields])
+    jobs = np.array([job for tile in tiles for job in tile]) + moves[:, None]
+    tables = product.rows.array(), product.steps.array(), jobs, np.cumsum([0, *lengths])
+    return kernel.bind_last(*map(task.table, tables), product.column_stride)
+
+
+def defines(product: IndexMap, choice: Choice) -> dict[str, Any]:
+    """The tile, and the vectors that the tables allow."""
+    rows, steps, blocks = product.rows.array(), product.steps.array(), product.blocks
+    row_runs, step_runs = {b.rows for b in blocks}, {run for b in blocks for run in b.steps}
+    a_rows, c_rows = ([rows[run.start : run.stop, side] for run in row_runs] for side in (0, 1))
+    a_steps, b_steps = ([steps[run.start : run.stop, side] for run in step_runs] for side in (0, 1))
+    a_bases, b_bases, c_bases = (
+        [np.array([distance, *(getattr(block, name) for block in blocks)])]
+        for name, distance in zip(("a_base", "b_base", "c_base"), product.distances, strict=True)
+    )
+    a_by_steps, b_by_steps = not product.has_adjacent_rows, product.column_stride != 1
+    columns = [np.arange(product.columns) * product.column_stride]
+    a_along, a_across = (a_steps, a_rows) if a_by_steps else (a_rows, a_steps)
+    b_along, b_across = (b_steps, columns) if b_by_steps else (columns, b_steps)
+    has_room = min(choice.chunk, choice.side * min(choice.rows, choice.columns)) >= _QUAD
+    return choice.block_defines | {
+        "SIDE": choice.side,
+        "DEPTH": choice.chunk,
+        "A_BY_STEPS": a_by_steps,
+        "B_BY_STEPS": b_by_steps,
+        "A_WIDTH": _width(a_along, a_across + a_bases) if has_room else 1,
+        "B_WIDTH": _width(b_along, b_across + b_bases) if has_room else 1,
+        "WIDTH": _width([np.arange(product.columns)], c_rows + c_bases) if choice.columns >= _QUAD else 1,
+    }
+
+
+def _width(along: list[np.ndarray], across: list[np.ndarray]) -> int:
+    """An address is the sum of one offset `along` the vectors and some `across` them."""
+    if any(len(offsets) % _QUAD for offsets in along) or any((offsets % _QUAD).any() for offsets in across):
+        return 1
+    quads = (offsets.reshape(-1, _QUAD) for offsets in along)
+    return _QUAD if all((q == q[:, :1] // _QUAD * _QUAD + range(_QUAD)).all() for q in quads) else 1
+
+
+def _kernel(task: Task, product: IndexMap, choice: Choice) -> tuple[Kernel, Choice]:
+    """A kernel's own limit is known only once it is built; the tile does not change the order of sums."""
+    while True:
+        if choice.side**2 <= task.device._max_group_size:
+            kernel = task.kernel("product_gpu", defines(product, choice) | task.activation.defines)
+            if choice.side**2 <= kernel.max_group_size:
+                return kernel, choice
+        side = choice.side // 2
+        choice = choice.changed(side=side, chunk=min(choice.chunk, side**2))
+
+
+def _shares(runs: list[range], count: int) -> Iterator[list[range]]:
+    """The steps of each of `count` partial sums."""
+    starts = [0, *itertools.accumulate(-(-len(run) // _GRAIN) * _GRAIN for run in runs)]
+    cuts = (starts[-1] // _GRAIN * index // count * _GRAIN for index in range(count + 1))
+    for first, end in itertools.pairwise(cuts):
+        pieces = (run[max(0, first - at) : max(0, end - at)] for run, at in zip(runs, starts, strict=False))
+        yield list(filter(None, pieces))
+
+
+def _tiles(task: Task, product: IndexMap, choice: Choice) -> Iterator[list[_Job]]:
+    """For each tile of each split of C, the jobs that add up to it."""
+    rows, columns = choice.side * choice.rows, choice.side * choice.columns
+    shares = [list(_shares(block.steps, choice.splits)) for block in product.blocks]
+    for split, (block, own) in itertools.product(
+        range(choice.splits), zip(product.blocks, shares, strict=True)
+    ):
+        slices = sum(-(-len(run) // choice.chunk) for run in own[split])
+        for row, column in itertools.product(block.rows[::rows], range(0, product.columns, columns)):
+            yield [
+                _Job(
+                    first_row=row,
+                    end_row=min(row + rows, block.rows.stop),
+                    first_step=run.start,
+                    end_step=run.stop,
+                    first_column=column,
+                    end_column=min(column + columns, product.columns),
+                    a_base=block.a_base,
+                    b_base=block.b_base,
+                    c_base=block.c_base + split * math.prod(task.result_shape),
+                    bias_base=block.group * product.columns,
+                    slices=slices,
+                )
+                for run in own[split] or [range(0)]
+            ]

@@ -1,0 +1,105 @@
+"""The tensors that an updater trains, each with its gradients and its optimizer slots."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from veles_lite.backends import Device
+from veles_lite.memory import Array, aligned_zeros
+from veles_lite.znicz.compute.update.rule import SETTINGS, Step, check_settings, rule_of, slots_of
+
+if TYPE_CHECKING:
+    from veles_lite.znicz.gradient_base import GradientDescentBase
+
+
+_read_settings = operator.attrgetter(*SETTINGS)
+
+
+class Tensor:
+    """A parameter. `gradients` has an Array for each layer that uses it; the first one's `unit` rules."""
+
+    def __init__(self, unit: GradientDescentBase, kind: str, store: dict[str, Array], device: Device) -> None:
+        self.unit, self.kind, self.value = unit, kind, getattr(unit, kind)
+        self.key = f"{unit.layer_name}/{kind}"
+        self.gradients: list[Array] = []
+        #: The sum of `gradients` over layers and minibatches, where there is more than one to add.
+        self.total: Array | None = None
+        self._is_bias = kind in unit._BIASES
+        self._store, self._device = store, device
+
+    @property
+    def gradient(self) -> Array:
+        return self.total or self.gradients[0]
+
+    @property
+    def waits(self) -> bool:
+        return bool(self.unit._is_waiting)
+
+    def slot(self, name: str) -> Array:
+        """The Array that the updater keeps for this tensor under `name`, at first of zeros."""
+        array = self._store.setdefault(f"{self.key}/{name}", Array())
+        if not array or array.shape != self.value.shape:
+            array.reset(aligned_zeros(self.value.shape, self.value.dtype))
+        elif array.dtype != self.value.dtype:
+            array.reset(array.mem.astype(self.value.dtype))
+        array.initialize(self._device)
+        return array
+
+    def configure(self) -> None:
+        """Take the unit's present settings."""
+        self.rule = rule_of(self.unit, self._is_bias)
+        self.slots = {name: self.slot(name) for name in slots_of(self.unit, self.rule)}
+        has_rows = self.kind == "weights" and self.value.ndim > 1
+        self.factor_ortho = float(self.unit.factor_ortho) if has_rows else 0.0
+
+    def step(self, number: int, gradient_scale: float, clip_value: float) -> Step:
+        """The coefficients of an update. `number` counts the steps under Adam, from 1."""
+        factor = self.unit.rate_factor_bias if self._is_bias else self.unit.rate_factor
+        if "second_moment" not in self.slots:
+            return Step(factor, gradient_scale, clip_value, 1, 1)
+        first, second = 1 - self.rule.moment**number, 1 - self.rule.beta2**number
+        return Step(factor, gradient_scale, clip_value, 1 / first, 1 / math.sqrt(second))
+
+    def writable_slots(self) -> dict[str, np.ndarray]:
+        for array in self.slots.values():
+            array.map_write()
+        return {name: array.mem for name, array in self.slots.items()}
+
+
+class LayerTensors:
+    """The tensors that follow a gradient unit's settings."""
+
+    def __init__(self, unit: GradientDescentBase, tensors: list[Tensor]) -> None:
+        self.unit, self.tensors = unit, tensors
+        self._settings: Any = None
+
+    def follow_settings(self) -> None:
+        """Configure the tensors if the unit's settings have changed."""
+        settings = _read_settings(self.unit)
+        if settings == self._settings:
+            return
+        check_settings(self.unit)
+        self._settings = settings
+        for tensor in self.tensors:
+            tensor.configure()
+
+
+def find_layers(
+    units: list[GradientDescentBase], store: dict[str, Array], device: Device
+) -> list[LayerTensors]:
+    """The trained tensors of initialized gradient units. One that several share goes to the first."""
+    known: dict[Array, Tensor] = {}
+    layers = []
+    for unit in units:
+        own = []
+        for kind, (value, gradient) in unit._parameter_pairs().items() if unit.need_gradient_weights else ():
+            if value not in known:
+                own.append(known.setdefault(value, Tensor(unit, kind, store, device)))
+            known[value].gradients.append(gradient)
+        if own:
+            layers.append(LayerTensors(unit, own))
+    return layers

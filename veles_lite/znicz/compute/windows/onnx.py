@@ -1,0 +1,177 @@
+"""Pooling as ONNX operators.
+
+Runtimes differ on ``ceil_mode``, so it is never used: windows that are clipped at the edge get padding
+there. What ONNX's pooling operators cannot do, such as naming a window's winner, gathers cells by a table.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from veles_lite.net.onnx import Builder, Port, natural, planar
+from veles_lite.znicz.bases.pooling import average_divisors
+from veles_lite.znicz.compute.windows.windows import Windows
+
+
+def _attributes(windows: Windows) -> dict[str, list[int]]:
+    axes = windows.rows, windows.columns
+    ends = [max(0, (axis.count - 1) * axis.stride + axis.span - axis.before - axis.size) for axis in axes]
+    return {
+        "kernel_shape": [axis.kernel for axis in axes],
+        "strides": [axis.stride for axis in axes],
+        "dilations": [axis.dilation for axis in axes],
+        "pads": [*(axis.before for axis in axes), *ends],
+    }
+
+
+def _has_usual_padding(window: dict[str, list[int]]) -> bool:
+    """Runtimes pool only with less padding than the window has cells."""
+    return all(pad < size for pad, size in zip(window["pads"], 2 * window["kernel_shape"], strict=True))
+
+
+def _sums(graph: Builder, windows: Windows, x: str) -> str:
+    window = _attributes(windows)
+    ones = np.ones((windows.channels, 1, *window["kernel_shape"]))
+    return graph.node("Conv", x, ones, group=windows.channels, **window)
+
+
+def _cells(windows: Windows) -> np.ndarray:
+    """For each window, the pixel in each of its places; -1 in the padding."""
+    pixels = np.arange(math.prod(windows.input_shape[1:3])).reshape(1, *windows.input_shape[1:3])
+    table = np.full((1, *windows.output_shape[1:3], len(windows.cells)), -1)
+    for place, cell in enumerate(windows.cells):
+        table[..., place][cell.windows] = pixels[cell.cells]
+    return table.reshape(-1, len(windows.cells))
+
+
+def _scores(graph: Builder, unit: Any, x: str) -> str:
+    """What the cells of a window compete by."""
+    if unit.BY_MAGNITUDE:
+        return graph.node("Abs", x)
+    return graph.node("Relu", x) if unit._IGNORES_NEGATIVES else x
+
+
+def _contest(graph: Builder, unit: Any, pixels: str) -> tuple[str, str]:
+    """The cells of (batch, pixels, channels) as (batch, windows, places, channels), and whether each wins.
+
+    No index here depends on the data, so the export can be imported again.
+    """
+    node, table = graph.node, _cells(unit.windows_)
+    # The first of equals wins, so padding can stand for the window's first real cell.
+    firsts = (table >= 0).argmax(1)[:, None]
+    places = np.where(table < 0, firsts, np.arange(table.shape[1]))
+    cells = node("Gather", pixels, np.take_along_axis(table, places, 1), axis=1)
+    scores, ranks = _scores(graph, unit, cells), places[..., None].astype(np.float32)
+    is_best = node("Equal", scores, node("ReduceMax", scores, axes=[2]))
+    winner = node("ReduceMin", node("Where", is_best, ranks, math.inf), axes=[2])
+    return cells, node("Equal", winner, np.arange(table.shape[1], dtype=np.float32)[:, None])
+
+
+def _holders(table: np.ndarray, pixel_count: int) -> np.ndarray:
+    """For each pixel, its places in the flattened `table`; then a spare one, just beyond that."""
+    holders = np.full((pixel_count, table.shape[1]), table.size)
+    windows, places = np.nonzero(table >= 0)
+    holders[table[windows, places], places] = windows * table.shape[1] + places
+    return np.sort(holders)[:, : (holders < table.size).sum(1).max()]
+
+
+def _as_pixels(graph: Builder, x: Port, channels: int) -> str:
+    return natural(graph, x, math.prod(x.shape) // channels, channels)
+
+
+def _from_pixels(graph: Builder, unit: Any, pixels: str) -> Port:
+    return unit._output_port(graph.node("Reshape", pixels, [0, *unit.output.shape[1:]]))
+
+
+def _adaptive(graph: Builder, windows: Windows, images: str, is_sum: bool) -> str:
+    """Gathers along each axis in turn. Short windows repeat their last cell, or add a zero."""
+    if is_sum:
+        images = graph.node("Pad", images, [0, 0, 0, 0, 0, 0, 1, 1])
+    for place, axis in ((2, windows.rows), (3, windows.columns)):
+        taps, starts, lengths = np.arange(axis.kernel), axis.starts[:, None], axis.cell_counts(False)[:, None]
+        table = np.where(taps < lengths, starts + taps, axis.size if is_sum else starts + lengths - 1)
+        cells = graph.node("Gather", images, table, axis=place)
+        if is_sum:
+            images = graph.node("ReduceSum", cells, [place + 1], keepdims=0)
+        else:
+            images = graph.node("ReduceMax", cells, axes=[place + 1], keepdims=0)
+    return images
+
+
+def maximum(graph: Builder, unit: Any, x: Port) -> Port:
+    if unit.windows_.is_adaptive:
+        return unit._output_port(_adaptive(graph, unit.windows_, planar(graph, x), is_sum=False), True)
+    if unit.BY_MAGNITUDE:
+        cells, wins = _contest(graph, unit, _as_pixels(graph, x, unit.n_channels))
+        return _from_pixels(graph, unit, graph.node("ReduceSum", graph.node("Where", wins, cells, 0.0), [2]))
+    images, window = planar(graph, x), _attributes(unit.windows_)
+    if not _has_usual_padding(window):
+        top, left, bottom, right = window.pop("pads")
+        images = graph.node("Pad", images, [0, 0, top, left, 0, 0, bottom, right], -math.inf)
+    return unit._output_port(graph.node("MaxPool", images, **window), True)
+
+
+def average(graph: Builder, unit: Any, x: Port) -> Port:
+    images, windows, divisors = planar(graph, x), unit.windows_, average_divisors(unit)
+    if windows.is_adaptive:
+        sums = _adaptive(graph, windows, images, is_sum=True)
+        return unit._output_port(graph.node("Div", sums, divisors[..., 0]), True)
+    window = _attributes(windows)
+    if window.pop("dilations") == [1, 1] and _has_usual_padding(window):
+        for counts_padding, counts in enumerate((windows.cell_counts(), math.prod(window["kernel_shape"]))):
+            if (divisors == counts).all():
+                return unit._output_port(
+                    graph.node("AveragePool", images, count_include_pad=counts_padding, **window), True
+                )
+    return unit._output_port(graph.node("Div", _sums(graph, windows, images), divisors[..., 0]), True)
+
+
+def as_sequence(graph: Builder, unit: Any, x: Port, pool: Callable[[Builder, Any, Port], Port]) -> Port:
+    """`pool` of a sequence, as of an image that is one cell wide."""
+    (_, steps, _, channels), count = unit.windows_.input_shape, unit.windows_.rows.count
+    lines = graph.node("Transpose", natural(graph, x, steps, channels), perm=[0, 2, 1])
+    images = Port(graph.node("Reshape", lines, [0, channels, steps, 1]), (steps, 1, channels), True)
+    pooled = graph.node("Reshape", pool(graph, unit, images).name, [0, channels, count])
+    return unit._output_port(graph.node("Transpose", pooled, perm=[0, 2, 1]))
+
+
+def _totals(graph: Builder, unit: Any, weights: str) -> str:
+    """The sum of each window's `weights`, or 1 where that is 0."""
+    totals = _sums(graph, unit.windows_, weights)
+    return graph.node("Where", graph.node("Equal", totals, 0.0), 1.0, totals)
+
+
+def stochastic(graph: Builder, unit: Any, x: Port) -> Port:
+    images = planar(graph, x)
+    weights = _scores(graph, unit, images)
+    weighted = _sums(graph, unit.windows_, graph.node("Mul", weights, images))
+    return unit._output_port(graph.node("Div", weighted, _totals(graph, unit, weights)), True)
+
+
+def stochastic_in_place(graph: Builder, unit: Any, x: Port) -> Port:
+    """Each value times the chance that any of the windows that hold it draws it."""
+    node, images, table = graph.node, planar(graph, x), _cells(unit.windows_)
+    height, width, channels = x.image
+    holders = _holders(table, height * width) // table.shape[1]  # The spare window never draws.
+    weights = _scores(graph, unit, images)
+    totals = node("Reshape", _totals(graph, unit, weights), [0, channels, len(table)])
+    totals = node("Gather", node("Pad", totals, [0, 0, 0, 0, 0, 1], math.inf), holders, axis=2)
+    misses = node("Sub", 1.0, node("Div", node("Reshape", weights, [0, channels, height * width, 1]), totals))
+    chances = node("Sub", 1.0, node("ReduceProd", misses, axes=[3], keepdims=0))
+    return unit._output_port(
+        node("Mul", images, node("Reshape", chances, [0, channels, height, width])), True
+    )
+
+
+def depooling(graph: Builder, unit: Any, x: Port, pooled: Port) -> Port:
+    node, pooling = graph.node, unit._partner
+    channels, table = pooling.n_channels, _cells(pooling.windows_)
+    _, wins = _contest(graph, pooling, _as_pixels(graph, pooled, channels))
+    shares = node("Where", wins, natural(graph, x, len(table), 1, channels), 0.0)
+    shares = node("Pad", node("Reshape", shares, [0, table.size, channels]), [0, 0, 0, 0, 1, 0])
+    gathered = node("Gather", shares, _holders(table, math.prod(pooled.shape) // channels), axis=1)
+    return _from_pixels(graph, unit, node("ReduceSum", gathered, [2]))

@@ -1,0 +1,96 @@
+"""Layers that are frozen for their first epochs, as a pretrained body is while a new head finds its feet."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from veles_lite.error import ConfigError
+from veles_lite.mutable import Bool
+from veles_lite.net import Net
+from veles_lite.net.classifier import last_layers
+from veles_lite.net.lowering import GradientUnits
+from veles_lite.net.shapes import head_of
+from veles_lite.support.ranges import require_number
+from veles_lite.units import Unit
+from veles_lite.workflow import Workflow
+
+#: A number of epochs by layer name. It may be infinite.
+Epochs = dict[str, float]
+
+
+class Wait(Unit):
+    """Follows the loader. It is `waiting` in the first `epochs`, and only after them ever `training`."""
+
+    view_group = "TRAINER"
+
+    epoch_number: int
+    loader_is_training: Bool
+
+    def __init__(self, workflow: Workflow | None, *, epochs: float, **kwargs: Any) -> None:
+        super().__init__(workflow, **kwargs)
+        self.epochs, self.waiting, self.training = epochs, Bool(True), Bool()
+        self.demand("epoch_number", "loader_is_training")
+
+    def run(self) -> None:
+        self.waiting <<= self.epoch_number <= self.epochs
+        self.training <<= bool(self.loader_is_training) and not self.waiting
+
+
+def epochs_by_layer(net: Net, frozen_epochs: float | Mapping[str, float]) -> Epochs:
+    """How long each layer waits. One number stands for all before the head; later patterns win."""
+    epochs = dict.fromkeys((node.name for node in net.nodes), 0.0)
+    if isinstance(frozen_epochs, Mapping):
+        for pattern, count in frozen_epochs.items():
+            epochs |= dict.fromkeys((node.name for node in net._matching([pattern])), _checked(count))
+    elif _checked(frozen_epochs):
+        if (head := head_of(net)) is None:
+            raise ConfigError("The net has no head to train first: give frozen_epochs by layer name.")
+        summed = last_layers(net, net.outputs[0])
+        heads = [head] if summed is None else summed.classifiers
+        learning = {name for each in heads for name in net._reached_from(each.name)}
+        epochs |= dict.fromkeys(set(epochs) - learning, frozen_epochs)
+    for node in (node for node in net.nodes if node._partners):  # It follows the owner of its weights.
+        epochs[node.name] = epochs[node._partners[0]]
+    return epochs
+
+
+def epochs_without_errors(net: Net, waits: Epochs, learning: Collection[str]) -> Epochs:
+    """For how long no gradient is needed at each layer, since neither it nor any before it learns."""
+    epochs = dict.fromkeys(net.inputs, math.inf)
+    for node in net.nodes:
+        own = waits[node.name] if node.name in learning else math.inf
+        is_asked = node.gradient_settings.get("need_err_input")
+        epochs[node.name] = 0 if is_asked else min(own, *(epochs[name] for name in node.inputs))
+    return epochs
+
+
+def link_waits(
+    loader: Unit, forwards: Mapping[str, Any], backward: GradientUnits, waits: Epochs, spared: Epochs
+) -> None:
+    """Run waiting layers as in evaluation, and skip each gradient unit for as long as it is `spared`."""
+    units: dict[float, Wait] = {}
+
+    def wait_of(epochs: float) -> Wait:
+        if epochs not in units:
+            name = "wait_for_good" if math.isinf(epochs) else f"wait_{epochs:g}"
+            wait = units[epochs] = Wait(loader.workflow, name=name, epochs=epochs)._insert_after(loader)
+            wait.link_attrs(loader, "epoch_number", ("loader_is_training", "training"))
+        return units[epochs]
+
+    for name, forward in forwards.items():
+        if waits[name] and (forward._HAS_GRADIENT_IN_EVALUATION or spared[name] >= waits[name]):
+            forward.link_attrs(wait_of(waits[name]), "training")
+    for name, gd in backward.gds.items():
+        if 0 < waits[name] < math.inf:
+            gd._frozen_epochs, gd._is_waiting = waits[name], wait_of(waits[name]).waiting
+        if spared[name]:
+            for unit in filter(None, (gd, backward._sums.get(name))):
+                unit.gate_skip = unit.gate_skip | wait_of(spared[name]).waiting
+
+
+def _checked(count: Any) -> float:
+    if count != math.inf:
+        require_number("the workflow", "frozen_epochs", count, whole=True)
+    return count
