@@ -1,6 +1,6 @@
 """What ``veles-lite finetune`` does, in PyTorch: ``finetune_pytorch.py PHOTOS [SIZE [TIMM_MODEL]]``.
 
-Our loader serves the pictures, so that both have the same split, order and mirroring.
+Our loader serves the images, so that both have the same split, order and mirroring.
 """
 
 import math
@@ -18,8 +18,8 @@ EPOCHS, HEAD_EPOCHS, HEAD_RATE, RATE_PER_WEIGHT = 10, 2, 0.01, 0.001
 
 
 def batches(loader, part, epoch=1):
-    for pictures, labels in loader.batches(part, epoch):
-        yield torch.tensor(pictures).permute(0, 3, 1, 2), torch.tensor(labels)
+    for images, labels in loader.batches(part, epoch):
+        yield torch.tensor(images).permute(0, 3, 1, 2), torch.tensor(labels)
 
 
 @torch.no_grad()

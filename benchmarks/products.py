@@ -18,7 +18,7 @@ _TARGET = 0.85
 _FLOAT = np.dtype(np.float32)
 #: The side of a product that fills a CPU, and a card.
 _LARGE_FOR_A_CPU, _LARGE_FOR_A_CARD = 1024, 4096
-#: From ResNet-50 at batch 8: the picture's side, channels, filters, taps and stride.
+#: From ResNet-50 at batch 8: the image's side, channels, filters, taps and stride.
 _LAYERS = ((56, 64, 256, 1, 1), (14, 1024, 256, 1, 1), (7, 512, 2048, 1, 1), (28, 256, 256, 3, 2))
 #: From ViT-Ti at batch 16.
 _TOKENS, _SCORES = (16, 3, 197, 64), (16, 3, 197, 197)

@@ -29,7 +29,7 @@ class Classifier(torch.nn.Module):
         for module, unit in ((self.recurrent, layer), (self.head, head)):
             names = (name for name in unit.PARAMETERS if getattr(unit, name))
             module.load_state_dict(
-                {unit._in_pytorch(n).name: torch.tensor(getattr(unit, n).mem) for n in names}
+                {unit.in_pytorch(n).name: torch.tensor(getattr(unit, n).mem) for n in names}
             )
 
     def forward(self, x: Any) -> torch.Tensor:

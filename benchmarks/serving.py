@@ -1,4 +1,4 @@
-"""``veles-lite serve`` on loopback, against the same file in onnxruntime. A request is one picture."""
+"""``veles-lite serve`` on loopback, against the same file in onnxruntime. A request is one image."""
 
 import contextlib
 import statistics

@@ -28,7 +28,7 @@ def ours(folder: Path, batch: int, selector: str | None) -> tuple[Work, dict[str
     trainer = Trainer(Net(samples.sample_shape, batch, net), OpenCLDevice(selector), REAL_CLASSES, 0)
     del net
     workflow = trainer.workflow
-    drawing = [unit for unit in workflow.forwards if unit._IS_IDLE_IN_EVALUATION]
+    drawing = [unit for unit in workflow.forwards if unit.IS_IDLE_IN_EVALUATION]
     for unit in drawing:
         unit.link_attrs(SimpleNamespace(training=False), "training")
     trainer.work.seconds(1)
@@ -36,7 +36,7 @@ def ours(folder: Path, batch: int, selector: str | None) -> tuple[Work, dict[str
     for unit in drawing:
         unit.link_attrs(workflow.loader, "training")
     for gd in workflow.gds:
-        for name, (_, gradient) in gd._parameter_pairs().items():
+        for name, (_, gradient) in gd.parameter_pairs().items():
             first["gradients"][names[f"{gd.layer_name}/{name}"].name] = float(np.linalg.norm(gradient))
     np.savez(folder / "batch.npz", x=workflow.loader.minibatch_data, y=workflow.loader.minibatch_labels)
     assert "torch" not in sys.modules

@@ -80,9 +80,9 @@ class AcceleratedUnit(Unit):
         self._kernel_: Kernel | None = None
         self._device_: Any = None
         #: Where the arrays lie that last only a part of a step, if the unit's were planned so.
-        self._arena_: Any = None
+        self.arena_: Any = None
         #: A function of the unit and its ``numpy_run`` or ``ocl_run``, which does something around that.
-        self._wrapper_: Any = None
+        self.wrapper_: Any = None
 
     @property
     def device(self) -> Any:
@@ -143,7 +143,7 @@ class AcceleratedUnit(Unit):
         in when a launch handles many `elements`; else they are arguments, and one build serves all shapes.
         `cache_file_name` has no effect, since builds are cached by their text.
         """
-        real = self._program_dtype(dtype)
+        real = self.program_dtype(dtype)
         macros = {
             "sizeof_dtype": real.itemsize,
             "GPU_PROFILE": self.device.profile == "gpu",
@@ -213,7 +213,7 @@ class AcceleratedUnit(Unit):
             raise KernelBuildError(f"{self} has no default kernel: call assign_kernel, or pass kernel=.")
         return kernel
 
-    def _program_dtype(self, dtype: DTypeLike | None) -> np.dtype:
+    def program_dtype(self, dtype: DTypeLike | None) -> np.dtype:
         if dtype is None:
             source = getattr(self, "input", None)
             follows_input = isinstance(source, Array) and source and source.dtype.char in "fd"
@@ -227,8 +227,8 @@ class AcceleratedUnit(Unit):
             )
         return real
 
-    def _before_initialize(self, device: Device | None = None, *args: Any, **kwargs: Any) -> None:
-        super()._before_initialize()
+    def before_initialize(self, device: Device | None = None, *args: Any, **kwargs: Any) -> None:
+        super().before_initialize()
         self._device_ = NumpyDevice() if self.force_numpy else device_from(device or self._device_)
         if not isinstance(self._device_, OpenCLDevice):
             self.verify_interface(INumpyUnit)
@@ -243,16 +243,16 @@ class AcceleratedUnit(Unit):
         if _inherits_kernels_but_not_numpy_run(type(self)):
             self.warning("%s has a numpy_run of its own, which OpenCL does not run. %s", self, remedy)
 
-    def _after_initialize(self) -> None:
-        super()._after_initialize()
+    def after_initialize(self) -> None:
+        super().after_initialize()
         getattr(self, f"{self.device.backend}_init")()
 
     def _backend_run_(self) -> None:
         # A stored bound method would tie the unit to itself, and keep its memory until a cycle collection.
         run = self.ocl_run if self._device_.backend == "ocl" else self.numpy_run  # type: ignore[attr-defined]
-        if self._wrapper_ is not None:
-            run = functools.partial(self._wrapper_, self, run)
-        if (arena := self._arena_) is None:
+        if self.wrapper_ is not None:
+            run = functools.partial(self.wrapper_, self, run)
+        if (arena := self.arena_) is None:
             return run()
         arena.is_open = True
         try:
@@ -276,10 +276,10 @@ class AcceleratedWorkflow(Workflow):
         self._device_ = device_from(device or self._device_)
         return super().initialize(device=self._device_, **kwargs)
 
-    def _after_initialize(self) -> None:
-        super()._after_initialize()
+    def after_initialize(self) -> None:
+        super().after_initialize()
         if self._device_ is not None:
-            self._device_._finish_builds()
+            self._device_.finish_builds()
 
     def on_workflow_finished(self) -> None:
         if self.is_main:

@@ -63,7 +63,7 @@ class Device:
     def _mirror(self, host: np.ndarray) -> Mirror | None:
         return None
 
-    def _finish_builds(self) -> None:
+    def finish_builds(self) -> None:
         pass
 
     def _in_use(self) -> Device:
@@ -83,17 +83,17 @@ class NumpyDevice(Device):
         return "NumPy"
 
 
-class _Context:
+class SharedContext:
     """What all queues on one piece of hardware share."""
 
-    by_spec: ClassVar[dict[str, _Context]] = {}
+    by_spec: ClassVar[dict[str, SharedContext]] = {}
     forked = False
 
     def __init__(self, handle: Any) -> None:
         import pyopencl as cl
 
         if not self.by_spec and hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=lambda: setattr(_Context, "forked", True))
+            os.register_at_fork(after_in_child=lambda: setattr(SharedContext, "forked", True))
         resend_lost_interrupts()
         name_processor(handle)
         self.handle = cl.Context([handle])
@@ -102,7 +102,7 @@ class _Context:
 
 
 def _refuse_after_fork() -> None:
-    if _Context.forked:
+    if SharedContext.forked:
         raise DeviceError(
             "OpenCL cannot be used in a process forked from one that had used it. Start the process with "
             'multiprocessing.get_context("spawn") instead.'
@@ -118,7 +118,7 @@ class OpenCLDevice(Device):
 
     backend = "ocl"
     #: Gives the next best device, if `select_device` chose this one by itself.
-    _choose_again: Callable[[], Device] | None = None
+    choose_again: Callable[[], Device] | None = None
 
     def __init__(
         self,
@@ -150,18 +150,18 @@ class OpenCLDevice(Device):
         self.zero_copy = zero_copy and discovery.shares_host_memory(handle)
         self.cores = cores or handle.max_compute_units
         #: The units that each run whole work-groups. Intel reports the 16 engines of one as units.
-        self._group_slots = max(1, self.cores // 16) if discovery.is_intel_gpu(handle) else self.cores
+        self.group_slots = max(1, self.cores // 16) if discovery.is_intel_gpu(handle) else self.cores
         #: Nanoseconds in a tick of an event's times. Apple silicon counts at 24 MHz.
         self._tick = 125 / 3 if handle.platform.name == "Apple" and platform.machine() == "arm64" else 1
         self.alignment = handle.mem_base_addr_align // 8
         self.max_allocation = handle.max_mem_alloc_size
-        self._argument_bytes = handle.max_parameter_size
-        self._max_group_size = handle.max_work_group_size
+        self.argument_bytes = handle.max_parameter_size
+        self.max_group_size = handle.max_work_group_size
         self.memory = handle.global_mem_size
         self.has_float64 = "cl_khr_fp64" in handle.extensions
         self._float_width = vector_width or min(16, max(4, handle.native_vector_width_float))
         #: Whether kernels work on the host's arrays themselves, which need no mapping while the queue rests.
-        self._works_in_place = self.zero_copy and self.kind == "CPU" and "PoCL" in handle.platform.version
+        self.works_in_place = self.zero_copy and self.kind == "CPU" and "PoCL" in handle.platform.version
         #: Whether kernels may ask PoCL's compiler for AVX-512; see ``HOT`` in ``ocl/common/vector.cl``.
         self._has_avx512 = "PoCL" in handle.platform.version and handle.native_vector_width_float == 16
         if self._float_width not in (4, 8, 16):
@@ -169,9 +169,9 @@ class OpenCLDevice(Device):
         #: Called with the kernel and the event of each launch. Events carry times if `profiling` is on.
         self.on_launch: Callable[[Kernel, Any], None] | None = None
         self.profiling = profiling
-        if found.spec not in _Context.by_spec:
-            _Context.by_spec[found.spec] = _Context(handle)
-        self._shared = _Context.by_spec[found.spec]
+        if found.spec not in SharedContext.by_spec:
+            SharedContext.by_spec[found.spec] = SharedContext(handle)
+        self._shared = SharedContext.by_spec[found.spec]
         #: The ``pyopencl.Context``, shared by all streams.
         self.context = self._shared.handle
         #: The programs that are built in the background, until somebody has waited for them.
@@ -182,18 +182,18 @@ class OpenCLDevice(Device):
         return f"{self.name} (OpenCL {self.kind} {self.spec}, {self.runtime})"
 
     def __del__(self) -> None:
-        if "_queue" in vars(self) and not _Context.forked:  # Queued kernels may use memory that we lent.
+        if "_queue" in vars(self) and not SharedContext.forked:  # Queued kernels may use memory that we lent.
             self._queue.finish()
 
     @property
     def queue(self) -> Any:
         """The ``pyopencl.CommandQueue``."""
-        if _Context.forked:
+        if SharedContext.forked:
             _refuse_after_fork()
         return self._queue
 
     @property
-    def _uses_avx512(self) -> bool:
+    def uses_avx512(self) -> bool:
         return self._has_avx512 and self.vector_width(np.float32) == 16
 
     def vector_width(self, dtype: DTypeLike, length: int | None = None) -> int:
@@ -203,7 +203,7 @@ class OpenCLDevice(Device):
             width //= 2
         return width
 
-    def _lanes(self, dtype: DTypeLike, length: int | None = None) -> int:
+    def lanes(self, dtype: DTypeLike, length: int | None = None) -> int:
         """`vector_width` for the built-in kernels. A GPU's vectors divide `length`, and so stay aligned."""
         if self.profile == "cpu":
             return self.vector_width(dtype, length)
@@ -244,13 +244,13 @@ class OpenCLDevice(Device):
         return mirror
 
     @property
-    def _bytes_asked_for(self) -> int:
+    def bytes_asked_for(self) -> int:
         """By all Arrays. A GPU's driver may find that it lacks them only at a launch."""
         return sum(mirror.host.nbytes for mirror in list(self._shared.mirrors))
 
     def _retire(self, buffer: Any, mapping: Any, finalizing: Callable[[], bool] = is_finalizing) -> None:
         """Keep `buffer`, and the host memory under it, until the work queued so far is done."""
-        if _Context.forked:
+        if SharedContext.forked:
             return
         if mapping is not None:
             mapping.base.release(self._queue)
@@ -280,15 +280,15 @@ class OpenCLDevice(Device):
         _refuse_after_fork()
         return self._shared.compiler.program(source)
 
-    def _finish_builds(self) -> None:
+    def finish_builds(self) -> None:
         while self._awaited:
             self._awaited.pop()._wait()
 
     def _in_use(self) -> Device:
         """This device or, once it has been passed over for a failed build, the one in its place."""
-        if self._choose_again is None or self.spec not in discovery.passed_over:
+        if self.choose_again is None or self.spec not in discovery.passed_over:
             return self
-        return self._choose_again()._in_use()
+        return self.choose_again()._in_use()
 
 
 def select_device(backend: str | None = None, spec: str | None = None, **options: Any) -> Device:
@@ -312,7 +312,7 @@ def select_device(backend: str | None = None, spec: str | None = None, **options
         device.reason = str(error)
         return device
     if spec is None:
-        chosen._choose_again = functools.cache(functools.partial(select_device, backend, **options))
+        chosen.choose_again = functools.cache(functools.partial(select_device, backend, **options))
     return chosen
 
 

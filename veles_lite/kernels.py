@@ -146,7 +146,7 @@ class Kernel:
         import pyopencl as cl
 
         own = self.handle.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device.handle)
-        return min(own, self.device._max_group_size)
+        return min(own, self.device.max_group_size)
 
     def over(self, global_size: Sequence[int], local_size: Sequence[int] | None = None) -> Self:
         """Set the work size of later launches."""
@@ -162,14 +162,14 @@ class Kernel:
         group = min(_GPU_GROUP, self.max_group_size)
         return self.over([max(1, -(-count // group)) * group], [group])
 
-    def _in_groups(self, count: int, values_each: int) -> Self:
+    def in_groups(self, count: int, values_each: int) -> Self:
         """Set the work size for a ``FOR_GROUP_ITEM`` of ``group.cl``, over `count` items."""
         if self.device.profile == "cpu":
             return self.spread(count, values_each)
         group = self._group_for(values_each)
         return self.over([count * group], [group])
 
-    def _in_teams(self, count: int, rows: int, team: int | None = None, slabs: int = 1) -> Self:
+    def in_teams(self, count: int, rows: int, team: int | None = None, slabs: int = 1) -> Self:
         """The same for a ``FOR_TEAM_ITEM``, whose items are vectors that have `rows` each.
 
         A team's size fixes the order of its sum, so the default does not depend on the device's units.
@@ -201,7 +201,7 @@ class Kernel:
         self._arguments[index] = value
         self._buffers.pop(index, None)  # Even another view of the same owner has to be bound.
         if isinstance(value, Array):
-            self._arrays[index] = value._owner or value
+            self._arrays[index] = value.owner or value
             return
         self._arrays.pop(index, None)
         if isinstance(value, int):
@@ -258,7 +258,7 @@ class Kernel:
                     f"{self.name}, and now has {array.size} {array.dtype} values. Initialize it again."
                 )
         array.initialize(self.device)
-        owner = self._arrays[index] = array._owner or array  # It may have moved since it was bound.
+        owner = self._arrays[index] = array.owner or array  # It may have moved since it was bound.
         self._buffers[index] = owner.devmem
         self.handle.set_arg(index, array.devmem)
 

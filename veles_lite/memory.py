@@ -24,10 +24,10 @@ _ALIGNMENT = 256
 def aligned_zeros(shape: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """Zeros at an address that a device sharing host memory can use without a copy."""
     shape = (shape,) if isinstance(shape, int) else shape
-    return _aligned_bytes(math.prod(shape) * np.dtype(dtype).itemsize, _ALIGNMENT).view(dtype).reshape(shape)
+    return aligned_bytes(math.prod(shape) * np.dtype(dtype).itemsize, _ALIGNMENT).view(dtype).reshape(shape)
 
 
-def _aligned_bytes(count: int, alignment: int) -> np.ndarray:
+def aligned_bytes(count: int, alignment: int) -> np.ndarray:
     raw = np.zeros(count + alignment, np.uint8)
     start = -raw.ctypes.data % alignment
     return raw[start : start + count]
@@ -69,9 +69,9 @@ class Array:
     #: For a batch of padded sequences, what tells their lengths. Layers pass it on too.
     lengths: Any = None
     #: The Array that a view lies in.
-    _owner: Any = None
+    owner: Any = None
     #: Whether it gets no buffer for now, since it may come to lie in another Array.
-    _is_deferred = False
+    is_deferred = False
 
     def __init__(self, data: np.ndarray | None = None, shallow_pickle: bool = False) -> None:
         self.shallow_pickle = shallow_pickle
@@ -121,7 +121,7 @@ class Array:
 
     def initialize(self, device: Device | None) -> None:
         """Give the Array a buffer on `device`, or move it there. Does nothing to an empty Array."""
-        if self._host is None or device is None or device is self.device or self._is_deferred:
+        if self._host is None or device is None or device is self.device or self.is_deferred:
             return
         if self._mirror is not None and self._mirror.hand_over(device):
             return
@@ -258,27 +258,27 @@ class _View(Array):
                 f"and starts at a multiple of {_ALIGNMENT}."
             )
         if isinstance(owner, _View):
-            offset, owner = owner._offset + offset, owner._owner
-        self._owner = owner
+            offset, owner = owner._offset + offset, owner.owner
+        self.owner = owner
         self._offset: int = offset
         self._shape, self._size = shape, size
         self.shallow_pickle = owner.shallow_pickle
 
     @property
     def version(self) -> int:
-        return self._owner.version
+        return self.owner.version
 
     @version.setter
     def version(self, value: int) -> None:
-        self._owner.version = value
+        self.owner.version = value
 
     @property
     def _host(self) -> np.ndarray:  # type: ignore[override]
-        return self._cut(self._owner._data())
+        return self._cut(self.owner._data())
 
     @property
     def _mirror(self) -> Mirror | None:  # type: ignore[override]
-        return self._owner._mirror
+        return self.owner._mirror
 
     @property
     def devmem(self) -> Any:
@@ -289,7 +289,7 @@ class _View(Array):
 
     @property
     def mem(self) -> np.ndarray:
-        return self._cut(self._owner.mem)
+        return self._cut(self.owner.mem)
 
     @mem.setter
     def mem(self, value: np.ndarray | None) -> None:
@@ -300,16 +300,16 @@ class _View(Array):
         raise ValueError("A view has no memory of its own to replace: write into it with assign().")
 
     def initialize(self, device: Device | None) -> None:
-        self._owner.initialize(device)
+        self.owner.initialize(device)
 
     def map_invalidate(self) -> None:
-        if self._size == self._owner.size:
-            self._owner.map_invalidate()
+        if self._size == self.owner.size:
+            self.owner.map_invalidate()
         else:  # The rest of the owner has to last.
-            self._owner.map_write()
+            self.owner.map_write()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _View, (self._owner, self._shape, self._offset)
+        return _View, (self.owner, self._shape, self._offset)
 
     def _cut(self, whole: np.ndarray) -> np.ndarray:
         return whole.reshape(-1)[self._offset : self._offset + self._size].reshape(self._shape)

@@ -55,7 +55,7 @@ class Profiler:
         self._pending: deque[tuple[UnitProfile, str, Any, int]] = deque()
         self._trace: list[tuple[int, str, str, int, int]] = []
         self._has_dropped_events = self._on_device = False
-        self._provenance = perf_counter_ns()
+        self.provenance = perf_counter_ns()
         self._device_to_host: int | None = None
         self._tick: float = 1
         self._wall_seconds = 0.0
@@ -136,7 +136,7 @@ class Profiler:
         ]
         for track, unit, kernel, start, length in sorted(self._trace, key=lambda event: event[3]):
             name = f"{unit}: {kernel}" if kernel else unit
-            times = {"ts": (start - self._provenance) / 1e3, "dur": length / 1e3}
+            times = {"ts": (start - self.provenance) / 1e3, "dur": length / 1e3}
             events.append({"ph": "X", "pid": 1, "tid": track, "name": name, "cat": unit, **times})
         document = {"traceEvents": events, "otherData": {"truncated": self._has_dropped_events}}
         with replacing(Path(path).expanduser()) as temporary:

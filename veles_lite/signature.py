@@ -17,8 +17,8 @@ __all__ = ["Input", "Output", "Signature"]
 Meaning = Literal["logits", "probabilities", "independent_logits", "independent_probabilities", "numbers"]
 #: A number, or nested tuples of them that broadcast against a channels-last sample.
 Numbers = float | tuple["Numbers", ...]
-_PICTURE_LAYOUTS = ("NCHW", "NHWC", "NHW")
-_PICTURE_CHANNELS = (1, 3, 4)
+_IMAGE_LAYOUTS = ("NCHW", "NHWC", "NHW")
+_IMAGE_CHANNELS = (1, 3, 4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,9 +33,9 @@ class Input:
     layout: str | None = None
     #: Its type in the source, such as ``"uint8"``.
     dtype: str = "float32"
-    #: How a picture gets to this size, as the loader's setting of that name.
+    #: How an image gets to this size, as the loader's setting of that name.
     resize: Sizing | Literal["crop", "stretch"] | None = None
-    #: The values of a picture of more than 8 bits that become 0 and 255.
+    #: The values of an image of more than 8 bits that become 0 and 255.
     value_range: tuple[float, float] | None = None
     #: ``"RGB"`` or ``"BGR"``.
     channel_order: Literal["RGB", "BGR"] = "RGB"
@@ -63,15 +63,15 @@ class Input:
         )
 
     @property
-    def takes_pictures(self) -> bool:
-        """Whether it has the shape of a grey or colour picture."""
-        return self.layout in _PICTURE_LAYOUTS and self.channels in _PICTURE_CHANNELS
+    def takes_images(self) -> bool:
+        """Whether it has the shape of a grey or colour image."""
+        return self.layout in _IMAGE_LAYOUTS and self.channels in _IMAGE_CHANNELS
 
     @property
     def size(self) -> Size | None:
         """The height and width, if it has those axes."""
         sizes = self._sizes
-        return (sizes["H"], sizes["W"]) if self.layout in _PICTURE_LAYOUTS else None
+        return (sizes["H"], sizes["W"]) if self.layout in _IMAGE_LAYOUTS else None
 
     @property
     def channels(self) -> int:
@@ -79,9 +79,9 @@ class Input:
         return self._sizes.get("C", 1)
 
     def loader_settings(self) -> dict[str, Any]:
-        """The keywords with which a loader reads picture files for this input. Raises any `refusal`."""
+        """The keywords with which a loader reads image files for this input. Raises any `refusal`."""
         self._require_preparable()
-        if not self.takes_pictures:
+        if not self.takes_images:
             return {}
         settings = {"image_size": self.size, "channels": self.channels}
         known = {"resize": self.resize, "value_range": self.value_range}
@@ -142,7 +142,7 @@ class Output:
     @property
     def is_map(self) -> bool:
         """Whether it has values for each pixel."""
-        return self.layout in _PICTURE_LAYOUTS and math.prod(self.shape or ()) > self.channels
+        return self.layout in _IMAGE_LAYOUTS and math.prod(self.shape or ()) > self.channels
 
     @property
     def channels(self) -> int:

@@ -1,4 +1,4 @@
-"""How another library scales and crops a picture, exactly enough to give the same pixels."""
+"""How another library scales and crops an image, exactly enough to give the same pixels."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ Fit = Literal["stretch", "shortest_edge", "cover", "contain"]
 #: In the order of Pillow's numbers for them.
 FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 LARGEST_SIDE = 2**14
-#: A long, thin picture would be scaled to more pixels than this, most of which the crop then drops.
+#: A long, thin image would be scaled to more pixels than this, most of which the crop then drops.
 _MOST_SCALED_PIXELS = 2**24
 
 
 @dataclasses.dataclass(frozen=True)
 class Sizing:
-    """Scales a picture to `scaled`, and then cuts out its middle, or pads it, to reach `size`."""
+    """Scales an image to `scaled`, and then cuts out its middle, or pads it, to reach `size`."""
 
     #: The height and width of the result.
     size: Size
@@ -59,20 +59,20 @@ class Sizing:
                 raise ConfigError(f"{name} of a Sizing is one of {choices}, not {value!r:.80}.")
 
     def at(self, size: Size) -> Sizing:
-        """The sizing that shows the same share of a picture at another `size`."""
+        """The sizing that shows the same share of an image at another `size`."""
         if tuple(size) == self.size:
             return self
         height, width = (max(1, size[axis] * self.scaled[axis] // self.size[axis]) for axis in (0, 1))
         return dataclasses.replace(self, size=size, scaled=(height, width))
 
-    def region(self, picture: Size) -> tuple[float, float, float, float]:
-        """The top, left, bottom and right of the result, in the pixels of a picture of that size.
+    def region(self, image: Size) -> tuple[float, float, float, float]:
+        """The top, left, bottom and right of the result, in the pixels of an image of that size.
 
-        Where the result is padded, they lie outside the picture.
+        Where the result is padded, they lie outside the image.
         """
-        scaled = self._scaled(picture)
+        scaled = self._scaled(image)
         top, left = self._corner(scaled)
-        down, across = picture[0] / scaled[0], picture[1] / scaled[1]
+        down, across = image[0] / scaled[0], image[1] / scaled[1]
         return top * down, left * across, (top + self.size[0]) * down, (left + self.size[1]) * across
 
     def apply(self, image: Image, original: Size | None = None) -> Image:
@@ -107,8 +107,8 @@ class Sizing:
         last = "padded" if self.fit == "contain" else "cropped"
         return f"{text}, and {last} to {self.size[0]} x {self.size[1]}"
 
-    def _scaled(self, picture: Size) -> Size:
-        (height, width), (high, wide) = picture, self.scaled
+    def _scaled(self, image: Size) -> Size:
+        (height, width), (high, wide) = image, self.scaled
         if self.fit == "stretch":
             return self.scaled
         if self.fit == "shortest_edge":
@@ -119,7 +119,7 @@ class Sizing:
         return max(1, round(height / ratio)), max(1, round(width / ratio))
 
     def _corner(self, scaled: Size) -> Size:
-        """The result's first row and column in the scaled picture, which are negative where it is padded."""
+        """The result's first row and column in the scaled image, which are negative where it is padded."""
         top, left = (
             round(spare / 2) if spare > 0 and self.centering == "round" else int(spare / 2)
             for spare in (scaled[0] - self.size[0], scaled[1] - self.size[1])

@@ -53,7 +53,7 @@ def check_layer(layer: Any, input_shape: Any, *, tolerance: float = 1e-4) -> Non
         state[key] += rng.uniform(0.1, 0.4, state[key].shape)
     for each in (net, exact):
         each.load_state_dict(state)
-    errors = rng.standard_normal((len(inputs[0]), *net._value(node.name).sample_shape)).astype(np.float32)
+    errors = rng.standard_normal((len(inputs[0]), *net.value_of(node.name).sample_shape)).astype(np.float32)
 
     expected = _step(exact, NumpyDevice(), inputs, errors)
     for what, values in expected.items():
@@ -145,7 +145,7 @@ def _check_saving(net: Net, inputs: list[np.ndarray], tolerance: float) -> None:
         save(trained, path := Path(folder, "layer.safetensors"))
         what = "The output of the saved layer, which has only its PARAMETERS and STATE,"
         _compare(what, import_net(path, None).run(*inputs, device="numpy"), unit.output.mem, tolerance)
-        has_form = any(still_holds(type(unit), name, "numpy_run") for name in ("export_onnx", "_to_onnx"))
+        has_form = any(still_holds(type(unit), name, "numpy_run") for name in ("export_onnx", "to_onnx"))
         if has_form and all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
             save(trained, path := Path(folder, "layer.onnx"))
             session = importlib.import_module("onnxruntime").InferenceSession(path.read_bytes())

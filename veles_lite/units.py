@@ -86,9 +86,9 @@ class Unit:
     #: Whether `initialize` starts again on the next device when a build fails; see ``engine/fallback.py``.
     _MAY_CHANGE_DEVICE: ClassVar[bool] = False
     #: The seed of the unit's random streams, as of `initialize`.
-    _run_seed = 0
+    run_seed = 0
     #: A seed that holds in place of the global one, for a workflow's units too.
-    _given_seed: int | None = None
+    given_seed: int | None = None
 
     #: While true, signals to the unit are dropped and nothing after it runs.
     gate_block = _Gate()
@@ -194,13 +194,13 @@ class Unit:
         """Remove all control links. Data links stay."""
         return self.unlink_before().unlink_after()
 
-    def _insert_after(self, place: Unit) -> Self:
+    def insert_after(self, place: Unit) -> Self:
         """Run between `place` and all that ran after it."""
         for successor in list(place.links_to):
             successor.unlink_from(place).link_from(self)
         return self.link_from(place)
 
-    def _drop_out(self) -> None:
+    def drop_out(self) -> None:
         """Leave the workflow. What ran after this unit then follows what ran before it."""
         for successor in list(self.links_to):
             successor.link_from(*self.links_from)
@@ -249,7 +249,7 @@ class Unit:
         Linked attributes are left to the unit that owns them.
         """
         state = {}
-        for name in self._state_names():
+        for name in self.state_names():
             value = getattr(self, name)
             if not isinstance(value, Array):
                 state[name] = bool(value) if isinstance(value, Bool) else copy.deepcopy(value)
@@ -259,7 +259,7 @@ class Unit:
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Take back what `get_state` gave, after `initialize`. Arrays and flags keep their identity."""
-        for name in self._state_names():
+        for name in self.state_names():
             if name not in state:
                 continue
             current, value = getattr(self, name), state[name]
@@ -306,31 +306,31 @@ class Unit:
             LinkableAttribute.install(type(self), name)
         self.init_unpickled()
 
-    def _state_names(self) -> list[str]:
+    def state_names(self) -> list[str]:
         names = (name for base in reversed(type(self).__mro__) for name in vars(base).get("STATE", ()))
         return [name for name in dict.fromkeys(names) if name not in self.data_links]
 
-    def _unmet_demands(self) -> list[str]:
+    def unmet_demands(self) -> list[str]:
         return sorted(name for name in self.demanded if getattr(self, name) is None)
 
-    def _before_initialize(self, *args: Any, **kwargs: Any) -> None:
+    def before_initialize(self, *args: Any, **kwargs: Any) -> None:
         self.verify_interface(IUnit)
-        if missing := self._unmet_demands():
+        if missing := self.unmet_demands():
             raise MissingAttributeError(
                 f"{self} demands {', '.join(map(repr, missing))}: link it with link_attrs, or assign it."
             )
         self.stopped = False
-        self._run_seed = self._seed_in_force()
+        self.run_seed = self._seed_in_force()
 
     def _seed_in_force(self) -> int:
-        if self._given_seed is not None:
-            return self._given_seed
+        if self.given_seed is not None:
+            return self.given_seed
         return prng.current_seed() if self.workflow is None else self.workflow._seed_in_force()
 
-    def _after_initialize(self) -> None:
+    def after_initialize(self) -> None:
         """Called once the most derived `initialize` has returned without asking for a retry."""
 
-    def _before_run(self) -> None:
+    def before_run(self) -> None:
         """Called as the workflow starts, before any of its units runs. `stop` always follows."""
 
     def _may_run(self) -> bool:

@@ -134,7 +134,7 @@ class Workflow(Unit):
             unit.stopped = False
         try:
             for unit in self.units:
-                unit._before_run()
+                unit.before_run()
             self._schedule()
         finally:
             self._stop_units()
@@ -218,7 +218,7 @@ class Workflow(Unit):
             unit.links_from, unit.links_to = links_from, links_to
         super().__setstate__(state)
 
-    def _dismantle(self) -> None:
+    def dismantle(self) -> None:
         """Free the data and the arrays of a workflow that will not be used again.
 
         Its units refer to each other, so they would otherwise wait for Python's rare full collection.
@@ -231,10 +231,10 @@ class Workflow(Unit):
         units = dict.fromkeys([*self.units_in_dependency_order, *self.units])
         return sorted(units, key=lambda unit: unit is self.end_point)
 
-    def _flat_members(self) -> Iterator[Unit]:
+    def flat_members(self) -> Iterator[Unit]:
         """The same, with the members of a nested workflow in its place."""
         for unit in self._members():
-            yield from unit._flat_members() if isinstance(unit, Workflow) else [unit]
+            yield from unit.flat_members() if isinstance(unit, Workflow) else [unit]
 
     def _initialize_the_rest(self, kwargs: dict[str, Any]) -> None:
         reached = self.units_in_dependency_order
@@ -291,7 +291,7 @@ class Workflow(Unit):
 
 def _awaits_link(unit: Unit) -> bool:
     """Whether all that `unit` lacks is linked, so that another unit's `initialize` may yet supply it."""
-    missing = unit._unmet_demands()
+    missing = unit.unmet_demands()
     return bool(missing) and all(name in unit.data_links for name in missing)
 
 

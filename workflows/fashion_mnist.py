@@ -1,4 +1,4 @@
-"""Pictures of clothes, with a small residual net and augmentation: ``veles-lite fashion_mnist --download``.
+"""Images of clothes, with a small residual net and augmentation: ``veles-lite fashion_mnist --download``.
 
 With Debian's or Ubuntu's package ``dataset-fashion-mnist`` there is nothing to download.
 """

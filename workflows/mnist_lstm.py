@@ -11,7 +11,7 @@ root.mnist_lstm.update(
             {"type": "lstm", "->": {"output_sample_shape": 64, "bidirectional": True}},
             {"type": "softmax"},
         ],
-        "layout": "NTC",  # A picture's rows are the steps, and its columns the channels.
+        "layout": "NTC",  # An image's rows are the steps, and its columns the channels.
         "gd": {"optimizer": "adamw", "learning_rate": 0.01, "weights_decay": 0.01},
         "schedule": {"lr_policy_name": "cosine", "warmup_epochs": 0.5},
         "minibatch_size": 64,

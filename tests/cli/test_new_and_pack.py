@@ -59,7 +59,7 @@ def test_new_overwrites_nothing_and_its_workflow_asks_for_data(cli):
 
 
 def test_pack_resizes_and_skips_only_on_request(cli, stripes):
-    (stripes / "cat/broken.jpg").write_text("no picture")
+    (stripes / "cat/broken.jpg").write_text("no image")
     assert "broken.jpg" in cli("pack", stripes, "packed", "--size", 4).refusal()
     assert "48x64" in cli("pack", stripes, "packed", "--size", "big").refusal()
     outcome = cli("pack", stripes, "packed", "--size", "4x6", "--channels", 1, "--skip-corrupt")

@@ -10,7 +10,7 @@ import pytest
 
 import veles_lite
 from benchmarks.server import serving
-from tests.loader.helpers import image_folder, pictures
+from tests.loader.helpers import image_folder, images
 from tests.support import assert_close
 from veles_lite.backends import NumpyDevice
 from veles_lite.loader.formats.tables import text as table_text
@@ -113,8 +113,8 @@ def test_a_table_of_sequences_is_trained_on_predicted_from_and_served(cli, train
             assert_close([list(each["probabilities"].values()) for each in answers], expected, 1e-5)
 
 
-def test_the_onnx_file_of_a_net_for_pictures_says_how_to_resize(cli, train):
-    folder = image_folder(Path("photos"), pictures())
+def test_the_onnx_file_of_a_net_for_images_says_how_to_resize(cli, train):
+    folder = image_folder(Path("photos"), images())
     train(
         folder,
         "root.mine.reading.resize=stretch",
@@ -154,7 +154,7 @@ def test_a_sample_that_overflows_gets_no_class(cli, train, rng):
 
 def test_one_class_is_blamed_on_its_folder_or_column(cli, train):
     for part in ("train", "test"):
-        image_folder(Path("photos", part, "images"), pictures())
+        image_folder(Path("photos", part, "images"), images())
     Path("zeros.csv").write_text("size,sold\n1.5,0\n2.5,0\n3.5,0\n")
     assert f"the folder in {Path('photos/train')} is 'images'" in train("photos").refusal()
     for outcome in (train("zeros.csv"), cli("inspect", "zeros.csv")):

@@ -87,7 +87,7 @@ class Spots(Task):
     def measure(self, answers, targets):
         return {"all_found": (self.decode(answers) == heat(targets)).all((1, 2, 3)).mean()}
 
-    def in_picture(self, answer, frame):
+    def in_image(self, answer, frame):
         corner, end = np.reshape(frame.region, (2, 2))
         return corner + (np.argwhere(answer[..., 0] > 0.5) + 0.5) / SIDE * (end - corner)
 
@@ -95,23 +95,23 @@ class Spots(Task):
         return ["y", "x"]
 
     def rows(self, answer, frame):
-        return self.in_picture(answer, frame).tolist()
+        return self.in_image(answer, frame).tolist()
 
     def record(self, answer, frame):
-        return {"spots": self.in_picture(answer, frame)}
+        return {"spots": self.in_image(answer, frame)}
 
     def file(self, answer, frame):
-        return "".join(f"{y:g} {x:g}\\n" for y, x in self.in_picture(answer, frame)).encode()
+        return "".join(f"{y:g} {x:g}\\n" for y, x in self.in_image(answer, frame)).encode()
 
-    def gallery(self, are_pictures):
+    def gallery(self, are_images):
         return Gallery("overlays", "Spots", Metric("number of wrong pixels", ".0f"))
 
     def judge(self, answers, targets):
         true, found = heat(targets) > 0, self.decode(answers)
         return (true != found).sum((1, 2, 3)), true, found
 
-    def drawn(self, picture, value):
-        return np.where(value, [1, 0, 0], picture)
+    def drawn(self, image, value):
+        return np.where(value, [1, 0, 0], image)
 
 class Sky(FullBatchLoader):
     MAPPING = "sky"

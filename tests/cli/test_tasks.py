@@ -24,7 +24,7 @@ def mine(cli):
 
 
 @pytest.mark.parametrize("kind", ["0 and 255", "palette", "colour"])
-def test_masks_are_learnt_and_written_at_each_pictures_size(cli, mine, kind):
+def test_masks_are_learnt_and_written_at_each_images_size(cli, mine, kind):
     write_masks(Path("data"), kind, count=40)
     outcome = mine("--epochs", 12, "root.mine.pipeline=['random_horizontal_flip']")
     assert (
@@ -55,12 +55,12 @@ def test_masks_are_learnt_and_written_at_each_pictures_size(cli, mine, kind):
     assert kind != "colour" or not sideways_overflow(Path("run/report.html"))
 
 
-def test_tags_from_a_table_of_pictures(cli, mine):
+def test_tags_from_a_table_of_images(cli, mine):
     columns = {"<b>red": lambda red, _: "yes" if red else "no", "=blue": lambda _, blue: int(blue)}
     for part in ("train", "test"):
         write_table(Path(f"data/{part}.csv"), columns)
     assert mine().results["test_metrics"]["micro_f1"] == 1
-    paths = [f"data/pictures/test{n}.png" for n in range(4)]
+    paths = [f"data/images/test{n}.png" for n in range(4)]
     cli("predict", "run", *paths, "-a", "numpy", "-o", "tags.json")
     assert [row["tags"] for row in json.loads(Path("tags.json").read_text())] == [
         [],
@@ -78,7 +78,7 @@ def test_tags_from_a_table_of_pictures(cli, mine):
     assert not sideways_overflow(Path("run/report.html"))
 
 
-def test_numbers_from_a_table_of_pictures(cli, mine):
+def test_numbers_from_a_table_of_images(cli, mine):
     write_table(
         Path("data/train.csv"),
         {"price": lambda red, _: 1000.5 + 500 * red, "mass": lambda _, blue: blue / 4 + 0.1},
@@ -86,7 +86,7 @@ def test_numbers_from_a_table_of_pictures(cli, mine):
     outcome = mine("--epochs", 30)
     assert "guessing the mean gives: R²" in outcome.err
     assert outcome.results["epochs"][-1]["validation_metrics"]["r2"] > 0.9
-    heading, row = cli("predict", "run", "data/pictures/train1.png", "-a", "numpy").out.splitlines()
+    heading, row = cli("predict", "run", "data/images/train1.png", "-a", "numpy").out.splitlines()
     assert heading.split() == ["input", "price", "mass"] and float(row.split()[1]) == pytest.approx(
         1500, abs=80
     )

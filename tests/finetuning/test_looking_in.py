@@ -9,7 +9,7 @@ import pytest
 
 from tests.finetuning.conftest import BACKBONE
 from tests.snapshots.conftest import WIRED
-from tests.snapshots.support import pictures, write_workflow
+from tests.snapshots.support import images, write_workflow
 from tests.support import assert_close
 from veles_lite import load_model, save_model
 from veles_lite.error import ConfigError
@@ -34,9 +34,9 @@ def test_any_layer_gives_its_own_output_though_prediction_folds_it(device, rng):
 
 def test_the_features_of_a_hand_wired_net(cli):
     write_workflow("wired.py", WIRED)
-    np.savez("data.npz", **pictures())
+    np.savez("data.npz", **images())
     assert cli("wired.py", "-a", "numpy", "--out", "run").code == 0
-    model, x = load_model("run", device="numpy", workflow="wired.py"), pictures()["x_test"]
+    model, x = load_model("run", device="numpy", workflow="wired.py"), images()["x_test"]
     head = model._net.lowered.units["layer#2"]
     powers = np.exp(model.features(x) @ head.weights.mem.T + head.bias.mem)
     assert_close(powers / powers.sum(1, keepdims=True), model.predict(x))
@@ -76,7 +76,7 @@ def test_inspect_tells_what_fine_tuning_would_do(cli):
 
     save_model(Net.from_layers(BACKBONE[-1:], (5,)), "table.safetensors")
     outcome = cli("inspect", "table.safetensors")
-    assert outcome.code == 0 and "fc     All2All" in outcome.out and "takes one picture" in outcome.out
+    assert outcome.code == 0 and "fc     All2All" in outcome.out and "takes one image" in outcome.out
 
 
 def test_a_deep_net_stays_readable_and_its_names_stay_text(finetune):

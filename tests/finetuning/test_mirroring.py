@@ -1,4 +1,4 @@
-"""Fine-tuning mirrors pictures only where that keeps their class, and validates on none that it has seen."""
+"""Fine-tuning mirrors images only where that keeps their class, and validates on none that it has seen."""
 
 from pathlib import Path
 from unittest import mock
@@ -33,7 +33,7 @@ def test_the_measurement_decides_says_so_and_is_not_repeated(finetune, rng, dire
     write_wedges(rng, directions)
     words, settings = ("--data", "wedges"), {"epochs": 2, "image_size": 12, "minibatch_size": 16}
     outcome = finetune(*words, **settings)
-    assert ("Pictures are mirrored at random" if is_mirrored else "Pictures are not mirrored") in outcome.err
+    assert ("Images are mirrored at random" if is_mirrored else "Images are not mirrored") in outcome.err
     assert f"set root.finetune.mirror={not is_mirrored}." in outcome.err
     expected = outcome.results["weights_sha256"]
     with interrupted_in(5):
@@ -46,16 +46,16 @@ def test_the_measurement_decides_says_so_and_is_not_repeated(finetune, rng, dire
                 assert (digest == expected) == (mirror == is_mirrored)
 
 
-def test_the_measurement_reads_only_some_training_pictures(finetune, rng):
+def test_the_measurement_reads_only_some_training_images(finetune, rng):
     write_wedges(rng, ("left", "right"), count=80)
     with mock.patch.object(mirroring, "_some_of_each_class", wraps=mirroring._some_of_each_class) as spy:
-        assert "of 128 training pictures" in finetune("--data", "wedges", "--dry-run", "exec").err
+        assert "of 128 training images" in finetune("--data", "wedges", "--dry-run", "exec").err
     (loader,) = spy.call_args.args
-    assert set(mirroring._some_of_each_class(loader)) < set(loader._schedule_.members[2])
+    assert set(mirroring._some_of_each_class(loader)) < set(loader.schedule_.members[2])
 
 
 def features(rng, steady, turning, count=30):
-    """Those of pictures and of their mirror images, from each class's mean that stays or changes its sign."""
+    """Those of images and of their mirror images, from each class's mean that stays or changes its sign."""
     labels = np.arange(count * len(steady)) % len(steady)
     parts = [
         np.array(means, float)[labels] + rng.normal(0, 0.3, (len(labels), 12)) for means in (steady, turning)

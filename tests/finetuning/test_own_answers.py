@@ -58,19 +58,19 @@ def as_folder(module, folder, names=NAMES, processor=PROCESSOR):
     return folder
 
 
-def processed(pictures):
-    scaled = (pictures / 255 - PROCESSOR["image_mean"]) / PROCESSOR["image_std"]
+def processed(images):
+    scaled = (images / 255 - PROCESSOR["image_mean"]) / PROCESSOR["image_std"]
     return torch.tensor(scaled, dtype=torch.float32).permute(0, 3, 1, 2)
 
 
 def case(kind, end, folder, rng):
     """Return an imported net, channels-last samples for it, and the answers that PyTorch gives for them."""
-    module, pictures = nn.Sequential(body(), ENDS[end][0]), rng.integers(256, size=(12, 6, 5, 3), dtype="u1")
-    samples, x = pictures, processed(pictures)
+    module, images = nn.Sequential(body(), ENDS[end][0]), rng.integers(256, size=(12, 6, 5, 3), dtype="u1")
+    samples, x = images, processed(images)
     if kind == "folder":
         net = import_model(as_folder(module, folder))
     elif kind == "uint8 file":
-        module, x = nn.Sequential(TakesBytes(), module), torch.tensor(pictures)
+        module, x = nn.Sequential(TakesBytes(), module), torch.tensor(images)
         net = import_model(exported(module, x[:1], folder))
     else:
         samples = x.permute(0, 2, 3, 1).numpy()
@@ -135,8 +135,8 @@ def fine_tuned(weights, **loading):
 @pytest.mark.parametrize("end", ["logits", "softmax of a map"])
 @pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
 def test_fine_tuning_keeps_the_classes_that_a_model_knows_by_name(end, layout, tmp_path, rng):
-    _, pictures, expected = case("folder", end, tmp_path, rng)
-    x = pictures if layout == "NHWC" else pictures.transpose(0, 3, 1, 2)
+    _, images, expected = case("folder", end, tmp_path, rng)
+    x = images if layout == "NHWC" else images.transpose(0, 3, 1, 2)
     loading = {"arrays": {"x_train": x, "y_train": NAMES * 4}, "layout": layout}
     model = fine_tuned(tmp_path, loader_name="arrays", loader_config=loading)
     assert model.class_names == NAMES[::-1]
@@ -144,14 +144,14 @@ def test_fine_tuning_keeps_the_classes_that_a_model_knows_by_name(end, layout, t
 
 
 def test_fine_tuning_gives_bytes_to_a_model_that_scales_them_itself(tmp_path, rng, caplog):
-    pictures = rng.integers(256, size=(12, 6, 5, 3), dtype="u1")
+    images = rng.integers(256, size=(12, 6, 5, 3), dtype="u1")
     module = nn.Sequential(TakesBytes(), body()[:3], nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 9))
-    np.savez(tmp_path / "data.npz", x_train=pictures, y_train=np.arange(12) % 2)
-    path = exported(module, torch.tensor(pictures[:1]), tmp_path)
+    np.savez(tmp_path / "data.npz", x_train=images, y_train=np.arange(12) % 2)
+    path = exported(module, torch.tensor(images[:1]), tmp_path)
     caplog.clear()
     model = fine_tuned(path, loader_config={"data_path": tmp_path / "data.npz"})
-    expected = module[:-1](torch.tensor(pictures)).detach()
-    np.testing.assert_allclose(model.features(pictures).reshape(12, 4), expected, atol=1e-5)
+    expected = module[:-1](torch.tensor(images)).detach()
+    np.testing.assert_allclose(model.features(images).reshape(12, 4), expected, atol=1e-5)
     assert [record.message for record in caplog.records if record.levelname == "WARNING"] == []
 
 
@@ -165,8 +165,8 @@ def test_fine_tuning_reads_files_with_the_models_filter_crop_and_channel_order(t
     module, crops = nn.Sequential(body(), nn.Flatten()), {}
     for number, name in enumerate(NAMES * 2):
         (path := tmp_path / "photos" / name / f"{number}.png").parent.mkdir(parents=True, exist_ok=True)
-        (picture := Image.fromarray(rng.integers(256, size=(16, 26, 3), dtype="u1"))).save(path)
-        crops[path] = np.array(picture.resize((13, 8), Image.Resampling.BICUBIC))[1:7, 4:9, ::-1]
+        (image := Image.fromarray(rng.integers(256, size=(16, 26, 3), dtype="u1"))).save(path)
+        crops[path] = np.array(image.resize((13, 8), Image.Resampling.BICUBIC))[1:7, 4:9, ::-1]
     folder = as_folder(module, tmp_path / "model", processor=processor)
     model = fine_tuned(folder, loader_config={"data_path": tmp_path / "photos"})
     expected = module(torch.tensor(np.stack(list(crops.values()))).permute(0, 3, 1, 2) / 255).softmax(1)
@@ -183,24 +183,24 @@ def test_fine_tuning_reads_files_with_the_models_filter_crop_and_channel_order(t
     ],
 )
 def test_classes_match_by_name_or_else_by_number(labels, places, tmp_path, rng):
-    net, pictures, expected = case("folder", "softmax", tmp_path, rng)
-    model = Classifier(net, **STILL).fit(pictures, np.resize(labels, 12))
+    net, images, expected = case("folder", "softmax", tmp_path, rng)
+    model = Classifier(net, **STILL).fit(images, np.resize(labels, 12))
     expected = expected[:, places]
-    np.testing.assert_allclose(model.predict_proba(pictures), expected / expected.sum(1)[:, None], atol=1e-4)
+    np.testing.assert_allclose(model.predict_proba(images), expected / expected.sum(1)[:, None], atol=1e-4)
 
 
 def test_a_further_class_leaves_the_known_ones_and_other_classes_get_a_new_head(tmp_path, rng):
-    net, pictures, expected = case("folder", "logits", tmp_path, rng)
-    chances = Classifier(net, **STILL).fit(pictures, ["red", "green", "pink"] * 4).predict_proba(pictures)
+    net, images, expected = case("folder", "logits", tmp_path, rng)
+    chances = Classifier(net, **STILL).fit(images, ["red", "green", "pink"] * 4).predict_proba(images)
     np.testing.assert_allclose(chances[:, 2] / chances[:, 0], expected[:, 0] / expected[:, 1], rtol=1e-3)
-    chances = Classifier(net, **STILL).fit(pictures, ["a", "b", "c"] * 4).predict_proba(pictures)
+    chances = Classifier(net, **STILL).fit(images, ["a", "b", "c"] * 4).predict_proba(images)
     assert np.abs(np.sort(chances) - np.sort(expected)).max() > 0.05
 
 
 def test_tags_match_the_columns_of_a_data_frame_by_name(tmp_path, rng):
-    net, pictures, expected = case("folder", "sigmoid", tmp_path, rng)
+    net, images, expected = case("folder", "sigmoid", tmp_path, rng)
     tags = pd.DataFrame(rng.integers(2, size=(12, 2)), columns=["blue", "red"])
-    chances = Classifier(net, **STILL).fit(pictures, tags).predict_proba(pictures)
+    chances = Classifier(net, **STILL).fit(images, tags).predict_proba(images)
     np.testing.assert_allclose(chances, expected[:, [2, 0]], atol=1e-4)
 
 
@@ -208,7 +208,7 @@ def test_tags_match_the_columns_of_a_data_frame_by_name(tmp_path, rng):
 def test_a_lone_score_stands_for_two_classes(end, names, rng):
     module, x = nn.Sequential(body(1), ENDS[end][0]).eval(), torch.randn(12, 3, 6, 5)
     net, yes = import_model(module, x), ENDS[end][1](module(x)).detach().numpy()[:, 0]
-    net = net._with_signature(net.signature.with_output(class_names=names))
+    net = net.with_signature(net.signature.with_output(class_names=names))
     labels = np.array(names or (False, True))
     model = Classifier(net, class_weight={labels[1].item(): 3}, **STILL).fit(x.numpy(), np.resize(labels, 12))
     place = model.classes_.tolist().index(labels[1])

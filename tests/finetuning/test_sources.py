@@ -1,4 +1,4 @@
-"""ONNX files and hub folders, whose pictures and features are their own."""
+"""ONNX files and hub folders, whose images and features are their own."""
 
 import json
 import subprocess
@@ -65,13 +65,13 @@ def test_a_run_resumes_and_predicts_without_onnx_or_torch(finetune):
     assert done.returncode == 0 and "Epoch 2/2" in done.stderr and "feature_3" in done.stdout, done.stderr
 
 
-def test_a_models_config_tells_its_pictures(cli, finetune):
+def test_a_models_config_tells_its_images(cli, finetune):
     Path("model").mkdir()
     write_backbone((3, "H", "W"), path="model/model.onnx")
     Path("model/config.json").write_text("{}")
     processor = {"size": {"height": 9, "width": 7}, "image_mean": [0.5] * 3, "image_std": [0.25] * 3}
     Path("model/preprocessor_config.json").write_text(json.dumps(processor))
-    told = "pictures of 9 x 7, normalised with the mean [0.5, 0.5, 0.5] and std [0.25, 0.25, 0.25]"
+    told = "images of 9 x 7, normalised with the mean [0.5, 0.5, 0.5] and std [0.25, 0.25, 0.25]"
     outcome = finetune("--dry-run", "exec", weights="model")
     assert told in outcome.err and "warning" not in outcome.err
     text = cli("inspect", "model").out
@@ -84,11 +84,11 @@ def test_a_models_config_tells_its_pictures(cli, finetune):
 
 
 def test_a_module_is_trained_as_a_copy_that_fits_it_again(rng):
-    nn, pictures = torch.nn, rng.integers(256, size=(8, 5, 5, 3), dtype=np.uint8)
+    nn, images = torch.nn, rng.integers(256, size=(8, 5, 5, 3), dtype=np.uint8)
     module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(36, 2))
     loading = {
         "loader_name": "arrays",
-        "loader_config": {"arrays": {"x_train": pictures, "y_train": [0, 1] * 4}},
+        "loader_config": {"arrays": {"x_train": images, "y_train": [0, 1] * 4}},
     }
     workflow = FineTuning(
         weights=module, image_size=5, mean=0, std=1, decision_config={"max_epochs": 3}, **loading
@@ -96,8 +96,8 @@ def test_a_module_is_trained_as_a_copy_that_fits_it_again(rng):
     workflow.initialize(device=device_for("numpy"))
     workflow.run()
     module.load_state_dict({name: torch.tensor(x) for name, x in workflow.net.state_dict().items()})
-    expected = module.eval()(torch.tensor(pictures).permute(0, 3, 1, 2) / 255).softmax(1).detach().numpy()
-    assert_close(load_model(workflow, device="numpy").predict(pictures), expected)
+    expected = module.eval()(torch.tensor(images).permute(0, 3, 1, 2) / 255).softmax(1).detach().numpy()
+    assert_close(load_model(workflow, device="numpy").predict(images), expected)
 
 
 def test_inspect_says_when_it_took_a_path_for_a_hub_name(cli, monkeypatch):

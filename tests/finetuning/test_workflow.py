@@ -131,7 +131,7 @@ def normalizer_of(run):
     return np.array([step["mean"], step["std"]]) / 255
 
 
-def test_pictures_are_prepared_as_the_source_tells_or_the_settings_say(finetune):
+def test_images_are_prepared_as_the_source_tells_or_the_settings_say(finetune):
     outcome = finetune("--out", "guessed", epochs=1)
     assert "warning: The model does not tell its mean and std, so ImageNet's" in outcome.err
     assert_close(normalizer_of("guessed"), [[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
@@ -186,8 +186,8 @@ def test_arrays_are_brought_to_the_models_size(rng):
         ({"head_epochs": -1}, "head_epochs"),
         ({"freeze": "yes"}, "True or False"),
         ({"weights": "absent.safetensors"}, "absent.safetensors"),
-        ({"weights": "table.safetensors"}, "takes one picture, and this one takes (N, 5)"),
-        ({"weights": "fixed.safetensors", "image_size": 9}, "only on pictures of 4 x 4"),
+        ({"weights": "table.safetensors"}, "takes one image, and this one takes (N, 5)"),
+        ({"weights": "fixed.safetensors", "image_size": 9}, "only on images of 4 x 4"),
         ({"weights": "other.safetensors"}, "not a ResNet's"),
     ],
 )
@@ -208,7 +208,7 @@ def test_arrays_get_the_models_crop_and_resume_with_it(finetune, rng):
     net = Net.from_layers(BACKBONE, (10, 12, 3))
     sizing = Sizing((10, 12), (12, 12), "shortest_edge")
     told = net.signature.with_input(resize=sizing, mean=9, std=70, channel_order="BGR")
-    save_model(net._with_signature(told), "told.safetensors")
+    save_model(net.with_signature(told), "told.safetensors")
     np.savez("d.npz", x_train=rng.integers(256, size=(12, 6, 9, 3), dtype=np.uint8), y_train=[0, 1] * 6)
     words, settings = ("--data", "d.npz"), {"weights": "told.safetensors", "epochs": 3, "mirror": True}
     outcome = finetune(*words, "--out", "whole", **settings)
@@ -244,7 +244,7 @@ def test_advice_on_masks_and_numbers_can_be_followed(finetune, rng, data):
         Path(data).write_text("file,age\n" + "".join(f"{n}.png,{20 + 1.5 * n}\n" for n in range(8)))
     words = advised(finetune("--data", data, epochs=1))
     outcome = finetune("--data", data, "--out", "run", *words, epochs=1)
-    assert words and outcome.code == 0 and "Pictures are not mirrored" in outcome.err
+    assert words and outcome.code == 0 and "Images are not mirrored" in outcome.err
     answers = load_model("run", device="numpy").predict("masked/images/0.png")
     assert answers.shape == (1, 10, 12, 2) if data == "masked" else 15 < answers.item() < 35
 
@@ -258,9 +258,9 @@ def test_a_start_takes_no_weights_for_samples_whose_sizes_only_multiply_alike(cl
     assert "in 1 of 2 layers" in outcome.err and "(4, 6) there and (6, 4) here" in outcome.err
 
 
-def test_arrays_from_0_to_1_count_as_the_same_pictures_and_other_scales_are_refused(finetune, rng):
-    pictures, answers = rng.integers(256, size=(12, 10, 12, 3), dtype=np.uint8), []
-    for name, x in (("bytes", pictures), ("shares", pictures / 255), ("centred", pictures / 128 - 1)):
+def test_arrays_from_0_to_1_count_as_the_same_images_and_other_scales_are_refused(finetune, rng):
+    images, answers = rng.integers(256, size=(12, 10, 12, 3), dtype=np.uint8), []
+    for name, x in (("bytes", images), ("shares", images / 255), ("centred", images / 128 - 1)):
         np.savez(f"{name}.npz", x_train=x, y_train=[0, 1] * 6)
         outcome = finetune("--data", f"{name}.npz", "--out", name, epochs=2, mirror=False)
         if name != "centred":
@@ -268,8 +268,8 @@ def test_arrays_from_0_to_1_count_as_the_same_pictures_and_other_scales_are_refu
     np.testing.assert_allclose(*answers, atol=1e-4)
     assert finetune("--data", "centred.npz", *advised(outcome), epochs=1).code == 0
     assert finetune("-w", "shares", "--data", "shares.npz", epochs=3).code == 0
-    x = load_model("shares", device="numpy")._preprocessing.transform(pictures / 255)
-    assert_close(x, load_model("bytes", device="numpy")._preprocessing.transform(pictures))
+    x = load_model("shares", device="numpy")._preprocessing.transform(images / 255)
+    assert_close(x, load_model("bytes", device="numpy")._preprocessing.transform(images))
 
 
 @pytest.mark.parametrize(("columns", "count"), [("a,b", 2), ("b,a", 1)])

@@ -27,8 +27,8 @@ CARDS = {
 def described(card, **options):
     """The machine's own device, in the gpu profile, with the limits of `card`."""
     device = OpenCLDevice(profile="gpu", cores=card.units, **options)
-    device._group_slots, device._argument_bytes = card.units, card.argument_bytes
-    device._max_group_size = min(card.group_size, device._max_group_size)
+    device.group_slots, device.argument_bytes = card.units, card.argument_bytes
+    device.max_group_size = min(card.group_size, device.max_group_size)
     device.alignment = max(card.alignment, device.alignment)
     device.has_float64 &= card.has_float64
     return device

@@ -13,7 +13,7 @@ import pytest
 import veles_lite
 from tests.cli.conftest import cli  # noqa: F401
 from tests.engine.adder import Adder
-from tests.snapshots.support import LAYERS, new_run, pictures, trained
+from tests.snapshots.support import LAYERS, images, new_run, trained
 from tests.support import assert_close, device_for
 from veles_lite import backends, functional, prng
 from veles_lite.accelerated_units import AcceleratedWorkflow
@@ -29,7 +29,7 @@ from veles_lite.opencl import discovery
 from veles_lite.opencl.compiling import Compiler
 
 CARD = "9:0"
-SAMPLES = pictures()["x_test"]
+SAMPLES = images()["x_test"]
 
 
 class Machine:
@@ -170,7 +170,7 @@ def estimating(device):
 
 
 def loading(device):
-    loader = ArrayLoader(None, arrays=pictures(), minibatch_size=8, pipeline=["random_horizontal_flip"])
+    loader = ArrayLoader(None, arrays=images(), minibatch_size=8, pipeline=["random_horizontal_flip"])
     loader.initialize(device=backends.device_from(device))
     return np.array(next(iter(loader))[0])
 

@@ -173,7 +173,7 @@ def test_a_net_of_probabilities_learns_as_its_logits_would(name):
 
 def test_chosen_classes_keep_their_names():
     net = net_of(linear, SHAPE)
-    net = net._with_signature(net.signature.with_output(meaning="logits", class_names=tuple("abcdefg")))
+    net = net.with_signature(net.signature.with_output(meaning="logits", class_names=tuple("abcdefg")))
     assert with_classes(net, [6, 5, 4, 3, 2, 1, 0]).signature.output.class_names == tuple("gfedcba")
     assert with_classes(net, [None, 1]).signature.output.class_names is None
 
@@ -188,7 +188,7 @@ def test_all_summed_classifiers_learn_while_the_body_waits():
 
 
 def test_a_head_for_each_sample_keeps_a_last_convolution_that_may_be_a_backbones():
-    net = with_new_head(net_of(scores, SHAPE)._with_state(), per_pixel=False)
+    net = with_new_head(net_of(scores, SHAPE).with_state(), per_pixel=False)
     assert types(net) == ["conv", "expression", "conv", "global_avg_pooling", "all2all"]
 
 
@@ -253,7 +253,7 @@ def board(graph, x):
     return graph.node("Linear", flat, weights(graph, "fc.weight", 3, 18))
 
 
-def test_a_small_picture_of_many_channels_is_taken_channels_last():
+def test_a_small_image_of_many_channels_is_taken_channels_last():
     net, x = net_of(board, (16, 4, 4)), numbers(24, 16, 4, 4)
     workflow = run_on(net, LABELS, "softmax", x, gd_config={"learning_rate": 0})
     found = veles_lite.load_model(workflow, device="numpy").predict(np.moveaxis(x, 1, -1))

@@ -21,15 +21,13 @@ def test_a_file_of_tensors_may_have_the_channels_first(tmp_path, rng):
 def test_a_model_of_timm_that_transformers_has_saved(tmp_path, rng):
     import transformers
 
-    pictures = {"input_size": [3, 32, 32], "crop_pct": 0.9, "mean": [0.2, 0.3, 0.4], "std": [0.3] * 3}
+    images = {"input_size": [3, 32, 32], "crop_pct": 0.9, "mean": [0.2, 0.3, 0.4], "std": [0.3] * 3}
     config = transformers.TimmWrapperConfig(
-        architecture="test_resnet", id2label={0: "x", 1: "y"}, pretrained_cfg=pictures
+        architecture="test_resnet", id2label={0: "x", 1: "y"}, pretrained_cfg=images
     )
     (module := transformers.TimmWrapperForImageClassification(config).eval()).save_pretrained(tmp_path)
-    picture = Image.fromarray(rng.integers(0, 256, (41, 50, 3), np.uint8))
-    expected = module(**transformers.AutoImageProcessor.from_pretrained(tmp_path)([picture])).logits.softmax(
-        1
-    )
+    image = Image.fromarray(rng.integers(0, 256, (41, 50, 3), np.uint8))
+    expected = module(**transformers.AutoImageProcessor.from_pretrained(tmp_path)([image])).logits.softmax(1)
     model = load_model(tmp_path, device="numpy")
     assert model.class_names == ["x", "y"]
-    np.testing.assert_allclose(model.predict(picture), expected.detach(), atol=1e-5)
+    np.testing.assert_allclose(model.predict(image), expected.detach(), atol=1e-5)

@@ -90,7 +90,7 @@ def test_a_net_that_ends_in_a_softmax_gets_no_second_one():
     assert_close(runs[0].net.run(numbers(2, 2, 6, 6), device="numpy").sum(1), [1, 1])
 
 
-def test_a_net_that_was_trained_on_larger_pictures_takes_those():
+def test_a_net_that_was_trained_on_larger_images_takes_those():
     workflow = trained(new_run(net_of(body, (2, 5, 5)).with_new_head(), epochs=1))
     x = numbers(2, 2, 6, 6) * 100
     listed = veles_lite.net.Net(workflow.net.inputs, workflow.net.nodes, workflow.net.outputs)

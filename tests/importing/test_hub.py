@@ -20,7 +20,7 @@ from veles_lite.importing.hub import read_bare_resnet
 from veles_lite.signature import Input, Output
 from veles_lite.sizing import Sizing
 
-PICTURES = {"input_size": [3, 32, 40], "mean": [0.1, 0.2, 0.3], "std": [0.4, 0.5, 0.6], "crop_pct": 0.9}
+IMAGES = {"input_size": [3, 32, 40], "mean": [0.1, 0.2, 0.3], "std": [0.4, 0.5, 0.6], "crop_pct": 0.9}
 
 
 def write(folder, tensors, **files):
@@ -40,7 +40,7 @@ def timm_folder(folder, architecture="resnet18", **more):
     module = awake(timm.create_model(architecture, num_classes=3, **narrow, **more.get("model_args", {})))
     config = {"architecture": architecture, "num_classes": 3, "label_names": list("abc")}
     return module.eval(), write(
-        folder, module.state_dict(), config=config | {"pretrained_cfg": PICTURES} | more
+        folder, module.state_dict(), config=config | {"pretrained_cfg": IMAGES} | more
     )
 
 
@@ -313,11 +313,11 @@ def test_weights_in_several_files_and_missing_ones(tmp_path):
         import_model(write(tmp_path / "whole", tensors))
 
 
-def test_of_two_towers_that_for_pictures_is_taken(tmp_path, caplog):
+def test_of_two_towers_that_for_images_is_taken(tmp_path, caplog):
     text = {key: VIT[key] for key in list(VIT)[:4]} | {"vocab_size": 4}
     module, folder = transformers_folder(tmp_path, "CLIPModel", vision_config=VIT, text_config=text)
     assert_gives(import_model(folder), module.vision_model, (32, 32))
-    assert "only the half that reads pictures" in caplog.text
+    assert "only the half that reads images" in caplog.text
 
 
 def test_an_onnx_file_is_imported(hub, tmp_path):

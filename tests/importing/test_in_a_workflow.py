@@ -27,7 +27,7 @@ def imported(*end, taken=OWN_PIXELS, **output):
     torch.manual_seed(0)
     module = torch.nn.Sequential(torch.nn.Conv2d(3, 3, 6), torch.nn.Flatten(), *end)
     net = import_model(module, torch.zeros(1, 3, 6, 6))
-    return net._with_signature(net.signature.with_input(**taken).with_output(**output))
+    return net.with_signature(net.signature.with_input(**taken).with_output(**output))
 
 
 def workflow_of(net, backend="numpy", loader_name="file", **loading):

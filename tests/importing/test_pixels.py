@@ -1,4 +1,4 @@
-"""Pictures are prepared as timm and transformers prepare them, or else the key is refused by name."""
+"""Images are prepared as timm and transformers prepare them, or else the key is refused by name."""
 
 import collections
 import dataclasses
@@ -15,7 +15,7 @@ from veles_lite.importing.configs import stated_in
 from veles_lite.importing.processors import _CLASSES
 from veles_lite.loader import Preprocessing, read_image
 from veles_lite.loader.formats import decoding
-from veles_lite.loader.formats.images import PictureFormat
+from veles_lite.loader.formats.images import ImageFormat
 from veles_lite.sizing import Sizing
 
 #: In levels of 255. What scales with Pillow differs only by float32's rounding.
@@ -41,7 +41,7 @@ def levels_off(config, processor, prepare):
     stated = stated_in(config, json.loads(json.dumps(processor)), "It")
     taken = dataclasses.replace(stated.input, shape=(3, *(stated.size or (1, 1))), layout="NCHW")
     settings, shape = taken.loader_settings(), (*taken.size, 3)
-    preprocessing = Preprocessing(shape, "uint8", shape, PictureFormat(**settings), taken.pipeline())
+    preprocessing = Preprocessing(shape, "uint8", shape, ImageFormat(**settings), taken.pipeline())
     ours = preprocessing.transform([decoding.decode(each, preprocessing.reader) for each in PHOTOS])
     theirs = np.stack([np.moveaxis(np.asarray(prepare(each)), 0, -1) for each in PHOTOS])
     return (np.abs(ours - theirs) * taken.std).max() if ours.shape == theirs.shape else np.inf
@@ -60,7 +60,7 @@ def off_transformers(name, saved):
 
     def off(cls):
         processor = cls.from_dict(saved)
-        return levels_off({}, saved, lambda picture: processor(picture)["pixel_values"][0])
+        return levels_off({}, saved, lambda image: processor(image)["pixel_values"][0])
 
     saved = saved | {"image_processor_type": name}
     classes = {TORCHVISION: name, EXACT: f"{name}Pil"}
@@ -133,7 +133,7 @@ def test_a_jpeg_is_read_at_full_size_and_without_its_colour_profile(tmp_path):
 
 
 @pytest.mark.parametrize("orientation", [1, 6])
-def test_the_shortcuts_for_huge_and_for_thin_pictures_keep_the_pixels(orientation, tmp_path, monkeypatch):
+def test_the_shortcuts_for_huge_and_for_thin_images_keep_the_pixels(orientation, tmp_path, monkeypatch):
     (exif := Image.Exif())[0x0112] = orientation
     PHOTOS[2].save(path := tmp_path / "photo.png", exif=exif)
     sizing = Sizing((12, 12), (15, 15), "shortest_edge", "bicubic")
@@ -148,7 +148,7 @@ def test_the_shortcuts_for_huge_and_for_thin_pictures_keep_the_pixels(orientatio
 
 
 @pytest.mark.parametrize("fit", ["stretch", "shortest_edge", "cover", "contain"])
-def test_the_region_maps_the_result_back_to_the_picture(fit):
+def test_the_region_maps_the_result_back_to_the_image(fit):
     pixels = np.zeros((90, 200), np.uint8)
     pixels[30:50, 90:120] = 255
     sizing = Sizing((60, 80), (66, 88), fit)

@@ -14,7 +14,7 @@ import veles_lite
 from tests.importing.test_building import net_of, numbers, small_operators
 from tests.importing.test_heads import linear
 from tests.importing.zoo import awake
-from tests.snapshots.support import new_run, pictures, trained
+from tests.snapshots.support import images, new_run, trained
 from tests.support import assert_close
 from veles_lite.cli import main
 from veles_lite.znicz.standard_workflow import StandardWorkflow
@@ -53,7 +53,7 @@ def folder(tmp_path):
     return folder
 
 
-def test_a_published_model_classifies_pictures_as_its_config_says(folder, tmp_path, capsys):
+def test_a_published_model_classifies_images_as_its_config_says(folder, tmp_path, capsys):
     pixels = np.random.default_rng(0).integers(0, 256, (40, 40, 3), np.uint8)
     Image.fromarray(pixels).save(tmp_path / "photo.png")
     x = (pixels[None, 4:36, 4:36] / 255 - [0.5, 0.4, 0.3]) / [0.2, 0.3, 0.4]
@@ -76,19 +76,19 @@ def test_a_saved_import_trains_and_predicts_without_torch_and_onnx(tmp_path):
 import sys
 sys.modules.update(dict.fromkeys(["torch", "onnx", "onnxruntime", "timm", "transformers", "huggingface_hub"]))
 import numpy, veles_lite
-from tests.snapshots.support import new_run, pictures, trained
+from tests.snapshots.support import new_run, images, trained
 run = trained(new_run(veles_lite.import_model({str(tmp_path / "net.safetensors")!r}).with_new_head(), 1))
-answers = veles_lite.load_model(run, device="numpy").predict(pictures()["x_test"])
+answers = veles_lite.load_model(run, device="numpy").predict(images()["x_test"])
 numpy.save({str(tmp_path / "answers.npy")!r}, answers)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
     run = trained(new_run(veles_lite.import_model(tmp_path / "net.onnx").with_new_head(), 1))
-    expected = veles_lite.load_model(run, device="numpy").predict(pictures()["x_test"])
+    expected = veles_lite.load_model(run, device="numpy").predict(images()["x_test"])
     assert_close(np.load(tmp_path / "answers.npy"), expected)
 
 
-def test_the_export_of_a_run_on_pictures_still_reads_them_and_names_their_classes(tmp_path):
-    arrays = pictures((6, 6, 3))
+def test_the_export_of_a_run_on_images_still_reads_them_and_names_their_classes(tmp_path):
+    arrays = images((6, 6, 3))
     for number, (pixels, label) in enumerate(zip(arrays["x_train"], arrays["y_train"], strict=True)):
         (tmp_path / "photos" / label).mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(tmp_path / "photos" / label / f"{number}.png")

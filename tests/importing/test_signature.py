@@ -12,9 +12,9 @@ from PIL import Image
 from torch import nn
 
 from benchmarks.server import form, serving
-from tests.importing.test_hub import PICTURES, VIT, timm_folder, transformers_folder, write
+from tests.importing.test_hub import IMAGES, VIT, timm_folder, transformers_folder, write
 from tests.importing.test_pixels import PHOTOS
-from tests.snapshots.support import pictures, trained
+from tests.snapshots.support import images, trained
 from tests.support import assert_close, device_for
 from veles_lite import import_model, load_model, save_model
 from veles_lite.cli import main
@@ -95,7 +95,7 @@ def test_a_model_that_takes_bytes_is_given_them_as_they_are(tmp_path):
 def of_timm(folder):
     import timm
 
-    module, _ = timm_folder(folder, pretrained_cfg=(stated := PICTURES | {"crop_mode": "border"}))
+    module, _ = timm_folder(folder, pretrained_cfg=(stated := IMAGES | {"crop_mode": "border"}))
     module.pretrained_cfg = stated | {"label_names": list("abc")}
     transform = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=stated))
     return module, module(torch.stack(list(map(transform, PHOTOS)))).softmax(1)
@@ -136,7 +136,7 @@ MODELS = {
 def test_by_any_route_the_answers_are_the_librarys(kind, tmp_path):
     module, expected = MODELS[kind](folder := tmp_path / "model")
     expected, net = expected.detach().numpy(), import_model(folder)
-    assert np.ptp(expected, axis=0).max() > 1e-3  # The pictures matter.
+    assert np.ptp(expected, axis=0).max() > 1e-3  # The images matter.
     sources = [folder, net, *([module] if module else [])]
     for name, source in (("net", net), ("folder", folder)):
         for suffix in (".safetensors", ".onnx"):
@@ -203,7 +203,7 @@ def test_a_net_that_has_lost_an_output_is_stored(tmp_path):
     from veles_lite.net.passes import drop_unused
 
     net = import_model(exported(Ending(lambda a, b: (a, b)), torch.zeros(1, 3, 4, 4), tmp_path / "a.onnx"))
-    save_model(drop_unused(net._changed(outputs=net.outputs[:1])), tmp_path / "a.safetensors")
+    save_model(drop_unused(net.changed(outputs=net.outputs[:1])), tmp_path / "a.safetensors")
     assert len(import_model(tmp_path / "a.safetensors").signature.outputs) == 1
 
 
@@ -227,7 +227,7 @@ def test_a_new_head_forgets_the_old_ones_classes(tmp_path):
 
 
 def test_the_signature_of_a_run_follows_from_its_preprocessing(tmp_path):
-    arrays = pictures((8, 8, 3))
+    arrays = images((8, 8, 3))
     for number, (pixels, label) in enumerate(zip(arrays["x_train"], arrays["y_train"], strict=True)):
         (tmp_path / "photos" / label).mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(tmp_path / "photos" / label / f"{number}.png")
@@ -322,13 +322,13 @@ def test_inspect_says_what_the_output_means(tmp_path, capsys):
 def test_a_lone_output_is_judged_alike_whatever_its_weights(seed):
     meanings = []
     for kind in ("all2all", "all2all_relu", "all2all_sigmoid"):
-        net = Net.from_layers([{"type": kind, "output_sample_shape": 1}], 1 + seed % 4)._changed(seed=seed)
-        meanings.append(net._with_state().signature.output.meaning)
+        net = Net.from_layers([{"type": kind, "output_sample_shape": 1}], 1 + seed % 4).changed(seed=seed)
+        meanings.append(net.with_state().signature.output.meaning)
     assert meanings == [None, None, "independent_probabilities"]
 
 
 @pytest.mark.parametrize("by_name", [True, False])
-def test_a_net_for_pictures_still_takes_its_sources_tensors(by_name, tmp_path):
+def test_a_net_for_images_still_takes_its_sources_tensors(by_name, tmp_path):
     MODELS["bgr"](tmp_path)
     net, x = import_model(tmp_path), np.random.default_rng(0).standard_normal((2, 3, 32, 32), np.float32)
     assert_close(
@@ -336,7 +336,7 @@ def test_a_net_for_pictures_still_takes_its_sources_tensors(by_name, tmp_path):
     )
 
 
-def test_a_published_segmentation_model_gives_masks_at_the_pictures_size(tmp_path):
+def test_a_published_segmentation_model_gives_masks_at_the_images_size(tmp_path):
     module = Ending(lambda a, b: a)
     module.one.weight.data, module.one.bias.data = torch.eye(3)[..., None, None], torch.zeros(3)
     config = NAMES | {"model_type": "segformer", "architectures": ["SegformerForSemanticSegmentation"]}

@@ -233,7 +233,7 @@ def test_several_inputs_and_outputs():
 
     module, inputs = Module(forward, fc=nn.Linear(2, 4)), (IMAGES, torch.arange(12).view(3, 4))
     net = import_model(module, inputs)
-    assert [end.name for end, _ in (*net._inputs_as_in_source(), *net._outputs_as_in_source())] == [
+    assert [end.name for end, _ in (*net.inputs_as_in_source(), *net.outputs_as_in_source())] == [
         *("x", "y", "scores", "more.1")
     ]
     assert_like_module(net, module, inputs)
@@ -269,7 +269,7 @@ def test_the_config_stands_for_an_example():
     [
         (nn.Conv2d(3, 2, 1), IMAGES, r"fails on \(29, 2, 6, 5\).*channel"),
         (nn.Linear(5, 2), (IMAGES, IMAGES), "fails on .* and "),
-        (nn.Linear(5, 2), "picture.png", "An example is an array"),
+        (nn.Linear(5, 2), "image.png", "An example is an array"),
         (nn.Linear(5, 2), IMAGES[:0], "An example is an array"),
         (nn.LazyLinear(2), IMAGES, "without values"),
         (

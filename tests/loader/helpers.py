@@ -7,7 +7,7 @@ from veles_lite.dummy import DummyWorkflow
 from veles_lite.loader import loader_class
 
 
-def pictures(count=23, shape=(5, 6, 3), classes=3):
+def images(count=23, shape=(5, 6, 3), classes=3):
     x = np.random.default_rng(0).integers(0, 256, (count, *shape), np.uint8)
     return {"x_train": x, "y_train": np.arange(count) % classes}
 

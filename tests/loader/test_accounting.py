@@ -57,7 +57,7 @@ def test_annotations_are_refused_by_their_formats_name(tmp_path, rng, name, home
 
 
 @pytest.mark.parametrize(
-    ("picture", "its_mask"),
+    ("image", "its_mask"),
     [
         ("{n}.jpg", "{n}_mask.png"),
         ("00{n}.bmp", "00{n}.png"),
@@ -71,10 +71,10 @@ def test_annotations_are_refused_by_their_formats_name(tmp_path, rng, name, home
         ("images/2{n}_training.tif", "1st_manual/2{n}_manual1.gif"),
     ],
 )
-def test_masks_are_paired_by_what_their_names_share(tmp_path, rng, picture, its_mask):
+def test_masks_are_paired_by_what_their_names_share(tmp_path, rng, image, its_mask):
     masks = [mask(rng) for _ in range(4)]
     for n, values in enumerate(masks):
-        save(tmp_path / picture.format(n=n), photo(rng))
+        save(tmp_path / image.format(n=n), photo(rng))
         save(tmp_path / its_mask.format(n=n), values)
     assert describe(tmp_path).targets == "masks"
     ((_, served),) = make(tmp_path, targets="masks", shuffle_limit=0)
@@ -129,7 +129,7 @@ def test_masks_of_another_size_are_scaled(tmp_path, rng):
     small = mask(rng, side=12)
     save(tmp_path / "images/a.png", photo(rng))
     save(tmp_path / "masks/a.png", small)
-    assert any("Scaled to the size of their pictures: 1 mask" in fact for fact in describe(tmp_path).facts)
+    assert any("Scaled to the size of their images: 1 mask" in fact for fact in describe(tmp_path).facts)
     ((_, served),) = make(tmp_path, targets="masks")
     assert np.array_equal(served[0, ..., 0], small.repeat(2, 0).repeat(2, 1) > 0)
 
@@ -164,7 +164,7 @@ def test_class_numbers_in_jpeg_are_refused(tmp_path, rng):
 
 
 def clean_folder(kind, folder, rng):
-    """Returns the pictures' paths, if it has any."""
+    """Returns the images' paths, if it has any."""
     table = "size,town,sold\n" + "".join(f"{n * 7 % 11},{'ab'[n % 2]},{'yn'[n % 3 % 2]}\n" for n in range(12))
     names = {
         "classes": ["cat/{n}.jpg", "dog/{n}.jpg"],
@@ -172,12 +172,12 @@ def clean_folder(kind, folder, rng):
         "splits": ["train/cat/c{n}.png", "train/dog/d{n}.png", "test/cat/e{n}.png", "test/dog/f{n}.png"],
         "unlabelled": ["shot_{n}.jpg"],
         "masks": ["images/{n}.png"],
-        "picture table": ["files/p{n}.png"],
+        "image table": ["files/p{n}.png"],
     }.get(kind, [])
-    pictures = [save(folder / name.format(n=n), photo(rng)) for name in names for n in range(4)]
-    for picture in pictures if kind == "masks" else ():
-        save(folder / "masks" / picture.name, mask(rng))
-    if kind == "picture table":
+    images = [save(folder / name.format(n=n), photo(rng)) for name in names for n in range(4)]
+    for image in images if kind == "masks" else ():
+        save(folder / "masks" / image.name, mask(rng))
+    if kind == "image table":
         write(
             folder / "train.csv", "file,pet\n" + "".join(f"files/p{n}.png,{'cd'[n % 2]}\n" for n in range(4))
         )
@@ -186,10 +186,10 @@ def clean_folder(kind, folder, rng):
     if kind == "arrays":
         np.save(folder / "x_train.npy", rng.random((8, 3)))
         np.save(folder / "y_train.npy", np.arange(8) % 2)
-    return pictures
+    return images
 
 
-KINDS = ["classes", "named classes", "splits", "unlabelled", "masks", "picture table", "tables", "arrays"]
+KINDS = ["classes", "named classes", "splits", "unlabelled", "masks", "image table", "tables", "arrays"]
 FOREIGN = [
     *(
         "{stem}.json",
@@ -219,10 +219,10 @@ def test_a_foreign_file_is_read_or_refused_and_never_passed_over(kind, scattered
     rng = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as top:
         (folder := Path(top, "unpacked") if is_wrapped else Path(top)).mkdir(exist_ok=True)
-        pictures = clean_folder(kind, folder, rng) or [folder / "a.png"]
+        images = clean_folder(kind, folder, rng) or [folder / "a.png"]
         clean, added = describe(top), []
         for name, place, number in scattered:
-            partner = pictures[number % len(pictures)]
+            partner = images[number % len(images)]
             home = {"top": folder, "beside": partner.parent, "own": folder / "more"}[place]
             added.append(path := home / name.format(stem=partner.stem))
             save(path, mask(rng)) if path.suffix in (".png", ".bmp") else write(path, "id,kind\n1,a\n2,b\n")
@@ -243,20 +243,20 @@ def test_the_list_that_a_refusal_proposes_leaves_out_just_those_files(tmp_path, 
     assert advised == ["drafts", "*.csv", "*.json"] and describe(tmp_path, ignore_files=advised) == clean
 
 
-def test_a_further_mask_of_a_picture_is_not_taken_for_a_picture(tmp_path, rng):
+def test_a_further_mask_of_a_image_is_not_taken_for_a_image(tmp_path, rng):
     for number in range(6):
         save(tmp_path / f"scan ({number}).png", photo(rng))
         save(tmp_path / f"scan ({number})_mask.png", mask(rng))
     save(tmp_path / "scan (4)_mask_1.png", mask(rng))
-    with pytest.raises(LoaderError, match=r"masks without a picture: scan \(4\)_mask_1"):
+    with pytest.raises(LoaderError, match=r"masks without an image: scan \(4\)_mask_1"):
         describe(tmp_path)
 
 
-def test_a_damaged_mask_is_skipped_with_its_picture(tmp_path, rng):
+def test_a_damaged_mask_is_skipped_with_its_image(tmp_path, rng):
     for number in range(6):
         save(tmp_path / f"images/{number}.png", photo(rng))
         save(tmp_path / f"masks/{number}.png", mask(rng))
-    broken = write(tmp_path / "masks/2.png", "no picture")
+    broken = write(tmp_path / "masks/2.png", "no image")
     loader = make(tmp_path, skip_corrupt=True, targets="masks")
     assert loader.class_lengths == [0, 0, 5] and list(loader.skipped_files) == [str(broken)]
 

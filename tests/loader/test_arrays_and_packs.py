@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.loader.helpers import assert_same_batches, image_folder, make, one_epoch, pictures, serve
+from tests.loader.helpers import assert_same_batches, image_folder, images, make, one_epoch, serve
 from veles_lite.error import LoaderError
 from veles_lite.loader import RandomTranslate, describe, pack, schedule
 from veles_lite.loader.formats import npy
 
-X, Y = pictures(12, (4, 5)).values()
+X, Y = images(12, (4, 5)).values()
 
 
 def idx(array):
@@ -68,7 +68,7 @@ def test_npz_and_npy_files(tmp_path):
 
 
 def test_cifar_batches(tmp_path):
-    x, y = pictures(6, (32, 32, 3)).values()
+    x, y = images(6, (32, 32, 3)).values()
     records = np.column_stack([y, x.transpose(0, 3, 1, 2).reshape(6, -1)]).astype(np.uint8)
     for name, rows in zip(("test_batch", "data_batch_1", "data_batch_2"), np.split(records, 3), strict=True):
         rows.tofile(tmp_path / f"{name}.bin")
@@ -82,7 +82,7 @@ def test_cifar_batches(tmp_path):
 
 
 def test_planes_first_one_hot_labels_and_other_types_are_understood():
-    x = pictures(6, (8, 8, 3))["x_train"].astype(np.int64)
+    x = images(6, (8, 8, 3))["x_train"].astype(np.int64)
     loader = make({"x_train": x.transpose(0, 3, 1, 2), "y_train": np.eye(3)[[0, 1, 2, 2, 1, 0]]})
     data, labels = one_epoch(loader)
     assert (data == x).all() and labels.tolist() == [0, 1, 2, 2, 1, 0]
@@ -162,7 +162,7 @@ def test_nothing_is_unpickled_and_absurd_headers_are_refused(tmp_path, monkeypat
 
 
 def test_a_pack_streams_the_batches_of_its_source(tmp_path, device):
-    source, heard = image_folder(tmp_path / "images", pictures(70)), []
+    source, heard = image_folder(tmp_path / "images", images(70)), []
     summary = pack(source, tmp_path / "pack", image_size=4, progress=lambda *counts: heard.append(counts))
     assert summary == describe(tmp_path / "pack") and heard == [(32, 70), (64, 70), (70, 70)]
     assert (summary.kind, summary.sample_shape, summary.targets) == ("images", (4, 4, 3), "labels")
@@ -179,11 +179,11 @@ def test_a_pack_streams_the_batches_of_its_source(tmp_path, device):
 
 
 def test_images_beyond_memory_are_decoded_into_a_temporary_file(tmp_path, monkeypatch):
-    source = image_folder(tmp_path, pictures())
+    source = image_folder(tmp_path, images())
     expected = serve(make(source), 3)
     monkeypatch.setattr(npy, "memory_budget", lambda: 100)
     loader = make(source, streaming=True)
-    assert loader._samples_.on_disk
+    assert loader.samples_.on_disk
     assert_same_batches(serve(loader, 3), expected)
 
 
@@ -198,7 +198,7 @@ def test_an_order_on_disk_mixes_well_and_keeps_few_blocks_open(tmp_path, monkeyp
 
 
 def test_a_killed_pack_is_refused_and_can_be_made_again(tmp_path):
-    source, destination = image_folder(tmp_path / "images", pictures(70)), tmp_path / "pack"
+    source, destination = image_folder(tmp_path / "images", images(70)), tmp_path / "pack"
     code = "import os, sys, veles_lite.loader as l; l.pack(*sys.argv[1:], progress=lambda *_: os._exit(9))"
     assert subprocess.run([sys.executable, "-c", code, source, destination], timeout=300).returncode == 9
     with pytest.raises(LoaderError, match="unfinished pack"):
@@ -209,7 +209,7 @@ def test_a_killed_pack_is_refused_and_can_be_made_again(tmp_path):
 
 
 def test_a_failed_pack_leaves_nothing_and_none_overwrites(tmp_path):
-    source, destination = image_folder(tmp_path / "images", pictures()), tmp_path / "pack"
+    source, destination = image_folder(tmp_path / "images", images()), tmp_path / "pack"
 
     def interrupt(done, total):
         raise KeyboardInterrupt
@@ -234,7 +234,7 @@ def test_a_failed_pack_leaves_nothing_and_none_overwrites(tmp_path):
     ],
 )
 def test_a_pack_must_agree_with_its_manifest(tmp_path, change, message):
-    pack(image_folder(tmp_path / "images", pictures()), tmp_path / "pack")
+    pack(image_folder(tmp_path / "images", images()), tmp_path / "pack")
     manifest = tmp_path / "pack/pack.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
     with pytest.raises(LoaderError, match=message):

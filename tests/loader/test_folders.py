@@ -1,4 +1,4 @@
-"""What is made of a folder: its splits, its stray files, and the size and scale of its pictures."""
+"""What is made of a folder: its splits, its stray files, and the size and scale of its images."""
 
 import subprocess
 import sys
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile
 
-from tests.loader.helpers import make, pictures, save
+from tests.loader.helpers import images, make, save
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader import describe, pack, read_image
 from veles_lite.loader.formats import decoding
@@ -15,7 +15,7 @@ from veles_lite.loader.formats import decoding
 
 @pytest.fixture
 def folders(tmp_path, rng):
-    """Makes folders of two different pictures each, with the same names in all."""
+    """Makes folders of two different images each, with the same names in all."""
 
     def fill(names):
         for name in names.split():
@@ -74,8 +74,8 @@ def test_classes_may_be_named_like_splits_or_masks(folders, names):
         "train/images train/labels test/images test/labels",
     ],
 )
-def test_pictures_and_their_masks_are_no_classes(folders, names):
-    with pytest.raises(LoaderError, match="pictures and their masks"):
+def test_images_and_their_masks_are_no_classes(folders, names):
+    with pytest.raises(LoaderError, match="images and their masks"):
         describe(folders(names), targets="labels")
 
 
@@ -102,20 +102,20 @@ def test_nothing_is_dropped_uncounted(folders):
     )
     with pytest.raises(LoaderError, match="2 files whose links lead nowhere: test, train/emus"):
         describe(folder)
-    with pytest.raises(LoaderError, match=r"no place beside its pictures: train/cats/clip\.mp4"):
+    with pytest.raises(LoaderError, match=r"no place beside its images: train/cats/clip\.mp4"):
         describe(folder, ignore_files=["test", "emus"])
     (frames,) = describe(folder, ignore_files=["test", "emus", "*.mp4"]).notes
     assert "stack.tiff" in frames
 
 
 def deep_folder(folder, dtype, suffix, **classes):
-    for name, images in classes.items():
-        for number, image in enumerate(images):
+    for name, members in classes.items():
+        for number, image in enumerate(members):
             save(folder / name / f"{number}.{suffix}", np.asarray(image, dtype))
     return folder
 
 
-def test_float_pictures_share_one_scale_which_prediction_and_packs_keep(tmp_path, caplog):
+def test_float_images_share_one_scale_which_prediction_and_packs_keep(tmp_path, caplog):
     first, second = np.full((2, 3, 3), 0.5)
     first[0, :2], second[0, :2] = (0, 1.0), (0, 1.05)
     loader = make(folder := deep_folder(tmp_path / "data", np.float32, "tiff", a=[first], b=[second]))
@@ -125,7 +125,7 @@ def test_float_pictures_share_one_scale_which_prediction_and_packs_keep(tmp_path
     for each in (loader, make(tmp_path / "pack")):
         assert (each.preprocessing.read(further)[1] == 121).all()
     loader.preprocessing.read(save(tmp_path / "bytes.png", np.zeros((3, 3), np.uint8)))
-    assert "deep pictures, unlike" in caplog.text and "new.tiff" not in caplog.text
+    assert "deep images, unlike" in caplog.text and "new.tiff" not in caplog.text
     assert make(folder, value_range=(0, 2)).raw_samples([0])[0, 1, 1, 0] == 64
 
 
@@ -155,7 +155,7 @@ def test_a_hot_pixel_that_crushes_the_scale_is_a_doubt(tmp_path, rng):
 
 def test_the_share_that_the_crop_cuts_off_is_said(tmp_path):
     for name in "ab":
-        save(tmp_path / name / "0.png", pictures(1, (40, 160, 3))["x_train"][0])
+        save(tmp_path / name / "0.png", images(1, (40, 160, 3))["x_train"][0])
     assert (
         "cuts off 75% of each on average. To keep all of them, set resize='stretch'"
         in describe(tmp_path).notes[0]
@@ -166,7 +166,7 @@ def test_the_share_that_the_crop_cuts_off_is_said(tmp_path):
 
 
 @pytest.mark.parametrize("skip_corrupt", [False, True])
-def test_running_out_of_memory_is_not_the_pictures_fault(folders, monkeypatch, skip_corrupt):
+def test_running_out_of_memory_is_not_the_images_fault(folders, monkeypatch, skip_corrupt):
     def exhausted(image):
         raise MemoryError
 
@@ -178,7 +178,7 @@ def test_running_out_of_memory_is_not_the_pictures_fault(folders, monkeypatch, s
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "P", "I;16", "F"])
-def test_a_large_picture_reads_in_strips_as_it_would_whole(tmp_path, monkeypatch, mode):
+def test_a_large_image_reads_in_strips_as_it_would_whole(tmp_path, monkeypatch, mode):
     ramp = np.add.outer(np.arange(400) / 4, np.arange(640) / 5)
     image = Image.fromarray(np.dstack([ramp, 255 - ramp, ramp[::-1], ramp]).astype(np.uint8))
     image = (
@@ -195,7 +195,7 @@ def test_a_large_picture_reads_in_strips_as_it_would_whole(tmp_path, monkeypatch
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
-def test_large_pictures_take_about_one_decoded_copy_on_any_number_of_threads(tmp_path):
+def test_large_images_take_about_one_decoded_copy_on_any_number_of_threads(tmp_path):
     path = save(tmp_path / "large.png", Image.new("RGBA", (5000, 5000), (9, 8, 7, 100)), compress_level=1)
     code = """
 import re, sys, concurrent.futures, PIL.Image, veles_lite.loader as loader

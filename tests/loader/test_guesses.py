@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import pytest
 
-from tests.loader.helpers import assert_same_batches, make, pictures, rank_of, serve
+from tests.loader.helpers import assert_same_batches, images, make, rank_of, serve
 from tests.support import assert_close
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader import (
@@ -26,7 +26,7 @@ from veles_lite.loader import (
 
 
 def members(loader, kind):
-    return loader._schedule_.members[kind]
+    return loader.schedule_.members[kind]
 
 
 def tripled(rng, shape=(4,)):
@@ -59,13 +59,13 @@ def test_rows_of_a_few_categories_are_no_copies(caplog):
 
 
 def test_copies_in_a_given_test_set_are_counted(caplog):
-    x, y = pictures(20).values()
+    x, y = images(20).values()
     make({"x_train": x[:15], "y_train": y[:15], "x_test": x[12:], "y_test": y[12:]})
     assert "Of the 8 samples for testing, 3 are copies of training samples" in caplog.text
 
 
 def test_a_resume_on_other_data_draws_a_warning(caplog):
-    x, y = pictures().values()
+    x, y = images().values()
     state = make({"x_train": x, "y_train": y}).get_state()
     for arrays, differs in (((x, y), False), ((x, (y + 1) % 3), True), ((x[::-1], y), True)):
         caplog.clear()
@@ -84,11 +84,11 @@ def test_a_resume_on_other_data_draws_a_warning(caplog):
     ],
 )
 def test_a_tiny_last_minibatch_shares_with_the_one_before(device, count, size, sizes):
-    loader = make(pictures(count), device, minibatch_size=size, streaming=True)
+    loader = make(images(count), device, minibatch_size=size, streaming=True)
     batches = serve(loader, 2 * len(sizes))
     assert [len(indices) for indices, *_ in batches] == 2 * sizes == 2 * [len(x) for x, _ in loader]
     assert sorted(np.concatenate([indices for indices, *_ in batches[: len(sizes)]])) == list(range(count))
-    ranks = [make(pictures(count), device, rank_of(rank, 2), minibatch_size=size) for rank in range(2)]
+    ranks = [make(images(count), device, rank_of(rank, 2), minibatch_size=size) for rank in range(2)]
     for step, expected in enumerate(batches):
         for rank in ranks:
             rank.set_state(rank.get_state())
@@ -109,7 +109,7 @@ def test_a_tiny_last_minibatch_shares_with_the_one_before(device, count, size, s
     ],
     ids=["flip", "translate", "crop", "resized crop"],
 )
-def test_targets_that_are_pictures_move_with_their_images(device, rng, pipeline, channels):
+def test_targets_that_are_images_move_with_their_images(device, rng, pipeline, channels):
     x = rng.normal(size=(11, 8, 8)).astype(np.float32)
     arrays = {"x_train": x, "y_train": 2 * x.reshape(*x.shape, *channels)}
     loader = make(arrays, device, targets="values", pipeline=pipeline, validation_ratio=0.2, minibatch_size=6)
@@ -153,7 +153,7 @@ def test_targets_of_another_size_are_flipped_or_refused_and_others_stay(rng):
     [((1, 100, 6), (100, 6, 1), "NHWC"), ((4, 9, 9), (4, 9, 9), "NCHW"), ((3, 9, 9), (9, 9, 3), None)],
 )
 def test_a_guess_at_the_layout_is_said(shape, sample, doubt):
-    summary = describe(arrays := pictures(6, shape))
+    summary = describe(arrays := images(6, shape))
     assert summary.sample_shape == sample and "set layout=" in "".join(
         summary.notes if doubt else summary.facts
     )
@@ -175,7 +175,7 @@ def test_whole_numbers_in_arrays_are_classes_only_if_few_or_counted(y, targets):
 
 @pytest.mark.parametrize("source", ["data.npz", "mapped"])
 def test_arrays_under_other_names_are_used_or_named(tmp_path, source):
-    x, y = pictures(12).values()
+    x, y = images(12).values()
     arrays = {
         "x_train": x[:6],
         "y_train": y[:6],
@@ -197,7 +197,7 @@ def test_arrays_under_other_names_are_used_or_named(tmp_path, source):
 
 @pytest.fixture
 def packed(tmp_path):
-    np.savez(tmp_path / "data.npz", **pictures(200))
+    np.savez(tmp_path / "data.npz", **images(200))
     pack(tmp_path / "data.npz", tmp_path / "pack")
     return tmp_path / "pack"
 

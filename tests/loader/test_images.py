@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from tests.loader.helpers import image_folder, make, one_epoch, pictures, save
+from tests.loader.helpers import image_folder, images, make, one_epoch, save
 from veles_lite.error import LoaderError
 from veles_lite.loader import describe, read_image
 
@@ -68,7 +68,7 @@ def test_every_mode_reads_as_a_viewer_shows_it(tmp_path, name, image, options, c
     ("orientation", "turn"), [(3, lambda a: a[::-1, ::-1]), (6, lambda a: np.rot90(a, -1))]
 )
 def test_photos_are_turned_upright(tmp_path, suffix, orientation, turn):
-    stored, exif = pictures(1)["x_train"][0], Image.Exif()
+    stored, exif = images(1)["x_train"][0], Image.Exif()
     exif[0x0112] = orientation
     path = save(tmp_path / f"cat/a.{suffix}", stored, exif=exif, lossless=True)
     np.testing.assert_array_equal(read_image(path), turn(stored))
@@ -98,7 +98,7 @@ def test_mixed_modes_and_sizes_get_one_shape_and_red_stays_red(tmp_path):
 
 
 def test_small_grey_images_of_one_size_stay_as_they_are(tmp_path):
-    arrays = pictures(6, (5, 7))
+    arrays = images(6, (5, 7))
     raw = make(image_folder(tmp_path, arrays)).raw_samples(range(6))
     np.testing.assert_array_equal(raw[..., 0], arrays["x_train"][[0, 3, 1, 4, 2, 5]])
 
@@ -137,8 +137,8 @@ def test_train_val_and_test_folders_and_what_is_left_out(tmp_path):
 
 @pytest.mark.parametrize("name", ["half.jpg", "empty.png", "phone.heic"])
 def test_a_damaged_file_is_named_before_training_or_skipped_on_request(tmp_path, device, name, caplog):
-    image_folder(tmp_path, pictures(6))
-    whole = save(tmp_path / ".whole.jpg", pictures(1, (64, 64, 3))["x_train"][0]).read_bytes()
+    image_folder(tmp_path, images(6))
+    whole = save(tmp_path / ".whole.jpg", images(1, (64, 64, 3))["x_train"][0]).read_bytes()
     broken = tmp_path / "dog" / name
     broken.write_bytes(whole[: len(whole) // 2] if name == "half.jpg" else b"")
     with pytest.raises(LoaderError, match=rf"{name} .*skip_corrupt"):

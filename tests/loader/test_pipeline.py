@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.loader.helpers import assert_same_batches, make, one_epoch, pictures, serve
+from tests.loader.helpers import assert_same_batches, images, make, one_epoch, serve
 from tests.support import assert_close, device_for
 from veles_lite import prng
 from veles_lite.error import BadFormatError, ConfigError
@@ -29,7 +29,7 @@ from veles_lite.loader import (
     loader_class,
 )
 
-X = pictures(11, (6, 7, 3))["x_train"]
+X = images(11, (6, 7, 3))["x_train"]
 
 
 def through(operations, device, x=X, **settings):
@@ -76,7 +76,7 @@ def test_moves_merged_into_the_gather_give_the_same_batches(ocl_device, names):
         "normalization_type": "none",
         "targets": "values",
     }
-    merged, plain = make(pictures(11), ocl_device, **settings), make(pictures(11), **settings)
+    merged, plain = make(images(11), ocl_device, **settings), make(images(11), **settings)
     assert_same_batches(serve(merged, 4), serve(plain, 4))
     np.testing.assert_array_equal(merged.minibatch_targets, plain.minibatch_targets)
     np.testing.assert_array_equal(merged.minibatch_data, plain.minibatch_data)
@@ -84,7 +84,7 @@ def test_moves_merged_into_the_gather_give_the_same_batches(ocl_device, names):
 
 @pytest.mark.parametrize("channels", [1, 3])
 def test_large_batches_get_kernels_of_their_own_shape(channels):
-    x = pictures(40, (32, 37, channels))["x_train"]
+    x = images(40, (32, 37, channels))["x_train"]
     operations = [RandomTranslate(4), RandomHorizontalFlip(), Cutout(8)]
     expected = through(operations, None, x, minibatch_size=32)
     np.testing.assert_array_equal(through(operations, device_for("cpu"), x, minibatch_size=32), expected)
@@ -204,7 +204,7 @@ class Facts(Operation):
 def test_a_users_operation_gets_its_buffer_draws_and_context(device):
     data = through([Convert("float32"), {"type": "brightness", "most": 10}], device)
     assert_close(data, X + 10 * draws("brightness")[:, :1, None, None])
-    loader = make(pictures(10), device, pipeline=[Facts()], validation_ratio=0.3)
+    loader = make(images(10), device, pipeline=[Facts()], validation_ratio=0.3)
     for (indices, data, _), facts in zip(serve(loader, 3), ([1, 1], [1, 0], [2, 1]), strict=True):
         assert data.tolist() == [[index, *facts] for index in indices]
 
@@ -251,7 +251,7 @@ class Failing(Operation):
 
 
 def test_an_error_in_a_thread_reaches_the_caller_and_no_thread_stays(device):
-    loader = make(pictures(), device, pipeline=[Failing()], shuffle_limit=0, threads=2)
+    loader = make(images(), device, pipeline=[Failing()], shuffle_limit=0, threads=2)
     batches = iter(loader)
     assert next(batches) and next(batches)
     with pytest.raises(KeyError, match="sample 17"):
@@ -262,7 +262,7 @@ def test_an_error_in_a_thread_reaches_the_caller_and_no_thread_stays(device):
 @pytest.mark.parametrize(("backend", "streaming"), [("cpu", False), ("cpu", True), ("numpy", True)])
 def test_running_allocates_no_batch(backend, streaming):
     operations = [RandomTranslate(4), RandomHorizontalFlip(), Cutout(8), CenterCrop(30), Normalize(128, 64)]
-    arrays = pictures(320, (32, 32, 3))
+    arrays = images(320, (32, 32, 3))
     loader = make(arrays, device_for(backend), pipeline=operations, minibatch_size=32, streaming=streaming)
     tracemalloc.start()
     try:
@@ -282,18 +282,18 @@ def test_running_allocates_no_batch(backend, streaming):
 def test_the_loader_feeds_pytorch_without_a_copy(device):
     import torch
 
-    arrays = pictures()
+    arrays = images()
     pipeline = [RandomHorizontalFlip(1), ToLayout("NCHW"), ToTensor()]
     loader = loader_class("arrays")(None, arrays=arrays, pipeline=pipeline, minibatch_size=8)
     loader.initialize(device=device)
     orders = []
     for _ in range(2):
         orders.append([])
-        for images, labels in loader:
+        for batch, labels in loader:
             indices = loader.minibatch_indices[: len(labels)]
-            assert images.data_ptr() == loader.minibatch_data.mem.ctypes.data
+            assert batch.data_ptr() == loader.minibatch_data.mem.ctypes.data
             assert labels.dtype == torch.int64 and labels.tolist() == (indices % 3).tolist()
-            assert_close(images.numpy(), arrays["x_train"][indices, :, ::-1].transpose(0, 3, 1, 2) / 255)
+            assert_close(batch.numpy(), arrays["x_train"][indices, :, ::-1].transpose(0, 3, 1, 2) / 255)
             orders[-1] += indices.tolist()
     assert orders[0] != orders[1] and sorted(orders[0]) == sorted(orders[1])
     assert [len(labels) for _, labels in loader.batches(VALID)] == [2]

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.loader.helpers import image_folder, make, one_epoch, pictures, save
+from tests.loader.helpers import image_folder, images, make, one_epoch, save
 from tests.support import assert_close
 from veles_lite.config import root
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
@@ -34,8 +34,8 @@ class Dim(Operation):
 
 
 def test_new_images_become_what_validation_saw(tmp_path, device):
-    image_folder(tmp_path / "data/train", pictures())
-    image_folder(tmp_path / "data/val", pictures(5, (20, 9, 3)))
+    image_folder(tmp_path / "data/train", images())
+    image_folder(tmp_path / "data/val", images(5, (20, 9, 3)))
     pipeline = [Dim(2), ToDevice(), RandomResizedCrop(4), RandomHorizontalFlip(), Normalize()]
     loader = make(tmp_path / "data", device, pipeline=pipeline, image_size=(6, 7), resize="stretch")
     (expected,) = (data.copy() for data, _ in loader.batches(VALID))
@@ -61,12 +61,12 @@ def test_new_tables_need_no_labels_and_targets_get_their_units_back(tmp_path):
     new.write_text("size,hue\n1,red\n")
     with pytest.raises(LoaderError, match="no column 'colour'"):
         preprocessing.read(new)
-    with pytest.raises(LoaderError, match="not from pictures"):
-        preprocessing.read(save(tmp_path / "a.png", pictures(1)["x_train"][0]))
+    with pytest.raises(LoaderError, match="not from images"):
+        preprocessing.read(save(tmp_path / "a.png", images(1)["x_train"][0]))
 
 
 def test_npy_files_hold_raw_samples_like_those_of_training(tmp_path):
-    x = pictures(4, (5, 6))["x_train"]
+    x = images(4, (5, 6))["x_train"]
     preprocessing = stored_and_back(make({"x_train": x, "y_train": [0, 1] * 2}))
     for given, expected in ((x, x), (x[..., None], x), (x[0], x[:1]), (x.astype(float), x)):
         np.save(tmp_path / "x.npy", given)
@@ -91,10 +91,10 @@ def test_the_precision_is_the_preprocessings_own(device, rng, normalization):
 
 
 def test_what_is_not_known_is_named():
-    plain, tensors = make(pictures(), normalization_type="linear").preprocessing.to_stored()
+    plain, tensors = make(images(), normalization_type="linear").preprocessing.to_stored()
     foreign = Preprocessing.from_stored(plain | {"pipeline": [{"type": "sharpen"}]}, tensors)
     with pytest.raises(ConfigError, match="no operation 'sharpen'"):
-        foreign.transform(pictures()["x_train"])
+        foreign.transform(images()["x_train"])
     with pytest.raises(LoaderError, match="version 2"):
         Preprocessing.from_stored(plain | {"version": 2}, tensors)
     with pytest.raises(BadFormatError, match="damaged"):

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.loader.helpers import make, one_epoch, pictures, save
+from tests.loader.helpers import images, make, one_epoch, save
 from tests.support import assert_close, device_for
 from tests.tables.helpers import raw, said, stored
 from veles_lite.error import LoaderError
@@ -233,20 +233,20 @@ def test_times_of_day_are_kept(file):
     assert_close(samples[:, [0, 5]], [[19723.25, 1], [19723.75, -1]])
 
 
-def test_a_table_of_picture_paths_reads_the_pictures(file, tmp_path):
-    images = pictures(6)["x_train"]
-    for number, image in enumerate(images):
+def test_a_table_of_image_paths_reads_the_images(file, tmp_path):
+    photos = images(6)["x_train"]
+    for number, image in enumerate(photos):
         save(tmp_path / f"images/{number}.png", image)
     for prefix, source in (("images/", "table.csv"), ("images\\", ""), ("", "")):
         file(["age,photo", *(f"{20.5 + n},{prefix}{n}.png" for n in range(6))])
         summary = describe(tmp_path / source)
         assert (summary.kind, summary.targets, summary.notes) == ("images", "values", ())
         loader = make(tmp_path / source, targets="values")
-        np.testing.assert_array_equal(raw(loader), images)
+        np.testing.assert_array_equal(raw(loader), photos)
     for further in (file("photo\n4.png\n", "new.csv"), tmp_path / "images/4.png"):
-        np.testing.assert_array_equal(stored(loader).read(further)[1], images[4:5])
+        np.testing.assert_array_equal(stored(loader).read(further)[1], photos[4:5])
     (tmp_path / "images/3.png").unlink()
-    with pytest.raises(LoaderError, match=r"row 5, column 'photo': there is no picture '3\.png'"):
+    with pytest.raises(LoaderError, match=r"row 5, column 'photo': there is no image '3\.png'"):
         describe(tmp_path / "table.csv")
 
 

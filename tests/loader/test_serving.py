@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import pytest
 
-from tests.loader.helpers import assert_same_batches, make, one_epoch, pictures, rank_of, serve
+from tests.loader.helpers import assert_same_batches, images, make, one_epoch, rank_of, serve
 from tests.support import assert_close, device_for, poison
 from veles_lite import prng
 from veles_lite.config import root
@@ -26,7 +26,7 @@ AUGMENTED = [RandomTranslate(1), RandomHorizontalFlip(), Cutout(2), Normalize()]
 
 
 def with_test_set():
-    arrays = pictures(30)
+    arrays = images(30)
     x, y = arrays.values()
     return {"x_train": x[10:], "y_train": y[10:], "x_test": x[:10], "y_test": y[:10]}, x, y
 
@@ -34,7 +34,7 @@ def with_test_set():
 @pytest.mark.kernels
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_minibatch_is_its_samples_scaled_and_spare_rows_are_blank(device, streaming):
-    arrays = pictures()
+    arrays = images()
     loader = make(arrays, device, streaming=streaming)
     seen = []
     for size in (8, 8, 7):
@@ -51,7 +51,7 @@ def test_a_minibatch_is_its_samples_scaled_and_spare_rows_are_blank(device, stre
 
 
 def test_a_plain_minibatch_is_one_launch_from_bytes(ocl_device, monkeypatch):
-    loader, launches = make(pictures(), ocl_device), []
+    loader, launches = make(images(), ocl_device), []
     monkeypatch.setattr(ocl_device, "on_launch", lambda kernel, event: launches.append(kernel.name))
     serve(loader, 6)
     assert launches == ["gather"] * 6
@@ -82,7 +82,7 @@ def test_flags_follow_training_then_validation_and_a_test_pass_moves_nothing():
 
 
 def test_without_validation_the_epoch_ends_with_training():
-    loader = make(pictures())
+    loader = make(images())
     serve(loader, 3)
     assert loader.epoch_ended and loader.train_ended
     with pytest.raises(LoaderError, match="no test samples"):
@@ -95,14 +95,14 @@ def test_the_order_depends_on_seed_and_epoch_alone(device):
             [indices for indices, *_ in serve(loader, loader.minibatches_per_epoch)]
         ).tolist()
 
-    loader, other = make(pictures(), device), make(pictures(), minibatch_size=5, streaming=True)
+    loader, other = make(images(), device), make(images(), minibatch_size=5, streaming=True)
     first, second = order(loader), order(loader)
     assert first != second and [order(other), order(other)] == [first, second]
-    once = make(pictures(), device, shuffle_limit=1)
+    once = make(images(), device, shuffle_limit=1)
     assert [order(once), order(once)] == [first, first]
-    assert order(make(pictures(), device, shuffle_limit=0)) == list(range(23))
+    assert order(make(images(), device, shuffle_limit=0)) == list(range(23))
     prng.seed(1)
-    assert order(make(pictures(), device)) != first
+    assert order(make(images(), device)) != first
 
 
 def test_the_split_is_stratified_seeded_and_leaves_each_class_in_training():
@@ -125,8 +125,8 @@ def test_the_split_is_stratified_seeded_and_leaves_each_class_in_training():
 @pytest.mark.parametrize("streaming", [False, True])
 def test_ranks_share_each_minibatch_even_when_one_gets_nothing(device, streaming):
     settings = {"pipeline": AUGMENTED, "streaming": streaming}
-    whole = serve(make(pictures(18), device, **settings), 5)
-    loaders = [make(pictures(18), device, rank_of(rank, 3), **settings) for rank in range(3)]
+    whole = serve(make(images(18), device, **settings), 5)
+    loaders = [make(images(18), device, rank_of(rank, 3), **settings) for rank in range(3)]
     shares = [serve(loader, 3) for loader in loaders]
     assert [(one.minibatch_start, one.minibatch_size, one.total_minibatch_size) for one in loaders] == [
         (0, 1, 2),
@@ -144,9 +144,9 @@ def test_ranks_share_each_minibatch_even_when_one_gets_nothing(device, streaming
 @pytest.mark.parametrize("threads", [0, 1, 3])
 def test_resuming_anywhere_gives_the_same_batches(device, threads):
     settings = {"pipeline": AUGMENTED, "validation_ratio": 0.2}
-    expected = serve(make(pictures(), device, **settings), 16)
-    first = make(pictures(), device, rank_of(1, 2), streaming=True, threads=2, **settings)
-    resumed = make(pictures(), device, streaming=True, threads=threads, **settings)
+    expected = serve(make(images(), device, **settings), 16)
+    first = make(images(), device, rank_of(1, 2), streaming=True, threads=2, **settings)
+    resumed = make(images(), device, streaming=True, threads=threads, **settings)
     for done in range(1, 10):
         first.run()
         resumed.run()  # Leaves batches in the ring that belong elsewhere.
@@ -177,7 +177,7 @@ def test_state_carries_what_was_fitted(device):
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda unit: pickle.loads(pickle.dumps(unit))])
 def test_a_copy_goes_on_where_the_loader_stood(duplicate):
-    loader = make(pictures(), device_for("cpu"), pipeline=AUGMENTED, streaming=True)
+    loader = make(images(), device_for("cpu"), pipeline=AUGMENTED, streaming=True)
     loader.run()
     twin = duplicate(loader)
     twin.initialize(device=device_for("cpu"))
@@ -197,7 +197,7 @@ def test_targets_may_be_wider_than_samples(device, precision, rng):
 
 
 def test_an_autoencoder_needs_no_labels():
-    loader = make({"x_train": pictures()["x_train"]}, targets="input")
+    loader = make({"x_train": images()["x_train"]}, targets="input")
     assert loader.minibatch_targets is loader.minibatch_data and loader.targets_shape == (5, 6, 3)
 
 
@@ -211,9 +211,9 @@ def test_raw_samples_are_found_by_minibatch_indices(device):
 
 def test_data_that_does_not_fit_the_device_streams_by_itself(monkeypatch):
     device = device_for("cpu")
-    resident = make(pictures(400), device)
+    resident = make(images(400), device)
     monkeypatch.setattr(device, "memory", 100_000)
-    streamed = make(pictures(400), device)
+    streamed = make(images(400), device)
     assert streamed.is_streaming and not resident.is_streaming
     assert_same_batches(serve(streamed, 3), serve(resident, 3))
 
@@ -285,4 +285,4 @@ def test_a_subclass_of_full_batch_loader_only_loads(device, lazy):
 )
 def test_wrong_settings_are_named(settings, message):
     with pytest.raises(ConfigError, match=message):
-        make(pictures(), **settings)
+        make(images(), **settings)

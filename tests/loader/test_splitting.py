@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.sparse import coo_array, csgraph
 
-from tests.loader.helpers import make, pictures
+from tests.loader.helpers import images, make
 from tests.snapshots.support import new_run, trained
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader import TEST, TRAIN, VALID, pack
@@ -20,7 +20,7 @@ from veles_lite.snapshots.restore import resuming_data
 
 def sets(source, **reading):
     loader = make(source, **{"validation_ratio": 0.1} | reading)
-    return loader._schedule_.members, " ".join(loader._findings_.facts), loader._findings_.doubts
+    return loader.schedule_.members, " ".join(loader.findings_.facts), loader.findings_.doubts
 
 
 def dated(path, hours, rng):
@@ -58,9 +58,9 @@ def test_shuffled_dates_are_split_by_time_only_on_request(tmp_path, rng):
 
 
 def test_without_dates_the_place_is_the_time():
-    assert sets(pictures(30), split="time")[0][VALID].tolist() == [27, 28, 29]
+    assert sets(images(30), split="time")[0][VALID].tolist() == [27, 28, 29]
     with pytest.raises(ConfigError, match="split is 'random' or 'time'"):
-        sets(pictures(30), split="date")
+        sets(images(30), split="date")
 
 
 def test_a_fold_in_time_learns_only_from_its_past(tmp_path, rng):
@@ -72,7 +72,7 @@ def test_a_fold_in_time_learns_only_from_its_past(tmp_path, rng):
 
 
 def test_a_class_that_comes_too_late_is_a_doubt():
-    arrays = pictures(30) | {"y_train": [0, 1] * 14 + [2, 2]}
+    arrays = images(30) | {"y_train": [0, 1] * 14 + [2, 2]}
     assert "has the class '2'" in sets(arrays, split="time")[2][0]
 
 
@@ -82,13 +82,13 @@ def test_groups_stay_on_one_side(rng, are_pure, fold):
     groups = rng.integers(0, 30, 300)
     labels = groups % 3 if are_pure else rng.integers(0, 3, 300)
     names = [f"patient {number}" for number in groups]
-    members, facts, _ = sets(pictures(300) | {"y_train": labels, "groups_train": names}, fold=fold)
+    members, facts, _ = sets(images(300) | {"y_train": labels, "groups_train": names}, fold=fold)
     assert sum(len(set(groups[each])) for each in members) == 30 and "30 groups" in facts
     assert 12 <= len(members[VALID]) <= 45 and set(labels[members[VALID]]) == {0, 1, 2}
 
 
 def test_groups_that_cannot_be_split_or_are_shared_are_told():
-    arrays = pictures(30) | {"groups_train": np.arange(30) % 3}
+    arrays = images(30) | {"groups_train": np.arange(30) % 3}
     with pytest.raises(LoaderError, match=r"Of 3 groups, none can be held out.*validation_ratio=0"):
         sets(arrays)
     test = {"x_test": arrays["x_train"][:3] // 2, "y_test": [0, 1, 2], "groups_test": [2, 3, 4]}
@@ -171,14 +171,14 @@ def saved(workflow, path):
 
 
 def test_training_on_after_samples_were_added_validates_on_none_that_were_learnt(tmp_path, caplog):
-    x, y = pictures(90, (6, 6, 2)).values()
+    x, y = images(90, (6, 6, 2)).values()
     first = new_run(epochs=1, arrays={"x_train": x[30:], "y_train": y[30:]})
-    data, learnt = saved(first, tmp_path / "a.safetensors").data, 30 + first.loader._schedule_.members[TRAIN]
+    data, learnt = saved(first, tmp_path / "a.safetensors").data, 30 + first.loader.schedule_.members[TRAIN]
     for count in (15, 0):  # The second time, the first run's samples are still known.
         again = new_run(epochs=1, arrays={"x_train": x[count:], "y_train": y[count:]})
         again.loader.continue_after(data)
         data = saved(again, tmp_path / "b.safetensors").data
-        _, valid, train = (count + each for each in again.loader._schedule_.members)
+        _, valid, train = (count + each for each in again.loader.schedule_.members)
         assert len(valid) >= 15 and not set(valid) & set(learnt)
         learnt = np.union1d(learnt, train)
     assert "flatter" not in caplog.text
@@ -191,20 +191,18 @@ def test_training_on_after_samples_were_added_validates_on_none_that_were_learnt
 
 @pytest.mark.parametrize("is_initialized", [False, True])
 def test_a_resumed_run_has_the_stored_split(tmp_path, is_initialized):
-    arrays = pictures(60, (6, 6, 2))
+    arrays = images(60, (6, 6, 2))
     first = new_run(epochs=1, arrays=arrays | {"groups_train": np.arange(60) // 6})
     saved(first, path := tmp_path / "a.safetensors")
     resumed = new_run(epochs=2, arrays=arrays)
     if is_initialized:
         resumed.initialize(device=first.loader.device)
     resume(resumed, path, device=first.loader.device)
-    assert (
-        resumed.loader._schedule_.members[VALID].tolist() == first.loader._schedule_.members[VALID].tolist()
-    )
+    assert resumed.loader.schedule_.members[VALID].tolist() == first.loader.schedule_.members[VALID].tolist()
 
 
 def test_a_resumed_run_does_not_claim_a_split_that_it_lacks(tmp_path):
-    arrays = pictures(60, (6, 6, 2))
+    arrays = images(60, (6, 6, 2))
     with resuming_data(saved(new_run(epochs=1, arrays=arrays), tmp_path / "a.safetensors")):
         _, facts, doubts = sets(arrays | {"groups_train": np.arange(60) // 6}, validation_ratio=0.2)
     assert "groups" not in facts and "stay split as in the stored run" in doubts[0]
@@ -221,7 +219,7 @@ def test_a_run_without_a_stored_split_goes_on_at_random(tmp_path, rng, monkeypat
     older = {name: snapshot.data[name] for name in ("class_lengths", "class_names", "sample_shape")}
     with resuming_data(dataclasses.replace(snapshot, data=older)):
         members, facts, doubts = sets(arrays, layout="NTC", validation_ratio=0.2)
-    assert members[VALID].tolist() == first.loader._schedule_.members[VALID].tolist() and not len(
+    assert members[VALID].tolist() == first.loader.schedule_.members[VALID].tolist() and not len(
         members[TEST]
     )
     assert "stay split as in the stored run" in doubts[-1] and "windows" not in facts

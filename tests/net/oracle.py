@@ -114,7 +114,7 @@ def assert_like_torch(layers, shape, device=None, *, training=False, dtype=np.fl
     net = source = awake(Net.from_layers(layers, shape, dtype=dtype, **keywords), rng)
     inputs, errors = (
         [rng.standard_normal((batch, *value.sample_shape)).astype(dtype) for value in values]
-        for values in (net.inputs.values(), map(net._value, net.outputs))
+        for values in (net.inputs.values(), map(net.value_of, net.outputs))
     )
     outputs, gradients = by_torch(source, inputs, errors, training)
     # One scale for all gradients: that of a bias before batch normalisation is rounding error alone.

@@ -149,7 +149,7 @@ def test_the_random_graphs_give_the_passes_work():
     removed = dict.fromkeys(passes.PASSES[1:], 0)
     for seed in range(75):
         layers, shapes, outputs = random_graph(seed)
-        net = Net.from_layers(layers, shapes, outputs=outputs)._with_state()
+        net = Net.from_layers(layers, shapes, outputs=outputs).with_state()
         for simplify in removed:
             count, net = len(net.nodes), simplify(net)
             removed[simplify] += count - len(net.nodes)

@@ -11,7 +11,7 @@ from docutils import nodes
 from docutils.core import publish_doctree
 
 from tests.distributed.launching import PROJECT, launch
-from tests.snapshots.support import new_run, pictures, trained
+from tests.snapshots.support import images, new_run, trained
 from tests.support import assert_close
 from veles_lite import import_model, load_model
 from veles_lite.cli import main
@@ -46,7 +46,7 @@ def write(tmp_path, monkeypatch):
         nodes.literal_block
     )
     kernels, forward, gradient, *_ = (block.astext() for block in blocks if "python" in block["classes"])
-    np.savez("data.npz", **pictures())
+    np.savez("data.npz", **images())
 
     def write(old="", new=""):
         assert old in kernels + forward + gradient
@@ -76,7 +76,7 @@ def test_it_trains_resumes_predicts_and_exports_also_under_mpi(write, tmp_path, 
     for key, value in import_model("halted").state_dict().items():
         assert_close(value, state[key], 2e-3)
 
-    samples = pictures()["x_test"]
+    samples = images()["x_test"]
     probabilities = load_model("halted", device=backend).predict(samples)
     loss = -np.log(probabilities[np.arange(10), np.arange(40, 50) % 3]).mean()
     assert loss == pytest.approx(results("halted")["test_loss"], 1e-3)

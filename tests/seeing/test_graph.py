@@ -58,7 +58,7 @@ def test_a_large_graph_names_its_distant_data_links(tmp_path):
     assert texts.count("output → input") == 60
 
 
-def test_pictures_keep_names_as_text(tmp_path):
+def test_images_keep_names_as_text(tmp_path):
     needs_program("dot")
     for name in ("graph.svg", "graph.PNG"):
         assert nested().generate_graph(tmp_path / name)[1] == str(tmp_path / name)
@@ -69,7 +69,7 @@ def test_pictures_keep_names_as_text(tmp_path):
     )
 
 
-def test_without_graphviz_there_are_dot_files_and_notebook_pictures(tmp_path, monkeypatch):
+def test_without_graphviz_there_are_dot_files_and_notebook_images(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     text, _ = nested().generate_graph(tmp_path / "graph.dot")
     assert (tmp_path / "graph.dot").read_text(encoding="utf-8") == text

@@ -108,7 +108,7 @@ def test_chromium_shows_the_page_with_names_as_text(tmp_path):
     shot = np.array(Image.open(tmp_path / "shot.png").convert("RGB"))
     for colour, rows in ((0x2568C8, shot[:520]), (0xDD6B14, shot[:520]), (0xD9F0B8, shot)):  # Curves, units.
         assert (rows == list(colour.to_bytes(3))).all(axis=2).sum() > 200
-    assert ((np.ptp(shot, axis=2) == 0) & (shot[..., 0] < 200)).sum() > 24 * 70 * 70 / 2  # Grey pictures.
+    assert ((np.ptp(shot, axis=2) == 0) & (shot[..., 0] < 200)).sum() > 24 * 70 * 70 / 2  # Grey images.
 
 
 def test_an_autoencoder_shows_reconstructions(tmp_path):
@@ -143,7 +143,7 @@ def test_a_regression_shows_errors_in_the_targets_own_units(tmp_path):
     assert page["filters"] is None and "Accuracy" not in page["curves"].text
 
 
-def test_many_classes_become_a_picture(tmp_path):
+def test_many_classes_become_a_image(tmp_path):
     workflow = workflow_of(arrays=blobs(train=1200, valid=600, test=0, classes=600), epochs=1, batch=600)
     page = reported(workflow, tmp_path)
     assert pixels(page["confusion"].all("img")[0]).shape == (300, 300, 3)

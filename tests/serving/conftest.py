@@ -25,7 +25,7 @@ def write_offers(path, header="size,<b>town</b>,price\n"):
 
 def train(kind, folder):
     data, settings = folder / "data.csv", {}
-    if kind == "pictures":  # From a table of paths, which a request must not be able to imitate.
+    if kind == "images":  # From a table of paths, which a request must not be able to imitate.
         write_table(
             data, {"label": lambda red, _: "<script>document.title='run'</script>" if red else "blue"}
         )
@@ -55,7 +55,7 @@ def train(kind, folder):
 
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
-    """Gives the file of a small model: "pictures", "tags", "masks", "table" or "headless"."""
+    """Gives the file of a small model: "images", "tags", "masks", "table" or "headless"."""
     return functools.cache(lambda kind: train(kind, tmp_path_factory.mktemp(kind)))
 
 

@@ -31,9 +31,9 @@ def server(tmp_path_factory):
     """Its answer to one sample takes a third of a megabyte."""
     masks = np.broadcast_to(np.arange(SIDE, dtype=np.uint8) % CLASSES, (4, SIDE, SIDE))
     folder = tmp_path_factory.mktemp("guarded")
-    for name, pictures in (("masks", masks), ("images", np.stack([9 * masks] * 3, -1))):
+    for name, images in (("masks", masks), ("images", np.stack([9 * masks] * 3, -1))):
         (folder / "data" / name).mkdir(parents=True)
-        for number, pixels in enumerate(pictures):
+        for number, pixels in enumerate(images):
             Image.fromarray(pixels).save(folder / "data" / name / f"{number}.png")
     workflow = StandardWorkflow(
         layers=[{"type": "dense"}], loss_function="pixels", loader_config={"data_path": folder / "data"}
@@ -46,14 +46,14 @@ def server(tmp_path_factory):
         assert "Traceback" not in server.log.read_text()
 
 
-def picture(side):
+def image(side):
     Image.new("RGB", (side, side), (200, 100, 100)).save(file := io.BytesIO(), "PNG", compress_level=1)
     return file.getvalue()
 
 
 def test_every_route_refuses_a_foreign_host_or_origin(server):
     own = f"localhost:{server.port}"
-    for path, body in (("/", None), ("/predict", None), ("/v2/health/live", None), ("/predict", picture(8))):
+    for path, body in (("/", None), ("/predict", None), ("/v2/health/live", None), ("/predict", image(8))):
         for headers in ({"Host": "other.example"}, {"Origin": "http://other.example"}):
             reply = server.ask(path, body, headers)
             assert reply.status == 403 and "--allow-host" in reply.json["error"]
@@ -93,8 +93,8 @@ def megabytes(server, field):
 
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="The peak is read from /proc.")
 def test_requests_together_stay_within_the_memory(server):
-    many = form({f"{number}.png": picture(8) for number in range(200)})
-    requests = [many] * 2 + [form({"large.png": picture(1700)})] * 5
+    many = form({f"{number}.png": image(8) for number in range(200)})
+    requests = [many] * 2 + [form({"large.png": image(1700)})] * 5
     before = megabytes(server, "VmRSS")
     with ThreadPoolExecutor(len(requests)) as pool:
         replies = list(pool.map(lambda request: server.ask("/predict", *request), requests))
@@ -105,7 +105,7 @@ def test_requests_together_stay_within_the_memory(server):
 def test_what_can_never_fit_is_refused_with_its_cause(server):
     samples = np.zeros((150, SIDE, SIDE, 3), np.float32)
     for path, request, cause in (
-        ("/predict", form({"huge.png": picture(5000)}), "huge.png"),
+        ("/predict", form({"huge.png": image(5000)}), "huge.png"),
         (INFER, binary("samples", samples), "150 samples"),
         ("/predict", [{"input": samples[:40].astype(int).tolist()}], "40 samples"),
         ("/predict", ["[" + "{}," * 1_000_000 + "{}]"], "The JSON"),
@@ -170,7 +170,7 @@ def test_clients_that_keep_it_waiting_are_closed(server):
             for _ in range(300):
                 not_reading.sendall(b" ")
                 time.sleep(0.1)
-    assert server.ask("/predict", picture(8)).status == 200
+    assert server.ask("/predict", image(8)).status == 200
 
 
 def test_mistakes_in_the_options(trained, capsys):

@@ -36,7 +36,7 @@ def infer(client, samples, is_binary=True, model="model", **options):
 
 
 def test_health_and_metadata(served):
-    with client_of(served("pictures")[0]) as client:
+    with client_of(served("images")[0]) as client:
         assert client.is_server_live() and client.is_server_ready()
         assert client.is_model_ready("model") and client.is_model_ready("model", "1")
         assert not client.is_model_ready("other") and not client.is_model_ready("model", "2")
@@ -49,7 +49,7 @@ def test_health_and_metadata(served):
 
 
 @pytest.mark.parametrize("is_binary", [False, True])
-@pytest.mark.parametrize("kind", ["pictures", "masks", "table"])
+@pytest.mark.parametrize("kind", ["images", "masks", "table"])
 @pytest.mark.parametrize("dtype", ["uint8", "int64", "float32"])
 def test_it_gives_the_numbers_of_predict(served, rng, kind, is_binary, dtype):
     server, model = served(kind)
@@ -68,7 +68,7 @@ def test_it_gives_the_numbers_of_predict(served, rng, kind, is_binary, dtype):
     ],
 )
 def test_the_clients_options(served, pixels, options):
-    server, model = served("pictures")
+    server, model = served("images")
     with client_of(server) as client:
         assert_close(infer(client, pixels, **options), model.predict(pixels), 1e-5)
 

@@ -17,7 +17,7 @@ import pytest
 
 from benchmarks import soak
 from benchmarks.server import INFER, Server, serving
-from tests.snapshots.conftest import WIRED, pictures, write_workflow
+from tests.snapshots.conftest import WIRED, images, write_workflow
 from tests.support import assert_close
 from veles_lite import load_model
 from veles_lite.cli import main
@@ -121,9 +121,9 @@ def test_an_ensemble_of_nets_that_need_their_workflow_file(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
     write_workflow("wired.py", WIRED)
-    np.savez("data.npz", **pictures())
+    np.savez("data.npz", **images())
     assert main(["wired.py", "-a", "numpy", "--ensemble", "2", "--out", "run"]) == 0
-    model, samples = load_model("run", device="numpy", workflow="wired.py"), pictures()["x_train"][:21]
+    model, samples = load_model("run", device="numpy", workflow="wired.py"), images()["x_train"][:21]
     with serving("run", "-a", "numpy", "--workflow", "wired.py") as server:
         assert_close(
             server.ask("/predict", {"input": samples.tolist()}).json["result"], model.predict(samples), 1e-5

@@ -114,7 +114,7 @@ def test_a_net_with_a_signature_takes_pixels_and_its_sources_tensors(tmp_path, r
     module = torch.nn.Conv2d(3, 4, 3)
     net = import_model(module, torch.zeros(1, 3, 6, 5))
     signature = net.signature.with_input(mean=(100.0,) * 3, std=(50.0,) * 3, resize="stretch")
-    save_model(net._with_signature(signature), path := tmp_path / "net.safetensors")
+    save_model(net.with_signature(signature), path := tmp_path / "net.safetensors")
     pixels = rng.integers(0, 256, (3, 6, 5, 3)).astype(np.float32)
     tensors = np.ascontiguousarray((pixels.transpose(0, 3, 1, 2) - 100) / 50)
     expected = module(torch.from_numpy(tensors)).detach().numpy()

@@ -42,7 +42,7 @@ def drop(browser, server, content, name):
 
 
 def test_a_class_named_script_stays_text(browser, served, tmp_path):
-    server, model = served("pictures")
+    server, model = served("images")
     Image.new("RGB", (300, 200), (200, 40, 40)).save(path := tmp_path / "red.png")
     drop(browser, server, path.read_bytes(), name := "<img src=x onerror=alert(1)>.png")
     assert shown(browser, "h2")[0].text == "<script>document.title='run'</script>"
@@ -53,19 +53,19 @@ def test_a_class_named_script_stays_text(browser, served, tmp_path):
     assert set(fetched) == {f"http://127.0.0.1:{server.port}/predict"}
 
 
-def test_a_mask_lies_over_its_picture(browser, served, rng, tmp_path):
+def test_a_mask_lies_over_its_image(browser, served, rng, tmp_path):
     Image.fromarray(scene(rng, 3, (48, 70))[0]).save(path := tmp_path / "scene.png")
     browser.get(f"http://127.0.0.1:{served('masks')[0].port}/")
     shown(browser, "#drop")[0].find_element("id", "file").send_keys(str(path))
     WebDriverWait(browser, 60).until(
         lambda _: [each.get_property("naturalWidth") for each in shown(browser, "img")] == [70, 70]
     )
-    picture, mask = shown(browser, "img")
-    assert picture.rect == mask.rect
+    image, mask = shown(browser, "img")
+    assert image.rect == mask.rect
 
 
 def test_a_refusal_is_shown(browser, served):
-    drop(browser, served("pictures")[0], b"no picture", "<i>.png")
+    drop(browser, served("images")[0], b"no image", "<i>.png")
     assert shown(browser, "#error")[0].text.startswith("<i>.png is damaged")
 
 

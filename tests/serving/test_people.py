@@ -33,8 +33,8 @@ def outputs(reply):
 
 
 @pytest.mark.parametrize("words", [("-F", "file=@cät.jpg"), ("--data-binary", "@cät.jpg")])
-def test_curl_sends_a_picture_of_any_size(served, tmp_path, words):
-    server, model = served("pictures")
+def test_curl_sends_a_image_of_any_size(served, tmp_path, words):
+    server, model = served("images")
     Image.new("RGB", (300, 200), (200, 40, 40)).save(path := tmp_path / "cät.jpg")
     command = [needs_program("curl"), "-sS", "--noproxy", "*", *words, f"127.0.0.1:{server.port}/predict"]
     (record,) = json.loads(subprocess.check_output(command, cwd=tmp_path))["predictions"]
@@ -99,9 +99,9 @@ def test_the_query_ends_a_doubt(served):
     assert "header, decimal" in server.ask("/predict?path=a.csv", table).json["error"]
 
 
-def test_a_mask_has_its_pictures_size(served, rng):
-    (server, model), (picture, truth) = served("masks"), scene(rng, 3, (48, 70))
-    (expected,), request = model.predict_classes(Image.fromarray(picture)), form({"a.png": saved(picture)})
+def test_a_mask_has_its_images_size(served, rng):
+    (server, model), (image, truth) = served("masks"), scene(rng, 3, (48, 70))
+    (expected,), request = model.predict_classes(Image.fromarray(image)), form({"a.png": saved(image)})
     assert (expected == truth).mean() > 0.9
     (record,) = server.ask("/predict", *request).json["predictions"]
     assert np.array_equal(Image.open(io.BytesIO(base64.b64decode(record["mask"]))), expected)
@@ -112,14 +112,14 @@ def test_a_mask_has_its_pictures_size(served, rng):
 
 @pytest.mark.parametrize("which", [0, slice(1), slice(5)])
 def test_the_request_of_veles(served, pixels, which):
-    server, model = served("pictures")
+    server, model = served("images")
     reply = server.ask("/predict", {"input": pixels[which].tolist(), "codec": "list"})
     assert_close(reply.json["result"], model.predict(pixels)[which], 1e-5)
 
 
 def test_a_request_cannot_name_a_file(served, trained):
-    server, model = served("pictures")
-    path = str(trained("pictures").with_name("pictures") / "data0.png")
+    server, model = served("images")
+    path = str(trained("images").with_name("images") / "data0.png")
     assert model.predict(pd.DataFrame({"file": [path]})).shape == (1, 2)
     field = (
         b'--cut-here\r\nContent-Disposition: form-data; name="file"\r\n\r\n%b\r\n--cut-here--\r\n'
@@ -138,7 +138,7 @@ def test_a_request_cannot_name_a_file(served, trained):
         assert server.ask("/predict", *request).status == 400
 
 
-PICTURE = saved(np.zeros((8, 8, 3), np.uint8))
+IMAGE = saved(np.zeros((8, 8, 3), np.uint8))
 
 
 @pytest.mark.parametrize(
@@ -152,19 +152,19 @@ PICTURE = saved(np.zeros((8, 8, 3), np.uint8))
         ("table", [{"size": float("nan"), "<b>town</b>": "Köln"}], 400, "NaN"),
         ("table", [{"input": "AAAA", "codec": "base64"}], 400, "codec must be 'list'"),
         ("table", [{"input": [], "codec": "list"}], 400, "no samples"),
-        ("table", form({"a.png": PICTURE}), 400, "not from pictures"),
+        ("table", form({"a.png": IMAGE}), 400, "not from images"),
         ("table", [ROWS * 51], 413, "102 samples"),
         ("table", form({"t.csv": (CSV + "Köln,1\n" * 99).encode()}), 413, "101 samples"),
         ("table", form({"t.csv.gz": gzip.compress(bytes(2**21))}), 413, "unpacked"),
-        ("pictures", form({"a.png": PICTURE[:45]}), 400, "a.png cannot be read"),
-        ("pictures", form({"a.pdf": b"%PDF"}), 400, "a.pdf is damaged, or no JPEG"),
-        ("pictures", form({"a.npy": saved(np.array([None]), "NPY")}), 400, "Python objects"),
-        ("pictures", form({"a.npy": saved(np.zeros((8, 8, 3)), "NPY")[:200]}), 400, "cut short"),
-        ("pictures", [form({"a.png": PICTURE, "b.png": PICTURE})[0][:-30], form({})[1]], 400, "cut short"),
+        ("images", form({"a.png": IMAGE[:45]}), 400, "a.png cannot be read"),
+        ("images", form({"a.pdf": b"%PDF"}), 400, "a.pdf is damaged, or no JPEG"),
+        ("images", form({"a.npy": saved(np.array([None]), "NPY")}), 400, "Python objects"),
+        ("images", form({"a.npy": saved(np.zeros((8, 8, 3)), "NPY")[:200]}), 400, "cut short"),
+        ("images", [form({"a.png": IMAGE, "b.png": IMAGE})[0][:-30], form({})[1]], 400, "cut short"),
         ("table", [saved(np.ones(3), "NPY").replace(b" 'shape'", b"b'shape'")], 400, "as an .npy file"),
-        ("pictures", [b"text", {"Content-Type": "multipart/form-data"}], 400, "form cannot be read"),
-        ("pictures", form({f"{n}.png": PICTURE for n in range(101)}), 413, "101 samples"),
-        ("pictures", form(dict.fromkeys("ab", saved(np.zeros((8200, 8200), bool)))), 413, "pixels"),
+        ("images", [b"text", {"Content-Type": "multipart/form-data"}], 400, "form cannot be read"),
+        ("images", form({f"{n}.png": IMAGE for n in range(101)}), 413, "101 samples"),
+        ("images", form(dict.fromkeys("ab", saved(np.zeros((8200, 8200), bool)))), 413, "pixels"),
     ],
 )
 def test_a_bad_request_is_told_why(served, kind, request_, status, words):

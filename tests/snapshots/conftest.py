@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.cli.conftest import Outcome
-from tests.snapshots.support import LAYERS, PIPELINE, pictures, write_workflow
+from tests.snapshots.support import LAYERS, PIPELINE, images, write_workflow
 from veles_lite.cli import main
 
 #: Raises the signal ``SIGNAL`` in the step ``STOP_AT``, if the environment says so.
@@ -114,7 +114,7 @@ def cli(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
     write_workflow("listed.py", LISTED)
     write_workflow("wired.py", WIRED)
-    np.savez("data.npz", **pictures())
+    np.savez("data.npz", **images())
 
     def run(*words):
         backend = () if words[0] == "export" or "-a" in words else ("-a", "numpy")

@@ -25,24 +25,24 @@ LAYERS = [
 PIPELINE = ["random_horizontal_flip", {"type": "random_translate", "padding": 1}]
 
 
-def pictures(shape=(6, 6, 2), train=40, test=10):
+def images(shape=(6, 6, 2), train=40, test=10):
     """Three classes that brighten a row each. A formula makes them, since random generators may change."""
     labels = np.arange(train + test) % 3
     places = np.arange((train + test) * np.prod(shape)).reshape(-1, *shape)
-    images = (places * places * 7919 % 10007 % 100).astype(np.uint8)
-    images[np.arange(len(labels)), labels * (shape[0] // 3)] += 150
+    pixels = (places * places * 7919 % 10007 % 100).astype(np.uint8)
+    pixels[np.arange(len(labels)), labels * (shape[0] // 3)] += 150
     labels = np.array(["ant", "bee", "cow"])[labels]
     return {
-        "x_train": images[:train],
+        "x_train": pixels[:train],
         "y_train": labels[:train],
-        "x_test": images[train:],
+        "x_test": pixels[train:],
         "y_test": labels[train:],
     }
 
 
 def new_run(layers=LAYERS, epochs=3, arrays=None, loader=None, cls=StandardWorkflow, **settings):
     config = {
-        "arrays": arrays or pictures(),
+        "arrays": arrays or images(),
         "minibatch_size": 12,
         "validation_ratio": 0.2,
         "pipeline": PIPELINE,

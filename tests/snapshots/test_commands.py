@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.snapshots.support import opened, pictures, without_times, write_workflow
+from tests.snapshots.support import images, opened, without_times, write_workflow
 
 KILLS = int(os.environ.get("KILLS", "3"))
 
@@ -51,7 +51,7 @@ def test_a_finished_run_stays_as_it_is_or_trains_on(cli, workflow):
 def test_testing_trains_nothing_and_leaves_the_run_alone(cli):
     expected = cli("listed.py", "--out", "run").results
     files = {file: file.read_bytes() for file in Path("run").iterdir()}
-    np.savez("fewer.npz", **pictures() | {name: pictures()[name][:9] for name in ("x_train", "y_train")})
+    np.savez("fewer.npz", **images() | {name: images()[name][:9] for name in ("x_train", "y_train")})
     for data in ("data.npz", "fewer.npz"):
         tested = cli("listed.py", "-w", "run/best.safetensors", "--test", "--epochs", 9, "--data", data)
         assert tested.results["test_loss"] == expected["test_loss"] and "Test accuracy" in tested.out
@@ -61,7 +61,7 @@ def test_testing_trains_nothing_and_leaves_the_run_alone(cli):
 
 def test_a_hand_wired_net_is_tested_as_it_predicts(cli):
     cli("wired.py", "--out", "run")
-    np.save("test.npy", pictures()["x_test"])
+    np.save("test.npy", images()["x_test"])
     assert (
         cli("predict", "run/last.safetensors", "test.npy", "--workflow", "wired.py", "-o", "p.npy").code == 0
     )

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from tests.snapshots.support import forge, new_run, opened, pictures, trained
+from tests.snapshots.support import forge, images, new_run, opened, trained
 from tests.support import device_for
 from veles_lite import load_model
 from veles_lite.error import UserError
@@ -82,7 +82,7 @@ def test_a_missing_file(path, tmp_path):
 def test_fields_that_a_later_release_adds_are_ignored(path, whole):
     path.write_bytes(whole)
     forge(path, lambda document, tensors: (document.update(news=1), document["net"].update(news=2)))
-    assert load_model(path, device="numpy").predict(pictures()["x_test"]).shape == (10, 3)
+    assert load_model(path, device="numpy").predict(images()["x_test"]).shape == (10, 3)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def test_any_field_of_the_wrong_type_is_refused_or_harmless(path, whole, rng):
     """Harmless means the same predictions, or the same further epoch of training."""
 
     def predictions():
-        return load_model(path, device="numpy", batch_size=2).predict(pictures()["x_test"][:2]).tolist()
+        return load_model(path, device="numpy", batch_size=2).predict(images()["x_test"][:2]).tolist()
 
     def further_epoch():
         resume(workflow := new_run(epochs=2), path, device=device_for("numpy"))

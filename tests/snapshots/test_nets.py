@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from tests.snapshots.support import LAYERS, AtStep, forge, new_run, opened, outcome, pictures, trained
+from tests.snapshots.support import LAYERS, AtStep, forge, images, new_run, opened, outcome, trained
 from tests.support import assert_close, device_for
 from veles_lite import import_model, load_model, prng, save_model
 from veles_lite.cli.features.data import Data
@@ -19,7 +19,7 @@ from veles_lite.pretrained import load_pretrained
 from veles_lite.snapshots import SnapshotError, resume, save_snapshot
 from veles_lite.znicz.blocks import residual_block
 
-NUMPY, SHAPE, X_TEST = device_for("numpy"), (6, 6, 2), pictures()["x_test"]
+NUMPY, SHAPE, X_TEST = device_for("numpy"), (6, 6, 2), images()["x_test"]
 CONV, NORM, HEAD = LAYERS[0], {"type": "batch_norm", "name": "bn"}, LAYERS[-1]
 LOGITS = {"type": "all2all", "name": "head", "output_sample_shape": 3}
 SWISH = {
@@ -59,7 +59,7 @@ def test_logits_are_enough_for_the_softmax_loss(device, tmp_path):
 
 
 def test_a_new_head_on_a_frozen_body_for_other_data():
-    source, arrays = trained(new_run([CONV, NORM, HEAD])).net, pictures()
+    source, arrays = trained(new_run([CONV, NORM, HEAD])).net, images()
     two = {key: value == "ant" if key[0] == "y" else value for key, value in arrays.items()}
     with pytest.raises(UserError, match=r"gives 3 values, and the data needs 2.*with_new_head"):
         trained(new_run(source, arrays=two))
@@ -73,12 +73,12 @@ def test_a_new_head_on_a_frozen_body_for_other_data():
     numbers = {key: np.arange(len(value)) / 7 if key[0] == "y" else value for key, value in arrays.items()}
     assert trained(new_run(net, 1, numbers, loss_function="mse")).net["head"].output.shape == (None, 1)
     with pytest.raises(UserError, match="must have the shape") as caught:
-        trained(new_run(source, arrays=pictures(shape=(9, 6, 2))))
+        trained(new_run(source, arrays=images(shape=(9, 6, 2))))
     assert "(6, 6, 2), the data's (9, 6, 2)" in caught.value.__notes__[0]
 
 
 def test_a_net_of_sequences_is_never_fed_images(path):
-    net, arrays = Net.from_layers([NORM, HEAD], (6, 4), layout="NTC"), pictures(shape=(6, 4))
+    net, arrays = Net.from_layers([NORM, HEAD], (6, 4), layout="NTC"), images(shape=(6, 4))
     with pytest.raises(UserError, match="Set layout='NTC'"):
         trained(new_run(net, 1, arrays))
     workflow = trained(new_run(net, 1, arrays, {"pipeline": [{"type": "view", "shape": (6, 4)}]}))
@@ -201,7 +201,7 @@ def test_version_2_opens_for_ever(tmp_path):
 
 
 def test_a_net_of_built_in_layers_that_was_wired_by_hand_needs_no_workflow(cli, path):
-    np.savez("digits.npz", x_train=pictures()["x_train"], y_train=np.arange(40) % 10)
+    np.savez("digits.npz", x_train=images()["x_train"], y_train=np.arange(40) % 10)
     options = {"backend": "numpy", "dry_run": "exec", "verbosity": "error", "features": [Data]}
     workflow = run_workflow("mnist_by_hand", data=Path("digits.npz"), **options).workflow
     workflow.run()
@@ -247,10 +247,10 @@ def test_our_own_snapshot_serves_as_pretrained_weights(cli):
 @pytest.mark.parametrize(
     ("arrays", "reason"),
     [
-        (pictures(train=30), None),
-        (pictures(shape=(9, 6, 2)), "its 'weights' has the shape (3, 36) there and (3, 60) here"),
+        (images(train=30), None),
+        (images(shape=(9, 6, 2)), "its 'weights' has the shape (3, 36) there and (3, 60) here"),
         (
-            {k: np.char.upper(v) if k[0] == "y" else v for k, v in pictures().items()},
+            {k: np.char.upper(v) if k[0] == "y" else v for k, v in images().items()},
             "trained on other classes",
         ),
     ],

@@ -13,7 +13,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from PIL import Image
 
-from tests.snapshots.support import forge, new_run, pictures, scrambled, trained
+from tests.snapshots.support import forge, images, new_run, scrambled, trained
 from tests.support import assert_close
 from veles_lite import import_model, load_model
 from veles_lite.cli.features.data import Data
@@ -204,7 +204,7 @@ def test_pooling_sweep(tmp_path_factory, kind, data):
     ids=str,
 )
 def test_normalisation_and_class_names_are_inside(path, loader):
-    samples, expected = scrambled(path, [HEAD], arrays=pictures(), **loader)
+    samples, expected = scrambled(path, [HEAD], arrays=images(), **loader)
     assert_close(agree(path, samples), expected, 1e-5)
     metadata = exported(load_model(path, device="numpy"), path).get_modelmeta().custom_metadata_map
     assert json.loads(metadata["class_names"]) == ["ant", "bee", "cow"]
@@ -212,7 +212,7 @@ def test_normalisation_and_class_names_are_inside(path, loader):
 
 def test_samples_come_at_the_nets_input_size(path):
     samples, expected = scrambled(
-        path, [HEAD], arrays=pictures(), pipeline=[{"type": "center_crop", "size": 4}]
+        path, [HEAD], arrays=images(), pipeline=[{"type": "center_crop", "size": 4}]
     )
     assert_close(agree(path, samples[:, 1:5, 1:5]), expected, 1e-5)
 
@@ -260,7 +260,7 @@ def test_a_hand_wired_net_with_a_unit_of_its_own(cli):
     assert cli("wired.py", "--out", "run").code == 0
     assert "wired by hand" in cli("export", "run", "net.onnx").refusal()
     assert cli("export", "run", "net.onnx", "--workflow", "wired.py").code == 0
-    samples = pictures()["x_test"]
+    samples = images()["x_test"]
     (outputs,) = onnxruntime.InferenceSession("net.onnx").run(None, {"samples": samples.astype(np.float32)})
     assert_close(outputs, load_model("run", device="numpy", workflow="wired.py").predict(samples), 1e-4)
 

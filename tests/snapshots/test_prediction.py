@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.snapshots.support import LAYERS, new_run, pictures, scrambled, trained, write_workflow
+from tests.snapshots.support import LAYERS, images, new_run, scrambled, trained, write_workflow
 from tests.support import assert_close, device_for
 from veles_lite import load_model, prng
 from veles_lite.accelerated_units import AcceleratedWorkflow
@@ -55,7 +55,7 @@ def test_layers_merge_only_where_the_result_stays(path, layers, left):
 
 def test_any_number_of_samples_without_another_build(path, device, monkeypatch):
     layers = [*BLOCKS, {"type": "max_pooling", "kx": 2, "ky": 2}, HEAD]
-    samples, expected = scrambled(path, layers, arrays=pictures(), normalization_type="standard")
+    samples, expected = scrambled(path, layers, arrays=images(), normalization_type="standard")
     model = load_model(path, device=device, batch_size=4)
     monkeypatch.setattr(device, "_build", lambda source: pytest.fail("A kernel was built."), raising=False)
     for count in (12, 1, 0, 4, 7):
@@ -66,12 +66,12 @@ def test_any_number_of_samples_without_another_build(path, device, monkeypatch):
     with ThreadPoolExecutor(3) as pool:
         assert_close(np.concatenate(list(pool.map(model.predict, samples))), expected)
     units = list(model._net.lowered.units.values())
-    assert len({unit.output._owner for unit in units[:7]}) == 1 and not units[7].input_offset
+    assert len({unit.output.owner for unit in units[:7]}) == 1 and not units[7].input_offset
 
 
 @pytest.mark.parametrize("zero_copy", [True, False])
 def test_later_batches_are_replayed(path, zero_copy):
-    samples, expected = scrambled(path, [*BLOCKS, HEAD], arrays=pictures(), normalization_type="standard")
+    samples, expected = scrambled(path, [*BLOCKS, HEAD], arrays=images(), normalization_type="standard")
     device = OpenCLDevice(zero_copy=zero_copy)
     model, launched = load_model(path, device=device, batch_size=2), []
     assert_close(model.predict(samples), expected)
@@ -108,7 +108,7 @@ def test_float_samples_go_straight_to_the_device(path):
     ],
 )
 def test_unfit_samples(path, samples, cause):
-    scrambled(path, [HEAD], arrays=pictures())
+    scrambled(path, [HEAD], arrays=images())
     with pytest.raises(UserError, match=cause):
         load_model(path, device="numpy").predict(samples)
 
@@ -125,7 +125,7 @@ def test_nan_and_bad_settings(path):
 
 @pytest.fixture
 def photos(cli, path, rng):
-    """A net for two classes with awkward names, trained on a folder of pictures that it crops."""
+    """A net for two classes with awkward names, trained on a folder of images that it crops."""
     for number in range(12):
         folder = Path("photos", ["=1+1", "rød\x1b[2J"][number % 2])
         folder.mkdir(parents=True, exist_ok=True)
@@ -143,9 +143,9 @@ def photos(cli, path, rng):
     return path
 
 
-def test_pictures_in_every_output_format(cli, photos):
-    with Image.open("new/=1+1/0.png") as picture:
-        picture.resize((30, 30)).save("@big.jpg")
+def test_images_in_every_output_format(cli, photos):
+    with Image.open("new/=1+1/0.png") as image:
+        image.resize((30, 30)).save("@big.jpg")
     inputs = ("@big.jpg", "new")
     for name in ("p.csv", "p.json", "p.npy"):
         assert cli("predict", photos, *inputs, "--output", name).out == ""
@@ -230,7 +230,7 @@ class Shifted(Forward):
     results = cli("own.py", "--out", "run").results
     Path("data.npz").unlink()
     monkeypatch.delitem(registry._forwards, "shifted")
-    np.save("test.npy", pictures()["x_test"])
+    np.save("test.npy", images()["x_test"])
     assert "'shifted'" in cli("predict", "run", "test.npy").refusal()
     assert cli("predict", "run", "test.npy", "--workflow", "own.py", "-o", "p.npy").code == 0
     true = np.load("p.npy")[np.arange(10), np.arange(40, 50) % 3]
@@ -240,7 +240,7 @@ class Shifted(Forward):
 def test_a_hand_wired_net_needs_its_file_but_neither_its_settings_nor_data(cli):
     cli("wired.py", "root.job.hidden=7", "--out", "run")
     Path("data.npz").unlink()
-    np.save("test.npy", pictures()["x_test"])
+    np.save("test.npy", images()["x_test"])
     words = ("predict", "run", "test.npy")
     assert "--workflow" in cli(*words).refusal()
     other = ("--workflow", "wired.py", "--set", "root.job.hidden=8")
@@ -264,7 +264,7 @@ def test_a_layer_list_that_was_rewired_is_stored_as_it_ran(path):
     workflow.forwards[1].link_attrs(workflow.loader, ("input", "minibatch_data"))
     workflow.initialize(device=device_for("numpy"))
     save_snapshot(workflow, path)
-    true = load_model(path, device="numpy").predict(pictures()["x_test"])
+    true = load_model(path, device="numpy").predict(images()["x_test"])
     assert workflow.evaluate().loss == pytest.approx(
         -np.log(true[np.arange(10), np.arange(40, 50) % 3]).mean(), 1e-4
     )
@@ -284,7 +284,7 @@ def test_layers_that_share_weights_by_a_link_need_their_workflow(path):
         load_model(path, device="numpy", workflow=workflow)
     loss = workflow.evaluate().loss
     for model in (load_model(path, device="numpy", workflow=rewired()), load_model(workflow, device="numpy")):
-        true = model.predict(pictures()["x_test"])[np.arange(10), np.arange(40, 50) % 3]
+        true = model.predict(images()["x_test"])[np.arange(10), np.arange(40, 50) % 3]
         assert loss == pytest.approx(-np.log(true).mean(), 1e-4)
     assert workflow.evaluate().loss == loss
 

@@ -14,10 +14,10 @@ from tests.snapshots.support import (
     LAYERS,
     AtStep,
     forge,
+    images,
     new_run,
     opened,
     outcome,
-    pictures,
     signal_at,
     trained,
 )
@@ -117,7 +117,7 @@ def test_it_saves_at_first_after_epochs_and_by_the_clock(tmp_path, interval, ste
 
 def misleading():
     """Learning makes the validation labels ever less likely, so that the best epoch is not the last."""
-    arrays = pictures()
+    arrays = images()
     arrays |= {"x_valid": arrays["x_train"][:9], "y_valid": arrays["y_train"][1:10]}
     return {"arrays": arrays, "layers": LAYERS[-1:], "gd_config": {"learning_rate": 0.5}}
 
@@ -134,7 +134,7 @@ def test_the_best_snapshot_is_that_of_the_best_epoch_in_a_new_folder_too(tmp_pat
     resume(longer, tmp_path / "first", device=NUMPY)
     longer.run()
     best, brought, last = (
-        load_model(tmp_path / name, device="numpy").predict(pictures()["x_test"])
+        load_model(tmp_path / name, device="numpy").predict(images()["x_test"])
         for name in ("first", "second", "second/last.safetensors")
     )
     assert longer.decision.best_epoch == best_epoch
@@ -221,10 +221,10 @@ def changed(number, **settings):
         ({"layers": changed(1, activation="tanh")}, "'activation' of layer 2"),
         ({"layers": changed(2, type="max_pooling")}, "'type' of layer 3"),
         ({"layers": LAYERS[1:]}, "5 layers, and the workflow 4"),
-        ({"arrays": pictures(shape=(9, 6, 2))}, r"shape \[6, 6, 2\]"),
-        ({"arrays": pictures(train=45)}, "32 training samples"),
+        ({"arrays": images(shape=(9, 6, 2))}, r"shape \[6, 6, 2\]"),
+        ({"arrays": images(train=45)}, "32 training samples"),
         (
-            {"arrays": {k: np.char.upper(v) if k[0] == "y" else v for k, v in pictures().items()}},
+            {"arrays": {k: np.char.upper(v) if k[0] == "y" else v for k, v in images().items()}},
             "classes are",
         ),
     ],
@@ -336,7 +336,7 @@ def test_version_1_opens_for_ever(tmp_path):
     assert opened(FIXTURE)[0]["format_version"] == "1"
     model = load_model(FIXTURE, device="numpy")
     assert model.class_names == ["ant", "bee", "cow"]
-    assert_close(model.predict(pictures()["x_test"][:2]), expected["probabilities"], 1e-5)
+    assert_close(model.predict(images()["x_test"][:2]), expected["probabilities"], 1e-5)
     workflow = resumed(shutil.copy(FIXTURE, tmp_path), **expected["settings"])
     assert (prng.current_seed(), workflow.updater.update_count) == (11, 5)
     workflow.run()

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.snapshots.support import pictures, without_times, write_workflow
+from tests.snapshots.support import images, without_times, write_workflow
 from veles_lite import load_model
 from veles_lite.cli.stored_settings import StoredSettings
 from veles_lite.error import ConfigError
@@ -80,7 +80,7 @@ def stopped(cli, monkeypatch, step, *words):
 
 
 def test_a_bare_resume_ends_with_the_same_weights(cli, monkeypatch):
-    np.savez("other.npz", **pictures() | {"x_train": 255 - pictures()["x_train"]})
+    np.savez("other.npz", **images() | {"x_train": 255 - images()["x_train"]})
     words = ("listed.py", "root.job.rate=0.01", "--data", "other.npz", "--epochs", 5)
     expected = without_times(cli(*words).results)
     stopped(cli, monkeypatch, 2, *words, "--out", "run")
@@ -222,7 +222,7 @@ def test_an_unfinished_series_is_no_model_and_goes_on_as_stored(cli, monkeypatch
         record = json.loads(Path("run/run.json").read_text())
         del record["configuration"], record["finished"]
         Path("run/run.json").write_text(json.dumps(record))
-    np.save("x.npy", pictures()["x_test"])
+    np.save("x.npy", images()["x_test"])
     for command in (
         ["predict", "run", "x.npy"],
         ["export", "run", "net.onnx"],

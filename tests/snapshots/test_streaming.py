@@ -1,4 +1,4 @@
-"""Prediction holds a piece of its answers at a time, and maps masks back to their pictures."""
+"""Prediction holds a piece of its answers at a time, and maps masks back to their images."""
 
 import json
 import tracemalloc
@@ -12,7 +12,7 @@ from tests.support import assert_close, device_for
 from veles_lite import load_model, save_model
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.loader import Batch, Preprocessing
-from veles_lite.loader.formats.images import PictureFormat
+from veles_lite.loader.formats.images import ImageFormat
 from veles_lite.net import Net
 from veles_lite.prediction.files import _Names
 from veles_lite.prediction.frames import frame_of
@@ -60,7 +60,7 @@ def many_classes(predict, rng):
 
 @pytest.fixture
 def masks(predict, rng):
-    """A model of 20 classes, and pictures whose answers take 3.3 MB."""
+    """A model of 20 classes, and images whose answers take 3.3 MB."""
     x = rng.integers(0, 256, (40, 32, 32, 3), np.uint8)
     workflow = untrained({"x_train": x, "y_train": x[..., 0] % 20}, [{"type": "dense"}], targets="masks")
     save_model(workflow, "masks.safetensors")
@@ -153,7 +153,7 @@ def test_pieces_fill_whole_batches_and_keep_the_order(rng):
         for piece in pieces:
             numbers = list(range(piece.start, piece.start + len(piece.samples)))
             assert piece.samples[:, 0].tolist() == list(map(int, piece.names)) == numbers
-            assert all(picture in (None, n) for picture, n in zip(piece.pictures, numbers, strict=True))
+            assert all(image in (None, n) for image, n in zip(piece.images, numbers, strict=True))
 
 
 @pytest.mark.parametrize("size", [(90, 200), (200, 90)])
@@ -164,14 +164,14 @@ def test_pieces_fill_whole_batches_and_keep_the_order(rng):
     ids=str,
 )
 def test_a_mask_lies_where_the_net_saw_it(resize, pipeline, size, tmp_path):
-    picture = np.zeros(size, np.uint8)
-    picture[size[0] // 2 - 25 :, size[1] // 2 - 5 :][:30, :28] = 255
-    Image.fromarray(picture).save(path := tmp_path / "a.png")
+    image = np.zeros(size, np.uint8)
+    image[size[0] // 2 - 25 :, size[1] // 2 - 5 :][:30, :28] = 255
+    Image.fromarray(image).save(path := tmp_path / "a.png")
     shape = (40, 40, 1) if pipeline else (48, 48, 1)
-    known = Preprocessing((48, 48, 1), "uint8", shape, PictureFormat((48, 48), 1, resize), pipeline, "masks")
+    known = Preprocessing((48, 48, 1), "uint8", shape, ImageFormat((48, 48), 1, resize), pipeline, "masks")
     seen = known.transform(known.read(path)[1])[0] / 255
     mask = mask_images.at_own_size(np.dstack([1 - seen, seen]), frame_of(size, known))
-    assert (mask != (picture > 0)).sum() < 0.04 * 30 * 28
+    assert (mask != (image > 0)).sum() < 0.04 * 30 * 28
 
 
 def test_strips_give_the_mask_of_the_whole(rng, monkeypatch):

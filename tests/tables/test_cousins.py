@@ -62,17 +62,17 @@ def test_periods_tell_the_time(file, rng, step, form):
 def test_latest_rows_of_one_class_are_a_doubt(file, rng):
     y = np.where((ROWS < 90) & (ROWS % 3 == 0), "fraud", "fine")
     path = table(file, date=pd.date_range("2020-01-01", periods=120), x=rng.random(120), y=y)
-    assert "have the class 'fine'" in make(path, validation_ratio=0.1)._findings_.doubts[0]
+    assert "have the class 'fine'" in make(path, validation_ratio=0.1).findings_.doubts[0]
 
 
 @pytest.mark.parametrize("fold", [1, 2, 3])
 def test_each_of_three_groups_can_be_a_fold(file, rng, fold):
     path = table(file, subject=ROWS % 3, x=rng.random(120), y=ROWS % 2)
-    members = make(path, group_column="subject", validation_ratio=0.1, fold=(fold, 3))._schedule_.members
+    members = make(path, group_column="subject", validation_ratio=0.1, fold=(fold, 3)).schedule_.members
     assert sorted(tuple(set(each % 3)) for each in members) == [(0,), (1,), (2,)]
 
 
-def test_a_list_of_test_pictures_does_not_replace_class_folders(tmp_path, file, rng):
+def test_a_list_of_test_images_does_not_replace_class_folders(tmp_path, file, rng):
     for folder in ("train/cat", "train/dog", "test"):
         for number in range(3):
             save(tmp_path / folder / f"{number}.png", rng.integers(0, 256, (8, 8, 3), np.uint8))

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.loader.helpers import make, pictures, save
+from tests.loader.helpers import images, make, save
 from tests.tables.helpers import learnt_from, opened, raw, stored
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.base import stored_reader
@@ -42,8 +42,8 @@ def test_groups_are_no_input_and_are_shared_by_the_tables(file, tmp_path):
     assert learnt_from(dataset) == ["size"] and dataset.groups.tolist() == [-1, 0, 1, 0, -1, 1, -1]
 
 
-def test_a_table_of_pictures_has_groups_and_times_and_accounts_for_unlabelled_ones(file, tmp_path):
-    for number, image in enumerate(pictures(6)["x_train"]):
+def test_a_table_of_images_has_groups_and_times_and_accounts_for_unlabelled_ones(file, tmp_path):
+    for number, image in enumerate(images(6)["x_train"]):
         save(tmp_path / f"images/{number}.png", image)
     (tmp_path / "images/1.png").write_bytes(b"broken")
     rows = [(f"{n}.png", n // 2, f"2024-01-0{n + 1}", "abab "[n]) for n in range(5)]

@@ -162,7 +162,7 @@ def test_the_archives_own_files(tmp_path, name):
     assert describe(folder).class_lengths == (len(expected["y_test"]), 0, len(expected["y_train"]))
     for path in folder.glob(f"{name}_TRAIN.*"):
         loader = make(path)
-        assert [loader.class_names[label] for label in loader._labels_] == expected["y_train"].tolist()
+        assert [loader.class_names[label] for label in loader.labels_] == expected["y_train"].tolist()
         for ours, theirs in zip(raw(loader), expected["x_train"], strict=True):
             np.testing.assert_array_equal(ours[: theirs.shape[1]], theirs.T)
             assert np.isnan(ours[theirs.shape[1] :]).all()

@@ -1,4 +1,4 @@
-"""Writes small data sets of pictures."""
+"""Writes small data sets of images."""
 
 import numpy as np
 from PIL import Image
@@ -12,7 +12,7 @@ def _with_palette(mask, shift=0):
     return image
 
 
-#: For each kind of mask: how many classes it holds, and its picture.
+#: For each kind of mask: how many classes it holds, and its image.
 SAVERS = {
     "0 and 255": (2, lambda mask: Image.fromarray(mask * 255)),
     "one bit": (2, lambda mask: Image.fromarray(mask > 0)),
@@ -29,7 +29,7 @@ SAVERS = {
 
 
 def scene(rng, classes, size=(16, 20)):
-    """A noisy picture of coloured boxes, and its mask."""
+    """A noisy image of coloured boxes, and its mask."""
     mask = np.zeros(size, np.uint8)
     for label in range(1, classes):
         top, left = (rng.integers(0, side // 2) for side in size)
@@ -37,25 +37,25 @@ def scene(rng, classes, size=(16, 20)):
     return (COLOURS[mask] * 0.7 + rng.integers(0, 70, (*size, 3))).astype(np.uint8), mask
 
 
-def write_masks(folder, kind="0 and 255", count=8, seed=0, picture="images/{n}.png", mask="masks/{n}.png"):
+def write_masks(folder, kind="0 and 255", count=8, seed=0, photo="images/{n}.png", mask="masks/{n}.png"):
     """Returns the masks' classes, in the order of their files."""
     rng, (classes, saver), masks = np.random.default_rng(seed), SAVERS[kind], {}
     mask = mask.replace(".png", ".jpg") if kind == "jpeg" else mask
     for n in range(count):
         pixels, masks[str(n)] = scene(rng, classes)
-        for name, image in ((picture, Image.fromarray(pixels)), (mask, saver(masks[str(n)]))):
+        for name, image in ((photo, Image.fromarray(pixels)), (mask, saver(masks[str(n)]))):
             (path := folder / name.format(n=n)).parent.mkdir(parents=True, exist_ok=True)
             image.save(path)
     return np.array([masks[name] for name in sorted(masks)])
 
 
 def write_table(path, columns, count=60):
-    """Pictures that are red, blue, both or neither. `columns` makes each cell from the two truths."""
+    """Images that are red, blue, both or neither. `columns` makes each cell from the two truths."""
     rng, lines = np.random.default_rng(len(path.name)), [",".join(["file", *columns])]
-    (path.parent / "pictures").mkdir(parents=True, exist_ok=True)
+    (path.parent / "images").mkdir(parents=True, exist_ok=True)
     for n in range(count):
         red, blue = bool(n & 1), bool(n & 2)
         pixels = rng.integers(0, 90, (8, 8, 3)) + 150 * np.array([red, 0, blue])
-        Image.fromarray(pixels.astype(np.uint8)).save(path.parent / (name := f"pictures/{path.stem}{n}.png"))
+        Image.fromarray(pixels.astype(np.uint8)).save(path.parent / (name := f"images/{path.stem}{n}.png"))
         lines.append(",".join([name, *(str(cell(red, blue)) for cell in columns.values())]))
     path.write_text("\n".join(lines) + "\n")

@@ -52,7 +52,7 @@ def test_a_pipeline_is_searched_in_two_processes():
     assert search.best_params_ == {"classifier__learning_rate": 0.01} and search.best_score_ > 0.9
 
 
-def test_pictures_pickle_and_leave_no_trace(tmp_path, monkeypatch):
+def test_images_pickle_and_leave_no_trace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     digits, drawn = load_digits(), prng.get().random()
     prng.seed(0)

@@ -95,7 +95,7 @@ ELEMENTWISE = {
         (3,),
         binary(pos_weight=torch.tensor([1.0, 2, 5])),
     ),
-    "binary pictures": (
+    "binary images": (
         evaluators.EvaluatorBinary,
         {"class_weights": 3},
         (5, 4, 1),

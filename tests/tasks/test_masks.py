@@ -1,4 +1,4 @@
-"""Folders of pictures and masks, as people save them."""
+"""Folders of images and masks, as people save them."""
 
 from pathlib import Path
 
@@ -33,7 +33,7 @@ def test_every_kind_of_mask_gives_the_same_classes(tmp_path, kind):
 
 
 @pytest.mark.parametrize(
-    ("picture", "mask"),
+    ("image", "mask"),
     [
         ("images/{part}/{n}.png", "masks/{part}/{n}.png"),
         ("{part}/imgs/cell {n}.png", "{part}/Ground Truth/cell {n}_mask.png"),
@@ -42,15 +42,15 @@ def test_every_kind_of_mask_gives_the_same_classes(tmp_path, kind):
         ("JPEGImages/{part}/{n}.png", "SegmentationClass/{part}/{n}.png"),
     ],
 )
-def test_layouts(tmp_path, picture, mask):
+def test_layouts(tmp_path, image, mask):
     train = write_masks(
-        tmp_path, picture=picture.replace("{part}", "train"), mask=mask.replace("{part}", "train")
+        tmp_path, image=image.replace("{part}", "train"), mask=mask.replace("{part}", "train")
     )
     test = write_masks(
         tmp_path,
         count=3,
         seed=1,
-        picture=picture.replace("{part}", "test"),
+        image=image.replace("{part}", "test"),
         mask=mask.replace("{part}", "test"),
     )
     loader = loader_of(tmp_path)
@@ -58,8 +58,8 @@ def test_layouts(tmp_path, picture, mask):
 
 
 def test_classes_with_mask_in_their_names_stay_classes(tmp_path):
-    write_masks(tmp_path, picture="with_mask/{n}.png", mask=".unused/{n}.png")
-    write_masks(tmp_path, picture="without_mask/{n}.png", mask=".unused/{n}.png")
+    write_masks(tmp_path, image="with_mask/{n}.png", mask=".unused/{n}.png")
+    write_masks(tmp_path, image="without_mask/{n}.png", mask=".unused/{n}.png")
     assert describe(tmp_path).targets == "labels"
 
 
@@ -113,13 +113,13 @@ def test_a_pack_serves_the_same_masks(tmp_path):
         [{"type": "random_resized_crop", "size": 24, "scale": (0.3, 0.9)}],
     ],
 )
-def test_masks_move_with_their_pictures_and_are_never_mixed(device, rng, pipeline):
+def test_masks_move_with_their_images_and_are_never_mixed(device, rng, pipeline):
     masks = rng.choice([0, 1, 3], (5, 2, 2)).repeat(8, 1).repeat(6, 2)
     arrays = {"x_train": (40 + 50 * masks).astype(np.uint8), "y_train": masks}
     loader = ArrayLoader(None, arrays=arrays, targets="masks", pipeline=pipeline, validation_ratio=0)
     loader.initialize(device=device)
-    ((pictures, served),) = ((x.copy(), y.copy()) for x, y in loader)
-    shown = np.where(pictures == 0, 255, (pictures * 255 - 40) / 50)
+    ((images, served),) = ((x.copy(), y.copy()) for x, y in loader)
+    shown = np.where(images == 0, 255, (images * 255 - 40) / 50)
     is_pure = np.isin(shown.round(3), [0, 3, 255])
     assert set(np.unique(served)) <= {0, 1, 3, 255} and is_pure.mean() > 0.3
     assert np.array_equal(served[is_pure], shown[is_pure].round())
@@ -133,10 +133,10 @@ def resave(path, change):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (Path.unlink, r"1 picture has no mask: .*images.3\.png"),
+        (Path.unlink, r"1 image has no mask: .*images.3\.png"),
         (
             lambda path: resave(path, lambda mask: mask[1:]),
-            r"masks.3\.png is 15 x 20 pixels, and its picture .* 16 x 20",
+            r"masks.3\.png is 15 x 20 pixels, and its image .* 16 x 20",
         ),
         (lambda path: path.write_bytes(b"junk"), r"masks.3\.png is damaged"),
         (lambda path: path.with_suffix(".bmp").write_bytes(path.read_bytes()), r"3\.png has several masks"),
@@ -157,11 +157,11 @@ def test_a_bad_mask_is_named(tmp_path, spoil, cause):
 
 
 def test_what_is_left_out_is_said(tmp_path):
-    masks = write_masks(tmp_path, picture="train/images/{n}.png", mask="train/masks/{n}.png")
-    write_masks(tmp_path, picture="test/images/{n}.png", mask="train/masks/spare{n}.png", count=2)
+    masks = write_masks(tmp_path, image="train/images/{n}.png", mask="train/masks/{n}.png")
+    write_masks(tmp_path, image="test/images/{n}.png", mask="train/masks/spare{n}.png", count=2)
     (tmp_path / "train/masks/0.png").write_bytes(b"junk")
     (tmp_path / "train/images/1.png").write_bytes(b"junk")
-    with pytest.raises(LoaderError, match="2 files of masks without a picture"):
+    with pytest.raises(LoaderError, match="2 files of masks without an image"):
         describe(tmp_path, skip_corrupt=True)
     settings = {"skip_corrupt": True, "ignore_files": "spare*"}
     notes = " ".join(describe(tmp_path, **settings).notes)

@@ -72,12 +72,12 @@ def test_a_built_in_loss_serves_another_task(grades, loss, device):
     score = workflow.decision.scores[VALID]
     assert score.accuracy > 0.8 and score.metrics == {"grades_off": pytest.approx(1 - score.accuracy)}
     assert score.baseline == {"accuracy": 0.25, "grades_off": 1}
-    assert np.bincount(GRADES[workflow.loader._schedule_.members[VALID]]).tolist() == [3] * 4
+    assert np.bincount(GRADES[workflow.loader.schedule_.members[VALID]]).tolist() == [3] * 4
     model = load_model(workflow, device="numpy")
     assert model.predict_classes([[-1.6], [0.5], [1.6]]).tolist() == ["poor", "good", "fine"]
     chances = model.predict([[-2], [2]])
     assert model.threshold is None and 0 < chances[0].max() < 0.1 and 0.9 < chances[1].min() <= 1
-    assert model._task.record(np.full(3, np.nan), None) == {"grade": None}
+    assert model.task.record(np.full(3, np.nan), None) == {"grade": None}
 
 
 def test_a_task_is_chosen_only_where_it_says_that_it_suits(grades):
@@ -124,9 +124,9 @@ def test_points_stay_on_their_pixels(pipeline, backend, rng):
         def moved(cls, targets, regions):
             return (targets - regions[:, :2]) / (regions[:, 2:] - regions[:, :2])
 
-    places, pictures = rng.integers((10, 13), (14, 19), (20, 2)), np.zeros((20, 24, 32, 1), np.float32)
-    pictures[np.arange(20), *places.T] = 1
-    arrays = {"x_train": pictures, "y_train": (places + 0.5) / (24, 32)}
+    places, images = rng.integers((10, 13), (14, 19), (20, 2)), np.zeros((20, 24, 32, 1), np.float32)
+    images[np.arange(20), *places.T] = 1
+    arrays = {"x_train": images, "y_train": (places + 0.5) / (24, 32)}
     loader = ArrayLoader(None, arrays=arrays, targets="points", pipeline=pipeline, minibatch_size=8)
     loader.initialize(device=device_for(backend))
     for part, epoch in ((TRAIN, 1), (TRAIN, 2), (VALID, 1)):

@@ -101,8 +101,8 @@ def test_tags_beside_the_same_net_in_pytorch():
     weights = [torch.tensor(values, requires_grad=True) for values in workflow.net.state_dict().values()]
     workflow.run()
 
-    def net(pictures):
-        x = torch.tensor(pictures / np.float32(255))[:, None]
+    def net(images):
+        x = torch.tensor(images / np.float32(255))[:, None]
         for filters, bias in (weights[:2], weights[2:4]):
             x = torch.conv2d(x, filters.view(len(bias), 3, 3, -1).permute(0, 3, 1, 2), bias, padding=1)
             x = torch.max_pool2d(x.relu(), 2)

@@ -39,7 +39,7 @@ def test_yes_and_no_as_people_write_them(tmp_path, words):
         ({"a": 1.5, "b": 2.5}, {"label_column": ["a"]}, "values", [1.5]),
     ],
 )
-def test_what_is_predicted_beside_pictures(tmp_path, columns, settings, targets, first):
+def test_what_is_predicted_beside_images(tmp_path, columns, settings, targets, first):
     write_table(tmp_path / "t.csv", {name: lambda red, _, x=x: x * (1 + red) for name, x in columns.items()})
     loader, answers = answers_of(tmp_path / "t.csv", **settings)
     assert (loader.targets, answers[0]) == (targets, first)
@@ -84,7 +84,7 @@ def test_a_row_with_a_gap_is_left_out_aloud(tmp_path):
 def members(arrays, **settings):
     loader = ArrayLoader(None, arrays=arrays, **settings)
     loader.initialize(device=device_for("numpy"))
-    return loader._schedule_.members
+    return loader.schedule_.members
 
 
 def test_validation_gets_its_share_of_a_rare_tag(rng):

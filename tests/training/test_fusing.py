@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 
-from tests.snapshots.support import new_run, pictures, trained
+from tests.snapshots.support import images, new_run, trained
 from tests.support import assert_close, device_for
 from tests.training.test_keep import Watcher, assert_alike, poisoned, run_of
 from veles_lite.error import ConfigError
@@ -46,7 +46,7 @@ def block(function="silu", size=3, sliding=1):
 
 def fusions(workflow):
     """For each unit that writes less: whether it leaves out an array, and whether it is given its sums."""
-    found = {unit.name: getattr(unit, "_fusion_", None) for unit in workflow}
+    found = {unit.name: getattr(unit, "fusion_", None) for unit in workflow}
     return {
         name: (bool(x.omitted), bool(x.taken)) for name, x in found.items() if x and (x.omitted or x.taken)
     }
@@ -188,7 +188,7 @@ def test_the_later_of_two_convolutions_adds_the_other(activation):
 )
 def test_kernels(layers):
     """Three samples in batches of two, so one is spare."""
-    arrays = {key: x for key, x in pictures(train=3, test=0).items() if "train" in key}
+    arrays = {key: x for key, x in images(train=3, test=0).items() if "train" in key}
     loader = {"validation_ratio": 0, "minibatch_size": 2}
     layers = [*layers, {"type": "softmax"}]
     runs = [

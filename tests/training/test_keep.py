@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.gpu.cards import CARDS, described
-from tests.snapshots.support import new_run, pictures, trained
+from tests.snapshots.support import images, new_run, trained
 from tests.support import assert_close, device_for
 from veles_lite.config import root
 from veles_lite.engine.arena import Transient
@@ -76,7 +76,7 @@ def random_graph(seed, blocks=6):
 def run_of(layers, **settings):
     loader = {"pipeline": [{"type": "normalize", "mean": 60, "std": 60}], "minibatch_size": 12}
     settings |= {"gd_config": {"learning_rate": 0.01}, "updater_config": {"clip_norm": 1}}
-    return new_run(layers, settings.pop("epochs", 1), pictures(train=36, test=4), loader, **settings)
+    return new_run(layers, settings.pop("epochs", 1), images(train=36, test=4), loader, **settings)
 
 
 def poisoned(workflow, device):
@@ -88,7 +88,7 @@ def poisoned(workflow, device):
         def poison_and_run():
             for block in arena.blocks:
                 is_held = np.zeros(block.size, bool)
-                for tenant in (tenant for tenant in arena.tenants if tenant.array._owner is block):
+                for tenant in (tenant for tenant in arena.tenants if tenant.array.owner is block):
                     if any(place in span[1:] for span in tenant.spans):
                         is_held[tenant.array._offset :][: tenant.array.size] = True
                 block.map_write()
@@ -154,7 +154,7 @@ def test_an_arena_keeps_to_the_devices_alignment(precision, repeating, monkeypat
 
 @pytest.mark.kernels
 def test_kernels_stay_within_their_turns(repeating):
-    arrays = pictures(train=3, test=0)
+    arrays = images(train=3, test=0)
     runs = [
         new_run(
             RESIDUAL,
@@ -179,7 +179,7 @@ def test_fused_kernels_follow_numpy_on_random_graphs(repeating):
 
 
 def test_the_poison_finds_a_layer_that_needs_more_than_it_says(monkeypatch):
-    monkeypatch.setattr("veles_lite.znicz.batch_norm.BatchNorm._kept_for_backward", lambda self: ())
+    monkeypatch.setattr("veles_lite.znicz.batch_norm.BatchNorm.kept_for_backward", lambda self: ())
     with pytest.raises(UserError, match="went bad"):
         poisoned(run_of(RESIDUAL, keep="needed"), device_for("numpy"))
 
@@ -190,7 +190,7 @@ def test_a_deep_net_needs_little_more_than_its_backward_pass_reads(repeating):
     arena, one = workflow._keeping.arena, 1792
     assert sum(tenant.array.size for tenant in arena.tenants) > 36 * one
     assert arena.blocks[0].size <= 14 * one
-    assert sum(isinstance(unit, plan.Repeat) for unit in workflow) >= 9
+    assert sum(isinstance(unit, plan.Recompute) for unit in workflow) >= 9
 
 
 def test_an_arena_is_split_at_the_largest_allocation(monkeypatch):

@@ -9,7 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from tests.snapshots.support import new_run, outcome, pictures, trained
+from tests.snapshots.support import images, new_run, outcome, trained
 from tests.support import Layer, assert_close, device_for
 from tests.znicz.single_layer import assert_computes
 from veles_lite import import_model, load_model, save_model
@@ -249,7 +249,7 @@ TRAINED = [
 def test_a_net_of_moves_trains_and_predicts(tmp_path, zero_copy):
     device, arrays = (
         device_for("numpy") if zero_copy is None else device_for("cpu", zero_copy=zero_copy),
-        pictures(),
+        images(),
     )
     listed, built = trained(new_run(TRAINED)), trained(new_run(Net.from_layers(TRAINED, (6, 6, 2))), device)
     assert_close(built["conv"].weights, listed["conv"].weights)

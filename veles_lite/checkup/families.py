@@ -57,11 +57,11 @@ NETS: dict[str, tuple[tuple[int, ...], Layers]] = {
 def trainings() -> dict[str, dict[str, Any]]:
     """The settings of workflows, whose weights are compared after three epochs."""
     rng = np.random.default_rng(0)
-    pictures = rng.integers(0, 256, (20, 8, 8, 3), np.uint8)
+    images = rng.integers(0, 256, (20, 8, 8, 3), np.uint8)
     scaled = {"type": "normalize", "mean": 128, "std": 64}
 
     def loader(answers: np.ndarray, *pipeline: Any, **settings: Any) -> dict[str, Any]:
-        arrays = {"x_train": pictures, "y_train": answers}
+        arrays = {"x_train": images, "y_train": answers}
         return {
             "arrays": arrays,
             "minibatch_size": 8,

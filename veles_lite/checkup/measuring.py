@@ -58,7 +58,7 @@ def launch_seconds(device: OpenCLDevice) -> tuple[float, float]:
 def _try_net(device: OpenCLDevice, shape: tuple[int, ...], layers: families.Layers) -> Finding:
     rng = np.random.default_rng(0)
     net, x = Net.from_layers(layers, {"input": shape[1:]}), rng.standard_normal(shape, np.float32)
-    errors = rng.standard_normal((len(x), *net._value(net.outputs[0]).sample_shape), np.float32)
+    errors = rng.standard_normal((len(x), *net.value_of(net.outputs[0]).sample_shape), np.float32)
     results = []
     for each in (NumpyDevice(), device):
         lowered = lower_with_gradients(net, len(x), each, training=True, of_inputs=True)

@@ -29,11 +29,11 @@ class Configuration:
     """
 
     def __init__(self, file: Path, notes: Mapping[str, Any] | None = None, source: Path = Path()) -> None:
-        from veles_lite.snapshots.container import _blaming
+        from veles_lite.snapshots.container import blaming
 
         self._is_bundled, self._source = file.parent == bundled_folder("workflows"), source
         self._of_file = _fingerprints()
-        with _blaming(source):
+        with blaming(source):
             self._stored = StoredSettings.from_notes(notes or {}, defaults(root))
             self._values = {keys: decode(text) for keys, (text, _) in self._stored.values.items() if text}
         #: The settings that this command names, and the stored ones that differ from the workflow file's.

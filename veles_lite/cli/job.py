@@ -300,7 +300,7 @@ class Job:
         self.device = device_from(self.device or select_device(**self.device_options))
         with self._within("around_initialize"):
             self.workflow.initialize(**{"device": self.device, **keywords})
-        self.device._finish_builds()
+        self.device.finish_builds()
         return self.device
 
     def _how_to_save_memory(self) -> str:

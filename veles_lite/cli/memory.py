@@ -50,7 +50,7 @@ def need_of(device: Any, units: Sequence[Any]) -> str:
     """What a run has asked of an OpenCL device, and the minibatch that would fit if it is too much."""
     layers = (unit for unit in units if unit.view_group != "TRAINER")
     parameters = {getattr(unit, name) for unit in layers for name in getattr(unit, "PARAMETERS", ())}
-    asked, fixed = device._bytes_asked_for, _COPIES_OF_A_PARAMETER * sum(x.nbytes for x in parameters if x)
+    asked, fixed = device.bytes_asked_for, _COPIES_OF_A_PARAMETER * sum(x.nbytes for x in parameters if x)
     minibatch_size = max((getattr(unit, "max_minibatch_size", 0) for unit in units), default=0)
     said = f"The run asks for {asked / 2**30:.3g} GiB, and {device.name} has {device.memory / 2**30:.3g} GiB."
     room = _USABLE_SHARE * device.memory

@@ -7,7 +7,7 @@ from typing import Any
 
 from veles_lite.error import UserError
 from veles_lite.finetuning import recipe
-from veles_lite.finetuning.backbone import Backbone, open_backbone, picture_shape
+from veles_lite.finetuning.backbone import Backbone, image_shape, open_backbone
 from veles_lite.importing.hub import is_repository
 from veles_lite.loader.formats.tables import TableFormat
 from veles_lite.net import Net
@@ -48,7 +48,7 @@ def about_model(source: str, size: Any) -> list[str]:
 
 def _ends(net: Net) -> str:
     rows = [("", "Name", "In the source", "Here")]
-    for role, ends in (("Input", net._inputs_as_in_source()), ("Output", net._outputs_as_in_source())):
+    for role, ends in (("Input", net.inputs_as_in_source()), ("Output", net.outputs_as_in_source())):
         for theirs, ours in ends:
             rows.append(
                 (role, theirs.name, _shape(theirs.shape), f"{_shape(ours.sample_shape)} ({ours.axes})")
@@ -65,7 +65,7 @@ def _meaning(output: Output) -> list[str]:
 
 def _fine_tuning(backbone: Backbone) -> list[str]:
     try:
-        picture_shape(backbone.net)
+        image_shape(backbone.net)
         net = backbone.net.with_new_head()
     except UserError as error:
         return [str(error)]
@@ -73,9 +73,9 @@ def _fine_tuning(backbone: Backbone) -> list[str]:
     change = "adds a head" if old is None else f"replaces the head {old.name!r}"
     names = backbone.net.signature.output.class_names
     facts = [
-        f"It {change}, which reads {_shape(net._value(source).sample_shape)[4:]} features from {source!r}.",
+        f"It {change}, which reads {_shape(net.value_of(source).sample_shape)[4:]} features from {source!r}.",
         "It keeps the old head if that has all of the data's classes by name." if names else None,
-        *recipe.about_pictures(backbone, {}),
+        *recipe.about_images(backbone, {}),
         f"The head learns first, and then the body at a rate of {recipe.body_rate(net):g}.",
     ]
     return ["Fine-tuning:", *(f"  {fact}" for fact in facts if fact)]

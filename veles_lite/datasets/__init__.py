@@ -112,7 +112,7 @@ MNIST = Dataset(
     sample="mnist_sample.npz",
 )
 
-#: Pictures of clothes.
+#: Images of clothes.
 FASHION_MNIST = Dataset(
     name="fashion_mnist",
     title="Fashion-MNIST",

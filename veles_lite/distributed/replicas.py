@@ -32,7 +32,7 @@ def align(workflow: Workflow) -> None:
     peers, parameters = workflow.peers, list(_parameters(workflow))
     loaders = [unit for unit in workflow.walk() if isinstance(unit, Loader) and unit.is_initialized]
     facts = {
-        "the random seed": workflow._run_seed,
+        "the random seed": workflow.run_seed,
         "the numbers of test, validation and training samples": [
             list(each.class_lengths) for each in loaders
         ],
@@ -107,7 +107,7 @@ def _parameters(workflow: Workflow) -> Iterator[Parameter]:
             is_built_in(type(unit)) and not isinstance(unit, Forward)
         ):
             continue
-        names = [*getattr(unit, "PARAMETERS", Forward.PARAMETERS), *unit._state_names()]
+        names = [*getattr(unit, "PARAMETERS", Forward.PARAMETERS), *unit.state_names()]
         has_spoken = IDistributable.providedBy(unit) and not isinstance(unit, Forward | GradientDescentBase)
         if not (is_built_in(type(unit)) or has_spoken):
             names += [name for name, held in vars(unit).items() if _may_be_learned(name, held, rows)]

@@ -7,7 +7,7 @@ import os
 import signal
 from typing import TYPE_CHECKING, Any, Self
 
-from veles_lite.backends import Device, _Context, select_device
+from veles_lite.backends import Device, SharedContext, select_device
 from veles_lite.config import root
 from veles_lite.distributable import Peers
 from veles_lite.distributed import placement
@@ -113,7 +113,7 @@ class Team:
     def _take_cores(self, peers: MPIPeers) -> None:
         global _share_of_process
         if _share_of_process is None:
-            if _Context.by_spec:
+            if SharedContext.by_spec:
                 raise ConfigError(
                     "OpenCL has started already, so the processes can no longer share out the cores. "
                     "Enter the Team before making a device, and take the device from team.select_device()."

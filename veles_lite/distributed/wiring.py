@@ -55,7 +55,7 @@ def connect(workflow: Workflow) -> None:
                 writer = contents[-1][0]
                 place = series[-1] if series and series[-1].items[-1][0] is writer else writer
                 bucket = Bucket(home, name=f"gradient_sum_{len(added) + 1}", items=contents, series=series)
-                added.append(bucket._insert_after(place))
+                added.append(bucket.insert_after(place))
     for unit in workflow.walk():
         if isinstance(unit, Updater):
             unit.sums_over_peers = False
@@ -99,7 +99,7 @@ def _is_backward(unit: Unit | None) -> bool:
 
 def _applies_own_step(unit: Unit) -> bool:
     """Such a unit sums its gradients within its own run."""
-    return isinstance(unit, GradientDescentBase) and unit.apply_gradient and unit._updater is not None
+    return isinstance(unit, GradientDescentBase) and unit.apply_gradient and unit.own_updater is not None
 
 
 def _link_share(unit: Any, loaders: list[Loader]) -> None:

@@ -1,1 +1,1 @@
-"""Pictures of a workflow's graph: as DOT for Graphviz, and as a compact SVG that needs no other program."""
+"""Images of a workflow's graph: as DOT for Graphviz, and as a compact SVG that needs no other program."""

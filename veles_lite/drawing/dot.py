@@ -16,7 +16,7 @@ from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 
 _TEXT_SUFFIXES = (".dot", ".gv")
-_PICTURE_SUFFIXES = (".svg", ".png", ".pdf")
+_IMAGE_SUFFIXES = (".svg", ".png", ".pdf")
 _INK, _DATA, _SETTING, _GATE = "#30363d", "#1f6feb", "#aab4c0", "#b42318"
 _LEGEND = (
     f'<b>&#8594; runs before</b>     <font color="{_DATA}">&#8674; linked arrays</font>     '
@@ -31,7 +31,7 @@ _SMALL_GRAPH, _NEAR = 40, 4
 def to_dot(workflow: Workflow, with_data_links: bool, background: str) -> str:
     units, gates = list(workflow.walk()), Gates(workflow)
     names = {unit: f"u{number}" for number, unit in enumerate(units)}
-    order = {unit: place for place, unit in enumerate(workflow._flat_members())}
+    order = {unit: place for place, unit in enumerate(workflow.flat_members())}
     notes = {unit: [_small(gate, _GATE) for gate in gates.of(unit)] for unit in units}
     edges = []
     for unit in units:
@@ -59,9 +59,9 @@ def to_dot(workflow: Workflow, with_data_links: bool, background: str) -> str:
 def check_destination(path: Path) -> None:
     """Raise `ConfigError` unless a graph can be written in the format that `path` names."""
     suffix = path.suffix.lower()
-    if suffix not in _TEXT_SUFFIXES + _PICTURE_SUFFIXES:
+    if suffix not in _TEXT_SUFFIXES + _IMAGE_SUFFIXES:
         raise ConfigError(f"The graph's file must end in .dot, .svg, .png or .pdf, unlike {path}.")
-    if suffix in _PICTURE_SUFFIXES and shutil.which("dot") is None:
+    if suffix in _IMAGE_SUFFIXES and shutil.which("dot") is None:
         raise ConfigError(
             f"Drawing {path} needs Graphviz. Install it with 'sudo apt install graphviz' or "
             f"'brew install graphviz', or write {path.with_suffix('.dot')}, which needs nothing."
@@ -73,7 +73,7 @@ def check_destination(path: Path) -> None:
 def write(text: str, path: Path) -> None:
     check_destination(path)
     content, suffix = text.encode(), path.suffix.lower()
-    if suffix in _PICTURE_SUFFIXES:
+    if suffix in _IMAGE_SUFFIXES:
         done = subprocess.run(["dot", f"-T{suffix[1:]}"], input=content, capture_output=True)
         if done.returncode:
             raise ConfigError(f"Graphviz could not draw {path}: {done.stderr.decode(errors='replace')}")

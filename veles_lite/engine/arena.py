@@ -94,7 +94,7 @@ class Transient(_View):
     @property
     def mem(self) -> np.ndarray:
         self._require_open()
-        return self._cut(self._owner.mem)
+        return self._cut(self.owner.mem)
 
     @mem.setter
     def mem(self, value: np.ndarray | None) -> None:
@@ -111,7 +111,7 @@ class Transient(_View):
 
     def unguarded(self) -> Array:
         """For a unit that it `is_held_at`."""
-        return self._owner.view(self.shape, self._offset)
+        return self.owner.view(self.shape, self._offset)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _zeroed, (self.shape, self.dtype)

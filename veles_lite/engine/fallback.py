@@ -62,7 +62,7 @@ def forbid_fallback() -> None:
 def _pass_over(refusal: CompilerRefusal) -> bool:
     """Keep the refusing device from being chosen again, if it was ours to choose and another is left."""
     device = refusal.device
-    if device._choose_again is None or device.spec in discovery.passed_over:
+    if device.choose_again is None or device.spec in discovery.passed_over:
         return False
     fault = f"its compiler refuses our kernels ({discovery.gist_of(str(refusal))}){_log_saved(refusal)}"
     discovery.passed_over[device.spec] = fault

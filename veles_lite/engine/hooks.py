@@ -26,10 +26,10 @@ def install_hooks(cls: type[Unit]) -> None:
 def _checked_initialize(method: Callable[..., Any]) -> Callable[..., Any]:
     def between_hooks(self: Unit, *args: Any, **kwargs: Any) -> Any:
         self.is_initialized = False
-        self._before_initialize(*args, **kwargs)
+        self.before_initialize(*args, **kwargs)
         if method(self, *args, **kwargs):
             return True
-        self._after_initialize()
+        self.after_initialize()
         self.is_initialized = True
         return None
 

@@ -1,4 +1,4 @@
-"""The lengths of the sequences in a padded batch, and the kernels of ``ocl/common/padded.cl`` with their twins."""
+"""The lengths of the sequences in a padded batch, and the kernels of ``padded.cl`` with their twins."""
 
 from __future__ import annotations
 
@@ -134,7 +134,7 @@ class Ends:
             if name == "count_steps":
                 kernel.spread(rows)
             else:
-                kernel._in_groups(rows, steps * channels).bind_last(self._lengths.counts, self._lengths.table)
+                kernel.in_groups(rows, steps * channels).bind_last(self._lengths.counts, self._lengths.table)
             self._kernels[name, use] = kernel
         return self._kernels[name, use]
 

@@ -162,7 +162,7 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
                 try:
                     self._train(workflow, is_first)
                 finally:
-                    workflow._dismantle()
+                    workflow.dismantle()
         return self
 
     def _workflow(
@@ -231,7 +231,7 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         if self.learning_rate != 0:
             self._optimizer_state = workflow.updater.get_state()
         self._loaded: dict[str, Model] = {}
-        self._n_features_out = math.prod(self._net._value(feature_layer(self._net, None)).sample_shape)
+        self._n_features_out = math.prod(self._net.value_of(feature_layer(self._net, None)).sample_shape)
         self.history_ += [
             epoch | {"epoch": len(self.history_) + epoch["epoch"]} for epoch in workflow.decision.history
         ]
@@ -247,10 +247,10 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             )
         if self.layers is not None:
             return self.layers(loader) if callable(self.layers) else self.layers
-        head, shape = {"type": loader._task.RECIPE.head}, loader.sample_shape
+        head, shape = {"type": loader.task.RECIPE.head}, loader.sample_shape
         assert shape is not None
         if self.layout in LAYOUTS:
-            return [*sequence_net(shape, n_tokens=getattr(loader._reader_, "n_tokens", None)), head]
+            return [*sequence_net(shape, n_tokens=getattr(loader.reader_, "n_tokens", None)), head]
         return [*small_net(shape), head]
 
     def _reading(self, samples: Any, net: Net | None, is_partial: bool) -> dict[str, Any]:
@@ -261,8 +261,8 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         elif net is not None:
             steps, normalization = pretrained.preparation(net.signature.input, samples)
         else:
-            are_pictures = getattr(samples, "dtype", None) == np.uint8 and samples.ndim > 2
-            normalization = "auto" if are_pictures or self._layout in LAYOUTS else "standard"
+            are_images = getattr(samples, "dtype", None) == np.uint8 and samples.ndim > 2
+            normalization = "auto" if are_images or self._layout in LAYOUTS else "standard"
         reading = {"pipeline": [*(self.pipeline or ()), *steps], "normalization_type": normalization}
         if not is_frame(samples):
             return reading | {"layout": self._layout}

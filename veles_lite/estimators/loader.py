@@ -48,7 +48,7 @@ class Fitted(NamedTuple):
             if not isinstance(old, Normalize) or not np.isinf(old.std).any():
                 continue
             before = [step for step in for_evaluation(operations[:place]) if not isinstance(step, ToDevice)]
-            state = self.preprocessing._raw_state(len(samples))
+            state = self.preprocessing.raw_state(len(samples))
             rows = HostStages(plan(before, state))(samples.astype(state.dtype), np.arange(len(samples)))
             spread = np.sqrt(np.mean(np.square(rows - old.mean), 0))
             new = Normalize(old.mean, np.where(np.isinf(old.std) & (spread > 0), spread, old.std), old.dtype)
@@ -70,12 +70,12 @@ class GivenLoader(ArrayLoader):
     @property
     def fitted(self) -> Fitted:
         assert self.preprocessing is not None
-        return Fitted(self.preprocessing, self._operations_)
+        return Fitted(self.preprocessing, self.operations_)
 
     def _number_labels(self, labels: Any, names: list[str] | None = None) -> Split:
         split = super()._number_labels(labels, names)
         if self.has_labels:
-            self.reversed_labels_mapping, self._labels_ = list(self._classes), np.asarray(labels, np.int32)
+            self.reversed_labels_mapping, self.labels_ = list(self._classes), np.asarray(labels, np.int32)
         return split
 
     def _fit_targets(self, targets: Targets) -> Normalize | None:

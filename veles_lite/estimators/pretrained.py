@@ -34,7 +34,7 @@ def pretrained(layers: Any) -> Net | None:
         return None
     if len(layers.outputs) == 1:
         return layers
-    return drop_unused(layers._changed(outputs=[layers.signature.output.layer]))
+    return drop_unused(layers.changed(outputs=[layers.signature.output.layer]))
 
 
 @contextlib.contextmanager
@@ -67,11 +67,11 @@ def layout_for(taken: Input, samples: Any) -> str | None:
 
 def preparation(taken: Input, samples: Any) -> tuple[list[dict[str, Any]], str]:
     """Return the last operations of the pipeline and the normalisation that give the net its inputs."""
-    if not taken.takes_pictures or taken.raw_dtype != "uint8" or not isinstance(samples, np.ndarray):
+    if not taken.takes_images or taken.raw_dtype != "uint8" or not isinstance(samples, np.ndarray):
         return taken.pipeline(), "none"
     if samples.dtype == np.uint8:
         return taken.pipeline(), "auto" if taken.mean is None else "none"
-    # What a source says of pictures is about bytes. Other values are the tensors that the net itself takes.
+    # What a source says of images is about bytes. Other values are the tensors that the net itself takes.
     are_bytes = samples.min() >= 0 and 1 < samples.max() <= 255 and not (samples % 1).any()
     return taken.pipeline() if are_bytes else [], "none"
 
@@ -104,12 +104,12 @@ def for_classes(net: Net, labels: Sequence[Any]) -> Net:
         return net
     if places is not None and output.channels > 1:
         try:
-            return with_classes(net._with_state(), places)
+            return with_classes(net.with_state(), places)
         except ConfigError as error:
             _log.warning(
                 "The net's classes do not come in the order of y's, so it gets a new head. %s", error
             )
-    return with_new_head(net._with_state(), per_pixel=False)
+    return with_new_head(net.with_state(), per_pixel=False)
 
 
 def place_of_yes(net: Net, labels: Sequence[Any]) -> int | None:
@@ -131,7 +131,7 @@ def for_numbers(net: Net, loader: FullBatchLoader, targets: np.ndarray, may_resc
     assert usual is not None
     units = Normalize(0, 1) if output.mean is None else Normalize(output.mean, output.std)
     if may_rescale and not output.is_probability:
-        training = loader._schedule_.members[TRAIN]
+        training = loader.schedule_.members[TRAIN]
         some = training[:: -(-len(training) // _SAMPLES_PROBED)]
         outputs = Probe(net, output.layer, loader)(loader.raw_samples(some))
         units = _units_that_fit(units, outputs, targets[some], usual)
@@ -165,7 +165,7 @@ def _rescaled(net: Net, old: Normalize, new: Normalize) -> Net | None:
     """
     last = net[net.outputs[0]]
     is_linear = kind_of(last) in ("all2all", "dense") and last.settings.get("activation") in (None, "linear")
-    if not is_linear or last._partners or last.state is None or "bias" not in last.parameters:
+    if not is_linear or last.partners or last.state is None or "bias" not in last.parameters:
         return None
     weights, bias = last.state["weights"], last.state["bias"]
     if bias.size != new.mean.size or net.users(last.name):

@@ -80,7 +80,7 @@ class Classifier(ClassifierMixin, NetEstimator):
     def predict(self, X: Any) -> np.ndarray:
         """Labels of the type that `fit` was given."""
         scores = self._scores(X)
-        chosen = self.model_._task.decode(scores)
+        chosen = self.model_.task.decode(scores)
         if self._has_tags:
             return chosen.astype(self._label_type)
         return self.classes_[1 - chosen if self._yes == 0 else chosen]
@@ -199,7 +199,7 @@ class Regressor(RegressorMixin, NetEstimator):
         if is_first:
             self._target_shape, self._arrangement = y.shape[1:], None
         if net is not None and y.ndim > 2 and y.shape[1:] == net.signature.output.shape:
-            ((self._arrangement, ours),) = net._outputs_as_in_source()
+            ((self._arrangement, ours),) = net.outputs_as_in_source()
             self._output_shape = ours.sample_shape
         if self._arrangement is not None:
             y = self._arrangement.to_ours(y, self._output_shape)

@@ -157,18 +157,18 @@ def _add_layers(graph: Graph, lowered: Lowered, ports: dict[str, Port], padding:
     """Give `ports` the output of each node."""
     for node in lowered.net.nodes:
         if not (unit := lowered.units[node.name]).gate_skip:
-            graph._scope, operands = node.name, lowered.net._operands_of(node)
+            graph._scope, operands = node.name, lowered.net.operands_of(node)
             is_fed = bool(node.inputs) and all(name in ports for name in operands)
             given = [ports[name] for name in operands if is_fed]
             add = functools.partial(_add_layer, graph, node, unit)
-            wrapper = getattr(unit, "_wrapper_", None)
+            wrapper = getattr(unit, "wrapper_", None)
             ports[node.name] = padding.around(wrapper, given, add) if padding and wrapper else add(given)
 
 
 def _add_layer(graph: Graph, node: Node, unit: Any, operands: list[Port]) -> Port:
     """A subclass exports as its base does only while it computes the same."""
     is_own = still_holds(type(unit), "export_onnx", *_COMPUTING)
-    if not (is_own or still_holds(type(unit), "_to_onnx", *_COMPUTING)):
+    if not (is_own or still_holds(type(unit), "to_onnx", *_COMPUTING)):
         raise ExportError(
             f"{unit} has no ONNX form. Give its class a method export_onnx(self, graph, *inputs)."
         )
@@ -176,7 +176,7 @@ def _add_layer(graph: Graph, node: Node, unit: Any, operands: list[Port]) -> Por
         raise ExportError(f"{unit} cannot be exported: it does not take a layer's output to its own.")
     if not is_own:
         try:
-            return unit._to_onnx(graph, *operands)
+            return unit.to_onnx(graph, *operands)
         except NotImplementedError as error:
             raise ExportError(f"{unit} cannot be exported: {error}.") from None
     name = unit.export_onnx(graph, *(natural(graph, x) for x in operands[: len(node.inputs)]))

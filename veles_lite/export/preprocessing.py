@@ -42,7 +42,7 @@ def preprocess(
     """The shape of the samples that `x` has to hold, and what the first layer gets of them, in float32."""
     sized = at_input_size(preprocessing)
     try:
-        steps = plan(sized._operations(), sized._raw_state(1))
+        steps = plan(sized._operations(), sized.raw_state(1))
     except BadFormatError as error:
         raise ExportError(
             f"The pipeline cannot be exported without its resizing and cropping: {error}"

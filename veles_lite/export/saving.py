@@ -47,7 +47,7 @@ def save(source: Any, target: str | os.PathLike[str]) -> None:
 
 
 def _to_export(source: Any, snapshot: container.Snapshot) -> Trained:
-    """A `Net` is exported as it runs, and its signature goes with it for those who give it pictures."""
+    """A `Net` is exported as it runs, and its signature goes with it for those who give it images."""
     if isinstance(source, Net):
         snapshot = dataclasses.replace(snapshot, net=snapshot.require_net() | {"follows_signature": False})
     return revive(snapshot, NumpyDevice(), 1, spare_workflow(source, snapshot))

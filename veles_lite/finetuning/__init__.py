@@ -1,4 +1,4 @@
-"""Training anybody's model on one's own pictures."""
+"""Training anybody's model on one's own images."""
 
 from veles_lite.finetuning.workflow import FineTuning
 

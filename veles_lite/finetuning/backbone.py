@@ -1,4 +1,4 @@
-"""A pretrained net from any source, with what is known of the pictures that it takes."""
+"""A pretrained net from any source, with what is known of the images that it takes."""
 
 from __future__ import annotations
 
@@ -38,9 +38,9 @@ _CHANNELS = (1, 3, 4)
 @dataclasses.dataclass(frozen=True)
 class Backbone:
     net: Net
-    #: How pictures are prepared for it, as far as its source tells.
+    #: How images are prepared for it, as far as its source tells.
     input: Input
-    #: The height and width at which pictures are read.
+    #: The height and width at which images are read.
     size: tuple[int, ...]
     is_size_assumed: bool = False
     #: What the snapshot records of its data, if the net comes from a run.
@@ -49,7 +49,7 @@ class Backbone:
 
 
 def open_backbone(source: Any, size: Any = None) -> Backbone:
-    """Open `source` for pictures of `size`, or else of its own. None stands for an untrained ResNet-18."""
+    """Open `source` for images of `size`, or else of its own. None stands for an untrained ResNet-18."""
     size = None if size is None else image_size("image_size", size)
     if source is None:
         net = Net.from_layers(resnet18(), (*(size or _SCRATCH_SIZE), 3))
@@ -58,7 +58,7 @@ def open_backbone(source: Any, size: Any = None) -> Backbone:
         source = read(file)
     net, has_own_size = _imported(source, size)
     taken = net.signature.input
-    if size is not None and size != picture_shape(net)[:2]:
+    if size is not None and size != image_shape(net)[:2]:
         net = _resized(net, size)
     is_size_known = size or has_own_size or taken.resize is not None
     return Backbone(net, taken, _size_of(net), not is_size_known, _data_of(source))
@@ -78,16 +78,16 @@ def resumed_backbone(snapshot: Snapshot, size: Any) -> Backbone:
         value_range=getattr(reader, "value_range", None),
         refusal=None,
     )
-    size = size or getattr(reader, "image_size", None) or picture_shape(net)[:2]
+    size = size or getattr(reader, "image_size", None) or image_shape(net)[:2]
     return Backbone(net, taken, image_size("image_size", size))
 
 
-def picture_shape(net: Net) -> tuple[int, ...]:
+def image_shape(net: Net) -> tuple[int, ...]:
     """Height, width and, unless the net does without that axis, channels."""
     x, *others = net.inputs.values()
     if others or x.axes not in ("NHW", "NHWC") or x.channels not in _CHANNELS:
         taken = " and ".join(map(str, net.inputs.values()))
-        raise ConfigError(f"Fine-tuning needs a model that takes one picture, and this one takes {taken}.")
+        raise ConfigError(f"Fine-tuning needs a model that takes one image, and this one takes {taken}.")
     return x.sample_shape
 
 
@@ -121,17 +121,17 @@ def _resized(net: Net, size: tuple[int, int]) -> Net:
     """By the layers' own rules. The head is about to be replaced, so its weights need not fit."""
     ((name, x),), head = net.inputs.items(), classifier_of(net)
     own = "{} x {}".format(*_size_of(net))
-    refusal = f"The model works only on pictures of {own}: leave their size out."
-    value = Value._of_samples((*size, *x.sample_shape[2:]), x.dtype, x.axes)
+    refusal = f"The model works only on images of {own}: leave their size out."
+    value = Value.of_samples((*size, *x.sample_shape[2:]), x.dtype, x.axes)
     try:
-        resized = with_shapes(net._changed(inputs={name: value}))
+        resized = with_shapes(net.changed(inputs={name: value}))
     except BadFormatError as error:
         raise ConfigError(f"{refusal} {error}") from error
     if any(resized[node.name].parameters != node.parameters for node in net.nodes if node is not head):
         raise ConfigError(refusal)
     if net._source.inputs:
         _log.warning("The model was made for %s. Its windows, crops and paddings stay as they are.", own)
-    return resized._changed(source=carried(net, resized))
+    return resized.changed(source=carried(net, resized))
 
 
 def _data_of(source: Any) -> Mapping[str, Any] | None:

@@ -1,6 +1,6 @@
-"""Measures whether mirroring a picture keeps its class.
+"""Measures whether mirroring an image keeps its class.
 
-A linear classifier is fitted to the body's features of some training pictures. Each picture is classified as
+A linear classifier is fitted to the body's features of some training images. Each image is classified as
 it is and mirrored, by the classifier of all the others, which ridge regression gives in closed form.
 """
 
@@ -15,7 +15,7 @@ from veles_lite.loader import TRAIN, Loader
 from veles_lite.net import Net
 from veles_lite.znicz.training.probing import Probe
 
-#: So many pictures of each class are measured, or more or fewer to bring their number into this range.
+#: So many images of each class are measured, or more or fewer to bring their number into this range.
 _PER_CLASS, _FEWEST, _MOST = 32, 128, 2048
 _BATCH, _RIDGE = 32, 0.3
 #: A loss of accuracy counts if it is this share of one class, or of all, and so many standard errors.
@@ -31,24 +31,24 @@ class Verdict(NamedTuple):
 
 
 def measure(net: Net, layer: str, loader: Loader) -> Verdict:
-    """Judge the training pictures of an initialized `loader` by the features that `net` has at `layer`."""
+    """Judge the training images of an initialized `loader` by the features that `net` has at `layer`."""
     chosen = _some_of_each_class(loader)
     probe, plain, mirrored = Probe(net, layer, loader), list[np.ndarray](), list[np.ndarray]()
     for start in range(0, len(chosen), _BATCH):
         raw = loader.raw_samples(chosen[start : start + _BATCH])
-        for features, pictures in ((plain, raw), (mirrored, raw[:, :, ::-1])):
-            maps = probe(pictures)
+        for features, images in ((plain, raw), (mirrored, raw[:, :, ::-1])):
+            maps = probe(images)
             features.append(maps.reshape(len(raw), -1, maps.shape[-1]).mean(1, dtype=float))
-    names = np.array(loader.class_names)[loader._labels_[chosen]]
+    names = np.array(loader.class_names)[loader.labels_[chosen]]
     return judge(np.concatenate(plain), np.concatenate(mirrored), names)
 
 
 def judge(plain: np.ndarray, mirrored: np.ndarray, class_names: np.ndarray) -> Verdict:
-    """Judge by a row of features for each picture, the same for its mirror image, and its class."""
+    """Judge by a row of features for each image, the same for its mirror image, and its class."""
     names, labels = np.unique(class_names, return_inverse=True)
     count, targets = len(labels), np.eye(len(names))[labels]
     if len(names) < 2 or not (np.isfinite(plain).all() and np.isfinite(mirrored).all()):
-        return Verdict(False, "the pictures cannot show whether that keeps their class")
+        return Verdict(False, "the images cannot show whether that keeps their class")
     # Many bodies have learnt to ignore mirroring, so what changes with it gets as much weight as the rest.
     spread = np.sqrt(plain.var(0) + mirrored.var(0))
     spread = spread + (spread.mean() or 1)
@@ -59,21 +59,21 @@ def judge(plain: np.ndarray, mirrored: np.ndarray, class_names: np.ndarray) -> V
         for sign in (1, -1)
     )
     losses = as_it_is.astype(int) - as_mirrored
-    groups = [("training pictures", np.ones(count, bool), _SHARE_OF_ALL)]
-    groups += [(f"pictures of {str(name)!r:.60}", labels == n, _SHARE_OF_ONE) for n, name in enumerate(names)]
+    groups = [("training images", np.ones(count, bool), _SHARE_OF_ALL)]
+    groups += [(f"images of {str(name)!r:.60}", labels == n, _SHARE_OF_ONE) for n, name in enumerate(names)]
     for title, among, share in groups:
         loss = losses[among]
         if loss.mean() >= share and loss.sum() >= _ERRORS_OF_A_LOSS * np.sqrt(np.abs(loss).sum()):
             return Verdict(False, _in_words(title, as_it_is[among], as_mirrored[among]))
     # A class and its mirror image look alike to a classifier that ignores mirroring, even if no loss shows.
     if _look_alikes(_held_out_scores(steady, steady, targets), labels).mean() > _SHARE_OF_LOOK_ALIKES:
-        return Verdict(False, f"{count:,} training pictures do not show that their classes differ otherwise")
-    return Verdict(True, _in_words("training pictures", as_it_is, as_mirrored))
+        return Verdict(False, f"{count:,} training images do not show that their classes differ otherwise")
+    return Verdict(True, _in_words("training images", as_it_is, as_mirrored))
 
 
 def _some_of_each_class(loader: Loader) -> np.ndarray:
-    training = prng.generator("finetuning", "mirroring").permutation(loader._schedule_.members[TRAIN])
-    labels, classes = loader._labels_[training], loader.unique_labels_count
+    training = prng.generator("finetuning", "mirroring").permutation(loader.schedule_.members[TRAIN])
+    labels, classes = loader.labels_[training], loader.unique_labels_count
     each = max(_PER_CLASS, _FEWEST // classes) if classes * _PER_CLASS <= _MOST else max(8, _MOST // classes)
     order = np.argsort(labels, kind="stable")
     ranks = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])

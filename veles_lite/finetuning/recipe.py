@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite.error import BadFormatError, ConfigError
-from veles_lite.finetuning.backbone import Backbone, picture_shape
+from veles_lite.finetuning.backbone import Backbone, image_shape
 from veles_lite.loader.settings import is_number
 from veles_lite.net import Net, Node
 from veles_lite.net.classifier import classifier_of
@@ -35,10 +35,10 @@ PLAIN: dict[str, Any] = {
     "update_statistics": True,
     "best_by": "accuracy",
 }
-#: What a run that does not record them did with its pictures: whether it mirrored them by default, the order
+#: What a run that does not record them did with its images: whether it mirrored them by default, the order
 #: of their channels, the size to which it scaled arrays before cropping them, and whether it took their
 #: values from 0 to 1 for 0 to 255.
-_OF_PICTURES: dict[str, Any] = {
+_OF_IMAGES: dict[str, Any] = {
     "mirror": True,
     "channel_order": "RGB",
     "scaled_size": None,
@@ -48,12 +48,12 @@ _OF_PICTURES: dict[str, Any] = {
 
 def for_backbone(backbone: Backbone, optimizer: str) -> dict[str, Any]:
     """Choose for a new run. None stands for what only its data or its length can settle."""
-    choices = PLAIN | _OF_PICTURES | {"mirror": None, "channel_order": backbone.input.channel_order}
+    choices = PLAIN | _OF_IMAGES | {"mirror": None, "channel_order": backbone.input.channel_order}
     if not backbone.is_trained:
         return choices
     is_adam = optimizer in ("adam", "adamw")
     rate = body_rate(backbone.net.with_new_head()) if is_adam else PLAIN["learning_rate"]
-    # A few hundred pictures are too few to give better statistics, or to pick an epoch by.
+    # A few hundred images are too few to give better statistics, or to pick an epoch by.
     return choices | {
         "learning_rate": rate,
         "head_epochs": None,
@@ -66,7 +66,7 @@ def of_run(snapshot: Snapshot) -> dict[str, Any]:
     """A run that has stored no choices had the plain ones."""
     with snapshot.trusting():
         stored = snapshot.units.get(".", {}).get("state", {})
-        return {name: stored.get(name, plain) for name, plain in (PLAIN | _OF_PICTURES).items()}
+        return {name: stored.get(name, plain) for name, plain in (PLAIN | _OF_IMAGES).items()}
 
 
 def with_known_classes(net: Net, names: Sequence[str]) -> Net | None:
@@ -76,7 +76,7 @@ def with_known_classes(net: Net, names: Sequence[str]) -> Net | None:
     if head is None or output.is_map or output.channels < 2 or len(names) < 2 or None in places:
         return None
     if any(np.shape((head.state or {}).get(name, ())) != shape for name, shape in head.parameters.items()):
-        return None  # Its weights are for pictures of another size.
+        return None  # Its weights are for images of another size.
     try:
         return with_classes(net, places)
     except ConfigError:
@@ -97,7 +97,7 @@ def body_rate(net: Net) -> float:
 
 
 def channels_of(backbone: Backbone) -> int:
-    return (*picture_shape(backbone.net), 1)[2]
+    return (*image_shape(backbone.net), 1)[2]
 
 
 def prepared(backbone: Backbone, given: dict[str, Any]) -> Input:
@@ -117,28 +117,28 @@ def prepared(backbone: Backbone, given: dict[str, Any]) -> Input:
                 f"such as {list(usual)}; not {value!r}."
             )
     if taken.refusal is not None and any(given.get(name) is None for name in IMAGENET):
-        advice = remedy("To prepare pictures in your own way, set {} and {}.", *map(setting, IMAGENET))
+        advice = remedy("To prepare images in your own way, set {} and {}.", *map(setting, IMAGENET))
         raise BadFormatError(f"{taken.refusal} {advice}")
     return dataclasses.replace(taken, refusal=None, **found)
 
 
 def are_from_0_to_1(samples: np.ndarray, taken: Input) -> bool:
-    """Tell pictures from 0 to 1 from those on the scale of the model's statistics, and refuse any others."""
+    """Tell images from 0 to 1 from those on the scale of the model's statistics, and refuse any others."""
     are_bytes, (low, high) = samples.dtype == np.uint8, (samples.min(), samples.max())
     if taken.raw_dtype != "uint8":
         if not are_bytes:
             return False
-        fault = "The model has learnt from numbers on a scale of their own, and these pictures are bytes."
+        fault = "The model has learnt from numbers on a scale of their own, and these images are bytes."
     elif 0 <= low <= high <= 255:
         return bool(not are_bytes and high <= 1)
     else:
-        fault = f"Pictures have values from 0 to 255, or from 0 to 1, and these from {low:.4g} to {high:.4g}."
+        fault = f"Images have values from 0 to 255, or from 0 to 1, and these from {low:.4g} to {high:.4g}."
     terms = setting("mean", 0), setting("std", 1 / 255)
     raise ConfigError(f"{fault} {remedy('To give them to the model as they are, set {} and {}.', *terms)}")
 
 
-def about_pictures(backbone: Backbone, given: dict[str, Any]) -> tuple[str, str | None]:
-    """Say how pictures are prepared, and what of that is a guess."""
+def about_images(backbone: Backbone, given: dict[str, Any]) -> tuple[str, str | None]:
+    """Say how images are prepared, and what of that is a guess."""
     if backbone.input.refusal is not None and not given:
         return backbone.input.refusal, None
     (height, width), taken = backbone.size, prepared(backbone, given)
@@ -147,7 +147,7 @@ def about_pictures(backbone: Backbone, given: dict[str, Any]) -> tuple[str, str 
     values = f"normalised with the mean {mean} and std {std}"
     if not np.array(taken.mean).any() and (np.array(taken.std) == 1).all():
         values = "as bytes from 0 to 255"
-    how = f"The model takes pictures of {height} x {width}{order}, {values}."
+    how = f"The model takes images of {height} x {width}{order}, {values}."
     is_told = backbone.input.mean is not None or not backbone.is_trained
     guessed = ["image_size"] if backbone.is_size_assumed else []
     guessed += [name for name in IMAGENET if given.get(name) is None and not is_told]

@@ -11,7 +11,7 @@ from veles_lite.backends import Device
 from veles_lite.engine.keywords import keywords_of
 from veles_lite.error import ConfigError
 from veles_lite.finetuning import mirroring, recipe
-from veles_lite.finetuning.backbone import Backbone, open_backbone, picture_shape, resumed_backbone
+from veles_lite.finetuning.backbone import Backbone, image_shape, open_backbone, resumed_backbone
 from veles_lite.loader import (
     TRAIN,
     CenterCrop,
@@ -41,7 +41,7 @@ class FineTuning(StandardWorkflow):
     ResNet-18. The head is new, unless the model knows all of the data's classes by name. With `freeze` the
     body never learns. Normalising layers keep the model's statistics, unless `update_statistics`.
     `image_size`, `mean` and `std`, which are on the scale from 0 to 1, and the ``learning_rate`` in
-    `gd_config`, which is the body's, follow the model unless they are given. With `mirror`, training pictures
+    `gd_config`, which is the body's, follow the model unless they are given. With `mirror`, training images
     are mirrored at random; with ``"auto"``, only if a measurement shows that this keeps their class.
     """
 
@@ -122,7 +122,7 @@ class FineTuning(StandardWorkflow):
         )
         if backbone.earlier_data is not None:
             self.loader.continue_after(backbone.earlier_data)
-        how, guess = recipe.about_pictures(backbone, given)
+        how, guess = recipe.about_images(backbone, given)
         self.info("%s", how)
         if guess:
             self.warning("%s", guess)
@@ -166,16 +166,16 @@ class FineTuning(StandardWorkflow):
         if self._first_steps:  # A first device has failed since.
             return
         if self._follows_model:
-            some = spaced_rows(loader._samples_, loader._schedule_.members[TRAIN])
+            some = spaced_rows(loader.samples_, loader.schedule_.members[TRAIN])
             self._choices["rescales"] = recipe.are_from_0_to_1(some, backbone.input)
         steps = self._sizing(loader, backbone)
         if self._choices["rescales"]:
-            self.info("The pictures' values are from 0 to 1, so they are multiplied by 255.")
+            self.info("The images' values are from 0 to 1, so they are multiplied by 255.")
             steps.append(Normalize(0, 1 / 255))
         if not steps:
             return
         loader.pipeline[:0], self._first_steps = steps, len(steps)
-        said, log = set(loader._findings_.doubts), logging.getLogger("veles_lite")
+        said, log = set(loader.findings_.doubts), logging.getLogger("veles_lite")
         log.addFilter(is_new := lambda record: record.getMessage() not in said)
         try:
             loader.initialize(device=self.device)
@@ -183,8 +183,8 @@ class FineTuning(StandardWorkflow):
             log.removeFilter(is_new)
 
     def _sizing(self, loader: FullBatchLoader, backbone: Backbone) -> list[Operation]:
-        raw, served, size = loader._raw_state_.shape[:2], (loader.sample_shape or ())[:2], backbone.size
-        if len(raw) != 2 or raw == size or served == picture_shape(backbone.net)[:2]:
+        raw, served, size = loader.raw_state_.shape[:2], (loader.sample_shape or ())[:2], backbone.size
+        if len(raw) != 2 or raw == size or served == image_shape(backbone.net)[:2]:
             return []
         if not self._is_resumed and isinstance(sizing := backbone.input.resize, Sizing):
             scaled = sizing.at((size[0], size[1]))._scaled(raw)
@@ -194,14 +194,14 @@ class FineTuning(StandardWorkflow):
         return [Resize(size)] if scaled is None else [Resize(scaled), CenterCrop(size)]
 
     def _measure_mirroring(self, loader: FullBatchLoader, net: Net, features: str) -> None:
-        verdict = mirroring.Verdict(False, "that is measured only where each picture has one class")
+        verdict = mirroring.Verdict(False, "that is measured only where each image has one class")
         if loader.has_labels:  # The first process decides, since other devices may round otherwise.
             verdict = mirroring.Verdict(*self.peers.gather(list(mirroring.measure(net, features, loader)))[0])
         self._choices["mirror"] = verdict.keeps_class
         advice = remedy("To overrule this, set {}.", setting("mirror", not verdict.keeps_class))
         done = "mirrored at random" if verdict.keeps_class else "not mirrored"
-        self.info("Pictures are %s: %s. %s", done, verdict.reason, advice)
-        if verdict.keeps_class:  # To initialize the loader again would decode all pictures again.
-            for operations in (loader.pipeline, loader._operations_):
+        self.info("Images are %s: %s. %s", done, verdict.reason, advice)
+        if verdict.keeps_class:  # To initialize the loader again would decode all images again.
+            for operations in (loader.pipeline, loader.operations_):
                 operations.insert(self._first_steps, RandomHorizontalFlip())
             loader._connect()

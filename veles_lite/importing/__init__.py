@@ -33,9 +33,7 @@ def import_net(source: Any, example: Any) -> Net:
         return read_repository(source, example)
     net = _read(source)
     if example is not None:  # Our own nets leave no size open, so it has only to agree.
-        checked(
-            "an example", example if isinstance(example, tuple) else [example], net._inputs_as_in_source()
-        )
+        checked("an example", example if isinstance(example, tuple) else [example], net.inputs_as_in_source())
     return net
 
 
@@ -76,5 +74,5 @@ def _read(source: Any) -> Net:
         net = as_trained(net, preprocessing)
     if APPENDED in whole and LOGITS not in whole and net.signature.output.is_probability:
         # An earlier release took the net's own probabilities for logits, and so it has learnt them as such.
-        return net._with_signature(net.signature.with_output(meaning="logits"))
+        return net.with_signature(net.signature.with_output(meaning="logits"))
     return net

@@ -78,7 +78,7 @@ def stated_in(config: Mapping[str, Any], processor: Mapping[str, Any], label: st
         )
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise BadFormatError(
-            f"The config of {label} does not make sense of its pictures: {str(error).rstrip('.'):.200}."
+            f"The config of {label} does not make sense of its images: {str(error).rstrip('.'):.200}."
         ) from None
 
 
@@ -119,7 +119,7 @@ def _timm_input(stated: Mapping[str, Any], size: Size | None, channels: int) -> 
     if not any(map(stated.get, _TIMM_DEFAULTS)):
         return Input()
     settings: dict[str, Any] = {key: stated.get(key) or default for key, default in _TIMM_DEFAULTS.items()}
-    # timm keeps the statistics of colour pictures when it adapts a model to other channels.
+    # timm keeps the statistics of colour images when it adapts a model to other channels.
     if channels != 3 and 3 in (np.size(settings["mean"]), np.size(settings["std"])):
         return Input()
     mean, std = (per_channel(255 * np.array(settings[key], float), channels) for key in ("mean", "std"))

@@ -1,4 +1,4 @@
-"""What the image processors of transformers do to a picture, worked out without that library.
+"""What the image processors of transformers do to an image, worked out without that library.
 
 A saved processor leaves out the defaults of its class, so only the classes that are listed here are read.
 """
@@ -25,7 +25,7 @@ _COMMON: dict[str, Any] = {
     **{"do_center_crop": False, "crop_size": None, "do_rescale": True, "rescale_factor": 1 / 255},
     **{"do_normalize": True, "image_mean": None, "image_std": None},
 }
-#: These are about labels, tensors or the file itself, and change no pixel of a picture.
+#: These are about labels, tensors or the file itself, and change no pixel of an image.
 _IDLE = (
     *("image_processor_type", "feature_extractor_type", "processor_class", "_processor_class"),
     *("_valid_processor_keys", "do_convert_rgb", "do_reduce_labels", "reduce_labels", "mask_size"),
@@ -33,7 +33,7 @@ _IDLE = (
 )
 #: These change nothing while they have this value.
 _NEUTRAL = {"data_format": "channels_first", "ensure_multiple_of": 1, "size_divisor": 1}
-#: From this size on, ConvNeXt's processor stretches a picture, and crops nothing.
+#: From this size on, ConvNeXt's processor stretches an image, and crops nothing.
 _UNCROPPED_SIZE = 384
 _LARGEST_LIKELY_SIDE = 3000
 
@@ -127,7 +127,7 @@ class NotCarriedOut(Exception):
 
 
 def input_of(processor: Mapping[str, Any], model_type: Any, channels: int) -> Input:
-    """What a model takes whose pictures go through `processor`."""
+    """What a model takes whose images go through `processor`."""
     name = _class_name(processor, model_type)
     defaults, _, unread = _CLASSES.get(name, _PLAIN)
     stated = {key: value for key, value in processor.items() if value is not None and key not in unread}
@@ -209,7 +209,7 @@ def _sizing(name: str, settings: Mapping[str, Any]) -> Sizing | None:
         if name == "ConvNext" and result != (crop["height"], crop["width"]):  # That would be a second crop.
             raise NotCarriedOut(settings, "do_center_crop")
         result = crop["height"], crop["width"]
-    if result is None:  # Each picture would keep its own proportions, and a net has one size.
+    if result is None:  # Each image would keep its own proportions, and a net has one size.
         raise NotCarriedOut(settings, "size", "do_center_crop")
     if settings["resample"] not in range(len(FILTERS)):
         raise NotCarriedOut(settings, "resample")

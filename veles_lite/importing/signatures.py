@@ -30,7 +30,7 @@ def with_types(net: Net, dtypes: Sequence[np.dtype]) -> Net:
         else dataclasses.replace(each, dtype=dtype.name)
         for each, dtype in zip(signature.inputs, dtypes, strict=True)
     )
-    return net._with_signature(dataclasses.replace(signature, inputs=inputs))
+    return net.with_signature(dataclasses.replace(signature, inputs=inputs))
 
 
 def with_stated(net: Net, stated: Stated) -> Net:
@@ -44,7 +44,7 @@ def with_stated(net: Net, stated: Stated) -> Net:
         names = stated.class_names if len(stated.class_names or ()) == output.channels else None
         meaning = output.meaning if output.is_probability else stated.meaning
         signature = signature.with_output(meaning=meaning, class_names=names or output.class_names)
-    return net._with_signature(signature)
+    return net.with_signature(signature)
 
 
 def _is_head(net: Net, output: Output, stated: Stated) -> bool:
@@ -60,7 +60,7 @@ def with_exported(net: Net, metadata: Mapping[str, str]) -> Net:
     signature = net.signature
     try:
         if "signature" not in metadata:
-            return net._with_signature(_of_earlier_export(signature, metadata))
+            return net.with_signature(_of_earlier_export(signature, metadata))
         noted = Signature.from_stored(json.loads(metadata["signature"]))
         inputs = tuple(
             _with_fields(*pair, _OF_INPUTS) for pair in zip(signature.inputs, noted.inputs, strict=True)
@@ -70,7 +70,7 @@ def with_exported(net: Net, metadata: Mapping[str, str]) -> Net:
         )
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise BadFormatError(f"The metadata of the ONNX file is damaged: {error!s:.200}") from None
-    return net._with_signature(Signature(inputs, outputs, signature.main))
+    return net.with_signature(Signature(inputs, outputs, signature.main))
 
 
 def _with_fields(record: _End, other: _End, names: Sequence[str]) -> _End:
@@ -78,7 +78,7 @@ def _with_fields(record: _End, other: _End, names: Sequence[str]) -> _End:
 
 
 def _of_earlier_export(signature: Signature, metadata: Mapping[str, str]) -> Signature:
-    """The export of a run takes pictures as they are stored, and normalises them itself."""
+    """The export of a run takes images as they are stored, and normalises them itself."""
     if "images" not in metadata:
         return signature
     images: dict[str, Any] = json.loads(metadata["images"])

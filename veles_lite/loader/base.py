@@ -143,19 +143,19 @@ class Loader(AcceleratedUnit):
 
     def init_unpickled(self) -> None:
         super().init_unpickled()
-        self._schedule_: Any = None
-        self._position_: Any = None
+        self.schedule_: Any = None
+        self.position_: Any = None
         self._flags_: tuple[int, bool] | None = None
-        self._labels_: Any = None
-        self._raw_state_: Any = None
+        self.labels_: Any = None
+        self.raw_state_: Any = None
         #: All that is done to raw samples, with the normalisers fitted.
-        self._operations_: list[Operation] = []
+        self.operations_: list[Operation] = []
         self._stages_: Any = None
-        self._reader_: Format = ArrayFormat()
-        self._findings_ = Findings()
+        self.reader_: Format = ArrayFormat()
+        self.findings_ = Findings()
         #: Where the labels come from, for messages.
         self._answer_source_ = ""
-        self._name_of_: Callable[[int], str] = "sample {}".format
+        self.name_of_: Callable[[int], str] = "sample {}".format
 
     @property
     def class_names(self) -> list[str] | None:
@@ -171,7 +171,7 @@ class Loader(AcceleratedUnit):
 
     @property
     def has_labels(self) -> bool:
-        return self._task.HAS_LABELS
+        return self.task.HAS_LABELS
 
     @property
     def total_samples(self) -> int:
@@ -194,19 +194,19 @@ class Loader(AcceleratedUnit):
     @property
     def preprocessing(self) -> Preprocessing | None:
         """What prediction needs of the loader, once it is initialized."""
-        if self._raw_state_ is None:
+        if self.raw_state_ is None:
             return None
-        operations = (step for step in for_evaluation(self._operations_) if not isinstance(step, ToDevice))
+        operations = (step for step in for_evaluation(self.operations_) if not isinstance(step, ToDevice))
         return Preprocessing(
-            self._raw_state_.shape,
-            self._raw_state_.dtype.name,
+            self.raw_state_.shape,
+            self.raw_state_.dtype.name,
             self.minibatch_data.shape[1:],
-            self._reader_,
+            self.reader_,
             list(map(Preprocessing.describe_operation, operations)),
             self.targets,
             self.class_names,
             self.target_normalizer,
-            self._raw_state_.precision,
+            self.raw_state_.precision,
         )
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
@@ -215,7 +215,7 @@ class Loader(AcceleratedUnit):
         if not hasattr(self, "load_data"):
             raise LoaderError(f"{self} does not define load_data.")
         self.stop()
-        self.class_lengths, self._findings_ = [0, 0, 0], Findings()
+        self.class_lengths, self.findings_ = [0, 0, 0], Findings()
         self._size_minibatches(self._batch_size)
         self.load_data()
         self.class_lengths = [whole_number("A class length", length, 0) for length in self.class_lengths]
@@ -227,7 +227,7 @@ class Loader(AcceleratedUnit):
         try:
             self._prepare()
         finally:  # A doubt may well explain an error.
-            self._findings_.warn()
+            self.findings_.warn()
         return None
 
     def continue_after(self, data: Mapping[str, Any] | None) -> None:
@@ -255,12 +255,12 @@ class Loader(AcceleratedUnit):
         self._backend_run_()
 
     def numpy_run(self) -> None:
-        indices = self._schedule_.indices(self._position_, self.peers)
+        indices = self.schedule_.indices(self.position_, self.peers)
         count, batch = len(indices), self._fill(indices)
         batch[...] = self._stages_(batch, indices)
         self.minibatch_labels.assign(-1)
         if self.has_labels:
-            self.minibatch_labels.mem[:count] = self._labels_[indices]
+            self.minibatch_labels.mem[:count] = self.labels_[indices]
 
     def ocl_init(self) -> None:
         pass
@@ -300,24 +300,24 @@ class Loader(AcceleratedUnit):
         if refitted:
             self._connect()
 
-    def _split_record(self) -> dict[str, Any]:
+    def split_record(self) -> dict[str, Any]:
         """What a snapshot keeps of the split."""
         return {}
 
     @property
-    def _task(self) -> type[Task]:
+    def task(self) -> type[Task]:
         return task_named(self.targets)
 
     @property
     def _takes_answers(self) -> bool:
         """Whether the data has to hold more than its samples."""
-        return self._task.TAKES is not Takes.NOTHING
+        return self.task.TAKES is not Takes.NOTHING
 
     def _given(self, answers: Any, names: list[str] | None) -> Given:
         first = self.class_lengths[TEST] + self.class_lengths[VALID]
-        return Given(np.asarray(answers), names, self.description, self._name_of_, first)
+        return Given(np.asarray(answers), names, self.description, self.name_of_, first)
 
-    def _stand_by(
+    def stand_by(
         self, rows: int, class_names: list[str] | None, targets: tuple[int, ...], dtype: Any
     ) -> None:
         """Describe full test minibatches to the linked units, with no data, while prediction feeds them."""
@@ -328,13 +328,13 @@ class Loader(AcceleratedUnit):
         if self.minibatch_targets is not self.minibatch_data and not self.has_labels:
             self.minibatch_targets.reset(np.zeros((rows, *targets), dtype))
 
-    def _require_classes(self) -> None:
+    def require_classes(self) -> None:
         """A classifier needs two. Only the loader can say where they should have come from."""
         if self.has_labels and self.unique_labels_count == 1:
             raise LoaderError(
                 f"A classifier needs at least 2 classes, but {self._answer_source_ or 'the label'} is "
                 f"{quoted(self.reversed_labels_mapping[0])} for every training sample of {self.description}. "
-                + (getattr(self._reader_, "table", None) or self._reader_).ONE_CLASS_HINT
+                + (getattr(self.reader_, "table", None) or self.reader_).ONE_CLASS_HINT
             )
 
     def _size_minibatches(self, total: int) -> None:
@@ -343,8 +343,8 @@ class Loader(AcceleratedUnit):
 
     def _move_to(self, position: Position) -> bool:
         """Describe the minibatch at `position` in the attributes. Returns whether it ends its class."""
-        kind, self.epoch_number, offset = self._position_ = position
-        total = self.total_minibatch_size = self._schedule_.size_at(position)
+        kind, self.epoch_number, offset = self.position_ = position
+        total = self.total_minibatch_size = self.schedule_.size_at(position)
         last = offset + total == self.class_lengths[kind]
         mine = self.peers.share(total)
         self.minibatch_class, self.minibatch_offset = kind, offset + total
@@ -373,47 +373,47 @@ class Loader(AcceleratedUnit):
             labels += self.raw_minibatch_labels[: len(raw)]
         if None in labels:
             raise LoaderError(f"fill_minibatch of {self} must set raw_minibatch_labels.")
-        self._apply(choose(self._number_labels(labels), self.split, None, {}, None, self._findings_))
-        self._raw_state_ = State(data.shape[1:], data.dtype, len(data))
-        chunks = (raw for raw, _ in self._read(self._schedule_.members[TRAIN]))
+        self._apply(choose(self._number_labels(labels), self.split, None, {}, None, self.findings_))
+        self.raw_state_ = State(data.shape[1:], data.dtype, len(data))
+        chunks = (raw for raw, _ in self._read(self.schedule_.members[TRAIN]))
         name = self.normalization_type.replace("auto", "none")
-        self._operations_ = list(filter(None, [fit(name, self.normalization_parameters, chunks)]))
+        self.operations_ = list(filter(None, [fit(name, self.normalization_parameters, chunks)]))
         self._connect()
 
     def _connect(self) -> None:
         """Make all that depends on the fitted values."""
-        self._stages_ = HostStages(plan(self._operations_, self._raw_state_))
+        self._stages_ = HostStages(plan(self.operations_, self.raw_state_))
 
     def _number_labels(self, labels: Any, names: list[str] | None = None) -> Split:
         """Returns the split, which is still to be applied."""
         if self.has_labels:
-            numbers, self.reversed_labels_mapping = self._task.encode(self._given(labels, names))
-            self._labels_ = np.asarray(numbers, np.int32)
+            numbers, self.reversed_labels_mapping = self.task.encode(self._given(labels, names))
+            self.labels_ = np.asarray(numbers, np.int32)
         return Split(
-            list(self.class_lengths), self._labels_, self.validation_ratio, self.train_ratio, self.fold
+            list(self.class_lengths), self.labels_, self.validation_ratio, self.train_ratio, self.fold
         )
 
     def _apply(self, split: Split, sample_bytes: int | None = None) -> None:
         shuffles = math.inf if self.shuffle_limit is None else self.shuffle_limit
-        self._schedule_ = Schedule(split.members(), self.max_total_minibatch_size, shuffles, sample_bytes)
-        self.class_lengths = list(self._schedule_.lengths)
+        self.schedule_ = Schedule(split.members(), self.max_total_minibatch_size, shuffles, sample_bytes)
+        self.class_lengths = list(self.schedule_.lengths)
         if not self.class_lengths[TRAIN]:
             raise LoaderError(
                 f"{self.description} has no training samples left beside those that are held out."
             )
         if self.has_labels:
-            labels = self._labels_[self._schedule_.members[TRAIN]]
+            labels = self.labels_[self.schedule_.members[TRAIN]]
             self.training_mean = np.bincount(labels, minlength=self.unique_labels_count) / len(labels)
             if split.times is not None:
-                self._doubt_periods(labels, self._labels_[self._schedule_.members[VALID]])
+                self._doubt_periods(labels, self.labels_[self.schedule_.members[VALID]])
 
     def _doubt_periods(self, trained: np.ndarray, held: np.ndarray) -> None:
         """A split by time cannot give each set its share of each class."""
         names = self.reversed_labels_mapping
-        if late := [quoted(names[label]) for label in np.setdiff1d(self._labels_, trained)]:
-            self._findings_.doubt(f"No sample before those that are held out has the class {listed(late)}.")
+        if late := [quoted(names[label]) for label in np.setdiff1d(self.labels_, trained)]:
+            self.findings_.doubt(f"No sample before those that are held out has the class {listed(late)}.")
         if len(held) and (held == held[0]).all():
-            self._findings_.doubt(
+            self.findings_.doubt(
                 f"All samples for validation have the class {quoted(names[held[0]])}, so their score says "
                 "nothing about the others."
             )
@@ -435,21 +435,21 @@ class Loader(AcceleratedUnit):
             chunk = indices[start : start + self.max_minibatch_size]
             yield self._fill(chunk), chunk
 
-    def _net_inputs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def net_inputs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """All samples as validation would serve them, with their indices. Any padding is still NaN."""
-        state = self._raw_state_.replace(batch_size=self.max_total_minibatch_size)
-        stages = HostStages(plan(for_evaluation(self._operations_), state))
-        for raw, indices in self._read(np.sort(np.concatenate(self._schedule_.members))):
+        state = self.raw_state_.replace(batch_size=self.max_total_minibatch_size)
+        stages = HostStages(plan(for_evaluation(self.operations_), state))
+        for raw, indices in self._read(np.sort(np.concatenate(self.schedule_.members))):
             yield stages(raw, indices), indices
 
     def _checked_indices(self, indices: Any) -> np.ndarray:
         indices = np.array(indices, np.int64).reshape(-1)
-        end = max(members.max(initial=-1) for members in self._schedule_.members) + 1
+        end = max(members.max(initial=-1) for members in self.schedule_.members) + 1
         if len(wrong := indices[(indices < 0) | (indices >= end)]):
             raise BadFormatError(f"{self.description} has no sample {wrong[0]}.")
         return indices
 
     def _normalizers(self) -> dict[str, Normalize]:
-        affine = (operation for operation in self._operations_ if isinstance(operation, Normalize))
+        affine = (operation for operation in self.operations_ if isinstance(operation, Normalize))
         named = {f"normalizer_{number}": operation for number, operation in enumerate(affine)}
         return named | ({"target_normalizer": self.target_normalizer} if self.target_normalizer else {})

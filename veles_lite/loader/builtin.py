@@ -39,7 +39,7 @@ class _DatasetLoader(FullBatchLoader):
 
     def get_metric_values(self) -> dict[str, Any]:
         """What was decided about the data, and what was doubted."""
-        return {"data": {"facts": list(self._findings_.facts), "warnings": list(self._findings_.doubts)}}
+        return {"data": {"facts": list(self.findings_.facts), "warnings": list(self.findings_.doubts)}}
 
     def _adopt(self, dataset: Dataset) -> None:
         if dataset.answers is None and self._takes_answers:
@@ -49,10 +49,10 @@ class _DatasetLoader(FullBatchLoader):
         self.description, self.class_lengths = dataset.description, list(dataset.class_lengths)
         self.original_data = dataset.samples
         self.original_labels = self.original_targets = dataset.answers
-        self.original_weights, self._name_of_ = dataset.weights, dataset.name_of
+        self.original_weights, self.name_of_ = dataset.weights, dataset.name_of
         self.original_groups, self._dates_, self._refit_ = dataset.groups, dataset.times, dataset.refit
-        self._label_names_, self._reader_ = dataset.label_names, dataset.reader
-        self._findings_, self._answer_source_ = findings_of(dataset, self._task), dataset.answer_source
+        self._label_names_, self.reader_ = dataset.label_names, dataset.reader
+        self.findings_, self._answer_source_ = findings_of(dataset, self.task), dataset.answer_source
 
 
 class ArrayLoader(_DatasetLoader):

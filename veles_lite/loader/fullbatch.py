@@ -89,7 +89,7 @@ class FullBatchLoader(Loader):
     def init_unpickled(self) -> None:
         super().init_unpickled()
         self._forget_originals()
-        self._samples_: Any = None
+        self.samples_: Any = None
         self._store_: Any = None
         self._feeds_: list[Any] = []
         self._targets_: Any = None
@@ -97,7 +97,7 @@ class FullBatchLoader(Loader):
         self._class_starts_ = [0, 0, 0]
         #: Names for the labels 0, 1, ..., where a source has numbered them.
         self._label_names_: list[str] | None = None
-        self._split_: Any = None
+        self.split_: Any = None
         self._record_: dict[str, Any] = {}
         self._resident_ = Array()
         self._bytes_on_disk_: int | None = None
@@ -117,11 +117,11 @@ class FullBatchLoader(Loader):
         return self._is_streaming
 
     def ocl_run(self) -> None:
-        kind, epoch, offset = position = self._position_
+        kind, epoch, offset = position = self.position_
         if kind == TRAIN and epoch != self._ordered_epoch_:
             order, self._ordered_epoch_ = self._store_.order, epoch
             order.map_write()
-            order.mem[self._class_starts_[TRAIN] :] = self._schedule_.order(TRAIN, epoch)
+            order.mem[self._class_starts_[TRAIN] :] = self.schedule_.order(TRAIN, epoch)
         start = self._class_starts_[kind] + offset + self.minibatch_start
         for feed in self._feeds_[kind]:
             feed.serve(position, start, self.minibatch_size, self.peers)
@@ -129,11 +129,11 @@ class FullBatchLoader(Loader):
 
     def numpy_run(self) -> None:
         for feed in self._feeds_[self.minibatch_class]:
-            feed.serve(self._position_, 0, self.minibatch_size, self.peers)
+            feed.serve(self.position_, 0, self.minibatch_size, self.peers)
         self._measure_lengths()
 
     def work(self) -> tuple[int, int]:
-        return 0, self.minibatch_data.nbytes + self.max_minibatch_size * self._samples_.sample_bytes
+        return 0, self.minibatch_data.nbytes + self.max_minibatch_size * self.samples_.sample_bytes
 
     def stop(self) -> None:
         for feed in itertools.chain(*self._feeds_):
@@ -163,15 +163,15 @@ class FullBatchLoader(Loader):
             while position.epoch == epoch and self.class_lengths[minibatch_class]:
                 self._serve(position)
                 indices, position = (
-                    self._schedule_.indices(position, self.peers),
-                    self._schedule_.next_of_kind(position),
+                    self.schedule_.indices(position, self.peers),
+                    self.schedule_.next_of_kind(position),
                 )
                 if not (count := len(indices)):
                     continue
                 data.map_write()
                 batch = views(data.mem[:count], indices)
                 if self.has_labels:
-                    labels[:count] = self._labels_[indices]
+                    labels[:count] = self.labels_[indices]
                 elif self._takes_answers:
                     self.minibatch_targets.map_write()
                 answers = labels if self.has_labels else self.minibatch_targets.mem
@@ -181,15 +181,15 @@ class FullBatchLoader(Loader):
 
     def raw_samples(self, indices: Any) -> np.ndarray:
         indices = self._checked_indices(indices)
-        raw = np.empty((len(indices), *self._raw_state_.shape), self._raw_state_.dtype)
-        self._samples_.read(indices, raw)
+        raw = np.empty((len(indices), *self.raw_state_.shape), self.raw_state_.dtype)
+        self.samples_.read(indices, raw)
         return raw
 
     def get_state(self) -> dict[str, Any]:
         return super().get_state() | {"fingerprint": self._fingerprint_}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        goes_on = "next_minibatch" in state and self._split_ is not None  # Else the run is only tested.
+        goes_on = "next_minibatch" in state and self.split_ is not None  # Else the run is only tested.
         if goes_on and state.get("fingerprint", self._fingerprint_) != self._fingerprint_:
             self.warning(
                 "The samples or labels of %s are not those that the stored run had.", self.description
@@ -210,10 +210,10 @@ class FullBatchLoader(Loader):
         if self._ends_ is not None:
             self._ends_.measure(self.minibatch_data)
 
-    def _repeats_its_samples(self) -> bool:
+    def repeats_its_samples(self) -> bool:
         """Whether a sample is sure to be served alike in every epoch, which users' own code is not."""
-        is_ours = all(is_built_in(type(part)) for part in (self, *self._operations_))
-        return is_ours and for_evaluation(self._operations_) == self._operations_
+        is_ours = all(is_built_in(type(part)) for part in (self, *self.operations_))
+        return is_ours and for_evaluation(self.operations_) == self.operations_
 
     def _forget_originals(self) -> None:
         self.original_data, self.original_labels, self.original_targets = Array(), [], Array()
@@ -223,27 +223,27 @@ class FullBatchLoader(Loader):
         self._refit_: Callable[[np.ndarray], tuple[Samples, Format]] | None = None
 
     def _prepare(self) -> None:
-        samples = self._samples_ = self._checked_samples()
-        self._split_ = self._number_labels(self.original_labels, self._label_names_)
-        (operations, tail), form = split_tail(self.pipeline), self._reader_.form
+        samples = self.samples_ = self._checked_samples()
+        self.split_ = self._number_labels(self.original_labels, self._label_names_)
+        (operations, tail), form = split_tail(self.pipeline), self.reader_.form
         normalization, has_own = self.normalization_type, any(isinstance(x, Normalize) for x in operations)
         if normalization == "auto" and not has_own:
-            normalization = self._reader_.normalization
+            normalization = self.reader_.normalization
         is_normalized = has_own or normalization not in ("auto", "none")
-        state = self._raw_state_ = raw_state(samples, self.max_minibatch_size, is_normalized, form)
+        state = self.raw_state_ = raw_state(samples, self.max_minibatch_size, is_normalized, form)
         operations = [ToLayout("NTC"), *operations] if state.layout == "NCT" else operations
         plan([*operations, *tail], state)  # A broken chain is refused before any data is read.
         if samples.is_encoded:  # They are decoded once, before they are compared.
             self._place_samples(operations)
         values = self._take_answers()
         self._bytes_on_disk_ = samples.sample_bytes if samples.on_disk or samples.is_encoded else None
-        self._divide(self._labels_ if values is None else values)
+        self._divide(self.labels_ if values is None else values)
         if not samples.is_encoded:
-            state = self._raw_state_ = raw_state(self._samples_, self.max_minibatch_size, is_normalized, form)
+            state = self.raw_state_ = raw_state(self.samples_, self.max_minibatch_size, is_normalized, form)
             self._place_samples(operations)
-        train = self._schedule_.members[TRAIN]
+        train = self.schedule_.members[TRAIN]
         fitted = train[:: -(-len(train) * state.size // _MOST_VALUES_FITTED)]
-        self._operations_ = complete(
+        self.operations_ = complete(
             list(map(copy.copy, operations)),
             state.replace(batch_size=self.max_total_minibatch_size),
             normalization,
@@ -251,45 +251,45 @@ class FullBatchLoader(Loader):
             lambda: self._read(fitted),
             keeps_type=any(isinstance(step, ToTensor) for step in tail),
             drops_constants=len(state.shape) == 1 and len(fitted) == len(train) and not form,
-            is_padded=is_padded(self._reader_),
+            is_padded=is_padded(self.reader_),
         )
-        for normalizer in self._normalizers().values() if self._reader_.NAME != "table" else ():
+        for normalizer in self._normalizers().values() if self.reader_.NAME != "table" else ():
             if constant := np.flatnonzero(np.isinf(normalizer.std)).tolist():
-                self._findings_.say(
+                self.findings_.say(
                     f"Left out, being constant in training: the columns at {listed(constant)}."
                 )
         if values is not None:
-            self._prepare_targets(served_targets(self._task, values, operations, state))
+            self._prepare_targets(served_targets(self.task, values, operations, state))
         self._forget_originals()
         self._connect()
-        self._ends_ = describe_steps(self, self.minibatch_data, form, self._operations_, state)
+        self._ends_ = describe_steps(self, self.minibatch_data, form, self.operations_, state)
 
     def _take_answers(self) -> np.ndarray | None:
         """Check the weights, and the targets, which are returned if there are any."""
-        who, self._targets_ = (self.description, self._name_of_), None
+        who, self._targets_ = (self.description, self.name_of_), None
         self.sample_weights.reset()
         if self.original_weights is not None:
             weights = checked_weights(self.original_weights, self.total_samples, *who)
-            self.allocate("sample_weights", weights.shape, self._raw_state_.precision).assign(weights)
+            self.allocate("sample_weights", weights.shape, self.raw_state_.precision).assign(weights)
         if self.has_labels or not self._takes_answers:
             return None
-        values, names = checked_targets(self._task, self._given(self.original_targets, self._label_names_))
-        self.reversed_labels_mapping, self._split_.labels = list(names), self._task.strata(values)
+        values, names = checked_targets(self.task, self._given(self.original_targets, self._label_names_))
+        self.reversed_labels_mapping, self.split_.labels = list(names), self.task.strata(values)
         return values
 
     def _divide(self, answers: np.ndarray | None) -> None:
         """Split the samples, and read them anew where reading learns from those for training."""
-        samples, tests, earlier = self._samples_, self.class_lengths[TEST], self._earlier_data
+        samples, tests, earlier = self.samples_, self.class_lengths[TEST], self._earlier_data
         if earlier is not None and not history.may_share_samples(self.class_names, earlier):
             earlier = None
-        examination = Examination(samples, self._reader_, self.split, earlier, self._findings_)
-        split = self._split_ = examination.refined(self._split_, self._checked_groups(), self._dates_)
+        examination = Examination(samples, self.reader_, self.split, earlier, self.findings_)
+        split = self.split_ = examination.refined(self.split_, self._checked_groups(), self._dates_)
         self._apply(split, self._bytes_on_disk_)
-        members, digests = self._schedule_.members, examination.digests
+        members, digests = self.schedule_.members, examination.digests
         self._record_ = examination.record(split, members)
         if self._refit_ is not None and len(members[TRAIN]) < split.lengths[TRAIN]:
-            self._samples_, self._reader_ = self._refit_(members[TRAIN])
-            digests = digests if self._samples_ is samples else digests_within_limits(self._samples_)
+            self.samples_, self.reader_ = self._refit_(members[TRAIN])
+            digests = digests if self.samples_ is samples else digests_within_limits(self.samples_)
         self._fingerprint_ = fingerprint(*(part[tests:] for part in (digests, answers) if part is not None))
 
     def _checked_groups(self) -> np.ndarray | None:
@@ -300,7 +300,7 @@ class FullBatchLoader(Loader):
             raise LoaderError(f"{self.description} has groups of the shape {groups.shape}, not one a sample.")
         return groups if groups.dtype.kind == "i" else np.unique_inverse(groups)[1]
 
-    def _split_record(self) -> dict[str, Any]:
+    def split_record(self) -> dict[str, Any]:
         return self._record_
 
     def _checked_samples(self) -> Samples:
@@ -322,7 +322,7 @@ class FullBatchLoader(Loader):
         return samples
 
     def _place_samples(self, operations: list[Operation]) -> None:
-        samples, state, device = self._samples_, self._raw_state_, self.device
+        samples, state, device = self.samples_, self.raw_state_, self.device
         has_host_work = not isinstance(on_device(operations, state, device)[0], ToDevice)
         asked = self.streaming
         self._is_streaming = has_host_work or (
@@ -333,25 +333,25 @@ class FullBatchLoader(Loader):
                 "Decoding %s images. The pack command does this once for all runs.", f"{len(samples):,}"
             )
         is_resident = not self._is_streaming and isinstance(device, OpenCLDevice)
-        self._samples_, self._resident_ = gathered(samples, state.dtype, is_resident, self.description)
+        self.samples_, self._resident_ = gathered(samples, state.dtype, is_resident, self.description)
         if not samples.on_disk or not self._is_streaming:
-            refuse_non_finite(self._samples_, state.dtype, self.description, is_padded(self._reader_))
+            refuse_non_finite(self.samples_, state.dtype, self.description, is_padded(self.reader_))
 
     def _prepare_targets(self, targets: Targets) -> None:
-        self._targets_, mean = targets, targets.mean(self._schedule_.members[TRAIN])
-        if self._task.PER_PIXEL:
+        self._targets_, mean = targets, targets.mean(self.schedule_.members[TRAIN])
+        if self.task.PER_PIXEL:
             mean = mean[: self.unique_labels_count]
         elif targets.moves:
-            self._findings_.say(targets.MOVING)
-        normalizer = self.target_normalizer = self._fit_targets(targets) if self._task.IS_NORMALIZED else None
+            self.findings_.say(targets.MOVING)
+        normalizer = self.target_normalizer = self._fit_targets(targets) if self.task.IS_NORMALIZED else None
         self.training_mean = mean if normalizer is None else normalizer.normalize(mean)
 
     def _fit_targets(self, targets: Targets) -> Normalize | None:
         name = self.target_normalization_type
         if name == "auto":
-            name = self._reader_.target_normalization
+            name = self.reader_.target_normalization
         normalizer = fit(
-            name, self.target_normalization_parameters, targets.chunks(self._schedule_.members[TRAIN])
+            name, self.target_normalization_parameters, targets.chunks(self.schedule_.members[TRAIN])
         )
         if not isinstance(normalizer, Normalize | None):
             raise ConfigError(f"Targets cannot be normalised by {name!r}, which cannot be undone.")
@@ -359,13 +359,13 @@ class FullBatchLoader(Loader):
 
     def _connect(self) -> None:
         self.stop()
-        state, device, targets = self._raw_state_, self.device, self._targets_
+        state, device, targets = self.raw_state_, self.device, self._targets_
         self._class_starts_ = [sum(self.class_lengths[:kind]) for kind in (TEST, VALID, TRAIN)]
         self._ordered_epoch_ = 0
-        order = Array(np.concatenate(self._schedule_.members))
-        labels = Array(self._labels_.copy() if self.has_labels else None)
-        store = self._store_ = Store(self._samples_, self._schedule_, self._resident_, order, labels, Array())
-        chain = on_device(self._operations_, state, device)
+        order = Array(np.concatenate(self.schedule_.members))
+        labels = Array(self.labels_.copy() if self.has_labels else None)
+        store = self._store_ = Store(self.samples_, self.schedule_, self._resident_, order, labels, Array())
+        chain = on_device(self.operations_, state, device)
         result = state_after(chain, state)
         self.allocate("minibatch_data", (state.batch_size, *result.shape), result.dtype)
         minibatch = Minibatch(self.minibatch_data, self.minibatch_indices, self.minibatch_labels, Array())
@@ -388,6 +388,6 @@ class FullBatchLoader(Loader):
     def _read(self, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for start in range(0, len(indices), self.max_total_minibatch_size):
             chunk = indices[start : start + self.max_total_minibatch_size]
-            raw = np.empty((len(chunk), *self._raw_state_.shape), self._raw_state_.dtype)
-            self._samples_.read(chunk, raw)
+            raw = np.empty((len(chunk), *self.raw_state_.shape), self.raw_state_.dtype)
+            self.samples_.read(chunk, raw)
             yield raw, chunk

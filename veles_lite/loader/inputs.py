@@ -16,9 +16,9 @@ from veles_lite.error import BadFormatError, LoaderError
 from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.base import Batch, Format, Reading, formats, is_padded
 from veles_lite.loader.formats.dataset import ArraySamples, refuse_non_finite
-from veles_lite.loader.formats.decoding import Picture, is_in_memory
+from veles_lite.loader.formats.decoding import ImageSource, is_in_memory
 from veles_lite.loader.formats.files import Upload, files_in, naming_faults
-from veles_lite.loader.formats.images import PictureFormat
+from veles_lite.loader.formats.images import ImageFormat
 from veles_lite.loader.formats.named_arrays import checked_samples, shaped
 from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.formats.sequences.given import further_sequences
@@ -26,11 +26,11 @@ from veles_lite.loader.formats.tables import TableFormat
 from veles_lite.support.text import counted, listed
 
 #: A path, an upload, or a PIL image.
-Item = Path | Upload | Picture
+Item = Path | Upload | ImageSource
 
 
 def named_inputs(samples: Any) -> list[Item] | None:
-    """`samples` as a list of paths and pictures, if they are such and no numbers."""
+    """`samples` as a list of paths and images, if they are such and no numbers."""
     items = samples if isinstance(samples, list | tuple) else [samples]
     if not items or not all(isinstance(item, str | os.PathLike) or is_in_memory(item) for item in items):
         return None
@@ -60,8 +60,8 @@ class Inputs:
         return next((each for each in self.readers if isinstance(each, TableFormat)), None)
 
     @property
-    def pictures(self) -> PictureFormat | None:
-        return next((each for each in self.readers if isinstance(each, PictureFormat)), None)
+    def images(self) -> ImageFormat | None:
+        return next((each for each in self.readers if isinstance(each, ImageFormat)), None)
 
     def files(self, items: Iterable[Item], findings: Findings) -> list[Item]:
         """`items`, with each folder replaced by its files of the format that the net is usually given."""
@@ -89,7 +89,7 @@ class Inputs:
         findings: Findings,
         admit: Callable[[int], None] = lambda count: None,
     ) -> Iterator[Batch]:
-        """The checked raw samples of files and folders, in order, a few megabytes of pictures at a time.
+        """The checked raw samples of files and folders, in order, a few megabytes of images at a time.
 
         `admit` hears how many samples a file holds before they are made.
         """
@@ -97,8 +97,8 @@ class Inputs:
         with findings.explaining():
             for reader, run in itertools.groupby(self.files(items, findings), self.reader_of):
                 files = list(run)
-                # Pictures are decoded together, in parallel. Other files are named in their faults.
-                for some in [files] if isinstance(reader, PictureFormat) else ([file] for file in files):
+                # Images are decoded together, in parallel. Other files are named in their faults.
+                for some in [files] if isinstance(reader, ImageFormat) else ([file] for file in files):
                     for batch in reader.read(some, reading):
                         yield self._checked_batch(Batch(*batch), str(some[0]))
 
@@ -110,9 +110,9 @@ class Inputs:
         findings.warn()
         if len(batches) == 1:
             return batches[0]
-        pictures = [picture for batch in batches for picture in batch.pictures or ()]
+        images = [image for batch in batches for image in batch.images or ()]
         samples = np.concatenate([batch.samples for batch in batches])
-        return Batch(names, samples, pictures if len(pictures) == len(names) else None)
+        return Batch(names, samples, images if len(images) == len(names) else None)
 
     def checked(self, samples: Any, who: str, lengths: Any = None) -> np.ndarray:
         """`samples` as a batch of the raw shape; a lone sample and a missing channel axis are taken too.
@@ -146,13 +146,13 @@ class Inputs:
 
     def reader_of(self, item: Item) -> Format:
         if not isinstance(item, Path | Upload):
-            kind: type[Format] | None = PictureFormat
+            kind: type[Format] | None = ImageFormat
         elif reader := next((each for each in self.readers if each.takes(item)), None):
             return reader
         else:
             kind = next((each for each in formats() if each.claims(item)), None)
-        if kind is PictureFormat and self.pictures is not None:
-            return self.pictures
+        if kind is ImageFormat and self.images is not None:
+            return self.images
         if kind is None:
             return self._usual_reader
         raise LoaderError(
@@ -162,9 +162,7 @@ class Inputs:
 
     def _checked_batch(self, batch: Batch, who: str) -> Batch:
         samples = self.checked(batch.samples, who)
-        return Batch(
-            list(batch.names) or [f"{who}[{n}]" for n in range(len(samples))], samples, batch.pictures
-        )
+        return Batch(list(batch.names) or [f"{who}[{n}]" for n in range(len(samples))], samples, batch.images)
 
     def _shaped(self, samples: Any, who: str) -> np.ndarray:
         given = checked_samples(samples, who)

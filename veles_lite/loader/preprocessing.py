@@ -139,7 +139,7 @@ class Preprocessing:
 
     def _fill(self, output: Array, samples: np.ndarray, device: Device) -> Iterator[int]:
         """Put raw `samples` into `output` as net input, a batch at a time. Yields its valid rows."""
-        state = self._raw_state(len(output))
+        state = self.raw_state(len(output))
         operations = self._operations()
         if state_after(operations, state).dtype != output.dtype:
             operations.append(Convert(output.dtype))
@@ -159,7 +159,7 @@ class Preprocessing:
     def transform(self, samples: ArrayLike, device: Device | None = None) -> np.ndarray:
         """Raw samples as net input, computed on `device` or else with NumPy. Any padding stays NaN."""
         samples = self._inputs.checked(samples, "The input")
-        rows = max(1, min(len(samples), _TRANSFORM_VALUES // self._raw_state(1).size))
+        rows = max(1, min(len(samples), _TRANSFORM_VALUES // self.raw_state(1).size))
         batch = Array(aligned_zeros((rows, *self.sample_shape), self.dtype))
         result = np.empty((len(samples), *self.sample_shape), batch.dtype)
         for number, count in enumerate(self._fill(batch, samples, device or NumpyDevice())):
@@ -171,7 +171,7 @@ class Preprocessing:
         outputs = activated(np.asarray(outputs), self.activation)
         return outputs if self.target_normalizer is None else self.target_normalizer.denormalize(outputs)
 
-    def _raw_state(self, rows: int) -> State:
+    def raw_state(self, rows: int) -> State:
         precision = np.dtype(self.dtype)
         dtype = np.dtype(self.raw_dtype) if self.raw_dtype in ("uint8", "float64") else precision
         form = self.reader.form
@@ -187,8 +187,8 @@ class Preprocessing:
     @functools.cached_property
     def _inputs(self) -> Inputs:
         if self.refusal is not None:
-            return _OnlyArrays(self.reader, self.raw_shape, self._raw_state(1).dtype, self.refusal)
-        return Inputs(self.reader, self.raw_shape, self._raw_state(1).dtype)
+            return _OnlyArrays(self.reader, self.raw_shape, self.raw_state(1).dtype, self.refusal)
+        return Inputs(self.reader, self.raw_shape, self.raw_state(1).dtype)
 
 
 @dataclasses.dataclass(frozen=True)

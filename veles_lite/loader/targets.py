@@ -1,4 +1,4 @@
-"""The numbers that a net is to predict. Those that are pictures, such as masks, move with their images."""
+"""The numbers that a net is to predict. Those that are images, such as masks, move with their images."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Targets:
     """`values` as they are served beside samples of `state` that go through `operations`."""
 
     #: What a run says if they have `moves`.
-    MOVING = "The targets are pictures, and move with their images."
+    MOVING = "The targets are images, and move with their images."
 
     def __init__(self, values: np.ndarray, operations: Sequence[Operation], state: State) -> None:
         self._values = values
@@ -120,11 +120,11 @@ class _Following(Operation):
     MAPPING = "_following"
 
     def __init__(self, task: type[Task], operations: Sequence[Operation], of_samples: State) -> None:
-        self._task, self._operations, self._of_samples = task, list(operations), of_samples
+        self._task, self._operations, self.of_samples = task, list(operations), of_samples
 
     def generate_code(self) -> Code:
-        in_training = plan(self._operations, self._of_samples)
-        otherwise = plan(for_evaluation(self._operations), self._of_samples)
+        in_training = plan(self._operations, self.of_samples)
+        otherwise = plan(for_evaluation(self._operations), self.of_samples)
 
         def follow(batch: np.ndarray, destination: np.ndarray, context: Context) -> np.ndarray:
             regions = regions_seen(

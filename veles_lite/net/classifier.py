@@ -54,7 +54,7 @@ def head_at(net: Net, output: str) -> Head | None:
         return None
     if not others and is_vector(net, first.name):
         # A backbone may end in a wide dense layer with an activation, such as BERT's pooler.
-        inputs, outputs = (math.prod(net._value(name).sample_shape) for name in (*first.inputs, first.name))
+        inputs, outputs = (math.prod(net.value_of(name).sample_shape) for name in (*first.inputs, first.name))
         return head if outputs < inputs or _is_linear(first, head) or has_scores(net, head) else None
     return head if all(_gives_scores(net, node, head) for node in head.classifiers) else None
 
@@ -65,7 +65,7 @@ def last_layers(net: Net, output: str) -> Head | None:
     for node in (node for node in reversed(net.nodes) if node.name in reached):
         if size_setting(node) and hasattr(node.unit_class, "ACTIVATION"):  # An embedding has a size too.
             classifiers.insert(0, node)
-        elif node.parameters or node._partners:
+        elif node.parameters or node.partners:
             return None
         else:
             tail.insert(0, node)
@@ -91,17 +91,17 @@ def kind_of(node: Node) -> str:
 
 
 def is_vector(net: Net, name: str) -> bool:
-    shape = net._value(name).sample_shape
+    shape = net.value_of(name).sample_shape
     return math.prod(shape) == max(shape, default=1)
 
 
 def _gives_scores(net: Net, node: Node, head: Head) -> bool:
     """Whether a layer that runs at each pixel or step is a classifier, and not the last of a backbone."""
-    if any(size_setting(net[name]) for name in net._reached_from(node.name) - {node.name}):
+    if any(size_setting(net[name]) for name in net.reached_from(node.name) - {node.name}):
         return False
     if has_scores(net, head):
         return True
-    x, y, output = (net._value(name) for name in (node.inputs[0], node.name, head.output))
+    x, y, output = (net.value_of(name) for name in (node.inputs[0], node.name, head.output))
     if y.channels != output.channels and output.axes.endswith("C"):
         return False
     is_pointwise = node.settings.get("kx") == node.settings.get("ky", 1) == 1 or is_vector(net, node.name)
@@ -109,7 +109,7 @@ def _gives_scores(net: Net, node: Node, head: Head) -> bool:
     if _is_linear(node, head):
         return is_pointwise or narrows or math.prod(output.sample_shape[:-1]) > math.prod(x.sample_shape[:-1])
     # SqueezeNet rectifies its scores before it pools them. So do backbones, whose last layer widens.
-    follows_dropout = node.inputs[0] in net and net[node.inputs[0]]._layer._IS_IDLE_IN_EVALUATION
+    follows_dropout = node.inputs[0] in net and net[node.inputs[0]].layer.IS_IDLE_IN_EVALUATION
     is_marked = narrows or follows_dropout or "classif" in node.name.lower()
     return is_pointwise and is_marked and is_vector(net, head.output)
 

@@ -12,10 +12,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from veles_lite.memory import Array
-from veles_lite.net.layer import Traffic
+from veles_lite.net.layer import Accesses
 
 
-class Recipe(Protocol):
+class FusedProducer(Protocol):
     """How an array is computed place by place."""
 
     @property
@@ -64,55 +64,55 @@ class Fusion:
     addition: Addition | None = None
     is_idle: bool = False
 
-    def changed(self, traffic: Traffic) -> Traffic:
+    def changed(self, traffic: Accesses) -> Accesses:
         if self.is_idle:
-            return Traffic([], [])
+            return Accesses([], [])
         recipes = [*self.inlined.values(), *(self.given.factors if self.given else ())]
         reads = [x for x in traffic.reads if x not in self.inlined] + [x for r in recipes for x in r.arrays]
         if self.addition is not None:
-            return Traffic([*reads, self.addition.addend], [self.addition.total])
-        return Traffic(reads, [x for x in traffic.writes if x not in self.omitted])
+            return Accesses([*reads, self.addition.addend], [self.addition.total])
+        return Accesses(reads, [x for x in traffic.writes if x not in self.omitted])
 
 
 class Fusing:
     """The declarations of a unit whose kernels can be joined with its neighbours'."""
 
-    _fusion_: Fusion | None = None
+    fusion_: Fusion | None = None
 
-    def _recipe_of(self, array: Array) -> Recipe | None:
+    def producer_of(self, array: Array) -> FusedProducer | None:
         """For an array that it writes. It can then leave that array out."""
         return None
 
-    def _can_inline(self, array: Array, recipe: Any) -> bool:
+    def can_inline(self, array: Array, recipe: Any) -> bool:
         return False
 
-    def _tally_of(self, array: Array) -> Tally | None:
+    def tally_of(self, array: Array) -> Tally | None:
         """What it sums of an array that it reads."""
         return None
 
-    def _can_tally(self, array: Array, tally: Tally) -> bool:
+    def can_tally(self, array: Array, tally: Tally) -> bool:
         return False
 
-    def _addition_to(self, array: Array) -> Addition | None:
+    def addition_to(self, array: Array) -> Addition | None:
         """If that is all its work. It can then leave the total out."""
         return None
 
-    def _can_add(self, array: Array) -> bool:
+    def can_add(self, array: Array) -> bool:
         return False
 
-    def _overwritable_by(self, array: Array) -> list[Array]:
+    def overwritable_by(self, array: Array) -> list[Array]:
         """Those that it reads at each place only before it writes `array` there."""
         return []
 
-    def _follow_fusion(self) -> None:
-        """Build the kernels for `_fusion_`."""
+    def follow_fusion(self) -> None:
+        """Build the kernels for `fusion_`."""
 
 
-def fuse(traffics: Mapping[Any, Traffic], shared: Collection[Array]) -> list[tuple[Any, Array]]:
+def fuse(traffics: Mapping[Any, Accesses], shared: Collection[Array]) -> list[tuple[Any, Array]]:
     """`traffics` are those of a step's units, in order. Gives the arrays that vanish, with their writers."""
     readers: dict[Array, list[Any]] = defaultdict(list)
     for unit, traffic in traffics.items():
-        for array in dict.fromkeys(array._owner or array for array in traffic.reads):
+        for array in dict.fromkeys(array.owner or array for array in traffic.reads):
             readers[array].append(unit)
     written = [
         (unit, array)
@@ -123,11 +123,11 @@ def fuse(traffics: Mapping[Any, Traffic], shared: Collection[Array]) -> list[tup
     for writer, array in written:
         _hand_over_sums(writer, array, readers[array])
     vanished = [(writer, array) for writer, array in written if _inline(writer, array, readers)]
-    last_written = {x._owner or x: place for place, each in enumerate(traffics.values()) for x in each.writes}
+    last_written = {x.owner or x: place for place, each in enumerate(traffics.values()) for x in each.writes}
     vanished += [pair for pair in written if _add_in_store(*pair, readers, last_written, shared)]
     for unit in traffics:
-        if getattr(unit, "_fusion_", None):
-            unit._follow_fusion()
+        if getattr(unit, "fusion_", None):
+            unit.follow_fusion()
     return vanished
 
 
@@ -136,24 +136,24 @@ def overwritable(unit: Any, array: Array) -> list[Array]:
     if not _can_fuse(unit) or unit.device.profile != "cpu":
         return []
     is_even = array.shape[-1] % unit.device.vector_width(array.dtype) == 0
-    return unit._overwritable_by(array) if is_even else []
+    return unit.overwritable_by(array) if is_even else []
 
 
 def _hand_over_sums(writer: Any, array: Array, readers: list[Any]) -> None:
     # Another reader in this direction may be one that stands in for the writer, as a cache does.
     readers = [unit for unit in readers if unit.view_group == writer.view_group]
     if len(readers) == 1 and _can_fuse(reader := readers[0]):
-        tally = reader._tally_of(array)
-        if tally is not None and writer._can_tally(array, tally):
+        tally = reader.tally_of(array)
+        if tally is not None and writer.can_tally(array, tally):
             _fusion_of(writer).given = _fusion_of(reader).taken = tally
 
 
 def _inline(writer: Any, array: Array, readers: dict[Array, list[Any]]) -> bool:
     """For one reader; or for a layer and its gradient, if they then read no more than before."""
-    users, recipe = readers[array], writer._recipe_of(array)
+    users, recipe = readers[array], writer.producer_of(array)
     if recipe is None or not (len(users) == 1 or (len(users) == 2 and recipe.passes == 1)):
         return False
-    if not all(_can_fuse(user) and user._can_inline(array, recipe) for user in users):
+    if not all(_can_fuse(user) and user.can_inline(array, recipe) for user in users):
         return False
     _fusion_of(writer).omitted.add(array)
     for user in users:
@@ -170,11 +170,11 @@ def _add_in_store(
 ) -> bool:
     """A residual sum, whose other term is ready by the time of the writer."""
     reader, *others = readers[array] or [None]
-    if others or not _can_fuse(reader) or reader._fusion_:
+    if others or not _can_fuse(reader) or reader.fusion_:
         return False
-    if (addition := reader._addition_to(array)) is None or not writer._can_add(array):
+    if (addition := reader.addition_to(array)) is None or not writer.can_add(array):
         return False
-    source = addition.addend._owner or addition.addend
+    source = addition.addend.owner or addition.addend
     if source not in shared or last_written[source] >= last_written[array]:
         return False
     _fusion_of(writer).addition = addition
@@ -186,9 +186,11 @@ def _add_in_store(
 def _can_fuse(unit: Any) -> bool:
     """NumPy stays the plain definition. A wrapper needs the arrays, and an own update changes the recipes."""
     is_on_device = isinstance(unit, Fusing) and unit.device.backend == "ocl"  # type: ignore[attr-defined]
-    return is_on_device and not (unit._wrapper_ or (getattr(unit, "apply_gradient", False) and unit._updater))
+    return is_on_device and not (
+        unit.wrapper_ or (getattr(unit, "apply_gradient", False) and unit.own_updater)
+    )
 
 
 def _fusion_of(unit: Fusing) -> Fusion:
-    unit._fusion_ = unit._fusion_ or Fusion()
-    return unit._fusion_
+    unit.fusion_ = unit.fusion_ or Fusion()
+    return unit.fusion_

@@ -74,7 +74,7 @@ def gives_maps(net: Net) -> bool:
 
 def is_subsampled(net: Net) -> bool:
     """Whether the net gives a map for every second pixel or fewer, as SegFormer does."""
-    x, y = next(iter(net.inputs.values())), _tried(net)._value(net.outputs[0])
+    x, y = next(iter(net.inputs.values())), _tried(net).value_of(net.outputs[0])
     sides = zip(x.shape[1:3], y.shape[1:3], strict=False)
     return x.axes == y.axes == "NHWC" and all(own >= 2 * less and own % less == 0 for own, less in sides)
 
@@ -82,25 +82,25 @@ def is_subsampled(net: Net) -> bool:
 def with_classes(net: Net, rows: Sequence[int | None]) -> Net:
     """The net whose class `i` is its class `rows[i]` now. None makes a new class, with the mean weights."""
     head = last_layers(net, main_output(net)) if classifier_of(net) else None
-    if head is None or any(node._partners or node.state is None for node in head.classifiers):
+    if head is None or any(node.partners or node.state is None for node in head.classifiers):
         raise ConfigError("The net has no classifier of its own, whose classes could be chosen.")
-    count = net._value(head.classifiers[-1].name).channels
+    count = net.value_of(head.classifiers[-1].name).channels
     if not rows or not all(row is None or 0 <= row < count for row in rows):
         raise ConfigError(f"The net has {count} classes, so {list(rows)!s:.100} are not some of them.")
     tail = (_for_classes(node, count, len(rows)) for node in head.tail)
     new = net.replace(*(_with_rows(node, rows, count) for node in head.classifiers), *tail)
     try:
-        new = with_shapes(drop_unused(new._changed(outputs=[head.output])))
+        new = with_shapes(drop_unused(new.changed(outputs=[head.output])))
     except BadFormatError as error:
         raise ConfigError(f"What follows the net's classifier needs all {count} classes. {error}") from None
     source = carried(net, new)
     if (theirs := net._source.outputs.get(head.output)) is not None and theirs.factors == (count,):
         shape = tuple(len(rows) if size == count else size for size in theirs.shape)
         source = source.changed(outputs={head.output: theirs._replace(shape=shape, factors=(len(rows),))})
-    new, old = new._changed(source=source), net.signature.output
+    new, old = new.changed(source=source), net.signature.output
     known = [old.class_names[row] for row in rows if row is not None and old.class_names]
     names = tuple(known) if len(known) == len(rows) else None
-    return new._with_signature(new.signature.with_output(meaning=old.meaning, class_names=names))
+    return new.with_signature(new.signature.with_output(meaning=old.meaning, class_names=names))
 
 
 def new_node(net: Net, name: str, kind: str, source: str, settings: dict[str, Any]) -> Node:
@@ -116,7 +116,7 @@ def _blank(net: Net, heads: Iterable[Node]) -> Net:
     """The net in which `heads` await their size, and all after them start afresh."""
     for head in heads:
         net = net.replace(head.changed(settings={**head.settings, str(size_setting(head)): None}))
-        net = net.replace(*(net[name].changed(**_BLANK) for name in net._reached_from(head.name)))
+        net = net.replace(*(net[name].changed(**_BLANK) for name in net.reached_from(head.name)))
     return net
 
 
@@ -129,11 +129,11 @@ def _tried(net: Net) -> Net:
 
 
 def _cut(net: Net, outputs: Sequence[str]) -> Net:
-    return drop_unused(net._changed(net._source.changed(outputs={}), outputs=outputs))
+    return drop_unused(net.changed(net._source.changed(outputs={}), outputs=outputs))
 
 
 def _ending_in(net: Net, node: Node) -> Net:
-    return net._changed(nodes=[*net.nodes, node], outputs=[node.name])
+    return net.changed(nodes=[*net.nodes, node], outputs=[node.name])
 
 
 def _then(net: Net, name: str, kind: str, **settings: Any) -> Net:
@@ -162,12 +162,12 @@ def _in_kind(net: Net, head: Head, to_input_size: bool) -> Net | None:
         if len(inputs) > 1:
             new = _ending_in(new, new_node(new, old.name, "add", inputs[0], {}).changed(inputs=inputs))
         elif _moves_places(net, old):
-            moving = _for_classes(old, net._value(old.name).channels, -1)
+            moving = _for_classes(old, net.value_of(old.name).channels, -1)
             new = _ending_in(new, moving.changed(inputs=inputs, **_BLANK))
         names[old.name] = old.name if old.name in new else inputs[0]
-    new = drop_unused(new._changed(outputs=[names[head.output]]))
+    new = drop_unused(new.changed(outputs=[names[head.output]]))
     with contextlib.suppress(BadFormatError):
-        y = _tried(new)._value(new.outputs[0])
+        y = _tried(new).value_of(new.outputs[0])
         if y.channels == _TRIAL_SIZE and gives_maps(new) != is_vector(net, head.output):
             if math.prod(y.sample_shape) == _TRIAL_SIZE and y.axes != "NC":
                 return _then(new, "head_scores", "reshape", shape=(-1,))
@@ -181,14 +181,14 @@ def _in_layout_of(net: Net, old: Net, name: str) -> Net:
     if name not in old._source.outputs:
         return net
     theirs = old._source.outputs[name]
-    if old._value(name).channels == 1 and old.signature.input.layout in ("NCHW", "NCT"):
+    if old.value_of(name).channels == 1 and old.signature.input.layout in ("NCHW", "NCT"):
         theirs = theirs._replace(order=(1, 0))  # A lone channel does not show its place.
-    return net._changed(net._source.changed(outputs={net.outputs[0]: theirs}))
+    return net.changed(net._source.changed(outputs={net.outputs[0]: theirs}))
 
 
 def _moves_places(net: Net, node: Node) -> bool:
     """Whether the layer changes the pixels or steps, and keeps the channels."""
-    x, y = net._value(node.inputs[0]), net._value(node.name)
+    x, y = net.value_of(node.inputs[0]), net.value_of(node.name)
     keeps_channels = x.channels == y.channels and y.axes.endswith("C")
     return keeps_channels and x.shape != y.shape and not is_vector(net, node.inputs[0])
 
@@ -204,7 +204,7 @@ def _with_added_head(
         if features in net.inputs:
             raise ConfigError("The net has no pixels or steps for which a new head could give scores.")
         features = net[features].inputs[0]
-    new, x = _cut(net, [features]), net._value(features)
+    new, x = _cut(net, [features]), net.value_of(features)
     if not per_pixel and not is_vector(net, features):
         over: dict[str, Any] = {"operation": "mean", "axes": tuple(range(1, len(x.shape) - 1))}
         kind, settings = ("global_avg_pooling", {}) if x.axes == "NHWC" else ("reduce", over)
@@ -217,7 +217,7 @@ def _with_added_head(
 
 def _at_input_size(net: Net) -> Net:
     """The net with its scores resized to the pixels or steps of its input."""
-    x, y = next(iter(net.inputs.values())), _tried(net)._value(net.outputs[0])
+    x, y = next(iter(net.inputs.values())), _tried(net).value_of(net.outputs[0])
     wanted, has = x.sample_shape[:-1] if x.axes.endswith("C") else x.sample_shape, y.sample_shape[:-1]
     if len(wanted) != len(has):
         raise ConfigError(
@@ -248,7 +248,7 @@ def _with_rows(node: Node, rows: Sequence[int | None], count: int) -> Node:
     weights = state["weights"]
     if node.settings.get("groups", 1) != 1:
         raise ConfigError(f"The classifier {node.name!r} has groups, so its classes cannot be chosen.")
-    if node._layer.is_transposed:  # type: ignore[attr-defined]
+    if node.layer.is_transposed:  # type: ignore[attr-defined]
         columns = chosen(weights.reshape(-1, count).T).T
         state["weights"] = np.ascontiguousarray(columns).reshape(len(weights), -1)
     else:

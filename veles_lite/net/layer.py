@@ -19,7 +19,7 @@ Settings = dict[str, Any]
 SIZE = "output_sample_shape"
 
 
-class Traffic(NamedTuple):
+class Accesses(NamedTuple):
     """The outputs of layers and the errors that a unit reads in a step, and those that it writes in full."""
 
     reads: list[Array]
@@ -78,13 +78,13 @@ class Layer:
     # Settings. The bases' names count too.
 
     #: Those that a resumed run may change, since a trained layer computes the same whatever they are.
-    _TRAINING_SETTINGS: ClassVar[tuple[str, ...]] = ()
+    TRAINING_SETTINGS: ClassVar[tuple[str, ...]] = ()
     #: Those that belong to one process and its device, and are not stored.
-    _LOCAL_SETTINGS: ClassVar[tuple[str, ...]] = ("rand", "view_group")
+    LOCAL_SETTINGS: ClassVar[tuple[str, ...]] = ("rand", "view_group")
     #: Those that the layer parses itself. Any other stored one is no more than numbers and words.
-    _PARSED_SETTINGS: ClassVar[tuple[str, ...]] = ()
+    PARSED_SETTINGS: ClassVar[tuple[str, ...]] = ()
     #: State that is None until the layer has been trained.
-    _UNSET_AT_FIRST: ClassVar[tuple[str, ...]] = ()
+    UNSET_AT_FIRST: ClassVar[tuple[str, ...]] = ()
 
     # Shapes
 
@@ -96,62 +96,62 @@ class Layer:
         raise NotImplementedError
 
     @property
-    def _partner(self) -> Any:
-        """The layer that this one undoes. Its input follows this one's own in `shapes_for` and `_to_onnx`."""
+    def partner(self) -> Any:
+        """The layer that this one undoes. Its input follows this one's own in `shapes_for` and `to_onnx`."""
         return None
 
-    _TAKES_WHOLE_NUMBERS: ClassVar[bool] = False
+    TAKES_WHOLE_NUMBERS: ClassVar[bool] = False
 
-    def _whole_numbers(self, *inputs: Value) -> dict[int, WholeNumbers]:
+    def integer_inputs(self, *inputs: Value) -> dict[int, WholeNumbers]:
         """By their places, the inputs that hold such things as indices."""
         return {}
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         """Asked of an initialized layer whose input has lengths. None refuses those."""
         return None
 
     # The backward pass
 
     #: Whether the gradient unit is right outside training too.
-    _HAS_GRADIENT_IN_EVALUATION: ClassVar[bool] = True
+    HAS_GRADIENT_IN_EVALUATION: ClassVar[bool] = True
     #: Whether the output is a softmax, and the gradient unit takes the gradient at its logits.
-    _GIVES_PROBABILITIES: ClassVar[bool] = False
+    GIVES_PROBABILITIES: ClassVar[bool] = False
 
-    def _kept_for_backward(self) -> Collection[str]:
+    def kept_for_backward(self) -> Collection[str]:
         """Which of ``"input"`` and ``"output"`` the gradient unit reads."""
         return ("input", "output")
 
     #: A method that writes the last run's output again and changes nothing else, if that takes one pass.
-    _repeat: Any = None
+    recompute: Any = None
 
-    def _part_taken(self, x: Value) -> tuple[int, range] | None:
+    def part_taken(self, x: Value) -> tuple[int, range] | None:
         """The axis of the input `x`, and the places along it, if the output is just a copy of those."""
         return None
 
-    def _forward_only_settings(self) -> Settings:
+    def forward_only_settings(self) -> Settings:
         """Settings that spare work where there is no backward pass."""
         return {}
 
     # Folding and fusing, outside training
 
-    _IS_IDLE_IN_EVALUATION: ClassVar[bool] = False
+    IS_IDLE_IN_EVALUATION: ClassVar[bool] = False
 
-    def _as_activation(self, node: Node) -> Settings | None:
+    def as_activation(self, node: Node) -> Settings | None:
         """The settings by which another layer would apply this one as it stores its output."""
         return None
 
-    def _with_activation(self, node: Node, activation: Settings) -> Node | None:
+    def with_activation(self, node: Node, activation: Settings) -> Node | None:
         """`node` applying that activation too."""
         return None
 
-    def _learns_through(self, activation: Settings) -> bool:
+    def learns_through(self, activation: Settings) -> bool:
         """Whether the gradient unit could go back through that activation."""
         return False
 
-    def _as_scaling(self, node: Node) -> Scaling | None:
+    def as_scaling(self, node: Node) -> Scaling | None:
         return None
 
-    def _with_scaling(self, node: Node, scaling: Scaling) -> Node | None:
+    def with_scaling(self, node: Node, scaling: Scaling) -> Node | None:
         """`node` with the scaling in its parameters."""
         return None
 
@@ -159,14 +159,14 @@ class Layer:
 
     #: A method of the graph and a `Port` for each input, which adds the layer's operators and gives its
     #: output. Users' layers have ``export_onnx`` instead, which knows one layout only.
-    _to_onnx: Any
+    to_onnx: Any
 
-    def _in_pytorch(self, name: str) -> Foreign:
+    def in_pytorch(self, name: str) -> Foreign:
         """How PyTorch keeps the Array `name`."""
         return Foreign("weight" if name == "weights" else name, getattr(self, name).shape)
 
-    def _filter_rows(self) -> tuple[np.ndarray, tuple[int, ...] | None] | None:
-        """The weights with a row for each filter, and a row's shape as a picture, if not that of an input."""
+    def filter_rows(self) -> tuple[np.ndarray, tuple[int, ...] | None] | None:
+        """The weights with a row for each filter, and a row's shape as an image, if not that of an input."""
         return None
 
 

@@ -15,7 +15,7 @@ from veles_lite.engine.lengths import Lengths
 from veles_lite.error import ConfigError
 from veles_lite.memory import Array, aligned_zeros, refuse_oversized
 from veles_lite.net.autodiff import Backward, Errors
-from veles_lite.net.plan import _traffic_of, defer, share_memory
+from veles_lite.net.plan import accesses_of, defer, share_memory
 from veles_lite.net.registry import forward_class, gradient_class
 from veles_lite.net.state import give_state, offer_state
 from veles_lite.net.value import Value
@@ -50,8 +50,8 @@ def make_forwards(
         if node.name in taken:
             raise ConfigError(f"A layer cannot be called {node.name!r}: {workflow} has a unit of that name.")
         is_forward_only = plan.backward is None and node.name not in partners
-        spared = node._layer._forward_only_settings() if is_forward_only else {}
-        unit = units[node.name] = node._make_unit(workflow, **spared)
+        spared = node.layer.forward_only_settings() if is_forward_only else {}
+        unit = units[node.name] = node.make_unit(workflow, **spared)
         if hasattr(unit, "link_inputs"):
             unit.link_inputs(*(values[name] for name in node.inputs))
         else:
@@ -124,7 +124,7 @@ class GradientUnits:
             if name not in passing:
                 needless += [units.pop(name) for units in (self._sums, self.gds) if name in units]
         for unit in needless:
-            unit._drop_out()
+            unit.drop_out()
         return needless
 
     def _joined_parts(self, node: Node, errors: list[Errors]) -> Source | None:
@@ -132,7 +132,7 @@ class GradientUnits:
         if len(errors) < 2 or node.output is None or not all(each.layer for each in errors):
             return None
         gds = [self.gds[str(each.layer)] for each in errors]
-        parts = {gd: gd._forward_unit._part_taken(node.output) for gd in gds}
+        parts = {gd: gd.forward_unit.part_taken(node.output) for gd in gds}
         if not all(parts.values()) or len(axes := {axis for axis, _ in parts.values()}) > 1:
             return None
         gds.sort(key=lambda gd: parts[gd][1].start)
@@ -180,7 +180,7 @@ class Lowered:
     @property
     def only_launches(self) -> bool:
         """Whether a pass on an OpenCL device is the same launches each time, with nothing for the host."""
-        return all(map(_traffic_of, self.units.values()))
+        return all(map(accesses_of, self.units.values()))
 
     def backward(self) -> None:
         for unit in self.backward_units:
@@ -207,7 +207,7 @@ def lower(
     The inputs that are `padded` get lengths.
     """
     net, workflow = plan.net, AcceleratedWorkflow(name="net")
-    workflow._given_seed = net.seed if seed is None else seed
+    workflow.given_seed = net.seed if seed is None else seed
 
     def batch_of(value: Any, is_padded: bool = False) -> Array:
         return new_batch(value, batch_size, device, dtype or net.dtype, is_padded)
@@ -220,7 +220,7 @@ def lower(
         unit.training = training
     gradients, errors = None, []
     if plan.backward is not None:
-        errors = [batch_of(net._value(name)) for name in net.outputs]
+        errors = [batch_of(net.value_of(name)) for name in net.outputs]
         at_outputs = [(_Holder(array), "array") for array in errors]
         gradients = GradientUnits(workflow, plan.backward, units, at_outputs, {})
         for gd in gradients.gds.values():

@@ -79,7 +79,7 @@ class Net:
             raise ConfigError(f"A net needs a sample_shape for each input, and has {sample_shape!r}.")
         if (real := np.dtype(default_dtype() if dtype is None else dtype)).char not in "fd":
             raise ConfigError(f"A net computes in float32 or float64, not in {real}.")
-        inputs = {name: Value._of_samples(shapes[name], real, layouts.get(name)) for name in shapes}
+        inputs = {name: Value.of_samples(shapes[name], real, layouts.get(name)) for name in shapes}
         outputs = [outputs] if isinstance(outputs, str) else outputs
         resolved = resolve_layers(layers, list(inputs), outputs)
         return with_shapes(cls(inputs, map(node_of, resolved), outputs or [resolved[-1]["name"]]).check())
@@ -115,7 +115,7 @@ class Net:
 
     def replace(self, *nodes: Node) -> Net:
         """The net with `nodes` in the places of those of their names."""
-        return self._changed(nodes=(self._nodes | {self[node.name].name: node for node in nodes}).values())
+        return self.changed(nodes=(self._nodes | {self[node.name].name: node for node in nodes}).values())
 
     def check(self) -> Net:
         """Raise `GraphError` unless each node follows all that it needs, and the outputs exist."""
@@ -151,7 +151,7 @@ class Net:
 
         with self._lowered(("run", padded), make, batches, device, training) as lowered:
             results = running.outputs_of(lowered, batches)
-        ends = zip(self._outputs_as_in_source(), results, strict=True)
+        ends = zip(self.outputs_as_in_source(), results, strict=True)
         results = [end.to_theirs(result, has_batch=True) for (end, _), result in ends]
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -190,15 +190,15 @@ class Net:
 
         It answers for each pixel or step if `per_pixel`, and else for each sample. None keeps the old kind.
         """
-        return heads.with_new_head(self._with_state(), per_pixel)
+        return heads.with_new_head(self.with_state(), per_pixel)
 
     def frozen(self, *patterns: str) -> Net:
         """The net in which the layers of these names, with ``*`` as a wildcard, do not learn."""
-        return self.replace(*(node.changed(frozen=True) for node in self._matching(patterns)))
+        return self.replace(*(node.changed(frozen=True) for node in self.matching(patterns)))
 
     def unfrozen(self, *patterns: str) -> Net:
         """The net in which the layers of these names learn again."""
-        return self.replace(*(node.changed(frozen=False) for node in self._matching(patterns)))
+        return self.replace(*(node.changed(frozen=False) for node in self.matching(patterns)))
 
     def __str__(self) -> str:
         return table(_table.table_rows(self), _table.ALIGNMENT)
@@ -210,25 +210,25 @@ class Net:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_idle": {}}
 
-    def _changed(self, source: Source | None = None, **fields: Any) -> Net:
+    def changed(self, source: Source | None = None, **fields: Any) -> Net:
         own = {"inputs": self.inputs, "nodes": self.nodes, "outputs": self.outputs, "seed": self.seed}
         net = Net(**own | fields)  # type: ignore[arg-type]
         net._source = source or self._source
         return net
 
-    def _with_signature(self, signature: Signature) -> Net:
-        return self._changed(self._source.changed(signature=signature))
+    def with_signature(self, signature: Signature) -> Net:
+        return self.changed(self._source.changed(signature=signature))
 
-    def _bypassing(self, name: str) -> Net:
+    def bypassing(self, name: str) -> Net:
         """Without the layer `name`, whose users read its input instead."""
 
         def rerouted(names: tuple[str, ...]) -> tuple[str, ...]:
             return tuple(self[name].inputs[0] if each == name else each for each in names)
 
         net = self.replace(*(user.changed(inputs=rerouted(user.inputs)) for user in self.users(name)))
-        return net._changed(nodes=(n for n in net.nodes if n.name != name), outputs=rerouted(self.outputs))
+        return net.changed(nodes=(n for n in net.nodes if n.name != name), outputs=rerouted(self.outputs))
 
-    def _value(self, name: str) -> Value:
+    def value_of(self, name: str) -> Value:
         if (value := self.inputs[name] if name in self.inputs else self[name].output) is None:
             raise ConfigError(
                 f"The layer {name!r} has no size yet. Train the net, so that the data sizes its head, "
@@ -236,28 +236,28 @@ class Net:
             )
         return value
 
-    def _inputs_as_in_source(self) -> list[End]:
+    def inputs_as_in_source(self) -> list[End]:
         return self._ends(self.inputs, self._source.inputs)
 
-    def _outputs_as_in_source(self) -> list[End]:
+    def outputs_as_in_source(self) -> list[End]:
         return self._ends(self.outputs, self._source.outputs)
 
     def _ends(self, names: Iterable[str], theirs: Mapping[str, Arrangement]) -> list[End]:
-        values = ((name, self._value(name)) for name in names)
+        values = ((name, self.value_of(name)) for name in names)
         return [(theirs.get(name) or Arrangement.alike(name, x.sample_shape), x) for name, x in values]
 
-    def _operands_of(self, node: Node) -> tuple[str, ...]:
+    def operands_of(self, node: Node) -> tuple[str, ...]:
         """Its inputs, and then that of the layer that it undoes."""
         return node.inputs if node.tied_to is None else (*node.inputs, self[node.tied_to].inputs[0])
 
-    def _reached_from(self, name: str) -> set[str]:
+    def reached_from(self, name: str) -> set[str]:
         reached = {name}
         for node in self.nodes:
             if not reached.isdisjoint(node._sources):
                 reached.add(node.name)
         return reached
 
-    def _matching(self, patterns: Iterable[str]) -> list[Node]:
+    def matching(self, patterns: Iterable[str]) -> list[Node]:
         found = []
         for pattern in patterns:
             names = [name for name in self._nodes if name == pattern or fnmatch.fnmatchcase(name, pattern)]
@@ -268,13 +268,13 @@ class Net:
             found += [self[name] for name in names]
         return found
 
-    def _with_state(self) -> Net:
+    def with_state(self) -> Net:
         """This net, once it has drawn its starting values."""
         if any(node.state is None for node in self.nodes):
             self._nodes = with_state(self)._nodes
         return self
 
-    def _without_opaque_nodes(self) -> Net:
+    def without_opaque_nodes(self) -> Net:
         """This net, if it has none."""
         if opaque := [node for node in self.nodes if node.type is None]:
             raise ConfigError(
@@ -285,18 +285,18 @@ class Net:
 
     def _complete(self) -> Net:
         """This net, if units can be made of it alone."""
-        for node in self._without_opaque_nodes()._with_state().nodes:
-            self._value(node.name)
+        for node in self.without_opaque_nodes().with_state().nodes:
+            self.value_of(node.name)
         return self
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        states = ((node.name, node.state or {}) for node in self._with_state().nodes)
+        states = ((node.name, node.state or {}) for node in self.with_state().nodes)
         items = ((f"{layer}/{name}", value) for layer, state in states for name, value in state.items())
         return {key: value for key, value in items if isinstance(value, np.ndarray)}
 
     def _batches(self, inputs: Sequence[Any], lengths: Any) -> tuple[list[np.ndarray], tuple[str, ...]]:
         return running.with_padding(
-            self, running.checked("a batch", inputs, self._inputs_as_in_source()), lengths
+            self, running.checked("a batch", inputs, self.inputs_as_in_source()), lengths
         )
 
     def _gradients(
@@ -310,7 +310,7 @@ class Net:
     ) -> dict[str, np.ndarray]:
         batches, padded = self._batches(inputs, lengths)
         given = err_output if isinstance(err_output, tuple) or len(self.outputs) > 1 else [err_output]
-        errors = running.checked("an err_output", given, self._outputs_as_in_source())
+        errors = running.checked("an err_output", given, self.outputs_as_in_source())
         running.require_one_length([*batches, *errors])
         make = functools.partial(
             running.lower_with_gradients, training=training, of_inputs=of_inputs, padded=padded

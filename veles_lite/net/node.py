@@ -44,25 +44,25 @@ class Node:
 
     @property
     def _sources(self) -> tuple[str, ...]:
-        return (*self.inputs, *self._partners)
+        return (*self.inputs, *self.partners)
 
     @property
-    def _partners(self) -> list[str]:
+    def partners(self) -> list[str]:
         """The layers that it is tied to, or shares arrays with."""
         owners = [key.partition("/")[0] for key in self.shares.values()]
         return owners if self.tied_to is None else [self.tied_to, *owners]
 
     @functools.cached_property
-    def _layer(self) -> Layer:
+    def layer(self) -> Layer:
         """What answers the protocol's questions. A user's subclass may compute anything, so gets defaults."""
-        return self._make_unit(None) if self.type and is_built_in(self.unit_class) else Layer()
+        return self.make_unit(None) if self.type and is_built_in(self.unit_class) else Layer()
 
-    def _make_unit(self, workflow: Workflow | None, **more: Any) -> Any:
+    def make_unit(self, workflow: Workflow | None, **more: Any) -> Any:
         settings = {**self.settings, **more}
         if self.frozen and "frozen" in keywords_of(self.unit_class):
             settings["frozen"] = True
         if missing := [key for key in required_keywords(self.unit_class) if key not in (*settings, "name")]:
             raise ConfigError(f"The layer {self.name!r} lacks {' and '.join(map(repr, missing))}.")
         unit = self.unit_class(workflow, name=self.name, **settings)
-        unit._provenance.note(unit, self.changed(state=None))
+        unit.provenance.note(unit, self.changed(state=None))
         return unit

@@ -20,14 +20,14 @@ def drop_unused(net: Net) -> Net:
     for node in reversed(net.nodes):
         if node.name in needed:
             needed.update(node._sources)
-    return net._changed(nodes=[node for node in net.nodes if node.name in needed])
+    return net.changed(nodes=[node for node in net.nodes if node.name in needed])
 
 
 def drop_idle(net: Net) -> Net:
     """Such as dropout."""
-    for name in [node.name for node in net.nodes if node._layer._IS_IDLE_IN_EVALUATION]:
+    for name in [node.name for node in net.nodes if node.layer.IS_IDLE_IN_EVALUATION]:
         if not _is_partner(net, name):
-            net = net._bypassing(name)
+            net = net.bypassing(name)
     return net
 
 
@@ -35,8 +35,8 @@ def fold_scalings(net: Net) -> Net:
     """Such as batch normalisation, into the weights before it."""
 
     def merge(source: Node, node: Node) -> Node | None:
-        scaling = None if node.shares or source.shares else node._layer._as_scaling(node)
-        folded = None if scaling is None else source._layer._with_scaling(source, scaling)
+        scaling = None if node.shares or source.shares else node.layer.as_scaling(node)
+        folded = None if scaling is None else source.layer.with_scaling(source, scaling)
         return folded and folded.changed(frozen=True)
 
     return _merged(net, merge)
@@ -46,10 +46,10 @@ def fuse_activations(net: Net, trainable: bool = False) -> Net:
     """Into the store of the layer before. If the net is to stay `trainable`, fewer layers can do that."""
 
     def merge(source: Node, node: Node) -> Node | None:
-        activation = node._layer._as_activation(node)
-        if activation is None or (trainable and not source._layer._learns_through(activation)):
+        activation = node.layer.as_activation(node)
+        if activation is None or (trainable and not source.layer.learns_through(activation)):
             return None
-        return source._layer._with_activation(source, activation)
+        return source.layer.with_activation(source, activation)
 
     return _merged(net, merge)
 
@@ -71,9 +71,9 @@ def _merged(net: Net, merge: Callable[[Node, Node], Node | None]) -> Net:
         if source in net.inputs or (both := merge(net[source], node)) is None:
             continue
         if net.users(source) == [node] and source not in net.outputs and not _is_partner(net, name):
-            net = net.replace(both)._bypassing(name)
+            net = net.replace(both).bypassing(name)
     return net
 
 
 def _is_partner(net: Net, name: str) -> bool:
-    return any(name in user._partners for user in net.users(name))
+    return any(name in user.partners for user in net.users(name))

@@ -29,14 +29,14 @@ class Origin:
         self.disregard_changes(unit)
 
     def assigned(self, unit: Any) -> Settings:
-        now = unit._attribute_settings()
+        now = unit.attribute_settings()
         return self._assigned | {key: now[key] for key in now if (key, now[key]) not in self._seen.items()}
 
     def keep_changes(self, unit: Any) -> None:
         self._assigned = self.assigned(unit)
 
     def disregard_changes(self, unit: Any) -> None:
-        self._seen = unit._attribute_settings()
+        self._seen = unit.attribute_settings()
 
 
 def plain(setting: Any) -> Any:

@@ -50,7 +50,7 @@ def with_padding(
     if lengths is None:
         return batches, ()
     by_name = dict(zip(net.inputs, batches, strict=True))
-    names = {end.name: name for name, (end, _) in zip(net.inputs, net._inputs_as_in_source(), strict=True)}
+    names = {end.name: name for name, (end, _) in zip(net.inputs, net.inputs_as_in_source(), strict=True)}
     given = lengths if isinstance(lengths, Mapping) else {next(iter(names)): lengths}
     for theirs, own in given.items():
         if theirs not in names or (batch := by_name[names[theirs]]).ndim < 2:
@@ -91,12 +91,12 @@ def lower_with_gradients(
     of_inputs: bool = False,
     padded: Collection[str] = (),
 ) -> Lowered:
-    wanted = [node.name for node in net.nodes if (node.parameters or node._partners) and not node.frozen]
+    wanted = [node.name for node in net.nodes if (node.parameters or node.partners) and not node.frozen]
     backward = differentiate(net, [*wanted, *(net.inputs if of_inputs else ())])
     for node, errors, _ in backward.steps:
-        if node.unit_class._GIVES_PROBABILITIES and any(each.layer for each in errors):
+        if node.unit_class.GIVES_PROBABILITIES and any(each.layer for each in errors):
             raise GraphError(f"{node.name!r} is a softmax layer, which has a gradient only as an output.")
-        if not (training or node.unit_class._HAS_GRADIENT_IN_EVALUATION):
+        if not (training or node.unit_class.HAS_GRADIENT_IN_EVALUATION):
             raise ConfigError(f"The layer {node.name!r} has a gradient only with training=True.")
     return lower(
         Plan(net, backward, shares_memory=True), batch_size, device, training=training, padded=padded
@@ -126,7 +126,7 @@ def gradient_arrays(lowered: Lowered) -> list[tuple[str, Array]]:
     net, gradients, found = lowered.net, lowered.gradients, []
     assert gradients is not None
     for layer, gd in reversed(gradients.gds.items()):
-        for name, (_, gradient) in gd._parameter_pairs().items():
+        for name, (_, gradient) in gd.parameter_pairs().items():
             key = _owner_of(net, layer, name)
             found += [] if net[key.partition("/")[0]].frozen else [(key, gradient)]
     return found + gradients.at_inputs
@@ -170,7 +170,7 @@ def _fill(array: Array, rows: np.ndarray, spare: float = 0) -> None:
 
 
 def _is_softmax(net: Net, name: str) -> bool:
-    return name not in net.inputs and net[name].unit_class._GIVES_PROBABILITIES
+    return name not in net.inputs and net[name].unit_class.GIVES_PROBABILITIES
 
 
 def _at_logits(errors: np.ndarray, probabilities: np.ndarray) -> np.ndarray:

@@ -57,10 +57,10 @@ def with_shapes(net: Net) -> Net:
     units: dict[str, Any] = {}
     shaped = []
     for node in nodes:
-        unit = units[node.name] = node._make_unit(None)
+        unit = units[node.name] = node.make_unit(None)
         if node.tied_to is not None:
             unit.tie_to(units[node.tied_to])
-        values[node.name], shapes = unit.shapes_for(*(values[name] for name in net._operands_of(node)))
+        values[node.name], shapes = unit.shapes_for(*(values[name] for name in net.operands_of(node)))
         own = {name: shape for name, shape in shapes.items() if name not in (*unit.data_links, *node.shares)}
         shaped.append(node.changed(output=values[node.name], parameters=own))
     return net.replace(*shaped)
@@ -71,25 +71,25 @@ def with_state(net: Net) -> Net:
     nodes = _sized(net)
     bare = [node for node in nodes if node.state is None]
     if all(node.output is not None for node in nodes) and all(map(_has_no_arrays, bare)):
-        states = (portable(node._make_unit(None).get_state()) for node in bare)
+        states = (portable(node.make_unit(None).get_state()) for node in bare)
         return net.replace(*(node.changed(state=state) for node, state in zip(bare, states, strict=True)))
     has_numpy = all(INumpyUnit.implementedBy(node.unit_class) for node in nodes)
-    plan = Plan(net._changed(nodes=nodes, outputs=()))
+    plan = Plan(net.changed(nodes=nodes, outputs=()))
     units = lower(plan, 1, NumpyDevice() if has_numpy else select_device()).units
     return net.replace(*(described(node, units[node.name], with_state=True) for node in nodes))
 
 
 def _has_no_arrays(node: Node) -> bool:
     """Whether its state is known without initializing, as are the activations' in an imported net."""
-    if node.parameters or node._partners or not (node.type and is_built_in(node.unit_class)):
+    if node.parameters or node.partners or not (node.type and is_built_in(node.unit_class)):
         return False
-    unit: Any = node._layer
-    names = (name for name in unit._state_names() if name not in unit.PARAMETERS)
+    unit: Any = node.layer
+    names = (name for name in unit.state_names() if name not in unit.PARAMETERS)
     return not any(isinstance(getattr(unit, name), Array) for name in names)
 
 
 def _sized(net: Net) -> list[Node]:
-    waiting = {name for head in awaiting_size(net) for name in net._reached_from(head.name)}
+    waiting = {name for head in awaiting_size(net) for name in net.reached_from(head.name)}
     return [node for node in net.nodes if node.name not in waiting]
 
 

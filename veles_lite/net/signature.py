@@ -32,7 +32,7 @@ def signature_of(net: Net) -> Signature:
     recorded = net._source.signature
     inputs = (*recorded.inputs, *(Input(dtype=net.dtype.name) for _ in net.inputs))
     outputs = {output.layer: output for output in recorded.outputs}
-    ends = zip(inputs, net._inputs_as_in_source(), strict=False)
+    ends = zip(inputs, net.inputs_as_in_source(), strict=False)
     is_sized = all(_is_sized(net, name) for name in net.outputs)
     return Signature(
         tuple(_input(known, *end) for known, end in ends),
@@ -77,8 +77,8 @@ def _layout(theirs: Arrangement, ours: Value) -> str | None:
 def _probed(net: Net, layer: str) -> Meaning | None:
     """What the values of `layer` are for very different inputs, whichever layers compute them."""
     tail = _tail(net, layer)
-    shape = net._value(layer).sample_shape
-    size = sum(math.prod(tail._value(name).sample_shape) for name in (*tail.inputs, *tail._nodes))
+    shape = net.value_of(layer).sample_shape
+    size = sum(math.prod(tail.value_of(name).sample_shape) for name in (*tail.inputs, *tail._nodes))
     if size > _MOST_VALUES:
         return None
     random, batches = np.random.default_rng(0), []
@@ -115,12 +115,12 @@ def _tail(net: Net, layer: str) -> Net:
     for node in reversed(net.nodes):
         if node.name in wanted:
             nodes.insert(0, node)
-            wanted.update(node._partners if _can_give_anything(node) else node._sources)
+            wanted.update(node.partners if _can_give_anything(node) else node._sources)
     fed = [
-        name for node in nodes for name in net._operands_of(node) if name not in wanted or name in net.inputs
+        name for node in nodes for name in net.operands_of(node) if name not in wanted or name in net.inputs
     ]
-    inputs = {name: net._value(name) for name in fed or [layer]}
-    return net._changed(Source(), inputs=inputs, nodes=nodes, outputs=[layer])
+    inputs = {name: net.value_of(name) for name in fed or [layer]}
+    return net.changed(Source(), inputs=inputs, nodes=nodes, outputs=[layer])
 
 
 def _can_give_anything(node: Node) -> bool:

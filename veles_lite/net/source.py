@@ -102,18 +102,18 @@ class Source:
 
 
 def carried(old: Net, new: Net) -> Source:
-    """The source of `old` for `new`, which was trained from it: perhaps with another head or picture size."""
+    """The source of `old` for `new`, which was trained from it: perhaps with another head or image size."""
     source, inputs, outputs = old._source, {}, {}
     for before, now in zip(old.inputs, new.inputs, strict=True):
         if before in source.inputs:
-            inputs[now] = _for_samples(source.inputs[before], old._value(before), new._value(now))
+            inputs[now] = _for_samples(source.inputs[before], old.value_of(before), new.value_of(now))
     for name in (name for name in source.outputs if name in new):
-        end, ours = source.outputs[name], new._value(name)
+        end, ours = source.outputs[name], new.value_of(name)
         if name in old and old[name].output is None:  # A new head keeps the layout of the old one.
             arranged = Arrangement.channels_first if len(end.order) > 1 else Arrangement.alike
             outputs[name] = arranged(end.name, ours.sample_shape)
         else:
-            outputs[name] = _for_samples(end, old._value(name), ours)
+            outputs[name] = _for_samples(end, old.value_of(name), ours)
     arrays = {key: theirs for key, theirs in source.arrays.items() if key.partition("/")[0] in new}
     for node in new.nodes:
         for key, shape in ((f"{node.name}/{name}", shape) for name, shape in node.parameters.items()):

@@ -31,7 +31,7 @@ def described(node: Node, unit: Any, with_state: bool) -> Node:
     """`node` with the shapes, and perhaps the state, of its initialized `unit`."""
     output = getattr(unit, "output", None)
     return node.changed(
-        output=Value.of(output)._with_batch(None) if isinstance(output, Array) and output else None,
+        output=Value.of(output).with_batch(None) if isinstance(output, Array) and output else None,
         parameters={name: array.shape for name, array in own_parameters(unit).items()},
         state=portable(unit.get_state()) if with_state else None,
     )
@@ -59,7 +59,7 @@ def faults_of_state(key: str, unit: Any, own: Mapping[str, Any], stored: Mapping
     if isinstance(unit, Layer):
         yield from _faults_of_names(key, unit, own, stored)
     if is_built_in(type(unit)):  # A user's state may well change its type or shape.
-        may_be_none = declared(type(unit), "_UNSET_AT_FIRST")
+        may_be_none = declared(type(unit), "UNSET_AT_FIRST")
         for name in (name for name in own if name in stored and own[name] is not None):
             mine, theirs = _kind_of(own[name]), _kind_of(stored[name])
             if mine != theirs and not (stored[name] is None and name in may_be_none):

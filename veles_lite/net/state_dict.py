@@ -40,7 +40,7 @@ def loaded(net: Net, given: Mapping[str, Any]) -> Net:
         for node in net.nodes
         if node.state
     ]
-    return net.replace(*nodes)._changed(source.changed(others={name: state[name] for name in source.others}))
+    return net.replace(*nodes).changed(source.changed(others={name: state[name] for name in source.others}))
 
 
 def _checked(given: Mapping[str, Any], own: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -36,7 +36,7 @@ class Value:
         return cls(array.shape, array.dtype, str(array.axes) if is_named else _usual_axes(array.ndim))
 
     @classmethod
-    def _of_samples(cls, sample_shape: Any, dtype: DTypeLike, layout: str | None = None) -> Value:
+    def of_samples(cls, sample_shape: Any, dtype: DTypeLike, layout: str | None = None) -> Value:
         sizes = tuple(sample_shape) if isinstance(sample_shape, Sequence | np.ndarray) else (sample_shape,)
         if not all(isinstance(size, int | np.integer) and size > 0 for size in sizes):
             raise BadFormatError(f"A sample's shape is whole numbers above 0, not {sample_shape!r:.80}.")
@@ -61,23 +61,23 @@ class Value:
         """As many samples of another `shape`. Without `axes`, those are the usual ones for its rank."""
         return Value((self.shape[0], *shape), self.dtype, axes or _usual_axes(1 + len(shape)))
 
-    def _channels_last(self, shape: Sequence[int]) -> Value:
+    def channels_last(self, shape: Sequence[int]) -> Value:
         """As many samples of another `shape`, whose last axis is the channels. So two axes are a sequence."""
         return self.with_samples(shape, "NTC" if len(shape) == 2 else None)
 
-    def _with_batch(self, size: int | None) -> Value:
+    def with_batch(self, size: int | None) -> Value:
         return Value((size, *self.sample_shape), self.dtype, self.axes)
 
-    def _shape_within(self, axes: str) -> tuple[int, ...]:
+    def shape_within(self, axes: str) -> tuple[int, ...]:
         """The shape with 1 for those of `axes` that this value lacks."""
         sizes = dict(zip(self.axes, self.shape, strict=True))
         return tuple(sizes.get(axis, 1) for axis in axes)
 
-    def _as_images(self, layer: object) -> tuple[int, ...]:
+    def as_images(self, layer: object) -> tuple[int, ...]:
         """``(batch, height, width, channels)``."""
         if self.axes not in ("NHW", "NHWC"):
             raise BadFormatError(f"{layer} needs images as (batch, height, width, channels), not {self}.")
-        return self._shape_within("NHWC")
+        return self.shape_within("NHWC")
 
     def __str__(self) -> str:
         shape = str(self.shape).replace("None", "N")

@@ -8,7 +8,7 @@ import numpy as np
 import pyopencl as cl
 
 from veles_lite.error import BadFormatError
-from veles_lite.memory import _aligned_bytes
+from veles_lite.memory import aligned_bytes
 
 if TYPE_CHECKING:
     from veles_lite.backends import Device, OpenCLDevice
@@ -92,7 +92,7 @@ class SharedMirror(Mirror):
         start, end = (device.alignment, 1) if device.kind == "CPU" else (max(device.alignment, _PAGE), _LINE)
         lent = host
         if host.ctypes.data % start or host.nbytes % end or not host.flags.writeable:
-            lent = _aligned_bytes(-(-host.nbytes // end) * end, max(start, _LINE))
+            lent = aligned_bytes(-(-host.nbytes // end) * end, max(start, _LINE))
             host, source = lent[: host.nbytes].view(host.dtype).reshape(host.shape), host
             host[...] = source
         super().__init__(device, host)

@@ -33,5 +33,5 @@ def ending_at(snapshot: Snapshot, layer: str | None) -> Snapshot:
         return snapshot
     net = stored_net(snapshot)
     name = feature_layer(net, layer)
-    end = {"outputs": [name], "output_shape": list(net._value(name).sample_shape)}
+    end = {"outputs": [name], "output_shape": list(net.value_of(name).sample_shape)}
     return dataclasses.replace(snapshot, net=snapshot.require_net() | end)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from veles_lite.error import ConfigError
-from veles_lite.loader.formats.images import PictureFormat
+from veles_lite.loader.formats.images import ImageFormat
 from veles_lite.prediction.results import Results
 from veles_lite.support.files import replacing
 from veles_lite.support.remedies import remedy, setting
@@ -32,7 +32,7 @@ def write_files(output: Path, results: Results, inputs: Sequence[Path]) -> None:
         _write(output, task.file(answer, frame))
         return
     names = _Names(inputs)
-    for file in filter(PictureFormat.claims, inputs):  # These are refused before anything is written.
+    for file in filter(ImageFormat.claims, inputs):  # These are refused before anything is written.
         _refuse_foreign(output / f"{names.stem_of(str(file))}{task.SUFFIX}", task)
     for name, answer, frame in results:
         _refuse_foreign(path := output / f"{names.new_stem(name)}{task.SUFFIX}", task)

@@ -74,7 +74,7 @@ class Model:
         # Samples come as the loader read them, or as resized and cropped already.
         with snapshot.trusting():
             self._ways = [self._way(net.preprocessing)]
-            with contextlib.suppress(BadFormatError):  # A step before the crop needs the whole picture.
+            with contextlib.suppress(BadFormatError):  # A step before the crop needs the whole image.
                 if (sized := at_input_size(net.preprocessing)).raw_shape != net.preprocessing.raw_shape:
                     self._ways.append(self._way(sized))
         #: An imported net as its source knows it, with the way for the tensors that the source takes.
@@ -82,7 +82,7 @@ class Model:
         self._tensor_way = (
             None if net.is_bare or self._source is None else self._way(self._source.preprocessing)
         )
-        device._finish_builds()
+        device.finish_builds()
         self._admission = admission_of(net.lowered)
         self._preprocessing, self._lock = net.preprocessing, threading.Lock()
 
@@ -119,7 +119,7 @@ class Model:
         A net that learnt from a table also takes a data frame, whose columns it finds by their names.
         An imported net that has not been trained here also takes its source's tensors, and answers alike.
         """
-        if (tensors := self._as_tensors(samples, lengths)) is not None:
+        if (tensors := self.as_tensors(samples, lengths)) is not None:
             return self._in_their_layout(self._answer(tensors, "sample {}".format))
         if isinstance(samples, np.ndarray):  # A small net would spend much of its time on pieces.
             return self._answer(self._as_raw(samples, "The input", lengths)[0], "sample {}".format)
@@ -131,13 +131,13 @@ class Model:
         Masks come as a list, with a class number for each pixel, and for files and PIL images at their own
         size. For a task of your own it is what that decodes.
         """
-        if not (task := self._task).decodes:
+        if not (task := self.task).decodes:
             raise ConfigError("This model gives numbers, not classes: use predict.")
         pieces = self._answers(samples, lengths)
         if not task.LOCATES:
             return joined(task.decode(answers.values) for answers in pieces)
         return [
-            task.in_picture(answer, frame)
+            task.in_image(answer, frame)
             for answers in pieces
             for answer, frame in zip(answers.values, self._frames(answers), strict=True)
         ]
@@ -156,9 +156,9 @@ class Model:
                     shortened = Model(ending_at(self._snapshot, layer), self.device, self.batch_size, None)
                     self._shortened = layer, shortened
                 model = self._shortened[1]
-        if (tensors := self._as_tensors(samples, lengths)) is not None:
+        if (tensors := self.as_tensors(samples, lengths)) is not None:
             return model._features(tensors, "sample {}".format, layer)
-        return joined(answers.values for answers in model._all_features(samples, layer, lengths))
+        return joined(answers.values for answers in model.all_features(samples, layer, lengths))
 
     # What the command line and the server use
 
@@ -167,18 +167,18 @@ class Model:
         return [self]
 
     @property
-    def _task(self) -> Task:
+    def task(self) -> Task:
         known = self._preprocessing
         return self._task_class(self._net.output.shape[1:], known.class_names, known.threshold, known.reader)
 
     def _frame(self, size: tuple[int, int] | None) -> Frame | None:
-        """For a picture of `size`, or for a raw sample; None unless the task locates things in pictures."""
+        """For an image of `size`, or for a raw sample; None unless the task locates things in images."""
         return frame_of(size, self._preprocessing) if self._task_class.LOCATES else None
 
     def _frames(self, answers: Answers) -> Sequence[Frame | None]:
         if not self._task_class.LOCATES:
             return [None] * len(answers.values)
-        return frames_of(answers.pictures or [None] * len(answers.values), self._preprocessing)
+        return frames_of(answers.images or [None] * len(answers.values), self._preprocessing)
 
     def _answers(
         self, samples: Any, lengths: Any = None, settings: Settings | None = None, warns: bool = True
@@ -188,7 +188,7 @@ class Model:
         for piece in self._pieces(samples, lengths, settings, batches, warns):
             yield piece.answered(self._answer(piece.samples, piece.name_of))
 
-    def _all_features(
+    def all_features(
         self, samples: Any, layer: str | None, lengths: Any = None, settings: Settings | None = None
     ) -> Iterator[Answers]:
         for piece in self._pieces(samples, lengths, settings, 1):
@@ -234,12 +234,12 @@ class Model:
         inputs, findings, told, count = self._preprocessing._inputs, Findings(), set[str](), 0
         with findings.explaining():
             files = [
-                (inputs.reader_of(file) is inputs.pictures, file) for file in inputs.files(items, findings)
+                (inputs.reader_of(file) is inputs.images, file) for file in inputs.files(items, findings)
             ]
-        for are_pictures, run in itertools.groupby(files, lambda pair: pair[0]):
+        for are_images, run in itertools.groupby(files, lambda pair: pair[0]):
             alike = [file for _, file in run]
-            # Pictures decode in parallel.
-            for some in [alike] if are_pictures else ([file] for file in alike):
+            # Images decode in parallel.
+            for some in [alike] if are_images else ([file] for file in alike):
                 for batch in self._first_that_fits(functools.partial(_begun, some, settings, findings)):
                     if warns:
                         new = [doubt for doubt in dict.fromkeys(findings.doubts) if doubt not in told]
@@ -261,7 +261,7 @@ class Model:
             lambda way: (way.preprocessing._inputs.checked(samples, who, lengths), way)
         )
 
-    def _as_tensors(self, samples: Any, lengths: Any) -> np.ndarray | None:
+    def as_tensors(self, samples: Any, lengths: Any) -> np.ndarray | None:
         """`samples` as a checked batch in our layout, if they are what an imported net's source takes."""
         if self._source is None or named_inputs(samples) or not self._is_in_their_layout(samples):
             return None
@@ -274,7 +274,7 @@ class Model:
     def _is_in_their_layout(self, samples: ArrayLike) -> bool:
         if self._source is None:
             return False
-        with contextlib.suppress(ValueError):  # Pictures of several sizes have no shape.
+        with contextlib.suppress(ValueError):  # Images of several sizes have no shape.
             return np.shape(samples)[1:] == self._source.inputs[0].shape
         return False
 

@@ -8,19 +8,19 @@ from typing import NamedTuple
 import numpy as np
 
 from veles_lite.loader import Batch
-from veles_lite.loader.formats.decoding import Picture
+from veles_lite.loader.formats.decoding import ImageSource
 
 #: A piece is handed on once its samples take so many bytes, and fill whole batches.
 _MOST_WAITING_BYTES = 1 << 24
 
 
 class Answers(NamedTuple):
-    """What a model gives for some samples. Those of an array have neither `names` nor `pictures`."""
+    """What a model gives for some samples. Those of an array have neither `names` nor `images`."""
 
     names: Sequence[str]
     values: np.ndarray
-    #: The picture that each sample was made of, or None.
-    pictures: Sequence[Picture | None]
+    #: The image that each sample was made of, or None.
+    images: Sequence[ImageSource | None]
 
 
 class Piece(NamedTuple):
@@ -28,14 +28,14 @@ class Piece(NamedTuple):
 
     names: Sequence[str]
     samples: np.ndarray
-    pictures: Sequence[Picture | None]
+    images: Sequence[ImageSource | None]
     start: int
 
     def name_of(self, index: int) -> str:
         return self.names[index] if self.names else f"sample {self.start + index}"
 
     def answered(self, values: np.ndarray) -> Answers:
-        return Answers(self.names, values, self.pictures)
+        return Answers(self.names, values, self.images)
 
 
 def in_pieces(batches: Iterable[Batch], batch_size: int, most_batches: int) -> Iterator[Piece]:
@@ -53,9 +53,7 @@ def in_pieces(batches: Iterable[Batch], batch_size: int, most_batches: int) -> I
         first = 0
         while first < len(batch.samples):
             rows = slice(first, first + max(1, size - count))
-            waiting.append(
-                Batch(batch.names[rows], batch.samples[rows], batch.pictures and batch.pictures[rows])
-            )
+            waiting.append(Batch(batch.names[rows], batch.samples[rows], batch.images and batch.images[rows]))
             first, count = rows.stop, count + len(waiting[-1].samples)
             if count >= size:
                 yield _piece(waiting, start)
@@ -72,5 +70,5 @@ def joined(parts: Iterable[np.ndarray]) -> np.ndarray:
 
 def _piece(parts: list[Batch], start: int) -> Piece:
     names = [name for part in parts for name in part.names]
-    pictures = [picture for part in parts for picture in part.pictures or [None] * len(part.names)]
-    return Piece(names, joined(part.samples for part in parts), pictures, start)
+    images = [image for part in parts for image in part.images or [None] * len(part.names)]
+    return Piece(names, joined(part.samples for part in parts), images, start)

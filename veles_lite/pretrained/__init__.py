@@ -121,7 +121,7 @@ def _matching(patterns: str | Iterable[str], names: set[str]) -> set[str]:
 
 def _slots(checkpoint: Checkpoint, layer: Forward, module: str) -> Iterator[_Slot]:
     """Tied weights are not in a layer's state: the layer that owns them loads them."""
-    for attribute in layer._state_names():
+    for attribute in layer.state_names():
         if isinstance(array := getattr(layer, attribute), Array | np.ndarray) and array.size:
             form = checkpoint.form_of(layer, attribute)
             if (tensor := f"{module}.{form.name}") in checkpoint.shapes or attribute in _ESSENTIAL:

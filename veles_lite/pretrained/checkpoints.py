@@ -40,7 +40,7 @@ class Checkpoint:
 
     def form_of(self, layer: Forward, name: str) -> Foreign:
         """How such a file keeps a layer's array."""
-        return layer._in_pytorch(name)
+        return layer.in_pytorch(name)
 
     def other_state(self, module: str) -> dict[str, Any]:
         """What a layer needs besides its arrays."""

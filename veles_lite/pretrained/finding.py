@@ -14,44 +14,44 @@ from veles_lite.snapshots.container import BEST
 from veles_lite.support.extras import import_extra
 from veles_lite.support.spelling import nearest_hint
 
-_MODEL_FILE = "model.safetensors"
+MODEL_FILE = "model.safetensors"
 _HUB_NAME = re.compile(r"(?P<repo_id>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
-_PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
 
 def find(source: str | os.PathLike[str]) -> Path:
     if not isinstance(source, str | os.PathLike):
         raise ConfigError(f"Pretrained weights come from a path or a hub name, not from {source!r}.")
     path = Path(source).expanduser()
-    file = path / (BEST if (path / BEST).is_file() else _MODEL_FILE) if path.is_dir() else path
+    file = path / (BEST if (path / BEST).is_file() else MODEL_FILE) if path.is_dir() else path
     if file.is_file():
         return file
-    if name := _hub_name(source):
+    if name := hub_name(source):
         announce(**name.groupdict())
-        return _download(**name.groupdict())
+        return download(**name.groupdict())
     neighbours = [str(other) for other in file.parent.glob("*.safetensors")]
     hint = nearest_hint(file, neighbours) if neighbours else "A hub name has the form 'owner/model'."
     raise LoaderError(f"There is no file of weights {file}. {hint}")
 
 
-def _hub_name(source: object) -> re.Match[str] | None:
+def hub_name(source: object) -> re.Match[str] | None:
     """A mistyped path must not be sent to the hub."""
     name = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
     if name is None or (path := Path(name[0])).parent.is_dir():
         return None
-    return None if path.suffix in (".safetensors", ".onnx", *_PICKLE_SUFFIXES) else name
+    return None if path.suffix in (".safetensors", ".onnx", *PICKLE_SUFFIXES) else name
 
 
-def _hub(repo_id: str) -> Any:
+def hub_library(repo_id: str) -> Any:
     purpose = f"There is no file or folder {repo_id}. Loading a model of that name from the hub"
     return import_extra("huggingface_hub", "hub", purpose)
 
 
 def announce(repo_id: str, revision: str | None) -> None:
     """Say that the hub is asked, since the name may be a mistyped path. A first download is a warning."""
-    hub, level = _hub(repo_id), logging.WARNING
+    hub, level = hub_library(repo_id), logging.WARNING
     with contextlib.suppress(Exception):  # A name that the client rejects is reported when it is fetched.
-        files = (_MODEL_FILE, f"{_MODEL_FILE}.index.json", "model.onnx", "onnx/model.onnx")
+        files = (MODEL_FILE, f"{MODEL_FILE}.index.json", "model.onnx", "onnx/model.onnx")
         if any(isinstance(hub.try_to_load_from_cache(repo_id, x, revision=revision), str) for x in files):
             level = logging.INFO
     how = "comes from the hub or its cache" if level == logging.INFO else "has to be downloaded from the hub"
@@ -68,8 +68,8 @@ def hub_failure(what: str, repo_id: str, *errors: BaseException | None) -> Loade
     )
 
 
-def _download(repo_id: str, revision: str | None, file: str = _MODEL_FILE) -> Path:
-    hub = _hub(repo_id)
+def download(repo_id: str, revision: str | None, file: str = MODEL_FILE) -> Path:
+    hub = hub_library(repo_id)
     try:
         return Path(hub.hf_hub_download(repo_id, file, revision=revision))
     except Exception as error:  # The hub's errors share no base with those of its HTTP client.
@@ -78,5 +78,5 @@ def _download(repo_id: str, revision: str | None, file: str = _MODEL_FILE) -> Pa
 
 def require_extra(source: object) -> None:
     """Tell of a missing extra now, and not after decoding and compiling."""
-    if name := _hub_name(source):
-        _hub(name["repo_id"])
+    if name := hub_name(source):
+        hub_library(name["repo_id"])

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from veles_lite.report.images import picture_shape
+from veles_lite.report.images import image_shape
 from veles_lite.tasks import Gallery, Task
 from veles_lite.znicz.training.copies import Copies
 
 #: For each layout, how many of the worst samples are shown, and how many evenly spaced samples or points.
-_ROOM = {"mistakes": (24, 0), "errors": (12, 600), "pictures": (12, 12), "overlays": (8, 8)}
+_ROOM = {"mistakes": (24, 0), "errors": (12, 600), "images": (12, 12), "overlays": (8, 8)}
 
 
 class Example(NamedTuple):
@@ -42,8 +42,8 @@ class Collector:
         self._seen = 0
         self._worst: list[Example] = []
         self._typical: list[Example] = []
-        self._task: Task = evaluator._task(evaluator._threshold)
-        self._gallery = self._task.gallery(picture_shape(self._task.shape, loader) is not None)
+        self._task: Task = evaluator.task(evaluator._threshold)
+        self._gallery = self._task.gallery(image_shape(self._task.shape, loader) is not None)
         self._room, spaced = (0, 0) if self._gallery is None else _ROOM[self._gallery.layout]
         if self._gallery is not None and self._gallery.layout == "errors":
             spaced = max(1, spaced // self._task.size)

@@ -1,4 +1,4 @@
-"""Targets and answers laid over their pictures, as their task draws them."""
+"""Targets and answers laid over their images, as their task draws them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite.report.examples import Example, Examples
-from veles_lite.report.images import picture, span
+from veles_lite.report.images import image, span
 from veles_lite.tasks import Task
 
 _MOST_IN_THE_LEGEND = 32
@@ -30,7 +30,7 @@ def _card(example: Example, loader: Any, task: Task) -> dict[str, Any]:
     return {
         "sample": example.sample,
         "badness": example.badness,
-        "input": picture(seen, 0, 1, _SIDE),
-        "true": picture(task.drawn(seen.copy(), example.true), 0, 1, _SIDE),
-        "predicted": picture(task.drawn(seen.copy(), example.predicted), 0, 1, _SIDE),
+        "input": image(seen, 0, 1, _SIDE),
+        "true": image(task.drawn(seen.copy(), example.true), 0, 1, _SIDE),
+        "predicted": image(task.drawn(seen.copy(), example.predicted), 0, 1, _SIDE),
     }

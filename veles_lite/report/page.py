@@ -44,7 +44,7 @@ def render(reporter: Reporter, status: str, reason: str) -> str:
         refresh=max(5, round(reporter.interval)) if status == "running" else None,
         written=time.strftime("%Y-%m-%d %H:%M:%S %Z"),
         data=loader.description,
-        findings=loader._findings_,
+        findings=loader.findings_,
         samples=dict(zip(("training", "validation", "test"), reversed(loader.class_lengths), strict=True)),
         figures=figures.tiles(loader, decision, sum(row["parameters"] for row in rows)),
         charts=list(filter(None, figures.curves(decision, *reporter._step_losses()))),
@@ -56,7 +56,7 @@ def render(reporter: Reporter, status: str, reason: str) -> str:
         best_epoch=decision.best_epoch,
         scored=None if part is None else _scored(part, decision),
         classes=None if part is None else sections.classes(decision.scores[part], loader.class_names),
-        examples=examples and sections.examples(examples, loader, decision.evaluator._task()),
+        examples=examples and sections.examples(examples, loader, decision.evaluator.task()),
         filters=sections.filters([units[node.name] for node in nodes], loader),
         layers=rows,
         graph=to_svg(workflow),
@@ -103,7 +103,7 @@ def _facts(reporter: Reporter) -> dict[str, Any]:
     evaluator = reporter._decision.evaluator
     device = evaluator.device
     versions = {"veles_lite": __version__, "Python": platform.python_version(), "NumPy": np.__version__}
-    facts = {"Seed": reporter._whole._run_seed, "Device": repr(device)}
+    facts = {"Seed": reporter._whole.run_seed, "Device": repr(device)}
     if device.backend == "ocl":
         versions["PyOpenCL"] = sys.modules["pyopencl"].VERSION_TEXT
         facts["Kernels"] = f"{device.profile} profile, {device.cores} compute units"

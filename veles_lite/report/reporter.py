@@ -82,7 +82,7 @@ class Reporter(Observer):
 
     def _ending(self, error: BaseException | None) -> tuple[str, str]:
         if error is None:
-            reasons = self._decision._reasons_to_stop()
+            reasons = self._decision.reasons_to_stop()
             # The page shows the epochs and their limit anyway.
             why = "; ".join(text for setting, text in reasons.items() if setting != "max_epochs")
             return "finished" if reasons else "stopped", why and f"Training stopped early: {why}."

@@ -9,14 +9,14 @@ import numpy as np
 
 from veles_lite.report.charts import Series, chart
 from veles_lite.report.examples import Example, Examples
-from veles_lite.report.images import picture, picture_shape, span
+from veles_lite.report.images import image, image_shape, span
 from veles_lite.report.overlays import overlays
 from veles_lite.tasks import Takes, Task
 from veles_lite.tasks.base import spelled_values
 from veles_lite.tasks.classes import class_name
 from veles_lite.znicz.evaluator import Score
 
-#: With more classes, the confusion matrix is a picture and no table.
+#: With more classes, the confusion matrix is an image and no table.
 _MOST_TABULATED_CLASSES = 24
 _MOST_LISTED_CLASSES = 2048
 _HEAT_MAP_SIDE = 512
@@ -64,7 +64,7 @@ def classes(score: Score, class_names: list[str] | None) -> dict[str, Any] | Non
     np.maximum.at(shades, (cells[0] // pixel, cells[1] // pixel), np.sqrt(matrix[cells] / true[cells[0]]))
     frequent = wrong[np.argsort(-wrong[:, 2], kind="stable")[:_FREQUENT_CONFUSIONS]]
     return section | {
-        "heat_map": picture(1 - shades[..., None] * np.array([0.9, 0.65, 0.25]), 0, 1, _HEAT_MAP_SIDE),
+        "heat_map": image(1 - shades[..., None] * np.array([0.9, 0.65, 0.25]), 0, 1, _HEAT_MAP_SIDE),
         "frequent": [(names[a], names[b], count) for a, b, count in frequent.tolist()],
     }
 
@@ -76,10 +76,10 @@ def examples(found: Examples, loader: Any, task: Task) -> dict[str, Any] | None:
     section = {"seen": found.seen, **gallery._asdict()}
     if gallery.layout == "overlays":
         return section | overlays(found, loader, task)
-    if gallery.layout == "pictures":
-        if (shape := picture_shape(found.worst[0].true.shape, loader)) is None:
+    if gallery.layout == "images":
+        if (shape := image_shape(found.worst[0].true.shape, loader)) is None:
             return None
-        is_copy = loader._task.TAKES is Takes.NOTHING
+        is_copy = loader.task.TAKES is Takes.NOTHING
         groups = {"Evenly spaced samples": found.typical, "Largest errors": found.worst}
         return section | {
             "is_reconstruction": is_copy,
@@ -101,11 +101,11 @@ def examples(found: Examples, loader: Any, task: Task) -> dict[str, Any] | None:
 
 
 def filters(layers: Sequence[Any], loader: Any) -> dict[str, Any] | None:
-    """The first layer with weights, if they can be seen as pictures. Grey is 0 in each."""
+    """The first layer with weights, if they can be seen as images. Grey is 0 in each."""
     layer = next((layer for layer in layers if layer.weights), None)
-    if layer is None or (found := layer._filter_rows()) is None:
+    if layer is None or (found := layer.filter_rows()) is None:
         return None
-    weights, shape = found[0], found[1] or picture_shape(layer.input.shape[1:], loader)
+    weights, shape = found[0], found[1] or image_shape(layer.input.shape[1:], loader)
     if shape is None:
         return None
     shown = [row.reshape(shape) for row in weights[:_MOST_FILTERS]]
@@ -114,20 +114,20 @@ def filters(layers: Sequence[Any], loader: Any) -> dict[str, Any] | None:
         "layer": layer.name,
         "count": len(weights),
         "are_lines": len(shape) == 2,
-        "pictures": [picture(v, -reach, reach, 64) for v, reach in zip(shown, reaches, strict=True)],
+        "images": [image(v, -reach, reach, 64) for v, reach in zip(shown, reaches, strict=True)],
     }
 
 
 def _with_inputs(cards: list[dict[str, Any]], loader: Any) -> list[dict[str, Any]]:
-    """Add each sample as it was before the pipeline: a picture or lines, or else its first values."""
+    """Add each sample as it was before the pipeline: an image or lines, or else its first values."""
     for card in cards:
         (raw,) = loader.raw_samples([card["sample"]])
-        form = loader._reader_.form
+        form = loader.reader_.form
         raw = form.turned(raw) if form else raw
         is_tokens = form is not None and form.layout == "NT"
         raw = raw[~np.isnan(raw)] if is_tokens else raw
-        shape = None if is_tokens else picture_shape(raw.shape, loader)
-        card["input"] = shape and picture(raw.reshape(shape), *span(raw))
+        shape = None if is_tokens else image_shape(raw.shape, loader)
+        card["input"] = shape and image(raw.reshape(shape), *span(raw))
         card["values"] = spelled_values(raw, 8 if is_tokens else 3)
     return cards
 
@@ -146,8 +146,8 @@ def _pairs(group: list[Example], shape: tuple[int, ...]) -> list[dict[str, Any]]
             "sample": example.sample,
             "badness": example.badness,
             "input": None,
-            "true": picture(example.true.reshape(shape), *span(example.true)),
-            "predicted": picture(example.predicted.reshape(shape), *span(example.true)),
+            "true": image(example.true.reshape(shape), *span(example.true)),
+            "predicted": image(example.predicted.reshape(shape), *span(example.true)),
         }
         for example in group
     ]

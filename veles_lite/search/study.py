@@ -90,7 +90,7 @@ class Search:
         seed: int,
     ) -> None:
         self._optuna = optuna = import_extra("optuna", "search", "Searching for settings")
-        self._settings, self._path, self._run_seed = settings, path, seed
+        self._settings, self._path, self.run_seed = settings, path, seed
         self._interrupts = Interrupts()
         self._defaults: dict[str, Any] = {}
         settle(
@@ -153,7 +153,7 @@ class Search:
         from veles_lite.znicz.evaluator import DivergenceError
 
         # A seed for each trial: one for the study would repeat its draws after a resume, and in each worker.
-        seed = int(np.random.SeedSequence([self._run_seed, trial.number]).generate_state(1)[0])
+        seed = int(np.random.SeedSequence([self.run_seed, trial.number]).generate_state(1)[0])
         self.study.sampler = self._optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
         judges: list[Judge] = []
         values: dict[str, Any] = {}

@@ -52,14 +52,14 @@ def description(model: Model) -> dict[str, Any]:
     return {
         "class_names": model.class_names,
         "threshold": model.threshold,
-        "takes_pictures": inputs.pictures is not None,
+        "takes_images": inputs.images is not None,
         "files": list(dict.fromkeys(reader.TITLE for reader in inputs.readers)),
         "columns": [
             {"name": column.name, "kind": column.kind, "categories": column.categories, "unit": column.unit}
             for column in columns
             if column.is_read
         ],
-        **model._task.description(),
+        **model.task.description(),
     }
 
 
@@ -93,8 +93,8 @@ class _Samples:
         self._exchange, self._settings = exchange, settings
         self._inputs, self._bytes, self._pixels = exchange.model._preprocessing._inputs, 0, 0
         self.findings, self.names, self.arrays = Findings(), list[str](), list[np.ndarray]()
-        self.task, self._frame = exchange.model._task, functools.cache(exchange.model._frame)
-        #: Where each sample lies in the picture that it was made of, if the task asks.
+        self.task, self._frame = exchange.model.task, functools.cache(exchange.model._frame)
+        #: Where each sample lies in the image that it was made of, if the task asks.
         self.frames: list[Frame | None] = []
         #: The most bytes that it takes to put one answer into words.
         self.most_for_an_answer = 0
@@ -106,8 +106,8 @@ class _Samples:
         self._bytes += len(upload.content)
         exchange.limits.check_bytes(self._bytes, "What the files unpack to")
         reader = self._inputs.reader_of(upload)
-        if reader is self._inputs.pictures:
-            self._admit_picture(upload)
+        if reader is self._inputs.images:
+            self._admit_image(upload)
         need = reader.working_bytes(upload)
         with exchange.memory.working(need, f"Reading {upload}"), self._admitting() as admit:
             batches = exchange.model._first_that_fits(
@@ -138,12 +138,12 @@ class _Samples:
             samples = dataclasses.replace(reader, has_header=True).encode(table, reading)
             self._add(Batch([f"row {row}" for row in table.rows.tolist()], samples), table.who)
 
-    def _admit_picture(self, upload: Upload) -> None:
-        """Judge a picture by its header, since a few bytes can stand for minutes of decoding."""
+    def _admit_image(self, upload: Upload) -> None:
+        """Judge an image by its header, since a few bytes can stand for minutes of decoding."""
         self._pixels += math.prod(size := read_header(upload).size)
         if self._pixels > MOST_PIXELS:
             raise HTTPException(
-                413, f"The pictures are above the limit of {MOST_PIXELS:,} pixels in a request."
+                413, f"The images are above the limit of {MOST_PIXELS:,} pixels in a request."
             )
         self._exchange.memory.check(self._bytes_to_answer(size), f"The answer for {upload}")
 
@@ -167,8 +167,8 @@ class _Samples:
         self.arrays.extend(self._exchange.checked(batch.samples, who))
         self.names += batch.names
         self._exchange.limits.check_samples(len(self.names))
-        for picture in batch.pictures or [None] * len(batch.names):
-            size = read_header(picture).size if picture is not None and self.task.LOCATES else None
+        for image in batch.images or [None] * len(batch.names):
+            size = read_header(image).size if image is not None and self.task.LOCATES else None
             self.frames.append(self._frame(size))
             self.most_for_an_answer = max(self.most_for_an_answer, self._bytes_to_answer(size))
 

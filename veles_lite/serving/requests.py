@@ -151,7 +151,7 @@ class Exchange:
         if isinstance(given, np.ndarray) and model._is_in_their_layout(given):
             self.limits.check_samples(len(given))
             self.memory.hold(2 * given.size * model._net.input.dtype.itemsize, "The input")
-            if (as_source_takes := model._as_tensors(given, None)) is not None:
+            if (as_source_takes := model.as_tensors(given, None)) is not None:
                 # A fault in one sample must not fail the batch of other requests.
                 model._admit(as_source_takes, model._tensor_way or model._ways[0], "sample {}".format)
         samples = self.checked(given, "The input") if as_source_takes is None else as_source_takes

@@ -42,7 +42,7 @@ def capture(workflow: Workflow, best: bool = False, notes: Mapping[str, Any] | N
     states = {key: unit.get_state() for key, unit in units.items()}
     return {
         "written_by": __version__,
-        "seed": workflow._run_seed,
+        "seed": workflow.run_seed,
         "notes": dict(notes or {}),
         "data": describe_data(workflow),
         "net": capture_net(workflow, _with_best(states, units) if best else states, best),
@@ -66,7 +66,7 @@ def describe_data(workflow: Workflow) -> dict[str, Any] | None:
         "class_lengths": list(map(int, loader.class_lengths)),
         "class_names": loader.class_names,
         "sample_shape": list(loader.sample_shape),
-        **loader._split_record(),
+        **loader.split_record(),
     }
 
 
@@ -82,7 +82,7 @@ def capture_net(
         if (evaluator := first(workflow, EvaluatorBase)) is not None and evaluator.is_initialized:
             decision = first(workflow, Decision) if best and first(workflow, BestWeights) else None
             threshold = evaluator._threshold if decision is None else decision._best_threshold
-            known = dataclasses.replace(known, activation=evaluator._activation, threshold=threshold)
+            known = dataclasses.replace(known, activation=evaluator.output_activation, threshold=threshold)
         preprocessing = dict(zip(("description", "tensors"), known.to_stored(), strict=True))
     chain = set(forward_pass(workflow, output_unit(workflow)))
     own = {key: states[key] if states else unit.get_state() for key, unit in units.items() if unit in chain}
@@ -90,7 +90,7 @@ def capture_net(
     stored = describe_net(net, kept, preprocessing)
     for layer in stored["layers"] or ():
         unit: Any = units[layer["name"]]
-        layer["assigned"] = sorted(unit._provenance.assigned(unit))
+        layer["assigned"] = sorted(unit.provenance.assigned(unit))
     return stored
 
 

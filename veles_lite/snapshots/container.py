@@ -55,7 +55,7 @@ class Snapshot:
 
     def trusting(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds code that takes the fields to be what the format says."""
-        return _blaming(self.path)
+        return blaming(self.path)
 
 
 def serialise(document: Mapping[str, Any]) -> list[bytes | memoryview]:
@@ -109,7 +109,7 @@ def read(path: str | os.PathLike[str], in_folder: str = LAST) -> Snapshot:
         )
     if not is_whole:
         raise SnapshotError(f"{path} is damaged: its checksum does not match its contents.")
-    with _blaming(path):
+    with blaming(path):
         document = decode(json.loads(metadata["document"]), load(content))
         for unit in _field(document, "units", dict).values():
             _field(unit, "state", dict)
@@ -185,7 +185,7 @@ def _field(holder: dict[str, Any], name: str, kind: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def blaming(path: Path) -> Iterator[None]:
     from safetensors import SafetensorError
 
     try:

@@ -44,7 +44,7 @@ def resume(workflow: Workflow, path: str | os.PathLike[str], *, device: Device |
         if not workflow.is_initialized:
             prng.seed(snapshot.seed)
             workflow.initialize(**({} if device is None else {"device": device}))
-        elif run is not None and workflow._run_seed == snapshot.seed and _reads_otherwise(workflow, run):
+        elif run is not None and workflow.run_seed == snapshot.seed and _reads_otherwise(workflow, run):
             with prng._seeded(snapshot.seed):
                 workflow.initialize(device=getattr(workflow, "device", device))
     restore(workflow, snapshot)
@@ -81,12 +81,12 @@ def stored_run_of(snapshot: Snapshot) -> StoredRun | None:
 def _reads_otherwise(workflow: Workflow, run: StoredRun) -> bool:
     """Whether a loader that knew nothing of `run` has its samples, but read or split in another way."""
     loader = first(workflow, FullBatchLoader)
-    if loader is None or sum(run.class_lengths[VALID:]) > (split := loader._split_).lengths[TRAIN]:
+    if loader is None or sum(run.class_lengths[VALID:]) > (split := loader.split_).lengths[TRAIN]:
         return False
-    if loader._reader_.to_stored() != run.reader.to_stored():
+    if loader.reader_.to_stored() != run.reader.to_stored():
         return True
     if run.sets is not None:
-        return not np.array_equal(run.sets, loader._split_record()["sets"])
+        return not np.array_equal(run.sets, loader.split_record()["sets"])
     return (
         split.keys is not None
         or split.times is not None
@@ -130,7 +130,7 @@ def restore(workflow: Workflow, snapshot: Snapshot, test_only: bool = False) -> 
             _log.warning("The snapshot holds no state of %r, which starts afresh.", key)
     for unit in units.values():
         if isinstance(unit, Snapshotter):
-            unit._continue_from(snapshot.checksum)
+            unit.continue_from(snapshot.checksum)
 
 
 def refuse(snapshot: Snapshot, faults: list[str], advice: str = "") -> None:
@@ -160,8 +160,8 @@ def _faults_of_units(
 
 
 def _faults_of_data(workflow: Workflow, snapshot: Snapshot, test_only: bool) -> Iterator[str]:
-    if not test_only and workflow._run_seed != snapshot.seed:
-        yield f"its run has the seed {snapshot.seed}, and this one was initialized with {workflow._run_seed}"
+    if not test_only and workflow.run_seed != snapshot.seed:
+        yield f"its run has the seed {snapshot.seed}, and this one was initialized with {workflow.run_seed}"
     own, stored = describe_data(workflow), snapshot.data
     if own is None or stored is None:
         return
@@ -196,8 +196,8 @@ def _faults_of_layers(workflow: Workflow, units: Mapping[str, Any], snapshot: Sn
     for number, (node, layer) in enumerate(zip(net.nodes, stored, strict=False), 1):
         unit = units[node.name]
         # What is assigned to a live unit may well change from step to step.
-        may_differ = {*unit._provenance.assigned(unit), *layer.get("assigned", ())}
-        may_differ |= declared(type(unit), "_TRAINING_SETTINGS") | declared(type(unit), "_LOCAL_SETTINGS")
+        may_differ = {*unit.provenance.assigned(unit), *layer.get("assigned", ())}
+        may_differ |= declared(type(unit), "TRAINING_SETTINGS") | declared(type(unit), "LOCAL_SETTINGS")
         mine, theirs = (
             {key: each.get(key) for key in ("type", "name", "inputs", "tied_to", "shares")} | each["settings"]
             for each in (describe_layer(node), layer)

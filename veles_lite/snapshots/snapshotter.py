@@ -110,7 +110,7 @@ class Snapshotter(Unit):
     def _is_testing(self) -> bool:
         return self._loader_ is not None and self._loader_.minibatch_class == TEST
 
-    def _continue_from(self, checksum: str) -> None:
+    def continue_from(self, checksum: str) -> None:
         self._checksum, self._saved_epochs = checksum, self._epochs
 
     def _link_in(self, home: Any, place: Any) -> None:
@@ -120,7 +120,7 @@ class Snapshotter(Unit):
             self.link_from(*place.links_from).ignores_gate = place.ignores_gate
             place.unlink_before().link_from(self)
         else:
-            self._insert_after(place or home.start_point)
+            self.insert_after(place or home.start_point)
 
     def _begin(self) -> None:
         self._signal_, self._due_, self._steps_, self._has_begun_ = 0, 0.0, 0, True
@@ -131,7 +131,7 @@ class Snapshotter(Unit):
                     signal.signal(number, self._note_signal)
                     self._held_.callback(signal.signal, number, previous)
 
-    def _before_run(self) -> None:
+    def before_run(self) -> None:
         """Take the folder, before any unit can write to it."""
         if self.peers.rank:
             return

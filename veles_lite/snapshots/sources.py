@@ -32,7 +32,7 @@ def snapshot_of(source: Any) -> Snapshot:
         states = {node.name: node.state for node in source.nodes}
         return Snapshot(Path("the net"), "", source.seed, {}, None, describe_net(source, states), {})
     if isinstance(source, Workflow):
-        return Snapshot(Path("the workflow"), "", source._run_seed, {}, None, capture_net(source), {})
+        return Snapshot(Path("the workflow"), "", source.run_seed, {}, None, capture_net(source), {})
     if not isinstance(source, str | os.PathLike) or Path(source).suffix.lower() == ".onnx":
         given = (
             repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else f"a {type(source).__name__}"

@@ -88,10 +88,10 @@ def _unflattened_input(net: Net, layer: str) -> tuple[int, ...]:
     name = net[layer].inputs[0]
     while name in net and is_vector(net, name) and net[name].inputs and not net[name].parameters:
         before = net[name].inputs[0]
-        if math.prod(net._value(before).sample_shape) != math.prod(net._value(name).sample_shape):
+        if math.prod(net.value_of(before).sample_shape) != math.prod(net.value_of(name).sample_shape):
             break
         name = before
-    return tuple(size for size in net._value(name).sample_shape if size > 1)
+    return tuple(size for size in net.value_of(name).sample_shape if size > 1)
 
 
 def _have_other_columns(workflow: Workflow, snapshot: Snapshot) -> bool:

@@ -30,7 +30,7 @@ def describe_net(net: Net, states: Mapping[str, Any], preprocessing: Any = None)
         "dtype": net.dtype.name,
         "inputs": {name: {"shape": list(x.sample_shape), "axes": x.axes} for name, x in net.inputs.items()},
         "outputs": list(net.outputs),
-        "output_shape": list(net._value(net.outputs[0]).sample_shape),
+        "output_shape": list(net.value_of(net.outputs[0]).sample_shape),
         "preprocessing": preprocessing,
         "layers": None if unstorable(net) else list(map(describe_layer, net.nodes)),
         "states": dict(states),
@@ -61,7 +61,7 @@ def missing_types(snapshot: Snapshot) -> list[str] | None:
 def stored_inputs(stored: Mapping[str, Any]) -> dict[str, Value]:
     if (dtype := stored["dtype"]) not in ("float32", "float64"):
         raise ValueError(f"a net cannot compute in {dtype!r}")
-    return {name: Value._of_samples(x["shape"], dtype, x["axes"]) for name, x in stored["inputs"].items()}
+    return {name: Value.of_samples(x["shape"], dtype, x["axes"]) for name, x in stored["inputs"].items()}
 
 
 def stored_net(snapshot: Snapshot) -> Net:
@@ -84,8 +84,8 @@ def stored_net(snapshot: Snapshot) -> Net:
             net = with_shapes(Net(inputs, nodes, stored["outputs"], snapshot.seed).check())
             for layer in layers:
                 _check_shapes(net, net[layer["name"]], tuple(layer["output_shape"]))
-            net = net._changed(stored_source(stored.get("source"), net))
-            net = net._with_signature(Signature.from_stored(stored["signature"]))
+            net = net.changed(stored_source(stored.get("source"), net))
+            net = net.with_signature(Signature.from_stored(stored["signature"]))
     except SnapshotError:
         raise
     except (BadFormatError, ConfigError, GraphError) as error:
@@ -134,7 +134,7 @@ def _listed(layer: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check_shapes(net: Net, node: Node, output_shape: tuple[int, ...]) -> None:
-    if (now := net._value(node.name).sample_shape) != output_shape:
+    if (now := net.value_of(node.name).sample_shape) != output_shape:
         raise BadFormatError(f"{node.name!r} gave {output_shape}, and now gives {now}.")
     for name, shape in node.parameters.items():
         if not isinstance(values := (node.state or {}).get(name), np.ndarray) or values.shape != shape:
@@ -142,13 +142,13 @@ def _check_shapes(net: Net, node: Node, output_shape: tuple[int, ...]) -> None:
 
 
 def _own_settings(node: Node) -> dict[str, Any]:
-    local = declared(node.unit_class, "_LOCAL_SETTINGS")
+    local = declared(node.unit_class, "LOCAL_SETTINGS")
     return {key: value for key, value in node.settings.items() if key not in local}
 
 
 def _is_storable(cls: type, key: str, value: Any) -> bool:
     try:
-        return _is_words(plain(value)) or key in declared(cls, "_PARSED_SETTINGS")
+        return _is_words(plain(value)) or key in declared(cls, "PARSED_SETTINGS")
     except TypeError:
         return False
 

@@ -45,7 +45,7 @@ def stored_source(stored: Mapping[str, Any] | None, net: Net) -> Source:
         shape, factors, order, *rare = (tuple(map(int, each)) for each in numbers)
         blocks, (batch_axis,) = rare or ((), (0,))
         theirs = Arrangement(str(name), shape, factors, order, blocks, batch_axis)
-        size = np.size(arrays[key]) if field == "arrays" else math.prod(net._value(key).sample_shape)
+        size = np.size(arrays[key]) if field == "arrays" else math.prod(net.value_of(key).sample_shape)
         whole, (count, *picks) = math.prod(theirs.shape), theirs.blocks or (1, 0)
         has_blocks = count > 0 and not whole % count and all(0 <= pick < count for pick in picks)
         fits = (

@@ -77,7 +77,7 @@ def revive(snapshot: Snapshot, device: Device, batch_size: int, workflow: Workfl
             shape = lowered.outputs[0].shape[1:]
         else:
             net = stored_net(snapshot)
-            shape = net._value(net.outputs[0]).sample_shape
+            shape = net.value_of(net.outputs[0]).sample_shape
             if stored.get("follows_signature") and (preprocessing := preprocessing_for(net)):
                 net = _with_main_output(net)
                 outputs = list(net.outputs)
@@ -120,11 +120,11 @@ def _with_main_output(net: Net) -> Net:
     """Scores or pooled features are the whole answer. Other outputs, such as boxes, belong together."""
     main = net.signature.output
     is_whole = main.meaning is not None or is_vector(net, main.layer)
-    return net._changed(outputs=[main.layer]) if is_whole else net
+    return net.changed(outputs=[main.layer]) if is_whole else net
 
 
 def _bare(lowered: Lowered, net: Net) -> Trained:
-    ends = net._inputs_as_in_source(), net._outputs_as_in_source()
+    ends = net.inputs_as_in_source(), net.outputs_as_in_source()
     inputs, outputs = ([end for end, _ in each] for each in ends)
     preprocessing = _no_preprocessing(next(iter(net.inputs.values())), net.signature.input.refusal)
     if net.signature.input.layout == "NCHW":  # A file may then have the channels first, as the source does.
@@ -167,7 +167,7 @@ def _adopt(
         last.link_attrs(facts, (SIZE, "size"))
     for key in layers:
         units[key].link_attrs(facts, "training", "batch_size")
-    workflow._given_seed = snapshot.seed
+    workflow.given_seed = snapshot.seed
     for key, unit in units.items():
         if unit.initialize(device=device):
             raise ConfigError(f"{unit} waits for data that only training has, so the net cannot predict.")
@@ -187,7 +187,7 @@ def _data_of(
 ) -> Array:
     """The Array that the workflow's units read their samples from, made like `batch`."""
     if (loader := first(workflow, Loader)) is not None:
-        loader._stand_by(len(batch), class_names, shape, batch.dtype)
+        loader.stand_by(len(batch), class_names, shape, batch.dtype)
     source = getattr(first_unit, "input", None) if loader is None else loader.minibatch_data
     if not isinstance(source, Array):
         return batch

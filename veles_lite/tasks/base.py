@@ -60,11 +60,11 @@ class Given(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """Where the net's input lies in the picture that it was made of."""
+    """Where the net's input lies in the image that it was made of."""
 
-    #: The picture's height and width.
+    #: The image's height and width.
     size: tuple[int, int]
-    #: The top, left, bottom and right of the input in the picture's pixels. Padding lies outside them.
+    #: The top, left, bottom and right of the input in the image's pixels. Padding lies outside them.
     region: tuple[float, float, float, float]
 
 
@@ -72,8 +72,8 @@ class Gallery(NamedTuple):
     """How the report shows single samples."""
 
     #: ``"mistakes"`` has the samples whose decoded answer is wrong; ``"errors"`` a table and a scatter plot;
-    #: ``"pictures"`` the target above the output; ``"overlays"`` both as `Task.drawn` lays them on the input.
-    layout: Literal["mistakes", "errors", "pictures", "overlays"]
+    #: ``"images"`` the target above the output; ``"overlays"`` both as `Task.drawn` lays them on the input.
+    layout: Literal["mistakes", "errors", "images", "overlays"]
     title: str
     #: What the badness of `Task.judge` is called, and its format.
     badness: Metric
@@ -123,7 +123,7 @@ class Task:
     #: What a decoded value is called in results, and its format on a terminal.
     NOUN: ClassVar[str] = "output"
     SPEC: ClassVar[str] = ".6g"
-    #: Whether answers refer to places in a picture, so that the methods below are given its `Frame`.
+    #: Whether answers refer to places in an image, so that the methods below are given its `Frame`.
     LOCATES: ClassVar[bool] = False
     #: The suffix and the media type of the `file` that each answer makes, if it makes one.
     SUFFIX: ClassVar[str | None] = None
@@ -187,10 +187,10 @@ class Task:
 
     @classmethod
     def moved(cls, targets: np.ndarray, regions: np.ndarray) -> np.ndarray:
-        """A batch of targets after the pipeline has cropped, shifted or mirrored their pictures.
+        """A batch of targets after the pipeline has cropped, shifted or mirrored their images.
 
         A row of `regions` has the top, left, bottom and right of what the net sees, as shares of the raw
-        sample. Left exceeds right where it is mirrored. Unless this is defined, targets that are pictures
+        sample. Left exceeds right where it is mirrored. Unless this is defined, targets that are images
         move as their samples do, and others stay as they are.
         """
         return targets
@@ -241,8 +241,8 @@ class Task:
         """What a batch of answers comes to, as numbers or text. It is what ``predict_classes`` returns."""
         return answers
 
-    def in_picture(self, answer: np.ndarray, frame: Frame | None) -> Any:
-        """For a task that ``LOCATES``: one decoded answer, in the pixels of its own picture."""
+    def in_image(self, answer: np.ndarray, frame: Frame | None) -> Any:
+        """For a task that ``LOCATES``: one decoded answer, in the pixels of its own image."""
         return self.decode(answer[None])[0]
 
     def columns(self) -> list[str]:
@@ -253,7 +253,7 @@ class Task:
         return [self.NOUN] if count == 1 else [f"{self.NOUN}_{place}" for place in range(count)]
 
     def rows(self, answer: np.ndarray, frame: Frame | None) -> list[list[Cell]]:
-        """One sample's rows in a table of results. There may be several, as for the objects in a picture."""
+        """One sample's rows in a table of results. There may be several, as for the objects in an image."""
         return [cells_of(self._values(answer, frame))]
 
     def record(self, answer: np.ndarray, frame: Frame | None) -> dict[str, Any]:
@@ -288,15 +288,15 @@ class Task:
         return self.record(answer, frame)
 
     def working_bytes(self, frame: Frame | None) -> int:
-        """About how much memory `served` or `file` takes for one answer, if that depends on its picture."""
+        """About how much memory `served` or `file` takes for one answer, if that depends on its image."""
         return 0
 
     # The report
 
-    def gallery(self, are_pictures: bool) -> Gallery | None:
-        """How to show single samples, if at all. `are_pictures` says whether the answers can be drawn."""
-        if are_pictures and not self.decodes:
-            return Gallery("pictures", "Outputs", Metric("mean squared error", ".3g"))
+    def gallery(self, are_images: bool) -> Gallery | None:
+        """How to show single samples, if at all. `are_images` says whether the answers can be drawn."""
+        if are_images and not self.decodes:
+            return Gallery("images", "Outputs", Metric("mean squared error", ".3g"))
         return Gallery("errors", "Largest errors", Metric("Error²", ",.5g"))
 
     def judge(self, answers: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -311,7 +311,7 @@ class Task:
         """What `judge` gave for one sample, in a few words."""
         return spelled_values(value, 5)
 
-    def drawn(self, picture: np.ndarray, value: np.ndarray) -> np.ndarray:
+    def drawn(self, image: np.ndarray, value: np.ndarray) -> np.ndarray:
         """For ``"overlays"``: what `judge` gave for one sample, laid on its input of RGB values in 0 to 1."""
         raise ConfigError(f"{type(self).__name__} asks for overlays, and does not define drawn.")
 
@@ -328,7 +328,7 @@ class Task:
         """What the default rows and records hold."""
         if self.decodes and np.isnan(answer).any():
             return np.full(self._values(np.zeros_like(answer), frame).shape, np.nan)
-        return np.asarray(self.in_picture(answer, frame))
+        return np.asarray(self.in_image(answer, frame))
 
     def _value_names(self, count: int) -> list[str] | None:
         names = [] if self.reader is None else self.reader.value_names

@@ -144,7 +144,7 @@ class Classes(Task):
         gives = counted(len(self.class_names), "class", "classes") if self.class_names else "numbers"
         return super().description() | {"gives": gives}
 
-    def gallery(self, are_pictures: bool) -> Gallery | None:
+    def gallery(self, are_images: bool) -> Gallery | None:
         return Gallery("mistakes", "Most confident mistakes", Metric("Confidence", ".1%"))
 
     def judge(self, answers: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

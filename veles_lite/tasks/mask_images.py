@@ -1,4 +1,4 @@
-"""From a net's probabilities to a mask at its picture's own size, and to a file like the training masks."""
+"""From a net's probabilities to a mask at its image's own size, and to a file like the training masks."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ if TYPE_CHECKING:
 
 #: Marks our masks, which alone may be replaced.
 _MARK = "Software", "veles_lite"
-#: The probabilities of a large picture are scaled in strips of about so many pixels.
+#: The probabilities of a large image are scaled in strips of about so many pixels.
 _STRIP_PIXELS = 1 << 20
 
 
 def at_own_size(answer: np.ndarray, frame: Frame) -> np.ndarray:
-    """The classes of the whole picture. What was cropped off is class 0."""
+    """The classes of the whole image. What was cropped off is class 0."""
     from PIL import Image
 
     mask = np.zeros(frame.size, np.min_scalar_type(answer.shape[2] - 1))
@@ -65,7 +65,7 @@ def as_png(mask: np.ndarray, legend: Legend | None) -> bytes:
 
 
 def palette_png(mask: np.ndarray, colours: np.ndarray) -> bytes:
-    """To lay over its picture: the pixels are the classes' numbers, and class 0 is clear."""
+    """To lay over its image: the pixels are the classes' numbers, and class 0 is clear."""
     from PIL import Image
 
     image = Image.fromarray(np.atleast_2d(mask).astype(np.uint8, copy=False))
@@ -100,11 +100,11 @@ def is_ours(path: Path) -> bool:
 
 
 def _pixels_seen(frame: Frame, axis: int) -> tuple[int, int]:
-    """The first pixel of the picture that the net saw along `axis`, and the one after the last."""
+    """The first pixel of the image that the net saw along `axis`, and the one after the last."""
     start = min(max(round(frame.region[axis]), 0), frame.size[axis] - 1)
     return start, max(min(round(frame.region[axis + 2]), frame.size[axis]), start + 1)
 
 
 def _in_answer(edges: tuple[int, int], frame: Frame, axis: int, cells: int) -> list[float]:
-    """Where two edges of the picture's pixels lie among the answer's `cells` along `axis`."""
+    """Where two edges of the image's pixels lie among the answer's `cells` along `axis`."""
     return np.interp(edges, frame.region[axis::2], (0, cells)).tolist()

@@ -1,4 +1,4 @@
-"""Segmentation: a class for each pixel of a picture, or for each step of a sequence."""
+"""Segmentation: a class for each pixel of an image, or for each step of a sequence."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Masks(Task):
     def describe(cls, dataset: Dataset, findings: Findings) -> str:
         if dataset.reader.masks is None:
             raise LoaderError(
-                f"{dataset.description} has no masks. Put the pictures in a folder images, and under the "
+                f"{dataset.description} has no masks. Put the images in a folder images, and under the "
                 "same names their masks in a folder masks; or give arrays."
             )
         names, masks = dataset.label_names or [], np.asarray(dataset.answers)
@@ -84,7 +84,7 @@ class Masks(Task):
         """A class number for each pixel of the net's output."""
         return answers.argmax(-1).astype(np.min_scalar_type(answers.shape[-1] - 1))
 
-    def in_picture(self, answer: np.ndarray, frame: Frame | None) -> np.ndarray:
+    def in_image(self, answer: np.ndarray, frame: Frame | None) -> np.ndarray:
         if frame is None or answer.ndim != 3:
             return self.decode(answer[None])[0]
         return mask_images.at_own_size(answer, frame)
@@ -104,10 +104,10 @@ class Masks(Task):
 
     def footnote(self) -> str:
         advice = remedy(" {} FOLDER writes the masks.", setting("output"))
-        return f"These are the classes' shares of each picture.{advice}"
+        return f"These are the classes' shares of each image.{advice}"
 
     def file(self, answer: np.ndarray, frame: Frame | None) -> bytes:
-        return mask_images.as_png(self.in_picture(answer, frame), self.reader.masks if self.reader else None)
+        return mask_images.as_png(self.in_image(answer, frame), self.reader.masks if self.reader else None)
 
     def has_written(self, path: Path) -> bool:
         return mask_images.is_ours(path)
@@ -119,17 +119,17 @@ class Masks(Task):
         return super().description() | {"gives": gives, "mask_colours": mask_images.css_colours(colours)}
 
     def served(self, answer: np.ndarray, frame: Frame | None) -> dict[str, Any]:
-        png = mask_images.palette_png(self.in_picture(answer, frame), mask_images.class_colours(self._names))
+        png = mask_images.palette_png(self.in_image(answer, frame), mask_images.class_colours(self._names))
         return self.record(answer, frame) | {"mask": base64.b64encode(png).decode()}
 
     def working_bytes(self, frame: Frame | None) -> int:
         return mask_images.working_bytes(math.prod(frame.size if frame else self.shape[:-1]))
 
-    def gallery(self, are_pictures: bool) -> Gallery | None:
+    def gallery(self, are_images: bool) -> Gallery | None:
         if len(self.shape) == 3:
             return Gallery("overlays", "Masks", Metric("share of wrong pixels", ".1%"))
-        if are_pictures:
-            return Gallery("pictures", "Outputs", Metric("share of wrong steps", ".3g"))
+        if are_images:
+            return Gallery("images", "Outputs", Metric("share of wrong steps", ".3g"))
         return Gallery("errors", "Largest errors", Metric("Wrong steps", ".1%"))
 
     def judge(self, answers: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -138,15 +138,15 @@ class Masks(Task):
         true = targets.reshape(predicted.shape).astype(int)
         return ((predicted != true) & (true >= 0)).reshape(len(answers), -1).mean(1), true, predicted
 
-    def drawn(self, picture: np.ndarray, value: np.ndarray) -> np.ndarray:
+    def drawn(self, image: np.ndarray, value: np.ndarray) -> np.ndarray:
         """The first class, as a rule the background, stays clear. Pixels without a label are grey."""
         colours = np.array([*mask_images.class_colours(self._names) / 255, (0.5, 0.5, 0.5)])
         rows, columns = (
-            np.arange(own) * theirs // own for own, theirs in zip(picture.shape, value.shape, strict=False)
+            np.arange(own) * theirs // own for own, theirs in zip(image.shape, value.shape, strict=False)
         )
         mask = value[rows][:, columns]
         opacity = np.where(mask[..., None] == 0, 0, _OPACITY)
-        return picture.mean(2, keepdims=True) * (1 - opacity) + colours[mask] * opacity
+        return image.mean(2, keepdims=True) * (1 - opacity) + colours[mask] * opacity
 
     def legend(self) -> list[tuple[str, str | None]]:
         colours = mask_images.css_colours(mask_images.class_colours(self._names))

@@ -1,4 +1,4 @@
-"""Regression: one number for each sample, several, or a picture of them."""
+"""Regression: one number for each sample, several, or an image of them."""
 
 from __future__ import annotations
 

@@ -79,7 +79,7 @@ class Tags(Classes):
 
     @classmethod
     def answer_shape(cls, output_shape: Shape, target_shape: Shape) -> Shape:
-        """As for samples, two axes are a grey picture, and so hold one question."""
+        """As for samples, two axes are a grey image, and so hold one question."""
         return (*target_shape, 1) if len(target_shape) == 2 else target_shape or (1,)
 
     def tally(self, usual: np.ndarray | None) -> Tally:
@@ -120,10 +120,10 @@ class Tags(Classes):
     def description(self) -> dict[str, Any]:
         return super().description() | ({"gives": counted(self.size, "tag")} if self._are_several else {})
 
-    def gallery(self, are_pictures: bool) -> Gallery | None:
+    def gallery(self, are_images: bool) -> Gallery | None:
         if len(self.shape) > 1:
-            return Task(self.shape).gallery(are_pictures)
-        return super().gallery(are_pictures)
+            return Task(self.shape).gallery(are_images)
+        return super().gallery(are_images)
 
     def judge(self, answers: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         if len(self.shape) > 1:
@@ -175,5 +175,5 @@ def _as_tags(
             "which are 1 and 0."
         )
     values = values.reshape(-1, 1) if values.ndim == 1 else values
-    count = 1 if values.ndim == 3 else values.shape[-1]  # As for samples, three axes are grey pictures.
+    count = 1 if values.ndim == 3 else values.shape[-1]  # As for samples, three axes are grey images.
     return values.astype(np.float32), names or list(map(str, range(max(2, count))))

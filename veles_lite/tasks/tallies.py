@@ -114,7 +114,7 @@ class WholeTally(Tally):
 
 
 class ValueTally(Tally):
-    """Numbers. Those of a picture count together, channel by channel."""
+    """Numbers. Those of an image count together, channel by channel."""
 
     names = ("r2", "rmse", "mae")
 

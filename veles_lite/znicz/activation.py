@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from veles_lite.memory import Array
-from veles_lite.net.layer import STEPWISE, Padding, Settings, Shapes, Traffic
+from veles_lite.net.layer import STEPWISE, Accesses, Padding, Settings, Shapes
 from veles_lite.net.node import Node
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
@@ -91,14 +91,14 @@ class ActivationForward(_OfFunction, FormulaForward):
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         return inputs[0], {}
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         return STEPWISE
 
-    def _attribute_settings(self) -> Settings:
-        return super()._attribute_settings() | self.activation._constants
+    def attribute_settings(self) -> Settings:
+        return super().attribute_settings() | self.activation._constants
 
-    def _as_activation(self, node: Node) -> Settings | None:
-        return None if self.activation._needs_places else self.activation._settings
+    def as_activation(self, node: Node) -> Settings | None:
+        return None if self.activation.needs_places else self.activation._settings
 
 
 class ActivationBackward(_OfFunction, FormulaGradient):
@@ -150,7 +150,7 @@ class ForwardMul(ActivationForward):
 
     FUNCTION = "mul"
     MAPPING = "activation_mul"
-    STATE = _UNSET_AT_FIRST = ("factor",)
+    STATE = UNSET_AT_FIRST = ("factor",)
 
     def __init__(self, workflow: Workflow | None, *, factor: float | None = None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
@@ -172,13 +172,13 @@ class ForwardMul(ActivationForward):
                 self.factor = _FITTED_MAGNITUDE / largest
         super().run()
 
-    def _attribute_settings(self) -> Settings:
-        return {key: value for key, value in super()._attribute_settings().items() if key != "alpha"}
+    def attribute_settings(self) -> Settings:
+        return {key: value for key, value in super().attribute_settings().items() if key != "alpha"}
 
-    def _traffic(self) -> Traffic | None:
-        return super()._traffic() if self._has_factor else None
+    def accesses(self) -> Accesses | None:
+        return super().accesses() if self._has_factor else None
 
-    def _as_activation(self, node: Node) -> Settings | None:
+    def as_activation(self, node: Node) -> Settings | None:
         return Activation("mul", (node.state or {}).get("factor"))._settings
 
 

@@ -92,18 +92,18 @@ class Activation:
     def fused(cls, name: str, alpha: float | None = None, beta: float | None = None) -> Self:
         """The function `name`, which must be one that a layer can apply as it stores its output."""
         activation = cls(name, alpha, beta)
-        activation._require(activation._is_fusable)
+        activation._require(activation.is_fusable)
         return activation
 
     @classmethod
-    def _in_a_store(cls, name: str, alpha: float | None = None, beta: float | None = None) -> Self:
+    def in_a_store(cls, name: str, alpha: float | None = None, beta: float | None = None) -> Self:
         """As `fused`, for a layer that may never need the slope, or can find it from the argument."""
         activation = cls(name, alpha, beta)
-        activation._require(not activation._needs_places)
+        activation._require(not activation.needs_places)
         return activation
 
     @classmethod
-    def _of_term(cls, term: terms.Term, argument: str) -> Self | None:
+    def of_term(cls, term: terms.Term, argument: str) -> Self | None:
         """The function without a layer type that `term` spells out."""
         numbers = [each.leaf for each in terms.in_order([term]) if each.is_number]
         for name in _WITHOUT_LAYER_TYPE:
@@ -143,12 +143,12 @@ class Activation:
         return _value_and_slope(self.name)[1]
 
     @property
-    def _is_fusable(self) -> bool:
+    def is_fusable(self) -> bool:
         """Whether the slope needs only the output, so that a layer need not keep what the function took."""
         return "x" not in terms.names_in([self._slope])
 
     @property
-    def _needs_places(self) -> bool:
+    def needs_places(self) -> bool:
         return "odd" in terms.names_in([self._term])
 
     @property
@@ -172,7 +172,7 @@ class Activation:
     def _evaluate(self, term: terms.Term, x: Any, y: Any) -> np.ndarray:
         like = x if y is None else y
         values = {"x": x, "y": y, **self._constants}
-        if self._needs_places:
+        if self.needs_places:
             values["odd"] = odd_places(like.shape[1:])
         return terms.evaluate([term], values, np.result_type(like, np.float32))[0]
 

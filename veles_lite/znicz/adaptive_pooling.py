@@ -22,7 +22,7 @@ class _Adaptive(PoolingBase):
     size: Any
 
     def _lay_windows(self, images: Value) -> Windows:
-        batch, *sizes, channels = images._as_images(self)
+        batch, *sizes, channels = images.as_images(self)
         pairs = list(zip(sizes, whole_numbers(self, "size", self.size, 2, 1), strict=True))
         rows: Axis
         columns: Axis
@@ -47,8 +47,8 @@ class _AdaptiveForward(_Adaptive, Pooling):
             raise ConfigError(f"{self} needs the height and width of its output: 'size'.")
         self.size = whole_numbers(self, "size", size, 2, 1)
 
-    def _attribute_settings(self) -> Settings:
-        own = super()._attribute_settings()
+    def attribute_settings(self) -> Settings:
+        own = super().attribute_settings()
         return {key: value for key, value in own.items() if key not in GDAvgPooling.FORWARD_ATTRS}
 
 

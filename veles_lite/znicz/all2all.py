@@ -67,37 +67,37 @@ class All2All(FilterLayer):
     def _output_for(self, g: Geometry, *inputs: Value) -> Value:
         return inputs[0].with_samples(self._sample_shape())
 
-    def _attribute_settings(self) -> Settings:
-        return super()._attribute_settings() | {"weights_transposed": bool(self.is_transposed)}
+    def attribute_settings(self) -> Settings:
+        return super().attribute_settings() | {"weights_transposed": bool(self.is_transposed)}
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         return WITHOUT_STEPS
 
-    def _with_scaling(self, node: Node, scaling: Scaling) -> Node | None:
+    def with_scaling(self, node: Node, scaling: Scaling) -> Node | None:
         # Its outputs may be shaped as images, many to a channel.
         scale, shift = (np.broadcast_to(part, self._sample_shape()).ravel() for part in scaling[:2])
-        return super()._with_scaling(node, Scaling(scale, shift, scaling.activation))
+        return super().with_scaling(node, Scaling(scale, shift, scaling.activation))
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         rows, weights, bias = self._onnx_operands(graph, graph.node("Flatten", x.name))
         weights = weights.T if self.is_transposed else weights
         if x.is_planar:  # Reordering the weights once spares reordering every batch.
             weights = weights.reshape(-1, *x.image).transpose(0, 3, 1, 2).reshape(weights.shape)
         y = self._activated(graph, Port(graph.node("Gemm", rows, weights, *bias, transB=1), (len(weights),)))
-        return self._output_port(natural(graph, y, *self.output.shape[1:]))
+        return self.output_port(natural(graph, y, *self.output.shape[1:]))
 
-    def _in_pytorch(self, name: str) -> Foreign:
+    def in_pytorch(self, name: str) -> Foreign:
         rows, columns = _flat_order(self.output), _flat_order(self.input)
         if name == "bias":
             return Foreign(name, self.bias.shape, lambda tensor: tensor[rows])
         if name != "weights":
-            return super()._in_pytorch(name)
+            return super().in_pytorch(name)
         axes = (1, 0) if self.is_transposed else (0, 1)
         return Foreign(
             "weight", (len(rows), len(columns)), lambda t: t[np.ix_(rows, columns)].transpose(axes)
         )
 
-    def _filter_rows(self) -> tuple[np.ndarray, tuple[int, ...] | None]:
+    def filter_rows(self) -> tuple[np.ndarray, tuple[int, ...] | None]:
         return self.weights.mem.T if self.is_transposed else self.weights.mem, None
 
 
@@ -154,8 +154,8 @@ class All2AllSoftmax(All2All, Probabilities):
         self._ocl_result(self.logits)
         self._softmax_(self.logits, self.output, self.max_idx)
 
-    def _with_activation(self, node: Node, activation: Settings) -> None:
+    def with_activation(self, node: Node, activation: Settings) -> None:
         return None
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
-        return self._onnx_softmax(graph, super()._to_onnx(graph, x))
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
+        return self._onnx_softmax(graph, super().to_onnx(graph, x))

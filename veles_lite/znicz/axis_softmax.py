@@ -59,15 +59,15 @@ class ForwardSoftmax(Forward):
     def ocl_run(self) -> None:
         self.softmax_(self.input, self.output)
 
-    def _kept_for_backward(self) -> Collection[str]:
+    def kept_for_backward(self) -> Collection[str]:
         return ("output",)
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         return STEPWISE._replace(fill=-np.inf) if self.axis % self.input.ndim == 1 else STEPWISE
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         operator = "LogSoftmax" if self._IS_LOGARITHM else "Softmax"
-        return self._output_port(graph.node(operator, natural(graph, x), axis=self.axis))
+        return self.output_port(graph.node(operator, natural(graph, x), axis=self.axis))
 
 
 class ForwardLogSoftmax(ForwardSoftmax):

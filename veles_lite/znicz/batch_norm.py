@@ -42,7 +42,7 @@ class BatchNorm(Activated, BatchRows):
 
     MAPPING = "batch_norm"
     STATE = ("running_mean", "running_var")
-    _TRAINING_SETTINGS = ("momentum", "frozen")
+    TRAINING_SETTINGS = ("momentum", "frozen")
 
     parts_: Array
 
@@ -65,7 +65,7 @@ class BatchNorm(Activated, BatchRows):
         require_number(self, "epsilon", epsilon, above=True)
         self.momentum, self.epsilon, self.frozen = float(momentum), float(epsilon), frozen
         self.include_weights = include_weights
-        self.activation = Activation._in_a_store(activation, alpha, beta)
+        self.activation = Activation.in_a_store(activation, alpha, beta)
         self.running_mean, self.running_var = Array(), Array()
         #: The mean, variance and 1 / deviation that the last run used, a row each.
         self.statistics = Array(shallow_pickle=True)
@@ -110,7 +110,7 @@ class BatchNorm(Activated, BatchRows):
             False, "part_moments", "merge_moments", "normalise"
         )
         channels = channels_of(self.input)
-        vectors = channels // self.device._lanes(self.input.dtype, channels)
+        vectors = channels // self.device.lanes(self.input.dtype, channels)
         self.recall_ = self.get_kernel("recall_moments").spread(vectors)
         self._padded_ = self.input.lengths and PaddedMoments(self)
 
@@ -154,33 +154,33 @@ class BatchNorm(Activated, BatchRows):
             running = self.running_mean, self.running_var
             self.normalise_(*layer, *running, self.momentum, np.int64(count), self._valid_rows)
 
-    _repeat = _normalise
+    recompute = _normalise
 
-    def _recipe_of(self, array: Array) -> Recipe | None:
+    def producer_of(self, array: Array) -> Recipe | None:
         return self._stages(self)[-1].activated(self.activation).cleared_by(self)
 
-    def _tally_of(self, array: Array) -> Tally | None:
+    def tally_of(self, array: Array) -> Tally | None:
         return Tally((), lambda: self._learns) if array is self.input else None
 
-    def _kept_for_backward(self) -> Collection[str]:
+    def kept_for_backward(self) -> Collection[str]:
         return ("input",)
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         return None if Value.of(self.input).axes == "NC" else STEPWISE
 
-    def _learns_through(self, activation: Settings) -> bool:
+    def learns_through(self, activation: Settings) -> bool:
         return True
 
     def work(self) -> tuple[int, int]:
         return 0, (3 if self.measured else 2) * self.input.nbytes
 
-    def _as_scaling(self, node: Node) -> Scaling | None:
+    def as_scaling(self, node: Node) -> Scaling | None:
         if not (state := node.state):
             return None
         scale = self._scale(state.get("weights", 1), state["running_var"])
         return Scaling(scale, state.get("bias", 0) - state["running_mean"] * scale, self.activation._settings)
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         y, scale = x.name, self._scale(self._gain, self.running_var.mem)
         for operator, values in (("Sub", self.running_mean.mem), ("Mul", scale), ("Add", self.bias.mem)):
             if values is not None:
@@ -237,7 +237,7 @@ class GDBatchNorm(GradientDescentBase, BatchRows):
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
             return True
-        if self._forward_unit is None and not self.weights:
+        if self.forward_unit is None and not self.weights:
             raise MissingAttributeError(
                 f"{self} needs its layer's 'weights': link them, or use link_forward."
             )
@@ -303,8 +303,8 @@ class GDBatchNorm(GradientDescentBase, BatchRows):
     def _needs_sums(self) -> bool:
         return bool(self.need_gradient_weights or (self.measured and self.need_err_input))
 
-    def _recipe_of(self, array: Array) -> Recipe | None:
-        standard, scale, normalised = self._stages(self._forward_unit)
+    def producer_of(self, array: Array) -> Recipe | None:
+        standard, scale, normalised = self._stages(self.forward_unit)
         return Recipe.of(
             self,
             "(errors * slope - share * (of_shift + standard * of_scale)) * scale",
@@ -318,15 +318,15 @@ class GDBatchNorm(GradientDescentBase, BatchRows):
             scale=scale,
         ).cleared_by(self)
 
-    def _tally_of(self, array: Array) -> Tally | None:
-        standard, _, normalised = self._stages(self._forward_unit)
+    def tally_of(self, array: Array) -> Tally | None:
+        standard, _, normalised = self._stages(self.forward_unit)
         slope = normalised.slope(self.activation).cleared_by(self)
         return Tally((slope, slope.times(standard))) if array is self.err_output else None
 
-    def _follow_fusion(self) -> None:
+    def follow_fusion(self) -> None:
         self.ocl_init()
 
-    def _overwritable_by(self, array: Array) -> list[Array]:
+    def overwritable_by(self, array: Array) -> list[Array]:
         return [self.err_output]
 
     def _slope(self) -> np.ndarray:

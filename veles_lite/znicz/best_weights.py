@@ -56,7 +56,7 @@ class BestWeights(_StateKeeper):
         if not decision.last_minibatch:
             return
         if decision.minibatch_class == TRAIN:
-            decision._training_pass_ends()
+            decision.training_pass_ends()
         elif decision.minibatch_class == VALID and decision.improved:
             self._keep(self._forwards())
 
@@ -92,7 +92,7 @@ class Tester(_StateKeeper):
         if self._kept:  # The run resumes from a state that was taken during a test.
             self._end_test()
         if not (self.test_only or self.decision.complete):
-            self.decision._step_begins()
+            self.decision.step_begins()
         elif self.decision.class_lengths[TEST]:
             self._begin_test()
         else:

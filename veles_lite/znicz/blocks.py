@@ -70,7 +70,7 @@ def resnet18(classes: int | None = None, *, width: int = 64) -> list[Layer]:
 
 
 def small_net(sample_shape: Sequence[int]) -> list[Layer]:
-    """A first net for such samples, up to its head. It halves pictures until they are small."""
+    """A first net for such samples, up to its head. It halves images until they are small."""
     layers: list[Layer] = []
     side, kernels = min(sample_shape[:2]) if len(sample_shape) == 3 else 0, 16
     while side >= 8:
@@ -195,7 +195,7 @@ def waves(columns: int, *, count: int = 64, frequency: float = 30.0) -> list[Lay
 
 
 def unet(sample_shape: Sequence[int], *, width: int = 16, depth: int = 3) -> list[Layer]:
-    """A U-Net for pictures of `sample_shape`, which it halves `depth` times, doubling `width` channels.
+    """A U-Net for images of `sample_shape`, which it halves `depth` times, doubling `width` channels.
 
     It ends in a logit for each class at each pixel. The data sizes that last layer.
     """

@@ -93,9 +93,9 @@ class Conv(FilterLayer, ConvSettings):
         return x.before, y.before, x.after, y.after
 
     def _measure(self, *inputs: Value) -> Geometry:
-        return self._conv_geometry(inputs[0]._as_images(self), self._kernel_count())
+        return self._conv_geometry(inputs[0].as_images(self), self._kernel_count())
 
-    def _to_onnx(self, graph: Builder, x: Port, *undone: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port, *undone: Port) -> Port:
         g = self._geometry_
         axes = g.y, g.x
         images, weights, bias = self._onnx_operands(graph, planar(graph, x))
@@ -110,17 +110,17 @@ class Conv(FilterLayer, ConvSettings):
             window["output_padding"] = [(axis.padded - axis.span) % axis.stride for axis in axes]
         filters = weights.reshape(g.filters, g.y.taps, g.x.taps, -1).transpose(0, 3, 1, 2)
         y = graph.node("ConvTranspose" if self.is_transposed else "Conv", images, filters, *bias, **window)
-        return self._activated(graph, self._output_port(y, True))
+        return self._activated(graph, self.output_port(y, True))
 
-    def _in_pytorch(self, name: str) -> Foreign:
+    def in_pytorch(self, name: str) -> Foreign:
         if name != "weights":
-            return super()._in_pytorch(name)
+            return super().in_pytorch(name)
         g = self._geometry_
         return Foreign(
             "weight", (g.filters, g.group_channels, self.ky, self.kx), lambda t: np.moveaxis(t, 1, -1)
         )
 
-    def _filter_rows(self) -> tuple[np.ndarray, tuple[int, ...] | None]:
+    def filter_rows(self) -> tuple[np.ndarray, tuple[int, ...] | None]:
         return self.weights.mem, (self.ky, self.kx, -1)
 
 

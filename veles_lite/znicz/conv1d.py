@@ -50,9 +50,9 @@ class Conv1D(FilterLayer):
         return _geometry(self, inputs[0])
 
     def _output_for(self, g: Geometry, *inputs: Value) -> Value:
-        return inputs[0]._channels_last((g.x.outputs, g.filters))
+        return inputs[0].channels_last((g.x.outputs, g.filters))
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         time = self._geometry_.x
         if self.padding == "same":
             if len({time._replace(size=size).same().before for size in range(1, time.stride + 1)}) > 1:
@@ -63,21 +63,21 @@ class Conv1D(FilterLayer):
             return Padding(lambda lengths: -(-lengths // time.stride))
         return Padding(lambda lengths: (time.before + lengths + time.after - time.span) // time.stride + 1)
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         g, time = self._geometry_, self._geometry_.x
         lines = graph.node("Transpose", natural(graph, x, time.size, g.channels), perm=[0, 2, 1])
         lines, weights, bias = self._onnx_operands(graph, lines)
         window = {"strides": [time.stride], "dilations": [time.dilation], "pads": [time.before, time.after]}
         filters = weights.reshape(g.filters, time.taps, -1).transpose(0, 2, 1)
         y = graph.node("Conv", lines, filters, *bias, group=g.groups, **window)
-        return self._activated(graph, self._output_port(graph.node("Transpose", y, perm=[0, 2, 1])))
+        return self._activated(graph, self.output_port(graph.node("Transpose", y, perm=[0, 2, 1])))
 
-    def _filter_rows(self) -> tuple[np.ndarray, tuple[int, ...] | None]:
+    def filter_rows(self) -> tuple[np.ndarray, tuple[int, ...] | None]:
         return self.weights.mem, (self._geometry_.x.taps, -1)
 
-    def _in_pytorch(self, name: str) -> Foreign:
+    def in_pytorch(self, name: str) -> Foreign:
         if name != "weights":
-            return super()._in_pytorch(name)
+            return super().in_pytorch(name)
         g = self._geometry_
         return Foreign("weight", (g.filters, g.group_channels, g.taps), lambda t: np.moveaxis(t, 1, -1))
 

@@ -53,7 +53,7 @@ class CumulativeSum(Forward):
         return inputs[0], {}
 
     def numpy_run(self) -> None:
-        self.output.assign(_sums(self.input.mem, self.axis, self.exclusive, self.reverse))
+        self.output.assign(running_sums(self.input.mem, self.axis, self.exclusive, self.reverse))
 
     def ocl_init(self) -> None:
         self.sum_ = _kernel(self, self.reverse)
@@ -61,15 +61,15 @@ class CumulativeSum(Forward):
     def ocl_run(self) -> None:
         self.sum_(self.input, self.output)
 
-    def _kept_for_backward(self) -> Collection[str]:
+    def kept_for_backward(self) -> Collection[str]:
         return ()
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         return STEPWISE
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         way = {"exclusive": int(self.exclusive), "reverse": int(self.reverse)}
-        return self._output_port(graph.node("CumSum", natural(graph, x), self.axis, **way))
+        return self.output_port(graph.node("CumSum", natural(graph, x), self.axis, **way))
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
@@ -89,7 +89,7 @@ class GDCumulativeSum(GradientDescentBase):
     def numpy_run(self) -> None:
         if self.need_err_input:
             errors = self.err_output.mem.reshape(self.input.shape)
-            self.err_input.assign(_sums(errors, self.axis, self.exclusive, not self.reverse))
+            self.err_input.assign(running_sums(errors, self.axis, self.exclusive, not self.reverse))
 
     def ocl_init(self) -> None:
         self.sum_ = _kernel(self, not self.reverse)
@@ -99,7 +99,7 @@ class GDCumulativeSum(GradientDescentBase):
             self.sum_(self.err_output, self.err_input)
 
 
-def _sums(x: np.ndarray, axis: int, exclusive: bool, reverse: bool) -> np.ndarray:
+def running_sums(x: np.ndarray, axis: int, exclusive: bool, reverse: bool) -> np.ndarray:
     way = slice(None, None, -1 if reverse else 1)
     sums = np.moveaxis(x, axis, 0)[way].cumsum(0, np.float64 if x.dtype.kind == "f" else None)
     if exclusive:

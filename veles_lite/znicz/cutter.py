@@ -54,17 +54,17 @@ class Cutter(Forward):
     def work(self) -> tuple[int, int]:
         return 0, 2 * self.output.nbytes
 
-    def _kept_for_backward(self) -> Collection[str]:
+    def kept_for_backward(self) -> Collection[str]:
         return ()
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         (left, top, right, bottom), (height, width, _) = (
             whole_numbers(self, "padding", self.padding, 4, 0),
             x.image,
         )
         axes = [2, 3] if x.is_planar else [1, 2]
         y = graph.node("Slice", x.name, [top, left], [height - bottom, width - right], axes)
-        return self._output_port(y, x.is_planar)
+        return self.output_port(y, x.is_planar)
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
@@ -105,7 +105,7 @@ class _Crop:
 
     def __init__(self, unit: Cutter | GDCutter, images: Value | None = None) -> None:
         images = images or Value.of(unit.input)
-        batch, height, width, _ = images._as_images(unit)
+        batch, height, width, _ = images.as_images(unit)
         left, top, right, bottom = whole_numbers(unit, "padding", unit.padding, 4, 0)
         rows, columns = height - top - bottom, width - left - right
         if min(rows, columns) < 1:

@@ -118,7 +118,7 @@ class Decision(Unit):
         self.gd_skip <<= part != TRAIN
         if ended := bool(self.last_minibatch):
             if part == VALID and isinstance(self.evaluator, EvaluatorBase):
-                self.evaluator._choose_threshold()
+                self.evaluator.choose_threshold()
             self._note_score(part, self.evaluator.take_score())
         if part == TRAIN:
             self.scores[TEST], self._stopped_by = None, ""
@@ -168,13 +168,13 @@ class Decision(Unit):
             "samples": {CLASS_NAME[part]: int(self.class_lengths[part]) for part in (TRAIN, VALID, TEST)},
             "epochs": copy.deepcopy(self.history),
             "best_epoch": self.best_epoch,
-            "stopped_by": next(iter(self._reasons_to_stop()), self._stopped_by or None),
+            "stopped_by": next(iter(self.reasons_to_stop()), self._stopped_by or None),
             "test_loss": test and test.loss,
             "test_accuracy": test and test.accuracy,
             "test_metrics": test and dict(test.metrics),
             "test_baseline": test and dict(test.baseline),
             "validation_baseline": validation and dict(validation.baseline),
-            "best_by": self._criterion,
+            "best_by": self.criterion,
             "threshold": self._best_threshold,
             "weights_sha256": _digest(unit for unit in units if isinstance(unit, Forward)),
         }
@@ -199,7 +199,7 @@ class Decision(Unit):
             )
         return reached
 
-    def _reasons_to_stop(self) -> dict[str, str]:
+    def reasons_to_stop(self) -> dict[str, str]:
         """The settings that have ended training, each with the reason in words. Empty while it goes on."""
         if not self.complete:
             return {}
@@ -228,7 +228,7 @@ class Decision(Unit):
         self._stopped_by = next(iter(self._limits_reached()), "")
 
     @property
-    def _criterion(self) -> str:
+    def criterion(self) -> str:
         """`best_by`, or the loss where the task has no accuracy."""
         has_accuracy = (
             not self.history or figure_of(self.history[-1], self._ranked_set, "accuracy") is not None
@@ -256,11 +256,11 @@ class Decision(Unit):
 
     # The decision runs in the middle of a step. The units at its two ends make the timing exact.
 
-    def _step_begins(self) -> None:
+    def step_begins(self) -> None:
         if not self._in_training_pass_:
             self._clock_ = perf_counter()
 
-    def _training_pass_ends(self) -> None:
+    def training_pass_ends(self) -> None:
         self.evaluator.device.sync()
         self._count_time(self.history[-1] if self.epoch_ended else self._open_epoch)
 

@@ -49,21 +49,21 @@ class Deconv(Conv):
         return (has_source and not self.output_shape_source) or super().initialize(device=device, **kwargs)
 
     @property
-    def _partner(self) -> Any:
+    def partner(self) -> Any:
         return getattr(self.data_links.get("weights"), "source", None)
 
-    def _arrays_read(self) -> list[Array]:
+    def input_arrays(self) -> list[Array]:
         return [self.input] if self.output_shape_source is None else [self.input, self.output_shape_source]
 
     def _output_for(self, g: Geometry, *inputs: Value) -> Value:
         x, *undone = inputs
-        return undone[0]._with_batch(x.shape[0]) if undone else super()._output_for(g, x)
+        return undone[0].with_batch(x.shape[0]) if undone else super()._output_for(g, x)
 
-    def _with_scaling(self, node: Node, scaling: Scaling) -> None:
+    def with_scaling(self, node: Node, scaling: Scaling) -> None:
         return None  # Its weights may be another layer's.
 
     def _measure(self, *inputs: Value) -> Geometry:
-        (batch, height, width, channels), *undone = (value._as_images(self) for value in inputs)
+        (batch, height, width, channels), *undone = (value.as_images(self) for value in inputs)
         if undone:
             sample = undone[0][1:]
         else:

@@ -39,15 +39,15 @@ class Dense(FilterLayer):
         return _geometry(x.shape, last_size(self, x.sample_shape[:-1]))
 
     def _output_for(self, g: Geometry, *inputs: Value) -> Value:
-        return inputs[0]._channels_last((*inputs[0].sample_shape[:-1], g.filters))
+        return inputs[0].channels_last((*inputs[0].sample_shape[:-1], g.filters))
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         return STEPWISE if self.input.ndim > 2 else WITHOUT_STEPS
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         rows, weights, bias = self._onnx_operands(graph, natural(graph, x))
         y = graph.node("MatMul", rows, weights.T)
-        return self._activated(graph, self._output_port(graph.node("Add", y, *bias) if bias else y))
+        return self._activated(graph, self.output_port(graph.node("Add", y, *bias) if bias else y))
 
 
 class GDDense(FilterGradient):

@@ -96,7 +96,7 @@ class Depooling(_Unpooling, Forward):
         np.add.at(output, offsets[valid], self.input.plain[valid])
 
     def ocl_init(self) -> None:
-        windows = getattr(self._partner, "windows_", None)
+        windows = getattr(self.partner, "windows_", None)
         batch, _, _, channels = shape = image_shape(self, self.output)
         if windows is not None and windows.input_shape == shape:
             self.spread_ = window_kernel(self, windows, "gd_max_pooling", over_input=True)
@@ -108,16 +108,16 @@ class Depooling(_Unpooling, Forward):
         self.spread_(self.input, self.output_offset, self.output, len(self.input))
 
     @property
-    def _partner(self) -> Any:
+    def partner(self) -> Any:
         return getattr(self.data_links.get("output_offset"), "source", None)
 
-    def _arrays_read(self) -> list[Array]:
+    def input_arrays(self) -> list[Array]:
         return [self.input, self.output_shape_source]
 
-    def _kept_for_backward(self) -> Collection[str]:
+    def kept_for_backward(self) -> Collection[str]:
         return ()
 
-    def _to_onnx(self, graph: Builder, x: Port, pooled: Port | None = None) -> Port:
+    def to_onnx(self, graph: Builder, x: Port, pooled: Port | None = None) -> Port:
         if pooled is None:
             raise NotImplementedError("its offsets are not those of a pooling layer")
         return onnx.depooling(graph, self, x, pooled)

@@ -35,11 +35,11 @@ class _Masking:
         """A kernel that takes the source, `mask` or None, and the target."""
         size, by_channel = self.input.size, self.mask.sample_size > 1
         if self.mask.size == size:
-            width = self.device._lanes(self.input.dtype, size)
+            width = self.device.lanes(self.input.dtype, size)
             self.build_program({"WIDTH": width}, sources=["dropout"])
             return self.get_kernel("multiply").spread(size // width, width).bind_last(size)
         length = self.mask.sample_size if by_channel else self.input.sample_size
-        self.build_program({"WIDTH": self.device._lanes(self.input.dtype, length)}, sources=["dropout"])
+        self.build_program({"WIDTH": self.device.lanes(self.input.dtype, length)}, sources=["dropout"])
         kernel, rows = self.get_kernel("multiply_rows"), size // length
         return spread_rows(kernel, rows, length).bind_last(
             rows, length, rows // len(self.mask), int(by_channel)
@@ -52,8 +52,8 @@ class DropoutForward(Forward, _Masking, Mapped):
 
     MAPPING = "dropout"
     STATE = ("step",)
-    _TRAINING_SETTINGS: ClassVar[tuple[str, ...]] = ("dropout_ratio",)
-    _IS_IDLE_IN_EVALUATION = True
+    TRAINING_SETTINGS: ClassVar[tuple[str, ...]] = ("dropout_ratio",)
+    IS_IDLE_IN_EVALUATION = True
 
     def __init__(self, workflow: Workflow | None, *, dropout_ratio: float = 0.5, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
@@ -91,7 +91,7 @@ class DropoutForward(Forward, _Masking, Mapped):
     def ocl_run(self) -> None:
         if self.training:
             self.draw_(self.mask, *self._next_mask(), self.mask.size)
-        if self._fusion_:
+        if self.fusion_:
             self._write_fused()
         else:
             self.multiply_(self.input, self.mask if self.training else None, self.output)
@@ -106,13 +106,13 @@ class DropoutForward(Forward, _Masking, Mapped):
     def work(self) -> tuple[int, int]:
         return 0, 2 * (self.input.nbytes + bool(self.training) * self.mask.nbytes)
 
-    def _kept_for_backward(self) -> Collection[str]:
+    def kept_for_backward(self) -> Collection[str]:
         return ()
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         return STEPWISE
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         return x
 
     def _mask_shape(self) -> tuple[int, ...]:
@@ -128,7 +128,7 @@ class DropoutForward(Forward, _Masking, Mapped):
         """The stream's key, step and first draw, the least draw that keeps a value, and its factor."""
         self.step += 1
         return (
-            prng.stream_key(self.name, seed=self._run_seed),
+            prng.stream_key(self.name, seed=self.run_seed),
             np.uint64(self.step - 1),
             np.uint64(self._first_draw()),
             np.float32(self.dropout_ratio),
@@ -153,7 +153,7 @@ class DropPath(DropoutForward):
     """
 
     MAPPING = "drop_path"
-    _TRAINING_SETTINGS = ("per_sample", "scales")
+    TRAINING_SETTINGS = ("per_sample", "scales")
 
     def __init__(
         self, workflow: Workflow | None, *, per_sample: bool = True, scales: bool = True, **kwargs: Any
@@ -187,7 +187,7 @@ class DropoutBackward(GradientDescentBase, _Masking):
         if super().initialize(device=device, **kwargs):
             return True
         self.require_size("err_output", self.input.shape)
-        if self._forward_unit is None:  # Else the layer has shaped it.
+        if self.forward_unit is None:  # Else the layer has shaped it.
             self.require_size("mask", self.input.shape)
         return None
 

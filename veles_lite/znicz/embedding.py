@@ -32,7 +32,7 @@ class Embedding(Forward):
     """
 
     MAPPING = "embedding"
-    _TAKES_WHOLE_NUMBERS = True
+    TAKES_WHOLE_NUMBERS = True
 
     def __init__(
         self,
@@ -66,32 +66,32 @@ class Embedding(Forward):
         x = inputs[0]
         size = last_size(self, x.sample_shape)
         places = x.sample_shape[:-1] if x.axes == "NTC" and x.channels == 1 else x.sample_shape
-        return x._channels_last((*places, size)), {"weights": (self.n_tokens, size)}
+        return x.channels_last((*places, size)), {"weights": (self.n_tokens, size)}
 
     def numpy_run(self) -> None:
         rows, is_row = _rows(self)
         store_rows(self.output, np.where(is_row[:, None], self.weights.mem[rows], np.nan))
 
     def ocl_init(self) -> None:
-        self._look_up_ = _kernel(self, "look_up")._in_groups(self.input.size, self.weights.shape[1])
+        self._look_up_ = _kernel(self, "look_up").in_groups(self.input.size, self.weights.shape[1])
 
     def ocl_run(self) -> None:
         self._look_up_(
             self.input, self.weights, self.output, self.current_batch_size * self.input.sample_size
         )
 
-    def _kept_for_backward(self) -> Collection[str]:
+    def kept_for_backward(self) -> Collection[str]:
         return ("input",)
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         return STEPWISE
 
-    def _whole_numbers(self, *inputs: Value) -> dict[int, WholeNumbers]:
+    def integer_inputs(self, *inputs: Value) -> dict[int, WholeNumbers]:
         return {0: WholeNumbers("index", range(self.n_tokens))}
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         rows = graph.node("Cast", natural(graph, x, *self.output.shape[1:-1]), to=INT64)
-        return self._output_port(graph.node("Gather", self.weights.mem, rows))
+        return self.output_port(graph.node("Gather", self.weights.mem, rows))
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
@@ -117,7 +117,7 @@ class GDEmbedding(GradientDescentBase):
         (tokens, size), is_cpu = self.weights.shape, self.device.profile == "cpu"
         rows_each = -(-tokens // (self.device.cores if is_cpu else _GPU_RANGES))
         self._sum_ = _kernel(self, "sum_into_rows")
-        self._sum_._in_groups(
+        self._sum_.in_groups(
             -(-tokens // rows_each), size * (rows_each + self.input.size) if is_cpu else size
         )
         self._sum_.bind_last(-1 if self.padding_index is None else int(self.padding_index), rows_each)

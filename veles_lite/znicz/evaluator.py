@@ -96,7 +96,7 @@ class EvaluatorSoftmax(EvaluatorBase):
         self._set_class_weights(
             weights := weighting.for_classes(self, self.class_weights, names, self.training_mean)
         )
-        self._facts = [] if weights is None else [weighting.in_words(self.class_weights, names, weights)]
+        self.facts = [] if weights is None else [weighting.in_words(self.class_weights, names, weights)]
         wanted = self.compute_confusion_matrix
         if not (classes <= _MOST_CONFUSED_CLASSES if wanted is None else wanted):
             self._confusion.reset()
@@ -135,7 +135,7 @@ class EvaluatorSoftmax(EvaluatorBase):
         _build(self)
         rows, classes = len(self.output), self.output.sample_size
         weights = self._class_weights or None
-        self._evaluate_ = self.get_kernel("evaluate_softmax")._in_groups(rows, classes)
+        self._evaluate_ = self.get_kernel("evaluate_softmax").in_groups(rows, classes)
         self._evaluate_.bind_last(
             *(rows, classes, self.output, self.logits or None, self.max_idx),
             *(weights, float(np.mean(weights or 1)), self.err_output, self._records_),

@@ -57,7 +57,7 @@ class Expression(_OfExpression, Join, FormulaForward):
     """
 
     MAPPING = "expression"
-    _PARSED_SETTINGS = ("formula", "parameters")
+    PARSED_SETTINGS = ("formula", "parameters")
     _FEWEST_INPUTS = 1
 
     def __init__(
@@ -100,9 +100,7 @@ class Expression(_OfExpression, Join, FormulaForward):
         self._require(
             "whose axes are all among those of one", all({*x.axes} <= {*axes} for x in inputs), inputs
         )
-        batches, *others = (
-            set(sizes) for sizes in zip(*(x._shape_within(axes) for x in inputs), strict=True)
-        )
+        batches, *others = (set(sizes) for sizes in zip(*(x.shape_within(axes) for x in inputs), strict=True))
         fits = len(batches) == 1 and all(len(sizes - {1}) <= 1 for sizes in others)
         self._require("whose sizes are equal or 1", fits, inputs)
         output = inputs[0].with_samples(list(map(max, others)), axes)
@@ -113,13 +111,13 @@ class Expression(_OfExpression, Join, FormulaForward):
                 )
         return output, dict.fromkeys(self._learned, (output.channels,))
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         """A formula may well have no value at 0."""
         are_aligned = all(x.ndim == self.output.ndim for x in self.inputs if x.lengths)
         return STEPWISE._replace(fill=LAST_STEP) if are_aligned else None
 
-    def _as_activation(self, node: Node) -> Settings | None:
-        found = Activation._of_term(self._parsed, "x0") if len(node.inputs) == 1 else None
+    def as_activation(self, node: Node) -> Settings | None:
+        found = Activation.of_term(self._parsed, "x0") if len(node.inputs) == 1 else None
         return None if found is None else found._settings
 
     def _parse(self, input_count: int | None) -> terms.Term:
@@ -198,7 +196,7 @@ class FreeParameter(_OfFreeParameter, FormulaForward):
         self.shape = whole_numbers(self, "shape", shape, len(shape) if isinstance(shape, Sequence) else 1, 1)
         self.layout = layout
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         return WITHOUT_STEPS
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
@@ -210,12 +208,12 @@ class FreeParameter(_OfFreeParameter, FormulaForward):
         return None
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
-        output = Value._of_samples(self.shape, inputs[0].dtype, self.layout)._with_batch(inputs[0].shape[0])
+        output = Value.of_samples(self.shape, inputs[0].dtype, self.layout).with_batch(inputs[0].shape[0])
         return output, {"weights": output.sample_shape}
 
-    def _to_onnx(self, graph: Builder, *inputs: Port) -> Port:
+    def to_onnx(self, graph: Builder, *inputs: Port) -> Port:
         batch = graph.node("Shape", inputs[0].name, end=1)
-        return self._output_port(
+        return self.output_port(
             graph.node("Expand", self.weights.mem, graph.node("Concat", batch, self.weights.shape, axis=0))
         )
 

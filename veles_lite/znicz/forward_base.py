@@ -15,7 +15,7 @@ from veles_lite.engine.keywords import keywords_of
 from veles_lite.error import BadFormatError, ConfigError, UserError
 from veles_lite.memory import Array
 from veles_lite.mutable import Bool
-from veles_lite.net.layer import STEPWISE, WITHOUT_STEPS, Layer, Padding, Settings, Traffic
+from veles_lite.net.layer import STEPWISE, WITHOUT_STEPS, Accesses, Layer, Padding, Settings
 from veles_lite.net.onnx import Port
 from veles_lite.net.provenance import Origin, plain
 from veles_lite.net.registry import mapping_of, register
@@ -37,7 +37,7 @@ class Forward(AcceleratedUnit, Layer):
     are meant to be linked from the loader.
     """
 
-    _TRAINING_SETTINGS: ClassVar[tuple[str, ...]] = (
+    TRAINING_SETTINGS: ClassVar[tuple[str, ...]] = (
         *("weights_filling", "weights_stddev", "bias_filling", "bias_stddev"),
         "force_numpy",
     )
@@ -69,7 +69,7 @@ class Forward(AcceleratedUnit, Layer):
         for parameter in self.PARAMETERS:
             if not hasattr(self, parameter):
                 setattr(self, parameter, Array())
-        self._provenance = Origin()
+        self.provenance = Origin()
         self.training: Any = True
         #: How many rows of `input` hold samples; None for all.
         self.batch_size: int | None = None
@@ -98,7 +98,7 @@ class Forward(AcceleratedUnit, Layer):
 
     def allocate_output(self) -> Array:
         """Allocate `output` as `shapes_for` describes it."""
-        value, _ = self.shapes_for(*map(Value.of, self._arrays_read()))
+        value, _ = self.shapes_for(*map(Value.of, self.input_arrays()))
         self.allocate("output", value.shape, value.dtype).axes = value.axes
         return self.output
 
@@ -123,7 +123,7 @@ class Forward(AcceleratedUnit, Layer):
 
         It is learned, unless `STATE` names it, which is for what the layer changes by itself.
         """
-        if name not in (*self.PARAMETERS, *self.STATE, *super()._state_names()):
+        if name not in (*self.PARAMETERS, *self.STATE, *super().state_names()):
             self.PARAMETERS = (*self.PARAMETERS, name)
         array, dtype = getattr(self, name, None), self.input.dtype
         if array:
@@ -135,7 +135,7 @@ class Forward(AcceleratedUnit, Layer):
             return
         array = self.allocate(name, shape, dtype)
         array.map_invalidate()
-        random = self.rand or prng.generator(self.name, name, seed=self._run_seed)
+        random = self.rand or prng.generator(self.name, name, seed=self.run_seed)
         if filling == "uniform":
             random.fill(array.mem, -scale, scale)
         elif filling == "gaussian":
@@ -149,54 +149,54 @@ class Forward(AcceleratedUnit, Layer):
             scale = self.weights_stddev
         return self.bias_filling or "uniform", scale or 0
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         """A user's layer reads zeros there, and keeps the lengths if it keeps the steps."""
         if any("numpy_run" in vars(cls) and is_built_in(cls) for cls in type(self).__mro__):
             return None
         return STEPWISE if self.output.shape[1:2] == self.input.shape[1:2] else WITHOUT_STEPS
 
-    def _arrays_read(self) -> list[Array]:
+    def input_arrays(self) -> list[Array]:
         """What `shapes_for` takes the values of."""
         return [self.input]
 
-    def _traffic(self) -> Traffic | None:
+    def accesses(self) -> Accesses | None:
         """A layer that the user may skip has to leave its last output standing."""
         gate = self.gate_skip
         is_gated = type(gate) is Bool and (gate or gate._source is not None) and is_layer(self)
-        return None if is_gated else Traffic(self._arrays_read(), [self.output])
+        return None if is_gated else Accesses(self.input_arrays(), [self.output])
 
-    def _output_port(self, name: str, is_planar: bool = False) -> Port:
+    def output_port(self, name: str, is_planar: bool = False) -> Port:
         """The output, as the value `name` of an ONNX graph."""
         return Port(name, self.output.shape[1:], is_planar)
 
-    def _attribute_settings(self) -> Settings:
+    def attribute_settings(self) -> Settings:
         """The plain values of the attributes that are named like keywords."""
         found = {}
-        for key in sorted(keywords_of(type(self)) - {"name", *self._state_names()}):
+        for key in sorted(keywords_of(type(self)) - {"name", *self.state_names()}):
             with contextlib.suppress(AttributeError, TypeError, UserError):
                 found[key] = plain(getattr(self, key))
         return found
 
-    def _state_names(self) -> list[str]:
+    def state_names(self) -> list[str]:
         own = (name for name in self.PARAMETERS if name not in self.data_links)
-        return list(dict.fromkeys([*own, *super()._state_names()]))
+        return list(dict.fromkeys([*own, *super().state_names()]))
 
-    def _before_initialize(self, *args: Any, **kwargs: Any) -> None:
-        super()._before_initialize(*args, **kwargs)
-        self._provenance.keep_changes(self)
+    def before_initialize(self, *args: Any, **kwargs: Any) -> None:
+        super().before_initialize(*args, **kwargs)
+        self.provenance.keep_changes(self)
 
-    def _after_initialize(self) -> None:
+    def after_initialize(self) -> None:
         source, output = self.input, self.output
         is_filled = all(isinstance(array, Array) and array for array in (source, output))
         if is_filled and output.axes is None and output.shape == source.shape:  # No rule says otherwise.
             output.axes = source.axes
-        super()._after_initialize()
+        super().after_initialize()
         if is_filled:
-            is_padded = any(getattr(array, "lengths", None) for array in self._arrays_read())
+            is_padded = any(getattr(array, "lengths", None) for array in self.input_arrays())
             if output is not source:
                 output.lengths = None
-            self._wrapper_ = PaddedForward(self) if is_padded else None
-        self._provenance.disregard_changes(self)
+            self.wrapper_ = PaddedForward(self) if is_padded else None
+        self.provenance.disregard_changes(self)
 
     @classmethod
     def _default_name(cls, workflow: Workflow | None) -> str:
@@ -238,7 +238,7 @@ def store_rows(array: Array, values: np.ndarray) -> None:
 
 def image_shape(unit: object, array: Array) -> tuple[int, ...]:
     """``(batch, height, width, channels)`` of a layer's input. Images without that axis have one channel."""
-    return Value.of(array)._as_images(unit)
+    return Value.of(array).as_images(unit)
 
 
 def whole_numbers(unit: object, name: str, value: Any, count: int, least: int) -> tuple[int, ...]:

@@ -40,6 +40,6 @@ class Gather(Mover):
         length = x.shape[self.axis]
         return Mixing({self.axis % len(x.shape): Table.picking(np.array(self.indices) % length, length)})
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         x, (axis,) = as_it_lies(graph, x, self.move.tables)
-        return self._output_port(graph.node("Gather", x.name, self.indices, axis=axis), x.is_planar)
+        return self.output_port(graph.node("Gather", x.name, self.indices, axis=axis), x.is_planar)

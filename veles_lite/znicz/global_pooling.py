@@ -46,7 +46,7 @@ class _WholeImage(PoolingBase):
 
     def _kernel(self, name: str, offsets: bool = True) -> Kernel:
         _, pixels, channels = shape = self._pixels()
-        width = self.device._lanes(self.input.dtype, channels if self.device.profile == "gpu" else None)
+        width = self.device.lanes(self.input.dtype, channels if self.device.profile == "gpu" else None)
         # Constant sizes pay where pixels are short. Long ones share a build, of which a net may need a dozen.
         is_long = self.device.profile == "cpu" and channels >= 2 * width and "avg" in name
         self.build_program(
@@ -76,17 +76,17 @@ class _GlobalForward(_WholeImage, Pooling):
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         return inputs[0].with_samples(_as_images(self, inputs[0])[-1:]), {}
 
-    def _attribute_settings(self) -> Settings:
-        own = super()._attribute_settings()
+    def attribute_settings(self) -> Settings:
+        own = super().attribute_settings()
         return {key: value for key, value in own.items() if key not in GDAvgPooling.FORWARD_ATTRS}
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         return over_all_steps("max" if isinstance(self, MaxPooling) else "mean", self.input.shape[1])
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         if "T" in Value.of(self.input).axes:
             x = Port(natural(graph, x, *self.windows_.input_shape[1:]), self.windows_.input_shape[1:])
-        return self._output_port(graph.node("Flatten", graph.node(self._OPERATOR, planar(graph, x))))
+        return self.output_port(graph.node("Flatten", graph.node(self._OPERATOR, planar(graph, x))))
 
     def _lay_windows(self, images: Value) -> Windows:
         windows = super()._lay_windows(images)
@@ -113,9 +113,9 @@ class GlobalAvgPooling(_GlobalForward, AvgPooling):
             self.pool_ = self._reduction("global_avg_pooling")
             return
         batch, pixels, channels = self._pixels()
-        vectors = batch * channels // self.device._lanes(self.input.dtype, channels)
+        vectors = batch * channels // self.device.lanes(self.input.dtype, channels)
         # The team does not depend on the batch, so neither does the order of a sample's sum.
-        self.pool_ = self._kernel("global_avg_pooling")._in_teams(vectors, pixels, min(_TEAM, pixels))
+        self.pool_ = self._kernel("global_avg_pooling").in_teams(vectors, pixels, min(_TEAM, pixels))
 
     def ocl_run(self) -> None:
         self.pool_(self.input, self.output, self.windows_.batch)
@@ -159,7 +159,7 @@ class GDGlobalAvgPooling(_WholeImage, GDAvgPooling, Mapped):
         overwritten(self.err_input, self._pixels())[...] = errors
 
     def ocl_run(self) -> None:
-        if self._fusion_:
+        if self.fusion_:
             self._write_fused()
         else:
             super().ocl_run()
@@ -198,7 +198,7 @@ class GDGlobalMaxPooling(_WholeImage, GDMaxPooling):
 
 def _as_images(unit: object, x: Value) -> tuple[int, ...]:
     """A sequence is an image of one column."""
-    return x._shape_within("NTWC") if "T" in x.axes else x._as_images(unit)
+    return x.shape_within("NTWC") if "T" in x.axes else x.as_images(unit)
 
 
 def _whole_image_settings(unit: object, settings: dict[str, Any]) -> dict[str, Any]:

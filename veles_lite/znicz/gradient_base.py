@@ -13,7 +13,7 @@ from veles_lite.backends import Device
 from veles_lite.distributable import IDistributable
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
-from veles_lite.net.layer import Traffic
+from veles_lite.net.layer import Accesses
 from veles_lite.net.registry import register
 from veles_lite.support.origin import is_built_in
 from veles_lite.workflow import Workflow
@@ -44,10 +44,10 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings):
     KEYWORDS: ClassVar[tuple[str, ...]] = SETTINGS
     view_group = "TRAINER"
     #: The parameters that follow the ``_bias`` settings.
-    _BIASES: ClassVar[tuple[str, ...]] = ("bias",)
+    BIASES: ClassVar[tuple[str, ...]] = ("bias",)
     #: For how many epochs the workflow holds the layer back, and whether it does so now.
-    _frozen_epochs: float = 0
-    _is_waiting: Any = False
+    frozen_epochs: float = 0
+    is_frozen_now: Any = False
 
     input: Array
     err_output: Array
@@ -66,8 +66,8 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings):
         self._take_settings(settings)
         #: What a schedule multiplies the learning rates by at present.
         self.rate_factor = self.rate_factor_bias = 1.0
-        self._forward_unit: Forward | None = None
-        self._updater: OwnUpdater | None = None
+        self.forward_unit: Forward | None = None
+        self.own_updater: OwnUpdater | None = None
         self.need_err_input, self.need_gradient_weights = need_err_input, need_gradient_weights
         self.apply_gradient = apply_gradient
         self.output, self.weights, self.bias = Array(), Array(), Array()
@@ -90,11 +90,11 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings):
     @property
     def layer_name(self) -> str:
         """The name of the forward unit if `link_forward` was called, else this unit's own."""
-        return self.name if self._forward_unit is None else self._forward_unit.name
+        return self.name if self.forward_unit is None else self.forward_unit.name
 
     def link_forward(self, forward: Forward) -> Self:
         """Link all that this unit shares with its forward unit. Only `err_output` is then left to link."""
-        self._forward_unit = forward
+        self.forward_unit = forward
         self._follow_parameters()
         if self.name == type(self).__name__:  # Names key stored state, so must differ.
             self.name = f"gd_{forward.name}"
@@ -127,16 +127,16 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings):
 
     def run(self) -> None:
         self._backend_run_()
-        if self.apply_gradient and self._updater is not None:
-            self._updater.run()
+        if self.apply_gradient and self.own_updater is not None:
+            self.own_updater.run()
 
     def get_state(self) -> dict[str, Any]:
-        return super().get_state() | ({} if self._updater is None else self._updater.get_state())
+        return super().get_state() | ({} if self.own_updater is None else self.own_updater.get_state())
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         super().set_state(state)
-        if self._updater is not None:
-            self._updater.set_state(state)
+        if self.own_updater is not None:
+            self.own_updater.set_state(state)
 
     def require_size(self, name: str, shape: tuple[int, ...]) -> None:
         """Raise `BadFormatError` unless the Array `name` has as many elements as `shape`."""
@@ -147,32 +147,32 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings):
             )
 
     def arrays_to_sum(self) -> list[Array]:
-        return [gradient for _, gradient in self._parameter_pairs().values()]
+        return [gradient for _, gradient in self.parameter_pairs().values()]
 
     def work(self) -> tuple[int, int]:
         return 0, self.err_output.nbytes + self.err_input.nbytes
 
-    def _traffic(self) -> Traffic | None:
-        layer: Any = self._forward_unit
-        if not is_built_in(type(layer)) or (forward := layer._traffic()) is None:
+    def accesses(self) -> Accesses | None:
+        layer: Any = self.forward_unit
+        if not is_built_in(type(layer)) or (forward := layer.accesses()) is None:
             return None
         kept = {"input": forward.reads, "output": forward.writes}
-        reads = [array for kind in layer._kept_for_backward() for array in kept[kind]]
-        return Traffic([self.err_output, *reads], [getattr(self, name) for name in self._written_errors()])
+        reads = [array for kind in layer.kept_for_backward() for array in kept[kind]]
+        return Accesses([self.err_output, *reads], [getattr(self, name) for name in self.written_errors()])
 
-    def _written_errors(self) -> list[str]:
+    def written_errors(self) -> list[str]:
         return getattr(self, "err_input_names", ["err_input"]) if self.need_err_input else []
 
-    def _parameter_pairs(self) -> dict[str, tuple[Array, Array]]:
+    def parameter_pairs(self) -> dict[str, tuple[Array, Array]]:
         """Each parameter that has a gradient, with it."""
         pairs = {name: (getattr(self, name), getattr(self, f"gradient_{name}")) for name in self.PARAMETERS}
         return {name: pair for name, pair in pairs.items() if all(pair)}
 
     def _follow_parameters(self) -> None:
         """Share the layer's parameters, some of which it may name only as it is initialized."""
-        for name in getattr(self._forward_unit, "PARAMETERS", ()):
+        for name in getattr(self.forward_unit, "PARAMETERS", ()):
             if name not in (*self.data_links, *Forward.PARAMETERS):
-                self.link_attrs(self._forward_unit, name)
+                self.link_attrs(self.forward_unit, name)
         for name, (source, theirs, _) in self.data_links.items():
             # A unit that keeps a gradient in a form of its own sees to that parameter itself.
             is_ours = isinstance(getattr(self, f"gradient_{name}", None), Array | None)
@@ -188,14 +188,14 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings):
             setattr(self, name, value)
         check_settings(self)
 
-    def _after_initialize(self) -> None:
-        super()._after_initialize()
-        layer = self._forward_unit
+    def after_initialize(self) -> None:
+        super().after_initialize()
+        layer = self.forward_unit
         if layer is None and self.input.lengths:
             raise ConfigError(f"{self} reads padded sequences, and so needs its layer: use link_forward.")
-        self._wrapper_ = PaddedGradient(self, layer) if getattr(layer, "_wrapper_", None) else None
-        if self.apply_gradient and self._parameter_pairs():
-            self._updater = self._updater or OwnUpdater(self)
-            self._updater.initialize(device=self.device)
+        self.wrapper_ = PaddedGradient(self, layer) if getattr(layer, "wrapper_", None) else None
+        if self.apply_gradient and self.parameter_pairs():
+            self.own_updater = self.own_updater or OwnUpdater(self)
+            self.own_updater.initialize(device=self.device)
         else:
-            self._updater = None
+            self.own_updater = None

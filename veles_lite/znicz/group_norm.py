@@ -78,7 +78,7 @@ class GDGroupNorm(GDSampleNorm):
         samples, _, _, channels = self.parts_.shape
         for name in ("sums_", "slopes_"):
             self.allocate(name, (samples, 2, channels), self.input.dtype)
-        self.merge_ = self._merging_kernel(channels, samples, self.device._lanes(self.input.dtype, channels))
+        self.merge_ = self._merging_kernel(channels, samples, self.device.lanes(self.input.dtype, channels))
 
     def ocl_run(self) -> None:
         x, weights = (self.input, self._statistics), self.weights or None
@@ -117,7 +117,7 @@ def _kernels(
         "GROUP": group,
         "PART_ROWS": part_rows,
     }
-    unit.build_program({"WIDTH": unit.device._lanes(dtype, channels)}, sources=["group_norm"], sizes=sizes)
+    unit.build_program({"WIDTH": unit.device.lanes(dtype, channels)}, sources=["group_norm"], sizes=sizes)
     return [
         spread_rows(unit.get_kernel(over_parts), samples * parts, channels, part_rows),
         spread_rows(unit.get_kernel(over_channels), samples, channels, parts),

@@ -70,7 +70,7 @@ class Join(Forward):
     def work(self) -> tuple[int, int]:
         return 0, sum(array.nbytes for array in self.inputs) + self.output.nbytes
 
-    def _arrays_read(self) -> list[Array]:
+    def input_arrays(self) -> list[Array]:
         return self.inputs
 
     def _require_enough(self, inputs: Sequence[Any]) -> None:
@@ -80,7 +80,7 @@ class Join(Forward):
     def _require(self, what: str, holds: bool, inputs: Sequence[Value]) -> None:
         self._require_enough(inputs)
         if not holds:
-            node, links = self._provenance.node, (self.data_links[name] for name in self.input_names)
+            node, links = self.provenance.node, (self.data_links[name] for name in self.input_names)
             sources = node.inputs if node else [link.source.name for link in links]
             given = (f"{name!r} gives {x} {x.dtype}" for name, x in zip(sources, inputs, strict=False))
             raise BadFormatError(f"{self} needs inputs {what}, but {' and '.join(given)}.")
@@ -139,7 +139,7 @@ class Add(Join, Activated, Mapped):
         **kwargs: Any,
     ) -> None:
         super().__init__(workflow, **kwargs)
-        self.activation = Activation._in_a_store(activation, alpha, beta)
+        self.activation = Activation.in_a_store(activation, alpha, beta)
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
@@ -169,7 +169,7 @@ class Add(Join, Activated, Mapped):
         ]
 
     def ocl_run(self) -> None:
-        if self._fusion_:
+        if self.fusion_:
             self._write_fused()
             return
         total, constants = self.input, self.activation._constants
@@ -182,7 +182,7 @@ class Add(Join, Activated, Mapped):
         total = functools.reduce(functools.partial(terms.call, "+"), map(terms.name, named))
         return {self.output: Recipe.of(self, total, self.output.shape, **named).activated(self.activation)}
 
-    def _addition_to(self, array: Array) -> Addition | None:
+    def addition_to(self, array: Array) -> Addition | None:
         others = [x for x in self.inputs if x is not array]
         return (
             Addition(others[0], self.activation, self.output)
@@ -190,20 +190,20 @@ class Add(Join, Activated, Mapped):
             else None
         )
 
-    def _overwritable_by(self, array: Array) -> list[Array]:
-        return super()._overwritable_by(array) if self._fusion_ or len(self.steps_) == 1 else []
+    def overwritable_by(self, array: Array) -> list[Array]:
+        return super().overwritable_by(array) if self.fusion_ or len(self.steps_) == 1 else []
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         return STEPWISE
 
-    def _kept_for_backward(self) -> Collection[str]:
+    def kept_for_backward(self) -> Collection[str]:
         return () if self.activation.is_linear else ("output",)
 
-    def _to_onnx(self, graph: Builder, *inputs: Port) -> Port:
+    def to_onnx(self, graph: Builder, *inputs: Port) -> Port:
         is_planar = any(x.is_planar for x in inputs)
         names = (planar(graph, x) if is_planar else x.name for x in inputs)
         total = functools.reduce(functools.partial(graph.node, "Add"), names)
-        return self._activated(graph, self._output_port(total, is_planar))
+        return self._activated(graph, self.output_port(total, is_planar))
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
@@ -228,7 +228,7 @@ class GDAdd(GDJoin, Mapped):
         return ["err_input"] * len(self.input_names)
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        self.activation._require(self.activation._is_fusable)
+        self.activation._require(self.activation.is_fusable)
         # Allocating `err_input` must not replace an `err_output` that it stands for.
         if self.input and self.err_output and self.err_output.shape != self.input.shape:
             raise BadFormatError(
@@ -249,7 +249,7 @@ class GDAdd(GDJoin, Mapped):
         self.slope_ = _map(self, term, "g", "y") if self._has_work else None
 
     def ocl_run(self) -> None:
-        if self._fusion_:
+        if self.fusion_:
             self._write_fused()
         elif self.slope_ is not None:
             self.slope_(
@@ -310,19 +310,19 @@ class Concat(Join):
         for copy, array in zip(self.copies_, self.inputs, strict=True):
             copy(array, self.output)
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         return None if _joined_axis(self) == 1 else STEPWISE
 
-    def _kept_for_backward(self) -> Collection[str]:
+    def kept_for_backward(self) -> Collection[str]:
         return ()
 
-    def _to_onnx(self, graph: Builder, *inputs: Port) -> Port:
+    def to_onnx(self, graph: Builder, *inputs: Port) -> Port:
         axis, parts = _joined_axis(self), zip(inputs, _parts(self), strict=True)
         if Value.of(self.output).axes == "NHWC" and (self.axis is None or any(x.is_planar for x in inputs)):
             names = (planar(graph, x) for x in inputs)
-            return self._output_port(graph.node("Concat", *names, axis=(0, 2, 3, 1)[axis]), True)
+            return self.output_port(graph.node("Concat", *names, axis=(0, 2, 3, 1)[axis]), True)
         names = (natural(graph, x, *shape[1:]) for x, (_, shape) in parts)
-        return self._output_port(graph.node("Concat", *names, axis=axis))
+        return self.output_port(graph.node("Concat", *names, axis=axis))
 
 
 @implementer(IOpenCLUnit, INumpyUnit)

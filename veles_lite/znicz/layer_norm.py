@@ -41,13 +41,13 @@ class LayerNorm(SampleNorm):
         last = value.shape[sample_axis(self, self.axis, value) :]
         return Grouping(value.sample_shape, tuple(range(-len(last), 0)), last)
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         return None if self.axis % self.input.ndim == 1 else STEPWISE
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         scale = self.weights.mem if self.weights else np.ones(self._grouping.parameter_shape)
         operands = natural(graph, x), scale, *([self.bias.mem] if self.bias else [])
-        return self._output_port(
+        return self.output_port(
             graph.node("LayerNormalization", *operands, axis=self.axis, epsilon=self.epsilon)
         )
 
@@ -63,7 +63,7 @@ class RMSNorm(LayerNorm):
     def _grouping_of(self, value: Value) -> Grouping:
         return super()._grouping_of(value)._replace(centres=False)
 
-    _to_onnx = SampleNorm._to_onnx
+    to_onnx = SampleNorm.to_onnx
 
 
 class GDLayerNorm(GDSampleNorm):

@@ -217,7 +217,7 @@ class LearningRateAdjust(Unit):
     def _set_factors(self) -> None:
         factors = {0.0: self._factors_after(0)}
         for unit in self.gd_units:
-            if (epochs := getattr(unit, "_frozen_epochs", 0)) not in factors:
+            if (epochs := getattr(unit, "frozen_epochs", 0)) not in factors:
                 factors[epochs] = self._factors_after(epochs)
             unit.rate_factor, unit.rate_factor_bias = factors[epochs]
         self.factor = factors[0][0]

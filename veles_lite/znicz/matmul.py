@@ -53,7 +53,7 @@ class MatMul(Join):
         pairs = list(zip(a.shape[1:-2], b.shape[1:-2], strict=True))
         fit = a.shape[0] == b.shape[0] and all(min(pair) in (1, max(pair)) for pair in pairs)
         self._require("whose sizes before the last two are equal or 1", fit, inputs)
-        return inputs[0]._channels_last((*map(max, pairs), a.rows, b.columns)), {}
+        return inputs[0].channels_last((*map(max, pairs), a.rows, b.columns)), {}
 
     def numpy_run(self) -> None:
         self.output.assign(self._product_.by_numpy(*(array.mem for array in self.inputs)))
@@ -72,17 +72,17 @@ class MatMul(Join):
         if len(inputs) != 2:
             raise ConfigError(f'{self} multiplies two inputs, not {len(inputs)}: name them in "inputs".')
 
-    def _kept_for_backward(self) -> Collection[str]:
+    def kept_for_backward(self) -> Collection[str]:
         return ("input",)
 
-    def _to_onnx(self, graph: Builder, *inputs: Port) -> Port:
+    def to_onnx(self, graph: Builder, *inputs: Port) -> Port:
         def operand(x: Port, stack: Stack) -> str:
             name, (*leading, rows, columns) = natural(graph, x, *stack.shape[1:]), range(len(stack.shape))
             return (
                 graph.node("Transpose", name, perm=[*leading, columns, rows]) if stack.is_transposed else name
             )
 
-        return self._output_port(graph.node("MatMul", *map(operand, inputs, _stacks(self, self.inputs))))
+        return self.output_port(graph.node("MatMul", *map(operand, inputs, _stacks(self, self.inputs))))
 
 
 @implementer(IOpenCLUnit, INumpyUnit)

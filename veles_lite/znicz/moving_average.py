@@ -51,7 +51,7 @@ class MovingAverage(AcceleratedUnit):
         layers = layers_of(self.workflow)
         if super().initialize(device=device, **kwargs) or not all(layer.is_initialized for layer in layers):
             return True
-        state = ((f"{x.name}/{name}", getattr(x, name)) for x in layers for name in x._state_names())
+        state = ((f"{x.name}/{name}", getattr(x, name)) for x in layers for name in x.state_names())
         values = {key: x for key, x in state if isinstance(x, Array) and x and x.dtype.kind == "f"}
         for key in values.keys() - self._others.keys():
             self._others[key] = Array(aligned_zeros(values[key].shape, values[key].dtype))

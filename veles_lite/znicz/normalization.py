@@ -74,14 +74,14 @@ class LRNormalizerForward(Forward):
     def work(self) -> tuple[int, int]:
         return 0, 3 * self.input.nbytes
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         # Runtimes limit the operator LRN to images and positive constants; a convolution is not limited.
         node, reach, name = graph.node, self.n // 2, natural(graph, x)
         squares = node("Reshape", node("Mul", name, name), [-1, 1, channels_of(self.input)])
         bases = node(
             "Conv", squares, np.full((1, 1, 2 * reach + 1), self.alpha), [self.k], pads=[reach, reach]
         )
-        return self._output_port(
+        return self.output_port(
             node("Mul", name, node("Reshape", node("Pow", bases, -self.beta), [-1, *x.shape]))
         )
 

@@ -59,7 +59,7 @@ class Pad(Mover):
             ) from None
         return {axis: integers(self, "pads", pair) for axis, pair in zip(axes, pairs, strict=True)}
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         if (margins := self._margins(Value.of(self.input)).get(1)) is None:
             return STEPWISE
         longer = Padding(lambda lengths: lengths + sum(margins))
@@ -78,16 +78,16 @@ class Pad(Mover):
                 tables[axis] = Table.picking(places, x.shape[axis])
         return Mixing(tables) if tables else Copying(index_of(taken), index_of(placed), fill=self.value)
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         margins = self._margins(Value.of(self.input))
         is_modest = all(0 <= pad < self.input.shape[axis] for axis, pair in margins.items() for pad in pair)
         if self.mode == "wrap" or not (self.mode == "constant" or is_modest):  # Runtimes lack these.
-            return self._output_port(self.move.to_onnx(graph, natural(graph, x), self.input.ndim))
+            return self.output_port(self.move.to_onnx(graph, natural(graph, x), self.input.ndim))
         x, axes = as_it_lies(graph, x, margins)
         pads = np.zeros((self.input.ndim, 2), int)
         pads[axes] = list(margins.values())
         y = graph.node("Pad", x.name, pads.T.ravel(), self.value, mode=self.mode)
-        return self._output_port(y, x.is_planar)
+        return self.output_port(y, x.is_planar)
 
 
 class Expand(Mover):
@@ -125,8 +125,8 @@ class Expand(Mover):
             {axis: Table.picking(np.zeros(size), 1) for axis, size in sizes if x.shape[axis] == 1}
         )
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
-        return self._output_port(graph.node("Expand", natural(graph, x), self.output.shape[1:]))
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
+        return self.output_port(graph.node("Expand", natural(graph, x), self.output.shape[1:]))
 
 
 class _Repeating(Mixing):

@@ -71,7 +71,7 @@ class Pooling(PoolingBase, Forward):
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         return inputs[0].with_samples(self._lay_windows(inputs[0]).output_shape[1:]), {}
 
-    def _kept_for_backward(self) -> Collection[str]:
+    def kept_for_backward(self) -> Collection[str]:
         return ()
 
     def _images(self) -> np.ndarray:
@@ -116,7 +116,7 @@ class AvgPooling(Pooling):
     def ocl_run(self) -> None:
         self.pool_(self.input, self.divisors_, self.output, self.windows_.batch)
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         return onnx.average(graph, self, x)
 
 
@@ -168,7 +168,7 @@ class MaxPooling(OffsetPooling):
     """The largest value of each window. Inference can do without `input_offset`: ``keep_offsets=False``."""
 
     MAPPING: ClassVar[str] = "max_pooling"
-    _LOCAL_SETTINGS = ("keep_offsets",)
+    LOCAL_SETTINGS = ("keep_offsets",)
 
     def __init__(self, workflow: Workflow | None, *, keep_offsets: bool = True, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
@@ -198,10 +198,10 @@ class MaxPooling(OffsetPooling):
     def ocl_run(self) -> None:
         self.pool_(self.input, self.output, self.input_offset, self.windows_.batch)
 
-    def _forward_only_settings(self) -> Settings:
+    def forward_only_settings(self) -> Settings:
         return {"keep_offsets": False}
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         return onnx.maximum(graph, self, x)
 
 
@@ -221,7 +221,7 @@ class StochasticPooling(OffsetPooling):
 
     MAPPING: ClassVar[str] = "stochastic_pooling"
     STATE = ("step",)
-    _HAS_GRADIENT_IN_EVALUATION = False
+    HAS_GRADIENT_IN_EVALUATION = False
     _IGNORES_NEGATIVES = True
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
@@ -230,7 +230,7 @@ class StochasticPooling(OffsetPooling):
         self.step = 0
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        self.key_ = prng.stream_key(self.name, seed=self._run_seed)
+        self.key_ = prng.stream_key(self.name, seed=self.run_seed)
         return super().initialize(device=device, **kwargs)
 
     def run(self) -> None:
@@ -252,7 +252,7 @@ class StochasticPooling(OffsetPooling):
     def ocl_run(self) -> None:
         self._launch(self.output, None)
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         return onnx.stochastic(graph, self, x)
 
     def _kernel(self, name: str, over_input: bool) -> Kernel:
@@ -336,7 +336,7 @@ class StochasticPoolingDepooling(StochasticPooling):
         else:
             self.weigh_(self.input, self.totals_, self.output, self.windows_.batch)
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         return onnx.stochastic_in_place(graph, self, x)
 
 

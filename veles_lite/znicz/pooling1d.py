@@ -54,7 +54,7 @@ class _ForwardOverTime(_OverTime, Pooling):
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         windows = self._lay_windows(inputs[0])
-        return inputs[0]._channels_last((windows.rows.count, windows.channels)), {}
+        return inputs[0].channels_last((windows.rows.count, windows.channels)), {}
 
     def _time_for(self, lengths: np.ndarray) -> list[Axis]:
         return [dataclasses.replace(self.windows_.rows, size=length) for length in lengths.tolist()]
@@ -63,8 +63,8 @@ class _ForwardOverTime(_OverTime, Pooling):
         """A sequence that would be refused on its own has no windows."""
         return np.array([0 if time.fault() else time.count for time in self._time_for(lengths)])
 
-    def _attribute_settings(self) -> Settings:
-        return {key: value for key, value in super()._attribute_settings().items() if key != "ky"}
+    def attribute_settings(self) -> Settings:
+        return {key: value for key, value in super().attribute_settings().items() if key != "ky"}
 
 
 class MaxPooling1D(_ForwardOverTime, MaxPooling):
@@ -72,10 +72,10 @@ class MaxPooling1D(_ForwardOverTime, MaxPooling):
 
     MAPPING: ClassVar[str] = "max_pooling1d"
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         return Padding(self._counts, -np.inf)
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         return onnx.as_sequence(graph, self, x, onnx.maximum)
 
 
@@ -84,7 +84,7 @@ class AvgPooling1D(_ForwardOverTime, AvgPooling):
 
     MAPPING: ClassVar[str] = "avg_pooling1d"
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         return Padding(self._counts, factors=self._corrections if self.divisor_override is None else None)
 
     def _corrections(self, lengths: np.ndarray) -> np.ndarray:
@@ -97,7 +97,7 @@ class AvgPooling1D(_ForwardOverTime, AvgPooling):
             row[: len(last)] = assumed[last] / time.cells_from(whole.starts[last], with_padding).clip(1)
         return factors
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         return onnx.as_sequence(graph, self, x, onnx.average)
 
 

@@ -67,10 +67,10 @@ class _Walking(PassRunner):
         g = Geometry(batch, walk.units if of_state else channels, walk.cell.gates * walk.units, x=Axis(steps))
         return Task(self, kind, g, self.input.dtype, role="recurrent " * of_state)
 
-    def _can_inline(self, array: Array, recipe: Any) -> bool:
+    def can_inline(self, array: Array, recipe: Any) -> bool:
         return False
 
-    def _can_tally(self, array: Array, tally: Any) -> bool:
+    def can_tally(self, array: Array, tally: Any) -> bool:
         return False
 
 
@@ -84,7 +84,7 @@ class Recurrent(Join, _Walking):
 
     PARAMETERS = _PARAMETERS
     _FEWEST_INPUTS = 1
-    _TAKES_WHOLE_NUMBERS = True
+    TAKES_WHOLE_NUMBERS = True
     _CELL: ClassVar[Cell]
 
     def __init__(
@@ -147,7 +147,7 @@ class Recurrent(Join, _Walking):
         self._require(f"that are sequences, then perhaps {first} of {size} values, and lengths", fit, inputs)
         own = [(rows, channels), (rows, units), *[(rows,)] * 2 * self.include_bias]
         shapes = {name: shape for walk in walks for name, shape in zip(walk.names, own, strict=False)}
-        return x._channels_last((steps, size) if self.returns == "all" else (size,)), shapes
+        return x.channels_last((steps, size) if self.returns == "all" else (size,)), shapes
 
     def numpy_run(self) -> None:
         x, lengths = self._numpy_operands()
@@ -193,27 +193,27 @@ class Recurrent(Join, _Walking):
     def _tasks(self) -> list[Task]:
         return [self._product("forward")]
 
-    def _kept_for_backward(self) -> Collection[str]:
+    def kept_for_backward(self) -> Collection[str]:
         return ("input",)
 
-    def _forward_only_settings(self) -> Settings:
+    def forward_only_settings(self) -> Settings:
         return {"keep_steps": False}
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         if self._takes_lengths:
             return None
         return STEPWISE if self.returns == "all" else WITHOUT_STEPS
 
-    def _whole_numbers(self, *inputs: Value) -> dict[int, WholeNumbers]:
+    def integer_inputs(self, *inputs: Value) -> dict[int, WholeNumbers]:
         if len(inputs) == 1 or inputs[-1].sample_shape:
             return {}
         return {len(inputs) - 1: WholeNumbers("length", range(1, inputs[0].shape[1] + 1))}
 
-    def _in_pytorch(self, name: str) -> Foreign:
+    def in_pytorch(self, name: str) -> Foreign:
         own = name.removeprefix("reverse_")
         return Foreign(getattr(_IN_PYTORCH, own) + "_reverse" * (own != name), getattr(self, name).shape)
 
-    def _to_onnx(self, graph: Builder, *inputs: Port) -> Port:
+    def to_onnx(self, graph: Builder, *inputs: Port) -> Port:
         return onnx.written(graph, self, inputs)
 
 
@@ -238,7 +238,7 @@ class GDRecurrent(GDJoin, _Walking):
     MAPPING = ("lstm", "gru")
     PARAMETERS = _PARAMETERS
     FORWARD_ATTRS = ("_walks_", "_traces_")
-    _BIASES = tuple(name for name in _PARAMETERS if name.endswith("bias"))
+    BIASES = tuple(name for name in _PARAMETERS if name.endswith("bias"))
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):

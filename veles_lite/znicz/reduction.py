@@ -71,7 +71,7 @@ class Reduce(Forward):
         sizes = list(enumerate(x.sample_shape, 1))
         if self.keep_axes:
             return x.with_samples([1 if axis in axes else size for axis, size in sizes], x.axes), {}
-        return x._channels_last([size for axis, size in sizes if axis not in axes]), {}
+        return x.channels_last([size for axis, size in sizes if axis not in axes]), {}
 
     def numpy_run(self) -> None:
         self.output.assign(self._reduction.of(self.input.mem).reshape(self.output.shape))
@@ -96,21 +96,21 @@ class Reduce(Forward):
             raise BadFormatError(f"{self} tells {most:,} places apart in {x.dtype}, and {x} has more.")
         return Reduction(self.operation, axes, ties)
 
-    def _kept_for_backward(self) -> Collection[str]:
+    def kept_for_backward(self) -> Collection[str]:
         return ("input",) if self.operation in ("product", "max", "min") else ()
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         return over_all_steps(self.operation, self.input.shape[1]) if 1 in self._reduction.axes else STEPWISE
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         operation, axes, ties = self._reduction
         operator, y, keeps = OPERATORS[operation], natural(graph, x), int(bool(self.keep_axes))
         if self._reduction.gives_places:
             y = graph.node(operator, y, axis=axes[0], keepdims=keeps, select_last_index=int(ties == "last"))
-            return self._output_port(graph.node("Cast", y, to=FLOAT))
+            return self.output_port(graph.node("Cast", y, to=FLOAT))
         if operation == "sum":
-            return self._output_port(graph.node(operator, y, axes, keepdims=keeps))
-        return self._output_port(graph.node(operator, y, axes=axes, keepdims=keeps))
+            return self.output_port(graph.node(operator, y, axes, keepdims=keeps))
+        return self.output_port(graph.node(operator, y, axes=axes, keepdims=keeps))
 
 
 @implementer(IOpenCLUnit, INumpyUnit)

@@ -59,8 +59,8 @@ class Reshape(Forward):
                 f"{self} cannot give the shape {sizes} to the {count} values of each of {x}."
             )
         if self.layout is None:
-            return x._channels_last(shape), {}
-        return Value._of_samples(shape, x.dtype, self.layout)._with_batch(x.shape[0]), {}
+            return x.channels_last(shape), {}
+        return Value.of_samples(shape, x.dtype, self.layout).with_batch(x.shape[0]), {}
 
     def numpy_run(self) -> None:
         if self.input is not self.viewed_:  # A loader may take turns with several Arrays.
@@ -80,17 +80,17 @@ class Reshape(Forward):
         self.output = self.input.view(value.shape)
         self.output.axes = value.axes
 
-    def _kept_for_backward(self) -> Collection[str]:
+    def kept_for_backward(self) -> Collection[str]:
         return ()
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         """A `layout` without time says that the padding is seen to in another way."""
         if self.output.shape[1:2] == self.input.shape[1:2] and "T" in (self.layout or "T"):
             return STEPWISE
         return WITHOUT_STEPS if self.output.ndim <= 2 or "T" not in (self.layout or "T") else None
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
-        return self._output_port(graph.node("Reshape", natural(graph, x), [0, *self.output.shape[1:]]))
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
+        return self.output_port(graph.node("Reshape", natural(graph, x), [0, *self.output.shape[1:]]))
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
@@ -148,6 +148,6 @@ class Transpose(Mover):
     def _moved_axes(self, x: Value) -> Collection[int]:
         return [axis for place, axis in enumerate(self._order(x)) if axis != place]
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         x, order = as_it_lies(graph, x, self.move.order)
-        return self._output_port(graph.node("Transpose", x.name, perm=order))
+        return self.output_port(graph.node("Transpose", x.name, perm=order))

@@ -18,7 +18,7 @@ from veles_lite.znicz.compute.moves.mixing import Mixing
 from veles_lite.znicz.compute.moves.sampling import COORDINATES, MODES, ROUNDINGS, Sampling, Stretch
 
 #: PyTorch's modes in the words of ONNX.
-_NEAREST = {"nearest": ("asymmetric", "floor"), "nearest-exact": ("half_pixel", "round_prefer_ceil")}
+NEAREST_MODES = {"nearest": ("asymmetric", "floor"), "nearest-exact": ("half_pixel", "round_prefer_ceil")}
 _EXPORTED_COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
 
 
@@ -56,7 +56,7 @@ class Resize(Mover):
             raise ConfigError(
                 f"{self} takes a 'region' with the coordinates 'tf_crop_and_resize', and only so."
             )
-        if antialias and self.mode in _NEAREST:
+        if antialias and self.mode in NEAREST_MODES:
             raise ConfigError(f"{self} has 'antialias' only in the modes 'linear' and 'cubic'.")
         if coordinates and mode == "nearest-exact":
             raise ConfigError(f"{self} takes no 'coordinates' in the mode 'nearest-exact': use 'nearest'.")
@@ -105,9 +105,9 @@ class Resize(Mover):
         sampling = self._sampling()
         return Mixing({axis: sampling.table(each) for axis, each in self._stretches(x).items()}, self.value)
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         if (like := self._as_onnx_sampling()) is None:
-            return self._output_port(self.move.to_onnx(graph, natural(graph, x), self.input.ndim))
+            return self.output_port(self.move.to_onnx(graph, natural(graph, x), self.input.ndim))
         images = planar(graph, x)
         sizes = graph.node("Concat", graph.node("Shape", images, end=2), self.output.shape[1:3], axis=0)
         y = graph.node(
@@ -119,18 +119,18 @@ class Resize(Mover):
             cubic_coeff_a=like.cubic_coefficient,
             exclude_outside=int(like.exclude_outside and like.mode == "cubic"),
         )
-        return self._output_port(y, True)
+        return self.output_port(y, True)
 
     def _as_onnx_sampling(self) -> Sampling | None:
         """The settings with which the operator Resize of opset 17 does the same, if there are such."""
         like = self._sampling()
         if like.coordinates is None:
-            coordinates, rounding = _NEAREST.get(like.mode, ("half_pixel", like.rounding))
+            coordinates, rounding = NEAREST_MODES.get(like.mode, ("half_pixel", like.rounding))
             like = like._replace(
                 mode=like.mode.removesuffix("-exact"), coordinates=coordinates, rounding=rounding
             )
-        is_picture = self.input.ndim == 4 and self.move.tables.keys() == {1, 2}
-        if not is_picture or like.antialias or like.coordinates not in _EXPORTED_COORDINATES:
+        is_image = self.input.ndim == 4 and self.move.tables.keys() == {1, 2}
+        if not is_image or like.antialias or like.coordinates not in _EXPORTED_COORDINATES:
             return None
         for table in self.move.tables.values():
             if like.mode == "cubic" and table.size < table.length:  # onnxruntime's optimiser breaks on it.

@@ -31,7 +31,7 @@ class _Part(Mover):
     def _places(self, x: Value) -> dict[int, range]:
         raise NotImplementedError
 
-    def _part_taken(self, x: Value) -> tuple[int, range] | None:
+    def part_taken(self, x: Value) -> tuple[int, range] | None:
         first, *others = self._places(x).items()
         return None if others or self._takes_last_step(x) else first
 
@@ -45,14 +45,14 @@ class _Part(Mover):
     def _move_for(self, x: Value) -> Copying:
         return Copying(taken=index_of(self._places(x)))
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         places = self._places(Value.of(self.input))
         x, axes = as_it_lies(graph, x, places)
         bounds = [
             (part.start, part.stop if part.stop >= 0 else -(2**31), part.step) for part in places.values()
         ]
         starts, stops, steps = zip(*bounds, strict=True)
-        return self._output_port(graph.node("Slice", x.name, starts, stops, axes, steps), x.is_planar)
+        return self.output_port(graph.node("Slice", x.name, starts, stops, axes, steps), x.is_planar)
 
 
 class Slice(_Part):
@@ -76,7 +76,7 @@ class Slice(_Part):
     def _places(self, x: Value) -> dict[int, range]:
         return {axis: range(x.shape[axis])[part] for axis, part in self._slices(x).items()}
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         if (part := self._slices(x := Value.of(self.input)).get(1)) is None:
             return STEPWISE
         if self._takes_last_step(x):

@@ -150,7 +150,7 @@ class StandardWorkflow(AcceleratedWorkflow):
             self.loader = loader_factory(self)
         self.forwards: list[Forward] = []
         self.evaluator: Any = make(evaluator_class, "evaluator", of_loss | evaluator_config)
-        self.evaluator._follow_task_of(self.loader)
+        self.evaluator.follow_task_of(self.loader)
         self.decision = make(Decision, "decision", decision_config)
         self.lr_adjuster: LearningRateAdjust | None = None
         if as_dict(lr_adjuster_config, "lr_adjuster_config"):
@@ -203,7 +203,7 @@ class StandardWorkflow(AcceleratedWorkflow):
             fitting = heads.with_head_for(self._given_net, self.evaluator._kind)
             if fitting is not self._given_net:
                 self._take_layers(fitting)
-            activation = self.evaluator._activation
+            activation = self.evaluator.output_activation
             self.layers = heads.fitted_to_loss(self.layers, self._given_net, under_softmax, activation)
             stored = stored_net_for(self._given_net)
             if stored is not None and not have_same_layers(stored, self._listed_net()):
@@ -231,7 +231,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         if (given := self._given_net) is not None and self._keeping.keep != "all":  # Shapes spare some sums.
             net = net.replace(*(net[n.name].changed(output=n.output) for n in given.nodes if n.name in net))
         backward, errors = differentiate(net), [(self.evaluator, "err_output")]
-        self._backward = GradientUnits(self, backward, self._forwards_by_name, errors, self.gd_config)
+        self._backward = GradientUnits(self, backward, self.forwards_by_name, errors, self.gd_config)
         link_in_turn(self._backward.units, parents)
         for unit in self._backward.units:
             unit.gate_skip = self.decision.gd_skip
@@ -249,7 +249,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         self.updater.link_attrs(self.loader, ("batch_size", "total_minibatch_size"), "train_ended")
         self.updater.link_attrs(self.evaluator, "_step_weight").gate_skip = self.decision.gd_skip
         if self.moving_average is not None:
-            self.moving_average.returner._insert_after(self.loader)
+            self.moving_average.returner.insert_after(self.loader)
         self._first_of_update.link_from(*parents)
         self.repeater.link_from(self._last_of_step)
 
@@ -265,7 +265,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         There the state of all units is one from which the run can go on.
         """
         last, self._last_of_step = self._last_of_step, unit
-        return unit._insert_after(last)
+        return unit.insert_after(last)
 
     def link_before_update(self, unit: _U) -> _U:
         """Run `unit` in training steps, once all gradients are written and just before the updater."""
@@ -292,7 +292,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         self._initialize_forwards(kwargs)
         if self.forwards:
             objective.require_logits(self.evaluator, self.forwards[-1], size)
-            check_samples(self, self._forwards_by_name)
+            check_samples(self, self.forwards_by_name)
         self._spare_needless_work()
         self._initialize_the_rest(kwargs)
         self._follow_evaluator()
@@ -313,7 +313,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         return score
 
     @property
-    def _forwards_by_name(self) -> dict[str, Forward]:
+    def forwards_by_name(self) -> dict[str, Forward]:
         return dict(zip((layer["name"] for layer in self.layers), self.forwards, strict=False))
 
     def _listed_net(self) -> Net:
@@ -342,7 +342,7 @@ class StandardWorkflow(AcceleratedWorkflow):
             self._given_net = own_inputs.with_classes_in_order(net, getattr(self.loader, "class_names", None))
             if self._given_net is not net:
                 for node in self._given_net.nodes:
-                    offer_state(self._forwards_by_name[node.name], node.state or {})
+                    offer_state(self.forwards_by_name[node.name], node.state or {})
 
     def _fit_to_targets(self) -> Any:
         """Returns the size that the net's output must have."""
@@ -354,7 +354,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         for layer in self.layers:
             for name, value in sizes.get(layer["name"], {}).items():
                 layer["->"][name] = value
-                setattr(self._forwards_by_name[layer["name"]], name, value)
+                setattr(self.forwards_by_name[layer["name"]], name, value)
         return size
 
     def _follow_evaluator(self) -> None:
@@ -362,9 +362,9 @@ class StandardWorkflow(AcceleratedWorkflow):
         if not self.evaluator.is_initialized:
             return
         if self._chooses_criterion and self.decision.best_by == "accuracy":
-            self.decision.best_by = self.evaluator._criterion
-        if hasattr(self.loader, "_findings_"):
-            self.loader._findings_.facts += self.evaluator._facts
+            self.decision.best_by = self.evaluator.criterion
+        if hasattr(self.loader, "findings_"):
+            self.loader.findings_.facts += self.evaluator.facts
 
     def _initialize_forwards(self, kwargs: dict[str, Any]) -> None:
         if self._given_net is None:
@@ -384,10 +384,10 @@ class StandardWorkflow(AcceleratedWorkflow):
                     f"The net's samples have the shape {wanted.sample_shape}, the data's {data.shape[1:]}."
                 )
             raise
-        check_sample_shape(self._given_net, data.shape[1:], self._forwards_by_name)
+        check_sample_shape(self._given_net, data.shape[1:], self.forwards_by_name)
         if not self._has_given_state:
             given = [node for node in self._given_net.nodes if node.state is not None]
-            forwards = self._forwards_by_name
+            forwards = self.forwards_by_name
             for node in given:
                 give_state(node.name, forwards[node.name], node.state or {})
             self._given_net = self._given_net.replace(*(node.changed(state={}) for node in given))
@@ -395,4 +395,4 @@ class StandardWorkflow(AcceleratedWorkflow):
 
     def _spare_needless_work(self) -> None:
         if self._backward is not None:
-            self._sparing.apply(self, self._listed_net(), self._forwards_by_name, self._backward)
+            self._sparing.apply(self, self._listed_net(), self.forwards_by_name, self._backward)

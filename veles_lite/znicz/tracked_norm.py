@@ -25,7 +25,7 @@ class TrackedInstanceNorm(InstanceNorm):
 
     MAPPING = "tracked_instance_norm"
     STATE = ("running_mean", "running_var")
-    _TRAINING_SETTINGS = ("momentum", "frozen")
+    TRAINING_SETTINGS = ("momentum", "frozen")
 
     def __init__(
         self, workflow: Workflow | None, *, momentum: float = 0.1, frozen: bool = False, **kwargs: Any
@@ -82,7 +82,7 @@ class TrackedInstanceNorm(InstanceNorm):
             x = self._grouping.by_parameter(self.input.mem)
             self.output.assign((x * scale + shift).reshape(self.output.shape))
 
-    _repeat = _normalise
+    recompute = _normalise
 
     def _track(self, means: np.ndarray, variances: np.ndarray) -> None:
         """Move the running statistics by those of each sample, over all processes."""
@@ -98,12 +98,12 @@ class TrackedInstanceNorm(InstanceNorm):
         scale = state.get("weights", 1) / np.sqrt(state["running_var"].astype(np.float64) + self.epsilon)
         return scale, state.get("bias", 0) - state["running_mean"] * scale
 
-    def _as_scaling(self, node: Node) -> Scaling | None:
+    def as_scaling(self, node: Node) -> Scaling | None:
         return Scaling(*self._scale_and_shift(node.state), Activation()._settings) if node.state else None
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         scale, shift = self._scale_and_shift(self.get_state())
-        return self._output_port(graph.node("Add", graph.node("Mul", natural(graph, x), scale), shift))
+        return self.output_port(graph.node("Add", graph.node("Mul", natural(graph, x), scale), shift))
 
 
 class GDTrackedInstanceNorm(GDGroupNorm):

@@ -179,7 +179,7 @@ class Updater(AcceleratedUnit):
     def _steps(self, gradient_scale: float) -> Iterator[tuple[Tensor, Step]]:
         """Count an update in, by the settings as they are now."""
         for layer in self._layers_:
-            if not layer.unit._is_waiting:
+            if not layer.unit.is_frozen_now:
                 layer.follow_settings()
                 number = self._count_adam_step(layer)
                 for tensor in layer.tensors:

@@ -55,6 +55,6 @@ def _about_data(arguments: argparse.Namespace) -> list[str]:
         None, **source, summary=summary, targets=summary.targets, split=arguments.split, threads=0
     )
     loader.initialize(device=NumpyDevice())
-    loader._require_classes()
+    loader.require_classes()
     lines = [*opening_lines(loader), f"  A sample has {' x '.join(map(str, summary.sample_shape))} values."]
-    return [*lines, "", details] if (details := loader._reader_.details()) else lines
+    return [*lines, "", details] if (details := loader.reader_.details()) else lines

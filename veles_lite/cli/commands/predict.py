@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
         if wants_features:
             members = [(ending_at(snapshot, arguments.features), workflow) for snapshot, workflow in members]
         model = model_of(members, select_device(arguments.backend, arguments.device), arguments.batch_size)
-        has_files = not wants_features and model._task.SUFFIX is not None
+        has_files = not wants_features and model.task.SUFFIX is not None
         writes_files = has_files and output is not None and output.suffix.lower() not in SUFFIXES
         if (
             output is not None
@@ -81,10 +81,10 @@ def run(arguments: argparse.Namespace) -> int:
             )
         settings = Settings(reading.settings(arguments), "predict")
         if wants_features:
-            pieces = model._all_features(arguments.inputs, arguments.features, settings=settings)
+            pieces = model.all_features(arguments.inputs, arguments.features, settings=settings)
             results = Results(Features(model._feature_array(arguments.features).shape[1:]), pieces)
         else:
-            results = Results(model._task, model._answers(arguments.inputs, settings=settings), model._frames)
+            results = Results(model.task, model._answers(arguments.inputs, settings=settings), model._frames)
         if output is None:
             _show(results)
             return 0

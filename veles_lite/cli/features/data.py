@@ -17,12 +17,12 @@ def opening_lines(loader: Any) -> list[str]:
     from veles_lite.tasks import Takes
 
     test, validation, train = loader.class_lengths
-    has_classes = loader.class_names and loader._task.TAKES is not Takes.YES_OR_NO
+    has_classes = loader.class_names and loader.task.TAKES is not Takes.YES_OR_NO
     classes = f" in {len(loader.class_names):,} classes" if has_classes else ""
     return [
         f"Data: {loader.description}, with {train:,} training, {validation:,} validation "
         f"and {test:,} test samples{classes}.",
-        *(f"  {fact}" for fact in loader._findings_.facts),
+        *(f"  {fact}" for fact in loader.findings_.facts),
     ]
 
 

@@ -75,7 +75,7 @@ class Results(Feature):
             )
 
     def _tell_why_it_stopped(self, decision: Any) -> None:
-        reasons = decision._reasons_to_stop() or {"workflow": "the workflow ended before its decision did"}
+        reasons = decision.reasons_to_stop() or {"workflow": "the workflow ended before its decision did"}
         self.job.results["stopped_by"] = next(iter(reasons))
         self.job.say(f"Training stopped after epoch {len(decision.history):,}: {_in_words(reasons)}")
 

@@ -57,7 +57,7 @@ def finished(graph: Graph, net: Net) -> Net:
         built_in=tuple(str(c.name) for c in graph.state if c.is_built_in and c not in arrays.owners),
     )
     inputs = {names[key]: value for key, value in net.inputs.items()}
-    return Net(inputs, nodes, outputs)._changed(source=source).check()
+    return Net(inputs, nodes, outputs).changed(source=source).check()
 
 
 class _Arrays:

@@ -68,7 +68,7 @@ class Graph:
             raise Unsupported(f"of the shape {tuple(shape)}, whose first axis is not the batch")
         is_moved = name in self._channels_first
         sizes = (*shape[2:], shape[1]) if is_moved else shape[1:]
-        key = self._add(name, Value((None,), self.dtype, "N")._channels_last(tuple(map(int, sizes))))
+        key = self._add(name, Value((None,), self.dtype, "N").channels_last(tuple(map(int, sizes))))
         self._of_data.add(key)
         x = self._output_of(key, True, dtype)
         self.inputs[name] = x.moved(-1, 1) if is_moved else x
@@ -258,7 +258,7 @@ class Graph:
         kind, key = built_in_type(layer_type), str(len(self.values))
         settings = {setting: _plain(value) for setting, value in settings.items()}
         node = Node(name, kind, forward_class(kind), tuple(sources), settings)
-        output, shapes = node._layer.shapes_for(*(self.values[source] for source in sources))
+        output, shapes = node.layer.shapes_for(*(self.values[source] for source in sources))
         for array, shape in shapes.items():
             if array not in arrays or arrays[array].size != math.prod(shape):
                 raise Unsupported(f"whose {array} do not fit an input of {self.values[sources[0]]}")

@@ -9,7 +9,6 @@ import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-
 _Reader = TypeVar("_Reader", bound=Callable[..., Any])
 
 #: What an operator gives that could not be read, or that comes after such a one.

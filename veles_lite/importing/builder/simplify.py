@@ -36,14 +36,14 @@ def _with_biases(net: Net, parameters: Parameters) -> Net:
             if layer.settings.get("include_bias", True) or vector.type != built_in_type("parameter"):
                 continue
             biased = layer.changed(settings={**layer.settings, "include_bias": True})
-            output, shapes = biased._layer.shapes_for(*map(net._value, layer.inputs))
-            shape = net._value(vector.name).sample_shape
+            output, shapes = biased.layer.shapes_for(*map(net.value_of, layer.inputs))
+            shape = net.value_of(vector.name).sample_shape
             fits = shapes.get("bias") == shape[-1:] == (math.prod(shape),) and net[name].output == output
             is_linear = layer.settings.get("activation", "linear") == "linear"
             if fits and is_linear and layer.frozen == vector.frozen and _only_user(net, layer.name):
                 parameters[layer.name]["bias"] = parameters[vector.name]["weights"]
                 net = net.replace(biased.changed(parameters=shapes), net[name].changed(inputs=(layer.name,)))
-                net = net._bypassing(name)
+                net = net.bypassing(name)
     return net
 
 
@@ -55,7 +55,7 @@ def _with_own_types(net: Net, activations: Collection[str]) -> Net:
 
     found = []
     for node in filter(_is_formula, net.nodes):
-        if _is_sum(node) and len(set(map(net._value, node.inputs))) == 1:
+        if _is_sum(node) and len(set(map(net.value_of, node.inputs))) == 1:
             found.append(typed(node, "add"))
         for function in activations if len(node.inputs) == 1 else ():
             slopes = [term.leaf for term in terms.in_order([_term(node)]) if term.is_number and term.leaf > 0]
@@ -75,8 +75,8 @@ def _with_chains_merged(net: Net) -> Net:
         if user is not None and _is_formula(user) and user.output == net[name].output:
             with contextlib.suppress(ConfigError):  # A formula has its limits.
                 merged = _merged(net[name], user)
-                merged._layer.shapes_for(*map(net._value, merged.inputs))
-                net = net.replace(merged)._bypassing(name)
+                merged.layer.shapes_for(*map(net.value_of, merged.inputs))
+                net = net.replace(merged).bypassing(name)
     return net
 
 

@@ -53,7 +53,7 @@ def build(
     for batch_size in batch_sizes[1:]:
         if (place := _first_difference(graph, net, *trial(batch_size, first))) is not None:
             raise BadFormatError(f"{label} cannot be imported: {place!r} depends on the size of the batch.")
-    if (total := sum(math.prod(net._value(node.name).sample_shape) for node in net.nodes)) > LARGEST_TOTAL:
+    if (total := sum(math.prod(net.value_of(node.name).sample_shape) for node in net.nodes)) > LARGEST_TOTAL:
         raise BadFormatError(
             f"{label} cannot be imported: its layers give {total:,} numbers for one sample, "
             f"and the limit is {LARGEST_TOTAL:,}."

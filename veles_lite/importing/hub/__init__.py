@@ -14,11 +14,11 @@ from veles_lite.importing.onnx import declared_sample_shape, read_onnx
 from veles_lite.importing.signatures import with_stated
 from veles_lite.net import Net
 from veles_lite.pretrained.checkpoints import Checkpoint
-from veles_lite.pretrained.finding import _MODEL_FILE, _hub_name
+from veles_lite.pretrained.finding import MODEL_FILE, hub_name
 from veles_lite.snapshots.container import BEST, LAST, checksum_of
 
 _BARE_SIZE = (224, 224)
-#: Weights without a config tell nothing of their pictures, and a ResNet's last dense layer gives logits.
+#: Weights without a config tell nothing of their images, and a ResNet's last dense layer gives logits.
 _BARE = Stated(meaning="logits", has_head=None)
 
 
@@ -28,10 +28,10 @@ def is_repository(source: Any) -> bool:
         return False
     path = Path(source).expanduser()
     if not path.is_dir():
-        return not path.exists() and _hub_name(source) is not None
-    if any(checksum_of(path / name) for name in (BEST, LAST, _MODEL_FILE)):
+        return not path.exists() and hub_name(source) is not None
+    if any(checksum_of(path / name) for name in (BEST, LAST, MODEL_FILE)):
         return False
-    return any(any(path.glob(name)) for name in (CONFIG, _MODEL_FILE, "*.onnx", "onnx/*.onnx"))
+    return any(any(path.glob(name)) for name in (CONFIG, MODEL_FILE, "*.onnx", "onnx/*.onnx"))
 
 
 def read_repository(source: str | os.PathLike[str], example: Any = None) -> Net:
@@ -51,16 +51,16 @@ def read_repository(source: str | os.PathLike[str], example: Any = None) -> Net:
 
 def _read(repository: Repository, config: dict[str, Any], stated: Stated, example: Any) -> Net:
     batch = stated.example() if example is None else example
-    if _MODEL_FILE in repository.files and (form := resnets.form_in(config)) is not None:
-        checkpoint = Checkpoint(repository.fetch(_MODEL_FILE), repository.label)
+    if MODEL_FILE in repository.files and (form := resnets.form_in(config)) is not None:
+        checkpoint = Checkpoint(repository.fetch(MODEL_FILE), repository.label)
         return resnets.read_resnet(checkpoint, form, batch, _BARE_SIZE)
     if (file := repository.onnx_file()) is not None:
         knows_better = stated.input.refusal and None not in (declared_sample_shape(file) or (None,))
         return read_onnx(file, example if knows_better else batch)
     if config:
         return libraries.read_with_library(repository, config, batch)
-    if _MODEL_FILE in repository.files:
-        return read_bare_resnet(repository.fetch(_MODEL_FILE), example)
+    if MODEL_FILE in repository.files:
+        return read_bare_resnet(repository.fetch(MODEL_FILE), example)
     raise BadFormatError(f"{repository.label} has neither a {CONFIG} nor an .onnx file, so is no model.")
 
 

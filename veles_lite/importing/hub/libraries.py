@@ -105,7 +105,7 @@ def _transformers_model(
         model.pooler, missing = None, []  # It would give noise.
     _require_fit(label, missing, sorted(found["unexpected_keys"]))
     if hasattr(model, "text_model") and hasattr(model, "vision_model"):
-        _log.warning("Of %s, only the half that reads pictures is imported.", label)
+        _log.warning("Of %s, only the half that reads images is imported.", label)
         model = model.vision_model
     return model, _for_other_size(model, size)
 

@@ -10,17 +10,17 @@ from typing import Any
 from veles_lite.error import BadFormatError, LoaderError
 from veles_lite.pretrained.checkpoints import Checkpoint
 from veles_lite.pretrained.finding import (
-    _MODEL_FILE,
-    _PICKLE_SUFFIXES,
-    _download,
-    _hub,
-    _hub_name,
+    MODEL_FILE,
+    PICKLE_SUFFIXES,
     announce,
+    download,
     hub_failure,
+    hub_library,
+    hub_name,
 )
 
 CONFIG = "config.json"
-_INDEX = f"{_MODEL_FILE}.index.json"
+_INDEX = f"{MODEL_FILE}.index.json"
 _USUAL_ONNX = ("model.onnx", "onnx/model.onnx")
 _LARGEST_CONFIG = 2**26
 
@@ -32,8 +32,8 @@ class Repository:
         self.label, self._folder, self._remote = os.fspath(source), Path(source).expanduser(), None
         #: Why the hub gave no listing, if `files` are only those in the client's cache.
         self._failure: LoaderError | None = None
-        if not self._folder.is_dir() and (name := _hub_name(source)):
-            hub, remote = _hub(name["repo_id"]), name.groupdict()
+        if not self._folder.is_dir() and (name := hub_name(source)):
+            hub, remote = hub_library(name["repo_id"]), name.groupdict()
             announce(**remote)
             try:
                 self.files, self._remote = sorted(hub.list_repo_files(**remote)), remote
@@ -41,7 +41,7 @@ class Repository:
             except Exception as error:  # The hub's errors share no base with those of its HTTP client.
                 self._failure = hub_failure("the files", name["repo_id"], listing_error := error)
             try:
-                self._folder = _download(**remote, file=CONFIG).parent
+                self._folder = download(**remote, file=CONFIG).parent
             except LoaderError as error:  # Either of the two may hold the reason.
                 raise hub_failure("the files", name["repo_id"], listing_error, error.__cause__) from error
         found = (path for pattern in ("*", "onnx/*") for path in self._folder.glob(pattern))
@@ -53,7 +53,7 @@ class Repository:
             raise self._failure
 
     def fetch(self, name: str) -> Path:
-        return _download(**self._remote, file=name) if self._remote else self._folder / name
+        return download(**self._remote, file=name) if self._remote else self._folder / name
 
     def settings(self, name: str) -> dict[str, Any]:
         """What a JSON file holds; nothing if there is none."""
@@ -77,7 +77,7 @@ class Repository:
         """The model's own, fetched with its external data."""
         every = [name for name in self.files if name.lower().endswith(".onnx")]
         names = [name for name in _USUAL_ONNX if name in every][:1] or every
-        if len(names) > 1 and not {_MODEL_FILE, _INDEX} & set(self.files):
+        if len(names) > 1 and not {MODEL_FILE, _INDEX} & set(self.files):
             raise BadFormatError(
                 f"{self.label} has several ONNX files, {names!s:.300}. Give the path of one."
             )
@@ -89,13 +89,13 @@ class Repository:
         return self.fetch(names[0])
 
     def weight_files(self) -> list[str]:
-        if _MODEL_FILE in self.files:
-            return [_MODEL_FILE]
+        if MODEL_FILE in self.files:
+            return [MODEL_FILE]
         places = self.settings(_INDEX).get("weight_map")
-        names = sorted(set(map(str, places.values()))) if isinstance(places, dict) else [_MODEL_FILE]
+        names = sorted(set(map(str, places.values()))) if isinstance(places, dict) else [MODEL_FILE]
         if missing := [name for name in names if name not in self.files]:
             self.require_listing()
-            pickles = [name for name in self.files if name.endswith(_PICKLE_SUFFIXES)]
+            pickles = [name for name in self.files if name.endswith(PICKLE_SUFFIXES)]
             why = (
                 f" Its {pickles[0]!r} is a pickle, which can run code, and is never opened."
                 if pickles

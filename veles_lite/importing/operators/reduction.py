@@ -11,7 +11,7 @@ import numpy as np
 
 from veles_lite.importing.builder import Frame, Graph, Tensor, Unsupported, known, reads
 from veles_lite.znicz.compute.reduction.reference import OPERATORS, Reduction
-from veles_lite.znicz.cumulative_sum import _sums
+from veles_lite.znicz.cumulative_sum import running_sums
 
 #: As in PyTorch, the gradient of a norm is 0 at 0.
 _ROOT = "where(x0 == 0, 0, sqrt(where(x0 == 0, 1, x0)))"
@@ -126,7 +126,7 @@ def _read_cumulative_sum(
 ) -> Tensor:
     axis, exclusive, reverse = x.axis(known(axis, "an axis").item()), bool(exclusive), bool(reverse)
     if x.is_constant and not x.is_learned:
-        return graph.constant(_sums(known(x), axis, exclusive, reverse).astype(x.dtype))
+        return graph.constant(running_sums(known(x), axis, exclusive, reverse).astype(x.dtype))
     frame = Frame(x, along=[axis])
     y = graph.layer("cumulative_sum", *frame.inputs, axis=frame.axes[0], exclusive=exclusive, reverse=reverse)
     return frame.restored(y)

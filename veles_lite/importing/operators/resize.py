@@ -8,7 +8,7 @@ import numpy as np
 
 from veles_lite.importing.builder import Graph, Tensor, Unsupported, known, reads
 from veles_lite.importing.operators.moves import axes_of, moved, whole
-from veles_lite.znicz.resizing import _NEAREST, Resize
+from veles_lite.znicz.resizing import NEAREST_MODES, Resize
 
 
 def _given(value: Any, what: str) -> np.ndarray | None:
@@ -63,7 +63,7 @@ def _read_resize(
         settings["scale"] = scales[changes].tolist()
     if crops:
         settings |= {"region": regions[changes].tolist(), "value": extrapolation_value}
-    if mode in _NEAREST:
+    if mode in NEAREST_MODES:
         settings["rounding"] = nearest_mode
     else:
         settings |= {"antialias": bool(antialias), "exclude_outside": bool(exclude_outside)}

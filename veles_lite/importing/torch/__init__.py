@@ -56,4 +56,4 @@ def read_module(
     for doubt in tracer.doubts:
         logging.getLogger("veles_lite").warning("%s %s", label, doubt)
     dtypes = [net.dtype if batch.dtype.kind == "f" else batch.dtype for batch in batches]
-    return with_stated(with_types(net._changed(net._source.changed(aliases=state.aliases)), dtypes), stated)
+    return with_stated(with_types(net.changed(net._source.changed(aliases=state.aliases)), dtypes), stated)

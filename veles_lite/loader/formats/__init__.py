@@ -20,7 +20,7 @@ from veles_lite.support.text import listed
 
 
 def open_dataset(data: Any, settings: Settings, targets: str | None = None) -> Dataset:
-    """The data set at a path, in a data frame or in a dict of arrays. Pictures are not decoded yet."""
+    """The data set at a path, in a data frame or in a dict of arrays. Images are not decoded yet."""
     if is_frame(data) or isinstance(data, Mapping):
         return _open(Source({"x_train": data} if is_frame(data) else data, settings, targets, stored_run()))
     if not data:

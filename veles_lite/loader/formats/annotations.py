@@ -29,7 +29,7 @@ def annotation_note(files: Sequence[Path], read: Collection[Path]) -> str | None
                 if re.search(sign, ends):
                     return (
                         f"{file.name} holds annotations in the {name} format, which cannot be read. Labels "
-                        "of pictures come from class folders, a table, or masks that are pictures."
+                        "of images come from class folders, a table, or masks that are images."
                     )
     return None
 

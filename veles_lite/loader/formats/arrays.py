@@ -15,7 +15,7 @@ from veles_lite.loader.formats import npy, sequences
 from veles_lite.loader.formats.base import Batch, Format, Reading
 from veles_lite.loader.formats.dataset import PARTS, ArraySamples, Dataset
 from veles_lite.loader.formats.files import File, Upload
-from veles_lite.loader.formats.images import PictureFormat, PictureOptions
+from veles_lite.loader.formats.images import ImageFormat, ImageOptions
 from veles_lite.loader.formats.mask_values import with_masks
 from veles_lite.loader.formats.named_arrays import (
     LENGTHS,
@@ -36,7 +36,7 @@ from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import counted
 from veles_lite.tasks import Takes, expected
 
-#: Planes in front are a doubt if the last axis is at most this long, and the pictures are not square.
+#: Planes in front are a doubt if the last axis is at most this long, and the images are not square.
 _MOST_SENSORS = 16
 
 
@@ -59,8 +59,8 @@ class ArrayFormat(Format):
     #: For tokens, one more than the highest.
     n_tokens: int | None = None
     padding: Padding | None = dataclasses.field(default=None, metadata={"record": Padding})
-    #: How picture files become such samples, if a pretrained model says so.
-    pictures: PictureFormat | None = dataclasses.field(default=None, metadata={"record": Format})
+    #: How image files become such samples, if a pretrained model says so.
+    images: ImageFormat | None = dataclasses.field(default=None, metadata={"record": Format})
 
     @classmethod
     def claims(cls, file: File) -> bool:
@@ -155,25 +155,25 @@ def _of_equal_shapes(arrays: Mapping[str, Any], who: str, layout: str | None, so
         raise LoaderError(f"{who} has {unused[0]}, which only sequences have. {if_sequences()}")
     layout = layout or _guess_layout(train.shape, source.findings)
     samples = ArraySamples([shaped(x, layout) for x in xs.values()])
-    reader = ArrayFormat(layout, pictures=_pictures_like(samples.shape[1:], source))
+    reader = ArrayFormat(layout, images=_images_like(samples.shape[1:], source))
     return with_answers(samples, {part: len(x) for part, x in xs.items()}, arrays, who, reader)
 
 
-def _pictures_like(shape: tuple[int, ...], source: Source) -> PictureFormat | None:
+def _images_like(shape: tuple[int, ...], source: Source) -> ImageFormat | None:
     if source.stored is not None:
-        return getattr(source.stored.reader, "pictures", None)
-    options = source.settings.of(PictureOptions)
+        return getattr(source.stored.reader, "images", None)
+    options = source.settings.of(ImageOptions)
     if (
         "resize" not in source.settings.only_implied
         or (*(options.image_size or ()), options.channels) != shape
     ):
         return None
-    return PictureFormat(options.image_size, shape[2], options.resize, options.value_range)
+    return ImageFormat(options.image_size, shape[2], options.resize, options.value_range)
 
 
 def _guess_layout(shape: tuple[int, ...], findings: Findings) -> str:
     if len(shape) == 3:
-        findings.say(f"Samples of {shape[1]} x {shape[2]} are taken for grey pictures. {if_sequences()}")
+        findings.say(f"Samples of {shape[1]} x {shape[2]} are taken for grey images. {if_sequences()}")
     if len(shape) != 4:
         return "NHWC"
     _, first, middle, last = shape
@@ -186,7 +186,7 @@ def _guess_layout(shape: tuple[int, ...], findings: Findings) -> str:
         end = "last" if layout == "NCHW" else "first"
         advice = remedy(f"If the {end} axis has the channels, set {{}}.", setting("layout", other))
         (findings.doubt if is_odd else findings.say)(
-            f"Samples of {first} x {middle} x {last} are taken for pictures of {height} x {width} with "
+            f"Samples of {first} x {middle} x {last} are taken for images of {height} x {width} with "
             f"{counted(channels, 'channel')}. {advice}"
         )
     return layout

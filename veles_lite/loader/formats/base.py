@@ -28,8 +28,8 @@ class Batch(NamedTuple):
 
     names: list[str]
     samples: np.ndarray
-    #: The picture that each sample was made of, if they were.
-    pictures: Sequence[Any] | None = None
+    #: The image that each sample was made of, if they were.
+    images: Sequence[Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

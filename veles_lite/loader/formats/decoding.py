@@ -31,28 +31,28 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _GREY_MODES = ("1", "L", "LA", "La", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 _DEPTHS = {"I;": "16-bit", "I": "32-bit", "F": "floating-point"}
 _READABLE = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif")
-# Pictures that cannot be decoded are listed too, so that they are refused by name and not overlooked.
-_PICTURES = (*_READABLE, ".heic", ".heif", ".avif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".ppm", ".pgm")
+# Images that cannot be decoded are listed too, so that they are refused by name and not overlooked.
+_IMAGES = (*_READABLE, ".heic", ".heif", ".avif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".ppm", ".pgm")
 _ORIENTATION = 0x0112
-#: A larger picture is first reduced strip by strip, to this many times the size that is wanted.
+#: A larger image is first reduced strip by strip, to this many times the size that is wanted.
 _LARGE_PIXELS, _STRIP_PIXELS, _RESERVE = 1 << 24, 1 << 20, 16
-_one_large_picture = threading.Lock()
+_one_large_image = threading.Lock()
 _opening = threading.Lock()  # The filter of warnings is global.
 
 
 #: A path, a `PIL.Image.Image`, or an `Upload`.
-Picture = Any
+ImageSource = Any
 
 
 @dataclasses.dataclass(frozen=True)
 class Decoding:
-    """How a picture of any size and depth becomes bytes. Without an `image_size` it keeps its own."""
+    """How an image of any size and depth becomes bytes. Without an `image_size` it keeps its own."""
 
     image_size: tuple[int, int] | None = None
     channels: int = 3
     #: One of `RESIZINGS`, or else another library's way, which is followed to the pixel.
     resize: str | Sizing = "crop"
-    #: The values of deep pictures that become 0 and 255; by default what is usual for each one's type.
+    #: The values of deep images that become 0 and 255; by default what is usual for each one's type.
     value_range: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
@@ -60,7 +60,7 @@ class Decoding:
             object.__setattr__(self, "resize", Sizing(**self.resize))
 
 
-class UnreadablePicture(LoaderError):
+class UnreadableImage(LoaderError):
     """The fault lies in the file."""
 
 
@@ -79,26 +79,26 @@ class Header(NamedTuple):
 
 
 def is_in_memory(item: object) -> bool:
-    """Whether it is a picture, and no path."""
+    """Whether it is an image, and no path."""
     return isinstance(item, (Upload, getattr(sys.modules.get("PIL.Image"), "Image", Upload)))
 
 
-def is_picture(name: str) -> bool:
-    return name.lower().endswith(_PICTURES)
+def is_image(name: str) -> bool:
+    return name.lower().endswith(_IMAGES)
 
 
-def is_picture_file(path: Path) -> bool:
+def is_image_file(path: Path) -> bool:
     """By its name, or else by its content."""
-    if is_picture(path.name):
+    if is_image(path.name):
         return True
     if path.is_file():
-        with contextlib.suppress(UnreadablePicture), _opened(path):
+        with contextlib.suppress(UnreadableImage), _opened(path):
             return True
     return False
 
 
 @contextlib.contextmanager
-def _opened(path: Picture) -> Iterator[Any]:
+def _opened(path: ImageSource) -> Iterator[Any]:
     """The image, with only its header read. Whatever goes wrong with it names the file."""
     from PIL import Image
 
@@ -109,34 +109,32 @@ def _opened(path: Picture) -> Iterator[Any]:
             image = path.copy() if isinstance(path, Image.Image) else Image.open(source, formats=_FORMATS)
         with image:
             if image.width * image.height > MOST_PIXELS:
-                raise UnreadablePicture(too_large)
+                raise UnreadableImage(too_large)
             yield image
     except Image.DecompressionBombError:
-        raise UnreadablePicture(too_large) from None
+        raise UnreadableImage(too_large) from None
     except Image.UnidentifiedImageError:
-        raise UnreadablePicture(
-            f"{path} is damaged, or no JPEG, PNG, BMP, TIFF, WebP or GIF image."
-        ) from None
+        raise UnreadableImage(f"{path} is damaged, or no JPEG, PNG, BMP, TIFF, WebP or GIF image.") from None
     except LoaderError:
         raise
     except Exception as error:  # Decoders raise every kind of error on damaged files.
         if isinstance(error, MemoryError) or "memory" in str(error).replace(str(path), "").lower():
             raise LoaderError(
-                f"The memory ran out while {path} was decoded. Free some, or scale the picture down."
+                f"The memory ran out while {path} was decoded. Free some, or scale the image down."
             ) from None
-        raise UnreadablePicture(
+        raise UnreadableImage(
             f"{path} cannot be read: {getattr(error, 'strerror', None) or error}."
         ) from None
 
 
 @contextlib.contextmanager
 def _loaded(image: Any) -> Iterator[Any]:
-    """Large pictures take turns, so that many threads need no more memory than one."""
+    """Large images take turns, so that many threads need no more memory than one."""
     if not _is_large(image):
         image.load()
         yield image
         return
-    with _one_large_picture, contextlib.closing(image):
+    with _one_large_image, contextlib.closing(image):
         # The allocator keeps what a thread has freed for that thread, or for the next one if it has ended.
         with ThreadPoolExecutor(1) as pool:
             pool.submit(image.load).result()
@@ -147,7 +145,7 @@ def _is_large(image: Any) -> bool:
     return image.width * image.height > _LARGE_PIXELS
 
 
-def read_header(path: Picture) -> Header:
+def read_header(path: ImageSource) -> Header:
     with _opened(path) as image:
         size = shown = image.height, image.width
         with contextlib.suppress(Exception):  # As in `_upright`. A PNG would be decoded to look for more.
@@ -158,8 +156,8 @@ def read_header(path: Picture) -> Header:
         return Header(size, shown, image.mode in _GREY_MODES, depth, has_frames)
 
 
-def value_range(path: Picture) -> tuple[float, float]:
-    """The least and the greatest finite value of a deep picture."""
+def value_range(path: ImageSource) -> tuple[float, float]:
+    """The least and the greatest finite value of a deep image."""
     low, high = math.inf, -math.inf
     with _opened(path) as image, _loaded(image):
         for strip in _strips(image, 1):
@@ -187,7 +185,7 @@ def read_image(
     return decode(path, Decoding(None if size is None else image_size("image_size", size), channels, resize))
 
 
-def undecorated(path: Picture, least_side: int | None = None) -> Any:
+def undecorated(path: ImageSource, least_side: int | None = None) -> Any:
     """The upright image with its values as they are stored, which for a mask are no colours.
 
     With `least_side` a JPEG may come smaller, which is quicker.
@@ -199,7 +197,7 @@ def undecorated(path: Picture, least_side: int | None = None) -> Any:
             return _upright(image).copy()
 
 
-def decode(path: Picture, options: Decoding) -> np.ndarray:
+def decode(path: ImageSource, options: Decoding) -> np.ndarray:
     from PIL import Image, ImageOps
 
     size, mode = options.image_size, _MODES[options.channels]
@@ -219,8 +217,8 @@ def decode(path: Picture, options: Decoding) -> np.ndarray:
             return np.array(image).reshape(image.height, image.width, -1)
 
 
-def _decode_by(path: Picture, sizing: Sizing, options: Decoding) -> np.ndarray:
-    """As the libraries of published models read a picture: at full size, and without its colour profile."""
+def _decode_by(path: ImageSource, sizing: Sizing, options: Decoding) -> np.ndarray:
+    """As the libraries of published models read an image: at full size, and without its colour profile."""
     mode = _MODES[options.channels]
     with _opened(path) as image, _loaded(image):
         image.info.pop("icc_profile", None)
@@ -271,7 +269,7 @@ def _in_mode(image: Any, mode: str, scale: tuple[float, float] | None) -> Any:
 def _upright(image: Any) -> Any:
     from PIL import ImageOps
 
-    with contextlib.suppress(Exception):  # A viewer shows a picture whose metadata is damaged, too.
+    with contextlib.suppress(Exception):  # A viewer shows an image whose metadata is damaged, too.
         ImageOps.exif_transpose(image, in_place=True)
     return image
 
@@ -309,7 +307,7 @@ def _to_bytes(values: np.ndarray, scale: tuple[float, float] | None) -> np.ndarr
 
 
 def _usual_scale(values: np.ndarray) -> tuple[float, float]:
-    """For a deep picture on its own. Types without a fixed white take the first usual one that is enough."""
+    """For a deep image on its own. Types without a fixed white take the first usual one that is enough."""
     whites = (
         (1, 255, 65535)
         if values.dtype.kind == "f"

@@ -1,4 +1,4 @@
-"""Which pictures a folder holds, and which split and class each belongs to."""
+"""Which images a folder holds, and which split and class each belongs to."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import counted, listed
 from veles_lite.tasks import Takes, expected
 
-#: (file, class name). Where no class folder holds a picture, the name is empty.
+#: (file, class name). Where no class folder holds an image, the name is empty.
 Labelled = list[tuple[Path, str]]
 
 
@@ -61,12 +61,12 @@ class Listing(NamedTuple):
         return sorted({label for files in self.parts.values() for _, label in files} - {""})
 
 
-def list_pictures(source: Source) -> Listing:
-    """Pictures that lie in no split or class, where others do, are refused."""
+def list_images(source: Source) -> Listing:
+    """Images that lie in no split or class, where others do, are refused."""
     folder, findings, splits = source.path, source.findings, source.options(FolderOptions).splits
     depth = len(folder.parts)
-    #: Each picture with the two folders that its path begins with, which are "" where there are none.
-    files: list[Any] = [(file, *(*file.parts[depth:-1], "", "")[:2]) for file in source.take(source.pictures)]
+    #: Each image with the two folders that its path begins with, which are "" where there are none.
+    files: list[Any] = [(file, *(*file.parts[depth:-1], "", "")[:2]) for file in source.take(source.images)]
     tree: dict[str, set[str]] = {}
     for _, top, inner in files:
         tree.setdefault(top, set()).add(inner)
@@ -94,7 +94,7 @@ def list_pictures(source: Source) -> Listing:
         if parts.get(part) and parts["train"] and parts["train"][0][1] and not parts[part][0][1]:
             findings.doubt(
                 f"{folder / named[part]} is left out: its "
-                f"{counted(len(parts.pop(part)), 'picture')} are in no class folders."
+                f"{counted(len(parts.pop(part)), 'image')} are in no class folders."
             )
     return Listing(parts, home)
 
@@ -105,7 +105,7 @@ def _asked_splits(
     named = dict(splits) if isinstance(splits, Mapping) else {}
     for name in named.values():
         if name not in tree:
-            raise LoaderError(f"{folder} has no folder {name!r} with pictures. {nearest_hint(name, tree)}")
+            raise LoaderError(f"{folder} has no folder {name!r} with images. {nearest_hint(name, tree)}")
     return named
 
 

@@ -1,4 +1,4 @@
-"""Picture files as samples of one size, one number of channels and one scale."""
+"""Image files as samples of one size, one number of channels and one scale."""
 
 from __future__ import annotations
 
@@ -21,16 +21,16 @@ from veles_lite.loader.formats.decoding import (
     RESIZINGS,
     Decoding,
     Header,
-    Picture,
-    UnreadablePicture,
+    ImageSource,
+    UnreadableImage,
     decode,
-    is_picture,
-    is_picture_file,
+    is_image,
+    is_image_file,
     read_header,
     value_range,
 )
 from veles_lite.loader.formats.files import File, Upload
-from veles_lite.loader.formats.folders import list_pictures
+from veles_lite.loader.formats.folders import list_images
 from veles_lite.loader.formats.options import Options, option
 from veles_lite.loader.formats.pairing import refuse_companions
 from veles_lite.loader.formats.source import Source
@@ -59,7 +59,7 @@ def _size(text: str) -> tuple[int, int]:
 
 
 @dataclasses.dataclass
-class PictureOptions(Options):
+class ImageOptions(Options):
     TITLE = "images"
 
     image_size: Any = option(
@@ -102,26 +102,26 @@ class PictureOptions(Options):
 
 
 @dataclasses.dataclass(frozen=True)
-class PictureFormat(Format, Decoding):
-    """Pictures in a folder for each class. It is also the record of any other data that is pictures."""
+class ImageFormat(Format, Decoding):
+    """Images in a folder for each class. It is also the record of any other data that is images."""
 
-    NAME, TITLE, PRIORITY = "images", "pictures", -9
+    NAME, TITLE, PRIORITY = "images", "images", -9
     ONE_CLASS_HINT = "Each class needs a folder of its own there."
 
-    #: The table that named the pictures, if one did.
+    #: The table that named the images, if one did.
     table: TableFormat | None = dataclasses.field(default=None, kw_only=True, metadata={"record": Format})
 
     @classmethod
     def claims(cls, file: File) -> bool:
-        return is_picture_file(file) if isinstance(file, Path) else is_picture(file.name)
+        return is_image_file(file) if isinstance(file, Path) else is_image(file.name)
 
     @classmethod
     def recognises(cls, source: Source) -> bool:
-        return bool(source.pictures) and source.wrapped is None
+        return bool(source.images) and source.wrapped is None
 
     @classmethod
     def open(cls, source: Source) -> Dataset:
-        listing = list_pictures(source)
+        listing = list_images(source)
         parts = [listing.parts.get(part, []) for part in PARTS]
         if not parts[-1]:
             raise LoaderError(f"{listing.home} holds no data that can be read: no images to train on.")
@@ -133,7 +133,7 @@ class PictureFormat(Format, Decoding):
             np.array([numbers[label] for part in parts for _, label in part], np.int32) if names else None
         )
         files = [str(file) for part in parts for file, _ in part]
-        dataset = picture_dataset(files, list(map(len, parts)), labels, source)
+        dataset = image_dataset(files, list(map(len, parts)), labels, source)
         dataset.label_names, dataset.answer_source = names, f"the folder in {listing.home}"
         return dataset
 
@@ -143,23 +143,23 @@ class PictureFormat(Format, Decoding):
         if len(shape) != 3 or shape[2] not in (1, 3, 4) or reading.dtype != np.uint8:
             return None
         usual = cls((shape[0], shape[1]), shape[2], "crop" if reader.masks is None else "stretch")
-        return getattr(reader, "pictures", None) or usual
+        return getattr(reader, "images", None) or usual
 
     def takes(self, file: File) -> bool:
-        return self._names_pictures(file) or self.claims(file)
+        return self._names_images(file) or self.claims(file)
 
-    def read(self, files: Sequence[Picture], reading: Reading) -> Iterator[Batch]:
-        for are_tables, run in itertools.groupby(files, self._names_pictures):
+    def read(self, files: Sequence[ImageSource], reading: Reading) -> Iterator[Batch]:
+        for are_tables, run in itertools.groupby(files, self._names_images):
             if not are_tables:
-                pictures = [str(file) if isinstance(file, Path) else file for file in run]
-                yield from self._batches(list(map(str, pictures)), pictures, reading)
+                images = [str(file) if isinstance(file, Path) else file for file in run]
+                yield from self._batches(list(map(str, images)), images, reading)
                 continue
             assert self.table is not None
             for file in run:
-                yield from self._batches(*self.table.pictures_in(file, reading), reading)
+                yield from self._batches(*self.table.images_in(file, reading), reading)
 
     def working_bytes(self, upload: Upload) -> int:
-        """Small pictures are copied for their colours and alpha. Some decoders copy any."""
+        """Small images are copied for their colours and alpha. Some decoders copy any."""
         header, content = read_header(upload), upload.content
         pixels = math.prod(header.size)
         is_progressive = content.startswith(b"\xff\xd8") and b"\xff\xc2" in content
@@ -168,9 +168,9 @@ class PictureFormat(Format, Decoding):
         return max(each * pixels, min(pixels, 1 << 24) * (30 if header.is_deep else 21))
 
     def as_samples(self, given: Any, who: str, reading: Reading) -> Any:
-        if self.table is None or (pictures := self.table.pictures_among(given, who, reading)) is None:
+        if self.table is None or (images := self.table.images_among(given, who, reading)) is None:
             return given
-        return np.concatenate([batch.samples for batch in self._batches(pictures, pictures, reading)])
+        return np.concatenate([batch.samples for batch in self._batches(images, images, reading)])
 
     @property
     def target_normalization(self) -> str:
@@ -193,25 +193,25 @@ class PictureFormat(Format, Decoding):
             {**stored, "resize": Sizing(**resize) if isinstance(resize, Mapping) else resize}
         )
 
-    def _names_pictures(self, file: Picture) -> bool:
+    def _names_images(self, file: ImageSource) -> bool:
         """An upload never does: it would have a server open its own files."""
         return self.table is not None and isinstance(file, Path) and self.table.claims(file)
 
-    def _batches(self, names: list[str], pictures: Sequence[Picture], reading: Reading) -> Iterator[Batch]:
-        reading.admit(len(pictures))
-        if self.value_range and (shallow := [each for each in pictures if not read_header(each).is_deep]):
-            reading.findings.doubt(f"The net learnt from deep pictures, unlike {listed(shallow, 3)}.")
-        # A model also takes pictures that are cropped already, and so asks for another size.
+    def _batches(self, names: list[str], images: Sequence[ImageSource], reading: Reading) -> Iterator[Batch]:
+        reading.admit(len(images))
+        if self.value_range and (shallow := [each for each in images if not read_header(each).is_deep]):
+            reading.findings.doubt(f"The net learnt from deep images, unlike {listed(shallow, 3)}.")
+        # A model also takes images that are cropped already, and so asks for another size.
         decoding = dataclasses.replace(self, image_size=(reading.shape[0], reading.shape[1]))
         step = max(1, _BATCH_BYTES // math.prod(reading.shape))
-        for start in range(0, len(pictures), step):
-            samples = ImageSamples(some := pictures[start : start + step], decoding)
+        for start in range(0, len(images), step):
+            samples = ImageSamples(some := images[start : start + step], decoding)
             yield Batch(
                 names[start : start + step], read_all(samples, np.empty(samples.shape, np.uint8)), some
             )
 
 
-def unreadable(error: UnreadablePicture) -> LoaderError:
+def unreadable(error: UnreadableImage) -> LoaderError:
     return LoaderError(f"{error} {remedy('To leave such files out, set {}.', setting('skip_corrupt', True))}")
 
 
@@ -221,7 +221,7 @@ class ImageSamples(Samples):
     chunk = 32
     is_encoded = True
 
-    def __init__(self, files: Sequence[Picture], options: Decoding, may_be_skipped: bool = False) -> None:
+    def __init__(self, files: Sequence[ImageSource], options: Decoding, may_be_skipped: bool = False) -> None:
         assert options.image_size is not None
         self._files, self._options, self._may_be_skipped = files, options, may_be_skipped
         self.shape, self.dtype = (len(files), *options.image_size, options.channels), np.dtype(np.uint8)
@@ -230,11 +230,11 @@ class ImageSamples(Samples):
         try:
             for row, index in enumerate(indices):
                 out[row] = decode(self._files[index], self._options)
-        except UnreadablePicture as error:
+        except UnreadableImage as error:
             raise (unreadable(error) if self._may_be_skipped else error) from None
 
 
-def picture_dataset(
+def image_dataset(
     files: list[str],
     lengths: list[int],
     answers: np.ndarray | None,
@@ -243,8 +243,8 @@ def picture_dataset(
     usual_resize: str | None = None,
     masks: Sequence[str] = (),
 ) -> Dataset:
-    """Only the headers are read, unless the pictures are deep or corrupt ones are to be found."""
-    options, findings = source.options(PictureOptions), source.findings
+    """Only the headers are read, unless the images are deep or corrupt ones are to be found."""
+    options, findings = source.options(ImageOptions), source.findings
     options.resize = options.resize or usual_resize
     skipped = []
     if options.skip_corrupt:
@@ -259,22 +259,22 @@ def picture_dataset(
         findings.doubt(f"Skipped {counted(len(skipped), 'unreadable file')}: {listed(skipped)}.")
     try:
         headers = list(map(read_header, files))
-        if source.stored is not None and isinstance(source.stored.reader, PictureFormat):
+        if source.stored is not None and isinstance(source.stored.reader, ImageFormat):
             reader = _as_stored(source.stored.reader, options)
         else:
             reader = _with_size(options, files, headers, usual_side, findings)
             reader = _with_scale(reader, files, headers, len(files) - lengths[-1], findings)
-    except UnreadablePicture as error:
+    except UnreadableImage as error:
         raise unreadable(error) from None
     if stacks := [file for file, header in zip(files, headers, strict=True) if header.has_frames]:
         findings.doubt(
-            f"Only the first frame is read of {counted(len(stacks), 'picture')}: {listed(stacks, 3)}."
+            f"Only the first frame is read of {counted(len(stacks), 'image')}: {listed(stacks, 3)}."
         )
     samples = ImageSamples(files, reader, may_be_skipped=True)
     return Dataset(samples, answers, reader, lengths, skipped=skipped, name_of=files.__getitem__)
 
 
-def _as_stored(reader: PictureFormat, options: PictureOptions) -> PictureFormat:
+def _as_stored(reader: ImageFormat, options: ImageOptions) -> ImageFormat:
     """What a run decided holds, unless the user now says otherwise."""
     given = {
         name: value for name, value in vars(options).items() if value is not None and hasattr(reader, name)
@@ -293,14 +293,14 @@ def in_parallel(function: Callable[[Any], Any], files: Sequence[Any]) -> list[An
 def _is_readable(file: str) -> bool:
     try:
         decode(file, Decoding((1, 1)))
-    except UnreadablePicture:
+    except UnreadableImage:
         return False
     return True
 
 
 def _with_size(
-    options: PictureOptions, files: list[str], headers: list[Header], usual_side: int, findings: Findings
-) -> PictureFormat:
+    options: ImageOptions, files: list[str], headers: list[Header], usual_side: int, findings: Findings
+) -> ImageFormat:
     size, stored = options.image_size, {header.stored_size for header in headers}
     if size is None and isinstance(options.resize, Sizing):
         size = options.resize.size
@@ -308,15 +308,15 @@ def _with_size(
         size = decode(files[0], Decoding()).shape[:2]  # As it is shown, which may be turned.
     channels = options.channels or (1 if all(header.is_grey for header in headers) else 3)
     height, width = size or (usual_side, usual_side)
-    reader = PictureFormat((height, width), channels, options.resize or "crop", options.value_range)
+    reader = ImageFormat((height, width), channels, options.resize or "crop", options.value_range)
     if isinstance(options.resize, Sizing):
-        findings.say(f"Pictures are {options.resize.at((height, width))}.")
+        findings.say(f"Images are {options.resize.at((height, width))}.")
         return reader
     if all(header.size == (height, width) for header in headers):
         return reader
     ratios = np.array([header.size[0] * width / (header.size[1] * height) for header in headers])
     cut = 0 if options.resize == "stretch" else 1 - np.minimum(ratios, 1 / ratios).mean()
-    scaled = f"Pictures are {'stretched' if options.resize == 'stretch' else 'scaled'} to {height} x {width}"
+    scaled = f"Images are {'stretched' if options.resize == 'stretch' else 'scaled'} to {height} x {width}"
     if cut < 0.005:
         findings.say(f"{scaled}.")
     else:
@@ -329,18 +329,18 @@ def _with_size(
 
 
 def _with_scale(
-    reader: PictureFormat, files: list[str], headers: list[Header], first_training: int, findings: Findings
-) -> PictureFormat:
-    """`reader` with the one range of values from which all deep pictures become bytes."""
+    reader: ImageFormat, files: list[str], headers: list[Header], first_training: int, findings: Findings
+) -> ImageFormat:
+    """`reader` with the one range of values from which all deep images become bytes."""
     depths = {header.depth for header in headers}
     if "16-bit colour" in depths:
-        findings.say("Of 16-bit colour pictures, the upper 8 bits are read.")
+        findings.say("Of 16-bit colour images, the upper 8 bits are read.")
     deep = [place for place, header in enumerate(headers) if header.is_deep]
     if not deep:
         return reader
     if len(depths) > 1:
         findings.doubt(
-            f"The pictures differ in depth ({listed(sorted(depths))}), "
+            f"The images differ in depth ({listed(sorted(depths))}), "
             "so equal brightness may not be equal values."
         )
     if reader.value_range is None:
@@ -356,11 +356,11 @@ def _with_scale(
             ends = float(f"{usual_low:g}"), float(f"{usual_high:g}")
             advice = remedy("To clip them, set {}.", setting("value_range", ends))
             findings.doubt(
-                f"A few extreme pixels leave most pictures under {_FEW_LEVELS} levels of grey. {advice}"
+                f"A few extreme pixels leave most images under {_FEW_LEVELS} levels of grey. {advice}"
             )
         reader = dataclasses.replace(
             reader, value_range=(low, high if high > low else low + max(1, abs(low)))
         )
     assert reader.value_range is not None
-    findings.say("The values {:g} to {:g} of the deep pictures become 0 to 255.".format(*reader.value_range))
+    findings.say("The values {:g} to {:g} of the deep images become 0 to 255.".format(*reader.value_range))
     return reader

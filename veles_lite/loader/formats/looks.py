@@ -8,17 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from veles_lite.loader.formats.decoding import UnreadablePicture, undecorated
+from veles_lite.loader.formats.decoding import UnreadableImage, undecorated
 
 _FILES_TRIED, _LONGEST_SIDE = 5, 128
-#: A picture with so few colours is a mask. With more, it needs large areas that are even within the noise.
+#: An image with so few colours is a mask. With more, it needs large areas that are even within the noise.
 _FEW_COLOURS, _NOISE = 16, 16
 
 
 class Look(enum.Enum):
     MASK = enum.auto()
     PHOTO = enum.auto()
-    #: Such as an empty mask, a drawing, or a picture too small to tell.
+    #: Such as an empty mask, a drawing, or an image too small to tell.
     EITHER = enum.auto()
 
 
@@ -38,7 +38,7 @@ def _look_of(file: Path) -> Look:
 
     try:
         image = undecorated(file, _LONGEST_SIDE)
-    except UnreadablePicture:  # Reading it will say so, or skip it.
+    except UnreadableImage:  # Reading it will say so, or skip it.
         return Look.EITHER
     image = image.resize([min(side, _LONGEST_SIDE) for side in image.size], Image.Resampling.NEAREST)
     pixels = np.nan_to_num(np.atleast_3d(np.asarray(image)).astype(float))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from veles_lite.error import LoaderError
-from veles_lite.loader.formats.decoding import Decoding, UnreadablePicture, read_header, undecorated
+from veles_lite.loader.formats.decoding import Decoding, UnreadableImage, read_header, undecorated
 from veles_lite.loader.formats.images import unreadable
 from veles_lite.sizing import Sizing
 from veles_lite.tasks.classes import are_whole
@@ -32,18 +32,18 @@ class Mask(NamedTuple):
     has_another_size: bool = False
 
 
-def read_mask(picture: str, file: str, decoding: Decoding) -> Mask:
-    """At the size that its picture is decoded to."""
+def read_mask(photo: str, file: str, decoding: Decoding) -> Mask:
+    """At the size that its image is decoded to."""
     try:
-        image, theirs = undecorated(file), read_header(picture).size
-    except UnreadablePicture as error:
+        image, theirs = undecorated(file), read_header(photo).size
+    except UnreadableImage as error:
         raise unreadable(error) from None
     (height, width), (high, wide) = image.size[::-1], theirs
     # Whoever scaled one of them has rounded its sides.
     if abs(height * wide - width * high) >= max(height, width, high, wide):
-        hint = " The picture's EXIF orientation counts." if (width, height) == theirs else ""
+        hint = " The image's EXIF orientation counts." if (width, height) == theirs else ""
         raise LoaderError(
-            f"The mask {file} is {height} x {width} pixels, and its picture {picture} {high} x {wide}. Give "
+            f"The mask {file} is {height} x {width} pixels, and its image {photo} {high} x {wide}. Give "
             f"them the same proportions.{hint}"
         )
     mask = _mask_of(_fitted(image, decoding), file)
@@ -80,7 +80,7 @@ def _fitted(image: Any, decoding: Decoding) -> Any:
         scale: Any = ImageOps.fit if resize == "crop" else Image.Image.resize
         return scale(image, size[::-1], Image.Resampling.NEAREST)
     top, left, bottom, right = resize.at(size).region((image.height, image.width))
-    # What a sizing pads is class 0, as the picture is blank there.
+    # What a sizing pads is class 0, as the image is blank there.
     return image.transform(
         size[::-1], Image.Transform.EXTENT, (left, top, right, bottom), Image.Resampling.NEAREST
     )

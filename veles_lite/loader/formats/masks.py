@@ -1,4 +1,4 @@
-"""Folders of pictures and their masks."""
+"""Folders of images and their masks."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.base import Format
 from veles_lite.loader.formats.dataset import PARTS, Dataset
-from veles_lite.loader.formats.images import PictureFormat, in_parallel, picture_dataset
+from veles_lite.loader.formats.images import ImageFormat, image_dataset, in_parallel
 from veles_lite.loader.formats.looks import Look, look_of
 from veles_lite.loader.formats.mask_files import read_mask
 from veles_lite.loader.formats.mask_values import numbered
@@ -21,7 +21,7 @@ _DEFAULT_SIDE = 128
 
 
 class MaskFormat(Format):
-    NAME, TITLE, PRIORITY = "masks", "pictures and their masks", -8
+    NAME, TITLE, PRIORITY = "masks", "images and their masks", -8
 
     @classmethod
     def recognises(cls, source: Source) -> bool:
@@ -34,13 +34,13 @@ class MaskFormat(Format):
         pairs = paired(source)
         parts = [pairs.get(part, []) for part in PARTS]
         if not parts[-1]:
-            raise LoaderError(f"{source} has no pictures with masks to train on.")
+            raise LoaderError(f"{source} has no images with masks to train on.")
         every, lengths = [pair for part in parts for pair in part], list(map(len, parts))
-        pictures, files = map(list, zip(*every, strict=True))
+        images, files = map(list, zip(*every, strict=True))
         numbers = np.arange(len(every))
-        dataset = picture_dataset(pictures, lengths, numbers, source, _DEFAULT_SIDE, "stretch", files)
+        dataset = image_dataset(images, lengths, numbers, source, _DEFAULT_SIDE, "stretch", files)
         kept, reader = [every[place] for place in np.asarray(dataset.answers).tolist()], dataset.reader
-        assert isinstance(reader, PictureFormat)
+        assert isinstance(reader, ImageFormat)
         try:
             masks = in_parallel(lambda pair: read_mask(pair[0], pair[1], reader), kept)
         except LoaderError as error:
@@ -49,7 +49,7 @@ class MaskFormat(Format):
             raise
         if scaled := [file for (_, file), mask in zip(kept, masks, strict=True) if mask.has_another_size]:
             source.findings.say(
-                f"Scaled to the size of their pictures: {counted(len(scaled), 'mask')} ({listed(scaled, 2)})."
+                f"Scaled to the size of their images: {counted(len(scaled), 'mask')} ({listed(scaled, 2)})."
             )
         dataset.description, dataset.answer_source = str(source), "the mask"
         dataset.name_of = [mask for _, mask in kept].__getitem__

@@ -1,4 +1,4 @@
-"""Finds out which of a folder's pictures are masks, and which mask goes with which picture."""
+"""Finds out which of a folder's images are masks, and which mask goes with which image."""
 
 from __future__ import annotations
 
@@ -18,19 +18,19 @@ from veles_lite.loader.formats.source import Source, SourceOptions
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import counted, listed
 
-_PICTURE_WORDS = {"image", "images", "img", "imgs", "input", "inputs", "frames", "jpegimages", "photos"}
+_IMAGE_WORDS = {"image", "images", "img", "imgs", "input", "inputs", "frames", "jpegimages", "photos"}
 _MASK_WORDS = {
     *("mask", "masks", "label", "labels", "annotation", "annotations", "target", "targets"),
     *("seg", "segmentation", "gt", "truth", "trimaps"),
 }
-_ROLE_WORDS = _PICTURE_WORDS | _MASK_WORDS | {"ground", "class"}
+_ROLE_WORDS = _IMAGE_WORDS | _MASK_WORDS | {"ground", "class"}
 #: These name a class as often as a role.
 _CLASS_WORDS = {"photos", "target", "label", "annotation"}
 _WORD = re.compile(r"[^\W\d_]+|\d+")
 _CAPITAL = re.compile(r"(?<=[a-z])(?=[A-Z])")
 #: So many words at most mark a file as another's companion, and so many endings at most mark families.
 _MOST_MARKS, _MOST_ENDINGS = 3, 4
-#: For "train", "valid" and "test", each picture with its mask.
+#: For "train", "valid" and "test", each image with its mask.
 Pairs = dict[str, list[tuple[str, str]]]
 Words = tuple[str, ...]
 
@@ -57,55 +57,53 @@ class _Family(NamedTuple):
 
 
 class Sides(NamedTuple):
-    pictures: list[_File]
+    images: list[_File]
     masks: list[_File]
 
 
 def sides_of(source: Source) -> Sides | None:
-    """A folder's pictures and masks, or None if it has no masks.
+    """A folder's images and masks, or None if it has no masks.
 
-    Masks are named like their pictures, but so are classes that count from 0.png. So two signs must agree:
-    those names, a word for masks, a word for pictures, or the look of masks beside that of photographs.
+    Masks are named like their images, but so are classes that count from 0.png. So two signs must agree:
+    those names, a word for masks, a word for images, or the look of masks beside that of photographs.
     """
     families = _families(source)
-    named_pictures, named_masks = (
-        {f for f in families if _role(f) is x} for x in (_PICTURE_WORDS, _MASK_WORDS)
-    )
+    named_images, named_masks = ({f for f in families if _role(f) is x} for x in (_IMAGE_WORDS, _MASK_WORDS))
     if len(named_masks) == len(families):
         named_masks = set()
-    of_pictures, of_masks = _candidates(families, named_pictures, named_masks)
+    of_images, of_masks = _candidates(families, named_images, named_masks)
     if not of_masks:
         return None
-    order = {path: place for place, path in enumerate(source.pictures)}
-    pictures, masks = (
+    order = {path: place for place, path in enumerate(source.images)}
+    images, masks = (
         sorted((file for family in side for file in families[family]), key=lambda file: order[file.path])
-        for side in (of_pictures, of_masks)
+        for side in (of_images, of_masks)
     )
-    sides, homes = Sides(pictures, masks), _homes(families)
-    are_masks_named, are_pictures_named = bool(named_masks), bool(named_pictures & of_pictures)
-    is_seen = _looks_like_masks(masks) and not _looks_like_masks(pictures)
+    sides, homes = Sides(images, masks), _homes(families)
+    are_masks_named, are_images_named = bool(named_masks), bool(named_images & of_images)
+    is_seen = _looks_like_masks(masks) and not _looks_like_masks(images)
     may_be_classes = not _CLASS_WORDS.isdisjoint(_words(" ".join(sum(homes, ()))))
     is_pair = len(homes) == 2 and not may_be_classes  # As cells/ and masks/.
     is_alike = _are_named_alike(sides, is_seen, is_pair)
-    if are_masks_named + are_pictures_named + is_alike + (is_seen and (is_alike or are_masks_named)) < 2:
+    if are_masks_named + are_images_named + is_alike + (is_seen and (is_alike or are_masks_named)) < 2:
         return None
-    is_marked = are_masks_named or (are_pictures_named and not may_be_classes)
-    if is_seen and not is_marked and _homes(of_masks).isdisjoint(_homes(of_pictures)):
+    is_marked = are_masks_named or (are_images_named and not may_be_classes)
+    if is_seen and not is_marked and _homes(of_masks).isdisjoint(_homes(of_images)):
         _require_a_choice(source, masks[0].path.parent)
     return sides
 
 
 def _candidates(
-    families: dict[_Family, list[_File]], named_pictures: set[_Family], named_masks: set[_Family]
+    families: dict[_Family, list[_File]], named_images: set[_Family], named_masks: set[_Family]
 ) -> tuple[set[_Family], set[_Family]]:
-    """The families that may be the pictures, and those that may be their masks."""
+    """The families that may be the images, and those that may be their masks."""
     of_masks = named_masks or _by_look(families)
-    if not of_masks and len(_homes(families)) == 2 and len(_homes(named_pictures)) == 1:
-        of_masks = set(families) - named_pictures
-    of_pictures = set(families) - of_masks
-    if len(_homes(named_pictures - of_masks)) >= len(_homes(of_masks)):
-        of_pictures &= named_pictures  # Further folders, such as overlays, are neither.
-    return of_pictures, of_masks
+    if not of_masks and len(_homes(families)) == 2 and len(_homes(named_images)) == 1:
+        of_masks = set(families) - named_images
+    of_images = set(families) - of_masks
+    if len(_homes(named_images - of_masks)) >= len(_homes(of_masks)):
+        of_images &= named_images  # Further folders, such as overlays, are neither.
+    return of_images, of_masks
 
 
 def _homes(families: Iterable[_Family]) -> set[tuple[str, ...]]:
@@ -117,7 +115,7 @@ def _looks_like_masks(files: list[_File]) -> bool:
 
 
 def _are_named_alike(sides: Sides, may_differ: bool, ignores_folders: bool) -> bool:
-    """Whether most masks have a picture of their name, in any of the ways to compare names."""
+    """Whether most masks have an image of their name, in any of the ways to compare names."""
     keys = _keys(sides, may_differ, ignores_folders)
     return any(2 * len(set(ours).intersection(theirs)) > len(set(theirs)) for ours, theirs in keys)
 
@@ -127,7 +125,7 @@ def _require_a_choice(source: Source, folder: Path) -> None:
     if source.options(SourceOptions).format is None and source.stored is None:
         advice = remedy("If they are, set {}.", setting("format", "masks"), otherwise="If so, name it masks.")
         raise LoaderError(
-            f"{folder} seems to hold the masks of pictures in another folder. {advice} {if_classes()}"
+            f"{folder} seems to hold the masks of images in another folder. {advice} {if_classes()}"
         )
 
 
@@ -137,42 +135,40 @@ def paired(source: Source) -> Pairs:
     found: dict[_File, _File] = {}
     for ours, theirs in _keys(sides, True, True):
         taken = set(found.values())
-        pictures = [(x, key) for x, key in zip(sides.pictures, ours, strict=True) if x not in found]
+        images = [(x, key) for x, key in zip(sides.images, ours, strict=True) if x not in found]
         found |= _matches(
-            pictures, [(x, key) for x, key in zip(sides.masks, theirs, strict=True) if x not in taken]
+            images, [(x, key) for x, key in zip(sides.masks, theirs, strict=True) if x not in taken]
         )
     pairs: Pairs = {}
     for part, title in PART_TITLES.items():
-        own = [picture for picture in sides.pictures if picture.part == part]
-        lacking = [picture.path for picture in own if picture not in found]
+        own = [image for image in sides.images if image.part == part]
+        lacking = [image.path for image in own if image not in found]
         if own and part != "train" and len(lacking) == len(own):
-            source.findings.doubt(f"The {counted(len(own), 'picture')} for {title} have no masks: left out.")
+            source.findings.doubt(f"The {counted(len(own), 'image')} for {title} have no masks: left out.")
         elif lacking:
             raise LoaderError(
-                f"{counted(len(lacking), 'picture has', 'pictures have')} no mask: {listed(lacking, 3)}. A "
-                f"mask is named like its picture, as {sides.masks[0].path} should be. {if_classes()}"
+                f"{counted(len(lacking), 'image has', 'images have')} no mask: {listed(lacking, 3)}. A "
+                f"mask is named like its image, as {sides.masks[0].path} should be. {if_classes()}"
             )
         else:
-            pairs[part] = [(str(picture.path), str(found[picture].path)) for picture in own]
-    source.take(file.path for file in (*sides.pictures, *found.values()))
+            pairs[part] = [(str(image.path), str(found[image].path)) for image in own]
+    source.take(file.path for file in (*sides.images, *found.values()))
     taken = set(found.values())
-    source.refuse_files(
-        [mask.path for mask in sides.masks if mask not in taken], "of masks without a picture"
-    )
+    source.refuse_files([mask.path for mask in sides.masks if mask not in taken], "of masks without an image")
     return pairs
 
 
 def refuse_companions(source: Source) -> None:
-    """Unlabelled pictures that come in pairs are more than samples: their names or partners say something."""
+    """Unlabelled images that come in pairs are more than samples: their names or partners say something."""
     families = _families(source)
     cores = {family: _cores(files) for family, files in families.items()}
     for folders in _homes(families):
         own = sorted((f for f in families if f.folders == folders), key=lambda family: -len(families[family]))
         for one, other in itertools.combinations(own[:_MOST_ENDINGS], 2):
             if 2 * len(cores[one] & cores[other]) > max(2, len(families[one])):
-                advice = remedy(" To learn from the pictures alone, set {}.", setting("targets", "input"))
+                advice = remedy(" To learn from the images alone, set {}.", setting("targets", "input"))
                 raise LoaderError(
-                    f"The pictures of {source} come in pairs, as {families[one][0].path.name} and "
+                    f"The images of {source} come in pairs, as {families[one][0].path.name} and "
                     f"{families[other][0].path.name} do, and neither is a mask. If their names are their "
                     f"classes, put each class in a folder of its own.{advice}"
                 )
@@ -192,7 +188,7 @@ def _words(name: str) -> Words:
 
 def _families(source: Source) -> dict[_Family, list[_File]]:
     by_folder, depth = defaultdict[tuple[str, ...], list[_File]](list), len(source.path.parts)
-    for path in source.pictures:
+    for path in source.images:
         by_folder[folders := path.parts[depth:-1]].append(_File(path, folders, _words(path.stem)))
     families = defaultdict[_Family, list[_File]](list)
     names = {file.words for files in by_folder.values() for file in files}
@@ -227,7 +223,7 @@ def _added_words(words: Words, names: set[Words]) -> Words | None:
 def _role(family: _Family) -> set[str] | None:
     """The marks in the files' names decide, or else the innermost folder that has a word for it."""
     for words in (family.marks, *map(_words, reversed(family.folders))):
-        for role in (_MASK_WORDS, _PICTURE_WORDS):
+        for role in (_MASK_WORDS, _IMAGE_WORDS):
             if role.intersection(words):
                 return role
     return None
@@ -298,22 +294,20 @@ def _shared_words(names: list[Words]) -> int:
     return 0 if first == last else sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
-def _matches(
-    pictures: list[tuple[_File, Hashable]], masks: list[tuple[_File, Hashable]]
-) -> dict[_File, _File]:
+def _matches(images: list[tuple[_File, Hashable]], masks: list[tuple[_File, Hashable]]) -> dict[_File, _File]:
     by_key = defaultdict[Hashable, Sides](lambda: Sides([], []))
-    for place, side in enumerate((pictures, masks)):
+    for place, side in enumerate((images, masks)):
         for file, key in side:
             by_key[key][place].append(file)
-    found = [each for each in by_key.values() if each.pictures and each.masks]
+    found = [each for each in by_key.values() if each.images and each.masks]
     for each in found:
         for one, noun, several in (
-            (each.pictures, "masks", each.masks),
-            (each.masks, "pictures", each.pictures),
+            (each.images, "masks", each.masks),
+            (each.masks, "images", each.images),
         ):
             if len(several) > 1:
                 raise LoaderError(
                     f"{one[0].path} has several {noun}: {listed([file.path for file in several], 3)}. Keep "
                     f"one, and leave the others out with ignore_files. {if_classes()}"
                 )
-    return {each.pictures[0]: each.masks[0] for each in found}
+    return {each.images[0]: each.masks[0] for each in found}

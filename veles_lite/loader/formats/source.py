@@ -12,7 +12,7 @@ from typing import Any
 from veles_lite.error import LoaderError
 from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.annotations import annotation_note
-from veles_lite.loader.formats.decoding import is_picture_file
+from veles_lite.loader.formats.decoding import is_image_file
 from veles_lite.loader.formats.files import files_in, visible
 from veles_lite.loader.formats.options import Group, Options, Settings, as_list, option
 from veles_lite.loader.stored_run import StoredRun
@@ -82,9 +82,9 @@ class Source:
         return files_in(self._root, self.findings, self._is_ignored)
 
     @functools.cached_property
-    def pictures(self) -> list[Path]:
-        """Those of a folder's `files` that are pictures, by their names or else by their content."""
-        return list(filter(is_picture_file, self.files)) if self.is_folder else []
+    def images(self) -> list[Path]:
+        """Those of a folder's `files` that are images, by their names or else by their content."""
+        return list(filter(is_image_file, self.files)) if self.is_folder else []
 
     @property
     def folder(self) -> Path:
@@ -104,10 +104,10 @@ class Source:
 
     @property
     def wrapped(self) -> Path | None:
-        """The only folder within, unless pictures make it a class."""
+        """The only folder within, unless images make it a class."""
         depth = len(self.path.parts)
         inner = {file.parts[depth] for file in self.files if len(file.parts) > depth + 1}
-        if not self.is_folder or len(inner) != 1 or any(len(x.parts) <= depth + 2 for x in self.pictures):
+        if not self.is_folder or len(inner) != 1 or any(len(x.parts) <= depth + 2 for x in self.images):
             return None
         return self.path / inner.pop()
 

@@ -40,7 +40,7 @@ def findings_of(dataset: Dataset, task: type[Task]) -> Findings:
             otherwise=remedy("Set {}.", setting("targets", "masks"), otherwise="Use 'veles-lite new'."),
         )
         raise LoaderError(
-            f"{dataset.description} holds pictures and their masks. {advice} "
+            f"{dataset.description} holds images and their masks. {advice} "
             "If its folders are classes, rename them."
         )
     predicted = (Reconstruction if dataset.answers is None else task).describe(dataset, findings)

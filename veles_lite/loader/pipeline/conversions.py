@@ -173,12 +173,12 @@ class ToLayout(PortableOperation):
 
 
 class ReverseChannels(Operation):
-    """Turns RGB pictures into BGR, on the host. A fourth channel stays last."""
+    """Turns RGB images into BGR, on the host. A fourth channel stays last."""
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, AllocationQuery | None]:
         state = previous_state
         if state.layout != "NHWC" or len(state.shape) != 3 or state.shape[2] not in (3, 4):
-            raise BadFormatError(f"{self} needs colour pictures, but samples have the shape {state.shape}.")
+            raise BadFormatError(f"{self} needs colour images, but samples have the shape {state.shape}.")
         self._order = [2, 1, 0, 3][: state.shape[2]]
         return allocated(state)
 

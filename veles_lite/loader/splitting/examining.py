@@ -88,7 +88,7 @@ class Examination:
 
     def _windows(self, split: Split) -> Windows | None:
         samples, form = self._samples, self._form
-        # Arrays without a layout may well be signals, which have come as rows or as grey pictures.
+        # Arrays without a layout may well be signals, which have come as rows or as grey images.
         may_be_signals = form or (samples.dtype != np.uint8 and samples.shape[3:] in ((), (1,)))
         if self.digests is None or not may_be_signals or len(samples.shape) < 2:
             return None

@@ -17,17 +17,17 @@ class Activated(Forward):
 
     activation: Activation
 
-    def _attribute_settings(self) -> Settings:
-        return super()._attribute_settings() | self.activation._settings
+    def attribute_settings(self) -> Settings:
+        return super().attribute_settings() | self.activation._settings
 
-    def _kept_for_backward(self) -> Collection[str]:
+    def kept_for_backward(self) -> Collection[str]:
         return ("input",) if self.activation.is_linear else ("input", "output")
 
-    def _with_activation(self, node: Node, activation: Settings) -> Node | None:
+    def with_activation(self, node: Node, activation: Settings) -> Node | None:
         return node.changed(settings={**node.settings, **activation}) if self.activation.is_linear else None
 
-    def _learns_through(self, activation: Settings) -> bool:
-        return Activation(activation["activation"])._is_fusable
+    def learns_through(self, activation: Settings) -> bool:
+        return Activation(activation["activation"]).is_fusable
 
     def _activated(self, graph: Builder, x: Port) -> Port:
         return x._replace(

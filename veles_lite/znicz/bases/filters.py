@@ -68,7 +68,7 @@ class PassRunner(AcceleratedUnit, Fusing):
             self._build_passes(recorded)
 
     def _build_passes(self, recorded: Mapping[str, Any]) -> None:
-        algorithm = "depthwise" if self._fusion_ and self._by_lines else self.algorithm
+        algorithm = "depthwise" if self.fusion_ and self._by_lines else self.algorithm
         chosen = [(task, passes.choose(task, algorithm, recorded.get(task.key))) for task in self._tasks()]
         self.kernel_choices = {task.key: dataclasses.asdict(choice) for task, choice in chosen}
         self._passes_ = self._built(chosen)
@@ -79,23 +79,23 @@ class PassRunner(AcceleratedUnit, Fusing):
     @property
     def _by_lines(self) -> bool:
         algorithms = {choice["algorithm"] for choice in self.kernel_choices.values()}
-        has_deltas = self._fusion_ is not None and self._fusion_.taken is not None
+        has_deltas = self.fusion_ is not None and self.fusion_.taken is not None
         return (
             algorithms == {"depthwise"} and not has_deltas and depthwise_lines.applies(self._task("forward"))
         )
 
-    def _can_inline(self, array: Array, recipe: Any) -> bool:
+    def can_inline(self, array: Array, recipe: Any) -> bool:
         g, errors = self._geometry_, getattr(self, "err_output", None)
         shape = g.input_shape if array is self.input else g.output_shape if array is errors else ()
         return self._by_lines and depthwise_lines.can_compute(recipe, shape)
 
-    def _can_tally(self, array: Array, tally: Tally) -> bool:
+    def can_tally(self, array: Array, tally: Tally) -> bool:
         is_backward, shape = array is not getattr(self, "output", None), self._geometry_.input_shape
         fits = all(depthwise_lines.can_compute(factor, shape) for factor in tally.factors)
         return self._by_lines and fits and is_backward == bool(tally.factors)
 
-    def _follow_fusion(self) -> None:
-        addition = self._fusion_ and self._fusion_.addition
+    def follow_fusion(self) -> None:
+        addition = self.fusion_ and self.fusion_.addition
         if self._by_lines or (addition and not addition.activation.is_linear):
             self._build_passes(self.kernel_choices)
 
@@ -118,7 +118,7 @@ class PassRunner(AcceleratedUnit, Fusing):
 class FilterLayer(Activated, PassRunner):
     """``output = activation(filters applied to input + bias)``"""
 
-    _LOCAL_SETTINGS: ClassVar[tuple[str, ...]] = ("algorithm",)
+    LOCAL_SETTINGS: ClassVar[tuple[str, ...]] = ("algorithm",)
 
     def __init__(
         self,
@@ -138,7 +138,7 @@ class FilterLayer(Activated, PassRunner):
         ):
             if value not in valid:
                 raise ConfigError(f"{name!r} of {self} cannot be {value!r}. {nearest_hint(value, valid)}")
-        self.activation = Activation._in_a_store(activation or self.ACTIVATION, alpha, beta)
+        self.activation = Activation.in_a_store(activation or self.ACTIVATION, alpha, beta)
         self.input_precision, self.algorithm = input_precision, algorithm
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
@@ -148,7 +148,7 @@ class FilterLayer(Activated, PassRunner):
             raise BadFormatError(
                 f"input_precision='float16' of {self} needs float32, not {self.input.dtype}."
             )
-        g = self._geometry_ = self._measure(*map(Value.of, self._arrays_read())).checked(self)
+        g = self._geometry_ = self._measure(*map(Value.of, self.input_arrays())).checked(self)
         self.allocate_output()
         fan_in, fan_out = (g.depth, g.taps * g.group_filters)[:: -1 if self.is_transposed else 1]
         self.allocate_weights(g.weights_shape, fan_in, fan_out, rectified=self.activation.name == "relu")
@@ -175,7 +175,7 @@ class FilterLayer(Activated, PassRunner):
     def _output_for(self, g: Geometry, *inputs: Value) -> Value:
         return inputs[0].with_samples((g.input_shape if self.is_transposed else g.output_shape)[1:])
 
-    def _with_scaling(self, node: Node, scaling: Scaling) -> Node | None:
+    def with_scaling(self, node: Node, scaling: Scaling) -> Node | None:
         if self.input_precision == "float16" or not node.state:  # Scaled halves would round differently.
             return None
         weights, (scale, shift, activation) = node.state["weights"], scaling
@@ -187,7 +187,7 @@ class FilterLayer(Activated, PassRunner):
         scaled = node.changed(
             settings={**node.settings, "include_bias": True}, state=state, parameters=shapes
         )
-        return self._with_activation(scaled, activation)
+        return self.with_activation(scaled, activation)
 
     def _onnx_operands(self, graph: Builder, x: str) -> tuple[str, np.ndarray, list[np.ndarray]]:
         """The input and the weights as the layer rounds them, and its bias if it has one."""
@@ -200,7 +200,7 @@ class FilterLayer(Activated, PassRunner):
         return "transposed" if self.is_transposed else "forward"
 
     def _tasks(self) -> list[Task]:
-        addition = self._fusion_ and self._fusion_.addition
+        addition = self.fusion_ and self.fusion_.addition
         task = self._task(self._kind, addition.activation if addition else self.activation)
         return [dataclasses.replace(task, keeps_filters=self.training is False)]
 
@@ -211,13 +211,13 @@ class FilterLayer(Activated, PassRunner):
         return self.activation.value(sums)
 
     def _ocl_result(self, result: Array) -> None:
-        addition = self._fusion_ and self._fusion_.addition
+        addition = self.fusion_ and self.fusion_.addition
         ends = (addition.total, addition.addend) if addition else (result,)
         self._passes_[self._kind](self.input, self.weights, self.bias or None, *ends)
 
-    def _can_add(self, array: Array) -> bool:
+    def can_add(self, array: Array) -> bool:
         """With any choice that a snapshot may bring."""
-        is_plain = self.activation.is_linear and not self._GIVES_PROBABILITIES
+        is_plain = self.activation.is_linear and not self.GIVES_PROBABILITIES
         return is_plain and all(map(passes.can_add, passes.allowed_choices(self._tasks()[0], self.algorithm)))
 
 
@@ -237,7 +237,7 @@ class FilterGradient(GradientDescentBase, PassRunner):
         self._follow_forward()
         if super().initialize(device=device, **kwargs):
             return True
-        self.activation._require(self.activation._is_fusable)
+        self.activation._require(self.activation.is_fusable)
         g = self._geometry_ = self._measure().checked(self)
         self.require_size("err_output", self._result_shape())
         self.require_size("weights", g.weights_shape)
@@ -317,7 +317,7 @@ class FilterGradient(GradientDescentBase, PassRunner):
             return {"both": depthwise_lines.Backward(self._task("gradient", self.activation))}
         return super()._built(chosen)
 
-    def _tally_of(self, array: Array) -> Tally | None:
+    def tally_of(self, array: Array) -> Tally | None:
         """The writer of the errors can give the deltas, and their sums."""
         has_work = not self.activation.is_linear or (self.need_gradient_weights and self.bias)
         fits = array is self.err_output and array.shape[-1] == self._result_shape()[-1]
@@ -326,10 +326,10 @@ class FilterGradient(GradientDescentBase, PassRunner):
         y = Recipe.of(self, "y", array.shape, y=batch(self, "output", array.shape))
         return Tally([y.slope(self.activation, y).cleared_by(self)])
 
-    def _follow_fusion(self) -> None:
-        super()._follow_fusion()
-        if self._fusion_ and self._fusion_.taken:
-            self._deltas_ = given_deltas(self._task("gradient"), self._fusion_.taken)
+    def follow_fusion(self) -> None:
+        super().follow_fusion()
+        if self.fusion_ and self.fusion_.taken:
+            self._deltas_ = given_deltas(self._task("gradient"), self.fusion_.taken)
 
     def _products(self) -> list[Array]:
         """What the passes write."""

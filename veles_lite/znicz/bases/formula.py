@@ -11,7 +11,7 @@ from zope.interface import implementer
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.memory import Array
-from veles_lite.net.layer import Traffic
+from veles_lite.net.layer import Accesses
 from veles_lite.net.onnx import Builder, Port, natural, planar
 from veles_lite.net.value import Value
 from veles_lite.znicz.compute.formula.derivatives import gradients
@@ -90,7 +90,7 @@ class FormulaForward(Forward, _Formula):
         self._map_ = Map(self, [self._term()], _shapes(self._operands()), self.output.shape)
 
     def ocl_run(self) -> None:
-        if self._fusion_:
+        if self.fusion_:
             self._write_fused()
         else:
             self._map_(_values(self._operands()), self.output, samples=self._samples())
@@ -98,10 +98,10 @@ class FormulaForward(Forward, _Formula):
     def _recipes(self) -> dict[Array, Recipe]:
         return {self.output: self._as_recipe(self._term())}
 
-    def _repeat(self) -> None:
+    def recompute(self) -> None:
         self._backend_run_()
 
-    def _to_onnx(self, graph: Builder, *inputs: Port) -> Port:
+    def to_onnx(self, graph: Builder, *inputs: Port) -> Port:
         """The operands that have a batch are `inputs`, in order."""
         is_planar = any(x.is_planar for x in inputs) and Value.of(self.output).axes in ("NHW", "NHWC")
         ports, values = iter(inputs), dict[str, Any]()
@@ -151,7 +151,7 @@ class FormulaGradient(GradientDescentBase, _Formula):
     def ocl_run(self) -> None:
         operands, targets, samples = self._all_operands(), self._targets(), self._samples()
         values = _values(operands)
-        if self._fusion_:
+        if self.fusion_:
             self._write_fused()
         elif self._map_ is not None and self.need_err_input:
             self._map_(values, *(targets[key] for key in self._whole_), samples=samples)
@@ -162,9 +162,9 @@ class FormulaGradient(GradientDescentBase, _Formula):
     def work(self) -> tuple[int, int]:
         return 0, 3 * self.err_output.nbytes
 
-    def _traffic(self) -> Traffic | None:
+    def accesses(self) -> Accesses | None:
         """A derivative may need the inputs, the output, or neither."""
-        if (traffic := super()._traffic()) is None or not self.is_initialized:
+        if (traffic := super().accesses()) is None or not self.is_initialized:
             return traffic
         operands, terms = self._all_operands(), self._gradient_terms()
         needed = (operands[key] for key in names_in(terms[key] for key in self._targets()))
@@ -174,11 +174,11 @@ class FormulaGradient(GradientDescentBase, _Formula):
         terms, targets = self._gradient_terms(), self._targets()
         return {targets[key]: self._as_recipe(terms[key]) for key in self._whole_ if key in targets}
 
-    def _can_inline(self, array: Array, recipe: Recipe) -> bool:
-        return not self._sums_ and super()._can_inline(array, recipe)
+    def can_inline(self, array: Array, recipe: Recipe) -> bool:
+        return not self._sums_ and super().can_inline(array, recipe)
 
-    def _overwritable_by(self, array: Array) -> list[Array]:
-        return [] if self._sums_ else super()._overwritable_by(array)
+    def overwritable_by(self, array: Array) -> list[Array]:
+        return [] if self._sums_ else super().overwritable_by(array)
 
     def _targets(self) -> dict[str, Array]:
         """Where the gradient of each operand goes, if it is needed."""
@@ -199,7 +199,7 @@ class FormulaGradient(GradientDescentBase, _Formula):
 
 
 def batch_operand(array: Array, output: Array) -> Operand:
-    return Operand(array, Value.of(array)._shape_within(Value.of(output).axes), True)
+    return Operand(array, Value.of(array).shape_within(Value.of(output).axes), True)
 
 
 def _shapes(operands: dict[str, Operand]) -> dict[str, Any]:

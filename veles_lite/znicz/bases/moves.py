@@ -66,10 +66,10 @@ class Mover(Forward):
         """What `shapes_for` gives if only some axes change their `sizes`."""
         return x.with_samples([sizes.get(axis, size) for axis, size in enumerate(x.shape)][1:], x.axes), {}
 
-    def _over_padding(self) -> Padding | None:
+    def over_padding(self) -> Padding | None:
         return None if 1 in self._moved_axes(Value.of(self.input)) else STEPWISE
 
-    def _kept_for_backward(self) -> Collection[str]:
+    def kept_for_backward(self) -> Collection[str]:
         return ()
 
 

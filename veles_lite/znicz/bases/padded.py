@@ -27,8 +27,8 @@ class PaddedForward:
     """Gives the output of an initialized `layer` its lengths, and then wraps each of its runs."""
 
     def __init__(self, layer: Any) -> None:
-        inputs, output = layer._arrays_read(), layer.output
-        rule: Padding | None = layer._over_padding()
+        inputs, output = layer.input_arrays(), layer.output
+        rule: Padding | None = layer.over_padding()
         if rule is None:
             raise BadFormatError(
                 f"{layer} cannot leave out the padding of sequences that differ in length. {_ENDS_HINT}"
@@ -41,7 +41,7 @@ class PaddedForward:
         self._scaling = self.scaling_of(layer, output)
 
     def __call__(self, layer: Any, run: Callable[[], None]) -> None:
-        inputs = layer._arrays_read()
+        inputs = layer.input_arrays()
         filled = [(ends, inputs[place]) for place, ends in self.inputs.items()]
         _run_filled(run, self.rule.fill, filled)
         if self._scaling is not None:
@@ -63,8 +63,8 @@ class PaddedGradient:
     """The same for the gradient unit of that layer."""
 
     def __init__(self, unit: Any, layer: Any) -> None:
-        forward: PaddedForward = layer._wrapper_
-        inputs, self._fill = layer._arrays_read(), forward.rule.fill
+        forward: PaddedForward = layer.wrapper_
+        inputs, self._fill = layer.input_arrays(), forward.rule.fill
         self._inputs = {place: Ends(unit, inputs[place], inputs[place].lengths) for place in forward.inputs}
         # A derivative may be taken from the output, which then has to be as it was computed.
         self._output = None
@@ -73,8 +73,8 @@ class PaddedGradient:
         self._scaling = forward.scaling_of(unit, layer.output)
 
     def __call__(self, unit: Any, run: Callable[[], None]) -> None:
-        layer, traffic = unit._forward_unit, unit._traffic()
-        inputs = layer._arrays_read()
+        layer, traffic = unit.forward_unit, unit.accesses()
+        inputs = layer.input_arrays()
         ends = [
             *((each, inputs[place]) for place, each in self._inputs.items()),
             (self._output, layer.output),

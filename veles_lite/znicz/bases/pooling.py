@@ -82,7 +82,7 @@ class PoolingBase(TriviallyDistributable, AcceleratedUnit):
         return not any(padding) if self.ceil_mode is None else bool(self.ceil_mode)
 
     def _lay_windows(self, images: Value) -> Windows:
-        batch, height, width, channels = images._as_images(self)
+        batch, height, width, channels = images.as_images(self)
         kx, ky, sliding, padding, dilation = self._normalise_geometry()
         left, top, right, bottom = padding
         round_up = self._rounds_up(padding)
@@ -106,8 +106,8 @@ def window_kernel(
     """The kernel `name`, spread over the windows, or over the input's elements if it gathers."""
     elements, dtype = math.prod(windows.input_shape), unit.input.dtype  # type: ignore[attr-defined]
     device = unit.device
-    width = device._lanes(dtype, windows.channels)
-    wide = sources is BOTH_PASSES and device._uses_avx512
+    width = device.lanes(dtype, windows.channels)
+    wide = sources is BOTH_PASSES and device.uses_avx512
     unit.build_program(
         {
             "WIDTH": width,

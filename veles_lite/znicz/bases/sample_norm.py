@@ -95,13 +95,13 @@ class SampleNorm(Forward):
     def _grouping_of(self, value: Value) -> Grouping:
         raise NotImplementedError
 
-    def _kept_for_backward(self) -> Collection[str]:
+    def kept_for_backward(self) -> Collection[str]:
         return ("input",)
 
-    def _repeat(self) -> None:
+    def recompute(self) -> None:
         self._backend_run_()
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         shape, axes, _, centres = self._grouping
         y = natural(graph, x, *shape)
         y = graph.node("Sub", y, graph.node("ReduceMean", y, axes=axes)) if centres else y
@@ -110,7 +110,7 @@ class SampleNorm(Forward):
         y = natural(graph, Port(y, shape), *x.shape)
         for operator, parameter in (("Mul", self.weights), ("Add", self.bias)):
             y = graph.node(operator, y, parameter.mem) if parameter else y
-        return self._output_port(y)
+        return self.output_port(y)
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
@@ -151,4 +151,4 @@ class GDSampleNorm(GradientAfterKernels):
 
     def _merging_kernel(self, length: int, count: int, width: int) -> Kernel:
         """That of ``affine.cl``, from the program built last with `width`, for up to `count` parts."""
-        return self.get_kernel("merge_affine_gradients")._in_teams(length // width, count).bind_last(length)
+        return self.get_kernel("merge_affine_gradients").in_teams(length // width, count).bind_last(length)

@@ -62,8 +62,8 @@ class BatchRows(Fusing):
     def _kernels(self: Any, is_backward: bool, gather: str, merge: str, apply: str) -> tuple[Kernel, ...]:
         """Build the program, allocate `parts_`, and give the named kernels their work sizes."""
         channels, dtype, is_cpu = channels_of(self.input), self.input.dtype, self.device.profile == "cpu"
-        rows, width = self.input.size // channels, self.device._lanes(dtype, channels)
-        defines = {"WIDTH": width, "BACKWARD": is_backward, "USE_AVX512": self.device._uses_avx512}
+        rows, width = self.input.size // channels, self.device.lanes(dtype, channels)
+        defines = {"WIDTH": width, "BACKWARD": is_backward, "USE_AVX512": self.device.uses_avx512}
         self.build_program(
             defines | (self._own_activation if is_backward else self.activation).defines,
             sources=["batch_norm"],
@@ -82,13 +82,13 @@ class BatchRows(Fusing):
             team, self._part_rows_ = _slabs(rows, vectors)
             parts = -(-rows // self._part_rows_)
             for kernel in (gathering, merging):
-                kernel._in_teams(vectors, self._part_rows_, team, parts)
+                kernel.in_teams(vectors, self._part_rows_, team, parts)
         self.allocate("parts_", (parts, 2, channels), dtype)
         return gathering, merging, spread_rows(self.get_kernel(apply), rows, channels)
 
     def _parts(self: Any, gather: Kernel, *arrays: Array | None) -> tuple[Array | None, int]:
         """The sums over parts and a part's rows: from the writer of the array, or else from `gather`."""
-        if self._fusion_ and (tally := self._fusion_.taken):
+        if self.fusion_ and (tally := self.fusion_.taken):
             return tally.parts, tally.part_rows
         if self._merge_goes_on and len(self.parts_) == 1:
             return None, self._part_rows_
@@ -103,10 +103,10 @@ class BatchRows(Fusing):
     @property
     def _own_activation(self) -> Activation:
         """Errors that come with their sums have been taken back through the activation already."""
-        return Activation() if self._fusion_ and self._fusion_.taken else self.activation
+        return Activation() if self.fusion_ and self.fusion_.taken else self.activation
 
     def _unless_omitted(self, array: Array) -> Array | None:
-        return None if self._fusion_ and array in self._fusion_.omitted else array
+        return None if self.fusion_ and array in self.fusion_.omitted else array
 
     def _by_channel(self, unit: Any, name: str, row: int = 0) -> Ingredient:
         channels = channels_of(self.input)

@@ -40,7 +40,7 @@ class Bundles:
         names = [list(columns)[place] for place in used]
         room = min(most_members(unit.device, len(used)), -(-len(members) // _STEP) * _STEP)
         dtype = _first(members[0]).dtype
-        holes = {**member_holes(columns, names, room), "WIDTH": unit.device._lanes(dtype), **(defines or {})}
+        holes = {**member_holes(columns, names, room), "WIDTH": unit.device.lanes(dtype), **(defines or {})}
         program = unit.build_program(holes, dtype=dtype, sources=[stem])
         self._kernels: list[Kernel] = []
         self.piece_count = 0
@@ -54,7 +54,7 @@ class Bundles:
             ]
             arrays = [member[place] for member in some for place in used]
             arrays += [None] * (room * len(used) - len(arrays))
-            kernel = program.kernel(name)._in_groups(len(pieces), -(-sum(lengths) // len(pieces)))
+            kernel = program.kernel(name).in_groups(len(pieces), -(-sum(lengths) // len(pieces)))
             kernel.bind_last(first, self.piece_count, len(pieces), Array(np.array(pieces, np.int32)), *arrays)
             self._kernels.append(kernel)
             self.piece_count += len(pieces)
@@ -66,7 +66,7 @@ class Bundles:
 
 def most_members(device: OpenCLDevice, arrays_each: int) -> int:
     """As many as one launch can take."""
-    return (min(device._argument_bytes, _MOST_BYTES) - _OWN_BYTES) // (8 * arrays_each * _STEP) * _STEP
+    return (min(device.argument_bytes, _MOST_BYTES) - _OWN_BYTES) // (8 * arrays_each * _STEP) * _STEP
 
 
 def member_holes(columns: Mapping[str, bool], used: Sequence[str], count: int) -> dict[str, str]:

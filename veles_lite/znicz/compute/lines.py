@@ -43,10 +43,10 @@ class LineProgram:
         self, unit: Any, source: str, lines: Lines, defines: Mapping[str, Any], **sizes: int
     ) -> None:
         device, (_, length, inner) = unit.device, lines
-        has_teams = length >= _SHORTEST_FOR_TEAM and device._max_group_size >= _TEAM
+        has_teams = length >= _SHORTEST_FOR_TEAM and device.max_group_size >= _TEAM
         self.is_along = defines.get("ALONG", inner == 1 and (device.profile == "cpu" or has_teams))
         self.team = _TEAM if self.is_along and device.profile == "gpu" else 1
-        self.width = device._lanes(unit.input.dtype, length if self.is_along else inner)
+        self.width = device.lanes(unit.input.dtype, length if self.is_along else inner)
         if self.team > 1 and 2 * length < self.width * self.team:  # Most members would have no vector.
             self.width = 1
         self._lines = lines

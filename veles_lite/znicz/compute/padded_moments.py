@@ -14,7 +14,7 @@ class PaddedMoments:
         x, channels = unit.input, channels_of(unit.input)
         batch, steps = x.shape[:2]
         program = unit.build_program(
-            {"WIDTH": unit.device._lanes(x.dtype, channels)},
+            {"WIDTH": unit.device.lanes(x.dtype, channels)},
             sources=["batch_norm_padded"],
             sizes={"STEPS": steps, "STEP_ROWS": x.sample_size // (steps * channels), "CHANNELS": channels},
         )

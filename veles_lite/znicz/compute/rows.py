@@ -13,4 +13,4 @@ def spread_rows(kernel: Kernel, rows: int, length: int, elements_each: int = 1) 
     """Set the work size for a ``FOR_EACH_IN_ROWS`` that touches `elements_each` values for each place."""
     if kernel.device.profile == "cpu":
         return kernel.spread(rows, length * elements_each)
-    return kernel.spread(rows * length // kernel.device._lanes(kernel._program.dtype, length))
+    return kernel.spread(rows * length // kernel.device.lanes(kernel._program.dtype, length))

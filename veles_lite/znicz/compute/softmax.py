@@ -25,7 +25,7 @@ APPENDED = "_probabilities"
 class Probabilities(Forward):
     """Gives the softmax of `logits` as `output`, and the likeliest class as `max_idx`."""
 
-    _GIVES_PROBABILITIES = True
+    GIVES_PROBABILITIES = True
 
     logits: Any
 
@@ -53,14 +53,14 @@ class Probabilities(Forward):
         self.build_program({"WIDTH": self.device.vector_width(self.output.dtype, classes)})
         self._softmax_ = (
             self.get_kernel("softmax")
-            ._in_groups(rows, 4 * classes if self.device.profile == "cpu" else classes)
+            .in_groups(rows, 4 * classes if self.device.profile == "cpu" else classes)
             .bind_last(rows, classes)
         )
 
     def _onnx_softmax(self, graph: Builder, logits: Port) -> Port:
         flat = (self.output.sample_size,)
         probabilities = Port(graph.node("Softmax", natural(graph, logits, *flat), axis=1), flat)
-        return self._output_port(natural(graph, probabilities, *self.output.shape[1:]))
+        return self.output_port(natural(graph, probabilities, *self.output.shape[1:]))
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
@@ -90,7 +90,7 @@ class Softmax(Probabilities):
     def ocl_run(self) -> None:
         self._softmax_(self.input, self.output, self.max_idx)
 
-    def _to_onnx(self, graph: Builder, x: Port) -> Port:
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
         return self._onnx_softmax(graph, x)
 
 

@@ -30,7 +30,7 @@ def layers_to_train(net: Net) -> tuple[Net, list[Listed]]:
             f"A StandardWorkflow trains a net of one input and one output. This one takes {list(net.inputs)} "
             f"and gives {list(net.outputs)}."
         )
-    net = drop_unused(net._without_opaque_nodes()._with_state())
+    net = drop_unused(net.without_opaque_nodes().with_state())
     sources = dict.fromkeys(net.inputs, INPUT)
     return net, [
         listed(node) | {"inputs": [sources.get(name, name) for name in node.inputs]} for node in net.nodes
@@ -68,14 +68,17 @@ def check_sample_shape(net: Net, shape: tuple[int, ...], forwards: Mapping[str, 
 
     Convolutions and pooling suit any size. A layer that flattens or reshapes only counts the values.
     """
-    ((theirs, wanted),) = net._inputs_as_in_source()
+    ((theirs, wanted),) = net.inputs_as_in_source()
     given, own = _long_axes(shape), _long_axes(wanted.sample_shape)
     if given == own or (len(theirs.order) == 1 and 1 in (len(given), len(own))):
         return
     for node in net.nodes:
         if node.output is None or not isinstance(unit := forwards.get(node.name), All2All | Reshape):
             continue
-        has, made_for = _long_axes(unit.input.shape[1:]), _long_axes(net._value(node.inputs[0]).sample_shape)
+        has, made_for = (
+            _long_axes(unit.input.shape[1:]),
+            _long_axes(net.value_of(node.inputs[0]).sample_shape),
+        )
         if has != made_for and math.prod(has) == math.prod(made_for):
             advice = "Give the samples in the net's shape."
             if len(shape) == 3 and (*shape[1:], shape[0]) == wanted.sample_shape:
@@ -94,9 +97,9 @@ def _long_axes(shape: tuple[int, ...]) -> list[int]:
 def check_samples(workflow: Any, forwards: Mapping[str, Any]) -> None:
     """All of the data, if the net has limits on the lengths of sequences or on whole numbers."""
     loader = workflow.loader
-    has_limits = any(unit._TAKES_WHOLE_NUMBERS for unit in forwards.values())
+    has_limits = any(unit.TAKES_WHOLE_NUMBERS for unit in forwards.values())
     if not (isinstance(loader, Loader) and (has_limits or loader.minibatch_data.lengths)):
         return
     if (net := net_of(workflow)) and (admission := Admission(net, forwards, [loader.minibatch_data])):
-        for batch, indices in loader._net_inputs():
-            admission.check([batch], lambda place: loader._name_of_(int(indices[place])))  # noqa: B023
+        for batch, indices in loader.net_inputs():
+            admission.check([batch], lambda place: loader.name_of_(int(indices[place])))  # noqa: B023

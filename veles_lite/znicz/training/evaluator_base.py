@@ -78,7 +78,7 @@ class EvaluatorBase(AcceleratedUnit):
         self.threshold: float | None = None
         self.ignore_label: int | None = None
         #: What it has decided by itself, in sentences.
-        self._facts: list[str] = []
+        self.facts: list[str] = []
         self._class_weights = Array()
         self._samples = self._training_steps = 0
         self._loss_sum = self._mass = 0.0
@@ -103,7 +103,7 @@ class EvaluatorBase(AcceleratedUnit):
 
     def link_loader(self, loader: Any) -> Self:
         """Link the answers, the size of the minibatch, the weights, and what is known of the classes."""
-        self._follow_task_of(loader)
+        self.follow_task_of(loader)
         answers = ("labels", "minibatch_labels") if self._kind.HAS_LABELS else ("target", "minibatch_targets")
         known = {"indices": "minibatch_indices", "normalizer": "target_normalizer"}
         known |= {name: name for name in ("sample_weights", "training_mean", "class_names")}
@@ -161,15 +161,15 @@ class EvaluatorBase(AcceleratedUnit):
         self._scorer_ = Scorer(
             self.output,
             self._truth,
-            self._task(),
-            self._activation,
+            self.task(),
+            self.output_activation,
             self.training_mean,
             normalizer,
             self.ignore_label,
         )
         if self.threshold is not None:
             require_number(self, "threshold", self.threshold, 0, 1)
-            if not self._task().has_threshold(True) and self._scorer_.shape[-1] != 2:
+            if not self.task().has_threshold(True) and self._scorer_.shape[-1] != 2:
                 raise ConfigError(f"{self} has a threshold, which is for two classes.")
         return None
 
@@ -256,12 +256,12 @@ class EvaluatorBase(AcceleratedUnit):
     def _kind(self) -> type[Task]:
         return task_named(self.targets)
 
-    def _task(self, threshold: float | None = None) -> Task:
+    def task(self, threshold: float | None = None) -> Task:
         """The task for the linked output."""
         shape = self._kind.answer_shape(self.output.shape[1:], self._truth.shape[1:])
         return self._kind(shape, self.class_names, threshold)
 
-    def _follow_task_of(self, loader: Any) -> None:
+    def follow_task_of(self, loader: Any) -> None:
         """Score the loader's task in place of the loss's own, if the loss serves that."""
         if isinstance(name := getattr(loader, "targets", None), str) and self._serves(task_named(name)):
             self.targets = name
@@ -275,7 +275,7 @@ class EvaluatorBase(AcceleratedUnit):
         return self.labels if self._kind.HAS_LABELS else self.target
 
     @property
-    def _activation(self) -> str | None:
+    def output_activation(self) -> str | None:
         """What prediction has to apply to the net's output."""
         return self._kind.ACTIVATION if self._TAKES_LOGITS else None
 
@@ -292,11 +292,11 @@ class EvaluatorBase(AcceleratedUnit):
         return float(weighing.total[0]) if weighing is not None and weighing.divides else None
 
     @property
-    def _criterion(self) -> str:
+    def criterion(self) -> str:
         """What epochs are best ranked by."""
         return self._scorer_.task.best_by(bool(self._class_weights))
 
-    def _choose_threshold(self) -> None:
+    def choose_threshold(self) -> None:
         """On the samples since `take_score`."""
         if self.threshold is None and self._threshold is not None:
             self._fetch()
@@ -350,11 +350,11 @@ class EvaluatorBase(AcceleratedUnit):
         self.program_ = own
         return program
 
-    def _program_dtype(self, dtype: DTypeLike | None) -> np.dtype:
-        return super()._program_dtype(self.output.dtype if dtype is None else dtype)
+    def program_dtype(self, dtype: DTypeLike | None) -> np.dtype:
+        return super().program_dtype(self.output.dtype if dtype is None else dtype)
 
-    def _after_initialize(self) -> None:
-        super()._after_initialize()
+    def after_initialize(self) -> None:
+        super().after_initialize()
         if self.sample_weights:
             self._require(
                 "sample_weights",

@@ -19,7 +19,7 @@ from veles_lite.loader.pipeline.kernels import over_runs
 from veles_lite.loader.schedule import Position
 from veles_lite.memory import MAX_ELEMENTS, Array, aligned_zeros
 from veles_lite.mutable import Bool
-from veles_lite.net.layer import Traffic, declared
+from veles_lite.net.layer import Accesses, declared
 from veles_lite.support.origin import is_built_in
 from veles_lite.support.text import counted
 from veles_lite.units import Unit
@@ -71,7 +71,7 @@ class FeatureCache(AcceleratedUnit):
             for batch in (layer.output for layer in self.kept)
         ]
         self.init_vectors(*(table for _, table in self._tables_))
-        held = (getattr(layer, name) for layer in self.front for name in layer._state_names())
+        held = (getattr(layer, name) for layer in self.front for name in layer.state_names())
         self._weights_ = [array for array in held if isinstance(array, Array)]
         return None
 
@@ -108,8 +108,8 @@ class FeatureCache(AcceleratedUnit):
     def work(self) -> tuple[int, int]:
         return 0, sum(2 * batch.nbytes for batch, _ in self._tables_)
 
-    def _traffic(self) -> Traffic:
-        return Traffic([layer.output for layer in self.kept], [])
+    def accesses(self) -> Accesses:
+        return Accesses([layer.output for layer in self.kept], [])
 
     def forget(self) -> None:
         self._version_ = None
@@ -144,7 +144,7 @@ class FeatureGate(Unit):
         self.idle = Bool()
 
     def run(self) -> None:
-        position = self.loader._position_
+        position = self.loader.position_
         recalling: Bool = self.cache.recalling
         self.idle <<= position.kind == TEST or position.epoch > self.epochs or self.cache.is_outdated
         recalling <<= False
@@ -157,7 +157,7 @@ class FeatureGate(Unit):
                 self._complete(position)
             recalling <<= True
 
-    def _before_run(self) -> None:
+    def before_run(self) -> None:
         """Weights may have been changed since the last run, in ways that leave no trace."""
         self.cache.forget()
         self._missing_ = dict.fromkeys(self._first_epoch())
@@ -168,7 +168,7 @@ class FeatureGate(Unit):
             position = Position(kind, 1, 0)
             while position.epoch == 1:
                 yield position
-                position = self.loader._schedule_.next_of_kind(position)
+                position = self.loader.schedule_.next_of_kind(position)
 
     def _complete(self, present: Position) -> None:
         if self._missing_:
@@ -191,7 +191,7 @@ def link_feature_cache(
     `names` are those of the layers, and `spared` says for how long each needs no gradient.
     """
     loader = workflow.loader
-    if not (megabytes and isinstance(loader, FullBatchLoader) and loader._repeats_its_samples()):
+    if not (megabytes and isinstance(loader, FullBatchLoader) and loader.repeats_its_samples()):
         return
     front = list(_steady_front(workflow, names, spared))
     if not any(getattr(layer, name) for layer in front for name in layer.PARAMETERS):
@@ -201,7 +201,7 @@ def link_feature_cache(
     kept = _read_from_outside(front, [unit for unit in workflow.walk() if unit not in resting])
     if not kept:
         return
-    served = np.concatenate([loader._schedule_.members[kind] for kind in (TRAIN, VALID)])
+    served = np.concatenate([loader.schedule_.members[kind] for kind in (TRAIN, VALID)])
     samples = range(int(served.min()), int(served.max()) + 1)
     size = len(samples) * sum(layer.output.sample_size * layer.output.itemsize for layer in kept)
     room = min(megabytes * 2**20, MAX_ELEMENTS * 4, workflow.device.max_allocation or math.inf)
@@ -217,7 +217,7 @@ def link_feature_cache(
         _megabytes(size),
     )
     cache = FeatureCache(workflow, name="feature_cache", front=front, kept=kept, samples=samples)
-    cache.link_attrs(loader, ("indices", "minibatch_indices"))._insert_after(front[-1])
+    cache.link_attrs(loader, ("indices", "minibatch_indices")).insert_after(front[-1])
     gate = FeatureGate(workflow, name="feature_gate", loader=loader, cache=cache, epochs=epochs)
     gate.link_from(*front[0].links_from)
     front[0].unlink_before().link_from(gate)

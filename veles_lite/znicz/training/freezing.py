@@ -43,16 +43,16 @@ def epochs_by_layer(net: Net, frozen_epochs: float | Mapping[str, float]) -> Epo
     epochs = dict.fromkeys((node.name for node in net.nodes), 0.0)
     if isinstance(frozen_epochs, Mapping):
         for pattern, count in frozen_epochs.items():
-            epochs |= dict.fromkeys((node.name for node in net._matching([pattern])), _checked(count))
+            epochs |= dict.fromkeys((node.name for node in net.matching([pattern])), _checked(count))
     elif _checked(frozen_epochs):
         if (head := head_of(net)) is None:
             raise ConfigError("The net has no head to train first: give frozen_epochs by layer name.")
         summed = last_layers(net, net.outputs[0])
         heads = [head] if summed is None else summed.classifiers
-        learning = {name for each in heads for name in net._reached_from(each.name)}
+        learning = {name for each in heads for name in net.reached_from(each.name)}
         epochs |= dict.fromkeys(set(epochs) - learning, frozen_epochs)
-    for node in (node for node in net.nodes if node._partners):  # It follows the owner of its weights.
-        epochs[node.name] = epochs[node._partners[0]]
+    for node in (node for node in net.nodes if node.partners):  # It follows the owner of its weights.
+        epochs[node.name] = epochs[node.partners[0]]
     return epochs
 
 
@@ -75,16 +75,16 @@ def link_waits(
     def wait_of(epochs: float) -> Wait:
         if epochs not in units:
             name = "wait_for_good" if math.isinf(epochs) else f"wait_{epochs:g}"
-            wait = units[epochs] = Wait(loader.workflow, name=name, epochs=epochs)._insert_after(loader)
+            wait = units[epochs] = Wait(loader.workflow, name=name, epochs=epochs).insert_after(loader)
             wait.link_attrs(loader, "epoch_number", ("loader_is_training", "training"))
         return units[epochs]
 
     for name, forward in forwards.items():
-        if waits[name] and (forward._HAS_GRADIENT_IN_EVALUATION or spared[name] >= waits[name]):
+        if waits[name] and (forward.HAS_GRADIENT_IN_EVALUATION or spared[name] >= waits[name]):
             forward.link_attrs(wait_of(waits[name]), "training")
     for name, gd in backward.gds.items():
         if 0 < waits[name] < math.inf:
-            gd._frozen_epochs, gd._is_waiting = waits[name], wait_of(waits[name]).waiting
+            gd.frozen_epochs, gd.is_frozen_now = waits[name], wait_of(waits[name]).waiting
         if spared[name]:
             for unit in filter(None, (gd, backward._sums.get(name))):
                 unit.gate_skip = unit.gate_skip | wait_of(spared[name]).waiting

@@ -27,7 +27,7 @@ _LOGIT = f"{_LOGARITHM} - log(max(1 - x0, 1e-30))"
 
 
 def is_softmax(layer: Listed) -> bool:
-    return forward_class(layer["type"])._GIVES_PROBABILITIES
+    return forward_class(layer["type"]).GIVES_PROBABILITIES
 
 
 def may_give_logits(net: Net) -> bool:
@@ -63,7 +63,7 @@ def without_softmax(net: Net) -> Net:
     """The net without the layers that `fitted_to_loss` has appended."""
     for name in (APPENDED, LOGITS):
         if net.nodes[-1].name == name:
-            net = net._bypassing(name)
+            net = net.bypassing(name)
     return net
 
 

@@ -39,11 +39,11 @@ def net_of(workflow: Workflow, with_state: bool = False) -> Net | None:
     if not all(isinstance(array, Array) and array for array in (source, last.output)):
         return None
     # Between the layers of a list, other units only watch, unless a layer reads what they write.
-    listed = [unit for unit in chain if isinstance(unit, Forward) and unit._provenance.node]
+    listed = [unit for unit in chain if isinstance(unit, Forward) and unit.provenance.node]
     net = _read(workflow, listed, source, with_state)
     if last in listed and all(node.type for node in net.nodes):
         given = getattr(last.workflow, "_given_net", None)
-        return net if given is None else net._changed(source=carried(given, net))
+        return net if given is None else net.changed(source=carried(given, net))
     working = [unit for unit in chain if hasattr(unit, "output") or not is_built_in(type(unit))]
     return _read(workflow, working, source, with_state)
 
@@ -86,7 +86,7 @@ def _predecessors(unit: Unit) -> list[Unit]:
 def _read(workflow: Workflow, units: Sequence[Any], source: Any, with_state: bool) -> Net:
     keys = {unit: key for key, unit in keyed_units(workflow).items()}
     name = INPUT if INPUT not in keys.values() else f"{INPUT}#0"
-    inputs = {} if source is None else {name: Value.of(source)._with_batch(None)}
+    inputs = {} if source is None else {name: Value.of(source).with_batch(None)}
     written: dict[Array, str] = dict.fromkeys([source] if inputs else [], name)
     nodes: dict[Unit, Node] = {}
     for unit in units:
@@ -94,13 +94,13 @@ def _read(workflow: Workflow, units: Sequence[Any], source: Any, with_state: boo
         is_fed = all(isinstance(array, Array) and array in written for array in arrays)
         node = Node(keys[unit], None, type(unit), tuple(written[array] for array in arrays if is_fed))
         if isinstance(unit, Forward):
-            partner = None if unit._provenance.node and unit._provenance.node.shares else unit._partner
+            partner = None if unit.provenance.node and unit.provenance.node.shares else unit.partner
             node = node.changed(tied_to=nodes[partner].name if partner in nodes else None)
             node = (_as_layer(node, unit) if is_fed else None) or node
         nodes[unit] = described(node, unit, with_state)
         if isinstance(output := getattr(unit, "output", None), Array):
             written[output] = node.name
-    return Net(inputs, nodes.values(), [node.name for node in nodes.values()][-1:], workflow._run_seed)
+    return Net(inputs, nodes.values(), [node.name for node in nodes.values()][-1:], workflow.run_seed)
 
 
 def _inputs_of(unit: Unit) -> Sequence[Any]:
@@ -112,7 +112,7 @@ def _inputs_of(unit: Unit) -> Sequence[Any]:
 
 def _as_layer(node: Node, unit: Forward) -> Node | None:
     """The opaque `node` with the type and the settings that make its unit again, if there are such."""
-    made_from, assigned = unit._provenance.node, unit._provenance.assigned(unit)
+    made_from, assigned = unit.provenance.node, unit.provenance.assigned(unit)
     gate = unit.gate_skip
     if ((gate or gate.expression) and not isinstance(gate, Shortcut)) or "/" in node.name:
         return None
@@ -120,11 +120,11 @@ def _as_layer(node: Node, unit: Forward) -> Node | None:
         if not is_built_in(type(unit)) or "MAPPING" not in vars(type(unit)):
             return None
         made_from = node.changed(type=mapping_of(type(unit))[0])
-    elif not made_from._partners and not unit.data_links.keys().isdisjoint(unit.PARAMETERS):
+    elif not made_from.partners and not unit.data_links.keys().isdisjoint(unit.PARAMETERS):
         return None
     links = {key: link.source for key, link in unit.data_links.items()}
     own = {
-        key: value for key, value in assigned.items() if key not in links or links[key] is not unit._partner
+        key: value for key, value in assigned.items() if key not in links or links[key] is not unit.partner
     }
     layer = node_of(
         {
@@ -138,16 +138,16 @@ def _as_layer(node: Node, unit: Forward) -> Node | None:
             "<-": made_from.gradient_settings,
         }
     ).changed(unit_class=type(unit))
-    return layer if unit._provenance.node or _is_made_alike(layer, unit) else None
+    return layer if unit.provenance.node or _is_made_alike(layer, unit) else None
 
 
 def _is_made_alike(node: Node, unit: Any) -> bool:
     """Whether a unit that was wired by hand has no links or shapes but those that `node` would give it."""
     try:
-        twin = node._make_unit(None)
+        twin = node.make_unit(None)
         if node.tied_to is not None:
-            twin.tie_to(unit._partner)
-        arrays = [*_inputs_of(unit), *([unit._partner.input] if node.tied_to else [])]
+            twin.tie_to(unit.partner)
+        arrays = [*_inputs_of(unit), *([unit.partner.input] if node.tied_to else [])]
         output, _ = twin.shapes_for(*map(Value.of, arrays))
     except UserError:
         return False

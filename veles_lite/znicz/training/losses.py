@@ -161,7 +161,7 @@ class EvaluatorBinary(EvaluatorFormula):
                 raise ConfigError(f"class_weights of {self} cannot give no the weight 0.")
             weights, names = None if both is None else both[1:] / both[0], names[1:]
         self._set_class_weights(weights)
-        self._facts = [] if weights is None else [weighting.in_words(setting, names, weights)]
+        self.facts = [] if weights is None else [weighting.in_words(setting, names, weights)]
         return None
 
     @property

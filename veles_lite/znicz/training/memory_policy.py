@@ -10,7 +10,7 @@ from veles_lite.engine.finding import running_order
 from veles_lite.error import ConfigError
 from veles_lite.memory import Array
 from veles_lite.net import Net
-from veles_lite.net.plan import Repeat, defer, share_memory
+from veles_lite.net.plan import Recompute, defer, share_memory
 
 
 class Keeping:
@@ -29,8 +29,8 @@ class Keeping:
 
     def prepare(self, workflow: Any, units: Iterable[Any]) -> None:
         """Before `units` are initialized. An earlier plan is taken back."""
-        for repeat in [unit for unit in workflow.units if isinstance(unit, Repeat)]:
-            repeat._drop_out()
+        for repeat in [unit for unit in workflow.units if isinstance(unit, Recompute)]:
+            repeat.drop_out()
         if self.arena is not None:
             self.arena.dissolve()
         self.arena, self._deferred = None, [] if self.keep == "all" else defer(units)
@@ -46,7 +46,7 @@ class Keeping:
         self.arena = share_memory(order, self._deferred, self._asked_for(workflow, net), workflow.device)
 
     def _asked_for(self, workflow: Any, net: Net) -> Iterator[Array]:
-        names = {node.name for node in net._matching(() if self.keep == "needed" else self.keep)}
-        yield from (unit.output for name, unit in workflow._forwards_by_name.items() if name in names)
+        names = {node.name for node in net.matching(() if self.keep == "needed" else self.keep)}
+        yield from (unit.output for name, unit in workflow.forwards_by_name.items() if name in names)
         for gd in (gd for gd in workflow.gds if gd.layer_name in names):
-            yield from (getattr(gd, name) for name in ("err_output", *gd._written_errors()))
+            yield from (getattr(gd, name) for name in ("err_output", *gd.written_errors()))

@@ -131,7 +131,7 @@ def _suspects(evaluator: EvaluatorBase) -> Iterator[_Suspect]:
     top = evaluator.workflow
     while top is not None and top.workflow is not None:
         top = top.workflow
-    units = [] if top is None else list(top._flat_members())
+    units = [] if top is None else list(top.flat_members())
     if evaluator not in units:
         return
     place, rows = units.index(evaluator), len(evaluator.output)
@@ -146,10 +146,10 @@ def _suspects(evaluator: EvaluatorBase) -> Iterator[_Suspect]:
                 continue
             if id(array) in seen or (name in _BY_ROW and len(array) != rows):
                 continue
-            if evaluator.err_output in (array, array._owner):  # Passed on as they are, and of this step.
+            if evaluator.err_output in (array, array.owner):  # Passed on as they are, and of this step.
                 continue
             seen.add(id(array))
-            sources = unit._arrays_read() if gone and isinstance(unit, Forward) and name == "output" else ()
+            sources = unit.input_arrays() if gone and isinstance(unit, Forward) and name == "output" else ()
             unseen = tuple(dict.fromkeys(earlier for x in sources for earlier in gone.get(x, ())))
             if not isinstance(array, Transient):
                 yield _Suspect(unit, name, array, unseen)

@@ -66,7 +66,7 @@ def output_size(unit: EvaluatorBase, loader: Any) -> int | tuple[int, ...] | Non
         if not loader.unique_labels_count:
             raise _unserved(unit, loader)
         if isinstance(loader, Loader):
-            loader._require_classes()
+            loader.require_classes()
         return math.prod(task.output_shape((), loader.unique_labels_count))
     if (shape := loader.targets_shape) is None:
         raise _unserved(unit, loader)
@@ -93,7 +93,7 @@ def _unserved(unit: EvaluatorBase, loader: Any) -> ConfigError:
 def require_logits(unit: EvaluatorBase, last: Any, size: Any) -> None:
     """A second sigmoid would go unnoticed, and so would a class that the net cannot give."""
     function = getattr(getattr(last, "activation", None), "name", getattr(last, "MAPPING", ""))
-    if unit._activation and function in ("sigmoid", "activation_softmax"):
+    if unit.output_activation and function in ("sigmoid", "activation_softmax"):
         raise ConfigError(
             f"{unit} takes logits, and prediction turns those into probabilities. End the net without the "
             f"{function.removeprefix('activation_')} of {last.name!r}."

@@ -27,7 +27,7 @@ class Observer(Unit):
         if hasattr(home, "link_after_step"):
             home.link_after_step(self)
         else:
-            self._insert_after(decision)
+            self.insert_after(decision)
 
     def _step_losses(self) -> tuple[int, list[float]]:
         """The training losses that the host has so far, and the number of the last one's step.

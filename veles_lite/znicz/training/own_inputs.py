@@ -18,22 +18,22 @@ _log = logging.getLogger("veles_lite")
 
 
 def reading_for(net: Net) -> dict[str, Any]:
-    """Return the loader's settings with which picture files are read as the net's source reads them.
+    """Return the loader's settings with which image files are read as the net's source reads them.
 
-    A map has to cover its whole picture, which the source may crop.
+    A map has to cover its whole image, which the source may crop.
     """
-    taken = _of_pictures(net)
+    taken = _of_images(net)
     return {} if taken is None or taken.resize is None or gives_maps(net) else taken.loader_settings()
 
 
 def normalize_for(net: Net, loader: Any) -> None:
     """Have the initialized `loader` prepare bytes as the net asks, if it would only divide them by 255."""
-    if not isinstance(loader, FullBatchLoader) or (taken := _of_pictures(net)) is None:
+    if not isinstance(loader, FullBatchLoader) or (taken := _of_images(net)) is None:
         return
-    is_open = loader.normalization_type == loader._reader_.normalization == "auto"
+    is_open = loader.normalization_type == loader.reader_.normalization == "auto"
     if not is_open or any(isinstance(step, Normalize) for step in loader.pipeline):
         return
-    if not loader._operations_ or not isinstance(last := loader._operations_[-1], Normalize):
+    if not loader.operations_ or not isinstance(last := loader.operations_[-1], Normalize):
         return
     if np.array(taken.mean).size not in (1, loader.minibatch_data.shape[-1]):
         return  # The first layer will refuse such samples, and name their shape.
@@ -42,7 +42,7 @@ def normalize_for(net: Net, loader: Any) -> None:
         loader.pipeline += [ReverseChannels(), normalizer]
         loader.initialize(device=loader.device)
     else:
-        loader._operations_[-1] = normalizer
+        loader.operations_[-1] = normalizer
         loader._connect()
 
 
@@ -59,10 +59,10 @@ def with_classes_in_order(net: Net, names: list[str] | None) -> Net:
         return net
 
 
-def _of_pictures(net: Net) -> Input | None:
-    """Return the input of an imported net, if its source tells all that is done to a picture's bytes."""
+def _of_images(net: Net) -> Input | None:
+    """Return the input of an imported net, if its source tells all that is done to an image's bytes."""
     if not net._source.inputs:
         return None
     taken = net.signature.input
     is_told = taken.mean is not None and (taken.resize is not None or taken.dtype == "uint8")
-    return taken if is_told and taken.takes_pictures and taken.raw_dtype == "uint8" else None
+    return taken if is_told and taken.takes_images and taken.raw_dtype == "uint8" else None

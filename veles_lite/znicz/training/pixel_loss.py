@@ -19,7 +19,7 @@ from veles_lite.znicz.training import class_weights as weighting
 from veles_lite.znicz.training.losses import Evaluator
 from veles_lite.znicz.training.weighing import LOSS
 
-#: By profile: how many pixels make a part of a picture, and the most parts.
+#: By profile: how many pixels make a part of an image, and the most parts.
 _PARTS = {"cpu": (1024, 4096), "gpu": (16, 256)}
 
 
@@ -27,7 +27,7 @@ _PARTS = {"cpu": (1024, 4096), "gpu": (16, 256)}
 class EvaluatorPixels(Evaluator):
     """Cross-entropy of the logits along the last axis of `output` against the class numbers in `target`.
 
-    Pixels of `ignore_label` or below 0 do not count. `dice` adds so many times each picture's Dice loss.
+    Pixels of `ignore_label` or below 0 do not count. `dice` adds so many times each image's Dice loss.
     """
 
     TARGETS = "masks"
@@ -53,7 +53,7 @@ class EvaluatorPixels(Evaluator):
         self._set_class_weights(
             weights := weighting.for_classes(self, setting, names, self.training_mean, True)
         )
-        self._facts = [] if weights is None else [weighting.in_words(setting, names, weights)]
+        self.facts = [] if weights is None else [weighting.in_words(setting, names, weights)]
         return None
 
     @np.errstate(invalid="ignore")

@@ -22,7 +22,7 @@ class Probe:
         assert loader.preprocessing is not None
         self._preprocessing, self._device = loader.preprocessing, loader.device
         inputs = {name: x.with_samples(self._preprocessing.sample_shape) for name, x in net.inputs.items()}
-        self._net = with_shapes(drop_unused(net._changed(Source(), inputs=inputs, outputs=[layer])))
+        self._net = with_shapes(drop_unused(net.changed(Source(), inputs=inputs, outputs=[layer])))
 
     def __call__(self, raw: np.ndarray) -> np.ndarray:
         samples = self._preprocessing.transform(raw)

@@ -39,4 +39,4 @@ def with_stored_inputs(net: Net) -> Net:
     """Return `net` with what the resumed run knew of its inputs, so that its pixels stay the same."""
     if (stored := stored_net_for(net)) is None:
         return net
-    return net._with_signature(dataclasses.replace(net.signature, inputs=stored.signature.inputs))
+    return net.with_signature(dataclasses.replace(net.signature, inputs=stored.signature.inputs))

@@ -9,7 +9,7 @@ import numpy as np
 
 from veles_lite.error import ConfigError
 from veles_lite.loader import CenterCrop, Convert, Normalize, Preprocessing, Resize, ReverseChannels, ToLayout
-from veles_lite.loader.formats.images import PictureFormat
+from veles_lite.loader.formats.images import ImageFormat
 from veles_lite.loader.pipeline.operation import as_operation
 from veles_lite.loader.pipeline.stages import plan
 from veles_lite.net import Net
@@ -30,15 +30,15 @@ def as_trained(net: Net, preprocessing: Preprocessing | None) -> Net:
     """`net`, which has learnt with `preprocessing`, with the signature that follows from that."""
     signature = net.signature
     if preprocessing is None:  # Its own loader does not tell the classes, which may be other ones by now.
-        return net._with_signature(signature.with_output(class_names=None))
-    if statistics := _statistics(preprocessing, signature.input.takes_pictures):
+        return net.with_signature(signature.with_output(class_names=None))
+    if statistics := _statistics(preprocessing, signature.input.takes_images):
         signature = signature.with_input(refusal=None, **statistics, **_decoding(preprocessing))
-    else:  # A signature cannot tell all that was done to the pictures.
+    else:  # A signature cannot tell all that was done to the images.
         signature = signature.with_input(resize=None)
     found, scale = signature.output, preprocessing.target_normalizer
     # A net that ends in its own softmax or sigmoid does so whatever it has learnt.
     meaning = found.meaning if found.is_probability else _meanings(preprocessing)[0]
-    return net._with_signature(
+    return net.with_signature(
         signature.with_output(
             meaning=meaning,
             class_names=preprocessing.class_names,
@@ -60,12 +60,12 @@ def as_exported(preprocessing: Preprocessing) -> Signature:
 
 
 def preprocessing_for(net: Net) -> Preprocessing | None:
-    """What lets an imported net answer for picture files, if its signature says enough about them."""
+    """What lets an imported net answer for image files, if its signature says enough about them."""
     signature = net.signature
     taken, given, x = signature.input, signature.output, next(iter(net.inputs.values()))
     if taken.size is None or taken.resize is None or taken.mean is None or taken.refusal:
         return None
-    if len(net.inputs) > 1 or x.axes != "NHWC" or not taken.takes_pictures or taken.raw_dtype != "uint8":
+    if len(net.inputs) > 1 or x.axes != "NHWC" or not taken.takes_images or taken.raw_dtype != "uint8":
         return None
     task, names, threshold = _task_of(given), None, given.threshold
     if task.ACTIVATION is not None:
@@ -76,7 +76,7 @@ def preprocessing_for(net: Net) -> Preprocessing | None:
         x.sample_shape,
         "uint8",
         x.sample_shape,
-        PictureFormat(taken.size, taken.channels, taken.resize, taken.value_range),
+        ImageFormat(taken.size, taken.channels, taken.resize, taken.value_range),
         taken.pipeline(),
         task.NAME,
         names,
@@ -101,7 +101,7 @@ def _meanings(preprocessing: Preprocessing) -> tuple[Meaning | None, Meaning | N
     return (None, None) if task.TAKES is Takes.NOTHING else _MEANINGS[task.ACTIVATION]
 
 
-def _statistics(preprocessing: Preprocessing, takes_pictures: bool) -> dict[str, Any]:
+def _statistics(preprocessing: Preprocessing, takes_images: bool) -> dict[str, Any]:
     """What the pipeline amounts to, unless it does more to samples than size and normalise them."""
     mean, std, order, is_normalized = np.zeros(()), np.ones(()), "RGB", False
     for step in preprocessing.pipeline:
@@ -113,14 +113,14 @@ def _statistics(preprocessing: Preprocessing, takes_pictures: bool) -> dict[str,
             order = "BGR"
         elif kind not in (*_SIZING, Convert.MAPPING) and (kind != ToLayout.MAPPING or is_normalized):
             return {}
-    if takes_pictures and preprocessing.raw_dtype != "uint8" and not is_normalized:
-        return {}  # The pictures came prepared, presumably as the net's source asks.
+    if takes_images and preprocessing.raw_dtype != "uint8" and not is_normalized:
+        return {}  # The images came prepared, presumably as the net's source asks.
     return {"mean": mean, "std": std, "raw_dtype": preprocessing.raw_dtype, "channel_order": order}
 
 
 def _decoding(preprocessing: Preprocessing) -> dict[str, Any]:
-    """How picture files come to the net's size, with any resizing and cropping in the pipeline."""
-    if not isinstance(reader := preprocessing.reader, PictureFormat):
+    """How image files come to the net's size, with any resizing and cropping in the pipeline."""
+    if not isinstance(reader := preprocessing.reader, ImageFormat):
         return {}
     resize, (height, width) = reader.resize, preprocessing.raw_shape[:2]
     if isinstance(resize, Sizing):
@@ -128,7 +128,7 @@ def _decoding(preprocessing: Preprocessing) -> dict[str, Any]:
     else:
         sizing = Sizing((height, width), (height, width), "stretch" if resize == "stretch" else "cover")
     operations = [as_operation(step) for step in preprocessing.pipeline if step["type"] in _SIZING]
-    for step in plan(operations, preprocessing._raw_state(1)):
+    for step in plan(operations, preprocessing.raw_state(1)):
         size = step.result.shape[0], step.result.shape[1]
         is_crop = isinstance(step.operation, CenterCrop)
         sizing = dataclasses.replace(sizing, size=size) if is_crop else sizing.at(size)

@@ -1,4 +1,4 @@
-"""Makes the weighted mean of a minibatch out of each row's own loss and gradient: ``ocl/training/weighing.cl``."""
+"""Makes the weighted mean of a minibatch out of each row's own loss and gradient: ``weighing.cl``."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Weighing:
             return
         records, errors, rows = evaluator._records_, evaluator.err_output, len(evaluator.output)
         program, fields = evaluator._build_aside("weighing"), records.shape[2]
-        self._weigh = program.kernel("weigh_rows")._in_groups(1, rows)
+        self._weigh = program.kernel("weigh_rows").in_groups(1, rows)
         self._weigh.bind_last(rows, fields, losses, masses, self._weights, self._indices, records, self.total)
         self._scale = program.kernel("scale_errors")
         self._scale.spread(

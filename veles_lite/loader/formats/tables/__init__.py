@@ -27,7 +27,7 @@ from veles_lite.loader.formats.set_names import by_part
 from veles_lite.loader.formats.source import Source
 from veles_lite.loader.formats.tables import datasets, files, schema, steps
 from veles_lite.loader.formats.tables.frames import frame_table, is_frame, is_frame_row
-from veles_lite.loader.formats.tables.image_paths import picture_files
+from veles_lite.loader.formats.tables.image_paths import image_files
 from veles_lite.loader.formats.tables.match_schema import further_table, match_columns
 from veles_lite.loader.formats.tables.options import TableOptions
 from veles_lite.loader.formats.tables.schema import Column
@@ -95,20 +95,20 @@ class TableFormat(Format):
         if not source.is_folder:
             return {"train": source.path} if cls.claims(source.path) else {}
         stored, suffixes = datasets.stored_table(source, cls), cls.SUFFIXES
-        if source.stored is not None and stored is None and source.pictures:
+        if source.stored is not None and stored is None and source.images:
             return {}
         if stored is not None and stored.dialect.get("delimiter", ","):
             suffixes = files.TEXT_SUFFIXES  # The run goes on with them, though a workbook lies beside them.
         parts = files.parts_in(source, suffixes)
-        # Several folders of pictures are classes, unless the table names those pictures.
-        if parts and (stored is not None or len({picture.parent for picture in source.pictures}) < 2):
+        # Several folders of images are classes, unless the table names those images.
+        if parts and (stored is not None or len({image.parent for image in source.images}) < 2):
             return parts
         if not parts and _has_classes_to_train_on(source):
             return {}
         tables = (
             [parts["train"]] if parts else [x for x in source.beside() if x.name.lower().endswith(suffixes)]
         )
-        if source.pictures and len(tables) == 1 and _names_pictures(tables[0], source):
+        if source.images and len(tables) == 1 and _names_images(tables[0], source):
             return parts or {"train": tables[0]}
         return {}
 
@@ -155,15 +155,15 @@ class TableFormat(Format):
         columns = [Column(x.name, x.kind, unit=x.unit) if x.is_read else x for x in self.columns]
         return dataclasses.replace(self, columns=columns)
 
-    def pictures_in(self, file: Path, reading: Reading) -> tuple[list[str], list[str]]:
-        """The names of a table's rows, and the files of the pictures that they name."""
+    def images_in(self, file: Path, reading: Reading) -> tuple[list[str], list[str]]:
+        """The names of a table's rows, and the files of the images that they name."""
         table = self._further(file, reading)
-        return [f"{file}:{row}" for row in table.rows.tolist()], self._picture_files(table, reading)
+        return [f"{file}:{row}" for row in table.rows.tolist()], self._image_files(table, reading)
 
-    def pictures_among(self, given: Any, who: str, reading: Reading) -> list[str] | None:
+    def images_among(self, given: Any, who: str, reading: Reading) -> list[str] | None:
         """The files that a data frame names; None for anything else."""
         table = _as_table(given, who)
-        return None if table is None else self._picture_files(table, reading)
+        return None if table is None else self._image_files(table, reading)
 
     @property
     def form(self) -> Form | None:
@@ -232,21 +232,21 @@ class TableFormat(Format):
     def _further(self, file: File, reading: Reading) -> Table:
         return further_table(file, self, reading.options(TableOptions), reading.findings, reading.admit)
 
-    def _picture_files(self, table: Table, reading: Reading) -> list[str]:
+    def _image_files(self, table: Table, reading: Reading) -> list[str]:
         table, names = match_columns(table, self, reading.options(TableOptions))
-        return picture_files(table, names[self.columns[0].name])
+        return image_files(table, names[self.columns[0].name])
 
 
 def _has_classes_to_train_on(source: Source) -> bool:
     """Whether a training folder has class folders. A table beside it may then well be a mere list."""
     depth = len(source.path.parts)
-    folders = {picture.parts[depth:-1][:2] for picture in source.pictures}
+    folders = {image.parts[depth:-1][:2] for image in source.images}
     train = by_part({each[0] for each in folders if each}, source.path).get("train")
     return sum(len(each) == 2 and each[0] == train for each in folders) > 1
 
 
-def _names_pictures(path: Path, source: Source) -> bool:
-    """Whether a file that lies beside pictures is a table of them."""
+def _names_images(path: Path, source: Source) -> bool:
+    """Whether a file that lies beside images is a table of them."""
     try:
         table = files.read_table(path, Request(source.settings.of(TableOptions), Findings()))
     except LoaderError:

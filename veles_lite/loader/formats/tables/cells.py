@@ -1,4 +1,4 @@
-"""What one cell holds: a gap, a number as people write it, a date, the path of a picture, or words."""
+"""What one cell holds: a gap, a number as people write it, a date, the path of an image, or words."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import re
 import unicodedata
 
-from veles_lite.loader.formats.decoding import is_picture
+from veles_lite.loader.formats.decoding import is_image
 
 PADDING = " \t\r\n\xa0\u2007\u2009\u200b\u202f\u3000\ufeff\x1a"
 #: What stands for a missing value in any column. Capitals count, since Na is sodium.
@@ -120,4 +120,4 @@ def form_of(cell: str) -> str | None:
         return "number"
     if _DATE.fullmatch(cell) or _WITHOUT_A_DAY.fullmatch(cell):
         return "date"
-    return "number" if is_number(without_unit(cell)[0]) else "picture" if is_picture(cell) else "words"
+    return "number" if is_number(without_unit(cell)[0]) else "picture" if is_image(cell) else "words"

@@ -13,14 +13,14 @@ from veles_lite.error import LoaderError
 from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.arrays import ArrayFormat, dataset_of_arrays
 from veles_lite.loader.formats.dataset import PARTS, ArraySamples, Dataset, RowNames, Samples
-from veles_lite.loader.formats.images import PictureFormat, PictureOptions, picture_dataset
+from veles_lite.loader.formats.images import ImageFormat, ImageOptions, image_dataset
 from veles_lite.loader.formats.named_arrays import groups_in, weights_in
 from veles_lite.loader.formats.source import Source
 from veles_lite.loader.formats.tables import answers, cells, cleaning, learning, schema, steps
 from veles_lite.loader.formats.tables.files import Part, is_archived, read_table
 from veles_lite.loader.formats.tables.fitting import Refit, decoded
 from veles_lite.loader.formats.tables.frames import frame_table
-from veles_lite.loader.formats.tables.image_paths import picture_files
+from veles_lite.loader.formats.tables.image_paths import image_files
 from veles_lite.loader.formats.tables.learning import Learnt
 from veles_lite.loader.formats.tables.match_schema import Matched, further_table, match_columns
 from veles_lite.loader.formats.tables.options import TableOptions
@@ -54,11 +54,11 @@ def table_dataset(
         train = _further(train, stored, options, findings)
         learnt = learning.as_stored(train, stored, options, takes, findings)
     reader, labels, _ = learnt
-    _take_pictures(train, reader, source)
+    _take_images(train, reader, source)
     parts: dict[str, Matched] = {}
     for part in (part for part in ("test", "valid") if part in given):
         table = _further(given[part], reader, options, findings)
-        _take_pictures(table, reader, source)
+        _take_images(table, reader, source)
         if (matched := _labelled(table, learnt, options, findings)) is not None:
             parts[part] = matched
     parts["train"] = learnt.train
@@ -69,7 +69,7 @@ def table_dataset(
         answers.answers_of(list(parts.values()), labels, takes, findings) if labels else (None, None)
     )
     if reader.columns[0].kind == "picture":
-        dataset = _of_pictures(parts, lengths, reader, source)
+        dataset = _of_images(parts, lengths, reader, source)
         kept = np.asarray(dataset.answers)
     else:
         if reader.sequences is not None:
@@ -149,7 +149,7 @@ def fit_packed(dataset: Dataset, samples: np.ndarray, source: Source, record: ty
 def stored_table(source: Source, record: type[TableFormat]) -> TableFormat | None:
     """How the run that goes on read its table, if it had one."""
     reader = source.stored.reader if source.stored else None
-    reader = reader.table if isinstance(reader, PictureFormat) else reader
+    reader = reader.table if isinstance(reader, ImageFormat) else reader
     return reader if isinstance(reader, record) else None
 
 
@@ -188,21 +188,21 @@ def _labelled(table: Table, learnt: Learnt, options: TableOptions, findings: Fin
     return Matched(table, names)
 
 
-def _take_pictures(table: Table, reader: TableFormat, source: Source) -> None:
-    """Account for every picture that a table names, also in rows that are left out for a stated reason."""
+def _take_images(table: Table, reader: TableFormat, source: Source) -> None:
+    """Account for every image that a table names, also in rows that are left out for a stated reason."""
     if source.is_folder and (column := reader.columns[0]).kind == "picture" and table.has(column.name):
-        source.take(map(Path, picture_files(table, table.find(column.name), may_lack=True)))
+        source.take(map(Path, image_files(table, table.find(column.name), may_lack=True)))
 
 
-def _of_pictures(
+def _of_images(
     parts: Mapping[str, Matched], lengths: list[int], reader: TableFormat, source: Source
 ) -> Dataset:
-    """Its answers are the numbers of the rows whose pictures are used."""
-    name, may_lack = reader.columns[0].name, source.options(PictureOptions).skip_corrupt
-    files = [file for table, own in parts.values() for file in picture_files(table, own[name], may_lack)]
+    """Its answers are the numbers of the rows whose images are used."""
+    name, may_lack = reader.columns[0].name, source.options(ImageOptions).skip_corrupt
+    files = [file for table, own in parts.values() for file in image_files(table, own[name], may_lack)]
     source.take(map(Path, files))
-    dataset = picture_dataset(files, lengths, np.arange(len(files)), source)
-    assert isinstance(dataset.reader, PictureFormat)
+    dataset = image_dataset(files, lengths, np.arange(len(files)), source)
+    assert isinstance(dataset.reader, ImageFormat)
     dataset.reader = dataclasses.replace(dataset.reader, table=reader)
     return dataset
 

@@ -1,4 +1,4 @@
-"""Tables whose rows name picture files."""
+"""Tables whose rows name image files."""
 
 from __future__ import annotations
 
@@ -13,27 +13,27 @@ from veles_lite.support.text import quoted
 _PATHS_TRIED = 20
 
 
-def folder_of_pictures(table: Table, name: str) -> Path | None:
+def folder_of_images(table: Table, name: str) -> Path | None:
     """Where a column's paths start from: the table's folder, the working one, or one inside the former."""
     home = _home(table)
     paths = _paths(table, name)
     some = paths[:: len(paths) // _PATHS_TRIED + 1]
     stem = table.file.name.partition(".")[0].casefold() if table.file else ""
     inner = [Path(entry.path) for entry in visible(home) if entry.is_dir()]
-    # Pictures in test/ and train/ may have the same names, so test.csv looks in test/ first.
+    # Images in test/ and train/ may have the same names, so test.csv looks in test/ first.
     inner.sort(key=lambda folder: stem not in folder.name.casefold())
     hits = {folder: sum(os.path.isfile(folder / path) for path in some) for folder in (home, Path(), *inner)}  # noqa: PTH113
     return max(hits, key=hits.__getitem__) if any(hits.values()) else None
 
 
-def picture_files(table: Table, name: str, may_lack: bool = False) -> list[str]:
+def image_files(table: Table, name: str, may_lack: bool = False) -> list[str]:
     table.require(name)
-    folder, paths = folder_of_pictures(table, name) or _home(table), _paths(table, name)
+    folder, paths = folder_of_images(table, name) or _home(table), _paths(table, name)
     files = [os.path.join(folder, path) for path in paths]  # noqa: PTH118
     for index, file in enumerate(() if may_lack else files):
         if not os.path.isfile(file):  # noqa: PTH113
             raise LoaderError(
-                f"{table.where(index, name)}: there is no picture {quoted(paths[index])} in {folder}."
+                f"{table.where(index, name)}: there is no image {quoted(paths[index])} in {folder}."
             )
     return files
 

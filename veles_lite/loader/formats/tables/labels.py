@@ -55,8 +55,8 @@ def choose_label(table: Table, names: list[str]) -> str:
     return last
 
 
-def beside_pictures(table: Table, names: list[str], takes: Takes | None) -> list[str]:
-    """Which of the other columns in a table of pictures are predicted together. Often none are."""
+def beside_images(table: Table, names: list[str], takes: Takes | None) -> list[str]:
+    """Which of the other columns in a table of images are predicted together. Often none are."""
     names = [name for name in names if not is_named_like_an_id(name)]
     if takes is Takes.CLASS or any(name.casefold() in _LABEL_NAMES for name in names):
         return []
@@ -109,8 +109,8 @@ def label_columns(
         table.require(name)
         if table.form(name) == "picture" and name not in categorical:
             raise LoaderError(
-                f"The column {quoted(name)} of {table.who} names pictures, which cannot be predicted. "
-                "Masks go in a folder of their own, beside that of their pictures."
+                f"The column {quoted(name)} of {table.who} names images, which cannot be predicted. "
+                "Masks go in a folder of their own, beside that of their images."
             )
     if len(names) == 1 and separator is not None:
         return [Column(names[0], "tags", unit=separator)]

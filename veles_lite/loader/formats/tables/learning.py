@@ -11,7 +11,7 @@ from veles_lite.loader.formats.arrays import ArrayFormat, ArrayOptions
 from veles_lite.loader.formats.sequences.form import LAYOUTS
 from veles_lite.loader.formats.source import Source, SourceOptions
 from veles_lite.loader.formats.tables import answers, cleaning, inference, labels, steps
-from veles_lite.loader.formats.tables.image_paths import folder_of_pictures, picture_files
+from veles_lite.loader.formats.tables.image_paths import folder_of_images, image_files
 from veles_lite.loader.formats.tables.match_schema import Matched, match_columns
 from veles_lite.loader.formats.tables.options import TableOptions
 from veles_lite.loader.formats.tables.schema import Column
@@ -43,7 +43,7 @@ def learn(
     findings, categorical = source.findings, {*map(table.find, options.categorical_columns)}
     predicted = list(dict.fromkeys(map(table.find, options.label_columns)))
     names = _usable_columns(table, options, predicted, findings)
-    pictures = _picture_column(table, [name for name in names if name not in categorical], findings)
+    images = _image_column(table, [name for name in names if name not in categorical], findings)
     if options.decimal:
         table.decimal = options.decimal
     else:
@@ -54,18 +54,16 @@ def learn(
     if (
         not predicted
         and takes is not Takes.NOTHING
-        and (others := [name for name in names if name != pictures])
+        and (others := [name for name in names if name != images])
     ):
-        if predicted := labels.beside_pictures(table, others, takes) if pictures else []:
+        if predicted := labels.beside_images(table, others, takes) if images else []:
             advice = remedy("To choose among them, set {}.", setting("label_column"))
             findings.say(f"Several columns are predicted at once. {advice}")
         predicted = predicted or [labels.choose_label(table, others)]
         names = [name for name in names if name not in predicted]
-    layout = None if pictures else asked_layout(source) or _found_layout(table, names, source)
+    layout = None if images else asked_layout(source) or _found_layout(table, names, source)
     if options.missing_values is None and layout is None:
-        measured = [
-            name for name in (predicted if pictures else names + predicted) if name not in categorical
-        ]
+        measured = [name for name in (predicted if images else names + predicted) if name not in categorical]
         table = table.with_gaps(marks := cleaning.gap_marks(table, measured, findings))
     separator = None
     if len(predicted) == 1 and predicted[0] not in categorical:
@@ -73,8 +71,8 @@ def learn(
     answered = labels.label_columns(table, predicted, categorical, takes, separator) if predicted else []
     for label in answered:
         table = answers.labelled_rows(table, label.name, label, findings)
-    if pictures is not None:
-        columns = _picture_columns(pictures, names, findings)
+    if images is not None:
+        columns = _image_columns(images, names, findings)
     else:
         truths = [answers.classes_or_values(table, label) for label in answered]
         if layout is None:
@@ -152,19 +150,19 @@ def _found_layout(table: Table, names: list[str], source: Source) -> str | None:
     return "NTC"
 
 
-def _picture_column(table: Table, names: list[str], findings: Findings) -> str | None:
+def _image_column(table: Table, names: list[str], findings: Findings) -> str | None:
     for name in (name for name in names if table.form(name) == "picture"):
-        if folder := folder_of_pictures(table, name):
-            findings.say(f"The inputs are the pictures that the column {quoted(name)} names, in {folder}.")
+        if folder := folder_of_images(table, name):
+            findings.say(f"The inputs are the images that the column {quoted(name)} names, in {folder}.")
             return name
         if len(names) <= 2:  # There is nothing else to learn from, so the first one missing is the fault.
-            picture_files(table, name)
-        findings.doubt(f"The pictures that the column {quoted(name)} names are not found beside {table.who}.")
+            image_files(table, name)
+        findings.doubt(f"The images that the column {quoted(name)} names are not found beside {table.who}.")
     return None
 
 
-def _picture_columns(pictures: str, names: list[str], findings: Findings) -> list[Column]:
-    if others := [quoted(name) for name in names if name != pictures]:
-        advice = remedy("To learn from those columns instead, set {}.", setting("ignore_columns", [pictures]))
-        findings.doubt(f"The net learns from the pictures alone, without {listed(others)}. {advice}")
-    return [Column(pictures, "picture")]
+def _image_columns(images: str, names: list[str], findings: Findings) -> list[Column]:
+    if others := [quoted(name) for name in names if name != images]:
+        advice = remedy("To learn from those columns instead, set {}.", setting("ignore_columns", [images]))
+        findings.doubt(f"The net learns from the images alone, without {listed(others)}. {advice}")
+    return [Column(images, "picture")]

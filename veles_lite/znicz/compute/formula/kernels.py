@@ -102,7 +102,7 @@ class Sum:
         self._parts = Array(aligned_zeros((parts, lines, last.size), program.dtype))
         self._gather = program.kernel("sum_formula")
         self._gather.spread(parts * lines * (last.size // width), part_rows * width)
-        self._finish = program.kernel("finish_sum")._in_teams(math.prod(kept), parts * run)
+        self._finish = program.kernel("finish_sum").in_teams(math.prod(kept), parts * run)
         self._batch = shape[0]
 
     def __call__(self, operands: Mapping[str, Any], total: Array, samples: int, has_batch: bool) -> None:
@@ -114,7 +114,7 @@ class Sum:
 
 def _width(unit: Any, last: _Axis, offsets: Mapping[str, int]) -> int:
     length = last.size if unit.device.profile == "cpu" else math.gcd(last.size, *offsets.values())
-    return unit.device._lanes(unit._program_dtype(None), length)
+    return unit.device.lanes(unit.program_dtype(None), length)
 
 
 def _axes(shapes: Shapes, shape: Shape) -> list[_Axis]:
@@ -176,7 +176,7 @@ def _build(
     }
     holes |= {
         "WIDTH": _width(unit, axes[-1], offsets),
-        "USE_AVX512": unit.device._uses_avx512,
+        "USE_AVX512": unit.device.uses_avx512,
         "PARAMETERS": ", ".join(f"{kind} {argument}" for argument, kind in declarations.items()),
         "ARGUMENTS": ", ".join(declarations),
         "COMPUTE": code + "".join(f" YIELD(result{place}, {each});" for place, each in enumerate(variables)),

@@ -103,31 +103,31 @@ class Mapped(Fusing):
         """Those of the layer alone, all of one shape."""
         raise NotImplementedError
 
-    def _recipe_of(self, array: Array) -> Recipe | None:
+    def producer_of(self, array: Array) -> Recipe | None:
         recipe = self._recipes().get(array)
-        return recipe and recipe.inlining(self._fusion_.inlined if self._fusion_ else {})
+        return recipe and recipe.inlining(self.fusion_.inlined if self.fusion_ else {})
 
-    def _can_inline(self, array: Array, recipe: Recipe) -> bool:
-        own = [each for each in map(self._recipe_of, self._recipes()) if each and each._names_of(array)]
-        has_view = any(x._owner is array for each in self._recipes().values() for x in each.arrays)
+    def can_inline(self, array: Array, recipe: Recipe) -> bool:
+        own = [each for each in map(self.producer_of, self._recipes()) if each and each._names_of(array)]
+        has_view = any(x.owner is array for each in self._recipes().values() for x in each.arrays)
         return bool(own) and not has_view and all(each.can_inline(array, recipe) for each in own)
 
-    def _overwritable_by(self, array: Array) -> list[Array]:
-        if (recipe := self._recipe_of(array)) is None:
+    def overwritable_by(self, array: Array) -> list[Array]:
+        if (recipe := self.producer_of(array)) is None:
             return []
-        viewed = {x._owner for each in map(self._recipe_of, self._recipes()) if each for x in each.arrays}
+        viewed = {x.owner for each in map(self.producer_of, self._recipes()) if each for x in each.arrays}
         return [x for x in recipe.arrays if x.shape == recipe.shape and x not in viewed]
 
-    def _can_tally(self: Any, array: Array, tally: Tally) -> bool:
+    def can_tally(self: Any, array: Array, tally: Tally) -> bool:
         fills_vectors = array.ndim > 1 and array.shape[-1] % self.device.vector_width(array.dtype) == 0
         fits = {factor.shape for factor in tally.factors} == {array.shape} and list(self._recipes()) == [
             array
         ]
         return self.device.profile == "cpu" and fills_vectors and fits
 
-    def _follow_fusion(self: Any) -> None:
-        targets = [array for array in self._recipes() if array not in self._fusion_.omitted]
-        recipes, tally, self._fused_ = list(map(self._recipe_of, targets)), self._fusion_.given, None
+    def follow_fusion(self: Any) -> None:
+        targets = [array for array in self._recipes() if array not in self.fusion_.omitted]
+        recipes, tally, self._fused_ = list(map(self.producer_of, targets)), self.fusion_.given, None
         if not targets:
             return
         if tally is not None:

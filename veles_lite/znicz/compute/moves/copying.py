@@ -106,7 +106,7 @@ def _kernel(
     is_gpu = unit.device.profile == "gpu"
     if is_gpu and columns[1:] == (1, 1):  # Aligned neighbours move as one value.
         steps = (step for axis in (*outer, rows) for step in axis[1:])
-        width = unit.device._lanes(unit.input.dtype, math.gcd(columns.size, *starts, *steps))
+        width = unit.device.lanes(unit.input.dtype, math.gcd(columns.size, *starts, *steps))
         *outer, rows = (_Axis(size, a // width, b // width) for size, a, b in (*outer, rows))
         columns, starts = _Axis(columns.size // width, 1, 1), (starts[0] // width, starts[1] // width)
         bits += str(width) if width > 1 else ""

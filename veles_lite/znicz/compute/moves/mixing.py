@@ -122,7 +122,7 @@ class Mixing(NamedTuple):
         unit.init_vectors(*tables)
 
         is_cpu = unit.device.profile == "cpu"
-        width = unit.device._lanes(unit.input.dtype, None if is_cpu else depth)
+        width = unit.device.lanes(unit.input.dtype, None if is_cpu else depth)
         unit.build_program({"WIDTH": width}, sources=["mix"])
         kernel, cells = unit.get_kernel("mix_places"), math.prod(target_shape) // depth
         if is_cpu:

@@ -53,7 +53,7 @@ def _depthwise(task: Task) -> Iterator[tuple[float, Choice]]:
             if task.kind == "gradient"
             else 1
         )
-        yield 0, Choice("depthwise", task.device._lanes(task.dtype, g.channels), splits=splits)
+        yield 0, Choice("depthwise", task.device.lanes(task.dtype, g.channels), splits=splits)
 
 
 def _product_shapes(task: Task) -> Iterator[tuple[str, int, int, int, float]]:

@@ -24,7 +24,7 @@ class Deltas:
             part_rows = min(rows, max(_LEAST_PART_ROWS, _PART_ELEMENTS // channels))
         else:
             part_rows = min(rows, max(_LEAST_GPU_PART_ROWS, rows // _MOST_GPU_PARTS))
-        parts, width = -(-rows // part_rows), task.device._lanes(task.dtype, channels)
+        parts, width = -(-rows // part_rows), task.device.lanes(task.dtype, channels)
         self._kernel = task.kernel("layer_deltas", {"WIDTH": width} | task.activation.defines, "deltas")
         self._kernel.spread(parts * (channels // width), part_rows * width).bind_last(
             rows, part_rows, channels

@@ -45,7 +45,7 @@ class _Lines:
 
     def __init__(self, task: Task) -> None:
         self._task, self._given = task, dict[str, Array]()
-        self._fusion: Fusion = getattr(task.unit, "_fusion_", None) or Fusion()
+        self._fusion: Fusion = getattr(task.unit, "fusion_", None) or Fusion()
         channels, width = task.geometry.channels, _width(task)
         starts = np.minimum(np.arange(0, channels, width), channels - width)
         self._filters = packed_filters(task, starts[:, None] + np.arange(width), width)

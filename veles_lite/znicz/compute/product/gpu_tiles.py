@@ -30,7 +30,7 @@ _HALF_BUSY = 96
 
 def rated(task: Task, shapes: Iterable[tuple[str, int, int, int, float]]) -> Iterator[tuple[float, Choice]]:
     """`shapes` give an algorithm; its blocks, with their rows and columns; and the steps of a row."""
-    units, size, itemsize = task.device._group_slots, math.prod(task.result_shape), task.dtype.itemsize
+    units, size, itemsize = task.device.group_slots, math.prod(task.result_shape), task.dtype.itemsize
     for algorithm, blocks, rows, columns, steps in shapes:
         classes = [(rows, steps)] if task.kind == "gradient" else _classes(task)
         most = max(1, min(int(steps) // _LEAST_STEPS, MOST_SPLITS))

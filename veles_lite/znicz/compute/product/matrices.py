@@ -1,4 +1,4 @@
-"""The product of two stacks of matrices, as an index map onto the product of ``ocl/product/product_job.cl``."""
+"""The product of two stacks of matrices, as an index map onto the product of ``product_job.cl``."""
 
 from __future__ import annotations
 

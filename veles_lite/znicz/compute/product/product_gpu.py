@@ -86,7 +86,7 @@ def _width(along: list[np.ndarray], across: list[np.ndarray]) -> int:
 def _kernel(task: Task, product: IndexMap, choice: Choice) -> tuple[Kernel, Choice]:
     """A kernel's own limit is known only once it is built; the tile does not change the order of sums."""
     while True:
-        if choice.side**2 <= task.device._max_group_size:
+        if choice.side**2 <= task.device.max_group_size:
             kernel = task.kernel("product_gpu", defines(product, choice) | task.activation.defines)
             if choice.side**2 <= kernel.max_group_size:
                 return kernel, choice

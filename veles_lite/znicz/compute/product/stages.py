@@ -85,7 +85,7 @@ class Task:
     @property
     def hot_defines(self) -> dict[str, bool]:
         """For a program whose kernels call ``HOT`` functions."""
-        return {"USE_AVX512": self.device._uses_avx512}
+        return {"USE_AVX512": self.device.uses_avx512}
 
     def kernel(self, name: str, defines: dict[str, Any], source: str | None = None, **options: Any) -> Kernel:
         defines = {"HALF_OPERANDS": self.halves, **defines}
@@ -219,9 +219,9 @@ def parts_adder(
     task: Task, count: int, size: int, columns: int = 1, activation: Activation | None = None
 ) -> Kernel:
     """``sum_parts``. With an `activation` the `columns` are the bias's; else they are transposed."""
-    width = task.device._lanes(task.dtype, columns if activation else size)
+    width = task.device.lanes(task.dtype, columns if activation else size)
     defines = {"WIDTH": width, "HALF_OPERANDS": False} | (activation or Activation()).defines
-    kernel = task.kernel("sum_parts", defines)._in_teams(size // width, count)
+    kernel = task.kernel("sum_parts", defines).in_teams(size // width, count)
     return kernel.bind_last(None, None, count, size, columns, columns > 1 and not activation)
 
 

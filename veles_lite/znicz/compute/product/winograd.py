@@ -1,4 +1,4 @@
-"""The passes by Winograd's method, for square filters at stride 1 on a CPU; see ``ocl/product/winograd.cl``."""
+"""The passes by Winograd's method, for square filters at stride 1 on a CPU; see ``winograd.cl``."""
 
 from __future__ import annotations
 
@@ -171,7 +171,7 @@ def _kernel(
 
 
 def _constants(points: int) -> dict[str, Any]:
-    """What ``ocl/product/winograd_transforms.cl`` needs: Lagrange's polynomials, in the square of the variable."""
+    """What ``winograd_transforms.cl`` needs: Lagrange's polynomials, in the square of the variable."""
     positive = np.array(POINTS[points])
     finite = np.array([0, *(sign * point for point in positive for sign in (1, -1))])
     tables = {

@@ -23,7 +23,7 @@ class Walker:
     def __init__(self, task: Task, walk: Walk, is_backward: bool) -> None:
         device, batch, units, gates = task.device, task.geometry.batch, walk.units, walk.cell.gates
         depth, columns = (gates * units, units) if is_backward else (units, gates * units)
-        width, share = device._lanes(task.dtype, units), _share(task)
+        width, share = device.lanes(task.dtype, units), _share(task)
         rows, vectors = (share, 1) if device.profile == "gpu" else _block(task, share, -(-columns // width))
         program = task.unit.build_program(
             {"WIDTH": width, "ROWS": rows, "COLUMNS": vectors, "GATES": gates, "BACKWARD": is_backward}
@@ -40,7 +40,7 @@ class Walker:
         slots = (_STATE_SLOTS + (gates + 1) * is_backward) * _whole(units, width)
         room = _whole(_whole(share, rows) * (padded + depth) + share * slots, 64)
         self._kernel = program.kernel("walk_backward" if is_backward else "walk_forward")
-        self._kernel._in_groups(
+        self._kernel.in_groups(
             shares, padded // panel if device.profile == "gpu" else share * depth * task.geometry.pixels
         )
         self._kernel.bind_last(
@@ -57,7 +57,7 @@ def _share(task: Task) -> int:
     """How many samples go through the steps together."""
     batch, device = task.geometry.batch, task.device
     if device.profile == "gpu":
-        return max(1, min(_MOST_ON_A_GPU, batch // device._group_slots))
+        return max(1, min(_MOST_ON_A_GPU, batch // device.group_slots))
     return -(-batch // _whole(-(-batch // _MOST_ON_A_CPU), device.cores))
 
 

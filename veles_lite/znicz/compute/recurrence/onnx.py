@@ -38,4 +38,4 @@ def written(graph: Builder, layer: Any, inputs: Sequence[Port]) -> Port:
     )
     y = results[("all", "last", "cell").index(layer.returns)]
     y = graph.node("Transpose", y, perm=[2, 0, 1, 3] if layer.returns == "all" else [1, 0, 2])
-    return layer._output_port(graph.node("Reshape", y, [0, *layer.output.shape[1:]]))
+    return layer.output_port(graph.node("Reshape", y, [0, *layer.output.shape[1:]]))

@@ -81,7 +81,7 @@ class Launches:
     def _bind_orthogonality(self, tensor: Tensor) -> tuple[Kernel, Array]:
         weights, penalty = tensor.value, Array(aligned_zeros(tensor.value.shape, self._dtype))
         rows, columns = len(weights), weights.sample_size
-        width = self._unit.device._lanes(self._dtype, columns)
+        width = self._unit.device.lanes(self._dtype, columns)
         program = self._unit.build_program({"WIDTH": width}, dtype=self._dtype, sources=["orthogonality"])
         kernel = program.kernel("orthogonality").spread(columns // width, width * rows)
         return kernel.bind_last(rows, columns, weights, penalty), penalty
@@ -104,5 +104,5 @@ class Launches:
             self._unit, "gradient_sums", "sum_squares", {"gradient": False}, members, {"ADDS": False}
         )
         squares = Array(aligned_zeros(sums.piece_count, self._dtype))
-        measure = self._unit.get_kernel("measure_norm")._in_groups(1, len(squares))
+        measure = self._unit.get_kernel("measure_norm").in_groups(1, len(squares))
         return sums, squares, measure.bind_last(len(squares), squares, self._clipping)

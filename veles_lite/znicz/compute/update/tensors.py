@@ -28,7 +28,7 @@ class Tensor:
         self.gradients: list[Array] = []
         #: The sum of `gradients` over layers and minibatches, where there is more than one to add.
         self.total: Array | None = None
-        self._is_bias = kind in unit._BIASES
+        self._is_bias = kind in unit.BIASES
         self._store, self._device = store, device
 
     @property
@@ -37,7 +37,7 @@ class Tensor:
 
     @property
     def waits(self) -> bool:
-        return bool(self.unit._is_waiting)
+        return bool(self.unit.is_frozen_now)
 
     def slot(self, name: str) -> Array:
         """The Array that the updater keeps for this tensor under `name`, at first of zeros."""
@@ -96,7 +96,7 @@ def find_layers(
     layers = []
     for unit in units:
         own = []
-        for kind, (value, gradient) in unit._parameter_pairs().items() if unit.need_gradient_weights else ():
+        for kind, (value, gradient) in unit.parameter_pairs().items() if unit.need_gradient_weights else ():
             if value not in known:
                 own.append(known.setdefault(value, Tensor(unit, kind, store, device)))
             known[value].gradients.append(gradient)

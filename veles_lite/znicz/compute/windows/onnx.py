@@ -84,7 +84,7 @@ def _as_pixels(graph: Builder, x: Port, channels: int) -> str:
 
 
 def _from_pixels(graph: Builder, unit: Any, pixels: str) -> Port:
-    return unit._output_port(graph.node("Reshape", pixels, [0, *unit.output.shape[1:]]))
+    return unit.output_port(graph.node("Reshape", pixels, [0, *unit.output.shape[1:]]))
 
 
 def _adaptive(graph: Builder, windows: Windows, images: str, is_sum: bool) -> str:
@@ -104,7 +104,7 @@ def _adaptive(graph: Builder, windows: Windows, images: str, is_sum: bool) -> st
 
 def maximum(graph: Builder, unit: Any, x: Port) -> Port:
     if unit.windows_.is_adaptive:
-        return unit._output_port(_adaptive(graph, unit.windows_, planar(graph, x), is_sum=False), True)
+        return unit.output_port(_adaptive(graph, unit.windows_, planar(graph, x), is_sum=False), True)
     if unit.BY_MAGNITUDE:
         cells, wins = _contest(graph, unit, _as_pixels(graph, x, unit.n_channels))
         return _from_pixels(graph, unit, graph.node("ReduceSum", graph.node("Where", wins, cells, 0.0), [2]))
@@ -112,22 +112,22 @@ def maximum(graph: Builder, unit: Any, x: Port) -> Port:
     if not _has_usual_padding(window):
         top, left, bottom, right = window.pop("pads")
         images = graph.node("Pad", images, [0, 0, top, left, 0, 0, bottom, right], -math.inf)
-    return unit._output_port(graph.node("MaxPool", images, **window), True)
+    return unit.output_port(graph.node("MaxPool", images, **window), True)
 
 
 def average(graph: Builder, unit: Any, x: Port) -> Port:
     images, windows, divisors = planar(graph, x), unit.windows_, average_divisors(unit)
     if windows.is_adaptive:
         sums = _adaptive(graph, windows, images, is_sum=True)
-        return unit._output_port(graph.node("Div", sums, divisors[..., 0]), True)
+        return unit.output_port(graph.node("Div", sums, divisors[..., 0]), True)
     window = _attributes(windows)
     if window.pop("dilations") == [1, 1] and _has_usual_padding(window):
         for counts_padding, counts in enumerate((windows.cell_counts(), math.prod(window["kernel_shape"]))):
             if (divisors == counts).all():
-                return unit._output_port(
+                return unit.output_port(
                     graph.node("AveragePool", images, count_include_pad=counts_padding, **window), True
                 )
-    return unit._output_port(graph.node("Div", _sums(graph, windows, images), divisors[..., 0]), True)
+    return unit.output_port(graph.node("Div", _sums(graph, windows, images), divisors[..., 0]), True)
 
 
 def as_sequence(graph: Builder, unit: Any, x: Port, pool: Callable[[Builder, Any, Port], Port]) -> Port:
@@ -136,7 +136,7 @@ def as_sequence(graph: Builder, unit: Any, x: Port, pool: Callable[[Builder, Any
     lines = graph.node("Transpose", natural(graph, x, steps, channels), perm=[0, 2, 1])
     images = Port(graph.node("Reshape", lines, [0, channels, steps, 1]), (steps, 1, channels), True)
     pooled = graph.node("Reshape", pool(graph, unit, images).name, [0, channels, count])
-    return unit._output_port(graph.node("Transpose", pooled, perm=[0, 2, 1]))
+    return unit.output_port(graph.node("Transpose", pooled, perm=[0, 2, 1]))
 
 
 def _totals(graph: Builder, unit: Any, weights: str) -> str:
@@ -149,7 +149,7 @@ def stochastic(graph: Builder, unit: Any, x: Port) -> Port:
     images = planar(graph, x)
     weights = _scores(graph, unit, images)
     weighted = _sums(graph, unit.windows_, graph.node("Mul", weights, images))
-    return unit._output_port(graph.node("Div", weighted, _totals(graph, unit, weights)), True)
+    return unit.output_port(graph.node("Div", weighted, _totals(graph, unit, weights)), True)
 
 
 def stochastic_in_place(graph: Builder, unit: Any, x: Port) -> Port:
@@ -162,13 +162,11 @@ def stochastic_in_place(graph: Builder, unit: Any, x: Port) -> Port:
     totals = node("Gather", node("Pad", totals, [0, 0, 0, 0, 0, 1], math.inf), holders, axis=2)
     misses = node("Sub", 1.0, node("Div", node("Reshape", weights, [0, channels, height * width, 1]), totals))
     chances = node("Sub", 1.0, node("ReduceProd", misses, axes=[3], keepdims=0))
-    return unit._output_port(
-        node("Mul", images, node("Reshape", chances, [0, channels, height, width])), True
-    )
+    return unit.output_port(node("Mul", images, node("Reshape", chances, [0, channels, height, width])), True)
 
 
 def depooling(graph: Builder, unit: Any, x: Port, pooled: Port) -> Port:
-    node, pooling = graph.node, unit._partner
+    node, pooling = graph.node, unit.partner
     channels, table = pooling.n_channels, _cells(pooling.windows_)
     _, wins = _contest(graph, pooling, _as_pixels(graph, pooled, channels))
     shares = node("Where", wins, natural(graph, x, len(table), 1, channels), 0.0)
