@@ -62,7 +62,7 @@ class Candidate:
         """Why the device cannot be used, or None."""
         if self.handle.version.startswith(("OpenCL 1.0", "OpenCL 1.1")):
             return f"the kernels need OpenCL 1.2, and it has {self.handle.version.strip()}"
-        arguments = [*self.spec.split(":"), str(bundled_folder("ocl") / "probe.cl")]
+        arguments = [*self.spec.split(":"), str(bundled_folder("ocl") / "common" / "probe.cl")]
         return _verdict(f"{self.spec} {self.name} {self.runtime}", arguments, retry)
 
 
