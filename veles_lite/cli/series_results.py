@@ -11,7 +11,7 @@ from veles_lite.cli.figures import in_a_table, of_test
 from veles_lite.distributable import Peers
 from veles_lite.tasks.metrics import METRICS, Figures
 from veles_lite.tasks.tallies import Score
-from veles_lite.znicz.training.scorer import Scorer
+from veles_lite.znicz.training.scoring import Scorer
 
 Conclusion = tuple[dict[str, Any], str, str]
 

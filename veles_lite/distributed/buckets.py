@@ -81,7 +81,7 @@ class Bucket(Unit):
         if self is self.series[-1]:
             self._finish(pending)
             for evaluator in self.evaluators:
-                evaluator._fetch()
+                evaluator.fetch_records()
             return
         for bucket in pending:
             if bucket._sum_ is not None:

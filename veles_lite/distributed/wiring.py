@@ -70,7 +70,7 @@ def connect(workflow: Workflow) -> None:
 def _fetch_with_gradients(evaluator: EvaluatorBase, buckets: list[Bucket]) -> None:
     """Spare the device a halt between the forward and the backward pass."""
     sums = [bucket for bucket in buckets if isinstance(bucket.items[-1][0], GradientDescentBase)]
-    evaluator._is_fetched_after_backward_ = bool(sums)
+    evaluator.fetches_after_backward_ = bool(sums)
     if sums:
         sums[-1].series[-1].evaluators.append(evaluator)
 

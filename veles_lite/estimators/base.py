@@ -31,7 +31,7 @@ from veles_lite.support.ranges import require_number
 from veles_lite.support.remedies import Parameters
 from veles_lite.znicz.blocks import sequence_net, small_net
 from veles_lite.znicz.standard_workflow import StandardWorkflow
-from veles_lite.znicz.training.own_inputs import reading_for
+from veles_lite.znicz.training.signatures import reading_for
 
 #: By default a net takes about this many steps, within these limits of epochs.
 _USUAL_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 3000, 10, 200

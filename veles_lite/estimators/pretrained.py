@@ -21,7 +21,7 @@ from veles_lite.net.classifier import is_vector, kind_of
 from veles_lite.net.heads import with_classes, with_new_head
 from veles_lite.net.passes import drop_unused
 from veles_lite.signature import Input, Output
-from veles_lite.znicz.training.probing import Probe, places_by_name
+from veles_lite.znicz.training.signatures import Probe, places_by_name
 
 _log = logging.getLogger("veles_lite")
 #: The net's numbers are compared with the targets of about so many training samples.

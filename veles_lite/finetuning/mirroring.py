@@ -13,7 +13,7 @@ import numpy as np
 from veles_lite import prng
 from veles_lite.loader import TRAIN, Loader
 from veles_lite.net import Net
-from veles_lite.znicz.training.probing import Probe
+from veles_lite.znicz.training.signatures import Probe
 
 #: So many images of each class are measured, or more or fewer to bring their number into this range.
 _PER_CLASS, _FEWEST, _MOST = 32, 128, 2048

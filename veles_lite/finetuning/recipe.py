@@ -19,7 +19,7 @@ from veles_lite.net.shapes import head_of
 from veles_lite.signature import Input
 from veles_lite.snapshots.container import Snapshot
 from veles_lite.support.remedies import remedy, setting
-from veles_lite.znicz.training.probing import places_by_name
+from veles_lite.znicz.training.signatures import places_by_name
 
 #: Adam moves a weight by about its rate in a step, whatever the gradient. Published models differ twentyfold
 #: in the size of their weights, so no one rate suits them all, but one share of that size does.

@@ -11,7 +11,7 @@ from veles_lite.net.heads import classifier_of, main_output
 from veles_lite.snapshots.container import Snapshot
 from veles_lite.snapshots.stored_net import missing_types, stored_net
 from veles_lite.support.spelling import nearest_hint
-from veles_lite.znicz.training.heads import without_softmax
+from veles_lite.znicz.training.objective import without_softmax
 
 
 def feature_layer(net: Net, layer: str | None) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from veles_lite.report.images import image_shape
 from veles_lite.tasks import Gallery, Task
-from veles_lite.znicz.training.copies import Copies
+from veles_lite.znicz.training.scoring import Copies
 
 #: For each layout, how many of the worst samples are shown, and how many evenly spaced samples or points.
 _ROOM = {"mistakes": (24, 0), "errors": (12, 600), "images": (12, 12), "overlays": (8, 8)}
@@ -38,11 +38,11 @@ class Collector:
     """Takes the minibatches of one pass, and keeps a bounded number of their samples."""
 
     def __init__(self, loader: Any, evaluator: Any) -> None:
-        self._loader, self._evaluator, self._scorer = loader, evaluator, evaluator._scorer_
+        self._loader, self._evaluator, self._scorer = loader, evaluator, evaluator.scorer_
         self._seen = 0
         self._worst: list[Example] = []
         self._typical: list[Example] = []
-        self._task: Task = evaluator.task(evaluator._threshold)
+        self._task: Task = evaluator.task(evaluator.current_threshold)
         self._gallery = self._task.gallery(image_shape(self._task.shape, loader) is not None)
         self._room, spaced = (0, 0) if self._gallery is None else _ROOM[self._gallery.layout]
         if self._gallery is not None and self._gallery.layout == "errors":
@@ -57,7 +57,7 @@ class Collector:
         self._seen += size
         if not size or self._gallery is None:
             return
-        self._copies.take((loader.minibatch_indices, self._evaluator.output, self._evaluator._truth), size)
+        self._copies.take((loader.minibatch_indices, self._evaluator.output, self._evaluator.truth), size)
         first = loader.minibatch_offset - loader.total_minibatch_size + loader.minibatch_start
         self._places.append(range(first, first + size))
         if self._copies.is_full:
@@ -70,7 +70,7 @@ class Collector:
         typical = sorted((example for part in parts for example in part.typical), key=lambda e: e.sample)
         worst = self._worst_of([example for part in parts for example in part.worst])
         if self._gallery is not None and self._gallery.layout == "mistakes":
-            self._task.threshold = self._evaluator._threshold  # It is chosen as the pass ends.
+            self._task.threshold = self._evaluator.current_threshold  # It is chosen as the pass ends.
             worst = [e for e in map(self._decided, worst) if not np.array_equal(e.true, e.predicted)]
         return Examples(self._gallery, sum(part.seen for part in parts), worst, typical)
 

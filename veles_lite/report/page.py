@@ -17,7 +17,7 @@ from veles_lite import __version__
 from veles_lite.config import root
 from veles_lite.drawing.svg import to_svg
 from veles_lite.engine.finding import keyed_units
-from veles_lite.loader import CLASS_NAME, TEST, TRAIN, VALID
+from veles_lite.loader import TEST, TRAIN, VALID
 from veles_lite.net import Node
 from veles_lite.net.table import parameter_count
 from veles_lite.report import charts, figures, sections
@@ -31,7 +31,7 @@ _MOST_CONFIG_CHARACTERS = 100_000
 
 
 def render(reporter: Reporter, status: str, reason: str) -> str:
-    loader, decision, workflow = reporter._loader, reporter._decision, reporter._whole
+    loader, decision, workflow = reporter.loader, reporter.decision, reporter.watched
     nodes, units = all_layers_of(workflow).nodes, keyed_units(workflow)
     rows = [_layer_row(node, units[node.name]) for node in nodes]
     # The figures of one set: the one that says most about new data.
@@ -47,12 +47,12 @@ def render(reporter: Reporter, status: str, reason: str) -> str:
         findings=loader.findings_,
         samples=dict(zip(("training", "validation", "test"), reversed(loader.class_lengths), strict=True)),
         figures=figures.tiles(loader, decision, sum(row["parameters"] for row in rows)),
-        charts=list(filter(None, figures.curves(decision, *reporter._step_losses()))),
+        charts=list(filter(None, figures.curves(decision, *reporter.recent_losses()))),
         epochs=figures.epochs(decision),
         metrics=None if part is None else figures.metrics(decision.scores[part]),
-        threshold=decision._best_threshold
+        threshold=decision.best_threshold
         if part == TEST
-        else getattr(decision.evaluator, "_threshold", None),
+        else getattr(decision.evaluator, "current_threshold", None),
         best_epoch=decision.best_epoch,
         scored=None if part is None else _scored(part, decision),
         classes=None if part is None else sections.classes(decision.scores[part], loader.class_names),
@@ -83,7 +83,7 @@ def _template() -> jinja2.Template:
 
 def _scored(part: int, decision: Any) -> str:
     if part != TEST:
-        epoch = len(decision.history) + (f"{CLASS_NAME[part]}_loss" in decision._open_epoch)
+        epoch = len(decision.history) + decision.is_scored_in_open_epoch(part)
         return f"{'the validation set after' if part == VALID else 'the training set in'} epoch {epoch}"
     has_best = decision.best_epoch and hasattr(decision.workflow, "best_weights")
     return "the test set" + (f", with the weights of epoch {decision.best_epoch}" if has_best else "")
@@ -100,10 +100,10 @@ def _layer_row(node: Node, layer: Any) -> dict[str, Any]:
 
 
 def _facts(reporter: Reporter) -> dict[str, Any]:
-    evaluator = reporter._decision.evaluator
+    evaluator = reporter.decision.evaluator
     device = evaluator.device
     versions = {"veles_lite": __version__, "Python": platform.python_version(), "NumPy": np.__version__}
-    facts = {"Seed": reporter._whole.run_seed, "Device": repr(device)}
+    facts = {"Seed": reporter.watched.run_seed, "Device": repr(device)}
     if device.backend == "ocl":
         versions["PyOpenCL"] = sys.modules["pyopencl"].VERSION_TEXT
         facts["Kernels"] = f"{device.profile} profile, {device.cores} compute units"

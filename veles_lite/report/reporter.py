@@ -15,7 +15,7 @@ from veles_lite.report.examples import Collector, Examples
 from veles_lite.support.files import replacing
 from veles_lite.support.ranges import require_number
 from veles_lite.workflow import Workflow
-from veles_lite.znicz.training.observer import Observer
+from veles_lite.znicz.decision import Observer
 
 _FORMAT_VERSION = 1
 
@@ -54,13 +54,13 @@ class Reporter(Observer):
         self._failures_: set[str] = set()
 
     def run(self) -> None:
-        if self._loader.minibatch_class != TRAIN:
+        if self.loader.minibatch_class != TRAIN:
             self._collect()
         if self.peers.rank:
             return
         if self._due_ is None:
             self._due_ = monotonic() + self.interval
-        if self._logged_ != len(self._decision.history):
+        if self._logged_ != len(self.decision.history):
             self._attempt(self._log_epochs, "metrics.jsonl")
         if monotonic() >= self._due_:
             self._attempt(lambda: self._write_page("running"), "report.html")
@@ -82,7 +82,7 @@ class Reporter(Observer):
 
     def _ending(self, error: BaseException | None) -> tuple[str, str]:
         if error is None:
-            reasons = self._decision.reasons_to_stop()
+            reasons = self.decision.reasons_to_stop()
             # The page shows the epochs and their limit anyway.
             why = "; ".join(text for setting, text in reasons.items() if setting != "max_epochs")
             return "finished" if reasons else "stopped", why and f"Training stopped early: {why}."
@@ -91,9 +91,9 @@ class Reporter(Observer):
         return "failed", str(error) or type(error).__name__
 
     def _collect(self) -> None:
-        loader, collector = self._loader, self._collector_
+        loader, collector = self.loader, self._collector_
         if collector is None or loader.minibatch_offset == loader.total_minibatch_size:
-            collector = self._collector_ = Collector(loader, self._decision.evaluator)
+            collector = self._collector_ = Collector(loader, self.decision.evaluator)
         collector.take_minibatch()
         if loader.last_minibatch:
             self._examples_[loader.minibatch_class], self._collector_ = collector.finish(), None
@@ -109,7 +109,7 @@ class Reporter(Observer):
 
     def _log_epochs(self) -> None:
         """Each run starts the file anew from the history, so no epoch is lost or doubled by resuming."""
-        history, logged, path = self._decision.history, self._logged_, self.folder / "metrics.jsonl"
+        history, logged, path = self.decision.history, self._logged_, self.folder / "metrics.jsonl"
         self._logged_ = len(history)
         is_whole = logged is not None and logged <= len(history) and path.name not in self._failures_
         epochs = history[logged:] if is_whole else history

@@ -9,7 +9,7 @@ from typing import Any
 from veles_lite.loader import TEST
 from veles_lite.support.extras import import_extra
 from veles_lite.workflow import Workflow
-from veles_lite.znicz.training.observer import Observer
+from veles_lite.znicz.decision import Observer
 
 
 class TensorBoardLogger(Observer):
@@ -42,7 +42,7 @@ class TensorBoardLogger(Observer):
             return
         try:
             self._catch_up()
-            if (test := self._decision.scores[TEST]) is not None:
+            if (test := self.decision.scores[TEST]) is not None:
                 figures = {"loss": test.loss, "accuracy": test.accuracy, **test.metrics}
                 self._add({f"{name}/test": value for name, value in figures.items()}, self._steps_)
         finally:
@@ -51,13 +51,13 @@ class TensorBoardLogger(Observer):
 
     def _open(self) -> None:
         """In a folder that has a log, go on after what the run had done before this step."""
-        loader, history = self._loader, self._decision.history
+        loader, history = self.loader, self.decision.history
         self._epochs_ = self._steps_ = 0
         has_log = any(self.folder.glob("events.out.tfevents.*"))
         if has_log:
             self._epochs_ = len(history) - bool(loader.epoch_ended)
-            evaluator = self._decision.evaluator
-            self._steps_ = evaluator._training_steps + sum(evaluator._waiting_) - bool(loader.training)
+            evaluator = self.decision.evaluator
+            self._steps_ = evaluator.training_steps - bool(loader.training)
         # TensorBoard forgets what an earlier run logged from `purge_step` on.
         self._writer_ = _library().SummaryWriter(
             str(self.folder.absolute()),
@@ -67,12 +67,12 @@ class TensorBoardLogger(Observer):
         )
 
     def _catch_up(self) -> None:
-        if self._decision.evaluator._training_steps > self._steps_:
-            last, losses = self._step_losses()
+        if self.decision.evaluator.fetched_steps > self._steps_:
+            last, losses = self.recent_losses()
             for step in range(max(self._steps_, last - len(losses)) + 1, last + 1):
                 self._add({"loss/step": losses[step - last - 1]}, step)
             self._steps_ = last
-        for epoch in self._decision.history[self._epochs_ :]:
+        for epoch in self.decision.history[self._epochs_ :]:
             figures = {
                 f"{figure}/{part}": epoch[f"{part}_{figure}"]
                 for figure in ("loss", "accuracy")
@@ -82,7 +82,7 @@ class TensorBoardLogger(Observer):
                 f"{name}/validation": x for name, x in (epoch.get("validation_metrics") or {}).items()
             }
             figures |= {"epoch/number": epoch["epoch"], "epoch/train_seconds": epoch.get("train_seconds")}
-            self._add(figures, epoch["epoch"] * self._loader.minibatches_per_epoch)
+            self._add(figures, epoch["epoch"] * self.loader.minibatches_per_epoch)
             self._epochs_ += 1
 
     def _add(self, figures: dict[str, float | None], step: int) -> None:

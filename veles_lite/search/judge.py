@@ -9,8 +9,8 @@ from veles_lite.loader import VALID
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.tasks.metrics import as_error
 from veles_lite.workflow import Workflow
+from veles_lite.znicz.decision import Observer
 from veles_lite.znicz.training.history import figure_of
-from veles_lite.znicz.training.observer import Observer
 
 
 class Judge(Observer):
@@ -27,8 +27,8 @@ class Judge(Observer):
         self.is_pruned = False
 
     def run(self) -> None:
-        decision = self._decision
-        if not self._loader.class_lengths[VALID]:
+        decision = self.decision
+        if not self.loader.class_lengths[VALID]:
             advice = remedy(
                 "Set {} above 0.", setting("validation_ratio"), otherwise="Give it data that has some."
             )
@@ -43,4 +43,4 @@ class Judge(Observer):
         self.trial_.report(self.scores[-1], epoch["epoch"])
         self.is_pruned = not decision.complete and self.trial_.should_prune()
         if self.is_pruned or decision.complete:
-            self._whole.stop()
+            self.watched.stop()

@@ -81,7 +81,7 @@ def capture_net(
     if loader is not None and (known := loader.preprocessing) is not None:
         if (evaluator := first(workflow, EvaluatorBase)) is not None and evaluator.is_initialized:
             decision = first(workflow, Decision) if best and first(workflow, BestWeights) else None
-            threshold = evaluator._threshold if decision is None else decision._best_threshold
+            threshold = evaluator.current_threshold if decision is None else decision.best_threshold
             known = dataclasses.replace(known, activation=evaluator.output_activation, threshold=threshold)
         preprocessing = dict(zip(("description", "tensors"), known.to_stored(), strict=True))
     chain = set(forward_pass(workflow, output_unit(workflow)))

@@ -28,7 +28,7 @@ from veles_lite.snapshots.stored_net import describe_layer, missing_types, store
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.training.live_net import net_of
-from veles_lite.znicz.training.resumed_net import resuming_net
+from veles_lite.znicz.training.signatures import resuming_net
 
 _log = logging.getLogger("veles_lite")
 _MOST_FAULTS_TOLD = 3

@@ -63,7 +63,7 @@ class BestWeights(_StateKeeper):
     def restore(self) -> None:
         """Put the best weights into the net. Without a validation set, the present ones are the best."""
         self._give_back(self._forwards())
-        if (threshold := self.decision._best_threshold) is not None:
+        if (threshold := self.decision.best_threshold) is not None:
             self.decision.evaluator._cut = threshold
 
 

@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 from zope.interface import implementer
 
+from veles_lite.engine.finding import first
 from veles_lite.error import ConfigError
 from veles_lite.loader import CLASS_NAME, TEST, TRAIN, VALID, Loader
 from veles_lite.mutable import Bool
@@ -24,9 +25,8 @@ from veles_lite.tasks.tallies import Score
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.forward_base import Forward
-from veles_lite.znicz.training.counts import with_dense, with_sparse
 from veles_lite.znicz.training.evaluator_base import EvaluatorBase
-from veles_lite.znicz.training.history import FIGURES, Archive, figure_of, history_in
+from veles_lite.znicz.training.history import FIGURES, Archive, figure_of, history_in, with_dense, with_sparse
 
 __all__ = ["Decision", "DecisionGD", "DecisionMSE"]
 
@@ -99,13 +99,17 @@ class Decision(Unit):
         is_chosen = self.class_lengths[VALID] and self.best_by != "last"
         return (self._last_gain if is_chosen else len(self.history)) or None
 
+    def is_scored_in_open_epoch(self, part: int) -> bool:
+        """Return whether the latest score of the set `part` is from the epoch that has not ended yet."""
+        return f"{CLASS_NAME[part]}_loss" in self._open_epoch
+
     def stop_condition(self) -> bool:
         """Whether training is over. Subclasses may add conditions of their own."""
         return bool(self._limits_reached())
 
     def initialize(self, **kwargs: Any) -> bool | None:
         self._check_settings()
-        scorer = getattr(self.evaluator, "_scorer_", None)
+        scorer = getattr(self.evaluator, "scorer_", None)
         if scorer is not None and self.best_by not in ("accuracy", "loss", "last", *scorer.tally.names):
             raise ConfigError(
                 f"{self} cannot rank this task by {self.best_by!r}. It has {', '.join(scorer.tally.names)} "
@@ -175,7 +179,7 @@ class Decision(Unit):
             "test_baseline": test and dict(test.baseline),
             "validation_baseline": validation and dict(validation.baseline),
             "best_by": self.criterion,
-            "threshold": self._best_threshold,
+            "threshold": self.best_threshold,
             "weights_sha256": _digest(unit for unit in units if isinstance(unit, Forward)),
         }
 
@@ -212,7 +216,7 @@ class Decision(Unit):
             self._open_epoch |= {f"{name}_loss": score.loss, f"{name}_accuracy": score.accuracy}
         if part == VALID:
             self._open_epoch["validation_metrics"] = dict(score.metrics)
-            if (threshold := getattr(self.evaluator, "_threshold", None)) is not None:
+            if (threshold := getattr(self.evaluator, "current_threshold", None)) is not None:
                 self._open_epoch["threshold"] = threshold
 
     def _close_epoch(self) -> None:
@@ -240,8 +244,8 @@ class Decision(Unit):
         return CLASS_NAME[VALID if self.class_lengths[VALID] else TRAIN]
 
     @property
-    def _best_threshold(self) -> float | None:
-        present = getattr(self.evaluator, "_threshold", None)
+    def best_threshold(self) -> float | None:
+        present = getattr(self.evaluator, "current_threshold", None)
         return self.history[self.best_epoch - 1].get("threshold", present) if self.best_epoch else present
 
     def _rank(self, epoch: Mapping[str, Any]) -> tuple[float, float]:
@@ -275,3 +279,28 @@ def _digest(forwards: Iterable[Forward]) -> str:
         for array in own_parameters(forward).values():
             digest.update(np.ascontiguousarray(array.mem).data)
     return digest.hexdigest()
+
+
+class Observer(Unit):
+    """Links itself in to run once in each step: at its end, or in a hand-wired loop after the decision."""
+
+    view_group = "PLOTTER"
+
+    def __init__(self, workflow: Workflow, **kwargs: Any) -> None:
+        loader, decision = first(workflow, Loader), first(workflow, Decision)
+        if loader is None or decision is None:
+            raise ConfigError(f"{type(self).__name__} needs a Loader and a Decision, which {workflow} lacks.")
+        home = decision.workflow
+        super().__init__(home, **kwargs)
+        self.watched, self.loader, self.decision = workflow, loader, decision
+        if hasattr(home, "link_after_step"):
+            home.link_after_step(self)
+        else:
+            self.insert_after(decision)
+
+    def recent_losses(self) -> tuple[int, list[float]]:
+        """The training losses that the host has so far, and the number of the last one's step.
+
+        Asking the evaluator for more would wait for the device, and for the other processes.
+        """
+        return self.decision.evaluator.recent_losses()

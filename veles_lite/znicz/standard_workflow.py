@@ -29,7 +29,7 @@ from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.gradient_base import GradientDescentBase
 from veles_lite.znicz.lr_adjust import LearningRateAdjust
 from veles_lite.znicz.moving_average import MovingAverage
-from veles_lite.znicz.training import heads, objective, own_inputs
+from veles_lite.znicz.training import objective, signatures
 from veles_lite.znicz.training.checks import (
     check_gd_config,
     check_sample_shape,
@@ -37,11 +37,15 @@ from veles_lite.znicz.training.checks import (
     check_softmax,
     layers_to_train,
 )
+from veles_lite.znicz.training.freezing import Sparing
 from veles_lite.znicz.training.live_net import net_of
 from veles_lite.znicz.training.memory_policy import Keeping
-from veles_lite.znicz.training.prune_backward import Sparing
-from veles_lite.znicz.training.resumed_net import have_same_layers, stored_net_for, with_stored_inputs
-from veles_lite.znicz.training.signatures import as_trained
+from veles_lite.znicz.training.signatures import (
+    as_trained,
+    have_same_layers,
+    stored_net_for,
+    with_stored_inputs,
+)
 from veles_lite.znicz.updater import Updater
 
 __all__ = ["StandardWorkflow"]
@@ -58,7 +62,7 @@ class _PresentNet:
             return self  # type: ignore[return-value]
         if (net := net_of(workflow, with_state=True)) is None:
             raise MissingAttributeError(f"{workflow} has no net yet: initialize it first.")
-        return as_trained(heads.without_softmax(net), getattr(workflow.loader, "preprocessing", None))
+        return as_trained(objective.without_softmax(net), getattr(workflow.loader, "preprocessing", None))
 
 
 class StandardWorkflow(AcceleratedWorkflow):
@@ -142,7 +146,7 @@ class StandardWorkflow(AcceleratedWorkflow):
                 loader_config.setdefault("ignore_label", evaluator_config.pop("ignore_label"))
             is_per_pixel = task_named(evaluator_class.TARGETS).PER_PIXEL
             if self._given_net is not None and IMPLIED in keywords_of(cls) and not is_per_pixel:
-                loader_config.setdefault(IMPLIED, own_inputs.reading_for(self._given_net))
+                loader_config.setdefault(IMPLIED, signatures.reading_for(self._given_net))
             self.loader = make(cls, "loader", loader_config)
         elif loader_config:
             raise ConfigError("loader_factory makes the loader, so loader_config would have no effect.")
@@ -200,11 +204,11 @@ class StandardWorkflow(AcceleratedWorkflow):
         """Make the forward units. `init_attrs` is ``("input", name of the data in the first parent)``."""
         under_softmax = isinstance(self.evaluator, EvaluatorSoftmax)
         if self._given_net is not None:
-            fitting = heads.with_head_for(self._given_net, self.evaluator._kind)
+            fitting = objective.with_head_for(self._given_net, self.evaluator.task_class)
             if fitting is not self._given_net:
                 self._take_layers(fitting)
             activation = self.evaluator.output_activation
-            self.layers = heads.fitted_to_loss(self.layers, self._given_net, under_softmax, activation)
+            self.layers = objective.fitted_to_loss(self.layers, self._given_net, under_softmax, activation)
             stored = stored_net_for(self._given_net)
             if stored is not None and not have_same_layers(stored, self._listed_net()):
                 self.warning("The model gives other layers than the stored run has. The run keeps its own.")
@@ -247,7 +251,7 @@ class StandardWorkflow(AcceleratedWorkflow):
     def link_loop(self, *parents: Unit) -> None:
         """End the step with the update and all that follows it, and link the edge back to the repeater."""
         self.updater.link_attrs(self.loader, ("batch_size", "total_minibatch_size"), "train_ended")
-        self.updater.link_attrs(self.evaluator, "_step_weight").gate_skip = self.decision.gd_skip
+        self.updater.link_attrs(self.evaluator, "step_weight").gate_skip = self.decision.gd_skip
         if self.moving_average is not None:
             self.moving_average.returner.insert_after(self.loader)
         self._first_of_update.link_from(*parents)
@@ -334,12 +338,12 @@ class StandardWorkflow(AcceleratedWorkflow):
         if self._given_net is None:
             return
         net = self._given_net = with_stored_inputs(self._given_net)
-        own_inputs.normalize_for(net, self.loader)
+        signatures.normalize_for(net, self.loader)
         if not self._has_given_state:
             if net.dtype.itemsize > (dtype := self.loader.minibatch_data.dtype).itemsize:
                 advice = 'To keep its digits, set root.common.engine.precision_type to "double".'
                 self.warning("The net computes in %s, and is trained in %s. %s", net.dtype, dtype, advice)
-            self._given_net = own_inputs.with_classes_in_order(net, getattr(self.loader, "class_names", None))
+            self._given_net = signatures.with_classes_in_order(net, getattr(self.loader, "class_names", None))
             if self._given_net is not net:
                 for node in self._given_net.nodes:
                     offer_state(self.forwards_by_name[node.name], node.state or {})
@@ -349,8 +353,8 @@ class StandardWorkflow(AcceleratedWorkflow):
         if (size := objective.output_size(self.evaluator, self.loader)) is None:
             return None
         if self._given_net is not None:
-            heads.require_fit(self._given_net, size)
-        sizes = heads.sizes_from_data(self._listed_net(), size) if self.forwards else {}
+            objective.require_fit(self._given_net, size)
+        sizes = objective.sizes_from_data(self._listed_net(), size) if self.forwards else {}
         for layer in self.layers:
             for name, value in sizes.get(layer["name"], {}).items():
                 layer["->"][name] = value

@@ -56,7 +56,7 @@ class Updater(AcceleratedUnit):
         #: The samples in the minibatch, over all processes.
         self.batch_size = 1
         #: In its place, where samples have weights, their sum.
-        self._step_weight: Any = None
+        self.step_weight: Any = None
         self.train_ended: Any = False
         #: Turn this off where another unit has summed the gradients over `peers` already.
         self.sums_over_peers = True
@@ -202,7 +202,7 @@ class Updater(AcceleratedUnit):
             for array in (array for unit in self.gd_units for array in unit.arrays_to_sum()):
                 array.map_write()
                 self.peers.sum(array.mem)
-        share = 1 if self.accumulate_steps == 1 else self._step_weight
+        share = 1 if self.accumulate_steps == 1 else self.step_weight
         share = self.batch_size if share is None else share
         self.waiting_steps += 1
         self.waiting_samples += share

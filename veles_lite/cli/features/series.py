@@ -101,7 +101,7 @@ class Series(Feature):
     def _add_answers(self) -> None:
         from veles_lite.loader import TEST
 
-        loader, scorer = self.job.loader, self.job.decision.evaluator._scorer_
+        loader, scorer = self.job.loader, self.job.decision.evaluator.scorer_
         if loader.minibatch_class == TEST and self.whole is not None:
             sums, rows = (
                 self.whole._sums,
@@ -215,7 +215,7 @@ class Series(Feature):
             elif isinstance(feature, Distributed):
                 feature.join(self._team)
         job.run()
-        self._scorer = job.decision.evaluator._scorer_
+        self._scorer = job.decision.evaluator.scorer_
         return job.results
 
     def _conclude(self, runs: list[dict[str, Any]]) -> None:

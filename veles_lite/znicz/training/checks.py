@@ -19,8 +19,8 @@ from veles_lite.support.spelling import nearest_hint
 from veles_lite.znicz.all2all import All2All
 from veles_lite.znicz.gradient_base import GradientDescentBase
 from veles_lite.znicz.reshaping import Reshape
-from veles_lite.znicz.training.heads import Listed, is_softmax
 from veles_lite.znicz.training.live_net import net_of
+from veles_lite.znicz.training.objective import Listed, is_softmax
 
 
 def layers_to_train(net: Net) -> tuple[Net, list[Listed]]:

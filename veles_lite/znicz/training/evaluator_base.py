@@ -15,7 +15,7 @@ from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError, UserError
 from veles_lite.kernels import Program
-from veles_lite.memory import Array
+from veles_lite.memory import Array, aligned_zeros
 from veles_lite.support.ranges import require_number
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.tasks import Task, task_named
@@ -24,8 +24,7 @@ from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.forward_base import require_real
 from veles_lite.znicz.training.nan_finder import NanFinder, watch_program
-from veles_lite.znicz.training.scorer import Scorer
-from veles_lite.znicz.training.weighing import LOSS, MASS, WEIGHT, Weighing
+from veles_lite.znicz.training.scoring import Scorer
 
 # Fetching records waits for the device, so it happens only when there is no room for more, or when slow
 # steps would otherwise hide a NaN for long.
@@ -84,18 +83,18 @@ class EvaluatorBase(AcceleratedUnit):
         self._loss_sum = self._mass = 0.0
         self._cut = 0.5
         self._step_losses: deque[float] = deque(maxlen=_STEP_LOSSES_KEPT)
-        self.demand("output", "labels" if self._kind.HAS_LABELS else "target")
+        self.demand("output", "labels" if self.task_class.HAS_LABELS else "target")
 
     def init_unpickled(self) -> None:
         super().init_unpickled()
         self._nan_finder_: Any = None
-        self._scorer_: Any = None
+        self.scorer_: Any = None
         self._weighing_: Weighing | None = None
         #: For each step whose records are still on the device, whether it trained.
         self._waiting_: list[bool] = []
         self._fetched_at_ = perf_counter()
         #: Set by a unit that waits for the other processes anyway, so that a step has one such wait.
-        self._is_fetched_after_backward_ = False
+        self.fetches_after_backward_ = False
 
     def link_net(self, last: Unit) -> Self:
         """Link what it reads of the net's `last` layer."""
@@ -104,7 +103,9 @@ class EvaluatorBase(AcceleratedUnit):
     def link_loader(self, loader: Any) -> Self:
         """Link the answers, the size of the minibatch, the weights, and what is known of the classes."""
         self.follow_task_of(loader)
-        answers = ("labels", "minibatch_labels") if self._kind.HAS_LABELS else ("target", "minibatch_targets")
+        answers = (
+            ("labels", "minibatch_labels") if self.task_class.HAS_LABELS else ("target", "minibatch_targets")
+        )
         known = {"indices": "minibatch_indices", "normalizer": "target_normalizer"}
         known |= {name: name for name in ("sample_weights", "training_mean", "class_names")}
         present = (pair for pair in known.items() if hasattr(loader, pair[1]))
@@ -118,24 +119,38 @@ class EvaluatorBase(AcceleratedUnit):
     @property
     def step_losses(self) -> list[float]:
         """The mean loss of each of the last 10,000 training steps. It waits for the device."""
-        self._fetch()
+        self.fetch_records()
         return list(self._step_losses)
+
+    @property
+    def training_steps(self) -> int:
+        """The number of training steps so far, including those whose losses are still on the device."""
+        return self._training_steps + sum(self._waiting_)
+
+    @property
+    def fetched_steps(self) -> int:
+        """The number of training steps whose losses have reached the host."""
+        return self._training_steps
+
+    def recent_losses(self) -> tuple[int, list[float]]:
+        """Return the number of the last step whose loss the host has, and the losses up to that step."""
+        return self._training_steps, list(self._step_losses)
 
     def take_score(self) -> Score:
         """The score of all samples since the last call, over all processes. It waits for the device."""
-        self._fetch()
+        self.fetch_records()
         score = self._score()
-        score = self._scorer_.tally.completed(score, self._threshold) if self._scorer_ else score
+        score = self.scorer_.tally.completed(score, self.current_threshold) if self.scorer_ else score
         self._clear()
         return score
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
             return True
-        self._fetch()
+        self.fetch_records()
         self._nan_finder_ = None
         require_real(self, "output", self.output)
-        if self.output.lengths and not self._kind.PER_PIXEL:
+        if self.output.lengths and not self.task_class.PER_PIXEL:
             advice = remedy(
                 "Set {}, or cut all sequences to one length.",
                 setting("loss_function", "pixels"),
@@ -157,10 +172,10 @@ class EvaluatorBase(AcceleratedUnit):
         ):
             steps //= 2
         self.allocate("_records_", (steps, *shape), self.output.dtype)
-        normalizer = self.normalizer if self._kind.IS_NORMALIZED else None
-        self._scorer_ = Scorer(
+        normalizer = self.normalizer if self.task_class.IS_NORMALIZED else None
+        self.scorer_ = Scorer(
             self.output,
-            self._truth,
+            self.truth,
             self.task(),
             self.output_activation,
             self.training_mean,
@@ -169,13 +184,13 @@ class EvaluatorBase(AcceleratedUnit):
         )
         if self.threshold is not None:
             require_number(self, "threshold", self.threshold, 0, 1)
-            if not self.task().has_threshold(True) and self._scorer_.shape[-1] != 2:
+            if not self.task().has_threshold(True) and self.scorer_.shape[-1] != 2:
                 raise ConfigError(f"{self} has a threshold, which is for two classes.")
         return None
 
     def run(self) -> None:
-        if len(self._waiting_) == len(self._records_) or self._scorer_.is_full:
-            self._fetch()
+        if len(self._waiting_) == len(self._records_) or self.scorer_.is_full:
+            self.fetch_records()
         self._backend_run_()
         slot, size = len(self._waiting_), self._batch()[0]
         if self._weighing_ is not None:
@@ -185,43 +200,43 @@ class EvaluatorBase(AcceleratedUnit):
         self._nan_finder_.look(slot, size)
         self._waiting_.append(bool(self.training))
         if not (self.training and self._loader_is_training):
-            self._scorer_.note((self.output, self._truth), size)
-        if self.training and self._is_fetched_after_backward_:
+            self.scorer_.note((self.output, self.truth), size)
+        if self.training and self.fetches_after_backward_:
             return
         if slot + 1 == len(self._records_) or (
             slot + 1 >= _FEWEST_WAITING_STEPS
             and perf_counter() - self._fetched_at_ > _SECONDS_BETWEEN_FETCHES
         ):
-            self._fetch()
+            self.fetch_records()
 
     def work(self) -> tuple[int, int]:
         return 0, 2 * self.output.nbytes
 
     def get_state(self) -> dict[str, Any]:
-        self._fetch()
-        tallied = (self._scorer_ and self._scorer_.tally.whole()) or {}
+        self.fetch_records()
+        tallied = (self.scorer_ and self.scorer_.tally.whole()) or {}
         return super().get_state() | {f"tally/{name}": values for name, values in tallied.items()}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self._waiting_.clear()
         super().set_state({"_mass": state.get("_samples", self._mass), **state})
-        if self._scorer_ is not None:
-            self._scorer_.forget()
+        if self.scorer_ is not None:
+            self.scorer_.forget()
             if tallied := {key.partition("/")[2]: state[key] for key in state if key.startswith("tally/")}:
-                self._scorer_.tally.add(tallied)
+                self.scorer_.tally.add(tallied)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._fetch()
+        self.fetch_records()
         return super().__getstate__()
 
     # What subclasses define
 
     def _check_arrays(self) -> None:
         """Refuse answers that do not fit `output`."""
-        if self._kind.HAS_LABELS:
+        if self.task_class.HAS_LABELS:
             self._require("labels", len(self.output), np.int32)
-        elif not self._kind.PER_PIXEL:
-            needed = self._kind.output_shape(self.target.shape[1:], len(self.class_names or ()))
+        elif not self.task_class.PER_PIXEL:
+            needed = self.task_class.output_shape(self.target.shape[1:], len(self.class_names or ()))
             if (len(self.target), math.prod(needed)) != (len(self.output), self.output.sample_size):
                 raise BadFormatError(f"{self} has targets of {self.target.shape}, but {self._source()}.")
             self._require("target", self.target.size, self.output.dtype)
@@ -239,8 +254,8 @@ class EvaluatorBase(AcceleratedUnit):
 
     def _clear(self) -> None:
         self._samples, self._loss_sum, self._mass = 0, 0.0, 0.0
-        if self._scorer_ is not None:
-            self._scorer_.tally.clear()
+        if self.scorer_ is not None:
+            self.scorer_.tally.clear()
 
     def _make_weighing(self) -> Weighing | None:
         return Weighing(self, None, None) if self._has_weights else None
@@ -253,13 +268,13 @@ class EvaluatorBase(AcceleratedUnit):
     # What others ask
 
     @property
-    def _kind(self) -> type[Task]:
+    def task_class(self) -> type[Task]:
         return task_named(self.targets)
 
     def task(self, threshold: float | None = None) -> Task:
         """The task for the linked output."""
-        shape = self._kind.answer_shape(self.output.shape[1:], self._truth.shape[1:])
-        return self._kind(shape, self.class_names, threshold)
+        shape = self.task_class.answer_shape(self.output.shape[1:], self.truth.shape[1:])
+        return self.task_class(shape, self.class_names, threshold)
 
     def follow_task_of(self, loader: Any) -> None:
         """Score the loader's task in place of the loss's own, if the loss serves that."""
@@ -271,22 +286,22 @@ class EvaluatorBase(AcceleratedUnit):
         return task.LOSS is cls or task.reads_outputs_like(task_named(cls.TARGETS))
 
     @property
-    def _truth(self) -> Array:
-        return self.labels if self._kind.HAS_LABELS else self.target
+    def truth(self) -> Array:
+        return self.labels if self.task_class.HAS_LABELS else self.target
 
     @property
     def output_activation(self) -> str | None:
         """What prediction has to apply to the net's output."""
-        return self._kind.ACTIVATION if self._TAKES_LOGITS else None
+        return self.task_class.ACTIVATION if self._TAKES_LOGITS else None
 
     @property
-    def _threshold(self) -> float | None:
+    def current_threshold(self) -> float | None:
         """The one in force, if the answers are yes or no. Two classes have one once they are weighted."""
-        is_chosen = self._scorer_ is not None and self._scorer_.task.has_threshold(bool(self._class_weights))
+        is_chosen = self.scorer_ is not None and self.scorer_.task.has_threshold(bool(self._class_weights))
         return self._cut if self.threshold is None and is_chosen else self.threshold
 
     @property
-    def _step_weight(self) -> float | None:
+    def step_weight(self) -> float | None:
         """The divisor of this step's mean, if that is not the number of samples. It waits for the device."""
         weighing = self._weighing_
         return float(weighing.total[0]) if weighing is not None and weighing.divides else None
@@ -294,13 +309,13 @@ class EvaluatorBase(AcceleratedUnit):
     @property
     def criterion(self) -> str:
         """What epochs are best ranked by."""
-        return self._scorer_.task.best_by(bool(self._class_weights))
+        return self.scorer_.task.best_by(bool(self._class_weights))
 
     def choose_threshold(self) -> None:
         """On the samples since `take_score`."""
-        if self.threshold is None and self._threshold is not None:
-            self._fetch()
-            self._cut = self._scorer_.tally.best_threshold() or self._cut
+        if self.threshold is None and self.current_threshold is not None:
+            self.fetch_records()
+            self._cut = self.scorer_.tally.best_threshold() or self._cut
 
     # What subclasses use
 
@@ -364,7 +379,7 @@ class EvaluatorBase(AcceleratedUnit):
         self._weighing_ = self._make_weighing()
         self._watch_program_: Any = watch_program(self) if self.device.backend == "ocl" else None
 
-    def _fetch(self) -> None:
+    def fetch_records(self) -> None:
         if not self._waiting_:
             return
         waiting, self._waiting_ = self._waiting_, []
@@ -379,7 +394,7 @@ class EvaluatorBase(AcceleratedUnit):
         ):
             self._training_steps += training
             if loss - loss != 0:
-                self._scorer_.forget()
+                self.scorer_.forget()
                 raise DivergenceError(self._divergence(loss, training))
             self._loss_sum, self._mass, self._samples = (
                 self._loss_sum + loss,
@@ -388,7 +403,7 @@ class EvaluatorBase(AcceleratedUnit):
             )
             if training:
                 self._step_losses.append(loss / (mass or 1))
-        self._scorer_.catch_up(self._threshold, self.peers)
+        self.scorer_.catch_up(self.current_threshold, self.peers)
         self._fetched_at_ = perf_counter()
 
     def _divergence(self, loss: float, training: bool) -> str:
@@ -400,3 +415,64 @@ class EvaluatorBase(AcceleratedUnit):
             f"The loss turned {what} {when}, so the run has stopped. {self._nan_finder_.verdict()} "
             f"Lower {rate}, normalise the data or look for NaN in it{clipping}."
         )
+
+
+#: The first fields of a row's record. A row's mass is what it counts for by its labels, and is negative
+#: where it does not count at all. Its loss is the sum that the mass divides.
+MASS, WEIGHT, LOSS = range(3)
+
+
+class Weighing:
+    """Follows each run of `evaluator`. `losses` and `masses` are its Arrays of those, if it has any."""
+
+    def __init__(self, evaluator: EvaluatorBase, losses: Array | None, masses: Array | None) -> None:
+        self._evaluator, self._losses, self._masses = evaluator, losses, masses
+        self._weights, self._indices = evaluator.sample_weights or None, evaluator.indices or None
+        #: The sum of weight times mass, over all processes.
+        self.total = Array(aligned_zeros(1, evaluator.output.dtype))
+        self.divides = evaluator.mean and evaluator._has_weights
+        if evaluator.device.backend != "ocl":
+            return
+        records, errors, rows = evaluator._records_, evaluator.err_output, len(evaluator.output)
+        program, fields = evaluator._build_aside("weighing"), records.shape[2]
+        self._weigh = program.kernel("weigh_rows").in_groups(1, rows)
+        self._weigh.bind_last(rows, fields, losses, masses, self._weights, self._indices, records, self.total)
+        self._scale = program.kernel("scale_errors")
+        self._scale.spread(
+            *((rows, errors.sample_size) if evaluator.device.profile == "cpu" else (errors.size,))
+        )
+        self._scale.bind_last(
+            rows, fields, errors.sample_size, records, self.total if self.divides else None, errors
+        )
+
+    def __call__(self, slot: int, size: int, scale: float) -> None:
+        """`scale` is for a mean in which all samples count alike."""
+        evaluator = self._evaluator
+        on_device = evaluator.device.backend == "ocl"
+        (self._weigh if on_device else self._numpy_weigh)(slot, size)
+        if self.divides and evaluator.peers.size > 1:
+            self.total.map_write()
+            evaluator.peers.sum(self.total.mem)
+        (self._scale if on_device else self._numpy_scale)(slot, scale)
+
+    def _numpy_weigh(self, slot: int, size: int) -> None:
+        self._evaluator._records_.map_write()
+        records = self._evaluator._records_[slot]
+        if self._losses is not None:
+            records[:, MASS], records[:, LOSS] = -1, 0
+            records[:size, MASS] = 1 if self._masses is None else self._masses[:size]
+            records[:size, LOSS] = self._losses[:size]
+        rows = np.flatnonzero(records[:, MASS] >= 0)
+        places = rows if self._indices is None else self._indices[rows]
+        records[:, WEIGHT] = 0
+        records[rows, WEIGHT] = 1 if self._weights is None else self._weights[places]
+        self.total.assign(records[:, MASS] @ records[:, WEIGHT])
+
+    def _numpy_scale(self, slot: int, scale: float) -> None:
+        errors, weights = self._evaluator.err_output, self._evaluator._records_[slot][:, WEIGHT, None]
+        if self.divides:
+            scale = 1 / total if (total := self.total[0]) > 0 else 0
+        with np.errstate(invalid="ignore"):
+            errors.assign(
+                np.where(weights * scale == 0, 0, errors.matrix * (weights * scale)).reshape(errors.shape)
+            )
