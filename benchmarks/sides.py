@@ -24,7 +24,7 @@ def ours(folder: Path, batch: int, selector: str | None) -> tuple[Work, dict[str
     from veles_lite.backends import OpenCLDevice
 
     net = veles_lite.import_model(folder / "net.safetensors")
-    (samples,), names = net.inputs.values(), net._source.arrays
+    (samples,), names = net.inputs.values(), net.source.arrays
     trainer = Trainer(Net(samples.sample_shape, batch, net), OpenCLDevice(selector), REAL_CLASSES, 0)
     del net
     workflow = trainer.workflow

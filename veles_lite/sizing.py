@@ -70,7 +70,7 @@ class Sizing:
 
         Where the result is padded, they lie outside the image.
         """
-        scaled = self._scaled(image)
+        scaled = self.scaled_size(image)
         top, left = self._corner(scaled)
         down, across = image[0] / scaled[0], image[1] / scaled[1]
         return top * down, left * across, (top + self.size[0]) * down, (left + self.size[1]) * across
@@ -79,7 +79,7 @@ class Sizing:
         """`image` at `size`. `original` is the size that it had, if it has been reduced already."""
         from PIL import Image
 
-        height, width = self._scaled(original or (image.height, image.width))
+        height, width = self.scaled_size(original or (image.height, image.width))
         top, left = self._corner((height, width))
         resample = Image.Resampling(FILTERS.index(self.filter))
         if height * width > _MOST_SCALED_PIXELS:
@@ -107,7 +107,7 @@ class Sizing:
         last = "padded" if self.fit == "contain" else "cropped"
         return f"{text}, and {last} to {self.size[0]} x {self.size[1]}"
 
-    def _scaled(self, image: Size) -> Size:
+    def scaled_size(self, image: Size) -> Size:
         (height, width), (high, wide) = image, self.scaled
         if self.fit == "stretch":
             return self.scaled
@@ -117,6 +117,8 @@ class Sizing:
             return int(wide * height / width), wide
         ratio = (max if self.fit == "contain" else min)(height / high, width / wide)
         return max(1, round(height / ratio)), max(1, round(width / ratio))
+
+    _scaled = scaled_size
 
     def _corner(self, scaled: Size) -> Size:
         """The result's first row and column in the scaled image, which are negative where it is padded."""

@@ -54,7 +54,7 @@ def write_onnx(members: Sequence[Trained], path: str | os.PathLike[str]) -> None
     has_double_input = any(not each.is_bare and takes_doubles(each.preprocessing) for each in members)
     has_double_output = any(gives_doubles(each.preprocessing) for each in members)
     onnx, added = (
-        graph._onnx,
+        graph.onnx,
         [_add_net(graph, each, preprocessing, has_double_input, has_double_output) for each in members],
     )
     if any(inputs != added[0][0] for inputs, _ in added):
@@ -62,11 +62,11 @@ def write_onnx(members: Sequence[Trained], path: str | os.PathLike[str]) -> None
     for place, end in enumerate(outputs):
         answers = [names[place] for _, names in added]
         if len(answers) > 1:  # Runtimes have no Mean of doubles.
-            count = graph._constant(float(len(answers)), np.float64 if has_double_output else np.float32)
+            count = graph.constant(float(len(answers)), np.float64 if has_double_output else np.float32)
             answers = [graph.node("Div", graph.node("Sum", *answers), count)]
-        graph._nodes.append(onnx.helper.make_node("Identity", answers, [end.name], end.name))
+        graph.nodes.append(onnx.helper.make_node("Identity", answers, [end.name], end.name))
     inputs = added[0][0]
-    if (size := sum(len(constant.raw_data) + 1000 for constant in graph._constants)) > _LARGEST_FILE:
+    if (size := sum(len(constant.raw_data) + 1000 for constant in graph.constants)) > _LARGEST_FILE:
         raise ExportError(f"The net takes {size:,} bytes, and an ONNX file holds {_LARGEST_FILE:,} at most.")
     ends = (
         [onnx.helper.make_tensor_value_info(end.name, kind, end.with_batch(_BATCH)) for end in each]
@@ -76,7 +76,7 @@ def write_onnx(members: Sequence[Trained], path: str | os.PathLike[str]) -> None
         )
     )
     made = onnx.helper.make_model(
-        onnx.helper.make_graph(graph._nodes, "net", *ends, graph._constants),
+        onnx.helper.make_graph(graph.nodes, "net", *ends, graph.constants),
         opset_imports=[onnx.helper.make_opsetid("", OPSET)],
         ir_version=_IR_VERSION,
         producer_name="veles_lite",
@@ -104,7 +104,7 @@ def _add_net(
 ) -> tuple[list[Arrangement], list[str]]:
     """What it takes, and the names of its answers."""
     lowered, preprocessing, inputs, outputs, is_bare, _ = trained
-    graph._scope, ports, net = "input", {}, lowered.net
+    graph.scope, ports, net = "input", {}, lowered.net
     for (name, value), end in zip(net.inputs.items(), inputs, strict=True):
         ports[name] = _arriving(graph, end, value)
     if not is_bare:
@@ -119,7 +119,7 @@ def _add_net(
         padding = PaddedPorts(graph, ports[name])
         ports[name] = padding.input
     _add_layers(graph, lowered, ports, padding)
-    graph._scope = "output"
+    graph.scope = "output"
     leaving = (_leaving(graph, end, ports[name]) for name, end in zip(net.outputs, outputs, strict=True))
     return inputs, [read_out(graph, preprocessing, last, has_double_output) for last in leaving]
 
@@ -157,7 +157,7 @@ def _add_layers(graph: Graph, lowered: Lowered, ports: dict[str, Port], padding:
     """Give `ports` the output of each node."""
     for node in lowered.net.nodes:
         if not (unit := lowered.units[node.name]).gate_skip:
-            graph._scope, operands = node.name, lowered.net.operands_of(node)
+            graph.scope, operands = node.name, lowered.net.operands_of(node)
             is_fed = bool(node.inputs) and all(name in ports for name in operands)
             given = [ports[name] for name in operands if is_fed]
             add = functools.partial(_add_layer, graph, node, unit)

@@ -59,7 +59,7 @@ def preprocess(
 def converted(graph: Graph, own: Conversion, x: str, is_double: bool) -> str:
     """The raw samples of one member of an ensemble, from those of all."""
     marks, fills = (
-        graph._constant(each, np.float64 if is_double else np.float32) for each in (own.marks, own.fills)
+        graph.constant(each, np.float64 if is_double else np.float32) for each in (own.marks, own.fills)
     )
     padded = graph.node("Pad", x, [0, 0, 0, 1])
     is_gap = graph.node("Equal", graph.node("Gather", padded, own.witnesses, axis=1), marks)
@@ -75,7 +75,7 @@ def read_out(graph: Graph, preprocessing: Preprocessing, y: str, is_double: bool
         y = graph.node("Cast", y, to=DOUBLE)
     if (scaling := preprocessing.target_normalizer) is not None:
         real = np.float64 if is_double else np.float32
-        std, mean = (graph._constant(values, real) for values in (scaling.std, scaling.mean))
+        std, mean = (graph.constant(values, real) for values in (scaling.std, scaling.mean))
         y = graph.node("Add", graph.node("Mul", y, std), mean)
     return y
 
@@ -108,8 +108,8 @@ def _operation(graph: Graph, operation: Any, result: State, x: str, real: DTypeL
         return operation.export_onnx(graph, x)
     if kind is Normalize and is_real:
         mean, scale = map(_shrunk, operation._coefficients(np.float64))
-        centred = node("Sub", x, graph._constant(mean, real)) if mean.any() else x
-        return node("Mul", centred, graph._constant(scale, real))
+        centred = node("Sub", x, graph.constant(mean, real)) if mean.any() else x
+        return node("Mul", centred, graph.constant(scale, real))
     if kind is Convert and (is_real or np.can_cast(given.dtype, result.dtype)):
         return x
     if kind is View and result.dtype == given.dtype:

@@ -41,9 +41,11 @@ class Plan:
 
 
 def make_forwards(
-    workflow: Workflow, plan: Plan, sources: Mapping[str, Source], input_name: str = "input"
+    workflow: Workflow, plan: Any, sources: Mapping[str, Source], input_name: str = "input"
 ) -> dict[str, Any]:
     """The forward units with their data links. Those that read one of `sources` link it as `input_name`."""
+    if not isinstance(plan, Plan):
+        plan = Plan(plan, Backward([], {}))
     values, units = dict(sources), dict[str, Any]()
     taken, partners = {unit.name for unit in workflow}, {node.tied_to for node in plan.net.nodes}
     for node in plan.net.nodes:
@@ -79,11 +81,12 @@ class GradientUnits:
         forwards: Mapping[str, Any],
         at_outputs: Sequence[Source],
         defaults: Mapping[str, Any],
+        join_parts: bool = True,
     ) -> None:
         self.backward, self._workflow, self._at_outputs = backward, workflow, at_outputs
         #: By layer, in running order.
         self.gds: dict[str, Any] = {}
-        self._sums: dict[str, Unit] = {}
+        self.sums: dict[str, Unit] = {}
         #: The layers whose `err_output` is joined to that of others, so that they need pass nothing on.
         self._joined: set[str] = set()
         for node, errors, passes_errors in backward.steps:
@@ -94,14 +97,15 @@ class GradientUnits:
                 settings["need_gradient_weights"] = False
             gd = cls(workflow, **settings | {"name": f"gd_{node.name}"}).link_forward(forwards[node.name])
             if errors:  # There are none behind a layer without a gradient unit.
-                holder, attribute = self._joined_parts(node, errors) or self._sum_of(node.name, errors)
+                joined = self._joined_parts(node, errors) if join_parts else None
+                holder, attribute = joined or self._sum_of(node.name, errors)
                 gd.link_attrs(holder, ("err_output", attribute))
             self.gds[node.name], gd.need_err_input = gd, passes_errors
 
     @property
     def units(self) -> list[Any]:
         """In running order, with the sums where a value was used twice."""
-        return [unit for name, gd in self.gds.items() for unit in (self._sums.get(name), gd) if unit]
+        return [unit for name, gd in self.gds.items() for unit in (self.sums.get(name), gd) if unit]
 
     @property
     def at_inputs(self) -> list[tuple[str, Array]]:
@@ -122,7 +126,7 @@ class GradientUnits:
         for name, gd in list(self.gds.items()):
             gd.need_err_input = passing.get(name, False) and name not in self._joined
             if name not in passing:
-                needless += [units.pop(name) for units in (self._sums, self.gds) if name in units]
+                needless += [units.pop(name) for units in (self.sums, self.gds) if name in units]
         for unit in needless:
             unit.drop_out()
         return needless
@@ -146,14 +150,14 @@ class GradientUnits:
         whole = forward_class("concat")(
             self._workflow, name=f"err_sum_{node.name}", view_group="TRAINER", axis=axis
         )
-        self._sums[node.name] = whole.link_inputs(*((gd, "err_output") for gd in gds))
+        self.sums[node.name] = whole.link_inputs(*((gd, "err_output") for gd in gds))
         return whole, "output"
 
     def _sum_of(self, name: str, errors: list[Errors]) -> Source:
         if len(errors) == 1:
             return self.source_of(errors[0])
         total = forward_class("add")(self._workflow, name=f"err_sum_{name}", view_group="TRAINER")
-        self._sums[name] = total.link_inputs(*map(self.source_of, errors))
+        self.sums[name] = total.link_inputs(*map(self.source_of, errors))
         return total, "output"
 
 

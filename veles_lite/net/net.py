@@ -54,7 +54,8 @@ class Net:
         self.outputs = tuple(outputs)
         #: The seed of its starting values and its random layers.
         self.seed = prng.current_seed() if seed is None else seed
-        self._source = Source()
+        #: The names and layouts that the net has in the model that it was imported from.
+        self.source = Source()
         #: The units of the last call, for a next one like it.
         self._idle: dict[Any, Lowered] = {}
 
@@ -96,10 +97,23 @@ class Net:
         return next(iter(self.inputs.values())).dtype
 
     @property
+    def is_imported(self) -> bool:
+        """Whether the net came from another library's model."""
+        return bool(self.source.inputs)
+
+    @property
+    def _source(self) -> Source:
+        return self.source
+
+    @_source.setter
+    def _source(self, source: Source) -> None:
+        self.source = source
+
+    @property
     def signature(self) -> Signature:
         """What the net takes, and what its outputs mean."""
-        self._source = self._source.changed(signature=signature_of(self))
-        return self._source.signature
+        self.source = self.source.changed(signature=signature_of(self))
+        return self.source.signature
 
     def __getitem__(self, name: str) -> Node:
         if name not in self._nodes:
@@ -167,7 +181,7 @@ class Net:
 
         For several outputs, `err_output` is a tuple.
         """
-        return self._source.named(
+        return self.source.named(
             self._gradients(inputs, err_output, device, training, of_inputs=False, lengths=lengths)
         )
 
@@ -183,7 +197,7 @@ class Net:
     def load_state_dict(self, state: Mapping[str, ArrayLike]) -> None:
         """Take back what `state_dict` gave. All names and shapes must match, or nothing changes."""
         loaded = _state_dict.loaded(self, state)
-        self._nodes, self._source, self._idle = loaded._nodes, loaded._source, {}
+        self._nodes, self.source, self._idle = loaded._nodes, loaded.source, {}
 
     def with_new_head(self, per_pixel: bool | None = None) -> Net:
         """The net with its classifier made anew, or with one added, for a workflow's data to size.
@@ -213,11 +227,11 @@ class Net:
     def changed(self, source: Source | None = None, **fields: Any) -> Net:
         own = {"inputs": self.inputs, "nodes": self.nodes, "outputs": self.outputs, "seed": self.seed}
         net = Net(**own | fields)  # type: ignore[arg-type]
-        net._source = source or self._source
+        net.source = source or self.source
         return net
 
     def with_signature(self, signature: Signature) -> Net:
-        return self.changed(self._source.changed(signature=signature))
+        return self.changed(self.source.changed(signature=signature))
 
     def bypassing(self, name: str) -> Net:
         """Without the layer `name`, whose users read its input instead."""
@@ -237,10 +251,10 @@ class Net:
         return value
 
     def inputs_as_in_source(self) -> list[End]:
-        return self._ends(self.inputs, self._source.inputs)
+        return self._ends(self.inputs, self.source.inputs)
 
     def outputs_as_in_source(self) -> list[End]:
-        return self._ends(self.outputs, self._source.outputs)
+        return self._ends(self.outputs, self.source.outputs)
 
     def _ends(self, names: Iterable[str], theirs: Mapping[str, Arrangement]) -> list[End]:
         values = ((name, self.value_of(name)) for name in names)

@@ -29,7 +29,7 @@ _TOLERANCE = 2e-3
 
 def signature_of(net: Net) -> Signature:
     """What is recorded of `net`, with its present names and shapes. New outputs are probed."""
-    recorded = net._source.signature
+    recorded = net.source.signature
     inputs = (*recorded.inputs, *(Input(dtype=net.dtype.name) for _ in net.inputs))
     outputs = {output.layer: output for output in recorded.outputs}
     ends = zip(inputs, net.inputs_as_in_source(), strict=False)
@@ -56,7 +56,7 @@ def _output(net: Net, known: Output) -> Output:
     layer = known.layer
     if not _is_sized(net, layer):
         return Output(layer, layer)
-    ((theirs, ours),) = net._ends([layer], net._source.outputs)
+    ((theirs, ours),) = net._ends([layer], net.source.outputs)
     found = dataclasses.replace(known, name=theirs.name, shape=theirs.shape, layout=_layout(theirs, ours))
     if known.shape is not None and known.channels == found.channels:
         return found

@@ -103,7 +103,7 @@ class Source:
 
 def carried(old: Net, new: Net) -> Source:
     """The source of `old` for `new`, which was trained from it: perhaps with another head or image size."""
-    source, inputs, outputs = old._source, {}, {}
+    source, inputs, outputs = old.source, {}, {}
     for before, now in zip(old.inputs, new.inputs, strict=True):
         if before in source.inputs:
             inputs[now] = _for_samples(source.inputs[before], old.value_of(before), new.value_of(now))

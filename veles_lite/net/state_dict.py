@@ -16,13 +16,13 @@ if TYPE_CHECKING:
 
 
 def state_dict(net: Net) -> dict[str, np.ndarray]:
-    source = net._source
+    source = net.source
     state = source.named(net._arrays()) | {name: array.copy() for name, array in source.others.items()}
     return state | {alias: state[name] for alias, name in source.aliases.items() if name in state}
 
 
 def loaded(net: Net, given: Mapping[str, Any]) -> Net:
-    source, state = net._source, _checked(given, state_dict(net))
+    source, state = net.source, _checked(given, state_dict(net))
     for name in source.built_in:
         if not np.array_equal(state[name], source.others[name]):
             raise BadFormatError(

@@ -81,7 +81,7 @@ def revive(snapshot: Snapshot, device: Device, batch_size: int, workflow: Workfl
             if stored.get("follows_signature") and (preprocessing := preprocessing_for(net)):
                 net = _with_main_output(net)
                 outputs = list(net.outputs)
-            if net._source.inputs and stored["preprocessing"] is None:
+            if net.source.inputs and stored["preprocessing"] is None:
                 imported = net
             try:
                 lowered = lower(
