@@ -1,4 +1,4 @@
-"""What flows between layers, described without holding any of it."""
+"""The shape, type and axes of the tensors that flow between layers, without their data."""
 
 from __future__ import annotations
 
@@ -13,16 +13,30 @@ from numpy.typing import DTypeLike
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
 
+#: For each rank, the axes that a value has unless it names others.
 _USUAL_AXES = ("", "N", "NC", "NHW", "NHWC", "NDHWC")
 LAYOUTS = (*_USUAL_AXES[1:], "NT", "NTC")
+#: The types of tokens and indices. They are as wide as the net's floats: int32 goes with float32.
+INTEGER_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
+
+
+def precision_of(dtype: DTypeLike) -> np.dtype:
+    """Return the floating-point type of a net that has values of the type `dtype`."""
+    dtype = np.dtype(dtype)
+    return np.dtype(f"f{dtype.itemsize}") if dtype in INTEGER_TYPES else dtype
+
+
+def integers_like(dtype: DTypeLike) -> np.dtype:
+    """Return the integer type that is as wide as `dtype`."""
+    return np.dtype(f"i{np.dtype(dtype).itemsize}")
 
 
 @dataclasses.dataclass(frozen=True)
 class Value:
     """The shape, type and axes of a layer's input or output.
 
-    `axes` has a letter for each: N for the batch, D, H and W for space, T for time, and C for channels.
-    In a `Net` the batch has the size None.
+    `axes` has a letter for each axis: N for the batch, D, H and W for space, T for time, and C for channels.
+    In a `Net`, the size of the batch is None. Tokens are int32 in a float32 net, and int64 in a float64 net.
     """
 
     shape: tuple[Any, ...]
@@ -31,12 +45,13 @@ class Value:
 
     @classmethod
     def of(cls, array: Array) -> Value:
-        """What an Array holds."""
+        """Describe the contents of an Array."""
         is_named = array.axes is not None and len(array.axes) == array.ndim
         return cls(array.shape, array.dtype, str(array.axes) if is_named else _usual_axes(array.ndim))
 
     @classmethod
     def of_samples(cls, sample_shape: Any, dtype: DTypeLike, layout: str | None = None) -> Value:
+        """Describe a batch of any size, and check the shape and the layout, which come from a user."""
         sizes = tuple(sample_shape) if isinstance(sample_shape, Sequence | np.ndarray) else (sample_shape,)
         if not all(isinstance(size, int | np.integer) and size > 0 for size in sizes):
             raise BadFormatError(f"A sample's shape is whole numbers above 0, not {sample_shape!r:.80}.")
@@ -50,34 +65,73 @@ class Value:
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
+        """The shape without the batch axis."""
         return self.shape[1:]
 
     @property
     def channels(self) -> int:
-        """The size of the axis C; 1 if there is none."""
+        """The size of the channel axis, or 1 if there is none."""
         return self.shape[-1] if self.axes.endswith("C") else 1
 
+    @property
+    def is_integer(self) -> bool:
+        """Whether the value holds tokens or indices, which have no gradient."""
+        return self.dtype in INTEGER_TYPES
+
+    @property
+    def precision(self) -> np.dtype:
+        """The floating-point type of the net that the value belongs to."""
+        return precision_of(self.dtype)
+
+    def as_integers(self) -> Value:
+        """Return the value with the integer type of its width."""
+        return Value(self.shape, integers_like(self.dtype), self.axes)
+
+    def as_floats(self, dtype: DTypeLike | None = None) -> Value:
+        """Return the value with the floating-point type `dtype`, by default its `precision`."""
+        return Value(self.shape, self.precision if dtype is None else np.dtype(dtype), self.axes)
+
     def with_samples(self, shape: Sequence[int], axes: str | None = None) -> Value:
-        """As many samples of another `shape`. Without `axes`, those are the usual ones for its rank."""
+        """Return a batch of as many samples of another `shape`. By default it has its rank's usual axes."""
         return Value((self.shape[0], *shape), self.dtype, axes or _usual_axes(1 + len(shape)))
 
     def channels_last(self, shape: Sequence[int]) -> Value:
-        """As many samples of another `shape`, whose last axis is the channels. So two axes are a sequence."""
+        """Like `with_samples`, but the last axis is the channels, so samples of two axes are sequences."""
         return self.with_samples(shape, "NTC" if len(shape) == 2 else None)
 
     def with_batch(self, size: int | None) -> Value:
+        """Return the value with another batch size."""
         return Value((size, *self.sample_shape), self.dtype, self.axes)
 
     def shape_within(self, axes: str) -> tuple[int, ...]:
-        """The shape with 1 for those of `axes` that this value lacks."""
+        """Return the size of each of `axes`, with 1 for an axis that the value lacks."""
         sizes = dict(zip(self.axes, self.shape, strict=True))
         return tuple(sizes.get(axis, 1) for axis in axes)
 
+    # The methods below raise BadFormatError, with the name of `layer`, if the value does not suit it.
+
     def as_images(self, layer: object) -> tuple[int, ...]:
-        """``(batch, height, width, channels)``."""
+        """Return ``(batch, height, width, channels)``. Images of three axes have one channel."""
         if self.axes not in ("NHW", "NHWC"):
             raise BadFormatError(f"{layer} needs images as (batch, height, width, channels), not {self}.")
         return self.shape_within("NHWC")
+
+    def as_sequences(self, layer: object) -> tuple[int, int, int]:
+        """Return ``(batch, steps, channels)``. Any three axes count as these, whatever they are called."""
+        if len(self.shape) != 3 and self.axes != "NT":
+            hint = ' A loader gives those with layout="NTC".' if self.axes == "NHWC" else ""
+            raise BadFormatError(f"{layer} needs sequences as (batch, steps, channels), not {self}.{hint}")
+        batch, steps, channels = (*self.shape, 1)[:3]
+        return batch, steps, channels
+
+    def sample_axis(self, layer: object, axis: int) -> int:
+        """Return `axis` counted from the front. It must exist, and must not be the batch."""
+        rank = len(self.shape)
+        if not -rank <= axis < rank:
+            raise BadFormatError(f"{layer} has no axis {axis} in its input {self}.")
+        if axis % rank == 0:
+            raise BadFormatError(f"{layer} cannot work along the axis {axis} of {self}: that is the batch.")
+        return axis % rank
 
     def __str__(self) -> str:
         shape = str(self.shape).replace("None", "N")
