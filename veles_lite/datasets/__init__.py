@@ -1,4 +1,4 @@
-"""Public data sets that workflows name, and their download into the user's cache."""
+"""Public data sets, such as MNIST, that a workflow can name and download into the user's cache."""
 
 from __future__ import annotations
 
@@ -15,29 +15,32 @@ __all__ = ["CIFAR10", "FASHION_MNIST", "MNIST", "Dataset", "RemoteFile"]
 
 @dataclass(frozen=True)
 class RemoteFile:
-    """A file on the mirrors. A ``.gz`` is stored unpacked, and the files of a ``.tar.gz`` side by side."""
+    """A file on the mirrors.
+
+    A ``.gz`` file is stored unzipped. The files in a ``.tar.gz`` are extracted into the data set's folder.
+    """
 
     name: str
-    #: The most bytes that the file has once it is unzipped. A longer download is broken off.
+    #: An upper limit for the unzipped size, in bytes. A longer download is aborted.
     size: int
-    #: ``"ALGORITHM:HEX"``, as hashlib names them.
+    #: The checksum as ``"ALGORITHM:HEX"``, with the algorithm named as in hashlib.
     checksum: str
-    #: Whether `checksum` is that of the unzipped bytes, which stays true on mirrors that zip anew.
+    #: Whether `checksum` covers the unzipped bytes. It then also holds on mirrors that recompress the file.
     unzipped: bool = True
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """A data set that can stand wherever a path can. Only `download` touches the network."""
+    """A public data set, which can be used wherever a path can. Only `download` uses the network."""
 
     name: str
     title: str
     credit: str
     mirrors: tuple[str, ...]
     files: tuple[RemoteFile, ...]
-    #: A file in ``workflows/data`` that stands in until the full set has been downloaded.
+    #: The name of a small file in ``workflows/data`` that is used until the full set is downloaded.
     sample: str | None = None
-    #: Where a system package puts `files`, as they are on the mirrors.
+    #: The folder in which a system package installs `files`, if there is such a package.
     system_folder: str | None = None
 
     def __fspath__(self) -> str:
@@ -45,7 +48,7 @@ class Dataset:
 
     @property
     def folder(self) -> Path:
-        """Where the download is kept. It exists only when all its files do."""
+        """The folder of the download. It exists only once all its files are complete."""
         return cache_folder() / "datasets" / self.name
 
     @property
@@ -53,7 +56,7 @@ class Dataset:
         return sum(file.size for file in self.files)
 
     def locate(self) -> Path:
-        """The full set if it was downloaded or a system package has it, else the bundled sample."""
+        """Return the path of the full set if it is downloaded or installed, or else of the bundled sample."""
         if self.folder.is_dir():
             return self.folder
         if self.system_folder and all(Path(self.system_folder, file.name).is_file() for file in self.files):
@@ -65,9 +68,10 @@ class Dataset:
         return bundled_folder("workflows") / "data" / self.sample
 
     def download(self, progress: Callable[[int], None] | None = None) -> Path:
-        """Fetch and check the full set, unless it is there. `progress` is told how much of `size` is done.
+        """Download and verify the full set, unless it is there already, and return its folder.
 
-        ``VELES_LITE_MIRROR`` replaces the mirrors with one URL, under which each set has a folder `name`.
+        `progress` is called with the number of bytes done, out of `size`. The environment variable
+        ``VELES_LITE_MIRROR`` replaces the mirrors with one URL, which has a subfolder for each data set.
         """
         from veles_lite.datasets.download import fetch_folder
 
@@ -112,7 +116,7 @@ MNIST = Dataset(
     sample="mnist_sample.npz",
 )
 
-#: Images of clothes.
+#: Grey images of clothes.
 FASHION_MNIST = Dataset(
     name="fashion_mnist",
     title="Fashion-MNIST",

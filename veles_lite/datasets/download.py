@@ -1,4 +1,4 @@
-"""Fetching checksummed files from mirrors into a folder that appears whole or not at all."""
+"""Downloads checksummed files from mirrors into a folder, which appears only when it is complete."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from veles_lite.support.files import replacing
 if TYPE_CHECKING:
     from veles_lite.datasets import RemoteFile
 
-#: The checksums are those of the files, so a server must not zip or unzip them on the way.
+#: "identity" stops the server from compressing or decompressing a file, which would change its checksum.
 _REQUEST = {"timeout": 30, "chunk_size": 1 << 18, "headers": {"Accept-Encoding": "identity"}}
 _FAULTS = (OSError, EOFError, ValueError, zlib.error, http.client.HTTPException)
 
@@ -45,25 +45,25 @@ def fetch_folder(
         try:
             whole.rename(folder)
         except OSError:
-            if not folder.is_dir():  # Else another process was quicker.
+            if not folder.is_dir():  # If it exists, another process finished first.
                 raise
 
 
 @dataclasses.dataclass
 class _Transfer:
-    """Pooch's downloader and progress bar for one file. It breaks off a download that is too long."""
+    """The downloader and the progress bar that Pooch uses for one file. It aborts an oversized download."""
 
     file: RemoteFile
     progress: Callable[[int], None]
     done_before: int
-    #: The length that the server announces, or 0.
+    #: The length that the server announces, or 0 if it announces none.
     total: int = 0
 
     def __call__(self, url: str, output: str, _: Any) -> None:
         self._output = Path(output)
         if url.startswith(("http:", "https:")):
             pooch.HTTPDownloader(progressbar=self, **_REQUEST)(url, output, None)
-        else:  # Pooch knows no file: URLs.
+        else:  # Pooch does not support file: URLs.
             urllib.request.urlretrieve(url, output)
 
     def update(self, _: int = 0) -> None:
@@ -76,7 +76,7 @@ class _Transfer:
 
 
 def _fetch_from_any(transfer: _Transfer, mirrors: Sequence[str], folder: Path) -> Path:
-    """The file, checked and unzipped."""
+    """Try the mirrors in turn, and return the path of the verified, unzipped file."""
     file, faults = transfer.file, []
     algorithm, _, checksum = file.checksum.partition(":")
     for mirror in mirrors:
@@ -100,7 +100,7 @@ def _fetch_from_any(transfer: _Transfer, mirrors: Sequence[str], folder: Path) -
 
 
 def _store(path: Path, place: Path) -> None:
-    """Move a file to its `place`. An archive's regular files stand there side by side instead."""
+    """Move a file to `place`. If it is a tar archive, extract its regular files beside `place` instead."""
     if place.suffix != ".tar":
         with replacing(place) as temporary:
             path.rename(temporary)

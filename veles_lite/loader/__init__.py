@@ -1,4 +1,4 @@
-"""Data sources and the preprocessing pipeline."""
+"""Loaders, which read data sets and serve minibatches, and the pipeline that preprocesses those."""
 
 from veles_lite.loader.base import ILoader, Loader, loader_class
 from veles_lite.loader.builtin import ArrayLoader, FileLoader

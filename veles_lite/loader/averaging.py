@@ -1,4 +1,8 @@
-"""What nets whose answers are averaged have in common, and how each gets its own samples from that."""
+"""Gives the members of an ensemble one common preprocessing.
+
+Members that were trained on different rows of a table have different categories and fill values. The ensemble
+reads a table into common samples, and a `Conversion` turns those into each member's own.
+"""
 
 from __future__ import annotations
 
@@ -14,16 +18,20 @@ from veles_lite.loader.formats.tables import TableFormat
 from veles_lite.loader.formats.tables.schema import Column, encode, places_of, spans
 from veles_lite.loader.preprocessing import Preprocessing
 
-#: A gap that each member fills in its own way, in a column without a flag. Float32 holds it exactly.
+#: Marks a missing value in a common column that has no flag for it. Float32 represents it exactly.
 GAP = -(2.0**127)
 
 
 class Conversion(NamedTuple):
-    """Makes a member's raw samples of the common ones, to which a last input of 0 has been added."""
+    """Turns common raw samples into those of one member.
 
-    #: Each of the member's inputs is the sum of the common ones in a column of these places.
+    Its indices may point to a zero after the last input.
+    """
+
+    #: Input i of the member is the sum of the common inputs at ``sources[:, i]``.
     sources: np.ndarray
-    #: Where the common input at its witness equals its mark, the cell was a gap, and it takes its fill.
+    #: If the common input at ``witnesses[i]`` equals ``marks[i]``, the value was missing, and input i is
+    #: ``fills[i]`` instead.
     witnesses: np.ndarray
     marks: np.ndarray
     fills: np.ndarray
@@ -34,7 +42,10 @@ class Conversion(NamedTuple):
 
 
 def in_common(members: Sequence[Preprocessing]) -> Preprocessing:
-    """The first one's, with the mean of the thresholds, and for tables with the inputs of all members."""
+    """Return the preprocessing of an ensemble, or raise if its members were trained on different data.
+
+    It is the first member's, with the mean of all thresholds. For tables it has the inputs of all members.
+    """
     first = members[0]
     for number, other in enumerate(members[1:], 2):
         if _unfitted(other.reader) != _unfitted(first.reader):
@@ -60,7 +71,7 @@ def in_common(members: Sequence[Preprocessing]) -> Preprocessing:
 
 
 def conversion(common: Preprocessing, member: Preprocessing) -> Conversion | None:
-    """None if the member takes the samples of `common`, which `in_common` gave, as they are."""
+    """Return the conversion from `common`, which `in_common` gave, or None if the member needs none."""
     if common.reader == member.reader:
         return None
     assert isinstance(common.reader, TableFormat) and isinstance(member.reader, TableFormat)
@@ -70,7 +81,7 @@ def conversion(common: Preprocessing, member: Preprocessing) -> Conversion | Non
     witnesses, marks, fills = np.full(width, zero), np.ones(width), np.zeros(width)
     for whole, source, column, span in zip(shared, spans(shared), own, spans(own), strict=True):
         if whole.categories is not None:
-            # A member takes a category that it does not know for one of its own that is spelled alike.
+            # A category that the member does not know matches one of its own that is spelled alike.
             places = places_of(whole.categories, column).tolist()
         else:
             places = [place if place < column.width else -1 for place in range(whole.width)]
@@ -91,6 +102,7 @@ def _unfitted(reader: Format) -> Format:
 
 
 def _union(alike: Sequence[Column]) -> Column:
+    """Return a column that has the categories, the flag and the range of all these versions of one column."""
     first = alike[0]
     if first.categories is not None:
         return dataclasses.replace(

@@ -1,4 +1,4 @@
-"""The loader: the unit that serves minibatches, training ones and then validation ones, for ever."""
+"""The base of all loaders: units that serve each epoch's training and then validation minibatches."""
 
 from __future__ import annotations
 
@@ -38,20 +38,20 @@ _loaders: dict[str, type[Loader]] = {}
 
 
 def loader_class(name: str) -> Any:
-    """The loader whose ``MAPPING`` is `name`."""
+    """Return the loader class whose ``MAPPING`` is `name`."""
     if name not in _loaders:
         raise ConfigError(f"There is no loader {name!r}. {nearest_hint(name, _loaders)}")
     return _loaders[name]
 
 
 class ILoader(Interface):
-    """What a subclass of `Loader` defines."""
+    """The methods that a subclass of `Loader` must define."""
 
     def load_data():  # type: ignore[no-untyped-def, misc]
         """Set `class_lengths`."""
 
     def create_minibatch_data():  # type: ignore[no-untyped-def, misc]
-        """Give `minibatch_data`, and `minibatch_targets` if any, `max_minibatch_size` rows."""
+        """Allocate `minibatch_data` and any `minibatch_targets`, with `max_minibatch_size` rows."""
 
     def fill_minibatch():  # type: ignore[no-untyped-def, misc]
         """Write the first `minibatch_size` rows, and `raw_minibatch_labels`, for `minibatch_indices`."""
@@ -59,12 +59,14 @@ class ILoader(Interface):
 
 @implementer(IOpenCLUnit, INumpyUnit)
 class Loader(AcceleratedUnit):
-    """Serves minibatches that a subclass makes on the host; see `ILoader`.
+    """A loader whose subclass makes each minibatch on the host, by the methods of `ILoader`.
 
-    Samples are numbered through the classes TEST, VALID and TRAIN, in this order. Where there are no
-    VALID samples, `validation_ratio` of the TRAIN ones are served as such, under their own numbers.
-    With ``fold=(k, count)``, the TEST samples are instead the k-th share of the TRAIN ones, from 1.
-    `split` is ``"random"`` or ``"time"``, which holds out the latest samples; by default the data decides.
+    As in Veles, a "class" in `class_lengths` and `minibatch_class` is one of the sets TEST, VALID and TRAIN.
+    Samples are numbered through the sets in that order. If there are no VALID samples, `validation_ratio` of
+    the TRAIN samples are held out, and keep their numbers.
+
+    With ``fold=(k, count)``, the k-th share of the TRAIN samples, counted from 1, becomes the TEST set.
+    `split` is ``"random"``, or ``"time"`` to hold out the latest samples. By default the data decides.
     """
 
     MAPPING: ClassVar[str]
@@ -104,7 +106,7 @@ class Loader(AcceleratedUnit):
         if split is not None and split not in SPLITS:
             raise ConfigError(f"split is {' or '.join(map(repr, SPLITS))}, not {split!r}.")
         self._batch_size = whole_number("minibatch_size", minibatch_size, 1)
-        #: The rows of this process's minibatch Arrays, and a full minibatch's size over all processes.
+        #: The number of rows in this process's minibatch Arrays, and the batch size over all processes.
         self.max_minibatch_size = self.max_total_minibatch_size = self._batch_size
         self.validation_ratio, self.train_ratio, self.targets = validation_ratio, train_ratio, targets
         self.fold, self.split = fold, split
@@ -117,11 +119,11 @@ class Loader(AcceleratedUnit):
         self.class_lengths: list[int] = [0, 0, 0]
         self.reversed_labels_mapping: list[Any] = []
         self.description = type(self).__name__
-        #: Undoes the scaling of `minibatch_targets`; None where they are in their own units.
+        #: The normaliser that scaled `minibatch_targets`, or None if they are in their own units.
         self.target_normalizer: Normalize | None = None
-        #: How much each sample counts in the loss, by its number; empty if all count alike.
+        #: The weight of each sample in the loss, by its number. It is empty if all count equally.
         self.sample_weights = Array()
-        #: Where it is known, the mean of the training targets as they are served, or each class's share.
+        #: The mean of the training targets as they are served, or each class's share; None if unknown.
         self.training_mean: np.ndarray | None = None
         self.minibatch_data, self.minibatch_labels, self.minibatch_indices = (
             Array(None, True) for _ in "dli"
@@ -148,12 +150,12 @@ class Loader(AcceleratedUnit):
         self._flags_: tuple[int, bool] | None = None
         self.labels_: Any = None
         self.raw_state_: Any = None
-        #: All that is done to raw samples, with the normalisers fitted.
+        #: The whole pipeline, with its normalisers fitted.
         self.operations_: list[Operation] = []
         self._stages_: Any = None
         self.reader_: Format = ArrayFormat()
         self.findings_ = Findings()
-        #: Where the labels come from, for messages.
+        #: Where the labels come from, such as "the column 'price'", for messages.
         self._answer_source_ = ""
         self.name_of_: Callable[[int], str] = "sample {}".format
 
@@ -188,12 +190,12 @@ class Loader(AcceleratedUnit):
 
     @property
     def minibatches_per_epoch(self) -> int:
-        """How many training minibatches an epoch has."""
+        """The number of training minibatches in an epoch."""
         return -(-self.class_lengths[TRAIN] // self.max_total_minibatch_size)
 
     @property
     def preprocessing(self) -> Preprocessing | None:
-        """What prediction needs of the loader, once it is initialized."""
+        """The reader and the pipeline that prediction needs, or None before the loader is initialized."""
         if self.raw_state_ is None:
             return None
         operations = (step for step in for_evaluation(self.operations_) if not isinstance(step, ToDevice))
@@ -226,19 +228,20 @@ class Loader(AcceleratedUnit):
             self.allocate(name, [self.max_minibatch_size], np.int32).assign(-1)
         try:
             self._prepare()
-        finally:  # A doubt may well explain an error.
+        finally:  # The warnings often explain an error.
             self.findings_.warn()
         return None
 
     def continue_after(self, data: Mapping[str, Any] | None) -> None:
-        """Validate on no sample that an earlier run was trained on. `data` is that of its snapshot.
+        """Keep the samples that an earlier run was trained on out of the validation set.
 
-        Call it before ``initialize``. Only a loader of a whole data set can tell samples apart.
+        `data` is the ``data`` entry of that run's snapshot. Call this before ``initialize``. It has an effect
+        only in a `FullBatchLoader`, which can recognise samples by their hashes.
         """
         self._earlier_data = data
 
     def begin_test(self) -> None:
-        """Serve the TEST samples once from the next run on, then go on where training stood."""
+        """Serve the TEST samples once, from the next run on, and then continue where training stopped."""
         if not self.class_lengths[TEST]:
             raise LoaderError(f"{self.description} has no test samples.")
         self._next_test = Position(TEST, self.epoch_number, 0)
@@ -269,7 +272,7 @@ class Loader(AcceleratedUnit):
         self.numpy_run()  # The subclass makes its samples on the host.
 
     def raw_samples(self, indices: Any) -> np.ndarray:
-        """Samples as they are before the pipeline, by the values of `minibatch_indices`."""
+        """Return samples as they are before the pipeline. `indices` are values of `minibatch_indices`."""
         indices = self._checked_indices(indices)
         arrays = list(filter(None, (self.minibatch_data, self.minibatch_targets, self.minibatch_indices)))
         kept, size = [np.array(array) for array in arrays], self.minibatch_size
@@ -301,7 +304,7 @@ class Loader(AcceleratedUnit):
             self._connect()
 
     def split_record(self) -> dict[str, Any]:
-        """What a snapshot keeps of the split."""
+        """Return the description of the split that a snapshot stores."""
         return {}
 
     @property
@@ -310,17 +313,18 @@ class Loader(AcceleratedUnit):
 
     @property
     def _takes_answers(self) -> bool:
-        """Whether the data has to hold more than its samples."""
+        """Whether the task needs labels or targets. An autoencoder does not."""
         return self.task.TAKES is not Takes.NOTHING
 
     def _given(self, answers: Any, names: list[str] | None) -> Given:
+        """Wrap the labels or targets of all samples for `Task.encode`."""
         first = self.class_lengths[TEST] + self.class_lengths[VALID]
         return Given(np.asarray(answers), names, self.description, self.name_of_, first)
 
     def stand_by(
         self, rows: int, class_names: list[str] | None, targets: tuple[int, ...], dtype: Any
     ) -> None:
-        """Describe full test minibatches to the linked units, with no data, while prediction feeds them."""
+        """Act as a loader of full test minibatches without any data, so that prediction can feed the net."""
         self.reversed_labels_mapping = list(class_names or ())
         self.max_minibatch_size = self.minibatch_size = self.total_minibatch_size = rows
         self.minibatch_class = TEST
@@ -329,7 +333,7 @@ class Loader(AcceleratedUnit):
             self.minibatch_targets.reset(np.zeros((rows, *targets), dtype))
 
     def require_classes(self) -> None:
-        """A classifier needs two. Only the loader can say where they should have come from."""
+        """Raise `LoaderError` if all labels are one class, and say where the labels came from."""
         if self.has_labels and self.unique_labels_count == 1:
             raise LoaderError(
                 f"A classifier needs at least 2 classes, but {self._answer_source_ or 'the label'} is "
@@ -338,11 +342,14 @@ class Loader(AcceleratedUnit):
             )
 
     def _size_minibatches(self, total: int) -> None:
-        """Layers work on every row, spare or not, so the Arrays hold no more than the largest share."""
+        """Set the batch size. Layers compute spare rows too, so the Arrays hold just one process's share."""
         self.max_total_minibatch_size, self.max_minibatch_size = total, -(-total // self.peers.size)
 
     def _move_to(self, position: Position) -> bool:
-        """Describe the minibatch at `position` in the attributes. Returns whether it ends its class."""
+        """Set the attributes that describe the minibatch at `position`.
+
+        Return whether it is the last of its set.
+        """
         kind, self.epoch_number, offset = self.position_ = position
         total = self.total_minibatch_size = self.schedule_.size_at(position)
         last = offset + total == self.class_lengths[kind]
@@ -358,7 +365,7 @@ class Loader(AcceleratedUnit):
         return last
 
     def _prepare(self) -> None:
-        """Number the labels, split, fit and allocate, once `load_data` has run."""
+        """Number the labels, split the samples, fit the normaliser and allocate, after `load_data`."""
         for name in ILoader.names():
             if not hasattr(self, name):
                 raise LoaderError(f"{self} does not define {name}.")
@@ -381,11 +388,11 @@ class Loader(AcceleratedUnit):
         self._connect()
 
     def _connect(self) -> None:
-        """Make all that depends on the fitted values."""
+        """Build the stages that run the pipeline. Call it again after a fitted value has changed."""
         self._stages_ = HostStages(plan(self.operations_, self.raw_state_))
 
     def _number_labels(self, labels: Any, names: list[str] | None = None) -> Split:
-        """Returns the split, which is still to be applied."""
+        """Turn the labels into class numbers, and return a plain random split for `_apply`."""
         if self.has_labels:
             numbers, self.reversed_labels_mapping = self.task.encode(self._given(labels, names))
             self.labels_ = np.asarray(numbers, np.int32)
@@ -394,6 +401,7 @@ class Loader(AcceleratedUnit):
         )
 
     def _apply(self, split: Split, sample_bytes: int | None = None) -> None:
+        """Make the schedule from `split`, and set `class_lengths` to the sizes of its sets."""
         shuffles = math.inf if self.shuffle_limit is None else self.shuffle_limit
         self.schedule_ = Schedule(split.members(), self.max_total_minibatch_size, shuffles, sample_bytes)
         self.class_lengths = list(self.schedule_.lengths)
@@ -408,7 +416,7 @@ class Loader(AcceleratedUnit):
                 self._doubt_periods(labels, self.labels_[self.schedule_.members[VALID]])
 
     def _doubt_periods(self, trained: np.ndarray, held: np.ndarray) -> None:
-        """A split by time cannot give each set its share of each class."""
+        """Warn if a split by time leaves a class out of training, or leaves only one class in validation."""
         names = self.reversed_labels_mapping
         if late := [quoted(names[label]) for label in np.setdiff1d(self.labels_, trained)]:
             self.findings_.doubt(f"No sample before those that are held out has the class {listed(late)}.")
@@ -419,7 +427,7 @@ class Loader(AcceleratedUnit):
             )
 
     def _fill(self, indices: np.ndarray) -> np.ndarray:
-        """Have the subclass write these samples, and return their rows."""
+        """Have the subclass write these samples into `minibatch_data`, and return their rows."""
         self.minibatch_size = len(indices)
         self.minibatch_indices.assign(-1)
         self.minibatch_indices.mem[: len(indices)] = indices
@@ -430,13 +438,13 @@ class Loader(AcceleratedUnit):
         return self.minibatch_data.mem[: len(indices)]
 
     def _read(self, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Raw samples with their indices, a batch at a time, each good until the next."""
+        """Yield batches of raw samples with their indices. Each batch is valid until the next one."""
         for start in range(0, len(indices), self.max_minibatch_size):
             chunk = indices[start : start + self.max_minibatch_size]
             yield self._fill(chunk), chunk
 
     def net_inputs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """All samples as validation would serve them, with their indices. Any padding is still NaN."""
+        """Yield all samples as validation would serve them, with their indices. Any padding is still NaN."""
         state = self.raw_state_.replace(batch_size=self.max_total_minibatch_size)
         stages = HostStages(plan(for_evaluation(self.operations_), state))
         for raw, indices in self._read(np.sort(np.concatenate(self.schedule_.members))):
@@ -450,6 +458,7 @@ class Loader(AcceleratedUnit):
         return indices
 
     def _normalizers(self) -> dict[str, Normalize]:
+        """Return the normalisers by the names under which the state stores their fitted values."""
         affine = (operation for operation in self.operations_ if isinstance(operation, Normalize))
         named = {f"normalizer_{number}": operation for number, operation in enumerate(affine)}
         return named | ({"target_normalizer": self.target_normalizer} if self.target_normalizer else {})

@@ -1,4 +1,4 @@
-"""The loaders that workflows name: ``"file"`` and ``"arrays"``."""
+"""The built-in loaders, ``"file"`` and ``"arrays"``."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ __all__ = ["ArrayLoader", "FileLoader"]
 
 @implementer(IResultProvider)
 class _DatasetLoader(FullBatchLoader):
-    """Takes the reading settings of all formats as keywords."""
+    """The base of the built-in loaders, which takes the reading settings of all formats as keywords."""
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         self._settings = {name: kwargs.pop(name) for name in (*declared_options(), IMPLIED) if name in kwargs}
@@ -38,10 +38,11 @@ class _DatasetLoader(FullBatchLoader):
         return {"data"}
 
     def get_metric_values(self) -> dict[str, Any]:
-        """What was decided about the data, and what was doubted."""
+        """Return the facts and the warnings about the data, for ``results.json``."""
         return {"data": {"facts": list(self.findings_.facts), "warnings": list(self.findings_.doubts)}}
 
     def _adopt(self, dataset: Dataset) -> None:
+        """Set the ``original_*`` attributes and their like from an opened data set."""
         if dataset.answers is None and self._takes_answers:
             dataset.findings.warn()
             advice = remedy("Add them, or set {}.", setting("targets", "input"), otherwise="Add them.")
@@ -56,11 +57,11 @@ class _DatasetLoader(FullBatchLoader):
 
 
 class ArrayLoader(_DatasetLoader):
-    """Serves ``arrays["x_train"]`` and ``["y_train"]``, and their ``_valid`` and ``_test`` kin if given.
+    """Serves the arrays ``x_train`` and ``y_train`` of a dict, and any that end in ``_valid`` or ``_test``.
 
-    ``w_train`` weighs the samples, ``groups_train`` names the groups that validation keeps together, and
-    ``lengths_train`` has the lengths of padded sequences. A data frame is read as a table, with the
-    ``"file"`` loader's settings for one.
+    ``w_train`` has sample weights, ``groups_train`` the groups that the split keeps together, and
+    ``lengths_train`` the lengths of padded sequences. A data frame is read as a table, with the same settings
+    as in the ``"file"`` loader.
     """
 
     MAPPING = "arrays"
@@ -83,7 +84,7 @@ class ArrayLoader(_DatasetLoader):
 class FileLoader(_DatasetLoader):
     """Serves the data set at `data_path`, whose format it recognises.
 
-    Given the `summary` that `describe` made of that path with the same settings, it does not read it again.
+    If `summary` is what `describe` returned for that path and the same settings, the data is not read again.
     """
 
     MAPPING = "file"

@@ -1,4 +1,4 @@
-"""Data sets on their own: finding out what one holds, and packing it."""
+"""Describes and packs data sets, without a loader."""
 
 from __future__ import annotations
 
@@ -22,39 +22,44 @@ __all__ = ["Summary", "describe", "pack"]
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    """What a data set holds."""
+    """What `describe` found in a data set."""
 
-    #: ``"images"``, ``"table"``, ``"arrays"`` or the name of another format; for a pack, that of its source.
+    #: The name of the format, such as ``"images"`` or ``"table"``. A pack gives that of its source.
     kind: str
     sample_shape: tuple[int, ...]
-    #: Test, validation and training samples, before any are held out for validation.
+    #: The numbers of test, validation and training samples, before any are held out.
     class_lengths: tuple[int, ...]
-    #: The loader's ``targets`` that suit the data.
+    #: The name of the task that suits the data, for the loader's ``targets``.
     targets: str
-    #: What was left out or looks odd, in sentences.
+    #: The warnings about what was left out or looks odd.
     notes: tuple[str, ...]
-    #: What was decided, in sentences.
+    #: What was decided about the data, in sentences.
     facts: tuple[str, ...] = dataclasses.field(default=(), compare=False)
-    #: Whether it is a long table whose inputs mostly come back with other labels, as when subjects return.
+    #: Whether most rows of a long table repeat others, often with another label, as when subjects return.
     has_repeated_cases: bool = dataclasses.field(default=False, compare=False)
-    #: For sequences, ``"NTC"``, ``"NCT"`` or ``"NT"``; and for tokens, one more than the highest.
+    #: For sequences, ``"NTC"``, ``"NCT"`` or ``"NT"``.
     layout: str | None = dataclasses.field(default=None, compare=False)
+    #: For tokens, the size of the vocabulary.
     n_tokens: int | None = dataclasses.field(default=None, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_opened"}
 
     def _hand_over(self, path: Any, settings: Settings, targets: str) -> Dataset | None:
-        """The data set that `describe` opened, once, if it is the one that these settings would open."""
+        """Return the data set that `describe` opened, if these settings would open the same.
+
+        It works only once.
+        """
         source, own, dataset = vars(self).pop("_opened", (None, None, None))
         is_same = isinstance(path, str | os.PathLike) and source == Path(path).expanduser()
         return dataset if is_same and (own, self.targets) == (settings, targets) else None
 
 
 def describe(data_path: Any, *, targets: str | None = None, **options: Any) -> Summary:
-    """Look at a data set without decoding it. `options` are the ``"file"`` loader's reading settings.
+    """Summarise a data set without decoding its images.
 
-    It is a path, a data frame or a dict of arrays. `targets` are by default those that suit it.
+    `data_path` is a path, a data frame or a dict of arrays. `targets` names the task, which by default is
+    chosen from the data. `options` are the reading settings of the ``"file"`` loader.
     """
     settings = Settings(options, "describe")
     dataset = open_dataset(data_path, settings, targets)
@@ -72,7 +77,10 @@ def pack(
     progress: Callable[[int, int], None] | None = None,
     **options: Any,
 ) -> Summary:
-    """Decode `source` once into the new folder `destination`. `progress` gets samples done and in all."""
+    """Decode `source` once into the new folder `destination`, from which training reads it quickly.
+
+    `progress` is called with the number of samples done and the total.
+    """
     threads = None if threads is None else whole_number("threads", threads, 1)
     folder, done = Path(destination).expanduser(), 0
 

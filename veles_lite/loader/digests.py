@@ -11,7 +11,7 @@ from veles_lite.loader.formats.dataset import Samples, chunks_of
 
 
 def digests_of(samples: Samples) -> np.ndarray:
-    """A 64-bit number for each sample, which only its copies share."""
+    """Return a 64-bit hash of each sample's bytes. Equal hashes mean duplicate samples."""
     digests = np.empty(len(samples), "<u8")
     for start, chunk in chunks_of(samples, samples.dtype.newbyteorder("<")):
         rows = chunk.reshape(len(chunk), -1).view(np.uint8)
@@ -21,6 +21,7 @@ def digests_of(samples: Samples) -> np.ndarray:
 
 
 def fingerprint(*arrays: Any) -> str:
+    """Return one hash of all the arrays that are not None, as 32 hexadecimal digits."""
     digest = hashlib.sha256()
     for array in (np.asarray(array) for array in arrays if array is not None):
         digest.update(

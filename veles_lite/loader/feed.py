@@ -1,4 +1,8 @@
-"""Carries samples through one chain of operations into the minibatch's Arrays."""
+"""Feeds, which take samples through the pipeline and write them into the minibatch's Arrays.
+
+A data set is either resident, which means that the device holds all of it, or streamed. Streamed batches are
+prefetched by background threads while the device computes.
+"""
 
 from __future__ import annotations
 
@@ -20,23 +24,26 @@ from veles_lite.loader.prefetch import Ring, Slot
 from veles_lite.loader.schedule import TRAIN, Position, Schedule
 from veles_lite.memory import Array
 
+#: The augmentations that the gather kernel can apply while it copies.
 _MOVES = {RandomTranslate, RandomHorizontalFlip}
 
 
 class Store(NamedTuple):
-    """A data set as the feeds see it. The Arrays are on the device, and empty where there is nothing."""
+    """The data set that a feed reads. Its Arrays are on the device, and those that do not apply are empty."""
 
     samples: Samples
     schedule: Schedule
-    #: All samples, unless they are streamed.
+    #: All samples, or an empty Array if they are streamed.
     resident: Array
-    #: The indices of all classes, in the order in which the current epoch serves them.
+    #: The sample indices of the three sets, in the order in which the current epoch serves them.
     order: Array
     labels: Array
     targets: Array
 
 
 class Minibatch(NamedTuple):
+    """The Arrays that a feed writes."""
+
     data: Array
     indices: Array
     labels: Array
@@ -44,7 +51,11 @@ class Minibatch(NamedTuple):
 
 
 class Feed:
-    """The host's half of a chain: the operations before `ToDevice`, ahead of time if there are threads."""
+    """Serves minibatches through one chain of operations.
+
+    This base class runs the operations before `ToDevice` on the host, ahead of time if `threads` is not 0. A
+    subclass for each back end runs the rest.
+    """
 
     def __init__(
         self, operations: Sequence[Operation], state: State, store: Store, minibatch: Minibatch, threads: int
@@ -62,9 +73,11 @@ class Feed:
             )
 
     def _prepare(self, state: State, steps: list[Step]) -> None:
+        """Set up the `steps` that follow `ToDevice`. `state` describes the batch that they receive."""
         raise NotImplementedError
 
     def _host_buffer(self) -> np.ndarray | None:
+        """Return the buffer in which a prefetch slot must leave its batch, or None if any will do."""
         return None
 
     def stop(self) -> None:
@@ -73,10 +86,13 @@ class Feed:
 
 
 class NumpyFeed(Feed):
+    """The feed of the NumPy back end."""
+
     def _prepare(self, state: State, steps: list[Step]) -> None:
         self._stages = HostStages(steps)
 
     def serve(self, position: Position, start: int, count: int, peers: Peers) -> None:
+        """Write the minibatch at `position`, of which this process has `count` samples."""
         store, minibatch = self._store, self._minibatch
         indices = store.schedule.indices(position, peers)
         _, batch = self._ring.take(position, peers)
@@ -92,12 +108,15 @@ class NumpyFeed(Feed):
 
 
 class OpenCLFeed(Feed):
+    """The feed of the OpenCL back end. One kernel gathers the samples, labels and targets of a minibatch."""
+
     def _prepare(self, state: State, steps: list[Step]) -> None:
         from veles_lite.loader.uploads import uploads_for
 
         store, minibatch = self._store, self._minibatch
         self._uploads: Any = None if store.resident else uploads_for(state)
-        # The gather does in passing what it can of the first steps.
+        # The first steps are fused into the gather kernel: on a CPU a translation and a flip, and on any
+        # device a conversion or a normalisation.
         moves: dict[type, Step] = {}
         on_cpu = state.device is not None and state.device.profile == "cpu"
         while steps and on_cpu and type(steps[0].operation) in _MOVES - set(moves):
@@ -138,7 +157,10 @@ class OpenCLFeed(Feed):
         return self._uploads.host_buffer()
 
     def serve(self, position: Position, start: int, count: int, peers: Peers) -> None:
-        """`start` is the place of this process's first sample in the store's `order`."""
+        """Write the minibatch at `position`.
+
+        This process has `count` samples, from `start` in the store's order.
+        """
         if self._epoch_place is not None:
             self._gather.set_arg(self._epoch_place, position.epoch)
         if self._uploads is None:
@@ -153,7 +175,7 @@ class OpenCLFeed(Feed):
 
 
 def _arguments_of(moves: dict[type, Any]) -> list[Any]:
-    """What ``gather_moved`` takes to stand for a translation, a flip or both, in the order of `moves`."""
+    """Return the arguments of ``gather_moved`` for a translation, a flip or both, in the order of `moves`."""
     shift, flip = moves.get(RandomTranslate), moves.get(RandomHorizontalFlip)
     return [
         *(

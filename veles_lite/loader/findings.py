@@ -1,4 +1,4 @@
-"""What a reader decided and what it doubts, in sentences for the user."""
+"""Collects the facts and the warnings that reading a data set produces, as sentences for the user."""
 
 from __future__ import annotations
 
@@ -12,19 +12,21 @@ from veles_lite.error import LoaderError
 
 @dataclasses.dataclass
 class Findings:
-    """A run opens with the `facts`. Each of the `doubts` is a warning, so clean data has none.
+    """What was found out about some data: `facts`, which a run prints, and `doubts`, which are warnings.
 
-    A doubt that would change what is learned is not kept here, but raised, with the setting that ends it.
-    A sentence may end with advice that is empty, because the caller could not follow it.
+    Clean data has no doubts. An ambiguity that would change what is learned is raised as an error instead.
+    Trailing spaces are stripped, because a sentence may end with advice that is empty in this interface.
     """
 
     facts: list[str] = dataclasses.field(default_factory=list)
     doubts: list[str] = dataclasses.field(default_factory=list)
 
     def say(self, fact: str) -> None:
+        """Add a fact."""
         self.facts.append(fact.rstrip())
 
     def doubt(self, doubt: str) -> None:
+        """Add a warning."""
         self.doubts.append(doubt.rstrip())
 
     def copy(self) -> Findings:
@@ -32,7 +34,7 @@ class Findings:
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
-        """Add the doubts so far to an error, which they may well have caused."""
+        """Attach the warnings so far to any `LoaderError` in the block, since they often explain it."""
         try:
             yield
         except LoaderError as error:
@@ -41,10 +43,11 @@ class Findings:
             raise
 
     def warn(self) -> None:
+        """Log all warnings."""
         for doubt in self.doubts:
             logging.getLogger("veles_lite").warning("%s", doubt)
 
 
 def sample_of(who: str, index: int) -> str:
-    """`who` is a file, or opens a sentence, as "The input" does."""
+    """Return "sample 3 of ..." for a message. `who` is a file's name, or a phrase such as "The input"."""
     return f"sample {index} of {who.replace('The ', 'the ', 1) if who.startswith('The ') else who}"

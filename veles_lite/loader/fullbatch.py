@@ -1,4 +1,4 @@
-"""The loader of a whole data set, which it keeps on the device or streams to it through a pipeline."""
+"""The loader of a whole data set, which it keeps on the device or streams to it."""
 
 from __future__ import annotations
 
@@ -44,19 +44,19 @@ from veles_lite.workflow import Workflow
 
 __all__ = ["FullBatchLoader"]
 
-#: Normalisers are fitted to evenly spaced samples where the training set has more values than this.
+#: If the training set has more values than this, normalisers are fitted to an evenly spaced subset.
 _MOST_VALUES_FITTED = 1 << 28
 
 
 class FullBatchLoader(Loader):
-    """The base of loaders of a whole data set.
+    """The base of loaders that have random access to a whole data set. It splits, augments and serves it.
 
-    A subclass defines ``load_data``, which sets `class_lengths`, `original_data`, and `original_labels`
-    or `original_targets`; and perhaps `original_weights`, by which each sample counts in the loss, and
-    `original_groups`, which are equal for the samples that validation must keep together.
+    A subclass defines ``load_data``, which sets `class_lengths`, `original_data`, and `original_labels` or
+    `original_targets`. It may also set `original_weights`, the weight of each sample in the loss, and
+    `original_groups`, which are equal for samples that the split must keep together.
 
-    `original_data` is an Array or an ndarray, or anything else with ``shape`` and ``dtype`` that can be
-    indexed by an array of sample numbers. The last kind is streamed, and read from several threads.
+    `original_data` is an Array, an ndarray, or any object with ``shape`` and ``dtype`` that an array of
+    sample numbers can index. Such an object is streamed, and may be read from several threads.
     """
 
     original_data: Any
@@ -95,7 +95,7 @@ class FullBatchLoader(Loader):
         self._targets_: Any = None
         self._ordered_epoch_ = 0
         self._class_starts_ = [0, 0, 0]
-        #: Names for the labels 0, 1, ..., where a source has numbered them.
+        #: The names of the classes 0, 1, ..., if the format has numbered them.
         self._label_names_: list[str] | None = None
         self.split_: Any = None
         self._record_: dict[str, Any] = {}
@@ -113,7 +113,7 @@ class FullBatchLoader(Loader):
 
     @property
     def is_streaming(self) -> bool:
-        """Whether samples travel batch by batch, rather than stay where the device reads them."""
+        """Whether samples are sent to the device batch by batch, rather than kept there."""
         return self._is_streaming
 
     def ocl_run(self) -> None:
@@ -143,9 +143,9 @@ class FullBatchLoader(Loader):
         return self.batches()
 
     def batches(self, minibatch_class: int = TRAIN, epoch: int | None = None) -> Iterator[tuple[Any, Any]]:
-        """``(samples, labels or targets)`` for one pass over a class; each pair is good until the next.
+        """Yield ``(samples, labels or targets)`` for one pass over a set. Each pair is valid until the next.
 
-        Without `epoch`, every pass over TRAIN is the next epoch.
+        Without `epoch`, each pass over TRAIN is the next epoch.
         """
         if not self.is_initialized:
             self.initialize()
@@ -189,7 +189,7 @@ class FullBatchLoader(Loader):
         return super().get_state() | {"fingerprint": self._fingerprint_}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        goes_on = "next_minibatch" in state and self.split_ is not None  # Else the run is only tested.
+        goes_on = "next_minibatch" in state and self.split_ is not None  # Otherwise it is only tested.
         if goes_on and state.get("fingerprint", self._fingerprint_) != self._fingerprint_:
             self.warning(
                 "The samples or labels of %s are not those that the stored run had.", self.description
@@ -202,11 +202,12 @@ class FullBatchLoader(Loader):
         }
 
     def _serve(self, position: Position) -> None:
-        """Out of turn: the next `run` goes on where it would have."""
+        """Serve the minibatch at `position`, without changing where the next `run` continues."""
         self._move_to(position)
         self._backend_run_()
 
     def _measure_lengths(self) -> None:
+        """Record the length of each padded sequence in the minibatch."""
         if self._ends_ is not None:
             self._ends_.measure(self.minibatch_data)
 
@@ -216,9 +217,10 @@ class FullBatchLoader(Loader):
         return is_ours and for_evaluation(self.operations_) == self.operations_
 
     def _forget_originals(self) -> None:
+        """Drop the references to what `load_data` set, so that its memory can be freed."""
         self.original_data, self.original_labels, self.original_targets = Array(), [], Array()
         self.original_weights = self.original_groups = None
-        #: What a data set's ``times`` and ``refit`` are.
+        #: These two hold `Dataset.times` and `Dataset.refit`.
         self._dates_: Mapping[str, np.ndarray] = {}
         self._refit_: Callable[[np.ndarray], tuple[Samples, Format]] | None = None
 
@@ -233,7 +235,7 @@ class FullBatchLoader(Loader):
         state = self.raw_state_ = raw_state(samples, self.max_minibatch_size, is_normalized, form)
         operations = [ToLayout("NTC"), *operations] if state.layout == "NCT" else operations
         plan([*operations, *tail], state)  # A broken chain is refused before any data is read.
-        if samples.is_encoded:  # They are decoded once, before they are compared.
+        if samples.is_encoded:  # The split compares samples, so they must be decoded first.
             self._place_samples(operations)
         values = self._take_answers()
         self._bytes_on_disk_ = samples.sample_bytes if samples.on_disk or samples.is_encoded else None
@@ -265,7 +267,10 @@ class FullBatchLoader(Loader):
         self._ends_ = describe_steps(self, self.minibatch_data, form, self.operations_, state)
 
     def _take_answers(self) -> np.ndarray | None:
-        """Check the weights, and the targets, which are returned if there are any."""
+        """Check and store the sample weights.
+
+        Return the encoded targets, or None for labels or no targets.
+        """
         who, self._targets_ = (self.description, self.name_of_), None
         self.sample_weights.reset()
         if self.original_weights is not None:
@@ -278,7 +283,7 @@ class FullBatchLoader(Loader):
         return values
 
     def _divide(self, answers: np.ndarray | None) -> None:
-        """Split the samples, and read them anew where reading learns from those for training."""
+        """Split the samples, and refit the reader to the training ones if it has fitted values."""
         samples, tests, earlier = self.samples_, self.class_lengths[TEST], self._earlier_data
         if earlier is not None and not history.may_share_samples(self.class_names, earlier):
             earlier = None
@@ -322,6 +327,7 @@ class FullBatchLoader(Loader):
         return samples
 
     def _place_samples(self, operations: list[Operation]) -> None:
+        """Decide whether to stream, and decode the samples or copy them for the device as needed."""
         samples, state, device = self.samples_, self.raw_state_, self.device
         has_host_work = not isinstance(on_device(operations, state, device)[0], ToDevice)
         asked = self.streaming
@@ -338,6 +344,7 @@ class FullBatchLoader(Loader):
             refuse_non_finite(self.samples_, state.dtype, self.description, is_padded(self.reader_))
 
     def _prepare_targets(self, targets: Targets) -> None:
+        """Fit the targets' normaliser, and set `training_mean`."""
         self._targets_, mean = targets, targets.mean(self.schedule_.members[TRAIN])
         if self.task.PER_PIXEL:
             mean = mean[: self.unique_labels_count]
@@ -358,6 +365,7 @@ class FullBatchLoader(Loader):
         return normalizer
 
     def _connect(self) -> None:
+        """Allocate the minibatch, and build the feeds of the three sets from the fitted pipeline."""
         self.stop()
         state, device, targets = self.raw_state_, self.device, self._targets_
         self._class_starts_ = [sum(self.class_lengths[:kind]) for kind in (TEST, VALID, TRAIN)]
@@ -369,10 +377,10 @@ class FullBatchLoader(Loader):
         result = state_after(chain, state)
         self.allocate("minibatch_data", (state.batch_size, *result.shape), result.dtype)
         minibatch = Minibatch(self.minibatch_data, self.minibatch_indices, self.minibatch_labels, Array())
-        lines: list[Any] = []  # The arguments of each feed.
+        lines: list[Any] = []  # Each item has the arguments of one feed.
         if targets is not None:
             served = self.allocate("minibatch_targets", (state.batch_size, *targets.shape), state.precision)
-            if targets.moves:  # They go the way of samples, through a chain of their own.
+            if targets.moves:  # Augmented targets get a feed of their own.
                 own_chain, own_store = targets.line(self.target_normalizer, store, device)
                 lines.append((own_chain, targets.state, own_store, minibatch._replace(data=served), 0))
             else:

@@ -1,4 +1,4 @@
-"""Reads new inputs as the training data was read: files of any format, and arrays, become raw samples."""
+"""Turns the inputs of prediction, whether files or arrays, into raw samples like those of training."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ from veles_lite.loader.formats.sequences.given import further_sequences
 from veles_lite.loader.formats.tables import TableFormat
 from veles_lite.support.text import counted, listed
 
-#: A path, an upload, or a PIL image.
+#: One input of prediction: a path, an upload or a PIL image.
 Item = Path | Upload | ImageSource
 
 
 def named_inputs(samples: Any) -> list[Item] | None:
-    """`samples` as a list of paths and images, if they are such and no numbers."""
+    """Return `samples` as a list of paths and images, or None if they are something else, such as numbers."""
     items = samples if isinstance(samples, list | tuple) else [samples]
     if not items or not all(isinstance(item, str | os.PathLike) or is_in_memory(item) for item in items):
         return None
@@ -39,7 +39,10 @@ def named_inputs(samples: Any) -> list[Item] | None:
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
-    """`shape` and `dtype` are those of a raw sample."""
+    """Reads and checks the inputs of one model.
+
+    `reader` is the format that read its training data. `shape` and `dtype` are those of one raw sample.
+    """
 
     reader: Format
     shape: tuple[int, ...]
@@ -47,7 +50,7 @@ class Inputs:
 
     @functools.cached_property
     def readers(self) -> list[Format]:
-        """The net's own, then a record of each other format whose files make samples that suit it."""
+        """The model's own reader, then a reader for each other format whose files the model can take."""
         reading = Reading(self.shape, self.dtype)
         others = (
             each.standing_in(self.reader, reading) for each in formats() if each.NAME != self.reader.NAME
@@ -56,15 +59,16 @@ class Inputs:
 
     @property
     def table(self) -> TableFormat | None:
-        """What makes samples of the rows of a table, if anything can."""
+        """The reader that turns the rows of a table into samples, or None if the model cannot take tables."""
         return next((each for each in self.readers if isinstance(each, TableFormat)), None)
 
     @property
     def images(self) -> ImageFormat | None:
+        """The reader that turns image files into samples, or None if the model cannot take images."""
         return next((each for each in self.readers if isinstance(each, ImageFormat)), None)
 
     def files(self, items: Iterable[Item], findings: Findings) -> list[Item]:
-        """`items`, with each folder replaced by its files of the format that the net is usually given."""
+        """Return `items` with each folder replaced by its files of the model's usual format."""
         files, usual = [], self._usual_reader
         for item in items:
             if not isinstance(item, Path):
@@ -89,21 +93,22 @@ class Inputs:
         findings: Findings,
         admit: Callable[[int], None] = lambda count: None,
     ) -> Iterator[Batch]:
-        """The checked raw samples of files and folders, in order, a few megabytes of images at a time.
+        """Yield the checked raw samples of files and folders in order. Images come a few megabytes at a time.
 
-        `admit` hears how many samples a file holds before they are made.
+        `admit` is called with the number of samples in a file before they are read, and may raise to refuse.
         """
         reading = Reading(self.shape, self.dtype, settings, findings, admit)
         with findings.explaining():
             for reader, run in itertools.groupby(self.files(items, findings), self.reader_of):
                 files = list(run)
-                # Images are decoded together, in parallel. Other files are named in their faults.
+                # Images are decoded together, in parallel. Other files are read one by one, so that an error
+                # can name its file.
                 for some in [files] if isinstance(reader, ImageFormat) else ([file] for file in files):
                     for batch in reader.read(some, reading):
                         yield self._checked_batch(Batch(*batch), str(some[0]))
 
     def read(self, items: Iterable[Item], settings: Settings) -> Batch:
-        """All of `batches` as one. It warns of its doubts."""
+        """Return all of `batches` joined into one, and log the warnings."""
         batches = list(self.batches(items, settings, findings := Findings()))
         if not (names := [name for batch in batches for name in batch.names]):
             raise LoaderError("There are no samples to read.")
@@ -115,9 +120,9 @@ class Inputs:
         return Batch(names, samples, images if len(images) == len(names) else None)
 
     def checked(self, samples: Any, who: str, lengths: Any = None) -> np.ndarray:
-        """`samples` as a batch of the raw shape; a lone sample and a missing channel axis are taken too.
+        """Return `samples` as a batch of the raw shape, adding a missing batch or channel axis.
 
-        `lengths` are those of sequences that are padded with anything but NaN.
+        `who` names the samples in errors. `lengths` are needed for sequences that are not padded with NaN.
         """
         samples = self.reader.as_samples(samples, who, reading := Reading(self.shape, self.dtype))
         reading.findings.warn()
@@ -141,10 +146,14 @@ class Inputs:
 
     @property
     def _usual_reader(self) -> Format:
-        """For a file whose name tells nothing. A net that learnt from arrays is rather given other files."""
+        """The reader for folders and for files of no known format.
+
+        A model that was trained on arrays prefers another format, such as images, if it can take one.
+        """
         return self.readers[-1] if self.reader.NAME == "arrays" else self.reader
 
     def reader_of(self, item: Item) -> Format:
+        """Return the reader for `item`, or raise `LoaderError` if the model cannot take its format."""
         if not isinstance(item, Path | Upload):
             kind: type[Format] | None = ImageFormat
         elif reader := next((each for each in self.readers if each.takes(item)), None):

@@ -17,7 +17,10 @@ from veles_lite.loader.schedule import TRAIN, Position, Schedule
 
 
 class Slot:
-    """The buffers in which one batch is read and taken through the host's operations. It ends in `pinned`."""
+    """The host buffers in which one batch is read and taken through the host's operations.
+
+    If a `pinned` buffer is given, the finished batch is left in it.
+    """
 
     def __init__(
         self, samples: Samples, state: State, steps: Sequence[Step], pinned: np.ndarray | None = None
@@ -25,10 +28,12 @@ class Slot:
         self._samples, self._stages, self._is_pinned = samples, HostStages(steps), pinned is not None
         self._compact = allocate(steps[-1].result if steps else state) if pinned is None else pinned
         self._raw = allocate(state) if steps else self._compact
-        #: The event of the copy that reads the slot, which must be over before it is filled again.
+        #: The event of the upload that reads this slot. The slot may be refilled only after that has
+        #: finished.
         self.upload: Any = None
 
     def fill(self, indices: np.ndarray, position: Position) -> np.ndarray:
+        """Read these samples, apply the host's operations, and return the batch as a contiguous array."""
         if self.upload is not None:
             self.upload.wait()
             self.upload = None
@@ -42,17 +47,17 @@ class Slot:
 
 
 class Ring:
-    """Gives the batch at any position, and meanwhile prepares those that follow it in its class."""
+    """A ring of slots, which returns the batch at any position and prefetches the following ones."""
 
     def __init__(self, make_slot: Callable[[], Slot], schedule: Schedule, threads: int) -> None:
         self._schedule, self._threads = schedule, threads
-        # One for each thread, one that is ready, one in use and one that the device may still be reading.
+        # Each thread fills a slot. One more is ready, one is in use, and one may still be uploading.
         self._free = deque(make_slot() for _ in range(threads + 3 if threads else 1))
         self._pending: deque[tuple[Position, Slot, Future[np.ndarray]]] = deque()
         self._pool: ThreadPoolExecutor | None = None
 
     def take(self, position: Position, peers: Peers) -> tuple[Slot, np.ndarray]:
-        """A batch and its slot. Both are good until the next call."""
+        """Return a slot and the batch in it. Both are valid until the next call."""
         if not self._threads:
             return self._free[0], self._free[0].fill(self._schedule.indices(position, peers), position)
         if self._pending and self._pending[0][0] != position:
@@ -67,7 +72,7 @@ class Ring:
         return slot, filled.result()
 
     def stop(self) -> None:
-        """End the threads and forget what they prepared. The next `take` starts them again."""
+        """End the threads and discard the prefetched batches. The next `take` starts the threads again."""
         if self._pool is not None:
             self._pool.shutdown(cancel_futures=True)
             self._pool = None

@@ -1,4 +1,4 @@
-"""All that a trained net needs of its loader, in a form that can be stored and used without the data."""
+"""`Preprocessing`: what a trained net needs from its loader, in a form that works without the data."""
 
 from __future__ import annotations
 
@@ -35,7 +35,9 @@ from veles_lite.tasks.readout import activated
 __all__ = ["Preprocessing"]
 
 _VERSION = 1
+#: The fields that are left out of the stored form when they are None.
 _OPTIONAL = ("activation", "threshold", "refusal")
+#: `Preprocessing.transform` works on batches of about this many values.
 _TRANSFORM_VALUES = 1 << 22
 
 
@@ -43,25 +45,26 @@ _TRANSFORM_VALUES = 1 << 22
 class Preprocessing:
     """How files become raw samples, how those become the net's input, and what its outputs mean."""
 
+    #: The shape of a raw sample, which is a sample as it is read, before the pipeline.
     raw_shape: tuple[int, ...]
     #: ``"uint8"``, or the floating-point type in which samples entered the pipeline in training.
     raw_dtype: str
     #: The shape of one sample as the first layer gets it.
     sample_shape: tuple[int, ...]
-    #: The record of the data's format, with its image size and channels, or its columns and categories.
+    #: The reader of the training data, which knows the image size or the table's columns, for example.
     reader: Format
-    #: The pipeline outside training, normalisers included, as ``{"type": ..., **arguments}``.
+    #: The operations used outside training, including normalisers, each as ``{"type": ..., **arguments}``.
     pipeline: list[dict[str, Any]]
     targets: str = "labels"
     class_names: list[str] | None = None
     target_normalizer: Normalize | None = None
-    #: The floating-point type of the net. The net stores it, so `to_stored` does not.
+    #: The floating-point type of the net. It is stored with the net, so `to_stored` leaves it out.
     dtype: DTypeLike = dataclasses.field(default_factory=default_dtype)
-    #: What turns the net's outputs into probabilities, if they are logits: ``"sigmoid"`` or ``"softmax"``.
+    #: ``"sigmoid"`` or ``"softmax"`` if the net's outputs are logits, and otherwise None.
     activation: str | None = None
-    #: For yes or no, the least probability that means yes.
+    #: For a yes/no task, the lowest probability that means yes.
     threshold: float | None = None
-    #: Why only arrays can be read, if an imported model asks for a preprocessing that is not carried out.
+    #: The error for any input but arrays, if an imported model needs preprocessing that we do not support.
     refusal: str | None = None
 
     @staticmethod
@@ -69,7 +72,7 @@ class Preprocessing:
         return {"type": operation.MAPPING, **settings_of(operation)}
 
     def to_stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """A dict that JSON can hold, and the ndarrays to which it refers by name."""
+        """Return a dict for JSON, and the ndarrays to which it refers by name."""
         tensors: dict[str, np.ndarray] = {}
 
         def plain(value: Any, name: str) -> Any:
@@ -96,7 +99,7 @@ class Preprocessing:
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> Preprocessing:
-        """Take back what `to_stored` gave. A user's operations have to be defined only once they run."""
+        """Restore the result of `to_stored`. A user's own operations need not be defined until they run."""
 
         def restored(value: Any) -> Any:
             if isinstance(value, list):
@@ -130,15 +133,16 @@ class Preprocessing:
     def read(
         self, paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], **options: Any
     ) -> tuple[list[str], np.ndarray]:
-        """Names and raw samples, in order, of image files, folders of them, tables and .npy files.
+        """Return the names and the raw samples of image files, folders, tables or .npy files, in order.
 
-        `options` end a doubt about a table: ``header``, ``decimal``, ``encoding`` and ``date_format``.
+        `options` are settings for tables: ``sheet``, ``header``, ``decimal``, ``encoding`` and
+        ``date_format``.
         """
         paths = [paths] if isinstance(paths, str | os.PathLike) else paths
         return self._inputs.read(map(Path, paths), Settings(options, "read"))[:2]
 
     def _fill(self, output: Array, samples: np.ndarray, device: Device) -> Iterator[int]:
-        """Put raw `samples` into `output` as net input, a batch at a time. Yields its valid rows."""
+        """Preprocess raw `samples` into `output` batch by batch, yielding each batch's size."""
         state = self.raw_state(len(output))
         operations = self._operations()
         if state_after(operations, state).dtype != output.dtype:
@@ -157,7 +161,7 @@ class Preprocessing:
             yield count
 
     def transform(self, samples: ArrayLike, device: Device | None = None) -> np.ndarray:
-        """Raw samples as net input, computed on `device` or else with NumPy. Any padding stays NaN."""
+        """Turn raw samples into the net's input, on `device` or else with NumPy. Any padding stays NaN."""
         samples = self._inputs.checked(samples, "The input")
         rows = max(1, min(len(samples), _TRANSFORM_VALUES // self.raw_state(1).size))
         batch = Array(aligned_zeros((rows, *self.sample_shape), self.dtype))
@@ -167,17 +171,19 @@ class Preprocessing:
         return result
 
     def restore_targets(self, outputs: ArrayLike) -> np.ndarray:
-        """The net's outputs in the units of the data's targets, or as probabilities."""
+        """Convert the net's outputs to the units of the original targets, or its logits to probabilities."""
         outputs = activated(np.asarray(outputs), self.activation)
         return outputs if self.target_normalizer is None else self.target_normalizer.denormalize(outputs)
 
     def raw_state(self, rows: int) -> State:
+        """Return the pipeline's `State` for a batch of `rows` raw samples."""
         precision = np.dtype(self.dtype)
         dtype = np.dtype(self.raw_dtype) if self.raw_dtype in ("uint8", "float64") else precision
         form = self.reader.form
         return State(self.raw_shape, dtype, rows, layout=form.layout if form else "NHWC", precision=precision)
 
     def _operations(self) -> list[Operation]:
+        """Return new `Operation` objects for the stored pipeline."""
         for settings in self.pipeline:
             for name, value in settings.items():
                 if isinstance(value, dict) and set(value) == {"unstored"}:
@@ -186,6 +192,7 @@ class Preprocessing:
 
     @functools.cached_property
     def _inputs(self) -> Inputs:
+        """The object that reads and checks the inputs of prediction."""
         if self.refusal is not None:
             return _OnlyArrays(self.reader, self.raw_shape, self.raw_state(1).dtype, self.refusal)
         return Inputs(self.reader, self.raw_shape, self.raw_state(1).dtype)
@@ -193,6 +200,8 @@ class Preprocessing:
 
 @dataclasses.dataclass(frozen=True)
 class _OnlyArrays(Inputs):
+    """The inputs of a model with a `Preprocessing.refusal`, which accepts no files but arrays."""
+
     refusal: str
 
     def files(self, items: Iterable[Item], findings: Findings) -> list[Item]:

@@ -1,4 +1,4 @@
-"""Which samples make up each minibatch."""
+"""Decides which samples make up each minibatch."""
 
 from __future__ import annotations
 
@@ -9,18 +9,19 @@ import numpy as np
 from veles_lite import prng
 from veles_lite.distributable import Peers
 
-#: The three sets: 0, 1 and 2.
+#: The numbers of the three sets: `TEST` is 0, `VALID` is 1 and `TRAIN` is 2.
 TEST, VALID, TRAIN = 0, 1, 2
 #: The names of the sets, indexed by `TEST`, `VALID` and `TRAIN`.
 CLASS_NAME = ("test", "validation", "train")
 
-#: Data on disk is read in blocks of this size, from this many blocks at a time.
+#: Data on disk is shuffled in two stages, so that reads stay close together: blocks of this size are
+#: shuffled, and then the samples within each `_OPEN_BLOCKS` blocks.
 _BLOCK_BYTES = 1 << 20
 _OPEN_BLOCKS = 256
 
 
 class Position(NamedTuple):
-    """The start of a minibatch."""
+    """The start of a minibatch: its set (`TEST`, `VALID` or `TRAIN`), its epoch, and its offset."""
 
     kind: int
     epoch: int
@@ -28,9 +29,10 @@ class Position(NamedTuple):
 
 
 class Schedule:
-    """The samples of each class in the order of an epoch, which is a function of seed and epoch alone.
+    """The order of the samples in each epoch, which depends only on the seed and the epoch.
 
-    `sample_bytes` is given for samples on disk, so that the order keeps neighbours close in time.
+    `members` has the sample indices of each of the three sets. Only the first `shuffles` epochs get a new
+    order. `sample_bytes` is given for samples on disk, which are then shuffled in blocks.
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class Schedule:
         self._orders: dict[float, np.ndarray] = {}
 
     def order(self, kind: int, epoch: int) -> np.ndarray:
+        """Return the sample indices of the set `kind`, in the order of `epoch`."""
         turn = min(epoch, self._shuffles)
         if kind != TRAIN or not turn:
             return self.members[kind]
@@ -53,9 +56,10 @@ class Schedule:
         return self._orders[turn]
 
     def size_at(self, position: Position) -> int:
-        """How many samples a minibatch has over all processes.
+        """Return the size of the minibatch at `position`, summed over all processes.
 
-        A tiny last one would upset training, above all batch norm, so the last two share evenly instead.
+        A tiny last minibatch would upset training, especially batch norm. If it would have at most an eighth
+        of the usual size, the last two training minibatches share their samples evenly.
         """
         left, size = self.lengths[position.kind] - position.offset, self.batch_size
         most_tiny = max(1 + (size > 8), size // 8)
@@ -63,12 +67,13 @@ class Schedule:
         return min(size, -(-left // 2) if is_tiny else left)
 
     def indices(self, position: Position, peers: Peers) -> np.ndarray:
-        """This process's samples of a minibatch."""
+        """Return the indices of this process's share of the minibatch at `position`."""
         whole = self.order(position.kind, position.epoch)[position.offset :][: self.size_at(position)]
         mine = peers.share(len(whole))
         return whole[mine.start : mine.stop]
 
     def next_of_kind(self, position: Position) -> Position:
+        """Return the position of the next minibatch of the same set, which may be in the next epoch."""
         kind, epoch, offset = position
         offset += self.size_at(position)
         return Position(kind, epoch, offset) if offset < self.lengths[kind] else Position(kind, epoch + 1, 0)

@@ -1,4 +1,7 @@
-"""What a stored run knew of its data, which holds for every loader that is opened while the run resumes."""
+"""What a snapshot recorded about its data.
+
+While the run resumes, every loader reads its data in the same way.
+"""
 
 from __future__ import annotations
 
@@ -16,18 +19,20 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class StoredRun:
+    """How the run that is being resumed read and split its data."""
+
     reader: Format
     targets: str
-    #: Of the test, validation and training set, after the split.
+    #: The sizes of the test, validation and training set, after the split.
     class_lengths: list[int]
     class_names: list[str] | None
-    #: The set of each sample, or -1 for none, and the settings that split them so. Older runs lack both.
+    #: The set of each sample (-1 for none), and the settings that gave this split. Old snapshots lack both.
     sets: np.ndarray | None = None
     split_settings: str | None = None
-    #: The short digests of all samples that the net has been trained on, and how those were read.
+    #: The short hashes of all samples that the net was trained on, and a hash of how they were read.
     trained: np.ndarray | None = None
     read_as: str | None = None
-    #: Whether an older run kept copies on one side of its split, which was at random.
+    #: For a snapshot without `sets`: whether its random split kept duplicates on one side.
     copies_together: bool = False
 
 
@@ -35,12 +40,16 @@ _current = contextvars.ContextVar[StoredRun | None]("stored_run", default=None)
 
 
 def stored_run() -> StoredRun | None:
+    """Return the run that is being resumed, or None outside a `resuming` block."""
     return _current.get()
 
 
 @contextlib.contextmanager
 def resuming(run: StoredRun | None) -> Iterator[None]:
-    """A workflow file may describe its data before it builds a loader, so this surrounds both."""
+    """Make `run` the stored run within the block.
+
+    The block should include the workflow file, which may call `describe` before it builds a loader.
+    """
     token = _current.set(run)
     try:
         yield

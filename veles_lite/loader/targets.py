@@ -1,4 +1,7 @@
-"""The numbers that a net is to predict. Those that are images, such as masks, move with their images."""
+"""Serves the targets of a data set.
+
+Targets that are images, such as masks, are augmented with their samples.
+"""
 
 from __future__ import annotations
 
@@ -30,13 +33,18 @@ from veles_lite.memory import Array
 from veles_lite.tasks import Given, Task
 from veles_lite.tasks.masks import UNLABELLED
 
+#: The operations that change where things are in an image.
 _MOVES = (CenterCrop, RandomHorizontalFlip, RandomResizedCrop, RandomTranslate)
 
 
 class Targets:
-    """`values` as they are served beside samples of `state` that go through `operations`."""
+    """The numeric targets of all samples. `state` describes the raw samples, and `operations` their pipeline.
 
-    #: What a run says if they have `moves`.
+    The attribute `moves` lists the operations that keep the targets aligned with their samples. It is usually
+    empty.
+    """
+
+    #: The fact that a run prints if `moves` is not empty.
     MOVING = "The targets are images, and move with their images."
 
     def __init__(self, values: np.ndarray, operations: Sequence[Operation], state: State) -> None:
@@ -46,7 +54,7 @@ class Targets:
         self.shape = state_after(self.moves, self.state).shape
 
     def chunks(self, indices: np.ndarray) -> Iterator[np.ndarray]:
-        """These targets as validation would see them, to fit a normaliser to."""
+        """Yield the targets of these samples as validation would see them, before normalisation."""
         if not self.moves:
             yield self._values[indices]
             return
@@ -64,7 +72,7 @@ class Targets:
     def line(
         self, normalizer: Normalize | None, store: Store, device: Device
     ) -> tuple[list[Operation], Store]:
-        """The chain and the store of a feed that serves them as if they were samples."""
+        """Return the operations and the store for a feed that serves the targets as if they were samples."""
         chain = on_device([*self.moves, *filter(None, [normalizer])], self.state, device)
         is_resident = isinstance(device, OpenCLDevice) and isinstance(chain[0], ToDevice)
         resident = Array(self.normalized(None) if is_resident else None)
@@ -78,10 +86,13 @@ class Targets:
 
 
 class Masks(Targets):
-    """A class number for each pixel. They stay bytes until they are served, and are never mixed."""
+    """Targets with a class number for each pixel.
+
+    They are stored as bytes, and resized by nearest neighbour.
+    """
 
     def mean(self, indices: np.ndarray) -> np.ndarray:
-        """Each class's share of the labelled pixels."""
+        """Return each class's share of the labelled pixels."""
         counts = np.sum([np.bincount(self._values[n].ravel(), minlength=UNLABELLED + 1) for n in indices], 0)
         return counts[:UNLABELLED] / max(counts[:UNLABELLED].sum(), 1)
 
@@ -99,7 +110,7 @@ class Masks(Targets):
 
 
 class Places(Targets):
-    """Targets that their `task` moves itself, such as points or boxes."""
+    """Targets such as points or boxes, which `Task.moved` transforms to follow the augmentation."""
 
     MOVING = "The targets move with their images."
 
@@ -115,7 +126,7 @@ class Places(Targets):
 
 
 class _Following(Operation):
-    """Tells a task what `operations` show of each sample, whose state is `of_samples`."""
+    """An operation on targets. It works out how `operations` moved each sample, and calls `Task.moved`."""
 
     MAPPING = "_following"
 
@@ -139,13 +150,14 @@ class _Following(Operation):
 def served_targets(
     task: type[Task], values: np.ndarray, operations: Sequence[Operation], state: State
 ) -> Targets:
+    """Wrap `values` in the kind of `Targets` that `task` needs."""
     if task.moves_itself():
         return Places(task, values, operations, state)
     return (Masks if task.PER_PIXEL else Targets)(values, operations, state)
 
 
 def checked_targets(task: type[Task], given: Given) -> tuple[np.ndarray, list[Any]]:
-    """The targets as they are stored, and the names of their classes."""
+    """Have `task` encode the targets, check the result, and return it with the class names."""
     encoded, names = task.encode(given)
     values = np.asarray(encoded)
     if values.ndim < 2 or len(values) != len(given.values) or values.dtype.kind not in "buif":
@@ -158,6 +170,7 @@ def checked_targets(task: type[Task], given: Given) -> tuple[np.ndarray, list[An
 
 
 def checked_weights(given: Any, count: int, who: str, name_of: Callable[[int], str]) -> np.ndarray:
+    """Return the sample weights, checked and scaled so that the largest is 1."""
     weights = np.asarray(given, float)
     if weights.shape != (count,):
         raise LoaderError(f"{who} has weights of the shape {weights.shape} for {count:,} samples.")
@@ -168,15 +181,16 @@ def checked_weights(given: Any, count: int, who: str, name_of: Callable[[int], s
         )
     if not weights.any():
         raise LoaderError(f"All weights of {who} are zero.")
-    return weights / weights.max()  # Only their ratios count, and these cannot overflow.
+    return weights / weights.max()  # Only ratios matter, and this cannot overflow.
 
 
 def _moves(
     operations: Sequence[Operation], state: State, shape: tuple[int, ...], follows_resizing: bool = False
 ) -> list[Operation]:
-    """What keeps targets of `shape` aligned with images that go through `operations`; often nothing.
+    """Return the operations that keep targets of `shape` aligned with images that go through `operations`.
 
-    Draws depend on an operation's type and on the sample, so the same operations move both alike.
+    Random draws depend only on the operation's type and the sample, so an operation moves both in the same
+    way. The result is empty if the targets are not images.
     """
     steps = [step for step in plan(operations, state) if isinstance(step.operation, (*_MOVES, Resize))]
     sizes = [state.shape[:2], *(step.result.shape[:2] for step in steps)]
@@ -191,14 +205,14 @@ def _moves(
     for place, step in enumerate(steps):
         operation, result = step.operation, step.result.shape[:2]
         is_aligned = size == operation.state.shape[:2]
-        if not isinstance(operation, _MOVES):  # Resizing moves nothing, unless what follows counts in pixels.
+        if not isinstance(operation, _MOVES):  # A resize matters only if a later move is in pixels.
             later = (each.operation for each in steps[place:] if isinstance(each.operation, _MOVES))
             counts_in_pixels = not all(isinstance(each, RandomHorizontalFlip) for each in later)
             is_needed = is_aligned and (follows_resizing or counts_in_pixels)
         elif is_aligned or isinstance(operation, RandomHorizontalFlip):
             is_needed = True
         elif isinstance(operation, CenterCrop) and _are_in_proportion(size, result):
-            is_needed = False  # The targets are those of the cropped images.
+            is_needed = False  # The targets already match the cropped images.
         else:
             raise ConfigError(
                 f"{operation} would move images of {operation.state.shape[:2]} away "
@@ -214,7 +228,10 @@ def _moves(
 
 
 def _are_in_proportion(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
-    """Whether one size is a multiple of the other, and large enough not to be a list of points."""
+    """Return whether two sizes are equal, or one is a multiple of the other.
+
+    With a side of 4 or less, the targets are more likely a list of points than a small image.
+    """
     small, large = sorted((one, other))
     return one == other or (
         min(small) > 4 and not large[0] % small[0] and large[0] * small[1] == large[1] * small[0]

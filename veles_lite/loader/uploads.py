@@ -1,4 +1,4 @@
-"""Brings streamed batches to the device."""
+"""Copies streamed batches from the host to the device."""
 
 from __future__ import annotations
 
@@ -15,12 +15,15 @@ from veles_lite.loader.pipeline.stages import allocate
 from veles_lite.loader.prefetch import Slot
 from veles_lite.memory import Array
 
-#: Launches what reads a batch from an Array, and gives its event.
+#: A function that launches the kernel which reads a batch from an Array, and returns its event.
 Reader = Callable[[Array], Any]
 
 
 class Uploads:
-    """For a device that shares the host's memory, where a copy costs too little to hide."""
+    """Uploads on the compute queue.
+
+    This suits a device that shares the host's memory, where copies are cheap.
+    """
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -28,17 +31,18 @@ class Uploads:
         self.samples = allocate(state)
 
     def host_buffer(self) -> np.ndarray | None:
-        """Where a slot should leave its batch, if that matters."""
+        """Return a buffer in which a prefetch slot must leave its batch, or None if any will do."""
         return None
 
     def send(self, slot: Slot, batch: np.ndarray, read: Reader) -> None:
+        """Start to upload `batch`, and enqueue `read` after the upload."""
         if len(batch):
             slot.upload = cl.enqueue_copy(self._device.queue, self.samples.devmem, batch, is_blocking=False)
         read(self.samples)
 
 
 class OverlappingUploads(Uploads):
-    """From pinned memory, on a queue of their own, into two Arrays in turn: so during the step before."""
+    """Double-buffered uploads from pinned memory, on their own queue, which overlap the previous step."""
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
@@ -60,7 +64,7 @@ class OverlappingUploads(Uploads):
             slot.upload = cl.enqueue_copy(
                 self._queue, samples.devmem, batch, is_blocking=False, wait_for=earlier
             )
-            self._queue.flush()  # A queue may wait only for what the other has sent off.
+            self._queue.flush()  # A queue may wait only for events that have been flushed.
             cl.enqueue_barrier(computing, wait_for=[slot.upload])
         self._last_reads[samples] = [read(samples)]
         computing.flush()

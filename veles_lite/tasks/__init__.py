@@ -1,4 +1,7 @@
-"""The kinds of targets, a module for each. A subclass of `Task` adds another."""
+"""Tasks: the kinds of targets that a net can learn, each in its own module.
+
+A subclass of `Task` adds another.
+"""
 
 from veles_lite.tasks.base import Frame, Gallery, Given, Recipe, Takes, Task, expected, task_named, tasks
 from veles_lite.tasks.classes import Classes

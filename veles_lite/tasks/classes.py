@@ -31,14 +31,16 @@ if TYPE_CHECKING:
     from veles_lite.loader.formats.dataset import Dataset
 
 MOST_CLASSES = 100_000
-#: Whole numbers are taken for classes if there are at most this many different ones.
+#: Whole numbers are taken for classes if they have at most this many distinct values.
 _MOST_GUESSED_CLASSES = 30
+#: With fewer training samples, rare classes draw no warning.
 _ENOUGH_SAMPLES = 10
+#: A longer class name is shortened for display.
 _LONGEST_NAME = 80
 
 
 class Classes(Task):
-    """The task ``"labels"``: one of several classes. Answers are their probabilities."""
+    """The task ``"labels"``: each sample has one of several classes. The answers are their probabilities."""
 
     NAME, PRIORITY = "labels", -3
     TAKES, HAS_LABELS = Takes.CLASS, True
@@ -85,7 +87,7 @@ class Classes(Task):
 
     @classmethod
     def encode(cls, given: Given) -> tuple[np.ndarray, list[Any]]:
-        """Each sample's place among the sorted labels of the training samples, and those labels."""
+        """Return each sample's index among the sorted training labels, and those labels."""
         labels, names = as_labels(given.values), given.names
         known = np.unique(labels[given.first_training :])
         if len(known) > MOST_CLASSES:
@@ -117,7 +119,7 @@ class Classes(Task):
         return self.tally(None).names[0] if is_weighted and not self.METRICS else super().best_by(is_weighted)
 
     def decode(self, answers: np.ndarray) -> np.ndarray:
-        """A class number for each sample."""
+        """Return a class number for each sample."""
         return likeliest(answers.reshape(len(answers), self.size), self.threshold)
 
     def columns(self) -> list[str]:
@@ -148,7 +150,7 @@ class Classes(Task):
         return Gallery("mistakes", "Most confident mistakes", Metric("Confidence", ".1%"))
 
     def judge(self, answers: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A mistake is as bad as the net is sure of another class."""
+        """A misclassified sample's error is the highest probability that the net gives to a wrong class."""
         true, chances = np.floor(targets.reshape(-1) + 0.5).astype(int), _chances(answers)
         others = np.where(np.arange(chances.shape[1]) == true[:, None], -1, chances).max(1)
         may_be_wrong = (chances.argmax(1) != true) | (self.threshold is not None)
@@ -159,7 +161,10 @@ class Classes(Task):
 
     @property
     def _names_its_outputs(self) -> bool:
-        """Under a loss of the user's own, the net may give any number of values. A lone one means yes."""
+        """Whether there is a class name for each output, or two for a single output, which means yes.
+
+        With a user's own loss, the net may have any number of outputs.
+        """
         return len(self.class_names) == max(2, self.size)
 
     def _values(self, answer: np.ndarray, frame: Frame | None) -> np.ndarray:
@@ -167,14 +172,14 @@ class Classes(Task):
 
 
 def class_name(label: int, class_names: list[str] | None) -> str:
-    """A class's name, cut to fit a page; or its number, if it has no name."""
+    """Return the name of a class, shortened for display, or its number if it has no name."""
     if class_names and label < len(class_names):
         return shortened(class_names[label], _LONGEST_NAME)
     return str(label)
 
 
 def as_labels(values: Any) -> np.ndarray:
-    """One label a sample, from a list, a column or one-hot rows."""
+    """Return one label for each sample, from a list, a column or one-hot rows."""
     labels = np.asarray(values)
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
@@ -197,9 +202,10 @@ def as_labels(values: Any) -> np.ndarray:
 
 
 def are_whole(values: np.ndarray) -> bool:
+    """Return whether all values are whole numbers that fit into int64."""
     return bool(((np.abs(values) < np.float64(2**63)) & (values == np.floor(values))).all())
 
 
 def _chances(answers: np.ndarray) -> np.ndarray:
-    """Those of all classes, from rows that may hold only that of yes."""
+    """Return the probabilities of all classes, from rows that may hold only the probability of yes."""
     return answers if answers.shape[1] > 1 else np.hstack([1 - answers, answers])

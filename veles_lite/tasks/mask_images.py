@@ -17,14 +17,14 @@ from veles_lite.tasks.base import Frame
 if TYPE_CHECKING:
     from veles_lite.loader.formats.base import Legend
 
-#: Marks our masks, which alone may be replaced.
+#: The PNG text entry that marks the masks which we wrote. No other file is overwritten.
 _MARK = "Software", "veles_lite"
-#: The probabilities of a large image are scaled in strips of about so many pixels.
+#: To bound the memory, the probabilities of a large image are scaled in strips of about this many pixels.
 _STRIP_PIXELS = 1 << 20
 
 
 def at_own_size(answer: np.ndarray, frame: Frame) -> np.ndarray:
-    """The classes of the whole image. What was cropped off is class 0."""
+    """Return the class of each pixel of the original image. Whatever was cropped off is class 0."""
     from PIL import Image
 
     mask = np.zeros(frame.size, np.min_scalar_type(answer.shape[2] - 1))
@@ -45,12 +45,12 @@ def at_own_size(answer: np.ndarray, frame: Frame) -> np.ndarray:
 
 
 def working_bytes(pixels: int) -> int:
-    """The mask, its colours and Pillow's copy of those; and three planes of floats for a strip."""
+    """Estimate the bytes of a mask, its colours and Pillow's copy, plus three float planes of a strip."""
     return 8 * pixels + 13 * min(pixels, _STRIP_PIXELS)
 
 
 def as_png(mask: np.ndarray, legend: Legend | None) -> bytes:
-    """With the values, the palette or the colours that the classes had in the training masks."""
+    """Encode a mask as PNG, with the values, the palette or the colours that the training masks had."""
     from PIL import Image, PngImagePlugin
 
     values = np.arange(int(mask.max()) + 1) if legend is None else np.array(legend.values)
@@ -65,7 +65,7 @@ def as_png(mask: np.ndarray, legend: Legend | None) -> bytes:
 
 
 def palette_png(mask: np.ndarray, colours: np.ndarray) -> bytes:
-    """To lay over its image: the pixels are the classes' numbers, and class 0 is clear."""
+    """Encode a mask as a PNG overlay: its pixels are the class numbers, and class 0 is transparent."""
     from PIL import Image
 
     image = Image.fromarray(np.atleast_2d(mask).astype(np.uint8, copy=False))
@@ -75,7 +75,10 @@ def palette_png(mask: np.ndarray, colours: np.ndarray) -> bytes:
 
 
 def class_colours(names: Sequence[object]) -> np.ndarray:
-    """Bytes of red, green and blue. The classes of colour masks are named by theirs, and keep them."""
+    """Return an RGB colour for each class.
+
+    Classes of colour masks are named by their colours, and keep them.
+    """
     if all(re.fullmatch("#[0-9a-f]{6}", str(name)) for name in names):
         return np.array([list(bytes.fromhex(str(name)[1:])) for name in names], np.uint8)
     # Steps of the golden ratio keep neighbours' hues far apart.
@@ -88,7 +91,7 @@ def css_colours(colours: np.ndarray) -> list[str]:
 
 
 def is_ours(path: Path) -> bool:
-    """Whether `as_png` made the file."""
+    """Return whether `as_png` made the file."""
     from PIL import Image
 
     with (
@@ -100,11 +103,11 @@ def is_ours(path: Path) -> bool:
 
 
 def _pixels_seen(frame: Frame, axis: int) -> tuple[int, int]:
-    """The first pixel of the image that the net saw along `axis`, and the one after the last."""
+    """Return the start and the stop of the pixels that the net saw along `axis` of the image."""
     start = min(max(round(frame.region[axis]), 0), frame.size[axis] - 1)
     return start, max(min(round(frame.region[axis + 2]), frame.size[axis]), start + 1)
 
 
 def _in_answer(edges: tuple[int, int], frame: Frame, axis: int, cells: int) -> list[float]:
-    """Where two edges of the image's pixels lie among the answer's `cells` along `axis`."""
+    """Convert two pixel coordinates along `axis` to coordinates in an answer of `cells` cells."""
     return np.interp(edges, frame.region[axis::2], (0, cells)).tolist()

@@ -22,13 +22,17 @@ if TYPE_CHECKING:
     from veles_lite.loader.findings import Findings
     from veles_lite.loader.formats.dataset import Dataset
 
-#: The class number of a mask's pixels that have none.
+#: The value of a mask's pixels that have no class.
 UNLABELLED = 255
+#: The opacity of an overlay, and the grey that stands for the background in the server's legend.
 _OPACITY, _GREY = 0.65, 127
 
 
 class Masks(Task):
-    """The task ``"masks"``: a class for each pixel. Answers have the probabilities along their last axis."""
+    """The task ``"masks"``: each pixel has a class.
+
+    The answers have the probabilities along their last axis.
+    """
 
     NAME, PRIORITY = "masks", -5
     TAKES, PER_PIXEL = Takes.MASK, True
@@ -53,7 +57,7 @@ class Masks(Task):
 
     @classmethod
     def encode(cls, given: Given) -> tuple[np.ndarray, list[Any]]:
-        """Masks stay bytes until they are served."""
+        """Return the masks as bytes with a channel axis, and the class names."""
         values, _ = super().encode(given)
         for index, mask in enumerate(() if values.dtype == np.uint8 else values):
             if not np.isin(mask, range(UNLABELLED + 1)).all():
@@ -81,7 +85,7 @@ class Masks(Task):
         return super().best_by(is_weighted) if self.METRICS else self.tally(None).names[0]
 
     def decode(self, answers: np.ndarray) -> np.ndarray:
-        """A class number for each pixel of the net's output."""
+        """Return a class number for each pixel of the net's output."""
         return answers.argmax(-1).astype(np.min_scalar_type(answers.shape[-1] - 1))
 
     def in_image(self, answer: np.ndarray, frame: Frame | None) -> np.ndarray:
@@ -93,7 +97,7 @@ class Masks(Task):
         return self._names
 
     def rows(self, answer: np.ndarray, frame: Frame | None) -> list[list[Cell]]:
-        """Each class's share of the pixels."""
+        """Return one row with each class's share of the pixels."""
         classes = answer.argmax(-1).reshape(-1)
         return [(np.bincount(classes, minlength=len(self._names)) / len(classes)).tolist()]
 
@@ -133,13 +137,19 @@ class Masks(Task):
         return Gallery("errors", "Largest errors", Metric("Wrong steps", ".1%"))
 
     def judge(self, answers: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Pixels without a label are negative."""
+        """The error is the share of wrong pixels.
+
+        Unlabelled pixels have negative targets, and are never wrong.
+        """
         predicted = answers.argmax(-1)
         true = targets.reshape(predicted.shape).astype(int)
         return ((predicted != true) & (true >= 0)).reshape(len(answers), -1).mean(1), true, predicted
 
     def drawn(self, image: np.ndarray, value: np.ndarray) -> np.ndarray:
-        """The first class, as a rule the background, stays clear. Pixels without a label are grey."""
+        """Tint a grey copy of the image by class.
+
+        Class 0 stays transparent, and unlabelled pixels are grey.
+        """
         colours = np.array([*mask_images.class_colours(self._names) / 255, (0.5, 0.5, 0.5)])
         rows, columns = (
             np.arange(own) * theirs // own for own, theirs in zip(image.shape, value.shape, strict=False)

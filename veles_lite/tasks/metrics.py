@@ -1,4 +1,4 @@
-"""The metrics, each as scikit-learn defines it."""
+"""Computes metrics as scikit-learn defines them, and turns logits into probabilities and classes."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+#: The value of each metric, by its name.
 Figures = dict[str, float]
 
 
 class Metric(NamedTuple):
-    """What a figure is called, its format, and whether less of it is better."""
+    """A metric's title and format spec. `is_error` means that lower values are better."""
 
     title: str
     spec: str
@@ -21,7 +22,7 @@ class Metric(NamedTuple):
         return format(value, self.spec)
 
 
-#: Tasks add their own.
+#: All metrics by name. Defining a task adds its own.
 METRICS = {
     "accuracy": Metric("accuracy", ".2%"),
     "balanced_accuracy": Metric("balanced accuracy", ".2%"),
@@ -34,29 +35,34 @@ METRICS = {
     "mae": Metric("MAE", ".6g", is_error=True),
     "loss": Metric("loss", ".6g", is_error=True),
 }
-#: How far, in logits, a threshold's neighbours count in its choice, as a share of the scores' spread.
+#: The width of the smoothing in `best_threshold`, as a share of the logits' spread within a class.
 _BLUR = 0.15
+#: `best_threshold` tries this many thresholds, on a histogram of the logits with this many bins.
 _THRESHOLDS_TRIED, _BINS = 513, 4096
 
 
 def as_error(name: str, value: float) -> float:
-    """A metric such that less is better, and back."""
+    """Convert a metric's value so that lower is better. Applied again, it converts the value back."""
     return value if METRICS[name].is_error else 1 - value
 
 
 def leading(figures: Mapping[str, float], ranked_by: str) -> list[str]:
-    """The few metrics that say most. Beside an accuracy, the F1 scores add little."""
+    """Return the names of the few metrics worth printing, including `ranked_by`."""
     names = [name for name in figures if "balanced_accuracy" not in figures or not name.endswith("f1")]
     names = [name for name in names if "mean_iou" not in names or name in ("accuracy", "mean_iou")]
     return [*names, ranked_by] if ranked_by in figures and ranked_by not in names else names
 
 
 def guess_in_words(baseline: Mapping[str, float]) -> str:
+    """Return what the baseline is: always guessing the majority class, or the mean."""
     return f"guessing the {'majority' if 'micro_f1' in baseline else 'mean'}"
 
 
 def of_classes(hits: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> Figures:
-    """From each class's counts. A class that is neither true nor predicted anywhere does not count."""
+    """Compute the classification metrics from how often each class was correct, true and predicted.
+
+    A class that is never true and never predicted does not count.
+    """
     seen, either = true > 0, true + predicted > 0
     return {
         "accuracy": hits.sum() / true.sum(),
@@ -68,7 +74,7 @@ def of_classes(hits: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> Fig
 
 
 def of_tags(hits: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> Figures:
-    """From each question's counts of yes."""
+    """Compute the multi-label metrics from how often each tag was correct, true and predicted."""
     return {
         "macro_f1": (2 * hits / (true + predicted).clip(1)).mean(),
         "micro_f1": 2 * hits.sum() / max(true.sum() + predicted.sum(), 1),
@@ -77,14 +83,14 @@ def of_tags(hits: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> Figure
 
 
 def of_errors(squares: np.ndarray, sizes: np.ndarray, variance: np.ndarray) -> Figures:
-    """The means over the outputs, from each one's mean squared and absolute error, and its variance."""
+    """Compute the regression metrics from each output's mean squared and absolute error, and variance."""
     with np.errstate(divide="ignore", invalid="ignore"):
         explained = np.where(variance > 0, 1 - squares / variance, squares == 0)
     return {"r2": explained.mean(), "rmse": np.sqrt(squares).mean(), "mae": sizes.mean()}
 
 
 def roc_auc(scores: np.ndarray, is_yes: np.ndarray) -> float | None:
-    """The mean over those columns that hold both answers, if any do."""
+    """Return the mean ROC AUC over the columns that have both yes and no, or None if no column has."""
     areas = []
     for column, yes in zip(scores.T, is_yes.T, strict=True):
         if yes.any() and not yes.all():
@@ -95,9 +101,10 @@ def roc_auc(scores: np.ndarray, is_yes: np.ndarray) -> float | None:
 
 
 def best_threshold(scores: np.ndarray, is_yes: np.ndarray) -> float:
-    """For one column by balanced accuracy, for several by micro F1.
+    """Return the threshold with the best balanced accuracy, or for several columns the best micro F1.
 
-    With few rare samples the plain optimum is luck, so each sample's side of a threshold is blurred.
+    With few positive samples the exact optimum is mostly luck, so each sample passes a threshold softly, as
+    in a kernel density estimate.
     """
     if is_yes.all() or not is_yes.any():
         return 0.5

@@ -6,7 +6,7 @@ import numpy as np
 
 
 def activated(outputs: np.ndarray, activation: str | None) -> np.ndarray:
-    """`activation` is ``"sigmoid"``, ``"softmax"`` along the last axis, or None."""
+    """Apply `activation` to logits: ``"sigmoid"``, ``"softmax"`` along the last axis, or None."""
     if activation is None:
         return outputs
     with np.errstate(over="ignore", invalid="ignore"):
@@ -20,7 +20,7 @@ def activated(outputs: np.ndarray, activation: str | None) -> np.ndarray:
 
 
 def likeliest(probabilities: np.ndarray, threshold: float | None) -> np.ndarray:
-    """The class along the last axis. From a `threshold` on, the second of two wins."""
+    """Return the likeliest class along the last axis. With a `threshold`, class 1 wins if it reaches that."""
     return (
         probabilities.argmax(-1)
         if threshold is None

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Reconstruction(Task):
-    """The task ``"input"``: the net gives back its input, as the pipeline has left it."""
+    """The task ``"input"``: the net reconstructs its input, as it is after the pipeline."""
 
     NAME, PRIORITY = "input", -1
     TAKES = Takes.NOTHING

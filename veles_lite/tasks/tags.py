@@ -1,4 +1,4 @@
-"""Tags: one or many questions of yes or no, each with a probability of its own."""
+"""Multi-label classification: one or more yes/no tags, each with its own probability."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 
 class Tags(Classes):
-    """The task ``"tags"``: yes or no for each tag. A lone question is shown as two classes."""
+    """The task ``"tags"``: each tag is yes or no. A single tag is shown as two classes."""
 
     NAME, PRIORITY = "tags", -2
     TAKES, HAS_LABELS = Takes.YES_OR_NO, False
@@ -67,7 +67,7 @@ class Tags(Classes):
 
     @classmethod
     def strata(cls, targets: np.ndarray) -> np.ndarray | None:
-        """Each sample's rarest yes."""
+        """Stratify by each sample's rarest tag, with 0 for samples that have none."""
         if targets.ndim != 2:
             return None
         has = targets[:, np.argsort(targets.sum(0), kind="stable")] >= 0.5
@@ -79,7 +79,7 @@ class Tags(Classes):
 
     @classmethod
     def answer_shape(cls, output_shape: Shape, target_shape: Shape) -> Shape:
-        """As for samples, two axes are a grey image, and so hold one question."""
+        """A target with two axes is a grey image, and so has one tag at each pixel."""
         return (*target_shape, 1) if len(target_shape) == 2 else target_shape or (1,)
 
     def tally(self, usual: np.ndarray | None) -> Tally:
@@ -99,7 +99,7 @@ class Tags(Classes):
         return "micro_f1" if self.shape[-1] > 1 else self.tally(None).names[0]
 
     def decode(self, answers: np.ndarray) -> np.ndarray:
-        """A truth value for each tag; for a lone question, the class 0 or 1."""
+        """Return a boolean for each tag, or the class 0 or 1 if there is only one tag."""
         is_yes = answers >= (0.5 if self.threshold is None else self.threshold)
         return is_yes if self.size > 1 else is_yes.reshape(-1).astype(np.intp)
 
@@ -141,6 +141,7 @@ class Tags(Classes):
 
     @property
     def _are_several(self) -> bool:
+        """Whether there are several tags, each with a name."""
         return len(self.class_names) == self.size > 1
 
     def _tags(self, answer: np.ndarray) -> list[str]:
@@ -150,7 +151,10 @@ class Tags(Classes):
 def _as_tags(
     values: np.ndarray, names: list[str] | None, name_of: Callable[[int], str]
 ) -> tuple[np.ndarray, list[str]]:
-    """A number from 0 to 1 for each question, and the names: a lone question's are those of no and yes."""
+    """Return a number from 0 to 1 for each tag, and the tags' names.
+
+    A single tag gets the names of no and yes.
+    """
     is_numeric = values.dtype.kind in "buif"
     is_wrong = ~((values >= 0) & (values <= 1)) if is_numeric else np.ones(values.shape, bool)
     if values[:1].size == 1 and (names or is_wrong.any() or values.dtype == bool):
@@ -175,5 +179,5 @@ def _as_tags(
             "which are 1 and 0."
         )
     values = values.reshape(-1, 1) if values.ndim == 1 else values
-    count = 1 if values.ndim == 3 else values.shape[-1]  # As for samples, three axes are grey images.
+    count = 1 if values.ndim == 3 else values.shape[-1]  # Three axes are a batch of grey images.
     return values.astype(np.float32), names or list(map(str, range(max(2, count))))

@@ -1,4 +1,4 @@
-"""What the metrics need of a pass over a set, gathered on the host one minibatch at a time."""
+"""Tallies, which accumulate the metrics of a pass over a set on the host, one minibatch at a time."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from veles_lite.tasks import metrics
 from veles_lite.tasks.metrics import Figures
 from veles_lite.tasks.readout import likeliest
 
-#: Of one minibatch or of many: ``"sums"``, and the ``"answers"`` and ``"truth"`` where those are kept.
+#: The ``"sums"`` of one or more minibatches, and their ``"answers"`` and ``"truth"`` if the tally keeps
+#: those.
 Summary = dict[str, np.ndarray]
 
 
@@ -25,21 +26,24 @@ class Score:
     samples: int
     loss: float
     accuracy: float | None = None
-    #: Counts, as ``[true, predicted]``.
+    #: The number of samples for each pair of classes, indexed as ``[true, predicted]``.
     confusion_matrix: np.ndarray | None = dataclasses.field(default=None, repr=False, compare=False)
-    #: Outside training: the metrics that apply, and what the training set's majority or mean would score.
+    #: For validation and test sets: the metrics, and those of always guessing the training majority or mean.
     metrics: dict[str, float] = dataclasses.field(default_factory=dict, repr=False, compare=False)
     baseline: dict[str, float] = dataclasses.field(default_factory=dict, repr=False, compare=False)
-    #: Outside training, three rows: how often each class or tag was predicted rightly, true, and predicted.
+    #: For validation and test sets, three rows: how often each class or tag was correct, true and predicted.
     counts: np.ndarray | None = dataclasses.field(default=None, repr=False, compare=False)
 
 
 class Tally:
-    """`shape` is that of one sample's answers, and `usual` the mean answer in training, if it is known."""
+    """Accumulates what the metrics need from each minibatch.
 
-    #: The metrics that it can give, those that say most first.
+    `shape` is that of one sample's answer. `usual` is the mean training target, if known, for the baseline.
+    """
+
+    #: The metrics that the tally can give, the most informative first.
     names: tuple[str, ...]
-    #: Whether it keeps all answers, as it must to choose a threshold for them afterwards.
+    #: Whether the tally keeps all answers, which ROC AUC and the choice of a threshold need.
     keeps = False
 
     def __init__(self, shape: tuple[int, ...], usual: np.ndarray | None) -> None:
@@ -51,6 +55,7 @@ class Tally:
         self._kept: list[tuple[np.ndarray, np.ndarray]] = []
 
     def summary(self, answers: np.ndarray, truth: np.ndarray, threshold: float | None) -> Summary:
+        """Return the summary of one minibatch, for `add`. With several processes, all summaries are added."""
         kept = {"answers": answers.reshape(len(answers), *self._shape).copy(), "truth": truth.copy()}
         return {"sums": self._sums_of(answers, truth, threshold), **(kept if self.keeps else {})}
 
@@ -60,29 +65,31 @@ class Tally:
             self._kept.append((summary["answers"], summary["truth"]))
 
     def whole(self) -> Summary | None:
-        """All that was added, as one summary."""
+        """Return everything that was added as one summary, or None if nothing was."""
         if self._sums is None:
             return None
         kept = map(np.concatenate, zip(*self._kept, strict=True))
         return {"sums": self._sums.copy(), **dict(zip(("answers", "truth"), kept, strict=False))}
 
     def completed(self, score: Score, threshold: float | None) -> Score:
-        """`score` with the figures of all that was added."""
+        """Return `score` with the metrics of everything that was added."""
         raise NotImplementedError
 
     def best_threshold(self) -> float | None:
         return None
 
     def _sums_of(self, answers: np.ndarray, truth: np.ndarray, threshold: float | None) -> np.ndarray:
+        """Return the statistics of a minibatch that can be summed over minibatches."""
         raise NotImplementedError
 
     def _chosen(self, figures: Mapping[str, Any], *more: str) -> Figures:
+        """Return the finite `figures` whose names are in `names` or `more`."""
         values = ((name, figures.get(name)) for name in (*more, *self.names))
         return {name: float(value) for name, value in values if value is not None and math.isfinite(value)}
 
 
 class WholeTally(Tally):
-    """Keeps all answers and targets, and has `measure` work out the metrics called `names` from them."""
+    """Keeps all answers and targets, from which `measure` computes the metrics called `names`."""
 
     keeps = True
 
@@ -114,7 +121,7 @@ class WholeTally(Tally):
 
 
 class ValueTally(Tally):
-    """Numbers. Those of an image count together, channel by channel."""
+    """The tally for regression. The pixels of an image are pooled for each channel."""
 
     names = ("r2", "rmse", "mae")
 
@@ -140,7 +147,10 @@ class ValueTally(Tally):
 
 
 class ClassTally(Tally):
-    """A class for each sample or pixel. Answers are the chances of all classes, or of the second of two."""
+    """The tally for a class for each sample or pixel.
+
+    Answers hold all probabilities, or only that of class 1.
+    """
 
     def __init__(self, shape: tuple[int, ...], usual: np.ndarray | None) -> None:
         super().__init__(shape, usual)
@@ -179,15 +189,20 @@ class ClassTally(Tally):
         return self._classes == 2
 
     def _guess(self) -> np.ndarray:
+        """Return for each class whether the baseline predicts it."""
         return np.arange(self._classes) == np.argmax(self.usual)  # type: ignore[arg-type]
 
     def _yes_and_no(self, whole: Summary) -> tuple[np.ndarray, np.ndarray]:
+        """Return the kept probabilities of yes, and whether each is truly yes, with a column for each tag."""
         truth = whole["truth"].reshape(-1, 1)
         counts = truth[:, 0] >= 0
         return whole["answers"].reshape(len(truth), -1)[counts, -1:], truth[counts] >= 0.5
 
     def _sums_of(self, answers: np.ndarray, truth: np.ndarray, threshold: float | None) -> np.ndarray:
-        """Negative labels do not count. The last row has the number of those that do."""
+        """Return four rows: each class's correct, true and predicted counts, and the number of labels.
+
+        Negative labels are not counted.
+        """
         counts = truth.ravel() >= 0
         true = (truth.ravel()[counts] + 0.5).astype(np.intp)
         predicted = likeliest(answers.reshape(-1, self._shape[-1]), threshold)[counts]
@@ -196,7 +211,7 @@ class ClassTally(Tally):
 
 
 class TagTally(ClassTally):
-    """Several questions of yes or no."""
+    """The tally for several yes/no tags."""
 
     _of_counts = ("micro_f1", "macro_f1")
     _figures = staticmethod(metrics.of_tags)

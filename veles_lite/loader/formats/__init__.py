@@ -1,4 +1,4 @@
-"""The formats of data, a module for each, and how data is opened by the one that recognises it."""
+"""The data formats, each in its own module, and `open_dataset`, which picks the right one."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from veles_lite.support.text import listed
 
 
 def open_dataset(data: Any, settings: Settings, targets: str | None = None) -> Dataset:
-    """The data set at a path, in a data frame or in a dict of arrays. Images are not decoded yet."""
+    """Open the data set at a path, in a data frame or in a dict of arrays. Images are not decoded yet."""
     if is_frame(data) or isinstance(data, Mapping):
         return _open(Source({"x_train": data} if is_frame(data) else data, settings, targets, stored_run()))
     if not data:
@@ -49,6 +49,7 @@ def _open(source: Source) -> Dataset:
 
 
 def _format_of(source: Source) -> type[Format]:
+    """Return the first format that recognises `source`, descending into folders that hold just one folder."""
     known, asked = {each.NAME: each for each in formats()}, source.options(SourceOptions).format
     if asked is not None and asked not in known:
         raise ConfigError(f"There is no format {asked!r}. {nearest_hint(asked, known)}")
@@ -64,6 +65,7 @@ def _format_of(source: Source) -> type[Format]:
 
 
 def _unknown(source: Source, known: list[type[Format]]) -> LoaderError:
+    """Return the error for data that no format recognises."""
     kinds = f"Data is {'; '.join(each.TITLE for each in reversed(known))}. Pickles are never read."
     if source.path.name.lower().endswith((".zip", ".tar", ".tgz", ".tar.gz")):
         return LoaderError(f"{source} is an archive. Unpack it, and give the folder.")

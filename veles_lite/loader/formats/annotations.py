@@ -7,7 +7,8 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-#: What the two ends of a file show of each. A miss only makes a refusal less specific.
+#: By file suffix, patterns that identify the annotation formats which we cannot read. They serve only to make
+#: an error more specific.
 _SIGNS = {
     ".json": {
         "labelme": rb'"(shapes|imagePath)"\s*:',
@@ -16,11 +17,12 @@ _SIGNS = {
     ".xml": {"Pascal VOC": rb"<annotation[\s>]", "CVAT": rb"<annotations[\s>]"},
     ".txt": {"YOLO": rb"\A\s*\d+( +[01](\.\d*)?(e-\d+)?){4,} *(\r?\n|\Z)"},
 }
+#: About this many files of each suffix are searched, in this many bytes at each end.
 _FILES_TRIED, _BYTES_READ = 20, 1 << 16
 
 
 def annotation_note(files: Sequence[Path], read: Collection[Path]) -> str | None:
-    """A sentence on the first of `files` that is not `read` and holds annotations of a known kind."""
+    """Return a sentence that names a file of unsupported annotations among those not `read`, or None."""
     for suffix, signs in _SIGNS.items():
         own = [file for file in files if file.suffix.lower() == suffix and file not in read]
         for file in own[:: len(own) // _FILES_TRIED + 1]:
@@ -35,6 +37,7 @@ def annotation_note(files: Sequence[Path], read: Collection[Path]) -> str | None
 
 
 def _ends_of(file: Path) -> bytes:
+    """Return the first and the last bytes of a file, or nothing if it cannot be read."""
     with contextlib.suppress(OSError):
         if file.is_file():
             with file.open("rb") as stream:

@@ -1,4 +1,4 @@
-"""Data sets of named arrays: in memory, in an .npz, or as .npy files."""
+"""The format ``"arrays"``: named arrays in memory, in an .npz file, or in .npy files."""
 
 from __future__ import annotations
 
@@ -36,7 +36,8 @@ from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import counted
 from veles_lite.tasks import Takes, expected
 
-#: Planes in front are a doubt if the last axis is at most this long, and the images are not square.
+#: Non-square "channels first" images that are at most this wide get a warning, since their last axis may well
+#: be the channels of some sensors.
 _MOST_SENSORS = 16
 
 
@@ -51,15 +52,17 @@ class ArrayOptions(Options):
 
 @dataclasses.dataclass(frozen=True)
 class ArrayFormat(Format):
+    """Arrays of numbers. The readers of IDX, CIFAR and time-series files are instances of this class too."""
+
     NAME, TITLE, SUFFIXES, PRIORITY = "arrays", "arrays", (".npy",), -5
 
     layout: str = "NHWC"
     #: Whether sequences may be shorter than the raw samples.
     is_padded: bool = False
-    #: For tokens, one more than the highest.
+    #: For tokens, the size of the vocabulary.
     n_tokens: int | None = None
     padding: Padding | None = dataclasses.field(default=None, metadata={"record": Padding})
-    #: How image files become such samples, if a pretrained model says so.
+    #: How to turn image files into such samples, if a pretrained model specifies that.
     images: ImageFormat | None = dataclasses.field(default=None, metadata={"record": Format})
 
     @classmethod
@@ -94,7 +97,7 @@ class ArrayFormat(Format):
 
     def read(self, files: Sequence[File], reading: Reading) -> Iterator[Batch]:
         for file in files:
-            # Text in an upload would be taken for a table, which may name the server's files.
+            # An array of text would be read as a table, whose cells could name files on the server.
             if isinstance(file, Upload):
                 yield Batch([], checked_samples(npy.uploaded_npy(file), file.name))
             else:
@@ -112,7 +115,7 @@ class ArrayFormat(Format):
 
     @property
     def normalization(self) -> str:
-        """Measurements are standardised, and tokens are left alone."""
+        """Signals are standardised, and tokens are left unchanged."""
         return "auto" if self.form is None else "none" if self.layout == "NT" else "standard"
 
     def metadata(self) -> dict[str, Any]:
@@ -122,7 +125,7 @@ class ArrayFormat(Format):
 def dataset_of_arrays(
     given: Mapping[str, Any], who: str, source: Source, layout: str | None = None
 ) -> Dataset:
-    """From ``x_train``, ``y_train`` and their like. `layout` holds where the user gives none."""
+    """Make a data set of ``x_train``, ``y_train`` and so on. `layout` applies unless the user set one."""
     arrays, takes = named_arrays(given, who), expected(source.targets)
     layout = source.options(ArrayOptions).layout or layout
     if layout in LAYOUTS:
@@ -138,10 +141,12 @@ def dataset_of_arrays(
 
 
 def _is_part(file: Path) -> bool:
+    """Return whether a file has a name such as ``x_train.npy``."""
     return file.suffix == ".npy" and standard_name(file.stem) in NAMES
 
 
 def _of_equal_shapes(arrays: Mapping[str, Any], who: str, layout: str | None, source: Source) -> Dataset:
+    """Make a data set of samples that are not sequences, and so all have one shape."""
     xs = {p: checked_samples(arrays[f"x_{p}"], f"x_{p} of {who}") for p in PARTS if f"x_{p}" in arrays}
     train = xs["train"]
     for part, x in xs.items():
@@ -160,6 +165,7 @@ def _of_equal_shapes(arrays: Mapping[str, Any], who: str, layout: str | None, so
 
 
 def _images_like(shape: tuple[int, ...], source: Source) -> ImageFormat | None:
+    """Return the image reader that a stored run or a pretrained model specifies for samples of `shape`."""
     if source.stored is not None:
         return getattr(source.stored.reader, "images", None)
     options = source.settings.of(ImageOptions)
@@ -172,6 +178,7 @@ def _images_like(shape: tuple[int, ...], source: Source) -> ImageFormat | None:
 
 
 def _guess_layout(shape: tuple[int, ...], findings: Findings) -> str:
+    """Return ``"NHWC"`` or ``"NCHW"`` for an array of this shape, and report any guess in `findings`."""
     if len(shape) == 3:
         findings.say(f"Samples of {shape[1]} x {shape[2]} are taken for grey images. {if_sequences()}")
     if len(shape) != 4:

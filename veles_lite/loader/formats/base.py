@@ -1,4 +1,4 @@
-"""The base of all formats of data."""
+"""The base class of data formats, their registry, and how their readers are stored."""
 
 from __future__ import annotations
 
@@ -24,23 +24,26 @@ _formats: dict[str, type[Format]] = {}
 
 
 class Batch(NamedTuple):
-    """Raw samples to predict from, with the names that the user knows them by, or none to number them."""
+    """Raw samples for prediction, with a name for each. If `names` is empty, the samples are numbered."""
 
     names: list[str]
     samples: np.ndarray
-    #: The image that each sample was made of, if they were.
+    #: The image that each sample came from, if the inputs were images.
     images: Sequence[Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """What a format is told when it reads inputs for prediction. `shape` and `dtype` are a raw sample's."""
+    """The context in which a format reads the inputs of prediction.
+
+    `shape` and `dtype` describe a raw sample.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype
     settings: Settings = dataclasses.field(default_factory=Settings)
     findings: Findings = dataclasses.field(default_factory=Findings)
-    #: Hears how many samples a file holds before they are made, and may refuse so many.
+    #: Called with the number of samples in a file before they are read. It raises if they are too many.
     admit: Callable[[int], None] = lambda count: None
 
     def options(self, group: type[Group]) -> Group:
@@ -49,34 +52,36 @@ class Reading:
 
 @dataclasses.dataclass(frozen=True)
 class Legend:
-    """What stood for each class in the training masks."""
+    """The pixel value that stood for each class in the training masks."""
 
     values: tuple[int, ...]
     #: Whether the values are colours, as 0xRRGGBB.
     are_colours: bool = False
-    #: The masks' palette, in hexadecimal, if they had one.
+    #: The masks' palette in hexadecimal, if they had one.
     palette: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """A kind of data: a frozen dataclass, which defining registers under its ``NAME``.
+    """A kind of data. A subclass is a frozen dataclass, and defining it registers it under its ``NAME``.
 
-    The class recognises and opens data for training. An instance is the record of what that decided. A
-    snapshot stores its fields, and it reads the inputs of prediction as the training data was read.
+    The class methods recognise and open data for training. An instance is called a *reader*: its fields
+    record what opening decided, such as the image size. A snapshot stores those fields, so that the reader
+    can later read the inputs of prediction as the training data was read.
     """
 
     NAME: ClassVar[str]
     #: What the data is called in messages.
     TITLE: ClassVar[str] = "data"
-    #: How the names of its files end, in lower case.
+    #: The suffixes of the format's files, in lower case.
     SUFFIXES: ClassVar[tuple[str, ...]] = ()
-    #: Formats are asked from the highest priority down. The built-in ones are below 0.
+    #: Formats are tried from the highest priority down. The built-in ones are below 0.
     PRIORITY: ClassVar[int] = 0
-    #: What to do about data in which all samples have one class.
+    #: Advice for the error that all samples have the same class.
     ONE_CLASS_HINT: ClassVar[str] = ""
 
-    #: A field that holds a dataclass or another format names its class as the ``record``, to be stored.
+    #: How the training masks encoded their classes, if the targets were masks. To be restored from a
+    #: snapshot, a field that holds a dataclass or another reader must name its class as ``record``, as here.
     masks: Legend | None = dataclasses.field(default=None, kw_only=True, metadata={"record": Legend})
 
     def __init_subclass__(cls) -> None:
@@ -85,43 +90,52 @@ class Format:
 
     @classmethod
     def claims(cls, file: File) -> bool:
-        """Whether a file is of this format. By default its name tells."""
+        """Return whether `file` is in this format. By default its suffix decides."""
         return file.name.lower().endswith(cls.SUFFIXES)
 
     @classmethod
     def recognises(cls, source: Source) -> bool:
-        """Whether to open `source`. By default it is enough that one of its files is of this format."""
+        """Return whether this format should open `source`. By default, it does if it claims any file."""
         return any(map(cls.claims, source.files))
 
     @classmethod
     def open(cls, source: Source) -> Dataset:
-        """The data set, with a record as its ``reader``. Files that this does not ``take`` are refused."""
+        """Return the data set, with an instance of this class as its ``reader``.
+
+        It must call ``source.take`` with the files that it reads. Any other file in the folder is an error.
+        """
         raise NotImplementedError(f"{cls.__name__} does not define open.")
 
     @classmethod
     def standing_in(cls, reader: Format, reading: Reading) -> Self | None:
-        """A record that reads this format's files for a net that learnt from `reader`, if they suit it."""
+        """Return a reader of this format for a model that was trained with `reader`, or None if none fits.
+
+        This is how a model that was trained on arrays of images can predict from JPEG files.
+        """
         return None
 
     def takes(self, file: File) -> bool:
-        """Whether `read` is the one for a file that is named as an input."""
+        """Return whether this reader should `read` a file that is given for prediction."""
         return self.claims(file)
 
     def read(self, files: Sequence[File], reading: Reading) -> Iterator[Batch]:
-        """The names and raw samples of `files`, in order, in as many batches as bound the memory."""
+        """Yield the names and raw samples of `files` in order, in batches that bound the memory."""
         raise LoaderError(f"The format {self.NAME!r} does not define read, so it takes only arrays.")
 
     def working_bytes(self, upload: Upload) -> int:
-        """About how much memory `read` takes for a file, told without reading it. A server reserves that."""
+        """Estimate the memory that `read` needs for `upload`, without reading it.
+
+        A server reserves that much.
+        """
         return 8 * len(upload.content)
 
     def as_samples(self, given: Any, who: str, reading: Reading) -> Any:
-        """What a program gave as samples, such as a data frame, as an array."""
+        """Convert samples that a program passed, such as a data frame, to an array."""
         return given
 
     @property
     def form(self) -> Form | None:
-        """How the samples are sequences, if they are."""
+        """The layout of the samples if they are sequences, or else None."""
         return None
 
     @property
@@ -131,23 +145,25 @@ class Format:
 
     @property
     def target_normalization(self) -> str:
+        """The ``target_normalization_type`` that suits regression targets."""
         return "none"
 
     @property
     def value_names(self) -> list[str]:
-        """What the numbers that are predicted are called, if they have names."""
+        """The names of the predicted numbers, if they have any."""
         return []
 
     def details(self) -> str:
-        """What ``inspect`` prints below the lines with which a run opens."""
+        """Return the text that ``inspect`` prints below the facts."""
         return ""
 
     def metadata(self) -> dict[str, Any]:
-        """What a program needs to make raw samples without this library, as an exported model holds it."""
+        """Return what another program needs to make raw samples. An exported model carries it."""
         fields = {name: value for name, value in self.to_stored().items() if name not in ("kind", "masks")}
         return {self.NAME: fields} if fields else {}
 
     def to_stored(self) -> dict[str, Any]:
+        """Return the reader as plain data for JSON. `stored_reader` restores it."""
         return {"kind": self.NAME, **stored_fields(self)}
 
     @classmethod
@@ -156,12 +172,15 @@ class Format:
 
 
 def formats() -> list[type[Format]]:
-    """In the order in which they are asked. Of equal priority, the one defined last comes first."""
+    """Return all formats in the order in which they are tried.
+
+    Among equals, the one defined last is first.
+    """
     return sorted(_formats.values(), key=lambda each: each.PRIORITY)[::-1]
 
 
 def stored_reader(stored: Mapping[str, Any]) -> Format:
-    """Take back what `Format.to_stored` gave."""
+    """Restore a reader from the result of `Format.to_stored`."""
     if stored["kind"] not in _formats:
         advice = remedy(
             "Give the file that defines it with {}.", setting("workflow"), otherwise="Import it first."
@@ -173,7 +192,7 @@ def stored_reader(stored: Mapping[str, Any]) -> Format:
 
 
 def stored_fields(record: Any) -> dict[str, Any]:
-    """The fields of a dataclass that are not None, as JSON holds them."""
+    """Return the fields of a dataclass as plain data for JSON, without those that are None by default."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, Format):
@@ -197,7 +216,10 @@ def stored_fields(record: Any) -> dict[str, Any]:
 
 
 def from_fields(record: Any, stored: Mapping[str, Any]) -> Any:
-    """Take back what `stored_fields` gave, with tuples for its lists. Unknown entries are ignored."""
+    """Restore a dataclass from the result of `stored_fields`.
+
+    Lists become tuples, and unknown keys are ignored.
+    """
     values = {}
     for field in (field for field in dataclasses.fields(record) if field.name in stored):
         value, inner = stored[field.name], field.metadata.get("record")
@@ -208,5 +230,5 @@ def from_fields(record: Any, stored: Mapping[str, Any]) -> Any:
 
 
 def is_padded(reader: Format) -> bool:
-    """Whether its samples are sequences that NaN may pad."""
+    """Return whether the samples of `reader` are sequences that may be padded with NaN."""
     return reader.form is not None and reader.form.is_padded

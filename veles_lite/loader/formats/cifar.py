@@ -1,4 +1,4 @@
-"""CIFAR-10's binary batches."""
+"""The format ``"cifar"``: the binary version of CIFAR-10."""
 
 from __future__ import annotations
 
@@ -14,8 +14,10 @@ from veles_lite.loader.formats.npy import map_file
 from veles_lite.loader.formats.source import Source
 
 _NAME = re.compile(r"(data_batch_\d+|test_batch)\.bin$")
+#: A file of the Python version, which is recognised only to point the user to the binary one.
 _PICKLED = "data_batch_1"
 _SHAPE = (3, 32, 32)
+#: The bytes of one record: a label and an image.
 _RECORD = 1 + 3 * 32 * 32
 
 

@@ -1,4 +1,4 @@
-"""What every source gives: numbered samples, their answers, and how they divide into classes."""
+"""`Dataset`, which a format returns for training, and `Samples`, which gives random access to its samples."""
 
 from __future__ import annotations
 
@@ -16,28 +16,30 @@ from veles_lite.error import LoaderError
 from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.base import Format
 
+#: The names of the sets in files and arrays, indexed by TEST, VALID and TRAIN.
 PARTS = ("test", "valid", "train")
 PART_TITLES = {"test": "testing", "valid": "validation", "train": "training"}
-#: The most values in one sample, and the most samples.
+#: The limits for the number of values in one sample, and for the number of samples.
 MOST_SAMPLE_VALUES = 1 << 28
 MOST_SAMPLES = 2**31 - 1
+#: A pass over all samples reads about this many bytes at a time.
 _CHUNK_BYTES = 1 << 22
 
 
 class Samples:
-    """Samples of one shape and type, read by number from any thread."""
+    """Samples of one shape and type, which any thread can read by index. `shape` starts with their number."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    #: Whether neighbouring samples are quicker to read than scattered ones.
+    #: Whether the samples are in a file, so that neighbours are quicker to read than scattered ones.
     on_disk = False
-    #: Whether to stream even what would fit the device.
+    #: Whether to stream the samples even if they would fit on the device.
     prefers_streaming = False
-    #: The `digests_of` all samples, if the source has worked them out.
+    #: The result of `digests_of`, if it has been computed already.
     digests: np.ndarray | None = None
     #: Whether reading is so slow that all samples are decoded once, before training.
     is_encoded = False
-    #: The most samples that make one piece of work for a thread.
+    #: The most samples that a thread reads at a time.
     chunk = MOST_SAMPLES
 
     def __len__(self) -> int:
@@ -48,11 +50,12 @@ class Samples:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
     def read(self, indices: np.ndarray, out: np.ndarray) -> None:
+        """Copy the samples at `indices` into `out`."""
         raise NotImplementedError
 
 
 class ArraySamples(Samples):
-    """The rows of several arrays, numbered through without joining them."""
+    """The rows of several arrays, indexed as if they were concatenated, but without a copy."""
 
     def __init__(self, parts: Sequence[Any]) -> None:
         self._parts = [np.asarray(part) if isinstance(part, np.ndarray | list) else part for part in parts]
@@ -85,6 +88,7 @@ class ArraySamples(Samples):
 
 
 def _mapping_of(array: Any) -> mmap.mmap | None:
+    """Return the memory map that holds the data of `array`, if there is one."""
     while isinstance(array, np.ndarray):
         array = array.base
     return array if isinstance(array, mmap.mmap) else None
@@ -94,37 +98,37 @@ def _mapping_of(array: Any) -> mmap.mmap | None:
 class Dataset:
     """What a format read for training. The samples are in the order test, validation, training."""
 
-    #: An array will do.
+    #: The samples of all three sets. A plain array is accepted too.
     samples: Samples
-    #: A label or target for each sample, if the data has any.
+    #: The label or target of each sample, or None if the data has none.
     answers: np.ndarray | None
-    #: The record that reads further inputs alike.
+    #: The reader that will read the inputs of prediction in the same way.
     reader: Format
-    #: How many samples each of the three sets has. By default all are for training.
+    #: The numbers of test, validation and training samples. By default all are for training.
     class_lengths: list[int] = dataclasses.field(default_factory=list)
-    #: The names of the labels 0, 1, ..., where the format has numbered them; or of its yes/no columns.
+    #: The names of the classes, if `answers` are their numbers; or the names of the yes/no columns.
     label_names: list[str] | None = None
-    #: The task's name, where the format knows what kind of targets these are.
+    #: The name of the task, if the format knows it.
     targets: str | None = None
-    #: By default the path.
+    #: What messages call the data. By default it is the path.
     description: str = ""
     findings: Findings = dataclasses.field(default_factory=Findings)
-    #: Files that were left out on request.
+    #: The unreadable files that ``skip_corrupt`` left out.
     skipped: list[str] = dataclasses.field(default_factory=list)
     #: Where the answers come from, such as "the column 'price'".
     answer_source: str = ""
-    #: What the user calls a sample, by its number.
+    #: Returns what messages call the sample with a given index, such as its file name.
     name_of: Callable[[int], str] = "sample {}".format
-    #: How much each sample counts in the loss, if not all alike.
+    #: The weight of each sample in the loss, or None if all count equally.
     weights: np.ndarray | None = None
-    #: Those of sequences, where the source has measured them.
+    #: The length of each sequence, if the samples are sequences.
     lengths: np.ndarray | None = None
-    #: Equal for the samples that validation must keep together; -1 for a sample in no group.
+    #: A group number for each sample, or -1 for none. The split keeps each group on one side.
     groups: np.ndarray | None = None
-    #: When each sample was taken, by the name of each column that tells; NaN where it is not known.
+    #: For each date column, when each sample was taken, in days since 1970. Unknown times are NaN.
     times: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    #: Where reading learns from the data, as a table's medians: gives the samples and their reader anew,
-    #: having learnt from the samples of these numbers alone.
+    #: For a format that fits something to the data, such as a table's medians. Called with the indices of the
+    #: training samples, it fits to those alone, and returns all samples and the reader again.
     refit: Callable[[np.ndarray], tuple[Samples, Format]] | None = None
 
     def __post_init__(self) -> None:
@@ -136,7 +140,10 @@ class Dataset:
 
 @dataclasses.dataclass
 class RowNames:
-    """Names a sample by the file or array that it is from, and by its row there."""
+    """A `Dataset.name_of` that names a sample by its file or array and its row.
+
+    `parts` lists both for each set.
+    """
 
     parts: list[tuple[str, np.ndarray | range]]
     form: str = "{who}, row {row}"
@@ -159,12 +166,12 @@ def read_all(
     threads: int | None = None,
     advance: Callable[[int], None] | None = None,
 ) -> np.ndarray:
-    """Copy all samples into `out`, in parallel. `advance` hears how many each finished piece held."""
+    """Copy all samples into `out` in parallel. `advance` is called with the size of each finished chunk."""
     step = max(1, min(samples.chunk, _CHUNK_BYTES // samples.sample_bytes))
 
     def read(start: int) -> int:
         end = min(start + step, len(samples))
-        with np.errstate(over="ignore"):  # What becomes infinite is refused later, by name.
+        with np.errstate(over="ignore"):  # A later check names any sample that overflowed.
             samples.read(np.arange(start, end), out[start:end])
         return end - start
 
@@ -179,7 +186,7 @@ def read_all(
 
 
 def chunks_of(samples: Samples, dtype: np.dtype) -> Iterator[tuple[int, np.ndarray]]:
-    """All samples as `dtype`, a few megabytes at a time, with the number of the first."""
+    """Yield all samples as `dtype`, a few megabytes at a time, as (first index, chunk)."""
     step = max(1, _CHUNK_BYTES // samples.sample_bytes)
     chunk = np.empty((min(step, len(samples)), *samples.shape[1:]), dtype)
     for start in range(0, len(samples), step):
@@ -190,14 +197,17 @@ def chunks_of(samples: Samples, dtype: np.dtype) -> Iterator[tuple[int, np.ndarr
 
 
 def spaced_rows(samples: Samples, indices: np.ndarray) -> np.ndarray:
-    """As many of these samples, evenly spaced, as make a few megabytes."""
+    """Return an evenly spaced subset of the samples at `indices`, of a few megabytes at most."""
     some = indices[:: len(indices) * samples.sample_bytes // _CHUNK_BYTES + 1]
     samples.read(some, rows := np.empty((len(some), *samples.shape[1:]), samples.dtype))
     return rows
 
 
 def refuse_non_finite(samples: Samples, dtype: np.dtype, who: str, is_padded: bool = False) -> None:
-    """Raise `LoaderError` for the first sample with a number beyond `dtype`, or with NaN unless it pads."""
+    """Raise `LoaderError` for the first sample that is not finite in `dtype`.
+
+    If `is_padded`, NaN is allowed.
+    """
     if samples.dtype.kind != "f" or samples.prefers_streaming:
         return
     for start, rows in chunks_of(samples, dtype):

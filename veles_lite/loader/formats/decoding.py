@@ -1,4 +1,4 @@
-"""From an image file to the pixels that a viewer would show."""
+"""Decodes image files to the pixels that an image viewer would show."""
 
 from __future__ import annotations
 
@@ -23,36 +23,44 @@ from veles_lite.loader.formats.files import Upload
 from veles_lite.loader.settings import image_size
 from veles_lite.sizing import Sizing
 
+#: An image with more pixels is refused before it is decoded.
 MOST_PIXELS = 1 << 27
 RESIZINGS = ("crop", "stretch")
-# Pillow would try further decoders, of which some start other programs.
+# Only these Pillow decoders are allowed, since some others start external programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF")
+#: Pillow's mode for each number of channels.
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _GREY_MODES = ("1", "L", "LA", "La", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
+#: The "deep" images, with more than 8 bits a value, by the first two letters of their Pillow mode.
 _DEPTHS = {"I;": "16-bit", "I": "32-bit", "F": "floating-point"}
 _READABLE = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif")
 # Images that cannot be decoded are listed too, so that they are refused by name and not overlooked.
 _IMAGES = (*_READABLE, ".heic", ".heif", ".avif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".ppm", ".pgm")
+#: The EXIF tag of the orientation. Values above 4 swap the height and the width.
 _ORIENTATION = 0x0112
-#: A larger image is first reduced strip by strip, to this many times the size that is wanted.
+#: To save memory, an image above `_LARGE_PIXELS` is first reduced in strips of `_STRIP_PIXELS`, but to no
+#: less than `_RESERVE` times the wanted side.
 _LARGE_PIXELS, _STRIP_PIXELS, _RESERVE = 1 << 24, 1 << 20, 16
 _one_large_image = threading.Lock()
-_opening = threading.Lock()  # The filter of warnings is global.
+_opening = threading.Lock()  # Python's filter of warnings is shared by all threads.
 
 
-#: A path, a `PIL.Image.Image`, or an `Upload`.
+#: An image to decode: a path, a `PIL.Image.Image` or an `Upload`.
 ImageSource = Any
 
 
 @dataclasses.dataclass(frozen=True)
 class Decoding:
-    """How an image of any size and depth becomes bytes. Without an `image_size` it keeps its own."""
+    """The settings that turn an image of any size and depth into bytes.
+
+    Without `image_size` it is not resized.
+    """
 
     image_size: tuple[int, int] | None = None
     channels: int = 3
-    #: One of `RESIZINGS`, or else another library's way, which is followed to the pixel.
+    #: One of `RESIZINGS`, or a `Sizing`, which reproduces another library's resizing exactly.
     resize: str | Sizing = "crop"
-    #: The values of deep images that become 0 and 255; by default what is usual for each one's type.
+    #: The values of deep images that map to 0 and 255. By default it is the usual range of their type.
     value_range: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
@@ -61,11 +69,13 @@ class Decoding:
 
 
 class UnreadableImage(LoaderError):
-    """The fault lies in the file."""
+    """An image file is damaged, too large or unsupported. ``skip_corrupt`` skips such files."""
 
 
 class Header(NamedTuple):
-    #: Height and width as they are stored, and as they are shown.
+    """What an image file's header says."""
+
+    #: The height and width in the file. `size` has them after the EXIF orientation is applied.
     stored_size: tuple[int, int]
     size: tuple[int, int]
     is_grey: bool
@@ -74,21 +84,22 @@ class Header(NamedTuple):
 
     @property
     def is_deep(self) -> bool:
-        """Whether its values need a scale to become bytes."""
+        """Whether the values have more than 8 bits, and so must be scaled to become bytes."""
         return self.depth in _DEPTHS.values()
 
 
 def is_in_memory(item: object) -> bool:
-    """Whether it is an image, and no path."""
+    """Return whether `item` is a PIL image or an upload, rather than a path. It does not import Pillow."""
     return isinstance(item, (Upload, getattr(sys.modules.get("PIL.Image"), "Image", Upload)))
 
 
 def is_image(name: str) -> bool:
+    """Return whether a file name has the suffix of an image."""
     return name.lower().endswith(_IMAGES)
 
 
 def is_image_file(path: Path) -> bool:
-    """By its name, or else by its content."""
+    """Return whether a file is an image, judging by its suffix or else by its content."""
     if is_image(path.name):
         return True
     if path.is_file():
@@ -99,7 +110,7 @@ def is_image_file(path: Path) -> bool:
 
 @contextlib.contextmanager
 def _opened(path: ImageSource) -> Iterator[Any]:
-    """The image, with only its header read. Whatever goes wrong with it names the file."""
+    """Open an image and read only its header. Any error in the block becomes one that names the file."""
     from PIL import Image
 
     too_large = f"{path} claims more than the limit of {MOST_PIXELS:,} pixels."
@@ -129,13 +140,14 @@ def _opened(path: ImageSource) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def _loaded(image: Any) -> Iterator[Any]:
-    """Large images take turns, so that many threads need no more memory than one."""
+    """Decode an image. Large ones are decoded one at a time, so that threads do not multiply the memory."""
     if not _is_large(image):
         image.load()
         yield image
         return
     with _one_large_image, contextlib.closing(image):
-        # The allocator keeps what a thread has freed for that thread, or for the next one if it has ended.
+        # malloc keeps freed memory for the thread that freed it, until that thread ends. A short-lived thread
+        # lets the next large image reuse the memory.
         with ThreadPoolExecutor(1) as pool:
             pool.submit(image.load).result()
         yield image
@@ -148,7 +160,7 @@ def _is_large(image: Any) -> bool:
 def read_header(path: ImageSource) -> Header:
     with _opened(path) as image:
         size = shown = image.height, image.width
-        with contextlib.suppress(Exception):  # As in `_upright`. A PNG would be decoded to look for more.
+        with contextlib.suppress(Exception):  # Damaged metadata is ignored.
             shown = size[::-1] if "exif" in image.info and image.getexif().get(_ORIENTATION, 1) > 4 else size
         is_cut = any(";16" in str(tile[3]) for tile in getattr(image, "tile", ())[:1])
         depth = _DEPTHS.get(image.mode[:2], "16-bit colour" if is_cut and image.format != "BMP" else "8-bit")
@@ -157,7 +169,7 @@ def read_header(path: ImageSource) -> Header:
 
 
 def value_range(path: ImageSource) -> tuple[float, float]:
-    """The least and the greatest finite value of a deep image."""
+    """Return the smallest and the largest finite value of a deep image."""
     low, high = math.inf, -math.inf
     with _opened(path) as image, _loaded(image):
         for strip in _strips(image, 1):
@@ -174,10 +186,11 @@ def read_image(
     size: int | Sequence[int] | None = None,
     resize: str | Sizing = "crop",
 ) -> np.ndarray:
-    """uint8 height x width x `channels`: upright, in sRGB, and on white unless there are 4 channels.
+    """Decode an image to uint8 of the shape (height, width, channels), upright and in sRGB.
 
-    `size` is reached by scaling and cutting off what sticks out, or with ``resize="stretch"`` by scaling.
-    A `Sizing` gives another library's pixels, by default at its own size.
+    Transparent parts become white unless `channels` is 4. To reach `size`, the image is scaled and cropped,
+    or with ``resize="stretch"`` only scaled. A `Sizing` reproduces another library's pixels, by default at
+    its own size.
     """
     for name, value, choices in (("channels", channels, tuple(_MODES)), ("resize", resize, RESIZINGS)):
         if value not in choices and not (name == "resize" and isinstance(value, Sizing)):
@@ -186,9 +199,9 @@ def read_image(
 
 
 def undecorated(path: ImageSource, least_side: int | None = None) -> Any:
-    """The upright image with its values as they are stored, which for a mask are no colours.
+    """Return the upright PIL image without any colour conversion, as a mask needs it.
 
-    With `least_side` a JPEG may come smaller, which is quicker.
+    With `least_side`, a JPEG may be decoded at a smaller size, which is quicker.
     """
     with _opened(path) as image:
         if least_side is not None:
@@ -198,6 +211,7 @@ def undecorated(path: ImageSource, least_side: int | None = None) -> Any:
 
 
 def decode(path: ImageSource, options: Decoding) -> np.ndarray:
+    """Decode an image to uint8 of the shape (height, width, channels), as `options` say."""
     from PIL import Image, ImageOps
 
     size, mode = options.image_size, _MODES[options.channels]
@@ -218,7 +232,7 @@ def decode(path: ImageSource, options: Decoding) -> np.ndarray:
 
 
 def _decode_by(path: ImageSource, sizing: Sizing, options: Decoding) -> np.ndarray:
-    """As the libraries of published models read an image: at full size, and without its colour profile."""
+    """Decode as the libraries of published models do: at full size, and ignoring the colour profile."""
     mode = _MODES[options.channels]
     with _opened(path) as image, _loaded(image):
         image.info.pop("icc_profile", None)
@@ -232,14 +246,14 @@ def _decode_by(path: ImageSource, sizing: Sizing, options: Decoding) -> np.ndarr
 
 
 def _strips(image: Any, multiple: int) -> Iterator[Any]:
-    """The image from top to bottom, in pieces whose height is a `multiple`."""
+    """Yield the image from top to bottom, in strips whose height is divisible by `multiple`."""
     height = max(1, _STRIP_PIXELS // image.width // multiple) * multiple
     for top in range(0, image.height, height):
         yield image.crop((0, top, image.width, min(top + height, image.height)))
 
 
 def _reduced(image: Any, mode: str, side: int, options: Decoding) -> Any:
-    """A large image in `mode`, still well above the `side` that is wanted, without a second copy of it."""
+    """Shrink a large image and convert it to `mode`, without a full-size copy. It stays well above `side`."""
     from PIL import Image
 
     scale = options.value_range
@@ -258,6 +272,7 @@ def _reduced(image: Any, mode: str, side: int, options: Decoding) -> Any:
 
 
 def _in_mode(image: Any, mode: str, scale: tuple[float, float] | None) -> Any:
+    """Convert an image to sRGB in `mode`, on a white background unless the mode has alpha."""
     from PIL import Image
 
     image = _in_srgb(image, scale)
@@ -267,6 +282,7 @@ def _in_mode(image: Any, mode: str, scale: tuple[float, float] | None) -> Any:
 
 
 def _upright(image: Any) -> Any:
+    """Apply the EXIF orientation in place."""
     from PIL import ImageOps
 
     with contextlib.suppress(Exception):  # A viewer shows an image whose metadata is damaged, too.
@@ -275,7 +291,7 @@ def _upright(image: Any) -> Any:
 
 
 def _in_srgb(image: Any, scale: tuple[float, float] | None) -> Any:
-    """The image as L, LA, RGB or RGBA."""
+    """Convert an image to 8-bit sRGB, in the mode L, LA, RGB or RGBA."""
     from PIL import Image
 
     profile, is_grey = image.info.get("icc_profile"), image.mode in _GREY_MODES
@@ -307,7 +323,7 @@ def _to_bytes(values: np.ndarray, scale: tuple[float, float] | None) -> np.ndarr
 
 
 def _usual_scale(values: np.ndarray) -> tuple[float, float]:
-    """For a deep image on its own. Types without a fixed white take the first usual one that is enough."""
+    """Guess black and white for a deep image. White is the first usual value that covers its maximum."""
     whites = (
         (1, 255, 65535)
         if values.dtype.kind == "f"
@@ -321,7 +337,7 @@ def _usual_scale(values: np.ndarray) -> tuple[float, float]:
 
 @functools.lru_cache(maxsize=32)
 def _to_srgb(profile: bytes, mode: str) -> Any:
-    """The colour transform for an embedded profile, or None if it is damaged or for another mode."""
+    """Return the transform from an embedded colour profile, or None if that is damaged or does not fit."""
     from PIL import ImageCms
 
     try:

@@ -1,4 +1,4 @@
-"""The files that data comes in: which of a folder's count, and those that are on no disk."""
+"""Lists the data files of a folder, and represents uploaded files, which are only in memory."""
 
 from __future__ import annotations
 
@@ -16,20 +16,22 @@ from veles_lite.support.files import RUN_RECORD
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import counted, listed
 
+#: The name prefixes of what operating systems and editors leave in folders.
 _HIDDEN = (".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "~$")
+#: The names of files that are never data: READMEs, licences, citations, thumbnail caches and scripts.
 _NO_DATA = re.compile(
     r"(read_?me|licen[cs]e|copying|citation)(([-_.][\w.-]*)?\.(txt|md|rst|html?|pdf|cff|bib)|-\w+)?"
     r"|thumbs\.db|desktop\.ini|.*\.(py|ipynb|sh)",
     re.IGNORECASE,
 )
-#: What tells a run's record from another file of that name.
+#: The first bytes of a run's record, which tell it from any other file of the same name.
 _RUN_RECORD_OPENING = re.compile(rb'\{\s*"format_version"')
 #: The real paths of the files that this process writes, which may lie among the data.
 _outputs: set[Path] = set()
 
 
 class Upload(NamedTuple):
-    """The bytes of a file that is on no disk. It reads as a path does."""
+    """A file that is only in memory. It has the `name`, `read_bytes` and `open` of a `Path`."""
 
     name: str
     content: bytes
@@ -48,26 +50,26 @@ File = Path | Upload
 
 
 def is_hidden(name: str) -> bool:
-    """Whether it is what operating systems and editors leave in folders."""
+    """Return whether `name` is one that operating systems or editors leave in folders."""
     return name.startswith(_HIDDEN)
 
 
 def declare_output(path: Path) -> None:
-    """What this process writes at `path` is no data, even where it lies among some."""
+    """Note that this process writes `path`, so that it is not taken for data if it lies in a data folder."""
     _outputs.add(Path(os.path.realpath(path)))
 
 
 def visible(folder: str | Path) -> list[os.DirEntry[str]]:
-    """What a folder holds, sorted."""
+    """Return the entries of a folder that are not hidden, sorted by name."""
     return [entry for entry in _entries(folder) if not is_hidden(entry.name)]
 
 
 def files_in(
     folder: Path, findings: Findings, is_ignored: Callable[[Path], bool] = lambda path: False
 ) -> list[Path]:
-    """The files in and below `folder`, sorted. It counts aloud those that it leaves out.
+    """Return the data files in and below `folder`, sorted, and report the skipped ones in `findings`.
 
-    Hidden files, licences, READMEs, programs and our own outputs are litter.
+    It skips hidden files, licences, READMEs, scripts, our own outputs, and whatever `is_ignored` accepts.
     """
     files, litter, ignored = list[Path](), list[Path](), list[Path]()
     output_names = {path.name for path in _outputs}
@@ -109,6 +111,7 @@ def naming_faults(path: Path) -> Iterator[None]:
 
 
 def _is_of_a_run(folder: Path) -> bool:
+    """Return whether `folder` is the output folder of a training run."""
     with contextlib.suppress(OSError), (folder / RUN_RECORD).open("rb") as record:
         return bool(_RUN_RECORD_OPENING.match(record.read(64)))
     return False

@@ -1,4 +1,4 @@
-"""Which images a folder holds, and which split and class each belongs to."""
+"""Works out the split (train, valid or test) and the class of each image from the folders that it lies in."""
 
 from __future__ import annotations
 
@@ -20,11 +20,12 @@ from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import counted, listed
 from veles_lite.tasks import Takes, expected
 
-#: (file, class name). Where no class folder holds an image, the name is empty.
+#: Pairs of a file and its class name. The name is empty for an image in no class folder.
 Labelled = list[tuple[Path, str]]
 
 
 def _splits(text: str) -> dict[str, str] | bool:
+    """Parse the command line's ``train=A,test=B`` or ``none``."""
     pairs = (pair.partition("=") for pair in text.split(","))
     return text.lower() not in ("none", "false") and {part: name for part, _, name in pairs}
 
@@ -52,8 +53,10 @@ class FolderOptions(Options):
 
 
 class Listing(NamedTuple):
+    """The labelled images of "train", "valid" and "test"."""
+
     parts: dict[str, Labelled]
-    #: The folder whose folders are the classes.
+    #: The folder whose subfolders are the training classes.
     home: Path
 
     @property
@@ -62,10 +65,10 @@ class Listing(NamedTuple):
 
 
 def list_images(source: Source) -> Listing:
-    """Images that lie in no split or class, where others do, are refused."""
+    """Assign each image to a split and a class. An image outside the split or class folders is an error."""
     folder, findings, splits = source.path, source.findings, source.options(FolderOptions).splits
     depth = len(folder.parts)
-    #: Each image with the two folders that its path begins with, which are "" where there are none.
+    # Each image comes with the first two folders of its path, which are "" if it has fewer.
     files: list[Any] = [(file, *(*file.parts[depth:-1], "", "")[:2]) for file in source.take(source.images)]
     tree: dict[str, set[str]] = {}
     for _, top, inner in files:
@@ -102,6 +105,7 @@ def list_images(source: Source) -> Listing:
 def _asked_splits(
     splits: Mapping[str, str] | bool, tree: Mapping[str, set[str]], folder: Path
 ) -> dict[str, str]:
+    """Return the split folders that the user named, after checking that they exist."""
     named = dict(splits) if isinstance(splits, Mapping) else {}
     for name in named.values():
         if name not in tree:
@@ -110,7 +114,7 @@ def _asked_splits(
 
 
 def _splits_within_classes(tree: Mapping[str, set[str]], folder: Path) -> dict[str, str]:
-    """For ``cat/train``, ``cat/test``, ``dog/train`` and so on."""
+    """Return the split folders of a layout such as ``cat/train``, ``cat/test``, ``dog/train``; or nothing."""
     inner = set().union(*tree.values())
     named = by_part(inner, folder) if len(tree) > 1 and all(map(split_name, inner)) else {}
     return named if "train" in named and all(named["train"] in names for names in tree.values()) else {}
@@ -119,11 +123,15 @@ def _splits_within_classes(tree: Mapping[str, set[str]], folder: Path) -> dict[s
 def _find_splits(
     tree: Mapping[str, set[str]], folder: Path, has_classes: bool, findings: Findings
 ) -> dict[str, str]:
-    """The folders that are splits, by their names and by holding the same classes. Often there are none."""
+    """Return the top folders that are splits, judging by their names and by their holding the same classes.
+
+    `tree` maps each top folder to its subfolders. The result is empty if the top folders are the classes.
+    """
     named = by_part([entry.name for entry in visible(folder) if entry.is_dir()], folder)
     classes = {top: inner - {""} for top, inner in tree.items()}
 
     def twins_of(top: str) -> list[str]:
+        """Return the other top folders that share most of their subfolders with `top`."""
         own = classes.get(top, set())
         return [
             o
@@ -173,11 +181,12 @@ def _find_splits(
 
 
 def _in_classes(files: Labelled, folder: Path, source: Source) -> Labelled:
+    """Return the labelled files of one split. If some are in class folders, all must be."""
     held = {label for _, label in files}
     for entry in visible(folder) if folder.is_dir() else ():
         if entry.is_dir() and entry.name not in held and not visible(entry.path):
             source.findings.doubt(f"{entry.path} holds no images, and is no class.")
-    # macOS stores accents apart from their letters.
+    # macOS stores file names with decomposed accents.
     labelled = [(file, unicodedata.normalize("NFC", label)) for file, label in files if label]
     if labelled:
         source.refuse_files([file for file, label in files if not label], "in no class folder")

@@ -1,4 +1,4 @@
-"""IDX files, as MNIST has them."""
+"""The format ``"idx"``: the files in which MNIST comes."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from veles_lite.loader.formats.npy import map_file, read_stream
 from veles_lite.loader.formats.source import Source
 
 _NAME = re.compile(r"(train|t10k|test|valid)[a-z]*[-_.](images|labels)[-_.]idx\d[-_.]\w+(\.gz)?$", re.I)
+#: The dtype for each type code in an IDX header.
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
@@ -40,7 +41,7 @@ class IdxFormat(Format):
 
 
 def read_idx(path: Path) -> np.ndarray:
-    """One IDX file. Its first bytes say whether it is gzipped, since browsers unpack without renaming."""
+    """Read one IDX file. Its content tells whether it is gzipped, since browsers unzip without renaming."""
     try:
         with path.open("rb") as file:
             is_packed = file.peek(2)[:2] == b"\x1f\x8b"
@@ -59,7 +60,7 @@ def read_idx(path: Path) -> np.ndarray:
 
 
 def _arrays(folder: Path, files: list[Path]) -> tuple[dict[str, np.ndarray], str]:
-    """With the name of the file that has the training labels."""
+    """Return ``x_train``, ``y_train`` and so on, and the name of the file with the training labels."""
     found: dict[tuple[str, str], Path] = {}
     for path in sorted(files):  # An unpacked file sorts before its archive, and wins.
         if match := _NAME.search(path.name):

@@ -1,4 +1,4 @@
-"""Image files as samples of one size, one number of channels and one scale."""
+"""The format ``"images"``: image files, decoded to one size, number of channels and range of values."""
 
 from __future__ import annotations
 
@@ -43,16 +43,19 @@ from veles_lite.support.text import counted, listed
 if TYPE_CHECKING:
     from veles_lite.loader.formats.tables import TableFormat
 
-#: Prediction decodes about so many bytes at a time.
+#: Prediction decodes about this many bytes at a time.
 _BATCH_BYTES = 1 << 25
-#: Without an ``image_size``, images of one size up to the first keep it, and all others get the second.
+#: Without an ``image_size``, images keep their size if all have the same and it is at most `_MOST_SIDE_KEPT`.
+#: Otherwise they are scaled to `_DEFAULT_SIDE`.
 _MOST_SIDE_KEPT, _DEFAULT_SIDE = 128, 64
-#: A square cuts a third from a photo of 3:2, which is usual.
+#: Cropping more than this share draws a warning. A square crop of a usual 3:2 photo cuts off a third.
 _USUAL_SHARE_CUT = 0.35
+#: Deep images draw a warning if most of them would be left with fewer grey levels than this.
 _FEW_LEVELS = 4
 
 
 def _size(text: str) -> tuple[int, int]:
+    """Parse the command line's ``64`` or ``48x64``."""
     if not (match := re.fullmatch(r"(\d+)(?:[xX](\d+))?", text)):
         raise ValueError(f"must be like 64 or 48x64, not {text!r}")
     return int(match[1]), int(match[2] or match[1])
@@ -103,12 +106,12 @@ class ImageOptions(Options):
 
 @dataclasses.dataclass(frozen=True)
 class ImageFormat(Format, Decoding):
-    """Images in a folder for each class. It is also the record of any other data that is images."""
+    """Images in a folder for each class. Masks and tables of image paths use this reader too."""
 
     NAME, TITLE, PRIORITY = "images", "images", -9
     ONE_CLASS_HINT = "Each class needs a folder of its own there."
 
-    #: The table that named the images, if one did.
+    #: The reader of the table that listed the image paths, if there was one.
     table: TableFormat | None = dataclasses.field(default=None, kw_only=True, metadata={"record": Format})
 
     @classmethod
@@ -159,7 +162,11 @@ class ImageFormat(Format, Decoding):
                 yield from self._batches(*self.table.images_in(file, reading), reading)
 
     def working_bytes(self, upload: Upload) -> int:
-        """Small images are copied for their colours and alpha. Some decoders copy any."""
+        """Estimate the peak memory of decoding, from the bytes a pixel that each decoder needs.
+
+        WebP (RIFF), TIFF and progressive JPEG keep extra copies of any image. An image that is too small to
+        be reduced in strips is also copied whole to convert its colours and alpha.
+        """
         header, content = read_header(upload), upload.content
         pixels = math.prod(header.size)
         is_progressive = content.startswith(b"\xff\xd8") and b"\xff\xc2" in content
@@ -194,14 +201,18 @@ class ImageFormat(Format, Decoding):
         )
 
     def _names_images(self, file: ImageSource) -> bool:
-        """An upload never does: it would have a server open its own files."""
+        """Return whether `file` is a table of image paths.
+
+        An upload never is, or it could name the server's files.
+        """
         return self.table is not None and isinstance(file, Path) and self.table.claims(file)
 
     def _batches(self, names: list[str], images: Sequence[ImageSource], reading: Reading) -> Iterator[Batch]:
+        """Decode the images in parallel, and yield them in batches."""
         reading.admit(len(images))
         if self.value_range and (shallow := [each for each in images if not read_header(each).is_deep]):
             reading.findings.doubt(f"The net learnt from deep images, unlike {listed(shallow, 3)}.")
-        # A model also takes images that are cropped already, and so asks for another size.
+        # The size comes from `reading`, because a model also accepts images that are already cropped.
         decoding = dataclasses.replace(self, image_size=(reading.shape[0], reading.shape[1]))
         step = max(1, _BATCH_BYTES // math.prod(reading.shape))
         for start in range(0, len(images), step):
@@ -212,11 +223,12 @@ class ImageFormat(Format, Decoding):
 
 
 def unreadable(error: UnreadableImage) -> LoaderError:
+    """Return `error` with the advice to set ``skip_corrupt``."""
     return LoaderError(f"{error} {remedy('To leave such files out, set {}.', setting('skip_corrupt', True))}")
 
 
 class ImageSamples(Samples):
-    """Decodes files when they are read."""
+    """Samples that are decoded from image files each time they are read."""
 
     chunk = 32
     is_encoded = True
@@ -243,7 +255,11 @@ def image_dataset(
     usual_resize: str | None = None,
     masks: Sequence[str] = (),
 ) -> Dataset:
-    """Only the headers are read, unless the images are deep or corrupt ones are to be found."""
+    """Make a data set of image files, choosing their size, channels and range of values.
+
+    `lengths` are the sizes of the three sets. `masks` has each image's mask file, if there are masks. Only
+    the headers are read, unless the images are deep or ``skip_corrupt`` is set.
+    """
     options, findings = source.options(ImageOptions), source.findings
     options.resize = options.resize or usual_resize
     skipped = []
@@ -275,7 +291,7 @@ def image_dataset(
 
 
 def _as_stored(reader: ImageFormat, options: ImageOptions) -> ImageFormat:
-    """What a run decided holds, unless the user now says otherwise."""
+    """Return the stored run's reader, changed by any settings that the user gives now."""
     given = {
         name: value for name, value in vars(options).items() if value is not None and hasattr(reader, name)
     }
@@ -301,11 +317,12 @@ def _is_readable(file: str) -> bool:
 def _with_size(
     options: ImageOptions, files: list[str], headers: list[Header], usual_side: int, findings: Findings
 ) -> ImageFormat:
+    """Return a reader with the size and the channels for these images, and report how they are resized."""
     size, stored = options.image_size, {header.stored_size for header in headers}
     if size is None and isinstance(options.resize, Sizing):
         size = options.resize.size
     if size is None and len(stored) == 1 and max(headers[0].size) <= _MOST_SIDE_KEPT:
-        size = decode(files[0], Decoding()).shape[:2]  # As it is shown, which may be turned.
+        size = decode(files[0], Decoding()).shape[:2]  # EXIF may turn the image.
     channels = options.channels or (1 if all(header.is_grey for header in headers) else 3)
     height, width = size or (usual_side, usual_side)
     reader = ImageFormat((height, width), channels, options.resize or "crop", options.value_range)
@@ -331,7 +348,7 @@ def _with_size(
 def _with_scale(
     reader: ImageFormat, files: list[str], headers: list[Header], first_training: int, findings: Findings
 ) -> ImageFormat:
-    """`reader` with the one range of values from which all deep images become bytes."""
+    """Return `reader` with one ``value_range`` for all deep images, by default that of the training set."""
     depths = {header.depth for header in headers}
     if "16-bit colour" in depths:
         findings.say("Of 16-bit colour images, the upper 8 bits are read.")

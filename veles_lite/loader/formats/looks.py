@@ -10,20 +10,24 @@ import numpy as np
 
 from veles_lite.loader.formats.decoding import UnreadableImage, undecorated
 
+#: The appearance of a group of images is judged from this many files, scaled down to this side.
 _FILES_TRIED, _LONGEST_SIDE = 5, 128
-#: An image with so few colours is a mask. With more, it needs large areas that are even within the noise.
+#: An image with at most `_FEW_COLOURS` colours looks like a mask. One with more needs flat areas, in which
+#: values within `_NOISE` of the background count as background.
 _FEW_COLOURS, _NOISE = 16, 16
 
 
 class Look(enum.Enum):
+    """What an image looks like, judging by its pixels."""
+
     MASK = enum.auto()
     PHOTO = enum.auto()
-    #: Such as an empty mask, a drawing, or an image too small to tell.
+    #: It cannot be told, as with an empty mask, a drawing or a tiny image.
     EITHER = enum.auto()
 
 
 def look_of(files: Sequence[Path]) -> Look:
-    """That of a few evenly spaced ones: one photograph decides, and else one mask."""
+    """Judge a few evenly spaced files. One photograph among them decides, and otherwise one mask does."""
     found = Look.EITHER
     for file in files[:: len(files) // _FILES_TRIED + 1]:
         look = _look_of(file)
@@ -34,11 +38,12 @@ def look_of(files: Sequence[Path]) -> Look:
 
 
 def _look_of(file: Path) -> Look:
+    """Judge one file: a photograph changes from most pixels to the next, and a mask has a few flat areas."""
     from PIL import Image
 
     try:
         image = undecorated(file, _LONGEST_SIDE)
-    except UnreadableImage:  # Reading it will say so, or skip it.
+    except UnreadableImage:  # Reading the data set will report or skip it.
         return Look.EITHER
     image = image.resize([min(side, _LONGEST_SIDE) for side in image.size], Image.Resampling.NEAREST)
     pixels = np.nan_to_num(np.atleast_3d(np.asarray(image)).astype(float))

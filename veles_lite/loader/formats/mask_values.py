@@ -1,4 +1,8 @@
-"""Masks as a class number for each pixel, whether they come as grey values, palette entries or colours."""
+"""Reads masks and turns their grey values, palette entries or colours into a class number for each pixel.
+
+Grey masks that were smoothed or saved as JPEG have extra values along their edges. Those are rounded to the
+values that fill whole areas.
+"""
 
 from __future__ import annotations
 
@@ -23,11 +27,12 @@ from veles_lite.tasks import Masks
 from veles_lite.tasks.classes import are_whole
 from veles_lite.tasks.masks import UNLABELLED
 
-#: Values below this are class numbers, and keep them even where some are absent.
+#: If all values are below this, they are taken as the class numbers, even if some never occur.
 _MOST_INDEXED = 32
 
 
 def _void_value(text: str) -> Any:
+    """Parse the command line's ``ignore_label``: a value, a colour as R,G,B, or ``none``."""
     if text.lower() in ("none", "false"):
         return False
     if not re.fullmatch(r"\d+(,\d+,\d+)?", text):
@@ -51,7 +56,10 @@ class MaskOptions(Options):
 
 
 def with_masks(dataset: Dataset, source: Source) -> Dataset:
-    """A data set of arrays, with its answers as class numbers. Negative values are unlabelled."""
+    """Turn the answers of a data set of arrays into masks of class numbers.
+
+    Negative values are unlabelled.
+    """
     values = np.asarray(dataset.answers)
     values = values[:, 0] if values.ndim == 4 and values.shape[1] == 1 else values
     if (
@@ -83,9 +91,9 @@ def with_masks(dataset: Dataset, source: Source) -> Dataset:
 
 
 def numbered(dataset: Dataset, masks: list[Mask], source: Source) -> Dataset:
-    """`dataset`, with these masks as its answers."""
+    """Number the classes in `masks`, make them the answers of `dataset`, and return it."""
     kinds = {mask.kind for mask in masks}
-    if len(kinds) > 1 or kinds == {"colour"}:  # Then only what is seen can be compared.
+    if len(kinds) > 1 or kinds == {"colour"}:  # Mixed kinds can be compared only by their colours.
         are_grey = all((mask.colours == (mask.colours & 255) * GREY).all() for mask in masks)
         masks = [mask._replace(values=mask.colours & 255 if are_grey else mask.colours) for mask in masks]
         kinds = {"grey" if are_grey else "colour"}
@@ -144,7 +152,10 @@ def numbered(dataset: Dataset, masks: list[Mask], source: Source) -> Dataset:
 def _void(
     masks: list[Mask], values: np.ndarray, kind: str | bytes, asked: Any, name_of: Callable[[int], str]
 ) -> int:
-    """The value of unlabelled pixels, or -1. By custom it is 255, where the classes count up from 0."""
+    """Return the value of unlabelled pixels, or -1 for none. `asked` is the setting ``ignore_label``.
+
+    By convention it is 255 if the other values count up from 0.
+    """
     if asked is not None:
         return -1 if asked is False else int(colour_codes(np.array(asked))) if np.ndim(asked) else asked
     others = values[(values >= 0) & (values != 255)]

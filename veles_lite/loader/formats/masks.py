@@ -1,4 +1,4 @@
-"""Folders of images and their masks."""
+"""The format ``"masks"``: folders of images and their segmentation masks."""
 
 from __future__ import annotations
 
@@ -17,10 +17,13 @@ from veles_lite.loader.formats.pairing import if_classes, paired, sides_of
 from veles_lite.loader.formats.source import Source
 from veles_lite.support.text import counted, listed
 
+#: The default ``image_size``. Segmentation needs more detail than classification.
 _DEFAULT_SIDE = 128
 
 
 class MaskFormat(Format):
+    """Opens images with masks. The reader that it returns is a `ImageFormat` whose ``masks`` are set."""
+
     NAME, TITLE, PRIORITY = "masks", "images and their masks", -8
 
     @classmethod

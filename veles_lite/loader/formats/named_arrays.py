@@ -1,4 +1,4 @@
-"""Arrays by the names of their parts in a data set, such as ``x_train`` and ``y_test``."""
+"""Checks and combines the arrays of a data set, which have names such as ``x_train`` and ``y_test``."""
 
 from __future__ import annotations
 
@@ -26,11 +26,13 @@ from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import listed
 
+#: The standard names of samples and answers, from ``x_train`` to ``y_test``.
 NAMES = tuple(f"{side}_{part}" for part in reversed(PARTS) for side in "xy")
 _WEIGHTS, LENGTHS, _GROUPS = (
     tuple(f"{side}_{part}" for part in PARTS) for side in ("w", "lengths", "groups")
 )
 _KNOWN = (*NAMES, *_WEIGHTS, *LENGTHS, *_GROUPS)
+#: The words that users put in array names, and the standard prefix for each.
 _SIDES = {
     **dict.fromkeys(("x", "images", "data", "features", "inputs"), "x"),
     **dict.fromkeys(("y", "labels", "targets"), "y"),
@@ -40,12 +42,13 @@ _SIDES = {
 
 
 def if_sequences() -> str:
+    """Return the advice for samples that may be sequences."""
     terms = setting("layout", "NTC"), setting("layout", "NCT")
     return remedy("For sequences, set {}, or {} if the channels come first.", *terms)
 
 
 def standard_name(name: str) -> str:
-    """``"x_valid"`` for ``X_val``, ``dev_x`` or ``val_images``. A name without such a meaning stays."""
+    """Return a name's standard form, such as ``"x_valid"`` for ``X_val``. An unknown name is unchanged."""
     if name.lower() in ("x", "y", "lengths", "groups"):
         return f"{name.lower()}_train"
     found = split_name(re.sub(r"(?i)^([xy])(?=train|test|val|dev)", r"\1_", name))
@@ -55,7 +58,7 @@ def standard_name(name: str) -> str:
 
 
 def choose_arrays(names: Iterable[str], source: Source, suffix: str = "") -> dict[str, str]:
-    """Which of the `names` in a file or folder stands for each known array. Any other is refused."""
+    """Map the standard names to the `names` in a file or folder. An array that is left over is an error."""
     names = [name for name in names if not source.ignores(name + suffix)]
     names.sort(key=lambda name: (name.lower() not in NAMES, len(name)))
     chosen: dict[str, str] = {}
@@ -65,7 +68,7 @@ def choose_arrays(names: Iterable[str], source: Source, suffix: str = "") -> dic
             part = "test" if f"{side}_valid" in chosen else "valid"
         if f"{side}_{part}" in _KNOWN:
             chosen.setdefault(f"{side}_{part}", name)
-    for part in ("valid", "test"):  # A loosely named array without its other half is no set.
+    for part in ("valid", "test"):  # A loosely named x or y without its partner is not a set.
         pair = [key for key in (f"x_{part}", f"y_{part}") if key in chosen]
         if len(pair) == 1 and "y_train" in chosen and chosen[pair[0]].lower() not in NAMES:
             del chosen[pair[0]]
@@ -77,13 +80,14 @@ def choose_arrays(names: Iterable[str], source: Source, suffix: str = "") -> dic
 
 
 def shaped(x: np.ndarray, layout: str) -> np.ndarray:
-    """Samples as the loader wants them: numbers as rows of one, and images as height x width x channels."""
+    """Return samples in the loader's layout: scalars get an axis, and images get their channels last."""
     if x.ndim in (1, 3):
         return x[..., None]
     return x.transpose(0, 2, 3, 1) if x.ndim == 4 and layout == "NCHW" else x
 
 
 def checked_samples(x: Any, who: str) -> np.ndarray:
+    """Return `x` as an array, after checking that it holds numbers and is within the limits."""
     try:
         x = np.asanyarray(x)
     except ValueError:
@@ -95,6 +99,7 @@ def checked_samples(x: Any, who: str) -> np.ndarray:
 
 
 def require_holdable(shape: tuple[int, ...], who: str) -> None:
+    """Raise `LoaderError` if a sample is empty or too large, or if there are too many samples."""
     if not 0 < math.prod(shape[1:]) <= MOST_SAMPLE_VALUES or shape[0] > MOST_SAMPLES:
         raise LoaderError(
             f"{who} has the shape {shape}. A sample holds 1 to {MOST_SAMPLE_VALUES:,} values, "
@@ -103,7 +108,7 @@ def require_holdable(shape: tuple[int, ...], who: str) -> None:
 
 
 def named_arrays(given: Mapping[str, Any], who: str) -> dict[str, Any]:
-    """`given` under the standard names, once it is known that samples and answers go together."""
+    """Return `given` under the standard names, after checking that each x has a y of the same length."""
     arrays = {standard_name(name): array for name, array in given.items() if array is not None}
     for name in arrays:
         if name not in _KNOWN:
@@ -128,7 +133,10 @@ def with_answers(
     who: str,
     reader: Format,
 ) -> Dataset:
-    """`counts` are those of the `samples` in each part that has any."""
+    """Make a data set of `samples` and the answers, weights and groups in `arrays`.
+
+    `counts` has each set's size.
+    """
     ys = {p: _alike(arrays[f"y_{p}"], f"y_{p} of {who}") for p in PARTS if f"y_{p}" in arrays}
     if len({(y.shape[1:], y.dtype.kind in "US") for y in ys.values() if len(y)}) > 1:
         raise LoaderError(
@@ -148,7 +156,7 @@ def with_answers(
 
 
 def weights_in(arrays: Mapping[str, Any], who: str) -> np.ndarray | None:
-    """One for each sample, from ``w_train`` and its like. In a set that has none, each counts once."""
+    """Return all sample weights from ``w_train`` and so on, or None. A set without weights gets ones."""
     if arrays.keys().isdisjoint(_WEIGHTS):
         return None
     parts = []
@@ -164,7 +172,10 @@ def weights_in(arrays: Mapping[str, Any], who: str) -> np.ndarray | None:
 
 
 def groups_in(arrays: Mapping[str, Any], who: str) -> np.ndarray | None:
-    """A number for each sample's group, from ``groups_train`` and its like; -1 in a set that has none."""
+    """Return a group number for each sample from ``groups_train`` and so on, or None.
+
+    A set without gets -1.
+    """
     counts = {part: length_hint(arrays.get(f"x_{part}")) for part in PARTS}
     given = {part: np.asarray(arrays[f"groups_{part}"]) for part in PARTS if f"groups_{part}" in arrays}
     for part, groups in given.items():
@@ -184,6 +195,7 @@ def groups_in(arrays: Mapping[str, Any], who: str) -> np.ndarray | None:
 
 
 def _alike(answers: Any, who: str) -> np.ndarray:
+    """Return `answers` as an array, or raise an error that names the first row of another shape."""
     try:
         return np.asarray(answers)
     except ValueError:
@@ -193,4 +205,5 @@ def _alike(answers: Any, who: str) -> np.ndarray:
 
 
 def namer(counts: Mapping[str, int]) -> Callable[[int], str]:
+    """Return a function that names a sample by its array and row. `counts` has the size of each set."""
     return RowNames([(f"x_{part}", range(count)) for part, count in counts.items()], "sample {row} of {who}")

@@ -19,17 +19,18 @@ from veles_lite.loader.formats.files import Upload
 from veles_lite.memory import aligned_zeros
 from veles_lite.support.files import cache_folder
 
-#: The largest array that is unpacked or decoded, as opposed to mapped.
+#: The limit for an array that is unzipped or decoded. Memory-mapped arrays have none.
 MOST_UNPACKED_BYTES = 1 << 36
-#: Deflate cannot shrink data by more than this.
+#: Deflate cannot shrink data by a larger factor, so a header that claims more is wrong.
 _BEST_COMPRESSION = 1032
 _READ_BYTES = 1 << 22
+#: The errors that NumPy raises for a damaged header.
 _BAD_HEADER = (ValueError, TypeError, SyntaxError, OverflowError, tokenize.TokenError)
 _DAMAGE = (*_BAD_HEADER, EOFError, OSError, zlib.error, zipfile.BadZipFile)
 
 
 def scratch_array(shape: tuple[int, ...], dtype: Any, who: object) -> np.ndarray:
-    """Room for unpacked data: in memory or, beyond the budget, in a file that vanishes with it."""
+    """Return an array of zeros, which is in a temporary file if it exceeds the `memory_budget`."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     if nbytes > MOST_UNPACKED_BYTES:
         raise LoaderError(
@@ -44,14 +45,14 @@ def scratch_array(shape: tuple[int, ...], dtype: Any, who: object) -> np.ndarray
 
 
 def memory_budget() -> int:
-    """The bytes that a data set may take on the host: a quarter of its memory."""
+    """Return the bytes that a data set may take on the host, which is a quarter of its memory."""
     import psutil
 
     return psutil.virtual_memory().total // 4
 
 
 def read_stream(stream: Any, shape: tuple[int, ...], dtype: np.dtype, stored: int, who: object) -> np.ndarray:
-    """The array that fills the rest of a stream, which takes `stored` bytes on disk."""
+    """Read the rest of `stream` as an array. `stored` is the stream's compressed size."""
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes > stored * _BEST_COMPRESSION:
         raise LoaderError(f"{who} claims {nbytes:,} bytes of data, which its {stored:,} bytes cannot hold.")
@@ -67,7 +68,7 @@ def read_stream(stream: Any, shape: tuple[int, ...], dtype: np.dtype, stored: in
 
 
 def map_file(path: Path, shape: tuple[int, ...], dtype: np.dtype, offset: int) -> np.ndarray:
-    """The array that fills the rest of a file, mapped."""
+    """Memory-map a file from `offset` to its end, after checking that it has exactly the expected size."""
     nbytes, present = math.prod(shape) * dtype.itemsize, path.stat().st_size - offset
     if present != nbytes:
         fault = "is cut short" if present < nbytes else "is damaged"
@@ -78,6 +79,7 @@ def map_file(path: Path, shape: tuple[int, ...], dtype: np.dtype, offset: int) -
 
 
 def _npy_header(stream: IO[bytes], who: object) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """Return the shape as it lies in the file, whether the array is in Fortran order, and the dtype."""
     major, _ = np.lib.format.read_magic(stream)
     read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
     shape, is_fortran, dtype = read(stream)
@@ -115,7 +117,10 @@ def _read_npy(stream: IO[bytes], stored: int, who: object) -> np.ndarray:
 
 
 def read_npz(path: Path, choose: Callable[[list[str]], Mapping[str, str]]) -> dict[str, np.ndarray]:
-    """The arrays whose names `choose` gives, under its keys. Others in the file are not read."""
+    """Read some arrays of an .npz file.
+
+    `choose` gets all their names, and returns ``{key: name}`` for those wanted.
+    """
     arrays = {}
     try:
         with zipfile.ZipFile(path) as archive:

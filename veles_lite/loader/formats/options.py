@@ -1,4 +1,7 @@
-"""The settings that say how to read data. Each is declared once, and every interface takes it from there."""
+"""Reading settings, such as ``image_size``.
+
+Each is declared once, for Python, the command line and the server.
+"""
 
 from __future__ import annotations
 
@@ -9,36 +12,44 @@ from typing import Any, ClassVar, TypeVar
 from veles_lite.error import ConfigError
 from veles_lite.support.spelling import nearest_hint
 
+#: The keyword of a dict of default reading settings, such as those of a pretrained model.
 IMPLIED = "implied_settings"
 _groups: dict[str, type[Options]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
 class Option:
-    """What the command line, the server and a new workflow file need to know of a setting."""
+    """What the command line, the server and a new workflow file need to know about a setting."""
 
     help: str
     choices: Sequence[Any] = ()
-    #: Makes a value of the text on a command line or in a query. `bool` stands for a switch.
+    #: Converts the text on a command line or in a query to a value. `bool` makes the setting a switch.
     parse: Callable[[str], Any] = str
     metavar: str | None = None
-    #: The command line's name for the setting, where that is not its own with hyphens.
+    #: The name on the command line. By default it is the setting's name with hyphens.
     flag: str | None = None
-    #: Whether the command line may repeat it, to make a list; or how many values follow it there.
+    #: Whether the command line may repeat the option to build a list.
     repeats: bool = False
+    #: The number of values that follow the option, if that is more than one.
     count: int | None = None
-    #: Whether it also applies to the inputs of prediction.
+    #: Whether the setting also applies to the inputs of prediction.
     for_inputs: bool = False
 
 
 def option(default: Any = None, help: str = "", **details: Any) -> Any:
-    """A field of `Options`. The `details` are ``choices``, ``parse``, ``repeats`` and ``for_inputs``."""
+    """Declare a field of an `Options` class.
+
+    `details` are fields of `Option`, such as ``choices`` and ``parse``.
+    """
     return dataclasses.field(default=default, metadata={"option": Option(help, **details)})
 
 
 @dataclasses.dataclass
 class Options:
-    """A group of reading settings: a dataclass whose fields `option` makes. Defining one declares them."""
+    """A group of reading settings.
+
+    A subclass is a dataclass of `option` fields, and defining it registers them.
+    """
 
     #: The group's heading in the command line's help.
     TITLE: ClassVar[str] = "reading"
@@ -65,13 +76,15 @@ def option_groups() -> list[type[Options]]:
 
 
 def declared_options() -> dict[str, Option]:
+    """Return all reading settings of all formats, by name."""
     return {name: each for group in option_groups() for name, each in group.declared().items()}
 
 
 class Settings:
-    """The reading settings that a user gave to `who`, checked.
+    """The checked reading settings that a user gave. `who` names the receiver in errors.
 
-    Those in ``implied_settings`` hold where the user gives none, and may well have no effect.
+    The entry ``implied_settings`` is a dict of defaults. Unlike the user's own settings, those draw no
+    warning if they have no effect.
     """
 
     def __init__(self, given: Mapping[str, Any] | None = None, who: str = "The loader") -> None:
@@ -83,13 +96,14 @@ class Settings:
         for name in self._given:
             if name not in known:
                 raise ConfigError(f"{who} takes no {name!r}. {nearest_hint(name, known)}")
-        #: Those that differ from their defaults, in their checked form.
+        #: The settings that differ from their defaults, in their checked form.
         self.changed: dict[str, Any] = {}
         for group in option_groups() if self._given else ():
             usual = vars(group())
             self.changed |= {name: x for name, x in vars(self.of(group)).items() if x != usual[name]}
 
     def of(self, group: type[Group]) -> Group:
+        """Return the settings of one group as an instance of it."""
         return group(**{name: self._given[name] for name in group.declared() if name in self._given})
 
     def __eq__(self, other: object) -> bool:
@@ -97,5 +111,5 @@ class Settings:
 
 
 def as_list(value: Any) -> list[Any]:
-    """A setting that takes a list also takes one item, or None."""
+    """Return `value` as a list. One string or integer becomes a list of one, and None an empty list."""
     return [value] if isinstance(value, str | int) else [] if value is None else list(value)

@@ -1,4 +1,4 @@
-"""Packs: a folder with decoded samples in one .npy file, and a manifest that is finished last."""
+"""The format ``"pack"``: a folder with all decoded samples in one .npy file, and a manifest."""
 
 from __future__ import annotations
 
@@ -36,6 +36,8 @@ _MOST_MANIFEST_BYTES = 1 << 26
 
 
 class PackFormat(Format):
+    """Opens a pack. The reader that it returns is that of the data which was packed."""
+
     NAME, TITLE, PRIORITY = "pack", "a pack", -1
 
     @classmethod
@@ -48,7 +50,7 @@ class PackFormat(Format):
         manifest = _read_manifest(source.folder)
         dataset = _pack_dataset(source.folder, manifest, source.findings)
         fit_packed(dataset, map_npy(source.folder / _SAMPLES), source, TableFormat)
-        # A setting that the pack was made with, or that says what it holds, is not without effect.
+        # A setting that agrees with how the pack was made draws no warning that it has no effect.
         held = manifest["reader"].get("table", {}) | manifest["reader"] | manifest.get("settings", {})
         if form := dataset.reader.form:
             held["steps"] = form.steps_of(dataset.samples.shape[1:])
@@ -57,6 +59,7 @@ class PackFormat(Format):
 
 
 def _plain(settings: Settings) -> dict[str, Any]:
+    """Return the user's settings as they would come back from JSON."""
     return json.loads(json.dumps(settings.changed, default=str))
 
 
@@ -83,7 +86,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def claim_destination(folder: Path) -> None:
-    """Refuse a destination in which a pack would overwrite anything but an unfinished pack."""
+    """Raise `LoaderError` unless `folder` is new, empty or an unfinished pack."""
     if (folder / MANIFEST).is_file():
         if _read_manifest(folder).get("complete"):
             raise LoaderError(f"{folder} is a pack already. Remove it, or choose another destination.")
@@ -94,6 +97,7 @@ def claim_destination(folder: Path) -> None:
 def write_pack(
     dataset: Dataset, folder: Path, settings: Settings, threads: int | None, advance: Callable[[int], None]
 ) -> None:
+    """Write `dataset` into `folder`, and remove the files again if that fails."""
     samples, is_new = dataset.samples, not folder.exists()
     _write_manifest(folder, complete=False)
     try:
@@ -101,12 +105,12 @@ def write_pack(
             leftover.unlink()
         dtype = samples.dtype if samples.dtype in (np.uint8, np.float64) else np.dtype(np.float32)
         needed = len(samples) * samples.sample_bytes // samples.dtype.itemsize * dtype.itemsize
-        if needed > (free := shutil.disk_usage(folder).free):  # A full disk under a memory map is a crash.
+        if needed > (free := shutil.disk_usage(folder).free):  # A full disk would crash a memory map.
             raise LoaderError(f"The pack takes {needed:,} bytes, and {folder} has room for {free:,}.")
         with replacing(folder / _SAMPLES) as temporary:
             try:
                 checksum = _write_samples(dataset, temporary, dtype, threads, advance)
-            except BaseException as error:  # Its frames keep the file mapped, which Windows would not remove.
+            except BaseException as error:  # Windows cannot delete a file that these frames still map.
                 traceback.clear_frames(error.__traceback__)
                 raise
         times = np.stack(list(dataset.times.values())) if dataset.times else None
@@ -148,7 +152,7 @@ def write_pack(
 def _write_samples(
     dataset: Dataset, path: Path, dtype: np.dtype, threads: int | None, advance: Callable[[int], None]
 ) -> str:
-    """Gives the checksum."""
+    """Decode the samples into an .npy file, and return the checksum of the data set."""
     mapped = np.lib.format.open_memmap(path, "w+", dtype, dataset.samples.shape)
     read_all(dataset.samples, mapped, threads, advance)
     refuse_non_finite(ArraySamples([mapped]), dtype, dataset.description, is_padded(dataset.reader))
@@ -157,6 +161,7 @@ def _write_samples(
 
 
 def _pack_dataset(folder: Path, manifest: dict[str, Any], findings: Findings) -> Dataset:
+    """Open the files of a pack, and check them against its manifest."""
     if manifest.get("complete") is not True:
         raise LoaderError(f"{folder} is an unfinished pack. Run the pack command again.")
     mapped = checked_samples(map_npy(folder / _SAMPLES), str(folder / _SAMPLES))

@@ -1,4 +1,8 @@
-"""Finds out which of a folder's images are masks, and which mask goes with which image."""
+"""Finds out which images in a folder are masks, and pairs each mask with its image.
+
+Files are first grouped into *families*, which share a folder, a suffix and any marking words such as
+``_mask``. Each family is then judged by its words and by its appearance, and files are paired by their names.
+"""
 
 from __future__ import annotations
 
@@ -18,24 +22,28 @@ from veles_lite.loader.formats.source import Source, SourceOptions
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import counted, listed
 
+#: The words in folder and file names that indicate images, and those that indicate masks.
 _IMAGE_WORDS = {"image", "images", "img", "imgs", "input", "inputs", "frames", "jpegimages", "photos"}
 _MASK_WORDS = {
     *("mask", "masks", "label", "labels", "annotation", "annotations", "target", "targets"),
     *("seg", "segmentation", "gt", "truth", "trimaps"),
 }
 _ROLE_WORDS = _IMAGE_WORDS | _MASK_WORDS | {"ground", "class"}
-#: These name a class as often as a role.
+#: The role words that are just as often the name of a class.
 _CLASS_WORDS = {"photos", "target", "label", "annotation"}
 _WORD = re.compile(r"[^\W\d_]+|\d+")
 _CAPITAL = re.compile(r"(?<=[a-z])(?=[A-Z])")
-#: So many words at most mark a file as another's companion, and so many endings at most mark families.
+#: A name adds at most `_MOST_MARKS` words to its partner's, and a folder has at most `_MOST_ENDINGS` families
+#: that differ in their first or last word.
 _MOST_MARKS, _MOST_ENDINGS = 3, 4
-#: For "train", "valid" and "test", each image with its mask.
+#: The (image, mask) paths of "train", "valid" and "test".
 Pairs = dict[str, list[tuple[str, str]]]
 Words = tuple[str, ...]
 
 
 class _File(NamedTuple):
+    """An image file, with the folders of its path below the data's root and the words of its name."""
+
     path: Path
     folders: tuple[str, ...]
     words: Words
@@ -44,12 +52,13 @@ class _File(NamedTuple):
 
     @property
     def part(self) -> str:
+        """The set that the file's folders name: "train", "valid" or "test"."""
         found = next(filter(None, map(split_name, self.folders)), None)
         return "train" if found is None else found.part.replace("eval", "valid")
 
 
 class _Family(NamedTuple):
-    """The files of one folder that have one suffix, and the same words that mark them off from the rest."""
+    """The files of one folder that have the same suffix and the same marking words, such as ``mask``."""
 
     folders: tuple[str, ...]
     suffix: str
@@ -62,10 +71,11 @@ class Sides(NamedTuple):
 
 
 def sides_of(source: Source) -> Sides | None:
-    """A folder's images and masks, or None if it has no masks.
+    """Divide a folder's files into images and masks, or return None if it has no masks.
 
-    Masks are named like their images, but so are classes that count from 0.png. So two signs must agree:
-    those names, a word for masks, a word for images, or the look of masks beside that of photographs.
+    Masks are named like their images, but so are class folders that each count from 0.png. So two of four
+    signs are required: matching names, a word for masks, a word for images, and files that look like masks
+    beside files that do not.
     """
     families = _families(source)
     named_images, named_masks = ({f for f in families if _role(f) is x} for x in (_IMAGE_WORDS, _MASK_WORDS))
@@ -83,7 +93,7 @@ def sides_of(source: Source) -> Sides | None:
     are_masks_named, are_images_named = bool(named_masks), bool(named_images & of_images)
     is_seen = _looks_like_masks(masks) and not _looks_like_masks(images)
     may_be_classes = not _CLASS_WORDS.isdisjoint(_words(" ".join(sum(homes, ()))))
-    is_pair = len(homes) == 2 and not may_be_classes  # As cells/ and masks/.
+    is_pair = len(homes) == 2 and not may_be_classes  # For example, cells/ and masks/.
     is_alike = _are_named_alike(sides, is_seen, is_pair)
     if are_masks_named + are_images_named + is_alike + (is_seen and (is_alike or are_masks_named)) < 2:
         return None
@@ -96,7 +106,7 @@ def sides_of(source: Source) -> Sides | None:
 def _candidates(
     families: dict[_Family, list[_File]], named_images: set[_Family], named_masks: set[_Family]
 ) -> tuple[set[_Family], set[_Family]]:
-    """The families that may be the images, and those that may be their masks."""
+    """Return the families that may be images, and those that may be their masks."""
     of_masks = named_masks or _by_look(families)
     if not of_masks and len(_homes(families)) == 2 and len(_homes(named_images)) == 1:
         of_masks = set(families) - named_images
@@ -115,13 +125,13 @@ def _looks_like_masks(files: list[_File]) -> bool:
 
 
 def _are_named_alike(sides: Sides, may_differ: bool, ignores_folders: bool) -> bool:
-    """Whether most masks have an image of their name, in any of the ways to compare names."""
+    """Return whether most masks have an image of the same name, by any of the comparisons of `_keys`."""
     keys = _keys(sides, may_differ, ignores_folders)
     return any(2 * len(set(ours).intersection(theirs)) > len(set(theirs)) for ours, theirs in keys)
 
 
 def _require_a_choice(source: Source, folder: Path) -> None:
-    """Drawings in a `folder` of their own, with no word for masks, may as well be a class."""
+    """Make the user choose the format. Drawings in a `folder` without a word for masks may be a class."""
     if source.options(SourceOptions).format is None and source.stored is None:
         advice = remedy("If they are, set {}.", setting("format", "masks"), otherwise="If so, name it masks.")
         raise LoaderError(
@@ -130,6 +140,7 @@ def _require_a_choice(source: Source, folder: Path) -> None:
 
 
 def paired(source: Source) -> Pairs:
+    """Pair each image with its mask, trying the strictest comparison of names first."""
     sides = sides_of(source)
     assert sides is not None
     found: dict[_File, _File] = {}
@@ -159,7 +170,7 @@ def paired(source: Source) -> Pairs:
 
 
 def refuse_companions(source: Source) -> None:
-    """Unlabelled images that come in pairs are more than samples: their names or partners say something."""
+    """Raise `LoaderError` if unlabelled images come in pairs, since their names then probably hold labels."""
     families = _families(source)
     cores = {family: _cores(files) for family, files in families.items()}
     for folders in _homes(families):
@@ -175,6 +186,7 @@ def refuse_companions(source: Source) -> None:
 
 
 def if_classes() -> str:
+    """Return the advice for folders that were taken for masks, but may be classes."""
     return remedy(
         "If the folders are classes, set {}.",
         setting("format", "images"),
@@ -183,10 +195,12 @@ def if_classes() -> str:
 
 
 def _words(name: str) -> Words:
+    """Split a name into lower-case words and numbers, also at the capitals of camelCase."""
     return tuple(_WORD.findall(_CAPITAL.sub(" ", unicodedata.normalize("NFC", name)).casefold()))
 
 
 def _families(source: Source) -> dict[_Family, list[_File]]:
+    """Group the images of `source` into families."""
     by_folder, depth = defaultdict[tuple[str, ...], list[_File]](list), len(source.path.parts)
     for path in source.images:
         by_folder[folders := path.parts[depth:-1]].append(_File(path, folders, _words(path.stem)))
@@ -206,13 +220,13 @@ def _families(source: Source) -> dict[_Family, list[_File]]:
 
 
 def _few_endings(endings: Iterable[Words]) -> bool:
-    """Whether they divide the files into a few families, as ``_sat`` and ``_mask`` do."""
+    """Return whether these first or last words make a few families, as ``_sat`` and ``_mask`` do."""
     counts = Counter(endings)
     return 1 < len(counts) <= _MOST_ENDINGS and not any("".join(ending).isdigit() for ending in counts)
 
 
 def _added_words(words: Words, names: set[Words]) -> Words | None:
-    """What a name adds to another of `names`, as ``07_mask`` and ``07_mask_2`` do to ``07``."""
+    """Return the words that a name adds to another of `names`, as ``07_mask`` does to ``07``, or None."""
     for count in range(min(_MOST_MARKS, len(words) - 1), 0, -1):
         for rest, added in ((words[:-count], words[-count:]), (words[count:], words[:count])):
             if rest in names:
@@ -221,7 +235,10 @@ def _added_words(words: Words, names: set[Words]) -> Words | None:
 
 
 def _role(family: _Family) -> set[str] | None:
-    """The marks in the files' names decide, or else the innermost folder that has a word for it."""
+    """Return `_MASK_WORDS`, `_IMAGE_WORDS` or None.
+
+    The file names decide first, then the innermost folder.
+    """
     for words in (family.marks, *map(_words, reversed(family.folders))):
         for role in (_MASK_WORDS, _IMAGE_WORDS):
             if role.intersection(words):
@@ -230,7 +247,7 @@ def _role(family: _Family) -> set[str] | None:
 
 
 def _by_look(families: dict[_Family, list[_File]]) -> set[_Family]:
-    """The families that look like masks, if they share names with others that look like photographs."""
+    """Return the families that look like masks, if they share names with ones that look like photographs."""
     if len(families) < 2:
         return set()
     cores = {family: _cores(files) for family, files in families.items()}
@@ -241,13 +258,17 @@ def _by_look(families: dict[_Family, list[_File]]) -> set[_Family]:
 
 
 def _cores(files: list[_File]) -> set[Words]:
-    """What may be left of the names of a family in those of its companions."""
+    """Return each form of these files' names that a partner in another family may share."""
     names = [file.words for file in files]
     return {*names, *_without_common_ends(names), *(file.core for file in files)}
 
 
 def _keys(sides: Sides, may_differ: bool, ignores_folders: bool) -> list[tuple[list[Hashable], ...]]:
-    """Ways to name the files of both sides so that partners get equal names, from the strictest on."""
+    """Return ways to match files, from the strictest on. Each has a key for every image and for every mask.
+
+    A key is made of the file's folders and its name, and partners get equal keys. `may_differ` adds looser
+    comparisons of both, and `ignores_folders` a looser one of the folders alone.
+    """
     words = [{folders: _words(" ".join(folders)) for folders in {x.folders for x in side}} for side in sides]
     on_both = set().union(*words[0].values()) & set().union(*words[1].values())
 
@@ -274,7 +295,7 @@ def _keys(sides: Sides, may_differ: bool, ignores_folders: bool) -> list[tuple[l
 
 
 def _without_common_ends(names: list[Words], has_start: bool = True) -> list[Words]:
-    """Without the words that all end with, or all of a family; and with `has_start`, begin with."""
+    """Strip the last words that all names of a family share, and with `has_start` also the first words."""
     is_divided = _few_endings(name[-1:] for name in names)
     groups = defaultdict[Words, list[Words]](list)
     for name in names:
@@ -288,13 +309,14 @@ def _without_common_ends(names: list[Words], has_start: bool = True) -> list[Wor
 
 
 def _shared_words(names: list[Words]) -> int:
-    """How many words all begin with, unless they are all one name."""
+    """Return how many first words all `names` share, or 0 if they are all the same name."""
     first, last = min(names), max(names)
     pairs = zip(first, last, strict=False)
     return 0 if first == last else sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def _matches(images: list[tuple[_File, Hashable]], masks: list[tuple[_File, Hashable]]) -> dict[_File, _File]:
+    """Pair the images and masks that have equal keys. A file with several partners is an error."""
     by_key = defaultdict[Hashable, Sides](lambda: Sides([], []))
     for place, side in enumerate((images, masks)):
         for file, key in side:

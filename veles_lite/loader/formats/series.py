@@ -1,6 +1,6 @@
-"""The files of the time-series archives that are no tables: .ts, and ARFF with a relation in each row.
+"""The format ``"series"``: the .ts and relational ARFF files of the UCR and UEA time-series archives.
 
-Their flat ARFF, .tsv and .txt files are tables whose rows are sequences.
+The archives' flat ARFF, .tsv and .txt files are read as tables whose rows are sequences.
 """
 
 from __future__ import annotations
@@ -30,25 +30,31 @@ from veles_lite.loader.formats.tables.text import Request, read_lines
 from veles_lite.support.text import counted, listed, quoted
 from veles_lite.tasks import Classes, Numbers
 
+#: Matches ``(timestamp,value)`` in a .ts file, and captures the value.
 _STAMPED = re.compile(r"\([^()]*,([^(),]*)\)")
 
 
 class _Case(NamedTuple):
+    """One row of a file: a series and its label."""
+
     line: int
-    #: The text of each channel's values, divided by commas.
+    #: For each channel, its values as comma-separated text.
     channels: list[str]
     label: str | None
 
 
 class _Cases(NamedTuple):
     cases: list[_Case]
-    #: The classes that the header declares; None if the labels are numbers to predict, or there are none.
+    #: The classes that the header declares, or None if the labels are numbers or absent.
     classes: list[str] | None
 
 
 @dataclasses.dataclass(frozen=True)
 class SeriesFormat(Format):
-    """A net that learns from these files has the record of arrays. This one reads them for any such net."""
+    """Time-series files. Training on them gives an `ArrayFormat` as the reader.
+
+    An instance of this class reads such files for prediction, for any model that was trained on signals.
+    """
 
     NAME, TITLE, SUFFIXES, PRIORITY = "series", "time series", (".ts",), -3
 
@@ -97,6 +103,7 @@ class SeriesFormat(Format):
         return None if reader.form is None or reader.form.layout == "NT" else cls(reader.form.layout)
 
     def working_bytes(self, upload: Upload) -> int:
+        """Estimate the memory from the numbers of values (commas) and of channels (colons)."""
         return 80 * upload.content.count(b",") + 400 * upload.content.count(b":") + 8 * len(upload.content)
 
     def read(self, files: Sequence[File], reading: Reading) -> Iterator[Batch]:
@@ -125,6 +132,7 @@ def _read(file: File, request: Request) -> _Cases:
 
 
 def _of_ts(lines: list[str], file: File) -> _Cases:
+    """Parse a .ts file: ``@`` settings, then rows of channels and a label that are separated by colons."""
     rows = (
         (n, text)
         for n, line in enumerate(lines, 1)
@@ -157,6 +165,7 @@ def _of_ts(lines: list[str], file: File) -> _Cases:
 
 
 def _of_arff(lines: list[str], file: File) -> _Cases:
+    """Parse an ARFF file whose first attribute is a relation that holds the channels."""
     attributes, rows = arff.parse(lines, file)
     first, *others = attributes
     if first.kind != "relational" or len(others) > 1:
@@ -169,7 +178,10 @@ def _of_arff(lines: list[str], file: File) -> _Cases:
 def _sequences(
     cases: list[_Case], file: File, form: Form, findings: Findings, shape: tuple[int, ...] | None = None
 ) -> np.ndarray:
-    """The cases in one array, padded with NaN. `shape` is that of a net's raw samples, if there is one."""
+    """Return the cases as one array, padded with NaN.
+
+    In prediction, `shape` is that of the model's raw samples.
+    """
     channels = len(cases[0].channels)
     steps = max(text.count(",") + 1 for case in cases for text in case.channels or [""])
     if shape is not None and (channels != shape[1 - form.step_axis] or steps > form.steps_of(shape)):
@@ -204,7 +216,10 @@ def _numbers(texts: list[str], where: str) -> np.ndarray:
 
 
 def _answers(labels: list[str], classes: list[str] | None, dataset: Dataset) -> np.ndarray:
-    """Classes that are whole numbers stay numbers, as in the tables of the same data."""
+    """Check the labels and return them as an array.
+
+    Whole-number classes stay integers, as they do in tables.
+    """
     numbers = np.array([cells.number(label, ".") for label in labels])
     if classes is None:
         is_wrong, fault = ~np.isfinite(numbers), "is not a number"

@@ -1,4 +1,4 @@
-"""Which names of files and folders mean the training, validation or test set."""
+"""Recognises the names of files and folders that mean the training, validation or test set."""
 
 from __future__ import annotations
 
@@ -9,29 +9,37 @@ from typing import NamedTuple
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.dataset import PART_TITLES, PARTS
 
-#: An "eval" set is for whichever of validation and testing has no set of its own.
+#: The set that each word means. An "eval" set is used for validation if there is no such set, or else for
+#: testing.
 _PARTS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("valid", "val", "validation", "dev"), "valid"),
     **dict.fromkeys(("test", "testing"), "test"),
     **dict.fromkeys(("eval", "evaluation", "holdout"), "eval"),
 }
+#: Words that say nothing about the data, and may be glued to others, as in ``trainingset``.
 _FILLERS = ("dataset", "set", "data", "split", "images", "imgs", "img")
 _WORD = re.compile(rf"{'|'.join(_FILLERS)}|[^\W\d_]+?(?={'|'.join(_FILLERS)}|[\W\d_]|$)|\d+")
 
 
 class SplitName(NamedTuple):
+    """A parsed name: the set that it means, and its other words."""
+
     part: str
     #: The other words of the name.
     rest: tuple[str, ...]
 
     @property
     def subject(self) -> set[str]:
+        """The words that say what the data is, such as ``seg``."""
         return {word for word in self.rest if word not in _FILLERS and not word.isdigit()}
 
 
 def split_name(name: str) -> SplitName | None:
-    """``("train", ("seg", "set"))`` for ``seg_train_set`` or ``SegTrainingset``."""
+    """Parse a name: ``seg_train_set`` gives ``("train", ("seg", "set"))``.
+
+    Return None unless it names one set.
+    """
     words = _WORD.findall(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
     parts = [_PARTS[word] for word in words if word in _PARTS]
     return (
@@ -40,9 +48,9 @@ def split_name(name: str) -> SplitName | None:
 
 
 def by_part(names: Iterable[str], where: object, has_suffix: bool = False) -> dict[str, str]:
-    """The name that means each of "train", "valid" and "test".
+    """Choose among `names` the one that means each of "train", "valid" and "test".
 
-    The plainest name wins, and one with more words, such as ``seg_test``, needs a ``seg_train`` beside it.
+    The name with the fewest other words wins. One such as ``seg_test`` counts only beside a ``seg_train``.
     """
     parsed = {
         name: found for name in names if (found := split_name(name.partition(".")[0] if has_suffix else name))
@@ -69,4 +77,5 @@ def by_part(names: Iterable[str], where: object, has_suffix: bool = False) -> di
 
 
 def purposes(parts: Mapping[str, str]) -> str:
+    """Return a phrase such as "a for training, b for testing"."""
     return ", ".join(f"{parts[part]} for {PART_TITLES[part]}" for part in reversed(PARTS) if part in parts)

@@ -1,4 +1,4 @@
-"""The data that a user named, as formats see it, and the account of which of its files were read."""
+"""`Source`, through which a format sees the user's data, and which checks that no file is left unread."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from veles_lite.loader.stored_run import StoredRun
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import counted, listed
 
+#: An error proposes at most this many patterns for ``ignore_files``.
 _MOST_PATTERNS = 8
 
 
@@ -40,7 +41,7 @@ class SourceOptions(Options):
 
 
 class Source:
-    """A file or a folder at `path`, or else a dict of `arrays`, with the user's wishes."""
+    """The data that a format opens, with the user's settings: a `path`, or else a dict of `arrays`."""
 
     def __init__(
         self,
@@ -50,14 +51,15 @@ class Source:
         stored: StoredRun | None,
     ) -> None:
         self.arrays = None if isinstance(data, Path) else data
-        #: Of a folder that holds only another, as unpacking an archive leaves it, this becomes the inner one.
+        #: If a folder holds only one other folder, as after unpacking an archive, this moves to the inner
+        #: one.
         self.path = self._root = data if isinstance(data, Path) else Path()
-        #: The kind of targets that the user asked for, if any.
+        #: The name of the task that the user asked for, if any.
         self.targets = targets if stored is None else targets or stored.targets
         self.settings, self.findings = settings, Findings()
-        #: The run that goes on with this data, and whose way of reading holds.
+        #: The run that is being resumed, if any. The data must then be read as that run read it.
         self.stored = stored
-        #: The names of the settings that have had an effect.
+        #: The names of the settings that a format has used. Any other setting draws a warning.
         self.used = set(settings.only_implied)
         self._ignored = self.options(SourceOptions).ignore_files
         self._taken: set[Path] = set()
@@ -66,7 +68,7 @@ class Source:
         return str(self.path) if self.arrays is None else "the given arrays"
 
     def options(self, group: type[Group]) -> Group:
-        """The user's settings of this group."""
+        """Return the user's settings of this group, and mark them as used."""
         self.used.update(group.declared())
         return self.settings.of(group)
 
@@ -76,14 +78,14 @@ class Source:
 
     @functools.cached_property
     def files(self) -> list[Path]:
-        """The file, or all in and below the folder but for litter, sorted."""
+        """The single file, or all data files in and below the folder, sorted."""
         if not self.is_folder:
             return [self.path] if self.arrays is None else []
         return files_in(self._root, self.findings, self._is_ignored)
 
     @functools.cached_property
     def images(self) -> list[Path]:
-        """Those of a folder's `files` that are images, by their names or else by their content."""
+        """The images among a folder's `files`, judging by their suffix or else their content."""
         return list(filter(is_image_file, self.files)) if self.is_folder else []
 
     @property
@@ -91,20 +93,23 @@ class Source:
         return self.path if self.is_folder else self.path.parent
 
     def beside(self) -> list[Path]:
-        """The files directly in the folder, or beside the file: where the parts of one data set lie."""
+        """Return the files directly in the folder, or those next to the single file."""
         if self.is_folder:
             depth = len(self.path.parts) + 1
             return [file for file in self.files if len(file.parts) == depth]
         return [self.folder / entry.name for entry in visible(self.folder) if not entry.is_dir()]
 
     def take(self, files: Iterable[Path]) -> list[Path]:
-        """Account for `files` as read, and give them back as a list."""
+        """Mark `files` as read, and return them as a list."""
         self._taken.update(files := list(files))
         return files
 
     @property
     def wrapped(self) -> Path | None:
-        """The only folder within, unless images make it a class."""
+        """The only subfolder with files, or None.
+
+        A subfolder that directly holds images is a class, and gives None.
+        """
         depth = len(self.path.parts)
         inner = {file.parts[depth] for file in self.files if len(file.parts) > depth + 1}
         if not self.is_folder or len(inner) != 1 or any(len(x.parts) <= depth + 2 for x in self.images):
@@ -112,11 +117,14 @@ class Source:
         return self.path / inner.pop()
 
     def ignores(self, name: str) -> bool:
-        """Whether the user has left out the file, folder or array of this name."""
+        """Return whether ``ignore_files`` matches the file, folder or array of this name."""
         return any(name == each or fnmatch.fnmatchcase(name, each.rstrip("/")) for each in self._ignored)
 
     def refuse_unread(self, names: Sequence[str], what: str, patterns: Sequence[str] | None = None) -> None:
-        """Refuse data with parts that were not read. A stored run goes on without them, as it began."""
+        """Raise `LoaderError` if there are any unread `names`. A resumed run gets only a warning.
+
+        `what` describes them, and `patterns` are proposed for ``ignore_files``.
+        """
         if not names:
             return
         fault = f"{self} holds {what}: {listed(names, 3)}."
@@ -132,25 +140,31 @@ class Source:
         raise LoaderError(" ".join(filter(None, (fault, self._annotation_note(), advice))))
 
     def refuse_files(self, files: Sequence[Path], reason: str) -> None:
-        """`reason` says why these files have no place, as in "in no class folder"."""
+        """Call `refuse_unread` for `files`.
+
+        `reason` says why they are not read, such as "in no class folder".
+        """
         if files:
             names = [file.relative_to(self._root).as_posix() for file in files]
             self.refuse_unread(names, f"{counted(len(files), 'file')} {reason}", self._patterns(files))
             self.take(files)
 
     def settle_account(self, title: str) -> None:
-        """Refuse the files of a folder that its format, which reads `title`, did not take."""
+        """Refuse any files in the folder that the format did not `take`.
+
+        `title` is the format's ``TITLE``.
+        """
         left = [file for file in self.files if file not in self._taken] if self.is_folder else []
         self.refuse_files([file for file in left if not file.exists()], "whose links lead nowhere")
         self.refuse_files([file for file in left if file.exists()], f"with no place beside its {title}")
 
     def explain(self, error: LoaderError) -> None:
-        """Add what may well have caused `error`."""
+        """Add a note to `error` if the folder holds unsupported annotations, which are the likely cause."""
         if (note := self._annotation_note()) and note not in str(error):
             error.args = (f"{error} {note}",)
 
     def _annotation_note(self) -> str | None:
-        # Listing the files may be what failed.
+        # Only the cached listing is used, because listing the files may be what failed.
         return annotation_note(vars(self).get("files", ()), self._taken) if self.is_folder else None
 
     def _is_ignored(self, path: Path) -> bool:
@@ -159,7 +173,7 @@ class Source:
         return self.ignores(path.name) or self.ignores(path.relative_to(self._root).as_posix())
 
     def _patterns(self, files: Sequence[Path]) -> list[str]:
-        """Few patterns that match these files, and none of the others."""
+        """Return a short list of patterns that match these files and no others."""
         others = set(self.files).difference(files)
         suffixes = {file.suffix for file in others}
         folders = {

@@ -12,11 +12,15 @@ from veles_lite.loader.splitting.copies import are_observations
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.tasks import Reconstruction, Takes, Task
 
+#: A table needs this many rows to count as having repeated cases.
 _LONG_TABLE = 5000
 
 
 def has_repeated_cases(dataset: Dataset, task: type[Task]) -> bool:
-    """Whether most rows of a long table repeat others, and not as copies. The loader gets the digests too."""
+    """Return whether most rows of a long table repeat others, often with another label.
+
+    The hashes stay in ``dataset.samples.digests``, so the loader need not compute them again.
+    """
     samples = dataset.samples
     is_long_table = dataset.reader.NAME == "table" and len(samples) >= _LONG_TABLE
     if (
@@ -31,7 +35,7 @@ def has_repeated_cases(dataset: Dataset, task: type[Task]) -> bool:
 
 
 def findings_of(dataset: Dataset, task: type[Task]) -> Findings:
-    """What is predicted and as what, then all that the reader found."""
+    """Return the findings of `dataset`, after a first sentence that says what `task` predicts."""
     findings = dataset.findings.copy()
     if dataset.reader.masks and task.TAKES not in (Takes.MASK, Takes.NOTHING):
         advice = remedy(

@@ -1,4 +1,4 @@
-"""Which samples are for training, validation and testing."""
+"""Splits the samples into training, validation and test sets."""
 
 from __future__ import annotations
 
@@ -14,41 +14,44 @@ from veles_lite.loader.splitting.windows import Windows
 
 @dataclasses.dataclass
 class Split:
-    """Divides the samples that the data gives for training. Its arrays have an entry for every sample."""
+    """A rule for holding out some of the data's training samples. `members` applies it.
 
-    #: Of the sets as the data gives them.
+    Its arrays have an entry for every sample of all three sets, except for `stored_sets`.
+    """
+
+    #: The sizes of the test, validation and training set as the data gives them.
     lengths: list[int]
-    #: Each part of a random split gets its share of each.
+    #: The classes by which a random split is stratified.
     labels: np.ndarray | None
     validation_ratio: float
     train_ratio: float
-    #: Which share of the training samples, from 1, of how many, stands in for the test set.
+    #: ``(k, count)`` makes the k-th share of the training samples, counted from 1, the test set.
     fold: tuple[int, int] | None = None
-    #: Equal for samples that must stay on one side.
+    #: Samples with equal keys stay on the same side of the split.
     keys: np.ndarray | None = None
-    #: With these the latest samples are held out, and no random ones. NaN counts as earliest.
+    #: If these are given, the latest samples are held out instead of random ones. NaN counts as earliest.
     times: np.ndarray | None = None
-    #: Windows that overlap later, held-out ones are not trained on.
+    #: If the samples are overlapping windows, those that overlap a later held-out one are not trained on.
     windows: Windows | None = None
-    #: The samples that the net has been trained on before, and that therefore cannot validate it.
+    #: A mask of the samples that the net was trained on before, which must not be used for validation.
     is_known: np.ndarray | None = None
-    #: Whether to hold samples out although the data has a validation set.
+    #: Whether to hold samples out even though the data has a validation set.
     skips_given_validation: bool = False
-    #: What `sets` gave for a stored run. It replaces all the above.
+    #: The result of `sets` in a stored run. If it is given, it decides the split alone.
     stored_sets: np.ndarray | None = None
 
     @property
     def given(self) -> list[np.ndarray]:
-        """The numbers of the samples in the data's own three sets."""
+        """The sample indices of the data's own three sets."""
         return np.split(np.arange(sum(self.lengths), dtype=np.int32), np.cumsum(self.lengths)[:-1])
 
     @property
     def validates(self) -> bool:
-        """Whether it holds samples out for validation."""
+        """Whether samples are held out for validation."""
         return bool(self.validation_ratio) and (self.skips_given_validation or not self.lengths[VALID])
 
     def members(self) -> list[np.ndarray]:
-        """The numbers of the TEST, VALID and TRAIN samples."""
+        """Return the sample indices of the TEST, VALID and TRAIN sets after the split."""
         members = self.given
         if self.stored_sets is not None:
             for kind in [*([TEST] if self.fold else []), *([VALID] if self.validates else []), TRAIN]:
@@ -64,13 +67,14 @@ class Split:
         return members
 
     def sets(self, members: list[np.ndarray]) -> np.ndarray:
-        """For each sample that the data gives for training, its set among `members`, or -1."""
+        """Return the set in `members` of each of the data's training samples, or -1 if it is in none."""
         sets = np.full(sum(self.lengths), -1, np.int8)
         for kind, own in enumerate(members):
             sets[own] = kind
         return sets[sum(self.lengths[:TRAIN]) :]
 
     def _validation_of(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Divide `samples` into those for validation and those for training."""
         keys = None if self.keys is None else self.keys[samples]
         known = None if self.is_known is None else self.is_known[samples]
         if keys is not None and known is not None:
@@ -83,12 +87,16 @@ class Split:
         if keys is not None and self.labels is not None:  # A group may hold all samples of a class.
             lost = ~np.isin(self.labels[samples], self.labels[samples[~held]])
             held &= ~np.isin(keys, keys[lost])
-        if self.fold is not None and keys is not None and not held.any():  # The fold has left few groups.
+        if self.fold is not None and keys is not None and not held.any():  # The fold left too few groups.
             held = _smallest_spare_group(keys, self._strata(samples, None))
         return samples[held], samples[~held]
 
     def _fold_of(self, samples: np.ndarray, fold: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Groups are dealt out in turn, one class after the other. In time, a fold learns from its past."""
+        """Divide `samples` into the test set of this fold and the rest.
+
+        Groups are dealt to the folds in turn, class by class. With `times`, the rest is only what came
+        earlier.
+        """
         keys = self.times if self.times is not None else self.keys
         _, firsts, groups = np.unique(samples if keys is None else keys[samples], True, True)
         units = "times" if self.times is not None else "training samples" if keys is None else "groups"
@@ -110,12 +118,12 @@ class Split:
     def _apart(
         self, samples: np.ndarray, is_held: np.ndarray, rest: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The held samples, and those of `rest` that share nothing with them."""
+        """Return the held-out samples, and those of `rest` that are not held out and overlap none that is."""
         held, rest = samples[is_held], np.setdiff1d(rest, samples[is_held])
         return held, rest if self.windows is None else rest[self.windows.end_before(rest, held)]
 
     def _strata(self, samples: np.ndarray, keys: np.ndarray | None) -> np.ndarray:
-        """The labels. All samples of a group count as of its rarest one."""
+        """Return the labels to stratify by. All samples of a group get the group's rarest label."""
         if self.labels is None:
             return np.zeros(len(samples), np.int32)
         labels = self.labels[samples]
@@ -129,7 +137,7 @@ class Split:
 
 
 def joined(one: np.ndarray | None, other: np.ndarray) -> np.ndarray:
-    """Keys that are equal for samples which either of these links, directly or through others."""
+    """Merge two groupings: samples get equal keys if either links them, directly or through other samples."""
     if one is None:
         return other
     sides = [np.unique_inverse(keys)[1] for keys in (one, other)]
@@ -138,13 +146,17 @@ def joined(one: np.ndarray | None, other: np.ndarray) -> np.ndarray:
         before = keys.copy()
         for groups in sides:
             np.minimum.at(least := np.full(len(keys), len(keys)), groups, keys)
-            np.minimum.at(keys, keys.copy(), least[groups])  # Whole trees move, so long chains end soon.
+            # Updating the roots makes long chains converge fast.
+            np.minimum.at(keys, keys.copy(), least[groups])
             keys = np.minimum(keys, least[groups])[keys]
     return keys
 
 
 def _shares(times: np.ndarray) -> np.ndarray:
-    """For each time, the share of all that lie before it. Equal ones count half, and the first is at 0."""
+    """Return the quantile of each time among all.
+
+    Equal times share their middle rank, and the earliest gets 0.
+    """
     _, places, counts = np.unique(np.nan_to_num(times, nan=-np.inf), return_inverse=True, return_counts=True)
     shares = (np.cumsum(counts) - counts / 2) / len(times)
     shares[0] = 0
@@ -154,7 +166,11 @@ def _shares(times: np.ndarray) -> np.ndarray:
 def _hold_out(
     labels: np.ndarray, ratio: float, keys: np.ndarray | None = None, is_barred: np.ndarray | None = None
 ) -> np.ndarray:
-    """A mask of the training samples that go to validation: `ratio` of each label, but never its last."""
+    """Return a mask that holds out `ratio` of each label's samples at random, but never all of them.
+
+    Samples with equal `keys` are held out together, and those in `is_barred` never are. Rounding is settled
+    by largest remainder.
+    """
     count, sizes = len(labels), np.bincount(labels)
     quotas = np.minimum((sizes * ratio).astype(int), (sizes - 1).clip(0))
     by_claim = np.argsort(quotas - sizes * ratio, kind="stable")
@@ -170,7 +186,7 @@ def _hold_out(
 
 
 def _smallest_spare_group(keys: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """A mask of the smallest group whose labels all occur in others too, if there is one."""
+    """Return a mask of the smallest group whose labels all occur in other groups too. It may be empty."""
     _, _, groups, sizes = np.unique_all(keys)
     for group in np.argsort(sizes, kind="stable"):
         if np.isin(labels[held := groups == group], labels[~held]).all():
@@ -179,7 +195,10 @@ def _smallest_spare_group(keys: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def _whole_groups(keys: np.ndarray, quota: int) -> np.ndarray:
-    """A mask of the first groups of equal keys that fit into `quota`, or else of one that nearly does."""
+    """Return a mask of the first groups that fit into `quota` samples.
+
+    If none fits and there are more than two groups, the first one is taken anyway.
+    """
     _, firsts, groups, sizes = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
     taken, order = np.zeros(len(sizes), bool), np.argsort(firsts)
     for group in order:

@@ -1,4 +1,7 @@
-"""Chooses a split that does not flatter the score, from what the data shows of itself, and says why."""
+"""Chooses a split that does not leak training data into validation, and reports the reason.
+
+It respects duplicates, groups, dates, overlapping windows, and what earlier runs were trained on.
+"""
 
 from __future__ import annotations
 
@@ -17,10 +20,10 @@ from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import counted, quoted
 
 SPLITS = ("random", "time")
-#: Rows are in the order of a date that changes at least so often, and this often in one direction. The other
-#: changes may be where a table of several shops or patients begins again.
+#: Rows count as sorted by a date if it changes at least this often, with this share of the changes in one
+#: direction. The rest may be where a table of several shops or patients starts over.
 _ENOUGH_CHANGES, _ORDERED_SHARE = 8, 0.9
-#: Fewer recordings than this are cut in time, and not dealt out whole.
+#: With fewer recordings than this, each is cut in time instead of being held out whole.
 _ENOUGH_RECORDINGS = 5
 
 
@@ -32,9 +35,12 @@ def choose(
     windows: Windows | None,
     findings: Findings,
 ) -> Split:
-    """Make `split`, which keeps copies together, one by time or by groups where that is called for."""
+    """Return `split` changed into a split by time, by group or by recording, if the data calls for one.
+
+    `asked` is the setting ``split``, and `dates` is `Dataset.times`.
+    """
     train = split.given[TRAIN]
-    if groups is not None:  # A sample in no group is one of its own.
+    if groups is not None:  # A sample without a group gets its own.
         groups = np.where(groups < 0, -1 - np.arange(len(groups)), groups)
         _doubt_shared(split, groups, "are in groups that training has too", findings)
     if windows is not None:
@@ -58,6 +64,7 @@ def choose(
 
 
 def _by_groups(split: Split, keys: np.ndarray, findings: Findings) -> Split:
+    """Return a split that keeps samples with equal `keys` together, or raise if no group can be held out."""
     split, count = dataclasses.replace(split, keys=keys), _count(keys[split.given[TRAIN]])
     if split.validates and not len(split.members()[VALID]):
         advice = remedy("To train without validation, set {}.", setting("validation_ratio", 0))
@@ -70,6 +77,7 @@ def _by_groups(split: Split, keys: np.ndarray, findings: Findings) -> Split:
 
 
 def _by_recordings(split: Split, windows: Windows, asked: str | None, findings: Findings) -> Split:
+    """Return a split for overlapping windows: by whole recordings if there are enough, or else by time."""
     train = split.given[TRAIN]
     whole = dataclasses.replace(split, keys=joined(split.keys, windows.recordings))
     count = _count(windows.recordings[train])
@@ -103,13 +111,14 @@ def _or_at_random() -> str:
 
 
 def _is_ordered(times: np.ndarray) -> bool:
+    """Return whether the rows are mostly sorted by these times, rising or falling."""
     steps = np.diff(times[~np.isnan(times)])
     rises, falls = np.count_nonzero(steps > 0), np.count_nonzero(steps < 0)
     return bool(rises + falls >= _ENOUGH_CHANGES and max(rises, falls) >= _ORDERED_SHARE * (rises + falls))
 
 
 def _of_groups(times: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
-    """All samples of a group get the time of its last."""
+    """Give all samples of a group the time of its latest sample."""
     if groups is None:
         return times
     places = np.unique_inverse(groups)[1]
@@ -118,6 +127,7 @@ def _of_groups(times: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
 
 
 def _doubt_shared(split: Split, keys: np.ndarray, fault: str, findings: Findings) -> None:
+    """Warn if the data's own validation or test set shares `keys` with its training set."""
     given = split.given
     for kind in (TEST, VALID):
         if shared := np.count_nonzero(np.isin(keys[given[kind]], keys[given[TRAIN]])):

@@ -1,4 +1,4 @@
-"""Finds samples that are copies of each other, which a split keeps together."""
+"""Finds duplicate samples, which the split keeps on one side."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from veles_lite.loader.schedule import TEST, VALID
 from veles_lite.loader.splitting import Split
 from veles_lite.support.text import counted
 
-#: Copies are a doubt from this share of a set on.
+#: Duplicates draw a warning if they are more than this share of a set.
 _WORRYING_SHARE = 0.05
+#: `are_observations` counts at least this many repeats, so that a few wrong labels do not decide it.
 _ENOUGH_REPEATS = 20
 
 
 def find_copies(split: Split, samples: Samples, digests: np.ndarray, findings: Findings) -> None:
-    """Set the split's ``keys`` if there are copies to keep together, and count them aloud."""
+    """Report duplicates in `findings`, and set ``split.keys`` if they are to stay on one side."""
     keys = digests if split.labels is None else digests + split.labels.astype(np.uint64)
     if not (repeats := _count_repeats(keys)):
         return
@@ -61,9 +62,10 @@ def _count_repeats(keys: np.ndarray) -> int:
 
 
 def are_observations(digests: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether repeated inputs, outside the commonest class, mostly come with other labels too.
+    """Return whether equal inputs mostly differ in their labels, not counting the commonest class.
 
-    Holding out one label's repeats would then leave training only their contradictions.
+    They are then separate observations, and not duplicates. Holding out all repeats with one label would
+    leave only the contradicting labels to train on.
     """
     groups = (np.unique(keys, False, True, True) for keys in (digests, digests + labels.astype(np.uint64)))
     alike, agreeing = (counts[places] for _, places, counts in groups)
@@ -79,14 +81,14 @@ def _tell(findings: Findings, copies: int, total: int, purpose: str, of_what: st
 
 
 def _repeat_by_chance(samples: Samples, digests: np.ndarray) -> bool:
-    """Whether rows have so few possible values that new ones would repeat the known ones too.
+    """Return whether rows have so few possible values that new data would repeat the known rows too.
 
-    Holding out all the repeats of a row would then hide a case from training, and not a copy.
+    Holding out all repeats of a row would then hide a legitimate case from training.
     """
     if len(samples.shape) != 2:
         return False
     distinct = np.sort(np.unique(digests, return_index=True)[1])
-    matches = float(len(distinct))  # Expected for a new row, if the columns are independent.
+    matches = float(len(distinct))  # The expected matches of a new row, for independent columns.
     for column in _variables(spaced_rows(samples, distinct)):
         matches *= np.square(np.unique(column, return_counts=True)[1] / len(column)).sum()
         if matches < 0.5:
@@ -95,7 +97,7 @@ def _repeat_by_chance(samples: Samples, digests: np.ndarray) -> bool:
 
 
 def _variables(rows: np.ndarray) -> Iterator[np.ndarray]:
-    """The columns of `rows`, with the neighbours that make one one-hot code taken together."""
+    """Yield the columns of `rows`, with each run of one-hot columns merged into one column of codes."""
     code = np.zeros(len(rows))
     for place, column in enumerate(rows.T, 1):
         if not np.isin(column, (0, 1)).all():

@@ -19,17 +19,23 @@ from veles_lite.loader.splitting.copies import find_copies
 from veles_lite.loader.splitting.windows import Windows, find_windows
 from veles_lite.loader.stored_run import stored_run
 
+#: A larger data set is not hashed, and so not searched for duplicates.
 _MOST_BYTES_EXAMINED = 1 << 32
 
 
 def digests_within_limits(samples: Samples) -> np.ndarray | None:
+    """Return the hash of each sample, or None if computing them would take too long."""
     if samples.digests is not None or samples.prefers_streaming:
         return samples.digests
     return digests_of(samples) if len(samples) * samples.sample_bytes <= _MOST_BYTES_EXAMINED else None
 
 
 class Examination:
-    """`asked` is the setting ``split``, and `earlier` the ``data`` of a snapshot that a run starts from."""
+    """Examines the samples once, chooses their split, and describes it for the snapshot.
+
+    `asked` is the setting ``split``. `earlier` is the ``data`` entry of the snapshot that the run starts
+    from.
+    """
 
     def __init__(
         self,
@@ -49,7 +55,7 @@ class Examination:
         self._read_as = fingerprint(np.frombuffer(reading, np.uint8), samples.shape[1:])
 
     def refined(self, split: Split, groups: np.ndarray | None, dates: Mapping[str, np.ndarray]) -> Split:
-        """The split that suits the data, from the plain random one."""
+        """Return the split that suits the data, starting from the plain random `split`."""
         stored, findings = self._stored, self._findings
         split = split if stored is None else history.with_its_sets(split, stored)
         if self.digests is not None:
@@ -70,7 +76,7 @@ class Examination:
         return chosen
 
     def record(self, split: Split, members: list[np.ndarray]) -> dict[str, Any]:
-        """What a snapshot keeps of the split."""
+        """Return the description of the split that a snapshot stores."""
         trained, read_as = None, self._read_as
         if self._stored is not None and self._stored.trained is not None:
             trained, read_as = self._stored.trained, self._stored.read_as or read_as
@@ -87,8 +93,9 @@ class Examination:
         }
 
     def _windows(self, split: Split) -> Windows | None:
+        """Return the overlapping windows among the samples, if they may be signals and have any."""
         samples, form = self._samples, self._form
-        # Arrays without a layout may well be signals, which have come as rows or as grey images.
+        # Arrays without a layout may still be signals that were read as vectors or as grey images.
         may_be_signals = form or (samples.dtype != np.uint8 and samples.shape[3:] in ((), (1,)))
         if self.digests is None or not may_be_signals or len(samples.shape) < 2:
             return None

@@ -1,4 +1,4 @@
-"""What a snapshot keeps of a split, and how a run that resumes or trains on from it keeps to that."""
+"""Keeps a split consistent with an earlier run: one that is resumed, or one whose net is trained further."""
 
 from __future__ import annotations
 
@@ -16,21 +16,24 @@ from veles_lite.loader.stored_run import StoredRun
 
 
 def settings_of(split: Split, asked: str | None) -> str:
-    """All that a stored split depends on, besides the seed and the samples themselves."""
+    """Return a text of all that a split depends on, apart from the seed and the samples themselves."""
     settings = asked, float(split.validation_ratio), float(split.train_ratio), split.fold and list(split.fold)
     return repr([split.lengths[TRAIN], split.validates, *settings])
 
 
 def with_its_sets(split: Split, stored: StoredRun) -> Split:
-    """A validation set that the stored run did not recognise stays unused."""
+    """Return `split`, set to ignore the data's validation set if the stored run did not use it."""
     had = stored.class_lengths
     is_unused = bool(split.lengths[VALID] and had[VALID]) and had[VALID] + had[TRAIN] == split.lengths[TRAIN]
     return dataclasses.replace(split, skips_given_validation=is_unused)
 
 
 def as_stored(chosen: Split, with_copies: Split, asked: str | None, stored: StoredRun) -> Split | None:
-    """The stored run's split, or None if that is as `chosen`. `with_copies` keeps only copies together."""
-    if stored.sets is None:  # Such a run was split at random.
+    """Return the stored run's split, or None if it equals `chosen` or the settings have changed.
+
+    `with_copies` is the random split that keeps only duplicates together.
+    """
+    if stored.sets is None:  # Snapshots without sets were always split at random.
         earlier = with_copies if stored.copies_together else dataclasses.replace(with_copies, keys=None)
     elif stored.split_settings == settings_of(chosen, asked):
         earlier = dataclasses.replace(with_copies, stored_sets=stored.sets)
@@ -40,12 +43,12 @@ def as_stored(chosen: Split, with_copies: Split, asked: str | None, stored: Stor
 
 
 def short_digests(digests: np.ndarray) -> np.ndarray:
-    """Half as long. A false match only keeps a sample out of validation."""
+    """Cut the hashes to 32 bits for storage. A collision only keeps one more sample out of validation."""
     return digests.astype(np.uint32)
 
 
 def may_share_samples(class_names: list[str] | None, earlier: Mapping[str, Any]) -> bool:
-    """A run on quite other classes had other data."""
+    """Return whether an earlier run may have had the same samples. One without a class in common had not."""
     theirs = earlier.get("class_names")
     return not set(class_names).isdisjoint(theirs) if class_names and theirs else class_names == theirs
 
@@ -53,7 +56,7 @@ def may_share_samples(class_names: list[str] | None, earlier: Mapping[str, Any])
 def known_samples(
     split: Split, digests: np.ndarray | None, read_as: str, earlier: Mapping[str, Any], findings: Findings
 ) -> np.ndarray | None:
-    """A mask of the samples that the run with the `earlier` data was trained on, if that can be told."""
+    """Return a mask of the samples that the `earlier` run was trained on, or None if none are known."""
     trained = earlier.get("trained")
     is_known = None if digests is None or trained is None else np.isin(short_digests(digests), trained)
     if is_known is None or earlier.get("read_as") != read_as:

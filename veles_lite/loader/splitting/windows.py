@@ -1,4 +1,7 @@
-"""Finds samples that are overlapping windows of longer recordings, in whatever order they come."""
+"""Finds samples that are overlapping windows of longer recordings, in whatever order they come.
+
+Each step is hashed. A window follows another if its first steps occur within that one, and the rest agrees.
+"""
 
 from __future__ import annotations
 
@@ -9,38 +12,40 @@ import numpy as np
 
 from veles_lite.loader.formats.dataset import Samples, chunks_of
 
-#: Only if so many steps at the start of the data show overlaps is all of it searched, up to a limit.
+#: The first `_PROBED_STEPS` values are probed, and all data is searched only if they overlap. Data with more
+#: than `_MOST_STEPS` steps is never searched.
 _PROBED_STEPS, _MOST_STEPS = 1 << 19, 1 << 27
 _CHUNK_STEPS = 1 << 20
-#: The hash of a step that pads.
+#: The hash of a padding step. All other hashes are odd.
 _PADDING = np.uint64(0)
+#: An odd multiplier that spreads bits well: 2**64 divided by the golden ratio.
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Windows(NamedTuple):
-    """For each sample: its recording, and the steps of that at which it starts and ends."""
+    """Holds each sample's recording, and the steps of that recording at which it starts and ends."""
 
     recordings: np.ndarray
     starts: np.ndarray
     ends: np.ndarray
 
     def end_before(self, samples: np.ndarray, others: np.ndarray) -> np.ndarray:
-        """A mask of the `samples` that end before any of the `others` in their recording starts."""
+        """Return a mask of the `samples` that end before any of the `others` in their recording starts."""
         np.minimum.at(
             first := np.full(len(self.starts), np.inf), self.recordings[others], self.starts[others]
         )
         return self.ends[samples] <= first[self.recordings[samples]]
 
     def progress(self) -> np.ndarray:
-        """How far into its recording each one starts, from 0 to 1."""
+        """Return how far into its recording each window starts, from 0 to 1."""
         np.maximum.at(last := np.ones(len(self.starts)), self.recordings, self.starts)
         return self.starts / last[self.recordings]
 
 
 def find_windows(samples: Samples, step_axis: int, count: int) -> Windows | None:
-    """Windows overlap if one ends with the steps that another begins with, and chance cannot explain it.
+    """Return where each sample lies in its recording, or None if the samples do not overlap.
 
-    `count` is how many of the last samples are for training.
+    The last `count` samples are the training set.
     """
     steps = samples.shape[1 + step_axis]
     if len(samples) * steps > _MOST_STEPS:
@@ -61,6 +66,7 @@ def find_windows(samples: Samples, step_axis: int, count: int) -> Windows | None
 
 
 def _step_hashes(rows: np.ndarray, step_axis: int) -> np.ndarray:
+    """Return a 64-bit hash of each step of each sample."""
     values = np.moveaxis(rows, 1 + step_axis, 1).astype(np.float64, order="C")
     values = values.reshape(*values.shape[:2], -1)
     bits = values.view(np.uint64)
@@ -70,7 +76,7 @@ def _step_hashes(rows: np.ndarray, step_axis: int) -> np.ndarray:
 
 
 def _telling_span(hashes: np.ndarray, count: int) -> int:
-    """How many steps in a row would agree by chance in only one of a thousand such data sets."""
+    """Return how many consecutive steps must agree, so that only one data set in 1,000 has a chance match."""
     changed = hashes[:, 1:][(hashes[:, 1:] != hashes[:, :-1]) & (hashes[:, 1:] != _PADDING)]
     counts = np.unique_counts(changed[:: len(changed) // 50_000 + 1]).counts
     bits = -math.log2(np.square(counts / counts.sum()).sum()) if len(counts) > 1 else 1e-9
@@ -78,7 +84,10 @@ def _telling_span(hashes: np.ndarray, count: int) -> int:
 
 
 def _predecessors(hashes: np.ndarray, span: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each window the nearest that begins before it, and by how many steps; else itself and 0."""
+    """Return for each window the nearest one that starts before it, and how many steps earlier that starts.
+
+    A window without a predecessor gets itself and 0. `span` is the number of steps that are compared first.
+    """
     count, steps = hashes.shape
     openings, kinds = np.unique_inverse(_span_hashes(hashes[:, :span], span)[:, 0])
     nearest, rows = np.full(len(openings), steps * count), max(1, _CHUNK_STEPS // steps)
@@ -88,7 +97,7 @@ def _predecessors(hashes: np.ndarray, span: int) -> tuple[np.ndarray, np.ndarray
         windows, offsets = np.nonzero(openings[places] == later)
         np.minimum.at(nearest, places[windows, offsets], (offsets + 1) * count + start + windows)
     offsets, before = np.divmod(nearest[kinds], count)
-    # A signal at rest begins like many others.
+    # A window that starts nearly constant would match many others.
     is_telling = 2 * (hashes[:, 1:span] != hashes[:, : span - 1]).sum(1) >= span
     offsets[(offsets == steps) | ~is_telling | (hashes[:, span - 1] == _PADDING)] = 0
     for offset in np.unique(offsets[offsets > 0]).tolist():
@@ -100,7 +109,7 @@ def _predecessors(hashes: np.ndarray, span: int) -> tuple[np.ndarray, np.ndarray
 
 
 def _span_hashes(hashes: np.ndarray, span: int) -> np.ndarray:
-    """A hash of each `span` steps in a row."""
+    """Return a hash of every run of `span` consecutive steps."""
     total = np.zeros((len(hashes), width := hashes.shape[1] - span + 1), np.uint64)
     for step in range(span):
         total *= _MIX

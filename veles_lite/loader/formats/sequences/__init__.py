@@ -1,4 +1,4 @@
-"""Data sets of signals and of tokens."""
+"""Makes data sets of sequences: signals, which have channels at each step, and tokens."""
 
 from __future__ import annotations
 
@@ -25,11 +25,13 @@ from veles_lite.tasks import Masks, Takes
 if TYPE_CHECKING:
     from veles_lite.loader.formats.arrays import ArrayFormat
 
-#: So few steps, with four times as many channels, look like the other layout.
+#: Sequences of at most this many steps, with over four times as many channels, are probably transposed.
 _FEW_STEPS = 16
-#: Time and memory grow with the padding, of which more than this can only be a slip.
+#: A ``steps`` above `_AMPLE_STEPS`, and above `_AMPLE_FACTOR` times the longest sequence, is refused as a
+#: typing error, since padding costs time and memory.
 _AMPLE_STEPS, _AMPLE_FACTOR = 1 << 14, 16
-#: As many whole numbers as there are steps are a class for each, within these limits.
+#: Integer answers that are as long as the sequences are taken for a class for each step, if there are at
+#: least this many steps and at most this many classes.
 _ENOUGH_STEPS, _MOST_GUESSED_CLASSES = 8, 30
 
 
@@ -47,7 +49,7 @@ class SequenceOptions(Options):
 
 
 def sequence_dataset(named: Mapping[str, Any], who: str, reader: ArrayFormat, source: Source) -> Dataset:
-    """Of arrays under their standard names, in the layout of `reader`."""
+    """Make a data set of sequences from arrays with standard names, in the layout of `reader`."""
     options, form = source.options(SequenceOptions), Form(reader.layout)
     try:
         parts = _parts(named, form)
@@ -89,6 +91,7 @@ def sequence_dataset(named: Mapping[str, Any], who: str, reader: ArrayFormat, so
 
 
 def has_a_class_for_each_step(dataset: Dataset, takes: Takes | None) -> bool:
+    """Return whether the answers look like a class for each step. It is False if the user named a task."""
     answers, lengths = dataset.answers, dataset.lengths
     if answers is None or lengths is None or answers.ndim != 2 or answers.dtype.kind not in "bui":
         return False
@@ -113,7 +116,7 @@ def has_a_class_for_each_step(dataset: Dataset, takes: Takes | None) -> bool:
 
 
 def unlabelled_beyond_the_ends(dataset: Dataset) -> np.ndarray | None:
-    """Its answers, which are a class for each step."""
+    """Return the class of each step, padded to the samples' steps, with -1 after each sequence's end."""
     answers, lengths, form = dataset.answers, dataset.lengths, dataset.reader.form
     if answers is None or lengths is None or form is None or answers.dtype.kind not in "buif":
         return answers
@@ -129,6 +132,7 @@ def unlabelled_beyond_the_ends(dataset: Dataset) -> np.ndarray | None:
 
 
 def _parts(named: Mapping[str, Any], form: Form) -> dict[str, Given]:
+    """Return the checked sequences of each set."""
     parts = {}
     for part in PARTS:
         if f"x_{part}" in named:
@@ -145,6 +149,7 @@ def _parts(named: Mapping[str, Any], form: Form) -> dict[str, Given]:
 
 
 def _padded_classes(answers: Any, sequences: Given, steps: int) -> np.ndarray:
+    """Pad lists of a class for each step to `steps` with -1."""
     padded = np.full((len(answers), steps), -1)
     for index, (row, length) in enumerate(zip(map(np.asarray, answers), sequences.lengths, strict=True)):
         if row.shape != (length,) or row.dtype.kind not in "bui":
@@ -158,6 +163,7 @@ def _padded_classes(answers: Any, sequences: Given, steps: int) -> np.ndarray:
 
 
 def _token_count(dataset: Dataset) -> int:
+    """Check that all values are tokens, and return one more than the highest."""
     highest = 0
     for start, rows in chunks_of(dataset.samples, np.dtype(np.float64)):
         if (is_wrong := (rows < 0) | (rows > np.floor(rows)) | (rows >= MOST_STEPS)).any():
@@ -174,7 +180,10 @@ def _token_count(dataset: Dataset) -> int:
 def _describe(
     lengths: np.ndarray, form: Form, samples: np.ndarray, train: Given, tokens: int | None, findings: Findings
 ) -> None:
-    """`samples` are those of `train`, with their steps first."""
+    """Report the lengths and the channels, and warn of likely mistakes.
+
+    `samples` is `train`, padded, steps first.
+    """
     shortest, longest = lengths.min(), lengths.max()
     span = counted(longest, "step") if shortest == longest else f"{shortest:,} to {longest:,} steps"
     content = (

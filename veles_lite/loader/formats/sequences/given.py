@@ -1,4 +1,9 @@
-"""Sequences as users have them: in a list, padded with NaN, or padded with anything beside their lengths."""
+"""Turns users' sequences into raw samples.
+
+Users give a list of sequences, an array padded with NaN, or an array padded with anything plus the lengths.
+Raw samples keep the user's order of axes, and are always padded with NaN. So packs, input files and exported
+models need not carry lengths.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +25,7 @@ _CHUNK_VALUES = 1 << 20
 
 
 class Given:
-    """Checked sequences with their steps first. `who` names them in messages."""
+    """Checked sequences with their lengths, held with the steps first. `who` names them in messages."""
 
     def __init__(self, sequences: Any, lengths: Any, form: Form, who: str) -> None:
         self._form, self._who, self._is_marked = form, who, lengths is None
@@ -40,12 +45,12 @@ class Given:
         return padding_of(self._items, self.lengths)
 
     def trim(self, padding: Padding | None) -> None:
-        """Take what padded the training sequences for padding here too."""
+        """Shorten the lengths by any trailing steps that equal the `padding` of the training sequences."""
         lengths = real_lengths(self._items, self.lengths, padding, self._who)
         self.lengths, self._is_marked = lengths, np.array_equal(lengths, self.lengths)
 
     def as_raw(self, steps: int, dtype: np.dtype) -> np.ndarray:
-        """An array that has these `steps`, and no other padding than NaN, is not copied."""
+        """Return raw samples of `steps` steps, padded with NaN. An array that is so already is not copied."""
         if self._sizes == steps and (self._is_marked or (self.lengths == steps).all()):
             for rows in _chunks(self._items) if self.dtype.kind == "f" else ():
                 refuse_gaps(self._items[rows], real_steps(self.lengths[rows], steps), self.namer(rows.start))
@@ -60,6 +65,7 @@ class Given:
         return raw
 
     def _stacked(self, given: Any, who: str, is_lone: bool = False) -> np.ndarray:
+        """Check a batch, or one sequence if `is_lone`, and return it with the steps before the channels."""
         x, layout = np.asanyarray(given), self._form.layout
         ranks = [rank - is_lone for rank in ((2,) if layout == "NT" else (2, 3))]
         if x.dtype.kind not in "buif" or x.ndim not in ranks:
@@ -73,6 +79,7 @@ class Given:
         return x
 
     def _listed(self, given: Any) -> list[np.ndarray]:
+        """Check sequences of different lengths, and return each with its steps first."""
         items: list[np.ndarray] = []
         for index, item in enumerate(given):
             name = self.namer()(index)
@@ -90,6 +97,7 @@ class Given:
 
 
 def is_ragged(given: Any) -> bool:
+    """Return whether `given` is a list or an object array of sequences that may differ in length."""
     if isinstance(given, np.ndarray):
         return given.dtype.hasobject and given.ndim == 1 and len(given) > 0 and np.ndim(given[0]) > 0
     try:
@@ -99,7 +107,10 @@ def is_ragged(given: Any) -> bool:
 
 
 def as_batch(given: Any, form: Form, shape: tuple[int, ...]) -> Any:
-    """Two axes are one sequence, unless the net has one channel, and they are a batch without that axis."""
+    """Add a batch axis if `given` is a single sequence.
+
+    An array with two axes is one sequence, unless the net has one channel and the array lacks that axis.
+    """
     if is_ragged(given):
         return given
     given, channel_axis = np.asanyarray(given), 1 - form.step_axis
@@ -110,7 +121,7 @@ def as_batch(given: Any, form: Form, shape: tuple[int, ...]) -> Any:
 def further_sequences(
     sequences: Any, lengths: Any, form: Form, padding: Padding | None, shape: tuple[int, ...], who: str
 ) -> np.ndarray:
-    """Raw samples of `shape`, from sequences to predict from, or from a lone one."""
+    """Return raw samples of `shape` for prediction, from a batch of sequences or a single one."""
     given, steps = Given(as_batch(sequences, form, shape), lengths, form, who), form.steps_of(shape)
     if given.channels != (channels := math.prod(shape) // steps):
         raise BadFormatError(
@@ -131,7 +142,7 @@ def further_sequences(
 
 
 def zeros_like_padding(samples: np.ndarray, lengths: np.ndarray, who: str) -> str | None:
-    """A sentence, if most have 0 at one end and few at the other. Their steps come first."""
+    """Return a warning if most steps-first sequences have zeros at one end only, or else None."""
     firsts, lasts = samples[:, 0], samples[np.arange(len(samples)), lengths - 1]
     starts, ends = (np.mean(~np.any(x.reshape(len(x), -1), 1)) for x in (firsts, lasts))
     if max(starts, ends) > 0.5 and min(starts, ends) < 0.1:
@@ -140,12 +151,13 @@ def zeros_like_padding(samples: np.ndarray, lengths: np.ndarray, who: str) -> st
 
 
 def _chunks(samples: np.ndarray) -> Iterator[slice]:
+    """Yield slices that divide `samples` into chunks of about `_CHUNK_VALUES` values."""
     size = max(1, _CHUNK_VALUES // max(1, math.prod(samples.shape[1:])))
     return (slice(start, start + size) for start in range(0, max(len(samples), 1), size))
 
 
 def _up_to_the_padding(samples: np.ndarray) -> np.ndarray:
-    """The lengths, without the last steps that are NaN throughout."""
+    """Return the length of each sequence without its trailing steps of all NaN."""
     if samples.dtype.kind != "f" or not samples.size:
         return np.full(len(samples), samples.shape[1])
     return count_steps(np.fmax.reduce(samples, tuple(range(2, samples.ndim))))

@@ -13,14 +13,19 @@ from veles_lite.support.remedies import code, remedy
 
 @dataclasses.dataclass(frozen=True)
 class Padding:
-    #: The value of all padding, if it had but one other than NaN.
+    """How the training sequences were padded. Prediction infers lengths from it where none are given."""
+
+    #: The padding value, or None if it was NaN or there were several.
     value: float | None
-    #: Whether the sequences show their lengths: no real one ended in `value`, or only NaN padded them.
+    #: Whether the padding reveals the lengths: it was only NaN, or no real sequence ended in `value`.
     is_telling: bool
 
 
 def padding_of(sequences: Sequence[np.ndarray], lengths: np.ndarray) -> Padding | None:
-    """Of training sequences with their steps first. None if nothing but NaN pads them, and zeros might."""
+    """Return how these steps-first sequences are padded.
+
+    The result is None if the padding is only NaN and no sequence ends in a run of zeros.
+    """
     values: set[float] = set()
     for sequence, length in zip(sequences, lengths.tolist(), strict=True):
         if (tail := sequence[length:]).size and not np.isnan(low := tail.min()):
@@ -36,7 +41,7 @@ def padding_of(sequences: Sequence[np.ndarray], lengths: np.ndarray) -> Padding 
 def real_lengths(
     sequences: Sequence[np.ndarray], lengths: np.ndarray, padding: Padding | None, who: str
 ) -> np.ndarray:
-    """`lengths`, less the padding of training. Sequences that may be padded in another way are refused."""
+    """Return `lengths` without any padding like that of training. Raise if the true ends are ambiguous."""
     if padding is not None and padding.is_telling:
         if padding.value is None:
             return lengths
@@ -57,7 +62,7 @@ def real_lengths(
 
 
 def _ending_in(value: float, sequences: Sequence[np.ndarray], lengths: np.ndarray) -> np.ndarray:
-    """How many of each one's last steps hold nothing but `value`."""
+    """Return for each sequence how many of its last steps hold only `value`."""
     counts = np.zeros(len(lengths), int)
     for index, (sequence, length) in enumerate(zip(sequences, lengths.tolist(), strict=True)):
         if (sequence[length - 1] == value).all():

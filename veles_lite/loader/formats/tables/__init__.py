@@ -1,8 +1,11 @@
-"""Tables as data sets.
+"""The format ``"table"``: delimited text, workbooks, Parquet, ARFF and data frames.
 
-A file (`files` chooses its reader) or a data frame (`frames`) becomes a `Table`. The training table decides
-what each column is (`learning`), and its training rows what fills gaps and which categories there are
-(`fitting`). That `schema` turns it and every `further` table into samples, beside their `answers`.
+1. `files` picks the module that parses a file into a `Table` of cells.
+2. `infer_schema` decides from the training table which columns are predicted and what the others are.
+3. `schema` fits medians and categories to the training rows, and encodes cells as samples.
+4. `match_schema` finds the same columns in the tables for validation, testing and prediction.
+
+`datasets` runs these steps for training, and `TableFormat` records the result.
 """
 
 from __future__ import annotations
@@ -37,41 +40,45 @@ from veles_lite.support.text import listed, quoted
 from veles_lite.support.text import table as as_text
 from veles_lite.tasks import expected
 
+#: ``inspect`` lists at most this many columns.
 _MOST_COLUMNS_SHOWN = 100
 
 
 @dataclasses.dataclass(frozen=True)
 class TableFormat(Format):
+    """Tables. An instance records the training table's columns, and encodes other tables in the same way."""
+
     NAME, TITLE, PRIORITY = "table", "tables", -4
     SUFFIXES = files.SUFFIXES
     ONE_CLASS_HINT = "Set label_column."
 
-    #: Those that make a sample, in its order.
+    #: The input columns, in their order in a sample.
     columns: Sequence[Column]
+    #: The names of all columns of the training table, including labels and ignored ones.
     all_columns: Sequence[str]
     has_header: bool = False
     label_column: str | list[str] | None = None
-    #: As the user set them.
+    #: The encoding and the decimal mark, if the user set them.
     encoding: str | None = None
     decimal: str | None = None
     #: The ``"delimiter"`` and the ``"decimal"`` mark that the training table was found to have.
     dialect: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
-    #: By column, what stands for a gap beside the usual signs.
+    #: For each column, the extra values that mean "missing", such as -999.
     missing_values: Mapping[str, Sequence[str]] | None = None
-    #: What divides the tags in a cell of the label, if it lists such.
+    #: The separator within the label's cells, if those list several tags.
     tag_separator: str | None = None
-    #: Whether rows of totals are no samples. They were in earlier releases.
+    #: Whether rows of totals are left out. It is False only in old snapshots, whose runs trained on them.
     skips_totals: bool = False
-    #: How the rows are sequences, if the columns are their steps.
+    #: If each row is a sequence, the reader that describes those sequences.
     sequences: ArrayFormat | None = dataclasses.field(default=None, metadata={"record": Format})
 
     @classmethod
     def claims(cls, file: File) -> bool:
-        """An upload may have no name."""
+        """Also check an upload's first bytes, since it may have no name."""
         return super().claims(file) or (isinstance(file, Upload) and file.content.startswith(files.MAGIC))
 
     def takes(self, file: File) -> bool:
-        """The .ts and ARFF files that hold several series in a row are left to their own format."""
+        """Leave ARFF files with several series in a row to the format ``"series"``."""
         return self.claims(file) and not files.holds_series(file)
 
     @classmethod
@@ -91,14 +98,14 @@ class TableFormat(Format):
 
     @classmethod
     def _parts(cls, source: Source) -> dict[str, Path]:
-        """The file for "train", and any for "valid" and "test"; or nothing."""
+        """Return the files for "train", "valid" and "test", or nothing if the data is not a table."""
         if not source.is_folder:
             return {"train": source.path} if cls.claims(source.path) else {}
         stored, suffixes = datasets.stored_table(source, cls), cls.SUFFIXES
         if source.stored is not None and stored is None and source.images:
             return {}
         if stored is not None and stored.dialect.get("delimiter", ","):
-            suffixes = files.TEXT_SUFFIXES  # The run goes on with them, though a workbook lies beside them.
+            suffixes = files.TEXT_SUFFIXES  # The stored run read text files, so workbooks are ignored.
         parts = files.parts_in(source, suffixes)
         # Several folders of images are classes, unless the table names those images.
         if parts and (stored is not None or len({image.parent for image in source.images}) < 2):
@@ -114,7 +121,7 @@ class TableFormat(Format):
 
     @classmethod
     def standing_in(cls, reader: Format, reading: Reading) -> Self | None:
-        """A net of rows of numbers, or of sequences of one channel, takes as many columns in order."""
+        """Return a reader that takes columns by position, for a model of vectors or one-channel signals."""
         form, size = reader.form, int(np.prod(reading.shape))
         if not (len(reading.shape) == 1 or (form is not None and form.steps_of(reading.shape) == size)):
             return None
@@ -135,6 +142,7 @@ class TableFormat(Format):
         return given if table is None else self.encode(table, reading)
 
     def encode(self, table: Table, reading: Reading) -> np.ndarray:
+        """Turn the rows of a table into raw samples for prediction."""
         reading.admit(len(table))
         options = reading.options(TableOptions)
         table, names = match_columns(table, self, options)
@@ -151,17 +159,17 @@ class TableFormat(Format):
         return samples
 
     def unfitted(self) -> Self:
-        """The record without what it has learnt from its own training rows."""
+        """Return the reader without the medians, ranges and categories that were fitted in training."""
         columns = [Column(x.name, x.kind, unit=x.unit) if x.is_read else x for x in self.columns]
         return dataclasses.replace(self, columns=columns)
 
     def images_in(self, file: Path, reading: Reading) -> tuple[list[str], list[str]]:
-        """The names of a table's rows, and the files of the images that they name."""
+        """Return a name for each row of a table file, and the path of the image that the row lists."""
         table = self._further(file, reading)
         return [f"{file}:{row}" for row in table.rows.tolist()], self._image_files(table, reading)
 
     def images_among(self, given: Any, who: str, reading: Reading) -> list[str] | None:
-        """The files that a data frame names; None for anything else."""
+        """Return the image paths that a data frame lists, or None if `given` is not a table."""
         table = _as_table(given, who)
         return None if table is None else self._image_files(table, reading)
 
@@ -238,7 +246,7 @@ class TableFormat(Format):
 
 
 def _has_classes_to_train_on(source: Source) -> bool:
-    """Whether a training folder has class folders. A table beside it may then well be a mere list."""
+    """Return whether a training folder has class folders, in which case a table beside it is not the data."""
     depth = len(source.path.parts)
     folders = {image.parts[depth:-1][:2] for image in source.images}
     train = by_part({each[0] for each in folders if each}, source.path).get("train")
@@ -246,7 +254,7 @@ def _has_classes_to_train_on(source: Source) -> bool:
 
 
 def _names_images(path: Path, source: Source) -> bool:
-    """Whether a file that lies beside images is a table of them."""
+    """Return whether `path` is a table with a column of image paths."""
     try:
         table = files.read_table(path, Request(source.settings.of(TableOptions), Findings()))
     except LoaderError:
@@ -255,7 +263,10 @@ def _names_images(path: Path, source: Source) -> bool:
 
 
 def _as_table(given: Any, who: str) -> Table | None:
-    """None unless `given` is the rows of a table, and not yet the numbers that stand for them."""
+    """Return a data frame, one of its rows or an array of text as a `Table`.
+
+    Return None for plain numbers.
+    """
     if is_frame_row(given):
         given = given.to_frame().T
     has_cells = is_frame(given) or (isinstance(given, np.ndarray) and given.dtype.kind in "OU")

@@ -16,6 +16,7 @@ from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import counted, listed, quoted
 from veles_lite.tasks import Takes
 
+#: The words that a column of tags may use in place of 1 and 0.
 _YES_AND_NO = {
     **dict.fromkeys(("yes", "y", "true", "t", "x", "ja", "wahr", "oui", "vrai", "sí", "si"), 1.0),
     **dict.fromkeys(("no", "n", "false", "f", "nein", "falsch", "non", "faux"), 0.0),
@@ -23,17 +24,18 @@ _YES_AND_NO = {
 
 
 def unlabelled(table: Table, name: str, label: Column) -> np.ndarray:
-    """A mask of the rows without a label. In one of the ``categorical_columns``, NA is a class."""
+    """Return a mask of the rows that have no label. In one of the ``categorical_columns``, NA is a class."""
     table.require(name)
     if label.kind in ("number", "tag"):
         return np.isnan(_numbers(table, name, label))
     texts, codes = table.factors(name)
-    if label.kind == "tags":  # An empty cell lists no tag, unless none lists any.
+    if label.kind == "tags":  # An empty cell means no tags, unless all cells are empty.
         return np.array([text in cells.GAPS and (bool(text) or len(texts) == 1) for text in texts])[codes]
     return np.array([text in cells.GAPS if label.categories is None else not text for text in texts])[codes]
 
 
 def labelled_rows(table: Table, name: str, label: Column, findings: Findings) -> Table:
+    """Return the table without the rows that have no label, and warn if there were any."""
     if not (gaps := unlabelled(table, name, label)).any():
         return table
     if gaps.all():
@@ -52,7 +54,7 @@ def labelled_rows(table: Table, name: str, label: Column, findings: Findings) ->
 
 
 def classes_or_values(table: Table, label: Column) -> np.ndarray:
-    """Integers for a label that looks like classes, and else its values."""
+    """Return integer codes if the label looks like classes, or else its values as floats."""
     if label.kind != "number":
         return table.factors(label.name).codes
     values = table.numbers(label.name, label.unit)
@@ -63,7 +65,10 @@ def classes_or_values(table: Table, label: Column) -> np.ndarray:
 def answers_of(
     tables: Sequence[Matched], labels: list[Column], takes: Takes | None, findings: Findings
 ) -> tuple[np.ndarray, list[str] | None]:
-    """The numbers to predict; or the numbers of the classes, or the yeses and noes, and their names."""
+    """Return the answers of all `tables`, and the names of their classes or tags if they have any.
+
+    The answers are class numbers, a 0 or 1 for each tag, or the numbers to predict.
+    """
     first = labels[0]
     if first.kind == "category":
         return _classes(tables, first.name, findings)
@@ -78,14 +83,17 @@ def answers_of(
 
 
 def weights_of(table: Table, name: str) -> np.ndarray:
-    """A table for validation or testing need not have any."""
+    """Return the sample weights in the column `name`, or ones if the table lacks that column."""
     if not table.has(name):
         return np.ones(len(table))
     return _checked(table, table.find(name), Column(name, "number"))
 
 
 def groups_of(tables: Sequence[Table], name: str) -> np.ndarray:
-    """A number for each row's group, or -1 for a gap. A table for validation or testing need not have any."""
+    """Return a group number for each row of all `tables`.
+
+    It is -1 where the cell or the whole column is missing.
+    """
     numbers, parts = dict[str, int](), []
     for table in tables:
         if not table.has(name):
@@ -99,11 +107,12 @@ def groups_of(tables: Sequence[Table], name: str) -> np.ndarray:
 
 
 def tags_in(cell: str, separator: str) -> list[str]:
-    """The tags that a cell lists, also as Python and JSON write a list."""
+    """Return the tags that a cell lists. Brackets and quotes, as in a Python or JSON list, are stripped."""
     return [tag for part in cell.strip("[]").split(separator) if (tag := part.strip(" '\""))]
 
 
 def _listed_tags(tables: Sequence[Matched], label: Column) -> tuple[np.ndarray, list[str]]:
+    """Return a multi-hot row for each cell that lists tags, and the names of the tags."""
     factors = [table.factors(own[label.name]) for table, own in tables]
     lists = [[tags_in(text, label.unit) for text in texts] for texts, _ in factors]
     names = sorted({tag for part in lists for tags in part for tag in tags})
@@ -119,6 +128,7 @@ def _listed_tags(tables: Sequence[Matched], label: Column) -> tuple[np.ndarray, 
 
 
 def _classes(tables: Sequence[Matched], name: str, findings: Findings) -> tuple[np.ndarray, list[str]]:
+    """Return the class number of each row, and the sorted class names."""
     factors = [table.factors(own[name]) for table, own in tables]
     classes = sorted({text for texts, _ in factors for text in texts})
     if len({text.casefold() for text in classes}) < len(classes):
@@ -131,19 +141,23 @@ def _classes(tables: Sequence[Matched], name: str, findings: Findings) -> tuple[
 
 
 def yes_or_no(table: Table, name: str) -> np.ndarray:
-    """1, 0, NaN for a gap, and infinity for anything else."""
+    """Parse a column: 1 for yes, 0 for no, NaN for a missing value, and infinity for anything else."""
     texts, codes = table.factors(name)
     values = np.array([_YES_AND_NO.get(text.casefold(), cells.number(text, table.decimal)) for text in texts])
     return np.where(np.isin(values, (0, 1)) | np.isnan(values), values, np.inf)[codes]
 
 
 def holds_yes_or_no(table: Table, name: str) -> bool:
-    """A few slips do not change what a column is. They are refused by their rows."""
+    """Return whether a column holds yes and no.
+
+    About 1% of other cells are allowed, and later refused by row.
+    """
     values = yes_or_no(table, name)
     return not np.isnan(values).all() and np.isinf(values).sum() <= (len(values) >= 20) + 0.01 * len(values)
 
 
 def _numbers(table: Table, name: str, label: Column) -> np.ndarray:
+    """Parse a label column of numbers or of yes and no. In a flagged tag column, an empty cell means no."""
     if label.kind == "number":
         return table.numbers(name, label.unit)
     values = yes_or_no(table, name)
@@ -151,6 +165,7 @@ def _numbers(table: Table, name: str, label: Column) -> np.ndarray:
 
 
 def _checked(table: Table, name: str, label: Column) -> np.ndarray:
+    """Return the values of a label column, or raise an error that names its first invalid cell."""
     table.require(name)
     if (wrong := np.isinf(values := _numbers(table, name, label))).any():
         index = int(wrong.argmax())

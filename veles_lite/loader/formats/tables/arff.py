@@ -1,4 +1,4 @@
-"""Weka's ARFF files, whose header declares the name and the type of each column."""
+"""Reads Weka's ARFF files, whose header declares the name and the type of each column."""
 
 from __future__ import annotations
 
@@ -19,12 +19,14 @@ from veles_lite.support.text import counted, quoted
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]++)\s*(.+)", re.IGNORECASE)
-#: A value, which in a sparse row follows its column's place, up to the next comma or tab.
+#: Matches one value up to the next comma or tab. In a sparse row, the column's index comes before it.
 _VALUE = re.compile(rf" *+((?:\d++ ++)?(?:{_QUOTED})|[^,\t]*+) *+(?:,\t*|\t+|$)")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 
 
 class Attribute(NamedTuple):
+    """A column as the header declares it."""
+
     name: str
     #: "nominal", or the declared type in lower case.
     kind: str
@@ -51,13 +53,13 @@ def read(file: File, request: Request) -> Table:
 
 
 def working_bytes(upload: Upload) -> int:
-    """A sparse row has a cell for every column, however short it is."""
+    """Estimate the memory for reading `upload`. A sparse row expands to a cell for every column."""
     columns = upload.content.lower().count(b"@attribute")
     return delimited.working_bytes(upload) + 32 * columns * upload.content.count(b"{")
 
 
 def parse(lines: list[str], file: File) -> tuple[list[Attribute], Iterator[Row]]:
-    """The columns, without those within a relation; and the rows, in which a gap is empty."""
+    """Return the top-level attributes, and an iterator over the rows. Missing values become empty cells."""
     rows = ((n, text) for n, line in enumerate(lines, 1) if (text := line.strip(PADDING)) and text[0] != "%")
     attributes, depth = list[Attribute](), 0
     for number, text in rows:
@@ -86,6 +88,7 @@ def _attribute(name: str, declared: str) -> Attribute:
 
 
 def _cells(text: str, attributes: list[Attribute], where: str) -> list[str]:
+    """Split a dense or sparse row into a cell for each attribute."""
     if not text.startswith("{"):
         if len(cells := _values(text)) != len(attributes):
             raise LoaderError(f"{where}: {counted(len(cells), 'cell')}, in a table of {len(attributes)}.")

@@ -1,4 +1,7 @@
-"""What one cell holds: a gap, a number as people write it, a date, the path of an image, or words."""
+"""Parses single cells: missing values, numbers as people write them, dates, image paths and words.
+
+Throughout this package, a parsed cell is NaN if it is missing, and infinity if it is invalid.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +12,13 @@ import unicodedata
 
 from veles_lite.loader.formats.decoding import is_image
 
+#: The invisible characters that are stripped from both ends of a cell.
 PADDING = " \t\r\n\xa0\u2007\u2009\u200b\u202f\u3000\ufeff\x1a"
-#: What stands for a missing value in any column. Capitals count, since Na is sodium.
+#: The texts that mean a missing value in any column. Case matters, since Na is sodium.
 GAPS = frozenset(("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "?"))
+#: The texts, in lower case, that mean a missing value in a column of numbers or dates.
 _GAPS_AMONG_NUMBERS = {gap.casefold() for gap in GAPS} | {"none", "missing", "n.a.", ".", "-", "--", "–", "—"}
+#: The ``strptime`` formats that are tried for a column of dates.
 DATE_FORMATS = (
     *(mark.join(("%Y", "%m", "%d")) for mark in "-/."),
     *(f"{day}{year}" for day in ("%d.%m.", "%d/%m/", "%m/%d/", "%d-%m-", "%m-%d-") for year in ("%Y", "%y")),
@@ -20,26 +26,31 @@ DATE_FORMATS = (
     *("%b-%d-%Y", "%b-%d-%y"),
     *("%Y-%m", "%Y/%m", "%m/%Y", "%m-%Y", "%YM%m", "%Y %b", "%Y-%b", "%b %Y", "%B %Y", "%b-%Y", "%b-%y"),
 )
+#: A longer cell is not searched for a unit, which bounds the time that the pattern can take.
 _LONGEST_VALUE = 400
 _EPOCH = datetime.date(1970, 1, 1).toordinal()
 
 
 def _pattern(decimal: str, grouping: str) -> re.Pattern[str]:
+    """Return the pattern of a number with this decimal mark and this thousands separator."""
     whole = rf"(?:[1-9]\d{{0,2}}(?:[{grouping} '’\xa0\u2009\u202f]\d{{3}})+|\d+)"
     return re.compile(rf"[-+−]?(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+−]?\d+)?", re.ASCII)
 
 
 _NUMBER = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+#: For each decimal mark, the translation table that makes such a number readable for `float`.
 _TO_PYTHON = {
     mark: str.maketrans({**dict.fromkeys(".,' ’\xa0\u2009\u202f"), mark: ".", "−": "-"}) for mark in ".,"
 }
 _CURRENCY = re.compile(r"[A-Z]{0,2}[$€£¥₹₽₩]|USD|EUR|GBP|CHF|JPY")
+#: Matches a number with a currency or a unit. Accountants write negative amounts in parentheses.
 _QUANTITY = re.compile(
     rf"(?P<debt>\()?(?P<sign>[-+−])?(?P<before>{_CURRENCY.pattern})?\s?"
     r"(?P<digits>[-+−]?[.,]?\d(?:[\d.,'’\s]*\d)?(?:[eE][-+−]?\d+)?)"
     rf"\s?(?P<after>{_CURRENCY.pattern}|%|°[CF]?|[^\W\d_]{{1,10}})?(?(debt)\))"
 )
 _MONTH, _MONTH_NAME = "(?:0[1-9]|1[0-2])", "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+#: Matches a month, a quarter or a week, such as 1949-01, 1970 Q1 or 2024-W07.
 _WITHOUT_A_DAY = re.compile(
     rf"[12]\d{{3}}(?:[-/M]{_MONTH}|[- ]{_MONTH_NAME})|{_MONTH}[-/][12]\d{{3}}"
     rf"|{_MONTH_NAME}(?:[a-z]{{0,6}}[- ][12]\d{{3}}|-\d\d)"
@@ -57,12 +68,12 @@ _DATE = re.compile(
 
 
 def plain(text: str) -> str:
-    """Text without the differences that cannot be seen."""
+    """Normalise the accents and the white space in `text`, so that texts which look equal are equal."""
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def lacks_value(cell: str) -> bool:
-    """Whether a cell among numbers or dates is a gap."""
+    """Return whether a cell in a column of numbers or dates is a missing value."""
     return cell.casefold() in _GAPS_AMONG_NUMBERS
 
 
@@ -71,7 +82,10 @@ def is_number(cell: str) -> bool:
 
 
 def without_unit(cell: str) -> tuple[str, str]:
-    """``("-1.5", "$")`` for ``-$1.5`` or ``($1.5)``. A cell that is no such quantity has no unit."""
+    """Split a cell into its number and its unit: ``-$1.5`` and ``($1.5)`` give ``("-1.5", "$")``.
+
+    Any other cell is returned unchanged, with an empty unit.
+    """
     match = len(cell) < _LONGEST_VALUE and _QUANTITY.fullmatch(cell)
     if not match or (match["before"] and match["after"]):
         return cell, ""
@@ -80,7 +94,10 @@ def without_unit(cell: str) -> tuple[str, str]:
 
 
 def number(cell: str, decimal: str, unit: str = "") -> float:
-    """NaN for a gap, and infinity for what is no number in this `unit`. A currency need not be written."""
+    """Parse a number in `unit`, of which a currency may be left out.
+
+    Return NaN if missing, infinity if invalid.
+    """
     is_plain = _NUMBER[decimal].fullmatch(cell)
     digits, found = (cell, "") if is_plain else without_unit(cell)
     fits = found == unit or (not (found and unit) and _CURRENCY.fullmatch(found or unit))
@@ -90,7 +107,7 @@ def number(cell: str, decimal: str, unit: str = "") -> float:
 
 
 def day_and_time(cell: str) -> tuple[str, float]:
-    """The text of a date, and the share of that day that has passed on the local clock."""
+    """Split a cell into the text of its date and its local time of day, as a fraction of the day."""
     match = _DATE.fullmatch(cell)
     period = None if match else _WITHOUT_A_DAY.fullmatch(cell)
     if period and period["quarter"]:
@@ -105,7 +122,7 @@ def day_and_time(cell: str) -> tuple[str, float]:
 
 
 def day_number(day: str, date_format: str) -> float:
-    """Days since 1970; NaN for a gap, and infinity for what is no date in this format."""
+    """Parse a date into days since 1970. Return NaN if it is missing, and infinity if it is invalid."""
     try:
         return datetime.datetime.strptime(day, date_format).toordinal() - _EPOCH
     except ValueError:
@@ -113,7 +130,7 @@ def day_number(day: str, date_format: str) -> float:
 
 
 def form_of(cell: str) -> str | None:
-    """``"number"``, ``"date"``, ``"picture"`` or ``"words"``; None for a gap."""
+    """Return what a cell holds: "number", "date", "picture" (an image path), "words", or None if missing."""
     if lacks_value(cell):
         return None
     if is_number(cell):

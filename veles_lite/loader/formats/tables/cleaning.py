@@ -1,4 +1,4 @@
-"""Finds in a table what is no measurement: rows of totals, numbers that stand for gaps, and row counters."""
+"""Finds what is not real data in a table: rows of totals, sentinels such as -999, and row counters."""
 
 from __future__ import annotations
 
@@ -13,22 +13,25 @@ from veles_lite.loader.formats.tables.table import Table
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import counted, listed, quoted
 
+#: With fewer rows than this, a pattern in a column may well be chance.
 ENOUGH_ROWS = 10
+#: Totals are looked for in at most this many last rows, and in this many first columns.
 _MOST_TOTALS, _COLUMNS_SUMMED = 3, 50
 _TOTAL = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
-#: A total may be rounded by this share of itself, and a mean by this share of its column's deviation.
+#: The tolerance for a sum, as a share of itself, and for a mean, as a share of its column's deviation.
 _SUM_ROUNDING, _MEAN_ROUNDING = 1e-3, 0.02
 _NINES = re.compile(r"-?9{2,}(\.9+)?")
-#: A number is taken for a mark if it comes back this often, beside this many different measurements.
+#: A sentinel must occur at least this often, in a column with at least this many other distinct values.
 _ENOUGH_MARKS, _ENOUGH_VALUES = 3, 8
-#: A label follows an order if from row to row it changes this many times less than in a random order.
+#: A label follows the row order if it changes this many times less between neighbours than it would by
+#: chance.
 _SMOOTHER = 4
-#: A counter of which rows were removed skips at most so many numbers, on average.
+#: A row counter may have gaps where rows were removed, but its mean step is at most this.
 _WIDEST_STEP = 4
 
 
 def without_totals(table: Table, findings: Findings) -> Table:
-    """The table without a first row, or last rows, that hold the sums or the means of the others."""
+    """Return the table without a first row, or last rows, that hold the sums or means of the others."""
     columns = [table.numbers(name) for name in table.names[:_COLUMNS_SUMMED] if table.form(name) == "number"]
     count = len(table)
     candidates = [(slice(end), range(end, count)) for end in range(max(3, count - _MOST_TOTALS), count)]
@@ -49,7 +52,11 @@ def without_totals(table: Table, findings: Findings) -> Table:
 
 
 def _sums_up(table: Table, columns: Sequence[np.ndarray], row: int, others: slice) -> bool:
-    """Whether most numbers of `row` sum up the `others`, beyond what chance would do."""
+    """Return whether `row` holds the sums or the means of the rows `others`.
+
+    One match can be chance, so more evidence is required: several sums, a sum far above all other values, a
+    word such as "Total", or a cell of another kind than the rest of its column.
+    """
     filled = sums = means = 0
     stands_out = False
     for values in (values for values in columns if np.isfinite(values[row])):
@@ -76,7 +83,7 @@ def _sums_up(table: Table, columns: Sequence[np.ndarray], row: int, others: slic
 
 
 def gap_marks(table: Table, names: Sequence[str], findings: Findings) -> dict[str, list[str]]:
-    """For each column that has one, the number that stands for its gaps, such as -200 or 9999."""
+    """Find numbers such as -200 or 9999 that stand for missing values, warn, and return them by column."""
     apart: dict[float, dict[str, int]] = {}
     marks = set()
     for name in (name for name in names if table.form(name) == "number"):
@@ -105,7 +112,7 @@ def gap_marks(table: Table, names: Sequence[str], findings: Findings) -> dict[st
 
 
 def _values_apart_from(end: float, others: np.ndarray) -> int:
-    """How many different `others` there are, if `end` lies far off or is the only negative one; else 0."""
+    """Count the distinct `others` if `end` is far from them or is the only negative value. Else return 0."""
     if not len(others) or (low := float(others.min())) == (high := float(others.max())):
         return 0
     distance = max(low - end, end - high)
@@ -118,16 +125,17 @@ def _values_apart_from(end: float, others: np.ndarray) -> int:
 
 
 def tells_by_order(values: np.ndarray, label: np.ndarray, is_time: bool) -> bool:
-    """Whether a column just follows the order of the rows, and that order gives the `label` away.
+    """Return whether a column only reflects the order of the rows, and that order gives away the `label`.
 
-    The label is the numbers of classes, as integers, or else values. A counter still counts after its rows
-    were shuffled. Times and measurements rightly tell a label, unless the table is sorted by class.
+    `label` holds class numbers as integers, or else regression targets. A counter is found even if the rows
+    were shuffled afterwards. Times and measurements may rightly predict a label, so they are suspect only if
+    the table is sorted by class.
     """
     values, label = values[is_known := np.isfinite(values)], label[is_known]
     if (count := len(values)) < max(ENOUGH_ROWS, len(is_known) / 2):
         return False
     is_whole, is_in_order = not (is_time or (values % 1).any()), _is_monotonic(values)
-    # So many measurements would not lie this close together without repeating.
+    # Whole numbers that fill their range this densely, without repeats, are a counter.
     is_dense = is_whole and count / 2 - 1 <= np.ptp(values) < count * np.clip(count / 20, 1, _WIDEST_STEP)
     if not (is_in_order or is_dense):
         return False
@@ -141,7 +149,7 @@ def tells_by_order(values: np.ndarray, label: np.ndarray, is_time: bool) -> bool
         return bool(
             (is_sorted or may_be_an_id) and 0 < _SMOOTHER * changes <= len(steps) * (1 - shares @ shares)
         )
-    # A value may well depend on the quantity that its table is sorted by, so only a plain counter is suspect.
+    # A regression target may really depend on the sort column, so only a plain counter is suspect.
     is_counter = (is_whole and (steps == steps[0]).all()) or (is_dense and _is_monotonic(label))
     return bool(is_counter and _SMOOTHER * np.abs(np.diff(label)).mean() < np.sqrt(2) * label.std())
 

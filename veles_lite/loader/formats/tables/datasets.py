@@ -1,4 +1,4 @@
-"""From the training table, and those for validation and testing, to a data set."""
+"""Builds a `Dataset` from a training table and any tables for validation and testing."""
 
 from __future__ import annotations
 
@@ -41,7 +41,13 @@ def table_dataset(
     takes: Takes | None,
     record: type[TableFormat],
 ) -> Dataset:
-    """`given` has a file or a `Table` for "train", and perhaps for "valid" and "test"."""
+    """Make a data set of tables.
+
+    `given` has a file or a `Table` for "train", and perhaps for "valid" and "test".
+
+    `takes` is the kind of target that the user asked for. `record` is `TableFormat`, which imports this
+    module.
+    """
     findings, stored = source.findings, stored_table(source, record)
     train = given["train"]
     if stored is None:
@@ -95,7 +101,10 @@ def table_dataset(
 
 
 def frames_dataset(arrays: Mapping[str, Any], source: Source, record: type[TableFormat]) -> Dataset:
-    """From a data frame as ``x_train``. Without a ``y_train``, one of its columns is predicted."""
+    """Make a data set of a data frame given as ``x_train``.
+
+    Without a ``y_train``, one of its columns is predicted.
+    """
     who, options, takes = str(source), source.options(TableOptions), expected(source.targets)
     given: dict[str, Any] = {
         part: (arrays[f"x_{part}"], arrays.get(f"y_{part}")) for part in PARTS if f"x_{part}" in arrays
@@ -128,7 +137,7 @@ def frames_dataset(arrays: Mapping[str, Any], source: Source, record: type[Table
 
 
 def fit_packed(dataset: Dataset, samples: np.ndarray, source: Source, record: type[TableFormat]) -> None:
-    """Let the pack of a table learn from its training rows alone, or give it what a stored run learnt."""
+    """Let a packed table be refitted to its training rows, or re-encode it as a stored run did."""
     reader, stored, who = dataset.reader, stored_table(source, record), dataset.description
     if not isinstance(reader, record) or reader.sequences is not None:
         return
@@ -147,13 +156,14 @@ def fit_packed(dataset: Dataset, samples: np.ndarray, source: Source, record: ty
 
 
 def stored_table(source: Source, record: type[TableFormat]) -> TableFormat | None:
-    """How the run that goes on read its table, if it had one."""
+    """Return the table reader of the run that is being resumed, or None."""
     reader = source.stored.reader if source.stored else None
     reader = reader.table if isinstance(reader, ImageFormat) else reader
     return reader if isinstance(reader, record) else None
 
 
 def _training_request(source: Source, options: TableOptions) -> Request:
+    """Return the request for the training table. The columns that the user named help to find its header."""
     named = (
         *options.label_columns,
         *options.categorical_columns,
@@ -165,13 +175,14 @@ def _training_request(source: Source, options: TableOptions) -> Request:
 
 
 def _further(given: Part | Table, reader: TableFormat, options: TableOptions, findings: Findings) -> Table:
+    """Read a table whose columns `reader` already knows, unless it has been read."""
     if isinstance(given, Table):
         return given
     return further_table(given.file, reader, dataclasses.replace(options, sheet=given.sheet), findings)
 
 
 def _labelled(table: Table, learnt: Learnt, options: TableOptions, findings: Findings) -> Matched | None:
-    """The rows of a further table that have their labels; None if it has none."""
+    """Return the labelled rows of a validation or test table, or None, with a warning, if it has none."""
     reader, labels, _ = learnt
     for label in labels if table.has_header else ():
         if not table.has(label.name):
@@ -189,7 +200,7 @@ def _labelled(table: Table, learnt: Learnt, options: TableOptions, findings: Fin
 
 
 def _take_images(table: Table, reader: TableFormat, source: Source) -> None:
-    """Account for every image that a table names, also in rows that are left out for a stated reason."""
+    """Mark every image that a table lists as read, including those of rows that are left out."""
     if source.is_folder and (column := reader.columns[0]).kind == "picture" and table.has(column.name):
         source.take(map(Path, image_files(table, table.find(column.name), may_lack=True)))
 
@@ -197,7 +208,10 @@ def _take_images(table: Table, reader: TableFormat, source: Source) -> None:
 def _of_images(
     parts: Mapping[str, Matched], lengths: list[int], reader: TableFormat, source: Source
 ) -> Dataset:
-    """Its answers are the numbers of the rows whose images are used."""
+    """Make a data set of the images that the tables list.
+
+    Its answers are, for now, the indices of the rows used.
+    """
     name, may_lack = reader.columns[0].name, source.options(ImageOptions).skip_corrupt
     files = [file for table, own in parts.values() for file in image_files(table, own[name], may_lack)]
     source.take(map(Path, files))
@@ -208,6 +222,7 @@ def _of_images(
 
 
 def _of_sequences(parts: Mapping[str, Matched], reader: TableFormat, layout: str, source: Source) -> Dataset:
+    """Make a data set in which each row is a sequence."""
     arrays = {
         f"x_{part}": steps.sequences_in(table, [own[x.name] for x in reader.columns], layout, source.findings)
         for part, (table, own) in parts.items()
@@ -225,9 +240,10 @@ def _refit_of(
     findings: Findings,
     keeps_inputs: bool,
 ) -> Refit:
+    """Encode the tables, and return an object that holds their samples and can refit them."""
     encoded = []
     for part, (table, names) in parts.items():
-        # What is new to the schema in the training table is in rows that were held out, and no fault.
+        # An unseen category in the training table comes from a held-out row, and needs no warning.
         heard = Findings() if part == "train" else findings
         parsed = schema.parse(table, reader.columns, names, options.date_format, heard)
         encoded.append((schema.encode(reader.columns, parsed, len(table), table.who), parsed))
@@ -235,7 +251,10 @@ def _refit_of(
 
 
 def _declared_targets(learnt: Learnt, values: np.ndarray) -> str | None:
-    """The task, where the table's form tells it and the answers might not."""
+    """Return the task's name if the table itself declares it, as a categorical label does.
+
+    Otherwise return None.
+    """
     reader, (label, *others), (table, names) = learnt
     if label.kind == "tags":
         return Tags.NAME

@@ -1,4 +1,4 @@
-"""A delimited text file as people save it: finds its delimiter and its rows, and gives them as a table."""
+"""Reads delimited text files such as CSV, finding out their delimiter."""
 
 from __future__ import annotations
 
@@ -18,12 +18,15 @@ from veles_lite.loader.formats.tables.sheet import Row, first_rows, table_of
 from veles_lite.loader.formats.tables.table import Table
 from veles_lite.loader.formats.tables.text import Budget, Request, read_lines
 
-#: Of two that fit equally well the earlier wins, since the later are also common within cells.
+#: The delimiters and their names. In a tie the earlier one wins, since the later ones also occur within
+#: cells.
 _DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "spaces"}
+#: Matches the start of a cell that begins like a number.
 _FIGURE = re.compile("[-+−]?[.,]?[0-9]")
 
 
 def read(file: File, request: Request) -> Table:
+    """Read a delimited file. Its delimiter is inferred, unless Excel's first line ``sep=;`` names it."""
     lines, encoding = read_lines(file, request)
     if told := re.fullmatch(r'"?sep=([^"\r\n])"?[ ;,]*[\r\n]*', lines[0]):
         delimiter, lines[0] = told[1], ""
@@ -31,7 +34,7 @@ def read(file: File, request: Request) -> Table:
         delimiter = max(_DELIMITERS, key=lambda mark: _evidence(lines, mark, request))
     rows = _rows(file, lines, delimiter)
     head = first_rows(rows)
-    # Rows that are too short are filled up.
+    # Short rows are padded to the usual width, so the cells can outnumber the delimiters.
     Budget(file, working_bytes).spend(len(lines) * usual([len(cells) for _, cells in head] or [0]))
     label_names, rows = _take_summary(head, lines), itertools.chain(head, rows)
     opening = f"{file.name} is divided by {_DELIMITERS.get(delimiter, repr(delimiter))}"
@@ -47,16 +50,23 @@ def read(file: File, request: Request) -> Table:
 
 
 def working_bytes(upload: Upload) -> int:
-    """Each cell becomes a string, for a while."""
+    """Estimate the memory for reading `upload`.
+
+    Each cell briefly becomes a Python string of about 80 bytes.
+    """
     cells = sum(upload.content.count(mark.encode()) for mark in (*_DELIMITERS, "\n", "\r"))
     return 80 * cells + 8 * len(upload.content)
 
 
 def _evidence(lines: list[str], delimiter: str, request: Request) -> tuple[bool, bool, bool, float]:
-    """What speaks for `delimiter`. Each item decides only where those before it tie.
+    """Return a sort key that is highest for the right `delimiter`.
 
-    A row has the names that are looked for. It leaves a lone column of numbers with decimal commas whole.
-    It gives a header of words over figures. It gives rows of one width, and cuts no figure.
+    Each item only breaks ties in those before it.
+
+    1. Some row contains all the column names that the user gave.
+    2. The file is one column of numbers with decimal commas, and this delimiter leaves them whole.
+    3. There is a header of words above rows with numbers.
+    4. The share of rows that have the usual width, plus the share of numbers that are not cut in two.
     """
     if not (head := [cells for _, cells in first_rows(_until_a_fault(lines, delimiter))]):
         return False, False, False, -1
@@ -75,12 +85,13 @@ def _evidence(lines: list[str], delimiter: str, request: Request) -> tuple[bool,
 
 
 def _until_a_fault(lines: list[str], delimiter: str) -> Iterator[Row]:
+    """Yield the rows up to the first CSV error, which a wrong delimiter may well cause."""
     with contextlib.suppress(csv.Error):
         yield from enumerate(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
 
 
 def _padded(rows: list[Row], file: File) -> Iterator[Row]:
-    """Sequences may differ in length. A short one is filled up with gaps, not to be taken for a title."""
+    """Pad rows of sequences to one width with NaN, so that a short one is not mistaken for a title."""
     width = max((length(cells) for _, cells in rows), default=0)
     Budget(file, working_bytes).spend(8 * width * len(rows))
     for row, cells in rows:
@@ -89,7 +100,8 @@ def _padded(rows: list[Row], file: File) -> Iterator[Row]:
 
 
 def _rows(file: File, lines: list[str], delimiter: str) -> Iterator[Row]:
-    # The lines added at the end make a quotation that is open there run over several lines, as any other.
+    """Yield the numbered rows, and raise `LoaderError` for a quotation mark that is never closed."""
+    # With two extra lines, a quote that is still open at the end also spans lines, and is caught below.
     reader = csv.reader(itertools.chain(lines, "\n\n"), delimiter=delimiter, skipinitialspace=True)
     row = end = 0
     try:
@@ -105,7 +117,7 @@ def _rows(file: File, lines: list[str], delimiter: str) -> Iterator[Row]:
 
 
 def _swallows_rows(lines: list[str], delimiter: str, width: int) -> bool:
-    """Whether lines that a quotation joins are rows of their own, rather than a cell with line breaks."""
+    """Return whether lines that a quote joins are separate rows, rather than a cell with line breaks."""
     try:
         list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
     except csv.Error:
@@ -117,7 +129,7 @@ def _swallows_rows(lines: list[str], delimiter: str, width: int) -> bool:
 
 
 def _take_summary(head: list[Row], lines: list[str]) -> list[str] | None:
-    """Drop the line ``samples,features,class names...`` with which scikit-learn's tables begin."""
+    """Remove scikit-learn's line ``samples,features,class names...`` from `head`, and return the names."""
     cells = head[0][1] if head else []
     is_summary = (
         len(head) > 1

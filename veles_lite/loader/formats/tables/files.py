@@ -1,4 +1,4 @@
-"""Which reader takes a table file, and which of a folder's files are the parts of a data set."""
+"""Finds the files of a table data set and the images that it lists, and picks each table's parser."""
 
 from __future__ import annotations
 
@@ -18,20 +18,21 @@ from veles_lite.loader.formats.tables.text import Request, opening_of
 from veles_lite.support.text import counted, listed, quoted
 
 TEXT_SUFFIXES = tuple(f".{name}{gz}" for name in ("csv", "tsv", "tab", "txt", "data") for gz in ("", ".gz"))
-#: The last three are claimed in order to say how to convert them.
+#: The last three cannot be read. They are listed so that the error can say how to convert them.
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
 SUFFIXES = (*TEXT_SUFFIXES, ".arff", ".parquet", *_WORKBOOK_SUFFIXES)
+#: The first bytes of a Parquet file and of a workbook, which is a zip archive.
 _PARQUET, _WORKBOOK = b"PAR1", b"PK\3\4"
 MAGIC = _PARQUET, _WORKBOOK
 _SERIES = re.compile(rb"(?im)^[ \t]*@(problemname\s|(class|target)label\s|attribute\s.{1,200}\srelational\b)")
 _ARFF = re.compile(rb"(?im)^@attribute\s")
-#: The time-series archives give a data set in several forms. The first of them says the most.
+#: The UCR and UEA time-series archives ship each data set in these forms. The first is the most informative.
 _ARCHIVE_FORMS = ("ts", "arff", "tsv", "txt")
 _ARCHIVED = re.compile(rf"(?P<name>.+)_(?P<part>TRAIN|TEST)\.(?P<form>(?i:{'|'.join(_ARCHIVE_FORMS)}))")
 
 
 class _Reader(Protocol):
-    """The module that reads one kind of file."""
+    """The functions of a module that parses one kind of table file."""
 
     def read(self, file: File, request: Request) -> Table: ...
 
@@ -39,7 +40,7 @@ class _Reader(Protocol):
 
 
 class Part(NamedTuple):
-    """Where one part of a data set lies."""
+    """The file that holds one set, and its sheet if the file is a workbook."""
 
     file: Path
     sheet: str | None = None
@@ -56,7 +57,7 @@ def working_bytes(upload: Upload) -> int:
 
 
 def _reader_of(file: File) -> _Reader:
-    """A file's first bytes tell its kind, since an upload may have no name."""
+    """Return the module that parses `file`. Its first bytes count too, since an upload may have no name."""
     name, opening = file.name.lower(), opening_of(file)
     if opening.startswith(_PARQUET) or name.endswith(".parquet"):
         return parquet
@@ -66,7 +67,10 @@ def _reader_of(file: File) -> _Reader:
 
 
 def with_sheets(files: Mapping[str, Path], options: TableOptions, findings: Findings) -> dict[str, Part]:
-    """The parts of a data set. Those of a lone workbook may be its sheets."""
+    """Return the `Part` of each set.
+
+    In a single workbook, sheets named train, test and so on are the sets.
+    """
     train = files["train"]
     is_lone = len(files) == 1 and options.sheet is None and _reader_of(train) is workbook
     if not (sheets := workbook.parts_in(train) if is_lone else {}):
@@ -76,19 +80,19 @@ def with_sheets(files: Mapping[str, Path], options: TableOptions, findings: Find
 
 
 def holds_series(file: File) -> bool:
-    """Whether a file is a .ts, or an ARFF with a relation in each row."""
+    """Return whether `file` is a .ts file, or an ARFF file with a relation in each row."""
     if isinstance(file, Upload) or file.name.lower().endswith(".arff"):
         return bool(_SERIES.search(opening_of(file))) or file.name.lower().endswith(".ts")
     return file.name.lower().endswith(".ts")
 
 
 def is_archived(file: File | None) -> bool:
-    """Whether a file is named as those of the time-series archives are."""
+    """Return whether `file` is named as in the time-series archives, like ``GunPoint_TRAIN.tsv``."""
     return file is not None and bool(_ARCHIVED.fullmatch(file.name))
 
 
 def parts_in(source: Source, suffixes: Sequence[str]) -> dict[str, Path]:
-    """A folder's file for "train", and any for "valid" and "test", of those that end so; or nothing."""
+    """Return a folder's file for each set, among those with these suffixes, or nothing without "train"."""
     names = [file.name for file in source.beside() if file.name.lower().endswith(tuple(suffixes))]
     if archived := list(filter(None, map(_ARCHIVED.fullmatch, names))):
         own = [each for each in archived if each["name"] == min((x["name"] for x in archived), key=len)]
@@ -102,7 +106,7 @@ def parts_in(source: Source, suffixes: Sequence[str]) -> dict[str, Path]:
 
 
 def take_parts(source: Source, parts: dict[str, Path]) -> None:
-    """Account for the files of the parts, and for what the time-series archives put beside them."""
+    """Mark the files of the sets as read, along with their other forms in the time-series archives."""
     source.take(parts.values())
     if not source.is_folder:
         return

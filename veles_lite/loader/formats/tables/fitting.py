@@ -17,12 +17,12 @@ from veles_lite.loader.formats.tables.table import Factors
 if TYPE_CHECKING:
     from veles_lite.loader.formats.tables import TableFormat
 
-#: Of a column that the user has not declared to be categorical, this many of the commonest count.
+#: A text column keeps only this many of its commonest categories, unless it is in ``categorical_columns``.
 MOST_FOUND_CATEGORIES = 100
 
 
 def fitted(column: Column, held: Cells) -> Column:
-    """`column`, having learnt from these cells alone."""
+    """Return `column` with its categories, or its median, range and flag, fitted to the cells `held`."""
     if held is None:
         return column
     if isinstance(held, Factors):
@@ -40,7 +40,7 @@ def fitted(column: Column, held: Cells) -> Column:
 
 
 def category_counts(held: Factors, declared: set[str]) -> Counter[str]:
-    """All ways of writing a gap are the empty category, unless they are `declared` as their own."""
+    """Count each category. All spellings of a missing value count as "", except those in `declared`."""
     counts = Counter[str]()
     for text, count in zip(held.texts, np.bincount(held.codes).tolist(), strict=False):
         if count:
@@ -49,9 +49,10 @@ def category_counts(held: Factors, declared: set[str]) -> Counter[str]:
 
 
 class Refit:
-    """The ``refit`` of a table's data set. `parts` has each table's samples and cells, the training one last.
+    """A table's `Dataset.refit`, which fits the columns to the training rows alone once the split is known.
 
-    Where the inputs are also what is predicted, `keeps_inputs` keeps them as it does the classes of a label.
+    `parts` has the samples and the parsed cells of each table, the training table last. `keeps_inputs` keeps
+    the categories and flags unchanged. An autoencoder needs that, since its inputs are also its targets.
     """
 
     def __init__(
@@ -65,7 +66,7 @@ class Refit:
         self.samples = ArraySamples([samples for samples, _ in parts])
         self._counts = [len(samples) for samples, _ in parts]
         starts = [span.start for span in spans(reader.columns)]
-        # Numbers without gaps are in the samples already, and need no memory of their own.
+        # A column without missing values is a view of the samples, which saves memory.
         self._cells = [
             [
                 samples[:, start] if _is_whole(held) else held
@@ -91,7 +92,10 @@ class Refit:
 
 
 def decoded(reader: TableFormat, samples: np.ndarray) -> list[Cells]:
-    """The cells of a table of which only the samples are left, as their flags and categories tell them."""
+    """Recover the parsed cells from encoded samples, using their flags and one-hot codes.
+
+    A pack has only samples.
+    """
     parsed: list[Cells] = []
     for column, span in zip(reader.columns, spans(reader.columns), strict=True):
         inputs = samples[:, span]
@@ -107,10 +111,12 @@ def decoded(reader: TableFormat, samples: np.ndarray) -> list[Cells]:
 
 
 def _is_whole(held: Cells) -> bool:
+    """Return whether `held` is a numeric column without missing values."""
     return isinstance(held, np.ndarray) and not np.isnan(held).any()
 
 
 def _only(held: Cells, rows: np.ndarray) -> Cells:
+    """Return the cells of these rows, leaving out those in no category."""
     if isinstance(held, Factors):
         codes = held.codes[rows]
         return Factors(held.texts, codes[codes >= 0])

@@ -11,19 +11,25 @@ from veles_lite.error import LoaderError
 from veles_lite.loader.formats.tables.cells import GAPS, plain
 from veles_lite.loader.formats.tables.table import JOINT, Table, refuse_repeats
 
+#: The limit for a table that is given as a list of dicts, as in a JSON request.
 _MOST_CELLS_OF_ROWS = 1 << 24
 
 
 def is_frame(value: Any) -> bool:
+    """Return whether `value` is a data frame: any object that has ``columns`` and gives each by its name."""
     return hasattr(value, "columns") and hasattr(value, "__getitem__")
 
 
 def is_frame_row(value: Any) -> bool:
+    """Return whether `value` is one row of a pandas data frame."""
     return hasattr(value, "to_frame") and all(isinstance(name, str) for name in getattr(value, "index", [0]))
 
 
 def frame_table(frame: Any, who: str, **more: Any) -> Table:
-    """Rows count from 0. `more` columns are added at the end. An array is a frame without names."""
+    """Make a `Table` of a data frame or a 2-D array, with `more` columns at the end.
+
+    Its rows count from 0.
+    """
     if is_frame(frame):
         keys = list(frame.columns)
         given = [(plain(str(key)) or f"column {n}", frame[key]) for n, key in enumerate(keys, 1)]
@@ -48,7 +54,7 @@ def frame_table(frame: Any, who: str, **more: Any) -> Table:
 
 
 def rows_table(rows: Sequence[Mapping[str, Any]], who: str) -> Table:
-    """Of rows that each name their cells. What one leaves out is a gap."""
+    """Make a `Table` of a list of dicts. A key that a row lacks is a missing value."""
     names = {name: plain(name) for row in rows for name in row}
     if len(names) * len(rows) > _MOST_CELLS_OF_ROWS:
         raise LoaderError(f"{who} has more than the limit of {_MOST_CELLS_OF_ROWS:,} cells.")

@@ -10,28 +10,29 @@ import numpy as np
 from veles_lite.loader.formats.tables.cells import form_of, is_number, number, plain
 
 Rows = Sequence[list[str]]
-#: Of a wide table, this many columns at each end have a say.
+#: In a wide table, only this many columns at each end vote on the header.
 _VOTERS = 25
+#: With this many numbers below it, a number far outside their range votes for being a column name.
 _ENOUGH_ROWS = 8
 
 
 class UnclearHeader(Exception):
-    """Its argument is the place of the row that may be a header or a sample."""
+    """A row may be the header or a sample. The exception's argument is the row's index."""
 
 
 def length(cells: list[str]) -> int:
-    """Without the empty cells at the end."""
+    """Return the number of cells in a row, not counting empty ones at its end."""
     return next((place for place in range(len(cells), 0, -1) if cells[place - 1]), 0)
 
 
 def usual(sizes: Sequence[int]) -> int:
-    """The commonest size among the later rows, which are not titles."""
+    """Return the commonest size in the second half of the rows, where there are no titles."""
     counts = Counter(sizes[len(sizes) // 2 :])
     return max(counts, key=lambda size: (counts[size], size))
 
 
 def row_with(names: Collection[str], head: Rows) -> int | None:
-    """The place of the first row that has all these names and is about as wide as the table."""
+    """Return the index of the first row that has all these names and about the table's width, or None."""
     wanted, width = {plain(name).casefold() for name in names}, usual(list(map(length, head)))
     for place, cells in enumerate(head if wanted else ()):
         is_wide = length(cells) >= max(len(wanted), width - (width > 2))
@@ -41,7 +42,10 @@ def row_with(names: Collection[str], head: Rows) -> int | None:
 
 
 def find_header(head: Rows, asked: bool | None, names: Collection[str]) -> tuple[int, list[str] | None]:
-    """How many of the first rows lie above the samples, and the header if there is one."""
+    """Return the number of rows above the samples, and the header, or None if there is no header.
+
+    `head` has the first rows, `asked` is the setting ``header``, and `names` are known column names.
+    """
     width, span = usual(list(map(len, head))), usual(list(map(length, head)))
     if asked is not False and (place := row_with(names, head)) is not None:
         return place + 1, _uncommented(head[place], width)
@@ -57,14 +61,16 @@ def find_header(head: Rows, asked: bool | None, names: Collection[str]) -> tuple
         and head[start + 2 :]
         and _names_columns(head[start + 1], head[start + 2 :])
     ):
-        start += 1  # A title with commas in it.
+        start += 1  # That row was a title with commas in it.
     verdict = asked is not False and _names_columns(head[start], head[start + 1 :])
-    if start and not verdict and asked is not False:  # NumPy makes it a comment; R leaves out one name.
+    # The header may have looked like a title: NumPy writes it as a comment, and R omits one name.
+    if start and not verdict and asked is not False:
         above = _uncommented(head[start - 1], width)
         aligned = [""] * (span - len(above)) + above
         if max(2, span - 1) <= length(above) <= width and _names_columns(aligned, head[start:]):
             return start, above
-    if verdict is None and names and not set(names) & set(head[start]):  # A header would have some of them.
+    # A header would contain some of the names.
+    if verdict is None and names and not set(names) & set(head[start]):
         verdict = False
     if verdict or asked or (verdict is None and len(head) == 1):
         return start + 1, head[start]
@@ -78,10 +84,12 @@ def find_header(head: Rows, asked: bool | None, names: Collection[str]) -> tuple
 
 
 def _has_values(cells: list[str], width: int) -> bool:
+    """Return whether a row could be a sample, rather than a title."""
     return any(map(is_number, cells)) or (len(cells) == width and sum(map(bool, cells)) > 1)
 
 
 def _uncommented(cells: list[str], width: int = 0) -> list[str]:
+    """Remove the ``#`` that NumPy writes before a header."""
     return (
         cells[1:]
         if cells[0] == "#" and len(cells) == width + 1
@@ -90,9 +98,12 @@ def _uncommented(cells: list[str], width: int = 0) -> list[str]:
 
 
 def _names_columns(cells: list[str], below: Rows) -> bool | None:
-    """The one rule: a header is a row that most columns find unlike their other cells. None for a tie."""
+    """Return whether `cells` is a header, or None for a tie.
+
+    Each column votes on whether its cell stands out.
+    """
     if cells[1:] and cells == ["", *map(str, range(len(cells) - 1))] and all(row[0] for row in below):
-        return True  # So pandas writes columns without names, beside the names of the rows.
+        return True  # This is how pandas writes unnamed columns with an index.
     places = [place for place in range(len(cells)) if not _VOTERS <= place < len(cells) - _VOTERS]
     if below.count(cells) <= max(1, len(below) / 10):  # Files that were joined repeat their header.
         below = [row for row in below if row != cells]
@@ -109,7 +120,7 @@ def _names_columns(cells: list[str], below: Rows) -> bool | None:
 
 
 def _counts_up(cells: list[str]) -> bool:
-    """Whether a row's numbers rise in even steps, as years and pandas' column numbers do."""
+    """Return whether a row's numbers rise in equal steps, as years and pandas' column numbers do."""
     values = [int(cell) for cell in cells if cell.isascii() and cell.isdigit() and len(cell) < 10]
     steps = set(np.diff(values).tolist())
     is_all = len(values) == sum(map(is_number, cells))
@@ -117,7 +128,10 @@ def _counts_up(cells: list[str]) -> bool:
 
 
 def _vote(cell: str, column: list[str], counts: bool) -> float:
-    """Up to 1 if `cell` stands out from the `column` below it, and -1 if it belongs there."""
+    """Return up to 1 if `cell` stands out from the `column` below it, -1 if it fits in, or 0 if unclear.
+
+    `counts` says whether the cell's row counts up, which makes a number more likely to be a name.
+    """
     forms = {text: form_of(text) for text in {cell, *column}}
     column = [text for text in column if forms[text]]
     if not (column and forms[cell]):
@@ -127,7 +141,7 @@ def _vote(cell: str, column: list[str], counts: bool) -> float:
     form = Counter(forms[text] for text in column).most_common(1)[0][0]
     if forms[cell] != form:
         return 1
-    if form == "words":  # A new word stands out a little, where the others keep coming back.
+    if form == "words":  # A new word is weak evidence, and only if the other words repeat.
         lone = sum(count == 1 for count in Counter(column).values())
         return 0.25 if 4 * max(1, lone) <= len(column) else 0
     if not is_number(cell):

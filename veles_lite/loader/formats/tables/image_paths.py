@@ -10,11 +10,15 @@ from veles_lite.loader.formats.files import visible
 from veles_lite.loader.formats.tables.table import Table
 from veles_lite.support.text import quoted
 
+#: The folder of a table's images is found by trying about this many of its paths.
 _PATHS_TRIED = 20
 
 
 def folder_of_images(table: Table, name: str) -> Path | None:
-    """Where a column's paths start from: the table's folder, the working one, or one inside the former."""
+    """Return the folder that a column's paths are relative to, or None if no image is found.
+
+    It is the table's folder, the working directory, or a subfolder of the table's folder.
+    """
     home = _home(table)
     paths = _paths(table, name)
     some = paths[:: len(paths) // _PATHS_TRIED + 1]
@@ -27,6 +31,7 @@ def folder_of_images(table: Table, name: str) -> Path | None:
 
 
 def image_files(table: Table, name: str, may_lack: bool = False) -> list[str]:
+    """Return the full path of each image in a column. A missing file is an error unless `may_lack`."""
     table.require(name)
     folder, paths = folder_of_images(table, name) or _home(table), _paths(table, name)
     files = [os.path.join(folder, path) for path in paths]  # noqa: PTH118

@@ -1,4 +1,4 @@
-"""Finds out from a training table what each of its input columns is."""
+"""Infers the kind of each input column of a training table: number, category, date, constant or ID."""
 
 from __future__ import annotations
 
@@ -20,17 +20,20 @@ from veles_lite.support.remedies import Term, remedy, setting
 from veles_lite.support.text import counted, listed, quoted
 from veles_lite.tasks.classes import are_whole
 
-#: Of a column in ``categorical_columns``.
+#: The limit for a column in ``categorical_columns``.
 MOST_CATEGORIES = 1000
-#: Numbers and words together are categories, such as 1, 2 and 3+, if there are no more different ones.
+#: A column that mixes numbers and words, such as 1, 2 and 3+, is categorical up to this many distinct values.
 MOST_GRADES = 20
 _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(id|uuid)|index|idx|id[\W_].*|no\.?|nr\.?|#|row([\W_]?n\w*)?)|.*[a-z](Id|ID)"
 )
+#: The reason given for leaving out a column that leaks the label.
 _FOLLOWS = ": it follows the order of the rows, and that order gives the label away"
 
 
 class LeftOut(NamedTuple):
+    """A column that gives no input at all, with the reason."""
+
     name: str
     reason: str
 
@@ -40,7 +43,7 @@ def is_named_like_an_id(name: str) -> bool:
 
 
 def are_grades(values: np.ndarray, codes: np.ndarray) -> bool:
-    """Whether the words among these numbers come back, as a slip of the pen would not."""
+    """Return whether the words in a column of numbers repeat, and so are categories rather than typos."""
     counts, words = np.bincount(codes), np.unique(codes[np.isinf(values)])
     return bool(len(words)) and len(counts) <= MOST_GRADES and counts[words].min() > 1
 
@@ -48,7 +51,10 @@ def are_grades(values: np.ndarray, codes: np.ndarray) -> bool:
 def input_columns(
     table: Table, names: list[str], labels: Sequence[np.ndarray], options: TableOptions, findings: Findings
 ) -> list[Column]:
-    """`labels` are as `tells_by_order` takes them."""
+    """Return a `Column` for each of `names` that is not left out, and report what each became.
+
+    `labels` has an array for each label column, in the form that `tells_by_order` takes.
+    """
     categorical = {*map(table.find, options.categorical_columns), *table.categorical}
     numeric = {*map(table.find, options.numeric_columns)}
     found: list[Column | LeftOut] = []
@@ -81,7 +87,7 @@ def input_columns(
 def step_columns(
     table: Table, names: list[str], labels: Sequence[np.ndarray], findings: Findings
 ) -> list[Column]:
-    """Every column is a step, but for an ID or a counter in front."""
+    """Return a `Column` for each step of a table of sequences, leaving out a first column of IDs."""
     if names[1:] and (
         is_named_like_an_id(first := names[0])
         or (table.form(first) == "number" and _is_id(first, table.numbers(first), labels, Findings()))
@@ -94,6 +100,7 @@ def step_columns(
 
 
 def _asked_categories(table: Table, name: str) -> Column:
+    """Return a column that the user or the file declared categorical."""
     categories = sorted(table.factors(name).texts)
     if len(categories) > MOST_CATEGORIES:
         advice = remedy("If it is an ID, set {}.", setting("ignore_columns", [name]))
@@ -107,7 +114,10 @@ def _asked_categories(table: Table, name: str) -> Column:
 def _numbers(
     table: Table, name: str, labels: Sequence[np.ndarray] | None, findings: Findings
 ) -> Column | LeftOut:
-    """Without `labels`, the column is wanted even if it looks like an ID."""
+    """Return the kind of a column that mostly holds numbers.
+
+    If `labels` is None, it is kept even if like an ID.
+    """
     column, values = Column(name, "number", unit=table.unit(name)), table.numbers(name)
     if (wrong := np.isinf(values)).any():
         texts, codes = table.factors(name)
@@ -131,6 +141,10 @@ def _numbers(
 
 
 def _is_id(name: str, values: np.ndarray, labels: Sequence[np.ndarray], findings: Findings) -> bool:
+    """Return whether a numeric column is an ID or leaks the label.
+
+    Warn then, and also if it is only suspect.
+    """
     is_named = is_named_like_an_id(name)
     if is_named and len(np.unique(values)) == len(values) and are_whole(values):
         findings.doubt(_left_out(name, " as an ID", "numeric_columns"))
@@ -151,6 +165,7 @@ def _is_id(name: str, values: np.ndarray, labels: Sequence[np.ndarray], findings
 def _dates(
     table: Table, name: str, labels: Sequence[np.ndarray], date_format: str | None, findings: Findings
 ) -> Column | LeftOut:
+    """Return the kind of a column that mostly holds dates."""
     days, date_format = read_dates(table, name, date_format)
     known, has_days = days[np.isfinite(days)], "%d" in date_format or "%j" in date_format
     if (wrong := np.isinf(days)).any():
@@ -169,6 +184,7 @@ def _dates(
 
 
 def _words(table: Table, name: str, findings: Findings) -> Column | LeftOut:
+    """Return a text column as categories, unless it is constant, an ID or free text."""
     counts = category_counts(factors := table.factors(name), set())
     if len(counts) == 1:
         return LeftOut(name, "empty" if "" in counts else "constant")
@@ -193,16 +209,18 @@ def _words(table: Table, name: str, findings: Findings) -> Column | LeftOut:
 
 
 def _ways_out(keeping: str, name: str) -> tuple[Term, Term]:
-    """The setting that keeps a column, and the one that leaves it out."""
+    """Return the setting that keeps a column, and the setting that leaves it out."""
     return setting(keeping, [name]), setting("ignore_columns", [name])
 
 
 def _left_out(name: str, reason: str, keeping: str) -> str:
+    """Return the warning that a column is left out. `keeping` is the setting that would keep it."""
     advice = remedy("To learn from it, set {}; to silence this, {}.", *_ways_out(keeping, name))
     return f"The column {quoted(name)} is left out{reason}. {advice}"
 
 
 def _tell(found: list[Column | LeftOut], findings: Findings) -> None:
+    """Report what became of the columns, with one sentence for each kind."""
     groups: dict[str, list[str]] = {}
 
     def add(heading: str, name: str, remark: str = "") -> None:

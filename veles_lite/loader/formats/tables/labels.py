@@ -1,4 +1,4 @@
-"""Which of a training table's columns are predicted, and as what."""
+"""Chooses the columns of a table that are predicted, and reads them as classes, tags or numbers."""
 
 from __future__ import annotations
 
@@ -19,14 +19,17 @@ from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import listed, quoted
 from veles_lite.tasks import Takes
 
-#: The first mean nothing else than what is predicted. The others may also name an input.
+#: A column with one of `_SURE_NAMES` is the label. One with another of `_LABEL_NAMES` may also be an input.
 _SURE_NAMES = ("label", "labels", "target")
 _LABEL_NAMES = (*_SURE_NAMES, "class", "outcome", "diagnosis", "species", "survived")
 _TAG_SEPARATORS = "|;, "
 
 
 def choose_label(table: Table, names: list[str]) -> str:
-    """The last column, unless another is the label for sure. If another is only likely, it refuses."""
+    """Return the label column: one that is surely the label, or else the last.
+
+    Raise if another is merely likely.
+    """
     *others, last = names
     folded = {name.casefold(): name for name in others}
     if last.casefold() in (*_SURE_NAMES, "y"):
@@ -56,7 +59,7 @@ def choose_label(table: Table, names: list[str]) -> str:
 
 
 def beside_images(table: Table, names: list[str], takes: Takes | None) -> list[str]:
-    """Which of the other columns in a table of images are predicted together. Often none are."""
+    """Return the columns of a table of image paths that are predicted together, or nothing if only one is."""
     names = [name for name in names if not is_named_like_an_id(name)]
     if takes is Takes.CLASS or any(name.casefold() in _LABEL_NAMES for name in names):
         return []
@@ -67,7 +70,7 @@ def beside_images(table: Table, names: list[str], takes: Takes | None) -> list[s
 
 
 def tag_separator(table: Table, name: str, takes: Takes | None, findings: Findings) -> str | None:
-    """What divides the tags of a column whose cells list several, as "scab rust" does; else None."""
+    """Return the separator if a label's cells list several tags, as "scab rust" does, or else None."""
     held = table.columns[name]
     if takes is Takes.NUMBERS or not isinstance(held, str) or table.form(name) in ("date", "picture"):
         return None
@@ -79,7 +82,7 @@ def tag_separator(table: Table, name: str, takes: Takes | None, findings: Findin
     mark = next((mark for mark in _TAG_SEPARATORS if any(mark in text for text in texts)), " ")
     lists = [answers.tags_in(text, mark) for text in texts]
     tags, alone = {tag for each in lists for tag in each}, {each[0] for each in lists if len(each) == 1}
-    # Names of classes share words too, as "very good" and "very bad" do, but those words are not all classes.
+    # Class names share words too, as "very good" and "very bad" do, but those words never stand alone.
     combines = any(len(each) > 1 and alone.issuperset(each) for each in lists) and len(tags) <= len(texts)
     varies = len(set(map(len, lists))) > 1 and len(tags) * (2 if mark == " " else 1) < len(texts)
     is_asked = takes is Takes.YES_OR_NO and len(texts) > 2 and any(len(each) > 1 for each in lists)
@@ -96,7 +99,7 @@ def tag_separator(table: Table, name: str, takes: Takes | None, findings: Findin
 
 
 def _has_a_phrase(lists: list[list[str]]) -> bool:
-    """Whether a cell has words that occur in no other, as "hip hop" has beside "pop" and "pop rock"."""
+    """Return whether a cell's words occur in no other cell, as with "hip hop" beside "pop" and "pop rock"."""
     counts = Counter(word for each in lists for word in each)
     return any(len(each) > 1 and all(counts[word] == 1 for word in each) for each in lists)
 
@@ -104,7 +107,10 @@ def _has_a_phrase(lists: list[list[str]]) -> bool:
 def label_columns(
     table: Table, names: list[str], categorical: Collection[str], takes: Takes | None, separator: str | None
 ) -> list[Column]:
-    """`separator` is that of `tag_separator`."""
+    """Return a `Column` for each label, of the kind "category", "number", "tag" or "tags".
+
+    A "tag" column holds yes or no, and a "tags" column lists names. `separator` comes from `tag_separator`.
+    """
     for name in names:
         table.require(name)
         if table.form(name) == "picture" and name not in categorical:
@@ -127,12 +133,12 @@ def label_columns(
         takes is None and are_numbers and not all(answers.holds_yes_or_no(table, name) for name in names)
     ):
         return [_label_column(table, name, False, Takes.NUMBERS) for name in names]
-    # Where a column never says no, that is what its empty cells mean.
+    # If a column never says no, its empty cells mean no.
     return [Column(name, "tag", flagged=0 not in answers.yes_or_no(table, name)) for name in names]
 
 
 def _label_column(table: Table, name: str, is_text: bool, takes: Takes | None) -> Column:
-    """The column to predict, as a number or a category. Labels are not retyped: 007 is not 7."""
+    """Return a single label as a number or a category. Codes stay text, so that 007 and 7 differ."""
     form, unit = table.form(name), table.unit(name)
     as_text = Column(name, "category")
     if takes is not Takes.NUMBERS and (is_text or form != "number"):
@@ -157,7 +163,7 @@ def _label_column(table: Table, name: str, is_text: bool, takes: Takes | None) -
 
 
 def _stands_apart(table: Table, first: str, rest: list[str]) -> bool:
-    """Whether the last column is one of a series, such as pixel783, and the first is of another kind."""
+    """Return whether `rest` is a numbered series, such as pixel0 to pixel783, and `first` is not."""
     if len(rest) < 3 or not steps.are_numbered(table, rest):
         return False
     if not table.has_header:

@@ -1,4 +1,4 @@
-"""Learns from the training table how it and all further ones are read."""
+"""Infers from the training table how it and all other tables are read."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 
 class Learnt(NamedTuple):
+    """The result of reading the training table."""
+
     reader: TableFormat
     #: The columns to predict.
     labels: list[Column]
@@ -33,13 +35,18 @@ class Learnt(NamedTuple):
 
 
 def asked_layout(source: Source) -> str | None:
-    """The layout of sequences that the user asked for, if any."""
+    """Return the sequence layout that the user set, if any."""
     return source.options(ArrayOptions).layout if source.settings.of(ArrayOptions).layout in LAYOUTS else None
 
 
 def learn(
     table: Table, source: Source, options: TableOptions, takes: Takes | None, record: type[TableFormat]
 ) -> Learnt:
+    """Choose the labels and the inputs of a training table, and drop its rows that are not samples.
+
+    `takes` is the kind of target that the user asked for. `record` is `TableFormat`, which imports this
+    module.
+    """
     findings, categorical = source.findings, {*map(table.find, options.categorical_columns)}
     predicted = list(dict.fromkeys(map(table.find, options.label_columns)))
     names = _usable_columns(table, options, predicted, findings)
@@ -98,7 +105,7 @@ def learn(
 def as_stored(
     table: Table, reader: TableFormat, options: TableOptions, takes: Takes | None, findings: Findings
 ) -> Learnt:
-    """Read the training table as a stored run did, whatever would be made of it today."""
+    """Read the training table as the resumed run did, even if inference would now decide otherwise."""
     table, names = match_columns(table, reader, options, label=True)
     predicted = [names[name] for name in reader.value_names]
     asked = list(dict.fromkeys(map(table.find, options.label_columns)))
@@ -128,7 +135,7 @@ def as_stored(
 def _usable_columns(
     table: Table, options: TableOptions, predicted: list[str], findings: Findings
 ) -> list[str]:
-    """Those that are neither predicted, nor set aside by the user, nor the names of the rows."""
+    """Return the columns that may be inputs: all but labels, weights, groups, row names and ignored."""
     roles = [each for each in (options.weight_column, options.group_column) if each is not None]
     aside = {*map(table.find, (*options.ignore_columns, *roles)), *predicted}
     wanted = {*map(table.find, (*options.categorical_columns, *options.numeric_columns))}
@@ -143,6 +150,7 @@ def _usable_columns(
 
 
 def _found_layout(table: Table, names: list[str], source: Source) -> str | None:
+    """Return ``"NTC"`` if the table is one of the time-series archives', or else None."""
     if source.options(SourceOptions).format == "table" or not steps.look_like_steps(table, names):
         return None
     advice = remedy("To read it as a plain table, set {}.", setting("format", "table"))
@@ -151,17 +159,19 @@ def _found_layout(table: Table, names: list[str], source: Source) -> str | None:
 
 
 def _image_column(table: Table, names: list[str], findings: Findings) -> str | None:
+    """Return the first column of image paths whose files exist, or None."""
     for name in (name for name in names if table.form(name) == "picture"):
         if folder := folder_of_images(table, name):
             findings.say(f"The inputs are the images that the column {quoted(name)} names, in {folder}.")
             return name
-        if len(names) <= 2:  # There is nothing else to learn from, so the first one missing is the fault.
+        if len(names) <= 2:  # No other input exists, so this raises for the first missing file.
             image_files(table, name)
         findings.doubt(f"The images that the column {quoted(name)} names are not found beside {table.who}.")
     return None
 
 
 def _image_columns(images: str, names: list[str], findings: Findings) -> list[Column]:
+    """Return the column of image paths as the only input, and warn if there are other columns."""
     if others := [quoted(name) for name in names if name != images]:
         advice = remedy("To learn from those columns instead, set {}.", setting("ignore_columns", [images]))
         findings.doubt(f"The net learns from the images alone, without {listed(others)}. {advice}")

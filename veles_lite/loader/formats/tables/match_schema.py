@@ -1,4 +1,4 @@
-"""Reads tables other than the training one, for validation, testing and prediction, by its schema."""
+"""Reads the tables for validation, testing and prediction, and matches their columns to the schema."""
 
 from __future__ import annotations
 
@@ -24,8 +24,10 @@ if TYPE_CHECKING:
 
 
 class Matched(NamedTuple):
+    """A table, and where it has the columns of the training table."""
+
     table: Table
-    #: The table's own name for each column of the training table that is needed.
+    #: This table's name for each needed column, by that column's name in the training table.
     names: dict[str, str]
 
 
@@ -36,15 +38,19 @@ def further_table(
     findings: Findings,
     admit: Callable[[int], None] = lambda count: None,
 ) -> Table:
+    """Read a table, using the training table's column names, encoding and decimal mark as hints."""
     names = [column.name for column in reader.columns if column.is_read and reader.has_header]
     decimal = reader.decimal or reader.dialect.get("decimal")
-    aside = Findings(doubts=findings.doubts)  # How each further file is divided would only be noise.
+    aside = Findings(doubts=findings.doubts)  # Only warnings are kept: the facts would just repeat.
     has_sequences = reader.sequences is not None
     return read_table(file, Request(options, aside, names, reader.encoding, decimal, has_sequences, admit))
 
 
 def match_columns(table: Table, reader: TableFormat, options: TableOptions, label: bool = False) -> Matched:
-    """Find the columns that are read, and the `label`, with the table's decimal mark and its gaps."""
+    """Find the input columns of `reader` in `table`, and with `label` also the label columns.
+
+    It also settles the table's decimal mark, and empties the cells that hold the reader's missing values.
+    """
     columns, labels = (
         [column for column in reader.columns if column.is_read],
         reader.value_names if label else [],
@@ -70,7 +76,7 @@ def match_columns(table: Table, reader: TableFormat, options: TableOptions, labe
 
 
 def _at_full_length(table: Table, reader: TableFormat, needs_label: bool) -> Table:
-    """Sequences whose columns go by their places, with empty columns for the steps that all rows lack."""
+    """Pad a table of sequences with empty columns to the training width, so that positions can be matched."""
     label = None if needs_label else label_beside_steps(table)
     if label is not None:
         table = dataclasses.replace(table, columns={k: x for k, x in table.columns.items() if k != label})
@@ -89,7 +95,7 @@ def _at_full_length(table: Table, reader: TableFormat, needs_label: bool) -> Tab
 
 
 def _by_place(table: Table, reader: TableFormat, wanted: list[str]) -> dict[str, str]:
-    """Without names, a table may lack the label, or what was no input, if that leaves but one reading."""
+    """Match columns by position. The table may lack the labels or unused columns, if that is unambiguous."""
     every, labels = reader.all_columns, set(reader.value_names)
     inputs = {*(column.name for column in reader.columns), *labels}
     ids = {column.name for column in reader.columns if column.kind == "id"}

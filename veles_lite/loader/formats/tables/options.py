@@ -13,7 +13,10 @@ from veles_lite.loader.formats.options import Options, as_list, option
 
 @dataclasses.dataclass
 class TableOptions(Options):
-    """None leaves a setting to be found out from the data. Columns are names, or places from 0."""
+    """The reading settings for tables.
+
+    None means "infer it". Columns are given by name, or by index from 0.
+    """
 
     TITLE = "tables"
 

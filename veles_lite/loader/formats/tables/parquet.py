@@ -1,4 +1,4 @@
-"""Parquet files, whose columns have names and types."""
+"""Reads Parquet files, with pyarrow."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import pyarrow
     from pyarrow.parquet import FileMetaData
 
-#: A cell takes about so many bytes while a table is read, and a text so many times its own size.
+#: While a table is read, a cell takes about `_CELL_BYTES`, and text `_GROWTH` times its own size.
 _CELL_BYTES, _GROWTH = 160, 8
 
 
@@ -36,10 +36,10 @@ def read(file: File, request: Request) -> Table:
         require_within_limit(max(2 * count, size), file)
         schema = metadata.schema.to_arrow_schema()
         refuse_repeats(map(plain, schema.names), file)
-        # A text that many rows share is held once, until it is known how much all of them would take.
+        # Dictionary encoding keeps repeated text small until its expanded size has been checked.
         leaves = [metadata.schema.column(place).path for place in range(metadata.num_columns)]
         reader = parquet.ParquetFile(stream, metadata=metadata, read_dictionary=leaves)
-        # Pandas saves the names of its rows as the last columns.
+        # Pandas saves its index as the last columns. They move to the front, as in a CSV file.
         index = [
             name for name in (schema.pandas_metadata or {}).get("index_columns", ()) if name in schema.names
         ]
@@ -76,7 +76,7 @@ def working_bytes(upload: Upload) -> int:
 
 
 def _sizes(metadata: FileMetaData) -> tuple[int, int]:
-    """How many values a file has, and how many bytes when it is decompressed."""
+    """Return the number of values in a file, and its decompressed size in bytes."""
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     chunks = [group.column(place) for group in groups for place in range(group.num_columns)]
     count = max(metadata.num_rows * metadata.num_columns, sum(chunk.num_values for chunk in chunks))
@@ -84,7 +84,7 @@ def _sizes(metadata: FileMetaData) -> tuple[int, int]:
 
 
 def _is_readable(kind: pyarrow.DataType) -> bool:
-    """A list of texts is one of tags."""
+    """Return whether a column of this type can be read. A list of strings can, and holds tags."""
     from pyarrow import types
 
     is_list = types.is_list(kind) or types.is_large_list(kind)
@@ -95,6 +95,7 @@ def _is_readable(kind: pyarrow.DataType) -> bool:
 
 
 def _cells(chunks: list[pyarrow.Array], budget: Budget) -> str | np.ndarray:
+    """Return a column as `Table.columns` holds it: an array of numbers, or joined text."""
     import pyarrow
     from pyarrow import types
 
@@ -106,6 +107,7 @@ def _cells(chunks: list[pyarrow.Array], budget: Budget) -> str | np.ndarray:
 
 
 def _texts(chunk: pyarrow.Array, budget: Budget) -> list[str]:
+    """Return each value as text, with the items of a list joined by bars."""
     from pyarrow import types
 
     if types.is_list(chunk.type) or types.is_large_list(chunk.type):

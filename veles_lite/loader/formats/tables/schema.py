@@ -1,4 +1,4 @@
-"""What training made of each column, and how any table's cells become samples in the same way."""
+"""A table's schema: the kind of each column, what is fitted to it, and how its cells are encoded."""
 
 from __future__ import annotations
 
@@ -17,44 +17,51 @@ from veles_lite.loader.formats.tables.table import Factors, Table
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import counted, listed, quoted
 
+#: The limit for the number of values in all samples of a table.
 MOST_CELLS = 1 << 29
-#: The cycles of a date, in days.
+#: The cycles, in days, whose sine and cosine are inputs for each kind of date.
 _YEAR = {"year": 365.2425}
 _CYCLES = {"month": _YEAR, "date": _YEAR | {"week": 7}, "time": _YEAR | {"week": 7, "day": 1}}
-#: Beyond the training range by this many times its width, a value draws a warning, and is refused.
+#: A value that lies outside the training range by `_FAR` times its width draws a warning. At `_ABSURD` times
+#: it is an error.
 _FAR, _ABSURD = 100, 1e12
-#: A column's numbers or days since 1970, with NaN for the gaps; or its categories; None if it is not read.
+#: A parsed column: its numbers or days since 1970 with NaN where missing, its categories, or None if unused.
 Cells = np.ndarray | Factors | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Column:
+    """One column of the training table, with the values that were fitted to it."""
+
     name: str
-    #: "number", "category", "month", "date", or "time" with a time of day. A column of numbers that is
-    #: left out, as "constant" or "id", is held at `fill`, so that arrays of the table's numbers still fit.
+    #: "number", "category", "month", "date", or "time" for a date with a time of day. A numeric "constant" or
+    #: "id" column is replaced by the constant `fill`, so that the other columns keep their positions.
     kind: str
-    #: Each has an input of its own. The empty one stands for gaps.
+    #: The categories of the one-hot encoding. The empty string stands for a missing value.
     categories: list[str] | None = None
-    #: What a gap becomes, and whether a further input says that there was one.
+    #: The value that replaces a missing one.
     fill: float | None = None
+    #: Whether an extra input is 1 where the value was missing.
     flagged: bool = False
-    #: What stands beside each number, such as "$"; or the format of the dates.
+    #: The unit beside each number, such as "$", or the format of the dates.
     unit: str = ""
-    #: The least and the greatest number in training.
+    #: The smallest and the largest value in training.
     range: Sequence[float] | None = None
 
     @property
     def is_read(self) -> bool:
+        """Whether the column's cells are used at all."""
         return self.kind not in ("constant", "id")
 
     @property
     def width(self) -> int:
+        """The number of values that the column adds to a sample."""
         if self.categories is not None:
             return len(self.categories)
         return 1 + 2 * len(_CYCLES.get(self.kind, ())) + self.flagged
 
     def inputs(self) -> list[str]:
-        """The names of the values that the column adds to a sample."""
+        """Return the names of the values that the column adds to a sample."""
         if self.categories is not None:
             return [f"{self.name}={category}" for category in self.categories]
         parts = [f"{wave} of {cycle}" for cycle in _CYCLES.get(self.kind, ()) for wave in ("sin", "cos")]
@@ -64,7 +71,7 @@ class Column:
 
 
 def stored(columns: Sequence[Column]) -> dict[str, Any]:
-    """The entries of a reader from which `columns_of` makes the columns again."""
+    """Return the columns as entries of a stored reader. `columns_of` restores them."""
     rest = [field for field in dataclasses.fields(Column)[1:] if field.name != "categories"]
     return {
         "columns": [column.name for column in columns],
@@ -77,7 +84,10 @@ def stored(columns: Sequence[Column]) -> dict[str, Any]:
 
 
 def columns_of(reader: Mapping[str, Any]) -> list[Column]:
-    """A reader without a ``"schema"`` knows only numbers without gaps, and categories."""
+    """Restore the columns of a stored reader.
+
+    An old one has no ``"schema"``, and only numbers and categories.
+    """
     names, categories = reader["columns"], reader["categories"]
     schema = reader.get("schema") or [
         {"kind": "number" if known is None else "category"} for known in categories
@@ -95,7 +105,7 @@ def parse(
     date_format: str | None,
     findings: Findings,
 ) -> list[Cells]:
-    """The checked cells of each column. `names` gives the table's own name for each that is read."""
+    """Parse and check the cells of each column. `names` maps the schema's column names to the table's."""
     parsed: list[Cells] = []
     for column in columns:
         if not column.is_read:
@@ -108,7 +118,7 @@ def parse(
 
 
 def encode(columns: Sequence[Column], parsed: Sequence[Cells], count: int, who: str) -> np.ndarray:
-    """A float64 sample for each of `count` rows."""
+    """Encode the `parsed` columns of `count` rows as float64 samples."""
     if count * (width := sum(column.width for column in columns)) > MOST_CELLS:
         raise LoaderError(f"{who} would give more than the limit of {MOST_CELLS:,} values.")
     samples = np.zeros((count, width))
@@ -125,19 +135,20 @@ def encode(columns: Sequence[Column], parsed: Sequence[Cells], count: int, who: 
 
 
 def spans(columns: Sequence[Column]) -> list[slice]:
-    """Where each column's inputs lie in a sample."""
+    """Return the slice of a sample that each column fills."""
     ends = itertools.accumulate(column.width for column in columns)
     return [slice(end - column.width, end) for column, end in zip(columns, ends, strict=True)]
 
 
 def places_of(texts: Sequence[str], column: Column) -> np.ndarray:
-    """The number of each text's category, or -1."""
+    """Return the index of each text among the column's categories, or -1 if it is unknown."""
     known = {category: place for place, category in enumerate(column.categories or ())}
     alike = {_spelling(category): place for category, place in reversed(known.items())}
     return np.array([known[text] if text in known else alike.get(_spelling(text), -1) for text in texts])
 
 
 def _categories(table: Table, name: str, column: Column, findings: Findings) -> Factors:
+    """Parse a categorical column, and warn of categories that training did not have."""
     table.require(name)
     texts, codes = factors = table.factors(name)
     if (is_unseen := places_of(texts, column) < 0).any():
@@ -150,7 +161,7 @@ def _categories(table: Table, name: str, column: Column, findings: Findings) -> 
 
 
 def _spelling(text: str) -> object:
-    """What stays of a category when another program writes it: TRUE for True, 1.0 for 1, NA for a gap."""
+    """Return a key that is equal for all spellings of a category, such as TRUE and True, or 1.0 and 1."""
     value = cells.number(text, ".")
     return "" if text in cells.GAPS else value if abs(value) < 2**53 else text.casefold()
 
@@ -158,7 +169,7 @@ def _spelling(text: str) -> object:
 def _values(
     table: Table, name: str, column: Column, date_format: str | None, findings: Findings
 ) -> np.ndarray:
-    """A column's numbers, or its days since 1970, with NaN for the gaps."""
+    """Parse a column into numbers or days since 1970, with NaN where the value is missing."""
     table.require(name)
     if column.kind == "number":
         values = table.numbers(name, column.unit)
@@ -194,6 +205,7 @@ def _check_range(
 
 
 def _with_cycles_and_flag(column: Column, values: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield the inputs of a numeric column: its filled values, any sines and cosines, and any flag."""
     gaps = np.isnan(values)
     yield (values := np.where(gaps, column.fill or 0, values))
     for days in _CYCLES.get(column.kind, {}).values():
@@ -204,7 +216,10 @@ def _with_cycles_and_flag(column: Column, values: np.ndarray) -> Iterator[np.nda
 
 
 def read_dates(table: Table, name: str, usual: str | None) -> tuple[np.ndarray, str]:
-    """The days as `cells.day_number` gives them, and the format that fits best: `usual`, if it does."""
+    """Parse a column into days since 1970, and return them with the date format that fits best.
+
+    The format `usual` wins a tie. Any other tie that changes a date, such as 01/02/2024, is an error.
+    """
     texts, codes = table.factors(name)
     days, times = zip(*map(cells.day_and_time, texts), strict=True)
     distinct = list(dict.fromkeys(days))
@@ -230,6 +245,7 @@ def read_dates(table: Table, name: str, usual: str | None) -> tuple[np.ndarray, 
 
 
 def refuse_cell(table: Table, name: str, index: int, column: Column, advice: str = "") -> NoReturn:
+    """Raise the `LoaderError` for a cell that does not fit its column."""
     cell = table.texts(name)[index]
     if column.kind != "number":
         fault = "is not a date like the others"

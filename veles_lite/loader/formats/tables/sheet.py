@@ -1,4 +1,4 @@
-"""Rows of cells as people lay them out, with titles, a header and comments, become a table."""
+"""Turns rows of cells into a `Table`: it finds the header, and skips titles, comments and blank rows."""
 
 from __future__ import annotations
 
@@ -15,14 +15,16 @@ from veles_lite.loader.formats.tables.table import JOINT, Fault, Table, refuse_r
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import counted, quoted
 
+#: The delimiter and the header are found from this many first rows.
 ROWS_EXAMINED = 200
+#: Rows are joined into columns in blocks of about this many cells, so that few strings exist at once.
 _BLOCK_CELLS = 1 << 11
-#: The number of a row, from 1 as a spreadsheet counts, and its cells.
+#: The number of a row, counted from 1 as in a spreadsheet, and its cells.
 Row = tuple[int, list[str]]
 
 
 def first_rows(rows: Iterator[Row]) -> list[Row]:
-    """Take from `rows` enough of those that are not empty to tell how the table is laid out."""
+    """Consume and return the first `ROWS_EXAMINED` rows that are not empty, with their cells stripped."""
     stripped = ((row, [cell.strip(PADDING) for cell in cells]) for row, cells in rows)
     return list(itertools.islice((each for each in stripped if any(each[1])), ROWS_EXAMINED))
 
@@ -36,7 +38,10 @@ def table_of(
     findings: Findings,
     delimiter: str | None = None,
 ) -> Table:
-    """A row with all these `names` is the header. `opening` begins the sentence that says which it is."""
+    """Make a `Table` of `rows`. A row that contains all `names` is the header.
+
+    `has_header` is the user's setting. `opening` starts the fact that reports which row is the header.
+    """
     if not (head := first_rows(rows)):
         raise LoaderError(f"{who} is empty.")
     try:
@@ -73,7 +78,7 @@ class _Body:
         self._width = max(self._width, length(self._titles))
         self._rows: list[int] = []
         self._blocks: list[list[str]] = []
-        #: For each count of cells that is too small, the first row with it.
+        #: For each width that is too small, the number of the first row of that width.
         self._short: dict[int, int] = {}
         self.passed_over = 0
 
@@ -122,7 +127,7 @@ class _Body:
         )
 
     def _titles_over(self, header: list[str], head: list[Row]) -> list[str]:
-        """A title for each column. R writes none over the names of the rows."""
+        """Return a name for each column. R writes none above its row names, so that one is empty."""
         header = self._without_doubled_tabs(header)
         span = usual([length(cells) for _, cells in head])
         if len(header) >= span:
@@ -135,7 +140,7 @@ class _Body:
         raise LoaderError(f"{self._who}, row {row}: {span} cells, under a header of {len(header)} names.")
 
     def _mended(self, row: int, cells: list[str]) -> list[str]:
-        """The cells of an unusual row at the table's width, or none if it is no sample."""
+        """Return an unusual row padded or cut to the table's width, or nothing if it is not a sample."""
         if not any(cells):
             return []
         if cells == self._header or (cells[0].startswith("#") and length(cells) < self._width):
@@ -149,6 +154,7 @@ class _Body:
         return (cells + [""] * self._width)[: self._width]
 
     def _without_doubled_tabs(self, cells: list[str]) -> list[str]:
+        """Drop the empty cells that come from repeating tabs to line up columns."""
         is_lined_up = self._delimiter == "\t" and length(cells) > self._width == sum(map(bool, cells))
         return list(filter(None, cells)) if is_lined_up else cells
 

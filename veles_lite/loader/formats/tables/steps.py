@@ -1,4 +1,4 @@
-"""Tables whose rows are sequences, with a column for each step."""
+"""Recognises and reads tables whose rows are sequences, with a column for each step."""
 
 from __future__ import annotations
 
@@ -15,23 +15,24 @@ from veles_lite.loader.formats.tables.table import Table
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import counted
 
+#: A table with fewer columns is not taken for sequences unless the user says so.
 _ENOUGH_STEPS = 8
-#: In a signal, a step is usually correlated with the next by more than this.
+#: Columns are taken for the steps of a signal if the median correlation between neighbours exceeds this.
 _SMOOTH = 0.8
 
 
 def stem(name: str) -> str:
-    """What is left of a column's name without its number."""
+    """Return the letters of a column's name, such as ``pixel`` for ``pixel_12``."""
     return re.sub(r"[\d\W_]+", "", name)
 
 
 def are_numbered(table: Table, names: Sequence[str]) -> bool:
-    """Whether these are columns of numbers whose names differ only in their numbers."""
+    """Return whether these are numeric columns whose names differ only in their numbers."""
     return len(set(map(stem, names))) == 1 and all(table.form(name) in ("number", None) for name in names)
 
 
 def look_like_steps(table: Table, names: Sequence[str]) -> bool:
-    """Whether a table is one of the time-series archives', and these columns are its steps."""
+    """Return whether the table comes from the time-series archives, and these columns are its steps."""
     is_arff = table.file is not None and table.file.name.lower().endswith(".arff")
     if (
         not (is_arff or is_archived(table.file))
@@ -48,7 +49,7 @@ def look_like_steps(table: Table, names: Sequence[str]) -> bool:
 
 
 def has_its_class_first(table: Table) -> bool:
-    """Whether it is laid out as the UCR archive's: without a header, a whole number and then a signal."""
+    """Return whether the table has the UCR layout: no header, and an integer class before each signal."""
     first, *rest = table.names
     if table.has_header or not is_archived(table.file) or not look_like_steps(table, rest):
         return False
@@ -56,7 +57,7 @@ def has_its_class_first(table: Table) -> bool:
 
 
 def label_beside_steps(table: Table) -> str | None:
-    """The first or the last column of a table of sequences, if it is plainly no step."""
+    """Return the first or the last column of a table of sequences if it is clearly no step, or None."""
     first, *between, last = table.names if len(table.names) > 2 else ("", "")
     if not between or not are_numbered(table, between):
         return None
@@ -66,7 +67,10 @@ def label_beside_steps(table: Table) -> str | None:
 
 
 def sequences_in(table: Table, names: Sequence[str], layout: str, findings: Findings) -> np.ndarray:
-    """The rows as sequences of one channel. The gaps at a row's end are its padding, and stay NaN."""
+    """Return the rows as sequences of one channel.
+
+    Missing values at a row's end are padding, and stay NaN.
+    """
     values = np.empty((len(table), len(names)))
     for place, name in enumerate(names):
         values[:, place] = table.numbers(name)
@@ -80,7 +84,10 @@ def sequences_in(table: Table, names: Sequence[str], layout: str, findings: Find
 
 
 def fill_gaps(sequences: Sequence[np.ndarray], name_of: Callable[[int], str], findings: Findings) -> None:
-    """Interpolate in place the gaps of sequences, each channels x steps, up to its last step with a value."""
+    """Interpolate missing values in place, up to each sequence's last known step.
+
+    Each is channels x steps.
+    """
     filled, first = 0, None
     for index, sequence in enumerate(sequences):
         if not (gaps := np.isnan(sequence)).any():

@@ -1,4 +1,4 @@
-"""Named columns of cells, whether they come from a file or from a data frame."""
+"""`Table`, which holds named columns of cells from any kind of file, and its conversion from data frames."""
 
 from __future__ import annotations
 
@@ -22,23 +22,31 @@ from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import quoted
 from veles_lite.tasks.classes import are_whole
 
-#: Between the cells of a column. One long string takes a tenth of the memory of many short ones.
+#: A text column is one string, with this character between its cells. That takes a tenth of the memory of a
+#: list.
 JOINT = "\0"
+#: A column's kind is judged from about `_CELLS_EXAMINED` cells. If those lie `_SHORT_STEP` characters apart
+#: or more, they are picked out without splitting the column.
 _CELLS_EXAMINED, _SHORT_STEP = 200, 100
+#: A column with more distinct values does not look like classes.
 _MOST_CLASSES = 100
+#: For each decimal mark, matches a whole column of plain numbers, which `float` can parse directly.
 _BARE_NUMBERS = {mark: re.compile(rf"[-+\deE{mark}{JOINT}]*", re.ASCII) for mark in ".,"}
 _NEXT_CELL = re.compile(f"{JOINT}([^{JOINT}]*)")
 
 
 class Factors(NamedTuple):
-    """A column's different texts, and each row's place among them, or -1 for none of them."""
+    """A column's distinct texts, and each row's index into them or -1, as ``pandas.factorize`` gives."""
 
     texts: list[str]
     codes: np.ndarray
 
 
 class Fault(NamedTuple):
-    """Why a column cannot be used. `row` is the first row that lacks it, or None if none can be read."""
+    """Why a column cannot be used.
+
+    `row` is the first row that lacks it, or None if its type is unreadable.
+    """
 
     row: int | None
     message: str
@@ -46,24 +54,28 @@ class Fault(NamedTuple):
 
 @dataclasses.dataclass
 class Table:
+    """Named columns of cells. It parses a column only when that is asked for, and caches the result."""
+
+    #: What messages call the table, such as its path.
     who: str
-    #: The cells joined by `JOINT`, or the numbers of a column that is typed as such.
+    #: Each column as its cells joined by `JOINT`, or as an array if the source types it as numbers.
     columns: dict[str, str | np.ndarray]
-    #: What the user calls each row.
+    #: The number that messages give for each row.
     rows: np.ndarray
     has_header: bool
-    #: Columns that have neither a name nor a value. They count only where columns go by their places.
+    #: The columns without a name or any value. They matter only when columns are matched by position.
     blank: frozenset[str] = frozenset()
-    #: Columns for which the header has no name.
+    #: The columns that have no name in the header.
     untitled: frozenset[str] = frozenset()
-    #: Columns that are typed as categories.
+    #: The columns that the source declares categorical.
     categorical: frozenset[str] = frozenset()
+    #: The columns that cannot be used. Each is an error only if it is needed.
     faults: dict[str, Fault] = dataclasses.field(default_factory=dict)
-    #: Names of the labels 0, 1, ..., if the file gives them.
+    #: The names of the classes 0, 1, ..., if the file gives them.
     label_names: list[str] | None = None
     delimiter: str | None = None
     decimal: str = "."
-    #: None for a data frame.
+    #: The table's file, or None for a data frame.
     file: File | None = None
 
     def __post_init__(self) -> None:
@@ -76,7 +88,7 @@ class Table:
         return len(self.rows)
 
     def find(self, column: str | int) -> str:
-        """The name of the column that a user means by a name, or by a place from 0."""
+        """Return the exact name of a column that is given by its name, in any case, or by its index."""
         if isinstance(column, int) and -len(self.names) <= column < len(self.names):
             return self.names[column]
         name = plain(str(column))
@@ -88,15 +100,17 @@ class Table:
         return name.casefold() in self._by_folded_name
 
     def where(self, index: int, name: str) -> str:
+        """Return a cell's file, row and column, for a message."""
         column = f"column {quoted(name)}" if self.has_header and name not in self.untitled else name
         return f"{self.who}, row {self.rows[index]}, {column}"
 
     def require(self, name: str) -> None:
+        """Raise `LoaderError` if the column cannot be used."""
         if name in self.faults:
             raise LoaderError(self.faults[name].message)
 
     def only(self, kept: np.ndarray) -> Table:
-        """The table with the rows of a mask."""
+        """Return the table with only the rows in which the mask `kept` is true."""
         mask = kept.tolist()
         columns = {
             name: JOINT.join(itertools.compress(held.split(JOINT), mask))
@@ -111,7 +125,7 @@ class Table:
         return table
 
     def with_gaps(self, marks: Mapping[str, Sequence[str]]) -> Table:
-        """The table in which the cells are empty that hold one of their column's `marks`, however spelled."""
+        """Return the table with empty cells in place of each column's `marks`, matched as text or as numbers."""
         emptied: dict[str, str | np.ndarray] = {}
         for name, own in marks.items():
             values = [value for mark in own if np.isfinite(value := cells.number(mark, "."))]
@@ -131,6 +145,7 @@ class Table:
         return table
 
     def texts(self, name: str) -> list[str]:
+        """Return the cells of a column as stripped text."""
         held = self.columns[name]
         if isinstance(held, str):
             texts, is_padded = held.split(JOINT), any(space in held for space in PADDING)
@@ -138,40 +153,46 @@ class Table:
         return ["" if text == "nan" else text.removesuffix(".0") for text in held.astype(str).tolist()]
 
     def factors(self, name: str) -> Factors:
-        """The texts are in the order in which they appear."""
+        """Factorise a column. The texts are in the order of their first appearance."""
         texts, distinct = self.texts(name), dict[str, int]()
         places = {text: distinct.setdefault(plain(text), len(distinct)) for text in dict.fromkeys(texts)}
         return Factors(list(distinct), np.fromiter(map(places.__getitem__, texts), np.intp, len(texts)))
 
     def numbers(self, name: str, unit: str | None = None) -> np.ndarray:
-        """NaN for a gap, and infinity for what is no number in this unit, by default the column's own."""
+        """Parse a column in `unit`, by default its own.
+
+        Missing cells become NaN, and invalid ones infinity.
+        """
         unit = self.unit(name) if unit is None else unit
         if (name, unit) not in self._numbers:
             self._numbers[name, unit] = self._parse(name, unit)
         return self._numbers[name, unit]
 
     def form(self, name: str) -> str | None:
-        """The `cells.form_of` most of a column's cells."""
+        """Return what most cells of a column hold, in the terms of `cells.form_of`."""
         if name not in self._forms:
             self._forms[name], self._units[name] = self._find_form(name)
         return self._forms[name]
 
     def unit(self, name: str) -> str:
-        """What usually stands beside a column's numbers."""
+        """Return the commonest unit beside a column's numbers, or ""."""
         return self._units[name] if self.form(name) == "number" else ""
 
     def is_whole(self, name: str) -> bool:
-        """Whether a column holds a whole number in every row."""
+        """Return whether a column holds a whole number in every row."""
         return self.form(name) == "number" and are_whole(self.numbers(name))
 
     def holds_classes(self, name: str) -> bool:
-        """Whether a column holds a few words or whole numbers that come back."""
+        """Return whether a column holds a few words or whole numbers that repeat."""
         if not (self.form(name) == "words" or self.is_whole(name)):
             return False
         return 1 < len(self.factors(name).texts) <= min(_MOST_CLASSES, len(self) / 2)
 
     def settle_decimal(self, names: Iterable[str], usual: str | None = None) -> None:
-        """Find the decimal mark of these columns. `usual` is that of a table known to be written alike."""
+        """Set `decimal` from the numbers in these columns, or raise if they are all ambiguous, like 1.200.
+
+        `usual` is the decimal mark of a table that is known to be written in the same way.
+        """
         self.decimal = usual or ("," if self.delimiter == ";" else ".")
         other, names = ",."[self.decimal == ","], list(names)
         suspect = next(self._marked_numbers(names, other), None)
@@ -196,6 +217,7 @@ class Table:
         return {name.casefold(): name for name in reversed(self.names)}
 
     def _marked_numbers(self, names: list[str], marks: str) -> Iterator[tuple[str, int, str]]:
+        """Yield the column, the row index and the digits of each number that contains one of `marks`."""
         for name in names:
             held = self.columns[name]
             if isinstance(held, str) and any(mark in held for mark in marks) and self.form(name) == "number":
@@ -205,6 +227,7 @@ class Table:
                         yield name, index, digits
 
     def _find_form(self, name: str) -> tuple[str | None, str]:
+        """Return a column's form and its unit, judged from a sample of its cells."""
         if not isinstance(held := self.columns[name], str):
             return "number", ""
         some = [text for text in _some_cells(held) if text not in cells.GAPS]
@@ -231,7 +254,7 @@ class Table:
 
 
 def _some_cells(joined: str) -> list[str]:
-    """Cells from all over a column, without taking it apart."""
+    """Return evenly spaced cells of a joined column, without splitting all of a long one."""
     step = len(joined) // _CELLS_EXAMINED
     if step < _SHORT_STEP:
         texts = joined.split(JOINT)
@@ -241,6 +264,7 @@ def _some_cells(joined: str) -> list[str]:
 
 
 def refuse_repeats(names: Iterable[str], who: object) -> None:
+    """Raise `LoaderError` if two columns have the same name."""
     for name, count in Counter(names).items():
         if count > 1:
             raise LoaderError(f"{who} has {count} columns named {quoted(name)}. Rename all but one.")

@@ -1,4 +1,4 @@
-"""What all readers of table files share: what they are asked, a limit of size, and bytes as text."""
+"""What the parsers of all table files share: their arguments, size limits and text decoding."""
 
 from __future__ import annotations
 
@@ -15,30 +15,35 @@ from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.tables.options import TableOptions
 from veles_lite.support.remedies import remedy, setting
 
+#: The limit for the unpacked size of a table.
 MOST_TABLE_BYTES = 1 << 30
+#: A file's kind is told from its first `_OPENING_BYTES`. Any upload may unpack to `_SMALL_BYTES`.
 _OPENING_BYTES, _SMALL_BYTES = 1 << 16, 1 << 22
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be")))
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """What the reader of a table file is told."""
+    """The arguments for parsing one table file."""
 
     options: TableOptions
     findings: Findings
-    #: A row with all these names is the header.
+    #: Known column names. A row that contains all of them is the header.
     names: Collection[str] = ()
     #: The encoding that the user set for training, and the decimal mark of the training table.
     code_page: str | None = None
     decimal: str | None = None
     #: Whether the rows are sequences, which may differ in length.
     has_sequences: bool = False
-    #: Hears how many rows there are at least, before they are read, and may refuse so many.
+    #: Called with a lower bound on the number of rows before they are read. It raises if they are too many.
     admit: Callable[[int], None] = lambda count: None
 
 
 class Budget:
-    """Counts the bytes that a file gives. An upload may give no more than was `reserved` for it."""
+    """Limits the bytes that a file may unpack to.
+
+    For an upload, the limit is what the server `reserved` for it.
+    """
 
     def __init__(self, file: File, reserved: Callable[[Upload], int]) -> None:
         self._file, self._spent = file, 0
@@ -53,7 +58,7 @@ class Budget:
 
 @contextlib.contextmanager
 def naming_damage(file: File, kind: str) -> Iterator[None]:
-    """The libraries raise errors of nearly every type for a damaged file."""
+    """Turn a parsing library's errors, which may be of any type, into a `LoaderError` that names the file."""
     try:
         yield
     except (UserError, MemoryError, PermissionError):
@@ -63,7 +68,7 @@ def naming_damage(file: File, kind: str) -> Iterator[None]:
 
 
 def opening_of(file: File) -> bytes:
-    """The first bytes of a file, by which its kind is told."""
+    """Return the first bytes of a file."""
     with file.open("rb") as stream:
         return stream.read(_OPENING_BYTES)
 
@@ -76,7 +81,7 @@ def require_within_limit(size: int, file: File) -> None:
 
 
 def read_lines(file: File, request: Request) -> tuple[list[str], str]:
-    """At least one line, and the name of the encoding."""
+    """Return the lines of a text file, of which there is at least one, and the name of its encoding."""
     import chardet
 
     if not (data := _read_bytes(file)):
@@ -86,7 +91,7 @@ def read_lines(file: File, request: Request) -> tuple[list[str], str]:
         or chardet.detect(data, max_bytes=len(data), include_encodings=[*_UNICODE, "cp1252"])["encoding"]
     )
     if request.code_page and not request.options.encoding and encoding in ("Windows-1252", "cp1252"):
-        encoding = request.code_page  # The user has named the code page of such files, for training.
+        encoding = request.code_page  # The user's code page for training is a better guess.
     advice = remedy("If it is text, set {}.", setting("encoding", "cp1251"), otherwise="Save it as UTF-8.")
     if encoding is None:
         raise LoaderError(f"{file} is no text table, or is in an unusual encoding. {advice}")

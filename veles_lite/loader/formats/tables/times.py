@@ -1,4 +1,4 @@
-"""When each row was taken, by each column that tells, so that validation can hold out the latest."""
+"""Finds the columns that tell when each row was recorded, so that the split can hold out the latest rows."""
 
 from __future__ import annotations
 
@@ -13,16 +13,18 @@ from veles_lite.loader.formats.tables import cells
 from veles_lite.loader.formats.tables.schema import read_dates
 from veles_lite.loader.formats.tables.table import Table
 
+#: A numeric column can be a time only if its name matches this.
 _NAME = re.compile(r"time|date|year|month|period|epoch|unix|^(ts|dt|day|yr)$|_at$", re.IGNORECASE)
-#: The range of years, and that of Unix times in seconds, which are from 1985 to 2096.
+#: The plausible range of years, and that of Unix times in seconds (1985 to 2096).
 _YEARS, _SECONDS = (1500, 2200), (5e8, 4e9)
-#: The parts of a date that have columns of their own: their first value, and about how many days one takes.
+#: The parts of a date that may have their own columns: the first value of each, and its length in days. A day
+#: is shortened so that 31 of them fit into a month.
 _OF_A_YEAR = {"month": (1, 365.2425 / 12), "day": (1, 365.2425 / 372)}
 _OF_A_DAY = {"hour": (0, 1 / 24), "minute": (0, 1 / 1440)}
 
 
 def times_of(tables: Sequence[Table], date_format: str | None) -> dict[str, np.ndarray]:
-    """Days since 1970, or NaN, for the rows of all `tables`, by the columns of the last."""
+    """Return days since 1970, or NaN, for all rows of `tables`, by each time column of the last table."""
     *others, train = tables
     times = {}
     for name in train.names:
@@ -36,15 +38,15 @@ def times_of(tables: Sequence[Table], date_format: str | None) -> dict[str, np.n
 
 
 def is_time(name: str, values: np.ndarray) -> bool:
-    """Whether a column of numbers tells the time."""
+    """Return whether a numeric column holds times."""
     return bool(_NAME.search(name)) and _counted_days(values) is not None
 
 
 def _days_in(table: Table, name: str, date_format: str | None) -> tuple[np.ndarray, str | None] | None:
-    """The days of a column that tells the time, and the format of its dates; None for another column."""
+    """Return a time column's days since 1970 and its date format, or None for any other column."""
     form = table.form(name)
     if form == "date":
-        with contextlib.suppress(LoaderError):  # A column that is no input may be in doubt.
+        with contextlib.suppress(LoaderError):  # Ambiguous dates are no error in an ignored column.
             days, date_format = read_dates(table, name, date_format)
             return _refined(table, np.where(np.isfinite(days), days, np.nan), is_year=False), date_format
     if form != "number" or table.unit(name) or not _NAME.search(name):
@@ -55,7 +57,7 @@ def _days_in(table: Table, name: str, date_format: str | None) -> tuple[np.ndarr
 
 
 def _refined(table: Table, days: np.ndarray, is_year: bool) -> np.ndarray:
-    """Add what other columns tell: the month and the day of a year, and the time of a day."""
+    """Add to `days` what other columns tell: the month and the day if `is_year`, and the time of day."""
     if not is_year and np.nan_to_num(days % 1).any():
         return days
     for name, (first, length) in (_OF_A_YEAR | _OF_A_DAY if is_year else _OF_A_DAY).items():
@@ -69,7 +71,10 @@ def _refined(table: Table, days: np.ndarray, is_year: bool) -> np.ndarray:
 
 
 def _counted_days(values: np.ndarray) -> np.ndarray | None:
-    """The days that numbers stand for, if they are years, such as 202401 or 20240131, or Unix times."""
+    """Convert years, numbers such as 202401 or 20240131, or Unix times to days since 1970.
+
+    Otherwise return None.
+    """
     values = np.where(np.isfinite(values), values, np.nan)
     if np.isnan(values).all():
         return None

@@ -1,4 +1,4 @@
-"""Excel workbooks. Their rows are read one at a time, so that a small file cannot take much memory."""
+"""Reads Excel workbooks, with openpyxl. Rows are streamed, so that a small file cannot take much memory."""
 
 from __future__ import annotations
 
@@ -35,16 +35,17 @@ if TYPE_CHECKING:
     from openpyxl import Workbook
     from openpyxl.worksheet._read_only import ReadOnlyWorksheet
 
-#: So many times its unpacked size does a workbook take while it is read.
+#: While it is read, a workbook takes about this many times its unzipped size.
 _GROWTH = 40
+#: Excel's own limit for the rows of a sheet, and the most lines that a sheet of notes has.
 _MOST_ROWS, _MOST_NOTES = 1 << 20, 20
-#: How old workbooks begin, and new ones with a password.
+#: The first bytes of an old .xls file, and of a workbook with a password.
 _COMPOUND_FILE = b"\xd0\xcf\x11\xe0"
 _Sheets = dict[str, "ReadOnlyWorksheet"]
 
 
 def read(file: File, request: Request) -> Table:
-    """The sheet that the user named, or else the only one that holds a table."""
+    """Read the sheet that the user named, or else the only sheet that holds a table."""
     with _opened(file) as book:
         (sheets, notes), asked = _sheets_and_notes(book, file), request.options.sheet
         if asked is not None and (name := str(asked)) in sheets | notes:
@@ -67,7 +68,7 @@ def read(file: File, request: Request) -> Table:
 
 
 def parts_in(file: File) -> dict[str, str]:
-    """The sheet for each of "train", "valid" and "test", if all with tables are named so; else nothing."""
+    """Return the sheets for "train", "valid" and "test", or nothing if any table's sheet has another name."""
     with _opened(file) as book:
         names = list(_sheets_and_notes(book, file)[0]) if len(book.worksheets) > 1 else []
     parts = by_part(names, file)
@@ -79,7 +80,10 @@ def working_bytes(upload: Upload) -> int:
 
 
 def _unpacked_size(file: File) -> int:
-    """Python's zipfile gives no more of a member than the directory declares."""
+    """Return the unzipped size that the archive declares.
+
+    It is reliable, since zipfile never reads beyond it.
+    """
     if file.name.lower().endswith((".xls", ".xlsb", ".ods")) or opening_of(file).startswith(_COMPOUND_FILE):
         raise LoaderError(
             f"{file} is a kind of workbook that is not read. Save it as .xlsx or CSV, without a password."
@@ -94,7 +98,7 @@ def _opened(file: File) -> Iterator[Workbook]:
         require_within_limit(_unpacked_size(file), file)
         openpyxl = import_extra("openpyxl", "excel", "Reading a workbook")
         with warnings.catch_warnings():
-            # They are about styles that saving would lose.
+            # These warnings are about styles that would be lost in saving, and we never save.
             warnings.filterwarnings("ignore", module="openpyxl")
             with naming_damage(file, "workbook"):
                 book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
@@ -102,7 +106,7 @@ def _opened(file: File) -> Iterator[Workbook]:
 
 
 def _sheets_and_notes(book: Workbook, file: File) -> tuple[_Sheets, _Sheets]:
-    """The sheets that may hold a table, and beside those the ones with a few lines of text in one column."""
+    """Return the sheets that may hold a table, and the sheets of notes: a few lines of text in one column."""
     budget, sheets, notes = Budget(file, working_bytes), _Sheets(), _Sheets()
     for sheet in book.worksheets:
         head = itertools.islice(_values(sheet, file, budget), _MOST_NOTES + 1)
@@ -115,7 +119,7 @@ def _sheets_and_notes(book: Workbook, file: File) -> tuple[_Sheets, _Sheets]:
 
 
 def _values(sheet: ReadOnlyWorksheet, file: File, budget: Budget) -> Iterator[tuple[int, tuple[object, ...]]]:
-    """The number and the cells of each row that has any."""
+    """Yield the number and the values of each row that is not empty."""
     sheet.reset_dimensions()  # Some programs declare a wrong size.
     with naming_damage(file, "workbook"):
         for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
@@ -127,8 +131,9 @@ def _values(sheet: ReadOnlyWorksheet, file: File, budget: Budget) -> Iterator[tu
 
 
 def _table(sheet: ReadOnlyWorksheet, file: File, request: Request, who: str) -> Table:
+    """Read one sheet into a `Table`."""
     budget, rows = Budget(file, working_bytes), list[Row]()
-    #: For each column, the last row in which it holds something else than a number.
+    # For each column, this is the last row that holds anything but a number.
     last_text: dict[int, int] = {}
     for number, values in _values(sheet, file, budget):
         cells = list(map(_text, values))
@@ -144,7 +149,7 @@ def _table(sheet: ReadOnlyWorksheet, file: File, request: Request, who: str) -> 
     padded = ((number, cells + [""] * (width - len(cells))) for number, cells in rows)
     opening = f"The sheet {quoted(sheet.title)} of {file.name} is read"
     table = table_of(padded, who, opening, request.options.header, request.names, request.findings)
-    # Typed numbers have no decimal mark that could be in doubt.
+    # Columns that Excel types as numbers become arrays, so that their decimal mark is never in question.
     typed = {
         name: np.array([np.nan if text in GAPS else float(text) for text in table.texts(name)])
         for place, name in enumerate(table.columns)
