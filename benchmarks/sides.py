@@ -28,7 +28,7 @@ def ours(folder: Path, batch: int, selector: str | None) -> tuple[Work, dict[str
     trainer = Trainer(Net(samples.sample_shape, batch, net), OpenCLDevice(selector), REAL_CLASSES, 0)
     del net
     workflow = trainer.workflow
-    drawing = [unit for unit in workflow.forwards if unit.IS_IDLE_IN_EVALUATION]
+    drawing = [unit for unit in workflow.forwards if unit.TRAITS.identity_in_evaluation]
     for unit in drawing:
         unit.link_attrs(SimpleNamespace(training=False), "training")
     trainer.work.seconds(1)

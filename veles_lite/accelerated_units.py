@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
-from zope.interface import Interface
+from zope.interface import Interface, classImplements
 
 from veles_lite.backends import Device, NumpyDevice, OpenCLDevice, device_from
 from veles_lite.config import root
@@ -19,7 +19,8 @@ from veles_lite.error import BadFormatError, ConfigError, DeviceError, KernelBui
 from veles_lite.kernels import Kernel, Program
 from veles_lite.memory import Array, aligned_zeros, refuse_oversized
 from veles_lite.opencl import sources as kernel_sources
-from veles_lite.support.origin import is_built_in, still_holds
+from veles_lite.settings import setting
+from veles_lite.support.declarations import still_holds
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.units import InterfaceError, Unit
 from veles_lite.workflow import Workflow
@@ -68,9 +69,15 @@ class AcceleratedUnit(Unit):
 
     view_group = "WORKER"
 
-    def __init__(self, workflow: Workflow | None, *, force_numpy: bool = False, **kwargs: Any) -> None:
-        super().__init__(workflow, **kwargs)
-        self.force_numpy = force_numpy
+    force_numpy: bool = setting(
+        False, "Whether the unit computes with NumPy on the host, whatever the device.", may_change=True
+    )
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for interface, method in ((INumpyUnit, "numpy_run"), (IOpenCLUnit, "ocl_run")):
+            if hasattr(cls, method) and not interface.implementedBy(cls):
+                classImplements(cls, interface)
 
     def init_unpickled(self) -> None:
         super().init_unpickled()
@@ -216,8 +223,10 @@ class AcceleratedUnit(Unit):
     def program_dtype(self, dtype: DTypeLike | None) -> np.dtype:
         if dtype is None:
             source = getattr(self, "input", None)
-            follows_input = isinstance(source, Array) and source and source.dtype.char in "fd"
-            dtype = source.dtype if follows_input else default_dtype()  # type: ignore[union-attr]
+            if isinstance(source, Array) and source and source.dtype.char in "fd":
+                dtype = source.dtype
+            else:
+                dtype = default_dtype()
         real = np.dtype(_PRECISIONS.get(dtype, dtype) if isinstance(dtype, str) else dtype)
         if real.char not in "fd":
             raise BadFormatError(f"{self} computes in float32 or float64, not in {real}.")
@@ -235,10 +244,7 @@ class AcceleratedUnit(Unit):
             return
         remedy = "To run it on the host within an OpenCL net, give it force_numpy=True."
         if INumpyUnit.providedBy(self) and not IOpenCLUnit.providedBy(self):
-            raise InterfaceError(
-                f"{self} does not declare IOpenCLUnit: write its ocl_run, and add that to the class's "
-                f"@implementer(...). {remedy}"
-            )
+            raise InterfaceError(f"{self} has no OpenCL form: write its ocl_init and ocl_run. {remedy}")
         self.verify_interface(IOpenCLUnit)
         if _inherits_kernels_but_not_numpy_run(type(self)):
             self.warning("%s has a numpy_run of its own, which OpenCL does not run. %s", self, remedy)
@@ -288,9 +294,11 @@ class AcceleratedWorkflow(Workflow):
 
 
 def _inherits_kernels_but_not_numpy_run(cls: type) -> bool:
-    kernels = ("ocl_run", "ocl_init")
-    owners = (base for base in cls.__mro__ if any(name in vars(base) for name in kernels))
-    return is_built_in(next(owners, cls)) and not still_holds(cls, "ocl_run", "numpy_run")
+    """Return whether a subclass has changed the NumPy definition, and left the kernels as they were."""
+    owner = next(base for base in cls.__mro__ if "ocl_run" in vars(base) or "ocl_init" in vars(base))
+    if not hasattr(owner, "numpy_run"):
+        return False
+    return not any(still_holds(cls, name, "numpy_run") for name in ("ocl_run", "ocl_init"))
 
 
 def _should_specialise(elements: int) -> bool:
@@ -307,11 +315,15 @@ def _kernel_folders(cls: type) -> list[Path]:
     """Beside each module that defines the class or one of its bases, and in ``ocl`` there."""
     folders: list[Path] = []
     for base in cls.__mro__[:-1]:
-        if is_built_in(base):
+        if base.__module__.startswith("veles_lite."):  # The package's own folder is searched last anyway.
             continue
         # A method's code knows its file even where the module was never registered, as in a script.
         methods: Iterable[Callable[..., Any]] = filter(inspect.isfunction, vars(base).values())
-        files = [inspect.unwrap(method).__code__.co_filename for method in methods]
+        files = [
+            inspect.unwrap(method).__code__.co_filename
+            for method in methods
+            if not hasattr(method, "is_generated")
+        ]
         for file in map(Path, dict.fromkeys(files)):
             folder = file.resolve().parent if file.is_file() else Path.cwd()
             folders += [folder, folder / "ocl"]

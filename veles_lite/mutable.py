@@ -55,6 +55,11 @@ class Bool:
         return f"Bool({bool(self)})"
 
     @property
+    def may_be_true(self) -> bool:
+        """Whether the flag is true now, or follows something else and so may turn true by itself."""
+        return self._value or self._source is not None
+
+    @property
     def expression(self) -> tuple[str, Bool, Bool | bool] | None:
         """``(operator, left, right)`` of a derived flag, else None. ``~a`` is ``("^", a, True)``."""
         return self._source if isinstance(self._source, _Expression) else None

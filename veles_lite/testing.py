@@ -18,7 +18,6 @@ from veles_lite.net.lowering import Plan, lower
 from veles_lite.net.registry import gradient_class, mapping_of
 from veles_lite.net.running import gradient_arrays, lower_with_gradients, start_backward
 from veles_lite.net.state import described
-from veles_lite.support.origin import still_holds
 
 __all__ = ["check_layer"]
 
@@ -145,7 +144,7 @@ def _check_saving(net: Net, inputs: list[np.ndarray], tolerance: float) -> None:
         save(trained, path := Path(folder, "layer.safetensors"))
         what = "The output of the saved layer, which has only its PARAMETERS and STATE,"
         _compare(what, import_net(path, None).run(*inputs, device="numpy"), unit.output.mem, tolerance)
-        has_form = any(still_holds(type(unit), name, "numpy_run") for name in ("export_onnx", "to_onnx"))
+        has_form = unit.export_onnx is not None or unit.to_onnx is not None
         if has_form and all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
             save(trained, path := Path(folder, "layer.onnx"))
             session = importlib.import_module("onnxruntime").InferenceSession(path.read_bytes())

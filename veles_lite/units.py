@@ -15,10 +15,10 @@ from zope.interface.verify import verifyObject
 from veles_lite import prng
 from veles_lite.distributable import Peers
 from veles_lite.engine.hooks import install_hooks
-from veles_lite.engine.keywords import refuse_unknown_keywords
 from veles_lite.error import BadFormatError, MissingAttributeError, UserError, VelesException
 from veles_lite.memory import Array
 from veles_lite.mutable import Bool, Link, LinkableAttribute, link
+from veles_lite.settings import DEMANDED, Configurable, setting, settings_of
 from veles_lite.support.spelling import nearest_hint
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class _Gate:
 
 
 @implementer(IUnit)
-class Unit:
+class Unit(Configurable):
     """A step of a workflow. Subclasses define ``run`` and, where they allocate, ``initialize``.
 
     Attributes whose names end in an underscore are transient: pickling and copying drop them, and
@@ -78,10 +78,11 @@ class Unit:
 
     #: Attributes that snapshots keep: Arrays, ndarrays, Bools and plain values. Bases' names count too.
     STATE: ClassVar[tuple[str, ...]] = ()
-    #: Keywords that the constructor takes through ``**kwargs``, beyond those in its signature.
-    KEYWORDS: ClassVar[tuple[str, ...]] = ()
-    #: The unit's role in drawings: LOADER, WORKER, EVALUATOR, TRAINER, PLOTTER or SERVICE.
-    view_group = "SERVICE"
+    view_group: str = setting(
+        "SERVICE",
+        "The unit's role in drawings: LOADER, WORKER, EVALUATOR, TRAINER, PLOTTER or SERVICE.",
+        stored=False,
+    )
 
     #: Whether `initialize` starts again on the next device when a build fails; see ``engine/fallback.py``.
     _MAY_CHANGE_DEVICE: ClassVar[bool] = False
@@ -102,25 +103,23 @@ class Unit:
         workflow: Workflow | None,
         *,
         name: str | None = None,
-        view_group: str | None = None,
         ignore_gate: bool = False,
         ignores_gate: bool = False,
         **kwargs: Any,
     ) -> None:
         self.name = name or type(self).__name__
-        refuse_unknown_keywords(self, kwargs)
-        self.view_group = view_group or self.view_group
         self.workflow = workflow
         self.links_from: list[Unit] = []
         self.links_to: list[Unit] = []
         self.data_links: dict[str, Link] = {}
-        self.demanded: set[str] = set()
+        self.demanded = {key for key, each in settings_of(type(self)).items() if each.default is DEMANDED}
         self.gate_block, self.gate_skip = Bool(), Bool()
         self.ignores_gate = Bool(ignore_gate or ignores_gate)
         self.is_initialized = False
         self.stopped = False
         self.run_calls = 0
         self.total_run_time = 0.0
+        super().__init__(**kwargs)
         self.init_unpickled()
         if workflow is not None:
             workflow.add_ref(self)
@@ -319,6 +318,7 @@ class Unit:
             raise MissingAttributeError(
                 f"{self} demands {', '.join(map(repr, missing))}: link it with link_attrs, or assign it."
             )
+        self.check_settings()
         self.stopped = False
         self.run_seed = self._seed_in_force()
 

@@ -104,23 +104,6 @@ class Workflow(Unit):
                 path.append((successor, reversed(successor.links_to)))
         return finished[::-1]
 
-    def change_unit(self, name: str, new_unit: Unit, save_gates: bool = True) -> Unit:
-        """Put `new_unit` in the place of the unit `name`: its control links and, by default, its gates."""
-        named = self[name]
-        others = [unit for unit in (named if isinstance(named, list) else [named]) if unit is not new_unit]
-        if len(others) != 1:
-            raise GraphError(f"{len(others)} other units of {self} are called {name!r}.")
-        old = others[0]
-        new_unit.link_from(*old.links_from)
-        for successor in old.links_to:
-            successor.link_from(new_unit)
-        if save_gates:
-            new_unit.gate_block, new_unit.gate_skip = old.gate_block, old.gate_skip
-            new_unit.ignores_gate = old.ignores_gate
-        self.del_ref(old)
-        self.add_ref(new_unit)
-        return new_unit
-
     def initialize(self, **kwargs: Any) -> bool | None:
         """Initialize every reachable unit with `kwargs`, retrying those that wait for others."""
         for unit in self.units:

@@ -75,7 +75,7 @@ def test_the_backend_interface_is_verified(cpu):
     class Boastful(HostOnly):
         def ocl_init(self): ...
 
-    with pytest.raises(NotImplementedError, match="HostOnly does not declare IOpenCLUnit"):
+    with pytest.raises(NotImplementedError, match="HostOnly has no OpenCL form"):
         HostOnly(None).initialize(device=cpu)
     with pytest.raises(NotImplementedError, match="ocl_run"):
         Boastful(None).initialize(device=cpu)

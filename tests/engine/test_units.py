@@ -110,34 +110,6 @@ def test_an_unknown_keyword_is_refused_with_the_nearest_one():
         Keeper(None, scael=2)
 
 
-def test_a_unit_may_read_its_keywords_from_kwargs():
-    class Ported(TrivialUnit):
-        def __init__(self, workflow, **kwargs):
-            super().__init__(workflow, **kwargs)
-            self.factor = kwargs.get("factor", 1)
-
-    assert Ported(None, factor=3).factor == 3
-    with pytest.raises(UnknownKeywordError, match="Did you mean 'factor'"):
-        Ported(None, factr=3)
-
-
-@pytest.mark.parametrize("has_source", [True, False])
-def test_keywords_that_cannot_be_named_are_let_through(has_source):
-    def __init__(self, workflow, **options):
-        TrivialUnit.__init__(self, workflow, **options)
-        self.sizes = []
-        for name in ("width", "height"):
-            self.sizes.append(options.get(name, 0))
-
-    def by_name(self, workflow, **options):
-        TrivialUnit.__init__(self, workflow, **options)
-        self.sizes = [options.get("width", 0), 0]
-
-    by_name.__code__ = by_name.__code__.replace(co_filename="<stdin>")
-    ported = type("Ported", (TrivialUnit,), {"__init__": __init__ if has_source else by_name})
-    assert ported(None, width=3).sizes == [3, 0]
-
-
 def test_runs_are_guarded_and_counted_once_through_super():
     class Child(Keeper):
         def run(self):

@@ -226,21 +226,6 @@ def test_lookup():
         workflow["twni"]
 
 
-def test_change_unit_keeps_links_and_gates():
-    workflow, trace = graph("^a ab bc c$")
-    gate = workflow["b"].gate_skip
-    assert workflow.change_unit("b", Step(workflow, "x", trace)).gate_skip is gate
-    run(workflow)
-    assert "".join(trace) == "axc"
-
-
-def test_change_unit_takes_a_replacement_of_the_same_name():
-    workflow, _ = graph("^a ab b$")
-    new = workflow.change_unit("a", Step(workflow, "a", []))
-    run(workflow)
-    assert workflow["a"] is new and new.trace == ["a"]
-
-
 def test_results_are_gathered_and_written(tmp_path):
     @implementer(IResultProvider)
     class Scorer(TrivialUnit):

@@ -77,7 +77,7 @@ def test_mistakes_in_sharing(shares, message):
 
 @pytest.fixture
 def own_types(monkeypatch):
-    registry.load_built_ins()
+    registry.layer_types()
     for table in ("_forwards", "_gradients"):
         monkeypatch.setattr(registry, table, dict(getattr(registry, table)))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from veles_lite.engine.keywords import keywords_of
+from veles_lite.settings import keywords_of
 from veles_lite.units import Unit
 from veles_lite.znicz.layer_types import forward_class, gradient_class, layer_types
 from veles_lite.znicz.nn_units import Forward, GradientDescentBase

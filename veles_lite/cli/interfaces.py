@@ -10,7 +10,7 @@ from pathlib import Path
 
 from veles_lite.cli.overrides import flat
 from veles_lite.config import root
-from veles_lite.engine.keywords import keywords_of
+from veles_lite.settings import keywords_of
 from veles_lite.support.remedies import Interface, Term
 
 #: The settings whose option has another ``dest`` than their keyword.

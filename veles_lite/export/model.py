@@ -30,7 +30,6 @@ from veles_lite.net.onnx import DOUBLE, FLOAT, Port, natural, planar
 from veles_lite.net.source import Arrangement
 from veles_lite.snapshots.trained import Trained
 from veles_lite.support.files import replacing
-from veles_lite.support.origin import still_holds
 from veles_lite.znicz.training.signatures import as_exported
 
 if TYPE_CHECKING:
@@ -39,7 +38,6 @@ if TYPE_CHECKING:
 _BATCH = "batch"
 _IR_VERSION = 8
 _LARGEST_FILE = 2**31 - 1  # Of protobuf.
-_COMPUTING = ("run", "numpy_run", "ocl_run")
 
 
 def export_onnx(model: Model, path: str | os.PathLike[str]) -> None:
@@ -167,8 +165,8 @@ def _add_layers(graph: Graph, lowered: Lowered, ports: dict[str, Port], padding:
 
 def _add_layer(graph: Graph, node: Node, unit: Any, operands: list[Port]) -> Port:
     """A subclass exports as its base does only while it computes the same."""
-    is_own = still_holds(type(unit), "export_onnx", *_COMPUTING)
-    if not (is_own or still_holds(type(unit), "to_onnx", *_COMPUTING)):
+    is_own = getattr(unit, "export_onnx", None) is not None
+    if not (is_own or getattr(unit, "to_onnx", None)):
         raise ExportError(
             f"{unit} has no ONNX form. Give its class a method export_onnx(self, graph, *inputs)."
         )

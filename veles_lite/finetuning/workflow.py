@@ -8,7 +8,6 @@ import math
 from typing import Any, Literal
 
 from veles_lite.backends import Device
-from veles_lite.engine.keywords import keywords_of
 from veles_lite.error import ConfigError
 from veles_lite.finetuning import mirroring, recipe
 from veles_lite.finetuning.backbone import Backbone, image_shape, open_backbone, resumed_backbone
@@ -26,6 +25,7 @@ from veles_lite.loader.formats.options import IMPLIED
 from veles_lite.loader.pipeline.operation import Operation
 from veles_lite.net import Net
 from veles_lite.net.layer_list import as_dict
+from veles_lite.settings import keywords_of
 from veles_lite.sizing import Sizing
 from veles_lite.snapshots.container import Snapshot
 from veles_lite.support.ranges import require_number

@@ -109,7 +109,7 @@ def _gives_scores(net: Net, node: Node, head: Head) -> bool:
     if _is_linear(node, head):
         return is_pointwise or narrows or math.prod(output.sample_shape[:-1]) > math.prod(x.sample_shape[:-1])
     # SqueezeNet rectifies its scores before it pools them. So do backbones, whose last layer widens.
-    follows_dropout = node.inputs[0] in net and net[node.inputs[0]].layer.IS_IDLE_IN_EVALUATION
+    follows_dropout = node.inputs[0] in net and net[node.inputs[0]].layer.TRAITS.identity_in_evaluation
     is_marked = narrows or follows_dropout or "classif" in node.name.lower()
     return is_pointwise and is_marked and is_vector(net, head.output)
 

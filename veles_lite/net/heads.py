@@ -25,7 +25,7 @@ from veles_lite.net.classifier import (
 from veles_lite.net.layer import SIZE
 from veles_lite.net.node import Node
 from veles_lite.net.passes import drop_unused
-from veles_lite.net.registry import built_in_type, forward_class
+from veles_lite.net.registry import forward_class
 from veles_lite.net.shapes import awaiting_size, last_dense, size_setting, with_shapes
 from veles_lite.net.source import carried
 
@@ -107,7 +107,7 @@ def new_node(net: Net, name: str, kind: str, source: str, settings: dict[str, An
     names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
     name, kind = (
         next(name for name in names if name not in net and name not in net.inputs),
-        built_in_type(kind),
+        kind,
     )
     return Node(name, kind, forward_class(kind), (source,), settings)
 

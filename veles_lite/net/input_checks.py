@@ -73,7 +73,7 @@ def admission_of(lowered: Lowered) -> Admission:
 
 def _counted_inputs(net: Net) -> Iterator[tuple[str, Net, WholeNumbers]]:
     """Each layer that takes whole numbers, with the net up to those, unless that has anything to learn."""
-    for node in (node for node in net.nodes if node.type and node.unit_class.TAKES_WHOLE_NUMBERS):
+    for node in (node for node in net.nodes if node.type and node.unit_class.TRAITS.takes_indices):
         for place, numbers in node.layer.integer_inputs(*map(net.value_of, node.inputs)).items():
             front = drop_unused(net.changed(outputs=[node.inputs[place]]))
             if all(each.type and not each.parameters and not each.partners for each in front.nodes):

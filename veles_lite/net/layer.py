@@ -1,33 +1,150 @@
-"""All that nets and tools may ask of a layer. The defaults are the answers that are safe for any."""
+"""The layer protocol: all that nets, the planner and the exporter may ask of a layer.
+
+Built-in layers and users' layers answer in the same way. Every default is the answer that is safe for any
+layer, so a class declares only what it wants to gain from.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
 from veles_lite.memory import Array
 from veles_lite.net.value import Value
+from veles_lite.support.declarations import ALLOCATION_METHODS, RUN_METHODS, still_holds
 
 if TYPE_CHECKING:
     from veles_lite.net.node import Node
 
+__all__ = [
+    "Accesses",
+    "Exportable",
+    "Foldable",
+    "Foreign",
+    "Layer",
+    "Padding",
+    "Scaling",
+    "Traits",
+    "WholeNumbers",
+    "inherited_traits",
+]
+
+#: The shape of each parameter of a layer, by name.
 Shapes = dict[str, tuple[int, ...]]
+#: Keywords of a unit's constructor, with their values.
 Settings = dict[str, Any]
-#: The setting by which the data sizes a net's head.
+#: The setting that gives a dense layer its number of outputs. For a net's head, the data fills it in.
 SIZE = "output_sample_shape"
 
 
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """What a class of units declares about itself, in its attribute ``TRAITS``.
+
+    The first four traits are promises that let work or memory be saved. A subclass that overrides the
+    computation loses them, unless it assigns ``TRAITS`` again. A gradient unit declares only `static`.
+    """
+
+    #: Whether the unit may be planned, fused and replayed. On a device, its run only queues kernels, and
+    #: outside training always the same ones. They read its inputs and its own arrays, and write its results
+    #: in full. It leaves those inputs and results alone between runs, and its state keeps its shapes.
+    static: bool = False
+    #: Which of the layer's ``"input"`` and ``"output"`` its gradient unit reads.
+    backward_reads: tuple[str, ...] = ("input", "output")
+    #: Whether the output equals the input outside training, as with dropout, so that prediction may drop it.
+    identity_in_evaluation: bool = False
+    #: Settings that save work where no backward pass follows.
+    forward_only: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    #: Whether the layer keeps the lengths of sequences, and zeros after their ends change no real step.
+    stepwise: bool = False
+    #: Whether the output is a softmax, and the gradient unit takes the gradient at its logits.
+    gives_probabilities: bool = False
+    #: Whether the gradient unit is right outside training too.
+    gradient_in_evaluation: bool = True
+    #: Whether the layer refuses an input of integers, moves them to its output, or uses them as indices.
+    integer_input: Literal["refused", "moved", "indices"] = "refused"
+    #: Whether some inputs must be whole numbers in a range, which `Layer.integer_inputs` gives.
+    takes_indices: bool = False
+    #: The names in ``STATE`` that are None until the layer has been trained.
+    optional_state: tuple[str, ...] = ()
+
+    #: The arguments of `inherited_traits`, if that made the record.
+    changes: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False, repr=False)
+
+    def without_promises(self) -> Traits:
+        """Return the traits that remain for a subclass that computes something else."""
+        promises = ("static", "backward_reads", "identity_in_evaluation", "forward_only", "changes")
+        return dataclasses.replace(self, **{name: getattr(_UNDECLARED, name) for name in promises})
+
+
+_UNDECLARED = Traits()
+
+
+def inherited_traits(**changes: Any) -> Traits:
+    """Declare, as ``TRAITS``, that the traits and optional methods of the bases hold, but for `changes`."""
+    return Traits(**changes, changes=changes)
+
+
+def traits_of(unit: object) -> Traits:
+    """Return the traits of any unit or class. One that declares none gets the defaults."""
+    traits = getattr(unit, "TRAITS", None)
+    return traits if isinstance(traits, Traits) else _UNDECLARED
+
+
+class HasTraits:
+    """The base of forward and gradient units, which settles what holds for a class as it is defined.
+
+    A promise that an override has outdated is replaced with its default there, so callers need check nothing.
+    """
+
+    TRAITS: ClassVar[Traits] = _UNDECLARED
+    #: The optional methods of this class that a subclass loses by overriding the computation.
+    PROMISES: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if not isinstance(cls.TRAITS, Traits):
+            raise TypeError(f"TRAITS of {cls.__name__} must be Traits(...) or inherited_traits(...).")
+        if cls.TRAITS.changes is not None and "TRAITS" in vars(cls):
+            cls._merge_traits()
+        for name, default in cls._outdated().items():
+            if cls.__module__.startswith("veles_lite."):  # TEMPORARY: this becomes a test at the end.
+                raise TypeError(f"{cls.__name__} loses {name}: give it TRAITS = inherited_traits().")
+            setattr(cls, name, default)
+
+    @classmethod
+    def _merge_traits(cls) -> None:
+        """Complete inherited traits. Each is looked up along the bases, as an attribute would be."""
+        traits = _UNDECLARED
+        for own in (vars(base)["TRAITS"] for base in reversed(cls.__mro__) if "TRAITS" in vars(base)):
+            traits = own if own.changes is None else dataclasses.replace(traits, **own.changes)
+        cls.TRAITS = dataclasses.replace(traits, changes=cls.TRAITS.changes)
+
+    @classmethod
+    def _outdated(cls) -> dict[str, Any]:
+        """Return the inherited declarations that no longer hold, each with the default that replaces it."""
+        defaults = {name: vars(base)[name] for base in cls.__mro__ for name in vars(base).get("PROMISES", ())}
+        defaults["TRAITS"] = cls.TRAITS.without_promises()
+        return {
+            name: default
+            for name, default in defaults.items()
+            if getattr(cls, name) != default and not still_holds(cls, name)
+        }
+
+
 class Accesses(NamedTuple):
-    """The outputs of layers and the errors that a unit reads in a step, and those that it writes in full."""
+    """The layers' outputs and gradients that a unit reads in a step, and those that it writes in full."""
 
     reads: list[Array]
     writes: list[Array]
 
 
 class Scaling(NamedTuple):
-    """``activation(x * scale + shift)``, channel by channel."""
+    """The function ``activation(x * scale + shift)``, with a scale and a shift for each channel."""
 
     scale: np.ndarray
     shift: np.ndarray
@@ -35,141 +152,137 @@ class Scaling(NamedTuple):
 
 
 class Foreign(NamedTuple):
-    """An Array as PyTorch keeps it: its name and shape there, and what puts its values in our order."""
+    """An Array as PyTorch keeps it: its name and shape there, and the function that gives it our layout."""
 
     name: str
     shape: tuple[int, ...]
     convert: Callable[[np.ndarray], np.ndarray] = np.asarray
 
 
-#: As a filling, each sequence's own last step.
+#: As the `fill` of a `Padding`, this asks for each sequence's own last step.
 LAST_STEP: Any = "last step"
 
 
 class Padding(NamedTuple):
-    """How a layer comes to give for each padded sequence what it would for that one alone."""
+    """What a layer needs in order to give each padded sequence the result that it would have alone."""
 
-    #: From the lengths of the input to those of the output; None if that has no steps.
+    #: The function from the input's lengths to the output's, or None if the output has no steps.
     lengths: Callable[[np.ndarray], np.ndarray] | None
-    #: What the padding of the input has to hold.
+    #: The value that the input's padding has to hold.
     fill: Any = 0
-    #: For each length, what the last few steps of the output are multiplied by, from the end backwards.
+    #: The function from lengths to factors for the output's last few steps, from the end backwards.
     factors: Callable[[np.ndarray], np.ndarray] | None = None
 
 
+#: The rule of a layer that keeps the lengths, and that of a layer whose output has no steps.
 STEPWISE, WITHOUT_STEPS = Padding(np.asarray), Padding(None)
 
 
 class WholeNumbers(NamedTuple):
+    """The whole numbers that an input may hold, and what an error message calls one, such as "token"."""
+
     noun: str
     allowed: range
 
 
-class Layer:
-    """The declarations of a forward unit.
+class Foldable(HasTraits):
+    """The optional methods by which two layers become one. None means that the layer cannot do it.
 
-    Those that take a `Node` are asked of a unit that was made from it, and is not initialized.
+    They are asked of a unit that was made from `node` and is not initialized.
     """
 
-    MAPPING: ClassVar[str | Collection[str]] = ()
-    #: The Arrays that are learned. Empty ones do not count, and ``allocate_parameter`` adds its own.
-    PARAMETERS: tuple[str, ...] = ("weights", "bias")
-
-    # Settings. The bases' names count too.
-
-    #: Those that a resumed run may change, since a trained layer computes the same whatever they are.
-    TRAINING_SETTINGS: ClassVar[tuple[str, ...]] = ()
-    #: Those that belong to one process and its device, and are not stored.
-    LOCAL_SETTINGS: ClassVar[tuple[str, ...]] = ("rand", "view_group")
-    #: Those that the layer parses itself. Any other stored one is no more than numbers and words.
-    PARSED_SETTINGS: ClassVar[tuple[str, ...]] = ()
-    #: State that is None until the layer has been trained.
-    UNSET_AT_FIRST: ClassVar[tuple[str, ...]] = ()
-
-    # Shapes
-
-    def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
-        """The output for these inputs, and the shape of each parameter. It allocates nothing.
-
-        A layer without this rule is initialized once to find them.
-        """
-        raise NotImplementedError
-
-    @property
-    def partner(self) -> Any:
-        """The layer that this one undoes. Its input follows this one's own in `shapes_for` and `to_onnx`."""
-        return None
-
-    TAKES_WHOLE_NUMBERS: ClassVar[bool] = False
-
-    def integer_inputs(self, *inputs: Value) -> dict[int, WholeNumbers]:
-        """By their places, the inputs that hold such things as indices."""
-        return {}
-
-    def over_padding(self) -> Padding | None:
-        """Asked of an initialized layer whose input has lengths. None refuses those."""
-        return None
-
-    # The backward pass
-
-    #: Whether the gradient unit is right outside training too.
-    HAS_GRADIENT_IN_EVALUATION: ClassVar[bool] = True
-    #: Whether the output is a softmax, and the gradient unit takes the gradient at its logits.
-    GIVES_PROBABILITIES: ClassVar[bool] = False
-
-    def kept_for_backward(self) -> Collection[str]:
-        """Which of ``"input"`` and ``"output"`` the gradient unit reads."""
-        return ("input", "output")
-
-    #: A method that writes the last run's output again and changes nothing else, if that takes one pass.
-    recompute: Any = None
-
-    def part_taken(self, x: Value) -> tuple[int, range] | None:
-        """The axis of the input `x`, and the places along it, if the output is just a copy of those."""
-        return None
-
-    def forward_only_settings(self) -> Settings:
-        """Settings that spare work where there is no backward pass."""
-        return {}
-
-    # Folding and fusing, outside training
-
-    IS_IDLE_IN_EVALUATION: ClassVar[bool] = False
+    PROMISES = ("as_activation", "with_activation", "learns_through", "as_scaling", "with_scaling")
 
     def as_activation(self, node: Node) -> Settings | None:
-        """The settings by which another layer would apply this one as it stores its output."""
+        """Return the settings by which the layer before could apply this one as its activation function."""
         return None
 
     def with_activation(self, node: Node, activation: Settings) -> Node | None:
-        """`node` applying that activation too."""
+        """Return a copy of `node` that also applies `activation` to its output."""
         return None
 
     def learns_through(self, activation: Settings) -> bool:
-        """Whether the gradient unit could go back through that activation."""
+        """Return whether the layer can still be trained once it applies `activation`."""
         return False
 
     def as_scaling(self, node: Node) -> Scaling | None:
+        """Return the scale and shift that the layer amounts to outside training, as batch norm does."""
         return None
 
     def with_scaling(self, node: Node, scaling: Scaling) -> Node | None:
-        """`node` with the scaling in its parameters."""
+        """Return a copy of `node` that has `scaling` of its output folded into its parameters."""
         return None
 
-    # Other forms of an initialized layer
 
-    #: A method of the graph and a `Port` for each input, which adds the layer's operators and gives its
-    #: output. Users' layers have ``export_onnx`` instead, which knows one layout only.
-    to_onnx: Any
+class Exportable(HasTraits):
+    """The optional methods that relate an initialized layer to ONNX, to PyTorch and to the report."""
+
+    #: A method ``(graph, *input_names)`` that adds the layer's ONNX operators, and returns its output's name.
+    export_onnx: Any = None
+    #: The same with a `Port` in place of each name, so that images may stay channels-first between layers.
+    to_onnx: Any = None
 
     def in_pytorch(self, name: str) -> Foreign:
-        """How PyTorch keeps the Array `name`."""
+        """Return how PyTorch keeps the Array `name`, so that its checkpoints can be loaded."""
         return Foreign("weight" if name == "weights" else name, getattr(self, name).shape)
 
     def filter_rows(self) -> tuple[np.ndarray, tuple[int, ...] | None] | None:
-        """The weights with a row for each filter, and a row's shape as an image, if not that of an input."""
+        """Return the weights with a row for each filter, and a row's shape as an image, for the report.
+
+        That shape is None if it is the shape of an input sample.
+        """
         return None
 
+    @classmethod
+    def _outdated(cls) -> dict[str, Any]:
+        # An ONNX form reads the initialized layer, so only another run can outdate it.
+        forms = (name for name in ("export_onnx", "to_onnx") if getattr(cls, name) is not None)
+        return super()._outdated() | {
+            name: None for name in forms if not still_holds(cls, name, *RUN_METHODS)
+        }
 
-def declared(cls: type, attribute: str) -> set[str]:
-    """The names that `cls` and its bases list in `attribute`."""
-    return {name for base in cls.__mro__ for name in vars(base).get(attribute, ())}
+
+class Layer(Foldable, Exportable):
+    """What a forward unit declares. All is optional but ``shapes_for``, ``numpy_run`` and ``ocl_run``."""
+
+    #: The layer's ``"type"`` in a layer list, or several such names.
+    MAPPING: ClassVar[str | Collection[str]] = ()
+    #: The Arrays that are learned. Empty ones do not count, and ``allocate_parameter`` adds its own.
+    PARAMETERS: tuple[str, ...] = ("weights", "bias")
+    PROMISES = ("kept_for_backward", "recompute", "part_taken")
+
+    #: A method that writes the last run's output again, in one cheap pass, and changes nothing else.
+    recompute: Any = None
+
+    def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
+        """Return the output for these inputs, and the shape of each parameter, without allocating.
+
+        A layer without this method allocates in ``initialize``, and is initialized once to find its shapes.
+        """
+        raise NotImplementedError
+
+    @classmethod
+    def has_shape_rule(cls) -> bool:
+        """Return whether `shapes_for` tells all that initializing the layer would."""
+        return cls.shapes_for is not Layer.shapes_for and still_holds(cls, "shapes_for", *ALLOCATION_METHODS)
+
+    @property
+    def partner(self) -> Any:
+        """The layer that this one undoes, whose input follows its own in `shapes_for` and ``to_onnx``."""
+        return None
+
+    def integer_inputs(self, *inputs: Value) -> dict[int, WholeNumbers]:
+        """Return the valid values of the inputs that hold indices or lengths, by the inputs' positions."""
+        return {}
+
+    def over_padding(self) -> Padding | None:
+        """Return how the initialized layer treats padded sequences, or None to refuse them."""
+        return STEPWISE if self.TRAITS.stepwise else None
+
+    def kept_for_backward(self) -> Collection[str]:
+        """Return the trait ``backward_reads``. A layer overrides this if it depends on the settings."""
+        return self.TRAITS.backward_reads
+
+    def part_taken(self, x: Value) -> tuple[int, range] | None:
+        """Return an axis of the input `x` and positions along it, if the output is only a copy of those."""
+        return None

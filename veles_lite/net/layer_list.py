@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from veles_lite.config import Config
-from veles_lite.engine.keywords import keywords_of, takes_unnamed_keywords
 from veles_lite.error import ConfigError, GraphError, UnknownKeywordError
 from veles_lite.net.node import Node
 from veles_lite.net.registry import forward_class, gradient_class
-from veles_lite.support.origin import is_built_in
+from veles_lite.settings import keywords_of
 from veles_lite.support.spelling import nearest_hint
 
 #: The name by which layers refer to the data.
@@ -53,7 +52,7 @@ def resolve_layers(
 def node_of(layer: Mapping[str, Any]) -> Node:
     """The node of a resolved layer."""
     cls, settings = forward_class(layer["type"]), dict(layer["->"])
-    frozen = is_built_in(cls) and settings.pop("frozen", False)
+    frozen = cls.TRAITS.static and settings.pop("frozen", False)
     return Node(
         layer["name"],
         layer["type"],
@@ -139,15 +138,14 @@ def _resolve_layer(
 def _route_settings(given: dict[str, Any], name: str, classes: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The keywords of the two units. A plain key goes to each that takes it, and overrides the arrows."""
     taken = {arrow: keywords_of(cls) - {"name"} if cls else set() for arrow, cls in classes.items()}
-    open_ended = [arrow for arrow, cls in classes.items() if cls and takes_unnamed_keywords(cls)]
     settings = {arrow: as_dict(given.get(arrow), f'"{arrow}" of the layer {name!r}') for arrow in classes}
     for arrow, other in (("->", "<-"), ("<-", "->")):
-        for key in (key for key in settings[arrow] if key not in taken[arrow] and arrow not in open_ended):
+        for key in (key for key in settings[arrow] if key not in taken[arrow]):
             hint = f'It belongs under "{other}".' if key in taken[other] else nearest_hint(key, taken[arrow])
             hint = 'It belongs beside "type".' if key in _OWN_KEYS else hint
             raise UnknownKeywordError(f'The layer {name!r} takes no {key!r} under "{arrow}". {hint}')
     for key in (key for key in given if key not in _OWN_KEYS):
-        if not (arrows := [arrow for arrow in classes if key in taken[arrow]] or open_ended):
+        if not (arrows := [arrow for arrow in classes if key in taken[arrow]]):
             hint = nearest_hint(key, [*_OWN_KEYS, *taken["->"], *taken["<-"]])
             raise UnknownKeywordError(f"The layer {name!r} takes no keyword {key!r}. {hint}")
         for arrow in arrows:

@@ -10,7 +10,6 @@ import numpy as np
 
 from veles_lite.accelerated_units import AcceleratedWorkflow
 from veles_lite.backends import Device
-from veles_lite.engine.keywords import keywords_of, takes_unnamed_keywords
 from veles_lite.engine.lengths import Lengths
 from veles_lite.error import ConfigError
 from veles_lite.memory import Array, aligned_zeros, refuse_oversized
@@ -19,6 +18,7 @@ from veles_lite.net.plan import accesses_of, defer, share_memory
 from veles_lite.net.registry import forward_class, gradient_class
 from veles_lite.net.state import give_state, offer_state
 from veles_lite.net.value import Value
+from veles_lite.settings import keywords_of
 from veles_lite.units import TrivialUnit, Unit
 from veles_lite.workflow import Workflow
 
@@ -52,7 +52,7 @@ def make_forwards(
         if node.name in taken:
             raise ConfigError(f"A layer cannot be called {node.name!r}: {workflow} has a unit of that name.")
         is_forward_only = plan.backward is None and node.name not in partners
-        spared = node.layer.forward_only_settings() if is_forward_only else {}
+        spared = node.unit_class.TRAITS.forward_only if is_forward_only else {}
         unit = units[node.name] = node.make_unit(workflow, **spared)
         if hasattr(unit, "link_inputs"):
             unit.link_inputs(*(values[name] for name in node.inputs))
@@ -91,7 +91,7 @@ class GradientUnits:
         self._joined: set[str] = set()
         for node, errors, passes_errors in backward.steps:
             cls = gradient_class(str(node.type))
-            taken = defaults if takes_unnamed_keywords(cls) else keywords_of(cls)
+            taken = keywords_of(cls)
             settings = {key: defaults[key] for key in defaults if key in taken} | dict(node.gradient_settings)
             if node.frozen:
                 settings["need_gradient_weights"] = False

@@ -125,7 +125,7 @@ class Net:
 
     def users(self, name: str) -> list[Node]:
         """The nodes that read the output of a layer or an input, or are tied to that layer."""
-        return [node for node in self._nodes.values() if name in node._sources]
+        return [node for node in self._nodes.values() if name in node.dependencies]
 
     def replace(self, *nodes: Node) -> Net:
         """The net with `nodes` in the places of those of their names."""
@@ -135,7 +135,7 @@ class Net:
         """Raise `GraphError` unless each node follows all that it needs, and the outputs exist."""
         known = set(self.inputs)
         for node in self.nodes:
-            if missing := [name for name in node._sources if name not in known]:
+            if missing := [name for name in node.dependencies if name not in known]:
                 raise GraphError(f"The layer {node.name!r} needs {missing[0]!r}, which does not precede it.")
             known.add(node.name)
         if missing := [name for name in self.outputs if name not in known]:
@@ -267,7 +267,7 @@ class Net:
     def reached_from(self, name: str) -> set[str]:
         reached = {name}
         for node in self.nodes:
-            if not reached.isdisjoint(node._sources):
+            if not reached.isdisjoint(node.dependencies):
                 reached.add(node.name)
         return reached
 

@@ -7,11 +7,10 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from veles_lite.engine.keywords import keywords_of, required_keywords
 from veles_lite.error import ConfigError
 from veles_lite.net.layer import Layer
 from veles_lite.net.value import Value
-from veles_lite.support.origin import is_built_in
+from veles_lite.settings import keywords_of, required_keywords
 from veles_lite.workflow import Workflow
 
 
@@ -43,7 +42,7 @@ class Node:
         return dataclasses.replace(self, **fields)
 
     @property
-    def _sources(self) -> tuple[str, ...]:
+    def dependencies(self) -> tuple[str, ...]:
         return (*self.inputs, *self.partners)
 
     @property
@@ -54,8 +53,9 @@ class Node:
 
     @functools.cached_property
     def layer(self) -> Layer:
-        """What answers the protocol's questions. A user's subclass may compute anything, so gets defaults."""
-        return self.make_unit(None) if self.type and is_built_in(self.unit_class) else Layer()
+        """An uninitialized unit to ask, or the protocol's defaults if the class declares no traits."""
+        is_declared = self.type is not None and self.unit_class.TRAITS is not Layer.TRAITS
+        return self.make_unit(None) if is_declared else Layer()
 
     def make_unit(self, workflow: Workflow | None, **more: Any) -> Any:
         settings = {**self.settings, **more}

@@ -25,24 +25,24 @@ class Port(NamedTuple):
 
 class Builder(Protocol):
     #: The planar twin of each value that has been given one.
-    _planar: dict[str, str]
+    planar_names: dict[str, str]
 
     def node(self, operator: str, *inputs: Any, **attributes: Any) -> str: ...
 
-    def _results(self, count: int, operator: str, *inputs: Any, **attributes: Any) -> list[str]: ...
+    def node_with_outputs(self, count: int, operator: str, *inputs: Any, **attributes: Any) -> list[str]: ...
 
 
 def planar(graph: Builder, x: Port) -> str:
     """`x` as (batch, channels, height, width)."""
     if x.is_planar:
         return x.name
-    if x.name not in graph._planar:
+    if x.name not in graph.planar_names:
         height, width, channels = x.image
         if channels == 1:
-            graph._planar[x.name] = graph.node("Reshape", x.name, [0, 1, height, width])
+            graph.planar_names[x.name] = graph.node("Reshape", x.name, [0, 1, height, width])
         else:
-            graph._planar[x.name] = graph.node("Transpose", x.name, perm=[0, 3, 1, 2])
-    return graph._planar[x.name]
+            graph.planar_names[x.name] = graph.node("Transpose", x.name, perm=[0, 3, 1, 2])
+    return graph.planar_names[x.name]
 
 
 def natural(graph: Builder, x: Port, *shape: int) -> str:

@@ -19,13 +19,13 @@ def drop_unused(net: Net) -> Net:
     needed = set(net.outputs)
     for node in reversed(net.nodes):
         if node.name in needed:
-            needed.update(node._sources)
+            needed.update(node.dependencies)
     return net.changed(nodes=[node for node in net.nodes if node.name in needed])
 
 
 def drop_idle(net: Net) -> Net:
     """Such as dropout."""
-    for name in [node.name for node in net.nodes if node.layer.IS_IDLE_IN_EVALUATION]:
+    for name in [node.name for node in net.nodes if node.unit_class.TRAITS.identity_in_evaluation]:
         if not _is_partner(net, name):
             net = net.bypassing(name)
     return net

@@ -94,9 +94,9 @@ def lower_with_gradients(
     wanted = [node.name for node in net.nodes if (node.parameters or node.partners) and not node.frozen]
     backward = differentiate(net, [*wanted, *(net.inputs if of_inputs else ())])
     for node, errors, _ in backward.steps:
-        if node.unit_class.GIVES_PROBABILITIES and any(each.layer for each in errors):
+        if node.unit_class.TRAITS.gives_probabilities and any(each.layer for each in errors):
             raise GraphError(f"{node.name!r} is a softmax layer, which has a gradient only as an output.")
-        if not (training or node.unit_class.HAS_GRADIENT_IN_EVALUATION):
+        if not (training or node.unit_class.TRAITS.gradient_in_evaluation):
             raise ConfigError(f"The layer {node.name!r} has a gradient only with training=True.")
     return lower(
         Plan(net, backward, shares_memory=True), batch_size, device, training=training, padded=padded
@@ -170,7 +170,7 @@ def _fill(array: Array, rows: np.ndarray, spare: float = 0) -> None:
 
 
 def _is_softmax(net: Net, name: str) -> bool:
-    return name not in net.inputs and net[name].unit_class.GIVES_PROBABILITIES
+    return name not in net.inputs and net[name].unit_class.TRAITS.gives_probabilities
 
 
 def _at_logits(errors: np.ndarray, probabilities: np.ndarray) -> np.ndarray:

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from veles_lite.accelerated_units import INumpyUnit
 from veles_lite.backends import NumpyDevice, select_device
-from veles_lite.engine.keywords import keywords_of
 from veles_lite.memory import Array
-from veles_lite.net.layer import SIZE, Layer
+from veles_lite.net.layer import SIZE
 from veles_lite.net.lowering import Plan, lower
 from veles_lite.net.node import Node
 from veles_lite.net.state import described, portable
-from veles_lite.support.origin import is_built_in, still_holds
+from veles_lite.settings import keywords_of
+from veles_lite.support.origin import is_built_in
 
 if TYPE_CHECKING:
     from veles_lite.net.net import Net
@@ -94,4 +94,4 @@ def _sized(net: Net) -> list[Node]:
 
 
 def _has_rule(cls: Any) -> bool:
-    return cls.shapes_for is not Layer.shapes_for and still_holds(cls, "shapes_for", "initialize")
+    return cls.has_shape_rule()

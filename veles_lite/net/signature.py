@@ -115,7 +115,7 @@ def _tail(net: Net, layer: str) -> Net:
     for node in reversed(net.nodes):
         if node.name in wanted:
             nodes.insert(0, node)
-            wanted.update(node.partners if _can_give_anything(node) else node._sources)
+            wanted.update(node.partners if _can_give_anything(node) else node.dependencies)
     fed = [
         name for node in nodes for name in net.operands_of(node) if name not in wanted or name in net.inputs
     ]

@@ -10,7 +10,7 @@ import numpy as np
 
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
-from veles_lite.net.layer import Layer, declared
+from veles_lite.net.layer import Layer, traits_of
 from veles_lite.net.node import Node
 from veles_lite.net.value import Value
 from veles_lite.support.origin import is_built_in
@@ -59,7 +59,7 @@ def faults_of_state(key: str, unit: Any, own: Mapping[str, Any], stored: Mapping
     if isinstance(unit, Layer):
         yield from _faults_of_names(key, unit, own, stored)
     if is_built_in(type(unit)):  # A user's state may well change its type or shape.
-        may_be_none = declared(type(unit), "UNSET_AT_FIRST")
+        may_be_none = traits_of(unit).optional_state
         for name in (name for name in own if name in stored and own[name] is not None):
             mine, theirs = _kind_of(own[name]), _kind_of(stored[name])
             if mine != theirs and not (stored[name] is None and name in may_be_none):

@@ -18,8 +18,8 @@ from veles_lite.error import UserError
 from veles_lite.loader import TEST, TRAIN, VALID, FullBatchLoader, Loader
 from veles_lite.loader.formats.base import stored_reader
 from veles_lite.loader.stored_run import StoredRun, resuming
-from veles_lite.net.layer import declared
 from veles_lite.net.state import faults_of_state
+from veles_lite.settings import changeable_settings
 from veles_lite.snapshots import container
 from veles_lite.snapshots.capture import describe_data, is_required
 from veles_lite.snapshots.container import Snapshot, SnapshotError
@@ -197,7 +197,7 @@ def _faults_of_layers(workflow: Workflow, units: Mapping[str, Any], snapshot: Sn
         unit = units[node.name]
         # What is assigned to a live unit may well change from step to step.
         may_differ = {*unit.provenance.assigned(unit), *layer.get("assigned", ())}
-        may_differ |= declared(type(unit), "TRAINING_SETTINGS") | declared(type(unit), "LOCAL_SETTINGS")
+        may_differ |= changeable_settings(type(unit))
         mine, theirs = (
             {key: each.get(key) for key in ("type", "name", "inputs", "tied_to", "shares")} | each["settings"]
             for each in (describe_layer(node), layer)

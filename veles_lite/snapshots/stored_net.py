@@ -10,15 +10,14 @@ import numpy as np
 
 from veles_lite.error import BadFormatError, ConfigError, GraphError
 from veles_lite.net import Net, Node, Value
-from veles_lite.net.layer import declared
 from veles_lite.net.layer_list import node_of, resolve_layers, ties_of
 from veles_lite.net.provenance import plain
-from veles_lite.net.registry import FIRST_TYPES, OURS, built_in_type, forward_class, is_defined
+from veles_lite.net.registry import OWN_PREFIX, forward_class, is_built_in_type, is_defined
 from veles_lite.net.shapes import with_shapes
+from veles_lite.settings import parsed_settings, unstored_settings
 from veles_lite.signature import Signature
 from veles_lite.snapshots.container import Snapshot, SnapshotError
 from veles_lite.snapshots.stored_source import describe_source, stored_source
-from veles_lite.support.origin import is_built_in
 
 GIVE_WORKFLOW = "Give its workflow file too: --workflow FILE, or workflow= in Python."
 #: A layer may put a setting into its kernels' text, so a stored one is no more than a word.
@@ -55,7 +54,7 @@ def missing_types(snapshot: Snapshot) -> list[str] | None:
     with snapshot.trusting():
         if (layers := snapshot.require_net()["layers"]) is None:
             return None
-        return sorted({str(layer["type"]) for layer in layers if not _is_at_hand(layer)})
+        return sorted({kind for kind in map(_type_of, layers) if not is_defined(kind)})
 
 
 def stored_inputs(stored: Mapping[str, Any]) -> dict[str, Value]:
@@ -93,10 +92,10 @@ def stored_net(snapshot: Snapshot) -> Net:
     return net
 
 
-def _is_at_hand(layer: Mapping[str, Any]) -> bool:
-    """A user's type may have the name of a built-in one that is younger."""
-    kind = layer["type"]
-    return is_defined(kind) and not (layer.get("is_users") and is_built_in(forward_class(kind)))
+def _type_of(layer: Mapping[str, Any]) -> str:
+    """Return a stored layer's type. A user's type is never read as a later built-in one of the same name."""
+    kind = str(layer["type"])
+    return OWN_PREFIX + kind if layer.get("is_users") and is_built_in_type(kind) else kind
 
 
 def describe_layer(node: Node) -> dict[str, Any]:
@@ -105,8 +104,8 @@ def describe_layer(node: Node) -> dict[str, Any]:
         key: value for key, value in node.gradient_settings.items() if _is_storable(object, key, value)
     }
     return {
-        "type": str(node.type).removeprefix(OURS),
-        "is_users": node.type not in FIRST_TYPES and not is_built_in(node.unit_class),
+        "type": node.type,
+        "is_users": not is_built_in_type(str(node.type)),
         "name": node.name,
         "inputs": list(node.inputs),
         **ties_of(node),
@@ -121,7 +120,7 @@ def _listed(layer: Mapping[str, Any]) -> dict[str, Any]:
     listed = {
         key: layer[key] for key in ("type", "name", "inputs", "tied_to", "shares", "frozen") if key in layer
     }
-    listed["type"] = layer["type"] if layer.get("is_users") else built_in_type(layer["type"])
+    listed["type"] = _type_of(layer)
     for arrow, field, cls in (
         ("->", "settings", forward_class(listed["type"])),
         ("<-", "gradient_settings", object),
@@ -142,13 +141,13 @@ def _check_shapes(net: Net, node: Node, output_shape: tuple[int, ...]) -> None:
 
 
 def _own_settings(node: Node) -> dict[str, Any]:
-    local = declared(node.unit_class, "LOCAL_SETTINGS")
+    local = unstored_settings(node.unit_class)
     return {key: value for key, value in node.settings.items() if key not in local}
 
 
 def _is_storable(cls: type, key: str, value: Any) -> bool:
     try:
-        return _is_words(plain(value)) or key in declared(cls, "PARSED_SETTINGS")
+        return _is_words(plain(value)) or key in parsed_settings(cls)
     except TypeError:
         return False
 

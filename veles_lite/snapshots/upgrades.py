@@ -3,10 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
-from veles_lite.net.registry import FIRST_TYPES
 from veles_lite.signature import Input, Output, Signature
 
 Document = dict[str, Any]
+#: The layer types that were built in when format 1 was written. Any other type in such a file is a user's.
+_FORMAT_1_TYPES = frozenset(
+    """
+    activation_gelu activation_leaky_relu activation_log activation_mul activation_relu activation_sigmoid
+    activation_silu activation_sincos activation_softplus activation_str activation_tanh
+    activation_tanhlog add all2all all2all_relu all2all_sigmoid all2all_softplus all2all_str all2all_tanh
+    avg_pooling batch_norm concat conv conv_relu conv_sigmoid conv_softplus conv_str conv_tanh cutter
+    deconv depooling dropout global_avg_pooling global_max_pooling max_pooling maxabs_pooling norm softmax
+    stochastic_abs_pool_depool stochastic_abs_pooling stochastic_pool_depool stochastic_pooling
+    """.split()  # noqa: SIM905
+)
 
 
 def _from_version_1(document: Document) -> None:
@@ -19,7 +29,7 @@ def _from_version_1(document: Document) -> None:
     net["inputs"] = {"input": {"shape": net.pop("input_shape"), "axes": None}}
     net["outputs"] = [layer["name"] for layer in net["layers"] or ()][-1:]
     for layer in net["layers"] or ():
-        layer |= {"frozen": False, "gradient_settings": {}, "is_users": layer["type"] not in FIRST_TYPES}
+        layer |= {"frozen": False, "gradient_settings": {}, "is_users": layer["type"] not in _FORMAT_1_TYPES}
 
 
 def _from_version_2(document: Document) -> None:

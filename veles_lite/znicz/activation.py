@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from veles_lite.memory import Array
-from veles_lite.net.layer import STEPWISE, Accesses, Padding, Settings, Shapes
+from veles_lite.net.layer import Accesses, Settings, Shapes, inherited_traits
 from veles_lite.net.node import Node
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
@@ -75,6 +75,8 @@ class _OfFunction:
 class ActivationForward(_OfFunction, FormulaForward):
     """Applies the function named `FUNCTION`, with its constants `alpha` and `beta`, to each value."""
 
+    TRAITS = inherited_traits(stepwise=True)
+
     FUNCTION: ClassVar[str] = "linear"
 
     def __init__(
@@ -91,9 +93,6 @@ class ActivationForward(_OfFunction, FormulaForward):
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         return inputs[0], {}
 
-    def over_padding(self) -> Padding | None:
-        return STEPWISE
-
     def attribute_settings(self) -> Settings:
         return super().attribute_settings() | self.activation._constants
 
@@ -103,6 +102,8 @@ class ActivationForward(_OfFunction, FormulaForward):
 
 class ActivationBackward(_OfFunction, FormulaGradient):
     """Multiplies `err_output` by the slope of its forward unit's function."""
+
+    TRAITS = inherited_traits()
 
     FUNCTION: ClassVar[str] = "linear"
     FORWARD_ATTRS = ("activation",)
@@ -150,7 +151,8 @@ class ForwardMul(ActivationForward):
 
     FUNCTION = "mul"
     MAPPING = "activation_mul"
-    STATE = UNSET_AT_FIRST = ("factor",)
+    STATE = ("factor",)
+    TRAITS = inherited_traits(optional_state=STATE)
 
     def __init__(self, workflow: Workflow | None, *, factor: float | None = None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)

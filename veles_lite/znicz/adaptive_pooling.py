@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from veles_lite.error import ConfigError
-from veles_lite.net.layer import Settings
+from veles_lite.net.layer import Settings, inherited_traits
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.bases.pooling import PoolingBase, refuse_keywords
@@ -38,6 +38,8 @@ class _Adaptive(PoolingBase):
 
 
 class _AdaptiveForward(_Adaptive, Pooling):
+    TRAITS = inherited_traits()
+
     def __init__(
         self, workflow: Workflow | None, *, size: int | Sequence[int] | None = None, **kwargs: Any
     ) -> None:
@@ -53,6 +55,8 @@ class _AdaptiveForward(_Adaptive, Pooling):
 
 
 class _AdaptiveGradient(_Adaptive, GDPooling):
+    TRAITS = inherited_traits()
+
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
         self.undemand("kx", "ky")
@@ -63,17 +67,21 @@ class AdaptiveAvgPooling(_AdaptiveForward, AvgPooling):
     """The mean of each window."""
 
     MAPPING: ClassVar[str] = "adaptive_avg_pooling"
+    TRAITS = inherited_traits()
 
 
 class AdaptiveMaxPooling(_AdaptiveForward, MaxPooling):
     """The largest value of each window."""
 
     MAPPING: ClassVar[str] = "adaptive_max_pooling"
+    TRAITS = inherited_traits()
 
 
 class GDAdaptiveAvgPooling(_AdaptiveGradient, GDAvgPooling):
     MAPPING: ClassVar[str] = "adaptive_avg_pooling"
+    TRAITS = inherited_traits()
 
 
 class GDAdaptiveMaxPooling(_AdaptiveGradient, GDMaxPooling):
     MAPPING: ClassVar[tuple[str, ...]] = ("adaptive_max_pooling",)
+    TRAITS = inherited_traits()

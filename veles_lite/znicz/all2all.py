@@ -10,7 +10,7 @@ import numpy as np
 
 from veles_lite.backends import Device
 from veles_lite.memory import Array
-from veles_lite.net.layer import WITHOUT_STEPS, Foreign, Padding, Scaling, Settings
+from veles_lite.net.layer import WITHOUT_STEPS, Foreign, Padding, Scaling, Settings, inherited_traits
 from veles_lite.net.node import Node
 from veles_lite.net.onnx import Builder, Port, natural
 from veles_lite.net.value import Value
@@ -42,6 +42,7 @@ class All2All(FilterLayer):
     """A dense layer. `weights` is (outputs, inputs), or the reverse with `weights_transposed`."""
 
     MAPPING: ClassVar[str | Collection[str]] = ("all2all",)
+    TRAITS = inherited_traits()
 
     def __init__(
         self,
@@ -130,6 +131,7 @@ class All2AllSoftmax(All2All, Probabilities):
     """A dense layer that gives `logits`, their softmax as `output`, and the likeliest class as `max_idx`."""
 
     MAPPING = ("softmax",)
+    TRAITS = inherited_traits()
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)

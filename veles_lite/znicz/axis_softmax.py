@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +10,7 @@ from zope.interface import implementer
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.kernels import Kernel
-from veles_lite.net.layer import STEPWISE, Padding, Shapes
+from veles_lite.net.layer import STEPWISE, Padding, Shapes, Traits
 from veles_lite.net.onnx import Builder, Port, natural
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
@@ -25,6 +24,7 @@ class ForwardSoftmax(Forward):
     """``exp(x) / sum(exp(x))`` along `axis`."""
 
     MAPPING = "activation_softmax"
+    TRAITS = Traits(static=True, backward_reads=("output",))
     _IS_LOGARITHM: ClassVar[bool] = False
 
     def __init__(self, workflow: Workflow | None, *, axis: int = -1, **kwargs: Any) -> None:
@@ -59,9 +59,6 @@ class ForwardSoftmax(Forward):
     def ocl_run(self) -> None:
         self.softmax_(self.input, self.output)
 
-    def kept_for_backward(self) -> Collection[str]:
-        return ("output",)
-
     def over_padding(self) -> Padding | None:
         return STEPWISE._replace(fill=-np.inf) if self.axis % self.input.ndim == 1 else STEPWISE
 
@@ -82,6 +79,7 @@ class BackwardSoftmax(GradientDescentBase):
     """The gradient of either, from its output."""
 
     MAPPING = ("activation_softmax", "activation_log_softmax")
+    TRAITS = Traits(static=True)
 
     axis: int
     _IS_LOGARITHM: bool

@@ -13,7 +13,7 @@ from veles_lite.backends import Device
 from veles_lite.error import MissingAttributeError
 from veles_lite.memory import Array
 from veles_lite.net.fusion import Tally
-from veles_lite.net.layer import STEPWISE, Padding, Scaling, Settings, Shapes
+from veles_lite.net.layer import STEPWISE, Padding, Scaling, Settings, Shapes, inherited_traits
 from veles_lite.net.node import Node
 from veles_lite.net.onnx import Builder, Port
 from veles_lite.net.value import Value
@@ -42,6 +42,7 @@ class BatchNorm(Activated, BatchRows):
 
     MAPPING = "batch_norm"
     STATE = ("running_mean", "running_var")
+    TRAITS = inherited_traits(static=True)
     TRAINING_SETTINGS = ("momentum", "frozen")
 
     parts_: Array
@@ -217,6 +218,7 @@ class GDBatchNorm(GradientDescentBase, BatchRows):
     """The gradients of `BatchNorm`. Those of scale and shift are this process's own part."""
 
     MAPPING = "batch_norm"
+    TRAITS = inherited_traits(static=True)
     FORWARD_ATTRS = ("activation", "statistics", "measured")
 
     statistics: Array

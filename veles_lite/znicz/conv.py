@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from veles_lite.error import BadFormatError
-from veles_lite.net.layer import Foreign
+from veles_lite.net.layer import Foreign, inherited_traits
 from veles_lite.net.onnx import Builder, Port, planar
 from veles_lite.net.value import Value
 from veles_lite.units import Unit
@@ -65,6 +65,7 @@ class Conv(FilterLayer, ConvSettings):
     """
 
     MAPPING: ClassVar[str | Collection[str]] = ("conv",)
+    TRAITS = inherited_traits()
 
     def __init__(
         self,

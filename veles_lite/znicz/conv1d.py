@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite.error import BadFormatError
-from veles_lite.net.layer import Foreign, Padding
+from veles_lite.net.layer import Foreign, Padding, inherited_traits
 from veles_lite.net.onnx import Builder, Port, natural
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
@@ -28,6 +28,7 @@ class Conv1D(FilterLayer):
     """
 
     MAPPING = "conv1d"
+    TRAITS = inherited_traits()
 
     def __init__(
         self,
@@ -86,6 +87,7 @@ class GDConv1D(FilterGradient):
     """Pairs with `Conv1D`."""
 
     MAPPING = "conv1d"
+    TRAITS = inherited_traits()
     FORWARD_ATTRS = (*FilterGradient.FORWARD_ATTRS, *_COUNTS, "padding")
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:

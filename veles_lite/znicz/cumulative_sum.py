@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from zope.interface import implementer
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.kernels import Kernel
-from veles_lite.net.layer import STEPWISE, Padding, Shapes
+from veles_lite.net.layer import Shapes, Traits
 from veles_lite.net.onnx import Builder, Port, natural
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
@@ -25,6 +24,7 @@ class CumulativeSum(Forward):
     """Along `axis`: from its end if `reverse`, and without each place's own value if `exclusive`."""
 
     MAPPING = "cumulative_sum"
+    TRAITS = Traits(static=True, backward_reads=(), stepwise=True)
 
     def __init__(
         self,
@@ -61,12 +61,6 @@ class CumulativeSum(Forward):
     def ocl_run(self) -> None:
         self.sum_(self.input, self.output)
 
-    def kept_for_backward(self) -> Collection[str]:
-        return ()
-
-    def over_padding(self) -> Padding | None:
-        return STEPWISE
-
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         way = {"exclusive": int(self.exclusive), "reverse": int(self.reverse)}
         return self.output_port(graph.node("CumSum", natural(graph, x), self.axis, **way))
@@ -77,6 +71,7 @@ class GDCumulativeSum(GradientDescentBase):
     """The same sums of the errors, the other way."""
 
     MAPPING = "cumulative_sum"
+    TRAITS = Traits(static=True)
 
     axis: int
     exclusive: bool

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from zope.interface import implementer
@@ -10,7 +10,7 @@ from zope.interface import implementer
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError
-from veles_lite.net.layer import Shapes
+from veles_lite.net.layer import Shapes, Traits
 from veles_lite.net.onnx import Builder, Port
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
@@ -26,6 +26,7 @@ class Cutter(Forward):
     """Cuts off the margins `padding`: ``(left, top, right, bottom)``, or one number for all."""
 
     MAPPING = "cutter"
+    TRAITS = Traits(static=True, backward_reads=())
 
     def __init__(
         self, workflow: Workflow | None, *, padding: int | Sequence[int] | None = None, **kwargs: Any
@@ -54,9 +55,6 @@ class Cutter(Forward):
     def work(self) -> tuple[int, int]:
         return 0, 2 * self.output.nbytes
 
-    def kept_for_backward(self) -> Collection[str]:
-        return ()
-
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         (left, top, right, bottom), (height, width, _) = (
             whole_numbers(self, "padding", self.padding, 4, 0),
@@ -72,6 +70,7 @@ class GDCutter(GradientDescentBase):
     """Pads `err_output` with zeros where the margins were."""
 
     MAPPING = "cutter"
+    TRAITS = Traits(static=True)
 
     padding: tuple[int, ...]
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
-from veles_lite.net.layer import Scaling
+from veles_lite.net.layer import Scaling, inherited_traits
 from veles_lite.net.node import Node
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
@@ -28,6 +28,7 @@ class Deconv(Conv):
     """
 
     MAPPING = ("deconv",)
+    TRAITS = inherited_traits()
     is_transposed = True
 
     def __init__(

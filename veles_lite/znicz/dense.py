@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from veles_lite.error import BadFormatError
-from veles_lite.net.layer import STEPWISE, WITHOUT_STEPS, Padding
+from veles_lite.net.layer import STEPWISE, WITHOUT_STEPS, Padding, inherited_traits
 from veles_lite.net.onnx import Builder, Port, natural
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
@@ -20,6 +20,7 @@ class Dense(FilterLayer):
     """``activation(input @ weights.T + bias)``, with `weights` as (outputs, size of the last axis)."""
 
     MAPPING = "dense"
+    TRAITS = inherited_traits()
 
     def __init__(
         self,

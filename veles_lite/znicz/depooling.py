@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -13,7 +12,7 @@ from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
-from veles_lite.net.layer import Shapes
+from veles_lite.net.layer import Shapes, inherited_traits
 from veles_lite.net.onnx import Builder, Port
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
@@ -77,6 +76,7 @@ class Depooling(_Unpooling, Forward):
     """Zeros like `output_shape_source`, plus each element of `input` at its place in `output_offset`."""
 
     MAPPING: ClassVar[str] = "depooling"
+    TRAITS = inherited_traits(static=True, backward_reads=())
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
@@ -114,9 +114,6 @@ class Depooling(_Unpooling, Forward):
     def input_arrays(self) -> list[Array]:
         return [self.input, self.output_shape_source]
 
-    def kept_for_backward(self) -> Collection[str]:
-        return ()
-
     def to_onnx(self, graph: Builder, x: Port, pooled: Port | None = None) -> Port:
         if pooled is None:
             raise NotImplementedError("its offsets are not those of a pooling layer")
@@ -128,6 +125,7 @@ class GDDepooling(_Unpooling, GradientDescentBase):
     """Fetches each input's error from the cell that it went to."""
 
     MAPPING: ClassVar[str] = "depooling"
+    TRAITS = inherited_traits(static=True)
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,7 +12,7 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
-from veles_lite.net.layer import STEPWISE, Padding, Shapes
+from veles_lite.net.layer import Shapes, inherited_traits
 from veles_lite.net.onnx import Builder, Port
 from veles_lite.net.value import Value
 from veles_lite.support.ranges import require_number
@@ -52,8 +51,8 @@ class DropoutForward(Forward, _Masking, Mapped):
 
     MAPPING = "dropout"
     STATE = ("step",)
+    TRAITS = inherited_traits(static=True, identity_in_evaluation=True, backward_reads=(), stepwise=True)
     TRAINING_SETTINGS: ClassVar[tuple[str, ...]] = ("dropout_ratio",)
-    IS_IDLE_IN_EVALUATION = True
 
     def __init__(self, workflow: Workflow | None, *, dropout_ratio: float = 0.5, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
@@ -106,12 +105,6 @@ class DropoutForward(Forward, _Masking, Mapped):
     def work(self) -> tuple[int, int]:
         return 0, 2 * (self.input.nbytes + bool(self.training) * self.mask.nbytes)
 
-    def kept_for_backward(self) -> Collection[str]:
-        return ()
-
-    def over_padding(self) -> Padding | None:
-        return STEPWISE
-
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         return x
 
@@ -153,6 +146,7 @@ class DropPath(DropoutForward):
     """
 
     MAPPING = "drop_path"
+    TRAITS = inherited_traits()
     TRAINING_SETTINGS = ("per_sample", "scales")
 
     def __init__(
@@ -176,6 +170,7 @@ class DropoutBackward(GradientDescentBase, _Masking):
     """Multiplies `err_output` by the forward unit's `mask`."""
 
     MAPPING = ("dropout", "channel_dropout", "drop_path")
+    TRAITS = inherited_traits(static=True)
     FORWARD_ATTRS = ("training",)
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from zope.interface import implementer
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.kernels import Kernel
-from veles_lite.net.layer import STEPWISE, Padding, Shapes, WholeNumbers
+from veles_lite.net.layer import Shapes, Traits, WholeNumbers
 from veles_lite.net.onnx import INT64, Builder, Port, natural
 from veles_lite.net.value import Value
 from veles_lite.support.ranges import require_number
@@ -32,7 +31,7 @@ class Embedding(Forward):
     """
 
     MAPPING = "embedding"
-    TAKES_WHOLE_NUMBERS = True
+    TRAITS = Traits(static=True, takes_indices=True, backward_reads=("input",), stepwise=True)
 
     def __init__(
         self,
@@ -80,12 +79,6 @@ class Embedding(Forward):
             self.input, self.weights, self.output, self.current_batch_size * self.input.sample_size
         )
 
-    def kept_for_backward(self) -> Collection[str]:
-        return ("input",)
-
-    def over_padding(self) -> Padding | None:
-        return STEPWISE
-
     def integer_inputs(self, *inputs: Value) -> dict[int, WholeNumbers]:
         return {0: WholeNumbers("index", range(self.n_tokens))}
 
@@ -99,6 +92,7 @@ class GDEmbedding(GradientDescentBase):
     """Sums each token's errors in the order of the batch. An index has no gradient, so `err_input` is 0."""
 
     MAPPING = "embedding"
+    TRAITS = Traits(static=True)
     FORWARD_ATTRS = ("padding_index",)
 
     padding_index: int | None = None

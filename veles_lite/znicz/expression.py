@@ -13,7 +13,15 @@ import numpy as np
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
-from veles_lite.net.layer import LAST_STEP, STEPWISE, WITHOUT_STEPS, Padding, Settings, Shapes
+from veles_lite.net.layer import (
+    LAST_STEP,
+    STEPWISE,
+    WITHOUT_STEPS,
+    Padding,
+    Settings,
+    Shapes,
+    inherited_traits,
+)
 from veles_lite.net.node import Node
 from veles_lite.net.onnx import Builder, Port
 from veles_lite.net.value import Value
@@ -57,6 +65,7 @@ class Expression(_OfExpression, Join, FormulaForward):
     """
 
     MAPPING = "expression"
+    TRAITS = inherited_traits()
     PARSED_SETTINGS = ("formula", "parameters")
     _FEWEST_INPUTS = 1
 
@@ -154,6 +163,7 @@ class GDExpression(_OfExpression, GDJoin, FormulaGradient):
     """The gradients of an `Expression`, which are derived from its formula."""
 
     MAPPING = "expression"
+    TRAITS = inherited_traits()
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
@@ -183,6 +193,7 @@ class FreeParameter(_OfFreeParameter, FormulaForward):
     """
 
     MAPPING = "parameter"
+    TRAITS = inherited_traits()
 
     def __init__(
         self,
@@ -222,6 +233,7 @@ class GDFreeParameter(_OfFreeParameter, FormulaGradient):
     """Adds up `err_output` over the samples. The input has no part in it."""
 
     MAPPING = "parameter"
+    TRAITS = inherited_traits()
 
     def numpy_run(self) -> None:
         super().numpy_run()

@@ -4,30 +4,38 @@ from __future__ import annotations
 
 import contextlib
 import math
-from typing import Any, ClassVar, TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from veles_lite import prng
 from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import Device
-from veles_lite.engine.keywords import keywords_of
-from veles_lite.error import BadFormatError, ConfigError, UserError
+from veles_lite.error import BadFormatError, UserError
 from veles_lite.memory import Array
 from veles_lite.mutable import Bool
-from veles_lite.net.layer import STEPWISE, WITHOUT_STEPS, Accesses, Layer, Padding, Settings
+from veles_lite.net.layer import (
+    STEPWISE,
+    WITHOUT_STEPS,
+    Accesses,
+    Layer,
+    Padding,
+    Settings,
+    Shapes,
+    traits_of,
+)
 from veles_lite.net.onnx import Port
 from veles_lite.net.provenance import Origin, plain
 from veles_lite.net.registry import mapping_of, register
 from veles_lite.net.value import Value
-from veles_lite.support.origin import is_built_in
-from veles_lite.support.spelling import nearest_hint
+from veles_lite.settings import boolean, keywords_of, number, one_of, setting
+from veles_lite.units import InterfaceError
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.bases.padded import PaddedForward
 
 __all__ = ["Forward"]
 
-_FILLINGS = ("uniform", "gaussian", "constant")
+_FILLING = one_of("uniform", "gaussian", "constant")
 
 
 class Forward(AcceleratedUnit, Layer):
@@ -37,34 +45,30 @@ class Forward(AcceleratedUnit, Layer):
     are meant to be linked from the loader.
     """
 
-    TRAINING_SETTINGS: ClassVar[tuple[str, ...]] = (
-        *("weights_filling", "weights_stddev", "bias_filling", "bias_stddev"),
-        "force_numpy",
+    include_bias: bool = setting(True, "Whether the layer has a bias, if it can have one.", boolean)
+    weights_filling: str = setting(
+        "uniform", "How the starting weights are drawn.", _FILLING, may_change=True
+    )
+    weights_stddev: float | None = setting(
+        None,
+        "The bound, deviation or constant of the starting weights; by default that of He's or Glorot's rule.",
+        number(),
+        may_change=True,
+    )
+    bias_filling: str | None = setting(
+        None, "How the starting bias is drawn; by default it is zero.", _FILLING, may_change=True
+    )
+    bias_stddev: float | None = setting(
+        None, "The bound, deviation or constant of the starting bias.", number(), may_change=True
+    )
+    rand: prng.RandomGenerator | None = setting(
+        None, "A generator for the starting values, in place of the layer's own stream.", stored=False
     )
 
     input: Array
 
-    def __init__(
-        self,
-        workflow: Workflow | None,
-        *,
-        name: str | None = None,
-        include_bias: bool = True,
-        weights_filling: str = "uniform",
-        weights_stddev: float | None = None,
-        bias_filling: str | None = None,
-        bias_stddev: float | None = None,
-        rand: prng.RandomGenerator | None = None,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, workflow: Workflow | None, *, name: str | None = None, **kwargs: Any) -> None:
         super().__init__(workflow, name=name or self._default_name(workflow), **kwargs)
-        for filling in (weights_filling, bias_filling or "uniform"):
-            if filling not in _FILLINGS:
-                raise ConfigError(f"{self} has no filling {filling!r}. {nearest_hint(filling, _FILLINGS)}")
-        self.include_bias = include_bias
-        self.weights_filling, self.weights_stddev = weights_filling, weights_stddev
-        self.bias_filling, self.bias_stddev = bias_filling, bias_stddev
-        self.rand = rand
         self.output, self.weights, self.bias = Array(shallow_pickle=True), Array(), Array()
         for parameter in self.PARAMETERS:
             if not hasattr(self, parameter):
@@ -88,19 +92,38 @@ class Forward(AcceleratedUnit, Layer):
         return len(self.input) if self.batch_size is None else self.batch_size
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        if super().initialize(device=device, **kwargs):
+        """Allocate what `shapes_for` describes, unless the class with that method has an `initialize`."""
+        if super().initialize(device=device, **kwargs) or not self.is_ready():
             return True
-        require_real(self, "input", self.input)
+        require_real(self, "input", self.input, self.TRAITS.integer_input != "refused")
+        owner = next(base for base in type(self).__mro__ if "shapes_for" in vars(base))
+        if owner is not Layer and getattr(owner, "initialize", Forward.initialize) is Forward.initialize:
+            output, parameters = self.shapes_for(*map(Value.of, self.input_arrays()))
+            self.allocate_output(output)
+            self.allocate_arrays(parameters)
         return None
+
+    def is_ready(self) -> bool:
+        """Return whether the layer can be initialized now. Override it to wait for more than the inputs."""
+        return True
 
     def work(self) -> tuple[int, int]:
         return 0, self.input.nbytes + self.output.nbytes
 
-    def allocate_output(self) -> Array:
-        """Allocate `output` as `shapes_for` describes it."""
-        value, _ = self.shapes_for(*map(Value.of, self.input_arrays()))
+    def allocate_output(self, value: Value | None = None) -> Array:
+        """Allocate `output` to hold `value`, which is by default what `shapes_for` gives."""
+        if value is None:
+            value, _ = self.shapes_for(*map(Value.of, self.input_arrays()))
         self.allocate("output", value.shape, value.dtype).axes = value.axes
         return self.output
+
+    def allocate_arrays(self, shapes: Shapes) -> None:
+        """Allocate the parameters, whose `shapes` come from `shapes_for`, and the layer's other arrays."""
+        if shapes and type(self).initialize is Forward.initialize:
+            raise InterfaceError(
+                f"{self} has the parameters {', '.join(shapes)}, but does not say how they start: "
+                "write allocate_arrays(self, shapes), and call allocate_parameter there."
+            )
 
     def allocate_weights(
         self, shape: tuple[int, ...], fan_in: int, fan_out: int, rectified: bool = False
@@ -125,7 +148,7 @@ class Forward(AcceleratedUnit, Layer):
         """
         if name not in (*self.PARAMETERS, *self.STATE, *super().state_names()):
             self.PARAMETERS = (*self.PARAMETERS, name)
-        array, dtype = getattr(self, name, None), self.input.dtype
+        array, dtype = getattr(self, name, None), precision_of(self.input.dtype)
         if array:
             if array.shape != tuple(shape):
                 raise BadFormatError(f"{name!r} of {self} must have the shape {shape}, not {array.shape}.")
@@ -150,9 +173,10 @@ class Forward(AcceleratedUnit, Layer):
         return self.bias_filling or "uniform", scale or 0
 
     def over_padding(self) -> Padding | None:
-        """A user's layer reads zeros there, and keeps the lengths if it keeps the steps."""
-        if any("numpy_run" in vars(cls) and is_built_in(cls) for cls in type(self).__mro__):
-            return None
+        """A layer that declares nothing reads the padding as zeros. It keeps the lengths with the steps."""
+        is_declared = any("numpy_run" in vars(base) and traits_of(base).static for base in type(self).__mro__)
+        if is_declared or self.TRAITS.stepwise:
+            return super().over_padding()
         return STEPWISE if self.output.shape[1:2] == self.input.shape[1:2] else WITHOUT_STEPS
 
     def input_arrays(self) -> list[Array]:
@@ -160,10 +184,11 @@ class Forward(AcceleratedUnit, Layer):
         return [self.input]
 
     def accesses(self) -> Accesses | None:
-        """A layer that the user may skip has to leave its last output standing."""
+        """Return what a run reads and writes, or None if the layer's memory cannot be planned."""
         gate = self.gate_skip
-        is_gated = type(gate) is Bool and (gate or gate._source is not None) and is_layer(self)
-        return None if is_gated else Accesses(self.input_arrays(), [self.output])
+        # A layer that the user may skip has to leave its last output standing.
+        is_gated = type(gate) is Bool and gate.may_be_true and is_layer(self)
+        return Accesses(self.input_arrays(), [self.output]) if self.TRAITS.static and not is_gated else None
 
     def output_port(self, name: str, is_planar: bool = False) -> Port:
         """The output, as the value `name` of an ONNX graph."""
@@ -221,11 +246,17 @@ def layers_of(workflow: Workflow) -> list[Forward]:
     return list(filter(is_layer, workflow.walk()))
 
 
-def require_real(unit: object, name: str, array: Array) -> None:
-    """Refuse anything but an Array of float32 or float64."""
+def precision_of(dtype: np.dtype) -> np.dtype:
+    """Return the floating-point type that is as wide as `dtype`."""
+    return np.dtype(f"f{dtype.itemsize}")
+
+
+def require_real(unit: object, name: str, array: Array, or_integers: bool = False) -> None:
+    """Refuse anything but an Array of float32 or float64, or with `or_integers` also of int32 or int64."""
     if not isinstance(array, Array):
         raise BadFormatError(f"{name!r} of {unit} must be an Array, not {type(array).__name__}.")
-    if array.dtype not in (np.float32, np.float64):
+    is_integer = array.dtype in (np.int32, np.int64)
+    if array.dtype not in (np.float32, np.float64) and not (is_integer and or_integers):
         raise BadFormatError(f"{name!r} of {unit} must be float32 or float64, not {array.dtype}.")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite.error import BadFormatError
-from veles_lite.net.layer import Shapes
+from veles_lite.net.layer import Shapes, inherited_traits
 from veles_lite.net.onnx import Builder, Port
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
@@ -20,6 +20,7 @@ class Gather(Mover):
     """The places `indices` along `axis`. Negative ones count from the end."""
 
     MAPPING = "gather"
+    TRAITS = inherited_traits()
 
     def __init__(
         self, workflow: Workflow | None, *, indices: int | Sequence[int], axis: int = -1, **kwargs: Any

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any, ClassVar
 
+from veles_lite.net.layer import inherited_traits
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.bases.filters import FilterGradient
 from veles_lite.znicz.compute.product.geometry import Geometry
@@ -25,6 +26,7 @@ class GradientDescentConv(FilterGradient, ConvSettings):
     """Pairs with `Conv`, whose window it takes through `link_forward` or `link_conv_attrs`."""
 
     MAPPING: ClassVar[str | Collection[str]] = ("conv",)
+    TRAITS = inherited_traits()
     FORWARD_ATTRS = (*FilterGradient.FORWARD_ATTRS, *CONV_ATTRS)
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from veles_lite.net.layer import inherited_traits
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.compute.product.geometry import Geometry
 from veles_lite.znicz.forward_base import image_shape
@@ -16,6 +17,7 @@ class GDDeconv(GradientDescentConv):
     """Pairs with `Deconv`."""
 
     MAPPING = ("deconv",)
+    TRAITS = inherited_traits()
     is_transposed = True
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:

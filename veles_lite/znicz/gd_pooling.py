@@ -11,6 +11,7 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
+from veles_lite.net.layer import inherited_traits
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.bases.pooling import (
@@ -28,6 +29,8 @@ __all__ = ["GDAvgPooling", "GDMaxAbsPooling", "GDMaxPooling", "GDPooling", "GDPo
 
 class GDPooling(PoolingBase, GradientDescentBase):
     """The base of pooling's gradient units. They take their geometry from the forward unit."""
+
+    TRAITS = inherited_traits(static=True)
 
     FORWARD_ATTRS: ClassVar[tuple[str, ...]] = PoolingBase.POOL_ATTRS
 
@@ -62,6 +65,7 @@ class GDAvgPooling(GDPooling):
     """Shares each window's error evenly among its cells."""
 
     MAPPING: ClassVar[str] = "avg_pooling"
+    TRAITS = inherited_traits()
     FORWARD_ATTRS = (*GDPooling.FORWARD_ATTRS, "count_include_pad", "divisor_override")
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
@@ -95,6 +99,7 @@ class GDMaxPooling(GDPooling):
     """Sends each window's error to the cell in `input_offset`. Errors that meet in one cell add up."""
 
     MAPPING: ClassVar[tuple[str, ...]] = ("max_pooling", "stochastic_pooling")
+    TRAITS = inherited_traits()
 
     input_offset: Array
 
@@ -138,6 +143,7 @@ class GDPoolingDepooling(GDMaxPooling):
     """Passes `err_output`, which has the input's shape, in the cells drawn, and zero elsewhere."""
 
     MAPPING = ("stochastic_pool_depool", "stochastic_abs_pool_depool")
+    TRAITS = inherited_traits()
 
     def numpy_run(self) -> None:
         err_input, drawn = overwritten(self.err_input, (-1,)), self.input_offset.plain

@@ -9,7 +9,7 @@ import numpy as np
 
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
-from veles_lite.net.layer import Padding, Settings, Shapes
+from veles_lite.net.layer import Padding, Settings, Shapes, inherited_traits
 from veles_lite.net.onnx import Builder, Port, natural, planar
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
@@ -71,6 +71,7 @@ class _WholeImage(PoolingBase):
 
 
 class _GlobalForward(_WholeImage, Pooling):
+    TRAITS = inherited_traits()
     _OPERATOR: ClassVar[str]
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
@@ -98,6 +99,7 @@ class GlobalAvgPooling(_GlobalForward, AvgPooling):
     """The mean of each channel of each image or sequence."""
 
     MAPPING: ClassVar[str] = "global_avg_pooling"
+    TRAITS = inherited_traits()
     _OPERATOR = "GlobalAveragePool"
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
@@ -125,6 +127,7 @@ class GlobalMaxPooling(_GlobalForward, MaxPooling):
     """The largest value of each channel of each image or sequence."""
 
     MAPPING: ClassVar[str] = "global_max_pooling"
+    TRAITS = inherited_traits()
     _OPERATOR = "GlobalMaxPool"
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
@@ -149,6 +152,7 @@ class GDGlobalAvgPooling(_WholeImage, GDAvgPooling, Mapped):
     """Shares each error evenly among the pixels of its image."""
 
     MAPPING: ClassVar[str] = "global_avg_pooling"
+    TRAITS = inherited_traits()
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
@@ -185,6 +189,7 @@ class GDGlobalMaxPooling(_WholeImage, GDMaxPooling):
     """Sends each error to the pixel that held the maximum."""
 
     MAPPING: ClassVar[tuple[str, ...]] = ("global_max_pooling",)
+    TRAITS = inherited_traits()
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)

@@ -13,13 +13,13 @@ from veles_lite.backends import Device
 from veles_lite.distributable import IDistributable
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
-from veles_lite.net.layer import Accesses
+from veles_lite.net.layer import Accesses, HasTraits
 from veles_lite.net.registry import register
-from veles_lite.support.origin import is_built_in
+from veles_lite.settings import DEMANDED, Setting, keywords_of, setting, settings_of
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.bases.padded import PaddedGradient
-from veles_lite.znicz.compute.update.rule import SETTINGS, UpdateSettings, check_settings
-from veles_lite.znicz.forward_base import Forward, require_real
+from veles_lite.znicz.compute.update.rule import SETTINGS, UpdateSettings
+from veles_lite.znicz.forward_base import Forward, precision_of, require_real
 from veles_lite.znicz.updater import OwnUpdater
 
 __all__ = ["GradientDescentBase"]
@@ -28,7 +28,7 @@ _SHARED_WITH_FORWARD = ("input", "output", "weights", "bias", "input_offset", "m
 
 
 @implementer(IDistributable)
-class GradientDescentBase(AcceleratedUnit, UpdateSettings):
+class GradientDescentBase(AcceleratedUnit, UpdateSettings, HasTraits):
     """From `err_output`, the loss's gradient at a layer's output, to `err_input` and the parameters' own.
 
     Subclasses write `err_input` if `need_err_input`, and ``gradient_<name>`` for each parameter of the layer
@@ -39,9 +39,10 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings):
     MAPPING: ClassVar[str | Collection[str]] = ()
     #: The parameters that it has gradients for. It takes on those of the layer that it is linked to.
     PARAMETERS: tuple[str, ...] = ("weights", "bias")
-    #: Settings that `link_forward` takes from the forward unit, besides its arrays and all that is demanded.
+    #: Attributes that `link_forward` takes from the layer, besides its arrays, its settings and all demands.
     FORWARD_ATTRS: ClassVar[tuple[str, ...]] = ()
-    KEYWORDS: ClassVar[tuple[str, ...]] = SETTINGS
+    #: The forward class, for a unit that may be linked by hand: it then has that class's default settings.
+    LAYER: ClassVar[Any] = None
     view_group = "TRAINER"
     #: The parameters that follow the ``_bias`` settings.
     BIASES: ClassVar[tuple[str, ...]] = ("bias",)
@@ -49,27 +50,24 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings):
     frozen_epochs: float = 0
     is_frozen_now: Any = False
 
+    need_err_input: bool = setting(True, "Whether the unit computes the gradient at the layer's input.")
+    need_gradient_weights: bool = setting(True, "Whether the unit computes the gradients of the parameters.")
+    apply_gradient: bool = setting(True, "Whether the unit also updates the parameters, without an updater.")
+
     input: Array
     err_output: Array
 
-    def __init__(
-        self,
-        workflow: Workflow | None,
-        *,
-        need_err_input: bool = True,
-        need_gradient_weights: bool = True,
-        apply_gradient: bool = True,
-        **kwargs: Any,
-    ) -> None:
-        settings = {name: kwargs.pop(name) for name in SETTINGS if name in kwargs}
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
-        self._take_settings(settings)
+        for name, declared in self._settings_shared_with(self.LAYER).items():
+            if not hasattr(self, name):
+                setattr(self, name, declared.initial_value)
+            if declared.default is DEMANDED:
+                self.demand(name)
         #: What a schedule multiplies the learning rates by at present.
         self.rate_factor = self.rate_factor_bias = 1.0
         self.forward_unit: Forward | None = None
         self.own_updater: OwnUpdater | None = None
-        self.need_err_input, self.need_gradient_weights = need_err_input, need_gradient_weights
-        self.apply_gradient = apply_gradient
         self.output, self.weights, self.bias = Array(), Array(), Array()
         self.err_input = Array(shallow_pickle=True)
         self.gradient_weights, self.gradient_bias = Array(shallow_pickle=True), Array(shallow_pickle=True)
@@ -99,7 +97,20 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings):
         if self.name == type(self).__name__:  # Names key stored state, so must differ.
             self.name = f"gd_{forward.name}"
         names = dict.fromkeys((*_SHARED_WITH_FORWARD, *self.FORWARD_ATTRS, *sorted(self.demanded)))
-        return self.link_attrs(forward, *(name for name in names if hasattr(forward, name)))
+        self.link_attrs(forward, *(name for name in names if hasattr(forward, name)))
+        return self.link_settings(forward)
+
+    def link_settings(self, forward: Forward) -> Self:
+        """Link those of the layer's declared settings that are not linked yet."""
+        names = self._settings_shared_with(type(forward))
+        return self.link_attrs(forward, *(name for name in names if name not in self.data_links))
+
+    def checked(self, name: str) -> Any:
+        """Return the normal form of a setting of this unit, or of its `LAYER`."""
+        declared = settings_of(self.LAYER).get(name)
+        return (
+            super().checked(name) if declared is None else declared.checked(getattr(self, name), name, self)
+        )
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         """Allocate `err_input` like `input`, and a gradient like each parameter.
@@ -108,17 +119,20 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings):
         """
         if super().initialize(device=device, **kwargs):
             return True
-        self._take_settings({name: kwargs[name] for name in SETTINGS if name in kwargs})
-        require_real(self, "input", self.input)
+        if given := [name for name in SETTINGS if name in kwargs]:
+            for name in given:
+                setattr(self, name, kwargs[name])
+            self.check_settings()
+        require_real(self, "input", self.input, or_integers=True)
         require_real(self, "err_output", self.err_output)
-        if self.err_output.dtype != self.input.dtype:
+        if self.err_output.dtype != precision_of(self.input.dtype):
             raise BadFormatError(
                 f"{self} has a {self.input.dtype} input but a {self.err_output.dtype} err_output."
             )
         if self.output:
             self.require_size("err_output", self.output.shape)
         if self.need_err_input:
-            self.allocate("err_input", self.input.shape, self.input.dtype)
+            self.allocate("err_input", self.input.shape, self.err_output.dtype)
         self._follow_parameters()
         for name in self.PARAMETERS:
             if self.need_gradient_weights and (parameter := getattr(self, name)):
@@ -153,8 +167,9 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings):
         return 0, self.err_output.nbytes + self.err_input.nbytes
 
     def accesses(self) -> Accesses | None:
-        layer: Any = self.forward_unit
-        if not is_built_in(type(layer)) or (forward := layer.accesses()) is None:
+        """Return what a run reads and writes, or None unless both this unit and its layer can be planned."""
+        layer = self.forward_unit
+        if not self.TRAITS.static or layer is None or (forward := layer.accesses()) is None:
             return None
         kept = {"input": forward.reads, "output": forward.writes}
         reads = [array for kind in layer.kept_for_backward() for array in kept[kind]]
@@ -183,10 +198,11 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings):
                 if not hasattr(self, attribute):
                     setattr(self, attribute, Array(shallow_pickle=attribute != name))
 
-    def _take_settings(self, settings: Mapping[str, Any]) -> None:
-        for name, value in settings.items():
-            setattr(self, name, value)
-        check_settings(self)
+    @classmethod
+    def _settings_shared_with(cls, layer: type) -> dict[str, Setting]:
+        """Return the settings that a forward class adds to those of all layers, but for this unit's own."""
+        others = keywords_of(Forward) | keywords_of(cls)
+        return {name: declared for name, declared in settings_of(layer).items() if name not in others}
 
     def after_initialize(self) -> None:
         super().after_initialize()

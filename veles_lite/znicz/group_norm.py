@@ -8,6 +8,7 @@ from typing import Any
 from veles_lite.error import BadFormatError
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
+from veles_lite.net.layer import inherited_traits
 from veles_lite.net.value import Value
 from veles_lite.support.ranges import require_number
 from veles_lite.workflow import Workflow
@@ -21,6 +22,7 @@ class InstanceNorm(SampleNorm):
     """Standardises each channel of each sample. `weights` and `bias` have a value for each channel."""
 
     MAPPING = "instance_norm"
+    TRAITS = inherited_traits()
 
     parts_: Array
 
@@ -49,6 +51,7 @@ class GroupNorm(InstanceNorm):
     """The same for `groups` equal runs of channels."""
 
     MAPPING = "group_norm"
+    TRAITS = inherited_traits()
 
     def __init__(self, workflow: Workflow | None, *, groups: int, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
@@ -65,6 +68,7 @@ class GDGroupNorm(GDSampleNorm):
     """The gradients of either."""
 
     MAPPING = ("group_norm", "instance_norm")
+    TRAITS = inherited_traits()
 
     parts_: Array
     sums_: Array

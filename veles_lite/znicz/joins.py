@@ -13,7 +13,7 @@ from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
 from veles_lite.net.fusion import Addition
-from veles_lite.net.layer import STEPWISE, Padding, Shapes
+from veles_lite.net.layer import STEPWISE, Padding, Shapes, Traits, inherited_traits
 from veles_lite.net.onnx import Builder, Port, natural, planar
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
@@ -32,6 +32,8 @@ __all__ = ["Add", "Concat", "GDAdd", "GDConcat", "GDJoin", "Join"]
 
 class Join(Forward):
     """A layer that reads `input`, ``input_1``, ``input_2`` and so on, which `link_inputs` links."""
+
+    TRAITS = Traits(static=True)
 
     _FEWEST_INPUTS: ClassVar[int] = 2
 
@@ -89,6 +91,8 @@ class Join(Forward):
 class GDJoin(GradientDescentBase):
     """The gradient unit of a `Join`. It has `err_input`, ``err_input_1`` and so on, one for each input."""
 
+    TRAITS = Traits(static=True)
+
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
         self.input_names = ["input"]
@@ -128,6 +132,7 @@ class Add(Join, Activated, Mapped):
     """The sum of inputs of one shape, through `activation` with its constants `alpha` and `beta`."""
 
     MAPPING = "add"
+    TRAITS = inherited_traits(stepwise=True)
 
     def __init__(
         self,
@@ -193,9 +198,6 @@ class Add(Join, Activated, Mapped):
     def overwritable_by(self, array: Array) -> list[Array]:
         return super().overwritable_by(array) if self.fusion_ or len(self.steps_) == 1 else []
 
-    def over_padding(self) -> Padding | None:
-        return STEPWISE
-
     def kept_for_backward(self) -> Collection[str]:
         return () if self.activation.is_linear else ("output",)
 
@@ -211,6 +213,7 @@ class GDAdd(GDJoin, Mapped):
     """All inputs of a sum have one gradient. Without an activation that is `err_output` itself."""
 
     MAPPING = "add"
+    TRAITS = inherited_traits()
     FORWARD_ATTRS = ("activation",)
 
     activation = Activation()
@@ -272,6 +275,7 @@ class Concat(Join):
     """All inputs, one after another along `axis`. By default that is the channels, or the features."""
 
     MAPPING = "concat"
+    TRAITS = inherited_traits(backward_reads=())
 
     axis: int | None = None
 
@@ -313,9 +317,6 @@ class Concat(Join):
     def over_padding(self) -> Padding | None:
         return None if _joined_axis(self) == 1 else STEPWISE
 
-    def kept_for_backward(self) -> Collection[str]:
-        return ()
-
     def to_onnx(self, graph: Builder, *inputs: Port) -> Port:
         axis, parts = _joined_axis(self), zip(inputs, _parts(self), strict=True)
         if Value.of(self.output).axes == "NHWC" and (self.axis is None or any(x.is_planar for x in inputs)):
@@ -330,6 +331,7 @@ class GDConcat(GDJoin):
     """Hands each input its part of `err_output`."""
 
     MAPPING = "concat"
+    TRAITS = inherited_traits()
     FORWARD_ATTRS = ("axis",)
 
     axis: int | None = None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite.memory import Array
-from veles_lite.net.layer import STEPWISE, Padding
+from veles_lite.net.layer import STEPWISE, Padding, inherited_traits
 from veles_lite.net.onnx import Builder, Port, natural
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
@@ -23,6 +23,7 @@ class LayerNorm(SampleNorm):
     """Standardises over the axes from `axis` on. `weights` and `bias` have their shape."""
 
     MAPPING = "layer_norm"
+    TRAITS = inherited_traits()
 
     def __init__(self, workflow: Workflow | None, *, axis: int = -1, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
@@ -56,6 +57,7 @@ class RMSNorm(LayerNorm):
     """The same about 0 instead of the mean, and by default without a bias."""
 
     MAPPING = "rms_norm"
+    TRAITS = inherited_traits()
 
     def __init__(self, workflow: Workflow | None, *, include_bias: bool = False, **kwargs: Any) -> None:
         super().__init__(workflow, include_bias=include_bias, **kwargs)
@@ -70,6 +72,7 @@ class GDLayerNorm(GDSampleNorm):
     """The gradients of either."""
 
     MAPPING = ("layer_norm", "rms_norm")
+    TRAITS = inherited_traits()
 
     parts_: Array
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from zope.interface import implementer
@@ -11,7 +11,7 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import ConfigError
 from veles_lite.memory import Array
-from veles_lite.net.layer import Shapes
+from veles_lite.net.layer import Shapes, inherited_traits
 from veles_lite.net.onnx import Builder, Port, natural
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
@@ -24,6 +24,7 @@ class MatMul(Join):
     """``a @ b`` over the last two axes of two inputs. The other axes of their samples broadcast."""
 
     MAPPING = "matmul"
+    TRAITS = inherited_traits(backward_reads=("input",))
 
     def __init__(
         self,
@@ -72,9 +73,6 @@ class MatMul(Join):
         if len(inputs) != 2:
             raise ConfigError(f'{self} multiplies two inputs, not {len(inputs)}: name them in "inputs".')
 
-    def kept_for_backward(self) -> Collection[str]:
-        return ("input",)
-
     def to_onnx(self, graph: Builder, *inputs: Port) -> Port:
         def operand(x: Port, stack: Stack) -> str:
             name, (*leading, rows, columns) = natural(graph, x, *stack.shape[1:]), range(len(stack.shape))
@@ -90,6 +88,7 @@ class GDMatMul(GDJoin):
     """Each input's gradient is a product of the errors and the other input."""
 
     MAPPING = "matmul"
+    TRAITS = inherited_traits()
     FORWARD_ATTRS = ("transpose_a", "transpose_b")
 
     transpose_a: bool

@@ -12,7 +12,7 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
-from veles_lite.net.layer import Shapes
+from veles_lite.net.layer import Shapes, Traits
 from veles_lite.net.onnx import Builder, Port, natural
 from veles_lite.net.value import Value
 from veles_lite.support.ranges import require_number
@@ -32,6 +32,7 @@ class LRNormalizerForward(Forward):
     """
 
     MAPPING = "norm"
+    TRAITS = Traits(static=True)
 
     def __init__(
         self,
@@ -91,6 +92,7 @@ class LRNormalizerBackward(GradientDescentBase):
     """The gradient of `LRNormalizerForward`."""
 
     MAPPING = "norm"
+    TRAITS = Traits(static=True)
     FORWARD_ATTRS = ("alpha", "beta", "n", "bases")
 
     alpha: float

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite.error import BadFormatError
-from veles_lite.net.layer import LAST_STEP, STEPWISE, Padding, Shapes
+from veles_lite.net.layer import LAST_STEP, STEPWISE, Padding, Shapes, inherited_traits
 from veles_lite.net.onnx import Builder, Port, natural
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
@@ -23,6 +23,7 @@ class Pad(Mover):
     """Adds `pads`, a pair ``(before, after)`` for each of `axes`, as `numpy.pad` does. Negative ones crop."""
 
     MAPPING = "pad"
+    TRAITS = inherited_traits()
 
     def __init__(
         self,
@@ -94,6 +95,7 @@ class Expand(Mover):
     """Repeats each of `axes`, which have the size 1, `size` times."""
 
     MAPPING = "expand"
+    TRAITS = inherited_traits()
 
     def __init__(
         self,

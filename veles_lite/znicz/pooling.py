@@ -14,7 +14,7 @@ from veles_lite.backends import Device
 from veles_lite.error import ConfigError
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
-from veles_lite.net.layer import Settings, Shapes
+from veles_lite.net.layer import Shapes, inherited_traits
 from veles_lite.net.onnx import Builder, Port
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
@@ -41,6 +41,8 @@ class Pooling(PoolingBase, Forward):
     `sliding` and `dilation` are (x, y), `padding` is (left, top, right, bottom); one int stands for all.
     With `ceil_mode` unset, a unit without padding rounds its output size up, and one with padding down.
     """
+
+    TRAITS = inherited_traits(static=True)
 
     def __init__(
         self,
@@ -89,6 +91,7 @@ class AvgPooling(Pooling):
     """The mean of each window. Padding counts as zeros if `count_include_pad`, and else not at all."""
 
     MAPPING: ClassVar[str] = "avg_pooling"
+    TRAITS = inherited_traits()
 
     def __init__(
         self,
@@ -122,6 +125,8 @@ class AvgPooling(Pooling):
 
 class OffsetPooling(Pooling):
     """Pooling that picks a cell, and notes its index in the flat input in `input_offset`."""
+
+    TRAITS = inherited_traits()
 
     #: Whether cells compete by magnitude. The one picked keeps its sign.
     BY_MAGNITUDE: ClassVar[bool] = False
@@ -168,6 +173,7 @@ class MaxPooling(OffsetPooling):
     """The largest value of each window. Inference can do without `input_offset`: ``keep_offsets=False``."""
 
     MAPPING: ClassVar[str] = "max_pooling"
+    TRAITS = inherited_traits(forward_only={"keep_offsets": False})
     LOCAL_SETTINGS = ("keep_offsets",)
 
     def __init__(self, workflow: Workflow | None, *, keep_offsets: bool = True, **kwargs: Any) -> None:
@@ -198,9 +204,6 @@ class MaxPooling(OffsetPooling):
     def ocl_run(self) -> None:
         self.pool_(self.input, self.output, self.input_offset, self.windows_.batch)
 
-    def forward_only_settings(self) -> Settings:
-        return {"keep_offsets": False}
-
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         return onnx.maximum(graph, self, x)
 
@@ -221,7 +224,7 @@ class StochasticPooling(OffsetPooling):
 
     MAPPING: ClassVar[str] = "stochastic_pooling"
     STATE = ("step",)
-    HAS_GRADIENT_IN_EVALUATION = False
+    TRAITS = inherited_traits(gradient_in_evaluation=False)
     _IGNORES_NEGATIVES = True
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
@@ -305,6 +308,7 @@ class StochasticPoolingDepooling(StochasticPooling):
     """
 
     MAPPING = "stochastic_pool_depool"
+    TRAITS = inherited_traits()
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         self._lay_windows(inputs[0])

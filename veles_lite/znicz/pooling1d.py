@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from veles_lite.error import BadFormatError, ConfigError
-from veles_lite.net.layer import Padding, Settings, Shapes
+from veles_lite.net.layer import Padding, Settings, Shapes, inherited_traits
 from veles_lite.net.onnx import Builder, Port
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
@@ -46,6 +46,8 @@ class _OverTime(PoolingBase):
 
 
 class _ForwardOverTime(_OverTime, Pooling):
+    TRAITS = inherited_traits()
+
     def __init__(self, workflow: Workflow | None, *, kx: Any = None, **kwargs: Any) -> None:
         refuse_keywords(self, kwargs, ["ky"], "its window is 'kx' steps")
         if kx is None:
@@ -71,6 +73,7 @@ class MaxPooling1D(_ForwardOverTime, MaxPooling):
     """The largest value of each window of steps."""
 
     MAPPING: ClassVar[str] = "max_pooling1d"
+    TRAITS = inherited_traits()
 
     def over_padding(self) -> Padding | None:
         return Padding(self._counts, -np.inf)
@@ -83,6 +86,7 @@ class AvgPooling1D(_ForwardOverTime, AvgPooling):
     """The mean of each window of steps."""
 
     MAPPING: ClassVar[str] = "avg_pooling1d"
+    TRAITS = inherited_traits()
 
     def over_padding(self) -> Padding | None:
         return Padding(self._counts, factors=self._corrections if self.divisor_override is None else None)
@@ -103,7 +107,9 @@ class AvgPooling1D(_ForwardOverTime, AvgPooling):
 
 class GDMaxPooling1D(_OverTime, GDMaxPooling):
     MAPPING: ClassVar[tuple[str, ...]] = ("max_pooling1d",)
+    TRAITS = inherited_traits()
 
 
 class GDAvgPooling1D(_OverTime, GDAvgPooling):
     MAPPING: ClassVar[str] = "avg_pooling1d"
+    TRAITS = inherited_traits()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +12,15 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import ConfigError
 from veles_lite.memory import Array
-from veles_lite.net.layer import STEPWISE, WITHOUT_STEPS, Foreign, Padding, Settings, Shapes, WholeNumbers
+from veles_lite.net.layer import (
+    STEPWISE,
+    WITHOUT_STEPS,
+    Foreign,
+    Padding,
+    Shapes,
+    WholeNumbers,
+    inherited_traits,
+)
 from veles_lite.net.onnx import Builder, Port
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
@@ -83,8 +91,10 @@ class Recurrent(Join, _Walking):
     """
 
     PARAMETERS = _PARAMETERS
+    TRAITS = inherited_traits(
+        takes_indices=True, backward_reads=("input",), forward_only={"keep_steps": False}
+    )
     _FEWEST_INPUTS = 1
-    TAKES_WHOLE_NUMBERS = True
     _CELL: ClassVar[Cell]
 
     def __init__(
@@ -193,12 +203,6 @@ class Recurrent(Join, _Walking):
     def _tasks(self) -> list[Task]:
         return [self._product("forward")]
 
-    def kept_for_backward(self) -> Collection[str]:
-        return ("input",)
-
-    def forward_only_settings(self) -> Settings:
-        return {"keep_steps": False}
-
     def over_padding(self) -> Padding | None:
         if self._takes_lengths:
             return None
@@ -237,6 +241,7 @@ class GDRecurrent(GDJoin, _Walking):
 
     MAPPING = ("lstm", "gru")
     PARAMETERS = _PARAMETERS
+    TRAITS = inherited_traits()
     FORWARD_ATTRS = ("_walks_", "_traces_")
     BIASES = tuple(name for name in _PARAMETERS if name.endswith("bias"))
 

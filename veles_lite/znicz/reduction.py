@@ -12,7 +12,7 @@ from zope.interface import implementer
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
-from veles_lite.net.layer import STEPWISE, Padding, Shapes
+from veles_lite.net.layer import STEPWISE, Padding, Shapes, Traits, inherited_traits
 from veles_lite.net.onnx import FLOAT, Builder, Port, natural
 from veles_lite.net.value import Value
 from veles_lite.support.spelling import nearest_hint
@@ -32,6 +32,7 @@ class Reduce(Forward):
     """
 
     MAPPING = "reduce"
+    TRAITS = Traits(static=True)
 
     def __init__(
         self,
@@ -118,6 +119,7 @@ class GDReduce(GradientAfterKernels):
     """Hands each error back to the values that made its result."""
 
     MAPPING = "reduce"
+    TRAITS = inherited_traits(static=True)
     FORWARD_ATTRS = ("_reduction", "_findings_")
 
     _reduction: Reduction

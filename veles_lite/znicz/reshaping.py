@@ -12,7 +12,7 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
-from veles_lite.net.layer import STEPWISE, WITHOUT_STEPS, Padding, Shapes
+from veles_lite.net.layer import STEPWISE, WITHOUT_STEPS, Padding, Shapes, Traits, inherited_traits
 from veles_lite.net.onnx import Builder, Port, natural
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
@@ -30,6 +30,7 @@ class Reshape(Forward):
     """
 
     MAPPING = "reshape"
+    TRAITS = Traits(static=True, backward_reads=())
 
     def __init__(
         self,
@@ -80,9 +81,6 @@ class Reshape(Forward):
         self.output = self.input.view(value.shape)
         self.output.axes = value.axes
 
-    def kept_for_backward(self) -> Collection[str]:
-        return ()
-
     def over_padding(self) -> Padding | None:
         """A `layout` without time says that the padding is seen to in another way."""
         if self.output.shape[1:2] == self.input.shape[1:2] and "T" in (self.layout or "T"):
@@ -98,6 +96,7 @@ class GDReshape(GradientDescentBase):
     """`err_input` is a view of `err_output`."""
 
     MAPPING = "reshape"
+    TRAITS = Traits(static=True)
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if isinstance(self.err_output, Array) and self.err_output and self.input:
@@ -126,6 +125,7 @@ class Transpose(Mover):
     """Puts the axes of a sample, which count from 1, in the order `axes`."""
 
     MAPPING = "transpose"
+    TRAITS = inherited_traits()
 
     def __init__(self, workflow: Workflow | None, *, axes: Sequence[int], **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite.error import BadFormatError, ConfigError
-from veles_lite.net.layer import Shapes
+from veles_lite.net.layer import Shapes, inherited_traits
 from veles_lite.net.onnx import Builder, Port, natural, planar
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
@@ -26,6 +26,7 @@ class Resize(Mover):
     """Gives `axes` a `size`, or `scale` times theirs: as PyTorch does, or with `coordinates` as ONNX does."""
 
     MAPPING = "resize"
+    TRAITS = inherited_traits()
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite.error import BadFormatError
-from veles_lite.net.layer import LAST_STEP, STEPWISE, Padding, Shapes
+from veles_lite.net.layer import LAST_STEP, STEPWISE, Padding, Shapes, inherited_traits
 from veles_lite.net.onnx import Builder, Port
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
@@ -59,6 +59,7 @@ class Slice(_Part):
     """``start:stop:step`` along each of `axes`, as in Python."""
 
     MAPPING = "slice"
+    TRAITS = inherited_traits()
 
     def __init__(
         self,
@@ -100,6 +101,7 @@ class Split(_Part):
     """The part number `part` along `axis`. `parts` is how many equal ones there are, or the size of each."""
 
     MAPPING = "split"
+    TRAITS = inherited_traits()
 
     def __init__(
         self,

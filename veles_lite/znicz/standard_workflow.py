@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from veles_lite.accelerated_units import AcceleratedWorkflow
 from veles_lite.backends import Device, device_from
-from veles_lite.engine.keywords import keywords_of
 from veles_lite.error import BadFormatError, ConfigError, GraphError, LoaderError, MissingAttributeError
 from veles_lite.loader import TEST, loader_class
 from veles_lite.loader.formats.options import IMPLIED
@@ -17,6 +16,7 @@ from veles_lite.net.layer_list import INPUT, as_dict, node_of, resolve_layers
 from veles_lite.net.lowering import GradientUnits, Plan, link_in_turn, make_forwards
 from veles_lite.net.state import give_state, offer_state
 from veles_lite.plumbing import Repeater
+from veles_lite.settings import keywords_of
 from veles_lite.support.ranges import require_number
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.tasks import task_named

@@ -8,7 +8,7 @@ import numpy as np
 
 from veles_lite.backends import Device
 from veles_lite.memory import Array
-from veles_lite.net.layer import Scaling
+from veles_lite.net.layer import Scaling, inherited_traits
 from veles_lite.net.node import Node
 from veles_lite.net.onnx import Builder, Port, natural
 from veles_lite.support.ranges import require_number
@@ -25,6 +25,7 @@ class TrackedInstanceNorm(InstanceNorm):
 
     MAPPING = "tracked_instance_norm"
     STATE = ("running_mean", "running_var")
+    TRAITS = inherited_traits()
     TRAINING_SETTINGS = ("momentum", "frozen")
 
     def __init__(

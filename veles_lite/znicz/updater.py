@@ -7,13 +7,12 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from zope.interface import implementer
 
-from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUnit
+from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
-from veles_lite.support.ranges import require_number
+from veles_lite.settings import integer, number, setting
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.compute.update.kernels import Launches
 from veles_lite.znicz.compute.update.rule import Step, apply_rule, orthogonality, uses_adam
@@ -25,7 +24,6 @@ if TYPE_CHECKING:
 __all__ = ["Updater"]
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
 class Updater(AcceleratedUnit):
     """Sums, clips and applies the gradients of the units given to `add_gd_unit`, each by its own settings.
 
@@ -37,21 +35,12 @@ class Updater(AcceleratedUnit):
     STATE = ("update_count", "waiting_steps", "waiting_samples", "adam_steps")
     view_group = "TRAINER"
 
-    def __init__(
-        self,
-        workflow: Workflow | None,
-        *,
-        clip_norm: float | None = None,
-        clip_value: float | None = None,
-        accumulate_steps: int = 1,
-        **kwargs: Any,
-    ) -> None:
+    clip_norm: float | None = setting(None, "The most for the norm of all gradients.", number(0, above=True))
+    clip_value: float | None = setting(None, "The most for each value of a gradient.", number(0, above=True))
+    accumulate_steps: int = setting(1, "How many minibatches make one update.", integer(1))
+
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
-        for name, limit in (("clip_norm", clip_norm), ("clip_value", clip_value)):
-            if limit is not None:
-                require_number(self, name, limit, above=True)
-        require_number(self, "accumulate_steps", accumulate_steps, 1, whole=True)
-        self.clip_norm, self.clip_value, self.accumulate_steps = clip_norm, clip_value, accumulate_steps
         self.gd_units: list[GradientDescentBase] = []
         #: The samples in the minibatch, over all processes.
         self.batch_size = 1
@@ -181,9 +170,9 @@ class Updater(AcceleratedUnit):
         for layer in self._layers_:
             if not layer.unit.is_frozen_now:
                 layer.follow_settings()
-                number = self._count_adam_step(layer)
+                adam_step = self._count_adam_step(layer)
                 for tensor in layer.tensors:
-                    yield tensor, tensor.step(number, gradient_scale, float(self.clip_value or 0))
+                    yield tensor, tensor.step(adam_step, gradient_scale, float(self.clip_value or 0))
 
     def _count_adam_step(self, layer: LayerTensors) -> int:
         """The number of this step of Adam's on `layer`, from 1; under another optimizer, 0."""

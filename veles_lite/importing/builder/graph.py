@@ -18,7 +18,7 @@ from veles_lite.importing.builder.registry import UNKNOWN, Unsupported, reader_o
 from veles_lite.importing.builder.tensors import MIXES_SAMPLES, Constant, Tensor, known
 from veles_lite.importing.builder.views import Shape, View
 from veles_lite.net import Node, Value
-from veles_lite.net.registry import built_in_type, forward_class
+from veles_lite.net.registry import forward_class
 from veles_lite.net.source import Arrangement
 from veles_lite.znicz.compute.formula import terms
 from veles_lite.znicz.compute.formula.parsing import OPERAND, parse
@@ -206,7 +206,7 @@ class Graph:
 
     def uncomputed(self, x: Tensor) -> Tensor:
         """The constant that `computed` has made `x` of, if it is such a one, and otherwise `x`."""
-        if x.base in self.nodes and self.nodes[str(x.base)].type == built_in_type("parameter"):
+        if x.base in self.nodes and self.nodes[str(x.base)].type == "parameter":
             return x if x.view.has_batch else self.parameters[str(x.base)]["weights"].seen_as(x.view)
         return x
 
@@ -250,12 +250,12 @@ class Graph:
         return str(self._made[key].base)
 
     def _is_reshape(self, key: str) -> bool:
-        return key in self.nodes and self.nodes[key].type == built_in_type("reshape")
+        return key in self.nodes and self.nodes[key].type == "reshape"
 
     def _node(
         self, layer_type: str, sources: list[str], settings: Any, arrays: dict[str, Tensor], name: str
     ) -> str:
-        kind, key = built_in_type(layer_type), str(len(self.values))
+        kind, key = layer_type, str(len(self.values))
         settings = {setting: _plain(value) for setting, value in settings.items()}
         node = Node(name, kind, forward_class(kind), tuple(sources), settings)
         output, shapes = node.layer.shapes_for(*(self.values[source] for source in sources))

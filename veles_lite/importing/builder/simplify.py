@@ -10,7 +10,7 @@ from veles_lite.error import ConfigError
 from veles_lite.importing.builder.tensors import Tensor
 from veles_lite.net import Net, Node
 from veles_lite.net.passes import drop_unused, fuse_activations
-from veles_lite.net.registry import built_in_type, forward_class
+from veles_lite.net.registry import forward_class
 from veles_lite.znicz.compute.formula import terms
 from veles_lite.znicz.compute.formula.parsing import OPERAND, parse
 
@@ -33,7 +33,7 @@ def _with_biases(net: Net, parameters: Parameters) -> Net:
     for name in [node.name for node in net.nodes if _is_sum(node) and node.inputs[0] != node.inputs[1]]:
         inputs = [net[source] for source in net[name].inputs if source in net]
         for layer, vector in zip(inputs, inputs[::-1], strict=True):
-            if layer.settings.get("include_bias", True) or vector.type != built_in_type("parameter"):
+            if layer.settings.get("include_bias", True) or vector.type != "parameter":
                 continue
             biased = layer.changed(settings={**layer.settings, "include_bias": True})
             output, shapes = biased.layer.shapes_for(*map(net.value_of, layer.inputs))
@@ -98,7 +98,7 @@ def _only_user(net: Net, name: str) -> Node | None:
 
 
 def _is_formula(node: Node) -> bool:
-    return node.type == built_in_type("expression") and set(node.settings) == {"formula"}
+    return node.type == "expression" and set(node.settings) == {"formula"}
 
 
 def _is_sum(node: Node) -> bool:

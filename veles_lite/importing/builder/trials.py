@@ -13,7 +13,6 @@ from veles_lite.importing.builder.finishing import finished, outline
 from veles_lite.importing.builder.graph import Graph
 from veles_lite.importing.builder.tensors import Constant, seen
 from veles_lite.net import Net
-from veles_lite.net.registry import built_in_type
 
 #: For a source that takes any batch. No other axis is likely to be a multiple of these.
 FREE_BATCH = (29, 31)
@@ -76,7 +75,7 @@ def _refuse_faults(graph: Graph, label: str) -> None:
 
 
 def _transposes(net: Net) -> int:
-    return sum(node.type == built_in_type("transpose") for node in net.nodes)
+    return sum(node.type == "transpose" for node in net.nodes)
 
 
 def _first_difference(graph: Graph, net: Net, other_graph: Graph, other: Net) -> str | None:

@@ -14,7 +14,7 @@ from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError, MissingAttributeError
 from veles_lite.memory import Array
 from veles_lite.net.fusion import Fusing, Tally
-from veles_lite.net.layer import Scaling, Shapes
+from veles_lite.net.layer import Scaling, Shapes, inherited_traits
 from veles_lite.net.node import Node
 from veles_lite.net.onnx import FLOAT, FLOAT16, Builder
 from veles_lite.net.value import Value
@@ -118,6 +118,8 @@ class PassRunner(AcceleratedUnit, Fusing):
 class FilterLayer(Activated, PassRunner):
     """``output = activation(filters applied to input + bias)``"""
 
+    TRAITS = inherited_traits(static=True)
+
     LOCAL_SETTINGS: ClassVar[tuple[str, ...]] = ("algorithm",)
 
     def __init__(
@@ -217,13 +219,15 @@ class FilterLayer(Activated, PassRunner):
 
     def can_add(self, array: Array) -> bool:
         """With any choice that a snapshot may bring."""
-        is_plain = self.activation.is_linear and not self.GIVES_PROBABILITIES
+        is_plain = self.activation.is_linear and not self.TRAITS.gives_probabilities
         return is_plain and all(map(passes.can_add, passes.allowed_choices(self._tasks()[0], self.algorithm)))
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
 class FilterGradient(GradientDescentBase, PassRunner):
     """The gradients of a `FilterLayer`."""
+
+    TRAITS = inherited_traits(static=True)
 
     FORWARD_ATTRS: ClassVar[tuple[str, ...]] = ("activation", "input_precision", "algorithm")
 

@@ -11,7 +11,7 @@ from zope.interface import implementer
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.memory import Array
-from veles_lite.net.layer import Accesses
+from veles_lite.net.layer import Accesses, inherited_traits
 from veles_lite.net.onnx import Builder, Port, natural, planar
 from veles_lite.net.value import Value
 from veles_lite.znicz.compute.formula.derivatives import gradients
@@ -77,6 +77,8 @@ class _Formula(Mapped):
 
 @implementer(IOpenCLUnit, INumpyUnit)
 class FormulaForward(Forward, _Formula):
+    TRAITS = inherited_traits(static=True)
+
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
             return True
@@ -121,6 +123,8 @@ class FormulaForward(Forward, _Formula):
 
 @implementer(IOpenCLUnit, INumpyUnit)
 class FormulaGradient(GradientDescentBase, _Formula):
+    TRAITS = inherited_traits(static=True)
+
     def __init__(self, workflow: Any, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
         self.demand("output")

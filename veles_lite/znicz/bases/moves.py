@@ -12,7 +12,7 @@ from zope.interface import implementer
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
-from veles_lite.net.layer import STEPWISE, Padding, Shapes
+from veles_lite.net.layer import STEPWISE, Padding, Shapes, Traits
 from veles_lite.net.onnx import Builder, Port, natural
 from veles_lite.net.value import Value
 from veles_lite.support.spelling import nearest_hint
@@ -34,6 +34,8 @@ class Move(Protocol):
 @implementer(IOpenCLUnit, INumpyUnit)
 class Mover(Forward):
     """A layer whose output is a `Move` of its input. Subclasses define `shapes_for` and `_move_for`."""
+
+    TRAITS = Traits(static=True, backward_reads=())
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
@@ -69,15 +71,13 @@ class Mover(Forward):
     def over_padding(self) -> Padding | None:
         return None if 1 in self._moved_axes(Value.of(self.input)) else STEPWISE
 
-    def kept_for_backward(self) -> Collection[str]:
-        return ()
-
 
 @implementer(IOpenCLUnit, INumpyUnit)
 class GDMover(GradientDescentBase):
     """Takes `err_output` back the way that the values came. Errors that meet add up."""
 
     MAPPING = ("transpose", "slice", "split", "gather", "pad", "expand", "resize")
+    TRAITS = Traits(static=True)
 
     move: Move
 

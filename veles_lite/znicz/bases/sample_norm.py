@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
-from veles_lite.net.layer import Shapes
+from veles_lite.net.layer import Shapes, Traits, inherited_traits
 from veles_lite.net.onnx import Builder, Port, natural
 from veles_lite.net.value import Value
 from veles_lite.support.ranges import require_number
@@ -48,6 +47,8 @@ class Grouping(NamedTuple):
 @implementer(IOpenCLUnit, INumpyUnit)
 class SampleNorm(Forward):
     """``(input - mean) / sqrt(variance + epsilon) * weights + bias``, alike in training and outside it."""
+
+    TRAITS = Traits(static=True, backward_reads=("input",))
 
     #: Whether the last run took its statistics from the input.
     _is_measured = True
@@ -95,9 +96,6 @@ class SampleNorm(Forward):
     def _grouping_of(self, value: Value) -> Grouping:
         raise NotImplementedError
 
-    def kept_for_backward(self) -> Collection[str]:
-        return ("input",)
-
     def recompute(self) -> None:
         self._backend_run_()
 
@@ -115,6 +113,7 @@ class SampleNorm(Forward):
 
 @implementer(IOpenCLUnit, INumpyUnit)
 class GDSampleNorm(GradientAfterKernels):
+    TRAITS = inherited_traits(static=True)
     FORWARD_ATTRS = ("_statistics",)
 
     epsilon: float

@@ -11,7 +11,7 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
-from veles_lite.net.layer import Shapes
+from veles_lite.net.layer import Shapes, Traits, inherited_traits
 from veles_lite.net.onnx import Builder, Port, natural
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
@@ -25,7 +25,7 @@ APPENDED = "_probabilities"
 class Probabilities(Forward):
     """Gives the softmax of `logits` as `output`, and the likeliest class as `max_idx`."""
 
-    GIVES_PROBABILITIES = True
+    TRAITS = Traits(static=True, gives_probabilities=True)
 
     logits: Any
 
@@ -66,6 +66,7 @@ class Probabilities(Forward):
 @implementer(IOpenCLUnit, INumpyUnit)
 class Softmax(Probabilities):
     MAPPING = APPENDED
+    TRAITS = inherited_traits()
 
     @property
     def logits(self) -> Array:
@@ -99,6 +100,7 @@ class GDLogits(GradientDescentBase):
     """The softmax evaluator's errors are at the logits already, so the layer before reads them itself."""
 
     MAPPING = APPENDED
+    TRAITS = Traits(static=True)
     err_input_names = ["err_output"]
 
     def numpy_run(self) -> None:

@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from veles_lite.engine.keywords import keywords_of, takes_unnamed_keywords
 from veles_lite.error import BadFormatError, ConfigError, UnknownKeywordError
 from veles_lite.loader import Loader
 from veles_lite.net import Net
@@ -14,6 +13,7 @@ from veles_lite.net.input_checks import Admission
 from veles_lite.net.layer_list import INPUT, listed
 from veles_lite.net.passes import drop_unused
 from veles_lite.net.registry import gradient_class
+from veles_lite.settings import keywords_of
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.znicz.all2all import All2All
@@ -57,7 +57,7 @@ def check_gd_config(config: Mapping[str, Any], layers: list[Listed]) -> None:
     classes = {gradient_class(layer["type"]) or GradientDescentBase for layer in layers}
     taken = set().union(*map(keywords_of, classes))
     for key in config:
-        if key not in taken and not any(map(takes_unnamed_keywords, classes)):
+        if key not in taken:
             elsewhere = key in ("clip_norm", "clip_value", "accumulate_steps")
             hint = "It belongs in updater_config." if elsewhere else nearest_hint(key, taken)
             raise UnknownKeywordError(f"gd_config takes no keyword {key!r}. {hint}")
@@ -97,7 +97,7 @@ def _long_axes(shape: tuple[int, ...]) -> list[int]:
 def check_samples(workflow: Any, forwards: Mapping[str, Any]) -> None:
     """All of the data, if the net has limits on the lengths of sequences or on whole numbers."""
     loader = workflow.loader
-    has_limits = any(unit.TAKES_WHOLE_NUMBERS for unit in forwards.values())
+    has_limits = any(unit.TRAITS.takes_indices for unit in forwards.values())
     if not (isinstance(loader, Loader) and (has_limits or loader.minibatch_data.lengths)):
         return
     if (net := net_of(workflow)) and (admission := Admission(net, forwards, [loader.minibatch_data])):

@@ -19,7 +19,7 @@ from veles_lite.loader.pipeline.kernels import over_runs
 from veles_lite.loader.schedule import Position
 from veles_lite.memory import MAX_ELEMENTS, Array, aligned_zeros
 from veles_lite.mutable import Bool
-from veles_lite.net.layer import Accesses, declared
+from veles_lite.net.layer import Accesses
 from veles_lite.support.origin import is_built_in
 from veles_lite.support.text import counted
 from veles_lite.units import Unit
@@ -238,7 +238,9 @@ def _steady_front(workflow: Any, names: Mapping[Unit, str], spared: Epochs) -> I
         wait = getattr(unit.data_links.get("training"), "source", None)
         is_resting = isinstance(wait, Wait) and wait.epochs >= spared[names[unit]]
         # A layer that draws counts its steps, and one that measures its input keeps what it found.
-        has_memory = declared(type(unit), "STATE") - {"kernel_choices"} and not getattr(unit, "frozen", False)
+        has_memory = {name for base in type(unit).__mro__ for name in vars(base).get("STATE", ())} - {
+            "kernel_choices"
+        } and not getattr(unit, "frozen", False)
         if has_memory and not is_resting:
             return
         yield unit

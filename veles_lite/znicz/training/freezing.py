@@ -82,7 +82,7 @@ def link_waits(
         return units[epochs]
 
     for name, forward in forwards.items():
-        if waits[name] and (forward.HAS_GRADIENT_IN_EVALUATION or spared[name] >= waits[name]):
+        if waits[name] and (forward.TRAITS.gradient_in_evaluation or spared[name] >= waits[name]):
             forward.link_attrs(wait_of(waits[name]), "training")
     for name, gd in backward.gds.items():
         if 0 < waits[name] < math.inf:

@@ -14,7 +14,7 @@ from veles_lite.net.classifier import kind_of
 from veles_lite.net.heads import POOLING, gives_maps, is_subsampled, with_new_head
 from veles_lite.net.layer import SIZE, Settings
 from veles_lite.net.layer_list import resolve_layers
-from veles_lite.net.registry import built_in_type, forward_class
+from veles_lite.net.registry import forward_class
 from veles_lite.net.shapes import awaiting_size, last_dense, size_setting
 from veles_lite.support.remedies import code, remedy, setting
 from veles_lite.support.spelling import nearest_hint
@@ -125,7 +125,7 @@ _LOGIT = f"{_LOGARITHM} - log(max(1 - x0, 1e-30))"
 
 
 def is_softmax(layer: Listed) -> bool:
-    return forward_class(layer["type"]).GIVES_PROBABILITIES
+    return forward_class(layer["type"]).TRAITS.gives_probabilities
 
 
 def may_give_logits(net: Net) -> bool:
@@ -141,7 +141,7 @@ def fitted_to_loss(
     `activation` is the softmax or sigmoid that the loss applies itself, as prediction then does.
     """
     *body, last = layers
-    if under_softmax and last["type"] == built_in_type("activation_softmax") and may_give_logits(net):
+    if under_softmax and last["type"] == "activation_softmax" and may_give_logits(net):
         return [*body, last | {"type": APPENDED, "->": {}, "<-": {}}]  # A second softmax would blunt it.
     if is_softmax(last):
         is_needless = not under_softmax and last["type"] == "softmax" and net.nodes[-1].output is None
@@ -151,7 +151,7 @@ def fitted_to_loss(
         activation = "softmax"
     if activation and net.outputs == (last["name"],) and net.signature.output.is_probability:
         formula = _LOGIT if activation == "sigmoid" else _LOGARITHM
-        added.append({"type": built_in_type("expression"), "name": LOGITS, "formula": formula})
+        added.append({"type": "expression", "name": LOGITS, "formula": formula})
     if under_softmax:
         added.append({"type": APPENDED, "name": APPENDED})
     return resolve_layers([*layers, *added]) if added else layers

@@ -2,65 +2,44 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from veles_lite.error import ConfigError
-from veles_lite.support.ranges import require_number
-from veles_lite.support.spelling import nearest_hint
+from veles_lite.settings import Configurable, number, one_of, optional, setting, settings_of
 
-_OPTIMIZERS = ("sgd", "nesterov", "adam", "adamw")
+#: The settings that have a twin for the bias, whose name ends in ``_bias``.
 _TWINNED = ("learning_rate", "weights_decay", "l1_vs_l2", "gradient_moment")
-_ANY: dict[str, Any] = {"least": -math.inf}
-_DECAYING: dict[str, Any] = {"most": 1, "below": True}
-_RANGES: dict[str, dict[str, Any]] = {
-    "l1_vs_l2": {"most": 1},
-    "gradient_moment": {"most": 1},
-    "adam_beta1": _DECAYING,
-    "adam_beta2": _DECAYING,
-    "adam_epsilon": {"above": True},
-} | dict.fromkeys(("acc_alpha", "acc_beta", "gd_alpha", "gd_beta"), _ANY)
+_SHARE, _DECAY_RATE = number(0, 1), number(0, 1, below=True)
 
 
-class UpdateSettings:
-    """The keywords and attributes by which a gradient unit says how its layer learns.
+class UpdateSettings(Configurable):
+    """The settings by which a gradient unit says how its layer learns.
 
-    A ``_bias`` twin that is None follows the setting of the weights.
+    A setting whose name ends in ``_bias`` follows that of the weights while it is None.
     """
 
-    optimizer: str = "sgd"
-    learning_rate: float = 0.01
-    learning_rate_bias: float | None = None
-    weights_decay: float = 0.0
-    weights_decay_bias: float | None = 0.0
-    l1_vs_l2: float = 0.0
-    l1_vs_l2_bias: float | None = None
-    gradient_moment: float = 0.0
-    gradient_moment_bias: float | None = None
-    factor_ortho: float = 0.0
-    accumulate_gradient: bool = False
-    acc_alpha: float = 0.0
-    acc_beta: float = 0.0
-    gd_alpha: float = 0.0
-    gd_beta: float = 1.0
-    adam_beta1: float = 0.9
-    adam_beta2: float = 0.999
-    adam_epsilon: float = 1e-8
+    optimizer: str = setting("sgd", "The update rule.", one_of("sgd", "nesterov", "adam", "adamw"))
+    learning_rate: float = setting(0.01, "The learning rate.", number(0))
+    learning_rate_bias: float | None = setting(None, "The learning rate of the bias.", number(0))
+    weights_decay: float = setting(0.0, "The strength of weight decay.", number(0))
+    weights_decay_bias: float | None = setting(0.0, "The weight decay of the bias.", optional(number(0)))
+    l1_vs_l2: float = setting(0.0, "The share of weight decay that is L1, and not L2.", _SHARE)
+    l1_vs_l2_bias: float | None = setting(None, "The share of L1 in the decay of the bias.", _SHARE)
+    gradient_moment: float = setting(0.0, "The momentum of 'sgd' and 'nesterov'.", _SHARE)
+    gradient_moment_bias: float | None = setting(None, "The momentum of the bias.", _SHARE)
+    factor_ortho: float = setting(0.0, "The strength of a penalty that pushes filters apart.", number(0))
+    accumulate_gradient: bool = setting(False, "Whether gradients pass through an accumulator first.")
+    acc_alpha: float = setting(0.0, "The weight of the new gradient in the accumulator.", number())
+    acc_beta: float = setting(0.0, "The weight of the accumulator's old value in its new one.", number())
+    gd_alpha: float = setting(0.0, "The weight of the accumulator in the step.", number())
+    gd_beta: float = setting(1.0, "The weight of the new gradient in a step with an accumulator.", number())
+    adam_beta1: float = setting(0.9, "The decay rate of Adam's first moment.", _DECAY_RATE)
+    adam_beta2: float = setting(0.999, "The decay rate of Adam's second moment.", _DECAY_RATE)
+    adam_epsilon: float = setting(1e-8, "What Adam adds to its denominator.", number(0, above=True))
 
 
-SETTINGS = tuple(UpdateSettings.__annotations__)
-
-
-def check_settings(unit: UpdateSettings) -> None:
-    if unit.optimizer not in _OPTIMIZERS:
-        hint = nearest_hint(str(unit.optimizer).lower(), _OPTIMIZERS)
-        raise ConfigError(f"{unit} has no optimizer {unit.optimizer!r}. {hint}")
-    for name in SETTINGS:
-        value, stem = getattr(unit, name), name.removesuffix("_bias")
-        if name not in ("optimizer", "accumulate_gradient") and (value is not None or stem == name):
-            require_number(unit, name, value, **_RANGES.get(stem, {}))
+SETTINGS = tuple(settings_of(UpdateSettings))
 
 
 def uses_adam(unit: UpdateSettings) -> bool:

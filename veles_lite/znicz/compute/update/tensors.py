@@ -10,7 +10,7 @@ import numpy as np
 
 from veles_lite.backends import Device
 from veles_lite.memory import Array, aligned_zeros
-from veles_lite.znicz.compute.update.rule import SETTINGS, Step, check_settings, rule_of, slots_of
+from veles_lite.znicz.compute.update.rule import SETTINGS, Step, rule_of, slots_of
 
 if TYPE_CHECKING:
     from veles_lite.znicz.gradient_base import GradientDescentBase
@@ -82,7 +82,7 @@ class LayerTensors:
         settings = _read_settings(self.unit)
         if settings == self._settings:
             return
-        check_settings(self.unit)
+        self.unit.check_settings()
         self._settings = settings
         for tensor in self.tensors:
             tensor.configure()
