@@ -25,7 +25,7 @@ def show_profile(name: str, batch: int, device: OpenCLDevice) -> None:
     device.on_launch = None
     seconds, counts = collections.Counter(), collections.Counter()
     for kernel, event in launches:
-        seconds[kernel] += (event.profile.end - event.profile.start) * device._tick / 1e9 / steps
+        seconds[kernel] += (event.profile.end - event.profile.start) * device.tick_nanoseconds / 1e9 / steps
         counts[kernel] += 1 / steps
     print(
         f"\n{name}, batch {batch}: a step takes {step_seconds * 1e3:.1f} ms, and its {counts.total():.0f} "

@@ -26,7 +26,7 @@ class _Probe(AcceleratedUnit):
     def ocl_init(self) -> None:
         device, width = self.device, self.device.vector_width(np.float32)
         is_cpu = device.profile == "cpu"
-        defines = {"WIDTH": width, "CHAINS": _CHAINS, "USE_AVX512": is_cpu and device._has_avx512}
+        defines = {"WIDTH": width, "CHAINS": _CHAINS, "USE_AVX512": is_cpu and device.has_avx512}
         self.build_program(defines, dtype=np.float32, sources=["machine"])
         items = device.cores * (8 if is_cpu else 2048)
         self.flops = 2 * items * width * _CHAINS * _STEPS

@@ -73,9 +73,9 @@ def rows(device: OpenCLDevice) -> Iterator[Row]:
 
 def _trainer(kind: str, steps: int, device: OpenCLDevice) -> tuple[Trainer, int]:
     """With the bytes of all its arrays on the device."""
-    before = {id(mirror): mirror for mirror in device._shared.mirrors}
+    before = {id(mirror): mirror for mirror in device.shared.mirrors}
     net = Net(
         (steps, _CHANNELS), _BATCH, [{"type": kind, "output_sample_shape": _UNITS}, {"type": "softmax"}]
     )
     trainer = Trainer(net, device, _CLASSES, 0, layout="NTC")
-    return trainer, sum(each.host.nbytes for each in device._shared.mirrors if id(each) not in before)
+    return trainer, sum(each.host.nbytes for each in device.shared.mirrors if id(each) not in before)

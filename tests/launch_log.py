@@ -18,7 +18,7 @@ def pytest_configure():
     # Tiny shapes would go to a single work-item under the cpu profile, and could never race.
     assert kernels._CPU_TASK_ELEMENTS > 1
     kernels._CPU_TASK_ELEMENTS = 1
-    build, launched, files = OpenCLDevice._build, OpenCLDevice._launched, {}
+    build, launched, files = OpenCLDevice.build, OpenCLDevice.note_launch, {}
 
     def note_build(device, source):
         program = build(device, source)
@@ -30,7 +30,7 @@ def pytest_configure():
         _launches.update((file, kernel.name, device.profile, device.name) for file in own)
         launched(device, kernel, event)
 
-    OpenCLDevice._build, OpenCLDevice._launched = note_build, note_launch
+    OpenCLDevice.build, OpenCLDevice.note_launch = note_build, note_launch
 
 
 def pytest_unconfigure(config):

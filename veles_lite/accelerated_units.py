@@ -170,10 +170,10 @@ class AcceleratedUnit(Unit):
             )
         files = {kernel_sources.find(f"{stem}.cl", folders): self.sources_.get(stem, {}) for stem in stems}
         source = kernel_sources.assemble(files, macros, real)
-        built = self.device._build(source)
+        built = self.device.build(source)
         self.program_ = Program(self.device, built, real, list(arguments.values()), self.name, source)
-        if not self.device._shared.compiler.builds_in_background(source):
-            self.program_._wait()  # A user's mistake is shown where it was made.
+        if not self.device.shared.compiler.builds_in_background(source):
+            self.program_.wait()  # A user's mistake is shown where it was made.
         return self.program_
 
     def get_kernel(self, name: str) -> Kernel:

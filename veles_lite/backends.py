@@ -66,7 +66,7 @@ class Device:
     def finish_builds(self) -> None:
         pass
 
-    def _in_use(self) -> Device:
+    def in_use(self) -> Device:
         return self
 
 
@@ -152,7 +152,9 @@ class OpenCLDevice(Device):
         #: The units that each run whole work-groups. Intel reports the 16 engines of one as units.
         self.group_slots = max(1, self.cores // 16) if discovery.is_intel_gpu(handle) else self.cores
         #: Nanoseconds in a tick of an event's times. Apple silicon counts at 24 MHz.
-        self._tick = 125 / 3 if handle.platform.name == "Apple" and platform.machine() == "arm64" else 1
+        self.tick_nanoseconds = (
+            125 / 3 if handle.platform.name == "Apple" and platform.machine() == "arm64" else 1
+        )
         self.alignment = handle.mem_base_addr_align // 8
         self.max_allocation = handle.max_mem_alloc_size
         self.argument_bytes = handle.max_parameter_size
@@ -163,7 +165,7 @@ class OpenCLDevice(Device):
         #: Whether kernels work on the host's arrays themselves, which need no mapping while the queue rests.
         self.works_in_place = self.zero_copy and self.kind == "CPU" and "PoCL" in handle.platform.version
         #: Whether kernels may ask PoCL's compiler for AVX-512; see ``HOT`` in ``ocl/common/vector.cl``.
-        self._has_avx512 = "PoCL" in handle.platform.version and handle.native_vector_width_float == 16
+        self.has_avx512 = "PoCL" in handle.platform.version and handle.native_vector_width_float == 16
         if self._float_width not in (4, 8, 16):
             raise ConfigError(f"vector_width is 4, 8 or 16, not {vector_width!r}.")
         #: Called with the kernel and the event of each launch. Events carry times if `profiling` is on.
@@ -171,11 +173,11 @@ class OpenCLDevice(Device):
         self.profiling = profiling
         if found.spec not in SharedContext.by_spec:
             SharedContext.by_spec[found.spec] = SharedContext(handle)
-        self._shared = SharedContext.by_spec[found.spec]
+        self.shared = SharedContext.by_spec[found.spec]
         #: The ``pyopencl.Context``, shared by all streams.
-        self.context = self._shared.handle
+        self.context = self.shared.handle
         #: The programs that are built in the background, until somebody has waited for them.
-        self._awaited: WeakSet[Program] = WeakSet()
+        self.pending_builds: WeakSet[Program] = WeakSet()
         self._open_queue()
 
     def __repr__(self) -> str:
@@ -194,7 +196,7 @@ class OpenCLDevice(Device):
 
     @property
     def uses_avx512(self) -> bool:
-        return self._has_avx512 and self.vector_width(np.float32) == 16
+        return self.has_avx512 and self.vector_width(np.float32) == 16
 
     def vector_width(self, dtype: DTypeLike, length: int | None = None) -> int:
         """How many values a kernel should handle at once, along an axis of `length` if given."""
@@ -228,7 +230,7 @@ class OpenCLDevice(Device):
         self._marker = cl.enqueue_marker
         self._launches = 0
         #: By thread, the launches that a `Replay` is noting.
-        self._recordings: dict[int, list[Kernel]] = {}
+        self.recordings: dict[int, list[Kernel]] = {}
         self._checkpoint: Any = None
         self._retired: deque[tuple[Any, Any]] = deque()
 
@@ -240,15 +242,15 @@ class OpenCLDevice(Device):
         if not host.size:
             return None
         mirror = (SharedMirror if self.zero_copy else CopiedMirror)(self, host)
-        self._shared.mirrors.add(mirror)
+        self.shared.mirrors.add(mirror)
         return mirror
 
     @property
     def bytes_asked_for(self) -> int:
         """By all Arrays. A GPU's driver may find that it lacks them only at a launch."""
-        return sum(mirror.host.nbytes for mirror in list(self._shared.mirrors))
+        return sum(mirror.host.nbytes for mirror in list(self.shared.mirrors))
 
-    def _retire(self, buffer: Any, mapping: Any, finalizing: Callable[[], bool] = is_finalizing) -> None:
+    def retire(self, buffer: Any, mapping: Any, finalizing: Callable[[], bool] = is_finalizing) -> None:
         """Keep `buffer`, and the host memory under it, until the work queued so far is done."""
         if SharedContext.forked:
             return
@@ -263,11 +265,11 @@ class OpenCLDevice(Device):
         while self._retired and self._retired[0][0].command_execution_status <= 0:
             self._retired.popleft()
 
-    def _launched(self, kernel: Kernel, event: Any) -> None:
+    def note_launch(self, kernel: Kernel, event: Any) -> None:
         if self.on_launch is not None:
             self.on_launch(kernel, event)
-        if self._recordings:
-            self._recordings.get(threading.get_ident(), []).append(kernel)
+        if self.recordings:
+            self.recordings.get(threading.get_ident(), []).append(kernel)
         self._launches += 1
         if self._launches % _LAUNCHES_PER_CHECKPOINT == 0:  # Bounds how far the host runs ahead.
             if self._checkpoint is not None:
@@ -275,20 +277,20 @@ class OpenCLDevice(Device):
             self._checkpoint = event
             self._free_retired()
 
-    def _build(self, source: str) -> Future[Any]:
+    def build(self, source: str) -> Future[Any]:
         """The ``pyopencl.Program`` for `source`, built once per process."""
         _refuse_after_fork()
-        return self._shared.compiler.program(source)
+        return self.shared.compiler.program(source)
 
     def finish_builds(self) -> None:
-        while self._awaited:
-            self._awaited.pop()._wait()
+        while self.pending_builds:
+            self.pending_builds.pop().wait()
 
-    def _in_use(self) -> Device:
+    def in_use(self) -> Device:
         """This device or, once it has been passed over for a failed build, the one in its place."""
         if self.choose_again is None or self.spec not in discovery.passed_over:
             return self
-        return self.choose_again()._in_use()
+        return self.choose_again().in_use()
 
 
 def select_device(backend: str | None = None, spec: str | None = None, **options: Any) -> Device:
@@ -327,7 +329,7 @@ def default_device() -> Device:
 def device_from(device: Device | str | None) -> Device:
     """`device` itself, or the one called ``"numpy"``, ``"ocl"`` or ``"ocl:PLATFORM:DEVICE"``, or the best."""
     if isinstance(device, Device):
-        return device._in_use()
+        return device.in_use()
     if not isinstance(device, str | None):
         raise ConfigError(f"A device is 'numpy', 'ocl', 'ocl:PLATFORM:DEVICE' or a Device, not {device!r}.")
     backend, _, spec = (device or "").partition(":")

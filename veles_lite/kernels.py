@@ -44,31 +44,31 @@ class Program:
     ) -> None:
         self.device, self._handle, self.dtype, self.sizes, self.owner = device, handle, dtype, sizes, owner
         self._source = source
-        if self._is_awaited:
-            device._awaited.add(self)
+        if self.is_building:
+            device.pending_builds.add(self)
 
     @property
     def handle(self) -> Any:
         """The ``pyopencl.Program``."""
-        self._wait()
+        self.wait()
         return self._handle
 
     @property
-    def _is_awaited(self) -> bool:
+    def is_building(self) -> bool:
         """Whether nobody has waited for the build yet. Its kernels are then opened when they are needed."""
         return isinstance(self._handle, Future)
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
         if not isinstance(build := self._handle, Future):
             return
         if build.exception() is not None:  # Its work ends here, and must leave no errors to later work.
-            self.device._awaited.clear()
-        with self._compiling():
+            self.device.pending_builds.clear()
+        with self.compiling():
             self._handle = build.result()
-        self.device._awaited.discard(self)
+        self.device.pending_builds.discard(self)
 
     @contextlib.contextmanager
-    def _compiling(self) -> Iterator[None]:
+    def compiling(self) -> Iterator[None]:
         """Around what runs the device's compiler. Some drivers run its last stage as a kernel is made."""
         import pyopencl as cl
 
@@ -104,7 +104,7 @@ class Kernel:
         #: What was bound before the kernel was opened, with places from the end as negative; then None.
         self._early: list[tuple[int, Any]] | None = []
         self._has_launched = False
-        if not program._is_awaited:
+        if not program.is_building:
             self._open()
 
     @functools.cached_property
@@ -121,7 +121,7 @@ class Kernel:
             raise KernelBuildError(
                 f"The program of {self.owner} has no kernel {self.name!r}. {nearest_hint(self.name, names)}"
             )
-        with program._compiling():
+        with program.compiling():
             self.handle = cl.Kernel(built, self.name)
         self._enqueue = cl.enqueue_nd_range_kernel
         # set_arg finds out that it was given a plain value by trial, which takes 20 microseconds.
@@ -239,13 +239,13 @@ class Kernel:
                     f"The kernel {self.name} of {self.owner} lacks the arguments {', '.join(missing)}."
                 ) from None
             raise
-        device._launched(self, event)
+        device.note_launch(self, event)
         return event
 
     def _prepare_first_launch(self) -> None:
         if self._early is not None:
             self._open()
-        self.device._shared.compiler.require_room()  # PoCL compiles the kernel for its work size now.
+        self.device.shared.compiler.require_room()  # PoCL compiles the kernel for its work size now.
         self._has_launched = True
 
     def _bind_buffer(self, index: int, array: Array) -> None:

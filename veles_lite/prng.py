@@ -33,7 +33,7 @@ def seed(value: int) -> None:
 
 
 @contextlib.contextmanager
-def _seeded(value: int) -> Iterator[None]:
+def seeded(value: int) -> Iterator[None]:
     """Under another seed for a while. Threads take turns, since there is one for the process."""
     with _borrowing:
         before = _seed, dict(_shared)

@@ -169,7 +169,7 @@ class Profiler:
     def _listener(self, earlier: Callable[[Any, Any], None] | None) -> Callable[[Any, Any], None]:
         def on_launch(kernel: Any, event: Any) -> None:
             if self._running is not None:
-                self._tick = kernel.device._tick
+                self._tick = kernel.device.tick_nanoseconds
                 self._pending.append((self._running, kernel.name, event, perf_counter_ns()))
             if earlier is not None:
                 earlier(kernel, event)

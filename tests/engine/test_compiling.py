@@ -22,7 +22,7 @@ def test_a_builtin_that_we_do_not_declare_takes_the_header(builtin, is_declared,
     files = {bundled_folder("ocl") / "common" / name: {} for name in ("vector_math.cl", "random.cl")}
     source = sources.assemble(files, {"sizeof_dtype": dtype.itemsize, "WIDTH": 4}, dtype)
     source += f"__kernel void root(__global dtype *x) {{ x[0] = {builtin}(x[0]); }}"
-    program, values = device._build(source).result(), Array(np.array([3], dtype))
+    program, values = device.build(source).result(), Array(np.array([3], dtype))
     Program(device, program, dtype, [], "test").kernel("root").over([1], [1])(values)
     assert values[0] == pytest.approx(getattr(np, builtin)(3.0), rel=4 * float(np.finfo(dtype).eps), abs=0)
     options = program.get_build_info(device.handle, cl.program_build_info.OPTIONS)
@@ -42,7 +42,7 @@ def test_arguments_are_bound_before_the_build_has_ended():
     kernel, missing = program.kernel("fill").over([1], [1]).bind_last(2.0, 3.0), program.kernel("full")
     kernel.set_arg(1, 5.0)
     source = "__kernel void fill(__global float *x, float a, float b, int size) { *x = a * b + size; }"
-    coming.set_result(device._build(source).result())
+    coming.set_result(device.build(source).result())
     kernel(values)
     assert values[0] == 22
     with pytest.raises(KernelBuildError, match="no kernel 'full'"):

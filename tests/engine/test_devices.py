@@ -326,7 +326,7 @@ def test_a_nearly_full_disk_is_found_before_pocl_writes(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("method", "dropped"), [("OpenCLDevice._retire", "unit"), ("cl.CommandQueue.finish", "unit, device")]
+    ("method", "dropped"), [("OpenCLDevice.retire", "unit"), ("cl.CommandQueue.finish", "unit, device")]
 )
 def test_ctrl_c_in_a_finalizer_still_stops_the_program(method, dropped):
     script = f"""
@@ -355,13 +355,13 @@ from veles_lite.memory import Array
 array = Array(np.ones(4))
 array.initialize(device)
 memory = weakref.ref(array._host)
-OpenCLDevice._retire = lambda *arguments: signal.raise_signal(signal.SIGINT)
+OpenCLDevice.retire = lambda *arguments: signal.raise_signal(signal.SIGINT)
 try:
     del array
     for _ in range(1000):
         time.sleep(0.01)
 except KeyboardInterrupt:
-    OpenCLDevice._retire = lambda *arguments: None
+    OpenCLDevice.retire = lambda *arguments: None
     print(memory())
 """
     assert output_of(start(COMPUTE + script, VELES_LITE_ZERO_COPY=1)).endswith("[1. 1. 1. 1.]\n")

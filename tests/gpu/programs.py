@@ -83,7 +83,7 @@ def precision_of(source):
 
 def collect(device, workloads):
     """The machine's own runtime builds the programs, which tells their arguments. No kernel runs."""
-    found, built, build = Collection(), {}, device._build
+    found, built, build = Collection(), {}, device.build
 
     def noting(source):
         built[source] = build(source)
@@ -91,7 +91,7 @@ def collect(device, workloads):
 
     with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
         patch.setattr(cl, "enqueue_nd_range_kernel", lambda queue, *_: cl.enqueue_marker(queue))
-        patch.setattr(device, "_build", noting)
+        patch.setattr(device, "build", noting)
         patch.setattr(device, "on_launch", lambda kernel, event: found.launches.append(launch_of(kernel)))
         for workload in workloads:
             engine = copy.deepcopy(root.common.engine.__content__)

@@ -14,11 +14,11 @@ def checked(capsys, monkeypatch):
     """Checks the named families alone, with `fault` replaced in the kernels' text."""
 
     def run(*names, fault=("", "")):
-        nets, trainings, build = families.NETS, families.trainings(), OpenCLDevice._build
+        nets, trainings, build = families.NETS, families.trainings(), OpenCLDevice.build
         monkeypatch.setattr(families, "NETS", {name: nets[name] for name in names if name in nets})
         monkeypatch.setattr(families, "trainings", lambda: {k: trainings[k] for k in names if k in trainings})
         monkeypatch.setattr(
-            OpenCLDevice, "_build", lambda device, source: build(device, source.replace(*fault))
+            OpenCLDevice, "build", lambda device, source: build(device, source.replace(*fault))
         )
         return main(["devices", "--check"]), capsys.readouterr().out
 

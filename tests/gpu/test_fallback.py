@@ -41,7 +41,7 @@ class Machine:
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
     real, _ = discovery.choose(None)
-    machine, build, fault = Machine(), OpenCLDevice._build, discovery.Candidate.fault
+    machine, build, fault = Machine(), OpenCLDevice.build, discovery.Candidate.fault
     machine.cpu = real.spec
 
     def building(device, source):
@@ -56,7 +56,7 @@ def machine(monkeypatch, tmp_path):
     )
     monkeypatch.setattr(discovery.Candidate, "fault", lambda self: fault(real))
     monkeypatch.setattr(discovery, "passed_over", {})
-    monkeypatch.setattr(OpenCLDevice, "_build", building)
+    monkeypatch.setattr(OpenCLDevice, "build", building)
     monkeypatch.setenv("VELES_LITE_CACHE", str(tmp_path / "cache"))
     _named_device.cache_clear()
     yield machine

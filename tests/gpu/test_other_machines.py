@@ -58,7 +58,7 @@ def test_memory_that_runs_out_at_a_launch_is_explained(cli, monkeypatch):  # noq
         device.kind, device.memory = "GPU", device.bytes_asked_for * 0.9
         raise MemoryError("MEM_OBJECT_ALLOCATION_FAILURE")
 
-    monkeypatch.setattr(OpenCLDevice, "_launched", exhausted)
+    monkeypatch.setattr(OpenCLDevice, "note_launch", exhausted)
     done = cli("tiny.py", "-a", "ocl")
     assert done.code == 2
     assert re.search(
@@ -89,7 +89,7 @@ def test_a_kernel_cache_that_cannot_be_written_is_named(tmp_path):
 
 def test_ticks_that_are_not_nanoseconds_are_scaled(tmp_path):
     device, events = OpenCLDevice(profiling=True), []
-    device._tick = 125 / 3
+    device.tick_nanoseconds = 125 / 3
     workflow = new_run(SIMPLE, 1)
     workflow.initialize(device=device)
     device.on_launch = lambda kernel, event: events.append(event)

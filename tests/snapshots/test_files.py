@@ -102,7 +102,7 @@ def test_a_forged_layer_reaches_no_compiler(path, whole, change, monkeypatch):
     path.write_bytes(whole)
     forge(path, lambda document, tensors: document["net"]["layers"][0].update(change))
     device = device_for("cpu")
-    monkeypatch.setattr(device, "_build", lambda source: pytest.fail("A kernel was built."))
+    monkeypatch.setattr(device, "build", lambda source: pytest.fail("A kernel was built."))
     with pytest.raises(UserError):
         load_model(path, device=device)
 

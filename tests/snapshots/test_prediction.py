@@ -57,7 +57,7 @@ def test_any_number_of_samples_without_another_build(path, device, monkeypatch):
     layers = [*BLOCKS, {"type": "max_pooling", "kx": 2, "ky": 2}, HEAD]
     samples, expected = scrambled(path, layers, arrays=images(), normalization_type="standard")
     model = load_model(path, device=device, batch_size=4)
-    monkeypatch.setattr(device, "_build", lambda source: pytest.fail("A kernel was built."), raising=False)
+    monkeypatch.setattr(device, "build", lambda source: pytest.fail("A kernel was built."), raising=False)
     for count in (12, 1, 0, 4, 7):
         assert_close(model.predict(samples[:count]), expected[:count])
     for alike in (samples.astype(float), samples.tolist(), np.asfortranarray(samples)):
@@ -84,7 +84,7 @@ def test_later_batches_are_replayed(path, zero_copy):
 def test_a_kernel_that_is_launched_twice_is_not_replayed():
     device, values = device_for("cpu"), np.arange(4, dtype=np.float32)
     source = "__kernel void add(__global float *x, const float y) { x[get_global_id(0)] += y; }"
-    add = Program(device, device._build(source), values.dtype, [], "test").kernel("add").over([4], [1])
+    add = Program(device, device.build(source), values.dtype, [], "test").kernel("add").over([4], [1])
     array = Array(values.copy())
     replay = Replay(lambda: (add(array, 1.0), add(array, 10.0)), device)
     for _ in range(4):

@@ -183,7 +183,7 @@ def test_float16_in_vectors_of_16(groups, monkeypatch):
     check("conv", device, shape, rounded=lambda v: v.astype(np.float16), include_bias=False, **settings)
 
     # Any processor can build the AVX-512 form, though it may not run it.
-    monkeypatch.setattr(device, "_has_avx512", True)
+    monkeypatch.setattr(device, "has_avx512", True)
     layer = Layer("conv", device, np.zeros(shape, np.float32), **settings)
     assert layer.forward.kernel_choices["forward"]["width"] == 16
 

@@ -67,7 +67,7 @@ def _pass_over(refusal: CompilerRefusal) -> bool:
     fault = f"its compiler refuses our kernels ({discovery.gist_of(str(refusal))}){_log_saved(refusal)}"
     discovery.passed_over[device.spec] = fault
     try:
-        successor = device._in_use()
+        successor = device.in_use()
     except DeviceNotFoundError:
         del discovery.passed_over[device.spec]
         return False

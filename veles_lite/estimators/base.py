@@ -154,7 +154,7 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
                 self._seed = int(seed) if is_given else check_random_state(seed).randint(2**31)
                 self.history_: list[dict[str, Any]] = []
             with (
-                prng._seeded(self._seed + len(self.history_)),
+                prng.seeded(self._seed + len(self.history_)),
                 np.errstate(over="ignore", invalid="ignore"),
                 pretrained.in_precision_of(self.layers, device_from(self.device)),
             ):

@@ -104,7 +104,7 @@ class SharedMirror(Mirror):
     def __del__(self) -> None:
         # OpenCL keeps a buffer alive for the kernels queued on it, but not the memory that we lent it.
         if hasattr(self, "_mapping"):
-            self.device._retire(self.buffer, self._mapping)
+            self.device.retire(self.buffer, self._mapping)
 
     def _acquire(self, writing: bool, keep: bool) -> None:
         flags = cl.map_flags.READ | (cl.map_flags.WRITE if writing else 0)

@@ -39,10 +39,10 @@ class Replay:
 
     def _record(self) -> None:
         kernels: list[Kernel] = []
-        self._device._recordings[threading.get_ident()] = kernels
+        self._device.recordings[threading.get_ident()] = kernels
         try:
             self._work()
         finally:
-            del self._device._recordings[threading.get_ident()]
+            del self._device.recordings[threading.get_ident()]
         if len(set(kernels)) == len(kernels):  # One that was launched twice has only its last arguments.
             self._launches = [(each.handle, each.global_size, each.local_size) for each in kernels]

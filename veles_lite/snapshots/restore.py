@@ -45,7 +45,7 @@ def resume(workflow: Workflow, path: str | os.PathLike[str], *, device: Device |
             prng.seed(snapshot.seed)
             workflow.initialize(**({} if device is None else {"device": device}))
         elif run is not None and workflow.run_seed == snapshot.seed and _reads_otherwise(workflow, run):
-            with prng._seeded(snapshot.seed):
+            with prng.seeded(snapshot.seed):
                 workflow.initialize(device=getattr(workflow, "device", device))
     restore(workflow, snapshot)
 

@@ -57,11 +57,11 @@ class _OfFunction:
     _odd_: Array | None = None
 
     def _term(self) -> Term:
-        return self.activation._term
+        return self.activation.term
 
     def _operands(self) -> dict[str, Operand]:
         shape = self.input.shape
-        operands = {key: Operand(value) for key, value in self.activation._constants.items()}
+        operands = {key: Operand(value) for key, value in self.activation.constants.items()}
         if self.activation.name == "sincos":
             if self._odd_ is None or (self._odd_.shape, self._odd_.dtype) != (shape[1:], self.input.dtype):
                 self._odd_ = Array(np.array(odd_places(shape[1:]), self.input.dtype))
@@ -94,10 +94,10 @@ class ActivationForward(_OfFunction, FormulaForward):
         return inputs[0], {}
 
     def attribute_settings(self) -> Settings:
-        return super().attribute_settings() | self.activation._constants
+        return super().attribute_settings() | self.activation.constants
 
     def as_activation(self, node: Node) -> Settings | None:
-        return None if self.activation.needs_places else self.activation._settings
+        return None if self.activation.needs_places else self.activation.settings
 
 
 class ActivationBackward(_OfFunction, FormulaGradient):
@@ -113,7 +113,7 @@ class ActivationBackward(_OfFunction, FormulaGradient):
         self.activation = Activation(self.FUNCTION)
 
     def _gradient_terms(self) -> dict[str, Term]:
-        slope = substituted(self.activation._slope, {name("y"): name(OUTPUT)})
+        slope = substituted(self.activation.slope_term, {name("y"): name(OUTPUT)})
         return {"x": call("*", name(ERRORS), slope)}
 
     def _targets(self) -> dict[str, Array]:
@@ -181,7 +181,7 @@ class ForwardMul(ActivationForward):
         return super().accesses() if self._has_factor else None
 
     def as_activation(self, node: Node) -> Settings | None:
-        return Activation("mul", (node.state or {}).get("factor"))._settings
+        return Activation("mul", (node.state or {}).get("factor")).settings
 
 
 class BackwardMul(ActivationBackward):

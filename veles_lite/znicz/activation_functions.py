@@ -92,14 +92,14 @@ class Activation:
     def fused(cls, name: str, alpha: float | None = None, beta: float | None = None) -> Self:
         """The function `name`, which must be one that a layer can apply as it stores its output."""
         activation = cls(name, alpha, beta)
-        activation._require(activation.is_fusable)
+        activation.require(activation.is_fusable)
         return activation
 
     @classmethod
     def in_a_store(cls, name: str, alpha: float | None = None, beta: float | None = None) -> Self:
         """As `fused`, for a layer that may never need the slope, or can find it from the argument."""
         activation = cls(name, alpha, beta)
-        activation._require(not activation.needs_places)
+        activation.require(not activation.needs_places)
         return activation
 
     @classmethod
@@ -109,8 +109,8 @@ class Activation:
         for name in _WITHOUT_LAYER_TYPE:
             with contextlib.suppress(ConfigError):
                 found = cls(name, *(numbers[:2] if name == "clip" else ()))
-                leaves = {terms.name(key): terms.number(value) for key, value in found._constants.items()}
-                if terms.substituted(found._term, leaves | {terms.name("x"): terms.name(argument)}) is term:
+                leaves = {terms.name(key): terms.number(value) for key, value in found.constants.items()}
+                if terms.substituted(found.term, leaves | {terms.name("x"): terms.name(argument)}) is term:
                     return found
         return None
 
@@ -121,48 +121,48 @@ class Activation:
     @property
     def defines(self) -> dict[str, Any]:
         """What makes this the function of ``activation.cl``."""
-        found: dict[str, Any] = {key.upper(): value for key, value in self._constants.items()}
+        found: dict[str, Any] = {key.upper(): value for key, value in self.constants.items()}
         for hole, term in zip(("VALUE", "SLOPE"), _value_and_slope(self.name), strict=True):
             code, (result,) = terms.as_code([term], _SOURCES)
             found[f"ACTIVATION_{hole}"] = f"{code} return {result};"
         return found
 
     def value(self, x: np.ndarray) -> np.ndarray:
-        return self._evaluate(self._term, np.asarray(x), None)
+        return self._evaluate(self.term, np.asarray(x), None)
 
     def slope(self, x: np.ndarray | None, y: np.ndarray) -> Any:
         """The derivative at `x`, where the value is `y`. Fusable functions take None for `x`."""
-        return self._evaluate(self._slope, x, np.asarray(y))
+        return self._evaluate(self.slope_term, x, np.asarray(y))
 
     @property
-    def _term(self) -> terms.Term:
+    def term(self) -> terms.Term:
         return _value_and_slope(self.name)[0]
 
     @property
-    def _slope(self) -> terms.Term:
+    def slope_term(self) -> terms.Term:
         return _value_and_slope(self.name)[1]
 
     @property
     def is_fusable(self) -> bool:
         """Whether the slope needs only the output, so that a layer need not keep what the function took."""
-        return "x" not in terms.names_in([self._slope])
+        return "x" not in terms.names_in([self.slope_term])
 
     @property
     def needs_places(self) -> bool:
-        return "odd" in terms.names_in([self._term])
+        return "odd" in terms.names_in([self.term])
 
     @property
-    def _constants(self) -> dict[str, float]:
+    def constants(self) -> dict[str, float]:
         return {
             key: value for key, value in (("alpha", self.alpha), ("beta", self.beta)) if value is not None
         }
 
     @property
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         """The keywords that give a layer this function."""
         return {"activation": self.name, "alpha": self.alpha, "beta": self.beta}
 
-    def _require(self, can_be_fused: bool) -> None:
+    def require(self, can_be_fused: bool) -> None:
         if not can_be_fused:
             kind = "expression" if self.name in _WITHOUT_LAYER_TYPE else f"activation_{self.name}"
             raise ConfigError(
@@ -171,7 +171,7 @@ class Activation:
 
     def _evaluate(self, term: terms.Term, x: Any, y: Any) -> np.ndarray:
         like = x if y is None else y
-        values = {"x": x, "y": y, **self._constants}
+        values = {"x": x, "y": y, **self.constants}
         if self.needs_places:
             values["odd"] = odd_places(like.shape[1:])
         return terms.evaluate([term], values, np.result_type(like, np.float32))[0]

@@ -179,7 +179,7 @@ class BatchNorm(Activated, BatchRows):
         if not (state := node.state):
             return None
         scale = self._scale(state.get("weights", 1), state["running_var"])
-        return Scaling(scale, state.get("bias", 0) - state["running_mean"] * scale, self.activation._settings)
+        return Scaling(scale, state.get("bias", 0) - state["running_mean"] * scale, self.activation.settings)
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         y, scale = x.name, self._scale(self._gain, self.running_var.mem)

@@ -127,7 +127,7 @@ class Expression(_OfExpression, Join, FormulaForward):
 
     def as_activation(self, node: Node) -> Settings | None:
         found = Activation.of_term(self._parsed, "x0") if len(node.inputs) == 1 else None
-        return None if found is None else found._settings
+        return None if found is None else found.settings
 
     def _parse(self, input_count: int | None) -> terms.Term:
         """Until the inputs are counted, the formula may name any."""

@@ -167,7 +167,7 @@ class Add(Join, Activated, Mapped):
         if count > 1:
             targets.append(self.allocate("partial_sum_", self.input.shape, self.input.dtype))
         pair = terms.call("+", terms.name("a"), terms.name("b"))
-        last = terms.substituted(self.activation._term, {terms.name("x"): pair})
+        last = terms.substituted(self.activation.term, {terms.name("x"): pair})
         self.steps_ = [
             (_map(self, pair if left else last, "a", "b"), name, targets[left % 2])
             for name, left in zip(self.input_names[1:], reversed(range(count)), strict=True)
@@ -177,7 +177,7 @@ class Add(Join, Activated, Mapped):
         if self.fusion_:
             self._write_fused()
             return
-        total, constants = self.input, self.activation._constants
+        total, constants = self.input, self.activation.constants
         for add, name, target in self.steps_:
             add({"a": total, "b": getattr(self, name), **constants}, target)
             total = target
@@ -231,7 +231,7 @@ class GDAdd(GDJoin, Mapped):
         return ["err_input"] * len(self.input_names)
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        self.activation._require(self.activation.is_fusable)
+        self.activation.require(self.activation.is_fusable)
         # Allocating `err_input` must not replace an `err_output` that it stands for.
         if self.input and self.err_output and self.err_output.shape != self.input.shape:
             raise BadFormatError(
@@ -248,16 +248,14 @@ class GDAdd(GDJoin, Mapped):
             self.err_input.assign(self.err_output.mem * self.activation.slope(None, self.output.mem))
 
     def ocl_init(self) -> None:
-        term = terms.call("*", terms.name("g"), self.activation._slope)
+        term = terms.call("*", terms.name("g"), self.activation.slope_term)
         self.slope_ = _map(self, term, "g", "y") if self._has_work else None
 
     def ocl_run(self) -> None:
         if self.fusion_:
             self._write_fused()
         elif self.slope_ is not None:
-            self.slope_(
-                {"g": self.err_output, "y": self.output, **self.activation._constants}, self.err_input
-            )
+            self.slope_({"g": self.err_output, "y": self.output, **self.activation.constants}, self.err_input)
 
     def _recipes(self) -> dict[Array, Recipe]:
         if not self._has_work:
@@ -357,7 +355,7 @@ class GDConcat(GDJoin):
 
 def _map(unit: Add | GDAdd, term: terms.Term, *arrays: str) -> Map:
     """`term` of `arrays` like the input, and of the activation's constants."""
-    shapes = dict.fromkeys(unit.activation._constants) | dict.fromkeys(arrays, unit.input.shape)
+    shapes = dict.fromkeys(unit.activation.constants) | dict.fromkeys(arrays, unit.input.shape)
     return Map(unit, [term], shapes, unit.input.shape)
 
 

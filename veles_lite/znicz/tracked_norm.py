@@ -100,7 +100,7 @@ class TrackedInstanceNorm(InstanceNorm):
         return scale, state.get("bias", 0) - state["running_mean"] * scale
 
     def as_scaling(self, node: Node) -> Scaling | None:
-        return Scaling(*self._scale_and_shift(node.state), Activation()._settings) if node.state else None
+        return Scaling(*self._scale_and_shift(node.state), Activation().settings) if node.state else None
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         scale, shift = self._scale_and_shift(self.get_state())

@@ -18,7 +18,7 @@ class Activated(Forward):
     activation: Activation
 
     def attribute_settings(self) -> Settings:
-        return super().attribute_settings() | self.activation._settings
+        return super().attribute_settings() | self.activation.settings
 
     def kept_for_backward(self) -> Collection[str]:
         return ("input",) if self.activation.is_linear else ("input", "output")
@@ -31,5 +31,5 @@ class Activated(Forward):
 
     def _activated(self, graph: Builder, x: Port) -> Port:
         return x._replace(
-            name=as_onnx(graph, self.activation._term, {"x": x.name, **self.activation._constants})
+            name=as_onnx(graph, self.activation.term, {"x": x.name, **self.activation.constants})
         )

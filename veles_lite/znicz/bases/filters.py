@@ -241,7 +241,7 @@ class FilterGradient(GradientDescentBase, PassRunner):
         self._follow_forward()
         if super().initialize(device=device, **kwargs):
             return True
-        self.activation._require(self.activation.is_fusable)
+        self.activation.require(self.activation.is_fusable)
         g = self._geometry_ = self._measure().checked(self)
         self.require_size("err_output", self._result_shape())
         self.require_size("weights", g.weights_shape)

@@ -68,11 +68,11 @@ class Recipe:
         return Recipe.of(self, "a * b", self.shape, a=self, b=other)
 
     def activated(self, activation: Activation) -> Recipe:
-        return Recipe(_with_constants(activation._term, activation), {}, self.shape)._with({"x": self})
+        return Recipe(_with_constants(activation.term, activation), {}, self.shape)._with({"x": self})
 
     def slope(self, activation: Activation, output: Recipe | None = None) -> Recipe:
         """That of `activation` at this argument, or, if it is fusable, where it has given `output`."""
-        slope = Recipe(_with_constants(activation._slope, activation), {}, self.shape)
+        slope = Recipe(_with_constants(activation.slope_term, activation), {}, self.shape)
         return slope._with({"x": self, "y": output or self.activated(activation)})
 
     def can_inline(self, array: Array, recipe: Recipe) -> bool:
@@ -165,4 +165,4 @@ def ingredients_of(recipes: Iterable[Recipe]) -> dict[str, Ingredient]:
 
 
 def _with_constants(term: terms.Term, activation: Activation) -> terms.Term:
-    return terms.substituted(term, {terms.name(k): terms.number(x) for k, x in activation._constants.items()})
+    return terms.substituted(term, {terms.name(k): terms.number(x) for k, x in activation.constants.items()})
