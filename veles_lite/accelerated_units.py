@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from zope.interface import Interface, classImplements
 
-from veles_lite.backends import Device, NumpyDevice, OpenCLDevice, device_from
+from veles_lite.backends import Device, NumpyDevice, device_from
 from veles_lite.config import root
 from veles_lite.error import BadFormatError, ConfigError, DeviceError, KernelBuildError
 from veles_lite.kernels import Kernel, Program
@@ -88,6 +88,8 @@ class AcceleratedUnit(Unit):
         self._device_: Any = None
         #: Where the arrays lie that last only a part of a step, if the unit's were planned so.
         self.arena_: Any = None
+        #: Whether the planner will call `init_backend`, once it knows how the unit is fused.
+        self.awaits_plan_ = False
         #: A function of the unit and its ``numpy_run`` or ``ocl_run``, which does something around that.
         self.wrapper_: Any = None
 
@@ -239,7 +241,7 @@ class AcceleratedUnit(Unit):
     def before_initialize(self, device: Device | None = None, *args: Any, **kwargs: Any) -> None:
         super().before_initialize()
         self._device_ = NumpyDevice() if self.force_numpy else device_from(device or self._device_)
-        if not isinstance(self._device_, OpenCLDevice):
+        if self._device_.backend != "ocl":
             self.verify_interface(INumpyUnit)
             return
         remedy = "To run it on the host within an OpenCL net, give it force_numpy=True."
@@ -251,6 +253,11 @@ class AcceleratedUnit(Unit):
 
     def after_initialize(self) -> None:
         super().after_initialize()
+        if self.device.can_run and not self.awaits_plan_:
+            self.init_backend()
+
+    def init_backend(self) -> None:
+        """Call ``numpy_init`` or ``ocl_init``, whichever suits the device."""
         getattr(self, f"{self.device.backend}_init")()
 
     def _backend_run_(self) -> None:

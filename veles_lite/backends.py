@@ -31,11 +31,13 @@ if TYPE_CHECKING:
     from veles_lite.kernels import Kernel, Program
     from veles_lite.opencl.buffers import Mirror
 
-__all__ = ["Device", "NumpyDevice", "OpenCLDevice", "select_device"]
+__all__ = ["Device", "NumpyDevice", "OpenCLDevice", "Target", "select_device"]
 
 _PROFILES = ("cpu", "gpu")
 _LAUNCHES_PER_CHECKPOINT = 256
 _GPU_VECTOR_BYTES = 16
+#: Intel reports each engine of a GPU as a compute unit, and this many of them share a work-group.
+_INTEL_ENGINES_PER_GROUP_SLOT = 16
 
 
 class Device:
@@ -43,6 +45,8 @@ class Device:
 
     backend: ClassVar[str]
     name: str
+    #: Whether units can run here. A `Target` only describes a device.
+    can_run: ClassVar[bool] = True
     #: Why this device was taken.
     reason = "it was asked for"
     #: The size of the largest buffer in bytes, or None for no limit.
@@ -60,7 +64,7 @@ class Device:
         """The same device with a queue of its own."""
         return copy.copy(self)
 
-    def _mirror(self, host: np.ndarray) -> Mirror | None:
+    def new_mirror(self, host: np.ndarray) -> Mirror | None:
         return None
 
     def finish_builds(self) -> None:
@@ -81,6 +85,77 @@ class NumpyDevice(Device):
 
     def __repr__(self) -> str:
         return "NumPy"
+
+
+class Target(Device):
+    """A description of an OpenCL device: all that a plan depends on. Making one opens nothing.
+
+    Units that are initialized for a Target get their shapes and can be planned, but cannot run. The defaults
+    describe a CPU with AVX2. Sizes are in bytes, and `vector_width` counts the floats in a CPU's vector.
+    """
+
+    backend = "ocl"
+    can_run = False
+
+    def __init__(
+        self,
+        profile: str = "cpu",
+        *,
+        vector_width: int = 8,
+        cores: int = 4,
+        local_memory: int = 256 * 1024,
+        alignment: int = 128,
+        max_allocation: int | None = None,
+    ) -> None:
+        if profile not in _PROFILES:
+            raise ConfigError(f"The kernel profile is 'cpu' or 'gpu', not {profile!r}.")
+        if vector_width not in (4, 8, 16):
+            raise ConfigError(f"vector_width is 4, 8 or 16, not {vector_width!r}.")
+        sizes = {"cores": cores, "local_memory": local_memory, "alignment": alignment}
+        if max_allocation is not None:
+            sizes["max_allocation"] = max_allocation
+        for name, size in sizes.items():
+            if not isinstance(size, int) or size < 1:
+                raise ConfigError(f"{name} of a device is a whole number of at least 1, not {size!r}.")
+        self.name = f"a described {profile.upper()}"
+        #: Which kernels are used: ``"cpu"`` or ``"gpu"``.
+        self.profile = profile
+        #: The number of floats in one of a CPU's vectors.
+        self.float_width = vector_width
+        self.cores = cores
+        #: How many work-groups can run at once. That is `cores`, except on Intel's GPUs.
+        self.group_slots = cores
+        self.local_memory, self.alignment, self.max_allocation = local_memory, alignment, max_allocation
+
+    @staticmethod
+    def of(device: Target) -> Target:
+        """Return the description of an OpenCL device."""
+        target = Target(
+            device.profile,
+            vector_width=device.float_width,
+            cores=device.cores,
+            local_memory=device.local_memory,
+            alignment=device.alignment,
+            max_allocation=device.max_allocation,
+        )
+        target.name, target.group_slots = device.name, device.group_slots
+        return target
+
+    def __repr__(self) -> str:
+        return f"Target({self.profile!r}, vector_width={self.float_width}, cores={self.cores})"
+
+    def vector_width(self, dtype: DTypeLike, length: int | None = None) -> int:
+        """Return how many values a kernel should handle at once, along an axis of `length` if given."""
+        width = 1 if self.profile == "gpu" else self.float_width * 4 // max(4, np.dtype(dtype).itemsize)
+        while length is not None and width > max(length, 1):
+            width //= 2
+        return width
+
+    def lanes(self, dtype: DTypeLike, length: int | None = None) -> int:
+        """Return the vector width of the built-in kernels. On a GPU it divides `length`, to stay aligned."""
+        if self.profile == "cpu":
+            return self.vector_width(dtype, length)
+        return math.gcd(_GPU_VECTOR_BYTES // max(4, np.dtype(dtype).itemsize), length or 0)
 
 
 class SharedContext:
@@ -109,14 +184,14 @@ def _refuse_after_fork() -> None:
         )
 
 
-class OpenCLDevice(Device):
+class OpenCLDevice(Target):
     """An OpenCL device and an in-order queue on it.
 
     `spec` is ``"PLATFORM:DEVICE"``; without it, the best device that works is taken. The keywords
     override what the hardware reports, so that kernels for other hardware can be run here.
     """
 
-    backend = "ocl"
+    can_run = True
     #: Gives the next best device, if `select_device` chose this one by itself.
     choose_again: Callable[[], Device] | None = None
 
@@ -137,37 +212,36 @@ class OpenCLDevice(Device):
         found, self.reason = discovery.choose(spec)
         if found.kind == "CPU":
             pinning.pin(pinning.thread_ids() - earlier_threads)
+        handle = found.handle
+        is_like_a_gpu = found.kind != "CPU" or found.is_imitation  # llvmpipe gets the CPU's products wrong.
+        super().__init__(
+            profile or os.environ.get("VELES_LITE_KERNEL_PROFILE") or ("gpu" if is_like_a_gpu else "cpu"),
+            vector_width=vector_width or min(16, max(4, handle.native_vector_width_float)),
+            cores=cores or handle.max_compute_units,
+            local_memory=handle.local_mem_size,
+            alignment=handle.mem_base_addr_align // 8,
+            max_allocation=handle.max_mem_alloc_size,
+        )
         self.spec, self.name, self.kind, self.runtime = found.spec, found.name, found.kind, found.runtime
         #: The ``pyopencl.Device``.
-        self.handle = handle = found.handle
-        is_like_a_gpu = self.kind != "CPU" or found.is_imitation  # llvmpipe gets the CPU's products wrong.
-        #: Which kernels are used: ``"cpu"`` or ``"gpu"``.
-        self.profile = profile or os.environ.get("VELES_LITE_KERNEL_PROFILE") or _PROFILES[is_like_a_gpu]
-        if self.profile not in _PROFILES:
-            raise ConfigError(f"The kernel profile is 'cpu' or 'gpu', not {self.profile!r}.")
+        self.handle = handle
         if zero_copy is None:
             zero_copy = os.environ.get("VELES_LITE_ZERO_COPY") != "0"
         self.zero_copy = zero_copy and discovery.shares_host_memory(handle)
-        self.cores = cores or handle.max_compute_units
-        #: The units that each run whole work-groups. Intel reports the 16 engines of one as units.
-        self.group_slots = max(1, self.cores // 16) if discovery.is_intel_gpu(handle) else self.cores
+        if discovery.is_intel_gpu(handle):
+            self.group_slots = max(1, self.cores // _INTEL_ENGINES_PER_GROUP_SLOT)
         #: Nanoseconds in a tick of an event's times. Apple silicon counts at 24 MHz.
         self.tick_nanoseconds = (
             125 / 3 if handle.platform.name == "Apple" and platform.machine() == "arm64" else 1
         )
-        self.alignment = handle.mem_base_addr_align // 8
-        self.max_allocation = handle.max_mem_alloc_size
         self.argument_bytes = handle.max_parameter_size
         self.max_group_size = handle.max_work_group_size
         self.memory = handle.global_mem_size
         self.has_float64 = "cl_khr_fp64" in handle.extensions
-        self._float_width = vector_width or min(16, max(4, handle.native_vector_width_float))
         #: Whether kernels work on the host's arrays themselves, which need no mapping while the queue rests.
         self.works_in_place = self.zero_copy and self.kind == "CPU" and "PoCL" in handle.platform.version
         #: Whether kernels may ask PoCL's compiler for AVX-512; see ``HOT`` in ``ocl/common/vector.cl``.
         self.has_avx512 = "PoCL" in handle.platform.version and handle.native_vector_width_float == 16
-        if self._float_width not in (4, 8, 16):
-            raise ConfigError(f"vector_width is 4, 8 or 16, not {vector_width!r}.")
         #: Called with the kernel and the event of each launch. Events carry times if `profiling` is on.
         self.on_launch: Callable[[Kernel, Any], None] | None = None
         self.profiling = profiling
@@ -198,19 +272,6 @@ class OpenCLDevice(Device):
     def uses_avx512(self) -> bool:
         return self.has_avx512 and self.vector_width(np.float32) == 16
 
-    def vector_width(self, dtype: DTypeLike, length: int | None = None) -> int:
-        """How many values a kernel should handle at once, along an axis of `length` if given."""
-        width = 1 if self.profile == "gpu" else self._float_width * 4 // max(4, np.dtype(dtype).itemsize)
-        while length is not None and width > max(length, 1):
-            width //= 2
-        return width
-
-    def lanes(self, dtype: DTypeLike, length: int | None = None) -> int:
-        """`vector_width` for the built-in kernels. A GPU's vectors divide `length`, and so stay aligned."""
-        if self.profile == "cpu":
-            return self.vector_width(dtype, length)
-        return math.gcd(_GPU_VECTOR_BYTES // max(4, np.dtype(dtype).itemsize), length or 0)
-
     def sync(self) -> None:
         self.queue.finish()
         self._retired.clear()
@@ -234,7 +295,7 @@ class OpenCLDevice(Device):
         self._checkpoint: Any = None
         self._retired: deque[tuple[Any, Any]] = deque()
 
-    def _mirror(self, host: np.ndarray) -> Mirror | None:
+    def new_mirror(self, host: np.ndarray) -> Mirror | None:
         from veles_lite.opencl.buffers import CopiedMirror, SharedMirror
 
         _refuse_after_fork()
@@ -324,6 +385,14 @@ def default_device() -> Device:
     if device.backend != "ocl" and root.common.engine.backend == "auto":
         logging.getLogger("veles_lite").warning("Computing with NumPy, which is slow. %s", device.reason)
     return device
+
+
+def describe(device: Device | str | None) -> Device:
+    """Return what to initialize units for if they are only to be planned. For None that is ``Target()``."""
+    if device is None:
+        return Target()
+    device = device_from(device)
+    return Target.of(device) if isinstance(device, Target) else device
 
 
 def device_from(device: Device | str | None) -> Device:

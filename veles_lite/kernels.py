@@ -201,7 +201,7 @@ class Kernel:
         self._arguments[index] = value
         self._buffers.pop(index, None)  # Even another view of the same owner has to be bound.
         if isinstance(value, Array):
-            self._arrays[index] = value.owner or value
+            self._arrays[index] = value.root
             return
         self._arrays.pop(index, None)
         if isinstance(value, int):
@@ -222,15 +222,15 @@ class Kernel:
             if index >= len(bound) or value is not bound[index] or type(value) is np.ndarray:
                 self.set_arg(index, value)
         for index, owner in self._arrays.items():
-            mirror = owner._mirror
+            mirror = owner.mirror
             if mirror is None or mirror.device is not device or mirror.buffer is not self._buffers.get(index):
                 self._bind_buffer(index, bound[index])
                 owner = self._arrays[index]
-                mirror = owner._mirror
+                mirror = owner.mirror
             if mirror is not None and mirror.mapped is not None:
                 mirror.unmap()
             if self._writes[index]:
-                owner.version += 1
+                owner.change_count += 1
         try:
             event = self._enqueue(device.queue, self.handle, self.global_size, self.local_size)
         except Exception:
@@ -258,7 +258,7 @@ class Kernel:
                     f"{self.name}, and now has {array.size} {array.dtype} values. Initialize it again."
                 )
         array.initialize(self.device)
-        owner = self._arrays[index] = array.owner or array  # It may have moved since it was bound.
+        owner = self._arrays[index] = array.root  # It may have moved since it was bound.
         self._buffers[index] = owner.devmem
         self.handle.set_arg(index, array.devmem)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -12,6 +12,7 @@ from veles_lite.error import BadFormatError
 
 if TYPE_CHECKING:
     from veles_lite.backends import Device, OpenCLDevice
+    from veles_lite.engine.arena import Lease
     from veles_lite.opencl.buffers import Mirror
 
 __all__ = ["Array", "aligned_zeros"]
@@ -68,29 +69,38 @@ class Array:
     axes: str | None = None
     #: For a batch of padded sequences, what tells their lengths. Layers pass it on too.
     lengths: Any = None
-    #: The Array that a view lies in.
-    owner: Any = None
-    #: Whether it gets no buffer for now, since it may come to lie in another Array.
+    #: For a view, the Array in whose memory it lies, and the element there at which it starts.
+    owner: Array | None = None
+    offset = 0
+    #: For a buffer in an arena, what guards its memory while other buffers use it.
+    lease: Lease | None = None
+    #: Whether the Array gets no memory on the device for now, since it may be moved into an arena.
     is_deferred = False
 
     def __init__(self, data: np.ndarray | None = None, shallow_pickle: bool = False) -> None:
         self.shallow_pickle = shallow_pickle
-        #: Rises whenever the contents may have changed, so that derived copies know when to refresh.
-        self.version = 0
+        #: Counts the changes to memory that this Array owns. Read `version`, which is right for views too.
+        self.change_count = 0
+        #: The host's memory. In a view it only stands for the shape and the dtype.
         self._host: np.ndarray | None = None
-        self._mirror: Mirror | None = None
+        #: What keeps the host's memory and the device's in step. In a view it passes all on to the owner.
+        self.mirror: Mirror | _Region | None = None
         self.reset(data)
 
     @property
     def mem(self) -> np.ndarray:
         """The current contents, or None in an empty Array."""
-        return self._host if self._mirror is None else self._mirror.view()  # type: ignore[return-value]
+        return self._host if self.mirror is None else self.mirror.view()  # type: ignore[return-value]
 
     @mem.setter
     def mem(self, value: np.ndarray | None) -> None:
-        if value is self.mem:  # ``array.mem += 1`` assigns it back
+        current = self.mem
+        if value is current:  # ``array.mem += 1`` assigns the same ndarray back.
             return
-        if self._mirror is not None:
+        if self.owner is not None:
+            if value is not None and value.__array_interface__ == current.__array_interface__:
+                return
+        elif self.mirror is not None:
             raise ValueError(
                 "This Array is on a device: write into it with assign(), or replace it with reset()."
             )
@@ -99,65 +109,87 @@ class Array:
     @property
     def devmem(self) -> Any:
         """The ``pyopencl.Buffer``, if any. Call `unmap` before each use of it in a raw OpenCL call."""
-        return None if self._mirror is None else self._mirror.buffer
+        return None if self.mirror is None else self.mirror.buffer
 
     @property
     def device(self) -> OpenCLDevice | None:
         """The OpenCL device or stream that used the Array last."""
-        return None if self._mirror is None else self._mirror.device
+        return None if self.mirror is None else self.mirror.device
+
+    @property
+    def host(self) -> np.ndarray:
+        """The host's memory, unmapped. It is current only on an idle device that ``works_in_place``."""
+        if self.owner is None:
+            return self._data()
+        return self.owner.host.reshape(-1)[self.offset : self.offset + self.size].reshape(self.shape)
+
+    @property
+    def root(self) -> Array:
+        """The Array that owns this one's memory, which is this one itself unless it is a view."""
+        return self if self.owner is None else self.owner
+
+    @property
+    def version(self) -> int:
+        """A number that rises whenever the contents may have changed, so that copies can be renewed."""
+        return self.change_count if self.owner is None else self.owner.change_count
 
     @property
     def is_being_written(self) -> bool:
         """Whether the host may have changed the contents since `version` last rose."""
-        return self._mirror is None or self._mirror.writing
+        return self.mirror is None or self.mirror.writing
 
     def reset(self, new_mem: np.ndarray | None = None) -> None:
         """Drop the buffer and hold `new_mem`. The Array keeps its identity, so links to it stay good."""
+        if self.owner is not None:
+            raise ValueError("A view has no memory of its own to replace: write into it with assign().")
         if new_mem is not None and not isinstance(new_mem, np.ndarray):
             raise TypeError(f"An Array holds a numpy.ndarray, not {type(new_mem).__name__}.")
-        self._mirror = None
+        self.mirror = None
         self._host = new_mem if new_mem is None or new_mem.flags.c_contiguous else new_mem.copy()
-        self.version += 1
+        self.change_count += 1
 
     def initialize(self, device: Device | None) -> None:
         """Give the Array a buffer on `device`, or move it there. Does nothing to an empty Array."""
+        if isinstance(self.mirror, _Region):
+            self.mirror.owner.initialize(device)
+            return
         if self._host is None or device is None or device is self.device or self.is_deferred:
             return
-        if self._mirror is not None and self._mirror.hand_over(device):
+        if self.mirror is not None and self.mirror.hand_over(device):
             return
         refuse_oversized("An Array", self.shape, self.dtype, device)
-        host = self._host if self._mirror is None else self._mirror.view().copy()
-        self._mirror = device._mirror(host)
-        self._host = host if self._mirror is None else self._mirror.host
-        self.version += 1
+        host = self._host if self.mirror is None else self.mirror.view().copy()
+        self.mirror = device.new_mirror(host)
+        self._host = host if self.mirror is None else self.mirror.host
+        self.change_count += 1
 
     def map_read(self) -> None:
         """Wait for the device and make `mem` current."""
-        if self._mirror is not None:
-            self._mirror.view()
+        if self.mirror is not None:
+            self.mirror.view()
 
     def map_write(self) -> None:
         """Make `mem` current and writable."""
-        self.version += 1
-        if self._mirror is not None:
-            self._mirror.map_for_writing(keep=True)
+        self.change_count += 1
+        if self.mirror is not None:
+            self.mirror.map_for_writing(keep=True)
 
     def map_invalidate(self) -> None:
         """Make `mem` writable without fetching it. The caller overwrites all of it."""
-        self.version += 1
-        if self._mirror is not None:
-            self._mirror.map_for_writing(keep=False)
+        self.change_count += 1
+        if self.mirror is not None:
+            self.mirror.map_for_writing(keep=False)
 
     def unmap(self) -> None:
         """Hand the contents to the device. Launching a kernel does this for the Arrays bound to it."""
-        self.version += 1
-        if self._mirror is not None:
-            self._mirror.unmap()
+        self.change_count += 1
+        if self.mirror is not None:
+            self.mirror.unmap()
 
     def assign(self, values: ArrayLike) -> None:
         """Overwrite the whole contents from the host."""
         values = np.broadcast_to(np.asarray(values), self.shape)
-        if np.may_share_memory(values, self._data()):
+        if np.may_share_memory(values, self._data() if self.owner is None else self.host):
             self.map_write()
         else:
             self.map_invalidate()
@@ -169,7 +201,25 @@ class Array:
         `offset` is a multiple of 256. In bytes, it must also be a multiple of ``device.alignment``.
         The two share their mapping state and `version`. The view cannot be `reset`.
         """
-        return _View(self, tuple(map(int, shape)), offset)
+        shape = tuple(map(int, shape))
+        size = math.prod(shape)
+        if min((*shape, size)) < 1 or offset < 0 or offset + size > self.size or offset % _ALIGNMENT:
+            raise BadFormatError(
+                f"{self} has no view of shape {shape} at {offset}: a view lies within its Array, "
+                f"and starts at a multiple of {_ALIGNMENT}."
+            )
+        view = Array(shallow_pickle=self.shallow_pickle)
+        view._lie_in(self.root, shape, self.offset + offset, None)
+        return view
+
+    def move_into(self, block: Array, offset: int, lease: Lease) -> None:
+        """Give up the contents, and become a view of an arena's `block`. Links to the Array stay good."""
+        self._lie_in(block, self.shape, offset, lease)
+
+    def move_out(self) -> None:
+        """Leave the arena, and become an empty Array."""
+        self.owner, self.offset, self.lease, self.axes, self.lengths = None, 0, None, None, None
+        self.reset()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -237,9 +287,16 @@ class Array:
         return "Array()" if self._host is None else f"Array({self.shape}, {self.dtype})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self.shallow_pickle and self._host is not None:
+        if self.owner is not None and self.lease is None:
+            return Array.view, (self.owner, self.shape, self.offset)
+        if self.lease is not None or (self.shallow_pickle and self._host is not None):
             return _zeroed, (self.shape, self.dtype)
         return Array, (None if self._host is None else np.array(self.mem), self.shallow_pickle)
+
+    def _lie_in(self, owner: Array, shape: tuple[int, ...], offset: int, lease: Lease | None) -> None:
+        self.owner, self.offset, self.lease = owner, offset, lease
+        self._host = np.broadcast_to(np.zeros((), owner.dtype), shape)
+        self.mirror = _Region(owner, shape, offset, lease)
 
     def _data(self) -> np.ndarray:
         if self._host is None:
@@ -247,72 +304,43 @@ class Array:
         return self._host
 
 
-class _View(Array):
-    """Keeps no memory or state of its own: it looks all up in its owner."""
+class _Region:
+    """Stands in a view where a `Mirror` does in other Arrays. It has no state: that is all the owner's."""
 
-    def __init__(self, owner: Array, shape: tuple[int, ...], offset: int) -> None:
-        size = math.prod(shape)
-        if min((*shape, size)) < 1 or offset < 0 or offset + size > owner.size or offset % _ALIGNMENT:
-            raise BadFormatError(
-                f"{owner} has no view of shape {shape} at {offset}: a view lies within its Array, "
-                f"and starts at a multiple of {_ALIGNMENT}."
-            )
-        if isinstance(owner, _View):
-            offset, owner = owner._offset + offset, owner.owner
-        self.owner = owner
-        self._offset: int = offset
-        self._shape, self._size = shape, size
-        self.shallow_pickle = owner.shallow_pickle
+    def __init__(self, owner: Array, shape: tuple[int, ...], offset: int, lease: Lease | None) -> None:
+        self.owner, self._shape, self._lease = owner, shape, lease
+        self._start, self._size = offset, math.prod(shape)
 
     @property
-    def version(self) -> int:
-        return self.owner.version
-
-    @version.setter
-    def version(self, value: int) -> None:
-        self.owner.version = value
+    def device(self) -> OpenCLDevice | None:
+        return self.owner.device
 
     @property
-    def _host(self) -> np.ndarray:  # type: ignore[override]
-        return self._cut(self.owner._data())
+    def writing(self) -> bool:
+        return self.owner.is_being_written
 
     @property
-    def _mirror(self) -> Mirror | None:  # type: ignore[override]
-        return self.owner._mirror
-
-    @property
-    def devmem(self) -> Any:
-        if (mirror := self._mirror) is None:
+    def buffer(self) -> Any:
+        if self._lease is not None:
+            self._lease.require_access()
+        mirror = cast("Mirror | None", self.owner.mirror)
+        if mirror is None:
             return None
-        itemsize = mirror.host.itemsize
-        return mirror.region(self._offset * itemsize, self._size * itemsize)
+        return mirror.region(self._start * mirror.host.itemsize, self._size * mirror.host.itemsize)
 
-    @property
-    def mem(self) -> np.ndarray:
-        return self._cut(self.owner.mem)
+    def view(self) -> np.ndarray:
+        if self._lease is not None:
+            self._lease.require_access()
+        return self.owner.mem.reshape(-1)[self._start : self._start + self._size].reshape(self._shape)
 
-    @mem.setter
-    def mem(self, value: np.ndarray | None) -> None:
-        if value is None or value.__array_interface__ != self.mem.__array_interface__:  # Not ``mem += 1``
-            self.reset(value)
-
-    def reset(self, new_mem: np.ndarray | None = None) -> None:
-        raise ValueError("A view has no memory of its own to replace: write into it with assign().")
-
-    def initialize(self, device: Device | None) -> None:
-        self.owner.initialize(device)
-
-    def map_invalidate(self) -> None:
-        if self._size == self.owner.size:
-            self.owner.map_invalidate()
-        else:  # The rest of the owner has to last.
+    def map_for_writing(self, keep: bool) -> None:
+        if keep or self._size < self.owner.size:  # The rest of the owner's contents have to last.
             self.owner.map_write()
+        else:
+            self.owner.map_invalidate()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _View, (self.owner, self._shape, self._offset)
-
-    def _cut(self, whole: np.ndarray) -> np.ndarray:
-        return whole.reshape(-1)[self._offset : self._offset + self._size].reshape(self._shape)
+    def unmap(self) -> None:
+        self.owner.unmap()
 
 
 def _zeroed(shape: tuple[int, ...], dtype: np.dtype) -> Array:

@@ -48,7 +48,9 @@ def fusions(workflow):
     """For each unit that writes less: whether it leaves out an array, and whether it is given its sums."""
     found = {unit.name: getattr(unit, "fusion_", None) for unit in workflow}
     return {
-        name: (bool(x.omitted), bool(x.taken)) for name, x in found.items() if x and (x.omitted or x.taken)
+        name: (bool(x.omitted), bool(x.sums_read))
+        for name, x in found.items()
+        if x and (x.omitted or x.sums_read)
     }
 
 
@@ -111,7 +113,7 @@ def test_writers_of_errors_take_their_readers_sums():
 def test_a_result_is_written_over_a_spent_value():
     for layers, name, is_even in ((EVEN, "gd_norm", True), (block(), "gd_before", False)):
         unit = trained(run_of(layers, keep="needed"), device_for("cpu"))[name]
-        assert (unit.err_input._offset == unit.err_output._offset) == is_even
+        assert (unit.err_input.offset == unit.err_output.offset) == is_even
 
 
 @pytest.mark.full

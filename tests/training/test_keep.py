@@ -10,9 +10,8 @@ from tests.gpu.cards import CARDS, described
 from tests.snapshots.support import images, new_run, trained
 from tests.support import assert_close, device_for
 from veles_lite.config import root
-from veles_lite.engine.arena import Transient
 from veles_lite.error import ConfigError, UserError
-from veles_lite.net import Net, plan
+from veles_lite.net import Net, planner
 from veles_lite.snapshots import resume, save_snapshot
 from veles_lite.units import Unit
 
@@ -82,15 +81,15 @@ def run_of(layers, **settings):
 def poisoned(workflow, device):
     """Before each unit runs, all of the arena is NaN that holds nothing by the plan."""
     workflow.initialize(device=device)
-    arena = workflow._keeping.arena
+    arena, plan = workflow.memory_policy.planner.arena, workflow.plan
 
-    def poisoning(run, place):
+    def poisoning(run, step):
         def poison_and_run():
-            for block in arena.blocks:
+            for number, block in arena.blocks.items():
                 is_held = np.zeros(block.size, bool)
-                for tenant in (tenant for tenant in arena.tenants if tenant.array.owner is block):
-                    if any(place in span[1:] for span in tenant.spans):
-                        is_held[tenant.array._offset :][: tenant.array.size] = True
+                for buffer in (buffer for buffer in plan.buffers if buffer.block == number):
+                    if any(step in steps[1:] for steps in buffer.live):
+                        is_held[buffer.offset // block.itemsize :][: buffer.nbytes // block.itemsize] = True
                 block.map_write()
                 block.mem[~is_held] = np.nan
             run()
@@ -98,14 +97,14 @@ def poisoned(workflow, device):
         return poison_and_run
 
     for unit in workflow.units:
-        unit.run = poisoning(unit.run, arena.places[id(unit)])
+        unit.run = poisoning(unit.run, arena.steps[id(unit)])
     workflow.run()
     return workflow
 
 
 @pytest.fixture
 def repeating(monkeypatch):
-    monkeypatch.setattr(plan, "_WORTH_REPEATING", 1)
+    monkeypatch.setattr(planner, "_OPERATIONS_PER_RECOMPUTED_BYTE", 1)
 
 
 def assert_alike(run, other):
@@ -119,7 +118,7 @@ def assert_alike(run, other):
 def assert_follows(layers, device):
     whole = trained(run_of(layers, keep="all"), device)
     sparing = poisoned(run_of(layers, keep="needed"), device)
-    assert sparing._keeping.arena.tenants
+    assert sparing.plan.arena_bytes
     assert_alike(sparing, whole)
 
 
@@ -147,8 +146,8 @@ def test_an_arena_keeps_to_the_devices_alignment(precision, repeating, monkeypat
     root.common.engine.precision_type = precision
     monkeypatch.setattr(type(device := device_for("numpy")), "alignment", 4096)
     for seed in range(GRAPHS // 4):
-        arena = poisoned(run_of(random_graph(seed), keep="needed"), device)._keeping.arena
-        starts = {tenant.array._offset * tenant.array.itemsize for tenant in arena.tenants}
+        plan = poisoned(run_of(random_graph(seed), keep="needed"), device).plan
+        starts = {buffer.offset for buffer in plan.buffers}
         assert len(starts) > 3 and not any(start % 4096 for start in starts)
 
 
@@ -187,17 +186,17 @@ def test_the_poison_finds_a_layer_that_needs_more_than_it_says(monkeypatch):
 def test_a_deep_net_needs_little_more_than_its_backward_pass_reads(repeating):
     block = [CONV, {"type": "batch_norm", "activation": "relu"}]
     workflow = trained(run_of([*[block] * 10, {"type": "softmax"}], keep="needed"))
-    arena, one = workflow._keeping.arena, 1792
-    assert sum(tenant.array.size for tenant in arena.tenants) > 36 * one
-    assert arena.blocks[0].size <= 14 * one
-    assert sum(isinstance(unit, plan.Recompute) for unit in workflow) >= 9
+    plan, one = workflow.plan, 1792 * 4
+    assert sum(buffer.nbytes for buffer in plan.buffers if not buffer.is_pinned) > 36 * one
+    assert plan.arena_bytes <= 14 * one
+    assert sum(isinstance(unit, planner.Recompute) for unit in workflow) >= 9
 
 
 def test_an_arena_is_split_at_the_largest_allocation(monkeypatch):
     monkeypatch.setattr(type(device := device_for("numpy")), "max_allocation", 20_000)
     workflow = poisoned(run_of(RESIDUAL, keep="needed"), device)
-    assert len(workflow._keeping.arena.blocks) > 1
-    assert all(block.nbytes <= 20_000 for block in workflow._keeping.arena.blocks)
+    assert len(workflow.plan.blocks) > 1
+    assert all(block.nbytes <= 20_000 for block in workflow.memory_policy.planner.arena.blocks.values())
 
 
 class Watcher(Unit):
@@ -221,7 +220,7 @@ def test_what_is_linked_or_listed_is_kept_and_the_rest_says_so():
 
 def test_a_list_keeps_all_and_a_net_what_is_needed():
     of_list, of_net = (trained(run_of(x)) for x in (RESIDUAL, Net.from_layers(RESIDUAL, (6, 6, 2))))
-    assert not isinstance(of_list["stem"].output, Transient) and isinstance(of_net["stem"].output, Transient)
+    assert of_list["stem"].output.lease is None and of_net["stem"].output.lease is not None
 
 
 @pytest.mark.parametrize(("keep", "message"), [("some", "keep is"), (1, "keep is"), (["cnov"], "'conv'")])

@@ -1,196 +1,244 @@
-"""Passes that let a unit do its neighbour's work while the values are in registers.
+"""Fusion, by which a unit does part of its neighbour's work while the values are still in registers.
 
-Every unit stays, with its settings and parameters. They run on initialized units, where all readers of an
-array are known, and touch only arrays that nobody asked to keep.
+Every unit stays, with its settings and parameters. Only buffers that nobody has asked to keep are fused.
+A unit takes part by answering the questions of `Fusible`, and by building its kernels for its `Fusion`.
 """
 
 from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from veles_lite.memory import Array
 from veles_lite.net.layer import Accesses
 
+if TYPE_CHECKING:
+    from veles_lite.znicz.activation_functions import Activation
+    from veles_lite.znicz.compute.formula.producers import Producer
 
-class FusedProducer(Protocol):
-    """How an array is computed place by place."""
-
-    @property
-    def arrays(self) -> list[Array]:
-        """The outputs of layers and the errors that it reads."""
-
-    @property
-    def passes(self) -> int:
-        """How many of them are as large as the result."""
+__all__ = ["ChannelSums", "Fusible", "Fusion", "Residual"]
 
 
 @dataclasses.dataclass(eq=False)
-class Tally:
-    """Sums for each channel of an array: of its products with `factors`, or else its two moments.
+class ChannelSums:
+    """Sums over each channel of a buffer, which its reader needs and its writer can take as it stores.
 
-    The array then holds its product with the first factor, a slope, which the reader need not find again.
+    Without `factors` they are the two moments that batch normalisation needs. Otherwise there is one sum of
+    ``buffer * factor`` for each factor. The first factor is an activation's derivative, and the writer then
+    stores its product with the buffer, so that the reader need not multiply by it again.
     """
 
-    factors: Sequence[Any]
-    #: Moments are not, outside training.
+    factors: Sequence[Producer]
+    #: Tells whether the present run needs the sums. Batch normalisation does not, outside training.
     is_wanted: Callable[[], bool] = lambda: True
-    #: The writer of the array provides these: the sums as (parts, sums, channels), and a part's rows.
+    #: The partial sums, of the shape (parts, sums, channels). The writer's ``ocl_init`` sets this.
     parts: Array = dataclasses.field(default_factory=Array)
+    #: How many pixels each partial sum covers. The writer's ``ocl_init`` sets this too.
     part_rows: int = 0
 
 
-class Addition(NamedTuple):
-    """``total = activation(x + addend)``, where ``x`` is the array that was asked about."""
+class Residual(NamedTuple):
+    """The addition ``total = activation(x + addend)``, where ``x`` is the buffer that was asked about."""
 
     addend: Array
-    activation: Any
+    activation: Activation
     total: Array
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
 class Fusion:
-    """How a unit's work differs from that of its layer alone."""
+    """How the work of one unit differs from that of its layer alone."""
 
-    #: The arrays that it computes as it would load them, and those that it no longer writes.
-    inlined: dict[Array, Any] = dataclasses.field(default_factory=dict)
-    omitted: set[Array] = dataclasses.field(default_factory=set)
-    #: The sums that it takes for its reader, and those that it gets from the writer of what it reads.
-    given: Tally | None = None
-    taken: Tally | None = None
-    #: What it does with its result in place of storing it.
-    addition: Addition | None = None
+    #: The buffers that the unit computes instead of loading them, each with its formula.
+    inlined: Mapping[Array, Producer] = dataclasses.field(default_factory=dict)
+    #: The buffers that the unit no longer writes.
+    omitted: frozenset[Array] = frozenset()
+    #: The sums that the unit takes for the reader of what it writes.
+    sums_written: ChannelSums | None = None
+    #: The sums that the unit gets from the writer of what it reads.
+    sums_read: ChannelSums | None = None
+    #: The addition that the unit does with its result. It stores the total instead of the result.
+    residual: Residual | None = None
+    #: Whether another unit does all of this one's work.
     is_idle: bool = False
 
-    def changed(self, traffic: Accesses) -> Accesses:
+    def applied_to(self, access: Accesses) -> Accesses:
+        """Return what the fused unit reads and writes, given what its layer alone does."""
         if self.is_idle:
             return Accesses([], [])
-        recipes = [*self.inlined.values(), *(self.given.factors if self.given else ())]
-        reads = [x for x in traffic.reads if x not in self.inlined] + [x for r in recipes for x in r.arrays]
-        if self.addition is not None:
-            return Accesses([*reads, self.addition.addend], [self.addition.total])
-        return Accesses(reads, [x for x in traffic.writes if x not in self.omitted])
+        producers = [*self.inlined.values(), *(self.sums_written.factors if self.sums_written else ())]
+        reads = [array for array in access.reads if array not in self.inlined]
+        reads += [array for producer in producers for array in producer.buffers]
+        if self.residual is not None:
+            return Accesses([*reads, self.residual.addend], [self.residual.total])
+        return Accesses(reads, [array for array in access.writes if array not in self.omitted])
 
 
-class Fusing:
-    """The declarations of a unit whose kernels can be joined with its neighbours'."""
+UNFUSED = Fusion()
 
+
+class Fusible:
+    """The questions that the planner asks of a unit whose kernels can be fused with those of its neighbours.
+
+    They are asked once the unit's Arrays have their shapes, and before its ``ocl_init``. An answer must
+    change nothing. The argument `fusion` is what has been decided for the unit so far. The defaults say no.
+    """
+
+    #: A subclass that overrides the computation gets these defaults back, unless it declares them again.
+    PROMISES: ClassVar[tuple[str, ...]] = (
+        *("producer_of", "can_inline", "sums_of", "can_sum"),
+        *("residual_of", "can_add_residual", "in_place_inputs"),
+    )
+    #: What was decided for the unit, or None if it is not fused. It is set before ``ocl_init`` is called.
     fusion_: Fusion | None = None
 
-    def producer_of(self, array: Array) -> FusedProducer | None:
-        """For an array that it writes. It can then leave that array out."""
+    def producer_of(self, array: Array, fusion: Fusion) -> Producer | None:
+        """Return the formula of a buffer that the unit writes, if it could leave that buffer out."""
         return None
 
-    def can_inline(self, array: Array, recipe: Any) -> bool:
+    def can_inline(self, array: Array, producer: Producer, fusion: Fusion) -> bool:
+        """Whether the unit can compute a buffer that it reads from `producer`, instead of loading it."""
         return False
 
-    def tally_of(self, array: Array) -> Tally | None:
-        """What it sums of an array that it reads."""
+    def sums_of(self, array: Array, fusion: Fusion) -> ChannelSums | None:
+        """Return the sums that the unit takes of a buffer that it reads, if it could be given them."""
         return None
 
-    def can_tally(self, array: Array, tally: Tally) -> bool:
+    def can_sum(self, array: Array, sums: ChannelSums, fusion: Fusion) -> bool:
+        """Whether the unit can take `sums` of a buffer as it writes that buffer."""
         return False
 
-    def addition_to(self, array: Array) -> Addition | None:
-        """If that is all its work. It can then leave the total out."""
+    def residual_of(self, array: Array) -> Residual | None:
+        """Return the addition that the unit does with a buffer that it reads, if that is all its work."""
         return None
 
-    def can_add(self, array: Array) -> bool:
+    def can_add_residual(self, array: Array) -> bool:
+        """Whether the unit can do a `Residual` with a buffer that it writes, and store the total instead."""
         return False
 
-    def overwritable_by(self, array: Array) -> list[Array]:
-        """Those that it reads at each place only before it writes `array` there."""
+    def in_place_inputs(self, array: Array, fusion: Fusion) -> list[Array]:
+        """Return the buffers that `array` may overwrite: each element is read before its place is written."""
         return []
 
-    def follow_fusion(self) -> None:
-        """Build the kernels for `fusion_`."""
+
+class Merge(NamedTuple):
+    """One decision to fuse. It is a plan's `Fused`, with the buffer and the units in place of their names."""
+
+    kind: Any
+    array: Array
+    writer: Any
+    readers: Sequence[Any]
 
 
-def fuse(traffics: Mapping[Any, Accesses], shared: Collection[Array]) -> list[tuple[Any, Array]]:
-    """`traffics` are those of a step's units, in order. Gives the arrays that vanish, with their writers."""
+class Fusions:
+    """The decisions for the units of one pass, and the `Fusion` of each unit that follows from them."""
+
+    def __init__(self, merges: Iterable[Merge] = ()) -> None:
+        self.merges: list[Merge] = []
+        self.by_unit: dict[Any, Fusion] = {}
+        for merge in merges:
+            self.add(merge)
+
+    def of(self, unit: object) -> Fusion:
+        return self.by_unit.get(unit, UNFUSED)
+
+    def add(self, merge: Merge) -> None:
+        """Record a decision. Order matters, since a formula includes those that were inlined into it."""
+        kind, array, writer, readers = merge
+        self.merges.append(merge)
+        if kind == "sums":
+            sums = readers[0].sums_of(array, self.of(readers[0]))
+            self._change(writer, sums_written=sums)
+            self._change(readers[0], sums_read=sums)
+        elif kind == "inline":
+            producer = writer.producer_of(array, self.of(writer))
+            self._change(writer, omitted=self.of(writer).omitted | {array})
+            for reader in readers:
+                self._change(reader, inlined={**self.of(reader).inlined, array: producer})
+        else:
+            residual = readers[0].residual_of(array)
+            self._change(writer, residual=residual)
+            self._change(readers[0], omitted=frozenset([residual.total]), is_idle=True)
+
+    def in_place_inputs(self, unit: Any, array: Array) -> list[Array]:
+        """Return the buffers that `unit` may write `array` over. Only a CPU's buffers may overlap so."""
+        if not _can_fuse(unit) or unit.device.profile != "cpu":
+            return []
+        # A row's last vector steps back to end with the row, and would read what has just been written.
+        if array.shape[-1] % unit.device.vector_width(array.dtype):
+            return []
+        return unit.in_place_inputs(array, self.of(unit))
+
+    def _change(self, unit: object, **fields: Any) -> None:
+        self.by_unit[unit] = dataclasses.replace(self.of(unit), **fields)
+
+
+def choose_fusions(accesses: Mapping[Any, Accesses], shared: Collection[Array]) -> Fusions:
+    """Decide which of the `shared` buffers to fuse. `accesses` has each unit's reads and writes, in order."""
     readers: dict[Array, list[Any]] = defaultdict(list)
-    for unit, traffic in traffics.items():
-        for array in dict.fromkeys(array.owner or array for array in traffic.reads):
+    last_written: dict[Array, int] = {}
+    written = []
+    for step, (unit, access) in enumerate(accesses.items()):
+        for array in dict.fromkeys(array.root for array in access.reads):
             readers[array].append(unit)
-    written = [
-        (unit, array)
-        for unit, traffic in traffics.items()
-        for array in dict.fromkeys(traffic.writes)
-        if _can_fuse(unit) and array in shared and array not in traffic.reads
-    ]
-    for writer, array in written:
-        _hand_over_sums(writer, array, readers[array])
-    vanished = [(writer, array) for writer, array in written if _inline(writer, array, readers)]
-    last_written = {x.owner or x: place for place, each in enumerate(traffics.values()) for x in each.writes}
-    vanished += [pair for pair in written if _add_in_store(*pair, readers, last_written, shared)]
-    for unit in traffics:
-        if getattr(unit, "fusion_", None):
-            unit.follow_fusion()
-    return vanished
+        for array in dict.fromkeys(access.writes):
+            last_written[array.root] = step
+            if array in shared and array not in access.reads and _can_fuse(unit):
+                written.append((array, unit))
+    fusions = Fusions()
+    for array, writer in written:
+        # A gradient unit that reads a layer's output has no bearing on the sums of the forward pass.
+        nearby = [unit for unit in readers[array] if _is_backward(unit) == _is_backward(writer)]
+        if _can_hand_over_sums(array, writer, nearby, fusions):
+            fusions.add(Merge("sums", array, writer, nearby))
+    for array, writer in written:
+        if _can_inline(array, writer, readers[array], fusions):
+            fusions.add(Merge("inline", array, writer, readers[array]))
+    for array, writer in written:
+        if (residual := _residual_of(array, readers[array], fusions)) is not None:
+            addend = residual.addend.root
+            is_ready = addend in shared and last_written[addend] < last_written[array]
+            if is_ready and writer.can_add_residual(array):
+                fusions.add(Merge("residual", array, writer, readers[array]))
+    return fusions
 
 
-def overwritable(unit: Any, array: Array) -> list[Array]:
-    """On a CPU, whose buffers are plain memory. The vector that steps back at an edge would read results."""
-    if not _can_fuse(unit) or unit.device.profile != "cpu":
-        return []
-    is_even = array.shape[-1] % unit.device.vector_width(array.dtype) == 0
-    return unit.overwritable_by(array) if is_even else []
-
-
-def _hand_over_sums(writer: Any, array: Array, readers: list[Any]) -> None:
-    # Another reader in this direction may be one that stands in for the writer, as a cache does.
-    readers = [unit for unit in readers if unit.view_group == writer.view_group]
-    if len(readers) == 1 and _can_fuse(reader := readers[0]):
-        tally = reader.tally_of(array)
-        if tally is not None and writer.can_tally(array, tally):
-            _fusion_of(writer).given = _fusion_of(reader).taken = tally
-
-
-def _inline(writer: Any, array: Array, readers: dict[Array, list[Any]]) -> bool:
-    """For one reader; or for a layer and its gradient, if they then read no more than before."""
-    users, recipe = readers[array], writer.producer_of(array)
-    if recipe is None or not (len(users) == 1 or (len(users) == 2 and recipe.passes == 1)):
+def _can_hand_over_sums(array: Array, writer: Fusible, readers: list[Any], fusions: Fusions) -> bool:
+    """A second reader rules it out: that may be a feature cache, which at times stands in for the writer."""
+    if len(readers) != 1 or not _can_fuse(readers[0]):
         return False
-    if not all(_can_fuse(user) and user.can_inline(array, recipe) for user in users):
-        return False
-    _fusion_of(writer).omitted.add(array)
-    for user in users:
-        _fusion_of(user).inlined[array] = recipe
-    return True
+    sums = readers[0].sums_of(array, fusions.of(readers[0]))
+    return sums is not None and writer.can_sum(array, sums, fusions.of(writer))
 
 
-def _add_in_store(
-    writer: Any,
-    array: Array,
-    readers: dict[Array, list[Any]],
-    last_written: Mapping[Array, int],
-    shared: Collection[Array],
-) -> bool:
-    """A residual sum, whose other term is ready by the time of the writer."""
-    reader, *others = readers[array] or [None]
-    if others or not _can_fuse(reader) or reader.fusion_:
+def _can_inline(array: Array, writer: Fusible, readers: list[Any], fusions: Fusions) -> bool:
+    """Inlining pays for one reader. For two, such as a layer and its gradient, it must load no more."""
+    if len(readers) not in (1, 2) or not all(map(_can_fuse, readers)):
         return False
-    if (addition := reader.addition_to(array)) is None or not writer.can_add(array):
+    producer = writer.producer_of(array, fusions.of(writer))
+    if producer is None or (len(readers) == 2 and producer.full_size_loads != 1):
         return False
-    source = addition.addend.owner or addition.addend
-    if source not in shared or last_written[source] >= last_written[array]:
-        return False
-    _fusion_of(writer).addition = addition
-    _fusion_of(reader).omitted.add(addition.total)
-    _fusion_of(reader).is_idle = True
-    return True
+    return all(reader.can_inline(array, producer, fusions.of(reader)) for reader in readers)
+
+
+def _residual_of(array: Array, readers: list[Any], fusions: Fusions) -> Residual | None:
+    if len(readers) != 1 or not _can_fuse(readers[0]) or readers[0] in fusions.by_unit:
+        return None
+    return readers[0].residual_of(array)
 
 
 def _can_fuse(unit: Any) -> bool:
-    """NumPy stays the plain definition. A wrapper needs the arrays, and an own update changes the recipes."""
-    is_on_device = isinstance(unit, Fusing) and unit.device.backend == "ocl"  # type: ignore[attr-defined]
-    return is_on_device and not (
-        unit.wrapper_ or (getattr(unit, "apply_gradient", False) and unit.own_updater)
-    )
+    """NumPy is never fused, so that it stays the plain definition of each layer."""
+    is_fusible: bool = isinstance(unit, Fusible)
+    if not (is_fusible and unit.is_initialized and unit.device.backend == "ocl"):
+        return False
+    # The wrapper for padded sequences works on the stored buffers. A gradient unit that updates its own
+    # parameters changes them before a later unit would compute its formula from them.
+    updates_at_once = getattr(unit, "apply_gradient", False) and unit.own_updater is not None
+    return not (unit.wrapper_ or updates_at_once)
 
 
-def _fusion_of(unit: Fusing) -> Fusion:
-    unit.fusion_ = unit.fusion_ or Fusion()
-    return unit.fusion_
+def _is_backward(unit: Any) -> bool:
+    return unit.phase == "backward"

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from veles_lite.accelerated_units import AcceleratedWorkflow
-from veles_lite.backends import Device
+from veles_lite.backends import Device, device_from
+from veles_lite.engine.fallback import with_fallback
 from veles_lite.engine.lengths import Lengths
 from veles_lite.error import ConfigError
 from veles_lite.memory import Array, aligned_zeros, refuse_oversized
 from veles_lite.net.autodiff import Backward, Errors
-from veles_lite.net.plan import accesses_of, defer, share_memory
+from veles_lite.net.planner import Planner, accesses_of
 from veles_lite.net.registry import forward_class, gradient_class
 from veles_lite.net.state import give_state, offer_state
 from veles_lite.net.value import Value
@@ -150,6 +151,7 @@ class GradientUnits:
         whole = forward_class("concat")(
             self._workflow, name=f"err_sum_{node.name}", view_group="TRAINER", axis=axis
         )
+        whole.phase = "backward"
         self.sums[node.name] = whole.link_inputs(*((gd, "err_output") for gd in gds))
         return whole, "output"
 
@@ -157,6 +159,7 @@ class GradientUnits:
         if len(errors) == 1:
             return self.source_of(errors[0])
         total = forward_class("add")(self._workflow, name=f"err_sum_{name}", view_group="TRAINER")
+        total.phase = "backward"
         self.sums[name] = total.link_inputs(*map(self.source_of, errors))
         return total, "output"
 
@@ -180,6 +183,8 @@ class Lowered:
     backward_units: list[Unit] = dataclasses.field(default_factory=list)
     #: The `Admission` of its samples, once somebody has made it.
     admission: Any = None
+    #: The printable plan, if the units share their memory.
+    plan: Any = None
 
     @property
     def only_launches(self) -> bool:
@@ -196,6 +201,7 @@ class Lowered:
                 unit.run()
 
 
+@with_fallback
 def lower(
     plan: Plan,
     batch_size: int,
@@ -210,7 +216,7 @@ def lower(
 
     The inputs that are `padded` get lengths.
     """
-    net, workflow = plan.net, AcceleratedWorkflow(name="net")
+    net, workflow, device = plan.net, AcceleratedWorkflow(name="net"), device_from(device)
     workflow.given_seed = net.seed if seed is None else seed
 
     def batch_of(value: Any, is_padded: bool = False) -> Array:
@@ -231,18 +237,21 @@ def lower(
             gd.apply_gradient = False
     in_order = [*units.values(), *(gradients.units if gradients else ()), workflow.end_point]
     link_in_turn(in_order, [workflow.start_point])
-    deferred = defer(in_order) if plan.shares_memory else []
+    planner = Planner(in_order if plan.shares_memory else ())
     workflow.initialize(device=device)
     for node in net.nodes:
         if node.state is not None:
             give_state(node.name, units[node.name], node.state)
     arrays = {name: holder.array for name, (holder, _) in sources.items()}
     outputs = [arrays[name] if name in arrays else units[name].output for name in net.outputs]
-    if deferred:
+    lowered = Lowered(net, units, list(arrays.values()), outputs, gradients, errors)
+    if plan.shares_memory:
         at_inputs = gradients.at_inputs if gradients else ()
-        share_memory(in_order, deferred, [*outputs, *(array for _, array in at_inputs)], workflow.device)
-    backward_units = [unit for unit in workflow.units_in_dependency_order if unit.view_group == "TRAINER"]
-    return Lowered(net, units, list(arrays.values()), outputs, gradients, errors, backward_units)
+        lowered.plan = planner.plan(in_order[:-1], [*outputs, *(array for _, array in at_inputs)], device)
+        if device.can_run:
+            planner.carry_out(lowered.plan)
+    lowered.backward_units = [unit for unit in workflow.units_in_dependency_order if unit.phase == "backward"]
+    return lowered
 
 
 def new_batch(

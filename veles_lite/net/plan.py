@@ -1,148 +1,167 @@
-"""Which values of a step are needed when, so that they can take turns in memory.
+"""The plan of one pass through a net, as plain data that can be printed and compared.
 
-It is planned on the units, with the backward pass and the user's own among them: only then is every reader
-known. So `defer` comes before they are initialized, and `share_memory` after.
+`veles_lite.net.planner` works a plan out, and has the units carry it out. A buffer is a layer's output, or
+the gradient of the loss with respect to one. Parameters and the kernels' scratch memory are not planned.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
-from veles_lite.backends import Device
-from veles_lite.engine.arena import Arena, Tenant
-from veles_lite.memory import Array
-from veles_lite.net.fusion import fuse, overwritable
-from veles_lite.net.layer import Accesses
-from veles_lite.support.origin import is_built_in
-from veles_lite.units import Unit
-from veles_lite.workflow import Workflow
+import numpy as np
 
-#: A value is computed again for a gradient that does this many operations for each of its bytes.
-_WORTH_REPEATING = 256
-#: A large card moves so many bytes while the host makes one launch.
-_GPU_LAUNCH_BYTES = 20_000_000
+from veles_lite.error import ConfigError
+from veles_lite.support.spelling import nearest_hint
+
+__all__ = ["Buffer", "Fused", "Plan", "Step"]
 
 
-class Recompute(Unit):
-    """Has a cheap layer write its output again, just before the one gradient that reads it."""
+@dataclass(frozen=True)
+class Step:
+    """One run of a unit, with the names of the buffers that it reads and writes once it has been fused."""
 
-    view_group = "TRAINER"
-
-    def __init__(self, workflow: Workflow | None, *, layer: Any, **kwargs: Any) -> None:
-        super().__init__(workflow, **kwargs)
-        self.layer = layer
-
-    def run(self) -> None:
-        arena = self.layer.arena_
-        arena.is_open = True
-        try:
-            self.layer.recompute()
-        finally:
-            arena.is_open = False
-
-    def accesses(self) -> Accesses | None:
-        return accesses_of(self.layer)
+    unit: str
+    #: ``"forward"``, ``"backward"``, ``"update"`` or ``"other"``.
+    phase: str
+    reads: tuple[str, ...] = ()
+    writes: tuple[str, ...] = ()
+    #: Whether the unit declares its reads and writes. If it does not, `reads` lists the buffers that it is
+    #: linked to, and all of them are pinned.
+    is_declared: bool = True
+    #: Whether this is a layer's second run, which writes its output again for the backward pass.
+    recomputes: bool = False
 
 
-def defer(units: Iterable[Unit]) -> list[Array]:
-    """Keep what `units` will write off the device, which may not have room for all of it at once."""
-    units = list(units)
-    for unit in units:
-        vars(unit).pop("fusion_", None)
-    traffics = filter(None, map(accesses_of, units))
-    arrays = [x for reads, writes in traffics for x in writes if x.owner is None and x not in reads]
-    for array in arrays:
-        array.reset()
-        array.is_deferred = True
-    return arrays
+@dataclass(frozen=True)
+class Fused:
+    """Work on one buffer that has moved between the unit that writes it and the units that read it.
+
+    - ``"inline"``: the readers compute the buffer's values as they need them, so it is never stored.
+    - ``"sums"``: the writer adds up each channel as it stores the buffer, which spares the reader a pass.
+    - ``"residual"``: the writer does the reader's residual addition, and stores only the total.
+    """
+
+    kind: Literal["inline", "sums", "residual"]
+    buffer: str
+    writer: str
+    readers: tuple[str, ...]
+
+    def __str__(self) -> str:
+        readers = " and ".join(self.readers)
+        if self.kind == "inline":
+            return f"{self.buffer} is computed inside {readers}"
+        if self.kind == "sums":
+            return f"{self.writer} sums the channels of {self.buffer} for {readers}"
+        return f"{self.writer} does the addition of {readers}"
 
 
-def share_memory(
-    order: list[Unit], deferred: Sequence[Array], kept: Iterable[Array], device: Device
-) -> Arena:
-    """`order` is a step's units. Of the `deferred` arrays, the `kept` ones get memory of their own."""
-    kept = {_root(array) for unit in order for array in _pinned_by(unit)} | set(map(_root, kept))
-    shared = {array for array in deferred if array and array not in kept}
-    vanished = fuse({unit: traffic for unit in order if (traffic := accesses_of(unit))}, shared)
-    order = _with_repeats(order, shared)
-    tenants = {array: Tenant(array, _label(writer, array), []) for writer, array in vanished}
-    for place, unit in enumerate(order):
-        reads, writes = accesses_of(unit) or ((), ())
-        for array in (array for array in (*reads, *writes) if _root(array) in shared):
-            root = _root(array)
-            tenant = tenants.setdefault(root, Tenant(root, _label(unit, root), [range(place, place)]))
-            if isinstance(unit, Recompute) and array in writes:
-                tenant.spans.append(range(place, place))
-            tenant.spans[-1] = range(tenant.spans[-1].start, place + 1)
-            if array is not root and array not in tenant.views:
-                tenant.views.append(array)
-    _name_heirs(order, tenants)
-    for array in deferred:
-        array.is_deferred = False
-        array.initialize(None if array in tenants else device)
-    arena = Arena(list(tenants.values()), order, device)
-    for unit in filter(accesses_of, order):
-        unit.arena_ = arena  # type: ignore[attr-defined]
-    return arena
+@dataclass(frozen=True)
+class Buffer:
+    """Where a buffer lies, and when. Its name is that of a unit and an attribute, as in ``conv.output``."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    #: The ranges of steps in which its values are needed. A recomputed buffer has two, and a buffer that is
+    #: fused away has none.
+    live: tuple[range, ...]
+    #: The number of its block of the arena, or None if it is pinned, and so has memory of its own.
+    block: int | None = None
+    #: The byte of that block at which it starts.
+    offset: int = 0
+    #: The buffer that it is written over, in place, by the last step that reads that one.
+    in_place_of: str | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the buffer in bytes."""
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether the buffer has memory of its own, so that it can be read at any time."""
+        return self.block is None
 
 
-def _name_heirs(order: list[Unit], tenants: dict[Array, Tenant]) -> None:
-    """A result that is written over a spent value finds its memory in the cache, and need not fetch it."""
-    once = {array: tenant for array, tenant in tenants.items() if len(tenant.spans) == 1}
-    for place, unit in enumerate(order):
-        for array in dict.fromkeys((accesses_of(unit) or Accesses([], [])).writes):
-            if array not in once or once[array].spans[0].start != place:
-                continue
-            sources = (once[x] for x in overwritable(unit, array) if x in once)
-            if spent := [x for x in sources if x.spans[0].stop == place + 1 and x.heir is None]:
-                max(spent, key=lambda tenant: tenant.spans[0].start).heir = once[array]
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """The steps of a pass in running order, the fusions between them, and the memory of their buffers."""
+
+    steps: tuple[Step, ...]
+    fusions: tuple[Fused, ...]
+    buffers: tuple[Buffer, ...]
+    #: The size in bytes of each block of the arena. There is one, unless the buffers differ in type or the
+    #: device cannot allocate so much at once.
+    blocks: tuple[int, ...]
+
+    @property
+    def arena_bytes(self) -> int:
+        """The size of the memory that the buffers share."""
+        return sum(self.blocks)
+
+    @property
+    def pinned_bytes(self) -> int:
+        """The total size of the buffers that have memory of their own."""
+        return sum(buffer.nbytes for buffer in self.buffers if buffer.is_pinned)
+
+    def step(self, unit: str) -> Step:
+        """Return the first step of the unit with this name."""
+        return self.steps[_index_of(unit, [step.unit for step in self.steps], "step")]
+
+    def buffer(self, name: str) -> Buffer:
+        """Return the buffer with this name."""
+        return self.buffers[_index_of(name, [buffer.name for buffer in self.buffers], "buffer")]
+
+    def __repr__(self) -> str:
+        return f"<Plan of {len(self.steps)} steps, {len(self.fusions)} fusions, {self.arena_bytes:,} bytes>"
+
+    def __str__(self) -> str:
+        steps = (_step_row(number, step) for number, step in enumerate(self.steps))
+        buffers = (_buffer_row(buffer, len(self.blocks) > 1) for buffer in self.buffers)
+        lines = _table(("Step", "Phase", "Unit", "Reads", "Writes"), filter(None, steps))
+        if self.fusions:
+            lines += ["", "Fusions", *(f"  {fused}" for fused in self.fusions)]
+        lines += ["", *_table(("Buffer", "Shape", "Bytes", "Live in steps", "Memory"), buffers), ""]
+        total = sum(buffer.nbytes for buffer in self.buffers if not buffer.is_pinned)
+        lines.append(
+            f"The arena has {self.arena_bytes:,} bytes for buffers of {total:,}. "
+            f"Pinned buffers take {self.pinned_bytes:,}."
+        )
+        return "\n".join(lines)
 
 
-def _with_repeats(order: list[Unit], shared: Collection[Array]) -> list[Unit]:
-    """Linked in where a value would wait through the forward pass for one costly gradient."""
-    backward = [unit for unit in order if unit.view_group == "TRAINER"]
-    readers: dict[Array, list[Any]] = defaultdict(list)
-    for unit in backward:
-        for array in dict.fromkeys(map(_root, (accesses_of(unit) or [()])[0])):
-            readers[array].append(unit)
-    order, repeated = list(order), set[Array]()
-    for layer in [unit for unit in order if getattr(unit, "recompute", None) and accesses_of(unit)]:
-        sources, output = accesses_of(layer).reads, layer.output  # type: ignore[union-attr, attr-defined]
-        are_at_hand = all(readers[x] and x not in repeated for x in map(_root, sources))
-        if output not in shared or len(readers[output]) != 1 or not are_at_hand or output.lengths:
-            continue
-        (gradient,) = readers[output]
-        launch = _GPU_LAUNCH_BYTES if getattr(gradient.device, "profile", None) == "gpu" else 0
-        if gradient.work()[0] >= _WORTH_REPEATING * (output.nbytes + launch):
-            repeat = Recompute(gradient.workflow, name=f"repeat_{layer.name}", layer=layer)
-            repeat.link_from(*gradient.links_from).gate_skip = gradient.gate_skip
-            gradient.unlink_before().link_from(repeat)
-            repeat.initialize()
-            order.insert(order.index(gradient), repeat)
-            repeated.add(output)
-    return order
+def _index_of(name: str, names: list[str], noun: str) -> int:
+    if name not in names:
+        raise ConfigError(f"The plan has no {noun} {name!r}. {nearest_hint(name, names)}")
+    return names.index(name)
 
 
-def accesses_of(unit: Any) -> Accesses | None:
-    """None for a unit that may read anything that it can reach, at any time."""
-    is_ours = is_built_in(type(unit)) and hasattr(unit, "accesses")
-    traffic = unit.accesses() if is_ours and not getattr(unit, "force_numpy", False) else None
-    return fusion.changed(traffic) if traffic and (fusion := getattr(unit, "fusion_", None)) else traffic
+def _step_row(number: int, step: Step) -> tuple[str, ...] | None:
+    """Return the cells of a step, or None for a unit that has nothing to do with any buffer."""
+    if not (step.is_declared or step.reads):
+        return None
+    unit = f"{step.unit} (recomputed)" if step.recomputes else step.unit
+    writes = ", ".join(step.writes) if step.is_declared else "(not declared)"
+    return str(number), step.phase, unit, ", ".join(step.reads) or "-", writes or "-"
 
 
-def _pinned_by(unit: Unit) -> Iterator[Array]:
-    if accesses_of(unit) is None:
-        for value in (*vars(unit).values(), *(getattr(unit, name, None) for name in unit.data_links)):
-            items = value if isinstance(value, list | tuple) else [value]
-            yield from (item for item in items if isinstance(item, Array))
+def _buffer_row(buffer: Buffer, shows_block: bool) -> tuple[str, ...]:
+    if buffer.is_pinned:
+        memory = "pinned"
+    elif not buffer.live:
+        memory = "fused away"
+    else:
+        memory = f"block {buffer.block} at {buffer.offset:,}" if shows_block else f"at {buffer.offset:,}"
+        if buffer.in_place_of is not None:
+            memory += f", in place of {buffer.in_place_of}"
+    live = ", ".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in buffer.live)
+    return buffer.name, "x".join(map(str, buffer.shape)), f"{buffer.nbytes:,}", live or "-", memory
 
 
-def _root(array: Array) -> Array:
-    return array if array.owner is None else array.owner
-
-
-def _label(writer: Unit, array: Array) -> str:
-    name = next((name for name, value in vars(writer).items() if value is array), "output")
-    return f"{name.lstrip('_')!r} of {writer}"
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    lines = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]

@@ -127,6 +127,12 @@ class Activation:
             found[f"ACTIVATION_{hole}"] = f"{code} return {result};"
         return found
 
+    def with_constants(self, term: terms.Term) -> terms.Term:
+        """Return `term` with this function's numbers in the place of the names ``alpha`` and ``beta``."""
+        return terms.substituted(
+            term, {terms.name(key): terms.number(x) for key, x in self.constants.items()}
+        )
+
     def value(self, x: np.ndarray) -> np.ndarray:
         return self._evaluate(self.term, np.asarray(x), None)
 

@@ -12,7 +12,7 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import MissingAttributeError
 from veles_lite.memory import Array
-from veles_lite.net.fusion import Tally
+from veles_lite.net.fusion import ChannelSums, Fusion
 from veles_lite.net.layer import STEPWISE, Padding, Scaling, Settings, Shapes, inherited_traits
 from veles_lite.net.node import Node
 from veles_lite.net.onnx import Builder, Port
@@ -22,7 +22,7 @@ from veles_lite.workflow import Workflow
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.bases.activated import Activated
 from veles_lite.znicz.compute.batch_rows import BatchRows
-from veles_lite.znicz.compute.formula.producers import Recipe, attribute, batch
+from veles_lite.znicz.compute.formula.producers import Producer, attribute, batch
 from veles_lite.znicz.compute.padded_moments import PaddedMoments
 from veles_lite.znicz.compute.rows import channels_of
 from veles_lite.znicz.forward_base import store_rows
@@ -157,11 +157,11 @@ class BatchNorm(Activated, BatchRows):
 
     recompute = _normalise
 
-    def producer_of(self, array: Array) -> Recipe | None:
+    def producer_of(self, array: Array, fusion: Fusion) -> Producer | None:
         return self._stages(self)[-1].activated(self.activation).cleared_by(self)
 
-    def tally_of(self, array: Array) -> Tally | None:
-        return Tally((), lambda: self._learns) if array is self.input else None
+    def sums_of(self, array: Array, fusion: Fusion) -> ChannelSums | None:
+        return ChannelSums((), lambda: self._learns) if array is self.input else None
 
     def kept_for_backward(self) -> Collection[str]:
         return ("input",)
@@ -305,14 +305,14 @@ class GDBatchNorm(GradientDescentBase, BatchRows):
     def _needs_sums(self) -> bool:
         return bool(self.need_gradient_weights or (self.measured and self.need_err_input))
 
-    def producer_of(self, array: Array) -> Recipe | None:
+    def producer_of(self, array: Array, fusion: Fusion) -> Producer | None:
         standard, scale, normalised = self._stages(self.forward_unit)
-        return Recipe.of(
+        return Producer.of(
             self,
             "(errors * slope - share * (of_shift + standard * of_scale)) * scale",
             array.shape,
             errors=batch(self, "err_output"),
-            slope=normalised.slope(self._own_activation),
+            slope=normalised.slope(Activation() if fusion.sums_read else self.activation),
             share=attribute(self, "_share"),
             of_shift=self._by_channel(self, "sums"),
             of_scale=self._by_channel(self, "sums", 1),
@@ -320,15 +320,12 @@ class GDBatchNorm(GradientDescentBase, BatchRows):
             scale=scale,
         ).cleared_by(self)
 
-    def tally_of(self, array: Array) -> Tally | None:
+    def sums_of(self, array: Array, fusion: Fusion) -> ChannelSums | None:
         standard, _, normalised = self._stages(self.forward_unit)
         slope = normalised.slope(self.activation).cleared_by(self)
-        return Tally((slope, slope.times(standard))) if array is self.err_output else None
+        return ChannelSums((slope, slope.times(standard))) if array is self.err_output else None
 
-    def follow_fusion(self) -> None:
-        self.ocl_init()
-
-    def overwritable_by(self, array: Array) -> list[Array]:
+    def in_place_inputs(self, array: Array, fusion: Fusion) -> list[Array]:
         return [self.err_output]
 
     def _slope(self) -> np.ndarray:

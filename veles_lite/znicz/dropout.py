@@ -17,7 +17,7 @@ from veles_lite.net.onnx import Builder, Port
 from veles_lite.net.value import Value
 from veles_lite.support.ranges import require_number
 from veles_lite.workflow import Workflow
-from veles_lite.znicz.compute.formula.producers import Ingredient, Mapped, Recipe, attribute, batch
+from veles_lite.znicz.compute.formula.producers import Argument, Elementwise, Producer, attribute, batch
 from veles_lite.znicz.compute.rows import spread_rows
 from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.gradient_base import GradientDescentBase
@@ -46,7 +46,7 @@ class _Masking:
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
-class DropoutForward(Forward, _Masking, Mapped):
+class DropoutForward(Forward, _Masking, Elementwise):
     """In training, multiplies by a fresh `mask`: 0 with the chance `dropout_ratio`, else 1 / (1 - ratio)."""
 
     MAPPING = "dropout"
@@ -86,20 +86,24 @@ class DropoutForward(Forward, _Masking, Mapped):
         # The mask may start inside a block, and so reach into one more.
         blocks = -(-self.mask.size // _DRAWS_PER_BLOCK) + 1
         self.draw_ = self.get_kernel("draw_mask").spread(blocks, _DRAWS_PER_BLOCK)
+        if self.fusion_:
+            self.build_fused()
 
     def ocl_run(self) -> None:
         if self.training:
             self.draw_(self.mask, *self._next_mask(), self.mask.size)
         if self.fusion_:
-            self._write_fused()
+            self.write_fused()
         else:
             self.multiply_(self.input, self.mask if self.training else None, self.output)
 
-    def _recipes(self) -> dict[Array, Recipe]:
+    def producers(self) -> dict[Array, Producer]:
         named = {"x": batch(self, "input"), "mask": attribute(self, "mask", self.mask.shape)}
-        masks = Ingredient(lambda: float(bool(self.training)))
+        masks = Argument(lambda: float(bool(self.training)))
         return {
-            self.output: Recipe.of(self, "where(masks, x * mask, x)", self.input.shape, masks=masks, **named)
+            self.output: Producer.of(
+                self, "where(masks, x * mask, x)", self.input.shape, masks=masks, **named
+            )
         }
 
     def work(self) -> tuple[int, int]:

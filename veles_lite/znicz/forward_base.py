@@ -65,6 +65,8 @@ class Forward(AcceleratedUnit, Layer):
         None, "A generator for the starting values, in place of the layer's own stream.", stored=False
     )
 
+    phase = "forward"
+
     input: Array
 
     def __init__(self, workflow: Workflow | None, *, name: str | None = None, **kwargs: Any) -> None:
@@ -239,7 +241,7 @@ class Forward(AcceleratedUnit, Layer):
 
 def is_layer(unit: object) -> TypeGuard[Forward]:
     """The forward units that sum gradients in a backward pass are no layers."""
-    return isinstance(unit, Forward) and unit.view_group != "TRAINER"
+    return isinstance(unit, Forward) and unit.phase != "backward"
 
 
 def layers_of(workflow: Workflow) -> list[Forward]:

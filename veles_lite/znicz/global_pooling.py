@@ -14,7 +14,7 @@ from veles_lite.net.onnx import Builder, Port, natural, planar
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.bases.pooling import PoolingBase, overwritten, refuse_keywords
-from veles_lite.znicz.compute.formula.producers import Ingredient, Mapped, Recipe, batch
+from veles_lite.znicz.compute.formula.producers import Argument, Elementwise, Producer, batch
 from veles_lite.znicz.compute.sequences import over_all_steps
 from veles_lite.znicz.compute.windows.windows import Axis, Windows
 from veles_lite.znicz.gd_pooling import GDAvgPooling, GDMaxPooling
@@ -148,7 +148,7 @@ class GlobalMaxPooling(_GlobalForward, MaxPooling):
         self.pool_ = self._reduction("global_max_pooling", bool(self.input_offset))
 
 
-class GDGlobalAvgPooling(_WholeImage, GDAvgPooling, Mapped):
+class GDGlobalAvgPooling(_WholeImage, GDAvgPooling, Elementwise):
     """Shares each error evenly among the pixels of its image."""
 
     MAPPING: ClassVar[str] = "global_avg_pooling"
@@ -162,19 +162,25 @@ class GDGlobalAvgPooling(_WholeImage, GDAvgPooling, Mapped):
         errors = self.err_output.mem.reshape(-1, 1, self.n_channels) * self.shares_.mem
         overwritten(self.err_input, self._pixels())[...] = errors
 
+    def ocl_init(self) -> None:
+        if self.fusion_:
+            self.build_fused()
+        else:
+            super().ocl_init()
+
     def ocl_run(self) -> None:
         if self.fusion_:
-            self._write_fused()
+            self.write_fused()
         else:
             super().ocl_run()
 
-    def _recipes(self) -> dict[Array, Recipe]:
+    def producers(self) -> dict[Array, Producer]:
         samples, pixels, channels = self._pixels()
         errors = batch(self, "err_output", (samples, *[1] * (self.input.ndim - 2), channels))
-        recipe = Recipe.of(
-            self, "g * share", self.input.shape, g=errors, share=Ingredient(lambda: 1 / pixels)
+        producer = Producer.of(
+            self, "g * share", self.input.shape, g=errors, share=Argument(lambda: 1 / pixels)
         )
-        return {self.err_input: recipe} if self.need_err_input else {}
+        return {self.err_input: producer} if self.need_err_input else {}
 
     def _gathering_kernel(self) -> Kernel:
         samples, pixels, channels = self._pixels()

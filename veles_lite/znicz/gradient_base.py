@@ -44,6 +44,7 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings, HasTraits):
     #: The forward class, for a unit that may be linked by hand: it then has that class's default settings.
     LAYER: ClassVar[Any] = None
     view_group = "TRAINER"
+    phase = "backward"
     #: The parameters that follow the ``_bias`` settings.
     BIASES: ClassVar[tuple[str, ...]] = ("bias",)
     #: For how many epochs the workflow holds the layer back, and whether it does so now.

@@ -12,7 +12,7 @@ from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
-from veles_lite.net.fusion import Addition
+from veles_lite.net.fusion import UNFUSED, Fusion, Residual
 from veles_lite.net.layer import STEPWISE, Padding, Shapes, Traits, inherited_traits
 from veles_lite.net.onnx import Builder, Port, natural, planar
 from veles_lite.net.value import Value
@@ -22,7 +22,7 @@ from veles_lite.znicz.bases.activated import Activated
 from veles_lite.znicz.bases.moves import sample_axes
 from veles_lite.znicz.compute.formula import terms
 from veles_lite.znicz.compute.formula.kernels import Map
-from veles_lite.znicz.compute.formula.producers import Mapped, Recipe, batch
+from veles_lite.znicz.compute.formula.producers import Elementwise, Producer, batch
 from veles_lite.znicz.compute.moves.copying import Copying, index_of
 from veles_lite.znicz.forward_base import Forward, require_real
 from veles_lite.znicz.gradient_base import GradientDescentBase
@@ -128,7 +128,7 @@ class GDJoin(GradientDescentBase):
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
-class Add(Join, Activated, Mapped):
+class Add(Join, Activated, Elementwise):
     """The sum of inputs of one shape, through `activation` with its constants `alpha` and `beta`."""
 
     MAPPING = "add"
@@ -161,6 +161,9 @@ class Add(Join, Activated, Mapped):
         self.output.assign(self.activation.value(sum(others, first)))
 
     def ocl_init(self) -> None:
+        if self.fusion_:
+            self.build_fused()
+            return
         # Partial sums take turns in two arrays, so that the last one lands in `output`.
         count = len(self.inputs) - 1
         targets = [self.output]
@@ -175,28 +178,27 @@ class Add(Join, Activated, Mapped):
 
     def ocl_run(self) -> None:
         if self.fusion_:
-            self._write_fused()
+            self.write_fused()
             return
         total, constants = self.input, self.activation.constants
         for add, name, target in self.steps_:
             add({"a": total, "b": getattr(self, name), **constants}, target)
             total = target
 
-    def _recipes(self) -> dict[Array, Recipe]:
+    def producers(self) -> dict[Array, Producer]:
         named = {name: batch(self, name) for name in self.input_names}
         total = functools.reduce(functools.partial(terms.call, "+"), map(terms.name, named))
-        return {self.output: Recipe.of(self, total, self.output.shape, **named).activated(self.activation)}
+        return {self.output: Producer.of(self, total, self.output.shape, **named).activated(self.activation)}
 
-    def addition_to(self, array: Array) -> Addition | None:
+    def residual_of(self, array: Array) -> Residual | None:
         others = [x for x in self.inputs if x is not array]
-        return (
-            Addition(others[0], self.activation, self.output)
-            if len(others) + 1 == len(self.inputs) == 2
-            else None
-        )
+        if len(self.inputs) != 2 or len(others) != 1:
+            return None
+        return Residual(others[0], self.activation, self.output)
 
-    def overwritable_by(self, array: Array) -> list[Array]:
-        return super().overwritable_by(array) if self.fusion_ or len(self.steps_) == 1 else []
+    def in_place_inputs(self, array: Array, fusion: Fusion) -> list[Array]:
+        is_one_launch = fusion is not UNFUSED or len(self.inputs) == 2
+        return super().in_place_inputs(array, fusion) if is_one_launch else []
 
     def kept_for_backward(self) -> Collection[str]:
         return () if self.activation.is_linear else ("output",)
@@ -209,7 +211,7 @@ class Add(Join, Activated, Mapped):
 
 
 @implementer(IOpenCLUnit, INumpyUnit)
-class GDAdd(GDJoin, Mapped):
+class GDAdd(GDJoin, Elementwise):
     """All inputs of a sum have one gradient. Without an activation that is `err_output` itself."""
 
     MAPPING = "add"
@@ -248,20 +250,23 @@ class GDAdd(GDJoin, Mapped):
             self.err_input.assign(self.err_output.mem * self.activation.slope(None, self.output.mem))
 
     def ocl_init(self) -> None:
+        if self.fusion_:
+            self.build_fused()
+            return
         term = terms.call("*", terms.name("g"), self.activation.slope_term)
         self.slope_ = _map(self, term, "g", "y") if self._has_work else None
 
     def ocl_run(self) -> None:
         if self.fusion_:
-            self._write_fused()
+            self.write_fused()
         elif self.slope_ is not None:
             self.slope_({"g": self.err_output, "y": self.output, **self.activation.constants}, self.err_input)
 
-    def _recipes(self) -> dict[Array, Recipe]:
+    def producers(self) -> dict[Array, Producer]:
         if not self._has_work:
             return {}
-        y = Recipe.of(self, "y", shape := self.input.shape, y=batch(self, "output"))
-        errors = Recipe.of(self, "g", shape, g=batch(self, "err_output"))
+        y = Producer.of(self, "y", shape := self.input.shape, y=batch(self, "output"))
+        errors = Producer.of(self, "g", shape, g=batch(self, "err_output"))
         return {self.err_input: errors.times(y.slope(self.activation, y))}
 
     def work(self) -> tuple[int, int]:

@@ -75,10 +75,10 @@ class _Walking(PassRunner):
         g = Geometry(batch, walk.units if of_state else channels, walk.cell.gates * walk.units, x=Axis(steps))
         return Task(self, kind, g, self.input.dtype, role="recurrent " * of_state)
 
-    def can_inline(self, array: Array, recipe: Any) -> bool:
+    def can_inline(self, array: Array, producer: Any, fusion: Any) -> bool:
         return False
 
-    def can_tally(self, array: Array, tally: Any) -> bool:
+    def can_sum(self, array: Array, sums: Any, fusion: Any) -> bool:
         return False
 
 

@@ -14,6 +14,7 @@ from veles_lite.net import Net
 from veles_lite.net.autodiff import differentiate
 from veles_lite.net.layer_list import INPUT, as_dict, node_of, resolve_layers
 from veles_lite.net.lowering import GradientUnits, Plan, link_in_turn, make_forwards
+from veles_lite.net.plan import Plan as StepPlan
 from veles_lite.net.state import give_state, offer_state
 from veles_lite.plumbing import Repeater
 from veles_lite.settings import keywords_of
@@ -39,7 +40,7 @@ from veles_lite.znicz.training.checks import (
 )
 from veles_lite.znicz.training.freezing import Sparing
 from veles_lite.znicz.training.live_net import net_of
-from veles_lite.znicz.training.memory_policy import Keeping
+from veles_lite.znicz.training.memory_policy import MemoryPolicy
 from veles_lite.znicz.training.signatures import (
     as_trained,
     have_same_layers,
@@ -102,7 +103,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         **kwargs: Any,
     ) -> None:
         super().__init__(workflow, **kwargs)
-        self._keeping = Keeping(keep)
+        self.memory_policy = MemoryPolicy(keep)
         self._make_layers = layers if callable(layers) else None
         #: The layers in full and in running order, as JSON can hold them.
         self.layers: list[dict[str, Any]] = []
@@ -178,6 +179,11 @@ class StandardWorkflow(AcceleratedWorkflow):
         """The gradient units, first layer first. `initialize` drops those below which nothing learns."""
         return [] if self._backward is None else list(reversed(self._backward.gds.values()))
 
+    @property
+    def plan(self) -> StepPlan:
+        """The plan of a step, with its fusions and its memory. It exists once the workflow is initialized."""
+        return self.memory_policy.plan
+
     def create_workflow(self) -> None:
         """Link the graph. Subclasses may call the ``link_`` methods in their own way."""
         self.link_repeater(self.start_point)
@@ -232,7 +238,9 @@ class StandardWorkflow(AcceleratedWorkflow):
         """Make the gradient units, which leave the update to the updater. Returns the one that runs last."""
         check_gd_config(self.gd_config, self.layers)
         net = self._listed_net()
-        if (given := self._given_net) is not None and self._keeping.keep != "all":  # Shapes spare some sums.
+        if (
+            given := self._given_net
+        ) is not None and self.memory_policy.keep != "all":  # Shapes spare some sums.
             net = net.replace(*(net[n.name].changed(output=n.output) for n in given.nodes if n.name in net))
         backward, errors = differentiate(net), [(self.evaluator, "err_output")]
         self._backward = GradientUnits(self, backward, self.forwards_by_name, errors, self.gd_config)
@@ -292,7 +300,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         self._initialize_units([self.loader], kwargs)
         self._follow_signature()
         size = self._fit_to_targets()
-        self._keeping.prepare(self, [*self.forwards, *(self._backward.units if self._backward else ())])
+        self.memory_policy.prepare(self, [*self.forwards, *(self._backward.units if self._backward else ())])
         self._initialize_forwards(kwargs)
         if self.forwards:
             objective.require_logits(self.evaluator, self.forwards[-1], size)
@@ -300,7 +308,8 @@ class StandardWorkflow(AcceleratedWorkflow):
         self._spare_needless_work()
         self._initialize_the_rest(kwargs)
         self._follow_evaluator()
-        self._keeping.plan(self, self._listed_net())
+        gds = {} if self._backward is None else self._backward.gds
+        self.memory_policy.apply(self, self._listed_net(), self.forwards_by_name, gds)
         return None
 
     def evaluate(self) -> Score:
@@ -330,8 +339,8 @@ class StandardWorkflow(AcceleratedWorkflow):
         if isinstance(layers, Net):
             self._given_net, layers = layers_to_train(with_stored_inputs(layers))
         self.layers = resolve_layers(layers)
-        if self._keeping.keep is None:
-            self._keeping.keep = "all" if self._given_net is None else "needed"
+        if self.memory_policy.keep is None:
+            self.memory_policy.keep = "all" if self._given_net is None else "needed"
 
     def _follow_signature(self) -> None:
         """Give the net the pixels that it knows, and match its classes with the loader's by name."""

@@ -34,6 +34,7 @@ class Updater(AcceleratedUnit):
 
     STATE = ("update_count", "waiting_steps", "waiting_samples", "adam_steps")
     view_group = "TRAINER"
+    phase = "update"
 
     clip_norm: float | None = setting(None, "The most for the norm of all gradients.", number(0, above=True))
     clip_value: float | None = setting(None, "The most for each value of a gradient.", number(0, above=True))

@@ -13,7 +13,7 @@ from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUni
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError, MissingAttributeError
 from veles_lite.memory import Array
-from veles_lite.net.fusion import Fusing, Tally
+from veles_lite.net.fusion import UNFUSED, ChannelSums, Fusible, Fusion
 from veles_lite.net.layer import Scaling, Shapes, inherited_traits
 from veles_lite.net.node import Node
 from veles_lite.net.onnx import FLOAT, FLOAT16, Builder
@@ -22,8 +22,8 @@ from veles_lite.support.spelling import nearest_hint
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.bases.activated import Activated
-from veles_lite.znicz.compute.formula.producers import Recipe, batch
-from veles_lite.znicz.compute.product import depthwise_lines, passes, reference
+from veles_lite.znicz.compute.formula.producers import Producer, batch
+from veles_lite.znicz.compute.product import depthwise, depthwise_lines, passes, reference
 from veles_lite.znicz.compute.product.candidates import ALGORITHMS
 from veles_lite.znicz.compute.product.deltas import Deltas, given_deltas
 from veles_lite.znicz.compute.product.error_scale import ErrorScale, rounded_errors
@@ -34,7 +34,7 @@ from veles_lite.znicz.gradient_base import GradientDescentBase
 _PRECISIONS = ("ieee", "tf32", "float16")
 
 
-class PassRunner(AcceleratedUnit, Fusing):
+class PassRunner(AcceleratedUnit, Fusible):
     """A unit that runs passes of convolutions, and keeps in its state how it computes them."""
 
     STATE: ClassVar[tuple[str, ...]] = ("kernel_choices",)
@@ -68,7 +68,7 @@ class PassRunner(AcceleratedUnit, Fusing):
             self._build_passes(recorded)
 
     def _build_passes(self, recorded: Mapping[str, Any]) -> None:
-        algorithm = "depthwise" if self.fusion_ and self._by_lines else self.algorithm
+        algorithm = "depthwise" if self.fusion_ and self._can_go_by_lines(self.fusion_) else self.algorithm
         chosen = [(task, passes.choose(task, algorithm, recorded.get(task.key))) for task in self._tasks()]
         self.kernel_choices = {task.key: dataclasses.asdict(choice) for task, choice in chosen}
         self._passes_ = self._built(chosen)
@@ -79,25 +79,24 @@ class PassRunner(AcceleratedUnit, Fusing):
     @property
     def _by_lines(self) -> bool:
         algorithms = {choice["algorithm"] for choice in self.kernel_choices.values()}
-        has_deltas = self.fusion_ is not None and self.fusion_.taken is not None
-        return (
-            algorithms == {"depthwise"} and not has_deltas and depthwise_lines.applies(self._task("forward"))
-        )
+        return algorithms == {"depthwise"} and self._can_go_by_lines(self.fusion_ or UNFUSED)
 
-    def can_inline(self, array: Array, recipe: Any) -> bool:
+    def _can_go_by_lines(self, fusion: Fusion) -> bool:
+        """Whether the layer is depthwise and fits the kernel that goes line by line, which alone can fuse."""
+        g, is_allowed = self._geometry_, self.algorithm in ("auto", "depthwise")
+        if not (is_allowed and g.groups > 1 and depthwise.applies(g) and self._tasks()):
+            return False
+        return fusion.sums_read is None and depthwise_lines.applies(self._task("forward"))
+
+    def can_inline(self, array: Array, producer: Producer, fusion: Fusion) -> bool:
         g, errors = self._geometry_, getattr(self, "err_output", None)
         shape = g.input_shape if array is self.input else g.output_shape if array is errors else ()
-        return self._by_lines and depthwise_lines.can_compute(recipe, shape)
+        return self._can_go_by_lines(fusion) and depthwise_lines.can_compute(producer, shape)
 
-    def can_tally(self, array: Array, tally: Tally) -> bool:
+    def can_sum(self, array: Array, sums: ChannelSums, fusion: Fusion) -> bool:
         is_backward, shape = array is not getattr(self, "output", None), self._geometry_.input_shape
-        fits = all(depthwise_lines.can_compute(factor, shape) for factor in tally.factors)
-        return self._by_lines and fits and is_backward == bool(tally.factors)
-
-    def follow_fusion(self) -> None:
-        addition = self.fusion_ and self.fusion_.addition
-        if self._by_lines or (addition and not addition.activation.is_linear):
-            self._build_passes(self.kernel_choices)
+        fits = all(depthwise_lines.can_compute(factor, shape) for factor in sums.factors)
+        return self._can_go_by_lines(fusion) and fits and is_backward == bool(sums.factors)
 
     def _task(self, kind: str, activation: Activation | None = None) -> Task:
         halves = self.input_precision == "float16"
@@ -202,8 +201,8 @@ class FilterLayer(Activated, PassRunner):
         return "transposed" if self.is_transposed else "forward"
 
     def _tasks(self) -> list[Task]:
-        addition = self.fusion_ and self.fusion_.addition
-        task = self._task(self._kind, addition.activation if addition else self.activation)
+        residual = self.fusion_ and self.fusion_.residual
+        task = self._task(self._kind, residual.activation if residual else self.activation)
         return [dataclasses.replace(task, keeps_filters=self.training is False)]
 
     def _numpy_result(self) -> np.ndarray:
@@ -213,11 +212,11 @@ class FilterLayer(Activated, PassRunner):
         return self.activation.value(sums)
 
     def _ocl_result(self, result: Array) -> None:
-        addition = self.fusion_ and self.fusion_.addition
-        ends = (addition.total, addition.addend) if addition else (result,)
+        residual = self.fusion_ and self.fusion_.residual
+        ends = (residual.total, residual.addend) if residual else (result,)
         self._passes_[self._kind](self.input, self.weights, self.bias or None, *ends)
 
-    def can_add(self, array: Array) -> bool:
+    def can_add_residual(self, array: Array) -> bool:
         """With any choice that a snapshot may bring."""
         is_plain = self.activation.is_linear and not self.TRAITS.gives_probabilities
         return is_plain and all(map(passes.can_add, passes.allowed_choices(self._tasks()[0], self.algorithm)))
@@ -269,7 +268,10 @@ class FilterGradient(GradientDescentBase, PassRunner):
     def ocl_init(self) -> None:
         super().ocl_init()
         task, shape = self._task("gradient", self.activation), self._result_shape()
-        self._deltas_: Callable[..., Array] = Deltas(task, shape)
+        sums = self.fusion_.sums_read if self.fusion_ else None
+        self._deltas_: Callable[..., Array] = (
+            Deltas(task, shape) if sums is None else given_deltas(self._task("gradient"), sums)
+        )
         self._scale_ = ErrorScale(task, shape, self._products()) if task.halves else None
 
     def ocl_run(self) -> None:
@@ -321,19 +323,14 @@ class FilterGradient(GradientDescentBase, PassRunner):
             return {"both": depthwise_lines.Backward(self._task("gradient", self.activation))}
         return super()._built(chosen)
 
-    def tally_of(self, array: Array) -> Tally | None:
+    def sums_of(self, array: Array, fusion: Fusion) -> ChannelSums | None:
         """The writer of the errors can give the deltas, and their sums."""
         has_work = not self.activation.is_linear or (self.need_gradient_weights and self.bias)
         fits = array is self.err_output and array.shape[-1] == self._result_shape()[-1]
-        if self._by_lines or self._scale_ or not (has_work and fits):
+        if self._can_go_by_lines(fusion) or self.input_precision == "float16" or not (has_work and fits):
             return None
-        y = Recipe.of(self, "y", array.shape, y=batch(self, "output", array.shape))
-        return Tally([y.slope(self.activation, y).cleared_by(self)])
-
-    def follow_fusion(self) -> None:
-        super().follow_fusion()
-        if self.fusion_ and self.fusion_.taken:
-            self._deltas_ = given_deltas(self._task("gradient"), self.fusion_.taken)
+        y = Producer.of(self, "y", array.shape, y=batch(self, "output", array.shape))
+        return ChannelSums([y.slope(self.activation, y).cleared_by(self)])
 
     def _products(self) -> list[Array]:
         """What the passes write."""

@@ -11,13 +11,14 @@ from zope.interface import implementer
 from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.memory import Array
+from veles_lite.net.fusion import Fusion
 from veles_lite.net.layer import Accesses, inherited_traits
 from veles_lite.net.onnx import Builder, Port, natural, planar
 from veles_lite.net.value import Value
 from veles_lite.znicz.compute.formula.derivatives import gradients
 from veles_lite.znicz.compute.formula.kernels import Map, Shape, Sum
 from veles_lite.znicz.compute.formula.onnx import as_onnx
-from veles_lite.znicz.compute.formula.producers import Ingredient, Mapped, Recipe
+from veles_lite.znicz.compute.formula.producers import Argument, Elementwise, Producer
 from veles_lite.znicz.compute.formula.terms import Term, evaluate, name, names_in, substituted
 from veles_lite.znicz.forward_base import Forward, store_rows
 from veles_lite.znicz.gradient_base import GradientDescentBase
@@ -37,7 +38,7 @@ class Operand(NamedTuple):
     has_batch: bool = False
 
 
-class _Formula(Mapped):
+class _Formula(Elementwise):
     """What both units of a layer know."""
 
     input: Array
@@ -57,12 +58,12 @@ class _Formula(Mapped):
     def _all_operands(self) -> dict[str, Operand]:
         return self._operands()
 
-    def _as_recipe(self, term: Term) -> Recipe:
+    def _as_producer(self, term: Term) -> Producer:
         def value_of(key: str) -> Any:
             return self._all_operands()[key].value
 
-        named = {key: Ingredient(partial(value_of, key), *x[1:]) for key, x in self._all_operands().items()}
-        return Recipe.of(self, term, self.output.shape, **named).cleared_by(self)
+        named = {key: Argument(partial(value_of, key), *x[1:]) for key, x in self._all_operands().items()}
+        return Producer.of(self, term, self.output.shape, **named).cleared_by(self)
 
     def _evaluate(self, results: list[Term], operands: dict[str, Operand]) -> list[np.ndarray]:
         """The first `_samples` rows of `results`, in full."""
@@ -89,16 +90,19 @@ class FormulaForward(Forward, _Formula):
         store_rows(self.output, *self._evaluate([self._term()], self._operands()))
 
     def ocl_init(self) -> None:
-        self._map_ = Map(self, [self._term()], _shapes(self._operands()), self.output.shape)
+        if self.fusion_:
+            self.build_fused()
+        else:
+            self._map_ = Map(self, [self._term()], _shapes(self._operands()), self.output.shape)
 
     def ocl_run(self) -> None:
         if self.fusion_:
-            self._write_fused()
+            self.write_fused()
         else:
             self._map_(_values(self._operands()), self.output, samples=self._samples())
 
-    def _recipes(self) -> dict[Array, Recipe]:
-        return {self.output: self._as_recipe(self._term())}
+    def producers(self) -> dict[Array, Producer]:
+        return {self.output: self._as_producer(self._term())}
 
     def recompute(self) -> None:
         self._backend_run_()
@@ -144,8 +148,11 @@ class FormulaGradient(GradientDescentBase, _Formula):
     def ocl_init(self) -> None:
         terms, operands, shape = self._gradient_terms(), self._all_operands(), self.output.shape
         shapes = _shapes(operands)
-        self._whole_ = [key for key in self._targets() if operands[key][1:] == (shape, True)]
-        self._map_ = Map(self, [terms[key] for key in self._whole_], shapes, shape) if self._whole_ else None
+        self._whole_, self._map_ = self._full_size_targets(), None
+        if self.fusion_:
+            self.build_fused()
+        elif self._whole_:
+            self._map_ = Map(self, [terms[key] for key in self._whole_], shapes, shape)
         self._sums_ = {
             key: Sum(self, terms[key], shapes, shape, shapes[key])
             for key in self._targets()
@@ -156,7 +163,7 @@ class FormulaGradient(GradientDescentBase, _Formula):
         operands, targets, samples = self._all_operands(), self._targets(), self._samples()
         values = _values(operands)
         if self.fusion_:
-            self._write_fused()
+            self.write_fused()
         elif self._map_ is not None and self.need_err_input:
             self._map_(values, *(targets[key] for key in self._whole_), samples=samples)
         for key, add_up in self._sums_.items():
@@ -174,15 +181,24 @@ class FormulaGradient(GradientDescentBase, _Formula):
         needed = (operands[key] for key in names_in(terms[key] for key in self._targets()))
         return traffic._replace(reads=[self.err_output, *(x.value for x in needed if x.has_batch)])
 
-    def _recipes(self) -> dict[Array, Recipe]:
+    def producers(self) -> dict[Array, Producer]:
         terms, targets = self._gradient_terms(), self._targets()
-        return {targets[key]: self._as_recipe(terms[key]) for key in self._whole_ if key in targets}
+        return {targets[key]: self._as_producer(terms[key]) for key in self._full_size_targets()}
 
-    def can_inline(self, array: Array, recipe: Recipe) -> bool:
-        return not self._sums_ and super().can_inline(array, recipe)
+    def can_inline(self, array: Array, producer: Producer, fusion: Fusion) -> bool:
+        return not self._has_sums() and super().can_inline(array, producer, fusion)
 
-    def overwritable_by(self, array: Array) -> list[Array]:
-        return [] if self._sums_ else super().overwritable_by(array)
+    def in_place_inputs(self, array: Array, fusion: Fusion) -> list[Array]:
+        return [] if self._has_sums() else super().in_place_inputs(array, fusion)
+
+    def _full_size_targets(self) -> list[str]:
+        """Return the operands that need a gradient and are not broadcast, so that theirs is no sum."""
+        operands, shape = self._all_operands(), self.output.shape
+        return [key for key in self._targets() if operands[key].has_batch and operands[key].shape == shape]
+
+    def _has_sums(self) -> bool:
+        """Whether some gradient is a sum. Its kernel loads the stored buffers, after the others."""
+        return len(self._full_size_targets()) < len(self._targets())
 
     def _targets(self) -> dict[str, Array]:
         """Where the gradient of each operand goes, if it is needed."""

@@ -10,9 +10,9 @@ import numpy as np
 from veles_lite.engine.lengths import real_steps
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
-from veles_lite.net.fusion import Fusing
+from veles_lite.net.fusion import Fusible
 from veles_lite.znicz.activation_functions import Activation
-from veles_lite.znicz.compute.formula.producers import Ingredient, Recipe, attribute, batch
+from veles_lite.znicz.compute.formula.producers import Argument, Producer, attribute, batch
 from veles_lite.znicz.compute.rows import channels_of, spread_rows
 
 _LEAST_PART_ROWS = 16
@@ -30,7 +30,7 @@ def _slabs(rows: int, vectors: int) -> tuple[int, int]:
     return 256 // across, max(_ROWS_OF_A_MEMBER * 256 // across, -(-rows // slabs))
 
 
-class BatchRows(Fusing):
+class BatchRows(Fusible):
     """The input as a matrix with a row for each pixel or sample, and the kernels' split of it."""
 
     input: Array
@@ -88,8 +88,8 @@ class BatchRows(Fusing):
 
     def _parts(self: Any, gather: Kernel, *arrays: Array | None) -> tuple[Array | None, int]:
         """The sums over parts and a part's rows: from the writer of the array, or else from `gather`."""
-        if self.fusion_ and (tally := self.fusion_.taken):
-            return tally.parts, tally.part_rows
+        if self.fusion_ and (sums := self.fusion_.sums_read):
+            return sums.parts, sums.part_rows
         if self._merge_goes_on and len(self.parts_) == 1:
             return None, self._part_rows_
         gather(*arrays, self.parts_, self._valid_rows, self._part_rows_)
@@ -103,16 +103,16 @@ class BatchRows(Fusing):
     @property
     def _own_activation(self) -> Activation:
         """Errors that come with their sums have been taken back through the activation already."""
-        return Activation() if self.fusion_ and self.fusion_.taken else self.activation
+        return Activation() if self.fusion_ and self.fusion_.sums_read else self.activation
 
     def _unless_omitted(self, array: Array) -> Array | None:
         return None if self.fusion_ and array in self.fusion_.omitted else array
 
-    def _by_channel(self, unit: Any, name: str, row: int = 0) -> Ingredient:
+    def _by_channel(self, unit: Any, name: str, row: int = 0) -> Argument:
         channels = channels_of(self.input)
         return attribute(unit, name, (*[1] * (self.input.ndim - 1), channels), row * channels)
 
-    def _stages(self, layer: Any) -> tuple[Recipe, Recipe, Recipe]:
+    def _stages(self, layer: Any) -> tuple[Producer, Producer, Producer]:
         """Of the forward unit `layer`: the standardised input, the scale, and the normalised input."""
         named = {
             "mean": self._by_channel(layer, "statistics"),
@@ -123,5 +123,7 @@ class BatchRows(Fusing):
         }
         scale = "(inverse * weights)" if layer.weights else "inverse"
         texts = "(x - mean) * inverse", scale, f"(x - mean) * {scale}{' + bias' * bool(layer.bias)}"
-        standard, scale_of, normalised = (Recipe.of(layer, text, self.input.shape, **named) for text in texts)
+        standard, scale_of, normalised = (
+            Producer.of(layer, text, self.input.shape, **named) for text in texts
+        )
         return standard, scale_of, normalised

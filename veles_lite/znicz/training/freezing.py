@@ -128,7 +128,7 @@ class Sparing:
         link_waits(workflow.loader, forwards, backward, waits, spared)
         from veles_lite.znicz.training.feature_cache import USUAL_MEGABYTES, link_feature_cache
 
-        usual = USUAL_MEGABYTES if workflow._keeping.keep == "needed" or any(waits.values()) else 0
+        usual = USUAL_MEGABYTES if workflow.memory_policy.keep == "needed" or any(waits.values()) else 0
         limit = usual if self._feature_cache_mb is None else self._feature_cache_mb
         link_feature_cache(workflow, {unit: name for name, unit in forwards.items()}, spared, gds, limit)
 

@@ -1,52 +1,83 @@
-"""A training loop's ``keep``: which outputs and errors have memory of their own."""
+"""A training workflow's ``keep`` setting, which says which outputs and gradients have memory of their own."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from veles_lite.engine.arena import Arena
+from veles_lite.accelerated_units import AcceleratedWorkflow
 from veles_lite.engine.finding import running_order
 from veles_lite.error import ConfigError
 from veles_lite.memory import Array
 from veles_lite.net import Net
-from veles_lite.net.plan import Recompute, defer, share_memory
+from veles_lite.net.plan import Plan
+from veles_lite.net.planner import Planner, Recompute
+from veles_lite.units import Unit
+from veles_lite.workflow import Workflow
+from veles_lite.znicz.forward_base import Forward
+from veles_lite.znicz.gradient_base import GradientDescentBase
 
 
-class Keeping:
-    """`keep` is ``"all"``, ``"needed"``, patterns of layers' names to keep as well, or None to be told."""
+class MemoryPolicy:
+    """Plans the step of a workflow as `keep` says.
 
-    def __init__(self, keep: Any) -> None:
+    `keep` is ``"all"``, ``"needed"``, or patterns for the names of layers whose buffers are pinned as well as
+    the needed ones. It may be None until the workflow knows its default.
+    """
+
+    def __init__(self, keep: str | Sequence[str] | None) -> None:
         is_names = isinstance(keep, list | tuple | set) and all(isinstance(name, str) for name in keep)
         if not (is_names or keep is None or (isinstance(keep, str) and keep in ("all", "needed"))):
             raise ConfigError(f'keep is "all", "needed" or a list of layer names, not {keep!r:.60}.')
         self.keep = keep
-        self._deferred: list[Array] = []
-        self.arena: Arena | None = None
+        self.planner = Planner(())
+        self._plan: Callable[[], Plan] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Keeping, (self.keep,)
+        """A copy of a workflow is planned again when it is initialized, so only the setting is copied."""
+        return MemoryPolicy, (self.keep,)
 
-    def prepare(self, workflow: Any, units: Iterable[Any]) -> None:
-        """Before `units` are initialized. An earlier plan is taken back."""
-        for repeat in [unit for unit in workflow.units if isinstance(unit, Recompute)]:
-            repeat.drop_out()
-        if self.arena is not None:
-            self.arena.dissolve()
-        self.arena, self._deferred = None, [] if self.keep == "all" else defer(units)
+    @property
+    def plan(self) -> Plan:
+        """The plan of the workflow's step."""
+        if self._plan is None:
+            raise ConfigError("The workflow has no plan yet: initialize it first.")
+        return self._plan()
 
-    def plan(self, workflow: Any, net: Net) -> None:
-        """Once all units are initialized."""
-        if self.keep == "all":
-            return
-        top = workflow
+    def prepare(self, workflow: Workflow, units: Iterable[Unit]) -> None:
+        """Take back any earlier plan. Call this before the forward and gradient `units` are initialized."""
+        for unit in list(workflow.units):
+            if isinstance(unit, Recompute):
+                unit.drop_out()
+        self.planner.release()
+        self.planner, self._plan = Planner(() if self.keep == "all" else units), None
+
+    def apply(
+        self,
+        workflow: AcceleratedWorkflow,
+        net: Net,
+        forwards: Mapping[str, Forward],
+        gds: Mapping[str, GradientDescentBase],
+    ) -> None:
+        """Plan the step and carry the plan out, once all units are initialized. The units go by layer."""
+        top: Workflow = workflow
         while top.workflow is not None:
             top = top.workflow
         order = list(dict.fromkeys([*running_order(top), *top.walk(), top]))
-        self.arena = share_memory(order, self._deferred, self._asked_for(workflow, net), workflow.device)
+        pinned = list(self._pinned(net, forwards, gds))
+        self._plan = functools.cache(functools.partial(self.planner.plan, order, pinned, workflow.device))
+        # With keep="all" there is nothing to carry out, so the plan is only worked out if it is asked for.
+        if self.keep != "all" and workflow.device.can_run:
+            self.planner.carry_out(self.plan)
 
-    def _asked_for(self, workflow: Any, net: Net) -> Iterator[Array]:
-        names = {node.name for node in net.matching(() if self.keep == "needed" else self.keep)}
-        yield from (unit.output for name, unit in workflow.forwards_by_name.items() if name in names)
-        for gd in (gd for gd in workflow.gds if gd.layer_name in names):
-            yield from (getattr(gd, name) for name in ("err_output", *gd.written_errors()))
+    def _pinned(
+        self, net: Net, forwards: Mapping[str, Forward], gds: Mapping[str, GradientDescentBase]
+    ) -> Iterator[Array]:
+        if isinstance(self.keep, str):
+            return
+        for node in net.matching(self.keep):
+            if node.name in forwards:
+                yield forwards[node.name].output
+            if (gd := gds.get(node.name)) is not None:
+                yield from (getattr(gd, name) for name in ("err_output", *gd.written_errors()))

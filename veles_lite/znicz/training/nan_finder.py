@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from veles_lite.engine.arena import Transient
 from veles_lite.kernels import Program
 from veles_lite.memory import Array, aligned_zeros
 from veles_lite.units import Unit
@@ -151,10 +150,10 @@ def _suspects(evaluator: EvaluatorBase) -> Iterator[_Suspect]:
             seen.add(id(array))
             sources = unit.input_arrays() if gone and isinstance(unit, Forward) and name == "output" else ()
             unseen = tuple(dict.fromkeys(earlier for x in sources for earlier in gone.get(x, ())))
-            if not isinstance(array, Transient):
+            if array.lease is None:
                 yield _Suspect(unit, name, array, unseen)
-            elif array.is_held_at(evaluator):
-                yield _Suspect(unit, name, array.unguarded(), unseen)
+            elif array.lease.is_live_at(evaluator):
+                yield _Suspect(unit, name, array.view(array.shape), unseen)
             else:
                 gone[array] = (*unseen, unit)
 

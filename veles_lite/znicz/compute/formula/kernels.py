@@ -55,7 +55,7 @@ class Map:
         self._kernel(*(operands[name] for name in self._names), *targets, valid)
 
 
-class TallyingMap(Map):
+class SummingMap(Map):
     """Stores the first of `results`, and adds up the others by channel into `parts`. For a CPU."""
 
     def __init__(

@@ -1,168 +1,204 @@
-"""Arrays as formulas of other arrays, which any kernel with a hole can compute instead of loading them."""
+"""Fused producers: buffers written as formulas, which a kernel can compute instead of loading the buffer."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.memory import Array
-from veles_lite.net.fusion import Fusing, Tally
+from veles_lite.net.fusion import UNFUSED, ChannelSums, Fusible, Fusion
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.compute.formula import terms
-from veles_lite.znicz.compute.formula.kernels import Map, Shape, TallyingMap
+from veles_lite.znicz.compute.formula.kernels import Map, Shape, SummingMap
 from veles_lite.znicz.compute.formula.parsing import parse
 
-#: A kernel takes each as an argument.
-_MOST_INGREDIENTS = 32
+#: Inlining stops at this many arguments, since a device limits how many a kernel can take.
+_MOST_ARGUMENTS = 32
 
 
-class Ingredient(NamedTuple):
-    """What a name of a recipe stands for: an Array, or a number that may change from step to step."""
+class Argument(NamedTuple):
+    """What a name in a producer's formula stands for: an Array, or a number that may change in each step."""
 
+    #: Returns the present value.
     get: Callable[[], Any]
-    #: With the axes of the result, and 1 where it is repeated. None for a number.
+    #: The Array's shape, with the axes of the result and 1 where it is broadcast. It is None for a number.
     shape: Shape | None = None
+    #: Whether the Array is a buffer, which has a row for each sample, and not a parameter or a statistic.
     has_batch: bool = False
-    #: Where its values begin in the Array.
+    #: The element of the Array at which its values start.
     offset: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
-    """A result of `shape`. It is zero in the rows that are spare for any of the units that are `clearing`."""
+class Producer:
+    """The formula that gives each element of a result of `shape` from its `arguments`."""
 
     term: terms.Term
-    ingredients: Mapping[str, Ingredient]
+    arguments: Mapping[str, Argument]
     shape: Shape
+    #: The result is zero in the rows beyond the ``current_batch_size`` of any of these units.
     clearing: tuple[Any, ...] = ()
 
     @classmethod
-    def of(cls, unit: Any, term: terms.Term | str, shape: Shape, **named: Ingredient | Recipe) -> Recipe:
-        """`term` of the `named`. Equal names of one `unit` are one ingredient, in whatever recipe."""
-        term = parse(term, list(named)) if isinstance(term, str) else term
-        parts = {
-            key: part if isinstance(part, Recipe) else cls(terms.name(own), {own: part}, shape)
-            for key, part in named.items()
-            for own in [f"{id(unit)}/{key}"]
-        }
-        return cls(term, {}, shape)._with(parts)
+    def of(
+        cls, owner: object, term: terms.Term | str, shape: Shape, **named: Argument | Producer
+    ) -> Producer:
+        """Return the producer of `term`, whose names stand for the `named` arguments and producers.
+
+        Arguments of one `owner` that have the same name are the same, so a kernel loads them only once.
+        """
+        if isinstance(term, str):
+            term = parse(term, list(named))
+        parts = {}
+        for name, part in named.items():
+            key = f"{id(owner)}/{name}"
+            parts[name] = part if isinstance(part, Producer) else cls(terms.name(key), {key: part}, shape)
+        return cls(term, {}, shape)._substituted(parts)
 
     @property
-    def arrays(self) -> list[Array]:
-        return [each.get() for each in self.ingredients.values() if each.has_batch]
+    def buffers(self) -> list[Array]:
+        """The outputs of layers and the gradients that the formula reads."""
+        return [argument.get() for argument in self.arguments.values() if argument.has_batch]
 
     @property
-    def passes(self) -> int:
-        return sum(each.has_batch and each.shape == self.shape for each in self.ingredients.values())
+    def full_size_loads(self) -> int:
+        """How many of the `buffers` are as large as the result."""
+        return sum(each.has_batch and each.shape == self.shape for each in self.arguments.values())
 
     @property
     def samples(self) -> int:
+        """How many rows are computed in the present step. The others are cleared."""
         return min((unit.current_batch_size for unit in self.clearing), default=self.shape[0])
 
-    def cleared_by(self, unit: Any) -> Recipe:
+    def cleared_by(self, unit: Any) -> Producer:
+        """Return this producer with zeros in the rows beyond the present batch of `unit`."""
         return dataclasses.replace(self, clearing=(*self.clearing, unit))
 
-    def times(self, other: Recipe) -> Recipe:
-        return Recipe.of(self, "a * b", self.shape, a=self, b=other)
+    def times(self, other: Producer) -> Producer:
+        """Return the product of the two results."""
+        return Producer.of(self, "a * b", self.shape, a=self, b=other)
 
-    def activated(self, activation: Activation) -> Recipe:
-        return Recipe(_with_constants(activation.term, activation), {}, self.shape)._with({"x": self})
+    def activated(self, activation: Activation) -> Producer:
+        """Return `activation` of this result."""
+        return Producer(activation.with_constants(activation.term), {}, self.shape)._substituted({"x": self})
 
-    def slope(self, activation: Activation, output: Recipe | None = None) -> Recipe:
-        """That of `activation` at this argument, or, if it is fusable, where it has given `output`."""
-        slope = Recipe(_with_constants(activation.slope_term, activation), {}, self.shape)
-        return slope._with({"x": self, "y": output or self.activated(activation)})
+    def slope(self, activation: Activation, output: Producer | None = None) -> Producer:
+        """Return the derivative of `activation` at this result, or where the activation gave `output`."""
+        slope = Producer(activation.with_constants(activation.slope_term), {}, self.shape)
+        return slope._substituted({"x": self, "y": output or self.activated(activation)})
 
-    def can_inline(self, array: Array, recipe: Recipe) -> bool:
-        shapes = {self.ingredients[key].shape for key in self._names_of(array)}
-        count = len(self.ingredients) + len(recipe.ingredients)
-        return shapes == {recipe.shape} == {self.shape} and count <= _MOST_INGREDIENTS
+    def names_of(self, array: Array) -> list[str]:
+        """Return the names under which the formula reads `array`."""
+        return [name for name, argument in self.arguments.items() if argument.get() is array]
 
-    def inlining(self, recipes: Mapping[Array, Recipe]) -> Recipe:
-        return self._with({key: recipe for array, recipe in recipes.items() for key in self._names_of(array)})
+    def can_inline(self, array: Array, producer: Producer) -> bool:
+        """Whether `producer` can take the place of `array`. That needs both to have this result's shape."""
+        shapes = {self.arguments[name].shape for name in self.names_of(array)}
+        count = len(self.arguments) + len(producer.arguments)
+        return shapes == {producer.shape} == {self.shape} and count <= _MOST_ARGUMENTS
 
-    def _names_of(self, array: Array) -> list[str]:
-        return [key for key, each in self.ingredients.items() if each.get() is array]
+    def inlining(self, producers: Mapping[Array, Producer]) -> Producer:
+        """Return this producer with the formulas of `producers` in the place of their Arrays."""
+        parts = {name: part for array, part in producers.items() for name in self.names_of(array)}
+        return self._substituted(parts)
 
-    def _with(self, parts: Mapping[str, Recipe]) -> Recipe:
-        parts = {key: parts[key] for key in terms.names_in([self.term]) if key in parts}
-        term = terms.substituted(self.term, {terms.name(key): part.term for key, part in parts.items()})
-        known = ingredients_of([self, *parts.values()])
+    def _substituted(self, parts: Mapping[str, Producer]) -> Producer:
+        parts = {name: parts[name] for name in terms.names_in([self.term]) if name in parts}
+        term = terms.substituted(self.term, {terms.name(name): part.term for name, part in parts.items()})
+        known = arguments_of([self, *parts.values()])
         clearing = dict.fromkeys(unit for each in (self, *parts.values()) for unit in each.clearing)
-        return Recipe(term, {key: known[key] for key in terms.names_in([term])}, self.shape, tuple(clearing))
+        return Producer(
+            term, {name: known[name] for name in terms.names_in([term])}, self.shape, tuple(clearing)
+        )
 
 
-class Mapped(Fusing):
-    """A unit that writes arrays place by place. Once it is fused, `_write_fused` stands in for that pass."""
+class Elementwise(Fusible):
+    """A unit that writes its buffers element by element, and so can answer all questions from its formulas.
 
-    _fused_: tuple[Map, Mapping[str, Ingredient], list[Recipe], list[Array]] | None
+    A subclass defines `producers`. If it has a `fusion_`, it calls `build_fused` in ``ocl_init`` and
+    `write_fused` in ``ocl_run``, in place of its plain kernel.
+    """
 
-    def _recipes(self) -> dict[Array, Recipe]:
-        """Those of the layer alone, all of one shape."""
+    device: Any
+    _fused_: tuple[Map, Mapping[str, Argument], list[Producer], list[Array]] | None
+
+    def producers(self) -> dict[Array, Producer]:
+        """Return the formula of each buffer that the layer writes unfused. They have one shape."""
         raise NotImplementedError
 
-    def producer_of(self, array: Array) -> Recipe | None:
-        recipe = self._recipes().get(array)
-        return recipe and recipe.inlining(self.fusion_.inlined if self.fusion_ else {})
+    def producer_of(self, array: Array, fusion: Fusion) -> Producer | None:
+        producer = self.producers().get(array)
+        return None if producer is None else producer.inlining(fusion.inlined)
 
-    def can_inline(self, array: Array, recipe: Recipe) -> bool:
-        own = [each for each in map(self.producer_of, self._recipes()) if each and each._names_of(array)]
-        has_view = any(x.owner is array for each in self._recipes().values() for x in each.arrays)
-        return bool(own) and not has_view and all(each.can_inline(array, recipe) for each in own)
+    def can_inline(self, array: Array, producer: Producer, fusion: Fusion) -> bool:
+        plain = self.producers().values()
+        if any(
+            buffer.owner is array for each in plain for buffer in each.buffers
+        ):  # A view needs the memory.
+            return False
+        readers = [each for each in (own.inlining(fusion.inlined) for own in plain) if each.names_of(array)]
+        return bool(readers) and all(each.can_inline(array, producer) for each in readers)
 
-    def overwritable_by(self, array: Array) -> list[Array]:
-        if (recipe := self.producer_of(array)) is None:
+    def can_sum(self, array: Array, sums: ChannelSums, fusion: Fusion) -> bool:
+        if self.device.profile != "cpu" or array.ndim < 2:
+            return False
+        fills_vectors = array.shape[-1] % self.device.vector_width(array.dtype) == 0
+        has_same_shape = {factor.shape for factor in sums.factors} == {array.shape}
+        return fills_vectors and has_same_shape and list(self.producers()) == [array]
+
+    def in_place_inputs(self, array: Array, fusion: Fusion) -> list[Array]:
+        producers = {target: own.inlining(fusion.inlined) for target, own in self.producers().items()}
+        if array not in producers:
             return []
-        viewed = {x.owner for each in map(self.producer_of, self._recipes()) if each for x in each.arrays}
-        return [x for x in recipe.arrays if x.shape == recipe.shape and x not in viewed]
+        # Through a view, an element may be read after its place has been written.
+        viewed = {buffer.owner for each in producers.values() for buffer in each.buffers}
+        return [x for x in producers[array].buffers if x.shape == producers[array].shape and x not in viewed]
 
-    def can_tally(self: Any, array: Array, tally: Tally) -> bool:
-        fills_vectors = array.ndim > 1 and array.shape[-1] % self.device.vector_width(array.dtype) == 0
-        fits = {factor.shape for factor in tally.factors} == {array.shape} and list(self._recipes()) == [
-            array
-        ]
-        return self.device.profile == "cpu" and fills_vectors and fits
-
-    def follow_fusion(self: Any) -> None:
-        targets = [array for array in self._recipes() if array not in self.fusion_.omitted]
-        recipes, tally, self._fused_ = list(map(self.producer_of, targets)), self.fusion_.given, None
-        if not targets:
+    def build_fused(self) -> None:
+        """Build the one kernel that writes the buffers which the unit's fusion has left it."""
+        fusion, unit = self.fusion_ or UNFUSED, cast(AcceleratedUnit, self)
+        written = {array: own for array, own in self.producers().items() if array not in fusion.omitted}
+        self._fused_ = None
+        if not written:
             return
-        if tally is not None:
-            products = [recipes[0].times(factor) for factor in tally.factors]
-            recipes = [products[0], *products]
-        known = ingredients_of(recipes)
-        shapes = {key: each.shape for key, each in known.items()}
-        offsets = {key: each.offset for key, each in known.items() if each.offset}
-        write = (TallyingMap if tally else Map)(
-            self, [x.term for x in recipes], shapes, recipes[0].shape, offsets
-        )
-        if isinstance(write, TallyingMap):
-            tally.parts, tally.part_rows = write.parts, write.part_rows
-        self._fused_ = write, known, recipes, targets
+        producers = [own.inlining(fusion.inlined) for own in written.values()]
+        if (sums := fusion.sums_written) is not None:
+            products = [producers[0].times(factor) for factor in sums.factors]
+            producers = [products[0], *products]  # The first is stored, and all of them are summed.
+        arguments = arguments_of(producers)
+        shapes = {name: argument.shape for name, argument in arguments.items()}
+        offsets = {name: argument.offset for name, argument in arguments.items() if argument.offset}
+        results, shape = [producer.term for producer in producers], producers[0].shape
+        if sums is None:
+            kernel = Map(unit, results, shapes, shape, offsets)
+        else:
+            kernel = summing = SummingMap(unit, results, shapes, shape, offsets)
+            sums.parts, sums.part_rows = summing.parts, summing.part_rows
+        self._fused_ = kernel, arguments, producers, list(written)
 
-    def _write_fused(self) -> None:
+    def write_fused(self) -> None:
+        """Launch the kernel of `build_fused`, unless other units compute all of this one's buffers."""
         if self._fused_ is not None:
-            write, known, recipes, targets = self._fused_
-            samples = min(recipe.samples for recipe in recipes)
-            write({key: each.get() for key, each in known.items()}, *targets, samples=samples)
+            kernel, arguments, producers, targets = self._fused_
+            samples = min(producer.samples for producer in producers)
+            kernel({name: argument.get() for name, argument in arguments.items()}, *targets, samples=samples)
 
 
-def attribute(unit: Any, name: str, shape: Shape | None = None, offset: int = 0) -> Ingredient:
-    """A number, or an Array without a batch."""
-    return Ingredient(functools.partial(getattr, unit, name), shape, False, offset)
+def attribute(unit: object, name: str, shape: Shape | None = None, offset: int = 0) -> Argument:
+    """Return the argument for an attribute of `unit` that is a number, or an Array without a batch axis."""
+    return Argument(functools.partial(getattr, unit, name), shape, has_batch=False, offset=offset)
 
 
-def batch(unit: Any, name: str, shape: Shape | None = None) -> Ingredient:
-    """The output of a layer, or errors."""
-    return Ingredient(functools.partial(getattr, unit, name), shape or getattr(unit, name).shape, True)
+def batch(unit: object, name: str, shape: Shape | None = None) -> Argument:
+    """Return the argument for an attribute of `unit` that is a layer's output or a gradient at one."""
+    return Argument(
+        functools.partial(getattr, unit, name), shape or getattr(unit, name).shape, has_batch=True
+    )
 
 
-def ingredients_of(recipes: Iterable[Recipe]) -> dict[str, Ingredient]:
-    return {key: each for recipe in recipes for key, each in recipe.ingredients.items()}
-
-
-def _with_constants(term: terms.Term, activation: Activation) -> terms.Term:
-    return terms.substituted(term, {terms.name(k): terms.number(x) for k, x in activation.constants.items()})
+def arguments_of(producers: Iterable[Producer]) -> dict[str, Argument]:
+    """Return the arguments of all `producers`, each once."""
+    return {name: argument for producer in producers for name, argument in producer.arguments.items()}

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 from veles_lite.memory import Array
-from veles_lite.net.fusion import Tally
+from veles_lite.net.fusion import ChannelSums
 from veles_lite.znicz.compute.product.stages import SplitSum, Task, parts_adder
 
 _PART_ELEMENTS = 4096
@@ -49,14 +49,14 @@ class Deltas:
         return errors if deltas is None else deltas
 
 
-def given_deltas(task: Task, tally: Tally) -> Callable[..., Array]:
-    """In place of `Deltas`, where the errors are deltas already, and `tally` has their sums."""
-    parts, _, channels = tally.parts.shape
+def given_deltas(task: Task, sums: ChannelSums) -> Callable[..., Array]:
+    """In place of `Deltas`, where the errors are deltas already, and `sums` has their sums."""
+    parts, _, channels = sums.parts.shape
     add_up = parts_adder(task, parts, channels)
 
     def run(errors: Array, outputs: Array, batch_size: int, bias_gradient: Array | None) -> Array:
         if bias_gradient is not None:
-            add_up(tally.parts, bias_gradient)
+            add_up(sums.parts, bias_gradient)
         return errors
 
     return run

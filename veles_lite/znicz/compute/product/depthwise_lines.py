@@ -12,7 +12,7 @@ import numpy as np
 from veles_lite.memory import Array
 from veles_lite.net.fusion import Fusion
 from veles_lite.znicz.compute.formula import terms
-from veles_lite.znicz.compute.formula.producers import Ingredient, Recipe, ingredients_of
+from veles_lite.znicz.compute.formula.producers import Argument, Producer, arguments_of
 from veles_lite.znicz.compute.product.geometry import Axis
 from veles_lite.znicz.compute.product.stages import SplitSum, Task, packed_filters
 
@@ -30,14 +30,14 @@ def applies(task: Task) -> bool:
     if task.device.profile != "cpu" or task.halves or getattr(task.unit, "is_transposed", False):
         return False
     vectors = min(g.y.taps, _MOST_TAPS) * (g.x.padded + 16) + g.taps + 3
-    is_short = 2 * vectors * _width(task) * task.dtype.itemsize <= task.device.handle.local_mem_size
+    is_short = 2 * vectors * _width(task) * task.dtype.itemsize <= task.device.local_memory
     return is_short and all(map(_is_plain, (g.y, g.x)))
 
 
-def can_compute(recipe: Recipe, shape: tuple[int, ...]) -> bool:
+def can_compute(producer: Producer, shape: tuple[int, ...]) -> bool:
     """For `shape`, from numbers, arrays like the result, and a value for each channel."""
-    shapes = {each.shape for each in recipe.ingredients.values()}
-    return recipe.shape == shape and shapes <= {None, shape, (1, 1, 1, shape[-1])}
+    shapes = {each.shape for each in producer.arguments.values()}
+    return producer.shape == shape and shapes <= {None, shape, (1, 1, 1, shape[-1])}
 
 
 class _Lines:
@@ -50,26 +50,26 @@ class _Lines:
         starts = np.minimum(np.arange(0, channels, width), channels - width)
         self._filters = packed_filters(task, starts[:, None] + np.arange(width), width)
 
-    def _source(self, name: str, shape: tuple[int, ...]) -> Recipe:
+    def _source(self, name: str, shape: tuple[int, ...]) -> Producer:
         """The unit's array `name`, or what a launch gives in its place."""
         own: Any = getattr(self._task.unit, name, None)
-        given = Ingredient(functools.partial(self._given.get, name), shape)
-        return self._fusion.inlined.get(own) or Recipe(terms.name(name), {name: given}, shape)
+        given = Argument(functools.partial(self._given.get, name), shape)
+        return self._fusion.inlined.get(own) or Producer(terms.name(name), {name: given}, shape)
 
-    def _build(self, name: str, holes: Mapping[str, Mapping[str, Recipe]], **layout: int) -> None:
-        """`holes` has the recipe of each variable that their code sets."""
+    def _build(self, name: str, holes: Mapping[str, Mapping[str, Producer]], **layout: int) -> None:
+        """`holes` has the producer of each variable that their code sets."""
         import pyopencl as cl
 
         task, g, width = self._task, self._task.geometry, _width(self._task)
-        self._ingredients = ingredients_of(x for hole in holes.values() for x in hole.values())
-        arguments = {key: f"operand{place}" for place, key in enumerate(self._ingredients)}
-        kinds = ("const dtype" if each.shape is None else "READ" for each in self._ingredients.values())
+        self._arguments = arguments_of(x for hole in holes.values() for x in hole.values())
+        arguments = {key: f"operand{place}" for place, key in enumerate(self._arguments)}
+        kinds = ("const dtype" if each.shape is None else "READ" for each in self._arguments.values())
         defines: dict[str, Any] = {
             "PARAMETERS": ", ".join(map(" ".join, zip(kinds, arguments.values(), strict=True))),
             "ARGUMENTS": ", ".join(arguments.values()),
         }
-        for hole, recipes in holes.items():
-            defines[hole], defines[f"FETCH_{hole}"] = _code(recipes, arguments, g.channels)
+        for hole, producers in holes.items():
+            defines[hole], defines[f"FETCH_{hole}"] = _code(producers, arguments, g.channels)
         lines, length, ring_length = (layout.pop(key) for key in ("lines", "length", "ring_length"))
         self._part_lines = _part_lines(lines, length)
         self._parts = -(-lines // self._part_lines)
@@ -85,9 +85,9 @@ class _Lines:
         items = bands * self._parts
         self._kernel.spread(items, g.pixels * g.channels * g.y.taps // items)
         self._kernel.bind_last(cl.LocalMemory((-(-(g.channels // width) // bands) + 1) * vector_bytes))
-        if (tally := self._fusion.given) is not None:
-            tally.parts, tally.part_rows = (
-                task.scratch((self._parts, len(tally.factors) or 2, g.channels)),
+        if (wanted := self._fusion.sums_written) is not None:
+            wanted.parts, wanted.part_rows = (
+                task.scratch((self._parts, len(wanted.factors) or 2, g.channels)),
                 self._part_lines * length,
             )
 
@@ -95,18 +95,18 @@ class _Lines:
         """As many as let a band fit its room, and keep all cores at work."""
         device, channels = self._task.device, self._task.geometry.channels
         vectors = channels // _width(self._task)
-        fitting = max(1, min(_ROOM_BYTES, device.handle.local_mem_size) // vector_bytes - 1)
+        fitting = max(1, min(_ROOM_BYTES, device.local_memory) // vector_bytes - 1)
         for_cores = -(-_ITEMS_PER_CORE * device.cores // self._parts)
         return max(
             -(-vectors // fitting), min(for_cores, channels * self._task.dtype.itemsize // _LEAST_BAND_BYTES)
         )
 
     def _launch(self, *arguments: Any) -> None:
-        self._kernel(*(each.get() for each in self._ingredients.values()), *arguments)
+        self._kernel(*(each.get() for each in self._arguments.values()), *arguments)
 
-    def _tally_parts(self) -> Array | None:
-        tally = self._fusion.given
-        return tally.parts if tally is not None and tally.is_wanted() else None
+    def _sum_parts(self) -> Array | None:
+        wanted = self._fusion.sums_written
+        return wanted.parts if wanted is not None and wanted.is_wanted() else None
 
 
 class Forward(_Lines):
@@ -124,7 +124,7 @@ class Forward(_Lines):
         )
 
     def __call__(self, images: Array, weights: Array, bias: Array | None, output: Array) -> None:
-        self._given["input"], parts = images, self._tally_parts()
+        self._given["input"], parts = images, self._sum_parts()
         samples = self._images.samples if parts is None else self._task.unit.current_batch_size  # type: ignore[attr-defined]
         self._launch(self._filters(weights), bias, output, parts, samples)
 
@@ -137,7 +137,7 @@ class Backward(_Lines):
         g, y, x = task.geometry, task.geometry.y, task.geometry.x
         errors, outputs = (self._source(name, g.output_shape) for name in ("err_output", "output"))
         deltas = errors.times(outputs.slope(task.activation, outputs))
-        factors: Sequence[Recipe] = tally.factors if (tally := self._fusion.given) else ()
+        factors: Sequence[Producer] = wanted.factors if (wanted := self._fusion.sums_written) else ()
         at_pixel = {"images[i]": self._source("input", g.input_shape)}
         at_pixel |= {f"factors[i][{place}]": factor for place, factor in enumerate(factors)}
         run, padding = _run(x.size, x.stride), -(-(x.taps - 1 - x.before) // x.stride)
@@ -166,25 +166,25 @@ class Backward(_Lines):
         sums = [(self._of_filters, of_weights), (self._of_bias, of_bias)]
         filters = self._filters(arrays["weights"]) if err_input else None  # type: ignore[arg-type]
         targets = (result and total.target(result) for total, result in sums)
-        self._launch(filters, err_input, *targets, self._tally_parts(), samples)
+        self._launch(filters, err_input, *targets, self._sum_parts(), samples)
         for total, result in sums:
             if result is not None:
                 total.finish(result)
 
 
-def _code(recipes: Mapping[str, Recipe], arguments: Mapping[str, str], channels: int) -> tuple[str, str]:
+def _code(producers: Mapping[str, Producer], arguments: Mapping[str, str], channels: int) -> tuple[str, str]:
     """Statements that set the variables at ``place``, and one that asks for their memory at ``at``."""
     sources, fetches = {}, []
-    for recipe in recipes.values():
-        for key, (_, shape, _, offset) in recipe.ingredients.items():
+    for producer in producers.values():
+        for key, (_, shape, _, offset) in producer.arguments.items():
             argument = arguments[key] + (f" + {offset // channels} * CHANNELS" if offset else "")
-            if shape == recipe.shape:
+            if shape == producer.shape:
                 sources[key] = f"LOAD({argument} + place)"
                 fetches.append(f"PREFETCH({argument} + at)")
             else:
                 sources[key] = f"LOAD({argument} + channel)" if shape else argument
-    code, variables = terms.as_code([recipe.term for recipe in recipes.values()], sources)
-    assignments = (f" {target} = {variable};" for target, variable in zip(recipes, variables, strict=True))
+    code, variables = terms.as_code([producer.term for producer in producers.values()], sources)
+    assignments = (f" {target} = {variable};" for target, variable in zip(producers, variables, strict=True))
     return code + "".join(assignments), f"({', '.join(dict.fromkeys(fetches)) or '(void)0'})"
 
 
