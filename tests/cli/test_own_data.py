@@ -13,7 +13,7 @@ from benchmarks.server import serving
 from tests.loader.helpers import image_folder, images
 from tests.support import assert_close
 from veles_lite.backends import NumpyDevice
-from veles_lite.loader.formats.tables import text as table_text
+from veles_lite.loader.formats.tables import parsing as table_text
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 

@@ -14,7 +14,7 @@ from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.importing.configs import stated_in
 from veles_lite.importing.processors import _CLASSES
 from veles_lite.loader import Preprocessing, read_image
-from veles_lite.loader.formats import decoding
+from veles_lite.loader.formats import image_decoding
 from veles_lite.loader.formats.images import ImageFormat
 from veles_lite.sizing import Sizing
 
@@ -42,7 +42,7 @@ def levels_off(config, processor, prepare):
     taken = dataclasses.replace(stated.input, shape=(3, *(stated.size or (1, 1))), layout="NCHW")
     settings, shape = taken.loader_settings(), (*taken.size, 3)
     preprocessing = Preprocessing(shape, "uint8", shape, ImageFormat(**settings), taken.pipeline())
-    ours = preprocessing.transform([decoding.decode(each, preprocessing.reader) for each in PHOTOS])
+    ours = preprocessing.transform([image_decoding.decode(each, preprocessing.reader) for each in PHOTOS])
     theirs = np.stack([np.moveaxis(np.asarray(prepare(each)), 0, -1) for each in PHOTOS])
     return (np.abs(ours - theirs) * taken.std).max() if ours.shape == theirs.shape else np.inf
 
@@ -140,7 +140,7 @@ def test_the_shortcuts_for_huge_and_for_thin_images_keep_the_pixels(orientation,
     expected = read_image(path, resize=sizing).astype(int)
     for limit in (
         "veles_lite.sizing._MOST_SCALED_PIXELS",
-        "veles_lite.loader.formats.decoding._LARGE_PIXELS",
+        "veles_lite.loader.formats.image_decoding._LARGE_PIXELS",
     ):
         monkeypatch.setattr(limit, 50)
         assert np.abs(read_image(path, resize=sizing) - expected).max() <= 2

@@ -10,7 +10,7 @@ from PIL import Image, ImageFile
 from tests.loader.helpers import images, make, save
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader import describe, pack, read_image
-from veles_lite.loader.formats import decoding
+from veles_lite.loader.formats import image_decoding
 
 
 @pytest.fixture
@@ -189,8 +189,8 @@ def test_a_large_image_reads_in_strips_as_it_would_whole(tmp_path, monkeypatch, 
     (exif := Image.Exif())[0x0112] = 6
     path = save(tmp_path / f"a.{'tiff' if mode == 'F' else 'png'}", image, exif=exif)
     whole = read_image(path, size=(6, 4))
-    monkeypatch.setattr(decoding, "_LARGE_PIXELS", 1000)
-    monkeypatch.setattr(decoding, "_STRIP_PIXELS", 20_000)
+    monkeypatch.setattr(image_decoding, "_LARGE_PIXELS", 1000)
+    monkeypatch.setattr(image_decoding, "_STRIP_PIXELS", 20_000)
     assert np.abs(read_image(path, size=(6, 4)).astype(int) - whole).max() <= 1 < np.ptp(whole)
 
 

@@ -12,7 +12,7 @@ from tests.loader.helpers import images, make
 from tests.snapshots.support import new_run, trained
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader import TEST, TRAIN, VALID, pack
-from veles_lite.loader.splitting import joined
+from veles_lite.loader.splitting import merge_groups
 from veles_lite.snapshots import resume, save_snapshot
 from veles_lite.snapshots.container import read
 from veles_lite.snapshots.restore import resuming_data
@@ -151,7 +151,7 @@ def test_samples_that_agree_by_chance_are_no_windows(rng, kind):
 def test_joined_keys_are_the_connected_components(pairs):
     one, other = np.array(pairs).T
     links = coo_array((np.ones(len(one)), (one, other + 26)), shape=(52, 52))
-    expected, keys = csgraph.connected_components(links, directed=False)[1][one], joined(one, other)
+    expected, keys = csgraph.connected_components(links, directed=False)[1][one], merge_groups(one, other)
     assert np.array_equal(keys[:, None] == keys, expected[:, None] == expected)
 
 
@@ -212,8 +212,8 @@ def test_a_run_without_a_stored_split_goes_on_at_random(tmp_path, rng, monkeypat
     arrays = windows(rng, 20, 72, 12)[0]
     arrays = {name: np.concatenate([array, array[:40]]) for name, array in arrays.items()}
     with monkeypatch.context() as patch:
-        patch.setattr("veles_lite.loader.splitting.examining.find_copies", lambda *_: None)
-        patch.setattr("veles_lite.loader.splitting.examining.find_windows", lambda *_: None)
+        patch.setattr("veles_lite.loader.splitting.choosing.find_duplicates", lambda *_: None)
+        patch.setattr("veles_lite.loader.splitting.choosing.find_windows", lambda *_: None)
         first = new_run([{"type": "softmax"}], 1, arrays, {"pipeline": [], "layout": "NTC"})
         snapshot = saved(first, tmp_path / "a.safetensors")
     older = {name: snapshot.data[name] for name in ("class_lengths", "class_names", "sample_shape")}

@@ -8,7 +8,7 @@ from tests.loader.helpers import make, one_epoch
 from tests.support import assert_close
 from veles_lite.error import LoaderError
 from veles_lite.loader import describe
-from veles_lite.loader.formats.tables import text
+from veles_lite.loader.formats.tables import parsing
 
 CLEAN = "länge,weight,kind\n5.1,1200.5,café\n-4.9,3,tea\n0.25,1e-2,tea\n7,2.125,café\n"
 VALUES = [[5.1, 1200.5], [-4.9, 3], [0.25, 0.01], [7, 2.125]]
@@ -187,7 +187,7 @@ def test_describe_tells_classes_from_numbers(tmp_path, labels, targets):
 def test_limits(read, monkeypatch):
     with pytest.raises(LoaderError, match="1,001 categories"):
         read("id,y\n" + "".join(f"n{n},1\n" for n in range(1001)), categorical_columns=["id"])
-    monkeypatch.setattr(text, "MOST_TABLE_BYTES", 200)
+    monkeypatch.setattr(parsing, "MAX_TABLE_BYTES", 200)
     for content in (CLEAN * 9, gzip.compress(CLEAN.encode() * 9)):
         with pytest.raises(LoaderError, match="limit of 200 bytes"):
             read(content)

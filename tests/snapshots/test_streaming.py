@@ -18,7 +18,8 @@ from veles_lite.prediction.files import _Names
 from veles_lite.prediction.frames import frame_of
 from veles_lite.prediction.pieces import in_pieces
 from veles_lite.sizing import Sizing
-from veles_lite.tasks import Frame, mask_images
+from veles_lite.tasks import Frame
+from veles_lite.tasks.masks import at_image_size
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 
@@ -170,15 +171,15 @@ def test_a_mask_lies_where_the_net_saw_it(resize, pipeline, size, tmp_path):
     shape = (40, 40, 1) if pipeline else (48, 48, 1)
     known = Preprocessing((48, 48, 1), "uint8", shape, ImageFormat((48, 48), 1, resize), pipeline, "masks")
     seen = known.transform(known.read(path)[1])[0] / 255
-    mask = mask_images.at_own_size(np.dstack([1 - seen, seen]), frame_of(size, known))
+    mask = at_image_size(np.dstack([1 - seen, seen]), frame_of(size, known))
     assert (mask != (image > 0)).sum() < 0.04 * 30 * 28
 
 
 def test_strips_give_the_mask_of_the_whole(rng, monkeypatch):
     answer, frame = rng.random((9, 7, 4), np.float32), Frame((100, 60), (10, -5, 90, 65))
-    whole = mask_images.at_own_size(answer, frame)
-    monkeypatch.setattr(mask_images, "_STRIP_PIXELS", 400)
-    assert (mask_images.at_own_size(answer, frame) == whole).all() and not whole[:10].any() and whole.any()
+    whole = at_image_size(answer, frame)
+    monkeypatch.setattr("veles_lite.tasks.masks._STRIP_PIXELS", 400)
+    assert (at_image_size(answer, frame) == whole).all() and not whole[:10].any() and whole.any()
 
 
 def test_lengths_say_where_sequences_end(rng):

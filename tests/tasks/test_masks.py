@@ -10,7 +10,7 @@ from tests.support import device_for
 from tests.tasks.folders import COLOURS, SAVERS, write_masks
 from veles_lite.error import LoaderError
 from veles_lite.loader import TEST, TRAIN, ArrayLoader, FileLoader, describe, pack
-from veles_lite.tasks.mask_images import class_colours
+from veles_lite.tasks.masks import class_colours
 
 
 def loader_of(path, device=None, **settings):

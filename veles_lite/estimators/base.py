@@ -19,8 +19,8 @@ from veles_lite.error import UserError
 from veles_lite.estimators import frames, pretrained
 from veles_lite.estimators.loader import Fitted, GivenLoader
 from veles_lite.loader.formats.options import IMPLIED
-from veles_lite.loader.formats.sequences.form import LAYOUTS
-from veles_lite.loader.formats.tables.frames import is_frame
+from veles_lite.loader.formats.sequence_samples import LAYOUTS
+from veles_lite.loader.formats.tables.table import is_frame
 from veles_lite.net import Net
 from veles_lite.net.classifier import classifier_of
 from veles_lite.prediction import Model
@@ -287,7 +287,7 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     def _further_samples(self, X: Any) -> np.ndarray:
         """Return the raw samples of a later batch, whose columns count from when they first vary."""
         fitted = self._fitted.reading_constants()
-        samples = fitted.preprocessing._inputs.checked(self._known_samples(X), "X")
+        samples = fitted.preprocessing.inputs.checked(self._known_samples(X), "X")
         self._fitted = fitted.scaling_what_varies(samples)
         return samples
 

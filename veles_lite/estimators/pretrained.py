@@ -14,7 +14,7 @@ from veles_lite.backends import Device
 from veles_lite.config import root
 from veles_lite.error import ConfigError
 from veles_lite.loader import TRAIN, FullBatchLoader
-from veles_lite.loader.formats.sequences.form import LAYOUTS
+from veles_lite.loader.formats.sequence_samples import LAYOUTS
 from veles_lite.loader.pipeline.normalization import Normalize
 from veles_lite.net import Net
 from veles_lite.net.classifier import is_vector, kind_of

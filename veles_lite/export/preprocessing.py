@@ -27,7 +27,7 @@ def takes_doubles(preprocessing: Preprocessing) -> bool:
     """Whether float32 would blur the raw samples, as it does the seconds since 1970."""
     if preprocessing.raw_dtype != "float64":
         return False
-    scalings = (each for each in preprocessing._operations() if isinstance(each, Normalize))
+    scalings = (each for each in preprocessing.operations() if isinstance(each, Normalize))
     return np.dtype(preprocessing.dtype) != np.float64 or any(map(_needs_doubles, scalings))
 
 
@@ -42,7 +42,7 @@ def preprocess(
     """The shape of the samples that `x` has to hold, and what the first layer gets of them, in float32."""
     sized = at_input_size(preprocessing)
     try:
-        steps = plan(sized._operations(), sized.raw_state(1))
+        steps = plan(sized.operations(), sized.raw_state(1))
     except BadFormatError as error:
         raise ExportError(
             f"The pipeline cannot be exported without its resizing and cropping: {error}"

@@ -204,4 +204,4 @@ class FineTuning(StandardWorkflow):
         if verdict.keeps_class:  # To initialize the loader again would decode all images again.
             for operations in (loader.pipeline, loader.operations_):
                 operations.insert(self._first_steps, RandomHorizontalFlip())
-            loader._connect()
+            loader.rebuild_feeds()

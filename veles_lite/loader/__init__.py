@@ -5,7 +5,7 @@ from veles_lite.loader.builtin import ArrayLoader, FileLoader
 from veles_lite.loader.datasets import Summary, describe, pack
 from veles_lite.loader.formats.base import Batch, Format, Reading
 from veles_lite.loader.formats.dataset import Dataset
-from veles_lite.loader.formats.decoding import read_image
+from veles_lite.loader.formats.image_decoding import read_image
 from veles_lite.loader.formats.options import Options, option
 from veles_lite.loader.formats.source import Source
 from veles_lite.loader.fullbatch import FullBatchLoader

@@ -15,11 +15,11 @@ import numpy as np
 from veles_lite.error import BadFormatError
 from veles_lite.loader.formats.base import Format
 from veles_lite.loader.formats.tables import TableFormat
-from veles_lite.loader.formats.tables.schema import Column, encode, places_of, spans
+from veles_lite.loader.formats.tables.schema import Column, category_indices, encode, spans
 from veles_lite.loader.preprocessing import Preprocessing
 
 #: Marks a missing value in a common column that has no flag for it. Float32 represents it exactly.
-GAP = -(2.0**127)
+_MISSING = -(2.0**127)
 
 
 class Conversion(NamedTuple):
@@ -82,11 +82,13 @@ def conversion(common: Preprocessing, member: Preprocessing) -> Conversion | Non
     for whole, source, column, span in zip(shared, spans(shared), own, spans(own), strict=True):
         if whole.categories is not None:
             # A category that the member does not know matches one of its own that is spelled alike.
-            places = places_of(whole.categories, column).tolist()
+            places = category_indices(whole.categories, column).tolist()
         else:
             places = [place if place < column.width else -1 for place in range(whole.width)]
             if column.is_read and column.fill is not None:
-                witnesses[span], marks[span] = (source.stop - 1, 1) if whole.flagged else (source.start, GAP)
+                witnesses[span], marks[span] = (
+                    (source.stop - 1, 1) if whole.flagged else (source.start, _MISSING)
+                )
                 fills[span] = encode([column], [np.array([np.nan])], 1, "A gap")[0]
         for start, place in enumerate(places, source.start):
             if place >= 0:
@@ -109,7 +111,7 @@ def _union(alike: Sequence[Column]) -> Column:
             first, categories=sorted({x for each in alike for x in each.categories or ()})
         )
     flagged, ends = any(each.flagged for each in alike), [end for each in alike for end in each.range or ()]
-    fill = first.fill if flagged or all(each.fill == first.fill for each in alike) else GAP
+    fill = first.fill if flagged or all(each.fill == first.fill for each in alike) else _MISSING
     return dataclasses.replace(
         first, fill=fill, flagged=flagged, range=[min(ends), max(ends)] if ends else None
     )

@@ -24,7 +24,7 @@ from veles_lite.loader.preprocessing import Preprocessing
 from veles_lite.loader.schedule import TEST, TRAIN, VALID, Position, Schedule
 from veles_lite.loader.settings import is_number, whole_number
 from veles_lite.loader.splitting import Split
-from veles_lite.loader.splitting.choosing import SPLITS, choose
+from veles_lite.loader.splitting.choosing import SPLITS, choose_split
 from veles_lite.memory import Array
 from veles_lite.mutable import Bool
 from veles_lite.support.spelling import nearest_hint
@@ -301,7 +301,7 @@ class Loader(AcceleratedUnit):
                 refitted |= not np.array_equal(stored, getattr(normalizer, part))
                 setattr(normalizer, part, stored)
         if refitted:
-            self._connect()
+            self.rebuild_feeds()
 
     def split_record(self) -> dict[str, Any]:
         """Return the description of the split that a snapshot stores."""
@@ -380,14 +380,14 @@ class Loader(AcceleratedUnit):
             labels += self.raw_minibatch_labels[: len(raw)]
         if None in labels:
             raise LoaderError(f"fill_minibatch of {self} must set raw_minibatch_labels.")
-        self._apply(choose(self._number_labels(labels), self.split, None, {}, None, self.findings_))
+        self._apply(choose_split(self._number_labels(labels), self.split, None, {}, None, self.findings_))
         self.raw_state_ = State(data.shape[1:], data.dtype, len(data))
         chunks = (raw for raw, _ in self._read(self.schedule_.members[TRAIN]))
         name = self.normalization_type.replace("auto", "none")
         self.operations_ = list(filter(None, [fit(name, self.normalization_parameters, chunks)]))
-        self._connect()
+        self.rebuild_feeds()
 
-    def _connect(self) -> None:
+    def rebuild_feeds(self) -> None:
         """Build the stages that run the pipeline. Call it again after a fitted value has changed."""
         self._stages_ = HostStages(plan(self.operations_, self.raw_state_))
 
@@ -413,9 +413,9 @@ class Loader(AcceleratedUnit):
             labels = self.labels_[self.schedule_.members[TRAIN]]
             self.training_mean = np.bincount(labels, minlength=self.unique_labels_count) / len(labels)
             if split.times is not None:
-                self._doubt_periods(labels, self.labels_[self.schedule_.members[VALID]])
+                self._warn_of_time_split(labels, self.labels_[self.schedule_.members[VALID]])
 
-    def _doubt_periods(self, trained: np.ndarray, held: np.ndarray) -> None:
+    def _warn_of_time_split(self, trained: np.ndarray, held: np.ndarray) -> None:
         """Warn if a split by time leaves a class out of training, or leaves only one class in validation."""
         names = self.reversed_labels_mapping
         if late := [quoted(names[label]) for label in np.setdiff1d(self.labels_, trained)]:

@@ -9,14 +9,13 @@ from typing import Any
 from zope.interface import implementer
 
 from veles_lite.error import ConfigError, LoaderError
-from veles_lite.loader.datasets import Summary
+from veles_lite.loader.datasets import Summary, findings_of
 from veles_lite.loader.formats import open_dataset
 from veles_lite.loader.formats.dataset import Dataset
-from veles_lite.loader.formats.mask_values import MaskOptions
+from veles_lite.loader.formats.mask_classes import MaskOptions
 from veles_lite.loader.formats.options import IMPLIED, Settings, declared_options
 from veles_lite.loader.formats.sequences import SequenceOptions
 from veles_lite.loader.formats.tables.options import TableOptions
-from veles_lite.loader.formats.task import findings_of
 from veles_lite.loader.fullbatch import FullBatchLoader
 from veles_lite.result_provider import IResultProvider
 from veles_lite.support.remedies import remedy, setting
@@ -109,7 +108,7 @@ class FileLoader(_DatasetLoader):
 
     def load_data(self) -> None:
         summary, self._summary_, settings = self._summary_, None, Settings(self._settings)
-        dataset = summary and summary._hand_over(self.data_path, settings, self.targets)
+        dataset = summary and summary.take_dataset(self.data_path, settings, self.targets)
         dataset = dataset or open_dataset(self.data_path, settings, self.targets)
         self.skipped_files = dataset.skipped
         self._adopt(dataset)

@@ -8,16 +8,23 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from veles_lite.error import LoaderError
+from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats import open_dataset
-from veles_lite.loader.formats.dataset import Dataset
+from veles_lite.loader.formats.dataset import Dataset, digests_of
 from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.formats.packs import claim_destination, write_pack
-from veles_lite.loader.formats.task import findings_of, has_repeated_cases
 from veles_lite.loader.settings import whole_number
+from veles_lite.loader.splitting.duplicates import are_observations
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.tasks import Reconstruction, Takes, Task
 from veles_lite.tasks.base import task_for, task_named
 
 __all__ = ["Summary", "describe", "pack"]
+#: A table needs this many rows to count as having repeated cases.
+_LONG_TABLE = 5000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +52,7 @@ class Summary:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_opened"}
 
-    def _hand_over(self, path: Any, settings: Settings, targets: str) -> Dataset | None:
+    def take_dataset(self, path: Any, settings: Settings, targets: str) -> Dataset | None:
         """Return the data set that `describe` opened, if these settings would open the same.
 
         It works only once.
@@ -109,3 +116,43 @@ def _summary(dataset: Dataset, targets: str | None = None) -> Summary:
     form = dataset.reader.form
     of_steps = form.layout if form else None, getattr(dataset.reader, "n_tokens", None)
     return Summary(kind, shape, lengths, task.NAME, *said, has_repeated_cases(dataset, task), *of_steps)
+
+
+def has_repeated_cases(dataset: Dataset, task: type[Task]) -> bool:
+    """Return whether most rows of a long table repeat others, often with another label.
+
+    The hashes stay in ``dataset.samples.digests``, so the loader need not compute them again.
+    """
+    samples = dataset.samples
+    is_long_table = dataset.reader.NAME == "table" and len(samples) >= _LONG_TABLE
+    if (
+        not is_long_table
+        or task.TAKES not in (Takes.CLASS, Takes.YES_OR_NO)
+        or np.ndim(answers := np.asarray(dataset.answers)) > 1
+    ):
+        return False
+    digests = samples.digests = digests_of(samples) if samples.digests is None else samples.digests
+    is_mostly = 2 * len(np.unique(digests)) < len(digests)
+    return is_mostly and are_observations(digests, np.unique(answers, return_inverse=True)[1])
+
+
+def findings_of(dataset: Dataset, task: type[Task]) -> Findings:
+    """Return the findings of `dataset`, after a first sentence that says what `task` predicts."""
+    findings = dataset.findings.copy()
+    if dataset.reader.masks and task.TAKES not in (Takes.MASK, Takes.NOTHING):
+        advice = remedy(
+            "Set {}, as the workflow of 'veles-lite new' does.",
+            setting("loss_function", "pixels"),
+            otherwise=remedy("Set {}.", setting("targets", "masks"), otherwise="Use 'veles-lite new'."),
+        )
+        raise LoaderError(
+            f"{dataset.description} holds images and their masks. {advice} "
+            "If its folders are classes, rename them."
+        )
+    predicted = (Reconstruction if dataset.answers is None else task).describe(dataset, findings)
+    if dataset.weights is not None:
+        findings.say(
+            f"Samples count by their weights, from {dataset.weights.min():g} to {dataset.weights.max():g}."
+        )
+    findings.facts.insert(0, f"Predicts {predicted}.")
+    return findings

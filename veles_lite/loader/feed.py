@@ -7,25 +7,122 @@ prefetched by background threads while the device computes.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from veles_lite.backends import Device, OpenCLDevice
 from veles_lite.distributable import Peers
-from veles_lite.loader.formats.dataset import Samples
+from veles_lite.loader.formats.dataset import ArraySamples, Samples, read_all
+from veles_lite.loader.formats.npy import memory_budget, scratch_array
 from veles_lite.loader.pipeline.conversions import Convert, ToDevice
 from veles_lite.loader.pipeline.geometry import RandomHorizontalFlip, RandomTranslate
 from veles_lite.loader.pipeline.kernels import minibatch_kernel, moving_gather_kernel
 from veles_lite.loader.pipeline.normalization import Normalize
 from veles_lite.loader.pipeline.operation import Operation, State
 from veles_lite.loader.pipeline.stages import DeviceStages, HostStages, Step, allocate, plan
-from veles_lite.loader.prefetch import Ring, Slot
 from veles_lite.loader.schedule import TRAIN, Position, Schedule
-from veles_lite.memory import Array
+from veles_lite.memory import MAX_ELEMENTS, Array, aligned_zeros
 
+#: The share of a device's memory that a resident data set may take.
+_DEVICE_SHARE = 0.25
+#: A pack up to this size is copied to a CPU device, and a larger one is streamed. Kernels never read a pack's
+#: memory map directly, since a truncated file would then kill the process.
+_MAX_COPIED_BYTES = 1 << 26
 #: The augmentations that the gather kernel can apply while it copies.
-_MOVES = {RandomTranslate, RandomHorizontalFlip}
+_FUSABLE_AUGMENTATIONS = {RandomTranslate, RandomHorizontalFlip}
+
+
+def should_stream(samples: Samples, state: State, device: Device) -> bool:
+    """Return whether to stream the samples batch by batch, rather than keep them all on the device."""
+    on_cpu = isinstance(device, OpenCLDevice) and device.kind == "CPU" and device.zero_copy
+    # On a CPU device, copying a pack once saves two copies in each step.
+    if samples.prefers_streaming and not (samples.on_disk and on_cpu):
+        return True
+    size = len(samples) * state.size
+    nbytes = size * state.dtype.itemsize
+    if not isinstance(device, OpenCLDevice):
+        return samples.on_disk or nbytes > memory_budget()
+    room = _MAX_COPIED_BYTES if samples.prefers_streaming else device.memory * _DEVICE_SHARE
+    return size > MAX_ELEMENTS or nbytes > min(room, device.max_allocation or room)
+
+
+def load_samples(samples: Samples, dtype: np.dtype, is_resident: bool, who: str) -> tuple[Samples, Array]:
+    """Decode the samples if they are encoded, and return them with the Array that the device holds.
+
+    That Array is empty unless `is_resident`.
+    """
+    if not (is_resident or samples.is_encoded):
+        return samples, Array()
+    whole = aligned_zeros(samples.shape, dtype) if is_resident else scratch_array(samples.shape, dtype, who)
+    return ArraySamples([read_all(samples, whole)]), Array(whole if is_resident else None)
+
+
+class Slot:
+    """The host buffers in which one batch is read and taken through the host's operations.
+
+    If a `pinned` buffer is given, the finished batch is left in it.
+    """
+
+    def __init__(
+        self, samples: Samples, state: State, steps: Sequence[Step], pinned: np.ndarray | None = None
+    ) -> None:
+        self._samples, self._stages, self._is_pinned = samples, HostStages(steps), pinned is not None
+        self._compact = allocate(steps[-1].result if steps else state) if pinned is None else pinned
+        self._raw = allocate(state) if steps else self._compact
+        #: The event of the upload that reads this slot. The slot may be refilled only after that has
+        #: finished.
+        self.upload: Any = None
+
+    def fill(self, indices: np.ndarray, position: Position) -> np.ndarray:
+        """Read these samples, apply the host's operations, and return the batch as a contiguous array."""
+        if self.upload is not None:
+            self.upload.wait()
+            self.upload = None
+        raw = self._raw[: len(indices)]
+        self._samples.read(indices, raw)
+        batch = self._stages(raw, indices, position.epoch, position.kind == TRAIN)
+        if not batch.flags.c_contiguous or (self._is_pinned and self._raw is not self._compact):
+            self._compact[: len(batch)] = batch
+            return self._compact[: len(batch)]
+        return batch
+
+
+class PrefetchRing:
+    """A ring of slots, which returns the batch at any position and prefetches the following ones."""
+
+    def __init__(self, make_slot: Callable[[], Slot], schedule: Schedule, threads: int) -> None:
+        self._schedule, self._threads = schedule, threads
+        # Each thread fills a slot. One more is ready, one is in use, and one may still be uploading.
+        self._free = deque(make_slot() for _ in range(threads + 3 if threads else 1))
+        self._pending: deque[tuple[Position, Slot, Future[np.ndarray]]] = deque()
+        self._pool: ThreadPoolExecutor | None = None
+
+    def take(self, position: Position, peers: Peers) -> tuple[Slot, np.ndarray]:
+        """Return a slot and the batch in it. Both are valid until the next call."""
+        if not self._threads:
+            return self._free[0], self._free[0].fill(self._schedule.indices(position, peers), position)
+        if self._pending and self._pending[0][0] != position:
+            self.stop()
+        self._pool = self._pool or ThreadPoolExecutor(self._threads, "veles_lite.loader")
+        while self._free:
+            ahead = self._schedule.next_of_kind(self._pending[-1][0]) if self._pending else position
+            slot, indices = self._free.popleft(), self._schedule.indices(ahead, peers)
+            self._pending.append((ahead, slot, self._pool.submit(slot.fill, indices, ahead)))
+        _, slot, filled = self._pending.popleft()
+        self._free.append(slot)
+        return slot, filled.result()
+
+    def stop(self) -> None:
+        """End the threads and discard the prefetched batches. The next `take` starts the threads again."""
+        if self._pool is not None:
+            self._pool.shutdown(cancel_futures=True)
+            self._pool = None
+        self._free.extend(slot for _, slot, _ in self._pending)
+        self._pending.clear()
 
 
 class Store(NamedTuple):
@@ -66,7 +163,7 @@ class Feed:
         self._prepare(steps[border].result, steps[border + 1 :])
         self._ring: Any = None
         if not store.resident:
-            self._ring = Ring(
+            self._ring = PrefetchRing(
                 lambda: Slot(store.samples, state, steps[:border], self._host_buffer()),
                 store.schedule,
                 threads,
@@ -119,7 +216,7 @@ class OpenCLFeed(Feed):
         # device a conversion or a normalisation.
         moves: dict[type, Step] = {}
         on_cpu = state.device is not None and state.device.profile == "cpu"
-        while steps and on_cpu and type(steps[0].operation) in _MOVES - set(moves):
+        while steps and on_cpu and type(steps[0].operation) in _FUSABLE_AUGMENTATIONS - set(moves):
             step = steps.pop(0)
             moves[type(step.operation)] = step
         gathered, tables = state, (None, None)
@@ -148,7 +245,7 @@ class OpenCLFeed(Feed):
         self._epoch_place = len(fixed) + 2 if moves else None
         if moves:
             scratch = allocate(state.replace(batch_size=2 * math.prod(self._gather.global_size or ())))
-            fixed += [0, *_arguments_of(moves), scratch]
+            fixed += [0, *_augmentation_arguments(moves), scratch]
         for place, argument in enumerate(fixed, 2):
             self._gather.set_arg(place, argument)
         self._rows = state.batch_size
@@ -174,7 +271,7 @@ class OpenCLFeed(Feed):
                 self._clear(count, self._minibatch.data)
 
 
-def _arguments_of(moves: dict[type, Any]) -> list[Any]:
+def _augmentation_arguments(moves: dict[type, Any]) -> list[Any]:
     """Return the arguments of ``gather_moved`` for a translation, a flip or both, in the order of `moves`."""
     shift, flip = moves.get(RandomTranslate), moves.get(RandomHorizontalFlip)
     return [

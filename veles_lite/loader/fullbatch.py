@@ -15,10 +15,9 @@ from veles_lite.backends import OpenCLDevice
 from veles_lite.engine.lengths import Ends
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader.base import Loader
-from veles_lite.loader.digests import fingerprint
-from veles_lite.loader.feed import Feed, Minibatch, NumpyFeed, OpenCLFeed, Store
+from veles_lite.loader.feed import Feed, Minibatch, NumpyFeed, OpenCLFeed, Store, load_samples, should_stream
 from veles_lite.loader.formats.base import Format, is_padded
-from veles_lite.loader.formats.dataset import ArraySamples, Samples, refuse_non_finite
+from veles_lite.loader.formats.dataset import ArraySamples, Samples, fingerprint, refuse_non_finite
 from veles_lite.loader.pipeline.chain import (
     complete,
     for_evaluation,
@@ -31,11 +30,10 @@ from veles_lite.loader.pipeline.normalization import Normalize, check_type, fit
 from veles_lite.loader.pipeline.operation import Operation, State, as_operation
 from veles_lite.loader.pipeline.padding import describe_steps
 from veles_lite.loader.pipeline.stages import HostStages, plan, state_after
-from veles_lite.loader.residence import gathered, should_stream
 from veles_lite.loader.schedule import TEST, TRAIN, VALID, Position
 from veles_lite.loader.settings import whole_number
 from veles_lite.loader.splitting import history
-from veles_lite.loader.splitting.examining import Examination, digests_within_limits
+from veles_lite.loader.splitting.choosing import SplitChooser, digests_within_limits
 from veles_lite.loader.targets import Targets, checked_targets, checked_weights, served_targets
 from veles_lite.memory import Array, aligned_zeros
 from veles_lite.support.origin import is_built_in
@@ -45,7 +43,7 @@ from veles_lite.workflow import Workflow
 __all__ = ["FullBatchLoader"]
 
 #: If the training set has more values than this, normalisers are fitted to an evenly spaced subset.
-_MOST_VALUES_FITTED = 1 << 28
+_MAX_VALUES_FITTED = 1 << 28
 
 
 class FullBatchLoader(Loader):
@@ -161,7 +159,7 @@ class FullBatchLoader(Loader):
         position = Position(minibatch_class, epoch, 0)
         try:
             while position.epoch == epoch and self.class_lengths[minibatch_class]:
-                self._serve(position)
+                self.serve_at(position)
                 indices, position = (
                     self.schedule_.indices(position, self.peers),
                     self.schedule_.next_of_kind(position),
@@ -201,7 +199,7 @@ class FullBatchLoader(Loader):
             name: value for name, value in super().__getstate__().items() if not name.startswith("original_")
         }
 
-    def _serve(self, position: Position) -> None:
+    def serve_at(self, position: Position) -> None:
         """Serve the minibatch at `position`, without changing where the next `run` continues."""
         self._move_to(position)
         self._backend_run_()
@@ -244,7 +242,7 @@ class FullBatchLoader(Loader):
             state = self.raw_state_ = raw_state(self.samples_, self.max_minibatch_size, is_normalized, form)
             self._place_samples(operations)
         train = self.schedule_.members[TRAIN]
-        fitted = train[:: -(-len(train) * state.size // _MOST_VALUES_FITTED)]
+        fitted = train[:: -(-len(train) * state.size // _MAX_VALUES_FITTED)]
         self.operations_ = complete(
             list(map(copy.copy, operations)),
             state.replace(batch_size=self.max_total_minibatch_size),
@@ -263,7 +261,7 @@ class FullBatchLoader(Loader):
         if values is not None:
             self._prepare_targets(served_targets(self.task, values, operations, state))
         self._forget_originals()
-        self._connect()
+        self.rebuild_feeds()
         self._ends_ = describe_steps(self, self.minibatch_data, form, self.operations_, state)
 
     def _take_answers(self) -> np.ndarray | None:
@@ -287,7 +285,7 @@ class FullBatchLoader(Loader):
         samples, tests, earlier = self.samples_, self.class_lengths[TEST], self._earlier_data
         if earlier is not None and not history.may_share_samples(self.class_names, earlier):
             earlier = None
-        examination = Examination(samples, self.reader_, self.split, earlier, self.findings_)
+        examination = SplitChooser(samples, self.reader_, self.split, earlier, self.findings_)
         split = self.split_ = examination.refined(self.split_, self._checked_groups(), self._dates_)
         self._apply(split, self._bytes_on_disk_)
         members, digests = self.schedule_.members, examination.digests
@@ -339,7 +337,7 @@ class FullBatchLoader(Loader):
                 "Decoding %s images. The pack command does this once for all runs.", f"{len(samples):,}"
             )
         is_resident = not self._is_streaming and isinstance(device, OpenCLDevice)
-        self.samples_, self._resident_ = gathered(samples, state.dtype, is_resident, self.description)
+        self.samples_, self._resident_ = load_samples(samples, state.dtype, is_resident, self.description)
         if not samples.on_disk or not self._is_streaming:
             refuse_non_finite(self.samples_, state.dtype, self.description, is_padded(self.reader_))
 
@@ -364,7 +362,7 @@ class FullBatchLoader(Loader):
             raise ConfigError(f"Targets cannot be normalised by {name!r}, which cannot be undone.")
         return normalizer
 
-    def _connect(self) -> None:
+    def rebuild_feeds(self) -> None:
         """Allocate the minibatch, and build the feeds of the three sets from the fitted pipeline."""
         self.stop()
         state, device, targets = self.raw_state_, self.device, self._targets_

@@ -16,12 +16,12 @@ from veles_lite.error import BadFormatError, LoaderError
 from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.base import Batch, Format, Reading, formats, is_padded
 from veles_lite.loader.formats.dataset import ArraySamples, refuse_non_finite
-from veles_lite.loader.formats.decoding import ImageSource, is_in_memory
 from veles_lite.loader.formats.files import Upload, files_in, naming_faults
+from veles_lite.loader.formats.image_decoding import ImageSource, is_in_memory
 from veles_lite.loader.formats.images import ImageFormat
 from veles_lite.loader.formats.named_arrays import checked_samples, shaped
 from veles_lite.loader.formats.options import Settings
-from veles_lite.loader.formats.sequences.given import further_sequences
+from veles_lite.loader.formats.sequence_samples import sequences_for_prediction
 from veles_lite.loader.formats.tables import TableFormat
 from veles_lite.support.text import counted, listed
 
@@ -53,7 +53,7 @@ class Inputs:
         """The model's own reader, then a reader for each other format whose files the model can take."""
         reading = Reading(self.shape, self.dtype)
         others = (
-            each.standing_in(self.reader, reading) for each in formats() if each.NAME != self.reader.NAME
+            each.for_model_of(self.reader, reading) for each in formats() if each.NAME != self.reader.NAME
         )
         return [self.reader, *filter(None, others)]
 
@@ -127,7 +127,7 @@ class Inputs:
         samples = self.reader.as_samples(samples, who, reading := Reading(self.shape, self.dtype))
         reading.findings.warn()
         if (form := self.reader.form) is not None:
-            batch = further_sequences(
+            batch = sequences_for_prediction(
                 samples, lengths, form, getattr(self.reader, "padding", None), self.shape, who
             )
         elif lengths is not None:

@@ -30,7 +30,7 @@ from veles_lite.loader.pipeline.operation import Operation, State, as_operation,
 from veles_lite.loader.pipeline.stages import state_after
 from veles_lite.loader.schedule import TEST, Position, Schedule
 from veles_lite.memory import Array, aligned_zeros
-from veles_lite.tasks.readout import activated
+from veles_lite.tasks.metrics import activated
 
 __all__ = ["Preprocessing"]
 
@@ -93,7 +93,7 @@ class Preprocessing:
                 value if isinstance(value, str | int | float | None) else {"unstored": type(value).__name__}
             )
 
-        fields = {name: value for name, value in vars(self).items() if name not in ("dtype", "_inputs")}
+        fields = {name: value for name, value in vars(self).items() if name not in ("dtype", "inputs")}
         fields = {name: value for name, value in fields.items() if value is not None or name not in _OPTIONAL}
         return {"version": _VERSION, **plain(fields, "preprocessing")}, tensors
 
@@ -139,12 +139,12 @@ class Preprocessing:
         ``date_format``.
         """
         paths = [paths] if isinstance(paths, str | os.PathLike) else paths
-        return self._inputs.read(map(Path, paths), Settings(options, "read"))[:2]
+        return self.inputs.read(map(Path, paths), Settings(options, "read"))[:2]
 
     def _fill(self, output: Array, samples: np.ndarray, device: Device) -> Iterator[int]:
         """Preprocess raw `samples` into `output` batch by batch, yielding each batch's size."""
         state = self.raw_state(len(output))
-        operations = self._operations()
+        operations = self.operations()
         if state_after(operations, state).dtype != output.dtype:
             operations.append(Convert(output.dtype))
         order = np.arange(len(samples), dtype=np.int32)
@@ -162,7 +162,7 @@ class Preprocessing:
 
     def transform(self, samples: ArrayLike, device: Device | None = None) -> np.ndarray:
         """Turn raw samples into the net's input, on `device` or else with NumPy. Any padding stays NaN."""
-        samples = self._inputs.checked(samples, "The input")
+        samples = self.inputs.checked(samples, "The input")
         rows = max(1, min(len(samples), _TRANSFORM_VALUES // self.raw_state(1).size))
         batch = Array(aligned_zeros((rows, *self.sample_shape), self.dtype))
         result = np.empty((len(samples), *self.sample_shape), batch.dtype)
@@ -182,7 +182,7 @@ class Preprocessing:
         form = self.reader.form
         return State(self.raw_shape, dtype, rows, layout=form.layout if form else "NHWC", precision=precision)
 
-    def _operations(self) -> list[Operation]:
+    def operations(self) -> list[Operation]:
         """Return new `Operation` objects for the stored pipeline."""
         for settings in self.pipeline:
             for name, value in settings.items():
@@ -191,7 +191,7 @@ class Preprocessing:
         return list(map(as_operation, self.pipeline))
 
     @functools.cached_property
-    def _inputs(self) -> Inputs:
+    def inputs(self) -> Inputs:
         """The object that reads and checks the inputs of prediction."""
         if self.refusal is not None:
             return _OnlyArrays(self.reader, self.raw_shape, self.raw_state(1).dtype, self.refusal)

@@ -50,7 +50,7 @@ class Targets:
     def __init__(self, values: np.ndarray, operations: Sequence[Operation], state: State) -> None:
         self._values = values
         self.state = state.replace(shape=values.shape[1:], dtype=self._stored_type(state))
-        self.moves = self._moves(operations, state)
+        self.moves = self._alignment(operations, state)
         self.shape = state_after(self.moves, self.state).shape
 
     def chunks(self, indices: np.ndarray) -> Iterator[np.ndarray]:
@@ -81,11 +81,11 @@ class Targets:
     def _stored_type(self, state: State) -> np.dtype:
         return state.precision
 
-    def _moves(self, operations: Sequence[Operation], state: State) -> list[Operation]:
-        return _moves(operations, state, self.state.shape)
+    def _alignment(self, operations: Sequence[Operation], state: State) -> list[Operation]:
+        return _aligning_operations(operations, state, self.state.shape)
 
 
-class Masks(Targets):
+class MaskTargets(Targets):
     """Targets with a class number for each pixel.
 
     They are stored as bytes, and resized by nearest neighbour.
@@ -99,8 +99,10 @@ class Masks(Targets):
     def _stored_type(self, state: State) -> np.dtype:
         return np.dtype(np.uint8)
 
-    def _moves(self, operations: Sequence[Operation], state: State) -> list[Operation]:
-        moves = list(map(copy.copy, _moves(operations, state, self.state.shape, follows_resizing=True)))
+    def _alignment(self, operations: Sequence[Operation], state: State) -> list[Operation]:
+        moves = list(
+            map(copy.copy, _aligning_operations(operations, state, self.state.shape, follows_resizing=True))
+        )
         for move in moves:
             if isinstance(move, RandomTranslate):
                 move.fill = UNLABELLED
@@ -109,7 +111,7 @@ class Masks(Targets):
         return [*moves, Convert(state.precision)]
 
 
-class Places(Targets):
+class CoordinateTargets(Targets):
     """Targets such as points or boxes, which `Task.moved` transforms to follow the augmentation."""
 
     MOVING = "The targets move with their images."
@@ -120,12 +122,12 @@ class Places(Targets):
         self._task = task
         super().__init__(values, operations, state)
 
-    def _moves(self, operations: Sequence[Operation], state: State) -> list[Operation]:
+    def _alignment(self, operations: Sequence[Operation], state: State) -> list[Operation]:
         is_moved = any(isinstance(operation, _MOVES) for operation in operations)
-        return [_Following(self._task, operations, state)] if is_moved else []
+        return [_MoveCoordinates(self._task, operations, state)] if is_moved else []
 
 
-class _Following(Operation):
+class _MoveCoordinates(Operation):
     """An operation on targets. It works out how `operations` moved each sample, and calls `Task.moved`."""
 
     MAPPING = "_following"
@@ -152,8 +154,8 @@ def served_targets(
 ) -> Targets:
     """Wrap `values` in the kind of `Targets` that `task` needs."""
     if task.moves_itself():
-        return Places(task, values, operations, state)
-    return (Masks if task.PER_PIXEL else Targets)(values, operations, state)
+        return CoordinateTargets(task, values, operations, state)
+    return (MaskTargets if task.PER_PIXEL else Targets)(values, operations, state)
 
 
 def checked_targets(task: type[Task], given: Given) -> tuple[np.ndarray, list[Any]]:
@@ -184,7 +186,7 @@ def checked_weights(given: Any, count: int, who: str, name_of: Callable[[int], s
     return weights / weights.max()  # Only ratios matter, and this cannot overflow.
 
 
-def _moves(
+def _aligning_operations(
     operations: Sequence[Operation], state: State, shape: tuple[int, ...], follows_resizing: bool = False
 ) -> list[Operation]:
     """Return the operations that keep targets of `shape` aligned with images that go through `operations`.

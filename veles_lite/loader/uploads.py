@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from veles_lite.loader.feed import Slot
 from veles_lite.loader.pipeline.operation import State
 from veles_lite.loader.pipeline.stages import allocate
-from veles_lite.loader.prefetch import Slot
 from veles_lite.memory import Array
 
 #: A function that launches the kernel which reads a batch from an Array, and returns its event.

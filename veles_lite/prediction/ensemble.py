@@ -39,7 +39,7 @@ class Ensemble(Model):
         self._conversions = [conversion(self._preprocessing, model._preprocessing) for model in models]
         if any(self._conversions):
             # Only the members run their intakes. This one tells what the ensemble takes.
-            inputs, intake = self._preprocessing._inputs, copy.copy(self._ways[0].intake)
+            inputs, intake = self._preprocessing.inputs, copy.copy(self._ways[0].intake)
             intake.shape, intake.dtype = inputs.shape, inputs.dtype
             self._ways = [self._ways[0]._replace(preprocessing=self._preprocessing, intake=intake)]
         if len(shapes := {model._net.output.shape[1:] for model in models}) > 1:

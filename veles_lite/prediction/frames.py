@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from veles_lite.loader import Preprocessing
-from veles_lite.loader.formats.decoding import ImageSource, read_header
+from veles_lite.loader.formats.image_decoding import ImageSource, read_header
 from veles_lite.loader.pipeline.regions import regions_seen
 from veles_lite.loader.pipeline.stages import plan
 from veles_lite.sizing import Size, Sizing
@@ -20,7 +20,7 @@ def frame_of(size: Size | None, preprocessing: Preprocessing) -> Frame | None:
         return None
     raw = preprocessing.raw_shape[0], preprocessing.raw_shape[1]
     top, left, bottom, right = (0, 0, *raw) if size is None else _read_region(size, raw, preprocessing)
-    steps = plan(preprocessing._operations(), preprocessing.raw_state(1))
+    steps = plan(preprocessing.operations(), preprocessing.raw_state(1))
     shares = regions_seen(steps, np.zeros(1, np.int32))[0]
     y0, x0, y1, x1 = (np.tile([top, left], 2) + shares * np.tile([bottom - top, right - left], 2)).tolist()
     return Frame(size or raw, (y0, x0, y1, x1))
@@ -34,7 +34,7 @@ def frames_of(images: Sequence[ImageSource | None], preprocessing: Preprocessing
 
 def _read_region(size: Size, raw: Size, preprocessing: Preprocessing) -> tuple[float, float, float, float]:
     """The part of an image that becomes the raw sample."""
-    resize = getattr(preprocessing._inputs.images, "resize", "stretch")
+    resize = getattr(preprocessing.inputs.images, "resize", "stretch")
     if isinstance(resize, Sizing):
         return resize.at(raw).region(size)
     if resize == "stretch":

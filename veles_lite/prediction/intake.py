@@ -23,7 +23,7 @@ class Intake:
 
     def __init__(self, preprocessing: Preprocessing, net: Lowered, device: Device) -> None:
         target = net.inputs[0]
-        state, operations = preprocessing.raw_state(len(target)), preprocessing._operations()
+        state, operations = preprocessing.raw_state(len(target)), preprocessing.operations()
         result = state_after(operations, state)
         if result.shape != target.shape[1:]:
             raise ValueError(f"the preprocessing gives {result.shape}, and the net takes {target.shape[1:]}")

@@ -231,7 +231,7 @@ class Model:
 
     def _read(self, items: list[Item], settings: Settings, warns: bool) -> Iterator[Batch]:
         """Each file takes the first way that fits it. Doubts are told as they arise."""
-        inputs, findings, told, count = self._preprocessing._inputs, Findings(), set[str](), 0
+        inputs, findings, told, count = self._preprocessing.inputs, Findings(), set[str](), 0
         with findings.explaining():
             files = [
                 (inputs.reader_of(file) is inputs.images, file) for file in inputs.files(items, findings)
@@ -258,7 +258,7 @@ class Model:
         if lengths is None and usual.preprocessing.reader.form is None and _is_ready(samples, usual.intake):
             return samples, usual
         return self._first_that_fits(
-            lambda way: (way.preprocessing._inputs.checked(samples, who, lengths), way)
+            lambda way: (way.preprocessing.inputs.checked(samples, who, lengths), way)
         )
 
     def as_tensors(self, samples: Any, lengths: Any) -> np.ndarray | None:
@@ -269,7 +269,7 @@ class Model:
         if self._tensor_way and (given.dtype.kind != "f" or given.shape[1:] == self.sample_shape):
             return None
         ours = self._source.inputs[0].to_ours(given, way.intake.shape)
-        return way.preprocessing._inputs.checked(ours, "The input", lengths)
+        return way.preprocessing.inputs.checked(ours, "The input", lengths)
 
     def _is_in_their_layout(self, samples: ArrayLike) -> bool:
         if self._source is None:
@@ -320,7 +320,7 @@ class Model:
 
 def _begun(files: list[Item], settings: Settings, findings: Findings, way: _Way) -> Iterator[Batch]:
     """The batches of `files`, the first of which has been read, so that a misfit shows at once."""
-    batches = way.preprocessing._inputs.batches(files, settings, findings)
+    batches = way.preprocessing.inputs.batches(files, settings, findings)
     first = iter(list(itertools.islice(batches, 1)))  # Unlike the list, this lets go of the batch.
     return itertools.chain(first, batches)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from veles_lite.loader import Batch
-from veles_lite.loader.formats.decoding import ImageSource
+from veles_lite.loader.formats.image_decoding import ImageSource
 
 #: A piece is handed on once its samples take so many bytes, and fill whole batches.
 _MOST_WAITING_BYTES = 1 << 24

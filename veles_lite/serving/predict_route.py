@@ -19,10 +19,10 @@ from starlette.requests import Request
 from veles_lite.error import BadFormatError
 from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.base import Batch, Reading
-from veles_lite.loader.formats.decoding import MOST_PIXELS, read_header
 from veles_lite.loader.formats.files import Upload
+from veles_lite.loader.formats.image_decoding import MAX_PIXELS, read_header
 from veles_lite.loader.formats.options import Option, Settings, declared_options
-from veles_lite.loader.formats.tables.frames import rows_table
+from veles_lite.loader.formats.tables.table import rows_table
 from veles_lite.prediction import Model
 from veles_lite.serving.requests import Exchange, Limits, Reply, reply_of
 from veles_lite.sizing import Size
@@ -45,7 +45,7 @@ _BYTES_OF_ANSWERS = 1 << 26
 
 def description(model: Model) -> dict[str, Any]:
     """What a client needs to ask its user for a sample, and to explain the answer."""
-    inputs = model._preprocessing._inputs
+    inputs = model._preprocessing.inputs
     table = inputs.table
     takes_rows = table is not None and (table is inputs.reader or len(table.columns) <= _MOST_FIELDS)
     columns = table.columns if table is not None and takes_rows else []
@@ -91,7 +91,7 @@ class _Samples:
 
     def __init__(self, exchange: Exchange, settings: Settings) -> None:
         self._exchange, self._settings = exchange, settings
-        self._inputs, self._bytes, self._pixels = exchange.model._preprocessing._inputs, 0, 0
+        self._inputs, self._bytes, self._pixels = exchange.model._preprocessing.inputs, 0, 0
         self.findings, self.names, self.arrays = Findings(), list[str](), list[np.ndarray]()
         self.task, self._frame = exchange.model.task, functools.cache(exchange.model._frame)
         #: Where each sample lies in the image that it was made of, if the task asks.
@@ -112,7 +112,7 @@ class _Samples:
         with exchange.memory.working(need, f"Reading {upload}"), self._admitting() as admit:
             batches = exchange.model._first_that_fits(
                 lambda way: list(
-                    way.preprocessing._inputs.batches([upload], self._settings, self.findings, admit)
+                    way.preprocessing.inputs.batches([upload], self._settings, self.findings, admit)
                 )
             )
             for batch in batches:
@@ -141,10 +141,8 @@ class _Samples:
     def _admit_image(self, upload: Upload) -> None:
         """Judge an image by its header, since a few bytes can stand for minutes of decoding."""
         self._pixels += math.prod(size := read_header(upload).size)
-        if self._pixels > MOST_PIXELS:
-            raise HTTPException(
-                413, f"The images are above the limit of {MOST_PIXELS:,} pixels in a request."
-            )
+        if self._pixels > MAX_PIXELS:
+            raise HTTPException(413, f"The images are above the limit of {MAX_PIXELS:,} pixels in a request.")
         self._exchange.memory.check(self._bytes_to_answer(size), f"The answer for {upload}")
 
     def _bytes_to_answer(self, size: Size | None) -> int:

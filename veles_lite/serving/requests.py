@@ -17,7 +17,7 @@ from starlette.responses import Response
 
 from veles_lite.error import BadFormatError
 from veles_lite.loader.formats.base import is_padded
-from veles_lite.loader.formats.sequences.given import as_batch
+from veles_lite.loader.formats.sequence_samples import as_batch
 from veles_lite.serving.batches import Batches
 from veles_lite.serving.memory import Share
 
@@ -128,7 +128,7 @@ class Exchange:
             need = _BYTES_TO_CONVERT * count * math.prod(model.sample_shape)
         else:
             array = np.asarray(given)
-            is_raw = array.dtype == model._preprocessing._inputs.dtype
+            is_raw = array.dtype == model._preprocessing.inputs.dtype
             need = array.nbytes if is_raw else _BYTES_TO_CONVERT * array.size
         with self.memory.working(need, who):
             samples, intake = model._checked(given, who)

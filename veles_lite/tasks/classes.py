@@ -22,19 +22,18 @@ from veles_lite.tasks.base import (
     cells_of,
     plain,
 )
-from veles_lite.tasks.metrics import Metric
-from veles_lite.tasks.readout import likeliest
+from veles_lite.tasks.metrics import Metric, likeliest
 from veles_lite.tasks.tallies import ClassTally, Tally
 
 if TYPE_CHECKING:
     from veles_lite.loader.findings import Findings
     from veles_lite.loader.formats.dataset import Dataset
 
-MOST_CLASSES = 100_000
+MAX_CLASSES = 100_000
 #: Whole numbers are taken for classes if they have at most this many distinct values.
-_MOST_GUESSED_CLASSES = 30
+_MAX_GUESSED_CLASSES = 30
 #: With fewer training samples, rare classes draw no warning.
-_ENOUGH_SAMPLES = 10
+_MIN_SAMPLES = 10
 #: A longer class name is shortened for display.
 _LONGEST_NAME = 80
 
@@ -61,7 +60,7 @@ class Classes(Task):
             return False
         is_typed = answers.dtype.kind != "f" or answers[0].size > 1
         are_codes = is_typed and classes[0] in (0, 1) and classes[-1] - classes[0] == len(classes) - 1
-        return bool(len(classes) <= _MOST_GUESSED_CLASSES or are_codes)
+        return bool(len(classes) <= _MAX_GUESSED_CLASSES or are_codes)
 
     @classmethod
     def describe(cls, dataset: Dataset, findings: Findings) -> str:
@@ -69,13 +68,13 @@ class Classes(Task):
         labels = as_labels(dataset.answers)[first:]
         classes, places, counts = np.unique(labels, return_index=True, return_counts=True)
         shown = [quoted(names[label]) if names else repr(label) for label in classes.tolist()]
-        if len(labels) >= _ENOUGH_SAMPLES and 2 * len(classes) > len(labels):
+        if len(labels) >= _MIN_SAMPLES and 2 * len(classes) > len(labels):
             advice = remedy(" If it holds numbers, set {}.", setting("targets", "values"))
             findings.doubt(
                 f"There are {len(classes):,} classes in {len(labels):,} samples, such as {listed(shown, 3)}. "
                 f"Is {source} what to predict?{advice}"
             )
-        elif len(labels) >= _ENOUGH_SAMPLES and len(lone := np.flatnonzero(counts == 1)):
+        elif len(labels) >= _MIN_SAMPLES and len(lone := np.flatnonzero(counts == 1)):
             where = [f"{shown[place]} ({dataset.name_of(first + int(places[place]))})" for place in lone]
             findings.doubt(
                 f"{counted(len(lone), 'class has', 'classes have')} only one sample: {listed(where, 3)}."
@@ -90,8 +89,8 @@ class Classes(Task):
         """Return each sample's index among the sorted training labels, and those labels."""
         labels, names = as_labels(given.values), given.names
         known = np.unique(labels[given.first_training :])
-        if len(known) > MOST_CLASSES:
-            raise LoaderError(f"The labels name {len(known):,} classes; the limit is {MOST_CLASSES:,}.")
+        if len(known) > MAX_CLASSES:
+            raise LoaderError(f"The labels name {len(known):,} classes; the limit is {MAX_CLASSES:,}.")
         if missing := np.setdiff1d(labels[: given.first_training], known).tolist():
             shown = listed([repr(names[label] if names else label) for label in missing])
             raise LoaderError(
@@ -129,12 +128,14 @@ class Classes(Task):
         if not self._names_its_outputs:
             return super().rows(answer, frame)
         label = self.decode(answer[None])[0]
-        return [[self.class_names[label], *cells_of(_chances(answer.reshape(1, -1))[0, label])]]
+        return [[self.class_names[label], *cells_of(_all_probabilities(answer.reshape(1, -1))[0, label])]]
 
     def record(self, answer: np.ndarray, frame: Frame | None) -> dict[str, Any]:
         if not self._names_its_outputs:
             return super().record(answer, frame)
-        chances = dict(zip(self.class_names, plain(_chances(answer.reshape(1, -1))[0]), strict=True))
+        chances = dict(
+            zip(self.class_names, plain(_all_probabilities(answer.reshape(1, -1))[0]), strict=True)
+        )
         name = None if np.isnan(answer).any() else self.class_names[self.decode(answer[None])[0]]
         return {
             "class": name,
@@ -151,7 +152,7 @@ class Classes(Task):
 
     def judge(self, answers: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A misclassified sample's error is the highest probability that the net gives to a wrong class."""
-        true, chances = np.floor(targets.reshape(-1) + 0.5).astype(int), _chances(answers)
+        true, chances = np.floor(targets.reshape(-1) + 0.5).astype(int), _all_probabilities(answers)
         others = np.where(np.arange(chances.shape[1]) == true[:, None], -1, chances).max(1)
         may_be_wrong = (chances.argmax(1) != true) | (self.threshold is not None)
         return np.where(may_be_wrong & (true >= 0), others, -1), true, answers
@@ -206,6 +207,6 @@ def are_whole(values: np.ndarray) -> bool:
     return bool(((np.abs(values) < np.float64(2**63)) & (values == np.floor(values))).all())
 
 
-def _chances(answers: np.ndarray) -> np.ndarray:
+def _all_probabilities(answers: np.ndarray) -> np.ndarray:
     """Return the probabilities of all classes, from rows that may hold only the probability of yes."""
     return answers if answers.shape[1] > 1 else np.hstack([1 - answers, answers])

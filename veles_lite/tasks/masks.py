@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import base64
+import colorsys
+import contextlib
+import io
 import math
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +17,6 @@ import numpy as np
 from veles_lite.error import LoaderError
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import listed
-from veles_lite.tasks import mask_images
 from veles_lite.tasks.base import Cell, Frame, Gallery, Given, Recipe, Shape, Takes, Task
 from veles_lite.tasks.classes import class_name
 from veles_lite.tasks.metrics import Metric
@@ -20,12 +24,17 @@ from veles_lite.tasks.tallies import ClassTally, Tally
 
 if TYPE_CHECKING:
     from veles_lite.loader.findings import Findings
+    from veles_lite.loader.formats.base import Legend
     from veles_lite.loader.formats.dataset import Dataset
 
 #: The value of a mask's pixels that have no class.
 UNLABELLED = 255
 #: The opacity of an overlay, and the grey that stands for the background in the server's legend.
 _OPACITY, _GREY = 0.65, 127
+#: The PNG text entry that marks the masks which we wrote. No other file is overwritten.
+_MARK = "Software", "veles_lite"
+#: To bound the memory, the probabilities of a large image are scaled in strips of about this many pixels.
+_STRIP_PIXELS = 1 << 20
 
 
 class Masks(Task):
@@ -91,7 +100,7 @@ class Masks(Task):
     def in_image(self, answer: np.ndarray, frame: Frame | None) -> np.ndarray:
         if frame is None or answer.ndim != 3:
             return self.decode(answer[None])[0]
-        return mask_images.at_own_size(answer, frame)
+        return at_image_size(answer, frame)
 
     def columns(self) -> list[str]:
         return self._names
@@ -111,23 +120,23 @@ class Masks(Task):
         return f"These are the classes' shares of each image.{advice}"
 
     def file(self, answer: np.ndarray, frame: Frame | None) -> bytes:
-        return mask_images.as_png(self.in_image(answer, frame), self.reader.masks if self.reader else None)
+        return _as_png(self.in_image(answer, frame), self.reader.masks if self.reader else None)
 
     def has_written(self, path: Path) -> bool:
-        return mask_images.is_ours(path)
+        return _is_our_png(path)
 
     def description(self) -> dict[str, Any]:
-        colours = mask_images.class_colours(self._names)
+        colours = class_colours(self._names)
         colours[0] = _GREY  # This is the background, which stays clear.
         gives = f"{len(self._names):,} classes"
-        return super().description() | {"gives": gives, "mask_colours": mask_images.css_colours(colours)}
+        return super().description() | {"gives": gives, "mask_colours": _css_colours(colours)}
 
     def served(self, answer: np.ndarray, frame: Frame | None) -> dict[str, Any]:
-        png = mask_images.palette_png(self.in_image(answer, frame), mask_images.class_colours(self._names))
+        png = _palette_png(self.in_image(answer, frame), class_colours(self._names))
         return self.record(answer, frame) | {"mask": base64.b64encode(png).decode()}
 
     def working_bytes(self, frame: Frame | None) -> int:
-        return mask_images.working_bytes(math.prod(frame.size if frame else self.shape[:-1]))
+        return _mask_bytes(math.prod(frame.size if frame else self.shape[:-1]))
 
     def gallery(self, are_images: bool) -> Gallery | None:
         if len(self.shape) == 3:
@@ -150,7 +159,7 @@ class Masks(Task):
 
         Class 0 stays transparent, and unlabelled pixels are grey.
         """
-        colours = np.array([*mask_images.class_colours(self._names) / 255, (0.5, 0.5, 0.5)])
+        colours = np.array([*class_colours(self._names) / 255, (0.5, 0.5, 0.5)])
         rows, columns = (
             np.arange(own) * theirs // own for own, theirs in zip(image.shape, value.shape, strict=False)
         )
@@ -159,7 +168,7 @@ class Masks(Task):
         return image.mean(2, keepdims=True) * (1 - opacity) + colours[mask] * opacity
 
     def legend(self) -> list[tuple[str, str | None]]:
-        colours = mask_images.css_colours(mask_images.class_colours(self._names))
+        colours = _css_colours(class_colours(self._names))
         return [(class_name(n, self._names), colour if n else None) for n, colour in enumerate(colours)]
 
     @property
@@ -167,3 +176,93 @@ class Masks(Task):
         """A name for each of the net's channels."""
         count = self.shape[-1]
         return self.class_names if len(self.class_names) >= count else list(map(str, range(count)))
+
+
+def at_image_size(answer: np.ndarray, frame: Frame) -> np.ndarray:
+    """Return the class of each pixel of the original image. Whatever was cropped off is class 0."""
+    from PIL import Image
+
+    mask = np.zeros(frame.size, np.min_scalar_type(answer.shape[2] - 1))
+    (top, bottom), (left, right) = (_pixels_seen(frame, axis) for axis in (0, 1))
+    planes = [Image.fromarray(np.ascontiguousarray(plane, np.float32)) for plane in np.moveaxis(answer, 2, 0)]
+    x0, x1 = _in_answer((left, right), frame, 1, answer.shape[1])
+    rows = max(1, _STRIP_PIXELS // (right - left))
+    for start in range(top, bottom, rows):
+        strip = mask[start : min(start + rows, bottom), left:right]
+        y0, y1 = _in_answer((start, start + len(strip)), frame, 0, answer.shape[0])
+        best = np.full(strip.shape, -np.inf, np.float32)
+        # Scaling the probabilities gives smoother borders than scaling the mask.
+        for label, plane in enumerate(planes):
+            chances = np.asarray(plane.resize(strip.shape[::-1], Image.Resampling.BILINEAR, (x0, y0, x1, y1)))
+            strip[chances > best] = label
+            np.maximum(best, chances, out=best)
+    return mask
+
+
+def _mask_bytes(pixels: int) -> int:
+    """Estimate the bytes of a mask, its colours and Pillow's copy, plus three float planes of a strip."""
+    return 8 * pixels + 13 * min(pixels, _STRIP_PIXELS)
+
+
+def _as_png(mask: np.ndarray, legend: Legend | None) -> bytes:
+    """Encode a mask as PNG, with the values, the palette or the colours that the training masks had."""
+    from PIL import Image, PngImagePlugin
+
+    values = np.arange(int(mask.max()) + 1) if legend is None else np.array(legend.values)
+    if legend is not None and legend.are_colours:
+        values = values[:, None] >> np.array([16, 8, 0]) & 255
+    image = Image.fromarray(values.astype(np.uint8 if values.max() < 256 else np.uint16)[np.atleast_2d(mask)])
+    if legend is not None and legend.palette is not None:
+        image.putpalette(bytes.fromhex(legend.palette))
+    (notes := PngImagePlugin.PngInfo()).add_text(*_MARK)
+    image.save(file := io.BytesIO(), "PNG", pnginfo=notes)
+    return file.getvalue()
+
+
+def _palette_png(mask: np.ndarray, colours: np.ndarray) -> bytes:
+    """Encode a mask as a PNG overlay: its pixels are the class numbers, and class 0 is transparent."""
+    from PIL import Image
+
+    image = Image.fromarray(np.atleast_2d(mask).astype(np.uint8, copy=False))
+    image.putpalette(colours[:256].tobytes())
+    image.save(file := io.BytesIO(), "PNG", transparency=0)
+    return file.getvalue()
+
+
+def class_colours(names: Sequence[object]) -> np.ndarray:
+    """Return an RGB colour for each class.
+
+    Classes of colour masks are named by their colours, and keep them.
+    """
+    if all(re.fullmatch("#[0-9a-f]{6}", str(name)) for name in names):
+        return np.array([list(bytes.fromhex(str(name)[1:])) for name in names], np.uint8)
+    # Steps of the golden ratio keep neighbours' hues far apart.
+    hues = [colorsys.hsv_to_rgb((n - 1) * 0.618 % 1, 0.9, 255) for n in range(len(names))]
+    return np.array(hues).astype(np.uint8)
+
+
+def _css_colours(colours: np.ndarray) -> list[str]:
+    return [f"#{rgb.tobytes().hex()}" for rgb in colours]
+
+
+def _is_our_png(path: Path) -> bool:
+    """Return whether `as_png` made the file."""
+    from PIL import Image
+
+    with (
+        contextlib.suppress(OSError, ValueError, Image.DecompressionBombError),
+        Image.open(path, formats=["PNG"]) as image,
+    ):
+        return image.info.get(_MARK[0]) == _MARK[1]
+    return False
+
+
+def _pixels_seen(frame: Frame, axis: int) -> tuple[int, int]:
+    """Return the start and the stop of the pixels that the net saw along `axis` of the image."""
+    start = min(max(round(frame.region[axis]), 0), frame.size[axis] - 1)
+    return start, max(min(round(frame.region[axis + 2]), frame.size[axis]), start + 1)
+
+
+def _in_answer(edges: tuple[int, int], frame: Frame, axis: int, cells: int) -> list[float]:
+    """Convert two pixel coordinates along `axis` to coordinates in an answer of `cells` cells."""
+    return np.interp(edges, frame.region[axis::2], (0, cells)).tolist()

@@ -11,8 +11,7 @@ import numpy as np
 
 from veles_lite.error import ConfigError
 from veles_lite.tasks import metrics
-from veles_lite.tasks.metrics import Figures
-from veles_lite.tasks.readout import likeliest
+from veles_lite.tasks.metrics import Figures, likeliest
 
 #: The ``"sums"`` of one or more minibatches, and their ``"answers"`` and ``"truth"`` if the tally keeps
 #: those.

@@ -74,7 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
             and (output.suffix.lower() not in SUFFIXES or output.is_dir())
         ):
             raise ConfigError(f"--output names a file that ends in {', '.join(SUFFIXES)}, not {output}.")
-        files = [] if output is None else model._preprocessing._inputs.files(arguments.inputs, Findings())
+        files = [] if output is None else model._preprocessing.inputs.files(arguments.inputs, Findings())
         if output is not None and not writes_files:
             refuse_overwriting(
                 "--output", output, [*files, arguments.workflow, *arguments.settings], SUFFIXES

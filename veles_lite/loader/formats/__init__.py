@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from veles_lite.error import ConfigError, LoaderError
-from veles_lite.loader.formats import arrays, cifar, idx, images, masks, packs, series, tables  # noqa: F401
+from veles_lite.loader.formats import arrays, cifar, idx, images, masks, packs, tables, time_series  # noqa: F401
 from veles_lite.loader.formats.base import Format, formats
 from veles_lite.loader.formats.dataset import Dataset
 from veles_lite.loader.formats.files import naming_faults
 from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.formats.source import Source, SourceOptions
-from veles_lite.loader.formats.tables.frames import is_frame
+from veles_lite.loader.formats.tables.table import is_frame
 from veles_lite.loader.stored_run import stored_run
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import listed
@@ -34,7 +34,7 @@ def _open(source: Source) -> Dataset:
         with source.findings.explaining():
             format_ = _format_of(source)
             dataset = format_.open(source)
-            source.settle_account(format_.TITLE)
+            source.refuse_untaken_files(format_.TITLE)
     except LoaderError as error:
         source.explain(error)
         raise
@@ -57,7 +57,7 @@ def _format_of(source: Source) -> type[Format]:
         for each in known.values() if asked is None else [known[asked]]:
             if each.recognises(source):
                 return each
-        if (inner := source.wrapped) is None:
+        if (inner := source.only_subfolder) is None:
             if asked is not None and not source.is_folder:
                 return known[asked]
             raise _unknown(source, [known[asked]] if asked else list(known.values()))

@@ -16,21 +16,20 @@ from veles_lite.loader.formats.base import Batch, Format, Reading
 from veles_lite.loader.formats.dataset import PARTS, ArraySamples, Dataset
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.images import ImageFormat, ImageOptions
-from veles_lite.loader.formats.mask_values import with_masks
+from veles_lite.loader.formats.mask_classes import with_masks
 from veles_lite.loader.formats.named_arrays import (
     LENGTHS,
     NAMES,
+    advice_if_sequences,
     checked_samples,
     choose_arrays,
-    if_sequences,
     named_arrays,
     shaped,
     standard_name,
     with_answers,
 )
 from veles_lite.loader.formats.options import Options, option
-from veles_lite.loader.formats.sequences.form import LAYOUTS, Form
-from veles_lite.loader.formats.sequences.padding import Padding
+from veles_lite.loader.formats.sequence_samples import LAYOUTS, Form, Padding
 from veles_lite.loader.formats.source import Source
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import counted
@@ -38,7 +37,7 @@ from veles_lite.tasks import Takes, expected
 
 #: Non-square "channels first" images that are at most this wide get a warning, since their last axis may well
 #: be the channels of some sensors.
-_MOST_SENSORS = 16
+_MAX_SENSORS = 16
 
 
 @dataclasses.dataclass
@@ -72,7 +71,7 @@ class ArrayFormat(Format):
     @classmethod
     def recognises(cls, source: Source) -> bool:
         if source.is_folder:
-            return any(map(_is_part, source.beside()))
+            return any(map(_is_part, source.top_files()))
         return source.arrays is not None or source.path.suffix.lower() in (".npy", ".npz")
 
     @classmethod
@@ -81,7 +80,7 @@ class ArrayFormat(Format):
             return dataset_of_arrays(source.arrays, str(source), source)
         if source.is_folder or _is_part(source.path):
             files = {
-                file.stem: file for file in source.take(x for x in source.beside() if x.suffix == ".npy")
+                file.stem: file for file in source.take(x for x in source.top_files() if x.suffix == ".npy")
             }
             chosen = choose_arrays(files, source, ".npy")
             given = {standard: npy.map_npy(files[name]) for standard, name in chosen.items()}
@@ -92,7 +91,7 @@ class ArrayFormat(Format):
         return dataset_of_arrays(given, str(source), source)
 
     @classmethod
-    def standing_in(cls, reader: Format, reading: Reading) -> Self:
+    def for_model_of(cls, reader: Format, reading: Reading) -> Self:
         return cls()
 
     def read(self, files: Sequence[File], reading: Reading) -> Iterator[Batch]:
@@ -157,7 +156,7 @@ def _of_equal_shapes(arrays: Mapping[str, Any], who: str, layout: str | None, so
             )
     unused = [name for name in LENGTHS if name in arrays]
     if unused and source.stored is None:
-        raise LoaderError(f"{who} has {unused[0]}, which only sequences have. {if_sequences()}")
+        raise LoaderError(f"{who} has {unused[0]}, which only sequences have. {advice_if_sequences()}")
     layout = layout or _guess_layout(train.shape, source.findings)
     samples = ArraySamples([shaped(x, layout) for x in xs.values()])
     reader = ArrayFormat(layout, images=_images_like(samples.shape[1:], source))
@@ -180,12 +179,12 @@ def _images_like(shape: tuple[int, ...], source: Source) -> ImageFormat | None:
 def _guess_layout(shape: tuple[int, ...], findings: Findings) -> str:
     """Return ``"NHWC"`` or ``"NCHW"`` for an array of this shape, and report any guess in `findings`."""
     if len(shape) == 3:
-        findings.say(f"Samples of {shape[1]} x {shape[2]} are taken for grey images. {if_sequences()}")
+        findings.say(f"Samples of {shape[1]} x {shape[2]} are taken for grey images. {advice_if_sequences()}")
     if len(shape) != 4:
         return "NHWC"
     _, first, middle, last = shape
     if first in (1, 3) and last > 4:
-        layout, other, is_odd = "NCHW", "NHWC", last <= _MOST_SENSORS and middle != last
+        layout, other, is_odd = "NCHW", "NHWC", last <= _MAX_SENSORS and middle != last
     else:
         layout, other, is_odd = "NHWC", "NCHW", first < middle == last > 4
     if is_odd or layout == "NCHW":

@@ -17,7 +17,7 @@ from veles_lite.support.text import quoted
 
 if TYPE_CHECKING:
     from veles_lite.loader.formats.dataset import Dataset
-    from veles_lite.loader.formats.sequences.form import Form
+    from veles_lite.loader.formats.sequence_samples import Form
     from veles_lite.loader.formats.source import Source
 
 _formats: dict[str, type[Format]] = {}
@@ -107,7 +107,7 @@ class Format:
         raise NotImplementedError(f"{cls.__name__} does not define open.")
 
     @classmethod
-    def standing_in(cls, reader: Format, reading: Reading) -> Self | None:
+    def for_model_of(cls, reader: Format, reading: Reading) -> Self | None:
         """Return a reader of this format for a model that was trained with `reader`, or None if none fits.
 
         This is how a model that was trained on arrays of images can predict from JPEG files.

@@ -26,13 +26,13 @@ class CifarFormat(Format):
 
     @classmethod
     def recognises(cls, source: Source) -> bool:
-        files = source.beside() if source.is_folder else source.files
+        files = source.top_files() if source.is_folder else source.files
         return any(_NAME.match(file.name) or file.name == _PICKLED for file in files)
 
     @classmethod
     def open(cls, source: Source) -> Dataset:
         folder, records = source.folder, []
-        batches = source.take(path for path in source.beside() if _NAME.match(path.name))
+        batches = source.take(path for path in source.top_files() if _NAME.match(path.name))
         if not batches:
             raise LoaderError(
                 f"{folder} is CIFAR-10 in pickles, which are never read. Get its binary version."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import math
 import mmap
 import os
@@ -20,8 +21,8 @@ from veles_lite.loader.formats.base import Format
 PARTS = ("test", "valid", "train")
 PART_TITLES = {"test": "testing", "valid": "validation", "train": "training"}
 #: The limits for the number of values in one sample, and for the number of samples.
-MOST_SAMPLE_VALUES = 1 << 28
-MOST_SAMPLES = 2**31 - 1
+MAX_SAMPLE_VALUES = 1 << 28
+MAX_SAMPLES = 2**31 - 1
 #: A pass over all samples reads about this many bytes at a time.
 _CHUNK_BYTES = 1 << 22
 
@@ -40,7 +41,7 @@ class Samples:
     #: Whether reading is so slow that all samples are decoded once, before training.
     is_encoded = False
     #: The most samples that a thread reads at a time.
-    chunk = MOST_SAMPLES
+    chunk = MAX_SAMPLES
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -214,3 +215,23 @@ def refuse_non_finite(samples: Samples, dtype: np.dtype, who: str, is_padded: bo
         is_allowed = ~np.isinf(rows) if is_padded else np.isfinite(rows)
         if not (finite := is_allowed.reshape(len(rows), -1).all(1)).all():
             raise LoaderError(f"{who}: sample {start + finite.argmin()} is not all finite {dtype} numbers.")
+
+
+def digests_of(samples: Samples) -> np.ndarray:
+    """Return a 64-bit hash of each sample's bytes. Equal hashes mean duplicate samples."""
+    digests = np.empty(len(samples), "<u8")
+    for start, chunk in chunks_of(samples, samples.dtype.newbyteorder("<")):
+        rows = chunk.reshape(len(chunk), -1).view(np.uint8)
+        whole = b"".join([hashlib.sha1(row.data, usedforsecurity=False).digest()[:8] for row in rows])
+        digests[start : start + len(chunk)] = np.frombuffer(whole, "<u8")
+    return digests
+
+
+def fingerprint(*arrays: Any) -> str:
+    """Return one hash of all the arrays that are not None, as 32 hexadecimal digits."""
+    digest = hashlib.sha256()
+    for array in (np.asarray(array) for array in arrays if array is not None):
+        digest.update(
+            np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view(np.uint8).data
+        )
+    return digest.hexdigest()[:32]

@@ -28,12 +28,12 @@ class IdxFormat(Format):
     @classmethod
     def recognises(cls, source: Source) -> bool:
         return any(
-            _NAME.search(file.name) for file in (source.beside() if source.is_folder else source.files)
+            _NAME.search(file.name) for file in (source.top_files() if source.is_folder else source.files)
         )
 
     @classmethod
     def open(cls, source: Source) -> Dataset:
-        files = source.take(file for file in source.beside() if _NAME.search(file.name))
+        files = source.take(file for file in source.top_files() if _NAME.search(file.name))
         given, labels = _arrays(source.folder, files)
         dataset = dataset_of_arrays(given, str(source.folder), source)
         dataset.answer_source = labels

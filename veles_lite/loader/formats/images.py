@@ -17,7 +17,8 @@ from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.base import Batch, Format, Reading
 from veles_lite.loader.formats.dataset import PARTS, Dataset, Samples, read_all, usable_cores
-from veles_lite.loader.formats.decoding import (
+from veles_lite.loader.formats.files import File, Upload
+from veles_lite.loader.formats.image_decoding import (
     RESIZINGS,
     Decoding,
     Header,
@@ -29,10 +30,9 @@ from veles_lite.loader.formats.decoding import (
     read_header,
     value_range,
 )
-from veles_lite.loader.formats.files import File, Upload
-from veles_lite.loader.formats.folders import list_images
+from veles_lite.loader.formats.image_folders import list_images
+from veles_lite.loader.formats.mask_pairing import refuse_paired_images
 from veles_lite.loader.formats.options import Options, option
-from veles_lite.loader.formats.pairing import refuse_companions
 from veles_lite.loader.formats.source import Source
 from veles_lite.loader.pipeline.operation import call_checked
 from veles_lite.loader.settings import image_size, is_number
@@ -45,16 +45,16 @@ if TYPE_CHECKING:
 
 #: Prediction decodes about this many bytes at a time.
 _BATCH_BYTES = 1 << 25
-#: Without an ``image_size``, images keep their size if all have the same and it is at most `_MOST_SIDE_KEPT`.
+#: Without an ``image_size``, images keep their size if all have the same and it is at most `_MAX_SIDE_KEPT`.
 #: Otherwise they are scaled to `_DEFAULT_SIDE`.
-_MOST_SIDE_KEPT, _DEFAULT_SIDE = 128, 64
+_MAX_SIDE_KEPT, _DEFAULT_SIDE = 128, 64
 #: Cropping more than this share draws a warning. A square crop of a usual 3:2 photo cuts off a third.
 _USUAL_SHARE_CUT = 0.35
 #: Deep images draw a warning if most of them would be left with fewer grey levels than this.
 _FEW_LEVELS = 4
 
 
-def _size(text: str) -> tuple[int, int]:
+def _parse_size(text: str) -> tuple[int, int]:
     """Parse the command line's ``64`` or ``48x64``."""
     if not (match := re.fullmatch(r"(\d+)(?:[xX](\d+))?", text)):
         raise ValueError(f"must be like 64 or 48x64, not {text!r}")
@@ -68,7 +68,7 @@ class ImageOptions(Options):
     image_size: Any = option(
         None,
         "by default 64, or 128 with masks, unless all images have one size of at most 128",
-        parse=_size,
+        parse=_parse_size,
         flag="size",
         metavar="N|HEIGHTxWIDTH",
     )
@@ -120,7 +120,7 @@ class ImageFormat(Format, Decoding):
 
     @classmethod
     def recognises(cls, source: Source) -> bool:
-        return bool(source.images) and source.wrapped is None
+        return bool(source.images) and source.only_subfolder is None
 
     @classmethod
     def open(cls, source: Source) -> Dataset:
@@ -130,7 +130,7 @@ class ImageFormat(Format, Decoding):
             raise LoaderError(f"{listing.home} holds no data that can be read: no images to train on.")
         names = listing.classes if parts[-1][0][1] else None
         if names is None and source.targets is None:
-            refuse_companions(source)
+            refuse_paired_images(source)
         numbers = {name: number for number, name in enumerate(names or ())}
         labels = (
             np.array([numbers[label] for part in parts for _, label in part], np.int32) if names else None
@@ -141,7 +141,7 @@ class ImageFormat(Format, Decoding):
         return dataset
 
     @classmethod
-    def standing_in(cls, reader: Format, reading: Reading) -> Self | None:
+    def for_model_of(cls, reader: Format, reading: Reading) -> Self | None:
         shape = reading.shape
         if len(shape) != 3 or shape[2] not in (1, 3, 4) or reading.dtype != np.uint8:
             return None
@@ -222,7 +222,7 @@ class ImageFormat(Format, Decoding):
             )
 
 
-def unreadable(error: UnreadableImage) -> LoaderError:
+def with_skipping_advice(error: UnreadableImage) -> LoaderError:
     """Return `error` with the advice to set ``skip_corrupt``."""
     return LoaderError(f"{error} {remedy('To leave such files out, set {}.', setting('skip_corrupt', True))}")
 
@@ -243,7 +243,7 @@ class ImageSamples(Samples):
             for row, index in enumerate(indices):
                 out[row] = decode(self._files[index], self._options)
         except UnreadableImage as error:
-            raise (unreadable(error) if self._may_be_skipped else error) from None
+            raise (with_skipping_advice(error) if self._may_be_skipped else error) from None
 
 
 def image_dataset(
@@ -281,7 +281,7 @@ def image_dataset(
             reader = _with_size(options, files, headers, usual_side, findings)
             reader = _with_scale(reader, files, headers, len(files) - lengths[-1], findings)
     except UnreadableImage as error:
-        raise unreadable(error) from None
+        raise with_skipping_advice(error) from None
     if stacks := [file for file, header in zip(files, headers, strict=True) if header.has_frames]:
         findings.doubt(
             f"Only the first frame is read of {counted(len(stacks), 'image')}: {listed(stacks, 3)}."
@@ -321,7 +321,7 @@ def _with_size(
     size, stored = options.image_size, {header.stored_size for header in headers}
     if size is None and isinstance(options.resize, Sizing):
         size = options.resize.size
-    if size is None and len(stored) == 1 and max(headers[0].size) <= _MOST_SIDE_KEPT:
+    if size is None and len(stored) == 1 and max(headers[0].size) <= _MAX_SIDE_KEPT:
         size = decode(files[0], Decoding()).shape[:2]  # EXIF may turn the image.
     channels = options.channels or (1 if all(header.is_grey for header in headers) else 3)
     height, width = size or (usual_side, usual_side)

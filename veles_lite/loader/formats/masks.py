@@ -10,10 +10,14 @@ from veles_lite.error import LoaderError
 from veles_lite.loader.formats.base import Format
 from veles_lite.loader.formats.dataset import PARTS, Dataset
 from veles_lite.loader.formats.images import ImageFormat, image_dataset, in_parallel
-from veles_lite.loader.formats.looks import Look, look_of
-from veles_lite.loader.formats.mask_files import read_mask
-from veles_lite.loader.formats.mask_values import numbered
-from veles_lite.loader.formats.pairing import if_classes, paired, sides_of
+from veles_lite.loader.formats.mask_classes import read_mask, with_numbered_masks
+from veles_lite.loader.formats.mask_pairing import (
+    Appearance,
+    advice_if_classes,
+    appearance_of,
+    find_masks,
+    pair_masks,
+)
 from veles_lite.loader.formats.source import Source
 from veles_lite.support.text import counted, listed
 
@@ -30,11 +34,11 @@ class MaskFormat(Format):
     def recognises(cls, source: Source) -> bool:
         if source.stored is not None and source.stored.reader.masks is None:
             return False
-        return source.wrapped is None and sides_of(source) is not None
+        return source.only_subfolder is None and find_masks(source) is not None
 
     @classmethod
     def open(cls, source: Source) -> Dataset:
-        pairs = paired(source)
+        pairs = pair_masks(source)
         parts = [pairs.get(part, []) for part in PARTS]
         if not parts[-1]:
             raise LoaderError(f"{source} has no images with masks to train on.")
@@ -47,8 +51,8 @@ class MaskFormat(Format):
         try:
             masks = in_parallel(lambda pair: read_mask(pair[0], pair[1], reader), kept)
         except LoaderError as error:
-            if look_of(list(map(Path, files))) is Look.PHOTO:
-                raise LoaderError(f"{error} {if_classes()}") from None
+            if appearance_of(list(map(Path, files))) is Appearance.PHOTO:
+                raise LoaderError(f"{error} {advice_if_classes()}") from None
             raise
         if scaled := [file for (_, file), mask in zip(kept, masks, strict=True) if mask.has_another_size]:
             source.findings.say(
@@ -56,4 +60,4 @@ class MaskFormat(Format):
             )
         dataset.description, dataset.answer_source = str(source), "the mask"
         dataset.name_of = [mask for _, mask in kept].__getitem__
-        return numbered(dataset, masks, source)
+        return with_numbered_masks(dataset, masks, source)

@@ -13,8 +13,8 @@ import numpy as np
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.base import Format
 from veles_lite.loader.formats.dataset import (
-    MOST_SAMPLE_VALUES,
-    MOST_SAMPLES,
+    MAX_SAMPLE_VALUES,
+    MAX_SAMPLES,
     PARTS,
     ArraySamples,
     Dataset,
@@ -33,7 +33,7 @@ _WEIGHTS, LENGTHS, _GROUPS = (
 )
 _KNOWN = (*NAMES, *_WEIGHTS, *LENGTHS, *_GROUPS)
 #: The words that users put in array names, and the standard prefix for each.
-_SIDES = {
+_PREFIXES = {
     **dict.fromkeys(("x", "images", "data", "features", "inputs"), "x"),
     **dict.fromkeys(("y", "labels", "targets"), "y"),
     **dict.fromkeys(("lengths", "length", "lens", "len"), "lengths"),
@@ -41,7 +41,7 @@ _SIDES = {
 }
 
 
-def if_sequences() -> str:
+def advice_if_sequences() -> str:
     """Return the advice for samples that may be sequences."""
     terms = setting("layout", "NTC"), setting("layout", "NCT")
     return remedy("For sequences, set {}, or {} if the channels come first.", *terms)
@@ -52,9 +52,9 @@ def standard_name(name: str) -> str:
     if name.lower() in ("x", "y", "lengths", "groups"):
         return f"{name.lower()}_train"
     found = split_name(re.sub(r"(?i)^([xy])(?=train|test|val|dev)", r"\1_", name))
-    if found is None or len(found.rest) != 1 or found.rest[0] not in _SIDES:
+    if found is None or len(found.rest) != 1 or found.rest[0] not in _PREFIXES:
         return name
-    return f"{_SIDES[found.rest[0]]}_{found.part}"
+    return f"{_PREFIXES[found.rest[0]]}_{found.part}"
 
 
 def choose_arrays(names: Iterable[str], source: Source, suffix: str = "") -> dict[str, str]:
@@ -91,19 +91,19 @@ def checked_samples(x: Any, who: str) -> np.ndarray:
     try:
         x = np.asanyarray(x)
     except ValueError:
-        raise LoaderError(f"The samples of {who} differ in shape. {if_sequences()}") from None
+        raise LoaderError(f"The samples of {who} differ in shape. {advice_if_sequences()}") from None
     if x.dtype.kind not in "buif" or x.ndim == 0:
         raise LoaderError(f"{who} must be an array of numbers, not {x.shape} {x.dtype}.")
-    require_holdable(x.shape, who)
+    require_within_limits(x.shape, who)
     return x
 
 
-def require_holdable(shape: tuple[int, ...], who: str) -> None:
+def require_within_limits(shape: tuple[int, ...], who: str) -> None:
     """Raise `LoaderError` if a sample is empty or too large, or if there are too many samples."""
-    if not 0 < math.prod(shape[1:]) <= MOST_SAMPLE_VALUES or shape[0] > MOST_SAMPLES:
+    if not 0 < math.prod(shape[1:]) <= MAX_SAMPLE_VALUES or shape[0] > MAX_SAMPLES:
         raise LoaderError(
-            f"{who} has the shape {shape}. A sample holds 1 to {MOST_SAMPLE_VALUES:,} values, "
-            f"and there are at most {MOST_SAMPLES:,}."
+            f"{who} has the shape {shape}. A sample holds 1 to {MAX_SAMPLE_VALUES:,} values, "
+            f"and there are at most {MAX_SAMPLES:,}."
         )
 
 
@@ -137,7 +137,7 @@ def with_answers(
 
     `counts` has each set's size.
     """
-    ys = {p: _alike(arrays[f"y_{p}"], f"y_{p} of {who}") for p in PARTS if f"y_{p}" in arrays}
+    ys = {p: _stacked_answers(arrays[f"y_{p}"], f"y_{p} of {who}") for p in PARTS if f"y_{p}" in arrays}
     if len({(y.shape[1:], y.dtype.kind in "US") for y in ys.values() if len(y)}) > 1:
         raise LoaderError(
             f"The arrays {', '.join(f'y_{part}' for part in ys)} of {who} differ in shape or type."
@@ -149,7 +149,7 @@ def with_answers(
         [counts.get(part, 0) for part in PARTS],
         description=who,
         answer_source="y_train",
-        name_of=namer(counts),
+        name_of=sample_namer(counts),
         weights=weights_in(arrays, who),
         groups=groups_in(arrays, who),
     )
@@ -194,7 +194,7 @@ def groups_in(arrays: Mapping[str, Any], who: str) -> np.ndarray | None:
     return numbers
 
 
-def _alike(answers: Any, who: str) -> np.ndarray:
+def _stacked_answers(answers: Any, who: str) -> np.ndarray:
     """Return `answers` as an array, or raise an error that names the first row of another shape."""
     try:
         return np.asarray(answers)
@@ -204,6 +204,6 @@ def _alike(answers: Any, who: str) -> np.ndarray:
         raise LoaderError(f"Row {odd} of {who} has the shape {shapes[odd]}, and row 0 {shapes[0]}.") from None
 
 
-def namer(counts: Mapping[str, int]) -> Callable[[int], str]:
+def sample_namer(counts: Mapping[str, int]) -> Callable[[int], str]:
     """Return a function that names a sample by its array and row. `counts` has the size of each set."""
     return RowNames([(f"x_{part}", range(count)) for part, count in counts.items()], "sample {row} of {who}")

@@ -20,7 +20,7 @@ from veles_lite.memory import aligned_zeros
 from veles_lite.support.files import cache_folder
 
 #: The limit for an array that is unzipped or decoded. Memory-mapped arrays have none.
-MOST_UNPACKED_BYTES = 1 << 36
+MAX_UNPACKED_BYTES = 1 << 36
 #: Deflate cannot shrink data by a larger factor, so a header that claims more is wrong.
 _BEST_COMPRESSION = 1032
 _READ_BYTES = 1 << 22
@@ -32,9 +32,9 @@ _DAMAGE = (*_BAD_HEADER, EOFError, OSError, zlib.error, zipfile.BadZipFile)
 def scratch_array(shape: tuple[int, ...], dtype: Any, who: object) -> np.ndarray:
     """Return an array of zeros, which is in a temporary file if it exceeds the `memory_budget`."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    if nbytes > MOST_UNPACKED_BYTES:
+    if nbytes > MAX_UNPACKED_BYTES:
         raise LoaderError(
-            f"{who} would unpack to {nbytes:,} bytes; the limit is {MOST_UNPACKED_BYTES:,}. "
+            f"{who} would unpack to {nbytes:,} bytes; the limit is {MAX_UNPACKED_BYTES:,}. "
             "Larger data has to be a pack or .npy files."
         )
     if nbytes <= memory_budget():

@@ -13,10 +13,16 @@ from typing import Any
 import numpy as np
 
 from veles_lite.error import LoaderError
-from veles_lite.loader.digests import digests_of, fingerprint
 from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.base import Format, is_padded, stored_reader
-from veles_lite.loader.formats.dataset import ArraySamples, Dataset, read_all, refuse_non_finite
+from veles_lite.loader.formats.dataset import (
+    ArraySamples,
+    Dataset,
+    digests_of,
+    fingerprint,
+    read_all,
+    refuse_non_finite,
+)
 from veles_lite.loader.formats.named_arrays import checked_samples
 from veles_lite.loader.formats.npy import map_npy
 from veles_lite.loader.formats.options import Settings
@@ -32,7 +38,7 @@ MANIFEST, _SAMPLES, _ANSWERS, _WEIGHTS = "pack.json", "samples.npy", "answers.np
 _GROUPS, _TIMES = "groups.npy", "times.npy"
 _FILES = (_SAMPLES, _ANSWERS, _WEIGHTS, _GROUPS, _TIMES, MANIFEST)
 _FORMAT, _VERSION = "veles_lite pack", 1
-_MOST_MANIFEST_BYTES = 1 << 26
+_MAX_MANIFEST_BYTES = 1 << 26
 
 
 class PackFormat(Format):
@@ -73,7 +79,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     try:
         with path.open("rb") as file:
-            manifest = json.loads(file.read(_MOST_MANIFEST_BYTES))
+            manifest = json.loads(file.read(_MAX_MANIFEST_BYTES))
     except (ValueError, RecursionError) as error:
         raise LoaderError(f"{path} is damaged: {error}.") from None
     if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:

@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import fnmatch
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from veles_lite.error import LoaderError
 from veles_lite.loader.findings import Findings
-from veles_lite.loader.formats.annotations import annotation_note
-from veles_lite.loader.formats.decoding import is_image_file
 from veles_lite.loader.formats.files import files_in, visible
+from veles_lite.loader.formats.image_decoding import is_image_file
 from veles_lite.loader.formats.options import Group, Options, Settings, as_list, option
 from veles_lite.loader.stored_run import StoredRun
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import counted, listed
 
 #: An error proposes at most this many patterns for ``ignore_files``.
-_MOST_PATTERNS = 8
+_MAX_PATTERNS = 8
+#: By file suffix, patterns that identify the annotation formats which we cannot read. They serve only to make
+#: an error more specific.
+_ANNOTATION_PATTERNS = {
+    ".json": {
+        "labelme": rb'"(shapes|imagePath)"\s*:',
+        "COCO": rb'"(annotations|categories|category_id)"\s*:',
+    },
+    ".xml": {"Pascal VOC": rb"<annotation[\s>]", "CVAT": rb"<annotations[\s>]"},
+    ".txt": {"YOLO": rb"\A\s*\d+( +[01](\.\d*)?(e-\d+)?){4,} *(\r?\n|\Z)"},
+}
+#: About this many files of each suffix are searched, in this many bytes at each end.
+_FILES_TRIED, _BYTES_READ = 20, 1 << 16
 
 
 @dataclasses.dataclass
@@ -92,7 +105,7 @@ class Source:
     def folder(self) -> Path:
         return self.path if self.is_folder else self.path.parent
 
-    def beside(self) -> list[Path]:
+    def top_files(self) -> list[Path]:
         """Return the files directly in the folder, or those next to the single file."""
         if self.is_folder:
             depth = len(self.path.parts) + 1
@@ -105,7 +118,7 @@ class Source:
         return files
 
     @property
-    def wrapped(self) -> Path | None:
+    def only_subfolder(self) -> Path | None:
         """The only subfolder with files, or None.
 
         A subfolder that directly holds images is a class, and gives None.
@@ -131,7 +144,7 @@ class Source:
         if self.stored is not None:
             self.findings.doubt(f"{fault} The stored run goes on without.")
             return
-        patterns = [*self._ignored, *(patterns or names)[:_MOST_PATTERNS]]
+        patterns = [*self._ignored, *(patterns or names)[:_MAX_PATTERNS]]
         advice = remedy(
             "If no labels or samples are lost by it, set {}.",
             setting("ignore_files", patterns),
@@ -149,7 +162,7 @@ class Source:
             self.refuse_unread(names, f"{counted(len(files), 'file')} {reason}", self._patterns(files))
             self.take(files)
 
-    def settle_account(self, title: str) -> None:
+    def refuse_untaken_files(self, title: str) -> None:
         """Refuse any files in the folder that the format did not `take`.
 
         `title` is the format's ``TITLE``.
@@ -165,7 +178,7 @@ class Source:
 
     def _annotation_note(self) -> str | None:
         # Only the cached listing is used, because listing the files may be what failed.
-        return annotation_note(vars(self).get("files", ()), self._taken) if self.is_folder else None
+        return _describe_annotations(vars(self).get("files", ()), self._taken) if self.is_folder else None
 
     def _is_ignored(self, path: Path) -> bool:
         if not self._ignored:
@@ -188,3 +201,29 @@ class Source:
             return whole.relative_to(self._root).as_posix()
 
         return list(dict.fromkeys(map(pattern, files)))
+
+
+def _describe_annotations(files: Sequence[Path], read: Collection[Path]) -> str | None:
+    """Return a sentence that names a file of unsupported annotations among those not `read`, or None."""
+    for suffix, signs in _ANNOTATION_PATTERNS.items():
+        own = [file for file in files if file.suffix.lower() == suffix and file not in read]
+        for file in own[:: len(own) // _FILES_TRIED + 1]:
+            ends = _ends_of(file)
+            for name, sign in signs.items():
+                if re.search(sign, ends):
+                    return (
+                        f"{file.name} holds annotations in the {name} format, which cannot be read. Labels "
+                        "of images come from class folders, a table, or masks that are images."
+                    )
+    return None
+
+
+def _ends_of(file: Path) -> bytes:
+    """Return the first and the last bytes of a file, or nothing if it cannot be read."""
+    with contextlib.suppress(OSError):
+        if file.is_file():
+            with file.open("rb") as stream:
+                head = stream.read(_BYTES_READ)
+                stream.seek(max(len(head), file.stat().st_size - _BYTES_READ))
+                return head + stream.read(_BYTES_READ)
+    return b""

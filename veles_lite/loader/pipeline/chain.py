@@ -10,7 +10,7 @@ import numpy as np
 from veles_lite.backends import Device, OpenCLDevice
 from veles_lite.error import ConfigError
 from veles_lite.loader.formats.dataset import Samples, spaced_rows
-from veles_lite.loader.formats.sequences.form import Form, real_rows
+from veles_lite.loader.formats.sequence_samples import Form, real_rows
 from veles_lite.loader.pipeline.conversions import CHANNELS_LAST, Convert, ToDevice, ToLayout, ToTensor
 from veles_lite.loader.pipeline.kernels import C_TYPES
 from veles_lite.loader.pipeline.normalization import Normalize, fit, would_blur

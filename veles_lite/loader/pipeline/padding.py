@@ -7,7 +7,7 @@ from typing import Any
 
 from veles_lite.engine.lengths import Ends, Lengths
 from veles_lite.error import ConfigError
-from veles_lite.loader.formats.sequences.form import Form
+from veles_lite.loader.formats.sequence_samples import Form
 from veles_lite.loader.pipeline.normalization import SoftmaxEach, StretchEach
 from veles_lite.loader.pipeline.operation import Operation, State
 from veles_lite.loader.pipeline.stages import plan

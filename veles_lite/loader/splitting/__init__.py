@@ -80,7 +80,7 @@ class Split:
         if keys is not None and known is not None:
             known = np.isin(keys, keys[known])
         if self.times is not None:
-            shares = _shares(self.times[samples])
+            shares = _quantiles(self.times[samples])
             held = (shares >= min(1 - self.validation_ratio, shares.max())) & (shares > 0)
             return self._apart(samples, held if known is None else held & ~known, samples)
         held = _hold_out(self._strata(samples, keys), self.validation_ratio, keys, known)
@@ -104,7 +104,7 @@ class Split:
         if not 1 <= fold <= count <= len(firsts) or count < 2:
             raise ConfigError(refusal)
         if self.times is not None:
-            periods = (_shares(self.times[samples]) * (count + 1)).astype(int)
+            periods = (_quantiles(self.times[samples]) * (count + 1)).astype(int)
             held, earlier = self._apart(samples, periods == fold, samples[periods < fold])
             if not len(held) or not len(earlier):
                 raise ConfigError(refusal)
@@ -136,7 +136,7 @@ class Split:
         return strata
 
 
-def joined(one: np.ndarray | None, other: np.ndarray) -> np.ndarray:
+def merge_groups(one: np.ndarray | None, other: np.ndarray) -> np.ndarray:
     """Merge two groupings: samples get equal keys if either links them, directly or through other samples."""
     if one is None:
         return other
@@ -152,7 +152,7 @@ def joined(one: np.ndarray | None, other: np.ndarray) -> np.ndarray:
     return keys
 
 
-def _shares(times: np.ndarray) -> np.ndarray:
+def _quantiles(times: np.ndarray) -> np.ndarray:
     """Return the quantile of each time among all.
 
     Equal times share their middle rank, and the earliest gets 0.

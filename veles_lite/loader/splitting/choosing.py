@@ -6,28 +6,114 @@ It respects duplicates, groups, dates, overlapping windows, and what earlier run
 from __future__ import annotations
 
 import dataclasses
+import json
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from veles_lite.error import LoaderError
 from veles_lite.loader.findings import Findings
-from veles_lite.loader.formats.dataset import PART_TITLES, PARTS
+from veles_lite.loader.formats.base import Format
+from veles_lite.loader.formats.dataset import PART_TITLES, PARTS, Samples, digests_of, fingerprint
 from veles_lite.loader.schedule import TEST, TRAIN, VALID
-from veles_lite.loader.splitting import Split, joined
-from veles_lite.loader.splitting.windows import Windows
+from veles_lite.loader.splitting import Split, history, merge_groups
+from veles_lite.loader.splitting.duplicates import find_duplicates
+from veles_lite.loader.splitting.windows import Windows, find_windows
+from veles_lite.loader.stored_run import stored_run
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import counted, quoted
 
+#: A larger data set is not hashed, and so not searched for duplicates.
+_MAX_BYTES_EXAMINED = 1 << 32
 SPLITS = ("random", "time")
 #: Rows count as sorted by a date if it changes at least this often, with this share of the changes in one
 #: direction. The rest may be where a table of several shops or patients starts over.
-_ENOUGH_CHANGES, _ORDERED_SHARE = 8, 0.9
+_MIN_CHANGES, _ORDERED_SHARE = 8, 0.9
 #: With fewer recordings than this, each is cut in time instead of being held out whole.
-_ENOUGH_RECORDINGS = 5
+_MIN_RECORDINGS = 5
 
 
-def choose(
+def digests_within_limits(samples: Samples) -> np.ndarray | None:
+    """Return the hash of each sample, or None if computing them would take too long."""
+    if samples.digests is not None or samples.prefers_streaming:
+        return samples.digests
+    return digests_of(samples) if len(samples) * samples.sample_bytes <= _MAX_BYTES_EXAMINED else None
+
+
+class SplitChooser:
+    """Examines the samples once, chooses their split, and describes it for the snapshot.
+
+    `asked` is the setting ``split``. `earlier` is the ``data`` entry of the snapshot that the run starts
+    from.
+    """
+
+    def __init__(
+        self,
+        samples: Samples,
+        reader: Format,
+        asked: str | None,
+        earlier: Mapping[str, Any] | None,
+        findings: Findings,
+    ) -> None:
+        self._samples, self._form, self._asked, self._findings = samples, reader.form, asked, findings
+        self._stored = stored_run()
+        self._earlier = earlier if self._stored is None else None
+        self.digests = digests_within_limits(samples)
+        if self.digests is None and not samples.prefers_streaming:
+            findings.say("The samples are too large to be searched for copies, overlaps or changes.")
+        reading = json.dumps(reader.to_stored(), sort_keys=True).encode()
+        self._read_as = fingerprint(np.frombuffer(reading, np.uint8), samples.shape[1:])
+
+    def refined(self, split: Split, groups: np.ndarray | None, dates: Mapping[str, np.ndarray]) -> Split:
+        """Return the split that suits the data, starting from the plain random `split`."""
+        stored, findings = self._stored, self._findings
+        split = split if stored is None else history.with_its_sets(split, stored)
+        if self.digests is not None:
+            find_duplicates(split, self._samples, self.digests, findings)
+        reasons = Findings(doubts=findings.doubts)
+        chosen = choose_split(split, self._asked, groups, dates, self._windows(split), reasons)
+        if stored and (as_before := history.as_stored(chosen, split, self._asked, stored)):
+            if chosen.keys is None and chosen.times is None:
+                findings.say("The samples stay split as in the stored run.")
+            else:
+                findings.doubt("The samples stay split as in the stored run. A new run would be stricter.")
+            return as_before
+        findings.facts += reasons.facts
+        if self._earlier is not None:
+            chosen.is_known = history.known_samples(
+                chosen, self.digests, self._read_as, self._earlier, findings
+            )
+        return chosen
+
+    def record(self, split: Split, members: list[np.ndarray]) -> dict[str, Any]:
+        """Return the description of the split that a snapshot stores."""
+        trained, read_as = None, self._read_as
+        if self._stored is not None and self._stored.trained is not None:
+            trained, read_as = self._stored.trained, self._stored.read_as or read_as
+        elif self.digests is not None:
+            trained = np.sort(history.short_digests(self.digests[members[TRAIN]]))
+            if self._earlier is not None and split.is_known is not None:
+                trained = np.union1d(trained, self._earlier["trained"])
+        settings = history.settings_of(split, self._asked)
+        return {
+            "sets": split.sets(members),
+            "split_settings": settings,
+            "trained": trained,
+            "read_as": read_as,
+        }
+
+    def _windows(self, split: Split) -> Windows | None:
+        """Return the overlapping windows among the samples, if they may be signals and have any."""
+        samples, form = self._samples, self._form
+        # Arrays without a layout may still be signals that were read as vectors or as grey images.
+        may_be_signals = form or (samples.dtype != np.uint8 and samples.shape[3:] in ((), (1,)))
+        if self.digests is None or not may_be_signals or len(samples.shape) < 2:
+            return None
+        return find_windows(samples, form.step_axis if form else 0, split.lengths[TRAIN])
+
+
+def choose_split(
     split: Split,
     asked: str | None,
     groups: np.ndarray | None,
@@ -42,9 +128,9 @@ def choose(
     train = split.given[TRAIN]
     if groups is not None:  # A sample without a group gets its own.
         groups = np.where(groups < 0, -1 - np.arange(len(groups)), groups)
-        _doubt_shared(split, groups, "are in groups that training has too", findings)
+        _warn_if_shared(split, groups, "are in groups that training has too", findings)
     if windows is not None:
-        _doubt_shared(split, windows.recordings, "overlap windows that are trained on", findings)
+        _warn_if_shared(split, windows.recordings, "overlap windows that are trained on", findings)
     if not (split.validates or split.fold):
         return split
     ordered = next((name for name, times in dates.items() if _is_ordered(times[train])), None)
@@ -58,7 +144,9 @@ def choose(
             times = windows.progress() if _count(windows.recordings[train]) == 1 else times
         return dataclasses.replace(split, times=_of_groups(times, groups), windows=windows)
     if groups is not None:
-        keys = joined(split.keys, groups if windows is None else joined(windows.recordings, groups))
+        keys = merge_groups(
+            split.keys, groups if windows is None else merge_groups(windows.recordings, groups)
+        )
         return _by_groups(split, keys if _count(keys[train]) > 1 else groups, findings)
     return split if windows is None else _by_recordings(split, windows, asked, findings)
 
@@ -79,10 +167,10 @@ def _by_groups(split: Split, keys: np.ndarray, findings: Findings) -> Split:
 def _by_recordings(split: Split, windows: Windows, asked: str | None, findings: Findings) -> Split:
     """Return a split for overlapping windows: by whole recordings if there are enough, or else by time."""
     train = split.given[TRAIN]
-    whole = dataclasses.replace(split, keys=joined(split.keys, windows.recordings))
+    whole = dataclasses.replace(split, keys=merge_groups(split.keys, windows.recordings))
     count = _count(windows.recordings[train])
     opening = f"The samples are overlapping windows of {counted(count, 'recording')}"
-    if _count(np.asarray(whole.keys)[train]) >= max(_ENOUGH_RECORDINGS, split.fold[1] if split.fold else 0):
+    if _count(np.asarray(whole.keys)[train]) >= max(_MIN_RECORDINGS, split.fold[1] if split.fold else 0):
         held, usual = (len(each.members()[VALID]) for each in (whole, split))
         if usual <= 2 * held <= len(train):
             findings.say(f"{opening}. Each recording stays on one side of the split.")
@@ -114,7 +202,7 @@ def _is_ordered(times: np.ndarray) -> bool:
     """Return whether the rows are mostly sorted by these times, rising or falling."""
     steps = np.diff(times[~np.isnan(times)])
     rises, falls = np.count_nonzero(steps > 0), np.count_nonzero(steps < 0)
-    return bool(rises + falls >= _ENOUGH_CHANGES and max(rises, falls) >= _ORDERED_SHARE * (rises + falls))
+    return bool(rises + falls >= _MIN_CHANGES and max(rises, falls) >= _ORDERED_SHARE * (rises + falls))
 
 
 def _of_groups(times: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
@@ -126,7 +214,7 @@ def _of_groups(times: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
     return last[places]
 
 
-def _doubt_shared(split: Split, keys: np.ndarray, fault: str, findings: Findings) -> None:
+def _warn_if_shared(split: Split, keys: np.ndarray, fault: str, findings: Findings) -> None:
     """Warn if the data's own validation or test set shares `keys` with its training set."""
     given = split.given
     for kind in (TEST, VALID):

@@ -13,8 +13,8 @@ import numpy as np
 from veles_lite.loader.formats.dataset import Samples, chunks_of
 
 #: The first `_PROBED_STEPS` values are probed, and all data is searched only if they overlap. Data with more
-#: than `_MOST_STEPS` steps is never searched.
-_PROBED_STEPS, _MOST_STEPS = 1 << 19, 1 << 27
+#: than `_MAX_STEPS` steps is never searched.
+_PROBED_STEPS, _MAX_STEPS = 1 << 19, 1 << 27
 _CHUNK_STEPS = 1 << 20
 #: The hash of a padding step. All other hashes are odd.
 _PADDING = np.uint64(0)
@@ -48,13 +48,13 @@ def find_windows(samples: Samples, step_axis: int, count: int) -> Windows | None
     The last `count` samples are the training set.
     """
     steps = samples.shape[1 + step_axis]
-    if len(samples) * steps > _MOST_STEPS:
+    if len(samples) * steps > _MAX_STEPS:
         return None
     first = len(samples) - count
     probed = np.arange(first, first + min(count, max(64, _PROBED_STEPS // math.prod(samples.shape[1:]))))
     samples.read(probed, rows := np.empty((len(probed), *samples.shape[1:]), samples.dtype))
     hashes = _step_hashes(rows, step_axis)
-    span = _telling_span(hashes, len(samples))
+    span = _significant_span(hashes, len(samples))
     if span >= steps or np.count_nonzero(_predecessors(hashes, span)[1]) < 2:
         return None
     hashes = np.concatenate([_step_hashes(rows, step_axis) for _, rows in chunks_of(samples, samples.dtype)])
@@ -75,7 +75,7 @@ def _step_hashes(rows: np.ndarray, step_axis: int) -> np.ndarray:
     return np.where(np.isnan(values[..., 0]), _PADDING, hashes | np.uint64(1))
 
 
-def _telling_span(hashes: np.ndarray, count: int) -> int:
+def _significant_span(hashes: np.ndarray, count: int) -> int:
     """Return how many consecutive steps must agree, so that only one data set in 1,000 has a chance match."""
     changed = hashes[:, 1:][(hashes[:, 1:] != hashes[:, :-1]) & (hashes[:, 1:] != _PADDING)]
     counts = np.unique_counts(changed[:: len(changed) // 50_000 + 1]).counts

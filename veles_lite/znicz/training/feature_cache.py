@@ -174,11 +174,11 @@ class FeatureGate(Unit):
         if self._missing_:
             self.info("Computing the features of %s minibatches again.", f"{len(self._missing_):,}")
             for position in self._missing_:
-                self.loader._serve(position)
+                self.loader.serve_at(position)
                 for unit in (*self.cache.front, self.cache):
                     unit.run()
                 self.cache.device.sync()  # Or an interrupt would wait for the whole queue.
-            self.loader._serve(present)
+            self.loader.serve_at(present)
         self.cache.share()
         self._is_complete_ = True
 

@@ -15,7 +15,7 @@ from veles_lite.support.remedies import setting as named
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import listed, quoted
 from veles_lite.tasks import Task
-from veles_lite.tasks.readout import activated
+from veles_lite.tasks.metrics import activated
 from veles_lite.tasks.tallies import Tally
 
 

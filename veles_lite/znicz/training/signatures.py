@@ -186,7 +186,7 @@ def normalize_for(net: Net, loader: Any) -> None:
         loader.initialize(device=loader.device)
     else:
         loader.operations_[-1] = normalizer
-        loader._connect()
+        loader.rebuild_feeds()
 
 
 def with_classes_in_order(net: Net, names: list[str] | None) -> Net:

@@ -24,24 +24,22 @@ from veles_lite.loader.formats.base import Batch, Format, Reading
 from veles_lite.loader.formats.dataset import Dataset
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.named_arrays import named_arrays, standard_name
-from veles_lite.loader.formats.sequences.form import Form
-from veles_lite.loader.formats.sequences.given import is_ragged
+from veles_lite.loader.formats.sequence_samples import Form, is_ragged
 from veles_lite.loader.formats.set_names import by_part
 from veles_lite.loader.formats.source import Source
-from veles_lite.loader.formats.tables import datasets, files, schema, steps
-from veles_lite.loader.formats.tables.frames import frame_table, is_frame, is_frame_row
-from veles_lite.loader.formats.tables.image_paths import image_files
-from veles_lite.loader.formats.tables.match_schema import further_table, match_columns
+from veles_lite.loader.formats.tables import datasets, files, schema, sequence_rows
+from veles_lite.loader.formats.tables.files import image_files
+from veles_lite.loader.formats.tables.match_schema import match_columns, read_like_training
 from veles_lite.loader.formats.tables.options import TableOptions
+from veles_lite.loader.formats.tables.parsing import Request
 from veles_lite.loader.formats.tables.schema import Column
-from veles_lite.loader.formats.tables.table import Table
-from veles_lite.loader.formats.tables.text import Request
+from veles_lite.loader.formats.tables.table import Table, frame_table, is_frame, is_frame_row
 from veles_lite.support.text import listed, quoted
 from veles_lite.support.text import table as as_text
 from veles_lite.tasks import expected
 
 #: ``inspect`` lists at most this many columns.
-_MOST_COLUMNS_SHOWN = 100
+_MAX_COLUMNS_SHOWN = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,14 +111,16 @@ class TableFormat(Format):
         if not parts and _has_classes_to_train_on(source):
             return {}
         tables = (
-            [parts["train"]] if parts else [x for x in source.beside() if x.name.lower().endswith(suffixes)]
+            [parts["train"]]
+            if parts
+            else [x for x in source.top_files() if x.name.lower().endswith(suffixes)]
         )
         if source.images and len(tables) == 1 and _names_images(tables[0], source):
             return parts or {"train": tables[0]}
         return {}
 
     @classmethod
-    def standing_in(cls, reader: Format, reading: Reading) -> Self | None:
+    def for_model_of(cls, reader: Format, reading: Reading) -> Self | None:
         """Return a reader that takes columns by position, for a model of vectors or one-channel signals."""
         form, size = reader.form, int(np.prod(reading.shape))
         if not (len(reading.shape) == 1 or (form is not None and form.steps_of(reading.shape) == size)):
@@ -147,7 +147,9 @@ class TableFormat(Format):
         options = reading.options(TableOptions)
         table, names = match_columns(table, self, options)
         if self.sequences is not None:
-            samples = steps.sequences_in(table, list(names.values()), self.sequences.layout, reading.findings)
+            samples = sequence_rows.sequences_in(
+                table, list(names.values()), self.sequences.layout, reading.findings
+            )
         else:
             parsed = schema.parse(table, self.columns, names, options.date_format, reading.findings)
             samples = schema.encode(self.columns, parsed, len(table), table.who)
@@ -199,7 +201,7 @@ class TableFormat(Format):
             return f"The steps are in {quoted(self.columns[0].name)} to {quoted(self.columns[-1].name)}."
         known = {column.name: column for column in self.columns}
         rows = [("Column", "Used as", "Inputs", "Values")]
-        for name in self.all_columns[:_MOST_COLUMNS_SHOWN]:
+        for name in self.all_columns[:_MAX_COLUMNS_SHOWN]:
             column = known.get(name)
             if column is None or not column.is_read:
                 rows.append((name, "label" if name in self.value_names else "left out", "", ""))
@@ -211,7 +213,7 @@ class TableFormat(Format):
             has_gaps = column.flagged or "" in (column.categories or ())
             kind = f"{column.kind}, with gaps" if has_gaps else column.kind
             rows.append((name, kind, str(column.width), values))
-        more = len(self.all_columns) - _MOST_COLUMNS_SHOWN
+        more = len(self.all_columns) - _MAX_COLUMNS_SHOWN
         return as_text(rows, "<<><") + (f"\nand {more:,} more" if more > 0 else "")
 
     def metadata(self) -> dict[str, Any]:
@@ -238,7 +240,7 @@ class TableFormat(Format):
         return dataclasses.replace(super().from_stored(stored), columns=schema.columns_of(stored), **lists)
 
     def _further(self, file: File, reading: Reading) -> Table:
-        return further_table(file, self, reading.options(TableOptions), reading.findings, reading.admit)
+        return read_like_training(file, self, reading.options(TableOptions), reading.findings, reading.admit)
 
     def _image_files(self, table: Table, reading: Reading) -> list[str]:
         table, names = match_columns(table, self, reading.options(TableOptions))

@@ -11,10 +11,10 @@ import numpy as np
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.tables import delimited
-from veles_lite.loader.formats.tables.cells import PADDING, plain
+from veles_lite.loader.formats.tables.cells import WHITESPACE, plain
+from veles_lite.loader.formats.tables.parsing import Request, read_lines, require_within_limit
 from veles_lite.loader.formats.tables.sheet import Row
-from veles_lite.loader.formats.tables.table import JOINT, Table, refuse_repeats
-from veles_lite.loader.formats.tables.text import Request, read_lines, require_within_limit
+from veles_lite.loader.formats.tables.table import SEPARATOR, Table, refuse_duplicate_names
 from veles_lite.support.text import counted, quoted
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
@@ -38,14 +38,14 @@ def read(file: File, request: Request) -> Table:
     attributes, found = parse(lines, file)
     if relations := [quoted(each.name) for each in attributes if each.kind == "relational"]:
         raise LoaderError(f"{file} is no table: each cell of {relations[0]} holds several series.")
-    refuse_repeats(names := [plain(each.name) for each in attributes], file)
+    refuse_duplicate_names(names := [plain(each.name) for each in attributes], file)
     if not (rows := list(found)):
         raise LoaderError(f"{file} has no rows below its line @data.")
     request.findings.say(f"{file.name} declares {counted(len(names), 'column')}.")
     columns = zip(names, zip(*(cells for _, cells in rows), strict=True), strict=True)
     return Table(
         str(file),
-        {name: JOINT.join(cells) for name, cells in columns},
+        {name: SEPARATOR.join(cells) for name, cells in columns},
         np.array([number for number, _ in rows]),
         has_header=True,
         categorical=frozenset(name for name, each in zip(names, attributes, strict=True) if each.categories),
@@ -60,7 +60,9 @@ def working_bytes(upload: Upload) -> int:
 
 def parse(lines: list[str], file: File) -> tuple[list[Attribute], Iterator[Row]]:
     """Return the top-level attributes, and an iterator over the rows. Missing values become empty cells."""
-    rows = ((n, text) for n, line in enumerate(lines, 1) if (text := line.strip(PADDING)) and text[0] != "%")
+    rows = (
+        (n, text) for n, line in enumerate(lines, 1) if (text := line.strip(WHITESPACE)) and text[0] != "%"
+    )
     attributes, depth = list[Attribute](), 0
     for number, text in rows:
         key = text.split()[0].lower()

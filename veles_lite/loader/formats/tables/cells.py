@@ -10,14 +10,23 @@ import math
 import re
 import unicodedata
 
-from veles_lite.loader.formats.decoding import is_image
+from veles_lite.loader.formats.image_decoding import is_image
 
 #: The invisible characters that are stripped from both ends of a cell.
-PADDING = " \t\r\n\xa0\u2007\u2009\u200b\u202f\u3000\ufeff\x1a"
+WHITESPACE = " \t\r\n\xa0\u2007\u2009\u200b\u202f\u3000\ufeff\x1a"
 #: The texts that mean a missing value in any column. Case matters, since Na is sodium.
-GAPS = frozenset(("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "?"))
+MISSING = frozenset(("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "?"))
 #: The texts, in lower case, that mean a missing value in a column of numbers or dates.
-_GAPS_AMONG_NUMBERS = {gap.casefold() for gap in GAPS} | {"none", "missing", "n.a.", ".", "-", "--", "–", "—"}
+_MISSING_AMONG_NUMBERS = {gap.casefold() for gap in MISSING} | {
+    "none",
+    "missing",
+    "n.a.",
+    ".",
+    "-",
+    "--",
+    "–",
+    "—",
+}
 #: The ``strptime`` formats that are tried for a column of dates.
 DATE_FORMATS = (
     *(mark.join(("%Y", "%m", "%d")) for mark in "-/."),
@@ -74,7 +83,7 @@ def plain(text: str) -> str:
 
 def lacks_value(cell: str) -> bool:
     """Return whether a cell in a column of numbers or dates is a missing value."""
-    return cell.casefold() in _GAPS_AMONG_NUMBERS
+    return cell.casefold() in _MISSING_AMONG_NUMBERS
 
 
 def is_number(cell: str) -> bool:

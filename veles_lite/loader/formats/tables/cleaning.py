@@ -14,15 +14,15 @@ from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import counted, listed, quoted
 
 #: With fewer rows than this, a pattern in a column may well be chance.
-ENOUGH_ROWS = 10
+MIN_ROWS = 10
 #: Totals are looked for in at most this many last rows, and in this many first columns.
-_MOST_TOTALS, _COLUMNS_SUMMED = 3, 50
+_MAX_TOTALS, _COLUMNS_SUMMED = 3, 50
 _TOTAL = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
 #: The tolerance for a sum, as a share of itself, and for a mean, as a share of its column's deviation.
 _SUM_ROUNDING, _MEAN_ROUNDING = 1e-3, 0.02
 _NINES = re.compile(r"-?9{2,}(\.9+)?")
 #: A sentinel must occur at least this often, in a column with at least this many other distinct values.
-_ENOUGH_MARKS, _ENOUGH_VALUES = 3, 8
+_MIN_SENTINELS, _MIN_DISTINCT = 3, 8
 #: A label follows the row order if it changes this many times less between neighbours than it would by
 #: chance.
 _SMOOTHER = 4
@@ -34,7 +34,7 @@ def without_totals(table: Table, findings: Findings) -> Table:
     """Return the table without a first row, or last rows, that hold the sums or means of the others."""
     columns = [table.numbers(name) for name in table.names[:_COLUMNS_SUMMED] if table.form(name) == "number"]
     count = len(table)
-    candidates = [(slice(end), range(end, count)) for end in range(max(3, count - _MOST_TOTALS), count)]
+    candidates = [(slice(end), range(end, count)) for end in range(max(3, count - _MAX_TOTALS), count)]
     for others, totals in [*candidates, (slice(1, None), range(1))]:
         if all(_sums_up(table, columns, row, others) for row in totals):
             rows = table.rows[totals].tolist()
@@ -66,7 +66,7 @@ def _sums_up(table: Table, columns: Sequence[np.ndarray], row: int, others: slic
         with np.errstate(over="ignore", invalid="ignore"):
             if value and abs(above.sum() - value) <= _SUM_ROUNDING * abs(value):
                 sums += 1
-                stands_out |= len(above) >= ENOUGH_ROWS and abs(value) > 2 * np.abs(above).max()
+                stands_out |= len(above) >= MIN_ROWS and abs(value) > 2 * np.abs(above).max()
             elif abs(above.mean() - value) < _MEAN_ROUNDING * above.std():
                 means += 1
     if not sums + means:
@@ -82,7 +82,7 @@ def _sums_up(table: Table, columns: Sequence[np.ndarray], row: int, others: slic
     return is_most and is_marked and (sums > 0 or means == filled > 1)
 
 
-def gap_marks(table: Table, names: Sequence[str], findings: Findings) -> dict[str, list[str]]:
+def find_sentinels(table: Table, names: Sequence[str], findings: Findings) -> dict[str, list[str]]:
     """Find numbers such as -200 or 9999 that stand for missing values, warn, and return them by column."""
     apart: dict[float, dict[str, int]] = {}
     marks = set()
@@ -95,7 +95,7 @@ def gap_marks(table: Table, names: Sequence[str], findings: Findings) -> dict[st
             others = known[known != end]
             if distinct := _values_apart_from(end, others):
                 count = apart.setdefault(end, {})[name] = len(known) - len(others)
-                if count >= _ENOUGH_MARKS and distinct >= _ENOUGH_VALUES:
+                if count >= _MIN_SENTINELS and distinct >= _MIN_DISTINCT:
                     marks.add(end)
     found: dict[str, list[str]] = {}
     for mark in sorted(marks):
@@ -124,7 +124,7 @@ def _values_apart_from(end: float, others: np.ndarray) -> int:
     return len(steps) + 1 if distance > 3 * np.median(steps) else 0
 
 
-def tells_by_order(values: np.ndarray, label: np.ndarray, is_time: bool) -> bool:
+def leaks_label_by_order(values: np.ndarray, label: np.ndarray, is_time: bool) -> bool:
     """Return whether a column only reflects the order of the rows, and that order gives away the `label`.
 
     `label` holds class numbers as integers, or else regression targets. A counter is found even if the rows
@@ -132,7 +132,7 @@ def tells_by_order(values: np.ndarray, label: np.ndarray, is_time: bool) -> bool
     the table is sorted by class.
     """
     values, label = values[is_known := np.isfinite(values)], label[is_known]
-    if (count := len(values)) < max(ENOUGH_ROWS, len(is_known) / 2):
+    if (count := len(values)) < max(MIN_ROWS, len(is_known) / 2):
         return False
     is_whole, is_in_order = not (is_time or (values % 1).any()), _is_monotonic(values)
     # Whole numbers that fill their range this densely, without repeats, are a counter.

@@ -16,17 +16,22 @@ from veles_lite.loader.formats.dataset import PARTS, ArraySamples, Dataset, RowN
 from veles_lite.loader.formats.images import ImageFormat, ImageOptions, image_dataset
 from veles_lite.loader.formats.named_arrays import groups_in, weights_in
 from veles_lite.loader.formats.source import Source
-from veles_lite.loader.formats.tables import answers, cells, cleaning, learning, schema, steps
-from veles_lite.loader.formats.tables.files import Part, is_archived, read_table
-from veles_lite.loader.formats.tables.fitting import Refit, decoded
-from veles_lite.loader.formats.tables.frames import frame_table
-from veles_lite.loader.formats.tables.image_paths import image_files
-from veles_lite.loader.formats.tables.learning import Learnt
-from veles_lite.loader.formats.tables.match_schema import Matched, further_table, match_columns
+from veles_lite.loader.formats.tables import cells, cleaning, infer_schema, schema, sequence_rows
+from veles_lite.loader.formats.tables.files import Part, image_files, is_archived, read_table
+from veles_lite.loader.formats.tables.infer_schema import Inferred
+from veles_lite.loader.formats.tables.labels import (
+    answers_of,
+    groups_of,
+    labelled_rows,
+    unlabelled,
+    weights_of,
+)
+from veles_lite.loader.formats.tables.match_schema import Matched, match_columns, read_like_training
 from veles_lite.loader.formats.tables.options import TableOptions
-from veles_lite.loader.formats.tables.table import Table
-from veles_lite.loader.formats.tables.text import Request
-from veles_lite.loader.formats.tables.times import times_of
+from veles_lite.loader.formats.tables.parsing import Request
+from veles_lite.loader.formats.tables.schema import Refit, decoded
+from veles_lite.loader.formats.tables.table import Table, frame_table
+from veles_lite.loader.formats.tables.time_columns import times_of
 from veles_lite.support.text import listed, quoted
 from veles_lite.tasks import Classes, Tags, Takes, expected
 
@@ -55,15 +60,15 @@ def table_dataset(
             train = read_table(
                 train.file, _training_request(source, dataclasses.replace(options, sheet=train.sheet))
             )
-        learnt = learning.learn(train, source, options, takes, record)
+        learnt = infer_schema.infer_schema(train, source, options, takes, record)
     else:
-        train = _further(train, stored, options, findings)
-        learnt = learning.as_stored(train, stored, options, takes, findings)
+        train = _read_other_table(train, stored, options, findings)
+        learnt = infer_schema.as_stored(train, stored, options, takes, findings)
     reader, labels, _ = learnt
     _take_images(train, reader, source)
     parts: dict[str, Matched] = {}
     for part in (part for part in ("test", "valid") if part in given):
-        table = _further(given[part], reader, options, findings)
+        table = _read_other_table(given[part], reader, options, findings)
         _take_images(table, reader, source)
         if (matched := _labelled(table, learnt, options, findings)) is not None:
             parts[part] = matched
@@ -71,9 +76,7 @@ def table_dataset(
     tables = [table for table, _ in parts.values()]
     kept = np.arange(sum(map(len, tables)))
     lengths = [len(parts[part].table) if part in parts else 0 for part in PARTS]
-    values, names = (
-        answers.answers_of(list(parts.values()), labels, takes, findings) if labels else (None, None)
-    )
+    values, names = answers_of(list(parts.values()), labels, takes, findings) if labels else (None, None)
     if reader.columns[0].kind == "picture":
         dataset = _of_images(parts, lengths, reader, source)
         kept = np.asarray(dataset.answers)
@@ -90,9 +93,9 @@ def table_dataset(
     dataset.times = {name: days[kept] for name, days in times_of(tables, options.date_format).items()}
     if options.weight_column is not None:
         name = train.find(options.weight_column)
-        dataset.weights = np.concatenate([answers.weights_of(table, name) for table in tables])[kept]
+        dataset.weights = np.concatenate([weights_of(table, name) for table in tables])[kept]
     if options.group_column is not None:
-        dataset.groups = answers.groups_of(tables, train.find(options.group_column))[kept]
+        dataset.groups = groups_of(tables, train.find(options.group_column))[kept]
     if labels:
         titles = listed([quoted(label.name) for label in labels])
         dataset.answer_source = f"the columns {titles}" if labels[1:] else f"the column {titles}"
@@ -171,17 +174,21 @@ def _training_request(source: Source, options: TableOptions) -> Request:
         options.group_column,
     )
     names = [name for name in named if isinstance(name, str)]
-    return Request(options, source.findings, names, has_sequences=learning.asked_layout(source) is not None)
+    return Request(
+        options, source.findings, names, has_sequences=infer_schema.asked_layout(source) is not None
+    )
 
 
-def _further(given: Part | Table, reader: TableFormat, options: TableOptions, findings: Findings) -> Table:
+def _read_other_table(
+    given: Part | Table, reader: TableFormat, options: TableOptions, findings: Findings
+) -> Table:
     """Read a table whose columns `reader` already knows, unless it has been read."""
     if isinstance(given, Table):
         return given
-    return further_table(given.file, reader, dataclasses.replace(options, sheet=given.sheet), findings)
+    return read_like_training(given.file, reader, dataclasses.replace(options, sheet=given.sheet), findings)
 
 
-def _labelled(table: Table, learnt: Learnt, options: TableOptions, findings: Findings) -> Matched | None:
+def _labelled(table: Table, learnt: Inferred, options: TableOptions, findings: Findings) -> Matched | None:
     """Return the labelled rows of a validation or test table, or None, with a warning, if it has none."""
     reader, labels, _ = learnt
     for label in labels if table.has_header else ():
@@ -192,10 +199,10 @@ def _labelled(table: Table, learnt: Learnt, options: TableOptions, findings: Fin
     if reader.skips_totals:
         table = cleaning.without_totals(table, findings)
     for label in labels:
-        if answers.unlabelled(table, names[label.name], label).all():
+        if unlabelled(table, names[label.name], label).all():
             findings.doubt(f"{table.who} is left out: its column {quoted(label.name)} is empty.")
             return None
-        table = answers.labelled_rows(table, names[label.name], label, findings)
+        table = labelled_rows(table, names[label.name], label, findings)
     return Matched(table, names)
 
 
@@ -224,7 +231,9 @@ def _of_images(
 def _of_sequences(parts: Mapping[str, Matched], reader: TableFormat, layout: str, source: Source) -> Dataset:
     """Make a data set in which each row is a sequence."""
     arrays = {
-        f"x_{part}": steps.sequences_in(table, [own[x.name] for x in reader.columns], layout, source.findings)
+        f"x_{part}": sequence_rows.sequences_in(
+            table, [own[x.name] for x in reader.columns], layout, source.findings
+        )
         for part, (table, own) in parts.items()
     }
     dataset = dataset_of_arrays(arrays, str(source), source, layout)
@@ -250,7 +259,7 @@ def _refit_of(
     return Refit(reader, encoded, table.who, keeps_inputs)
 
 
-def _declared_targets(learnt: Learnt, values: np.ndarray) -> str | None:
+def _declared_targets(learnt: Inferred, values: np.ndarray) -> str | None:
     """Return the task's name if the table itself declares it, as a categorical label does.
 
     Otherwise return None.

@@ -12,11 +12,17 @@ import numpy as np
 
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.files import File, Upload
-from veles_lite.loader.formats.tables.cells import PADDING, form_of, is_number, number
-from veles_lite.loader.formats.tables.header import length, row_with, usual
-from veles_lite.loader.formats.tables.sheet import Row, first_rows, table_of
+from veles_lite.loader.formats.tables.cells import WHITESPACE, form_of, is_number, number
+from veles_lite.loader.formats.tables.parsing import Budget, Request, read_lines
+from veles_lite.loader.formats.tables.sheet import (
+    Row,
+    filled_width,
+    first_rows,
+    row_with,
+    table_of,
+    usual_width,
+)
 from veles_lite.loader.formats.tables.table import Table
-from veles_lite.loader.formats.tables.text import Budget, Request, read_lines
 
 #: The delimiters and their names. In a tie the earlier one wins, since the later ones also occur within
 #: cells.
@@ -35,7 +41,7 @@ def read(file: File, request: Request) -> Table:
     rows = _rows(file, lines, delimiter)
     head = first_rows(rows)
     # Short rows are padded to the usual width, so the cells can outnumber the delimiters.
-    Budget(file, working_bytes).spend(len(lines) * usual([len(cells) for _, cells in head] or [0]))
+    Budget(file, working_bytes).spend(len(lines) * usual_width([len(cells) for _, cells in head] or [0]))
     label_names, rows = _take_summary(head, lines), itertools.chain(head, rows)
     opening = f"{file.name} is divided by {_DELIMITERS.get(delimiter, repr(delimiter))}"
     if encoding.lower() not in ("ascii", "utf-8", "utf-8-sig"):
@@ -70,7 +76,7 @@ def _evidence(lines: list[str], delimiter: str, request: Request) -> tuple[bool,
     """
     if not (head := [cells for _, cells in first_rows(_until_a_fault(lines, delimiter))]):
         return False, False, False, -1
-    width = max(map(len, head)) if request.has_sequences else usual(list(map(len, head)))
+    width = max(map(len, head)) if request.has_sequences else usual_width(list(map(len, head)))
     has_names = row_with(request.names, head) is not None
     if width == 1:
         below = [cells[0] for cells in head[len(head) // 2 :]]
@@ -79,7 +85,7 @@ def _evidence(lines: list[str], delimiter: str, request: Request) -> tuple[bool,
     figures = [cell for cells in head[-20:] for cell in cells[:50] if _FIGURE.match(cell)]
     whole = sum(is_number(cell) or form_of(cell) == "date" for cell in figures) / max(1, len(figures))
     first = next(cells for cells in head if len(cells) == width)
-    is_header = all(first[: length(first)]) and not any(map(_FIGURE.match, first))
+    is_header = all(first[: filled_width(first)]) and not any(map(_FIGURE.match, first))
     even = 1 if request.has_sequences else sum(len(cells) == width for cells in head) / len(head)
     return has_names, False, is_header and bool(whole or (figures and delimiter != " ")), even + whole
 
@@ -92,10 +98,10 @@ def _until_a_fault(lines: list[str], delimiter: str) -> Iterator[Row]:
 
 def _padded(rows: list[Row], file: File) -> Iterator[Row]:
     """Pad rows of sequences to one width with NaN, so that a short one is not mistaken for a title."""
-    width = max((length(cells) for _, cells in rows), default=0)
+    width = max((filled_width(cells) for _, cells in rows), default=0)
     Budget(file, working_bytes).spend(8 * width * len(rows))
     for row, cells in rows:
-        end = length(cells)
+        end = filled_width(cells)
         yield row, cells[:end] + ["NaN" if any(map(is_number, cells)) else ""] * (width - end)
 
 
@@ -123,7 +129,7 @@ def _swallows_rows(lines: list[str], delimiter: str, width: int) -> bool:
     except csv.Error:
         return True
     first, last = (
-        [is_number(cell.strip(PADDING)) for cell in lines[end].split(delimiter)] for end in (0, -1)
+        [is_number(cell.strip(WHITESPACE)) for cell in lines[end].split(delimiter)] for end in (0, -1)
     )
     return first == last and any(first) and len(first) == width
 

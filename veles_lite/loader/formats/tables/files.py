@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from veles_lite.error import LoaderError
 from veles_lite.loader.findings import Findings
-from veles_lite.loader.formats.files import File, Upload
+from veles_lite.loader.formats.files import File, Upload, visible
 from veles_lite.loader.formats.set_names import by_part, purposes
 from veles_lite.loader.formats.source import Source
 from veles_lite.loader.formats.tables import arff, delimited, parquet, workbook
 from veles_lite.loader.formats.tables.options import TableOptions
+from veles_lite.loader.formats.tables.parsing import Request, opening_of
 from veles_lite.loader.formats.tables.table import Table
-from veles_lite.loader.formats.tables.text import Request, opening_of
 from veles_lite.support.text import counted, listed, quoted
 
 TEXT_SUFFIXES = tuple(f".{name}{gz}" for name in ("csv", "tsv", "tab", "txt", "data") for gz in ("", ".gz"))
@@ -29,6 +31,8 @@ _ARFF = re.compile(rb"(?im)^@attribute\s")
 #: The UCR and UEA time-series archives ship each data set in these forms. The first is the most informative.
 _ARCHIVE_FORMS = ("ts", "arff", "tsv", "txt")
 _ARCHIVED = re.compile(rf"(?P<name>.+)_(?P<part>TRAIN|TEST)\.(?P<form>(?i:{'|'.join(_ARCHIVE_FORMS)}))")
+#: The folder of a table's images is found by trying about this many of its paths.
+_PATHS_TRIED = 20
 
 
 class _Reader(Protocol):
@@ -93,7 +97,7 @@ def is_archived(file: File | None) -> bool:
 
 def parts_in(source: Source, suffixes: Sequence[str]) -> dict[str, Path]:
     """Return a folder's file for each set, among those with these suffixes, or nothing without "train"."""
-    names = [file.name for file in source.beside() if file.name.lower().endswith(tuple(suffixes))]
+    names = [file.name for file in source.top_files() if file.name.lower().endswith(tuple(suffixes))]
     if archived := list(filter(None, map(_ARCHIVED.fullmatch, names))):
         own = [each for each in archived if each["name"] == min((x["name"] for x in archived), key=len)]
         choices = [
@@ -114,9 +118,48 @@ def take_parts(source: Source, parts: dict[str, Path]) -> None:
     if match := _ARCHIVED.fullmatch(parts["train"].name):
         forms = rf"(_eq|_nmv|Dimension\d+)*_(TRAIN|TEST)\.({'|'.join(_ARCHIVE_FORMS)})"
         kin = re.compile(rf"{re.escape(match['name'])}({forms}|\.(txt|md|pdf|png|jpg))")
-        others = [file for file in source.beside() if kin.fullmatch(file.name) and file not in parts.values()]
+        others = [
+            file for file in source.top_files() if kin.fullmatch(file.name) and file not in parts.values()
+        ]
         if names := [file.name for file in source.take(others)]:
             source.findings.say(
                 f"Passed over, being other forms of that data or its description: "
                 f"{counted(len(names), 'file')} ({listed(names)})."
             )
+
+
+def folder_of_images(table: Table, name: str) -> Path | None:
+    """Return the folder that a column's paths are relative to, or None if no image is found.
+
+    It is the table's folder, the working directory, or a subfolder of the table's folder.
+    """
+    home = _home(table)
+    paths = _paths(table, name)
+    some = paths[:: len(paths) // _PATHS_TRIED + 1]
+    stem = table.file.name.partition(".")[0].casefold() if table.file else ""
+    inner = [Path(entry.path) for entry in visible(home) if entry.is_dir()]
+    # Images in test/ and train/ may have the same names, so test.csv looks in test/ first.
+    inner.sort(key=lambda folder: stem not in folder.name.casefold())
+    hits = {folder: sum(os.path.isfile(folder / path) for path in some) for folder in (home, Path(), *inner)}  # noqa: PTH113
+    return max(hits, key=hits.__getitem__) if any(hits.values()) else None
+
+
+def image_files(table: Table, name: str, may_lack: bool = False) -> list[str]:
+    """Return the full path of each image in a column. A missing file is an error unless `may_lack`."""
+    table.require(name)
+    folder, paths = folder_of_images(table, name) or _home(table), _paths(table, name)
+    files = [os.path.join(folder, path) for path in paths]  # noqa: PTH118
+    for index, file in enumerate(() if may_lack else files):
+        if not os.path.isfile(file):  # noqa: PTH113
+            raise LoaderError(
+                f"{table.where(index, name)}: there is no image {quoted(paths[index])} in {folder}."
+            )
+    return files
+
+
+def _home(table: Table) -> Path:
+    return table.file.parent if isinstance(table.file, Path) else Path()
+
+
+def _paths(table: Table, name: str) -> list[str]:
+    return [text.replace("\\", "/") for text in table.texts(name)]

@@ -5,24 +5,34 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from veles_lite.error import LoaderError
 from veles_lite.loader.findings import Findings
-from veles_lite.loader.formats.tables import answers, cells, steps
-from veles_lite.loader.formats.tables.inference import MOST_GRADES, are_grades, is_named_like_an_id
-from veles_lite.loader.formats.tables.schema import Column, refuse_cell
+from veles_lite.loader.formats.tables import cells, sequence_rows
+from veles_lite.loader.formats.tables.infer_columns import (
+    MAX_MIXED_CATEGORIES,
+    are_mixed_categories,
+    is_named_like_an_id,
+)
+from veles_lite.loader.formats.tables.match_schema import Matched
+from veles_lite.loader.formats.tables.schema import MAX_CELLS, Column, refuse_cell
 from veles_lite.loader.formats.tables.table import Table
 from veles_lite.support.remedies import remedy, setting
-from veles_lite.support.text import listed, quoted
+from veles_lite.support.text import counted, listed, quoted
 from veles_lite.tasks import Takes
 
 #: A column with one of `_SURE_NAMES` is the label. One with another of `_LABEL_NAMES` may also be an input.
 _SURE_NAMES = ("label", "labels", "target")
 _LABEL_NAMES = (*_SURE_NAMES, "class", "outcome", "diagnosis", "species", "survived")
 _TAG_SEPARATORS = "|;, "
+#: The words that a column of tags may use in place of 1 and 0.
+_YES_AND_NO = {
+    **dict.fromkeys(("yes", "y", "true", "t", "x", "ja", "wahr", "oui", "vrai", "sí", "si"), 1.0),
+    **dict.fromkeys(("no", "n", "false", "f", "nein", "falsch", "non", "faux"), 0.0),
+}
 
 
 def choose_label(table: Table, names: list[str]) -> str:
@@ -37,7 +47,7 @@ def choose_label(table: Table, names: list[str]) -> str:
     sure = [folded[name] for name in _SURE_NAMES if name in folded]
     if len(sure) == 1 and last.casefold() not in _LABEL_NAMES:
         return sure[0]
-    if steps.has_its_class_first(table) and names[0] == table.names[0]:
+    if sequence_rows.has_its_class_first(table) and names[0] == table.names[0]:
         return names[0]
     likely = [folded[name] for name in _LABEL_NAMES if name in folded]
     if "y" in folded and "x" not in folded:
@@ -63,7 +73,7 @@ def beside_images(table: Table, names: list[str], takes: Takes | None) -> list[s
     names = [name for name in names if not is_named_like_an_id(name)]
     if takes is Takes.CLASS or any(name.casefold() in _LABEL_NAMES for name in names):
         return []
-    tags = [name for name in names if answers.holds_yes_or_no(table, name)]
+    tags = [name for name in names if holds_yes_or_no(table, name)]
     if len(tags) > 1 and tags[-1] == names[-1]:
         return tags
     return names if len(names) > 1 and all(table.form(name) == "number" for name in names) else []
@@ -78,9 +88,9 @@ def tag_separator(table: Table, name: str, takes: Takes | None, findings: Findin
         return None
     if table.form(name) == "number" and not np.isinf(table.numbers(name)).any():
         return None
-    texts = [text for text in table.factors(name).texts if text not in cells.GAPS]
+    texts = [text for text in table.factors(name).texts if text not in cells.MISSING]
     mark = next((mark for mark in _TAG_SEPARATORS if any(mark in text for text in texts)), " ")
-    lists = [answers.tags_in(text, mark) for text in texts]
+    lists = [tags_in(text, mark) for text in texts]
     tags, alone = {tag for each in lists for tag in each}, {each[0] for each in lists if len(each) == 1}
     # Class names share words too, as "very good" and "very bad" do, but those words never stand alone.
     combines = any(len(each) > 1 and alone.issuperset(each) for each in lists) and len(tags) <= len(texts)
@@ -130,11 +140,11 @@ def label_columns(
         )
     are_numbers = all(table.form(name) == "number" for name in names)
     if takes is Takes.NUMBERS or (
-        takes is None and are_numbers and not all(answers.holds_yes_or_no(table, name) for name in names)
+        takes is None and are_numbers and not all(holds_yes_or_no(table, name) for name in names)
     ):
         return [_label_column(table, name, False, Takes.NUMBERS) for name in names]
     # If a column never says no, its empty cells mean no.
-    return [Column(name, "tag", flagged=0 not in answers.yes_or_no(table, name)) for name in names]
+    return [Column(name, "tag", flagged=0 not in yes_or_no(table, name)) for name in names]
 
 
 def _label_column(table: Table, name: str, is_text: bool, takes: Takes | None) -> Column:
@@ -146,11 +156,11 @@ def _label_column(table: Table, name: str, is_text: bool, takes: Takes | None) -
     column, values = Column(name, "number", unit=unit), table.numbers(name, unit)
     if takes is not Takes.NUMBERS and (unit or not (values > np.floor(values)).any()):
         texts, codes = table.factors(name)
-        are_few = takes is Takes.CLASS or len(texts) <= min(MOST_GRADES, len(table) / 2)
+        are_few = takes is Takes.CLASS or len(texts) <= min(MAX_MIXED_CATEGORIES, len(table) / 2)
         too_long = any(text.lstrip("-").isdigit() and len(text) > 15 for text in texts)
         if any(re.fullmatch(r"0\d+", text) for text in texts) or (are_few and too_long):
             return as_text
-        if are_grades(values, codes) or (are_few and unit and not np.isinf(values).any()):
+        if are_mixed_categories(values, codes) or (are_few and unit and not np.isinf(values).any()):
             return as_text
     if np.isinf(values).any():
         advice = remedy(
@@ -164,10 +174,166 @@ def _label_column(table: Table, name: str, is_text: bool, takes: Takes | None) -
 
 def _stands_apart(table: Table, first: str, rest: list[str]) -> bool:
     """Return whether `rest` is a numbered series, such as pixel0 to pixel783, and `first` is not."""
-    if len(rest) < 3 or not steps.are_numbered(table, rest):
+    if len(rest) < 3 or not sequence_rows.are_numbered(table, rest):
         return False
     if not table.has_header:
         is_word = table.form(first) == "words"
         return table.holds_classes(first) and (is_word or not table.holds_classes(rest[-1]))
     is_value = table.form(first) == "number" or table.holds_classes(first)
-    return is_value and steps.stem(first) != steps.stem(rest[0])
+    return is_value and sequence_rows.stem(first) != sequence_rows.stem(rest[0])
+
+
+def unlabelled(table: Table, name: str, label: Column) -> np.ndarray:
+    """Return a mask of the rows that have no label. In one of the ``categorical_columns``, NA is a class."""
+    table.require(name)
+    if label.kind in ("number", "tag"):
+        return np.isnan(_numbers(table, name, label))
+    texts, codes = table.factors(name)
+    if label.kind == "tags":  # An empty cell means no tags, unless all cells are empty.
+        return np.array([text in cells.MISSING and (bool(text) or len(texts) == 1) for text in texts])[codes]
+    return np.array([text in cells.MISSING if label.categories is None else not text for text in texts])[
+        codes
+    ]
+
+
+def labelled_rows(table: Table, name: str, label: Column, findings: Findings) -> Table:
+    """Return the table without the rows that have no label, and warn if there were any."""
+    if not (gaps := unlabelled(table, name, label)).any():
+        return table
+    if gaps.all():
+        advice = remedy("Set {} to what to predict.", setting("label_column"))
+        raise LoaderError(f"The column {quoted(name)} of {table.who} is empty. {advice}")
+    texts, advice = table.texts(name), ""
+    if label.kind == "category" and (
+        word := next(filter(None, map(texts.__getitem__, np.flatnonzero(gaps))), "")
+    ):
+        advice = remedy(f" If {word!r} is a class, set {{}}.", setting("categorical_columns", [name]))
+    findings.doubt(
+        f"Left out of {table.who}, having no {quoted(name)} to predict: {counted(int(gaps.sum()), 'row')} "
+        f"({listed(table.rows[gaps].tolist())}).{advice}"
+    )
+    return table.only(~gaps)
+
+
+def classes_or_values(table: Table, label: Column) -> np.ndarray:
+    """Return integer codes if the label looks like classes, or else its values as floats."""
+    if label.kind != "number":
+        return table.factors(label.name).codes
+    values = table.numbers(label.name, label.unit)
+    distinct, codes = np.unique(values, return_inverse=True)
+    return codes if 4 * len(distinct) <= len(values) and not (distinct % 1).any() else values
+
+
+def answers_of(
+    tables: Sequence[Matched], labels: list[Column], takes: Takes | None, findings: Findings
+) -> tuple[np.ndarray, list[str] | None]:
+    """Return the answers of all `tables`, and the names of their classes or tags if they have any.
+
+    The answers are class numbers, a 0 or 1 for each tag, or the numbers to predict.
+    """
+    first = labels[0]
+    if first.kind == "category":
+        return _classes(tables, first.name, findings)
+    if first.kind == "tags":
+        return _listed_tags(tables, first)
+    columns = [np.concatenate([_checked(table, own[x.name], x) for table, own in tables]) for x in labels]
+    if len(labels) > 1:
+        return np.column_stack(columns), [label.name for label in labels] if first.kind == "tag" else None
+    values, given = columns[0], tables[-1][0].label_names
+    are_classes = given and takes is not Takes.NUMBERS and np.isin(values, range(len(given))).all()
+    return (values.astype(np.int32), given) if are_classes else (values, None)
+
+
+def weights_of(table: Table, name: str) -> np.ndarray:
+    """Return the sample weights in the column `name`, or ones if the table lacks that column."""
+    if not table.has(name):
+        return np.ones(len(table))
+    return _checked(table, table.find(name), Column(name, "number"))
+
+
+def groups_of(tables: Sequence[Table], name: str) -> np.ndarray:
+    """Return a group number for each row of all `tables`.
+
+    It is -1 where the cell or the whole column is missing.
+    """
+    numbers, parts = dict[str, int](), []
+    for table in tables:
+        if not table.has(name):
+            parts.append(np.full(len(table), -1))
+            continue
+        table.require(own := table.find(name))
+        texts, codes = table.factors(own)
+        known = [-1 if text in cells.MISSING else numbers.setdefault(text, len(numbers)) for text in texts]
+        parts.append(np.array(known)[codes])
+    return np.concatenate(parts)
+
+
+def tags_in(cell: str, separator: str) -> list[str]:
+    """Return the tags that a cell lists. Brackets and quotes, as in a Python or JSON list, are stripped."""
+    return [tag for part in cell.strip("[]").split(separator) if (tag := part.strip(" '\""))]
+
+
+def _listed_tags(tables: Sequence[Matched], label: Column) -> tuple[np.ndarray, list[str]]:
+    """Return a multi-hot row for each cell that lists tags, and the names of the tags."""
+    factors = [table.factors(own[label.name]) for table, own in tables]
+    lists = [[tags_in(text, label.unit) for text in texts] for texts, _ in factors]
+    names = sorted({tag for part in lists for tags in part for tag in tags})
+    if len(names) * sum(len(table) for table, _ in tables) > MAX_CELLS:
+        raise LoaderError(f"The {len(names):,} tags would give more than the limit of {MAX_CELLS:,} values.")
+    numbers, parts = {tag: number for number, tag in enumerate(names)}, []
+    for part, (_, codes) in zip(lists, factors, strict=True):
+        rows = np.zeros((len(part), len(names)), np.uint8)
+        for row, tags in zip(rows, part, strict=True):
+            row[[numbers[tag] for tag in tags]] = 1
+        parts.append(rows[codes])
+    return np.concatenate(parts), names
+
+
+def _classes(tables: Sequence[Matched], name: str, findings: Findings) -> tuple[np.ndarray, list[str]]:
+    """Return the class number of each row, and the sorted class names."""
+    factors = [table.factors(own[name]) for table, own in tables]
+    classes = sorted({text for texts, _ in factors for text in texts})
+    if len({text.casefold() for text in classes}) < len(classes):
+        findings.doubt(
+            f"Some labels in {quoted(name)} differ only in capitals, and count as different classes."
+        )
+    numbers = {text: number for number, text in enumerate(classes)}
+    answers = [np.array([numbers[text] for text in texts], np.int32)[codes] for texts, codes in factors]
+    return np.concatenate(answers), classes
+
+
+def yes_or_no(table: Table, name: str) -> np.ndarray:
+    """Parse a column: 1 for yes, 0 for no, NaN for a missing value, and infinity for anything else."""
+    texts, codes = table.factors(name)
+    values = np.array([_YES_AND_NO.get(text.casefold(), cells.number(text, table.decimal)) for text in texts])
+    return np.where(np.isin(values, (0, 1)) | np.isnan(values), values, np.inf)[codes]
+
+
+def holds_yes_or_no(table: Table, name: str) -> bool:
+    """Return whether a column holds yes and no.
+
+    About 1% of other cells are allowed, and later refused by row.
+    """
+    values = yes_or_no(table, name)
+    return not np.isnan(values).all() and np.isinf(values).sum() <= (len(values) >= 20) + 0.01 * len(values)
+
+
+def _numbers(table: Table, name: str, label: Column) -> np.ndarray:
+    """Parse a label column of numbers or of yes and no. In a flagged tag column, an empty cell means no."""
+    if label.kind == "number":
+        return table.numbers(name, label.unit)
+    values = yes_or_no(table, name)
+    return np.where(np.array(table.texts(name)) == "", 0, values) if label.flagged else values
+
+
+def _checked(table: Table, name: str, label: Column) -> np.ndarray:
+    """Return the values of a label column, or raise an error that names its first invalid cell."""
+    table.require(name)
+    if (wrong := np.isinf(values := _numbers(table, name, label))).any():
+        index = int(wrong.argmax())
+        if label.kind == "number":
+            refuse_cell(table, name, index, label)
+        raise LoaderError(
+            f"{table.where(index, name)}: {quoted(table.texts(name)[index])} is neither yes nor no."
+        )
+    return values

@@ -14,9 +14,9 @@ from veles_lite.loader.formats.base import is_padded
 from veles_lite.loader.formats.files import File
 from veles_lite.loader.formats.tables.files import read_table
 from veles_lite.loader.formats.tables.options import TableOptions
-from veles_lite.loader.formats.tables.steps import label_beside_steps
+from veles_lite.loader.formats.tables.parsing import Request
+from veles_lite.loader.formats.tables.sequence_rows import label_beside_steps
 from veles_lite.loader.formats.tables.table import Table
-from veles_lite.loader.formats.tables.text import Request
 from veles_lite.support.text import counted, listed, quoted
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Matched(NamedTuple):
     names: dict[str, str]
 
 
-def further_table(
+def read_like_training(
     file: File,
     reader: TableFormat,
     options: TableOptions,
@@ -61,7 +61,7 @@ def match_columns(table: Table, reader: TableFormat, options: TableOptions, labe
         names = {name: table.find(name) for name in wanted}
     else:
         table = table if reader.sequences is None else _at_full_length(table, reader, label)
-        names = _by_place(table, reader, wanted)
+        names = _match_by_position(table, reader, wanted)
     dialect = reader.dialect
     if decimal := options.decimal or reader.decimal:
         table.decimal = decimal if table.delimiter or (table.file and options.decimal) else "."
@@ -72,7 +72,7 @@ def match_columns(table: Table, reader: TableFormat, options: TableOptions, labe
         numeric = [column.name for column in columns if column.kind == "number"] + labels
         table.settle_decimal(map(names.__getitem__, numeric), dialect.get("decimal") if is_alike else None)
     marks = {names[name]: own for name, own in (reader.missing_values or {}).items() if name in names}
-    return Matched(table.with_gaps(marks), names)
+    return Matched(table.with_missing(marks), names)
 
 
 def _at_full_length(table: Table, reader: TableFormat, needs_label: bool) -> Table:
@@ -94,7 +94,7 @@ def _at_full_length(table: Table, reader: TableFormat, needs_label: bool) -> Tab
     return dataclasses.replace(table, columns={name: table.columns[name] for name in table.names} | lacking)
 
 
-def _by_place(table: Table, reader: TableFormat, wanted: list[str]) -> dict[str, str]:
+def _match_by_position(table: Table, reader: TableFormat, wanted: list[str]) -> dict[str, str]:
     """Match columns by position. The table may lack the labels or unused columns, if that is unambiguous."""
     every, labels = reader.all_columns, set(reader.value_names)
     inputs = {*(column.name for column in reader.columns), *labels}

@@ -10,8 +10,8 @@ import numpy as np
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.tables.cells import plain
-from veles_lite.loader.formats.tables.table import JOINT, Fault, Table, refuse_repeats
-from veles_lite.loader.formats.tables.text import Budget, Request, naming_damage, require_within_limit
+from veles_lite.loader.formats.tables.parsing import Budget, Request, naming_damage, require_within_limit
+from veles_lite.loader.formats.tables.table import SEPARATOR, Fault, Table, refuse_duplicate_names
 from veles_lite.support.extras import import_extra
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import counted, quoted
@@ -35,7 +35,7 @@ def read(file: File, request: Request) -> Table:
         count, size = _sizes(metadata)
         require_within_limit(max(2 * count, size), file)
         schema = metadata.schema.to_arrow_schema()
-        refuse_repeats(map(plain, schema.names), file)
+        refuse_duplicate_names(map(plain, schema.names), file)
         # Dictionary encoding keeps repeated text small until its expanded size has been checked.
         leaves = [metadata.schema.column(place).path for place in range(metadata.num_columns)]
         reader = parquet.ParquetFile(stream, metadata=metadata, read_dictionary=leaves)
@@ -103,7 +103,7 @@ def _cells(chunks: list[pyarrow.Array], budget: Budget) -> str | np.ndarray:
         whole = pyarrow.chunked_array(chunks)
         is_exact = types.is_integer(kind) and not whole.null_count
         return (whole if is_exact else whole.cast("float64", safe=False)).to_numpy()
-    return JOINT.join(text for chunk in chunks for text in _texts(chunk, budget))
+    return SEPARATOR.join(text for chunk in chunks for text in _texts(chunk, budget))
 
 
 def _texts(chunk: pyarrow.Array, budget: Budget) -> list[str]:
@@ -117,6 +117,6 @@ def _texts(chunk: pyarrow.Array, budget: Budget) -> list[str]:
         distinct = [*_texts(chunk.dictionary, budget), ""]
         texts = [distinct[-1 if place is None else place] for place in chunk.indices.to_pylist()]
     else:
-        texts = [(text or "").replace(JOINT, " ") for text in chunk.cast("large_string").to_pylist()]
+        texts = [(text or "").replace(SEPARATOR, " ") for text in chunk.cast("large_string").to_pylist()]
     budget.spend(sum(map(len, texts)))
     return texts

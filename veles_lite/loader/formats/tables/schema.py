@@ -5,20 +5,26 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from veles_lite.error import LoaderError
 from veles_lite.loader.findings import Findings
+from veles_lite.loader.formats.dataset import ArraySamples, Samples
 from veles_lite.loader.formats.tables import cells
+from veles_lite.loader.formats.tables.cells import MISSING
 from veles_lite.loader.formats.tables.table import Factors, Table
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import counted, listed, quoted
 
+if TYPE_CHECKING:
+    from veles_lite.loader.formats.tables import TableFormat
+
 #: The limit for the number of values in all samples of a table.
-MOST_CELLS = 1 << 29
+MAX_CELLS = 1 << 29
 #: The cycles, in days, whose sine and cosine are inputs for each kind of date.
 _YEAR = {"year": 365.2425}
 _CYCLES = {"month": _YEAR, "date": _YEAR | {"week": 7}, "time": _YEAR | {"week": 7, "day": 1}}
@@ -27,6 +33,8 @@ _CYCLES = {"month": _YEAR, "date": _YEAR | {"week": 7}, "time": _YEAR | {"week":
 _FAR, _ABSURD = 100, 1e12
 #: A parsed column: its numbers or days since 1970 with NaN where missing, its categories, or None if unused.
 Cells = np.ndarray | Factors | None
+#: A text column keeps only this many of its commonest categories, unless it is in ``categorical_columns``.
+MAX_INFERRED_CATEGORIES = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,14 +127,14 @@ def parse(
 
 def encode(columns: Sequence[Column], parsed: Sequence[Cells], count: int, who: str) -> np.ndarray:
     """Encode the `parsed` columns of `count` rows as float64 samples."""
-    if count * (width := sum(column.width for column in columns)) > MOST_CELLS:
-        raise LoaderError(f"{who} would give more than the limit of {MOST_CELLS:,} values.")
+    if count * (width := sum(column.width for column in columns)) > MAX_CELLS:
+        raise LoaderError(f"{who} would give more than the limit of {MAX_CELLS:,} values.")
     samples = np.zeros((count, width))
     for column, held, span in zip(columns, parsed, spans(columns), strict=True):
         if held is None:
             samples[:, span] = column.fill
         elif isinstance(held, Factors):
-            places = np.append(places_of(held.texts, column), -1)[held.codes]
+            places = np.append(category_indices(held.texts, column), -1)[held.codes]
             samples[places >= 0, span.start + places[places >= 0]] = 1
         else:
             for place, values in enumerate(_with_cycles_and_flag(column, held), span.start):
@@ -140,7 +148,7 @@ def spans(columns: Sequence[Column]) -> list[slice]:
     return [slice(end - column.width, end) for column, end in zip(columns, ends, strict=True)]
 
 
-def places_of(texts: Sequence[str], column: Column) -> np.ndarray:
+def category_indices(texts: Sequence[str], column: Column) -> np.ndarray:
     """Return the index of each text among the column's categories, or -1 if it is unknown."""
     known = {category: place for place, category in enumerate(column.categories or ())}
     alike = {_spelling(category): place for category, place in reversed(known.items())}
@@ -151,7 +159,7 @@ def _categories(table: Table, name: str, column: Column, findings: Findings) -> 
     """Parse a categorical column, and warn of categories that training did not have."""
     table.require(name)
     texts, codes = factors = table.factors(name)
-    if (is_unseen := places_of(texts, column) < 0).any():
+    if (is_unseen := category_indices(texts, column) < 0).any():
         unseen, rows = list(map(quoted, itertools.compress(texts, is_unseen))), is_unseen[codes]
         findings.doubt(
             f"{table.where(int(rows.argmax()), name)}: training had no category {listed(unseen)}. "
@@ -163,7 +171,7 @@ def _categories(table: Table, name: str, column: Column, findings: Findings) -> 
 def _spelling(text: str) -> object:
     """Return a key that is equal for all spellings of a category, such as TRUE and True, or 1.0 and 1."""
     value = cells.number(text, ".")
-    return "" if text in cells.GAPS else value if abs(value) < 2**53 else text.casefold()
+    return "" if text in cells.MISSING else value if abs(value) < 2**53 else text.casefold()
 
 
 def _values(
@@ -254,3 +262,105 @@ def refuse_cell(table: Table, name: str, index: int, column: Column, advice: str
     else:
         fault = f"is not a number in {column.unit}" if column.unit else "is not a number"
     raise LoaderError(f"{table.where(index, name)}: {quoted(cell)} {fault}. {advice}")
+
+
+def fitted(column: Column, held: Cells) -> Column:
+    """Return `column` with its categories, or its median, range and flag, fitted to the cells `held`."""
+    if held is None:
+        return column
+    if isinstance(held, Factors):
+        declared = set(column.categories or ())
+        counts = category_counts(held, declared)
+        most = max(MAX_INFERRED_CATEGORIES, len(declared))
+        commonest = sorted(counts, key=lambda text: (-counts[text], text))[:most]
+        return dataclasses.replace(column, categories=sorted(commonest))
+    known = held[~np.isnan(held)]
+    if not len(known):
+        return dataclasses.replace(column, fill=0.0, flagged=True, range=None)
+    ends = [float(known.min()), float(known.max())] if column.kind == "number" else None
+    median = float(np.partition(known, len(known) // 2)[len(known) // 2])
+    return dataclasses.replace(column, fill=median, flagged=len(known) < len(held), range=ends)
+
+
+def category_counts(held: Factors, declared: set[str]) -> Counter[str]:
+    """Count each category. All spellings of a missing value count as "", except those in `declared`."""
+    counts = Counter[str]()
+    for text, count in zip(held.texts, np.bincount(held.codes).tolist(), strict=False):
+        if count:
+            counts["" if text in MISSING and text not in declared else text] += count
+    return counts
+
+
+class Refit:
+    """A table's `Dataset.refit`, which fits the columns to the training rows alone once the split is known.
+
+    `parts` has the samples and the parsed cells of each table, the training table last. `keeps_inputs` keeps
+    the categories and flags unchanged. An autoencoder needs that, since its inputs are also its targets.
+    """
+
+    def __init__(
+        self,
+        reader: TableFormat,
+        parts: Sequence[tuple[np.ndarray, Sequence[Cells]]],
+        who: str,
+        keeps_inputs: bool = False,
+    ) -> None:
+        self._reader, self._who, self._keeps_inputs = reader, who, keeps_inputs
+        self.samples = ArraySamples([samples for samples, _ in parts])
+        self._counts = [len(samples) for samples, _ in parts]
+        starts = [span.start for span in spans(reader.columns)]
+        # A column without missing values is a view of the samples, which saves memory.
+        self._cells = [
+            [
+                samples[:, start] if _is_complete(held) else held
+                for held, start in zip(parsed, starts, strict=True)
+            ]
+            for samples, parsed in parts
+        ]
+
+    def __call__(self, numbers: np.ndarray) -> tuple[Samples, TableFormat]:
+        rows, columns, has_changed = np.sort(numbers) - sum(self._counts[:-1]), [], False
+        for old, *parsed in zip(self._reader.columns, *self._cells, strict=True):
+            new = fitted(old, _select_rows(parsed[-1], rows))
+            if self._keeps_inputs:
+                new = dataclasses.replace(new, categories=old.categories, flagged=old.flagged)
+            has_changed |= (new.categories, new.flagged) != (old.categories, old.flagged)
+            has_changed |= new.fill != old.fill and not all(map(_is_complete, parsed))
+            columns.append(new)
+        reader = dataclasses.replace(self._reader, columns=columns)
+        if not has_changed:
+            return self.samples, reader
+        parts = zip(self._cells, self._counts, strict=True)
+        return ArraySamples([encode(columns, parsed, count, self._who) for parsed, count in parts]), reader
+
+
+def decoded(reader: TableFormat, samples: np.ndarray) -> list[Cells]:
+    """Recover the parsed cells from encoded samples, using their flags and one-hot codes.
+
+    A pack has only samples.
+    """
+    parsed: list[Cells] = []
+    for column, span in zip(reader.columns, spans(reader.columns), strict=True):
+        inputs = samples[:, span]
+        if not column.is_read:
+            parsed.append(None)
+        elif column.categories is not None:
+            parsed.append(Factors(column.categories, np.where(inputs.any(1), inputs.argmax(1), -1)))
+        else:
+            parsed.append(
+                np.where(inputs[:, -1] == 1, np.nan, inputs[:, 0]) if column.flagged else inputs[:, 0]
+            )
+    return parsed
+
+
+def _is_complete(held: Cells) -> bool:
+    """Return whether `held` is a numeric column without missing values."""
+    return isinstance(held, np.ndarray) and not np.isnan(held).any()
+
+
+def _select_rows(held: Cells, rows: np.ndarray) -> Cells:
+    """Return the cells of these rows, leaving out those in no category."""
+    if isinstance(held, Factors):
+        codes = held.codes[rows]
+        return Factors(held.texts, codes[codes >= 0])
+    return None if held is None else held[rows]

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
 from veles_lite.error import LoaderError
 from veles_lite.loader.findings import Findings
-from veles_lite.loader.formats.tables.cells import PADDING, is_number, plain
-from veles_lite.loader.formats.tables.header import UnclearHeader, find_header, length, usual
-from veles_lite.loader.formats.tables.table import JOINT, Fault, Table, refuse_repeats
+from veles_lite.loader.formats.tables.cells import WHITESPACE, form_of, is_number, number, plain
+from veles_lite.loader.formats.tables.table import SEPARATOR, Fault, Table, refuse_duplicate_names
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import counted, quoted
 
@@ -21,11 +21,16 @@ ROWS_EXAMINED = 200
 _BLOCK_CELLS = 1 << 11
 #: The number of a row, counted from 1 as in a spreadsheet, and its cells.
 Row = tuple[int, list[str]]
+Rows = Sequence[list[str]]
+#: In a wide table, only this many columns at each end vote on the header.
+_VOTERS = 25
+#: With this many numbers below it, a number far outside their range votes for being a column name.
+_MIN_ROWS = 8
 
 
 def first_rows(rows: Iterator[Row]) -> list[Row]:
     """Consume and return the first `ROWS_EXAMINED` rows that are not empty, with their cells stripped."""
-    stripped = ((row, [cell.strip(PADDING) for cell in cells]) for row, cells in rows)
+    stripped = ((row, [cell.strip(WHITESPACE) for cell in cells]) for row, cells in rows)
     return list(itertools.islice((each for each in stripped if any(each[1])), ROWS_EXAMINED))
 
 
@@ -45,8 +50,8 @@ def table_of(
     if not (head := first_rows(rows)):
         raise LoaderError(f"{who} is empty.")
     try:
-        above, header = find_header([cells for _, cells in head], has_header, names)
-    except UnclearHeader as unclear:
+        above, header = _find_header([cells for _, cells in head], has_header, names)
+    except _UnclearHeader as unclear:
         row, cells = head[unclear.args[0]]
         terms = setting("header", True), setting("header", False)
         advice = remedy("Set {} or {}.", *terms, otherwise="Name the columns with words.")
@@ -73,9 +78,9 @@ class _Body:
 
     def __init__(self, who: str, delimiter: str | None, header: list[str] | None, head: list[Row]) -> None:
         self._who, self._delimiter, self._header = who, delimiter, header
-        self._width = usual([len(cells) for _, cells in head])
+        self._width = usual_width([len(cells) for _, cells in head])
         self._titles = [] if header is None else self._titles_over(header, head)
-        self._width = max(self._width, length(self._titles))
+        self._width = max(self._width, filled_width(self._titles))
         self._rows: list[int] = []
         self._blocks: list[list[str]] = []
         #: For each width that is too small, the number of the first row of that width.
@@ -87,12 +92,12 @@ class _Body:
         while block := list(itertools.islice(rows, max(16, _BLOCK_CELLS // width))):
             kept = []
             for row, cells in block:
-                is_usual = len(cells) == width and cells[0].strip(PADDING) and cells != header
-                if is_usual or (cells := self._mended(row, [cell.strip(PADDING) for cell in cells])):
+                is_usual = len(cells) == width and cells[0].strip(WHITESPACE) and cells != header
+                if is_usual or (cells := self._mended(row, [cell.strip(WHITESPACE) for cell in cells])):
                     self._rows.append(row)
                     kept.append(cells)
             if kept:
-                self._blocks.append(list(map(JOINT.join, zip(*kept, strict=True))))
+                self._blocks.append(list(map(SEPARATOR.join, zip(*kept, strict=True))))
 
     def table(self) -> Table:
         if not self._rows:
@@ -102,9 +107,9 @@ class _Body:
         titles = itertools.chain(map(plain, self._titles), itertools.repeat(""))
         short = None
         for place, (title, blocks) in enumerate(zip(titles, zip(*self._blocks, strict=True), strict=False)):
-            joined = JOINT.join(blocks)
+            joined = SEPARATOR.join(blocks)
             name = title or f"column {place + 1 - len(blank)}"
-            if not title and not joined.strip(PADDING + JOINT):
+            if not title and not joined.strip(WHITESPACE + SEPARATOR):
                 blank.add(name := f"empty column {place + 1}")
             if not title:
                 untitled.add(name)
@@ -114,7 +119,7 @@ class _Body:
                 faults[name] = Fault(short[0], self._wrong_width(*short))
             names.append(name)
             columns[name] = joined
-        refuse_repeats(names, self._who)
+        refuse_duplicate_names(names, self._who)
         return Table(
             self._who,
             columns,
@@ -129,35 +134,176 @@ class _Body:
     def _titles_over(self, header: list[str], head: list[Row]) -> list[str]:
         """Return a name for each column. R writes none above its row names, so that one is empty."""
         header = self._without_doubled_tabs(header)
-        span = usual([length(cells) for _, cells in head])
+        span = usual_width([filled_width(cells) for _, cells in head])
         if len(header) >= span:
             return header
         firsts = [cells[0] for _, cells in head]
         are_names = all(first.isdigit() or not is_number(first) for first in firsts)
         if len(header) + 1 == span and are_names and len(set(firsts)) == len(firsts):
             return ["", *header]
-        row = next(row for row, cells in head if length(cells) == span)
+        row = next(row for row, cells in head if filled_width(cells) == span)
         raise LoaderError(f"{self._who}, row {row}: {span} cells, under a header of {len(header)} names.")
 
     def _mended(self, row: int, cells: list[str]) -> list[str]:
         """Return an unusual row padded or cut to the table's width, or nothing if it is not a sample."""
         if not any(cells):
             return []
-        if cells == self._header or (cells[0].startswith("#") and length(cells) < self._width):
+        if cells == self._header or (cells[0].startswith("#") and filled_width(cells) < self._width):
             self.passed_over += 1
             return []
         cells = self._without_doubled_tabs(cells)
-        if length(cells) > self._width:
-            raise LoaderError(self._wrong_width(row, length(cells)))
+        if filled_width(cells) > self._width:
+            raise LoaderError(self._wrong_width(row, filled_width(cells)))
         if len(cells) < self._width:
             self._short.setdefault(len(cells), row)
         return (cells + [""] * self._width)[: self._width]
 
     def _without_doubled_tabs(self, cells: list[str]) -> list[str]:
         """Drop the empty cells that come from repeating tabs to line up columns."""
-        is_lined_up = self._delimiter == "\t" and length(cells) > self._width == sum(map(bool, cells))
+        is_lined_up = self._delimiter == "\t" and filled_width(cells) > self._width == sum(map(bool, cells))
         return list(filter(None, cells)) if is_lined_up else cells
 
     def _wrong_width(self, row: int, count: int) -> str:
         hint = " Is a tab doubled to line up the columns?" if self._delimiter == "\t" else ""
         return f"{self._who}, row {row}: {counted(count, 'cell')}, in a table of {self._width}.{hint}"
+
+
+class _UnclearHeader(Exception):
+    """A row may be the header or a sample. The exception's argument is the row's index."""
+
+
+def filled_width(cells: list[str]) -> int:
+    """Return the number of cells in a row, not counting empty ones at its end."""
+    return next((place for place in range(len(cells), 0, -1) if cells[place - 1]), 0)
+
+
+def usual_width(sizes: Sequence[int]) -> int:
+    """Return the commonest size in the second half of the rows, where there are no titles."""
+    counts = Counter(sizes[len(sizes) // 2 :])
+    return max(counts, key=lambda size: (counts[size], size))
+
+
+def row_with(names: Collection[str], head: Rows) -> int | None:
+    """Return the index of the first row that has all these names and about the table's width, or None."""
+    wanted, width = {plain(name).casefold() for name in names}, usual_width(list(map(filled_width, head)))
+    for place, cells in enumerate(head if wanted else ()):
+        is_wide = filled_width(cells) >= max(len(wanted), width - (width > 2))
+        if is_wide and wanted <= {plain(cell).casefold() for cell in _uncommented(cells)}:
+            return place
+    return None
+
+
+def _find_header(head: Rows, asked: bool | None, names: Collection[str]) -> tuple[int, list[str] | None]:
+    """Return the number of rows above the samples, and the header, or None if there is no header.
+
+    `head` has the first rows, `asked` is the setting ``header``, and `names` are known column names.
+    """
+    width, span = usual_width(list(map(len, head))), usual_width(list(map(filled_width, head)))
+    if asked is not False and (place := row_with(names, head)) is not None:
+        return place + 1, _uncommented(head[place], width)
+    filled = usual_width([sum(map(bool, cells)) for cells in head])
+
+    def is_title(cells: list[str]) -> bool:
+        is_comment = cells[0].partition(" ")[0] == "#" or (cells[0][:1] == "#" and len(cells) != width)
+        return is_comment or filled_width(cells) < span or 2 * sum(map(bool, cells)) < filled
+
+    start = next((place for place, cells in enumerate(head) if not is_title(cells)), 0)
+    if (
+        filled_width(head[start]) > width
+        and head[start + 2 :]
+        and _is_header(head[start + 1], head[start + 2 :])
+    ):
+        start += 1  # That row was a title with commas in it.
+    verdict = asked is not False and _is_header(head[start], head[start + 1 :])
+    # The header may have looked like a title: NumPy writes it as a comment, and R omits one name.
+    if start and not verdict and asked is not False:
+        above = _uncommented(head[start - 1], width)
+        aligned = [""] * (span - len(above)) + above
+        if max(2, span - 1) <= filled_width(above) <= width and _is_header(aligned, head[start:]):
+            return start, above
+    # A header would contain some of the names.
+    if verdict is None and names and not set(names) & set(head[start]):
+        verdict = False
+    if verdict or asked or (verdict is None and len(head) == 1):
+        return start + 1, head[start]
+    if verdict is None:
+        raise _UnclearHeader(start)
+    # With no header to mark the start, what looked like a title may be a sample with gaps.
+    samples = (
+        place for place in range(start) if head[place][0][:1] != "#" and _has_values(head[place], width)
+    )
+    return next(samples, start), None
+
+
+def _has_values(cells: list[str], width: int) -> bool:
+    """Return whether a row could be a sample, rather than a title."""
+    return any(map(is_number, cells)) or (len(cells) == width and sum(map(bool, cells)) > 1)
+
+
+def _uncommented(cells: list[str], width: int = 0) -> list[str]:
+    """Remove the ``#`` that NumPy writes before a header."""
+    return (
+        cells[1:]
+        if cells[0] == "#" and len(cells) == width + 1
+        else [cells[0].removeprefix("# "), *cells[1:]]
+    )
+
+
+def _is_header(cells: list[str], below: Rows) -> bool | None:
+    """Return whether `cells` is a header, or None for a tie.
+
+    Each column votes on whether its cell stands out.
+    """
+    if cells[1:] and cells == ["", *map(str, range(len(cells) - 1))] and all(row[0] for row in below):
+        return True  # This is how pandas writes unnamed columns with an index.
+    places = [place for place in range(len(cells)) if not _VOTERS <= place < len(cells) - _VOTERS]
+    if below.count(cells) <= max(1, len(below) / 10):  # Files that were joined repeat their header.
+        below = [row for row in below if row != cells]
+    counts = _counts_up(cells) and not (below and _counts_up(below[0]))
+    votes = [
+        _vote(cells[place], [row[place] for row in below if place < len(row)], counts) for place in places
+    ]
+    if score := sum(votes):
+        return score > 0
+    has_numbers = any(is_number(cells[place]) for place in places)
+    if any(votes):
+        return None if has_numbers else True
+    return None if counts or not has_numbers else False
+
+
+def _counts_up(cells: list[str]) -> bool:
+    """Return whether a row's numbers rise in equal steps, as years and pandas' column numbers do."""
+    values = [int(cell) for cell in cells if cell.isascii() and cell.isdigit() and len(cell) < 10]
+    steps = set(np.diff(values).tolist())
+    is_all = len(values) == sum(map(is_number, cells))
+    return is_all and len(steps) == 1 and min(steps) > 0 and (len(values) > 2 or values == [0, 1])
+
+
+def _vote(cell: str, column: list[str], counts: bool) -> float:
+    """Return up to 1 if `cell` stands out from the `column` below it, -1 if it fits in, or 0 if unclear.
+
+    `counts` says whether the cell's row counts up, which makes a number more likely to be a name.
+    """
+    forms = {text: form_of(text) for text in {cell, *column}}
+    column = [text for text in column if forms[text]]
+    if not (column and forms[cell]):
+        return 0
+    if cell in column and not counts:
+        return -1
+    form = Counter(forms[text] for text in column).most_common(1)[0][0]
+    if forms[cell] != form:
+        return 1
+    if form == "words":  # A new word is weak evidence, and only if the other words repeat.
+        lone = sum(count == 1 for count in Counter(column).values())
+        return 0.25 if 4 * max(1, lone) <= len(column) else 0
+    if not is_number(cell):
+        return -1
+    value, *values = (min(number(text, "."), number(text, ","), key=abs) for text in (cell, *column))
+    values = [other for other in values if np.isfinite(other)] or [value]
+    low, high = min(values), max(values)
+    beyond = max(low - value, value - high)
+    lacks_decimals = cell.lstrip("-").isdigit() and not any(text.lstrip("-").isdigit() for text in column)
+    is_far = beyond > 3 * (high - low) > 0
+    if (is_far and (lacks_decimals or len(values) >= _MIN_ROWS)) or (counts and (is_far or lacks_decimals)):
+        return 1
+    return 0 if counts or lacks_decimals else -1

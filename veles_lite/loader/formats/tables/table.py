@@ -9,14 +9,14 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.files import File
 from veles_lite.loader.formats.tables import cells
-from veles_lite.loader.formats.tables.cells import PADDING, plain
+from veles_lite.loader.formats.tables.cells import MISSING, WHITESPACE, plain
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import quoted
@@ -24,15 +24,17 @@ from veles_lite.tasks.classes import are_whole
 
 #: A text column is one string, with this character between its cells. That takes a tenth of the memory of a
 #: list.
-JOINT = "\0"
+SEPARATOR = "\0"
 #: A column's kind is judged from about `_CELLS_EXAMINED` cells. If those lie `_SHORT_STEP` characters apart
 #: or more, they are picked out without splitting the column.
 _CELLS_EXAMINED, _SHORT_STEP = 200, 100
 #: A column with more distinct values does not look like classes.
-_MOST_CLASSES = 100
+_MAX_CLASSES = 100
 #: For each decimal mark, matches a whole column of plain numbers, which `float` can parse directly.
-_BARE_NUMBERS = {mark: re.compile(rf"[-+\deE{mark}{JOINT}]*", re.ASCII) for mark in ".,"}
-_NEXT_CELL = re.compile(f"{JOINT}([^{JOINT}]*)")
+_BARE_NUMBERS = {mark: re.compile(rf"[-+\deE{mark}{SEPARATOR}]*", re.ASCII) for mark in ".,"}
+_NEXT_CELL = re.compile(f"{SEPARATOR}([^{SEPARATOR}]*)")
+#: The limit for a table that is given as a list of dicts, as in a JSON request.
+_MAX_CELLS_OF_ROWS = 1 << 24
 
 
 class Factors(NamedTuple):
@@ -58,7 +60,7 @@ class Table:
 
     #: What messages call the table, such as its path.
     who: str
-    #: Each column as its cells joined by `JOINT`, or as an array if the source types it as numbers.
+    #: Each column as its cells joined by `SEPARATOR`, or as an array if the source types it as numbers.
     columns: dict[str, str | np.ndarray]
     #: The number that messages give for each row.
     rows: np.ndarray
@@ -113,7 +115,7 @@ class Table:
         """Return the table with only the rows in which the mask `kept` is true."""
         mask = kept.tolist()
         columns = {
-            name: JOINT.join(itertools.compress(held.split(JOINT), mask))
+            name: SEPARATOR.join(itertools.compress(held.split(SEPARATOR), mask))
             if isinstance(held, str)
             else held[kept]
             for name, held in self.columns.items()
@@ -124,8 +126,8 @@ class Table:
         table._numbers = {key: values[kept] for key, values in self._numbers.items()}
         return table
 
-    def with_gaps(self, marks: Mapping[str, Sequence[str]]) -> Table:
-        """Return the table with empty cells in place of each column's `marks`, matched as text or as numbers."""
+    def with_missing(self, marks: Mapping[str, Sequence[str]]) -> Table:
+        """Return the table with empty cells for each column's `marks`, matched as text or as numbers."""
         emptied: dict[str, str | np.ndarray] = {}
         for name, own in marks.items():
             values = [value for mark in own if np.isfinite(value := cells.number(mark, "."))]
@@ -135,7 +137,7 @@ class Table:
             if isinstance(held := self.columns[name], str):
                 if is_gap.any() or any(mark in held for mark in own):
                     pairs = zip(self.texts(name), is_gap.tolist(), strict=True)
-                    emptied[name] = JOINT.join("" if gap or text in own else text for text, gap in pairs)
+                    emptied[name] = SEPARATOR.join("" if gap or text in own else text for text, gap in pairs)
             elif is_gap.any():
                 emptied[name] = np.where(is_gap, np.nan, held)
         if not emptied:
@@ -148,8 +150,8 @@ class Table:
         """Return the cells of a column as stripped text."""
         held = self.columns[name]
         if isinstance(held, str):
-            texts, is_padded = held.split(JOINT), any(space in held for space in PADDING)
-            return [text.strip(PADDING) for text in texts] if is_padded else texts
+            texts, is_padded = held.split(SEPARATOR), any(space in held for space in WHITESPACE)
+            return [text.strip(WHITESPACE) for text in texts] if is_padded else texts
         return ["" if text == "nan" else text.removesuffix(".0") for text in held.astype(str).tolist()]
 
     def factors(self, name: str) -> Factors:
@@ -186,7 +188,7 @@ class Table:
         """Return whether a column holds a few words or whole numbers that repeat."""
         if not (self.form(name) == "words" or self.is_whole(name)):
             return False
-        return 1 < len(self.factors(name).texts) <= min(_MOST_CLASSES, len(self) / 2)
+        return 1 < len(self.factors(name).texts) <= min(_MAX_CLASSES, len(self) / 2)
 
     def settle_decimal(self, names: Iterable[str], usual: str | None = None) -> None:
         """Set `decimal` from the numbers in these columns, or raise if they are all ambiguous, like 1.200.
@@ -230,9 +232,9 @@ class Table:
         """Return a column's form and its unit, judged from a sample of its cells."""
         if not isinstance(held := self.columns[name], str):
             return "number", ""
-        some = [text for text in _some_cells(held) if text not in cells.GAPS]
+        some = [text for text in _some_cells(held) if text not in cells.MISSING]
         if len(some) < min(len(self), _CELLS_EXAMINED / 2):  # A sparse column needs a closer look.
-            filled = [text for text in self.texts(name) if text not in cells.GAPS]
+            filled = [text for text in self.texts(name) if text not in cells.MISSING]
             some = filled[:: len(filled) // _CELLS_EXAMINED + 1]
         forms = Counter(filter(None, map(cells.form_of, some)))
         form = next((form for form, count in forms.items() if 2 * count > forms.total()), "words")
@@ -245,7 +247,7 @@ class Table:
         if not isinstance(held := self.columns[name], str):
             return held.astype(float)
         if not unit and _BARE_NUMBERS[self.decimal].fullmatch(held.replace("NA", "")):
-            texts = held.replace(",", ".").replace("NA", "nan").split(JOINT)
+            texts = held.replace(",", ".").replace("NA", "nan").split(SEPARATOR)
             with contextlib.suppress(ValueError):  # The quick way, for numbers as programs write them.
                 return np.array([float(text or "nan") for text in texts])
         texts = self.texts(name)
@@ -257,14 +259,78 @@ def _some_cells(joined: str) -> list[str]:
     """Return evenly spaced cells of a joined column, without splitting all of a long one."""
     step = len(joined) // _CELLS_EXAMINED
     if step < _SHORT_STEP:
-        texts = joined.split(JOINT)
-        return [text.strip(PADDING) for text in texts[:: len(texts) // _CELLS_EXAMINED + 1]]
+        texts = joined.split(SEPARATOR)
+        return [text.strip(WHITESPACE) for text in texts[:: len(texts) // _CELLS_EXAMINED + 1]]
     found = (_NEXT_CELL.search(joined, start) for start in range(0, len(joined), step))
-    return [match[1].strip(PADDING) for match in found if match]
+    return [match[1].strip(WHITESPACE) for match in found if match]
 
 
-def refuse_repeats(names: Iterable[str], who: object) -> None:
+def refuse_duplicate_names(names: Iterable[str], who: object) -> None:
     """Raise `LoaderError` if two columns have the same name."""
     for name, count in Counter(names).items():
         if count > 1:
             raise LoaderError(f"{who} has {count} columns named {quoted(name)}. Rename all but one.")
+
+
+def is_frame(value: Any) -> bool:
+    """Return whether `value` is a data frame: any object that has ``columns`` and gives each by its name."""
+    return hasattr(value, "columns") and hasattr(value, "__getitem__")
+
+
+def is_frame_row(value: Any) -> bool:
+    """Return whether `value` is one row of a pandas data frame."""
+    return hasattr(value, "to_frame") and all(isinstance(name, str) for name in getattr(value, "index", [0]))
+
+
+def frame_table(frame: Any, who: str, **more: Any) -> Table:
+    """Make a `Table` of a data frame or a 2-D array, with `more` columns at the end.
+
+    Its rows count from 0.
+    """
+    if is_frame(frame):
+        keys = list(frame.columns)
+        given = [(plain(str(key)) or f"column {n}", frame[key]) for n, key in enumerate(keys, 1)]
+    elif np.ndim(frame) == 2:
+        given, keys = [(f"column {n}", column) for n, column in enumerate(np.asarray(frame).T, 1)], []
+    else:
+        raise LoaderError(f"{who} must have rows and columns, like the training table.")
+    given += more.items()
+    refuse_duplicate_names((name for name, _ in given), who)
+    if not (given and len(frame)):
+        raise LoaderError(f"{who} is empty.")
+    return Table(
+        who,
+        {name: _cells(column) for name, column in given},
+        np.arange(len(frame)),
+        has_header=bool(keys),
+        untitled=frozenset(name for name, _ in given[:1] if name == "Unnamed: 0"),
+        categorical=frozenset(
+            name for name, column in given if str(getattr(column, "dtype", "")) == "category"
+        ),
+    )
+
+
+def rows_table(rows: Sequence[Mapping[str, Any]], who: str) -> Table:
+    """Make a `Table` of a list of dicts. A key that a row lacks is a missing value."""
+    names = {name: plain(name) for row in rows for name in row}
+    if len(names) * len(rows) > _MAX_CELLS_OF_ROWS:
+        raise LoaderError(f"{who} has more than the limit of {_MAX_CELLS_OF_ROWS:,} cells.")
+    refuse_duplicate_names(names.values(), who)
+    columns: Any = {
+        title: SEPARATOR.join(_text(row.get(name)) for row in rows) for name, title in names.items()
+    }
+    return Table(who, columns, np.arange(len(rows)), has_header=True)
+
+
+def _cells(column: Any) -> str | np.ndarray:
+    values = np.asarray(column)
+    if values.dtype.kind in "uif":
+        return values
+    values = values.astype(str) if values.dtype.kind in "MS" else values
+    return SEPARATOR.join(map(_text, values.tolist()))
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return value.replace(SEPARATOR, " ")
+    return "" if value is None or str(value) in MISSING else str(value).replace(SEPARATOR, " ")

@@ -16,16 +16,16 @@ import numpy as np
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.set_names import by_part
-from veles_lite.loader.formats.tables.cells import GAPS
-from veles_lite.loader.formats.tables.sheet import ROWS_EXAMINED, Row, table_of
-from veles_lite.loader.formats.tables.table import JOINT, Table
-from veles_lite.loader.formats.tables.text import (
+from veles_lite.loader.formats.tables.cells import MISSING
+from veles_lite.loader.formats.tables.parsing import (
     Budget,
     Request,
     naming_damage,
     opening_of,
     require_within_limit,
 )
+from veles_lite.loader.formats.tables.sheet import ROWS_EXAMINED, Row, table_of
+from veles_lite.loader.formats.tables.table import SEPARATOR, Table
 from veles_lite.support.extras import import_extra
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.spelling import nearest_hint
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 #: While it is read, a workbook takes about this many times its unzipped size.
 _GROWTH = 40
 #: Excel's own limit for the rows of a sheet, and the most lines that a sheet of notes has.
-_MOST_ROWS, _MOST_NOTES = 1 << 20, 20
+_MAX_ROWS, _MAX_NOTE_LINES = 1 << 20, 20
 #: The first bytes of an old .xls file, and of a workbook with a password.
 _COMPOUND_FILE = b"\xd0\xcf\x11\xe0"
 _Sheets = dict[str, "ReadOnlyWorksheet"]
@@ -109,9 +109,9 @@ def _sheets_and_notes(book: Workbook, file: File) -> tuple[_Sheets, _Sheets]:
     """Return the sheets that may hold a table, and the sheets of notes: a few lines of text in one column."""
     budget, sheets, notes = Budget(file, working_bytes), _Sheets(), _Sheets()
     for sheet in book.worksheets:
-        head = itertools.islice(_values(sheet, file, budget), _MOST_NOTES + 1)
+        head = itertools.islice(_values(sheet, file, budget), _MAX_NOTE_LINES + 1)
         if rows := [[type(value) for value in values if value not in (None, "")] for _, values in head]:
-            are_notes = len(rows) <= _MOST_NOTES and all(row == [str] for row in rows)
+            are_notes = len(rows) <= _MAX_NOTE_LINES and all(row == [str] for row in rows)
             (notes if are_notes else sheets)[sheet.title] = sheet
     if not (sheets or notes):
         raise LoaderError(f"{file} is empty.")
@@ -123,7 +123,7 @@ def _values(sheet: ReadOnlyWorksheet, file: File, budget: Budget) -> Iterator[tu
     sheet.reset_dimensions()  # Some programs declare a wrong size.
     with naming_damage(file, "workbook"):
         for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
-            if number > _MOST_ROWS:
+            if number > _MAX_ROWS:
                 raise LoaderError(f"{file} is damaged: it has more rows than a sheet can hold.")
             budget.spend(len(values))
             if values.count(None) + values.count("") < len(values):
@@ -139,7 +139,7 @@ def _table(sheet: ReadOnlyWorksheet, file: File, request: Request, who: str) -> 
         cells = list(map(_text, values))
         budget.spend(sum(map(len, cells)))
         for place, value in enumerate(values):
-            if type(value) not in (int, float) and cells[place] not in GAPS:
+            if type(value) not in (int, float) and cells[place] not in MISSING:
                 last_text[place] = number
         rows.append((number, cells))
         if len(rows) % ROWS_EXAMINED == 1 and len(rows) > ROWS_EXAMINED:
@@ -151,7 +151,7 @@ def _table(sheet: ReadOnlyWorksheet, file: File, request: Request, who: str) -> 
     table = table_of(padded, who, opening, request.options.header, request.names, request.findings)
     # Columns that Excel types as numbers become arrays, so that their decimal mark is never in question.
     typed = {
-        name: np.array([np.nan if text in GAPS else float(text) for text in table.texts(name)])
+        name: np.array([np.nan if text in MISSING else float(text) for text in table.texts(name)])
         for place, name in enumerate(table.columns)
         if last_text.get(place, 0) < table.rows[0] and name not in table.blank
     }
@@ -163,4 +163,4 @@ def _text(value: object) -> str:
         return value.isoformat(" ").removesuffix(" 00:00:00")
     if isinstance(value, bool):
         return str(value).upper()
-    return "" if value is None else str(value).replace(JOINT, " ")
+    return "" if value is None else str(value).replace(SEPARATOR, " ")

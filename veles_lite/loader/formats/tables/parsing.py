@@ -16,7 +16,7 @@ from veles_lite.loader.formats.tables.options import TableOptions
 from veles_lite.support.remedies import remedy, setting
 
 #: The limit for the unpacked size of a table.
-MOST_TABLE_BYTES = 1 << 30
+MAX_TABLE_BYTES = 1 << 30
 #: A file's kind is told from its first `_OPENING_BYTES`. Any upload may unpack to `_SMALL_BYTES`.
 _OPENING_BYTES, _SMALL_BYTES = 1 << 16, 1 << 22
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be")))
@@ -47,7 +47,7 @@ class Budget:
 
     def __init__(self, file: File, reserved: Callable[[Upload], int]) -> None:
         self._file, self._spent = file, 0
-        self._reserved = max(reserved(file), _SMALL_BYTES) if isinstance(file, Upload) else MOST_TABLE_BYTES
+        self._reserved = max(reserved(file), _SMALL_BYTES) if isinstance(file, Upload) else MAX_TABLE_BYTES
 
     def spend(self, size: int) -> None:
         self._spent += size
@@ -74,9 +74,9 @@ def opening_of(file: File) -> bytes:
 
 
 def require_within_limit(size: int, file: File) -> None:
-    if size > MOST_TABLE_BYTES:
+    if size > MAX_TABLE_BYTES:
         raise LoaderError(
-            f"{file} is above the limit of {MOST_TABLE_BYTES:,} bytes for a table. Use .npy files."
+            f"{file} is above the limit of {MAX_TABLE_BYTES:,} bytes for a table. Use .npy files."
         )
 
 
@@ -111,7 +111,7 @@ def _read_bytes(file: File) -> bytes:
     require_within_limit(file.stat().st_size, file)
     if (data := file.read_bytes()).startswith(b"\x1f\x8b"):
         try:
-            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MOST_TABLE_BYTES + 1)
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_TABLE_BYTES + 1)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise LoaderError(f"{file} is damaged: {error}.") from None
     require_within_limit(len(data), file)

@@ -6,6 +6,7 @@ Files are first grouped into *families*, which share a folder, a suffix and any 
 
 from __future__ import annotations
 
+import enum
 import itertools
 import re
 import unicodedata
@@ -14,9 +15,11 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.dataset import PART_TITLES
-from veles_lite.loader.formats.looks import Look, look_of
+from veles_lite.loader.formats.image_decoding import UnreadableImage, read_raw_image
 from veles_lite.loader.formats.set_names import split_name
 from veles_lite.loader.formats.source import Source, SourceOptions
 from veles_lite.support.remedies import remedy, setting
@@ -33,12 +36,17 @@ _ROLE_WORDS = _IMAGE_WORDS | _MASK_WORDS | {"ground", "class"}
 _CLASS_WORDS = {"photos", "target", "label", "annotation"}
 _WORD = re.compile(r"[^\W\d_]+|\d+")
 _CAPITAL = re.compile(r"(?<=[a-z])(?=[A-Z])")
-#: A name adds at most `_MOST_MARKS` words to its partner's, and a folder has at most `_MOST_ENDINGS` families
+#: A name adds at most `_MAX_MARKS` words to its partner's, and a folder has at most `_MAX_ENDINGS` families
 #: that differ in their first or last word.
-_MOST_MARKS, _MOST_ENDINGS = 3, 4
+_MAX_MARKS, _MAX_ENDINGS = 3, 4
 #: The (image, mask) paths of "train", "valid" and "test".
 Pairs = dict[str, list[tuple[str, str]]]
 Words = tuple[str, ...]
+#: The appearance of a group of images is judged from this many files, scaled down to this side.
+_FILES_TRIED, _LONGEST_SIDE = 5, 128
+#: An image with at most `_FEW_COLOURS` colours looks like a mask. One with more needs flat areas, in which
+#: values within `_NOISE` of the background count as background.
+_FEW_COLOURS, _NOISE = 16, 16
 
 
 class _File(NamedTuple):
@@ -65,12 +73,12 @@ class _Family(NamedTuple):
     marks: Words
 
 
-class Sides(NamedTuple):
+class ImagesAndMasks(NamedTuple):
     images: list[_File]
     masks: list[_File]
 
 
-def sides_of(source: Source) -> Sides | None:
+def find_masks(source: Source) -> ImagesAndMasks | None:
     """Divide a folder's files into images and masks, or return None if it has no masks.
 
     Masks are named like their images, but so are class folders that each count from 0.png. So two of four
@@ -89,7 +97,7 @@ def sides_of(source: Source) -> Sides | None:
         sorted((file for family in side for file in families[family]), key=lambda file: order[file.path])
         for side in (of_images, of_masks)
     )
-    sides, homes = Sides(images, masks), _homes(families)
+    sides, homes = ImagesAndMasks(images, masks), _folders_of(families)
     are_masks_named, are_images_named = bool(named_masks), bool(named_images & of_images)
     is_seen = _looks_like_masks(masks) and not _looks_like_masks(images)
     may_be_classes = not _CLASS_WORDS.isdisjoint(_words(" ".join(sum(homes, ()))))
@@ -98,7 +106,7 @@ def sides_of(source: Source) -> Sides | None:
     if are_masks_named + are_images_named + is_alike + (is_seen and (is_alike or are_masks_named)) < 2:
         return None
     is_marked = are_masks_named or (are_images_named and not may_be_classes)
-    if is_seen and not is_marked and _homes(of_masks).isdisjoint(_homes(of_images)):
+    if is_seen and not is_marked and _folders_of(of_masks).isdisjoint(_folders_of(of_images)):
         _require_a_choice(source, masks[0].path.parent)
     return sides
 
@@ -107,26 +115,26 @@ def _candidates(
     families: dict[_Family, list[_File]], named_images: set[_Family], named_masks: set[_Family]
 ) -> tuple[set[_Family], set[_Family]]:
     """Return the families that may be images, and those that may be their masks."""
-    of_masks = named_masks or _by_look(families)
-    if not of_masks and len(_homes(families)) == 2 and len(_homes(named_images)) == 1:
+    of_masks = named_masks or _masks_by_appearance(families)
+    if not of_masks and len(_folders_of(families)) == 2 and len(_folders_of(named_images)) == 1:
         of_masks = set(families) - named_images
     of_images = set(families) - of_masks
-    if len(_homes(named_images - of_masks)) >= len(_homes(of_masks)):
+    if len(_folders_of(named_images - of_masks)) >= len(_folders_of(of_masks)):
         of_images &= named_images  # Further folders, such as overlays, are neither.
     return of_images, of_masks
 
 
-def _homes(families: Iterable[_Family]) -> set[tuple[str, ...]]:
+def _folders_of(families: Iterable[_Family]) -> set[tuple[str, ...]]:
     return {family.folders for family in families}
 
 
 def _looks_like_masks(files: list[_File]) -> bool:
-    return look_of([file.path for file in files]) is Look.MASK
+    return appearance_of([file.path for file in files]) is Appearance.MASK
 
 
-def _are_named_alike(sides: Sides, may_differ: bool, ignores_folders: bool) -> bool:
-    """Return whether most masks have an image of the same name, by any of the comparisons of `_keys`."""
-    keys = _keys(sides, may_differ, ignores_folders)
+def _are_named_alike(sides: ImagesAndMasks, may_differ: bool, ignores_folders: bool) -> bool:
+    """Return whether most masks have an image of the same name, by any comparison of `_matching_keys`."""
+    keys = _matching_keys(sides, may_differ, ignores_folders)
     return any(2 * len(set(ours).intersection(theirs)) > len(set(theirs)) for ours, theirs in keys)
 
 
@@ -135,16 +143,16 @@ def _require_a_choice(source: Source, folder: Path) -> None:
     if source.options(SourceOptions).format is None and source.stored is None:
         advice = remedy("If they are, set {}.", setting("format", "masks"), otherwise="If so, name it masks.")
         raise LoaderError(
-            f"{folder} seems to hold the masks of images in another folder. {advice} {if_classes()}"
+            f"{folder} seems to hold the masks of images in another folder. {advice} {advice_if_classes()}"
         )
 
 
-def paired(source: Source) -> Pairs:
+def pair_masks(source: Source) -> Pairs:
     """Pair each image with its mask, trying the strictest comparison of names first."""
-    sides = sides_of(source)
+    sides = find_masks(source)
     assert sides is not None
     found: dict[_File, _File] = {}
-    for ours, theirs in _keys(sides, True, True):
+    for ours, theirs in _matching_keys(sides, True, True):
         taken = set(found.values())
         images = [(x, key) for x, key in zip(sides.images, ours, strict=True) if x not in found]
         found |= _matches(
@@ -159,7 +167,7 @@ def paired(source: Source) -> Pairs:
         elif lacking:
             raise LoaderError(
                 f"{counted(len(lacking), 'image has', 'images have')} no mask: {listed(lacking, 3)}. A "
-                f"mask is named like its image, as {sides.masks[0].path} should be. {if_classes()}"
+                f"mask is named like its image, as {sides.masks[0].path} should be. {advice_if_classes()}"
             )
         else:
             pairs[part] = [(str(image.path), str(found[image].path)) for image in own]
@@ -169,13 +177,13 @@ def paired(source: Source) -> Pairs:
     return pairs
 
 
-def refuse_companions(source: Source) -> None:
+def refuse_paired_images(source: Source) -> None:
     """Raise `LoaderError` if unlabelled images come in pairs, since their names then probably hold labels."""
     families = _families(source)
-    cores = {family: _cores(files) for family, files in families.items()}
-    for folders in _homes(families):
+    cores = {family: _base_names(files) for family, files in families.items()}
+    for folders in _folders_of(families):
         own = sorted((f for f in families if f.folders == folders), key=lambda family: -len(families[family]))
-        for one, other in itertools.combinations(own[:_MOST_ENDINGS], 2):
+        for one, other in itertools.combinations(own[:_MAX_ENDINGS], 2):
             if 2 * len(cores[one] & cores[other]) > max(2, len(families[one])):
                 advice = remedy(" To learn from the images alone, set {}.", setting("targets", "input"))
                 raise LoaderError(
@@ -185,7 +193,7 @@ def refuse_companions(source: Source) -> None:
                 )
 
 
-def if_classes() -> str:
+def advice_if_classes() -> str:
     """Return the advice for folders that were taken for masks, but may be classes."""
     return remedy(
         "If the folders are classes, set {}.",
@@ -222,12 +230,12 @@ def _families(source: Source) -> dict[_Family, list[_File]]:
 def _few_endings(endings: Iterable[Words]) -> bool:
     """Return whether these first or last words make a few families, as ``_sat`` and ``_mask`` do."""
     counts = Counter(endings)
-    return 1 < len(counts) <= _MOST_ENDINGS and not any("".join(ending).isdigit() for ending in counts)
+    return 1 < len(counts) <= _MAX_ENDINGS and not any("".join(ending).isdigit() for ending in counts)
 
 
 def _added_words(words: Words, names: set[Words]) -> Words | None:
     """Return the words that a name adds to another of `names`, as ``07_mask`` does to ``07``, or None."""
-    for count in range(min(_MOST_MARKS, len(words) - 1), 0, -1):
+    for count in range(min(_MAX_MARKS, len(words) - 1), 0, -1):
         for rest, added in ((words[:-count], words[-count:]), (words[count:], words[:count])):
             if rest in names:
                 return tuple(word for word in added if not word.isdigit()) or ("",)
@@ -246,24 +254,26 @@ def _role(family: _Family) -> set[str] | None:
     return None
 
 
-def _by_look(families: dict[_Family, list[_File]]) -> set[_Family]:
+def _masks_by_appearance(families: dict[_Family, list[_File]]) -> set[_Family]:
     """Return the families that look like masks, if they share names with ones that look like photographs."""
     if len(families) < 2:
         return set()
-    cores = {family: _cores(files) for family, files in families.items()}
+    cores = {family: _base_names(files) for family, files in families.items()}
     sharing = Counter(itertools.chain(*cores.values()))
     suspects = [family for family in families if any(sharing[core] > 1 for core in cores[family])]
-    looks = {family: look_of([file.path for file in families[family]]) for family in suspects}
-    return {f for f in looks if looks[f] is Look.MASK} if Look.PHOTO in looks.values() else set()
+    looks = {family: appearance_of([file.path for file in families[family]]) for family in suspects}
+    return {f for f in looks if looks[f] is Appearance.MASK} if Appearance.PHOTO in looks.values() else set()
 
 
-def _cores(files: list[_File]) -> set[Words]:
+def _base_names(files: list[_File]) -> set[Words]:
     """Return each form of these files' names that a partner in another family may share."""
     names = [file.words for file in files]
     return {*names, *_without_common_ends(names), *(file.core for file in files)}
 
 
-def _keys(sides: Sides, may_differ: bool, ignores_folders: bool) -> list[tuple[list[Hashable], ...]]:
+def _matching_keys(
+    sides: ImagesAndMasks, may_differ: bool, ignores_folders: bool
+) -> list[tuple[list[Hashable], ...]]:
     """Return ways to match files, from the strictest on. Each has a key for every image and for every mask.
 
     A key is made of the file's folders and its name, and partners get equal keys. `may_differ` adds looser
@@ -317,7 +327,7 @@ def _shared_words(names: list[Words]) -> int:
 
 def _matches(images: list[tuple[_File, Hashable]], masks: list[tuple[_File, Hashable]]) -> dict[_File, _File]:
     """Pair the images and masks that have equal keys. A file with several partners is an error."""
-    by_key = defaultdict[Hashable, Sides](lambda: Sides([], []))
+    by_key = defaultdict[Hashable, ImagesAndMasks](lambda: ImagesAndMasks([], []))
     for place, side in enumerate((images, masks)):
         for file, key in side:
             by_key[key][place].append(file)
@@ -330,6 +340,50 @@ def _matches(images: list[tuple[_File, Hashable]], masks: list[tuple[_File, Hash
             if len(several) > 1:
                 raise LoaderError(
                     f"{one[0].path} has several {noun}: {listed([file.path for file in several], 3)}. Keep "
-                    f"one, and leave the others out with ignore_files. {if_classes()}"
+                    f"one, and leave the others out with ignore_files. {advice_if_classes()}"
                 )
     return {each.images[0]: each.masks[0] for each in found}
+
+
+class Appearance(enum.Enum):
+    """What an image looks like, judging by its pixels."""
+
+    MASK = enum.auto()
+    PHOTO = enum.auto()
+    #: It cannot be told, as with an empty mask, a drawing or a tiny image.
+    EITHER = enum.auto()
+
+
+def appearance_of(files: Sequence[Path]) -> Appearance:
+    """Judge a few evenly spaced files. One photograph among them decides, and otherwise one mask does."""
+    found = Appearance.EITHER
+    for file in files[:: len(files) // _FILES_TRIED + 1]:
+        look = _appearance_of_file(file)
+        if look is Appearance.PHOTO:
+            return look
+        found = look if look is Appearance.MASK else found
+    return found
+
+
+def _appearance_of_file(file: Path) -> Appearance:
+    """Judge one file: a photograph changes from most pixels to the next, and a mask has a few flat areas."""
+    from PIL import Image
+
+    try:
+        image = read_raw_image(file, _LONGEST_SIDE)
+    except UnreadableImage:  # Reading the data set will report or skip it.
+        return Appearance.EITHER
+    image = image.resize([min(side, _LONGEST_SIDE) for side in image.size], Image.Resampling.NEAREST)
+    pixels = np.nan_to_num(np.atleast_3d(np.asarray(image)).astype(float))
+    codes = pixels @ 256.0 ** np.arange(pixels.shape[2])
+    _, firsts, counts = np.unique(codes, return_index=True, return_counts=True)
+    if len(counts) <= _FEW_COLOURS:
+        return Appearance.MASK if 1 < len(counts) <= codes.size // 8 else Appearance.EITHER
+    steps = np.abs(np.diff(pixels, axis=1, append=pixels[:, -1:])).max(2)
+    if np.mean(steps == 0) < 0.5:
+        return Appearance.PHOTO
+    background = pixels.reshape(codes.size, -1)[firsts[counts.argmax()]]
+    in_front = np.abs(pixels - background).max(2) > _NOISE
+    has_levels = np.sort(counts)[-_FEW_COLOURS:].sum() > 0.75 * codes.size
+    is_even = not in_front.any() or np.mean(steps[in_front] <= 1) > 0.4
+    return Appearance.MASK if has_levels and is_even else Appearance.EITHER

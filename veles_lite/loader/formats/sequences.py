@@ -14,8 +14,13 @@ from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats import named_arrays as arrays
 from veles_lite.loader.formats.dataset import PARTS, ArraySamples, Dataset, chunks_of
 from veles_lite.loader.formats.options import Options, option
-from veles_lite.loader.formats.sequences.form import MOST_STEPS, Form
-from veles_lite.loader.formats.sequences.given import Given, is_ragged, zeros_like_padding
+from veles_lite.loader.formats.sequence_samples import (
+    MAX_STEPS,
+    Form,
+    Sequences,
+    is_ragged,
+    zeros_like_padding,
+)
 from veles_lite.loader.formats.source import Source
 from veles_lite.loader.settings import whole_number
 from veles_lite.support.remedies import remedy, setting
@@ -32,7 +37,7 @@ _FEW_STEPS = 16
 _AMPLE_STEPS, _AMPLE_FACTOR = 1 << 14, 16
 #: Integer answers that are as long as the sequences are taken for a class for each step, if there are at
 #: least this many steps and at most this many classes.
-_ENOUGH_STEPS, _MOST_GUESSED_CLASSES = 8, 30
+_MIN_STEPS, _MAX_GUESSED_CLASSES = 8, 30
 
 
 @dataclasses.dataclass
@@ -56,19 +61,19 @@ def sequence_dataset(named: Mapping[str, Any], who: str, reader: ArrayFormat, so
         lengths = np.concatenate([each.lengths for each in parts.values()])
         counts = {part: len(each.lengths) for part, each in parts.items()}
         steps = options.steps or int(lengths.max(initial=1))
-        if steps > MOST_STEPS:
-            raise BadFormatError(f"Sequences have at most {MOST_STEPS:,} steps, not {steps:,}.")
+        if steps > MAX_STEPS:
+            raise BadFormatError(f"Sequences have at most {MAX_STEPS:,} steps, not {steps:,}.")
         if steps > max(_AMPLE_STEPS, _AMPLE_FACTOR * lengths.max(initial=0)):
             raise BadFormatError(
                 f"steps is {steps:,}, and the longest sequence has {lengths.max(initial=0):,}. Beyond "
                 f"{_AMPLE_STEPS:,} steps, it may be at most {_AMPLE_FACTOR} times that."
             )
         if lengths.max(initial=0) > steps:
-            name = arrays.namer(counts)(int(lengths.argmax()))
+            name = arrays.sample_namer(counts)(int(lengths.argmax()))
             raise BadFormatError(
                 f"The sequence of {name} has the length {lengths.max():,}, and steps is {steps:,}."
             )
-        arrays.require_holdable((len(lengths), steps, parts["train"].channels), who)
+        arrays.require_within_limits((len(lengths), steps, parts["train"].channels), who)
         dtype = np.result_type(np.float32, *(each.dtype for each in parts.values()))
         raw = [each.as_raw(steps, dtype) for each in parts.values()]
         by_step = {
@@ -110,8 +115,8 @@ def has_a_class_for_each_step(dataset: Dataset, takes: Takes | None) -> bool:
         dataset.reader.form and dataset.reader.form.steps_of(dataset.samples.shape[1:]),
     )
     is_as_long = answers.shape[1] in steps or len(set(lengths.tolist())) > 1
-    is_likely = is_as_long and not is_one_hot and lengths.max(initial=0) >= _ENOUGH_STEPS
-    is_likely = is_likely and len(np.unique(answers)) <= _MOST_GUESSED_CLASSES
+    is_likely = is_as_long and not is_one_hot and lengths.max(initial=0) >= _MIN_STEPS
+    is_likely = is_likely and len(np.unique(answers)) <= _MAX_GUESSED_CLASSES
     return takes is None and (ends_with_its_sequence or is_likely)
 
 
@@ -131,24 +136,24 @@ def unlabelled_beyond_the_ends(dataset: Dataset) -> np.ndarray | None:
     return np.where(real_steps(lengths, steps), classes, -1)
 
 
-def _parts(named: Mapping[str, Any], form: Form) -> dict[str, Given]:
+def _parts(named: Mapping[str, Any], form: Form) -> dict[str, Sequences]:
     """Return the checked sequences of each set."""
     parts = {}
     for part in PARTS:
         if f"x_{part}" in named:
-            parts[part] = Given(named[f"x_{part}"], named.get(f"lengths_{part}"), form, f"x_{part}")
+            parts[part] = Sequences(named[f"x_{part}"], named.get(f"lengths_{part}"), form, f"x_{part}")
         elif f"lengths_{part}" in named:
             raise BadFormatError(f"There is lengths_{part} but no x_{part}.")
     for part, each in parts.items():
         if each.channels != (channels := parts["train"].channels):
             raise BadFormatError(
                 f"x_{part} has {counted(each.channels, 'channel')}, and x_train {channels}. "
-                + form.if_steps()
+                + form.advice_if_steps()
             )
     return parts
 
 
-def _padded_classes(answers: Any, sequences: Given, steps: int) -> np.ndarray:
+def _padded_classes(answers: Any, sequences: Sequences, steps: int) -> np.ndarray:
     """Pad lists of a class for each step to `steps` with -1."""
     padded = np.full((len(answers), steps), -1)
     for index, (row, length) in enumerate(zip(map(np.asarray, answers), sequences.lengths, strict=True)):
@@ -166,11 +171,11 @@ def _token_count(dataset: Dataset) -> int:
     """Check that all values are tokens, and return one more than the highest."""
     highest = 0
     for start, rows in chunks_of(dataset.samples, np.dtype(np.float64)):
-        if (is_wrong := (rows < 0) | (rows > np.floor(rows)) | (rows >= MOST_STEPS)).any():
+        if (is_wrong := (rows < 0) | (rows > np.floor(rows)) | (rows >= MAX_STEPS)).any():
             index, step = np.argwhere(is_wrong)[0].tolist()
             name = f"{dataset.name_of(start + index)} of {dataset.description}"
             raise LoaderError(
-                f"The layout NT is for tokens, from 0 to {MOST_STEPS - 1:,}, but {name} holds "
+                f"The layout NT is for tokens, from 0 to {MAX_STEPS - 1:,}, but {name} holds "
                 f"{rows[index, step]:g}. " + remedy("For a signal, set {}.", setting("layout", "NTC"))
             )
         highest = max(highest, int(np.nanmax(rows)))
@@ -178,7 +183,12 @@ def _token_count(dataset: Dataset) -> int:
 
 
 def _describe(
-    lengths: np.ndarray, form: Form, samples: np.ndarray, train: Given, tokens: int | None, findings: Findings
+    lengths: np.ndarray,
+    form: Form,
+    samples: np.ndarray,
+    train: Sequences,
+    tokens: int | None,
+    findings: Findings,
 ) -> None:
     """Report the lengths and the channels, and warn of likely mistakes.
 

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from veles_lite.error import LoaderError
 from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.arrays import ArrayFormat, ArrayOptions
-from veles_lite.loader.formats.sequences.form import LAYOUTS
+from veles_lite.loader.formats.sequence_samples import LAYOUTS
 from veles_lite.loader.formats.source import Source, SourceOptions
-from veles_lite.loader.formats.tables import answers, cleaning, inference, labels, steps
-from veles_lite.loader.formats.tables.image_paths import folder_of_images, image_files
+from veles_lite.loader.formats.tables import cleaning, infer_columns, labels, sequence_rows
+from veles_lite.loader.formats.tables.files import folder_of_images, image_files
+from veles_lite.loader.formats.tables.labels import classes_or_values, labelled_rows
 from veles_lite.loader.formats.tables.match_schema import Matched, match_columns
 from veles_lite.loader.formats.tables.options import TableOptions
 from veles_lite.loader.formats.tables.schema import Column
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from veles_lite.loader.formats.tables import TableFormat
 
 
-class Learnt(NamedTuple):
+class Inferred(NamedTuple):
     """The result of reading the training table."""
 
     reader: TableFormat
@@ -39,9 +40,9 @@ def asked_layout(source: Source) -> str | None:
     return source.options(ArrayOptions).layout if source.settings.of(ArrayOptions).layout in LAYOUTS else None
 
 
-def learn(
+def infer_schema(
     table: Table, source: Source, options: TableOptions, takes: Takes | None, record: type[TableFormat]
-) -> Learnt:
+) -> Inferred:
     """Choose the labels and the inputs of a training table, and drop its rows that are not samples.
 
     `takes` is the kind of target that the user asked for. `record` is `TableFormat`, which imports this
@@ -57,7 +58,7 @@ def learn(
         used = {*names, *predicted} - categorical
         table.settle_decimal(name for name in table.names if name in used)
     marks = dict.fromkeys(table.names, options.missing_values) if options.missing_values else {}
-    table = cleaning.without_totals(table.with_gaps(marks), findings)
+    table = cleaning.without_totals(table.with_missing(marks), findings)
     if (
         not predicted
         and takes is not Takes.NOTHING
@@ -71,21 +72,21 @@ def learn(
     layout = None if images else asked_layout(source) or _found_layout(table, names, source)
     if options.missing_values is None and layout is None:
         measured = [name for name in (predicted if images else names + predicted) if name not in categorical]
-        table = table.with_gaps(marks := cleaning.gap_marks(table, measured, findings))
+        table = table.with_missing(marks := cleaning.find_sentinels(table, measured, findings))
     separator = None
     if len(predicted) == 1 and predicted[0] not in categorical:
         separator = labels.tag_separator(table, predicted[0], takes, findings)
     answered = labels.label_columns(table, predicted, categorical, takes, separator) if predicted else []
     for label in answered:
-        table = answers.labelled_rows(table, label.name, label, findings)
+        table = labelled_rows(table, label.name, label, findings)
     if images is not None:
         columns = _image_columns(images, names, findings)
     else:
-        truths = [answers.classes_or_values(table, label) for label in answered]
+        truths = [classes_or_values(table, label) for label in answered]
         if layout is None:
-            columns = inference.input_columns(table, names, truths, options, findings)
+            columns = infer_columns.input_columns(table, names, truths, options, findings)
         else:
-            columns = inference.step_columns(table, names, truths, findings)
+            columns = infer_columns.step_columns(table, names, truths, findings)
     reader = record(
         columns,
         table.names,
@@ -99,12 +100,12 @@ def learn(
         skips_totals=True,
         sequences=None if layout is None else ArrayFormat(layout),
     )
-    return Learnt(reader, answered, Matched(table, {name: name for name in table.names}))
+    return Inferred(reader, answered, Matched(table, {name: name for name in table.names}))
 
 
 def as_stored(
     table: Table, reader: TableFormat, options: TableOptions, takes: Takes | None, findings: Findings
-) -> Learnt:
+) -> Inferred:
     """Read the training table as the resumed run did, even if inference would now decide otherwise."""
     table, names = match_columns(table, reader, options, label=True)
     predicted = [names[name] for name in reader.value_names]
@@ -126,10 +127,10 @@ def as_stored(
         labels.label_columns(table, predicted, categorical, takes, reader.tag_separator) if predicted else []
     )
     for label in own:
-        table = answers.labelled_rows(table, label.name, label, findings)
+        table = labelled_rows(table, label.name, label, findings)
     findings.say("The columns are read as in the stored run.")
     answered = [dataclasses.replace(x, name=name) for x, name in zip(own, reader.value_names, strict=True)]
-    return Learnt(reader, answered, Matched(table, names))
+    return Inferred(reader, answered, Matched(table, names))
 
 
 def _usable_columns(
@@ -151,7 +152,7 @@ def _usable_columns(
 
 def _found_layout(table: Table, names: list[str], source: Source) -> str | None:
     """Return ``"NTC"`` if the table is one of the time-series archives', or else None."""
-    if source.options(SourceOptions).format == "table" or not steps.look_like_steps(table, names):
+    if source.options(SourceOptions).format == "table" or not sequence_rows.look_like_steps(table, names):
         return None
     advice = remedy("To read it as a plain table, set {}.", setting("format", "table"))
     source.findings.say(f"Each row is a sequence, as in the time-series archives. {advice}")

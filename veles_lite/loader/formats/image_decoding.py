@@ -24,7 +24,7 @@ from veles_lite.loader.settings import image_size
 from veles_lite.sizing import Sizing
 
 #: An image with more pixels is refused before it is decoded.
-MOST_PIXELS = 1 << 27
+MAX_PIXELS = 1 << 27
 RESIZINGS = ("crop", "stretch")
 # Only these Pillow decoders are allowed, since some others start external programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF")
@@ -113,13 +113,13 @@ def _opened(path: ImageSource) -> Iterator[Any]:
     """Open an image and read only its header. Any error in the block becomes one that names the file."""
     from PIL import Image
 
-    too_large = f"{path} claims more than the limit of {MOST_PIXELS:,} pixels."
+    too_large = f"{path} claims more than the limit of {MAX_PIXELS:,} pixels."
     try:
         with _opening, warnings.catch_warnings(action="ignore"):
             source = io.BytesIO(path.content) if isinstance(path, Upload) else path
             image = path.copy() if isinstance(path, Image.Image) else Image.open(source, formats=_FORMATS)
         with image:
-            if image.width * image.height > MOST_PIXELS:
+            if image.width * image.height > MAX_PIXELS:
                 raise UnreadableImage(too_large)
             yield image
     except Image.DecompressionBombError:
@@ -198,7 +198,7 @@ def read_image(
     return decode(path, Decoding(None if size is None else image_size("image_size", size), channels, resize))
 
 
-def undecorated(path: ImageSource, least_side: int | None = None) -> Any:
+def read_raw_image(path: ImageSource, least_side: int | None = None) -> Any:
     """Return the upright PIL image without any colour conversion, as a mask needs it.
 
     With `least_side`, a JPEG may be decoded at a smaller size, which is quicker.
@@ -216,7 +216,7 @@ def decode(path: ImageSource, options: Decoding) -> np.ndarray:
 
     size, mode = options.image_size, _MODES[options.channels]
     if isinstance(options.resize, Sizing):
-        return _decode_by(path, options.resize.at(size or options.resize.size), options)
+        return _decode_with_sizing(path, options.resize.at(size or options.resize.size), options)
     with _opened(path) as image:
         if size is not None:  # JPEG can skip most of the work; twice the size keeps the quality.
             image.draft(None, (2 * max(size),) * 2)
@@ -231,7 +231,7 @@ def decode(path: ImageSource, options: Decoding) -> np.ndarray:
             return np.array(image).reshape(image.height, image.width, -1)
 
 
-def _decode_by(path: ImageSource, sizing: Sizing, options: Decoding) -> np.ndarray:
+def _decode_with_sizing(path: ImageSource, sizing: Sizing, options: Decoding) -> np.ndarray:
     """Decode as the libraries of published models do: at full size, and ignoring the colour profile."""
     mode = _MODES[options.channels]
     with _opened(path) as image, _loaded(image):

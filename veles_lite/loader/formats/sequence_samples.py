@@ -7,9 +7,10 @@ models need not carry lengths.
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,14 +18,118 @@ from veles_lite.engine.lengths import checked_lengths, count_steps, pad_with_nan
 from veles_lite.error import BadFormatError
 from veles_lite.loader.findings import sample_of
 from veles_lite.loader.formats.npy import scratch_array
-from veles_lite.loader.formats.sequences.form import Form
-from veles_lite.loader.formats.sequences.padding import Padding, padding_of, real_lengths
+from veles_lite.support.remedies import code, remedy, setting
 from veles_lite.support.text import counted
 
+#: The orders of axes: N is the sample, T the step and C the channel. "NT" is for tokens.
+LAYOUTS = ("NTC", "NCT", "NT")
+#: The limit for lengths and tokens. Float32 holds whole numbers exactly up to here.
+MAX_STEPS = 1 << 24
 _CHUNK_VALUES = 1 << 20
 
 
-class Given:
+class Form(NamedTuple):
+    """The layout of raw sequences, and whether they may be shorter than the samples that hold them."""
+
+    layout: str
+    is_padded: bool = False
+
+    @property
+    def axes(self) -> str:
+        """The layout in which the net gets the sequences, which has its channels last."""
+        return "NT" if self.layout == "NT" else "NTC"
+
+    @property
+    def other_layout(self) -> str:
+        return "NTC" if self.layout == "NCT" else "NCT"
+
+    def advice_if_steps(self) -> str:
+        """Return the advice for channels that may really be steps."""
+        return remedy("If those are steps, set {}.", setting("layout", self.other_layout))
+
+    @property
+    def step_axis(self) -> int:
+        """The axis of the steps in one raw sample."""
+        return int(self.layout == "NCT")
+
+    def turned(self, samples: np.ndarray) -> np.ndarray:
+        """Return a view of raw samples with the steps before the channels.
+
+        Applied again, it turns them back.
+        """
+        return samples.swapaxes(-1, -2) if self.step_axis else samples
+
+    def steps_of(self, raw_shape: Sequence[int]) -> int:
+        return raw_shape[self.step_axis]
+
+
+def real_rows(samples: np.ndarray) -> np.ndarray:
+    """Return the steps of a steps-first batch that are not padding, one in each row."""
+    rows = samples.reshape(math.prod(samples.shape[:2]), -1)
+    return rows[~np.isnan(rows[:, 0])]
+
+
+@dataclasses.dataclass(frozen=True)
+class Padding:
+    """How the training sequences were padded. Prediction infers lengths from it where none are given."""
+
+    #: The padding value, or None if it was NaN or there were several.
+    value: float | None
+    #: Whether the padding reveals the lengths: it was only NaN, or no real sequence ended in `value`.
+    is_telling: bool
+
+
+def _padding_of(sequences: Sequence[np.ndarray], lengths: np.ndarray) -> Padding | None:
+    """Return how these steps-first sequences are padded.
+
+    The result is None if the padding is only NaN and no sequence ends in a run of zeros.
+    """
+    values: set[float] = set()
+    for sequence, length in zip(sequences, lengths.tolist(), strict=True):
+        if (tail := sequence[length:]).size and not np.isnan(low := tail.min()):
+            values |= {float(low), float(tail.max())}
+        if len(values) > 1:
+            return Padding(None, False)
+    if not values:
+        return Padding(None, True) if (_ending_in(0, sequences, lengths) > 1).any() else None
+    (value,) = values
+    return Padding(value, bool(np.isfinite(value)) and not _ending_in(value, sequences, lengths).any())
+
+
+def _real_lengths(
+    sequences: Sequence[np.ndarray], lengths: np.ndarray, padding: Padding | None, who: str
+) -> np.ndarray:
+    """Return `lengths` without any padding like that of training. Raise if the true ends are ambiguous."""
+    if padding is not None and padding.is_telling:
+        if padding.value is None:
+            return lengths
+        return np.maximum(1, lengths - _ending_in(padding.value, sequences, lengths))
+    if len(set(lengths.tolist())) > 1:
+        return lengths
+    if padding is None:
+        is_suspect = bool(np.mean(_ending_in(0, sequences, lengths) > 1) > 0.5)
+    else:
+        is_suspect = padding.value is None or bool(_ending_in(padding.value, sequences, lengths).any())
+    if is_suspect:
+        advice = remedy("Give {}, or pad", code("lengths=[...]"), otherwise="Pad")
+        raise BadFormatError(
+            f"{who} may be padded, and the net cannot tell where its sequences end. {advice} with NaN, or "
+            "cut the padding off."
+        )
+    return lengths
+
+
+def _ending_in(value: float, sequences: Sequence[np.ndarray], lengths: np.ndarray) -> np.ndarray:
+    """Return for each sequence how many of its last steps hold only `value`."""
+    counts = np.zeros(len(lengths), int)
+    for index, (sequence, length) in enumerate(zip(sequences, lengths.tolist(), strict=True)):
+        if (sequence[length - 1] == value).all():
+            others = np.flatnonzero((sequence[:length] != value).reshape(length, -1).any(1))
+            counts[index] = length - 1 - others[-1] if len(others) else length
+    return counts
+
+
+class Sequences:
     """Checked sequences with their lengths, held with the steps first. `who` names them in messages."""
 
     def __init__(self, sequences: Any, lengths: Any, form: Form, who: str) -> None:
@@ -42,11 +147,11 @@ class Given:
         return lambda index: sample_of(self._who, first + index)
 
     def padding(self) -> Padding | None:
-        return padding_of(self._items, self.lengths)
+        return _padding_of(self._items, self.lengths)
 
     def trim(self, padding: Padding | None) -> None:
         """Shorten the lengths by any trailing steps that equal the `padding` of the training sequences."""
-        lengths = real_lengths(self._items, self.lengths, padding, self._who)
+        lengths = _real_lengths(self._items, self.lengths, padding, self._who)
         self.lengths, self._is_marked = lengths, np.array_equal(lengths, self.lengths)
 
     def as_raw(self, steps: int, dtype: np.dtype) -> np.ndarray:
@@ -91,7 +196,7 @@ class Given:
             if items[-1].shape[1:] != items[0].shape[1:]:
                 raise BadFormatError(
                     f"The sequence of {name} has {counted(items[-1].shape[1], 'channel')}, and the first "
-                    f"{items[0].shape[1]}. {self._form.if_steps()}"
+                    f"{items[0].shape[1]}. {self._form.advice_if_steps()}"
                 )
         return items
 
@@ -118,11 +223,11 @@ def as_batch(given: Any, form: Form, shape: tuple[int, ...]) -> Any:
     return given[None] if is_lone or given.ndim == 1 else given
 
 
-def further_sequences(
+def sequences_for_prediction(
     sequences: Any, lengths: Any, form: Form, padding: Padding | None, shape: tuple[int, ...], who: str
 ) -> np.ndarray:
     """Return raw samples of `shape` for prediction, from a batch of sequences or a single one."""
-    given, steps = Given(as_batch(sequences, form, shape), lengths, form, who), form.steps_of(shape)
+    given, steps = Sequences(as_batch(sequences, form, shape), lengths, form, who), form.steps_of(shape)
     if given.channels != (channels := math.prod(shape) // steps):
         raise BadFormatError(
             f"{who} has {counted(given.channels, 'channel')} in the layout {form.layout}, "

@@ -10,20 +10,26 @@ import numpy as np
 
 from veles_lite.error import LoaderError
 from veles_lite.loader.findings import Findings
-from veles_lite.loader.formats.tables import cells, times
-from veles_lite.loader.formats.tables.cleaning import ENOUGH_ROWS, tells_by_order
-from veles_lite.loader.formats.tables.fitting import MOST_FOUND_CATEGORIES, category_counts, fitted
+from veles_lite.loader.formats.tables import cells, time_columns
+from veles_lite.loader.formats.tables.cleaning import MIN_ROWS, leaks_label_by_order
 from veles_lite.loader.formats.tables.options import TableOptions
-from veles_lite.loader.formats.tables.schema import Column, read_dates, refuse_cell
+from veles_lite.loader.formats.tables.schema import (
+    MAX_INFERRED_CATEGORIES,
+    Column,
+    category_counts,
+    fitted,
+    read_dates,
+    refuse_cell,
+)
 from veles_lite.loader.formats.tables.table import Table
 from veles_lite.support.remedies import Term, remedy, setting
 from veles_lite.support.text import counted, listed, quoted
 from veles_lite.tasks.classes import are_whole
 
 #: The limit for a column in ``categorical_columns``.
-MOST_CATEGORIES = 1000
+_MAX_CATEGORIES = 1000
 #: A column that mixes numbers and words, such as 1, 2 and 3+, is categorical up to this many distinct values.
-MOST_GRADES = 20
+MAX_MIXED_CATEGORIES = 20
 _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(id|uuid)|index|idx|id[\W_].*|no\.?|nr\.?|#|row([\W_]?n\w*)?)|.*[a-z](Id|ID)"
 )
@@ -42,10 +48,10 @@ def is_named_like_an_id(name: str) -> bool:
     return bool(_ID_NAME.fullmatch(name))
 
 
-def are_grades(values: np.ndarray, codes: np.ndarray) -> bool:
+def are_mixed_categories(values: np.ndarray, codes: np.ndarray) -> bool:
     """Return whether the words in a column of numbers repeat, and so are categories rather than typos."""
     counts, words = np.bincount(codes), np.unique(codes[np.isinf(values)])
-    return bool(len(words)) and len(counts) <= MOST_GRADES and counts[words].min() > 1
+    return bool(len(words)) and len(counts) <= MAX_MIXED_CATEGORIES and counts[words].min() > 1
 
 
 def input_columns(
@@ -66,13 +72,15 @@ def input_columns(
         if name in categorical:
             found.append(_asked_categories(table, name))
         elif form == "date":
-            found.append(_dates(table, name, () if is_wanted else labels, options.date_format, findings))
+            found.append(
+                _date_column(table, name, () if is_wanted else labels, options.date_format, findings)
+            )
         elif form == "number" or name in numeric:
-            found.append(_numbers(table, name, None if is_wanted else labels, findings))
+            found.append(_numeric_column(table, name, None if is_wanted else labels, findings))
         else:
-            found.append(_words(table, name, findings))
+            found.append(_text_column(table, name, findings))
     columns = [column for column in found if isinstance(column, Column)]
-    _tell(found, findings)
+    _report_columns(found, findings)
     if not columns:
         reasons = listed(
             [f"{quoted(each.name)} is {each.reason}" for each in found if isinstance(each, LeftOut)]
@@ -102,16 +110,16 @@ def step_columns(
 def _asked_categories(table: Table, name: str) -> Column:
     """Return a column that the user or the file declared categorical."""
     categories = sorted(table.factors(name).texts)
-    if len(categories) > MOST_CATEGORIES:
+    if len(categories) > _MAX_CATEGORIES:
         advice = remedy("If it is an ID, set {}.", setting("ignore_columns", [name]))
         raise LoaderError(
             f"The column {quoted(name)} of {table.who} has {len(categories):,} categories; "
-            f"the limit is {MOST_CATEGORIES:,}. {advice}"
+            f"the limit is {_MAX_CATEGORIES:,}. {advice}"
         )
     return Column(name, "category", categories)
 
 
-def _numbers(
+def _numeric_column(
     table: Table, name: str, labels: Sequence[np.ndarray] | None, findings: Findings
 ) -> Column | LeftOut:
     """Return the kind of a column that mostly holds numbers.
@@ -122,10 +130,10 @@ def _numbers(
     if (wrong := np.isinf(values)).any():
         texts, codes = table.factors(name)
         odd = {texts[code] for code in np.unique(codes[wrong])}
-        are_codes = len(odd) >= ENOUGH_ROWS and 10 * wrong.sum() >= len(table)  # Such as ticket numbers.
-        if (are_codes or are_grades(values, codes)) and not any(map(cells.is_number, odd)):
-            return _words(table, name, findings)
-        index, terms = int(wrong.argmax()), _ways_out("categorical_columns", name)
+        are_codes = len(odd) >= MIN_ROWS and 10 * wrong.sum() >= len(table)  # Such as ticket numbers.
+        if (are_codes or are_mixed_categories(values, codes)) and not any(map(cells.is_number, odd)):
+            return _text_column(table, name, findings)
+        index, terms = int(wrong.argmax()), _keep_or_ignore("categorical_columns", name)
         advice = remedy("Mend it, or if the column is not one of numbers, set {} or {}.", *terms)
         if index == 0 and not table.has_header:
             advice += remedy(" If this row names the columns, set {}.", setting("header", True))
@@ -149,12 +157,12 @@ def _is_id(name: str, values: np.ndarray, labels: Sequence[np.ndarray], findings
     if is_named and len(np.unique(values)) == len(values) and are_whole(values):
         findings.doubt(_left_out(name, " as an ID", "numeric_columns"))
         return True
-    if any(tells_by_order(values, label, times.is_time(name, values)) for label in labels):
+    if any(leaks_label_by_order(values, label, time_columns.is_time(name, values)) for label in labels):
         findings.doubt(_left_out(name, _FOLLOWS, "numeric_columns"))
         return True
-    counts_up = len(values) >= ENOUGH_ROWS and values[0] in (0, 1) and (np.diff(values) == 1).all()
+    counts_up = len(values) >= MIN_ROWS and values[0] in (0, 1) and (np.diff(values) == 1).all()
     if counts_up or (is_named and name.casefold().endswith("id")):
-        advice = remedy("If it is a quantity, set {}; if not, {}.", *_ways_out("numeric_columns", name))
+        advice = remedy("If it is a quantity, set {}; if not, {}.", *_keep_or_ignore("numeric_columns", name))
         findings.doubt(
             f"The column {quoted(name)} {'counts up' if counts_up else 'is named like an ID'}, "
             f"and is learned from as a number. {advice}"
@@ -162,7 +170,7 @@ def _is_id(name: str, values: np.ndarray, labels: Sequence[np.ndarray], findings
     return False
 
 
-def _dates(
+def _date_column(
     table: Table, name: str, labels: Sequence[np.ndarray], date_format: str | None, findings: Findings
 ) -> Column | LeftOut:
     """Return the kind of a column that mostly holds dates."""
@@ -170,20 +178,20 @@ def _dates(
     known, has_days = days[np.isfinite(days)], "%d" in date_format or "%j" in date_format
     if (wrong := np.isinf(days)).any():
         if not (len(known) and has_days):  # Seasons such as 2011-12 and 2012-13 are no months.
-            return _words(table, name, findings)
+            return _text_column(table, name, findings)
         terms = setting("date_format"), setting("ignore_columns", [name])
         advice = remedy("Mend it, or set {}, or {}.", *terms)
         refuse_cell(table, name, int(wrong.argmax()), Column(name, "date"), advice)
     if known.min() == known.max() and len(known) == len(days):
         return LeftOut(name, "constant")
-    if any(tells_by_order(days, label, is_time=True) for label in labels):
+    if any(leaks_label_by_order(days, label, is_time=True) for label in labels):
         findings.doubt(_left_out(name, _FOLLOWS, "numeric_columns"))
         return LeftOut(name, "the order of the rows")
     kind = "time" if (known % 1).any() else "date" if has_days else "month"
     return fitted(Column(name, kind, unit=date_format), days)
 
 
-def _words(table: Table, name: str, findings: Findings) -> Column | LeftOut:
+def _text_column(table: Table, name: str, findings: Findings) -> Column | LeftOut:
     """Return a text column as categories, unless it is constant, an ID or free text."""
     counts = category_counts(factors := table.factors(name), set())
     if len(counts) == 1:
@@ -191,7 +199,7 @@ def _words(table: Table, name: str, findings: Findings) -> Column | LeftOut:
     distinct, filled = len(counts) - ("" in counts), len(table) - counts[""]
     if is_named_like_an_id(name) and distinct == filled:
         return LeftOut(name, "an ID")
-    if distinct > max(ENOUGH_ROWS, filled / 2):
+    if distinct > max(MIN_ROWS, filled / 2):
         example = quoted(next(filter(None, counts)))
         reason = f": it has {distinct:,} different texts, such as {example}, in {filled:,} rows"
         findings.doubt(_left_out(name, reason, "categorical_columns"))
@@ -200,26 +208,26 @@ def _words(table: Table, name: str, findings: Findings) -> Column | LeftOut:
         findings.doubt(
             f"Some categories of {quoted(name)} differ only in capitals, and count as different ones."
         )
-    if len(counts) > MOST_FOUND_CATEGORIES:
+    if len(counts) > MAX_INFERRED_CATEGORIES:
         findings.say(
             f"Of the {len(counts):,} categories of {quoted(name)}, "
-            f"the {MOST_FOUND_CATEGORIES} commonest count."
+            f"the {MAX_INFERRED_CATEGORIES} commonest count."
         )
     return fitted(Column(name, "category"), factors)
 
 
-def _ways_out(keeping: str, name: str) -> tuple[Term, Term]:
+def _keep_or_ignore(keeping: str, name: str) -> tuple[Term, Term]:
     """Return the setting that keeps a column, and the setting that leaves it out."""
     return setting(keeping, [name]), setting("ignore_columns", [name])
 
 
 def _left_out(name: str, reason: str, keeping: str) -> str:
     """Return the warning that a column is left out. `keeping` is the setting that would keep it."""
-    advice = remedy("To learn from it, set {}; to silence this, {}.", *_ways_out(keeping, name))
+    advice = remedy("To learn from it, set {}; to silence this, {}.", *_keep_or_ignore(keeping, name))
     return f"The column {quoted(name)} is left out{reason}. {advice}"
 
 
-def _tell(found: list[Column | LeftOut], findings: Findings) -> None:
+def _report_columns(found: list[Column | LeftOut], findings: Findings) -> None:
     """Report what became of the columns, with one sentence for each kind."""
     groups: dict[str, list[str]] = {}
 

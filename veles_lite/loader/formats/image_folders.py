@@ -24,7 +24,7 @@ from veles_lite.tasks import Takes, expected
 Labelled = list[tuple[Path, str]]
 
 
-def _splits(text: str) -> dict[str, str] | bool:
+def _parse_splits(text: str) -> dict[str, str] | bool:
     """Parse the command line's ``train=A,test=B`` or ``none``."""
     pairs = (pair.partition("=") for pair in text.split(","))
     return text.lower() not in ("none", "false") and {part: name for part, _, name in pairs}
@@ -37,7 +37,7 @@ class FolderOptions(Options):
     splits: Any = option(
         None,
         "the folders that are splits, where that is in doubt",
-        parse=_splits,
+        parse=_parse_splits,
         metavar="train=A,test=B|none",
     )
 

@@ -16,7 +16,7 @@ from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import counted
 
 #: A table with fewer columns is not taken for sequences unless the user says so.
-_ENOUGH_STEPS = 8
+_MIN_STEPS = 8
 #: Columns are taken for the steps of a signal if the median correlation between neighbours exceeds this.
 _SMOOTH = 0.8
 
@@ -34,11 +34,7 @@ def are_numbered(table: Table, names: Sequence[str]) -> bool:
 def look_like_steps(table: Table, names: Sequence[str]) -> bool:
     """Return whether the table comes from the time-series archives, and these columns are its steps."""
     is_arff = table.file is not None and table.file.name.lower().endswith(".arff")
-    if (
-        not (is_arff or is_archived(table.file))
-        or len(names) < _ENOUGH_STEPS
-        or not are_numbered(table, names)
-    ):
+    if not (is_arff or is_archived(table.file)) or len(names) < _MIN_STEPS or not are_numbered(table, names):
         return False
     if is_archived(table.file):
         return True
@@ -79,11 +75,15 @@ def sequences_in(table: Table, names: Sequence[str], layout: str, findings: Find
             refuse_cell(
                 table, name, int(is_wrong.argmax()), Column(name, "number", unit=table.unit(name)), advice
             )
-    fill_gaps(list(values[:, None]), lambda index: f"{table.who}, row {table.rows[index]}", findings)
+    interpolate_missing(
+        list(values[:, None]), lambda index: f"{table.who}, row {table.rows[index]}", findings
+    )
     return values if layout == "NT" else np.expand_dims(values, layout.index("C"))
 
 
-def fill_gaps(sequences: Sequence[np.ndarray], name_of: Callable[[int], str], findings: Findings) -> None:
+def interpolate_missing(
+    sequences: Sequence[np.ndarray], name_of: Callable[[int], str], findings: Findings
+) -> None:
     """Interpolate missing values in place, up to each sequence's last known step.
 
     Each is channels x steps.

@@ -20,13 +20,13 @@ from veles_lite.loader.formats.arrays import ArrayOptions, dataset_of_arrays
 from veles_lite.loader.formats.base import Batch, Format, Reading
 from veles_lite.loader.formats.dataset import PARTS, Dataset, RowNames
 from veles_lite.loader.formats.files import File, Upload
-from veles_lite.loader.formats.sequences.form import Form
+from veles_lite.loader.formats.sequence_samples import Form
 from veles_lite.loader.formats.source import Source
 from veles_lite.loader.formats.tables import arff, cells, files
 from veles_lite.loader.formats.tables.options import TableOptions
-from veles_lite.loader.formats.tables.schema import MOST_CELLS
-from veles_lite.loader.formats.tables.steps import fill_gaps
-from veles_lite.loader.formats.tables.text import Request, read_lines
+from veles_lite.loader.formats.tables.parsing import Request, read_lines
+from veles_lite.loader.formats.tables.schema import MAX_CELLS
+from veles_lite.loader.formats.tables.sequence_rows import interpolate_missing
 from veles_lite.support.text import counted, listed, quoted
 from veles_lite.tasks import Classes, Numbers
 
@@ -99,7 +99,7 @@ class SeriesFormat(Format):
         return dataset
 
     @classmethod
-    def standing_in(cls, reader: Format, reading: Reading) -> Self | None:
+    def for_model_of(cls, reader: Format, reading: Reading) -> Self | None:
         return None if reader.form is None or reader.form.layout == "NT" else cls(reader.form.layout)
 
     def working_bytes(self, upload: Upload) -> int:
@@ -117,7 +117,7 @@ class SeriesFormat(Format):
     def _parts(cls, source: Source) -> dict[str, Path]:
         if not source.is_folder:
             return {"train": source.path}
-        if not any(file.suffix.lower() in (".ts", ".arff") for file in source.beside()):
+        if not any(file.suffix.lower() in (".ts", ".arff") for file in source.top_files()):
             return {}
         return files.parts_in(source, (".ts", *files.SUFFIXES))
 
@@ -136,7 +136,7 @@ def _of_ts(lines: list[str], file: File) -> _Cases:
     rows = (
         (n, text)
         for n, line in enumerate(lines, 1)
-        if (text := line.strip(cells.PADDING)) and text[0] not in "#%"
+        if (text := line.strip(cells.WHITESPACE)) and text[0] not in "#%"
     )
     header: dict[str, list[str]] = {}
     for number, text in rows:
@@ -189,8 +189,8 @@ def _sequences(
             f"{file} has {counted(channels, 'channel')} and up to {counted(steps, 'step')}, "
             f"and the net takes {shape[1 - form.step_axis]:,} and {form.steps_of(shape):,}."
         )
-    if len(cases) * channels * steps > MOST_CELLS:
-        raise LoaderError(f"{file} would give more than the limit of {MOST_CELLS:,} values.")
+    if len(cases) * channels * steps > MAX_CELLS:
+        raise LoaderError(f"{file} would give more than the limit of {MAX_CELLS:,} values.")
     values = np.full((len(cases), channels, steps), np.nan)
     for case, into in zip(cases, values, strict=True):
         where = f"{file}, row {case.line}"
@@ -201,7 +201,7 @@ def _sequences(
         for text, channel in zip(case.channels, into, strict=True):
             numbers = _numbers(text.split(","), where)
             channel[: len(numbers)] = numbers
-    fill_gaps(list(values), lambda index: f"{file}, row {cases[index].line}", findings)
+    interpolate_missing(list(values), lambda index: f"{file}, row {cases[index].line}", findings)
     return values if form.layout == "NCT" else np.ascontiguousarray(values.swapaxes(1, 2))
 
 
@@ -209,7 +209,7 @@ def _numbers(texts: list[str], where: str) -> np.ndarray:
     with contextlib.suppress(ValueError):  # The quick way, where there is no gap.
         if np.isfinite(values := np.array(texts, float)).all():
             return values
-    values = np.array([cells.number(text.strip(cells.PADDING), ".") for text in texts])
+    values = np.array([cells.number(text.strip(cells.WHITESPACE), ".") for text in texts])
     if (is_wrong := np.isinf(values)).any():
         raise LoaderError(f"{where}: {quoted(texts[is_wrong.argmax()])} is not a number.")
     return values

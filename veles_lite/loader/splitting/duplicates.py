@@ -15,10 +15,10 @@ from veles_lite.support.text import counted
 #: Duplicates draw a warning if they are more than this share of a set.
 _WORRYING_SHARE = 0.05
 #: `are_observations` counts at least this many repeats, so that a few wrong labels do not decide it.
-_ENOUGH_REPEATS = 20
+_MIN_REPEATS = 20
 
 
-def find_copies(split: Split, samples: Samples, digests: np.ndarray, findings: Findings) -> None:
+def find_duplicates(split: Split, samples: Samples, digests: np.ndarray, findings: Findings) -> None:
     """Report duplicates in `findings`, and set ``split.keys`` if they are to stay on one side."""
     keys = digests if split.labels is None else digests + split.labels.astype(np.uint64)
     if not (repeats := _count_repeats(keys)):
@@ -38,7 +38,7 @@ def find_copies(split: Split, samples: Samples, digests: np.ndarray, findings: F
     *others, train = np.split(keys, np.cumsum(split.lengths)[:-1])
     for part in (TEST, VALID):
         shared = int(np.isin(others[part], train).sum())
-        _tell(
+        _report(
             findings,
             shared,
             len(others[part]),
@@ -54,7 +54,7 @@ def find_copies(split: Split, samples: Samples, digests: np.ndarray, findings: F
                 None,
                 " Too few differ to keep them out of validation, which flatters its score.",
             )
-    _tell(findings, copies, len(train), "to train on", f"others.{fate}")
+    _report(findings, copies, len(train), "to train on", f"others.{fate}")
 
 
 def _count_repeats(keys: np.ndarray) -> int:
@@ -70,10 +70,10 @@ def are_observations(digests: np.ndarray, labels: np.ndarray) -> bool:
     groups = (np.unique(keys, False, True, True) for keys in (digests, digests + labels.astype(np.uint64)))
     alike, agreeing = (counts[places] for _, places, counts in groups)
     repeated = (alike > 1) & (labels != np.bincount(labels).argmax())
-    return bool(2 * np.sum((alike > agreeing) & repeated) > max(repeated.sum(), _ENOUGH_REPEATS))
+    return bool(2 * np.sum((alike > agreeing) & repeated) > max(repeated.sum(), _MIN_REPEATS))
 
 
-def _tell(findings: Findings, copies: int, total: int, purpose: str, of_what: str) -> None:
+def _report(findings: Findings, copies: int, total: int, purpose: str, of_what: str) -> None:
     if copies:
         (findings.doubt if copies > _WORRYING_SHARE * total else findings.say)(
             f"Of the {total:,} samples {purpose}, {counted(copies, 'is a copy', 'are copies')} of {of_what}"

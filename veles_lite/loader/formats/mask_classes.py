@@ -1,0 +1,360 @@
+"""Reads masks and turns their grey values, palette entries or colours into a class number for each pixel.
+
+Grey masks that were smoothed or saved as JPEG have extra values along their edges. Those are rounded to the
+values that fill whole areas.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from veles_lite.error import ConfigError, LoaderError
+from veles_lite.loader.formats.base import Legend
+from veles_lite.loader.formats.dataset import Dataset
+from veles_lite.loader.formats.image_decoding import Decoding, UnreadableImage, read_header, read_raw_image
+from veles_lite.loader.formats.images import with_skipping_advice
+from veles_lite.loader.formats.options import Options, option
+from veles_lite.loader.formats.source import Source
+from veles_lite.loader.settings import is_number
+from veles_lite.sizing import Sizing
+from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.text import listed
+from veles_lite.tasks import Masks
+from veles_lite.tasks.classes import are_whole
+from veles_lite.tasks.masks import UNLABELLED
+
+#: Multiplying a grey value by this gives its colour as 0xRRGGBB.
+_GREY = 0x010101
+#: JPEG compression changes the values within a flat area by up to this much.
+_JPEG_NOISE = 16
+#: If all values are below this, they are taken as the class numbers, even if some never occur.
+_MAX_CLASS_NUMBER = 32
+#: JPEG compression changes the values at an edge by up to this much.
+_JPEG_BLUR = 32
+#: A value fills areas if more than this share of its pixels have equal neighbours. Otherwise it is "thin".
+_MIN_FLAT_SHARE = 0.2
+#: More thin values than this are blurred edges, and not classes drawn as lines.
+_MAX_THIN_CLASSES = 8
+
+
+class Mask(NamedTuple):
+    """One mask, stored as its distinct values and an index into them for each pixel."""
+
+    #: The distinct values, and their colours as 0xRRGGBB.
+    values: np.ndarray
+    colours: np.ndarray
+    #: Each pixel's index into `values`.
+    places: np.ndarray
+    #: ``"grey"``, ``"colour"``, or the bytes of the palette.
+    kind: str | bytes
+    #: The result of `_neighbour_shares`, if the mask came from a file.
+    surroundings: np.ndarray | None = None
+    is_lossy: bool = False
+    has_another_size: bool = False
+
+
+def read_mask(photo: str, file: str, decoding: Decoding) -> Mask:
+    """Read the mask `file` at the size to which `decoding` scales its `image`."""
+    try:
+        image, theirs = read_raw_image(file), read_header(photo).size
+    except UnreadableImage as error:
+        raise with_skipping_advice(error) from None
+    (height, width), (high, wide) = image.size[::-1], theirs
+    # The proportions may differ by the rounding of a side.
+    if abs(height * wide - width * high) >= max(height, width, high, wide):
+        hint = " The image's EXIF orientation counts." if (width, height) == theirs else ""
+        raise LoaderError(
+            f"The mask {file} is {height} x {width} pixels, and its image {photo} {high} x {wide}. Give "
+            f"them the same proportions.{hint}"
+        )
+    mask = _mask_of(_resized_like_image(image, decoding), file)
+    # Upscaling would make every pixel look flat, so the smaller version is examined.
+    small = mask if height * width >= mask.places.size else _mask_of(image, file)
+    _, ours, its = np.intersect1d(mask.values, small.values, return_indices=True)
+    surroundings = np.zeros((len(mask.values), 3))
+    surroundings[ours] = _neighbour_shares(small)[its]
+    is_lossy = file.lower().endswith((".jpg", ".jpeg"))
+    return mask._replace(
+        surroundings=surroundings, is_lossy=is_lossy, has_another_size=(height, width) != theirs
+    )
+
+
+def _neighbour_shares(mask: Mask) -> np.ndarray:
+    """Return three shares of all pixels for each value, which tell classes from blurred edges.
+
+    They count the pixels of that value whose four neighbours are equal, are nearly equal, and include both a
+    lower and a higher value.
+    """
+    pixels, inner = mask.values[mask.places].astype(np.int32), mask.places[1:-1, 1:-1]
+    steps = (
+        np.array([pixels[:-2, 1:-1], pixels[2:, 1:-1], pixels[1:-1, :-2], pixels[1:-1, 2:]])
+        - pixels[1:-1, 1:-1]
+    )
+    down, up = -steps.min(0), steps.max(0)
+    kinds = (down == 0) & (up == 0), (down <= _JPEG_NOISE) & (up <= _JPEG_NOISE), (down > 0) & (up > 0)
+    return (
+        np.transpose([np.bincount(inner[kind], minlength=len(mask.values)) for kind in kinds]) / pixels.size
+    )
+
+
+def _resized_like_image(image: Any, decoding: Decoding) -> Any:
+    """Resize and crop a mask as `decoding` does its image, but by nearest neighbour."""
+    from PIL import Image, ImageOps
+
+    size, resize = decoding.image_size, decoding.resize
+    assert size is not None
+    if not isinstance(resize, Sizing):
+        scale: Any = ImageOps.fit if resize == "crop" else Image.Image.resize
+        return scale(image, size[::-1], Image.Resampling.NEAREST)
+    top, left, bottom, right = resize.at(size).region((image.height, image.width))
+    # Padding becomes class 0, since the image is blank there.
+    return image.transform(
+        size[::-1], Image.Transform.EXTENT, (left, top, right, bottom), Image.Resampling.NEAREST
+    )
+
+
+def _mask_of(image: Any, file: str) -> Mask:
+    """Make a `Mask` of a PIL image with a palette, grey values or colours."""
+    if image.mode == "P":
+        palette = np.zeros((256, 3), np.uint8)
+        entries = image.getpalette() or []
+        palette.flat[: len(entries)] = entries
+        values, places = _distinct_values(np.asarray(image), file)
+        return Mask(values.astype(np.int64), _colour_codes(palette[values]), places, palette.tobytes())
+    if image.mode[0] in "1LIF" and image.mode != "LA":
+        values, places = _distinct_values(
+            np.asarray(image.convert("L") if image.mode == "1" else image), file
+        )
+        if not are_whole(values.astype(float)):
+            raise LoaderError(f"The mask {file} holds fractions, which are no classes.")
+        return Mask(values.astype(np.int64), values.astype(np.int64) * _GREY, places, "grey")
+    pixels = np.asarray(image.convert("RGBA"))
+    # In a transparent layer that is painted only in black, the paint counts as white.
+    painted = np.where(pixels[..., :3].any() or pixels[..., 3].all(), _colour_codes(pixels), 255 * _GREY)
+    values, places = _distinct_values(np.where(pixels[..., 3] < 128, 0, painted), file)
+    return Mask(values, values, places, "colour")
+
+
+def _colour_codes(colours: np.ndarray) -> np.ndarray:
+    """Return each RGB colour as the number 0xRRGGBB."""
+    return colours[..., :3] @ np.array([1 << 16, 1 << 8, 1])
+
+
+def _distinct_values(pixels: np.ndarray, who: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distinct values of a mask, and each pixel's index into them."""
+    values, places = np.unique(pixels, return_inverse=True)
+    if len(values) > UNLABELLED + 1:
+        raise LoaderError(
+            f"{who} has {len(values):,} different values, and a mask at most {UNLABELLED} classes. Save "
+            "masks as PNG, without smoothing."
+        )
+    return values, places.reshape(pixels.shape).astype(np.uint8)
+
+
+def _parse_ignore_label(text: str) -> Any:
+    """Parse the command line's ``ignore_label``: a value, a colour as R,G,B, or ``none``."""
+    if text.lower() in ("none", "false"):
+        return False
+    if not re.fullmatch(r"\d+(,\d+,\d+)?", text):
+        raise ValueError(f"must be like 255, 224,224,192 or none, not {text!r}")
+    return [int(part) for part in text.split(",")] if "," in text else int(text)
+
+
+@dataclasses.dataclass
+class MaskOptions(Options):
+    TITLE = "masks"
+
+    ignore_label: Any = option(
+        None,
+        "the value or colour of unlabelled pixels",
+        parse=_parse_ignore_label,
+        metavar="VALUE|R,G,B|none",
+    )
+
+    def __post_init__(self) -> None:
+        void = self.ignore_label
+        parts = void if isinstance(void, list | tuple) and len(void) == 3 else [void]
+        if not (void is None or void is False or all(is_number(x) and x % 1 == 0 for x in parts)):
+            raise ConfigError(f"ignore_label is a pixel's value, (red, green, blue) or False, not {void!r}.")
+
+
+def with_masks(dataset: Dataset, source: Source) -> Dataset:
+    """Turn the answers of a data set of arrays into masks of class numbers.
+
+    Negative values are unlabelled.
+    """
+    values = np.asarray(dataset.answers)
+    values = values[:, 0] if values.ndim == 4 and values.shape[1] == 1 else values
+    if (
+        values.ndim == 4
+        and values.shape[3] > 1
+        and np.isin(values, (0, 1)).all()
+        and (values.sum(3) == 1).all()
+    ):
+        values = values.argmax(3)
+    values = values[..., 0] if values.ndim > 2 and values.shape[-1] == 1 else values
+    if values.ndim not in (2, 3) or values.dtype.kind not in "buif":
+        advice = remedy("For a class for each sample, set {}.", setting("targets", "labels"))
+        raise LoaderError(
+            f"Masks hold a class number for each pixel, but {dataset.description} has answers of the shape "
+            f"{values.shape} and the type {values.dtype}. {advice}"
+        )
+    masks = []
+    for index, sample in enumerate(values):
+        found, places = _distinct_values(sample, dataset.name_of(index))
+        if not are_whole(found := found.astype(float)):
+            odd = (
+                found[found != np.floor(found)][:1]
+                if np.isfinite(found).all()
+                else found[~np.isfinite(found)]
+            )
+            raise LoaderError(f"The mask of {dataset.name_of(index)} holds {odd.max():g}, which is no class.")
+        masks.append(Mask(found.astype(np.int64), found, places, "grey"))
+    return with_numbered_masks(dataset, masks, source)
+
+
+def with_numbered_masks(dataset: Dataset, masks: list[Mask], source: Source) -> Dataset:
+    """Number the classes in `masks`, make them the answers of `dataset`, and return it."""
+    kinds = {mask.kind for mask in masks}
+    if len(kinds) > 1 or kinds == {"colour"}:  # Mixed kinds can be compared only by their colours.
+        are_grey = all((mask.colours == (mask.colours & 255) * _GREY).all() for mask in masks)
+        masks = [mask._replace(values=mask.colours & 255 if are_grey else mask.colours) for mask in masks]
+        kinds = {"grey" if are_grey else "colour"}
+    kind, findings, ignore_label = kinds.pop(), source.findings, source.options(MaskOptions).ignore_label
+    spell = "#{:06x}".format if kind == "colour" else str
+    values, counts = _count_values(masks)
+    levels = None
+    if kind == "grey" and source.stored is None:
+        levels = _class_levels(masks, values, counts)
+    elif kind == "grey" and source.stored is not None and (legend := source.stored.reader.masks):
+        strangers = np.setdiff1d(
+            values[values >= 0], [*legend.values, UNLABELLED, *np.ravel(ignore_label or 0)]
+        )
+        levels = (
+            np.array(legend.values) if len(strangers) and legend.values[-1] >= _MAX_CLASS_NUMBER else None
+        )
+    if levels is not None:
+        findings.say(f"The masks have soft edges, and are rounded to {listed(levels.tolist())}.")
+        masks = [mask._replace(values=_round_to_levels(mask.values, levels)) for mask in masks]
+        values, counts = _count_values(masks)
+    is_void = (values < 0) | (values == _unlabelled_value(masks, values, kind, ignore_label, dataset.name_of))
+    if is_void.any():
+        shown = [
+            spell(value) if value != -1 or levels is None else "edges" for value in values[is_void].tolist()
+        ]
+        is_guessed, share = ignore_label is None and is_void[-1], counts[is_void].sum() / counts.sum()
+        advice = remedy(" If that is a class, set {}.", setting("ignore_label", False)) if is_guessed else ""
+        findings.say(f"Pixels of {listed(shown)} are unlabelled: {share:.1%} of all.{advice}")
+    classes, counts = values[~is_void], counts[~is_void]
+    if len(classes) < 2:
+        raise LoaderError(
+            f"The masks of {dataset.description} hold fewer than 2 classes: {classes.tolist()}."
+        )
+    is_indexed = kind != "colour" and classes[-1] < max(_MAX_CLASS_NUMBER, 2 * len(classes))
+    are_smooth = len(classes) > 8 and np.sort(counts)[: len(classes) // 2 + 1].sum() < 0.01 * counts.sum()
+    if (
+        len(classes) > UNLABELLED
+        or (are_smooth and kind == "colour")
+        or (is_indexed and classes[-1] >= UNLABELLED)
+    ):
+        richest = max(range(len(masks)), key=lambda index: len(masks[index].values))
+        raise LoaderError(
+            f"The masks have {len(classes):,} different values, {len(masks[richest].values)} in "
+            f"{dataset.name_of(richest)} alone. Save them as PNG, without smoothing, with at most "
+            f"{UNLABELLED} classes."
+        )
+    classes = np.arange(classes[-1] + 1) if is_indexed else classes
+    numbers = np.where(is_void, UNLABELLED, np.searchsorted(classes, values)).astype(np.uint8)
+    dataset.answers = np.stack([numbers[np.searchsorted(values, mask.values)][mask.places] for mask in masks])
+    dataset.label_names = list(map(spell, classes.tolist()))
+    legend = Legend(
+        tuple(classes.tolist()), kind == "colour", kind.hex() if isinstance(kind, bytes) else None
+    )
+    dataset.reader, dataset.targets = dataclasses.replace(dataset.reader, masks=legend), Masks.NAME
+    return dataset
+
+
+def _unlabelled_value(
+    masks: list[Mask], values: np.ndarray, kind: str | bytes, asked: Any, name_of: Callable[[int], str]
+) -> int:
+    """Return the value of unlabelled pixels, or -1 for none. `asked` is the setting ``ignore_label``.
+
+    By convention it is 255 if the other values count up from 0.
+    """
+    if asked is not None:
+        return -1 if asked is False else int(_colour_codes(np.array(asked))) if np.ndim(asked) else asked
+    others = values[(values >= 0) & (values != 255)]
+    if (
+        kind == "colour"
+        or len(others) < 2
+        or 255 not in values
+        or others[-1] >= max(_MAX_CLASS_NUMBER, 2 * len(others))
+    ):
+        return -1
+    with_1, with_255 = ([n for n, mask in enumerate(masks) if value in mask.values] for value in (1, 255))
+    if others.tolist() == [0, 1] and set(with_1).isdisjoint(with_255):
+        terms = setting("ignore_label", 255), setting("ignore_label", False)
+        advice = remedy("Or set {} if that is unlabelled, or {} if it is a class.", *terms)
+        raise LoaderError(
+            f"Some masks are of 0 and 1, as {name_of(with_1[0])}, and others of 0 and 255, as "
+            f"{name_of(with_255[0])}. Save them alike. {advice}"
+        )
+    return 255
+
+
+def _count_values(masks: list[Mask]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distinct values of all masks, and the number of pixels that have each."""
+    values = np.unique(np.concatenate([mask.values for mask in masks]))
+    counts = np.zeros(len(values))
+    for mask in masks:
+        np.add.at(counts, np.searchsorted(values, mask.values), np.bincount(mask.places.ravel()))
+    return values, counts
+
+
+def _class_levels(masks: list[Mask], values: np.ndarray, counts: np.ndarray) -> np.ndarray | None:
+    """Return the true class values of grey masks with blurred edges, or None if all `values` are classes."""
+    if masks[0].surroundings is None:
+        return None
+    is_lossy = any(mask.is_lossy for mask in masks)
+    if values[(values != UNLABELLED) | is_lossy].max(initial=0) < _JPEG_BLUR:
+        if is_lossy and len(values) > 1:
+            raise LoaderError("The masks are class numbers, which JPEG has not kept apart. Save them as PNG.")
+        return None
+    sums = np.zeros((len(values), 3))
+    for mask in masks:
+        np.add.at(
+            sums, np.searchsorted(values, mask.values), np.asarray(mask.surroundings) * mask.places.size
+        )
+    even, nearly_even, on_slopes = sums.T
+    is_thin, fills = even <= _MIN_FLAT_SHARE * counts, nearly_even > _MIN_FLAT_SHARE * counts
+    # A few classes may be thin lines. A blurred edge has many values, or lies between two other values.
+    are_edges = is_thin.sum() > _MAX_THIN_CLASSES or 2 * on_slopes[is_thin].sum() > counts[is_thin].sum()
+    is_soft = is_thin.any() if is_lossy else are_edges and is_thin.sum() > max(2, np.sum(~is_thin))
+    if not is_soft or nearly_even.sum() <= _MIN_FLAT_SHARE * counts.sum():
+        return None
+    levels: dict[int, float] = {}
+    for area, value in sorted(zip(nearly_even[fills], values[fills].tolist(), strict=True))[::-1]:
+        # The noise of a large class can fill small areas, so values near it are not new classes.
+        near = (
+            abs(value - level) <= (_JPEG_BLUR if area < its / 4 else _JPEG_NOISE)
+            for level, its in levels.items()
+        )
+        if not any(near):
+            levels[value] = area
+    # A class of thin lines fills no area, but it shows as the lowest or the highest value.
+    ends = [
+        end for end in values[[0, -1]].tolist() if all(abs(end - level) > 2 * _JPEG_BLUR for level in levels)
+    ]
+    found = np.array([*levels, *ends])
+    return np.unique(np.where(found <= _JPEG_NOISE, 0, np.where(abs(found - 255) <= _JPEG_NOISE, 255, found)))
+
+
+def _round_to_levels(values: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Round `values` to the nearest level. With more than two levels, a value far from all becomes -1."""
+    distances = np.abs(values[:, None] - levels)
+    return np.where((distances.min(1) > _JPEG_BLUR) & (len(levels) > 2), -1, levels[distances.argmin(1)])
