@@ -1,21 +1,22 @@
-"""How somebody else's model becomes a `Net`.
+"""The builder, which turns the operators of an ONNX file or a PyTorch module into the layers of a `Net`.
 
-A front end walks its source and calls ``graph.node(operator, *inputs, **attributes)``, in the words of ONNX.
-Each layer's module reads its own operators, and adds layers with `Graph.layer`::
+Each importer walks its source and calls ``graph.node(operator, *inputs, **attributes)``, with ONNX's names
+for operators and attributes. That calls the operator's reader, which adds layers with `Graph.layer`. The
+built-in readers are declared just as a user's own are::
 
     @reads("Softmax")
-    def _read_softmax(graph, x, *, axis=-1):
+    def read_softmax(graph, x, *, axis=-1):
         frame = Frame(x, along=[axis])
         return frame.restored(graph.layer("activation_softmax", *frame.inputs, axis=frame.axes[0]))
 
 A `Tensor` has the shape that the source gives it, and is a view of a layer's output or of a constant. So
 reshaping and transposing add nothing to the net until a layer needs another order in memory. A reader that
-knows the order it needs transposes to it, and back afterwards. A `Frame` finds the cheapest one for the rest.
+needs one particular order transposes to it, and back afterwards. Otherwise a `Frame` finds the cheapest one.
 """
 
 from veles_lite.importing.builder.frames import Frame
 from veles_lite.importing.builder.graph import Graph
-from veles_lite.importing.builder.registry import UNKNOWN, Unsupported, reads
+from veles_lite.importing.builder.registry import Call, Unsupported, reads, translates
 from veles_lite.importing.builder.tensors import Tensor, known
 
-__all__ = ["UNKNOWN", "Frame", "Graph", "Tensor", "Unsupported", "known", "reads"]
+__all__ = ["Call", "Frame", "Graph", "Tensor", "Unsupported", "known", "reads", "translates"]

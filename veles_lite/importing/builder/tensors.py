@@ -154,3 +154,8 @@ def known(value: Any, what: str = "a setting") -> np.ndarray:
 
 def seen(array: np.ndarray, view: View) -> np.ndarray:
     return array.reshape(view.factors).transpose(view.order).reshape(view.shape)
+
+
+def is_plain(dtype: np.dtype) -> bool:
+    """Whether `dtype` is one of NumPy's own boolean, integer or floating-point types."""
+    return dtype.kind in "biuf" and dtype.isbuiltin != 2  # NumPy marks added types, such as bfloat16, with 2.

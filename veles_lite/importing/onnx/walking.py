@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from veles_lite.importing.builder import UNKNOWN, Graph, Tensor, Unsupported, known
-from veles_lite.importing.builder.registry import operators
+from veles_lite.importing.builder import Graph, Tensor, Unsupported, known
+from veles_lite.importing.builder.registry import READERS, UNKNOWN
+from veles_lite.importing.builder.tensors import is_plain
 from veles_lite.importing.onnx import ends
 from veles_lite.importing.onnx.folding import Folder, can_fold
 from veles_lite.importing.onnx.programs import HALVES, Body, Program, Reference, Step, constant_of
 from veles_lite.importing.onnx.schemas import checked_schema, definition_of, is_defined
 from veles_lite.importing.onnx.weights import Weights, is_named
-from veles_lite.importing.operators.elementwise import is_plain
 
 #: Like `UNKNOWN`, but it would have been a constant. What takes only such is no further fault.
 _SOME_CONSTANT: Any = object()
@@ -61,7 +61,7 @@ def walk(graph: Graph, program: Program, inputs: Sequence[ends.Input]) -> Iterat
 
 class _Walk:
     def __init__(self, graph: Graph, program: Program) -> None:
-        self._graph, self._program, self._readable = graph, program, set(operators())
+        self._graph, self._program, self._readable = graph, program, READERS.load()
         self._weights, self._folder = (
             Weights(graph, program.producer, program.told_apart),
             Folder(program.tensors.count),
@@ -89,6 +89,8 @@ class _Walk:
         inputs = [values[name] if name else None for name in step.inputs]
         while inputs and inputs[-1] is None:
             inputs.pop()
+        if "." in operator and operator in self._readable:  # ONNX has no schema for a user's own operator.
+            return self._built(step, [UNKNOWN if x is _SOME_CONSTANT else x for x in inputs])
         if (function := self._program.functions.get(operator)) is not None:
             return self._called(function, inputs, _Call(f"{graph.scope}.", call.operator, attributes))
         schema = checked_schema(operator, graph.opset, inputs, attributes)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite.importing.builder import Graph, Tensor, Unsupported, known, reads
+from veles_lite.importing.builder.tensors import is_plain
 from veles_lite.znicz.compute.formula.parsing import OPERAND
 
 #: Whole numbers are held as floats, which do not wrap around. So each operator is of one of four kinds.
@@ -68,11 +69,6 @@ _GELUS = {
 }
 #: Up to this, a formula multiplies a power out.
 _LARGEST_WHOLE_POWER = 8
-
-
-def is_plain(dtype: np.dtype) -> bool:
-    """Whether the net's floats can stand for it."""
-    return dtype.kind in "biuf" and dtype.isbuiltin != 2  # That is a type of ml_dtypes.
 
 
 def _type_of(*tensors: Tensor) -> np.dtype:

@@ -17,7 +17,6 @@ from veles_lite.importing.builder import trials
 from veles_lite.importing.configs import stated_by
 from veles_lite.importing.examples import batches_of
 from veles_lite.importing.signatures import with_stated, with_types
-from veles_lite.importing.torch import elementwise, layers, moves, recurrent  # noqa: F401  They fill the table.
 from veles_lite.importing.torch.in_place import without_writes_through_views
 from veles_lite.importing.torch.randomness import add_random_layers, random_layers
 from veles_lite.importing.torch.tracing import Tracer

@@ -6,7 +6,7 @@ import operator
 from collections import defaultdict
 from typing import Any
 
-from veles_lite.importing.torch.table import name_of, uses_only_shapes
+from veles_lite.importing.torch.calls import name_of, uses_only_shapes
 from veles_lite.importing.torch.tracing import Tracer
 
 

@@ -13,9 +13,8 @@ import torch
 from torch.fx.node import map_arg
 
 from veles_lite.error import BadFormatError
-from veles_lite.importing.builder import Tensor
-from veles_lite.importing.torch.recurrent import is_recurrent, loses_dropout
-from veles_lite.importing.torch.table import Call, arguments_of, module_of, name_of, translates
+from veles_lite.importing.builder import Call, Tensor, translates
+from veles_lite.importing.torch.calls import arguments_of, module_of, name_of, translator_of
 from veles_lite.importing.torch.tracing import Tracer
 
 _DROPOUTS = {"dropout": "value", "feature_dropout": "channel"}
@@ -38,7 +37,7 @@ _drop.register_fake(lambda x, *_: torch.empty_like(x))
 _DROP = torch.ops.veles_lite.drop.default
 
 
-@translates("drop")
+@translates("veles_lite::drop")
 def _read_drop(call: Call, x: Tensor, ratio: float, each: str, scales: bool) -> Any:
     if each == "value":
         return call.node("Dropout", x, ratio)
@@ -63,7 +62,7 @@ def random_layers(tracer: Tracer) -> Any:
     for node in _dropouts(graph):
         _mark_dropout(node, acts=node.args[2])
     for node in [node for node in graph.nodes if _is_random(node) and name_of(node.target) != _ATTENTION]:
-        if loses_dropout(node) if is_recurrent(node) else not _mark_mask(node):
+        if _loses_dropout(node) if _is_recurrent(node) else not _mark_mask(node):
             _tell_of_loss(tracer, node)
     return graph
 
@@ -83,6 +82,20 @@ def add_random_layers(program: Any, training: Any, tracer: Tracer) -> None:
             twin.update_arg(4, ratio) if len(twin.args) > 4 else twin.update_kwarg("dropout_p", ratio)
     for node in training.find_nodes(op="call_function", target=_DROP):
         _transfer(node, twins, tracer)
+
+
+def _is_recurrent(node: Any) -> bool:
+    return name_of(node.target) in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+
+def _loses_dropout(node: Any) -> bool:
+    """Whether a recurrent operator of a program has dropout between its layers, and is left to PyTorch."""
+    given = arguments_of(node.target, node.args, node.kwargs)
+    if not given["dropout"] or given["num_layers"] < 2:
+        return False
+    count = given["num_layers"] * (1 + given["bidirectional"]) * (2 + 2 * given["has_biases"])
+    is_plain = len(given["params"]) == count and all(each.op == "placeholder" for each in given["params"])
+    return translator_of(node.target) is None or not is_plain
 
 
 def _transfer(drop: Any, twins: dict[Any, Any], tracer: Tracer) -> None:

@@ -14,10 +14,17 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils import _pytree as pytree
 
-from veles_lite.importing.builder import UNKNOWN, Graph, Tensor, Unsupported, known
-from veles_lite.importing.torch import table
-from veles_lite.importing.torch.moves import VIEWS
-from veles_lite.importing.torch.table import Call, arguments_of, module_of, name_of, uses_only_shapes
+from veles_lite.importing.builder import Call, Graph, Tensor, Unsupported, known
+from veles_lite.importing.builder.registry import UNKNOWN
+from veles_lite.importing.torch import calls
+from veles_lite.importing.torch.calls import (
+    VIEWS,
+    arguments_of,
+    module_of,
+    name_of,
+    translator_of,
+    uses_only_shapes,
+)
 from veles_lite.net.running import as_array
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -125,9 +132,9 @@ class _Walk:
                 values[node] = self._result(node, args, kwargs, depth)
             elif node.op == "call_function":
                 path, name, values[node] = module_of(node), name_of(node.target), UNKNOWN
-                with self._graph.reading(
-                    name, f"{path}.{name}".lstrip(".") if path in self._state.containers else path
-                ):
+                if path in self._state.containers:
+                    path = f"{path}.{name.rpartition('::')[2]}".lstrip(".")
+                with self._graph.reading(name, path):
                     values[node] = self._result(node, args, kwargs, depth)
 
     def _result(self, node: Any, args: Any, kwargs: Any, depth: int) -> Any:
@@ -149,7 +156,7 @@ class _Walk:
         if not is_live and getattr(target, "namespace", "") != "veles_lite":
             return self._folded(target, args, kwargs)
         if any(x is UNKNOWN for x in leaves):
-            if is_operator and not depth and not table.has(target) and _decomposition(target) is None:
+            if is_operator and not depth and translator_of(target) is None and _decomposition(target) is None:
                 raise Unsupported("")
             return UNKNOWN
         return self._translated(node, args, kwargs, depth)
@@ -195,7 +202,7 @@ class _Walk:
             operands = map_aggregate(operands, lambda x: self._graph.computed(x) if id(x) in given else x)
         elif not any(x.view.has_batch for x in tensors) and torch.Tag.pointwise in node.target.tags:
             operands = map_aggregate(operands, _with_batch_found)
-        if (result := table.translated(call, node.target, operands)) is NotImplemented:
+        if (result := calls.translated(call, node.target, operands)) is NotImplemented:
             return self._decomposed(node, args, kwargs, depth)
         if isinstance(result, Tensor):
             return _as_expected(result, expected[0])

@@ -9,17 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite.importing.builder import Tensor, Unsupported, known
-from veles_lite.importing.torch.elementwise import cast
-from veles_lite.importing.torch.table import Call, translates
+from veles_lite.importing.builder import Call, Tensor, Unsupported, known, translates
+from veles_lite.importing.torch.calls import RESHAPES
+from veles_lite.importing.torch.operators.elementwise import cast
 
-_RESHAPES = """alias clone contiguous flatten lift_fresh_copy reshape reshape_as squeeze unflatten unsqueeze
-    view_as _unsafe_view"""
-#: These leave a parameter what it is, for a layer to hold.
-VIEWS = {*_RESHAPES.split(), "view", "permute", "transpose", "t", "to", "_to_copy", "type_as"}
 _PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
-translates(f"{_RESHAPES} view.default")(lambda call, x, *_: x.reshaped(call.shape))
+translates(f"{RESHAPES} view.default")(lambda call, x, *_: x.reshaped(call.shape))
 translates("permute")(lambda call, x, order: x.transposed(order))
 translates("t")(lambda call, x: x.transposed(range(x.ndim)[::-1]))
 translates("flip")(lambda call, x, axes: call.node("Slice", x, *_backwards(x, axes)))

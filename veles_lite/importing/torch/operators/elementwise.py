@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite.importing.builder import Tensor, Unsupported
-from veles_lite.importing.torch.table import Call, translates
+from veles_lite.importing.builder import Call, Tensor, Unsupported, translates
 from veles_lite.znicz.compute.formula.parsing import OPERAND
 
 _ALIKE = """abs acos acosh asin asinh atan atanh ceil cos cosh detach erf erfc exp expm1 floor hardsigmoid

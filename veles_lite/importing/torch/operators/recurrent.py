@@ -6,25 +6,10 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from veles_lite.importing.builder import Tensor
+from veles_lite.importing.builder import Call, Tensor, translates
 from veles_lite.importing.operators.recurrence import by_sample, recurrence
-from veles_lite.importing.torch.table import Call, arguments_of, has, name_of, translates
 from veles_lite.znicz.compute.recurrence.cells import GRU_CELL, LSTM_CELL, Cell
 from veles_lite.znicz.compute.recurrence.walks import Parameters
-
-
-def is_recurrent(node: Any) -> bool:
-    return name_of(node.target) in ("lstm", "gru", "rnn_tanh", "rnn_relu")
-
-
-def loses_dropout(node: Any) -> bool:
-    """Whether a recurrent operator of a program has dropout between its layers, and is left to PyTorch."""
-    given = arguments_of(node.target, node.args, node.kwargs)
-    if not given["dropout"] or given["num_layers"] < 2:
-        return False
-    count = given["num_layers"] * (1 + given["bidirectional"]) * (2 + 2 * given["has_biases"])
-    is_plain = len(given["params"]) == count and all(each.op == "placeholder" for each in given["params"])
-    return not (has(node.target) and is_plain)
 
 
 def _stack(cell: Cell, call: Call, x: Tensor, first: Any, weights: Sequence[Tensor], *settings: Any) -> Any:

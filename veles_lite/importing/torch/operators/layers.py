@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite.importing.builder import Tensor, Unsupported, known
-from veles_lite.importing.torch.elementwise import moments
-from veles_lite.importing.torch.moves import swapped, windows
-from veles_lite.importing.torch.table import Call, translates
+from veles_lite.importing.builder import Call, Tensor, Unsupported, known, translates
+from veles_lite.importing.torch.operators.elementwise import moments
+from veles_lite.importing.torch.operators.moves import swapped, windows
 
 _INTERPOLATIONS: dict[str, dict[str, Any]] = {
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d": {"mode": "nearest"},

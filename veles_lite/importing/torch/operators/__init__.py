@@ -1,0 +1,1 @@
+"""The built-in translators of PyTorch's operators: a module for each family."""
