@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from tests.importing import conformance
-from veles_lite.importing.builder.registry import operators
+from veles_lite.importing.builder.registry import READERS
 
 PINNED = conformance.pinned()
 #: Other releases have other cases, of which none may be wrong either.
@@ -69,8 +69,8 @@ def test_a_wrong_result_is_seen(tmp_path, monkeypatch):
 def test_the_manual_lists_the_operators_and_the_counts():
     passing = {name for counts in PINNED.values() for name in counts.operators.split(",")}
     read, others = (set(text.split()) for text in re.findall(r"``([A-Z]\w+(?:\s+[A-Z]\w+){3,})``", MANUAL))
-    assert read | others == passing and not others & {*operators()}
-    assert read == set(filter(onnx.defs.has, operators())) or not IS_PINNED
+    assert read | others == passing and not others & {*READERS.load()}
+    assert read == set(filter(onnx.defs.has, READERS.load())) or not IS_PINNED
     first, second, refused = (sum(counts[place] for counts in PINNED.values()) for place in (1, 2, 3))
     numbers = (
         rf"onnx {RELEASE} has {first + second + refused:,} .* {first + second:,} pass.* {refused} are refused"

@@ -11,7 +11,7 @@ from PIL import Image, ImageCms
 
 import tests.importing.zoo  # noqa: F401  It makes torchvision importable.
 from veles_lite.error import BadFormatError, ConfigError
-from veles_lite.importing.configs import stated_in
+from veles_lite.importing.configs import read_config
 from veles_lite.importing.processors import _CLASSES
 from veles_lite.loader import Preprocessing, read_image
 from veles_lite.loader.formats import image_decoding
@@ -38,7 +38,7 @@ PHOTOS = [photo(*size) for size in ((97, 151), (333, 202), (482, 640))]
 
 def levels_off(config, processor, prepare):
     """The largest difference from what `prepare` gives, in levels of 255. Raises any refusal."""
-    stated = stated_in(config, json.loads(json.dumps(processor)), "It")
+    stated = read_config(config, json.loads(json.dumps(processor)), "It")
     taken = dataclasses.replace(stated.input, shape=(3, *(stated.size or (1, 1))), layout="NCHW")
     settings, shape = taken.loader_settings(), (*taken.size, 3)
     preprocessing = Preprocessing(shape, "uint8", shape, ImageFormat(**settings), taken.pipeline())
@@ -119,7 +119,7 @@ def test_transformers_pixels(name, saved):
 )
 def test_what_is_not_carried_out_is_refused_by_its_key(config, processor, key):
     with pytest.raises(BadFormatError, match=key):
-        stated_in(config, processor, "It").input.pipeline()
+        read_config(config, processor, "It").input.pipeline()
 
 
 def test_a_jpeg_is_read_at_full_size_and_without_its_colour_profile(tmp_path):
@@ -171,7 +171,7 @@ def test_every_preprocessing_of_timm():
     keys = ("input_size", "interpolation", "crop_pct", "crop_mode", "mean", "std")
     configs = [timm.get_pretrained_cfg(name).to_dict() for name in timm.list_pretrained()]
     assert not any(
-        stated_in({"architecture": "a", "pretrained_cfg": x}, {}, "It").input.refusal for x in configs
+        read_config({"architecture": "a", "pretrained_cfg": x}, {}, "It").input.refusal for x in configs
     )
     distinct = {str([each[key] for key in keys]): each for each in configs}
     worst = max(map(off_timm, distinct.values()))
@@ -208,7 +208,7 @@ def test_every_image_processor_of_transformers():
         except Exception:
             counts["not constructible"] += 1
             continue
-        if refusal := stated_in({}, saved, "It").input.refusal:
+        if refusal := read_config({}, saved, "It").input.refusal:
             assert f"image_processor_type='{saved['image_processor_type']}'" in refusal
             counts["refused"] += 1
             continue
@@ -238,7 +238,7 @@ def test_every_key_of_the_processors_that_are_carried_out(short_name):
             getattr(transformers, name).from_dict(variation)(PHOTOS[0])
         except Exception:
             continue  # The library itself does not take it.
-        if refusal := stated_in({}, variation | {"image_processor_type": name}, "It").input.refusal:
+        if refusal := read_config({}, variation | {"image_processor_type": name}, "It").input.refusal:
             assert any(f"{key}=" in refusal for key in variation)
         elif not is_the_librarys(offs := off_transformers(name, variation)):
             faults.append((variation, offs))

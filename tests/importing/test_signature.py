@@ -210,11 +210,11 @@ def test_a_net_that_has_lost_an_output_is_stored(tmp_path):
 def test_timm_names_the_classes_of_imagenet():
     import timm
 
-    from veles_lite.importing.configs import _IMAGENET_LISTS, stated_in
+    from veles_lite.importing.configs import _IMAGENET_LISTS, read_config
 
     for count in _IMAGENET_LISTS:
         subset = timm.data.infer_imagenet_subset({"num_classes": count})
-        names = stated_in({"architecture": "a", "num_classes": count}, {}, "It").class_names
+        names = read_config({"architecture": "a", "num_classes": count}, {}, "It").class_names
         assert list(names) == timm.data.ImageNetInfo(subset).label_descriptions()
 
 

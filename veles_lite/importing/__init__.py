@@ -1,4 +1,4 @@
-"""Where nets come from. `veles_lite.import_model` is the way in."""
+"""Importing nets from ONNX, PyTorch, the hub and snapshots, for `veles_lite.import_model`."""
 
 from __future__ import annotations
 
@@ -32,13 +32,13 @@ def import_net(source: Any, example: Any) -> Net:
     if is_repository(source):
         return read_repository(source, example)
     net = _read(source)
-    if example is not None:  # Our own nets leave no size open, so it has only to agree.
+    if example is not None:  # Our own nets have all their sizes, so an example is only checked.
         checked("an example", example if isinstance(example, tuple) else [example], net.inputs_as_in_source())
     return net
 
 
 def is_foreign(source: Any) -> bool:
-    """Whether `source` is a model that we did not store. It asks no server."""
+    """Whether `source` is an ONNX file, a PyTorch module or a hub model. No server is asked."""
     return _is_onnx(source) or _is_module(source) or is_repository(source)
 
 
@@ -51,6 +51,7 @@ def _is_onnx(source: Any) -> bool:
 
 
 def _read(source: Any) -> Net:
+    """Return the net of a `Net`, a workflow or a snapshot of our own."""
     if isinstance(source, Net):
         return without_softmax(source.replace())
     if isinstance(source, Workflow) and (net := net_of(source, with_state=True)) is not None:
@@ -73,6 +74,6 @@ def _read(source: Any) -> Net:
     with snapshot.trusting():
         net = as_trained(net, preprocessing)
     if APPENDED in whole and LOGITS not in whole and net.signature.output.is_probability:
-        # An earlier release took the net's own probabilities for logits, and so it has learnt them as such.
+        # This run was trained with a softmax after probabilities, so its net has learned them as logits.
         return net.with_signature(net.signature.with_output(meaning="logits"))
     return net

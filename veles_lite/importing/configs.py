@@ -1,4 +1,4 @@
-"""What the configs of timm and of transformers say of a model's inputs and outputs."""
+"""Reading the configs of timm and transformers, for what they say about a model's inputs and outputs."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from veles_lite.error import BadFormatError
 from veles_lite.importing import processors
-from veles_lite.importing.processors import NotCarriedOut, per_channel
+from veles_lite.importing.processors import UnsupportedPreprocessing, per_channel
 from veles_lite.signature import Input, Meaning
 from veles_lite.sizing import FILTERS, Fit, Size, Sizing
 
@@ -24,7 +24,7 @@ _PROBLEM_TYPES: dict[str, Meaning] = {
     "multi_label_classification": "independent_logits",
     "regression": "numbers",
 }
-#: The keys of timm's ``pretrained_cfg`` that are carried out, with its defaults.
+#: The keys of timm's ``pretrained_cfg`` that we follow, with timm's defaults.
 _TIMM_DEFAULTS = {
     "input_size": None,
     "interpolation": "bicubic",
@@ -33,14 +33,14 @@ _TIMM_DEFAULTS = {
     "mean": (0.485, 0.456, 0.406),
     "std": (0.229, 0.224, 0.225),
 }
-#: The others, which describe the weights, or an optional larger size for testing.
-_TIMM_IDLE = (
+#: Its other keys, which describe the weights or an optional larger test size, and can be ignored.
+_TIMM_IGNORED = (
     *("url", "file", "state_dict", "hf_hub_id", "hf_hub_filename", "source", "architecture", "tag"),
     *("custom_load", "test_input_size", "min_input_size", "fixed_input_size", "test_crop_pct", "num_classes"),
     *("label_offset", "label_names", "label_descriptions", "pool_size", "test_pool_size", "first_conv"),
     *("classifier", "license", "description", "origin_url", "paper_name", "paper_ids", "notes"),
 )
-#: Like timm, we know the parts of ImageNet by their numbers of classes.
+#: The suffix of timm's list of classes for each subset of ImageNet, which its number of classes identifies.
 _IMAGENET_LISTS = {
     1000: "",
     11221: "21k_miil",
@@ -52,13 +52,13 @@ _IMAGENET_LISTS = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Stated:
-    """What a config says, before the net is at hand."""
+class ModelConfig:
+    """What a model's config says about its input images and its outputs."""
 
     input: Input = dataclasses.field(default_factory=Input)
     size: Size | None = None
     channels: int = 3
-    #: That of the main output, if the model gives scores of classes.
+    #: The meaning of the main output, if the model gives class scores.
     meaning: Meaning | None = None
     #: False for a backbone, and None where only the net can tell.
     has_head: bool | None = False
@@ -66,15 +66,17 @@ class Stated:
     class_names: tuple[str, ...] | None = None
 
     def example(self) -> np.ndarray | None:
+        """Return a batch of one blank image of the model's size, or None if the size is not given."""
         return None if self.size is None else np.zeros((1, self.channels, *self.size), np.float32)
 
 
-def stated_in(config: Mapping[str, Any], processor: Mapping[str, Any], label: str) -> Stated:
+def read_config(config: Mapping[str, Any], processor: Mapping[str, Any], label: str) -> ModelConfig:
+    """Read a ``config.json`` and the settings of its image processor. `label` names the model in errors."""
     try:
         return (
-            _of_timm(config, label)
+            _read_timm_config(config, label)
             if "architecture" in config
-            else _of_transformers(config, processor, label)
+            else _read_transformers_config(config, processor, label)
         )
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise BadFormatError(
@@ -82,19 +84,19 @@ def stated_in(config: Mapping[str, Any], processor: Mapping[str, Any], label: st
         ) from None
 
 
-def stated_by(module: Any, label: str) -> Stated:
-    """What a module of timm or of transformers says of itself."""
+def config_of_module(module: Any, label: str) -> ModelConfig:
+    """Read the config that a module of timm or transformers carries. Other modules have none."""
     if isinstance(stated := getattr(module, "pretrained_cfg", None), dict):
         count = getattr(module, "num_classes", None)
-        return stated_in({"architecture": None, "num_classes": count, "pretrained_cfg": stated}, {}, label)
+        return read_config({"architecture": None, "num_classes": count, "pretrained_cfg": stated}, {}, label)
     config: Any = getattr(module, "config", None)
     if not getattr(config, "model_type", None):
-        return Stated()
+        return ModelConfig()
     classes = [each.__name__ for each in type(module).__mro__]
-    return stated_in(config.to_dict() | {"architectures": classes}, {}, label)
+    return read_config(config.to_dict() | {"architectures": classes}, {}, label)
 
 
-def _of_timm(config: Mapping[str, Any], label: str) -> Stated:
+def _read_timm_config(config: Mapping[str, Any], label: str) -> ModelConfig:
     stated = config.get("pretrained_cfg", config)
     channels, *sides = stated.get("input_size") or [3]
     size, count = _sizes(sides or None), config.get("num_classes", stated.get("num_classes"))
@@ -102,17 +104,17 @@ def _of_timm(config: Mapping[str, Any], label: str) -> Stated:
         if "pretrained_cfg" in config:  # Older files mix these keys with those of the architecture.
             _require_known(stated)
         taken = _timm_input(stated, size, _size(channels))
-    except NotCarriedOut as keys:
+    except UnsupportedPreprocessing as keys:
         taken = _refused(keys, label)
     names = _class_names(config.get("label_names") or config.get("labels") or stated.get("label_names"))
     has_head = None if count is None else count > 0
     meaning: Meaning | None = None if count == 1 else "logits"
-    return Stated(taken, size, channels, meaning, has_head, count, names or _imagenet_names(count))
+    return ModelConfig(taken, size, channels, meaning, has_head, count, names or _imagenet_names(count))
 
 
 def _require_known(stated: Mapping[str, Any]) -> None:
-    if foreign := [key for key in stated if key not in (*_TIMM_DEFAULTS, *_TIMM_IDLE) and stated[key]]:
-        raise NotCarriedOut(stated, *foreign)
+    if foreign := [key for key in stated if key not in (*_TIMM_DEFAULTS, *_TIMM_IGNORED) and stated[key]]:
+        raise UnsupportedPreprocessing(stated, *foreign)
 
 
 def _timm_input(stated: Mapping[str, Any], size: Size | None, channels: int) -> Input:
@@ -133,7 +135,7 @@ def _timm_input(stated: Mapping[str, Any], size: Size | None, channels: int) -> 
     }
     for key, choices in (("crop_mode", fits), ("interpolation", FILTERS)):
         if settings[key] not in choices:
-            raise NotCarriedOut(settings, key)
+            raise UnsupportedPreprocessing(settings, key)
     fit = fits[settings["crop_mode"]]
     fill = tuple(round(255 * value) for value in settings["mean"]) if fit == "contain" else (0,)
     sizing = Sizing(size, (height, width), fit, settings["interpolation"], "round", fill)
@@ -141,7 +143,7 @@ def _timm_input(stated: Mapping[str, Any], size: Size | None, channels: int) -> 
 
 
 def _imagenet_names(count: Any) -> tuple[str, ...] | None:
-    """The names that an installed timm has. Importing it for them would take seconds."""
+    """Return ImageNet's class names from timm's data files. Importing timm would take seconds."""
     if count not in _IMAGENET_LISTS:
         return None
     try:
@@ -155,13 +157,15 @@ def _imagenet_names(count: Any) -> tuple[str, ...] | None:
         return None
 
 
-def _of_transformers(config: Mapping[str, Any], processor: Mapping[str, Any], label: str) -> Stated:
+def _read_transformers_config(
+    config: Mapping[str, Any], processor: Mapping[str, Any], label: str
+) -> ModelConfig:
     vision = config.get("vision_config") or config
     channels = _size(vision.get("num_channels", 3))
     try:
         taken = processors.input_of(processor, config.get("model_type"), channels) if processor else Input()
         size = taken.resize.size if isinstance(taken.resize, Sizing) else None
-    except NotCarriedOut as keys:
+    except UnsupportedPreprocessing as keys:
         taken, size = _refused(keys, label), processors.likely_size(processor)
     size = _sizes(size or vision.get("image_size"))
     if size is not None and taken.mean is not None and taken.resize is None:
@@ -173,10 +177,10 @@ def _of_transformers(config: Mapping[str, Any], processor: Mapping[str, Any], la
     meaning = _PROBLEM_TYPES.get(
         config.get("problem_type") or "", "independent_logits" if count == 1 else "logits"
     )
-    return Stated(taken, size, channels, meaning, has_head, count, names)
+    return ModelConfig(taken, size, channels, meaning, has_head, count, names)
 
 
-def _refused(keys: NotCarriedOut, label: str) -> Input:
+def _refused(keys: UnsupportedPreprocessing, label: str) -> Input:
     return Input(
         refusal=f"{label} asks for a preprocessing that veles_lite does not carry out: {keys}. "
         "Prepare its inputs with the model's own library, and give the model those arrays."
@@ -197,7 +201,7 @@ def _size(stated: Any) -> int:
 
 
 def _class_names(stated: Any) -> tuple[str, ...] | None:
-    """None unless each class from 0 on has one."""
+    """Return the names in the order of their classes, or None unless every class has one."""
     if isinstance(stated, Mapping):
         stated = [stated.get(str(number), stated.get(number)) for number in range(len(stated))]
     return tuple(map(str, stated)) if stated and None not in stated else None

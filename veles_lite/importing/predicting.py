@@ -14,10 +14,10 @@ from veles_lite.snapshots.sources import snapshot_of
 
 
 def any_snapshot(source: Any) -> Snapshot:
-    """An imported net has no preprocessing of its own, so is marked to get the one of its signature."""
+    """Return any model as a snapshot. An imported one is marked to preprocess by its signature."""
     net = import_net(source, None) if is_foreign(source) else source
     snapshot = snapshot_of(net)
-    if not (isinstance(net, Net) and net._source.inputs):
+    if not (isinstance(net, Net) and net.source.inputs):
         return snapshot
     label = Path(source) if isinstance(source, str | os.PathLike) else snapshot.path
     return dataclasses.replace(snapshot, path=label, net=snapshot.require_net() | {"follows_signature": True})

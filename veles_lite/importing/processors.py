@@ -14,24 +14,25 @@ import numpy as np
 from veles_lite.signature import Input
 from veles_lite.sizing import FILTERS, Fit, Size, Sizing
 
+#: Pillow's numbers for its filters.
 _LANCZOS, _BILINEAR, _BICUBIC = 1, 2, 3
 _HALF = {"image_mean": 0.5, "image_std": 0.5}
 _IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
 _REVERSED_IMAGENET = {key: values[::-1] for key, values in _IMAGENET.items()}
 _CLIP = {"image_mean": (0.48145466, 0.4578275, 0.40821073), "image_std": (0.26862954, 0.26130258, 0.27577711)}
-#: The keys that are carried out for every class, with their usual defaults.
+#: The keys that we follow for every class, with their usual defaults.
 _COMMON: dict[str, Any] = {
     **{"do_resize": True, "size": None, "default_to_square": True, "resample": _BILINEAR},
     **{"do_center_crop": False, "crop_size": None, "do_rescale": True, "rescale_factor": 1 / 255},
     **{"do_normalize": True, "image_mean": None, "image_std": None},
 }
-#: These are about labels, tensors or the file itself, and change no pixel of an image.
-_IDLE = (
+#: These keys are about labels, tensors or the file itself, and change no pixel of an image.
+_IGNORED = (
     *("image_processor_type", "feature_extractor_type", "processor_class", "_processor_class"),
     *("_valid_processor_keys", "do_convert_rgb", "do_reduce_labels", "reduce_labels", "mask_size"),
     *("do_convert_annotations", "format", "device", "disable_grouping", "return_tensors", "image_seq_length"),
 )
-#: These change nothing while they have this value.
+#: These keys change nothing as long as they have these values.
 _NEUTRAL = {"data_format": "channels_first", "ensure_multiple_of": 1, "size_divisor": 1}
 #: From this size on, ConvNeXt's processor stretches an image, and crops nothing.
 _UNCROPPED_SIZE = 384
@@ -39,6 +40,8 @@ _LARGEST_LIKELY_SIDE = 3000
 
 
 class _Class(NamedTuple):
+    """What is known about one class of image processor."""
+
     defaults: dict[str, Any]
     #: The types of the models that get this class where the file names none.
     model_types: str
@@ -115,33 +118,33 @@ _CLASSES = {
         _square(224, _BILINEAR, _HALF), "vit clipseg dinat ijepa swiftformer swin swinv2 vit_mae vit_msn"
     ),
 }
-#: For files that name neither a processor nor a type of model, and so mean no more than they say.
+#: A file that names neither a processor nor a model type gets no class's defaults.
 _PLAIN = _Class({}, "")
 
 
-class NotCarriedOut(Exception):
-    """The preprocessing asks for something that we do not do. The message is the key with its value."""
+class UnsupportedPreprocessing(Exception):
+    """The config asks for preprocessing that we lack. The message gives the keys and their values."""
 
     def __init__(self, settings: Mapping[str, Any], *keys: str) -> None:
         super().__init__(", ".join(f"{key!s:.60}={settings.get(key)!r:.80}" for key in keys))
 
 
 def input_of(processor: Mapping[str, Any], model_type: Any, channels: int) -> Input:
-    """What a model takes whose images go through `processor`."""
+    """Return the description of an input whose images go through the settings `processor`."""
     name = _class_name(processor, model_type)
     defaults, _, unread = _CLASSES.get(name, _PLAIN)
     stated = {key: value for key, value in processor.items() if value is not None and key not in unread}
     known = _COMMON | defaults
     foreign = [
-        key for key in stated if key not in (*known, *_IDLE) and stated[key] != _NEUTRAL.get(key, False)
+        key for key in stated if key not in (*known, *_IGNORED) and stated[key] != _NEUTRAL.get(key, False)
     ]
     if foreign:
-        raise NotCarriedOut(stated, *foreign)
+        raise UnsupportedPreprocessing(stated, *foreign)
     settings = known | stated
-    if name == "PPLCNet" and processor.get("resize_short", True) is None:  # Its default is then not taken.
-        raise NotCarriedOut(processor, "resize_short")
+    if name == "PPLCNet" and processor.get("resize_short", True) is None:  # None overrides the default.
+        raise UnsupportedPreprocessing(processor, "resize_short")
     if name == "DINOv3ViT" and settings["resample"] != _BILINEAR:  # It scales floats, which may overshoot.
-        raise NotCarriedOut(settings, "resample")
+        raise UnsupportedPreprocessing(settings, "resample")
     is_reversed = settings.get("do_flip_channel_order") and channels > 1
     statistics = _statistics(settings, channels)
     if name == "PPLCNet":  # It always reverses the channels, and only after it has normalised them.
@@ -150,7 +153,7 @@ def input_of(processor: Mapping[str, Any], model_type: Any, channels: int) -> In
 
 
 def likely_size(processor: Mapping[str, Any]) -> Size | None:
-    """The size at which to import a model whose processor is not carried out."""
+    """Guess the image size at which to import a model whose processor is not supported."""
     is_cropped = processor.get("crop_size") and processor.get("do_center_crop", True)
     size = _size(processor.get("crop_size" if is_cropped else "size"), True)
     height, width = (size.get(side, size.get("shortest_edge", 0)) for side in ("height", "width"))
@@ -163,11 +166,11 @@ def _class_name(processor: Mapping[str, Any], model_type: Any) -> str:
         if processor.get(key):
             name = re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", processor[key])
             if name not in _CLASSES:
-                raise NotCarriedOut(processor, key)
+                raise UnsupportedPreprocessing(processor, key)
             return name
     names = [name for name, each in _CLASSES.items() if model_type in each.model_types.split()]
     if model_type and not names:
-        raise NotCarriedOut({"model_type": model_type}, "image_processor_type", "model_type")
+        raise UnsupportedPreprocessing({"model_type": model_type}, "image_processor_type", "model_type")
     return names[0] if names else ""
 
 
@@ -183,11 +186,11 @@ def _size(stated: Any, is_square: bool) -> dict[str, int]:
 
 def _sizing(name: str, settings: Mapping[str, Any]) -> Sizing | None:
     if not settings["do_resize"]:
-        raise NotCarriedOut(settings, "do_resize")
+        raise UnsupportedPreprocessing(settings, "do_resize")
     if not (size := _size(settings["size"], settings["default_to_square"])):
         return None
     if set(size) not in ({"shortest_edge"}, {"height", "width"}):
-        raise NotCarriedOut(settings, "size")
+        raise UnsupportedPreprocessing(settings, "size")
     edge = size.get("shortest_edge")
     scaled = (edge, edge) if edge else (size["height"], size["width"])
     keeps_proportions, result = bool(edge), None if edge else scaled
@@ -205,20 +208,20 @@ def _sizing(name: str, settings: Mapping[str, Any]) -> Sizing | None:
     if settings["do_center_crop"]:
         crop = _size(settings["crop_size"], True)
         if set(crop) != {"height", "width"}:
-            raise NotCarriedOut(settings, "crop_size")
+            raise UnsupportedPreprocessing(settings, "crop_size")
         if name == "ConvNext" and result != (crop["height"], crop["width"]):  # That would be a second crop.
-            raise NotCarriedOut(settings, "do_center_crop")
+            raise UnsupportedPreprocessing(settings, "do_center_crop")
         result = crop["height"], crop["width"]
     if result is None:  # Each image would keep its own proportions, and a net has one size.
-        raise NotCarriedOut(settings, "size", "do_center_crop")
+        raise UnsupportedPreprocessing(settings, "size", "do_center_crop")
     if settings["resample"] not in range(len(FILTERS)):
-        raise NotCarriedOut(settings, "resample")
+        raise UnsupportedPreprocessing(settings, "resample")
     fit: Fit = "cover" if name == "PPLCNet" else "shortest_edge"
     return Sizing(result, scaled, fit if keeps_proportions else "stretch", FILTERS[settings["resample"]])
 
 
 def _statistics(settings: Mapping[str, Any], channels: int) -> dict[str, Any]:
-    """The one mean and deviation, in bytes, that all of the processor's arithmetic amounts to."""
+    """Return one mean and deviation, on the scale 0 to 255, that replace the rescaling and normalising."""
     mean, std = (settings["image_mean"], settings["image_std"]) if settings["do_normalize"] else (0, 1)
     if mean is None or std is None:
         return {}
@@ -231,5 +234,5 @@ def _statistics(settings: Mapping[str, Any], channels: int) -> dict[str, Any]:
 
 
 def per_channel(values: np.ndarray, channels: int) -> np.ndarray:
-    """One for each channel, without the noise of the arithmetic that gave them."""
+    """Return a value for each channel, rounded to remove floating-point noise."""
     return np.broadcast_to(np.round(values, 10), channels)

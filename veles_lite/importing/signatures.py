@@ -1,4 +1,4 @@
-"""Gives a net that has just been read its signature, from what its source says and what its outputs do."""
+"""Filling in the signature of an imported net from its input types, its config or its ONNX metadata."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ from typing import Any, TypeVar
 import numpy as np
 
 from veles_lite.error import BadFormatError
-from veles_lite.importing.configs import Stated
+from veles_lite.importing.configs import ModelConfig
 from veles_lite.net import Net
 from veles_lite.net.classifier import classifier_of
 from veles_lite.signature import Input, Output, Signature
 
 _End = TypeVar("_End", Input, Output)
-#: The fields that the net itself cannot tell.
-_OF_INPUTS = ("resize", "value_range", "channel_order", "mean", "std", "raw_dtype", "refusal")
-_OF_OUTPUTS = ("meaning", "class_names", "threshold", "mean", "std")
+#: The fields of a signature that cannot be worked out from the net's layers.
+_INPUT_FIELDS = ("resize", "value_range", "channel_order", "mean", "std", "raw_dtype", "refusal")
+_OUTPUT_FIELDS = ("meaning", "class_names", "threshold", "mean", "std")
 
 
 def with_types(net: Net, dtypes: Sequence[np.dtype]) -> Net:
-    """`net`, whose inputs have `dtypes` in the source. A model that takes bytes scales them itself."""
+    """Return `net` with the source's input `dtypes`. A model that takes bytes scales them itself."""
     signature = net.signature
     inputs = tuple(
         dataclasses.replace(each, dtype="uint8", mean=0, std=1)
@@ -33,8 +33,8 @@ def with_types(net: Net, dtypes: Sequence[np.dtype]) -> Net:
     return net.with_signature(dataclasses.replace(signature, inputs=inputs))
 
 
-def with_stated(net: Net, stated: Stated) -> Net:
-    """`net`, with what its config says."""
+def with_config(net: Net, stated: ModelConfig) -> Net:
+    """Return `net` with the preprocessing, the meaning and the class names that its config gives."""
     signature = net.signature
     taken, output = signature.input, signature.output
     if taken.layout in ("NCHW", "NHWC") and stated.input != Input():
@@ -47,7 +47,8 @@ def with_stated(net: Net, stated: Stated) -> Net:
     return net.with_signature(signature)
 
 
-def _is_head(net: Net, output: Output, stated: Stated) -> bool:
+def _is_head(net: Net, output: Output, stated: ModelConfig) -> bool:
+    """Whether `output` holds the class scores that the config describes."""
     if stated.has_head is False or stated.class_count not in (None, output.channels):
         return False
     if stated.has_head or stated.class_count:
@@ -56,17 +57,17 @@ def _is_head(net: Net, output: Output, stated: Stated) -> bool:
 
 
 def with_exported(net: Net, metadata: Mapping[str, str]) -> Net:
-    """`net`, with what our own export has noted in the `metadata` of its ONNX file."""
+    """Return `net` with the signature that our own export wrote into the ONNX file's `metadata`."""
     signature = net.signature
     try:
         if "signature" not in metadata:
             return net.with_signature(_of_earlier_export(signature, metadata))
         noted = Signature.from_stored(json.loads(metadata["signature"]))
         inputs = tuple(
-            _with_fields(*pair, _OF_INPUTS) for pair in zip(signature.inputs, noted.inputs, strict=True)
+            _with_fields(*pair, _INPUT_FIELDS) for pair in zip(signature.inputs, noted.inputs, strict=True)
         )
         outputs = tuple(
-            _with_fields(*pair, _OF_OUTPUTS) for pair in zip(signature.outputs, noted.outputs, strict=True)
+            _with_fields(*pair, _OUTPUT_FIELDS) for pair in zip(signature.outputs, noted.outputs, strict=True)
         )
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise BadFormatError(f"The metadata of the ONNX file is damaged: {error!s:.200}") from None
@@ -78,7 +79,7 @@ def _with_fields(record: _End, other: _End, names: Sequence[str]) -> _End:
 
 
 def _of_earlier_export(signature: Signature, metadata: Mapping[str, str]) -> Signature:
-    """The export of a run takes images as they are stored, and normalises them itself."""
+    """Read the metadata of an exported run that has no signature. Such a file normalises itself."""
     if "images" not in metadata:
         return signature
     images: dict[str, Any] = json.loads(metadata["images"])

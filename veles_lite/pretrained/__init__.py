@@ -21,9 +21,9 @@ from veles_lite.znicz.forward_base import Forward, layers_of
 
 __all__ = ["PretrainedWeights", "load_pretrained"]
 
-#: What a file must have. It may lack the other arrays of a user's layer, which PyTorch may not know.
+#: A file must have these arrays. It may lack the other arrays of a user's layer, which PyTorch may not know.
 _ESSENTIAL = ("weights", "bias", "running_mean", "running_var")
-#: A new head may be a module that is missing and one that is spare. More misfits mean another net.
+#: A new head accounts for one missing and one spare module. More mismatches mean another architecture.
 _MOST_TO_SKIP = 2
 
 
@@ -44,7 +44,8 @@ def load_pretrained(
     if not layers or not all(layer.is_initialized for layer in layers):
         raise ConfigError(f"{workflow} has no initialized layers: initialize it, or use PretrainedWeights.")
     modules = {layer.name: names.pop(layer.name, layer.name) for layer in layers}
-    for unknown in names:
+    if names:
+        unknown = next(iter(names))
         raise ConfigError(f"names= maps {unknown!r}, which is no layer. {nearest_hint(unknown, modules)}")
     checkpoint = open_checkpoint(find(source), str(source))
     skipped = _matching(skip, {*modules, *modules.values(), *map(_module_of, checkpoint.shapes)})
@@ -120,7 +121,7 @@ def _matching(patterns: str | Iterable[str], names: set[str]) -> set[str]:
 
 
 def _slots(checkpoint: Checkpoint, layer: Forward, module: str) -> Iterator[_Slot]:
-    """Tied weights are not in a layer's state: the layer that owns them loads them."""
+    """Yield the arrays of `layer` to load. Tied weights are left to the layer that owns them."""
     for attribute in layer.state_names():
         if isinstance(array := getattr(layer, attribute), Array | np.ndarray) and array.size:
             form = checkpoint.form_of(layer, attribute)
@@ -131,7 +132,11 @@ def _slots(checkpoint: Checkpoint, layer: Forward, module: str) -> Iterator[_Slo
 
 
 def _check(checkpoint: Checkpoint, slots: list[_Slot], skipped: set[str]) -> None:
-    """Spare tensors count too: a deeper net of the same family would otherwise load, and compute nonsense."""
+    """Refuse a file whose tensors are missing, misshapen or left over.
+
+    Left-over tensors count because a deeper net of the same family would otherwise load, and compute
+    nonsense.
+    """
     spare = {name for name in checkpoint.shapes if _module_of(name) not in skipped}
     spare -= {slot.tensor for slot in slots} | set(fnmatch.filter(spare, "*.num_batches_tracked"))
     misfits = [slot for slot in slots if checkpoint.shapes.get(slot.tensor) != slot.form.shape]

@@ -20,12 +20,12 @@ _FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 class Checkpoint:
-    """A file that PyTorch saved. Only its header is read until the shapes have been found right."""
+    """A safetensors file of a PyTorch state dict. Tensors are read only on request."""
 
     def __init__(self, path: Path, label: str) -> None:
         import safetensors
 
-        self._path, self.label = path, label
+        self.path, self.label = path, label
         try:
             with safetensors.safe_open(path, "numpy") as file:
                 shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
@@ -39,19 +39,19 @@ class Checkpoint:
         self.shapes = {name.removeprefix(self._prefix): shape for name, shape in shapes.items()}
 
     def form_of(self, layer: Forward, name: str) -> Foreign:
-        """How such a file keeps a layer's array."""
+        """Return the name, the shape and the layout that a layer's array has in such a file."""
         return layer.in_pytorch(name)
 
     def other_state(self, module: str) -> dict[str, Any]:
-        """What a layer needs besides its arrays."""
+        """Return the part of a layer's state that is not arrays."""
         return {}
 
     def read(self, name: str, whole: bool = False) -> np.ndarray:
-        """With `whole`, it may hold whole numbers."""
+        """Return a tensor, which must hold floats unless `whole` allows integers."""
         import safetensors
 
         importlib.import_module("ml_dtypes")  # It gives NumPy bfloat16.
-        with safetensors.safe_open(self._path, "numpy") as file:
+        with safetensors.safe_open(self.path, "numpy") as file:
             kind = file.get_slice(self._prefix + name).get_dtype()
             if kind not in _FLOATS and not (whole and kind.startswith("I")):
                 raise BadFormatError(
@@ -61,7 +61,7 @@ class Checkpoint:
 
 
 class OwnCheckpoint(Checkpoint):
-    """The net of a snapshot."""
+    """The weights in one of our snapshots, presented as a `Checkpoint`."""
 
     def __init__(self, path: Path, label: str) -> None:
         self.label, snapshot = label, container.read(path)

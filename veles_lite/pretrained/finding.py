@@ -1,4 +1,4 @@
-"""From a path or a hub name to a file of weights."""
+"""Finding a file of weights by its path or its hub name."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def find(source: str | os.PathLike[str]) -> Path:
 
 
 def hub_name(source: object) -> re.Match[str] | None:
-    """A mistyped path must not be sent to the hub."""
+    """Return the parts of `source` if it is a hub name, or None. A mistyped path must not go to the hub."""
     name = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
     if name is None or (path := Path(name[0])).parent.is_dir():
         return None
@@ -59,7 +59,7 @@ def announce(repo_id: str, revision: str | None) -> None:
 
 
 def hub_failure(what: str, repo_id: str, *errors: BaseException | None) -> LoaderError:
-    """The error to raise where the client's `errors` kept the hub from giving `what`."""
+    """Return the error to raise when the client's `errors` kept the hub from giving `what`."""
     # Its first line is a status. The reason stands further down, or in the error that it wraps.
     lines = "\n".join(f"{each}\n{each.__cause__ or ''}" for each in errors if each).splitlines()
     cause = "\n  ".join(dict.fromkeys(filter(None, lines))) or type(errors[0]).__name__
@@ -77,6 +77,6 @@ def download(repo_id: str, revision: str | None, file: str = MODEL_FILE) -> Path
 
 
 def require_extra(source: object) -> None:
-    """Tell of a missing extra now, and not after decoding and compiling."""
+    """Report a missing hub client at once, and not after the data is decoded and kernels are compiled."""
     if name := hub_name(source):
         hub_library(name["repo_id"])

@@ -1,4 +1,4 @@
-"""From a graph that has been read to a `Net`, which remembers its source's names and layouts."""
+"""The last step of an import: naming the layers, giving them weights, and noting the source's layouts."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ import numpy as np
 
 from veles_lite.error import BadFormatError
 from veles_lite.importing.builder.graph import Graph
-from veles_lite.importing.builder.simplify import tidied
+from veles_lite.importing.builder.simplify import simplified
 from veles_lite.importing.builder.tensors import Constant, Tensor, seen
 from veles_lite.net import Net, Node
 from veles_lite.net.passes import drop_unused
 from veles_lite.net.source import Arrangement, Source
 
-#: The names of the data and of a training loop's own units.
+#: No layer may have these names, which belong to the data and to a training loop's own units.
 _RESERVED = (
     *("input", "start_point", "end_point", "repeater", "loader", "evaluator", "decision", "updater"),
     *("tester", "best_weights", "lr_adjuster", "snapshotter"),
@@ -25,25 +25,25 @@ _LONGEST_NAME = 120
 
 
 def outline(graph: Graph) -> Net:
-    """The layers that stay, still by their numbers and without their arrays."""
+    """Return the simplified net, whose layers are still numbered and have no weights yet."""
     inputs = {str(x.base): graph.values[str(x.base)] for x in graph.inputs.values()}
     net = Net(inputs, graph.nodes.values(), [str(x.base) for x in graph.outputs.values()])
-    return tidied(net, graph.parameters)
+    return simplified(net, graph.parameters)
 
 
 def finished(graph: Graph, net: Net) -> Net:
-    """`net`, the outline of `graph`, with names and arrays."""
+    """Return `net`, the `outline` of `graph`, with its final names and its weights."""
     names = _unique({key: graph.names[key] for key in net.inputs}, _RESERVED[1:])
     learning_first = sorted(net.nodes, key=lambda node: not node.parameters)
     names |= _unique({n.name: graph.names[n.name] for n in learning_first}, [*_RESERVED, *names.values()])
-    arrays = _Arrays(graph)
+    arrays = _WeightAssigner(graph)
     nodes = [
         arrays.give(
             node.changed(name=names[node.name], inputs=tuple(names[x] for x in node.inputs)), node.name
         )
         for node in net.nodes
     ]
-    arrays.tell_of_computed()
+    arrays.warn_of_computed_weights()
     outputs = [names[key] for key in net.outputs]
     others = [constant for constant in graph.state if constant not in arrays.owners]
     source = Source(
@@ -54,24 +54,25 @@ def finished(graph: Graph, net: Net) -> Net:
         },
         arrays=arrays.arrangements,
         others={str(constant.name): np.array(constant.array) for constant in others},
-        built_in=tuple(str(c.name) for c in graph.state if c.is_built_in and c not in arrays.owners),
+        built_in=tuple(str(c.name) for c in graph.state if c.is_baked_in and c not in arrays.owners),
     )
     inputs = {names[key]: value for key, value in net.inputs.items()}
     return Net(inputs, nodes, outputs).changed(source=source).check()
 
 
-class _Arrays:
-    """Hands the source's tensors to the layers."""
+class _WeightAssigner:
+    """Assigns the source's tensors to the layers, and notes which of them are shared."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.arrangements: dict[str, Arrangement | None] = {}
-        #: The array that holds each named constant, and how.
+        #: For each named constant: the layer's array that holds it, in which order, and in which shape.
         self.owners: dict[Constant, tuple[str, Arrangement, tuple[int, ...]]] = {}
         self._names: dict[Constant, str] = {}
         self._computed: list[str] = []
 
     def give(self, node: Node, number: str) -> Node:
+        """Return `node` with its weights. `number` is the node's key in the graph."""
         state, shares = {}, {}
         for name, x in self._graph.parameters[number].items():
             key, shape = f"{node.name}/{name}", node.parameters.get(name, x.shape)
@@ -82,22 +83,22 @@ class _Arrays:
             if (owner := self._claim(key, x.base, x, shape)) is not None:
                 shares[name] = owner
             else:
-                state[name] = np.array(seen(x.base.array, x.view), self._graph.dtype, order="C").reshape(
-                    shape
-                )
+                values = np.array(seen(x.base.array, x.view), self._graph.dtype, order="C")
+                state[name] = values.reshape(shape)
         own = {name: shape for name, shape in node.parameters.items() if name not in shares}
         return node.changed(state=state or None, parameters=own, shares=shares)
 
-    def tell_of_computed(self) -> None:
+    def warn_of_computed_weights(self) -> None:
         if names := list(dict.fromkeys(self._computed)):
             logging.getLogger("veles_lite").warning(
                 "The model computes the weights of %r and %d more layers from its parameters. "
                 "They are computed once, and those layers are frozen.",
-                *(names[0], len(names) - 1),
+                names[0],
+                len(names) - 1,
             )
 
     def _claim(self, key: str, constant: Constant, x: Tensor, shape: tuple[int, ...]) -> str | None:
-        """The array that already holds `constant`, if one does."""
+        """Make the array `key` the owner of `constant`, or return the key of an earlier owner."""
         if constant.name is None:
             self.arrangements[key] = None
             return None
@@ -120,22 +121,23 @@ class _Arrays:
 
 
 def _evaluated(x: Tensor) -> np.ndarray:
-    """A tensor that depends on no sample."""
+    """Return the values of a tensor that depends on no sample, by running the layers that compute it."""
     graph, first = x.graph, next(iter(x.graph.values))
     net = drop_unused(Net({first: graph.values[first]}, graph.nodes.values(), [str(x.base)]))
-    arrays = _Arrays(graph)
+    arrays = _WeightAssigner(graph)
     net = net.replace(*(arrays.give(node, node.name) for node in net.nodes))
     return seen(net.run(np.zeros((1, *graph.values[first].sample_shape)), device="numpy"), x.view)
 
 
 def _arrangement_of_end(name: str, x: Tensor) -> Arrangement:
+    """Return how the source lays out a sample of the input or output `x`."""
     flat = x.view.without_batch().merged()
     factors = tuple(flat.factors[factor] for factor in flat.order)
     return Arrangement(name, x.shape[1:], factors, tuple(np.argsort(flat.order).tolist()))
 
 
 def _unique(wanted: Mapping[str, str], taken: Iterable[str]) -> dict[str, str]:
-    """A layer's name is printable, and has no slash."""
+    """Return a unique name for each key of `wanted`, made printable and without slashes."""
     names, used = {}, set(taken)
     for key, name in wanted.items():
         plain = re.sub(r"[^\w.:-]", "_", re.sub(r"[/.]+", ".", name).strip("."))[-_LONGEST_NAME:]
@@ -145,5 +147,6 @@ def _unique(wanted: Mapping[str, str], taken: Iterable[str]) -> dict[str, str]:
 
 
 def _free(name: str, taken: set[str]) -> Iterator[str]:
+    """Yield those of ``name``, ``name_2``, ``name_3`` and so on that are not `taken`."""
     candidates = (f"{name}_{number}" if number > 1 else name for number in range(1, len(taken) + 2))
     return (candidate for candidate in candidates if candidate not in taken)

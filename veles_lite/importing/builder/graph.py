@@ -1,4 +1,4 @@
-"""A net under construction."""
+"""The graph of layers that an import builds up."""
 
 from __future__ import annotations
 
@@ -25,14 +25,15 @@ from veles_lite.znicz.compute.formula.parsing import OPERAND, parse
 
 #: The most numbers that one sample may have in one value.
 LARGEST_VALUE = 2**28
-#: What a damaged or ill-made model raises in a reader.
-_OF_BAD_MODELS = (UserError, ValueError, TypeError, IndexError, ArithmeticError)
+#: The errors that a damaged or invalid model can cause in a reader.
+_BAD_MODEL_ERRORS = (UserError, ValueError, TypeError, IndexError, ArithmeticError)
 
 
 class Graph:
-    """What a front end and the readers add to. The source is taken at one `batch_size`, and left free.
+    """A net under construction, to which readers add layers.
 
-    The inputs named in `channels_first` are given with that axis last.
+    The source is read at one `batch_size`, but the finished net takes any. The inputs that `channels_first`
+    names have their channels on axis 1 in the source, and on the last axis in the net.
     """
 
     def __init__(
@@ -41,40 +42,43 @@ class Graph:
         self.batch_size, self.dtype, self._channels_first = batch_size, np.dtype(dtype), channels_first
         #: The version of ONNX whose meaning the operators have.
         self.opset = 23
-        #: Where the source is at. The next layers are named after it.
+        #: The module of the source that is being read. New layers are named after it.
         self.scope = ""
-        #: The ends of the model, by the source's names.
+        #: The model's inputs and outputs, by their names in the source.
         self.inputs: dict[str, Tensor] = {}
         self.outputs: dict[str, Tensor] = {}
-        #: Where the source has an output's batch, if not first as `outputs` have it.
+        #: The batch axis in the source, for the outputs that do not have it first.
         self.batch_axes: dict[str, int] = {}
-        #: The source's state in full, where it has to get that back.
+        #: The source's whole state dict, unused tensors too, so that the net can give it back.
         self.state: list[Constant] = []
-        #: Nodes go by numbers until it is known which of them stay.
+        #: These four are keyed by a running number. Names are assigned once it is known which nodes stay.
         self.nodes: dict[str, Node] = {}
         self.names: dict[str, str] = {}
         self.values: dict[str, Value] = {}
         self.parameters: dict[str, dict[str, Tensor]] = {}
-        #: The places of each thing that is not supported.
-        self.faults: dict[str, list[str]] = defaultdict(list)
-        #: The values that depend on an input. A batch of one does not always show that.
-        self._of_data: set[str] = set()
+        #: For each unsupported operator or setting, the scopes in which it occurs.
+        self.unsupported: dict[str, list[str]] = defaultdict(list)
+        #: The keys of the values that depend on an input. With a batch of one, a view cannot tell.
+        self._data_dependent: set[str] = set()
+        #: The helper layers and parts of tensors that exist already, so that each is made only once.
         self._made: dict[Any, Tensor] = {}
 
-    # For front ends
+    # For the importers
 
     def input(self, name: str, shape: Sequence[int], dtype: Any = np.float32) -> Tensor:
+        """Add an input of the source, and return it. `shape` includes the batch."""
         if tuple(shape[:1]) != (self.batch_size,):
             raise Unsupported(f"of the shape {tuple(shape)}, whose first axis is not the batch")
         is_moved = name in self._channels_first
         sizes = (*shape[2:], shape[1]) if is_moved else shape[1:]
         key = self._add(name, Value((None,), self.dtype, "N").channels_last(tuple(map(int, sizes))))
-        self._of_data.add(key)
+        self._data_dependent.add(key)
         x = self._output_of(key, True, dtype)
         self.inputs[name] = x.moved(-1, 1) if is_moved else x
         return self.inputs[name]
 
     def output(self, name: str, x: Tensor) -> None:
+        """Make `x` the output `name`, with the batch as its first axis."""
         if x is UNKNOWN:
             return
         if x.view.has_batch and x.shape[0] == 1:  # A batch of one is wherever an axis has the size 1.
@@ -98,23 +102,26 @@ class Graph:
         self.outputs[name] = x
 
     def constant(self, array: Any, name: str | None = None, *, learned: bool = False) -> Tensor:
-        """`name` is that in the source's state. A tensor that is used twice is one parameter."""
+        """Return `array` as a tensor. `name` is its name in the source's state dict, if it has one.
+
+        A tensor that is `learned` becomes a parameter. Layers that use the same tensor share that parameter.
+        """
         array = np.asarray(array)
         return Tensor(self, Constant(array, name, learned), View.of(array.shape), array.dtype)
 
     @contextlib.contextmanager
     def reading(self, operator: str, scope: str) -> Iterator[None]:
-        """Notes a fault and goes on, so that all are told at once. What was not given is `UNKNOWN`."""
+        """Record an unsupported or invalid operator and go on, so that one error can list them all."""
         self.scope = scope
         try:
             yield
         except Unsupported as cause:
-            self.faults[f"{operator} {cause}".strip()].append(scope)
-        except _OF_BAD_MODELS as error:
-            self.faults[f"{operator} ({str(error).rstrip('.'):.300})"].append(scope)
+            self.unsupported[f"{operator} {cause}".strip()].append(scope)
+        except _BAD_MODEL_ERRORS as error:
+            self.unsupported[f"{operator} ({str(error).rstrip('.'):.300})"].append(scope)
 
     def node(self, operator: str, /, *inputs: Any, **attributes: Any) -> Any:
-        """What the operator gives. An input is a `Tensor`, None, or what `constant` takes."""
+        """Import an ONNX operator, and return its result. An input is a `Tensor`, an array or None."""
         reader = reader_of(operator, inputs, attributes)
         if any(x is UNKNOWN for x in inputs):
             return UNKNOWN
@@ -132,13 +139,14 @@ class Graph:
         frozen: bool | None = None,
         **settings: Any,
     ) -> Tensor:
-        """The output of a new layer. The first axis of each input is the batch, or else has the size 1.
+        """Add a layer of `layer_type` with these `settings`, and return its output.
 
-        `parameters` gives the layer's arrays, state too, with their values in the layer's own order. Unless
-        one of them is learned, the layer is `frozen`.
+        The first axis of each input must be the batch, or have the size 1. `parameters` gives the layer's
+        weights and running statistics by name, with their axes in the layer's own order. By default the layer
+        is `frozen` if none of them is learned.
         """
         arrays = {name: x for name, x in (parameters or {}).items() if x is not None}
-        if any(x.view.has_batch or x.base in self._of_data for x in arrays.values()):
+        if any(x.view.has_batch or x.base in self._data_dependent for x in arrays.values()):
             raise Unsupported("with weights that are computed from the data")
         sources = [self._stored(x) for x in inputs]
         key = self._node(layer_type, sources, settings, arrays, self.scope)
@@ -148,7 +156,11 @@ class Graph:
         return self._output_of(key, any(x.view.has_batch for x in inputs), dtype)
 
     def part_of(self, x: Tensor, count: int, picks: Sequence[int]) -> Tensor:
-        """The blocks `picks` of the `count` that a stored tensor has, flat. They still stand for it."""
+        """Cut a stored tensor into `count` equal blocks, and return the blocks `picks` as one vector.
+
+        The result stays tied to the tensor, so ``state_dict`` can put it together again. Recurrent layers use
+        this to reorder their gates.
+        """
         if not isinstance(base := x.base, Constant):
             raise Unsupported("with weights that are computed as the net runs")
         flat = x.view.merged()
@@ -160,9 +172,10 @@ class Graph:
         return self._made[base, how]
 
     def formula(self, text: str, *operands: Any, dtype: Any = None) -> Tensor:
-        """An expression in ``x0``, ``x1`` and so on, for tensors and numbers that broadcast.
+        """Add an elementwise expression in ``x0``, ``x1`` and so on, and return its result.
 
-        It has the type of the first operand of floats, or else of the first, unless given `dtype`.
+        The `operands` are tensors or numbers, which broadcast. Without `dtype`, the result has the type of
+        the first floating-point operand, or else of the first operand.
         """
         given = [x if isinstance(x, Tensor) else self.constant(x) for x in operands]
         typed = [x for x in operands if isinstance(x, Tensor)] or given
@@ -188,11 +201,11 @@ class Graph:
     # For tensors and frames
 
     def as_stored(self, x: Tensor) -> Tensor:
-        """The output that `x` is a view of."""
+        """Return the layer's output of which `x` is a view, in that output's own shape."""
         return self._output_of(str(x.base), x.view.has_batch, x.dtype)
 
     def computed(self, x: Tensor, shape: Shape | None = None) -> Tensor:
-        """`x` as a view of a layer's output. A constant gets a layer, whose samples have `shape` if given."""
+        """Return `x` as a layer's output. A constant gets a ``parameter`` layer with samples of `shape`."""
         if not isinstance(x.base, Constant):
             return x
         if x.base not in self._made:
@@ -205,13 +218,13 @@ class Graph:
         return self._made[x.base].seen_as(x.view).as_type(x.dtype)
 
     def uncomputed(self, x: Tensor) -> Tensor:
-        """The constant that `computed` has made `x` of, if it is such a one, and otherwise `x`."""
+        """Undo `computed`: return the constant behind a ``parameter`` layer's output, or else `x`."""
         if x.base in self.nodes and self.nodes[str(x.base)].type == "parameter":
             return x if x.view.has_batch else self.parameters[str(x.base)]["weights"].seen_as(x.view)
         return x
 
     def in_order(self, x: Tensor) -> Tensor:
-        """`x`, moved so that each sample lies in memory as it is seen."""
+        """Return `x` laid out in memory in the order of its axes, adding a transpose if it is not."""
         x = self.computed(x)
         sample, batch = x.view.without_batch(), x.view.has_batch
         if len((flat := sample.merged()).factors) > 1:
@@ -224,7 +237,7 @@ class Graph:
         return x
 
     def _stored(self, x: Tensor) -> str:
-        """The node that gives `x` as it is seen."""
+        """Return the key of a node whose output is exactly `x`, adding reshapes and transposes as needed."""
         if not x.ndim or x.view.axes[0] != ((0,) if x.view.has_batch else ()):
             is_first = x.batch_axis in (0, None)
             raise Unsupported(
@@ -233,12 +246,12 @@ class Graph:
         if not x.size:
             raise Unsupported("on an empty tensor")
         if isinstance(x.base, Constant) and not (x.base.name or x.is_learned):
-            x = self.constant(known(x))  # Nothing ties it to the source's order.
+            x = self.constant(known(x))  # It is in no state dict, so it can be stored reordered.
         x = self.in_order(self.computed(x, x.shape[1:] if len(x.view.merged().factors) < 2 else None))
         return self._helper("reshape", str(x.base), _shaped(x.shape[1:]))
 
     def _helper(self, layer_type: str, source: str, settings: dict[str, Any]) -> str:
-        """A reshape or a transpose, made once."""
+        """Return the key of a reshape or transpose of `source`, reusing an equal one that exists."""
         if layer_type == "reshape":
             while self.values[source].sample_shape != settings["shape"] and self._is_reshape(source):
                 source = self.nodes[source].inputs[0]
@@ -268,8 +281,8 @@ class Graph:
         frozen = bool(arrays) and not any(x.is_learned for x in arrays.values())
         self.nodes[key] = node.changed(name=key, output=output, parameters=shapes, frozen=frozen)
         self.parameters[key] = arrays
-        if layer_type != "parameter" and not self._of_data.isdisjoint(sources):
-            self._of_data.add(key)
+        if layer_type != "parameter" and not self._data_dependent.isdisjoint(sources):
+            self._data_dependent.add(key)
         return key
 
     def _add(self, name: str, value: Value) -> str:
@@ -297,12 +310,14 @@ def _broadcast(tensors: Sequence[Tensor]) -> Shape:
 
 
 def _literal(value: float) -> str:
+    """Return `value` as a formula spells it. Formulas have no words for NaN and infinity."""
     if math.isfinite(value):
         return repr(value).removesuffix(".0") if math.copysign(1, value) > 0 else f"({value!r})"
     return "(0 / 0)" if math.isnan(value) else f"({math.copysign(1, value):g} / 0)"
 
 
 def _plain(value: Any) -> Any:
+    """Return a setting as Python's own numbers and tuples, which a snapshot can store."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value

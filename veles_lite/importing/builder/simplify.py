@@ -1,4 +1,4 @@
-"""Passes that turn a source's small operators into the layers that one would have written."""
+"""Passes that merge an imported model's small operators into the layers that one would have written."""
 
 from __future__ import annotations
 
@@ -14,15 +14,17 @@ from veles_lite.net.registry import forward_class
 from veles_lite.znicz.compute.formula import terms
 from veles_lite.znicz.compute.formula.parsing import OPERAND, parse
 
-#: The arrays that the source gives each node.
+#: The source's tensors for each node, by the names of the layer's arrays.
 Parameters = dict[str, dict[str, Tensor]]
 
-#: These are never a part of a longer activation, and cost nothing once fused.
+#: Rectifiers are fused first. Smooth activations wait until formulas are merged, since they may be part of a
+#: longer one, as the sigmoid is in ``x * sigmoid(x)``.
 _RECTIFIERS = ("relu", "leaky_relu")
 _SMOOTH = ("sigmoid", "softplus", "silu", "gelu")
 
 
-def tidied(net: Net, parameters: Parameters) -> Net:
+def simplified(net: Net, parameters: Parameters) -> Net:
+    """Return `net` with biases, activations and chains of formulas merged. It updates `parameters`."""
     net = _with_biases(drop_unused(net), parameters)
     net = fuse_activations(_with_own_types(net, _RECTIFIERS), trainable=True)
     return drop_unused(fuse_activations(_with_own_types(_with_chains_merged(net), _SMOOTH), trainable=True))
@@ -48,7 +50,7 @@ def _with_biases(net: Net, parameters: Parameters) -> Net:
 
 
 def _with_own_types(net: Net, activations: Collection[str]) -> Net:
-    """For the formulas that are a sum of like inputs, or one of `activations`."""
+    """Turn formulas into ``add`` layers and the given `activations`, where that is all they compute."""
 
     def typed(node: Node, kind: str, **settings: float) -> Node:
         return node.changed(type=kind, unit_class=forward_class(kind), settings=settings)
@@ -69,11 +71,11 @@ def _with_own_types(net: Net, activations: Collection[str]) -> Net:
 
 
 def _with_chains_merged(net: Net) -> Net:
-    """One formula for a chain. Going backwards, branches that meet again have already become one."""
+    """Merge each chain of formulas into one. Going backwards also merges branches that rejoin."""
     for name in [node.name for node in reversed(net.nodes) if _is_formula(node)]:
         user = _only_user(net, name)
         if user is not None and _is_formula(user) and user.output == net[name].output:
-            with contextlib.suppress(ConfigError):  # A formula has its limits.
+            with contextlib.suppress(ConfigError):  # The merged formula may be too long.
                 merged = _merged(net[name], user)
                 merged.layer.shapes_for(*map(net.value_of, merged.inputs))
                 net = net.replace(merged).bypassing(name)
@@ -81,6 +83,7 @@ def _with_chains_merged(net: Net) -> Net:
 
 
 def _merged(first: Node, second: Node) -> Node:
+    """Return the formula `second` with the formula `first` written into it."""
     inputs = list(dict.fromkeys((*first.inputs, *(name for name in second.inputs if name != first.name))))
 
     def spelled(node: Node) -> str:

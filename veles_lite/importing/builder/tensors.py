@@ -1,4 +1,4 @@
-"""A value of the source model."""
+"""The tensors of the model that is being imported."""
 
 from __future__ import annotations
 
@@ -21,26 +21,32 @@ MIXES_SAMPLES = "where it mixes the samples of a batch"
 
 @dataclasses.dataclass(eq=False)
 class Constant:
+    """An array of the source that does not depend on the data: a parameter, a buffer or a literal."""
+
     array: np.ndarray
-    #: That in the source's state, if it is there.
+    #: Its name in the source's state dict, if it is there.
     name: str | None = None
     is_learned: bool = False
-    #: Whether its values went into a setting or another constant, which would not follow a change.
-    is_built_in: bool = False
+    #: Whether its values were copied into a setting or another constant, so that they can no longer change.
+    is_baked_in: bool = False
     #: Whether it was computed from weights. Then its name says little, and it may depend on the batch.
     is_derived: bool = False
-    #: If it is only some blocks of a tensor of the source: that, and how it gives them.
+    #: For a part of a source's tensor: the whole tensor, and how this part is cut from it.
     whole: tuple[Constant, Arrangement] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tensor:
-    """A view of a constant, or of the output of the node of a name."""
+    """A value of the source model, in the source's shape: a view of a constant or of a layer's output.
+
+    It holds no data. Its methods give other views, and add a layer only where values have to move.
+    """
 
     graph: Graph
+    #: A constant, or the key of the node whose output this is a view of.
     base: Constant | str
     view: View
-    #: The source's. The net holds whole numbers and truth values as floats.
+    #: Its type in the source. The net computes with integers and booleans as floats.
     dtype: np.dtype
 
     @property
@@ -57,7 +63,7 @@ class Tensor:
 
     @property
     def is_constant(self) -> bool:
-        """Parameters are too."""
+        """Whether the tensor does not come from a layer. Parameters count as constants too."""
         return isinstance(self.base, Constant)
 
     @property
@@ -69,13 +75,13 @@ class Tensor:
         return self.view.batch_axis
 
     def axis(self, axis: int) -> int:
-        """`axis`, counted from 0."""
+        """Return `axis`, which may be negative, as a number from 0."""
         if not -self.ndim <= axis < self.ndim:
             raise Unsupported(f"along the axis {axis} of {self.ndim}")
         return int(axis) % self.ndim
 
     def as_type(self, dtype: Any) -> Tensor:
-        """The same numbers, which the source now takes for those of `dtype`."""
+        """Return the same values, labelled with the type that they now have in the source."""
         return dataclasses.replace(self, dtype=np.dtype(dtype))
 
     def transposed(self, order: Sequence[int]) -> Tensor:
@@ -84,13 +90,13 @@ class Tensor:
         return self.seen_as(self.view.transposed(axes))
 
     def moved(self, axis: int, place: int) -> Tensor:
-        """As `numpy.moveaxis`. ``moved(1, -1)`` puts the channels last."""
+        """Move an axis, as `numpy.moveaxis` does. ``moved(1, -1)`` puts the channels last."""
         order = [each for each in range(self.ndim) if each != self.axis(axis)]
         order.insert(self.axis(place), self.axis(axis))
         return self.transposed(order)
 
     def reshaped(self, shape: Sequence[int]) -> Tensor:
-        """One size may be -1."""
+        """Return the tensor in another shape, of which one size may be -1."""
         sizes = [int(size) for size in shape]
         if sizes.count(-1) == 1 and 0 not in sizes:
             sizes[sizes.index(-1)] = self.size // -math.prod(sizes)
@@ -105,13 +111,13 @@ class Tensor:
         return self.graph.in_order(self).seen_as(view)
 
     def with_rank(self, ndim: int) -> Tensor:
-        """With axes of size 1 in front, as broadcasting adds them."""
+        """Return the tensor with leading axes of size 1, as broadcasting adds them."""
         return self.seen_as(self.view._replace(axes=((),) * (ndim - self.ndim) + self.view.axes))
 
     def over_batch(self, shape: Sequence[int]) -> Tensor:
-        """The first step of broadcasting to `shape`: an axis that would grow to the batch becomes it.
+        """Begin to broadcast to `shape`: an axis that would grow to the batch size becomes the batch.
 
-        So a class token is repeated for however many samples there will be.
+        In this way a ViT's class token is repeated for however many samples there will be.
         """
         x, batch = self.with_rank(len(shape)), self.graph.batch_size
         wanted = (1,) * (x.ndim - len(shape)) + tuple(shape)
@@ -122,13 +128,14 @@ class Tensor:
         return x.seen_as(x.view.with_batch(batch, growing[0]))
 
     def memory_order(self) -> list[int]:
-        """The axes, from the outermost in memory to the innermost. Those of size 1 come first."""
+        """Return the axes from the outermost in memory to the innermost, after all of size 1."""
         return sorted(range(self.ndim), key=lambda axis: self.view.axes[axis][-1:])
 
     def sorted_like(self, axis: int, other: Tensor, its_axis: int) -> Tensor:
-        """With the places along `axis` in the order in which those of `other` lie in memory.
+        """Reorder the positions along `axis` as those of `other` along `its_axis` lie in memory.
 
-        Where two tensors are multiplied and summed along these axes, sorting both changes nothing.
+        A matrix product that sums over these two axes stays the same if both tensors are sorted so. A dense
+        layer after a flattened NCHW image can thus read NHWC memory without a transpose.
         """
         axis, factors = self.axis(axis), other.view.axes[other.axis(its_axis)]
         if other.batch_axis == other.axis(its_axis) or list(factors) == sorted(factors):
@@ -143,16 +150,20 @@ class Tensor:
 
 
 def known(value: Any, what: str = "a setting") -> np.ndarray:
-    """The numbers of an attribute, or of an input that has to be constant. `what` names it in the refusal."""
+    """Return the values of a constant input or of an attribute as an ndarray.
+
+    If `value` depends on the data, this raises `Unsupported`, whose message calls it `what`.
+    """
     if not isinstance(value, Tensor):
         return np.asarray(value)
     if not isinstance(value.base, Constant):
         raise Unsupported(f"with {what} that is computed as the net runs")
-    value.base.is_built_in = True
+    value.base.is_baked_in = True
     return seen(value.base.array, value.view)
 
 
 def seen(array: np.ndarray, view: View) -> np.ndarray:
+    """Return `array` in the shape and the order of `view`."""
     return array.reshape(view.factors).transpose(view.order).reshape(view.shape)
 
 

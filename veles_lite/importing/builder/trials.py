@@ -1,4 +1,4 @@
-"""Reading a source as often as it takes to find its inputs' layout, and to see that its batch is free."""
+"""Reading a source several times, to find its inputs' best layout and to check that any batch works."""
 
 from __future__ import annotations
 
@@ -13,11 +13,14 @@ from veles_lite.importing.builder.finishing import finished, outline
 from veles_lite.importing.builder.graph import Graph
 from veles_lite.importing.builder.tensors import Constant, seen
 from veles_lite.net import Net
+from veles_lite.net.running import as_array
 
-#: For a source that takes any batch. No other axis is likely to be a multiple of these.
+#: The batch sizes at which to read a source that takes any. The batch axis is recognised by its size, so
+#: these are primes of which no other axis is likely to be a multiple.
 FREE_BATCH = (29, 31)
 #: The most numbers that one sample may have in all values together.
 LARGEST_TOTAL = 2**31
+#: An axis of up to this size may hold an image's colour channels.
 _MOST_COLOURS = 4
 _PLACES_SHOWN = 3
 
@@ -29,10 +32,11 @@ def build(
     dtype: Any = np.float32,
     label: str = "The model",
 ) -> Net:
-    """The net of what `read` adds to a graph, for inputs whose samples have `shapes` in the source.
+    """Return the net that `read` adds to a graph. `shapes` are the source's sample shapes, by input.
 
-    A source that fixes its batch has only that in `batch_sizes`. If something is not supported, one
-    `BadFormatError` lists it all.
+    The source is read at each of `batch_sizes`, and must give the same net. One whose batch is fixed has only
+    that size. If anything is unsupported, a single `BadFormatError` lists it all, and calls the model
+    `label`.
     """
 
     def trial(batch_size: int, channels_first: Collection[str]) -> tuple[Graph, Net]:
@@ -40,6 +44,7 @@ def build(
         _refuse_faults(graph, label)
         return graph, outline(graph)
 
+    # Guess from the shapes which inputs have their channels first, then keep a change that spares transposes.
     first = {name for name, shape in shapes.items() if len(shape) > 2 and shape[-1] > _MOST_COLOURS}
     graph, net = trial(batch_sizes[0], first)
     for name, shape in shapes.items():
@@ -62,7 +67,7 @@ def build(
 
 def _refuse_faults(graph: Graph, label: str) -> None:
     lines = []
-    for fault, places in graph.faults.items():
+    for fault, places in graph.unsupported.items():
         more = f" and {len(places) - _PLACES_SHOWN} more" if len(places) > _PLACES_SHOWN else ""
         shown = ", ".join(f"{place!r:.100}" for place in places[:_PLACES_SHOWN])
         lines.append(f"\n  {repr(fault)[1:-1] if not fault.isprintable() else fault}, at {shown}{more}")
@@ -79,8 +84,10 @@ def _transposes(net: Net) -> int:
 
 
 def _first_difference(graph: Graph, net: Net, other_graph: Graph, other: Net) -> str | None:
+    """Return the name of the first layer that differs between two readings, or None."""
+
     def numbers(graph: Graph, key: str) -> list[bytes]:
-        """But for those that are the source's own whatever the batch."""
+        """Return the node's constants, except stored weights, which cannot depend on the batch."""
         constants = [(x.base, x.view) for x in graph.parameters[key].values() if isinstance(x.base, Constant)]
         return [
             seen(each.array, view).tobytes()
@@ -96,3 +103,18 @@ def _first_difference(graph: Graph, net: Net, other_graph: Graph, other: Net) ->
         if next(facts) != next(facts):
             return graph.names[one.name]
     return None if len(net.nodes) == len(other.nodes) else graph.names[net.outputs[0]]
+
+
+def batches_of(example: Any) -> list[np.ndarray]:
+    """Return the user's `example` as a list with one checked batch for each input."""
+    given = example if isinstance(example, tuple) else (example,)
+    batches = list(map(as_array, given))
+    for batch, each in zip(batches, given, strict=True):
+        if batch.dtype.kind not in "buif" or not (batch.ndim and batch.size):
+            found = f"{batch.dtype} in the shape {batch.shape}" if hasattr(each, "shape") else f"{each!r:.80}"
+            raise BadFormatError(
+                f"An example is an array with a batch axis, or a tuple of one for each input, not {found}."
+            )
+    if not batches:
+        raise BadFormatError("An example needs a batch for each input, and has none.")
+    return batches

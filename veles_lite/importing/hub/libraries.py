@@ -1,6 +1,7 @@
-"""Models that timm or transformers makes.
+"""Importing a hub model by having timm or transformers build its module.
 
-A library gets the settings and the tensors, never the repository, so it has nothing to run or to unpickle.
+The library gets only the settings and the tensors, never the repository, so it has nothing to run or
+unpickle.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from veles_lite.error import BadFormatError, MissingExtraError, UserError
-from veles_lite.importing.examples import batches_of
+from veles_lite.importing.builder.trials import batches_of
 from veles_lite.importing.hub.repository import Repository
 from veles_lite.net import Net
 from veles_lite.pretrained.checkpoints import Checkpoint
@@ -102,7 +103,7 @@ def _transformers_model(
         )
     missing = sorted(found["missing_keys"])
     if missing and all(name.startswith("pooler.") for name in missing):
-        model.pooler, missing = None, []  # It would give noise.
+        model.pooler, missing = None, []  # Without weights, the pooler would give noise.
     _require_fit(label, missing, sorted(found["unexpected_keys"]))
     if hasattr(model, "text_model") and hasattr(model, "vision_model"):
         _log.warning("Of %s, only the half that reads images is imported.", label)
@@ -143,7 +144,7 @@ def _names_a_location(value: Any) -> bool:
 
 @contextlib.contextmanager
 def _offline() -> Iterator[None]:
-    """Some models ask the hub for kernels or configs of their own accord, whatever their settings."""
+    """Keep the library off the hub. Some models ask it for kernels or configs whatever their settings say."""
     constants: Any = getattr(sys.modules.get("huggingface_hub"), "constants", None)
     if constants is None:
         yield
@@ -158,7 +159,7 @@ def _offline() -> Iterator[None]:
 def _tensors(checkpoints: list[Checkpoint]) -> dict[str, Any]:
     from safetensors.torch import load_file
 
-    return {name: x for file in checkpoints for name, x in load_file(file._path).items()}
+    return {name: x for file in checkpoints for name, x in load_file(file.path).items()}
 
 
 def _require_fit(label: str, missing: list[str], spare: list[str]) -> None:
@@ -178,7 +179,10 @@ def _imported(library: str, purpose: str) -> Any:
 
 
 def import_torchvision() -> None:
-    """Both libraries import it. One built for another variant of torch lacks only what they never call."""
+    """Import torchvision, which both libraries need, even if it was built for another torch.
+
+    Such a build lacks only two detection operators, which they never call, so those are declared empty.
+    """
     try:
         with contextlib.suppress(ImportError):
             importlib.import_module("torchvision")

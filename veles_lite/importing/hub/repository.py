@@ -26,7 +26,7 @@ _LARGEST_CONFIG = 2**26
 
 
 class Repository:
-    """Only the files that are asked for are downloaded."""
+    """A model's files, on the hub or in a folder. A file is downloaded only when it is asked for."""
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
         self.label, self._folder, self._remote = os.fspath(source), Path(source).expanduser(), None
@@ -48,7 +48,7 @@ class Repository:
         self.files = sorted(path.relative_to(self._folder).as_posix() for path in found if path.is_file())
 
     def require_listing(self) -> None:
-        """Call this before a file is taken not to exist. The cache may just lack it."""
+        """Raise the hub's error if `files` lists only the cache, where a file may be missing."""
         if self._failure is not None:
             raise self._failure
 
@@ -56,7 +56,7 @@ class Repository:
         return download(**self._remote, file=name) if self._remote else self._folder / name
 
     def settings(self, name: str) -> dict[str, Any]:
-        """What a JSON file holds; nothing if there is none."""
+        """Return the contents of the JSON file `name`, or an empty dict if there is no such file."""
         if name not in self.files:
             return {}
         try:
@@ -69,12 +69,12 @@ class Repository:
         return settings
 
     def image_processor(self) -> dict[str, Any]:
-        """The settings of transformers' image processor, from the file that the library prefers."""
+        """Return the settings of the image processor, from the file that transformers prefers."""
         nested = self.settings("processor_config.json").get("image_processor")
         return nested if isinstance(nested, dict) else self.settings("preprocessor_config.json")
 
     def onnx_file(self) -> Path | None:
-        """The model's own, fetched with its external data."""
+        """Fetch the model's ONNX file with its external data. Return None if there is no clear one."""
         every = [name for name in self.files if name.lower().endswith(".onnx")]
         names = [name for name in _USUAL_ONNX if name in every][:1] or every
         if len(names) > 1 and not {MODEL_FILE, _INDEX} & set(self.files):

@@ -1,4 +1,4 @@
-"""The ResNet family, built from its tensors alone. Their shapes give the widths, kernels and groups."""
+"""Building a ResNet from its tensors alone, whose shapes give the widths, kernels and groups."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ import numpy as np
 
 from veles_lite.error import BadFormatError
 from veles_lite.importing.builder import Graph, Tensor, Unsupported, trials
-from veles_lite.importing.examples import batches_of
+from veles_lite.importing.builder.trials import batches_of
 from veles_lite.net import Net
 from veles_lite.pretrained.checkpoints import Checkpoint
 
-#: Those of timm's architectures that compute what torchvision's do.
+#: The names of the timm architectures that compute exactly what torchvision's ResNets do.
 _PLAIN = re.compile(r"(?:wide_)?resnex?t(\d+)(?:_2|_\d+x\d+d)?")
 _DEPTHS = {
     "18": [2, 2, 2, 2],
@@ -26,13 +26,16 @@ _DEPTHS = {
     "152": [3, 8, 36, 3],
     "200": [3, 24, 36, 3],
 }
-_IDLE = "num_batches_tracked"
+_BATCH_COUNTER = "num_batches_tracked"
 _STATISTICS = ("running_mean", "running_var")
 _CLASSIFIER, _BODY = "ResNetForImageClassification", "ResNetModel"
 
 
 class Form(NamedTuple):
-    """What the tensors do not tell. A pair of names is a convolution's and its batch norm's."""
+    """How a library names a ResNet's modules, and where it puts the strides. The defaults are torchvision's.
+
+    Each pair of names is that of a convolution and of its batch norm.
+    """
 
     stem: tuple[str, str] = ("conv1", "bn1")
     #: Stages, and the convolutions in a block, count from `first`.
@@ -41,6 +44,7 @@ class Form(NamedTuple):
     step: tuple[str, str] = ("conv{}", "bn{}")
     shortcut: tuple[str, str] = ("downsample.0", "downsample.1")
     head: str = "fc"
+    #: The names of the input and of the output.
     ends: tuple[str, str] = ("x", "output")
     #: The blocks in each stage, where a config states them.
     depths: Any = None
@@ -49,7 +53,7 @@ class Form(NamedTuple):
 
 
 def form_in(config: Mapping[str, Any]) -> Form | None:
-    """None for any other model, and for a ResNet that differs in some way."""
+    """Return the form of the ResNet that `config` describes, or None if it is not a plain ResNet."""
     if name := _PLAIN.fullmatch(str(config.get("architecture"))):
         is_plain = not config.get("model_args") and config.get("global_pool", "avg") == "avg"
         return Form(depths=_DEPTHS[name[1]]) if is_plain and name[1] in _DEPTHS else None
@@ -66,7 +70,7 @@ def form_in(config: Mapping[str, Any]) -> Form | None:
 
 
 def form_of(checkpoint: Checkpoint) -> Form:
-    """The usual one that has the names of `checkpoint`."""
+    """Return the form whose names the tensors of `checkpoint` have."""
     for form in (Form(), _of_transformers("resnet."), _of_transformers("")):
         if f"{form.stem[0]}.weight" in checkpoint.shapes:
             return form
@@ -86,7 +90,7 @@ def _of_transformers(prefix: str) -> Form:
 
 
 def read_resnet(checkpoint: Checkpoint, form: Form, example: Any, usual_size: tuple[int, int]) -> Net:
-    arrays = {name: checkpoint.read(name, whole=name.endswith(_IDLE)) for name in checkpoint.shapes}
+    arrays = {name: checkpoint.read(name, whole=name.endswith(_BATCH_COUNTER)) for name in checkpoint.shapes}
     if spoiled := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
         raise BadFormatError(f"The tensor {spoiled[0]!r} in {checkpoint.label} is not finite.")
     channels = checkpoint.shapes.get(f"{form.stem[0]}.weight", (0, 3))[1:2]
@@ -110,10 +114,12 @@ def read_resnet(checkpoint: Checkpoint, form: Form, example: Any, usual_size: tu
 
 
 class _Reader:
+    """Adds a ResNet to the graph, and takes each tensor from the checkpoint exactly once."""
+
     def __init__(self, graph: Graph, form: Form, arrays: Mapping[str, np.ndarray]) -> None:
         self._graph, self._form = graph, form
         self._left = {
-            name: graph.constant(array, name, learned=not name.endswith((*_STATISTICS, _IDLE)))
+            name: graph.constant(array, name, learned=not name.endswith((*_STATISTICS, _BATCH_COUNTER)))
             for name, array in arrays.items()
         }
         graph.state = [x.base for x in self._left.values()]  # type: ignore[misc]
@@ -136,7 +142,7 @@ class _Reader:
         if not depths or form.depths not in (None, depths):
             raise Unsupported(f"its stages have {depths} blocks, not {form.depths or 'some'!s:.100}")
         self._finish(x)
-        if spare := [name for name in self._left if not name.endswith(_IDLE)]:
+        if spare := [name for name in self._left if not name.endswith(_BATCH_COUNTER)]:
             raise Unsupported(f"it has no place for {spare[0]!r:.200}")
 
     def _finish(self, x: Tensor) -> None:
@@ -158,7 +164,8 @@ class _Reader:
 
     def _block(self, x: Tensor, name: str, stride: int) -> Tensor:
         y, steps = x, self._steps_of(name)
-        striding = steps[len(steps) == 3 and not self._form.bottleneck_strides_first]
+        strides_in_middle = len(steps) == 3 and not self._form.bottleneck_strides_first
+        striding = steps[1] if strides_in_middle else steps[0]
         for step in steps:
             y = self._normalised(y, step, stride if step is striding else 1)
             y = y if step is steps[-1] else self._rectified(y, f"{step[1]}.relu")

@@ -1,9 +1,9 @@
-"""An ONNX file as a net.
+"""The importer of ONNX files.
 
-`files` reads it, and `programs` puts its nodes in order. `walking` hands them to the builder, but for those
-whose inputs are constant, which `folding` computes, and those that `schemas` spells out. `weights` decides
-what is learned, and `tying` and `untying` what is shared. `scopes` names the layers, and `ends` settles the
-shapes of the inputs.
+`files` reads a file, and `programs` puts its nodes in order. `walking` hands each node to the builder, unless
+`folding` can compute it from constants or `schemas` spells it out in other operators. `weights` decides which
+tensors are learned, and `sharing` which are shared between layers. `scopes` names the layers, and `interface`
+settles the shapes of the inputs.
 """
 
 from __future__ import annotations
@@ -22,19 +22,19 @@ from veles_lite.support.extras import import_extra
 def read_onnx(path: str | os.PathLike[str], example: Any = None) -> Net:
     import_extra("onnx", "onnx", "Importing an ONNX file")
     from veles_lite.importing.builder.trials import build
-    from veles_lite.importing.onnx import ends, files, programs, tying, untying, walking
+    from veles_lite.importing.onnx import files, interface, programs, sharing, walking
 
     path = Path(path).expanduser()
     try:
         program = programs.Program(files.read_model(path), files.Tensors(path))
-        inputs = ends.inputs_of(program, example)
+        inputs = interface.inputs_of(program, example)
     except BadFormatError as error:
         raise BadFormatError(f"{path} cannot be imported: {error}") from None
-    remarks = dict.fromkeys([*untying.untie(program), *tying.tie(program)])
+    remarks = dict.fromkeys([*sharing.untie(program), *sharing.tie(program)])
     net = build(
         lambda graph: remarks.update(dict.fromkeys(walking.walk(graph, program, inputs))),
         {end.name: end.sample_shape for end in inputs},
-        ends.batch_sizes(inputs),
+        interface.batch_sizes(inputs),
         program.dtype,
         str(path),
     )
@@ -45,13 +45,16 @@ def read_onnx(path: str | os.PathLike[str], example: Any = None) -> Net:
 
 
 def declared_sample_shape(path: str | os.PathLike[str]) -> tuple[int | None, ...]:
-    """That of the file's only input, with None for open sizes. Empty for any other, or a faulty file."""
+    """Return the sample shape of the file's only input, with None for open sizes.
+
+    The result is empty if the file has several inputs or cannot be read.
+    """
     import_extra("onnx", "onnx", "Importing an ONNX file")
-    from veles_lite.importing.onnx import ends, files, programs
+    from veles_lite.importing.onnx import files, interface, programs
 
     path = Path(path).expanduser()
     try:
         inputs = programs.Program(files.read_model(path), files.Tensors(path)).inputs
     except BadFormatError:  # Reading it will say why.
         return ()
-    return (ends.declared_sizes(inputs[0]) or ())[1:] if len(inputs) == 1 else ()
+    return (interface.declared_sizes(inputs[0]) or ())[1:] if len(inputs) == 1 else ()

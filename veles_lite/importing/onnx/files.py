@@ -1,4 +1,4 @@
-"""The bytes of a model and of its tensors, none of which is trusted."""
+"""Reading an ONNX file and its external data, with checks against damaged and hostile files."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from google.protobuf.message import DecodeError
 
 from veles_lite.error import BadFormatError
 
-_LARGEST_FILE = 2**31  # Of protobuf.
+_LARGEST_FILE = 2**31  # This is protobuf's limit.
 _LFS_POINTER = b"version https://git-lfs"
 _FETCH = "a Git LFS pointer. Fetch the file itself with `git lfs pull`."
-#: The narrowest type takes two bits.
+#: The narrowest type takes two bits, so a byte holds at most this many numbers.
 _MOST_IN_A_BYTE = 4
 
 
@@ -41,15 +41,15 @@ def read_model(path: Path) -> onnx.ModelProto:
 
 
 class Tensors:
-    """Reads those of the model at `path`, in it or beside it."""
+    """Reads the tensors of the model at `path`, from the file itself or from files beside it."""
 
     def __init__(self, path: Path) -> None:
         self._folder = path.parent.resolve()
         # Each file in the Hugging Face cache is a link into one folder of blobs.
         blobs = path.resolve().parent
-        self._allowed = [self._folder, *[blobs] * (blobs.name == "blobs")]
+        self._allowed = [self._folder, blobs] if blobs.name == "blobs" else [self._folder]
         self._bytes_read: Counter[Path] = Counter()
-        #: How many numbers they have in all.
+        #: How many numbers have been read so far.
         self.count = 0
 
     def read(self, tensor: onnx.TensorProto, name: str) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Operators whose inputs are constant. ONNX's reference implementation computes them."""
+"""Constant folding: ONNX's reference implementation computes the operators whose inputs are constant."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ import onnx
 from veles_lite.importing.builder import Unsupported
 from veles_lite.importing.onnx.programs import schema_of
 
-#: The most numbers in one result, and in all together beyond a multiple of those that the file holds.
+#: The most numbers in one result, and in all results together. The total may also grow by
+#: `_FOR_EACH_STORED` for each number that the file holds.
 LARGEST_RESULT, LARGEST_TOTAL, _FOR_EACH_STORED = 2**27, 2**28, 8
-#: Each run would give other numbers, or take as long as the file likes, or they are quantised.
+#: These operators are never folded: they are random, may run without end, or quantise.
 _NEVER = {
     *("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomUniform"),
     *("RandomNormalLike", "RandomUniformLike", "If", "Loop", "Scan", "SequenceMap", "Constant"),
@@ -28,13 +29,13 @@ _NEVER = {
         "QLinearMatMul",
     ),
 }
-#: The reference knows only the meaning that these have had since an opset.
+#: The reference implements these operators only as they have been defined since the given opset.
 _KNOWN_SINCE = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "Resize": 11, "Upsample": math.inf}
-#: The reference loops over the windows in Python. Our layers take constants too.
+#: The reference loops over these operators' windows in Python, so our own layers compute them instead.
 _WINDOWED = {"Conv", "ConvTranspose", "MaxPool", "AveragePool", "LRN"}
-#: Their sizes depend on the data, but are bounded by it.
+#: The size of these operators' results depends on the values, but is bounded by the size of the input.
 _SELECTING = ("NonZero", "Unique", "Compress")
-#: An input of more numbers is no shape.
+#: Shape inference gets the values of inputs up to this size, since those may be shapes.
 _LONGEST_SHAPE = 4096
 
 
@@ -47,7 +48,7 @@ def type_of(dtype: np.dtype, shape: Sequence[int]) -> onnx.TypeProto:
 
 
 def node_of(schema: Any, inputs: Sequence[Any], outputs: int, attributes: Mapping[str, Any]) -> Any:
-    """Its values go by their places."""
+    """Return a node of the operator, with inputs named ``x0``, ``x1`` and outputs named ``y0``, ``y1``."""
     names = ["" if x is None else f"x{place}" for place, x in enumerate(inputs)]
     node = onnx.helper.make_node(schema.name, names, [f"y{place}" for place in range(outputs)])
     for name, value in attributes.items():
@@ -58,14 +59,16 @@ def node_of(schema: Any, inputs: Sequence[Any], outputs: int, attributes: Mappin
     return node
 
 
-class Folder:
+class ConstantFolder:
+    """Computes operators on constants, within a budget of memory for the whole file."""
+
     def __init__(self, stored_numbers: int) -> None:
         self._left = self._total = LARGEST_TOTAL + _FOR_EACH_STORED * stored_numbers
 
     def fold(
         self, operator: str, opset: int, inputs: Sequence[Any], outputs: int, attributes: Mapping[str, Any]
     ) -> list[np.ndarray]:
-        """`inputs` are arrays, or None."""
+        """Return the operator's outputs. Each of the `inputs` is an array, or None if it is left out."""
         from onnx.reference import ReferenceEvaluator  # It is slow to import.
 
         opset = max(opset, 19) if operator == "DequantizeLinear" else opset  # The reference has no older one.
@@ -74,8 +77,8 @@ class Folder:
         node = node_of(schema_of(operator, opset), inputs, outputs, attributes)
         given = {name: x for name, x in zip(node.input, inputs, strict=True) if name}
         try:
-            self._make_room(node, opset, given)
-            if operator == "Expand":  # These two take no memory like this.
+            self._reserve_results(node, opset, given)
+            if operator == "Expand":  # Broadcasting takes no memory, here and below.
                 return [np.broadcast_to(inputs[0], np.broadcast_shapes(inputs[0].shape, tuple(inputs[1])))]
             if operator == "ConstantOfShape":
                 return [np.broadcast_to(attributes.get("value", np.float32(0)).reshape(()), inputs[0])]
@@ -88,7 +91,8 @@ class Folder:
         except Exception as error:  # The reference has no exception of its own.
             raise ValueError(str(error).strip().partition("\n")[0]) from None
 
-    def _make_room(self, node: onnx.NodeProto, opset: int, given: Mapping[str, np.ndarray]) -> None:
+    def _reserve_results(self, node: onnx.NodeProto, opset: int, given: Mapping[str, np.ndarray]) -> None:
+        """Take the size of the node's results from the budget, before they are computed."""
         types = {name: type_of(x.dtype, x.shape) for name, x in given.items()}
         data = {
             name: onnx.numpy_helper.from_array(x) for name, x in given.items() if x.size <= _LONGEST_SHAPE

@@ -1,4 +1,4 @@
-"""A model's graphs and functions as plain steps: in order, and only those that an output needs."""
+"""An ONNX model's graphs and functions as sorted lists of steps, without those that no output needs."""
 
 from __future__ import annotations
 
@@ -23,13 +23,15 @@ _CONSTANT_TYPES = {"float": np.float32, "floats": np.float32, "int": np.int64, "
 
 
 class Reference(NamedTuple):
-    """In a function, an attribute that is the caller's of this name."""
+    """An attribute in a function that takes the value of the caller's attribute `name`."""
 
     name: str
 
 
 class Step(NamedTuple):
-    #: After its domain, unless that is the standard one.
+    """One node of a graph."""
+
+    #: The operator's name, as ``domain.Name`` outside the standard domain.
     operator: str
     #: An input that is left out, or an output that nothing uses, has no name.
     inputs: tuple[str, ...]
@@ -44,19 +46,20 @@ class Step(NamedTuple):
 
     @property
     def needs(self) -> list[str]:
+        """The names of the values that the step reads, in its subgraphs too."""
         return [*filter(None, self.inputs), *(name for body in self.bodies for name in body.free)]
 
 
 @dataclasses.dataclass
 class Body:
-    """A graph or a function."""
+    """The contents of a graph or of a function."""
 
     inputs: list[str]
     outputs: list[str]
     steps: list[Step]
     #: Its initializers and the values of its ``Constant`` nodes.
     tensors: dict[str, np.ndarray]
-    #: What it takes from the graph around it.
+    #: The names of the values that it reads from the graph around it.
     free: list[str]
     opset: int
     defaults: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -69,6 +72,8 @@ class Body:
 
 
 class Program:
+    """A whole model, checked and sorted: its `main` graph, its `functions`, and facts about its exporter."""
+
     def __init__(self, model: onnx.ModelProto, tensors: Tensors) -> None:
         self.producer, self.tensors, graph = model.producer_name, tensors, model.graph
         self.metadata = {entry.key: entry.value for entry in model.metadata_props}
@@ -76,8 +81,8 @@ class Program:
         is_of_torch_export = self.producer == "pytorch" and any(n.name[:5] == "node_" for n in graph.node)
         #: Whether its exporter stores equal tensors once, and leaves no ``Identity`` for the others.
         self.merges_equal_tensors = is_of_torch_export or self.producer == "tf2onnx"
-        #: The tensors that are known to stand for one array of the source each.
-        self.told_apart: set[str] = set()
+        #: The tensors that are known to be one parameter of the source, and not several equal ones merged.
+        self.distinct_tensors: set[str] = set()
         self._halves: set[str] = set()
         self.main = _closed(self._graph(graph, opset := _opset(model.opset_import)))
         self.functions = {
@@ -92,7 +97,7 @@ class Program:
         sizes = [
             self.main.tensors[name].size for step in casts for name in step.needs & self.main.tensors.keys()
         ]
-        #: Whether its data or its weights have 16 bits. Then all that has is widened.
+        #: Whether its data or its weights are 16-bit floats. If so, all such tensors are widened to 32 bits.
         self.is_half = bool(types & {*HALVES} or self._halves or max(sizes, default=0) > 1)
         types.update(value.type.tensor_type.elem_type for value in self.outputs)
         self.dtype = np.float64 if onnx.TensorProto.DOUBLE in types else np.float32
@@ -127,7 +132,7 @@ class Program:
             if step.operator == "Constant" and (value := constant_of(step.attributes)) is not None:
                 tensors[step.outputs[0]] = value
         steps = [
-            step._replace(outputs=tuple(name * (name in used) for name in step.outputs))
+            step._replace(outputs=tuple(name if name in used else "" for name in step.outputs))
             for step in steps
             if step.outputs[0] not in tensors
         ]
@@ -158,12 +163,14 @@ class Program:
 
 
 def constant_of(attributes: Mapping[str, Any]) -> np.ndarray | None:
-    """What a ``Constant`` node gives, if it holds that as numbers."""
-    for name, value in attributes.items() if len(attributes) == 1 else ():
-        if name == "value" and isinstance(value, np.ndarray):
-            return value
-        if (dtype := _CONSTANT_TYPES.get(name.removeprefix("value_"))) and np.array(value).dtype.kind in "if":
-            return np.array(value, dtype)
+    """Return the array that a ``Constant`` node with these attributes gives, or None if it is no array."""
+    if len(attributes) != 1:
+        return None
+    ((name, value),) = attributes.items()
+    if name == "value" and isinstance(value, np.ndarray):
+        return value
+    if (dtype := _CONSTANT_TYPES.get(name.removeprefix("value_"))) and np.array(value).dtype.kind in "if":
+        return np.array(value, dtype)
     return None
 
 
@@ -196,7 +203,7 @@ def _texts(node: onnx.NodeProto) -> list[Any]:
 
 
 def _check_names(defined: Sequence[Any], others: Sequence[Any]) -> None:
-    if not all(isinstance(name, str) for name in (*defined, *others)):  # Protobuf gives bytes then.
+    if not all(isinstance(name, str) for name in (*defined, *others)):  # Bad UTF-8 comes as bytes.
         raise BadFormatError("it is damaged: a name in it is no text.")
     seen: set[str] = set()
     for name in defined:
@@ -212,7 +219,7 @@ def _closed(body: Body) -> Body:
 
 
 def _in_order(steps: Sequence[Step], outputs: Iterable[str]) -> list[Step]:
-    """The steps that `outputs` need, each after its sources, and otherwise as the file has them."""
+    """Return the steps that `outputs` need, each after its sources, and if possible in the file's order."""
     makers = {name: place for place, step in enumerate(steps) for name in step.outputs if name}
     sources: dict[int, list[int]] = {}
     waiting = [makers[name] for name in outputs if name in makers]
@@ -231,7 +238,7 @@ def _in_order(steps: Sequence[Step], outputs: Iterable[str]) -> list[Step]:
 
 
 def _check_calls(main: Body, functions: Mapping[str, Body]) -> None:
-    """A few functions that call each other can stand for any number of nodes."""
+    """Refuse recursion, and nested functions that would expand to too many nodes."""
     bodies: dict[Any, Body] = {None: main}
     bodies |= functions
     steps = {name: [step.operator for step in body.all_steps()] for name, body in bodies.items()}

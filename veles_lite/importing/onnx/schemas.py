@@ -1,4 +1,4 @@
-"""What ONNX itself says of its operators."""
+"""ONNX's operator schemas: checking a node against its schema, and expanding it into simpler operators."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from veles_lite.importing.onnx.programs import NEWEST_OPSET, Body, Step, schema_
 
 
 def checked_schema(operator: str, opset: int, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
-    """The readers take more than a file may give: they serve every opset, and PyTorch."""
+    """Return the operator's schema, after checking the node's inputs and attributes against it.
+
+    The readers cannot check this, because each serves every opset and PyTorch too.
+    """
     if (schema := schema_of(operator, opset)) is None:
         raise Unsupported(f"in the opset {opset}" if onnx.defs.has(operator) else "")
     for name, value in attributes.items():
@@ -44,7 +47,10 @@ def _has_type(value: Any, kind: str) -> bool:
 
 
 def definition_of(opset: int, step: Step, inputs: Sequence[Any]) -> tuple[onnx.FunctionProto, int] | None:
-    """The operator in terms of others, and their opset, unless ONNX has none without a loop."""
+    """Return ONNX's definition of the operator in other operators, and the opset of those.
+
+    The result is None if there is no definition, or only one with a loop.
+    """
     schema = schema_of(step.operator, opset)
     versions = [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]
     if not (versions and can_fold(schema.name, NEWEST_OPSET)):  # A random draw is no better when spelled out.

@@ -1,4 +1,4 @@
-"""What the layers are called: after the source's modules, where the exporter left a trace of them."""
+"""Names for the layers, taken from the source's modules where the exporter has noted those."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-#: Its value is such as ``['', 'layer1', 'layer1.0', 'layer1.0.conv1', 'conv2d_1']``.
-_OF_TORCH_EXPORT = "pkg.torch.onnx.name_scopes"
-#: Its value is such as ``%linear : [...] = call_function[...](args = (%x, %p_fc_weight), kwargs = {})``.
+#: A metadata key with a value such as ``['', 'layer1', 'layer1.0', 'layer1.0.conv1', 'conv2d_1']``.
+_NAME_SCOPES = "pkg.torch.onnx.name_scopes"
+#: A metadata key with a value such as ``%linear : [...] = call_function[...](args = (%x, %p_fc_weight))``.
 _FX_NODE = "pkg.torch.onnx.fx_node"
 
 
 class Origin(NamedTuple):
-    """What the exporter has noted of a node's source."""
+    """What the exporter has noted about where in the source a node comes from."""
 
     module: str = ""
     #: The call in PyTorch's program, such as ``linear_2``, and the calls and tensors that it read.
@@ -27,7 +27,7 @@ class Origin(NamedTuple):
 
 
 def scopes_of(nodes: Sequence[Any], producer: str) -> list[str]:
-    """A node in a module that has modules of its own is called after its operator too."""
+    """Return a name for each node: its module's, with the operator added if that module has children."""
     modules = [_module_of(node, producer) for node in nodes]
     parents = {each[: dot.start()] for each in set(modules) for dot in re.finditer(r"\.", each[:1000])}
     return [
@@ -44,7 +44,7 @@ def origin_of(node: Any, producer: str) -> Origin:
 
 def _module_of(node: Any, producer: str) -> str:
     for entry in node.metadata_props:
-        if entry.key == _OF_TORCH_EXPORT:
+        if entry.key == _NAME_SCOPES:
             return ["", "", *re.findall(r"'([^']*)'", str(entry.value))][-2]
     if producer == "veles_lite":
         return node.name.rpartition("/")[0]

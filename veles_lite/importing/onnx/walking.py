@@ -1,4 +1,4 @@
-"""One pass over a program, which folds each step or hands it to the builder."""
+"""The pass over an ONNX program that folds each step or hands it to the builder."""
 
 from __future__ import annotations
 
@@ -13,29 +13,29 @@ import onnx
 from veles_lite.importing.builder import Graph, Tensor, Unsupported, known
 from veles_lite.importing.builder.registry import READERS, UNKNOWN
 from veles_lite.importing.builder.tensors import is_plain
-from veles_lite.importing.onnx import ends
-from veles_lite.importing.onnx.folding import Folder, can_fold
+from veles_lite.importing.onnx import interface
+from veles_lite.importing.onnx.folding import ConstantFolder, can_fold
 from veles_lite.importing.onnx.programs import HALVES, Body, Program, Reference, Step, constant_of
 from veles_lite.importing.onnx.schemas import checked_schema, definition_of, is_defined
 from veles_lite.importing.onnx.weights import Weights, is_named
 
-#: Like `UNKNOWN`, but it would have been a constant. What takes only such is no further fault.
+#: Like `UNKNOWN`, for a value that would have been a constant. Operators on it are not reported again.
 _SOME_CONSTANT: Any = object()
-#: Through these, a weight stays the same parameter.
+#: A weight that goes through these operators stays the same parameter.
 _VIEWS = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Cast")
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 
 
 class _Call(NamedTuple):
-    """Where a body is read: what goes before the names of its scopes and of its operators."""
+    """The context of a function's body: prefixes for scopes and operators, and the call's attributes."""
 
     scope: str = ""
     operator: str = ""
     attributes: Mapping[str, Any] = {}
 
 
-def walk(graph: Graph, program: Program, inputs: Sequence[ends.Input]) -> Iterator[str]:
-    """Add `program` to `graph`, and yield what the user should know."""
+def walk(graph: Graph, program: Program, inputs: Sequence[interface.Input]) -> Iterator[str]:
+    """Add `program` to `graph`, and yield warnings for the user."""
     values = dict.fromkeys(program.main.inputs, UNKNOWN)
     for end in inputs:
         with graph.reading("An input", end.name):
@@ -51,9 +51,11 @@ def walk(graph: Graph, program: Program, inputs: Sequence[ends.Input]) -> Iterat
             graph.output(value.name, _plain(y))
             if graph.outputs[value.name].ndim > y.ndim:
                 yield f"gives its output {value.name!r:.100} without a batch axis. The net puts one in front."
-        if (sizes := ends.declared_sizes(value)) and not ends.agrees(sizes, y.shape, y.batch_axis or 0):
+        if (sizes := interface.declared_sizes(value)) and not interface.agrees(
+            sizes, y.shape, y.batch_axis or 0
+        ):
             # As onnxruntime does: such notes go stale when somebody opens or changes the input's sizes.
-            declared, computed = ends.spelled(sizes), ends.spelled(y.shape)
+            declared, computed = interface.spelled(sizes), interface.spelled(y.shape)
             yield f"declares its output {value.name!r:.100} as {declared}, but computes {computed}."
     if program.is_half:
         yield f"has floats of 16 bits. The net computes in {graph.dtype}, without their rounding."
@@ -62,11 +64,9 @@ def walk(graph: Graph, program: Program, inputs: Sequence[ends.Input]) -> Iterat
 class _Walk:
     def __init__(self, graph: Graph, program: Program) -> None:
         self._graph, self._program, self._readable = graph, program, READERS.load()
-        self._weights, self._folder = (
-            Weights(graph, program.producer, program.told_apart),
-            Folder(program.tensors.count),
-        )
-        #: The layers after which a single number that is added is a bias.
+        self._weights = Weights(graph, program.producer, program.distinct_tensors)
+        self._folder = ConstantFolder(program.tensors.count)
+        #: The layers with one output channel and no bias. A single number that is added to them is learned.
         self._unbiased: set[Any] = set()
 
     def body(self, body: Body, values: MutableMapping[str, Any], call: _Call) -> list[Any]:
@@ -118,11 +118,11 @@ class _Walk:
         except Unsupported:
             if UNKNOWN in inputs or (found := definition_of(graph.opset, step, inputs)) is None:
                 raise
-            faults = copy.deepcopy(graph.faults)
+            faults = copy.deepcopy(graph.unsupported)
             inner = _Call(f"{graph.scope}.", f"{operator}, whose ", attributes)
             results = self._called(self._program.function(*found), inputs, inner)
-            if operator in self._readable and graph.faults != faults:  # The reader says it better.
-                graph.faults = faults
+            if operator in self._readable and graph.unsupported != faults:  # The reader's message is clearer.
+                graph.unsupported = faults
                 raise
             return results
 
@@ -143,6 +143,7 @@ class _Walk:
         return self.body(chosen, ChainMap({}, values), call)
 
     def _built(self, step: Step, inputs: Sequence[Any]) -> Any:
+        """Hand a step to its reader, after marking which of its constant inputs are learned."""
         operator, attributes = step.operator, dict(step.attributes)
         if operator == "Cast":
             attributes["to"] = _dtype(attributes["to"])
@@ -159,10 +160,12 @@ class _Walk:
         y = self._graph.node(operator, *inputs, **attributes)
         if operator in _PRODUCTS and len(inputs) == 2 and y is not UNKNOWN and inputs[1].is_learned:
             channels = y.shape[1:2] if operator.startswith("Conv") else y.shape[-1:]
-            self._unbiased |= {y.base} if channels == (1,) else set()
+            if channels == (1,):
+                self._unbiased.add(y.base)
         return y
 
     def _of_constants(self, step: Step, inputs: Sequence[Any], call: _Call) -> Any:
+        """Compute a step whose inputs are all constant. A reshaped weight stays the same parameter."""
         graph, operator = self._graph, step.operator
         first: Any = inputs[0] if inputs else None
         is_look_up = operator == "Gather" and first.ndim == 2 and not step.attributes.get("axis")
@@ -210,6 +213,7 @@ def _plain(x: Tensor) -> Tensor:
 
 
 def _fitted(results: Any, outputs: Sequence[str]) -> list[Any]:
+    """Return `results` as a list with one entry for each of the node's `outputs`."""
     if results is UNKNOWN or results is _SOME_CONSTANT:
         return [results] * len(outputs)
     results = [results] if isinstance(results, Tensor) else list(results)
@@ -221,6 +225,7 @@ def _fitted(results: Any, outputs: Sequence[str]) -> list[Any]:
 
 
 def _measured(operator: str, x: Any, start: int = 0, end: int | None = None) -> Any:
+    """Return the result of ``Shape`` or ``Size``, which is a constant."""
     if not isinstance(x, Tensor):
         return _SOME_CONSTANT
     return x.graph.constant(np.array(x.size if operator == "Size" else x.shape[start:end], np.int64))

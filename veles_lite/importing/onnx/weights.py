@@ -1,4 +1,4 @@
-"""Which of a file's tensors are learned. ONNX does not say."""
+"""Deciding which tensors of an ONNX file are learned, since the format does not say."""
 
 from __future__ import annotations
 
@@ -12,33 +12,35 @@ from veles_lite.importing.builder import Graph, Tensor, Unsupported, known
 from veles_lite.importing.builder.tensors import Constant
 
 _FLOATS = ("float16", "float32", "float64")
-#: All inputs of these but the first are their weights, whatever they hold.
+#: All inputs of these operators but the first are weights, whatever their values.
 _LAYERS = {"Conv", "ConvTranspose", "Gemm", "PRelu"}
 _LAYERS |= {f"{kind}Normalization" for kind in ("Batch", "Group", "Instance", "Layer", "RMS")}
-#: Their inputs 1 to 3 are weights. Exporters also store the zeros that they start from.
+#: Inputs 1 to 3 of these operators are weights. Their stored first state of zeros is not.
 _RECURRENT = {"LSTM", "GRU"}
 #: No gradient reaches what is compared, so weight decay would be all that changes it.
 _COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
-#: By the exporter, the names of what was no parameter: literals in the code, and the scaling of the data.
+#: For each exporter, the names of tensors that were never parameters: literals, and the data's scaling.
 _LITERALS = {
     "pytorch": r"(.*/)?Constant(_\d+)?_output_0|literal_copy_\d+",
     "veles_lite": r"(input|output)/constant_\d+",
 }
 #: What PyTorch's exporters call the tensors that they have computed from parameters.
-_OF_PYTORCH = re.compile(r"onnx::\w+|([a-z_]+_)?\d+")
+_DERIVED_NAME = re.compile(r"onnx::\w+|([a-z_]+_)?\d+")
 
 
 class Weights:
-    def __init__(self, graph: Graph, producer: str, told_apart: Collection[str]) -> None:
-        self._told_apart = told_apart
+    """Judges a file's tensors twice: by their values when they are loaded, and again at each use."""
+
+    def __init__(self, graph: Graph, producer: str, distinct_tensors: Collection[str]) -> None:
+        self._distinct_tensors = distinct_tensors
         self._graph, self._literal = graph, re.compile(_LITERALS.get(producer, "(?!)"))
-        #: For each that is one number throughout, whether it has been used.
+        #: The tensors that hold one number throughout, and whether each has been used yet.
         self._uniform: dict[Constant, bool] = {}
-        #: The learned twins of the constants that turned out to be a layer's.
+        #: The learned copies of fixed tensors that have turned out to be a layer's weights.
         self._promoted: dict[Constant, Constant] = {}
 
     def stored(self, array: np.ndarray, name: str, is_derived: bool) -> Tensor:
-        """A tensor of the file, or one that is derived from weights."""
+        """Return a tensor of the file, or one derived from weights. Varied finite floats are learned."""
         if array.dtype.name not in _FLOATS or not array.size or self._literal.fullmatch(name):
             return self._graph.constant(array)
         least, most = array.min(), array.max()
@@ -47,14 +49,14 @@ class Weights:
         is_mask = (
             least != most and 0 in (least, most) and array.size > 2 and np.isin(array, (least, most)).all()
         )
-        is_derived = is_derived or bool(_OF_PYTORCH.fullmatch(name))
+        is_derived = is_derived or bool(_DERIVED_NAME.fullmatch(name))
         base = Constant(array, name, is_learned=array.size > 1 and not is_mask, is_derived=is_derived)
-        if least == most and name not in self._told_apart:
+        if least == most and name not in self._distinct_tensors:
             self._uniform[base] = False
         return dataclasses.replace(self._graph.constant(array), base=base)
 
     def used(self, x: Tensor, operator: str, place: int, is_bias: bool) -> Tensor:
-        """`x` as the input at `place` of an operator that acts on the data."""
+        """Return `x`, marked as learned or fixed for its use as input `place` of `operator`."""
         is_layers_own = is_bias or _is_weight_of(operator, place)
         if not isinstance(base := x.base, Constant):
             return x

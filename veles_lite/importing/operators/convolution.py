@@ -1,4 +1,4 @@
-"""What the readers of convolutions, dense layers and pooling share."""
+"""Readers of convolutions, and the handling of windows and biases that pooling and dense layers share."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from veles_lite.importing.builder import Frame, Graph, Tensor, Unsupported, read
 from veles_lite.importing.builder.graph import LARGEST_VALUE
 from veles_lite.znicz.compute.product.geometry import Axis
 
-#: Of a window, a stride, a dilation or a margin.
+#: The largest size of a window, a stride, a dilation or a padding.
 _LONGEST = 2**20
 
 
 def window_of(
     x: Tensor, kernel: Sequence[int], strides: Any, dilations: Any, pads: Any, auto_pad: str
 ) -> list[Axis]:
-    """The attributes of a window, for each axis of `x` after its batch and channels."""
+    """Return the checked geometry of a sliding window, as an `Axis` for each spatial axis of `x`."""
     sizes = x.shape[2:]
     if len(sizes) not in (1, 2):
         raise Unsupported(f"with {len(sizes)} space axes")
@@ -47,7 +47,7 @@ def _mirrored(axis: Axis) -> Axis:
 
 
 def window_settings(axes: Sequence[Axis]) -> dict[str, Any]:
-    """Those of a layer on sequences, or on images."""
+    """Return the settings of a 1-D or 2-D layer whose window has this geometry."""
     if len(axes) == 1:
         (t,) = axes
         return {"kx": t.taps, "sliding": t.stride, "dilation": t.dilation, "padding": (t.before, t.after)}
@@ -64,7 +64,10 @@ def window_settings(axes: Sequence[Axis]) -> dict[str, Any]:
 def filter_layer(
     graph: Graph, layer_type: str, x: Tensor, weights: Tensor, bias: Tensor | None, **settings: Any
 ) -> Tensor:
-    """A layer's bias is stored, and learns if its weights do. Any other is added after it."""
+    """Add a dense or convolutional layer. A bias that the layer cannot own is added by a formula.
+
+    A layer can own a bias that is stored, and that is learned exactly if its weights are.
+    """
     is_own = bias is not None and bias.is_constant and bias.is_learned == weights.is_learned
     parameters = {"weights": weights, "bias": bias if is_own else None}
     y = graph.layer(layer_type, x, parameters=parameters, include_bias=is_own, **settings)
@@ -72,7 +75,7 @@ def filter_layer(
 
 
 def check_filters(x: Tensor, weights: Tensor, kernel_shape: Any, channels: int) -> None:
-    """`channels` are those that the weights take."""
+    """Refuse `weights` that do not fit `x`. `channels` is the number of input channels that they take."""
     if weights.ndim != x.ndim or channels != x.shape[1]:
         raise Unsupported(f"with weights of the shape {weights.shape} for samples of {x.shape[1:]}")
     if kernel_shape is not None and tuple(kernel_shape) != weights.shape[2:]:
@@ -113,7 +116,11 @@ def _read_conv(
 def _one_below_another(
     graph: Graph, convolved: Callable[..., Tensor], images: Tensor, y: Axis, x: Axis
 ) -> Tensor:
-    """For samples of several images, such as windows or heads. The lines that mix two are cut out again."""
+    """Convolve samples that hold several images each, such as attention windows or heads.
+
+    A sample's images are padded and stacked into one tall image. The output rows that mix two are cut out
+    again.
+    """
     batch, count, _, *line = images.shape
     pitch = -(-y.padded // y.stride)
     padded = graph.node(
@@ -152,18 +159,18 @@ def _read_conv_transpose(
     ]
     is_sequence = len(axes) == 1  # It becomes an image of one line.
     images = x.reshaped((*x.shape[:2], 1, -1)) if is_sequence else x
-    axes = [Axis()] * is_sequence + axes
+    if is_sequence:
+        axes = [Axis(), *axes]
     settings = window_settings([axis._replace(after=max(0, axis.after)) for axis in axes])
     settings |= {"n_kernels": weights.shape[1] * group, "groups": group}
     settings |= {"output_padding": [max(0, -axis.after) for axis in reversed(axes)]}
-    y = filter_layer(graph, "deconv", images.moved(1, -1), weights.moved(1, -1), bias, **settings).moved(
-        -1, 1
-    )
+    y = filter_layer(graph, "deconv", images.moved(1, -1), weights.moved(1, -1), bias, **settings)
+    y = y.moved(-1, 1)
     return y.reshaped((*y.shape[:2], -1)) if is_sequence else y
 
 
 def _cropping(axis: Axis, extra: int, size: int | None, is_odd_cell_last: bool) -> Axis:
-    """With the margins that are cut off all that the windows reach. A negative one is added."""
+    """Return `axis` with the margins to cut off a transposed convolution. A negative margin adds cells."""
     reached = (axis.size - 1) * axis.stride + axis.span
     if size is None:
         axis = axis._replace(after=axis.after - extra)

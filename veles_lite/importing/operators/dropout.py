@@ -11,7 +11,7 @@ from veles_lite.importing.builder import Frame, Graph, Tensor, Unsupported, know
 def _read_dropout(
     graph: Graph, x: Tensor, ratio: Any = None, training_mode: Any = None, *, seed: int | None = None
 ) -> Tensor:
-    """The layer has both modes, whichever the source was saved in."""
+    """Add a layer that drops values in training, whichever mode the source was saved in."""
     chance = 0.5 if ratio is None else _chance(ratio)
     if chance and seed is not None and training_mode is not None and known(training_mode, "a mode"):
         raise Unsupported("in training, with a seed of its own")
@@ -29,7 +29,7 @@ def _read_drop_path(
 
 @reads("ChannelDropout")
 def _read_channel_dropout(graph: Graph, x: Tensor, *, ratio: float) -> Tensor:
-    """Of the channels on axis 1."""
+    """Add PyTorch's ``Dropout2d``, which drops whole channels of axis 1."""
     if ratio:
         _require_samples_first(x)
     return _dropped(graph, "channel_dropout", x, _chance(ratio), along=[1])
@@ -45,7 +45,7 @@ def _dropped(
 
 
 def _chance(ratio: Any) -> float:
-    """A float32 that was written as 0.1 is 0.1."""
+    """Return the ratio as it was written: the float32 nearest to 0.1 gives exactly 0.1."""
     return float(str(known(ratio, "a ratio").reshape(())))
 
 

@@ -1,4 +1,4 @@
-"""Einstein's notation, read as transposes, sums and matrix products."""
+"""The reader of ``Einsum``, which becomes transposes, sums and matrix products."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
 
 class _Operand(NamedTuple):
     x: Tensor
-    #: One for each axis. Those that dots stand for are counted from the last: "-1", "-2" and so on.
+    #: A label for each axis. The axes under an ellipsis are counted from the last: "-1", "-2" and so on.
     labels: list[str]
 
     @property
@@ -24,7 +24,7 @@ class _Operand(NamedTuple):
         return dict(zip(self.labels, self.x.shape, strict=True))
 
     def arranged(self, *groups: Sequence[str]) -> Tensor:
-        """With an axis for each group of labels."""
+        """Return the tensor with one axis for each group of labels."""
         order = [self.labels.index(label) for group in groups for label in group if label in self.labels]
         return self.x.transposed(order).reshaped([math.prod(self.sizes.get(n, 1) for n in g) for g in groups])
 
@@ -57,17 +57,16 @@ def _labels(term: str, dotted: int) -> list[str]:
 
 
 def _diagonal(graph: Graph, operand: _Operand) -> _Operand:
-    """With each label once."""
+    """Return `operand` with each label only once, by taking the diagonal of repeated ones."""
     x, labels = operand
-    for label in (label for label in labels if labels.count(label) > 1):
-        first, second = [axis for axis, other in enumerate(labels) if other == label][:2]
-        others = [other for axis, other in enumerate(labels) if axis not in (first, second)]
-        x, size = x.moved(second, -1).moved(first, -2), x.shape[first]
-        cells = graph.node(
-            "Gather", x.reshaped((*x.shape[:-2], size**2)), np.arange(size) * (size + 1), axis=-1
-        )
-        return _diagonal(graph, _Operand(cells, [*others, label]))
-    return operand
+    label = next((label for label in labels if labels.count(label) > 1), None)
+    if label is None:
+        return operand
+    first, second = [axis for axis, other in enumerate(labels) if other == label][:2]
+    others = [other for axis, other in enumerate(labels) if axis not in (first, second)]
+    x, size = x.moved(second, -1).moved(first, -2), x.shape[first]
+    cells = graph.node("Gather", x.reshaped((*x.shape[:-2], size**2)), np.arange(size) * (size + 1), axis=-1)
+    return _diagonal(graph, _Operand(cells, [*others, label]))
 
 
 def _summed(graph: Graph, operand: _Operand, kept: Collection[str]) -> _Operand:
@@ -79,7 +78,7 @@ def _summed(graph: Graph, operand: _Operand, kept: Collection[str]) -> _Operand:
 
 
 def _product(graph: Graph, a: _Operand, b: _Operand, kept: Collection[str]) -> _Operand:
-    """Summed over all labels but those `kept`."""
+    """Multiply two operands, and sum over all labels but the `kept` ones."""
     common = {n for n in a.labels if a.sizes[n] == b.sizes.get(n)}
     if any(min(a.sizes[n], b.sizes[n]) > 1 for n in {*a.labels} & {*b.labels} - common):
         raise Unsupported("of tensors whose sizes differ along one label")

@@ -1,4 +1,4 @@
-"""ONNX's elementwise operators, as formulas. At kinks they have PyTorch's gradients."""
+"""Readers of ONNX's elementwise operators, which become formulas. At kinks they have PyTorch's gradients."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from veles_lite.importing.builder import Graph, Tensor, Unsupported, known, read
 from veles_lite.importing.builder.tensors import is_plain
 from veles_lite.znicz.compute.formula.parsing import OPERAND
 
-#: Whole numbers are held as floats, which do not wrap around. So each operator is of one of four kinds.
+#: The net computes with integers as floats, which do not wrap around. So the operators fall into four tables:
+#: for floats only, arithmetic that could overflow, exact for any type, and with boolean results.
 _REAL = {
     **{name: f"{name.lower()}(x0)" for name in ("Sqrt", "Exp", "Log", "Erf", "Sigmoid", "Softplus", "Mish")},
     **{name: f"{name.lower()}(x0)" for name in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "HardSwish")},
@@ -39,7 +40,7 @@ _ARITHMETIC = {
     "PRelu": "leaky_relu(x0, x1)",
 }
 _EXACT = {name: f"{name.lower()}(x0)" for name in ("Relu", "Sign", "Floor", "Ceil", "Round")}
-_TRUTHS = {
+_BOOLEAN = {
     "Less": "x0 < x1",
     "LessOrEqual": "x0 <= x1",
     "Greater": "x0 > x1",
@@ -52,7 +53,7 @@ _TRUTHS = {
     "IsNaN": "x0 != x0",
     "IsInf": "(x0 == 1 / 0) * x1 + (x0 == -1 / 0) * x2",
 }
-#: With their defaults. In a formula they follow the inputs.
+#: The operators' attributes with their defaults. In a formula they are numbered after the inputs.
 _ATTRIBUTES = {
     "LeakyRelu": {"alpha": 0.01},
     "Elu": {"alpha": 1.0},
@@ -67,12 +68,12 @@ _GELUS = {
     "none": "gelu(x0)",
     "tanh": f"x0 * sigmoid(x0 * ({math.sqrt(8 / math.pi)} + {math.sqrt(8 / math.pi) * 0.044715} * x0 ** 2))",
 }
-#: Up to this, a formula multiplies a power out.
+#: Up to this exponent, a formula computes a power exactly, by multiplying.
 _LARGEST_WHOLE_POWER = 8
 
 
 def _type_of(*tensors: Tensor) -> np.dtype:
-    """A plain number among them has no say in the precision."""
+    """Return the type of an operator's result. A constant does not raise the precision of the data."""
     floats = [x for x in tensors if x.dtype.kind == "f"]
     if floats:
         return min(floats, key=lambda x: x.is_constant).dtype
@@ -80,19 +81,21 @@ def _type_of(*tensors: Tensor) -> np.dtype:
 
 
 def _real(*tensors: Tensor) -> np.dtype:
+    """Return the result type of an operator that is defined only for floats."""
     if (dtype := _type_of(*tensors)).kind != "f":
         raise Unsupported(f"of {dtype}")
     return dtype
 
 
 def _wide(*tensors: Tensor) -> np.dtype:
+    """Return the result type of arithmetic, refusing narrow integers, which would wrap around."""
     if (dtype := _type_of(*tensors)).kind == "u" or (dtype.kind == "i" and dtype.itemsize < 4):
         raise Unsupported(f"of {dtype}, which may wrap around")
-    return _held(*tensors)
+    return _exactly_held(*tensors)
 
 
-def _held(*tensors: Tensor) -> np.dtype:
-    """The data's numbers cannot be known, but a constant's can."""
+def _exactly_held(*tensors: Tensor) -> np.dtype:
+    """Return the result type, refusing integer constants that are too large for the net's floats."""
     if (dtype := _type_of(*tensors)).kind != "f" and not all(x.is_constant for x in tensors):
         for x in (x for x in tensors if x.is_constant):
             largest = max(int(known(x).max(initial=0)), int(known(x).min(initial=0)), key=abs)
@@ -101,11 +104,12 @@ def _held(*tensors: Tensor) -> np.dtype:
     return dtype
 
 
-def _truth(*tensors: Tensor) -> type:
+def _boolean(*tensors: Tensor) -> type:
     return bool
 
 
 def _declare(operator: str, text: str, result_type: Any) -> None:
+    """Declare a reader for the formula `text`, with a signature that lists its inputs and attributes."""
     defaults = _ATTRIBUTES.get(operator, {})
 
     def read(graph: Graph, *inputs: Tensor, **attributes: float) -> Tensor:
@@ -119,12 +123,13 @@ def _declare(operator: str, text: str, result_type: Any) -> None:
     reads(operator)(read)
 
 
-for _table, _result in ((_REAL, _real), (_ARITHMETIC, _wide), (_EXACT, _type_of), (_TRUTHS, _truth)):
+for _table, _result in ((_REAL, _real), (_ARITHMETIC, _wide), (_EXACT, _type_of), (_BOOLEAN, _boolean)):
     for _operator, _text in _table.items():
         _declare(_operator, _text, _result)
 
 
 def _number(x: Tensor) -> float | None:
+    """Return the value of `x` if it is one fixed number, or else None."""
     return float(known(x).item()) if x.is_constant and not x.is_learned and x.size == 1 else None
 
 
@@ -138,7 +143,7 @@ def _read_div(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
 
 @reads("Mod")
 def _read_mod(graph: Graph, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
-    return graph.formula("fmod(x0, x1)" if fmod else "mod(x0, x1)", a, b, dtype=_held(a, b))
+    return graph.formula("fmod(x0, x1)" if fmod else "mod(x0, x1)", a, b, dtype=_exactly_held(a, b))
 
 
 @reads("Pow")
@@ -169,7 +174,7 @@ def _read_where(graph: Graph, condition: Tensor, a: Tensor, b: Tensor) -> Tensor
 
 @reads("Clip")
 def _read_clip(graph: Graph, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    """Where the bounds cross, the upper one wins."""
+    """Add the two comparisons. Where the bounds cross, the upper one wins."""
     for bound, text in ((min, "where(x0 < x1, x1, x0)"), (max, "where(x0 > x1, x1, x0)")):
         x = x if bound is None else graph.formula(text, x, bound)
     return x
@@ -191,7 +196,7 @@ def _read_gelu(graph: Graph, x: Tensor, *, approximate: str = "none") -> Tensor:
 
 @reads("Cast")
 def _read_cast(graph: Graph, x: Tensor, *, to: Any, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    """`to` is NumPy's type. The other two concern only floats of 8 bits."""
+    """Cast to the NumPy type `to`. The other two attributes concern only 8-bit floats."""
     if not is_plain(dtype := np.dtype(to)):
         raise Unsupported(f"to {'text' if dtype.kind == 'O' else dtype}")
     if np.can_cast(x.dtype, dtype) or (dtype.kind == "f" and dtype.itemsize > 2):

@@ -16,7 +16,7 @@ _MOST_INDICES = 2**22
 
 
 def _checked(indices: Any, lengths: Any) -> np.ndarray:
-    """`indices`, counted from the front."""
+    """Return the constant `indices` with negative ones counted from the front. All must be in range."""
     places = known(indices, "an index")
     if ((places < -lengths) | (places >= lengths) | (places % 1 != 0)).any():
         raise Unsupported("with an index that names no place of its axis")
@@ -24,7 +24,7 @@ def _checked(indices: Any, lengths: Any) -> np.ndarray:
 
 
 def _taken(x: Tensor, places: np.ndarray, axis: int) -> Tensor:
-    """As `numpy.take`. A regular run is a slice."""
+    """Do what `numpy.take` does. Evenly spaced indices become a slice."""
     shape, flat = (*x.shape[:axis], *places.shape, *x.shape[axis + 1 :]), places.ravel()
     if is_fixed(x):
         require_holdable(shape)
@@ -44,9 +44,10 @@ def _taken(x: Tensor, places: np.ndarray, axis: int) -> Tensor:
 
 
 def _from_own_samples(x: Tensor, flat: np.ndarray, axis: int) -> Tensor | None:
-    """For an `axis` that holds the batch: the places `flat`, if each sample takes the same ones of its own.
+    """Gather along the batch's axis, if each sample takes the same positions of its own values.
 
-    Indexing by ``arange(batch)`` does that. The result has the right order, and not yet its shape.
+    Indexing by ``arange(batch)`` does that. The result has the right order but not yet its final shape. For
+    any other indices this returns None.
     """
     count, (outer, inner) = x.graph.batch_size, around_batch(x)
     outside, samples, inside = np.unravel_index(flat, (outer, count, inner))
@@ -63,7 +64,7 @@ def _from_own_samples(x: Tensor, flat: np.ndarray, axis: int) -> Tensor | None:
 
 
 def _taken_along(x: Tensor, places: np.ndarray, axis: int) -> Tensor:
-    """As `numpy.take_along_axis`. The axes along which `places` differ are taken as one with `axis`."""
+    """Do what `numpy.take_along_axis` does, by merging `axis` with the axes along which `places` vary."""
     joined = [each for each in range(x.ndim) if each == axis or np.diff(places, axis=each).any()]
     others = [each for each in range(x.ndim) if each not in joined]
     places = places[tuple(slice(None) if each in joined else 0 for each in range(x.ndim))]
@@ -112,7 +113,7 @@ def _read_gather_nd(graph: Graph, x: Tensor, indices: Tensor, *, batch_dims: int
 def _read_embedding(
     graph: Graph, table: Tensor, indices: Tensor, *, padding_index: int | None = None
 ) -> Tensor:
-    """The places `indices`, which come with the data, along the first axis of a stored `table`."""
+    """Look up the rows of a stored `table` by `indices` that come with the data."""
     table = graph.uncomputed(table)
     if not table.is_constant or not table.ndim:
         raise Unsupported("with an index that is computed as the net runs")

@@ -1,4 +1,4 @@
-"""What the readers of moves share."""
+"""Readers of the operators that slice, pad, repeat and concatenate."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from veles_lite.znicz.slicing import Slice
 
 
 def is_fixed(x: Tensor) -> bool:
-    """Whether what is made of `x` can be worked out at once."""
+    """Whether `x` never changes, so that an operator on it can be computed at import."""
     return x.is_constant and not x.is_learned
 
 
-def whole(value: Any, what: str) -> list[int]:
-    """The whole numbers of an attribute, or of a constant input."""
+def integers_of(value: Any, what: str) -> list[int]:
+    """Return the integers of an attribute or a constant input. `what` names it in a refusal."""
     numbers = known(value, what).ravel()
     if numbers.dtype.kind == "f" and (numbers % 1).any():
         raise Unsupported(f"with {what} that is no whole number")
@@ -32,8 +32,8 @@ def whole(value: Any, what: str) -> list[int]:
 
 
 def axes_of(x: Tensor, axes: Any, count: int | None = None) -> list[int]:
-    """Without `axes`, the first `count`, or else all."""
-    given = range(x.ndim if count is None else count) if axes is None else whole(axes, "an axis")
+    """Return `axes` counted from 0. If it is None, return the first `count` axes, or else all."""
+    given = range(x.ndim if count is None else count) if axes is None else integers_of(axes, "an axis")
     found = list(map(x.axis, given))
     if len(set(found)) < len(found):
         raise Unsupported(f"with an axis twice in {list(given)}")
@@ -46,7 +46,10 @@ def require_holdable(shape: Sequence[int], samples: int = 1) -> None:
 
 
 def moved(layer: type[Mover], x: Tensor, along: Sequence[int], key: str = "axes", **settings: Any) -> Tensor:
-    """`x` through a `layer`, whose setting `key` says where the axes `along` are."""
+    """Apply a layer that moves values `along` some axes, which it takes as its setting `key`.
+
+    A fixed tensor is moved at once, and adds no layer.
+    """
     if not along:
         return x
     if not is_fixed(x):
@@ -64,8 +67,8 @@ def resized_shape(x: Tensor, sizes: Mapping[int, int]) -> list[int]:
     return [sizes.get(axis, size) for axis, size in enumerate(x.shape)]
 
 
-def nothing(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """An empty tensor, which a concatenation may take, but no layer."""
+def empty_like(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Return an empty tensor. A concatenation can take one, but no layer can."""
     return x.graph.constant(np.empty(shape, x.dtype))
 
 
@@ -73,14 +76,14 @@ _MOST_PARTS = 2**14
 
 
 def sliced(x: Tensor, places: Mapping[int, range], as_written: Mapping[int, slice] | None = None) -> Tensor:
-    """An axis that stays whole is not touched, and so may be the batch.
+    """Keep the given `places` of each axis. An axis that stays whole is not touched, so may be the batch.
 
-    For padded sequences it matters whether the source counted from the end, as `as_written` tells.
+    `as_written` has the slices that the source counts from the end, which matters for padded sequences.
     """
     if is_fixed(x):
         return x.graph.constant(known(x)[index_of(places)])
     if not all(places.values()):
-        return nothing(x, resized_shape(x, {axis: len(kept) for axis, kept in places.items()}))
+        return empty_like(x, resized_shape(x, {axis: len(kept) for axis, kept in places.items()}))
     cut = {axis: index_of({0: kept})[0] for axis, kept in places.items() if kept != range(x.shape[axis])}
     cut |= {axis: part for axis, part in (as_written or {}).items() if axis in cut}
     settings = {
@@ -93,8 +96,8 @@ def sliced(x: Tensor, places: Mapping[int, range], as_written: Mapping[int, slic
 def _read_slice(
     graph: Graph, x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None
 ) -> Tensor:
-    starts, ends = whole(starts, "a start"), whole(ends, "an end")
-    steps = [1] * len(starts) if steps is None else whole(steps, "a step")
+    starts, ends = integers_of(starts, "a start"), integers_of(ends, "an end")
+    steps = [1] * len(starts) if steps is None else integers_of(steps, "a step")
     places, from_the_end = {}, {}
     for axis, start, end, step in zip(axes_of(x, axes, len(starts)), starts, ends, steps, strict=True):
         # Going backwards from before the first place, ONNX takes that place, and Python nothing.
@@ -108,9 +111,9 @@ def _read_slice(
 def _read_split(
     graph: Graph, x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int | None = None
 ) -> tuple[Tensor, ...]:
-    """Before opset 18, `num_outputs` is no attribute: the front end gives the node's count."""
+    """Add a slice for each part. Before opset 18 the importer supplies `num_outputs` from the node."""
     length = x.shape[axis := x.axis(axis)]
-    sizes = [] if split is None else whole(split, "a size")
+    sizes = [] if split is None else integers_of(split, "a size")
     if not 0 < (count := len(sizes) or num_outputs or 0) <= _MOST_PARTS:
         raise Unsupported(f"into {count} parts: there may be from 1 to {_MOST_PARTS:,}")
     if not sizes:
@@ -138,7 +141,7 @@ def _read_pad(
     mode: str = "constant",
     value: float = 0.0,
 ) -> Tensor:
-    axes, pads = axes_of(x, axes), whole(pads, "a margin")
+    axes, pads = axes_of(x, axes), integers_of(pads, "a margin")
     if len(pads) != 2 * len(axes):
         raise Unsupported(f"with {len(pads)} margins for {len(axes)} axes")
     if constant_value is not None and constant_value.size:
@@ -150,7 +153,7 @@ def _read_pad(
 @reads("CenterCropPad")
 def _read_center_crop_pad(graph: Graph, x: Tensor, shape: Tensor, *, axes: Any = None) -> Tensor:
     margins = {}
-    for axis, size in zip(axes_of(x, axes), whole(shape, "a shape"), strict=True):
+    for axis, size in zip(axes_of(x, axes), integers_of(shape, "a shape"), strict=True):
         before = int((change := size - x.shape[axis]) / 2)
         margins[axis] = before, change - before
     return _padded(x, margins)
@@ -169,23 +172,38 @@ def _repeated(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 @reads("Expand")
 def _read_expand(graph: Graph, x: Tensor, shape: Tensor) -> Tensor:
-    return _repeated(x, np.broadcast_shapes(x.shape, tuple(whole(shape, "a shape"))))
+    return _repeated(x, np.broadcast_shapes(x.shape, tuple(integers_of(shape, "a shape"))))
 
 
 @reads("Tile")
 def _read_tile(graph: Graph, x: Tensor, repeats: Tensor) -> Tensor:
     return _repeated(
-        x, [size * count for size, count in zip(x.shape, whole(repeats, "a count"), strict=True)]
+        x, [size * count for size, count in zip(x.shape, integers_of(repeats, "a count"), strict=True)]
     )
 
 
 @reads("Trilu")
 def _read_trilu(graph: Graph, x: Tensor, k: Any = None, *, upper: int = 1) -> Tensor:
-    """Padding of a kind: zeros in place of a triangle."""
-    (diagonal,), (rows, columns) = [0] if k is None else whole(k, "a diagonal"), x.shape[-2:]
+    """Replace the values in the upper or lower triangle by zeros."""
+    (diagonal,), (rows, columns) = [0] if k is None else integers_of(k, "a diagonal"), x.shape[-2:]
     triangle = np.triu if upper else np.tril
     if is_fixed(x):
         return graph.constant(triangle(known(x), diagonal))
     return graph.formula(
         "where(x1, x0, 0)", x, triangle(np.ones((rows, columns), bool), diagonal), dtype=x.dtype
     )
+
+
+@reads("Concat")
+def _read_concat(graph: Graph, first: Tensor, *others: Tensor, axis: int = 1) -> Tensor:
+    parts = [x for x in (first, *others) if x.size] or [first]
+    axis = parts[0].axis(axis)
+    if len({(x.ndim, *resized_shape(x, {axis: 0})) for x in parts}) > 1:
+        raise Unsupported(f"of the shapes {' and '.join(dict.fromkeys(str(x.shape) for x in parts))}")
+    if len(parts) == 1:
+        return parts[0]
+    if all(map(is_fixed, parts)):
+        require_holdable([sum(x.size for x in parts)])
+        return graph.constant(np.concatenate(list(map(known, parts)), axis))
+    frame = Frame(*parts, along=[axis])
+    return frame.restored(graph.layer("concat", *frame.inputs, axis=frame.axes[0]))

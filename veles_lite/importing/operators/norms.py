@@ -1,4 +1,4 @@
-"""Reading the scale and the shift of a source's normalisation."""
+"""Readers of the normalisations."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from veles_lite.importing.builder import Frame, Graph, Tensor, Unsupported, know
 
 
 class Affine:
-    """``y * scale + shift``. A layer takes those that are plain parameters, and a formula does the rest.
+    """The ``y * scale + shift`` after a normalisation, shared out between the layer and a formula.
 
-    `shape` is that of the layer's parameters, as they broadcast in the source; None if it can take none.
+    The layer takes `scale` and `shift` if they are plain parameters of the right `shape`, as it broadcasts in
+    the source. A formula applies whatever is left. With None for `shape`, the layer takes neither.
     """
 
     def __init__(self, scale: Tensor | None, shift: Tensor | None, shape: tuple[int, ...] | None) -> None:
@@ -21,14 +22,14 @@ class Affine:
         is_learned = any(x.is_learned for x in given)
 
         def is_plain(x: Tensor | None) -> bool:
-            """A layer learns all its parameters or none."""
+            """Whether the layer can take `x`. A layer learns all its parameters or none."""
             if x is None or shape is None:
                 return x is None
             return x.is_constant and x.is_learned == is_learned and x.with_rank(len(shape)).shape == shape
 
-        #: Whether the source has them, and holds them still.
+        #: Whether the source has a scale or a shift, and has frozen them.
         self.is_fixed = bool(given) and all(x.is_constant for x in given) and not is_learned
-        #: What the layer takes.
+        #: The scale and the shift that the layer takes as its parameters.
         self.weights = scale if is_plain(scale) else None
         self.bias = shift if is_plain(scale) and is_plain(shift) else None
         self._scale = scale if self.weights is None else None
@@ -36,13 +37,13 @@ class Affine:
 
     @classmethod
     def of_channels(cls, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Affine:
-        """For vectors along axis 1 of `x`."""
+        """Make one for a scale and a shift that run along axis 1 of `x`."""
         return cls(along_channels(x, scale), along_channels(x, shift), (1, x.shape[1], *[1] * (x.ndim - 2)))
 
     def layer(
         self, graph: Graph, layer_type: str, x: Tensor, order: Any = None, state: Any = None, **settings: Any
     ) -> Tensor:
-        """With `order`, the axes of the parameters are transposed to it. `state` has its other arrays."""
+        """Add the layer. `order` transposes the parameters' axes, and `state` has its running statistics."""
         own = {"weights": self.weights, "bias": self.bias}
         if order is not None:
             own = {name: p and p.with_rank(len(order)).transposed(order) for name, p in own.items()}
@@ -50,7 +51,7 @@ class Affine:
         return graph.layer(layer_type, x, parameters=own | (state or {}), **included, **settings)
 
     def finished(self, graph: Graph, y: Tensor) -> Tensor:
-        """From the layer's output, as the source sees it."""
+        """Apply what the layer did not take to its output `y`, which is in the source's layout."""
         if self._scale is not None and self._shift is not None:
             return graph.formula("x0 * x1 + x2", y, self._scale, self._shift)
         y = y if self._scale is None else graph.formula("x0 * x1", y, self._scale)
@@ -58,7 +59,7 @@ class Affine:
 
 
 def along_channels(x: Tensor, vector: Tensor | None) -> Tensor | None:
-    """`vector` so that it broadcasts along axis 1 of `x`."""
+    """Reshape `vector` so that it broadcasts along axis 1 of `x`."""
     return vector and vector.reshaped((1, -1, *[1] * (x.ndim - 2)))
 
 
@@ -75,7 +76,7 @@ def _read_batch_norm(
     momentum: float = 0.9,
     training_mode: int = 0,
 ) -> Tensor:
-    """The layer has both modes, whichever the source was saved in."""
+    """Add a layer that can train, whichever mode the source was saved in."""
     if mean is None or variance is None:
         raise Unsupported("without running statistics")
     wide = x.reshaped((-1, 1)) if x.ndim == 1 else x
@@ -101,7 +102,7 @@ def _read_batch_norm(
         state={"running_mean": mean, "running_var": variance},
         frozen=affine.is_fixed,
         epsilon=epsilon,
-        momentum=round(1 - momentum, 7),  # ONNX weighs the past, and in float32.
+        momentum=round(1 - momentum, 7),  # ONNX's momentum is the weight of the old value, as a float32.
     )
     return affine.finished(graph, frame.restored(y)).reshaped(x.shape)
 
@@ -141,13 +142,15 @@ def _read_instance_norm(
 ) -> Tensor:
     if not _is_seen_in_groups(graph, x):
         return _normalised(graph, x, scale, bias, x.shape[1], epsilon)
-    plain = Affine(None, None, None)
-    y = plain.layer(graph, "group_norm", graph.as_stored(x), groups=x.shape[1], epsilon=epsilon).seen_as(
-        x.view
+    y = Affine(None, None, None).layer(
+        graph, "group_norm", graph.as_stored(x), groups=x.shape[1], epsilon=epsilon
     )
+    y = y.seen_as(x.view)
     pairs = ((scale, 1), (bias, 0))
-    is_idle = all(each is None or (each.is_constant and (known(each) == idle).all()) for each, idle in pairs)
-    return y if is_idle else _scaled(graph, y, scale, bias)
+    is_identity = all(
+        each is None or (each.is_constant and (known(each) == value).all()) for each, value in pairs
+    )
+    return y if is_identity else _scaled(graph, y, scale, bias)
 
 
 def _is_seen_in_groups(graph: Graph, x: Tensor) -> bool:
@@ -189,7 +192,7 @@ def _read_tracked_instance_norm(
     epsilon: float,
     momentum: float,
 ) -> Tensor:
-    """PyTorch's, whose `momentum` weighs the new statistics."""
+    """Add PyTorch's instance norm with running statistics, and its kind of `momentum`."""
     if x.view.axes[0] != (0,) or not x.view.has_batch:
         raise Unsupported("with running statistics, on a batch that shares its axis with something else")
     frame, affine = Frame(x, along=[1], last=True), Affine.of_channels(x, scale, bias)
@@ -217,7 +220,7 @@ def _read_layer_norm(
     stash_type: int = 1,
     num_outputs: int = 1,
 ) -> Any:
-    """`stash_type` is the precision of the statistics. Here that is the net's, as for all else."""
+    """Add the layer. It ignores `stash_type`, and takes its statistics in the net's precision."""
     y = _over_last_axes(graph, "layer_norm", x, scale, bias, axis, epsilon)
     if num_outputs == 1:
         return y
@@ -249,7 +252,7 @@ def _over_last_axes(
     axis: int,
     epsilon: float,
 ) -> Tensor:
-    """The last axes stay in the order that they have in memory, and the parameters follow them."""
+    """Normalise over the axes from `axis` on. They keep their order in memory, as do the parameters."""
     first = x.axis(axis)
     along = [each for each in x.memory_order() if each >= first]
     frame, affine = Frame(x, along=along, last=True), Affine(scale, bias, (1,) * first + x.shape[first:])

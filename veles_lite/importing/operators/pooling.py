@@ -1,4 +1,4 @@
-"""ONNX's pooling and PyTorch's adaptive one, each read as the simplest layer that does the same."""
+"""Readers of ONNX's pooling and of PyTorch's adaptive pooling. Each adds the simplest layer that fits."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def _read_max_pool(
     ceil_mode: int = 0,
     dilations: Any = None,
     pads: Any = None,
-    storage_order: int = 0,  # Only of the indices, which are not given.
+    storage_order: int = 0,  # It concerns only the output of indices, which is not supported.
     strides: Any = None,
 ) -> Tensor:
     axes = window_of(x, kernel_shape, strides, dilations, pads, auto_pad)
@@ -84,7 +84,7 @@ def _adaptive(kind: str, graph: Graph, x: Tensor, *, output_size: Sequence[int])
 
 
 def _pooled(graph: Graph, layer_type: str, x: Tensor, **settings: Any) -> Tensor:
-    """All that a sample has before its space axes, such as several windows, counts as channels."""
+    """Add a pooling layer. All axes of a sample before the spatial ones count as its channels."""
     frame = Frame(x, along=range(2, x.ndim), last=True)
     leading, sizes = frame.inputs[0].shape[: 2 - x.ndim], x.shape[2:]
     y = graph.layer(layer_type, frame.inputs[0].reshaped((leading[0], -1, *sizes)).moved(1, -1), **settings)

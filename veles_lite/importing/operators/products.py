@@ -11,7 +11,7 @@ from veles_lite.importing.operators.convolution import filter_layer
 
 @reads("Linear")
 def _read_linear(graph: Graph, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """PyTorch's: `weight` is (outputs, inputs)."""
+    """Add PyTorch's ``linear``, whose `weight` has the shape (outputs, inputs)."""
     if bias is not None and not (weight.ndim == 2 and bias.shape[-1:] == weight.shape[:1] == (bias.size,)):
         return graph.formula("x0 + x1", _read_linear(graph, x, weight), bias)
     if weight.ndim != 2 or weight.view.has_batch:
@@ -59,7 +59,7 @@ def _read_gemm(
 
 
 def multiplied(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
-    """A layer for ``a @ b``, which have the batch first. It takes each the way that it lies in memory."""
+    """Add a layer for ``a @ b``. It reads a transposed operand as it lies in memory, without a copy."""
     turned = [x.view.axes[-2][-1:] > x.view.axes[-1][-1:] > () for x in (a, b)]
     inputs = (x.moved(-1, -2) if is_turned else x for x, is_turned in zip((a, b), turned, strict=True))
     return graph.layer("matmul", *inputs, transpose_a=turned[0], transpose_b=turned[1])

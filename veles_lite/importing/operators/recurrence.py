@@ -1,16 +1,15 @@
-"""Reading recurrent layers: what both front ends share, and the operators of ONNX."""
+"""Readers of ONNX's LSTM and GRU, and the building of recurrent layers that PyTorch's importer shares."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from veles_lite.importing.builder import Graph, Tensor, Unsupported, known, reads
 from veles_lite.importing.builder.frames import of_one_sample
-from veles_lite.importing.operators.unrolled_gru import UnrolledGRU
 from veles_lite.znicz.compute.recurrence.cells import GRU_CELL, LSTM_CELL, Cell
 from veles_lite.znicz.compute.recurrence.walks import Parameters, parameter_names
 
@@ -26,9 +25,10 @@ def recurrence(
     lengths: Tensor | None = None,
     direction: str = "forward",
 ) -> list[Tensor]:
-    """The output for all steps, the last state, and an LSTM's last cell. What is not used costs nothing.
+    """Return the output for all steps, the last state and, for an LSTM, the last cell state.
 
-    `x` is (batch, steps, channels), and a state (batch, directions * units).
+    `x` is (batch, steps, channels), and each of the `first` states is (batch, directions * units). The layers
+    of results that nothing uses are dropped later.
     """
     graph, units = x.graph, directions[0].recurrent_weights.shape[-1]
     if x.batch_axis not in (0, None) or (x.batch_axis is None and x.shape[0] > 1):
@@ -63,11 +63,11 @@ def recurrence(
             for place, end in enumerate(ends)
         )
         last = graph.node("Concat", *(part.reshaped((x.shape[0], units)) for part in parts), axis=1)
-    return [every, last, *([layer("cell")] if cell.states > 1 else [])]
+    return [every, last, layer("cell")] if cell.states > 1 else [every, last]
 
 
 def by_sample(state: Tensor, batch_axis: int) -> Tensor:
-    """A state that has an axis of directions, as `recurrence` takes it."""
+    """Return a state that has an axis of directions as (batch, directions * units)."""
     return state.moved(batch_axis, 0).reshaped((state.shape[batch_axis], -1))
 
 
@@ -111,8 +111,9 @@ def _read(
         "input_forget": input_forget,
         "lengths, and linear_before_reset=0": is_unrolled and not _are_whole(lengths, x.shape[layout]),
     }
-    for what in (what for what, applies in refusals.items() if applies):
-        raise Unsupported(f"with {what}")
+    for what, applies in refusals.items():
+        if applies:
+            raise Unsupported(f"with {what}")
 
     def gates(x: Tensor | None, place: int, kinds: int = 1) -> Tensor | None:
         picks = place * cell.gates + np.argsort(cell.onnx_order)
@@ -135,3 +136,52 @@ def _read(
 
 for _cell in (LSTM_CELL, GRU_CELL):
     reads(_cell.operator)(functools.partial(_read, _cell))
+
+
+_MOST_STEPS = 1000
+_UPDATE, _RESET, _CANDIDATE = range(3)
+
+
+class UnrolledGRU(NamedTuple):
+    """ONNX's default GRU, whose reset gate acts before the product, spelled out step by step.
+
+    Our GRU layer has PyTorch's equations, so it cannot compute this one. The fields are the operator's
+    inputs.
+    """
+
+    weights: Tensor
+    recurrent: Tensor
+    biases: Tensor | None
+
+    def outputs(self, x: Tensor, first: Tensor | None, reverse: bool) -> list[Tensor]:
+        """Return the output for all steps and the last state."""
+        graph, (batch, steps, _), (count, _, units) = x.graph, x.shape, self.recurrent.shape
+        if steps > _MOST_STEPS:
+            raise Unsupported(f"with linear_before_reset=0 over more than {_MOST_STEPS:,} steps")
+        first = first or graph.constant(np.zeros((batch, count * units), x.dtype))
+        every, last = [], []
+        for place in range(count):
+            state, states = graph.node("Slice", first, [place * units], [(place + 1) * units], [1]), {}
+            for step in range(steps)[:: -1 if reverse or place else 1]:
+                state = self._advanced(graph.node("Gather", x, step, axis=1), state, place)
+                states[step] = state.reshaped((batch, 1, units))
+            every.append(graph.node("Concat", *(states[step] for step in range(steps)), axis=1))
+            last.append(state)
+        return [graph.node("Concat", *parts, axis=-1) for parts in (every, last)]
+
+    def _advanced(self, x: Tensor, state: Tensor, place: int) -> Tensor:
+        graph, (count, _, units) = x.graph, self.recurrent.shape
+
+        def product(y: Tensor, side: int, gate: int) -> Tensor:
+            weights = graph.part_of((self.weights, self.recurrent)[side], 3 * count, [3 * place + gate])
+            bias = self.biases and graph.part_of(self.biases, 6 * count, [6 * place + 3 * side + gate])
+            return graph.node("Gemm", y, weights.reshaped((units, -1)), bias, transB=1)
+
+        reset = graph.formula(
+            "sigmoid(x0 + x1) * x2", product(x, 0, _RESET), product(state, 1, _RESET), state
+        )
+        return graph.formula(
+            "x0 + sigmoid(-x1 - x2) * (tanh(x3 + x4) - x0)",
+            *(state, product(x, 0, _UPDATE), product(state, 1, _UPDATE)),
+            *(product(x, 0, _CANDIDATE), product(reset, 1, _CANDIDATE)),
+        )

@@ -1,4 +1,4 @@
-"""ONNX's reductions, and the operators that are made of them."""
+"""Readers of reductions, and of the operators that are built on them, such as softmax."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from veles_lite.znicz.cumulative_sum import running_sums
 
 #: As in PyTorch, the gradient of a norm is 0 at 0.
 _ROOT = "where(x0 == 0, 0, sqrt(where(x0 == 0, 1, x0)))"
-#: The formulas before and after a sum.
+#: These reductions are a sum with a formula before it, after it, or both.
 _AROUND_SUMS = {
     "ReduceL1": ("abs(x0)", None),
     "ReduceL2": ("x0 * x0", _ROOT),
@@ -36,7 +36,7 @@ def _read_reduction(
     noop_with_empty_axes: int = 0,
     ties: str | None = None,
 ) -> Tensor:
-    """`ties` is our own, for ``max(dim)`` in PyTorch."""
+    """Add a reduction. ONNX has no attribute `ties`: it serves PyTorch's ``max(dim)``."""
     if operator in _GIVE_FRACTIONS and x.dtype.kind != "f":
         raise Unsupported(f"of {x.dtype}")
     listed = [] if axes is None else known(axes, "axes").ravel().tolist()
@@ -90,7 +90,7 @@ def _reduced(
         return graph.constant(reduction.of(known(x)).astype(dtype).reshape(shape))
     if x.batch_axis not in along and math.prod(shape) == x.size and not reduction.gives_places:
         return x.reshaped(shape)
-    if ties is None:  # The order of the values is then of no account.
+    if ties is None:  # The order of the values then does not matter.
         x, along = _in_runs(x, along)
     elif len(along) > 1:
         raise Unsupported("with a rule for ties over several axes")
@@ -101,7 +101,7 @@ def _reduced(
     else:
         y = graph.layer("reduce", source, operation=operation, axes=axes, keep_axes=bool(keeps), ties=ties)
     y = frame.restored(y.reshaped(_shape_after(source, axes, 1))).as_type(dtype)
-    return y if list(y.shape) == shape else y.reshaped(shape)  # A needless one could move a batch of one.
+    return y if list(y.shape) == shape else y.reshaped(shape)  # Reshaping can lose a batch of one.
 
 
 def _shape_after(x: Tensor, along: list[int], keeps: int) -> list[int]:
@@ -109,7 +109,7 @@ def _shape_after(x: Tensor, along: list[int], keeps: int) -> list[int]:
 
 
 def _in_runs(x: Tensor, along: list[int]) -> tuple[Tensor, list[int]]:
-    """With each axis that is scattered in memory split up, so that nothing has to move."""
+    """Split each axis of `x` that is scattered in memory, so that reducing it needs no transpose."""
     axes: list[tuple[int, ...]] = []
     reduced: list[int] = []
     for axis, factors in enumerate(x.view.axes):
@@ -157,7 +157,7 @@ def _along(graph: Graph, x: Tensor, axis: int | None, layer_type: str) -> Tensor
 
 
 def _lines_of(graph: Graph, x: Tensor, axis: int | None) -> tuple[Tensor, int]:
-    """Before opset 13, all axes from `axis` on count as one."""
+    """Return `x` and the axis of its softmax. Before opset 13, all axes from `axis` on count as one."""
     if graph.opset >= 13:
         return x, x.axis(-1 if axis is None else axis)
     axis = x.axis(1 if axis is None else axis)

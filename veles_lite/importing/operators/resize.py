@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from veles_lite.importing.builder import Graph, Tensor, Unsupported, known, reads
-from veles_lite.importing.operators.moves import axes_of, moved, whole
+from veles_lite.importing.operators.moves import axes_of, integers_of, moved
 from veles_lite.znicz.resizing import NEAREST_MODES, Resize
 
 
 def _given(value: Any, what: str) -> np.ndarray | None:
-    """Opsets 11 and 12 leave an input out by making it empty."""
+    """Return a constant input's values, or None if it is left out or, as in opsets 11 and 12, empty."""
     return None if value is None or not (numbers := known(value, what).ravel()).size else numbers
 
 
@@ -48,7 +48,7 @@ def _read_resize(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
 ) -> Tensor:
-    """With None for its coordinates, it is PyTorch's ``interpolate``, which has ``nearest-exact`` too."""
+    """Add a resize layer. With None for the coordinates' mode, it follows PyTorch's ``interpolate``."""
     if graph.opset < 11 and scales is None and sizes is None:
         return _read_upsample(graph, x, roi, mode=mode)
     axes = axes_of(x, axes)
@@ -58,7 +58,7 @@ def _read_resize(
     roi = _given(roi, "a region") if crops else None
     regions = np.tile([0, 1], (len(axes), 1)) if roi is None else roi.reshape(2, len(axes)).T
     changes = (sizes != lengths) | (scales != 1) | (regions != [0, 1]).any(1)
-    settings: dict[str, Any] = {"size": whole(sizes[changes], "a size"), "mode": mode}
+    settings: dict[str, Any] = {"size": integers_of(sizes[changes], "a size"), "mode": mode}
     if (scales != sizes / lengths).any():
         settings["scale"] = scales[changes].tolist()
     if crops:
@@ -74,7 +74,7 @@ def _read_resize(
 
 @reads("Upsample")
 def _read_upsample(graph: Graph, x: Tensor, scales: Any, *, mode: str = "nearest") -> Tensor:
-    """Also Resize of opset 10, which may shrink, and then rounds up."""
+    """Add a resize layer. This also serves ``Resize`` of opset 10, which rounds up where it shrinks."""
     scales = known(scales, "a scale").astype(np.float32)
     settings: dict[str, Any] = {
         "mode": mode.removeprefix("bi"),

@@ -1,4 +1,4 @@
-"""The operators that only see a tensor in another way."""
+"""Readers of the operators that only reshape or transpose, and so usually add no layer."""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
-"""PyTorch's modules, through ``torch.export``. Only this package imports torch.
+"""The importer of PyTorch modules, which works through ``torch.export``.
 
-The net is the module's program in evaluation, with the random layers of its program in training put in.
+The net follows the module's program in evaluation mode. Dropout and stochastic depth are then added from its
+program in training mode.
 """
 
 from __future__ import annotations
@@ -14,12 +15,11 @@ import torch
 
 from veles_lite.error import BadFormatError
 from veles_lite.importing.builder import trials
-from veles_lite.importing.configs import stated_by
-from veles_lite.importing.examples import batches_of
-from veles_lite.importing.signatures import with_stated, with_types
-from veles_lite.importing.torch.in_place import without_writes_through_views
+from veles_lite.importing.builder.trials import batches_of
+from veles_lite.importing.configs import config_of_module
+from veles_lite.importing.signatures import with_config, with_types
 from veles_lite.importing.torch.randomness import add_random_layers, random_layers
-from veles_lite.importing.torch.tracing import Tracer
+from veles_lite.importing.torch.tracing import Tracer, without_writes_through_views
 from veles_lite.importing.torch.walking import State, read_program
 from veles_lite.net import Net
 from veles_lite.support.remedies import code, remedy
@@ -28,9 +28,9 @@ from veles_lite.support.remedies import code, remedy
 def read_module(
     module: Any, example: Any, label: str | None = None, keywords: Mapping[str, Any] | None = None
 ) -> Net:
-    """`keywords` are further arguments of its ``forward``."""
+    """Return the net of `module`. `label` names it in messages, and `keywords` go to its ``forward``."""
     label = label or type(module).__name__
-    stated = stated_by(module, label)
+    stated = config_of_module(module, label)
     if example is None and (example := stated.example()) is None:
         advice = remedy(
             "Give an example, as in {}.",
@@ -43,7 +43,7 @@ def read_module(
     for size, program in programs.items():
         add_random_layers(program, training, tracer)
         programs[size] = without_writes_through_views(program, tracer)
-    with tracer.borrowed(training=False):
+    with tracer.in_mode(training=False):
         state = State(module, tracer.dtype)
         net = trials.build(
             lambda graph: read_program(graph, programs[graph.batch_size], state),
@@ -52,7 +52,7 @@ def read_module(
             np.float64 if tracer.dtype == torch.float64 else np.float32,
             label,
         )
-    for doubt in tracer.doubts:
-        logging.getLogger("veles_lite").warning("%s %s", label, doubt)
+    for warning in tracer.warnings:
+        logging.getLogger("veles_lite").warning("%s %s", label, warning)
     dtypes = [net.dtype if batch.dtype.kind == "f" else batch.dtype for batch in batches]
-    return with_stated(with_types(net.changed(net._source.changed(aliases=state.aliases)), dtypes), stated)
+    return with_config(with_types(net.changed(net.source.changed(aliases=state.aliases)), dtypes), stated)

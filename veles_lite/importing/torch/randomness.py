@@ -1,6 +1,8 @@
-"""Finding dropout and stochastic depth by what they do in training, and putting them into the net.
+"""Finding dropout and stochastic depth by what they do in training, and adding them to the net.
 
-They go in only between two operators that both programs have, so evaluation stays what it was.
+Each is replaced by one ``drop`` node in the training program, which is then copied into the evaluation
+program. It goes in only between two operators that both programs have, so the result in evaluation does not
+change.
 """
 
 from __future__ import annotations
@@ -21,15 +23,17 @@ _DROPOUTS = {"dropout": "value", "feature_dropout": "channel"}
 _COPIES = ("clone", "contiguous", "alias", "to", "type_as")
 _RESHAPES = ("view", "reshape", "unsqueeze", "expand", "expand_as")
 _ATTENTION = "scaled_dot_product_attention"
-#: That of the program in training. The other axes of a mask are told from its batch by the tensor's shape.
+#: The position of ``dropout_p`` among that operator's arguments.
+_DROPOUT_ARGUMENT = 4
+#: The batch size at which the training program is exported.
 _BATCH_SIZE = 2
-#: How many numbers from 0 to 1 a mask is tried on.
+#: How many evenly spaced numbers from 0 to 1 stand for a uniform draw.
 _PROBES = 10**6
 
 
 @torch.library.custom_op("veles_lite::drop", mutates_args=())
 def _drop(x: torch.Tensor, ratio: float, each: str, scales: bool) -> torch.Tensor:
-    """It draws for `each` value, channel, sample or batch."""
+    """Mark a random layer that draws once for `each` value, channel, sample or batch."""
     return x.clone()
 
 
@@ -47,9 +51,9 @@ def _read_drop(call: Call, x: Tensor, ratio: float, each: str, scales: bool) -> 
 
 
 def random_layers(tracer: Tracer) -> Any:
-    """The module's graph in training, with one node for each random layer.
+    """Return the module's graph in training, with one ``drop`` node for each random layer.
 
-    It is empty if there are none, and None if they cannot be seen.
+    The graph is empty if the module draws nothing, and None if it cannot be exported in training mode.
     """
     if not tracer.draws_in_training():
         return torch.fx.Graph()
@@ -57,20 +61,21 @@ def random_layers(tracer: Tracer) -> Any:
         graph = tracer.program(_BATCH_SIZE, training=True).graph
     except BadFormatError as error:
         cause = str(error).partition(": ")[2]
-        tracer.doubt(f"keeps only the dropout that shows in evaluation, since in training {cause}")
+        tracer.warn(f"keeps only the dropout that shows in evaluation, since in training {cause}")
         return None
     for node in _dropouts(graph):
         _mark_dropout(node, acts=node.args[2])
     for node in [node for node in graph.nodes if _is_random(node) and name_of(node.target) != _ATTENTION]:
         if _loses_dropout(node) if _is_recurrent(node) else not _mark_mask(node):
-            _tell_of_loss(tracer, node)
+            _warn_of_lost_randomness(tracer, node)
     return graph
 
 
 def add_random_layers(program: Any, training: Any, tracer: Tracer) -> None:
+    """Copy the ``drop`` nodes of the graph `training` into the evaluation `program`."""
     for node in _dropouts(program.graph):
         if node.args[1] and node.args[2]:
-            tracer.doubt("has dropout that acts in evaluation too. In the net, it acts only in training.")
+            tracer.warn("has dropout that acts in evaluation too. In the net, it acts only in training.")
         _mark_dropout(node, acts=training is None)
     if training is None:
         return
@@ -79,7 +84,10 @@ def add_random_layers(program: Any, training: Any, tracer: Tracer) -> None:
     for node in list(twins):
         if node.op == "call_function" and name_of(node.target) == _ATTENTION:
             twin, ratio = twins[node], arguments_of(node.target, node.args, node.kwargs)["dropout_p"]
-            twin.update_arg(4, ratio) if len(twin.args) > 4 else twin.update_kwarg("dropout_p", ratio)
+            if len(twin.args) > _DROPOUT_ARGUMENT:
+                twin.update_arg(_DROPOUT_ARGUMENT, ratio)
+            else:
+                twin.update_kwarg("dropout_p", ratio)
     for node in training.find_nodes(op="call_function", target=_DROP):
         _transfer(node, twins, tracer)
 
@@ -89,7 +97,7 @@ def _is_recurrent(node: Any) -> bool:
 
 
 def _loses_dropout(node: Any) -> bool:
-    """Whether a recurrent operator of a program has dropout between its layers, and is left to PyTorch."""
+    """Whether a recurrent operator has dropout between its layers that our translator will not keep."""
     given = arguments_of(node.target, node.args, node.kwargs)
     if not given["dropout"] or given["num_layers"] < 2:
         return False
@@ -99,12 +107,13 @@ def _loses_dropout(node: Any) -> bool:
 
 
 def _transfer(drop: Any, twins: dict[Any, Any], tracer: Tracer) -> None:
+    """Copy one ``drop`` node. `twins` maps the nodes in training to the same nodes in evaluation."""
     source = drop.args[0]
     while source not in twins and source.op == "call_function" and name_of(source.target) in _COPIES:
         source = source.args[0]
     if source not in twins:  # It is in a branch that only training has, unless that leads back.
         if any(user in twins and user.op != "output" for user in drop.users):
-            _tell_of_loss(tracer, drop)
+            _warn_of_lost_randomness(tracer, drop)
         return
     plain = twins[source]
     twins[drop] = _inserted(plain, drop.meta, *drop.args[1:])
@@ -120,11 +129,11 @@ def _transfer(drop: Any, twins: dict[Any, Any], tracer: Tracer) -> None:
             lambda x: new if next(reads, is_output) and x is plain else x,  # noqa: B023
         )
     if not twins[drop].users and not any(user.target is _DROP for user in drop.users):
-        _tell_of_loss(tracer, drop)
+        _warn_of_lost_randomness(tracer, drop)
 
 
 def _places(graph: Any) -> dict[Any, Any]:
-    """What a node is in both programs: the so-manyth use of its operator by its module."""
+    """Return a key for each node that is the same in both programs: its module, its operator and a count."""
     counts: collections.Counter[Any] = collections.Counter()
     places = {}
     for node in graph.nodes:
@@ -160,14 +169,16 @@ def _inserted(x: Any, like: dict[str, Any], *settings: Any) -> Any:
 
 
 def _mark_mask(draw: Any) -> bool:
-    """Whether `draw` is made into a mask of zeros and one other number, by which a tensor is multiplied."""
+    """Replace ``x * mask`` by a ``drop`` node, if the mask comes from `draw` and has zeros and one value.
+
+    The operators after the draw are applied to all its possible outcomes, which shows the mask's
+    distribution. The result says whether a node was made.
+    """
     mask, last = _outcomes(draw), draw
     while mask is not None and len(last.users) == 1:
         (user,) = last.users
-        name, others = (
-            name_of(user.target) if user.op == "call_function" else "",
-            set(user.all_input_nodes) - {last},
-        )
+        name = name_of(user.target) if user.op == "call_function" else ""
+        others = set(user.all_input_nodes) - {last}
         if name == "mul" and len(others) == 1:
             return _mark_product(draw, mask, last, user, *others)
         if name in (*_COPIES, *_RESHAPES) and user.args[0] is last:
@@ -181,7 +192,7 @@ def _mark_mask(draw: Any) -> bool:
 
 
 def _outcomes(draw: Any) -> Any:
-    """What it gives, each as likely as the others."""
+    """Return equally likely outcomes of a uniform or Bernoulli draw, or None for any other draw."""
     given = arguments_of(draw.target, draw.args, draw.kwargs)
     name, uniform = name_of(draw.target), (torch.arange(_PROBES, dtype=torch.float64) + 0.5) / _PROBES
     if name in ("rand", "rand_like", "uniform"):
@@ -193,6 +204,7 @@ def _outcomes(draw: Any) -> Any:
 
 
 def _mark_product(draw: Any, mask: Any, last: Any, product: Any, x: Any) -> bool:
+    """Replace the `product` of `x` and a mask, with any rescaling next to it, by a ``drop`` node."""
     scale, ratio = float(mask.max()), float((mask == 0).sum()) / _PROBES
     if (
         not scale
@@ -220,7 +232,7 @@ def _mark_product(draw: Any, mask: Any, last: Any, product: Any, x: Any) -> bool
 
 
 def _factor(node: Any) -> float:
-    """The number by which `node` multiplies a tensor, or else 0."""
+    """Return the number by which `node` multiplies a tensor, or 0 if it does something else."""
     name = name_of(node.target) if node.op == "call_function" else ""
     if name not in ("mul", "div") or node.kwargs or not isinstance(number := node.args[1], float | int):
         return 0
@@ -228,6 +240,7 @@ def _factor(node: Any) -> float:
 
 
 def _unit_of(draws: int, of_mask: Any, shape: Any) -> str | None:
+    """Return whether a mask is drawn for each value, channel, sample or batch, or None if for none."""
     of_mask = (1,) * (len(shape) - len(of_mask)) + tuple(of_mask)
     for each, axes in (("batch", 0), ("sample", 1), ("value", len(shape)), ("channel", 2)):
         if of_mask[:axes] == tuple(shape[:axes]) and draws == math.prod(shape[:axes]):
@@ -236,7 +249,7 @@ def _unit_of(draws: int, of_mask: Any, shape: Any) -> str | None:
 
 
 def _erase(node: Any) -> None:
-    """With all that only it used."""
+    """Remove `node`, and the nodes that only it used."""
     inputs = node.all_input_nodes
     node.graph.erase_node(node)
     for x in inputs:
@@ -244,8 +257,8 @@ def _erase(node: Any) -> None:
             _erase(x)
 
 
-def _tell_of_loss(tracer: Tracer, node: Any) -> None:
+def _warn_of_lost_randomness(tracer: Tracer, node: Any) -> None:
     kind = [("", "forward"), *(node.meta.get("nn_module_stack") or {}).values()][-1][1].rpartition(".")[2]
-    tracer.doubt(
+    tracer.warn(
         f"is random in {kind} as it trains, in a way that no layer is. The net follows evaluation there."
     )

@@ -1,4 +1,4 @@
-"""Taking a module's programs, and leaving it as it was."""
+"""Exporting a PyTorch module's programs, while leaving the module and all random generators unchanged."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ import copy
 import io
 import itertools
 import logging
+import operator
 import random
 import traceback
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,14 +24,17 @@ from torch.utils._pytree import tree_leaves
 
 from veles_lite.error import BadFormatError
 from veles_lite.importing.builder.trials import FREE_BATCH
+from veles_lite.importing.torch.calls import name_of, uses_only_shapes
 from veles_lite.support.text import first_line
 
-#: The builder tells the batch by its size, so no other axis may be a multiple of that.
+#: The builder recognises the batch by its size, so these primes are tried until two divide no other axis.
 _BATCH_SIZES = (*FREE_BATCH, 37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83, 89, 97)
 _USUAL_MOMENTUM = 0.1
 
 
 class Tracer:
+    """Exports `module` for inputs like `batches`. `keywords` go to its ``forward``; `label` names it."""
+
     def __init__(self, module: Any, batches: Sequence[np.ndarray], keywords: Mapping[str, Any], label: str):
         self.module, self.label, self._keywords = module, label, dict(keywords)
         self._tensors = [*module.parameters(), *module.buffers()]
@@ -40,14 +45,14 @@ class Tracer:
         self.dtype = floats[0].dtype if floats else torch.get_default_dtype()
         self._device = self._tensors[0].device if self._tensors else torch.device("cpu")
         self.input_names: list[str] = []
-        #: Where the net will train otherwise than the module. Each follows the module's name.
-        self.doubts: dict[str, None] = {}
+        #: The ways in which the net will train differently from the module. Each text follows `label`.
+        self.warnings: dict[str, None] = {}
 
-    def doubt(self, text: str) -> None:
-        self.doubts[text] = None
+    def warn(self, text: str) -> None:
+        self.warnings[text] = None
 
     def in_evaluation(self) -> dict[int, Any]:
-        """Its programs for two sizes of the batch, by size."""
+        """Return the evaluation programs for two batch sizes that divide no other axis, by size."""
         programs: dict[int, Any] = {}
         taken: set[int] = set()
         for size in _BATCH_SIZES:
@@ -58,9 +63,8 @@ class Tracer:
             taken |= {
                 other for other in _BATCH_SIZES if other != size and any(n % other == 0 for n in lengths)
             }
-            programs = {other: each for other, each in programs.items() if other not in taken} | {
-                size: program
-            }
+            programs = {other: each for other, each in programs.items() if other not in taken}
+            programs[size] = program
             if len(programs) == len(FREE_BATCH):
                 self.input_names = [x for x in program.graph_signature.user_inputs if isinstance(x, str)]
                 del self.input_names[len(self._samples) :]
@@ -70,7 +74,7 @@ class Tracer:
         )
 
     def program(self, batch_size: int, training: bool) -> Any:
-        with self.borrowed(training), self.exporting(batch_size):
+        with self.in_mode(training), self.exporting(batch_size):
             program = torch.export.export(self.module, self._inputs(batch_size), self._keywords, strict=False)
         graphs = [part.graph for part in program.graph_module.modules() if hasattr(part, "graph")]
         for node in [node for graph in graphs for node in graph.nodes]:
@@ -79,20 +83,23 @@ class Tracer:
         return program
 
     def draws_in_training(self) -> bool:
-        """Runs it once, which also shows what no program holds."""
-        with self.borrowed(training=True), _quiet(), contextlib.suppress(Exception):
+        """Run the module once in training, and return whether it drew random numbers.
+
+        This also reveals what an exported program hides: randomness in Python, and custom backward passes.
+        """
+        with self.in_mode(training=True), _quiet(), contextlib.suppress(Exception):
             before, in_python = torch.get_rng_state(), _other_generators()
             outputs = self.module(*self._inputs(2), **self._keywords)
             if in_python != _other_generators():
-                self.doubt("draws random numbers in Python as it trains. The net follows evaluation there.")
+                self.warn("draws random numbers in Python as it trains. The net follows evaluation there.")
             for name in _own_backwards(outputs):
-                self.doubt(f"has its own backward pass in {name}. The net differentiates the forward one.")
+                self.warn(f"has its own backward pass in {name}. The net differentiates the forward one.")
             return self._device.type != "cpu" or not torch.equal(before, torch.get_rng_state())
         return True
 
     @contextlib.contextmanager
-    def borrowed(self, training: bool) -> Iterator[None]:
-        """The module in that mode, for any use."""
+    def in_mode(self, training: bool) -> Iterator[None]:
+        """Put the module into training or evaluation mode, and restore all its state afterwards."""
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
@@ -101,16 +108,17 @@ class Tracer:
             _values_kept(self._tensors),
             _set_for_tracing(),
         ):
-            self.module.train()  # Some empty a cache then, which evaluation made of their parameters.
+            self.module.train()  # This empties the caches that some modules fill in evaluation.
             self.module.train(training)
             for part in self.module.modules():
                 if isinstance(part, torch.nn.modules.batchnorm._BatchNorm) and part.momentum is None:
                     part.momentum = _USUAL_MOMENTUM
-                    self.doubt(f"has batch norm with momentum=None. The net has {_USUAL_MOMENTUM} there.")
+                    self.warn(f"has batch norm with momentum=None. The net has {_USUAL_MOMENTUM} there.")
             yield
 
     @contextlib.contextmanager
     def exporting(self, batch_size: int | None = None) -> Iterator[None]:
+        """Silence PyTorch, and turn any failure into a short `BadFormatError`."""
         try:
             with _quiet():
                 yield
@@ -118,8 +126,9 @@ class Tracer:
             is_branching = isinstance(error, GuardOnDataDependentSymNode)
             cause = "What it does depends on the values in a tensor" if is_branching else first_line(error)
             shapes = " and ".join(str((batch_size, *x.shape[1:])) for x in self._samples)
+            inputs = f" on {shapes}" if batch_size else ""
             raise BadFormatError(
-                f"{self.label} cannot be imported: torch.export fails{f' on {shapes}' * bool(batch_size)}. "
+                f"{self.label} cannot be imported: torch.export fails{inputs}. "
                 f"{cause.rstrip('.')}{_place_of(error)}."
             ) from error
 
@@ -136,7 +145,7 @@ def _lengths(value: Any) -> list[int]:
 
 
 def _place_of(error: BaseException) -> str:
-    """The last line of the module's own code."""
+    """Return where in the module's own code `error` arose, as the end of a sentence."""
     libraries = [Path(torch.__file__).parent, Path(__file__).parent, Path(contextlib.__file__)]
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if frame.line and not any(map(Path(frame.filename).is_relative_to, libraries)):
@@ -199,7 +208,7 @@ def _values_kept(tensors: Sequence[Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _set_for_tracing() -> Iterator[None]:
-    """Fused attention hides its layers, and a stack trace for each node only takes time."""
+    """Switch off fused attention, which hides its layers, and stack traces, which only take time."""
     was_enabled, settings = torch.backends.mha.get_fastpath_enabled(), vars(torch.fx.config)
     omitted = settings.get("do_not_emit_stack_traces")
     torch.backends.mha.set_fastpath_enabled(False)
@@ -213,7 +222,7 @@ def _set_for_tracing() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """A failing export prints pages."""
+    """Hide logs, warnings and stderr, since a failing export prints pages of them."""
     level = logging.root.manager.disable
     logging.disable()
     try:
@@ -221,3 +230,41 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
+
+
+def without_writes_through_views(program: Any, tracer: Tracer) -> Any:
+    """Return `program`, functionalised by PyTorch if it writes through a view.
+
+    Otherwise an in-place operator can be read as its plain form. PyTorch's rewriting takes several times as
+    long as the export, so it is used only where needed.
+    """
+    parts = (part for part in program.graph_module.modules() if hasattr(part, "graph"))
+    signature = program.graph_signature
+    constants = {*signature.inputs_to_buffers, *signature.inputs_to_lifted_tensor_constants}
+    if not any(_writes_through_views(part.graph, constants) for part in parts):
+        return program
+    with tracer.in_mode(training=False), tracer.exporting():
+        program.graph_module.recompile()
+        return program.run_decompositions({})
+
+
+def _writes_through_views(graph: Any, constants: set[str]) -> bool:
+    """Whether an in-place operator changes an input, the state, or a view that is read later.
+
+    Writes to constants do not count, because PyTorch itself computes those.
+    """
+    roots: dict[Any, Any] = {}
+    views: dict[Any, list[Any]] = defaultdict(list)
+    live = {node for node in graph.find_nodes(op="placeholder") if node.name not in constants}
+    for node in graph.nodes:
+        schema = getattr(node.target, "_schema", None)
+        if live.intersection(node.all_input_nodes) and not (schema and uses_only_shapes(node.target)):
+            live.add(node)
+        is_alias = schema and schema.arguments and schema.arguments[0].alias_info and node.args
+        roots[node] = roots.get(node.args[0], node) if is_alias or node.target is operator.getitem else node
+        if schema and schema.is_mutable and name_of(node.target) != "detach":
+            is_read_later = any(user > node for view in views[roots[node]] for user in view.users)
+            if roots[node].op == "placeholder" or (node in live and (is_read_later or not is_alias)):
+                return True
+        views[roots[node]].append(node)
+    return False

@@ -1,4 +1,8 @@
-"""Reading a program node by node. A constant stays PyTorch's tensor until it meets data or a parameter."""
+"""The pass over an exported PyTorch program that translates it node by node.
+
+PyTorch itself computes the operators on constants. A constant becomes the builder's `Tensor` only once it
+meets the data or a parameter.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +36,7 @@ _DEEPEST_DECOMPOSITION = 8
 
 
 class State:
-    """A module's parameters and buffers, each under the first of its names."""
+    """A module's parameters and buffers. One with several names is kept under the first."""
 
     def __init__(self, module: Any, dtype: Any) -> None:
         self.module, self.dtype = module, dtype
@@ -64,7 +68,7 @@ def read_program(graph: Graph, program: Any, state: State) -> None:
                 if isinstance(result, Tensor | torch.Tensor):
                     graph.output(name, walk.operand(result))
         elif spec.kind.name != "USER_INPUT_MUTATION":
-            graph.faults["Changing the module's state in evaluation"].append(str(spec.target))
+            graph.unsupported["Changing the module's state in evaluation"].append(str(spec.target))
 
 
 def _output_names(structure: Any) -> Iterator[str]:
@@ -75,6 +79,7 @@ def _output_names(structure: Any) -> Iterator[str]:
 
 
 def _roles_of(parameter: Any) -> set[str]:
+    """Return the kinds of operator that read `parameter`, counting those with the same layout as one."""
     users = (user for user in parameter.users if user.op == "call_function")
     names = {name_of(user.target) for user in users if not uses_only_shapes(user.target)}
     names = {"linear" if name == "embedding" else name for name in names}  # Both hold a row for each token.
@@ -97,7 +102,7 @@ class _Walk:
         return self._graph.input(node.name, x.shape, _numpy_type(x.dtype)) if torch.is_tensor(x) else x
 
     def held(self, node: Any, spec: Any, program: Any) -> Any:
-        """A parameter, a buffer, or another tensor of the module."""
+        """Return the value of a placeholder that is a parameter, a buffer or another tensor of the module."""
         x = program.constants.get(spec.target)
         if spec.kind.name == "PARAMETER" or spec.persistent:
             x = operator.attrgetter(spec.target)(self._state.module)
@@ -105,10 +110,12 @@ class _Walk:
             return x
         named = self._named.get(self._state.names.get(id(x), ""))
         if named is not None and isinstance(x, torch.nn.Parameter) and x.is_floating_point() and x.numel():
-            # Layers share an array only in one arrangement. What a layer of its own gives, any can read.
+            # Layers can share an array only in one layout, so one with several roles gets its own layer.
             return self._graph.computed(named) if len(_roles_of(node)) > 1 else named
         if x.grad_fn is not None:
-            self._graph.faults["A tensor that was computed from parameters in advance"].append(spec.target)
+            self._graph.unsupported["A tensor that was computed from parameters in advance"].append(
+                spec.target
+            )
         own = x.detach().clone()
         if named is not None:
             self._buffers[id(own)] = own, named
@@ -120,7 +127,10 @@ class _Walk:
         return self._buffers[id(x)][1] if id(x) in self._buffers else self._graph.constant(as_array(x).copy())
 
     def run(self, module: Any, inputs: Sequence[Any], depth: int = 0) -> Any:
-        """What a graph module gives. In a decomposition, a fault is that of the whole operator."""
+        """Translate a graph module, and return its outputs. `depth` counts nested decompositions.
+
+        What is unsupported inside a decomposition is reported for the operator that was decomposed.
+        """
         values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         for node in module.graph.nodes:
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
@@ -162,9 +172,10 @@ class _Walk:
         return self._translated(node, args, kwargs, depth)
 
     def _folded(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """Have PyTorch compute an operator on constants."""
         for x in pytree.tree_leaves((args, kwargs)):
             if id(x) in self._buffers:
-                known(self._buffers[id(x)][1])  # From here on, it cannot be changed.
+                known(self._buffers[id(x)][1])  # This marks the buffer as copied into a constant.
         before = torch.get_rng_state()
         result = target(*args, **kwargs)
         if not torch.equal(before, torch.get_rng_state()):
@@ -172,7 +183,7 @@ class _Walk:
         return result
 
     def _of_block(self, name: str, args: Any, depth: int) -> Any:
-        """A ``with`` statement."""
+        """Translate the body of a ``with torch.no_grad()`` or of a disabled ``autocast``."""
         if name == "wrap_with_set_grad_enabled":
             results = self.run(args[1], args[2:], depth)
             return results if args[0] else map_aggregate(results, lambda x: self._detached(x, args[2:]))
@@ -181,7 +192,7 @@ class _Walk:
         raise Unsupported("")
 
     def _detached(self, x: Any, given: Any) -> Any:
-        """An operator with nothing to do, such as a needless cast, hands back the very tensor that it got."""
+        """Stop the gradient at `x`, unless it is one of the block's inputs, passed through unchanged."""
         tensors = (each for each in given if isinstance(each, Tensor))
         if not isinstance(x, Tensor) or any((x.base, x.view) == (y.base, y.view) for y in tensors):
             return x
@@ -209,6 +220,7 @@ class _Walk:
         return [_as_expected(*pair) for pair in zip(result, expected, strict=False)]
 
     def _decomposed(self, node: Any, args: Any, kwargs: Any, depth: int) -> Any:
+        """Translate PyTorch's decomposition of an operator that has no translator."""
         places, structure = pytree.tree_flatten((node.args, node.kwargs))
         values = pytree.tree_leaves((args, kwargs))
         blanks = {
@@ -225,7 +237,7 @@ class _Walk:
         try:
             tensors = [torch.empty(_shape_of(x), dtype=x.dtype) for x in blanks.values()]
             parts = make_fx(torch.func.functionalize(run), tracing_mode="fake")(*tensors)
-        except Exception:  # PyTorch has none that holds for any values.
+        except Exception:  # PyTorch has no decomposition that is independent of the values.
             raise Unsupported("") from None
         if any(part.target is node.target for part in parts.graph.nodes):
             raise Unsupported("")
@@ -233,7 +245,7 @@ class _Walk:
 
 
 def _decomposition(target: Any) -> Any:
-    """In place or not, it gives the result."""
+    """Return a function that computes the operator from simpler ones without writing in place, or None."""
     if target._schema.is_mutable:
         target = getattr(getattr(torch.ops.aten, name_of(target), None), target._overloadname, target)
     if torch._C._dispatch_has_kernel_for_dispatch_key(target.name(), "CompositeImplicitAutograd"):
@@ -242,7 +254,7 @@ def _decomposition(target: Any) -> Any:
 
 
 def _with_batch_found(x: Any) -> Any:
-    """A constant that was repeated for each sample, such as the masks of its windows, as a batch."""
+    """Give a real batch axis to a constant that was repeated for each sample, such as Swin's masks."""
     if not isinstance(x, Tensor) or not x.is_constant or x.is_learned or not x.ndim:
         return x
     if x.shape[0] % (count := x.graph.batch_size):

@@ -1,4 +1,4 @@
-"""Operators that go value by value, and reductions."""
+"""Translators of PyTorch's elementwise operators and reductions."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ import numpy as np
 from veles_lite.importing.builder import Call, Tensor, Unsupported, translates
 from veles_lite.znicz.compute.formula.parsing import OPERAND
 
-_ALIKE = """abs acos acosh asin asinh atan atanh ceil cos cosh detach erf erfc exp expm1 floor hardsigmoid
+#: These operators have the same name in our formulas.
+_SAME_NAME = """abs acos acosh asin asinh atan atanh ceil cos cosh detach erf erfc exp expm1 floor hardsigmoid
     hardswish log log1p mish relu relu6 sigmoid sign silu sin sinh sqrt tan tanh trunc"""
-#: Each in all of the operator's arguments.
-_FORMULAS = {name: f"{name}(x0)" for name in _ALIKE.split()} | {
+#: A formula for each operator, in which x0, x1 and x2 are all of its arguments in order.
+_FORMULAS = {name: f"{name}(x0)" for name in _SAME_NAME.split()} | {
     "mul multiply": "x0 * x1",
     "div.Tensor div.Scalar true_divide": "x0 / x1",
     "pow": "x0 ** x1",
@@ -59,7 +60,7 @@ def _formula(text: str, call: Call, *operands: Any) -> Any:
     return call.formula(text, *operands)
 
 
-def _on_truths(text: str, call: Call, *operands: Any) -> Tensor:
+def _on_booleans(text: str, call: Call, *operands: Any) -> Tensor:
     if call.dtype.kind != "b":
         raise Unsupported("of whole numbers")
     return call.formula(text, *operands)
@@ -68,7 +69,7 @@ def _on_truths(text: str, call: Call, *operands: Any) -> Tensor:
 for _names, _text in _FORMULAS.items():
     translates(_names)(functools.partial(_formula, _text))
 for _name in ("not", "and", "or", "xor"):
-    translates(f"bitwise_{_name} {_name}")(functools.partial(_on_truths, _FORMULAS[f"logical_{_name}"]))
+    translates(f"bitwise_{_name} {_name}")(functools.partial(_on_booleans, _FORMULAS[f"logical_{_name}"]))
 
 
 @translates("round")
@@ -78,8 +79,8 @@ def _round(call: Call, x: Tensor) -> Tensor:
 
 @translates("add")
 def _add(call: Call, a: Any, b: Any, alpha: float = 1, sign: str = "+") -> Any:
-    text = f"x0 {sign} x1" if alpha == 1 else f"x0 {sign} x2 * x1"
-    return _formula(text + " > 0" * (call.dtype.kind == "b"), call, a, b, *[alpha] * (alpha != 1))
+    text, operands = (f"x0 {sign} x1", (a, b)) if alpha == 1 else (f"x0 {sign} x2 * x1", (a, b, alpha))
+    return _formula(f"{text} > 0" if call.dtype.kind == "b" else text, call, *operands)
 
 
 translates("sub")(functools.partial(_add, sign="-"))
@@ -129,7 +130,7 @@ def _random_relu(call: Call, x: Tensor, low: float, high: float, training: bool,
 
 @translates("to _to_copy type_as convert_element_type")
 def cast(call: Call, x: Tensor, *_: Any) -> Any:
-    """The net has one type of floats."""
+    """Cast `x` to the call's type. Casts between floats do nothing, since the net has one precision."""
     return x if call.dtype.kind == "f" else call.node("Cast", x, to=call.dtype)
 
 

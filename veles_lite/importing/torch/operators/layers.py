@@ -1,4 +1,4 @@
-"""Products, convolutions, pooling, norms, interpolation and attention."""
+"""Translators of PyTorch's products, convolutions, pooling, normalisations, interpolation and attention."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ def _product_and_sum(call: Call, c: Tensor, a: Tensor, b: Tensor, *, beta: float
 
 
 def _for_axes(values: Sequence[int], count: int) -> list[int]:
+    """Repeat `values` to `count` numbers, since PyTorch lets one number stand for all axes."""
     return [*values] * (count // len(values))
 
 
@@ -45,7 +46,8 @@ def _convolution(
     kernel = weights.shape[2:]
     strides, dilations = _for_axes(strides, len(kernel)), _for_axes(dilations, len(kernel))
     if isinstance(pads, str):
-        totals = [(size - 1) * step * (pads == "same") for size, step in zip(kernel, dilations, strict=True)]
+        reaches = [(size - 1) * step for size, step in zip(kernel, dilations, strict=True)]
+        totals = reaches if pads == "same" else [0] * len(kernel)
         pads = [total // 2 for total in totals] + [total - total // 2 for total in totals]
     pads = _for_axes(pads, 2 * len(kernel))
     if weights.is_constant:
@@ -82,12 +84,12 @@ def _any_convolution(call: Call, *arguments: Any) -> Any:
 
 
 def _pooled(operator: str, rank: int, call: Call, x: Tensor, window: Sequence[Any], **more: Any) -> Any:
-    """PyTorch's pooling also takes a tensor that has no axis of channels."""
+    """Add an ONNX pooling `operator` over `rank` axes. Unlike ONNX, PyTorch allows `x` to lack channels."""
     kernel, strides, pads = window
     more |= {"kernel_shape": _for_axes(kernel, rank), "strides": _for_axes(strides or kernel, rank)}
     if rank == 3 and [*more["kernel_shape"], *more["strides"]] == [kernel[0], 1, 1, more["strides"][0], 1, 1]:
         flat = {name: values[:2] if isinstance(values, list) else values for name, values in more.items()}
-        rows = _with_channels(x, 3)  # Local response normalisation is written so.
+        rows = _with_channels(x, 3)  # PyTorch writes local response normalisation as such a pooling.
         rows = rows.reshaped((*rows.shape[:3], -1))
         return call.node(operator, rows, pads=[pads[0], 0] * 2, **flat).reshaped(call.shape)
     y = call.node(operator, _with_channels(x, rank), pads=_for_axes(pads, 2 * rank), **more)
@@ -130,7 +132,7 @@ for _rank in (1, 2, 3):
 
 
 def _interpolated(settings: dict[str, Any], call: Call, x: Tensor, _: Any, *more: Any) -> Any:
-    """Its scales come as one list, or each on its own."""
+    """Add a ``Resize``. Depending on the overload, the scales come as one list or one by one."""
     aligns = "nearest" not in settings["mode"] and more[0]
     if aligns and "antialias" in settings:
         raise Unsupported("with align_corners")
@@ -152,8 +154,8 @@ for _names, _settings in _INTERPOLATIONS.items():
 
 @translates("batch_norm")
 def _batch_norm(call: Call, x: Tensor, *arguments: Any) -> Any:
-    weight, bias, mean, variance, measures, momentum, epsilon = arguments[:7]
-    if not measures:
+    weight, bias, mean, variance, uses_batch_statistics, momentum, epsilon = arguments[:7]
+    if not uses_batch_statistics:
         return call.node(
             "BatchNormalization", x, weight, bias, mean, variance, epsilon=epsilon, momentum=1 - momentum
         )
@@ -183,8 +185,8 @@ def _standardised(call: Call, x: Tensor, variance: Tensor, mean: Tensor, epsilon
 
 @translates("instance_norm")
 def _instance_norm(call: Call, x: Tensor, *arguments: Any) -> Any:
-    weight, bias, mean, variance, measures, momentum, epsilon = arguments[:7]
-    if measures:
+    weight, bias, mean, variance, uses_batch_statistics, momentum, epsilon = arguments[:7]
+    if uses_batch_statistics:
         return call.node("InstanceNormalization", x, weight, bias, epsilon=epsilon)
     if mean.is_constant and variance.is_constant and epsilon and math.prod(x.shape[2:]) > 1:
         return call.node(
@@ -241,7 +243,7 @@ def _attention(
 
 
 def _masked_softmax(call: Call, scores: Tensor, mask: Tensor) -> Any:
-    """A query that may see nothing gets zeros."""
+    """Return the attention weights. As in PyTorch, a query whose keys are all masked gets zeros."""
     mask = call.formula("where(x0, 0, x1)", mask, -math.inf) if mask.dtype.kind == "b" else mask
     is_fixed = mask.is_constant and not mask.is_learned
     if np.isfinite(known(mask)).any(-1).all() if is_fixed else not mask.view.has_batch:

@@ -1,4 +1,4 @@
-"""Operators that only move values."""
+"""Translators of the PyTorch operators that only move values: views, slices, indexing and padding."""
 
 from __future__ import annotations
 
@@ -170,7 +170,7 @@ def _with_indexed(call: Call, x: Tensor, indices: Sequence[Any], new: Tensor, ac
 
 @translates("pad")
 def _padded(call: Call, x: Tensor, margins: Sequence[int], mode: str = "constant", value: Any = None) -> Any:
-    """`margins` begin at the last axis."""
+    """Add a ``Pad``. PyTorch's `margins` are pairs that begin with the last axis."""
     axes = range(-1, -1 - len(margins) // 2, -1)
     return call.node("Pad", x, [*margins[::2], *margins[1::2]], value or 0, list(axes), mode=_PADDINGS[mode])
 

@@ -1,4 +1,4 @@
-"""``nn.LSTM`` and ``nn.GRU``, with a layer of ours for each of a stack."""
+"""Translators of ``nn.LSTM`` and ``nn.GRU``. Each level of a stack becomes one layer."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The inputs and outputs that a file declares."""
+"""The shapes and types that an ONNX file declares for its inputs and outputs."""
 
 from __future__ import annotations
 
@@ -17,19 +17,20 @@ from veles_lite.support.remedies import code, remedy
 
 _LARGEST_BATCH = 2**16
 
-#: None stands for an open size, or for an open rank.
+#: A declared shape. None stands for an open size, or for a whole shape that is not declared.
 Sizes = tuple[int | None, ...] | None
 
 
 class Input(NamedTuple):
     name: str
-    #: None where the file leaves it open.
+    #: The batch size is None if the file leaves it open.
     batch_size: int | None
     sample_shape: tuple[int, ...]
     dtype: np.dtype
 
 
 def inputs_of(program: Program, example: Any) -> list[Input]:
+    """Return the file's inputs, with their open sizes taken from `example`."""
     if not (names := [value.name for value in program.inputs]):
         raise BadFormatError("it has no input.")
     if example is None:
@@ -53,7 +54,7 @@ def declared_sizes(value: onnx.ValueInfoProto) -> Sizes:
 
 
 def agrees(sizes: Sizes, shape: Sequence[int], batch_axis: int = 0) -> bool:
-    """Any batch does."""
+    """Whether `shape` fits the declared `sizes`. The batch size is not compared."""
     if sizes is None:
         return True
     pairs = enumerate(zip(sizes, shape, strict=False))
@@ -61,6 +62,7 @@ def agrees(sizes: Sizes, shape: Sequence[int], batch_axis: int = 0) -> bool:
 
 
 def spelled(sizes: Sequence[int | None]) -> str:
+    """Return `sizes` for a message, as in ``(N, 3, ?, ?)``."""
     words = ["N", *("?" if size is None else str(size) for size in sizes[1:20])]
     return f"({', '.join(words[: len(sizes)])})"
 
