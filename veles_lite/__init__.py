@@ -34,10 +34,10 @@ def load_model(
     through in batches of `batch_size`; 1 answers a single sample soonest. A stored net with units or
     layer types of your own needs its `workflow`: the file, or a new instance.
     """
-    from veles_lite.cli.net_source import opened
     from veles_lite.prediction.ensemble import model_of
+    from veles_lite.runs.models import open_members
 
-    with opened(path, workflow) as members:
+    with open_members(path, workflow) as members:
         return model_of(members, device, batch_size)
 
 

@@ -12,8 +12,7 @@ import numpy as np
 import pytest
 
 from tests.support import Layer, check_gradients, device_for
-from veles_lite.cli.features import Feature
-from veles_lite.cli.job import run_workflow
+from veles_lite.runs import Callback, Run
 from veles_lite.datasets import MNIST
 from veles_lite.support.files import bundled_folder
 
@@ -22,17 +21,19 @@ from veles_lite.support.files import bundled_folder
 def first_steps(backend, **options):
     """The losses of MNIST's first 20 steps, and the digest of the weights after them."""
 
-    class TwentySteps(Feature):
-        def built(self):
-            workflow = self.job.workflow
-            self.job.after_step(lambda: workflow.loader.run_calls == 20 and workflow.stop(), "stopper")
+    losses = []
 
-        def choose_device(self):
-            self.job.device = device_for(backend, **options)
+    class TwentySteps(Callback):
+        def on_step(self, job):
+            if job.loader.run_calls == 20:
+                job.workflow.stop()
 
-    job = run_workflow("mnist", features=[TwentySteps])
-    assert len(job.workflow.evaluator.step_losses) == 20
-    return job.workflow.evaluator.step_losses, job.results["weights_sha256"]
+        def on_finished(self, job, result):
+            losses.extend(job.workflow.evaluator.step_losses)
+
+    result = Run("mnist", device=device_for(backend, **options), keep_files=False).train(TwentySteps())
+    assert len(losses) == 20
+    return losses, result.values["weights_sha256"]
 
 
 def test_the_bundled_sample_trains_to_97_5_percent(cli):

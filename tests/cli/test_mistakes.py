@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from veles_lite.cli.features import results
-from veles_lite.cli.job import run_workflow
+from veles_lite.runs import Callback, Run
 from veles_lite.error import UserError
 
 
@@ -43,10 +42,14 @@ def test_an_output_that_cannot_be_written_is_found_before_training(tiny, words):
 
 
 def test_a_run_that_failed_and_wrote_nothing_leaves_its_folder_to_the_next(tiny):
-    diverge = {"root.tiny.layers[2][<-].learning_rate": 1e38}
+    class Failing(Callback):
+        def around_run(self, job):
+            assert (job.folder / "run.json").is_file()
+            raise UserError("No start.")
+
     for out in (None, "mine"):
-        with pytest.raises(UserError, match="The loss turned"):
-            run_workflow("tiny.py", overrides=diverge, features=[results.Results], backend="numpy", out=out)
+        with pytest.raises(UserError, match="No start"):
+            Run("tiny.py", backend="numpy", out=out).train(Failing())
     assert not list(Path("runs").iterdir())
     assert tiny("--out", "mine").code == 0
 
@@ -55,7 +58,7 @@ def test_a_disk_that_is_full_at_the_end(tiny, monkeypatch):
     def fail(path, value, **options):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(results, "write_json", fail)
+    monkeypatch.setattr("veles_lite.runs.job.write_json", fail)
     outcome = tiny()
     assert "No space left" in outcome.refusal() and "Test accuracy" in outcome.out
 

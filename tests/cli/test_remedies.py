@@ -1,14 +1,14 @@
 """Advice is spelled so that the caller can follow it."""
 
-import argparse
 import shlex
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from veles_lite.cli import main
+from veles_lite.cli.arguments import Parser
 from veles_lite.cli.commands import inspect
-from veles_lite.cli.interfaces import Options, Overrides
+from veles_lite.cli.remedies import Options, Overrides
 from veles_lite.support.remedies import Parameters, Query, code, remedy, setting
 
 ADVISING = """
@@ -49,7 +49,7 @@ def test_python_reads_keywords_and_code():
     ],
 )
 def test_an_advised_option_sets_what_was_meant(name, value):
-    parser = argparse.ArgumentParser()
+    parser = Parser()
     inspect.add_arguments(parser)
     with Options(parser).in_use():
         advice = remedy("{}", setting(name, value))
@@ -80,7 +80,7 @@ def test_a_keyword_without_a_setting_is_placed_in_the_users_file(name, value, ad
 
 
 def test_what_cannot_be_given_is_not_advised():
-    options = Options(argparse.ArgumentParser())
+    options = Options(Parser())
     for interface in (options, Overrides(options, None), Query({"header": "header"})):
         with interface.in_use():
             assert remedy("Set {}.", setting("loss_function", "mse")) == ""

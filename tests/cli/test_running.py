@@ -12,9 +12,7 @@ import numpy as np
 import pytest
 
 from veles_lite import __version__
-from veles_lite.cli import command_names, terminal
-from veles_lite.cli.features import Feature, overview
-from veles_lite.cli.job import run_workflow
+from veles_lite.cli import command_names, progress, terminal
 from veles_lite.config import root
 
 HAND_WIRED = """
@@ -131,56 +129,6 @@ def test_a_workflow_need_not_be_a_net(cli):
     assert "--data does not apply" in cli("bare.py", "--data", "x").refusal()
 
 
-def test_a_workflow_runs_again_in_one_process_with_other_settings(cli):
-    Path("helper.py").write_text("from veles_lite.config import root\nroot.helper.width = 4")
-    Path("tiny.py").write_text("import helper\n" + Path("tiny.py").read_text())
-    kernels = 'root.tiny.layers[0]["->"]["n_kernels"]'
-    jobs = [
-        run_workflow("tiny.py", overrides=overrides, backend="numpy", features=[])
-        for overrides in ({}, {kernels: 2, "root.helper.width": 1}, {})
-    ]
-    assert [job.workflow.forwards[0].n_kernels for job in jobs] == [4, 2, 4]
-    assert [job.config["helper"]["width"] for job in jobs] == [4, 1, 4]
-    assert jobs[0].results["weights_sha256"] == jobs[2].results["weights_sha256"]
-    assert list(root.__content__) == ["common"] and not Path("runs").exists()
-
-
-def test_hooks_come_in_order_and_see_an_interruption(cli):
-    calls = []
-
-    class Spy(Feature):
-        def configured(self):
-            calls.append("configured")
-
-        def built(self):
-            calls.append("built")
-            self.job.after_step(self.interrupt, "interrupter")
-
-        def choose_device(self):
-            self.job.device_options["backend"] = "numpy"
-
-        def initialized(self):
-            calls.append(self.job.device.backend)
-
-        def interrupt(self):
-            raise KeyboardInterrupt
-
-        @contextlib.contextmanager
-        def around_run(self):
-            try:
-                yield
-            except KeyboardInterrupt:
-                calls.append(self.job.loader.minibatch_offset)
-                raise
-
-        def finished(self):
-            calls.append("finished")
-
-    with pytest.raises(KeyboardInterrupt):
-        run_workflow("tiny.py", features=[Spy])
-    assert calls == ["configured", "built", "numpy", 16]
-
-
 def test_a_log_gets_plain_progress_lines(tiny, monkeypatch):
     monkeypatch.setattr(terminal, "_SECONDS_PER_LINE", 0)
     assert re.search(r"\nEpoch 1/2   53%  [\d,.]+ samples/s  \d+:\d\d left\n", tiny().err)
@@ -188,10 +136,10 @@ def test_a_log_gets_plain_progress_lines(tiny, monkeypatch):
 
 def test_only_a_slow_start_on_opencl_says_that_kernels_are_compiling(cli, monkeypatch):
     Path("slow.py").write_text(NO_NET.replace("print(greeting, device)", "import time; time.sleep(0.3)"))
-    monkeypatch.setattr(overview, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(progress, "_PATIENCE_SECONDS", 0.01)
     assert cli("slow.py", "-a", "ocl").err.count("Compiling kernels") == 1
     assert "Compiling" not in cli("slow.py", "-a", "numpy").err
-    monkeypatch.setattr(overview, "_PATIENCE_SECONDS", 600)
+    monkeypatch.setattr(progress, "_PATIENCE_SECONDS", 600)
     assert "Compiling" not in cli("slow.py", "-a", "ocl").err
 
 

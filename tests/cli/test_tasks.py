@@ -13,7 +13,7 @@ from tests.seeing.helpers import page_in, sideways_overflow
 from tests.support import assert_close
 from tests.tasks.folders import SAVERS, scene, write_masks, write_table
 from veles_lite import load_model
-from veles_lite.cli.features.progress import Progress
+from veles_lite.cli.progress import Progress
 from veles_lite.error import BadFormatError
 
 
@@ -168,14 +168,14 @@ def test_models_of_other_classes_are_not_averaged(tiny):
 @pytest.mark.parametrize(("option", "key"), [("--folds", "folds"), ("--ensemble", "members")])
 def test_a_series_resumes_to_the_bit(cli, tiny, monkeypatch, option, key):
     tiny(option, 3, "--out", "straight")
-    step, calls = Progress._step, iter(range(1000))
+    step, calls = Progress.on_step, iter(range(1000))
 
-    def interrupt(self):
+    def interrupt(self, job):
         if next(calls) == 25:
             raise KeyboardInterrupt
-        step(self)
+        step(self, job)
 
-    monkeypatch.setattr(Progress, "_step", interrupt)
+    monkeypatch.setattr(Progress, "on_step", interrupt)
     outcome = tiny(option, 3, "--out", "broken")
     assert (
         outcome.code == 130

@@ -11,8 +11,7 @@ import pytest
 from tests.snapshots.support import LAYERS, AtStep, forge, images, new_run, opened, outcome, trained
 from tests.support import assert_close, device_for
 from veles_lite import import_model, load_model, prng, save_model
-from veles_lite.cli.features.data import Data
-from veles_lite.cli.job import run_workflow
+from veles_lite.runs import Run
 from veles_lite.error import UserError
 from veles_lite.net import Net
 from veles_lite.pretrained import load_pretrained
@@ -202,8 +201,7 @@ def test_version_2_opens_for_ever(tmp_path):
 
 def test_a_net_of_built_in_layers_that_was_wired_by_hand_needs_no_workflow(cli, path):
     np.savez("digits.npz", x_train=images()["x_train"], y_train=np.arange(40) % 10)
-    options = {"backend": "numpy", "dry_run": "exec", "verbosity": "error", "features": [Data]}
-    workflow = run_workflow("mnist_by_hand", data=Path("digits.npz"), **options).workflow
+    workflow = Run("mnist_by_hand", data="digits.npz", backend="numpy").prepare()
     workflow.run()
     save_snapshot(workflow, path)
     assert [node.type for node in import_model(path).nodes] == ["conv_relu", "max_pooling", "softmax"]

@@ -16,9 +16,10 @@ from PIL import Image
 from tests.snapshots.support import forge, images, new_run, scrambled, trained
 from tests.support import assert_close
 from veles_lite import import_model, load_model
-from veles_lite.cli.features.data import Data
-from veles_lite.cli.job import run_workflow
-from veles_lite.cli.workflow_file import bundled_workflows
+from veles_lite.runs import Run
+from veles_lite.loader import Loader
+from veles_lite.engine.finding import first
+from veles_lite.runs.workflow_file import bundled_workflows
 from veles_lite.config import root
 from veles_lite.error import BadFormatError, MissingExtraError, UserError
 from veles_lite.export import ExportError, export_onnx
@@ -245,15 +246,15 @@ def test_bundled_workflows(cli, path, rng, name):
     for number in range(4):
         Path("photos", str(number % 2)).mkdir(parents=True, exist_ok=True)
         Image.fromarray(rng.integers(0, 256, (32, 32, 3), np.uint8)).save(f"photos/{number % 2}/{number}.png")
-    options = {"backend": "numpy", "dry_run": "exec", "verbosity": "error", "features": [Data]}
+    options = {"backend": "numpy"}
     if name == "finetune":  # It would download its weights.
         options["overrides"] = {"root.finetune.weights": None, "root.finetune.image_size": 32}
     try:
-        job = run_workflow(name, **options)
+        workflow = Run(name, **options).prepare()
     except UserError:  # It brings no data along.
-        job = run_workflow(name, data=Path("photos"), **options)
-    save_snapshot(job.workflow, path)
-    agree(path, rng.integers(0, 256, (4, *job.loader.sample_shape), np.uint8), workflow=name)
+        workflow = Run(name, data="photos", **options).prepare()
+    save_snapshot(workflow, path)
+    agree(path, rng.integers(0, 256, (4, *first(workflow, Loader).sample_shape), np.uint8), workflow=name)
 
 
 def test_a_hand_wired_net_with_a_unit_of_its_own(cli):

@@ -10,7 +10,7 @@ import pytest
 
 from tests.snapshots.support import images, without_times, write_workflow
 from veles_lite import load_model
-from veles_lite.cli.stored_settings import StoredSettings
+from veles_lite.snapshots.settings import StoredSettings
 from veles_lite.error import ConfigError
 from veles_lite.snapshots import container
 
@@ -133,7 +133,7 @@ def test_an_edit_of_the_workflow_file_counts_but_not_against_an_override(showing
 
 
 def test_a_bundled_workflow_that_a_release_changed_keeps_the_stored_settings(showing, monkeypatch):
-    monkeypatch.setattr("veles_lite.cli.configuration.bundled_folder", lambda name: Path())
+    monkeypatch.setattr("veles_lite.runs.configuration.is_bundled", lambda path: True)
     first = shown(showing("--out", "run"))
     edit('"rate": 0.05', '"rate": 0.02')
     assert shown(showing("-w", "run")) == first

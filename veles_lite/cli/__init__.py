@@ -1,25 +1,28 @@
-"""The ``veles-lite`` command.
+"""The ``veles-lite`` command, which parses options and prints. The work is done by the library.
 
-Every module here whose name has no leading underscore is a sub-command of that name, with ``HELP``,
-``add_arguments(parser)`` and ``run(arguments) -> int``, and perhaps ``before_parsing(words)``. Any other
-first word is a workflow to run.
+Each module of `commands` is a sub-command of that name, with ``HELP``, ``add_arguments(parser)`` and
+``run(arguments) -> int``. Any other first word is a workflow to run, which `training` does.
 """
 
 import argparse
+import contextlib
 import importlib
 import logging
 import os
 import pkgutil
 import sys
 from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
 
 from veles_lite import __version__
-from veles_lite.cli import commands, memory
-from veles_lite.cli.interfaces import Options
-from veles_lite.cli.terminal import Parser, logging_to_stderr, say, spell_out_what_stdout_lacks
+from veles_lite.cli import commands
+from veles_lite.cli.arguments import Parser, workflow_among
+from veles_lite.cli.remedies import Options
+from veles_lite.cli.terminal import logging_to_stderr, say, spell_out_what_stdout_lacks
 from veles_lite.distributed.launcher import one_voice
 from veles_lite.error import UserError
+from veles_lite.runs import memory
+from veles_lite.runs.workflow_file import bundled_workflows, find_workflow, imported_workflow
 from veles_lite.support.interrupts import resend_lost_interrupts
 from veles_lite.support.mistakes import is_mendable
 
@@ -29,16 +32,19 @@ _PROGRAM = "veles-lite"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command line. Returns 0, 2 for the user's mistake, or 130 after Ctrl-C; other errors pass."""
+    """Run a command line, and return its exit code: 0, 2 for the user's mistake, or 130 after Ctrl-C.
+
+    Any other error is raised.
+    """
     words = list(sys.argv[1:] if argv is None else argv)
     spell_out_what_stdout_lacks()
     resend_lost_interrupts()
     try:
-        with one_voice():
-            command, parser = _command(words)
-            arguments = parser.parse_intermixed_args(words if parser.prog == _PROGRAM else words[1:])
-        with logging_to_stderr(arguments.verbosity), Options(parser).in_use():
-            return _run(command, arguments)
+        with contextlib.ExitStack() as stack:
+            with one_voice():
+                command, arguments = _parse(words, stack)
+            with logging_to_stderr(arguments.verbosity), Options(arguments.parser).in_use():
+                return _run(command, arguments)
     except SystemExit as request:  # From argparse, after help or a usage error.
         if isinstance(request.code, int):
             return request.code
@@ -54,15 +60,23 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def command_names() -> list[str]:
-    """The sub-commands, found without importing them."""
+    """Return the names of the sub-commands, without importing them."""
     return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
 
 
-def _command(words: list[str]) -> tuple[Any, Parser]:
+def _parse(words: list[str], stack: contextlib.ExitStack) -> tuple[ModuleType, argparse.Namespace]:
+    """Return the command and its arguments, which also hold its ``parser`` and any ``workflow_module``.
+
+    The file of ``--workflow`` may define formats, whose options the parser needs. So for a command that
+    ``READS_DATA`` it is executed first, and it stays imported until `stack` is closed.
+    """
+    module = None
     if words and words[0] in command_names():
-        command = importlib.import_module(f"{commands.__name__}.{words[0]}")
-        parser = Parser(prog=f"{_PROGRAM} {words[0]}", description=command.HELP)
-        getattr(command, "before_parsing", lambda words: None)(words[1:])
+        name, *words = words
+        command = importlib.import_module(f"{commands.__name__}.{name}")
+        parser = Parser(prog=f"{_PROGRAM} {name}", description=command.HELP)
+        if getattr(command, "READS_DATA", False) and (file := workflow_among(words)) is not None:
+            module = stack.enter_context(imported_workflow(find_workflow(file)))
     else:
         command = importlib.import_module(f"{__name__}.training")
         wants_help = not words or "-h" in words or "--help" in words
@@ -80,12 +94,12 @@ def _command(words: list[str]) -> tuple[Any, Parser]:
     if not words and parser.prog == _PROGRAM:
         parser.print_help(sys.stderr)
         raise SystemExit(2)
-    return command, parser
+    parser.set_defaults(parser=parser, workflow_module=module)
+    return command, parser.parse_intermixed_args(words)
 
 
 def _overview() -> str:
-    from veles_lite.cli.workflow_file import bundled_workflows
-
+    """Return the end of the help, which lists the bundled workflows and the commands."""
     lines = [
         f"bundled workflows:\n  {', '.join(bundled_workflows())}\n",
         "commands, each with its own --help:",
@@ -95,9 +109,9 @@ def _overview() -> str:
     return "\n".join(lines)
 
 
-def _run(command: Any, arguments: argparse.Namespace) -> int:
+def _run(command: ModuleType, arguments: argparse.Namespace) -> int:
     try:
-        with memory.explained(lambda: memory.lower_options(vars(arguments))):
+        with memory.explained(lambda: _options_to_lower(arguments)):
             return command.run(arguments)
     except UserError as error:
         return _refuse(error, str(error))
@@ -109,7 +123,15 @@ def _run(command: Any, arguments: argparse.Namespace) -> int:
         )
 
 
+def _options_to_lower(arguments: argparse.Namespace) -> str:
+    """Return the advice for a command that has run out of memory."""
+    options = {"image_size": "--size", "batch_size": "--batch-size"}
+    named = [option for name, option in options.items() if name in arguments]
+    return f"Lower {' or '.join(named)}." if named else ""
+
+
 def _refuse(error: Exception, message: str) -> int:
+    """Print the user's mistake with its advice, and return the exit code for it."""
     logging.getLogger("veles_lite").debug("The error came from here:", exc_info=error)
     say(f"error: {message}")
     for advice in getattr(error, "__notes__", ()):

@@ -1,60 +1,38 @@
-"""Text for people: messages, tables and progress bars, on a terminal or in a log."""
+"""Prints messages and progress bars, on a terminal or into a log."""
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import io
 import logging
-import re
 import sys
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from typing import Any
 
-from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import escaped, printable
 
+#: How often a bar is drawn on a terminal, and how often a line is printed into a log in its place.
 _SECONDS_PER_FRAME = 0.2
 _SECONDS_PER_LINE = 10.0
 
 
 def say(text: object, *, whole: bool = False) -> None:
-    """Tell the user something, on stderr. A command to be copied is said `whole`, however long it is."""
+    """Print `text` on stderr. Very long lines are shortened, unless it is said `whole`, as a command should
+    be.
+    """
     print(escaped(str(text)) if whole else printable(text), file=sys.stderr, flush=True)
 
 
 def spell_out_what_stdout_lacks() -> None:
-    """Have characters beyond its encoding printed as escapes, as Python does on stderr."""
+    """Make stdout print characters that its encoding lacks as escapes, as stderr does."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-class Parser(argparse.ArgumentParser):
-    """Answers a mistake in a line or two. Options are not abbreviated, so that new ones break no script."""
-
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **kwargs)
-
-    def error(self, message: str) -> NoReturn:
-        if unknown := re.match(r"unrecognized arguments: (--[\w-]+)", message):
-            message += f". {nearest_hint(unknown[1], self._option_string_actions)}"
-        say(f"error: {message}\nSee '{self.prog} --help'.")
-        raise SystemExit(2)
-
-
-def at_least(least: int) -> Callable[[str], int]:
-    """An argparse type for whole numbers from `least` up."""
-
-    def convert(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be a whole number, {least} or more, not {text!r}")
-        return int(text)
-
-    return convert
-
-
 class _Messages(logging.Handler):
+    """Prints a record of the level INFO as it is, and any other after its level's name."""
+
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
         say(prefix + self.format(record))
@@ -62,7 +40,7 @@ class _Messages(logging.Handler):
 
 @contextlib.contextmanager
 def logging_to_stderr(verbosity: str) -> Iterator[None]:
-    """Show what the package and its units log."""
+    """Within the block, print what the package and its units log at the level `verbosity` or above."""
     log, handler = logging.getLogger("veles_lite"), _Messages()
     level = log.level
     log.setLevel(verbosity.upper())
@@ -75,7 +53,7 @@ def logging_to_stderr(verbosity: str) -> Iterator[None]:
 
 
 class ProgressBar:
-    """Work done, its rate and the time left: a bar on a terminal, else a plain line now and then."""
+    """Shows work done, its rate and the time left: as a bar on a terminal, else as a line now and then."""
 
     def __init__(self, unit: str) -> None:
         self._unit = unit
@@ -85,13 +63,16 @@ class ProgressBar:
         self.start("", 0)
 
     def start(self, title: str, total: float, done: float = 0) -> None:
-        """Begin a stretch of work, of which `done` was done earlier."""
+        """Begin a stretch of `total` units of work, of which `done` were done earlier."""
         self._title, self._total, self._done_before = title, total, done
         self._started = time.monotonic()
         self._due = self._started + self._interval
 
     def update(self, done: float, more_to_come: float = 0) -> None:
-        """Cheap enough for every step. The time left counts `more_to_come` after this stretch."""
+        """Show that `done` units are done. This is cheap enough to call at every step.
+
+        The time left includes `more_to_come` units of work after this stretch.
+        """
         now = time.monotonic()
         if now < self._due or done <= self._done_before:
             return

@@ -37,16 +37,18 @@ class Team:
     def __init__(self) -> None:
         #: All processes, with ``sum`` and ``gather``.
         self.peers = Peers()
-        self._share: placement.Share | None = None
+        #: The cores of its host that this process has taken, or None in a team of one.
+        self.share: placement.Share | None = None
         self._workflows: list[Workflow] = []
 
     @property
     def rank(self) -> int:
-        """This process's number. Let 0 alone print and write."""
+        """This process's number, from 0. Only process 0 should print and write."""
         return self.peers.rank
 
     @property
     def size(self) -> int:
+        """The number of processes."""
         return self.peers.size
 
     def __enter__(self) -> Self:
@@ -66,45 +68,49 @@ class Team:
             return
         try:
             if error is None:
-                self._require_identical()
+                self.require_identical()
         except BaseException as late:
             self._leave(peers, late)
             raise
         self._leave(peers, error)
 
     def select_device(self, backend: str | None = None, spec: str | None = None, **options: Any) -> Device:
-        """As `backends.select_device`, but a host's processes take its GPUs in turn.
+        """Return a device as `backends.select_device` does, but a host's processes take its GPUs in turn.
 
         `spec` may list the devices to take, as in ``"0:0,0:2"``.
         """
-        return select_device(backend, self._own_spec(backend, spec), **options)
+        return select_device(backend, self.own_spec(backend, spec), **options)
 
     def initialize(self, workflow: Workflow, device: Device | None = None, **kwargs: Any) -> None:
         """Initialize `workflow` as this process's part of the training, in place of its own `initialize`."""
-        self._prepare(workflow)
+        self.prepare(workflow)
         workflow.initialize(device=device or self.select_device(), **kwargs)
-        self._connect(workflow)
+        self.connect(workflow)
 
-    def _own_spec(self, backend: str | None, spec: str | None) -> str | None:
-        if (backend or root.common.engine.backend) == "numpy" or (self._share is None and spec is None):
+    def own_spec(self, backend: str | None, spec: str | None) -> str | None:
+        """Return the spec of this process's device, among those that `spec` lists or else the host's GPUs."""
+        if (backend or root.common.engine.backend) == "numpy" or (self.share is None and spec is None):
             return spec
-        return placement.device_spec(spec, self._share.rank_on_host if self._share else 0)
+        return placement.device_spec(spec, self.share.rank_on_host if self.share else 0)
 
-    def _prepare(self, workflow: Workflow) -> None:
+    def prepare(self, workflow: Workflow) -> None:
+        """Link the units of `workflow` to their share of the minibatch. Call it before ``initialize``."""
         if self.size > 1:
             from veles_lite.distributed.wiring import prepare
 
             workflow.peers = self.peers
             prepare(workflow)
 
-    def _connect(self, workflow: Workflow) -> None:
+    def connect(self, workflow: Workflow) -> None:
+        """Add the units that sum gradients and compare parameters. Call it after ``initialize``."""
         if self.size > 1:
             from veles_lite.distributed.wiring import connect
 
             connect(workflow)
             self._workflows.append(workflow)
 
-    def _require_identical(self) -> None:
+    def require_identical(self) -> None:
+        """Raise `ReplicaError` unless the connected workflows have the same parameters everywhere."""
         from veles_lite.distributed.replicas import require_identical
 
         while self._workflows:
@@ -124,10 +130,10 @@ class Team:
             forbid_fallback()
             if peers.rank == 0 and (advice := placement.advice_on_binding(seats, os.cpu_count() or 1)):
                 logging.getLogger("veles_lite").warning(advice)
-        self._share, peers.is_crowded = _share_of_process, _share_of_process.is_crowded
+        self.share, peers.is_crowded = _share_of_process, _share_of_process.is_crowded
 
     def _leave(self, peers: MPIPeers, error: BaseException | None) -> None:
-        """Return if `error` is this process's to pass on, or if all went well; else raise `SystemExit`."""
+        """Part from the other processes, and raise `SystemExit` if one of them is to report a failure."""
         try:
             farewells = peers.part(_exit_code(error), _patience)
         except ContactLost:
@@ -150,6 +156,7 @@ _share_of_process: placement.Share | None = None
 
 
 def _exit_code(error: BaseException | None) -> int | None:
+    """Return the exit code for `error`, or None if it only follows the failure of another process."""
     if error is None:
         return 0
     if isinstance(error, PeerFailed):
@@ -162,4 +169,5 @@ def _exit_code(error: BaseException | None) -> int | None:
 
 
 def _patience(code: int) -> float:
+    """Return how many seconds to wait for the other processes after a failure with this exit code."""
     return _SECONDS_AFTER_SIGNAL if code in _SIGNALLED else _SECONDS_AFTER_FAILURE

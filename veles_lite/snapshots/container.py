@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -22,6 +23,7 @@ from veles_lite.snapshots.values import Encoder, decode
 from veles_lite.support.files import replacing
 
 LAST, BEST = "last.safetensors", "best.safetensors"
+LOCK = ".lock"
 FORMAT, VERSION = "veles_lite.snapshot", 3
 _NO_CHECKSUM = "0" * 64
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"\x1f\x8b\x08")
@@ -121,6 +123,30 @@ def read(path: str | os.PathLike[str], in_folder: str = LAST) -> Snapshot:
         _check_net_states(net or {}, document["units"])
         notes = _field(document, "notes", dict | None) or {}
         return Snapshot(path, checksum, document["seed"], document["units"], data, net, notes)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other runs out of `folder`, which is made if need be. The system lifts the lock if we die."""
+    import filelock
+
+    folder.mkdir(parents=True, exist_ok=True)
+    held: contextlib.AbstractContextManager[object]
+    try:
+        held = filelock.FileLock(folder / LOCK, thread_local=False).acquire(blocking=False)
+    except filelock.Timeout:
+        raise SnapshotError(f"Another run is writing its snapshots to {folder} now.") from None
+    except OSError as error:  # Some network file systems have no locks.
+        logging.getLogger("veles_lite").warning(
+            "%s cannot be locked (%s), so start no other run in it.", folder, error.strerror
+        )
+        held = contextlib.nullcontext()
+    with held:
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # Windows deletes no open file; there filelock does it.
+                (folder / LOCK).unlink()
 
 
 def checksum_of(path: Path) -> str | None:

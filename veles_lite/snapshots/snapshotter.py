@@ -17,8 +17,7 @@ from veles_lite.loader import TEST, Loader
 from veles_lite.plumbing import Repeater
 from veles_lite.snapshots import container
 from veles_lite.snapshots.capture import capture
-from veles_lite.snapshots.container import BEST, LAST, SnapshotError
-from veles_lite.snapshots.lock import locked
+from veles_lite.snapshots.container import BEST, LAST, SnapshotError, locked
 from veles_lite.support.ranges import require_number
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
@@ -53,12 +52,13 @@ class Snapshotter(Unit):
         super().__init__(home, name=name, **kwargs)
         self.folder, self.interval, self.handle_signals = Path(folder).expanduser(), interval, handle_signals
         self._whole = workflow
-        self._notes: dict[str, Any] = {}
+        #: Plain data that each snapshot keeps beside the state, such as the run's settings.
+        self.notes: dict[str, Any] = {}
         #: The checksum of the snapshot that this run read or wrote last, by which it knows its own folder.
         self._checksum: str | None = None
         self._saved_epochs = 0
         #: False where the caller holds the folder's lock, for longer than the workflow runs.
-        self._locks_folder = True
+        self.locks_folder = True
         self._is_in_loop = place is not None
         self._link_in(home, place)
 
@@ -136,7 +136,7 @@ class Snapshotter(Unit):
         if self.peers.rank:
             return
         folder = self.folder
-        if self._locks_folder:
+        if self.locks_folder:
             self._held_.enter_context(locked(folder))
         is_used = (folder / LAST).exists() or (folder / BEST).exists()
         if is_used and not (self._checksum and container.checksum_of(folder / LAST) == self._checksum):
@@ -168,8 +168,8 @@ class Snapshotter(Unit):
         is_best = decision is None or (epochs != self._saved_epochs and decision.best_epoch == epochs)
         # A run that goes on in a new folder brings its best weights along.
         brings_best = not self._due_ and not is_best and epochs and first(self._whole, BestWeights)
-        earlier_best = capture(self._whole, True, self._notes) if brings_best else None
-        document = capture(self._whole, False, self._notes)
+        earlier_best = capture(self._whole, True, self.notes) if brings_best else None
+        document = capture(self._whole, False, self.notes)
         if self.peers.rank == 0:
             pieces = container.serialise(document)
             # The best goes first: after a crash between the two, the epoch is repeated and writes it again.

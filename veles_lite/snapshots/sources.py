@@ -14,6 +14,7 @@ from veles_lite.net import Net
 from veles_lite.snapshots.capture import capture_net
 from veles_lite.snapshots.container import BEST, Snapshot, read
 from veles_lite.snapshots.stored_net import describe_net, unstorable
+from veles_lite.snapshots.upgrades import upgraded_series_record
 from veles_lite.support.files import RUN_RECORD
 from veles_lite.support.text import for_shell
 from veles_lite.workflow import Workflow
@@ -68,14 +69,18 @@ def record_in(folder: Path, name: str = RUN_RECORD) -> dict[str, Any]:
     return {}
 
 
+def series_record(folder: Path) -> dict[str, Any]:
+    """Return the ``run.json`` of a cross-validation or an ensemble, in its present form."""
+    return upgraded_series_record(record_in(folder), record_in(folder, "results.json"))
+
+
 def _require_finished(folder: Path, runs: list[Path]) -> None:
     """An average over missing or half-trained members would pass for the ensemble."""
-    record = record_in(folder)
+    record = series_record(folder)
     option, noun = ("folds", "folds") if "folds" in record else ("ensemble", "members")
     if (count := record.get(option)) is None:
         return
-    results = record_in(folder, "results.json").get(noun)
-    is_finished = record.get("finished", isinstance(results, list) and len(results) == count)
+    is_finished = record["finished"]
     if is_finished and len(runs) == count:
         return
     command = for_shell("veles-lite", record.get("workflow", "WORKFLOW"), "-w", folder)

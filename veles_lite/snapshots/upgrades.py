@@ -1,9 +1,12 @@
-"""From the documents of earlier format versions to the present one's."""
+"""Migrations of stored files: they bring the snapshots and records of earlier releases up to date."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from veles_lite.config import Config
 from veles_lite.signature import Input, Output, Signature
+from veles_lite.snapshots.settings import Keys, Stored, StoredSettings, as_text, checked_keys, encode
 
 Document = dict[str, Any]
 #: The layer types that were built in when format 1 was written. Any other type in such a file is a user's.
@@ -47,3 +50,81 @@ def _from_version_2(document: Document) -> None:
 
 #: For each version but the last, what changes its document into one of the next.
 UPGRADES: dict[int, Callable[[Document], None]] = {1: _from_version_1, 2: _from_version_2}
+
+
+# The settings of a run
+
+#: Where settings were stored only as text, an object left just the name of its type, such as these.
+_TYPE_NAMES = ("function", "partial", "ndarray", "PosixPath", "WindowsPath", "Dataset", "ABCMeta")
+
+
+def stored_settings(notes: Mapping[str, Any], present: Config) -> StoredSettings:
+    """Return the settings in a snapshot's notes, which in early snapshots hold them only as text.
+
+    The types of such settings are taken from the `present` ones, those of the workflow file.
+    """
+    if notes.get("configuration") is None:
+        return _settings_from_text(notes.get("settings") or {}, present)
+    return StoredSettings.from_notes(notes)
+
+
+def _settings_from_text(settings: Mapping[str, str], present: Config) -> StoredSettings:
+    """Read settings that were stored only as text. What differs from the workflow file counts as given."""
+    tree: dict[str, Any] = {}
+    for path, text in settings.items():
+        *groups, name = path.split(".")[1:]
+        holder = tree
+        for group in groups:
+            holder = holder.setdefault(group, {})
+        holder[name] = json.loads(text)
+    data = tree.get("common", {}).pop("data_path", None)
+    # Groups that the workflow file lacks are those of another workflow.
+    tree = {name: group for name, group in tree.items() if name in present.__content__}
+    return StoredSettings(dict(_differences(tree, present, [])), data=[str(data)] if data else [])
+
+
+def _differences(tree: Mapping[str, Any], node: Config, keys: list[str]) -> Iterator[tuple[Keys, Stored]]:
+    """Yield the settings in `tree` whose text differs from that of the present ones in `node`."""
+    for name, value in tree.items():
+        own = vars(node).get(name, Config())
+        if isinstance(value, dict) and isinstance(own, Config):
+            yield from _differences(value, own, [*keys, name])
+        elif (text := as_text(value)) != as_text(own):
+            has_objects = any(f'"{kind}"' in text for kind in _TYPE_NAMES) or (
+                not isinstance(own, Config) and encode(own) is None
+            )
+            yield (
+                checked_keys([*keys, name]),
+                Stored(None if has_objects else encode(_typed_like(own, value)), True),
+            )
+
+
+def _typed_like(own: Any, value: Any) -> Any:
+    """Give `value` the types of `own`, since JSON turned tuples into lists and number keys into text."""
+    if isinstance(value, dict):
+        known = own if isinstance(own, dict) else {}
+        keys = [int(key) if key.isdecimal() and key not in known else key for key in value]
+        return {
+            key: _typed_like(known.get(key), item) for key, item in zip(keys, value.values(), strict=True)
+        }
+    if isinstance(value, list):
+        models = dict(enumerate(own)) if isinstance(own, list | tuple) else {}
+        items = [_typed_like(models.get(place), item) for place, item in enumerate(value)]
+        return tuple(items) if isinstance(own, tuple) else items
+    return value
+
+
+# The record of a cross-validation or an ensemble
+
+
+def upgraded_series_record(record: Document, results: Document) -> Document:
+    """Return the ``run.json`` of a series with the fields that early ones lack.
+
+    `results` is what its ``results.json`` holds. Early releases read and split data in another way. So the
+    remaining runs of a series that they began have to follow its first run, or else its members could not be
+    averaged and its folds would overlap.
+    """
+    if not record or "finished" in record:
+        return record
+    count, runs = record.get("folds", record.get("ensemble")), results.get("folds", results.get("members"))
+    return {"finished": isinstance(runs, list) and len(runs) == count, "reads_like_first": True} | record

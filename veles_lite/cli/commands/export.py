@@ -3,8 +3,9 @@
 import argparse
 from pathlib import Path
 
-from veles_lite.cli import net_source
-from veles_lite.cli.outputs import refuse_overwriting
+from veles_lite.cli.arguments import (
+    add_model_arguments,
+)
 from veles_lite.cli.terminal import say
 from veles_lite.error import ConfigError
 
@@ -12,20 +13,22 @@ HELP = "Write a trained net as an ONNX model, with its normalisation and class n
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    net_source.add_arguments(parser)
+    add_model_arguments(parser)
     parser.add_argument("output", type=Path, metavar="FILE.onnx", help="the file to write")
 
 
 def run(arguments: argparse.Namespace) -> int:
     from veles_lite.backends import NumpyDevice
     from veles_lite.export.model import write_onnx
+    from veles_lite.runs.folders import refuse_overwriting
+    from veles_lite.runs.models import open_members
     from veles_lite.snapshots.trained import revive
 
     if arguments.output.suffix.lower() != ".onnx":
         raise ConfigError(f"The file to write ends in .onnx, which {arguments.output} does not.")
     inputs = [arguments.snapshot, arguments.workflow, *arguments.settings]
     refuse_overwriting("The export", arguments.output, inputs, [".onnx"])
-    with net_source.opened(arguments.snapshot, arguments.workflow, arguments.settings) as members:
+    with open_members(arguments.snapshot, arguments.workflow, arguments.settings) as members:
         write_onnx(
             [revive(snapshot, NumpyDevice(), 1, workflow) for snapshot, workflow in members], arguments.output
         )

@@ -2,13 +2,14 @@
 
 import argparse
 
-from veles_lite.cli import reading
+from veles_lite.cli.arguments import (
+    add_reading_arguments,
+    reading_settings,
+)
 from veles_lite.support.text import printable
 
 HELP = "Say what a data set or a model holds, and what training would make of it."
-
-
-before_parsing = reading.import_formats
+READS_DATA = True
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--split", choices=SPLITS, help="how to hold samples out; by default by time if they are in order"
     )
-    reading.add_arguments(parser)
+    add_reading_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -46,15 +47,15 @@ def run(arguments: argparse.Namespace) -> int:
 def _about_data(arguments: argparse.Namespace) -> list[str]:
     """The lines with which a run would open. Its warnings are logged, as a run's are."""
     from veles_lite.backends import NumpyDevice
-    from veles_lite.cli.features.data import opening_lines
+    from veles_lite.cli.progress import about_data
     from veles_lite.loader import FileLoader, describe
 
-    source = {"data_path": arguments.source, **reading.settings(arguments)}
+    source = {"data_path": arguments.source, **reading_settings(arguments)}
     summary = describe(**source, targets=arguments.targets)
     loader = FileLoader(
         None, **source, summary=summary, targets=summary.targets, split=arguments.split, threads=0
     )
     loader.initialize(device=NumpyDevice())
     loader.require_classes()
-    lines = [*opening_lines(loader), f"  A sample has {' x '.join(map(str, summary.sample_shape))} values."]
+    lines = [*about_data(loader), f"  A sample has {' x '.join(map(str, summary.sample_shape))} values."]
     return [*lines, "", details] if (details := loader.reader_.details()) else lines

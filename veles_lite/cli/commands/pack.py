@@ -4,28 +4,31 @@ import argparse
 import contextlib
 import logging
 
-from veles_lite.cli import reading
-from veles_lite.cli.terminal import ProgressBar, at_least
+from veles_lite.cli.arguments import (
+    add_reading_arguments,
+    at_least,
+    reading_settings,
+)
+from veles_lite.cli.terminal import ProgressBar
 from veles_lite.support.text import for_shell
 
 HELP = "Decode and resize a data set once, into a form that streams from disk."
+READS_DATA = True
 
 _log = logging.getLogger("veles_lite")
-
-before_parsing = reading.import_formats
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="any data that --data takes")
     parser.add_argument("destination", metavar="DEST", help="a new folder, to be given to --data afterwards")
     parser.add_argument("--threads", type=at_least(1), metavar="N", help="default: one for each core")
-    reading.add_arguments(parser)
+    add_reading_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from veles_lite.loader import CLASS_NAME, pack
 
-    options = {"threads": arguments.threads, **reading.settings(arguments)}
+    options = {"threads": arguments.threads, **reading_settings(arguments)}
     bar, has_begun = ProgressBar("samples"), False
 
     def show(done: int, total: int) -> None:

@@ -9,9 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from veles_lite.backends import select_device
-from veles_lite.cli import net_source, reading
-from veles_lite.cli.outputs import refuse_overwriting
-from veles_lite.cli.terminal import at_least, say
+from veles_lite.cli.arguments import (
+    add_device_arguments,
+    add_model_arguments,
+    add_reading_arguments,
+    at_least,
+    reading_settings,
+)
+from veles_lite.cli.terminal import say
 from veles_lite.error import ConfigError
 from veles_lite.support.text import table
 
@@ -20,15 +25,14 @@ if TYPE_CHECKING:
     from veles_lite.tasks.base import Cell
 
 HELP = "Apply a trained net to images, folders of them, tables or .npy arrays."
+READS_DATA = True
 
 _MOST_VALUES_SHOWN = 8
 _MOST_ROWS_OF_A_BLOCK, _SECONDS_BETWEEN_BLOCKS = 2000, 2.0
 
-before_parsing = reading.import_formats
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    net_source.add_arguments(parser)
+    add_model_arguments(parser)
     add = parser.add_argument
     add(
         "inputs", nargs="+", type=Path, metavar="INPUT", help="raw samples, as in training but without labels"
@@ -49,8 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="give that layer's output, by default that before the head, in place of predictions",
     )
     add("--batch-size", type=at_least(1), default=64, metavar="N", help="samples in one pass (default: 64)")
-    net_source.add_device_arguments(parser)
-    reading.add_arguments(parser, for_inputs=True)
+    add_device_arguments(parser)
+    add_reading_arguments(parser, for_inputs=True)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -60,9 +64,11 @@ def run(arguments: argparse.Namespace) -> int:
     from veles_lite.prediction.features import ending_at
     from veles_lite.prediction.files import write_files
     from veles_lite.prediction.results import SUFFIXES, Features, Results
+    from veles_lite.runs.folders import refuse_overwriting
+    from veles_lite.runs.models import open_members
 
     output, wants_features = arguments.output, hasattr(arguments, "features")
-    with net_source.opened(arguments.snapshot, arguments.workflow, arguments.settings) as members:
+    with open_members(arguments.snapshot, arguments.workflow_module, arguments.settings) as members:
         if wants_features:
             members = [(ending_at(snapshot, arguments.features), workflow) for snapshot, workflow in members]
         model = model_of(members, select_device(arguments.backend, arguments.device), arguments.batch_size)
@@ -79,7 +85,7 @@ def run(arguments: argparse.Namespace) -> int:
             refuse_overwriting(
                 "--output", output, [*files, arguments.workflow, *arguments.settings], SUFFIXES
             )
-        settings = Settings(reading.settings(arguments), "predict")
+        settings = Settings(reading_settings(arguments), "predict")
         if wants_features:
             pieces = model.all_features(arguments.inputs, arguments.features, settings=settings)
             results = Results(Features(model._feature_array(arguments.features).shape[1:]), pieces)

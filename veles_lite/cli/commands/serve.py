@@ -8,8 +8,11 @@ import re
 from typing import Any
 
 from veles_lite.backends import select_device
-from veles_lite.cli import net_source
-from veles_lite.cli.terminal import at_least
+from veles_lite.cli.arguments import (
+    add_device_arguments,
+    add_model_arguments,
+    at_least,
+)
 from veles_lite.error import ConfigError
 from veles_lite.support.extras import import_extra
 
@@ -28,7 +31,7 @@ _NUMBERS = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    net_source.add_arguments(parser)
+    add_model_arguments(parser)
     add = parser.add_argument
     add(
         "--host",
@@ -46,13 +49,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--name", type=_name, default="model", help="as in /v2/models/NAME/infer (default: %(default)s)")
     for flag, default, meaning in _NUMBERS:
         add(flag, type=at_least(1), default=default, metavar="N", help=f"{meaning} (default: {default})")
-    net_source.add_device_arguments(parser)
+    add_device_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     for module in ("starlette", "uvicorn", "python_multipart"):
         import_extra(module, "serve", "Serving")
     from veles_lite.prediction.ensemble import model_of
+    from veles_lite.runs.models import open_members
     from veles_lite.serving import server
     from veles_lite.serving.app import Service
     from veles_lite.serving.batches import Batches
@@ -76,7 +80,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     with (
         server.listen(arguments.host, arguments.port) as listener,
-        net_source.opened(arguments.snapshot, arguments.workflow, arguments.settings) as members,
+        open_members(arguments.snapshot, arguments.workflow, arguments.settings) as members,
     ):
         hosts = Hosts(arguments.host, server.is_loopback(listener), arguments.allow_host)
         if not (token or server.is_loopback(listener)):

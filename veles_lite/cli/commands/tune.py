@@ -2,18 +2,19 @@
 
 import argparse
 
-from veles_lite.cli import job as _job
-from veles_lite.cli.features.data import Data
-from veles_lite.cli.terminal import at_least, printable, say
+from veles_lite.cli.arguments import add_data_arguments, add_workflow_arguments, at_least, run_of
+from veles_lite.cli.remedies import spelling_for_run
+from veles_lite.cli.terminal import printable, say
 from veles_lite.error import ConfigError, DeviceError
+from veles_lite.runs.workflow_file import find_workflow
 from veles_lite.support.files import cache_folder
 
 HELP = "Find the fastest kernels for a workflow's layers on this device, and keep them for later runs."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _job.add_arguments(parser)
-    Data.add_arguments(parser)
+    add_workflow_arguments(parser)
+    add_data_arguments(parser)
     parser.add_argument(
         "--candidates",
         type=at_least(1),
@@ -24,16 +25,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from veles_lite.runs.job import Job
     from veles_lite.znicz.bases.filters import PassRunner
     from veles_lite.znicz.compute.product import tuning
 
     if arguments.backend == "numpy":
         raise ConfigError("The NumPy backend has no kernels to tune.")
     arguments.backend = "ocl"
-    job = _job.run_workflow(features=[Data], dry_run="exec", **vars(arguments))
+    with spelling_for_run(arguments.parser, find_workflow(arguments.workflow)):
+        job = Job(run_of(arguments).without_files(), stop_before="exec")
+        job.execute()
     say(f"Tuning on {job.device}. Keep the machine idle meanwhile.")
     tuned = set()
-    for unit in (unit for unit in job.units_of(PassRunner) if unit.device is job.device):
+    layers = (unit for unit in job.workflow.walk() if isinstance(unit, PassRunner))
+    for unit in (unit for unit in layers if unit.device is job.device):
         for task in unit._tasks():
             if (key := (task.kind, task.geometry, task.operand)) in tuned:
                 continue

@@ -10,15 +10,17 @@ from typing import Any
 
 from veles_lite.error import ConfigError, UserError
 
-#: The settings by which memory grows, and their options in the commands that have no workflow file.
-OPTIONS = {"image_size": "--size", "batch_size": "--batch-size"}
-#: The value, its gradient and two moments; and what a driver leaves of a card.
-_COPIES_OF_A_PARAMETER, _USABLE_SHARE = 4, 0.85
+#: The settings with which the need for memory grows.
+_SIZES = ("image_size", "batch_size")
+#: Training holds each parameter's value, its gradient and two moments.
+_COPIES_OF_A_PARAMETER = 4
+#: The share of a card's memory that its driver leaves to programs.
+_USABLE_SHARE = 0.85
 
 
 @contextlib.contextmanager
 def explained(remedy: Callable[[], str]) -> Iterator[None]:
-    """`remedy` is asked only once memory has run out, or an array is beyond what a device can hold."""
+    """Turn a lack of memory within the block into a `ConfigError` that ends with the advice ``remedy()``."""
     try:
         yield
     except Exception as error:
@@ -26,28 +28,22 @@ def explained(remedy: Callable[[], str]) -> Iterator[None]:
             raise
         detail = f" ({error!s:.200})" if str(error) else ""
         said = str(error) if isinstance(error, UserError) else f"There is not enough memory{detail}."
-        # Without a cause, it is not explained a second time.
+        # The cause is dropped, so that an outer `explained` does not explain it again.
         raise ConfigError(f"{said} {remedy()}".strip()) from None
 
 
-def lower_options(arguments: Mapping[str, Any]) -> str:
-    """The remedy for a command with these `arguments`."""
-    named = [option for name, option in OPTIONS.items() if name in arguments]
-    return f"Lower {' or '.join(named)}." if named else ""
-
-
-def lower_settings(settings: Mapping[str, Any]) -> str:
-    """The remedy for a run with these `settings`, by their paths."""
+def settings_to_lower(settings: Mapping[str, Any]) -> str:
+    """Return the advice for a run that lacks memory. `settings` maps paths to values."""
     named = [
         f"{path} (now {value})"
         for path, value in settings.items()
-        if path.endswith(tuple(OPTIONS)) and value is not None
+        if path.endswith(_SIZES) and value is not None
     ]
     return f"Lower {' or '.join(named) or 'minibatch_size or image_size'}, or make the net smaller."
 
 
 def need_of(device: Any, units: Sequence[Any]) -> str:
-    """What a run has asked of an OpenCL device, and the minibatch that would fit if it is too much."""
+    """Say how much memory a run has asked of an OpenCL device and, if too much, what minibatch would fit."""
     layers = (unit for unit in units if unit.view_group != "TRAINER")
     parameters = {getattr(unit, name) for unit in layers for name in getattr(unit, "PARAMETERS", ())}
     asked, fixed = device.bytes_asked_for, _COPIES_OF_A_PARAMETER * sum(x.nbytes for x in parameters if x)
@@ -64,6 +60,8 @@ def _is_lack_of_memory(error: BaseException | None) -> bool:
     if error is None:
         return False
     if (opencl := sys.modules.get("pyopencl")) and isinstance(error, opencl.Error):
-        return isinstance(error, opencl.MemoryError) or "OUT_OF_" in str(error)  # HOST_MEMORY, or RESOURCES
+        return isinstance(error, opencl.MemoryError) or "OUT_OF_" in str(
+            error
+        )  # Of HOST_MEMORY or RESOURCES.
     is_lack = isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
     return is_lack or _is_lack_of_memory(error.__cause__)

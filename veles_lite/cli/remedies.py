@@ -1,33 +1,37 @@
-"""How the command line spells a remedy: as an option of the command, or as an override of a setting."""
+"""Spells the advice in messages for the command line: as an option, or as an override of a setting."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from veles_lite.cli.overrides import flat
+from veles_lite.cli.arguments import Parser
 from veles_lite.config import root
 from veles_lite.settings import keywords_of
+from veles_lite.runs.workflow_file import flat, is_bundled
 from veles_lite.support.remedies import Interface, Term
 
 #: The settings whose option has another ``dest`` than their keyword.
 _DESTS = {"data_path": "data", "max_epochs": "epochs"}
+#: The options that messages spell in their short form, as the manual does.
+_SHORT = ("-w", "-r")
 
 
 class Options(Interface):
-    """The options of a command. A setting is found by the ``dest`` of its option."""
+    """Spells a setting as the option of a command whose ``dest`` is the setting's name."""
 
-    def __init__(self, parser: argparse.ArgumentParser) -> None:
-        self._actions = {action.dest: action for action in parser._actions if action.option_strings}
+    def __init__(self, parser: Parser) -> None:
+        self._actions = {action.dest: action for action in parser.actions if action.option_strings}
 
     def spell(self, term: Term) -> str | None:
         action = self._actions.get(term.name) or self._actions.get(_DESTS.get(term.name, ""))
         if term.is_code or action is None:
             return None
-        option = next(name for name in action.option_strings if name.startswith("--"))
+        option = next(name for name in action.option_strings if name.startswith("--") or name in _SHORT)
         if term.value is ...:
             return option
         if isinstance(action, argparse.BooleanOptionalAction):
@@ -43,7 +47,7 @@ class Options(Interface):
 
 
 class Overrides(Interface):
-    """A run of a workflow: its `options`, then the settings under ``root``, then the user's own `file`.
+    """Spells a setting for a run: as one of its `options`, else as an override, else as an edit of `file`.
 
     A bundled workflow is not for editing, so its `file` is None.
     """
@@ -64,6 +68,11 @@ class Overrides(Interface):
             return f"{super().spell(term)} in {self._file.name}"
         entry = f'"{term.name}"' if term.value is ... else f'"{term.name}": {_literal(term.value)}'
         return f"{entry} in {place} of {self._file.name}"
+
+
+def spelling_for_run(parser: Parser, workflow: Path) -> contextlib.AbstractContextManager[None]:
+    """Within the block, spell advice for a run of the file `workflow` by the command of `parser`."""
+    return Overrides(Options(parser), None if is_bundled(workflow) else workflow).in_use()
 
 
 def _dict_for(name: str, paths: Iterable[str]) -> str | None:
@@ -87,6 +96,7 @@ def _with_value(option: str, word: str) -> str:
 
 
 def _word(value: object) -> str:
+    """Return `value` as the text that an option of a format takes for it."""
     if isinstance(value, Mapping):
         return ",".join(f"{key}={item}" for key, item in value.items())
     if isinstance(value, list | tuple):
@@ -95,6 +105,6 @@ def _word(value: object) -> str:
 
 
 def _literal(value: object) -> str:
-    """Text is put in double quotes, which stay readable within the shell's single ones."""
+    """Return `value` as a literal with double quotes, which can stand within a shell's single ones."""
     text = repr(value)
     return text if '"' in text or "\\" in text or "'" not in text else text.replace("'", '"')

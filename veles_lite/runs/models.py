@@ -1,0 +1,91 @@
+"""Opens trained models for prediction and export, with the help of their workflow file if they need it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from veles_lite.error import ConfigError, UserError
+from veles_lite.importing.predicting import any_snapshot
+from veles_lite.runs import option
+from veles_lite.runs.workflow_file import find_workflow, imported_workflow
+from veles_lite.snapshots.container import Snapshot
+from veles_lite.snapshots.sources import members_of, spare_workflow
+from veles_lite.snapshots.stored_net import missing_types
+from veles_lite.workflow import Workflow
+
+#: A model's snapshot, and a new workflow to take the units from if the snapshot cannot make them.
+Member = tuple[Snapshot, Workflow | None]
+
+
+@contextlib.contextmanager
+def open_members(
+    source: Any,
+    workflow: str | os.PathLike[str] | ModuleType | Workflow | None,
+    settings: Sequence[str] = (),
+) -> Iterator[list[Member]]:
+    """Yield the one model of `source`, or each member if it is an ensemble.
+
+    `workflow` is a workflow file, the module that `imported_workflow` has made of one, or a new workflow.
+    Within the block, the file's layer types are defined and ``root`` has its settings.
+    """
+    if workflow is None or isinstance(workflow, Workflow):
+        if settings:
+            raise ConfigError(
+                f"{option('settings')} changes the settings of a workflow file: "
+                f"give it with {option('workflow')}."
+            )
+        yield _members_with_workflow(members_of(source), workflow)
+    elif isinstance(workflow, ModuleType):
+        yield _members_with_file(members_of(source), workflow, settings)
+    else:
+        with imported_workflow(find_workflow(workflow)) as module:
+            yield _members_with_file(members_of(source), module, settings)
+
+
+def _members_with_workflow(sources: list[Any], workflow: Workflow | None) -> list[Member]:
+    snapshots = list(map(any_snapshot, sources))
+    if workflow is None:
+        workflows = list(map(spare_workflow, sources, snapshots))
+    else:  # Each model takes the units of its workflow over, so each needs its own.
+        workflows = [*(copy.deepcopy(workflow) for _ in sources[1:]), workflow]
+    return list(zip(snapshots, workflows, strict=True))
+
+
+def _members_with_file(sources: list[Any], module: ModuleType, settings: Sequence[str]) -> list[Member]:
+    from veles_lite.runs.configuration import Configuration
+
+    snapshots = list(map(any_snapshot, sources))
+    # Importing the file has defined its layer types, so only a hand-wired net still needs its units.
+    needs_units = [missing_types(snapshot) != [] for snapshot in snapshots]
+    if settings or any(needs_units):
+        Configuration(Path(str(module.__file__)), snapshots[0].notes, snapshots[0].path).apply(settings)
+    workflows = [_build(module) if needs else None for needs in needs_units]
+    return list(zip(snapshots, workflows, strict=True))
+
+
+class _NoTraining(UserError):
+    """Raised by ``main`` in a workflow file that is run only for its units."""
+
+
+def _build(module: ModuleType) -> Workflow:
+    """Run a workflow file up to its call of ``main``, and return the workflow that it has built."""
+    built: list[Workflow] = []
+
+    def load(workflow_class: type[Workflow], **keywords: Any) -> tuple[Workflow, bool]:
+        built.append(workflow_class(None, **keywords))
+        return built[-1], True
+
+    def main(**keywords: Any) -> None:
+        raise _NoTraining("The workflow was built to predict or to be exported, and is not trained.")
+
+    with contextlib.suppress(_NoTraining):
+        module.run(load, main)
+    if not built:
+        raise ConfigError(f"run(load, main) in {module.__file__} does not call load().")
+    return built[-1]
