@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from tests.support import Layer, check_gradients, device_for
-from veles_lite.runs import Callback, Run
 from veles_lite.datasets import MNIST
+from veles_lite.runs import Callback, Run
 from veles_lite.support.files import bundled_folder
 
 

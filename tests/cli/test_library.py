@@ -26,7 +26,9 @@ def run(cli):
 def test_a_run_gives_the_command_lines_results_and_prints_nothing(run, tiny, capsys):
     result = dataclasses.replace(run, random_seed=3, out="mine").train()
     assert capsys.readouterr() == ("", "")
-    assert result.folder == Path("mine") and result.values == json.loads(Path("mine/results.json").read_text())
+    assert result.folder == Path("mine") and result.values == json.loads(
+        Path("mine/results.json").read_text()
+    )
     assert result.values["weights_sha256"] == tiny("-r", 3).results["weights_sha256"]
     data = np.load("my_data.npz")
     predicted = load_model(result.folder, device="numpy").predict(data["x_test"]).argmax(1)
@@ -99,7 +101,9 @@ def test_folds_and_ensembles(run):
     run = dataclasses.replace(run, epochs=1)
     folds, ensemble = run.cross_validate(2), run.train_ensemble(2)
     losses = [fold.test["loss"] for fold in folds.runs]
-    assert (folds.mean["loss"], folds.spread["loss"]) == pytest.approx((np.mean(losses), np.std(losses, ddof=1)))
+    assert (folds.mean["loss"], folds.spread["loss"]) == pytest.approx(
+        (np.mean(losses), np.std(losses, ddof=1))
+    )
     assert sum(fold.values["samples"]["test"] for fold in folds.runs) == 100
     data = np.load("my_data.npz")
     predicted = load_model(ensemble.folder, device="numpy").predict(data["x_test"]).argmax(1)

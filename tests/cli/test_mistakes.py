@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from veles_lite.runs import Callback, Run
 from veles_lite.error import UserError
+from veles_lite.runs import Callback, Run
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ import pytest
 
 from veles_lite import __version__
 from veles_lite.cli import command_names, progress, terminal
-from veles_lite.config import root
 
 HAND_WIRED = """
 from veles_lite.accelerated_units import AcceleratedWorkflow

@@ -11,10 +11,10 @@ import pytest
 from tests.snapshots.support import LAYERS, AtStep, forge, images, new_run, opened, outcome, trained
 from tests.support import assert_close, device_for
 from veles_lite import import_model, load_model, prng, save_model
-from veles_lite.runs import Run
 from veles_lite.error import UserError
 from veles_lite.net import Net
 from veles_lite.pretrained import load_pretrained
+from veles_lite.runs import Run
 from veles_lite.snapshots import SnapshotError, resume, save_snapshot
 from veles_lite.znicz.blocks import residual_block
 

@@ -16,14 +16,13 @@ from PIL import Image
 from tests.snapshots.support import forge, images, new_run, scrambled, trained
 from tests.support import assert_close
 from veles_lite import import_model, load_model
-from veles_lite.runs import Run
-from veles_lite.loader import Loader
-from veles_lite.engine.finding import first
-from veles_lite.runs.workflow_file import bundled_workflows
 from veles_lite.config import root
+from veles_lite.engine.finding import first
 from veles_lite.error import BadFormatError, MissingExtraError, UserError
 from veles_lite.export import ExportError, export_onnx
-from veles_lite.loader import Operation
+from veles_lite.loader import Loader, Operation
+from veles_lite.runs import Run
+from veles_lite.runs.workflow_file import bundled_workflows
 from veles_lite.snapshots import save_snapshot
 from veles_lite.support.origin import is_built_in
 from veles_lite.znicz.activation import ForwardRELU

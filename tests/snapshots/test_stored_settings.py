@@ -10,9 +10,9 @@ import pytest
 
 from tests.snapshots.support import images, without_times, write_workflow
 from veles_lite import load_model
-from veles_lite.snapshots.settings import StoredSettings
 from veles_lite.error import ConfigError
 from veles_lite.snapshots import container
+from veles_lite.snapshots.settings import StoredSettings
 
 #: It prints the settings with which it is built.
 SHOWING = """

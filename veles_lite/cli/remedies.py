@@ -11,8 +11,8 @@ from pathlib import Path
 
 from veles_lite.cli.arguments import Parser
 from veles_lite.config import root
-from veles_lite.settings import keywords_of
 from veles_lite.runs.workflow_file import flat, is_bundled
+from veles_lite.settings import keywords_of
 from veles_lite.support.remedies import Interface, Term
 
 #: The settings whose option has another ``dest`` than their keyword.

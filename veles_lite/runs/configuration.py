@@ -60,7 +60,7 @@ class Configuration:
         self.record = StoredSettings()
 
     def apply(self, settings: Sequence[PathLike], overrides: Mapping[str, Any] | None = None) -> None:
-        """Apply the config files and overrides in `settings`, the stored settings, and at last `overrides`."""
+        """Apply the config files and overrides in `settings`, the stored settings, and `overrides`."""
         overrides = overrides or {}
         texts = [word for word in settings if isinstance(word, str) and is_override(word)]
         # Config files see the workflow file's values, so that one which appends to a list may be repeated.

@@ -7,7 +7,7 @@ import dataclasses
 import inspect
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -22,7 +22,6 @@ from veles_lite.engine.finding import first
 from veles_lite.error import ConfigError
 from veles_lite.loader import TEST, Loader
 from veles_lite.loader.stored_run import StoredRun, resuming
-from veles_lite.mutable import Bool
 from veles_lite.runs import Callback, Run, RunResult, folders, memory, option
 from veles_lite.runs.configuration import Configuration, changes_since
 from veles_lite.runs.data import DataSource
@@ -35,11 +34,9 @@ from veles_lite.snapshots.restore import restore, resuming_data
 from veles_lite.snapshots.sources import snapshot_of
 from veles_lite.support.files import RUN_RECORD, write_json
 from veles_lite.support.text import for_shell, shortened
-from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.best_weights import Tester
 from veles_lite.znicz.decision import Decision
-from veles_lite.znicz.training.live_net import forward_pass
 
 if TYPE_CHECKING:
     from veles_lite.report import Reporter, TensorBoardLogger
@@ -498,5 +495,3 @@ def command_of(run: Run) -> list[Any]:
 
 class _DryRunEnded(BaseException):
     """Leaves the workflow file's ``run``, even if that catches every `Exception`."""
-
-

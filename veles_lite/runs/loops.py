@@ -54,7 +54,9 @@ def turn_into_test(workflow: Workflow, loader: Loader, decision: Decision) -> No
             decision.complete <<= decision.stop_condition
             workflow.stop()
 
-    _Hook(decision.workflow, stop_after_last_minibatch, name="end_of_test").insert_after(decision)
+    _Hook(decision.workflow, stop_after_last_minibatch, name="end_of_test").insert_after(
+        decision
+    ).initialize()
     decision.complete <<= False  # A complete decision would end the loop after one minibatch.
     decision.evaluator.take_score()  # This drops the sums of a training pass that was under way.
     loader.begin_test()
