@@ -7,10 +7,15 @@
 #include "runs.cl"
 #include "random.cl"
 
-/* to = (from - mean) * scale, or a plain conversion without `mean`. */
+/* Computes to = (from - mean) * scale, or converts plainly if `mean` is null. Among indices, NaN becomes -1. */
 INLINE void convert_run(__global const SOURCE *restrict from, __global const dtype *restrict mean,
                         __global const dtype *restrict scale, __global RESULT *restrict to, int at,
                         const int end) {
+    if (GIVES_INDICES) {
+        for (; at < end; at++)
+            to[at] = from[at] >= 0 ? (RESULT)from[at] : (RESULT)-1;
+        return;
+    }
     if (!mean) {
         for (; at < end; at++)
             to[at] = sizeof(SOURCE) == sizeof(RESULT) ? (RESULT)from[at] : TO_RESULT((dtype)from[at]);
@@ -20,7 +25,7 @@ INLINE void convert_run(__global const SOURCE *restrict from, __global const dty
         to[at] = TO_RESULT(((dtype)from[at] - mean[at]) * scale[at]);
 }
 
-/* The index, label and targets of a row. On a GPU, the row's work-items share the targets. */
+/* Writes the index, label and targets of a row. On a GPU, the row's work-items share the targets. */
 INLINE void note_answers(const int row, const int index, const int first, __global const int *all_labels,
                          __global const ANSWER *all_targets, __global int *indices, __global int *labels,
                          __global ANSWER *targets SIZES) {
@@ -73,7 +78,7 @@ __kernel void draw(const int epoch, const ulong key, __global const int *indices
     }
 }
 
-/* The two normalisers that need a whole sample: a work-item takes one on either profile. */
+/* These two normalisers need a whole sample, so a work-item takes one on either profile. */
 __kernel void stretch_each(__global const SOURCE *batch, __global RESULT *result, const dtype low,
                            const dtype high SIZES) {
     FOR_EACH(row, ROWS) {

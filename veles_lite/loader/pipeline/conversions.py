@@ -20,8 +20,9 @@ from veles_lite.loader.pipeline.operation import (
     State,
     allocated,
 )
+from veles_lite.memory import Array
 
-#: Each layout that has the channels first, with its twin.
+#: For each layout that has the channels first, the one that has them last.
 CHANNELS_LAST = {"NCHW": "NHWC", "NCT": "NTC"}
 
 
@@ -39,7 +40,7 @@ def _numeric_type(dtype: DTypeLike) -> str:
 
 
 def store_rounded(values: np.ndarray, destination: np.ndarray) -> np.ndarray:
-    """Copy floats as kernels store them: integers are rounded and saturated. `values` is overwritten."""
+    """Copy floats into `destination`, rounded and saturated for integers. `values` is overwritten."""
     if destination.dtype.kind != "f":
         limits = np.iinfo(destination.dtype)
         np.clip(values, limits.min, limits.max, out=values)
@@ -75,9 +76,12 @@ class Convert(PortableOperation):
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, AllocationQuery | None]:
         return allocated(previous_state, dtype=self.dtype)
 
-    def _tables(self) -> tuple[Any, Any]:
-        """The `mean` and `scale` of the kernels."""
+    def kernel_tables(self) -> tuple[Array | None, Array | None]:
+        """Return the kernels' arguments ``mean`` and ``scale``. A plain conversion has neither."""
         return None, None
+
+    def _tables(self) -> tuple[Array | None, Array | None]:
+        return self.kernel_tables()
 
     def _numpy_code(self) -> Code:
         is_direct = np.dtype(self.dtype).kind == "f" or np.can_cast(self.state.dtype, self.dtype)
@@ -91,8 +95,28 @@ class Convert(PortableOperation):
         return convert
 
     def _ocl_code(self) -> Code:
-        kernel, tables = minibatch_kernel("convert", self.state, self.dtype), self._tables()
+        kernel, tables = minibatch_kernel("convert", self.state, self.dtype), self.kernel_tables()
         return lambda batch, destination, context: kernel(batch, destination, *tables)
+
+
+class ToIndices(Convert):
+    """Ends the pipeline of a net that takes integer tokens. NaN, which marks padding, becomes -1.
+
+    The loader adds this step itself, so it is not in a stored pipeline.
+    """
+
+    MAPPING = "_to_indices"
+
+    def runs_on_device(self) -> bool:
+        return True
+
+    def _numpy_code(self) -> Code:
+        def convert(batch: np.ndarray, destination: np.ndarray, context: Context) -> np.ndarray:
+            destination.fill(-1)
+            np.copyto(destination, batch, casting="unsafe", where=batch >= 0)
+            return destination
+
+        return convert
 
 
 class View(PortableOperation):
@@ -132,7 +156,7 @@ class View(PortableOperation):
 class ToLayout(PortableOperation):
     """Puts images in ``"NHWC"`` or ``"NCHW"`` order, or sequences in ``"NTC"`` or ``"NCT"``.
 
-    That is a view, but for several channels on a device.
+    On the host the result is a view. On a device, samples of several channels are copied.
     """
 
     def __init__(self, layout: str) -> None:
@@ -147,21 +171,23 @@ class ToLayout(PortableOperation):
         if (rank := len(state.shape)) != len(self.layout) - 1:
             needed = "sequences" if "T" in self.layout else "images"
             raise BadFormatError(f"{self} needs {needed}, but samples have the shape {state.shape}.")
-        # Either change of layout transposes a matrix whose rows are the first `_split` axes.
         were_first, are_first = state.layout in CHANNELS_LAST, self.layout in CHANNELS_LAST
-        self._split = 0 if were_first == are_first else rank - 1 if are_first else 1
-        self._axes = (0, *(1 + (axis + self._split) % rank for axis in range(rank)))
-        self._height = math.prod(state.shape[: self._split])
+        #: How many axes of a sample go from its front to its end. Such a change transposes a matrix.
+        self.split = 0
+        if were_first != are_first:
+            self.split = rank - 1 if are_first else 1
+        #: The new order of a batch's axes.
+        self.axes = (0, *(1 + (axis + self.split) % rank for axis in range(rank)))
+        self._axes, self._split = self.axes, self.split
+        self._height = math.prod(state.shape[: self.split])
         self._moves = self._height not in (1, state.size)
-        state = state.replace(
-            shape=state.shape[self._split :] + state.shape[: self._split], layout=self.layout
-        )
+        state = state.replace(shape=state.shape[self.split :] + state.shape[: self.split], layout=self.layout)
         if self._moves and state.device is not None:
             return allocated(state)
         return state.replace(contiguous=state.contiguous and not self._moves), None
 
     def _numpy_code(self) -> Code:
-        return lambda batch, destination, context: batch.transpose(self._axes)
+        return lambda batch, destination, context: batch.transpose(self.axes)
 
     def _ocl_code(self) -> Code:
         if not self._moves:

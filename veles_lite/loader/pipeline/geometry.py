@@ -15,6 +15,7 @@ from veles_lite.loader.pipeline.conversions import store_rounded
 from veles_lite.loader.pipeline.kernels import arithmetic_type, image_kernel, over_runs
 from veles_lite.loader.pipeline.operation import (
     AllocationQuery,
+    Box,
     Code,
     Context,
     Operation,
@@ -25,12 +26,13 @@ from veles_lite.loader.pipeline.operation import (
 from veles_lite.loader.settings import image_size, is_number, whole_number
 from veles_lite.memory import Array
 
-#: A centre on the border of two cells goes to the later one, whatever the rounding. As in ``augment.cl``.
+#: This sends a coordinate on the border of two pixels to the later one, as ``augment.cl`` does.
 _NUDGE = 2**-10
+_WIDEST_RATIO = 1000
 
 
 def _pick(draws: np.ndarray, count: int) -> list[int]:
-    """For each draw, one of `count` whole numbers from 0, rounded as the kernels round."""
+    """Turn each uniform draw into an integer from 0 to below `count`, rounding as the kernels do."""
     return (draws * np.float32(count)).astype(int).tolist()
 
 
@@ -41,6 +43,8 @@ def _range(name: str, value: Any, most: float) -> tuple[float, float]:
 
 
 class _ImageOperation(PortableOperation):
+    """The base of operations on batches of NHWC images."""
+
     #: The size of the result, if it is not that of the input.
     _output_size: tuple[int, int] | None = None
     fill: Any = 0
@@ -58,12 +62,16 @@ class _ImageOperation(PortableOperation):
         return allocated(state, shape=self._shape)
 
     def _check(self, height: int, width: int) -> None:
-        """Refuse images that are too small."""
+        """Raise `BadFormatError` if images of this size are too small."""
 
     def _colour(self) -> np.ndarray:
         return store_rounded(np.array(self.fill, float, ndmin=1), np.empty(self._shape[2], self.state.dtype))
 
     def _line_of_colour(self) -> Array:
+        return self.line_of_colour()
+
+    def line_of_colour(self) -> Array:
+        """Return one row of pixels in the colour `fill`, on the device."""
         line = Array(np.tile(self._colour(), self._shape[1]))
         line.initialize(self.state.device)
         return line
@@ -74,7 +82,7 @@ class _ImageOperation(PortableOperation):
 
 
 class CenterCrop(_ImageOperation):
-    """Cuts `size` pixels from the middle."""
+    """Keeps the `size` pixels in the middle of each image."""
 
     def __init__(self, size: int | Sequence[int]) -> None:
         self.size = self._output_size = image_size("size", size)
@@ -83,6 +91,9 @@ class CenterCrop(_ImageOperation):
         if self.size[0] > height or self.size[1] > width:
             raise BadFormatError(f"{self} is larger than the images, which are {height}x{width}.")
         self._top, self._left = (height - self.size[0]) // 2, (width - self.size[1]) // 2
+
+    def source_box(self, context: Context) -> Box:
+        return self._top, self._left, *self.size
 
     def _numpy_code(self) -> Code:
         window = np.s_[:, self._top : self._top + self.size[0], self._left : self._left + self.size[1]]
@@ -111,16 +122,22 @@ class RandomTranslate(_ImageOperation):
         if self.padding >= max(height, width):
             raise BadFormatError(f"{self} could move images of {height}x{width} out of sight.")
 
+    def source_box(self, context: Context) -> Box:
+        draws, reach = context.draws, self.padding
+        top, left = (np.subtract(_pick(draws[:, axis], 2 * reach + 1), reach) for axis in (0, 1))
+        return top, left, self._shape[0], self._shape[1]
+
     def _numpy_code(self) -> Code:
-        (height, width, _), reach = self._shape, self.padding
-        padded = np.empty((self.state.batch_size, height + 2 * reach, width + 2 * reach, _), self.state.dtype)
+        (height, width, channels), reach = self._shape, self.padding
+        shape = (self.state.batch_size, height + 2 * reach, width + 2 * reach, channels)
+        padded = np.empty(shape, self.state.dtype)
         padded[...] = self._colour()
 
         def translate(batch: np.ndarray, destination: np.ndarray, context: Context) -> np.ndarray:
             padded[: len(batch), reach : reach + height, reach : reach + width] = batch
             draws = context.draws
             tops, lefts = _pick(draws[:, 0], 2 * reach + 1), _pick(draws[:, 1], 2 * reach + 1)
-            # A slice an image is several times quicker than one fancy index, and needs no temporary.
+            # One slice for each image is several times quicker than one fancy index, and needs no temporary.
             for row, (top, left) in enumerate(zip(tops, lefts, strict=True)):
                 destination[row] = padded[row, top : top + height, left : left + width]
             return destination
@@ -129,7 +146,7 @@ class RandomTranslate(_ImageOperation):
 
     def _ocl_code(self) -> Code:
         kernel = self._kernel("shift", self._shape[0], math.prod(self._shape[1:]))
-        rest = (self._line_of_colour(), 0, 0, self.padding)
+        rest = (self.line_of_colour(), 0, 0, self.padding)
         return lambda batch, destination, context: kernel(batch, destination, context.draws, *rest)
 
 
@@ -142,6 +159,10 @@ class RandomHorizontalFlip(_ImageOperation):
         if not (is_number(flip_prob) and 0 <= flip_prob <= 1):
             raise ConfigError(f"flip_prob is a number from 0 to 1, not {flip_prob!r}.")
         self.flip_prob = flip_prob
+
+    def source_box(self, context: Context) -> Box:
+        (height, width, _), is_mirrored = self._shape, context.draws[:, 0] < np.float32(self.flip_prob)
+        return 0, np.where(is_mirrored, width, 0), height, np.where(is_mirrored, -width, width)
 
     def _numpy_code(self) -> Code:
         mirrored = np.arange(self._shape[1])[::-1].copy()
@@ -190,27 +211,27 @@ class Cutout(_ImageOperation):
 
     def _ocl_code(self) -> Code:
         kernel = self._kernel("cut_out", self.crop_size[0], self.crop_size[1] * self._shape[2])
-        rest = (self._line_of_colour(), *self.crop_size)
+        rest = (self.line_of_colour(), *self.crop_size)
         return lambda batch, destination, context: kernel(batch, context.draws, *rest)
 
 
 class Resize(_ImageOperation):
     """Scales images to `size`, bilinearly and without aliasing, as Pillow does."""
 
-    #: For masks, whose values cannot be mixed.
-    _takes_nearest = False
+    #: Whether to take the nearest pixel instead, as masks need, whose classes cannot be mixed.
+    takes_nearest = False
+    _takes_nearest = property(None, lambda self, value: setattr(self, "takes_nearest", value))
 
     def __init__(self, size: int | Sequence[int]) -> None:
         self.size = self._output_size = image_size("size", size)
 
-    def _boxes(self, context: Context) -> tuple[Any, Any, Any, Any]:
-        """Top, left, height and width of what is resized: numbers, or a column with one for each image."""
-        return 0, 0, *self.state.shape[:2]  # type: ignore[return-value]
+    def source_box(self, context: Context) -> Box:
+        return 0, 0, self.state.shape[0], self.state.shape[1]
 
     def _numpy_code(self) -> Code:
         rows, (in_height, in_width, channels) = self.state.batch_size, self.state.shape
         (out_height, out_width), real = self.size, arithmetic_type(self.state)
-        filters, weigh = rows if self.training_only else 1, _nearest if self._takes_nearest else _filter
+        filters, weigh = rows if self.training_only else 1, _nearest if self.takes_nearest else _filter
         down = np.empty((filters, out_height, in_height), real)
         across = np.empty((filters, out_width, in_width), real)
         source = np.empty((rows, *self.state.shape), real)
@@ -219,7 +240,7 @@ class Resize(_ImageOperation):
 
         def resample(batch: np.ndarray, destination: np.ndarray, context: Context) -> np.ndarray:
             count = len(batch)
-            top, left, height, width = self._boxes(context)
+            top, left, height, width = self.source_box(context)
             source[:count] = batch
             lines = source[:count].reshape(count, in_height, -1)
             np.matmul(weigh(down[:count], top, height), lines, half[:count].reshape(count, out_height, -1))
@@ -229,7 +250,7 @@ class Resize(_ImageOperation):
         return resample
 
     def _ocl_code(self) -> Code:
-        kernel = self._kernel("resample", *self.size).bind_last(self._takes_nearest)
+        kernel = self._kernel("resample", *self.size).bind_last(self.takes_nearest)
         return lambda batch, destination, context: kernel(batch, destination, None, 1.0, 1.0, 0.0, 0.0)
 
 
@@ -248,16 +269,17 @@ def _filter(weights: np.ndarray, start: Any, extent: Any) -> np.ndarray:
 
 
 def _nearest(weights: np.ndarray, start: Any, extent: Any) -> np.ndarray:
-    """As `_filter`, with all the weight on the cell in which each centre lies."""
+    """Fill `weights` like `_filter`, but put all the weight on the pixel in which each centre lies."""
     outputs, inputs = weights.shape[1:]
     cells = np.floor(start + (np.arange(outputs) + 0.5) * np.atleast_2d(extent / outputs) + _NUDGE)
     return np.equal(np.arange(inputs), cells.clip(0, inputs - 1)[..., None], out=weights)
 
 
 class RandomResizedCrop(Resize):
-    """Scales a random box to `size`. `scale` bounds its share of the area, `ratio` its width over height.
+    """Crops a random box and scales it to `size`, like torchvision's transform of this name.
 
-    A box that would stick out keeps its area and gives up its ratio. Outside training it is the whole image.
+    `scale` bounds the box's share of the area, and `ratio` its width over its height. A box that would stick
+    out keeps its area and changes its ratio. Outside training, the whole image is scaled.
     """
 
     training_only = True
@@ -269,14 +291,14 @@ class RandomResizedCrop(Resize):
         ratio: Sequence[float] = (3 / 4, 4 / 3),
     ) -> None:
         super().__init__(size)
-        self.scale, self.ratio = _range("scale", scale, 1), _range("ratio", ratio, 1000)
+        self.scale, self.ratio = _range("scale", scale, 1), _range("ratio", ratio, _WIDEST_RATIO)
 
     def for_evaluation(self) -> Operation:
         whole = Resize(self.size)
-        whole._takes_nearest = self._takes_nearest
+        whole.takes_nearest = self.takes_nearest
         return whole
 
-    def _boxes(self, context: Context) -> tuple[Any, Any, Any, Any]:
+    def source_box(self, context: Context) -> Box:
         in_height, in_width, _ = self.state.shape
         draws = context.draws.T[..., None].astype(float)
         area = np.interp(draws[0], (0, 1), self.scale) * in_height * in_width
@@ -286,6 +308,6 @@ class RandomResizedCrop(Resize):
         return draws[2] * (in_height - height), draws[3] * (in_width - width), height, width
 
     def _ocl_code(self) -> Code:
-        kernel = self._kernel("resample", *self.size).bind_last(self._takes_nearest)
+        kernel = self._kernel("resample", *self.size).bind_last(self.takes_nearest)
         bounds = (*self.scale, *map(math.log, self.ratio))
         return lambda batch, destination, context: kernel(batch, destination, context.draws, *bounds)

@@ -1,4 +1,4 @@
-"""Builds the kernels of pipeline steps, which are no units themselves."""
+"""Builds the kernels of pipeline operations."""
 
 from typing import Any
 
@@ -12,11 +12,14 @@ from veles_lite.loader.pipeline.operation import State
 
 #: The types in which samples can live on a device.
 C_TYPES: dict[np.dtype, str] = {np.dtype("u1"): "uchar", np.dtype("f4"): "float", np.dtype("f8"): "double"}
+_INDEX_TYPES = {np.dtype("i4"): "int", np.dtype("i8"): "long"}
 _IMAGE_SIZES = ("IN_HEIGHT", "IN_WIDTH", "CHANNELS", "OUT_HEIGHT", "OUT_WIDTH")
 
 
 @implementer(IOpenCLUnit)
 class _Builder(AcceleratedUnit):
+    """An empty unit. Only units can build programs, and an operation is not one."""
+
     def ocl_init(self) -> None:
         pass
 
@@ -25,7 +28,7 @@ class _Builder(AcceleratedUnit):
 
 
 def arithmetic_type(state: State, *results: DTypeLike) -> np.dtype:
-    """The floating-point type in which batches like `state` become values of the types `results`."""
+    """Return the floating-point type in which to compute values of the types `results` from `state`."""
     dtypes = (state.precision, state.dtype, *results)
     return np.result_type(*(dtype for dtype in dtypes if np.dtype(dtype).kind == "f"))
 
@@ -33,12 +36,14 @@ def arithmetic_type(state: State, *results: DTypeLike) -> np.dtype:
 def _build(
     stem: str, name: str, state: State, result: DTypeLike, sizes: dict[str, int], **options: Any
 ) -> Kernel:
-    """A kernel that reads batches like `state` and writes values of the type `result`."""
+    """Return a kernel that reads batches like `state` and writes values of the type `result`."""
     builder = _Builder(None, name="pipeline")
     builder.initialize(device=state.device)
+    types = C_TYPES | _INDEX_TYPES
     defines = {
-        "SOURCE": C_TYPES[state.dtype],
-        "RESULT": C_TYPES[np.dtype(result)],
+        "SOURCE": types[state.dtype],
+        "RESULT": types[np.dtype(result)],
+        "GIVES_INDICES": np.dtype(result) in _INDEX_TYPES,
         "ANSWER": C_TYPES[state.precision],
     }
     real = arithmetic_type(state, result)
@@ -47,18 +52,18 @@ def _build(
 
 
 def over_runs(kernel: Kernel, lines: int, length: int) -> Kernel:
-    """Set the work size for a ``FOR_EACH_RUN``."""
+    """Set the work size of a kernel that loops with ``FOR_EACH_RUN`` over `lines` of `length` values."""
     return kernel.spread(lines, length) if kernel.device.profile == "cpu" else kernel.spread(lines * length)
 
 
 def image_kernel(name: str, state: State, shape: tuple[int, ...], output_size: tuple[int, ...]) -> Kernel:
-    """A kernel of ``augment.cl``, for samples read as `shape`."""
+    """Return a kernel of ``augment.cl`` that reads each sample as an image of `shape`."""
     sizes = dict(zip(_IMAGE_SIZES, (*shape, *output_size), strict=True))
     return _build("augment", name, state, state.dtype, sizes, elements=state.batch_size * state.size)
 
 
 def moving_gather_kernel(state: State, result: DTypeLike, target_length: int) -> Kernel:
-    """The kernel of ``gather_moved.cl``, set to run over the images of a batch."""
+    """Return the kernel of ``gather_moved.cl``, set to run over the images of a batch."""
     sizes = dict(zip(_IMAGE_SIZES, (*state.shape, *state.shape[:2]), strict=True))
     sizes |= {"LENGTH": state.size, "TARGET_LENGTH": target_length}
     kernel = _build(
@@ -68,6 +73,6 @@ def moving_gather_kernel(state: State, result: DTypeLike, target_length: int) ->
 
 
 def minibatch_kernel(name: str, state: State, result: DTypeLike, target_length: int = 0) -> Kernel:
-    """A kernel of ``minibatch.cl``, set to run over the values of a batch."""
+    """Return a kernel of ``minibatch.cl``, set to run over the values of a batch."""
     sizes = {"LENGTH": state.size, "TARGET_LENGTH": target_length}
     return over_runs(_build("minibatch", name, state, result, sizes), state.batch_size, state.size)

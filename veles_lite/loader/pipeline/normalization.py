@@ -29,12 +29,12 @@ from veles_lite.loader.pipeline.operation import (
 from veles_lite.memory import Array
 from veles_lite.support.spelling import nearest_hint
 
-#: Values must keep steps of this share of their spread.
+#: A type is precise enough for some values if it resolves this fraction of their spread.
 _RESOLUTION = 1e-3
 
 
 class Normalize(Convert):
-    """``(x - mean) / std`` in the units of the samples, which are 0 to 255 for images.
+    """Computes ``(x - mean) / std``. Both are in the units of the samples, which for images are 0 to 255.
 
     Each is a number, or has a value per channel or per element. Given neither, the loader fits both
     to its training samples, per channel. An infinite std leaves a value out.
@@ -55,20 +55,21 @@ class Normalize(Convert):
                 raise ConfigError("Normalize needs a finite mean, and a std that is not 0.")
 
     def normalize(self, data: ArrayLike) -> np.ndarray:
-        """Normalised copies of samples."""
+        """Return a normalised copy of `data`."""
         return (np.asarray(data) - self.mean) / self.std
 
     def denormalize(self, data: ArrayLike) -> np.ndarray:
-        """Normalised samples in their own units again."""
+        """Return normalised `data` in its original units."""
         return np.asarray(data) * self.std + self.mean
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, AllocationQuery | None]:
         if self.mean is not None:
-            self._spread(self.mean, previous_state), self._spread(self.std, previous_state)
+            for values in (self.mean, self.std):  # This refuses a shape that does not fit.
+                self._broadcast(values, previous_state)
         return super().declare_state_and_memory(previous_state)
 
-    def _spread(self, values: np.ndarray, state: State) -> np.ndarray:
-        """A value for each element of a sample."""
+    def _broadcast(self, values: np.ndarray, state: State) -> np.ndarray:
+        """Broadcast `values` to the shape of a sample."""
         per_plane = state.layout in CHANNELS_LAST and values.ndim == 1
         try:
             return np.broadcast_to(
@@ -80,19 +81,24 @@ class Normalize(Convert):
             ) from None
 
     def _coefficients(self, dtype: DTypeLike) -> list[np.ndarray]:
+        return self.coefficients(dtype)
+
+    def coefficients(self, dtype: DTypeLike) -> list[np.ndarray]:
+        """Return the mean and ``1 / std`` for each element of a sample."""
         return [
-            np.array(self._spread(part, self.state), dtype, order="C") for part in (self.mean, 1 / self.std)
+            np.array(self._broadcast(part, self.state), dtype, order="C")
+            for part in (self.mean, 1 / self.std)
         ]
 
-    def _tables(self) -> tuple[Any, Any]:
-        mean, scale = map(Array, self._coefficients(arithmetic_type(self.state, self.dtype)))
+    def kernel_tables(self) -> tuple[Array | None, Array | None]:
+        mean, scale = map(Array, self.coefficients(arithmetic_type(self.state, self.dtype)))
         mean.initialize(self.state.device)
         scale.initialize(self.state.device)
         return mean, scale
 
     def _numpy_code(self) -> Code:
-        is_narrowing = self.state.dtype == np.float64 != self.dtype
-        mean, scale = self._coefficients(np.float64 if is_narrowing else self.dtype)
+        is_narrowing = self.state.dtype == np.float64 and self.dtype != "float64"
+        mean, scale = self.coefficients(np.float64 if is_narrowing else self.dtype)
         wide = np.empty((self.state.batch_size if is_narrowing else 0, *self.state.shape))
 
         def normalize(batch: np.ndarray, destination: np.ndarray, context: Context) -> np.ndarray:
@@ -106,7 +112,7 @@ class Normalize(Convert):
 
 
 class _PerSample(PortableOperation):
-    """A normaliser that looks at one whole sample, so that it has no inverse."""
+    """The base of normalisers that depend on each whole sample, and so have no inverse."""
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, AllocationQuery | None]:
         return allocated(previous_state, dtype=previous_state.precision)
@@ -144,7 +150,7 @@ class StretchEach(_PerSample):
 
 
 class SoftmaxEach(_PerSample):
-    """The softmax of each sample."""
+    """Replaces each sample by its softmax."""
 
     MAPPING = "exp"
 
@@ -164,7 +170,7 @@ class SoftmaxEach(_PerSample):
 
 
 class _Statistics(NamedTuple):
-    """Of each element of a sample."""
+    """The statistics of each element of a sample, over the training set."""
 
     mean: np.ndarray
     variance: np.ndarray
@@ -199,7 +205,7 @@ def _measure(chunks: Iterable[np.ndarray]) -> _Statistics:
 
 
 def would_blur(mean: ArrayLike, spread: ArrayLike, dtype: np.dtype) -> bool:
-    """Whether values that lie within `spread` of `mean` lose their differences when cast to `dtype`."""
+    """Return whether values within `spread` of `mean` lose their differences when cast to `dtype`."""
     limits, mean, spread = np.finfo(dtype), np.abs(mean), np.abs(spread)
     is_lost = (mean * float(limits.eps) > _RESOLUTION * spread) | (spread * _RESOLUTION < float(limits.tiny))
     return bool(((spread > 0) & (is_lost | (mean + spread > float(limits.max) * _RESOLUTION))).any())
@@ -216,11 +222,13 @@ def _or_one(spread: Any) -> np.ndarray:
 
 
 def _standard(measure: _Measure) -> Operation:
+    """Return the normaliser that gives each channel the mean 0 and the deviation 1."""
     mean, variance = (part.reshape(-1, part.shape[-1]) for part in measure()[:2])
     return Normalize(mean.mean(0), _or_one(np.sqrt(variance.mean(0) + mean.var(0))))
 
 
 def _onto(least: Any, most: Any, interval: Any) -> Operation:
+    """Return the normaliser that maps `least` and `most` to the ends of `interval`."""
     low, high = _interval(interval)
     std = _or_one((most - least) / (high - low))
     return Normalize((least + most) / 2 - (low + high) / 2 * std, std)
@@ -249,6 +257,7 @@ _FITTERS: dict[str, Callable[..., Operation | None]] = {
 
 
 def check_type(name: str) -> str:
+    """Return `name` if it is a ``normalization_type``, and otherwise raise `ConfigError`."""
     if name not in (valid := ["auto", *_FITTERS]):
         raise ConfigError(f"There is no normalization type {name!r}. {nearest_hint(name, valid)}")
     return name
@@ -257,17 +266,14 @@ def check_type(name: str) -> str:
 def fit(
     name: str, parameters: Mapping[str, Any], chunks: Iterable[np.ndarray], drops_constants: bool = False
 ) -> Any:
-    """The operation for a ``normalization_type``, or None. `chunks` are read only if it needs them.
+    """Return the operation for a ``normalization_type``, or None. `chunks` are read only if it needs them.
 
     The weights of a column that never varies are never trained, so any other value there would reach the
     net as noise. With `drops_constants`, a normaliser that scales each column leaves those out.
     """
     measure = functools.cache(lambda: _measure(chunks))
     operation = call_checked(_FITTERS[name], f"The normalization {name!r}", parameters, measure)
-    if (
-        drops_constants
-        and isinstance(operation, Normalize)
-        and operation.std.ndim == 1 == measure().mean.ndim
-    ):
+    is_per_column = isinstance(operation, Normalize) and operation.std.ndim == 1
+    if drops_constants and is_per_column and measure().mean.ndim == 1:
         operation.std[measure().least == measure().most] = np.inf
     return operation

@@ -1,4 +1,4 @@
-"""The contract of a pipeline step: it declares its result and its memory, then only fills buffers."""
+"""The base of pipeline operations. Each declares its result and its memory first, then only fills buffers."""
 
 from __future__ import annotations
 
@@ -17,21 +17,25 @@ from veles_lite.backends import OpenCLDevice
 from veles_lite.error import ConfigError
 from veles_lite.support.spelling import nearest_hint
 
+#: How many random numbers an operation gets for each sample.
 DRAWS = 8
+#: An operation's function of a batch, a destination buffer and a context.
 Code = Callable[[Any, Any, "Context"], Any]
+#: The top, left, height and width of a part of an image: numbers, or arrays with one for each image.
+Box = tuple[Any, Any, Any, Any]
 
 _types: dict[str, type[Operation]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
 class State:
-    """What a batch is like between two operations. `shape` is that of one sample."""
+    """Describes a batch between two operations. `shape` is the shape of one sample."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
     #: The most samples that a batch holds.
     batch_size: int = 1
-    #: Where batches are `Array` objects on a device; None where they are ndarrays.
+    #: The device on which batches are `Array` objects, or None if they are ndarrays.
     device: OpenCLDevice | None = None
     layout: str = "NHWC"
     contiguous: bool = True
@@ -53,16 +57,16 @@ class State:
 
 
 class AllocationQuery(NamedTuple):
-    """Asks for a destination buffer. `shape` is that of one sample."""
+    """An operation's request for a destination buffer. `shape` is the shape of one sample."""
 
     shape: tuple[int, ...]
     dtype: DTypeLike
 
 
 class Context:
-    """What an operation knows of the batch in hand."""
+    """Tells an operation about the present batch: its samples' indices, the epoch, and random numbers."""
 
-    #: The place of each sample in the data set.
+    #: The index of each sample in the data set.
     indices: Any
     epoch = 0
     training = False
@@ -86,7 +90,7 @@ class Operation:
     MAPPING: ClassVar[str]
     #: Whether validation, testing and prediction leave the operation out.
     training_only: ClassVar[bool] = False
-    #: What the operation receives. The pipeline sets it.
+    #: The state of the operation's input. The pipeline sets it.
     state: State
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -106,11 +110,11 @@ class Operation:
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, AllocationQuery | None]:
-        """The state of the result, and the buffer that it needs. By default both are like the input."""
+        """Return the state of the result, and the buffer that it needs. By default both match the input."""
         return allocated(previous_state)
 
     def generate_code(self) -> Code:
-        """A function ``f(batch, destination, context)`` that returns the result, usually `destination`."""
+        """Return a function ``f(batch, destination, context)``, whose result is usually `destination`."""
         raise ConfigError(f"The operation {type(self).__name__} does not define generate_code.")
 
     def runs_on_device(self) -> bool:
@@ -118,12 +122,19 @@ class Operation:
         return False
 
     def for_evaluation(self) -> Operation | None:
-        """What takes the operation's place outside training."""
+        """Return the operation that replaces this one outside training, or None to leave it out."""
         return None if self.training_only else self
+
+    def source_box(self, context: Context) -> Box | None:
+        """Return the part of each input image that the result shows, or None if no pixel moves.
+
+        A negative width stands for a mirrored image.
+        """
+        return None
 
 
 class PortableOperation(Operation):
-    """Base of the built-in operations that have both NumPy code and a kernel."""
+    """The base of operations that have both NumPy code and a kernel."""
 
     MAPPING = "_portable"
 
@@ -141,19 +152,19 @@ class PortableOperation(Operation):
 
 
 def allocated(state: State, **changes: Any) -> tuple[State, AllocationQuery]:
-    """The declaration of a result in a buffer of its own."""
+    """Declare a result that is `state` with `changes`, and that needs a buffer of its own."""
     state = state.replace(contiguous=True, **changes)
     return state, AllocationQuery(state.shape, state.dtype)
 
 
 def settings_of(operation: Operation) -> dict[str, Any]:
-    """The arguments that make `operation` again, as far as it has kept them."""
+    """Return the constructor's arguments for `operation`, as far as it has kept them in attributes."""
     names = inspect.signature(type(operation)).parameters
     return {name: getattr(operation, name) for name in names if hasattr(operation, name)}
 
 
 def as_operation(item: Any) -> Operation:
-    """An operation from itself, from its type's name, or from ``{"type": ..., **arguments}``."""
+    """Return the operation for an item of a pipeline: an `Operation`, a type's name, or a dict."""
     if isinstance(item, Operation):
         return item
     if isinstance(item, str):
@@ -169,13 +180,13 @@ def as_operation(item: Any) -> Operation:
 
 
 def call_checked(function: Callable[..., Any], who: str, arguments: Mapping[str, Any], *first: Any) -> Any:
-    """Call with keywords that a user typed; a wrong or missing one is a `ConfigError`."""
+    """Call `function` with `arguments` that a user typed. A wrong or missing one raises `ConfigError`."""
     signature = inspect.signature(function)
     try:
         signature.bind(*first, **arguments)
     except TypeError as error:
         valid = list(signature.parameters)[len(first) :]
-        for name in set(arguments) - set(valid):
-            raise ConfigError(f"{who} takes no {name!r}. {nearest_hint(name, valid)}") from None
+        if unknown := [name for name in arguments if name not in valid]:
+            raise ConfigError(f"{who} takes no {unknown[0]!r}. {nearest_hint(unknown[0], valid)}") from None
         raise ConfigError(f"{who} is {error}.") from None
     return function(*first, **arguments)

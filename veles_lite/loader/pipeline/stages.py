@@ -1,4 +1,4 @@
-"""A checked chain of operations, with all of its buffers."""
+"""Plans a chain of operations, allocates its buffers, and runs it on the host or on a device."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from veles_lite.memory import Array, aligned_zeros, refuse_oversized
 
 
 class Step(NamedTuple):
-    """An operation at its place in a chain."""
+    """An operation in a chain, with its result, its request for memory, and the key of its random stream."""
 
     operation: Operation
     result: State
@@ -26,7 +26,7 @@ class Step(NamedTuple):
 
 
 def plan(operations: Iterable[Operation], state: State) -> list[Step]:
-    """Have copies of `operations` declare themselves in turn. Nothing is allocated."""
+    """Return a step for a copy of each operation, starting from `state`. Nothing is allocated."""
     steps, seen = [], Counter[str]()
     for operation in map(copy.copy, operations):
         if state.device is not None and not operation.runs_on_device():
@@ -43,12 +43,13 @@ def plan(operations: Iterable[Operation], state: State) -> list[Step]:
 
 
 def state_after(operations: Iterable[Operation], state: State) -> State:
+    """Return the state of the result of `operations`."""
     steps = plan(operations, state)
     return steps[-1].result if steps else state
 
 
 def allocate(state: State, query: AllocationQuery | None = None) -> Any:
-    """A batch buffer where `state` lives: an ndarray, or an Array on its device."""
+    """Return a buffer for one batch: an Array if `state` is on a device, and otherwise an ndarray."""
     shape, dtype = query or (state.shape, state.dtype)
     host = aligned_zeros((state.batch_size, *shape), dtype)
     if state.device is None:
@@ -74,7 +75,9 @@ class HostStages:
 
     def __call__(self, batch: Any, indices: np.ndarray, epoch: int = 0, training: bool = False) -> Any:
         count = len(indices)
-        for step, code, destination, context in self._stages if count else ():
+        if not count:
+            return batch
+        for step, code, destination, context in self._stages:
             context.indices, context.epoch, context.training = indices, epoch, training
             batch = code(batch, None if destination is None else destination[:count], context)
             _check_result(step, batch, count)
@@ -82,7 +85,7 @@ class HostStages:
 
 
 class DeviceStages:
-    """Runs steps on Arrays, from `input` to `output`, which are one if no step has a buffer."""
+    """Runs steps on Arrays, from `input` to `output`. Those are the same Array if all steps work in place."""
 
     def __init__(self, steps: Sequence[Step], state: State, output: Array, indices: Array) -> None:
         last = max((place for place, step in enumerate(steps) if step.query), default=-1)
@@ -102,6 +105,24 @@ class DeviceStages:
             batch = batch if destination is None else destination
 
 
+def regions_seen(steps: Sequence[Step], indices: np.ndarray, epoch: int = 0) -> np.ndarray:
+    """Return the part of each raw image that the net sees: top, left, bottom and right, as fractions.
+
+    Left exceeds right where the image is mirrored.
+    """
+    regions = np.tile([0.0, 0.0, 1.0, 1.0], (len(indices), 1))
+    for step in steps:
+        context = Context(_host_draws(step))
+        context.indices, context.epoch = indices, epoch
+        if (box := step.operation.source_box(context)) is not None:
+            top, left, height, width = (np.broadcast_to(np.ravel(each), len(indices)) for each in box)
+            size = step.operation.state.shape[:2]
+            fractions = np.column_stack([top, left, top + height, left + width]) / (*size, *size)
+            corner = np.tile(regions[:, :2], 2)
+            regions = corner + fractions * (np.tile(regions[:, 2:], 2) - corner)
+    return regions
+
+
 def _check_result(step: Step, batch: Any, count: int) -> None:
     shape, dtype = (count, *step.result.shape), step.result.dtype
     if not hasattr(batch, "shape"):
@@ -113,7 +134,7 @@ def _check_result(step: Step, batch: Any, count: int) -> None:
 
 
 def _host_draws(step: Step) -> Callable[[np.ndarray, int], np.ndarray]:
-    """`prng.uniform` at scattered places, without making a generator for each."""
+    """Return a function that gives each index the numbers of `prng.uniform`, but reuses one generator."""
     philox = np.random.Philox(key=int(step.key))
     position = philox.state
     counter = position["state"]["counter"]
@@ -126,7 +147,7 @@ def _host_draws(step: Step) -> Callable[[np.ndarray, int], np.ndarray]:
             philox.state = position
             words[row] = philox.random_raw(DRAWS // 2)
         halves = words.view("<u4")
-        halves >>= 8
+        halves >>= 8  # A float32 holds 24 random bits.
         np.copyto(draws, halves, casting="unsafe")
         return np.multiply(draws, np.float32(2**-24), out=draws)[: len(indices)]
 
