@@ -12,23 +12,11 @@ from numpy.typing import DTypeLike
 
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
+from veles_lite.support.dtypes import INTEGER_TYPES, integers_like, precision_of
 
 #: For each rank, the axes that a value has unless it names others.
 _USUAL_AXES = ("", "N", "NC", "NHW", "NHWC", "NDHWC")
 LAYOUTS = (*_USUAL_AXES[1:], "NT", "NTC")
-#: The types of tokens and indices. They are as wide as the net's floats: int32 goes with float32.
-INTEGER_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
-
-
-def precision_of(dtype: DTypeLike) -> np.dtype:
-    """Return the floating-point type of a net that has values of the type `dtype`."""
-    dtype = np.dtype(dtype)
-    return np.dtype(f"f{dtype.itemsize}") if dtype in INTEGER_TYPES else dtype
-
-
-def integers_like(dtype: DTypeLike) -> np.dtype:
-    """Return the integer type that is as wide as `dtype`."""
-    return np.dtype(f"i{np.dtype(dtype).itemsize}")
 
 
 @dataclasses.dataclass(frozen=True)

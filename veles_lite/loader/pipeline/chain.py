@@ -27,6 +27,7 @@ from veles_lite.loader.pipeline.normalization import Normalize, SoftmaxEach, Str
 from veles_lite.loader.pipeline.operation import Operation, State
 from veles_lite.loader.pipeline.stages import HostStages, plan, state_after
 from veles_lite.memory import Array
+from veles_lite.support.dtypes import INTEGER_TYPES, most_exact_integer
 
 if TYPE_CHECKING:
     from veles_lite.loader.base import Loader
@@ -65,7 +66,7 @@ def raw_state(
     state = State(samples.shape[1:], np.dtype(np.uint8), rows, layout=form.layout if form else "NHWC")
     if samples.dtype == np.uint8:
         return state
-    if n_tokens and n_tokens > 2 << np.finfo(state.precision).nmant:
+    if n_tokens and n_tokens > most_exact_integer(state.precision):
         return state.replace(dtype=np.float64)
     if is_normalized and (len(state.shape) == 1 or form) and not np.can_cast(samples.dtype, state.precision):
         values = spaced_rows(samples, np.arange(len(samples))).astype(np.float64)
@@ -132,7 +133,7 @@ def _has_conversion(operations: Iterable[Operation]) -> bool:
 def ending_in(operations: Sequence[Operation], state: State, dtype: np.dtype) -> list[Operation]:
     """Return `operations` with a last conversion to `dtype`, the type of the net's input, if needed."""
     operations = list(operations)
-    if dtype.kind == "i":
+    if dtype in INTEGER_TYPES:
         if operations and type(operations[-1]) is Convert and np.dtype(operations[-1].dtype).kind == "f":
             operations.pop()  # It would round large tokens on their way.
         return [*operations, ToIndices(dtype)]
