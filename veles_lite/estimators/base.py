@@ -24,6 +24,7 @@ from veles_lite.loader.formats.tables.table import is_frame
 from veles_lite.net import Net
 from veles_lite.net.classifier import classifier_of
 from veles_lite.prediction import Model
+from veles_lite.prediction.ensemble import model_of
 from veles_lite.prediction.features import feature_layer
 from veles_lite.snapshots.container import Snapshot
 from veles_lite.snapshots.sources import snapshot_of
@@ -89,7 +90,9 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     def model_(self) -> Model:
         """The trained net with its preprocessing, as `veles_lite.load_model` gives one."""
         if (model := self._loaded.get("model")) is None:
-            model = self._loaded["model"] = Model(self._snapshot, self.device, self.minibatch_size, None)
+            model = self._loaded["model"] = model_of(
+                [(self._snapshot, None)], self.device, self.minibatch_size
+            )
         return model
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -176,7 +179,7 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         require_number("the estimator", "epochs", epochs, 1, whole=True)
         rate = self.learning_rate
         if rate is None:
-            is_imported = isinstance(self.layers, Net) and self.layers._source.inputs
+            is_imported = isinstance(self.layers, Net) and self.layers.is_imported
             rate = _RATE_OF_A_TRAINED_NET if is_imported else _RATE
         gd_config = {"optimizer": self.optimizer, "learning_rate": rate, "weights_decay": self.weights_decay}
         if self.optimizer in ("sgd", "nesterov"):

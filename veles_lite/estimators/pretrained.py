@@ -17,11 +17,11 @@ from veles_lite.loader import TRAIN, FullBatchLoader
 from veles_lite.loader.formats.sequence_samples import LAYOUTS
 from veles_lite.loader.pipeline.normalization import Normalize
 from veles_lite.net import Net
-from veles_lite.net.classifier import is_vector, kind_of
+from veles_lite.net.classifier import is_vector
 from veles_lite.net.heads import with_classes, with_new_head
 from veles_lite.net.passes import drop_unused
 from veles_lite.signature import Input, Output
-from veles_lite.znicz.training.signatures import Probe, places_by_name
+from veles_lite.znicz.training.signatures import Probe, indices_by_name
 
 _log = logging.getLogger("veles_lite")
 #: The net's numbers are compared with the targets of about so many training samples.
@@ -80,7 +80,7 @@ def places_of(labels: Sequence[Any], output: Output) -> list[int | None] | None:
     """Return each label's place among the output's classes, with None for a new one; or None for all new."""
     names = output.class_names or ()
     count = max(output.channels, len(names))
-    by_name = places_by_name(list(map(str, labels)), names)
+    by_name = indices_by_name(list(map(str, labels)), names)
     if None not in by_name:
         return by_name
     are_text = any(isinstance(label, str) for label in labels)
@@ -118,7 +118,7 @@ def place_of_yes(net: Net, labels: Sequence[Any]) -> int | None:
     if len(labels) != 2 or output.shape is None or math.prod(output.shape) > 1 or output.meaning == "numbers":
         return None
     names = output.class_names or ()
-    places = places_by_name(list(map(str, labels)), names)
+    places = indices_by_name(list(map(str, labels)), names)
     return 0 if places[0] == len(names) - 1 or (len(names) == 2 and places[1] == 0) else 1
 
 
@@ -164,7 +164,7 @@ def _rescaled(net: Net, old: Normalize, new: Normalize) -> Net | None:
     Standardised outputs keep the learning rate and the weight decay as harmless as they are for a new net.
     """
     last = net[net.outputs[0]]
-    is_linear = kind_of(last) in ("all2all", "dense") and last.settings.get("activation") in (None, "linear")
+    is_linear = last.type in ("all2all", "dense") and last.settings.get("activation") in (None, "linear")
     if not is_linear or last.partners or last.state is None or "bias" not in last.parameters:
         return None
     weights, bias = last.state["weights"], last.state["bias"]

@@ -129,7 +129,7 @@ def _resized(net: Net, size: tuple[int, int]) -> Net:
         raise ConfigError(f"{refusal} {error}") from error
     if any(resized[node.name].parameters != node.parameters for node in net.nodes if node is not head):
         raise ConfigError(refusal)
-    if net._source.inputs:
+    if net.is_imported:
         _log.warning("The model was made for %s. Its windows, crops and paddings stay as they are.", own)
     return resized.changed(source=carried(net, resized))
 

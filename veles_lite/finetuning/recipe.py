@@ -19,7 +19,7 @@ from veles_lite.net.shapes import head_of
 from veles_lite.signature import Input
 from veles_lite.snapshots.container import Snapshot
 from veles_lite.support.remedies import remedy, setting
-from veles_lite.znicz.training.signatures import places_by_name
+from veles_lite.znicz.training.signatures import indices_by_name
 
 #: Adam moves a weight by about its rate in a step, whatever the gradient. Published models differ twentyfold
 #: in the size of their weights, so no one rate suits them all, but one share of that size does.
@@ -72,7 +72,7 @@ def of_run(snapshot: Snapshot) -> dict[str, Any]:
 def with_known_classes(net: Net, names: Sequence[str]) -> Net | None:
     """Return the net that gives just the classes of these `names`, if it has learnt them all."""
     output, head = net.signature.output, classifier_of(net)
-    places = places_by_name(names, output.class_names or ())
+    places = indices_by_name(names, output.class_names or ())
     if head is None or output.is_map or output.channels < 2 or len(names) < 2 or None in places:
         return None
     if any(np.shape((head.state or {}).get(name, ())) != shape for name, shape in head.parameters.items()):

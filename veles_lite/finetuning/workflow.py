@@ -130,7 +130,7 @@ class FineTuning(StandardWorkflow):
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if self._choices["head_epochs"] is None:  # Only now is the length of the run final.
             self._choices["head_epochs"] = round(recipe.HEAD_SHARE * (self.decision.max_epochs or 10))
-        self._sparing.frozen_epochs = epochs = math.inf if self._freeze else self._choices["head_epochs"]
+        self.frozen_epochs = epochs = math.inf if self._freeze else self._choices["head_epochs"]
         super().initialize(device=device, **kwargs)
         self.info("%s", recipe.about_training(epochs, self.gd_config["learning_rate"]))
         return None
@@ -138,8 +138,8 @@ class FineTuning(StandardWorkflow):
     def get_state(self) -> dict[str, Any]:
         return super().get_state() | (self._choices if self._records_choices else {})
 
-    def _spare_needless_work(self) -> None:
-        super()._spare_needless_work()
+    def _prune_backward(self) -> None:
+        super()._prune_backward()
         for layer in () if self._updates_statistics else self.forwards:
             if hasattr(layer, "running_mean"):
                 layer.link_attrs(self, ("training", "_updates_statistics"))

@@ -1,4 +1,4 @@
-"""Giving a net a new classifier, or other rows of the one that it has."""
+"""Gives a net a new classifier, or selects and reorders the classes of the one that it has."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ from veles_lite.net.classifier import (
     has_scores,
     head_at,
     is_vector,
-    kind_of,
     last_layers,
     main_output,
     reads_scores,
@@ -32,55 +31,70 @@ from veles_lite.net.source import carried
 if TYPE_CHECKING:
     from veles_lite.net.net import Net
 
-#: The name of the mean over pixels or steps that goes before an added head.
+#: The name of the layer that averages over pixels or steps before an added head.
 POOLING = "head_pooling"
-#: A number of classes at which a new head is tried out. No other axis is likely to have this size.
+#: A stand-in for the number of classes, to find a new head's shapes. No other axis is likely to match it.
 _TRIAL_SIZE = 1009
-_BLANK: dict[str, Any] = {"output": None, "parameters": {}, "state": None, "frozen": False}
-#: The settings of a convolution that a new one of its kind keeps.
-_OF_A_KIND: tuple[str, ...] = ("kx", "ky", "sliding", "dilation", "padding", "output_padding", "include_bias")
+#: The fields of a node that has no shapes or weights yet.
+_UNSIZED: dict[str, Any] = {"output": None, "parameters": {}, "state": None, "frozen": False}
+#: The settings that a new convolutional classifier takes from the old one.
+_CONV_SETTINGS: tuple[str, ...] = (
+    "kx",
+    "ky",
+    "sliding",
+    "dilation",
+    "padding",
+    "output_padding",
+    "include_bias",
+)
+#: The setting that gives each type of classifier its number of classes.
 _SIZE_SETTINGS = {"all2all": SIZE, "dense": SIZE} | dict.fromkeys(("conv", "conv1d", "deconv"), "n_kernels")
 
 
 def with_new_head(net: Net, per_pixel: bool | None = None) -> Net:
-    """The net with a classifier that awaits its size, and is of the old one's kind.
+    """Return `net` with a new classifier, whose size the data will decide.
 
-    `per_pixel` asks for scores for each pixel or step of the input, or else for each sample, whichever the
-    old classifier gave.
+    It gives scores for each pixel or step if `per_pixel`, and otherwise for each sample. With None, it is of
+    the same kind as the old classifier.
     """
-    if awaiting := awaiting_size(net):
+    if awaiting := awaiting_size(net):  # The head is new already, but may be of the other kind.
         if per_pixel in (None, gives_maps(net)):
-            return _at_input_size(net) if per_pixel else _blank(net, awaiting)
-        net = _tried(net)
+            return _at_input_size(net) if per_pixel else _with_unsized(net, awaiting)
+        net = _with_trial_size(net)
         return _with_added_head(net, awaiting[-1].inputs[0], bool(per_pixel), awaiting[-1].gradient_settings)
     output = main_output(net)
-    if not net._source.inputs and (dense := last_dense(net)) and not (per_pixel and is_vector(net, output)):
-        return _blank(net, [dense])
+    # In a net that was not imported, the last dense layer is the head.
+    if not net.is_imported and (dense := last_dense(net)) and not (per_pixel and is_vector(net, output)):
+        return _with_unsized(net, [dense])
     head, has_maps = head_at(net, output), not is_vector(net, output)
     if head is None or (per_pixel is False and has_maps and not has_scores(net, head)):
+        # This is a backbone, so a head is added to its features.
         while output in net and (reads_scores(net[output]) or _flattens_scores(net, net[output])):
             output = net[output].inputs[0]
         return _with_added_head(net, output, bool(per_pixel))
-    if per_pixel in (None, has_maps) and (new := _in_kind(net, head, bool(per_pixel))) is not None:
+    if per_pixel in (None, has_maps) and (new := _with_head_like(net, head, bool(per_pixel))) is not None:
         return new
     return _with_added_head(net, head.classifiers[-1].inputs[0], has_maps if per_pixel is None else per_pixel)
 
 
 def gives_maps(net: Net) -> bool:
-    """Whether the net gives values for each pixel or step, also while its head awaits its size."""
-    net = _tried(net)
+    """Return whether the net gives values for each pixel or step. Its head need not have a size yet."""
+    net = _with_trial_size(net)
     return not is_vector(net, main_output(net))
 
 
 def is_subsampled(net: Net) -> bool:
-    """Whether the net gives a map for every second pixel or fewer, as SegFormer does."""
-    x, y = next(iter(net.inputs.values())), _tried(net).value_of(net.outputs[0])
+    """Return whether the net's map is smaller than its input by a whole factor, as SegFormer's is."""
+    x, y = next(iter(net.inputs.values())), _with_trial_size(net).value_of(net.outputs[0])
     sides = zip(x.shape[1:3], y.shape[1:3], strict=False)
     return x.axes == y.axes == "NHWC" and all(own >= 2 * less and own % less == 0 for own, less in sides)
 
 
 def with_classes(net: Net, rows: Sequence[int | None]) -> Net:
-    """The net whose class `i` is its class `rows[i]` now. None makes a new class, with the mean weights."""
+    """Return the net whose class `i` is the class `rows[i]` of `net`.
+
+    A row of None makes a new class, which starts from the mean weights of the others.
+    """
     head = last_layers(net, main_output(net)) if classifier_of(net) else None
     if head is None or any(node.partners or node.state is None for node in head.classifiers):
         raise ConfigError("The net has no classifier of its own, whose classes could be chosen.")
@@ -93,8 +107,9 @@ def with_classes(net: Net, rows: Sequence[int | None]) -> Net:
         new = with_shapes(drop_unused(new.changed(outputs=[head.output])))
     except BadFormatError as error:
         raise ConfigError(f"What follows the net's classifier needs all {count} classes. {error}") from None
+    # The output keeps the layout of the net's source, with the new number of classes.
     source = carried(net, new)
-    if (theirs := net._source.outputs.get(head.output)) is not None and theirs.factors == (count,):
+    if (theirs := net.source.outputs.get(head.output)) is not None and theirs.factors == (count,):
         shape = tuple(len(rows) if size == count else size for size in theirs.shape)
         source = source.changed(outputs={head.output: theirs._replace(shape=shape, factors=(len(rows),))})
     new, old = new.changed(source=source), net.signature.output
@@ -103,137 +118,142 @@ def with_classes(net: Net, rows: Sequence[int | None]) -> Net:
     return new.with_signature(new.signature.with_output(meaning=old.meaning, class_names=names))
 
 
-def new_node(net: Net, name: str, kind: str, source: str, settings: dict[str, Any]) -> Node:
+def _new_node(net: Net, name: str, kind: str, source: str, settings: dict[str, Any]) -> Node:
+    """Return a built-in layer that reads `source`. Its `name` gets a number if `net` already has it."""
     names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
-    name, kind = (
-        next(name for name in names if name not in net and name not in net.inputs),
-        kind,
-    )
+    name = next(name for name in names if name not in net and name not in net.inputs)
     return Node(name, kind, forward_class(kind), (source,), settings)
 
 
-def _blank(net: Net, heads: Iterable[Node]) -> Net:
-    """The net in which `heads` await their size, and all after them start afresh."""
+def _with_unsized(net: Net, heads: Iterable[Node]) -> Net:
+    """Return `net` with the sizes of `heads` left to the data, and no weights from there on."""
     for head in heads:
         net = net.replace(head.changed(settings={**head.settings, str(size_setting(head)): None}))
-        net = net.replace(*(net[name].changed(**_BLANK) for name in net.reached_from(head.name)))
+        net = net.replace(*(net[name].changed(**_UNSIZED) for name in net.reached_from(head.name)))
     return net
 
 
-def _tried(net: Net) -> Net:
-    """The net with shapes throughout, as if there were `_TRIAL_SIZE` classes."""
+def _with_trial_size(net: Net) -> Net:
+    """Return `net` with shapes throughout, as if a head without a size had `_TRIAL_SIZE` classes."""
     if not (heads := awaiting_size(net)):
         return net
     sized = (node.changed(settings={**node.settings, str(size_setting(node)): _TRIAL_SIZE}) for node in heads)
     return with_shapes(net.replace(*sized))
 
 
-def _cut(net: Net, outputs: Sequence[str]) -> Net:
-    return drop_unused(net.changed(net._source.changed(outputs={}), outputs=outputs))
+def _cut_at(net: Net, outputs: Sequence[str]) -> Net:
+    """Return the part of `net` that leads to `outputs`."""
+    return drop_unused(net.changed(net.source.changed(outputs={}), outputs=outputs))
 
 
 def _ending_in(net: Net, node: Node) -> Net:
+    """Return `net` with `node` added as its only output."""
     return net.changed(nodes=[*net.nodes, node], outputs=[node.name])
 
 
-def _then(net: Net, name: str, kind: str, **settings: Any) -> Net:
-    return _ending_in(net, new_node(net, name, kind, net.outputs[0], settings))
+def with_appended(net: Net, name: str, kind: str, **settings: Any) -> Net:
+    """Return `net` with a built-in layer of the type `kind` after its output."""
+    return _ending_in(net, _new_node(net, name, kind, net.outputs[0], settings))
 
 
-def _in_kind(net: Net, head: Head, to_input_size: bool) -> Net | None:
-    """New classifiers like the old, with the pooling, resizing and sums that followed; None if they misfit.
+def _with_head_like(net: Net, head: Head, to_input_size: bool) -> Net | None:
+    """Return `net` with new classifiers like those of `head`, or None if they would not fit.
 
-    The rest, such as a softmax or a reshape, was made for the old classes.
+    The pooling, resizing and sums that followed the old classifiers stay. The rest, such as a softmax or a
+    reshape, was made for the old classes and is dropped.
     """
-    new = _cut(net, [node.inputs[0] for node in head.classifiers])
-    names = {}
+    new = _cut_at(net, [node.inputs[0] for node in head.classifiers])
+    names = {}  # For each layer of the old head, the new layer that takes its place.
     for old in head.classifiers:
-        plain, kept = kind_of(old).partition("_")[0], _OF_A_KIND
+        plain, kept = str(old.type).partition("_")[0], _CONV_SETTINGS
         if plain == "softmax" or (is_vector(net, old.inputs[0]) and is_vector(net, old.name)):
             plain, kept = "all2all", ("include_bias",)
         if plain not in _SIZE_SETTINGS:
             return None
         settings = {key: old.settings[key] for key in kept if key in old.settings}
         settings[_SIZE_SETTINGS[plain]] = None
-        new = _ending_in(new, new_node(new, old.name, plain, old.inputs[0], settings))
+        new = _ending_in(new, _new_node(new, old.name, plain, old.inputs[0], settings))
         names[old.name] = new.outputs[0]
-    for old in head.tail:
+    for old in head.tail:  # Only sums and resampling are kept.
         inputs = tuple(dict.fromkeys(names[name] for name in old.inputs))
         if len(inputs) > 1:
-            new = _ending_in(new, new_node(new, old.name, "add", inputs[0], {}).changed(inputs=inputs))
-        elif _moves_places(net, old):
+            new = _ending_in(new, _new_node(new, old.name, "add", inputs[0], {}).changed(inputs=inputs))
+        elif _resamples(net, old):
             moving = _for_classes(old, net.value_of(old.name).channels, -1)
-            new = _ending_in(new, moving.changed(inputs=inputs, **_BLANK))
+            new = _ending_in(new, moving.changed(inputs=inputs, **_UNSIZED))
         names[old.name] = old.name if old.name in new else inputs[0]
     new = drop_unused(new.changed(outputs=[names[head.output]]))
+    # The new head is good if it ends with one channel for each class, and is of the old one's kind.
     with contextlib.suppress(BadFormatError):
-        y = _tried(new).value_of(new.outputs[0])
+        y = _with_trial_size(new).value_of(new.outputs[0])
         if y.channels == _TRIAL_SIZE and gives_maps(new) != is_vector(net, head.output):
             if math.prod(y.sample_shape) == _TRIAL_SIZE and y.axes != "NC":
-                return _then(new, "head_scores", "reshape", shape=(-1,))
+                return with_appended(new, "head_scores", "reshape", shape=(-1,))
             new = _at_input_size(new) if to_input_size else new
-            return _in_layout_of(new, net, head.output) if y.axes != "NC" else new
+            return _with_layout_of(new, net, head.output) if y.axes != "NC" else new
     return None
 
 
-def _in_layout_of(net: Net, old: Net, name: str) -> Net:
-    """`net`, which gives its map with the channels where the source of `old` has those of its output."""
-    if name not in old._source.outputs:
+def _with_layout_of(net: Net, old: Net, name: str) -> Net:
+    """Return `net` with its map's channels on the axis where the output `name` of `old` has them."""
+    if name not in old.source.outputs:
         return net
-    theirs = old._source.outputs[name]
+    theirs = old.source.outputs[name]
     if old.value_of(name).channels == 1 and old.signature.input.layout in ("NCHW", "NCT"):
-        theirs = theirs._replace(order=(1, 0))  # A lone channel does not show its place.
-    return net.changed(net._source.changed(outputs={net.outputs[0]: theirs}))
+        theirs = theirs._replace(order=(1, 0))  # A single channel does not show which axis it is.
+    return net.changed(net.source.changed(outputs={net.outputs[0]: theirs}))
 
 
-def _moves_places(net: Net, node: Node) -> bool:
-    """Whether the layer changes the pixels or steps, and keeps the channels."""
+def _resamples(net: Net, node: Node) -> bool:
+    """Return whether the layer changes the number of pixels or steps, and keeps the channels."""
     x, y = net.value_of(node.inputs[0]), net.value_of(node.name)
     keeps_channels = x.channels == y.channels and y.axes.endswith("C")
     return keeps_channels and x.shape != y.shape and not is_vector(net, node.inputs[0])
 
 
 def _flattens_scores(net: Net, node: Node) -> bool:
-    return kind_of(node) == "reshape" and node.inputs[0] in net and reads_scores(net[node.inputs[0]])
+    """Return whether the layer only reshapes the output of a softmax or the like."""
+    return node.type == "reshape" and node.inputs[0] in net and reads_scores(net[node.inputs[0]])
 
 
 def _with_added_head(
     net: Net, features: str, per_pixel: bool, gradient_settings: Mapping[str, Any] | None = None
 ) -> Net:
+    """Return `net` up to the layer `features`, followed by a new dense layer."""
     while per_pixel and is_vector(net, features):
         if features in net.inputs:
             raise ConfigError("The net has no pixels or steps for which a new head could give scores.")
         features = net[features].inputs[0]
-    new, x = _cut(net, [features]), net.value_of(features)
+    new, x = _cut_at(net, [features]), net.value_of(features)
     if not per_pixel and not is_vector(net, features):
         over: dict[str, Any] = {"operation": "mean", "axes": tuple(range(1, len(x.shape) - 1))}
         kind, settings = ("global_avg_pooling", {}) if x.axes == "NHWC" else ("reduce", over)
-        new = with_shapes(_then(new, POOLING, kind, **settings))
+        new = with_shapes(with_appended(new, POOLING, kind, **settings))
     sized = {SIZE: None, "include_bias": True}
-    head = new_node(new, "head", "dense" if per_pixel else "all2all", new.outputs[0], sized)
+    head = _new_node(new, "head", "dense" if per_pixel else "all2all", new.outputs[0], sized)
     new = _ending_in(new, head.changed(gradient_settings=gradient_settings or {}))
     return _at_input_size(new) if per_pixel else new
 
 
 def _at_input_size(net: Net) -> Net:
-    """The net with its scores resized to the pixels or steps of its input."""
-    x, y = next(iter(net.inputs.values())), _tried(net).value_of(net.outputs[0])
-    wanted, has = x.sample_shape[:-1] if x.axes.endswith("C") else x.sample_shape, y.sample_shape[:-1]
-    if len(wanted) != len(has):
+    """Return `net` with its scores resized to the pixels or steps of its input."""
+    x, y = next(iter(net.inputs.values())), _with_trial_size(net).value_of(net.outputs[0])
+    wanted, actual = x.sample_shape[:-1] if x.axes.endswith("C") else x.sample_shape, y.sample_shape[:-1]
+    if len(wanted) != len(actual):
         raise ConfigError(
-            f"The net's features are {y.with_samples(has)} and its input is {x}, so a new head cannot give "
-            "scores for each pixel. Take a model whose output is a map."
+            f"The net's features are {y.with_samples(actual)} and its input is {x}, so a new head cannot "
+            "give scores for each pixel. Take a model whose output is a map."
         )
-    if wanted == has:
+    if wanted == actual:
         return net
-    return _then(
-        net, "head_resizing", "resize", size=wanted, mode="linear", axes=tuple(range(1, len(has) + 1))
+    return with_appended(
+        net, "head_resizing", "resize", size=wanted, mode="linear", axes=tuple(range(1, len(actual) + 1))
     )
 
 
 def _for_classes(node: Node, count: int, new_count: int) -> Node:
-    """A layer after a classifier of `count` classes, for another number of them."""
-    shape = list(node.settings.get("shape", ())) if kind_of(node) == "reshape" else []
+    """Return a layer that follows a classifier, adapted from `count` classes to `new_count`."""
+    shape = list(node.settings.get("shape", ())) if node.type == "reshape" else []
     if count not in shape:
         return node
     shape[len(shape) - 1 - shape[::-1].index(count)] = new_count
@@ -241,6 +261,8 @@ def _for_classes(node: Node, count: int, new_count: int) -> Node:
 
 
 def _with_rows(node: Node, rows: Sequence[int | None], count: int) -> Node:
+    """Return the classifier `node` with the weights of just the `rows` among its `count` classes."""
+
     def chosen(values: np.ndarray) -> np.ndarray:
         return np.stack([values.mean(0) if row is None else values[row] for row in rows])
 

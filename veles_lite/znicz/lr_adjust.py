@@ -161,6 +161,11 @@ class LearningRateAdjust(Unit):
         #: The length of the epochs in which `step` was counted; 0 where that is not known.
         self._steps_per_epoch = 0
 
+    @property
+    def base_rates(self) -> list[float | None]:
+        """The rates that replace those of all weights and of all biases. None leaves the layers their own."""
+        return [self._policy.base_rate, self._bias_policy.base_rate]
+
     def add_gd_unit(self, *units: GradientDescentBase) -> Self:
         """Drive the rates of `units`, and be skipped when they are."""
         for unit in units:

@@ -116,6 +116,7 @@ class MovingAverage(AcceleratedUnit):
 
 
 class _Returner(Unit):
+    phase = "control"
     view_group = "TRAINER"
 
     def __init__(self, workflow: Workflow, *, average: MovingAverage, **kwargs: Any) -> None:

@@ -238,7 +238,7 @@ class EvaluatorBase(AcceleratedUnit):
         elif not self.task_class.PER_PIXEL:
             needed = self.task_class.output_shape(self.target.shape[1:], len(self.class_names or ()))
             if (len(self.target), math.prod(needed)) != (len(self.output), self.output.sample_size):
-                raise BadFormatError(f"{self} has targets of {self.target.shape}, but {self._source()}.")
+                raise BadFormatError(f"{self} has targets of {self.target.shape}, but {self.source()}.")
             self._require("target", self.target.size, self.output.dtype)
 
     def _field_count(self) -> int:

@@ -1,6 +1,8 @@
-"""What a net's frozen front gives for each sample, computed in the first epoch and recalled after it::
+"""Caches the output of a net's frozen first layers, its front, so that they run only in the first epoch.
 
-loader > feature_gate > the front, skipped while recalling > feature_cache > the other layers
+The units are linked like this::
+
+    loader > feature_gate > the front, skipped while recalling > feature_cache > the other layers
 """
 
 from __future__ import annotations
@@ -10,50 +12,48 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from zope.interface import implementer
 
-from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUnit
+from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import Device
 from veles_lite.loader import TEST, TRAIN, VALID, FullBatchLoader
 from veles_lite.loader.pipeline.kernels import over_runs
 from veles_lite.loader.schedule import Position
 from veles_lite.memory import MAX_ELEMENTS, Array, aligned_zeros
 from veles_lite.mutable import Bool
-from veles_lite.net.layer import Accesses
-from veles_lite.support.origin import is_built_in
+from veles_lite.net.layer import Accesses, traits_of
+from veles_lite.settings import REQUIRED, setting
 from veles_lite.support.text import counted
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.forward_base import Forward
-from veles_lite.znicz.training.freezing import Epochs, Wait
-from veles_lite.znicz.training.live_net import Shortcut, forward_pass
+from veles_lite.znicz.training.backward import BackwardPass, Epochs, FreezeTimer, has_parameters
+from veles_lite.znicz.training.live_net import forward_pass
+from veles_lite.znicz.training.net_units import Shortcut
 
-USUAL_MEGABYTES = 1024
+DEFAULT_MEGABYTES = 1024
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
 class FeatureCache(AcceleratedUnit):
-    """Keeps the outputs of the `kept` layers of `front` by sample. While `recalling`, writes them back."""
+    """Stores the outputs of the `kept` layers of `front`, a row for each of `samples`.
 
+    While `recalling` is true, it writes the stored rows into those outputs instead.
+    """
+
+    phase = "control"
+
+    front: Sequence[Forward] = setting(REQUIRED, "The frozen layers at the start of the net.")
+    kept: Sequence[Forward] = setting(REQUIRED, "The layers of the front whose outputs other units read.")
+    samples: range = setting(REQUIRED, "The indices of the training and validation samples.")
     indices: Array
 
-    def __init__(
-        self,
-        workflow: Workflow | None,
-        *,
-        front: Sequence[Forward],
-        kept: Sequence[Forward],
-        samples: range,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
-        self.front, self.kept, self.samples = list(front), list(kept), samples
         self.recalling = Shortcut()
         self.demand("indices")
 
     @property
     def is_outdated(self) -> bool:
-        """Whether something has written to the front's weights since it last ran."""
+        """Whether anything has written to the front's weights since the front last ran."""
         return self._version_ not in (None, sum(array.version for array in self._weights_))
 
     def init_unpickled(self) -> None:
@@ -81,13 +81,13 @@ class FeatureCache(AcceleratedUnit):
             self._version_ = sum(array.version for array in self._weights_)
 
     def numpy_run(self) -> None:
-        places = self.indices.mem[self.indices.mem >= 0] - self.samples.start
+        rows = self.indices.mem[self.indices.mem >= 0] - self.samples.start
         for batch, table in self._tables_:
             if self.recalling:
                 batch.assign(0)
-                batch.matrix[: len(places)] = table.mem[places]
+                batch.matrix[: len(rows)] = table.mem[rows]
             else:
-                table.mem[places] = batch.matrix[: len(places)]
+                table.mem[rows] = batch.matrix[: len(rows)]
 
     def ocl_init(self) -> None:
         self.build_program({"WIDTH": 1}, dtype=self.kept[0].output.dtype)
@@ -112,35 +112,36 @@ class FeatureCache(AcceleratedUnit):
         return Accesses([layer.output for layer in self.kept], [])
 
     def forget(self) -> None:
+        """Start a new run with an empty cache."""
         self._version_ = None
-        for _, table in self._tables_ if self.peers.size > 1 else ():  # Only `share` reads unwritten rows.
-            table.assign(0)
+        if self.peers.size > 1:  # `share` adds up the tables, so the rows of other processes must be 0.
+            for _, table in self._tables_:
+                table.assign(0)
 
     def share(self) -> None:
-        """Give each process the rows of the others, whose samples it will be served later."""
-        for _, table in self._tables_ if self.peers.size > 1 else ():
-            table.map_write()
-            self.peers.sum(table.mem)
+        """Give each process the rows of the others, since it will be served their samples later."""
+        if self.peers.size > 1:
+            for _, table in self._tables_:
+                table.map_write()
+                self.peers.sum(table.mem)
 
 
 class FeatureGate(Unit):
-    """Decides whether a step computes the front and keeps the result, recalls it, or leaves the cache be.
+    """Decides whether a step runs the front and stores its output, recalls the output, or does neither.
 
-    Rounding may depend on a sample's row, so features always come from the first epoch's minibatches. A run
-    that is resumed computes those again, and so goes on to the bit with no features in its snapshot.
+    Rounding may depend on a sample's row in its minibatch, so features always come from the minibatches of
+    the first epoch. A resumed run computes those again, so it continues to the bit with no stored features.
     """
 
-    def __init__(
-        self,
-        workflow: Workflow | None,
-        *,
-        loader: FullBatchLoader,
-        cache: FeatureCache,
-        epochs: float,
-        **kwargs: Any,
-    ) -> None:
+    phase = "control"
+
+    loader: FullBatchLoader = setting(REQUIRED, "The loader whose samples are cached.")
+    cache: FeatureCache = setting(REQUIRED, "The cache that the gate steers.")
+    epochs: float = setting(REQUIRED, "For how many epochs the whole front is frozen.")
+
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
-        self.loader, self.cache, self.epochs = loader, cache, epochs
+        #: Whether this step leaves the cache alone.
         self.idle = Bool()
 
     def run(self) -> None:
@@ -158,12 +159,13 @@ class FeatureGate(Unit):
             recalling <<= True
 
     def before_run(self) -> None:
-        """Weights may have been changed since the last run, in ways that leave no trace."""
+        """Empty the cache, since weights may be changed between two runs without leaving a trace."""
         self.cache.forget()
         self._missing_ = dict.fromkeys(self._first_epoch())
         self._is_complete_ = False
 
     def _first_epoch(self) -> Iterator[Position]:
+        """Yield the position of each training and validation minibatch of the first epoch."""
         for kind in (kind for kind in (TRAIN, VALID) if self.loader.class_lengths[kind]):
             position = Position(kind, 1, 0)
             while position.epoch == 1:
@@ -171,44 +173,45 @@ class FeatureGate(Unit):
                 position = self.loader.schedule_.next_of_kind(position)
 
     def _complete(self, present: Position) -> None:
+        """Compute the features that this run has not seen, then serve the `present` minibatch again."""
         if self._missing_:
             self.info("Computing the features of %s minibatches again.", f"{len(self._missing_):,}")
             for position in self._missing_:
                 self.loader.serve_at(position)
                 for unit in (*self.cache.front, self.cache):
                     unit.run()
-                self.cache.device.sync()  # Or an interrupt would wait for the whole queue.
+                self.cache.device.sync()  # Otherwise an interrupt would wait for the whole queue.
             self.loader.serve_at(present)
         self.cache.share()
         self._is_complete_ = True
 
 
 def link_feature_cache(
-    workflow: Any, names: Mapping[Unit, str], spared: Epochs, gds: Mapping[str, Unit], megabytes: float
+    workflow: Any, loader: Unit, forwards: Mapping[str, Forward], backward: BackwardPass, megabytes: float
 ) -> None:
-    """Add the cache, if the front of the workflow's net gives the same for a sample in every epoch.
-
-    `names` are those of the layers, and `spared` says for how long each needs no gradient.
-    """
-    loader = workflow.loader
+    """Add the cache to `workflow`, if the front gives the same output for a sample in every epoch."""
     if not (megabytes and isinstance(loader, FullBatchLoader) and loader.repeats_its_samples()):
         return
-    front = list(_steady_front(workflow, names, spared))
-    if not any(getattr(layer, name) for layer in front for name in layer.PARAMETERS):
+    skipped = backward.skipped_epochs
+    front = list(_constant_front(workflow, forwards, skipped))
+    if not any(map(has_parameters, front)):
         return
-    epochs = min(spared[names[layer]] for layer in front)
-    resting = {gd for name, gd in gds.items() if spared[name] >= epochs}
-    kept = _read_from_outside(front, [unit for unit in workflow.walk() if unit not in resting])
+    epochs = min(skipped[layer.name] for layer in front)
+    idle = {gd for name, gd in backward.gds.items() if skipped[name] >= epochs}
+    kept = _read_from_outside(front, [unit for unit in workflow.walk() if unit not in idle])
     if not kept:
         return
     served = np.concatenate([loader.schedule_.members[kind] for kind in (TRAIN, VALID)])
     samples = range(int(served.min()), int(served.max()) + 1)
     size = len(samples) * sum(layer.output.sample_size * layer.output.itemsize for layer in kept)
-    room = min(megabytes * 2**20, MAX_ELEMENTS * 4, workflow.device.max_allocation or math.inf)
-    if size > (room := min(workflow.peers.gather(room))):
+    largest_array = MAX_ELEMENTS * np.dtype(np.float32).itemsize
+    limit = min(megabytes * 2**20, largest_array, workflow.device.max_allocation or math.inf)
+    limit = min(workflow.peers.gather(limit))  # All processes must decide alike.
+    if size > limit:
         workflow.info(
             "The frozen layers run in every epoch: their features would take %s, and the limit is %s.",
-            *map(_megabytes, (size, room)),
+            _megabytes(size),
+            _megabytes(limit),
         )
         return
     workflow.info(
@@ -226,28 +229,35 @@ def link_feature_cache(
         layer.gate_skip = cache.recalling
 
 
-def _steady_front(workflow: Any, names: Mapping[Unit, str], spared: Epochs) -> Iterator[Forward]:
-    """The first layers, as far as they neither learn nor draw, and no unit or gate of the user's meddles."""
-    for unit in forward_pass(workflow, workflow.forwards[-1])[:-1]:
-        if isinstance(unit, Wait):
+def _constant_front(
+    workflow: Workflow, forwards: Mapping[str, Forward], skipped: Epochs
+) -> Iterator[Forward]:
+    """Yield the first layers, until one learns, is random, is gated, or does not declare itself static."""
+    *_, last = forwards.values()
+    for unit in forward_pass(workflow, last)[:-1]:
+        if isinstance(unit, FreezeTimer):
             continue
-        is_gated = any(gate or gate._source is not None for gate in (unit.gate_skip, unit.gate_block))
-        if unit not in names or not is_built_in(type(unit)) or is_gated or spared[names[unit]] < 2:
+        if forwards.get(unit.name) is not unit or not traits_of(unit).static:
             return
         assert isinstance(unit, Forward)
-        wait = getattr(unit.data_links.get("training"), "source", None)
-        is_resting = isinstance(wait, Wait) and wait.epochs >= spared[names[unit]]
-        # A layer that draws counts its steps, and one that measures its input keeps what it found.
-        has_memory = {name for base in type(unit).__mro__ for name in vars(base).get("STATE", ())} - {
-            "kernel_choices"
-        } and not getattr(unit, "frozen", False)
-        if has_memory and not is_resting:
+        is_gated = any(gate.may_be_true for gate in (unit.gate_skip, unit.gate_block))
+        if is_gated or skipped[unit.name] < 2:  # The cache is first read in the second epoch.
+            return
+        # Dropout and batch norm have state, and give the same output twice only in evaluation mode.
+        state = {name for base in type(unit).__mro__ for name in vars(base).get("STATE", ())}
+        has_state = state - {"kernel_choices"} and not getattr(unit, "frozen", False)
+        timer = getattr(unit.data_links.get("training"), "source", None)
+        is_in_evaluation = isinstance(timer, FreezeTimer) and timer.epochs >= skipped[unit.name]
+        if has_state and not is_in_evaluation:
             return
         yield unit
 
 
 def _read_from_outside(front: list[Forward], units: list[Unit]) -> list[Forward]:
-    """The layers whose output another unit links to; none, if one needs more of them, such as offsets."""
+    """Return the layers of `front` whose output any other of `units` links to.
+
+    The list is empty if such a unit needs more than outputs, as unpooling needs the positions of the maxima.
+    """
     inside = set(front)
     linked = (getattr(unit, name) for unit in units if unit not in inside for name in unit.data_links)
     read = {value for value in linked if isinstance(value, Array)}

@@ -1,61 +1,61 @@
-"""The net that a workflow's units make up now, whether they came from a list or were wired by hand."""
+"""Finds the net that any workflow computes, so that it can be saved, shown and exported.
+
+A `StandardWorkflow` owns its net. For a graph that was wired or rewired by hand, the net is traced from
+the data links between the units.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from veles_lite.engine.finding import first, keyed_units, running_order
 from veles_lite.error import UserError
 from veles_lite.loader import Loader
 from veles_lite.memory import Array
-from veles_lite.mutable import Bool
 from veles_lite.net import Net, Node, Value
-from veles_lite.net.layer_list import INPUT, node_of
-from veles_lite.net.registry import mapping_of
+from veles_lite.net.input_checks import Admission
+from veles_lite.net.layer_list import INPUT
+from veles_lite.net.registry import type_of
 from veles_lite.net.source import carried
 from veles_lite.net.state import described
-from veles_lite.plumbing import Repeater
-from veles_lite.support.origin import is_built_in
-from veles_lite.units import Unit
+from veles_lite.plumbing import EndPoint, Repeater, StartPoint
+from veles_lite.units import TrivialUnit, Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.compute.softmax import Softmax
 from veles_lite.znicz.forward_base import Forward, layers_of
 from veles_lite.znicz.training.evaluator_base import EvaluatorBase
+from veles_lite.znicz.training.net_units import (
+    NetUnits,
+    borrows_parameters,
+    inputs_of,
+    is_gated,
+    with_assigned_settings,
+)
 
-_OF_THE_BATCH = ("training", "batch_size", "total_batch_size", "batch_offset")
-
-
-class Shortcut(Bool):
-    """A ``gate_skip`` that only spares work: the net computes the same as without it."""
+#: The attributes that a layer links from the loader.
+_BATCH_LINKS = ("training", "batch_size", "total_batch_size", "batch_offset")
 
 
 def net_of(workflow: Workflow, with_state: bool = False) -> Net | None:
-    """The net from the data to what the evaluator scores; None if the initialized `workflow` has none."""
+    """Return the net from the data to what the evaluator scores, or None if `workflow` has none yet."""
     if (last := output_unit(workflow)) is None:
         return None
-    chain, loader = forward_pass(workflow, last), first(workflow, Loader)
-    source = getattr(chain[0], "input", None) if loader is None else loader.minibatch_data
-    if not all(isinstance(array, Array) and array for array in (source, last.output)):
-        return None
-    # Between the layers of a list, other units only watch, unless a layer reads what they write.
-    listed = [unit for unit in chain if isinstance(unit, Forward) and unit.provenance.node]
-    net = _read(workflow, listed, source, with_state)
-    if last in listed and all(node.type for node in net.nodes):
-        given = getattr(last.workflow, "_given_net", None)
-        return net if given is None else net.changed(source=carried(given, net))
-    working = [unit for unit in chain if hasattr(unit, "output") or not is_built_in(type(unit))]
-    return _read(workflow, working, source, with_state)
+    own, loader = _net_units_of(workflow), first(workflow, Loader)
+    data = None if loader is None else loader.minibatch_data
+    if own is not None and own.is_shaped and data and not own.is_rewired(data, last):
+        return own.current_net(with_state).changed(seed=workflow.run_seed)
+    return _trace_up_to(workflow, last, data, with_state)
 
 
 def all_layers_of(workflow: Workflow) -> Net:
-    """For tables: every layer with an output, also those of a second net."""
+    """Return every layer that has an output, even those of a second net, for showing in a table."""
     layers = [layer for layer in layers_of(workflow) if layer.output and not isinstance(layer, Softmax)]
-    return _read(workflow, layers, None, False)
+    return _trace(workflow, layers, None, with_state=False)
 
 
 def output_unit(workflow: Workflow) -> Any:
-    """The unit whose ``output`` the evaluator scores, else the layer that runs last; or None."""
+    """Return the unit whose ``output`` the evaluator scores, or else the layer that runs last, or None."""
     link = getattr(first(workflow, EvaluatorBase), "data_links", {}).get("output")
     if link is not None and isinstance(link.source, Unit) and link.name == "output":
         return link.source
@@ -64,7 +64,7 @@ def output_unit(workflow: Workflow) -> Any:
 
 
 def forward_pass(workflow: Workflow, last: Unit) -> list[Unit]:
-    """The units that lead up to `last`, in order: from after the loader, or else from the first layer."""
+    """Return the units that lead up to `last`, in order. They start after the loader, if there is one."""
     order = running_order(workflow)
     order = order[: order.index(last) + 1]
     needed = {last}
@@ -72,85 +72,108 @@ def forward_pass(workflow: Workflow, last: Unit) -> list[Unit]:
         if unit in needed and not isinstance(unit, Loader | Repeater):
             needed.update(_predecessors(unit))
     order = [unit for unit in order if unit in needed]
-    loaders = [place for place, unit in enumerate(order) if isinstance(unit, Loader)]
-    layers = [place for place, unit in enumerate(order) if isinstance(unit, Forward)]
+    loaders = [index for index, unit in enumerate(order) if isinstance(unit, Loader)]
+    layers = [index for index, unit in enumerate(order) if isinstance(unit, Forward)]
     return order[loaders[-1] + 1 if loaders else min(layers, default=0) :]
 
 
+def check_samples(workflow: Workflow, loader: Unit, forwards: Mapping[str, Forward]) -> None:
+    """Check every sample of `loader`, if the net limits the lengths of sequences or the range of indices."""
+    takes_indices = any(unit.TRAITS.takes_indices for unit in forwards.values())
+    if not (isinstance(loader, Loader) and (takes_indices or loader.minibatch_data.lengths)):
+        return
+    if (net := net_of(workflow)) and (checks := Admission(net, forwards, [loader.minibatch_data])):
+        for batch, indices in loader.net_inputs():
+            checks.check([batch], lambda row: loader.name_of_(int(indices[row])))  # noqa: B023
+
+
+def _net_units_of(workflow: Workflow | None) -> NetUnits | None:
+    found = getattr(workflow, "net_units", None)
+    return found if isinstance(found, NetUnits) else None
+
+
+def _only_steers(unit: Unit) -> bool:
+    """Return whether `unit` is known to leave the data alone. Any other unit might change it in place."""
+    return unit.phase in ("control", "update") or type(unit) in (StartPoint, EndPoint, Repeater, TrivialUnit)
+
+
 def _predecessors(unit: Unit) -> list[Unit]:
+    """Return the units that run just before `unit`, looking into and out of nested workflows."""
     owner = unit.workflow
     sources = owner.links_from if owner is not None and unit is owner.start_point else unit.links_from
     return [source.end_point if isinstance(source, Workflow) else source for source in sources]
 
 
-def _read(workflow: Workflow, units: Sequence[Any], source: Any, with_state: bool) -> Net:
+def _trace_up_to(workflow: Workflow, last: Any, data: Array | None, with_state: bool) -> Net | None:
+    """Trace the net that ends in the unit `last`. Without `data`, its first unit's input is the net's."""
+    chain = forward_pass(workflow, last)
+    if data is None:
+        data = getattr(chain[0], "input", None)
+    if not all(isinstance(array, Array) and array for array in (data, last.output)):
+        return None
+    # If the layers that were made from a net read only each other, the units between them just watch.
+    made_from_net = [unit for unit in chain if isinstance(unit, Forward) and unit.provenance.node]
+    net = _trace(workflow, made_from_net, data, with_state)
+    if last in made_from_net and all(node.type for node in net.nodes):
+        own = _net_units_of(last.workflow)
+        return net if own is None else net.changed(source=carried(own.net, net))
+    computing = [unit for unit in chain if hasattr(unit, "output") or not _only_steers(unit)]
+    return _trace(workflow, computing, data, with_state)
+
+
+def _trace(workflow: Workflow, units: Sequence[Any], data: Array | None, with_state: bool) -> Net:
+    """Return a net with a node for each of `units`. A node is opaque if its unit could not be made again."""
     keys = {unit: key for key, unit in keyed_units(workflow).items()}
-    name = INPUT if INPUT not in keys.values() else f"{INPUT}#0"
-    inputs = {} if source is None else {name: Value.of(source).with_batch(None)}
-    written: dict[Array, str] = dict.fromkeys([source] if inputs else [], name)
+    input_name = INPUT if INPUT not in keys.values() else f"{INPUT}#0"
+    inputs = {} if data is None else {input_name: Value.of(data).with_batch(None)}
+    writers: dict[Array, str] = {} if data is None else {data: input_name}
     nodes: dict[Unit, Node] = {}
     for unit in units:
-        arrays = _inputs_of(unit)
-        is_fed = all(isinstance(array, Array) and array in written for array in arrays)
-        node = Node(keys[unit], None, type(unit), tuple(written[array] for array in arrays if is_fed))
+        arrays = inputs_of(unit)
+        has_known_inputs = all(isinstance(array, Array) and array in writers for array in arrays)
+        sources = tuple(writers[array] for array in arrays) if has_known_inputs else ()
+        node = Node(keys[unit], None, type(unit), sources)
         if isinstance(unit, Forward):
-            partner = None if unit.provenance.node and unit.provenance.node.shares else unit.partner
-            node = node.changed(tied_to=nodes[partner].name if partner in nodes else None)
-            node = (_as_layer(node, unit) if is_fed else None) or node
+            made_from = unit.provenance.node
+            if unit.partner in nodes and not (made_from and made_from.shares):
+                node = node.changed(tied_to=nodes[unit.partner].name)
+            if has_known_inputs:
+                node = _as_layer(node, unit) or node
         nodes[unit] = described(node, unit, with_state)
         if isinstance(output := getattr(unit, "output", None), Array):
-            written[output] = node.name
-    return Net(inputs, nodes.values(), [node.name for node in nodes.values()][-1:], workflow.run_seed)
-
-
-def _inputs_of(unit: Unit) -> Sequence[Any]:
-    """In a user's unit, ``inputs`` may well mean something else."""
-    several = getattr(unit, "inputs", None)
-    is_arrays = isinstance(several, list | tuple) and several and isinstance(several[0], Array)
-    return several if is_arrays else [getattr(unit, "input", None)]  # type: ignore[return-value]
+            writers[output] = node.name
+    outputs = [nodes[units[-1]].name] if units else []
+    return Net(inputs, nodes.values(), outputs, workflow.run_seed)
 
 
 def _as_layer(node: Node, unit: Forward) -> Node | None:
-    """The opaque `node` with the type and the settings that make its unit again, if there are such."""
-    made_from, assigned = unit.provenance.node, unit.provenance.assigned(unit)
-    gate = unit.gate_skip
-    if ((gate or gate.expression) and not isinstance(gate, Shortcut)) or "/" in node.name:
+    """Return the opaque `node` with the type and settings that would make `unit` again, if any would."""
+    if is_gated(unit) or "/" in node.name:
         return None
-    if made_from is None:
-        if not is_built_in(type(unit)) or "MAPPING" not in vars(type(unit)):
+    if (made_from := unit.provenance.node) is not None:
+        if borrows_parameters(unit, made_from):
             return None
-        made_from = node.changed(type=mapping_of(type(unit))[0])
-    elif not made_from.partners and not unit.data_links.keys().isdisjoint(unit.PARAMETERS):
+        tied_to = node.tied_to or made_from.tied_to
+        layer = made_from.changed(name=node.name, inputs=node.inputs, tied_to=tied_to)
+        return with_assigned_settings(layer, unit)
+    # Only a layer that declares itself static is known to do nothing that its type and settings do not tell.
+    if (kind := type_of(type(unit))) is None or not unit.TRAITS.static:
         return None
-    links = {key: link.source for key, link in unit.data_links.items()}
-    own = {
-        key: value for key, value in assigned.items() if key not in links or links[key] is not unit.partner
-    }
-    layer = node_of(
-        {
-            "name": node.name,
-            "type": made_from.type,
-            "inputs": node.inputs,
-            "frozen": own.pop("frozen", made_from.frozen),
-            "tied_to": node.tied_to or made_from.tied_to,
-            "shares": made_from.shares,
-            "->": {**made_from.settings, **own},
-            "<-": made_from.gradient_settings,
-        }
-    ).changed(unit_class=type(unit))
-    return layer if unit.provenance.node or _is_made_alike(layer, unit) else None
+    layer = with_assigned_settings(node.changed(type=kind), unit)
+    return layer if _would_be_rebuilt(layer, unit) else None
 
 
-def _is_made_alike(node: Node, unit: Any) -> bool:
-    """Whether a unit that was wired by hand has no links or shapes but those that `node` would give it."""
+def _would_be_rebuilt(node: Node, unit: Any) -> bool:
+    """Return whether a unit made from `node` would have the links and the shape of the hand-wired `unit`."""
     try:
         twin = node.make_unit(None)
+        arrays = list(inputs_of(unit))
         if node.tied_to is not None:
             twin.tie_to(unit.partner)
-        arrays = [*_inputs_of(unit), *([unit.partner.input] if node.tied_to else [])]
+            arrays.append(unit.partner.input)
         output, _ = twin.shapes_for(*map(Value.of, arrays))
     except UserError:
         return False
-    usual = {*getattr(unit, "input_names", ["input"]), *_OF_THE_BATCH, *node.settings}
+    usual = {*getattr(unit, "input_names", ["input"]), *_BATCH_LINKS, *node.settings}
     links = {key: link for key, link in unit.data_links.items() if key not in usual or key in twin.data_links}
     return links == twin.data_links and output.shape == unit.output.shape

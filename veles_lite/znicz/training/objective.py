@@ -1,4 +1,4 @@
-"""What a `StandardWorkflow`'s ``loss_function`` asks of the loader and of the net's end."""
+"""Turns a workflow's ``loss_function`` into an evaluator, and fits the end of the net to it and the data."""
 
 from __future__ import annotations
 
@@ -9,77 +9,257 @@ from typing import Any
 from veles_lite.error import ConfigError
 from veles_lite.loader import Loader
 from veles_lite.loader.stored_run import stored_run
-from veles_lite.net import Net
-from veles_lite.net.classifier import kind_of
-from veles_lite.net.heads import POOLING, gives_maps, is_subsampled, with_new_head
+from veles_lite.net import Net, Node
+from veles_lite.net.heads import POOLING, gives_maps, is_subsampled, with_appended, with_new_head
 from veles_lite.net.layer import SIZE, Settings
-from veles_lite.net.layer_list import resolve_layers
 from veles_lite.net.registry import forward_class
 from veles_lite.net.shapes import awaiting_size, last_dense, size_setting
 from veles_lite.support.remedies import code, remedy, setting
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.tasks import Classes, Numbers, Tags, Task, task_named
-from veles_lite.znicz import evaluator
 from veles_lite.znicz.compute.softmax import APPENDED
+from veles_lite.znicz.evaluator import (
+    EvaluatorBinary,
+    EvaluatorFormula,
+    EvaluatorHuber,
+    EvaluatorL1,
+    EvaluatorMSE,
+    EvaluatorPixels,
+    EvaluatorSoftmax,
+)
+from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.training.evaluator_base import EvaluatorBase
+from veles_lite.znicz.training.net_units import NetUnits
+
+#: The size of one sample's output: a number of classes, or a shape.
+Size = int | tuple[int, ...]
+
+#: The name of the layer that turns a net's own probabilities back into logits for the loss.
+LOGITS = "_logits"
+#: The floor of 1e-30 keeps the gradient finite where a probability has been rounded to 0 or to 1.
+_INVERSE_SOFTMAX = "log(max(x0, 1e-30))"
+_INVERSE_SIGMOID = f"{_INVERSE_SOFTMAX} - log(max(1 - x0, 1e-30))"
 
 _EVALUATORS: dict[str, type[EvaluatorBase]] = {
-    "softmax": evaluator.EvaluatorSoftmax,
-    "binary": evaluator.EvaluatorBinary,
-    "pixels": evaluator.EvaluatorPixels,
-    "mse": evaluator.EvaluatorMSE,
-    "l1": evaluator.EvaluatorL1,
-    "huber": evaluator.EvaluatorHuber,
+    "softmax": EvaluatorSoftmax,
+    "binary": EvaluatorBinary,
+    "pixels": EvaluatorPixels,
+    "mse": EvaluatorMSE,
+    "l1": EvaluatorL1,
+    "huber": EvaluatorHuber,
 }
-#: The tasks of the nets whose outputs look like the logits of classes, and are said to be something else.
+#: A flat output is taken for class logits, unless the net's signature gives it one of these meanings.
 _TASKS_BY_MEANING: dict[str | None, type[Task]] = {"independent_logits": Tags, "numbers": Numbers}
 
 
-def likely_loss(targets: str | None, net: Net | None, layers: list[Listed]) -> Any:
+# Choosing the loss
+
+
+def default_loss(targets: str | None, net_units: NetUnits | None) -> Any:
+    """Return the loss for the loader's `targets`, or else for the end of the net, if that is known yet."""
     if targets is not None:
         return task_named(targets).LOSS
-    if net is not None and (task := _TASKS_BY_MEANING.get(net.signature.output.meaning)) is not None:
-        return (task if (run := stored_run()) is None else task_named(run.targets)).LOSS
-    if net is not None and may_give_logits(net):
+    if net_units is None:
         return "softmax"
-    return "softmax" if not layers or is_softmax(layers[-1]) else "mse"
+    net = net_units.net
+    if not net_units.is_from_list:
+        if (task := _TASKS_BY_MEANING.get(net.signature.output.meaning)) is not None:
+            run = stored_run()  # A resumed run keeps the task that it began with.
+            return (task if run is None else task_named(run.targets)).LOSS
+        if _may_give_logits(net):
+            return "softmax"
+    return "softmax" if _is_softmax(net.nodes[-1]) else "mse"
 
 
-def evaluator_of(loss: Any) -> tuple[type[EvaluatorBase], dict[str, Any]]:
-    """The class, and the keywords that `loss` holds for it."""
+def evaluator_for(loss: Any, targets: str | None) -> tuple[type[EvaluatorBase], dict[str, Any]]:
+    """Return the evaluator class of `loss`, and the keywords that `loss` and the task `targets` imply."""
+    keywords: dict[str, Any] = {}
     if isinstance(loss, type) and issubclass(loss, EvaluatorBase):
-        return loss, {}
-    if isinstance(loss, Mapping) and "formula" in loss:
-        return evaluator.EvaluatorFormula, dict(loss)
-    if not isinstance(loss, str):
+        cls = loss
+    elif isinstance(loss, Mapping) and "formula" in loss:
+        cls, keywords = EvaluatorFormula, dict(loss)
+    elif not isinstance(loss, str):
         raise ConfigError(
             f'loss_function is a name, {{"formula": ...}} or a subclass of Evaluator, not {loss!r:.100}.'
         )
-    if loss not in _EVALUATORS:
+    elif loss not in _EVALUATORS:
         raise ConfigError(f"There is no loss_function {loss!r}. {nearest_hint(loss, _EVALUATORS)}")
-    return _EVALUATORS[loss], {}
+    else:
+        cls = _EVALUATORS[loss]
+    if targets is not None and loss == (task := task_named(targets)).LOSS:
+        keywords |= task.LOSS_SETTINGS
+    return cls, keywords
 
 
 def targets_for(cls: type[EvaluatorBase], asked: str | None) -> str:
-    """Yes and no, or masks, are labels to some users and values to others."""
+    """Return the loader's ``targets`` for an evaluator class. Users may call tags or masks "labels"."""
     return cls.TARGETS if asked is None or asked in task_named(cls.TARGETS).ALSO_CALLED else asked
 
 
-def output_size(unit: EvaluatorBase, loader: Any) -> int | tuple[int, ...] | None:
-    """Of a sample at the net's end; None if the loader cannot tell."""
-    task = unit.task_class
+# Fitting the net to the loss
+
+
+def with_head_for(net: Net, task: type[Task]) -> Net:
+    """Return `net` with a head for each pixel if `task` needs one, or for each sample if it needs that.
+
+    Only a new head is replaced. Tags and numbers may be of either kind, so their head stays.
+    """
+    if not ((task.HAS_LABELS or task.PER_PIXEL) and _has_new_head(net)):
+        return net
+    fits = gives_maps(net) == task.PER_PIXEL and not is_subsampled(net)
+    return net if fits else with_new_head(net, task.PER_PIXEL).with_state()
+
+
+def with_loss_layers(net: Net, evaluator: EvaluatorBase) -> Net:
+    """Return `net` with the end that `evaluator` needs, so that no softmax or sigmoid is applied twice.
+
+    The softmax loss reads a softmax layer. The other losses of classes read logits.
+    """
+    last, needs_softmax = net.nodes[-1], isinstance(evaluator, EvaluatorSoftmax)
+    if needs_softmax and last.type == "activation_softmax" and _may_give_logits(net):
+        return net.replace(_with_type(last, APPENDED).changed(settings={}, gradient_settings={}))
+    if _is_softmax(last):
+        is_new_head = last.type == "softmax" and last.output is None
+        return net.replace(_with_type(last, "all2all")) if is_new_head and not needs_softmax else net
+    activation = "softmax" if needs_softmax else evaluator.output_activation
+    if activation and net.signature.output.is_probability:
+        formula = _INVERSE_SIGMOID if activation == "sigmoid" else _INVERSE_SOFTMAX
+        net = with_appended(net, LOGITS, "expression", formula=formula)
+    return with_appended(net, APPENDED, APPENDED) if needs_softmax else net
+
+
+def without_softmax(net: Net) -> Net:
+    """Return `net` without the layers that `with_loss_layers` has appended."""
+    for name in (APPENDED, LOGITS):
+        if net.nodes[-1].name == name:
+            net = net.bypassing(name)
+    return net
+
+
+def check_softmax(net: Net, evaluator: EvaluatorBase) -> None:
+    """Require a softmax layer at the end under the softmax loss, and refuse one anywhere else."""
+    last, needs_softmax = net.nodes[-1], isinstance(evaluator, EvaluatorSoftmax)
+    if needs_softmax and not _is_softmax(last):
+        other = remedy(", or give {}", setting("loss_function", "mse"))
+        raise ConfigError(
+            f"The softmax loss needs a last layer of the type 'softmax', but {last.name!r} is of "
+            f'the type {last.type!r}. Add {{"type": "softmax"}}{other}.'
+        )
+    for node in filter(_is_softmax, net.nodes):
+        if not needs_softmax or node is not last:
+            raise ConfigError(
+                f"{node.name!r} is a softmax layer, which learns only as the last layer and under "
+                "the softmax loss. Use an 'all2all' layer there."
+            )
+
+
+# Fitting the net to the data
+
+
+def output_size(evaluator: EvaluatorBase, loader: Any) -> Size | None:
+    """Return the size that the net's output must have for one sample, or None if `loader` cannot tell."""
+    task = evaluator.task_class
     if task.HAS_LABELS:
         if not loader.unique_labels_count:
-            raise _unserved(unit, loader)
+            raise _wrong_targets(evaluator, loader)
         if isinstance(loader, Loader):
             loader.require_classes()
         return math.prod(task.output_shape((), loader.unique_labels_count))
     if (shape := loader.targets_shape) is None:
-        raise _unserved(unit, loader)
+        raise _wrong_targets(evaluator, loader)
     served = _task_of(loader)
-    if task.PER_PIXEL and not (served and served.PER_PIXEL):  # Then the classes are not known.
+    if task.PER_PIXEL and not (served and served.PER_PIXEL):  # Then the number of classes is not known.
         return None
     return tuple(task.output_shape(tuple(shape), getattr(loader, "unique_labels_count", 0))) or 1
+
+
+def head_settings(net: Net, size: Size) -> dict[str, Settings]:
+    """Return the settings, by layer name, that make `net` give outputs of `size`.
+
+    They are for a new head, or for a dense last layer that has not been trained.
+    """
+    last, settings = net.nodes[-1], {}
+    is_untrained = last is last_dense(net) and last.state is None
+    for node in awaiting_size(net) or ([last] if is_untrained else []):
+        key = str(size_setting(node))
+        # A convolution, or a dense layer at each pixel or step, only sets the number of channels.
+        takes_shape = key == SIZE and (node is last or node.type != "dense")
+        settings[node.name] = {key: size if takes_shape or isinstance(size, int) else size[-1]}
+    return settings
+
+
+def check_head(net: Net, size: Size) -> None:
+    """Refuse a trained head of another size than the data needs, and a new head of the wrong kind."""
+    if _has_new_head(net):
+        _check_kind_of_head(net, (size,) if isinstance(size, int) else size)
+    last, needed = net.nodes[-1], size if isinstance(size, int) else math.prod(size)
+    if last.output is None or (given := math.prod(last.output.sample_shape)) == needed:
+        return
+    if last_dense(net) is last or isinstance(size, int):
+        advice = remedy(
+            "Train {} instead.", code("net.with_new_head()"), otherwise="`veles-lite finetune` replaces it."
+        )
+        raise ConfigError(
+            f"The net's last layer {last.name!r} gives {given:,} values, and the data needs {needed:,}. "
+            f"{advice}"
+        )
+
+
+def check_output(evaluator: EvaluatorBase, last: Forward, size: Size | None) -> None:
+    """Refuse an initialized `last` layer that gives probabilities for logits, or maps of a wrong shape.
+
+    Training would not fail on either, but it would learn the wrong thing.
+    """
+    function = getattr(getattr(last, "activation", None), "name", last.MAPPING)
+    if evaluator.output_activation and function in ("sigmoid", "activation_softmax"):
+        raise ConfigError(
+            f"{evaluator} takes logits, and prediction turns those into probabilities. End the net without "
+            f"the {str(function).removeprefix('activation_')} of {last.name!r}."
+        )
+    shape = last.output.shape[1:]
+    if evaluator.task_class.PER_PIXEL and isinstance(size, tuple) and shape != size:
+        advice = ""
+        if size[-1] == 2 and shape == (*size[:-1], 1):
+            advice = remedy(" For one score of yes or no, set {}.", setting("loss_function", "binary"))
+        raise ConfigError(
+            f"The masks are {' x '.join(map(str, size[:-1]))} and have {size[-1]} classes, so the net must "
+            f"give {size} for each sample, and its last layer {last.name!r} gives {shape}.{advice}"
+        )
+
+
+def _is_softmax(node: Node) -> bool:
+    return node.unit_class.TRAITS.gives_probabilities
+
+
+def _may_give_logits(net: Net) -> bool:
+    """Return whether the net ends in a vector of several values, or in a head that has no size yet."""
+    output = net.nodes[-1].output
+    return output is None or (output.axes == "NC" and output.channels > 1)
+
+
+def _with_type(node: Node, kind: str) -> Node:
+    return node.changed(type=kind, unit_class=forward_class(kind))
+
+
+def _has_new_head(net: Net) -> bool:
+    """Return whether `with_new_head` chose the head's kind. A dense layer of a list is the user's choice."""
+    return bool(awaiting_size(net) and (net.is_imported or POOLING in net or last_dense(net) is None))
+
+
+def _check_kind_of_head(net: Net, shape: tuple[int, ...]) -> None:
+    """Refuse a head for each pixel if the targets of `shape` are for whole samples, and the reverse."""
+    if gives_maps(net):
+        fits, scope = len(shape) > 1, "pixel or step"
+    else:
+        (x,) = net.inputs.values()
+        fits, scope = x.axes != "NHWC" or shape[:2] != x.sample_shape[:2], "sample"
+    if not fits:
+        other = code(f"net.with_new_head(per_pixel={not gives_maps(net)})")
+        advice = remedy("Train {} instead.", other, otherwise="Take a model of the other kind.")
+        raise ConfigError(
+            f"The net's new head gives values for each {scope}, and a sample's targets have the shape "
+            f"{shape}. {advice}"
+        )
 
 
 def _task_of(loader: Any) -> type[Task] | None:
@@ -87,141 +267,12 @@ def _task_of(loader: Any) -> type[Task] | None:
     return task_named(name) if isinstance(name, str) else None
 
 
-def _unserved(unit: EvaluatorBase, loader: Any) -> ConfigError:
-    name = next((name for name, cls in _EVALUATORS.items() if isinstance(unit, cls)), type(unit).__name__)
-    served = _task_of(loader) or (Numbers if unit.task_class.HAS_LABELS else Classes)
-    advice = remedy(" Set {}.", setting("targets", unit.TARGETS))
+def _wrong_targets(evaluator: EvaluatorBase, loader: Any) -> ConfigError:
+    """Return the error for a loader that does not serve the targets that `evaluator` needs."""
+    names = (name for name, cls in _EVALUATORS.items() if isinstance(evaluator, cls))
+    name = next(names, type(evaluator).__name__)
+    served = _task_of(loader) or (Numbers if evaluator.task_class.HAS_LABELS else Classes)
+    advice = remedy(" Set {}.", setting("targets", evaluator.TARGETS))
     if isinstance(served.LOSS, str) and name != served.LOSS:
         advice += remedy(" Or set {}.", setting("loss_function", served.LOSS))
-    return ConfigError(f"The {name} loss needs a loader with {unit.TARGETS}.{advice}")
-
-
-def require_logits(unit: EvaluatorBase, last: Any, size: Any) -> None:
-    """A second sigmoid would go unnoticed, and so would a class that the net cannot give."""
-    function = getattr(getattr(last, "activation", None), "name", getattr(last, "MAPPING", ""))
-    if unit.output_activation and function in ("sigmoid", "activation_softmax"):
-        raise ConfigError(
-            f"{unit} takes logits, and prediction turns those into probabilities. End the net without the "
-            f"{function.removeprefix('activation_')} of {last.name!r}."
-        )
-    if unit.task_class.PER_PIXEL and size is not None and last.output.shape[1:] != size:
-        advice = ""
-        if size[-1] == 2 and last.output.shape[1:] == (*size[:-1], 1):
-            advice = remedy(" For one score of yes or no, set {}.", setting("loss_function", "binary"))
-        raise ConfigError(
-            f"The masks are {' x '.join(map(str, size[:-1]))} and have {size[-1]} classes, so the net must "
-            f"give {size} for each sample, and its last layer {last.name!r} gives {last.output.shape[1:]}."
-            f"{advice}"
-        )
-
-
-#: An entry of a resolved layer list.
-Listed = dict[str, Any]
-#: The name of the layer that takes a net's own probabilities back to logits, so that none is applied twice.
-LOGITS = "_logits"
-#: The floor keeps the gradient finite where a probability has been rounded to 0 or to 1.
-_LOGARITHM = "log(max(x0, 1e-30))"
-_LOGIT = f"{_LOGARITHM} - log(max(1 - x0, 1e-30))"
-
-
-def is_softmax(layer: Listed) -> bool:
-    return forward_class(layer["type"]).TRAITS.gives_probabilities
-
-
-def may_give_logits(net: Net) -> bool:
-    output = net.nodes[-1].output
-    return output is None or (output.axes == "NC" and output.channels > 1)
-
-
-def fitted_to_loss(
-    layers: list[Listed], net: Net, under_softmax: bool, activation: str | None
-) -> list[Listed]:
-    """The `layers` of `net` with the end that the loss needs.
-
-    `activation` is the softmax or sigmoid that the loss applies itself, as prediction then does.
-    """
-    *body, last = layers
-    if under_softmax and last["type"] == "activation_softmax" and may_give_logits(net):
-        return [*body, last | {"type": APPENDED, "->": {}, "<-": {}}]  # A second softmax would blunt it.
-    if is_softmax(last):
-        is_needless = not under_softmax and last["type"] == "softmax" and net.nodes[-1].output is None
-        return [*body, last | {"type": "all2all"}] if is_needless else layers
-    added = []
-    if under_softmax:
-        activation = "softmax"
-    if activation and net.outputs == (last["name"],) and net.signature.output.is_probability:
-        formula = _LOGIT if activation == "sigmoid" else _LOGARITHM
-        added.append({"type": "expression", "name": LOGITS, "formula": formula})
-    if under_softmax:
-        added.append({"type": APPENDED, "name": APPENDED})
-    return resolve_layers([*layers, *added]) if added else layers
-
-
-def without_softmax(net: Net) -> Net:
-    """The net without the layers that `fitted_to_loss` has appended."""
-    for name in (APPENDED, LOGITS):
-        if net.nodes[-1].name == name:
-            net = net.bypassing(name)
-    return net
-
-
-def with_head_for(net: Net, task: type[Task]) -> Net:
-    """`net`, unless it has a new head for each sample and `task` classifies each pixel, or the reverse.
-
-    Tags and numbers may be for either, which only the data tells.
-    """
-    if not ((task.HAS_LABELS or task.PER_PIXEL) and _has_new_head(net)):
-        return net
-    fits = gives_maps(net) == task.PER_PIXEL and not is_subsampled(net)
-    return net if fits else with_new_head(net, task.PER_PIXEL)
-
-
-def _has_new_head(net: Net) -> bool:
-    """Whether `with_new_head` chose the head's kind. A dense layer in a user's list is the user's choice."""
-    return bool(awaiting_size(net) and (net._source.inputs or POOLING in net or last_dense(net) is None))
-
-
-def sizes_from_data(net: Net, size: int | tuple[int, ...]) -> dict[str, Settings]:
-    """The settings, by layer name, that make `net` give samples of `size`.
-
-    They are for a new head, and for a last dense layer that has not been trained.
-    """
-    last, sizes = net.nodes[-1], {}
-    is_untrained = last is last_dense(net) and last.state is None
-    for node in awaiting_size(net) or ([last] if is_untrained else []):
-        setting = str(size_setting(node))
-        is_whole = setting == SIZE and (node is last or kind_of(node) != "dense")
-        sizes[node.name] = {setting: size if is_whole or isinstance(size, int) else size[-1]}
-    return sizes
-
-
-def require_fit(net: Net, size: int | tuple[int, ...]) -> None:
-    """Refuse a trained head of another size than the data's, and a new one of another kind."""
-    if _has_new_head(net):
-        _require_kind(net, (size,) if isinstance(size, int) else size)
-    last, needed = net.nodes[-1], size if isinstance(size, int) else math.prod(size)
-    if last.output is None or (has := math.prod(last.output.sample_shape)) == needed:
-        return
-    if last_dense(net) is last or isinstance(size, int):
-        advice = remedy(
-            "Train {} instead.", code("net.with_new_head()"), otherwise="`veles-lite finetune` replaces it."
-        )
-        raise ConfigError(
-            f"The net's last layer {last.name!r} gives {has:,} values, and the data needs {needed:,}. "
-            f"{advice}"
-        )
-
-
-def _require_kind(net: Net, shape: tuple[int, ...]) -> None:
-    if gives_maps(net):
-        fits, has = len(shape) > 1, "pixel or step"
-    else:
-        (x,) = net.inputs.values()
-        fits, has = x.axes != "NHWC" or shape[:2] != x.sample_shape[:2], "sample"
-    if not fits:
-        other = code(f"net.with_new_head(per_pixel={not gives_maps(net)})")
-        advice = remedy("Train {} instead.", other, otherwise="Take a model of the other kind.")
-        raise ConfigError(
-            f"The net's new head gives values for each {has}, and a sample's targets have the shape {shape}. "
-            f"{advice}"
-        )
+    return ConfigError(f"The {name} loss needs a loader with {evaluator.TARGETS}.{advice}")

@@ -1,4 +1,8 @@
-"""From the preprocessing of a run to the signature of its net, and from a signature to a preprocessing."""
+"""Keeps a net's `Signature` and a loader's preprocessing in agreement.
+
+A trained net's signature records how its samples were prepared. In the other direction, an imported net's
+signature tells the loader how to prepare samples, and in which order the net has its classes.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +42,9 @@ from veles_lite.signature import Input, Meaning, Output, Signature
 from veles_lite.sizing import Sizing
 from veles_lite.tasks import Classes, Masks, Numbers, Tags, Takes, Task, task_named
 
-#: What a net gives before and after each activation.
+_log = logging.getLogger("veles_lite")
+
+#: What a net's outputs mean before and after each final activation.
 _MEANINGS: dict[str | None, tuple[Meaning, Meaning]] = {
     "softmax": ("logits", "probabilities"),
     "sigmoid": ("independent_logits", "independent_probabilities"),
@@ -47,17 +53,20 @@ _MEANINGS: dict[str | None, tuple[Meaning, Meaning]] = {
 _SIZING = (Resize.MAPPING, CenterCrop.MAPPING)
 
 
+# From a run's preprocessing to a signature, and back
+
+
 def as_trained(net: Net, preprocessing: Preprocessing | None) -> Net:
-    """`net`, which has learnt with `preprocessing`, with the signature that follows from that."""
+    """Return `net` with the signature that follows from its having been trained with `preprocessing`."""
     signature = net.signature
-    if preprocessing is None:  # Its own loader does not tell the classes, which may be other ones by now.
+    if preprocessing is None:  # A user's loader does not name its classes, so old names may be wrong.
         return net.with_signature(signature.with_output(class_names=None))
     if statistics := _statistics(preprocessing, signature.input.takes_images):
         signature = signature.with_input(refusal=None, **statistics, **_decoding(preprocessing))
-    else:  # A signature cannot tell all that was done to the images.
+    else:  # The pipeline does more than a signature can describe.
         signature = signature.with_input(resize=None)
     found, scale = signature.output, preprocessing.target_normalizer
-    # A net that ends in its own softmax or sigmoid does so whatever it has learnt.
+    # A net that ends in its own softmax or sigmoid gives probabilities, whatever its task was.
     meaning = found.meaning if found.is_probability else _meanings(preprocessing)[0]
     return net.with_signature(
         signature.with_output(
@@ -71,7 +80,7 @@ def as_trained(net: Net, preprocessing: Preprocessing | None) -> Net:
 
 
 def as_exported(preprocessing: Preprocessing) -> Signature:
-    """The signature of a graph that holds `preprocessing`, but for its resizing."""
+    """Return the signature of an exported graph that includes `preprocessing`, apart from any resizing."""
     meaning = _meanings(preprocessing)[1]
     names = preprocessing.class_names and tuple(preprocessing.class_names)
     output = Output(meaning=meaning, class_names=names or None, threshold=preprocessing.threshold)
@@ -81,7 +90,7 @@ def as_exported(preprocessing: Preprocessing) -> Signature:
 
 
 def preprocessing_for(net: Net) -> Preprocessing | None:
-    """What lets an imported net answer for image files, if its signature says enough about them."""
+    """Return the preprocessing of image files for an imported net, if its signature says enough."""
     signature = net.signature
     taken, given, x = signature.input, signature.output, next(iter(net.inputs.values()))
     if taken.size is None or taken.resize is None or taken.mean is None or taken.refusal:
@@ -109,25 +118,30 @@ def preprocessing_for(net: Net) -> Preprocessing | None:
 
 
 def _task_of(output: Output) -> type[Task]:
+    """Return the task that a net with this `output` solves."""
     if output.meaning in _MEANINGS["softmax"]:
         return Masks if output.is_map else Classes
     return Tags if output.meaning in _MEANINGS["sigmoid"] and not output.is_map else Numbers
 
 
 def _meanings(preprocessing: Preprocessing) -> tuple[Meaning | None, Meaning | None]:
+    """Return what the net's outputs mean before and after the task's final activation."""
     try:
         task = task_named(preprocessing.targets)
-    except ConfigError:  # It is a user's task, whose module need not be imported to use the net.
+    except ConfigError:  # This is a user's task. The net must be usable without importing its module.
         return _MEANINGS[preprocessing.activation] if preprocessing.activation else (None, None)
     return (None, None) if task.TAKES is Takes.NOTHING else _MEANINGS[task.ACTIVATION]
 
 
 def _statistics(preprocessing: Preprocessing, takes_images: bool) -> dict[str, Any]:
-    """What the pipeline amounts to, unless it does more to samples than size and normalise them."""
+    """Return the mean and deviation that the pipeline amounts to, as fields of an `Input`.
+
+    The result is empty if the pipeline does more to samples than resize and normalise them.
+    """
     mean, std, order, is_normalized = np.zeros(()), np.ones(()), "RGB", False
     for step in preprocessing.pipeline:
         if (kind := step["type"]) == Normalize.MAPPING:
-            # A column that is left out has an infinite deviation, and so no further offset.
+            # A constant column has an infinite deviation, which must not turn the mean into NaN.
             shift = np.where(np.isinf(std), 0, std) * np.array(step["mean"], float)
             mean, std, is_normalized = mean + shift, std * np.array(step["std"], float), True
         elif kind == ReverseChannels.MAPPING and not is_normalized and order == "RGB":
@@ -135,12 +149,15 @@ def _statistics(preprocessing: Preprocessing, takes_images: bool) -> dict[str, A
         elif kind not in (*_SIZING, Convert.MAPPING) and (kind != ToLayout.MAPPING or is_normalized):
             return {}
     if takes_images and preprocessing.raw_dtype != "uint8" and not is_normalized:
-        return {}  # The images came prepared, presumably as the net's source asks.
+        return {}  # The images were normalised beforehand, presumably as the net's source asks.
     return {"mean": mean, "std": std, "raw_dtype": preprocessing.raw_dtype, "channel_order": order}
 
 
 def _decoding(preprocessing: Preprocessing) -> dict[str, Any]:
-    """How image files come to the net's size, with any resizing and cropping in the pipeline."""
+    """Return how image files are brought to the net's size, as fields of an `Input`.
+
+    That includes any resizing and cropping in the pipeline.
+    """
     if not isinstance(reader := preprocessing.reader, ImageFormat):
         return {}
     resize, (height, width) = reader.resize, preprocessing.raw_shape[:2]
@@ -157,31 +174,31 @@ def _decoding(preprocessing: Preprocessing) -> dict[str, Any]:
     return {"resize": resize if is_plain else sizing, "value_range": reader.value_range}
 
 
-_log = logging.getLogger("veles_lite")
+# From a signature to a loader
 
 
 def reading_for(net: Net) -> dict[str, Any]:
-    """Return the loader's settings with which image files are read as the net's source reads them.
+    """Return the loader's settings for reading image files as the net's source does.
 
-    A map has to cover its whole image, which the source may crop.
+    There are none for a net that gives maps: the source may crop, and a map has to cover its whole image.
     """
-    taken = _of_images(net)
+    taken = _image_input(net)
     return {} if taken is None or taken.resize is None or gives_maps(net) else taken.loader_settings()
 
 
 def normalize_for(net: Net, loader: Any) -> None:
-    """Have the initialized `loader` prepare bytes as the net asks, if it would only divide them by 255."""
-    if not isinstance(loader, FullBatchLoader) or (taken := _of_images(net)) is None:
+    """Have the initialized `loader` normalise images as `net` expects, unless the user has said how."""
+    if not isinstance(loader, FullBatchLoader) or (taken := _image_input(net)) is None:
         return
-    is_open = loader.normalization_type == loader.reader_.normalization == "auto"
-    if not is_open or any(isinstance(step, Normalize) for step in loader.pipeline):
+    is_unset = loader.normalization_type == loader.reader_.normalization == "auto"
+    if not is_unset or any(isinstance(step, Normalize) for step in loader.pipeline):
         return
     if not loader.operations_ or not isinstance(last := loader.operations_[-1], Normalize):
         return
     if np.array(taken.mean).size not in (1, loader.minibatch_data.shape[-1]):
         return  # The first layer will refuse such samples, and name their shape.
     normalizer = Normalize(taken.mean, taken.std, last.dtype)
-    if taken.channel_order == "BGR":  # That is work for the host, so the samples have to be placed anew.
+    if taken.channel_order == "BGR":  # Reversing runs on the host, so the loader has to start again.
         loader.pipeline += [ReverseChannels(), normalizer]
         loader.initialize(device=loader.device)
     else:
@@ -190,29 +207,29 @@ def normalize_for(net: Net, loader: Any) -> None:
 
 
 def with_classes_in_order(net: Net, names: list[str] | None) -> Net:
-    """Return the net whose classes come in the order of `names`, if it has the same ones in another."""
+    """Return `net` with its classes in the order of `names`, if it has the same classes in another order."""
     known = net.signature.output.class_names or ()
-    places = places_by_name(names or (), known)
-    if len(places) != len(known) or None in places or places == list(range(len(known))):
+    indices = indices_by_name(names or (), known)
+    if len(indices) != len(known) or None in indices or indices == list(range(len(known))):
         return net
     try:
-        return with_classes(net, places)
+        return with_classes(net, indices)
     except ConfigError as error:
         _log.warning("The net has the data's classes in another order, which it has to learn anew. %s", error)
         return net
 
 
-def _of_images(net: Net) -> Input | None:
-    """Return the input of an imported net, if its source tells all that is done to an image's bytes."""
-    if not net._source.inputs:
+def _image_input(net: Net) -> Input | None:
+    """Return the input of an imported net, if its source says exactly how an image's bytes are prepared."""
+    if not net.is_imported:
         return None
     taken = net.signature.input
-    is_told = taken.mean is not None and (taken.resize is not None or taken.dtype == "uint8")
-    return taken if is_told and taken.takes_images and taken.raw_dtype == "uint8" else None
+    is_described = taken.mean is not None and (taken.resize is not None or taken.dtype == "uint8")
+    return taken if is_described and taken.takes_images and taken.raw_dtype == "uint8" else None
 
 
 class Probe:
-    """Runs `net` up to `layer` on raw samples, which are prepared as the initialized `loader` would."""
+    """Runs `net` up to `layer` on raw samples, which it prepares as the initialized `loader` would."""
 
     def __init__(self, net: Net, layer: str, loader: Loader) -> None:
         assert loader.preprocessing is not None
@@ -226,42 +243,50 @@ class Probe:
         return self._net.run(samples, device=self._device, lengths=lengths)
 
 
-def places_by_name(names: Sequence[str], known: Sequence[str]) -> list[int | None]:
-    """Return the place of each class in `known`, or None. Capitals count only if they tell two apart."""
+def indices_by_name(names: Sequence[str], known: Sequence[str]) -> list[int | None]:
+    """Return the index of each name in `known`, or None. Case is ignored unless it tells two names apart."""
     for spell in (str.casefold, str):
         if all(len(set(map(spell, each))) == len(set(each)) for each in (names, known)):
             break
-    places = {spell(name): place for place, name in reversed(list(enumerate(known)))}
-    return [places.get(spell(name)) for name in names]
+    indices = {spell(name): index for index, name in reversed(list(enumerate(known)))}
+    return [indices.get(spell(name)) for name in names]
 
 
-_reader = contextvars.ContextVar[Callable[[], Net] | None]("resumed_net", default=None)
+# Resumed runs
+#
+# A model may import differently today than when its run began, for example with a newer library. The resumed
+# run then keeps the layers and the input preparation that its snapshot has.
+
+_read_stored_net = contextvars.ContextVar[Callable[[], Net] | None]("resumed_net", default=None)
 
 
 @contextlib.contextmanager
 def resuming_net(read: Callable[[], Net] | None) -> Iterator[None]:
-    """Within this, a workflow that is given an imported net can `read` the one that its run has stored."""
-    token = _reader.set(None if read is None else functools.cache(read))
+    """Within this context, a workflow that is given an imported net can `read` the one in its snapshot."""
+    token = _read_stored_net.set(None if read is None else functools.cache(read))
     try:
         yield
     finally:
-        _reader.reset(token)
+        _read_stored_net.reset(token)
 
 
-def stored_net_for(net: Net) -> Net | None:
-    """Return the net of the run that is being resumed, if both that and `net` were imported."""
-    if (read := _reader.get()) is None or not net._source.inputs:
+def stored_net_if_other(net: Net) -> Net | None:
+    """Return the net of the run that is being resumed, if it has other layers than the imported `net`."""
+    if (stored := _stored_net_for(net)) is None:
         return None
-    return stored if (stored := read())._source.inputs else None
-
-
-def have_same_layers(net: Net, other: Net) -> bool:
-    own, theirs = ([(x.name, x.unit_class, x.shares) for x in each.nodes] for each in (net, other))
-    return own == theirs
+    own, theirs = ([(x.name, x.unit_class, x.shares) for x in each.nodes] for each in (net, stored))
+    return None if own == theirs else stored
 
 
 def with_stored_inputs(net: Net) -> Net:
-    """Return `net` with what the resumed run knew of its inputs, so that its pixels stay the same."""
-    if (stored := stored_net_for(net)) is None:
+    """Return `net` with the input signature of the run that is being resumed, if there is one."""
+    if (stored := _stored_net_for(net)) is None:
         return net
     return net.with_signature(dataclasses.replace(net.signature, inputs=stored.signature.inputs))
+
+
+def _stored_net_for(net: Net) -> Net | None:
+    """Return the net of the run that is being resumed, if both that and `net` were imported."""
+    if (read := _read_stored_net.get()) is None or not net.is_imported:
+        return None
+    return stored if (stored := read()).is_imported else None
