@@ -37,7 +37,7 @@ def test_the_features_of_a_hand_wired_net(cli):
     np.savez("data.npz", **images())
     assert cli("wired.py", "-a", "numpy", "--out", "run").code == 0
     model, x = load_model("run", device="numpy", workflow="wired.py"), images()["x_test"]
-    head = model._net.lowered.units["layer#2"]
+    head = model.trained.executable.units["layer#2"]
     powers = np.exp(model.features(x) @ head.weights.mem.T + head.bias.mem)
     assert_close(powers / powers.sum(1, keepdims=True), model.predict(x))
     np.save("x.npy", x)

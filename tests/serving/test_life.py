@@ -194,15 +194,11 @@ def test_what_waits_is_gathered_and_a_lone_sample_goes_alone(monkeypatch):
     passes = []
 
     class Doubling:
-        def __init__(self, size):
-            self.batch_size = size
-
-        def _answer(self, samples, name_of):
-            passes.append((self.batch_size, len(samples)))
+        def answer(self, samples, name_of, batch_size):
+            passes.append((batch_size, len(samples)))
             return 2 * samples
 
-    monkeypatch.setattr(_batches, "_rehearse", lambda model: 1 + model.batch_size)
-    batches = _batches.Batches(Doubling, 16)
+    batches = _batches.Batches(Doubling(), {size: 1 + size for size in (1, 4, 16)})
     requests = [np.full((count, width), count) for count, width in [(3, 1), (1, 1), (17, 1), (15, 2)]]
     futures = list(map(batches.submit, requests))
     with working(batches):

@@ -50,7 +50,7 @@ def test_layers_merge_only_where_the_result_stays(path, layers, left):
     samples, expected = scrambled(path, [*layers, HEAD])
     model = load_model(path, device="numpy", batch_size=3)
     assert_close(model.predict(samples), expected, 1e-5)
-    assert len(model._net.lowered.units) == left + 1
+    assert len(model.trained.executable.units) == left + 1
 
 
 def test_any_number_of_samples_without_another_build(path, device, monkeypatch):
@@ -65,7 +65,7 @@ def test_any_number_of_samples_without_another_build(path, device, monkeypatch):
     assert_close(model.predict(samples[3]), expected[3:4])
     with ThreadPoolExecutor(3) as pool:
         assert_close(np.concatenate(list(pool.map(model.predict, samples))), expected)
-    units = list(model._net.lowered.units.values())
+    units = list(model.trained.executable.units.values())
     assert len({unit.output.owner for unit in units[:7]}) == 1 and not units[7].input_offset
 
 
@@ -75,7 +75,7 @@ def test_later_batches_are_replayed(path, zero_copy):
     device = OpenCLDevice(zero_copy=zero_copy)
     model, launched = load_model(path, device=device, batch_size=2), []
     assert_close(model.predict(samples), expected)
-    assert {unit.run_calls for unit in model._net.lowered.units.values()} == {2}
+    assert {unit.run_calls for unit in model.trained.executable.units.values()} == {2}
     device.on_launch = lambda kernel, event: launched.append(kernel.name)
     assert_close(model.predict(samples[:1]), expected[:1])
     assert launched[-1] == "softmax"

@@ -15,8 +15,7 @@ from veles_lite.loader import Batch, Preprocessing
 from veles_lite.loader.formats.images import ImageFormat
 from veles_lite.net import Net
 from veles_lite.prediction.files import _Names
-from veles_lite.prediction.frames import frame_of
-from veles_lite.prediction.pieces import in_pieces
+from veles_lite.prediction.pieces import frame_of, in_pieces
 from veles_lite.sizing import Sizing
 from veles_lite.tasks import Frame
 from veles_lite.tasks.masks import at_image_size
@@ -197,7 +196,7 @@ def test_lengths_say_where_sequences_end(rng):
 
 def test_a_huge_batch_is_refused_before_anything_is_allocated(monkeypatch):
     net = Net.from_layers([{"type": "conv", "n_kernels": 4096, "kx": 1, "ky": 1}], (32, 32, 1))
-    monkeypatch.delattr("veles_lite.prediction.model.revive")
+    monkeypatch.delattr("veles_lite.prediction.predictor.revive")
     for batch_size, message in ((10**8, "above the limit"), (10**6, "GiB")):
         with pytest.raises(ConfigError, match=f"{message}.* Lower batch_size"):
             load_model(net, device="numpy", batch_size=batch_size)

@@ -25,8 +25,8 @@ from veles_lite.export.preprocessing import (
 from veles_lite.loader.averaging import conversion, in_common
 from veles_lite.loader.preprocessing import Preprocessing
 from veles_lite.net import Node, Value
-from veles_lite.net.lowering import Lowered
 from veles_lite.net.onnx import DOUBLE, FLOAT, Port, natural, planar
+from veles_lite.net.running import Executable
 from veles_lite.net.source import Arrangement
 from veles_lite.snapshots.trained import Trained
 from veles_lite.support.files import replacing
@@ -42,7 +42,7 @@ _LARGEST_FILE = 2**31 - 1  # Of protobuf.
 
 def export_onnx(model: Model, path: str | os.PathLike[str]) -> None:
     """Write what ``model.predict`` computes as an ONNX model, for raw samples at the net's input size."""
-    write_onnx([member._net for member in model._members], path)
+    write_onnx([member.trained for member in model.members], path)
 
 
 def write_onnx(members: Sequence[Trained], path: str | os.PathLike[str]) -> None:
@@ -101,8 +101,8 @@ def _add_net(
     graph: Graph, trained: Trained, common: Preprocessing, has_double_input: bool, has_double_output: bool
 ) -> tuple[list[Arrangement], list[str]]:
     """What it takes, and the names of its answers."""
-    lowered, preprocessing, inputs, outputs, is_bare, _ = trained
-    graph.scope, ports, net = "input", {}, lowered.net
+    _, preprocessing, inputs, outputs, is_bare, _ = trained
+    graph.scope, ports, net = "input", {}, trained.executable.graph
     for (name, value), end in zip(net.inputs.items(), inputs, strict=True):
         ports[name] = _arriving(graph, end, value)
     if not is_bare:
@@ -116,7 +116,7 @@ def _add_net(
     if trained.input.lengths:
         padding = PaddedPorts(graph, ports[name])
         ports[name] = padding.input
-    _add_layers(graph, lowered, ports, padding)
+    _add_layers(graph, trained.executable, ports, padding)
     graph.scope = "output"
     leaving = (_leaving(graph, end, ports[name]) for name, end in zip(net.outputs, outputs, strict=True))
     return inputs, [read_out(graph, preprocessing, last, has_double_output) for last in leaving]
@@ -151,11 +151,13 @@ def _moved(graph: Graph, x: str, shape: Any, factors: Any, order: Any, new_shape
     return graph.node("Reshape", x, [0, *new_shape]) if len(order) > 1 or shape != new_shape else x
 
 
-def _add_layers(graph: Graph, lowered: Lowered, ports: dict[str, Port], padding: PaddedPorts | None) -> None:
+def _add_layers(
+    graph: Graph, executable: Executable, ports: dict[str, Port], padding: PaddedPorts | None
+) -> None:
     """Give `ports` the output of each node."""
-    for node in lowered.net.nodes:
-        if not (unit := lowered.units[node.name]).gate_skip:
-            graph.scope, operands = node.name, lowered.net.operands_of(node)
+    for node in executable.graph.nodes:
+        if not (unit := executable.units[node.name]).gate_skip:
+            graph.scope, operands = node.name, executable.graph.operands_of(node)
             is_fed = bool(node.inputs) and all(name in ports for name in operands)
             given = [ports[name] for name in operands if is_fed]
             add = functools.partial(_add_layer, graph, node, unit)

@@ -1,80 +1,160 @@
-"""Names the samples that a net cannot take, before they reach it. A kernel could only give them NaN."""
+"""Checks the samples that a user gives to a net, and names those that it cannot take.
+
+This happens on the host beforehand, because a kernel could only answer a bad sample with NaN.
+"""
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from veles_lite.backends import NumpyDevice
-from veles_lite.engine.lengths import count_steps
+from veles_lite.engine.lengths import checked_lengths, count_steps, pad_with_nan
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
 from veles_lite.net.layer import WholeNumbers
-from veles_lite.net.lowering import Lowered, Plan, lower
 from veles_lite.net.passes import drop_unused
-from veles_lite.net.running import outputs_of
+from veles_lite.net.source import End, Source, as_array
+from veles_lite.net.value import Value
 
 if TYPE_CHECKING:
     from veles_lite.net.net import Net
 
 
-class Admission:
-    """For the initialized `units` of `net`, which read the Arrays `inputs`."""
+def sample_name(index: int) -> str:
+    """Return what messages call a sample that has no name of its own."""
+    return f"sample {index}"
+
+
+def checked(what: str, given: Sequence[Any], ends: Sequence[End]) -> list[np.ndarray]:
+    """Return `given` as equally long batches in the net's own layout, one for each of the `ends`."""
+    if len(given) != len(ends):
+        names = [end.name for end, _ in ends]
+        raise BadFormatError(f"The net takes {what} for each of {names}, and was given {len(given)}.")
+    arrays = []
+    for batch, (end, value) in zip(given, ends, strict=True):
+        array = as_array(batch)
+        if 0 < end.batch_axis < array.ndim:
+            array = np.moveaxis(array, end.batch_axis, 0)
+        if array.dtype.kind not in "buif" or not array.ndim or array.shape[1:] != end.shape:
+            shape = value if end.shape == value.sample_shape else value.with_samples(end.shape)
+            raise BadFormatError(
+                f"{end.name!r} of the net takes {what} of numbers in the shape {shape}, "
+                f"not {array.dtype} in the shape {array.shape}."
+            )
+        arrays.append(end.to_ours(array, value.sample_shape))
+    require_one_length(arrays)
+    return arrays
+
+
+def require_one_length(arrays: Sequence[np.ndarray]) -> None:
+    """Refuse batches that have different numbers of samples."""
+    if len(set(map(len, arrays))) > 1:
+        raise BadFormatError(f"The batches must be equally long, and have {list(map(len, arrays))} samples.")
+
+
+def checked_inputs(net: Net, inputs: Sequence[Any], lengths: Any) -> tuple[list[np.ndarray], tuple[str, ...]]:
+    """Return a batch for each input of `net`, with NaN beyond any `lengths`, and the padded inputs' names."""
+    ends = net.inputs_as_in_source()
+    batches = dict(zip(net.inputs, checked("a batch", inputs, ends), strict=True))
+    if lengths is None:
+        return list(batches.values()), ()
+    own_names = {end.name: name for name, (end, _) in zip(net.inputs, ends, strict=True)}
+    if not isinstance(lengths, Mapping):
+        lengths = {next(iter(own_names)): lengths}
+    for source_name, given in lengths.items():
+        if (name := own_names.get(source_name)) is None or batches[name].ndim < 2:
+            raise BadFormatError(
+                f"Lengths are for an input with steps, and {source_name!r} of {list(own_names)} is none."
+            )
+        # Doubles hold every index exactly, and also the NaN that marks the padding.
+        batch = batches[name] = batches[name].astype(np.float64 if net.inputs[name].is_integer else net.dtype)
+        pad_with_nan(batch, checked_lengths(as_array(given), *batch.shape[:2], sample_name), sample_name)
+    return list(batches.values()), tuple(own_names[name] for name in lengths)
+
+
+class _Shortening(NamedTuple):
+    """A layer that leaves no steps of a short sequence."""
+
+    input_index: int
+    layer: str
+    #: For each length of that input, the length of the layer's output.
+    lengths: np.ndarray
+
+
+class _Indexing(NamedTuple):
+    """A layer that takes only certain whole numbers."""
+
+    layer: str
+    #: The part of the net that computes those numbers.
+    front: Net
+    numbers: WholeNumbers
+
+
+class InputChecks:
+    """Finds sequences that are too short for a net, and indices that are out of range.
+
+    `units` are the initialized layers of `net`, which read the Arrays `inputs`.
+    """
 
     def __init__(self, net: Net, units: Mapping[str, Any], inputs: Sequence[Array]) -> None:
-        padded = [name for name, x in zip(net.inputs, inputs, strict=True) if x.lengths]
-        #: The place of an input, a layer, and how many steps that leaves of each length.
-        self._shortening = [
-            (place, name, own.table.mem)
-            for name, unit in units.items()
-            if (own := getattr(getattr(unit, "output", None), "lengths", None)) and not own.table[1:].all()
-            for place, x in enumerate(inputs)
-            if x.lengths and x.lengths.counts is own.counts
-        ]
-        self._counted = [
-            (layer, lower(Plan(front), len(inputs[0]), NumpyDevice(), padded=padded), numbers)
-            for layer, front, numbers in _counted_inputs(net)
-        ]
-        self._lock = threading.Lock()
+        self._padded = {name: index for index, name in enumerate(net.inputs) if inputs[index].lengths}
+        self._shortening = []
+        for layer, unit in units.items():
+            lengths = getattr(getattr(unit, "output", None), "lengths", None)
+            if lengths and not lengths.table[1:].all():
+                self._shortening += [
+                    _Shortening(index, layer, lengths.table.mem)
+                    for index in self._padded.values()
+                    if inputs[index].lengths.counts is lengths.counts
+                ]
+        self._indexing = list(_indexing_layers(net))
 
     def __bool__(self) -> bool:
-        """Whether there is anything to check."""
-        return bool(self._shortening or self._counted)
+        """Return whether there is anything to check."""
+        return bool(self._shortening or self._indexing)
 
-    def check(self, batches: Sequence[np.ndarray], name_of: Callable[[int], str]) -> None:
-        """Padding is NaN in `batches`."""
-        for place, layer, table in self._shortening:
-            lengths = count_steps(batches[place])
-            for index in np.flatnonzero(table[lengths] == 0)[:1].tolist():
-                needed = max(np.flatnonzero(each == 0)[-1] + 1 for *_, each in self._shortening)
+    def check(self, batches: Sequence[np.ndarray], name_of: Callable[[int], str] = sample_name) -> None:
+        """Raise `BadFormatError` for the first sample that the net cannot take. Padding is NaN."""
+        for input_index, layer, table in self._shortening:
+            lengths = count_steps(batches[input_index])
+            if (is_lost := table[lengths] == 0).any():
+                index = int(is_lost.argmax())
+                needed = max(np.flatnonzero(each.lengths == 0)[-1] + 1 for each in self._shortening)
                 raise BadFormatError(
                     f"The sequence of {name_of(index)} has the length {lengths[index]}, of which the layer "
                     f"{layer!r} leaves nothing. The net takes any from {needed} on."
                 )
-        for layer, front, (noun, allowed) in self._counted:
-            with self._lock:  # A server checks several requests at once.
-                (values,) = outputs_of(front, batches)
+        for layer, front, (noun, allowed) in self._indexing:
+            values = self._output_of(front, batches)
             is_wrong = (values < allowed.start) | (values >= allowed.stop) | (values != np.floor(values))
-            for at in np.argwhere(is_wrong)[:1].tolist():
+            if is_wrong.any():
+                at = tuple(np.argwhere(is_wrong)[0].tolist())
                 raise BadFormatError(
-                    f"The {noun} {values[tuple(at)]:.9g} in {name_of(at[0])} is not among those that the "
-                    f"layer {layer!r} takes: the whole numbers from {allowed.start} to {allowed.stop - 1:,}."
+                    f"The {noun} {values[at]:.10g} in {name_of(at[0])} is not among those that the layer "
+                    f"{layer!r} takes: the whole numbers from {allowed.start} to {allowed.stop - 1:,}."
                 )
 
-
-def admission_of(lowered: Lowered) -> Admission:
-    if lowered.admission is None:
-        lowered.admission = Admission(lowered.net, lowered.units, lowered.inputs)
-    return lowered.admission
+    def _output_of(self, front: Net, batches: Sequence[np.ndarray]) -> np.ndarray:
+        lengths = {name: count_steps(batches[index]) for name, index in self._padded.items()}
+        return front.run(*batches, device="numpy", lengths=lengths or None)
 
 
-def _counted_inputs(net: Net) -> Iterator[tuple[str, Net, WholeNumbers]]:
-    """Each layer that takes whole numbers, with the net up to those, unless that has anything to learn."""
-    for node in (node for node in net.nodes if node.type and node.unit_class.TRAITS.takes_indices):
-        for place, numbers in node.layer.integer_inputs(*map(net.value_of, node.inputs)).items():
-            front = drop_unused(net.changed(outputs=[node.inputs[place]]))
-            if all(each.type and not each.parameters and not each.partners for each in front.nodes):
-                yield node.name, front, numbers
+def _indexing_layers(net: Net) -> Iterator[_Indexing]:
+    """Yield the layers that take whole numbers, unless those numbers depend on parameters."""
+    # In doubles, a fraction or an index beyond 32 bits is still seen for what it is.
+    inputs = {name: Value(x.shape, np.dtype(np.float64), x.axes) for name, x in net.inputs.items()}
+    for node in net.nodes:
+        if not (node.type and node.unit_class.TRAITS.takes_indices):
+            continue
+        for index, numbers in node.layer.integer_inputs(*map(net.value_of, node.inputs)).items():
+            front = drop_unused(net.changed(Source(), inputs=inputs, outputs=[node.inputs[index]]))
+            if all(
+                each.type and not (each.parameters or each.partners or each.unit_class.STATE)
+                for each in front.nodes
+            ):
+                yield _Indexing(node.name, front, numbers)
+
+
+Admission = InputChecks

@@ -42,18 +42,26 @@ class Plan:
 
 
 def make_forwards(
-    workflow: Workflow, plan: Any, sources: Mapping[str, Source], input_name: str = "input"
+    workflow: Workflow,
+    net: Net,
+    sources: Mapping[str, Source],
+    input_name: str = "input",
+    forward_only: bool = False,
 ) -> dict[str, Any]:
-    """The forward units with their data links. Those that read one of `sources` link it as `input_name`."""
-    if not isinstance(plan, Plan):
-        plan = Plan(plan, Backward([], {}))
+    """Return a unit for each layer of `net`, with its data links.
+
+    `sources` give the net's inputs, which units link under the attribute `input_name`. With `forward_only`,
+    layers skip the work that only a backward pass needs.
+    """
+    if isinstance(net, Plan):
+        net, forward_only = net.net, net.backward is None
     values, units = dict(sources), dict[str, Any]()
-    taken, partners = {unit.name for unit in workflow}, {node.tied_to for node in plan.net.nodes}
-    for node in plan.net.nodes:
+    taken, partners = {unit.name for unit in workflow}, {node.tied_to for node in net.nodes}
+    for node in net.nodes:
         if node.name in taken:
             raise ConfigError(f"A layer cannot be called {node.name!r}: {workflow} has a unit of that name.")
-        is_forward_only = plan.backward is None and node.name not in partners
-        spared = node.unit_class.TRAITS.forward_only if is_forward_only else {}
+        # A layer that another one undoes, as depooling undoes pooling, has to record what it did.
+        spared = node.unit_class.TRAITS.forward_only if forward_only and node.name not in partners else {}
         unit = units[node.name] = node.make_unit(workflow, **spared)
         if hasattr(unit, "link_inputs"):
             unit.link_inputs(*(values[name] for name in node.inputs))

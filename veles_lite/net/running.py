@@ -1,178 +1,427 @@
-"""Running a net on ndarrays, forward and backward."""
+"""The one way to run a net outside a training loop: `Net.run`, `Net.gradients`, prediction and the server.
+
+An `Executable` is the initialized units of a net for one `Mode`. It owns the activations, and reads its weights
+from `Parameters` that it shares with others. A `Runner` keeps a net's parameters and its recent executables.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from veles_lite.backends import Device
-from veles_lite.engine.lengths import checked_lengths, count_steps, pad_with_nan, real_steps
-from veles_lite.error import BadFormatError, ConfigError, GraphError
-from veles_lite.memory import Array
-from veles_lite.net.autodiff import differentiate
-from veles_lite.net.lowering import Lowered, Plan, lower
-from veles_lite.net.source import End
+from veles_lite.accelerated_units import AcceleratedWorkflow
+from veles_lite.backends import Device, OpenCLDevice, device_from
+from veles_lite.engine.fallback import with_fallback
+from veles_lite.engine.lengths import Lengths, count_steps, real_steps
+from veles_lite.error import ConfigError, GraphError
+from veles_lite.memory import Array, aligned_zeros, refuse_oversized
+from veles_lite.net.autodiff import Backward, differentiate
+from veles_lite.net.input_checks import InputChecks
+from veles_lite.net.lowering import GradientUnits, link_in_turn, make_forwards
+from veles_lite.net.old_running import (  # noqa: F401
+    as_array,
+    checked,
+    gradient_arrays,
+    gradients_of,
+    lower_with_gradients,
+    start_backward,
+)
+from veles_lite.net.parameters import FoldedParameters, OutdatedFoldError, Parameters
+from veles_lite.net.plan import Plan
+from veles_lite.net.planner import Planner, accesses_of
+from veles_lite.net.state import require_matching_state, takes_array_early
+from veles_lite.net.value import Value
+from veles_lite.opencl.replay import Replay
+from veles_lite.units import TrivialUnit, Unit
 
 if TYPE_CHECKING:
     from veles_lite.net.net import Net
 
-#: Outside training samples do not affect each other, so any number of them goes through in such batches.
-BATCH_SIZE = 64
-SAMPLE = "sample {}".format
+#: A runner keeps at most this many idle executables, since each holds the activations of a whole batch.
+MAX_IDLE_EXECUTABLES = 4
 
 
-def checked(what: str, given: Sequence[Any], ends: Sequence[End]) -> list[np.ndarray]:
-    """`given` as batches of one length and in the net's own layout, one for each of the `ends`."""
-    if len(given) != len(ends):
-        names = [end.name for end, _ in ends]
-        raise BadFormatError(f"The net takes {what} for each of {names}, and was given {len(given)}.")
-    arrays = []
-    for batch, (end, value) in zip(given, ends, strict=True):
-        array = as_array(batch)
-        array = np.moveaxis(array, end.batch_axis, 0) if 0 < end.batch_axis < array.ndim else array
-        if array.dtype.kind not in "buif" or not array.ndim or array.shape[1:] != end.shape:
-            shape = value if end.shape == value.sample_shape else value.with_samples(end.shape)
-            raise BadFormatError(
-                f"{end.name!r} of the net takes {what} of numbers in the shape {shape}, "
-                f"not {array.dtype} in the shape {array.shape}."
-            )
-        arrays.append(end.to_ours(array, value.sample_shape))
-    require_one_length(arrays)
-    return arrays
+@dataclasses.dataclass(frozen=True)
+class Mode:
+    """What an executable is built for."""
+
+    batch_size: int
+    #: Whether dropout acts and batch normalisation measures the batch.
+    training: bool = False
+    #: Whether there is a backward pass, and whether that also gives the gradients at the net's inputs.
+    backward: bool = False
+    of_inputs: bool = False
+    #: The names of the inputs that hold padded sequences.
+    padded: tuple[str, ...] = ()
+    #: Whether layers are fused, and activations take turns in memory. Without it, every array can be read.
+    shares_memory: bool = True
 
 
-def with_padding(
-    net: Net, batches: list[np.ndarray], lengths: Any
-) -> tuple[list[np.ndarray], tuple[str, ...]]:
-    """`batches` with NaN beyond their `lengths`, and the names of the inputs that have those."""
-    if lengths is None:
-        return batches, ()
-    by_name = dict(zip(net.inputs, batches, strict=True))
-    names = {end.name: name for name, (end, _) in zip(net.inputs, net.inputs_as_in_source(), strict=True)}
-    given = lengths if isinstance(lengths, Mapping) else {next(iter(names)): lengths}
-    for theirs, own in given.items():
-        if theirs not in names or (batch := by_name[names[theirs]]).ndim < 2:
-            raise BadFormatError(
-                f"Lengths are for an input with steps, and {theirs!r} of {list(names)} is none."
-            )
-        batch = by_name[names[theirs]] = batch.astype(net.dtype)
-        pad_with_nan(batch, checked_lengths(as_array(own), len(batch), batch.shape[1], SAMPLE), SAMPLE)
-    return list(by_name.values()), tuple(names[theirs] for theirs in given)
+class Executable:
+    """The initialized units of a net, with the Arrays at its ends. `build_executable` makes one.
+
+    `forward` and `backward` are separate calls, and the activations stay here in between. To run several
+    forward passes before their backward passes, use an executable for each.
+    """
+
+    def __init__(
+        self,
+        graph: Net,
+        units: dict[str, Any],
+        inputs: list[Array],
+        outputs: list[Array],
+        parameters: Parameters | None = None,
+        mode: Mode | None = None,
+    ) -> None:
+        self.graph, self.inputs, self.outputs = graph, inputs, outputs
+        #: The forward units by name, in running order.
+        self.units = units
+        #: None if the units hold their weights themselves, as those of a hand-wired workflow do.
+        self.parameters = parameters
+        self.mode = mode or Mode(len(inputs[0]))
+        #: The gradient at each output, which `backward` fills.
+        self.errors: list[Array] = []
+        self.gradient_units: GradientUnits | None = None
+        self.backward_units: list[Unit] = []
+        #: What runs and where it lies in memory, if the activations share their memory.
+        self.plan: Plan | None = None
+        #: For each layer that keeps a copy of some of its state, the names of the Arrays that it does share.
+        self.copying_layers: dict[str, list[str]] = {}
+        self._rows = self.mode.batch_size
+        self._forward_pass = ForwardPass()
+        self._has_activations = False
+
+    @functools.cached_property
+    def input_checks(self) -> InputChecks:
+        """The checks that samples must pass before they reach these units."""
+        return InputChecks(self.graph, self.units, self.inputs)
+
+    @functools.cached_property
+    def is_replayable(self) -> bool:
+        """Whether every forward pass is the same kernel launches, with no work for the host."""
+        is_on_device = isinstance(self.inputs[0].device, OpenCLDevice)
+        return is_on_device and not self.mode.training and all(map(accesses_of, self.units.values()))
+
+    @functools.cached_property
+    def gradient_arrays(self) -> list[tuple[str, Array]]:
+        """What the backward pass writes, by ``"layer/parameter"`` or input. Arrays of one name add up."""
+        if self.gradient_units is None:
+            return []
+        found = []
+        for layer, gd in reversed(self.gradient_units.gds.items()):
+            for name, (_, gradient) in gd.parameter_pairs().items():
+                owner, name_there = _owner_of(self.graph, layer, name)
+                if not self.graph[owner].frozen:
+                    found.append((f"{owner}/{name_there}", gradient))
+        return found + self.gradient_units.at_inputs
+
+    def forward(self, batches: Sequence[np.ndarray]) -> None:
+        """Queue the forward pass for one batch of each input. A batch may be short, and pads with NaN."""
+        for array, batch in zip(self.inputs, batches, strict=True):
+            _fill_input(array, batch)
+        if len(batches[0]) != self._rows:
+            self._rows = len(batches[0])
+            for unit in self.units.values():
+                unit.batch_size = self._rows
+            self._forward_pass = ForwardPass()  # The number of rows is an argument of recorded launches.
+        for array in self.outputs:
+            array.unmap()
+        self._forward_pass(self)
+        self._has_activations = True
+
+    def backward(self, errors: Sequence[np.ndarray]) -> None:
+        """Queue the backward pass of the last `forward`, given the gradient at each output."""
+        if self.gradient_units is None:
+            raise GraphError("This executable was built without a backward pass.")
+        if not self._has_activations:
+            raise GraphError("Each backward pass needs a forward pass, since it overwrites the activations.")
+        self._has_activations = False
+        self.fill_errors(errors)
+        for unit in self.backward_units:
+            unit.run()
+
+    def fill_errors(self, errors: Sequence[np.ndarray], spare: float = 0) -> None:
+        """Put the gradients at the outputs where the gradient units read them, and `spare` in other rows."""
+        ends = zip(self.graph.outputs, self.errors, self.outputs, errors, strict=True)
+        for name, array, output, given in ends:
+            if name not in self.graph.inputs and self.graph[name].unit_class.TRAITS.gives_probabilities:
+                given = _gradient_at_logits(given, output[: len(given)])
+            array.map_invalidate()
+            array[: len(given)], array[len(given) :] = given, spare
+            if output.lengths:
+                array[~real_steps(output.lengths.values, array.shape[1])] = 0
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Return the outputs for any number of samples, which go through batch by batch."""
+        count = len(inputs[0])
+        results = [np.empty((count, *array.shape[1:]), array.dtype) for array in self.outputs]
+        for rows in self._batches(count):
+            self.forward([each[rows] for each in inputs])
+            for result, array in zip(results, self.outputs, strict=True):
+                result[rows] = array[: self._rows]
+        return results
+
+    def gradients(self, inputs: Sequence[np.ndarray], errors: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        """Return the gradients for any number of samples, by the names of `gradient_arrays`.
+
+        To spare a copy, a gradient may be a view of this executable's memory, which the next pass overwrites.
+        """
+        count, arrays_by_name = len(inputs[0]), defaultdict(list)
+        for name, array in self.gradient_arrays:
+            arrays_by_name[name].append(array)
+        batches, totals, views = self._batches(count), {}, {}
+        for name, (first, *others) in arrays_by_name.items():
+            if name in self.graph.inputs:
+                totals[name] = np.zeros((count, *first.shape[1:]), first.dtype)
+            elif others or len(batches) != 1:
+                totals[name] = np.zeros(first.shape, first.dtype)
+        for rows in batches:
+            self.forward([each[rows] for each in inputs])
+            self.backward([each[rows] for each in errors])
+            for name, array in self.gradient_arrays:
+                if name in self.graph.inputs:
+                    totals[name][rows] += array[: self._rows]
+                elif name in totals:
+                    totals[name] += array.mem
+                else:
+                    views[name] = array.mem
+        return {name: totals[name] if name in totals else views[name] for name in arrays_by_name}
+
+    def restore_copied_state(self) -> None:
+        """Give the units the net's present values for the state that they do not share."""
+        if self.parameters is not None:
+            for layer, shared in self.copying_layers.items():
+                self.units[layer].set_state(self.parameters.state_of(layer, skip=shared))
+
+    def _batches(self, count: int) -> list[slice]:
+        size = self.mode.batch_size
+        return [slice(start, start + size) for start in range(0, count, size)]
 
 
-def as_array(values: Any) -> np.ndarray:
-    """PyTorch's tensors too, which give no array while they record gradients."""
-    if hasattr(values, "detach"):
-        values = values.detach().cpu()
-        values = values.float() if values.is_floating_point() and values.element_size() < 4 else values
-    return np.asarray(values)
+class ForwardPass:
+    """Runs an executable's forward units with its present parameters, replaying their launches if it can.
+
+    `prologue` does any work that comes first, such as preprocessing. It is replayed along with the units,
+    unless it does more than launch kernels: then `may_replay` must be False.
+    """
+
+    def __init__(self, prologue: Callable[[], None] | None = None, may_replay: bool = True) -> None:
+        self._prologue, self._may_replay = prologue, may_replay
+        self._run: Callable[[], None] | None = None
+        #: The version of the parameters after the last pass.
+        self._version = 0
+
+    def __call__(self, executable: Executable) -> None:
+        if (parameters := executable.parameters) is not None:
+            parameters.refresh()
+            # A training pass changes running statistics and random steps, which the net must not keep.
+            if executable.mode.training or parameters.version != self._version:
+                executable.restore_copied_state()
+                self._run = None  # The next pass packs the weights anew, which no recorded one does.
+        if self._run is None:
+            self._run = functools.partial(_run_units, self._prologue, list(executable.units.values()))
+            if self._may_replay and executable.is_replayable:
+                self._run = Replay(self._run, executable.inputs[0].device)
+        self._run()
+        if parameters is not None:
+            self._version = parameters.version
 
 
-def require_one_length(arrays: Sequence[np.ndarray]) -> None:
-    if len(set(map(len, arrays))) > 1:
-        raise BadFormatError(f"The batches must be equally long, and have {list(map(len, arrays))} samples.")
+class Runner:
+    """The parameters of a net on one device, and the executables that were last used with them."""
+
+    def __init__(self, net: Net, device: Device) -> None:
+        self.parameters = Parameters(net, device)
+        #: Threads take turns, because executables share the parameters' Arrays and their packed forms.
+        self.lock = threading.RLock()
+        self._folded: FoldedParameters | None = None
+        #: The least recently used one comes first.
+        self._idle: list[Executable] = []
+
+    def acquire(self, mode: Mode) -> Executable:
+        """Return an executable that nobody else gets until it is released. Inference runs the folded net."""
+        with self.lock:
+            parameters = self.parameters if mode.training or mode.backward else self._folded_parameters()
+            for executable in reversed(self._idle):
+                if executable.mode == mode and executable.parameters is parameters:
+                    self._idle.remove(executable)
+                    return executable
+            del self._idle[: 1 - MAX_IDLE_EXECUTABLES]  # Its memory is free before the new one takes any.
+            return build_executable(parameters, mode)
+
+    def release(self, executable: Executable) -> None:
+        """Keep `executable` for a later call of the same mode."""
+        with self.lock:
+            self._idle.append(executable)
+            del self._idle[:-MAX_IDLE_EXECUTABLES]
+
+    @contextlib.contextmanager
+    def executable(self, mode: Mode) -> Iterator[Executable]:
+        """Lend out an executable, and keep other threads waiting meanwhile."""
+        with self.lock:
+            executable = self.acquire(mode)
+            try:
+                yield executable
+            finally:
+                self.release(executable)
+
+    def _folded_parameters(self) -> FoldedParameters:
+        if self._folded is not None:
+            with contextlib.suppress(OutdatedFoldError):
+                self._folded.refresh()
+                return self._folded
+        self._folded = FoldedParameters(self.parameters)
+        return self._folded
 
 
-def outputs_of(lowered: Lowered, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-    results = [np.empty((len(inputs[0]), *array.shape[1:]), array.dtype) for array in lowered.outputs]
-    for rows in _batches(lowered, inputs):
-        for result, array in zip(results, lowered.outputs, strict=True):
-            result[rows] = array.mem[: rows.stop - rows.start]
-    return results
+@with_fallback
+def build_executable(parameters: Parameters, mode: Mode, graph: Net | None = None) -> Executable:
+    """Make, link and initialize the units of the net of `parameters`.
+
+    `graph` may be that net with other shapes, such as for longer sequences, if the parameters suit those too.
+    """
+    net, device = graph or parameters.graph, device_from(parameters.device)
+    workflow = AcceleratedWorkflow(name="net")
+    workflow.given_seed = net.seed
+    inputs = {
+        name: new_batch(value, mode.batch_size, device, name in mode.padded)
+        for name, value in net.inputs.items()
+    }
+    sources = {name: (_Holder(array), "array") for name, array in inputs.items()}
+    units = make_forwards(workflow, net, sources, forward_only=not mode.backward)
+    for unit in units.values():
+        unit.training = mode.training
+    errors, gradient_units = [], None
+    if mode.backward:
+        errors = [new_batch(net.value_of(name), mode.batch_size, device) for name in net.outputs]
+        at_outputs = [(_Holder(array), "array") for array in errors]
+        gradient_units = GradientUnits(workflow, _backward_pass(net, mode), units, at_outputs, {})
+        for gd in gradient_units.gds.values():
+            gd.apply_gradient = False
+    order = [*units.values(), *(gradient_units.units if gradient_units else ())]
+    link_in_turn([*order, workflow.end_point], [workflow.start_point])
+
+    planner = Planner(order if mode.shares_memory else ())
+    with _sharing_arrays(parameters, units, mode.training) as copying_layers:
+        workflow.initialize(device=device)
+    outputs = [inputs[name] if name in inputs else units[name].output for name in net.outputs]
+    executable = Executable(net, units, list(inputs.values()), outputs, parameters, mode)
+    executable.errors, executable.gradient_units = errors, gradient_units
+    if mode.shares_memory:
+        at_inputs = [array for _, array in gradient_units.at_inputs] if gradient_units else []
+        executable.plan = planner.plan(order, [*outputs, *at_inputs], device)
+        if device.can_run:
+            planner.carry_out(executable.plan)
+    # Carrying out the plan may have linked in units that recompute activations.
+    in_order = workflow.units_in_dependency_order
+    executable.backward_units = [unit for unit in in_order if unit.phase == "backward"]
+    executable.copying_layers = copying_layers
+    executable.restore_copied_state()
+    return executable
 
 
-def lower_with_gradients(
-    net: Net,
-    batch_size: int,
-    device: Device,
-    training: bool,
-    of_inputs: bool = False,
-    padded: Collection[str] = (),
-) -> Lowered:
+def new_batch(value: Value, batch_size: int, device: Device, is_padded: bool = False) -> Array:
+    """Return an Array of zeros on `device` for a batch of `value`."""
+    shape = (batch_size, *value.sample_shape)
+    refuse_oversized("A batch", shape, value.dtype, device)
+    array = Array(aligned_zeros(shape, value.dtype))
+    array.axes = value.axes
+    array.lengths = Lengths.of_data(array) if is_padded else None
+    array.initialize(device)
+    return array
+
+
+class _Holder(TrivialUnit):
+    """Holds an Array for units to link, as a loader or an evaluator would."""
+
+    def __init__(self, array: Array) -> None:
+        super().__init__(None, name="input")
+        self.array = array
+
+
+@contextlib.contextmanager
+def _sharing_arrays(
+    parameters: Parameters, units: Mapping[str, Any], training: bool
+) -> Iterator[dict[str, list[str]]]:
+    """Hand the shared Arrays to units that are initialized in the block, and check their state after it.
+
+    It yields what becomes `Executable.copying_layers`. In training, running statistics are copies.
+    """
+    nodes = [node for node in parameters.graph.nodes if node.state is not None]
+    states = {node.name: parameters.state_of(node.name) for node in nodes}
+    copying_layers, handed_out = {}, []
+    for layer, state in states.items():
+        unit, shared = units[layer], []
+        for name, parameter in parameters[layer].items():
+            if takes_array_early(unit, name) and (name in unit.PARAMETERS or not training):
+                setattr(unit, name, parameter.array)
+                shared.append(name)
+                handed_out.append((parameter, parameter.version, state[name]))
+        if len(shared) < len(state):
+            copying_layers[layer] = shared
+    try:
+        yield copying_layers
+    finally:
+        for parameter, version, values in handed_out:
+            if parameter.version != version:  # A layer has filled it with starting values.
+                parameter.load(values)
+    for layer, state in states.items():
+        require_matching_state(layer, units[layer], state)
+
+
+def _backward_pass(net: Net, mode: Mode) -> Backward:
+    """Return the steps that lead to the parameters that learn, and to the inputs if `mode` asks for that."""
     wanted = [node.name for node in net.nodes if (node.parameters or node.partners) and not node.frozen]
-    backward = differentiate(net, [*wanted, *(net.inputs if of_inputs else ())])
+    if mode.of_inputs:
+        wanted += net.inputs
+    backward = differentiate(net, wanted)
     for node, errors, _ in backward.steps:
         if node.unit_class.TRAITS.gives_probabilities and any(each.layer for each in errors):
             raise GraphError(f"{node.name!r} is a softmax layer, which has a gradient only as an output.")
-        if not (training or node.unit_class.TRAITS.gradient_in_evaluation):
+        if not (mode.training or node.unit_class.TRAITS.gradient_in_evaluation):
             raise ConfigError(f"The layer {node.name!r} has a gradient only with training=True.")
-    return lower(
-        Plan(net, backward, shares_memory=True), batch_size, device, training=training, padded=padded
-    )
+    return backward
 
 
-def gradients_of(
-    lowered: Lowered, inputs: Sequence[np.ndarray], errors: Sequence[np.ndarray]
-) -> dict[str, np.ndarray]:
-    """Those of the parameters that learn, and of the inputs that the pass reaches."""
-    net, arrays = lowered.net, gradient_arrays(lowered)
-    shapes = {name: given.shape for name, given in zip(net.inputs, inputs, strict=True)}
-    totals = {key: np.zeros(shapes.get(key, array.shape), array.dtype) for key, array in arrays}
-    for rows in _batches(lowered, inputs):
-        start_backward(lowered, [given[rows] for given in errors])
-        lowered.backward()
-        for key, array in arrays:
-            if key in net.inputs:
-                totals[key][rows] += array[: rows.stop - rows.start]
-            else:
-                totals[key] += array.mem
-    return totals
+def _run_units(prologue: Callable[[], None] | None, units: Sequence[Unit]) -> None:
+    if prologue is not None:
+        prologue()
+    for unit in units:
+        if not unit.gate_skip:
+            unit.run()
 
 
-def gradient_arrays(lowered: Lowered) -> list[tuple[str, Array]]:
-    """What the backward pass writes, by parameter or input. Arrays of one name add up."""
-    net, gradients, found = lowered.net, lowered.gradients, []
-    assert gradients is not None
-    for layer, gd in reversed(gradients.gds.items()):
-        for name, (_, gradient) in gd.parameter_pairs().items():
-            key = _owner_of(net, layer, name)
-            found += [] if net[key.partition("/")[0]].frozen else [(key, gradient)]
-    return found + gradients.at_inputs
-
-
-def start_backward(lowered: Lowered, errors: Sequence[np.ndarray], spare: float = 0) -> None:
-    """Put the gradients at the outputs where the gradient units read them."""
-    net = lowered.net
-    for name, array, output, given in zip(net.outputs, lowered.errors, lowered.outputs, errors, strict=True):
-        _fill(array, _at_logits(given, output[: len(given)]) if _is_softmax(net, name) else given, spare)
-        if output.lengths:
-            array[~real_steps(output.lengths.values, array.shape[1])] = 0
-
-
-def _owner_of(net: Net, layer: str, array: str) -> str:
-    node = net[layer]
-    if array in node.parameters:
-        return f"{layer}/{array}"
-    return _owner_of(net, *node.shares.get(array, f"{node.tied_to}/{array}").split("/", 1))
-
-
-def _batches(lowered: Lowered, inputs: Sequence[np.ndarray]) -> Iterator[slice]:
-    """Runs the forward pass on each batch of `inputs`, and then gives its rows."""
-    size, count = len(lowered.inputs[0]), len(inputs[0])
-    for start in range(0, count, size):
-        rows = slice(start, min(start + size, count))
-        for array, given in zip(lowered.inputs, inputs, strict=True):
-            _fill(array, given[rows])
-        for unit in lowered.units.values():
-            unit.batch_size = rows.stop - start
-        lowered.forward()
-        yield rows
-
-
-def _fill(array: Array, rows: np.ndarray, spare: float = 0) -> None:
-    array.map_invalidate()
-    array[: len(rows)], array[len(rows) :] = rows, spare
+def _fill_input(array: Array, batch: np.ndarray) -> None:
+    """Write `batch` into the first rows of `array`, and zeros into the spare rows and the padding."""
+    count = len(batch)
     if array.lengths:
-        array.lengths.counts.assign(lengths := count_steps(array.mem))
-        array[~real_steps(lengths, array.shape[1])] = 0
+        lengths = np.full(len(array), array.shape[1])
+        lengths[:count] = count_steps(batch)
+        array.lengths.counts.assign(lengths)
+        array.lengths.counts.unmap()
+        batch = batch.copy()
+        batch[~real_steps(lengths[:count], array.shape[1])] = 0
+    array.map_invalidate()
+    array[:count], array[count:] = batch, 0
+    array.unmap()  # Replayed launches do not hand their Arrays to the device.
 
 
-def _is_softmax(net: Net, name: str) -> bool:
-    return name not in net.inputs and net[name].unit_class.TRAITS.gives_probabilities
+def _owner_of(net: Net, layer: str, name: str) -> tuple[str, str]:
+    """Return the layer that owns a parameter which `layer` may only share, and the parameter's name there."""
+    node = net[layer]
+    if name in node.parameters:
+        return layer, name
+    return _owner_of(net, *node.shares.get(name, f"{node.tied_to}/{name}").split("/", 1))
 
 
-def _at_logits(errors: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+def _gradient_at_logits(errors: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    """Go back through a softmax, since its gradient unit takes the gradient at the logits."""
     axes = tuple(range(1, errors.ndim))
     return probabilities * (errors - (errors * probabilities).sum(axes, keepdims=True))

@@ -8,11 +8,11 @@ from veles_lite.accelerated_units import INumpyUnit
 from veles_lite.backends import NumpyDevice, select_device
 from veles_lite.memory import Array
 from veles_lite.net.layer import SIZE
-from veles_lite.net.lowering import Plan, lower
 from veles_lite.net.node import Node
+from veles_lite.net.parameters import Parameters
+from veles_lite.net.running import Mode, build_executable
 from veles_lite.net.state import described, portable
 from veles_lite.settings import keywords_of
-from veles_lite.support.origin import is_built_in
 
 if TYPE_CHECKING:
     from veles_lite.net.net import Net
@@ -51,7 +51,7 @@ def head_of(net: Net) -> Node | None:
 def with_shapes(net: Net) -> Net:
     """By the layers' rules. A head that awaits its size, and all after it, are left without."""
     nodes = _sized(net)
-    if not all(_has_rule(node.unit_class) for node in nodes):
+    if not all(node.unit_class.has_shape_rule() for node in nodes):
         return with_state(net)
     values: dict[str, Any] = dict(net.inputs)
     units: dict[str, Any] = {}
@@ -74,14 +74,16 @@ def with_state(net: Net) -> Net:
         states = (portable(node.make_unit(None).get_state()) for node in bare)
         return net.replace(*(node.changed(state=state) for node, state in zip(bare, states, strict=True)))
     has_numpy = all(INumpyUnit.implementedBy(node.unit_class) for node in nodes)
-    plan = Plan(net.changed(nodes=nodes, outputs=()))
-    units = lower(plan, 1, NumpyDevice() if has_numpy else select_device()).units
+    parameters = Parameters(
+        net.changed(nodes=nodes, outputs=()), NumpyDevice() if has_numpy else select_device()
+    )
+    units = build_executable(parameters, Mode(1, shares_memory=False)).units
     return net.replace(*(described(node, units[node.name], with_state=True) for node in nodes))
 
 
 def _has_no_arrays(node: Node) -> bool:
     """Whether its state is known without initializing, as are the activations' in an imported net."""
-    if node.parameters or node.partners or not (node.type and is_built_in(node.unit_class)):
+    if node.parameters or node.partners or not (node.type and node.unit_class.TRAITS.static):
         return False
     unit: Any = node.layer
     names = (name for name in unit.state_names() if name not in unit.PARAMETERS)
@@ -91,7 +93,3 @@ def _has_no_arrays(node: Node) -> bool:
 def _sized(net: Net) -> list[Node]:
     waiting = {name for head in awaiting_size(net) for name in net.reached_from(head.name)}
     return [node for node in net.nodes if node.name not in waiting]
-
-
-def _has_rule(cls: Any) -> bool:
-    return cls.has_shape_rule()

@@ -56,7 +56,7 @@ def _output(net: Net, known: Output) -> Output:
     layer = known.layer
     if not _is_sized(net, layer):
         return Output(layer, layer)
-    ((theirs, ours),) = net._ends([layer], net.source.outputs)
+    ((theirs, ours),) = net.outputs_as_in_source([layer])
     found = dataclasses.replace(known, name=theirs.name, shape=theirs.shape, layout=_layout(theirs, ours))
     if known.shape is not None and known.channels == found.channels:
         return found
@@ -78,7 +78,8 @@ def _probed(net: Net, layer: str) -> Meaning | None:
     """What the values of `layer` are for very different inputs, whichever layers compute them."""
     tail = _tail(net, layer)
     shape = net.value_of(layer).sample_shape
-    size = sum(math.prod(tail.value_of(name).sample_shape) for name in (*tail.inputs, *tail._nodes))
+    names = [*tail.inputs, *(node.name for node in tail.nodes)]
+    size = sum(math.prod(tail.value_of(name).sample_shape) for name in names)
     if size > _MOST_VALUES:
         return None
     random, batches = np.random.default_rng(0), []

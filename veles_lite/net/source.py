@@ -1,4 +1,7 @@
-"""The names and layouts that a net has in the model that it was imported from."""
+"""The names and layouts that a net has in its source, which is the model that it was imported from.
+
+In this file, "ours" is an array as the net holds it, and "theirs" is the same array as the source holds it.
+"""
 
 from __future__ import annotations
 
@@ -9,49 +12,59 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from veles_lite.error import BadFormatError
+from veles_lite.net.parameters import arrays_in
 from veles_lite.net.value import Value
 from veles_lite.signature import Signature
+from veles_lite.support.spelling import nearest_hint
 
 if TYPE_CHECKING:
     from veles_lite.net.net import Net
 
 
 class Arrangement(NamedTuple):
-    """A tensor or a sample of the source. Ours is it reshaped to `factors`, and transposed by `order`."""
+    """The name and shape of a tensor or a sample in the source, and how its values map to ours.
+
+    Ours is theirs reshaped to `factors`, and then transposed by `order`.
+    """
 
     name: str
     shape: tuple[int, ...]
     factors: tuple[int, ...]
     order: tuple[int, ...]
-    #: If ours is only a part of that: into how many equal blocks it is cut, and then which ours has, in turn.
+    #: If ours is only a part of the tensor: the number of equal blocks that the tensor is cut into, followed
+    #: by the indices of the blocks that ours has.
     blocks: tuple[int, ...] = ()
-    #: Where an output has its batch, as the last states of a recurrent module have it second.
+    #: The axis of the batch. It is 1 for the final states of a recurrent module, for example.
     batch_axis: int = 0
 
     @classmethod
     def alike(cls, name: str, shape: tuple[int, ...]) -> Arrangement:
+        """Return the arrangement of a tensor whose values are in the same order as ours."""
         return cls(name, shape, (math.prod(shape),), (0,))
 
     @classmethod
     def channels_first(cls, name: str, ours: tuple[int, ...]) -> Arrangement:
+        """Return the arrangement of a sample that has its channels first, where ours has them last."""
         return cls(name, (ours[-1], *ours[:-1]), (ours[-1], math.prod(ours[:-1])), (1, 0))
 
     @property
     def size(self) -> int:
-        """That of ours."""
+        """The number of values in our array."""
         count, *picks = self.blocks or (1, 0)
         return math.prod(self.shape) // count * len(picks)
 
     def to_ours(self, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        """Here and in `to_theirs`, an axis in front of the shape is a batch."""
+        """Return their `array` in our order and `shape`. An extra first axis is a batch. It may be a view."""
         batch = array.shape[: array.ndim - len(self.shape)]
         ours = _moved(array, batch, self.factors, self.order)
-        return (ours.reshape(self.blocks[0], -1)[list(self.blocks[1:])] if self.blocks else ours).reshape(
-            *batch, *shape
-        )
+        if self.blocks:
+            count, *picks = self.blocks
+            ours = ours.reshape(count, -1)[picks]
+        return ours.reshape((*batch, *shape))
 
     def to_theirs(self, array: np.ndarray, has_batch: bool = False) -> np.ndarray:
-        """With zeros for the blocks that ours lacks."""
+        """Return a copy of our `array` in their order and shape, with zeros in the blocks that ours lacks."""
         if self.blocks:
             (count, *picks), part = self.blocks, array
             array = np.zeros((count, part.size // len(picks)), part.dtype)
@@ -61,38 +74,43 @@ class Arrangement(NamedTuple):
         return np.array(np.moveaxis(theirs, 0, self.batch_axis) if self.batch_axis else theirs, order="C")
 
     def with_batch(self, size: Any) -> list[Any]:
+        """Return their shape for a batch of `size` samples."""
         return [*self.shape[: self.batch_axis], size, *self.shape[self.batch_axis :]]
 
 
-#: An input or an output: as the source has it, and as the net does.
+#: An input or an output of a net: its arrangement in the source, and its value in the net.
 End = tuple[Arrangement, Value]
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """What it does not list has the net's own name and layout."""
+    """How a net maps to its source. Anything that is not listed here has the net's own name and layout."""
 
-    #: By the names of the net's inputs and layers.
+    #: The arrangements of the inputs and outputs, by their names in the net.
     inputs: Mapping[str, Arrangement] = dataclasses.field(default_factory=dict)
     outputs: Mapping[str, Arrangement] = dataclasses.field(default_factory=dict)
-    #: By names such as ``"conv/weights"``. None for a constant that is not in the source's state.
+    #: The arrangements of the arrays, by keys such as ``"conv/weights"``. None marks a constant that is not
+    #: in the source's state dict.
     arrays: Mapping[str, Arrangement | None] = dataclasses.field(default_factory=dict)
-    #: The rest of the source's state, which no layer holds, and those of them that went into constants.
+    #: The entries of the source's state dict that no layer holds, such as ``num_batches_tracked``.
     others: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    #: The names of those `others` that were computed into constants, and therefore cannot change.
     built_in: tuple[str, ...] = ()
-    #: Further names of a tensor, each with its first.
+    #: For a tensor with several names, each further name mapped to the first.
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     #: What is known of the net's ends so far. `Net.signature` completes it.
     signature: Signature = dataclasses.field(default_factory=Signature)
 
     def changed(self, **fields: Any) -> Source:
+        """Return a copy with other `fields`."""
         return dataclasses.replace(self, **fields)
 
     def arrangement_of(self, key: str, array: np.ndarray) -> Arrangement | None:
+        """Return the arrangement of our array `key`, or None if the source's state dict lacks it."""
         return self.arrays[key] if key in self.arrays else Arrangement.alike(key, array.shape)
 
     def named(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Copies of the net's `arrays`, as the source has them."""
+        """Return copies of the net's `arrays` in the names and layouts of the source."""
         named: dict[str, np.ndarray] = {}
         for key, array in arrays.items():
             if (theirs := self.arrangement_of(key, array)) is not None:
@@ -101,8 +119,54 @@ class Source:
         return named
 
 
+def as_array(values: Any) -> np.ndarray:
+    """Return `values` as an ndarray. They may be a PyTorch tensor, even one that records gradients."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        if values.is_floating_point() and values.element_size() < 4:  # NumPy has no bfloat16.
+            values = values.float()
+    return np.asarray(values)
+
+
+def state_dict(net: Net) -> dict[str, np.ndarray]:
+    """Return copies of all arrays of `net`, as its source has them."""
+    source = net.source
+    state = source.named(_arrays_of(net)) | {name: array.copy() for name, array in source.others.items()}
+    return state | {alias: state[name] for alias, name in source.aliases.items() if name in state}
+
+
+def with_state_dict(net: Net, given: Mapping[str, Any]) -> Net:
+    """Return `net` with copies of the values in `given`, which has the keys and shapes of its state dict."""
+    source, own = net.source, _arrays_of(net)
+    arrangements = {key: theirs for key in own if (theirs := source.arrangement_of(key, own[key]))}
+    shapes = {theirs.name: theirs.shape for theirs in arrangements.values()}
+    shapes |= {name: array.shape for name, array in source.others.items()}
+    shapes |= {alias: shapes[name] for alias, name in source.aliases.items() if name in shapes}
+    state = _checked_state(given, shapes)
+    others = {name: state[name].astype(array.dtype) for name, array in source.others.items()}
+    for name in source.built_in:
+        if not np.array_equal(others[name], source.others[name]):
+            raise BadFormatError(
+                f"{name!r} went into the net's constants, so it cannot change. Import the model again."
+            )
+
+    def loaded(key: str, old: Any) -> Any:
+        if (theirs := arrangements.get(key)) is None:
+            return old
+        ours = theirs.to_ours(state[theirs.name], old.shape)
+        # Reordering the values has usually copied them already.
+        return ours.astype(old.dtype, order="C", copy=np.may_share_memory(ours, state[theirs.name]))
+
+    nodes = [
+        node.changed(state={name: loaded(f"{node.name}/{name}", old) for name, old in node.state.items()})
+        for node in net.nodes
+        if node.state
+    ]
+    return net.replace(*nodes).changed(source.changed(others=others))
+
+
 def carried(old: Net, new: Net) -> Source:
-    """The source of `old` for `new`, which was trained from it: perhaps with another head or image size."""
+    """Return the source for `new`, which was trained from `old`, perhaps with another head or image size."""
     source, inputs, outputs = old.source, {}, {}
     for before, now in zip(old.inputs, new.inputs, strict=True):
         if before in source.inputs:
@@ -126,7 +190,28 @@ def carried(old: Net, new: Net) -> Source:
     return source.changed(inputs=inputs, outputs=outputs, arrays=arrays, signature=signature)
 
 
+def _arrays_of(net: Net) -> dict[str, np.ndarray]:
+    return {f"{node.name}/{name}": x for node in net.nodes for name, x in arrays_in(node.state).items()}
+
+
+def _checked_state(given: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
+    if spare := [key for key in given if key not in shapes]:
+        raise BadFormatError(f"The net has no place for {spare[0]!r}. {nearest_hint(spare[0], shapes)}")
+    state = {}
+    for key, shape in shapes.items():
+        if key not in given:
+            raise BadFormatError(f"The state lacks {key!r}.")
+        if (values := as_array(given[key])).shape != shape:
+            raise BadFormatError(f"{key!r} has the shape {values.shape}, not {shape}.")
+        # The minimum is NaN if any value is, and finding it takes no temporary array.
+        if values.dtype.kind not in "buif" or (values.size and np.isnan(values.min())):
+            raise BadFormatError(f"{key!r} holds values that are not numbers.")
+        state[key] = values
+    return state
+
+
 def _for_samples(theirs: Arrangement, old: Value, new: Value) -> Arrangement:
+    """Return the arrangement of an input or output whose shape has changed from `old` to `new`."""
     before, now = old.sample_shape, new.sample_shape
     if before in (now, (*now, 1)):
         return theirs
@@ -137,7 +222,7 @@ def _for_samples(theirs: Arrangement, old: Value, new: Value) -> Arrangement:
 
 
 def _with_rows(theirs: Arrangement, ours: tuple[int, ...]) -> Arrangement:
-    """Of a dense layer with another number of outputs."""
+    """Return the arrangement of a dense layer's array after its number of outputs has changed."""
     shape, factors, first = list(theirs.shape), list(theirs.factors), (*theirs.order, 0)[0]
     axis = -1 if first else 0
     rows, shape[axis] = shape[axis], ours[0]

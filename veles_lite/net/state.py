@@ -37,21 +37,27 @@ def described(node: Node, unit: Any, with_state: bool) -> Node:
     )
 
 
+def takes_array_early(unit: Any, name: str) -> bool:
+    """Return whether the Array `name` may be filled before `initialize`, which then draws no values for it."""
+    return traits_of(unit).static and isinstance(getattr(unit, name, None), Array)
+
+
 def offer_state(unit: Any, state: Mapping[str, Any]) -> None:
-    """Before `initialize`, spare a built-in layer drawing values that would be overwritten."""
-    if offered := {name: state[name] for name in state if _takes_early(unit, name)}:
+    """Give a unit its arrays before `initialize`, to spare it drawing values that would be overwritten."""
+    if offered := {name: state[name] for name in state if takes_array_early(unit, name)}:
         unit.set_state(offered)
 
 
 def give_state(key: str, unit: Any, state: Mapping[str, Any]) -> None:
-    """After `initialize`, check the `state` that was offered, and give the rest of it."""
+    """Check `state` against an initialized unit, and give it to that unit."""
+    require_matching_state(key, unit, state)
+    unit.set_state(state)
+
+
+def require_matching_state(key: str, unit: Any, state: Mapping[str, Any]) -> None:
+    """Raise `BadFormatError` if `state` differs from an initialized unit's own in more than values."""
     if faults := list(faults_of_state(key, unit, unit.get_state(), state)):
         raise BadFormatError(f"{'; '.join(faults)}.")
-    unit.set_state({name: state[name] for name in state if not _takes_early(unit, name)})
-
-
-def _takes_early(unit: Any, name: str) -> bool:
-    return is_built_in(type(unit)) and isinstance(getattr(unit, name, None), Array)
 
 
 def faults_of_state(key: str, unit: Any, own: Mapping[str, Any], stored: Mapping[str, Any]) -> Iterator[str]:

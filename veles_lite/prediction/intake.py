@@ -1,9 +1,6 @@
-"""From raw samples through the net, with everything planned, built and allocated beforehand."""
+"""Takes batches of raw samples through the preprocessing and a net. All is built and allocated beforehand."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -13,73 +10,78 @@ from veles_lite.loader import Convert, Preprocessing, ToDevice
 from veles_lite.loader.pipeline.chain import on_device
 from veles_lite.loader.pipeline.stages import DeviceStages, HostStages, plan, state_after
 from veles_lite.memory import Array
-from veles_lite.net.lowering import Lowered
-from veles_lite.opencl.replay import Replay
+from veles_lite.net.running import Executable, ForwardPass
 from veles_lite.support.origin import is_built_in
 
 
 class Intake:
-    """Fills the first rows of the net's input, and runs it. Nobody reads the results of the other rows."""
+    """Feeds one executable with the samples of one preprocessing.
 
-    def __init__(self, preprocessing: Preprocessing, net: Lowered, device: Device) -> None:
-        target = net.inputs[0]
-        state, operations = preprocessing.raw_state(len(target)), preprocessing.operations()
+    A short batch fills the first rows of the input. The other rows are computed too, but nobody reads them.
+    """
+
+    def __init__(self, preprocessing: Preprocessing, executable: Executable, device: Device) -> None:
+        net_input = executable.inputs[0]
+        state, operations = preprocessing.raw_state(len(net_input)), preprocessing.operations()
         result = state_after(operations, state)
-        if result.shape != target.shape[1:]:
-            raise ValueError(f"the preprocessing gives {result.shape}, and the net takes {target.shape[1:]}")
-        if result.dtype != target.dtype:
-            operations.append(Convert(target.dtype))
+        if result.shape != net_input.shape[1:]:
+            raise ValueError(
+                f"the preprocessing gives {result.shape}, and the net takes {net_input.shape[1:]}"
+            )
+        if result.dtype != net_input.dtype:
+            operations.append(Convert(net_input.dtype))
         steps = plan(on_device(operations, state, device), state)
-        self.shape, self.dtype, self._target = state.shape, state.dtype, target
-        self._indices = np.arange(len(target), dtype=np.int32)
-        self._device: Any = device if isinstance(device, OpenCLDevice) else None
-        ends = target.lengths and Ends(next(iter(net.units.values())), target, target.lengths)
-
-        def forward() -> None:
-            if ends:
-                ends.measure(target)
-            net.forward()
-
-        self._compute: Callable[[], None] = forward
+        self._executable, self._raw_dtype = executable, state.dtype
+        self._indices = np.arange(len(net_input), dtype=np.int32)
+        self._device = device if isinstance(device, OpenCLDevice) else None
+        #: The Array that the host writes the samples into.
+        self._target = net_input
+        host_steps, on_the_device, only_launches = steps, None, False
         if self._device is not None:
-            import pyopencl as cl
-
-            border = next(place for place, step in enumerate(steps) if isinstance(step.operation, ToDevice))
+            upload = next(index for index, step in enumerate(steps) if isinstance(step.operation, ToDevice))
             indices = Array(self._indices.copy())
-            stages = DeviceStages(steps[border + 1 :], steps[border].result, target, indices)
+            on_the_device = DeviceStages(steps[upload + 1 :], steps[upload].result, net_input, indices)
+            host_steps, self._target = steps[:upload], on_the_device.input
+            only_launches = all(is_built_in(type(step.operation)) for step in steps[upload:])
+        self._on_the_host = HostStages(host_steps) if host_steps else None
+        ends = None
+        if net_input.lengths:
+            ends = Ends(next(iter(executable.units.values())), net_input, net_input.lengths)
 
-            def compute() -> None:
-                stages(0, False)
-                forward()
+        def prepare_input() -> None:
+            if on_the_device is not None:
+                on_the_device(0, False)
+            if ends is not None:
+                ends.measure(net_input)
 
-            is_fixed = net.only_launches and all(is_built_in(type(step.operation)) for step in steps[border:])
-            self._compute = Replay(compute, self._device) if is_fixed else compute
-            self._copy, self._target, steps = cl.enqueue_copy, stages.input, steps[:border]
-        self._on_host = HostStages(steps) if steps else None
+        self._forward = ForwardPass(prepare_input, may_replay=only_launches)
 
     def __call__(self, samples: np.ndarray, output: Array, results: np.ndarray) -> None:
-        """Put into `results` what the net writes into `output`."""
-        if self._on_host is not None:  # Operations may work in place.
-            samples = self._on_host(np.array(samples, self.dtype, order="C"), self._indices[: len(samples)])
+        """Run the net on one batch of `samples`, and copy what it writes into `output` to `results`."""
         device, target, count = self._device, self._target, len(samples)
+        if self._on_the_host is not None:
+            own_copy = np.array(samples, self._raw_dtype, order="C")  # Operations may work in place.
+            samples = self._on_the_host(own_copy, self._indices[:count])
         if device is None:
             target.map_write()
             target.mem[:count] = samples
-            self._compute()
+            self._forward(self._executable)
             results[...] = output.mem[:count]
             return
         target.unmap()
-        if device.works_in_place:  # Each command spared counts for a small net.
+        if device.works_in_place:  # For a small net, each command that is spared makes a difference.
             device.queue.finish()
-            target._data()[:count] = samples
-            self._compute()
+            target.host[:count] = samples
+            self._forward(self._executable)
             output.unmap()
             device.queue.finish()
-            results[...] = output._data()[:count]
+            results[...] = output.host[:count]
             return
+        import pyopencl as cl
+
         contiguous = np.ascontiguousarray(samples, target.dtype)
-        upload = self._copy(device.queue, target.devmem, contiguous, is_blocking=False)
-        self._compute()
+        upload = cl.enqueue_copy(device.queue, target.devmem, contiguous, is_blocking=False)
+        self._forward(self._executable)
         output.unmap()
-        self._copy(device.queue, results, output.devmem)  # The one wait of a batch.
-        del upload  # Dropped any earlier, it would wait.
+        cl.enqueue_copy(device.queue, results, output.devmem)  # This is the only wait in a batch.
+        del upload  # PyOpenCL waits for an upload when its event is dropped, so that must not happen earlier.

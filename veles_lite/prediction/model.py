@@ -1,381 +1,296 @@
-"""A trained net that is ready to use."""
+"""A trained model that is ready to use: it reads what users give, and answers with one net or an ensemble."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import itertools
-import math
 import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from veles_lite.backends import Device, OpenCLDevice, device_from
-from veles_lite.engine.fallback import with_fallback
+from veles_lite.backends import Device, device_from
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
 from veles_lite.loader import Batch, Preprocessing
+from veles_lite.loader.averaging import conversion, in_common
 from veles_lite.loader.findings import Findings, sample_of
 from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.inputs import Item, named_inputs
-from veles_lite.loader.pipeline.sizing import at_input_size
-from veles_lite.memory import Array
-from veles_lite.net.input_checks import admission_of
-from veles_lite.prediction.features import ending_at, feature_layer
-from veles_lite.prediction.frames import frame_of, frames_of
-from veles_lite.prediction.intake import Intake
-from veles_lite.prediction.pieces import Answers, Piece, in_pieces, joined
-from veles_lite.prediction.results import in_target_units, without_overflows
+from veles_lite.net.input_checks import sample_name
+from veles_lite.prediction.pieces import Answers, Piece, frame_of, frames_of, in_pieces, joined
+from veles_lite.prediction.predictor import Namer, Predictor, first_that_fits
+from veles_lite.settings import integer
 from veles_lite.snapshots.container import Snapshot
-from veles_lite.snapshots.stored_net import missing_types, stored_inputs
-from veles_lite.snapshots.trained import Trained, revive
-from veles_lite.support.ranges import require_number
-from veles_lite.support.remedies import code, remedy, setting
-from veles_lite.support.text import listed, quoted
 from veles_lite.tasks import Frame, Task, task_named
 from veles_lite.workflow import Workflow
 
-_T = TypeVar("_T")
-MOST_IN_A_BATCH = 1 << 20
-#: A piece of the answers has about so many values, unless one batch has more.
-_VALUES_OF_A_PIECE = 1 << 20
-_BYTES_OF_A_VALUE = 4
-
-
-class _Way(NamedTuple):
-    """How samples of one shape and type get into the net, and what then becomes of its outputs."""
-
-    preprocessing: Preprocessing
-    intake: Intake
+#: Answers are handed on in pieces of about this many values, unless one batch has more.
+_VALUES_PER_PIECE = 1 << 20
 
 
 class Model:
-    """The net of a snapshot with its preprocessing, as `veles_lite.load_model` gives it."""
+    """A trained net with its preprocessing, or the mean of several, as `veles_lite.load_model` gives it."""
 
-    @with_fallback
     def __init__(
-        self, snapshot: Snapshot, device: Device | str | None, batch_size: int, workflow: Workflow | None
+        self,
+        members: Sequence[tuple[Snapshot, Workflow | None]],
+        device: Device | str | None,
+        batch_size: int,
+        smaller_batch_sizes: Sequence[int] = (),
     ) -> None:
-        require_number("a model", "batch_size", batch_size, 1, whole=True)
-        device = device_from(device)
-        self.device, self.batch_size = device, int(batch_size)
-        _refuse_huge_batches(snapshot, device, self.batch_size)
-        self._net = net = revive(snapshot, device, self.batch_size, workflow)
-        #: For `features`, without the optimiser's state; None where the workflow's own units run.
-        self._snapshot = None if missing_types(snapshot) is None else dataclasses.replace(snapshot, units={})
-        #: The layer whose features were asked for last, and the model that ends there.
-        self._shortened: tuple[str | None, Model] | None = None
-        _refuse_several_ends(net, snapshot)
-        self._task_class = task_named(net.preprocessing.targets)
-        # Samples come as the loader read them, or as resized and cropped already.
-        with snapshot.trusting():
-            self._ways = [self._way(net.preprocessing)]
-            with contextlib.suppress(BadFormatError):  # A step before the crop needs the whole image.
-                if (sized := at_input_size(net.preprocessing)).raw_shape != net.preprocessing.raw_shape:
-                    self._ways.append(self._way(sized))
-        #: An imported net as its source knows it, with the way for the tensors that the source takes.
-        self._source: Trained | None = None if net.imported is None else net.for_tensors()
-        self._tensor_way = (
-            None if net.is_bare or self._source is None else self._way(self._source.preprocessing)
-        )
-        device.finish_builds()
-        self._admission = admission_of(net.lowered)
-        self._preprocessing, self._lock = net.preprocessing, threading.Lock()
+        if isinstance(members, Snapshot):
+            members, smaller_batch_sizes = [(members, None)], ()
+        self.batch_size = integer(1)(batch_size, "batch_size", "a model")
+        sizes, device = [self.batch_size, *smaller_batch_sizes], device_from(device)
+        self.members = [Predictor(snapshot, workflow, device, sizes) for snapshot, workflow in members]
+        first = self.members[0]
+        self.device = first.device
+        #: The first member's net. The others take and give the same.
+        self.trained = first.trained
+        #: An imported net as its source knows it; None if the net was trained here.
+        self.source = first.source
+        own = [member.trained.preprocessing for member in self.members]
+        # Members that learnt from different rows of a table have different fills and categories. A raw sample
+        # then holds what any of them needs, and each converts that to its own form.
+        self.preprocessing = own[0] if len(own) == 1 else in_common(own)
+        self._conversions = [conversion(self.preprocessing, each) for each in own] if len(own) > 1 else [None]
+        #: One for each form in which raw samples may come.
+        self.preprocessings = [self.preprocessing] if any(self._conversions) else first.preprocessings
+        self._task_class = task_named(self.preprocessing.targets)
+        if len(shapes := {member.trained.output.shape[1:] for member in self.members}) > 1:
+            raise BadFormatError(
+                f"Only models of the same data can be averaged, and these give {sorted(shapes)}."
+            )
 
     @property
     def class_names(self) -> list[str] | None:
-        """What each output of a classifier stands for; None for other nets. A lone output is the second's."""
-        return self._preprocessing.class_names
+        """The class of each output, or None. With a single output, that is the second class's probability."""
+        return self.preprocessing.class_names
 
     @property
     def threshold(self) -> float | None:
         """The least probability that means yes, if the net has one."""
-        return self._preprocessing.threshold
+        return self.preprocessing.threshold
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
         """The shape of one raw sample."""
-        return self._preprocessing.raw_shape
+        return self.preprocessing.raw_shape
 
     def read(
         self, paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], **options: Any
     ) -> tuple[list[str], np.ndarray]:
-        """The names and raw samples of image files, folders of them, tables and .npy files, in order.
+        """Return the names and raw samples of image files, folders of them, tables and .npy files, in order.
 
-        `options` end a doubt about a table: ``header``, ``decimal``, ``encoding`` and ``date_format``.
+        `options` say how to read a table: ``header``, ``decimal``, ``encoding`` and ``date_format``.
         """
         paths = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-        return self._first_that_fits(lambda way: way.preprocessing.read(paths, **options))
+        return first_that_fits(self.preprocessings, lambda each: each.read(paths, **options))
 
     def predict(self, samples: Any, *, lengths: ArrayLike | None = None) -> np.ndarray:
-        """A row for each raw sample: its classes' probabilities, or values in the units of the targets.
+        """Return a row for each raw sample: its classes' probabilities, or values in the targets' units.
 
-        Samples may also be one or several paths, PIL images of any size, or a list of sequences. `lengths`
-        are those of sequences that are padded with anything but NaN.
+        Samples may also be one or several paths, PIL images of any size, or a list of sequences. Give
+        `lengths` for sequences that are padded with anything but NaN.
         A net that learnt from a table also takes a data frame, whose columns it finds by their names.
-        An imported net that has not been trained here also takes its source's tensors, and answers alike.
+        An imported net that has not been trained here also takes its source's tensors, and then answers in
+        its source's layout.
         """
         if (tensors := self.as_tensors(samples, lengths)) is not None:
-            return self._in_their_layout(self._answer(tensors, "sample {}".format))
-        if isinstance(samples, np.ndarray):  # A small net would spend much of its time on pieces.
-            return self._answer(self._as_raw(samples, "The input", lengths)[0], "sample {}".format)
-        return joined(answers.values for answers in self._answers(samples, lengths))
+            return self.in_source_layout(self.answer(tensors, sample_name))
+        if isinstance(samples, np.ndarray):  # A small net would spend much of its time on making pieces.
+            return self.answer(self._as_raw(samples, "The input", lengths)[0], sample_name)
+        return joined(answers.values for answers in self.answer_pieces(samples, lengths))
 
     def predict_classes(self, samples: Any, *, lengths: ArrayLike | None = None) -> Any:
-        """What `predict` comes to, by `threshold`: each sample's class number, or a truth value for each tag.
+        """Return each sample's class number, or a truth value for each of its tags, by `threshold`.
 
-        Masks come as a list, with a class number for each pixel, and for files and PIL images at their own
-        size. For a task of your own it is what that decodes.
+        Masks come as a list, with a class number for each pixel. For files and PIL images they have the size
+        of the image. For a task of your own, the result is whatever that task decodes.
         """
         if not (task := self.task).decodes:
             raise ConfigError("This model gives numbers, not classes: use predict.")
-        pieces = self._answers(samples, lengths)
+        pieces = self.answer_pieces(samples, lengths)
         if not task.LOCATES:
             return joined(task.decode(answers.values) for answers in pieces)
         return [
             task.in_image(answer, frame)
             for answers in pieces
-            for answer, frame in zip(answers.values, self._frames(answers), strict=True)
+            for answer, frame in zip(answers.values, self.frames(answers), strict=True)
         ]
 
     def features(
         self, samples: Any, layer: str | None = None, *, lengths: ArrayLike | None = None
     ) -> np.ndarray:
-        """The output of `layer` for each raw sample, channels last. By default it is the one before the head.
+        """Return the output of `layer` for each raw sample, with channels last.
 
-        The first call for a layer builds the net that ends there.
+        The default is the layer before the head. The first call for a layer builds the net that ends there.
         """
-        model = self
-        if self._snapshot is not None:
-            with self._lock:
-                if self._shortened is None or self._shortened[0] != layer:
-                    shortened = Model(ending_at(self._snapshot, layer), self.device, self.batch_size, None)
-                    self._shortened = layer, shortened
-                model = self._shortened[1]
+        predictor = self.only_member().ending_at(layer)
         if (tensors := self.as_tensors(samples, lengths)) is not None:
-            return model._features(tensors, "sample {}".format, layer)
-        return joined(answers.values for answers in model.all_features(samples, layer, lengths))
+            return predictor.features(tensors, sample_name, layer)
+        return joined(answers.values for answers in self.feature_pieces(predictor, samples, layer, lengths))
 
-    # What the command line and the server use
-
-    @property
-    def _members(self) -> list[Model]:
-        return [self]
+    # The rest is for the command line and the server.
 
     @property
     def task(self) -> Task:
-        known = self._preprocessing
-        return self._task_class(self._net.output.shape[1:], known.class_names, known.threshold, known.reader)
+        """The task that decodes and presents the answers."""
+        known = self.preprocessing
+        shape = self.trained.output.shape[1:]
+        return self._task_class(shape, known.class_names, known.threshold, known.reader)
 
-    def _frame(self, size: tuple[int, int] | None) -> Frame | None:
-        """For an image of `size`, or for a raw sample; None unless the task locates things in images."""
-        return frame_of(size, self._preprocessing) if self._task_class.LOCATES else None
+    def only_member(self) -> Predictor:
+        """Return the model's one net, to ask it for features."""
+        if len(self.members) > 1:
+            raise ConfigError("Each member of an ensemble has features of its own. Load one of them.")
+        return self.members[0]
 
-    def _frames(self, answers: Answers) -> Sequence[Frame | None]:
-        if not self._task_class.LOCATES:
-            return [None] * len(answers.values)
-        return frames_of(answers.images or [None] * len(answers.values), self._preprocessing)
+    def frame(self, size: tuple[int, int] | None) -> Frame | None:
+        """Return where the net's input lies in an image of `size`, if the task locates things in images."""
+        return frame_of(size, self.preprocessing) if self._task_class.LOCATES else None
 
-    def _answers(
-        self, samples: Any, lengths: Any = None, settings: Settings | None = None, warns: bool = True
-    ) -> Iterator[Answers]:
-        """The answers for all that a user may give, a few megabytes at a time. `settings` are for reading."""
-        batches = max(1, _VALUES_OF_A_PIECE // self._net.output.size)
-        for piece in self._pieces(samples, lengths, settings, batches, warns):
-            yield piece.answered(self._answer(piece.samples, piece.name_of))
-
-    def all_features(
-        self, samples: Any, layer: str | None, lengths: Any = None, settings: Settings | None = None
-    ) -> Iterator[Answers]:
-        for piece in self._pieces(samples, lengths, settings, 1):
-            yield piece.answered(self._features(piece.samples, piece.name_of, layer))
-
-    def _checked(self, samples: Any, who: str) -> tuple[np.ndarray, Intake]:
-        """`samples` as a batch that `_answer` is sure to take, and its way into the net."""
-        batch, way = self._as_raw(samples, who)
-        self._admit(batch, way, functools.partial(sample_of, who))
-        return batch, way.intake
-
-    def _answer(self, batch: np.ndarray, name_of: Callable[[int], str]) -> np.ndarray:
-        """The answers for a batch of raw samples that have been checked."""
-        outputs, way = self._compute(batch, name_of, self._net.output)
-        return in_target_units(outputs, way.preprocessing)
-
-    def _features(self, batch: np.ndarray, name_of: Callable[[int], str], layer: str | None) -> np.ndarray:
-        return self._compute(batch, name_of, self._feature_array(layer))[0]
-
-    def _feature_array(self, layer: str | None) -> Array:
-        """The end of a net that was cut there; or the output of one of a workflow's own units."""
-        if self._snapshot is not None:
-            return self._net.output
-        lowered = self._net.lowered
-        name = feature_layer(lowered.net, layer)
-        return lowered.units[name].output if name in lowered.units else self._net.input
-
-    # From what is given to raw samples
-
-    def _pieces(
-        self, samples: Any, lengths: Any, settings: Settings | None, most_batches: int, warns: bool = True
-    ) -> Iterator[Piece]:
-        if (items := named_inputs(samples)) is None:
-            return in_pieces(
-                [Batch([], self._as_raw(samples, "The input", lengths)[0])], self.batch_size, most_batches
-            )
-        if lengths is not None:
-            raise BadFormatError("lengths are for an array of padded sequences, and not for files.")
-        return in_pieces(self._read(items, settings or Settings(), warns), self.batch_size, most_batches)
-
-    def _read(self, items: list[Item], settings: Settings, warns: bool) -> Iterator[Batch]:
-        """Each file takes the first way that fits it. Doubts are told as they arise."""
-        inputs, findings, told, count = self._preprocessing.inputs, Findings(), set[str](), 0
-        with findings.explaining():
-            files = [
-                (inputs.reader_of(file) is inputs.images, file) for file in inputs.files(items, findings)
-            ]
-        for are_images, run in itertools.groupby(files, lambda pair: pair[0]):
-            alike = [file for _, file in run]
-            # Images decode in parallel.
-            for some in [alike] if are_images else ([file] for file in alike):
-                for batch in self._first_that_fits(functools.partial(_begun, some, settings, findings)):
-                    if warns:
-                        new = [doubt for doubt in dict.fromkeys(findings.doubts) if doubt not in told]
-                        Findings(doubts=new).warn()
-                    told.update(findings.doubts)
-                    findings.doubts.clear()
-                    count += len(batch.samples)
-                    if len(batch.samples):
-                        yield batch
-        if not count:
-            raise LoaderError("There are no samples to read.")
-
-    def _as_raw(self, samples: Any, who: str, lengths: Any = None) -> tuple[np.ndarray, _Way]:
-        usual = self._ways[0]
-        # Only the format can tell whether zeros pad a sequence.
-        if lengths is None and usual.preprocessing.reader.form is None and _is_ready(samples, usual.intake):
-            return samples, usual
-        return self._first_that_fits(
-            lambda way: (way.preprocessing.inputs.checked(samples, who, lengths), way)
+    def frames(self, answers: Answers) -> Sequence[Frame | None]:
+        """Return the `frame` for each of `answers`."""
+        nothing = [None] * len(answers.values)
+        return (
+            frames_of(answers.images or nothing, self.preprocessing) if self._task_class.LOCATES else nothing
         )
 
-    def as_tensors(self, samples: Any, lengths: Any) -> np.ndarray | None:
-        """`samples` as a checked batch in our layout, if they are what an imported net's source takes."""
-        if self._source is None or named_inputs(samples) or not self._is_in_their_layout(samples):
-            return None
-        given, way = np.asarray(samples), self._tensor_way or self._ways[0]
-        if self._tensor_way and (given.dtype.kind != "f" or given.shape[1:] == self.sample_shape):
-            return None
-        ours = self._source.inputs[0].to_ours(given, way.intake.shape)
-        return way.preprocessing.inputs.checked(ours, "The input", lengths)
+    def answer(self, batch: np.ndarray, name_of: Namer, batch_size: int | None = None) -> np.ndarray:
+        """Return the answers for raw samples that have been checked, in one of the model's batch sizes."""
+        if len(self.members) == 1:
+            return self.members[0].answer(batch, name_of, batch_size)
+        answers = [
+            member.answer(convert(batch) if convert else batch, name_of, batch_size)
+            for member, convert in zip(self.members, self._conversions, strict=True)
+        ]
+        return np.mean(answers, axis=0)
 
-    def _is_in_their_layout(self, samples: ArrayLike) -> bool:
-        if self._source is None:
+    def answer_pieces(
+        self, samples: Any, lengths: Any = None, settings: Settings | None = None
+    ) -> Iterator[Answers]:
+        """Yield the answers for anything that `predict` takes, a few megabytes at a time.
+
+        `settings` say how to read files.
+        """
+        batches = max(1, _VALUES_PER_PIECE // self.trained.output.size)
+        for piece in self._pieces(samples, lengths, settings, batches):
+            yield piece.answered(self.answer(piece.samples, piece.name_of))
+
+    def feature_pieces(
+        self,
+        predictor: Predictor,
+        samples: Any,
+        layer: str | None,
+        lengths: Any = None,
+        settings: Settings | None = None,
+    ) -> Iterator[Answers]:
+        """Yield the features of a `predictor` that ends at `layer`, one batch at a time."""
+        for piece in self._pieces(samples, lengths, settings, 1):
+            yield piece.answered(predictor.features(piece.samples, piece.name_of, layer))
+
+    def checked(self, samples: Any, who: str) -> tuple[np.ndarray, np.dtype]:
+        """Return `samples` as a batch that `answer` is sure to take, and the type in which it takes them."""
+        batch, preprocessing = self._as_raw(samples, who)
+        self.members[0].check(batch, preprocessing, functools.partial(sample_of, who))
+        return batch, preprocessing.inputs.dtype
+
+    def has_source_layout(self, samples: ArrayLike) -> bool:
+        """Return whether `samples` have the shape that an imported net's source takes."""
+        if self.source is None:
             return False
-        with contextlib.suppress(ValueError):  # Images of several sizes have no shape.
-            return np.shape(samples)[1:] == self._source.inputs[0].shape
+        with contextlib.suppress(ValueError):  # Images of several sizes have no common shape.
+            return np.shape(samples)[1:] == self.source.inputs[0].shape
         return False
 
-    def _in_their_layout(self, answers: np.ndarray) -> np.ndarray:
-        assert self._source is not None
-        return self._source.outputs[0].to_theirs(answers, has_batch=True)
+    def as_tensors(self, samples: Any, lengths: Any) -> np.ndarray | None:
+        """Return `samples` as a batch in the net's layout if they are its source's tensors, or else None."""
+        if self.source is None or named_inputs(samples) or not self.has_source_layout(samples):
+            return None
+        given, preprocessing = np.asarray(samples), self.source.preprocessing
+        could_be_raw = given.dtype.kind != "f" or given.shape[1:] == self.sample_shape
+        if could_be_raw and not self.trained.is_bare:
+            return None
+        batch = self.source.inputs[0].to_ours(given, preprocessing.raw_shape)
+        return preprocessing.inputs.checked(batch, "The input", lengths)
 
-    def _first_that_fits(self, attempt: Callable[[_Way], _T]) -> _T:
-        faults = []
-        for way in self._ways:
-            try:
-                return attempt(way)
-            except BadFormatError as error:
-                faults.append(error)
-        raise faults[0]
+    def in_source_layout(self, answers: np.ndarray) -> np.ndarray:
+        """Return `answers` as an imported net's source would give them."""
+        assert self.source is not None
+        return self.source.outputs[0].to_theirs(answers, has_batch=True)
 
-    # Through the net
+    _answers, _frames = answer_pieces, frames
+    _preprocessing = property(lambda self: self.preprocessing)
 
-    def _way(self, preprocessing: Preprocessing) -> _Way:
-        return _Way(preprocessing, Intake(preprocessing, self._net.lowered, self.device))
+    def all_features(self, samples: Any, layer: str | None, settings: Settings) -> Iterator[Answers]:
+        return self.feature_pieces(self.only_member(), samples, layer, settings=settings)
 
-    def _admit(self, batch: np.ndarray, way: _Way, name_of: Callable[[int], str]) -> None:
-        if self._admission:
-            self._admission.check([way.preprocessing.transform(batch)], name_of)
+    def _feature_array(self, layer: str | None) -> Any:
+        return self.only_member().feature_array(layer)
 
-    def _compute(
-        self, batch: np.ndarray, name_of: Callable[[int], str], output: Array
-    ) -> tuple[np.ndarray, _Way]:
-        for way in (*self._ways, self._tensor_way):
-            if way and _takes(way.intake, batch):
-                break
-        else:  # Another member of an ensemble has checked them.
-            batch, way = self._as_raw(batch, "The input")
-        with self._lock, np.errstate(over="ignore", invalid="ignore"):
-            self._admit(batch, way, name_of)
-            output.initialize(self.device)
-            size = self.batch_size
-            results = np.empty((len(batch), *output.shape[1:]), output.dtype)
-            for start in range(0, len(batch), size):
-                way.intake(batch[start : start + size], output, results[start : start + size])
-        return without_overflows(results, name_of), way
+    def _pieces(
+        self, samples: Any, lengths: Any, settings: Settings | None, max_batches: int
+    ) -> Iterator[Piece]:
+        batches: Iterable[Batch]
+        if (items := named_inputs(samples)) is None:
+            batches = [Batch([], self._as_raw(samples, "The input", lengths)[0])]
+        elif lengths is not None:
+            raise BadFormatError("lengths are for an array of padded sequences, and not for files.")
+        else:
+            batches = self._read(items, settings or Settings())
+        return in_pieces(batches, self.batch_size, max_batches)
+
+    def _read(self, items: list[Item], settings: Settings) -> Iterator[Batch]:
+        """Yield the samples of files, each in the first form that fits. Each doubt is warned of once."""
+        findings, warned, is_empty = Findings(), set[str](), True
+        for files in _groups(self.preprocessing.inputs, items, findings):
+            start = functools.partial(_start_reading, files, settings, findings)
+            for batch in first_that_fits(self.preprocessings, start):
+                Findings(
+                    doubts=[each for each in dict.fromkeys(findings.doubts) if each not in warned]
+                ).warn()
+                warned.update(findings.doubts)
+                findings.doubts.clear()
+                if len(batch.samples):
+                    is_empty = False
+                    yield batch
+        if is_empty:
+            raise LoaderError("There are no samples to read.")
+
+    def _as_raw(self, samples: Any, who: str, lengths: Any = None) -> tuple[np.ndarray, Preprocessing]:
+        usual = self.preprocessings[0]
+        # Sequences always take the long way, since only their format can tell whether zeros are padding.
+        if lengths is None and usual.reader.form is None and _is_ready(samples, usual):
+            return samples, usual
+        return first_that_fits(
+            self.preprocessings, lambda each: (each.inputs.checked(samples, who, lengths), each)
+        )
 
 
-def _begun(files: list[Item], settings: Settings, findings: Findings, way: _Way) -> Iterator[Batch]:
-    """The batches of `files`, the first of which has been read, so that a misfit shows at once."""
-    batches = way.preprocessing.inputs.batches(files, settings, findings)
-    first = iter(list(itertools.islice(batches, 1)))  # Unlike the list, this lets go of the batch.
+def _groups(inputs: Any, items: list[Item], findings: Findings) -> Iterator[list[Item]]:
+    with findings.explaining():
+        files = [(inputs.reader_of(file) is inputs.images, file) for file in inputs.files(items, findings)]
+    for are_images, run in itertools.groupby(files, lambda pair: pair[0]):
+        alike = [file for _, file in run]
+        yield from [alike] if are_images else ([file] for file in alike)
+
+
+def _start_reading(
+    files: list[Item], settings: Settings, findings: Findings, preprocessing: Preprocessing
+) -> Iterator[Batch]:
+    """Return the batches of `files`. The first is read at once, to show whether `preprocessing` fits them."""
+    batches = preprocessing.inputs.batches(files, settings, findings)
+    first = iter(list(itertools.islice(batches, 1)))  # Unlike the list, its iterator lets go of the batch.
     return itertools.chain(first, batches)
 
 
-def _takes(intake: Intake, batch: np.ndarray) -> bool:
-    return batch.shape[1:] == intake.shape and (intake.dtype != np.uint8 or batch.dtype == np.uint8)
-
-
-def _refuse_huge_batches(snapshot: Snapshot, device: Device, batch_size: int) -> None:
-    """This comes before anything is allocated. A batch needs at least its input and its largest output."""
-    advice = remedy("Lower {}.", setting("batch_size"))
-    if batch_size > MOST_IN_A_BATCH:
-        raise ConfigError(
-            f"A batch of {batch_size:,} samples is above the limit of {MOST_IN_A_BATCH:,}. {advice}"
-        )
-    with snapshot.trusting():
-        stored = snapshot.require_net()
-        inputs = sum(math.prod(value.sample_shape) for value in stored_inputs(stored).values())
-        outputs = [
-            stored["output_shape"],
-            *(layer.get("output_shape") or () for layer in stored["layers"] or ()),
-        ]
-        needed = batch_size * (inputs + max(map(math.prod, outputs))) * _BYTES_OF_A_VALUE
-    if batch_size > 1 and needed > (memory := _memory_of(device)):
-        raise ConfigError(
-            f"A batch of {batch_size:,} samples takes more than {needed / 2**30:,.1f} GiB, and {device.name} "
-            f"has {memory / 2**30:,.1f} GiB. {advice}"
-        )
-
-
-def _memory_of(device: Device) -> int:
-    if isinstance(device, OpenCLDevice):
-        return device.memory
-    import psutil
-
-    return psutil.virtual_memory().total
-
-
-def _refuse_several_ends(net: Trained, snapshot: Snapshot) -> None:
-    for side, ends in (("inputs", net.inputs), ("outputs", net.outputs)):
-        if len(ends) > 1:
-            advice = remedy(
-                "Use {} for it.", code("import_model(...).run"), otherwise="Only the Python API can run it."
-            )
-            names = listed([quoted(end.name) for end in ends])
-            raise BadFormatError(
-                f"There are several {side} in {snapshot.path}, {names}, "
-                f"and prediction takes one. {advice} {net.preprocessing.refusal or ''}".strip()
-            )
-
-
-def _is_ready(samples: Any, intake: Intake) -> bool:
-    """Whether `samples` need no conversion and hold no fault, which is quicker to tell than which one."""
-    if not (
-        type(samples) is np.ndarray and samples.dtype == intake.dtype and samples.shape[1:] == intake.shape
-    ):
+def _is_ready(samples: Any, preprocessing: Preprocessing) -> bool:
+    """Return whether `samples` need no conversion and have no fault. That is quicker than a full check."""
+    inputs = preprocessing.inputs
+    if type(samples) is not np.ndarray or samples.dtype != inputs.dtype or samples.shape[1:] != inputs.shape:
         return False
     return samples.dtype.kind == "u" or bool(np.isfinite(samples).all())

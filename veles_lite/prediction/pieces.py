@@ -1,4 +1,7 @@
-"""Samples and answers in pieces of a fixed size, so that memory does not grow with their number."""
+"""Samples and answers in pieces of a bounded size, so that memory does not grow with their number.
+
+A piece remembers the images that its samples were made of. Their frames map answers back to those images.
+"""
 
 from __future__ import annotations
 
@@ -7,15 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from veles_lite.loader import Batch
-from veles_lite.loader.formats.image_decoding import ImageSource
+from veles_lite.loader import Batch, Preprocessing
+from veles_lite.loader.formats.image_decoding import ImageSource, read_header
+from veles_lite.loader.pipeline.regions import regions_seen
+from veles_lite.loader.pipeline.stages import plan
+from veles_lite.sizing import Size, Sizing
+from veles_lite.tasks import Frame
 
-#: A piece is handed on once its samples take so many bytes, and fill whole batches.
-_MOST_WAITING_BYTES = 1 << 24
+#: A piece has as many whole batches as fit in this many bytes, and at least one.
+_MAX_PIECE_BYTES = 1 << 24
 
 
 class Answers(NamedTuple):
-    """What a model gives for some samples. Those of an array have neither `names` nor `images`."""
+    """What a model gives for some samples. Samples from an array have neither `names` nor `images`."""
 
     names: Sequence[str]
     values: np.ndarray
@@ -24,7 +31,7 @@ class Answers(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Raw samples, the first of which has the number `start` among all."""
+    """Some raw samples. `start` is the number of samples that came before them."""
 
     names: Sequence[str]
     samples: np.ndarray
@@ -32,14 +39,16 @@ class Piece(NamedTuple):
     start: int
 
     def name_of(self, index: int) -> str:
+        """Return what messages call the sample at `index`."""
         return self.names[index] if self.names else f"sample {self.start + index}"
 
     def answered(self, values: np.ndarray) -> Answers:
+        """Return `values` as the answers to these samples."""
         return Answers(self.names, values, self.images)
 
 
-def in_pieces(batches: Iterable[Batch], batch_size: int, most_batches: int) -> Iterator[Piece]:
-    """The samples of `batches`, in whole batches of the net where they can be: a short one costs as much."""
+def in_pieces(batches: Iterable[Batch], batch_size: int, max_batches: int) -> Iterator[Piece]:
+    """Regroup samples into multiples of `batch_size`, since a short batch costs as much as a full one."""
     waiting: list[Batch] = []
     count = start = 0
     for batch in batches:
@@ -47,7 +56,7 @@ def in_pieces(batches: Iterable[Batch], batch_size: int, most_batches: int) -> I
             yield _piece(waiting, start)
             waiting, count, start = [], 0, start + count
         batch_bytes = max(1, batch_size * batch.samples[:1].nbytes)
-        size = batch_size * max(1, min(most_batches, _MOST_WAITING_BYTES // batch_bytes))
+        size = batch_size * max(1, min(max_batches, _MAX_PIECE_BYTES // batch_bytes))
         if not len(batch.samples):  # An empty array has an empty answer.
             yield _piece([batch], start)
         first = 0
@@ -63,9 +72,45 @@ def in_pieces(batches: Iterable[Batch], batch_size: int, most_batches: int) -> I
 
 
 def joined(parts: Iterable[np.ndarray]) -> np.ndarray:
-    """The rows of all `parts`. A lone one is not copied."""
+    """Concatenate `parts`. A single part is returned without a copy."""
     arrays = list(parts)
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def frame_of(size: Size | None, preprocessing: Preprocessing) -> Frame | None:
+    """Return where the net's input lies in an image of `size`, or in a raw sample if `size` is None.
+
+    The result is None if the samples are no images.
+    """
+    if len(preprocessing.raw_shape) != 3:
+        return None
+    raw = preprocessing.raw_shape[0], preprocessing.raw_shape[1]
+    top, left, bottom, right = (0, 0, *raw) if size is None else _read_region(size, raw, preprocessing)
+    steps = plan(preprocessing.operations(), preprocessing.raw_state(1))
+    # The pipeline may crop further. Its corners are given as fractions of the raw sample.
+    fractions = regions_seen(steps, np.zeros(1, np.int32))[0]
+    corners = np.tile([top, left], 2) + fractions * np.tile([bottom - top, right - left], 2)
+    y0, x0, y1, x1 = corners.tolist()
+    return Frame(size or raw, (y0, x0, y1, x1))
+
+
+def frames_of(images: Sequence[ImageSource | None], preprocessing: Preprocessing) -> list[Frame | None]:
+    """Return the frame of each image."""
+    sizes = [None if image is None else read_header(image).size for image in images]
+    frames = {size: frame_of(size, preprocessing) for size in set(sizes)}
+    return [frames[size] for size in sizes]
+
+
+def _read_region(size: Size, raw: Size, preprocessing: Preprocessing) -> tuple[float, float, float, float]:
+    """Return the top, left, bottom and right of the part of an image that becomes the raw sample."""
+    resize = getattr(preprocessing.inputs.images, "resize", "stretch")
+    if isinstance(resize, Sizing):
+        return resize.at(raw).region(size)
+    if resize == "stretch":
+        return 0, 0, *size
+    scale = min(size[0] / raw[0], size[1] / raw[1])
+    top, left = ((whole - scale * side) / 2 for whole, side in zip(size, raw, strict=True))
+    return top, left, size[0] - top, size[1] - left
 
 
 def _piece(parts: list[Batch], start: int) -> Piece:

@@ -11,7 +11,6 @@ import dataclasses
 import io
 import itertools
 import json
-import logging
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,37 +19,14 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite.loader import Preprocessing
-from veles_lite.loader.pipeline.normalization import would_blur
 from veles_lite.prediction.pieces import Answers
 from veles_lite.support.files import replacing
-from veles_lite.support.text import listed
 from veles_lite.tasks import Frame, Task
 from veles_lite.tasks.base import Cell, plain
 
 SUFFIXES = (".csv", ".json", ".npy")
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"-\d+(\.\d+)?", re.ASCII)
-
-
-def without_overflows(outputs: np.ndarray, name_of: Callable[[int], str]) -> np.ndarray:
-    """`outputs`, with NaN all along a row that overflowed."""
-    if not np.isfinite(outputs).all():
-        lost = np.flatnonzero(~np.isfinite(outputs).reshape(len(outputs), -1).all(1))
-        outputs[lost] = np.nan
-        names = listed([name_of(index) for index in lost.tolist()])
-        logging.getLogger("veles_lite").warning(
-            "No answer for %s: the net overflows on values so large.", names
-        )
-    return outputs
-
-
-def in_target_units(outputs: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
-    """In a type that holds them."""
-    if (scale := preprocessing.target_normalizer) is None:
-        return preprocessing.restore_targets(outputs)
-    dtype = np.float64 if would_blur(scale.mean, scale.std, outputs.dtype) else outputs.dtype
-    return preprocessing.restore_targets(outputs).astype(dtype, copy=False)
 
 
 class Features(Task):

@@ -4,50 +4,72 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 
 import numpy as np
 
+from veles_lite.backends import Device
 from veles_lite.prediction import Model
+from veles_lite.snapshots.container import Snapshot
+from veles_lite.support.heap import release_free_memory
+from veles_lite.support.text import listed
+from veles_lite.workflow import Workflow
 
-#: Between one batch size and the next.
-_STEP = 4
-#: The first run builds kernels, and the second records their launches.
+#: Each batch size is this many times the next smaller one.
+_SIZE_RATIO = 4
+#: The first run of a size packs the weights and the second records the launches, so more are timed.
 _REHEARSALS = 4
 _STOPPED = "The server has stopped."
 
 
 @dataclasses.dataclass(eq=False)
 class _Job:
+    """The samples of one call of `submit`, which may be spread over several batches."""
+
     count: int
     answers: list[np.ndarray] = dataclasses.field(default_factory=list)
     done: Future[np.ndarray] = dataclasses.field(default_factory=Future)
 
 
-class Batches:
-    """A short batch costs as much as a full one, so the net is built for several sizes.
+def load_batches(members: list[tuple[Snapshot, Workflow | None]], device: Device, largest: int) -> Batches:
+    """Build the model for batches of `largest` samples and for smaller ones, and time each size.
 
-    Nothing waits for company: a batch is made of what came while the last one was computed.
+    The list `members` is emptied, so that the snapshots' copy of the weights can be freed.
+    """
+    sizes = sorted({max(1, largest // _SIZE_RATIO**power) for power in range(largest.bit_length())})
+    logging.getLogger("veles_lite").info("Building the net for batches of %s.", listed(list(map(str, sizes))))
+    model = Model(members, device, largest, sizes[:-1])
+    members.clear()
+    for member in model.members:
+        member.release_snapshot()
+    release_free_memory()
+    return Batches(model, {size: _rehearse(model, size) for size in sizes})
+
+
+class Batches:
+    """The queue of samples that wait for `model`. `seconds` is the time that each of its batch sizes takes.
+
+    A short batch costs as much as a full one, which is why there are several sizes. No sample waits for a
+    batch to fill: a batch is made of what arrived while the last one was computed.
     """
 
-    def __init__(self, model_for: Callable[[int], Model], largest: int) -> None:
-        sizes = {max(1, largest // _STEP**power) for power in range(largest.bit_length())}
-        # The largest goes first, so that one which is too large is refused before anything is built.
-        models = [model_for(size) for size in sorted(sizes, reverse=True)]
-        self._seconds = {model: _rehearse(model) for model in reversed(models)}
-        #: Any of them tells what the net takes and gives.
-        self.model, self._largest = next(iter(self._seconds)), largest
+    def __init__(self, model: Model, seconds: Mapping[int, float]) -> None:
+        if isinstance(seconds, int):
+            model = model(seconds)
+            seconds = {seconds: _rehearse(model, seconds)}
+        self.model, self._seconds, self._largest = model, seconds, max(seconds)
         self._waiting: deque[tuple[_Job, np.ndarray]] = deque()
         self._change, self._is_closed = threading.Condition(), False
 
     def submit(self, samples: Sequence[np.ndarray] | np.ndarray) -> Future[np.ndarray]:
-        """`samples` have been checked, so that none can fail the batch of others."""
+        """Queue `samples` and return their future answers. They must be checked, or one could fail others."""
         job = _Job(len(samples))
-        job.done.set_running_or_notify_cancel()  # Now it cannot be cancelled under the worker's hands.
+        job.done.set_running_or_notify_cancel()  # From now on, nobody can cancel it while it is computed.
         with self._change:
             if self._is_closed:
                 raise RuntimeError(_STOPPED)
@@ -56,12 +78,13 @@ class Batches:
         return job.done
 
     def close(self) -> None:
+        """Make `work` return, and refuse further samples."""
         with self._change:
             self._is_closed = True
             self._change.notify()
 
     def work(self) -> None:
-        """Compute what is submitted, until `close`. What still waits then fails, so that its thread ends."""
+        """Compute batches until `close`. Jobs that still wait then fail, so that their threads end."""
         try:
             while self._wait():
                 self._compute(*self._next_batch())
@@ -72,23 +95,23 @@ class Batches:
     def _wait(self) -> bool:
         with self._change:
             while not (self._waiting or self._is_closed):
-                self._change.wait(1)  # Windows lets no signal end a wait.
+                self._change.wait(1)  # On Windows, a signal cannot end a wait without a timeout.
             return not self._is_closed
 
-    def _next_batch(self) -> tuple[Model, list[tuple[_Job, np.ndarray]]]:
-        """Of the size that gets through the first waiting samples at the best rate."""
+    def _next_batch(self) -> tuple[int, list[tuple[_Job, np.ndarray]]]:
+        """Return the batch size that answers the most waiting samples per second, and those samples."""
         with self._change:
             first = itertools.islice(self._waiting, self._largest)
             _, same_kind = next(itertools.groupby(first, lambda entry: (entry[1].shape, entry[1].dtype)))
             alike = len(list(same_kind))
-            model = max(self._seconds, key=lambda each: min(alike, each.batch_size) / self._seconds[each])
-            return model, [self._waiting.popleft() for _ in range(min(alike, model.batch_size))]
+            size = max(self._seconds, key=lambda each: min(alike, each) / self._seconds[each])
+            return size, [self._waiting.popleft() for _ in range(min(alike, size))]
 
-    def _compute(self, model: Model, batch: list[tuple[_Job, np.ndarray]]) -> None:
+    def _compute(self, size: int, batch: list[tuple[_Job, np.ndarray]]) -> None:
         jobs, samples = zip(*batch, strict=True)
         try:
-            answers = model._answer(np.stack(samples), "sample {} of a batch".format)
-        except Exception as error:  # The device's fault, or that of a user's unit.
+            answers = self.model.answer(np.stack(samples), "sample {} of a batch".format, size)
+        except Exception as error:  # The device or a user's unit has failed, and the server goes on.
             _fail(jobs, error)
             return
         for job, answer in zip(jobs, answers, strict=True):
@@ -103,13 +126,13 @@ def _fail(jobs: Sequence[_Job], error: Exception) -> None:
         job.done.set_exception(error)
 
 
-def _rehearse(model: Model) -> float:
-    """Build every kernel that a request may need. Returns the seconds that a batch takes."""
+def _rehearse(model: Model, size: int) -> float:
+    """Run every kernel that a request may need at one batch size, and return the seconds that a batch takes."""
     times = []
-    for _, intake in filter(None, (*model._ways, model._tensor_way)):
-        samples = np.zeros((model.batch_size, *intake.shape), intake.dtype)
+    for preprocessing in filter(None, (*model.preprocessings, model.members[0].for_tensors)):
+        samples = np.zeros((size, *preprocessing.raw_shape), preprocessing.raw_state(size).dtype)
         for _ in range(_REHEARSALS):
             started = time.perf_counter()
-            model._answer(samples, "a sample of zeros".format)
+            model.answer(samples, "a sample of zeros".format, size)
             times.append(time.perf_counter() - started)
     return min(times)

@@ -12,7 +12,7 @@ import numpy as np
 from veles_lite import __version__
 from veles_lite.error import BadFormatError
 from veles_lite.prediction import Model
-from veles_lite.prediction.results import in_target_units
+from veles_lite.prediction.predictor import in_target_units
 from veles_lite.serving.requests import Exchange, Reply, numbers, reply_of
 from veles_lite.support.text import quoted
 
@@ -31,7 +31,7 @@ _MOST_AXES = 16
 
 
 def metadata(model: Model, name: str) -> dict[str, Any]:
-    net, preprocessing = model._net, model._preprocessing
+    net, preprocessing = model.trained, model.preprocessing
     (taken,), (given,) = net.inputs, net.outputs
     shape = list(taken.shape if net.is_bare else model.sample_shape)
     if (form := preprocessing.reader.form) and form.is_padded:
@@ -60,8 +60,8 @@ def answer(exchange: Exchange, body: bytes) -> Reply:
     if len(inputs) != 1:
         raise BadFormatError(f"The model has one input, and the request {len(inputs):,}.")
     # An imported net that has a preprocessing also answers to the names of its source.
-    is_source_name = model._source and _field(inputs[0], "name", str) == model._source.inputs[0].name
-    net = model._source if model._source and is_source_name else model._net
+    is_source_name = model.source and _field(inputs[0], "name", str) == model.source.inputs[0].name
+    net = model.source if model.source and is_source_name else model.trained
     _require_name(inputs[0], net.inputs[0].name, "input")
     given = _array(inputs[0], memoryview(body)[int(length) :])
     wants_binary = _wants_binary(asked, output := net.outputs[0].name)

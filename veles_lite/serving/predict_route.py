@@ -24,6 +24,7 @@ from veles_lite.loader.formats.image_decoding import MAX_PIXELS, read_header
 from veles_lite.loader.formats.options import Option, Settings, declared_options
 from veles_lite.loader.formats.tables.table import rows_table
 from veles_lite.prediction import Model
+from veles_lite.prediction.predictor import first_that_fits
 from veles_lite.serving.requests import Exchange, Limits, Reply, reply_of
 from veles_lite.sizing import Size
 from veles_lite.support.remedies import Query
@@ -45,7 +46,7 @@ _BYTES_OF_ANSWERS = 1 << 26
 
 def description(model: Model) -> dict[str, Any]:
     """What a client needs to ask its user for a sample, and to explain the answer."""
-    inputs = model._preprocessing.inputs
+    inputs = model.preprocessing.inputs
     table = inputs.table
     takes_rows = table is not None and (table is inputs.reader or len(table.columns) <= _MOST_FIELDS)
     columns = table.columns if table is not None and takes_rows else []
@@ -91,9 +92,9 @@ class _Samples:
 
     def __init__(self, exchange: Exchange, settings: Settings) -> None:
         self._exchange, self._settings = exchange, settings
-        self._inputs, self._bytes, self._pixels = exchange.model._preprocessing.inputs, 0, 0
+        self._inputs, self._bytes, self._pixels = exchange.model.preprocessing.inputs, 0, 0
         self.findings, self.names, self.arrays = Findings(), list[str](), list[np.ndarray]()
-        self.task, self._frame = exchange.model.task, functools.cache(exchange.model._frame)
+        self.task, self._frame = exchange.model.task, functools.cache(exchange.model.frame)
         #: Where each sample lies in the image that it was made of, if the task asks.
         self.frames: list[Frame | None] = []
         #: The most bytes that it takes to put one answer into words.
@@ -110,10 +111,9 @@ class _Samples:
             self._admit_image(upload)
         need = reader.working_bytes(upload)
         with exchange.memory.working(need, f"Reading {upload}"), self._admitting() as admit:
-            batches = exchange.model._first_that_fits(
-                lambda way: list(
-                    way.preprocessing.inputs.batches([upload], self._settings, self.findings, admit)
-                )
+            batches = first_that_fits(
+                exchange.model.preprocessings,
+                lambda each: list(each.inputs.batches([upload], self._settings, self.findings, admit)),
             )
             for batch in batches:
                 self._add(batch, upload.name)

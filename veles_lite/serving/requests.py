@@ -18,6 +18,7 @@ from starlette.responses import Response
 from veles_lite.error import BadFormatError
 from veles_lite.loader.formats.base import is_padded
 from veles_lite.loader.formats.sequence_samples import as_batch
+from veles_lite.net.input_checks import sample_name
 from veles_lite.serving.batches import Batches
 from veles_lite.serving.memory import Share
 
@@ -70,7 +71,7 @@ class Exchange:
     def __init__(self, request: Request, batches: Batches, limits: Limits, memory: Share) -> None:
         self.request, self.limits, self.memory = request, limits, memory
         self.model, self._batches = batches.model, batches
-        output = self.model._net.output
+        output = self.model.trained.output
         #: The numbers in the answer to one sample, and the bytes that computing it takes.
         self.answer_size = math.prod(output.shape[1:])
         self.answer_bytes = _COPIES_OF_AN_ANSWER * self.answer_size * output.dtype.itemsize
@@ -110,7 +111,7 @@ class Exchange:
     def sequences_or_numbers(self, values: Any, who: str) -> Any:
         """Return `values` as an array, or as a list of arrays if they are sequences of several lengths."""
         is_nested = isinstance(values, list) and all(isinstance(item, list) for item in values)
-        if is_nested and is_padded(self.model._preprocessing.reader):
+        if is_nested and is_padded(self.model.preprocessing.reader):
             items = [numbers(item, who) for item in values]
             return items if len({item.shape for item in items}) > 1 else np.array(items)
         return numbers(values, who)
@@ -122,19 +123,19 @@ class Exchange:
             raise BadFormatError(f"{who} must be numbers, not {given.dtype}.")
         if isinstance(given, np.ndarray) and given.shape[:1] == (0,):
             self.limits.check_samples(0)
-        if (form := model._preprocessing.reader.form) is not None:
+        if (form := model.preprocessing.reader.form) is not None:
             # Sequences are counted before padding makes them larger.
             self.limits.check_samples(count := length_hint(as_batch(given, form, model.sample_shape), 1))
             need = _BYTES_TO_CONVERT * count * math.prod(model.sample_shape)
         else:
             array = np.asarray(given)
-            is_raw = array.dtype == model._preprocessing.inputs.dtype
+            is_raw = array.dtype == model.preprocessing.inputs.dtype
             need = array.nbytes if is_raw else _BYTES_TO_CONVERT * array.size
         with self.memory.working(need, who):
-            samples, intake = model._checked(given, who)
+            samples, dtype = model.checked(given, who)
             self.limits.check_samples(len(samples))
-            self.memory.hold(samples.size * intake.dtype.itemsize, who)
-            return samples.astype(intake.dtype, copy=False)
+            self.memory.hold(samples.size * dtype.itemsize, who)
+            return samples.astype(dtype, copy=False)
 
     def compute(self, samples: Sequence[np.ndarray] | np.ndarray, first: int = 0) -> np.ndarray:
         """Return the answers, for which the caller has set memory aside. Samples count from `first`."""
@@ -148,12 +149,12 @@ class Exchange:
     def tensors(self, given: np.ndarray | list[np.ndarray], as_text: bool) -> tuple[np.ndarray, np.ndarray]:
         """Return the samples in `given` and their answers. Both are held until the request ends."""
         model, as_source_takes = self.model, None
-        if isinstance(given, np.ndarray) and model._is_in_their_layout(given):
+        if isinstance(given, np.ndarray) and model.source and model.has_source_layout(given):
             self.limits.check_samples(len(given))
-            self.memory.hold(2 * given.size * model._net.input.dtype.itemsize, "The input")
+            self.memory.hold(2 * given.size * model.trained.input.dtype.itemsize, "The input")
             if (as_source_takes := model.as_tensors(given, None)) is not None:
                 # A fault in one sample must not fail the batch of other requests.
-                model._admit(as_source_takes, model._tensor_way or model._ways[0], "sample {}".format)
+                model.members[0].check(as_source_takes, model.source.preprocessing, sample_name)
         samples = self.checked(given, "The input") if as_source_takes is None else as_source_takes
         numbers_in_all, what = len(samples) * self.answer_size, f"The answers to {len(samples):,} samples"
         need = len(samples) * self.answer_bytes
@@ -162,7 +163,7 @@ class Exchange:
         self.memory.check(need + numbers_in_all * (_BYTES_AS_TEXT if as_text else 4), what)
         self.memory.begin_work(need, what)
         answers = self.compute(samples)
-        return samples, answers if as_source_takes is None else model._in_their_layout(answers)
+        return samples, answers if as_source_takes is None else model.in_source_layout(answers)
 
 
 def numbers(values: Any, who: str) -> np.ndarray:

@@ -1,8 +1,11 @@
-"""The net of a snapshot as initialized units, with its preprocessing: what predicts, and what is exported."""
+"""The net of a snapshot as initialized units, with its preprocessing. Prediction and export start here."""
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import os
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -15,90 +18,115 @@ from veles_lite.loader.formats.base import is_padded
 from veles_lite.memory import Array, refuse_oversized
 from veles_lite.net import Net, Value
 from veles_lite.net.classifier import is_vector
+from veles_lite.net.heads import classifier_of, main_output
 from veles_lite.net.layer import SIZE
-from veles_lite.net.lowering import Lowered, Plan, lower, new_batch
+from veles_lite.net.parameters import Parameters, without_arrays
 from veles_lite.net.passes import for_inference
+from veles_lite.net.running import Executable, Mode, build_executable, new_batch
 from veles_lite.net.source import Arrangement
 from veles_lite.net.state import faults_of_state
 from veles_lite.signature import Signature
 from veles_lite.snapshots.container import Snapshot, SnapshotError
 from veles_lite.snapshots.restore import refuse
 from veles_lite.snapshots.stored_net import missing_types, stored_inputs, stored_net
+from veles_lite.support.spelling import nearest_hint
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.training.live_net import forward_pass, net_of, output_unit
+from veles_lite.znicz.training.objective import without_softmax
 from veles_lite.znicz.training.signatures import preprocessing_for
 
 
 class Trained(NamedTuple):
-    lowered: Lowered
-    #: That of the first input.
+    """A stored net that is ready to run, with all that tells what it takes and gives."""
+
+    #: The net for each batch size, the largest first.
+    executables: dict[int, Executable]
+    #: The preprocessing of the first input.
     preprocessing: Preprocessing
-    #: The names and layouts by which others know the net's ends.
+    #: The names and layouts by which other programs know the net's inputs and outputs.
     inputs: list[Arrangement]
     outputs: list[Arrangement]
-    #: Whether it came without a loader, so that `preprocessing` does nothing.
+    #: Whether the net came without a loader, so that `preprocessing` does nothing.
     is_bare: bool
-    #: The net as it was imported, if it has not been trained here.
+    #: The graph as it was imported, without weights, if the net has not been trained here.
     imported: Net | None = None
+
+    @property
+    def executable(self) -> Executable:
+        """The net for the largest batch size."""
+        return next(iter(self.executables.values()))
+
+    @property
+    def input(self) -> Array:
+        """The first input of `executable`."""
+        return self.executable.inputs[0]
+
+    @property
+    def output(self) -> Array:
+        """The first output of `executable`."""
+        return self.executable.outputs[0]
 
     @property
     def signature(self) -> Signature:
         """The net's own signature, which leaves out the preprocessing."""
-        return (self.imported or self.lowered.net).signature
+        if self.imported is not None:
+            return self.imported.signature
+        parameters = self.executable.parameters  # Probing what the outputs mean takes the weights.
+        return (self.executable.graph if parameters is None else parameters.read()).signature
 
     def for_tensors(self) -> Trained:
-        """An imported net without the preprocessing of its signature: it takes what its source does."""
+        """Return an imported net without the preprocessing of its signature, to take its source's tensors."""
         assert self.imported is not None
-        return _bare(self.lowered, self.imported)
-
-    @property
-    def input(self) -> Array:
-        return self.lowered.inputs[0]
-
-    @property
-    def output(self) -> Array:
-        return self.lowered.outputs[0]
+        return _bare(self.executables, self.imported)
 
 
-def revive(snapshot: Snapshot, device: Device, batch_size: int, workflow: Workflow | None = None) -> Trained:
-    """From the stored layers, or else from the units of a new `workflow`, which is used up."""
-    is_wired, stored = missing_types(snapshot) is None, snapshot.require_net()
+def revive(
+    snapshot: Snapshot, device: Device, batch_sizes: int | Sequence[int], workflow: Workflow | None = None
+) -> Trained:
+    """Build the net of `snapshot` from its stored layers or, if it was wired by hand, from `workflow`.
+
+    The workflow must not be initialized, and cannot be used for anything else afterwards.
+    """
+    sizes = sorted({batch_sizes} if isinstance(batch_sizes, int) else set(batch_sizes), reverse=True)
+    is_hand_wired, stored = missing_types(snapshot) is None, snapshot.require_net()
     with snapshot.trusting():
         samples = next(iter(stored_inputs(stored).values()))
-        refuse_oversized("A batch", (batch_size, *samples.sample_shape), samples.dtype, device)
+        refuse_oversized("A batch", (sizes[0], *samples.sample_shape), samples.dtype, device)
         preprocessing = stored_preprocessing(snapshot)
-        padded = list(stored["inputs"])[:1] if preprocessing and is_padded(preprocessing.reader) else []
-        imported, outputs = None, stored["outputs"]
-        if is_wired and workflow is not None:
-            batch = new_batch(samples, batch_size, device, samples.dtype, bool(padded))
-            names = preprocessing.class_names if preprocessing else None
-            lowered = _adopt(snapshot, workflow, batch, device, names)
-            shape = lowered.outputs[0].shape[1:]
+        padded = tuple(stored["inputs"])[:1] if preprocessing and is_padded(preprocessing.reader) else ()
+        imported, outputs, executables = None, stored["outputs"], {}
+        if is_hand_wired and workflow is not None:
+            class_names = preprocessing.class_names if preprocessing else None
+            workflows = [workflow, *(copy.deepcopy(workflow) for _ in sizes[1:])]
+            for size, own in zip(sizes, workflows, strict=True):
+                batch = new_batch(samples, size, device, bool(padded))
+                executables[size] = _adopt(snapshot, own, batch, device, class_names)
+            shape = executables[sizes[0]].outputs[0].shape[1:]
         else:
             net = stored_net(snapshot)
             shape = net.value_of(net.outputs[0]).sample_shape
             if stored.get("follows_signature") and (preprocessing := preprocessing_for(net)):
                 net = _with_main_output(net)
                 outputs = list(net.outputs)
-            if net.source.inputs and stored["preprocessing"] is None:
-                imported = net
+            if net.is_imported and stored["preprocessing"] is None:
+                imported = without_arrays(net).with_signature(net.signature)
             try:
-                lowered = lower(
-                    Plan(for_inference(net), shares_memory=True), batch_size, device, padded=padded
-                )
+                executables = _build(net, device, sizes, padded)
             except (BadFormatError, ConfigError) as error:
                 raise SnapshotError(f"The net of {snapshot.path} cannot be built: {error}") from error
         if list(shape) != stored["output_shape"]:
             refuse(snapshot, [f"its net gives {stored['output_shape']}, and this one {list(shape)}"])
     if preprocessing is None and imported is not None:
-        return _bare(lowered, imported)
-    ends = (
-        _ends(list(stored["inputs"]), lowered.inputs, "samples"),
-        _ends(outputs, lowered.outputs, "outputs"),
-    )
+        return _bare(executables, imported)
+    largest = executables[sizes[0]]
     return Trained(
-        lowered, preprocessing or _no_preprocessing(samples), *ends, preprocessing is None, imported
+        executables,
+        preprocessing or _no_preprocessing(samples),
+        _ends(list(stored["inputs"]), largest.inputs, "samples"),
+        _ends(outputs, largest.outputs, "outputs"),
+        is_bare=preprocessing is None,
+        imported=imported,
     )
 
 
@@ -116,20 +144,52 @@ def stored_preprocessing(snapshot: Snapshot) -> Preprocessing | None:
         return dataclasses.replace(preprocessing, dtype=stored["dtype"])
 
 
+def feature_layer(net: Net, layer: str | None) -> str:
+    """Return `layer` if the net has it. The default is the layer before the head, or a backbone's last."""
+    if layer is None:
+        head = classifier_of(net := without_softmax(net))
+        return main_output(net) if head is None else head.inputs[0]
+    names = [*net.inputs, *(node.name for node in net.nodes if node.output is not None)]
+    if not isinstance(layer, str) or layer not in names:
+        is_path = isinstance(layer, str) and os.access(layer, os.F_OK)
+        hint = "Put --features after the inputs." if is_path else nearest_hint(layer, names)
+        raise ConfigError(f"The net has no layer {layer!r}. {hint}")
+    return layer
+
+
+def ending_at(snapshot: Snapshot, layer: str | None) -> Snapshot:
+    """Return the snapshot with its net cut after `layer`, so that no later layer is folded into that one."""
+    if missing_types(snapshot) is None:  # A hand-wired net runs whole, and keeps every layer's output.
+        return snapshot
+    net = stored_net(snapshot)
+    name = feature_layer(net, layer)
+    end = {"outputs": [name], "output_shape": list(net.value_of(name).sample_shape)}
+    return dataclasses.replace(snapshot, net=snapshot.require_net() | end)
+
+
+def _build(net: Net, device: Device, sizes: list[int], padded: tuple[str, ...]) -> dict[int, Executable]:
+    """Return the folded net for each batch size. Only the device keeps the folded weights."""
+    parameters = Parameters(for_inference(net), device)
+    executables = {size: build_executable(parameters, Mode(size, padded=padded)) for size in sizes}
+    parameters.release_host_copy()
+    return executables
+
+
 def _with_main_output(net: Net) -> Net:
-    """Scores or pooled features are the whole answer. Other outputs, such as boxes, belong together."""
+    """Keep only the main output, if that is scores or pooled features. Others, such as boxes, go together."""
     main = net.signature.output
     is_whole = main.meaning is not None or is_vector(net, main.layer)
     return net.changed(outputs=[main.layer]) if is_whole else net
 
 
-def _bare(lowered: Lowered, net: Net) -> Trained:
+def _bare(executables: dict[int, Executable], net: Net) -> Trained:
+    """Return an imported net with its source's names and layouts, and without any preprocessing."""
     ends = net.inputs_as_in_source(), net.outputs_as_in_source()
     inputs, outputs = ([end for end, _ in each] for each in ends)
     preprocessing = _no_preprocessing(next(iter(net.inputs.values())), net.signature.input.refusal)
     if net.signature.input.layout == "NCHW":  # A file may then have the channels first, as the source does.
         preprocessing = dataclasses.replace(preprocessing, reader=ArrayFormat(layout="NCHW"))
-    return Trained(lowered, preprocessing, inputs, outputs, True, net)
+    return Trained(executables, preprocessing, inputs, outputs, is_bare=True, imported=net)
 
 
 def _no_preprocessing(samples: Value, refusal: str | None = None) -> Preprocessing:
@@ -144,8 +204,8 @@ def _ends(names: list[str], arrays: list[Array], if_alone: str) -> list[Arrangem
 
 def _adopt(
     snapshot: Snapshot, workflow: Workflow, batch: Array, device: Device, class_names: list[str] | None
-) -> Lowered:
-    """Opaque nodes cannot be made anew, so the workflow's own units run, with all their links."""
+) -> Executable:
+    """Return the workflow's own units with the stored state, since hand-wired units cannot be made anew."""
     if workflow.is_initialized:
         raise ConfigError(
             f"Prediction takes the units of {workflow} over: give it one that is not initialized."
@@ -159,6 +219,7 @@ def _adopt(
     faults = [f"the workflow's net has no unit {key!r}" for key in states if key not in units]
     refuse(snapshot, [*faults, *(f"it has no unit {key!r}" for key in layers if key not in states)][:3])
 
+    # This stands in for the loader, whose attributes the layers would link.
     facts = SimpleNamespace(training=False, batch_size=None, size=tuple(stored["output_shape"]))
     facts.input = _data_of(workflow, chain[0], batch, class_names, facts.size)
     if first(workflow, Loader) is None:
@@ -179,13 +240,13 @@ def _adopt(
     facts.input.initialize(device)
     net = net_of(workflow)
     assert net is not None
-    return Lowered(net, units, [facts.input], [last.output])
+    return Executable(net, units, [facts.input], [last.output])
 
 
 def _data_of(
     workflow: Workflow, first_unit: Any, batch: Array, class_names: list[str] | None, shape: tuple[int, ...]
 ) -> Array:
-    """The Array that the workflow's units read their samples from, made like `batch`."""
+    """Return the Array that the workflow's units read their samples from, after making it like `batch`."""
     if (loader := first(workflow, Loader)) is not None:
         loader.stand_by(len(batch), class_names, shape, batch.dtype)
     source = getattr(first_unit, "input", None) if loader is None else loader.minibatch_data

@@ -1,0 +1,178 @@
+"""A net's parameters and running statistics on a device, apart from the units that compute with them.
+
+Any number of executables read the same Arrays. The packed forms of a weight belong to its Array, so those are
+shared too. Every write raises an Array's `version`, and all that is derived from the values (packed forms,
+folded weights, recorded launches) is checked against the versions before it is used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from veles_lite.backends import Device
+from veles_lite.error import GraphError
+from veles_lite.memory import Array, aligned_zeros
+from veles_lite.net.passes import for_inference
+
+if TYPE_CHECKING:
+    from veles_lite.net.net import Net
+
+
+class Parameter:
+    """One array of a layer's state. It goes to the device only when a unit asks for it."""
+
+    def __init__(self, values: np.ndarray, device: Device) -> None:
+        self._device = device
+        self._array = Array()
+        #: The ndarray that was loaded last, and the version of the Array that had those values.
+        self._loaded: np.ndarray | None = None
+        self._loaded_version = 0
+        self._load_count = 0
+        self.load(values)
+
+    @property
+    def array(self) -> Array:
+        """The Array that units share. It may be written, but must not be reset."""
+        if not self._array and (values := self.values).size:
+            self._array.reset(aligned_zeros(values.shape, values.dtype))
+            self._array.mem[...] = values
+            self._array.initialize(self._device)
+            self._loaded_version = self._array.version
+        return self._array
+
+    @property
+    def values(self) -> np.ndarray:
+        """The present values, in an ndarray that later writes do not change."""
+        if self._loaded is None or self._array.version != self._loaded_version:
+            return np.array(self._array)
+        return self._loaded
+
+    @property
+    def version(self) -> int:
+        """A number that rises whenever the values may have changed."""
+        return self._load_count + self._array.version
+
+    def load(self, values: np.ndarray) -> None:
+        """Take new values. The ndarray becomes read-only, since a write to it would not reach the device."""
+        values.flags.writeable = False
+        if self._array:
+            self._array.assign(values)
+            self._array.unmap()
+        self._loaded, self._loaded_version = values, self._array.version
+        self._load_count += 1
+
+    def release_host_copy(self) -> None:
+        """Keep the values only in the Array, if there is one."""
+        if self._array:
+            self._loaded = None
+
+
+class Parameters:
+    """The arrays in the state of all layers of a net."""
+
+    def __init__(self, net: Net, device: Device) -> None:
+        self.device = device
+        #: The net without those arrays. Its nodes keep the rest of their state, such as a dropout's step.
+        self.graph = without_arrays(net)
+        self._by_layer = {
+            node.name: {name: Parameter(values, device) for name, values in arrays_in(node.state).items()}
+            for node in net.nodes
+        }
+
+    def __getitem__(self, layer: str) -> dict[str, Parameter]:
+        """Return a layer's own arrays by name. Tied and shared ones count for the layer that owns them."""
+        return self._by_layer[layer]
+
+    @property
+    def version(self) -> int:
+        """A number that rises whenever any value may have changed."""
+        return sum([each.version for layer in self._by_layer.values() for each in layer.values()])
+
+    def state_of(self, layer: str, skip: Collection[str] = ()) -> dict[str, Any]:
+        """Return the present state of a layer, as its unit's `set_state` takes it."""
+        arrays = {name: each.values for name, each in self[layer].items() if name not in skip}
+        return {**(self.graph[layer].state or {}), **arrays}
+
+    def read(self) -> Net:
+        """Return the net with the present values."""
+        nodes = [node for node in self.graph.nodes if node.state is not None]
+        return self.graph.replace(*(node.changed(state=self.state_of(node.name)) for node in nodes))
+
+    def load(self, net: Net) -> None:
+        """Write the values of `net`, which has the same layers, into the Arrays."""
+        for layer, parameters in self._by_layer.items():
+            values = arrays_in(net[layer].state)
+            for name, parameter in parameters.items():
+                parameter.load(values[name])
+
+    def refresh(self) -> None:
+        """Bring derived values up to date before a forward pass. Plain parameters have none."""
+
+    def release_host_copy(self) -> None:
+        """Let go of the ndarrays of the net, so that the values are held only once."""
+        for layer in self._by_layer.values():
+            for parameter in layer.values():
+                parameter.release_host_copy()
+
+
+class OutdatedFoldError(GraphError):
+    """New values have changed the settings of a folded layer, so its units must be made again."""
+
+
+class FoldedParameters(Parameters):
+    """The parameters of ``for_inference(net)``, which follow those of the net itself.
+
+    Layers that no fold has touched use the Arrays of `source`. The others have Arrays of their own.
+    """
+
+    def __init__(self, source: Parameters) -> None:
+        net = source.read()
+        folded = for_inference(net)
+        super().__init__(folded, source.device)
+        untouched = {node.name for node in folded.nodes if node.state is net[node.name].state}
+        self._by_layer |= {layer: source[layer] for layer in untouched}
+        self._source = source
+        self._folded_layers = [node.name for node in folded.nodes if node.name not in untouched]
+        self._fold_inputs = [
+            parameter
+            for node in net.nodes
+            if node.name not in untouched
+            for parameter in source[node.name].values()
+        ]
+        self._folded_version = self._version_of_inputs()
+
+    def refresh(self) -> None:
+        """Fold again if anything that went into a fold has been written."""
+        if (version := self._version_of_inputs()) == self._folded_version:
+            return
+        folded = for_inference(self._source.read())
+        if _structure(folded) != _structure(self.graph):
+            raise OutdatedFoldError("The net folds differently with its new parameters. Build it again.")
+        for layer in self._folded_layers:
+            for name, values in arrays_in(folded[layer].state).items():
+                self[layer][name].load(values)
+        self._folded_version = version
+
+    def _version_of_inputs(self) -> int:
+        return sum([parameter.version for parameter in self._fold_inputs])
+
+
+def arrays_in(state: Any) -> dict[str, np.ndarray]:
+    """Return the ndarrays of a node's state, which may be None."""
+    return {name: value for name, value in (state or {}).items() if isinstance(value, np.ndarray)}
+
+
+def without_arrays(net: Net) -> Net:
+    """Return `net` without the ndarrays of its state, for those who must not keep them alive."""
+    nodes = []
+    for node in net.nodes:
+        if node.state and (arrays := arrays_in(node.state)):
+            nodes.append(node.changed(state={k: v for k, v in node.state.items() if k not in arrays}))
+    return net.replace(*nodes)
+
+
+def _structure(net: Net) -> list[tuple[Any, ...]]:
+    return [(node.name, node.inputs, node.settings) for node in net.nodes]
