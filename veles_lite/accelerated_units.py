@@ -28,16 +28,22 @@ from veles_lite.workflow import Workflow
 __all__ = ["AcceleratedUnit", "AcceleratedWorkflow", "INumpyUnit", "IOpenCLUnit", "default_dtype"]
 
 _PRECISIONS = {"float": np.float32, "float32": np.float32, "double": np.float64, "float64": np.float64}
-#: From this many elements on, compiling sizes into a kernel repays the extra build.
+_VALUE_TYPES = ("float32", "float64", "int32", "int64")
+#: From this many elements on, compiling the sizes into a kernel repays the extra build.
 _WORTH_SPECIALISING = 1 << 15
 
 
 def default_dtype() -> np.dtype:
-    """The floating-point type that ``root.common.engine.precision_type`` asks for."""
+    """Return the floating-point type that ``root.common.engine.precision_type`` asks for."""
     name = root.common.engine.precision_type
     if name not in _PRECISIONS:
         raise ConfigError(f"There is no precision_type {name!r}. {nearest_hint(name, _PRECISIONS)}")
     return np.dtype(_PRECISIONS[name])
+
+
+def precision_of(dtype: DTypeLike) -> np.dtype:
+    """Return the floating-point type as wide as `dtype`. A net's integers are as wide as its floats."""
+    return np.dtype(f"f{np.dtype(dtype).itemsize}")
 
 
 class INumpyUnit(Interface):
@@ -61,6 +67,8 @@ class IOpenCLUnit(Interface):
 
 
 class _Skip(NamedTuple):
+    """An argument of `set_args` that leaves some of the kernel's arguments as they are."""
+
     places: int
 
 
@@ -81,16 +89,16 @@ class AcceleratedUnit(Unit):
 
     def init_unpickled(self) -> None:
         super().init_unpickled()
-        #: Stems of the unit's kernel files, each with defines of its own.
+        #: The names of the unit's kernel files, without ``.cl``, each with a dict of its own macros.
         self.sources_: dict[str, dict[str, Any]] = {}
         self.program_: Program | None = None
         self._kernel_: Kernel | None = None
         self._device_: Any = None
-        #: Where the arrays lie that last only a part of a step, if the unit's were planned so.
+        #: The shared memory that holds the unit's inputs and results, if a plan has put them there.
         self.arena_: Any = None
         #: Whether the planner will call `init_backend`, once it knows how the unit is fused.
         self.awaits_plan_ = False
-        #: A function of the unit and its ``numpy_run`` or ``ocl_run``, which does something around that.
+        #: A function that is called with the unit and its ``numpy_run`` or ``ocl_run``, in place of that.
         self.wrapper_: Any = None
 
     @property
@@ -99,18 +107,19 @@ class AcceleratedUnit(Unit):
         return self._device_
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        """Allocate. Subclasses call this first, and return True if it does: a demanded Array is empty."""
+        """Allocate. Subclasses call this first, and return True if it does, as a demanded Array is empty."""
         values = (getattr(self, name) for name in self.demanded)
         return any(isinstance(value, Array) and not value for value in values) or None
 
     def numpy_init(self) -> None:
-        pass
+        """Prepare for ``numpy_run``, once `initialize` has allocated."""
 
     def run(self) -> None:
+        """Call ``numpy_run`` or ``ocl_run``, whichever suits the device."""
         self._backend_run_()
 
     def work(self) -> tuple[int, int]:
-        """Floating-point operations and bytes moved in one run, for profiles; 0 where unknown."""
+        """Return the floating-point operations and the bytes moved in one run, or 0 where unknown."""
         return 0, 0
 
     def allocate(self, name: str, shape: Iterable[int], dtype: DTypeLike) -> Array:
@@ -132,7 +141,7 @@ class AcceleratedUnit(Unit):
             array.initialize(self.device)
 
     def unmap_vectors(self, *arrays: Array | None) -> None:
-        """Hand Arrays to the device."""
+        """Give the device the present values of Arrays. Launching a kernel does this for its arguments."""
         for array in filter(None, arrays):
             array.unmap()
 
@@ -179,7 +188,7 @@ class AcceleratedUnit(Unit):
         return self.program_
 
     def get_kernel(self, name: str) -> Kernel:
-        """A kernel of the program built last."""
+        """Return a kernel of the program that was built last."""
         if self.program_ is None:
             raise KernelBuildError(f"{self} asks for the kernel {name!r} before calling build_program.")
         return self.program_.kernel(name)
@@ -194,7 +203,7 @@ class AcceleratedUnit(Unit):
         self._chosen(kernel).set_arg(index, arg)
 
     def set_args(self, *args: Any, kernel: Kernel | None = None) -> None:
-        """Bind arguments from the first on."""
+        """Bind a kernel's arguments, from the first on."""
         index = 0
         for arg in args:
             if not isinstance(arg, _Skip):
@@ -203,7 +212,7 @@ class AcceleratedUnit(Unit):
 
     @staticmethod
     def skip_args(count: int = 1) -> Any:
-        """An argument for `set_args` that leaves `count` places as they are."""
+        """Return an argument for `set_args` that leaves `count` places as they are."""
         return _Skip(count)
 
     def execute_kernel(
@@ -223,10 +232,11 @@ class AcceleratedUnit(Unit):
         return kernel
 
     def program_dtype(self, dtype: DTypeLike | None) -> np.dtype:
+        """Return the type that kernels compute in: `dtype`, or by default the precision of the input."""
         if dtype is None:
             source = getattr(self, "input", None)
-            if isinstance(source, Array) and source and source.dtype.char in "fd":
-                dtype = source.dtype
+            if isinstance(source, Array) and source and source.dtype.name in _VALUE_TYPES:
+                dtype = precision_of(source.dtype)
             else:
                 dtype = default_dtype()
         real = np.dtype(_PRECISIONS.get(dtype, dtype) if isinstance(dtype, str) else dtype)
@@ -309,6 +319,7 @@ def _inherits_kernels_but_not_numpy_run(cls: type) -> bool:
 
 
 def _should_specialise(elements: int) -> bool:
+    """Return whether a kernel that handles so many `elements` gets its sizes compiled in."""
     thresholds = {"auto": _WORTH_SPECIALISING, "always": 1, "never": math.inf}
     choice = root.common.engine.specialise
     if choice not in thresholds:
@@ -319,7 +330,7 @@ def _should_specialise(elements: int) -> bool:
 
 
 def _kernel_folders(cls: type) -> list[Path]:
-    """Beside each module that defines the class or one of its bases, and in ``ocl`` there."""
+    """Return where a class's kernels may be: beside its module or a base's, and in ``ocl`` there."""
     folders: list[Path] = []
     for base in cls.__mro__[:-1]:
         if base.__module__.startswith("veles_lite."):  # The package's own folder is searched last anyway.

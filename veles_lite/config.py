@@ -12,11 +12,12 @@ from veles_lite.support.spelling import nearest_hint
 
 __all__ = ["Config", "get", "root"]
 
+#: For each open `recording_assignments` block, the paths that were assigned to so far.
 _recordings: list[set[str]] = []
 
 
 class Config:
-    """A node of settings. Reading a name that is not there makes an empty node for it."""
+    """A node in a tree of settings. Reading a name that is not there makes an empty node for it."""
 
     __slots__ = ("__dict__", "_path", "_protected")
     _path: str
@@ -40,6 +41,11 @@ class Config:
 
     def __repr__(self) -> str:
         return f"<Config {self._path}: {self.__content__}>"
+
+    @property
+    def __path__(self) -> str:
+        """The node's dotted name, such as ``"root.common"``. A plain name could be that of a setting."""
+        return self._path
 
     @property
     def __content__(self) -> dict[str, Any]:
@@ -101,18 +107,20 @@ def recording_assignments() -> Iterator[set[str]]:
 
 
 def lookup(node: Config, keys: list[str | int]) -> Any:
-    """The existing setting that `keys` lead to from `node`."""
+    """Return the existing setting that `keys` lead to from `node`, or raise `ConfigError`."""
     return _descend(node, keys)[0]
 
 
 def _descend(node: Config, keys: list[str | int]) -> tuple[Any, str]:
-    holder, path = node, node._path
+    """Return what `keys` lead to, and its path for error messages."""
+    holder, path = node, node.__path__
     for key in keys:
         holder, path = _child(holder, key, path)
     return holder, path
 
 
 def _child(holder: Any, key: str | int, path: str) -> tuple[Any, str]:
+    """Return the item `key` of a node, dict or list, and its path. `path` is that of the `holder`."""
     if isinstance(holder, Config):
         if key not in holder.__content__:
             raise ConfigError(f"There is no setting {path}.{key}. {nearest_hint(key, holder.__content__)}")
@@ -130,17 +138,17 @@ def _child(holder: Any, key: str | int, path: str) -> tuple[Any, str]:
 
 
 def get(value: Any, default: Any = None) -> Any:
-    """`value`, or `default` where `value` is a node, which means that it was never set."""
+    """Return `value`, or `default` if `value` is a node, which means that it was never set."""
     return default if isinstance(value, Config) else value
 
 
-#: The tree of settings.
+#: The global tree of settings, which workflow files fill and the command line overrides.
 root = Config("root")
 root.common.engine.update(
     {
         "backend": "auto",
         "precision_type": "float",
-        # Compile sizes into kernels: "auto" where the work repays a build, "always" or "never".
+        # Whether sizes are compiled into kernels: "always", "never", or "auto" where that repays a build.
         "specialise": "auto",
     }
 )

@@ -1,4 +1,4 @@
-"""What units know of data-parallel training: their peers, and what they exchange with them."""
+"""The units' side of data-parallel training: the other processes, and what is exchanged with them."""
 
 from __future__ import annotations
 
@@ -19,11 +19,13 @@ class Peers:
     This base class is a process on its own.
     """
 
+    #: The number of this process, from 0.
     rank = 0
+    #: The number of processes.
     size = 1
 
     def share(self, count: int) -> range:
-        """This process's part of `count` rows. Lower ranks take the rows that are left over."""
+        """Return this process's part of `count` rows. Lower ranks take the rows that are left over."""
         each, extra = divmod(count, self.size)
         start = self.rank * each + min(self.rank, extra)
         return range(start, start + each + (self.rank < extra))
@@ -32,7 +34,7 @@ class Peers:
         """Replace contiguous `values` with their sum over all processes."""
 
     def gather(self, value: Any) -> list[Any]:
-        """Every process's `value`, in rank order."""
+        """Return every process's `value`, in rank order."""
         return [value]
 
 
@@ -40,7 +42,7 @@ class IDistributable(Interface):
     """A unit that says what it exchanges in data-parallel training."""
 
     def arrays_to_sum():  # type: ignore[no-untyped-def, misc]
-        """The Arrays that must be summed over all processes after each run, before the update."""
+        """Return the Arrays that must be summed over all processes after each run, before the update."""
 
 
 @implementer(IDistributable)

@@ -9,7 +9,7 @@ __all__ = ["DummyUnit", "DummyWorkflow"]
 
 
 class DummyWorkflow(Workflow):
-    """A parent for units that are initialized and run by hand. Its start is linked to its end."""
+    """A workflow for units that are initialized and run by hand. Its start is linked to its end."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(None, **kwargs)
@@ -17,7 +17,7 @@ class DummyWorkflow(Workflow):
 
 
 class DummyUnit(TrivialUnit):
-    """A bag of attributes to link from."""
+    """A unit that only holds the attributes that it is given, for other units to link to."""
 
     def __init__(self, **attributes: Any) -> None:
         super().__init__(None)

@@ -33,8 +33,10 @@ class Bool:
             self._source = value
         else:
             raise TypeError(f"A Bool takes a bool, a Bool or a callable, not {type(value).__name__}.")
-        if (self.on_true or self.on_false) and (callback := self.on_true if self else self.on_false):
-            callback(self)
+        if self.on_true or self.on_false:  # Otherwise a callable source is not evaluated here.
+            callback = self.on_true if self else self.on_false
+            if callback:
+                callback(self)
         return self
 
     def __invert__(self) -> Bool:
@@ -55,18 +57,23 @@ class Bool:
         return f"Bool({bool(self)})"
 
     @property
+    def source(self) -> Callable[[], bool] | None:
+        """The function that the flag follows, or None if it holds a value."""
+        return self._source
+
+    @property
     def may_be_true(self) -> bool:
         """Whether the flag is true now, or follows something else and so may turn true by itself."""
         return self._value or self._source is not None
 
     @property
     def expression(self) -> tuple[str, Bool, Bool | bool] | None:
-        """``(operator, left, right)`` of a derived flag, else None. ``~a`` is ``("^", a, True)``."""
+        """The ``(operator, left, right)`` of a derived flag, or None. ``~a`` is ``("^", a, True)``."""
         return self._source if isinstance(self._source, _Expression) else None
 
 
 class _Expression(NamedTuple):
-    """Unlike a closure, this can be pickled and drawn."""
+    """The formula of a derived flag. Unlike a closure, it can be pickled and drawn."""
 
     operator: str
     left: Bool
@@ -81,7 +88,7 @@ class _Expression(NamedTuple):
 
 
 class Link(NamedTuple):
-    """Where a linked attribute lives."""
+    """The object and attribute that a linked attribute reads, and whether it may write there too."""
 
     source: Any
     name: str
@@ -96,7 +103,8 @@ class LinkableAttribute:
 
     def __init__(self, name: str, shadowed: Any) -> None:
         self._name = name
-        self._shadowed: Any = shadowed._shadowed if isinstance(shadowed, LinkableAttribute) else shadowed
+        #: What the class had under that name before: a default, a property, or `_ABSENT`.
+        self.shadowed: Any = shadowed.shadowed if isinstance(shadowed, LinkableAttribute) else shadowed
 
     @classmethod
     def install(cls, owner: type, name: str) -> None:
@@ -105,7 +113,7 @@ class LinkableAttribute:
             setattr(owner, name, cls(name, inspect.getattr_static(owner, name, _ABSENT)))
 
     def __get__(self, instance: Any, owner: type) -> Any:
-        name, shadowed = self._name, self._shadowed
+        name, shadowed = self._name, self.shadowed
         if instance is not None:
             own = instance.__dict__
             if "data_links" in own and name in (links := own["data_links"]):
@@ -120,13 +128,13 @@ class LinkableAttribute:
     def __set__(self, instance: Any, value: Any) -> None:
         found = instance.__dict__.get("data_links", {}).get(self._name)
         if found is None:
-            if hasattr(self._shadowed, "__set__"):
-                self._shadowed.__set__(instance, value)
+            if hasattr(self.shadowed, "__set__"):
+                self.shadowed.__set__(instance, value)
             else:
                 instance.__dict__[self._name] = value
         elif found.two_way:
             setattr(found.source, found.name, value)
-        elif value is not getattr(found.source, found.name):  # ``unit.flag <<= True`` assigns it back
+        elif value is not getattr(found.source, found.name):  # ``unit.flag <<= True`` assigns the same flag.
             raise RuntimeError(
                 f"{self._name!r} of {instance} is linked to {found.name!r} of {found.source}. "
                 "Assign it there, or link with two_way=True."

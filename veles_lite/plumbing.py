@@ -14,22 +14,22 @@ __all__ = ["EndPoint", "FireStarter", "Repeater", "StartPoint"]
 
 
 class StartPoint(TrivialUnit):
-    """Where a workflow begins."""
+    """The unit at which a workflow's run begins."""
 
 
 class EndPoint(TrivialUnit):
-    """Where a workflow ends."""
+    """The unit at which a workflow's run ends."""
 
 
 class Repeater(TrivialUnit):
-    """The head of a loop: a signal on the entry edge or on the back edge is enough."""
+    """The first unit of a loop. It runs after any one predecessor, where other units wait for all."""
 
     def __init__(self, workflow: Workflow, **kwargs: Any) -> None:
         super().__init__(workflow, **{"ignore_gate": True, **kwargs})
 
 
 class FireStarter(Unit):
-    """Lets stopped `units` run again."""
+    """A unit that clears ``stopped`` on the given `units`, so that they can run again."""
 
     def __init__(self, workflow: Workflow, *, units: Iterable[Unit] = (), **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)

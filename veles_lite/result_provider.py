@@ -10,7 +10,7 @@ class IResultProvider(Interface):
     """A unit with figures for `Workflow.gather_results`."""
 
     def get_metric_names():
-        """The set of names that `get_metric_values` fills."""
+        """Return the set of names that `get_metric_values` fills."""
 
     def get_metric_values():
-        """A dict of values that JSON can hold."""
+        """Return the unit's figures as a dict of values that JSON can hold."""

@@ -21,10 +21,13 @@ from veles_lite.net.state import described
 
 __all__ = ["check_layer"]
 
+#: A short batch gets this many rows without samples, filled with a value that must affect nothing.
 _SPARE_ROWS, _SPARE_VALUE = 2, 7.0
 _NOT_FINITE = "a part of it is not written, or the inputs lie outside the layer's domain"
+#: Each gradient is compared with central differences along this many random directions, with this step.
 _DIRECTIONS, _STEP = 3, 1e-6
 
+#: Outputs, gradients and states, each under the words by which an error message names it.
 Results = dict[str, np.ndarray]
 
 
@@ -73,7 +76,7 @@ def _net_of(layer: Mapping[str, Any], shapes: Sequence[Sequence[int]], dtype: An
 
 
 def _step(net: Net, device: Device, inputs: list[np.ndarray], errors: np.ndarray, spare: int = 0) -> Results:
-    """All that a training step and then an evaluation give, where the arrays to be written began as NaN."""
+    """Return the results of a training step and an evaluation. They begin as NaN, so gaps will show."""
     (node,), count = net.nodes, len(errors)
     learns = gradient_class(str(node.type)) is not None
     if learns:
@@ -84,7 +87,7 @@ def _step(net: Net, device: Device, inputs: list[np.ndarray], errors: np.ndarray
     gradients = gradient_arrays(lowered) if learns else []
     for array in (output, *(array for _, array in gradients)):
         array.assign(np.nan)
-    for array, values in zip(lowered.inputs, inputs, strict=True):  # Second, as the output may be a view.
+    for array, values in zip(lowered.inputs, inputs, strict=True):  # The output may be a view of these.
         array.assign(_SPARE_VALUE)
         array[:count] = values
     unit.batch_size = count
@@ -110,7 +113,7 @@ def _step(net: Net, device: Device, inputs: list[np.ndarray], errors: np.ndarray
 def _check_gradients(
     net: Net, inputs: list[np.ndarray], errors: np.ndarray, found: Results, rng: np.random.Generator
 ) -> None:
-    """Against central differences in float64. Each run starts from one state, so random draws repeat."""
+    """Compare the gradients with central differences. Each run has one state, so random draws repeat."""
     origin = net.state_dict() | {name: x.astype(float) for name, x in zip(net.inputs, inputs, strict=True)}
 
     def loss(key: str, change: np.ndarray) -> float:
@@ -133,6 +136,7 @@ def _check_gradients(
 
 
 def _check_saving(net: Net, inputs: list[np.ndarray], tolerance: float) -> None:
+    """Check that the trained layer gives the same output after it is saved, and after it is exported."""
     lowered = lower(Plan(net), len(inputs[0]), NumpyDevice(), training=True)
     (node,), (unit,) = net.nodes, lowered.units.values()
     for array, values in zip(lowered.inputs, inputs, strict=True):

@@ -27,11 +27,12 @@ if TYPE_CHECKING:
 __all__ = ["IUnit", "InterfaceError", "NotInitializedError", "TrivialUnit", "Unit", "UnitException"]
 
 _log = logging.getLogger("veles_lite")
+#: The peers of a unit that is not part of a distributed run.
 _ALONE = Peers()
 
 
 class UnitException(VelesException):
-    """A unit was used out of turn."""
+    """A unit's methods were called in a wrong order."""
 
 
 class NotInitializedError(UnitException):
@@ -78,6 +79,7 @@ class Unit(Configurable):
 
     #: Attributes that snapshots keep: Arrays, ndarrays, Bools and plain values. Bases' names count too.
     STATE: ClassVar[tuple[str, ...]] = ()
+
     view_group: str = setting(
         "SERVICE",
         "The unit's role in drawings: LOADER, WORKER, EVALUATOR, TRAINER, PLOTTER or SERVICE.",
@@ -88,16 +90,16 @@ class Unit(Configurable):
 
     #: Whether `initialize` starts again on the next device when a build fails; see ``engine/fallback.py``.
     _MAY_CHANGE_DEVICE: ClassVar[bool] = False
-    #: The seed of the unit's random streams, as of `initialize`.
+    #: The seed of the unit's random streams, which `initialize` fixes.
     run_seed = 0
-    #: A seed that holds in place of the global one, for a workflow's units too.
+    #: A seed that replaces the global one. That of a workflow holds for its units too.
     given_seed: int | None = None
 
-    #: While true, signals to the unit are dropped and nothing after it runs.
+    #: While this is true, the unit does not run, and neither do the units that wait for it.
     gate_block = _Gate()
-    #: While true, the unit does not run but passes the signal on.
+    #: While this is true, the unit does not run, but the units after it do.
     gate_skip = _Gate()
-    #: While true, a signal from any one predecessor is enough.
+    #: While this is true, the unit runs after any one of its predecessors, without waiting for the others.
     ignores_gate = _Gate()
 
     def __init__(
@@ -136,7 +138,7 @@ class Unit(Configurable):
         return kind if name == kind else f"{kind} {name!r}"
 
     def init_unpickled(self) -> None:
-        """Make the transient attributes. Called by the constructor and after unpickling."""
+        """Make the transient attributes. It is called by the constructor, and again after unpickling."""
 
     def initialize(self, **kwargs: Any) -> bool | None:
         """Allocate. Return True to be called again after the other units have had their turn."""
@@ -147,7 +149,7 @@ class Unit(Configurable):
         def run(self) -> None: ...
 
     def stop(self) -> None:
-        """Called when the workflow ends, also by an exception: release threads and files here."""
+        """Release threads and files. It is called when the workflow's run ends, also by an exception."""
 
     @property
     def peers(self) -> Peers:
@@ -156,14 +158,16 @@ class Unit(Configurable):
 
     @property
     def run_was_called(self) -> bool:
+        """Whether the unit has run at least once."""
         return self.run_calls > 0
 
     @property
     def average_run_time(self) -> float:
+        """The mean time of a run on the host, in seconds."""
         return self.total_run_time / max(self.run_calls, 1)
 
     def link_from(self, *sources: Unit) -> Self:
-        """Run after all of `sources`."""
+        """Add control links, so that the unit runs once all of `sources` have run."""
         for source in sources:
             if not isinstance(source, Unit):
                 raise TypeError(f"{self} can only be linked from units, not from {source!r}.")
@@ -196,7 +200,7 @@ class Unit(Configurable):
         return self.unlink_before().unlink_after()
 
     def insert_after(self, place: Unit) -> Self:
-        """Run between `place` and all that ran after it."""
+        """Link the unit between `place` and all the units that ran after that."""
         for successor in list(place.links_to):
             successor.unlink_from(place).link_from(self)
         return self.link_from(place)
@@ -231,7 +235,7 @@ class Unit(Configurable):
         self.demanded.update(names)
 
     def undemand(self, *names: str) -> None:
-        """Take back demands."""
+        """Stop requiring the attributes that `demand` was called with."""
         self.demanded.difference_update(names)
 
     def verify_interface(self, interface: Any) -> None:
@@ -245,7 +249,7 @@ class Unit(Configurable):
             raise InterfaceError(f"{self} does not live up to {name}. {error}") from None
 
     def get_state(self) -> dict[str, Any]:
-        """Copies of the attributes named in `STATE`, as ndarrays and plain values.
+        """Return copies of the attributes named in `STATE`, as ndarrays and plain values.
 
         Linked attributes are left to the unit that owns them.
         """
@@ -259,7 +263,7 @@ class Unit(Configurable):
         return state
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Take back what `get_state` gave, after `initialize`. Arrays and flags keep their identity."""
+        """Restore what `get_state` gave, after `initialize`. Arrays and flags keep their identity."""
         for name in self.state_names():
             if name not in state:
                 continue
@@ -276,6 +280,8 @@ class Unit(Configurable):
                 raise BadFormatError(
                     f"{name!r} of {self} has the shape {current.shape}, the stored one {np.shape(value)}."
                 )
+
+    # Each unit logs to the logger ``veles_lite.<its name>``.
 
     def debug(self, message: str, *args: Any) -> None:
         _log.getChild(self.name).debug(message, *args)
@@ -297,7 +303,7 @@ class Unit(Configurable):
             name: None if name.endswith("_") or inspect.isroutine(value) else value
             for name, value in vars(self).items()
         }
-        if self.workflow is not None and self in self.workflow.units:  # The workflow stores these.
+        if self.workflow is not None and self in self.workflow.units:  # The workflow stores the links.
             del state["links_from"], state["links_to"]
         return state | {"is_initialized": False}
 
@@ -308,13 +314,16 @@ class Unit(Configurable):
         self.init_unpickled()
 
     def state_names(self) -> list[str]:
+        """Return the names in the `STATE` of the class and its bases, without the linked ones."""
         names = (name for base in reversed(type(self).__mro__) for name in vars(base).get("STATE", ()))
         return [name for name in dict.fromkeys(names) if name not in self.data_links]
 
     def unmet_demands(self) -> list[str]:
+        """Return the names of the demanded attributes that are still None."""
         return sorted(name for name in self.demanded if getattr(self, name) is None)
 
     def before_initialize(self, *args: Any, **kwargs: Any) -> None:
+        """Check the demands and the settings. It is called before the most derived `initialize`."""
         self.verify_interface(IUnit)
         if missing := self.unmet_demands():
             raise MissingAttributeError(
@@ -322,21 +331,22 @@ class Unit(Configurable):
             )
         self.check_settings()
         self.stopped = False
-        self.run_seed = self._seed_in_force()
+        self.run_seed = self.seed_in_force()
 
-    def _seed_in_force(self) -> int:
+    def seed_in_force(self) -> int:
+        """Return the `given_seed` of the unit or of the nearest workflow with one, else the global seed."""
         if self.given_seed is not None:
             return self.given_seed
-        return prng.current_seed() if self.workflow is None else self.workflow._seed_in_force()
+        return prng.current_seed() if self.workflow is None else self.workflow.seed_in_force()
 
     def after_initialize(self) -> None:
-        """Called once the most derived `initialize` has returned without asking for a retry."""
+        """Finish initializing. It is called once the most derived `initialize` has asked for no retry."""
 
     def before_run(self) -> None:
-        """Called as the workflow starts, before any of its units runs. `stop` always follows."""
+        """Prepare for a run of the workflow. It is called before any unit runs, and `stop` always follows."""
 
     def _may_run(self) -> bool:
-        """Decide on a call of ``run`` while the unit is uninitialized or stopped."""
+        """Return whether a call of ``run`` goes ahead although the unit is uninitialized or stopped."""
         if not self.is_initialized:
             raise NotInitializedError(f"{self} was run before it was initialized.")
         self.warning("%s was run after it had been stopped, and did nothing.", self)

@@ -21,7 +21,7 @@ __all__ = ["Repeater", "Workflow"]
 
 
 class Workflow(Unit):
-    """Runs its units from `start_point` to `end_point`, in one thread and always in the same order.
+    """A unit that runs its units from `start_point` to `end_point`, in one thread and a fixed order.
 
     Inside another workflow it is one node, and each run is a whole pass.
     """
@@ -55,20 +55,21 @@ class Workflow(Unit):
         self._peers_ = value
 
     def add_ref(self, unit: Unit) -> None:
-        """Take `unit` in. Its constructor does this."""
+        """Add `unit` to the workflow. The unit's constructor calls this."""
         if unit not in self.units:
             self.units.append(unit)
         unit.workflow = self
 
     def del_ref(self, unit: Unit) -> None:
-        """Take `unit` out, with its control links."""
+        """Remove `unit` from the workflow, with its control links."""
         self.units.remove(unit.unlink_all())
 
     def index_of(self, unit: Unit) -> int:
+        """Return the position of `unit` in `units`."""
         return self.units.index(unit)
 
     def __getitem__(self, key: str | int) -> Any:
-        """The unit at an index or of a name; a list where several share the name."""
+        """Return the unit at an index or with a name, or a list if several units share the name."""
         if not isinstance(key, str):
             return self.units[key]
         found = [unit for unit in self.units if unit.name == key]
@@ -83,7 +84,7 @@ class Workflow(Unit):
         return len(self.units)
 
     def walk(self) -> Iterator[Unit]:
-        """All units, with those of nested workflows."""
+        """Yield all units, including those of nested workflows."""
         for unit in self.units:
             yield unit
             if isinstance(unit, Workflow):
@@ -91,7 +92,7 @@ class Workflow(Unit):
 
     @property
     def units_in_dependency_order(self) -> list[Unit]:
-        """The units that the start point leads to, each after its predecessors but for back edges."""
+        """The units that the start point leads to, in topological order, ignoring the edges that close loops."""
         finished: list[Unit] = []
         seen: set[Unit] = {self.start_point}
         path: list[tuple[Unit, Iterator[Unit]]] = [(self.start_point, reversed(self.start_point.links_to))]
@@ -131,12 +132,12 @@ class Workflow(Unit):
                 unit.stop()
 
     def on_workflow_finished(self) -> None:
-        """Called after a run that raised nothing."""
+        """Write the `result_file`, if there is one. It is called after each run that raised no error."""
         if self.result_file is not None and self.peers.rank == 0:
             self.write_results()
 
     def gather_results(self) -> dict[str, Any]:
-        """The metrics of all units that provide `IResultProvider`."""
+        """Return the metrics of all units that provide `IResultProvider`."""
         results: dict[str, Any] = {}
         units: list[Any] = [self, *self.walk()]
         for unit in filter(IResultProvider.providedBy, units):
@@ -152,7 +153,7 @@ class Workflow(Unit):
         write_json(Path(path), self.gather_results())
 
     def get_unit_run_time_stats(self, by_name: bool = False) -> list[tuple[str, float]]:
-        """Host seconds by unit class or by name, the largest first. Kernels run on after a unit returns."""
+        """Return the host's seconds by unit class or by name, the largest first. Kernels are not waited for."""
         seconds: dict[str, float] = defaultdict(float)
         for unit in self.units:
             seconds[unit.name if by_name else type(unit).__name__] += unit.total_run_time
@@ -173,7 +174,7 @@ class Workflow(Unit):
         with_data_links: bool = True,
         background: str = "white",
     ) -> tuple[str, str | None]:
-        """The units, control links, data links and gates as DOT text, and the file that was written.
+        """Return the units, links and gates as DOT text, and the path of the file that was written, if any.
 
         `filename` ends in ``.dot``, or, where Graphviz is installed, in ``.svg``, ``.png`` or ``.pdf``.
         """
@@ -186,13 +187,13 @@ class Workflow(Unit):
         return text, str(path)
 
     def _repr_svg_(self) -> str:
-        """What a notebook shows."""
+        """Return the drawing that a notebook shows for the workflow."""
         from veles_lite.drawing.svg import to_svg
 
         return to_svg(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        # Stored after the units and not in them, or pickling would recurse along the whole graph.
+        # The links are stored here and not in the units, or pickling would recurse along the whole graph.
         links = [(unit, unit.links_from, unit.links_to) for unit in self.units]
         return super().__getstate__() | {"control_links": links}
 
@@ -209,17 +210,20 @@ class Workflow(Unit):
         for unit in [*self.walk(), self]:
             vars(unit).clear()
 
-    def _members(self) -> list[Unit]:
-        """The own units in running order, then those that never run, and the end point last."""
+    def members(self) -> list[Unit]:
+        """Return the units in running order, then those that never run, and the end point last."""
         units = dict.fromkeys([*self.units_in_dependency_order, *self.units])
         return sorted(units, key=lambda unit: unit is self.end_point)
 
+    _members = members
+
     def flat_members(self) -> Iterator[Unit]:
-        """The same, with the members of a nested workflow in its place."""
-        for unit in self._members():
+        """Yield the units in running order, with the members of each nested workflow in its place."""
+        for unit in self.members():
             yield from unit.flat_members() if isinstance(unit, Workflow) else [unit]
 
     def _initialize_the_rest(self, kwargs: dict[str, Any]) -> None:
+        """Initialize the reachable units that are not initialized yet, and warn of the unreachable ones."""
         reached = self.units_in_dependency_order
         for unit in self.units:
             if unit not in reached and unit is not self.end_point:
@@ -237,13 +241,17 @@ class Workflow(Unit):
                     waiting.remove(unit)
                     left.discard(unit)
             if len(waiting) == count:
-                raise GraphError(f"{self} cannot be initialized: {'; '.join(map(_wait_of, waiting[:3]))}.")
+                raise GraphError(
+                    f"{self} cannot be initialized: {'; '.join(map(_describe_wait, waiting[:3]))}."
+                )
 
     def _may_run(self) -> bool:
         self.stopped = False  # A workflow that has ended starts a new pass.
         return self.is_initialized or super()._may_run()
 
     def _schedule(self) -> None:
+        """Run each unit once all its predecessors have run, until the end point is reached."""
+        # For each unit with several predecessors, those that have run since it last did.
         arrived: dict[Unit, set[Unit]] = defaultdict(set)
         ready: deque[Unit] = deque([self.start_point])
         unit: Unit = self.start_point
@@ -262,7 +270,7 @@ class Workflow(Unit):
                         continue
                     del arrived[successor]
                 ready.append(successor)
-        raise GraphError(f"{self} stalled before its end point: {_stall_of(unit, arrived)}.")
+        raise GraphError(f"{self} stalled before its end point: {_describe_stall(unit, arrived)}.")
 
     def _stop_units(self) -> None:
         self.stopped = True
@@ -273,12 +281,13 @@ class Workflow(Unit):
 
 
 def _awaits_link(unit: Unit) -> bool:
-    """Whether all that `unit` lacks is linked, so that another unit's `initialize` may yet supply it."""
+    """Return whether all that `unit` lacks is linked, so that initializing another unit may supply it."""
     missing = unit.unmet_demands()
     return bool(missing) and all(name in unit.data_links for name in missing)
 
 
-def _wait_of(unit: Unit) -> str:
+def _describe_wait(unit: Unit) -> str:
+    """Return a clause that says why `unit` cannot be initialized."""
     needs = []
     for name in sorted(unit.demanded):
         value, link = getattr(unit, name), unit.data_links.get(name)
@@ -287,7 +296,8 @@ def _wait_of(unit: Unit) -> str:
     return f"{unit} waits for {' and '.join(needs)}" if needs else f"{unit} keeps asking for a retry"
 
 
-def _stall_of(last: Unit, arrived: dict[Unit, set[Unit]]) -> str:
+def _describe_stall(last: Unit, arrived: dict[Unit, set[Unit]]) -> str:
+    """Return clauses that say why no unit can run after `last`."""
     causes = [
         f"{unit} waits for {' and '.join(str(s) for s in unit.links_from if s not in sources)}"
         for unit, sources in arrived.items()

@@ -1,1 +1,1 @@
-"""What units do behind their public methods."""
+"""The machinery behind units and Arrays: shared memory, padded sequences and the change of device."""

@@ -1,4 +1,4 @@
-"""Starts work again on the next device when the one that we chose cannot build our kernels."""
+"""The change to the next device when the one that was chosen automatically cannot build our kernels."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class CompilerRefusal(KernelBuildError):
 
 
 def with_fallback(work: Callable[_P, _T]) -> Callable[_P, _T]:
-    """Decorates what builds kernels. It has to be repeatable, and to get its device from `device_from`."""
+    """Make `work` start again after a `CompilerRefusal`. It must get its device from `device_from`."""
 
     @functools.wraps(work)
     def on_first_device_that_builds(*args: _P.args, **kwargs: _P.kwargs) -> _T:
@@ -55,16 +55,16 @@ def with_fallback(work: Callable[_P, _T]) -> Callable[_P, _T]:
 
 
 def forbid_fallback() -> None:
-    """For a process that trains with others, which would not start again with it."""
+    """Turn the fallback off, for a process that trains with others: they would not start again with it."""
     _may_start_again.set(False)
 
 
 def _pass_over(refusal: CompilerRefusal) -> bool:
-    """Keep the refusing device from being chosen again, if it was ours to choose and another is left."""
+    """Rule the refusing device out, and return True, unless the user asked for it or no other is left."""
     device = refusal.device
     if device.choose_again is None or device.spec in discovery.passed_over:
         return False
-    fault = f"its compiler refuses our kernels ({discovery.gist_of(str(refusal))}){_log_saved(refusal)}"
+    fault = f"its compiler refuses our kernels ({discovery.gist_of(str(refusal))}){_save_log(refusal)}"
     discovery.passed_over[device.spec] = fault
     try:
         successor = device.in_use()
@@ -77,8 +77,8 @@ def _pass_over(refusal: CompilerRefusal) -> bool:
     return True
 
 
-def _log_saved(refusal: CompilerRefusal) -> str:
-    """Write all that a bug report needs, and give a clause that says where."""
+def _save_log(refusal: CompilerRefusal) -> str:
+    """Save the source and the compiler's log for a bug report, and return a clause that says where."""
     text = f"{refusal.device}\n\n{refusal}\n\n{refusal.source}"
     path = cache_folder() / "build-logs" / f"{hashlib.sha256(text.encode()).hexdigest()[:12]}.txt"
     try:

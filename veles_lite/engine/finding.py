@@ -9,12 +9,12 @@ from veles_lite.workflow import Workflow
 
 
 def first(workflow: Workflow, kind: type) -> Any:
-    """The first unit of a class, in nested workflows too; or None."""
+    """Return the first unit of the class `kind`, looking in nested workflows too, or None."""
     return next((unit for unit in workflow.walk() if isinstance(unit, kind)), None)
 
 
 def keyed_units(workflow: Workflow) -> dict[str, Unit]:
-    """All units by name, which is ``name#2`` for a second one. The workflow itself is ``"."``."""
+    """Return all units by name. A repeated name becomes ``name#2``, and the workflow itself is ``"."``."""
     units: dict[str, Unit] = {".": workflow}
     for unit in workflow.walk():
         key, number = unit.name, 1
@@ -26,7 +26,7 @@ def keyed_units(workflow: Workflow) -> dict[str, Unit]:
 
 
 def running_order(workflow: Workflow) -> list[Unit]:
-    """The units that run, with those of a nested workflow in its place."""
+    """Return the units that run, in order, with those of each nested workflow in its place."""
     return [
         inner
         for unit in workflow.units_in_dependency_order

@@ -1,4 +1,4 @@
-"""What happens around a unit's own ``initialize`` and ``run``."""
+"""The wrappers around a unit's own ``initialize`` and ``run``, which add checks, hooks and timing."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def install_hooks(cls: type[Unit]) -> None:
-    """Wrap the class's `initialize` and `run`. Only the most derived wrapper acts."""
+    """Wrap the class's `initialize` and `run`. Calls through ``super()`` pass straight through the wrappers."""
     for name, wrap in (("initialize", _checked_initialize), ("run", _counted_run)):
         method = getattr(cls, name, None)
         if method is not None and getattr(method, "hooked", None) is not method:
@@ -24,6 +24,8 @@ def install_hooks(cls: type[Unit]) -> None:
 
 
 def _checked_initialize(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `method` between the unit's ``before_initialize`` and ``after_initialize``."""
+
     def between_hooks(self: Unit, *args: Any, **kwargs: Any) -> Any:
         self.is_initialized = False
         self.before_initialize(*args, **kwargs)
@@ -44,6 +46,8 @@ def _checked_initialize(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _counted_run(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `method` with a check that the unit may run, and a count of its calls and their time."""
+
     def run(self: Unit) -> None:
         if type(self).run is not run:
             method(self)

@@ -1,4 +1,4 @@
-"""The lengths of the sequences in a padded batch, and the kernels of ``padded.cl`` with their twins."""
+"""The lengths of the sequences in a padded batch, and the operations on its padding, for both backends."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from veles_lite.accelerated_units import precision_of
 from veles_lite.error import BadFormatError
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array, aligned_zeros
@@ -25,50 +26,54 @@ class Lengths:
 
     @classmethod
     def of_data(cls, batch: Array) -> Lengths:
+        """Return the lengths of a net's input `batch`, whose counts `Ends.measure` fills in."""
         rows, steps = batch.shape[:2]
-        return cls(Array(aligned_zeros(rows, batch.dtype)), np.arange(steps + 1))
+        return cls(Array(aligned_zeros(rows, precision_of(batch.dtype))), np.arange(steps + 1))
 
     @property
     def values(self) -> np.ndarray:
-        """For the present batch. It waits for the device."""
+        """The length of each row of the present batch. Reading it waits for the device."""
         return self.table.mem[self.counts.mem.astype(int)]
 
     def mapped(self, function: Callable[[np.ndarray], np.ndarray]) -> Lengths:
-        """What is left of a sequence that had no steps is nothing too."""
+        """Return the lengths after a layer that changes them by `function`. An empty sequence stays empty."""
         table = np.where(self.table.mem > 0, np.maximum(function(self.table.mem.astype(int)), 0), 0)
         return self if np.array_equal(table, self.table.mem) else Lengths(self.counts, table)
 
     def equals(self, other: Lengths) -> bool:
+        """Return whether both give the same lengths for every batch."""
         return self.counts is other.counts and np.array_equal(self.table.mem, other.table.mem)
 
 
 def real_steps(lengths: np.ndarray, steps: int) -> np.ndarray:
-    """A mask of (samples, steps)."""
+    """Return a mask of the shape (samples, steps) that is false in the padding."""
     return np.arange(steps) < lengths[:, None]
 
 
 def count_steps(samples: np.ndarray) -> np.ndarray:
-    """The lengths of samples whose padding is NaN."""
-    is_real = ~np.isnan(samples.reshape(*samples.shape[:2], math.prod(samples.shape[2:]))[..., 0])
+    """Return the lengths of samples whose padding is NaN, or negative if they are integers."""
+    first_channel = samples.reshape(*samples.shape[:2], math.prod(samples.shape[2:]))[..., 0]
+    is_real = first_channel >= 0 if samples.dtype.kind == "i" else ~np.isnan(first_channel)
     return (is_real * np.arange(1, samples.shape[1] + 1)).max(1)
 
 
 class Ends:
-    """Works on the ends of the sequences in Arrays like `example`, in place, on the device of `unit`."""
+    """In-place operations on the ends of the sequences in Arrays like `example`, on the device of `unit`."""
 
     def __init__(self, unit: Any, example: Array, lengths: Lengths) -> None:
-        self._lengths, self._dtype = lengths, example.dtype
+        self._lengths, self._dtype = lengths, precision_of(example.dtype)
         rows, steps = (*example.shape, 1)[:2]
         self._shape = rows, steps, example.size // (rows * steps)
         self._kernels: dict[Any, Kernel] = {}
         self._program = None
         if unit.device.backend == "ocl":
-            sizes, own = dict(zip(("BATCH", "STEPS", "CHANNELS"), self._shape, strict=True)), unit.program_
+            sizes = dict(zip(("BATCH", "STEPS", "CHANNELS"), self._shape, strict=True))
+            own_program = unit.program_
             self._program = unit.build_program(dtype=self._dtype, sources=["padded"], sizes=sizes)
-            unit.program_ = own
+            unit.program_ = own_program  # The unit may yet fetch kernels from the program that it built last.
 
     def measure(self, array: Array) -> None:
-        """Take the counts from a batch whose padding is NaN, and make that 0."""
+        """Take the counts from a batch whose padding is NaN, and then clear that padding."""
         if self._program is None:
             self._lengths.counts.assign(count_steps(array.mem))
         else:
@@ -76,12 +81,14 @@ class Ends:
         self.fill(array, 0)
 
     def fill(self, array: Array, value: float) -> None:
+        """Set the padding to `value`."""
         if self._program is not None:
             self._kernel("fill_padding", value)(array, float(value))
             return
         self._writable(array)[self._is_padding] = value
 
     def repeat_last(self, array: Array) -> None:
+        """Fill each sequence's padding with its last step."""
         if self._program is not None:
             self._kernel("repeat_last_step")(array)
             return
@@ -89,7 +96,7 @@ class Ends:
             row[length:] = row[length - 1] if length else row
 
     def fold_into_last(self, array: Array) -> None:
-        """The gradient of `repeat_last`."""
+        """Add the padding to each sequence's last step and clear it, which is the gradient of `repeat_last`."""
         if self._program is not None:
             self._kernel("fold_into_last_step")(array)
             return
@@ -98,11 +105,12 @@ class Ends:
             row[length:] = 0
 
     def prepare_scaling(self, factors: np.ndarray) -> None:
-        """For each count, `factors` has one for each of the last few steps, from the end backwards."""
+        """Take the `factors` of `scale_last`: a row for each count, from the last step backwards."""
         self._factors = Array(factors.astype(self._dtype))
         self._saved = Array(aligned_zeros((self._shape[0], factors.shape[1], self._shape[2]), self._dtype))
 
     def scale_last(self, array: Array, undoes: bool = False) -> None:
+        """Multiply the last few steps by their factors, or if it `undoes` that, restore their exact values."""
         last = self._factors.shape[1]
         if self._program is not None:
             self._kernel("scale_last_steps", undoes)(
@@ -127,7 +135,7 @@ class Ends:
         return array.mem.reshape(self._shape)
 
     def _kernel(self, name: str, use: Any = None) -> Kernel:
-        """One for each `use`, so that a pass can be replayed."""
+        """Return the kernel `name`. Each `use` has its own, so that a replay finds its arguments unchanged."""
         if (name, use) not in self._kernels:
             assert self._program is not None
             kernel, (rows, steps, channels) = self._program.kernel(name), self._shape
@@ -140,7 +148,7 @@ class Ends:
 
 
 def checked_lengths(given: Any, count: int, steps: Any, name_of: Callable[[int], str]) -> np.ndarray:
-    """Those of `count` sequences in arrays of `steps`, which is one number or one for each."""
+    """Return a user's lengths of `count` sequences as ints. `steps` is their limit: one, or one for each."""
     lengths = np.asarray(given)
     lengths = lengths[:, 0] if lengths.shape == (count, 1) else lengths
     if lengths.shape != (count,) or lengths.dtype.kind not in "uif":
@@ -159,15 +167,17 @@ def checked_lengths(given: Any, count: int, steps: Any, name_of: Callable[[int],
 
 
 def pad_with_nan(samples: np.ndarray, lengths: np.ndarray, name_of: Callable[[int], str]) -> None:
-    """Mark the padding of floats, in place. That mark must not stand within a sequence."""
+    """Set the padding of `samples` to NaN, after checking that no real step holds one."""
     is_real = real_steps(lengths, samples.shape[1])
     refuse_gaps(samples, is_real, name_of)
     samples[~is_real] = np.nan
 
 
 def refuse_gaps(samples: np.ndarray, is_real: np.ndarray, name_of: Callable[[int], str]) -> None:
+    """Raise `BadFormatError` if a real step holds NaN or infinity, which would be taken for padding."""
     is_gap = is_real & ~np.isfinite(samples).all(tuple(range(2, samples.ndim)))
-    for index, step in np.argwhere(is_gap)[:1].tolist():
+    if is_gap.any():
+        index, step = np.argwhere(is_gap)[0].tolist()
         raise BadFormatError(
             f"Step {step} of {name_of(index)} is not all finite numbers. NaN can only pad a sequence's end."
         )

@@ -1,4 +1,4 @@
-"""From a list of layers, as users write it, to the nodes of a net, and back."""
+"""The conversion between a list of layers, as users write it, and the nodes of a net."""
 
 from __future__ import annotations
 
@@ -13,20 +13,22 @@ from veles_lite.config import Config
 from veles_lite.error import ConfigError, GraphError, UnknownKeywordError
 from veles_lite.net.node import Node
 from veles_lite.net.registry import forward_class, gradient_class
-from veles_lite.settings import keywords_of
+from veles_lite.settings import keywords_of, settings_of
 from veles_lite.support.spelling import nearest_hint
 
 #: The name by which layers refer to the data.
 INPUT = "input"
-_OWN_KEYS = ("type", "name", "inputs", "tied_to", "shares", "frozen", "->", "<-")
+#: The keys of a layer that are not settings of its units.
+_STRUCTURE_KEYS = ("type", "name", "inputs", "tied_to", "shares", "frozen", "->", "<-")
 
 
 def resolve_layers(
     layers: Any, inputs: Sequence[str] = (INPUT,), outputs: Sequence[str] | None = None
 ) -> list[dict[str, Any]]:
-    """Check a layer list, and give it in full: flat, in running order, and with every key that is needed.
+    """Check a layer list, and return it in full: flat, in running order, and with every key that is needed.
 
-    Each setting stands under the arrow of the unit that takes it. A resolved list resolves to itself.
+    Settings stand under ``"->"`` for the forward unit, and under ``"<-"`` for the gradient unit.
+    A resolved list resolves to itself.
     """
     resolved: dict[str, dict[str, Any]] = {}
     previous = inputs[0]
@@ -50,9 +52,10 @@ def resolve_layers(
 
 
 def node_of(layer: Mapping[str, Any]) -> Node:
-    """The node of a resolved layer."""
+    """Return the node for a layer that `resolve_layers` gave."""
     cls, settings = forward_class(layer["type"]), dict(layer["->"])
-    frozen = cls.TRAITS.static and settings.pop("frozen", False)
+    # A layer with running statistics has a setting for the node's flag, which `Node.make_unit` passes on.
+    frozen = "frozen" in settings_of(cls) and settings.pop("frozen", False)
     return Node(
         layer["name"],
         layer["type"],
@@ -67,17 +70,18 @@ def node_of(layer: Mapping[str, Any]) -> Node:
 
 
 def listed(node: Node) -> dict[str, Any]:
-    """The resolved layer of a node."""
+    """Return a node as `resolve_layers` would give it."""
     layer = {"type": node.type, "name": node.name, "inputs": list(node.inputs), "frozen": node.frozen}
     return layer | ties_of(node) | {"->": dict(node.settings), "<-": dict(node.gradient_settings)}
 
 
 def ties_of(node: Node) -> dict[str, Any]:
+    """Return the keys ``"tied_to"`` and ``"shares"`` of a node, where it has them."""
     return {key: value for key, value in (("tied_to", node.tied_to), ("shares", dict(node.shares))) if value}
 
 
 def as_dict(settings: Any, what: str) -> dict[str, Any]:
-    """A copy of settings that were given as a mapping, as a node of the config tree, or not at all."""
+    """Return a copy of settings that were given as a mapping, as a node of the config tree, or not at all."""
     if isinstance(settings, Config):
         return settings.__content__
     if settings is not None and not isinstance(settings, Mapping):
@@ -86,6 +90,7 @@ def as_dict(settings: Any, what: str) -> dict[str, Any]:
 
 
 def _flatten(layers: Any) -> Iterator[dict[str, Any]]:
+    """Yield the layers of a list that may hold further lists, as blocks do."""
     if not isinstance(layers, list | tuple):
         raise ConfigError(f'Layers are a list of dicts such as {{"type": "softmax"}}, not {layers!r}.')
     for item in layers:
@@ -98,6 +103,7 @@ def _flatten(layers: Any) -> Iterator[dict[str, Any]]:
 def _resolve_layer(
     given: dict[str, Any], number: int, previous: str, reserved: Sequence[str]
 ) -> dict[str, Any]:
+    """Check the `number`-th layer, and fill in its name and its input, which is by default `previous`."""
     if not isinstance(kind := given.get("type"), str):
         raise ConfigError(f'Layer {number} needs a "type", as a string: {given!r}.')
     try:
@@ -136,17 +142,17 @@ def _resolve_layer(
 
 
 def _route_settings(given: dict[str, Any], name: str, classes: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """The keywords of the two units. A plain key goes to each that takes it, and overrides the arrows."""
+    """Return the keywords of both units. A key beside ``"type"`` goes to each unit that takes it, and wins."""
     taken = {arrow: keywords_of(cls) - {"name"} if cls else set() for arrow, cls in classes.items()}
     settings = {arrow: as_dict(given.get(arrow), f'"{arrow}" of the layer {name!r}') for arrow in classes}
     for arrow, other in (("->", "<-"), ("<-", "->")):
         for key in (key for key in settings[arrow] if key not in taken[arrow]):
             hint = f'It belongs under "{other}".' if key in taken[other] else nearest_hint(key, taken[arrow])
-            hint = 'It belongs beside "type".' if key in _OWN_KEYS else hint
+            hint = 'It belongs beside "type".' if key in _STRUCTURE_KEYS else hint
             raise UnknownKeywordError(f'The layer {name!r} takes no {key!r} under "{arrow}". {hint}')
-    for key in (key for key in given if key not in _OWN_KEYS):
+    for key in (key for key in given if key not in _STRUCTURE_KEYS):
         if not (arrows := [arrow for arrow in classes if key in taken[arrow]]):
-            hint = nearest_hint(key, [*_OWN_KEYS, *taken["->"], *taken["<-"]])
+            hint = nearest_hint(key, [*_STRUCTURE_KEYS, *taken["->"], *taken["<-"]])
             raise UnknownKeywordError(f"The layer {name!r} takes no keyword {key!r}. {hint}")
         for arrow in arrows:
             settings[arrow][key] = given[key]
@@ -154,7 +160,7 @@ def _route_settings(given: dict[str, Any], name: str, classes: dict[str, Any]) -
 
 
 def _plain(value: Any) -> Any:
-    """`value` with Python's numbers in place of NumPy's, so that JSON can hold it."""
+    """Return `value` with Python's numbers in place of NumPy's, so that JSON can hold it."""
     if type(value) in (list, tuple):
         return type(value)(map(_plain, value))
     if type(value) is dict:
@@ -163,11 +169,12 @@ def _plain(value: Any) -> Any:
 
 
 def _in_running_order(layers: dict[str, dict[str, Any]], inputs: Sequence[str]) -> list[dict[str, Any]]:
-    """Each layer after those that it needs, and otherwise as listed."""
+    """Return the layers so that each comes after those that it needs, and otherwise as listed."""
     sorter: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter()
     for name, layer in layers.items():
         needs = [("takes the input", other) for other in layer["inputs"] if other not in inputs]
-        needs += [("is tied to", layer["tied_to"])] if "tied_to" in layer else []
+        if "tied_to" in layer:
+            needs.append(("is tied to", layer["tied_to"]))
         needs += [("shares with", key.partition("/")[0]) for key in layer.get("shares", {}).values()]
         for relation, other in needs:
             if other not in layers:
@@ -186,6 +193,7 @@ def _in_running_order(layers: dict[str, dict[str, Any]], inputs: Sequence[str]) 
     while sorter.is_active():
         for name in sorter.get_ready():
             heapq.heappush(ready, (place[name], name))
-        ordered.append(layers[name := heapq.heappop(ready)[1]])
+        _, name = heapq.heappop(ready)
+        ordered.append(layers[name])
         sorter.done(name)
     return ordered

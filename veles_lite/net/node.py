@@ -19,7 +19,7 @@ class Node:
     """A layer of a `Net`: its type and settings, the names of its inputs, and what it has learned."""
 
     name: str
-    #: None for an opaque node: a unit that only its own workflow can make.
+    #: The layer type, or None for a hand-wired unit that only its own workflow can make.
     type: str | None
     unit_class: Any
     inputs: tuple[str, ...]
@@ -27,27 +27,29 @@ class Node:
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     gradient_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     frozen: bool = False
+    #: The layer that this one undoes, as a deconvolution undoes a convolution.
     tied_to: str | None = None
-    #: Its arrays that are an earlier layer's, each with a name such as ``"conv/weights"``.
+    #: For each array that belongs to an earlier layer, its name there, such as ``"conv/weights"``.
     shares: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    #: None while the data has yet to size it.
+    #: The shape and type of the output, or None until the data has given the net's head its size.
     output: Value | None = None
-    #: The shapes of those that the layer owns. Tied ones count for the layer that they come from.
+    #: The shapes of the parameters that the layer owns. Tied ones count for the layer that they come from.
     parameters: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
-    #: As the unit's ``get_state`` gives it; None until the starting values are drawn. It is never written.
+    #: The unit's ``get_state()``, or None until the starting values are drawn. It is never changed in place.
     state: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
 
     def changed(self, **fields: Any) -> Node:
-        """A copy with other `fields`."""
+        """Return a copy with other values for `fields`."""
         return dataclasses.replace(self, **fields)
 
     @property
     def dependencies(self) -> tuple[str, ...]:
+        """The names of all inputs and layers that this layer needs."""
         return (*self.inputs, *self.partners)
 
     @property
     def partners(self) -> list[str]:
-        """The layers that it is tied to, or shares arrays with."""
+        """The names of the layers that this one is tied to, or shares arrays with."""
         owners = [key.partition("/")[0] for key in self.shares.values()]
         return owners if self.tied_to is None else [self.tied_to, *owners]
 
@@ -58,6 +60,7 @@ class Node:
         return self.make_unit(None) if is_declared else Layer()
 
     def make_unit(self, workflow: Workflow | None, **more: Any) -> Any:
+        """Return a new forward unit with the node's settings and `more`. It is not linked or initialized."""
         settings = {**self.settings, **more}
         if self.frozen and "frozen" in keywords_of(self.unit_class):
             settings["frozen"] = True

@@ -1,30 +1,34 @@
-"""What a layer needs in order to write its ONNX form: a graph to add to, and its values in either layout."""
+"""The parts of an ONNX graph that a layer's ``to_onnx`` works with, and the changes between two layouts."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple, Protocol
 
-FLOAT, INT32, INT64, BOOL, FLOAT16, DOUBLE = 1, 6, 7, 9, 10, 11  # Of onnx.TensorProto.
+#: The element types of ``onnx.TensorProto``, repeated here so that layers need not import onnx.
+FLOAT, INT32, INT64, BOOL, FLOAT16, DOUBLE = 1, 6, 7, 9, 10, 11
 
 
 class Port(NamedTuple):
-    """A batch in the graph. `shape` is that of a sample as units see it, whichever way it lies there."""
+    """A tensor of the graph. `shape` is that of a sample as units see it, whatever its layout there."""
 
     name: str
     shape: tuple[int, ...]
-    #: Whether it lies as (batch, channels, height, width), which ONNX's image operators need.
+    #: Whether the tensor is channels-first, (batch, channels, height, width), as ONNX's image operators need.
     is_planar: bool = False
-    #: For padded sequences, the name of their lengths.
+    #: For padded sequences, the name of the tensor of their lengths.
     lengths: str | None = None
 
     @property
     def image(self) -> tuple[int, int, int]:
+        """The height, width and channels of a sample."""
         height, width, channels = (*self.shape, 1)[:3]
         return height, width, channels
 
 
 class Builder(Protocol):
-    #: The planar twin of each value that has been given one.
+    """The graph that is being exported. `veles_lite.export.Graph` implements it."""
+
+    #: For each tensor that has a channels-first copy already, the name of that copy.
     planar_names: dict[str, str]
 
     def node(self, operator: str, *inputs: Any, **attributes: Any) -> str: ...
@@ -33,7 +37,7 @@ class Builder(Protocol):
 
 
 def planar(graph: Builder, x: Port) -> str:
-    """`x` as (batch, channels, height, width)."""
+    """Return the name of `x` as (batch, channels, height, width), adding an operator if need be."""
     if x.is_planar:
         return x.name
     if x.name not in graph.planar_names:
@@ -46,9 +50,11 @@ def planar(graph: Builder, x: Port) -> str:
 
 
 def natural(graph: Builder, x: Port, *shape: int) -> str:
-    """`x` as units have it, and then with samples of `shape` if that is given."""
+    """Return the name of `x` in the units' layout, reshaped to samples of `shape` if that is given."""
     name = x.name
     if x.is_planar and x.image[2] > 1:
         name = graph.node("Transpose", name, perm=[0, 2, 3, 1])
-    has_shape = x.shape if not x.is_planar or x.image[2] > 1 else None
-    return name if (shape or x.shape) == has_shape else graph.node("Reshape", name, [0, *(shape or x.shape)])
+    present_shape = x.shape if not x.is_planar or x.image[2] > 1 else None
+    return (
+        name if (shape or x.shape) == present_shape else graph.node("Reshape", name, [0, *(shape or x.shape)])
+    )

@@ -1,4 +1,4 @@
-"""How a live unit's settings relate to those that it was made with."""
+"""The record of the node that a unit was made from, and of the settings assigned to the unit since."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from veles_lite.net.layer import Settings
 
 if TYPE_CHECKING:
     from veles_lite.net.node import Node
+    from veles_lite.znicz.forward_base import Forward
 
 
 class Origin:
@@ -24,23 +25,27 @@ class Origin:
         self._assigned: Settings = {}
         self._seen: Settings = {}
 
-    def note(self, unit: Any, node: Node) -> None:
+    def note(self, unit: Forward, node: Node) -> None:
+        """Record that `unit` has just been made from `node`."""
         self.node = node
         self.disregard_changes(unit)
 
-    def assigned(self, unit: Any) -> Settings:
+    def assigned(self, unit: Forward) -> Settings:
+        """Return the settings that somebody has assigned to `unit` since it was made."""
         now = unit.attribute_settings()
         return self._assigned | {key: now[key] for key in now if (key, now[key]) not in self._seen.items()}
 
-    def keep_changes(self, unit: Any) -> None:
+    def keep_changes(self, unit: Forward) -> None:
+        """Count the changes so far as assignments, before the unit changes attributes by itself."""
         self._assigned = self.assigned(unit)
 
-    def disregard_changes(self, unit: Any) -> None:
+    def disregard_changes(self, unit: Forward) -> None:
+        """Take the present attributes as the baseline, after the unit has changed them by itself."""
         self._seen = unit.attribute_settings()
 
 
 def plain(setting: Any) -> Any:
-    """A setting in one spelling, so that two can be compared. Raises `TypeError` if it is no plain data."""
+    """Return a setting as tuples, dicts and scalars, so that two can be compared, or raise `TypeError`."""
     if isinstance(setting, np.ndarray | np.generic):
         return plain(setting.tolist())
     if isinstance(setting, list | tuple):

@@ -1,1 +1,1 @@
-"""Helpers that every floor shares. They know nothing of units or nets."""
+"""Small helpers that all other packages share. They import none of those."""

@@ -8,7 +8,7 @@ from veles_lite.support.files import PACKAGE
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    """Import `module`, or say how to install the extra that brings it."""
+    """Import `module`, or raise an error that says how to install the `extra`, which `purpose` needs."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

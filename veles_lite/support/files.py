@@ -12,25 +12,26 @@ from pathlib import Path
 import platformdirs
 
 PACKAGE = Path(__file__).resolve().parents[1]
-#: Its presence says that a folder belongs to a run.
+#: The file that marks a folder as that of a run.
 RUN_RECORD = "run.json"
+#: The seconds to wait between attempts to replace a file that another program holds open.
 _PAUSES = (0.05, 0.1, 0.25, 0.5, 1, 2, 4)
 
 
 def bundled_folder(name: str) -> Path:
-    """``ocl`` or ``workflows``: inside the package in a wheel, beside it in a checkout."""
+    """Return the folder ``ocl`` or ``workflows``: inside the package in a wheel, beside it in a checkout."""
     inside = PACKAGE / name
     return inside if inside.is_dir() else PACKAGE.parent / name
 
 
 def cache_folder() -> Path:
-    """The user's cache for downloads, device verdicts and tuning results. It may not exist yet."""
+    """Return the user's folder for downloads, device checks and tuning results. It may not exist yet."""
     return Path(os.environ.get("VELES_LITE_CACHE") or platformdirs.user_cache_dir("veles_lite"))
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path to write. It becomes `path` whole and synced, or not at all."""
+    """Yield a temporary path to write, which then replaces `path` atomically, unless the block raises."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
@@ -47,11 +48,11 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_json(path: Path, value: object, *, follows_link: bool = True) -> None:
     """Replace `path` with `value` as JSON. NumPy's values become plain ones.
 
-    A file that the user did not name is written without `follows_link`: its folder may be someone else's.
+    Turn `follows_link` off for a file that the user did not name, since someone else may have put a link there.
     """
     text = json.dumps(value, indent=2, default=lambda item: item.tolist()) + "\n"
     is_special = path.is_symlink() or (path.exists() and not path.is_file())
-    if is_special and follows_link:  # Such as /dev/stdout, which must stay.
+    if is_special and follows_link:  # A path such as /dev/stdout must not be replaced.
         path.write_text(text, encoding="utf-8")
         return
     with replacing(path) as temporary:
@@ -59,7 +60,7 @@ def write_json(path: Path, value: object, *, follows_link: bool = True) -> None:
 
 
 def _rename(source: Path, target: Path) -> None:
-    """On Windows a virus scanner or an indexer holds a new file for a moment."""
+    """Rename a file, with retries on Windows, where a virus scanner may hold a new file for a moment."""
     for pause in _PAUSES if sys.platform == "win32" else ():
         with contextlib.suppress(PermissionError):
             source.replace(target)

@@ -1,4 +1,4 @@
-"""Keeps a Ctrl-C from being lost in a finalizer, where Python can only print it and carry on."""
+"""A hook that keeps a Ctrl-C from being lost in a finalizer, where Python can only print it and carry on."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ import sys
 import threading
 from types import TracebackType
 
-#: Time for the finalizer to end. An interrupt that meets the next one is sent once more.
+#: The time for the finalizer to end. An interrupt that meets another finalizer is sent once more.
 _DELAY_SECONDS = 0.02
-#: Their frames keep alive what the finalizers did not get to release safely, such as memory that kernels use.
+#: The tracebacks of interrupted finalizers. They keep alive what those did not release, as kernels may use it.
 _cut_short: list[TracebackType | None] = []
 
 
 @functools.cache
 def resend_lost_interrupts() -> None:
-    """From now on, for the whole process. Other errors in finalizers are reported as before."""
+    """Install the hook for the whole process. Other errors in finalizers are reported as before."""
     report = sys.unraisablehook
 
     def resend(lost: sys.UnraisableHookArgs) -> None:

@@ -1,4 +1,4 @@
-"""Which errors of the operating system are the user's to mend."""
+"""Tests for the errors of the operating system that the user can mend."""
 
 import errno
 
@@ -7,12 +7,12 @@ _MENDABLE = {"ENOENT", "EEXIST", "EISDIR", "ENOTDIR", "EACCES", "EPERM", "EROFS"
 
 
 def is_mendable(error: BaseException) -> bool:
-    """Whether `error` is about a path, a permission or a full disk."""
+    """Return whether `error` is about a path, a permission or a full disk."""
     return isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _MENDABLE
 
 
 def is_disk_full(error: BaseException | None) -> bool:
-    """Whether `error` or its cause is a write for which the disk, a quota or a limit left no room."""
+    """Return whether `error` or its cause is a write for which the disk or a quota left no room."""
     if isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _NO_ROOM:
         return True
     return error is not None and is_disk_full(error.__cause__)

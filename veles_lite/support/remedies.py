@@ -1,11 +1,11 @@
 """Advice in the terms of the caller's interface.
 
-An error or a doubt names what to change, and the interface in use spells it::
+An error or a warning names what to change, and the interface in use spells it::
 
     raise LoaderError(f"... {remedy('If it is, set {}.', setting('label_column', 'price'))}")
 
-Python reads ``label_column='price'``, a run ``root.mine.label_column=price``, and ``inspect`` reads
-``--label-column price``. An interface that has no such setting leaves the sentence out.
+A caller in Python sees ``label_column='price'``, a run shows ``root.mine.label_column=price``, and
+``inspect`` shows ``--label-column price``. An interface that has no such setting leaves the sentence out.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ def code(text: str) -> Term:
 def remedy(sentence: str, *terms: Term, otherwise: str = "") -> str:
     """Fill each ``{}`` of `sentence` with a term, or return `otherwise` if the caller lacks one of them.
 
-    Users' text belongs in the terms, since braces in `sentence` are taken for holes.
+    Users' text belongs in the terms, since braces in `sentence` are taken for placeholders.
     """
     interface = _current.get(None) or _of_main_thread[-1]
     words = [interface.spell(term) for term in terms]
@@ -92,4 +92,5 @@ class Query(Parameters):
 
 
 _current: contextvars.ContextVar[Interface] = contextvars.ContextVar("interface")
+#: The stack of the main thread's interfaces, for worker threads, which do not inherit its context.
 _of_main_thread = [Interface()]

@@ -7,7 +7,7 @@ _MOST_LISTED = 12
 
 
 def nearest_hint(name: object, valid: Iterable[str]) -> str:
-    """A sentence that offers the valid name closest to `name`, or lists the valid names."""
+    """Return a sentence that offers the valid name closest to `name`, or lists the valid names."""
     names = sorted(set(valid))
     if not names:
         return "There is nothing to choose from."

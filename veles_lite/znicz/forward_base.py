@@ -9,7 +9,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from veles_lite import prng
-from veles_lite.accelerated_units import AcceleratedUnit
+from veles_lite.accelerated_units import AcceleratedUnit, precision_of
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, UserError
 from veles_lite.memory import Array
@@ -28,7 +28,7 @@ from veles_lite.net.onnx import Port
 from veles_lite.net.provenance import Origin, plain
 from veles_lite.net.registry import mapping_of, register
 from veles_lite.net.value import Value
-from veles_lite.settings import boolean, keywords_of, number, one_of, setting
+from veles_lite.settings import boolean, integers, keywords_of, number, one_of, setting
 from veles_lite.units import InterfaceError
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.bases.padded import PaddedForward
@@ -39,7 +39,9 @@ _FILLING = one_of("uniform", "gaussian", "constant")
 
 
 class Forward(AcceleratedUnit, Layer):
-    """Computes `output` from `input`. Setting ``MAPPING`` makes a subclass a layer type.
+    """The base of a layer's forward unit, which computes `output` from `input`.
+
+    A subclass with a ``MAPPING`` is a layer type. `veles_lite.net.layer.Layer` lists what it can declare.
 
     `training`, `batch_size`, `batch_offset` and `total_batch_size` describe the current minibatch, and
     are meant to be linked from the loader.
@@ -76,10 +78,11 @@ class Forward(AcceleratedUnit, Layer):
             if not hasattr(self, parameter):
                 setattr(self, parameter, Array())
         self.provenance = Origin()
+        #: Whether the minibatch is trained on. It is false in validation, testing and prediction.
         self.training: Any = True
-        #: How many rows of `input` hold samples; None for all.
+        #: The number of rows of `input` that hold samples, or None if all do.
         self.batch_size: int | None = None
-        #: The place of the first row in the whole minibatch, and that minibatch's size over all processes.
+        #: The position of the first row in the minibatch of all processes, and the size of that minibatch.
         self.batch_offset = 0
         self.total_batch_size: int | None = None
         self.demand("input")
@@ -90,14 +93,14 @@ class Forward(AcceleratedUnit, Layer):
 
     @property
     def current_batch_size(self) -> int:
-        """How many rows of `input` hold samples now."""
+        """The number of rows of `input` that hold samples now."""
         return len(self.input) if self.batch_size is None else self.batch_size
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         """Allocate what `shapes_for` describes, unless the class with that method has an `initialize`."""
         if super().initialize(device=device, **kwargs) or not self.is_ready():
             return True
-        require_real(self, "input", self.input, self.TRAITS.integer_input != "refused")
+        self.check_inputs()
         owner = next(base for base in type(self).__mro__ if "shapes_for" in vars(base))
         if owner is not Layer and getattr(owner, "initialize", Forward.initialize) is Forward.initialize:
             output, parameters = self.shapes_for(*map(Value.of, self.input_arrays()))
@@ -108,6 +111,10 @@ class Forward(AcceleratedUnit, Layer):
     def is_ready(self) -> bool:
         """Return whether the layer can be initialized now. Override it to wait for more than the inputs."""
         return True
+
+    def check_inputs(self) -> None:
+        """Raise `BadFormatError` unless the linked inputs are Arrays of a type that the layer takes."""
+        require_real(self, "input", self.input, or_integers=self.TRAITS.integer_input != "refused")
 
     def work(self) -> tuple[int, int]:
         return 0, self.input.nbytes + self.output.nbytes
@@ -169,6 +176,7 @@ class Forward(AcceleratedUnit, Layer):
             array.mem[...] = scale
 
     def _bias_filling(self) -> tuple[str, float]:
+        """Return the filling and scale of the bias. A filling without a scale takes that of the weights."""
         scale = self.bias_stddev
         if scale is None and self.bias_filling is not None:
             scale = self.weights_stddev
@@ -182,7 +190,7 @@ class Forward(AcceleratedUnit, Layer):
         return STEPWISE if self.output.shape[1:2] == self.input.shape[1:2] else WITHOUT_STEPS
 
     def input_arrays(self) -> list[Array]:
-        """What `shapes_for` takes the values of."""
+        """Return the Arrays that the layer reads, in the order of the arguments of `shapes_for`."""
         return [self.input]
 
     def accesses(self) -> Accesses | None:
@@ -193,11 +201,11 @@ class Forward(AcceleratedUnit, Layer):
         return Accesses(self.input_arrays(), [self.output]) if self.TRAITS.static and not is_gated else None
 
     def output_port(self, name: str, is_planar: bool = False) -> Port:
-        """The output, as the value `name` of an ONNX graph."""
+        """Return the layer's output as the tensor `name` of an ONNX graph."""
         return Port(name, self.output.shape[1:], is_planar)
 
     def attribute_settings(self) -> Settings:
-        """The plain values of the attributes that are named like keywords."""
+        """Return the present settings, read from the attributes. Override it for those kept in another form."""
         found = {}
         for key in sorted(keywords_of(type(self)) - {"name", *self.state_names()}):
             with contextlib.suppress(AttributeError, TypeError, UserError):
@@ -205,6 +213,7 @@ class Forward(AcceleratedUnit, Layer):
         return found
 
     def state_names(self) -> list[str]:
+        """Return the names of the layer's own parameters, and then those in ``STATE``."""
         own = (name for name in self.PARAMETERS if name not in self.data_links)
         return list(dict.fromkeys([*own, *super().state_names()]))
 
@@ -215,7 +224,7 @@ class Forward(AcceleratedUnit, Layer):
     def after_initialize(self) -> None:
         source, output = self.input, self.output
         is_filled = all(isinstance(array, Array) and array for array in (source, output))
-        if is_filled and output.axes is None and output.shape == source.shape:  # No rule says otherwise.
+        if is_filled and output.axes is None and output.shape == source.shape:  # It has no shape rule.
             output.axes = source.axes
         super().after_initialize()
         if is_filled:
@@ -227,7 +236,7 @@ class Forward(AcceleratedUnit, Layer):
 
     @classmethod
     def _default_name(cls, workflow: Workflow | None) -> str:
-        """``<type>_<n>`` for the n-th layer. Names key stored tensors and random streams, so must differ."""
+        """Return ``<type>_<n>`` for the n-th layer. Names key stored tensors and random streams, so differ."""
         while workflow is not None and workflow.workflow is not None:
             workflow = workflow.workflow
         taken = (
@@ -240,17 +249,13 @@ class Forward(AcceleratedUnit, Layer):
 
 
 def is_layer(unit: object) -> TypeGuard[Forward]:
-    """The forward units that sum gradients in a backward pass are no layers."""
+    """Return whether `unit` is a layer. Forward units that sum gradients in the backward pass are not."""
     return isinstance(unit, Forward) and unit.phase != "backward"
 
 
 def layers_of(workflow: Workflow) -> list[Forward]:
+    """Return the layers of a workflow and of its nested workflows."""
     return list(filter(is_layer, workflow.walk()))
-
-
-def precision_of(dtype: np.dtype) -> np.dtype:
-    """Return the floating-point type that is as wide as `dtype`."""
-    return np.dtype(f"f{dtype.itemsize}")
 
 
 def require_real(unit: object, name: str, array: Array, or_integers: bool = False) -> None:
@@ -263,14 +268,14 @@ def require_real(unit: object, name: str, array: Array, or_integers: bool = Fals
 
 
 def store_rows(array: Array, values: np.ndarray) -> None:
-    """Write the first rows of `array`, and clear the spare ones."""
+    """Write `values` to the first rows of `array`, and clear the other rows."""
     array.map_invalidate()
     array.plain[: values.size].reshape(values.shape)[...] = values
     array.plain[values.size :] = 0
 
 
 def image_shape(unit: object, array: Array) -> tuple[int, ...]:
-    """``(batch, height, width, channels)`` of a layer's input. Images without that axis have one channel."""
+    """Return the ``(batch, height, width, channels)`` of `array`, with 1 if it has no axis of channels."""
     return Value.of(array).as_images(unit)
 
 
@@ -284,8 +289,11 @@ def whole_numbers(unit: object, name: str, value: Any, count: int, least: int) -
 
 
 def last_size(unit: Any, leading: tuple[int, ...]) -> int:
-    """Its ``output_sample_shape``, after any `leading` sizes: the data gives a last layer the whole shape."""
+    """Return a layer's ``output_sample_shape`` as one number.
+
+    The data gives a net's last layer the whole shape of a target, so it may begin with the `leading` sizes.
+    """
     size = unit.output_sample_shape
     if isinstance(size, tuple | list) and tuple(size[:-1]) == leading:
         size = size[-1:]
-    return whole_numbers(unit, "output_sample_shape", size, 1, 1)[0]
+    return integers(1, least=1)(size, "output_sample_shape", unit)[0]

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 from zope.interface import implementer
 
-from veles_lite.accelerated_units import AcceleratedUnit
+from veles_lite.accelerated_units import AcceleratedUnit, precision_of
 from veles_lite.backends import Device
 from veles_lite.distributable import IDistributable
 from veles_lite.error import BadFormatError, ConfigError
@@ -19,25 +19,27 @@ from veles_lite.settings import DEMANDED, Setting, keywords_of, setting, setting
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.bases.padded import PaddedGradient
 from veles_lite.znicz.compute.update.rule import SETTINGS, UpdateSettings
-from veles_lite.znicz.forward_base import Forward, precision_of, require_real
+from veles_lite.znicz.forward_base import Forward, require_real
 from veles_lite.znicz.updater import OwnUpdater
 
 __all__ = ["GradientDescentBase"]
 
+#: The attributes that `link_forward` links, where the layer has them.
 _SHARED_WITH_FORWARD = ("input", "output", "weights", "bias", "input_offset", "mask", "batch_size")
 
 
 @implementer(IDistributable)
 class GradientDescentBase(AcceleratedUnit, UpdateSettings, HasTraits):
-    """From `err_output`, the loss's gradient at a layer's output, to `err_input` and the parameters' own.
+    """The base of a layer's gradient unit, which does its backward pass.
 
+    `err_output` is the loss's gradient at the layer's output, and `err_input` that at its input.
     Subclasses write `err_input` if `need_err_input`, and ``gradient_<name>`` for each parameter of the layer
     if `need_gradient_weights`. They never change `err_output`. With `apply_gradient`, this class then updates
-    the parameters; its other keywords are the settings of that update.
+    the parameters; most of its settings are those of that update.
     """
 
     MAPPING: ClassVar[str | Collection[str]] = ()
-    #: The parameters that it has gradients for. It takes on those of the layer that it is linked to.
+    #: The parameters that the unit computes gradients for. Linking it to a layer adds those of the layer.
     PARAMETERS: tuple[str, ...] = ("weights", "bias")
     #: Attributes that `link_forward` takes from the layer, besides its arrays, its settings and all demands.
     FORWARD_ATTRS: ClassVar[tuple[str, ...]] = ()
@@ -47,7 +49,7 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings, HasTraits):
     phase = "backward"
     #: The parameters that follow the ``_bias`` settings.
     BIASES: ClassVar[tuple[str, ...]] = ("bias",)
-    #: For how many epochs the workflow holds the layer back, and whether it does so now.
+    #: For how many epochs the workflow keeps the layer frozen, and whether it does so now.
     frozen_epochs: float = 0
     is_frozen_now: Any = False
 
@@ -65,14 +67,14 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings, HasTraits):
                 setattr(self, name, declared.initial_value)
             if declared.default is DEMANDED:
                 self.demand(name)
-        #: What a schedule multiplies the learning rates by at present.
+        #: The factors by which a schedule multiplies the learning rates at present.
         self.rate_factor = self.rate_factor_bias = 1.0
         self.forward_unit: Forward | None = None
         self.own_updater: OwnUpdater | None = None
         self.output, self.weights, self.bias = Array(), Array(), Array()
         self.err_input = Array(shallow_pickle=True)
         self.gradient_weights, self.gradient_bias = Array(shallow_pickle=True), Array(shallow_pickle=True)
-        #: How many rows of `err_output` belong to samples; None for all.
+        #: The number of rows of `err_output` that belong to samples, or None if all do.
         self.batch_size: int | None = None
         self.demand("input", "err_output")
         self._follow_parameters()
@@ -83,7 +85,7 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings, HasTraits):
 
     @property
     def current_batch_size(self) -> int:
-        """How many rows of `err_output` belong to samples now."""
+        """The number of rows of `err_output` that belong to samples now."""
         return len(self.err_output) if self.batch_size is None else self.batch_size
 
     @property
@@ -95,7 +97,7 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings, HasTraits):
         """Link all that this unit shares with its forward unit. Only `err_output` is then left to link."""
         self.forward_unit = forward
         self._follow_parameters()
-        if self.name == type(self).__name__:  # Names key stored state, so must differ.
+        if self.name == type(self).__name__:  # Stored state is filed by name, so names must differ.
             self.name = f"gd_{forward.name}"
         names = dict.fromkeys((*_SHARED_WITH_FORWARD, *self.FORWARD_ATTRS, *sorted(self.demanded)))
         self.link_attrs(forward, *(name for name in names if hasattr(forward, name)))
@@ -162,6 +164,7 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings, HasTraits):
             )
 
     def arrays_to_sum(self) -> list[Array]:
+        """Return the parameters' gradients, which data-parallel training sums over all processes."""
         return [gradient for _, gradient in self.parameter_pairs().values()]
 
     def work(self) -> tuple[int, int]:
@@ -177,22 +180,23 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings, HasTraits):
         return Accesses([self.err_output, *reads], [getattr(self, name) for name in self.written_errors()])
 
     def written_errors(self) -> list[str]:
+        """Return the names of the gradients at the inputs that a run writes."""
         return getattr(self, "err_input_names", ["err_input"]) if self.need_err_input else []
 
     def parameter_pairs(self) -> dict[str, tuple[Array, Array]]:
-        """Each parameter that has a gradient, with it."""
+        """Return each parameter that has a gradient, together with that gradient, by name."""
         pairs = {name: (getattr(self, name), getattr(self, f"gradient_{name}")) for name in self.PARAMETERS}
         return {name: pair for name, pair in pairs.items() if all(pair)}
 
     def _follow_parameters(self) -> None:
-        """Share the layer's parameters, some of which it may name only as it is initialized."""
+        """Link the layer's parameters, some of which it may name only once it is initialized."""
         for name in getattr(self.forward_unit, "PARAMETERS", ()):
             if name not in (*self.data_links, *Forward.PARAMETERS):
                 self.link_attrs(self.forward_unit, name)
         for name, (source, theirs, _) in self.data_links.items():
-            # A unit that keeps a gradient in a form of its own sees to that parameter itself.
-            is_ours = isinstance(getattr(self, f"gradient_{name}", None), Array | None)
-            if is_ours and isinstance(source, Forward) and name == theirs and name in source.PARAMETERS:
+            # A unit that keeps a gradient in a form of its own updates that parameter itself.
+            is_array = isinstance(getattr(self, f"gradient_{name}", None), Array | None)
+            if is_array and isinstance(source, Forward) and name == theirs and name in source.PARAMETERS:
                 self.PARAMETERS = tuple(dict.fromkeys((*self.PARAMETERS, name)))
         for name in self.PARAMETERS:
             for attribute in (name, f"gradient_{name}"):

@@ -23,11 +23,14 @@ if TYPE_CHECKING:
 
 __all__ = ["Updater"]
 
+#: Clipping adds this to the norm that it divides by, as PyTorch's ``clip_grad_norm_`` does.
+_NORM_EPSILON = 1e-6
+
 
 class Updater(AcceleratedUnit):
-    """Sums, clips and applies the gradients of the units given to `add_gd_unit`, each by its own settings.
+    """The optimizer: it sums, clips and applies the gradients of the units given to `add_gd_unit`.
 
-    `clip_norm` caps the norm of all gradients taken together, and `clip_value` then each single value.
+    Each layer follows the settings of its own gradient unit. `clip_norm` is applied before `clip_value`.
     With `accumulate_steps` above 1, an update takes the mean over the samples of that many minibatches;
     link `batch_size` and `train_ended` for it, so that an epoch leaves none over.
     """
@@ -36,22 +39,22 @@ class Updater(AcceleratedUnit):
     view_group = "TRAINER"
     phase = "update"
 
-    clip_norm: float | None = setting(None, "The most for the norm of all gradients.", number(0, above=True))
-    clip_value: float | None = setting(None, "The most for each value of a gradient.", number(0, above=True))
+    clip_norm: float | None = setting(None, "The limit of all gradients' joint norm.", number(0, above=True))
+    clip_value: float | None = setting(None, "The limit of each value of a gradient.", number(0, above=True))
     accumulate_steps: int = setting(1, "How many minibatches make one update.", integer(1))
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
         self.gd_units: list[GradientDescentBase] = []
-        #: The samples in the minibatch, over all processes.
+        #: The number of samples in the minibatch, over all processes.
         self.batch_size = 1
-        #: In its place, where samples have weights, their sum.
+        #: Where samples have weights, their sum, which then counts in place of `batch_size`.
         self.step_weight: Any = None
         self.train_ended: Any = False
         #: Turn this off where another unit has summed the gradients over `peers` already.
         self.sums_over_peers = True
         self.update_count = self.waiting_steps = self.waiting_samples = 0
-        #: By layer, since one may be unfrozen, or turn to Adam, long after the others began.
+        #: Adam's steps are counted by layer, since one may be unfrozen long after the others began.
         self.adam_steps: dict[str, int] = {}
         self._slots: dict[str, Array] = {}
         self._clipping = Array()
@@ -97,7 +100,7 @@ class Updater(AcceleratedUnit):
         if not self._tensors_:
             return
         self._launches_ = Launches(self, self._tensors_[0].value.dtype, self._clipping or None)
-        # So that the builds begin now, while one that fails can still lead to another device.
+        # The builds begin now, while one that fails can still lead to another device.
         self._launches_.prepare_sums(self._learning())
         self._launches_.prepare((tensor, tensor.step(1, 1, 0)) for tensor in self._learning())
 
@@ -123,7 +126,7 @@ class Updater(AcceleratedUnit):
             return
         if self._clipping:
             norm = scale * math.sqrt(sum(np.vdot(t.gradient.mem, t.gradient.mem) for t in tensors))
-            factor = min(float(self.clip_norm or math.inf) / (norm + 1e-6), 1)
+            factor = min(float(self.clip_norm or math.inf) / (norm + _NORM_EPSILON), 1)
             self._clipping.assign((norm, factor))
             scale *= factor
         for tensor, step in self._steps(scale):
@@ -136,12 +139,12 @@ class Updater(AcceleratedUnit):
         return 0, sum(tensor.value.nbytes * (3 + 2 * len(tensor.slots)) for tensor in self._tensors_)
 
     def get_state(self) -> dict[str, Any]:
-        """The counters, and each slot under ``<layer>/<parameter>/<slot>``."""
+        """Return the counters, and each slot under ``<layer>/<parameter>/<slot>``."""
         kept = (key for key in self._slots if self.waiting_steps or not key.endswith("/total"))
         return super().get_state() | {key: np.array(self._slots[key]) for key in kept}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Slots that `state` lacks, as for a layer that was frozen until now, start from zero."""
+        """Restore the counters and slots. A slot that `state` lacks, as for a frozen layer, starts from zero."""
         super().set_state(state)
         for array in self._slots.values():
             array.assign(0)
@@ -164,10 +167,11 @@ class Updater(AcceleratedUnit):
             self.waiting_steps = self.waiting_samples = 0
 
     def _learning(self) -> tuple[Tensor, ...]:
-        return tuple(tensor for tensor in self._tensors_ if not tensor.waits)
+        """Return the tensors that are not frozen at present."""
+        return tuple(tensor for tensor in self._tensors_ if not tensor.is_frozen)
 
     def _steps(self, gradient_scale: float) -> Iterator[tuple[Tensor, Step]]:
-        """Count an update in, by the settings as they are now."""
+        """Yield each learning tensor with its coefficients by the present settings, and count Adam's steps."""
         for layer in self._layers_:
             if not layer.unit.is_frozen_now:
                 layer.follow_settings()
@@ -176,7 +180,7 @@ class Updater(AcceleratedUnit):
                     yield tensor, tensor.step(adam_step, gradient_scale, float(self.clip_value or 0))
 
     def _count_adam_step(self, layer: LayerTensors) -> int:
-        """The number of this step of Adam's on `layer`, from 1; under another optimizer, 0."""
+        """Count a step of Adam on `layer`, and return its number from 1, or 0 for another optimizer."""
         if not uses_adam(layer.unit):
             return 0
         name = layer.unit.layer_name
@@ -187,7 +191,7 @@ class Updater(AcceleratedUnit):
         return not all(unit.is_initialized for unit in self.gd_units)
 
     def _take_minibatch(self) -> tuple[bool, float]:
-        """Count a minibatch in. Returns whether it is an update's first, and the weight of its gradients."""
+        """Count a minibatch, and return whether it is an update's first, and the weight of its gradients."""
         if self.sums_over_peers and self.peers.size > 1:
             for array in (array for unit in self.gd_units for array in unit.arrays_to_sum()):
                 array.map_write()
@@ -199,7 +203,7 @@ class Updater(AcceleratedUnit):
         return self.waiting_steps == 1, float(share)
 
     def _scale_if_due(self) -> float | None:
-        """What turns the summed gradients into their mean, or None while the update waits for more."""
+        """Return the factor from the summed gradients to their mean, or None if more minibatches are due."""
         if self.waiting_steps < self.accumulate_steps and not self.train_ended:
             return None
         scale = 1 / (self.waiting_samples or 1)

@@ -1,12 +1,11 @@
-"""Runs a layer on padded sequences as if each were alone, by the `Padding` that the layer declares.
+"""The wrappers that run a layer on padded sequences as if each were alone, by the `Padding` that it declares.
 
-Between units all padding is 0, in values and in errors. A layer that needs something else there gets it in
-place, for as long as it runs.
+Between units all padding is 0, in values and in gradients. If a layer needs another value there, the wrapper
+writes it in place for as long as the layer runs.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +23,7 @@ _ENDS_HINT = (
 
 
 class PaddedForward:
-    """Gives the output of an initialized `layer` its lengths, and then wraps each of its runs."""
+    """The wrapper of each run of an initialized `layer`. Making it gives the layer's output its lengths."""
 
     def __init__(self, layer: Any) -> None:
         inputs, output = layer.input_arrays(), layer.output
@@ -50,7 +49,7 @@ class PaddedForward:
             self._output.fill(layer.output, 0)
 
     def scaling_of(self, unit: Any, output: Array) -> Ends | None:
-        """An output without steps counts as one step."""
+        """Return what scales the last steps of `output`, if the layer needs that. No steps count as one."""
         if self.factors is None:
             return None
         rows = output.view((len(output), 1, output.sample_size)) if self.lengths is None else output
@@ -60,7 +59,7 @@ class PaddedForward:
 
 
 class PaddedGradient:
-    """The same for the gradient unit of that layer."""
+    """The wrapper of each run of the gradient `unit` of a `layer` that reads padded sequences."""
 
     def __init__(self, unit: Any, layer: Any) -> None:
         forward: PaddedForward = layer.wrapper_
@@ -79,29 +78,40 @@ class PaddedGradient:
             *((each, inputs[place]) for place, each in self._inputs.items()),
             (self._output, layer.output),
         ]
-        # The memory of an array that it does not read may serve another by now.
+        # The memory of an array that the unit does not read may hold another array by now.
         read = [(each, x) for each, x in ends if each and (traffic is None or x in traffic.reads)]
         if self._scaling is not None:
             self._scaling.scale_last(unit.err_output)
         _run_filled(run, self._fill, read)
         if self._scaling is not None:
             self._scaling.scale_last(unit.err_output, undoes=True)
+        if not unit.need_err_input:
+            return
         names = getattr(unit, "err_input_names", ["err_input"])
-        for place, each in self._inputs.items() if unit.need_err_input else ():
-            clear = each.fold_into_last if self._fill is LAST_STEP else functools.partial(each.fill, value=0)
-            clear(getattr(unit, names[place]))
+        for place, each in self._inputs.items():
+            if self._fill is LAST_STEP:
+                each.fold_into_last(getattr(unit, names[place]))
+            else:
+                each.fill(getattr(unit, names[place]), 0)
 
 
 def _run_filled(run: Callable[[], None], fill: Any, arrays: list[tuple[Ends, Array]]) -> None:
-    for ends, array in arrays if fill != 0 else ():
-        ends.repeat_last(array) if fill is LAST_STEP else ends.fill(array, fill)
+    """Call `run` while the padding of `arrays` holds `fill`, and clear the padding again afterwards."""
+    if fill == 0:
+        run()
+        return
+    for ends, array in arrays:
+        if fill is LAST_STEP:
+            ends.repeat_last(array)
+        else:
+            ends.fill(array, fill)
     run()
-    for ends, array in arrays if fill != 0 else ():
+    for ends, array in arrays:
         ends.fill(array, 0)
 
 
 def _common_lengths(layer: Any, inputs: list[Array]) -> Lengths:
-    """Those of the longest inputs. One of a single step is repeated."""
+    """Return the lengths of the inputs with the most steps, which must agree. A single step is broadcast."""
     padded = [x for x in inputs if x.lengths]
     first, *others = (x.lengths for x in padded if x.shape[1] == max(each.shape[1] for each in padded))
     if not all(map(first.equals, others)):

@@ -1,4 +1,4 @@
-"""The launches of an updater. Each takes all the tensors that it can."""
+"""The kernel launches of an updater. Each one handles as many tensors as it can."""
 
 from __future__ import annotations
 
@@ -17,12 +17,13 @@ from veles_lite.znicz.compute.update.rule import Rule, Step
 from veles_lite.znicz.compute.update.tensors import Tensor
 
 _SLOTS = ("first_moment", "second_moment", "filtered")
+#: The arrays that the update kernel takes for each tensor, and whether it writes them.
 _COLUMNS = {"value": True, "gradient": False, "penalty": False} | dict.fromkeys(_SLOTS, True)
 Tensors = tuple[Tensor, ...]
 
 
 class Launches:
-    """They are bound when first needed, since layers thaw, and settings change, in the middle of a run."""
+    """An updater's kernels. They are bound when needed, since settings and frozen layers change in a run."""
 
     def __init__(self, unit: AcceleratedUnit, dtype: np.dtype, clipping: Array | None) -> None:
         self._unit, self._dtype, self._clipping = unit, dtype, clipping
@@ -33,20 +34,24 @@ class Launches:
         self._updates: dict[tuple[Member, ...], tuple[Bundles, list[Rule], Array]] = {}
 
     def prepare_sums(self, tensors: Tensors) -> None:
+        """Build the kernels that add gradients up and measure their norm, without launching them."""
         self._adders(tensors)
         if self._clipping and tensors:
             self._norm(tensors)
 
     def add_gradients(self, tensors: Tensors, fresh: bool, share: float) -> None:
+        """Add `share` times each gradient to its tensor's total, which starts from zero if it is `fresh`."""
         for turn, add in enumerate(self._adders(tensors)):
             add(fresh and turn == 0, share)
 
     def measure_norm(self, tensors: Tensors, gradient_scale: float, limit: float) -> None:
+        """Write the norm of all gradients, and the factor that clips it to `limit`, on the device."""
         sum_squares, squares, measure = self._norm(tensors)
         sum_squares(squares)
         measure(gradient_scale, limit)
 
     def update(self, steps: Iterable[tuple[Tensor, Step]]) -> None:
+        """Apply its step to each tensor."""
         for step, tensors, launch, rules in self.prepare(steps):
             for tensor in tensors:
                 if tensor.factor_ortho:
@@ -56,7 +61,7 @@ class Launches:
     def prepare(
         self, steps: Iterable[tuple[Tensor, Step]]
     ) -> list[tuple[Step, list[Tensor], Bundles, Array]]:
-        """One launch for the tensors that take the same step: usually all. Their rules lie in a table."""
+        """Return a launch and a table of rules for each group of tensors with one step: usually all of them."""
         alike = defaultdict(list)
         for tensor, step in steps:
             alike[step].append(tensor)
@@ -87,7 +92,7 @@ class Launches:
         return kernel.bind_last(rows, columns, weights, penalty), penalty
 
     def _bind_adders(self, tensors: Tensors) -> list[Bundles]:
-        """Tied layers add to one total in turns."""
+        """Return the launches that add to the totals. Tied layers share a total, so they take turns."""
         turns = defaultdict(list)
         for tensor in tensors:
             for turn, gradient in enumerate(tensor.gradients if tensor.total else ()):

@@ -1,4 +1,4 @@
-"""The update rule: its settings, and its definition in NumPy. ``ocl/training/update.cl`` is its twin."""
+"""The update rule: its settings, and its definition in NumPy. ``ocl/training/update.cl`` computes the same."""
 
 from __future__ import annotations
 
@@ -43,6 +43,7 @@ SETTINGS = tuple(settings_of(UpdateSettings))
 
 
 def uses_adam(unit: UpdateSettings) -> bool:
+    """Return whether the unit's optimizer is Adam or AdamW."""
     return unit.optimizer in ("adam", "adamw")
 
 
@@ -52,10 +53,11 @@ class Rule(NamedTuple):
     rate: float
     l2: float
     l1: float
-    #: 1 where decay bypasses the optimizer, as in AdamW.
+    #: This is 1 if weight decay bypasses the optimizer, as in AdamW.
     decoupled: float
     #: The decay of the first moment: momentum, or Adam's beta1.
     moment: float
+    #: This is 1 for Nesterov's momentum.
     nesterov: float
     beta2: float
     epsilon: float
@@ -77,7 +79,7 @@ class Step(NamedTuple):
 
 
 def rule_of(unit: UpdateSettings, is_bias: bool) -> Rule:
-    """The coefficients for a unit's parameter. All but biases follow the settings of the weights."""
+    """Return the coefficients for a unit's parameter. All but biases follow the settings of the weights."""
     twins = (getattr(unit, f"{name}_bias") if is_bias else None for name in _TWINNED)
     rate, decay, l1_share, moment = (
         float(getattr(unit, name) if twin is None else twin)
@@ -96,7 +98,7 @@ def rule_of(unit: UpdateSettings, is_bias: bool) -> Rule:
 
 
 def slots_of(unit: UpdateSettings, rule: Rule) -> list[str]:
-    """The arrays, each like the tensor, that the rule carries from one update to the next."""
+    """Return the names of the optimizer's state arrays, or slots, which each have the parameter's shape."""
     adam = uses_adam(unit)
     needed = {
         "first_moment": adam or rule.moment,
@@ -107,7 +109,7 @@ def slots_of(unit: UpdateSettings, rule: Rule) -> list[str]:
 
 
 def orthogonality(weights: np.ndarray, factor: float) -> np.ndarray:
-    """The term that pushes each row of `weights` away from the others."""
+    """Return the gradient term that pushes each row of `weights` away from the others."""
     return (weights.sum(axis=0) - weights) * (factor / len(weights))
 
 

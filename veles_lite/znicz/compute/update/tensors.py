@@ -20,7 +20,7 @@ _read_settings = operator.attrgetter(*SETTINGS)
 
 
 class Tensor:
-    """A parameter. `gradients` has an Array for each layer that uses it; the first one's `unit` rules."""
+    """A trained parameter. `gradients` has an Array for each layer that uses it; `unit` gives its settings."""
 
     def __init__(self, unit: GradientDescentBase, kind: str, store: dict[str, Array], device: Device) -> None:
         self.unit, self.kind, self.value = unit, kind, getattr(unit, kind)
@@ -33,14 +33,16 @@ class Tensor:
 
     @property
     def gradient(self) -> Array:
+        """The gradient that the update applies."""
         return self.total or self.gradients[0]
 
     @property
-    def waits(self) -> bool:
+    def is_frozen(self) -> bool:
+        """Whether the workflow keeps the parameter's layer from learning at present."""
         return bool(self.unit.is_frozen_now)
 
     def slot(self, name: str) -> Array:
-        """The Array that the updater keeps for this tensor under `name`, at first of zeros."""
+        """Return the optimizer's state array `name` for this tensor. A new one is filled with zeros."""
         array = self._store.setdefault(f"{self.key}/{name}", Array())
         if not array or array.shape != self.value.shape:
             array.reset(aligned_zeros(self.value.shape, self.value.dtype))
@@ -57,7 +59,7 @@ class Tensor:
         self.factor_ortho = float(self.unit.factor_ortho) if has_rows else 0.0
 
     def step(self, number: int, gradient_scale: float, clip_value: float) -> Step:
-        """The coefficients of an update. `number` counts the steps under Adam, from 1."""
+        """Return the coefficients of an update. `number` counts the steps under Adam, from 1."""
         factor = self.unit.rate_factor_bias if self._is_bias else self.unit.rate_factor
         if "second_moment" not in self.slots:
             return Step(factor, gradient_scale, clip_value, 1, 1)
@@ -65,6 +67,7 @@ class Tensor:
         return Step(factor, gradient_scale, clip_value, 1 / first, 1 / math.sqrt(second))
 
     def writable_slots(self) -> dict[str, np.ndarray]:
+        """Return the slots as ndarrays that NumPy may change in place."""
         for array in self.slots.values():
             array.map_write()
         return {name: array.mem for name, array in self.slots.items()}
@@ -91,12 +94,14 @@ class LayerTensors:
 def find_layers(
     units: list[GradientDescentBase], store: dict[str, Array], device: Device
 ) -> list[LayerTensors]:
-    """The trained tensors of initialized gradient units. One that several share goes to the first."""
+    """Return the trained tensors of initialized gradient units. A shared tensor goes to the first unit."""
     known: dict[Array, Tensor] = {}
     layers = []
     for unit in units:
+        if not unit.need_gradient_weights:
+            continue
         own = []
-        for kind, (value, gradient) in unit.parameter_pairs().items() if unit.need_gradient_weights else ():
+        for kind, (value, gradient) in unit.parameter_pairs().items():
             if value not in known:
                 own.append(known.setdefault(value, Tensor(unit, kind, store, device)))
             known[value].gradients.append(gradient)
