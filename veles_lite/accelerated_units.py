@@ -21,6 +21,7 @@ from veles_lite.memory import Array, aligned_zeros, refuse_oversized
 from veles_lite.opencl import sources as kernel_sources
 from veles_lite.settings import setting
 from veles_lite.support.declarations import still_holds
+from veles_lite.support.dtypes import precision_of
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.units import InterfaceError, Unit
 from veles_lite.workflow import Workflow
@@ -39,11 +40,6 @@ def default_dtype() -> np.dtype:
     if name not in _PRECISIONS:
         raise ConfigError(f"There is no precision_type {name!r}. {nearest_hint(name, _PRECISIONS)}")
     return np.dtype(_PRECISIONS[name])
-
-
-def precision_of(dtype: DTypeLike) -> np.dtype:
-    """Return the floating-point type as wide as `dtype`. A net's integers are as wide as its floats."""
-    return np.dtype(f"f{np.dtype(dtype).itemsize}")
 
 
 class INumpyUnit(Interface):

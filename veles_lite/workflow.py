@@ -92,7 +92,7 @@ class Workflow(Unit):
 
     @property
     def units_in_dependency_order(self) -> list[Unit]:
-        """The units that the start point leads to, in topological order, ignoring the edges that close loops."""
+        """The units that the start point leads to, in topological order but for edges that close loops."""
         finished: list[Unit] = []
         seen: set[Unit] = {self.start_point}
         path: list[tuple[Unit, Iterator[Unit]]] = [(self.start_point, reversed(self.start_point.links_to))]
@@ -153,7 +153,7 @@ class Workflow(Unit):
         write_json(Path(path), self.gather_results())
 
     def get_unit_run_time_stats(self, by_name: bool = False) -> list[tuple[str, float]]:
-        """Return the host's seconds by unit class or by name, the largest first. Kernels are not waited for."""
+        """Return the host's seconds by unit class or name, the largest first, without the kernels' time."""
         seconds: dict[str, float] = defaultdict(float)
         for unit in self.units:
             seconds[unit.name if by_name else type(unit).__name__] += unit.total_run_time

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def install_hooks(cls: type[Unit]) -> None:
-    """Wrap the class's `initialize` and `run`. Calls through ``super()`` pass straight through the wrappers."""
+    """Wrap the class's `initialize` and `run`. Calls through ``super()`` pass straight through them."""
     for name, wrap in (("initialize", _checked_initialize), ("run", _counted_run)):
         method = getattr(cls, name, None)
         if method is not None and getattr(method, "hooked", None) is not method:

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite.accelerated_units import precision_of
 from veles_lite.error import BadFormatError
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array, aligned_zeros
+from veles_lite.support.dtypes import precision_of
 
 
 class Lengths:
@@ -96,7 +96,7 @@ class Ends:
             row[length:] = row[length - 1] if length else row
 
     def fold_into_last(self, array: Array) -> None:
-        """Add the padding to each sequence's last step and clear it, which is the gradient of `repeat_last`."""
+        """Add the padding to each sequence's last step, and clear it: the gradient of `repeat_last`."""
         if self._program is not None:
             self._kernel("fold_into_last_step")(array)
             return
@@ -110,7 +110,7 @@ class Ends:
         self._saved = Array(aligned_zeros((self._shape[0], factors.shape[1], self._shape[2]), self._dtype))
 
     def scale_last(self, array: Array, undoes: bool = False) -> None:
-        """Multiply the last few steps by their factors, or if it `undoes` that, restore their exact values."""
+        """Multiply the last few steps by their factors, or if it `undoes` that, restore them exactly."""
         last = self._factors.shape[1]
         if self._program is not None:
             self._kernel("scale_last_steps", undoes)(
@@ -135,7 +135,7 @@ class Ends:
         return array.mem.reshape(self._shape)
 
     def _kernel(self, name: str, use: Any = None) -> Kernel:
-        """Return the kernel `name`. Each `use` has its own, so that a replay finds its arguments unchanged."""
+        """Return the kernel `name`. Each `use` has its own, so that a replay finds the same arguments."""
         if (name, use) not in self._kernels:
             assert self._program is not None
             kernel, (rows, steps, channels) = self._program.kernel(name), self._shape

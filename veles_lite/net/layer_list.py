@@ -142,7 +142,7 @@ def _resolve_layer(
 
 
 def _route_settings(given: dict[str, Any], name: str, classes: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Return the keywords of both units. A key beside ``"type"`` goes to each unit that takes it, and wins."""
+    """Return the keywords of both units. A key beside ``"type"`` goes to each that takes it, and wins."""
     taken = {arrow: keywords_of(cls) - {"name"} if cls else set() for arrow, cls in classes.items()}
     settings = {arrow: as_dict(given.get(arrow), f'"{arrow}" of the layer {name!r}') for arrow in classes}
     for arrow, other in (("->", "<-"), ("<-", "->")):

@@ -48,7 +48,7 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_json(path: Path, value: object, *, follows_link: bool = True) -> None:
     """Replace `path` with `value` as JSON. NumPy's values become plain ones.
 
-    Turn `follows_link` off for a file that the user did not name, since someone else may have put a link there.
+    Turn `follows_link` off for a file that the user did not name, as someone else may have linked it.
     """
     text = json.dumps(value, indent=2, default=lambda item: item.tolist()) + "\n"
     is_special = path.is_symlink() or (path.exists() and not path.is_file())

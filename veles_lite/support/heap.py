@@ -5,6 +5,6 @@ import ctypes
 
 
 def release_free_memory() -> None:
-    """Have glibc give back to the system the free parts of its heap. With another C library it does nothing."""
+    """Have glibc return the free parts of its heap to the system. Other C libraries are left alone."""
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)

@@ -10,7 +10,7 @@ from types import TracebackType
 
 #: The time for the finalizer to end. An interrupt that meets another finalizer is sent once more.
 _DELAY_SECONDS = 0.02
-#: The tracebacks of interrupted finalizers. They keep alive what those did not release, as kernels may use it.
+#: The tracebacks of interrupted finalizers. They keep unreleased memory alive, as kernels may use it.
 _cut_short: list[TracebackType | None] = []
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from veles_lite import prng
-from veles_lite.accelerated_units import AcceleratedUnit, precision_of
+from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, UserError
 from veles_lite.memory import Array
@@ -29,6 +29,7 @@ from veles_lite.net.provenance import Origin, plain
 from veles_lite.net.registry import mapping_of, register
 from veles_lite.net.value import Value
 from veles_lite.settings import boolean, integers, keywords_of, number, one_of, setting
+from veles_lite.support.dtypes import precision_of
 from veles_lite.units import InterfaceError
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.bases.padded import PaddedForward
@@ -236,7 +237,7 @@ class Forward(AcceleratedUnit, Layer):
 
     @classmethod
     def _default_name(cls, workflow: Workflow | None) -> str:
-        """Return ``<type>_<n>`` for the n-th layer. Names key stored tensors and random streams, so differ."""
+        """Return an unused ``<type>_<n>``, since stored tensors and random streams go by a layer's name."""
         while workflow is not None and workflow.workflow is not None:
             workflow = workflow.workflow
         taken = (
@@ -275,7 +276,7 @@ def store_rows(array: Array, values: np.ndarray) -> None:
 
 
 def image_shape(unit: object, array: Array) -> tuple[int, ...]:
-    """Return the ``(batch, height, width, channels)`` of `array`, with 1 if it has no axis of channels."""
+    """Return the ``(batch, height, width, channels)`` of `array`, with 1 if it has no channels."""
     return Value.of(array).as_images(unit)
 
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 from zope.interface import implementer
 
-from veles_lite.accelerated_units import AcceleratedUnit, precision_of
+from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import Device
 from veles_lite.distributable import IDistributable
 from veles_lite.error import BadFormatError, ConfigError
@@ -16,6 +16,7 @@ from veles_lite.memory import Array
 from veles_lite.net.layer import Accesses, HasTraits
 from veles_lite.net.registry import register
 from veles_lite.settings import DEMANDED, Setting, keywords_of, setting, settings_of
+from veles_lite.support.dtypes import precision_of
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.bases.padded import PaddedGradient
 from veles_lite.znicz.compute.update.rule import SETTINGS, UpdateSettings

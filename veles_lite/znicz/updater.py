@@ -144,7 +144,7 @@ class Updater(AcceleratedUnit):
         return super().get_state() | {key: np.array(self._slots[key]) for key in kept}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Restore the counters and slots. A slot that `state` lacks, as for a frozen layer, starts from zero."""
+        """Restore the counters and slots. One that `state` lacks, as for a frozen layer, starts at zero."""
         super().set_state(state)
         for array in self._slots.values():
             array.assign(0)
@@ -171,7 +171,7 @@ class Updater(AcceleratedUnit):
         return tuple(tensor for tensor in self._tensors_ if not tensor.is_frozen)
 
     def _steps(self, gradient_scale: float) -> Iterator[tuple[Tensor, Step]]:
-        """Yield each learning tensor with its coefficients by the present settings, and count Adam's steps."""
+        """Yield each learning tensor with its present coefficients, and count Adam's steps."""
         for layer in self._layers_:
             if not layer.unit.is_frozen_now:
                 layer.follow_settings()

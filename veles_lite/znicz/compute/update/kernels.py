@@ -61,7 +61,7 @@ class Launches:
     def prepare(
         self, steps: Iterable[tuple[Tensor, Step]]
     ) -> list[tuple[Step, list[Tensor], Bundles, Array]]:
-        """Return a launch and a table of rules for each group of tensors with one step: usually all of them."""
+        """Return a launch and a table of rules for each group of tensors with one step, usually all."""
         alike = defaultdict(list)
         for tensor, step in steps:
             alike[step].append(tensor)

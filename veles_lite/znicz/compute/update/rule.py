@@ -1,4 +1,4 @@
-"""The update rule: its settings, and its definition in NumPy. ``ocl/training/update.cl`` computes the same."""
+"""The update rule: its settings and its NumPy definition. ``ocl/training/update.cl`` computes the same."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ _read_settings = operator.attrgetter(*SETTINGS)
 
 
 class Tensor:
-    """A trained parameter. `gradients` has an Array for each layer that uses it; `unit` gives its settings."""
+    """A trained parameter. `gradients` has an Array for each layer that uses it; `unit` has its settings."""
 
     def __init__(self, unit: GradientDescentBase, kind: str, store: dict[str, Array], device: Device) -> None:
         self.unit, self.kind, self.value = unit, kind, getattr(unit, kind)
