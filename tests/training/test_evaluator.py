@@ -110,7 +110,7 @@ def test_scores_cover_all_peers_even_with_an_empty_share(device):
         size = 2
 
         def gather(self, value):
-            return [np.array(other._records_)[:1], value]
+            return [np.array(other.records_)[:1], value]
 
     evaluator = softmax_evaluator(device, np.float32([[0, 9], [9, 0]]), [0, 1], peers=Pair())
     evaluator.batch_size, evaluator.total_batch_size = 0, 2

@@ -16,8 +16,9 @@ __all__ = ["BestWeights", "Tester"]
 
 
 class _StateKeeper(Unit):
-    """Holds the state of other units under ``<unit>/<attribute>``, which is also its own state."""
+    """Keeps a copy of other units' state. The copy is its own state, with keys ``<unit>/<attribute>``."""
 
+    phase = "control"
     view_group = "TRAINER"
 
     def __init__(self, workflow: Workflow, **kwargs: Any) -> None:
@@ -33,7 +34,7 @@ class _StateKeeper(Unit):
     def _keep(self, units: Iterable[Unit]) -> None:
         self._kept = {f"{u.name}/{name}": value for u in units for name, value in u.get_state().items()}
 
-    def _give_back(self, units: Iterable[Unit]) -> None:
+    def _put_back(self, units: Iterable[Unit]) -> None:
         for unit in units:
             prefix = f"{unit.name}/"
             if state := {k.removeprefix(prefix): v for k, v in self._kept.items() if k.startswith(prefix)}:
@@ -62,16 +63,16 @@ class BestWeights(_StateKeeper):
 
     def restore(self) -> None:
         """Put the best weights into the net. Without a validation set, the present ones are the best."""
-        self._give_back(self._forwards())
+        self._put_back(self._forwards())
         if (threshold := self.decision.best_threshold) is not None:
-            self.decision.evaluator._cut = threshold
+            self.decision.evaluator.restore_threshold(threshold)
 
 
 class Tester(_StateKeeper):
     """Has the test set scored with the best weights, once the decision is complete.
 
     It runs before the loader. After the test it puts everything back as training left it, so that training
-    can go on, and sets `complete`.
+    can be continued, and sets `complete`.
     """
 
     def __init__(self, workflow: Workflow, *, loader: Any, best_weights: BestWeights, **kwargs: Any) -> None:
@@ -81,6 +82,7 @@ class Tester(_StateKeeper):
         self.test_only = False
         #: True during the steps on the test set, while the net holds the best weights.
         self.testing = Bool()
+        #: True once training and the test are both over, which ends the workflow's run.
         self.complete = Bool()
 
     def run(self) -> None:
@@ -89,7 +91,7 @@ class Tester(_StateKeeper):
                 self._end_test()
                 self.complete <<= True
             return
-        if self._kept:  # The run resumes from a state that was taken during a test.
+        if self._kept:  # The run was resumed from a snapshot that was taken during a test.
             self._end_test()
         if not (self.test_only or self.decision.complete):
             self.decision.step_begins()
@@ -104,17 +106,17 @@ class Tester(_StateKeeper):
         self.test_only = False
         self.complete <<= False
 
-    def _disturbed(self) -> list[Unit]:
+    def _changed_by_test(self) -> list[Unit]:
         return [self.loader, self.decision.evaluator, *self._forwards()]
 
     def _begin_test(self) -> None:
-        self._keep(self._disturbed())
+        self._keep(self._changed_by_test())
         self.testing <<= True
-        self.decision.evaluator.take_score()
+        self.decision.evaluator.take_score()  # This clears the sums of any unfinished pass.
         self.best_weights.restore()
         self.loader.begin_test()
 
     def _end_test(self) -> None:
-        self._give_back(self._disturbed())
+        self._put_back(self._changed_by_test())
         self._kept = {}
         self.testing <<= False

@@ -1,11 +1,11 @@
-"""Functions that return lists of layers. Those of ResNets have the names of PyTorch's modules."""
+"""Functions that return lists of layers. The layers of a ResNet have the names of PyTorch's modules."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from veles_lite.error import ConfigError
-from veles_lite.support.ranges import require_number
+from veles_lite.settings import integer
 
 __all__ = [
     "attention",
@@ -20,16 +20,17 @@ __all__ = [
 
 Layer = dict[str, Any]
 
-_FEWEST_LEVELS, _MOST_LEVELS = 2, 6
+#: The range of the number of convolutions in `sequence_net`.
+_MIN_LEVELS, _MAX_LEVELS = 2, 6
 
 
 def residual_block(
     name: str, source: str, n_kernels: int, *, sliding: int = 1, project: bool | None = None
 ) -> list[Layer]:
-    """Two 3x3 convolutions of the layer `source`, added to it. The last layer, the sum, is called `name`.
+    """Return two 3x3 convolutions of the layer `source`, and their sum with it, which is called `name`.
 
     With `project`, the shortcut is a 1x1 convolution. It must be one if the block changes the number of
-    channels, and by default is one if `sliding` is above 1.
+    channels, and by default is one if the stride `sliding` is above 1.
     """
     if project is None:
         project = sliding > 1
@@ -49,7 +50,7 @@ def residual_block(
 
 
 def resnet18(classes: int | None = None, *, width: int = 64) -> list[Layer]:
-    """ResNet-18, with `width` channels in its first stage. Without `classes`, the data sizes its head."""
+    """Return a ResNet-18 with `width` channels in its first stage. Without `classes`, the data sizes it."""
     layers: list[Layer] = [
         _conv("conv1", width, 7, 2),
         _batch_norm("bn1", "relu"),
@@ -70,7 +71,7 @@ def resnet18(classes: int | None = None, *, width: int = 64) -> list[Layer]:
 
 
 def small_net(sample_shape: Sequence[int]) -> list[Layer]:
-    """A first net for such samples, up to its head. It halves images until they are small."""
+    """Return a small net, without a head, for such samples. It halves images until they are small."""
     layers: list[Layer] = []
     side, kernels = min(sample_shape[:2]) if len(sample_shape) == 3 else 0, 16
     while side >= 8:
@@ -85,23 +86,23 @@ def small_net(sample_shape: Sequence[int]) -> list[Layer]:
 def sequence_net(
     sample_shape: Sequence[int], *, n_tokens: int | None = None, pools: bool = True
 ) -> list[Layer]:
-    """A first net for sequences, up to its head: convolutions that reach further and further.
+    """Return a small net, without a head, for sequences: convolutions whose dilation doubles each time.
 
-    With `n_tokens` it begins with their embedding. Unless it `pools` the steps, it gives features for each.
+    With `n_tokens` it begins with an embedding. It `pools` over the steps, or else gives features for each.
     """
     layers: list[Layer] = []
     if n_tokens is not None:
         layers.append(
             {"type": "embedding", "name": "embedding", "n_tokens": n_tokens, "output_sample_shape": 32}
         )
-    reach = 1
-    for level in range(_MOST_LEVELS):
-        if level >= _FEWEST_LEVELS and 2 * reach >= sample_shape[0]:
+    receptive_field = 1
+    for level in range(_MAX_LEVELS):
+        if level >= _MIN_LEVELS and 2 * receptive_field >= sample_shape[0]:
             break
-        window = {"kx": 7, "dilation": 2**level, "padding": "same", "include_bias": False}
+        window: Layer = {"kx": 7, "dilation": 2**level, "padding": "same", "include_bias": False}
         layers.append({"type": "conv1d", "name": f"conv{level + 1}", "n_kernels": 48, **window})
         layers.append(_batch_norm(f"bn{level + 1}", "relu"))
-        reach += 6 * 2**level
+        receptive_field += (window["kx"] - 1) * window["dilation"]
     if not pools:
         return layers
     ends = {
@@ -121,11 +122,11 @@ def recurrent_stack(
     returns: str = "last",
     bidirectional: bool = False,
 ) -> list[Layer]:
-    """`depth` layers of the type `kind`, ``"lstm"`` or ``"gru"``, with any `dropout` between them.
+    """Return `depth` layers of the type `kind`, ``"lstm"`` or ``"gru"``, with any `dropout` between them.
 
     The last one is called `name`, and `returns` is its setting.
     """
-    require_number("a recurrent stack", "depth", depth, 1, whole=True)
+    integer(1)(depth, "depth", "a recurrent stack")
     name, layers = name or kind, list[Layer]()
     each = {"type": kind, "output_sample_shape": units, "bidirectional": bidirectional}
     for level in range(depth - 1):
@@ -136,11 +137,12 @@ def recurrent_stack(
 
 
 def attention(name: str, source: str, channels: int, *, heads: int = 1, causal: bool = False) -> list[Layer]:
-    """Self-attention (Vaswani and others, 2017) over the steps of the layer `source`. It gives `channels`.
+    """Return self-attention (Vaswani and others, 2017) over the steps of the layer `source`.
 
-    No step attends to padding, nor if `causal` to a later one. The last layer is called `name`.
+    No step attends to padding, nor if `causal` to a later step. The last layer is called `name`, and has
+    `channels` channels.
     """
-    require_number(f"the block {name!r}", "heads", heads, 1, whole=True)
+    integer(1)(heads, "heads", f"the block {name!r}")
     if channels % heads:
         raise ConfigError(f"The block {name!r} has {heads} heads, which must divide its {channels} channels.")
 
@@ -155,21 +157,26 @@ def attention(name: str, source: str, channels: int, *, heads: int = 1, causal: 
             layer("transpose", f".{role}.heads", axes=(2, 1, 3)),
         ]
 
-    # Padding is 0 in every layer's output, so these are 1 at the real steps, and then their places from 1.
+    # Padding is 0 in every layer's output, so ".real" is 1 at real steps and 0 at padding. For a causal mask,
+    # its running sum numbers the steps from 1.
     steps = [
         layer("slice", ".channel", source, axes=-1, stops=1),
         layer("expression", ".real", formula="0 * detach(x) + 1"),
     ]
-    steps += [layer("cumulative_sum", ".places", axis=1)] * causal
-    steps.append(layer("reshape", ".keys", shape=(1, 1, -1), layout="NHWC"))
-    steps += [layer("reshape", ".queries", ".places", shape=(1, -1, 1), layout="NHWC")] * causal
-    is_seen = "(x1 > 0) * (x1 <= x2)" if causal else "x1 > 0"
+    keys = layer("reshape", ".keys", shape=(1, 1, -1), layout="NHWC")
+    if causal:
+        queries = layer("reshape", ".queries", ".places", shape=(1, -1, 1), layout="NHWC")
+        steps += [layer("cumulative_sum", ".places", axis=1), keys, queries]
+        is_seen, mask_inputs = "(x1 > 0) * (x1 <= x2)", [".keys", ".queries"]
+    else:
+        steps.append(keys)
+        is_seen, mask_inputs = "x1 > 0", [".keys"]
     formula = f"where({is_seen}, x0 * {(channels // heads) ** -0.5!r}, -1e30)"
     return [
         *(each for role in ("query", "key", "value") for each in by_head(role)),
         *steps,
         layer("matmul", ".scores", ".query.heads", ".key.heads", transpose_b=True),
-        layer("expression", ".masked", ".scores", ".keys", *[".queries"] * causal, formula=formula),
+        layer("expression", ".masked", ".scores", *mask_inputs, formula=formula),
         layer("activation_softmax", ".shares"),
         layer("matmul", ".mixed", ".shares", ".value.heads"),
         layer("transpose", ".by_step", axes=(2, 1, 3)),
@@ -180,9 +187,10 @@ def attention(name: str, source: str, channels: int, *, heads: int = 1, causal: 
 
 
 def waves(columns: int, *, count: int = 64, frequency: float = 30.0) -> list[Layer]:
-    """Each of a row's standardised `columns`, beside `count` fixed sine waves of about that `frequency`.
+    """Return layers that give each of a row's `columns`, and `count` fixed sine waves of it.
 
-    With them a net can tell exact values apart, as trees do. That pays where the same values come back.
+    The columns should be standardised, and `frequency` is the deviation of the waves' random frequencies.
+    These Fourier features let a net tell exact values apart, as trees do. That helps where values recur.
     """
     filling = {"weights_filling": "gaussian", "weights_stddev": frequency, "bias_filling": "uniform"}
     phases = {"output_sample_shape": count, "bias_stddev": math.pi, **filling}
@@ -195,9 +203,10 @@ def waves(columns: int, *, count: int = 64, frequency: float = 30.0) -> list[Lay
 
 
 def unet(sample_shape: Sequence[int], *, width: int = 16, depth: int = 3) -> list[Layer]:
-    """A U-Net for images of `sample_shape`, which it halves `depth` times, doubling `width` channels.
+    """Return a U-Net for images of `sample_shape`, which it halves `depth` times.
 
-    It ends in a logit for each class at each pixel. The data sizes that last layer.
+    It starts with `width` channels, and doubles them at each level. It ends in a logit for each class at each
+    pixel, and the data sizes that last layer.
     """
     sizes = [(-(-sample_shape[0] // 2**level), -(-sample_shape[1] // 2**level)) for level in range(depth + 1)]
     sizes = [size for size in sizes if min(size) > 1] or sizes[:1]
@@ -227,7 +236,7 @@ def unet(sample_shape: Sequence[int], *, width: int = 16, depth: int = 3) -> lis
 
 
 def _conv(name: str, n_kernels: int, size: int, sliding: int) -> Layer:
-    """A convolution without the bias that the batch normalisation after it would take away."""
+    """Return a convolution without a bias, since the batch normalisation after it would cancel that."""
     geometry = {"kx": size, "ky": size, "sliding": sliding, "padding": size // 2}
     return {"type": "conv", "name": name, "->": {"n_kernels": n_kernels, **geometry, "include_bias": False}}
 

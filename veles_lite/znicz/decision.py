@@ -18,7 +18,7 @@ from veles_lite.loader import CLASS_NAME, TEST, TRAIN, VALID, Loader
 from veles_lite.mutable import Bool
 from veles_lite.net.state import own_parameters
 from veles_lite.result_provider import IResultProvider
-from veles_lite.support.ranges import require_number
+from veles_lite.settings import integer, optional, setting
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.tasks.metrics import METRICS
 from veles_lite.tasks.tallies import Score
@@ -37,14 +37,20 @@ _FROM_LOADER = ("minibatch_class", "last_minibatch", "epoch_ended", "class_lengt
 class Decision(Unit):
     """Takes the evaluator's score after each pass over a set, and sets the flags that steer the loop.
 
-    Training is `complete` after `max_epochs`, or once more than `fail_iterations` epochs in a row have
-    brought no gain. Epochs are ranked on validation: by the metric `best_by` and then by loss, or with
-    ``"loss"`` by that alone. With ``"last"`` the last epoch is the best. So it is without a validation set,
-    where gains are those in training.
+    Epochs are ranked on the validation set, by the metric `best_by` and then by the loss. If `best_by` is
+    ``"last"``, or there is no validation set, the last epoch is the best. Without a validation set, early
+    stopping watches the training set.
     """
 
     STATE = ("_open_epoch", "improved", "_stopped_by")
+    phase = "control"
     view_group = "TRAINER"
+
+    max_epochs: int | None = setting(None, "The total number of epochs. None means no limit.", integer(0))
+    fail_iterations: int | None = setting(
+        100, "Training stops after more than this many epochs without improvement.", optional(integer(0))
+    )
+    best_by: str = setting("accuracy", 'The metric that ranks the epochs, or "last".')
 
     evaluator: EvaluatorBase
     minibatch_class: int
@@ -52,18 +58,8 @@ class Decision(Unit):
     epoch_ended: Bool
     class_lengths: list[int]
 
-    def __init__(
-        self,
-        workflow: Workflow | None,
-        *,
-        max_epochs: int | None = None,
-        fail_iterations: int | None = 100,
-        best_by: str = "accuracy",
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
-        self.max_epochs, self.fail_iterations, self.best_by = max_epochs, fail_iterations, best_by
-        self._check_settings()
         #: A dict of figures for each finished epoch.
         self.history: list[dict[str, Any]] = []
         #: The latest `Score` of the test, validation and training set.
@@ -71,12 +67,15 @@ class Decision(Unit):
         self.class_names: list[str] | None = None
         #: Whether the epoch that ended last is the best so far.
         self.improved = Bool()
+        #: True outside training steps. It is the ``gate_skip`` of the gradient units and the updater.
         self.gd_skip = Bool()
-        # It follows the limits, so that raising them lets a finished run go on.
+        #: Whether training is over. It is worked out when read, so raising a limit lets a finished run go on.
         self.complete = Bool(self.stop_condition)
+        #: The figures of the epoch that has not ended yet.
         self._open_epoch: dict[str, Any] = {}
+        #: The number of the last epoch that was better than all before it.
         self._last_gain = 0
-        #: What ended training, for a later test of the net under other limits. Training on empties it.
+        #: The limit that ended training. It is stored, since the net may be tested later under other limits.
         self._stopped_by = ""
         self.demand("evaluator", *_FROM_LOADER)
 
@@ -87,7 +86,7 @@ class Decision(Unit):
         self._archive_ = Archive()
 
     def watch(self, loader: Unit, evaluator: EvaluatorBase) -> Self:
-        """Link all that the decision reads."""
+        """Link everything that the decision reads from `loader` and `evaluator`."""
         self.evaluator = evaluator
         if isinstance(evaluator, EvaluatorBase) and isinstance(loader, Loader):
             evaluator.link_attrs(loader, "training_mean", ("_loader_is_training", "training"))
@@ -95,7 +94,7 @@ class Decision(Unit):
 
     @property
     def best_epoch(self) -> int | None:
-        """The number of the best epoch so far, from 1."""
+        """The number of the best epoch so far, counted from 1."""
         is_chosen = self.class_lengths[VALID] and self.best_by != "last"
         return (self._last_gain if is_chosen else len(self.history)) or None
 
@@ -104,11 +103,10 @@ class Decision(Unit):
         return f"{CLASS_NAME[part]}_loss" in self._open_epoch
 
     def stop_condition(self) -> bool:
-        """Whether training is over. Subclasses may add conditions of their own."""
+        """Return whether training is over. Subclasses may add conditions of their own."""
         return bool(self._limits_reached())
 
     def initialize(self, **kwargs: Any) -> bool | None:
-        self._check_settings()
         scorer = getattr(self.evaluator, "scorer_", None)
         if scorer is not None and self.best_by not in ("accuracy", "loss", "last", *scorer.tally.names):
             raise ConfigError(
@@ -141,7 +139,7 @@ class Decision(Unit):
         for part, score in enumerate(self.scores):
             if score is not None:
                 fields = {name: value for name, value in vars(score).items() if value is not None}
-                if score.confusion_matrix is not None:  # Which tells all that they do.
+                if score.confusion_matrix is not None:  # The counts follow from it.
                     fields.pop("counts", None)
                 fields = with_sparse(fields, "confusion_matrix")
                 state |= {f"{CLASS_NAME[part]}/{name}": value for name, value in fields.items()}
@@ -183,16 +181,15 @@ class Decision(Unit):
             "weights_sha256": _digest(unit for unit in units if isinstance(unit, Forward)),
         }
 
-    def _check_settings(self) -> None:
-        for name in ("max_epochs", "fail_iterations"):
-            if (value := getattr(self, name)) is not None:
-                require_number(self, name, value, whole=True)
+    def check_settings(self) -> None:
+        super().check_settings()
         if self.best_by not in (criteria := (*METRICS, "last")):
             raise ConfigError(
                 f"{self} cannot rank by {self.best_by!r}. {nearest_hint(self.best_by, criteria)}"
             )
 
     def _limits_reached(self) -> dict[str, str]:
+        """Return the settings whose limits have been reached, each with an explanation."""
         reached, done = {}, len(self.history)
         if self.max_epochs is not None and done >= self.max_epochs:
             reached["max_epochs"] = f"it has reached its limit of epochs, {self.max_epochs:,}"
@@ -204,7 +201,7 @@ class Decision(Unit):
         return reached
 
     def reasons_to_stop(self) -> dict[str, str]:
-        """The settings that have ended training, each with the reason in words. Empty while it goes on."""
+        """Return the settings that have ended training, each with an explanation, or none if it goes on."""
         if not self.complete:
             return {}
         return self._limits_reached() or {"stop_condition": "a condition of the workflow's own holds"}
@@ -233,7 +230,7 @@ class Decision(Unit):
 
     @property
     def criterion(self) -> str:
-        """`best_by`, or the loss where the task has no accuracy."""
+        """The metric that ranks the epochs: `best_by`, or the loss if the task has no accuracy."""
         has_accuracy = (
             not self.history or figure_of(self.history[-1], self._ranked_set, "accuracy") is not None
         )
@@ -245,35 +242,43 @@ class Decision(Unit):
 
     @property
     def best_threshold(self) -> float | None:
+        """The yes-or-no threshold of the best epoch, if the task has one."""
         present = getattr(self.evaluator, "current_threshold", None)
         return self.history[self.best_epoch - 1].get("threshold", present) if self.best_epoch else present
 
     def _rank(self, epoch: Mapping[str, Any]) -> tuple[float, float]:
+        """Return a key that sorts the best epoch first."""
         name = "accuracy" if self.best_by == "last" else self.best_by
         value, loss = (figure_of(epoch, self._ranked_set, each) for each in (name, "loss"))
-        return math.inf if value is None else value if METRICS[name].is_error else -value, loss or 0
+        if value is None:
+            return math.inf, loss or 0
+        return value if METRICS[name].is_error else -value, loss or 0
 
     def _count_time(self, epoch: dict[str, Any]) -> None:
+        """Add the time since the last call to the training time of `epoch`."""
         now = perf_counter()
         epoch["train_seconds"] = epoch.get("train_seconds", 0.0) + now - (self._clock_ or now)
         self._clock_ = now
 
-    # The decision runs in the middle of a step. The units at its two ends make the timing exact.
+    # The decision runs in the middle of a step. The units at its two ends call these, for exact timing.
 
     def step_begins(self) -> None:
+        """Start the clock, unless a training pass is under way."""
         if not self._in_training_pass_:
             self._clock_ = perf_counter()
 
     def training_pass_ends(self) -> None:
+        """Wait for the device, and add the end of the last training step to the epoch's time."""
         self.evaluator.device.sync()
         self._count_time(self.history[-1] if self.epoch_ended else self._open_epoch)
 
 
-#: Znicz has a decision for each loss. Here the evaluator's score tells them apart.
+#: These are Znicz's names. It has a decision for each loss, while here one class serves them all.
 DecisionGD = DecisionMSE = Decision
 
 
 def _digest(forwards: Iterable[Forward]) -> str:
+    """Return the SHA-256 of the layers' parameters."""
     digest = hashlib.sha256()
     for forward in forwards:
         for array in own_parameters(forward).values():
@@ -282,8 +287,13 @@ def _digest(forwards: Iterable[Forward]) -> str:
 
 
 class Observer(Unit):
-    """Links itself in to run once in each step: at its end, or in a hand-wired loop after the decision."""
+    """The base of units that watch a training loop without changing it.
 
+    An observer links itself in to run once in each step: at the end of the step in a `StandardWorkflow`, and
+    after the decision in a loop that was wired by hand.
+    """
+
+    phase = "control"
     view_group = "PLOTTER"
 
     def __init__(self, workflow: Workflow, **kwargs: Any) -> None:
@@ -292,6 +302,7 @@ class Observer(Unit):
             raise ConfigError(f"{type(self).__name__} needs a Loader and a Decision, which {workflow} lacks.")
         home = decision.workflow
         super().__init__(home, **kwargs)
+        # `watched` is the whole workflow, even where the loop is in a nested one.
         self.watched, self.loader, self.decision = workflow, loader, decision
         if hasattr(home, "link_after_step"):
             home.link_after_step(self)
@@ -299,8 +310,8 @@ class Observer(Unit):
             self.insert_after(decision)
 
     def recent_losses(self) -> tuple[int, list[float]]:
-        """The training losses that the host has so far, and the number of the last one's step.
+        """Return the number of the last step whose loss the host has, and the losses up to that step.
 
-        Asking the evaluator for more would wait for the device, and for the other processes.
+        Asking the evaluator for more would wait for the device and for the other processes.
         """
         return self.decision.evaluator.recent_losses()

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from veles_lite.error import ConfigError
 from veles_lite.loader import TRAIN, Loader
-from veles_lite.support.ranges import require_number
+from veles_lite.settings import integer, number, setting
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
 __all__ = ["LearningRateAdjust"]
+
+_Schedule = str | Callable[..., float]
+
+# Each policy returns the factor of the learning rate at a step.
 
 
 def _fixed(step: int) -> float:
@@ -61,7 +66,7 @@ def _one_cycle(
 
 
 def _ease(start: float, end: float, step: float, length: float) -> float:
-    """Half a cosine wave from `start` to `end`, which it then holds."""
+    """Return a point on half a cosine wave from `start` to `end`. After `length` steps it stays at `end`."""
     return end + (start - end) * (1 + math.cos(math.pi * step / length)) / 2 if step < length else end
 
 
@@ -69,13 +74,14 @@ _POLICIES: dict[str, Callable[..., float]] = {
     policy.__name__[1:]: policy
     for policy in (_fixed, _exp, _step_exp, _inv, _arbitrary_step, _cosine, _one_cycle)
 }
+#: The parameters that policies divide by.
 _POSITIVE = ("step", "total_steps", "div_factor", "final_div_factor")
 
 
 class _Policy:
     """A policy with its parameters: a function of the step, and of the run's length where it needs that."""
 
-    def __init__(self, unit: Unit, policy: str | Callable[..., float], parameters: Mapping[str, Any] | None):
+    def __init__(self, unit: Unit, policy: _Schedule, parameters: Mapping[str, Any] | None):
         parameters = dict(parameters or {})
         self.base_rate = parameters.pop("base_lr", None)
         self.needs_length = False
@@ -93,25 +99,20 @@ class _Policy:
 
 
 def _check_parameters(name: str, given: Mapping[str, Any]) -> bool:
-    """Refuse bad parameters of a built-in policy. Returns whether it still needs ``total_steps``."""
+    """Refuse bad parameters of a built-in policy, and return whether it still needs ``total_steps``."""
     owner = f"the rate policy {name!r}"
     taken = dict(list(inspect.signature(_POLICIES[name]).parameters.items())[1:])
     for key, value in given.items():
         if key not in taken:
             raise ConfigError(f"{key!r} is no parameter of {owner}. {nearest_hint(key, [*taken, 'base_lr'])}")
         if key != "lrs_with_lengths":
-            require_number(
-                owner, key, value, 0, 1 if key == "pct_start" else math.inf, above=key in _POSITIVE
-            )
-        elif not (
-            isinstance(value, Sequence)
-            and value
-            and all(isinstance(p, Sequence) and len(p) == 2 for p in value)
-        ):
+            number(0, 1 if key == "pct_start" else math.inf, above=key in _POSITIVE)(value, key, owner)
+            continue
+        is_list = isinstance(value, Sequence) and value
+        if not (is_list and all(isinstance(pair, Sequence) and len(pair) == 2 for pair in value)):
             raise ConfigError(f"{key!r} of {owner} must be a list of (factor, steps) pairs, not {value!r}.")
-        else:
-            for number in (number for pair in value for number in pair):
-                require_number(owner, key, number)
+        for each in itertools.chain(*value):
+            number(0)(each, key, owner)
     missing = [key for key, p in taken.items() if p.default is p.empty and key not in given]
     if required := [key for key in missing if key != "total_steps"]:
         raise ConfigError(f"Give {owner} its {' and '.join(map(repr, required))} in lr_parameters.")
@@ -121,44 +122,36 @@ def _check_parameters(name: str, given: Mapping[str, Any]) -> bool:
 class LearningRateAdjust(Unit):
     """Multiplies the learning rates of the units given to `add_gd_unit` by a function of the training step.
 
-    It runs before each update. The policy is a name, or a function of the step, counted from 0; it begins
-    after a linear warm-up, if there is one. Biases follow it unless they have their own. Link `max_epochs`
-    and `minibatches_per_epoch` for the settings that depend on the length of the run. If the minibatch size
-    changes, as it may on resuming, `step` is counted anew, so that the schedule keeps its place in the run.
+    It runs before each update. The policy counts steps from 0, starting after any warm-up. Link `max_epochs`
+    and `minibatches_per_epoch` if it depends on the length of the run. If the minibatch size changes, as it
+    may on resuming, `step` is converted so that the schedule keeps its place in the run.
     """
 
     STATE = ("step", "_steps_per_epoch")
+    phase = "update"
     view_group = "TRAINER"
 
-    def __init__(
-        self,
-        workflow: Workflow | None,
-        *,
-        lr_policy_name: str | Callable[..., float] | None = None,
-        lr_parameters: Mapping[str, Any] | None = None,
-        bias_lr_policy_name: str | Callable[..., float] | None = None,
-        bias_lr_parameters: Mapping[str, Any] | None = None,
-        warmup_steps: int = 0,
-        warmup_epochs: float = 0,
-        **kwargs: Any,
-    ) -> None:
+    lr_policy_name: _Schedule | None = setting(None, "The name of a policy, or a function of the step.")
+    lr_parameters: Mapping[str, Any] | None = setting(None, "The keywords of the policy.")
+    bias_lr_policy_name: _Schedule | None = setting(None, "The biases' policy, if they have their own.")
+    bias_lr_parameters: Mapping[str, Any] | None = setting(None, "The keywords of the biases' policy.")
+    warmup_steps: int = setting(0, "The length of a linear warm-up, in steps.", integer(0))
+    warmup_epochs: float = setting(0, "The length of a linear warm-up, in epochs.", number(0))
+
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
-        require_number(self, "warmup_steps", warmup_steps, whole=True)
-        require_number(self, "warmup_epochs", warmup_epochs)
-        if warmup_steps and warmup_epochs:
+        if self.warmup_steps and self.warmup_epochs:
             raise ConfigError(f"{self} takes warmup_steps or warmup_epochs, not both.")
-        self.warmup_steps, self.warmup_epochs = warmup_steps, warmup_epochs
-        self._policy = self._bias_policy = _Policy(self, lr_policy_name or "fixed", lr_parameters)
-        if bias_lr_policy_name or bias_lr_parameters:
-            self._bias_policy = _Policy(
-                self, bias_lr_policy_name or lr_policy_name or "fixed", bias_lr_parameters
-            )
+        policy = self.lr_policy_name or "fixed"
+        self._policy = self._bias_policy = _Policy(self, policy, self.lr_parameters)
+        if self.bias_lr_policy_name or self.bias_lr_parameters:
+            self._bias_policy = _Policy(self, self.bias_lr_policy_name or policy, self.bias_lr_parameters)
         self.gd_units: list[GradientDescentBase] = []
         self.max_epochs: int | None = None
         self.minibatches_per_epoch: int | None = None
-        #: The training minibatches so far, and what the last one's rates were multiplied by.
+        #: The number of training steps so far, and the factor of the rates in the last one.
         self.step, self.factor = 0, 1.0
-        #: The length of the epochs in which `step` was counted; 0 where that is not known.
+        #: The length of the epochs in which `step` was counted, or 0 if that is not known.
         self._steps_per_epoch = 0
 
     @property
@@ -167,7 +160,7 @@ class LearningRateAdjust(Unit):
         return [self._policy.base_rate, self._bias_policy.base_rate]
 
     def add_gd_unit(self, *units: GradientDescentBase) -> Self:
-        """Drive the rates of `units`, and be skipped when they are."""
+        """Schedule the rates of `units`, and take their ``gate_skip`` as this unit's own."""
         for unit in units:
             self.gd_units.append(unit)
             self.gate_skip = unit.gate_skip
@@ -206,7 +199,7 @@ class LearningRateAdjust(Unit):
         if self._steps_per_epoch:
             step = round(step * per_epoch / self._steps_per_epoch)
         elif link and isinstance(loader := link.source, Loader):
-            # The first snapshots hold the step alone, so the loader tells how far the run is.
+            # The snapshot did not record the epochs' length, so only the loader tells how far the run is.
             served = loader.minibatch_offset - loader.total_minibatch_size
             here = (loader.epoch_number - 1 + served / loader.class_lengths[TRAIN]) * per_epoch
             step = step if abs(step - here) < 1 else round(here)
@@ -220,6 +213,7 @@ class LearningRateAdjust(Unit):
         self.step, self._steps_per_epoch = step, per_epoch
 
     def _set_factors(self) -> None:
+        """Give each gradient unit its factors for this step."""
         factors = {0.0: self._factors_after(0)}
         for unit in self.gd_units:
             if (epochs := getattr(unit, "frozen_epochs", 0)) not in factors:
@@ -228,13 +222,16 @@ class LearningRateAdjust(Unit):
         self.factor = factors[0][0]
 
     def _factors_after(self, frozen_epochs: float) -> tuple[float, float]:
-        """For weights and biases. A layer that begins late has the whole schedule in the steps left to it."""
+        """Return the factors for weights and biases of a layer that was frozen for `frozen_epochs`.
+
+        Such a layer goes through the whole schedule in the steps that are left to it.
+        """
         per_epoch = self.minibatches_per_epoch or 0
         if (done := self.step - frozen_epochs * per_epoch) < 0:
             return 0.0, 0.0
         warmup = self.warmup_steps or round(self.warmup_epochs * per_epoch)
         length = ((self.max_epochs or 0) - frozen_epochs) * per_epoch - warmup
-        place = int(max(done - warmup, 0)), int(max(length, 1))
+        position = int(max(done - warmup, 0)), int(max(length, 1))
         ramp = (done + 1) / warmup if done < warmup else 1
-        factor = ramp * self._policy(*place)
-        return factor, factor if self._bias_policy is self._policy else ramp * self._bias_policy(*place)
+        factor = ramp * self._policy(*position)
+        return factor, factor if self._bias_policy is self._policy else ramp * self._bias_policy(*position)

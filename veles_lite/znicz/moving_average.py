@@ -1,4 +1,4 @@
-"""A moving average of the weights, which stands in for them outside training."""
+"""An exponential moving average of the weights, which replaces them outside training."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from zope.interface import implementer
 
-from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUnit
+from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import Device
 from veles_lite.memory import Array, aligned_zeros
-from veles_lite.support.ranges import require_number
+from veles_lite.settings import REQUIRED, number, setting
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.compute.bundles import Bundles
@@ -20,29 +19,32 @@ from veles_lite.znicz.forward_base import layers_of
 __all__ = ["MovingAverage"]
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
 class MovingAverage(AcceleratedUnit):
-    """After each update, ``average = decay * average + (1 - decay) * value`` for all the layers' state.
+    """Keeps ``average = decay * average + (1 - decay) * value`` of the layers' weights and statistics.
 
-    From the end of an epoch's training until the next begins, the averages and the values trade places.
-    It runs after the update, and its `returner` before the first layer. Link `update_count` from the
-    updater, and `training` and `train_ended` from the loader.
+    From the end of an epoch's training until the next begins, the averages and the values are swapped.
+    The unit runs after the update, and its `returner`, which swaps them back, before the first layer. Link
+    `update_count` from the updater, and `training` and `train_ended` from the loader.
     """
 
     STATE = ("_updates", "_seen_count", "_stands_in")
+    phase = "update"
     view_group = "TRAINER"
 
+    decay: float = setting(
+        REQUIRED, "The share of the old average that an update keeps.", number(0, 1, below=True)
+    )
     update_count: int
     training: Any
     train_ended: Any
 
-    def __init__(self, workflow: Workflow, *, decay: float, **kwargs: Any) -> None:
+    def __init__(self, workflow: Workflow, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
-        require_number(self, "decay", decay, 0, 1, below=True)
-        self.decay = decay
-        self.returner = _Returner(workflow, name=f"{self.name}_returner", average=self)
+        self.returner = _SwapBack(workflow, name=f"{self.name}_returner", average=self)
         self._updates = self._seen_count = 0
+        #: Whether the layers hold the averages now.
         self._stands_in = False
+        #: For each of the layers' arrays, what it does not hold now: its average, or its trained values.
         self._others: dict[str, Array] = {}
         self.demand("update_count", "training", "train_ended")
 
@@ -65,34 +67,33 @@ class MovingAverage(AcceleratedUnit):
             self._backend_run_()
             self._updates, self._seen_count = self._updates + 1, self.update_count
         if self.train_ended and self._updates:
-            self._trade()
+            self._swap()
 
     def numpy_run(self) -> None:
         for value, average in self._pairs_:
-            share = value.dtype.type(self._share())
+            share = value.dtype.type(self._new_share())
             average.assign(value.mem if share == 1 else average.mem + share * (value.mem - average.mem))
 
     def ocl_init(self) -> None:
-        self._follow_, self._trade_ = (
-            Bundles(
-                self,
-                "moving_average",
-                name,
-                {"value": trades, "other": True},
-                self._pairs_,
-                {"TRADES": trades},
-            )
-            for name, trades in (("follow", False), ("trade", True))
-        )
+        def kernel(name: str, swaps: bool) -> Bundles:
+            writes = {"value": swaps, "other": True}
+            return Bundles(self, "moving_average", name, writes, self._pairs_, {"TRADES": swaps})
+
+        self._average_, self._swap_ = kernel("follow", swaps=False), kernel("trade", swaps=True)
 
     def ocl_run(self) -> None:
-        self._follow_(self._share())
+        self._average_(self._new_share())
 
     def work(self) -> tuple[int, int]:
         return 0, 3 * sum(value.nbytes for value, _ in self._pairs_)
 
+    def swap_back(self) -> None:
+        """At the start of a training step, give the layers their trained values back."""
+        if self.training and self._stands_in:
+            self._swap()
+
     def get_state(self) -> dict[str, Any]:
-        """Under ``<layer>/<attribute>`` what the layers do not hold now: averages, or their own values."""
+        """Return the counters, and under ``<layer>/<attribute>`` what the layers do not hold now."""
         return super().get_state() | {key: np.array(array) for key, array in self._others.items()}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
@@ -100,14 +101,17 @@ class MovingAverage(AcceleratedUnit):
         for key in self._others.keys() & state.keys():
             self._others[key].assign(state[key])
 
-    def _share(self) -> float:
-        """The first averages are short, so that the starting values are soon forgotten."""
+    def _new_share(self) -> float:
+        """Return the new value's share in the average.
+
+        The decay starts at 0 and rises as ``n / (n + 9)``, so that the starting weights are soon forgotten.
+        """
         return 1.0 - min(self.decay, self._updates / (self._updates + 9))
 
-    def _trade(self) -> None:
+    def _swap(self) -> None:
         self._stands_in = not self._stands_in
         if self.device.backend == "ocl":
-            self._trade_()
+            self._swap_()
             return
         for value, other in self._pairs_:
             held = np.array(value)
@@ -115,7 +119,9 @@ class MovingAverage(AcceleratedUnit):
             other.assign(held)
 
 
-class _Returner(Unit):
+class _SwapBack(Unit):
+    """Runs before the first layer, and ends the time in which the layers hold the averages."""
+
     phase = "control"
     view_group = "TRAINER"
 
@@ -124,5 +130,4 @@ class _Returner(Unit):
         self.average = average
 
     def run(self) -> None:
-        if self.average.training and self.average._stands_in:
-            self.average._trade()
+        self.average.swap_back()

@@ -1,4 +1,8 @@
-"""What all evaluators share: records of each sample on the device, and their sums on the host."""
+"""The base of all evaluators.
+
+In each step an evaluator writes a record for every row of the minibatch, which holds that sample's loss. The
+records stay on the device for many steps, so that a step does not wait. The host then fetches and sums them.
+"""
 
 from __future__ import annotations
 
@@ -16,23 +20,28 @@ from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError, UserError
 from veles_lite.kernels import Program
 from veles_lite.memory import Array, aligned_zeros
-from veles_lite.support.ranges import require_number
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.settings import boolean, setting
+from veles_lite.support import remedies
 from veles_lite.tasks import Task, task_named
 from veles_lite.tasks.tallies import Score
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.forward_base import require_real
 from veles_lite.znicz.training.nan_finder import NanFinder, watch_program
-from veles_lite.znicz.training.scoring import Scorer
+from veles_lite.znicz.training.scoring import Scorer, describe_weights
+
+#: The first fields of a record. The mass is how much the row counts by its labels: 1, its class's weight, or
+#: the number of its labelled pixels. It is negative if the row does not count. The weight is the sample's.
+#: The mean loss is ``sum(weight * loss) / sum(weight * mass)``.
+MASS, WEIGHT, LOSS = range(3)
 
 # Fetching records waits for the device, so it happens only when there is no room for more, or when slow
 # steps would otherwise hide a NaN for long.
-_MOST_WAITING_STEPS = 128
-_FEWEST_WAITING_STEPS = 8
+_MAX_PENDING_STEPS = 128
+_MIN_PENDING_STEPS = 8
 _SECONDS_BETWEEN_FETCHES = 1.0
 _STEP_LOSSES_KEPT = 10_000
-_OF_THE_BATCH = (("batch_size", "minibatch_size"), ("total_batch_size", "total_minibatch_size"), "training")
+_BATCH_LINKS = (("batch_size", "minibatch_size"), ("total_batch_size", "total_minibatch_size"), "training")
 
 
 class DivergenceError(UserError):
@@ -42,24 +51,30 @@ class DivergenceError(UserError):
 class EvaluatorBase(AcceleratedUnit):
     """Writes `err_output`, the loss's gradient at `output`, and adds up a `Score` until `take_score`.
 
-    `link_loader` links all that it needs to know of the data.
+    `link_net` links the net's output, and `link_loader` everything that the evaluator needs of the data.
     """
 
-    #: The name of the task that the loss is made for, and so what the loader has to serve.
+    #: The name of the task that the loss is made for, which decides what targets the loader serves.
     TARGETS: ClassVar[str] = "values"
     STATE: ClassVar[tuple[str, ...]] = ("_samples", "_loss_sum", "_mass", "_training_steps", "_cut")
+    phase = "loss"
     view_group = "EVALUATOR"
-    #: Whether `output` holds logits where it stands for classes.
+    #: Whether `output` holds logits, and not probabilities, in a task that has classes.
     _TAKES_LOGITS = True
+
+    mean: bool = setting(True, "Whether the gradient is of the minibatch's mean loss, not its sum.", boolean)
+    #: The probability from which the answer is yes. With None, it is chosen on the validation set.
+    threshold: float | None = None
+    #: The label of the pixels that do not count.
+    ignore_label: int | None = None
 
     output: Array
     labels: Array
     target: Array
-    _records_: Array
+    records_: Array
 
-    def __init__(self, workflow: Workflow | None, *, mean: bool = True, **kwargs: Any) -> None:
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
-        self.mean = mean
         #: The name of the task that is scored.
         self.targets = self.TARGETS
         self.err_output = Array(shallow_pickle=True)
@@ -68,19 +83,17 @@ class EvaluatorBase(AcceleratedUnit):
         self.training: Any = True
         #: Linked by the decision, so that a loop which was wired by hand has metrics too.
         self._loader_is_training: Any = True
-        #: A weight for each row; or with `indices`, for each sample of the data.
+        #: A weight for each row of the minibatch, or if `indices` is linked, for each sample of the data.
         self.sample_weights, self.indices = Array(), Array()
         self.training_mean: np.ndarray | None = None
         self.class_names: list[str] | None = None
         self.normalizer: Any = None
-        #: The threshold of yes that was asked for; None to choose one on the validation set.
-        self.threshold: float | None = None
-        self.ignore_label: int | None = None
-        #: What it has decided by itself, in sentences.
+        #: Sentences for the log about what the evaluator has decided by itself, such as class weights.
         self.facts: list[str] = []
         self._class_weights = Array()
         self._samples = self._training_steps = 0
         self._loss_sum = self._mass = 0.0
+        #: The threshold that was chosen on the validation set.
         self._cut = 0.5
         self._step_losses: deque[float] = deque(maxlen=_STEP_LOSSES_KEPT)
         self.demand("output", "labels" if self.task_class.HAS_LABELS else "target")
@@ -89,19 +102,19 @@ class EvaluatorBase(AcceleratedUnit):
         super().init_unpickled()
         self._nan_finder_: Any = None
         self.scorer_: Any = None
-        self._weighing_: Weighing | None = None
-        #: For each step whose records are still on the device, whether it trained.
-        self._waiting_: list[bool] = []
+        self._weighted_mean_: WeightedMean | None = None
+        #: For each step whose records are still on the device, whether it was a training step.
+        self._pending_: list[bool] = []
         self._fetched_at_ = perf_counter()
-        #: Set by a unit that waits for the other processes anyway, so that a step has one such wait.
+        #: Whether a later unit calls `fetch_records` in training steps. That saves processes a second wait.
         self.fetches_after_backward_ = False
 
     def link_net(self, last: Unit) -> Self:
-        """Link what it reads of the net's `last` layer."""
+        """Link what the evaluator reads from the net's `last` layer."""
         return self.link_attrs(last, "output")
 
     def link_loader(self, loader: Any) -> Self:
-        """Link the answers, the size of the minibatch, the weights, and what is known of the classes."""
+        """Link the targets, the size of the minibatch, the sample weights and the names of the classes."""
         self.follow_task_of(loader)
         answers = (
             ("labels", "minibatch_labels") if self.task_class.HAS_LABELS else ("target", "minibatch_targets")
@@ -109,7 +122,7 @@ class EvaluatorBase(AcceleratedUnit):
         known = {"indices": "minibatch_indices", "normalizer": "target_normalizer"}
         known |= {name: name for name in ("sample_weights", "training_mean", "class_names")}
         present = (pair for pair in known.items() if hasattr(loader, pair[1]))
-        return self.link_attrs(loader, answers, *_OF_THE_BATCH, *present)
+        return self.link_attrs(loader, answers, *_BATCH_LINKS, *present)
 
     @property
     def running_loss(self) -> float | None:
@@ -118,14 +131,14 @@ class EvaluatorBase(AcceleratedUnit):
 
     @property
     def step_losses(self) -> list[float]:
-        """The mean loss of each of the last 10,000 training steps. It waits for the device."""
+        """The mean loss of each of the last 10,000 training steps. Reading it waits for the device."""
         self.fetch_records()
         return list(self._step_losses)
 
     @property
     def training_steps(self) -> int:
         """The number of training steps so far, including those whose losses are still on the device."""
-        return self._training_steps + sum(self._waiting_)
+        return self._training_steps + sum(self._pending_)
 
     @property
     def fetched_steps(self) -> int:
@@ -137,7 +150,7 @@ class EvaluatorBase(AcceleratedUnit):
         return self._training_steps, list(self._step_losses)
 
     def take_score(self) -> Score:
-        """The score of all samples since the last call, over all processes. It waits for the device."""
+        """Return the score of all processes' samples since the last call. This waits for the device."""
         self.fetch_records()
         score = self._score()
         score = self.scorer_.tally.completed(score, self.current_threshold) if self.scorer_ else score
@@ -151,9 +164,9 @@ class EvaluatorBase(AcceleratedUnit):
         self._nan_finder_ = None
         require_real(self, "output", self.output)
         if self.output.lengths and not self.task_class.PER_PIXEL:
-            advice = remedy(
+            advice = remedies.remedy(
                 "Set {}, or cut all sequences to one length.",
-                setting("loss_function", "pixels"),
+                remedies.setting("loss_function", "pixels"),
                 otherwise="Cut all sequences to one length.",
             )
             raise ConfigError(
@@ -162,16 +175,7 @@ class EvaluatorBase(AcceleratedUnit):
             )
         self._check_arrays()
         self.allocate("err_output", self.output.shape, self.output.dtype)
-        # Processes exchange every step's records, so that each holds the whole state at any time.
-        steps, shape = (
-            _MOST_WAITING_STEPS if self.peers.size == 1 else 1,
-            (len(self.output), self._field_count()),
-        )
-        while steps > 1 and steps * math.prod(shape) * self.output.itemsize > (
-            self.device.max_allocation or math.inf
-        ):
-            steps //= 2
-        self.allocate("_records_", (steps, *shape), self.output.dtype)
+        self._allocate_records()
         normalizer = self.normalizer if self.task_class.IS_NORMALIZED else None
         self.scorer_ = Scorer(
             self.output,
@@ -182,30 +186,28 @@ class EvaluatorBase(AcceleratedUnit):
             normalizer,
             self.ignore_label,
         )
-        if self.threshold is not None:
-            require_number(self, "threshold", self.threshold, 0, 1)
-            if not self.task().has_threshold(True) and self.scorer_.shape[-1] != 2:
-                raise ConfigError(f"{self} has a threshold, which is for two classes.")
+        is_yes_or_no = self.scorer_.shape[-1] == 2 or self.scorer_.task.has_threshold(True)
+        if self.threshold is not None and not is_yes_or_no:
+            raise ConfigError(f"{self} has a threshold, which is for two classes.")
         return None
 
     def run(self) -> None:
-        if len(self._waiting_) == len(self._records_) or self.scorer_.is_full:
+        if len(self._pending_) == len(self.records_) or self.scorer_.is_full:
             self.fetch_records()
         self._backend_run_()
-        slot, size = len(self._waiting_), self._batch()[0]
-        if self._weighing_ is not None:
-            self._weighing_(slot, size, self._even_scale())
-        # Made at the first run, when the gradient units have their arrays too.
+        slot, size = len(self._pending_), self._size_and_scale()[0]
+        if self._weighted_mean_ is not None:
+            self._weighted_mean_(slot, size, self._unweighted_scale())
+        # The finder is made in the first step, when the gradient units have their arrays too.
         self._nan_finder_ = self._nan_finder_ or NanFinder(self)
         self._nan_finder_.look(slot, size)
-        self._waiting_.append(bool(self.training))
+        self._pending_.append(bool(self.training))
         if not (self.training and self._loader_is_training):
             self.scorer_.note((self.output, self.truth), size)
         if self.training and self.fetches_after_backward_:
             return
-        if slot + 1 == len(self._records_) or (
-            slot + 1 >= _FEWEST_WAITING_STEPS
-            and perf_counter() - self._fetched_at_ > _SECONDS_BETWEEN_FETCHES
+        if slot + 1 == len(self.records_) or (
+            slot + 1 >= _MIN_PENDING_STEPS and perf_counter() - self._fetched_at_ > _SECONDS_BETWEEN_FETCHES
         ):
             self.fetch_records()
 
@@ -218,7 +220,7 @@ class EvaluatorBase(AcceleratedUnit):
         return super().get_state() | {f"tally/{name}": values for name, values in tallied.items()}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        self._waiting_.clear()
+        self._pending_.clear()
         super().set_state({"_mass": state.get("_samples", self._mass), **state})
         if self.scorer_ is not None:
             self.scorer_.forget()
@@ -229,138 +231,152 @@ class EvaluatorBase(AcceleratedUnit):
         self.fetch_records()
         return super().__getstate__()
 
-    # What subclasses define
+    # Methods that subclasses override
 
     def _check_arrays(self) -> None:
-        """Refuse answers that do not fit `output`."""
+        """Refuse targets that do not fit `output`."""
         if self.task_class.HAS_LABELS:
             self._require("labels", len(self.output), np.int32)
         elif not self.task_class.PER_PIXEL:
             needed = self.task_class.output_shape(self.target.shape[1:], len(self.class_names or ()))
             if (len(self.target), math.prod(needed)) != (len(self.output), self.output.sample_size):
-                raise BadFormatError(f"{self} has targets of {self.target.shape}, but {self.source()}.")
+                raise BadFormatError(
+                    f"{self} has targets of {self.target.shape}, but {self._describe_output()}."
+                )
             self._require("target", self.target.size, self.output.dtype)
 
     def _field_count(self) -> int:
-        """The length of a row's record, which begins with MASS, WEIGHT and LOSS."""
+        """Return the length of a row's record, which begins with MASS, WEIGHT and LOSS."""
         return 3
 
-    def _tally(self, records: np.ndarray) -> np.ndarray:
+    def _add_records(self, records: np.ndarray) -> np.ndarray:
         """Add ``(steps, rows, fields)`` records to the subclass's own sums, and return each row's loss."""
         return records[..., LOSS]
 
     def _score(self) -> Score:
+        """Return the score of the sums so far."""
         return Score(self._samples, self.running_loss or 0.0)
 
     def _clear(self) -> None:
+        """Start the sums again."""
         self._samples, self._loss_sum, self._mass = 0, 0.0, 0.0
         if self.scorer_ is not None:
             self.scorer_.tally.clear()
 
-    def _make_weighing(self) -> Weighing | None:
-        return Weighing(self, None, None) if self._has_weights else None
+    def _make_weighted_mean(self) -> WeightedMean | None:
+        return WeightedMean(self, None, None) if self.has_weights else None
 
     @property
-    def _has_weights(self) -> bool:
-        """Whether rows can count for more or less than one."""
+    def has_weights(self) -> bool:
+        """Whether a row can count for more or less than 1."""
         return bool(self.sample_weights or self._class_weights)
 
-    # What others ask
+    # What the rest of the loop reads
 
     @property
     def task_class(self) -> type[Task]:
+        """The class of the task that is scored."""
         return task_named(self.targets)
 
     def task(self, threshold: float | None = None) -> Task:
-        """The task for the linked output."""
+        """Return the task for the linked output."""
         shape = self.task_class.answer_shape(self.output.shape[1:], self.truth.shape[1:])
         return self.task_class(shape, self.class_names, threshold)
 
     def follow_task_of(self, loader: Any) -> None:
-        """Score the loader's task in place of the loss's own, if the loss serves that."""
-        if isinstance(name := getattr(loader, "targets", None), str) and self._serves(task_named(name)):
+        """Score the loader's task in place of the loss's own, if the loss suits that task."""
+        if isinstance(name := getattr(loader, "targets", None), str) and self._can_score(task_named(name)):
             self.targets = name
 
     @classmethod
-    def _serves(cls, task: type[Task]) -> bool:
+    def _can_score(cls, task: type[Task]) -> bool:
         return task.LOSS is cls or task.reads_outputs_like(task_named(cls.TARGETS))
 
     @property
     def truth(self) -> Array:
+        """The labels or the targets, whichever the task has."""
         return self.labels if self.task_class.HAS_LABELS else self.target
 
     @property
     def output_activation(self) -> str | None:
-        """What prediction has to apply to the net's output."""
+        """The activation that prediction has to apply to the net's output, if any."""
         return self.task_class.ACTIVATION if self._TAKES_LOGITS else None
 
     @property
     def current_threshold(self) -> float | None:
-        """The one in force, if the answers are yes or no. Two classes have one once they are weighted."""
+        """The threshold in force, if the answers are yes or no. Two classes have one if they are weighted."""
         is_chosen = self.scorer_ is not None and self.scorer_.task.has_threshold(bool(self._class_weights))
         return self._cut if self.threshold is None and is_chosen else self.threshold
 
     @property
     def step_weight(self) -> float | None:
-        """The divisor of this step's mean, if that is not the number of samples. It waits for the device."""
-        weighing = self._weighing_
+        """The divisor of this step's mean, unless that is the number of samples. It waits for the device."""
+        weighing = self._weighted_mean_
         return float(weighing.total[0]) if weighing is not None and weighing.divides else None
 
     @property
     def criterion(self) -> str:
-        """What epochs are best ranked by."""
+        """The metric that ranks epochs best, given the class weights."""
         return self.scorer_.task.best_by(bool(self._class_weights))
 
     def choose_threshold(self) -> None:
-        """On the samples since `take_score`."""
+        """Choose the threshold that does best on the samples since `take_score`, unless one was given."""
         if self.threshold is None and self.current_threshold is not None:
             self.fetch_records()
             self._cut = self.scorer_.tally.best_threshold() or self._cut
 
-    # What subclasses use
+    def restore_threshold(self, threshold: float) -> None:
+        """Go back to the threshold that an earlier epoch chose."""
+        self._cut = threshold
 
-    def _batch(self) -> tuple[int, float]:
-        """How many rows hold samples, and what their gradients are multiplied by before any weighing."""
+    # Helpers for subclasses
+
+    def _size_and_scale(self) -> tuple[int, float]:
+        """Return how many rows hold samples, and the factor by which the subclass scales their gradients."""
         size = len(self.output) if self.batch_size is None else self.batch_size
-        return size, self._even_scale() if self._weighing_ is None else 1.0
+        return size, self._unweighted_scale() if self._weighted_mean_ is None else 1.0
 
-    def _even_scale(self) -> float:
+    def _unweighted_scale(self) -> float:
+        """Return the factor of the gradients in a mean in which all samples count alike."""
         size = len(self.output) if self.batch_size is None else self.batch_size
         return 1 / (self.total_batch_size or size or 1) if self.mean else 1.0
 
     def _blank_records(self) -> np.ndarray:
-        """This step's records, for `numpy_run` to fill."""
-        self._records_.map_write()
-        records = self._records_[len(self._waiting_)]
+        """Return this step's records, cleared, for `numpy_run` to fill."""
+        self.records_.map_write()
+        records = self.records_[len(self._pending_)]
         records[:, MASS], records[:, WEIGHT], records[:, LOSS:] = -1, 1, 0
         return records
 
     def _require(self, name: str, size: int, dtype: DTypeLike) -> None:
+        """Refuse the attribute `name` unless it is an Array of this `size` and `dtype`."""
         array = getattr(self, name)
         if not isinstance(array, Array) or (array.size, array.dtype) != (size, dtype):
             raise BadFormatError(
                 f"{name!r} of {self} must be an Array of {size} {np.dtype(dtype)} values, not {array!r}."
             )
 
-    def _source(self) -> str:
+    def _describe_output(self) -> str:
         link = self.data_links.get("output")
         return f"{link.source if link else 'the net'} gives {self.output.shape}"
 
-    def _set_class_weights(self, weights: np.ndarray | None) -> None:
+    def _set_class_weights(self, weights: np.ndarray | None, given: Any, names: list[str]) -> None:
+        """Use `weights` for the classes `names`, and note them for the log. `given` is the user's setting."""
         if weights is None:
             self._class_weights.reset()
+            self.facts = []
         else:
             self.allocate("_class_weights", weights.shape, self.output.dtype).assign(weights)
+            self.facts = [describe_weights(given, names, weights)]
 
-    def _names(self, count: int) -> list[str]:
-        return (
-            self.class_names
-            if self.class_names and len(self.class_names) == count
-            else list(map(str, range(count)))
-        )
+    def _class_names(self, count: int) -> list[str]:
+        """Return the names of `count` classes, which are their numbers if the loader has no names."""
+        if self.class_names and len(self.class_names) == count:
+            return self.class_names
+        return list(map(str, range(count)))
 
-    def _build_aside(self, stem: str, defines: Mapping[str, Any] | None = None) -> Program:
-        """Without disturbing the program whose kernels a subclass fetches."""
+    def build_aside(self, stem: str, defines: Mapping[str, Any] | None = None) -> Program:
+        """Build the kernel file `stem`, without replacing the program that `get_kernel` looks in."""
         own, program = self.program_, self.build_program(defines, sources=[stem])
         self.program_ = own
         return program
@@ -376,77 +392,87 @@ class EvaluatorBase(AcceleratedUnit):
                 self.sample_weights.size if self.indices else len(self.output),
                 self.output.dtype,
             )
-        self._weighing_ = self._make_weighing()
-        self._watch_program_: Any = watch_program(self) if self.device.backend == "ocl" else None
+        self._weighted_mean_ = self._make_weighted_mean()
+        self.watch_program_: Any = watch_program(self) if self.device.backend == "ocl" else None
 
     def fetch_records(self) -> None:
-        if not self._waiting_:
+        """Wait for the device, and add the records of all pending steps, from all processes, to the sums."""
+        if not self._pending_:
             return
-        waiting, self._waiting_ = self._waiting_, []
-        own = self._records_[: len(waiting)].astype(np.float64)
+        pending, self._pending_ = self._pending_, []
+        own = self.records_[: len(pending)].astype(np.float64)
         records = own if self.peers.size == 1 else np.concatenate(self.peers.gather(own), axis=1)
         counts = records[..., MASS] >= 0
         weights = records[..., WEIGHT] * counts
-        sums = (self._tally(records) * weights, records[..., MASS] * weights, counts)
-        # Adding step by step makes the sum the same whenever the records are fetched.
-        for training, loss, mass, count in zip(
-            waiting, *(each.sum(1).tolist() for each in sums), strict=True
-        ):
+        sums = (self._add_records(records) * weights, records[..., MASS] * weights, counts)
+        # Adding step by step makes the sums independent of when the records are fetched.
+        losses, masses, sizes = (each.sum(1).tolist() for each in sums)
+        for training, loss, mass, size in zip(pending, losses, masses, sizes, strict=True):
             self._training_steps += training
-            if loss - loss != 0:
+            if not math.isfinite(loss):
                 self.scorer_.forget()
                 raise DivergenceError(self._divergence(loss, training))
-            self._loss_sum, self._mass, self._samples = (
-                self._loss_sum + loss,
-                self._mass + mass,
-                self._samples + count,
-            )
+            self._loss_sum += loss
+            self._mass += mass
+            self._samples += size
             if training:
                 self._step_losses.append(loss / (mass or 1))
         self.scorer_.catch_up(self.current_threshold, self.peers)
         self._fetched_at_ = perf_counter()
 
+    def _allocate_records(self) -> None:
+        # Processes exchange their records in every step, so that each of them always has the whole state.
+        steps = _MAX_PENDING_STEPS if self.peers.size == 1 else 1
+        shape = (len(self.output), self._field_count())
+        step_bytes = math.prod(shape) * self.output.itemsize
+        while steps > 1 and steps * step_bytes > (self.device.max_allocation or math.inf):
+            steps //= 2
+        self.allocate("records_", (steps, *shape), self.output.dtype)
+
     def _divergence(self, loss: float, training: bool) -> str:
+        """Return the message for a `loss` that is not finite."""
         what = "NaN" if np.isnan(loss) else "infinite"
         when = f"{'at' if training else 'in evaluation after'} training step {self._training_steps}"
-        rate = remedy("{}", setting("learning_rate"), otherwise="the learning rate")
-        clipping = remedy(", or clip gradients with {}", setting("updater_config", {"clip_norm": 1}))
+        rate = remedies.remedy("{}", remedies.setting("learning_rate"), otherwise="the learning rate")
+        clipping = remedies.remedy(
+            ", or clip gradients with {}", remedies.setting("updater_config", {"clip_norm": 1})
+        )
         return (
             f"The loss turned {what} {when}, so the run has stopped. {self._nan_finder_.verdict()} "
             f"Lower {rate}, normalise the data or look for NaN in it{clipping}."
         )
 
 
-#: The first fields of a row's record. A row's mass is what it counts for by its labels, and is negative
-#: where it does not count at all. Its loss is the sum that the mass divides.
-MASS, WEIGHT, LOSS = range(3)
+class WeightedMean:
+    """Scales each row's gradient, after the evaluator's run, into that of the minibatch's weighted mean.
 
-
-class Weighing:
-    """Follows each run of `evaluator`. `losses` and `masses` are its Arrays of those, if it has any."""
+    An evaluator that writes no records itself gives its Arrays of `losses` and `masses`, which are copied in.
+    """
 
     def __init__(self, evaluator: EvaluatorBase, losses: Array | None, masses: Array | None) -> None:
         self._evaluator, self._losses, self._masses = evaluator, losses, masses
         self._weights, self._indices = evaluator.sample_weights or None, evaluator.indices or None
         #: The sum of weight times mass, over all processes.
         self.total = Array(aligned_zeros(1, evaluator.output.dtype))
-        self.divides = evaluator.mean and evaluator._has_weights
+        #: Whether the gradient is divided by `total`, and not by the number of samples.
+        self.divides = evaluator.mean and evaluator.has_weights
         if evaluator.device.backend != "ocl":
             return
-        records, errors, rows = evaluator._records_, evaluator.err_output, len(evaluator.output)
-        program, fields = evaluator._build_aside("weighing"), records.shape[2]
+        records, errors, rows = evaluator.records_, evaluator.err_output, len(evaluator.output)
+        program, fields = evaluator.build_aside("weighing"), records.shape[2]
         self._weigh = program.kernel("weigh_rows").in_groups(1, rows)
         self._weigh.bind_last(rows, fields, losses, masses, self._weights, self._indices, records, self.total)
         self._scale = program.kernel("scale_errors")
-        self._scale.spread(
-            *((rows, errors.sample_size) if evaluator.device.profile == "cpu" else (errors.size,))
-        )
+        if evaluator.device.profile == "cpu":
+            self._scale.spread(rows, errors.sample_size)
+        else:
+            self._scale.spread(errors.size)
         self._scale.bind_last(
             rows, fields, errors.sample_size, records, self.total if self.divides else None, errors
         )
 
     def __call__(self, slot: int, size: int, scale: float) -> None:
-        """`scale` is for a mean in which all samples count alike."""
+        """Finish the step whose records are at `slot`. `scale` is used if all samples count alike."""
         evaluator = self._evaluator
         on_device = evaluator.device.backend == "ocl"
         (self._weigh if on_device else self._numpy_weigh)(slot, size)
@@ -456,20 +482,22 @@ class Weighing:
         (self._scale if on_device else self._numpy_scale)(slot, scale)
 
     def _numpy_weigh(self, slot: int, size: int) -> None:
-        self._evaluator._records_.map_write()
-        records = self._evaluator._records_[slot]
+        """Complete the records with the sample weights, and sum up `total`."""
+        self._evaluator.records_.map_write()
+        records = self._evaluator.records_[slot]
         if self._losses is not None:
             records[:, MASS], records[:, LOSS] = -1, 0
             records[:size, MASS] = 1 if self._masses is None else self._masses[:size]
             records[:size, LOSS] = self._losses[:size]
         rows = np.flatnonzero(records[:, MASS] >= 0)
-        places = rows if self._indices is None else self._indices[rows]
+        samples = rows if self._indices is None else self._indices[rows]
         records[:, WEIGHT] = 0
-        records[rows, WEIGHT] = 1 if self._weights is None else self._weights[places]
+        records[rows, WEIGHT] = 1 if self._weights is None else self._weights[samples]
         self.total.assign(records[:, MASS] @ records[:, WEIGHT])
 
     def _numpy_scale(self, slot: int, scale: float) -> None:
-        errors, weights = self._evaluator.err_output, self._evaluator._records_[slot][:, WEIGHT, None]
+        """Multiply each row's gradient by its share of the mean. Rows that do not count get exact zeros."""
+        errors, weights = self._evaluator.err_output, self._evaluator.records_[slot][:, WEIGHT, None]
         if self.divides:
             scale = 1 / total if (total := self.total[0]) > 0 else 0
         with np.errstate(invalid="ignore"):

@@ -1,4 +1,8 @@
-"""A run's epochs as snapshots keep them. One follows every epoch, so old epochs must cost little."""
+"""The compact forms in which snapshots keep a run's history and its confusion matrices.
+
+A snapshot is written after every epoch, so a long history must cost little. A confusion matrix of many
+classes is mostly zeros, and would otherwise be larger than the net.
+"""
 
 from __future__ import annotations
 
@@ -15,32 +19,35 @@ import numpy as np
 
 Epoch = dict[str, Any]
 FIGURES = ("train_loss", "train_accuracy", "validation_loss", "validation_accuracy")
-_BLOCK = 16
-_MOST_UNZIPPED_BYTES = 1 << 28
+_EPOCHS_PER_BLOCK = 16
+#: This keeps a damaged snapshot from filling the memory.
+_MAX_UNZIPPED_BYTES = 1 << 28
 
 
 def figure_of(epoch: Mapping[str, Any], part: str, name: str) -> float | None:
-    """The loss, the accuracy or a metric on the set called `part`, if the epoch has it."""
+    """Return the epoch's loss, accuracy or other metric on the set called `part`, or None."""
     return epoch.get(f"{part}_{name}", (epoch.get(f"{part}_metrics") or {}).get(name))
 
 
 class Archive:
-    """Turns each full block of epochs into a zipped line of JSON, once. Only the latest epochs stay loose."""
+    """Compresses each full block of epochs once, as a line of JSON. The latest epochs stay plain dicts."""
 
     def __init__(self) -> None:
         self._epochs: list[Epoch] = []
         self._zipped = np.zeros(0, np.uint8)
 
     def state_of(self, history: list[Epoch]) -> dict[str, Any]:
-        if history[: len(self._epochs)] != self._epochs:  # It was restored, or edited.
+        """Return `history` as part of the decision's state."""
+        if history[: len(self._epochs)] != self._epochs:  # The history was restored or edited.
             self._epochs, self._zipped = [], self._zipped[:0]
-        while len(history) > len(self._epochs) + _BLOCK and self._add(history[len(self._epochs) :][:_BLOCK]):
-            pass
+        while len(history) > (start := len(self._epochs)) + _EPOCHS_PER_BLOCK:
+            if not self._add(history[start : start + _EPOCHS_PER_BLOCK]):
+                break
         earlier = {"earlier_history": {"gzip": self._zipped}} if self._epochs else {}
         return earlier | {"history": copy.deepcopy(history[len(self._epochs) :])}
 
     def _add(self, block: list[Epoch]) -> bool:
-        """Whether the block was taken: a subclass may note values that JSON would not give back."""
+        """Compress `block` and return True, unless a subclass has put values in it that JSON would change."""
         line = json.dumps(block, separators=(",", ":"), skipkeys=True, default=repr) + "\n"
         if json.loads(line) != block:
             return False
@@ -51,16 +58,14 @@ class Archive:
 
 
 def history_in(state: Mapping[str, Any]) -> list[Epoch]:
-    """Take back what `Archive.state_of` gave. Raises `TypeError` for epochs that could not be ranked."""
-    zipped = state["earlier_history"]["gzip"].tobytes() if "earlier_history" in state else b""
-    try:
-        lines = (
-            gzip.GzipFile(fileobj=io.BytesIO(zipped)).read(_MOST_UNZIPPED_BYTES).splitlines()
-            if zipped
-            else []
-        )
-    except (OSError, EOFError, zlib.error) as error:
-        raise ValueError(f"the earlier epochs cannot be unzipped: {error}") from error
+    """Return the history that `Archive.state_of` stored. Raise `TypeError` if an epoch is malformed."""
+    lines = []
+    if "earlier_history" in state:
+        zipped = io.BytesIO(state["earlier_history"]["gzip"].tobytes())
+        try:
+            lines = gzip.GzipFile(fileobj=zipped).read(_MAX_UNZIPPED_BYTES).splitlines()
+        except (OSError, EOFError, zlib.error) as error:
+            raise ValueError(f"the earlier epochs cannot be unzipped: {error}") from error
     history = [epoch for line in lines for epoch in json.loads(line)]
     history += copy.deepcopy(state["history"])
     for epoch in history:
@@ -74,13 +79,13 @@ def history_in(state: Mapping[str, Any]) -> list[Epoch]:
 
 
 #: Up to this many classes a matrix is small, and is stored as it is.
-_MOST_DENSE_CLASSES = 32
+_MAX_DENSE_CLASSES = 32
 _SUFFIX = "_cells"
 
 
 def with_sparse(state: dict[str, Any], name: str) -> dict[str, Any]:
-    """`state`, with the places and values of the counts in place of a large matrix `name`."""
-    if len(state.get(name, ())) <= _MOST_DENSE_CLASSES:
+    """Return `state` with only the non-zero cells of the confusion matrix `name`, if that is large."""
+    if len(state.get(name, ())) <= _MAX_DENSE_CLASSES:
         return state
     state = dict(state)
     matrix = state.pop(name)
@@ -90,7 +95,7 @@ def with_sparse(state: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def with_dense(state: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """Take back what `with_sparse` gave."""
+    """Return `state` with the whole matrix `name`, undoing `with_sparse`."""
     state = dict(state)
     if name + _SUFFIX in state:
         cells = state.pop(name + _SUFFIX)
@@ -100,4 +105,5 @@ def with_dense(state: Mapping[str, Any], name: str) -> dict[str, Any]:
 
 
 def _narrow(values: np.ndarray) -> np.ndarray:
+    """Return `values` in the smallest integer type that holds them."""
     return values.astype(np.min_scalar_type(values.max(initial=0)))

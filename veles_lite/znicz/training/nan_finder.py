@@ -20,18 +20,22 @@ from veles_lite.znicz.forward_base import Forward
 if TYPE_CHECKING:
     from veles_lite.znicz.training.evaluator_base import EvaluatorBase
 
-#: The arrays in one launch on a CPU, where an argument costs more than a launch saves.
+#: How many arrays one launch watches on a CPU. Further arguments cost more than a second launch.
 _CPU_WATCHED = 32
+#: The size of the one work-group that scans the arrays on a GPU.
 _GPU_ITEMS = 256
 _OPENING = "The first unit whose output went bad is"
-_BY_ROW = ("minibatch_data", "minibatch_targets", "output")
+#: The arrays that have a row for each sample. Their spare rows are not looked at.
+_MINIBATCH_ARRAYS = ("minibatch_data", "minibatch_targets", "output")
 
 
 class _Suspect(NamedTuple):
+    """An array that is watched, with its unit and the name of the attribute."""
+
     unit: Unit
     name: str
     array: Array
-    #: The layers just before it whose outputs are gone by the time of the loss.
+    #: The layers just before `unit` whose outputs have been overwritten by the time of the loss.
     unseen: tuple[Unit, ...] = ()
 
 
@@ -41,52 +45,58 @@ class NanFinder:
     def __init__(self, evaluator: EvaluatorBase) -> None:
         self._evaluator = evaluator
         self._steps = 0
-        #: The first bad step, and the places of the suspects that were bad in it.
+        #: The first bad step, and the indices of the suspects that were bad in it.
         self._found: tuple[int, list[int]] | None = None
         self._suspects = list(_suspects(evaluator))
         self._launches: list[tuple[Any, Array]] = []
         if evaluator.device.backend == "ocl":
             # Arrays that live on the host alone stay there.
             self._suspects = [found for found in self._suspects if found.array.device is evaluator.device]
-            room = _room(evaluator)
-            starts = range(0, len(self._suspects), room)
-            self._launches = [self._bind(self._suspects[start : start + room], room) for start in starts]
+            capacity = _arrays_per_launch(evaluator)
+            starts = range(0, len(self._suspects), capacity)
+            self._launches = [
+                self._bind(self._suspects[start : start + capacity], capacity) for start in starts
+            ]
 
     def look(self, slot: int, rows: int) -> None:
-        """`slot` is the place of this step's records, and `rows` the number of its samples."""
-        self._steps = self._steps % (2**31 - 1) + 1
+        """Scan the arrays if this step's loss is bad. Its records are at `slot`, for `rows` samples."""
+        self._steps = self._steps % (2**31 - 1) + 1  # The kernel takes an int32, in which 0 means no finding.
         for kernel, _ in self._launches:
             kernel(self._steps, slot, rows)
         evaluator = self._evaluator
-        if evaluator.device.backend == "ocl" or self._found or np.isfinite(evaluator._records_[slot]).all():
+        if evaluator.device.backend == "ocl" or self._found or np.isfinite(evaluator.records_[slot]).all():
             return
-        values = (array[:rows] if name in _BY_ROW else array.mem for _, name, array, _ in self._suspects)
+        values = (
+            array[:rows] if name in _MINIBATCH_ARRAYS else array.mem for _, name, array, _ in self._suspects
+        )
         self._found = self._steps, [n for n, held in enumerate(values) if not np.isfinite(held).all()]
 
     def verdict(self) -> str:
-        """A sentence on the first bad step. All processes must ask together. The watch then starts anew."""
+        """Return a sentence about the first bad step, and start afresh. All processes must call this."""
         step, bad = self._take_findings() or (0, [])
-        own = (step, bad[0], self._describe([self._suspects[n] for n in bad])) if bad else None
-        verdicts = list(filter(None, self._evaluator.peers.gather(own)))
+        finding = (step, bad[0], self._describe([self._suspects[n] for n in bad])) if bad else None
+        verdicts = list(filter(None, self._evaluator.peers.gather(finding)))
         if verdicts:
             return min(verdicts)[2]
         return f"{_OPENING} {self._evaluator}: all layers were still finite."
 
-    def _bind(self, suspects: list[_Suspect], room: int) -> tuple[Any, Array]:
+    def _bind(self, suspects: list[_Suspect], capacity: int) -> tuple[Any, Array]:
+        """Return the launch that scans `suspects`, and the Array in which it notes its findings."""
         evaluator = self._evaluator
-        kernel = evaluator._watch_program_.kernel("find_nan")
+        kernel = evaluator.watch_program_.kernel("find_nan")
         items = 1 if evaluator.device.profile == "cpu" else min(_GPU_ITEMS, kernel.max_group_size)
-        extents = aligned_zeros((room, 2), np.int32)
-        for place, (_, name, array, _) in enumerate(suspects):
-            extents[place] = (array.sample_size, 1) if name in _BY_ROW else (array.size, 0)
-        findings, records = Array(aligned_zeros((items, 1 + room), np.int32)), evaluator._records_
-        arrays = [suspect.array for suspect in suspects] + [None] * (room - len(suspects))
+        extents = aligned_zeros((capacity, 2), np.int32)
+        for index, (_, name, array, _) in enumerate(suspects):
+            extents[index] = (array.sample_size, 1) if name in _MINIBATCH_ARRAYS else (array.size, 0)
+        findings, records = Array(aligned_zeros((items, 1 + capacity), np.int32)), evaluator.records_
+        arrays = [suspect.array for suspect in suspects] + [None] * (capacity - len(suspects))
         kernel.over([items], [items]).bind_last(
             records.sample_size, records, Array(extents), findings, *arrays
         )
         return kernel, findings
 
     def _take_findings(self) -> tuple[int, list[int]] | None:
+        """Return the first bad step and the indices of the suspects that were bad in it, and forget them."""
         found, self._found = self._found, None
         if not self._launches:
             return found
@@ -97,6 +107,7 @@ class NanFinder:
 
     @staticmethod
     def _describe(bad: list[_Suspect]) -> str:
+        """Return a sentence that blames the first of the `bad` arrays."""
         unit, name, _, unseen = bad[0]
         if name.startswith(("err_", "gradient_")):
             return f"{_OPENING} {unit}: its {name}, in the backward pass before."
@@ -108,56 +119,62 @@ class NanFinder:
             )
         if name == "output":
             return f"{_OPENING} {unit}, whose input was still finite."
-        if name not in _BY_ROW:
+        if name not in _MINIBATCH_ARRAYS:
             first = next((suspect.unit for suspect in bad if suspect.name == "output"), unit)
             return f"{_OPENING} {first}; the {name} of {unit.name!r} had gone bad before the step."
         return f"{_OPENING} {unit}: its {name} held NaN or infinity."
 
 
 def watch_program(evaluator: EvaluatorBase) -> Program:
-    room = _room(evaluator)
-    return evaluator._build_aside(
-        "nan_finder", {"WATCHED": room, **member_holes({"values": False}, ["values"], room)}
+    """Build the kernel that scans arrays. This happens at `initialize`, so that no step compiles."""
+    capacity = _arrays_per_launch(evaluator)
+    return evaluator.build_aside(
+        "nan_finder", {"WATCHED": capacity, **member_holes({"values": False}, ["values"], capacity)}
     )
 
 
-def _room(evaluator: EvaluatorBase) -> int:
+def _arrays_per_launch(evaluator: EvaluatorBase) -> int:
     return _CPU_WATCHED if evaluator.device.profile == "cpu" else most_members(evaluator.device, 1)
 
 
 def _suspects(evaluator: EvaluatorBase) -> Iterator[_Suspect]:
-    """The arrays that lead to the loss, in the order in which they were written."""
+    """Yield the arrays that lead to the loss, in the order in which they were written."""
     top = evaluator.workflow
     while top is not None and top.workflow is not None:
         top = top.workflow
     units = [] if top is None else list(top.flat_members())
     if evaluator not in units:
         return
-    place, rows = units.index(evaluator), len(evaluator.output)
+    index, rows = units.index(evaluator), len(evaluator.output)
     # The gradient units still hold what they wrote in the step before.
-    wanted = [(unit, ["err_input", *_gradient_names(unit)]) for unit in units[place + 1 :]]
-    wanted += [(unit, [*getattr(unit, "PARAMETERS", ()), *_BY_ROW]) for unit in units[:place]]
-    seen, gone = set(), dict[Array, tuple[Unit, ...]]()
+    wanted = [(unit, ["err_input", *_gradient_names(unit)]) for unit in units[index + 1 :]]
+    wanted += [(unit, [*getattr(unit, "PARAMETERS", ()), *_MINIBATCH_ARRAYS]) for unit in units[:index]]
+    seen, overwritten = set(), dict[Array, tuple[Unit, ...]]()
     for unit, names in wanted:
         for name in (name for name in names if name not in unit.data_links):
             array = getattr(unit, name, None)
             if not (isinstance(array, Array) and array and array.dtype == evaluator.output.dtype):
                 continue
-            if id(array) in seen or (name in _BY_ROW and len(array) != rows):
+            if id(array) in seen or (name in _MINIBATCH_ARRAYS and len(array) != rows):
                 continue
-            if evaluator.err_output in (array, array.owner):  # Passed on as they are, and of this step.
+            if evaluator.err_output in (
+                array,
+                array.owner,
+            ):  # These gradients are of this step, after the loss.
                 continue
             seen.add(id(array))
-            sources = unit.input_arrays() if gone and isinstance(unit, Forward) and name == "output" else ()
-            unseen = tuple(dict.fromkeys(earlier for x in sources for earlier in gone.get(x, ())))
+            sources = (
+                unit.input_arrays() if overwritten and isinstance(unit, Forward) and name == "output" else ()
+            )
+            unseen = tuple(dict.fromkeys(earlier for x in sources for earlier in overwritten.get(x, ())))
             if array.lease is None:
                 yield _Suspect(unit, name, array, unseen)
             elif array.lease.is_live_at(evaluator):
                 yield _Suspect(unit, name, array.view(array.shape), unseen)
             else:
-                gone[array] = (*unseen, unit)
+                overwritten[array] = (*unseen, unit)
 
 
 def _gradient_names(unit: Unit) -> list[str]:
-    """A bias's gradient goes bad together with that of the weights, and watching it would cost launches."""
+    """Return the names of the unit's gradients. A bias's goes bad with the weights', so it is left out."""
     return [f"gradient_{name}" for name in getattr(unit, "PARAMETERS", ()) if name != "bias"]

@@ -1,4 +1,4 @@
-"""Follows an evaluator through the steps outside training, and works out their metrics."""
+"""Helpers of the evaluators: the metrics of validation and test passes, and the weights of classes."""
 
 from __future__ import annotations
 
@@ -20,7 +20,11 @@ from veles_lite.tasks.tallies import Tally
 
 
 class Scorer:
-    """Scores `output` against `truth` as `task` does. `activation` turns `output` into probabilities."""
+    """Computes the metrics of `task` on the host, from copies of each step's `output` and `truth`.
+
+    `activation` turns `output` into probabilities. The baseline always predicts `training_mean`. `normalizer`
+    is that of the targets, and labels equal to `ignored` do not count.
+    """
 
     def __init__(
         self,
@@ -28,126 +32,144 @@ class Scorer:
         truth: Array,
         task: Task,
         activation: str | None,
-        usual: np.ndarray | None,
+        training_mean: np.ndarray | None,
         normalizer: Any = None,
         ignored: int | None = None,
     ) -> None:
         self.task, self._activation, self._normalizer, self._ignored = task, activation, normalizer, ignored
         self.arrays = output, truth
         self._copies = Copies()
-        #: That of one sample's answers.
+        #: The shape of one sample's predictions.
         self.shape = task.shape
-        self._usual = usual if usual is None or normalizer is None else normalizer.denormalize(usual)
+        self._training_mean = (
+            training_mean
+            if training_mean is None or normalizer is None
+            else normalizer.denormalize(training_mean)
+        )
         self.tally = self.new_tally()
 
     @property
     def is_full(self) -> bool:
+        """Whether `catch_up` has to be called before the next `note`."""
         return self._copies.is_full
 
     def new_tally(self) -> Tally:
-        return self.task.tally(self._usual)
+        """Return an empty tally for the task."""
+        return self.task.tally(self._training_mean)
 
     def note(self, arrays: tuple[Array, Array], rows: int) -> None:
         """Queue copies of a step's output and truth."""
         self._copies.take(arrays, rows)
 
     def catch_up(self, threshold: float | None, peers: Peers) -> None:
-        """Add the noted steps, those of all processes, to the tally."""
+        """Add the steps that all processes have noted to the tally."""
         for step in self._copies.drain():
             for summary in peers.gather(self.tally.summary(*self.read(*step), threshold)):
                 self.tally.add(summary)
 
     def forget(self) -> None:
+        """Drop the noted steps and the tally."""
         self._copies.drain()
         self.tally.clear()
 
     def read(self, output: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Rows of the two arrays as prediction would give them. Labels that do not count are negative."""
+        """Return predictions and targets in the user's units. Labels that do not count become negative."""
         answers = activated(output.reshape(len(output), *self.shape), self._activation)
         if self._normalizer is not None:
             return self._normalizer.denormalize(answers), self._normalizer.denormalize(truth)
         return answers, truth if self._ignored is None else np.where(truth == self._ignored, -1, truth)
 
 
-_MOST_BYTES, _MOST_STEPS = 2 << 20, 128
+#: The limits on the copies that wait for the host.
+_MAX_BYTES, _MOST_STEPS = 2 << 20, 128
 
 
 class Copies:
+    """Copies of some Arrays at each step, which reach the host without making the step wait."""
+
     def __init__(self) -> None:
-        self._room: list[np.ndarray] = []
+        self._buffers: list[np.ndarray] = []
         #: For each step so far, how many of its rows count.
         self._rows: list[int] = []
         self._events: list[Any] = []
 
     @property
     def is_full(self) -> bool:
-        return bool(self._room) and len(self._rows) == len(self._room[0])
+        """Whether `drain` has to be called before the next `take`."""
+        return bool(self._buffers) and len(self._rows) == len(self._buffers[0])
 
     def take(self, arrays: Sequence[Array], rows: int) -> None:
-        if not self._room:
-            steps = min(_MOST_STEPS, max(1, _MOST_BYTES // sum(array.nbytes for array in arrays)))
-            self._room = [np.empty((steps, *array.shape), array.dtype) for array in arrays]
-        for array, room in zip(arrays, self._room, strict=True):
+        """Queue a copy of `arrays`, whose first `rows` hold samples."""
+        if not self._buffers:
+            steps = min(_MOST_STEPS, max(1, _MAX_BYTES // sum(array.nbytes for array in arrays)))
+            self._buffers = [np.empty((steps, *array.shape), array.dtype) for array in arrays]
+        for array, buffer in zip(arrays, self._buffers, strict=True):
             if array.device is None:
-                room[len(self._rows)] = array.mem
+                buffer[len(self._rows)] = array.mem
             else:
                 import pyopencl as cl
 
                 array.unmap()
                 copy = cl.enqueue_copy(
-                    array.device.queue, room[len(self._rows)], array.devmem, is_blocking=False
+                    array.device.queue, buffer[len(self._rows)], array.devmem, is_blocking=False
                 )
                 self._events.append(copy)
         self._rows.append(rows)
 
     def drain(self) -> list[list[np.ndarray]]:
-        """For each step the rows of each array, which are good until the next `take`."""
+        """Wait for the copies, and return each step's rows of each array. They last until the next `take`."""
         while self._events:
             self._events.pop().wait()
         counts, self._rows = self._rows, []
-        return [[room[step, :rows] for room in self._room] for step, rows in enumerate(counts)]
+        return [[buffer[step, :rows] for buffer in self._buffers] for step, rows in enumerate(counts)]
 
 
 #: Under "auto", a class is rare if another is this many times as common.
 _RARE = 5
 
 
-def for_classes(
-    owner: object, setting: Any, names: Sequence[str], shares: np.ndarray | None, is_softened: bool = False
+def class_weights(
+    owner: object, setting: Any, names: Sequence[str], shares: np.ndarray | None, takes_roots: bool = False
 ) -> np.ndarray | None:
-    """None where all count alike. `is_softened` has ``"auto"`` take the roots of the balanced weights."""
+    """Return a weight for each class from the user's `setting`, or None if all count alike.
+
+    `shares` says how common each class is. With `takes_roots`, ``"auto"`` gives the square roots of the
+    balanced weights.
+    """
     if not isinstance(setting, str):
-        return _given(owner, setting, names)
-    shares = _checked(owner, setting, shares, len(names))
+        return _given_weights(owner, setting, names)
+    shares = _checked_shares(owner, setting, shares, len(names))
     present = shares[shares > 0]
     if setting == "auto" and present.max(initial=0) < _RARE * present.min(initial=1):
         return None
     weights = 1 / np.where(shares > 0, len(present) * shares, 1)
-    return np.sqrt(weights) if setting == "auto" and is_softened else weights
+    return np.sqrt(weights) if setting == "auto" and takes_roots else weights
 
 
-def for_tags(
+def tag_weights(
     owner: object, setting: Any, names: Sequence[str], shares: np.ndarray | None
 ) -> np.ndarray | None:
-    """The weight of each tag's yes beside its no."""
+    """Return the weight of each tag's yes relative to its no, or None if all are 1."""
     if not isinstance(setting, str):
-        return _given(owner, setting, names)
-    pairs = (np.array([1 - share, share]) for share in _checked(owner, setting, shares, len(names)))
-    each = (for_classes(owner, setting, ("no", "yes"), pair, is_softened=True) for pair in pairs)
+        return _given_weights(owner, setting, names)
+    pairs = (np.array([1 - share, share]) for share in _checked_shares(owner, setting, shares, len(names)))
+    each = (class_weights(owner, setting, ("no", "yes"), pair, takes_roots=True) for pair in pairs)
     weights = np.array([1 if both is None else both[1] / both[0] for both in each], float)
     return weights if (weights != 1).any() else None
 
 
-def in_words(setting: Any, names: Sequence[str], weights: np.ndarray) -> str:
+def describe_weights(setting: Any, names: Sequence[str], weights: np.ndarray) -> str:
+    """Return a sentence for the log that lists the classes' `weights`, the heaviest first."""
     heaviest = np.argsort(-weights, kind="stable")
     opening = "Rare classes are weighted up" if isinstance(setting, str) else "Classes are weighted"
     is_default = isinstance(setting, str) and setting == "auto"
     ending = remedy(" To count all alike, set {}.", named("class_weights", None)) if is_default else ""
-    each = listed([f"{quoted(names[place])} by {weights[place]:.3g}" for place in heaviest])
+    each = listed([f"{quoted(names[index])} by {weights[index]:.3g}" for index in heaviest])
     return f"{opening} in the loss: {each}.{ending}"
 
 
-def _checked(owner: object, setting: str, shares: np.ndarray | None, count: int) -> np.ndarray:
+def _checked_shares(owner: object, setting: str, shares: np.ndarray | None, count: int) -> np.ndarray:
+    """Return `shares`, once it is certain that the word `setting` can be worked out from them."""
     if setting not in ("auto", "balanced"):
         raise ConfigError(
             f'class_weights of {owner} is "balanced", "auto", a list or a dict by class, not {setting!r:.60}.'
@@ -157,7 +179,8 @@ def _checked(owner: object, setting: str, shares: np.ndarray | None, count: int)
     return shares
 
 
-def _given(owner: object, setting: Any, names: Sequence[str]) -> np.ndarray | None:
+def _given_weights(owner: object, setting: Any, names: Sequence[str]) -> np.ndarray | None:
+    """Return the weights that the user has given as a list, or as a dict by class name."""
     if setting is None:
         return None
     if isinstance(setting, Mapping):
