@@ -191,7 +191,7 @@ def describe_steps(
 
 def at_input_size(preprocessing: Preprocessing) -> Preprocessing:
     """Return `preprocessing` without resizing and cropping, for images that have the right size."""
-    steps = plan(preprocessing._operations(), preprocessing.raw_state(1))
+    steps = plan(preprocessing.operations(), preprocessing.raw_state(1))
     sizing = [place for place, step in enumerate(steps) if type(step.operation) in (Resize, CenterCrop)]
     shape = steps[sizing[-1]].result.shape if sizing else preprocessing.raw_shape
     if shape == preprocessing.raw_shape and any(steps[place].result.shape != shape for place in sizing):
