@@ -1,4 +1,4 @@
-"""Devices: where units compute."""
+"""The devices on which units compute: NumPy on the host, and OpenCL on a CPU or a GPU."""
 
 from __future__ import annotations
 
@@ -34,14 +34,18 @@ if TYPE_CHECKING:
 __all__ = ["Device", "NumpyDevice", "OpenCLDevice", "Target", "select_device"]
 
 _PROFILES = ("cpu", "gpu")
+#: After this many launches, the host waits for those before them, so that the queue cannot grow for ever.
 _LAUNCHES_PER_CHECKPOINT = 256
+#: A GPU's work-item loads at most this many bytes at once.
 _GPU_VECTOR_BYTES = 16
 #: Intel reports each engine of a GPU as a compute unit, and this many of them share a work-group.
 _INTEL_ENGINES_PER_GROUP_SLOT = 16
+#: Apple silicon reports times in ticks of its 24 MHz clock, where OpenCL asks for nanoseconds.
+_APPLE_TICK_NANOSECONDS = 1000 / 24
 
 
 class Device:
-    """Base of the backends. ``Device()`` gives the best one that works, as `select_device` does."""
+    """The base class of all devices. ``Device()`` returns the best one that works, as `select_device` does."""
 
     backend: ClassVar[str]
     name: str
@@ -61,21 +65,23 @@ class Device:
         """Wait until all queued work is done."""
 
     def stream(self) -> Self:
-        """The same device with a queue of its own."""
+        """Return the same device with a queue of its own."""
         return copy.copy(self)
 
     def new_mirror(self, host: np.ndarray) -> Mirror | None:
+        """Return a buffer on the device that is kept in step with `host`, or None if none is needed."""
         return None
 
     def finish_builds(self) -> None:
-        pass
+        """Wait for the programs that are being built in the background, and raise any build's error."""
 
     def in_use(self) -> Device:
+        """Return this device, or the one that has replaced it since its compiler refused our kernels."""
         return self
 
 
 class NumpyDevice(Device):
-    """The host, through NumPy."""
+    """The host, which computes with NumPy."""
 
     backend = "numpy"
     name = "NumPy"
@@ -96,6 +102,7 @@ class Target(Device):
 
     backend = "ocl"
     can_run = False
+    has_float64 = True
 
     def __init__(
         self,
@@ -157,11 +164,19 @@ class Target(Device):
             return self.vector_width(dtype, length)
         return math.gcd(_GPU_VECTOR_BYTES // max(4, np.dtype(dtype).itemsize), length or 0)
 
+    def build(self, source: str) -> Future[Any]:
+        """Start to build `source`, once in a process, and return the future ``pyopencl.Program``."""
+        raise DeviceError(
+            f"{self} only describes a device, so it cannot build kernels. A unit that is to be planned "
+            "without a device has to build its kernels in ocl_init, not in initialize."
+        )
+
 
 class SharedContext:
-    """What all queues on one piece of hardware share."""
+    """The OpenCL context and the built programs, which all queues on one piece of hardware share."""
 
     by_spec: ClassVar[dict[str, SharedContext]] = {}
+    #: Whether this process was forked from one that had used OpenCL, which then no longer works.
     forked = False
 
     def __init__(self, handle: Any) -> None:
@@ -192,7 +207,7 @@ class OpenCLDevice(Target):
     """
 
     can_run = True
-    #: Gives the next best device, if `select_device` chose this one by itself.
+    #: Returns the next best device. It is set only if `select_device` chose this one by itself.
     choose_again: Callable[[], Device] | None = None
 
     def __init__(
@@ -230,19 +245,20 @@ class OpenCLDevice(Target):
         self.zero_copy = zero_copy and discovery.shares_host_memory(handle)
         if discovery.is_intel_gpu(handle):
             self.group_slots = max(1, self.cores // _INTEL_ENGINES_PER_GROUP_SLOT)
-        #: Nanoseconds in a tick of an event's times. Apple silicon counts at 24 MHz.
-        self.tick_nanoseconds = (
-            125 / 3 if handle.platform.name == "Apple" and platform.machine() == "arm64" else 1
-        )
+        is_apple_silicon = handle.platform.name == "Apple" and platform.machine() == "arm64"
+        #: The unit of an event's times, in nanoseconds.
+        self.tick_nanoseconds = _APPLE_TICK_NANOSECONDS if is_apple_silicon else 1
+        #: How many bytes the arguments of one kernel may take.
         self.argument_bytes = handle.max_parameter_size
         self.max_group_size = handle.max_work_group_size
         self.memory = handle.global_mem_size
         self.has_float64 = "cl_khr_fp64" in handle.extensions
-        #: Whether kernels work on the host's arrays themselves, which need no mapping while the queue rests.
+        #: Whether kernels use the host's memory itself, so that it needs no mapping while the queue is idle.
         self.works_in_place = self.zero_copy and self.kind == "CPU" and "PoCL" in handle.platform.version
         #: Whether kernels may ask PoCL's compiler for AVX-512; see ``HOT`` in ``ocl/common/vector.cl``.
         self.has_avx512 = "PoCL" in handle.platform.version and handle.native_vector_width_float == 16
-        #: Called with the kernel and the event of each launch. Events carry times if `profiling` is on.
+        #: A function to call with the kernel and the event of each launch. With `profiling` events have
+        #: times.
         self.on_launch: Callable[[Kernel, Any], None] | None = None
         self.profiling = profiling
         if found.spec not in SharedContext.by_spec:
@@ -270,6 +286,7 @@ class OpenCLDevice(Target):
 
     @property
     def uses_avx512(self) -> bool:
+        """Whether kernels are built for AVX-512: the processor has it, and no narrower vector was chosen."""
         return self.has_avx512 and self.vector_width(np.float32) == 16
 
     def sync(self) -> None:
@@ -277,7 +294,7 @@ class OpenCLDevice(Target):
         self._retired.clear()
 
     def stream(self) -> Self:
-        """The same device with a queue of its own. An Array used on both waits for the earlier use."""
+        """Return the same device with a queue of its own. An Array used on both waits for its earlier use."""
         stream = object.__new__(type(self))
         vars(stream).update(vars(self))
         stream._open_queue()
@@ -290,7 +307,7 @@ class OpenCLDevice(Target):
         self._queue = cl.CommandQueue(self.context, properties=properties)
         self._marker = cl.enqueue_marker
         self._launches = 0
-        #: By thread, the launches that a `Replay` is noting.
+        #: The launches that a `Replay` is recording, by thread.
         self.recordings: dict[int, list[Kernel]] = {}
         self._checkpoint: Any = None
         self._retired: deque[tuple[Any, Any]] = deque()
@@ -308,7 +325,7 @@ class OpenCLDevice(Target):
 
     @property
     def bytes_asked_for(self) -> int:
-        """By all Arrays. A GPU's driver may find that it lacks them only at a launch."""
+        """The total size of all Arrays on the device. A GPU's driver may allocate them only at a launch."""
         return sum(mirror.host.nbytes for mirror in list(self.shared.mirrors))
 
     def retire(self, buffer: Any, mapping: Any, finalizing: Callable[[], bool] = is_finalizing) -> None:
@@ -327,19 +344,19 @@ class OpenCLDevice(Target):
             self._retired.popleft()
 
     def note_launch(self, kernel: Kernel, event: Any) -> None:
+        """Take note of a launch that has just been queued. `Kernel` calls this."""
         if self.on_launch is not None:
             self.on_launch(kernel, event)
         if self.recordings:
             self.recordings.get(threading.get_ident(), []).append(kernel)
         self._launches += 1
-        if self._launches % _LAUNCHES_PER_CHECKPOINT == 0:  # Bounds how far the host runs ahead.
+        if self._launches % _LAUNCHES_PER_CHECKPOINT == 0:
             if self._checkpoint is not None:
                 self._checkpoint.wait()
             self._checkpoint = event
             self._free_retired()
 
     def build(self, source: str) -> Future[Any]:
-        """The ``pyopencl.Program`` for `source`, built once per process."""
         _refuse_after_fork()
         return self.shared.compiler.program(source)
 
@@ -348,16 +365,16 @@ class OpenCLDevice(Target):
             self.pending_builds.pop().wait()
 
     def in_use(self) -> Device:
-        """This device or, once it has been passed over for a failed build, the one in its place."""
         if self.choose_again is None or self.spec not in discovery.passed_over:
             return self
         return self.choose_again().in_use()
 
 
 def select_device(backend: str | None = None, spec: str | None = None, **options: Any) -> Device:
-    """The device for ``"auto"``, ``"ocl"`` or ``"numpy"``; by default, ``root.common.engine.backend``.
+    """Return the device for the backend ``"auto"``, ``"ocl"`` or ``"numpy"``.
 
-    ``"auto"`` prefers a GPU, then an OpenCL CPU device, then NumPy. `options` go to `OpenCLDevice`.
+    The default backend is ``root.common.engine.backend``. ``"auto"`` prefers a GPU, then OpenCL on the CPU,
+    then NumPy. `spec` and `options` go to `OpenCLDevice`.
     """
     backend = backend or root.common.engine.backend
     if backend not in (valid := ("auto", "ocl", "numpy")):
@@ -380,7 +397,7 @@ def select_device(backend: str | None = None, spec: str | None = None, **options
 
 
 def default_device() -> Device:
-    """For work that was given none. Falling back to NumPy costs much speed, so it is said aloud."""
+    """Return the device for work that was given none, with a warning if only the slow NumPy is left."""
     device = select_device()
     if device.backend != "ocl" and root.common.engine.backend == "auto":
         logging.getLogger("veles_lite").warning("Computing with NumPy, which is slow. %s", device.reason)
@@ -396,7 +413,7 @@ def describe(device: Device | str | None) -> Device:
 
 
 def device_from(device: Device | str | None) -> Device:
-    """`device` itself, or the one called ``"numpy"``, ``"ocl"`` or ``"ocl:PLATFORM:DEVICE"``, or the best."""
+    """Return `device`, or the one named ``"numpy"``, ``"ocl"`` or ``"ocl:PLATFORM:DEVICE"``, or the best."""
     if isinstance(device, Device):
         return device.in_use()
     if not isinstance(device, str | None):

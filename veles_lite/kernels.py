@@ -23,15 +23,25 @@ if TYPE_CHECKING:
 
 __all__ = ["Kernel", "Program"]
 
-_GPU_GROUP, _LARGEST_USUAL_TEAM = 256, 32
-_GPU_FILLING = 65536  # So many work-items keep a large card busy.
+#: The size of a GPU's work-group, unless a kernel allows only less.
+_GPU_GROUP = 256
+#: By default, at most this many work-items form the team that shares one sum.
+_LARGEST_USUAL_TEAM = 32
+#: This many work-items keep a large graphics card busy.
+_GPU_FILLING = 65536
+#: A CPU's launch is cut into several tasks for each core, so that a slow core does not hold up the others.
 _CPU_TASKS_PER_CORE = 8
-_CPU_TASK_ELEMENTS = 16384  # Less work than this does not repay waking another thread.
+#: A task with fewer elements than this does not repay waking another thread.
+_CPU_TASK_ELEMENTS = 16384
+#: Stands for an argument that has not been bound yet. None will not do, since it is a null pointer.
 _UNBOUND: Any = object()
 
 
 class Program:
-    """What ``build_program`` returns. `sizes` are the trailing arguments that each of its kernels takes."""
+    """A compiled OpenCL program, as ``build_program`` returns it.
+
+    `sizes` are the last arguments of each of its kernels, and `owner` is the name of the unit that built it.
+    """
 
     def __init__(
         self,
@@ -55,13 +65,15 @@ class Program:
 
     @property
     def is_building(self) -> bool:
-        """Whether nobody has waited for the build yet. Its kernels are then opened when they are needed."""
+        """Whether nobody has waited for the build yet. Its kernels are then opened only when first used."""
         return isinstance(self._handle, Future)
 
     def wait(self) -> None:
+        """Wait until the program is built, and raise `KernelBuildError` if that has failed."""
         if not isinstance(build := self._handle, Future):
             return
-        if build.exception() is not None:  # Its work ends here, and must leave no errors to later work.
+        if build.exception() is not None:
+            # The work that asked for these builds ends here. Their errors must not reach later work.
             self.device.pending_builds.clear()
         with self.compiling():
             self._handle = build.result()
@@ -69,7 +81,7 @@ class Program:
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:
-        """Around what runs the device's compiler. Some drivers run its last stage as a kernel is made."""
+        """Turn the compiler's errors into ours. Some drivers finish compiling only as a kernel is made."""
         import pyopencl as cl
 
         try:
@@ -85,7 +97,7 @@ class Program:
             raise refusal from None
 
     def kernel(self, name: str) -> Kernel:
-        """A new kernel object with arguments of its own."""
+        """Return a new kernel object with arguments of its own."""
         return Kernel(self, name)
 
 
@@ -101,7 +113,7 @@ class Kernel:
         self.global_size: tuple[int, ...] | None = None
         self.local_size: tuple[int, ...] | None = None
         self._program = program
-        #: What was bound before the kernel was opened, with places from the end as negative; then None.
+        #: The indices and arguments that were bound while the program was still building, or None after that.
         self._early: list[tuple[int, Any]] | None = []
         self._has_launched = False
         if not program.is_building:
@@ -155,7 +167,7 @@ class Kernel:
         return self
 
     def spread(self, count: int, elements_each: int = 1) -> Self:
-        """Set the work size for a ``FOR_EACH`` over `count` items that touch `elements_each` values."""
+        """Set the work size for a ``FOR_EACH`` over `count` items that touch `elements_each` values each."""
         if self.device.profile == "cpu":
             worthwhile = count * elements_each // _CPU_TASK_ELEMENTS
             return self.over([max(1, min(count, worthwhile, self.device.cores * _CPU_TASKS_PER_CORE))], [1])
@@ -170,9 +182,11 @@ class Kernel:
         return self.over([count * group], [group])
 
     def in_teams(self, count: int, rows: int, team: int | None = None, slabs: int = 1) -> Self:
-        """The same for a ``FOR_TEAM_ITEM``, whose items are vectors that have `rows` each.
+        """Set the work size for a ``FOR_TEAM_ITEM`` over `count` vectors, each of which is summed over `rows`.
 
-        A team's size fixes the order of its sum, so the default does not depend on the device's units.
+        On a GPU, a `team` of work-items shares the sum of one vector in each of `slabs` parts of the rows.
+        The team's size fixes the order of that sum, so its default does not depend on the number of compute
+        units.
         """
         if self.device.profile == "cpu":
             return self.spread(count, rows * self.device.vector_width(self._program.dtype))
@@ -181,7 +195,7 @@ class Kernel:
         return self.over([-(-count // across) * across, slabs * team], [across, team])
 
     def _group_for(self, items: int) -> int:
-        """The least power of two that holds `items`, as far as the kernel allows."""
+        """Return the least power of two that holds `items`, as far as the kernel allows."""
         return 1 << (min(_GPU_GROUP, self.max_group_size, 2 * items - 1).bit_length() - 1)
 
     def bind_last(self, *arguments: Any) -> Self:
@@ -221,7 +235,7 @@ class Kernel:
         for index, value in enumerate(arguments):
             if index >= len(bound) or value is not bound[index] or type(value) is np.ndarray:
                 self.set_arg(index, value)
-        for index, owner in self._arrays.items():
+        for index, owner in self._arrays.items():  # This runs for each launch, so it avoids all calls.
             mirror = owner.mirror
             if mirror is None or mirror.device is not device or mirror.buffer is not self._buffers.get(index):
                 self._bind_buffer(index, bound[index])
@@ -264,6 +278,7 @@ class Kernel:
 
 
 def _may_write(handle: Any, index: int) -> bool:
+    """Whether an argument of the ``pyopencl.Kernel`` is not declared ``const``."""
     import pyopencl as cl
 
     try:

@@ -1,4 +1,4 @@
-"""Mapped arrays, which know whether the host or the device holds the current copy."""
+"""The Array: an ndarray with a buffer on the device, which knows which of the two is current."""
 
 from __future__ import annotations
 
@@ -19,32 +19,34 @@ __all__ = ["Array", "aligned_zeros"]
 
 #: Kernels index with 32-bit integers.
 MAX_ELEMENTS = 2**31 - 1
+#: Host memory starts at a multiple of this many bytes, and a view at a multiple of this many elements.
 _ALIGNMENT = 256
 
 
 def aligned_zeros(shape: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """Zeros at an address that a device sharing host memory can use without a copy."""
+    """Return zeros at an address where a device that shares the host's memory can use them without a copy."""
     shape = (shape,) if isinstance(shape, int) else shape
     return aligned_bytes(math.prod(shape) * np.dtype(dtype).itemsize, _ALIGNMENT).view(dtype).reshape(shape)
 
 
 def aligned_bytes(count: int, alignment: int) -> np.ndarray:
+    """Return `count` zero bytes at an address that is a multiple of `alignment`."""
     raw = np.zeros(count + alignment, np.uint8)
     start = -raw.ctypes.data % alignment
     return raw[start : start + count]
 
 
 def view_step(dtype: np.dtype, device: Device) -> int:
-    """The elements between the places at which views can start on `device`."""
+    """Return the number of elements of which the offset of a view on `device` has to be a multiple."""
     return max(_ALIGNMENT, device.alignment // dtype.itemsize)
 
 
 class _OversizedError(BadFormatError, MemoryError):
-    """Its remedy is that of any lack of memory."""
+    """An array is too large. It is a `MemoryError` too, so that it gets the advice to use smaller batches."""
 
 
 def refuse_oversized(name: str, shape: tuple[int, ...], dtype: DTypeLike, device: Device | None) -> None:
-    """Raise `BadFormatError` if kernels could not index such an array, or the device not hold it."""
+    """Raise `BadFormatError` if kernels could not index such an array, or the device could not hold it."""
     size = math.prod(shape)
     if size > MAX_ELEMENTS:
         raise _OversizedError(
@@ -61,13 +63,14 @@ def refuse_oversized(name: str, shape: tuple[int, ...], dtype: DTypeLike, device
 class Array:
     """An ndarray paired with a device buffer. It takes ownership of `data`.
 
-    Reading `mem` always gives current numbers. Once on an OpenCL device, `mem` is read-only
-    but between `map_write` or `map_invalidate` and the next kernel.
+    Reading `mem` always gives current numbers. Once the Array is on an OpenCL device, `mem` is read-only,
+    except from a call of `map_write` or `map_invalidate` until the next kernel that uses the Array. With
+    `shallow_pickle`, a pickle or a copy keeps only the shape and the dtype, and holds zeros.
     """
 
-    #: A letter for each axis, such as ``"NTC"``, where the rank would suggest others. Layers pass it on.
+    #: A letter for each axis, such as ``"NTC"``, or None for those usual at its rank. Layers pass it on.
     axes: str | None = None
-    #: For a batch of padded sequences, what tells their lengths. Layers pass it on too.
+    #: For a batch of padded sequences, the `Lengths` of its samples. Layers pass it on too.
     lengths: Any = None
     #: For a view, the Array in whose memory it lies, and the element there at which it starts.
     owner: Array | None = None
@@ -196,7 +199,7 @@ class Array:
         self.mem[...] = values
 
     def view(self, shape: tuple[int, ...], offset: int = 0) -> Array:
-        """An Array of `shape` in this one's memory, from the element `offset` on.
+        """Return an Array of `shape` in this one's memory, from the element `offset` on.
 
         `offset` is a multiple of 256. In bytes, it must also be a multiple of ``device.alignment``.
         The two share their mapping state and `version`. The view cannot be `reset`.
@@ -305,7 +308,7 @@ class Array:
 
 
 class _Region:
-    """Stands in a view where a `Mirror` does in other Arrays. It has no state: that is all the owner's."""
+    """The `mirror` of a view. It has the methods of a `Mirror`, and passes each on to the view's owner."""
 
     def __init__(self, owner: Array, shape: tuple[int, ...], offset: int, lease: Lease | None) -> None:
         self.owner, self._shape, self._lease = owner, shape, lease
@@ -344,4 +347,5 @@ class _Region:
 
 
 def _zeroed(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """Return the Array that a shallow pickle stands for."""
     return Array(aligned_zeros(shape, dtype), shallow_pickle=True)

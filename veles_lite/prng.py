@@ -17,6 +17,7 @@ from veles_lite.error import ConfigError
 
 __all__ = ["RandomGenerator", "current_seed", "generator", "get", "seed", "stream_key", "uniform"]
 
+#: Philox gives four 64-bit words for each value of its counter, and a draw takes half a word.
 _DRAWS_PER_BLOCK = 8
 _seed = 0
 _borrowing = threading.RLock()
@@ -34,7 +35,7 @@ def seed(value: int) -> None:
 
 @contextlib.contextmanager
 def seeded(value: int) -> Iterator[None]:
-    """Under another seed for a while. Threads take turns, since there is one for the process."""
+    """Use another seed within a ``with`` block. Threads take turns, since the process has only one seed."""
     with _borrowing:
         before = _seed, dict(_shared)
         seed(value)
@@ -46,22 +47,23 @@ def seeded(value: int) -> Iterator[None]:
 
 
 def current_seed() -> int:
-    """The seed in force."""
+    """Return the seed that is in force."""
     return _seed
 
 
 def stream_key(*labels: str | int, seed: int | None = None) -> np.uint64:
-    """The key of the stream that `labels` name under `seed`, by default the current one."""
+    """Return the key of the stream that `labels` name under `seed`, by default the current one."""
     text = "\0".join(map(str, (_seed if seed is None else seed, *labels)))
     return np.uint64(int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little"))
 
 
 def uniform(key: np.uint64, step: int, start: int, count: int) -> np.ndarray:
-    """Draws `start` to ``start + count`` of a stream at `step`: float32 multiples of 2**-24 in [0, 1)."""
+    """Return `count` draws of a stream at `step`, from the draw `start` on, as float32 values in [0, 1)."""
     first_block, skipped = divmod(start, _DRAWS_PER_BLOCK)
     counter = np.array([first_block, step, 0, 0], np.uint64)
     words = np.random.Philox(counter=counter, key=int(key)).random_raw((skipped + count + 1) // 2)
     halves = words.astype("<u8", copy=False).view("<u4")[skipped : skipped + count]
+    # A float32 holds 24 bits exactly, so the other 8 are dropped.
     return (halves >> 8).astype(np.float32) * np.float32(2**-24)
 
 
@@ -90,21 +92,21 @@ class RandomGenerator(np.random.Generator):
         array[...] = mean + stddev * self.standard_normal(array.shape).clip(-clip_to_sigma, clip_to_sigma)
 
     def randint(self, low: int, high: int | None = None, size: Any = None) -> Any:
-        """Integers from `low` up to, but without, `high`."""
+        """Return random integers from `low` up to, but without, `high`."""
         return self.integers(low, high, size)
 
     def rand(self, *shape: int) -> Any:
-        """Uniform numbers in [0, 1)."""
+        """Return uniform random numbers in [0, 1)."""
         return self.random(shape or None)
 
 
 def generator(*labels: str | int, seed: int | None = None) -> RandomGenerator:
-    """A fresh generator at the start of the stream that `labels` name, such as ``("shuffle", epoch)``."""
+    """Return a new generator at the start of the stream that `labels` name, such as ``("shuffle", epoch)``."""
     return RandomGenerator(stream_key(*labels, seed=seed))
 
 
 def get(key: str | int = 1) -> RandomGenerator:
-    """The process-wide generator for `key`. It has state, which snapshots do not keep."""
+    """Return the process-wide generator for `key`. It has state, which snapshots do not keep."""
     if key not in _shared:
         _shared[key] = generator("shared", key)
     return _shared[key]

@@ -1,4 +1,4 @@
-"""Where a run's time goes: a table by unit, and a trace for Perfetto."""
+"""Measures where a run's time goes, as a table by unit and as a trace that Perfetto can show."""
 
 from __future__ import annotations
 
@@ -23,7 +23,9 @@ __all__ = ["Profiler", "UnitProfile"]
 
 #: The host is never this many launches ahead of the device, so reading older events does not wait.
 _EVENTS_IN_FLIGHT = 1024
+#: The numbers of the two tracks in a trace.
 _HOST, _DEVICE = 1, 2
+#: A unit that launches no kernel is left out of the table if it takes less than this share of the time.
 _SMALLEST_SHARE_LISTED = 0.002
 
 
@@ -43,8 +45,8 @@ class UnitProfile:
 class Profiler:
     """Times the units of an initialized workflow while it is entered with ``with``.
 
-    An OpenCL device must have been made with ``profiling=True``. The sums cover the whole run, but for each
-    unit's first, in which drivers compile. The trace keeps the first `trace_limit` events.
+    An OpenCL device must have been made with ``profiling=True``. The sums leave out each unit's first run, in
+    which drivers compile. The trace keeps the first `trace_limit` events.
     """
 
     def __init__(self, workflow: Workflow, *, trace_limit: int = 50_000) -> None:
@@ -52,10 +54,14 @@ class Profiler:
         #: For each unit, the sums of its first run and of the later ones.
         self._sums: dict[Unit, tuple[UnitProfile, UnitProfile]] = {}
         self._running: UnitProfile | None = None
+        #: For each launch whose times are still to be read: its unit's sums, its kernel, its event, and the
+        #: host's time when it was queued.
         self._pending: deque[tuple[UnitProfile, str, Any, int]] = deque()
+        #: For each event of the trace: its track, unit, kernel, start and length.
         self._trace: list[tuple[int, str, str, int, int]] = []
         self._has_dropped_events = self._on_device = False
         self.provenance = perf_counter_ns()
+        #: What has to be added to a time of the device's clock to give the host's.
         self._device_to_host: int | None = None
         self._tick: float = 1
         self._wall_seconds = 0.0
@@ -91,7 +97,7 @@ class Profiler:
         return sorted((unit for unit in sums if unit.runs), key=lambda unit: -self._seconds(unit))
 
     def table(self) -> str:
-        """Time, share and speed of each unit, as text."""
+        """Return the time, the share and the speed of each unit as text."""
         units = self.units
         busy = sum(map(self._seconds, units))
         total = busy or 1.0
@@ -113,7 +119,9 @@ class Profiler:
                     f"{unit.host_seconds * 1e3:,.1f}",
                 ]
             )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)][: 9 if self._on_device else 7]
+        if not self._on_device:  # NumPy has no launches, and its only clock is the host's.
+            rows = [row[:-2] for row in rows]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
             "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
             for row in rows
@@ -146,6 +154,7 @@ class Profiler:
         return unit.device_seconds if self._on_device else unit.host_seconds
 
     def _timed(self, unit: Unit) -> Callable[[], None]:
+        """Return the unit's ``run``, wrapped so that it adds to the unit's sums."""
         first, later = self._sums.setdefault(unit, (UnitProfile(unit.name), UnitProfile(unit.name)))
         run, work = unit.run, getattr(unit, "work", lambda: (0, 0))
 
@@ -161,7 +170,7 @@ class Profiler:
             sums.host_seconds += length / 1e9
             sums.flops += flops
             sums.bytes += moved
-            self._keep(_HOST, unit.name, "", start, length)
+            self._add_to_trace(_HOST, unit.name, "", start, length)
             self._collect(_EVENTS_IN_FLIGHT)
 
         return timed
@@ -177,6 +186,7 @@ class Profiler:
         return on_launch
 
     def _collect(self, leaving: int) -> None:
+        """Read the times of the oldest launches, until only `leaving` are pending."""
         while len(self._pending) > leaving:
             sums, kernel, event, queued_at = self._pending.popleft()
             event.wait()
@@ -186,9 +196,13 @@ class Profiler:
                 self._device_to_host = queued_at - queued
             sums.launches += 1
             sums.device_seconds += (end - start) / 1e9
-            self._keep(_DEVICE, sums.name, kernel, start + self._device_to_host, end - start, queued_at)
+            self._add_to_trace(
+                _DEVICE, sums.name, kernel, start + self._device_to_host, end - start, queued_at
+            )
 
-    def _keep(self, track: int, unit: str, kernel: str, start: int, length: int, queued_at: int = 0) -> None:
+    def _add_to_trace(
+        self, track: int, unit: str, kernel: str, start: int, length: int, queued_at: int = 0
+    ) -> None:
         # Kernels are collected late, so the limit is judged by when they were queued.
         if not self._has_dropped_events and len(self._trace) + len(self._pending) >= self._trace_limit:
             self._has_dropped_events, self._full_at = True, perf_counter_ns()

@@ -15,31 +15,33 @@ if TYPE_CHECKING:
 
 
 class Errors(NamedTuple):
-    """The gradient that the step of `layer` gives for its input `place`; for None, that at an output."""
+    """The gradient at the input number `place` of `layer`. If `layer` is None, it is that at a net's output."""
 
     layer: str | None
     place: int
 
 
 class Step(NamedTuple):
-    """The gradient of one node."""
+    """The step of the backward pass that goes back through one node."""
 
     node: Node
-    #: What adds up to the gradient at the node's output.
+    #: The gradients whose sum is the gradient at the node's output.
     errors: list[Errors]
-    #: Whether the gradients at its inputs are needed too.
+    #: Whether the gradients at the node's inputs are needed too.
     passes_errors: bool
 
 
 class Backward(NamedTuple):
-    #: In running order.
+    """The backward pass of a net."""
+
+    #: The steps in running order, so the last layer comes first.
     steps: list[Step]
-    #: What adds up to the gradient at each input of the net.
+    #: For each input of the net, the gradients whose sum is the gradient there.
     at_inputs: dict[str, list[Errors]]
 
 
 def differentiate(net: Net, wanted: Collection[str] | None = None) -> Backward:
-    """The steps that lead to the `wanted` layers and inputs. Without those, all that can be taken."""
+    """Return the backward pass that reaches the `wanted` layers and inputs, by default all that it can."""
     passing = _passing_errors(net, wanted)
     arriving: dict[str, list[Errors]] = defaultdict(list)
     for place, name in enumerate(net.outputs):
@@ -54,7 +56,7 @@ def differentiate(net: Net, wanted: Collection[str] | None = None) -> Backward:
 
 
 def _passing_errors(net: Net, wanted: Collection[str] | None) -> dict[str, bool]:
-    """The layers that need a step, each with whether it has to pass errors on."""
+    """Return the layers that need a step, each with whether it has to compute its inputs' gradients."""
     if wanted is None:
         return {node.name: True for node in net.nodes if gradient_class(str(node.type))}
     needed = {name: False for name in net.inputs if name in wanted}

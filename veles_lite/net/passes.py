@@ -1,7 +1,7 @@
-"""Functions from a net to one that computes the same outside training, with less work.
+"""The passes that simplify a net: each returns a net that computes the same outside training, with less work.
 
-A node that takes over another's work keeps its name, so parameters map to the source's by name. Those that
-were changed on the way no longer stand for the source's, and are frozen.
+A node that takes over another's work keeps its name, so parameters map to the source's by name. A node whose
+parameters were changed by folding no longer matches the source, and is frozen.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 
 def drop_unused(net: Net) -> Net:
+    """Return the net without the layers on which no output depends."""
     needed = set(net.outputs)
     for node in reversed(net.nodes):
         if node.name in needed:
@@ -24,7 +25,7 @@ def drop_unused(net: Net) -> Net:
 
 
 def drop_idle(net: Net) -> Net:
-    """Such as dropout."""
+    """Return the net without the layers that change nothing outside training, such as dropout."""
     for name in [node.name for node in net.nodes if node.unit_class.TRAITS.identity_in_evaluation]:
         if not _is_partner(net, name):
             net = net.bypassing(name)
@@ -32,7 +33,7 @@ def drop_idle(net: Net) -> Net:
 
 
 def fold_scalings(net: Net) -> Net:
-    """Such as batch normalisation, into the weights before it."""
+    """Return the net with each scale and shift, such as batch norm, folded into the weights before it."""
 
     def merge(source: Node, node: Node) -> Node | None:
         scaling = None if node.shares or source.shares else node.layer.as_scaling(node)
@@ -43,7 +44,11 @@ def fold_scalings(net: Net) -> Net:
 
 
 def fuse_activations(net: Net, trainable: bool = False) -> Net:
-    """Into the store of the layer before. If the net is to stay `trainable`, fewer layers can do that."""
+    """Return the net with each activation layer made the activation of the layer before it.
+
+    If the net is to stay `trainable`, that layer's gradient unit must be able to go back through the
+    function.
+    """
 
     def merge(source: Node, node: Node) -> Node | None:
         activation = node.layer.as_activation(node)
@@ -58,13 +63,14 @@ PASSES = (drop_unused, drop_idle, fold_scalings, fuse_activations)
 
 
 def for_inference(net: Net) -> Net:
+    """Return the net after all passes."""
     for simplify in PASSES:
         net = simplify(net)
     return net
 
 
 def _merged(net: Net, merge: Callable[[Node, Node], Node | None]) -> Net:
-    """Wherever `merge` gives one node for a node and its source, which nothing else may depend on."""
+    """Return the net with one node wherever `merge` gives one for a node and a source that only it reads."""
     for name in [node.name for node in net.nodes]:
         node = net[name]
         source = node.inputs[0]
@@ -76,4 +82,5 @@ def _merged(net: Net, merge: Callable[[Node, Node], Node | None]) -> Net:
 
 
 def _is_partner(net: Net, name: str) -> bool:
+    """Whether another layer is tied to the layer `name`, or shares its parameters, so that it has to stay."""
     return any(name in user.partners for user in net.users(name))

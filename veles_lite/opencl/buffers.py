@@ -13,7 +13,7 @@ from veles_lite.memory import aligned_bytes
 if TYPE_CHECKING:
     from veles_lite.backends import Device, OpenCLDevice
 
-_PAGE, _LINE = 4096, 64
+_PAGE_BYTES, _CACHE_LINE_BYTES = 4096, 64
 
 
 class Mirror:
@@ -29,7 +29,7 @@ class Mirror:
         self._regions: dict[tuple[int, int], Any] = {}
 
     def region(self, start: int, nbytes: int) -> Any:
-        """The buffer for these bytes: a sub-buffer unless they are all, and always the same one.
+        """Return the buffer for a range of bytes. For only a part, that is a sub-buffer, which is cached.
 
         OpenCL leaves it undefined what a kernel does with two buffers that overlap, if it writes one.
         """
@@ -45,22 +45,24 @@ class Mirror:
         return self._regions[start, nbytes]
 
     def view(self) -> np.ndarray:
-        """The current contents, fetched if need be."""
+        """Return the current contents, and fetch them from the device if need be."""
         return self._map(writing=False, keep=True) if self.mapped is None else self.mapped
 
     def map_for_writing(self, keep: bool) -> None:
+        """Let the host write. Unless it wants to `keep` the present contents, they are not fetched."""
         if not self.writing:
             self.unmap()
             self._map(writing=True, keep=keep)
 
     def unmap(self) -> None:
+        """Hand the contents back to the device."""
         if self.mapped is not None:
             self.mapped.flags.writeable = False  # A view that the caller kept must not be written now.
             self._release()
             self.mapped, self.writing = None, False
 
     def hand_over(self, device: Device) -> bool:
-        """Move to another queue of the same context, if `device` is one, behind the work queued so far."""
+        """Move to the queue of `device`, behind the work queued so far. Return False for another context."""
         other: Any = device
         if getattr(other, "context", None) is not self.device.context:
             return False
@@ -85,14 +87,17 @@ class Mirror:
 
 
 class SharedMirror(Mirror):
-    """The buffer lies in the host array itself, so mapping copies nothing."""
+    """A mirror whose buffer lies in the host array itself, so that mapping copies nothing."""
 
     def __init__(self, device: OpenCLDevice, host: np.ndarray) -> None:
-        # An integrated GPU copies in secret, unless memory begins at a page and ends at a cache line.
-        start, end = (device.alignment, 1) if device.kind == "CPU" else (max(device.alignment, _PAGE), _LINE)
+        # An integrated GPU makes a hidden copy, unless the memory begins at a page and ends at a cache line.
+        if device.kind == "CPU":
+            start, end = device.alignment, 1
+        else:
+            start, end = max(device.alignment, _PAGE_BYTES), _CACHE_LINE_BYTES
         lent = host
         if host.ctypes.data % start or host.nbytes % end or not host.flags.writeable:
-            lent = aligned_bytes(-(-host.nbytes // end) * end, max(start, _LINE))
+            lent = aligned_bytes(-(-host.nbytes // end) * end, max(start, _CACHE_LINE_BYTES))
             host, source = lent[: host.nbytes].view(host.dtype).reshape(host.shape), host
             host[...] = source
         super().__init__(device, host)
@@ -123,7 +128,7 @@ class SharedMirror(Mirror):
 
 
 class CopiedMirror(Mirror):
-    """Host and device each have their own memory."""
+    """A mirror for a device with memory of its own, whose contents are copied to and fro."""
 
     def __init__(self, device: OpenCLDevice, host: np.ndarray) -> None:
         super().__init__(device, host if host.flags.writeable else host.copy())

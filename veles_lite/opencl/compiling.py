@@ -1,4 +1,4 @@
-"""From a source text to a built program."""
+"""Builds OpenCL programs from source text, and keeps them for the rest of the process."""
 
 import contextlib
 import functools
@@ -8,14 +8,14 @@ from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from veles_lite.opencl.kernel_caches import alone_with, require_room_for_pocl
+from veles_lite.opencl.kernel_caches import cache_lock, require_room_for_pocl
 from veles_lite.opencl.sources import is_all_ours
 
 _PROGRAMS_KEPT = 512
 _OPTIONS = ["-cl-kernel-arg-info", "-w"]
-#: Without it a GPU's quotient may be 2.5 units off in its last place, so that floor(x / x) can be 0.
+#: Without this option a GPU's quotient may be 2.5 units off in its last place, so that floor(x / x) can be 0.
 _EXACT_DIVISION = "-cl-fp32-correctly-rounded-divide-sqrt"
-#: See ``ocl/common/builtins.cl``.
+#: These options skip PoCL's header, which is slow to parse. ``ocl/common/builtins.cl`` stands in for it.
 _WITHOUT_HEADER = ["-D_OPENCL_H_", "-DOWN_BUILTINS"]
 
 
@@ -27,12 +27,12 @@ class Compiler:
         self._context, (self._device,) = context, context.devices
         self._is_pocl = "PoCL" in self._device.platform.version
         self._is_pocl_3 = "PoCL 3." in self._device.platform.version
-        self._turn: Any = alone_with if self._is_pocl else contextlib.nullcontext
+        self._cache_lock: Any = cache_lock if self._is_pocl else contextlib.nullcontext
         self._thread = ThreadPoolExecutor(1, "veles_lite compiler")
         self._programs: OrderedDict[str, Future[Any]] = OrderedDict()
 
     def program(self, source: str) -> Future[Any]:
-        """The ``pyopencl.Program`` to come, or the build's error. A build that has failed is tried again."""
+        """Return the future ``pyopencl.Program`` for `source`. A build that has failed is tried again."""
         program = self._programs.get(source)
         if program is None or (program.done() and program.exception()):
             program = self._programs[source] = self._start(source)
@@ -42,10 +42,11 @@ class Compiler:
         return program
 
     def builds_in_background(self, source: str) -> bool:
+        """Whether `source` is built on the compiler's thread. A user's kernel is built at once."""
         return self._is_pocl_3 and is_all_ours(source)
 
     def require_room(self) -> None:
-        """Call it before the runtime compiles."""
+        """Raise `DeviceError` if the runtime's cache has no room. Call this before the runtime compiles."""
         if self._is_pocl:
             require_room_for_pocl()
 
@@ -64,7 +65,7 @@ class Compiler:
 
         self.require_room()
         try:
-            with self._turn(source):
+            with self._cache_lock(source):
                 return cl.Program(self._context, source).build([*_OPTIONS, *_WITHOUT_HEADER])
         except cl.RuntimeError:
             return self._build(source)
@@ -74,7 +75,7 @@ class Compiler:
 
         self.require_room()
         options = options_for(self._device)
-        with self._turn(source), warnings.catch_warnings():
+        with self._cache_lock(source), warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
             try:
                 return cl.Program(self._context, source).build(options)
@@ -85,21 +86,21 @@ class Compiler:
 
 
 def options_for(device: Any) -> list[str]:
-    """The build options for a ``pyopencl.Device``."""
+    """Return the build options for a ``pyopencl.Device``."""
     import pyopencl as cl
 
     options = list(_OPTIONS)
     can_round = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
     if can_round and not device.type & cl.device_type.CPU:  # A CPU's instructions round so anyway.
         options.append(_EXACT_DIVISION)
-    if "Oclgrind" in device.name:  # It cannot run an inlined function that has such pointers.
+    if "Oclgrind" in device.name:  # It cannot run an inlined function that has restrict pointers.
         options.append("-Drestrict=")
     return options
 
 
 @functools.cache
 def _remember_invokers() -> None:
-    """PyOpenCL reads two functions from a database for each kernel object: slow for a large net."""
+    """Cache the two functions that PyOpenCL reads from a database for each kernel object, which is slow."""
     from pyopencl import invoker
 
     generate, known = getattr(invoker, "generate_enqueue_and_set_args", None), {}

@@ -1,4 +1,4 @@
-"""Finding OpenCL devices that work, without letting a broken runtime abort the process."""
+"""Finds OpenCL devices that work, without letting a broken runtime abort the process."""
 
 import contextlib
 import hashlib
@@ -13,14 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from veles_lite.error import DeviceNotFoundError
-from veles_lite.opencl.kernel_caches import alone_with, cache_trouble
+from veles_lite.opencl.kernel_caches import cache_lock, cache_trouble
 from veles_lite.support.files import bundled_folder, cache_folder
 
 _PROBE_SECONDS = 120
-_KINDS = ("GPU", "accelerator", "CPU")  # in order of preference
-#: Words in the names of what only imitates a device, far more slowly than a runtime for the CPU.
+#: The kinds of device, in order of preference.
+_KINDS = ("GPU", "accelerator", "CPU")
+#: Words in the names of emulated devices, which are far slower than a runtime for the CPU.
 _IMITATIONS = ("llvmpipe", "FPGA Emulation", "OpenCLOn12")
-#: Files that give away a card which OpenCL does not list, and what to say.
+#: Files whose presence reveals a graphics card that OpenCL does not list, each with advice for the user.
 _HIDDEN_CARDS = {
     Path("/dev/nvidiactl"): "OpenCL does not list the NVIDIA card. In a container, set "
     "OCL_ICD_VENDORS=libnvidia-opencl.so.1 and give it the driver capability 'compute'",
@@ -34,7 +35,8 @@ _ADVICE = {
     "darwin": "macOS includes OpenCL for its GPU; for the CPU, install conda-forge's pocl package.",
     "win32": "Install the current driver of your GPU or, for the CPU, Intel's CPU Runtime for OpenCL.",
 }
-#: By spec, the devices that have failed a build in this process, and how. Only their name still gets them.
+#: The devices that have failed a build in this process, by spec, with the cause. They are no longer chosen
+#: unless they are asked for by name.
 passed_over: dict[str, str] = {}
 
 
@@ -59,7 +61,7 @@ class Candidate:
         return any(word in f"{self.name} {self.handle.platform.name}" for word in _IMITATIONS)
 
     def fault(self, retry: bool = False) -> str | None:
-        """Why the device cannot be used, or None."""
+        """Return why the device cannot be used, or None. With `retry`, an earlier success is not trusted."""
         if self.handle.version.startswith(("OpenCL 1.0", "OpenCL 1.1")):
             return f"the kernels need OpenCL 1.2, and it has {self.handle.version.strip()}"
         arguments = [*self.spec.split(":"), str(bundled_folder("ocl") / "common" / "probe.cl")]
@@ -67,7 +69,7 @@ class Candidate:
 
 
 def candidates(retry: bool = False) -> list[Candidate]:
-    """All devices, the most wanted first. Raises `DeviceNotFoundError` if there is none."""
+    """Return all devices, the most preferred first. Raise `DeviceNotFoundError` if there is none."""
     if fault := _verdict("platforms", [], retry):
         raise not_found(f"OpenCL does not start: {fault}")
     import pyopencl as cl
@@ -85,7 +87,7 @@ def candidates(retry: bool = False) -> list[Candidate]:
 
 
 def choose(spec: str | None) -> tuple[Candidate, str]:
-    """The device `spec`, or else the best one that works, and the reason for the choice."""
+    """Return the device `spec`, or else the best one that works, and the reason for the choice."""
     found = candidates()
     if spec is not None:
         named = [c for c in found if spec in (c.spec, c.spec.removesuffix(":0"))]
@@ -112,6 +114,7 @@ def choose(spec: str | None) -> tuple[Candidate, str]:
 
 
 def not_found(cause: str) -> DeviceNotFoundError:
+    """Return the error for a missing device, with advice for this operating system."""
     advice = _ADVICE.get(sys.platform, _ADVICE["linux"])
     return DeviceNotFoundError(f"{cause.rstrip('.')}. {advice} Then run 'veles-lite devices' to try again.")
 
@@ -132,7 +135,7 @@ def shares_host_memory(handle: Any) -> bool:
 
 
 def _verdict(subject: str, arguments: list[str], retry: bool) -> str | None:
-    """Run the probe, unless it has succeeded for this subject and installation. A failure may pass."""
+    """Return the fault that the probe finds, or None. Only a success is remembered, as a fault may pass."""
     digest = hashlib.sha256(repr((subject, _installation())).encode()).hexdigest()[:24]
     record = cache_folder() / "devices" / f"{digest}.works"
 
@@ -141,7 +144,7 @@ def _verdict(subject: str, arguments: list[str], retry: bool) -> str | None:
 
     if is_known():
         return None
-    with alone_with(subject):  # The process before us may have found out.
+    with cache_lock(subject):  # Another process may have probed while this one waited.
         return None if is_known() else _probe(arguments, record)
 
 
@@ -156,7 +159,10 @@ def _probe(arguments: list[str], record: Path) -> str | None:
     fault = _fault_of(done)
     with contextlib.suppress(OSError):  # The cache may be read-only.
         record.parent.mkdir(parents=True, exist_ok=True)
-        record.unlink(missing_ok=True) if fault else record.touch()
+        if fault:
+            record.unlink(missing_ok=True)
+        else:
+            record.touch()
     return fault and f"{fault}{cache_trouble()}"
 
 
@@ -172,14 +178,14 @@ def _fault_of(done: subprocess.CompletedProcess[str]) -> str | None:
 
 
 def gist_of(output: str) -> str:
-    """The most telling line. A compiler's own message says more than the exception that carries it."""
+    """Return the most telling line of `output`. A compiler's message says more than the exception does."""
     lines = [line.strip() for line in output.splitlines() if line.strip()]
     errors = [line for line in lines if "error:" in line.lower()]
     return max(errors or lines[-1:], key=lambda line: "error:" in line, default="no message")[:300]
 
 
 def _installation() -> list[Any]:
-    """What decides whether OpenCL works here, as far as it can be told without loading it."""
+    """Return what decides whether OpenCL works here, as far as it can be told without loading it."""
     settings = {
         k: v for k, v in os.environ.items() if k.startswith(("OCL", "OPENCL", "POCL_", "LD_", "CUDA_VIS"))
     }

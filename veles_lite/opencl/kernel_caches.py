@@ -1,4 +1,4 @@
-"""The runtimes' cache folders: taking turns in PoCL's, and finding one that has no room for kernels."""
+"""Guards the folders in which OpenCL runtimes cache kernels, against races and against a full disk."""
 
 import contextlib
 import os
@@ -13,20 +13,21 @@ from veles_lite.error import DeviceError
 #: A kernel's files take well under 1 MB, but a whole step's kernels may be queued before any is compiled.
 _ROOM_BYTES = 16 << 20
 _TRIAL_FILE_BYTES = 4 << 20
+#: Texts share this many lock files, so that the files do not pile up.
 _LOCKS = 64
-#: The holder of a lock may have been suspended.
+#: After this time a process goes on without the lock, since its holder may have been suspended.
 _PATIENCE_SECONDS = 30
 
 
 def _folders() -> tuple[Path, Path]:
-    """PoCL's, and the user's."""
+    """Return PoCL's cache folder, and the user's general one."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("POCL_CACHE_DIR") or usual / "pocl"), usual
 
 
 @contextlib.contextmanager
-def alone_with(text: str) -> Iterator[None]:
-    """PoCL fails now and then when two processes build one text at once."""
+def cache_lock(text: str) -> Iterator[None]:
+    """Hold a lock for `text`. PoCL fails now and then when two processes build the same text at once."""
     import filelock
 
     path = _folders()[0] / f"veles_lite-{zlib.crc32(text.encode()) % _LOCKS}.lock"
@@ -37,7 +38,7 @@ def alone_with(text: str) -> Iterator[None]:
 
 
 def require_room_for_pocl() -> None:
-    """PoCL aborts the whole process when a write to its cache fails."""
+    """Raise `DeviceError` if PoCL's cache cannot be written, since PoCL would abort the whole process."""
     folder = _folders()[0]
     # PoCL makes its folder as it starts. If this one is missing, it uses another, as it does without a home.
     if os.path.isdir(folder) and (trouble := _trouble_with(folder)):  # noqa: PTH112 - is_dir may raise.
@@ -45,14 +46,14 @@ def require_room_for_pocl() -> None:
 
 
 def cache_trouble() -> str:
-    """A clause for an error message, or nothing."""
+    """Return a clause for an error message if a cache folder cannot be used, or else an empty string."""
     return next((f"; {trouble}" for trouble in map(_trouble_with, _folders()) if trouble), "")
 
 
 def _trouble_with(folder: Path) -> str | None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        # One byte far into a file meets a spent quota and a limit on the size of files, and takes no time.
+        # Writing one byte far into a file takes no time, and still runs into a quota or a size limit.
         with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:
             trial.seek(_TRIAL_FILE_BYTES)
             trial.write(b"\0")

@@ -7,19 +7,20 @@ So the name is replaced in its record of the device. ``probe.py`` runs this file
 import ctypes
 from typing import Any
 
-#: Only this build's record is known.
+#: The layout of that record is known only for this build of PoCL.
 _BUILD = "OpenCL 3.0 PoCL 3.0-rc2  Linux, Release, RELOC, LLVM 14.0.6, SLEEF, DISTRO, POCL_DEBUG"
-_NAME_OFFSET = 640  # of ``llvm_cpu`` in ``struct _cl_device_id``
-#: By the floats in a vector: the processors for which PoCL's own library of builtins was compiled.
+#: The offset in bytes of ``llvm_cpu`` in ``struct _cl_device_id``.
+_NAME_OFFSET = 640
+#: The processors for which PoCL's library of builtins was compiled, by the number of floats in a vector.
 _STAND_INS = {16: b"skylake-avx512", 8: b"haswell"}
 
 
 def name_processor(device: Any) -> None:
-    """Call it before the first build for `device`, a ``pyopencl.Device``. Most devices need nothing."""
+    """Replace a generic processor name in a ``pyopencl.Device``. Call this before the first build for it."""
     if device.platform.version != _BUILD or not device.version.endswith("x86_64-unknown-linux-gnu-generic"):
         return
     name = ctypes.c_void_p.from_address(device.int_ptr + _NAME_OFFSET)
     if ctypes.cast(name, ctypes.c_char_p).value == b"generic":
-        copy = ctypes.CDLL(None).strdup  # PoCL owns the text.
+        copy = ctypes.CDLL(None).strdup  # PoCL frees the name, so it has to come from malloc.
         copy.restype = ctypes.c_void_p
         name.value = copy(_STAND_INS.get(device.native_vector_width_float, b"x86-64"))

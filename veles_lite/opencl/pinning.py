@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def thread_ids() -> set[int]:
-    """This process's threads; none where the system does not tell."""
+    """Return the ids of this process's threads, or an empty set where the system does not list them."""
     with contextlib.suppress(OSError):
         return {int(task.name) for task in Path("/proc/self/task").iterdir()}
     return set()

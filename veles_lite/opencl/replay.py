@@ -1,4 +1,4 @@
-"""Repeats a fixed sequence of launches without the Python that chose them."""
+"""Repeats a fixed sequence of launches without running the Python code that chose them."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ if TYPE_CHECKING:
 
 
 class Replay:
-    """Stands for `work`, which does nothing but launch kernels, and from its second call on the same ones.
+    """A faster stand-in for `work`, a function that only launches kernels, and always the same ones.
 
-    The first call may launch more, such as to pack filters, so the second is the one recorded. Nobody else
-    may bind those kernels or write their Arrays, whose versions stand still during a replay.
+    Its first call may launch more, for example to pack filters, so the second call is the one recorded.
+    Nobody else may bind those kernels, or write their Arrays. A replay does not raise the Arrays' versions.
     """
 
     def __init__(self, work: Callable[[], object], device: OpenCLDevice) -> None:
@@ -44,5 +44,7 @@ class Replay:
             self._work()
         finally:
             del self._device.recordings[threading.get_ident()]
-        if len(set(kernels)) == len(kernels):  # One that was launched twice has only its last arguments.
+        if len(set(kernels)) == len(
+            kernels
+        ):  # A kernel that was launched twice keeps only its last arguments.
             self._launches = [(each.handle, each.global_size, each.local_size) for each in kernels]

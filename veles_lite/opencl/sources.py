@@ -1,4 +1,4 @@
-"""From kernel files and defines to one source text."""
+"""Assembles the source text of a program from kernel files and defines."""
 
 import functools
 import math
@@ -17,25 +17,25 @@ _BUILTINS = "builtins.cl"
 
 
 def find(name: str, folders: Sequence[Path]) -> Path:
-    """The file `name` in the first of `folders` that has it, or else among the package's own."""
+    """Return the file `name` in the first of `folders` that has it, or else among the package's own."""
     for folder in folders:
         if (folder / name).is_file():
             return folder / name
-    if name not in _ours():
+    if name not in _bundled_files():
         searched = ", ".join(map(str, [*folders, bundled_folder("ocl")]))
         raise KernelBuildError(f"The kernel file {name} is in none of {searched}.")
-    return _ours()[name]
+    return _bundled_files()[name]
 
 
 def assemble(files: Mapping[Path, Mapping[str, Any]], defines: Mapping[str, Any], dtype: np.dtype) -> str:
-    """The text of `files`, each after its own defines, with quoted includes pasted in once.
+    """Return the text of `files`, each after its own defines, with each quoted include pasted in once.
 
-    Drivers' caches do not see a change in a file that they include themselves.
+    Includes are not left to the driver, whose cache would not notice a change in an included file.
     """
-    are_ours = all(_ours().get(path.name) == path for path in files)
-    first: dict[Path, Any] = {find("precision.cl", []): {**defines, "ALL_BUILT_IN": are_ours}} | (
-        {find(_BUILTINS, []): {}} if are_ours else {}
-    )
+    are_ours = all(_bundled_files().get(path.name) == path for path in files)
+    first: dict[Path, Any] = {find("precision.cl", []): {**defines, "ALL_BUILT_IN": are_ours}}
+    if are_ours:
+        first[find(_BUILTINS, [])] = {}
     texts = (_remembered_texts if are_ours else _texts)(*first, *files)
     parts = zip((*first.values(), *files.values()), texts, strict=True)
     return "".join(f"{_define_lines(own_defines, dtype)}\n{text}\n" for own_defines, text in parts)
@@ -47,11 +47,13 @@ def is_all_ours(source: str) -> bool:
 
 
 @functools.cache
-def _ours() -> dict[str, Path]:
+def _bundled_files() -> dict[str, Path]:
+    """Return the package's own kernel files by their bare names."""
     return {path.name: path for path in bundled_folder("ocl").rglob("*.cl")}
 
 
 def _texts(*paths: Path) -> list[str]:
+    """Return the text of each file with its includes. ``#line`` keeps the compiler's messages right."""
     included: set[Path] = set()
 
     def expand(path: Path) -> str:
@@ -80,6 +82,7 @@ def _define_lines(defines: Mapping[str, Any], dtype: np.dtype) -> str:
 
 
 def _literal(value: Any, dtype: np.dtype) -> str:
+    """Return a define's value as OpenCL C. A float gets the precision of `dtype`, and text stays as it is."""
     if isinstance(value, float | np.floating):
         if not math.isfinite(value):
             return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "(-INFINITY)"

@@ -11,6 +11,7 @@ from veles_lite.memory import Array
 from veles_lite.net.layer import Accesses, Settings, Shapes, inherited_traits
 from veles_lite.net.node import Node
 from veles_lite.net.value import Value
+from veles_lite.settings import number, setting
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.activation_functions import Activation, odd_places
 from veles_lite.znicz.bases.formula import ERRORS, OUTPUT, FormulaForward, FormulaGradient, Operand
@@ -45,12 +46,12 @@ __all__ = [
     "ForwardTanhLog",
 ]
 
-#: What a `ForwardMul` without a factor scales the largest magnitude of its first minibatch to.
+#: A `ForwardMul` without a factor scales the largest magnitude in its first minibatch to this.
 _FITTED_MAGNITUDE = 0.75
 
 
 class _OfFunction:
-    """The formula of an `activation`, and its operands."""
+    """Gives the forward and the gradient unit the formula of their `activation`, and its operands."""
 
     input: Array
     activation: Activation
@@ -77,18 +78,14 @@ class ActivationForward(_OfFunction, FormulaForward):
 
     TRAITS = inherited_traits(stepwise=True)
 
+    alpha: float | None = setting(None, "The function's first constant, if it has one.", number())
+    beta: float | None = setting(None, "The function's second constant, if it has one.", number())
+
     FUNCTION: ClassVar[str] = "linear"
 
-    def __init__(
-        self,
-        workflow: Workflow | None,
-        *,
-        alpha: float | None = None,
-        beta: float | None = None,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
-        self.activation = Activation(self.FUNCTION, alpha, beta)
+        self.activation = Activation(self.FUNCTION, self.alpha, self.beta)
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         return inputs[0], {}
@@ -101,7 +98,7 @@ class ActivationForward(_OfFunction, FormulaForward):
 
 
 class ActivationBackward(_OfFunction, FormulaGradient):
-    """Multiplies `err_output` by the slope of its forward unit's function."""
+    """Multiplies `err_output` by the derivative of its forward unit's function."""
 
     TRAITS = inherited_traits()
 
@@ -121,15 +118,23 @@ class ActivationBackward(_OfFunction, FormulaGradient):
 
 
 def _units(suffix: str, function: str, *aliases: str) -> tuple[Any, Any]:
-    """The forward and the gradient class of one function."""
+    """Return the forward and the gradient class of one function."""
     body = {
         "__module__": __name__,
         "FUNCTION": function,
         "MAPPING": tuple(f"activation_{each}" for each in (function, *aliases)),
     }
     return (
-        type(f"Forward{suffix}", (ActivationForward,), body | {"__doc__": f"Applies {function}."}),
-        type(f"Backward{suffix}", (ActivationBackward,), body | {"__doc__": f"The gradient of {function}."}),
+        type(
+            f"Forward{suffix}",
+            (ActivationForward,),
+            body | {"__doc__": f"Applies the function {function} to each value."},
+        ),
+        type(
+            f"Backward{suffix}",
+            (ActivationBackward,),
+            body | {"__doc__": f"The gradient unit of the function {function}."},
+        ),
     )
 
 
@@ -178,6 +183,7 @@ class ForwardMul(ActivationForward):
         return {key: value for key, value in super().attribute_settings().items() if key != "alpha"}
 
     def accesses(self) -> Accesses | None:
+        """Until the factor is known, a run reads the input on the host, and so cannot be planned."""
         return super().accesses() if self._has_factor else None
 
     def as_activation(self, node: Node) -> Settings | None:
@@ -185,7 +191,7 @@ class ForwardMul(ActivationForward):
 
 
 class BackwardMul(ActivationBackward):
-    """The gradient of mul."""
+    """The gradient unit of `ForwardMul`."""
 
     FUNCTION = "mul"
     MAPPING = "activation_mul"

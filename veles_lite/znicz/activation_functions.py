@@ -1,4 +1,4 @@
-"""The table of activation functions, as formulas."""
+"""The activation functions, each defined once as a formula from which NumPy code and kernels follow."""
 
 import contextlib
 import dataclasses
@@ -24,7 +24,7 @@ class _Formula(NamedTuple):
     value: str
     alpha: float | None = None
     beta: float | None = None
-    #: The derivative from the output ``y``, where it takes the constants to get back to the argument.
+    #: The derivative in terms of the output ``y``, for functions whose automatic derivative would need ``x``.
     slope: str | None = None
 
 
@@ -50,13 +50,15 @@ _FORMULAS = {
     "mul": _Formula("alpha * x", 1.0),
 }
 _ALIASES = {"str": "relu"}
+#: These functions have no ``activation_`` layer. On their own they are written as an ``expression``.
 _WITHOUT_LAYER_TYPE = ("relu6", "hardswish", "clip")
-#: What each name is in ``ocl/elementwise/activation.cl``.
+#: The code for each name of a formula in ``ocl/elementwise/activation.cl``.
 _SOURCES = {"x": "x", "y": "y", "alpha": "alpha", "beta": "beta", "odd": "TO_VEC(place & 1)"}
 
 
 @functools.cache
 def _value_and_slope(function: str) -> tuple[terms.Term, terms.Term]:
+    """Return the terms of a function and of its derivative, which uses the output ``y`` wherever it can."""
     formula = _FORMULAS[function]
     value = parse(formula.value, list(_SOURCES))
     if formula.slope is not None:
@@ -67,7 +69,7 @@ def _value_and_slope(function: str) -> tuple[terms.Term, terms.Term]:
 
 @dataclasses.dataclass(frozen=True)
 class Activation:
-    """A function of the table with its constants. The scaled tanh is ``alpha * tanh(beta * x)``."""
+    """An activation function with its constants. The scaled tanh is ``alpha * tanh(beta * x)``."""
 
     name: str = "linear"
     alpha: float | None = None
@@ -90,37 +92,45 @@ class Activation:
 
     @classmethod
     def fused(cls, name: str, alpha: float | None = None, beta: float | None = None) -> Self:
-        """The function `name`, which must be one that a layer can apply as it stores its output."""
+        """Return the function `name`. It must be one whose derivative can be found from its output alone."""
         activation = cls(name, alpha, beta)
         activation.require(activation.is_fusable)
         return activation
 
     @classmethod
     def in_a_store(cls, name: str, alpha: float | None = None, beta: float | None = None) -> Self:
-        """As `fused`, for a layer that may never need the slope, or can find it from the argument."""
+        """Return the function `name`, for a layer that applies it as it stores its output.
+
+        Unlike `fused`, it allows derivatives that need the argument, since the layer may never be trained.
+        """
         activation = cls(name, alpha, beta)
         activation.require(not activation.needs_places)
         return activation
 
     @classmethod
     def of_term(cls, term: terms.Term, argument: str) -> Self | None:
-        """The function without a layer type that `term` spells out."""
+        """Return the function without a layer type that `term` spells out, or None."""
         numbers = [each.leaf for each in terms.in_order([term]) if each.is_number]
         for name in _WITHOUT_LAYER_TYPE:
             with contextlib.suppress(ConfigError):
                 found = cls(name, *(numbers[:2] if name == "clip" else ()))
-                leaves = {terms.name(key): terms.number(value) for key, value in found.constants.items()}
-                if terms.substituted(found.term, leaves | {terms.name("x"): terms.name(argument)}) is term:
+                if (
+                    terms.substituted(
+                        found.with_constants(found.term), {terms.name("x"): terms.name(argument)}
+                    )
+                    is term
+                ):
                     return found
         return None
 
     @property
     def is_linear(self) -> bool:
+        """Whether this is the identity."""
         return self.name == "linear"
 
     @property
     def defines(self) -> dict[str, Any]:
-        """What makes this the function of ``activation.cl``."""
+        """The defines that make this the function which ``activation.cl`` computes."""
         found: dict[str, Any] = {key.upper(): value for key, value in self.constants.items()}
         for hole, term in zip(("VALUE", "SLOPE"), _value_and_slope(self.name), strict=True):
             code, (result,) = terms.as_code([term], _SOURCES)
@@ -134,31 +144,36 @@ class Activation:
         )
 
     def value(self, x: np.ndarray) -> np.ndarray:
+        """Return the function of `x`."""
         return self._evaluate(self.term, np.asarray(x), None)
 
     def slope(self, x: np.ndarray | None, y: np.ndarray) -> Any:
-        """The derivative at `x`, where the value is `y`. Fusable functions take None for `x`."""
+        """Return the derivative at `x`, where the value is `y`. If `is_fusable`, `x` may be None."""
         return self._evaluate(self.slope_term, x, np.asarray(y))
 
     @property
     def term(self) -> terms.Term:
+        """The function as a formula in ``x``, ``alpha`` and ``beta``."""
         return _value_and_slope(self.name)[0]
 
     @property
     def slope_term(self) -> terms.Term:
+        """The derivative as a formula, which may also use the output ``y``."""
         return _value_and_slope(self.name)[1]
 
     @property
     def is_fusable(self) -> bool:
-        """Whether the slope needs only the output, so that a layer need not keep what the function took."""
+        """Whether the derivative needs only the output, so that a layer need not keep the argument."""
         return "x" not in terms.names_in([self.slope_term])
 
     @property
     def needs_places(self) -> bool:
+        """Whether the function depends on an element's position in its sample, as ``sincos`` does."""
         return "odd" in terms.names_in([self.term])
 
     @property
     def constants(self) -> dict[str, float]:
+        """The constants that the function has, by name."""
         return {
             key: value for key, value in (("alpha", self.alpha), ("beta", self.beta)) if value is not None
         }
@@ -169,6 +184,7 @@ class Activation:
         return {"activation": self.name, "alpha": self.alpha, "beta": self.beta}
 
     def require(self, can_be_fused: bool) -> None:
+        """Raise `ConfigError` unless the function `can_be_fused` into the layer that was given it."""
         if not can_be_fused:
             kind = "expression" if self.name in _WITHOUT_LAYER_TYPE else f"activation_{self.name}"
             raise ConfigError(
@@ -184,4 +200,5 @@ class Activation:
 
 
 def odd_places(sample_shape: tuple[int, ...]) -> np.ndarray:
+    """Return 1 for the elements of a sample at odd flat indices, and 0 for the others."""
     return np.arange(math.prod(sample_shape)).reshape(sample_shape) % 2

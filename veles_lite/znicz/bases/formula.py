@@ -1,4 +1,4 @@
-"""The units that compute a formula at each place of their operands, and its gradients."""
+"""The bases of the units that compute an elementwise formula of their operands, and its gradients."""
 
 from __future__ import annotations
 
@@ -6,15 +6,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from zope.interface import implementer
 
-from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
-from veles_lite.backends import Device
 from veles_lite.memory import Array
 from veles_lite.net.fusion import Fusion
 from veles_lite.net.layer import Accesses, inherited_traits
 from veles_lite.net.onnx import Builder, Port, natural, planar
 from veles_lite.net.value import Value
+from veles_lite.workflow import Workflow
 from veles_lite.znicz.compute.formula.derivatives import gradients
 from veles_lite.znicz.compute.formula.kernels import Map, Shape, Sum
 from veles_lite.znicz.compute.formula.onnx import as_onnx
@@ -23,39 +21,42 @@ from veles_lite.znicz.compute.formula.terms import Term, evaluate, name, names_i
 from veles_lite.znicz.forward_base import Forward, store_rows
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
-#: The gradient at the output, and the output, by names that no formula can have.
+#: The names of the gradient at the output and of the output in a derivative. No formula can have them.
 ERRORS, OUTPUT = "(errors)", "(output)"
 
 
 class Operand(NamedTuple):
     """What a name of a formula stands for."""
 
-    #: An Array, or a number.
+    #: The operand itself, which is an Array or a number.
     value: Any
-    #: With the axes of the output, and 1 where it is repeated. None for a number.
+    #: The Array's shape, with the axes of the output and 1 where it is broadcast. It is None for a number.
     shape: Shape | None = None
-    #: Whether it has a row for each sample.
+    #: Whether the Array has a row for each sample.
     has_batch: bool = False
 
 
 class _Formula(Elementwise):
-    """What both units of a layer know."""
+    """What a formula's forward and gradient units share. Subclasses define `_term` and `_operands`."""
 
     input: Array
     output: Array
     current_batch_size: Any
 
     def _term(self) -> Term:
+        """Return the layer's formula."""
         raise NotImplementedError
 
     def _operands(self) -> dict[str, Operand]:
+        """Return what each name in the layer's formula stands for."""
         raise NotImplementedError
 
     def _samples(self) -> int:
-        """How many rows to compute. The rest are cleared: infinity there would spoil others' gradients."""
+        """Return how many rows to compute. The rest are cleared, as infinity there would spoil gradients."""
         return self.current_batch_size
 
     def _all_operands(self) -> dict[str, Operand]:
+        """Return the operands of the formula, and for a gradient unit those of its derivatives too."""
         return self._operands()
 
     def _as_producer(self, term: Term) -> Producer:
@@ -66,7 +67,7 @@ class _Formula(Elementwise):
         return Producer.of(self, term, self.output.shape, **named).cleared_by(self)
 
     def _evaluate(self, results: list[Term], operands: dict[str, Operand]) -> list[np.ndarray]:
-        """The first `_samples` rows of `results`, in full."""
+        """Return the first `_samples` rows of `results` from NumPy, each broadcast to the output's shape."""
         samples, values = self._samples(), {}
         for key in names_in(results):
             value, shape, has_batch = operands[key]
@@ -76,15 +77,10 @@ class _Formula(Elementwise):
         return [np.broadcast_to(each, full) for each in evaluate(results, values, self.input.dtype)]
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
 class FormulaForward(Forward, _Formula):
-    TRAITS = inherited_traits(static=True)
+    """A layer whose output is an elementwise formula."""
 
-    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        if super().initialize(device=device, **kwargs):
-            return True
-        self.allocate_output()
-        return None
+    TRAITS = inherited_traits(static=True)
 
     def numpy_run(self) -> None:
         store_rows(self.output, *self._evaluate([self._term()], self._operands()))
@@ -108,7 +104,7 @@ class FormulaForward(Forward, _Formula):
         self._backend_run_()
 
     def to_onnx(self, graph: Builder, *inputs: Port) -> Port:
-        """The operands that have a batch are `inputs`, in order."""
+        """Export the formula. The `inputs` stand, in order, for the operands that have a batch axis."""
         is_planar = any(x.is_planar for x in inputs) and Value.of(self.output).axes in ("NHW", "NHWC")
         ports, values = iter(inputs), dict[str, Any]()
         for key, (value, shape, has_batch) in self._operands().items():
@@ -125,11 +121,12 @@ class FormulaForward(Forward, _Formula):
         return Port(as_onnx(graph, self._term(), values), self.output.shape[1:], is_planar)
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
 class FormulaGradient(GradientDescentBase, _Formula):
+    """The gradient unit of a `FormulaForward`. It differentiates the formula, and subclasses name `_targets`."""
+
     TRAITS = inherited_traits(static=True)
 
-    def __init__(self, workflow: Any, **kwargs: Any) -> None:
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
         self.demand("output")
 
@@ -142,21 +139,22 @@ class FormulaGradient(GradientDescentBase, _Formula):
         for (key, target), result in zip(targets.items(), results, strict=True):
             _, shape, has_batch = operands[key]
             axes = [axis for axis, size in enumerate(shape or ()) if size < self.output.shape[axis]]
-            axes = axes if has_batch else sorted({0, *axes})
+            if not has_batch:  # A parameter's gradient is summed over the samples too.
+                axes = sorted({0, *axes})
             store_rows(target, result.sum(tuple(axes), np.float64) if axes else result)
 
     def ocl_init(self) -> None:
         terms, operands, shape = self._gradient_terms(), self._all_operands(), self.output.shape
         shapes = _shapes(operands)
-        self._whole_, self._map_ = self._full_size_targets(), None
+        self._full_size_, self._map_ = self._full_size_targets(), None
         if self.fusion_:
             self.build_fused()
-        elif self._whole_:
-            self._map_ = Map(self, [terms[key] for key in self._whole_], shapes, shape)
+        elif self._full_size_:
+            self._map_ = Map(self, [terms[key] for key in self._full_size_], shapes, shape)
         self._sums_ = {
             key: Sum(self, terms[key], shapes, shape, shapes[key])
             for key in self._targets()
-            if key not in self._whole_
+            if key not in self._full_size_
         }
 
     def ocl_run(self) -> None:
@@ -165,7 +163,7 @@ class FormulaGradient(GradientDescentBase, _Formula):
         if self.fusion_:
             self.write_fused()
         elif self._map_ is not None and self.need_err_input:
-            self._map_(values, *(targets[key] for key in self._whole_), samples=samples)
+            self._map_(values, *(targets[key] for key in self._full_size_), samples=samples)
         for key, add_up in self._sums_.items():
             if key in targets:
                 add_up(values, targets[key], samples, operands[key].has_batch)
@@ -174,12 +172,12 @@ class FormulaGradient(GradientDescentBase, _Formula):
         return 0, 3 * self.err_output.nbytes
 
     def accesses(self) -> Accesses | None:
-        """A derivative may need the inputs, the output, or neither."""
-        if (traffic := super().accesses()) is None or not self.is_initialized:
-            return traffic
+        """Declare only the buffers that the derivatives use, which may be the inputs, the output or neither."""
+        if (access := super().accesses()) is None or not self.is_initialized:
+            return access
         operands, terms = self._all_operands(), self._gradient_terms()
         needed = (operands[key] for key in names_in(terms[key] for key in self._targets()))
-        return traffic._replace(reads=[self.err_output, *(x.value for x in needed if x.has_batch)])
+        return access._replace(reads=[self.err_output, *(x.value for x in needed if x.has_batch)])
 
     def producers(self) -> dict[Array, Producer]:
         terms, targets = self._gradient_terms(), self._targets()
@@ -201,10 +199,11 @@ class FormulaGradient(GradientDescentBase, _Formula):
         return len(self._full_size_targets()) < len(self._targets())
 
     def _targets(self) -> dict[str, Array]:
-        """Where the gradient of each operand goes, if it is needed."""
+        """Return the Array that receives each operand's gradient, for those that are needed."""
         raise NotImplementedError
 
     def _gradient_terms(self) -> dict[str, Term]:
+        """Return the formula of each operand's gradient. It loads the output instead of computing it again."""
         term, keys = self._term(), list(self._operands())
         stored = {term: name(OUTPUT)} if term.arguments else {}
         found = gradients(term, keys, name(ERRORS))
@@ -219,6 +218,7 @@ class FormulaGradient(GradientDescentBase, _Formula):
 
 
 def batch_operand(array: Array, output: Array) -> Operand:
+    """Return the operand for an input, which is broadcast along the axes of `output` that it lacks."""
     return Operand(array, Value.of(array).shape_within(Value.of(output).axes), True)
 
 

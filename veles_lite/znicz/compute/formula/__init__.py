@@ -1,6 +1,6 @@
-"""Formulas of single values, which become NumPy code, kernels, derivatives and ONNX operators.
+"""Elementwise formulas, which become NumPy code, kernels, derivatives and ONNX operators.
 
-`parsing` turns text into `terms` over the functions in `primitives`. `derivatives` differentiates terms,
-`kernels` puts them into ``expression.cl``, and `layers` has the units that run them. `operators` reads
-other models' elementwise operators as formulas.
+`parsing` turns text into `terms`, whose functions are the `primitives`. `derivatives` differentiates terms,
+`kernels` runs them through ``ocl/elementwise/expression.cl``, and `onnx` exports them. `producers` joins the
+formulas of neighbouring layers into one.
 """

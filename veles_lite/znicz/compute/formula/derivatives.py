@@ -10,7 +10,7 @@ from veles_lite.znicz.compute.formula.terms import Term, call, in_order, name, n
 
 
 def gradients(result: Term, names: Sequence[str], errors: Term) -> list[Term]:
-    """The gradient at each of `names`, where that at `result` is `errors`."""
+    """Return the gradient at each of `names`, given that the gradient at `result` is `errors`."""
     found = {result: errors}
     for term in reversed(in_order([result])):
         if not term.arguments or term not in found:

@@ -1,4 +1,4 @@
-"""A formula as ONNX operators."""
+"""Exports a formula as ONNX operators."""
 
 from __future__ import annotations
 
@@ -10,11 +10,15 @@ from veles_lite.znicz.compute.formula.parsing import applied
 from veles_lite.znicz.compute.formula.primitives import PRIMITIVES
 from veles_lite.znicz.compute.formula.terms import ARGUMENTS, Term, fold, name
 
+#: The attributes that the ONNX operators of some primitives need.
 _ATTRIBUTES = {"fmod": {"fmod": 1}, "float16": {"to": FLOAT16}}
 
 
 def as_onnx(graph: Builder, result: Term, values: Mapping[str, Any]) -> str:
-    """`values` gives each name as `graph` takes an input: a value of the graph, or a constant."""
+    """Add the operators that compute `result` to `graph`, and return the name of their output.
+
+    `values` has, for each name in the formula, the name of a value of the graph or else a constant.
+    """
 
     def compute(term: Term, *arguments: Any) -> Any:
         if not arguments:
@@ -22,7 +26,7 @@ def as_onnx(graph: Builder, result: Term, values: Mapping[str, Any]) -> str:
         if not (form := PRIMITIVES[term.function].onnx).isidentifier():
             given = dict(zip(ARGUMENTS, arguments, strict=False))
             return as_onnx(graph, applied(form, *map(name, given)), given)
-        if term.function == "where":
+        if term.function == "where":  # Formulas have only numbers, where ONNX wants truth values.
             arguments = (graph.node("Cast", arguments[0], to=BOOL), *arguments[1:])
         value = graph.node(form, *arguments, **_ATTRIBUTES.get(term.function, {}))
         return graph.node("Cast", value, to=FLOAT) if term.compares or form == "Cast" else value

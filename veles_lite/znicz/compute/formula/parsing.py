@@ -1,4 +1,4 @@
-"""From the text of a formula to its terms. Python's parser reads it, and nothing ever runs it."""
+"""Parses the text of a formula into terms. Python's parser reads it, and nothing ever executes it."""
 
 from __future__ import annotations
 
@@ -15,17 +15,22 @@ from veles_lite.support.spelling import nearest_hint
 from veles_lite.znicz.compute.formula.primitives import COMPOSITES, PRIMITIVES
 from veles_lite.znicz.compute.formula.terms import ARGUMENTS, Term, call, name, names_in, number, substituted
 
+#: The limits on a formula's characters and nesting. A stored model's formula may come from anybody.
 LONGEST, DEEPEST = 2000, 64
+#: The names that a formula may call.
 FUNCTIONS = sorted({*filter(str.isidentifier, PRIMITIVES), *COMPOSITES} - {"negative"})
 _OPERATORS: dict[type, str] = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
 _OPERATORS |= {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!="}
+#: A double holds little more than this.
+_LARGEST_NUMBER = 1e308
+#: An error message shows this many characters from the fault on.
 _SHOWN = 30
-#: An input in the text of a formula, with its number.
+#: Matches an input in the text of a formula, such as ``x1``, and captures its number.
 OPERAND = re.compile(r"\bx(\d+)\b")
 
 
 def parse(text: Any, names: Sequence[str], owner: object = "a layer") -> Term:
-    """The term of a formula in `names`. A fault raises `ConfigError`, with its place."""
+    """Return the term of a formula that may use `names`. A fault raises `ConfigError` with its position."""
     if not isinstance(text, str) or not text.strip():
         raise ConfigError(f"The formula of {owner} must be text such as 'x * sigmoid(x)', not {text!r:.60}.")
     try:
@@ -39,13 +44,13 @@ def parse(text: Any, names: Sequence[str], owner: object = "a layer") -> Term:
 
 
 def applied(text: str, *arguments: Term, **others: Term) -> Term:
-    """A formula of ours, with `arguments` for ``a``, ``b`` and ``c``, and with `others` for their names."""
+    """Return a built-in formula with `arguments` for ``a``, ``b`` and ``c``, and `others` for their names."""
     values = dict(zip(ARGUMENTS, arguments, strict=False)) | others
     return substituted(_parsed(text, tuple(values)), {name(key): term for key, term in values.items()})
 
 
 class _Fault(Exception):
-    """A cause, and its place in the text."""
+    """A mistake in a formula. Its arguments are the cause and the position in the text."""
 
 
 @functools.lru_cache(maxsize=512)
@@ -78,7 +83,7 @@ def _term(node: ast.expr, names: tuple[str, ...], depth: int) -> Term:
         raise _Fault(f"it is nested more than {DEEPEST} deep.", node.col_offset)
     match node:
         case ast.Constant(int() | float() as value) if not isinstance(value, bool):
-            if abs(value) > 1e308:
+            if abs(value) > _LARGEST_NUMBER:
                 raise _Fault("the number is too large.", node.col_offset)
             return number(value)
         case ast.Name(word) if word in names:
@@ -113,4 +118,5 @@ def _check_call(function: str, count: int, place: int) -> None:
     else:
         wanted = len(PRIMITIVES[function].gradients)
     if count != wanted:
-        raise _Fault(f"{function} takes {wanted} argument{'s' * (wanted > 1)}, not {count}.", place)
+        noun = "argument" if wanted == 1 else "arguments"
+        raise _Fault(f"{function} takes {wanted} {noun}, not {count}.", place)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+#: Beyond this argument, erfc is too small for the last digits of its polynomial to matter.
 _ERFC_RANGE = 10
 
 
@@ -16,7 +17,7 @@ class Primitive(NamedTuple):
     """A function that both backends compute directly."""
 
     numpy: Callable[..., Any]
-    #: OpenCL C on a ``vec``.
+    #: The function in OpenCL C, on arguments of the type ``vec``.
     code: str
     #: For each argument, a formula for its share of ``g``, the gradient at the result ``y``; or None for 0.
     #: One that needs only ``y`` lets a layer apply the function as it stores its output.
@@ -29,7 +30,7 @@ class Primitive(NamedTuple):
 
 @functools.cache
 def _scaled_erfc() -> Any:
-    """``erfc(z) exp(z**2)`` as a polynomial in ``2 / (2 + z)``, good to 1e-14. NumPy has no erfc."""
+    """Return ``erfc(z) exp(z**2)`` as a polynomial in ``2 / (2 + z)``, good to 1e-14. NumPy has no erfc."""
     exact = np.vectorize(lambda t: math.erfc(z := 2 / t - 2) * math.exp(z * z))
     return np.polynomial.Chebyshev.interpolate(exact, 22, domain=(2 / (2 + _ERFC_RANGE), 1))
 
@@ -41,6 +42,7 @@ def _erfc(x: Any) -> Any:
 
 
 def _erf(x: Any) -> Any:
+    # Near 0, 1 - erfc(x) would lose its digits, so the Taylor series is used there.
     series = 2 / math.sqrt(math.pi) * x * (1 - x * x / 3 + x**4 / 10)
     return np.where(np.abs(x) < 0.005, series, 1 - _erfc(x))
 
@@ -50,11 +52,12 @@ def _comparison(numpy: Callable[..., Any], sign: str, onnx: str) -> Primitive:
 
 
 def _extreme(numpy: Callable[..., Any], sign: str, onnx: str) -> Primitive:
-    """NaN wins, and equal arguments share the gradient, as in PyTorch."""
+    """Return min or max. As in PyTorch, NaN wins, and equal arguments share the gradient."""
     shares = (f"where(a == b, g / 2, g * ({one} {sign} {other}))" for one, other in ("ab", "ba"))
     return Primitive(numpy, f"{{a}} {sign} {{b}} || {{a}} != {{a}} ? {{a}} : {{b}}", tuple(shares), onnx)
 
 
+#: The derivative of erf.
 _BELL = f"{2 / math.sqrt(math.pi)} * exp(-(a * a))"
 
 PRIMITIVES = {
@@ -115,7 +118,7 @@ PRIMITIVES = {
     ),
 }
 
-#: Functions that stand for formulas.
+#: The functions that are defined by formulas of the primitives.
 COMPOSITES = {
     "sign": "(a > 0) - (a < 0)",
     "ceil": "-floor(-a)",

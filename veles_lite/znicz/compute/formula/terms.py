@@ -11,12 +11,14 @@ import numpy as np
 
 from veles_lite.znicz.compute.formula.primitives import PRIMITIVES
 
+#: The names of a function's arguments, in order, in the formulas of `primitives`.
 ARGUMENTS = "abc"
+#: A whole power up to this one becomes a product, which is quicker and works for negative bases.
 _MOST_FACTORS = 8
 
 
 class Term:
-    """A primitive of `arguments`, or else a `leaf`: a number or a name.
+    """A node of a formula: a primitive `function` of `arguments`, or else a `leaf`, a number or a name.
 
     Equal terms are one object, so what a formula and its derivatives share is computed once.
     """
@@ -37,23 +39,27 @@ class Term:
 
     @property
     def is_number(self) -> bool:
+        """Whether the term is a constant."""
         return isinstance(self.leaf, float)
 
     @property
     def compares(self) -> bool:
+        """Whether the term is a comparison, whose value is 1 or 0."""
         return bool(self.function) and PRIMITIVES[self.function].compares
 
 
 def number(value: float) -> Term:
+    """Return the term for a constant."""
     return Term(leaf=float(value))
 
 
 def name(text: str) -> Term:
+    """Return the term for a variable."""
     return Term(leaf=text)
 
 
 def call(function: str, *arguments: Term) -> Term:
-    """The primitive `function` of `arguments`, simplified where that changes no value."""
+    """Return the primitive `function` of `arguments`, simplified where that changes no value."""
     first, last = arguments[0], arguments[-1]
     if all(argument.is_number for argument in arguments):
         with np.errstate(all="ignore"):
@@ -68,7 +74,7 @@ def call(function: str, *arguments: Term) -> Term:
 
 
 def in_order(results: Iterable[Term]) -> list[Term]:
-    """All terms that `results` need, each once and after its arguments."""
+    """Return all terms that `results` need, each once and after its arguments."""
     done: dict[Term, None] = {}
     waiting = list(results)[::-1]
     while waiting:
@@ -80,23 +86,26 @@ def in_order(results: Iterable[Term]) -> list[Term]:
 
 
 def names_in(results: Iterable[Term]) -> list[str]:
+    """Return the variables that `results` use, each once."""
     return [term.leaf for term in in_order(results) if isinstance(term.leaf, str)]
 
 
 def fold(results: Sequence[Term], compute: Callable[..., Any]) -> list[Any]:
-    """What ``compute(term, *values of its arguments)`` gives for each of `results`."""
+    """Return the value of each of `results`, where ``compute(term, *argument_values)`` gives a term's."""
     values: dict[Term, Any] = {}
     order = in_order(results)
     last_user = {argument: term for term in order for argument in term.arguments}
     for term in order:
         values[term] = compute(term, *(values[argument] for argument in term.arguments))
         for argument in set(term.arguments).difference(results):
-            if last_user[argument] is term:  # It may be a large array.
+            if last_user[argument] is term:  # The value may be a large array, so it is freed early.
                 del values[argument]
     return [values[term] for term in results]
 
 
 def substituted(result: Term, replacements: Mapping[Term, Term]) -> Term:
+    """Return `result` with each term among `replacements` replaced."""
+
     def compute(term: Term, *arguments: Term) -> Term:
         return replacements.get(term) or (call(term.function, *arguments) if arguments else term)
 
@@ -104,7 +113,7 @@ def substituted(result: Term, replacements: Mapping[Term, Term]) -> Term:
 
 
 def evaluate(results: Sequence[Term], values: Mapping[str, Any], dtype: np.dtype) -> list[np.ndarray]:
-    """With NumPy, for the `values` of the names."""
+    """Return `results` as NumPy computes them from the `values` of the variables."""
 
     def compute(term: Term, *arguments: np.ndarray) -> np.ndarray:
         if arguments:
@@ -116,8 +125,12 @@ def evaluate(results: Sequence[Term], values: Mapping[str, Any], dtype: np.dtype
 
 
 def as_code(results: Sequence[Term], sources: Mapping[str, str]) -> tuple[str, list[str]]:
-    """Statements of OpenCL C, and the variables that then hold `results`. `sources` has each name's code."""
+    """Return statements of OpenCL C, and the C variables that then hold `results`.
+
+    `sources` has the code that loads each variable of the formulas.
+    """
     statements: list[str] = []
+    # The code of each comparison, which ``where`` tests directly instead of through its 1 or 0.
     tests: dict[str, str] = {}
 
     def compute(term: Term, *arguments: str) -> str:
