@@ -45,7 +45,7 @@ _APPLE_TICK_NANOSECONDS = 1000 / 24
 
 
 class Device:
-    """The base class of all devices. ``Device()`` returns the best one that works, as `select_device` does."""
+    """The base class of all devices. ``Device()`` returns the best that works, as `select_device` does."""
 
     backend: ClassVar[str]
     name: str

@@ -182,7 +182,7 @@ class Kernel:
         return self.over([count * group], [group])
 
     def in_teams(self, count: int, rows: int, team: int | None = None, slabs: int = 1) -> Self:
-        """Set the work size for a ``FOR_TEAM_ITEM`` over `count` vectors, each of which is summed over `rows`.
+        """Set the work size for a ``FOR_TEAM_ITEM`` over `count` vectors, each summed over `rows`.
 
         On a GPU, a `team` of work-items shares the sum of one vector in each of `slabs` parts of the rows.
         The team's size fixes the order of that sum, so its default does not depend on the number of compute

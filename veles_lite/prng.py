@@ -101,7 +101,7 @@ class RandomGenerator(np.random.Generator):
 
 
 def generator(*labels: str | int, seed: int | None = None) -> RandomGenerator:
-    """Return a new generator at the start of the stream that `labels` name, such as ``("shuffle", epoch)``."""
+    """Return a generator at the start of the stream that `labels` name, such as ``("shuffle", epoch)``."""
     return RandomGenerator(stream_key(*labels, seed=seed))
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Errors(NamedTuple):
-    """The gradient at the input number `place` of `layer`. If `layer` is None, it is that at a net's output."""
+    """The gradient at the input number `place` of `layer`, or, if that is None, at an output of the net."""
 
     layer: str | None
     place: int

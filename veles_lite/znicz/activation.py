@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 from typing import Any, ClassVar
 
 import numpy as np
@@ -50,11 +50,17 @@ __all__ = [
 _FITTED_MAGNITUDE = 0.75
 
 
+@functools.lru_cache(maxsize=256)
+def _activation(function: str, alpha: float | None, beta: float | None) -> Activation:
+    """Return an `Activation`. It is cached, since the layers ask for theirs in every step."""
+    return Activation(function, alpha, beta)
+
+
 class _OfFunction:
     """Gives the forward and the gradient unit the formula of their `activation`, and its operands."""
 
     input: Array
-    activation: Activation
+    activation: Any
     _odd_: Array | None = None
 
     def _term(self) -> Term:
@@ -83,15 +89,23 @@ class ActivationForward(_OfFunction, FormulaForward):
 
     FUNCTION: ClassVar[str] = "linear"
 
-    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
-        super().__init__(workflow, **kwargs)
-        self.activation = Activation(self.FUNCTION, self.alpha, self.beta)
+    @property
+    def activation(self) -> Activation:
+        """The function with its present constants."""
+        return _activation(self.FUNCTION, self.alpha, self.beta)
+
+    def check_settings(self) -> None:
+        super().check_settings()
+        _activation(self.FUNCTION, self.alpha, self.beta)  # It refuses constants that do not suit it.
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         return inputs[0], {}
 
     def attribute_settings(self) -> Settings:
-        return super().attribute_settings() | self.activation.constants
+        others = {
+            key: value for key, value in super().attribute_settings().items() if key not in ("alpha", "beta")
+        }
+        return others | self.activation.constants
 
     def as_activation(self, node: Node) -> Settings | None:
         return None if self.activation.needs_places else self.activation.settings
@@ -159,21 +173,19 @@ class ForwardMul(ActivationForward):
     STATE = ("factor",)
     TRAITS = inherited_traits(optional_state=STATE)
 
-    def __init__(self, workflow: Workflow | None, *, factor: float | None = None, **kwargs: Any) -> None:
+    factor: float | None = setting(None, "The factor; by default it is fitted to the data.", number())
+
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
-        self.factor = kwargs.get("alpha") if factor is None else factor
+        if self.factor is None:
+            self.factor = self.alpha
 
     @property
-    def factor(self) -> float | None:
-        return self.activation.alpha if self._has_factor else None
-
-    @factor.setter
-    def factor(self, value: float | None) -> None:
-        self.activation = dataclasses.replace(self.activation, alpha=value)
-        self._has_factor = value is not None
+    def activation(self) -> Activation:
+        return _activation("mul", self.factor, None)
 
     def run(self) -> None:
-        if self.training and not self._has_factor:
+        if self.training and self.factor is None:
             own = np.abs(self.input.mem[: self.current_batch_size]).max(initial=0)
             if 0 < (largest := max(self.peers.gather(float(own)))) < np.inf:
                 self.factor = _FITTED_MAGNITUDE / largest
@@ -184,7 +196,7 @@ class ForwardMul(ActivationForward):
 
     def accesses(self) -> Accesses | None:
         """Until the factor is known, a run reads the input on the host, and so cannot be planned."""
-        return super().accesses() if self._has_factor else None
+        return None if self.factor is None else super().accesses()
 
     def as_activation(self, node: Node) -> Settings | None:
         return Activation("mul", (node.state or {}).get("factor")).settings

@@ -1,16 +1,15 @@
-"""Layers from formulas."""
+"""The layers that compute a formula of the user's, and that hold a free parameter."""
 
 from __future__ import annotations
 
 import keyword
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
 from veles_lite.net.layer import (
@@ -25,23 +24,29 @@ from veles_lite.net.layer import (
 from veles_lite.net.node import Node
 from veles_lite.net.onnx import Builder, Port
 from veles_lite.net.value import Value
+from veles_lite.settings import REQUIRED, integers, setting
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.bases.formula import FormulaForward, FormulaGradient, Operand, batch_operand
 from veles_lite.znicz.compute.formula import terms
 from veles_lite.znicz.compute.formula.kernels import Map
 from veles_lite.znicz.compute.formula.parsing import FUNCTIONS, parse
-from veles_lite.znicz.forward_base import Forward, whole_numbers
+from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.joins import GDJoin, Join
 
 __all__ = ["Expression", "FreeParameter", "GDExpression", "GDFreeParameter"]
 
-#: A kernel takes each, and a gradient for each, as an argument.
+#: A formula has at most this many inputs and parameters, since each and its gradient are kernel arguments.
 _MOST_OPERANDS = 32
+#: A starting value has to be smaller than this, so that a float32 can hold it.
+_LARGEST_START = 1e38
+#: A parameter becomes an attribute, so its name must not look like an input, a gradient or a private name.
 _PARAMETER_NAME = re.compile(r"(?!x\d*$|gradient_|input_|err_)[A-Za-z](\w*[A-Za-z\d])?", re.ASCII)
 
 
 class _OfExpression:
+    """Gives the forward and the gradient unit of an expression its formula and its operands."""
+
     inputs: Any
     output: Array
     #: The formula, in ``x0``, ``x1`` and so on, and in the parameters that are `_learned`.
@@ -61,28 +66,26 @@ class Expression(_OfExpression, Join, FormulaForward):
     """A `formula` of the inputs ``x0``, ``x1`` and so on, value by value. ``x`` is ``x0``.
 
     `parameters` gives the formula's other names their starting values. Each is learned for each channel.
-    An input that lacks an axis of another, or has the size 1 there, is repeated along it.
+    An input that lacks an axis of another, or has the size 1 there, is broadcast along it.
     """
 
     MAPPING = "expression"
     TRAITS = inherited_traits()
-    PARSED_SETTINGS = ("formula", "parameters")
     _FEWEST_INPUTS = 1
 
-    def __init__(
-        self,
-        workflow: Workflow | None,
-        *,
-        formula: str,
-        parameters: Mapping[str, float | Sequence[float]] | None = None,
-        **kwargs: Any,
-    ) -> None:
+    formula: str = setting(REQUIRED, "The formula, such as 'x * sigmoid(gain * x)'.", parsed=True)
+    parameters: Any = setting(
+        None, "The starting value of each learned name: one number, or one for each channel.", parsed=True
+    )
+
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
+        parameters = self.parameters
         if not isinstance(parameters, Mapping | None):
             raise ConfigError(
                 f"'parameters' of {self} maps names to starting values, not {parameters!r:.60}."
             )
-        self.formula, self.parameters = formula, dict(parameters or {})
+        self.parameters = dict(parameters or {})
         self._learned = tuple(self.parameters)
         for name in self._learned:
             self._check_name(name)
@@ -91,21 +94,19 @@ class Expression(_OfExpression, Join, FormulaForward):
         self.PARAMETERS = tuple(dict.fromkeys((*self.PARAMETERS, *self._learned)))
         self._parsed = self._parse(None)
 
-    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        if super().initialize(device=device, **kwargs):
-            return True
+    def allocate_arrays(self, shapes: Shapes) -> None:
         self._parsed = self._parse(len(self.inputs))
-        for name in self._learned:
+        for name, shape in shapes.items():
             is_new = not getattr(self, name)
-            self.allocate_parameter(name, (Value.of(self.output).channels,), "constant", 0)
+            self.allocate_parameter(name, shape, "constant", 0)
             if is_new:
                 getattr(self, name).assign(self._starting_values(name))
-        return None
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         self._parse(len(inputs))
         axes = max((x.axes.removesuffix("C") for x in inputs), key=len)
-        axes += "C" * any(x.axes.endswith("C") for x in inputs)
+        if any(x.axes.endswith("C") for x in inputs):
+            axes += "C"
         self._require(
             "whose axes are all among those of one", all({*x.axes} <= {*axes} for x in inputs), inputs
         )
@@ -121,7 +122,7 @@ class Expression(_OfExpression, Join, FormulaForward):
         return output, dict.fromkeys(self._learned, (output.channels,))
 
     def over_padding(self) -> Padding | None:
-        """A formula may well have no value at 0."""
+        """Ask for the last step as padding, since a formula such as ``log(x)`` has no value at 0."""
         are_aligned = all(x.ndim == self.output.ndim for x in self.inputs if x.lengths)
         return STEPWISE._replace(fill=LAST_STEP) if are_aligned else None
 
@@ -130,7 +131,7 @@ class Expression(_OfExpression, Join, FormulaForward):
         return None if found is None else found.settings
 
     def _parse(self, input_count: int | None) -> terms.Term:
-        """Until the inputs are counted, the formula may name any."""
+        """Return the formula's term. While `input_count` is None, the formula may name any input."""
         if (input_count or 1) + len(self._learned) > _MOST_OPERANDS:
             raise ConfigError(f"{self} may have {_MOST_OPERANDS} inputs and parameters at most.")
         inputs = [f"x{place}" for place in range(input_count or _MOST_OPERANDS)]
@@ -142,7 +143,7 @@ class Expression(_OfExpression, Join, FormulaForward):
         return term
 
     def _check_name(self, name: Any) -> None:
-        """A parameter is an attribute of both units."""
+        """Refuse a name that cannot become an attribute of both the forward and the gradient unit."""
         if not (isinstance(name, str) and _PARAMETER_NAME.fullmatch(name)) or keyword.iskeyword(name):
             raise ConfigError(f"{self} cannot have a parameter {name!r:.60}: give it a name such as 'gain'.")
         is_taken = name in FUNCTIONS or any(hasattr(unit, name) for unit in (self, GDExpression(None)))
@@ -152,7 +153,7 @@ class Expression(_OfExpression, Join, FormulaForward):
     def _starting_values(self, name: str) -> np.ndarray:
         given = self.parameters[name]
         numbers = given if isinstance(given, list | tuple | np.ndarray) else [given]
-        if not all(isinstance(n, Real) and -1e38 < float(n) < 1e38 for n in numbers):
+        if not all(isinstance(n, Real) and -_LARGEST_START < float(n) < _LARGEST_START for n in numbers):
             raise ConfigError(
                 f"{name!r} of {self} starts from a number, or one for each channel, not {given!r:.60}."
             )
@@ -177,6 +178,8 @@ class GDExpression(_OfExpression, GDJoin, FormulaGradient):
 
 
 class _OfFreeParameter:
+    """Gives the forward and the gradient unit of a free parameter their formula: the weights."""
+
     weights: Array
 
     def _term(self) -> terms.Term:
@@ -195,28 +198,14 @@ class FreeParameter(_OfFreeParameter, FormulaForward):
     MAPPING = "parameter"
     TRAITS = inherited_traits()
 
-    def __init__(
-        self,
-        workflow: Workflow | None,
-        *,
-        shape: int | Sequence[int],
-        layout: str | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(workflow, **kwargs)
-        self.shape = whole_numbers(self, "shape", shape, len(shape) if isinstance(shape, Sequence) else 1, 1)
-        self.layout = layout
+    shape: tuple[int, ...] = setting(REQUIRED, "The shape of one sample of the output.", integers(least=1))
+    layout: str | None = setting(None, "A letter for each axis of the output, such as 'NTC'.")
 
     def over_padding(self) -> Padding | None:
         return WITHOUT_STEPS
 
-    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        if super().initialize(device=device, **kwargs):
-            return True
-        self.allocate_parameter(
-            "weights", self.output.shape[1:], self.weights_filling, self.weights_stddev or 0
-        )
-        return None
+    def allocate_arrays(self, shapes: Shapes) -> None:
+        self.allocate_parameter("weights", shapes["weights"], self.weights_filling, self.weights_stddev or 0)
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         output = Value.of_samples(self.shape, inputs[0].dtype, self.layout).with_batch(inputs[0].shape[0])
@@ -230,7 +219,7 @@ class FreeParameter(_OfFreeParameter, FormulaForward):
 
 
 class GDFreeParameter(_OfFreeParameter, FormulaGradient):
-    """Adds up `err_output` over the samples. The input has no part in it."""
+    """Adds up `err_output` over the samples. The gradient at the input is zero."""
 
     MAPPING = "parameter"
     TRAITS = inherited_traits()

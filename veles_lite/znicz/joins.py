@@ -6,9 +6,6 @@ import functools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
-from zope.interface import implementer
-
-from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
@@ -16,6 +13,7 @@ from veles_lite.net.fusion import UNFUSED, Fusion, Residual
 from veles_lite.net.layer import STEPWISE, Padding, Shapes, Traits, inherited_traits
 from veles_lite.net.onnx import Builder, Port, natural, planar
 from veles_lite.net.value import Value
+from veles_lite.settings import integer, setting
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.bases.activated import Activated
@@ -43,6 +41,7 @@ class Join(Forward):
 
     @property
     def inputs(self) -> list[Array]:
+        """All inputs of the layer, in order."""
         return [getattr(self, name) for name in self.input_names]
 
     def link_inputs(self, *sources: tuple[Any, str]) -> Self:
@@ -56,14 +55,11 @@ class Join(Forward):
         self.demand(*self.input_names)
         return self
 
-    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        if super().initialize(device=device, **kwargs):
-            return True
+    def check_inputs(self) -> None:
         self._require_enough(self.inputs)
         for name, array in zip(self.input_names, self.inputs, strict=True):
             require_real(self, name, array)
         self.require_equal("types", [array.dtype for array in self.inputs])
-        return None
 
     def require_equal(self, what: str, values: list[Any]) -> None:
         """Raise `BadFormatError`, naming the inputs, unless `values`, one for each, are all equal."""
@@ -80,6 +76,7 @@ class Join(Forward):
             raise ConfigError(f'{self} joins two inputs or more: name them in "inputs", or use link_inputs.')
 
     def _require(self, what: str, holds: bool, inputs: Sequence[Value]) -> None:
+        """Raise `BadFormatError`, with the shapes of the `inputs`, unless the condition `what` holds."""
         self._require_enough(inputs)
         if not holds:
             node, links = self.provenance.node, (self.data_links[name] for name in self.input_names)
@@ -99,15 +96,17 @@ class GDJoin(GradientDescentBase):
 
     @property
     def inputs(self) -> list[Array]:
+        """All inputs of the layer, in order."""
         return [getattr(self, name) for name in self.input_names]
 
     @property
     def err_input_names(self) -> list[str]:
-        """The attributes that hold `err_inputs`, for `link_attrs`."""
+        """The names of the attributes that hold `err_inputs`, for use with `link_attrs`."""
         return [f"err_{name}" for name in self.input_names]
 
     @property
     def err_inputs(self) -> list[Array]:
+        """The gradient at each input, in order."""
         return [getattr(self, name) for name in self.err_input_names]
 
     def link_forward(self, forward: Any) -> Self:
@@ -127,9 +126,8 @@ class GDJoin(GradientDescentBase):
         return None
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
 class Add(Join, Activated, Elementwise):
-    """The sum of inputs of one shape, through `activation` with its constants `alpha` and `beta`."""
+    """Adds inputs of one shape, and passes the sum through `activation`."""
 
     MAPPING = "add"
     TRAITS = inherited_traits(stepwise=True)
@@ -145,12 +143,6 @@ class Add(Join, Activated, Elementwise):
     ) -> None:
         super().__init__(workflow, **kwargs)
         self.activation = Activation.in_a_store(activation, alpha, beta)
-
-    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        if super().initialize(device=device, **kwargs):
-            return True
-        self.allocate_output()
-        return None
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         self._require("of equal shapes", len({x.shape for x in inputs}) == 1, inputs)
@@ -210,9 +202,8 @@ class Add(Join, Activated, Elementwise):
         return self._activated(graph, self.output_port(total, is_planar))
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
 class GDAdd(GDJoin, Elementwise):
-    """All inputs of a sum have one gradient. Without an activation that is `err_output` itself."""
+    """The gradient unit of `Add`. All inputs get one gradient: `err_output` itself, without an activation."""
 
     MAPPING = "add"
     TRAITS = inherited_traits()
@@ -270,27 +261,18 @@ class GDAdd(GDJoin, Elementwise):
         return {self.err_input: errors.times(y.slope(self.activation, y))}
 
     def work(self) -> tuple[int, int]:
-        return 0, 3 * self.output.nbytes * self._has_work
+        return 0, 3 * self.output.nbytes if self._has_work else 0
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
 class Concat(Join):
-    """All inputs, one after another along `axis`. By default that is the channels, or the features."""
+    """Joins all inputs, one after another, along `axis`. By default that is the channels, or the features."""
 
     MAPPING = "concat"
     TRAITS = inherited_traits(backward_reads=())
 
-    axis: int | None = None
-
-    def __init__(self, workflow: Workflow | None, *, axis: int | None = None, **kwargs: Any) -> None:
-        super().__init__(workflow, **kwargs)
-        self.axis = axis
-
-    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        if super().initialize(device=device, **kwargs):
-            return True
-        self.allocate_output()
-        return None
+    axis: int | None = setting(
+        None, "The axis along which to join; by default that of the channels.", integer()
+    )
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         if self.axis is not None:
@@ -329,15 +311,14 @@ class Concat(Join):
         return self.output_port(graph.node("Concat", *names, axis=axis))
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
 class GDConcat(GDJoin):
-    """Hands each input its part of `err_output`."""
+    """The gradient unit of `Concat`, which hands each input its part of `err_output`."""
 
     MAPPING = "concat"
     TRAITS = inherited_traits()
-    FORWARD_ATTRS = ("axis",)
+    LAYER = Concat
 
-    axis: int | None = None
+    axis: int | None
 
     def numpy_run(self) -> None:
         if self.need_err_input:
@@ -359,13 +340,13 @@ class GDConcat(GDJoin):
 
 
 def _map(unit: Add | GDAdd, term: terms.Term, *arrays: str) -> Map:
-    """`term` of `arrays` like the input, and of the activation's constants."""
+    """Return the kernel for `term`, whose names are the activation's constants and input-sized `arrays`."""
     shapes = dict.fromkeys(unit.activation.constants) | dict.fromkeys(arrays, unit.input.shape)
     return Map(unit, [term], shapes, unit.input.shape)
 
 
 def _shapes(unit: Concat | GDConcat) -> list[tuple[int, ...]]:
-    """Those of the inputs. To be joined by its channels, a grey image gets that axis."""
+    """Return the shapes of the inputs. A grey image gets an axis of channels, if it is joined along that."""
     values = map(Value.of, unit.inputs)
     return [x.shape if unit.axis is not None or x.axes.endswith("C") else (*x.shape, 1) for x in values]
 
@@ -380,7 +361,8 @@ def _joined_shape(unit: GDConcat) -> tuple[int, ...]:
 
 
 def _parts(unit: Concat | GDConcat) -> Iterator[tuple[Copying, tuple[int, ...]]]:
-    """For each input, the move to its place in the output, and its shape."""
+    """Yield, for each input, the copy to its place in the output, and its shape."""
     start, axis = 0, _joined_axis(unit)
     for shape in _shapes(unit):
-        yield Copying(placed=index_of({axis: range(start, start := start + shape[axis])}), fill=None), shape
+        yield Copying(placed=index_of({axis: range(start, start + shape[axis])}), fill=None), shape
+        start += shape[axis]

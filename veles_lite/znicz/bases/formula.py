@@ -122,7 +122,7 @@ class FormulaForward(Forward, _Formula):
 
 
 class FormulaGradient(GradientDescentBase, _Formula):
-    """The gradient unit of a `FormulaForward`. It differentiates the formula, and subclasses name `_targets`."""
+    """The gradient unit of a `FormulaForward`. It differentiates the layer's formula."""
 
     TRAITS = inherited_traits(static=True)
 
@@ -172,7 +172,7 @@ class FormulaGradient(GradientDescentBase, _Formula):
         return 0, 3 * self.err_output.nbytes
 
     def accesses(self) -> Accesses | None:
-        """Declare only the buffers that the derivatives use, which may be the inputs, the output or neither."""
+        """Declare only the buffers that the derivatives use, such as the inputs or the output."""
         if (access := super().accesses()) is None or not self.is_initialized:
             return access
         operands, terms = self._all_operands(), self._gradient_terms()
@@ -203,7 +203,7 @@ class FormulaGradient(GradientDescentBase, _Formula):
         raise NotImplementedError
 
     def _gradient_terms(self) -> dict[str, Term]:
-        """Return the formula of each operand's gradient. It loads the output instead of computing it again."""
+        """Return the formula of each operand's gradient. It loads the output instead of recomputing it."""
         term, keys = self._term(), list(self._operands())
         stored = {term: name(OUTPUT)} if term.arguments else {}
         found = gradients(term, keys, name(ERRORS))
