@@ -13,7 +13,7 @@ from veles_lite.dummy import DummyUnit
 from veles_lite.error import BadFormatError, ConfigError, LoaderError, MissingExtraError
 from veles_lite.memory import Array
 from veles_lite.net.layer_list import node_of, resolve_layers
-from veles_lite.net.lowering import Plan, link_in_turn, make_forwards
+from veles_lite.net.lowering import link_in_turn, make_forwards
 from veles_lite.pretrained import PretrainedWeights, load_pretrained
 from veles_lite.znicz.blocks import residual_block, resnet18
 
@@ -53,8 +53,8 @@ class Net(AcceleratedWorkflow):
     def __init__(self, layers, images):
         super().__init__(None)
         source = DummyUnit(images=Array(images.copy())), "images"
-        plan = Plan(nets.Net({"input": None}, map(node_of, resolve_layers(layers)), []))
-        self.forwards = list(make_forwards(self, plan, {"input": source}).values())
+        net = nets.Net({"input": None}, map(node_of, resolve_layers(layers)), [])
+        self.forwards = list(make_forwards(self, net, {"input": source}).values())
         link_in_turn([*self.forwards, self.end_point], [self.start_point])
         for unit in self.forwards:
             unit.training = False

@@ -34,11 +34,11 @@ def load_model(
     through in batches of `batch_size`; 1 answers a single sample soonest. A stored net with units or
     layer types of your own needs its `workflow`: the file, or a new instance.
     """
-    from veles_lite.prediction.ensemble import model_of
+    from veles_lite.prediction import Model
     from veles_lite.runs.models import open_members
 
     with open_members(path, workflow) as members:
-        return model_of(members, device, batch_size)
+        return Model(members, device, batch_size)
 
 
 def import_model(source: Any, example: Any = None) -> Net:

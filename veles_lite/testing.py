@@ -14,9 +14,9 @@ from veles_lite.backends import Device, NumpyDevice, OpenCLDevice
 from veles_lite.export.saving import save
 from veles_lite.importing import import_net
 from veles_lite.net import Net
-from veles_lite.net.lowering import Plan, lower
+from veles_lite.net.parameters import Parameters
 from veles_lite.net.registry import gradient_class, mapping_of
-from veles_lite.net.running import gradient_arrays, lower_with_gradients, start_backward
+from veles_lite.net.running import Mode, build_executable
 from veles_lite.net.state import described
 
 __all__ = ["check_layer"]
@@ -79,27 +79,27 @@ def _step(net: Net, device: Device, inputs: list[np.ndarray], errors: np.ndarray
     """Return the results of a training step and an evaluation. They begin as NaN, so gaps will show."""
     (node,), count = net.nodes, len(errors)
     learns = gradient_class(str(node.type)) is not None
-    if learns:
-        lowered = lower_with_gradients(net, count + spare, device, training=True, of_inputs=True)
-    else:
-        lowered = lower(Plan(net), count + spare, device, training=True)
-    (unit,), (output,) = lowered.units.values(), lowered.outputs
-    gradients = gradient_arrays(lowered) if learns else []
+    mode = Mode(count + spare, training=True, backward=learns, of_inputs=learns, shares_memory=learns)
+    executable = build_executable(Parameters(net, device), mode)
+    (unit,), (output,) = executable.units.values(), executable.outputs
+    gradients = executable.gradient_arrays
     for array in (output, *(array for _, array in gradients)):
         array.assign(np.nan)
-    for array, values in zip(lowered.inputs, inputs, strict=True):  # The output may be a view of these.
+    for array, values in zip(executable.inputs, inputs, strict=True):  # The output may be a view of these.
         array.assign(_SPARE_VALUE)
         array[:count] = values
     unit.batch_size = count
     unit.run()
     _require(bool(np.isfinite(output.mem[count:]).all()), "The spare rows of the output are not finite.")
     results = {"The output in training": np.array(output[:count])}
-    if lowered.gradients is not None:
-        start_backward(lowered, [errors], _SPARE_VALUE)
-        before = np.array(lowered.errors[0])
-        for gd in lowered.gradients.units:
+    if executable.gradient_units is not None:
+        executable.fill_errors([errors], _SPARE_VALUE)
+        before = np.array(executable.errors[0])
+        for gd in executable.gradient_units.units:
             gd.run()
-        _require(np.array_equal(lowered.errors[0], before), "The gradient unit has changed its err_output.")
+        _require(
+            np.array_equal(executable.errors[0], before), "The gradient unit has changed its err_output."
+        )
     for key, array in gradients:
         results[f"The gradient of {key!r}"] = np.array(array[:count] if key in net.inputs else array)
     state = described(node, unit, with_state=True).state or {}
@@ -137,9 +137,10 @@ def _check_gradients(
 
 def _check_saving(net: Net, inputs: list[np.ndarray], tolerance: float) -> None:
     """Check that the trained layer gives the same output after it is saved, and after it is exported."""
-    lowered = lower(Plan(net), len(inputs[0]), NumpyDevice(), training=True)
-    (node,), (unit,) = net.nodes, lowered.units.values()
-    for array, values in zip(lowered.inputs, inputs, strict=True):
+    mode = Mode(len(inputs[0]), training=True, shares_memory=False)
+    executable = build_executable(Parameters(net, NumpyDevice()), mode)
+    (node,), (unit,) = net.nodes, executable.units.values()
+    for array, values in zip(executable.inputs, inputs, strict=True):
         array.assign(values)
     for unit.training in (True, False):
         unit.run()

@@ -14,7 +14,8 @@ from veles_lite import functional
 from veles_lite.checkup import families
 from veles_lite.config import root
 from veles_lite.net import Net
-from veles_lite.net.running import gradients_of, lower_with_gradients
+from veles_lite.net.parameters import Parameters
+from veles_lite.net.running import Mode, build_executable
 from veles_lite.znicz import blocks
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
@@ -42,8 +43,9 @@ def train(device, layers, x, y=None, loader=(), **settings):
 def both_passes(device, shape, layers, dtype=np.float32):
     root.common.engine.precision_type = np.dtype(dtype).name
     net = Net.from_layers(layers, {"input": shape[1:]})
-    lowered = lower_with_gradients(net, shape[0], device, training=True, of_inputs=True)
-    gradients_of(lowered, [np.zeros(shape, dtype)], [np.zeros(lowered.outputs[0].shape, dtype)])
+    mode = Mode(shape[0], training=True, backward=True, of_inputs=True)
+    executable = build_executable(Parameters(net, device), mode)
+    executable.gradients([np.zeros(shape, dtype)], [np.zeros(executable.outputs[0].shape, dtype)])
 
 
 def photos(count, side):

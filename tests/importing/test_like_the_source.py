@@ -94,7 +94,7 @@ def assert_steps_alike(net, module, x):
     """A step of gradient descent changes the outputs of both alike, whatever their parameters are called."""
     errors = torch.randn_like(before := module(x))
     gradients = net.gradients(x, err_output=errors, device="numpy")
-    state, firsts = net.state_dict(), net._source.aliases
+    state, firsts = net.state_dict(), net.source.aliases
     net.load_state_dict(
         {name: state[name] - 0.01 * gradients.get(firsts.get(name, name), 0) for name in state}
     )

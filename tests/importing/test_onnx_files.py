@@ -28,7 +28,7 @@ def refusal(tmp_path):
 
 
 def learned(net):
-    x = np.ones((2, *next(iter(net._source.inputs.values())).shape), np.float32)
+    x = np.ones((2, *next(iter(net.source.inputs.values())).shape), np.float32)
     gradients = net.gradients(x, err_output=np.ones_like(net.run(x, device="numpy")), device="numpy")
     return {name: gradient.shape for name, gradient in gradients.items()}
 

@@ -15,7 +15,8 @@ from tests.znicz.single_layer import assert_computes
 from veles_lite import import_model, load_model, save_model
 from veles_lite.error import UserError
 from veles_lite.net import Net
-from veles_lite.net.running import lower_with_gradients
+from veles_lite.net.parameters import Parameters
+from veles_lite.net.running import Mode, build_executable
 from veles_lite.testing import check_layer
 
 IMAGES = (2, 5, 7, 3)
@@ -224,7 +225,8 @@ def test_the_gradients_of_parts_that_make_a_whole_are_joined_and_not_summed(devi
     assert_close(
         net._gradients([x], errors, device, False, of_inputs=True)["input"], expected.reshape(x.shape)
     )
-    units = lower_with_gradients(net, 2, device, False, of_inputs=True).gradients.units
+    mode = Mode(2, backward=True, of_inputs=True)
+    units = build_executable(Parameters(net, device), mode).gradient_units.units
     assert [type(unit).__name__ for unit in units if unit.name == "err_sum_whole"] == [joiner]
     assert [unit.need_err_input for unit in units if unit.name == "gd_p0"] == [joiner == "Add"]
 

@@ -14,7 +14,8 @@ from veles_lite import prng
 from veles_lite.backends import Device, NumpyDevice, OpenCLDevice
 from veles_lite.checkup import families
 from veles_lite.net import Net
-from veles_lite.net.running import gradients_of, lower_with_gradients
+from veles_lite.net.parameters import Parameters
+from veles_lite.net.running import Mode, build_executable
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 #: As a share of an array's largest value.
@@ -45,7 +46,8 @@ def trials(device: OpenCLDevice) -> Iterator[tuple[str, Callable[[], Finding]]]:
 def launch_seconds(device: OpenCLDevice) -> tuple[float, float]:
     """What a kernel with next to no work takes among many, and with a wait for it."""
     net = Net.from_layers([{"type": "activation_gelu"}], (64,))
-    (unit,) = lower_with_gradients(net, 1, device, training=True, of_inputs=True).units.values()
+    mode = Mode(1, training=True, backward=True, of_inputs=True)
+    (unit,) = build_executable(Parameters(net, device), mode).units.values()
 
     def run_and_wait() -> None:
         unit.run()
@@ -61,16 +63,18 @@ def _try_net(device: OpenCLDevice, shape: tuple[int, ...], layers: families.Laye
     errors = rng.standard_normal((len(x), *net.value_of(net.outputs[0]).sample_shape), np.float32)
     results = []
     for each in (NumpyDevice(), device):
-        lowered = lower_with_gradients(net, len(x), each, training=True, of_inputs=True)
-        results.append(gradients_of(lowered, [x], [errors]) | {"output": np.array(lowered.outputs[0])})
-    assert lowered.gradients is not None
+        mode = Mode(len(x), training=True, backward=True, of_inputs=True)
+        executable = build_executable(Parameters(net, each), mode)
+        gradients = {name: values.copy() for name, values in executable.gradients([x], [errors]).items()}
+        results.append(gradients | {"output": np.array(executable.outputs[0])})
+    assert executable.gradient_units is not None
     flops, moved = np.sum(
-        [unit.work() for unit in (*lowered.units.values(), *lowered.gradients.units)], axis=0
+        [unit.work() for unit in (*executable.units.values(), *executable.gradient_units.units)], axis=0
     )
 
     def both_passes() -> None:
-        lowered.forward()
-        lowered.backward()
+        for unit in (*executable.units.values(), *executable.backward_units):
+            unit.run()
 
     return Finding(_error(*results), _seconds(both_passes, device), int(flops), int(moved))
 

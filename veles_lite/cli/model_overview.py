@@ -12,7 +12,7 @@ from veles_lite.importing.hub import is_repository
 from veles_lite.loader.formats.tables import TableFormat
 from veles_lite.net import Net
 from veles_lite.net.heads import classifier_of
-from veles_lite.net.table import parameter_count
+from veles_lite.net.net import parameter_count
 from veles_lite.signature import Output
 from veles_lite.snapshots.container import BEST
 from veles_lite.support.text import listed, quoted, table

@@ -24,10 +24,9 @@ from veles_lite.loader.formats.tables.table import is_frame
 from veles_lite.net import Net
 from veles_lite.net.classifier import classifier_of
 from veles_lite.prediction import Model
-from veles_lite.prediction.ensemble import model_of
-from veles_lite.prediction.features import feature_layer
 from veles_lite.snapshots.container import Snapshot
 from veles_lite.snapshots.sources import snapshot_of
+from veles_lite.snapshots.trained import feature_layer
 from veles_lite.support.ranges import require_number
 from veles_lite.support.remedies import Parameters
 from veles_lite.znicz.blocks import sequence_net, small_net
@@ -90,9 +89,7 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     def model_(self) -> Model:
         """The trained net with its preprocessing, as `veles_lite.load_model` gives one."""
         if (model := self._loaded.get("model")) is None:
-            model = self._loaded["model"] = model_of(
-                [(self._snapshot, None)], self.device, self.minibatch_size
-            )
+            model = self._loaded["model"] = Model([(self._snapshot, None)], self.device, self.minibatch_size)
         return model
 
     def __sklearn_is_fitted__(self) -> bool:

@@ -187,7 +187,7 @@ class FineTuning(StandardWorkflow):
         if len(raw) != 2 or raw == size or served == image_shape(backbone.net)[:2]:
             return []
         if not self._is_resumed and isinstance(sizing := backbone.input.resize, Sizing):
-            scaled = sizing.at((size[0], size[1]))._scaled(raw)
+            scaled = sizing.at((size[0], size[1])).scaled_size(raw)
             if scaled != size and scaled[0] >= size[0] and scaled[1] >= size[1]:
                 self._choices["scaled_size"] = list(scaled)
         scaled = self._choices["scaled_size"]

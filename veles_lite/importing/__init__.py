@@ -9,7 +9,7 @@ from typing import Any
 from veles_lite.importing.hub import is_repository, read_repository
 from veles_lite.importing.onnx import read_onnx
 from veles_lite.net import Net
-from veles_lite.net.running import checked
+from veles_lite.net.input_checks import checked
 from veles_lite.snapshots.container import SnapshotError
 from veles_lite.snapshots.sources import snapshot_of
 from veles_lite.snapshots.stored_net import missing_types, stored_net

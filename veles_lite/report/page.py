@@ -19,7 +19,7 @@ from veles_lite.drawing.svg import to_svg
 from veles_lite.engine.finding import keyed_units
 from veles_lite.loader import TEST, TRAIN, VALID
 from veles_lite.net import Node
-from veles_lite.net.table import parameter_count
+from veles_lite.net.net import parameter_count
 from veles_lite.report import charts, figures, sections
 from veles_lite.support.text import escaped, printable
 from veles_lite.znicz.training.live_net import all_layers_of

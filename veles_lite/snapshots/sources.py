@@ -28,7 +28,7 @@ def snapshot_of(source: Any) -> Snapshot:
     if isinstance(source, Snapshot):
         return source
     if isinstance(source, Net):
-        if cause := unstorable(source._complete()):
+        if cause := unstorable(source.require_complete()):
             raise ConfigError(f"The net cannot be stored, since {cause}.")
         states = {node.name: node.state for node in source.nodes}
         return Snapshot(Path("the net"), "", source.seed, {}, None, describe_net(source, states), {})

@@ -34,7 +34,7 @@ def describe_net(net: Net, states: Mapping[str, Any], preprocessing: Any = None)
         "layers": None if unstorable(net) else list(map(describe_layer, net.nodes)),
         "states": dict(states),
         "source": describe_source(net),
-        "signature": net._source.signature.to_stored(),
+        "signature": net.source.signature.to_stored(),
     }
 
 

@@ -16,7 +16,7 @@ _ARRANGED = ("inputs", "outputs", "arrays")
 
 def describe_source(net: Net) -> dict[str, Any] | None:
     """Describe how an imported net maps to its source, for the layers that it still has."""
-    if not (source := net._source).inputs:
+    if not (source := net.source).inputs:
         return None
     names = {*net.inputs, *(node.name for node in net.nodes)}
     arranged = {

@@ -60,18 +60,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from veles_lite.loader.findings import Findings
     from veles_lite.loader.formats.options import Settings
-    from veles_lite.prediction.ensemble import model_of
-    from veles_lite.prediction.features import ending_at
+    from veles_lite.prediction import Model
     from veles_lite.prediction.files import write_files
     from veles_lite.prediction.results import SUFFIXES, Features, Results
     from veles_lite.runs.folders import refuse_overwriting
     from veles_lite.runs.models import open_members
+    from veles_lite.snapshots.trained import ending_at
 
     output, wants_features = arguments.output, hasattr(arguments, "features")
     with open_members(arguments.snapshot, arguments.workflow_module, arguments.settings) as members:
         if wants_features:
             members = [(ending_at(snapshot, arguments.features), workflow) for snapshot, workflow in members]
-        model = model_of(members, select_device(arguments.backend, arguments.device), arguments.batch_size)
+        model = Model(members, select_device(arguments.backend, arguments.device), arguments.batch_size)
         has_files = not wants_features and model.task.SUFFIX is not None
         writes_files = has_files and output is not None and output.suffix.lower() not in SUFFIXES
         if (

@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     for module in ("starlette", "uvicorn", "python_multipart"):
         import_extra(module, "serve", "Serving")
-    from veles_lite.prediction.ensemble import model_of
+    from veles_lite.prediction import Model
     from veles_lite.runs.models import open_members
     from veles_lite.serving import server
     from veles_lite.serving.app import Service
@@ -91,7 +91,7 @@ def run(arguments: argparse.Namespace) -> int:
 
         def model_for(size: int) -> Any:
             log.info("Building the net for batches of %d.", size)
-            return model_of([(snapshot, copy.deepcopy(own)) for snapshot, own in members], device, size)
+            return Model([(snapshot, copy.deepcopy(own)) for snapshot, own in members], device, size)
 
         service = Service(arguments.name, limits, token)
         server.serve(service, listener, hosts, lambda: Batches(model_for, arguments.batch_size))

@@ -13,7 +13,7 @@ from veles_lite.importing.builder.finishing import finished, outline
 from veles_lite.importing.builder.graph import Graph
 from veles_lite.importing.builder.tensors import Constant, seen
 from veles_lite.net import Net
-from veles_lite.net.running import as_array
+from veles_lite.net.source import as_array
 
 #: The batch sizes at which to read a source that takes any. The batch axis is recognised by its size, so
 #: these are primes of which no other axis is likely to be a multiple.

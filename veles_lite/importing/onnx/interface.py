@@ -12,7 +12,7 @@ from veles_lite.error import BadFormatError
 from veles_lite.importing.builder.tensors import is_plain
 from veles_lite.importing.builder.trials import FREE_BATCH
 from veles_lite.importing.onnx.programs import HALVES, Program
-from veles_lite.net.running import as_array
+from veles_lite.net.source import as_array
 from veles_lite.support.remedies import code, remedy
 
 _LARGEST_BATCH = 2**16

@@ -29,7 +29,7 @@ from veles_lite.importing.torch.calls import (
     translator_of,
     uses_only_shapes,
 )
-from veles_lite.net.running import as_array
+from veles_lite.net.source import as_array
 
 _HALVES = (torch.float16, torch.bfloat16)
 _DEEPEST_DECOMPOSITION = 8

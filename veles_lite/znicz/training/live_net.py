@@ -14,7 +14,7 @@ from veles_lite.error import UserError
 from veles_lite.loader import Loader
 from veles_lite.memory import Array
 from veles_lite.net import Net, Node, Value
-from veles_lite.net.input_checks import Admission
+from veles_lite.net.input_checks import InputChecks
 from veles_lite.net.layer_list import INPUT
 from veles_lite.net.registry import type_of
 from veles_lite.net.source import carried
@@ -82,7 +82,7 @@ def check_samples(workflow: Workflow, loader: Unit, forwards: Mapping[str, Forwa
     takes_indices = any(unit.TRAITS.takes_indices for unit in forwards.values())
     if not (isinstance(loader, Loader) and (takes_indices or loader.minibatch_data.lengths)):
         return
-    if (net := net_of(workflow)) and (checks := Admission(net, forwards, [loader.minibatch_data])):
+    if (net := net_of(workflow)) and (checks := InputChecks(net, forwards, [loader.minibatch_data])):
         for batch, indices in loader.net_inputs():
             checks.check([batch], lambda row: loader.name_of_(int(indices[row])))  # noqa: B023
 

@@ -23,7 +23,7 @@ def written(graph: Builder, layer: Any, inputs: Sequence[Port]) -> Port:
         return graph.node("Transpose", natural(graph, port, *shape), perm=[1, 0, 2])
 
     lengths = others.pop().name if layer._takes_lengths else x.lengths
-    results = graph._results(
+    results = graph.node_with_outputs(
         1 + cell.states,
         cell.operator,
         batch_second(x, steps, layer.input.sample_size // steps),
