@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
-from zope.interface import Interface, implementer
+from numpy.typing import ArrayLike, DTypeLike
+from zope.interface import Interface
 
-from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUnit
+from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
 from veles_lite.loader.findings import Findings
@@ -22,11 +23,11 @@ from veles_lite.loader.pipeline.operation import Operation, State
 from veles_lite.loader.pipeline.stages import HostStages, plan
 from veles_lite.loader.preprocessing import Preprocessing
 from veles_lite.loader.schedule import TEST, TRAIN, VALID, Position, Schedule
-from veles_lite.loader.settings import is_number, whole_number
 from veles_lite.loader.splitting import Split
 from veles_lite.loader.splitting.choosing import SPLITS, choose_split
 from veles_lite.memory import Array
 from veles_lite.mutable import Bool
+from veles_lite.settings import integer, number, one_of, setting
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import listed, quoted
 from veles_lite.tasks import Given, Takes, Task, task_named
@@ -34,10 +35,12 @@ from veles_lite.workflow import Workflow
 
 __all__ = ["ILoader", "Loader", "loader_class"]
 
+#: The value of an attribute until `initialize` sets it. Type checkers take it for the attribute's real type.
+UNSET: Any = None
 _loaders: dict[str, type[Loader]] = {}
 
 
-def loader_class(name: str) -> Any:
+def loader_class(name: str) -> type[Loader]:
     """Return the loader class whose ``MAPPING`` is `name`."""
     if name not in _loaders:
         raise ConfigError(f"There is no loader {name!r}. {nearest_hint(name, _loaders)}")
@@ -57,7 +60,6 @@ class ILoader(Interface):
         """Write the first `minibatch_size` rows, and `raw_minibatch_labels`, for `minibatch_indices`."""
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
 class Loader(AcceleratedUnit):
     """A loader whose subclass makes each minibatch on the host, by the methods of `ILoader`.
 
@@ -65,8 +67,8 @@ class Loader(AcceleratedUnit):
     Samples are numbered through the sets in that order. If there are no VALID samples, `validation_ratio` of
     the TRAIN samples are held out, and keep their numbers.
 
-    With ``fold=(k, count)``, the k-th share of the TRAIN samples, counted from 1, becomes the TEST set.
-    `split` is ``"random"``, or ``"time"`` to hold out the latest samples. By default the data decides.
+    The keyword `minibatch_size` is the batch size. The attribute of that name is the number of samples in the
+    current minibatch, which may be fewer.
     """
 
     MAPPING: ClassVar[str]
@@ -82,41 +84,37 @@ class Loader(AcceleratedUnit):
     )
     view_group = "LOADER"
 
-    def __init__(
-        self,
-        workflow: Workflow | None,
-        *,
-        minibatch_size: int = 100,
-        validation_ratio: float | None = 0.1,
-        targets: str = "labels",
-        normalization_type: str = "auto",
-        normalization_parameters: Mapping[str, Any] | None = None,
-        shuffle_limit: int | None = None,
-        train_ratio: float = 1.0,
-        fold: tuple[int, int] | None = None,
-        split: str | None = None,
-        **kwargs: Any,
-    ) -> None:
+    targets: str = setting("labels", "The name of the task, which says what the net learns from the data.")
+    validation_ratio: float = setting(
+        0.1,
+        "The share of the training samples to hold out, if the data has no validation set.",
+        number(0, 1, below=True),
+    )
+    train_ratio: float = setting(1.0, "The share of each class to train on.", number(0, 1, above=True))
+    split: str | None = setting(
+        None,
+        "Whether to hold out random samples or the latest. By default the data decides.",
+        one_of(*SPLITS),
+    )
+    fold: tuple[int, int] | None = setting(
+        None, "A pair (k, count) that makes part k of the training samples, counted from 1, the test set."
+    )
+    shuffle_limit: int | None = setting(
+        None, "The number of epochs that get a new random order. By default all do.", integer(0)
+    )
+    normalization_type: str = setting("auto", "The name of the normaliser that ends the pipeline.")
+    normalization_parameters: Mapping[str, Any] = setting(None, "The arguments of that normaliser.")
+
+    def __init__(self, workflow: Workflow | None, *, minibatch_size: int = 100, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
-        validation_ratio = 0.1 if validation_ratio is None else validation_ratio
-        if not (is_number(validation_ratio) and 0 <= validation_ratio < 1):
-            raise ConfigError(f"validation_ratio is at least 0 and below 1, not {validation_ratio!r}.")
-        if not (is_number(train_ratio) and 0 < train_ratio <= 1):
-            raise ConfigError(f"train_ratio is above 0 and at most 1, not {train_ratio!r}.")
-        if split is not None and split not in SPLITS:
-            raise ConfigError(f"split is {' or '.join(map(repr, SPLITS))}, not {split!r}.")
-        self._batch_size = whole_number("minibatch_size", minibatch_size, 1)
+        self._batch_size = integer(1)(minibatch_size, "minibatch_size", self)
         #: The number of rows in this process's minibatch Arrays, and the batch size over all processes.
         self.max_minibatch_size = self.max_total_minibatch_size = self._batch_size
-        self.validation_ratio, self.train_ratio, self.targets = validation_ratio, train_ratio, targets
-        self.fold, self.split = fold, split
-        self.normalization_type = check_type(normalization_type or "auto")
-        self.normalization_parameters = dict(normalization_parameters or {})
-        self.shuffle_limit = (
-            None if shuffle_limit is None else whole_number("shuffle_limit", shuffle_limit, 0)
-        )
-
+        #: Whether a `FullBatchLoader` serves integer tokens in place of floats. Set it before ``initialize``.
+        self.gives_indices = False
+        #: The sizes of the TEST, VALID and TRAIN sets.
         self.class_lengths: list[int] = [0, 0, 0]
+        #: The label of each class, by the class's number.
         self.reversed_labels_mapping: list[Any] = []
         self.description = type(self).__name__
         #: The normaliser that scaled `minibatch_targets`, or None if they are in their own units.
@@ -125,9 +123,9 @@ class Loader(AcceleratedUnit):
         self.sample_weights = Array()
         #: The mean of the training targets as they are served, or each class's share; None if unknown.
         self.training_mean: np.ndarray | None = None
-        self.minibatch_data, self.minibatch_labels, self.minibatch_indices = (
-            Array(None, True) for _ in "dli"
-        )
+        self.minibatch_data = Array(None, True)
+        self.minibatch_labels = Array(None, True)
+        self.minibatch_indices = Array(None, True)
         self.minibatch_targets = Array(None, True) if self._takes_answers else self.minibatch_data
         self.raw_minibatch_labels: list[Any] = []
         self.minibatch_class, self.epoch_number = TRAIN, 1
@@ -143,16 +141,26 @@ class Loader(AcceleratedUnit):
         if "MAPPING" in vars(cls):
             _loaders[cls.MAPPING] = cls
 
+    def check_settings(self) -> None:
+        if self.validation_ratio is None:  # Workflow files pass None for a setting that they leave open.
+            self.validation_ratio = Loader.validation_ratio
+        super().check_settings()
+        self.normalization_type = check_type(self.normalization_type or "auto")
+        self.normalization_parameters = dict(self.normalization_parameters or {})
+
     def init_unpickled(self) -> None:
         super().init_unpickled()
-        self.schedule_: Any = None
-        self.position_: Any = None
         self._flags_: tuple[int, bool] | None = None
-        self.labels_: Any = None
-        self.raw_state_: Any = None
+        #: The class number of each sample, if the task has labels.
+        self.labels_: np.ndarray = UNSET
+        self.schedule_: Schedule = UNSET
+        #: Where the current minibatch starts.
+        self.position_: Position = UNSET
+        #: The shape and the type of the samples before the pipeline.
+        self.raw_state_: State = UNSET
         #: The whole pipeline, with its normalisers fitted.
         self.operations_: list[Operation] = []
-        self._stages_: Any = None
+        self._stages_: HostStages = UNSET
         self.reader_: Format = ArrayFormat()
         self.findings_ = Findings()
         #: Where the labels come from, such as "the column 'price'", for messages.
@@ -165,7 +173,7 @@ class Loader(AcceleratedUnit):
 
     @property
     def labels_mapping(self) -> dict[Any, int]:
-        return {label: number for number, label in enumerate(self.reversed_labels_mapping)}
+        return {label: index for index, label in enumerate(self.reversed_labels_mapping)}
 
     @property
     def unique_labels_count(self) -> int:
@@ -220,7 +228,7 @@ class Loader(AcceleratedUnit):
         self.class_lengths, self.findings_ = [0, 0, 0], Findings()
         self._size_minibatches(self._batch_size)
         self.load_data()
-        self.class_lengths = [whole_number("A class length", length, 0) for length in self.class_lengths]
+        self.class_lengths = [integer(0)(length, "class_lengths", self) for length in self.class_lengths]
         if len(self.class_lengths) != 3 or not self.class_lengths[TRAIN]:
             raise LoaderError(f"{self.description} has no training samples.")
         self._size_minibatches(min(self._batch_size, max(self.class_lengths)))
@@ -271,7 +279,7 @@ class Loader(AcceleratedUnit):
     def ocl_run(self) -> None:
         self.numpy_run()  # The subclass makes its samples on the host.
 
-    def raw_samples(self, indices: Any) -> np.ndarray:
+    def raw_samples(self, indices: ArrayLike) -> np.ndarray:
         """Return samples as they are before the pipeline. `indices` are values of `minibatch_indices`."""
         indices = self._checked_indices(indices)
         arrays = list(filter(None, (self.minibatch_data, self.minibatch_targets, self.minibatch_indices)))
@@ -316,13 +324,13 @@ class Loader(AcceleratedUnit):
         """Whether the task needs labels or targets. An autoencoder does not."""
         return self.task.TAKES is not Takes.NOTHING
 
-    def _given(self, answers: Any, names: list[str] | None) -> Given:
+    def _given(self, answers: ArrayLike, names: list[str] | None) -> Given:
         """Wrap the labels or targets of all samples for `Task.encode`."""
         first = self.class_lengths[TEST] + self.class_lengths[VALID]
         return Given(np.asarray(answers), names, self.description, self.name_of_, first)
 
     def stand_by(
-        self, rows: int, class_names: list[str] | None, targets: tuple[int, ...], dtype: Any
+        self, rows: int, class_names: list[str] | None, targets: tuple[int, ...], dtype: DTypeLike
     ) -> None:
         """Act as a loader of full test minibatches without any data, so that prediction can feed the net."""
         self.reversed_labels_mapping = list(class_names or ())
@@ -450,7 +458,7 @@ class Loader(AcceleratedUnit):
         for raw, indices in self._read(np.sort(np.concatenate(self.schedule_.members))):
             yield stages(raw, indices), indices
 
-    def _checked_indices(self, indices: Any) -> np.ndarray:
+    def _checked_indices(self, indices: ArrayLike) -> np.ndarray:
         indices = np.array(indices, np.int64).reshape(-1)
         end = max(members.max(initial=-1) for members in self.schedule_.members) + 1
         if len(wrong := indices[(indices < 0) | (indices >= end)]):
@@ -460,5 +468,5 @@ class Loader(AcceleratedUnit):
     def _normalizers(self) -> dict[str, Normalize]:
         """Return the normalisers by the names under which the state stores their fitted values."""
         affine = (operation for operation in self.operations_ if isinstance(operation, Normalize))
-        named = {f"normalizer_{number}": operation for number, operation in enumerate(affine)}
+        named = {f"normalizer_{index}": operation for index, operation in enumerate(affine)}
         return named | ({"target_normalizer": self.target_normalizer} if self.target_normalizer else {})

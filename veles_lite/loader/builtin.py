@@ -31,7 +31,7 @@ class _DatasetLoader(FullBatchLoader):
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         self._settings = {name: kwargs.pop(name) for name in (*declared_options(), IMPLIED) if name in kwargs}
         super().__init__(workflow, **kwargs)
-        Settings(self._settings)
+        Settings(self._settings)  # This refuses a bad value now, rather than at `initialize`.
 
     def get_metric_names(self) -> set[str]:
         return {"data"}
@@ -65,9 +65,15 @@ class ArrayLoader(_DatasetLoader):
 
     MAPPING = "arrays"
     KEYWORDS = (*TableOptions.declared(), *MaskOptions.declared(), *SequenceOptions.declared(), IMPLIED)
+    REPEATS_SAMPLES = True
 
     def __init__(
-        self, workflow: Workflow | None, *, arrays: Any = None, layout: str | None = None, **kwargs: Any
+        self,
+        workflow: Workflow | None,
+        *,
+        arrays: Mapping[str, Any] | None = None,
+        layout: str | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(workflow, **kwargs)
         if not isinstance(arrays, Mapping):
@@ -88,6 +94,7 @@ class FileLoader(_DatasetLoader):
 
     MAPPING = "file"
     KEYWORDS = (*declared_options(), IMPLIED)
+    REPEATS_SAMPLES = True
 
     def __init__(
         self,

@@ -16,8 +16,8 @@ from veles_lite.loader.formats import open_dataset
 from veles_lite.loader.formats.dataset import Dataset, digests_of
 from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.formats.packs import claim_destination, write_pack
-from veles_lite.loader.settings import whole_number
 from veles_lite.loader.splitting.duplicates import are_observations
+from veles_lite.settings import integer
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.tasks import Reconstruction, Takes, Task
 from veles_lite.tasks.base import task_for, task_named
@@ -52,7 +52,7 @@ class Summary:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_opened"}
 
-    def take_dataset(self, path: Any, settings: Settings, targets: str) -> Dataset | None:
+    def take_dataset(self, path: object, settings: Settings, targets: str) -> Dataset | None:
         """Return the data set that `describe` opened, if these settings would open the same.
 
         It works only once.
@@ -88,7 +88,7 @@ def pack(
 
     `progress` is called with the number of samples done and the total.
     """
-    threads = None if threads is None else whole_number("threads", threads, 1)
+    threads = None if threads is None else integer(1)(threads, "threads")
     folder, done = Path(destination).expanduser(), 0
 
     def advance(count: int) -> None:
@@ -110,15 +110,21 @@ def pack(
 
 def _summary(dataset: Dataset, targets: str | None = None) -> Summary:
     task = task_named(targets) if targets else task_for(dataset)
-    findings, lengths = findings_of(dataset, task), tuple(dataset.class_lengths)
-    kind, shape = dataset.reader.NAME, dataset.samples.shape[1:]
-    said = tuple(findings.doubts), tuple(findings.facts)
-    form = dataset.reader.form
-    of_steps = form.layout if form else None, getattr(dataset.reader, "n_tokens", None)
-    return Summary(kind, shape, lengths, task.NAME, *said, has_repeated_cases(dataset, task), *of_steps)
+    findings = findings_of(dataset, task)
+    return Summary(
+        dataset.reader.NAME,
+        dataset.samples.shape[1:],
+        tuple(dataset.class_lengths),
+        task.NAME,
+        notes=tuple(findings.doubts),
+        facts=tuple(findings.facts),
+        has_repeated_cases=_has_repeated_cases(dataset, task),
+        layout=dataset.reader.form.layout if dataset.reader.form else None,
+        n_tokens=dataset.reader.n_tokens,
+    )
 
 
-def has_repeated_cases(dataset: Dataset, task: type[Task]) -> bool:
+def _has_repeated_cases(dataset: Dataset, task: type[Task]) -> bool:
     """Return whether most rows of a long table repeat others, often with another label.
 
     The hashes stay in ``dataset.samples.digests``, so the loader need not compute them again.

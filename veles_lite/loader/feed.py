@@ -10,7 +10,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from veles_lite.backends import Device, OpenCLDevice
 from veles_lite.distributable import Peers
 from veles_lite.loader.formats.dataset import ArraySamples, Samples, read_all
 from veles_lite.loader.formats.npy import memory_budget, scratch_array
-from veles_lite.loader.pipeline.conversions import Convert, ToDevice
+from veles_lite.loader.pipeline.conversions import Convert, ToDevice, ToIndices
 from veles_lite.loader.pipeline.geometry import RandomHorizontalFlip, RandomTranslate
 from veles_lite.loader.pipeline.kernels import minibatch_kernel, moving_gather_kernel
 from veles_lite.loader.pipeline.normalization import Normalize
@@ -26,6 +26,9 @@ from veles_lite.loader.pipeline.operation import Operation, State
 from veles_lite.loader.pipeline.stages import DeviceStages, HostStages, Step, allocate, plan
 from veles_lite.loader.schedule import TRAIN, Position, Schedule
 from veles_lite.memory import MAX_ELEMENTS, Array, aligned_zeros
+
+if TYPE_CHECKING:
+    import pyopencl as cl
 
 #: The share of a device's memory that a resident data set may take.
 _DEVICE_SHARE = 0.25
@@ -75,7 +78,7 @@ class Slot:
         self._raw = allocate(state) if steps else self._compact
         #: The event of the upload that reads this slot. The slot may be refilled only after that has
         #: finished.
-        self.upload: Any = None
+        self.upload: cl.Event | None = None
 
     def fill(self, indices: np.ndarray, position: Position) -> np.ndarray:
         """Read these samples, apply the host's operations, and return the batch as a contiguous array."""
@@ -159,10 +162,9 @@ class Feed:
     ) -> None:
         steps = plan(operations, state)
         border = next(place for place, step in enumerate(steps) if isinstance(step.operation, ToDevice))
-        self._store, self._minibatch = store, minibatch
+        self._store, self._minibatch, self._is_streamed = store, minibatch, not store.resident
         self._prepare(steps[border].result, steps[border + 1 :])
-        self._ring: Any = None
-        if not store.resident:
+        if self._is_streamed:
             self._ring = PrefetchRing(
                 lambda: Slot(store.samples, state, steps[:border], self._host_buffer()),
                 store.schedule,
@@ -178,7 +180,7 @@ class Feed:
         return None
 
     def stop(self) -> None:
-        if self._ring is not None:
+        if self._is_streamed:
             self._ring.stop()
 
 
@@ -211,7 +213,7 @@ class OpenCLFeed(Feed):
         from veles_lite.loader.uploads import uploads_for
 
         store, minibatch = self._store, self._minibatch
-        self._uploads: Any = None if store.resident else uploads_for(state)
+        self._uploads = None if store.resident else uploads_for(state)
         # The first steps are fused into the gather kernel: on a CPU a translation and a flip, and on any
         # device a conversion or a normalisation.
         moves: dict[type, Step] = {}
@@ -221,8 +223,8 @@ class OpenCLFeed(Feed):
             moves[type(step.operation)] = step
         gathered, tables = state, (None, None)
         first: Any = steps[0].operation if steps else None
-        if type(first) in (Convert, Normalize):
-            gathered, tables = steps.pop(0).result, first._tables()
+        if type(first) in (Convert, Normalize, ToIndices):
+            gathered, tables = steps.pop(0).result, first.kernel_tables()
         self._stages = DeviceStages(steps, gathered, minibatch.data, minibatch.indices)
         self._clear = None
         if steps:
@@ -241,6 +243,7 @@ class OpenCLFeed(Feed):
             store.targets or None,
         )
         outputs = (self._stages.input, minibatch.indices, minibatch.labels, minibatch.targets or None)
+        # The kernel's first two arguments, the start and the count, are given at each launch.
         fixed = [not store.resident, *inputs, *outputs]
         self._epoch_place = len(fixed) + 2 if moves else None
         if moves:
@@ -251,7 +254,7 @@ class OpenCLFeed(Feed):
         self._rows = state.batch_size
 
     def _host_buffer(self) -> np.ndarray | None:
-        return self._uploads.host_buffer()
+        return None if self._uploads is None else self._uploads.host_buffer()
 
     def serve(self, position: Position, start: int, count: int, peers: Peers) -> None:
         """Write the minibatch at `position`.
@@ -271,16 +274,18 @@ class OpenCLFeed(Feed):
                 self._clear(count, self._minibatch.data)
 
 
+def feed_class(device: Device) -> type[NumpyFeed | OpenCLFeed]:
+    """Return the kind of feed that serves minibatches on `device`."""
+    return OpenCLFeed if isinstance(device, OpenCLDevice) else NumpyFeed
+
+
 def _augmentation_arguments(moves: dict[type, Any]) -> list[Any]:
     """Return the arguments of ``gather_moved`` for a translation, a flip or both, in the order of `moves`."""
     shift, flip = moves.get(RandomTranslate), moves.get(RandomHorizontalFlip)
-    return [
-        *(
-            (shift.key, shift.operation.padding, shift.operation._line_of_colour())
-            if shift
-            else (np.uint64(0), 0, None)
-        ),
-        flip.key if flip else np.uint64(0),
-        np.float32(flip.operation.flip_prob if flip else 0),
-        next(iter(moves)) is RandomHorizontalFlip,
-    ]
+    shift_arguments, flip_arguments = [np.uint64(0), 0, None], [np.uint64(0), np.float32(0)]
+    if shift:
+        shift_arguments = [shift.key, shift.operation.padding, shift.operation.line_of_colour()]
+    if flip:
+        flip_arguments = [flip.key, np.float32(flip.operation.flip_prob)]
+    flips_first = next(iter(moves)) is RandomHorizontalFlip
+    return [*shift_arguments, *flip_arguments, flips_first]

@@ -29,6 +29,10 @@ class Findings:
         """Add a warning."""
         self.doubts.append(doubt.rstrip())
 
+    def add(self, text: str, *, is_warning: bool) -> None:
+        """Add a warning or a fact."""
+        (self.doubts if is_warning else self.facts).append(text.rstrip())
+
     def copy(self) -> Findings:
         return Findings(list(self.facts), list(self.doubts))
 

@@ -4,22 +4,33 @@ from __future__ import annotations
 
 import copy
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from veles_lite.accelerated_units import default_dtype
 from veles_lite.backends import OpenCLDevice
 from veles_lite.engine.lengths import Ends
 from veles_lite.error import ConfigError, LoaderError
-from veles_lite.loader.base import Loader
-from veles_lite.loader.feed import Feed, Minibatch, NumpyFeed, OpenCLFeed, Store, load_samples, should_stream
+from veles_lite.loader.base import UNSET, Loader
+from veles_lite.loader.feed import (
+    Minibatch,
+    NumpyFeed,
+    OpenCLFeed,
+    Store,
+    feed_class,
+    load_samples,
+    should_stream,
+)
 from veles_lite.loader.formats.base import Format, is_padded
 from veles_lite.loader.formats.dataset import ArraySamples, Samples, fingerprint, refuse_non_finite
 from veles_lite.loader.pipeline.chain import (
     complete,
+    describe_steps,
+    ending_in,
     for_evaluation,
     on_device,
     raw_state,
@@ -28,14 +39,14 @@ from veles_lite.loader.pipeline.chain import (
 from veles_lite.loader.pipeline.conversions import ToDevice, ToLayout, ToTensor
 from veles_lite.loader.pipeline.normalization import Normalize, check_type, fit
 from veles_lite.loader.pipeline.operation import Operation, State, as_operation
-from veles_lite.loader.pipeline.padding import describe_steps
 from veles_lite.loader.pipeline.stages import HostStages, plan, state_after
 from veles_lite.loader.schedule import TEST, TRAIN, VALID, Position
-from veles_lite.loader.settings import whole_number
-from veles_lite.loader.splitting import history
+from veles_lite.loader.splitting import Split, history
 from veles_lite.loader.splitting.choosing import SplitChooser, digests_within_limits
 from veles_lite.loader.targets import Targets, checked_targets, checked_weights, served_targets
 from veles_lite.memory import Array, aligned_zeros
+from veles_lite.settings import boolean, integer, setting
+from veles_lite.support.dtypes import integers_like
 from veles_lite.support.origin import is_built_in
 from veles_lite.support.text import listed
 from veles_lite.workflow import Workflow
@@ -57,45 +68,55 @@ class FullBatchLoader(Loader):
     sample numbers can index. Such an object is streamed, and may be read from several threads.
     """
 
+    #: Whether a raw sample is the same each time that it is read. A subclass that overrides ``load_data`` or
+    #: a method that runs a step must declare it again.
+    REPEATS_SAMPLES: ClassVar[bool] = False
+
+    # Subclasses give these as Arrays, ndarrays or lists.
     original_data: Any
     original_labels: Any
     original_targets: Any
-    original_weights: Any
-    original_groups: Any
+    original_weights: ArrayLike | None
+    original_groups: ArrayLike | None
 
-    def __init__(
-        self,
-        workflow: Workflow | None,
-        *,
-        pipeline: Sequence[Operation | Mapping[str, Any] | str] | None = None,
-        streaming: bool | None = None,
-        threads: int = 1,
-        target_normalization_type: str = "auto",
-        target_normalization_parameters: Mapping[str, Any] | None = None,
-        **kwargs: Any,
-    ) -> None:
+    pipeline: list[Operation] = setting(
+        None, "The operations between the samples and the net, as objects, dicts or the names of their types."
+    )
+    streaming: bool | None = setting(
+        None,
+        "Whether to send the samples to the device batch by batch. By default their size decides.",
+        boolean,
+    )
+    threads: int = setting(1, "The number of threads that prefetch streamed batches.", integer(0))
+    target_normalization_type: str = setting("auto", "The name of the normaliser of regression targets.")
+    target_normalization_parameters: Mapping[str, Any] = setting(None, "The arguments of that normaliser.")
+
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
-        if not isinstance(pipeline, list | tuple | None):
-            raise ConfigError(f"pipeline is a list of operations, not {pipeline!r}.")
-        self.pipeline = [as_operation(item) for item in pipeline or ()]
-        self.streaming, self.threads = streaming, whole_number("threads", threads, 0)
-        self.target_normalization_type = check_type(target_normalization_type or "auto")
-        self.target_normalization_parameters = dict(target_normalization_parameters or {})
         self._epochs_iterated = 0
         self._is_streaming = False
+
+    def check_settings(self) -> None:
+        super().check_settings()
+        if not isinstance(self.pipeline, list | tuple | None):
+            raise ConfigError(f"pipeline is a list of operations, not {self.pipeline!r}.")
+        self.pipeline = [as_operation(item) for item in self.pipeline or ()]
+        self.target_normalization_type = check_type(self.target_normalization_type or "auto")
+        self.target_normalization_parameters = dict(self.target_normalization_parameters or {})
 
     def init_unpickled(self) -> None:
         super().init_unpickled()
         self._forget_originals()
-        self.samples_: Any = None
-        self._store_: Any = None
-        self._feeds_: list[Any] = []
-        self._targets_: Any = None
-        self._ordered_epoch_ = 0
-        self._class_starts_ = [0, 0, 0]
+        self.samples_: Samples = UNSET
+        self._store_: Store = UNSET
+        #: The feeds of each set: one for the samples, after one for any targets that are augmented.
+        self._feeds_: list[list[NumpyFeed | OpenCLFeed]] = []
+        self._targets_: Targets | None = None
+        #: The epoch whose order the device holds, and where each set starts in that order.
+        self._ordered_epoch_, self._class_starts_ = 0, [0, 0, 0]
         #: The names of the classes 0, 1, ..., if the format has numbered them.
         self._label_names_: list[str] | None = None
-        self.split_: Any = None
+        self.split_: Split = UNSET
         self._record_: dict[str, Any] = {}
         self._resident_ = Array()
         self._bytes_on_disk_: int | None = None
@@ -148,7 +169,8 @@ class FullBatchLoader(Loader):
         if not self.is_initialized:
             self.initialize()
         if epoch is None:
-            self._epochs_iterated += minibatch_class == TRAIN
+            if minibatch_class == TRAIN:
+                self._epochs_iterated += 1
             epoch = max(1, self._epochs_iterated)
         data, tail = self.minibatch_data, split_tail(self.pipeline)[1]
         views = HostStages(plan(tail, State(data.shape[1:], data.dtype, len(data))))
@@ -160,10 +182,8 @@ class FullBatchLoader(Loader):
         try:
             while position.epoch == epoch and self.class_lengths[minibatch_class]:
                 self.serve_at(position)
-                indices, position = (
-                    self.schedule_.indices(position, self.peers),
-                    self.schedule_.next_of_kind(position),
-                )
+                indices = self.schedule_.indices(position, self.peers)
+                position = self.schedule_.next_of_kind(position)
                 if not (count := len(indices)):
                     continue
                 data.map_write()
@@ -177,7 +197,7 @@ class FullBatchLoader(Loader):
         finally:
             self.stop()
 
-    def raw_samples(self, indices: Any) -> np.ndarray:
+    def raw_samples(self, indices: ArrayLike) -> np.ndarray:
         indices = self._checked_indices(indices)
         raw = np.empty((len(indices), *self.raw_state_.shape), self.raw_state_.dtype)
         self.samples_.read(indices, raw)
@@ -223,52 +243,72 @@ class FullBatchLoader(Loader):
         self._refit_: Callable[[np.ndarray], tuple[Samples, Format]] | None = None
 
     def _prepare(self) -> None:
+        """Check, split and place the samples, fit the pipeline to the training ones, and build the feeds."""
         samples = self.samples_ = self._checked_samples()
         self.split_ = self._number_labels(self.original_labels, self._label_names_)
-        (operations, tail), form = split_tail(self.pipeline), self.reader_.form
-        normalization, has_own = self.normalization_type, any(isinstance(x, Normalize) for x in operations)
-        if normalization == "auto" and not has_own:
-            normalization = self.reader_.normalization
-        is_normalized = has_own or normalization not in ("auto", "none")
-        state = self.raw_state_ = raw_state(samples, self.max_minibatch_size, is_normalized, form)
-        operations = [ToLayout("NTC"), *operations] if state.layout == "NCT" else operations
-        plan([*operations, *tail], state)  # A broken chain is refused before any data is read.
+        operations, tail = split_tail(self.pipeline)
+        self._describe_raw_samples()
+        if self.raw_state_.layout == "NCT":
+            operations = [ToLayout("NTC"), *operations]
+        plan([*operations, *tail], self.raw_state_)  # This refuses a broken chain before any data is read.
         if samples.is_encoded:  # The split compares samples, so they must be decoded first.
             self._place_samples(operations)
         values = self._take_answers()
         self._bytes_on_disk_ = samples.sample_bytes if samples.on_disk or samples.is_encoded else None
         self._divide(self.labels_ if values is None else values)
         if not samples.is_encoded:
-            state = self.raw_state_ = raw_state(self.samples_, self.max_minibatch_size, is_normalized, form)
+            self._describe_raw_samples()  # The split may have refitted a table, which changes its samples.
             self._place_samples(operations)
-        train = self.schedule_.members[TRAIN]
-        fitted = train[:: -(-len(train) * state.size // _MAX_VALUES_FITTED)]
+        self._fit_pipeline(operations, keeps_type=any(isinstance(step, ToTensor) for step in tail))
+        if values is not None:
+            self._prepare_targets(served_targets(self.task, values, operations, self.raw_state_))
+        self._forget_originals()
+        self.rebuild_feeds()
+        form = self.reader_.form
+        self._ends_ = describe_steps(self, self.minibatch_data, form, self.operations_, self.raw_state_)
+
+    @property
+    def _has_own_normalizer(self) -> bool:
+        return any(isinstance(operation, Normalize) for operation in self.pipeline)
+
+    @property
+    def _normalization(self) -> str:
+        """The ``normalization_type`` to use. For "auto" the format chooses, unless `pipeline` normalises."""
+        if self.normalization_type == "auto" and not self._has_own_normalizer:
+            return self.reader_.normalization
+        return self.normalization_type
+
+    def _describe_raw_samples(self) -> None:
+        """Set `raw_state_` from the samples."""
+        is_normalized = self._has_own_normalizer or self._normalization not in ("auto", "none")
+        self.raw_state_ = raw_state(
+            self.samples_, self.max_minibatch_size, is_normalized, self.reader_.form, self.reader_.n_tokens
+        )
+
+    def _fit_pipeline(self, operations: list[Operation], keeps_type: bool) -> None:
+        """Set `operations_` to a copy of `operations` and a last normaliser, fitted to the training set."""
+        state, train = self.raw_state_, self.schedule_.members[TRAIN]
+        fitted = train[:: math.ceil(len(train) * state.size / _MAX_VALUES_FITTED)]
         self.operations_ = complete(
             list(map(copy.copy, operations)),
             state.replace(batch_size=self.max_total_minibatch_size),
-            normalization,
+            self._normalization,
             self.normalization_parameters,
             lambda: self._read(fitted),
-            keeps_type=any(isinstance(step, ToTensor) for step in tail),
-            drops_constants=len(state.shape) == 1 and len(fitted) == len(train) and not form,
+            keeps_type=keeps_type,
+            drops_constants=len(state.shape) == 1 and len(fitted) == len(train) and not self.reader_.form,
             is_padded=is_padded(self.reader_),
         )
-        for normalizer in self._normalizers().values() if self.reader_.NAME != "table" else ():
+        if self.reader_.NAME == "table":  # A table has reported its constant columns by their names.
+            return
+        for normalizer in self._normalizers().values():
             if constant := np.flatnonzero(np.isinf(normalizer.std)).tolist():
                 self.findings_.say(
                     f"Left out, being constant in training: the columns at {listed(constant)}."
                 )
-        if values is not None:
-            self._prepare_targets(served_targets(self.task, values, operations, state))
-        self._forget_originals()
-        self.rebuild_feeds()
-        self._ends_ = describe_steps(self, self.minibatch_data, form, self.operations_, state)
 
     def _take_answers(self) -> np.ndarray | None:
-        """Check and store the sample weights.
-
-        Return the encoded targets, or None for labels or no targets.
-        """
+        """Check and store the sample weights. Return the encoded targets, unless there are only labels."""
         who, self._targets_ = (self.description, self.name_of_), None
         self.sample_weights.reset()
         if self.original_weights is not None:
@@ -285,11 +325,11 @@ class FullBatchLoader(Loader):
         samples, tests, earlier = self.samples_, self.class_lengths[TEST], self._earlier_data
         if earlier is not None and not history.may_share_samples(self.class_names, earlier):
             earlier = None
-        examination = SplitChooser(samples, self.reader_, self.split, earlier, self.findings_)
-        split = self.split_ = examination.refined(self.split_, self._checked_groups(), self._dates_)
+        chooser = SplitChooser(samples, self.reader_, self.split, earlier, self.findings_)
+        split = self.split_ = chooser.refined(self.split_, self._checked_groups(), self._dates_)
         self._apply(split, self._bytes_on_disk_)
-        members, digests = self.schedule_.members, examination.digests
-        self._record_ = examination.record(split, members)
+        members, digests = self.schedule_.members, chooser.digests
+        self._record_ = chooser.record(split, members)
         if self._refit_ is not None and len(members[TRAIN]) < split.lengths[TRAIN]:
             self.samples_, self.reader_ = self._refit_(members[TRAIN])
             digests = digests if self.samples_ is samples else digests_within_limits(self.samples_)
@@ -371,25 +411,30 @@ class FullBatchLoader(Loader):
         order = Array(np.concatenate(self.schedule_.members))
         labels = Array(self.labels_.copy() if self.has_labels else None)
         store = self._store_ = Store(self.samples_, self.schedule_, self._resident_, order, labels, Array())
-        chain = on_device(self.operations_, state, device)
+        operations = self.operations_
+        if self.gives_indices:
+            operations = ending_in(operations, state, integers_like(state.precision))
+        chain = on_device(operations, state, device)
         result = state_after(chain, state)
         self.allocate("minibatch_data", (state.batch_size, *result.shape), result.dtype)
         minibatch = Minibatch(self.minibatch_data, self.minibatch_indices, self.minibatch_labels, Array())
-        lines: list[Any] = []  # Each item has the arguments of one feed.
+        feed_arguments: list[tuple[list[Operation], State, Store, Minibatch, int]] = []
         if targets is not None:
             served = self.allocate("minibatch_targets", (state.batch_size, *targets.shape), state.precision)
             if targets.moves:  # Augmented targets get a feed of their own.
-                own_chain, own_store = targets.line(self.target_normalizer, store, device)
-                lines.append((own_chain, targets.state, own_store, minibatch._replace(data=served), 0))
+                own_chain, own_store = targets.feed_inputs(self.target_normalizer, store, device)
+                feed_arguments.append(
+                    (own_chain, targets.state, own_store, minibatch._replace(data=served), 0)
+                )
             else:
                 store.targets.reset(targets.normalized(self.target_normalizer))
                 minibatch = minibatch._replace(targets=served)
-        lines.append((chain, state, store, minibatch, self.threads if self._is_streaming else 0))
-        self.init_vectors(order, labels, store.targets, *(line[2].resident for line in lines))
-        make: type[Feed] = OpenCLFeed if isinstance(device, OpenCLDevice) else NumpyFeed
-        evaluates = self.class_lengths[TEST] or self.class_lengths[VALID]
-        evaluating = [make(for_evaluation(chain), *rest) for chain, *rest in lines if evaluates]
-        self._feeds_ = [evaluating, evaluating, [make(*line) for line in lines]]
+        feed_arguments.append((chain, state, store, minibatch, self.threads if self._is_streaming else 0))
+        self.init_vectors(order, labels, store.targets, *(each.resident for _, _, each, *_ in feed_arguments))
+        make, evaluating = feed_class(device), []
+        if self.class_lengths[TEST] or self.class_lengths[VALID]:
+            evaluating = [make(for_evaluation(each[0]), *each[1:]) for each in feed_arguments]
+        self._feeds_ = [evaluating, evaluating, [make(*each) for each in feed_arguments]]
 
     def _read(self, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for start in range(0, len(indices), self.max_total_minibatch_size):

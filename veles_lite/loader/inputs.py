@@ -86,6 +86,18 @@ class Inputs:
             files += own
         return files
 
+    def groups(self, items: Iterable[Item], findings: Findings) -> Iterator[list[Item]]:
+        """Yield the `files` of `items` in the groups that are read together.
+
+        Consecutive images form one group, so that they are decoded in parallel. Any other file is a group of
+        its own, so that an error can name it.
+        """
+        for reader, files in itertools.groupby(self.files(items, findings), self.reader_of):
+            if isinstance(reader, ImageFormat):
+                yield list(files)
+            else:
+                yield from ([file] for file in files)
+
     def batches(
         self,
         items: Iterable[Item],
@@ -99,13 +111,9 @@ class Inputs:
         """
         reading = Reading(self.shape, self.dtype, settings, findings, admit)
         with findings.explaining():
-            for reader, run in itertools.groupby(self.files(items, findings), self.reader_of):
-                files = list(run)
-                # Images are decoded together, in parallel. Other files are read one by one, so that an error
-                # can name its file.
-                for some in [files] if isinstance(reader, ImageFormat) else ([file] for file in files):
-                    for batch in reader.read(some, reading):
-                        yield self._checked_batch(Batch(*batch), str(some[0]))
+            for group in self.groups(items, findings):
+                for batch in self.reader_of(group[0]).read(group, reading):
+                    yield self._checked_batch(Batch(*batch), str(group[0]))
 
     def read(self, items: Iterable[Item], settings: Settings) -> Batch:
         """Return all of `batches` joined into one, and log the warnings."""

@@ -13,21 +13,19 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from veles_lite.accelerated_units import default_dtype
-from veles_lite.backends import Device, NumpyDevice, OpenCLDevice
+from veles_lite.backends import Device, NumpyDevice
 from veles_lite.distributable import Peers
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
-from veles_lite.loader.feed import Minibatch, NumpyFeed, OpenCLFeed, Store
+from veles_lite.loader.feed import Minibatch, Store, feed_class
 from veles_lite.loader.findings import Findings
-from veles_lite.loader.formats.base import Format, stored_reader
+from veles_lite.loader.formats.base import Format, as_json, stored_reader
 from veles_lite.loader.formats.dataset import ArraySamples
 from veles_lite.loader.formats.files import Upload
 from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.inputs import Inputs, Item
-from veles_lite.loader.pipeline.chain import on_device
-from veles_lite.loader.pipeline.conversions import Convert
+from veles_lite.loader.pipeline.chain import ending_in, on_device
 from veles_lite.loader.pipeline.normalization import Normalize
 from veles_lite.loader.pipeline.operation import Operation, State, as_operation, settings_of
-from veles_lite.loader.pipeline.stages import state_after
 from veles_lite.loader.schedule import TEST, Position, Schedule
 from veles_lite.memory import Array, aligned_zeros
 from veles_lite.tasks.metrics import activated
@@ -69,33 +67,24 @@ class Preprocessing:
 
     @staticmethod
     def describe_operation(operation: Operation) -> dict[str, Any]:
+        """Return an operation in the form that `pipeline` holds."""
         return {"type": operation.MAPPING, **settings_of(operation)}
 
     def to_stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """Return a dict for JSON, and the ndarrays to which it refers by name."""
         tensors: dict[str, np.ndarray] = {}
 
-        def plain(value: Any, name: str) -> Any:
-            if isinstance(value, Format):
-                return value.to_stored()
+        def convert(value: object, path: str) -> Any:
             if isinstance(value, Operation):
-                value = self.describe_operation(value)
-            if isinstance(value, np.ndarray | np.generic) and not value.ndim:
-                return value.item()
+                return as_json(self.describe_operation(value), convert, path)
             if isinstance(value, np.ndarray):
-                tensors[name] = value.copy()
-                return {"ndarray": name}
-            if isinstance(value, Mapping):
-                return {key: plain(item, f"{name}.{key}") for key, item in value.items()}
-            if isinstance(value, list | tuple):
-                return [plain(item, f"{name}.{place}") for place, item in enumerate(value)]
-            return (
-                value if isinstance(value, str | int | float | None) else {"unstored": type(value).__name__}
-            )
+                tensors[path] = value.copy()
+                return {"ndarray": path}
+            return {"unstored": type(value).__name__}
 
         fields = {name: value for name, value in vars(self).items() if name not in ("dtype", "inputs")}
         fields = {name: value for name, value in fields.items() if value is not None or name not in _OPTIONAL}
-        return {"version": _VERSION, **plain(fields, "preprocessing")}, tensors
+        return {"version": _VERSION, **as_json(fields, convert, "preprocessing")}, tensors
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> Preprocessing:
@@ -144,15 +133,12 @@ class Preprocessing:
     def _fill(self, output: Array, samples: np.ndarray, device: Device) -> Iterator[int]:
         """Preprocess raw `samples` into `output` batch by batch, yielding each batch's size."""
         state = self.raw_state(len(output))
-        operations = self.operations()
-        if state_after(operations, state).dtype != output.dtype:
-            operations.append(Convert(output.dtype))
+        operations = ending_in(self.operations(), state, output.dtype)
         order = np.arange(len(samples), dtype=np.int32)
         schedule = Schedule([order, order[:0], order[:0]], len(output), 0)
         store = Store(ArraySamples([samples]), schedule, Array(), Array(order.copy()), Array(), Array())
         indices, labels = (Array(aligned_zeros(len(output), np.int32)) for _ in range(2))
-        make = OpenCLFeed if isinstance(device, OpenCLDevice) else NumpyFeed
-        feed = make(
+        feed = feed_class(device)(
             on_device(operations, state, device), state, store, Minibatch(output, indices, labels, Array()), 0
         )
         for start in range(0, len(samples), len(output)):

@@ -62,8 +62,8 @@ class Schedule:
         of the usual size, the last two training minibatches share their samples evenly.
         """
         left, size = self.lengths[position.kind] - position.offset, self.batch_size
-        most_tiny = max(1 + (size > 8), size // 8)
-        is_tiny = position.kind == TRAIN and 0 < left - size <= most_tiny
+        tiny_size = max(2, size // 8) if size > 8 else 1
+        is_tiny = position.kind == TRAIN and 0 < left - size <= tiny_size
         return min(size, -(-left // 2) if is_tiny else left)
 
     def indices(self, position: Position, peers: Peers) -> np.ndarray:

@@ -69,7 +69,7 @@ class Targets:
     def normalized(self, normalizer: Normalize | None) -> np.ndarray:
         return (normalizer.normalize(self._values) if normalizer else self._values).astype(self.state.dtype)
 
-    def line(
+    def feed_inputs(
         self, normalizer: Normalize | None, store: Store, device: Device
     ) -> tuple[list[Operation], Store]:
         """Return the operations and the store for a feed that serves the targets as if they were samples."""
@@ -107,7 +107,7 @@ class MaskTargets(Targets):
             if isinstance(move, RandomTranslate):
                 move.fill = UNLABELLED
             elif isinstance(move, Resize):
-                move._takes_nearest = True
+                move.takes_nearest = True
         return [*moves, Convert(state.precision)]
 
 

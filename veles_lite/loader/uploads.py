@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -16,7 +15,7 @@ from veles_lite.loader.pipeline.stages import allocate
 from veles_lite.memory import Array
 
 #: A function that launches the kernel which reads a batch from an Array, and returns its event.
-Reader = Callable[[Array], Any]
+Reader = Callable[[Array], cl.Event]
 
 
 class Uploads:
@@ -27,7 +26,8 @@ class Uploads:
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self._device: Any = state.device
+        assert state.device is not None
+        self._device = state.device
         self.samples = allocate(state)
 
     def host_buffer(self) -> np.ndarray | None:
@@ -48,7 +48,7 @@ class OverlappingUploads(Uploads):
         super().__init__(state)
         self._queue = cl.CommandQueue(self._device.context)
         self._turns = itertools.cycle([self.samples, allocate(state)])
-        self._last_reads: dict[Array, list[Any]] = {}
+        self._last_reads: dict[Array, list[cl.Event]] = {}
 
     def host_buffer(self) -> np.ndarray:
         shape, dtype = self.samples.shape, self.samples.dtype
@@ -71,4 +71,5 @@ class OverlappingUploads(Uploads):
 
 
 def uploads_for(state: State) -> Uploads:
+    """Return the kind of uploads that suits the device of `state`."""
     return (Uploads if getattr(state.device, "zero_copy", False) else OverlappingUploads)(state)

@@ -3,6 +3,9 @@
 A subclass of `Task` adds another.
 """
 
+import importlib
+import pkgutil
+
 from veles_lite.tasks.base import Frame, Gallery, Given, Recipe, Takes, Task, expected, task_named, tasks
 from veles_lite.tasks.classes import Classes
 from veles_lite.tasks.masks import Masks
@@ -28,3 +31,7 @@ __all__ = [
     "task_named",
     "tasks",
 ]
+
+# Importing a module registers its tasks, so a new one need not be listed above.
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

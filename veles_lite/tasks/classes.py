@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from veles_lite.error import LoaderError
 from veles_lite.support.remedies import remedy, setting
@@ -65,7 +66,7 @@ class Classes(Task):
     @classmethod
     def describe(cls, dataset: Dataset, findings: Findings) -> str:
         first, names, source = sum(dataset.class_lengths[:-1]), dataset.label_names, answer_source(dataset)
-        labels = as_labels(dataset.answers)[first:]
+        labels = as_labels(np.asarray(dataset.answers))[first:]
         classes, places, counts = np.unique(labels, return_index=True, return_counts=True)
         shown = [quoted(names[label]) if names else repr(label) for label in classes.tolist()]
         if len(labels) >= _MIN_SAMPLES and 2 * len(classes) > len(labels):
@@ -133,14 +134,14 @@ class Classes(Task):
     def record(self, answer: np.ndarray, frame: Frame | None) -> dict[str, Any]:
         if not self._names_its_outputs:
             return super().record(answer, frame)
-        chances = dict(
+        probabilities = dict(
             zip(self.class_names, plain(_all_probabilities(answer.reshape(1, -1))[0]), strict=True)
         )
         name = None if np.isnan(answer).any() else self.class_names[self.decode(answer[None])[0]]
         return {
             "class": name,
-            "probability": None if name is None else chances[name],
-            "probabilities": chances,
+            "probability": None if name is None else probabilities[name],
+            "probabilities": probabilities,
         }
 
     def description(self) -> dict[str, Any]:
@@ -152,9 +153,9 @@ class Classes(Task):
 
     def judge(self, answers: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A misclassified sample's error is the highest probability that the net gives to a wrong class."""
-        true, chances = np.floor(targets.reshape(-1) + 0.5).astype(int), _all_probabilities(answers)
-        others = np.where(np.arange(chances.shape[1]) == true[:, None], -1, chances).max(1)
-        may_be_wrong = (chances.argmax(1) != true) | (self.threshold is not None)
+        true, probabilities = np.floor(targets.reshape(-1) + 0.5).astype(int), _all_probabilities(answers)
+        others = np.where(np.arange(probabilities.shape[1]) == true[:, None], -1, probabilities).max(1)
+        may_be_wrong = (probabilities.argmax(1) != true) | (self.threshold is not None)
         return np.where(may_be_wrong & (true >= 0), others, -1), true, answers
 
     def spelled(self, value: np.ndarray) -> str:
@@ -179,7 +180,7 @@ def class_name(label: int, class_names: list[str] | None) -> str:
     return str(label)
 
 
-def as_labels(values: Any) -> np.ndarray:
+def as_labels(values: ArrayLike) -> np.ndarray:
     """Return one label for each sample, from a list, a column or one-hot rows."""
     labels = np.asarray(values)
     if labels.ndim == 2 and labels.shape[1] == 1:

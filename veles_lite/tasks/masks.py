@@ -68,12 +68,13 @@ class Masks(Task):
     def encode(cls, given: Given) -> tuple[np.ndarray, list[Any]]:
         """Return the masks as bytes with a channel axis, and the class names."""
         values, _ = super().encode(given)
-        for index, mask in enumerate(() if values.dtype == np.uint8 else values):
-            if not np.isin(mask, range(UNLABELLED + 1)).all():
-                raise LoaderError(
-                    f"The mask of {given.name_of(index)} holds more than whole numbers "
-                    f"from 0 to {UNLABELLED}."
-                )
+        if values.dtype != np.uint8:
+            for index, mask in enumerate(values):
+                if not np.isin(mask, range(UNLABELLED + 1)).all():
+                    raise LoaderError(
+                        f"The mask of {given.name_of(index)} holds more than whole numbers "
+                        f"from 0 to {UNLABELLED}."
+                    )
         masks = (values if values.shape[-1] == 1 else values[..., None]).astype(np.uint8, copy=False)
         return masks, given.names or list(
             map(str, range(1 + int(masks.max(initial=1, where=masks != UNLABELLED))))
@@ -193,9 +194,11 @@ def at_image_size(answer: np.ndarray, frame: Frame) -> np.ndarray:
         best = np.full(strip.shape, -np.inf, np.float32)
         # Scaling the probabilities gives smoother borders than scaling the mask.
         for label, plane in enumerate(planes):
-            chances = np.asarray(plane.resize(strip.shape[::-1], Image.Resampling.BILINEAR, (x0, y0, x1, y1)))
-            strip[chances > best] = label
-            np.maximum(best, chances, out=best)
+            probabilities = np.asarray(
+                plane.resize(strip.shape[::-1], Image.Resampling.BILINEAR, (x0, y0, x1, y1))
+            )
+            strip[probabilities > best] = label
+            np.maximum(best, probabilities, out=best)
     return mask
 
 

@@ -108,11 +108,12 @@ def best_threshold(scores: np.ndarray, is_yes: np.ndarray) -> float:
     """
     if is_yes.all() or not is_yes.any():
         return 0.5
-    chances = scores.astype(float).clip(1e-7, 1 - 1e-7)
-    logits = np.log(chances / (1 - chances))
+    probabilities = scores.astype(float).clip(1e-7, 1 - 1e-7)
+    logits = np.log(probabilities / (1 - probabilities))
     ends = logits.min() - 1e-3, logits.max() + 1e-3
     (yeses, edges), (noes, _) = (np.histogram(logits[side], _BINS, ends) for side in (is_yes, ~is_yes))
     spread = np.sqrt((logits[is_yes].var() + logits[~is_yes].var()) / 2)
+    # As in Silverman's rule, the width shrinks with the fifth root of the number of samples.
     blur = max(
         _BLUR * spread * (100 / min(yeses.sum(), noes.sum())) ** 0.2, (ends[1] - ends[0]) / _THRESHOLDS_TRIED
     )

@@ -114,8 +114,8 @@ class Tags(Classes):
     def record(self, answer: np.ndarray, frame: Frame | None) -> dict[str, Any]:
         if not self._are_several:
             return super().record(answer, frame)
-        chances = dict(zip(self.class_names, plain(answer.reshape(-1)), strict=True))
-        return {"tags": self._tags(answer), "probabilities": chances}
+        probabilities = dict(zip(self.class_names, plain(answer.reshape(-1)), strict=True))
+        return {"tags": self._tags(answer), "probabilities": probabilities}
 
     def description(self) -> dict[str, Any]:
         return super().description() | ({"gives": counted(self.size, "tag")} if self._are_several else {})
@@ -158,7 +158,9 @@ def _as_tags(
     is_numeric = values.dtype.kind in "buif"
     is_wrong = ~((values >= 0) & (values <= 1)) if is_numeric else np.ones(values.shape, bool)
     if values[:1].size == 1 and (names or is_wrong.any() or values.dtype == bool):
-        classes, firsts, places, counts = np.unique(values, True, True, True)
+        classes, firsts, places, counts = np.unique(
+            values, return_index=True, return_inverse=True, return_counts=True
+        )
         shown = [names[label] if names else str(label) for label in classes.tolist()]
         if len(classes) == 2 and not (is_numeric and np.isnan(classes).any()):
             return places.reshape(-1, 1).astype(np.float32), shown

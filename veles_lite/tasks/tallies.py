@@ -50,7 +50,7 @@ class Tally:
         self.clear()
 
     def clear(self) -> None:
-        self._sums: Any = None
+        self._sums: np.ndarray | None = None
         self._kept: list[tuple[np.ndarray, np.ndarray]] = []
 
     def summary(self, answers: np.ndarray, truth: np.ndarray, threshold: float | None) -> Summary:
@@ -128,6 +128,7 @@ class ValueTally(Tally):
         if self._sums is None:
             return score
         squares, sizes, guess_squares, guess_sizes, first, second = self._sums[1:] / self._sums[0]
+        # `first` and `second` are the targets' moments. A variance within their rounding error counts as 0.
         variance = np.where(second - first**2 > 1e-12 * second, second - first**2, 0)
         own, guessed = (
             metrics.of_errors(*e, variance) for e in ((squares, sizes), (guess_squares, guess_sizes))
@@ -151,14 +152,17 @@ class ClassTally(Tally):
     Answers hold all probabilities, or only that of class 1.
     """
 
+    #: The metrics that follow from the counts of each class, and the function that computes them.
+    _of_counts: tuple[str, ...] = ("balanced_accuracy", "macro_f1", "micro_f1")
+    _figures = staticmethod(metrics.of_classes)
+
     def __init__(self, shape: tuple[int, ...], usual: np.ndarray | None) -> None:
         super().__init__(shape, usual)
         self._classes, is_dense = max(2, shape[-1]), math.prod(shape[:-1]) > 1
         self.keeps = self._can_keep() and not is_dense
-        first = ("mean_iou",) if is_dense else ("roc_auc",) if self.keeps else ()
-        self.names = (*first, *self._of_counts)
-
-    _of_counts: tuple[str, ...] = ("balanced_accuracy", "macro_f1", "micro_f1")
+        self.names = self._of_counts
+        if is_dense or self.keeps:
+            self.names = ("mean_iou" if is_dense else "roc_auc", *self._of_counts)
 
     def completed(self, score: Score, threshold: float | None) -> Score:
         if (whole := self.whole()) is None or not whole["sums"][3].any():
@@ -181,8 +185,6 @@ class ClassTally(Tally):
     def best_threshold(self) -> float | None:
         whole = self.whole() if self.keeps else None
         return None if whole is None else metrics.best_threshold(*self._yes_and_no(whole))
-
-    _figures = staticmethod(metrics.of_classes)
 
     def _can_keep(self) -> bool:
         return self._classes == 2

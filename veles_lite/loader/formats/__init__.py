@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from veles_lite.error import ConfigError, LoaderError
-from veles_lite.loader.formats import arrays, cifar, idx, images, masks, packs, tables, time_series  # noqa: F401
 from veles_lite.loader.formats.base import Format, formats
 from veles_lite.loader.formats.dataset import Dataset
 from veles_lite.loader.formats.files import naming_faults
@@ -17,6 +18,10 @@ from veles_lite.loader.formats.tables.table import is_frame
 from veles_lite.loader.stored_run import stored_run
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import listed
+
+# Importing a module registers the formats and the options that it defines.
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
 
 
 def open_dataset(data: Any, settings: Settings, targets: str | None = None) -> Dataset:

@@ -62,7 +62,9 @@ class ArrayFormat(Format):
     n_tokens: int | None = None
     padding: Padding | None = dataclasses.field(default=None, metadata={"record": Padding})
     #: How to turn image files into such samples, if a pretrained model specifies that.
-    images: ImageFormat | None = dataclasses.field(default=None, metadata={"record": Format})
+    images: ImageFormat | None = dataclasses.field(
+        default=None, metadata={"record": Format, "key": "pictures"}
+    )
 
     @classmethod
     def claims(cls, file: File) -> bool:
@@ -191,8 +193,9 @@ def _guess_layout(shape: tuple[int, ...], findings: Findings) -> str:
         height, width, channels = (middle, last, first) if layout == "NCHW" else shape[1:]
         end = "last" if layout == "NCHW" else "first"
         advice = remedy(f"If the {end} axis has the channels, set {{}}.", setting("layout", other))
-        (findings.doubt if is_odd else findings.say)(
+        findings.add(
             f"Samples of {first} x {middle} x {last} are taken for images of {height} x {width} with "
-            f"{counted(channels, 'channel')}. {advice}"
+            f"{counted(channels, 'channel')}. {advice}",
+            is_warning=is_odd,
         )
     return layout

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -16,10 +16,14 @@ from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import quoted
 
 if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
     from veles_lite.loader.formats.dataset import Dataset
+    from veles_lite.loader.formats.image_decoding import ImageSource
     from veles_lite.loader.formats.sequence_samples import Form
     from veles_lite.loader.formats.source import Source
 
+_Record = TypeVar("_Record", bound="DataclassInstance")
 _formats: dict[str, type[Format]] = {}
 
 
@@ -29,7 +33,7 @@ class Batch(NamedTuple):
     names: list[str]
     samples: np.ndarray
     #: The image that each sample came from, if the inputs were images.
-    images: Sequence[Any] | None = None
+    images: Sequence[ImageSource] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,6 +143,11 @@ class Format:
         return None
 
     @property
+    def n_tokens(self) -> int | None:
+        """The size of the vocabulary if the samples are tokens, or else None."""
+        return None
+
+    @property
     def normalization(self) -> str:
         """The ``normalization_type`` that suits the samples. ``"auto"`` scales only bytes."""
         return "auto"
@@ -168,7 +177,7 @@ class Format:
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
-        return from_fields(cls, stored)
+        return _from_fields(cls, stored)
 
 
 def formats() -> list[type[Format]]:
@@ -191,42 +200,60 @@ def stored_reader(stored: Mapping[str, Any]) -> Format:
     return _formats[stored["kind"]].from_stored(stored)
 
 
-def stored_fields(record: Any) -> dict[str, Any]:
+def as_json(value: object, convert: Callable[[Any, str], Any], path: str = "") -> Any:
+    """Return `value` as plain data for JSON.
+
+    Readers, dicts, lists and scalars are handled here. Any other object is replaced by the result of
+    `convert`, which also gets the dotted `path` that leads to the object.
+    """
+    if isinstance(value, Format):
+        return value.to_stored()
+    if isinstance(value, Mapping):
+        return {key: as_json(item, convert, f"{path}.{key}") for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item, convert, f"{path}.{index}") for index, item in enumerate(value)]
+    if isinstance(value, np.ndarray | np.generic) and not value.ndim:
+        return value.item()
+    return value if isinstance(value, str | int | float | None) else convert(value, path)
+
+
+def stored_fields(record: DataclassInstance) -> dict[str, Any]:
     """Return the fields of a dataclass as plain data for JSON, without those that are None by default."""
 
-    def plain(value: Any) -> Any:
-        if isinstance(value, Format):
-            return value.to_stored()
-        if dataclasses.is_dataclass(value):
-            return stored_fields(value)
-        if isinstance(value, Mapping):
-            return {key: plain(item) for key, item in value.items()}
-        if isinstance(value, np.ndarray | np.generic):
+    def convert(value: Any, path: str) -> Any:
+        if isinstance(value, np.ndarray):
             return value.tolist()
-        if isinstance(value, list | tuple):
-            return list(map(plain, value))
-        if not isinstance(value, str | int | float | None):
+        if not dataclasses.is_dataclass(type(value)):
             raise BadFormatError(f"A format keeps numbers, text and lists, and no {type(value).__name__}.")
-        return value
+        return stored_fields(value)
 
-    fields = ((field, getattr(record, field.name)) for field in dataclasses.fields(record))
-    return {
-        field.name: plain(value) for field, value in fields if value is not None or field.default is not None
-    }
+    stored = {}
+    for field in dataclasses.fields(record):
+        value = getattr(record, field.name)
+        if value is not None or field.default is not None:
+            stored[_stored_key(field)] = as_json(value, convert)
+    return stored
 
 
-def from_fields(record: Any, stored: Mapping[str, Any]) -> Any:
+def _from_fields(record: type[_Record], stored: Mapping[str, Any]) -> _Record:
     """Restore a dataclass from the result of `stored_fields`.
 
     Lists become tuples, and unknown keys are ignored.
     """
     values = {}
-    for field in (field for field in dataclasses.fields(record) if field.name in stored):
-        value, inner = stored[field.name], field.metadata.get("record")
+    for field in dataclasses.fields(record):
+        if _stored_key(field) not in stored:
+            continue
+        value, inner = stored[_stored_key(field)], field.metadata.get("record")
         if inner is not None and value is not None:
-            value = stored_reader(value) if issubclass(inner, Format) else from_fields(inner, value)
+            value = stored_reader(value) if issubclass(inner, Format) else _from_fields(inner, value)
         values[field.name] = tuple(value) if isinstance(value, list) else value
     return record(**values)
+
+
+def _stored_key(field: dataclasses.Field[Any]) -> str:
+    """Return the key of a field in stored files, which is its name unless its metadata has a ``key``."""
+    return field.metadata.get("key", field.name)
 
 
 def is_padded(reader: Format) -> bool:

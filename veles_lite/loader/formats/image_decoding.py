@@ -14,18 +14,23 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from veles_lite.error import ConfigError, LoaderError
+from veles_lite.error import LoaderError
 from veles_lite.loader.formats.files import Upload
-from veles_lite.loader.settings import image_size
+from veles_lite.settings import integers, one_of
 from veles_lite.sizing import Sizing
+
+if TYPE_CHECKING:
+    from PIL.Image import Image as PILImage
 
 #: An image with more pixels is refused before it is decoded.
 MAX_PIXELS = 1 << 27
 RESIZINGS = ("crop", "stretch")
+#: Checks a size to which images are scaled, and returns it as (height, width).
+check_image_size = integers(2, least=1, most=8192)
 # Only these Pillow decoders are allowed, since some others start external programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF")
 #: Pillow's mode for each number of channels.
@@ -109,7 +114,7 @@ def is_image_file(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _opened(path: ImageSource) -> Iterator[Any]:
+def _opened(path: ImageSource) -> Iterator[PILImage]:
     """Open an image and read only its header. Any error in the block becomes one that names the file."""
     from PIL import Image
 
@@ -139,7 +144,7 @@ def _opened(path: ImageSource) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def _loaded(image: Any) -> Iterator[Any]:
+def _loaded(image: PILImage) -> Iterator[PILImage]:
     """Decode an image. Large ones are decoded one at a time, so that threads do not multiply the memory."""
     if not _is_large(image):
         image.load()
@@ -153,7 +158,7 @@ def _loaded(image: Any) -> Iterator[Any]:
         yield image
 
 
-def _is_large(image: Any) -> bool:
+def _is_large(image: PILImage) -> bool:
     return image.width * image.height > _LARGE_PIXELS
 
 
@@ -192,13 +197,14 @@ def read_image(
     or with ``resize="stretch"`` only scaled. A `Sizing` reproduces another library's pixels, by default at
     its own size.
     """
-    for name, value, choices in (("channels", channels, tuple(_MODES)), ("resize", resize, RESIZINGS)):
-        if value not in choices and not (name == "resize" and isinstance(value, Sizing)):
-            raise ConfigError(f"{name} is {' or '.join(map(repr, choices))}, not {value!r}.")
-    return decode(path, Decoding(None if size is None else image_size("image_size", size), channels, resize))
+    one_of(*_MODES)(channels, "channels")
+    if not isinstance(resize, Sizing):
+        one_of(*RESIZINGS)(resize, "resize")
+    image_size = None if size is None else check_image_size(size, "image_size")
+    return decode(path, Decoding(image_size, channels, resize))
 
 
-def read_raw_image(path: ImageSource, least_side: int | None = None) -> Any:
+def read_raw_image(path: ImageSource, least_side: int | None = None) -> PILImage:
     """Return the upright PIL image without any colour conversion, as a mask needs it.
 
     With `least_side`, a JPEG may be decoded at a smaller size, which is quicker.
@@ -245,14 +251,14 @@ def _decode_with_sizing(path: ImageSource, sizing: Sizing, options: Decoding) ->
         return np.array(result).reshape(*sizing.size, -1)
 
 
-def _strips(image: Any, multiple: int) -> Iterator[Any]:
+def _strips(image: PILImage, multiple: int) -> Iterator[PILImage]:
     """Yield the image from top to bottom, in strips whose height is divisible by `multiple`."""
     height = max(1, _STRIP_PIXELS // image.width // multiple) * multiple
     for top in range(0, image.height, height):
         yield image.crop((0, top, image.width, min(top + height, image.height)))
 
 
-def _reduced(image: Any, mode: str, side: int, options: Decoding) -> Any:
+def _reduced(image: PILImage, mode: str, side: int, options: Decoding) -> PILImage:
     """Shrink a large image and convert it to `mode`, without a full-size copy. It stays well above `side`."""
     from PIL import Image
 
@@ -271,7 +277,7 @@ def _reduced(image: Any, mode: str, side: int, options: Decoding) -> Any:
     return small
 
 
-def _in_mode(image: Any, mode: str, scale: tuple[float, float] | None) -> Any:
+def _in_mode(image: PILImage, mode: str, scale: tuple[float, float] | None) -> PILImage:
     """Convert an image to sRGB in `mode`, on a white background unless the mode has alpha."""
     from PIL import Image
 
@@ -281,7 +287,7 @@ def _in_mode(image: Any, mode: str, scale: tuple[float, float] | None) -> Any:
     return image if image.mode == mode else image.convert(mode)
 
 
-def _upright(image: Any) -> Any:
+def _upright(image: PILImage) -> PILImage:
     """Apply the EXIF orientation in place."""
     from PIL import ImageOps
 
@@ -290,7 +296,7 @@ def _upright(image: Any) -> Any:
     return image
 
 
-def _in_srgb(image: Any, scale: tuple[float, float] | None) -> Any:
+def _in_srgb(image: PILImage, scale: tuple[float, float] | None) -> PILImage:
     """Convert an image to 8-bit sRGB, in the mode L, LA, RGB or RGBA."""
     from PIL import Image
 
@@ -324,14 +330,14 @@ def _to_bytes(values: np.ndarray, scale: tuple[float, float] | None) -> np.ndarr
 
 def _usual_scale(values: np.ndarray) -> tuple[float, float]:
     """Guess black and white for a deep image. White is the first usual value that covers its maximum."""
-    whites = (
-        (1, 255, 65535)
-        if values.dtype.kind == "f"
-        else (65535,)
-        if values.itemsize == 2
-        else (255, 65535, 2**31)
-    )
+    if values.dtype.kind == "f":
+        whites = [1, 255, 65535]
+    elif values.itemsize == 2:
+        whites = [65535]
+    else:
+        whites = [255, 65535, 2**31]
     most = float(np.nan_to_num(values).max())
+    # Resampling may have taken a value slightly above white.
     return 0, next((white for white in whites if most <= white * 1.01), most)
 
 

@@ -68,8 +68,7 @@ def list_images(source: Source) -> Listing:
     """Assign each image to a split and a class. An image outside the split or class folders is an error."""
     folder, findings, splits = source.path, source.findings, source.options(FolderOptions).splits
     depth = len(folder.parts)
-    # Each image comes with the first two folders of its path, which are "" if it has fewer.
-    files: list[Any] = [(file, *(*file.parts[depth:-1], "", "")[:2]) for file in source.take(source.images)]
+    files = [(file, *_first_two(file.parts[depth:-1])) for file in source.take(source.images)]
     tree: dict[str, set[str]] = {}
     for _, top, inner in files:
         tree.setdefault(top, set()).add(inner)
@@ -100,6 +99,12 @@ def list_images(source: Source) -> Listing:
                 f"{counted(len(parts.pop(part)), 'image')} are in no class folders."
             )
     return Listing(parts, home)
+
+
+def _first_two(folders: tuple[str, ...]) -> tuple[str, str]:
+    """Return the first two folders of a path, with "" for any that it lacks."""
+    top, inner, *_ = *folders, "", ""
+    return top, inner
 
 
 def _asked_splits(
@@ -143,9 +148,10 @@ def _find_splits(
         others = [top for top in tree if top not in named.values()]
         if others and not classes.get(named["train"]) and has_classes:
             is_odd = len(named) > 1
-            (findings.doubt if is_odd else findings.say)(
+            findings.add(
                 f"{listed(list(named.values()))} {'are classes' if is_odd else 'is a class'}, "
-                f"like {listed(others, 3)}. " + remedy("If not, set {}.", setting("splits", named))
+                f"like {listed(others, 3)}. " + remedy("If not, set {}.", setting("splits", named)),
+                is_warning=is_odd,
             )
             return {}
         missing, known = "test", named["train"]
@@ -183,9 +189,10 @@ def _find_splits(
 def _in_classes(files: Labelled, folder: Path, source: Source) -> Labelled:
     """Return the labelled files of one split. If some are in class folders, all must be."""
     held = {label for _, label in files}
-    for entry in visible(folder) if folder.is_dir() else ():
-        if entry.is_dir() and entry.name not in held and not visible(entry.path):
-            source.findings.doubt(f"{entry.path} holds no images, and is no class.")
+    if folder.is_dir():
+        for entry in visible(folder):
+            if entry.is_dir() and entry.name not in held and not visible(entry.path):
+                source.findings.doubt(f"{entry.path} holds no images, and is no class.")
     # macOS stores file names with decomposed accents.
     labelled = [(file, unicodedata.normalize("NFC", label)) for file, label in files if label]
     if labelled:

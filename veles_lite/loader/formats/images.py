@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from veles_lite.error import ConfigError, LoaderError
+from veles_lite.error import LoaderError
 from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.base import Batch, Format, Reading
 from veles_lite.loader.formats.dataset import PARTS, Dataset, Samples, read_all, usable_cores
@@ -24,6 +24,7 @@ from veles_lite.loader.formats.image_decoding import (
     Header,
     ImageSource,
     UnreadableImage,
+    check_image_size,
     decode,
     is_image,
     is_image_file,
@@ -35,7 +36,7 @@ from veles_lite.loader.formats.mask_pairing import refuse_paired_images
 from veles_lite.loader.formats.options import Options, option
 from veles_lite.loader.formats.source import Source
 from veles_lite.loader.pipeline.operation import call_checked
-from veles_lite.loader.settings import image_size, is_number
+from veles_lite.settings import Check, number, one_of
 from veles_lite.sizing import Sizing
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import counted, listed
@@ -59,6 +60,13 @@ def _parse_size(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"(\d+)(?:[xX](\d+))?", text)):
         raise ValueError(f"must be like 64 or 48x64, not {text!r}")
     return int(match[1]), int(match[2] or match[1])
+
+
+def _as_range(ends: Sequence[float]) -> tuple[float, float]:
+    low, high = map(number().convert, ends)
+    if low >= high:
+        raise ValueError(ends)
+    return low, high
 
 
 @dataclasses.dataclass
@@ -89,19 +97,12 @@ class ImageOptions(Options):
         super().__post_init__()
         if isinstance(self.resize, Mapping):
             self.resize = call_checked(Sizing, "resize", self.resize)
-        if not (self.resize is None or isinstance(self.resize, Sizing) or self.resize in RESIZINGS):
-            raise ConfigError(f"resize is {' or '.join(map(repr, RESIZINGS))}, not {self.resize!r}.")
+        if not isinstance(self.resize, Sizing | None):
+            one_of(*RESIZINGS)(self.resize, "resize")
         if self.image_size is not None:
-            self.image_size = image_size("image_size", self.image_size)
+            self.image_size = check_image_size(self.image_size, "image_size")
         if self.value_range is not None:
-            ends = self.value_range if isinstance(self.value_range, list | tuple) else ()
-            if (
-                len(ends) != 2
-                or not all(map(is_number, ends))
-                or not -math.inf < ends[0] < ends[1] < math.inf
-            ):
-                raise ConfigError(f"value_range is (low, high), not {self.value_range!r}.")
-            self.value_range = float(ends[0]), float(ends[1])
+            self.value_range = Check("(low, high)", _as_range)(self.value_range, "value_range")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -334,13 +335,14 @@ def _with_size(
     ratios = np.array([header.size[0] * width / (header.size[1] * height) for header in headers])
     cut = 0 if options.resize == "stretch" else 1 - np.minimum(ratios, 1 / ratios).mean()
     scaled = f"Images are {'stretched' if options.resize == 'stretch' else 'scaled'} to {height} x {width}"
-    if cut < 0.005:
+    if cut < 0.005:  # It would be printed as 0%.
         findings.say(f"{scaled}.")
     else:
         terms = setting("resize", "stretch"), setting("image_size")
         advice = remedy("To keep all of them, set {}, or an {} of their shape.", *terms)
-        (findings.doubt if cut > _USUAL_SHARE_CUT and options.resize is None else findings.say)(
-            f"{scaled}, and the crop cuts off {cut:.0%} of each on average. {advice}"
+        findings.add(
+            f"{scaled}, and the crop cuts off {cut:.0%} of each on average. {advice}",
+            is_warning=cut > _USUAL_SHARE_CUT and options.resize is None,
         )
     return reader
 

@@ -8,19 +8,19 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from veles_lite.error import ConfigError, LoaderError
+from veles_lite.error import LoaderError
 from veles_lite.loader.formats.base import Legend
 from veles_lite.loader.formats.dataset import Dataset
 from veles_lite.loader.formats.image_decoding import Decoding, UnreadableImage, read_header, read_raw_image
 from veles_lite.loader.formats.images import with_skipping_advice
 from veles_lite.loader.formats.options import Options, option
 from veles_lite.loader.formats.source import Source
-from veles_lite.loader.settings import is_number
+from veles_lite.settings import Check, integer
 from veles_lite.sizing import Sizing
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import listed
@@ -156,13 +156,20 @@ def _distinct_values(pixels: np.ndarray, who: str) -> tuple[np.ndarray, np.ndarr
     return values, places.reshape(pixels.shape).astype(np.uint8)
 
 
-def _parse_ignore_label(text: str) -> Any:
+def _parse_ignore_label(text: str) -> int | list[int]:
     """Parse the command line's ``ignore_label``: a value, a colour as R,G,B, or ``none``."""
     if text.lower() in ("none", "false"):
         return False
     if not re.fullmatch(r"\d+(,\d+,\d+)?", text):
         raise ValueError(f"must be like 255, 224,224,192 or none, not {text!r}")
     return [int(part) for part in text.split(",")] if "," in text else int(text)
+
+
+def _as_pixel(value: int | Sequence[int]) -> int | list[int]:
+    """Check that `value` is one whole number or three."""
+    if isinstance(value, list | tuple) and len(value) == 3:
+        return list(map(integer().convert, value))
+    return integer().convert(value)
 
 
 @dataclasses.dataclass
@@ -177,10 +184,9 @@ class MaskOptions(Options):
     )
 
     def __post_init__(self) -> None:
-        void = self.ignore_label
-        parts = void if isinstance(void, list | tuple) and len(void) == 3 else [void]
-        if not (void is None or void is False or all(is_number(x) and x % 1 == 0 for x in parts)):
-            raise ConfigError(f"ignore_label is a pixel's value, (red, green, blue) or False, not {void!r}.")
+        if self.ignore_label is not None and self.ignore_label is not False:
+            check = Check("a pixel's value, (red, green, blue) or False", _as_pixel)
+            self.ignore_label = check(self.ignore_label, "ignore_label")
 
 
 def with_masks(dataset: Dataset, source: Source) -> Dataset:
@@ -232,30 +238,35 @@ def with_numbered_masks(dataset: Dataset, masks: list[Mask], source: Source) -> 
     if kind == "grey" and source.stored is None:
         levels = _class_levels(masks, values, counts)
     elif kind == "grey" and source.stored is not None and (legend := source.stored.reader.masks):
-        strangers = np.setdiff1d(
-            values[values >= 0], [*legend.values, UNLABELLED, *np.ravel(ignore_label or 0)]
-        )
-        levels = (
-            np.array(legend.values) if len(strangers) and legend.values[-1] >= _MAX_CLASS_NUMBER else None
-        )
+        # A resumed run rounds to its stored classes, if there are other values, as soft edges give.
+        known = [*legend.values, UNLABELLED, *np.ravel(ignore_label or 0)]
+        if len(np.setdiff1d(values[values >= 0], known)) and legend.values[-1] >= _MAX_CLASS_NUMBER:
+            levels = np.array(legend.values)
     if levels is not None:
         findings.say(f"The masks have soft edges, and are rounded to {listed(levels.tolist())}.")
         masks = [mask._replace(values=_round_to_levels(mask.values, levels)) for mask in masks]
         values, counts = _count_values(masks)
-    is_void = (values < 0) | (values == _unlabelled_value(masks, values, kind, ignore_label, dataset.name_of))
-    if is_void.any():
+    is_unlabelled = (values < 0) | (
+        values == _unlabelled_value(masks, values, kind, ignore_label, dataset.name_of)
+    )
+    if is_unlabelled.any():
         shown = [
-            spell(value) if value != -1 or levels is None else "edges" for value in values[is_void].tolist()
+            spell(value) if value != -1 or levels is None else "edges"
+            for value in values[is_unlabelled].tolist()
         ]
-        is_guessed, share = ignore_label is None and is_void[-1], counts[is_void].sum() / counts.sum()
+        is_guessed, share = (
+            ignore_label is None and is_unlabelled[-1],
+            counts[is_unlabelled].sum() / counts.sum(),
+        )
         advice = remedy(" If that is a class, set {}.", setting("ignore_label", False)) if is_guessed else ""
         findings.say(f"Pixels of {listed(shown)} are unlabelled: {share:.1%} of all.{advice}")
-    classes, counts = values[~is_void], counts[~is_void]
+    classes, counts = values[~is_unlabelled], counts[~is_unlabelled]
     if len(classes) < 2:
         raise LoaderError(
             f"The masks of {dataset.description} hold fewer than 2 classes: {classes.tolist()}."
         )
     is_indexed = kind != "colour" and classes[-1] < max(_MAX_CLASS_NUMBER, 2 * len(classes))
+    # Smoothing leaves many colours, half of which together cover under 1% of the pixels.
     are_smooth = len(classes) > 8 and np.sort(counts)[: len(classes) // 2 + 1].sum() < 0.01 * counts.sum()
     if (
         len(classes) > UNLABELLED
@@ -269,7 +280,7 @@ def with_numbered_masks(dataset: Dataset, masks: list[Mask], source: Source) -> 
             f"{UNLABELLED} classes."
         )
     classes = np.arange(classes[-1] + 1) if is_indexed else classes
-    numbers = np.where(is_void, UNLABELLED, np.searchsorted(classes, values)).astype(np.uint8)
+    numbers = np.where(is_unlabelled, UNLABELLED, np.searchsorted(classes, values)).astype(np.uint8)
     dataset.answers = np.stack([numbers[np.searchsorted(values, mask.values)][mask.places] for mask in masks])
     dataset.label_names = list(map(spell, classes.tolist()))
     legend = Legend(
@@ -287,7 +298,9 @@ def _unlabelled_value(
     By convention it is 255 if the other values count up from 0.
     """
     if asked is not None:
-        return -1 if asked is False else int(_colour_codes(np.array(asked))) if np.ndim(asked) else asked
+        if asked is False:
+            return -1
+        return int(_colour_codes(np.array(asked))) if np.ndim(asked) else asked
     others = values[(values >= 0) & (values != 255)]
     if (
         kind == "colour"

@@ -99,14 +99,15 @@ def find_masks(source: Source) -> ImagesAndMasks | None:
     )
     sides, homes = ImagesAndMasks(images, masks), _folders_of(families)
     are_masks_named, are_images_named = bool(named_masks), bool(named_images & of_images)
-    is_seen = _looks_like_masks(masks) and not _looks_like_masks(images)
+    look_like_masks = _looks_like_masks(masks) and not _looks_like_masks(images)
     may_be_classes = not _CLASS_WORDS.isdisjoint(_words(" ".join(sum(homes, ()))))
     is_pair = len(homes) == 2 and not may_be_classes  # For example, cells/ and masks/.
-    is_alike = _are_named_alike(sides, is_seen, is_pair)
-    if are_masks_named + are_images_named + is_alike + (is_seen and (is_alike or are_masks_named)) < 2:
+    is_alike = _are_named_alike(sides, look_like_masks, is_pair)
+    signs = [are_masks_named, are_images_named, is_alike, look_like_masks and (is_alike or are_masks_named)]
+    if signs.count(True) < 2:
         return None
     is_marked = are_masks_named or (are_images_named and not may_be_classes)
-    if is_seen and not is_marked and _folders_of(of_masks).isdisjoint(_folders_of(of_images)):
+    if look_like_masks and not is_marked and _folders_of(of_masks).isdisjoint(_folders_of(of_images)):
         _require_a_choice(source, masks[0].path.parent)
     return sides
 
@@ -149,7 +150,7 @@ def _require_a_choice(source: Source, folder: Path) -> None:
 
 def pair_masks(source: Source) -> Pairs:
     """Pair each image with its mask, trying the strictest comparison of names first."""
-    sides = find_masks(source)
+    sides = source.cached(find_masks)
     assert sides is not None
     found: dict[_File, _File] = {}
     for ours, theirs in _matching_keys(sides, True, True):
@@ -375,13 +376,16 @@ def _appearance_of_file(file: Path) -> Appearance:
         return Appearance.EITHER
     image = image.resize([min(side, _LONGEST_SIDE) for side in image.size], Image.Resampling.NEAREST)
     pixels = np.nan_to_num(np.atleast_3d(np.asarray(image)).astype(float))
+    # Each colour becomes one number.
     codes = pixels @ 256.0 ** np.arange(pixels.shape[2])
     _, firsts, counts = np.unique(codes, return_index=True, return_counts=True)
     if len(counts) <= _FEW_COLOURS:
         return Appearance.MASK if 1 < len(counts) <= codes.size // 8 else Appearance.EITHER
+    # In a photograph, most pixels differ from their right neighbours.
     steps = np.abs(np.diff(pixels, axis=1, append=pixels[:, -1:])).max(2)
     if np.mean(steps == 0) < 0.5:
         return Appearance.PHOTO
+    # In a smoothed mask, a few colours cover most pixels, and much of the foreground is flat.
     background = pixels.reshape(codes.size, -1)[firsts[counts.argmax()]]
     in_front = np.abs(pixels - background).max(2) > _NOISE
     has_levels = np.sort(counts)[-_FEW_COLOURS:].sum() > 0.75 * codes.size

@@ -34,7 +34,7 @@ class MaskFormat(Format):
     def recognises(cls, source: Source) -> bool:
         if source.stored is not None and source.stored.reader.masks is None:
             return False
-        return source.only_subfolder is None and find_masks(source) is not None
+        return source.only_subfolder is None and source.cached(find_masks) is not None
 
     @classmethod
     def open(cls, source: Source) -> Dataset:

@@ -9,6 +9,7 @@ from operator import length_hint
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.base import Format
@@ -86,7 +87,7 @@ def shaped(x: np.ndarray, layout: str) -> np.ndarray:
     return x.transpose(0, 2, 3, 1) if x.ndim == 4 and layout == "NCHW" else x
 
 
-def checked_samples(x: Any, who: str) -> np.ndarray:
+def checked_samples(x: ArrayLike, who: str) -> np.ndarray:
     """Return `x` as an array, after checking that it holds numbers and is within the limits."""
     try:
         x = np.asanyarray(x)
@@ -115,10 +116,13 @@ def named_arrays(given: Mapping[str, Any], who: str) -> dict[str, Any]:
             raise LoaderError(f"{who} has the unknown array {name!r}. {nearest_hint(name, NAMES)}")
     if "x_train" not in arrays:
         raise LoaderError(f"{who} has no x_train.")
-    for part in PARTS if any(name[0] == "y" for name in arrays) else ():
+    if not any(name.startswith("y_") for name in arrays):
+        return arrays
+    for part in PARTS:
         x, y = arrays.get(f"x_{part}"), arrays.get(f"y_{part}")
         if (x is None) != (y is None):
-            raise LoaderError(f"{who} has {'xy'[x is None]}_{part} but no {'yx'[x is None]}_{part}.")
+            present, absent = ("y", "x") if x is None else ("x", "y")
+            raise LoaderError(f"{who} has {present}_{part} but no {absent}_{part}.")
         if (samples := length_hint(x)) != (labels := length_hint(y)):
             raise LoaderError(
                 f"{who} has {samples:,} samples in x_{part}, but {labels:,} labels in y_{part}."

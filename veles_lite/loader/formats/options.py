@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from veles_lite.error import ConfigError
+from veles_lite.settings import one_of
 from veles_lite.support.spelling import nearest_hint
 
 #: The keyword of a dict of default reading settings, such as those of a pretrained model.
@@ -60,8 +61,8 @@ class Options:
     def __post_init__(self) -> None:
         for name, declared in self.declared().items():
             value = getattr(self, name)
-            if declared.choices and value is not None and value not in declared.choices:
-                raise ConfigError(f"{name} is {' or '.join(map(repr, declared.choices))}, not {value!r}.")
+            if declared.choices and value is not None:
+                one_of(*declared.choices)(value, name)
 
     @classmethod
     def declared(cls) -> dict[str, Option]:
@@ -98,7 +99,9 @@ class Settings:
                 raise ConfigError(f"{who} takes no {name!r}. {nearest_hint(name, known)}")
         #: The settings that differ from their defaults, in their checked form.
         self.changed: dict[str, Any] = {}
-        for group in option_groups() if self._given else ():
+        if not self._given:
+            return
+        for group in option_groups():
             usual = vars(group())
             self.changed |= {name: x for name, x in vars(self.of(group)).items() if x != usual[name]}
 

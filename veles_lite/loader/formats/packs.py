@@ -29,7 +29,8 @@ from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.formats.source import Source
 from veles_lite.loader.formats.tables import TableFormat
 from veles_lite.loader.formats.tables.datasets import fit_packed
-from veles_lite.loader.settings import whole_number
+from veles_lite.settings import integer
+from veles_lite.support.dtypes import most_exact_integer
 from veles_lite.support.files import replacing
 from veles_lite.tasks import Masks
 from veles_lite.tasks.masks import UNLABELLED
@@ -110,6 +111,8 @@ def write_pack(
         for leftover in folder.glob(".*.npy.*.partial"):
             leftover.unlink()
         dtype = samples.dtype if samples.dtype in (np.uint8, np.float64) else np.dtype(np.float32)
+        if (dataset.reader.n_tokens or 0) > most_exact_integer(np.float32):
+            dtype = np.dtype(np.float64)
         needed = len(samples) * samples.sample_bytes // samples.dtype.itemsize * dtype.itemsize
         if needed > (free := shutil.disk_usage(folder).free):  # A full disk would crash a memory map.
             raise LoaderError(f"The pack takes {needed:,} bytes, and {folder} has room for {free:,}.")
@@ -187,7 +190,7 @@ def _pack_dataset(folder: Path, manifest: dict[str, Any], findings: Findings) ->
         if "checksum" in manifest:
             samples.digests = digests_of(samples)
             is_whole &= manifest["checksum"] == fingerprint(samples.digests, answers, weights)
-        lengths = [whole_number("A length", length, 0) for length in lengths]
+        lengths = [integer(0).convert(length) for length in lengths]
         if answers is not None:
             is_whole &= len(answers) == len(samples)
             labels = answers[answers != UNLABELLED] if reader.masks else answers

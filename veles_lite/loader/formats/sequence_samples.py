@@ -23,7 +23,7 @@ from veles_lite.support.text import counted
 
 #: The orders of axes: N is the sample, T the step and C the channel. "NT" is for tokens.
 LAYOUTS = ("NTC", "NCT", "NT")
-#: The limit for lengths and tokens. Float32 holds whole numbers exactly up to here.
+#: The limit for lengths, which the device holds as floats. Float32 holds whole numbers exactly up to here.
 MAX_STEPS = 1 << 24
 _CHUNK_VALUES = 1 << 20
 
@@ -50,7 +50,7 @@ class Form(NamedTuple):
     @property
     def step_axis(self) -> int:
         """The axis of the steps in one raw sample."""
-        return int(self.layout == "NCT")
+        return 1 if self.layout == "NCT" else 0
 
     def turned(self, samples: np.ndarray) -> np.ndarray:
         """Return a view of raw samples with the steps before the channels.
@@ -157,8 +157,11 @@ class Sequences:
     def as_raw(self, steps: int, dtype: np.dtype) -> np.ndarray:
         """Return raw samples of `steps` steps, padded with NaN. An array that is so already is not copied."""
         if self._sizes == steps and (self._is_marked or (self.lengths == steps).all()):
-            for rows in _chunks(self._items) if self.dtype.kind == "f" else ():
-                refuse_gaps(self._items[rows], real_steps(self.lengths[rows], steps), self.namer(rows.start))
+            if self.dtype.kind == "f":
+                for rows in _chunks(self._items):
+                    refuse_gaps(
+                        self._items[rows], real_steps(self.lengths[rows], steps), self.namer(rows.start)
+                    )
             return self._form.turned(self._items)
         shape = [steps if axis == "T" else self.channels for axis in self._form.layout[1:]]
         raw = scratch_array((len(self.lengths), *shape), dtype, self._who)
@@ -172,14 +175,18 @@ class Sequences:
     def _stacked(self, given: Any, who: str, is_lone: bool = False) -> np.ndarray:
         """Check a batch, or one sequence if `is_lone`, and return it with the steps before the channels."""
         x, layout = np.asanyarray(given), self._form.layout
-        ranks = [rank - is_lone for rank in ((2,) if layout == "NT" else (2, 3))]
+        ranks = [2] if layout == "NT" else [2, 3]  # A signal of one channel may lack that axis.
+        if is_lone:
+            ranks = [rank - 1 for rank in ranks]
         if x.dtype.kind not in "buif" or x.ndim not in ranks:
             raise BadFormatError(
                 f"In the layout {layout}, {who} must be numbers with {' or '.join(map(str, ranks))} axes, "
                 f"not {x.shape} {x.dtype}."
             )
-        x = x if layout == "NT" else x[..., None] if x.ndim == ranks[0] else self._form.turned(x)
-        if layout != "NT" and not x.shape[-1]:
+        if layout == "NT":
+            return x
+        x = x[..., None] if x.ndim == ranks[0] else self._form.turned(x)
+        if not x.shape[-1]:
             raise BadFormatError(f"In the layout {layout}, {who} has no channels.")
         return x
 

@@ -22,7 +22,7 @@ from veles_lite.loader.formats.sequence_samples import (
     zeros_like_padding,
 )
 from veles_lite.loader.formats.source import Source
-from veles_lite.loader.settings import whole_number
+from veles_lite.settings import integer
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import counted
 from veles_lite.tasks import Masks, Takes
@@ -38,6 +38,8 @@ _AMPLE_STEPS, _AMPLE_FACTOR = 1 << 14, 16
 #: Integer answers that are as long as the sequences are taken for a class for each step, if there are at
 #: least this many steps and at most this many classes.
 _MIN_STEPS, _MAX_GUESSED_CLASSES = 8, 30
+#: The largest vocabulary whose size fits into int32.
+_MAX_TOKENS = 2**31 - 1
 
 
 @dataclasses.dataclass
@@ -50,7 +52,7 @@ class SequenceOptions(Options):
 
     def __post_init__(self) -> None:
         if self.steps is not None:
-            self.steps = whole_number("steps", self.steps, 1)
+            self.steps = integer(1)(self.steps, "steps")
 
 
 def sequence_dataset(named: Mapping[str, Any], who: str, reader: ArrayFormat, source: Source) -> Dataset:
@@ -171,11 +173,11 @@ def _token_count(dataset: Dataset) -> int:
     """Check that all values are tokens, and return one more than the highest."""
     highest = 0
     for start, rows in chunks_of(dataset.samples, np.dtype(np.float64)):
-        if (is_wrong := (rows < 0) | (rows > np.floor(rows)) | (rows >= MAX_STEPS)).any():
+        if (is_wrong := (rows < 0) | (rows > np.floor(rows)) | (rows >= _MAX_TOKENS)).any():
             index, step = np.argwhere(is_wrong)[0].tolist()
             name = f"{dataset.name_of(start + index)} of {dataset.description}"
             raise LoaderError(
-                f"The layout NT is for tokens, from 0 to {MAX_STEPS - 1:,}, but {name} holds "
+                f"The layout NT is for tokens, from 0 to {_MAX_TOKENS - 1:,}, but {name} holds "
                 f"{rows[index, step]:g}. " + remedy("For a signal, set {}.", setting("layout", "NTC"))
             )
         highest = max(highest, int(np.nanmax(rows)))

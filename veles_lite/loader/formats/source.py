@@ -7,9 +7,9 @@ import dataclasses
 import fnmatch
 import functools
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from veles_lite.error import LoaderError
 from veles_lite.loader.findings import Findings
@@ -20,6 +20,7 @@ from veles_lite.loader.stored_run import StoredRun
 from veles_lite.support.remedies import remedy, setting
 from veles_lite.support.text import counted, listed
 
+_Result = TypeVar("_Result")
 #: An error proposes at most this many patterns for ``ignore_files``.
 _MAX_PATTERNS = 8
 #: By file suffix, patterns that identify the annotation formats which we cannot read. They serve only to make
@@ -76,6 +77,7 @@ class Source:
         self.used = set(settings.only_implied)
         self._ignored = self.options(SourceOptions).ignore_files
         self._taken: set[Path] = set()
+        self._results: dict[Hashable, Any] = {}
 
     def __str__(self) -> str:
         return str(self.path) if self.arrays is None else "the given arrays"
@@ -84,6 +86,15 @@ class Source:
         """Return the user's settings of this group, and mark them as used."""
         self.used.update(group.declared())
         return self.settings.of(group)
+
+    def cached(self, function: Callable[..., _Result], *arguments: Hashable) -> _Result:
+        """Return ``function(self, *arguments)``, computed only once.
+
+        With this, a format's ``open`` can reuse what its ``recognises`` found out.
+        """
+        if (key := (function, self.path, arguments)) not in self._results:
+            self._results[key] = function(self, *arguments)
+        return self._results[key]
 
     @functools.cached_property
     def is_folder(self) -> bool:

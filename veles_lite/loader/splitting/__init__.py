@@ -54,8 +54,10 @@ class Split:
         """Return the sample indices of the TEST, VALID and TRAIN sets after the split."""
         members = self.given
         if self.stored_sets is not None:
-            for kind in [*([TEST] if self.fold else []), *([VALID] if self.validates else []), TRAIN]:
-                members[kind] = members[TRAIN][self.stored_sets == kind]
+            train = members[TRAIN]
+            for kind, is_split_off in ((TEST, self.fold), (VALID, self.validates), (TRAIN, True)):
+                if is_split_off:
+                    members[kind] = train[self.stored_sets == kind]
             return members
         if self.fold is not None:
             members[TEST], members[TRAIN] = self._fold_of(members[TRAIN], *self.fold)
@@ -98,7 +100,9 @@ class Split:
         earlier.
         """
         keys = self.times if self.times is not None else self.keys
-        _, firsts, groups = np.unique(samples if keys is None else keys[samples], True, True)
+        _, firsts, groups = np.unique(
+            samples if keys is None else keys[samples], return_index=True, return_inverse=True
+        )
         units = "times" if self.times is not None else "training samples" if keys is None else "groups"
         refusal = f"There is no fold {fold} of {count} in {len(firsts):,} different {units}."
         if not 1 <= fold <= count <= len(firsts) or count < 2:

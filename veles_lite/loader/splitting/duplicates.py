@@ -50,10 +50,8 @@ def find_duplicates(split: Split, samples: Samples, digests: np.ndarray, finding
         usual, split.keys = len(split.members()[VALID]), keys
         fate = " They stay on one side of the validation split."
         if 2 * len(split.members()[VALID]) < usual:
-            split.keys, fate = (
-                None,
-                " Too few differ to keep them out of validation, which flatters its score.",
-            )
+            split.keys = None
+            fate = " Too few differ to keep them out of validation, which flatters its score."
     _report(findings, copies, len(train), "to train on", f"others.{fate}")
 
 
@@ -67,16 +65,18 @@ def are_observations(digests: np.ndarray, labels: np.ndarray) -> bool:
     They are then separate observations, and not duplicates. Holding out all repeats with one label would
     leave only the contradicting labels to train on.
     """
-    groups = (np.unique(keys, False, True, True) for keys in (digests, digests + labels.astype(np.uint64)))
-    alike, agreeing = (counts[places] for _, places, counts in groups)
+    # For each sample, these count the samples with its input, and those with its input and its label.
+    groups = (np.unique_all(keys) for keys in (digests, digests + labels.astype(np.uint64)))
+    alike, agreeing = (each.counts[each.inverse_indices] for each in groups)
     repeated = (alike > 1) & (labels != np.bincount(labels).argmax())
     return bool(2 * np.sum((alike > agreeing) & repeated) > max(repeated.sum(), _MIN_REPEATS))
 
 
 def _report(findings: Findings, copies: int, total: int, purpose: str, of_what: str) -> None:
     if copies:
-        (findings.doubt if copies > _WORRYING_SHARE * total else findings.say)(
-            f"Of the {total:,} samples {purpose}, {counted(copies, 'is a copy', 'are copies')} of {of_what}"
+        findings.add(
+            f"Of the {total:,} samples {purpose}, {counted(copies, 'is a copy', 'are copies')} of {of_what}",
+            is_warning=copies > _WORRYING_SHARE * total,
         )
 
 

@@ -18,7 +18,6 @@ from typing import Any, Self
 import numpy as np
 
 from veles_lite.error import LoaderError
-from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.arrays import ArrayFormat
 from veles_lite.loader.formats.base import Batch, Format, Reading
 from veles_lite.loader.formats.dataset import Dataset
@@ -31,7 +30,6 @@ from veles_lite.loader.formats.tables import datasets, files, schema, sequence_r
 from veles_lite.loader.formats.tables.files import image_files
 from veles_lite.loader.formats.tables.match_schema import match_columns, read_like_training
 from veles_lite.loader.formats.tables.options import TableOptions
-from veles_lite.loader.formats.tables.parsing import Request
 from veles_lite.loader.formats.tables.schema import Column
 from veles_lite.loader.formats.tables.table import Table, frame_table, is_frame, is_frame_row
 from veles_lite.support.text import listed, quoted
@@ -83,13 +81,13 @@ class TableFormat(Format):
     def recognises(cls, source: Source) -> bool:
         if source.arrays is not None:
             return any(is_frame(x) and standard_name(name) == "x_train" for name, x in source.arrays.items())
-        return bool(cls._parts(source))
+        return bool(source.cached(cls._parts))
 
     @classmethod
     def open(cls, source: Source) -> Dataset:
         if source.arrays is not None:
             return datasets.frames_dataset(named_arrays(source.arrays, str(source)), source, cls)
-        files.take_parts(source, parts := cls._parts(source) or {"train": source.path})
+        files.take_parts(source, parts := source.cached(cls._parts) or {"train": source.path})
         options = source.options(TableOptions)
         given = files.with_sheets(parts, options, source.findings)
         return datasets.table_dataset(given, source, options, expected(source.targets), cls)
@@ -258,7 +256,8 @@ def _has_classes_to_train_on(source: Source) -> bool:
 def _names_images(path: Path, source: Source) -> bool:
     """Return whether `path` is a table with a column of image paths."""
     try:
-        table = files.read_table(path, Request(source.settings.of(TableOptions), Findings()))
+        part = files.Part(path, source.settings.of(TableOptions).sheet)
+        table, _ = source.cached(datasets.read_training_table, part)
     except LoaderError:
         return False
     return any(table.form(name) == "picture" for name in table.names)

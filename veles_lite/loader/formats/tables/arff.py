@@ -73,7 +73,8 @@ def parse(lines: list[str], file: File) -> tuple[list[Attribute], Iterator[Row]]
             attribute = _attribute(_unquoted(match[1]), match[2])
             if not depth:
                 attributes.append(attribute)
-            depth += attribute.kind == "relational"
+            if attribute.kind == "relational":
+                depth += 1
         elif key == "@end":
             depth -= 1
         elif key != "@relation":

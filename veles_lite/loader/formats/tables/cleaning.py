@@ -84,12 +84,15 @@ def _sums_up(table: Table, columns: Sequence[np.ndarray], row: int, others: slic
 
 def find_sentinels(table: Table, names: Sequence[str], findings: Findings) -> dict[str, list[str]]:
     """Find numbers such as -200 or 9999 that stand for missing values, warn, and return them by column."""
+    # For each outlying value, this counts its cells in each column. Once it is a sentinel, it is so in all.
     apart: dict[float, dict[str, int]] = {}
     marks = set()
     for name in (name for name in names if table.form(name) == "number"):
         values = table.numbers(name)
         known = values[np.isfinite(values)]
-        for end in {float(known.min()), float(known.max())} if len(known) else ():
+        if not len(known):
+            continue
+        for end in {float(known.min()), float(known.max())}:
             if not ((end < 0 and end.is_integer()) or _NINES.fullmatch(f"{end:.12g}")):
                 continue
             others = known[known != end]
@@ -149,6 +152,7 @@ def leaks_label_by_order(values: np.ndarray, label: np.ndarray, is_time: bool) -
         return bool(
             (is_sorted or may_be_an_id) and 0 < _SMOOTHER * changes <= len(steps) * (1 - shares @ shares)
         )
+    # In a random order, neighbours would differ by about the square root of 2 times the deviation.
     # A regression target may really depend on the sort column, so only a plain counter is suspect.
     is_counter = (is_whole and (steps == steps[0]).all()) or (is_dense and _is_monotonic(label))
     return bool(is_counter and _SMOOTHER * np.abs(np.diff(label)).mean() < np.sqrt(2) * label.std())

@@ -16,9 +16,9 @@ from veles_lite.loader.formats.dataset import PARTS, ArraySamples, Dataset, RowN
 from veles_lite.loader.formats.images import ImageFormat, ImageOptions, image_dataset
 from veles_lite.loader.formats.named_arrays import groups_in, weights_in
 from veles_lite.loader.formats.source import Source
-from veles_lite.loader.formats.tables import cells, cleaning, infer_schema, schema, sequence_rows
+from veles_lite.loader.formats.tables import cells, cleaning, schema, sequence_rows
 from veles_lite.loader.formats.tables.files import Part, image_files, is_archived, read_table
-from veles_lite.loader.formats.tables.infer_schema import Inferred
+from veles_lite.loader.formats.tables.infer_schema import Inferred, as_stored, asked_layout, infer_schema
 from veles_lite.loader.formats.tables.labels import (
     answers_of,
     groups_of,
@@ -57,22 +57,22 @@ def table_dataset(
     train = given["train"]
     if stored is None:
         if isinstance(train, Part):
-            train = read_table(
-                train.file, _training_request(source, dataclasses.replace(options, sheet=train.sheet))
-            )
-        learnt = infer_schema.infer_schema(train, source, options, takes, record)
+            train, found = source.cached(read_training_table, train)
+            findings.facts += found.facts
+            findings.doubts += found.doubts
+        inferred = infer_schema(train, source, options, takes, record)
     else:
         train = _read_other_table(train, stored, options, findings)
-        learnt = infer_schema.as_stored(train, stored, options, takes, findings)
-    reader, labels, _ = learnt
+        inferred = as_stored(train, stored, options, takes, findings)
+    reader, labels, _ = inferred
     _take_images(train, reader, source)
     parts: dict[str, Matched] = {}
     for part in (part for part in ("test", "valid") if part in given):
         table = _read_other_table(given[part], reader, options, findings)
         _take_images(table, reader, source)
-        if (matched := _labelled(table, learnt, options, findings)) is not None:
+        if (matched := _labelled(table, inferred, options, findings)) is not None:
             parts[part] = matched
-    parts["train"] = learnt.train
+    parts["train"] = inferred.train
     tables = [table for table, _ in parts.values()]
     kept = np.arange(sum(map(len, tables)))
     lengths = [len(parts[part].table) if part in parts else 0 for part in PARTS]
@@ -99,7 +99,7 @@ def table_dataset(
     if labels:
         titles = listed([quoted(label.name) for label in labels])
         dataset.answer_source = f"the columns {titles}" if labels[1:] else f"the column {titles}"
-        dataset.targets = _declared_targets(learnt, np.asarray(values))
+        dataset.targets = _declared_targets(inferred, np.asarray(values))
     return dataset
 
 
@@ -147,15 +147,15 @@ def fit_packed(dataset: Dataset, samples: np.ndarray, source: Source, record: ty
 
     def refit(numbers: np.ndarray) -> tuple[Samples, TableFormat]:
         keeps_inputs = expected(source.targets) is Takes.NOTHING
-        learnt = Refit(reader, [(samples, decoded(reader, samples))], who, keeps_inputs)
-        anew, fitted = learnt(numbers)
-        return dataset.samples if anew is learnt.samples else anew, fitted
+        fit = Refit(reader, [(samples, decoded(reader, samples))], who, keeps_inputs)
+        encoded, fitted = fit(numbers)
+        return dataset.samples if encoded is fit.samples else encoded, fitted
 
     if stored is None:
         dataset.refit = refit
     elif stored != reader and stored.unfitted() == reader.unfitted():
-        anew = schema.encode(stored.columns, decoded(reader, samples), len(samples), who)
-        dataset.samples, dataset.reader = ArraySamples([anew]), stored
+        encoded = schema.encode(stored.columns, decoded(reader, samples), len(samples), who)
+        dataset.samples, dataset.reader = ArraySamples([encoded]), stored
 
 
 def stored_table(source: Source, record: type[TableFormat]) -> TableFormat | None:
@@ -165,8 +165,10 @@ def stored_table(source: Source, record: type[TableFormat]) -> TableFormat | Non
     return reader if isinstance(reader, record) else None
 
 
-def _training_request(source: Source, options: TableOptions) -> Request:
-    """Return the request for the training table. The columns that the user named help to find its header."""
+def read_training_table(source: Source, part: Part) -> tuple[Table, Findings]:
+    """Read the training table, and return it with the findings about it."""
+    options, findings = dataclasses.replace(source.settings.of(TableOptions), sheet=part.sheet), Findings()
+    # The columns that the user named help to find the header.
     named = (
         *options.label_columns,
         *options.categorical_columns,
@@ -174,9 +176,8 @@ def _training_request(source: Source, options: TableOptions) -> Request:
         options.group_column,
     )
     names = [name for name in named if isinstance(name, str)]
-    return Request(
-        options, source.findings, names, has_sequences=infer_schema.asked_layout(source) is not None
-    )
+    request = Request(options, findings, names, has_sequences=asked_layout(source) is not None)
+    return read_table(part.file, request), findings
 
 
 def _read_other_table(
@@ -188,11 +189,11 @@ def _read_other_table(
     return read_like_training(given.file, reader, dataclasses.replace(options, sheet=given.sheet), findings)
 
 
-def _labelled(table: Table, learnt: Inferred, options: TableOptions, findings: Findings) -> Matched | None:
+def _labelled(table: Table, inferred: Inferred, options: TableOptions, findings: Findings) -> Matched | None:
     """Return the labelled rows of a validation or test table, or None, with a warning, if it has none."""
-    reader, labels, _ = learnt
-    for label in labels if table.has_header else ():
-        if not table.has(label.name):
+    reader, labels, _ = inferred
+    for label in labels:
+        if table.has_header and not table.has(label.name):
             findings.doubt(f"{table.who} is left out: it has no column {quoted(label.name)}.")
             return None
     table, names = match_columns(table, reader, options, bool(labels))
@@ -253,18 +254,18 @@ def _refit_of(
     encoded = []
     for part, (table, names) in parts.items():
         # An unseen category in the training table comes from a held-out row, and needs no warning.
-        heard = Findings() if part == "train" else findings
-        parsed = schema.parse(table, reader.columns, names, options.date_format, heard)
+        reported = Findings() if part == "train" else findings
+        parsed = schema.parse(table, reader.columns, names, options.date_format, reported)
         encoded.append((schema.encode(reader.columns, parsed, len(table), table.who), parsed))
     return Refit(reader, encoded, table.who, keeps_inputs)
 
 
-def _declared_targets(learnt: Inferred, values: np.ndarray) -> str | None:
+def _declared_targets(inferred: Inferred, values: np.ndarray) -> str | None:
     """Return the task's name if the table itself declares it, as a categorical label does.
 
     Otherwise return None.
     """
-    reader, (label, *others), (table, names) = learnt
+    reader, (label, *others), (table, names) = inferred
     if label.kind == "tags":
         return Tags.NAME
     is_declared = names[label.name] in table.categorical or (

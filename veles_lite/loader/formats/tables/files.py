@@ -149,7 +149,9 @@ def image_files(table: Table, name: str, may_lack: bool = False) -> list[str]:
     table.require(name)
     folder, paths = folder_of_images(table, name) or _home(table), _paths(table, name)
     files = [os.path.join(folder, path) for path in paths]  # noqa: PTH118
-    for index, file in enumerate(() if may_lack else files):
+    if may_lack:
+        return files
+    for index, file in enumerate(files):
         if not os.path.isfile(file):  # noqa: PTH113
             raise LoaderError(
                 f"{table.where(index, name)}: there is no image {quoted(paths[index])} in {folder}."

@@ -230,6 +230,7 @@ def _left_out(name: str, reason: str, keeping: str) -> str:
 def _report_columns(found: list[Column | LeftOut], findings: Findings) -> None:
     """Report what became of the columns, with one sentence for each kind."""
     groups: dict[str, list[str]] = {}
+    filled = "Gaps filled with the training median, and flagged"
 
     def add(heading: str, name: str, remark: str = "") -> None:
         groups.setdefault(heading, []).append(f"{quoted(name)} ({remark})" if remark else quoted(name))
@@ -245,6 +246,7 @@ def _report_columns(found: list[Column | LeftOut], findings: Findings) -> None:
         else:
             add("Numbers" if column.kind == "number" else "Dates", column.name, column.unit)
             if column.flagged:
-                add("Gaps filled with the training median, and flagged", column.name)
-    for heading in sorted(groups, key=lambda heading: "NODGL".index(heading[0])):
-        findings.say(f"{heading}: {listed(groups[heading], 8)}.")
+                add(filled, column.name)
+    for heading in ("Numbers", "One-hot", "Dates", filled, "Left out"):
+        if heading in groups:
+            findings.say(f"{heading}: {listed(groups[heading], 8)}.")

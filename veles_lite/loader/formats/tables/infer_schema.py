@@ -143,9 +143,7 @@ def _usable_columns(
     first = table.names[0]
     if table.has_header and first in table.untitled - aside - wanted:
         are_names = len(table.factors(first).texts) == len(table)
-        (findings.say if are_names else findings.doubt)(
-            "The first column has no name, and is left out as row names."
-        )
+        findings.add("The first column has no name, and is left out as row names.", is_warning=not are_names)
         aside.add(first)
     return [name for name in table.names if name not in aside]
 

@@ -157,6 +157,7 @@ def _label_column(table: Table, name: str, is_text: bool, takes: Takes | None) -
     if takes is not Takes.NUMBERS and (unit or not (values > np.floor(values)).any()):
         texts, codes = table.factors(name)
         are_few = takes is Takes.CLASS or len(texts) <= min(MAX_MIXED_CATEGORIES, len(table) / 2)
+        # Floats hold only 15 digits exactly.
         too_long = any(text.lstrip("-").isdigit() and len(text) > 15 for text in texts)
         if any(re.fullmatch(r"0\d+", text) for text in texts) or (are_few and too_long):
             return as_text
@@ -315,7 +316,8 @@ def holds_yes_or_no(table: Table, name: str) -> bool:
     About 1% of other cells are allowed, and later refused by row.
     """
     values = yes_or_no(table, name)
-    return not np.isnan(values).all() and np.isinf(values).sum() <= (len(values) >= 20) + 0.01 * len(values)
+    allowed = 1 + len(values) // 100 if len(values) >= 20 else 0
+    return not np.isnan(values).all() and np.isinf(values).sum() <= allowed
 
 
 def _numbers(table: Table, name: str, label: Column) -> np.ndarray:

@@ -231,6 +231,7 @@ def read_dates(table: Table, name: str, usual: str | None) -> tuple[np.ndarray, 
     texts, codes = table.factors(name)
     days, times = zip(*map(cells.day_and_time, texts), strict=True)
     distinct = list(dict.fromkeys(days))
+    # A format is tried on all dates only if it fits one of a few.
     some = distinct[:: len(distinct) // 5 + 1]
     formats = ([usual] if usual else []) + [
         each for each in cells.DATE_FORMATS if any(math.isfinite(cells.day_number(day, each)) for day in some)
@@ -240,7 +241,8 @@ def read_dates(table: Table, name: str, usual: str | None) -> tuple[np.ndarray, 
         for each in formats or cells.DATE_FORMATS[:1]
     }
     best, *others = sorted(readings, key=lambda each: readings[each].count(math.inf))
-    for other in others[:1] if best != usual else ():
+    if others and best != usual:
+        other = others[0]
         differs = np.nan_to_num(readings[other]) != np.nan_to_num(readings[best])
         if math.inf not in readings[other] and differs.any():
             day = distinct[differs.argmax()]

@@ -61,11 +61,10 @@ def table_of(
         ) from None
     if above == len(head):
         raise LoaderError(f"{who} has no rows below its header.")
-    findings.say(
-        f"{opening}, and "
-        + (f"row {head[above - 1][0]} names its columns." if header else "has no header.")
-        + (f" Passed over: {counted(titles, 'title row')}." if (titles := above - bool(header)) else "")
-    )
+    fact = f"row {head[above - 1][0]} names its columns." if header else "has no header."
+    if titles := above - 1 if header else above:
+        fact += f" Passed over: {counted(titles, 'title row')}."
+    findings.say(f"{opening}, and {fact}")
     body = _Body(who, delimiter, header, head[above:])
     body.add(itertools.chain(head[above:], rows))
     if body.passed_over:
@@ -186,8 +185,11 @@ def usual_width(sizes: Sequence[int]) -> int:
 def row_with(names: Collection[str], head: Rows) -> int | None:
     """Return the index of the first row that has all these names and about the table's width, or None."""
     wanted, width = {plain(name).casefold() for name in names}, usual_width(list(map(filled_width, head)))
-    for place, cells in enumerate(head if wanted else ()):
-        is_wide = filled_width(cells) >= max(len(wanted), width - (width > 2))
+    least_width = width - 1 if width > 2 else width  # R writes no name above its row names.
+    if not wanted:
+        return None
+    for place, cells in enumerate(head):
+        is_wide = filled_width(cells) >= max(len(wanted), least_width)
         if is_wide and wanted <= {plain(cell).casefold() for cell in _uncommented(cells)}:
             return place
     return None

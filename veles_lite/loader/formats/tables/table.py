@@ -33,6 +33,8 @@ _MAX_CLASSES = 100
 #: For each decimal mark, matches a whole column of plain numbers, which `float` can parse directly.
 _BARE_NUMBERS = {mark: re.compile(rf"[-+\deE{mark}{SEPARATOR}]*", re.ASCII) for mark in ".,"}
 _NEXT_CELL = re.compile(f"{SEPARATOR}([^{SEPARATOR}]*)")
+#: What ``pandas.read_csv`` calls a first column without a name, which holds the row names.
+_PANDAS_INDEX = "Unnamed: 0"
 #: The limit for a table that is given as a list of dicts, as in a JSON request.
 _MAX_CELLS_OF_ROWS = 1 << 24
 
@@ -79,10 +81,12 @@ class Table:
     decimal: str = "."
     #: The table's file, or None for a data frame.
     file: File | None = None
+    #: The results of `numbers` that are already known, by column and unit.
+    parsed: dataclasses.InitVar[Mapping[tuple[str, str], np.ndarray] | None] = None
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, parsed: Mapping[tuple[str, str], np.ndarray] | None) -> None:
         self.names = [name for name in self.columns if name not in self.blank]
-        self._numbers: dict[tuple[str, str], np.ndarray] = {}
+        self._numbers = dict(parsed or {})
         self._forms: dict[str, str | None] = {}
         self._units: dict[str, str] = {}
 
@@ -120,11 +124,10 @@ class Table:
             else held[kept]
             for name, held in self.columns.items()
         }
-        table = dataclasses.replace(self, columns=columns, rows=self.rows[kept])
-        last = table.rows[-1]
-        table.faults = {name: fault for name, fault in self.faults.items() if (fault.row or 0) <= last}
-        table._numbers = {key: values[kept] for key, values in self._numbers.items()}
-        return table
+        rows = self.rows[kept]
+        faults = {name: fault for name, fault in self.faults.items() if (fault.row or 0) <= rows[-1]}
+        numbers = {key: values[kept] for key, values in self._numbers.items()}
+        return dataclasses.replace(self, columns=columns, rows=rows, faults=faults, parsed=numbers)
 
     def with_missing(self, marks: Mapping[str, Sequence[str]]) -> Table:
         """Return the table with empty cells for each column's `marks`, matched as text or as numbers."""
@@ -142,9 +145,8 @@ class Table:
                 emptied[name] = np.where(is_gap, np.nan, held)
         if not emptied:
             return self
-        table = dataclasses.replace(self, columns=self.columns | emptied)
-        table._numbers = {key: values for key, values in self._numbers.items() if key[0] not in emptied}
-        return table
+        numbers = {key: values for key, values in self._numbers.items() if key[0] not in emptied}
+        return dataclasses.replace(self, columns=self.columns | emptied, parsed=numbers)
 
     def texts(self, name: str) -> list[str]:
         """Return the cells of a column as stripped text."""
@@ -196,7 +198,7 @@ class Table:
         `usual` is the decimal mark of a table that is known to be written in the same way.
         """
         self.decimal = usual or ("," if self.delimiter == ";" else ".")
-        other, names = ",."[self.decimal == ","], list(names)
+        other, names = "." if self.decimal == "," else ",", list(names)
         suspect = next(self._marked_numbers(names, other), None)
         if suspect is None:  # Only the mark that goes with the delimiter appears.
             return
@@ -272,12 +274,12 @@ def refuse_duplicate_names(names: Iterable[str], who: object) -> None:
             raise LoaderError(f"{who} has {count} columns named {quoted(name)}. Rename all but one.")
 
 
-def is_frame(value: Any) -> bool:
+def is_frame(value: object) -> bool:
     """Return whether `value` is a data frame: any object that has ``columns`` and gives each by its name."""
     return hasattr(value, "columns") and hasattr(value, "__getitem__")
 
 
-def is_frame_row(value: Any) -> bool:
+def is_frame_row(value: object) -> bool:
     """Return whether `value` is one row of a pandas data frame."""
     return hasattr(value, "to_frame") and all(isinstance(name, str) for name in getattr(value, "index", [0]))
 
@@ -303,7 +305,7 @@ def frame_table(frame: Any, who: str, **more: Any) -> Table:
         {name: _cells(column) for name, column in given},
         np.arange(len(frame)),
         has_header=bool(keys),
-        untitled=frozenset(name for name, _ in given[:1] if name == "Unnamed: 0"),
+        untitled=frozenset({given[0][0]} & {_PANDAS_INDEX}),
         categorical=frozenset(
             name for name, column in given if str(getattr(column, "dtype", "")) == "category"
         ),
@@ -316,7 +318,7 @@ def rows_table(rows: Sequence[Mapping[str, Any]], who: str) -> Table:
     if len(names) * len(rows) > _MAX_CELLS_OF_ROWS:
         raise LoaderError(f"{who} has more than the limit of {_MAX_CELLS_OF_ROWS:,} cells.")
     refuse_duplicate_names(names.values(), who)
-    columns: Any = {
+    columns: dict[str, str | np.ndarray] = {
         title: SEPARATOR.join(_text(row.get(name)) for row in rows) for name, title in names.items()
     }
     return Table(who, columns, np.arange(len(rows)), has_header=True)
@@ -330,7 +332,7 @@ def _cells(column: Any) -> str | np.ndarray:
     return SEPARATOR.join(map(_text, values.tolist()))
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, str):
         return value.replace(SEPARATOR, " ")
     return "" if value is None or str(value) in MISSING else str(value).replace(SEPARATOR, " ")
