@@ -5,6 +5,7 @@ import json
 import re
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from PIL import Image, ImageDraw
 from tests.loader.helpers import make, save
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader import describe
+from veles_lite.loader.formats import mask_pairing
+from veles_lite.loader.formats.tables import delimited
 
 
 def photo(rng, size=(24, 24)):
@@ -243,7 +246,7 @@ def test_the_list_that_a_refusal_proposes_leaves_out_just_those_files(tmp_path, 
     assert advised == ["drafts", "*.csv", "*.json"] and describe(tmp_path, ignore_files=advised) == clean
 
 
-def test_a_further_mask_of_a_image_is_not_taken_for_a_image(tmp_path, rng):
+def test_a_further_mask_of_an_image_is_not_taken_for_an_image(tmp_path, rng):
     for number in range(6):
         save(tmp_path / f"scan ({number}).png", photo(rng))
         save(tmp_path / f"scan ({number})_mask.png", mask(rng))
@@ -268,3 +271,22 @@ def test_photographs_in_a_class_named_mask_are_refused_with_the_way_out(tmp_path
     with pytest.raises(LoaderError, match="format='images'"):
         describe(tmp_path)
     assert describe(tmp_path, format="images").targets == "labels"
+
+
+def test_masks_are_searched_for_once(tmp_path, rng):
+    for number in range(4):
+        save(tmp_path / "images" / f"{number}.png", photo(rng))
+        save(tmp_path / "masks" / f"{number}.png", mask(rng))
+    with mock.patch.object(mask_pairing, "_families", wraps=mask_pairing._families) as search:
+        assert describe(tmp_path).targets == "masks"
+    assert search.call_count == 1
+
+
+def test_a_table_beside_its_images_is_read_once(tmp_path, rng):
+    for number in range(4):
+        save(tmp_path / f"{number}.png", photo(rng))
+    (tmp_path / "labels.csv").write_text("file,label\n0.png,a\n1.png,b\n2.png,a\n3.png,b\n")
+    with mock.patch.object(delimited, "read", wraps=delimited.read) as read:
+        summary = describe(tmp_path)
+    assert read.call_count == 1 and summary.targets == "labels"
+    assert "labels.csv is divided by commas, and row 1 names its columns." in summary.facts

@@ -18,6 +18,7 @@ from veles_lite.loader import (
     RandomResizedCrop,
     ToDevice,
 )
+from veles_lite.loader.formats.base import stored_reader
 
 
 def stored_and_back(loader):
@@ -99,3 +100,10 @@ def test_what_is_not_known_is_named():
         Preprocessing.from_stored(plain | {"version": 2}, tensors)
     with pytest.raises(BadFormatError, match="damaged"):
         Preprocessing.from_stored({"version": 1}, tensors)
+
+
+def test_a_stored_reader_of_arrays_keeps_how_it_reads_images():
+    images = {"kind": "images", "image_size": [5, 6], "channels": 3, "resize": "stretch"}
+    stored = {"kind": "arrays", "layout": "NHWC", "is_padded": False, "pictures": images}
+    reader = stored_reader(stored)
+    assert reader.images.resize == "stretch" and reader.to_stored() == stored

@@ -5,8 +5,9 @@ from tests.sequences.rhythms import LSTM, rhythms, run_on, stacked, turned
 from tests.snapshots.support import trained
 from tests.support import assert_close, device_for
 from veles_lite import prng
+from veles_lite.dummy import DummyWorkflow
 from veles_lite.error import UserError
-from veles_lite.loader import ArrayLoader, Preprocessing, describe, pack
+from veles_lite.loader import ArrayLoader, FileLoader, Preprocessing, describe, pack
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 LISTS = rhythms()
@@ -193,7 +194,7 @@ def trained_on(x, lengths=None, **settings):
     arrays = {"x_train": x, "y_train": np.arange(len(x)) % 2, "lengths_train": lengths}
     loader = ArrayLoader(None, arrays=arrays, layout="NTC", **settings)
     loader.initialize(device=device_for("numpy"))
-    return Preprocessing.from_stored(*loader.preprocessing.to_stored())._inputs
+    return Preprocessing.from_stored(*loader.preprocessing.to_stored()).inputs
 
 
 def padded_with(value, lengths, steps=9):
@@ -237,3 +238,25 @@ def test_one_hot_rows_are_the_classes_of_whole_sequences(rng, steps, classes):
     }
     assert "one of 12 classes" in (summary := describe(arrays, layout="NTC")).facts[0]
     assert summary.targets == "labels"
+
+
+@pytest.mark.parametrize("last_length", [3, 2])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_tokens_beyond_float32_are_served_exactly(tmp_path, device, is_packed, last_length):
+    tokens = np.array([[2**24 + 1, 5, 2**30 + 1], [0, 2**24 + 3, 7]])
+    arrays = {"x_train": tokens, "y_train": [0, 1], "lengths_train": [3, last_length]}
+    settings = {"validation_ratio": 0, "shuffle_limit": 0}
+    if is_packed:
+        np.savez(tmp_path / "tokens.npz", **arrays)
+        pack(tmp_path / "tokens.npz", tmp_path / "pack", layout="NT")
+        loader = FileLoader(DummyWorkflow(), data_path=tmp_path / "pack", **settings)
+    else:
+        loader = ArrayLoader(DummyWorkflow(), arrays=arrays, layout="NT", **settings)
+    loader.gives_indices = True
+    loader.initialize(device=device)
+    loader.run()
+    loader.stop()
+    served = np.array(loader.minibatch_data)
+    assert served.dtype == np.int32
+    assert served[0].tolist() == tokens[0].tolist()
+    assert served[1, :last_length].tolist() == tokens[1, :last_length].tolist()

@@ -78,7 +78,7 @@ def test_a_typed_file_reads_as_its_csv_for_training_packs_prediction_and_uploads
     for loader in (make(path), make(tmp_path / "pack")):
         np.testing.assert_array_equal(raw(loader), raw(text))
     for further in (path, Upload("the body", FILES[name]), Upload(name, FILES[name])):
-        samples = stored(text)._inputs.read([further], Settings()).samples
+        samples = stored(text).inputs.read([further], Settings()).samples
         np.testing.assert_array_equal(np.float32(samples), np.float32(raw(text)))
 
 
@@ -164,7 +164,7 @@ def test_declared_classes_and_categories_are_such_although_they_are_numbers(file
 
 
 def test_a_small_upload_cannot_take_much_memory(file):
-    inputs = stored(make(file("town,y\na,0\nb,1\n")))._inputs
+    inputs = stored(make(file("town,y\na,0\nb,1\n"))).inputs
     long_text = pa.DictionaryArray.from_arrays(np.zeros(2000, np.int32), ["x" * 10**6])
     far_apart = openpyxl.Workbook()
     far_apart.active["XFD1"] = "town"

@@ -53,7 +53,7 @@ def test_each_form_gives_the_same_sequences_and_predicts_from_all_others(file, f
     uploads = [Upload("the body", written(each).encode()) for each in FORMS[:2]]
     for further in (*paths.values(), file(WALKS), *uploads):
         np.testing.assert_array_equal(
-            stored(loader)._inputs.read([further], Settings()).samples, WALKS[..., None]
+            stored(loader).inputs.read([further], Settings()).samples, WALKS[..., None]
         )
 
 
