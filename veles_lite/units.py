@@ -85,8 +85,8 @@ class Unit(Configurable):
         "The unit's role in drawings: LOADER, WORKER, EVALUATOR, TRAINER, PLOTTER or SERVICE.",
         stored=False,
     )
-    #: The unit's part in a training step: ``"forward"``, ``"backward"``, ``"update"`` or ``"other"``.
-    phase = "other"
+    #: The unit's part in a training step: "forward", "loss", "backward", "update", "control" or "other".
+    step_phase = "other"
 
     #: Whether `initialize` starts again on the next device when a build fails; see ``engine/fallback.py``.
     _MAY_CHANGE_DEVICE: ClassVar[bool] = False

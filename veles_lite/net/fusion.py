@@ -241,4 +241,4 @@ def _can_fuse(unit: Any) -> bool:
 
 
 def _is_backward(unit: Any) -> bool:
-    return unit.phase == "backward"
+    return unit.step_phase == "backward"

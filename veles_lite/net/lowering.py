@@ -159,7 +159,7 @@ class GradientUnits:
         whole = forward_class("concat")(
             self._workflow, name=f"err_sum_{node.name}", view_group="TRAINER", axis=axis
         )
-        whole.phase = "backward"
+        whole.step_phase = "backward"
         self.sums[node.name] = whole.link_inputs(*((gd, "err_output") for gd in gds))
         return whole, "output"
 
@@ -167,7 +167,7 @@ class GradientUnits:
         if len(errors) == 1:
             return self.source_of(errors[0])
         total = forward_class("add")(self._workflow, name=f"err_sum_{name}", view_group="TRAINER")
-        total.phase = "backward"
+        total.step_phase = "backward"
         self.sums[name] = total.link_inputs(*map(self.source_of, errors))
         return total, "output"
 
@@ -258,7 +258,9 @@ def lower(
         lowered.plan = planner.plan(in_order[:-1], [*outputs, *(array for _, array in at_inputs)], device)
         if device.can_run:
             planner.carry_out(lowered.plan)
-    lowered.backward_units = [unit for unit in workflow.units_in_dependency_order if unit.phase == "backward"]
+    lowered.backward_units = [
+        unit for unit in workflow.units_in_dependency_order if unit.step_phase == "backward"
+    ]
     return lowered
 
 

@@ -30,7 +30,7 @@ class Recompute(Unit):
     """Has a cheap layer write its output again, just before the one gradient unit that reads it."""
 
     view_group = "TRAINER"
-    phase = "backward"
+    step_phase = "backward"
 
     def __init__(self, workflow: Workflow | None, *, layer: Any, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
@@ -200,7 +200,7 @@ class _Graph:
     def step_of(self, run: _Run) -> Step:
         name = self.unit_names[run.unit]
         if run.access is None:
-            return Step(name, run.unit.phase, self._names_of(self.held[run.unit]), is_declared=False)
+            return Step(name, run.unit.step_phase, self._names_of(self.held[run.unit]), is_declared=False)
         reads, writes = self._names_of(run.access.reads), self._names_of(run.access.writes)
         return Step(name, _phase_of(run), reads, writes, recomputes=run.recomputes)
 
@@ -220,7 +220,7 @@ def _with_recomputation(runs: list[_Run], shared: Collection[Array]) -> list[_Ru
     """
     backward_readers: dict[Array, list[Any]] = defaultdict(list)
     for unit, access, _ in runs:
-        if access is not None and unit.phase == "backward":
+        if access is not None and unit.step_phase == "backward":
             for array in dict.fromkeys(array.root for array in access.reads):
                 backward_readers[array].append(unit)
     before: dict[Any, list[_Run]] = defaultdict(list)
@@ -307,7 +307,7 @@ def _linked_in_order(steps: Sequence[Step], units: Mapping[str, Any]) -> list[Un
 
 
 def _phase_of(run: _Run) -> str:
-    return "backward" if run.recomputes else run.unit.phase
+    return "backward" if run.recomputes else run.unit.step_phase
 
 
 def _arrays_held_by(unit: Unit) -> Iterator[Array]:

@@ -321,7 +321,7 @@ def build_executable(parameters: Parameters, mode: Mode, graph: Net | None = Non
             planner.carry_out(executable.plan)
     # Carrying out the plan may have linked in units that recompute activations.
     in_order = workflow.units_in_dependency_order
-    executable.backward_units = [unit for unit in in_order if unit.phase == "backward"]
+    executable.backward_units = [unit for unit in in_order if unit.step_phase == "backward"]
     executable.copying_layers = copying_layers
     executable.restore_copied_state()
     return executable

@@ -18,7 +18,7 @@ __all__ = ["BestWeights", "Tester"]
 class _StateKeeper(Unit):
     """Keeps a copy of other units' state. The copy is its own state, with keys ``<unit>/<attribute>``."""
 
-    phase = "control"
+    step_phase = "control"
     view_group = "TRAINER"
 
     def __init__(self, workflow: Workflow, **kwargs: Any) -> None:

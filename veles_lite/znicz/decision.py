@@ -43,7 +43,7 @@ class Decision(Unit):
     """
 
     STATE = ("_open_epoch", "improved", "_stopped_by")
-    phase = "control"
+    step_phase = "control"
     view_group = "TRAINER"
 
     max_epochs: int | None = setting(None, "The total number of epochs. None means no limit.", integer(0))
@@ -293,7 +293,7 @@ class Observer(Unit):
     after the decision in a loop that was wired by hand.
     """
 
-    phase = "control"
+    step_phase = "control"
     view_group = "PLOTTER"
 
     def __init__(self, workflow: Workflow, **kwargs: Any) -> None:

@@ -68,7 +68,7 @@ class Forward(AcceleratedUnit, Layer):
         None, "A generator for the starting values, in place of the layer's own stream.", stored=False
     )
 
-    phase = "forward"
+    step_phase = "forward"
 
     input: Array
 
@@ -251,7 +251,7 @@ class Forward(AcceleratedUnit, Layer):
 
 def is_layer(unit: object) -> TypeGuard[Forward]:
     """Return whether `unit` is a layer. Forward units that sum gradients in the backward pass are not."""
-    return isinstance(unit, Forward) and unit.phase != "backward"
+    return isinstance(unit, Forward) and unit.step_phase != "backward"
 
 
 def layers_of(workflow: Workflow) -> list[Forward]:

@@ -47,7 +47,7 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings, HasTraits):
     #: The forward class, for a unit that may be linked by hand: it then has that class's default settings.
     LAYER: ClassVar[Any] = None
     view_group = "TRAINER"
-    phase = "backward"
+    step_phase = "backward"
     #: The parameters that follow the ``_bias`` settings.
     BIASES: ClassVar[tuple[str, ...]] = ("bias",)
     #: For how many epochs the workflow keeps the layer frozen, and whether it does so now.

@@ -128,7 +128,7 @@ class LearningRateAdjust(Unit):
     """
 
     STATE = ("step", "_steps_per_epoch")
-    phase = "update"
+    step_phase = "update"
     view_group = "TRAINER"
 
     lr_policy_name: _Schedule | None = setting(None, "The name of a policy, or a function of the step.")

@@ -28,7 +28,7 @@ class MovingAverage(AcceleratedUnit):
     """
 
     STATE = ("_updates", "_seen_count", "_stands_in")
-    phase = "update"
+    step_phase = "update"
     view_group = "TRAINER"
 
     decay: float = setting(
@@ -122,7 +122,7 @@ class MovingAverage(AcceleratedUnit):
 class _SwapBack(Unit):
     """Runs before the first layer, and ends the time in which the layers hold the averages."""
 
-    phase = "control"
+    step_phase = "control"
     view_group = "TRAINER"
 
     def __init__(self, workflow: Workflow, *, average: MovingAverage, **kwargs: Any) -> None:

@@ -37,7 +37,7 @@ class Updater(AcceleratedUnit):
 
     STATE = ("update_count", "waiting_steps", "waiting_samples", "adam_steps")
     view_group = "TRAINER"
-    phase = "update"
+    step_phase = "update"
 
     clip_norm: float | None = setting(None, "The limit of all gradients' joint norm.", number(0, above=True))
     clip_value: float | None = setting(None, "The limit of each value of a gradient.", number(0, above=True))

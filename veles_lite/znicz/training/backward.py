@@ -30,7 +30,7 @@ Epochs = dict[str, float]
 class FreezeTimer(Unit):
     """Runs after the loader, and sets the flags for the layers that are frozen in the first `epochs`."""
 
-    phase = "control"
+    step_phase = "control"
     view_group = "TRAINER"
 
     epochs: float = setting(REQUIRED, "For how many epochs the layers are frozen.")

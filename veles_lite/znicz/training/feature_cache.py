@@ -39,7 +39,7 @@ class FeatureCache(AcceleratedUnit):
     While `recalling` is true, it writes the stored rows into those outputs instead.
     """
 
-    phase = "control"
+    step_phase = "control"
 
     front: Sequence[Forward] = setting(REQUIRED, "The frozen layers at the start of the net.")
     kept: Sequence[Forward] = setting(REQUIRED, "The layers of the front whose outputs other units read.")
@@ -133,7 +133,7 @@ class FeatureGate(Unit):
     the first epoch. A resumed run computes those again, so it continues to the bit with no stored features.
     """
 
-    phase = "control"
+    step_phase = "control"
 
     loader: FullBatchLoader = setting(REQUIRED, "The loader whose samples are cached.")
     cache: FeatureCache = setting(REQUIRED, "The cache that the gate steers.")

@@ -94,7 +94,12 @@ def _net_units_of(workflow: Workflow | None) -> NetUnits | None:
 
 def _only_steers(unit: Unit) -> bool:
     """Return whether `unit` is known to leave the data alone. Any other unit might change it in place."""
-    return unit.phase in ("control", "update") or type(unit) in (StartPoint, EndPoint, Repeater, TrivialUnit)
+    return unit.step_phase in ("control", "update") or type(unit) in (
+        StartPoint,
+        EndPoint,
+        Repeater,
+        TrivialUnit,
+    )
 
 
 def _predecessors(unit: Unit) -> list[Unit]:
