@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,24 @@ import numpy as np
 from veles_lite.backends import Device, NumpyDevice, OpenCLDevice
 from veles_lite.export.saving import save
 from veles_lite.importing import import_net
+from veles_lite.memory import Array
 from veles_lite.net import Net
 from veles_lite.net.parameters import Parameters
 from veles_lite.net.registry import gradient_class, mapping_of
 from veles_lite.net.running import Mode, build_executable
 from veles_lite.net.state import described
+from veles_lite.znicz.gradient_base import GradientDescentBase
 
 __all__ = ["check_layer"]
 
 #: A short batch gets this many rows without samples, filled with a value that must affect nothing.
 _SPARE_ROWS, _SPARE_VALUE = 2, 7.0
-_NOT_FINITE = "a part of it is not written, or the inputs lie outside the layer's domain"
+_NOT_FINITE = (
+    "a part of it is not written, the inputs lie outside the layer's domain, "
+    "or the gradient unit reads more than backward_reads says"
+)
+#: The first run of an executable may pack weights, and the second is the one that is recorded.
+_RUNS_BEFORE_A_REPLAY = 2
 #: Each gradient is compared with central differences along this many random directions, with this step.
 _DIRECTIONS, _STEP = 3, 1e-6
 
@@ -67,6 +75,8 @@ def check_layer(layer: Any, input_shape: Any, *, tolerance: float = 1e-4) -> Non
         for spare, batch in ((0, "a full batch"), (_SPARE_ROWS, "a batch with spare rows")):
             for what, found in _step(net, device, inputs, errors, spare).items():
                 _compare(f"{what}, with {name} on {batch},", found, expected[what], tolerance)
+    if node.unit_class.TRAITS.static:
+        _check_replay(net, devices["the cpu kernels"], inputs, tolerance)
     _check_saving(net, inputs, tolerance)
 
 
@@ -79,7 +89,7 @@ def _step(net: Net, device: Device, inputs: list[np.ndarray], errors: np.ndarray
     """Return the results of a training step and an evaluation. They begin as NaN, so gaps will show."""
     (node,), count = net.nodes, len(errors)
     learns = gradient_class(str(node.type)) is not None
-    mode = Mode(count + spare, training=True, backward=learns, of_inputs=learns, shares_memory=learns)
+    mode = Mode(count + spare, training=True, backward=learns, of_inputs=learns, shares_memory=False)
     executable = build_executable(Parameters(net, device), mode)
     (unit,), (output,) = executable.units.values(), executable.outputs
     gradients = executable.gradient_arrays
@@ -94,12 +104,11 @@ def _step(net: Net, device: Device, inputs: list[np.ndarray], errors: np.ndarray
     results = {"The output in training": np.array(output[:count])}
     if executable.gradient_units is not None:
         executable.fill_errors([errors], _SPARE_VALUE)
-        before = np.array(executable.errors[0])
-        for gd in executable.gradient_units.units:
+        (err_output,), (gd,) = executable.errors, executable.gradient_units.units
+        before = np.array(err_output)
+        with _without_undeclared_reads(gd, [*executable.inputs, output]):
             gd.run()
-        _require(
-            np.array_equal(executable.errors[0], before), "The gradient unit has changed its err_output."
-        )
+        _require(np.array_equal(err_output, before), "The gradient unit has changed its err_output.")
     for key, array in gradients:
         results[f"The gradient of {key!r}"] = np.array(array[:count] if key in net.inputs else array)
     state = described(node, unit, with_state=True).state or {}
@@ -108,6 +117,29 @@ def _step(net: Net, device: Device, inputs: list[np.ndarray], errors: np.ndarray
     unit.training = False
     unit.run()
     return results | {"The output in evaluation": np.array(output[:count])}
+
+
+@contextlib.contextmanager
+def _without_undeclared_reads(gd: GradientDescentBase, arrays: list[Array]) -> Iterator[None]:
+    """Fill with NaN those `arrays` that `gd` has promised not to read, since a plan would reuse them."""
+    accesses = gd.accesses()
+    owners = {array.owner or array for array in (arrays if accesses is None else accesses.reads)}
+    unread = [array for array in arrays if (array.owner or array) not in owners and array.dtype.kind == "f"]
+    saved = [np.array(array) for array in unread]
+    for array in unread:
+        array.assign(np.nan)
+    yield
+    for array, values in zip(unread, saved, strict=True):
+        array.assign(values)
+
+
+def _check_replay(net: Net, device: Device, inputs: list[np.ndarray], tolerance: float) -> None:
+    """Check that a static layer is right once its launches have been recorded on other samples."""
+    executable = build_executable(Parameters(net, device), Mode(len(inputs[0])))
+    for _ in range(_RUNS_BEFORE_A_REPLAY):
+        executable.run([x[::-1] for x in inputs])
+    what = "The output of replayed launches, which the trait 'static' allows,"
+    _compare(what, executable.run(inputs)[0], net.run(*inputs, device="numpy"), tolerance)
 
 
 def _check_gradients(
@@ -142,7 +174,8 @@ def _check_saving(net: Net, inputs: list[np.ndarray], tolerance: float) -> None:
     (node,), (unit,) = net.nodes, executable.units.values()
     for array, values in zip(executable.inputs, inputs, strict=True):
         array.assign(values)
-    for unit.training in (True, False):
+    for training in (True, False):
+        unit.training = training
         unit.run()
     trained = net.replace(described(node, unit, with_state=True))
     with tempfile.TemporaryDirectory() as folder:

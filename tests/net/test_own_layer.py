@@ -1,10 +1,11 @@
-"""The manual's layer, with three parameters and running state, as one module and one kernel file."""
+"""The manual's layers: the smallest one, and one with three parameters and running state."""
 
 import json
 import runpy
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from docutils import nodes
@@ -14,6 +15,7 @@ from tests.distributed.launching import PROJECT, launch
 from tests.snapshots.support import images, new_run, trained
 from tests.support import assert_close
 from veles_lite import import_model, load_model
+from veles_lite.backends import OpenCLDevice
 from veles_lite.cli import main
 from veles_lite.net import Net, registry
 from veles_lite.snapshots import save_snapshot
@@ -35,18 +37,36 @@ def run(load, main):
 
 
 @pytest.fixture
-def write(tmp_path, monkeypatch):
-    """Writes ``bend.py`` and ``bend.cl`` from the manual, with some text replaced, and defines the type."""
+def block(tmp_path, monkeypatch):
+    """Gives the manual's block of code that holds some text. What a test defines is undone after it."""
     monkeypatch.chdir(tmp_path)
     registry.layer_types()
     for table in ("_forwards", "_gradients"):
         monkeypatch.setattr(registry, table, dict(getattr(registry, table)))
     page = (PROJECT / "docs/own-units.rst").read_text(encoding="utf-8")
-    blocks = publish_doctree(page, settings_overrides={"syntax_highlight": "none"}).findall(
-        nodes.literal_block
-    )
-    kernels, forward, gradient, *_ = (block.astext() for block in blocks if "python" in block["classes"])
-    np.savez("data.npz", **images())
+    tree = publish_doctree(page, settings_overrides={"syntax_highlight": "none"})
+    texts = [each.astext() for each in tree.findall(nodes.literal_block)]
+    return lambda part: next(text for text in texts if part in text)
+
+
+@pytest.fixture
+def softsign(block):
+    """Defines the smallest layer, with some text replaced, and gives its forward class."""
+
+    def define(old="", new=""):
+        code, names = block("softsign.cl") + "\n" + block("class Softsign"), {"__name__": "mine"}
+        assert old in code
+        exec(code.replace(old, new), names)
+        return names["Softsign"]
+
+    return define
+
+
+@pytest.fixture
+def write(block):
+    """Writes ``bend.py`` and ``bend.cl`` from the manual, with some text replaced, and defines the type."""
+    kernels, forward, gradient = map(block, ('Path("bend.cl")', "class Bend", "class GDBend"))
+    np.savez("data.npz", **pictures())
 
     def write(old="", new=""):
         assert old in kernels + forward + gradient
@@ -95,13 +115,25 @@ def test_a_parameter_that_is_only_allocated_is_trained_and_saved_too(write, devi
 
 
 def test_a_setting_that_the_layer_keeps_in_another_form_is_stored_as_given(write):
-    write("self.momentum, self.u_ = momentum, None", "self.momentum, self.u_ = momentum / 2, None")
+    constructor = """
+    def __init__(self, workflow, *, momentum=0.1, **kwargs):
+        super().__init__(workflow, momentum=momentum / 2, **kwargs)
+    def shapes_for"""
+    write("def shapes_for", constructor)
     workflow = trained(new_run([{"type": "bend", "momentum": 0.4}, LAYERS[-1]], 1))
     assert workflow.net.nodes[0].settings == {"momentum": 0.4}
 
 
 def test_a_layer_without_a_shape_rule_is_asked_once(write):
-    write()
+    rule = "def shapes_for(self, x):"
+    initialize = """
+    def initialize(self, device=None, **kwargs):
+        if super().initialize(device=device, **kwargs):
+            return True
+        self.allocate("output", self.input.shape, self.input.dtype)
+        self.allocate_arrays({"gain": self.input.shape[-1:]})
+    def unused(self, x):"""
+    assert not write(rule, initialize).has_shape_rule()
     assert Net.from_layers(LAYERS, (6, 6, 2))["b"].parameters == dict.fromkeys(
         ("gain", "slope", "shift"), (4,)
     )
@@ -137,6 +169,53 @@ def test_a_layer_without_a_shape_rule_is_asked_once(write):
 def test_check_layer_finds_each_kind_of_mistake(write, old, new, complaint):
     with pytest.raises(AssertionError, match=complaint):
         check_layer(write(old, new), (5, 3, 4))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ('backward_reads=("input",)', "backward_reads=()", "reads more than backward_reads"),
+        ("self.kernel_(self.input, self.output)", "self.numpy_run()", "replayed launches"),
+    ],
+)
+def test_check_layer_finds_a_broken_promise(softsign, old, new, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        check_layer(softsign(old, new), (5, 12))
+
+
+DENSE = {"type": "all2all", "output_sample_shape": 64}
+AROUND_SOFTSIGN = [DENSE, {"type": "softsign", "name": "soft"}, DENSE, DENSE, DENSE]
+DECLARATION = 'TRAITS = Traits(static=True, backward_reads=("input",))'
+
+
+@pytest.mark.parametrize("is_declared", [True, False])
+def test_it_is_planned_and_replayed_only_by_what_it_declares(softsign, monkeypatch, rng, is_declared):
+    cls = softsign() if is_declared else softsign(DECLARATION, "")
+    net, x = Net.from_layers(AROUND_SOFTSIGN, (10,)), rng.standard_normal((4, 8, 10), np.float32)
+    plan = net.plan(8, training=True)
+    assert plan.step("soft").is_declared == plan.step("gd_soft").is_declared == is_declared
+    assert ("soft.output" in plan.step("gd_soft").reads) != is_declared
+
+    runs, ocl_run, device = [], cls.ocl_run, OpenCLDevice()
+    monkeypatch.setattr(cls, "ocl_run", lambda self: runs.append(ocl_run(self)))
+    outputs = [net.run(batch, device=device) for batch in x]
+    assert len(runs) == (2 if is_declared else 4)
+    assert_close(outputs[-1], net.run(x[-1], device="numpy"))
+    errors = rng.standard_normal((8, 64), np.float32)
+    found, expected = (net.gradients(x[0], err_output=errors, device=each) for each in (device, "numpy"))
+    for name in expected:
+        assert_close(found[name], expected[name])
+
+
+def test_it_teaches_the_importer_an_operator(block, softsign, rng):
+    softsign()
+    exec(block("@reads("), {})
+    text = """<ir_version: 8, opset_import: ["": 17, "com.example": 1]>
+        net (float[N, 3, 4, 5] x) => (float[N, 3, 4, 5] y) { y = com.example.Softsign(x) }"""
+    onnx.save(onnx.parser.parse_model(text), "net.onnx")
+    net, x = import_model("net.onnx"), rng.standard_normal((2, 3, 4, 5), np.float32)
+    assert "softsign" in [node.type for node in net.nodes]
+    assert_close(net.run(x, device="numpy"), x / (1 + abs(x)))
 
 
 @pytest.mark.parametrize(

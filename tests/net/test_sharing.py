@@ -82,25 +82,21 @@ def own_types(monkeypatch):
         monkeypatch.setattr(registry, table, dict(getattr(registry, table)))
 
 
-def test_a_users_type_keeps_a_name_that_a_younger_built_in_one_has(own_types, tmp_path, monkeypatch):
-    x, ours = np.array([[-1.0, 3.0]]), Net.from_layers([{"type": "layer_norm"}], (2,))
-    veles_lite.save_model(ours, tmp_path / "ours.safetensors")
-    before = dict(registry._forwards)
+def test_a_stored_type_of_a_user_is_never_read_as_a_later_built_in_one(own_types, tmp_path):
+    built_in = registry._forwards["layer_norm"]
+    registry._forwards["layer_norm"] = type("Mine", (ForwardRELU,), {})  # As before the type was built in.
+    veles_lite.save_model(Net.from_layers([{"type": "layer_norm"}], (2,)), path := tmp_path / "a.safetensors")
+    registry._forwards["layer_norm"] = built_in
+    with pytest.raises(UserError, match="'own_layer_norm'"):
+        veles_lite.import_model(path)
 
-    class Mine(ForwardRELU):
-        MAPPING = "layer_norm"
+    class Renamed(ForwardRELU):
+        MAPPING = "own_layer_norm"
 
-    mine = Net.from_layers([{"type": "layer_norm"}], (2,))
-    veles_lite.save_model(mine, tmp_path / "mine.safetensors")
-    assert registry.gradient_class("layer_norm") is None
-    assert_close(veles_lite.import_model(tmp_path / "mine.safetensors").run(x, device="numpy"), [[0, 3]])
-    assert_close(veles_lite.import_model(tmp_path / "ours.safetensors").run(x, device="numpy"), [[-1, 1]])
-    monkeypatch.setattr(registry, "_forwards", before)
-    with pytest.raises(UserError, match="import the module that defines them"):
-        veles_lite.import_model(tmp_path / "mine.safetensors")
+    assert_close(veles_lite.import_model(path).run(np.array([[-1.0, 3.0]]), device="numpy"), [[0, 3]])
 
 
-def test_the_first_types_cannot_be_taken(own_types):
+def test_a_built_in_type_cannot_be_taken(own_types):
     with pytest.raises(ConfigError, match="which is the built-in Conv"):
 
         class Mine(ForwardRELU):

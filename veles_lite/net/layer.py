@@ -49,8 +49,9 @@ class Traits:
     """
 
     #: Whether the unit may be planned, fused and replayed. On a device, its run only queues kernels, and
-    #: outside training always the same ones. They read its inputs and its own arrays, and write its results
-    #: in full. It leaves those inputs and results alone between runs, and its state keeps its shapes.
+    #: outside training always the same ones with the same arguments. They read its inputs and its own arrays,
+    #: and write its results in full. It leaves those inputs and results alone between runs, and its state
+    #: keeps its types and shapes.
     static: bool = False
     #: Which of the layer's ``"input"`` and ``"output"`` its gradient unit reads.
     backward_reads: tuple[str, ...] = ("input", "output")
