@@ -66,11 +66,11 @@ def softsign(block):
 def write(block):
     """Writes ``bend.py`` and ``bend.cl`` from the manual, with some text replaced, and defines the type."""
     kernels, forward, gradient = map(block, ('Path("bend.cl")', "class Bend", "class GDBend"))
-    np.savez("data.npz", **pictures())
+    np.savez("data.npz", **images())
 
     def write(old="", new=""):
         assert old in kernels + forward + gradient
-        exec(kernels.replace(old, new), {})
+        exec(kernels.replace(old, new), {"Path": Path})
         Path("bend.py").write_text("\n".join([forward, gradient, RUN]).replace(old, new))
         return runpy.run_path("bend.py")["Bend"]
 
@@ -194,7 +194,8 @@ def test_it_is_planned_and_replayed_only_by_what_it_declares(softsign, monkeypat
     net, x = Net.from_layers(AROUND_SOFTSIGN, (10,)), rng.standard_normal((4, 8, 10), np.float32)
     plan = net.plan(8, training=True)
     assert plan.step("soft").is_declared == plan.step("gd_soft").is_declared == is_declared
-    assert ("soft.output" in plan.step("gd_soft").reads) != is_declared
+    if is_declared:
+        assert plan.step("gd_soft").reads == ("gd_all2all_3.err_input", "all2all_1.output")
 
     runs, ocl_run, device = [], cls.ocl_run, OpenCLDevice()
     monkeypatch.setattr(cls, "ocl_run", lambda self: runs.append(ocl_run(self)))

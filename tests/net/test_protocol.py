@@ -78,21 +78,19 @@ def test_a_subclass_that_computes_something_else_loses_the_promises_and_stays_ri
     body = {"numpy_run": squared}
     cls = define_conv(type("Squaring", (), body)) if is_mixin else define_conv(**body)
     assert not cls.TRAITS.static and cls.to_onnx is None
-    net, x = block("mine"), rng.standard_normal((3, 8, 8, 16), np.float32)
-    state = net.state_dict()
-    net.load_state_dict(state | {"a_norm/weights": state["a_norm/weights"] * 3})
-    assert "a_norm" in for_inference(net) and "a_norm" not in for_inference(block())
-    assert not any(net.plan(4, training=True).step(name).is_declared for name in ("a", "gd_a"))
+    assert not any(block("mine").plan(4, training=True).step(name).is_declared for name in ("a", "gd_a"))
 
-    state, plain = (
-        net.state_dict(),
-        Net.from_layers([{"type": "conv", **net["a"].settings, "name": "a"}], (8, 8, 16)),
+    conv, x = {"name": "a", "n_kernels": 2, "kx": 3, "ky": 3}, rng.standard_normal((3, 5, 5, 2), np.float32)
+    plain, net = (
+        Net.from_layers([conv | {"type": kind}, {"type": "batch_norm", "name": "norm"}], (5, 5, 2))
+        for kind in ("conv", "mine")
     )
-    plain.load_state_dict({"a/weights": state["a/weights"]})
-    front = Net.from_layers(net.to_layers()[:2], (8, 8, 16))
-    front.load_state_dict({key: state[key] for key in front.state_dict()})
-    expected = 3 * plain.run(x, device="numpy") ** 2 / np.sqrt(1 + 1e-5)
-    assert_close(front.run(x, device="numpy"), expected)
+    state = plain.state_dict() | {"norm/weights": np.full(2, 3, np.float32)}
+    for each in (plain, net):
+        each.load_state_dict(state)
+    # Folding the scale into the weights, as is done for the plain layer, would square it too.
+    assert "norm" in for_inference(net) and "norm" not in for_inference(plain)
+    assert_close(net.run(x, device="numpy"), plain.run(x, device="numpy") ** 2 / 3)
 
 
 def test_fresh_traits_do_not_bring_back_inherited_methods():
