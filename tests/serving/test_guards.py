@@ -19,8 +19,8 @@ from veles_lite import save_model
 from veles_lite.backends import NumpyDevice
 from veles_lite.cli import main
 from veles_lite.serving import requests as _requests
-from veles_lite.serving.hosts import Hosts
 from veles_lite.serving.memory import Budget, Share
+from veles_lite.serving.server import Hosts
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 MEMORY_MB, SIDE, CLASSES = 128, 64, 21

@@ -14,8 +14,8 @@ from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.loader import Batch, Preprocessing
 from veles_lite.loader.formats.images import ImageFormat
 from veles_lite.net import Net
-from veles_lite.prediction.files import _Names
 from veles_lite.prediction.pieces import frame_of, in_pieces
+from veles_lite.prediction.results import _Names
 from veles_lite.sizing import Sizing
 from veles_lite.tasks import Frame
 from veles_lite.tasks.masks import at_image_size

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from veles_lite.engine.lengths import Lengths
 from veles_lite.error import UserError
+from veles_lite.net.layer import LAST_STEP
+from veles_lite.net.onnx import INT64, Port, natural
 from veles_lite.support.extras import import_extra
 
 OPSET = 17
@@ -51,3 +55,58 @@ class Graph:
         name = f"{self.scope}/constant_{len(self.constants)}"
         self.constants.append(self.onnx.numpy_helper.from_array(array, name))
         return name
+
+
+class PaddedPorts:
+    """For a net whose `input` is padded. That port then has zeros there, as the layers expect."""
+
+    def __init__(self, graph: Graph, given: Port) -> None:
+        self._graph, node = graph, graph.node
+        first = node("Gather", natural(graph, given, given.shape[0], -1), 0, axis=2)
+        self._counts = node(
+            "ReduceSum", node("Cast", node("Not", node("IsNaN", first)), to=INT64), [1], keepdims=0
+        )
+        self.input = self._filled(given._replace(lengths=self._counts), 0)
+
+    def around(self, wrapper: Any, operands: list[Port], add_layer: Callable[[list[Port]], Port]) -> Port:
+        fill = wrapper.rule.fill
+        y = add_layer([self._filled(x, fill) if x.lengths and fill != 0 else x for x in operands])
+        y = Port(
+            natural(self._graph, y), y.shape, lengths=wrapper.lengths and self._looked_up(wrapper.lengths)
+        )
+        if wrapper.factors is not None:
+            y = self._scaled(y, wrapper.factors)
+        return self._filled(y, 0) if y.lengths else y
+
+    def _looked_up(self, lengths: Lengths) -> str:
+        return self._graph.node("Gather", lengths.table.mem, self._counts)
+
+    def _from_the_end(self, x: Port) -> str:
+        """(batch, steps): 0 for the last real step, and negative for the padding."""
+        return self._graph.node(
+            "Sub", self._graph.node("Unsqueeze", x.lengths, [1]), np.arange(1, x.shape[0] + 1)
+        )
+
+    def _along_steps(self, values: str, x: Port) -> str:
+        return self._graph.node("Reshape", values, [0, -1, *[1] * len(x.shape)][: 1 + len(x.shape)])
+
+    def _filled(self, x: Port, fill: Any) -> Port:
+        node, steps = self._graph.node, np.arange(x.shape[0])
+        if fill is LAST_STEP:
+            places = node("Min", node("Sub", node("Unsqueeze", x.lengths, [1]), 1), steps)
+            places = node("Expand", self._along_steps(places, x), [1, *x.shape])
+            return x._replace(name=node("GatherElements", x.name, places, axis=1))
+        is_padding = self._along_steps(node("Less", self._from_the_end(x), 0), x)
+        return x._replace(name=node("Where", is_padding, float(fill), x.name))
+
+    def _scaled(self, y: Port, factors: np.ndarray) -> Port:
+        node, last = self._graph.node, factors.shape[1]
+        rows = node("Gather", np.pad(factors, ((0, 0), (0, 1)), constant_values=1), self._counts)
+        places = (
+            node("Clip", self._from_the_end(y), 0, last)
+            if y.lengths
+            else node("Mul", node("Unsqueeze", self._counts, [1]), 0)
+        )
+        return y._replace(
+            name=node("Mul", y.name, self._along_steps(node("GatherElements", rows, places, axis=1), y))
+        )

@@ -1,4 +1,4 @@
-"""From a model's units to a checked ONNX file."""
+"""Writes a model's preprocessing and layers as a checked ONNX file."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from veles_lite import __version__
-from veles_lite.export.graph import OPSET, ExportError, Graph
-from veles_lite.export.padding import PaddedPorts
+from veles_lite.export.graph import OPSET, ExportError, Graph, PaddedPorts
 from veles_lite.export.preprocessing import (
     converted,
     gives_doubles,
@@ -37,7 +36,12 @@ if TYPE_CHECKING:
 
 _BATCH = "batch"
 _IR_VERSION = 8
-_LARGEST_FILE = 2**31 - 1  # Of protobuf.
+#: Protobuf cannot hold more bytes than this.
+_LARGEST_FILE = 2**31 - 1
+#: This is a generous allowance for a constant's name and shape, and for the nodes that use it.
+_BYTES_AROUND_A_CONSTANT = 1000
+#: These are ONNX's numbers for the types.
+_INTEGER_TYPES = {"int32": 6, "int64": 7}
 
 
 def export_onnx(model: Model, path: str | os.PathLike[str]) -> None:
@@ -46,43 +50,45 @@ def export_onnx(model: Model, path: str | os.PathLike[str]) -> None:
 
 
 def write_onnx(members: Sequence[Trained], path: str | os.PathLike[str]) -> None:
-    """Several nets with the same ends give the mean of their answers."""
-    graph, outputs = Graph(), members[0].outputs
-    preprocessing = in_common([trained.preprocessing for trained in members])
-    has_double_input = any(not each.is_bare and takes_doubles(each.preprocessing) for each in members)
-    has_double_output = any(gives_doubles(each.preprocessing) for each in members)
-    onnx, added = (
-        graph.onnx,
-        [_add_net(graph, each, preprocessing, has_double_input, has_double_output) for each in members],
-    )
-    if any(inputs != added[0][0] for inputs, _ in added):
+    """Write an ONNX model that gives the mean of the answers of `members`, which take and give the same."""
+    graph, first = Graph(), members[0]
+    preprocessing = in_common([each.preprocessing for each in members])
+    signature = first.signature if first.is_bare else as_exported(preprocessing)
+    if any(not each.is_bare and takes_doubles(each.preprocessing) for each in members):
+        signature = signature.with_input(dtype="float64")
+        input_types = [DOUBLE]
+    elif first.is_bare:
+        input_types = [_INTEGER_TYPES.get(each.dtype, FLOAT) for each in signature.inputs]
+    else:
+        input_types = [FLOAT]
+    gives_double = any(gives_doubles(each.preprocessing) for each in members)
+    added = [_add_net(graph, each, preprocessing, input_types, gives_double) for each in members]
+    inputs = added[0][0]
+    if any(own_inputs != inputs for own_inputs, _ in added):
         raise ExportError("The members of the ensemble take samples of different sizes.")
-    for place, end in enumerate(outputs):
-        answers = [names[place] for _, names in added]
-        if len(answers) > 1:  # Runtimes have no Mean of doubles.
-            count = graph.constant(float(len(answers)), np.float64 if has_double_output else np.float32)
+    onnx = graph.onnx
+    for index, end in enumerate(first.outputs):
+        answers = [names[index] for _, names in added]
+        if len(answers) > 1:  # Runtimes lack the operator Mean for doubles.
+            count = graph.constant(float(len(answers)), np.float64 if gives_double else np.float32)
             answers = [graph.node("Div", graph.node("Sum", *answers), count)]
         graph.nodes.append(onnx.helper.make_node("Identity", answers, [end.name], end.name))
-    inputs = added[0][0]
-    if (size := sum(len(constant.raw_data) + 1000 for constant in graph.constants)) > _LARGEST_FILE:
+    size = sum(len(constant.raw_data) + _BYTES_AROUND_A_CONSTANT for constant in graph.constants)
+    if size > _LARGEST_FILE:
         raise ExportError(f"The net takes {size:,} bytes, and an ONNX file holds {_LARGEST_FILE:,} at most.")
-    ends = (
-        [onnx.helper.make_tensor_value_info(end.name, kind, end.with_batch(_BATCH)) for end in each]
-        for each, kind in (
-            (inputs, DOUBLE if has_double_input else FLOAT),
-            (outputs, DOUBLE if has_double_output else FLOAT),
-        )
-    )
+
+    def described(end: Arrangement, element_type: int) -> Any:
+        return onnx.helper.make_tensor_value_info(end.name, element_type, end.with_batch(_BATCH))
+
+    onnx_inputs = list(map(described, inputs, input_types))
+    onnx_outputs = [described(end, DOUBLE if gives_double else FLOAT) for end in first.outputs]
     made = onnx.helper.make_model(
-        onnx.helper.make_graph(graph.nodes, "net", *ends, graph.constants),
+        onnx.helper.make_graph(graph.nodes, "net", onnx_inputs, onnx_outputs, graph.constants),
         opset_imports=[onnx.helper.make_opsetid("", OPSET)],
         ir_version=_IR_VERSION,
         producer_name="veles_lite",
         producer_version=__version__,
     )
-    signature = members[0].signature if members[0].is_bare else as_exported(preprocessing)
-    if has_double_input:
-        signature = signature.with_input(dtype="float64")
     onnx.helper.set_model_props(
         made, metadata(preprocessing) | {"signature": json.dumps(signature.to_stored())}
     )
@@ -98,31 +104,37 @@ def write_onnx(members: Sequence[Trained], path: str | os.PathLike[str]) -> None
 
 
 def _add_net(
-    graph: Graph, trained: Trained, common: Preprocessing, has_double_input: bool, has_double_output: bool
+    graph: Graph, trained: Trained, common: Preprocessing, input_types: list[int], gives_double: bool
 ) -> tuple[list[Arrangement], list[str]]:
-    """What it takes, and the names of its answers."""
-    _, preprocessing, inputs, outputs, is_bare, _ = trained
-    graph.scope, ports, net = "input", {}, trained.executable.graph
-    for (name, value), end in zip(net.inputs.items(), inputs, strict=True):
+    """Add one net with its preprocessing, and return the inputs that it takes and its answers' names."""
+    net, preprocessing, inputs = trained.executable.graph, trained.preprocessing, trained.inputs
+    graph.scope, ports = "input", {}
+    for (name, value), end, element_type in zip(net.inputs.items(), inputs, input_types, strict=True):
         ports[name] = _arriving(graph, end, value)
-    if not is_bare:
-        (name, port), (end,) = *ports.items(), inputs
+        # Only a layer that looks up indices reads integers. The ONNX forms of all others compute in floats.
+        only_indexes = all(user.unit_class.TRAITS.integer_input == "indices" for user in net.users(name))
+        if element_type in _INTEGER_TYPES.values() and not (value.is_integer and only_indexes):
+            ports[name] = ports[name]._replace(name=graph.node("Cast", ports[name].name, to=FLOAT))
+    if not trained.is_bare:
+        (name, port), (end,), takes_double = *ports.items(), inputs, input_types == [DOUBLE]
         own = conversion(common, preprocessing)
-        x = end.name if own is None else converted(graph, own, end.name, has_double_input)
-        shape, first = preprocess(graph, preprocessing, x, has_double_input)
-        shape = shape if own is None else common.raw_shape
-        inputs, ports[name] = [Arrangement.alike(end.name, shape)], port._replace(name=first)
+        x = end.name if own is None else converted(graph, own, end.name, takes_double)
+        shape, first = preprocess(graph, preprocessing, x, takes_double)
+        inputs = [Arrangement.alike(end.name, shape if own is None else common.raw_shape)]
+        ports[name] = port._replace(name=first)
     padding = None
     if trained.input.lengths:
         padding = PaddedPorts(graph, ports[name])
         ports[name] = padding.input
     _add_layers(graph, trained.executable, ports, padding)
     graph.scope = "output"
-    leaving = (_leaving(graph, end, ports[name]) for name, end in zip(net.outputs, outputs, strict=True))
-    return inputs, [read_out(graph, preprocessing, last, has_double_output) for last in leaving]
+    ends = zip(net.outputs, trained.outputs, strict=True)
+    leaving = (_leaving(graph, end, ports[name]) for name, end in ends)
+    return inputs, [read_out(graph, preprocessing, last, gives_double) for last in leaving]
 
 
 def _arriving(graph: Graph, end: Arrangement, value: Value) -> Port:
+    """Return the port at which an input of the ONNX model reaches the first layers."""
     shape = value.sample_shape
     if _is_planar(end, shape):
         return Port(end.name, shape, is_planar=True)
@@ -130,6 +142,7 @@ def _arriving(graph: Graph, end: Arrangement, value: Value) -> Port:
 
 
 def _leaving(graph: Graph, end: Arrangement, y: Port) -> str:
+    """Return the name of the output `y` in the layout that `end` asks for."""
     if _is_planar(end, y.shape) and not end.batch_axis:
         return planar(graph, y)
     factors = [end.factors[place] for place in end.order]
@@ -139,12 +152,14 @@ def _leaving(graph: Graph, end: Arrangement, y: Port) -> str:
 
 
 def _is_planar(end: Arrangement, ours: tuple[int, ...]) -> bool:
+    """Return whether `end` is our image with its channels first."""
     if len(ours) != 3 or end.shape != (theirs := Arrangement.channels_first(end.name, ours)).shape:
         return False
     return end == theirs or 1 in theirs.factors
 
 
 def _moved(graph: Graph, x: str, shape: Any, factors: Any, order: Any, new_shape: Any) -> str:
+    """Return `x` with each sample reshaped to `factors`, transposed by `order`, and given `new_shape`."""
     if len(order) > 1:
         x = graph.node("Reshape", x, [0, *factors])
         x = graph.node("Transpose", x, perm=[0, *(1 + int(place) for place in order)])
@@ -154,7 +169,7 @@ def _moved(graph: Graph, x: str, shape: Any, factors: Any, order: Any, new_shape
 def _add_layers(
     graph: Graph, executable: Executable, ports: dict[str, Port], padding: PaddedPorts | None
 ) -> None:
-    """Give `ports` the output of each node."""
+    """Add the operators of each layer, and enter its output in `ports`."""
     for node in executable.graph.nodes:
         if not (unit := executable.units[node.name]).gate_skip:
             graph.scope, operands = node.name, executable.graph.operands_of(node)
@@ -166,7 +181,7 @@ def _add_layers(
 
 
 def _add_layer(graph: Graph, node: Node, unit: Any, operands: list[Port]) -> Port:
-    """A subclass exports as its base does only while it computes the same."""
+    """Add one layer. A subclass that overrides the computation does not inherit its base's ONNX form."""
     is_own = getattr(unit, "export_onnx", None) is not None
     if not (is_own or getattr(unit, "to_onnx", None)):
         raise ExportError(

@@ -107,7 +107,7 @@ def _operation(graph: Graph, operation: Any, result: State, x: str, real: DTypeL
     if hasattr(operation, "export_onnx"):
         return operation.export_onnx(graph, x)
     if kind is Normalize and is_real:
-        mean, scale = map(_shrunk, operation._coefficients(np.float64))
+        mean, scale = map(_shrunk, operation.coefficients(np.float64))
         centred = node("Sub", x, graph.constant(mean, real)) if mean.any() else x
         return node("Mul", centred, graph.constant(scale, real))
     if kind is Convert and (is_real or np.can_cast(given.dtype, result.dtype)):
@@ -115,7 +115,7 @@ def _operation(graph: Graph, operation: Any, result: State, x: str, real: DTypeL
     if kind is View and result.dtype == given.dtype:
         return node("Reshape", x, [0, *result.shape])
     if kind is ToLayout:
-        return node("Transpose", x, perm=operation._axes) if operation._split else x
+        return node("Transpose", x, perm=operation.axes) if operation.split else x
     if kind is SoftmaxEach:
         return node("Reshape", node("Softmax", node("Flatten", x), axis=1), [0, *result.shape])
     if kind is StretchEach:

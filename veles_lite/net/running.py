@@ -380,7 +380,7 @@ def _backward_pass(net: Net, mode: Mode) -> Backward:
     """Return the steps that lead to the parameters that learn, and to the inputs if `mode` asks for that."""
     wanted = [node.name for node in net.nodes if (node.parameters or node.partners) and not node.frozen]
     if mode.of_inputs:
-        wanted += net.inputs
+        wanted += [name for name, value in net.inputs.items() if not value.is_integer]
     backward = differentiate(net, wanted)
     for node, errors, _ in backward.steps:
         if node.unit_class.TRAITS.gives_probabilities and any(each.layer for each in errors):

@@ -30,7 +30,13 @@ _TOLERANCE = 2e-3
 def signature_of(net: Net) -> Signature:
     """What is recorded of `net`, with its present names and shapes. New outputs are probed."""
     recorded = net.source.signature
-    inputs = (*recorded.inputs, *(Input(dtype=net.dtype.name) for _ in net.inputs))
+    inputs = (
+        *recorded.inputs,
+        *(
+            Input(dtype="int64" if x.is_integer else net.dtype.name)
+            for x in list(net.inputs.values())[len(recorded.inputs) :]
+        ),
+    )
     outputs = {output.layer: output for output in recorded.outputs}
     ends = zip(inputs, net.inputs_as_in_source(), strict=False)
     is_sized = all(_is_sized(net, name) for name in net.outputs)

@@ -6,8 +6,8 @@ import numpy as np
 
 from veles_lite.backends import Device, OpenCLDevice
 from veles_lite.engine.lengths import Ends
-from veles_lite.loader import Convert, Preprocessing, ToDevice
-from veles_lite.loader.pipeline.chain import on_device
+from veles_lite.loader import Preprocessing, ToDevice
+from veles_lite.loader.pipeline.chain import ending_in, on_device
 from veles_lite.loader.pipeline.stages import DeviceStages, HostStages, plan, state_after
 from veles_lite.memory import Array
 from veles_lite.net.running import Executable, ForwardPass
@@ -28,8 +28,10 @@ class Intake:
             raise ValueError(
                 f"the preprocessing gives {result.shape}, and the net takes {net_input.shape[1:]}"
             )
-        if result.dtype != net_input.dtype:
-            operations.append(Convert(net_input.dtype))
+        if passes_integers(preprocessing, net_input):
+            state = state.replace(dtype=net_input.dtype)
+        else:
+            operations = ending_in(operations, state, net_input.dtype)
         steps = plan(on_device(operations, state, device), state)
         self._executable, self._raw_dtype = executable, state.dtype
         self._indices = np.arange(len(net_input), dtype=np.int32)
@@ -85,3 +87,11 @@ class Intake:
         output.unmap()
         cl.enqueue_copy(device.queue, results, output.devmem)  # This is the only wait in a batch.
         del upload  # PyOpenCL waits for an upload when its event is dropped, so that must not happen earlier.
+
+
+def passes_integers(preprocessing: Preprocessing, net_input: Array) -> bool:
+    """Return whether raw samples are integers that go into the net as they are.
+
+    Sequences with lengths are not: they arrive as floats, in which NaN marks the padding.
+    """
+    return net_input.dtype.kind == "i" and not preprocessing.pipeline and preprocessing.reader.form is None

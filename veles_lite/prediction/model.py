@@ -41,8 +41,6 @@ class Model:
         batch_size: int,
         smaller_batch_sizes: Sequence[int] = (),
     ) -> None:
-        if isinstance(members, Snapshot):
-            members, smaller_batch_sizes = [(members, None)], ()
         self.batch_size = integer(1)(batch_size, "batch_size", "a model")
         sizes, device = [self.batch_size, *smaller_batch_sizes], device_from(device)
         self.members = [Predictor(snapshot, workflow, device, sizes) for snapshot, workflow in members]
@@ -197,7 +195,7 @@ class Model:
         """Return `samples` as a batch that `answer` is sure to take, and the type in which it takes them."""
         batch, preprocessing = self._as_raw(samples, who)
         self.members[0].check(batch, preprocessing, functools.partial(sample_of, who))
-        return batch, preprocessing.inputs.dtype
+        return batch, self.members[0].sample_dtype(preprocessing)
 
     def has_source_layout(self, samples: ArrayLike) -> bool:
         """Return whether `samples` have the shape that an imported net's source takes."""
@@ -222,15 +220,6 @@ class Model:
         """Return `answers` as an imported net's source would give them."""
         assert self.source is not None
         return self.source.outputs[0].to_theirs(answers, has_batch=True)
-
-    _answers, _frames = answer_pieces, frames
-    _preprocessing = property(lambda self: self.preprocessing)
-
-    def all_features(self, samples: Any, layer: str | None, settings: Settings) -> Iterator[Answers]:
-        return self.feature_pieces(self.only_member(), samples, layer, settings=settings)
-
-    def _feature_array(self, layer: str | None) -> Any:
-        return self.only_member().feature_array(layer)
 
     def _pieces(
         self, samples: Any, lengths: Any, settings: Settings | None, max_batches: int

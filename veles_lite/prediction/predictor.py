@@ -19,7 +19,7 @@ from veles_lite.loader import Preprocessing
 from veles_lite.loader.pipeline.normalization import would_blur
 from veles_lite.loader.pipeline.sizing import at_input_size
 from veles_lite.memory import Array
-from veles_lite.prediction.intake import Intake
+from veles_lite.prediction.intake import Intake, passes_integers
 from veles_lite.snapshots.container import Snapshot
 from veles_lite.snapshots.stored_net import missing_types, stored_inputs
 from veles_lite.snapshots.trained import Trained, ending_at, feature_layer, revive
@@ -73,8 +73,16 @@ class Predictor:
 
     def check(self, batch: np.ndarray, preprocessing: Preprocessing, name_of: Namer) -> None:
         """Refuse sequences that are too short for the net, and indices that are out of its range."""
-        if self._input_checks:
-            self._input_checks.check([preprocessing.transform(batch)], name_of)
+        if not self._input_checks:
+            return
+        if not passes_integers(preprocessing, self.trained.input):
+            batch = preprocessing.transform(batch)
+        self._input_checks.check([batch], name_of)
+
+    def sample_dtype(self, preprocessing: Preprocessing) -> np.dtype:
+        """Return the type in which raw samples of `preprocessing` are best given."""
+        is_integer = passes_integers(preprocessing, self.trained.input)
+        return np.dtype(np.int64) if is_integer else preprocessing.inputs.dtype
 
     def answer(self, batch: np.ndarray, name_of: Namer, batch_size: int | None = None) -> np.ndarray:
         """Return the answers for raw samples, in the units of the targets."""

@@ -59,9 +59,6 @@ class Batches:
     """
 
     def __init__(self, model: Model, seconds: Mapping[int, float]) -> None:
-        if isinstance(seconds, int):
-            model = model(seconds)
-            seconds = {seconds: _rehearse(model, seconds)}
         self.model, self._seconds, self._largest = model, seconds, max(seconds)
         self._waiting: deque[tuple[_Job, np.ndarray]] = deque()
         self._change, self._is_closed = threading.Condition(), False

@@ -41,7 +41,7 @@ def metadata(model: Model, name: str) -> dict[str, Any]:
         "name": name,
         "versions": [VERSION],
         "platform": SERVER["name"],
-        "inputs": [_tensor(taken.name, preprocessing.inputs.dtype, (-1, *shape))],
+        "inputs": [_tensor(taken.name, model.members[0].sample_dtype(preprocessing), (-1, *shape))],
         "outputs": [
             _tensor(
                 given.name, answers.dtype, given.with_batch(-1) if net.is_bare else (-1, *answers.shape[1:])

@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import ipaddress
 import logging
+import re
 import signal
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import uvicorn
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from veles_lite.error import ConfigError
 from veles_lite.serving.app import Service
 from veles_lite.serving.batches import Batches
-from veles_lite.serving.connections import closing_protocol
-from veles_lite.serving.hosts import Hosts
+from veles_lite.serving.requests import json_response
+from veles_lite.support.text import quoted
 
 _SECONDS_TO_FINISH = 120
 #: Beside those with a request in hand. Each may hold some kilobytes of a request's head.
 _SPARE_CONNECTIONS = 1024
+_AUTHORITY = re.compile(r"(?:\[(?P<address>[0-9a-f:.]+)\]|(?P<name>[\w.-]+))(?::\d*)?")
+_WEB_SCHEME = re.compile("^https?://")
+_LOOKS_PER_TIMEOUT = 10
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -72,6 +80,98 @@ def serve(service: Service, listener: socket.socket, hosts: Hosts, load: Callabl
     finally:
         server.should_exit = True
         thread.join()
+
+
+def host_of(authority: str) -> str | None:
+    """The name or address in ``host:port`` or in an origin, or None if it is neither."""
+    found = _AUTHORITY.fullmatch(_WEB_SCHEME.sub("", authority.lower()))
+    return None if found is None else found["address"] or found["name"]
+
+
+class Hosts:
+    """The hosts and origins that the server answers.
+
+    A site can point its own name at this machine, and its pages then share the server's origin. Only
+    ``Host`` gives that away. `listens_as` is the name that the server was started on, and `allowed` holds the
+    names under which a proxy or another site may ask.
+    """
+
+    def __init__(self, listens_as: str, is_loopback: bool, allowed: Iterable[str]) -> None:
+        self._is_loopback, self._allowed = is_loopback, set[str]()
+        for name in allowed:
+            if (host := host_of(name.removesuffix("/"))) is None:
+                raise ConfigError(
+                    f"--allow-host takes a name such as models.example.org, not {quoted(name)}."
+                )
+            self._allowed.add(host)
+        self._names = {"localhost", listens_as.lower(), *self._allowed}
+
+    def guarding(self, app: ASGIApp) -> ASGIApp:
+        """Return `app` with a 403 for every request that has a foreign ``Host`` or ``Origin``."""
+
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            refusal = self._refusal(Headers(scope=scope)) if scope["type"] == "http" else None
+            await (app if refusal is None else json_response({"error": refusal}, 403))(scope, receive, send)
+
+        return guarded
+
+    def _refusal(self, headers: Headers) -> str | None:
+        host, origin = headers.get("host"), headers.get("origin")
+        advice = "If that is meant, start it with --allow-host NAME."
+        if host is not None and not self._is_ours(host_of(host)):
+            return f"This server does not answer to the host {quoted(host)}. {advice}"
+        if origin is None or origin.lower().partition("://")[2] == (host or "?").lower():
+            return None
+        if host_of(origin) not in self._allowed:
+            return f"This server does not answer pages from {quoted(origin)}. {advice}"
+        return None
+
+    def _is_ours(self, host: str | None) -> bool:
+        # A server that is open to the network cannot know all of its names, unless it is told them.
+        if host in self._names or not (self._is_loopback or self._allowed):
+            return True
+        try:
+            return ipaddress.ip_address(host or "").is_loopback or not self._is_loopback
+        except ValueError:
+            return False
+
+
+def closing_protocol(timeout: float, most: int) -> type[asyncio.Protocol]:
+    """uvicorn's protocol with a `timeout` in seconds, for at `most` so many connections.
+
+    uvicorn by itself waits for ever for the head of a request, and for a client to read its reply.
+    """
+
+    class Protocol(AutoHTTPProtocol):  # type: ignore[valid-type, misc]
+        def connection_made(self, transport: asyncio.Transport) -> None:
+            super().connection_made(transport)
+            # Looks are counted, and not seconds, so that a stall of the server's own costs no client.
+            self._looks_in_vain = 0
+            self._look()
+            if len(self.connections) > most:
+                transport.abort()
+
+        def connection_lost(self, error: Exception | None) -> None:
+            self._next_look.cancel()
+            super().connection_lost(error)
+
+        def resume_writing(self) -> None:
+            self._looks_in_vain = 0
+            super().resume_writing()
+
+        def on_response_complete(self) -> None:
+            self._looks_in_vain = 0
+            super().on_response_complete()
+
+        def _look(self) -> None:
+            has_no_request = self.cycle is None or self.cycle.response_complete
+            waits_for_client = has_no_request or self.transport.get_write_buffer_size() > 0
+            self._looks_in_vain = self._looks_in_vain + 1 if waits_for_client else 0
+            self._next_look = self.loop.call_later(timeout / _LOOKS_PER_TIMEOUT, self._look)
+            if self._looks_in_vain > _LOOKS_PER_TIMEOUT:
+                self.transport.abort()
+
+    return Protocol
 
 
 @contextlib.contextmanager

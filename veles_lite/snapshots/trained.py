@@ -193,7 +193,7 @@ def _bare(executables: dict[int, Executable], net: Net) -> Trained:
 
 
 def _no_preprocessing(samples: Value, refusal: str | None = None) -> Preprocessing:
-    shape, dtype = samples.sample_shape, samples.dtype.name
+    shape, dtype = samples.sample_shape, samples.precision.name
     return Preprocessing(shape, dtype, shape, ArrayFormat(), [], "values", dtype=dtype, refusal=refusal)
 
 

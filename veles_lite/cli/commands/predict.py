@@ -61,14 +61,13 @@ def run(arguments: argparse.Namespace) -> int:
     from veles_lite.loader.findings import Findings
     from veles_lite.loader.formats.options import Settings
     from veles_lite.prediction import Model
-    from veles_lite.prediction.files import write_files
-    from veles_lite.prediction.results import SUFFIXES, Features, Results
+    from veles_lite.prediction.results import SUFFIXES, Features, Results, write_files
     from veles_lite.runs.folders import refuse_overwriting
     from veles_lite.runs.models import open_members
     from veles_lite.snapshots.trained import ending_at
 
     output, wants_features = arguments.output, hasattr(arguments, "features")
-    with open_members(arguments.snapshot, arguments.workflow_module, arguments.settings) as members:
+    with open_members(arguments.snapshot, arguments.workflow, arguments.settings) as members:
         if wants_features:
             members = [(ending_at(snapshot, arguments.features), workflow) for snapshot, workflow in members]
         model = Model(members, select_device(arguments.backend, arguments.device), arguments.batch_size)
@@ -80,17 +79,20 @@ def run(arguments: argparse.Namespace) -> int:
             and (output.suffix.lower() not in SUFFIXES or output.is_dir())
         ):
             raise ConfigError(f"--output names a file that ends in {', '.join(SUFFIXES)}, not {output}.")
-        files = [] if output is None else model._preprocessing.inputs.files(arguments.inputs, Findings())
+        files = [] if output is None else model.preprocessing.inputs.files(arguments.inputs, Findings())
         if output is not None and not writes_files:
             refuse_overwriting(
                 "--output", output, [*files, arguments.workflow, *arguments.settings], SUFFIXES
             )
         settings = Settings(reading_settings(arguments), "predict")
         if wants_features:
-            pieces = model.all_features(arguments.inputs, arguments.features, settings=settings)
-            results = Results(Features(model._feature_array(arguments.features).shape[1:]), pieces)
+            member, layer = model.only_member(), arguments.features
+            pieces = model.feature_pieces(member, arguments.inputs, layer, settings=settings)
+            results = Results(Features(member.feature_array(layer).shape[1:]), pieces)
         else:
-            results = Results(model.task, model._answers(arguments.inputs, settings=settings), model._frames)
+            results = Results(
+                model.task, model.answer_pieces(arguments.inputs, settings=settings), model.frames
+            )
         if output is None:
             _show(results)
             return 0

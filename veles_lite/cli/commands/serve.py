@@ -1,11 +1,9 @@
 """``veles-lite serve``."""
 
 import argparse
-import copy
 import logging
 import os
 import re
-from typing import Any
 
 from veles_lite.backends import select_device
 from veles_lite.cli.arguments import (
@@ -55,12 +53,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     for module in ("starlette", "uvicorn", "python_multipart"):
         import_extra(module, "serve", "Serving")
-    from veles_lite.prediction import Model
     from veles_lite.runs.models import open_members
     from veles_lite.serving import server
     from veles_lite.serving.app import Service
-    from veles_lite.serving.batches import Batches
-    from veles_lite.serving.hosts import Hosts
+    from veles_lite.serving.batches import load_batches
     from veles_lite.serving.memory import share_freed_memory
     from veles_lite.serving.requests import Limits
 
@@ -82,19 +78,14 @@ def run(arguments: argparse.Namespace) -> int:
         server.listen(arguments.host, arguments.port) as listener,
         open_members(arguments.snapshot, arguments.workflow, arguments.settings) as members,
     ):
-        hosts = Hosts(arguments.host, server.is_loopback(listener), arguments.allow_host)
+        hosts = server.Hosts(arguments.host, server.is_loopback(listener), arguments.allow_host)
         if not (token or server.is_loopback(listener)):
             log.warning(
                 "Whoever can reach this machine can use the model. Set %s to ask for a token.", _TOKEN
             )
         device = select_device(arguments.backend, arguments.device)
-
-        def model_for(size: int) -> Any:
-            log.info("Building the net for batches of %d.", size)
-            return Model([(snapshot, copy.deepcopy(own)) for snapshot, own in members], device, size)
-
         service = Service(arguments.name, limits, token)
-        server.serve(service, listener, hosts, lambda: Batches(model_for, arguments.batch_size))
+        server.serve(service, listener, hosts, lambda: load_batches(members, device, arguments.batch_size))
     return 0
 
 
