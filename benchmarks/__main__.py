@@ -13,6 +13,7 @@ from veles_lite.backends import OpenCLDevice
 _PARTS = (
     "real",
     "training",
+    "gradients",
     "sequences",
     "inference",
     "serving",

@@ -18,6 +18,7 @@ from veles_lite.config import root
 from veles_lite.error import ConfigError, GraphError
 from veles_lite.net import heads
 from veles_lite.net.input_checks import checked, checked_inputs, require_one_length
+from veles_lite.net.integers import with_integer_inputs
 from veles_lite.net.layer import SIZE
 from veles_lite.net.layer_list import INPUT, node_of, resolve_layers
 from veles_lite.net.node import Node
@@ -86,7 +87,8 @@ class Net:
         inputs = {name: Value.of_samples(shapes[name], real, layouts.get(name)) for name in shapes}
         outputs = [outputs] if isinstance(outputs, str) else outputs
         resolved = resolve_layers(layers, list(inputs), outputs)
-        return with_shapes(cls(inputs, map(node_of, resolved), outputs or [resolved[-1]["name"]]).check())
+        net = cls(inputs, map(node_of, resolved), outputs or [resolved[-1]["name"]]).check()
+        return with_integer_inputs(with_shapes(net))
 
     # Computing
 

@@ -1,0 +1,63 @@
+"""``net.gradients(training=True)`` on an imported ResNet-18, against PyTorch's forward and backward passes.
+
+Our side starts and ends with ndarrays in PyTorch's layouts, so its time includes all copies and conversions.
+"""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+import veles_lite
+from benchmarks import peer
+from benchmarks.nets import REAL_CLASSES, real_module
+from benchmarks.timing import Row, Work, compare
+from veles_lite.backends import Device
+
+_SHAPE = (8, 3, 128, 128)
+_TARGET = 1.8
+#: A ReLU that rounding puts on the other side of zero changes the gradients of all layers before it.
+_TOLERANCE = 1e-2
+
+
+def rows(device: Device) -> Iterator[Row]:
+    module, where = real_module("resnet18"), peer.torch_device(device)
+    generator = torch.Generator().manual_seed(0)
+    images = torch.randn(_SHAPE, generator=generator)
+    errors = torch.randn(len(images), REAL_CLASSES, generator=generator)
+    net = veles_lite.import_model(module, images)
+
+    def gradients() -> dict[str, np.ndarray]:
+        return net.gradients(images, err_output=errors, device=device, training=True)
+
+    def after_loading() -> dict[str, np.ndarray]:
+        net.load_state_dict(module.state_dict())
+        return gradients()
+
+    for title, step in (("", gradients), (", after load_state_dict", after_loading)):
+        peers = {layout: _passes(module, images, errors, layout, where) for layout in peer.LAYOUTS}
+        ours, theirs = step(), peers["NCHW"].step()
+        for name, expected in theirs.items():
+            peer.require_agreement(f"The gradient of {name}", ours[name], expected.cpu(), _TOLERANCE)
+        yield compare(f"net.gradients{title}", Work(step), peers, target=_TARGET, rounds=9)
+        # The next row agrees with PyTorch only if loading really changes the weights.
+        with torch.no_grad():
+            for parameter in module.parameters():
+                parameter.mul_(1 + 0.1 * torch.randn(parameter.shape, generator=generator))
+
+
+def _passes(
+    module: Any, images: torch.Tensor, errors: torch.Tensor, layout: str, where: torch.device
+) -> Work:
+    """Return PyTorch's two passes in one memory layout, with its batch ready on the device."""
+    model = copy.deepcopy(module).train().to(where, memory_format=peer.LAYOUTS[layout])
+    images, errors = images.to(where, memory_format=peer.LAYOUTS[layout]), errors.to(where)
+
+    def step() -> dict[str, torch.Tensor]:
+        model.zero_grad()
+        model(images).backward(errors)
+        return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    return Work(step, lambda: peer.wait_for(where))
