@@ -97,7 +97,10 @@ def made(name):
 
 def in_onnxruntime(path, x):
     session = onnxruntime.InferenceSession(path)
-    return session.run(None, {session.get_inputs()[0].name: np.asarray(x, np.float32)})
+    (end,) = session.get_inputs()
+    return session.run(
+        None, {end.name: np.asarray(x, np.int64 if end.type == "tensor(int64)" else np.float32)}
+    )
 
 
 def assert_answers(found, module, x):
