@@ -118,8 +118,6 @@ class Sizing:
         ratio = (max if self.fit == "contain" else min)(height / high, width / wide)
         return max(1, round(height / ratio)), max(1, round(width / ratio))
 
-    _scaled = scaled_size
-
     def _corner(self, scaled: Size) -> Size:
         """The result's first row and column in the scaled image, which are negative where it is padded."""
         top, left = (

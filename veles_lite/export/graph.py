@@ -29,7 +29,6 @@ class Graph:
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
         self.planar_names: dict[str, str] = {}
-        self._planar = self.planar_names
         #: The name of the layer in hand, which its nodes carry.
         self.scope = ""
 
@@ -46,8 +45,6 @@ class Graph:
         results = [name, *(f"{name}:{place}" for place in range(1, count))]
         self.nodes.append(self.onnx.helper.make_node(operator, names, results, name, **attributes))
         return results
-
-    _results = node_with_outputs
 
     def constant(self, value: Any, real: DTypeLike = np.float32) -> str:
         array = np.asarray(value)

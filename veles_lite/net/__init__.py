@@ -1,7 +1,8 @@
-"""The one description of a net, which all that trains, stores, predicts or exports works from.
+"""The `Net`: the one description of a model, from which it is trained, stored, run and exported.
 
-A `Net` goes through `_passes`, `_backward` and `_plan`, and `_lowering` turns it into linked units.
-This package knows layers only through `_protocol` and `_registry`.
+`passes` simplify a net, `autodiff` derives its backward pass, and `lowering` turns it into linked units.
+`planner` fuses those and lays out their memory. `running` runs them on the weights that `parameters` holds.
+This package knows layers only through the protocol in `layer`, and through `registry`.
 """
 
 from veles_lite.net.net import Net

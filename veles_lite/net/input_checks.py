@@ -155,6 +155,3 @@ def _indexing_layers(net: Net) -> Iterator[_Indexing]:
                 for each in front.nodes
             ):
                 yield _Indexing(node.name, front, numbers)
-
-
-Admission = InputChecks

@@ -192,14 +192,6 @@ class Net:
         return bool(self.source.inputs)
 
     @property
-    def _source(self) -> Source:
-        return self.source
-
-    @_source.setter
-    def _source(self, source: Source) -> None:
-        self.source = source
-
-    @property
     def signature(self) -> Signature:
         """What the net takes, and what its outputs mean."""
         self.source = self.source.changed(signature=signature_of(self))
@@ -285,8 +277,6 @@ class Net:
         for node in self.without_opaque_nodes().with_state().nodes:
             self.value_of(node.name)
         return self
-
-    _complete = require_complete
 
     # Making other nets
 

@@ -25,14 +25,6 @@ from veles_lite.memory import Array, aligned_zeros, refuse_oversized
 from veles_lite.net.autodiff import Backward, differentiate
 from veles_lite.net.input_checks import InputChecks
 from veles_lite.net.lowering import GradientUnits, link_in_turn, make_forwards
-from veles_lite.net.old_running import (  # noqa: F401
-    as_array,
-    checked,
-    gradient_arrays,
-    gradients_of,
-    lower_with_gradients,
-    start_backward,
-)
 from veles_lite.net.parameters import FoldedParameters, OutdatedFoldError, Parameters
 from veles_lite.net.plan import Plan
 from veles_lite.net.planner import Planner, accesses_of

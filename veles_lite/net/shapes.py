@@ -1,4 +1,4 @@
-"""The shapes of a net's values and parameters, and the starting values of those."""
+"""Works out the shapes of a net's values and parameters, and draws the parameters' starting values."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _KERNELS = "n_kernels"
 
 
 def size_setting(node: Node) -> str | None:
-    """The setting that gives a dense or convolutional layer its number of outputs."""
+    """Return the setting that gives a dense or convolutional layer its number of outputs."""
     keywords = keywords_of(node.unit_class)
     if SIZE in keywords:
         return SIZE
@@ -29,11 +29,15 @@ def size_setting(node: Node) -> str | None:
 
 
 def last_dense(net: Net) -> Node | None:
+    """Return the last layer that has an ``output_sample_shape``, if there is one."""
     return next((node for node in reversed(net.nodes) if size_setting(node) == SIZE), None)
 
 
 def awaiting_size(net: Net) -> list[Node]:
-    """The layers that the data has yet to size: the last dense one, or those whose size is given as None."""
+    """Return the layers that the data has yet to size.
+
+    Those are the last dense layer if it was given no size, and any layer whose size was given as None.
+    """
     dense = last_dense(net)
     sized = ((node, size_setting(node)) for node in net.nodes)
     return [
@@ -44,12 +48,15 @@ def awaiting_size(net: Net) -> list[Node]:
 
 
 def head_of(net: Net) -> Node | None:
-    """The layer that awaits its size, or else the last dense or convolutional one."""
+    """Return the layer that awaits its size, or else the last dense or convolutional one."""
     return next(reversed(awaiting_size(net) or [node for node in net.nodes if size_setting(node)]), None)
 
 
 def with_shapes(net: Net) -> Net:
-    """By the layers' rules. A head that awaits its size, and all after it, are left without."""
+    """Return `net` with shapes, except for a head that awaits its size and the layers after that.
+
+    If a layer has no `shapes_for`, the net is initialized once to find them.
+    """
     nodes = _sized(net)
     if not all(node.unit_class.has_shape_rule() for node in nodes):
         return with_state(net)
@@ -67,7 +74,7 @@ def with_shapes(net: Net) -> Net:
 
 
 def with_state(net: Net) -> Net:
-    """With starting values for the layers that have none, which takes initializing them."""
+    """Return `net` with starting values for the layers that have none, by initializing their units."""
     nodes = _sized(net)
     bare = [node for node in nodes if node.state is None]
     if all(node.output is not None for node in nodes) and all(map(_has_no_arrays, bare)):
@@ -82,7 +89,7 @@ def with_state(net: Net) -> Net:
 
 
 def _has_no_arrays(node: Node) -> bool:
-    """Whether its state is known without initializing, as are the activations' in an imported net."""
+    """Return whether a layer's state is known without initializing it, as an activation's is."""
     if node.parameters or node.partners or not (node.type and node.unit_class.TRAITS.static):
         return False
     unit: Any = node.layer
@@ -91,5 +98,6 @@ def _has_no_arrays(node: Node) -> bool:
 
 
 def _sized(net: Net) -> list[Node]:
+    """Return the layers that do not depend on one that awaits its size."""
     waiting = {name for head in awaiting_size(net) for name in net.reached_from(head.name)}
     return [node for node in net.nodes if node.name not in waiting]

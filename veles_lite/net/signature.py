@@ -19,16 +19,22 @@ from veles_lite.sizing import Sizing
 if TYPE_CHECKING:
     from veles_lite.net.net import Net
 
-#: The sizes of the values with which an output is probed. The largest drive any logit out of 0 to 1.
+#: An output is probed with random inputs of these magnitudes. The largest drive any logit beyond 0 to 1.
 _SCALES = (1000, 1, 30, 1000)
-#: Beyond the first number of values in a sample there is only one probe, and beyond the second none.
-_USUAL_VALUES, _MOST_VALUES = 2**20, 2**28
-#: It allows for a clamp, and for a softmax in 16-bit floats.
+#: If a sample takes more values than this on its way to the output, it is probed only once.
+_USUAL_VALUES = 2**20
+#: If it takes more than this, it is not probed at all.
+_MAX_VALUES = 2**28
+#: Probabilities may be off by this much, which allows for a clamp and for a softmax in 16-bit floats.
 _TOLERANCE = 2e-3
+#: Their sum may be off by this much more for each class.
+_ROUNDING_PER_CLASS = 1e-5
+#: Values between 0 and 1 count as probabilities only if some probe moves one by more than this.
+_MIN_SPREAD = 0.1
 
 
 def signature_of(net: Net) -> Signature:
-    """What is recorded of `net`, with its present names and shapes. New outputs are probed."""
+    """Return the recorded signature of `net` with its present names and shapes. New outputs are probed."""
     recorded = net.source.signature
     inputs = (
         *recorded.inputs,
@@ -52,6 +58,7 @@ def _is_sized(net: Net, name: str) -> bool:
 
 
 def _input(known: Input, theirs: Arrangement, ours: Value) -> Input:
+    """Return the `known` description of an input with its present name, shape and layout."""
     found = dataclasses.replace(known, name=theirs.name, shape=theirs.shape, layout=_layout(theirs, ours))
     if isinstance(found.resize, Sizing) and found.size is not None:
         return dataclasses.replace(found, resize=found.resize.at(found.size))
@@ -59,6 +66,7 @@ def _input(known: Input, theirs: Arrangement, ours: Value) -> Input:
 
 
 def _output(net: Net, known: Output) -> Output:
+    """Return the `known` description of an output, or a new one if its number of channels has changed."""
     layer = known.layer
     if not _is_sized(net, layer):
         return Output(layer, layer)
@@ -71,6 +79,7 @@ def _output(net: Net, known: Output) -> Output:
 
 
 def _layout(theirs: Arrangement, ours: Value) -> str | None:
+    """Return the letters of the axes in the source, or None if those are not our axes in a usual order."""
     shape, axes = ours.sample_shape, ours.axes
     if theirs.batch_axis:
         return None
@@ -81,27 +90,27 @@ def _layout(theirs: Arrangement, ours: Value) -> str | None:
 
 
 def _probed(net: Net, layer: str) -> Meaning | None:
-    """What the values of `layer` are for very different inputs, whichever layers compute them."""
+    """Return what the output of `layer` means, judging by its values for very different inputs."""
     tail = _tail(net, layer)
     shape = net.value_of(layer).sample_shape
     names = [*tail.inputs, *(node.name for node in tail.nodes)]
     size = sum(math.prod(tail.value_of(name).sample_shape) for name in names)
-    if size > _MOST_VALUES:
+    if size > _MAX_VALUES:
         return None
     random, batches = np.random.default_rng(0), []
     for value in tail.inputs.values():
         scales = _SCALES[: max(1, _USUAL_VALUES // size)]
         half = np.stack([random.standard_normal(value.sample_shape, np.float32) * each for each in scales])
-        # With its opposite, even a lone logit takes both signs. A map has many, and needs no second one.
+        # With the negated probe, even a single logit takes both signs. A large map has both anyway.
         batches.append(half if size > _USUAL_VALUES else np.concatenate([half, -half]))
     try:
         with np.errstate(all="ignore"):
             values = tail.run(*batches, device="numpy")
-    except UserError:  # It takes only tokens, or has units that only its workflow can make.
+    except UserError:  # The net takes only tokens, or has units that only its workflow can make.
         return None
     is_vector = math.prod(shape) == max(shape, default=1)
     rows = values.reshape(-1, math.prod(shape) if is_vector else shape[-1])
-    rows = rows[~np.isnan(rows).any(1)]  # A softmax that is spelled out may overflow.
+    rows = rows[~np.isnan(rows).any(1)]  # A softmax made of exp and sum may overflow.
     if not rows.size or rows.max() > 1 + _TOLERANCE:
         return None
     if rows.min() < -_TOLERANCE:
@@ -109,15 +118,20 @@ def _probed(net: Net, layer: str) -> Meaning | None:
     if _sum_to_one(rows):
         return "probabilities"
     # Values that hardly depend on the input may lie in this range by chance.
-    return "independent_probabilities" if np.ptp(rows, axis=0).max() > 0.1 else None
+    return "independent_probabilities" if np.ptp(rows, axis=0).max() > _MIN_SPREAD else None
 
 
 def _sum_to_one(rows: np.ndarray) -> bool:
-    return rows.shape[1] > 1 and bool(np.abs(rows.sum(1) - 1).max() < _TOLERANCE + 1e-5 * rows.shape[1])
+    return rows.shape[1] > 1 and bool(
+        np.abs(rows.sum(1) - 1).max() < _TOLERANCE + _ROUNDING_PER_CLASS * rows.shape[1]
+    )
 
 
 def _tail(net: Net, layer: str) -> Net:
-    """The end of the net up to `layer`, from the last layers on whose parameters can give any value."""
+    """Return the last part of the net, which ends at `layer` and is enough to tell what that gives.
+
+    It starts at the last layers whose parameters can give any value, so what comes before does not matter.
+    """
     wanted, nodes = {layer}, list[Node]()
     for node in reversed(net.nodes):
         if node.name in wanted:
@@ -131,7 +145,7 @@ def _tail(net: Net, layer: str) -> Net:
 
 
 def _can_give_anything(node: Node) -> bool:
-    """Weights that are never negative may merely add up or reorder probabilities."""
+    """Return whether a layer has negative weights. Others may merely add up or reorder probabilities."""
     if node.state is None:
         return bool(node.parameters)
     return any(np.size(x := node.state.get(name, 0)) > 1 and np.min(x) < 0 for name in node.parameters)

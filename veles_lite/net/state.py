@@ -1,4 +1,4 @@
-"""Between a node and its live unit: taking the unit's shapes and state, and giving it a stored state."""
+"""Moves shapes and state between a net's nodes and initialized units, and checks stored state."""
 
 from __future__ import annotations
 
@@ -13,22 +13,21 @@ from veles_lite.memory import Array
 from veles_lite.net.layer import Layer, traits_of
 from veles_lite.net.node import Node
 from veles_lite.net.value import Value
-from veles_lite.support.origin import is_built_in
 
 
 def own_parameters(unit: Any) -> dict[str, Array]:
-    """Tied ones count for the layer that they come from."""
+    """Return a unit's parameters by name, except those that it links from another layer."""
     names = unit.PARAMETERS if isinstance(unit, Layer) else ()
     return {name: array for name in names if name not in unit.data_links and (array := getattr(unit, name))}
 
 
 def portable(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A unit's state without what belongs to its device."""
+    """Return a unit's state without the kernel choices, which belong to its device."""
     return {name: value for name, value in state.items() if name != "kernel_choices"}
 
 
 def described(node: Node, unit: Any, with_state: bool) -> Node:
-    """`node` with the shapes, and perhaps the state, of its initialized `unit`."""
+    """Return `node` with the shapes of its initialized `unit`, and with that unit's state if asked."""
     output = getattr(unit, "output", None)
     return node.changed(
         output=Value.of(output).with_batch(None) if isinstance(output, Array) and output else None,
@@ -38,7 +37,7 @@ def described(node: Node, unit: Any, with_state: bool) -> Node:
 
 
 def takes_array_early(unit: Any, name: str) -> bool:
-    """Return whether the Array `name` may be filled before `initialize`, which then draws no values for it."""
+    """Return whether the Array `name` may be filled before `initialize`, which then leaves it alone."""
     return traits_of(unit).static and isinstance(getattr(unit, name, None), Array)
 
 
@@ -61,10 +60,11 @@ def require_matching_state(key: str, unit: Any, state: Mapping[str, Any]) -> Non
 
 
 def faults_of_state(key: str, unit: Any, own: Mapping[str, Any], stored: Mapping[str, Any]) -> Iterator[str]:
-    """How the `stored` state of a unit differs from its `own` in more than values."""
+    """Yield each way in which the `stored` state of a unit differs from its `own` in more than values."""
     if isinstance(unit, Layer):
         yield from _faults_of_names(key, unit, own, stored)
-    if is_built_in(type(unit)):  # A user's state may well change its type or shape.
+    # The snapshot format fixes the state of the package's own units. Others may change types and shapes.
+    if traits_of(unit).static or type(unit).__module__.startswith("veles_lite."):
         may_be_none = traits_of(unit).optional_state
         for name in (name for name in own if name in stored and own[name] is not None):
             mine, theirs = _kind_of(own[name]), _kind_of(stored[name])
@@ -74,7 +74,8 @@ def faults_of_state(key: str, unit: Any, own: Mapping[str, Any], stored: Mapping
 
 def _faults_of_names(key: str, unit: Any, own: Mapping[str, Any], stored: Mapping[str, Any]) -> Iterator[str]:
     for name in (name for name in own if name not in stored and isinstance(own[name], np.ndarray)):
-        if name in unit.PARAMETERS and name not in type(unit).PARAMETERS:  # Format 1 did not keep these.
+        # Format 1 did not store the parameters that a layer adds as it is initialized.
+        if name in unit.PARAMETERS and name not in type(unit).PARAMETERS:
             unit.warning("The snapshot holds no %r of %r, which starts afresh.", name, key)
         else:
             yield f"{name!r} of {key!r} is only in the workflow"

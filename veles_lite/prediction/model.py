@@ -236,7 +236,7 @@ class Model:
     def _read(self, items: list[Item], settings: Settings) -> Iterator[Batch]:
         """Yield the samples of files, each in the first form that fits. Each doubt is warned of once."""
         findings, warned, is_empty = Findings(), set[str](), True
-        for files in _groups(self.preprocessing.inputs, items, findings):
+        for files in self.preprocessing.inputs.groups(items, findings):
             start = functools.partial(_start_reading, files, settings, findings)
             for batch in first_that_fits(self.preprocessings, start):
                 Findings(
@@ -258,14 +258,6 @@ class Model:
         return first_that_fits(
             self.preprocessings, lambda each: (each.inputs.checked(samples, who, lengths), each)
         )
-
-
-def _groups(inputs: Any, items: list[Item], findings: Findings) -> Iterator[list[Item]]:
-    with findings.explaining():
-        files = [(inputs.reader_of(file) is inputs.images, file) for file in inputs.files(items, findings)]
-    for are_images, run in itertools.groupby(files, lambda pair: pair[0]):
-        alike = [file for _, file in run]
-        yield from [alike] if are_images else ([file] for file in alike)
 
 
 def _start_reading(

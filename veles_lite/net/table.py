@@ -1,1 +1,0 @@
-from veles_lite.net.net import parameter_count  # noqa: F401
