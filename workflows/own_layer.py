@@ -4,68 +4,53 @@ Softsign is ``x / (1 + |x|)``. Copy the two files and change the formulas.
 """
 
 import numpy as np
-from zope.interface import implementer
 
-from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.config import root
 from veles_lite.datasets import MNIST
+from veles_lite.net.layer import Traits
 from veles_lite.znicz.nn_units import Forward, GradientDescentBase
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
 class Softsign(Forward):
     MAPPING = "softsign"
+    # These promises are optional. They let the layer share memory with others, and be replayed in prediction.
+    TRAITS = Traits(static=True, backward_reads=("input",))
 
-    def init_unpickled(self):
-        super().init_unpickled()
-        self.sources_["softsign"] = {}
-
-    def initialize(self, device=None, **kwargs):
-        if super().initialize(device=device, **kwargs):
-            return True  # The input has no shape yet: ask to be called again.
-        self.allocate("output", self.input.shape, self.input.dtype)
+    def shapes_for(self, x):
+        return x, {}  # The output is like the input, and there are no parameters.
 
     def numpy_run(self):
-        self.output.map_invalidate()
-        self.output.mem[...] = self.input.mem / (1 + np.abs(self.input.mem))
+        self.output.assign(self.input.mem / (1 + np.abs(self.input.mem)))
 
     def ocl_init(self):
-        self.build_program()
-        self.assign_kernel("softsign")
-        self.set_args(self.input, self.output)
+        self.kernel_ = self.build_program(sources=["softsign"]).kernel("softsign").over([self.input.size])
 
     def ocl_run(self):
-        self.execute_kernel([self.input.size])
+        self.kernel_(self.input, self.output)
 
     def export_onnx(self, graph, x):
-        """Optional: lets ``veles-lite export`` write this layer."""
+        """Return the layer's ONNX form. Without this method, only ``veles-lite export`` is refused."""
         return graph.node("Softsign", x)
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
 class GDSoftsign(GradientDescentBase):
     """The base class allocates `err_input`, unless nothing below this layer learns."""
 
     MAPPING = "softsign"
-
-    def init_unpickled(self):
-        super().init_unpickled()
-        self.sources_["softsign"] = {}
+    TRAITS = Traits(static=True)
 
     def numpy_run(self):
         if self.need_err_input:
-            self.err_input.map_invalidate()
-            self.err_input.mem[...] = self.err_output.mem / (1 + np.abs(self.input.mem)) ** 2
+            self.err_input.assign(self.err_output.mem / (1 + np.abs(self.input.mem)) ** 2)
 
     def ocl_init(self):
-        self.build_program()
-        self.assign_kernel("softsign_gradient")
-        self.set_args(self.input, self.err_output, self.err_input)
+        program = self.build_program(sources=["softsign"])
+        self.kernel_ = program.kernel("softsign_gradient").over([self.input.size])
 
     def ocl_run(self):
         if self.need_err_input:
-            self.execute_kernel([self.input.size])
+            self.kernel_(self.input, self.err_output, self.err_input)
 
 
 root.own_layer.update(

@@ -127,7 +127,7 @@ def test_a_run_of_the_plain_recipe_goes_on_with_it(cli, finetune):
 
 
 def normalizer_of(run):
-    step = load_model(run, device="numpy")._net.preprocessing.pipeline[-1]
+    step = load_model(run, device="numpy").preprocessing.pipeline[-1]
     return np.array([step["mean"], step["std"]]) / 255
 
 
@@ -212,7 +212,7 @@ def test_arrays_get_the_models_crop_and_resume_with_it(finetune, rng):
     np.savez("d.npz", x_train=rng.integers(256, size=(12, 6, 9, 3), dtype=np.uint8), y_train=[0, 1] * 6)
     words, settings = ("--data", "d.npz"), {"weights": "told.safetensors", "epochs": 3, "mirror": True}
     outcome = finetune(*words, "--out", "whole", **settings)
-    steps = load_model("whole", device="numpy")._preprocessing.pipeline
+    steps = load_model("whole", device="numpy").preprocessing.pipeline
     assert [step["type"] for step in steps] == ["resize", "center_crop", "reverse_channels", "normalize"]
     assert list(steps[0]["size"]) == [12, 18] and "warning" not in outcome.err
     with interrupted_in(4):
@@ -268,8 +268,8 @@ def test_arrays_from_0_to_1_count_as_the_same_images_and_other_scales_are_refuse
     np.testing.assert_allclose(*answers, atol=1e-4)
     assert finetune("--data", "centred.npz", *advised(outcome), epochs=1).code == 0
     assert finetune("-w", "shares", "--data", "shares.npz", epochs=3).code == 0
-    x = load_model("shares", device="numpy")._preprocessing.transform(images / 255)
-    assert_close(x, load_model("bytes", device="numpy")._preprocessing.transform(images))
+    x = load_model("shares", device="numpy").preprocessing.transform(images / 255)
+    assert_close(x, load_model("bytes", device="numpy").preprocessing.transform(images))
 
 
 @pytest.mark.parametrize(("columns", "count"), [("a,b", 2), ("b,a", 1)])

@@ -1,4 +1,4 @@
-"""What both estimators do: take samples as scikit-learn does, train a workflow, and keep its net."""
+"""The base of both estimators: it validates samples as scikit-learn does, trains a net, and keeps it."""
 
 from __future__ import annotations
 
@@ -16,35 +16,37 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from veles_lite import prng
 from veles_lite.backends import device_from
 from veles_lite.error import UserError
-from veles_lite.estimators import frames, pretrained
-from veles_lite.estimators.loader import Fitted, GivenLoader
+from veles_lite.estimators import data, pretrained
+from veles_lite.estimators.data import EstimatorLoader, Fitted
 from veles_lite.loader.formats.options import IMPLIED
 from veles_lite.loader.formats.sequence_samples import LAYOUTS
 from veles_lite.loader.formats.tables.table import is_frame
 from veles_lite.net import Net
 from veles_lite.net.classifier import classifier_of
 from veles_lite.prediction import Model
+from veles_lite.settings import integer
 from veles_lite.snapshots.container import Snapshot
 from veles_lite.snapshots.sources import snapshot_of
 from veles_lite.snapshots.trained import feature_layer
-from veles_lite.support.ranges import require_number
 from veles_lite.support.remedies import Parameters
 from veles_lite.znicz.blocks import sequence_net, small_net
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 from veles_lite.znicz.training.signatures import reading_for
 
 #: By default a net takes about this many steps, within these limits of epochs.
-_USUAL_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 3000, 10, 200
-_RATE, _RATE_OF_A_TRAINED_NET = 0.003, 0.0003
-#: The parameters that have another name than the workflow's setting.
+_DEFAULT_STEPS, _MIN_EPOCHS, _MAX_EPOCHS = 3000, 10, 200
+#: The default learning rates.
+_RATE, _RATE_OF_IMPORTED_NETS = 0.003, 0.0003
+#: The workflow's names for those of an estimator's parameters that are called differently.
 _SETTINGS = {"loss": "loss_function", "class_weight": "class_weights", "normalization": "normalization_type"}
 
 
 class Problem(NamedTuple):
-    """What an estimator makes of ``y``."""
+    """The learning problem that an estimator finds in ``y``."""
 
-    #: As a loader takes them, with its setting ``targets`` and the names of their classes.
-    answers: np.ndarray
+    #: The targets, in the form that a loader takes.
+    y: np.ndarray
+    #: The loader's setting of this name, which names the task.
     targets: str
     class_names: list[str]
     loss_function: Any
@@ -52,7 +54,7 @@ class Problem(NamedTuple):
 
 
 class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """Subclasses name all parameters in their constructors, as scikit-learn demands."""
+    """The base of the estimators. Subclasses list all parameters in their constructors, for scikit-learn."""
 
     layers: Sequence[Any] | Net | Callable[[Any], Any] | None
     epochs: int | None
@@ -69,17 +71,17 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     device: Any
     _fitted: Fitted
     _layout: str | None
-    #: What fills the gaps of a data frame of numbers.
+    #: The values that replace missing ones in a numeric data frame.
     _medians: np.ndarray | None
     _optimizer_state: dict[str, Any]
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Train a new net for `epochs`. Validation holds out each of the `groups` whole, or not at all."""
+        """Train a new net for `epochs`. None of the `groups` is split between training and validation."""
         self._forget()
         return self._learn(X, y, sample_weight, groups, is_partial=False)
 
     def transform(self, X: Any) -> np.ndarray:
-        """The output of the layer before the head, as a row for each sample."""
+        """Return the output of the layer before the head, as a row for each sample."""
         with self._as_an_estimator():
             samples = self._known_samples(X)
             features = self.model_.features(samples)
@@ -105,25 +107,26 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         state = dict(super().__getstate__())
         return state | ({"_loaded": {}} if "_loaded" in state else {})
 
-    # What subclasses define
+    # Methods that subclasses define
 
     def _problem(self, y: Any, is_first: bool, net: Net | None) -> Problem:
-        """Check `y`. `net` is the one in `layers`, if that has weights and this is the first call."""
+        """Check `y`, and return its problem. `net` is any trained net that the first call starts from."""
         raise NotImplementedError
 
-    def _with_head(self, net: Net, loader: GivenLoader, problem: Problem) -> Net:
-        """Return the `net` with weights, with an end that suits the data."""
+    def _with_head(self, net: Net, loader: EstimatorLoader, problem: Problem) -> Net:
+        """Return the trained `net` with a head that suits the data."""
         raise NotImplementedError
 
     # Training
 
     def _forget(self) -> None:
+        """Drop what an earlier fit has learnt."""
         for name in [name for name in vars(self) if name.endswith("_") or name == "_snapshot"]:
             delattr(self, name)
 
     @contextlib.contextmanager
     def _as_an_estimator(self) -> Iterator[None]:
-        """Advise in terms of the parameters, and raise what scikit-learn expects of bad data and settings."""
+        """Have errors name the estimator's parameters, and raise them as `ValueError` for scikit-learn."""
         names = {_SETTINGS.get(name, name): name for name in self._get_param_names()}
         try:
             with Parameters(names).in_use():
@@ -132,19 +135,20 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             raise ValueError("\n".join([str(error), *getattr(error, "__notes__", ())])) from error
 
     def _learn(self, X: Any, y: Any, weights: Any, groups: Any, is_partial: bool) -> Self:
+        """Train on `X` and `y`, starting a new net unless the estimator is fitted already."""
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         is_first = not self.__sklearn_is_fitted__()
         with self._as_an_estimator():
             net = pretrained.pretrained(self.layers) if is_first else None
             if is_first and is_partial and is_frame(X):
-                X = frames.with_empty_columns_at_0(X)
-            samples = self._new_samples(X, net) if is_first else self._further_samples(X)
+                X = data.with_empty_columns_at_0(X)
+            samples = self._first_samples(X, net) if is_first else self._later_samples(X)
             problem = self._problem(y, is_first, net)
-            check_consistent_length(samples, problem.answers, groups)
-            arrays = {"x_train": samples, "y_train": problem.answers}
+            check_consistent_length(samples, problem.y, groups)
+            arrays = {"x_train": samples, "y_train": problem.y}
             if weights is not None:
-                count = len(problem.answers)
+                count = len(problem.y)
                 arrays["w_train"] = np.full(count, weights) if np.isscalar(weights) else np.asarray(weights)
             if groups is not None:
                 arrays["groups_train"] = np.asarray(groups)
@@ -168,26 +172,31 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     def _workflow(
         self, arrays: dict[str, Any], problem: Problem, net: Net | None, is_partial: bool
     ) -> StandardWorkflow:
-        require_number("the estimator", "minibatch_size", self.minibatch_size, 1, whole=True)
-        steps = math.ceil(len(problem.answers) / self.minibatch_size)
+        """Return the workflow for one call of `fit` or `partial_fit`."""
+        integer(1)(self.minibatch_size, "minibatch_size", "the estimator")
+        steps = math.ceil(len(problem.y) / self.minibatch_size)
         epochs = self.epochs
         if epochs is None:
-            epochs = min(_MOST_EPOCHS, max(_FEWEST_EPOCHS, _USUAL_STEPS // steps))
-        require_number("the estimator", "epochs", epochs, 1, whole=True)
+            epochs = min(_MAX_EPOCHS, max(_MIN_EPOCHS, _DEFAULT_STEPS // steps))
+        integer(1)(epochs, "epochs", "the estimator")
         rate = self.learning_rate
         if rate is None:
             is_imported = isinstance(self.layers, Net) and self.layers.is_imported
-            rate = _RATE_OF_A_TRAINED_NET if is_imported else _RATE
+            rate = _RATE_OF_IMPORTED_NETS if is_imported else _RATE
         gd_config = {"optimizer": self.optimizer, "learning_rate": rate, "weights_decay": self.weights_decay}
         if self.optimizer in ("sgd", "nesterov"):
             gd_config["gradient_moment"] = 0.9
         is_first = not self.__sklearn_is_fitted__()
-        reading = self._reading(arrays["x_train"], net, is_partial) if is_first else self._reading_on()
+        reading = (
+            self._first_loader_config(arrays["x_train"], net, is_partial)
+            if is_first
+            else self._later_loader_config()
+        )
         if is_first and net is not None:
             reading[IMPLIED] = reading_for(net)
         return StandardWorkflow(
             layers=(lambda loader: self._layers(loader, problem, net)) if is_first else self._net,
-            loader_factory=lambda flow: GivenLoader(
+            loader_factory=lambda flow: EstimatorLoader(
                 flow,
                 name="loader",
                 arrays=arrays,
@@ -211,6 +220,7 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         )
 
     def _train(self, workflow: StandardWorkflow, is_first: bool) -> None:
+        """Run `workflow`, and keep its net, its preprocessing and its optimizer's state."""
         workflow.initialize(device=device_from(self.device))
         if self.learning_rate != 0 and not is_first and self._optimizer_state:
             workflow.updater.set_state(self._optimizer_state)
@@ -236,15 +246,13 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             epoch | {"epoch": len(self.history_) + epoch["epoch"]} for epoch in workflow.decision.history
         ]
 
-    def _layers(self, loader: GivenLoader, problem: Problem, net: Net | None) -> Any:
+    def _layers(self, loader: EstimatorLoader, problem: Problem, net: Net | None) -> Any:
+        """Return the layers to train in the first call, once `loader` has read the data."""
         if net is not None:
             return self._with_head(net.replace(), loader, problem)
-        if isinstance(self.layers, Net):  # On a copy, since a net keeps the starting values that it draws.
-            return (
-                self.layers.replace().with_new_head()
-                if _misfits(self.layers, loader)
-                else self.layers.replace()
-            )
+        if isinstance(self.layers, Net):
+            copy = self.layers.replace()  # A net keeps the starting weights that it draws.
+            return copy.with_new_head() if _needs_new_head(self.layers, loader) else copy
         if self.layers is not None:
             return self.layers(loader) if callable(self.layers) else self.layers
         head, shape = {"type": loader.task.RECIPE.head}, loader.sample_shape
@@ -253,8 +261,8 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             return [*sequence_net(shape, n_tokens=getattr(loader.reader_, "n_tokens", None)), head]
         return [*small_net(shape), head]
 
-    def _reading(self, samples: Any, net: Net | None, is_partial: bool) -> dict[str, Any]:
-        """Return the first loader's settings. A `net` with weights gets what its signature asks for."""
+    def _first_loader_config(self, samples: Any, net: Net | None, is_partial: bool) -> dict[str, Any]:
+        """Return the first loader's settings. A trained `net` gets what its signature asks for."""
         steps: list[dict[str, Any]] = []
         if self.normalization is not None:
             normalization = self.normalization
@@ -266,36 +274,40 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         reading = {"pipeline": [*(self.pipeline or ()), *steps], "normalization_type": normalization}
         if not is_frame(samples):
             return reading | {"layout": self._layout}
-        # A table would leave these out, though the next batch may well have other values there.
-        return reading | {"categorical_columns": frames.constant_texts(samples) if is_partial else []}
+        # A table drops constant columns, but in `partial_fit` the next batch may have other values in them.
+        return reading | {"categorical_columns": data.constant_text_columns(samples) if is_partial else []}
 
-    def _reading_on(self) -> dict[str, Any]:
+    def _later_loader_config(self) -> dict[str, Any]:
+        """Return the settings of a loader that prepares samples as the first one did."""
         return {"fitted": self._fitted, "layout": self._layout if self._layout in LAYOUTS else "NHWC"}
 
     # Samples
 
-    def _new_samples(self, X: Any, net: Net | None) -> Any:
-        """A data frame with text, dates or gaps is read as a table; but a net has no inputs to flag gaps."""
+    def _first_samples(self, X: Any, net: Net | None) -> Any:
+        """Validate the first call's `X`, and note whether it is a table, and which layout it has."""
+        # A table adds an input that flags missing values. A given net has none, so medians fill its gaps.
         is_net = isinstance(self.layers, Net)
-        self._reads_tables = is_frame(X) and not frames.is_all_numbers(X, may_have_gaps=is_net)
+        self._reads_tables = is_frame(X) and not data.is_all_numbers(X, may_have_gaps=is_net)
         self._medians, self._layout = None, self.layout
         samples = self._validated(X, reset=True)
         if self._layout is None and isinstance(self.layers, Net) and not self._reads_tables:
             self._layout = pretrained.layout_for((net or self.layers.replace()).signature.input, samples)
         return samples
 
-    def _further_samples(self, X: Any) -> np.ndarray:
-        """Return the raw samples of a later batch, whose columns count from when they first vary."""
+    def _later_samples(self, X: Any) -> np.ndarray:
+        """Return the raw samples of a later batch. A column that first varies here gets its scale now."""
         fitted = self._fitted.reading_constants()
         samples = fitted.preprocessing.inputs.checked(self._known_samples(X), "X")
         self._fitted = fitted.scaling_what_varies(samples)
         return samples
 
     def _known_samples(self, X: Any) -> Any:
+        """Validate `X` against what the estimator was fitted on."""
         check_is_fitted(self)
         samples = self._validated(X, reset=False)
+        # A model recognises channels-first images by their shape, unless all three sizes are equal.
         is_cube = self._layout == "NCHW" and samples.ndim == 4 and len(set(samples.shape[1:])) == 1
-        return np.moveaxis(samples, 1, -1) if is_cube else samples  # A model tells others by their shape.
+        return np.moveaxis(samples, 1, -1) if is_cube else samples
 
     def _validated(self, X: Any, reset: bool) -> Any:
         if self.layout in LAYOUTS:  # The loader checks sequences, which may be ragged or padded with NaN.
@@ -306,17 +318,18 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             return validate_data(self, X, reset=reset, allow_nd=True)
         rows = validate_data(self, X, reset=reset, ensure_all_finite="allow-nan")
         if reset:
-            self._medians = frames.medians_of(rows)
+            self._medians = data.medians_of(rows)
         assert self._medians is not None
-        return frames.without_gaps(rows, self._medians, X.columns)
+        return data.without_gaps(rows, self._medians, X.columns)
 
-    def _answers(self, X: Any) -> np.ndarray:
+    def _predictions(self, X: Any) -> np.ndarray:
         with self._as_an_estimator():
             samples = self._known_samples(X)
             return self.model_.predict(samples)
 
 
-def _misfits(net: Net, loader: GivenLoader) -> bool:
+def _needs_new_head(net: Net, loader: EstimatorLoader) -> bool:
+    """Return whether `net` has no classifier, or one of another size than the data needs."""
     size = loader.unique_labels_count if loader.has_labels else math.prod(loader.targets_shape or ())
     last = classifier_of(net)
     return last is None or (last.output is not None and math.prod(last.output.sample_shape) != size)

@@ -1,4 +1,4 @@
-"""Fits a net that has weights to an estimator's data, so that training begins with the net's own answers."""
+"""Adapts a trained net to an estimator's data, so that training starts from the net's own predictions."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ from veles_lite.signature import Input, Output
 from veles_lite.znicz.training.signatures import Probe, indices_by_name
 
 _log = logging.getLogger("veles_lite")
-#: The net's numbers are compared with the targets of about so many training samples.
+#: The net's numbers are compared with the targets of about this many training samples.
 _SAMPLES_PROBED = 128
 
 
 def pretrained(layers: Any) -> Net | None:
-    """Return `layers` with only its main output, if it is a net that has weights."""
+    """Return `layers` with only its main output if it is a net that has weights, and otherwise None."""
     if not isinstance(layers, Net) or not any(node.parameters and node.state for node in layers.nodes):
         return None
     if len(layers.outputs) == 1:
@@ -39,7 +39,7 @@ def pretrained(layers: Any) -> Net | None:
 
 @contextlib.contextmanager
 def in_precision_of(layers: Any, device: Device) -> Iterator[None]:
-    """Within this, workflows compute in float64 if `layers` is a net that does, and the device can."""
+    """Within this context, workflows compute in float64 if `layers` is a float64 net and the device can."""
     if not (isinstance(layers, Net) and layers.dtype == np.float64 and getattr(device, "has_float64", True)):
         yield
         return
@@ -51,33 +51,36 @@ def in_precision_of(layers: Any, device: Device) -> Iterator[None]:
         engine.precision_type = before
 
 
-def layout_for(taken: Input, samples: Any) -> str | None:
+def layout_for(expected: Input, samples: Any) -> str | None:
     """Return the loader's layout for `samples`, which may be in the source's layout or channels last."""
     shape = samples.shape[1:]
-    if taken.layout in LAYOUTS and len(shape) == len(taken.shape):
-        if len(shape) == 1 or shape == taken.shape:
-            return taken.layout
-        return "NCT" if shape[-1] != taken.channels == shape[0] else "NTC"
+    if expected.layout in LAYOUTS and len(shape) == len(expected.shape):
+        if len(shape) == 1 or shape == expected.shape:
+            return expected.layout
+        return "NCT" if shape[-1] != expected.channels == shape[0] else "NTC"
     if len(shape) != 3:
         return None
-    if shape[0] == taken.channels == shape[-1]:
-        return "NCHW" if taken.layout == "NCHW" else "NHWC"
-    return "NCHW" if shape[0] == taken.channels else "NHWC"
+    if shape[0] == expected.channels == shape[-1]:
+        return "NCHW" if expected.layout == "NCHW" else "NHWC"
+    return "NCHW" if shape[0] == expected.channels else "NHWC"
 
 
-def preparation(taken: Input, samples: Any) -> tuple[list[dict[str, Any]], str]:
-    """Return the last operations of the pipeline and the normalisation that give the net its inputs."""
-    if not taken.takes_images or taken.raw_dtype != "uint8" or not isinstance(samples, np.ndarray):
-        return taken.pipeline(), "none"
+def preparation(expected: Input, samples: Any) -> tuple[list[dict[str, Any]], str]:
+    """Return the pipeline's last operations and the ``normalization_type`` that suit the net's input."""
+    if not expected.takes_images or expected.raw_dtype != "uint8" or not isinstance(samples, np.ndarray):
+        return expected.pipeline(), "none"
     if samples.dtype == np.uint8:
-        return taken.pipeline(), "auto" if taken.mean is None else "none"
-    # What a source says of images is about bytes. Other values are the tensors that the net itself takes.
+        return expected.pipeline(), "auto" if expected.mean is None else "none"
+    # A source's mean and deviation apply to bytes. Any other values are taken to be normalised already.
     are_bytes = samples.min() >= 0 and 1 < samples.max() <= 255 and not (samples % 1).any()
-    return taken.pipeline() if are_bytes else [], "none"
+    return expected.pipeline() if are_bytes else [], "none"
 
 
-def places_of(labels: Sequence[Any], output: Output) -> list[int | None] | None:
-    """Return each label's place among the output's classes, with None for a new one; or None for all new."""
+def _class_indices(labels: Sequence[Any], output: Output) -> list[int | None] | None:
+    """Return each label's index among the output's classes, or None for a label that is new.
+
+    The whole result is None if the labels have nothing to do with the net's classes.
+    """
     names = output.class_names or ()
     count = max(output.channels, len(names))
     by_name = indices_by_name(list(map(str, labels)), names)
@@ -86,25 +89,26 @@ def places_of(labels: Sequence[Any], output: Output) -> list[int | None] | None:
     are_text = any(isinstance(label, str) for label in labels)
     if len(labels) == count and not (are_text and names):
         return list(range(count))
-    if any(place is not None for place in by_name):
+    if any(index is not None for index in by_name):
         return by_name
-    # Whole numbers that skip some are the net's own, of which the data lacks a few. Others count anew.
-    are_places = not are_text and all(label in range(count) for label in labels)
-    if are_places and (labels[-1] - labels[0] >= len(labels) or labels[0] > 1):
+    # Integers with gaps are taken for the net's own indices, some of which the data lacks. Consecutive
+    # integers from 0 or 1 are taken for a new numbering.
+    are_indices = not are_text and all(label in range(count) for label in labels)
+    if are_indices and (labels[-1] - labels[0] >= len(labels) or labels[0] > 1):
         return list(map(int, labels))
     return None
 
 
 def for_classes(net: Net, labels: Sequence[Any]) -> Net:
-    """Return the net whose outputs stand for `labels` in turn, with what it knows of each of them."""
+    """Return `net` with one output for each of `labels`, keeping what it has learnt about them."""
     output = net.signature.output
     is_head = output.shape is not None and output.meaning != "numbers" and is_vector(net, output.layer)
-    places = places_of(labels, output) if is_head else None
-    if places == list(range(output.channels)):
+    indices = _class_indices(labels, output) if is_head else None
+    if indices == list(range(output.channels)):
         return net
-    if places is not None and output.channels > 1:
+    if indices is not None and output.channels > 1:
         try:
-            return with_classes(net.with_state(), places)
+            return with_classes(net.with_state(), indices)
         except ConfigError as error:
             _log.warning(
                 "The net's classes do not come in the order of y's, so it gets a new head. %s", error
@@ -112,49 +116,51 @@ def for_classes(net: Net, labels: Sequence[Any]) -> Net:
     return with_new_head(net.with_state(), per_pixel=False)
 
 
-def place_of_yes(net: Net, labels: Sequence[Any]) -> int | None:
-    """For a net with one score for two classes, return the place in `labels` of the class that it scores."""
+def index_of_yes(net: Net, labels: Sequence[Any]) -> int | None:
+    """Return the index in `labels` of the class that the net scores, if it has one score for two classes."""
     output = net.signature.output
     if len(labels) != 2 or output.shape is None or math.prod(output.shape) > 1 or output.meaning == "numbers":
         return None
     names = output.class_names or ()
-    places = indices_by_name(list(map(str, labels)), names)
-    return 0 if places[0] == len(names) - 1 or (len(names) == 2 and places[1] == 0) else 1
+    indices = indices_by_name(list(map(str, labels)), names)
+    return 0 if indices[0] == len(names) - 1 or (len(names) == 2 and indices[1] == 0) else 1
 
 
 def for_numbers(net: Net, loader: FullBatchLoader, targets: np.ndarray, may_rescale: bool) -> Net:
-    """Return the net for `targets`, and have `loader` serve them in the units of that net's outputs."""
-    output, usual = net.signature.output, loader.target_normalizer
+    """Return `net` adapted to `targets`, and have `loader` serve them in the units of its outputs."""
+    output, standard = net.signature.output, loader.target_normalizer
     is_out_of_reach = output.is_probability and not 0 <= targets.min() <= targets.max() <= 1
     if output.shape is None or math.prod(output.shape) != targets[0].size or is_out_of_reach:
         return net.with_new_head()
-    assert usual is not None
+    assert standard is not None
     units = Normalize(0, 1) if output.mean is None else Normalize(output.mean, output.std)
     if may_rescale and not output.is_probability:
         training = loader.schedule_.members[TRAIN]
         some = training[:: -(-len(training) // _SAMPLES_PROBED)]
         outputs = Probe(net, output.layer, loader)(loader.raw_samples(some))
-        units = _units_that_fit(units, outputs, targets[some], usual)
-    if (standardised := _rescaled(net, units, usual)) is not None:
+        units = _units_that_fit(units, outputs, targets[some], standard)
+    if (standardised := _rescaled(net, units, standard)) is not None:
         return standardised
-    spread = {"mean": units.mean + 0 * usual.mean, "std": units.std + 0 * usual.std}
+    # The net keeps its units, so the loader serves the targets in them. Adding 0 broadcasts to each column.
+    spread = {"mean": units.mean + 0 * standard.mean, "std": units.std + 0 * standard.std}
     loader.set_state(loader.get_state() | {f"target_normalizer_{key}": x for key, x in spread.items()})
     return net
 
 
 def _units_that_fit(
-    stated: Normalize, outputs: np.ndarray, targets: np.ndarray, usual: Normalize
+    stated: Normalize, outputs: np.ndarray, targets: np.ndarray, standard: Normalize
 ) -> Normalize:
-    """Keep the `stated` units, unless the outputs then miss the targets by more than their mean does.
+    """Return the `stated` units, unless the outputs in them predict the targets worse than their mean.
 
-    Such a net is untrained, or has learnt other units. Training would take long to move its outputs so far.
+    Such a net is untrained, or has learnt other units. Training would take long to move its outputs so far,
+    so they are scaled to the targets' mean and spread instead.
     """
-    outputs, targets = (each.reshape(-1, usual.mean.size) for each in (outputs, targets))
-    is_far = np.mean(np.square(stated.denormalize(outputs) - targets), 0) > np.square(usual.std)
+    outputs, targets = (each.reshape(-1, standard.mean.size) for each in (outputs, targets))
+    is_far = np.mean(np.square(stated.denormalize(outputs) - targets), 0) > np.square(standard.std)
     if is_far.any():
         _log.info("The net's outputs are not in the units of y, so they are scaled to its mean and spread.")
-    std = usual.std / np.maximum(outputs.std(0), 1)
-    mean = usual.mean - std * outputs.mean(0)
+    std = standard.std / np.maximum(outputs.std(0), 1)
+    mean = standard.mean - std * outputs.mean(0)
     return Normalize(np.where(is_far, mean, stated.mean), np.where(is_far, std, stated.std))
 
 

@@ -1,4 +1,4 @@
-"""A pretrained net from any source, with what is known of the images that it takes."""
+"""Opens a pretrained net from any source, and finds out what images it takes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from veles_lite.importing import import_net, is_foreign
 from veles_lite.importing.hub import is_repository, read_bare_resnet
 from veles_lite.importing.onnx import declared_sample_shape
 from veles_lite.loader import Normalize
-from veles_lite.loader.settings import image_size
+from veles_lite.loader.formats.image_decoding import check_image_size
 from veles_lite.net import Net, Value
 from veles_lite.net.classifier import classifier_of
 from veles_lite.net.shapes import with_shapes
@@ -30,27 +30,32 @@ from veles_lite.workflow import Workflow
 from veles_lite.znicz.blocks import resnet18
 
 _log = logging.getLogger("veles_lite")
-#: The size at which most models are trained, and one at which training from scratch is bearable.
+#: The size at which most models were trained, and a smaller one that keeps training from scratch quick.
 _USUAL_SIZE, _SCRATCH_SIZE = (224, 224), (128, 128)
+#: The numbers of channels that images have: grey, colour, and colour with alpha.
 _CHANNELS = (1, 3, 4)
 
 
 @dataclasses.dataclass(frozen=True)
 class Backbone:
+    """A net to fine-tune, with what is known about its input."""
+
     net: Net
     #: How images are prepared for it, as far as its source tells.
     input: Input
     #: The height and width at which images are read.
     size: tuple[int, ...]
+    #: Whether neither the source nor the user gave the size.
     is_size_assumed: bool = False
     #: What the snapshot records of its data, if the net comes from a run.
     earlier_data: Mapping[str, Any] | None = None
+    #: False for the untrained net that stands in when there are no weights.
     is_trained: bool = True
 
 
 def open_backbone(source: Any, size: Any = None) -> Backbone:
-    """Open `source` for images of `size`, or else of its own. None stands for an untrained ResNet-18."""
-    size = None if size is None else image_size("image_size", size)
+    """Open `source` for images of `size`, or else of its own size. None gives an untrained ResNet-18."""
+    size = None if size is None else check_image_size(size, "image_size")
     if source is None:
         net = Net.from_layers(resnet18(), (*(size or _SCRATCH_SIZE), 3))
         return Backbone(net, net.replace().signature.input, _size_of(net), is_trained=False)
@@ -65,10 +70,11 @@ def open_backbone(source: Any, size: Any = None) -> Backbone:
 
 
 def resumed_backbone(snapshot: Snapshot, size: Any) -> Backbone:
-    """Take the net of a run as it stands, with the very pixels that it had. Its source is not needed."""
+    """Return the net of a run's `snapshot`, with that run's preparation of images."""
     net, preprocessing = import_net(snapshot, None), stored_preprocessing(snapshot)
     steps, reader = (preprocessing.pipeline, preprocessing.reader) if preprocessing else ([], None)
-    # The signature would sum up the user's own operations too, which the workflow is given again.
+    # The signature's statistics include those of the user's own operations, which the workflow is given
+    # again. So take only those of the last normalisation.
     last: dict[str, Any] = next((step for step in reversed(steps) if step["type"] == Normalize.MAPPING), {})
     taken = dataclasses.replace(
         net.signature.input,
@@ -79,11 +85,11 @@ def resumed_backbone(snapshot: Snapshot, size: Any) -> Backbone:
         refusal=None,
     )
     size = size or getattr(reader, "image_size", None) or image_shape(net)[:2]
-    return Backbone(net, taken, image_size("image_size", size))
+    return Backbone(net, taken, check_image_size(size, "image_size"))
 
 
 def image_shape(net: Net) -> tuple[int, ...]:
-    """Height, width and, unless the net does without that axis, channels."""
+    """Return the height and width of the net's input, and its channels if it has that axis."""
     x, *others = net.inputs.values()
     if others or x.axes not in ("NHW", "NHWC") or x.channels not in _CHANNELS:
         taken = " and ".join(map(str, net.inputs.values()))
@@ -96,20 +102,21 @@ def _size_of(net: Net) -> tuple[int, ...]:
 
 
 def _imported(source: Any, size: tuple[int, int] | None) -> tuple[Net, bool]:
-    """At `size` if the source leaves that open; and whether it is sure to have a size of its own."""
+    """Import `source`, at `size` if it leaves that open. Also return whether it has a size of its own."""
     example = None if size is None else np.zeros((1, 3, *size), np.float32)
     if not isinstance(source, str | os.PathLike):
-        if is_foreign(source):  # A module takes what it is given.
+        if is_foreign(source):  # A PyTorch module has no size of its own.
             return import_net(source, np.zeros((1, 3, *(size or _USUAL_SIZE)), np.float32)), False
         return import_net(source, None), True
     if is_repository(source):
-        with contextlib.suppress(BadFormatError):  # It may be grey, or fixed. Else the fault will recur.
-            if example is not None:
+        if example is not None:
+            # The example does not fit a model that is grey or of a fixed size. Any other error recurs below.
+            with contextlib.suppress(BadFormatError):
                 return import_net(source, example), False
         return import_net(source, None), False
     if not is_foreign(source):
         return read_bare_resnet(find(source), example), False
-    shape = declared_sample_shape(source)
+    shape = declared_sample_shape(source)  # This is an ONNX file, which may leave sizes open.
     if len(shape) != 3 or None not in shape:
         return import_net(source, None), True
     usual = (*(size or _USUAL_SIZE), 3) if shape[-1] in _CHANNELS else (3, *(size or _USUAL_SIZE))
@@ -118,7 +125,7 @@ def _imported(source: Any, size: tuple[int, int] | None) -> tuple[Net, bool]:
 
 
 def _resized(net: Net, size: tuple[int, int]) -> Net:
-    """By the layers' own rules. The head is about to be replaced, so its weights need not fit."""
+    """Return `net` for images of another `size`. The head will be replaced, so its weights need not fit."""
     ((name, x),), head = net.inputs.items(), classifier_of(net)
     own = "{} x {}".format(*_size_of(net))
     refusal = f"The model works only on images of {own}: leave their size out."
@@ -135,6 +142,7 @@ def _resized(net: Net, size: tuple[int, int]) -> Net:
 
 
 def _data_of(source: Any) -> Mapping[str, Any] | None:
+    """Return the record of the data that `source` was trained on, if it is a workflow or a snapshot."""
     if isinstance(source, Workflow):
         return describe_data(source)
     return source.data if isinstance(source, Snapshot) else None

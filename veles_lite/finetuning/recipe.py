@@ -1,9 +1,10 @@
-"""What fine-tuning makes of a backbone where the user does not say, and that in words."""
+"""The defaults of fine-tuning for a given backbone, and the sentences that explain them in the log."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,6 @@ import numpy as np
 
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.finetuning.backbone import Backbone, image_shape
-from veles_lite.loader.settings import is_number
 from veles_lite.net import Net, Node
 from veles_lite.net.classifier import classifier_of
 from veles_lite.net.heads import with_classes
@@ -24,35 +24,35 @@ from veles_lite.znicz.training.signatures import indices_by_name
 #: Adam moves a weight by about its rate in a step, whatever the gradient. Published models differ twentyfold
 #: in the size of their weights, so no one rate suits them all, but one share of that size does.
 _RATE_PER_WEIGHT = 0.001
-#: The part of a run in which the head learns alone.
+#: The share of a run's epochs in which the head learns alone.
 HEAD_SHARE = 0.2
-#: On the scale from 0 to 1.
+#: ImageNet's statistics, for pixel values from 0 to 1.
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-#: For a net that starts from scratch.
-PLAIN: dict[str, Any] = {
+#: The choices for a net that starts from scratch.
+_FROM_SCRATCH: dict[str, Any] = {
     "learning_rate": 0.003,
     "head_epochs": 0,
     "update_statistics": True,
     "best_by": "accuracy",
 }
-#: What a run that does not record them did with its images: whether it mirrored them by default, the order
-#: of their channels, the size to which it scaled arrays before cropping them, and whether it took their
-#: values from 0 to 1 for 0 to 255.
-_OF_IMAGES: dict[str, Any] = {
+#: The choices about images. These values are also those of a run whose snapshot does not record them.
+_IMAGE_CHOICES: dict[str, Any] = {
     "mirror": True,
     "channel_order": "RGB",
+    # The size to which arrays are scaled before they are cropped.
     "scaled_size": None,
+    # Whether pixel values from 0 to 1 are multiplied by 255.
     "rescales": False,
 }
 
 
 def for_backbone(backbone: Backbone, optimizer: str) -> dict[str, Any]:
-    """Choose for a new run. None stands for what only its data or its length can settle."""
-    choices = PLAIN | _OF_IMAGES | {"mirror": None, "channel_order": backbone.input.channel_order}
+    """Return the default choices of a new run. None marks one that depends on the data or the epochs."""
+    choices = _FROM_SCRATCH | _IMAGE_CHOICES | {"mirror": None, "channel_order": backbone.input.channel_order}
     if not backbone.is_trained:
         return choices
     is_adam = optimizer in ("adam", "adamw")
-    rate = body_rate(backbone.net.with_new_head()) if is_adam else PLAIN["learning_rate"]
+    rate = body_rate(backbone.net.with_new_head()) if is_adam else _FROM_SCRATCH["learning_rate"]
     # A few hundred images are too few to give better statistics, or to pick an epoch by.
     return choices | {
         "learning_rate": rate,
@@ -63,45 +63,51 @@ def for_backbone(backbone: Backbone, optimizer: str) -> dict[str, Any]:
 
 
 def of_run(snapshot: Snapshot) -> dict[str, Any]:
-    """A run that has stored no choices had the plain ones."""
+    """Return the choices that a run's `snapshot` records. Any that it lacks were those from scratch."""
     with snapshot.trusting():
         stored = snapshot.units.get(".", {}).get("state", {})
-        return {name: stored.get(name, plain) for name, plain in (PLAIN | _OF_IMAGES).items()}
+        return {name: stored.get(name, plain) for name, plain in (_FROM_SCRATCH | _IMAGE_CHOICES).items()}
 
 
 def with_known_classes(net: Net, names: Sequence[str]) -> Net | None:
-    """Return the net that gives just the classes of these `names`, if it has learnt them all."""
+    """Return `net` with just the classes of these `names`, or None unless it has learnt them all."""
     output, head = net.signature.output, classifier_of(net)
-    places = indices_by_name(names, output.class_names or ())
-    if head is None or output.is_map or output.channels < 2 or len(names) < 2 or None in places:
+    indices = indices_by_name(names, output.class_names or ())
+    if head is None or output.is_map or output.channels < 2 or len(names) < 2 or None in indices:
         return None
     if any(np.shape((head.state or {}).get(name, ())) != shape for name, shape in head.parameters.items()):
         return None  # Its weights are for images of another size.
     try:
-        return with_classes(net, places)
+        return with_classes(net, indices)
     except ConfigError:
         return None
 
 
 def new_head_of(net: Net) -> Node:
+    """Return the head of a net that is known to have one."""
     head = head_of(net)
     assert head is not None
     return head
 
 
 def body_rate(net: Net) -> float:
-    """A share of the weights' root mean square in the median layer before the new head."""
+    """Return the body's learning rate: a share of the root mean square of the median layer's weights."""
     weights = ((node.state or {}).get("weights") for node in net.nodes if not node.frozen)
     sizes = [np.sqrt(np.mean(np.square(each))) for each in weights if np.ndim(each) == 2]  # type: ignore[arg-type]
-    return float(f"{_RATE_PER_WEIGHT * np.median(sizes):.1e}") if np.any(sizes) else PLAIN["learning_rate"]
+    return (
+        float(f"{_RATE_PER_WEIGHT * np.median(sizes):.1e}")
+        if np.any(sizes)
+        else _FROM_SCRATCH["learning_rate"]
+    )
 
 
 def channels_of(backbone: Backbone) -> int:
+    """Return the number of channels in the backbone's images."""
     return (*image_shape(backbone.net), 1)[2]
 
 
 def prepared(backbone: Backbone, given: dict[str, Any]) -> Input:
-    """Return the model's input with a ``mean`` and a ``std``: as `given`, as it tells, or as is usual."""
+    """Return the model's input with a ``mean`` and a ``std``: those `given`, its own, or else ImageNet's."""
     channels, taken, found = channels_of(backbone), backbone.input, {}
     for name, usual in IMAGENET.items():
         if (value := given.get(name)) is None:
@@ -123,34 +129,34 @@ def prepared(backbone: Backbone, given: dict[str, Any]) -> Input:
 
 
 def are_from_0_to_1(samples: np.ndarray, taken: Input) -> bool:
-    """Tell images from 0 to 1 from those on the scale of the model's statistics, and refuse any others."""
+    """Return whether `samples` are from 0 to 1 where the model expects bytes. Refuse any other mismatch."""
     are_bytes, (low, high) = samples.dtype == np.uint8, (samples.min(), samples.max())
     if taken.raw_dtype != "uint8":
         if not are_bytes:
             return False
-        fault = "The model has learnt from numbers on a scale of their own, and these images are bytes."
+        problem = "The model has learnt from numbers on a scale of their own, and these images are bytes."
     elif 0 <= low <= high <= 255:
         return bool(not are_bytes and high <= 1)
     else:
-        fault = f"Images have values from 0 to 255, or from 0 to 1, and these from {low:.4g} to {high:.4g}."
+        problem = f"Images have values from 0 to 255, or from 0 to 1, and these from {low:.4g} to {high:.4g}."
     terms = setting("mean", 0), setting("std", 1 / 255)
-    raise ConfigError(f"{fault} {remedy('To give them to the model as they are, set {} and {}.', *terms)}")
+    raise ConfigError(f"{problem} {remedy('To give them to the model as they are, set {} and {}.', *terms)}")
 
 
 def about_images(backbone: Backbone, given: dict[str, Any]) -> tuple[str, str | None]:
-    """Say how images are prepared, and what of that is a guess."""
+    """Return a sentence on how images are prepared, and a warning if any of that is a guess."""
     if backbone.input.refusal is not None and not given:
         return backbone.input.refusal, None
     (height, width), taken = backbone.size, prepared(backbone, given)
     order = " in the order BGR" if taken.channel_order == "BGR" else ""
-    mean, std = (_in_words(np.array(values) / 255) for values in (taken.mean, taken.std))
+    mean, std = (_describe_statistics(np.array(values) / 255) for values in (taken.mean, taken.std))
     values = f"normalised with the mean {mean} and std {std}"
     if not np.array(taken.mean).any() and (np.array(taken.std) == 1).all():
         values = "as bytes from 0 to 255"
     how = f"The model takes images of {height} x {width}{order}, {values}."
-    is_told = backbone.input.mean is not None or not backbone.is_trained
+    is_known = backbone.input.mean is not None or not backbone.is_trained
     guessed = ["image_size"] if backbone.is_size_assumed else []
-    guessed += [name for name in IMAGENET if given.get(name) is None and not is_told]
+    guessed += [name for name in IMAGENET if given.get(name) is None and not is_known]
     if not guessed:
         return how, None
     names = " and ".join(filter(None, (", ".join(guessed[:-1]), guessed[-1])))
@@ -158,6 +164,7 @@ def about_images(backbone: Backbone, given: dict[str, Any]) -> tuple[str, str | 
 
 
 def about_training(head_epochs: float, rate: float) -> str:
+    """Return a sentence on which layers learn when."""
     if math.isinf(head_epochs):
         return "Only the head learns."
     first = f"The head learns alone until epoch {head_epochs + 1}. Then the" if head_epochs else "The"
@@ -165,11 +172,13 @@ def about_training(head_epochs: float, rate: float) -> str:
 
 
 def _are_statistics(value: Any, channels: int) -> bool:
+    """Return whether `value` is one number, or one for each channel, for pixel values from 0 to 1."""
     values = list(value) if isinstance(value, list | tuple | np.ndarray) else [value]
-    return len(values) in (1, channels) and all(is_number(each) and abs(each) <= 1 for each in values)
+    are_numbers = all(isinstance(each, numbers.Real) and not isinstance(each, bool) for each in values)
+    return len(values) in (1, channels) and are_numbers and all(abs(each) <= 1 for each in values)
 
 
-def _in_words(values: np.ndarray) -> str:
+def _describe_statistics(values: np.ndarray) -> str:
     if values.size > 4:
         return "of each pixel"
     text = ", ".join(f"{value:.4g}" for value in values.flat)

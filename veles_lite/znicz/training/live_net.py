@@ -94,12 +94,8 @@ def _net_units_of(workflow: Workflow | None) -> NetUnits | None:
 
 def _only_steers(unit: Unit) -> bool:
     """Return whether `unit` is known to leave the data alone. Any other unit might change it in place."""
-    return unit.step_phase in ("control", "update") or type(unit) in (
-        StartPoint,
-        EndPoint,
-        Repeater,
-        TrivialUnit,
-    )
+    is_plumbing = type(unit) in (StartPoint, EndPoint, Repeater, TrivialUnit)
+    return is_plumbing or unit.step_phase in ("control", "update")
 
 
 def _predecessors(unit: Unit) -> list[Unit]:

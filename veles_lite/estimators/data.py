@@ -1,0 +1,127 @@
+"""An estimator's data: the loader of its arrays, and what it has to know about data frames."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from veles_lite.loader import ArrayLoader, Preprocessing
+from veles_lite.loader.formats.tables import TableFormat
+from veles_lite.loader.pipeline.chain import for_evaluation
+from veles_lite.loader.pipeline.conversions import ToDevice
+from veles_lite.loader.pipeline.normalization import Normalize
+from veles_lite.loader.pipeline.operation import Operation
+from veles_lite.loader.pipeline.stages import HostStages, plan
+from veles_lite.loader.splitting import Split
+from veles_lite.loader.targets import Targets
+from veles_lite.support.text import listed, quoted
+from veles_lite.workflow import Workflow
+
+_log = logging.getLogger("veles_lite")
+
+
+class Fitted(NamedTuple):
+    """The preprocessing that the first loader has fitted to its data, for later calls of `partial_fit`."""
+
+    preprocessing: Preprocessing
+    #: The pipeline of training, with any augmentation.
+    operations: list[Operation]
+
+    def reading_constants(self) -> Fitted:
+        """Return a copy that reads a table's constant columns, since they may vary later."""
+        if not isinstance(reader := self.preprocessing.reader, TableFormat):
+            return self
+        columns = [
+            replace(each, kind="number") if each.kind == "constant" else each for each in reader.columns
+        ]
+        return self._replace(
+            preprocessing=replace(self.preprocessing, reader=replace(reader, columns=columns))
+        )
+
+    def scaling_what_varies(self, samples: np.ndarray) -> Fitted:
+        """Return a copy with a scale for each column that was constant so far but varies in `samples`.
+
+        Such a column had an infinite deviation, which zeroed it. Its mean stays, so the net's predictions for
+        the earlier samples stay too.
+        """
+        operations, pipeline = list(self.operations), list(self.preprocessing.pipeline)
+        for index, old in enumerate(self.operations):
+            if not isinstance(old, Normalize) or not np.isinf(old.std).any():
+                continue
+            before = [step for step in for_evaluation(operations[:index]) if not isinstance(step, ToDevice)]
+            state = self.preprocessing.raw_state(len(samples))
+            rows = HostStages(plan(before, state))(samples.astype(state.dtype), np.arange(len(samples)))
+            spread = np.sqrt(np.mean(np.square(rows - old.mean), 0))
+            new = Normalize(old.mean, np.where(np.isinf(old.std) & (spread > 0), spread, old.std), old.dtype)
+            operations[index], pipeline[len(before)] = new, Preprocessing.describe_operation(new)
+        return Fitted(replace(self.preprocessing, pipeline=pipeline), operations)
+
+
+class EstimatorLoader(ArrayLoader):
+    """Serves arrays whose labels are indices into `classes`, not all of which need occur.
+
+    Given what an earlier loader has `fitted`, it uses that and fits nothing itself.
+    """
+
+    def __init__(
+        self, workflow: Workflow, *, classes: list[str], fitted: Fitted | None = None, **kwargs: Any
+    ) -> None:
+        if fitted is not None:
+            kwargs |= {"pipeline": list(map(copy.copy, fitted.operations)), "normalization_type": "none"}
+        super().__init__(workflow, **kwargs)
+        self._classes, self._earlier = classes, fitted
+
+    @property
+    def fitted(self) -> Fitted:
+        """What this loader has fitted to its data."""
+        assert self.preprocessing is not None
+        return Fitted(self.preprocessing, self.operations_)
+
+    def _number_labels(self, labels: Any, names: list[str] | None = None) -> Split:
+        split = super()._number_labels(labels, names)
+        if self.has_labels:
+            self.reversed_labels_mapping, self.labels_ = list(self._classes), np.asarray(labels, np.int32)
+        return split
+
+    def _fit_targets(self, targets: Targets) -> Normalize | None:
+        if self._earlier is None:
+            return super()._fit_targets(targets)
+        return self._earlier.preprocessing.target_normalizer
+
+
+def is_all_numbers(frame: Any, may_have_gaps: bool) -> bool:
+    """Return whether every column of `frame` is numeric, and has no missing values unless that is allowed."""
+    columns = (np.asarray(frame[name]) for name in frame.columns)
+    return all(each.dtype.kind in "buif" and (may_have_gaps or np.isfinite(each).all()) for each in columns)
+
+
+def constant_text_columns(frame: Any) -> list[int]:
+    """Return the indices of the columns that hold the same text or truth value in every row."""
+    columns = (np.asarray(frame[name]) for name in frame.columns)
+    return [n for n, each in enumerate(columns) if each.dtype.kind in "OUb" and len(set(map(str, each))) == 1]
+
+
+def with_empty_columns_at_0(frame: Any) -> Any:
+    """Return a pandas frame whose empty columns of numbers hold 0, so that later batches can fill them."""
+    columns = {name: np.asarray(frame[name]) for name in frame.columns}
+    empty = [name for name, each in columns.items() if each.dtype.kind == "f" and np.isnan(each).all()]
+    return frame.fillna(dict.fromkeys(empty, 0)) if empty and hasattr(frame, "fillna") else frame
+
+
+def medians_of(rows: np.ndarray) -> np.ndarray:
+    """Return the median of each column's known values, or 0 for a column that has none."""
+    known = (column[~np.isnan(column)] for column in rows.T)
+    return np.array([np.median(values) if len(values) else 0.0 for values in known])
+
+
+def without_gaps(rows: np.ndarray, medians: np.ndarray, names: Any) -> np.ndarray:
+    """Return `rows` with `medians` in place of missing values, and warn about those columns."""
+    if not (gaps := np.isnan(rows)).any():
+        return rows
+    columns = [quoted(str(name)) for name, has_gaps in zip(names, gaps.any(0), strict=True) if has_gaps]
+    _log.warning("X has gaps in the columns %s. The training median stands in for each.", listed(columns))
+    return np.where(gaps, medians, rows)
