@@ -26,13 +26,15 @@ def load_model(
     batch_size: int = 64,
     workflow: str | PathLike[str] | Workflow | None = None,
 ) -> Model:
-    """A snapshot, a run's folder, a workflow, a `Net`, an .onnx file or a hub name, ready to ``predict``.
+    """Load a trained net, ready to ``predict``.
 
-    A folder gives its best snapshot, and a workflow its present weights. A list, or the folder of an
-    ensemble, gives the mean of its members' answers.
+    `path` is a snapshot, a run's folder, a workflow, a `Net`, an .onnx file or a hub name. A run's folder
+    gives its best snapshot, and a workflow its present weights. A list of these, or the folder of an
+    ensemble, gives a model that averages its members.
+
     `device` is a `Device`, ``"numpy"``, ``"ocl"`` or ``"ocl:PLATFORM:DEVICE"``. Any number of samples goes
-    through in batches of `batch_size`; 1 answers a single sample soonest. A stored net with units or
-    layer types of your own needs its `workflow`: the file, or a new instance.
+    through in batches of `batch_size`; with 1, a single sample is answered soonest. A stored net with units
+    or layer types of your own needs its `workflow`: the file, or a new instance.
     """
     from veles_lite.prediction import Model
     from veles_lite.runs.models import open_members
@@ -42,10 +44,10 @@ def load_model(
 
 
 def import_model(source: Any, example: Any = None) -> Net:
-    """The `Net` of an .onnx file, a ``torch.nn.Module``, a hub name, or a snapshot, run or workflow of ours.
+    """Return the `Net` of an .onnx file, a ``torch.nn.Module``, a hub name, a snapshot, a run or a workflow.
 
-    It comes without preprocessing, which its ``signature`` describes. `example` is a batch for its input, or
-    a tuple of them, in the source's layout. It settles the sizes that the source leaves open.
+    The net comes without preprocessing, which its ``signature`` describes. `example` is a batch for its
+    input, or a tuple of batches, in the source's layout. It settles the sizes that the source leaves open.
     """
     from veles_lite.importing import import_net
 

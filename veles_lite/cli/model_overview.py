@@ -1,4 +1,4 @@
-"""What ``inspect`` says of a model."""
+"""Describes a model for ``veles-lite inspect``."""
 
 from __future__ import annotations
 
@@ -17,11 +17,13 @@ from veles_lite.signature import Output
 from veles_lite.snapshots.container import BEST
 from veles_lite.support.text import listed, quoted, table
 
+#: A folder that holds one of these is a model, and not a data set.
 _FILES_OF_A_MODEL = (BEST, "model*.safetensors", "model.onnx", "onnx/*.onnx")
 _DATA_SUFFIXES = (*TableFormat.SUFFIXES, ".npz", ".npy", ".gz")
 
 
 def is_model(source: str) -> bool:
+    """Whether `source` names a model, and not a data set."""
     path = Path(source).expanduser()
     if path.is_dir():
         return any(any(path.glob(name)) for name in _FILES_OF_A_MODEL)
@@ -30,6 +32,7 @@ def is_model(source: str) -> bool:
 
 
 def about_model(source: str, size: Any) -> list[str]:
+    """Return the lines about a model: its inputs and outputs, its layers, and how it would be fine-tuned."""
     backbone = open_backbone(source, size)
     net = backbone.net
     count = sum(map(parameter_count, net.nodes))
@@ -47,6 +50,7 @@ def about_model(source: str, size: Any) -> list[str]:
 
 
 def _ends(net: Net) -> str:
+    """Return the table of the net's inputs and outputs, with their shapes in the source and here."""
     rows = [("", "Name", "In the source", "Here")]
     for role, ends in (("Input", net.inputs_as_in_source()), ("Output", net.outputs_as_in_source())):
         for theirs, ours in ends:
@@ -72,8 +76,9 @@ def _fine_tuning(backbone: Backbone) -> list[str]:
     old, source = classifier_of(backbone.net), recipe.new_head_of(net).inputs[0]
     change = "adds a head" if old is None else f"replaces the head {old.name!r}"
     names = backbone.net.signature.output.class_names
+    features = " x ".join(map(str, net.value_of(source).sample_shape))
     facts = [
-        f"It {change}, which reads {_shape(net.value_of(source).sample_shape)[4:]} features from {source!r}.",
+        f"It {change}, which reads {features} features from {source!r}.",
         "It keeps the old head if that has all of the data's classes by name." if names else None,
         *recipe.about_images(backbone, {}),
         f"The head learns first, and then the body at a rate of {recipe.body_rate(net):g}.",

@@ -19,6 +19,8 @@ from veles_lite.support.remedies import Interface, Term
 _DESTS = {"data_path": "data", "max_epochs": "epochs"}
 #: The options that messages spell in their short form, as the manual does.
 _SHORT = ("-w", "-r")
+#: The class of the options that may be repeated, for which argparse has no public name.
+_APPEND = type(argparse.ArgumentParser(add_help=False).add_argument("--any", action="append"))
 
 
 class Options(Interface):
@@ -39,7 +41,7 @@ class Options(Interface):
         if action.nargs == 0:
             return option if term.value == action.const else None
         values = term.value if isinstance(term.value, list | tuple) else [term.value]
-        if isinstance(action, argparse._AppendAction):
+        if isinstance(action, _APPEND):
             return " ".join(_with_value(option, _word(value)) for value in values)
         if action.nargs is not None:
             return shlex.join([option, *map(_word, values)])

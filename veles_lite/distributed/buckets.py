@@ -21,13 +21,15 @@ from veles_lite.znicz.training.evaluator_base import EvaluatorBase
 
 #: A bucket closes once it holds this much. Smaller messages would pay more for latency than for bytes.
 BUCKET_BYTES = 1 << 20
+#: MPI makes progress only inside its calls, so a process that waits for the device calls it this often.
 _SECONDS_BETWEEN_PUSHES = 2e-4
 
+#: An array to be summed, with the unit that writes it.
 Item = tuple[Unit, Array]
 
 
 def fill_buckets(items: Sequence[Item]) -> list[list[Item]]:
-    """`items`, in their order, in buckets of one type each."""
+    """Group `items`, in their order, into buckets of one dtype and of about `BUCKET_BYTES` each."""
     buckets: list[list[Item]] = []
     for unit, array in items:
         held = [other for _, other in buckets[-1]] if buckets else []
@@ -39,7 +41,7 @@ def fill_buckets(items: Sequence[Item]) -> list[list[Item]]:
 
 
 class Bucket(Unit):
-    """Sets off the sum of Arrays that their units have just written.
+    """A unit that starts to sum, over all processes, the arrays that other units have just written.
 
     `series` lists the buckets that are under way together. When the last one has run, all sums are in place.
     """
@@ -52,14 +54,15 @@ class Bucket(Unit):
         super().__init__(workflow, **kwargs)
         self.items, self.series = list(items), series
         series.append(self)
-        #: They exchange their records after the sums, when all processes are in step anyway.
+        #: The evaluators that exchange their scores after the sums, when all processes are in step anyway.
         self.evaluators: list[EvaluatorBase] = []
 
     def init_unpickled(self) -> None:
         super().init_unpickled()
         #: The Arrays whose sums are due, each with its part of the buffer.
         self._due_: list[tuple[Array, np.ndarray]] = []
-        # Dropping the event of a copy waits for it, so events are kept until they are surely past.
+        # These are the events of the copies to the host and back. Dropping an event waits for its copy, so
+        # they are kept until the copies have surely ended.
         self._arrivals_: list[Any] = []
         self._returns_: list[Any] = []
         self._sum_: Collective | None = None
@@ -86,8 +89,8 @@ class Bucket(Unit):
         for bucket in pending:
             if bucket._sum_ is not None:
                 self._mpi.is_done(bucket._sum_)
-            elif bucket._has_arrived():
-                bucket._start()
+            elif bucket.has_arrived():
+                bucket.start_sum()
             else:  # Sums must start in the same order everywhere.
                 break
 
@@ -106,21 +109,24 @@ class Bucket(Unit):
             self._buffer_[:] = 0
         self._arrivals_ = _copy(self._due_, to_host=True)
 
-    def _has_arrived(self) -> bool:
+    def has_arrived(self) -> bool:
+        """Whether all copies into this bucket's host buffer have ended."""
         return all(event.command_execution_status <= 0 for event in self._arrivals_)
 
-    def _start(self) -> None:
+    def start_sum(self) -> None:
+        """Wait for the copies into the host buffer, and start to sum it over all processes."""
         for event in self._arrivals_:
             event.wait()
         self._sum_ = self._mpi.start_sum(self._buffer_)
 
     def _finish(self, pending: list[Bucket]) -> None:
+        """Start the remaining sums in order, wait for all, and queue the copies back to the device."""
         under_way: list[Collective | None] = []
         for bucket in pending:
             if bucket._sum_ is None:
-                while not all(map(self._mpi.is_done, under_way)) and not bucket._has_arrived():
+                while not all(map(self._mpi.is_done, under_way)) and not bucket.has_arrived():
                     time.sleep(_SECONDS_BETWEEN_PUSHES)
-                bucket._start()
+                bucket.start_sum()
             under_way.append(bucket._sum_)
         for bucket in pending:
             self._mpi.wait(bucket._sum_)
@@ -128,7 +134,7 @@ class Bucket(Unit):
 
 
 def _copy(pairs: list[tuple[Array, np.ndarray]], to_host: bool) -> list[Any]:
-    """Move values between Arrays and their parts of a buffer. Returns the events of the queued copies."""
+    """Copy between Arrays and their parts of a host buffer, and return the events of the queued copies."""
     events, queues = [], set()
     for array, part in pairs:
         if array.device is not None:

@@ -11,23 +11,25 @@ from veles_lite.error import ConfigError, UserError
 
 _SETTING, _USUAL_SECONDS = "VELES_LITE_MPI_SILENCE", 60
 _SECONDS_BETWEEN_BEATS = 1.0
+#: A probe only moves MPI on a little, so a beat that has arrived may take several probes to show.
+_PROBES = 8
 
 
 class ContactLost(UserError):
     """No sign of life has come from another process."""
 
 
-class Pulse:
-    """A thread that sends a beat to the next rank, and listens for those of the one before."""
+class Heartbeat:
+    """A thread that sends a beat to the next rank every second, and listens for those of the rank before."""
 
     def __init__(self, mpi: Any) -> None:
         self._limit = _limit()
         self._mpi, self._ring = mpi, mpi.COMM_WORLD.Dup()
         self._before, self._next = ((self._ring.rank + step) % self._ring.size for step in (-1, 1))
-        #: Counted in beats and not by the clock, which also runs while a whole job is suspended.
+        #: The beats missed in a row. A clock would not do, since it also runs while a whole job is suspended.
         self._missed = 0
         self._ends = threading.Event()
-        self._thread = threading.Thread(target=self._beat, name="veles_lite pulse", daemon=True)
+        self._thread = threading.Thread(target=self._beat, name="veles_lite heartbeat", daemon=True)
         if mpi.Query_thread() == mpi.THREAD_MULTIPLE:
             self._thread.start()
 
@@ -36,6 +38,7 @@ class Pulse:
         return self._missed * _SECONDS_BETWEEN_BEATS >= self._limit
 
     def require(self) -> None:
+        """Raise `ContactLost` if the rank before has been silent for too long."""
         if self.is_lost:
             raise ContactLost(
                 f"The process of rank {self._ring.rank} has not heard from rank {self._before} for "
@@ -57,13 +60,14 @@ class Pulse:
             self._missed = 0 if self._listen() else self._missed + 1
 
     def _listen(self) -> bool:
-        # A probe only moves MPI on a little, so a beat that has arrived may take a second one to show.
-        probes = (self._ring.Improbe(self._before) for _ in range(8))
+        """Receive the beats that have arrived, and return whether there were any."""
+        probes = (self._ring.Improbe(self._before) for _ in range(_PROBES))
         beats = [message.Recv(bytearray()) for message in probes if message is not None]
         return bool(beats)
 
 
 def _limit() -> float:
+    """Return the seconds of silence after which a process counts as lost."""
     text = os.environ.get(_SETTING, str(_USUAL_SECONDS))
     try:
         seconds = float(text)

@@ -1,4 +1,4 @@
-"""Whether an MPI launcher started this process, told from the environment alone."""
+"""Finds out from the environment alone whether an MPI launcher has started this process."""
 
 import contextlib
 import os
@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from veles_lite.error import UserError
 
-# Size, rank, and rank on the host. A launcher that runs inside a Slurm job sees Slurm's variables too, so
-# those come last. Only srun sets the size of a step: a batch script on its own is a plain run.
+# Each launcher's variables for the number of processes, the rank, and the rank on the host. Slurm's come
+# last, because another launcher that runs inside a Slurm job sees them too. Only srun sets the size of a
+# step, so a batch script on its own is a plain run.
 _VARIABLES = (
     ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", ("OMPI_COMM_WORLD_LOCAL_RANK",)),
     ("PMI_SIZE", "PMI_RANK", ("MPI_LOCALRANKID", "SLURM_LOCALID")),
@@ -20,13 +21,15 @@ _SECONDS_FOR_THE_FIRST_TO_SPEAK = 1.0
 
 
 class Launch(NamedTuple):
+    """The number of processes that were started together, and this one's place among them."""
+
     size: int = 1
     rank: int = 0
     rank_on_host: int = 0
 
 
 def launch() -> Launch:
-    """This process's place among those that were started with it."""
+    """Return this process's place among those that were started with it."""
     if os.environ.get("VELES_LITE_MPI") != "0":
         for size_name, rank_name, local_names in _VARIABLES:
             size, rank = _number(size_name), _number(rank_name)
@@ -38,6 +41,7 @@ def launch() -> Launch:
 
 @contextlib.contextmanager
 def silence() -> Iterator[None]:
+    """Discard all that is printed within the block."""
     with (
         Path(os.devnull).open("w", encoding="utf-8") as nowhere,
         contextlib.redirect_stdout(nowhere),
@@ -48,7 +52,10 @@ def silence() -> Iterator[None]:
 
 @contextlib.contextmanager
 def one_voice() -> Iterator[None]:
-    """For mistakes before the processes have met: the first of each host speaks, and the others just exit."""
+    """Let only the first process of each host report a mistake within the block. The others just exit.
+
+    It is for the time before the processes have met, when they cannot agree on who reports.
+    """
     if launch().rank_on_host == 0:
         yield
         return

@@ -1,4 +1,4 @@
-"""Peers on MPI, whose waits neither hog a core nor outlast a process that has left."""
+"""Sums and gathers over MPI, with waits that neither keep a core busy nor outlast a process that has left."""
 
 from __future__ import annotations
 
@@ -15,37 +15,40 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from veles_lite.distributable import Peers
-from veles_lite.distributed.heartbeat import Pulse
+from veles_lite.distributed.heartbeat import Heartbeat
 from veles_lite.distributed.launcher import Launch
 from veles_lite.error import ConfigError, GraphError, MissingExtraError
 from veles_lite.support.extras import import_extra
 
+#: A wait spins for this long. Then it sleeps in naps, which grow with the time that it has waited.
 _SPIN_SECONDS = 0.02
 _SHORTEST_NAP, _LONGEST_NAP = 5e-5, 5e-3
+#: Before an abort, the launcher needs time to pass our output on, and the others to notice a cut link.
 _SECONDS_TO_RELAY_OUTPUT, _SECONDS_FOR_ALL_TO_NOTICE = 0.3, 3.0
+#: After waiting this long, a process tells the others what it waits for.
 _SECONDS_BEFORE_TELLING = 1.0
 # Collectives match in the order of their start, whatever they are. With a communicator for each kind, those
 # in the background may start at any time, and processes that are out of step cannot mix up their data.
 _CHANNELS = _SUM, _GATHER, _BACKGROUND, _CHECK = range(4)
-_give_way = getattr(os, "sched_yield", lambda: None)
+_yield_core = getattr(os, "sched_yield", lambda: None)
 
 
 class PeerFailed(BaseException):
-    """Another process has failed, and will say why. It passes ``except Exception``, as nothing can go on."""
+    """Another process has failed, and will say why. It is no `Exception`, since nothing can go on."""
 
 
 class Farewell(NamedTuple):
-    """What a process tells the others as it leaves."""
+    """The message that a process sends to the others as it leaves."""
 
-    #: The exit code that it asks for. None if it only follows another's failure.
+    #: The exit code that the process asks for, or None if it only follows another's failure.
     code: int | None
-    #: How many collectives it has started on each communicator.
+    #: How many collectives the process has started on each communicator.
     started: tuple[int, ...]
-    has_loose_ends: bool
+    has_open_collectives: bool
 
 
 class Stall(NamedTuple):
-    """What a process tells the others when it has waited long: for which collective, and how far it is."""
+    """The message of a process that has waited long: the collective that it waits for, and how far it is."""
 
     channel: int
     number: int
@@ -53,6 +56,8 @@ class Stall(NamedTuple):
 
 
 class Collective(NamedTuple):
+    """A collective operation that has been started, with its number on its communicator."""
+
     request: Any
     channel: int
     number: int
@@ -74,7 +79,7 @@ class MPIPeers(Peers):
             )
         #: Whether this process shares its cores with others of the launch.
         self.is_crowded = False
-        self._channels, self._post = [world.Dup() for _ in _CHANNELS], world.Dup()
+        self._channels, self._messages = [world.Dup() for _ in _CHANNELS], world.Dup()
         self._started = [0 for _ in _CHANNELS]
         # A request keeps its buffers alive, which MPI needs even after an error has ended the wait.
         self._under_way: dict[tuple[int, int], Any] = {}
@@ -82,7 +87,7 @@ class MPIPeers(Peers):
         self._stalls: dict[int, Stall] = {}
         self._told: Stall | None = None
         self._sent: list[Any] = []
-        self._pulse = Pulse(self._mpi)
+        self._heartbeat = Heartbeat(self._mpi)
 
     def sum(self, values: np.ndarray) -> None:
         self.wait(self._start(_SUM, "Iallreduce", self._mpi.IN_PLACE, values))
@@ -91,7 +96,7 @@ class MPIPeers(Peers):
         return self._gather(_GATHER, value)
 
     def gather_to_check(self, value: Any) -> list[Any]:
-        """As `gather`, but it never meets a unit's call."""
+        """Gather as `gather` does, but on a communicator of its own, which no unit uses."""
         return self._gather(_CHECK, value)
 
     def start_sum(self, values: np.ndarray) -> Collective:
@@ -99,44 +104,48 @@ class MPIPeers(Peers):
         return self._start(_BACKGROUND, "Iallreduce", self._mpi.IN_PLACE, values)
 
     def is_done(self, collective: Collective) -> bool:
-        """Asking also moves all collectives on: MPI works only inside its calls."""
+        """Whether `collective` has ended. Asking moves all of them on, as MPI works only in its calls."""
         if done := collective.request.Test():
             self._under_way.pop((collective.channel, collective.number), None)
         return done
 
     def wait(self, collective: Collective) -> None:
+        """Wait for `collective`, or raise if some process will never take part in it."""
         self._poll(
             lambda: self.is_done(collective), lambda waited: self._require_partners(collective, waited)
         )
 
-    def part(self, code: int | None, patience: Callable[[int], float]) -> dict[int, Farewell]:
-        """Leave, and wait for all farewells. After a failure, ``patience(its code)`` seconds at most."""
+    def leave(self, code: int | None, patience: Callable[[int], float]) -> dict[int, Farewell]:
+        """Tell the others that this process leaves with `code`, and return their farewells by rank.
+
+        Once a process has failed, the wait for the others lasts ``patience(its code)`` seconds at most.
+        """
         self._farewells[self.rank] = Farewell(code, tuple(self._started), bool(self._under_way))
         self._tell(self._farewells[self.rank])
         deadline = math.inf
 
         def is_over() -> bool:
             nonlocal deadline
-            self._read_post()
+            self._read_messages()
             for failure in filter(None, (farewell.code for farewell in self._farewells.values())):
                 deadline = min(deadline, time.monotonic() + patience(failure))
             have_all = len(self._farewells) == self.size and self._mpi.Request.Testall(self._sent)
             return have_all or time.monotonic() > deadline
 
         try:
-            self._poll(is_over, lambda waited: None if code != 0 else self._pulse.require())
+            self._poll(is_over, lambda waited: None if code != 0 else self._heartbeat.require())
         finally:
-            self._pulse.stop()
+            self._heartbeat.stop()
         return dict(sorted(self._farewells.items()))
 
     def end_all_at_exit(self, code: int) -> None:
-        """Have the launcher stop every process, once this one has printed its last words."""
+        """Have the launcher stop every process, once this one has printed its error and exits."""
 
         def abort() -> None:
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(OSError, ValueError):
                     stream.flush()
-            time.sleep(_SECONDS_FOR_ALL_TO_NOTICE if self._pulse.is_lost else _SECONDS_TO_RELAY_OUTPUT)
+            time.sleep(_SECONDS_FOR_ALL_TO_NOTICE if self._heartbeat.is_lost else _SECONDS_TO_RELAY_OUTPUT)
             self._mpi.COMM_WORLD.Abort(code)
 
         atexit.register(abort)
@@ -156,22 +165,23 @@ class MPIPeers(Peers):
         return Collective(request, channel, number)
 
     def _poll(self, is_over: Callable[[], bool], before_nap: Callable[[float], None]) -> None:
+        """Wait until ``is_over()``. `before_nap` is given the seconds so far, and may raise."""
         began = time.perf_counter()
         while not is_over():
             waited = time.perf_counter() - began
             if waited < (_SHORTEST_NAP if self.is_crowded else _SPIN_SECONDS):
-                _give_way()
+                _yield_core()
             else:
                 before_nap(waited)
                 time.sleep(min(max(waited / 50, _SHORTEST_NAP), _LONGEST_NAP))
 
     def _tell(self, news: Farewell | Stall) -> None:
         self._sent = [request for request in self._sent if not request.Test()]
-        self._sent += [self._post.isend(news, rank) for rank in range(self.size) if rank != self.rank]
+        self._sent += [self._messages.isend(news, rank) for rank in range(self.size) if rank != self.rank]
 
-    def _read_post(self) -> None:
+    def _read_messages(self) -> None:
         status = self._mpi.Status()
-        while (message := self._post.improbe(status=status)) is not None:
+        while (message := self._messages.improbe(status=status)) is not None:
             if isinstance(news := message.recv(), Farewell):
                 self._farewells[status.source] = news
             else:
@@ -179,7 +189,7 @@ class MPIPeers(Peers):
 
     def _require_partners(self, collective: Collective, waited: float) -> None:
         """Raise if a process will never join: it has left, waits elsewhere, or cannot be reached."""
-        self._read_post()
+        self._read_messages()
         own = Stall(collective.channel, collective.number, tuple(self._started))
         if waited > _SECONDS_BEFORE_TELLING and own != self._told:
             self._told = own
@@ -192,7 +202,7 @@ class MPIPeers(Peers):
         for rank, other in self._stalls.items():
             if other.started[own.channel] < own.number and own.started[other.channel] < other.number:
                 raise self._out_of_step(rank)
-        self._pulse.require()
+        self._heartbeat.require()
 
     def _out_of_step(self, rank: int) -> GraphError:
         low, high = sorted((self.rank, rank))

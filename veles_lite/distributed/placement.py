@@ -1,4 +1,4 @@
-"""Which cores and which device each of a host's processes takes."""
+"""Decides which cores and which device each of a host's processes takes."""
 
 from __future__ import annotations
 
@@ -11,25 +11,29 @@ from typing import Any, NamedTuple
 from veles_lite.error import DeviceNotFoundError
 from veles_lite.opencl import discovery, pinning
 
-_POCL_THREADS = ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT")  # Up to PoCL 3, and since.
+#: The variables that limit PoCL's threads: the one up to PoCL 3, and the one since.
+_POCL_THREADS = ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT")
 
 
 class Seat(NamedTuple):
-    """Where the launcher has put a process."""
+    """The host on which the launcher has put a process, and the cores that it may use there."""
 
     host: str
     cores: tuple[int, ...]
 
 
 class Share(NamedTuple):
+    """The cores that one process takes, and how many threads it runs on them."""
+
     rank_on_host: int
     cores: tuple[int, ...]
     threads: int
+    #: Whether there are more processes than cores.
     is_crowded: bool
 
 
 def allowed_cores() -> tuple[int, ...]:
-    """This process's logical cores, those of one socket and of one physical core side by side."""
+    """Return this process's logical cores, sorted by socket and by physical core."""
     if not hasattr(os, "sched_getaffinity"):
         return tuple(range(os.cpu_count() or 1))
 
@@ -43,7 +47,10 @@ def allowed_cores() -> tuple[int, ...]:
 
 
 def share_of(seats: Sequence[Seat], rank: int) -> Share:
-    """Processes that were given the same cores split them evenly, since the slowest sets the pace."""
+    """Return the share of the process `rank`.
+
+    Processes that were given the same cores split them evenly, since the slowest sets the pace.
+    """
     own, before = seats[rank], seats[:rank]
     rank_on_host = sum(seat.host == own.host for seat in before)
     each, place = len(own.cores) // seats.count(own), before.count(own)
@@ -53,7 +60,10 @@ def share_of(seats: Sequence[Seat], rank: int) -> Share:
 
 
 def advice_on_binding(seats: Sequence[Seat], cores_of_host: int) -> str | None:
-    """Slurm and Open MPI give a process one core, or its two threads, unless they are asked for more."""
+    """Return advice if the launcher has left most of the host's cores unused, or else None.
+
+    Slurm and Open MPI give a process one core, or its two threads, unless they are asked for more.
+    """
     neighbours = [seat for seat in seats if seat.host == seats[0].host]
     used = len({core for seat in neighbours for core in seat.cores})
     if used > 2 * len(neighbours) or 2 * used >= cores_of_host:
@@ -65,7 +75,7 @@ def advice_on_binding(seats: Sequence[Seat], cores_of_host: int) -> str | None:
 
 
 def take(share: Share) -> None:
-    """Confine the process to its cores. PoCL reads its number of threads once, as OpenCL starts."""
+    """Confine the process to its cores. PoCL reads its number of threads as it starts, so do it before."""
     from threadpoolctl import ThreadpoolController
 
     if hasattr(os, "sched_setaffinity"):
@@ -80,13 +90,13 @@ def take(share: Share) -> None:
 
 
 def device_spec(spec: str | None, rank_on_host: int) -> str | None:
-    """This process's turn among the devices that `spec` lists, or else among the host's GPUs, if any."""
+    """Return this process's device among those that `spec` lists, or else among the host's GPUs, if any."""
     specs = _gpus() if spec is None else [part.strip() for part in spec.split(",")]
     return specs[rank_on_host % len(specs)] if specs else None
 
 
 def _gpus() -> list[str]:
-    """The working GPUs of the best one's model. Other models could round the update differently."""
+    """Return the working GPUs of the same model as the best one. Other models could round differently."""
     earlier_threads = pinning.thread_ids()
     try:
         found = discovery.candidates()

@@ -21,6 +21,7 @@ from veles_lite.support.mistakes import is_mendable
 if TYPE_CHECKING:
     from veles_lite.workflow import Workflow
 
+#: The exit codes after a user's mistake, and after Ctrl-C.
 _MISTAKE, _INTERRUPTED = 2, 128 + signal.SIGINT
 _SIGNALLED = (_INTERRUPTED, 128 + signal.SIGTERM)
 _SECONDS_AFTER_FAILURE = 5.0
@@ -31,11 +32,11 @@ class Team:
     """A ``with`` block in which the processes that a launcher has started train together.
 
     Without a launcher it is a team of one, and loads no MPI. Enter it before anything uses OpenCL. If the
-    block raises in any process, that error passes in one of them, and the others raise `SystemExit`.
+    block raises an error in any process, one process passes that error on, and the others raise `SystemExit`.
     """
 
     def __init__(self) -> None:
-        #: All processes, with ``sum`` and ``gather``.
+        #: The processes of the team, over which one can ``sum`` and ``gather``.
         self.peers = Peers()
         #: The cores of its host that this process has taken, or None in a team of one.
         self.share: placement.Share | None = None
@@ -135,19 +136,21 @@ class Team:
     def _leave(self, peers: MPIPeers, error: BaseException | None) -> None:
         """Part from the other processes, and raise `SystemExit` if one of them is to report a failure."""
         try:
-            farewells = peers.part(_exit_code(error), _patience)
+            farewells = peers.leave(_exit_code(error), _patience)
         except ContactLost:
             peers.end_all_at_exit(_MISTAKE)
             raise
         failed = {rank: farewell.code for rank, farewell in farewells.items() if farewell.code}
         if not failed:
             return
-        speaker, code = next(iter(failed.items()))
-        if speaker != peers.rank:
+        reporter, code = next(iter(failed.items()))
+        if reporter != peers.rank:
             raise SystemExit(code) from None
         if error is not None and len(failed) < peers.size and code not in _SIGNALLED:
-            error.add_note(f"This happened in the process of rank {speaker}, on {peers.host}.")
-        if len(farewells) < peers.size or any(farewell.has_loose_ends for farewell in farewells.values()):
+            error.add_note(f"This happened in the process of rank {reporter}, on {peers.host}.")
+        if len(farewells) < peers.size or any(
+            farewell.has_open_collectives for farewell in farewells.values()
+        ):
             peers.end_all_at_exit(code)
 
 

@@ -1,4 +1,4 @@
-"""What a workflow's graph gains for data-parallel training, before and after it is initialized."""
+"""Adds the links and the units that a workflow needs for data-parallel training."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from veles_lite.distributed.buckets import Bucket, Item, fill_buckets
 from veles_lite.distributed.replicas import ReplicaCheck, align
 from veles_lite.error import GraphError
 from veles_lite.loader import Loader
-from veles_lite.support.origin import is_built_in
+from veles_lite.net.layer import traits_of
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.forward_base import Forward
@@ -18,7 +18,8 @@ from veles_lite.znicz.joins import Add
 from veles_lite.znicz.training.evaluator_base import EvaluatorBase
 from veles_lite.znicz.updater import Updater
 
-_OF_THE_SHARE = {
+#: The attributes by which a unit knows its share of the minibatch, each with the loader's name for it.
+_SHARE_LINKS = {
     "batch_size": "minibatch_size",
     "total_batch_size": "total_minibatch_size",
     "batch_offset": "minibatch_start",
@@ -26,7 +27,8 @@ _OF_THE_SHARE = {
 
 
 def prepare(workflow: Workflow) -> None:
-    """Before `initialize`: tell hand-linked units of the share, which a single process has no need to."""
+    """Link each layer and evaluator to its share of the minibatch, where a hand-wired workflow has not."""
+    # A workflow that is initialized again first loses the units that `connect` has added.
     for earlier in [unit for unit in workflow.walk() if isinstance(unit, Bucket | ReplicaCheck)]:
         for successor in list(earlier.links_to):
             successor.link_from(*earlier.links_from)
@@ -45,7 +47,7 @@ def prepare(workflow: Workflow) -> None:
 
 
 def connect(workflow: Workflow) -> None:
-    """After `initialize`, when it is known what each unit exchanges: link the sums and the checks in."""
+    """Add the units that sum gradients and compare parameters to an initialized workflow."""
     align(workflow)
     added: list[Bucket] = []
     for home in [unit for unit in (workflow, *workflow.walk()) if isinstance(unit, Workflow)]:
@@ -68,7 +70,10 @@ def connect(workflow: Workflow) -> None:
 
 
 def _fetch_with_gradients(evaluator: EvaluatorBase, buckets: list[Bucket]) -> None:
-    """Spare the device a halt between the forward and the backward pass."""
+    """Have the evaluator exchange its scores after the gradients' sums.
+
+    Doing so in its own run would make the device wait between the forward and the backward pass.
+    """
     sums = [bucket for bucket in buckets if isinstance(bucket.items[-1][0], GradientDescentBase)]
     evaluator.fetches_after_backward_ = bool(sums)
     if sums:
@@ -76,7 +81,10 @@ def _fetch_with_gradients(evaluator: EvaluatorBase, buckets: list[Bucket]) -> No
 
 
 def _series_of(workflow: Workflow) -> list[list[Item]]:
-    """What is to be summed, in running order. A series ends before any unit that might read its sums."""
+    """Return the arrays to be summed, in running order, as series whose sums may overlap.
+
+    A series ends before any unit that might read its sums.
+    """
     found: list[list[Item]] = [[]]
     previous = None
     for unit in workflow.units_in_dependency_order:
@@ -98,29 +106,33 @@ def _is_backward(unit: Unit | None) -> bool:
 
 
 def _applies_own_step(unit: Unit) -> bool:
-    """Such a unit sums its gradients within its own run."""
+    """Whether `unit` is a gradient unit that updates its weights, and so sums its gradients itself."""
     return isinstance(unit, GradientDescentBase) and unit.apply_gradient and unit.own_updater is not None
 
 
 def _link_share(unit: Any, loaders: list[Loader]) -> None:
-    unlinked = [name for name in _OF_THE_SHARE if hasattr(unit, name) and name not in unit.data_links]
+    unlinked = [name for name in _SHARE_LINKS if hasattr(unit, name) and name not in unit.data_links]
     if not unlinked:
         return
     named = [link.source for link in unit.data_links.values() if link.source in loaders] or loaders
     if len(set(named)) > 1:
-        pairs = ", ".join(repr((name, _OF_THE_SHARE[name])) for name in unlinked)
+        pairs = ", ".join(repr((name, _SHARE_LINKS[name])) for name in unlinked)
         raise GraphError(
             f"{unit} must know its share of the minibatch, and there are several loaders. "
             f"Call its link_attrs(loader, {pairs})."
         )
-    unit.link_attrs(named[0], *((name, _OF_THE_SHARE[name]) for name in unlinked))
+    unit.link_attrs(named[0], *((name, _SHARE_LINKS[name]) for name in unlinked))
 
 
 def _require_known_loss(unit: GradientDescentBase) -> None:
-    """A loss that is averaged over one share would give gradients too large, and equally so everywhere."""
+    """Raise `GraphError` if the gradient comes from a loss that may not know of the other processes.
+
+    A loss that is averaged over one share gives gradients that are too large. They are equally so in all
+    processes, so comparing the parameters would not show it.
+    """
     source = link.source if (link := unit.data_links.get("err_output")) else None
     if isinstance(source, Unit) and not (
-        is_built_in(type(source)) or isinstance(source, EvaluatorBase) or IDistributable.providedBy(source)
+        traits_of(source).static or isinstance(source, EvaluatorBase) or IDistributable.providedBy(source)
     ):
         raise GraphError(
             f"{source} writes the err_output of {unit}, and does not say that it is fit for several "

@@ -1,4 +1,4 @@
-"""A workflow in the DOT language, and the files that Graphviz makes of that."""
+"""Writes a workflow's graph in the DOT language, and has Graphviz draw that."""
 
 from __future__ import annotations
 
@@ -17,18 +17,21 @@ from veles_lite.workflow import Workflow
 
 _TEXT_SUFFIXES = (".dot", ".gv")
 _IMAGE_SUFFIXES = (".svg", ".png", ".pdf")
+#: The colours of control links, linked arrays, other linked values and gates.
 _INK, _DATA, _SETTING, _GATE = "#30363d", "#1f6feb", "#aab4c0", "#b42318"
 _LEGEND = (
     f'<b>&#8594; runs before</b>     <font color="{_DATA}">&#8674; linked arrays</font>     '
     f'<font color="#7d8896">&#8674; other linked values</font>     <font color="{_GATE}">gates</font>'
 )
 _MOST_NAMES = 3
-#: In a larger graph, only data links between near units are edges. The others are written in their units:
-#: Graphviz takes minutes to route so many long edges, and nobody could follow them.
+#: In a graph of more units than the first number, a data link is an edge only if its units are at most the
+#: second number apart. The others are written in their units, since Graphviz takes minutes to route so many
+#: long edges, and nobody could follow them.
 _SMALL_GRAPH, _NEAR = 40, 4
 
 
 def to_dot(workflow: Workflow, with_data_links: bool, background: str) -> str:
+    """Return the graph of `workflow` as DOT text."""
     units, gates = list(workflow.walk()), Gates(workflow)
     names = {unit: f"u{number}" for number, unit in enumerate(units)}
     order = {unit: place for place, unit in enumerate(workflow.flat_members())}
@@ -71,6 +74,7 @@ def check_destination(path: Path) -> None:
 
 
 def write(text: str, path: Path) -> None:
+    """Write DOT `text` to `path`, as it is or as the image that the suffix names."""
     check_destination(path)
     content, suffix = text.encode(), path.suffix.lower()
     if suffix in _IMAGE_SUFFIXES:
@@ -83,7 +87,8 @@ def write(text: str, path: Path) -> None:
 
 
 def _nodes(workflow: Workflow, names: dict[Unit, str], notes: dict[Unit, list[str]]) -> Iterator[str]:
-    for unit in (unit for unit in workflow._members() if unit in names):
+    """Yield the DOT statement of each unit. A nested workflow is a cluster around its own units."""
+    for unit in (unit for unit in workflow.members() if unit in names):
         lines = [f"<b>{_escaped(unit.name)} </b>"]
         if (kind := type(unit).__name__) != unit.name:
             lines.append(_small(kind, _INK))
@@ -99,6 +104,7 @@ def _nodes(workflow: Workflow, names: dict[Unit, str], notes: dict[Unit, list[st
 
 
 def _end(unit: Unit, point: str) -> Unit:
+    """Return the unit at which an edge ends: `unit`, or for a nested workflow its start or end `point`."""
     return getattr(unit, point) if isinstance(unit, Workflow) else unit
 
 
@@ -110,7 +116,10 @@ def _edge(tail: Unit, head: Unit, names: dict[Unit, str], order: dict[Unit, int]
 
 
 def _data_style(unit: Unit, source: Unit, linked: list[str]) -> str:
-    """Arrays are named on the edge. The many plain values, which would bury them, only in its tooltip."""
+    """Return the DOT attributes of the edge for the data links from `source` to `unit`.
+
+    Only arrays are named on the edge. The many plain values would bury them, and so are only in its tooltip.
+    """
     values = (getattr(unit, name, None) for name, link in unit.data_links.items() if link.source is source)
     arrays = [
         text

@@ -1,4 +1,4 @@
-"""What a drawing shows of a workflow, in words that no longer depend on the format."""
+"""The colours and the texts that both drawings of a workflow show."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from veles_lite.units import Unit
 if TYPE_CHECKING:
     from veles_lite.workflow import Workflow
 
+#: The colour of a unit's box, by its ``view_group``.
 _FILLS = {
     "LOADER": "#c5ecf2",
     "WORKER": "#d9f0b8",
@@ -27,7 +28,7 @@ _UNWRITABLE = re.compile("[\t\n\ufffe\uffff]")
 
 
 def legible(text: object) -> str:
-    """`text` with the characters spelled out that XML cannot hold, or that would turn or break a label."""
+    """Return `text` with escapes for the characters that XML cannot hold, or that would garble a label."""
     return _UNWRITABLE.sub(lambda found: ascii(found[0])[1:-1], escaped(str(text)))
 
 
@@ -36,7 +37,10 @@ def fill_of(unit: Unit) -> str:
 
 
 def data_sources(unit: Unit) -> dict[Unit, list[str]]:
-    """For each unit whose attributes `unit` follows, their names, as ``theirs → mine`` where they differ."""
+    """Return the names of the attributes that `unit` has linked, by the unit that they come from.
+
+    Where the two units call an attribute differently, its name is given as ``theirs → mine``.
+    """
     sources: dict[Unit, list[str]] = defaultdict(list)
     for name, link in unit.data_links.items():
         if isinstance(link.source, Unit):
@@ -55,19 +59,19 @@ class Gates:
         held = (
             (unit, name, value) for unit in (workflow, *workflow.walk()) for name, value in vars(unit).items()
         )
-        for unit, name, value in sorted(
-            held, key=lambda each: each[1].startswith("_")
-        ):  # Public names first.
+        # A flag is named after the first attribute that holds it, and public attributes come first.
+        for unit, name, value in sorted(held, key=lambda each: each[1].startswith("_")):
             if isinstance(value, Bool) and name not in _GATES:
                 self._names.setdefault(id(value), f"{unit.name}.{name}")
         uses = Counter(id(getattr(unit, gate)) for unit in workflow.walk() for gate in _GATES)
         self._shared = {gate for gate, count in uses.items() if count > 1}
 
     def of(self, unit: Unit) -> list[str]:
+        """Return a line for each gate of `unit` that is set or may come to be."""
         lines = []
         for gate, effect in _GATES.items():
             flag = getattr(unit, gate)
-            if id(flag) in self._names or id(flag) in self._shared or flag._source is not None:
+            if id(flag) in self._names or id(flag) in self._shared or flag.source is not None:
                 lines.append(f"{effect} if {self._condition(flag, nested=False)}")
             elif flag:
                 lines.append(effect)
@@ -79,9 +83,9 @@ class Gates:
         if id(flag) in self._names:
             return self._names[id(flag)]
         if flag.expression is None:
-            return f"{flag._source.__name__}()" if hasattr(flag._source, "__name__") else "a flag"
+            return f"{flag.source.__name__}()" if hasattr(flag.source, "__name__") else "a flag"
         operator, left, right = flag.expression
-        if operator == "^" and right is True:
+        if operator == "^" and right is True:  # This is how a Bool holds its negation.
             return f"not {self._condition(left)}"
         text = f"{self._condition(left)} {_OPERATORS[operator]} {self._condition(right)}"
         return f"({text})" if nested else text

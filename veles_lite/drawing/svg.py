@@ -1,4 +1,4 @@
-"""A workflow as rows of units in running order, which turn at each end like a plough.
+"""Draws a workflow as SVG: its units in running order, in rows that go right and left in turn.
 
 Training loops are nearly chains, so most links join neighbours. The others run through the gaps between
 the rows and a lane of their own in the left margin. A unit's tooltip lists its data links.
@@ -19,19 +19,23 @@ if TYPE_CHECKING:
     from veles_lite.workflow import Workflow
 
 _COLUMNS = 5
+#: In pixels: a box's width, the gaps between boxes, a line of text, and a lane in the margin.
 _WIDTH, _GAP_X, _GAP_Y, _LINE, _LANE = 180, 26, 34, 13, 7
 _INK, _GATE = "#30363d", "#b42318"
+#: How many characters of a name and of a note fit into a box.
 _NAME_LENGTH, _NOTE_LENGTH = 24, 33
 _MOST_LANES = 12
-#: In a graph of more units, a long chain of like ones keeps so many at each end, and one box for the rest.
+#: In a graph of more units than the first number, a long chain of similar units shows only the second number
+#: of them at each end, and one box for the rest.
 _MOST_UNFOLDED, _CHAIN_END = 150, 4
 
 
 def to_svg(workflow: Workflow) -> str:
+    """Return the graph of `workflow` as an SVG element. A nested workflow is one box."""
     gates = Gates(workflow)
     notes = {
         unit: [line for gate in gates.of(unit) for line in textwrap.wrap(gate, _NOTE_LENGTH)]
-        for unit in workflow._members()
+        for unit in workflow.members()
     }
     boxes = list(_boxes(notes))
     height = 40 + _LINE * max(map(len, notes.values()))
@@ -53,6 +57,7 @@ def to_svg(workflow: Workflow) -> str:
         else:
             start, end = (x + _WIDTH, to_x) if x < to_x else (x, to_x + _WIDTH)
             parts.append(_arrow(f"M{start} {y + height // 2}H{end}"))
+    # Detours that leave or enter one row are staggered by a few pixels, so that they do not hide each other.
     below: Counter[int] = Counter()
     above: Counter[int] = Counter()
     for number, (tail, head) in enumerate(detours):
@@ -77,7 +82,7 @@ def to_svg(workflow: Workflow) -> str:
 
 
 def _boxes(notes: dict[Unit, list[str]]) -> Iterator[list[Unit]]:
-    """The units of each box, in order."""
+    """Yield the units of each box, in order. Only the box for the middle of a long chain has several."""
     chains: list[list[Unit]] = []
     for unit in notes:
         last = chains[-1][-1] if chains else unit
@@ -100,6 +105,7 @@ def _arrow(path: str) -> str:
 
 
 def _node(box: list[Unit], x: int, y: int, height: int, notes: list[str]) -> str:
+    """Return the SVG of one box, with its texts and its tooltip."""
     unit, name, kind = box[0], box[0].name, type(box[0]).__name__
     tip = [repr(unit), *(f"from {u.name}: {', '.join(names)}" for u, names in data_sources(unit).items())]
     if len(box) > 1:
@@ -123,5 +129,5 @@ def _node(box: list[Unit], x: int, y: int, height: int, notes: list[str]) -> str
 
 
 def _shortened(text: str, length: int) -> str:
-    """The names of a model's layers differ at their ends."""
+    """Cut `text` to `length`. Most of its end is kept, since that is where the names of layers differ."""
     return text if len(text) <= length else f"{text[:5]}…{text[6 - length :]}"

@@ -1,4 +1,4 @@
-"""The geometry of charts. The page's template draws them as SVG."""
+"""Works out the geometry of charts, which the page's template draws as SVG."""
 
 from __future__ import annotations
 
@@ -8,15 +8,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+#: The size of a chart, and the edges of its plotting area, in the units of its SVG.
 WIDTH, HEIGHT = 350, 230
 LEFT, RIGHT, TOP, BOTTOM = 50, 336, 10, 194
 _MOST_MARKED_POINTS = 40
 #: Positive values that span this factor get a logarithmic axis.
 _LOGARITHMIC_FROM = 30
+#: An axis has at most so many steps between ticks, and this share of its range as a margin at each end.
+_MOST_STEPS, _MARGIN = 6, 0.04
+#: Larger values are left out, as NaN is, since their differences could overflow.
+_LARGEST = 1e300
 
 
 class Series(NamedTuple):
-    """`style` is the CSS class, and `kind` is ``"line"`` or ``"dots"``. Points with None are left out."""
+    """One line or cloud of points in a chart. Points that hold None are left out.
+
+    `style` is its CSS class, and `kind` is ``"line"`` or ``"dots"``.
+    """
 
     name: str
     style: str
@@ -25,6 +33,10 @@ class Series(NamedTuple):
 
 
 class _Axis:
+    """Maps `values` onto the stretch from `start` to `end`, and chooses round ticks: whole numbers if
+    `whole`.
+    """
+
     def __init__(
         self, values: np.ndarray, start: int, end: int, *, whole: bool = False, may_be_log: bool = False
     ) -> None:
@@ -32,18 +44,18 @@ class _Axis:
         self.is_log = may_be_log and low > 0 and high / low >= _LOGARITHMIC_FROM
         if self.is_log:
             low, high = math.log10(low), math.log10(high)
-        if high - low <= 1e-9 * abs(high):
-            room = 1 if whole else abs(high) * 0.02 or 1
+        if high - low <= 1e-9 * abs(high):  # All values are the same.
+            room = 1 if whole else abs(high) * _MARGIN / 2 or 1
         else:
-            room = (high - low) * 0.04
+            room = (high - low) * _MARGIN
         self._low, self._high, self._start, self._end = low - room, high + room, start, end
-        rough = (self._high - self._low) / 6
+        rough = (self._high - self._low) / _MOST_STEPS
         power = 10.0 ** math.floor(math.log10(rough))
         step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
         self.step = max(step, 1) if whole or self.is_log else step
         multiples = range(math.ceil(self._low / self.step), math.floor(self._high / self.step) + 1)
         self.ticks = [10.0 ** (n * self.step) if self.is_log else n * self.step for n in multiples]
-        if self.is_log and len(self.ticks) < 3:
+        if self.is_log and len(self.ticks) < 3:  # Add ticks halfway between the powers of ten.
             between = (3 * 10.0**n for n in range(math.floor(low) - 1, math.ceil(high)))
             self.ticks += [tick for tick in between if self._low <= math.log10(tick) <= self._high]
 
@@ -55,9 +67,12 @@ class _Axis:
 def chart(
     title: str, x_title: str, series: Sequence[Series], *, percent: bool = False, square: bool = False
 ) -> dict[str, Any] | None:
-    """What the template needs, or None if there is no point to draw. `square` gives both axes one range."""
+    """Return what the template needs to draw a chart, or None if there is no point to draw.
+
+    `percent` shows the values as percentages, and `square` gives both axes the same range.
+    """
     tables = [np.array(one.points, np.float64).reshape(-1, 2) for one in series]
-    tables = [table[(np.abs(table) < 1e300).all(axis=1)] for table in tables]
+    tables = [table[(np.abs(table) < _LARGEST).all(axis=1)] for table in tables]
     if not len(points := np.concatenate(tables)):
         return None
     x = _Axis(points if square else points[:, 0], LEFT, RIGHT, whole=not square)
@@ -83,9 +98,9 @@ def chart(
 
 
 def thinned(values: Sequence[float], last_step: int, most: int = 250) -> list[tuple[float, float]]:
-    """``(step, value)`` for `values` that end at `last_step`, as the means of at most `most` equal runs."""
+    """Return at most `most` points ``(step, mean)`` for the `values` of the steps that end at `last_step`."""
     steps = np.arange(last_step - len(values), last_step) + 1
-    length = max(1, -(-len(values) // most))
+    length = max(1, math.ceil(len(values) / most))
     ends = range(len(values), length - 1, -length)
     return [(steps[end - 1], float(np.mean(values[end - length : end]))) for end in reversed(ends)]
 

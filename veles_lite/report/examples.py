@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import heapq
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from veles_lite.loader import Loader
 from veles_lite.report.images import image_shape
 from veles_lite.tasks import Gallery, Task
 from veles_lite.znicz.training.scoring import Copies
 
+#: The most points in the chart of predicted against true values.
+MOST_POINTS = 600
 #: For each layout, how many of the worst samples are shown, and how many evenly spaced samples or points.
-_ROOM = {"mistakes": (24, 0), "errors": (12, 600), "images": (12, 12), "overlays": (8, 8)}
+_ROOM = {"mistakes": (24, 0), "errors": (12, MOST_POINTS), "images": (12, 12), "overlays": (8, 8)}
 
 
 class Example(NamedTuple):
-    """A sample's number, and what the net made of it. For a classifier, `badness` is its confidence."""
+    """A sample's number, target and prediction. For a classifier, `badness` is the net's confidence."""
 
     badness: float
     sample: int
@@ -25,19 +29,21 @@ class Example(NamedTuple):
 
 
 class Examples(NamedTuple):
-    #: How the task wants them shown, if at all.
+    """The samples that the report shows from one pass."""
+
+    #: How the task wants the samples shown, if at all.
     gallery: Gallery | None
     #: How many samples were looked through.
     seen: int
     worst: list[Example]
-    #: Evenly spaced samples.
+    #: Samples that are evenly spaced over the pass.
     typical: list[Example]
 
 
 class Collector:
     """Takes the minibatches of one pass, and keeps a bounded number of their samples."""
 
-    def __init__(self, loader: Any, evaluator: Any) -> None:
+    def __init__(self, loader: Loader, evaluator: Any) -> None:
         self._loader, self._evaluator, self._scorer = loader, evaluator, evaluator.scorer_
         self._seen = 0
         self._worst: list[Example] = []
@@ -47,7 +53,7 @@ class Collector:
         self._room, spaced = (0, 0) if self._gallery is None else _ROOM[self._gallery.layout]
         if self._gallery is not None and self._gallery.layout == "errors":
             spaced = max(1, spaced // self._task.size)
-        self._stride = spaced and -(-loader.class_lengths[loader.minibatch_class] // spaced)
+        self._stride = math.ceil(loader.class_lengths[loader.minibatch_class] / spaced) if spaced else 0
         self._copies = Copies()
         #: For each step among the copies, the places of its samples in the pass.
         self._places: list[range] = []
@@ -64,17 +70,18 @@ class Collector:
             self._look_through_copies()
 
     def finish(self) -> Examples:
-        """The examples of all processes, which must call this together."""
+        """Return the examples of all processes, which must call this together."""
         self._look_through_copies()
         parts = self._loader.peers.gather(Examples(self._gallery, self._seen, self._worst, self._typical))
         typical = sorted((example for part in parts for example in part.typical), key=lambda e: e.sample)
         worst = self._worst_of([example for part in parts for example in part.worst])
         if self._gallery is not None and self._gallery.layout == "mistakes":
-            self._task.threshold = self._evaluator.current_threshold  # It is chosen as the pass ends.
+            self._task.threshold = self._evaluator.current_threshold  # The pass has just chosen it.
             worst = [e for e in map(self._decided, worst) if not np.array_equal(e.true, e.predicted)]
         return Examples(self._gallery, sum(part.seen for part in parts), worst, typical)
 
     def _look_through_copies(self) -> None:
+        """Judge the minibatches that have been copied to the host, and keep the examples."""
         places, self._places = self._places, []
         if not places:
             return
@@ -94,6 +101,7 @@ class Collector:
             self._typical += examples(np.flatnonzero(np.concatenate(places) % self._stride == 0))
 
     def _decided(self, example: Example) -> Example:
+        """Return `example` with the predicted classes in place of their probabilities."""
         return example._replace(predicted=self._task.decode(example.predicted[None])[0])
 
     def _worst_of(self, examples: list[Example]) -> list[Example]:

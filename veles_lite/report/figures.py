@@ -5,22 +5,24 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from veles_lite.loader import CLASS_NAME, TEST, TRAIN, VALID
+from veles_lite.loader import CLASS_NAME, TEST, TRAIN, VALID, Loader
 from veles_lite.report.charts import Series, chart, thinned
 from veles_lite.tasks.metrics import METRICS, guess_in_words
+from veles_lite.tasks.tallies import Score
+from veles_lite.znicz.decision import Decision
 from veles_lite.znicz.training.history import figure_of
 
 
-def _headline(decision: Any) -> str:
-    """The metric that ranks the epochs, or else the one that says most."""
+def _headline(decision: Decision) -> str:
+    """Return the name of the leading metric: the one that ranks the epochs, or else the first one."""
     last = decision.history[-1] if decision.history else {}
     names = (decision.best_by, "accuracy", *(last.get("validation_metrics") or ()))
     known = (name for name in names if any(figure_of(last, part, name) is not None for part in CLASS_NAME))
     return next((name for name in known if name != "loss"), "loss" if last else "accuracy")
 
 
-def _of_test(decision: Any) -> dict[str, Any]:
-    """The test's figures, named as an epoch's are."""
+def _of_test(decision: Decision) -> dict[str, Any]:
+    """Return the test's figures under the keys that an epoch of the history would have for them."""
     test = decision.scores[TEST]
     return (
         {}
@@ -33,7 +35,8 @@ def _spelled(name: str, value: float | None) -> str:
     return "–" if value is None else f"{value:.4g}" if name == "loss" else METRICS[name].spelled(value)
 
 
-def metrics(score: Any) -> dict[str, Any] | None:
+def metrics(score: Score) -> dict[str, Any] | None:
+    """Return the table of the metrics of one set, each beside what guessing would score."""
     if not score.metrics:
         return None
     figures = ({} if score.accuracy is None else {"accuracy": score.accuracy}) | score.metrics
@@ -46,7 +49,8 @@ def metrics(score: Any) -> dict[str, Any] | None:
     }
 
 
-def epochs(decision: Any) -> dict[str, Any] | None:
+def epochs(decision: Decision) -> dict[str, Any] | None:
+    """Return the table with a row for each finished epoch."""
     if not (history := decision.history):
         return None
     name = _headline(decision)
@@ -65,7 +69,9 @@ def epochs(decision: Any) -> dict[str, Any] | None:
     return {"titles": [*columns, "Seconds"], "rows": rows}
 
 
-def tiles(loader: Any, decision: Any, parameters: int) -> list[tuple[str, str]]:
+def tiles(loader: Loader, decision: Decision, parameters: int) -> list[tuple[str, str]]:
+    """Return the title and the text of each tile at the top of the page."""
+
     def figure(title: str, epoch: Mapping[str, Any], part: str) -> tuple[str, str]:
         known = (
             name
@@ -91,7 +97,9 @@ def tiles(loader: Any, decision: Any, parameters: int) -> list[tuple[str, str]]:
     return [*figures, ("Parameters", f"{parameters:,}")]
 
 
-def curves(decision: Any, last_step: int, losses: list[float]) -> list[dict[str, Any] | None]:
+def curves(decision: Decision, last_step: int, losses: list[float]) -> list[dict[str, Any] | None]:
+    """Return the charts of the loss and the leading metric by epoch, and of the `losses` of recent steps."""
+
     def series(figure: str) -> list[Series]:
         lines = [
             Series(

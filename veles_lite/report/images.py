@@ -1,25 +1,33 @@
-"""Arrays as PNG images inside the page."""
+"""Turns arrays into images that lie inside the page: PNG for pixels, and SVG for sequences."""
 
 from __future__ import annotations
 
 import base64
 import io
+import itertools
 import math
-from typing import Any
 
 import numpy as np
 
-from veles_lite.report.signals import lines
+from veles_lite.loader import Loader
 
 _LONGEST_SIDE = 128
 #: Shorter flat samples are more likely to be measurements than squares of pixels.
 _LEAST_FLAT_SIDE = 8
 
+# These are for the drawing of a sequence.
+_SIDE, _MARGIN = 100, 6
+_COLOURS = ("#2568c8", "#dd6b14", "#1a8049", "#c0362c", "#7a4fb5", "#5f6b7a")
+_MOST_LINES = 12
+#: A longer signal is drawn by the extremes of so many stretches, which keeps its spikes.
+_MOST_STRETCHES = 100
 
-def image_shape(shape: tuple[int, ...], loader: Any) -> tuple[int, ...] | None:
-    """``(height, width, channels)`` if the loader's samples of this shape look like images.
 
-    Where its samples are sequences, ``(steps, channels)`` for what has their steps.
+def image_shape(shape: tuple[int, ...], loader: Loader) -> tuple[int, ...] | None:
+    """Return the shape in which to draw samples of `shape`, or None if they cannot be drawn.
+
+    That is ``(height, width, channels)`` for what looks like an image, and ``(steps, channels)`` for what has
+    the steps of the loader's sequences.
     """
     if loader.reader_.form and len(shape) < 3:
         return (shape[0], math.prod(shape[1:])) if shape[:1] == loader.sample_shape[:1] else None
@@ -31,15 +39,16 @@ def image_shape(shape: tuple[int, ...], loader: Any) -> tuple[int, ...] | None:
     return None
 
 
-def image(values: np.ndarray, low: float, high: float, longest_side: int = _LONGEST_SIDE) -> str:
-    """A ``data:`` address for `values` of ``(height, width, channels)``, with `low` black and `high` white.
+def data_url(values: np.ndarray, low: float, high: float, longest_side: int = _LONGEST_SIDE) -> str:
+    """Return a ``data:`` URL with an image of `values`, in which `low` is black and `high` is white.
 
-    Three or four channels are colours. Any other number is shown as its mean. A sequence is drawn as lines.
+    `values` has a shape that `image_shape` gave. Three or four channels are colours, and any other number is
+    shown as their mean. A sequence is drawn as lines.
     """
     from PIL import Image
 
     if values.ndim == 2:
-        return lines(values, low, high)
+        return _lines(values, low, high)
     values = np.nan_to_num(values.astype(np.float64), nan=low, posinf=high, neginf=low)
     values = values[..., :3] if values.shape[2] in (3, 4) else values.mean(axis=2)
     levels = ((values - low) / (high - low or 1)).clip(0, 1) * 255
@@ -50,8 +59,39 @@ def image(values: np.ndarray, low: float, high: float, longest_side: int = _LONG
 
 
 def span(values: np.ndarray) -> tuple[float, float]:
-    """The values that should be black and white."""
-    if values.dtype == np.uint8 and values.max(initial=0) > 127:
+    """Return the values that should be drawn as black and as white."""
+    if values.dtype == np.uint8 and values.max(initial=0) > 127:  # Darker images are stretched.
         return 0, 255
     finite = values[np.isfinite(values)]
     return (float(finite.min()), float(finite.max())) if finite.size else (0, 1)
+
+
+def _lines(values: np.ndarray, low: float, high: float) -> str:
+    """Return a ``data:`` URL with a line for each channel of a sequence. NaN is left out."""
+    values = values.astype(np.float64)
+    heights = (
+        (1 - (values - low) / (high - low)).clip(0, 1)
+        if high > low
+        else np.where(np.isfinite(values), 0.5, np.nan)
+    )
+    places = np.linspace(0, 1, len(values))
+    paths = (
+        f'<path stroke="{colour}" d="{_path(places, line)}"/>'
+        for line, colour in zip(heights.T[:_MOST_LINES], itertools.cycle(_COLOURS), strict=False)
+    )
+    drawing = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_SIDE} {_SIDE}" fill="none" '
+        f'stroke-linejoin="round" stroke-linecap="round"><path fill="#f4f6f8" d="M0 0H{_SIDE}V{_SIDE}H0z"/>'
+        f"{''.join(paths)}</svg>"
+    )
+    return f"data:image/svg+xml;base64,{base64.b64encode(drawing.encode()).decode()}"
+
+
+def _path(places: np.ndarray, heights: np.ndarray) -> str:
+    """Return the SVG path through the finite points, whose coordinates run from 0 to 1."""
+    kept = np.flatnonzero(np.isfinite(heights))
+    if len(kept) > 2 * _MOST_STRETCHES:
+        stretches = np.array_split(kept, _MOST_STRETCHES)
+        kept = np.unique([part[pick(heights[part])] for part in stretches for pick in (np.argmin, np.argmax)])
+    points = _MARGIN + np.column_stack([places[kept], heights[kept]]) * (_SIDE - 2 * _MARGIN)
+    return "M" + " ".join(f"{x:.1f},{y:.1f}" for x, y in points) + "h0" if len(points) else ""

@@ -17,11 +17,12 @@ from veles_lite import __version__
 from veles_lite.config import root
 from veles_lite.drawing.svg import to_svg
 from veles_lite.engine.finding import keyed_units
-from veles_lite.loader import TEST, TRAIN, VALID
+from veles_lite.loader import TEST, TRAIN, VALID, Loader
 from veles_lite.net import Node
 from veles_lite.net.net import parameter_count
 from veles_lite.report import charts, figures, sections
 from veles_lite.support.text import escaped, printable
+from veles_lite.znicz.decision import Decision
 from veles_lite.znicz.training.live_net import all_layers_of
 
 if TYPE_CHECKING:
@@ -31,12 +32,14 @@ _MOST_CONFIG_CHARACTERS = 100_000
 
 
 def render(reporter: Reporter, status: str, reason: str) -> str:
+    """Return the HTML of the report. `status` is a word such as "running", and `reason` explains it."""
     loader, decision, workflow = reporter.loader, reporter.decision, reporter.watched
     nodes, units = all_layers_of(workflow).nodes, keyed_units(workflow)
     rows = [_layer_row(node, units[node.name]) for node in nodes]
-    # The figures of one set: the one that says most about new data.
+    # The page shows the scores and samples of one set: the one that says most about new data.
     part = next((part for part in (TEST, VALID, TRAIN) if decision.scores[part]), None)
-    examples = None if part is None else reporter._examples_.get(part)
+    examples = None if part is None else reporter.examples_.get(part)
+    present_threshold = getattr(decision.evaluator, "current_threshold", None)
     return _template().render(
         title=reporter.title,
         status=status,
@@ -50,9 +53,7 @@ def render(reporter: Reporter, status: str, reason: str) -> str:
         charts=list(filter(None, figures.curves(decision, *reporter.recent_losses()))),
         epochs=figures.epochs(decision),
         metrics=None if part is None else figures.metrics(decision.scores[part]),
-        threshold=decision.best_threshold
-        if part == TEST
-        else getattr(decision.evaluator, "current_threshold", None),
+        threshold=decision.best_threshold if part == TEST else present_threshold,
         best_epoch=decision.best_epoch,
         scored=None if part is None else _scored(part, decision),
         classes=None if part is None else sections.classes(decision.scores[part], loader.class_names),
@@ -72,7 +73,7 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
-        finalize=lambda value: escaped(value) if type(value) is str else value,  # Markup is ours.
+        finalize=lambda value: escaped(value) if type(value) is str else value,  # Markup stays.
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -81,7 +82,8 @@ def _template() -> jinja2.Template:
     return environment.get_template("report.html.jinja")
 
 
-def _scored(part: int, decision: Any) -> str:
+def _scored(part: int, decision: Decision) -> str:
+    """Say which set the page's scores are of, and with which weights they were reached."""
     if part != TEST:
         epoch = len(decision.history) + decision.is_scored_in_open_epoch(part)
         return f"{'the validation set after' if part == VALID else 'the training set in'} epoch {epoch}"
@@ -100,6 +102,7 @@ def _layer_row(node: Node, layer: Any) -> dict[str, Any]:
 
 
 def _facts(reporter: Reporter) -> dict[str, Any]:
+    """Return the seed, the device and the versions, which someone needs to repeat the run."""
     evaluator = reporter.decision.evaluator
     device = evaluator.device
     versions = {"veles_lite": __version__, "Python": platform.python_version(), "NumPy": np.__version__}
@@ -115,8 +118,8 @@ def _facts(reporter: Reporter) -> dict[str, Any]:
     }
 
 
-def _settings(loader: Any, decision: Any) -> dict[str, str]:
-    """The config tree, and what the workflow was really given: a script need not use the tree."""
+def _settings(loader: Loader, decision: Decision) -> dict[str, str]:
+    """Return the config tree, and the settings in effect, since a script need not use the tree."""
     in_effect = {
         "minibatch_size": loader.max_total_minibatch_size,
         "validation_ratio": loader.validation_ratio,

@@ -12,8 +12,8 @@ from typing import Any
 
 from veles_lite.loader import TRAIN
 from veles_lite.report.examples import Collector, Examples
+from veles_lite.settings import number
 from veles_lite.support.files import replacing
-from veles_lite.support.ranges import require_number
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.decision import Observer
 
@@ -21,10 +21,10 @@ _FORMAT_VERSION = 1
 
 
 class Reporter(Observer):
-    """Keeps ``metrics.jsonl`` and ``report.html`` in `folder`. It links itself into the workflow's loop.
+    """A unit that keeps ``metrics.jsonl`` and ``report.html`` in `folder`. It links itself into the loop.
 
-    The page is written every `interval` seconds and when the run ends, in whatever way. `title` heads it,
-    and `command` is shown as the way to repeat the run.
+    The page is written every `interval` seconds and when the run ends, in whatever way. `title` heads it, and
+    `command` is shown as the way to repeat the run.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class Reporter(Observer):
         name: str = "reporter",
         **kwargs: Any,
     ) -> None:
-        require_number("Reporter", "interval", interval)
+        number(0)(interval, "interval", "Reporter")
         super().__init__(workflow, name=name, **kwargs)
         self.folder, self.interval = Path(folder).expanduser(), interval
         self.title, self.command = title or workflow.name, command
@@ -46,9 +46,9 @@ class Reporter(Observer):
     def init_unpickled(self) -> None:
         super().init_unpickled()
         self._collector_: Collector | None = None
-        #: From the latest whole pass over the test set and the validation set.
-        self._examples_: dict[int, Examples] = {}
-        #: How many epochs the file holds; None until this run has written it.
+        #: The examples from the latest whole pass over the test set and over the validation set.
+        self.examples_: dict[int, Examples] = {}
+        #: How many epochs ``metrics.jsonl`` holds, or None until this run has written it.
         self._logged_: int | None = None
         self._due_: float | None = None
         self._failures_: set[str] = set()
@@ -81,6 +81,7 @@ class Reporter(Observer):
             self._write_page(*self._ending(None))
 
     def _ending(self, error: BaseException | None) -> tuple[str, str]:
+        """Return the status and the reason that the page shows for a run that has ended with `error`."""
         if error is None:
             reasons = self.decision.reasons_to_stop()
             # The page shows the epochs and their limit anyway.
@@ -96,10 +97,13 @@ class Reporter(Observer):
             collector = self._collector_ = Collector(loader, self.decision.evaluator)
         collector.take_minibatch()
         if loader.last_minibatch:
-            self._examples_[loader.minibatch_class], self._collector_ = collector.finish(), None
+            self.examples_[loader.minibatch_class], self._collector_ = collector.finish(), None
 
     def _attempt(self, write: Callable[[], None], name: str) -> None:
-        """Training matters more than its record, and a run's own error more than ours."""
+        """Call `write`, and only warn if it fails, once for each file.
+
+        Training matters more than its report, and an error here must not hide the run's own.
+        """
         try:
             write()
         except Exception as error:
@@ -108,7 +112,10 @@ class Reporter(Observer):
                 self.warning("%s could not be written: %s", self.folder / name, error)
 
     def _log_epochs(self) -> None:
-        """Each run starts the file anew from the history, so no epoch is lost or doubled by resuming."""
+        """Add the new epochs to ``metrics.jsonl``.
+
+        Each run starts the file anew from the history, so resuming neither loses nor repeats an epoch.
+        """
         history, logged, path = self.decision.history, self._logged_, self.folder / "metrics.jsonl"
         self._logged_ = len(history)
         is_whole = logged is not None and logged <= len(history) and path.name not in self._failures_

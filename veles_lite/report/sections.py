@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from veles_lite.loader import Loader
 from veles_lite.report.charts import Series, chart
-from veles_lite.report.examples import Example, Examples
-from veles_lite.report.images import image, image_shape, span
-from veles_lite.report.overlays import overlays
+from veles_lite.report.examples import MOST_POINTS, Example, Examples
+from veles_lite.report.images import data_url, image_shape, span
 from veles_lite.tasks import Takes, Task
 from veles_lite.tasks.base import spelled_values
 from veles_lite.tasks.classes import class_name
 from veles_lite.znicz.evaluator import Score
 
-#: With more classes, the confusion matrix is an image and no table.
+#: With more classes, the confusion matrix is shown as a heat map, and not as a table.
 _MOST_TABULATED_CLASSES = 24
 _MOST_LISTED_CLASSES = 2048
-_HEAT_MAP_SIDE = 512
-_FREQUENT_CONFUSIONS, _MOST_FILTERS = 10, 64
+_FREQUENT_CONFUSIONS, _MOST_FILTERS, _MOST_IN_THE_LEGEND = 10, 64, 32
+#: The longest side of each kind of image, in pixels.
+_HEAT_MAP_SIDE, _OVERLAY_SIDE, _FILTER_SIDE = 512, 192, 64
+#: How much red, green and blue a full cell of the heat map takes from white, which leaves a blue.
+_HEAT_MAP_INK = np.array([0.9, 0.65, 0.25])
 
 
 def classes(score: Score, class_names: list[str] | None) -> dict[str, Any] | None:
-    """Precision and recall, which are None where they would be 0/0, and any confusion matrix."""
+    """Return the section with each class's precision and recall, and with any confusion matrix.
+
+    A figure that would be 0/0 is None.
+    """
     matrix, counts = score.confusion_matrix, score.counts
     if matrix is not None:
         counts = np.array([matrix.diagonal(), matrix.sum(axis=1), matrix.sum(axis=0)])
@@ -59,23 +66,24 @@ def classes(score: Score, class_names: list[str] | None) -> dict[str, Any] | Non
         scale = np.where(np.eye(len(matrix), dtype=bool), true.clip(1), wrong[:, 2].max(initial=1))
         shades = np.sqrt(matrix / scale).round(2)
         return section | {"cells": np.dstack([matrix, shades]).tolist()}
-    pixel = -(-len(matrix) // _HEAT_MAP_SIDE)
-    shades = np.zeros((-(-len(matrix) // pixel),) * 2)
+    # Each pixel stands for a square of classes, and shows the fullest of its cells.
+    pixel = math.ceil(len(matrix) / _HEAT_MAP_SIDE)
+    shades = np.zeros((math.ceil(len(matrix) / pixel),) * 2)
     np.maximum.at(shades, (cells[0] // pixel, cells[1] // pixel), np.sqrt(matrix[cells] / true[cells[0]]))
     frequent = wrong[np.argsort(-wrong[:, 2], kind="stable")[:_FREQUENT_CONFUSIONS]]
     return section | {
-        "heat_map": image(1 - shades[..., None] * np.array([0.9, 0.65, 0.25]), 0, 1, _HEAT_MAP_SIDE),
+        "heat_map": data_url(1 - shades[..., None] * _HEAT_MAP_INK, 0, 1, _HEAT_MAP_SIDE),
         "frequent": [(names[a], names[b], count) for a, b, count in frequent.tolist()],
     }
 
 
-def examples(found: Examples, loader: Any, task: Task) -> dict[str, Any] | None:
-    """The samples that were `found`, in the layout that `task` has asked for."""
+def examples(found: Examples, loader: Loader, task: Task) -> dict[str, Any] | None:
+    """Return the section with the samples that were `found`, in the layout that `task` has asked for."""
     if (gallery := found.gallery) is None or not (found.worst or gallery.layout == "mistakes"):
         return None
     section = {"seen": found.seen, **gallery._asdict()}
     if gallery.layout == "overlays":
-        return section | overlays(found, loader, task)
+        return section | _overlays(found, loader, task)
     if gallery.layout == "images":
         if (shape := image_shape(found.worst[0].true.shape, loader)) is None:
             return None
@@ -100,8 +108,8 @@ def examples(found: Examples, loader: Any, task: Task) -> dict[str, Any] | None:
     return section | {"cards": _with_inputs(cards, loader), "scatter": _scatter(found.typical)}
 
 
-def filters(layers: Sequence[Any], loader: Any) -> dict[str, Any] | None:
-    """The first layer with weights, if they can be seen as images. Grey is 0 in each."""
+def filters(layers: Sequence[Any], loader: Loader) -> dict[str, Any] | None:
+    """Return the section with the first layer's weights, if they can be drawn. Grey stands for 0."""
     layer = next((layer for layer in layers if layer.weights), None)
     if layer is None or (found := layer.filter_rows()) is None:
         return None
@@ -114,12 +122,37 @@ def filters(layers: Sequence[Any], loader: Any) -> dict[str, Any] | None:
         "layer": layer.name,
         "count": len(weights),
         "are_lines": len(shape) == 2,
-        "images": [image(v, -reach, reach, 64) for v, reach in zip(shown, reaches, strict=True)],
+        "images": [data_url(v, -reach, reach, _FILTER_SIDE) for v, reach in zip(shown, reaches, strict=True)],
     }
 
 
-def _with_inputs(cards: list[dict[str, Any]], loader: Any) -> list[dict[str, Any]]:
-    """Add each sample as it was before the pipeline: an image or lines, or else its first values."""
+def _overlays(found: Examples, loader: Loader, task: Task) -> dict[str, Any]:
+    """Return the samples with their targets and predictions drawn over them, as their task draws those."""
+    groups = {"Evenly spaced samples": found.typical, "Largest errors": found.worst}
+    return {
+        "legend": task.legend()[:_MOST_IN_THE_LEGEND],
+        "groups": {
+            title: [_overlay_card(each, loader, task) for each in group] for title, group in groups.items()
+        },
+    }
+
+
+def _overlay_card(example: Example, loader: Loader, task: Task) -> dict[str, Any]:
+    (seen,) = loader.preprocessing.transform(loader.raw_samples([example.sample]))
+    low, high = span(seen)
+    seen = np.atleast_3d((seen - low) / (high - low or 1))
+    seen = seen[..., :3] if seen.shape[2] in (3, 4) else seen.mean(2, keepdims=True).repeat(3, 2)
+    return {
+        "sample": example.sample,
+        "badness": example.badness,
+        "input": data_url(seen, 0, 1, _OVERLAY_SIDE),
+        "true": data_url(task.drawn(seen.copy(), example.true), 0, 1, _OVERLAY_SIDE),
+        "predicted": data_url(task.drawn(seen.copy(), example.predicted), 0, 1, _OVERLAY_SIDE),
+    }
+
+
+def _with_inputs(cards: list[dict[str, Any]], loader: Loader) -> list[dict[str, Any]]:
+    """Add to each card its sample as it was before the pipeline: as an image, and as its first values."""
     for card in cards:
         (raw,) = loader.raw_samples([card["sample"]])
         form = loader.reader_.form
@@ -127,13 +160,16 @@ def _with_inputs(cards: list[dict[str, Any]], loader: Any) -> list[dict[str, Any
         is_tokens = form is not None and form.layout == "NT"
         raw = raw[~np.isnan(raw)] if is_tokens else raw
         shape = None if is_tokens else image_shape(raw.shape, loader)
-        card["input"] = shape and image(raw.reshape(shape), *span(raw))
+        card["input"] = shape and data_url(raw.reshape(shape), *span(raw))
         card["values"] = spelled_values(raw, 8 if is_tokens else 3)
     return cards
 
 
 def _pairs(group: list[Example], shape: tuple[int, ...]) -> list[dict[str, Any]]:
-    """Target and output, both on the target's scale. Steps that have no class are left blank."""
+    """Return a card for each example, with its target and its prediction drawn on the target's scale.
+
+    Steps of a sequence that have no class are left blank.
+    """
     if group and group[0].true.dtype.kind == "i":
         group = [
             e._replace(
@@ -146,16 +182,17 @@ def _pairs(group: list[Example], shape: tuple[int, ...]) -> list[dict[str, Any]]
             "sample": example.sample,
             "badness": example.badness,
             "input": None,
-            "true": image(example.true.reshape(shape), *span(example.true)),
-            "predicted": image(example.predicted.reshape(shape), *span(example.true)),
+            "true": data_url(example.true.reshape(shape), *span(example.true)),
+            "predicted": data_url(example.predicted.reshape(shape), *span(example.true)),
         }
         for example in group
     ]
 
 
 def _scatter(typical: list[Example]) -> dict[str, Any] | None:
+    """Return the chart of predicted against true values, or None if the targets are not numbers."""
     numeric = (e for e in typical if e.true.dtype.kind in "uif" and e.true.shape == e.predicted.shape)
-    pairs = [np.column_stack([e.true.reshape(-1), e.predicted.reshape(-1)])[:600] for e in numeric]
+    pairs = [np.column_stack([e.true.reshape(-1), e.predicted.reshape(-1)])[:MOST_POINTS] for e in numeric]
     if not pairs:
         return None
     points = np.concatenate(pairs)

@@ -13,9 +13,10 @@ from veles_lite.znicz.decision import Observer
 
 
 class TensorBoardLogger(Observer):
-    """Writes each step's loss, each epoch's figures and the test's to `folder`, all by training step.
+    """A unit that logs each step's loss, each epoch's figures and the test's for TensorBoard.
 
-    It links itself into the workflow's loop, and needs the ``tensorboard`` extra.
+    It writes to `folder`, with the training step as the x axis. It links itself into the workflow's loop, and
+    needs the ``tensorboard`` extra.
     """
 
     def __init__(
@@ -50,7 +51,7 @@ class TensorBoardLogger(Observer):
             self._writer_ = None
 
     def _open(self) -> None:
-        """In a folder that has a log, go on after what the run had done before this step."""
+        """Open the log. If the folder has one already, go on from the step before the present one."""
         loader, history = self.loader, self.decision.history
         self._epochs_ = self._steps_ = 0
         has_log = any(self.folder.glob("events.out.tfevents.*"))
@@ -67,6 +68,7 @@ class TensorBoardLogger(Observer):
         )
 
     def _catch_up(self) -> None:
+        """Log the steps and the epochs that have ended since the last call."""
         if self.decision.evaluator.fetched_steps > self._steps_:
             last, losses = self.recent_losses()
             for step in range(max(self._steps_, last - len(losses)) + 1, last + 1):

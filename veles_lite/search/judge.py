@@ -14,9 +14,9 @@ from veles_lite.znicz.training.history import figure_of
 
 
 class Judge(Observer):
-    """Reports each epoch's validation score to a trial, and ends the run before the test set is read.
+    """A unit that reports each epoch's validation score to a trial, and ends the run before the test.
 
-    Scores are minimised: they are `as_error` of what the decision ranks epochs by.
+    The score is the metric by which the decision ranks epochs, turned by `as_error` so that lower is better.
     """
 
     def __init__(self, workflow: Workflow, *, trial: Any, **kwargs: Any) -> None:

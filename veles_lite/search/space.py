@@ -18,7 +18,11 @@ _LOGARITHMIC_FROM = 100
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Range:
-    """A number from `low` to `high`, both included. It is whole if all three are ints."""
+    """A setting to be searched from `low` to `high`, both included. It is an int if all three numbers are.
+
+    `log` says whether to search on a logarithmic scale. By default that is done if the range spans a factor
+    of 100 or more.
+    """
 
     default: float
     low: float
@@ -41,19 +45,25 @@ class Range:
             vars(self)["log"] = self.low > 0 and self.high >= _LOGARITHMIC_FROM * self.low
 
     @property
-    def _default_parameter(self) -> Any:
+    def default_parameter(self) -> Any:
+        """The default, as a study stores it."""
         return self.default
 
-    def _suggest(self, trial: Any, name: str) -> Any:
-        suggest = trial.suggest_int if isinstance(self.default, int) else trial.suggest_float
-        return suggest(name, self.low, self.high, log=self.log)
+    def suggest(self, trial: Any, name: str) -> Any:
+        """Ask an Optuna trial for a parameter."""
+        draw = trial.suggest_int if isinstance(self.default, int) else trial.suggest_float
+        return draw(name, self.low, self.high, log=self.log)
 
-    def _value_of(self, parameter: Any) -> Any:
+    def value_of(self, parameter: Any) -> Any:
+        """Return the value that a stored parameter stands for."""
         return parameter
 
 
 class Choice:
-    """One of some values, of which the first is the default. They may hold ranges and choices in turn."""
+    """A setting to be searched among some values, of which the first is the default.
+
+    The values may hold ranges and choices in turn.
+    """
 
     def __init__(self, *values: Any) -> None:
         if len(values) < 2:
@@ -64,37 +74,42 @@ class Choice:
         return f"Choice({', '.join(map(repr, self.values))})"
 
     @property
-    def _default_parameter(self) -> Any:
+    def default_parameter(self) -> Any:
+        """The default, as a study stores it."""
         return self._labels()[0]
 
     def _labels(self) -> list[str]:
-        """What the study stores. Optuna itself would take 1 for True, and cannot store a list."""
+        """Return the parameter of each value. Optuna would take 1 for True, and cannot store a list."""
         return [f"{place}: {describe(value):.60}" for place, value in enumerate(self.values)]
 
-    def _suggest(self, trial: Any, name: str) -> Any:
+    def suggest(self, trial: Any, name: str) -> Any:
+        """Ask an Optuna trial for a parameter."""
         return trial.suggest_categorical(name, self._labels())
 
-    def _value_of(self, parameter: Any) -> Any:
+    def value_of(self, parameter: Any) -> Any:
+        """Return the value that a stored parameter stands for."""
         return self.values[self._labels().index(parameter)]
 
 
-#: Gives the parameter that a study stores for a named range or choice.
+#: A function that is given the path of a range or a choice and the thing itself, and returns its parameter,
+#: which is the form in which a study stores a value.
 Pick = Callable[[str, Range | Choice], Any]
 
 
 def pick_default(name: str, tunable: Range | Choice) -> Any:
-    return tunable._default_parameter
+    """Pick the default. This is the `Pick` of every run that is not a trial."""
+    return tunable.default_parameter
 
 
 def defaults(settings: Any) -> Any:
-    """A copy of `settings` with the default in place of each `Range` and `Choice`."""
+    """Return a copy of `settings` with the default in place of each `Range` and `Choice`."""
     return settle(copied(settings), pick_default)
 
 
 def copied(settings: Any) -> Any:
-    """A copy of the containers in `settings`. What they hold, such as data sets, is shared."""
+    """Return a copy of the containers in `settings`. What they hold, such as data sets, is shared."""
     if isinstance(settings, Config):
-        node = Config(settings._path)
+        node = Config(settings.__path__)
         vars(node).update(copied(vars(settings)))
         return node
     if isinstance(settings, dict):
@@ -105,9 +120,10 @@ def copied(settings: Any) -> Any:
 
 
 def settle(settings: Any, pick: Pick, name: str = "", chosen: dict[str, Any] | None = None) -> Any:
-    """Replace each range and choice within `settings`, in place but for tuples, and note them in `chosen`.
+    """Replace each range and choice in `settings` with the value that `pick` chooses, and return the result.
 
-    One that stands in several places takes one value, under the name of its first place.
+    Containers are changed in place, except tuples. The values are also put into `chosen`, by their paths. A
+    range or choice that stands in several places takes one value, under the path of its first place.
     """
     settled: dict[Range | Choice, Any] = {}
 
@@ -115,9 +131,9 @@ def settle(settings: Any, pick: Pick, name: str = "", chosen: dict[str, Any] | N
         if isinstance(value, Range | Choice):
             if value not in settled:
                 parameter = pick(path, value)
-                # Each of a choice's values has parameters of its own.
+                # The ranges within each value of a choice get names of their own.
                 inner = f"{path}<{str(parameter).partition(':')[0]}>"
-                settled[value] = visit(copied(value._value_of(parameter)), inner, True)
+                settled[value] = visit(copied(value.value_of(parameter)), inner, True)
                 if chosen is not None and not is_nested:
                     chosen[path] = settled[value]
             return settled[value]
@@ -135,7 +151,7 @@ def settle(settings: Any, pick: Pick, name: str = "", chosen: dict[str, Any] | N
 
 
 def children(value: Any, path: str) -> Iterator[tuple[Any, Any, str]]:
-    """The key, value and Python expression of each item of a container."""
+    """Yield the key, the value and the Python expression of each item of the container at `path`."""
     if isinstance(value, Config):
         for key, item in list(vars(value).items()):
             yield key, item, f"{path}.{key}" if key.isidentifier() else f"vars({path})[{key!r}]"
@@ -145,7 +161,7 @@ def children(value: Any, path: str) -> Iterator[tuple[Any, Any, str]]:
 
 
 def describe(value: Any) -> str:
-    """Like ``repr``, but the same in every process."""
+    """Return a text like ``repr(value)``, but without addresses, so that it is the same in every process."""
     if isinstance(value, Config):
         return describe(value.__content__)
     if isinstance(value, dict):

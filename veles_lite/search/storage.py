@@ -1,4 +1,4 @@
-"""The database that keeps a study, and what is said when it fails."""
+"""Opens the database that keeps a study, and explains its failures."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ _REMEDY = "If its disk is full, make room. The same command then goes on with th
 
 class _Storage(RDBStorage):
     def record_heartbeat(self, trial_id: int) -> None:
-        # Its thread would die with a traceback. A lasting fault is met by the trial's own next write.
+        # An error would kill the heartbeat's thread with a traceback. If it lasts, the trial's next write
+        # reports it.
         with contextlib.suppress(StorageInternalError):
             super().record_heartbeat(trial_id)
 
@@ -61,7 +62,7 @@ def explaining_failures() -> Iterator[None]:
 
 
 def _database_error(error: BaseException | None) -> BaseException | None:
-    """Optuna meets further errors as it cleans up, so the database's own may lie deep in the chain."""
+    """Return the database's own error, which Optuna's clean-up may have buried in a chain of others."""
     while error is not None and not hasattr(error, "orig"):
         error = error.__cause__ or error.__context__
     return error if isinstance(error, SQLAlchemyError) else None

@@ -7,6 +7,8 @@ import dataclasses
 import hashlib
 import logging
 import os
+import signal
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -15,7 +17,6 @@ import numpy as np
 
 from veles_lite import prng
 from veles_lite.error import ConfigError, DeviceError, LoaderError, MissingExtraError, UserError
-from veles_lite.search.interrupts import Interrupts
 from veles_lite.search.space import Pick, copied, describe, pick_default, settle
 from veles_lite.support.extras import import_extra
 from veles_lite.tasks.metrics import METRICS, as_error
@@ -26,9 +27,11 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("veles_lite")
 _FORMAT_VERSION = 1
+#: So many trials are drawn at random before the sampler learns, and so many end before any is pruned.
 _RANDOM_TRIALS, _UNPRUNED_TRIALS = 5, 3
 
-#: Trains once with the values of a `Pick`. It hands its workflow to the second argument before it runs.
+#: A function that trains once with the values of a `Pick`. Before its workflow runs, it calls its second
+#: argument with that workflow.
 Train = Callable[[Pick, Callable[["Workflow"], None]], None]
 
 
@@ -38,8 +41,9 @@ class Outcome:
 
     #: A copy of the settings, with this trial's values in place of the ranges and choices.
     settings: Any
-    #: Those values alone, by their places in the settings.
+    #: The trial's values alone, by their places in the settings.
     values: dict[str, Any]
+    #: The trial's number in the study.
     trial: int
     #: The metric that ranks epochs, such as ``"accuracy"``, and its best value on validation.
     measure: str
@@ -78,7 +82,10 @@ def optimize(
 
 
 class Search:
-    """A study of `settings`, which are called `path`. Studies of different `identity` are kept apart."""
+    """An Optuna study of `settings`, whose paths start with `path`.
+
+    The study's name includes a digest of `identity`, so a storage keeps different searches apart.
+    """
 
     def __init__(
         self,
@@ -91,7 +98,7 @@ class Search:
     ) -> None:
         self._optuna = optuna = import_extra("optuna", "search", "Searching for settings")
         self._settings, self._path, self.run_seed = settings, path, seed
-        self._interrupts = Interrupts()
+        self._interrupts = _Interrupts()
         self._defaults: dict[str, Any] = {}
         settle(
             copied(settings), lambda n, tunable: self._defaults.setdefault(n, pick_default(n, tunable)), path
@@ -115,10 +122,11 @@ class Search:
 
     @property
     def finished(self) -> list[Any]:
-        """The trials that count: all that came to an end of their own."""
+        """The trials that count, which are those that have ended without being interrupted."""
         return [t for t in self.study.trials if t.state.is_finished() and not _was_interrupted(t)]
 
     def run(self, train: Train, trials: int, after_trial: Callable[[], object] = lambda: None) -> None:
+        """Run trials until the study has `trials` finished ones. `after_trial` is called after each."""
         from veles_lite.search.storage import explaining_failures
 
         if isinstance(trials, bool) or not isinstance(trials, int) or trials < 1:
@@ -135,6 +143,7 @@ class Search:
                 self._interrupts.deliver()
 
     def best(self) -> Outcome | None:
+        """Return the best complete trial, or None if there is none yet."""
         complete = [trial for trial in self.finished if trial.state.name == "COMPLETE"]
         if not complete:
             return None
@@ -149,33 +158,35 @@ class Search:
         return best
 
     def _try(self, trial: Any, train: Train) -> float:
+        """Run one trial, and return its best validation score as an error, for which lower is better."""
         from veles_lite.search.judge import Judge
         from veles_lite.znicz.evaluator import DivergenceError
 
-        # A seed for each trial: one for the study would repeat its draws after a resume, and in each worker.
+        # Each trial has its own seed. With one for all, a resumed study and each worker would repeat draws.
         seed = int(np.random.SeedSequence([self.run_seed, trial.number]).generate_state(1)[0])
         self.study.sampler = self._optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
         judges: list[Judge] = []
         values: dict[str, Any] = {}
 
         def pick(name: str, tunable: Any) -> Any:
-            return tunable._suggest(trial, name)
+            return tunable.suggest(trial, name)
 
         def conclude(verdict: str) -> None:
             trial.set_user_attr("verdict", verdict)
-            _log.info("Trial %d %s\n  %s", trial.number, verdict, spelled_out(values))
+            _log.info("Trial %d %s\n  %s", trial.number, verdict, _spelled_out(values))
 
         settle(copied(self._settings), pick, self._path, values)
         try:
             with self._interrupts.allowed():
                 train(pick, lambda workflow: judges.append(Judge(workflow, trial=trial)))
         except UserError as error:
-            # Values that do not fit the net fail alone. What fails the defaults would fail every trial.
+            # Values that do not fit the net fail only their trial. An error of the data or the device, or
+            # one with the default values, would fail every trial, and so ends the search.
             is_general = isinstance(error, LoaderError | DeviceError | MissingExtraError)
             if not isinstance(error, DivergenceError) and (is_general or "defaults" in trial.user_attrs):
                 raise
             conclude(f"failed. {str(error).partition(' Lower learning_rate')[0]}")
-            return float("nan")  # Optuna's way to fail one trial and go on.
+            return float("nan")  # This makes Optuna fail the trial and go on.
         judge = judges[-1]
         if not judge.scores:
             raise ConfigError("The workflow ended before its first epoch did, so it cannot be scored.")
@@ -189,6 +200,7 @@ class Search:
         return best
 
     def _repeat_interrupted(self) -> None:
+        """Queue the parameters of each interrupted or killed trial again, once."""
         self._optuna.storages.fail_stale_trials(self.study)
         trials = self.study.trials
         repeated = {trial.user_attrs.get("repeats") for trial in trials}
@@ -199,7 +211,7 @@ class Search:
 
     @contextlib.contextmanager
     def _quietly(self) -> Iterator[None]:
-        """Optuna's own lines would repeat ours, and add a traceback to each Ctrl-C."""
+        """Silence Optuna within the block. It would repeat our lines, and add a traceback to each Ctrl-C."""
         optuna = self._optuna
         pool = logging.getLogger("sqlalchemy.pool")
         level, pool_level = optuna.logging.get_verbosity(), pool.level
@@ -214,14 +226,52 @@ class Search:
             pool.setLevel(pool_level)
 
 
+class _Interrupts:
+    """Keeps Ctrl-C out of Optuna's bookkeeping, where it would lose a finished trial.
+
+    Within `held`, a first Ctrl-C waits for the next `allowed` or `deliver`. A second one is raised at once.
+    """
+
+    def __init__(self) -> None:
+        self._is_allowed = self._is_waiting = False
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        is_main = threading.current_thread() is threading.main_thread()
+        with contextlib.ExitStack() as undo:
+            if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                undo.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, self._receive))
+            yield
+
+    @contextlib.contextmanager
+    def allowed(self) -> Iterator[None]:
+        self._is_allowed = True
+        try:
+            self.deliver()
+            yield
+        finally:
+            self._is_allowed = False
+
+    def deliver(self) -> None:
+        if self._is_waiting:
+            self._is_waiting = False
+            raise KeyboardInterrupt
+
+    def _receive(self, number: int, frame: object) -> None:
+        is_urgent, self._is_waiting = self._is_allowed or self._is_waiting, True
+        if is_urgent:
+            self.deliver()
+
+
 def _was_interrupted(trial: Any) -> bool:
     return trial.state.name == "FAIL" and not trial.user_attrs.get("verdict", "").startswith("failed")
 
 
 def score_in_words(measure: str, score: float) -> str:
+    """Return a phrase such as "validation accuracy of 97.00%"."""
     return f"validation {METRICS[measure].title} of {METRICS[measure].spelled(score)}"
 
 
-def spelled_out(values: dict[str, Any]) -> str:
+def _spelled_out(values: dict[str, Any]) -> str:
     texts = (f"{value:.4g}" if isinstance(value, float) else describe(value) for value in values.values())
     return "  ".join(f"{name}={text:.200}" for name, text in zip(values, texts, strict=True))

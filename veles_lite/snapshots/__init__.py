@@ -1,4 +1,4 @@
-"""Snapshots: the whole state of a run in one file of plain data, and the way back."""
+"""Snapshots, which hold the whole state of a run in one file of plain data: writing them, and resuming."""
 
 from veles_lite.snapshots.capture import save_snapshot
 from veles_lite.snapshots.container import SnapshotError

@@ -1,4 +1,4 @@
-"""From a live workflow to the document of a snapshot."""
+"""Captures the state of a live workflow as the document of a snapshot."""
 
 from __future__ import annotations
 
@@ -15,14 +15,30 @@ from veles_lite.loader import Loader
 from veles_lite.net.state import portable
 from veles_lite.snapshots import container
 from veles_lite.snapshots.stored_net import describe_net
-from veles_lite.support.origin import is_built_in
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
-from veles_lite.znicz.best_weights import BestWeights
+from veles_lite.znicz.best_weights import BestWeights, Tester
 from veles_lite.znicz.decision import Decision
 from veles_lite.znicz.forward_base import Forward, is_layer
+from veles_lite.znicz.gradient_base import GradientDescentBase
+from veles_lite.znicz.lr_adjust import LearningRateAdjust
+from veles_lite.znicz.moving_average import MovingAverage
+from veles_lite.znicz.standard_workflow import StandardWorkflow
 from veles_lite.znicz.training.evaluator_base import EvaluatorBase
 from veles_lite.znicz.training.live_net import forward_pass, net_of, output_unit
+from veles_lite.znicz.updater import Updater
+
+#: A resumed run may lack these units, as when it has dropped its schedule. It needs any other that has state.
+_DISPENSABLE = (
+    BestWeights
+    | EvaluatorBase
+    | GradientDescentBase
+    | LearningRateAdjust
+    | MovingAverage
+    | StandardWorkflow
+    | Tester
+    | Updater
+)
 
 
 def save_snapshot(workflow: Workflow, path: str | os.PathLike[str], *, best: bool = False) -> None:
@@ -37,6 +53,7 @@ def save_snapshot(workflow: Workflow, path: str | os.PathLike[str], *, best: boo
 
 
 def capture(workflow: Workflow, best: bool = False, notes: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Return the document of a snapshot of `workflow`. With `best`, its net has the best epoch's weights."""
     _require_initialized(workflow)
     units = keyed_units(workflow)
     states = {key: unit.get_state() for key, unit in units.items()}
@@ -47,7 +64,7 @@ def capture(workflow: Workflow, best: bool = False, notes: Mapping[str, Any] | N
         "data": describe_data(workflow),
         "net": capture_net(workflow, _with_best(states, units) if best else states, best),
         "units": {
-            key: {"required": is_required(unit) or not is_built_in(type(unit)), "state": states[key]}
+            key: {"required": not isinstance(unit, _DISPENSABLE), "state": states[key]}
             for key, unit in units.items()
             if states[key] or is_required(unit)
         },
@@ -55,11 +72,12 @@ def capture(workflow: Workflow, best: bool = False, notes: Mapping[str, Any] | N
 
 
 def is_required(unit: Unit) -> bool:
-    """Whether a run cannot go on without the unit's state."""
+    """Whether the unit must be in a snapshot, even without state, for its run to be resumed."""
     return isinstance(unit, Loader | Decision) or is_layer(unit)
 
 
 def describe_data(workflow: Workflow) -> dict[str, Any] | None:
+    """Return the field ``data`` of a snapshot, or None if the workflow has no loader."""
     if (loader := first(workflow, Loader)) is None:
         return None
     return {
@@ -73,7 +91,10 @@ def describe_data(workflow: Workflow) -> dict[str, Any] | None:
 def capture_net(
     workflow: Workflow, states: Mapping[str, dict[str, Any]] | None = None, best: bool = False
 ) -> dict[str, Any] | None:
-    """What prediction needs. `states` are those of all units, if they are at hand."""
+    """Return the field ``net`` of a snapshot, which is all that prediction needs, or None without layers.
+
+    `states` has the state of every unit, if the caller has fetched that already.
+    """
     _require_initialized(workflow)
     if (net := net_of(workflow)) is None:
         return None
@@ -100,7 +121,7 @@ def _require_initialized(workflow: Workflow) -> None:
 
 
 def _with_best(states: dict[str, dict[str, Any]], units: Mapping[str, Unit]) -> dict[str, dict[str, Any]]:
-    """`states`, with those that layers had after the best epoch where they were kept."""
+    """Return `states` with each layer's state after the best epoch, if a `BestWeights` has kept it."""
     kept = next((states[key] for key, unit in units.items() if isinstance(unit, BestWeights)), {})
     return states | {
         key: {name: kept.get(f"{unit.name}/{name}", value) for name, value in states[key].items()}

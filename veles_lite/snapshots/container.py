@@ -1,6 +1,6 @@
 """The snapshot file: safetensors, with a version, a checksum and a JSON document in its metadata.
 
-docs/snapshots.rst is the contract. A file is data from anyone: all that is read is checked.
+docs/snapshots.rst specifies the format. A file may come from anyone, so all that is read is checked.
 """
 
 from __future__ import annotations
@@ -22,20 +22,23 @@ from veles_lite.snapshots.upgrades import UPGRADES
 from veles_lite.snapshots.values import Encoder, decode
 from veles_lite.support.files import replacing
 
+#: The names of the files in a run's folder.
 LAST, BEST = "last.safetensors", "best.safetensors"
 LOCK = ".lock"
 FORMAT, VERSION = "veles_lite.snapshot", 3
+#: The checksum is computed over the file with these digits in its place.
 _NO_CHECKSUM = "0" * 64
+#: The first bytes of a zip archive, of the pickle protocols 2 to 5, and of a gzip file.
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"\x1f\x8b\x08")
 
 
 class SnapshotError(BadFormatError):
-    """A snapshot cannot be written or read, or does not fit."""
+    """A snapshot cannot be written or read, or does not fit the workflow."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
-    """A file that was read, with the fields of its document."""
+    """A snapshot that has been read and verified, with the fields of its document."""
 
     path: Path
     checksum: str
@@ -47,25 +50,27 @@ class Snapshot:
 
     @property
     def holds_only_a_model(self) -> bool:
-        """Whether `veles_lite.save_model` wrote it."""
+        """Whether `veles_lite.save_model` wrote the file, so that it has no run to resume."""
         return bool(self.notes.get("only_a_model"))
 
     def require_net(self) -> dict[str, Any]:
+        """Return the field ``net``, or raise `SnapshotError` if the snapshot has none."""
         if self.net is None:
             raise SnapshotError(f"{self.path} holds no net: its workflow has no layers.")
         return self.net
 
     def trusting(self) -> contextlib.AbstractContextManager[None]:
-        """Surrounds code that takes the fields to be what the format says."""
+        """Return a context for code that relies on the format. Its errors are blamed on the file."""
         return blaming(self.path)
 
 
 def serialise(document: Mapping[str, Any]) -> list[bytes | memoryview]:
-    """The bytes of a file, in pieces."""
+    """Return the bytes of a snapshot file in three pieces, of which the second is the checksum."""
     from safetensors.numpy import save
 
     encode = Encoder()
-    # Units come first, so that tensors which the net shares with them are called <unit>/<attribute>.
+    # Units are encoded first, so that the tensors that the net shares with them are called
+    # <unit>/<attribute>.
     units = {key: unit | {"state": encode(unit["state"], key)} for key, unit in document["units"].items()}
     rest = {name: encode(value, name) for name, value in document.items() if name != "units"}
     metadata = {
@@ -80,7 +85,7 @@ def serialise(document: Mapping[str, Any]) -> list[bytes | memoryview]:
 
 
 def write(path: Path, pieces: list[bytes | memoryview]) -> None:
-    """Replace `path` whole, or not at all."""
+    """Replace `path` with `pieces`. If that fails, the file that was there stays whole."""
     try:
         with replacing(path) as temporary, temporary.open("wb") as file:
             file.writelines(pieces)
@@ -91,7 +96,7 @@ def write(path: Path, pieces: list[bytes | memoryview]) -> None:
 
 
 def read(path: str | os.PathLike[str], in_folder: str = LAST) -> Snapshot:
-    """Open and verify a snapshot. A run's folder stands for its file `in_folder`."""
+    """Read and verify a snapshot. A run's folder stands for its file `in_folder`."""
     from safetensors.numpy import load
 
     path = Path(path).expanduser()
@@ -127,7 +132,7 @@ def read(path: str | os.PathLike[str], in_folder: str = LAST) -> Snapshot:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keep other runs out of `folder`, which is made if need be. The system lifts the lock if we die."""
+    """Keep other runs out of `folder`, which is made if need be. The lock ends with the process."""
     import filelock
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -150,7 +155,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def checksum_of(path: Path) -> str | None:
-    """What the header of a snapshot gives as its checksum, or None if there is no such header."""
+    """Return the checksum in the header of a snapshot, or None if `path` is no snapshot."""
     with contextlib.suppress(OSError, SnapshotError):
         return _metadata_of(path).get("sha256")
     return None
@@ -182,7 +187,7 @@ def _metadata_of(path: Path) -> dict[str, str]:
 
 
 def _place_of(checksum: str, content: bytes) -> int:
-    """Where the checksum's digits first stand, which is in the header; 0 if nowhere."""
+    """Return the offset of the checksum's first occurrence, which is in the header, or 0 if it has none."""
     return content.find(f'"{checksum}"'.encode(errors="replace")) + 1
 
 
@@ -195,7 +200,10 @@ def _has_checksum(content: bytes, checksum: str) -> bool:
 
 
 def _check_net_states(net: Mapping[str, Any], units: Mapping[str, Any]) -> None:
-    """Folding layers together would take a number or nothing for an array, and predict something else."""
+    """Raise `TypeError` if the net has something other than an array where its unit has one.
+
+    Folding layers together would otherwise accept a number or None there, and predict something else.
+    """
     for key, state in net.get("states", {}).items():
         for name, value in units.get(key, {}).get("state", {}).items():
             if isinstance(value, np.ndarray) and name in state:
@@ -203,6 +211,7 @@ def _check_net_states(net: Mapping[str, Any], units: Mapping[str, Any]) -> None:
 
 
 def _field(holder: dict[str, Any], name: str, kind: Any) -> Any:
+    """Return ``holder[name]``, or raise `TypeError` unless it is of the type `kind`."""
     if not isinstance(value := holder.get(name), kind):
         raise TypeError(
             f"{name!r} cannot be {'an array' if isinstance(value, np.ndarray) else f'{value!r:.40}'}"
@@ -212,6 +221,7 @@ def _field(holder: dict[str, Any], name: str, kind: Any) -> Any:
 
 @contextlib.contextmanager
 def blaming(path: Path) -> Iterator[None]:
+    """Turn the errors that malformed data causes within the block into a `SnapshotError` about `path`."""
     from safetensors import SafetensorError
 
     try:

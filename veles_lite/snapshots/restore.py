@@ -1,4 +1,4 @@
-"""Giving a workflow the state of a snapshot, once it is known to fit."""
+"""Gives a workflow the state of a snapshot, once the two are known to fit each other."""
 
 from __future__ import annotations
 
@@ -31,13 +31,14 @@ from veles_lite.znicz.training.live_net import net_of
 from veles_lite.znicz.training.signatures import resuming_net
 
 _log = logging.getLogger("veles_lite")
-_MOST_FAULTS_TOLD = 3
+_MOST_FAULTS_SHOWN = 3
 
 
 def resume(workflow: Workflow, path: str | os.PathLike[str], *, device: Device | None = None) -> None:
     """Put `workflow` where the run that wrote `path` stood, so that its ``run`` goes on from there.
 
-    A new workflow is initialized on `device`, under the stored seed. One that does not fit keeps its state.
+    A new workflow is first initialized on `device`, with the stored seed. If the snapshot does not fit,
+    `SnapshotError` is raised and the workflow keeps its state.
     """
     snapshot = container.read(path)
     with resuming_data(snapshot) as run:
@@ -52,7 +53,7 @@ def resume(workflow: Workflow, path: str | os.PathLike[str], *, device: Device |
 
 @contextlib.contextmanager
 def resuming_data(snapshot: Snapshot) -> Iterator[StoredRun | None]:
-    """Within this, data is read and split as in the run of `snapshot`, and an imported net is that run's."""
+    """Within the block, read and split data as the run of `snapshot` did, and take its imported net."""
     run, has_layers = stored_run_of(snapshot), snapshot.net is not None and missing_types(snapshot) == []
     with resuming(run), resuming_net((lambda: stored_net(snapshot)) if has_layers else None):
         yield run
@@ -79,7 +80,7 @@ def stored_run_of(snapshot: Snapshot) -> StoredRun | None:
 
 
 def _reads_otherwise(workflow: Workflow, run: StoredRun) -> bool:
-    """Whether a loader that knew nothing of `run` has its samples, but read or split in another way."""
+    """Whether the workflow's loader has the samples of `run`, but has read or split them differently."""
     loader = first(workflow, FullBatchLoader)
     if loader is None or sum(run.class_lengths[VALID:]) > (split := loader.split_).lengths[TRAIN]:
         return False
@@ -95,7 +96,10 @@ def _reads_otherwise(workflow: Workflow, run: StoredRun) -> bool:
 
 
 def restore(workflow: Workflow, snapshot: Snapshot, test_only: bool = False) -> None:
-    """With `test_only` the training set does not matter, so it may be another."""
+    """Give an initialized workflow the state of `snapshot`, or raise `SnapshotError` if it does not fit.
+
+    With `test_only`, the training and validation sets may differ from the stored ones.
+    """
     if snapshot.holds_only_a_model:
         raise SnapshotError(
             f"{snapshot.path} holds a model, and no run to resume. Train on with --start-from."
@@ -109,21 +113,21 @@ def restore(workflow: Workflow, snapshot: Snapshot, test_only: bool = False) -> 
             _faults_of_layers(workflow, units, snapshot),
             _faults_of_units(units, before, snapshot),
         )
-        if told := list(itertools.islice(faults, _MOST_FAULTS_TOLD)):
-            refuse(snapshot, told, _advice(workflow, units, snapshot))
+        if shown := list(itertools.islice(faults, _MOST_FAULTS_SHOWN)):
+            refuse(snapshot, shown, _advice(workflow, units, snapshot))
     try:
         for key in (key for key in units if key in stored):
             if test_only and isinstance(units[key], Loader):
                 stored[key].pop("next_minibatch", None)
             with snapshot.trusting():
                 units[key].set_state(stored[key])
-    except UserError as error:
+    except UserError as error:  # A workflow that refuses the snapshot keeps its own state.
         for key, unit in units.items():
             unit.set_state(before[key])
         if not isinstance(error, SnapshotError):
             refuse(snapshot, [str(error).rstrip(".")])
         raise
-    for key in sorted({*units, *stored}):
+    for key in sorted({*units, *stored}):  # A choice of kernels alone is not worth a warning.
         if key not in units and set(stored[key]) - {"kernel_choices"}:
             _log.warning("The snapshot holds the state of %r, which the workflow does not have.", key)
         elif key not in stored and set(before[key]) - {"kernel_choices"}:
@@ -134,12 +138,13 @@ def restore(workflow: Workflow, snapshot: Snapshot, test_only: bool = False) -> 
 
 
 def refuse(snapshot: Snapshot, faults: list[str], advice: str = "") -> None:
+    """Raise a `SnapshotError` that lists the `faults`, if there are any."""
     if faults:
         raise SnapshotError(f"{snapshot.path} does not fit the workflow: {'; '.join(faults)}.{advice}")
 
 
 def _advice(workflow: Workflow, units: Mapping[str, Unit], snapshot: Snapshot) -> str:
-    """A workflow that was built before its snapshot was known has the layers of today's import."""
+    """Return advice for a workflow whose net was imported anew, and came out unlike the stored one."""
     is_imported = snapshot.net and (snapshot.net.get("source") or {}).get("inputs")
     if is_imported and any(_faults_of_layers(workflow, units, snapshot)):
         return f" To go on with the stored net, give the workflow import_model({str(snapshot.path)!r})."
@@ -149,6 +154,7 @@ def _advice(workflow: Workflow, units: Mapping[str, Unit], snapshot: Snapshot) -
 def _faults_of_units(
     units: Mapping[str, Unit], states: Mapping[str, Mapping[str, Any]], snapshot: Snapshot
 ) -> Iterator[str]:
+    """Yield how the workflow's units and their present `states` differ from the stored ones."""
     for key, entry in snapshot.units.items():
         if key in units:
             yield from faults_of_state(key, units[key], states[key], entry["state"])
@@ -160,6 +166,7 @@ def _faults_of_units(
 
 
 def _faults_of_data(workflow: Workflow, snapshot: Snapshot, test_only: bool) -> Iterator[str]:
+    """Yield how the workflow's seed and data differ from the stored ones."""
     if not test_only and workflow.run_seed != snapshot.seed:
         yield f"its run has the seed {snapshot.seed}, and this one was initialized with {workflow.run_seed}"
     own, stored = describe_data(workflow), snapshot.data
@@ -181,6 +188,7 @@ def _faults_of_data(workflow: Workflow, snapshot: Snapshot, test_only: bool) -> 
 
 
 def _is_split_anew(own: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
+    """Whether changed settings have moved samples between the training and the validation set."""
     mine, theirs = own.get("sets"), stored.get("sets")
     if mine is None or theirs is None or own["split_settings"] == stored["split_settings"]:
         return False
@@ -188,6 +196,7 @@ def _is_split_anew(own: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
 
 
 def _faults_of_layers(workflow: Workflow, units: Mapping[str, Any], snapshot: Snapshot) -> Iterator[str]:
+    """Yield any difference in the number of layers, and the first difference in a layer."""
     net, stored = net_of(workflow), snapshot.net and snapshot.net["layers"]
     if net is None or not stored or unstorable(net):
         return
@@ -195,7 +204,7 @@ def _faults_of_layers(workflow: Workflow, units: Mapping[str, Any], snapshot: Sn
         yield f"it has {len(stored)} layers, and the workflow {len(net.nodes)}"
     for number, (node, layer) in enumerate(zip(net.nodes, stored, strict=False), 1):
         unit = units[node.name]
-        # What is assigned to a live unit may well change from step to step.
+        # A setting that was assigned to a live unit may change from step to step, so it need not match.
         may_differ = {*unit.provenance.assigned(unit), *layer.get("assigned", ())}
         may_differ |= changeable_settings(type(unit))
         mine, theirs = (

@@ -15,26 +15,28 @@ import numpy as np
 from veles_lite.engine.finding import first, running_order
 from veles_lite.loader import TEST, Loader
 from veles_lite.plumbing import Repeater
+from veles_lite.settings import number
 from veles_lite.snapshots import container
 from veles_lite.snapshots.capture import capture
 from veles_lite.snapshots.container import BEST, LAST, SnapshotError, locked
-from veles_lite.support.ranges import require_number
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.best_weights import BestWeights
 from veles_lite.znicz.decision import Decision
 
+#: Several processes agree on signals and on the clock once in so many steps.
 _STEPS_BETWEEN_VOTES = 4
-#: Launchers may pass on a Ctrl-C that the process has had already. One that comes later is meant.
+#: A launcher may repeat a Ctrl-C that the process has had already. Only a later one counts as a second.
 _ECHO_SECONDS = 1.0
 
 
 class Snapshotter(Unit):
-    """Keeps ``last.safetensors`` and ``best.safetensors`` in `folder`. Make it last: it links itself in.
+    """A unit that keeps ``last.safetensors`` and ``best.safetensors`` in `folder`.
 
-    It saves as a run begins, after each epoch, every `interval` seconds, and at the end. With
-    `handle_signals`, Ctrl-C or SIGTERM saves after the step under way, and then raises `KeyboardInterrupt`
-    or `SystemExit`. A folder that holds the snapshots of another run is refused.
+    Make it after all other units, since it links itself into the loop. It saves as a run begins, after each
+    epoch, every `interval` seconds, and at the end. With `handle_signals`, Ctrl-C or SIGTERM saves after the
+    step under way, and then raises `KeyboardInterrupt` or `SystemExit`. A folder that holds the snapshots of
+    another run is refused.
     """
 
     def __init__(
@@ -47,17 +49,17 @@ class Snapshotter(Unit):
         name: str = "snapshotter",
         **kwargs: Any,
     ) -> None:
-        require_number("Snapshotter", "interval", interval)
+        number(0)(interval, "interval", "Snapshotter")
         home, place = _find_loop(workflow)
         super().__init__(home, name=name, **kwargs)
         self.folder, self.interval, self.handle_signals = Path(folder).expanduser(), interval, handle_signals
-        self._whole = workflow
+        self._saved_workflow = workflow
         #: Plain data that each snapshot keeps beside the state, such as the run's settings.
         self.notes: dict[str, Any] = {}
         #: The checksum of the snapshot that this run read or wrote last, by which it knows its own folder.
         self._checksum: str | None = None
         self._saved_epochs = 0
-        #: False where the caller holds the folder's lock, for longer than the workflow runs.
+        #: Whether this unit locks the folder. A caller that holds the lock itself sets it to False.
         self.locks_folder = True
         self._is_in_loop = place is not None
         self._link_in(home, place)
@@ -66,34 +68,38 @@ class Snapshotter(Unit):
         super().init_unpickled()
         self._held_ = contextlib.ExitStack()
         self._has_begun_ = False
+        #: The number of the signal that has asked the run to stop, or 0, and the time when it came.
         self._signal_, self._signalled_at_ = 0, 0.0
-        self._due_, self._steps_, self._ends_ = 0.0, 0, 0
-        self._decision_: Any = None
-        self._loader_: Any = None
+        self._next_save_at_, self._steps_, self._end_point_runs_ = 0.0, 0, 0
+        self._decision_: Decision | None = None
+        self._loader_: Loader | None = None
 
     def initialize(self, **kwargs: Any) -> bool | None:
-        self._decision_, self._loader_ = first(self._whole, Decision), first(self._whole, Loader)
+        self._decision_, self._loader_ = (
+            first(self._saved_workflow, Decision),
+            first(self._saved_workflow, Loader),
+        )
         self._saved_epochs = self._epochs
         return None
 
     def run(self) -> None:
         if not self._has_begun_:
             self._begin()
-        received, is_due = self._signal_, monotonic() >= self._due_
+        received, is_due = self._signal_, monotonic() >= self._next_save_at_
         if self.peers.size > 1:
             received, is_due = self._vote(received, is_due)
-        # A test is short, is repeated on resume, and runs on weights that are not the last ones.
+        # Nothing is saved during the test, when the net holds the best weights and not the last ones.
         if (is_due or received or self._epochs != self._saved_epochs) and not self._is_testing:
             self._save()
         if received:
-            self.peers.gather(None)  # A process that left now would take the writing one with it.
+            self.peers.gather(None)  # If a process left now, the launcher would kill the writing one.
             raise KeyboardInterrupt if received == signal.SIGINT else SystemExit(128 + received)
 
     def stop(self) -> None:
         has_begun, self._has_begun_ = self._has_begun_, False
         with self._held_:
             # A hand-wired loop can reach its end without coming round to this unit again.
-            has_ended = self._home.end_point.run_calls > self._ends_
+            has_ended = self._home.end_point.run_calls > self._end_point_runs_
             if has_begun and has_ended and not hasattr(self._home, "link_after_step"):
                 self._save()
 
@@ -111,9 +117,11 @@ class Snapshotter(Unit):
         return self._loader_ is not None and self._loader_.minibatch_class == TEST
 
     def continue_from(self, checksum: str) -> None:
+        """Note that the workflow now has the state of the snapshot with this `checksum`."""
         self._checksum, self._saved_epochs = checksum, self._epochs
 
     def _link_in(self, home: Any, place: Any) -> None:
+        """Link this unit between two steps of the loop, at the `place` that `_find_loop` has found."""
         if place is home:
             home.link_after_step(self)
         elif isinstance(place, Loader):
@@ -123,13 +131,14 @@ class Snapshotter(Unit):
             self.insert_after(place or home.start_point)
 
     def _begin(self) -> None:
-        self._signal_, self._due_, self._steps_, self._has_begun_ = 0, 0.0, 0, True
-        self._ends_ = self._home.end_point.run_calls
+        """Start a run: make a snapshot due at once, and take over the signals until the run stops."""
+        self._signal_, self._next_save_at_, self._steps_, self._has_begun_ = 0, 0.0, 0, True
+        self._end_point_runs_ = self._home.end_point.run_calls
         if self.handle_signals and self._is_in_loop and threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                if (previous := signal.getsignal(number)) is not None:
-                    signal.signal(number, self._note_signal)
-                    self._held_.callback(signal.signal, number, previous)
+            for kind in (signal.SIGINT, signal.SIGTERM):
+                if (previous := signal.getsignal(kind)) is not None:
+                    signal.signal(kind, self._note_signal)
+                    self._held_.callback(signal.signal, kind, previous)
 
     def before_run(self) -> None:
         """Take the folder, before any unit can write to it."""
@@ -148,14 +157,14 @@ class Snapshotter(Unit):
             for left_by_a_crash in folder.glob(f".{name}.*.partial"):
                 left_by_a_crash.unlink(missing_ok=True)
 
-    def _note_signal(self, number: int, frame: object) -> None:
+    def _note_signal(self, kind: int, frame: object) -> None:
         if not self._signal_:
-            self._signal_, self._signalled_at_ = number, monotonic()
-        elif number == signal.SIGINT and monotonic() > self._signalled_at_ + _ECHO_SECONDS:
+            self._signal_, self._signalled_at_ = kind, monotonic()
+        elif kind == signal.SIGINT and monotonic() > self._signalled_at_ + _ECHO_SECONDS:
             raise KeyboardInterrupt
 
     def _vote(self, received: int, is_due: bool) -> tuple[int, bool]:
-        """The same answers in all processes, whose clocks and signals differ."""
+        """Agree with all processes on the signal that was received, and on whether a snapshot is due."""
         self._steps_ += 1
         if self._steps_ % _STEPS_BETWEEN_VOTES != 1:
             return 0, False
@@ -166,13 +175,16 @@ class Snapshotter(Unit):
     def _save(self) -> None:
         decision, epochs = self._decision_, self._epochs
         is_best = decision is None or (epochs != self._saved_epochs and decision.best_epoch == epochs)
-        # A run that goes on in a new folder brings its best weights along.
-        brings_best = not self._due_ and not is_best and epochs and first(self._whole, BestWeights)
-        earlier_best = capture(self._whole, True, self.notes) if brings_best else None
-        document = capture(self._whole, False, self.notes)
+        # The first save of a run that resumes in a new folder also writes its earlier best weights.
+        brings_best = (
+            not self._next_save_at_ and not is_best and epochs and first(self._saved_workflow, BestWeights)
+        )
+        earlier_best = capture(self._saved_workflow, True, self.notes) if brings_best else None
+        document = capture(self._saved_workflow, False, self.notes)
         if self.peers.rank == 0:
             pieces = container.serialise(document)
-            # The best goes first: after a crash between the two, the epoch is repeated and writes it again.
+            # The best file is written first, so that a crash between the two only repeats the epoch.
+            # In a new folder it comes second, since a folder without a last snapshot cannot be resumed.
             if is_best and (self.folder / LAST).exists():
                 container.write(self.folder / BEST, pieces)
                 is_best = False
@@ -182,11 +194,11 @@ class Snapshotter(Unit):
                 container.write(self.folder / BEST, pieces)
             elif earlier_best is not None and not (self.folder / BEST).exists():
                 container.write(self.folder / BEST, container.serialise(earlier_best))
-        self._saved_epochs, self._due_ = epochs, monotonic() + self.interval
+        self._saved_epochs, self._next_save_at_ = epochs, monotonic() + self.interval
 
 
 def _find_loop(workflow: Workflow) -> tuple[Workflow, Unit | None]:
-    """The workflow that holds the loop, and the unit that marks where one step ends and the next begins."""
+    """Return the workflow that holds the loop, and the unit that marks the start of a step, if any."""
     for unit in (workflow, *workflow.walk()):
         if isinstance(unit, Workflow) and hasattr(unit, "link_after_step"):
             return unit, unit

@@ -1,4 +1,4 @@
-"""Whatever holds a trained net, as a snapshot: a file, a run's folder, a workflow or a `Net`."""
+"""Makes a snapshot of whatever holds a trained net: a file, a run's folder, a workflow or a `Net`."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from veles_lite.support.files import RUN_RECORD
 from veles_lite.support.text import for_shell
 from veles_lite.workflow import Workflow
 
-#: The runs of ``--ensemble`` and ``--folds`` have folders of these names, with their numbers.
+#: The runs of an ensemble and of a cross-validation have folders such as ``member-1`` and ``fold-1``.
 MEMBER, FOLD = "member", "fold"
 
 
 def snapshot_of(source: Any) -> Snapshot:
-    """A run's folder stands for its best snapshot, and a workflow for its present weights."""
+    """Return the snapshot of `source`: the best one of a run's folder, the present weights of a workflow."""
     if isinstance(source, Snapshot):
         return source
     if isinstance(source, Net):
@@ -49,7 +49,7 @@ def snapshot_of(source: Any) -> Snapshot:
 
 
 def members_of(source: Any) -> list[Any]:
-    """Those of a list or of an ensemble's folder; else `source` alone."""
+    """Return the models in a list or in the folder of a series, or else `source` alone."""
     if isinstance(source, list | tuple):
         if not source:
             raise ConfigError("The list of models to average is empty.")
@@ -62,7 +62,7 @@ def members_of(source: Any) -> list[Any]:
 
 
 def record_in(folder: Path, name: str = RUN_RECORD) -> dict[str, Any]:
-    """What a JSON file of a run's folder holds, or nothing if it is missing or damaged."""
+    """Return the dict in a JSON file of a run's folder, or an empty one if it is missing or damaged."""
     with contextlib.suppress(OSError, ValueError):
         if isinstance(found := json.loads((folder / name).read_bytes()), dict):
             return found
@@ -75,7 +75,7 @@ def series_record(folder: Path) -> dict[str, Any]:
 
 
 def _require_finished(folder: Path, runs: list[Path]) -> None:
-    """An average over missing or half-trained members would pass for the ensemble."""
+    """Refuse an unfinished series, whose missing or half-trained runs would spoil the average."""
     record = series_record(folder)
     option, noun = ("folds", "folds") if "folds" in record else ("ensemble", "members")
     if (count := record.get(option)) is None:
@@ -93,7 +93,7 @@ def _require_finished(folder: Path, runs: list[Path]) -> None:
 
 
 def _runs_within(folder: Path) -> list[Path]:
-    """Each fold is a model too."""
+    """Return the folders of the members or folds within `folder`, in order."""
     if not os.path.isdir(folder) or (folder / BEST).exists():  # noqa: PTH112
         return []
     runs = [run for kind in (MEMBER, FOLD) for run in folder.glob(f"{kind}-[0-9]*") if run.is_dir()]
@@ -101,6 +101,6 @@ def _runs_within(folder: Path) -> list[Path]:
 
 
 def spare_workflow(source: Any, snapshot: Snapshot) -> Workflow | None:
-    """A copy of `source` for prediction to use up, if it is a workflow whose net was wired by hand."""
+    """Return a copy of `source` if it is a hand-wired workflow, whose units prediction takes over."""
     is_needed = isinstance(source, Workflow) and snapshot.net is not None and snapshot.net["layers"] is None
     return copy.deepcopy(source) if is_needed else None

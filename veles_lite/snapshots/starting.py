@@ -1,4 +1,4 @@
-"""Starting a new run from the weights of a snapshot."""
+"""Starts a new run from the weights of a snapshot."""
 
 from __future__ import annotations
 
@@ -16,16 +16,19 @@ from veles_lite.snapshots.capture import describe_data
 from veles_lite.snapshots.container import Snapshot, SnapshotError
 from veles_lite.snapshots.stored_net import missing_types, stored_net
 from veles_lite.snapshots.trained import stored_preprocessing
+from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.training.live_net import all_layers_of, net_of
 
 
 class Start(NamedTuple):
-    #: The layers with parameters that took the stored ones.
+    """What `start_from` has done with the layers that have parameters."""
+
+    #: The names of the layers that took the stored parameters.
     taken: list[str]
-    #: Those that did not, each with the reason.
+    #: The layers that keep their initial parameters, each with the reason.
     afresh: dict[str, str]
-    #: Stored layers that the workflow lacks.
+    #: The names of the stored layers that the workflow lacks.
     unused: list[str]
 
 
@@ -47,7 +50,7 @@ def start_from(workflow: Workflow, snapshot: Snapshot) -> Start:
         if len(afresh) == len(learned):
             cause = "; ".join(f"{name!r}: {reason}" for name, reason in list(afresh.items())[:3])
             raise SnapshotError(
-                f"No layer of {snapshot.path} fits the workflow. {cause or 'That has no weights'}."
+                f"No layer of {snapshot.path} fits the workflow. {cause or 'The workflow has no weights'}."
             )
         for name in (name for name, reason in reasons.items() if reason is None):
             units[name].set_state(states[name])
@@ -55,10 +58,11 @@ def start_from(workflow: Workflow, snapshot: Snapshot) -> Start:
     return Start([name for name in learned if name not in afresh], afresh, unused)
 
 
-def _misfit(name: str, unit: object, states: dict[str, dict]) -> str | None:
+def _misfit(name: str, unit: Unit, states: dict[str, dict]) -> str | None:
+    """Return why the stored state of this name does not fit `unit`, or None if it does."""
     if name not in states:
         return "the snapshot has no layer of that name"
-    own, stored = portable(unit.get_state()), states[name]  # type: ignore[attr-defined]
+    own, stored = portable(unit.get_state()), states[name]
     shapes = (
         (key, getattr(own[key], "shape", None), getattr(stored[key], "shape", None))
         for key in own
@@ -73,7 +77,7 @@ def _misfit(name: str, unit: object, states: dict[str, dict]) -> str | None:
 
 
 def _scrambled(net: Net, stored: Net) -> Iterator[tuple[str, str]]:
-    """Yield the layers whose weights fit only because the sizes of a flattened input multiply alike."""
+    """Yield each layer whose weights fit only by chance, since it flattens an input of another shape."""
     for node in (node for node in net.nodes if node.parameters and node.name in stored):
         mine, theirs = _unflattened_input(net, node.name), _unflattened_input(stored, node.name)
         is_shaped = len(mine) > 1 and len(theirs) > 1
@@ -82,7 +86,10 @@ def _scrambled(net: Net, stored: Net) -> Iterator[tuple[str, str]]:
 
 
 def _unflattened_input(net: Net, layer: str) -> tuple[int, ...]:
-    """Return the long axes of what a layer reads, if that layer gives a vector; otherwise none."""
+    """Return the shape that a dense layer's input had before it was flattened, without axes of size 1.
+
+    The shape is empty for any other layer.
+    """
     if not (net[layer].inputs and is_vector(net, layer)):
         return ()
     name = net[layer].inputs[0]
@@ -95,7 +102,7 @@ def _unflattened_input(net: Net, layer: str) -> tuple[int, ...]:
 
 
 def _have_other_columns(workflow: Workflow, snapshot: Snapshot) -> bool:
-    """Two tables of one width may give a net's inputs other meanings."""
+    """Whether the data is a table with other columns than the stored run's, whatever its width."""
     both = getattr(first(workflow, Loader), "preprocessing", None), stored_preprocessing(snapshot)
     own, stored = (each and each.reader.metadata().get("input_names") for each in both)
     return bool(own and stored and own != stored)

@@ -1,7 +1,8 @@
-"""A `Net` as the plain data of a snapshot, and back."""
+"""Turns a `Net` into the plain data of a snapshot, and back."""
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -14,17 +15,20 @@ from veles_lite.net.layer_list import node_of, resolve_layers, ties_of
 from veles_lite.net.provenance import plain
 from veles_lite.net.registry import OWN_PREFIX, forward_class, is_built_in_type, is_defined
 from veles_lite.net.shapes import with_shapes
+from veles_lite.net.source import Arrangement, Source
 from veles_lite.settings import parsed_settings, unstored_settings
 from veles_lite.signature import Signature
 from veles_lite.snapshots.container import Snapshot, SnapshotError
-from veles_lite.snapshots.stored_source import describe_source, stored_source
 
 GIVE_WORKFLOW = "Give its workflow file too: --workflow FILE, or workflow= in Python."
-#: A layer may put a setting into its kernels' text, so a stored one is no more than a word.
+#: A layer may put a setting into its kernels' text, so text in a stored setting may only be one word.
 _WORD = re.compile(r"[\w.-]*")
+#: The fields of a `Source` that map our names to an `Arrangement` each.
+_ARRANGED = ("inputs", "outputs", "arrays")
 
 
 def describe_net(net: Net, states: Mapping[str, Any], preprocessing: Any = None) -> dict[str, Any]:
+    """Return the field ``net`` of a snapshot. `states` has the state of each unit of the forward pass."""
     return {
         "dtype": net.dtype.name,
         "inputs": {name: {"shape": list(x.sample_shape), "axes": x.axes} for name, x in net.inputs.items()},
@@ -33,13 +37,13 @@ def describe_net(net: Net, states: Mapping[str, Any], preprocessing: Any = None)
         "preprocessing": preprocessing,
         "layers": None if unstorable(net) else list(map(describe_layer, net.nodes)),
         "states": dict(states),
-        "source": describe_source(net),
+        "source": _describe_source(net),
         "signature": net.source.signature.to_stored(),
     }
 
 
 def unstorable(net: Net) -> str | None:
-    """What keeps the net's layers from being stored, if anything."""
+    """Return the reason why the net's layers cannot be stored, or None if they can."""
     for node in net.nodes:
         if node.type is None:
             return f"{node.unit_class.__name__} {node.name!r} was wired by hand"
@@ -50,7 +54,10 @@ def unstorable(net: Net) -> str | None:
 
 
 def missing_types(snapshot: Snapshot) -> list[str] | None:
-    """The layer types that have to be defined first, or None if only its workflow can make the net."""
+    """Return the stored layer types that are not defined, or None if the net has no stored layers.
+
+    A net without stored layers was wired by hand, so only its workflow can make it.
+    """
     with snapshot.trusting():
         if (layers := snapshot.require_net()["layers"]) is None:
             return None
@@ -58,13 +65,14 @@ def missing_types(snapshot: Snapshot) -> list[str] | None:
 
 
 def stored_inputs(stored: Mapping[str, Any]) -> dict[str, Value]:
+    """Return the inputs of the net that `describe_net` has described, by name."""
     if (dtype := stored["dtype"]) not in ("float32", "float64"):
         raise ValueError(f"a net cannot compute in {dtype!r}")
     return {name: Value.of_samples(x["shape"], dtype, x["axes"]) for name, x in stored["inputs"].items()}
 
 
 def stored_net(snapshot: Snapshot) -> Net:
-    """The net of a snapshot, checked as a user's list of layers is."""
+    """Return the net of a snapshot, with its weights. It is checked as a user's list of layers is."""
     if (missing := missing_types(snapshot)) is None:
         raise SnapshotError(f"The net of {snapshot.path} was wired by hand. {GIVE_WORKFLOW}")
     if missing:
@@ -77,13 +85,13 @@ def stored_net(snapshot: Snapshot) -> Net:
         with snapshot.trusting():
             inputs, layers = stored_inputs(stored), stored["layers"]
             listed = resolve_layers(
-                list(map(_listed, layers)), list(inputs), [each["name"] for each in layers]
+                list(map(_as_listed, layers)), list(inputs), [each["name"] for each in layers]
             )
             nodes = [node_of(layer).changed(state=dict(stored["states"][layer["name"]])) for layer in listed]
             net = with_shapes(Net(inputs, nodes, stored["outputs"], snapshot.seed).check())
             for layer in layers:
                 _check_shapes(net, net[layer["name"]], tuple(layer["output_shape"]))
-            net = net.changed(stored_source(stored.get("source"), net))
+            net = net.changed(_stored_source(stored.get("source"), net))
             net = net.with_signature(Signature.from_stored(stored["signature"]))
     except SnapshotError:
         raise
@@ -99,6 +107,7 @@ def _type_of(layer: Mapping[str, Any]) -> str:
 
 
 def describe_layer(node: Node) -> dict[str, Any]:
+    """Return the entry of one layer in the field ``layers``."""
     assert node.output is not None
     learning = {
         key: value for key, value in node.gradient_settings.items() if _is_storable(object, key, value)
@@ -116,7 +125,8 @@ def describe_layer(node: Node) -> dict[str, Any]:
     }
 
 
-def _listed(layer: Mapping[str, Any]) -> dict[str, Any]:
+def _as_listed(layer: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a stored layer as an item of a list of layers, or raise `ValueError` for a foreign setting."""
     listed = {
         key: layer[key] for key in ("type", "name", "inputs", "tied_to", "shares", "frozen") if key in layer
     }
@@ -133,6 +143,7 @@ def _listed(layer: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check_shapes(net: Net, node: Node, output_shape: tuple[int, ...]) -> None:
+    """Raise `BadFormatError` unless the rebuilt layer has its stored output shape and its parameters."""
     if (now := net.value_of(node.name).sample_shape) != output_shape:
         raise BadFormatError(f"{node.name!r} gave {output_shape}, and now gives {now}.")
     for name, shape in node.parameters.items():
@@ -141,11 +152,13 @@ def _check_shapes(net: Net, node: Node, output_shape: tuple[int, ...]) -> None:
 
 
 def _own_settings(node: Node) -> dict[str, Any]:
+    """Return the settings of a layer but for those that belong to a machine, such as an algorithm."""
     local = unstored_settings(node.unit_class)
     return {key: value for key, value in node.settings.items() if key not in local}
 
 
 def _is_storable(cls: type, key: str, value: Any) -> bool:
+    """Whether a setting holds only numbers and single words, or is text that its layer parses."""
     try:
         return _is_words(plain(value)) or key in parsed_settings(cls)
     except TypeError:
@@ -159,6 +172,67 @@ def _is_words(value: Any) -> bool:
 
 
 def _with_lists(value: Any) -> Any:
+    """Return `value` with lists in place of its tuples."""
     if isinstance(value, dict):
         return {key: _with_lists(item) for key, item in value.items()}
     return list(map(_with_lists, value)) if isinstance(value, tuple) else value
+
+
+# What a net remembers of the model that it was imported from
+
+
+def _describe_source(net: Net) -> dict[str, Any] | None:
+    """Describe how an imported net maps to its source, for the layers that it still has."""
+    if not (source := net.source).inputs:
+        return None
+    names = {*net.inputs, *(node.name for node in net.nodes)}
+    arranged = {
+        field: {
+            key: x and _as_lists(x)
+            for key, x in getattr(source, field).items()
+            if key.partition("/")[0] in names
+        }
+        for field in _ARRANGED
+    }
+    return arranged | {"others": source.others, "built_in": list(source.built_in), "aliases": source.aliases}
+
+
+def _as_lists(x: Arrangement) -> list[Any]:
+    optional = [x.blocks, (x.batch_axis,)] if x.blocks or x.batch_axis else []
+    return [x.name, *map(list, (x.shape, x.factors, x.order, *optional))]
+
+
+def _stored_source(stored: Mapping[str, Any] | None, net: Net) -> Source:
+    """Return the stored `Source` of `net`. One that does not fit raises `ValueError` or the like."""
+    if stored is None:
+        return Source()
+    arrays = {f"{node.name}/{name}": x for node in net.nodes for name, x in (node.state or {}).items()}
+
+    def arrangement(field: str, key: str, name: str, *numbers: list[int]) -> Arrangement:
+        shape, factors, order, *optional = (tuple(map(int, each)) for each in numbers)
+        blocks, (batch_axis,) = optional or ((), (0,))
+        theirs = Arrangement(str(name), shape, factors, order, blocks, batch_axis)
+        size = np.size(arrays[key]) if field == "arrays" else math.prod(net.value_of(key).sample_shape)
+        whole, (count, *picks) = math.prod(theirs.shape), theirs.blocks or (1, 0)
+        has_blocks = count > 0 and not whole % count and all(0 <= pick < count for pick in picks)
+        fits = (
+            has_blocks
+            and theirs.size == size
+            and math.prod(factors) == whole
+            and 0 <= batch_axis <= len(shape)
+        )
+        if not fits or sorted(theirs.order) != list(range(len(theirs.factors))):
+            raise ValueError(f"{key!r} does not fit {name!r} of its source")
+        return theirs
+
+    arranged: dict[str, Any] = {
+        field: {key: x and arrangement(field, key, *x) for key, x in stored[field].items()}
+        for field in _ARRANGED
+    }
+    others = {name: np.asarray(array) for name, array in stored["others"].items()}
+    return Source(
+        **arranged,
+        others=others,
+        built_in=tuple(name for name in stored["built_in"] if name in others),
+        aliases={alias: str(name) for alias, name in stored["aliases"].items()},
+    )

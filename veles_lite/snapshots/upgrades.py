@@ -23,7 +23,7 @@ _FORMAT_1_TYPES = frozenset(
 
 
 def _from_version_1(document: Document) -> None:
-    # The sums of a backward pass were taken for layers, which a resumed run had to have.
+    # Format 1 listed the units that sum gradients as required layers, though they have no state.
     units = document["units"]
     for key in [key for key in units if key.startswith("err_sum_") and not units[key]["state"]]:
         del units[key]
@@ -38,7 +38,7 @@ def _from_version_1(document: Document) -> None:
 def _from_version_2(document: Document) -> None:
     if (net := document.get("net")) is None:
         return
-    # This dict did not say enough to resize as the source does, so that is left to the loader, as it was.
+    # Format 2 has no signature. It does not say how the source resizes, so the loader goes on doing that.
     pictures = (net.get("source") or {}).pop("pictures", None) or {}
     taken = Input(dtype=net["dtype"])
     if {"mean", "std"} <= set(pictures):
@@ -48,7 +48,7 @@ def _from_version_2(document: Document) -> None:
     net["signature"] = Signature((taken,), tuple(outputs)).to_stored()
 
 
-#: For each version but the last, what changes its document into one of the next.
+#: For each earlier format version, the function that changes its document into one of the next version.
 UPGRADES: dict[int, Callable[[Document], None]] = {1: _from_version_1, 2: _from_version_2}
 
 

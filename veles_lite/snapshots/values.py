@@ -1,4 +1,7 @@
-"""Python values as strict JSON and named tensors. What JSON lacks is an object with one ``$`` key."""
+"""Encodes Python values as strict JSON and named tensors.
+
+What JSON lacks, such as a tuple or an array, becomes an object with one key that starts with ``$``.
+"""
 
 from __future__ import annotations
 
@@ -14,14 +17,14 @@ from veles_lite.mutable import Bool
 
 
 class Encoder:
-    """Collects the `tensors` that the encoded values refer to."""
+    """Encodes values, and collects the `tensors` that they refer to."""
 
     def __init__(self) -> None:
         self.tensors: dict[str, np.ndarray] = {}
         self._seen: dict[int, tuple[str, Any]] = {}
 
     def __call__(self, value: Any, place: str) -> Any:
-        """`place` names the value's tensors, and the value in errors."""
+        """Return `value` as JSON data. `place` names its tensors, and names the value in errors."""
         if isinstance(value, np.ndarray | Array) and (isinstance(value, np.ndarray) or value):
             return {"$tensor": self._tensor(value, place)}
         if isinstance(value, np.number | np.bool_):
@@ -46,6 +49,7 @@ class Encoder:
         raise _unstorable(place, f"a {type(value).__name__}")
 
     def _tensor(self, value: Any, place: str) -> str:
+        """Add an array to `tensors`, unless it is there already, and return its name."""
         if id(value) not in self._seen:
             array = np.asarray(value)
             if array.dtype.kind not in "buif" or array.itemsize > 8:
@@ -59,7 +63,7 @@ class Encoder:
 
 
 def decode(value: Any, tensors: Mapping[str, np.ndarray]) -> Any:
-    """Take back what an `Encoder` gave."""
+    """Return the value that an `Encoder` turned into `value` and `tensors`."""
     readers: dict[str, Callable[[Any], Any]] = {
         "$tensor": tensors.__getitem__,
         "$scalar": lambda name: tensors[name].reshape(())[()],

@@ -1,4 +1,4 @@
-"""``veles-lite devices``."""
+"""``veles-lite devices``, which lists the devices, or checks one."""
 
 import argparse
 import logging
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.check:
         from veles_lite.checkup.report import check
 
-        # Notes of its trainings would cut the table.
+        # The check trains small nets, whose log lines would interrupt its table.
         logging.getLogger("veles_lite").setLevel(logging.WARNING)
         is_right = check(
             OpenCLDevice(arguments.device), lambda line: print(printable(line).rstrip(), flush=True)
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError("-d chooses the device for --check; the list has all of them.")
     try:
         candidates = discovery.candidates(retry=True)
-    except DeviceNotFoundError:  # The choice below says why.
+    except DeviceNotFoundError:  # The reason is printed with the default device, below.
         candidates = []
     rows = [("Choose with", "Kind", "Name", "Runtime", "Memory", "State")]
     for found in sorted(candidates, key=lambda candidate: candidate.spec):

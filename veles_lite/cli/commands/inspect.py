@@ -1,4 +1,4 @@
-"""``veles-lite inspect``."""
+"""``veles-lite inspect``, which describes a data set or a model."""
 
 import argparse
 
@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _about_data(arguments: argparse.Namespace) -> list[str]:
-    """The lines with which a run would open. Its warnings are logged, as a run's are."""
+    """Return the lines with which a run on this data would open. Warnings are logged, as in a run."""
     from veles_lite.backends import NumpyDevice
     from veles_lite.cli.progress import about_data
     from veles_lite.loader import FileLoader, describe

@@ -1,4 +1,4 @@
-"""``veles-lite new``."""
+"""``veles-lite new``, which writes a workflow file to start from."""
 
 import argparse
 import itertools
@@ -23,7 +23,7 @@ from veles_lite.znicz.standard_workflow import StandardWorkflow
 root.mine.update(
     {
         "data_path": None,  # Where the data is when there is no --data.
-        # What is None is found out from the data. Where that leaves a doubt, a message names the setting.
+        # Settings that are None are worked out from the data. If that fails, a message names the setting.
         "reading": {
 READING
         },
@@ -34,7 +34,7 @@ READING
         # Augmentation, such as [{"type": "random_translate", "padding": 2}, "random_horizontal_flip"].
         "pipeline": [],
         "gd": {"optimizer": "adamw", "learning_rate": 0.003, "weights_decay": 0.01},
-        # By default as usual() gives them.
+        # If these three are None, usual() below chooses them.
         "minibatch_size": None,
         "epochs": None,
         "moving_average": None,  # Such as 0.99, to validate and keep an average of the weights.
@@ -43,7 +43,7 @@ READING
 
 
 def layers(loader, data):
-    """The net for the loader's samples. The last layer takes its size from the classes or targets."""
+    """Return the net for the loader's samples. The last layer takes its size from the targets."""
     shape, task = loader.sample_shape, task_named(data.targets)
     head = {"type": task.RECIPE.head}
     if data.layout is not None:  # Or [{"type": "lstm", "output_sample_shape": 64}, head]
@@ -60,7 +60,7 @@ def layers(loader, data):
 
 
 def usual(data):
-    """The minibatch size, the epochs and the moving average that suit the data."""
+    """Return the minibatch size, the epochs and the moving average that suit the data."""
     if data.layout is not None:  # Many sets of signals are tiny, and need more epochs.
         return 16, max(10, min(200, 30_000 // data.class_lengths[-1])), None
     if data.has_repeated_cases:
@@ -83,7 +83,7 @@ def run(load, main):
         layers=lambda loader: layers(loader, data),
         loader_config={
             **source,
-            "summary": data,  # Spares reading the data again.
+            "summary": data,  # With this, the loader need not read the data again.
             "targets": data.targets,
             "normalization_type": "auto" if len(data.sample_shape) == 3 or data.layout else "standard",
             "target_normalization_type": "standard",
@@ -108,11 +108,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _reading_settings() -> str:
+    """Return the template's lines for the options of all formats, each with its default and its help."""
     from veles_lite.loader.formats.options import option_groups
 
     lines, indent = [], " " * 12
     for title, groups in itertools.groupby(option_groups(), lambda group: group.TITLE):
-        lines.append(f"{indent}# Of {title}:\n")
+        lines.append(f"{indent}# For {title}:\n")
         for group in groups:
             for name, option in group.declared().items():
                 value, text = getattr(group(), name), option.help[:1].upper() + option.help[1:]

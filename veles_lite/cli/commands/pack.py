@@ -1,4 +1,4 @@
-"""``veles-lite pack``."""
+"""``veles-lite pack``, which decodes a data set once, for streaming."""
 
 import argparse
 import contextlib
