@@ -79,9 +79,15 @@ class AcceleratedUnit(Unit):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for interface, method in ((INumpyUnit, "numpy_run"), (IOpenCLUnit, "ocl_run")):
-            if hasattr(cls, method) and not interface.implementedBy(cls):
-                classImplements(cls, interface)
+        # Having the method declares the interface. That is slow, so only the first class with it does so.
+        units = [base for base in cls.__bases__ if issubclass(base, AcceleratedUnit)]
+        interfaces = [
+            interface
+            for interface, method in ((INumpyUnit, "numpy_run"), (IOpenCLUnit, "ocl_run"))
+            if hasattr(cls, method) and not any(hasattr(base, method) for base in units)
+        ]
+        if interfaces:
+            classImplements(cls, *interfaces)
 
     def init_unpickled(self) -> None:
         super().init_unpickled()

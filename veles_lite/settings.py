@@ -183,12 +183,13 @@ class Setting:
     parsed: bool = False
     #: Whether the class has no keyword for it, as `fixed` declares. `doc` then gives the reason.
     is_fixed: bool = False
-    #: The class that declared it.
+    #: The class that declared it, and its name there.
     owner: type = object
+    name: str = ""
 
     def __set_name__(self, owner: Any, name: str) -> None:
         """File the declaration with the class, and leave a plain attribute, which costs nothing to read."""
-        self.owner = owner
+        self.owner, self.name = owner, name
         _own_settings(owner)[name] = self
         setattr(owner, name, self.initial_value)
 
@@ -197,10 +198,16 @@ class Setting:
         """The attribute's value if the constructor is not given one."""
         return None if isinstance(self.default, _NoDefault) else self.default
 
-    def checked(self, value: Any, name: str, owner: object) -> Any:
+    @functools.cached_property
+    def parameter(self) -> inspect.Parameter:
+        """The setting as a part of a constructor's signature."""
+        default = inspect.Parameter.empty if self.default is REQUIRED else self.initial_value
+        return inspect.Parameter(self.name, inspect.Parameter.KEYWORD_ONLY, default=default)
+
+    def checked(self, value: Any, owner: object) -> Any:
         """Return the normal form of `value`, or raise `ConfigError`."""
         is_unset = value is None and (self.default is None or self.default is DEMANDED)
-        return value if is_unset or self.check is None else self.check(value, name, owner)
+        return value if is_unset or self.check is None else self.check(value, self.name, owner)
 
 
 def setting(
@@ -269,13 +276,13 @@ class Configurable:
             if declared.check is None:
                 continue
             if name in attributes:
-                attributes[name] = declared.checked(attributes[name], name, self)
+                attributes[name] = declared.checked(attributes[name], self)
             else:  # It is linked to another unit, where its form cannot be changed.
                 self.checked(name)
 
     def checked(self, name: str) -> Any:
         """Return the normal form of a setting, also of one that was linked, or assigned since the check."""
-        return self._declarations[name].checked(getattr(self, name), name, self)
+        return self._declarations[name].checked(getattr(self, name), self)
 
     def _refuse_keywords(self, given: Iterable[str]) -> None:
         valid = keywords_of(type(self))
@@ -344,31 +351,31 @@ def _own_settings(cls: Any) -> dict[str, Setting]:
 
 def _show_settings_in_signature(cls: Any) -> None:
     """Have `help` and `inspect.signature` list the settings among the constructor's keywords."""
-    constructor = vars(cls).get("__init__") or _passing_constructor(cls)
-    parameters = inspect.signature(constructor).parameters.values()
-    if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
+    is_written = "__init__" in vars(cls)
+    *named, rest = inspect.signature(cls.__init__).parameters.values()
+    if rest.kind != rest.VAR_KEYWORD:
         return
-    *named, rest = parameters
-    settings, is_written = settings_of(cls), not hasattr(constructor, "is_generated")
     if not is_written:
         named = [parameter for parameter in named if parameter.name not in cls._declarations]
+        cls.__init__ = _passing_constructor(cls)
     taken = {parameter.name for parameter in named}
-    for name, declared in settings.items():
-        if name not in taken:
-            # A hand-written constructor may well supply a required setting itself.
-            is_required = declared.default is REQUIRED and (not is_written or declared.owner is cls)
-            default = inspect.Parameter.empty if is_required else declared.initial_value
-            named.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
-    constructor.__signature__ = inspect.Signature([*named, rest])
+    for name, declared in settings_of(cls).items():
+        if name in taken:
+            continue
+        # A hand-written constructor may well supply a required setting of its bases itself.
+        if is_written and declared.default is REQUIRED and declared.owner is not cls:
+            named.append(declared.parameter.replace(default=None))
+        else:
+            named.append(declared.parameter)
+    cls.__init__.__signature__ = inspect.Signature([*named, rest])
 
 
 def _passing_constructor(cls: Any) -> Any:
-    """Give `cls` a constructor that only calls the inherited one, so that it can have its own signature."""
+    """Return a constructor that only calls the inherited one, so that `cls` can have its own signature."""
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         super(cls, self).__init__(*args, **kwargs)
 
-    vars(__init__).update(is_generated=True, __signature__=inspect.signature(cls.__init__))
+    __init__.is_generated = True  # type: ignore[attr-defined]
     __init__.__qualname__ = f"{cls.__qualname__}.__init__"
-    cls.__init__ = __init__
     return __init__

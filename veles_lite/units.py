@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -14,7 +16,7 @@ from zope.interface.verify import verifyObject
 
 from veles_lite import prng
 from veles_lite.distributable import Peers
-from veles_lite.engine.hooks import install_hooks
+from veles_lite.engine.fallback import with_fallback
 from veles_lite.error import BadFormatError, MissingAttributeError, UserError, VelesException
 from veles_lite.memory import Array
 from veles_lite.mutable import Bool, Link, LinkableAttribute, link
@@ -130,7 +132,7 @@ class Unit(Configurable):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        install_hooks(cls)
+        _install_hooks(cls)
 
     def __repr__(self) -> str:
         kind = type(self).__name__
@@ -351,6 +353,53 @@ class Unit(Configurable):
             raise NotInitializedError(f"{self} was run before it was initialized.")
         self.warning("%s was run after it had been stopped, and did nothing.", self)
         return False
+
+
+def _install_hooks(cls: type[Unit]) -> None:
+    """Wrap the class's `initialize` and `run`. Calls through ``super()`` pass straight through them."""
+    for name, wrap in (("initialize", _checked_initialize), ("run", _counted_run)):
+        method = getattr(cls, name, None)
+        if method is not None and getattr(method, "hooked", None) is not method:
+            wrapper: Any = functools.wraps(method)(wrap(method))
+            wrapper.hooked = wrapper
+            setattr(cls, name, wrapper)
+
+
+def _checked_initialize(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `method` between the unit's ``before_initialize`` and ``after_initialize``."""
+
+    def between_hooks(self: Unit, *args: Any, **kwargs: Any) -> Any:
+        self.is_initialized = False
+        self.before_initialize(*args, **kwargs)
+        if method(self, *args, **kwargs):
+            return True
+        self.after_initialize()
+        self.is_initialized = True
+        return None
+
+    on_any_device = with_fallback(between_hooks)
+
+    def initialize(self: Unit, *args: Any, **kwargs: Any) -> Any:
+        if type(self).initialize is not initialize:
+            return method(self, *args, **kwargs)
+        return (on_any_device if self._MAY_CHANGE_DEVICE else between_hooks)(self, *args, **kwargs)
+
+    return initialize
+
+
+def _counted_run(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `method` with a check that the unit may run, and a count of its calls and their time."""
+
+    def run(self: Unit) -> None:
+        if type(self).run is not run:
+            method(self)
+        elif (self.is_initialized and not self.stopped) or self._may_run():
+            started = perf_counter()
+            method(self)
+            self.total_run_time += perf_counter() - started
+            self.run_calls += 1
+
+    return run
 
 
 class TrivialUnit(Unit):

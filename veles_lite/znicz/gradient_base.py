@@ -112,9 +112,7 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings, HasTraits):
     def checked(self, name: str) -> Any:
         """Return the normal form of a setting of this unit, or of its `LAYER`."""
         declared = settings_of(self.LAYER).get(name)
-        return (
-            super().checked(name) if declared is None else declared.checked(getattr(self, name), name, self)
-        )
+        return super().checked(name) if declared is None else declared.checked(getattr(self, name), self)
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         """Allocate `err_input` like `input`, and a gradient like each parameter.
