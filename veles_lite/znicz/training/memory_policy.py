@@ -68,7 +68,7 @@ class MemoryPolicy:
         pinned = list(self._pinned(net, forwards, gds))
         self._plan = functools.cache(functools.partial(self.planner.plan, order, pinned, workflow.device))
         # With keep="all" there is nothing to carry out, so the plan is only worked out if it is asked for.
-        if self.keep != "all" and workflow.device.can_run:
+        if self.keep != "all":
             self.planner.carry_out(self.plan)
 
     def _pinned(
