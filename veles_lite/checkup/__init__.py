@@ -1,1 +1,1 @@
-"""Tries a device: every family of kernels against NumPy, and its speed."""
+"""Checks a device: it compares every family of kernels with NumPy, and measures its speed."""

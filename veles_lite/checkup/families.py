@@ -1,6 +1,6 @@
 """Small nets and training runs that, between them, launch every family of kernels.
 
-Sums feed only smooth functions: at a kink, rounding alone could flip a gradient.
+Only smooth functions follow a sum. At a kink such as ReLU's, rounding alone could change a gradient.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ def _conv(size: int, kernels: int = 64, **settings: Any) -> dict[str, Any]:
     return _window("conv", size, n_kernels=kernels, padding=size // 2, **settings)
 
 
-#: The input's shape, and the layers.
+#: For each family, the shape of the input and the layers.
 NETS: dict[str, tuple[tuple[int, ...], Layers]] = {
     "dense": ((512, 1024), [{"type": "all2all_tanh", "output_sample_shape": 1024}]),
     "convolution 3x3": (_IMAGES, [_conv(3)]),
@@ -55,7 +55,7 @@ NETS: dict[str, tuple[tuple[int, ...], Layers]] = {
 
 
 def trainings() -> dict[str, dict[str, Any]]:
-    """The settings of workflows, whose weights are compared after three epochs."""
+    """Return the settings of workflows, whose weights are compared after three epochs."""
     rng = np.random.default_rng(0)
     images = rng.integers(0, 256, (20, 8, 8, 3), np.uint8)
     scaled = {"type": "normalize", "mean": 128, "std": 64}

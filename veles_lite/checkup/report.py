@@ -1,23 +1,50 @@
-"""The lines of ``veles-lite devices --check``."""
+"""Runs each family of kernels on a device and on NumPy, for the report of ``veles-lite devices --check``."""
 
 from __future__ import annotations
 
 import platform
-from collections.abc import Callable
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
 
-from veles_lite import __version__
-from veles_lite.backends import OpenCLDevice
-from veles_lite.checkup import measuring
+from veles_lite import __version__, prng
+from veles_lite.backends import Device, NumpyDevice, OpenCLDevice
+from veles_lite.checkup import families
 from veles_lite.error import DeviceError
+from veles_lite.net import Net
+from veles_lite.net.parameters import Parameters
+from veles_lite.net.running import Mode, build_executable
+from veles_lite.znicz.standard_workflow import StandardWorkflow
 
+#: The largest error that counts as right, as a share of an array's largest value.
+TOLERANCE = 1e-4
+#: A time is the median of this many rounds, each of about this length.
+_ROUNDS, _ROUND_SECONDS = 3, 0.03
 _ROW = "{:<30}{:>9}{:>10}{:>9}{:>8}  {}"
+#: This many lines of a failure's message are shown.
+_ERROR_LINES = 12
+
+
+class Finding(NamedTuple):
+    """The largest error of a family's results, and the cost of both passes if they were timed."""
+
+    error: float
+    seconds: float = 0
+    flops: int = 0
+    bytes_moved: int = 0
+
+    @property
+    def is_right(self) -> bool:
+        return self.error <= TOLERANCE
 
 
 def check(device: OpenCLDevice, show: Callable[[str], None]) -> bool:
-    """Whether all is right. Lines are shown as they come, so that a crash leaves those before it."""
+    """Return whether all results are right. Each line is shown at once, so that a crash loses none."""
     handle = device.handle
     show(f"veles_lite {__version__}, Python {platform.python_version()}, {platform.platform()}")
     show(f"PyOpenCL {cl.VERSION_TEXT}, NumPy {np.__version__}")
@@ -32,7 +59,7 @@ def check(device: OpenCLDevice, show: Callable[[str], None]) -> bool:
     )
     show("")
     show(_ROW.format("Forward and backward", "Error", "ms", "GFLOP/s", "GB/s", ""))
-    wrong = [name for name, trial in measuring.trials(device) if not _shown(name, trial, show)]
+    wrong = [name for name, trial in _trials(device) if not _show_trial(name, trial, show)]
     show("")
     if wrong:
         show(
@@ -40,23 +67,103 @@ def check(device: OpenCLDevice, show: Callable[[str], None]) -> bool:
             "above."
         )
         return False
-    queued, awaited = measuring.launch_seconds(device)
+    queued, awaited = _launch_seconds(device)
     show(f"A launch takes {queued * 1e6:.0f} microseconds, and {awaited * 1e6:.0f} with a wait for it.")
-    show(f"All results agree with NumPy's, to {measuring.TOLERANCE:g} of the largest value.")
+    show(f"All results agree with NumPy's, to {TOLERANCE:g} of the largest value.")
     return True
 
 
-def _shown(name: str, trial: Callable[[], measuring.Finding], show: Callable[[str], None]) -> bool:
+def _show_trial(name: str, trial: Callable[[], Finding], show: Callable[[str], None]) -> bool:
+    """Run `trial`, show its row, and return whether its results are right."""
     try:
         found = trial()
     except (DeviceError, cl.Error) as error:
         show(_ROW.format(name, "", "", "", "", "FAILS"))
-        for line in str(error).splitlines()[:12]:
+        for line in str(error).splitlines()[:_ERROR_LINES]:
             show(f"    {line}")
         return False
     rates = (
         f"{amount / found.seconds / 1e9:.1f}" if amount else "" for amount in (found.flops, found.bytes_moved)
     )
-    time = f"{found.seconds * 1e3:.3f}" if found.seconds else ""
-    show(_ROW.format(name, f"{found.error:.1e}", time, *rates, "" if found.is_right else "WRONG"))
+    milliseconds = f"{found.seconds * 1e3:.3f}" if found.seconds else ""
+    show(_ROW.format(name, f"{found.error:.1e}", milliseconds, *rates, "" if found.is_right else "WRONG"))
     return found.is_right
+
+
+def _trials(device: OpenCLDevice) -> Iterator[tuple[str, Callable[[], Finding]]]:
+    for name, (shape, layers) in families.NETS.items():
+        yield name, partial(_try_net, device, shape, layers)
+    for name, settings in families.trainings().items():
+        yield name, partial(_try_training, device, settings)
+
+
+def _launch_seconds(device: OpenCLDevice) -> tuple[float, float]:
+    """Return the time of a kernel with next to no work: as one of many, and with a wait for it."""
+    net = Net.from_layers([{"type": "activation_gelu"}], (64,))
+    mode = Mode(1, training=True, backward=True, of_inputs=True)
+    (unit,) = build_executable(Parameters(net, device), mode).units.values()
+
+    def run_and_wait() -> None:
+        unit.run()
+        device.sync()
+
+    run_and_wait()
+    return _seconds(unit.run, device), _seconds(run_and_wait, device)
+
+
+def _try_net(device: OpenCLDevice, shape: tuple[int, ...], layers: families.Layers) -> Finding:
+    rng = np.random.default_rng(0)
+    net, x = Net.from_layers(layers, {"input": shape[1:]}), rng.standard_normal(shape, np.float32)
+    errors = rng.standard_normal((len(x), *net.value_of(net.outputs[0]).sample_shape), np.float32)
+    results = []
+    for each in (NumpyDevice(), device):
+        mode = Mode(len(x), training=True, backward=True, of_inputs=True)
+        executable = build_executable(Parameters(net, each), mode)
+        gradients = {name: values.copy() for name, values in executable.gradients([x], [errors]).items()}
+        results.append(gradients | {"output": np.array(executable.outputs[0])})
+    assert executable.gradient_units is not None
+    flops, moved = np.sum(
+        [unit.work() for unit in (*executable.units.values(), *executable.gradient_units.units)], axis=0
+    )
+
+    def both_passes() -> None:
+        for unit in (*executable.units.values(), *executable.backward_units):
+            unit.run()
+
+    return Finding(_error(*results), _seconds(both_passes, device), int(flops), int(moved))
+
+
+def _try_training(device: OpenCLDevice, settings: Mapping[str, Any]) -> Finding:
+    """Compare how a short training run changes the weights on `device` and on NumPy."""
+
+    def changes(each: Device) -> dict[str, np.ndarray]:
+        prng.seed(0)
+        workflow = StandardWorkflow(loader_name="arrays", decision_config={"max_epochs": 3}, **settings)
+        workflow.initialize(device=each)
+        before = {layer: np.array(layer.weights) for layer in workflow.forwards if layer.weights}
+        workflow.run()
+        return {layer.name: layer.weights.mem - old for layer, old in before.items()}
+
+    return Finding(_error(changes(NumpyDevice()), changes(device)))
+
+
+def _error(expected: Mapping[str, np.ndarray], found: Mapping[str, np.ndarray]) -> float:
+    """Return the largest error relative to its array's largest value, or NaN if any result holds one."""
+    return float(
+        np.max([np.abs(found[key] - values).max() / np.abs(values).max() for key, values in expected.items()])
+    )
+
+
+def _seconds(work: Callable[[], object], device: Device) -> float:
+    """Return the time that one call of `work` takes."""
+
+    def timed(repeats: int) -> float:
+        started = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        device.sync()
+        return (time.perf_counter() - started) / repeats
+
+    if (once := timed(1)) > _ROUNDS * _ROUND_SECONDS:
+        return once
+    return statistics.median(timed(max(1, int(_ROUND_SECONDS / once))) for _ in range(_ROUNDS))

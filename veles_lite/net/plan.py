@@ -24,7 +24,7 @@ class Step:
     """One run of a unit, with the names of the buffers that it reads and writes once it has been fused."""
 
     unit: str
-    #: ``"forward"``, ``"backward"``, ``"update"`` or ``"other"``.
+    #: The unit's ``step_phase``, such as ``"forward"``, ``"backward"`` or ``"update"``.
     phase: str
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()

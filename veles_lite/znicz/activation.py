@@ -131,38 +131,45 @@ class ActivationBackward(_OfFunction, FormulaGradient):
         return {"x": self.err_input} if self.need_err_input else {}
 
 
-def _units(suffix: str, function: str, *aliases: str) -> tuple[Any, Any]:
+def _units(suffix: str, function: str, description: str, *aliases: str) -> tuple[Any, Any]:
     """Return the forward and the gradient class of one function."""
     body = {
         "__module__": __name__,
         "FUNCTION": function,
         "MAPPING": tuple(f"activation_{each}" for each in (function, *aliases)),
     }
+    forward_doc, backward_doc = f"Computes {description}.", f"The gradient unit of `Forward{suffix}`."
     return (
-        type(
-            f"Forward{suffix}",
-            (ActivationForward,),
-            body | {"__doc__": f"Applies the function {function} to each value."},
-        ),
-        type(
-            f"Backward{suffix}",
-            (ActivationBackward,),
-            body | {"__doc__": f"The gradient unit of the function {function}."},
-        ),
+        type(f"Forward{suffix}", (ActivationForward,), body | {"__doc__": forward_doc}),
+        type(f"Backward{suffix}", (ActivationBackward,), body | {"__doc__": backward_doc}),
     )
 
 
-ForwardRELU, BackwardRELU = _units("RELU", "relu", "str")
+ForwardRELU, BackwardRELU = _units("RELU", "relu", "``max(x, 0)``, as ``torch.nn.ReLU`` does", "str")
 ForwardStrictRELU, BackwardStrictRELU = ForwardRELU, BackwardRELU
-ForwardLeakyRELU, BackwardLeakyRELU = _units("LeakyRELU", "leaky_relu")
-ForwardTanh, BackwardTanh = _units("Tanh", "tanh")
-ForwardSigmoid, BackwardSigmoid = _units("Sigmoid", "sigmoid")
-ForwardSoftplus, BackwardSoftplus = _units("Softplus", "softplus")
-ForwardGELU, BackwardGELU = _units("GELU", "gelu")
-ForwardSiLU, BackwardSiLU = _units("SiLU", "silu")
-ForwardLog, BackwardLog = _units("Log", "log")
-ForwardTanhLog, BackwardTanhLog = _units("TanhLog", "tanhlog")
-ForwardSinCos, BackwardSinCos = _units("SinCos", "sincos")
+ForwardLeakyRELU, BackwardLeakyRELU = _units(
+    "LeakyRELU", "leaky_relu", "``torch.nn.LeakyReLU``, with the slope `alpha` (0.01 by default) below 0"
+)
+ForwardTanh, BackwardTanh = _units(
+    "Tanh",
+    "tanh",
+    "``alpha * tanh(beta * x)``, by default with 1.7159 and 0.6666. Set both to 1 for ``torch.nn.Tanh``",
+)
+ForwardSigmoid, BackwardSigmoid = _units(
+    "Sigmoid", "sigmoid", "``1 / (1 + exp(-x))``, as ``torch.nn.Sigmoid`` does"
+)
+ForwardSoftplus, BackwardSoftplus = _units(
+    "Softplus", "softplus", "``log(1 + exp(x))``, as ``torch.nn.Softplus`` does"
+)
+ForwardGELU, BackwardGELU = _units("GELU", "gelu", "the exact GELU, as ``torch.nn.GELU`` does")
+ForwardSiLU, BackwardSiLU = _units("SiLU", "silu", "``x * sigmoid(x)``, as ``torch.nn.SiLU`` does")
+ForwardLog, BackwardLog = _units("Log", "log", "``asinh(x)``, which grows like a logarithm on both sides")
+ForwardTanhLog, BackwardTanhLog = _units(
+    "TanhLog", "tanhlog", "the scaled tanh between -3 and 3, and a logarithm that continues it beyond"
+)
+ForwardSinCos, BackwardSinCos = _units(
+    "SinCos", "sincos", "``cos(x)`` of a sample's even elements, and ``sin(x)`` of its odd ones"
+)
 
 
 class ForwardMul(ActivationForward):

@@ -63,7 +63,7 @@ class _OfExpression:
 
 
 class Expression(_OfExpression, Join, FormulaForward):
-    """A `formula` of the inputs ``x0``, ``x1`` and so on, value by value. ``x`` is ``x0``.
+    """Computes an elementwise `formula` of the inputs ``x0``, ``x1`` and so on. ``x`` stands for ``x0``.
 
     `parameters` gives the formula's other names their starting values. Each is learned for each channel.
     An input that lacks an axis of another, or has the size 1 there, is broadcast along it.
@@ -190,7 +190,7 @@ class _OfFreeParameter:
 
 
 class FreeParameter(_OfFreeParameter, FormulaForward):
-    """Gives its `weights`, of `shape`, for every sample: a learned table, or, if frozen, a constant.
+    """Outputs its `weights` for every sample, like a bare ``torch.nn.Parameter``. Frozen, it is a constant.
 
     It reads nothing of its input but the number of samples. `layout` names its axes, as ``"NTC"`` does.
     """

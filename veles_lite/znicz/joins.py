@@ -127,7 +127,7 @@ class GDJoin(GradientDescentBase):
 
 
 class Add(Join, Activated, Elementwise):
-    """Adds inputs of one shape, and passes the sum through `activation`."""
+    """Adds inputs of one shape, as a residual connection does, and passes the sum through `activation`."""
 
     MAPPING = "add"
     TRAITS = inherited_traits(stepwise=True)
@@ -265,7 +265,7 @@ class GDAdd(GDJoin, Elementwise):
 
 
 class Concat(Join):
-    """Joins all inputs, one after another, along `axis`. By default that is the channels, or the features."""
+    """Concatenates its inputs along `axis`, as ``torch.cat`` does. The default is the channels' axis."""
 
     MAPPING = "concat"
     TRAITS = inherited_traits(backward_reads=())

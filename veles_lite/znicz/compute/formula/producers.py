@@ -56,7 +56,7 @@ class Producer:
         for name, part in named.items():
             key = f"{id(owner)}/{name}"
             parts[name] = part if isinstance(part, Producer) else cls(terms.name(key), {key: part}, shape)
-        return cls(term, {}, shape)._substituted(parts)
+        return cls(term, {}, shape).substituted(parts)
 
     @property
     def buffers(self) -> list[Array]:
@@ -83,12 +83,12 @@ class Producer:
 
     def activated(self, activation: Activation) -> Producer:
         """Return `activation` of this result."""
-        return Producer(activation.with_constants(activation.term), {}, self.shape)._substituted({"x": self})
+        return Producer(activation.with_constants(activation.term), {}, self.shape).substituted({"x": self})
 
     def slope(self, activation: Activation, output: Producer | None = None) -> Producer:
         """Return the derivative of `activation` at this result, or where the activation gave `output`."""
         slope = Producer(activation.with_constants(activation.slope_term), {}, self.shape)
-        return slope._substituted({"x": self, "y": output or self.activated(activation)})
+        return slope.substituted({"x": self, "y": output or self.activated(activation)})
 
     def names_of(self, array: Array) -> list[str]:
         """Return the names under which the formula reads `array`."""
@@ -103,9 +103,10 @@ class Producer:
     def inlining(self, producers: Mapping[Array, Producer]) -> Producer:
         """Return this producer with the formulas of `producers` in the place of their Arrays."""
         parts = {name: part for array, part in producers.items() for name in self.names_of(array)}
-        return self._substituted(parts)
+        return self.substituted(parts)
 
-    def _substituted(self, parts: Mapping[str, Producer]) -> Producer:
+    def substituted(self, parts: Mapping[str, Producer]) -> Producer:
+        """Return this producer with the formulas of `parts` in the place of their names."""
         parts = {name: parts[name] for name in terms.names_in([self.term]) if name in parts}
         term = terms.substituted(self.term, {terms.name(name): part.term for name, part in parts.items()})
         known = arguments_of([self, *parts.values()])
