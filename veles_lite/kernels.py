@@ -153,6 +153,11 @@ class Kernel:
             self.set_arg(index, value)
 
     @property
+    def dtype(self) -> np.dtype:
+        """The floating-point type for which the kernel was built."""
+        return self._program.dtype
+
+    @property
     def max_group_size(self) -> int:
         """The largest work-group that this kernel can have on its device."""
         import pyopencl as cl
@@ -189,7 +194,7 @@ class Kernel:
         units.
         """
         if self.device.profile == "cpu":
-            return self.spread(count, rows * self.device.vector_width(self._program.dtype))
+            return self.spread(count, rows * self.device.vector_width(self.dtype))
         team = self._group_for(team or min(_LARGEST_USUAL_TEAM, -(-rows // 2), -(-_GPU_FILLING // count)))
         across = min(self._group_for(count), self._group_for(_GPU_GROUP) // team)
         return self.over([-(-count // across) * across, slabs * team], [across, team])

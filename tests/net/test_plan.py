@@ -8,7 +8,7 @@ import pytest
 from tests.support import assert_close, device_for
 from tests.training.test_keep import RESIDUAL, Watcher, run_of
 from veles_lite.backends import OpenCLDevice, Target
-from veles_lite.error import ConfigError, DeviceError
+from veles_lite.error import DeviceError, UserError
 from veles_lite.net import Net
 from veles_lite.net.layer import Traits, inherited_traits
 from veles_lite.net.parameters import Parameters
@@ -98,7 +98,7 @@ def test_a_plan_is_data_that_depends_on_the_target(no_device):
     ],
 )
 def test_mistakes(mistake, message):
-    with pytest.raises(ConfigError, match=message):
+    with pytest.raises(UserError, match=message):
         mistake()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from veles_lite.accelerated_units import AcceleratedWorkflow
 from veles_lite.engine.finding import running_order
-from veles_lite.error import ConfigError
+from veles_lite.error import ConfigError, MissingAttributeError
 from veles_lite.memory import Array
 from veles_lite.net import Net
 from veles_lite.net.plan import Plan
@@ -42,7 +42,7 @@ class MemoryPolicy:
     def plan(self) -> Plan:
         """The plan of the workflow's step."""
         if self._plan is None:
-            raise ConfigError("The workflow has no plan yet: initialize it first.")
+            raise MissingAttributeError("The workflow has no plan yet: initialize it first.")
         return self._plan()
 
     def prepare(self, workflow: Workflow, units: Iterable[Unit]) -> None:
