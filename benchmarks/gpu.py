@@ -20,14 +20,14 @@ _NVIDIA_CARD, _DRIVER_LISTS = Path("/dev/nvidiactl"), Path("/etc/OpenCL/vendors"
 
 
 class Part(NamedTuple):
-    #: After these it is stopped, so that the later parts still get their turn.
+    #: The part is stopped after this time, so that the later parts still get their turn.
     minutes: float
-    #: Each is what follows ``python -m``.
+    #: Each command is the words that follow ``python -m``.
     commands: Sequence[Sequence[str]]
 
 
 def parts(batch: int) -> dict[str, Part]:
-    """The most telling first."""
+    """Return the parts to run, with the most informative first."""
     bench = "benchmarks", "--no-compile", "--no-cold", f"--batch={batch}", "--only"
     resnets, others = ("resnet18", "resnet50"), ("mobilenet_v2", "vit_tiny_patch16_224")
     # The other test files import what a card's machine may lack.
@@ -63,7 +63,7 @@ def parts(batch: int) -> dict[str, Part]:
 
 
 def run_part(name: str, part: Part, note: Callable[[str], None]) -> str:
-    """Gives its line for the summary. A command that fails or crashes does not stop the others."""
+    """Run one part and return its line for the summary. A failing command does not stop the others."""
     started, verdict = time.monotonic(), "done"
     for words in part.commands:
         note(f"\n$ python -m {subprocess.list2cmdline(words)}\n")
@@ -91,7 +91,7 @@ def _run(words: Sequence[str], seconds: float, note: Callable[[str], None]) -> i
 
 
 def _kill(process: psutil.Process) -> None:
-    """With the processes of its own, which would keep the card busy."""
+    """Stop a process and its children, which would otherwise keep the card busy."""
     with contextlib.suppress(psutil.NoSuchProcess):
         for each in [*process.children(recursive=True), process]:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -99,7 +99,7 @@ def _kill(process: psutil.Process) -> None:
 
 
 def _name_nvidias_driver(note: Callable[[str], None]) -> None:
-    """A rented machine often has the library, without the file that lists it."""
+    """Make NVIDIA's OpenCL library findable. A rented machine often lacks the file that lists it."""
     is_listed = "OCL_ICD_VENDORS" in os.environ or any(_DRIVER_LISTS.glob("*nvidia*.icd"))
     if _NVIDIA_CARD.exists() and not is_listed:
         os.environ["OCL_ICD_VENDORS"] = "libnvidia-opencl.so.1"

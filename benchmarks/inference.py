@@ -18,14 +18,14 @@ from benchmarks.timing import Row, Work, compare
 from veles_lite.backends import Device
 from veles_lite.snapshots import save_snapshot
 
-#: For one sample. For a batch the target is 1.
+#: These targets are for one sample. For a batch the target is 1.
 _TARGETED = {"lenet": 0.8, "vgg6": 1.0, "resnet18": 1.0}
 
 
 def rows(device: Device, nets: list[str] | None = None, compiled: bool = True) -> Iterator[Row]:
     for name in nets or (*_TARGETED, "odd_vgg"):
         trainer = Trainer(NETS[name], device)
-        trainer.work.seconds(3)  # Gives batch normalisation statistics of its own.
+        trainer.work.seconds(3)  # A few steps give batch normalisation realistic statistics.
         for batch in (64, 1):
             with tempfile.TemporaryDirectory() as folder:
                 yield _row(name, trainer, batch, Path(folder), compiled and batch > 1)

@@ -69,7 +69,7 @@ def _run(arguments: list[str], folder: str) -> _Run:
 
 
 def _full_sized_data(folder: Path) -> Path:
-    """The downloaded set, or else the bundled sample, repeated to the same size."""
+    """Return the folder of the downloaded MNIST, or else of the bundled sample repeated to that size."""
     if MNIST.folder.is_dir():
         return MNIST.folder
     with np.load(MNIST) as sample:

@@ -52,19 +52,19 @@ def probe(device: Device) -> _Probe:
 
 
 def multiplying(device: Device, flops: float) -> Work:
-    """That many operations at the device's peak."""
+    """Return work that does the given number of operations at the device's peak rate."""
     unit = probe(device)
     unit.steps = round(_STEPS * flops / unit.flops)
     return Work(unit.run, device.sync)
 
 
 def copying(device: Device, bytes_moved: float) -> Work:
-    """A copy that reads and writes `bytes_moved` in all, so that it finds as much in the caches."""
+    """Return a plain copy that reads and writes `bytes_moved` in all, and so uses the caches alike."""
     return Work(probe(device).copier(int(bytes_moved) // 8), device.sync)
 
 
 def measure(device: OpenCLDevice) -> Peak:
-    """The best round of multiply-adds in registers, and of copying 8 MB (on a GPU, 256 MB)."""
+    """Return the best rates of multiply-adds in registers, and of copying 8 MB (256 MB on a GPU)."""
     unit = probe(device)
     count = _COPIED_VALUES * (1 if device.kind == "CPU" else 32)
     works = {"flops": Work(unit.run, device.sync), "copy": Work(unit.copier(count), device.sync)}

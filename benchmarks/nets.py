@@ -76,7 +76,7 @@ NETS = {
 
 
 def real_module(name: str) -> Any:
-    """The model of that name in torchvision, or else in timm, with the same weights in every process."""
+    """Return that model of torchvision, or else of timm. It has the same weights in every process."""
     import torch
 
     from veles_lite.importing.hub.libraries import import_torchvision

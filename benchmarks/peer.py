@@ -18,7 +18,7 @@ _ACTIVATIONS = {"linear": nn.Identity, "relu": lambda: nn.ReLU(inplace=True)}
 
 
 def torch_device(device: Device) -> torch.device:
-    """The same hardware as `device`."""
+    """Return PyTorch's device for the same hardware as `device`."""
     if getattr(device, "kind", "CPU") == "CPU":
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -67,7 +67,7 @@ class _Rows(nn.Module):
 
 
 def build(workflow: StandardWorkflow, layout: str) -> nn.Module:
-    """A module from images to logits. It is a traced graph, as quick to call as a hand-written class."""
+    """Return a module from images to logits. It is a traced graph, as quick as a hand-written class."""
     modules, graph = {}, torch.fx.Graph()
     values = {"input": graph.placeholder("images")}
     for layer, unit in zip(workflow.layers, workflow.forwards, strict=True):
@@ -119,14 +119,14 @@ def _modules(kind: str, unit: Any, layout: str) -> list[nn.Module]:
 
 
 def images_for(array: np.ndarray, layout: str, device: torch.device) -> torch.Tensor:
-    """NHWC `array` as PyTorch wants it, ready on the device."""
+    """Return the NHWC `array` as a tensor in `layout`, ready on the device."""
     return torch.tensor(array).permute(0, 3, 1, 2).to(device).contiguous(memory_format=LAYOUTS[layout])
 
 
 def both_ways(
     layer: Callable[..., torch.Tensor], images: torch.Tensor, errors: torch.Tensor, *parameters: torch.Tensor
 ) -> Work:
-    """A step gives the layer's output, and the gradients of its input and its parameters."""
+    """Return work whose step gives the layer's output, and the gradients of its input and parameters."""
     leaves = [leaf.requires_grad_() for leaf in (images, *parameters)]
 
     def step() -> tuple[torch.Tensor, ...]:
@@ -158,6 +158,8 @@ def in_onnxruntime(module: Any, images: torch.Tensor, path: Path) -> Work:
         torch.onnx.export(module, (images,), path, input_names=["images"], dynamo=False)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    providers = ["CUDAExecutionProvider"] * images.is_cuda + ["CPUExecutionProvider"]
+    providers = ["CPUExecutionProvider"]
+    if images.is_cuda:
+        providers.insert(0, "CUDAExecutionProvider")
     session, feed = onnxruntime.InferenceSession(path, options, providers), {"images": images.cpu().numpy()}
     return Work(lambda: session.run(None, feed)[0])

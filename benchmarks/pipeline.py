@@ -146,7 +146,7 @@ def rows(device: Device) -> Iterator[Row]:
 
 
 def _stream(folder: Path) -> tuple[float, float]:
-    """The seconds of the quickest of five epochs, and the process's own memory in MiB (on Linux)."""
+    """Return the seconds of the quickest of five epochs, and the process's memory in MiB (on Linux)."""
     loader = _loader(folder, OpenCLDevice())
     seconds = min(_epochs(loader).seconds(1) for _ in range(5))
     status = Path("/proc/self/status")

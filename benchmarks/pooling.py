@@ -13,7 +13,7 @@ from veles_lite.znicz.layer_types import forward_class, gradient_class
 
 TARGET = 1.5
 _STRIDE = 2
-#: (input shape, window), where a window of None is the whole image.
+#: Each case is an input shape and a window, where a window of None is the whole image.
 _TARGETED = [((64, 32, 32, channels), window) for channels in (3, 64) for window in (2, 3, None)]
 _OTHERS = [((64, 24, 24, 20), 2), ((64, 8, 8, 50), 2), ((64, 32, 32, 32), 3), ((24, 45, 37, 27), 3)]
 

@@ -16,11 +16,11 @@ from veles_lite.znicz.compute.product.stages import Task
 
 _TARGET = 0.85
 _FLOAT = np.dtype(np.float32)
-#: The side of a product that fills a CPU, and a card.
+#: A square product of this side keeps a CPU busy, and one of the second a card.
 _LARGE_FOR_A_CPU, _LARGE_FOR_A_CARD = 1024, 4096
-#: From ResNet-50 at batch 8: the image's side, channels, filters, taps and stride.
+#: These are layers of ResNet-50 at batch 8: the image's side, channels, filters, kernel size and stride.
 _LAYERS = ((56, 64, 256, 1, 1), (14, 1024, 256, 1, 1), (7, 512, 2048, 1, 1), (28, 256, 256, 3, 2))
-#: From ViT-Ti at batch 16.
+#: These are products of ViT-Ti at batch 16.
 _TOKENS, _SCORES = (16, 3, 197, 64), (16, 3, 197, 197)
 _ATTENTION = {
     "scores": Product(Stack(_TOKENS), Stack(_TOKENS, True), _SCORES),

@@ -26,7 +26,7 @@ class Aims(NamedTuple):
     batch: int = 8
     speed: float | None = None
     memory: float | None = None
-    #: For one sample, against onnxruntime.
+    #: The target for predicting one sample, against onnxruntime.
     prediction: float | None = None
 
 
@@ -60,7 +60,7 @@ def rows(
             veles_lite.save_model(
                 veles_lite.import_model(module, torch.zeros(_SHAPE)), folder / "net.safetensors"
             )
-            modes = [*peer.LAYOUTS, *["torch.compile"] * compiled]
+            modes = [*peer.LAYOUTS, "torch.compile"] if compiled else list(peer.LAYOUTS)
             yield _training(name, aims, folder, (selector, peer.torch_device(device).type), modes, cold)
             if aims.prediction:
                 yield _prediction(name, module.eval(), folder, device, aims.prediction)
@@ -93,7 +93,7 @@ class _Side:
 def _training(
     name: str, aims: Aims, folder: Path, devices: tuple[Any, str], modes: list[str], cold: bool
 ) -> Row:
-    """`devices` name the same hardware for either side."""
+    """Return the row for a training step. `devices` are the two sides' names for the same hardware."""
     selector, where = devices
     arguments, caches = ("ours", str(folder), aims.batch, selector), {}
     if cold:
@@ -128,7 +128,9 @@ def _training(
         else f", {aims.memory} {'met' if ours.peak / least <= aims.memory else 'MISSED'}"
     )
     note = f"peak memory {ours.peak / 1e9:.2f} GB over {least / 1e9:.2f} GB: {ours.peak / least:.2f}{aim}; "
-    note += f"first step after {ours.start:.1f} s" + f", and {first_start:.1f} s with no kernel cached" * cold
+    note += f"first step after {ours.start:.1f} s"
+    if cold:
+        note += f", and {first_start:.1f} s with no kernel cached"
     medians = (statistics.median(times[side]) for side in (ours, best))
     return Row(
         f"Training {name}, batch {aims.batch}",

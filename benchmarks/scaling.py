@@ -18,7 +18,7 @@ from veles_lite.distributed import Team
 from veles_lite.distributed.launcher import launch
 
 _ROUND_SECONDS = 0.3
-_SETTLE_SECONDS = 0.05  # Lets the idle processes stop spinning.
+_SETTLE_SECONDS = 0.05  # This pause lets the idle processes stop spinning.
 
 
 def main() -> None:

@@ -72,7 +72,7 @@ def rows(device: OpenCLDevice) -> Iterator[Row]:
 
 
 def _trainer(kind: str, steps: int, device: OpenCLDevice) -> tuple[Trainer, int]:
-    """With the bytes of all its arrays on the device."""
+    """Return a trainer, and the bytes of all its arrays on the device."""
     before = {id(mirror): mirror for mirror in device.shared.mirrors}
     net = Net(
         (steps, _CHANNELS), _BATCH, [{"type": kind, "output_sample_shape": _UNITS}, {"type": "softmax"}]

@@ -54,7 +54,7 @@ def ask(connection: http.client.HTTPConnection, path: str, body: Any = None, hea
 
 
 def binary(name: str, samples: np.ndarray) -> tuple[bytes, dict[str, str]]:
-    """The body and headers that carry float32 `samples`."""
+    """Return the body and headers that carry float32 `samples`."""
     tensor = {"name": name, "datatype": "FP32", "shape": samples.shape}
     tensor["parameters"] = {"binary_data_size": samples.nbytes}
     head = json.dumps({"inputs": [tensor], "parameters": {"binary_data_output": True}}).encode()
@@ -62,7 +62,7 @@ def binary(name: str, samples: np.ndarray) -> tuple[bytes, dict[str, str]]:
 
 
 def form(files: dict[str, bytes]) -> tuple[bytes, dict[str, str]]:
-    """The body and headers that ``curl -F`` sends."""
+    """Return the body and headers that ``curl -F`` sends."""
     head = '--cut-here\r\nContent-Disposition: form-data; name="file"; filename="{}"\r\n\r\n'
     body = b"".join(head.format(name).encode() + content + b"\r\n" for name, content in files.items())
     return body + b"--cut-here--\r\n", {"Content-Type": "multipart/form-data; boundary=cut-here"}
@@ -70,7 +70,7 @@ def form(files: dict[str, bytes]) -> tuple[bytes, dict[str, str]]:
 
 @contextlib.contextmanager
 def running(module: str, *words: Any, **environment: str) -> Iterator[Server]:
-    """From when it has said where it is ready."""
+    """Start a server, and yield it once it has said at which port it is ready."""
     command = [sys.executable, "-m", module, *map(str, words)]
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as file:
         process = subprocess.Popen(command, stderr=file, env=os.environ | environment)

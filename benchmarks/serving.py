@@ -18,7 +18,7 @@ from benchmarks.server import INFER, Server, ask, binary, running, serving
 from benchmarks.timing import Row
 from veles_lite.backends import OpenCLDevice
 
-#: For each number of clients, the target.
+#: The target for each number of clients.
 _CLIENTS = {1: None, 32: 1.5}
 _PEER_ROUTES = ("in-turn", "threads", "core-each")
 _ROUNDS, _ROUND_SECONDS, _SETTLE_SECONDS = 7, 2.5, 0.3
@@ -59,7 +59,7 @@ def _row(title: str, sides: dict[str, Any], clients: int, target: float | None) 
 
 
 def _load(clients: int, server: Server, *request: Any) -> tuple[float, list[float]]:
-    """The seconds for each answer, and every request's wait. A client asks again once it is answered."""
+    """Return the seconds per answer, and each request's wait. A client asks again once it is answered."""
 
     def client(_: int) -> list[float]:
         waits = []

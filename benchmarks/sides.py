@@ -19,7 +19,7 @@ from benchmarks.timing import Work
 
 
 def ours(folder: Path, batch: int, selector: str | None) -> tuple[Work, dict[str, Any]]:
-    """It never loads PyTorch. It leaves its first batch in `folder` for the other side."""
+    """Return our work and its first step's numbers. The first batch is left in `folder` for PyTorch."""
     import veles_lite
     from veles_lite.backends import OpenCLDevice
 
@@ -69,7 +69,7 @@ def theirs(folder: Path, name: str, mode: str, threads: int, where: str) -> tupl
 
 
 def _peak_bytes() -> int:
-    """Linux's ``ru_maxrss`` would count the parent's."""
+    """Return this process's peak memory. On Linux, ``ru_maxrss`` would count the parent's too."""
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 

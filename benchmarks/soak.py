@@ -22,7 +22,7 @@ from veles_lite.znicz.standard_workflow import StandardWorkflow
 _SHAPE = (16, 16, 3)
 _CLIENTS = 16
 _GOOD = ("binary", "json", "list", "jpeg")
-#: With the words that the refusal must hold.
+#: Each kind of bad request, with the words that its refusal must hold.
 _BAD = {
     "shape": "has the shape",
     "nan": "holds nan",
@@ -33,7 +33,7 @@ _BAD = {
 
 
 def save_model(path: Path) -> None:
-    """Its outputs differ widely between samples, so that an answer to another request shows."""
+    """Make a net whose outputs differ widely, so that an answer to another request would be noticed."""
     rng = np.random.default_rng(0)
     arrays = {"x_train": rng.integers(0, 256, (32, *_SHAPE), np.uint8), "y_train": rng.normal(size=(32, 6))}
     layers = [
@@ -48,7 +48,7 @@ def save_model(path: Path) -> None:
 
 
 def crowd(server: Server, model: Model, numbers: range) -> Counter[str]:
-    """How many requests of each kind got what they should. Raises if one does not."""
+    """Return how many requests of each kind got the right reply. Raise if any does not."""
 
     def client(first: int) -> list[str]:
         with contextlib.closing(server.connect()) as connection:
@@ -87,7 +87,7 @@ def _request(connection, model: Model, number: int) -> str:
 
 
 def _bad_request(connection, kind: str, samples: np.ndarray, jpeg: bytes) -> None:
-    if kind == "hang-up":  # Amid the body, or before the answer.
+    if kind == "hang-up":  # The client hangs up within the body, or before the answer.
         body, headers = binary("samples", samples)
         sent = body if len(samples) == 1 else body[:1000]
         connection.request("POST", INFER, sent, headers | {"Content-Length": str(len(body))})

@@ -8,7 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
-_SETTLE_SECONDS = 0.05  # Lets the last library's threads stop spinning.
+_SETTLE_SECONDS = 0.05  # This pause lets the last library's threads stop spinning.
 
 
 @dataclasses.dataclass
@@ -51,7 +51,7 @@ class Row:
 def time_rounds(
     works: Mapping[str, Work], rounds: int = 7, round_seconds: float = 0.15
 ) -> dict[str, list[float]]:
-    """For each work, the seconds per repetition in each round."""
+    """Return, for each work, the seconds per repetition in each round."""
     repeats = {}
     for name, work in works.items():
         work.seconds(2)

@@ -23,15 +23,15 @@ _IMAGE_CHANNELS = (1, 3, 4)
 
 @dataclasses.dataclass(frozen=True)
 class Input:
-    """One input of a model. None stands for what the source does not say."""
+    """One input of a model. A field is None if the model's source does not say."""
 
-    #: Its name in the source.
+    #: The input's name in the source.
     name: str = ""
     #: The shape of one sample, as `Net.run` takes it.
     shape: tuple[int, ...] = ()
     #: A letter for each axis of a batch, such as ``"NCHW"``. None if the net sees other axes than the source.
     layout: str | None = None
-    #: Its type in the source, such as ``"uint8"``.
+    #: The input's type in the source, such as ``"uint8"``.
     dtype: str = "float32"
     #: How an image gets to this size, as the loader's setting of that name.
     resize: Sizing | Literal["crop", "stretch"] | None = None
@@ -41,11 +41,11 @@ class Input:
     channel_order: Literal["RGB", "BGR"] = "RGB"
     #: The model takes ``(x - mean) / std``, where x is a raw sample such as bytes, in `channel_order`.
     mean: Numbers | None = None
-    #: See `mean`. The two are known together.
+    #: The deviation in that formula. Either both are known, or neither.
     std: Numbers | None = None
-    #: The type of the x to which `mean` and `std` refer. Only a run on other samples than bytes changes it.
+    #: The type of the raw samples that `mean` and `std` refer to. It is usually bytes.
     raw_dtype: str = "uint8"
-    #: Why samples cannot be prepared as the source asks, if so. The model still runs on tensors.
+    #: The reason, if files cannot be preprocessed as the source asks. The model still runs on tensors.
     refusal: str | None = None
 
     def __post_init__(self) -> None:
@@ -64,22 +64,22 @@ class Input:
 
     @property
     def takes_images(self) -> bool:
-        """Whether it has the shape of a grey or colour image."""
+        """Whether the input has the shape of a grey or colour image."""
         return self.layout in _IMAGE_LAYOUTS and self.channels in _IMAGE_CHANNELS
 
     @property
     def size(self) -> Size | None:
-        """The height and width, if it has those axes."""
+        """The height and width, or None if the input lacks those axes."""
         sizes = self._sizes
         return (sizes["H"], sizes["W"]) if self.layout in _IMAGE_LAYOUTS else None
 
     @property
     def channels(self) -> int:
-        """The size of the axis C; 1 if there is none."""
+        """The size of the axis C, or 1 if there is none."""
         return self._sizes.get("C", 1)
 
     def loader_settings(self) -> dict[str, Any]:
-        """The keywords with which a loader reads image files for this input. Raises any `refusal`."""
+        """Return the keywords with which a loader reads image files for this input. Raise any `refusal`."""
         self._require_preparable()
         if not self.takes_images:
             return {}
@@ -88,7 +88,7 @@ class Input:
         return settings | {name: value for name, value in known.items() if value is not None}
 
     def pipeline(self) -> list[dict[str, Any]]:
-        """The last operations of a loader that feeds this input; none if unknown. Raises any `refusal`."""
+        """Return the last operations of a loader that feeds this input, if known. Raise any `refusal`."""
         self._require_preparable()
         steps: list[dict[str, Any]] = [{"type": "reverse_channels"}] if self.channel_order == "BGR" else []
         if self.mean is not None:
@@ -106,11 +106,11 @@ class Input:
 
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """One output of a model. None stands for what the source does not say."""
+    """One output of a model. A field is None if the model's source does not say."""
 
-    #: Its name in the source.
+    #: The output's name in the source.
     name: str = ""
-    #: The name of the net's layer that gives it.
+    #: The name of the layer that gives the output.
     layer: str = ""
     #: The shape of one sample, as `Net.run` gives it. None for a head that the data has yet to size.
     shape: tuple[int, ...] | None = None
@@ -120,13 +120,13 @@ class Output:
     #: ``"independent_probabilities"`` of tags, or ``"numbers"``. None for values that are no probabilities,
     #: and of which the source says nothing more.
     meaning: Meaning | None = None
-    #: What each channel stands for. A lone channel with two names is the second's.
+    #: What each channel stands for. If one channel has two names, it is the second's probability.
     class_names: tuple[str, ...] | None = None
-    #: For yes or no, the least probability that means yes.
+    #: The least probability that means yes, for an output that answers yes or no.
     threshold: float | None = None
     #: Numbers are ``y * std + mean`` in the units of the targets.
     mean: Numbers | None = None
-    #: See `mean`.
+    #: The deviation in that formula.
     std: Numbers | None = None
 
     def __post_init__(self) -> None:
@@ -141,12 +141,12 @@ class Output:
 
     @property
     def is_map(self) -> bool:
-        """Whether it has values for each pixel."""
+        """Whether the output has values for each pixel."""
         return self.layout in _IMAGE_LAYOUTS and math.prod(self.shape or ()) > self.channels
 
     @property
     def channels(self) -> int:
-        """The size of the axis C of a map, and otherwise that of the longest axis of a vector."""
+        """The number of values in a vector, or else the size of the axis C."""
         shape = self.shape or (1,)
         if math.prod(shape) == max(shape):
             return max(shape)
@@ -159,7 +159,7 @@ class Output:
 
     @property
     def activation(self) -> str | None:
-        """What has yet to turn it into probabilities: ``"softmax"``, ``"sigmoid"`` or nothing."""
+        """The function that makes probabilities of the output: ``"softmax"``, ``"sigmoid"`` or None."""
         return {"logits": "softmax", "independent_logits": "sigmoid"}.get(self.meaning or "")
 
 
@@ -167,11 +167,11 @@ class Output:
 class Signature:
     """The inputs and outputs of a model, in the order of `Net.run`."""
 
-    #: An `Input` for each.
+    #: The inputs.
     inputs: tuple[Input, ...] = ()
-    #: An `Output` for each.
+    #: The outputs.
     outputs: tuple[Output, ...] = ()
-    #: The place of the output that holds the answer, such as the logits beside hidden states.
+    #: The index of the output that holds the answer, such as the logits beside hidden states.
     main: int = 0
 
     @property
@@ -185,22 +185,22 @@ class Signature:
         return self.outputs[self.main]
 
     def with_input(self, **fields: Any) -> Signature:
-        """The signature in which the first input has these `fields`."""
+        """Return a copy in which the first input has these `fields`."""
         return dataclasses.replace(self, inputs=(dataclasses.replace(self.input, **fields), *self.inputs[1:]))
 
     def with_output(self, **fields: Any) -> Signature:
-        """The signature in which the main output has these `fields`."""
+        """Return a copy in which the main output has these `fields`."""
         outputs = list(self.outputs)
         outputs[self.main] = dataclasses.replace(self.output, **fields)
         return dataclasses.replace(self, outputs=tuple(outputs))
 
     def to_stored(self) -> dict[str, Any]:
-        """A dict that JSON can hold."""
+        """Return the signature as a dict that JSON can hold."""
         return _as_lists(dataclasses.asdict(self))
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Signature:
-        """Take back what `to_stored` gave."""
+        """Return the signature that `to_stored` gave `stored` for."""
         try:
             inputs = tuple(Input(**each) for each in stored["inputs"])
             return cls(inputs, tuple(Output(**each) for each in stored["outputs"]), int(stored["main"]))
@@ -209,6 +209,7 @@ class Signature:
 
 
 def _require(record: Input | Output, **checks: bool) -> None:
+    """Refuse a record unless each of `checks`, which are named after its fields, is true."""
     checks["shape"] = all(isinstance(size, int | np.integer) for size in record.shape or ())
     checks["layout"] = isinstance(record.layout, str | None)
     for name, holds in checks.items():
@@ -217,6 +218,7 @@ def _require(record: Input | Output, **checks: bool) -> None:
 
 
 def _freeze(record: Input | Output, *names: str) -> None:
+    """Turn the lists in these fields into tuples, so that records compare equal after a trip through JSON."""
     for name in names:
         object.__setattr__(record, name, _as_tuples(getattr(record, name)))
 

@@ -12,13 +12,13 @@ if TYPE_CHECKING:
 
 __all__ = ["Sizing"]
 
-#: Height and width.
+#: A height and a width.
 Size = tuple[int, int]
 Fit = Literal["stretch", "shortest_edge", "cover", "contain"]
-#: In the order of Pillow's numbers for them.
+#: Pillow's resampling filters, in the order of its numbers for them.
 FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 LARGEST_SIDE = 2**14
-#: A long, thin image would be scaled to more pixels than this, most of which the crop then drops.
+#: If an image would be scaled to more pixels than this, as a long thin one may, it is cropped first.
 _MOST_SCALED_PIXELS = 2**24
 
 
@@ -35,7 +35,7 @@ class Sizing:
     fit: Fit = "stretch"
     #: The name of one of Pillow's filters, such as ``"bicubic"``.
     filter: str = "bilinear"
-    #: Where the crop begins if an odd number of pixels is cut off: half of them by ``floor`` or ``round``.
+    #: How the crop's offset is rounded if an odd number of pixels is cut off.
     centering: Literal["floor", "round"] = "floor"
     #: The colour of any padding, as one byte or one for each channel.
     fill: tuple[int, ...] = (0,)
@@ -59,14 +59,14 @@ class Sizing:
                 raise ConfigError(f"{name} of a Sizing is one of {choices}, not {value!r:.80}.")
 
     def at(self, size: Size) -> Sizing:
-        """The sizing that shows the same share of an image at another `size`."""
+        """Return the sizing that shows the same part of an image at another `size`."""
         if tuple(size) == self.size:
             return self
         height, width = (max(1, size[axis] * self.scaled[axis] // self.size[axis]) for axis in (0, 1))
         return dataclasses.replace(self, size=size, scaled=(height, width))
 
     def region(self, image: Size) -> tuple[float, float, float, float]:
-        """The top, left, bottom and right of the result, in the pixels of an image of that size.
+        """Return the top, left, bottom and right of the result, in the pixels of an image of that size.
 
         Where the result is padded, they lie outside the image.
         """
@@ -76,7 +76,7 @@ class Sizing:
         return top * down, left * across, (top + self.size[0]) * down, (left + self.size[1]) * across
 
     def apply(self, image: Image, original: Size | None = None) -> Image:
-        """`image` at `size`. `original` is the size that it had, if it has been reduced already."""
+        """Return `image` at `size`. `original` is its former size, if it has been reduced already."""
         from PIL import Image
 
         height, width = self.scaled_size(original or (image.height, image.width))
@@ -108,6 +108,7 @@ class Sizing:
         return f"{text}, and {last} to {self.size[0]} x {self.size[1]}"
 
     def scaled_size(self, image: Size) -> Size:
+        """Return the height and width of an image after scaling, and before any crop or padding."""
         (height, width), (high, wide) = image, self.scaled
         if self.fit == "stretch":
             return self.scaled
@@ -119,7 +120,7 @@ class Sizing:
         return max(1, round(height / ratio)), max(1, round(width / ratio))
 
     def _corner(self, scaled: Size) -> Size:
-        """The result's first row and column in the scaled image, which are negative where it is padded."""
+        """Return the result's first row and column in the scaled image. Padding makes them negative."""
         top, left = (
             round(spare / 2) if spare > 0 and self.centering == "round" else int(spare / 2)
             for spare in (scaled[0] - self.size[0], scaled[1] - self.size[1])

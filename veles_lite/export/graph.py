@@ -1,4 +1,4 @@
-"""An ONNX graph under construction."""
+"""An ONNX graph under construction, and the operators that handle padded sequences in it."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from veles_lite.error import UserError
 from veles_lite.net.layer import LAST_STEP
 from veles_lite.net.onnx import INT64, Port, natural
 from veles_lite.support.extras import import_extra
+from veles_lite.znicz.bases.padded import PaddedForward
 
 OPSET = 17
 
@@ -22,24 +23,26 @@ class ExportError(UserError):
 
 
 class Graph:
-    """What a unit's ``export_onnx`` adds its nodes to. Values go by their names."""
+    """The graph that a unit's ``export_onnx`` adds its nodes to. Values are referred to by their names."""
 
     def __init__(self) -> None:
         self.onnx = import_extra("onnx", "onnx", "Exporting to ONNX")
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
+        #: For each image that has been transposed to channels first, the name of the result.
         self.planar_names: dict[str, str] = {}
-        #: The name of the layer in hand, which its nodes carry.
+        #: The name of the layer that is being added. The names of its nodes start with it.
         self.scope = ""
 
     def node(self, operator: str, *inputs: Any, **attributes: Any) -> str:
-        """Add an operator of ONNX's opset 17, and give the name of its output.
+        """Add an operator of ONNX's opset 17, and return the name of its output.
 
-        An input is the name of a value, or else a constant: float32 if it is of floats, int64 if of integers.
+        An input is the name of a value, or else a constant. Floats become float32, and integers int64.
         """
         return self.node_with_outputs(1, operator, *inputs, **attributes)[0]
 
     def node_with_outputs(self, count: int, operator: str, *inputs: Any, **attributes: Any) -> list[str]:
+        """Add an operator with `count` outputs, as `node` does, and return their names."""
         names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
         name = f"{self.scope}/{operator}_{len(self.nodes)}"
         results = [name, *(f"{name}:{place}" for place in range(1, count))]
@@ -47,6 +50,7 @@ class Graph:
         return results
 
     def constant(self, value: Any, real: DTypeLike = np.float32) -> str:
+        """Add a constant and return its name. Floats get the type `real`."""
         array = np.asarray(value)
         array = array.astype({"f": real, "b": bool}.get(array.dtype.kind, np.int64))
         name = f"{self.scope}/constant_{len(self.constants)}"
@@ -55,7 +59,10 @@ class Graph:
 
 
 class PaddedPorts:
-    """For a net whose `input` is padded. That port then has zeros there, as the layers expect."""
+    """Does in ONNX what `PaddedForward` does around each layer of a net for padded sequences.
+
+    The model's input is padded with NaN. The port `input` has zeros there instead, as the layers expect.
+    """
 
     def __init__(self, graph: Graph, given: Port) -> None:
         self._graph, node = graph, graph.node
@@ -65,7 +72,10 @@ class PaddedPorts:
         )
         self.input = self._filled(given._replace(lengths=self._counts), 0)
 
-    def around(self, wrapper: Any, operands: list[Port], add_layer: Callable[[list[Port]], Port]) -> Port:
+    def around(
+        self, wrapper: PaddedForward, operands: list[Port], add_layer: Callable[[list[Port]], Port]
+    ) -> Port:
+        """Add a layer by `add_layer`, with the padding that it needs before it and zero padding after it."""
         fill = wrapper.rule.fill
         y = add_layer([self._filled(x, fill) if x.lengths and fill != 0 else x for x in operands])
         y = Port(
@@ -76,18 +86,21 @@ class PaddedPorts:
         return self._filled(y, 0) if y.lengths else y
 
     def _looked_up(self, lengths: Lengths) -> str:
+        """Return a layer's lengths, which its table gives for the lengths of the input."""
         return self._graph.node("Gather", lengths.table.mem, self._counts)
 
     def _from_the_end(self, x: Port) -> str:
-        """(batch, steps): 0 for the last real step, and negative for the padding."""
+        """Return each step's distance from its sequence's last step. It is negative in the padding."""
         return self._graph.node(
             "Sub", self._graph.node("Unsqueeze", x.lengths, [1]), np.arange(1, x.shape[0] + 1)
         )
 
     def _along_steps(self, values: str, x: Port) -> str:
+        """Reshape `values` of the shape (batch, steps) so that they broadcast against `x`."""
         return self._graph.node("Reshape", values, [0, -1, *[1] * len(x.shape)][: 1 + len(x.shape)])
 
     def _filled(self, x: Port, fill: Any) -> Port:
+        """Return `x` with `fill` in its padding."""
         node, steps = self._graph.node, np.arange(x.shape[0])
         if fill is LAST_STEP:
             places = node("Min", node("Sub", node("Unsqueeze", x.lengths, [1]), 1), steps)
@@ -97,6 +110,7 @@ class PaddedPorts:
         return x._replace(name=node("Where", is_padding, float(fill), x.name))
 
     def _scaled(self, y: Port, factors: np.ndarray) -> Port:
+        """Multiply the last steps of each sequence by the `factors` for its length."""
         node, last = self._graph.node, factors.shape[1]
         rows = node("Gather", np.pad(factors, ((0, 0), (0, 1)), constant_values=1), self._counts)
         places = (

@@ -1,4 +1,4 @@
-"""The loader's operations as ONNX operators."""
+"""Expresses a model's preprocessing, and the conversion of its outputs, as ONNX operators."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from veles_lite.loader.pipeline.sizing import at_input_size
 from veles_lite.loader.pipeline.stages import plan
 from veles_lite.net.onnx import DOUBLE, FLOAT
 
-#: The operations that pass doubles on. Any other gets float32.
+#: These operations can compute in doubles. The samples are cast to float32 before any other.
 _IN_DOUBLES = (Normalize, Convert, View, ToLayout)
 
 
 def takes_doubles(preprocessing: Preprocessing) -> bool:
-    """Whether float32 would blur the raw samples, as it does the seconds since 1970."""
+    """Return whether float32 would lose digits of the raw samples, as it does of seconds since 1970."""
     if preprocessing.raw_dtype != "float64":
         return False
     scalings = (each for each in preprocessing.operations() if isinstance(each, Normalize))
@@ -32,14 +32,14 @@ def takes_doubles(preprocessing: Preprocessing) -> bool:
 
 
 def gives_doubles(preprocessing: Preprocessing) -> bool:
-    """Whether float32 would blur the answers in the units of the targets."""
+    """Return whether float32 would lose digits of the answers in the units of the targets."""
     return preprocessing.target_normalizer is not None and _needs_doubles(preprocessing.target_normalizer)
 
 
 def preprocess(
     graph: Graph, preprocessing: Preprocessing, x: str, is_double: bool
 ) -> tuple[tuple[int, ...], str]:
-    """The shape of the samples that `x` has to hold, and what the first layer gets of them, in float32."""
+    """Add the pipeline. Return the sample shape that `x` must have, and the float32 input of the net."""
     sized = at_input_size(preprocessing)
     try:
         steps = plan(sized.operations(), sized.raw_state(1))
@@ -57,7 +57,7 @@ def preprocess(
 
 
 def converted(graph: Graph, own: Conversion, x: str, is_double: bool) -> str:
-    """The raw samples of one member of an ensemble, from those of all."""
+    """Return the raw samples of one member of an ensemble, given those of the whole ensemble."""
     marks, fills = (
         graph.constant(each, np.float64 if is_double else np.float32) for each in (own.marks, own.fills)
     )
@@ -68,7 +68,7 @@ def converted(graph: Graph, own: Conversion, x: str, is_double: bool) -> str:
 
 
 def read_out(graph: Graph, preprocessing: Preprocessing, y: str, is_double: bool) -> str:
-    """What `Preprocessing.restore_targets` makes of `y`."""
+    """Add what `Preprocessing.restore_targets` does to the net's output `y`."""
     if preprocessing.activation is not None:
         y = graph.node(preprocessing.activation.capitalize(), y)
     if is_double:
@@ -81,7 +81,7 @@ def read_out(graph: Graph, preprocessing: Preprocessing, y: str, is_double: bool
 
 
 def metadata(preprocessing: Preprocessing) -> dict[str, str]:
-    """What a program needs to make the samples of the ONNX model and to read its outputs, as JSON by name."""
+    """Return what a program needs to make the model's samples and read its outputs, as JSON by name."""
     reader, entries = preprocessing.reader, dict[str, Any]()
     if preprocessing.class_names is not None:
         entries["class_names"] = preprocessing.class_names
@@ -102,6 +102,7 @@ def _needs_doubles(scaling: Normalize) -> bool:
 
 
 def _operation(graph: Graph, operation: Any, result: State, x: str, real: DTypeLike) -> str:
+    """Add one operation of the pipeline, and return the name of its result."""
     node, kind, given = graph.node, type(operation), operation.state
     is_real = result.dtype in (np.float32, np.float64)
     if hasattr(operation, "export_onnx"):
@@ -131,7 +132,7 @@ def _operation(graph: Graph, operation: Any, result: State, x: str, real: DTypeL
 
 
 def _shrunk(values: np.ndarray) -> np.ndarray:
-    """`values` with length 1 along each axis on which they are constant."""
+    """Return `values` with the length 1 along each axis on which they are constant."""
     for axis in range(values.ndim):
         if (values == (first := values.take([0], axis))).all():
             values = first

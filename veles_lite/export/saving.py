@@ -1,4 +1,4 @@
-"""A net on its own, without the state of its run, as a file of either kind."""
+"""Saves a net without the state of its run, as a .safetensors or an .onnx file."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from veles_lite.snapshots.trained import Trained, revive
 
 
 def save(source: Any, target: str | os.PathLike[str]) -> None:
+    """Do the work of `veles_lite.save_model`."""
     path = Path(target).expanduser()
     if (suffix := path.suffix.lower()) not in (".safetensors", ".onnx"):
         raise ConfigError(f"A model is saved as a .safetensors or an .onnx file, and {path} is neither.")
@@ -47,7 +48,7 @@ def save(source: Any, target: str | os.PathLike[str]) -> None:
 
 
 def _to_export(source: Any, snapshot: container.Snapshot) -> Trained:
-    """A `Net` is exported as it runs, and its signature goes with it for those who give it images."""
+    """Return the net to export. A `Net` is exported as `Net.run` computes it, without any preprocessing."""
     if isinstance(source, Net):
         snapshot = dataclasses.replace(snapshot, net=snapshot.require_net() | {"follows_signature": False})
     return revive(snapshot, NumpyDevice(), 1, spare_workflow(source, snapshot))

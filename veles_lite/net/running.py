@@ -1,6 +1,6 @@
 """The one way to run a net outside a training loop: `Net.run`, `Net.gradients`, prediction and the server.
 
-An `Executable` is the initialized units of a net for one `Mode`. It owns the activations, and reads its weights
+An `Executable` is the initialized units of a net for one `Mode`. It owns the activations, and reads weights
 from `Parameters` that it shares with others. A `Runner` keeps a net's parameters and its recent executables.
 """
 

@@ -1,4 +1,7 @@
-"""Using a trained net: from a snapshot to a forward-only workflow. `veles_lite.load_model` is the way in."""
+"""Prediction with trained nets. `veles_lite.load_model` gives a `Model`.
+
+`model` reads what users give, `predictor` runs one net on it, and `results` writes the answers.
+"""
 
 from veles_lite.prediction.model import Model
 

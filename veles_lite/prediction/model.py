@@ -21,7 +21,7 @@ from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.inputs import Item, named_inputs
 from veles_lite.net.input_checks import sample_name
 from veles_lite.prediction.pieces import Answers, Piece, frame_of, frames_of, in_pieces, joined
-from veles_lite.prediction.predictor import Namer, Predictor, first_that_fits
+from veles_lite.prediction.predictor import Namer, Predictor, as_raw_samples, first_that_fits
 from veles_lite.settings import integer
 from veles_lite.snapshots.container import Snapshot
 from veles_lite.tasks import Frame, Task, task_named
@@ -255,9 +255,7 @@ class Model:
         # Sequences always take the long way, since only their format can tell whether zeros are padding.
         if lengths is None and usual.reader.form is None and _is_ready(samples, usual):
             return samples, usual
-        return first_that_fits(
-            self.preprocessings, lambda each: (each.inputs.checked(samples, who, lengths), each)
-        )
+        return as_raw_samples(self.preprocessings, samples, who, lengths)
 
 
 def _start_reading(

@@ -8,7 +8,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -128,9 +128,7 @@ class Predictor:
             if _takes(preprocessing, batch):
                 break
         else:  # The samples were checked for another member of an ensemble.
-            batch, preprocessing = first_that_fits(
-                self.preprocessings, lambda each: (each.inputs.checked(batch, "The input"), each)
-            )
+            batch, preprocessing = as_raw_samples(self.preprocessings, batch, "The input")
         intake = self._intakes[preprocessing][size]
         if output is None:
             output = self.trained.executables[size].outputs[0]
@@ -153,6 +151,13 @@ def first_that_fits(preprocessings: Sequence[Preprocessing], attempt: Callable[[
         except BadFormatError as error:
             faults.append(error)
     raise faults[0]
+
+
+def as_raw_samples(
+    preprocessings: Sequence[Preprocessing], samples: Any, who: str, lengths: Any = None
+) -> tuple[np.ndarray, Preprocessing]:
+    """Return `samples` as a checked batch, with the first preprocessing that takes them."""
+    return first_that_fits(preprocessings, lambda each: (each.inputs.checked(samples, who, lengths), each))
 
 
 def in_target_units(outputs: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:

@@ -1,6 +1,6 @@
-"""Predictions as people and programs take them: rows of a table, and .csv, .json or .npy files.
+"""Writes predictions as rows of a table, as a .csv, .json or .npy file, or as one file for each answer.
 
-All are written piece by piece, as the answers come.
+Everything is written piece by piece, as the answers come.
 """
 
 from __future__ import annotations
@@ -30,14 +30,15 @@ from veles_lite.tasks import Frame, Task
 from veles_lite.tasks.base import Cell, plain
 
 SUFFIXES = (".csv", ".json", ".npy")
+#: A spreadsheet computes a cell that starts like this, unless it is just a negative number.
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"-\d+(\.\d+)?", re.ASCII)
-#: How the name of a sample ends if its file holds several.
+#: The name of a sample ends like this if its file holds several.
 _ROW = re.compile(r"\[(\d+)\]$|:(\d+)$")
 
 
 class Features(Task):
-    """A layer's output in place of answers. It has no ``NAME``, since nothing is trained for it."""
+    """Presents a layer's output in place of answers. It has no ``NAME``, since nothing is trained for it."""
 
     NOUN = "feature"
 
@@ -51,39 +52,40 @@ def _no_frames(answers: Answers) -> Sequence[Frame | None]:
 
 @dataclasses.dataclass
 class Results:
-    """The answers of `pieces` as `task` puts them. They can be gone through once."""
+    """The answers in `pieces`, as `task` presents them. They can be iterated only once."""
 
     task: Task
     pieces: Iterable[Answers]
     frames_of: Callable[[Answers], Sequence[Frame | None]] = _no_frames
-    #: How many samples have been gone through.
+    #: The number of samples that have been iterated so far.
     count: int = 0
 
     def __iter__(self) -> Iterator[tuple[str, np.ndarray, Frame | None]]:
         return itertools.chain.from_iterable(map(self._one_by_one, self.pieces))
 
     def heading(self) -> list[str]:
+        """Return the titles of the table's columns."""
         return ["input", *self.task.columns()]
 
     def rows(self) -> Iterator[list[Cell]]:
-        """A sample on which the net has overflowed gets one row of empty cells."""
+        """Yield the table's rows. A sample on which the net has overflowed gets one row of empty cells."""
         empty: list[Cell] = [None] * len(self.task.columns())
         for name, answer, frame in self:
             for cells in [empty] if np.isnan(answer).any() else self.task.rows(answer, frame):
                 yield [name, *cells]
 
     def records(self) -> Iterator[dict[str, Any]]:
-        """As JSON holds them."""
+        """Yield a dict for each answer, as a .json file holds it."""
         return ({"input": name, **self.task.record(answer, frame)} for name, answer, frame in self)
 
     def write(self, path: Path) -> None:
-        """In the format that the suffix names. An earlier file stays until the new one is whole."""
+        """Write the format that the suffix names. An earlier file stays until the new one is complete."""
         write = {".csv": self._write_csv, ".json": self._write_json, ".npy": self._write_npy}
         with replacing(path) as temporary:
             write[path.suffix.lower()](temporary)
 
     def _one_by_one(self, answers: Answers) -> Iterator[tuple[str, np.ndarray, Frame | None]]:
-        """Each answer is a copy, since a view would keep its piece alive while the next is computed."""
+        """Yield copies of the answers, since a view would keep its piece alive while the next is computed."""
         self.count += len(answers.values)
         yield from zip(answers.names, map(np.copy, answers.values), self.frames_of(answers), strict=True)
 
@@ -95,7 +97,7 @@ class Results:
             for row in itertools.chain([heading], self.rows()):
                 is_ascii = is_ascii and all(cell.isascii() for cell in row if isinstance(cell, str))
                 writer.writerow(map(_inert, row))
-        if not is_ascii:  # Without a byte order mark, spreadsheets take other letters for a local code.
+        if not is_ascii:  # Without a byte order mark, spreadsheets assume a local encoding.
             with replacing(path) as marked, marked.open("wb") as target, path.open("rb") as source:
                 target.write(codecs.BOM_UTF8)
                 shutil.copyfileobj(source, target)
@@ -109,7 +111,7 @@ class Results:
             file.write("\n]\n")
 
     def _write_npy(self, path: Path) -> None:
-        """NumPy leaves room in its header for any number of rows, so that can be written anew."""
+        """Append each piece and rewrite the header, in which NumPy leaves room for any number of rows."""
         with path.open("wb") as file:
             for answers in self.pieces:
                 self.count += len(answers.values)
@@ -125,7 +127,10 @@ class Results:
 
 
 def write_files(output: Path, results: Results, inputs: Sequence[Path]) -> None:
-    """Into the folder `output`, each as soon as it is known; or a lone one as that file."""
+    """Write a file for each answer, such as a mask, into the folder `output`. It is named like its input.
+
+    If `output` has the suffix of such a file, there must be only one answer, which is written there.
+    """
     task = results.task
     if output.suffix.lower() == task.SUFFIX:
         _refuse_foreign(output, task)
@@ -145,7 +150,10 @@ def write_files(output: Path, results: Results, inputs: Sequence[Path]) -> None:
 
 
 class _Names:
-    """Paths below the common folder of `files`. Where stems collide, the suffixes stay."""
+    """Names the output files by the inputs' paths below their common folder.
+
+    The suffix of an input is dropped, unless two inputs differ only in that.
+    """
 
     def __init__(self, files: Sequence[Path]) -> None:
         paths = set(map(_absolute, files))
@@ -155,6 +163,7 @@ class _Names:
         self._owners: dict[str, str] = {}
 
     def stem_of(self, name: str) -> str:
+        """Return the path for the sample `name`, relative to the output folder and without a suffix."""
         row = None if Path(name).is_file() else _ROW.search(name)
         path = _absolute(name[: row.start()] if row else name)
         # A format may call a sample anything, and no name may lead out of the output folder.
@@ -165,7 +174,7 @@ class _Names:
         return str(relative if self._counts[_key(path)] > 1 else relative.with_suffix(""))
 
     def new_stem(self, name: str) -> str:
-        """`stem_of`, with a number after it if another sample has that already."""
+        """Return `stem_of`, with a number after it if another sample has that stem already."""
         stem = self.stem_of(name)
         while self._owners.setdefault(stem.casefold(), name) != name:
             stem = f"{stem}-{len(self._owners)}"
@@ -173,7 +182,7 @@ class _Names:
 
 
 def _absolute(path: str | Path) -> Path:
-    """Links are not followed, so a file keeps the name that the user knows."""
+    """Return the absolute path without following links, so that a file keeps the name that the user knows."""
     return Path(os.path.abspath(path))  # noqa: PTH100
 
 
@@ -182,6 +191,7 @@ def _key(path: Path) -> str:
 
 
 def _refuse_foreign(path: Path, task: Task) -> None:
+    """Refuse to overwrite a file that is not an earlier answer."""
     if os.path.lexists(path) and not task.has_written(path):
         raise ConfigError(
             f"--output would overwrite {path}, which predict has not written. Give it another name."
@@ -194,6 +204,6 @@ def _write(path: Path, content: bytes) -> None:
 
 
 def _inert(cell: Any) -> Any:
-    """Text that a spreadsheet would compute gets an apostrophe before it."""
+    """Put an apostrophe before text that a spreadsheet would take for a formula."""
     is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
     return f"'{cell}" if is_formula else cell

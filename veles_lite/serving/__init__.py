@@ -1,4 +1,5 @@
-"""What ``veles-lite serve`` runs. Its interface is HTTP, so no name here is public.
+"""The HTTP server of ``veles-lite serve``. Its interface is HTTP, so no name here is public.
 
-A request passes `_app`, is read by `_inference` or `_people`, and waits in `_batches` for the net.
+`server` listens, and `app` routes a request to `inference` or `predict_route`. Those read its samples, which
+then wait in `batches` for the net. `requests` and `memory` keep each request within the server's limits.
 """

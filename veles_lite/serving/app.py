@@ -1,4 +1,4 @@
-"""The routes, and what guards them."""
+"""The server's routes, with the checks of tokens and limits that guard them."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from veles_lite.serving.memory import AGAIN_SOON, Budget, Share
 from veles_lite.serving.requests import Exchange, Limits, Reply, json_response
 from veles_lite.support.text import quoted
 
-#: All of a body has to arrive within so many times the timeout.
+#: A whole body must arrive within this many times the client timeout.
 _TIMEOUTS_FOR_A_BODY = 6
 _BYTES_PER_WRITE = 1 << 18
 _MISTAKES = (HTTPException, BadFormatError, ConfigError, LoaderError)
@@ -36,17 +36,18 @@ Handler = Callable[[Exchange, bytes], Reply]
 
 
 class Service:
-    """It is live at once, and ready when it has been given its `batches`."""
+    """The web application. It answers health checks at once, and predicts once it has its `batches`."""
 
     def __init__(self, name: str, limits: Limits, token: str | None) -> None:
         self.batches: Batches | None = None
         self._name, self.limits, self._token = name, limits, token
-        self._in_hand, self._budget = 0, Budget(limits.memory_bytes)
+        self._open_requests, self._budget = 0, Budget(limits.memory_bytes)
         # A request may wait for memory that another one frees, so each needs a thread.
         self._threads = ThreadPoolExecutor(limits.requests, "request")
         self._html = resources.files(__package__).joinpath("page.html").read_bytes()
 
     def app(self) -> Starlette:
+        """Return the ASGI application."""
         routes = [
             Route("/", self._page),
             Route("/predict", self._description),
@@ -87,12 +88,12 @@ class Service:
         return json_response(inference.metadata(model, self._name) | predict_route.description(model))
 
     async def answer(self, handle: Handler, request: Request, send: Send) -> None:
-        """A request is in hand, and keeps its memory, until its reply is sent."""
+        """Answer a request for predictions. It counts as open, and keeps its memory, until it is answered."""
         self._authorize(request)
         batches, most = self._batches_for(request), self.limits.requests
-        if self._in_hand >= most:
+        if self._open_requests >= most:
             raise HTTPException(503, f"The queue is full, with {most:,} requests. Try again.", AGAIN_SOON)
-        self._in_hand += 1
+        self._open_requests += 1
         try:
             with contextlib.closing(Share(self._budget)) as memory:
                 exchange = Exchange(request, batches, self.limits, memory)
@@ -100,7 +101,7 @@ class Service:
                 work = self._threads.submit(_whole_reply, handle, exchange, body)
                 await _send(*await asyncio.wrap_future(work), send)
         finally:
-            self._in_hand -= 1
+            self._open_requests -= 1
 
     def _authorize(self, request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
@@ -111,6 +112,7 @@ class Service:
             raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
 
     def _batches_for(self, request: Request) -> Batches:
+        """Return the queue of the model that `request` names, or refuse the request."""
         if (name := request.path_params.get("name", self._name)) != self._name:
             raise HTTPException(404, f"There is no model {quoted(name)}. This one is {self._name!r}.")
         if self.batches is None:
@@ -118,6 +120,7 @@ class Service:
         return self.batches
 
     async def _body(self, request: Request, memory: Share) -> AsyncIterator[bytes]:
+        """Yield the chunks of a request's body, within the limits on its size and time."""
         self.limits.check_bytes(int(request.headers.get("content-length", 0)))
         clock, timeout, size = asyncio.get_running_loop().time, self.limits.timeout, 0
         deadline, stream = clock() + _TIMEOUTS_FOR_A_BODY * timeout, request.stream()
@@ -127,7 +130,7 @@ class Service:
                     if not (chunk := await anext(stream, b"")):
                         return
                 self.limits.check_bytes(size := size + len(chunk))
-                # The chunks are joined, and the files of a form are copied out of the whole.
+                # Each byte is held twice: chunks are joined, and a form's files are copied out again.
                 memory.hold(2 * len(chunk), "The body", may_wait=False)
                 yield chunk
         except TimeoutError:
@@ -137,7 +140,7 @@ class Service:
 
 
 class _Endpoint:
-    """Starlette lets an endpoint that is no function send its response itself."""
+    """An endpoint that sends its response itself, which Starlette allows only if it is not a function."""
 
     def __init__(self, service: Service, handle: Handler) -> None:
         self._service, self._handle = service, handle
@@ -147,7 +150,7 @@ class _Endpoint:
 
 
 def _whole_reply(handle: Handler, exchange: Exchange, body: bytes) -> tuple[Response, list[bytes]]:
-    """Nothing is sent before all is made, so that a fault in the last sample still gets its status."""
+    """Make the whole reply before any is sent, so that a fault in the last sample still sets the status."""
     pieces = []
     try:
         if exchange.request.headers.get("content-encoding", "identity") != "identity":

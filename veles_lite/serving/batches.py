@@ -124,7 +124,7 @@ def _fail(jobs: Sequence[_Job], error: Exception) -> None:
 
 
 def _rehearse(model: Model, size: int) -> float:
-    """Run every kernel that a request may need at one batch size, and return the seconds that a batch takes."""
+    """Run every kernel that a batch of `size` may need, and return the seconds that such a batch takes."""
     times = []
     for preprocessing in filter(None, (*model.preprocessings, model.members[0].for_tensors)):
         samples = np.zeros((size, *preprocessing.raw_shape), preprocessing.raw_state(size).dtype)

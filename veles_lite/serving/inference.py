@@ -27,10 +27,13 @@ _DTYPES = {
 }
 _DATATYPES = {dtype: name for name, dtype in _DTYPES.items()}
 _JSON_TYPES = {dict: "an object", list: "a list", str: "text", int: "a whole number", bool: "true or false"}
-_MOST_AXES = 16
+_MAX_AXES = 16
+#: No real length has more digits, and Python refuses to parse a very long number.
+_MAX_DIGITS = 19
 
 
 def metadata(model: Model, name: str) -> dict[str, Any]:
+    """Return the protocol's description of the model's input and output."""
     net, preprocessing = model.trained, model.preprocessing
     (taken,), (given,) = net.inputs, net.outputs
     shape = list(taken.shape if net.is_bare else model.sample_shape)
@@ -51,9 +54,10 @@ def metadata(model: Model, name: str) -> dict[str, Any]:
 
 
 def answer(exchange: Exchange, body: bytes) -> Reply:
+    """Answer an inference request, whose `body` is JSON that may be followed by binary data."""
     request, model = exchange.request, exchange.model
     length = request.headers.get(_JSON_LENGTH, str(len(body)))
-    if not (length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
+    if not (length.isdecimal() and len(length) <= _MAX_DIGITS and int(length) <= len(body)):
         raise BadFormatError(f"{_JSON_LENGTH} is {quoted(length)}, and the body has {len(body):,} bytes.")
     asked = exchange.parsed(body[: int(length)])
     inputs, identifier = _field(asked, "inputs", list), _field(asked, "id", str, "")
@@ -71,6 +75,7 @@ def answer(exchange: Exchange, body: bytes) -> Reply:
     if identifier:
         content["id"] = identifier
     if not wants_binary:
+        # The data goes into the tensor's object piece by piece, so that object is left open here.
         head = json.dumps(content | {"outputs": [tensor]}).removesuffix("}]}")
         return Reply(reply_of(f'{head}, "data": '.encode(), answers.reshape(-1), b"}]}\n"))
     tensor["parameters"] = {"binary_data_size": answers.nbytes}
@@ -84,10 +89,11 @@ def _tensor(name: str, dtype: np.dtype, shape: Sequence[int]) -> dict[str, Any]:
 
 
 def _array(tensor: Mapping[str, Any], binary: memoryview) -> np.ndarray:
+    """Return the values of a request's `tensor`, which are in its JSON or in `binary`."""
     shape, datatype = _field(tensor, "shape", list), _field(tensor, "datatype", str)
     if datatype not in _DTYPES:
         raise BadFormatError(f"The datatype {quoted(datatype)} is none of {', '.join(_DTYPES)}.")
-    if len(shape) > _MOST_AXES or not all(type(side) is int and 0 < side < 2**31 for side in shape):
+    if len(shape) > _MAX_AXES or not all(type(side) is int and 0 < side < 2**31 for side in shape):
         raise BadFormatError(f"The shape {quoted(shape)} must be a few positive whole numbers.")
     dtype, count = _DTYPES[datatype], math.prod(shape)
     size = _field(_field(tensor, "parameters", dict, {}), "binary_data_size", int, 0)
@@ -104,12 +110,13 @@ def _array(tensor: Mapping[str, Any], binary: memoryview) -> np.ndarray:
 
 
 def _wants_binary(asked: Mapping[str, Any], name: str) -> bool:
+    """Return whether the request asks for the output `name` in binary."""
     wants_binary = _field(_field(asked, "parameters", dict, {}), "binary_data_output", bool, False)
     for output in _field(asked, "outputs", list, []):
         _require_name(output, name, "output")
         parameters = _field(output, "parameters", dict, {})
-        for extension in {"classification", "shared_memory_region"}.intersection(parameters):
-            raise BadFormatError(f"This server lacks the extension for {extension}.")
+        if extensions := sorted({"classification", "shared_memory_region"}.intersection(parameters)):
+            raise BadFormatError(f"This server lacks the extension for {extensions[0]}.")
         wants_binary = _field(parameters, "binary_data", bool, wants_binary)
     return wants_binary
 
@@ -120,6 +127,7 @@ def _require_name(tensor: Any, name: str, side: str) -> None:
 
 
 def _field(holder: Any, name: str, kind: type, default: Any = None) -> Any:
+    """Return a field of a JSON object, which must have the type `kind`."""
     value = holder.get(name) if isinstance(holder, dict) else None
     if type(value := default if value is None else value) is not kind:
         raise BadFormatError(f"The request needs {_JSON_TYPES[kind]} under {name!r}.")

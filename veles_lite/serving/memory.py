@@ -1,4 +1,4 @@
-"""One budget of memory for all requests in hand. Each step sets its bytes aside before it takes them."""
+"""One memory budget for all open requests. Each step of a request reserves its bytes beforehand."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ AGAIN_SOON = {"Retry-After": "1"}
 _SECONDS_TO_WAIT = 60
 #: Work gets this share of the budget, so that small requests and replies find room beside a large one.
 _SHARE_FOR_WORK = 0.75
+#: This is glibc's number for the setting that limits the number of heaps.
 _M_ARENA_MAX = -8
 
 
@@ -27,31 +28,31 @@ def share_freed_memory() -> None:
 
 
 class Budget:
-    """`total` bytes, of which each request has a `Share`."""
+    """The `total` bytes that all requests may use together. Each request has a `Share` of them."""
 
     def __init__(self, total: int) -> None:
-        self.total, self.most_for_one = total, int(total * _SHARE_FOR_WORK)
+        self.total, self.max_per_request = total, int(total * _SHARE_FOR_WORK)
         self.change = threading.Condition()
         self.used = 0
-        #: The requests that wait for more, each with the most that may be in use for it to go on.
+        #: The requests that wait for memory. Each can go on once `used` has fallen to its number.
         self.waiting: dict[Share, int] = {}
 
     @property
     def is_stuck(self) -> bool:
-        """Whether all that is in use belongs to requests that wait for each other."""
+        """Whether all memory in use belongs to requests that wait for more, so that none will free any."""
         held = sum(share.used for share in self.waiting)
         return held == self.used and all(self.used > room for room in self.waiting.values())
 
 
 class Share:
-    """The memory of one request. More than it can ever get is a 413, and more than it can get now a 503."""
+    """The memory of one request. Needing more than it can ever get is a 413, and more than now a 503."""
 
     def __init__(self, budget: Budget) -> None:
         self._budget, self.used, self._is_working = budget, 0, False
 
     def check(self, count: int, what: str) -> None:
-        """Refuse at once what will need `count` more bytes later, if that is too much."""
-        if (need := self.used + count) > (most := self._budget.most_for_one):
+        """Refuse the request at once if it could never get `count` more bytes."""
+        if (need := self.used + count) > (most := self._budget.max_per_request):
             raise HTTPException(
                 413,
                 f"{what} would take about {need >> 20:,} MiB of memory, and a request may take "
@@ -59,18 +60,20 @@ class Share:
             )
 
     def hold(self, count: int, what: str, may_wait: bool = True) -> None:
-        """Set `count` bytes aside until the request ends. The event loop's thread must not wait."""
+        """Reserve `count` bytes until the request ends. The event loop's thread must not wait for them."""
         self._take(count, what, self._budget.total, may_wait)
 
     def begin_work(self, count: int, what: str) -> None:
-        """Set `count` bytes aside until the request ends, and leave room for the steps that follow."""
+        """Reserve `count` bytes until the request ends, and leave room for the steps of other requests."""
         # Work that has begun goes first, since its end frees memory.
-        self._take(count, what, self._budget.total if self._is_working else self._budget.most_for_one, True)
+        self._take(
+            count, what, self._budget.total if self._is_working else self._budget.max_per_request, True
+        )
         self._is_working = True
 
     @contextlib.contextmanager
     def working(self, count: int, what: str) -> Iterator[None]:
-        """Set `count` bytes aside for the block, waiting for other requests to free them if need be."""
+        """Reserve `count` bytes for the block, and wait for other requests to free them if need be."""
         was_working = self._is_working
         self.begin_work(count, what)
         try:
@@ -80,6 +83,7 @@ class Share:
             self._free(count)
 
     def close(self) -> None:
+        """Free all that the request has reserved."""
         self._free(self.used)
 
     def _take(self, count: int, what: str, limit: int, may_wait: bool) -> None:

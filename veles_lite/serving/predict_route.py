@@ -1,4 +1,4 @@
-"""``POST /predict``: files and rows as people have them, answered with names."""
+"""``POST /predict``, which takes files or rows of a table, and answers with class names or numbers."""
 
 from __future__ import annotations
 
@@ -32,23 +32,24 @@ from veles_lite.support.text import quoted
 from veles_lite.tasks import Frame
 from veles_lite.tasks.base import tasks
 
+#: A body that starts like this is JSON, whatever its content type says.
 _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\{|\[\s*[\[\]{"\d-])')
 _GZIP = b"\x1f\x8b"
-#: A net that learnt from arrays of so few numbers is asked for them by place.
-_MOST_FIELDS = 64
-#: A cell of a table as Python holds it, and a value of a raw sample while a format makes it.
+#: The page offers a field for each number of a net that learnt from arrays, if it takes at most this many.
+_MAX_FIELDS = 64
+#: These are the bytes of a table's cell in Python, and of a sample's value while a format makes it.
 _BYTES_PER_CELL, _BYTES_PER_VALUE = 80, 16
-#: A number of an answer in its record, as a Python object with its name and then as text.
+#: One number of an answer takes this many bytes as a Python object with its name, and then as text.
 _BYTES_IN_A_RECORD = 200
-#: About so much is set aside for the answers that are computed at a time.
+#: About this many bytes are reserved for the answers that are computed at a time.
 _BYTES_OF_ANSWERS = 1 << 26
 
 
 def description(model: Model) -> dict[str, Any]:
-    """What a client needs to ask its user for a sample, and to explain the answer."""
+    """Return what a client needs in order to ask its user for a sample, and to explain the answer."""
     inputs = model.preprocessing.inputs
     table = inputs.table
-    takes_rows = table is not None and (table is inputs.reader or len(table.columns) <= _MOST_FIELDS)
+    takes_rows = table is not None and (table is inputs.reader or len(table.columns) <= _MAX_FIELDS)
     columns = table.columns if table is not None and takes_rows else []
     return {
         "class_names": model.class_names,
@@ -65,6 +66,7 @@ def description(model: Model) -> dict[str, Any]:
 
 
 def answer(exchange: Exchange, body: bytes) -> Reply:
+    """Answer a request whose `body` is a form with files, a single file, or JSON."""
     headers, known = exchange.request.headers, _query_options()
     if not body:
         raise BadFormatError("The body is empty. Send files, as curl -F file=@cat.jpg does, or rows as JSON.")
@@ -97,10 +99,11 @@ class _Samples:
         self.task, self._frame = exchange.model.task, functools.cache(exchange.model.frame)
         #: Where each sample lies in the image that it was made of, if the task asks.
         self.frames: list[Frame | None] = []
-        #: The most bytes that it takes to put one answer into words.
-        self.most_for_an_answer = 0
+        #: The most bytes that it takes to turn one answer into JSON.
+        self.max_answer_bytes = 0
 
     def add_file(self, upload: Upload) -> None:
+        """Read the samples of one uploaded file."""
         exchange = self._exchange
         if upload.content.startswith(_GZIP):
             upload = Upload(upload.name, exchange.unpacked(upload.content, upload))
@@ -119,6 +122,7 @@ class _Samples:
                 self._add(batch, upload.name)
 
     def add_rows(self, asked: Any) -> None:
+        """Read the samples in JSON rows, which are objects by column name."""
         rows = asked["rows"] if isinstance(asked, dict) and isinstance(asked.get("rows"), list) else asked
         rows = rows if isinstance(rows, list) else [rows]
         self._exchange.limits.check_samples(len(rows))
@@ -150,7 +154,10 @@ class _Samples:
 
     @contextlib.contextmanager
     def _admitting(self) -> Iterator[Callable[[int], None]]:
-        """Yield what a format calls before it makes samples, which may be far larger than their file."""
+        """Yield the function that a format calls with the number of samples, before it makes them.
+
+        Samples may take far more memory than their file.
+        """
         exchange, inputs = self._exchange, self._inputs
         size = math.prod(inputs.shape) * (1 if inputs.dtype == np.uint8 else _BYTES_PER_VALUE)
         with contextlib.ExitStack() as held:
@@ -168,18 +175,16 @@ class _Samples:
         for image in batch.images or [None] * len(batch.names):
             size = read_header(image).size if image is not None and self.task.LOCATES else None
             self.frames.append(self._frame(size))
-            self.most_for_an_answer = max(self.most_for_an_answer, self._bytes_to_answer(size))
+            self.max_answer_bytes = max(self.max_answer_bytes, self._bytes_to_answer(size))
 
 
 def _predictions(exchange: Exchange, samples: _Samples) -> Generator[bytes, None, None]:
-    """Answers are computed a few at a time, since their records may be far smaller than they are."""
+    """Yield the reply. Answers are computed a few at a time, since they may be far larger than their JSON."""
     count = len(samples.names)
     step = min(count, max(1, _BYTES_OF_ANSWERS // exchange.answer_bytes))
     yield b'{"predictions": ['
     for start in range(0, count, step):
-        with exchange.memory.working(
-            step * exchange.answer_bytes + samples.most_for_an_answer, "The answers"
-        ):
+        with exchange.memory.working(step * exchange.answer_bytes + samples.max_answer_bytes, "The answers"):
             yield from _records(samples, exchange.compute(samples.arrays[start : start + step], start), start)
     yield f'], "warnings": {json.dumps(list(dict.fromkeys(samples.findings.doubts)))}}}\n'.encode()
 
@@ -193,23 +198,25 @@ def _records(samples: _Samples, answers: np.ndarray, first: int) -> Iterator[byt
 
 
 def _file(exchange: Exchange, samples: _Samples, media_type: str) -> Reply:
+    """Return the only sample's answer as the file that ``predict`` would write, such as a mask."""
     task = samples.task
     if task.SUFFIX is None or media_type != task.MEDIA_TYPE:
         raise HTTPException(406, f"This model's answers are no {media_type}. Ask for application/json.")
     if len(samples.names) > 1:
         raise HTTPException(406, f"Only the answer to a single sample can be given as {media_type}.")
-    with exchange.memory.working(exchange.answer_bytes + samples.most_for_an_answer, "The answer"):
+    with exchange.memory.working(exchange.answer_bytes + samples.max_answer_bytes, "The answer"):
         return Reply(reply_of(task.file(exchange.compute(samples.arrays)[0], samples.frames[0])), media_type)
 
 
 def _is_veles(asked: Any) -> bool:
+    """Return whether `asked` is in the form that the original VELES's REST interface took."""
     return isinstance(asked, dict) and (
         isinstance(asked.get("input"), list) or {"input", "codec"} <= set(asked)
     )
 
 
 def _veles_answer(exchange: Exchange, asked: dict[str, Any]) -> Reply:
-    """One sample gets one answer, and a list of samples a list."""
+    """Answer in the form of the original VELES: one sample gets one answer, and a list gets a list."""
     if (codec := asked.get("codec", "list")) != "list":
         raise BadFormatError(f"The codec must be 'list', not {quoted(codec)}.")
     given = exchange.sequences_or_numbers(asked["input"], "The input")
@@ -223,6 +230,7 @@ def _query_options() -> dict[str, Option]:
 
 
 def _settings(request: Request, known: Mapping[str, Option]) -> Settings:
+    """Return the reading options that the query of `request` sets."""
     given: dict[str, Any] = {}
     for name in request.query_params:
         if name not in known:
@@ -244,6 +252,7 @@ def _truth(text: str) -> bool:
 
 
 def _uploads(content_type: str, body: bytes, limits: Limits) -> list[Upload]:
+    """Return the files of a multipart form."""
     uploads, ends = list[Upload](), list[bool]()
 
     def on_file(file: Any) -> None:

@@ -1,4 +1,4 @@
-"""What both kinds of request share: their limits, and the way from bytes to answers within those."""
+"""What both prediction routes share: the limits, and the steps from a request's bytes to its answers."""
 
 from __future__ import annotations
 
@@ -23,15 +23,17 @@ from veles_lite.serving.batches import Batches
 from veles_lite.serving.memory import Share
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_UNPACKED_BYTES_PER_STEP = 1 << 22
 _LONG_JSON_BYTES = 1 << 20
-#: The bytes of the Python objects that each of these characters of JSON may come to.
+#: Each of these characters in JSON may stand for Python objects of this many bytes.
 _BYTES_PER_MARK = {b",": 48, b"[": 128, b"{": 256, b":": 128, b'"': 32}
 #: On its way to a raw sample, a number may be held twice as a double.
 _BYTES_TO_CONVERT = 16
 #: Answers are held by their batch, by their request, and while they are brought into the targets' units.
 _COPIES_OF_AN_ANSWER = 3
-#: A number as JSON text, and as the Python object that the text is made from.
+#: These are the bytes of a number as JSON text, and as the Python object that the text is made from.
 _BYTES_AS_TEXT, _BYTES_AS_OBJECT = 26, 100
+_BYTES_AS_BINARY = 4
 _NUMBERS_PER_PIECE = 1 << 16
 
 
@@ -45,6 +47,8 @@ class Reply(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
+    """The limits that the options of ``veles-lite serve`` set."""
+
     body_bytes: int
     samples: int
     requests: int
@@ -53,10 +57,12 @@ class Limits:
     timeout: float
 
     def check_bytes(self, count: int, who: object = "The body") -> None:
+        """Refuse a body or a file of `count` bytes, if that is too many."""
         if count > self.body_bytes:
             raise HTTPException(413, f"{who} is above the limit of {self.body_bytes:,} bytes.")
 
     def check_samples(self, count: int) -> None:
+        """Refuse a request of `count` samples, if that is too many or none."""
         if count > self.samples:
             raise HTTPException(
                 413, f"{count:,} samples are above the limit of {self.samples:,} in a request."
@@ -66,20 +72,24 @@ class Limits:
 
 
 class Exchange:
-    """A request in hand, on a thread of its own. Its steps set their memory aside before they take it."""
+    """One open request, on a thread of its own. Each of its steps reserves memory before it takes any."""
 
     def __init__(self, request: Request, batches: Batches, limits: Limits, memory: Share) -> None:
         self.request, self.limits, self.memory = request, limits, memory
         self.model, self._batches = batches.model, batches
         output = self.model.trained.output
-        #: The numbers in the answer to one sample, and the bytes that computing it takes.
+        #: The number of values in the answer to one sample.
         self.answer_size = math.prod(output.shape[1:])
+        #: The bytes that computing one answer takes.
         self.answer_bytes = _COPIES_OF_AN_ANSWER * self.answer_size * output.dtype.itemsize
 
     def unpacked(self, packed: bytes, who: object) -> bytes:
+        """Return the contents of gzip or zlib data, which may not grow beyond the limit on a body."""
         most, stream, parts, size = self.limits.body_bytes, zlib.decompressobj(_GZIP_OR_ZLIB), [], 0
         try:
-            while not stream.eof and (part := stream.decompress(packed, min(most + 1, 1 << 22))):
+            while not stream.eof and (
+                part := stream.decompress(packed, min(most + 1, _UNPACKED_BYTES_PER_STEP))
+            ):
                 self.limits.check_bytes(size := size + len(part), f"{who}, unpacked,")
                 self.memory.hold(2 * len(part), f"{who}, unpacked,")
                 parts.append(part)
@@ -91,16 +101,19 @@ class Exchange:
         return b"".join(parts)
 
     def parsed(self, text: bytes) -> Any:
+        """Return the value of the JSON `text`."""
+
         def refuse(word: str) -> NoReturn:
             raise ValueError(f"{word} is no finite number")
 
         need = sum(size * text.count(mark) for mark, size in _BYTES_PER_MARK.items())
+        # The text is held twice as a string, and one wide character makes all take four bytes.
         need += len(text) * (2 if text.isascii() else 8)
         if len(text) > _LONG_JSON_BYTES:
             self.memory.begin_work(need, "The JSON")
         else:
             self.memory.hold(need, "The JSON")
-        # The parser holds up the event loop's thread too, unless it calls Python now and then.
+        # The C parser holds the GIL, and so stalls the event loop, unless it calls Python now and then.
         number = (lambda digits: float(digits)) if len(text) > _LONG_JSON_BYTES else None
         whole = (lambda digits: int(digits)) if number else None
         try:
@@ -138,7 +151,7 @@ class Exchange:
             return samples.astype(dtype, copy=False)
 
     def compute(self, samples: Sequence[np.ndarray] | np.ndarray, first: int = 0) -> np.ndarray:
-        """Return the answers, for which the caller has set memory aside. Samples count from `first`."""
+        """Return the answers, for which the caller has reserved memory. Messages count from `first`."""
         answers = self._batches.submit(samples).result()
         if not (is_finite := np.isfinite(answers).reshape(len(answers), -1).all(1)).all():
             raise BadFormatError(
@@ -148,25 +161,26 @@ class Exchange:
 
     def tensors(self, given: np.ndarray | list[np.ndarray], as_text: bool) -> tuple[np.ndarray, np.ndarray]:
         """Return the samples in `given` and their answers. Both are held until the request ends."""
-        model, as_source_takes = self.model, None
+        model, tensors = self.model, None
         if isinstance(given, np.ndarray) and model.source and model.has_source_layout(given):
             self.limits.check_samples(len(given))
             self.memory.hold(2 * given.size * model.trained.input.dtype.itemsize, "The input")
-            if (as_source_takes := model.as_tensors(given, None)) is not None:
+            if (tensors := model.as_tensors(given, None)) is not None:
                 # A fault in one sample must not fail the batch of other requests.
-                model.members[0].check(as_source_takes, model.source.preprocessing, sample_name)
-        samples = self.checked(given, "The input") if as_source_takes is None else as_source_takes
+                model.members[0].check(tensors, model.source.preprocessing, sample_name)
+        samples = self.checked(given, "The input") if tensors is None else tensors
         numbers_in_all, what = len(samples) * self.answer_size, f"The answers to {len(samples):,} samples"
         need = len(samples) * self.answer_bytes
         if as_text:
             need += _BYTES_AS_OBJECT * min(numbers_in_all, _NUMBERS_PER_PIECE)
-        self.memory.check(need + numbers_in_all * (_BYTES_AS_TEXT if as_text else 4), what)
+        self.memory.check(need + numbers_in_all * (_BYTES_AS_TEXT if as_text else _BYTES_AS_BINARY), what)
         self.memory.begin_work(need, what)
         answers = self.compute(samples)
-        return samples, answers if as_source_takes is None else model.in_source_layout(answers)
+        return samples, answers if tensors is None else model.in_source_layout(answers)
 
 
 def numbers(values: Any, who: str) -> np.ndarray:
+    """Return nested lists of numbers as an array of doubles."""
     try:
         return np.array(values, np.float64)
     except (TypeError, ValueError, OverflowError):
@@ -195,5 +209,5 @@ def _json_pieces(array: np.ndarray) -> Iterator[bytes]:
 
 
 def json_response(content: Any, status: int = 200, headers: Any = None) -> Response:
-    """In ASCII, which can also spell the broken text that a request may hold."""
+    """Return a response in ASCII, which can also quote any broken Unicode that a request held."""
     return Response(json.dumps(content) + "\n", status, headers, "application/json")

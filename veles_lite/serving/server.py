@@ -1,4 +1,7 @@
-"""The life of the server: uvicorn has a thread of its own, and the main thread computes."""
+"""Runs the server: its socket, its connections, and the hosts that it answers.
+
+uvicorn handles requests in a thread of its own, while the main thread computes the batches.
+"""
 
 from __future__ import annotations
 
@@ -24,14 +27,15 @@ from veles_lite.serving.requests import json_response
 from veles_lite.support.text import quoted
 
 _SECONDS_TO_FINISH = 120
-#: Beside those with a request in hand. Each may hold some kilobytes of a request's head.
+#: This many connections may be open besides those with a request. Each holds a few kilobytes at most.
 _SPARE_CONNECTIONS = 1024
 _AUTHORITY = re.compile(r"(?:\[(?P<address>[0-9a-f:.]+)\]|(?P<name>[\w.-]+))(?::\d*)?")
 _WEB_SCHEME = re.compile("^https?://")
-_LOOKS_PER_TIMEOUT = 10
+_CHECKS_PER_TIMEOUT = 10
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Return a socket that listens on `host` and `port`."""
     try:
         listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -44,11 +48,12 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def is_loopback(listener: socket.socket) -> bool:
+    """Return whether only this machine can reach `listener`."""
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def serve(service: Service, listener: socket.socket, hosts: Hosts, load: Callable[[], Batches]) -> None:
-    """Until SIGTERM or Ctrl-C, and then until the requests in hand are answered."""
+    """Serve until SIGTERM or Ctrl-C, and then finish the open requests. `load` builds the model."""
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # The client is told instead.
     settings = uvicorn.Config(
         hosts.guarding(service.app()),
@@ -83,17 +88,17 @@ def serve(service: Service, listener: socket.socket, hosts: Hosts, load: Callabl
 
 
 def host_of(authority: str) -> str | None:
-    """The name or address in ``host:port`` or in an origin, or None if it is neither."""
+    """Return the name or address in ``host:port`` or in an origin, or None if there is none."""
     found = _AUTHORITY.fullmatch(_WEB_SCHEME.sub("", authority.lower()))
     return None if found is None else found["address"] or found["name"]
 
 
 class Hosts:
-    """The hosts and origins that the server answers.
+    """Keeps the pages of other sites, which the user's browser may be showing, away from the server.
 
-    A site can point its own name at this machine, and its pages then share the server's origin. Only
-    ``Host`` gives that away. `listens_as` is the name that the server was started on, and `allowed` holds the
-    names under which a proxy or another site may ask.
+    A site can point its own name at this machine, and its pages then share the server's origin. Only the
+    header ``Host`` gives that away. `listens_as` is the name that the server was started on, and `allowed`
+    holds the names under which a proxy or another site may ask.
     """
 
     def __init__(self, listens_as: str, is_loopback: bool, allowed: Iterable[str]) -> None:
@@ -136,8 +141,8 @@ class Hosts:
             return False
 
 
-def closing_protocol(timeout: float, most: int) -> type[asyncio.Protocol]:
-    """uvicorn's protocol with a `timeout` in seconds, for at `most` so many connections.
+def closing_protocol(timeout: float, max_connections: int) -> type[asyncio.Protocol]:
+    """Return uvicorn's protocol with a `timeout` in seconds, and a limit on the number of connections.
 
     uvicorn by itself waits for ever for the head of a request, and for a client to read its reply.
     """
@@ -145,30 +150,30 @@ def closing_protocol(timeout: float, most: int) -> type[asyncio.Protocol]:
     class Protocol(AutoHTTPProtocol):  # type: ignore[valid-type, misc]
         def connection_made(self, transport: asyncio.Transport) -> None:
             super().connection_made(transport)
-            # Looks are counted, and not seconds, so that a stall of the server's own costs no client.
-            self._looks_in_vain = 0
-            self._look()
-            if len(self.connections) > most:
+            # Counting checks instead of seconds means that a stall of the server is not held against clients.
+            self._idle_checks = 0
+            self._check()
+            if len(self.connections) > max_connections:
                 transport.abort()
 
         def connection_lost(self, error: Exception | None) -> None:
-            self._next_look.cancel()
+            self._next_check.cancel()
             super().connection_lost(error)
 
         def resume_writing(self) -> None:
-            self._looks_in_vain = 0
+            self._idle_checks = 0
             super().resume_writing()
 
         def on_response_complete(self) -> None:
-            self._looks_in_vain = 0
+            self._idle_checks = 0
             super().on_response_complete()
 
-        def _look(self) -> None:
+        def _check(self) -> None:
             has_no_request = self.cycle is None or self.cycle.response_complete
             waits_for_client = has_no_request or self.transport.get_write_buffer_size() > 0
-            self._looks_in_vain = self._looks_in_vain + 1 if waits_for_client else 0
-            self._next_look = self.loop.call_later(timeout / _LOOKS_PER_TIMEOUT, self._look)
-            if self._looks_in_vain > _LOOKS_PER_TIMEOUT:
+            self._idle_checks = self._idle_checks + 1 if waits_for_client else 0
+            self._next_check = self.loop.call_later(timeout / _CHECKS_PER_TIMEOUT, self._check)
+            if self._idle_checks > _CHECKS_PER_TIMEOUT:
                 self.transport.abort()
 
     return Protocol
@@ -176,7 +181,7 @@ def closing_protocol(timeout: float, most: int) -> type[asyncio.Protocol]:
 
 @contextlib.contextmanager
 def _stopping_on_signals(server: uvicorn.Server) -> Iterator[None]:
-    """uvicorn takes signals itself only in the main thread."""
+    """Pass signals on to `server`. uvicorn catches them itself only if it runs in the main thread."""
     before = {number: signal.signal(number, server.handle_exit) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
