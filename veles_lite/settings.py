@@ -302,9 +302,13 @@ def settings_of(cls: type) -> dict[str, Setting]:
     return {name: declared for name, declared in declarations.items() if not declared.is_fixed}
 
 
-@functools.lru_cache(maxsize=512)
 def keywords_of(cls: type) -> frozenset[str]:
     """Return all keywords of a class: its settings, and what hand-written constructors name."""
+    return _find_keywords(cls)
+
+
+@functools.lru_cache(maxsize=512)
+def _find_keywords(cls: type) -> frozenset[str]:
     names = set(settings_of(cls))
     for base in cls.__mro__:
         names.update(vars(base).get("KEYWORDS", ()))

@@ -192,7 +192,13 @@ class Foldable(HasTraits):
     They are asked of a unit that was made from `node` and is not initialized.
     """
 
-    PROMISES = ("as_activation", "with_activation", "learns_through", "as_scaling", "with_scaling")
+    PROMISES: ClassVar[tuple[str, ...]] = (
+        "as_activation",
+        "with_activation",
+        "learns_through",
+        "as_scaling",
+        "with_scaling",
+    )
 
     def as_activation(self, node: Node) -> Settings | None:
         """Return the settings by which the layer before could apply this one as its activation function."""
@@ -250,7 +256,7 @@ class Layer(Foldable, Exportable):
     MAPPING: ClassVar[str | Collection[str]] = ()
     #: The Arrays that are learned. Empty ones do not count, and ``allocate_parameter`` adds its own.
     PARAMETERS: tuple[str, ...] = ("weights", "bias")
-    PROMISES = ("kept_for_backward", "recompute", "part_taken")
+    PROMISES: ClassVar[tuple[str, ...]] = ("kept_for_backward", "recompute", "part_taken")
 
     #: A method that writes the last run's output again, in one cheap pass, and changes nothing else.
     recompute: Any = None
