@@ -1,5 +1,5 @@
-/* Each output is a weighted sum of a few inputs, which two tables name: resizing, gathering and padding.
- * With the transposed tables it is their gradient, so every sum has a fixed order.
+/* Each output is a weighted sum of a few inputs, which two tables name. That serves resize, gather and pad.
+ * With the transposed tables the same kernel gives their gradient, so every sum has a fixed order.
  *
  * Layout: the target is (planes, rows, columns, depth). The entries of row i are starts[i] to starts[i + 1],
  * and those of the columns follow those of the rows. Each has a weight, and an offset in the source's plane.
@@ -13,7 +13,15 @@
 #define LOAD_ONE(p) (*(p))
 #define STORE_ONE(p, v) (*(p) = (v))
 
-/* Sums `count` neighbours of a `type` with `lanes`. `spans` bounds the row's entries and the column's. */
+/* Integers are only ever picked, one for each output. They pass as the bits of floats, without arithmetic. */
+#if ONLY_COPIES
+#define ADD_TERM(sum, weight, value) sum = (value)
+#else
+#define ADD_TERM(sum, weight, value) sum += (weight) * (value)
+#endif
+
+/* Computes `count` neighbouring outputs of a `type` with `lanes`. `spans` has the first and the end of the
+ * row's entries, and then those of the column's. */
 #define DEFINE_SUM(name, type, lanes, load, store)                                                          \
     INLINE void name(__global const dtype *restrict from, __global dtype *restrict to, const int count,     \
                      const int4 spans, const dtype start, TABLES) {                                         \
@@ -23,7 +31,7 @@
                 __global const dtype *cell = from + offsets[i] + offsets[j];                                \
                 const dtype weight = weights[i] * weights[j];                                               \
                 UNROLL for (int k = 0; k < 4; k++)                                                          \
-                    if (k < count) sums[k] += weight * load(cell + k * lanes);                              \
+                    if (k < count) ADD_TERM(sums[k], weight, load(cell + k * lanes));                       \
             }                                                                                               \
         UNROLL for (int k = 0; k < 4; k++)                                                                  \
             if (k < count) store(to + k * lanes, sums[k]);                                                  \

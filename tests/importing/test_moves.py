@@ -13,7 +13,7 @@ from tests.importing.test_building import net_of, numbers, types
 from tests.support import assert_close
 from veles_lite.error import BadFormatError
 from veles_lite.importing.builder import Graph, known
-from veles_lite.znicz.compute.moves.sampling import COORDINATES, ROUNDINGS
+from veles_lite.znicz.resizing import COORDINATES, ROUNDINGS
 
 SHAPE, BATCH, END = (8, 4, 6), 3, 2**63 - 1
 X = object()

@@ -51,9 +51,9 @@ def test_the_check_of_layers(kind, size):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({}, "needs the height and width of its output: 'size'"),
+        ({}, "lacks 'size'"),
         ({"size": 0}, "'size' .* at least 1"),
-        ({"size": 2, "kx": 2}, "takes no keyword 'kx': its windows follow from 'size'"),
+        ({"size": 2, "kx": 2}, "takes no keyword 'kx'"),
         ({"size": 10**12}, "is limited to"),
     ],
 )

@@ -72,5 +72,5 @@ def test_as_a_layer(layer):
 def test_bad_axes(axis, complaint):
     with pytest.raises(BadFormatError, match=complaint):
         net_of({"type": "activation_softmax", "axis": axis}, (2, 3, 4))
-    with pytest.raises(ConfigError, match="whole numbers"):
+    with pytest.raises(ConfigError, match="a whole number"):
         Layer("activation_softmax", device_for("numpy"), np.ones((2, 2)), axis=axis + 0.5)

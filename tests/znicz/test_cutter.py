@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.support import Layer, check_gradients, device_for
-from veles_lite.error import BadFormatError
+from veles_lite.error import BadFormatError, ConfigError
 
 
 @pytest.mark.kernels
@@ -21,14 +21,14 @@ def test_gradients(device, rng):
 
 
 @pytest.mark.parametrize(
-    ("shape", "padding", "message"),
+    ("shape", "padding", "error", "message"),
     [
-        ((1, 4, 6, 1), 2, "leaves nothing of images 6 wide and 4 high"),
-        ((1, 4, 6, 1), -1, "'padding' of"),
-        ((1, 4, 6, 1), None, "'padding' of"),
-        ((1, 24), 1, "needs images"),
+        ((1, 4, 6, 1), 2, BadFormatError, "leaves nothing of images 6 wide and 4 high"),
+        ((1, 4, 6, 1), -1, ConfigError, "'padding' of"),
+        ((1, 4, 6, 1), None, ConfigError, "'padding' of"),
+        ((1, 24), 1, BadFormatError, "needs images"),
     ],
 )
-def test_bad_geometry(shape, padding, message):
-    with pytest.raises(BadFormatError, match=message):
+def test_bad_geometry(shape, padding, error, message):
+    with pytest.raises(error, match=message):
         Layer("cutter", device_for("numpy"), np.ones(shape), padding=padding)

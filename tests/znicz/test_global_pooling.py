@@ -69,5 +69,5 @@ def test_the_window_follows_a_new_input_and_offsets_can_be_dropped(device, rng):
 
 
 def test_a_window_size_is_refused():
-    with pytest.raises(UnknownKeywordError, match=r"'kx'.*whole image"):
+    with pytest.raises(UnknownKeywordError, match=r"'kx'.*follow from the sizes"):
         Layer("global_avg_pooling", device_for("numpy"), np.zeros((1, 2, 2, 3)), kx=2)

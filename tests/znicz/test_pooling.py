@@ -83,14 +83,24 @@ def test_a_huge_window_is_clipped_when_rounding_up(device):
         (5, {"kx": 20, "ky": 20, "ceil_mode": False}, "max_pooling_1.*5x5.*larger.*window 20"),
         (5, {"kx": 2, "ky": 2, "padding": (0, 0, 10**8, 0)}, "only padding.*width"),
         (5, {"kx": 2, "ky": 2, "sliding": 2**40}, "limited"),
-        (5, {"kx": 0, "ky": 2}, "'kx'.*at least 1"),
-        (5, {"kx": 2, "ky": 2, "padding": (1, 1)}, "'padding'"),
-        (5, {"kx": 2, "ky": 2, "sliding": 1.5}, "'sliding'"),
     ],
 )
 def test_impossible_geometry_is_refused(device, size, settings, message):
     with pytest.raises(BadFormatError, match=message):
         Layer("max_pooling", device, np.zeros((1, size, size, 1), np.float32), **settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"kx": 0}, "'kx'.*at least 1"),
+        ({"padding": (1, 1)}, "'padding'"),
+        ({"sliding": 1.5}, "'sliding'"),
+    ],
+)
+def test_wrong_settings_are_refused(settings, message):
+    with pytest.raises(ConfigError, match=message):
+        MaxPooling(None, **{"kx": 2, "ky": 2} | settings)
 
 
 def test_minus_infinity_picks_the_first_real_cell(device):

@@ -125,9 +125,9 @@ def test_as_a_layer(settings):
     [
         ({"operation": "prod"}, ConfigError, "product"),
         ({"ties": "first"}, ConfigError, "None for mean"),
-        ({"operation": "argmax", "ties": "share"}, ConfigError, "first, last"),
+        ({"operation": "argmax", "ties": "share"}, ConfigError, "'first' or 'last'"),
         ({"operation": "argmax"}, BadFormatError, "one axis"),
-        ({"axes": "1"}, ConfigError, "whole numbers"),
+        ({"axes": "1"}, ConfigError, "whole number or several"),
         ({"axes": ()}, BadFormatError, "one or more"),
         ({"axes": (2, -1)}, BadFormatError, "different axes"),
         ({"axes": (0, 1)}, BadFormatError, "the batch"),

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import Layer, assert_close, device_for
-from veles_lite.error import BadFormatError
+from veles_lite.error import UserError
 from veles_lite.memory import Array
 from veles_lite.net import Net
 from veles_lite.testing import check_layer
@@ -103,7 +103,7 @@ def test_a_view_keeps_its_buffer_from_being_reused(rng, options):
         ({"type": "reshape", "shape": (5, -1)}, r"cannot give the shape \(5, -1\) to the 24 values"),
         ({"type": "reshape", "shape": (-1, -1)}, "one -1 at most"),
         ({"type": "reshape", "shape": (0, -1)}, "sizes above 0"),
-        ({"type": "reshape", "shape": (2.0, 12)}, "must be whole numbers"),
+        ({"type": "reshape", "shape": (2.0, 12)}, "must be one whole number or several"),
         ({"type": "reshape", "shape": (2, 12), "layout": "NHWC"}, "NHW or NTC"),
         ({"type": "transpose", "axes": (0, 3, 1, 2)}, "but the batch, counted from 1"),
         ({"type": "transpose", "axes": (2, 0, 1)}, "which is the batch"),
@@ -112,5 +112,5 @@ def test_a_view_keeps_its_buffer_from_being_reused(rng, options):
     ],
 )
 def test_wrong_settings_are_named(layer, complaint):
-    with pytest.raises(BadFormatError, match=complaint):
+    with pytest.raises(UserError, match=complaint):
         Net.from_layers([layer], (2, 3, 4))

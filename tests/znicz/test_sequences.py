@@ -96,7 +96,7 @@ def test_steps_without_channels_have_one():
         (CONV | {"padding": "full"}, (2, 5, 3), "'same', 'valid' or 'causal', not 'full'"),
         (CONV | {"sliding": (1, 2)}, (2, 5, 3), "'sliding' .* must be a whole number"),
         (CONV | {"groups": 2}, (2, 5, 3), "2 groups, which must divide"),
-        ({"type": "max_pooling1d"}, (2, 5, 3), "needs the size of its window: 'kx'"),
+        ({"type": "max_pooling1d"}, (2, 5, 3), "lacks 'kx'"),
         ({"type": "max_pooling1d", "kx": 2, "ky": 2}, (2, 5, 3), "takes no keyword 'ky'"),
         (
             {"type": "avg_pooling1d", "kx": 2, "padding": 2},

@@ -13,9 +13,9 @@ from veles_lite.export.graph import ExportError, Graph
 from veles_lite.loader import Convert, Normalize, Preprocessing, ToLayout, View
 from veles_lite.loader.averaging import Conversion
 from veles_lite.loader.formats.base import stored_fields
+from veles_lite.loader.pipeline.chain import at_input_size
 from veles_lite.loader.pipeline.normalization import SoftmaxEach, StretchEach, would_blur
 from veles_lite.loader.pipeline.operation import State
-from veles_lite.loader.pipeline.sizing import at_input_size
 from veles_lite.loader.pipeline.stages import plan
 from veles_lite.net.onnx import DOUBLE, FLOAT
 

@@ -11,7 +11,7 @@ from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUni
 from veles_lite.backends import Device
 from veles_lite.memory import Array
 from veles_lite.workflow import Workflow
-from veles_lite.znicz.compute.moves.copying import Copying
+from veles_lite.znicz.compute.moves import Copying
 
 
 class _Converter(AcceleratedUnit):

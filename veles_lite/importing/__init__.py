@@ -16,7 +16,7 @@ from veles_lite.snapshots.stored_net import missing_types, stored_net
 from veles_lite.snapshots.trained import stored_preprocessing
 from veles_lite.support.remedies import code, remedy
 from veles_lite.workflow import Workflow
-from veles_lite.znicz.compute.softmax import APPENDED
+from veles_lite.znicz.softmax import APPENDED
 from veles_lite.znicz.training.live_net import net_of
 from veles_lite.znicz.training.objective import LOGITS, without_softmax
 from veles_lite.znicz.training.signatures import as_trained

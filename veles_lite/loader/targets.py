@@ -27,8 +27,7 @@ from veles_lite.loader.pipeline.geometry import (
 )
 from veles_lite.loader.pipeline.normalization import Normalize
 from veles_lite.loader.pipeline.operation import Code, Context, Operation, State
-from veles_lite.loader.pipeline.regions import regions_seen
-from veles_lite.loader.pipeline.stages import HostStages, plan, state_after
+from veles_lite.loader.pipeline.stages import HostStages, plan, regions_seen, state_after
 from veles_lite.memory import Array
 from veles_lite.tasks import Given, Task
 from veles_lite.tasks.masks import UNLABELLED

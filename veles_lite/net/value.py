@@ -118,7 +118,7 @@ class Value:
         if not -rank <= axis < rank:
             raise BadFormatError(f"{layer} has no axis {axis} in its input {self}.")
         if axis % rank == 0:
-            raise BadFormatError(f"{layer} cannot work along the axis {axis} of {self}: that is the batch.")
+            raise BadFormatError(f"{layer} cannot work along the axis {axis} of {self}, which is the batch.")
         return axis % rank
 
     def __str__(self) -> str:

@@ -12,8 +12,7 @@ import numpy as np
 
 from veles_lite.loader import Batch, Preprocessing
 from veles_lite.loader.formats.image_decoding import ImageSource, read_header
-from veles_lite.loader.pipeline.regions import regions_seen
-from veles_lite.loader.pipeline.stages import plan
+from veles_lite.loader.pipeline.stages import plan, regions_seen
 from veles_lite.sizing import Size, Sizing
 from veles_lite.tasks import Frame
 

@@ -16,8 +16,8 @@ from veles_lite.backends import Device, OpenCLDevice, device_from
 from veles_lite.engine.fallback import with_fallback
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.loader import Preprocessing
+from veles_lite.loader.pipeline.chain import at_input_size
 from veles_lite.loader.pipeline.normalization import would_blur
-from veles_lite.loader.pipeline.sizing import at_input_size
 from veles_lite.memory import Array
 from veles_lite.prediction.intake import Intake, passes_integers
 from veles_lite.snapshots.container import Snapshot

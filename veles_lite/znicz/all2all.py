@@ -17,8 +17,8 @@ from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.bases.filters import FilterLayer
 from veles_lite.znicz.compute.product.geometry import Geometry
-from veles_lite.znicz.compute.softmax import Probabilities
 from veles_lite.znicz.forward_base import whole_numbers
+from veles_lite.znicz.softmax import Probabilities
 
 __all__ = [
     "All2All",

@@ -1,116 +1,84 @@
-"""Cropping the margins of images."""
+"""The layer that crops the margins of images."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection
 
-from zope.interface import implementer
-
-from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
-from veles_lite.backends import Device
 from veles_lite.error import BadFormatError
 from veles_lite.net.layer import Shapes, Traits
 from veles_lite.net.onnx import Builder, Port
 from veles_lite.net.value import Value
-from veles_lite.workflow import Workflow
-from veles_lite.znicz.compute.moves.copying import Copying
-from veles_lite.znicz.forward_base import Forward, whole_numbers
+from veles_lite.settings import REQUIRED, integers, setting
+from veles_lite.znicz.compute.moves import Copying
 from veles_lite.znicz.gradient_base import GradientDescentBase
+from veles_lite.znicz.moves import Mover
 
 __all__ = ["Cutter", "GDCutter"]
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
-class Cutter(Forward):
-    """Cuts off the margins `padding`: ``(left, top, right, bottom)``, or one number for all."""
+class Cutter(Mover):
+    """Crops fixed margins off each image."""
 
     MAPPING = "cutter"
-    TRAITS = Traits(static=True, backward_reads=())
 
-    def __init__(
-        self, workflow: Workflow | None, *, padding: int | Sequence[int] | None = None, **kwargs: Any
-    ) -> None:
-        super().__init__(workflow, **kwargs)
-        self.padding = whole_numbers(self, "padding", padding, 4, 0)
-
-    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        if super().initialize(device=device, **kwargs):
-            return True
-        self.allocate_output()
-        return None
+    padding: tuple[int, ...] = setting(
+        REQUIRED, "The margins to cut off, as (left, top, right, bottom).", integers(4, least=0)
+    )
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
-        return inputs[0].with_samples(_Crop(self, inputs[0]).shape[1:]), {}
+        return inputs[0].with_samples(_crop(self, inputs[0])[0][1:]), {}
 
-    def numpy_run(self) -> None:
-        self.output.assign(self.input.mem[_Crop(self).move.taken])
+    def move_for(self, x: Value) -> Copying:
+        return _crop(self, x)[1]
 
-    def ocl_init(self) -> None:
-        self.copy_ = _Crop(self).move.launcher(self, self.input.shape, self.output.shape)
-
-    def ocl_run(self) -> None:
-        self.copy_(self.input, self.output)
+    def moved_axes(self, x: Value) -> Collection[int]:
+        return (1, 2)
 
     def work(self) -> tuple[int, int]:
         return 0, 2 * self.output.nbytes
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
-        (left, top, right, bottom), (height, width, _) = (
-            whole_numbers(self, "padding", self.padding, 4, 0),
-            x.image,
-        )
+        _, rows, columns = self.move.taken
         axes = [2, 3] if x.is_planar else [1, 2]
-        y = graph.node("Slice", x.name, [top, left], [height - bottom, width - right], axes)
+        y = graph.node("Slice", x.name, [rows.start, columns.start], [rows.stop, columns.stop], axes)
         return self.output_port(y, x.is_planar)
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
 class GDCutter(GradientDescentBase):
-    """Pads `err_output` with zeros where the margins were."""
+    """The gradient unit of `Cutter`. It pads `err_output` with zeros where the margins were."""
 
     MAPPING = "cutter"
+    LAYER = Cutter
     TRAITS = Traits(static=True)
 
-    padding: tuple[int, ...]
-
-    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
-        super().__init__(workflow, **kwargs)
-        self.demand("padding")
-
-    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        if super().initialize(device=device, **kwargs):
-            return True
-        self.require_size("err_output", _Crop(self).shape)
-        return None
+    def numpy_init(self) -> None:
+        self._shape_, crop = _crop(self, Value.of(self.input))
+        self.require_size("err_output", self._shape_)
+        self._pad_ = crop.reversed()
 
     def numpy_run(self) -> None:
         if self.need_err_input:
-            crop = _Crop(self)
             self.err_input.map_invalidate()
-            crop.move.reversed().apply(self.err_output.mem.reshape(crop.shape), self.err_input.mem)
+            self._pad_.apply(self.err_output.mem.reshape(self._shape_), self.err_input.mem)
 
     def ocl_init(self) -> None:
-        crop = _Crop(self)
-        self.copy_ = crop.move.reversed().launcher(self, crop.shape, self.input.shape)
+        self.numpy_init()
+        self._launch_ = self._pad_.launcher(self, self._shape_, self.input.shape)
 
     def ocl_run(self) -> None:
         if self.need_err_input:
-            self.copy_(self.err_output, self.err_input)
+            self._launch_(self.err_output, self.err_input)
 
 
-class _Crop:
-    """What is left of a unit's input: its shape, and the move that gives it."""
-
-    def __init__(self, unit: Cutter | GDCutter, images: Value | None = None) -> None:
-        images = images or Value.of(unit.input)
-        batch, height, width, _ = images.as_images(unit)
-        left, top, right, bottom = whole_numbers(unit, "padding", unit.padding, 4, 0)
-        rows, columns = height - top - bottom, width - left - right
-        if min(rows, columns) < 1:
-            raise BadFormatError(
-                f"{unit} leaves nothing of images {width} wide and {height} high: "
-                f"its padding is {unit.padding}."
-            )
-        self.shape = (batch, rows, columns, *images.shape[3:])
-        self.move = Copying((slice(None), slice(top, top + rows), slice(left, left + columns)))
+def _crop(unit: Cutter | GDCutter, images: Value) -> tuple[tuple[int, ...], Copying]:
+    """Return the shape of the cropped `images`, and the move that crops them."""
+    batch, height, width, _ = images.as_images(unit)
+    left, top, right, bottom = unit.checked("padding")
+    rows, columns = height - top - bottom, width - left - right
+    if min(rows, columns) < 1:
+        raise BadFormatError(
+            f"{unit} leaves nothing of images {width} wide and {height} high: "
+            f"its padding is {(left, top, right, bottom)}."
+        )
+    window = (slice(None), slice(top, top + rows), slice(left, left + columns))
+    return (batch, rows, columns, *images.shape[3:]), Copying(window)

@@ -1,13 +1,12 @@
-"""Depooling: values go back to the cells that a pooling layer picked."""
+"""The layer that puts values back at the cells that a pooling layer picked."""
 
 from __future__ import annotations
 
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from zope.interface import implementer
 
-from veles_lite.accelerated_units import AcceleratedUnit, INumpyUnit, IOpenCLUnit
+from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.kernels import Kernel
@@ -16,8 +15,13 @@ from veles_lite.net.layer import Shapes, inherited_traits
 from veles_lite.net.onnx import Builder, Port
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
-from veles_lite.znicz.bases.pooling import overwritten, refuse_dropped_offsets, require_offsets, window_kernel
-from veles_lite.znicz.compute.windows import onnx
+from veles_lite.znicz.compute import pooling_onnx
+from veles_lite.znicz.compute.windows import (
+    overwritten,
+    refuse_dropped_offsets,
+    require_offsets,
+    window_kernel,
+)
 from veles_lite.znicz.forward_base import Forward, image_shape
 from veles_lite.znicz.gradient_base import GradientDescentBase
 from veles_lite.znicz.pooling import OffsetPooling
@@ -26,7 +30,7 @@ __all__ = ["Depooling", "GDDepooling"]
 
 
 class _Unpooling(AcceleratedUnit):
-    """What both passes need: a pooling's offsets, and the Array that it pooled."""
+    """The base of both units. They need a pooling layer's offsets, and the shape of that layer's input."""
 
     input: Array
     output_offset: Array
@@ -37,16 +41,17 @@ class _Unpooling(AcceleratedUnit):
         self.demand("output_offset", "output_shape_source")
 
     def tie_to(self, pooling: OffsetPooling) -> Self:
-        """Undo `pooling`: link its offsets and its input's shape. It then keeps its offsets."""
+        """Link the offsets and the input of the layer `pooling`, and make it keep its offsets."""
         if not isinstance(pooling, OffsetPooling):
             raise ConfigError(f"{self} can be tied to max or stochastic pooling, but not to {pooling}.")
         pooling.keep_offsets = True
         return self.link_attrs(pooling, ("output_offset", "input_offset"), ("output_shape_source", "input"))
 
-    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
+    def check_settings(self) -> None:
+        super().check_settings()
         refuse_dropped_offsets(self, "output_offset")
-        if super().initialize(device=device, **kwargs):
-            return True
+
+    def _verify_arrays(self) -> None:
         require_offsets(self, "output_offset", self.input.shape)
         batch, _, _, channels = image_shape(self, self.output_shape_source)
         if len(self.input) != batch or self.input.sample_size % channels:
@@ -54,10 +59,9 @@ class _Unpooling(AcceleratedUnit):
                 f"{self} cannot spread an input of shape {self.input.shape} over images of shape "
                 f"{self.output_shape_source.shape}: the batch size and the channels must agree."
             )
-        return None
 
     def _valid_offsets(self) -> tuple[np.ndarray, np.ndarray]:
-        """The flat offsets, and which of them lie in their own image and channel."""
+        """Return the flat offsets, and a mask of those that lie in their own image and channel."""
         batch, height, width, channels = image_shape(self, self.output_shape_source)
         offsets = self.output_offset.mem.reshape(batch, -1, channels)
         own_image = offsets // (height * width * channels) == np.arange(batch)[:, None, None]
@@ -71,23 +75,22 @@ class _Unpooling(AcceleratedUnit):
         return self.get_kernel(name)
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
 class Depooling(_Unpooling, Forward):
-    """Zeros like `output_shape_source`, plus each element of `input` at its place in `output_offset`."""
+    """Puts each input at the cell that its pooling layer picked, among zeros, like ``nn.MaxUnpool2d``.
+
+    Name that layer in ``"tied_to"``, or call `tie_to`. Values that meet in one cell add up.
+    """
 
     MAPPING: ClassVar[str] = "depooling"
     TRAITS = inherited_traits(static=True, backward_reads=())
-
-    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        if super().initialize(device=device, **kwargs):
-            return True
-        self.allocate_output()
-        return None
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         if len(inputs) < 2:
             raise ConfigError(f'{self} undoes a pooling layer: name that in "tied_to".')
         return inputs[0].with_samples(inputs[1].sample_shape), {}
+
+    def allocate_arrays(self, shapes: Shapes) -> None:
+        self._verify_arrays()
 
     def numpy_run(self) -> None:
         offsets, valid = self._valid_offsets()
@@ -99,13 +102,14 @@ class Depooling(_Unpooling, Forward):
         windows = getattr(self.partner, "windows_", None)
         batch, _, _, channels = shape = image_shape(self, self.output)
         if windows is not None and windows.input_shape == shape:
-            self.spread_ = window_kernel(self, windows, "gd_max_pooling", over_input=True)
+            # With known windows, this is the same work as max pooling's backward pass.
+            self._spread_ = window_kernel(self, windows, "gd_max_pooling", over_input=True)
         else:
             items = batch * (channels if self.device.profile == "gpu" else 1)
-            self.spread_ = self._kernel("depooling").spread(items, self.output.size // items)
+            self._spread_ = self._kernel("depooling").spread(items, self.output.size // items)
 
     def ocl_run(self) -> None:
-        self.spread_(self.input, self.output_offset, self.output, len(self.input))
+        self._spread_(self.input, self.output_offset, self.output, len(self.input))
 
     @property
     def partner(self) -> Any:
@@ -117,12 +121,11 @@ class Depooling(_Unpooling, Forward):
     def to_onnx(self, graph: Builder, x: Port, pooled: Port | None = None) -> Port:
         if pooled is None:
             raise NotImplementedError("its offsets are not those of a pooling layer")
-        return onnx.depooling(graph, self, x, pooled)
+        return pooling_onnx.depooling(graph, self, x, pooled)
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
 class GDDepooling(_Unpooling, GradientDescentBase):
-    """Fetches each input's error from the cell that it went to."""
+    """The gradient unit of `Depooling`. It reads each input's gradient at the cell that the input went to."""
 
     MAPPING: ClassVar[str] = "depooling"
     TRAITS = inherited_traits(static=True)
@@ -130,6 +133,7 @@ class GDDepooling(_Unpooling, GradientDescentBase):
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
             return True
+        self._verify_arrays()
         self.require_size("err_output", self.output_shape_source.shape)
         return None
 
@@ -139,11 +143,11 @@ class GDDepooling(_Unpooling, GradientDescentBase):
 
     def numpy_run(self) -> None:
         offsets, valid = self._valid_offsets()
-        errors = self.err_output.plain.take(offsets, mode="clip")
-        overwritten(self.err_input, (-1,))[...] = np.where(valid, errors, 0)
+        gradient = self.err_output.plain.take(offsets, mode="clip")
+        overwritten(self.err_input, (-1,))[...] = np.where(valid, gradient, 0)
 
     def ocl_init(self) -> None:
-        self.fetch_ = self._kernel("gd_depooling").spread(self.input.size)
+        self._fetch_ = self._kernel("gd_depooling").spread(self.input.size)
 
     def ocl_run(self) -> None:
-        self.fetch_(self.err_output, self.output_offset, self.err_input, len(self.input))
+        self._fetch_(self.err_output, self.output_offset, self.err_input, len(self.input))

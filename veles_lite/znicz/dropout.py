@@ -1,37 +1,38 @@
-"""Dropout (Srivastava et al., 2014) of values, channels or samples, scaled so that inference is a copy."""
+"""Dropout (Srivastava and others, 2014) of values, channels or samples. Outside training it is a copy."""
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
-from zope.interface import implementer
 
 from veles_lite import prng
-from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.net.layer import Shapes, inherited_traits
 from veles_lite.net.onnx import Builder, Port
 from veles_lite.net.value import Value
-from veles_lite.support.ranges import require_number
+from veles_lite.settings import boolean, number, setting
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.compute.formula.producers import Argument, Elementwise, Producer, attribute, batch
 from veles_lite.znicz.compute.rows import spread_rows
 from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
-__all__ = ["DropoutBackward", "DropoutForward"]
+__all__ = ["ChannelDropout", "DropPath", "DropoutBackward", "DropoutForward"]
 
+#: The generator, Philox, makes this many random numbers at a time.
 _DRAWS_PER_BLOCK = 8
 
 
 class _Masking:
+    """The multiplication by `mask`, which is the same in the forward and the backward pass."""
+
     mask: Array
 
     def _multiplier(self: Any) -> Kernel:
-        """A kernel that takes the source, `mask` or None, and the target."""
+        """Return a kernel that takes a source, the mask or None to copy, and a target."""
         size, by_channel = self.input.size, self.mask.sample_size > 1
         if self.mask.size == size:
             width = self.device.lanes(self.input.dtype, size)
@@ -45,32 +46,28 @@ class _Masking:
         )
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
 class DropoutForward(Forward, _Masking, Elementwise):
-    """In training, multiplies by a fresh `mask`: 0 with the chance `dropout_ratio`, else 1 / (1 - ratio)."""
+    """In training, zeroes random values and scales the rest by ``1 / (1 - ratio)``, like ``nn.Dropout``."""
 
     MAPPING = "dropout"
     STATE = ("step",)
     TRAITS = inherited_traits(static=True, identity_in_evaluation=True, backward_reads=(), stepwise=True)
-    TRAINING_SETTINGS: ClassVar[tuple[str, ...]] = ("dropout_ratio",)
 
-    def __init__(self, workflow: Workflow | None, *, dropout_ratio: float = 0.5, **kwargs: Any) -> None:
+    dropout_ratio: float = setting(
+        0.5, "The probability of being dropped.", number(0, 1, below=True), may_change=True
+    )
+
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
-        require_number(self, "dropout_ratio", dropout_ratio, 0, 1, below=True)
-        self.dropout_ratio = float(dropout_ratio)
         self.mask = Array(shallow_pickle=True)
-        #: How many masks were drawn so far.
+        #: The number of masks drawn so far, which selects the random numbers.
         self.step = 0
-
-    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        if super().initialize(device=device, **kwargs):
-            return True
-        self.allocate_output()
-        self.allocate("mask", self._mask_shape(), self.input.dtype)
-        return None
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         return inputs[0], {}
+
+    def allocate_arrays(self, shapes: Shapes) -> None:
+        self.allocate("mask", self._mask_shape(), self.input.dtype)
 
     def numpy_run(self) -> None:
         if not self.training:
@@ -78,36 +75,32 @@ class DropoutForward(Forward, _Masking, Elementwise):
             return
         key, step, start, ratio, scale = self._next_mask()
         draws = prng.uniform(key, int(step), int(start), self.mask.size)
-        self.mask.assign((draws >= ratio).reshape(self.mask.shape) * scale)
+        self.mask.assign(np.where(draws >= ratio, scale, 0).reshape(self.mask.shape))
         self.output.assign(self.input.mem * self.mask.mem)
 
     def ocl_init(self) -> None:
-        self.multiply_ = self._multiplier()
+        self._multiply_ = self._multiplier()
         # The mask may start inside a block, and so reach into one more.
         blocks = -(-self.mask.size // _DRAWS_PER_BLOCK) + 1
-        self.draw_ = self.get_kernel("draw_mask").spread(blocks, _DRAWS_PER_BLOCK)
+        self._draw_ = self.get_kernel("draw_mask").spread(blocks, _DRAWS_PER_BLOCK)
         if self.fusion_:
             self.build_fused()
 
     def ocl_run(self) -> None:
         if self.training:
-            self.draw_(self.mask, *self._next_mask(), self.mask.size)
+            self._draw_(self.mask, *self._next_mask(), self.mask.size)
         if self.fusion_:
             self.write_fused()
         else:
-            self.multiply_(self.input, self.mask if self.training else None, self.output)
+            self._multiply_(self.input, self.mask if self.training else None, self.output)
 
     def producers(self) -> dict[Array, Producer]:
         named = {"x": batch(self, "input"), "mask": attribute(self, "mask", self.mask.shape)}
-        masks = Argument(lambda: float(bool(self.training)))
-        return {
-            self.output: Producer.of(
-                self, "where(masks, x * mask, x)", self.input.shape, masks=masks, **named
-            )
-        }
+        named["training"] = Argument(lambda: float(bool(self.training)))
+        return {self.output: Producer.of(self, "where(training, x * mask, x)", self.input.shape, **named)}
 
     def work(self) -> tuple[int, int]:
-        return 0, 2 * (self.input.nbytes + bool(self.training) * self.mask.nbytes)
+        return 0, 2 * (self.input.nbytes + (self.mask.nbytes if self.training else 0))
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         return x
@@ -116,13 +109,14 @@ class DropoutForward(Forward, _Masking, Elementwise):
         return self.input.shape
 
     def _first_draw(self) -> int:
+        """Return where this process's share of the minibatch starts in the step's random numbers."""
         return self.batch_offset * self.mask.sample_size
 
     def _kept_factor(self) -> float:
         return 1 / (1 - self.dropout_ratio)
 
     def _next_mask(self) -> tuple[np.uint64, np.uint64, np.uint64, np.float32, float]:
-        """The stream's key, step and first draw, the least draw that keeps a value, and its factor."""
+        """Count a step. Return the stream's key, the step, its first draw, the ratio, and the kept factor."""
         self.step += 1
         return (
             prng.stream_key(self.name, seed=self.run_seed),
@@ -134,7 +128,7 @@ class DropoutForward(Forward, _Masking, Elementwise):
 
 
 class ChannelDropout(DropoutForward):
-    """Drops whole channels of each sample (Tompson et al., 2015)."""
+    """Drops whole channels of each sample, like ``nn.Dropout2d`` (Tompson and others, 2015)."""
 
     MAPPING = "channel_dropout"
 
@@ -144,20 +138,16 @@ class ChannelDropout(DropoutForward):
 
 
 class DropPath(DropoutForward):
-    """Stochastic depth (Huang et al., 2016): drops whole samples or, unless `per_sample`, the whole batch.
-
-    Unless it `scales`, what is kept stays as it is.
-    """
+    """Drops whole samples, which in a residual branch is stochastic depth (Huang and others, 2016)."""
 
     MAPPING = "drop_path"
-    TRAITS = inherited_traits()
-    TRAINING_SETTINGS = ("per_sample", "scales")
 
-    def __init__(
-        self, workflow: Workflow | None, *, per_sample: bool = True, scales: bool = True, **kwargs: Any
-    ) -> None:
-        super().__init__(workflow, **kwargs)
-        self.per_sample, self.scales = per_sample, scales
+    per_sample: bool = setting(
+        True, "Whether each sample is dropped on its own, and not the whole batch.", boolean, may_change=True
+    )
+    scales: bool = setting(
+        True, "Whether the samples that stay are scaled by 1 / (1 - ratio).", boolean, may_change=True
+    )
 
     def _mask_shape(self) -> tuple[int, ...]:
         return len(self.input) if self.per_sample else 1, *[1] * (self.input.ndim - 1)
@@ -169,9 +159,8 @@ class DropPath(DropoutForward):
         return super()._kept_factor() if self.scales else 1.0
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
 class DropoutBackward(GradientDescentBase, _Masking):
-    """Multiplies `err_output` by the forward unit's `mask`."""
+    """The gradient unit of all dropout layers. It multiplies `err_output` by the forward unit's `mask`."""
 
     MAPPING = ("dropout", "channel_dropout", "drop_path")
     TRAITS = inherited_traits(static=True)
@@ -186,21 +175,21 @@ class DropoutBackward(GradientDescentBase, _Masking):
         if super().initialize(device=device, **kwargs):
             return True
         self.require_size("err_output", self.input.shape)
-        if self.forward_unit is None:  # Else the layer has shaped it.
+        if self.forward_unit is None:  # Only a mask from a linked layer may be smaller than the input.
             self.require_size("mask", self.input.shape)
         return None
 
     def numpy_run(self) -> None:
         if self.need_err_input:
-            errors = self.err_output.mem.reshape(self.input.shape)
-            self.err_input.assign(errors * self.mask.mem if self.training else errors)
+            gradient = self.err_output.mem.reshape(self.input.shape)
+            self.err_input.assign(gradient * self.mask.mem if self.training else gradient)
 
     def ocl_init(self) -> None:
-        self.multiply_ = self._multiplier()
+        self._multiply_ = self._multiplier()
 
     def ocl_run(self) -> None:
         if self.need_err_input:
-            self.multiply_(self.err_output, self.mask if self.training else None, self.err_input)
+            self._multiply_(self.err_output, self.mask if self.training else None, self.err_input)
 
     def work(self) -> tuple[int, int]:
-        return 0, 2 * self.err_input.nbytes + self.need_err_input * self.mask.nbytes
+        return 0, 2 * self.err_input.nbytes + (self.mask.nbytes if self.need_err_input else 0)

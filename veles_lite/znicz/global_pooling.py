@@ -1,4 +1,4 @@
-"""Global pooling: one value for each channel of each image or sequence, as (batch, channels)."""
+"""The global pooling layers, which turn images or sequences into (batch, channels)."""
 
 from __future__ import annotations
 
@@ -9,20 +9,19 @@ import numpy as np
 
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
-from veles_lite.net.layer import Padding, Settings, Shapes, inherited_traits
+from veles_lite.net.layer import Padding, Shapes, inherited_traits
 from veles_lite.net.onnx import Builder, Port, natural, planar
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
-from veles_lite.znicz.bases.pooling import PoolingBase, overwritten, refuse_keywords
 from veles_lite.znicz.compute.formula.producers import Argument, Elementwise, Producer, batch
-from veles_lite.znicz.compute.sequences import over_all_steps
-from veles_lite.znicz.compute.windows.windows import Axis, Windows
+from veles_lite.znicz.compute.reduction import over_all_steps
+from veles_lite.znicz.compute.windows import Axis, Windows, overwritten
 from veles_lite.znicz.gd_pooling import GDAvgPooling, GDMaxPooling
-from veles_lite.znicz.pooling import AvgPooling, MaxPooling, Pooling
+from veles_lite.znicz.pooling import AvgPooling, MaxPooling, PoolingBase, SizedPooling
 
 __all__ = ["GDGlobalAvgPooling", "GDGlobalMaxPooling", "GlobalAvgPooling", "GlobalMaxPooling"]
 
-#: As in ocl/pooling/global_pooling.cl.
+#: The size of a tile on a CPU and on a GPU, as in ``global_pooling.cl``.
 _VECTORS_PER_TILE = 4
 _LARGEST_GROUP = 128
 #: On a GPU, the most work-items that share the pixels of an average.
@@ -30,24 +29,25 @@ _TEAM = 32
 
 
 class _WholeImage(PoolingBase):
-    """One window that covers the image, whatever its size."""
+    """The base of units with one window that covers the image, whatever its size."""
 
     @property
     def output_shape(self) -> tuple[int, ...]:
         return self.windows_.batch, self.windows_.channels
 
-    def _lay_windows(self, images: Value) -> Windows:
-        batch, height, width, channels = _as_images(self, images)
-        rows, columns = (Axis(size, size, size, 0, 0, 1, False) for size in (height, width))
-        return Windows(batch, rows, columns, channels)
+    def windows_for(self, x: Value) -> Windows:
+        # A sequence counts as an image of one column.
+        batch, height, width, channels = x.shape_within("NTWC") if "T" in x.axes else x.as_images(self)
+        return Windows(batch, Axis.side_by_side(height, 1), Axis.side_by_side(width, 1), channels)
 
     def _pixels(self) -> tuple[int, int, int]:
+        """Return the shape of the input as (batch, pixels, channels)."""
         return self.windows_.batch, self.sy * self.sx, self.n_channels
 
     def _kernel(self, name: str, offsets: bool = True) -> Kernel:
         _, pixels, channels = shape = self._pixels()
         width = self.device.lanes(self.input.dtype, channels if self.device.profile == "gpu" else None)
-        # Constant sizes pay where pixels are short. Long ones share a build, of which a net may need a dozen.
+        # Compiling the sizes in pays only with few channels. Otherwise all of a net's averages share a build.
         is_long = self.device.profile == "cpu" and channels >= 2 * width and "avg" in name
         self.build_program(
             {"WIDTH": width},
@@ -66,20 +66,21 @@ class _WholeImage(PoolingBase):
         return kernel.spread(batch * -(-channels // tile), pixels * min(channels, tile))
 
     def _is_narrow(self) -> bool:
-        """Whether a pixel is shorter than a vector, so that kernels should run across pixels."""
+        """Return whether a pixel has fewer channels than a vector, so that vectors should span pixels."""
         return self.n_channels < self.device.vector_width(self.input.dtype) <= self.input.sample_size
 
 
-class _GlobalForward(_WholeImage, Pooling):
+class _GlobalForward(_WholeImage, SizedPooling):
     TRAITS = inherited_traits()
+    #: The name of the layer's operator in ONNX.
     _OPERATOR: ClassVar[str]
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
-        return inputs[0].with_samples(_as_images(self, inputs[0])[-1:]), {}
+        return inputs[0].with_samples([self.windows_for(inputs[0]).channels]), {}
 
-    def attribute_settings(self) -> Settings:
-        own = super().attribute_settings()
-        return {key: value for key, value in own.items() if key not in GDAvgPooling.FORWARD_ATTRS}
+    def allocate_arrays(self, shapes: Shapes) -> None:
+        super().allocate_arrays(shapes)
+        self.kx, self.ky = self.sliding = self.sx, self.sy
 
     def over_padding(self) -> Padding | None:
         return over_all_steps("max" if isinstance(self, MaxPooling) else "mean", self.input.shape[1])
@@ -89,69 +90,59 @@ class _GlobalForward(_WholeImage, Pooling):
             x = Port(natural(graph, x, *self.windows_.input_shape[1:]), self.windows_.input_shape[1:])
         return self.output_port(graph.node("Flatten", graph.node(self._OPERATOR, planar(graph, x))))
 
-    def _lay_windows(self, images: Value) -> Windows:
-        windows = super()._lay_windows(images)
-        self.kx, self.ky = self.sliding = windows.columns.size, windows.rows.size
-        return windows
-
 
 class GlobalAvgPooling(_GlobalForward, AvgPooling):
-    """The mean of each channel of each image or sequence."""
+    """Gives the mean of each channel of each image or sequence."""
 
     MAPPING: ClassVar[str] = "global_avg_pooling"
     TRAITS = inherited_traits()
     _OPERATOR = "GlobalAveragePool"
 
-    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
-        super().__init__(workflow, **_whole_image_settings(self, kwargs))
-
     def numpy_run(self) -> None:
         output = overwritten(self.output, self.output_shape)
-        # A float32 sum down an outer axis is not pairwise, and would drift on large images.
+        # NumPy does not sum an outer axis pairwise, so float32 would drift on large images.
         output[...] = self.input.mem.reshape(self._pixels()).mean(axis=1, dtype=np.float64)
 
     def ocl_init(self) -> None:
         if self.device.profile == "cpu":
-            self.pool_ = self._reduction("global_avg_pooling")
+            self._pool_ = self._reduction("global_avg_pooling")
             return
         batch, pixels, channels = self._pixels()
         vectors = batch * channels // self.device.lanes(self.input.dtype, channels)
         # The team does not depend on the batch, so neither does the order of a sample's sum.
-        self.pool_ = self._kernel("global_avg_pooling").in_teams(vectors, pixels, min(_TEAM, pixels))
+        self._pool_ = self._kernel("global_avg_pooling").in_teams(vectors, pixels, min(_TEAM, pixels))
 
     def ocl_run(self) -> None:
-        self.pool_(self.input, self.output, self.windows_.batch)
+        self._pool_(self.input, self.output, self.windows_.batch)
 
 
 class GlobalMaxPooling(_GlobalForward, MaxPooling):
-    """The largest value of each channel of each image or sequence."""
+    """Gives the largest value of each channel of each image or sequence."""
 
     MAPPING: ClassVar[str] = "global_max_pooling"
     TRAITS = inherited_traits()
     _OPERATOR = "GlobalMaxPool"
 
-    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
-        super().__init__(workflow, **_whole_image_settings(self, kwargs))
-
     def numpy_run(self) -> None:
         batch, pixels, channels = self._pixels()
         values = self.input.mem.reshape(batch, pixels, channels)
         winners = values.argmax(axis=1)
-        if (spoilt := np.isnan(np.take_along_axis(values, winners[:, None], 1)[:, 0])).any():
-            winners[spoilt] = pixels - 1 - np.isnan(values[:, ::-1]).argmax(axis=1)[spoilt]
+        has_nan = np.isnan(np.take_along_axis(values, winners[:, None], 1)[:, 0])
+        if has_nan.any():  # The last NaN wins, as in the kernel, where argmax finds the first.
+            winners[has_nan] = pixels - 1 - np.isnan(values[:, ::-1]).argmax(axis=1)[has_nan]
         offsets = (np.arange(batch)[:, None] * pixels + winners) * channels + np.arange(channels)
         self.output.assign(values.take(offsets))
         if self.input_offset:
             self.input_offset.assign(offsets)
 
     def ocl_init(self) -> None:
-        self.pool_ = self._reduction("global_max_pooling", bool(self.input_offset))
+        self._pool_ = self._reduction("global_max_pooling", bool(self.input_offset))
 
 
 class GDGlobalAvgPooling(_WholeImage, GDAvgPooling, Elementwise):
-    """Shares each error evenly among the pixels of its image."""
+    """Shares the gradient of each channel evenly among the pixels of its image."""
 
-    MAPPING: ClassVar[str] = "global_avg_pooling"
+    MAPPING = ("global_avg_pooling",)
     TRAITS = inherited_traits()
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
@@ -159,8 +150,8 @@ class GDGlobalAvgPooling(_WholeImage, GDAvgPooling, Elementwise):
         self.undemand("kx", "ky")
 
     def numpy_run(self) -> None:
-        errors = self.err_output.mem.reshape(-1, 1, self.n_channels) * self.shares_.mem
-        overwritten(self.err_input, self._pixels())[...] = errors
+        gradient = self.err_output.mem.reshape(-1, 1, self.n_channels) * self._shares_.mem
+        overwritten(self.err_input, self._pixels())[...] = gradient
 
     def ocl_init(self) -> None:
         if self.fusion_:
@@ -176,9 +167,9 @@ class GDGlobalAvgPooling(_WholeImage, GDAvgPooling, Elementwise):
 
     def producers(self) -> dict[Array, Producer]:
         samples, pixels, channels = self._pixels()
-        errors = batch(self, "err_output", (samples, *[1] * (self.input.ndim - 2), channels))
+        gradient = batch(self, "err_output", (samples, *[1] * (self.input.ndim - 2), channels))
         producer = Producer.of(
-            self, "g * share", self.input.shape, g=errors, share=Argument(lambda: 1 / pixels)
+            self, "g * share", self.input.shape, g=gradient, share=Argument(lambda: 1 / pixels)
         )
         return {self.err_input: producer} if self.need_err_input else {}
 
@@ -192,7 +183,7 @@ class GDGlobalAvgPooling(_WholeImage, GDAvgPooling, Elementwise):
 
 
 class GDGlobalMaxPooling(_WholeImage, GDMaxPooling):
-    """Sends each error to the pixel that held the maximum."""
+    """Sends the gradient of each channel to the pixel that held its maximum."""
 
     MAPPING: ClassVar[tuple[str, ...]] = ("global_max_pooling",)
     TRAITS = inherited_traits()
@@ -205,14 +196,3 @@ class GDGlobalMaxPooling(_WholeImage, GDMaxPooling):
         if not self._is_narrow():
             return super()._gathering_kernel()
         return self._kernel("gd_narrow_global_max").spread(len(self.input), self.input.sample_size)
-
-
-def _as_images(unit: object, x: Value) -> tuple[int, ...]:
-    """A sequence is an image of one column."""
-    return x.shape_within("NTWC") if "T" in x.axes else x.as_images(unit)
-
-
-def _whole_image_settings(unit: object, settings: dict[str, Any]) -> dict[str, Any]:
-    """The constructor's keywords with a stand-in window, which `initialize` replaces."""
-    refuse_keywords(unit, settings, GDAvgPooling.FORWARD_ATTRS, "its window is the whole image")
-    return {"kx": 1, "ky": 1, **settings}

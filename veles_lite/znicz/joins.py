@@ -17,13 +17,13 @@ from veles_lite.settings import integer, setting
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.bases.activated import Activated
-from veles_lite.znicz.bases.moves import sample_axes
 from veles_lite.znicz.compute.formula import terms
 from veles_lite.znicz.compute.formula.kernels import Map
 from veles_lite.znicz.compute.formula.producers import Elementwise, Producer, batch
-from veles_lite.znicz.compute.moves.copying import Copying, index_of
+from veles_lite.znicz.compute.moves import Copying, index_of
 from veles_lite.znicz.forward_base import Forward, require_real
 from veles_lite.znicz.gradient_base import GradientDescentBase
+from veles_lite.znicz.moves import sample_axes
 
 __all__ = ["Add", "Concat", "GDAdd", "GDConcat", "GDJoin", "Join"]
 

@@ -1,31 +1,48 @@
-"""Pooling: one value from each window of each channel."""
+"""The pooling layers, which give one value for each window of each channel.
+
+`gd_pooling` has their gradient units, `global_pooling` the layers whose window is the whole image, and
+`depooling` the layer that undoes them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import dataclasses
+import math
 from typing import Any, ClassVar
 
 import numpy as np
-from zope.interface import implementer
 
 from veles_lite import prng
-from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
-from veles_lite.backends import Device
-from veles_lite.error import ConfigError
+from veles_lite.accelerated_units import AcceleratedUnit
+from veles_lite.distributable import TriviallyDistributable
+from veles_lite.error import BadFormatError
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
-from veles_lite.net.layer import Shapes, inherited_traits
+from veles_lite.net.layer import Padding, Shapes, inherited_traits
 from veles_lite.net.onnx import Builder, Port
 from veles_lite.net.value import Value
+from veles_lite.settings import REQUIRED, Check, boolean, fixed, integer, integers, setting
 from veles_lite.workflow import Workflow
-from veles_lite.znicz.bases.pooling import PoolingBase, average_divisors, overwritten, window_kernel
-from veles_lite.znicz.compute.windows import onnx
+from veles_lite.znicz.compute import pooling_onnx
+from veles_lite.znicz.compute.windows import (
+    AdaptiveAxis,
+    Axis,
+    Windows,
+    average_divisors,
+    overwritten,
+    window_kernel,
+)
 from veles_lite.znicz.forward_base import Forward
 
 __all__ = [
+    "AdaptiveAvgPooling",
+    "AdaptiveMaxPooling",
     "AvgPooling",
+    "AvgPooling1D",
     "MaxAbsPooling",
     "MaxPooling",
+    "MaxPooling1D",
+    "OffsetPooling",
     "Pooling",
     "PoolingBase",
     "StochasticAbsPooling",
@@ -35,150 +52,205 @@ __all__ = [
 ]
 
 
+def _nonzero_integer(value: Any) -> int:
+    if not (number := integer().convert(value)):
+        raise ValueError(value)
+    return number
+
+
+#: Accepts one size, also in a sequence of its own, as PyTorch's layers over one axis do.
+_ONE_SIZE = Check("a whole number of at least 1", lambda value: integers(1, least=1).convert(value)[0])
+
+
+class PoolingBase(TriviallyDistributable, AcceleratedUnit):
+    """The base of pooling's forward and gradient units. Its sizes can be read once it is initialized."""
+
+    input: Array
+    ceil_mode: bool | None
+
+    def init_unpickled(self) -> None:
+        super().init_unpickled()
+        self.windows_: Windows = None  # type: ignore[assignment]
+
+    @property
+    def sx(self) -> int:
+        """The width of the input."""
+        return self.windows_.columns.size
+
+    @property
+    def sy(self) -> int:
+        """The height of the input."""
+        return self.windows_.rows.size
+
+    @property
+    def n_channels(self) -> int:
+        """The number of channels."""
+        return self.windows_.channels
+
+    @property
+    def out_sx(self) -> int:
+        """The number of windows across an image."""
+        return self.windows_.columns.count
+
+    @property
+    def out_sy(self) -> int:
+        """The number of windows down an image."""
+        return self.windows_.rows.count
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """The shape of a batch with one element for each window."""
+        return self.windows_.output_shape
+
+    @property
+    def output_size(self) -> int:
+        """The number of elements in `output_shape`."""
+        return math.prod(self.output_shape)
+
+    def windows_for(self, x: Value) -> Windows:
+        """Return where the windows lie on an input like `x`, or raise `BadFormatError` if they do not fit."""
+        batch, height, width, channels = x.as_images(self)
+        kx, ky, padding = self.checked("kx"), self.checked("ky"), self.checked("padding")
+        stride_x, stride_y = self.checked("sliding") or (kx, ky)
+        dilation_x, dilation_y = self.checked("dilation")
+        (left, top, right, bottom), round_up = padding, self._rounds_up(padding)
+        rows = Axis(height, ky, stride_y, top, bottom, dilation_y, round_up)
+        columns = Axis(width, kx, stride_x, left, right, dilation_x, round_up)
+        return Windows(batch, rows, columns, channels).verified(self)
+
+    def _rounds_up(self, padding: tuple[int, ...]) -> bool:
+        return not any(padding) if self.ceil_mode is None else bool(self.ceil_mode)
+
+
 class Pooling(PoolingBase, Forward):
-    """The base of the forward units: `kx` by `ky` windows, by default side by side.
+    """The base of the pooling layers. Windows are clipped at the edges, and padding is never picked."""
 
-    `sliding` and `dilation` are (x, y), `padding` is (left, top, right, bottom); one int stands for all.
-    With `ceil_mode` unset, a unit without padding rounds its output size up, and one with padding down.
-    """
+    TRAITS = inherited_traits(static=True, backward_reads=())
 
-    TRAITS = inherited_traits(static=True)
+    kx: int = setting(REQUIRED, "The width of a window.", _ONE_SIZE)
+    ky: int = setting(REQUIRED, "The height of a window.", _ONE_SIZE)
+    sliding: Any = setting(
+        None, "The stride as (x, y); by default the windows lie side by side.", integers(2, least=1)
+    )
+    padding: Any = setting(0, "The padding as (left, top, right, bottom).", integers(4, least=0))
+    dilation: Any = setting(1, "The distance between a window's cells, as (x, y).", integers(2, least=1))
+    ceil_mode: bool | None = setting(
+        None, "Whether the output's size is rounded up; by default it is if there is no padding.", boolean
+    )
 
-    def __init__(
-        self,
-        workflow: Workflow | None,
-        *,
-        kx: Any = None,
-        ky: Any = None,
-        sliding: int | Sequence[int] | None = None,
-        padding: int | Sequence[int] = 0,
-        dilation: int | Sequence[int] = 1,
-        ceil_mode: bool | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(workflow, **kwargs)
-        if kx is None or ky is None:
-            raise ConfigError(f"{self} needs the size of its window: 'kx' and 'ky'.")
-        self.kx, self.ky, self.sliding, self.padding, self.dilation = kx, ky, sliding, padding, dilation
-        self.kx, self.ky, self.sliding, self.padding, self.dilation = self._normalise_geometry()
-        self.ceil_mode = ceil_mode
-
-    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        if super().initialize(device=device, **kwargs):
-            return True
-        self.windows_ = self._lay_windows(Value.of(self.input))
-        self.allocate_output()
-        return None
+    def check_settings(self) -> None:
+        super().check_settings()
+        if self.sliding is None:
+            self.sliding = self._window_size()
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
-        return inputs[0].with_samples(self._lay_windows(inputs[0]).output_shape[1:]), {}
+        return inputs[0].with_samples(self.windows_for(inputs[0]).output_shape[1:]), {}
 
-    def kept_for_backward(self) -> Collection[str]:
-        return ()
+    def allocate_arrays(self, shapes: Shapes) -> None:
+        self.windows_ = self.windows_for(Value.of(self.input))
+
+    def _window_size(self) -> Any:
+        return self.kx, self.ky
 
     def _images(self) -> np.ndarray:
         return self.input.mem.reshape(self.windows_.input_shape)
 
     def _window_sums(self, values: np.ndarray) -> np.ndarray:
         sums = np.zeros(self.windows_.output_shape, values.dtype)
-        for _, windows, cells in self.windows_.cells:
+        for _, windows, cells in self.windows_.taps:
             sums[windows] += values[cells]
         return sums
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
 class AvgPooling(Pooling):
-    """The mean of each window. Padding counts as zeros if `count_include_pad`, and else not at all."""
+    """Gives the mean of each window, like ``nn.AvgPool2d``. By default the padding does not count."""
 
     MAPPING: ClassVar[str] = "avg_pooling"
     TRAITS = inherited_traits()
 
-    def __init__(
-        self,
-        workflow: Workflow | None,
-        *,
-        count_include_pad: bool = False,
-        divisor_override: int | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(workflow, **kwargs)
-        self.count_include_pad, self.divisor_override = count_include_pad, divisor_override
+    count_include_pad: bool = setting(False, "Whether the padding counts as zeros in the mean.", boolean)
+    divisor_override: int | None = setting(
+        None,
+        "A number to divide each sum by, in place of the number of cells.",
+        Check("a whole number other than 0", _nonzero_integer),
+    )
 
     def numpy_init(self) -> None:
-        self.divisors_ = Array(average_divisors(self))
+        self._divisors_ = Array(average_divisors(self))
 
     def numpy_run(self) -> None:
         output = overwritten(self.output, self.windows_.output_shape)
-        np.divide(self._window_sums(self._images()), self.divisors_.mem, out=output)
+        np.divide(self._window_sums(self._images()), self._divisors_.mem, out=output)
 
     def ocl_init(self) -> None:
-        self.divisors_ = Array(average_divisors(self))
-        self.init_vectors(self.divisors_)
-        self.pool_ = window_kernel(self, self.windows_, "avg_pooling", over_input=False)
+        self._divisors_ = Array(average_divisors(self))
+        self.init_vectors(self._divisors_)
+        self._pool_ = window_kernel(self, self.windows_, "avg_pooling", over_input=False)
 
     def ocl_run(self) -> None:
-        self.pool_(self.input, self.divisors_, self.output, self.windows_.batch)
+        self._pool_(self.input, self._divisors_, self.output, self.windows_.batch)
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
-        return onnx.average(graph, self, x)
+        return pooling_onnx.average(graph, self, x)
 
 
 class OffsetPooling(Pooling):
-    """Pooling that picks a cell, and notes its index in the flat input in `input_offset`."""
+    """The base of layers that pick a cell of each window. `input_offset` has its index in the flat input."""
 
     TRAITS = inherited_traits()
-
-    #: Whether cells compete by magnitude. The one picked keeps its sign.
+    #: Whether cells compete by their magnitude. The winner keeps its sign.
     BY_MAGNITUDE: ClassVar[bool] = False
-    _IGNORES_NEGATIVES: ClassVar[bool] = False
+    #: Whether a negative cell counts as 0, unless cells compete by their magnitude.
+    IGNORES_NEGATIVES: ClassVar[bool] = False
+
     keep_offsets = True
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
         self.input_offset = Array(shallow_pickle=True)
 
-    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        if super().initialize(device=device, **kwargs):
-            return True
+    def allocate_arrays(self, shapes: Shapes) -> None:
+        super().allocate_arrays(shapes)
         if self.keep_offsets:
             self.allocate("input_offset", self.output_shape, np.int32)
         else:
             self.input_offset.reset()
-        return None
 
     def work(self) -> tuple[int, int]:
         return 0, self.input.nbytes + self.output.nbytes + self.input_offset.nbytes
 
     def _largest(self, scores: np.ndarray, largest: np.ndarray) -> np.ndarray:
-        """Fill `largest` with each window's maximum, and give its cell's number: the first of equals."""
-        numbers = self.windows_.first_cells()
+        """Fill `largest` with the maximum of each window, and return the number of the winning tap."""
+        numbers = self.windows_.first_taps()
         largest.fill(-np.inf)
-        for number, windows, cells in self.windows_.cells:
-            # Numbers rise, so a maximum selects. A masked copy would be several times slower.
+        for number, windows, cells in self.windows_.taps:
+            # The numbers rise, so a maximum selects the winner. A masked copy would be several times slower.
             wins = (scores[cells] > largest[windows]) * numbers.dtype.type(number)
             np.maximum(numbers[windows], wins, out=numbers[windows])
             np.maximum(largest[windows], scores[cells], out=largest[windows])
         if np.isnan(largest).any():
-            for number, windows, cells in self.windows_.cells:
+            for number, windows, cells in self.windows_.taps:
                 numbers[windows][np.isnan(scores[cells])] = number
         return numbers
 
     def _store_offsets(self, numbers: np.ndarray) -> np.ndarray:
+        """Return the offsets of the taps with these `numbers`, and keep them in `input_offset` if wanted."""
         kept = overwritten(self.input_offset, numbers.shape) if self.input_offset else None
         return self.windows_.offsets(numbers, out=kept)
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
 class MaxPooling(OffsetPooling):
-    """The largest value of each window. Inference can do without `input_offset`: ``keep_offsets=False``."""
+    """Gives the largest value of each window, like ``nn.MaxPool2d``.
+
+    Of equal values the first wins, and NaN wins over any number.
+    """
 
     MAPPING: ClassVar[str] = "max_pooling"
     TRAITS = inherited_traits(forward_only={"keep_offsets": False})
-    LOCAL_SETTINGS = ("keep_offsets",)
 
-    def __init__(self, workflow: Workflow | None, *, keep_offsets: bool = True, **kwargs: Any) -> None:
-        super().__init__(workflow, **kwargs)
-        self.keep_offsets = keep_offsets
+    keep_offsets: bool = setting(
+        True, "Whether to record the winners, which only gradients and depooling need.", boolean, stored=False
+    )
 
     def numpy_run(self) -> None:
         images, output = self._images(), overwritten(self.output, self.windows_.output_shape)
@@ -188,11 +260,11 @@ class MaxPooling(OffsetPooling):
             self._store_offsets(self._largest(images, output))
         else:
             output.fill(-np.inf)
-            for _, windows, cells in self.windows_.cells:
+            for _, windows, cells in self.windows_.taps:
                 np.maximum(output[windows], images[cells], out=output[windows])
 
     def ocl_init(self) -> None:
-        self.pool_ = window_kernel(
+        self._pool_ = window_kernel(
             self,
             self.windows_,
             "max_pooling",
@@ -202,43 +274,159 @@ class MaxPooling(OffsetPooling):
         )
 
     def ocl_run(self) -> None:
-        self.pool_(self.input, self.output, self.input_offset, self.windows_.batch)
+        self._pool_(self.input, self.output, self.input_offset, self.windows_.batch)
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
-        return onnx.maximum(graph, self, x)
+        return pooling_onnx.maximum(graph, self, x)
 
 
 class MaxAbsPooling(MaxPooling):
-    """The value of the largest magnitude in each window, with its sign."""
+    """Gives the value of the largest magnitude in each window, with its sign."""
 
     MAPPING = "maxabs_pooling"
     BY_MAGNITUDE = True
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
-class StochasticPooling(OffsetPooling):
-    """In training, a cell drawn with a chance in proportion to ``max(x, 0)``; any cell if all those are 0.
+class _OverTime(Pooling):
+    """Pools sequences as images that are one cell wide."""
 
-    Outside training, the mean under these chances, while `input_offset` names the likeliest cell.
+    kx: int = setting(REQUIRED, "The number of steps in a window.", _ONE_SIZE)
+    ky = fixed(1, "its window is 'kx' steps")
+    sliding: Any = setting(None, "The stride; by default the windows lie side by side.", _ONE_SIZE)
+    padding: Any = setting(0, "The padding as (before, after).", integers(2, least=0))
+    dilation: Any = setting(1, "The distance between a window's steps.", _ONE_SIZE)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return self.windows_.batch, self.windows_.rows.count, self.windows_.channels
+
+    def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
+        windows = self.windows_for(inputs[0])
+        return inputs[0].channels_last((windows.rows.count, windows.channels)), {}
+
+    def windows_for(self, x: Value) -> Windows:
+        batch, steps, channels = x.as_sequences(self)
+        kx, stride, padding, dilation = map(self.checked, ("kx", "sliding", "padding", "dilation"))
+        before, after = padding
+        time = Axis(steps, kx, stride, before, after, dilation, self._rounds_up(padding))
+        if fault := time.fault():
+            raise BadFormatError(
+                f"{self} cannot pool {steps} steps: {fault}. The window is {kx}, the stride {stride}, "
+                f"the padding {before} and {after}, and the dilation {dilation}."
+            )
+        return Windows(batch, time, Axis.side_by_side(1, 1), channels)
+
+    def _window_size(self) -> Any:
+        return self.kx
+
+    def _axes_of(self, lengths: np.ndarray) -> list[Axis]:
+        """Return the windows over an unpadded sequence of each of `lengths`."""
+        return [dataclasses.replace(self.windows_.rows, size=length) for length in lengths.tolist()]
+
+    def _output_lengths(self, lengths: np.ndarray) -> np.ndarray:
+        """Return the number of windows for each length. It is 0 for a sequence that is too short."""
+        return np.array([0 if time.fault() else time.count for time in self._axes_of(lengths)])
+
+
+class MaxPooling1D(_OverTime, MaxPooling):
+    """Gives the largest value of each window of steps, like ``nn.MaxPool1d`` on (batch, steps, channels)."""
+
+    MAPPING: ClassVar[str] = "max_pooling1d"
+
+    def over_padding(self) -> Padding | None:
+        return Padding(self._output_lengths, -np.inf)
+
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
+        return pooling_onnx.as_sequence(graph, self, x, pooling_onnx.maximum)
+
+
+class AvgPooling1D(_OverTime, AvgPooling):
+    """Gives the mean of each window of steps, like ``nn.AvgPool1d`` on (batch, steps, channels)."""
+
+    MAPPING: ClassVar[str] = "avg_pooling1d"
+
+    def over_padding(self) -> Padding | None:
+        factors = self._corrections if self.divisor_override is None else None
+        return Padding(self._output_lengths, factors=factors)
+
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
+        return pooling_onnx.as_sequence(graph, self, x, pooling_onnx.average)
+
+    def _corrections(self, lengths: np.ndarray) -> np.ndarray:
+        """Return factors for the last windows, which were divided by steps beyond a sequence's end too."""
+        whole, with_padding = self.windows_.rows, self.count_include_pad
+        assumed = whole.cell_counts(with_padding)
+        factors = np.ones((len(lengths), -(-whole.after // whole.stride) + 1))
+        for row, time in zip(factors, self._axes_of(lengths), strict=True):
+            last = np.arange(time.count - 1, max(time.count - 1 - len(row), -1), -1)
+            row[: len(last)] = assumed[last] / time.cells_from(whole.starts[last], with_padding).clip(1)
+        return factors
+
+
+class SizedPooling(Pooling):
+    """The base of adaptive and global pooling, which take no settings for their windows."""
+
+    _REASON = "its windows follow from the sizes of its input and output"
+    kx = fixed(1, _REASON)
+    ky = fixed(1, _REASON)
+    sliding = fixed(None, _REASON)
+    padding = fixed(0, _REASON)
+    dilation = fixed(1, _REASON)
+    ceil_mode = fixed(None, _REASON)
+    count_include_pad = fixed(False, _REASON)
+    divisor_override = fixed(None, _REASON)
+
+
+class _Adaptive(SizedPooling):
+    """Of n cells, window i has those from ``floor(i * n / size)`` to below ``ceil((i + 1) * n / size)``."""
+
+    size: Any = setting(REQUIRED, "The size of the output as (height, width).", integers(2, least=1))
+
+    def windows_for(self, x: Value) -> Windows:
+        batch, height, width, channels = x.as_images(self)
+        down, across = self.checked("size")
+        # Windows of one size have faster kernels, and an operator in ONNX.
+        axis = AdaptiveAxis if height % down or width % across else Axis.side_by_side
+        return Windows(batch, axis(height, down), axis(width, across), channels).verified(self)
+
+
+class AdaptiveAvgPooling(_Adaptive, AvgPooling):
+    """Averages images of any size down to a given size, like ``nn.AdaptiveAvgPool2d``."""
+
+    MAPPING: ClassVar[str] = "adaptive_avg_pooling"
+
+
+class AdaptiveMaxPooling(_Adaptive, MaxPooling):
+    """Gives a fixed number of maxima for images of any size, like ``nn.AdaptiveMaxPool2d``."""
+
+    MAPPING: ClassVar[str] = "adaptive_max_pooling"
+
+
+class StochasticPooling(OffsetPooling):
+    """In training, draws a cell of each window, with a probability in proportion to ``max(x, 0)``.
+
+    If those are all 0, any cell is as likely. Outside training it gives the expected value, and
+    `input_offset` names the likeliest cell (Zeiler and Fergus, 2013).
     """
 
     MAPPING: ClassVar[str] = "stochastic_pooling"
     STATE = ("step",)
     TRAITS = inherited_traits(gradient_in_evaluation=False)
-    _IGNORES_NEGATIVES = True
+    IGNORES_NEGATIVES = True
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
-        #: The number of training runs so far, which selects the draws.
+        #: The number of training runs so far, which selects the random numbers.
         self.step = 0
 
-    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        self.key_ = prng.stream_key(self.name, seed=self.run_seed)
-        return super().initialize(device=device, **kwargs)
+    def allocate_arrays(self, shapes: Shapes) -> None:
+        super().allocate_arrays(shapes)
+        self._key_ = prng.stream_key(self.name, seed=self.run_seed)
 
     def run(self) -> None:
         super().run()
-        self.step += bool(self.training)
+        if self.training:
+            self.step += 1
 
     def numpy_run(self) -> None:
         images, output = self._images(), overwritten(self.output, self.output_shape)
@@ -250,13 +438,13 @@ class StochasticPooling(OffsetPooling):
             output[...] = self._window_sums(weighted) / np.where(totals == 0, 1, totals)
 
     def ocl_init(self) -> None:
-        self.pool_ = self._kernel("stochastic_pooling", over_input=False)
+        self._pool_ = self._kernel("stochastic_pooling", over_input=False)
 
     def ocl_run(self) -> None:
         self._launch(self.output, None)
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
-        return onnx.stochastic(graph, self, x)
+        return pooling_onnx.stochastic(graph, self, x)
 
     def _kernel(self, name: str, over_input: bool) -> Kernel:
         sources = ["stochastic_pooling"]
@@ -265,15 +453,16 @@ class StochasticPooling(OffsetPooling):
         )
 
     def _launch(self, output: Array | None, totals: Array | None) -> None:
-        draws = self.key_, np.uint64(self.step), np.uint64(self._first_draw())
+        draws = self._key_, np.uint64(self.step), np.uint64(self._first_draw())
         training = int(bool(self.training))
-        self.pool_(self.input, output, totals, self.input_offset, *draws, training, self.windows_.batch)
+        self._pool_(self.input, output, totals, self.input_offset, *draws, training, self.windows_.batch)
 
     def _first_draw(self) -> int:
+        """Return where this process's share of the minibatch starts in the step's random numbers."""
         return int(self.batch_offset) * self.input_offset.sample_size
 
     def _choose(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Set `input_offset`. Gives the weight of each cell and the total of each window."""
+        """Set `input_offset`, and return the weight of each cell and the total weight of each window."""
         weights = np.abs(images) if self.BY_MAGNITUDE else np.maximum(images, 0)
         totals = self._window_sums(weights)
         numbers = self._draw(weights, totals) if self.training else self._largest(weights, totals.copy())
@@ -281,37 +470,37 @@ class StochasticPooling(OffsetPooling):
         return weights, totals
 
     def _draw(self, weights: np.ndarray, totals: np.ndarray) -> np.ndarray:
-        """Lay each window's weights end to end, and give the number of the cell that a random point hits."""
-        draws = prng.uniform(self.key_, self.step, self._first_draw(), totals.size).reshape(totals.shape)
-        even = totals == 0
-        points = draws * np.where(even, self.windows_.cell_counts().astype(totals.dtype), totals)
-        numbers, passed = self.windows_.first_cells(), np.zeros_like(totals)
-        for number, windows, cells in self.windows_.cells:
-            weight = weights[cells] + even[windows]
-            hit = (weight > 0) & (passed[windows] <= points[windows]) | np.isnan(weight)
-            np.maximum(numbers[windows], hit * numbers.dtype.type(number), out=numbers[windows])
+        """Lay each window's weights end to end, and return the number of the tap that a random point hits."""
+        draws = prng.uniform(self._key_, self.step, self._first_draw(), totals.size).reshape(totals.shape)
+        is_uniform = totals == 0  # Each cell of such a window gets the weight 1.
+        points = draws * np.where(is_uniform, self.windows_.cell_counts().astype(totals.dtype), totals)
+        numbers, passed = self.windows_.first_taps(), np.zeros_like(totals)
+        for number, windows, cells in self.windows_.taps:
+            weight = weights[cells] + is_uniform[windows]
+            is_reached = (weight > 0) & (passed[windows] <= points[windows]) | np.isnan(weight)
+            np.maximum(numbers[windows], is_reached * numbers.dtype.type(number), out=numbers[windows])
             passed[windows] += weight
         return numbers
 
 
 class StochasticAbsPooling(StochasticPooling):
-    """Stochastic pooling with chances in proportion to ``abs(x)``."""
+    """Stochastic pooling whose probabilities are in proportion to ``abs(x)``."""
 
     MAPPING = "stochastic_abs_pooling"
     BY_MAGNITUDE = True
 
 
 class StochasticPoolingDepooling(StochasticPooling):
-    """In training, the input with zeros but in the cells that stochastic pooling draws.
+    """In training, keeps the cells that stochastic pooling draws where they are, and zeroes the others.
 
-    Outside training, each value times its chance of being drawn.
+    Outside training, it multiplies each value by its probability of being drawn.
     """
 
     MAPPING = "stochastic_pool_depool"
     TRAITS = inherited_traits()
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
-        self._lay_windows(inputs[0])
+        self.windows_for(inputs[0])
         return inputs[0], {}
 
     def numpy_run(self) -> None:
@@ -323,29 +512,29 @@ class StochasticPoolingDepooling(StochasticPooling):
             return
         totals[totals == 0] = 1
         chances = np.zeros_like(images)
-        for _, windows, cells in self.windows_.cells:  # Overlapping windows draw independently.
+        for _, windows, cells in self.windows_.taps:  # Overlapping windows draw independently.
             chances[cells] += (1 - chances[cells]) * (weights[cells] / totals[windows])
         np.multiply(images, chances, out=output, where=chances != 0)
 
     def ocl_init(self) -> None:
         super().ocl_init()
-        self.totals_ = self.allocate("totals_", self.output_shape, self.input.dtype)
-        self.weigh_ = self._kernel("weigh_by_chance", over_input=True)
-        self.keep_ = self._kernel("keep_drawn", over_input=True)
+        self._totals_ = self.allocate("_totals_", self.output_shape, self.input.dtype)
+        self._weigh_ = self._kernel("weigh_by_chance", over_input=True)
+        self._keep_ = self._kernel("keep_drawn", over_input=True)
 
     def ocl_run(self) -> None:
-        self._launch(None, self.totals_)
+        self._launch(None, self._totals_)
         if self.training:
-            self.keep_(self.input, self.input_offset, self.output, self.windows_.batch)
+            self._keep_(self.input, self.input_offset, self.output, self.windows_.batch)
         else:
-            self.weigh_(self.input, self.totals_, self.output, self.windows_.batch)
+            self._weigh_(self.input, self._totals_, self.output, self.windows_.batch)
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
-        return onnx.stochastic_in_place(graph, self, x)
+        return pooling_onnx.stochastic_depooled(graph, self, x)
 
 
 class StochasticAbsPoolingDepooling(StochasticPoolingDepooling):
-    """Stochastic pooling and depooling with chances in proportion to ``abs(x)``."""
+    """Stochastic pooling and depooling whose probabilities are in proportion to ``abs(x)``."""
 
     MAPPING = "stochastic_abs_pool_depool"
     BY_MAGNITUDE = True

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
-from zope.interface import implementer
 
-from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
 from veles_lite.error import ConfigError
 from veles_lite.memory import Array
+from veles_lite.net.fusion import ChannelSums, Fusion
 from veles_lite.net.layer import (
     STEPWISE,
     WITHOUT_STEPS,
@@ -21,187 +19,172 @@ from veles_lite.net.layer import (
     WholeNumbers,
     inherited_traits,
 )
-from veles_lite.net.onnx import Builder, Port
+from veles_lite.net.onnx import INT32, Builder, Port, natural
 from veles_lite.net.value import Value
-from veles_lite.workflow import Workflow
+from veles_lite.settings import DEMANDED, boolean, one_of, setting
 from veles_lite.znicz.bases.filters import PassRunner
-from veles_lite.znicz.bases.moves import choice
+from veles_lite.znicz.compute.formula.producers import Producer
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
 from veles_lite.znicz.compute.product.stages import Task, parts_adder
-from veles_lite.znicz.compute.recurrence import onnx
-from veles_lite.znicz.compute.recurrence.cells import GRU_CELL, LSTM_CELL, Cell, State
-from veles_lite.znicz.compute.recurrence.kernels import Walker
-from veles_lite.znicz.compute.recurrence.walks import RETURNS, Parameters, Trace, Walk, parameter_names
-from veles_lite.znicz.compute.sequences import sequence_shape
+from veles_lite.znicz.compute.recurrence import (
+    GRU_CELL,
+    LSTM_CELL,
+    RETURNS,
+    Cell,
+    Direction,
+    DirectionKernel,
+    Parameters,
+    State,
+    Trace,
+    parameter_names,
+)
 from veles_lite.znicz.forward_base import last_size
 from veles_lite.znicz.joins import GDJoin, Join
+
+__all__ = ["GRU", "LSTM", "GDRecurrent", "Recurrent"]
 
 _PARAMETERS = (*parameter_names(0), *parameter_names(1))
 _IN_PYTORCH = Parameters("weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0")
 
 
-class _Walking(PassRunner):
-    """What both units know. After the sequences, the inputs are any first states, and then any lengths."""
+class _RecurrentUnit(PassRunner):
+    """The part that the forward unit and the gradient unit have in common."""
 
     inputs: Any
     current_batch_size: Any
-    _walks_: list[Walk]
-    _traces_: list[Trace]
+    directions_: list[Direction]
+    #: What each direction saves for the backward pass. It is empty without ``keep_steps``.
+    traces_: list[Trace]
+
+    def can_inline(self, array: Array, producer: Producer, fusion: Fusion) -> bool:
+        return False
+
+    def can_sum(self, array: Array, sums: ChannelSums, fusion: Fusion) -> bool:
+        return False
 
     @property
     def _state_count(self) -> int:
+        """How many of the inputs are initial states."""
         return sum(x.ndim == 2 for x in self.inputs[1:])
 
     @property
     def _takes_lengths(self) -> bool:
+        """Whether the last input holds the length of each sequence."""
         return self.inputs[-1].ndim == 1
 
+    def _states_among(self, arrays: list[Array]) -> list[Array | None]:
+        """Of `arrays`, one for each input, return those for the hidden state and the cell, or None."""
+        return [*arrays[1 : 1 + self._state_count], None, None][:2]
+
     def _given_lengths(self) -> tuple[Array | None, Array | None]:
-        """The ``counts`` and ``lengths`` of the kernels."""
+        """Return the kernels' arguments ``counts`` and ``lengths``."""
         if self._takes_lengths:
             return self.inputs[-1], None
         return (None, None) if (own := self.input.lengths) is None else (own.counts, own.table)
 
     def _numpy_operands(self) -> tuple[np.ndarray, np.ndarray]:
-        """The sequences and their lengths. A spare row has no steps."""
+        """Return the sequences and their lengths. The spare rows of a short batch have the length 0."""
         x, (counts, table) = self.input.mem.reshape(*self.input.shape[:2], -1), self._given_lengths()
         given = np.full(len(x), x.shape[1]) if counts is None else counts.mem.astype(int)
         lengths = given.clip(0, x.shape[1]) if table is None else table[given]
-        return x, lengths * (np.arange(len(x)) < self.current_batch_size)
+        return x, np.where(np.arange(len(x)) < self.current_batch_size, lengths, 0)
 
     def _product(self, kind: str, of_state: bool = False) -> Task:
-        """A pass of the dense layer from all steps of the input, or of the state, to the gates' sums."""
-        (batch, steps, channels), walk = sequence_shape(self, Value.of(self.input)), self._walks_[0]
-        g = Geometry(batch, walk.units if of_state else channels, walk.cell.gates * walk.units, x=Axis(steps))
-        return Task(self, kind, g, self.input.dtype, role="recurrent " * of_state)
-
-    def can_inline(self, array: Array, producer: Any, fusion: Any) -> bool:
-        return False
-
-    def can_sum(self, array: Array, sums: Any, fusion: Any) -> bool:
-        return False
+        """Return a pass of the dense layer from all steps of the input, or of the state, to the gates."""
+        (batch, steps, channels), first = Value.of(self.input).as_sequences(self), self.directions_[0]
+        depth, outputs = first.units if of_state else channels, first.cell.gates * first.units
+        geometry = Geometry(batch, depth, outputs, x=Axis(steps))
+        return Task(self, kind, geometry, self.input.dtype, role="recurrent " if of_state else "")
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
-class Recurrent(Join, _Walking):
-    """Reads (batch, steps, channels) in turn, into a state of `output_sample_shape` units.
+class Recurrent(Join, _RecurrentUnit):
+    """The base of `LSTM` and `GRU`, which read sequences as (batch, steps, channels).
 
-    It `returns` the ``"last"`` state, or that after ``"all"`` steps. It may read in `reverse`, or be
-    `bidirectional` and give both results side by side.
+    Further inputs may give the initial hidden state, then an LSTM's initial cell, and last the lengths.
     """
 
     PARAMETERS = _PARAMETERS
     TRAITS = inherited_traits(
         takes_indices=True, backward_reads=("input",), forward_only={"keep_steps": False}
     )
+    CELL: ClassVar[Cell]
     _FEWEST_INPUTS = 1
-    _CELL: ClassVar[Cell]
 
-    def __init__(
-        self,
-        workflow: Workflow | None,
-        *,
-        output_sample_shape: int | Sequence[int] | None = None,
-        returns: str = "last",
-        bidirectional: bool = False,
-        reverse: bool = False,
-        keep_steps: bool = True,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(workflow, **kwargs)
-        self.output_sample_shape: Any = output_sample_shape
-        self.returns = choice(self, "returns", returns, RETURNS[: 1 + self._CELL.states])
-        for name, value in (("bidirectional", bidirectional), ("reverse", reverse)):
-            if value not in (False, True):
-                raise ConfigError(f"{name!r} of {self} is True or False, not {value!r:.60}.")
-        if bidirectional and reverse:
-            raise ConfigError(f"{self} is bidirectional, and so reads in reverse too. Leave 'reverse' out.")
-        self.bidirectional, self.reverse, self.keep_steps = bool(bidirectional), bool(reverse), keep_steps
-        self.demand("output_sample_shape")
+    output_sample_shape: Any = setting(DEMANDED, "The number of hidden units in each direction.")
+    returns: str = setting(
+        "last",
+        "Whether to give the state after the 'last' step, or after 'all' steps.",
+        one_of("last", "all"),
+    )
+    bidirectional: bool = setting(
+        False, "Whether to read in both directions, and give both results side by side.", boolean
+    )
+    reverse: bool = setting(False, "Whether to read only from the end to the start.", boolean)
+    keep_steps: bool = setting(True, "Whether to save each step's gates, which only gradients need.", boolean)
 
     def init_unpickled(self) -> None:
         super().init_unpickled()
-        self._walks_, self._traces_ = [], []
+        self.directions_, self.traces_ = [], []
 
-    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        if super().initialize(device=device, **kwargs):
-            return True
-        self.allocate_output()
-        self._walks_ = self._walks_for(Value.of(self.input))
-        units, dtype = self._walks_[0].units, self.input.dtype
-        scale = units**-0.5 if self.weights_stddev is None else self.weights_stddev
-        for name, shape in self.shapes_for(*map(Value.of, self.inputs))[1].items():
-            if len(shape) == 2:
-                self.allocate_parameter(name, shape, self.weights_filling, scale)
-            else:
-                self.allocate_parameter(name, shape, *self._bias_filling())
-        shapes = [(*self.input.shape[:2], count * units) for count in (self._CELL.gates, 1, 1)]
-        self._traces_ = [
-            Trace(
-                *(
-                    self.allocate(f"_{name}_{walk.place}_", shape, dtype)
-                    for name, shape in zip(Trace._fields, shapes, strict=True)
-                )
-            )
-            for walk in self._walks_ * self.keep_steps
-        ]
-        return None
+    def check_settings(self) -> None:
+        super().check_settings()
+        if self.bidirectional and self.reverse:
+            raise ConfigError(f"{self} is bidirectional, and so reads in reverse too. Leave 'reverse' out.")
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
-        (x, *others), walks = inputs, self._walks_for(inputs[0])
-        (_, steps, channels), units = sequence_shape(self, x), walks[0].units
+        (x, *others), directions = inputs, self._directions_for(inputs[0])
+        (_, steps, channels), units = x.as_sequences(self), directions[0].units
         states = others[:-1] if others and not others[-1].sample_shape else others
-        size, rows = len(walks) * units, self._CELL.gates * units
-        fit = len(states) <= self._CELL.states and all(each.sample_shape == (size,) for each in states)
-        first = "a first state" + " and cell" * (self._CELL.states > 1)
+        size, rows = len(directions) * units, self.CELL.gates * units
+        fit = len(states) <= self.CELL.states and all(each.sample_shape == (size,) for each in states)
+        first = "a first state and cell" if self.CELL.states > 1 else "a first state"
         self._require(f"that are sequences, then perhaps {first} of {size} values, and lengths", fit, inputs)
-        own = [(rows, channels), (rows, units), *[(rows,)] * 2 * self.include_bias]
-        shapes = {name: shape for walk in walks for name, shape in zip(walk.names, own, strict=False)}
+        shapes: Shapes = {}
+        for names in (direction.names for direction in directions):
+            shapes |= {names.weights: (rows, channels), names.recurrent_weights: (rows, units)}
+            if self.include_bias:
+                shapes |= {names.bias: (rows,), names.recurrent_bias: (rows,)}
         return x.channels_last((steps, size) if self.returns == "all" else (size,)), shapes
 
+    def allocate_arrays(self, shapes: Shapes) -> None:
+        self.directions_ = self._directions_for(Value.of(self.input))
+        scale = self.directions_[0].units ** -0.5 if self.weights_stddev is None else self.weights_stddev
+        for name, shape in shapes.items():
+            filling = self._bias_filling() if name.endswith("bias") else (self.weights_filling, scale)
+            self.allocate_parameter(name, shape, *filling)
+        self.traces_ = list(map(self._allocate_trace, self.directions_)) if self.keep_steps else []
+
     def numpy_run(self) -> None:
-        x, lengths = self._numpy_operands()
-        first = np.zeros((2, len(x), self.output.shape[-1]), x.dtype)
-        for values, given in zip(first[: self._state_count], self.inputs[1:], strict=False):
-            values[: self.current_batch_size] = given[: self.current_batch_size]
-        traces: list[Any] = self._traces_ or [None] * len(self._walks_)
-        parts = [
-            walk.forward(x, lengths, walk.arrays_of(self), State(*first[..., walk.columns]), trace)
-            for walk, trace in zip(self._walks_, traces, strict=True)
-        ]
+        (x, lengths), samples = self._numpy_operands(), self.current_batch_size
+        initial = np.zeros((2, len(x), self.output.shape[-1]), x.dtype)
+        for values, given in zip(initial, self._states_among(self.inputs), strict=True):
+            if given is not None:
+                values[:samples] = given[:samples]
+        parts = []
+        for direction in self.directions_:
+            state = State(*initial[..., direction.columns])
+            trace = self.traces_[direction.number] if self.traces_ else None
+            parts.append(direction.forward(x, lengths, direction.arrays_of(self), state, trace))
         self.output.assign(np.concatenate(parts, -1))
 
     def ocl_init(self) -> None:
         super().ocl_init()
         (task,) = self._tasks()
-        self._walkers_ = [Walker(task, walk, is_backward=False) for walk in self._walks_]
-        self._sums_ = None if self._traces_ else task.shared_scratch("gates", *task.result_shape)
+        self._kernels_ = [DirectionKernel(task, each, is_backward=False) for each in self.directions_]
+        self._gates_ = None if self.traces_ else task.shared_scratch("gates", *task.result_shape)
 
     def ocl_run(self) -> None:
-        first = [*self.inputs[1 : 1 + self._state_count], None, None][:2]
-        for walk, walker in zip(self._walks_, self._walkers_, strict=True):
-            own = walk.arrays_of(self)
-            trace = self._traces_[walk.place] if self._traces_ else (self._sums_, None, None)
+        initial = self._states_among(self.inputs)
+        for direction, kernel in zip(self.directions_, self._kernels_, strict=True):
+            own = direction.arrays_of(self)
+            trace = self.traces_[direction.number] if self.traces_ else (self._gates_, None, None)
             self._passes_["forward"](self.input, own.weights, own.bias, trace[0])
-            walker(
-                *(own.recurrent_weights, self.current_batch_size, self._given_lengths()),
-                *(*trace, own.recurrent_bias, *first, self.output),
-            )
+            arrays = (*trace, own.recurrent_bias, *initial, self.output)
+            kernel(own.recurrent_weights, self.current_batch_size, self._given_lengths(), *arrays)
 
     def work(self) -> tuple[int, int]:
         flops = sum(self._product("forward", of_state).geometry.flops for of_state in (False, True))
-        return len(self._walks_) * flops, super().work()[1]
-
-    def _walks_for(self, x: Value) -> list[Walk]:
-        units = last_size(self, x.sample_shape[:1] if self.returns == "all" else ())
-        count = 1 + self.bidirectional
-        return [
-            Walk(self._CELL, units, self.returns, self.reverse or place > 0, place, count)
-            for place in range(count)
-        ]
-
-    def _tasks(self) -> list[Task]:
-        return [self._product("forward")]
+        return len(self.directions_) * flops, super().work()[1]
 
     def over_padding(self) -> Padding | None:
         if self._takes_lengths:
@@ -214,109 +197,162 @@ class Recurrent(Join, _Walking):
         return {len(inputs) - 1: WholeNumbers("length", range(1, inputs[0].shape[1] + 1))}
 
     def in_pytorch(self, name: str) -> Foreign:
-        own = name.removeprefix("reverse_")
-        return Foreign(getattr(_IN_PYTORCH, own) + "_reverse" * (own != name), getattr(self, name).shape)
+        suffix = "_reverse" if name.startswith("reverse_") else ""
+        return Foreign(
+            getattr(_IN_PYTORCH, name.removeprefix("reverse_")) + suffix, getattr(self, name).shape
+        )
 
-    def to_onnx(self, graph: Builder, *inputs: Port) -> Port:
-        return onnx.written(graph, self, inputs)
+    def to_onnx(self, graph: Builder, x: Port, *states: Port) -> Port:
+        cell, units, steps = self.CELL, self.directions_[0].units, x.shape[0]
+
+        def batch_second(port: Port, *shape: int) -> str:
+            return graph.node("Transpose", natural(graph, port, *shape), perm=[1, 0, 2])
+
+        lengths = states[-1].name if self._takes_lengths else x.lengths
+        results = graph.node_with_outputs(
+            1 + cell.states,
+            cell.operator,
+            batch_second(x, steps, self.input.sample_size // steps),
+            self._in_onnx_order("weights"),
+            self._in_onnx_order("recurrent_weights"),
+            self._in_onnx_order("bias", "recurrent_bias")[..., 0] if self.bias else "",
+            "" if lengths is None else graph.node("Cast", lengths, to=INT32),
+            *(batch_second(state, len(self.directions_), units) for state in states[: self._state_count]),
+            hidden_size=units,
+            direction="bidirectional" if self.bidirectional else "reverse" if self.reverse else "forward",
+            **{"linear_before_reset": 1} if cell is GRU_CELL else {},
+        )
+        y = results[RETURNS.index(self.returns)]
+        y = graph.node("Transpose", y, perm=[2, 0, 1, 3] if self.returns == "all" else [1, 0, 2])
+        return self.output_port(graph.node("Reshape", y, [0, *self.output.shape[1:]]))
+
+    def _in_onnx_order(self, *names: str) -> np.ndarray:
+        """Return the parameters `names` of each direction, stacked, with the gates in ONNX's order."""
+        cell, units = self.CELL, self.directions_[0].units
+        arrays = (getattr(each.arrays_of(self), name).mem for each in self.directions_ for name in names)
+        gates = np.stack([each.reshape(cell.gates, units, -1)[list(cell.onnx_order)] for each in arrays])
+        return gates.reshape(len(self.directions_), len(names) * cell.gates * units, -1)
+
+    def _directions_for(self, x: Value) -> list[Direction]:
+        units = last_size(self, x.sample_shape[:1] if self.returns == "all" else ())
+        reverses = (False, True) if self.bidirectional else (self.reverse,)
+        return [
+            Direction(self.CELL, units, self.returns, each, number, len(reverses))
+            for number, each in enumerate(reverses)
+        ]
+
+    def _allocate_trace(self, direction: Direction) -> Trace:
+        def allocate(name: str, width: int) -> Array:
+            shape = (*self.input.shape[:2], width)
+            return self.allocate(f"_{name}_{direction.number}_", shape, self.input.dtype)
+
+        units = direction.units
+        return Trace(
+            allocate("gates", self.CELL.gates * units), allocate("memory", units), allocate("earlier", units)
+        )
+
+    def _tasks(self) -> list[Task]:
+        return [self._product("forward")]
 
 
 class LSTM(Recurrent):
-    """A long short-term memory. It can also return its last ``"cell"``."""
+    """A long short-term memory, like one layer of ``nn.LSTM(batch_first=True)``."""
 
     MAPPING = "lstm"
-    _CELL = LSTM_CELL
+    CELL = LSTM_CELL
+
+    returns: str = setting(
+        "last",
+        "Whether to give the state after the 'last' step, that after 'all' steps, or the last 'cell'.",
+        one_of(*RETURNS),
+    )
 
 
 class GRU(Recurrent):
-    """A gated recurrent unit, whose reset gate acts after the recurrent product."""
+    """A gated recurrent unit, like one layer of ``nn.GRU(batch_first=True)``."""
 
     MAPPING = "gru"
-    _CELL = GRU_CELL
+    CELL = GRU_CELL
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
-class GDRecurrent(GDJoin, _Walking):
-    """Back through all steps of either."""
+class GDRecurrent(GDJoin, _RecurrentUnit):
+    """The gradient unit of `LSTM` and `GRU`, which backpropagates through all steps."""
 
     MAPPING = ("lstm", "gru")
     PARAMETERS = _PARAMETERS
     TRAITS = inherited_traits()
-    FORWARD_ATTRS = ("_walks_", "_traces_")
+    FORWARD_ATTRS = ("directions_", "traces_")
     BIASES = tuple(name for name in _PARAMETERS if name.endswith("bias"))
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
             return True
-        if not getattr(self, "_traces_", None):
+        if not getattr(self, "traces_", None):
             raise ConfigError(f"{self} needs the steps of its layer: use link_forward, and keep_steps=True.")
         return None
 
     def numpy_run(self) -> None:
-        (x, lengths), errors = self._numpy_operands(), self.err_output.mem.reshape(self.output.shape).copy()
-        errors[self.current_batch_size :] = 0
-        results = [
-            walk.backward(x, lengths, walk.arrays_of(self), trace, errors[..., walk.columns])
-            for walk, trace in zip(self._walks_, self._traces_, strict=True)
-        ]
-        for walk, (_, _, gradients) in zip(self._walks_, results, strict=True):
-            for array, values in zip(walk.arrays_of(self, "gradient_"), gradients, strict=True):
+        x, lengths = self._numpy_operands()
+        err_output = self.err_output.mem.reshape(self.output.shape).copy()
+        err_output[self.current_batch_size :] = 0
+        at_inputs, at_states = [], []
+        for direction, trace in zip(self.directions_, self.traces_, strict=True):
+            at_input, at_state, gradients = direction.backward(
+                x, lengths, direction.arrays_of(self), trace, err_output[..., direction.columns]
+            )
+            at_inputs.append(at_input)
+            at_states.append(at_state)
+            for array, values in zip(direction.arrays_of(self, "gradient_"), gradients, strict=True):
                 if array:
                     array.assign(values)
         if self.need_err_input:
-            of_states = np.concatenate([state for _, state, _ in results], -1)[: self._state_count]
-            of_input = np.sum([errors for errors, _, _ in results], 0).reshape(self.input.shape)
-            for array, values in zip(self.err_inputs, (of_input, *of_states, 0), strict=False):
+            of_input = np.sum(at_inputs, 0).reshape(self.input.shape)
+            of_states, of_lengths = np.concatenate(at_states, -1)[: self._state_count], 0
+            for array, values in zip(self.err_inputs, (of_input, *of_states, of_lengths), strict=False):
                 array.assign(values)
 
     def ocl_init(self) -> None:
         super().ocl_init()
-        task, walk = self._product("gradient"), self._walks_[0]
-        batch, sums = task.geometry.batch, task.geometry.filters
-        self._walkers_ = [Walker(task, each, is_backward=True) for each in self._walks_]
-        deltas = task.shared_scratch("deltas", *task.geometry.output_shape)
-        is_one = walk.cell is LSTM_CELL
-        self._deltas_ = (
-            deltas,
-            deltas if is_one else task.shared_scratch("gates", *task.geometry.output_shape),
-        )
+        task, first = self._product("gradient"), self.directions_[0]
+        batch, sums, shape = task.geometry.batch, task.geometry.filters, task.geometry.output_shape
+        self._kernels_ = [DirectionKernel(task, each, is_backward=True) for each in self.directions_]
+        # The gradients at the input's and the state's part of the gates are equal in an LSTM.
+        deltas = task.shared_scratch("deltas", *shape)
+        self._deltas_ = deltas, deltas if first.cell is LSTM_CELL else task.shared_scratch("gates", *shape)
         self._totals_ = task.scratch((batch, sums)), task.scratch((batch, sums))
         self._add_up_ = parts_adder(task, batch, sums)
-        self._first_way_ = (
-            task.scratch(self.input.shape) if walk.directions > 1 and self.need_err_input else None
-        )
+        # The first of two directions leaves its part of err_input here, and the second adds its own to that.
+        self._partial_ = task.scratch(self.input.shape) if first.total > 1 and self.need_err_input else None
 
     def ocl_run(self) -> None:
-        of_first = [*self.err_inputs[1 : 1 + self._state_count * self.need_err_input], None, None][:2]
+        of_states = self._states_among(self.err_inputs if self.need_err_input else [])
         of_lengths = self.err_inputs[-1] if self.need_err_input and self._takes_lengths else None
         deltas, recurrent_deltas = self._deltas_
-        for walk, walker, trace in zip(self._walks_, self._walkers_, self._traces_, strict=True):
-            own, gradients = walk.arrays_of(self), walk.arrays_of(self, "gradient_")
-            walker(
-                *(own.recurrent_weights, self.current_batch_size, self._given_lengths()),
-                *(*trace, self.err_output, *self._deltas_, *self._totals_, *of_first, of_lengths),
-            )
+        for direction, kernel, trace in zip(self.directions_, self._kernels_, self.traces_, strict=True):
+            own, gradients = direction.arrays_of(self), direction.arrays_of(self, "gradient_")
+            arrays = (*trace, self.err_output, *self._deltas_, *self._totals_, *of_states, of_lengths)
+            kernel(own.recurrent_weights, self.current_batch_size, self._given_lengths(), *arrays)
             if self.need_gradient_weights:
                 self._passes_["gradient"](self.input, deltas, gradients.weights)
                 self._passes_["recurrent gradient"](
                     trace.earlier, recurrent_deltas, gradients.recurrent_weights
                 )
-                for totals, gradient in zip(self._totals_, filter(None, gradients[2:]), strict=False):
-                    self._add_up_(totals, gradient)
+                if gradients.bias is not None:
+                    self._add_up_(self._totals_[0], gradients.bias)
+                    self._add_up_(self._totals_[1], gradients.recurrent_bias)
             if self.need_err_input:
-                ends = (
-                    (self.err_input, self._first_way_)
-                    if walk.place
-                    else (self._first_way_ or self.err_input, None)
-                )
-                self._passes_["transposed"](deltas, own.weights, None, *ends)
+                is_last = direction.number == direction.total - 1
+                target, addend = (self.err_input, self._partial_) if is_last else (self._partial_, None)
+                self._passes_["transposed"](deltas, own.weights, None, target, addend)
 
     def work(self) -> tuple[int, int]:
-        flops = self._product("forward", True).geometry.flops + sum(
-            task.geometry.flops for task in self._tasks()
-        )
-        return len(self._walks_) * flops, super().work()[1]
+        products = [self._product("forward", of_state=True), *self._tasks()]
+        return len(self.directions_) * sum(task.geometry.flops for task in products), super().work()[1]
 
     def _tasks(self) -> list[Task]:
-        learning = [self._product("gradient", of_state) for of_state in (False, True)]
-        return learning * self.need_gradient_weights + [self._product("transposed")] * self.need_err_input
+        tasks = []
+        if self.need_gradient_weights:
+            tasks += [self._product("gradient"), self._product("gradient", of_state=True)]
+        if self.need_err_input:
+            tasks.append(self._product("transposed"))
+        return tasks

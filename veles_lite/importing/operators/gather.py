@@ -10,7 +10,7 @@ import numpy as np
 from veles_lite.importing.builder import Frame, Graph, Tensor, Unsupported, known, reads
 from veles_lite.importing.builder.frames import around_batch, is_repeated
 from veles_lite.importing.operators.moves import is_fixed, moved, require_holdable, resized_shape, sliced
-from veles_lite.znicz.gathering import Gather
+from veles_lite.znicz.moves import Gather
 
 _MOST_INDICES = 2**22
 

@@ -12,10 +12,8 @@ import numpy as np
 from veles_lite.importing.builder import Frame, Graph, Tensor, Unsupported, known, reads
 from veles_lite.importing.builder.graph import LARGEST_VALUE
 from veles_lite.net.value import Value
-from veles_lite.znicz.bases.moves import Mover
-from veles_lite.znicz.compute.moves.copying import index_of
-from veles_lite.znicz.padding import Expand, Pad
-from veles_lite.znicz.slicing import Slice
+from veles_lite.znicz.compute.moves import index_of
+from veles_lite.znicz.moves import Expand, Mover, Pad, Slice
 
 
 def is_fixed(x: Tensor) -> bool:

@@ -10,8 +10,7 @@ import numpy as np
 
 from veles_lite.importing.builder import Graph, Tensor, Unsupported, known, reads
 from veles_lite.importing.builder.frames import of_one_sample
-from veles_lite.znicz.compute.recurrence.cells import GRU_CELL, LSTM_CELL, Cell
-from veles_lite.znicz.compute.recurrence.walks import Parameters, parameter_names
+from veles_lite.znicz.compute.recurrence import GRU_CELL, LSTM_CELL, Cell, Parameters, parameter_names
 
 _DIRECTIONS = {"forward": {}, "reverse": {"reverse": True}, "bidirectional": {"bidirectional": True}}
 _ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"]}

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from veles_lite.importing.builder import Frame, Graph, Tensor, Unsupported, known, reads
-from veles_lite.znicz.compute.reduction.reference import OPERATORS, Reduction
-from veles_lite.znicz.cumulative_sum import running_sums
+from veles_lite.znicz.compute.reduction import OPERATORS, Reduction
+from veles_lite.znicz.reduction import running_sums
 
 #: As in PyTorch, the gradient of a norm is 0 at 0.
 _ROOT = "where(x0 == 0, 0, sqrt(where(x0 == 0, 1, x0)))"
@@ -85,10 +85,10 @@ def _reduced(
     graph: Graph, operation: str, x: Tensor, along: list[int], keeps: int, ties: str | None = None
 ) -> Tensor:
     reduction, shape = Reduction(operation, tuple(along), ties or "share"), _shape_after(x, along, keeps)
-    dtype = np.dtype(np.int64) if reduction.gives_places else x.dtype
+    dtype = np.dtype(np.int64) if reduction.gives_indices else x.dtype
     if x.is_constant and not x.is_learned:
         return graph.constant(reduction.of(known(x)).astype(dtype).reshape(shape))
-    if x.batch_axis not in along and math.prod(shape) == x.size and not reduction.gives_places:
+    if x.batch_axis not in along and math.prod(shape) == x.size and not reduction.gives_indices:
         return x.reshaped(shape)
     if ties is None:  # The order of the values then does not matter.
         x, along = _in_runs(x, along)

@@ -52,6 +52,8 @@ def store_rounded(values: np.ndarray, destination: np.ndarray) -> np.ndarray:
 class ToDevice(Operation):
     """Marks where batches move to the loader's device. The operations after it run as kernels."""
 
+    IS_DETERMINISTIC = True
+
     def __init__(self) -> None:
         self.device: Any = None
 
@@ -66,6 +68,8 @@ class ToDevice(Operation):
 
 class Convert(PortableOperation):
     """Changes the type of the values without scaling them. Integers are rounded and saturated."""
+
+    IS_DETERMINISTIC = True
 
     def __init__(self, dtype: DTypeLike) -> None:
         self.dtype = _numeric_type(dtype)
@@ -106,6 +110,7 @@ class ToIndices(Convert):
     """
 
     MAPPING = "_to_indices"
+    IS_DETERMINISTIC = True
 
     def runs_on_device(self) -> bool:
         return True
@@ -121,6 +126,8 @@ class ToIndices(Convert):
 
 class View(PortableOperation):
     """Reads a sample's bytes as another type or shape, without a copy. One length may be -1."""
+
+    IS_DETERMINISTIC = True
 
     def __init__(self, dtype: DTypeLike | None = None, shape: Sequence[int] | None = None) -> None:
         self.dtype = None if dtype is None else _numeric_type(dtype)
@@ -158,6 +165,8 @@ class ToLayout(PortableOperation):
 
     On the host the result is a view. On a device, samples of several channels are copied.
     """
+
+    IS_DETERMINISTIC = True
 
     def __init__(self, layout: str) -> None:
         if layout not in (*CHANNELS_LAST, *CHANNELS_LAST.values()):
@@ -201,6 +210,8 @@ class ToLayout(PortableOperation):
 class ReverseChannels(Operation):
     """Turns RGB images into BGR, on the host. A fourth channel stays last."""
 
+    IS_DETERMINISTIC = True
+
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, AllocationQuery | None]:
         state = previous_state
         if state.layout != "NHWC" or len(state.shape) != 3 or state.shape[2] not in (3, 4):
@@ -217,6 +228,8 @@ class ReverseChannels(Operation):
 
 class ToTensor(Operation):
     """Ends a pipeline that feeds PyTorch: iterating gives tensors that share the loader's memory."""
+
+    IS_DETERMINISTIC = True
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, AllocationQuery | None]:
         return previous_state, None

@@ -23,8 +23,9 @@ from veles_lite.loader.pipeline.operation import (
     State,
     allocated,
 )
-from veles_lite.loader.settings import image_size, is_number, whole_number
+from veles_lite.loader.settings import image_size
 from veles_lite.memory import Array
+from veles_lite.settings import integer, number
 
 #: This sends a coordinate on the border of two pixels to the later one, as ``augment.cl`` does.
 _NUDGE = 2**-10
@@ -37,7 +38,8 @@ def _pick(draws: np.ndarray, count: int) -> list[int]:
 
 
 def _range(name: str, value: Any, most: float) -> tuple[float, float]:
-    if np.shape(value) != (2,) or not all(map(is_number, value)) or not 0 < value[0] <= value[1] <= most:
+    ends = np.asarray(value)
+    if ends.shape != (2,) or ends.dtype.kind not in "uif" or not 0 < ends[0] <= ends[1] <= most:
         raise ConfigError(f"{name} is (low, high), above 0 and at most {most}, not {value!r}.")
     return float(value[0]), float(value[1])
 
@@ -84,6 +86,8 @@ class _ImageOperation(PortableOperation):
 class CenterCrop(_ImageOperation):
     """Keeps the `size` pixels in the middle of each image."""
 
+    IS_DETERMINISTIC = True
+
     def __init__(self, size: int | Sequence[int]) -> None:
         self.size = self._output_size = image_size("size", size)
 
@@ -116,7 +120,7 @@ class RandomTranslate(_ImageOperation):
     training_only = True
 
     def __init__(self, padding: int, fill: ArrayLike = 0) -> None:
-        self.padding, self.fill = whole_number("padding", padding, 0), fill
+        self.padding, self.fill = integer(0)(padding, "padding"), fill
 
     def _check(self, height: int, width: int) -> None:
         if self.padding >= max(height, width):
@@ -156,9 +160,7 @@ class RandomHorizontalFlip(_ImageOperation):
     training_only = True
 
     def __init__(self, flip_prob: float = 0.5) -> None:
-        if not (is_number(flip_prob) and 0 <= flip_prob <= 1):
-            raise ConfigError(f"flip_prob is a number from 0 to 1, not {flip_prob!r}.")
-        self.flip_prob = flip_prob
+        self.flip_prob = number(0, 1)(flip_prob, "flip_prob")
 
     def source_box(self, context: Context) -> Box:
         (height, width, _), is_mirrored = self._shape, context.draws[:, 0] < np.float32(self.flip_prob)
@@ -218,6 +220,7 @@ class Cutout(_ImageOperation):
 class Resize(_ImageOperation):
     """Scales images to `size`, bilinearly and without aliasing, as Pillow does."""
 
+    IS_DETERMINISTIC = True
     #: Whether to take the nearest pixel instead, as masks need, whose classes cannot be mixed.
     takes_nearest = False
     _takes_nearest = property(None, lambda self, value: setattr(self, "takes_nearest", value))

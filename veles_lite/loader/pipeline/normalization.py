@@ -40,6 +40,8 @@ class Normalize(Convert):
     to its training samples, per channel. An infinite std leaves a value out.
     """
 
+    IS_DETERMINISTIC = True
+
     def __init__(
         self, mean: ArrayLike | None = None, std: ArrayLike | None = None, dtype: DTypeLike | None = None
     ) -> None:
@@ -127,6 +129,7 @@ class StretchEach(_PerSample):
     """Maps each sample's own extremes to the ends of `interval`, and a constant sample to its middle."""
 
     MAPPING = "linear"
+    IS_DETERMINISTIC = True
 
     def __init__(self, interval: Sequence[float] = (-1, 1)) -> None:
         self.interval = _interval(interval)
@@ -153,6 +156,7 @@ class SoftmaxEach(_PerSample):
     """Replaces each sample by its softmax."""
 
     MAPPING = "exp"
+    IS_DETERMINISTIC = True
 
     def _numpy_code(self) -> Code:
         def softmax(batch: np.ndarray, destination: np.ndarray, context: Context) -> np.ndarray:

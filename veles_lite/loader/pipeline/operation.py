@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 from veles_lite.accelerated_units import default_dtype
 from veles_lite.backends import OpenCLDevice
 from veles_lite.error import ConfigError
+from veles_lite.support.declarations import still_holds
 from veles_lite.support.spelling import nearest_hint
 
 #: How many random numbers an operation gets for each sample.
@@ -90,6 +91,9 @@ class Operation:
     MAPPING: ClassVar[str]
     #: Whether validation, testing and prediction leave the operation out.
     training_only: ClassVar[bool] = False
+    #: Whether the result depends only on the sample, and the code for a device only queues kernels. It may
+    #: then be cached or replayed. A subclass with code of its own has to declare this again.
+    IS_DETERMINISTIC: ClassVar[bool] = False
     #: The state of the operation's input. The pipeline sets it.
     state: State
 
@@ -124,6 +128,11 @@ class Operation:
     def for_evaluation(self) -> Operation | None:
         """Return the operation that replaces this one outside training, or None to leave it out."""
         return None if self.training_only else self
+
+    def repeats_its_results(self) -> bool:
+        """Return whether a sample is sure to give the same result in every epoch."""
+        is_declared = still_holds(type(self), "IS_DETERMINISTIC", "generate_code", "_numpy_code", "_ocl_code")
+        return is_declared and self.IS_DETERMINISTIC and self.for_evaluation() is self
 
     def source_box(self, context: Context) -> Box | None:
         """Return the part of each input image that the result shows, or None if no pixel moves.

@@ -1,4 +1,4 @@
-"""The host's side of ``lines.cl``, for layers that fold the values along some axes."""
+"""Launches the kernels built on ``lines.cl``, which reduce or scan the values along an axis."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ from veles_lite.net.value import Value
 from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
+#: The size of a GPU's work-group when it shares one line.
 _TEAM = 64
 #: On a GPU, a shorter line is left to one work-item.
 _SHORTEST_FOR_TEAM = 32
 
 
 class Lines(NamedTuple):
-    """An array seen as ``(outer, length, inner)``."""
+    """The shape of an array as ``(outer, length, inner)``. A line runs along the middle axis."""
 
     outer: int
     length: int
@@ -28,15 +29,16 @@ class Lines(NamedTuple):
 
     @classmethod
     def along(cls, shape: Sequence[int], first: int, count: int = 1) -> Lines:
-        """Those over `count` axes from `first` on."""
+        """Return the lines that run over `count` axes of `shape`, from the axis `first` on."""
         first %= len(shape)
         return cls(*map(math.prod, (shape[:first], shape[first : first + count], shape[first + count :])))
 
 
 class LineProgram:
-    """The kernels of `source` for `lines`. Sizes are arguments, so most shapes share one build.
+    """Builds the kernel file `source` for `lines`. Sizes are arguments, so most shapes share one build.
 
-    `defines` may turn ``ALONG`` off, for a kernel that has to walk a line in turn.
+    Vectors lie along a line if it is contiguous. A kernel that must go value by value turns that off, with
+    ``ALONG`` in `defines`.
     """
 
     def __init__(
@@ -47,7 +49,7 @@ class LineProgram:
         self.is_along = defines.get("ALONG", inner == 1 and (device.profile == "cpu" or has_teams))
         self.team = _TEAM if self.is_along and device.profile == "gpu" else 1
         self.width = device.lanes(unit.input.dtype, length if self.is_along else inner)
-        if self.team > 1 and 2 * length < self.width * self.team:  # Most members would have no vector.
+        if self.team > 1 and 2 * length < self.width * self.team:  # Most of the team would be idle.
             self.width = 1
         self._lines = lines
         self._program = unit.build_program(
@@ -57,7 +59,7 @@ class LineProgram:
         )
 
     def kernel(self, name: str, count: int | None = None) -> Kernel:
-        """With the work size for a ``FOR_EACH_LINE`` up to `count`, by default the lines' own."""
+        """Return the kernel `name`, with the work size for `count` outer indices, by default all."""
         kernel, count = self._program.kernel(name), count or self._lines.outer
         if self.team > 1:
             return kernel.over([count * self.team], [self.team])
@@ -66,7 +68,7 @@ class LineProgram:
 
 
 class GradientAfterKernels(GradientDescentBase):
-    """One whose kernels read what those of the layer found on their way. NumPy works that out again."""
+    """A gradient unit whose kernels read what the layer's kernels have saved. NumPy computes that again."""
 
     def link_forward(self, forward: Forward) -> Self:
         self.force_numpy = self.force_numpy or forward.force_numpy

@@ -22,8 +22,8 @@ from veles_lite.net.state import described
 from veles_lite.plumbing import EndPoint, Repeater, StartPoint
 from veles_lite.units import TrivialUnit, Unit
 from veles_lite.workflow import Workflow
-from veles_lite.znicz.compute.softmax import Softmax
 from veles_lite.znicz.forward_base import Forward, layers_of
+from veles_lite.znicz.softmax import Softmax
 from veles_lite.znicz.training.evaluator_base import EvaluatorBase
 from veles_lite.znicz.training.net_units import (
     NetUnits,

@@ -21,7 +21,7 @@ from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.all2all import All2All
 from veles_lite.znicz.forward_base import Forward
-from veles_lite.znicz.reshaping import Reshape
+from veles_lite.znicz.moves import Reshape
 
 
 class Shortcut(Bool):

@@ -17,7 +17,6 @@ from veles_lite.net.shapes import awaiting_size, last_dense, size_setting
 from veles_lite.support.remedies import code, remedy, setting
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.tasks import Classes, Numbers, Tags, Task, task_named
-from veles_lite.znicz.compute.softmax import APPENDED
 from veles_lite.znicz.evaluator import (
     EvaluatorBinary,
     EvaluatorFormula,
@@ -28,6 +27,7 @@ from veles_lite.znicz.evaluator import (
     EvaluatorSoftmax,
 )
 from veles_lite.znicz.forward_base import Forward
+from veles_lite.znicz.softmax import APPENDED
 from veles_lite.znicz.training.evaluator_base import EvaluatorBase
 from veles_lite.znicz.training.net_units import NetUnits
 

@@ -8,8 +8,7 @@ from typing import Any
 
 from veles_lite.importing.builder import Call, Tensor, translates
 from veles_lite.importing.operators.recurrence import by_sample, recurrence
-from veles_lite.znicz.compute.recurrence.cells import GRU_CELL, LSTM_CELL, Cell
-from veles_lite.znicz.compute.recurrence.walks import Parameters
+from veles_lite.znicz.compute.recurrence import GRU_CELL, LSTM_CELL, Cell, Parameters
 
 
 def _stack(cell: Cell, call: Call, x: Tensor, first: Any, weights: Sequence[Tensor], *settings: Any) -> Any:

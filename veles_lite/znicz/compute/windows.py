@@ -1,24 +1,32 @@
-"""Where pooling windows lie on an image."""
+"""Where pooling windows lie on an image, and the launching of kernels over them.
+
+A cell is a pixel of the input. A tap is a position in the window, such as its top left corner.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from veles_lite.error import BadFormatError
+from veles_lite.accelerated_units import AcceleratedUnit
+from veles_lite.error import BadFormatError, ConfigError
+from veles_lite.kernels import Kernel
+from veles_lite.memory import Array
 
 #: Kernels add coordinates, spans and strides in 32-bit integers.
 _LONGEST = 2**29
+#: The forward and the backward pass are in one program, so that a layer costs one build.
+_BOTH_PASSES = ("pooling", "gradient_descent_pooling")
 
 
 @dataclass(frozen=True)
 class Axis:
-    """The windows along the height or the width."""
+    """The windows along one axis of `size` cells, which has the padding `before` and `after`."""
 
     size: int
     kernel: int
@@ -28,6 +36,11 @@ class Axis:
     dilation: int
     round_up: bool
 
+    @staticmethod
+    def side_by_side(size: int, count: int) -> Axis:
+        """Return `count` equal windows that cover an axis of `size` cells exactly."""
+        return Axis(size, size // count, size // count, 0, 0, 1, False)
+
     @property
     def span(self) -> int:
         """The distance that a window covers, with the gaps of its dilation."""
@@ -35,12 +48,13 @@ class Axis:
 
     @cached_property
     def count(self) -> int:
-        """How many windows there are."""
+        """The number of windows."""
         room = self.before + self.size + self.after - self.span
         if not self.round_up:
             return room // self.stride + 1
         count = -(-room // self.stride) + 1
-        return count - ((count - 1) * self.stride >= self.before + self.size)
+        starts_beyond_the_image = (count - 1) * self.stride >= self.before + self.size
+        return count - 1 if starts_beyond_the_image else count
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -54,15 +68,16 @@ class Axis:
 
     @property
     def useful_taps(self) -> int:
-        """The kernel's length without a tail that lies beyond the image in every window."""
+        """The number of taps, without those at the end that miss the image in every window."""
         return min(self.kernel, (self.before + self.size - 1) // self.dilation + 1)
 
     def cell_counts(self, with_padding: bool) -> np.ndarray:
-        """How many cells of each window lie on the image, or on the padded image."""
+        """Return how many taps of each window lie on the image, or `with_padding` on the padded image."""
         return self.cells_from(self.starts, with_padding)
 
     def cells_from(self, starts: np.ndarray, with_padding: bool) -> np.ndarray:
-        end = self.size + self.after * with_padding
+        """Return the `cell_counts` of windows that begin at `starts`."""
+        end = self.size + self.after if with_padding else self.size
         until_end = np.minimum(self.kernel, -((starts - end) // self.dilation))
         return until_end if with_padding else until_end - self._cells_before(starts)
 
@@ -70,7 +85,7 @@ class Axis:
         return np.maximum(0, -(starts // self.dilation))
 
     def taps(self) -> Iterator[tuple[int, slice, slice]]:
-        """Each place in the kernel, the windows in which it lies on the image, and its coordinates there."""
+        """Yield each tap, the windows in which it lies on the image, and its coordinates there."""
         for tap in range(int(self.first_taps[-1]), self.useful_taps):
             shift = tap * self.dilation - self.before
             first = max(0, -(shift // self.stride))
@@ -80,12 +95,12 @@ class Axis:
                 yield tap, slice(first, last + 1), cells
 
     def fault(self) -> str | None:
-        """What makes these windows impossible, if anything."""
+        """Return the reason why these windows are impossible, or None."""
         if max(self.before + self.size + self.after, self.span, self.stride, self.dilation) > _LONGEST:
             return f"sizes are limited to {_LONGEST:,}"
         if self.count < 1:
             return "the window is larger than the padded input"
-        # Between the ends, a window can miss the image only by stepping over it.
+        # A window other than the first or the last can miss the image only if its dilation skips it.
         ends_miss = self.before >= self.span or (self.count - 1) * self.stride >= self.before + self.size
         if ends_miss or (self.dilation > self.size and self.cell_counts(with_padding=False).min() < 1):
             return "a window would hold only padding"
@@ -93,7 +108,7 @@ class Axis:
 
 
 class AdaptiveAxis(Axis):
-    """`count` windows that share out the axis: the i-th holds each cell that the i-th equal part touches."""
+    """The `count` windows of adaptive pooling. Window i has each cell that the i-th equal part touches."""
 
     def __init__(self, size: int, count: int) -> None:
         kernel = -(-(size + count - math.gcd(size, count)) // count)
@@ -108,15 +123,12 @@ class AdaptiveAxis(Axis):
         return -(-np.arange(1, self.count + 1) * self.size // self.count) - self.starts
 
     def taps(self) -> Iterator[tuple[int, slice, slice]]:
-        repeats = math.gcd(self.size, self.count)  # How often the pattern of windows comes round.
+        repeats = math.gcd(self.size, self.count)  # The pattern of windows repeats this often.
         period, lengths = self.count // repeats, self.cell_counts(False)
         for tap in range(self.kernel):
             for first in np.flatnonzero(lengths[:period] > tap):
-                yield (
-                    tap,
-                    slice(first, None, period),
-                    slice(self.starts[first] + tap, None, self.size // repeats),
-                )
+                cells = slice(self.starts[first] + tap, None, self.size // repeats)
+                yield tap, slice(first, None, period), cells
 
     def fault(self) -> str | None:
         if self.size * self.count > _LONGEST:
@@ -124,8 +136,8 @@ class AdaptiveAxis(Axis):
         return None
 
 
-class Cell(NamedTuple):
-    """One place in the kernel: ``input[cells]`` holds it for the windows ``output[windows]``."""
+class Tap(NamedTuple):
+    """One position in the window. For the results ``output[windows]``, it lies at ``input[cells]``."""
 
     number: int
     windows: tuple[slice, ...]
@@ -153,8 +165,8 @@ class Windows:
     def is_adaptive(self) -> bool:
         return isinstance(self.rows, AdaptiveAxis)
 
-    def verify(self, unit: object) -> None:
-        """Raise `BadFormatError`, with the sizes, unless there are windows and each holds a real cell."""
+    def verified(self, unit: object) -> Windows:
+        """Return the windows if there are any and each holds a real cell, or raise `BadFormatError`."""
         for name, axis in (("height", self.rows), ("width", self.columns)):
             if fault := axis.fault():
                 raise BadFormatError(
@@ -162,32 +174,32 @@ class Windows:
                     f"{name}, the input is {axis.size}, the window {axis.kernel}, the stride {axis.stride}, "
                     f"the padding {axis.before} and {axis.after}, and the dilation {axis.dilation}."
                 )
+        return self
 
     @cached_property
-    def cells(self) -> list[Cell]:
-        """The kernel's places in row-major order."""
+    def taps(self) -> list[Tap]:
+        """The taps of the window, in row-major order."""
         every, columns = slice(None), list(self.columns.taps())
         return [
-            Cell(ky * self.columns.useful_taps + kx, (every, out_y, out_x), (every, y, x))
+            Tap(ky * self.columns.useful_taps + kx, (every, out_y, out_x), (every, y, x))
             for ky, out_y, y in self.rows.taps()
             for kx, out_x, x in columns
         ]
 
     def cell_counts(self, with_padding: bool = False) -> np.ndarray:
-        """The number of cells in each window, as (rows, columns, 1)."""
-        return np.outer(self.rows.cell_counts(with_padding), self.columns.cell_counts(with_padding))[
-            ..., None
-        ]
+        """Return the number of cells in each window, as (rows, columns, 1)."""
+        counts = np.outer(self.rows.cell_counts(with_padding), self.columns.cell_counts(with_padding))
+        return counts[..., None]
 
-    def first_cells(self) -> np.ndarray:
-        """For each output, the number of its window's first real cell, in the smallest type that fits."""
+    def first_taps(self) -> np.ndarray:
+        """Return for each output the number of its first tap on the image, in the smallest type that fits."""
         width = self.columns.useful_taps
         numbers = np.empty(self.output_shape, np.min_scalar_type(self.rows.useful_taps * width))
         numbers[...] = np.add.outer(self.rows.first_taps * width, self.columns.first_taps)[..., None]
         return numbers
 
     def offsets(self, numbers: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        """From a cell's number in each window to its index in the flat input."""
+        """Turn the number of a tap in each window into that cell's index in the flat input."""
         steps, corners = self._offset_tables
         return np.add(steps.take(numbers), corners, out=out)
 
@@ -203,7 +215,7 @@ class Windows:
         return steps.ravel(), flat(tops, columns.starts)[..., None] + np.arange(self.channels, dtype=np.int32)
 
     def kernel_sizes(self) -> dict[str, int]:
-        """The geometry under the names of ``ocl/pooling/pooling_windows.cl``."""
+        """Return the geometry under the names of ``pooling_windows.cl``."""
         sizes = {"N_CHANNELS": self.channels}
         for letter, axis in (("Y", self.rows), ("X", self.columns)):
             sizes |= {
@@ -215,3 +227,60 @@ class Windows:
                 f"DILATION_{letter}": axis.dilation,
             }
         return sizes
+
+
+def window_kernel(
+    unit: AcceleratedUnit,
+    windows: Windows,
+    name: str,
+    *,
+    over_input: bool,
+    sources: Sequence[str] = _BOTH_PASSES,
+    magnitude: bool = False,
+    offsets: bool = True,
+) -> Kernel:
+    """Return the kernel `name`, with a work size for the output's elements, or else those `over_input`."""
+    elements, dtype = math.prod(windows.input_shape), unit.input.dtype  # type: ignore[attr-defined]
+    device = unit.device
+    width = device.lanes(dtype, windows.channels)
+    wide = sources is _BOTH_PASSES and device.uses_avx512
+    unit.build_program(
+        {"WIDTH": width, "USE_AVX512": wide, "ADAPTIVE": windows.is_adaptive},
+        sources=sources,
+        sizes=windows.kernel_sizes() | {"ABS_VALUES": int(magnitude), "KEEP_OFFSETS": int(offsets)},
+        elements=elements,
+    )
+    shape = windows.input_shape if over_input else windows.output_shape
+    items = math.prod(shape) // width if device.profile == "gpu" else math.prod(shape[:2])
+    return unit.get_kernel(name).spread(items, -(-elements // items))
+
+
+def average_divisors(unit: Any) -> np.ndarray:
+    """Return the number by which an averaging unit divides each window's sum, as (rows, columns, 1)."""
+    counts, override = unit.windows_.cell_counts(unit.count_include_pad), unit.checked("divisor_override")
+    return np.full(counts.shape, counts if override is None else override, unit.input.dtype)
+
+
+def refuse_dropped_offsets(unit: AcceleratedUnit, name: str) -> None:
+    """Raise `ConfigError` if `unit` waits for offsets from a layer that does not keep them."""
+    link = unit.data_links.get(name)
+    if link is not None and not getattr(link.source, "keep_offsets", True):
+        raise ConfigError(f"{unit} needs the offsets of {link.source}, which has keep_offsets=False.")
+
+
+def require_offsets(unit: AcceleratedUnit, name: str, shape: tuple[int, ...]) -> None:
+    """Refuse anything but an int32 Array with an element for each one of `shape`."""
+    offsets = getattr(unit, name)
+    if not isinstance(offsets, Array) or offsets.dtype != np.int32:
+        found = offsets.dtype if isinstance(offsets, Array) else type(offsets).__name__
+        raise BadFormatError(f"{name!r} of {unit} must be an Array of int32, not {found}.")
+    if offsets.size != math.prod(shape):
+        raise BadFormatError(
+            f"{name!r} of {unit} has the shape {offsets.shape}, where the layer needs {shape}."
+        )
+
+
+def overwritten(array: Array, shape: tuple[int, ...]) -> np.ndarray:
+    """Return a writable view of an Array that the caller is about to overwrite in full."""
+    array.map_invalidate()
+    return array.mem.reshape(shape)

@@ -1,7 +1,7 @@
-"""Pooling as ONNX operators.
+"""Exports the pooling layers as ONNX operators.
 
-Runtimes differ on ``ceil_mode``, so it is never used: windows that are clipped at the edge get padding
-there. What ONNX's pooling operators cannot do, such as naming a window's winner, gathers cells by a table.
+Runtimes disagree on ``ceil_mode``, so windows that are clipped at an edge get explicit padding instead. Where
+ONNX's pooling operators fall short, as in finding a window's winner, the cells are gathered by a fixed table.
 """
 
 from __future__ import annotations
@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from veles_lite.net.onnx import Builder, Port, natural, planar
-from veles_lite.znicz.bases.pooling import average_divisors
-from veles_lite.znicz.compute.windows.windows import Windows
+from veles_lite.znicz.compute.windows import Windows, average_divisors
 
 
 def _attributes(windows: Windows) -> dict[str, list[int]]:
+    """Return the windows as the attributes of a pooling or convolution operator."""
     axes = windows.rows, windows.columns
     ends = [max(0, (axis.count - 1) * axis.stride + axis.span - axis.before - axis.size) for axis in axes]
     return {
@@ -29,36 +29,37 @@ def _attributes(windows: Windows) -> dict[str, list[int]]:
 
 
 def _has_usual_padding(window: dict[str, list[int]]) -> bool:
-    """Runtimes pool only with less padding than the window has cells."""
+    """Return whether the padding is smaller than the window, as runtimes require for pooling."""
     return all(pad < size for pad, size in zip(window["pads"], 2 * window["kernel_shape"], strict=True))
 
 
 def _sums(graph: Builder, windows: Windows, x: str) -> str:
+    """Sum each window of the NCHW images `x`, by a depthwise convolution with ones."""
     window = _attributes(windows)
     ones = np.ones((windows.channels, 1, *window["kernel_shape"]))
     return graph.node("Conv", x, ones, group=windows.channels, **window)
 
 
 def _cells(windows: Windows) -> np.ndarray:
-    """For each window, the pixel in each of its places; -1 in the padding."""
+    """Return the pixel at each tap of each window, with -1 in the padding."""
     pixels = np.arange(math.prod(windows.input_shape[1:3])).reshape(1, *windows.input_shape[1:3])
-    table = np.full((1, *windows.output_shape[1:3], len(windows.cells)), -1)
-    for place, cell in enumerate(windows.cells):
-        table[..., place][cell.windows] = pixels[cell.cells]
-    return table.reshape(-1, len(windows.cells))
+    table = np.full((1, *windows.output_shape[1:3], len(windows.taps)), -1)
+    for place, tap in enumerate(windows.taps):
+        table[..., place][tap.windows] = pixels[tap.cells]
+    return table.reshape(-1, len(windows.taps))
 
 
 def _scores(graph: Builder, unit: Any, x: str) -> str:
-    """What the cells of a window compete by."""
+    """Return the values by which the cells of a window compete."""
     if unit.BY_MAGNITUDE:
         return graph.node("Abs", x)
-    return graph.node("Relu", x) if unit._IGNORES_NEGATIVES else x
+    return graph.node("Relu", x) if unit.IGNORES_NEGATIVES else x
 
 
-def _contest(graph: Builder, unit: Any, pixels: str) -> tuple[str, str]:
-    """The cells of (batch, pixels, channels) as (batch, windows, places, channels), and whether each wins.
+def _cells_and_winners(graph: Builder, unit: Any, pixels: str) -> tuple[str, str]:
+    """Gather (batch, pixels, channels) into (batch, windows, taps, channels), with a mask of the winners.
 
-    No index here depends on the data, so the export can be imported again.
+    No index depends on the data, so the exported model can be imported again.
     """
     node, table = graph.node, _cells(unit.windows_)
     # The first of equals wins, so padding can stand for the window's first real cell.
@@ -71,12 +72,12 @@ def _contest(graph: Builder, unit: Any, pixels: str) -> tuple[str, str]:
     return cells, node("Equal", winner, np.arange(table.shape[1], dtype=np.float32)[:, None])
 
 
-def _holders(table: np.ndarray, pixel_count: int) -> np.ndarray:
-    """For each pixel, its places in the flattened `table`; then a spare one, just beyond that."""
-    holders = np.full((pixel_count, table.shape[1]), table.size)
+def _occurrences(table: np.ndarray, pixel_count: int) -> np.ndarray:
+    """Return where each pixel occurs in the flattened `table`. Short rows are padded with its size."""
+    occurrences = np.full((pixel_count, table.shape[1]), table.size)
     windows, places = np.nonzero(table >= 0)
-    holders[table[windows, places], places] = windows * table.shape[1] + places
-    return np.sort(holders)[:, : (holders < table.size).sum(1).max()]
+    occurrences[table[windows, places], places] = windows * table.shape[1] + places
+    return np.sort(occurrences)[:, : (occurrences < table.size).sum(1).max()]
 
 
 def _as_pixels(graph: Builder, x: Port, channels: int) -> str:
@@ -88,7 +89,7 @@ def _from_pixels(graph: Builder, unit: Any, pixels: str) -> Port:
 
 
 def _adaptive(graph: Builder, windows: Windows, images: str, is_sum: bool) -> str:
-    """Gathers along each axis in turn. Short windows repeat their last cell, or add a zero."""
+    """Pool along each axis in turn. Short windows repeat their last cell, or for a sum add zeros."""
     if is_sum:
         images = graph.node("Pad", images, [0, 0, 0, 0, 0, 0, 1, 1])
     for place, axis in ((2, windows.rows), (3, windows.columns)):
@@ -103,10 +104,11 @@ def _adaptive(graph: Builder, windows: Windows, images: str, is_sum: bool) -> st
 
 
 def maximum(graph: Builder, unit: Any, x: Port) -> Port:
+    """Export a layer that takes the largest value or magnitude of each window."""
     if unit.windows_.is_adaptive:
         return unit.output_port(_adaptive(graph, unit.windows_, planar(graph, x), is_sum=False), True)
     if unit.BY_MAGNITUDE:
-        cells, wins = _contest(graph, unit, _as_pixels(graph, x, unit.n_channels))
+        cells, wins = _cells_and_winners(graph, unit, _as_pixels(graph, x, unit.n_channels))
         return _from_pixels(graph, unit, graph.node("ReduceSum", graph.node("Where", wins, cells, 0.0), [2]))
     images, window = planar(graph, x), _attributes(unit.windows_)
     if not _has_usual_padding(window):
@@ -116,6 +118,7 @@ def maximum(graph: Builder, unit: Any, x: Port) -> Port:
 
 
 def average(graph: Builder, unit: Any, x: Port) -> Port:
+    """Export a layer that takes the mean of each window."""
     images, windows, divisors = planar(graph, x), unit.windows_, average_divisors(unit)
     if windows.is_adaptive:
         sums = _adaptive(graph, windows, images, is_sum=True)
@@ -131,7 +134,7 @@ def average(graph: Builder, unit: Any, x: Port) -> Port:
 
 
 def as_sequence(graph: Builder, unit: Any, x: Port, pool: Callable[[Builder, Any, Port], Port]) -> Port:
-    """`pool` of a sequence, as of an image that is one cell wide."""
+    """Export a layer over steps with `pool`, as if the sequence were an image that is one cell wide."""
     (_, steps, _, channels), count = unit.windows_.input_shape, unit.windows_.rows.count
     lines = graph.node("Transpose", natural(graph, x, steps, channels), perm=[0, 2, 1])
     images = Port(graph.node("Reshape", lines, [0, channels, steps, 1]), (steps, 1, channels), True)
@@ -140,36 +143,38 @@ def as_sequence(graph: Builder, unit: Any, x: Port, pool: Callable[[Builder, Any
 
 
 def _totals(graph: Builder, unit: Any, weights: str) -> str:
-    """The sum of each window's `weights`, or 1 where that is 0."""
+    """Return the sum of each window's `weights`, or 1 where that is 0."""
     totals = _sums(graph, unit.windows_, weights)
     return graph.node("Where", graph.node("Equal", totals, 0.0), 1.0, totals)
 
 
 def stochastic(graph: Builder, unit: Any, x: Port) -> Port:
+    """Export stochastic pooling as it is outside training: the expected value of each window."""
     images = planar(graph, x)
     weights = _scores(graph, unit, images)
     weighted = _sums(graph, unit.windows_, graph.node("Mul", weights, images))
     return unit.output_port(graph.node("Div", weighted, _totals(graph, unit, weights)), True)
 
 
-def stochastic_in_place(graph: Builder, unit: Any, x: Port) -> Port:
-    """Each value times the chance that any of the windows that hold it draws it."""
+def stochastic_depooled(graph: Builder, unit: Any, x: Port) -> Port:
+    """Export each value times the probability that at least one of its windows draws it."""
     node, images, table = graph.node, planar(graph, x), _cells(unit.windows_)
     height, width, channels = x.image
-    holders = _holders(table, height * width) // table.shape[1]  # The spare window never draws.
+    occurrences = _occurrences(table, height * width) // table.shape[1]  # The padding names a spare window.
     weights = _scores(graph, unit, images)
     totals = node("Reshape", _totals(graph, unit, weights), [0, channels, len(table)])
-    totals = node("Gather", node("Pad", totals, [0, 0, 0, 0, 0, 1], math.inf), holders, axis=2)
+    totals = node("Gather", node("Pad", totals, [0, 0, 0, 0, 0, 1], math.inf), occurrences, axis=2)
     misses = node("Sub", 1.0, node("Div", node("Reshape", weights, [0, channels, height * width, 1]), totals))
     chances = node("Sub", 1.0, node("ReduceProd", misses, axes=[3], keepdims=0))
     return unit.output_port(node("Mul", images, node("Reshape", chances, [0, channels, height, width])), True)
 
 
 def depooling(graph: Builder, unit: Any, x: Port, pooled: Port) -> Port:
+    """Export a depooling layer. It finds the winners again from `pooled`, the input of its pooling."""
     node, pooling = graph.node, unit.partner
     channels, table = pooling.n_channels, _cells(pooling.windows_)
-    _, wins = _contest(graph, pooling, _as_pixels(graph, pooled, channels))
+    _, wins = _cells_and_winners(graph, pooling, _as_pixels(graph, pooled, channels))
     shares = node("Where", wins, natural(graph, x, len(table), 1, channels), 0.0)
     shares = node("Pad", node("Reshape", shares, [0, table.size, channels]), [0, 0, 0, 0, 1, 0])
-    gathered = node("Gather", shares, _holders(table, math.prod(pooled.shape) // channels), axis=1)
+    gathered = node("Gather", shares, _occurrences(table, math.prod(pooled.shape) // channels), axis=1)
     return _from_pixels(graph, unit, node("ReduceSum", gathered, [2]))

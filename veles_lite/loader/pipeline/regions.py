@@ -1,1 +1,0 @@
-from veles_lite.loader.pipeline.stages import regions_seen  # noqa: F401

@@ -1,1 +1,0 @@
-from veles_lite.loader.pipeline.chain import at_input_size  # noqa: F401

@@ -1,0 +1,337 @@
+"""The two kinds of move behind layers such as slice, pad and resize, in NumPy and on the device.
+
+`Copying` copies a strided block, with ``move.cl``. `Mixing` makes each output a weighted sum of a few inputs,
+with ``mix.cl``. The reverse of either is a move of the same kind, and is its gradient.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from veles_lite.kernels import Kernel
+from veles_lite.memory import Array, refuse_oversized
+from veles_lite.net.onnx import Builder
+from veles_lite.support.dtypes import precision_of
+
+Index = tuple[slice, ...]
+Shape = tuple[int, ...]
+#: A function that moves values from one Array to another on the device.
+Launch = Callable[[Array, Array], object]
+
+_GPU_TILE, _GPU_GROUP = 32, 256
+#: A copy does not care what its values mean, so it moves unsigned integers of their size.
+_UNSIGNED = {4: "uint", 8: "ulong"}
+#: A CPU's tile fits the L1 cache. A tile that transposes is a few cache lines, a strip, wide.
+_CPU_TILE_VALUES, _CPU_STRIP = 4096, 32
+#: With fewer channels than this, a CPU resizes one axis at a time.
+_FEW_CHANNELS = 32
+
+
+class Move(Protocol):
+    """A linear map from one array to another, which has no parameters."""
+
+    def reversed(self) -> Move:
+        """Return the transposed map, which takes gradients back."""
+
+    def apply(self, source: np.ndarray, target: np.ndarray) -> None:
+        """Write `target` from `source` with NumPy."""
+
+    def launcher(self, unit: Any, source_shape: Shape, target_shape: Shape) -> Launch:
+        """Return a function that does the same on the device of `unit`, for Arrays of these shapes."""
+
+
+class Copying(NamedTuple):
+    """The move ``target[placed] = source[taken].transpose(order)``.
+
+    The rest of the target is set to `fill`, or is left alone if that is None.
+    """
+
+    taken: Index = ()
+    placed: Index = ()
+    order: tuple[int, ...] | None = None
+    fill: float | None = 0.0
+
+    def reversed(self, fill: float | None = 0.0) -> Copying:
+        order = None if self.order is None else tuple(np.argsort(self.order).tolist())
+        return Copying(self.placed, self.taken, order, fill)
+
+    def apply(self, source: np.ndarray, target: np.ndarray) -> None:
+        for margin in self._margins(target):
+            margin[...] = self.fill
+        target[self.placed] = source[self.taken].transpose(self.order or range(source.ndim))
+
+    def launcher(self, unit: Any, source_shape: Shape, target_shape: Shape) -> Launch:
+        # NumPy works out the strides and offsets, on arrays of bytes that are never touched.
+        source, target, single = (np.empty(shape, np.uint8) for shape in (source_shape, target_shape, 1))
+        taken = source[self.taken].transpose(self.order or range(source.ndim))
+        copying = [_copy_kernel(unit, taken, source, target[self.placed], target)] if taken.size else []
+        filling = [_copy_kernel(unit, single, single, margin, target) for margin in self._margins(target)]
+        filler = Array(np.full(1, self.fill, unit.input.dtype)) if filling else None
+        unit.init_vectors(filler)
+
+        def launch(source: Array, target: Array) -> None:
+            for kernel in filling:
+                kernel(filler, target)
+            for kernel in copying:
+                kernel(source, target)
+
+        return launch
+
+    def _margins(self, target: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield blocks of `target` that cover all that has to be filled."""
+        if self.fill is None:
+            return
+        for axis, part in enumerate(self.placed):
+            indices = range(target.shape[axis])[part]
+            low, high = sorted((indices[0], indices[-1])) if indices else (0, 0)
+            if high - low + 1 != len(indices):  # A stride leaves gaps, so all that remains is filled first.
+                yield target
+                return
+            before, target, after = np.split(target, (low, high + 1), axis)
+            yield from (block for block in (before, after) if block.size)
+
+
+def index_of(ranges: Mapping[int, range]) -> Index:
+    """Return the NumPy index that takes a range along some axes, and everything along the others."""
+    index = [slice(None)] * (1 + max(ranges, default=-1))
+    for axis, kept in ranges.items():
+        step = kept.step if len(kept) > 1 else 1
+        stop = kept[-1] + (1 if step > 0 else -1) if kept else 0
+        index[axis] = slice(kept.start if kept else 0, stop if stop >= 0 else None, step)
+    return tuple(index)
+
+
+class _Axis(NamedTuple):
+    """An axis of a copy, with its stride in the source and in the target, counted in values."""
+
+    size: int = 1
+    source_step: int = 0
+    target_step: int = 0
+
+    def in_tiles(self, size: int) -> _Axis:
+        """Return the axis that counts the tiles of `size` values along this one."""
+        count = -(-self.size // size)
+        return _Axis(count, self.source_step * size, self.target_step * size) if count > 1 else _Axis()
+
+    def packed(self) -> tuple[int, ...]:
+        """Return the kernel's struct ``Axis``, padded with zeros to its aligned size.
+
+        It includes a multiplier and a shift that divide by `size`, after Granlund and Montgomery.
+        """
+        shift = (self.size - 1).bit_length()
+        return (*self, ((1 << shift) - self.size << 32) // self.size + 1, shift, 0, 0, 0)
+
+
+def _copy_kernel(
+    unit: Any, taken: np.ndarray, source: np.ndarray, placed: np.ndarray, target: np.ndarray
+) -> Kernel:
+    """Return a kernel of two Arrays, laid out like `source` and `target`, for ``placed[...] = taken``."""
+    taken = np.broadcast_to(taken, placed.shape)
+    starts, bits = (_offset_of(taken, source), _offset_of(placed, target)), _UNSIGNED[unit.input.itemsize]
+    *outer, rows, columns = _merged_axes(taken, placed)
+    is_gpu = unit.device.profile == "gpu"
+    if is_gpu and columns[1:] == (1, 1):  # Aligned neighbours move as one vector.
+        steps = (step for axis in (*outer, rows) for step in axis[1:])
+        width = unit.device.lanes(precision_of(unit.input.dtype), math.gcd(columns.size, *starts, *steps))
+        *outer, rows = (_Axis(size, a // width, b // width) for size, a, b in (*outer, rows))
+        columns, starts = _Axis(columns.size // width, 1, 1), (starts[0] // width, starts[1] // width)
+        bits += str(width) if width > 1 else ""
+    # A transpose takes the source's contiguous axis as its rows, so that both sides use whole cache lines.
+    contiguous = next((axis for axis in (*outer, rows) if axis.source_step == 1), None)
+    transposes = contiguous is not None and columns.source_step not in (0, 1)
+    if contiguous is not None and transposes:
+        outer, rows = [axis for axis in (*outer, rows) if axis is not contiguous], contiguous
+    if not is_gpu:
+        tile = _cpu_tile(rows.size, columns.size, transposes)
+    elif transposes and min(rows.size, columns.size) >= _GPU_TILE // 2:
+        tile = _GPU_TILE, _GPU_TILE
+    else:
+        tile = 1, 1
+    axes = [columns.in_tiles(tile[1]), rows.in_tiles(tile[0]), *(a for a in reversed(outer) if a.size > 1)]
+    tiles = math.prod(axis.size for axis in axes)
+
+    unit.build_program({"bits": bits}, dtype="f", sources=["move"])
+    if is_gpu and tile != (1, 1):
+        kernel = unit.get_kernel("move_tiles")
+        group = min(_GPU_GROUP, kernel.max_group_size)
+        kernel.over([tiles * group], [group])
+    else:
+        kernel = unit.get_kernel("move_values" if is_gpu else "move_tiles").spread(tiles, math.prod(tile))
+    table = Array(np.array([axis.packed() for axis in axes]).astype(np.int32))
+    table.initialize(unit.device)
+    sizes = (rows.size, columns.size, *tile)
+    strides = (rows.source_step, columns.source_step, rows.target_step, columns.target_step)
+    return kernel.bind_last(table, len(axes), tiles, *starts, *sizes, *strides)
+
+
+def _merged_axes(taken: np.ndarray, placed: np.ndarray) -> list[_Axis]:
+    """Return the axes of a copy, merged where possible. There are at least two, the target's fastest last."""
+    given = [axis for axis in map(_Axis, placed.shape, taken.strides, placed.strides) if axis.size > 1]
+    axes = [_Axis(), _Axis()]
+    for axis in sorted(given, key=lambda axis: -abs(axis.target_step)):
+        if axes[-1][1:] == (axis.source_step * axis.size, axis.target_step * axis.size):
+            axis = axis._replace(size=axis.size * axes.pop().size)
+        axes.append(axis)
+    return axes
+
+
+def _cpu_tile(rows: int, columns: int, transposes: bool) -> tuple[int, int]:
+    """Return the height and width of the tiles in which a CPU copies a matrix."""
+    if transposes and rows > columns:
+        return _cpu_tile(columns, rows, transposes)[::-1]
+    if transposes:
+        height = min(rows, _CPU_TILE_VALUES // _CPU_STRIP)
+        return height, min(columns, _CPU_TILE_VALUES // height // _CPU_STRIP * _CPU_STRIP)
+    width = min(columns, _CPU_TILE_VALUES)
+    return min(rows, _CPU_TILE_VALUES // width), width
+
+
+def _offset_of(view: np.ndarray, whole: np.ndarray) -> int:
+    return view.ctypes.data - whole.ctypes.data
+
+
+class Table(NamedTuple):
+    """A sparse matrix that maps an axis of `length` values to one of `size`.
+
+    Entry i adds ``weights[i]`` times the value at ``sources[i]`` to ``targets[i]``. The targets are sorted.
+    """
+
+    size: int
+    length: int
+    targets: np.ndarray
+    sources: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def picking(cls, indices: ArrayLike, length: int) -> Table:
+        """Return the table that takes `indices`. Its weights are booleans, so a product keeps its type."""
+        sources = np.asarray(indices, np.int64)
+        return cls(len(sources), length, np.arange(len(sources)), sources, np.ones(len(sources), bool))
+
+    @classmethod
+    def of_taps(cls, indices: np.ndarray, weights: np.ndarray, length: int) -> Table:
+        """Return the table of a filter, given a row of indices and a row of weights for each target."""
+        used = weights.nonzero()
+        return cls(len(indices), length, used[0], indices[used], weights[used])
+
+    @property
+    def starts(self) -> np.ndarray:
+        """The first entry of each target, followed by the number of entries."""
+        return np.searchsorted(self.targets, np.arange(self.size + 1))
+
+    @property
+    def has_entries(self) -> np.ndarray:
+        """A mask of the targets that have at least one entry."""
+        return np.diff(self.starts) > 0
+
+    def transposed(self) -> Table:
+        return Table(self.length, self.size, self.sources, self.targets, self.weights)._sorted()
+
+    def kronecker(self, inner: Table) -> Table:
+        """Return the Kronecker product, which maps this axis and the next one as a single axis."""
+        refuse_oversized("A table of weights", (len(self.weights), len(inner.weights)), np.int64, None)
+        targets = np.add.outer(self.targets * inner.size, inner.targets).ravel()
+        sources = np.add.outer(self.sources * inner.length, inner.sources).ravel()
+        weights = np.outer(self.weights, inner.weights).ravel()
+        return Table(self.size * inner.size, self.length * inner.length, targets, sources, weights)._sorted()
+
+    def _sorted(self) -> Table:
+        order = np.argsort(self.targets, kind="stable")
+        return Table(self.size, self.length, self.targets[order], self.sources[order], self.weights[order])
+
+
+class Mixing(NamedTuple):
+    """The move that applies a `Table` along each of some axes. An output without entries is `fill`."""
+
+    tables: Mapping[int, Table]
+    fill: float = 0.0
+
+    def reversed(self) -> Mixing:
+        return Mixing({axis: table.transposed() for axis, table in self.tables.items()})
+
+    def apply(self, source: np.ndarray, target: np.ndarray) -> None:
+        for axis, table in self.tables.items():
+            terms = np.moveaxis(source.take(table.sources, axis), axis, -1) * table.weights
+            sums, has_entries = np.zeros((*terms.shape[:-1], table.size), source.dtype), table.has_entries
+            sums[..., has_entries] = np.add.reduceat(terms, table.starts[:-1][has_entries], -1)
+            source = np.moveaxis(sums, -1, axis)
+        target[...] = source
+        for axis, table in self.tables.items():
+            np.moveaxis(target, axis, 0)[~table.has_entries] = self.fill
+
+    def launcher(self, unit: Any, source_shape: Shape, target_shape: Shape) -> Launch:
+        if (passes := self._in_two_passes(unit, source_shape)) is None:
+            return self._kernel(unit, source_shape, target_shape)
+        tables = passes[0].tables
+        shape = tuple(tables[axis].size if axis in tables else size for axis, size in enumerate(source_shape))
+        first = passes[0]._kernel(unit, source_shape, shape)
+        second = passes[1]._kernel(unit, shape, target_shape)
+        between = unit.allocate("between_", shape, unit.input.dtype)
+        return lambda source, target: (first(source, between), second(between, target))
+
+    def _in_two_passes(self, unit: Any, shape: Shape) -> tuple[Mixing, Mixing] | None:
+        """Split the move in two if that is faster, as it is on a CPU with too few channels for a vector.
+
+        The slow pass along the last axis then runs on the side that has fewer rows, and the other pass
+        works on whole rows. That pays only if the number of rows at least doubles or halves.
+        """
+        if len(self.tables) < 2 or self.fill or unit.device.profile != "cpu":
+            return None
+        outer = dict(self.tables)
+        inner = {(last := max(outer)): outer.pop(last)}
+        growth = math.prod(table.size / table.length for table in outer.values())
+        if math.prod(shape[last + 1 :]) >= _FEW_CHANNELS or 0.5 < growth < 2:
+            return None
+        return (Mixing(inner), Mixing(outer)) if growth > 1 else (Mixing(outer), Mixing(inner))
+
+    def _kernel(self, unit: Any, source_shape: Shape, target_shape: Shape) -> Launch:
+        """Return one launch for all tables. The last table gives its columns, and the others its rows."""
+        first, last = min(self.tables, default=0), max(self.tables, default=0)
+        *outer, columns = (
+            self.tables.get(axis) or Table.picking(np.arange(size), size)
+            for axis, size in enumerate(source_shape[first : last + 1], first)
+        )
+        rows = functools.reduce(Table.kronecker, outer, Table.picking([0], 1))
+        depth, real = math.prod(source_shape[last + 1 :]), precision_of(unit.input.dtype)
+        starts = np.append(rows.starts[:-1], len(rows.targets) + columns.starts)
+        # The spare entry keeps the arrays from being empty.
+        offsets = np.concatenate([rows.sources * columns.length, columns.sources, [0]]) * depth
+        weights = np.concatenate([rows.weights, columns.weights, [0]]).astype(real)
+        tables = Array(starts.astype(np.int32)), Array(offsets.astype(np.int32)), Array(weights)
+        unit.init_vectors(*tables)
+
+        is_cpu = unit.device.profile == "cpu"
+        width = unit.device.lanes(real, None if is_cpu else depth)
+        unit.build_program(
+            {"WIDTH": width, "ONLY_COPIES": unit.input.dtype != real}, dtype=real, sources=["mix"]
+        )
+        kernel, cells = unit.get_kernel("mix_places"), math.prod(target_shape) // depth
+        if is_cpu:
+            kernel.spread(cells, depth + math.prod(source_shape) // cells)
+        else:
+            kernel.spread(math.prod(target_shape) // width)
+        plane = math.prod(source_shape[first:])
+        return kernel.bind_last(*tables, cells, rows.size, columns.size, depth, plane, float(self.fill))
+
+    def to_onnx(self, graph: Builder, x: str, rank: int) -> str:
+        """Export the move as gathers and sums, on whose meaning all runtimes agree."""
+        for axis, table in self.tables.items():
+            taps = np.arange(len(table.targets)) - table.starts[table.targets]
+            indices, weights = np.zeros((2, table.size, 1 + taps.max(initial=0)))
+            indices[table.targets, taps], weights[table.targets, taps] = table.sources, table.weights
+            if table.weights.dtype == bool:
+                x = graph.node("Gather", x, indices[:, 0].astype(int), axis=axis)
+            else:
+                terms = graph.node("Gather", x, indices.astype(int), axis=axis)
+                terms = graph.node("Mul", terms, weights.reshape(weights.shape + (1,) * (rank - axis - 1)))
+                x = graph.node("ReduceSum", terms, [axis + 1], keepdims=0)
+        for axis, table in self.tables.items():
+            if not (mask := table.has_entries).all():
+                x = graph.node("Where", mask.reshape(-1, *[1] * (rank - axis - 1)), x, float(self.fill))
+        return x

@@ -1,1 +1,0 @@
-"""What the LSTM and the GRU are made of."""

@@ -1,1 +1,0 @@
-"""How the layer ``reduce`` computes on either backend, and how it is imported."""
