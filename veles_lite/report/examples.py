@@ -48,7 +48,7 @@ class Collector:
         self._seen = 0
         self._worst: list[Example] = []
         self._typical: list[Example] = []
-        self._task: Task = evaluator.task(evaluator.current_threshold)
+        self._task: Task = evaluator.make_task(evaluator.current_threshold)
         self._gallery = self._task.gallery(image_shape(self._task.shape, loader) is not None)
         self._room, spaced = (0, 0) if self._gallery is None else _ROOM[self._gallery.layout]
         if self._gallery is not None and self._gallery.layout == "errors":
@@ -63,7 +63,9 @@ class Collector:
         self._seen += size
         if not size or self._gallery is None:
             return
-        self._copies.take((loader.minibatch_indices, self._evaluator.output, self._evaluator.truth), size)
+        self._copies.take(
+            (loader.minibatch_indices, self._evaluator.output, self._evaluator.labels_or_target), size
+        )
         first = loader.minibatch_offset - loader.total_minibatch_size + loader.minibatch_start
         self._places.append(range(first, first + size))
         if self._copies.is_full:

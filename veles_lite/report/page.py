@@ -57,7 +57,7 @@ def render(reporter: Reporter, status: str, reason: str) -> str:
         best_epoch=decision.best_epoch,
         scored=None if part is None else _scored(part, decision),
         classes=None if part is None else sections.classes(decision.scores[part], loader.class_names),
-        examples=examples and sections.examples(examples, loader, decision.evaluator.task()),
+        examples=examples and sections.examples(examples, loader, decision.evaluator.make_task()),
         filters=sections.filters([units[node.name] for node in nodes], loader),
         layers=rows,
         graph=to_svg(workflow),

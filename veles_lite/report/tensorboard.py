@@ -58,7 +58,7 @@ class TensorBoardLogger(Observer):
         if has_log:
             self._epochs_ = len(history) - bool(loader.epoch_ended)
             evaluator = self.decision.evaluator
-            self._steps_ = evaluator.training_steps - bool(loader.training)
+            self._steps_ = evaluator.training_step_count - bool(loader.training)
         # TensorBoard forgets what an earlier run logged from `purge_step` on.
         self._writer_ = _library().SummaryWriter(
             str(self.folder.absolute()),

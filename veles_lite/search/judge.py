@@ -36,7 +36,7 @@ class Judge(Observer):
         if len(decision.history) == len(self.scores):
             return
         epoch = decision.history[-1]
-        self.measure = decision.criterion.replace("last", "accuracy")
+        self.measure = decision.ranking_metric.replace("last", "accuracy")
         if (value := figure_of(epoch, "validation", self.measure)) is None:
             self.measure, value = "loss", epoch["validation_loss"]
         self.scores.append(as_error(self.measure, value))

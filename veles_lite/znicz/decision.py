@@ -176,7 +176,7 @@ class Decision(Unit):
             "test_metrics": test and dict(test.metrics),
             "test_baseline": test and dict(test.baseline),
             "validation_baseline": validation and dict(validation.baseline),
-            "best_by": self.criterion,
+            "best_by": self.ranking_metric,
             "threshold": self.best_threshold,
             "weights_sha256": _digest(unit for unit in units if isinstance(unit, Forward)),
         }
@@ -229,7 +229,7 @@ class Decision(Unit):
         self._stopped_by = next(iter(self._limits_reached()), "")
 
     @property
-    def criterion(self) -> str:
+    def ranking_metric(self) -> str:
         """The metric that ranks the epochs: `best_by`, or the loss if the task has no accuracy."""
         has_accuracy = (
             not self.history or figure_of(self.history[-1], self._ranked_set, "accuracy") is not None

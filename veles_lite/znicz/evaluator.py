@@ -357,7 +357,7 @@ class EvaluatorBinary(EvaluatorFormula):
         return None
 
     @property
-    def has_weights(self) -> bool:
+    def has_row_weights(self) -> bool:
         """Whether samples have weights. As in PyTorch, the weight of yes is not in the mean's divisor."""
         return bool(self.sample_weights)
 
@@ -455,7 +455,7 @@ class EvaluatorPixels(Evaluator):
         return -1.0 if self.ignore_label is None else float(self.ignore_label)
 
     @property
-    def has_weights(self) -> bool:
+    def has_row_weights(self) -> bool:
         return True
 
     def _check_arrays(self) -> None:

@@ -415,6 +415,6 @@ class StandardWorkflow(AcceleratedWorkflow):
         if not self.evaluator.is_initialized:
             return
         if self._chooses_criterion and self.decision.best_by == "accuracy":
-            self.decision.best_by = self.evaluator.criterion
+            self.decision.best_by = self.evaluator.ranking_metric
         if hasattr(self.loader, "findings_"):
-            self.loader.findings_.facts += self.evaluator.facts
+            self.loader.findings_.facts += self.evaluator.log_facts

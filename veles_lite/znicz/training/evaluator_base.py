@@ -89,7 +89,7 @@ class EvaluatorBase(AcceleratedUnit):
         self.class_names: list[str] | None = None
         self.normalizer: Any = None
         #: Sentences for the log about what the evaluator has decided by itself, such as class weights.
-        self.facts: list[str] = []
+        self.log_facts: list[str] = []
         self._class_weights = Array()
         self._samples = self._training_steps = 0
         self._loss_sum = self._mass = 0.0
@@ -136,7 +136,7 @@ class EvaluatorBase(AcceleratedUnit):
         return list(self._step_losses)
 
     @property
-    def training_steps(self) -> int:
+    def training_step_count(self) -> int:
         """The number of training steps so far, including those whose losses are still on the device."""
         return self._training_steps + sum(self._pending_)
 
@@ -179,8 +179,8 @@ class EvaluatorBase(AcceleratedUnit):
         normalizer = self.normalizer if self.task_class.IS_NORMALIZED else None
         self.scorer_ = Scorer(
             self.output,
-            self.truth,
-            self.task(),
+            self.labels_or_target,
+            self.make_task(),
             self.output_activation,
             self.training_mean,
             normalizer,
@@ -203,7 +203,7 @@ class EvaluatorBase(AcceleratedUnit):
         self._nan_finder_.look(slot, size)
         self._pending_.append(bool(self.training))
         if not (self.training and self._loader_is_training):
-            self.scorer_.note((self.output, self.truth), size)
+            self.scorer_.note((self.output, self.labels_or_target), size)
         if self.training and self.fetches_after_backward_:
             return
         if slot + 1 == len(self.records_) or (
@@ -264,10 +264,10 @@ class EvaluatorBase(AcceleratedUnit):
             self.scorer_.tally.clear()
 
     def _make_weighted_mean(self) -> WeightedMean | None:
-        return WeightedMean(self, None, None) if self.has_weights else None
+        return WeightedMean(self, None, None) if self.has_row_weights else None
 
     @property
-    def has_weights(self) -> bool:
+    def has_row_weights(self) -> bool:
         """Whether a row can count for more or less than 1."""
         return bool(self.sample_weights or self._class_weights)
 
@@ -278,9 +278,9 @@ class EvaluatorBase(AcceleratedUnit):
         """The class of the task that is scored."""
         return task_named(self.targets)
 
-    def task(self, threshold: float | None = None) -> Task:
+    def make_task(self, threshold: float | None = None) -> Task:
         """Return the task for the linked output."""
-        shape = self.task_class.answer_shape(self.output.shape[1:], self.truth.shape[1:])
+        shape = self.task_class.answer_shape(self.output.shape[1:], self.labels_or_target.shape[1:])
         return self.task_class(shape, self.class_names, threshold)
 
     def follow_task_of(self, loader: Any) -> None:
@@ -293,7 +293,7 @@ class EvaluatorBase(AcceleratedUnit):
         return task.LOSS is cls or task.reads_outputs_like(task_named(cls.TARGETS))
 
     @property
-    def truth(self) -> Array:
+    def labels_or_target(self) -> Array:
         """The labels or the targets, whichever the task has."""
         return self.labels if self.task_class.HAS_LABELS else self.target
 
@@ -315,7 +315,7 @@ class EvaluatorBase(AcceleratedUnit):
         return float(weighing.total[0]) if weighing is not None and weighing.divides else None
 
     @property
-    def criterion(self) -> str:
+    def ranking_metric(self) -> str:
         """The metric that ranks epochs best, given the class weights."""
         return self.scorer_.task.best_by(bool(self._class_weights))
 
@@ -364,10 +364,10 @@ class EvaluatorBase(AcceleratedUnit):
         """Use `weights` for the classes `names`, and note them for the log. `given` is the user's setting."""
         if weights is None:
             self._class_weights.reset()
-            self.facts = []
+            self.log_facts = []
         else:
             self.allocate("_class_weights", weights.shape, self.output.dtype).assign(weights)
-            self.facts = [describe_weights(given, names, weights)]
+            self.log_facts = [describe_weights(given, names, weights)]
 
     def _class_names(self, count: int) -> list[str]:
         """Return the names of `count` classes, which are their numbers if the loader has no names."""
@@ -455,7 +455,7 @@ class WeightedMean:
         #: The sum of weight times mass, over all processes.
         self.total = Array(aligned_zeros(1, evaluator.output.dtype))
         #: Whether the gradient is divided by `total`, and not by the number of samples.
-        self.divides = evaluator.mean and evaluator.has_weights
+        self.divides = evaluator.mean and evaluator.has_row_weights
         if evaluator.device.backend != "ocl":
             return
         records, errors, rows = evaluator.records_, evaluator.err_output, len(evaluator.output)
