@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import assert_close, device_for
 from veles_lite import functional as F
-from veles_lite.functional import caches
+from veles_lite.functional import calls
 from veles_lite.memory import Array
 
 
@@ -39,7 +39,7 @@ def held(stream):
 
 
 def kept_units():
-    return [layer for layers in caches.layers._by_key.values() for layer in layers]
+    return [layer for layers in calls.layers._by_key.values() for layer in layers]
 
 
 @pytest.mark.parametrize("zero_copy", [True, False])
@@ -106,11 +106,11 @@ def test_ten_thousand_calls_leave_memory_flat(backend):
 def test_ever_new_shapes_do_not_fill_memory(monkeypatch):
     for width in range(2, 300):
         F.avg_pool2d(np.ones((1, 2, 2, width), np.float32), 2, device="ocl")
-    assert (len(caches.layers), len(caches.temporaries)) == (caches.MOST_UNITS, caches.MOST_TEMPORARIES)
-    monkeypatch.setattr(caches, "MOST_BYTES", 20_000)
+    assert (len(calls.layers), len(calls.temporaries)) == (calls.MOST_UNITS, calls.MOST_TEMPORARIES)
+    monkeypatch.setattr(calls, "MOST_BYTES", 20_000)
     F.avg_pool2d(np.ones((1, 2, 2, 300), np.float32), 2, device="ocl")
-    assert sum(layer.nbytes for layer in kept_units()) == caches.layers.nbytes <= 20_000
-    assert caches.temporaries.nbytes <= 20_000
+    assert sum(layer.nbytes for layer in kept_units()) == calls.layers.nbytes <= 20_000
+    assert calls.temporaries.nbytes <= 20_000
 
 
 def test_clearing_the_cache_frees_operands_at_once(device):

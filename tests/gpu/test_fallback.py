@@ -21,7 +21,7 @@ from veles_lite.backends import OpenCLDevice, select_device
 from veles_lite.engine import fallback
 from veles_lite.error import KernelBuildError
 from veles_lite.estimators import Classifier
-from veles_lite.functional.operation import _named_device
+from veles_lite.functional import _named_device
 from veles_lite.loader import ArrayLoader
 from veles_lite.memory import Array
 from veles_lite.net import Net
