@@ -9,10 +9,10 @@ from benchmarks.timing import Row, Work, compare
 from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import OpenCLDevice
 from veles_lite.memory import Array
-from veles_lite.znicz.compute.product import passes, reference
+from veles_lite.znicz.compute.product import passes
+from veles_lite.znicz.compute.product.direct import Product, Stack
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
-from veles_lite.znicz.compute.product.matrices import Product, Stack
-from veles_lite.znicz.compute.product.stages import Task
+from veles_lite.znicz.compute.product.task import Task
 
 _TARGET = 0.85
 _FLOAT = np.dtype(np.float32)
@@ -56,7 +56,7 @@ def _convolution(unit: AcceleratedUnit, g: Geometry, kind: str) -> Work:
         "gradient": (g.input_shape, g.output_shape, g.weights_shape),
     }
     without_bias = run if kind == "gradient" else lambda a, b, result: run(a, b, None, result)
-    return _checked(unit, without_bias, lambda a, b: getattr(reference, kind)(g, a, b), shapes[kind])
+    return _checked(unit, without_bias, lambda a, b: g.numpy_pass(kind, a, b), shapes[kind])
 
 
 def _checked(

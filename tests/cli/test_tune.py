@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import Layer, device_for
 from veles_lite.cli import main
-from veles_lite.znicz.compute.product import passes, tuning
+from veles_lite.znicz.compute.product import passes
 
 WORKFLOW = """
 import numpy as np
@@ -40,14 +40,14 @@ def test_tune_keeps_a_winner_for_each_pass(tmp_path, cache, capsys):
 def test_a_wrong_candidate_is_rejected_and_the_winner_is_used_later(cache, monkeypatch):
     unit = make_layer()
     assert not cache.exists()
-    (task,) = unit._tasks()
-    default, rival = tuning.shortlist(task, "auto", 2)
+    (task,) = unit.tasks()
+    default, rival = passes.shortlist(task, "auto", 2)
     build = passes.build
     with monkeypatch.context() as patch:
         patch.setattr(
             passes, "build", lambda task, choice: print if choice == default else build(task, choice)
         )
-        outcome = tuning.tune(task, [default, rival])
+        outcome = passes.tune(task, [default, rival])
     assert (outcome.winner, outcome.rejected) == (rival, [default])
     assert make_layer().kernel_choices["forward"] == vars(rival) != unit.kernel_choices["forward"]
 
@@ -57,8 +57,8 @@ def test_a_wrong_candidate_is_rejected_and_the_winner_is_used_later(cache, monke
 )
 def test_a_damaged_record_falls_back_to_the_default(cache, damage):
     unit = make_layer()
-    (task,) = unit._tasks()
-    passes.remember(task, tuning.shortlist(task, "auto", 2)[1])
+    (task,) = unit.tasks()
+    passes.remember(task, passes.shortlist(task, "auto", 2)[1])
     (record,) = cache.glob("*.json")
     record.write_text(damage(record.read_text()))
     assert make_layer().kernel_choices == unit.kernel_choices

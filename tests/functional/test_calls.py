@@ -133,7 +133,7 @@ def test_threads_do_not_mix_their_operands(device):
         (lambda: F.max_pool2d(X, 2, stride=(1, 2, 3)), BadFormatError, "'stride'"),
         (lambda: F.max_pool2d(X, 2, padding=(1, -1)), BadFormatError, "'padding'"),
         (lambda: F.max_pool2d(X, 2, padding=2), BadFormatError, "only padding"),
-        (lambda: F.max_pool2d(X, 2, layout="NWHC"), BadFormatError, "Did you mean"),
+        (lambda: F.max_pool2d(X, 2, layout="NWHC"), BadFormatError, "'NCHW' or 'NHWC'"),
         (lambda: F.avg_pool2d(X, 2, divisor_override=0), BadFormatError, "'divisor_override'"),
         (lambda: F.avg_pool2d_backward(X, X, 2), BadFormatError, r"\(1, 2, 4, 4\).*\(1, 2, 2, 2\)"),
         (lambda: F.max_pool2d_backward(X.astype(float), X, 1), BadFormatError, "a float64 grad_output"),

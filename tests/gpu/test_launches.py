@@ -48,7 +48,7 @@ def test_a_step_takes_few_launches(step):
 
 def test_products_with_enough_work_fill_the_card_with_large_tiles(step):
     workflow, launched = step
-    layers = [unit for unit in workflow if isinstance(unit, PassRunner) and unit._geometry_.flops > 10**8]
+    layers = [unit for unit in workflow if isinstance(unit, PassRunner) and unit.geometry_.flops > 10**8]
     assert len(layers) == 2 * 20
     for unit in layers:
         groups = [

@@ -10,7 +10,7 @@ from veles_lite.distributable import Peers
 from veles_lite.error import ConfigError
 from veles_lite.net import Net
 from veles_lite.testing import check_layer
-from veles_lite.znicz.compute import batch_rows
+from veles_lite.znicz.compute import batch_norm as kernels
 
 
 def parameters(rng, channels, dtype=np.float64):
@@ -177,8 +177,8 @@ def test_bad_settings_are_named(settings):
 @pytest.mark.kernels
 @pytest.mark.parametrize("samples", [3, 2])
 def test_many_rows_in_slabs_on_a_gpu(monkeypatch, rng, samples):
-    monkeypatch.setattr(batch_rows, "_MOST_ROWS_IN_ONE_SLAB", 0)
-    monkeypatch.setattr(batch_rows, "_ROWS_OF_A_MEMBER", 2)
+    monkeypatch.setattr(kernels, "_MOST_ROWS_IN_ONE_PART", 0)
+    monkeypatch.setattr(kernels, "_ROWS_PER_WORK_ITEM", 2)
     x, errors = rng.standard_normal((2, 3, 7, 9, 20), np.float32)
     values = parameters(rng, 20, np.float32)
     layer = Layer("batch_norm", device_for("gpu"), x + 100, values | {"batch_size": samples})

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import Layer, assert_close, device_for
 from veles_lite import kernels
-from veles_lite.znicz.compute.product import depthwise_lines
+from veles_lite.znicz.compute.product import depthwise
 
 CASES = 4 * int(os.environ.get("SWEEP_EXAMPLES", 10))
 
@@ -16,7 +16,7 @@ def results(device, x, errors_of, samples, settings):
     layer = Layer("conv", device, x, {"batch_size": samples}, bias_stddev=1, **settings)
     output = layer.run()
     back = layer.backward(errors_of(output.shape))
-    return layer.forward, [
+    return back, [
         output,
         *map(np.array, (back.err_input, back.gradient_weights, back.gradient_bias)),
     ]
@@ -37,7 +37,7 @@ def test_against_numpy(monkeypatch, rng, window, sliding, left, width):
     monkeypatch.setattr(kernels, "_CPU_TASK_ELEMENTS", 1)
     kx, ky = window
     for _ in range(CASES):
-        monkeypatch.setattr(depthwise_lines, "_ROOM_BYTES", int(rng.choice([1, 20_000, 200_000])))
+        monkeypatch.setattr(depthwise, "_RING_BYTES", int(rng.choice([1, 20_000, 200_000])))
         batch, channels = rng.integers(1, 5), int(rng.choice([16, 19, 48, 83]))
         top, right, bottom = (int(rng.integers(size)) for size in (ky, kx, ky))
         size = max(1, ky - top - bottom) + rng.integers(12), max(1, kx - left - right) + rng.integers(20)
@@ -51,6 +51,6 @@ def test_against_numpy(monkeypatch, rng, window, sliding, left, width):
             )
             for each in (device, device_for("numpy"))
         )
-        assert unit._by_lines
+        assert unit._lines_ is not None
         for actual, wanted in zip(ours, expected, strict=True):
             assert_close(actual, wanted)

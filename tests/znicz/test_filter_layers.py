@@ -208,14 +208,24 @@ def test_choices_that_do_not_fit_the_device_are_ignored(device, rng, choices):
         ({"kx": 3, "ky": 3}, r"conv_1.*too large.*3x3.*2x2"),
         ({"kx": 2, "ky": 1, "dilation": 2}, r"spans 1x3"),
         ({"kx": 1, "ky": 1, "groups": 2}, r"2 groups.*3 and 4"),
-        ({"kx": 0, "ky": 1}, r"'kx'.*at least 1, not 0"),
-        ({"kx": 1, "ky": 1, "sliding": (1, 2, 3)}, "'sliding'"),
-        ({"kx": 1, "ky": 1, "padding": "full"}, "'same' or 'valid'"),
     ],
 )
 def test_bad_geometry_is_refused_with_the_sizes(device, settings, message):
     with pytest.raises(BadFormatError, match=message):
         Layer("conv", device, np.zeros((1, 2, 2, 3), np.float32), n_kernels=4, **settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"kx": 0, "ky": 1}, r"'kx'.*at least 1, not 0"),
+        ({"kx": 1, "ky": 1, "sliding": (1, 2, 3)}, "'sliding'"),
+        ({"kx": 1, "ky": 1, "padding": "full"}, "'same' or 'valid'"),
+    ],
+)
+def test_bad_settings_are_refused_by_name(settings, message):
+    with pytest.raises(ConfigError, match=message):
+        Conv(DummyWorkflow(), n_kernels=4, **settings)
 
 
 def test_an_output_too_large_to_index_is_refused_before_allocating(device):

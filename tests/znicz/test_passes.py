@@ -9,9 +9,9 @@ import pytest
 from tests.support import Layer, assert_close, device_for
 from veles_lite.config import root
 from veles_lite.memory import Array
-from veles_lite.znicz.compute.product import gpu_tiles, passes, product_cpu, reference, winograd
+from veles_lite.znicz.compute.product import candidates, passes, product_cpu, winograd
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
-from veles_lite.znicz.compute.product.stages import Choice, Task
+from veles_lite.znicz.compute.product.task import Choice, Task
 
 
 def check(device, kind, g, choice=None, keeps_filters=False):
@@ -24,14 +24,14 @@ def check(device, kind, g, choice=None, keeps_filters=False):
     second = Array(rng.standard_normal(g.output_shape if kind == "gradient" else g.weights_shape, "f4"))
     for _ in range(2):
         source = Array(rng.standard_normal(first, "f4"))
-        expected = getattr(reference, kind)(g, source.mem.astype(float), second.mem.astype(float))
+        expected = g.numpy_pass(kind, source.mem.astype(float), second.mem.astype(float))
         result = Array(np.full(expected.shape, np.nan, "f4"))
         if kind == "gradient":
             run(source, second, result)
         else:
             bias, addend = (rng.standard_normal(s, "f4") for s in (expected.shape[-1], expected.shape))
             expected = expected + bias + addend
-            assert passes.can_add(choice)
+            assert passes.takes_addend(task, choice.algorithm)
             run(source, second, Array(bias), result, Array(addend))
         assert_close(result, expected)
 
@@ -72,7 +72,9 @@ def test_the_tiles_of_a_gpu(kind, g, tile, depth, splits):
 @pytest.mark.parametrize("kind", ["forward", "transposed", "gradient"])
 @pytest.mark.parametrize("g", [RAGGED, IN_FOURS._replace(batch=20, filters=132)], ids=["ragged", "in fours"])
 def test_every_tile_of_a_gpu(kind, g):
-    for (side, rows, columns), depth in itertools.product(gpu_tiles._TILES, (8, 16)):
+    for (side, rows, columns), depth in itertools.product(
+        (*candidates._GPU_TILES, candidates._SMALL_GPU_TILE), (8, 16)
+    ):
         check(device_for("gpu"), kind, g, Choice("direct", 1, rows, columns, depth, 2, side=side))
 
 

@@ -70,7 +70,7 @@ def test_the_targets_size_a_last_dense_layer(rng):
 
 @pytest.mark.parametrize("size", [0, 2.5, (4, 3), "9"])
 def test_dense_refuses_anything_but_one_size(size):
-    with pytest.raises(BadFormatError, match=r"'output_sample_shape' .* must be a whole number"):
+    with pytest.raises(ConfigError, match=r"'output_sample_shape' .* must be (a|one) whole number"):
         net_of(DENSE | {"output_sample_shape": size}, (3, 5, 10))
 
 

@@ -19,7 +19,7 @@ from veles_lite.error import BadFormatError
 from veles_lite.memory import Array, aligned_zeros, refuse_oversized
 from veles_lite.settings import REQUIRED, setting
 from veles_lite.workflow import Workflow
-from veles_lite.znicz.compute.moves.copying import Copying
+from veles_lite.znicz.compute.moves import Copying
 
 Shape = tuple[int, ...]
 
@@ -196,7 +196,7 @@ class Call:
         return self._to_units_layout(grad_output, shape)
 
     def layer(self, unit_class: type, settings: dict[str, Any], *results: str, **inputs: Array) -> UnitPair:
-        """Return an initialized unit that reads `inputs`, and writes `output` and `results` to temporaries."""
+        """Return an initialized unit that reads `inputs`. Its `output` and `results` are temporaries."""
         operands = tuple((name, array.shape, array.dtype) for name, array in inputs.items())
         key = self.device, unit_class, self.name, tuple(settings.items()), operands
         layer = layers.take(key)

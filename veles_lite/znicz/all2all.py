@@ -1,4 +1,4 @@
-"""Dense layers: ``output = activation(input @ weights.T + bias)`` on flattened samples."""
+"""Dense (fully connected) layers: ``output = activation(input @ weights.T + bias)``."""
 
 from __future__ import annotations
 
@@ -8,16 +8,26 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from veles_lite.backends import Device
+from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
-from veles_lite.net.layer import WITHOUT_STEPS, Foreign, Padding, Scaling, Settings, inherited_traits
+from veles_lite.net.layer import (
+    STEPWISE,
+    WITHOUT_STEPS,
+    Foreign,
+    Padding,
+    Scaling,
+    Settings,
+    Shapes,
+    inherited_traits,
+)
 from veles_lite.net.node import Node
 from veles_lite.net.onnx import Builder, Port, natural
 from veles_lite.net.value import Value
+from veles_lite.settings import DEMANDED, Check, boolean, either, integer, integers, setting
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.bases.filters import FilterLayer
-from veles_lite.znicz.compute.product.geometry import Geometry
-from veles_lite.znicz.forward_base import whole_numbers
+from veles_lite.znicz.compute.product.geometry import Axis, Geometry
+from veles_lite.znicz.forward_base import last_size
 from veles_lite.znicz.softmax import Probabilities
 
 __all__ = [
@@ -28,54 +38,40 @@ __all__ = [
     "All2AllSoftplus",
     "All2AllStrictRELU",
     "All2AllTanh",
+    "Dense",
 ]
 
-
-def dense_geometry(source: Value, outputs: int, is_transposed: bool) -> Geometry:
-    """A dense layer is a 1x1 convolution of 1x1 images; with transposed weights, its transposed pass."""
-    inputs = math.prod(source.sample_shape)
-    channels, filters = (outputs, inputs) if is_transposed else (inputs, outputs)
-    return Geometry(source.shape[0], channels, filters)
+_SIZE_OR_SHAPE = Check(
+    "a whole number of at least 1, or a shape of such numbers", either(integer(1), integers(least=1)).convert
+)
 
 
 class All2All(FilterLayer):
-    """A dense layer. `weights` is (outputs, inputs), or the reverse with `weights_transposed`."""
+    """A dense layer on flattened samples, like ``torch.nn.Flatten`` followed by ``torch.nn.Linear``.
+
+    `weights` has the shape (outputs, inputs), unless `weights_transposed`.
+    """
 
     MAPPING: ClassVar[str | Collection[str]] = ("all2all",)
-    TRAITS = inherited_traits()
 
-    def __init__(
-        self,
-        workflow: Workflow | None,
-        *,
-        output_sample_shape: int | Sequence[int] | None = None,
-        weights_transposed: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(workflow, **kwargs)
-        self.output_sample_shape: Any = output_sample_shape
-        self.is_transposed = weights_transposed
-        self.demand("output_sample_shape")
+    output_sample_shape: Any = setting(DEMANDED, "The number of outputs, or their shape.", _SIZE_OR_SHAPE)
+    weights_transposed: bool = setting(False, "Whether the weights are stored as (inputs, outputs).", boolean)
 
-    def _sample_shape(self) -> tuple[int, ...]:
-        shape = self.output_sample_shape
-        axes = len(shape) if isinstance(shape, tuple | list) else 1
-        return whole_numbers(self, "output_sample_shape", shape, axes, 1)
+    @property
+    def is_transposed(self) -> bool:
+        return self.weights_transposed
 
-    def _measure(self, *inputs: Value) -> Geometry:
-        return dense_geometry(inputs[0], math.prod(self._sample_shape()), self.is_transposed)
+    def geometry_for(self, *inputs: Value) -> Geometry:
+        return flat_geometry(inputs[0].shape, math.prod(self._sample_shape()), self.is_transposed)
 
-    def _output_for(self, g: Geometry, *inputs: Value) -> Value:
+    def output_for(self, g: Geometry, *inputs: Value) -> Value:
         return inputs[0].with_samples(self._sample_shape())
-
-    def attribute_settings(self) -> Settings:
-        return super().attribute_settings() | {"weights_transposed": bool(self.is_transposed)}
 
     def over_padding(self) -> Padding | None:
         return WITHOUT_STEPS
 
     def with_scaling(self, node: Node, scaling: Scaling) -> Node | None:
-        # Its outputs may be shaped as images, many to a channel.
+        # The outputs may be shaped as images, and then many of them share a channel's scale and shift.
         scale, shift = (np.broadcast_to(part, self._sample_shape()).ravel() for part in scaling[:2])
         return super().with_scaling(node, Scaling(scale, shift, scaling.activation))
 
@@ -88,7 +84,7 @@ class All2All(FilterLayer):
         return self.output_port(natural(graph, y, *self.output.shape[1:]))
 
     def in_pytorch(self, name: str) -> Foreign:
-        rows, columns = _flat_order(self.output), _flat_order(self.input)
+        rows, columns = _pytorch_order(self.output), _pytorch_order(self.input)
         if name == "bias":
             return Foreign(name, self.bias.shape, lambda tensor: tensor[rows])
         if name != "weights":
@@ -101,26 +97,31 @@ class All2All(FilterLayer):
     def filter_rows(self) -> tuple[np.ndarray, tuple[int, ...] | None]:
         return self.weights.mem.T if self.is_transposed else self.weights.mem, None
 
-
-def _flat_order(array: Array) -> np.ndarray:
-    """For each value of a sample, its place once PyTorch, whose channels come first, has flattened it."""
-    places = np.arange(array.sample_size)
-    return places.reshape(array.shape[-1], -1).T.reshape(-1) if Value.of(array).axes == "NHWC" else places
+    def _sample_shape(self) -> tuple[int, ...]:
+        return integers(least=1)(self.output_sample_shape, "output_sample_shape", self)
 
 
 class All2AllTanh(All2All):
+    """An `All2All` followed by the scaled hyperbolic tangent, ``1.7159 * tanh(0.6666 * x)``."""
+
     MAPPING, ACTIVATION = ("all2all_tanh",), "tanh"
 
 
 class All2AllSigmoid(All2All):
+    """An `All2All` followed by the logistic sigmoid."""
+
     MAPPING, ACTIVATION = ("all2all_sigmoid",), "sigmoid"
 
 
 class All2AllRELU(All2All):
+    """An `All2All` followed by a ReLU, ``max(x, 0)``."""
+
     MAPPING, ACTIVATION = ("all2all_relu", "all2all_str"), "relu"
 
 
 class All2AllSoftplus(All2All):
+    """An `All2All` followed by the softplus, ``log(1 + exp(x))``."""
+
     MAPPING, ACTIVATION = ("all2all_softplus",), "softplus"
 
 
@@ -128,21 +129,22 @@ All2AllStrictRELU = All2AllRELU
 
 
 class All2AllSoftmax(All2All, Probabilities):
-    """A dense layer that gives `logits`, their softmax as `output`, and the likeliest class as `max_idx`."""
+    """The last layer of a classifier: an `All2All` followed by a softmax.
+
+    `logits` has the dense layer's results, `output` their softmax, and `max_idx` the likeliest class.
+    """
 
     MAPPING = ("softmax",)
-    TRAITS = inherited_traits()
+    TRAITS = inherited_traits(gives_probabilities=True)
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
         self.logits = Array(shallow_pickle=True)
 
-    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        if super().initialize(device=device, **kwargs):
-            return True
+    def allocate_arrays(self, shapes: Shapes) -> None:
+        super().allocate_arrays(shapes)
         self._allocate_classes()
         self.allocate("logits", self.output.shape, self.output.dtype)
-        return None
 
     def numpy_run(self) -> None:
         self.logits.assign(self._numpy_result().reshape(self.output.shape))
@@ -157,7 +159,56 @@ class All2AllSoftmax(All2All, Probabilities):
         self._softmax_(self.logits, self.output, self.max_idx)
 
     def with_activation(self, node: Node, activation: Settings) -> None:
-        return None
+        return None  # A fused function would come before the softmax, and not after it.
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         return self._onnx_softmax(graph, super().to_onnx(graph, x))
+
+
+class Dense(FilterLayer):
+    """A dense layer on the last axis, like ``torch.nn.Linear``. It keeps the other axes.
+
+    `weights` has the shape (outputs, size of the input's last axis).
+    """
+
+    MAPPING = "dense"
+
+    output_sample_shape: Any = setting(DEMANDED, "The size of the output's last axis.", _SIZE_OR_SHAPE)
+
+    def geometry_for(self, *inputs: Value) -> Geometry:
+        x = inputs[0]
+        if not x.sample_shape:
+            raise BadFormatError(f"{self} needs samples of one axis or more, not {x}.")
+        return last_axis_geometry(x.shape, last_size(self, x.sample_shape[:-1]))
+
+    def output_for(self, g: Geometry, *inputs: Value) -> Value:
+        return inputs[0].channels_last((*inputs[0].sample_shape[:-1], g.filters))
+
+    def over_padding(self) -> Padding | None:
+        return STEPWISE if self.input.ndim > 2 else WITHOUT_STEPS
+
+    def to_onnx(self, graph: Builder, x: Port) -> Port:
+        rows, weights, bias = self._onnx_operands(graph, natural(graph, x))
+        y = graph.node("MatMul", rows, weights.T)
+        return self._activated(graph, self.output_port(graph.node("Add", y, *bias) if bias else y))
+
+
+def flat_geometry(shape: Sequence[int], outputs: int, is_transposed: bool) -> Geometry:
+    """Return `All2All` on an input of `shape` as a 1x1 convolution of 1x1 images.
+
+    With transposed weights, the layer is the transposed pass of that convolution.
+    """
+    inputs = math.prod(shape[1:])
+    channels, filters = (outputs, inputs) if is_transposed else (inputs, outputs)
+    return Geometry(shape[0], channels, filters)
+
+
+def last_axis_geometry(shape: Sequence[int], outputs: int) -> Geometry:
+    """Return `Dense` on an input of `shape` as a 1x1 convolution of images that are one line of pixels."""
+    return Geometry(shape[0], shape[-1], outputs, x=Axis(math.prod(shape[1:-1])))
+
+
+def _pytorch_order(array: Array) -> np.ndarray:
+    """Return the index that each value of a sample has once PyTorch has flattened it, channels first."""
+    indices = np.arange(array.sample_size)
+    return indices.reshape(array.shape[-1], -1).T.reshape(-1) if Value.of(array).axes == "NHWC" else indices

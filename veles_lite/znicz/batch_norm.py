@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from zope.interface import implementer
 
-from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
 from veles_lite.backends import Device
+from veles_lite.engine.lengths import real_steps
 from veles_lite.error import MissingAttributeError
 from veles_lite.memory import Array
-from veles_lite.net.fusion import ChannelSums, Fusion
+from veles_lite.net.fusion import UNFUSED, ChannelSums, Fusible, Fusion
 from veles_lite.net.layer import STEPWISE, Padding, Scaling, Settings, Shapes, inherited_traits
 from veles_lite.net.node import Node
 from veles_lite.net.onnx import Builder, Port
 from veles_lite.net.value import Value
-from veles_lite.support.ranges import require_number
+from veles_lite.settings import boolean, number, setting
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.bases.activated import Activated
-from veles_lite.znicz.compute.batch_rows import BatchRows
-from veles_lite.znicz.compute.formula.producers import Producer, attribute, batch
-from veles_lite.znicz.compute.padded_moments import PaddedMoments
+from veles_lite.znicz.compute.batch_norm import BatchNormKernels, PaddedKernels
+from veles_lite.znicz.compute.formula.producers import Argument, Producer, attribute, batch
 from veles_lite.znicz.compute.rows import channels_of
 from veles_lite.znicz.forward_base import store_rows
 from veles_lite.znicz.gradient_base import GradientDescentBase
@@ -31,149 +29,155 @@ from veles_lite.znicz.gradient_base import GradientDescentBase
 __all__ = ["BatchNorm", "GDBatchNorm"]
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
-class BatchNorm(Activated, BatchRows):
-    """``activation((input - mean) / sqrt(variance + epsilon) * weights + bias)``, channel by channel.
+class _BatchNormUnit(Fusible):
+    """What both units share. They see the input as a matrix, with a row for each pixel, step or sample."""
 
-    In training, mean and variance are those of the minibatch's valid rows over all processes, and move
-    `running_mean` and `running_var` by the fraction `momentum`. The running statistics are used instead
-    outside training, when `frozen`, and for a minibatch with one value per channel.
+    input: Array
+    weights: Array
+    bias: Array
+    statistics: Array
+    current_batch_size: Any
+
+    @property
+    def _valid_rows(self) -> int:
+        """The number of rows that belong to the samples of the present minibatch."""
+        return self.current_batch_size * (self.input.sample_size // self.statistics.shape[1])
+
+    @property
+    def _gain(self) -> Any:
+        return self.weights.mem if self.weights else 1
+
+    def _matrix(self, array: Array) -> np.ndarray:
+        """Return the valid rows of `array`."""
+        return array.mem.reshape(-1, self.statistics.shape[1])[: self._valid_rows]
+
+    def _real_rows(self) -> np.ndarray:
+        """Return which of the valid rows of padded sequences are not padding."""
+        steps = real_steps(self.input.lengths.values[: self.current_batch_size], self.input.shape[1])
+        return steps.repeat(self.input.sample_size // (self.input.shape[1] * self.statistics.shape[1]))
+
+    def _normalised(self) -> np.ndarray:
+        """Return the valid rows of the layer's output before its activation."""
+        mean, _, inverse = self.statistics.mem
+        y = (self._matrix(self.input) - mean) * (inverse * self._gain)
+        return y + self.bias.mem if self.bias else y
+
+    def _unless_omitted(self, array: Array) -> Array | None:
+        """Return `array`, or None if its readers compute it themselves, so that it need not be written."""
+        return None if self.fusion_ and array in self.fusion_.omitted else array
+
+
+class BatchNorm(Activated, _BatchNormUnit):
+    """Batch normalisation of the channel axis, like ``torch.nn.BatchNorm1d`` and ``BatchNorm2d``.
+
+    It computes ``activation((input - mean) / sqrt(variance + epsilon) * weights + bias)``. In training, the
+    mean and the variance are those of the minibatch over all processes, without any padding. `running_mean`
+    and `running_var` follow them, and take their place outside training, in a `frozen` layer, and for a
+    minibatch that has only one value for each channel.
     """
 
     MAPPING = "batch_norm"
     STATE = ("running_mean", "running_var")
     TRAITS = inherited_traits(static=True)
-    TRAINING_SETTINGS = ("momentum", "frozen")
 
-    parts_: Array
+    momentum: float = setting(
+        0.1, "The weight of each minibatch in the running statistics.", number(0, 1), may_change=True
+    )
+    epsilon: float = setting(1e-5, "The number that is added to the variance.", number(0, above=True))
+    frozen: bool = setting(
+        False,
+        "Whether the layer keeps its parameters fixed, and uses its running statistics even in training.",
+        boolean,
+        may_change=True,
+    )
+    include_weights: bool = setting(True, "Whether the layer has a learned scale for each channel.", boolean)
+    weights_filling = "constant"
 
-    def __init__(
-        self,
-        workflow: Workflow | None,
-        *,
-        momentum: float = 0.1,
-        epsilon: float = 1e-5,
-        frozen: bool = False,
-        include_weights: bool = True,
-        activation: str = "linear",
-        alpha: float | None = None,
-        beta: float | None = None,
-        weights_filling: str = "constant",
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(workflow, weights_filling=weights_filling, **kwargs)
-        require_number(self, "momentum", momentum, 0, 1)
-        require_number(self, "epsilon", epsilon, above=True)
-        self.momentum, self.epsilon, self.frozen = float(momentum), float(epsilon), frozen
-        self.include_weights = include_weights
-        self.activation = Activation.in_a_store(activation, alpha, beta)
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
+        super().__init__(workflow, **kwargs)
         self.running_mean, self.running_var = Array(), Array()
-        #: The mean, variance and 1 / deviation that the last run used, a row each.
+        #: What the last run normalised by, in three rows: the mean, the variance and 1 / standard deviation.
         self.statistics = Array(shallow_pickle=True)
-        #: How many values of a channel they were taken from; 0 if they are the running statistics.
+        #: How many values of each channel `statistics` was measured on, or 0 for the running statistics.
         self.measured = 0
 
-    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        if super().initialize(device=device, **kwargs):
-            return True
+    def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
+        included = {"weights": self.include_weights, "bias": self.include_bias}
+        return inputs[0], {name: (inputs[0].channels,) for name in included if included[name]}
+
+    def allocate_arrays(self, shapes: Shapes) -> None:
         channels = channels_of(self.input)
-        scale = 1 if self.weights_stddev is None else self.weights_stddev
         if self.include_weights:
+            scale = 1 if self.weights_stddev is None else self.weights_stddev
             self.allocate_parameter("weights", (channels,), self.weights_filling, scale)
         self.allocate_bias(channels)
         self.allocate_parameter("running_mean", (channels,), "constant", 0)
         self.allocate_parameter("running_var", (channels,), "constant", 1)
         self.allocate("statistics", (3, channels), self.input.dtype)
-        self.allocate_output()
-        return None
-
-    def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
-        wanted = {"weights": self.include_weights, "bias": self.include_bias}
-        return inputs[0], {name: (inputs[0].channels,) for name in wanted if wanted[name]}
 
     def numpy_run(self) -> None:
-        x = self._matrix(self.input)
-        x = x[self._real_rows()] if self.input.lengths else x
-        if self._learns and len(x):
-            self._set_statistics(x.mean(0, np.float64), x.var(0, np.float64))
-        count = self.measured = self._count_over_peers(len(x))
-        if count:
+        self.measured = 0
+        if self._is_measuring:
+            x = self._matrix(self.input)
+            x = x[self._real_rows()] if self.input.lengths else x
+            if len(x):
+                self._set_statistics(x.mean(0, np.float64), x.var(0, np.float64))
+            self.measured = self._merge_over_processes(len(x))
+        if count := self.measured:
             mean, variance, _ = self.statistics.mem
-            news = (self.running_mean, mean), (self.running_var, variance * (count / (count - 1)))
-            for running, new in news:
+            unbiased = variance * (count / (count - 1))
+            for running, new in ((self.running_mean, mean), (self.running_var, unbiased)):
                 running.assign(running.mem + self.momentum * (new - running.mem))
         else:
             self._set_statistics(self.running_mean.mem, self.running_var.mem)
-        self._normalise()
+        self.recompute()
 
     def ocl_init(self) -> None:
-        self.measure_, self.merge_, self.normalise_ = self._kernels(
-            False, "part_moments", "merge_moments", "normalise"
+        given = (self.fusion_ or UNFUSED).sums_read
+        kernels = self._kernels_ = BatchNormKernels(
+            self, self.input, self.activation, given, is_backward=False
         )
-        channels = channels_of(self.input)
-        vectors = channels // self.device.lanes(self.input.dtype, channels)
-        self.recall_ = self.get_kernel("recall_moments").spread(vectors)
-        self._padded_ = self.input.lengths and PaddedMoments(self)
+        self._load_running_ = kernels.program.kernel("recall_moments").spread(kernels.vectors)
+        self._padded_ = self.input.lengths and PaddedKernels(self, self.input)
 
     def ocl_run(self) -> None:
-        if self._padded_ and self._learns:
-            self._learn_from_real_steps()
-            return
-        rows, statistics, running = self._valid_rows, self.statistics, (self.running_mean, self.running_var)
-        is_done = self._learns and self._merge_goes_on and self.peers.size == 1 and rows > 1
-        if self._learns and rows:
-            parts, part_rows = self._parts(self.measure_, self.input)
-            results = (self._unless_omitted(self.output), *running) if is_done else (None, None, None)
-            onward = self.input, self.weights or None, self.bias or None, *results, self.momentum
-            self.merge_(parts, statistics, self.epsilon, rows, part_rows, *onward * self._merge_goes_on)
-        count = self.measured = self._count_over_peers(rows)
-        if not count:
-            self.recall_(*running, statistics, self.epsilon)
-        if not is_done:
-            self._normalise(count)
+        rows = self._valid_rows
+        if not self._is_measuring:
+            self._normalise_by(0, rows)
+        elif self._padded_:
+            self._run_padded(rows)
+        elif self._kernels_.merge_can_finish and self.peers.size == 1 and rows > 1:
+            self._measure(rows, self._unless_omitted(self.output), self.running_mean, self.running_var)
+            self.measured = rows
+        else:
+            if rows:
+                self._measure(rows)
+            self._normalise_by(self._merge_over_processes(rows), rows)
 
-    def _learn_from_real_steps(self) -> None:
-        """A process on its own leaves their number on the device, so `measured` counts the padding too."""
-        samples, running = self.current_batch_size, (self.running_mean, self.running_var)
-        is_alone = self.peers.size == 1
-        self._padded_.measure(self.input, samples)
-        self._padded_.merge(
-            self.statistics, self.epsilon, samples, *running if is_alone else (None, None), self.momentum
-        )
-        self.measured = self._valid_rows if is_alone else self._count_over_peers(int(self._real_rows().sum()))
-        if not self.measured:
-            self.recall_(*running, self.statistics, self.epsilon)
-        self._normalise(0 if is_alone else self.measured)
-
-    def _normalise(self, count: int = 0) -> None:
-        """By `statistics`. With their `count`, the kernel also moves the running ones."""
-        if self.device.backend != "ocl":
+    def recompute(self) -> None:
+        """Write the output from the statistics of the last run."""
+        if self.device.backend == "ocl":
+            self._write_output(self._valid_rows)
+        else:
             store_rows(self.output, self.activation.value(self._normalised()))
-            return
-        if (output := self._unless_omitted(self.output)) or count:
-            layer = self.input, self.statistics, self.weights or None, self.bias or None, output
-            running = self.running_mean, self.running_var
-            self.normalise_(*layer, *running, self.momentum, np.int64(count), self._valid_rows)
 
-    recompute = _normalise
+    def work(self) -> tuple[int, int]:
+        return 0, (3 if self.measured else 2) * self.input.nbytes
 
     def producer_of(self, array: Array, fusion: Fusion) -> Producer | None:
-        return self._stages(self)[-1].activated(self.activation).cleared_by(self)
+        return _formulas_of(self).normalised.activated(self.activation).cleared_by(self)
 
     def sums_of(self, array: Array, fusion: Fusion) -> ChannelSums | None:
-        return ChannelSums((), lambda: self._learns) if array is self.input else None
+        return ChannelSums((), lambda: self._is_measuring) if array is self.input else None
 
     def kept_for_backward(self) -> Collection[str]:
-        return ("input",)
-
-    def over_padding(self) -> Padding | None:
-        return None if Value.of(self.input).axes == "NC" else STEPWISE
+        return ("input",)  # The gradient unit computes the output again, which is cheaper than reading it.
 
     def learns_through(self, activation: Settings) -> bool:
         return True
 
-    def work(self) -> tuple[int, int]:
-        return 0, (3 if self.measured else 2) * self.input.nbytes
+    def over_padding(self) -> Padding | None:
+        return None if Value.of(self.input).axes == "NC" else STEPWISE
 
     def as_scaling(self, node: Node) -> Scaling | None:
         if not (state := node.state):
@@ -188,20 +192,22 @@ class BatchNorm(Activated, BatchRows):
                 y = graph.node(operator, y, values[:, None, None] if x.is_planar else values)
         return self._activated(graph, x._replace(name=y))
 
+    @property
+    def _is_measuring(self) -> bool:
+        """Whether this run takes its statistics from the minibatch."""
+        return bool(self.training) and not self.frozen
+
     def _scale(self, weights: Any, variance: np.ndarray) -> np.ndarray:
         return weights / np.sqrt(variance.astype(np.float64) + self.epsilon)
-
-    @property
-    def _learns(self) -> bool:
-        return bool(self.training) and not self.frozen
 
     def _set_statistics(self, mean: np.ndarray, variance: np.ndarray) -> None:
         self.statistics.assign([mean, variance, 1 / np.sqrt(variance + self.epsilon)])
 
-    def _count_over_peers(self, rows: int) -> int:
-        """Widen `statistics` from this process's `rows` to the whole minibatch, and give `measured`."""
-        if not self._learns:
-            return 0
+    def _merge_over_processes(self, rows: int) -> int:
+        """Widen `statistics` from this process's `rows` to the whole minibatch.
+
+        Return the number of rows in all processes, or 0 if they are too few to have a variance.
+        """
         if self.peers.size > 1:
             own = (rows, *self.statistics.mem[:2].astype(np.float64))
             shares = [share for share in self.peers.gather(own) if share[0]]
@@ -212,24 +218,74 @@ class BatchNorm(Activated, BatchRows):
                 self._set_statistics(mean, np.average(variances + (means - mean) ** 2, 0, counts))
         return rows if rows > 1 else 0
 
+    def _measure(
+        self,
+        rows: int,
+        output: Array | None = None,
+        running_mean: Array | None = None,
+        running_var: Array | None = None,
+    ) -> None:
+        """Take `statistics` from this process's `rows`. A GPU's launch also writes the Arrays given."""
+        kernels = self._kernels_
+        parts, part_rows = kernels.sum_parts(rows, self.input)
+        arguments = parts, self.statistics, self.epsilon, rows, part_rows
+        if kernels.merge_can_finish:
+            layer = self.input, self.weights or None, self.bias or None
+            kernels.merge(*arguments, *layer, output, running_mean, running_var, self.momentum)
+        else:
+            kernels.merge(*arguments)
 
-@implementer(IOpenCLUnit, INumpyUnit)
-class GDBatchNorm(GradientDescentBase, BatchRows):
-    """The gradients of `BatchNorm`. Those of scale and shift are this process's own part."""
+    def _run_padded(self, rows: int) -> None:
+        """Measure the steps that are not padding, and normalise by them."""
+        samples, padded = self.current_batch_size, self._padded_
+        padded.measure(self.input, samples)
+        if self.peers.size > 1:
+            padded.merge(self.statistics, self.epsilon, samples, None, None, self.momentum)
+            self._normalise_by(self._merge_over_processes(int(self._real_rows().sum())), rows)
+            return
+        # Only the device knows how many steps are real, so its kernel updates the running statistics, and
+        # `measured` counts the padding too. The gradient unit corrects for that.
+        padded.merge(
+            self.statistics, self.epsilon, samples, self.running_mean, self.running_var, self.momentum
+        )
+        self.measured = rows
+        if not rows:
+            self._load_running_(self.running_mean, self.running_var, self.statistics, self.epsilon)
+        self._write_output(rows)
+
+    def _normalise_by(self, measured: int, rows: int) -> None:
+        """Normalise by the statistics of `measured` values, or by the running statistics if that is 0."""
+        self.measured = measured
+        if not measured:
+            self._load_running_(self.running_mean, self.running_var, self.statistics, self.epsilon)
+        self._write_output(rows, measured)
+
+    def _write_output(self, rows: int, measured: int = 0) -> None:
+        """Launch the last stage. If `measured` is given, it also updates the running statistics."""
+        if (output := self._unless_omitted(self.output)) or measured:
+            layer = self.input, self.statistics, self.weights or None, self.bias or None
+            running = self.running_mean, self.running_var, self.momentum
+            self._kernels_.finish(*layer, output, *running, np.int64(measured), rows)
+
+
+class GDBatchNorm(GradientDescentBase, _BatchNormUnit):
+    """The gradient unit of `BatchNorm`.
+
+    With several processes, the gradient at the input accounts for all their samples. Those of the weights and
+    the bias cover this process's samples only, as in any other layer.
+    """
 
     MAPPING = "batch_norm"
     TRAITS = inherited_traits(static=True)
-    FORWARD_ATTRS = ("activation", "statistics", "measured")
 
-    statistics: Array
+    activation: Activation
     measured: int
-    parts_: Array
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
-        #: The gradients of the shift and of the scale, over all processes.
+        #: The gradients of the bias and of the weights over all processes, in two rows.
         self.sums = Array(shallow_pickle=True)
-        self.demand(*self.FORWARD_ATTRS)
+        self.demand("activation", "statistics", "measured")
 
     def link_forward(self, forward: Any) -> Self:
         if forward.frozen:
@@ -248,90 +304,143 @@ class GDBatchNorm(GradientDescentBase, BatchRows):
 
     def numpy_run(self) -> None:
         mean, _, inverse = self.statistics.mem
-        standard = (self._matrix(self.input) - mean) * inverse
-        error = self._matrix(self.err_output) * self._slope()
+        standard, y = (self._matrix(self.input) - mean) * inverse, self._normalised()
+        error = self._matrix(self.err_output) * self.activation.slope(y, self.activation.value(y))
         self.sums.assign([error.sum(0, np.float64), (error * standard).sum(0, np.float64)])
         for gradient, values in zip((self.gradient_bias, self.gradient_weights), self.sums.mem, strict=True):
             if gradient:
                 gradient.assign(values)
         if not self.need_err_input:
             return
-        count = self._real_rows().sum() if self._counts_padding else self.measured
-        if self.measured and count > 1:
-            self._sum_over_peers()
+        count = self._real_rows().sum() if self._may_count_padding else self.measured
+        if self.measured and count > 1:  # The statistics depend on the input too.
+            self._sum_over_processes()
             of_shift, of_scale = self.sums.mem
             error = error - (of_shift + standard * of_scale) / int(count)
         store_rows(self.err_input, error * (inverse * self._gain))
 
     def ocl_init(self) -> None:
-        self.gather_, self.merge_, self.propagate_ = self._kernels(
-            True, "part_gradients", "merge_gradients", "input_gradient"
-        )
-        self._padded_ = self.input.lengths and PaddedMoments(self)
+        fusion = self.fusion_ or UNFUSED
+        activation = self._remaining_activation(fusion)
+        self._kernels_ = BatchNormKernels(self, self.input, activation, fusion.sums_read, is_backward=True)
+        self._padded_ = self.input.lengths and PaddedKernels(self, self.input)
 
     def ocl_run(self) -> None:
-        rows, count = self._valid_rows, self.measured
-        layer = self.input, self.statistics, self.weights or None, self.bias or None, self.err_output
-        is_done = self._needs_sums() and self._merge_goes_on and self.peers.size == 1 and not self._padded_
-        if self._needs_sums():
-            parts, part_rows = self._parts(self.gather_, *layer)
-            gradients = self.gradient_weights or None, self.gradient_bias or None
-            result = self._unless_omitted(self.err_input) if is_done and self.need_err_input else None
-            onward = (*layer, result, self._share) * self._merge_goes_on
-            self.merge_(parts, self.sums, *gradients, rows, part_rows, *onward)
-        if is_done or not self.need_err_input:
-            return
-        if count and self._counts_padding:
-            self._padded_.correct(self.sums, self.current_batch_size, count)
-        elif count:
-            self._sum_over_peers()
-        if self._unless_omitted(self.err_input):
-            self.propagate_(*layer, self.sums, self.err_input, self._share, rows)
+        rows = self._valid_rows
+        operands = self.input, self.statistics, self.weights or None, self.bias or None, self.err_output
+        err_input = self._unless_omitted(self.err_input) if self.need_err_input else None
+        # The input's gradient needs the sums only if the statistics depend on the input.
+        err_input_needs_sums = self.need_err_input and self.measured
+        if self.need_gradient_weights or err_input_needs_sums:
+            if self._kernels_.merge_can_finish and self.peers.size == 1 and not self._padded_:
+                self._take_sums(rows, operands, err_input)
+                return
+            self._take_sums(rows, operands)
+        if err_input_needs_sums:
+            self._complete_sums()
+        if err_input is not None:
+            self._kernels_.finish(*operands, self.sums, err_input, self._share, rows)
 
     def work(self) -> tuple[int, int]:
-        passes = 2 * bool(self.need_gradient_weights or self.measured) + 3 * self.need_err_input
-        return 0, passes * self.input.nbytes
-
-    @property
-    def _share(self) -> float:
-        """The part that one value has in its channel's statistics."""
-        return 1 / self.measured if self.measured else 0.0
-
-    @property
-    def _counts_padding(self) -> bool:
-        """Whether `measured` may."""
-        return bool(self.input.lengths) and self.peers.size == 1
-
-    def _needs_sums(self) -> bool:
-        return bool(self.need_gradient_weights or (self.measured and self.need_err_input))
+        for_sums = 2 if self.need_gradient_weights or self.measured else 0
+        for_input = 3 if self.need_err_input else 0
+        return 0, (for_sums + for_input) * self.input.nbytes
 
     def producer_of(self, array: Array, fusion: Fusion) -> Producer | None:
-        standard, scale, normalised = self._stages(self.forward_unit)
+        standard, scale, normalised = _formulas_of(self.forward_unit)
         return Producer.of(
             self,
             "(errors * slope - share * (of_shift + standard * of_scale)) * scale",
             array.shape,
             errors=batch(self, "err_output"),
-            slope=normalised.slope(Activation() if fusion.sums_read else self.activation),
+            slope=normalised.slope(self._remaining_activation(fusion)),
             share=attribute(self, "_share"),
-            of_shift=self._by_channel(self, "sums"),
-            of_scale=self._by_channel(self, "sums", 1),
+            of_shift=_by_channel(self, "sums"),
+            of_scale=_by_channel(self, "sums", row=1),
             standard=standard,
             scale=scale,
         ).cleared_by(self)
 
     def sums_of(self, array: Array, fusion: Fusion) -> ChannelSums | None:
-        standard, _, normalised = self._stages(self.forward_unit)
+        standard, _, normalised = _formulas_of(self.forward_unit)
         slope = normalised.slope(self.activation).cleared_by(self)
         return ChannelSums((slope, slope.times(standard))) if array is self.err_output else None
 
     def in_place_inputs(self, array: Array, fusion: Fusion) -> list[Array]:
         return [self.err_output]
 
-    def _slope(self) -> np.ndarray:
-        return self.activation.slope(y := self._normalised(), self.activation.value(y))
+    @property
+    def _share(self) -> float:
+        """The weight of one value in its channel's statistics."""
+        return 1 / self.measured if self.measured else 0.0
 
-    def _sum_over_peers(self) -> None:
+    @property
+    def _may_count_padding(self) -> bool:
+        """Whether the layer's `measured` may include padding, as it does on a device in a single process."""
+        return bool(self.input.lengths) and self.peers.size == 1
+
+    def _remaining_activation(self, fusion: Fusion) -> Activation:
+        """Return the function to differentiate. A neighbour that provides the sums has done that already."""
+        return Activation() if fusion.sums_read else self.activation
+
+    def _take_sums(
+        self, rows: int, operands: tuple[Array | None, ...], err_input: Array | None = None
+    ) -> None:
+        """Write `sums` and the parameters' gradients. On a GPU, the launch can also write `err_input`."""
+        kernels = self._kernels_
+        parts, part_rows = kernels.sum_parts(rows, *operands)
+        arguments = (
+            parts,
+            self.sums,
+            self.gradient_weights or None,
+            self.gradient_bias or None,
+            rows,
+            part_rows,
+        )
+        if kernels.merge_can_finish:
+            kernels.merge(*arguments, *operands, err_input, self._share)
+        else:
+            kernels.merge(*arguments)
+
+    def _complete_sums(self) -> None:
+        """Make `sums` match `measured`, which may count padding or the rows of other processes."""
+        if self._may_count_padding:
+            self._padded_.correct(self.sums, self.current_batch_size, self.measured)
+        else:
+            self._sum_over_processes()
+
+    def _sum_over_processes(self) -> None:
         if self.peers.size > 1:
             self.sums.map_write()
             self.peers.sum(self.sums.mem)
+
+
+class _Formulas(NamedTuple):
+    """A layer's intermediate values as formulas, which a fused neighbour computes instead of loading them."""
+
+    #: The input with a mean of 0 and a variance of 1.
+    standard: Producer
+    #: The weights divided by the standard deviation.
+    scale: Producer
+    #: The output before the activation.
+    normalised: Producer
+
+
+def _formulas_of(layer: Any) -> _Formulas:
+    arguments = {
+        "mean": _by_channel(layer, "statistics"),
+        "inverse": _by_channel(layer, "statistics", row=2),
+        "weights": _by_channel(layer, "weights"),
+        "bias": _by_channel(layer, "bias"),
+        "x": batch(layer, "input"),
+    }
+    scale = "(inverse * weights)" if layer.weights else "inverse"
+    normalised = f"(x - mean) * {scale} + bias" if layer.bias else f"(x - mean) * {scale}"
+    texts = "(x - mean) * inverse", scale, normalised
+    return _Formulas(*(Producer.of(layer, text, layer.input.shape, **arguments) for text in texts))
+
+
+def _by_channel(unit: _BatchNormUnit, name: str, row: int = 0) -> Argument:
+    """Return one row of the unit's Array `name` as a formula's argument, with a value for each channel."""
+    channels = channels_of(unit.input)
+    return attribute(unit, name, (*[1] * (unit.input.ndim - 1), channels), row * channels)

@@ -5,76 +5,55 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Self
 
-from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
-from veles_lite.net.layer import Scaling, inherited_traits
+from veles_lite.net.layer import Scaling
 from veles_lite.net.node import Node
 from veles_lite.net.value import Value
-from veles_lite.workflow import Workflow
+from veles_lite.settings import integer, integers, setting
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
 from veles_lite.znicz.conv import Conv
-from veles_lite.znicz.forward_base import whole_numbers
 
 __all__ = ["Deconv"]
 
 
 class Deconv(Conv):
-    """The transpose of the convolution with the same settings: it maps that one's output to its input.
+    """A transposed convolution, like ``torch.nn.ConvTranspose2d``.
 
-    `weights` is that convolution's too: ``(input channels, ky * kx * output channels / groups)``.
-    The output has the shape of `output_shape_source`, if that is set. Otherwise it has `n_kernels`
-    channels, and `output_padding` (x, y) chooses among the sizes that a stride leaves open.
+    It maps the output of the `Conv` with the same settings back to the shape of that layer's input, and
+    `weights` has that layer's shape: ``(input channels, ky * kx * output channels / groups)``.
     """
 
     MAPPING = ("deconv",)
-    TRAITS = inherited_traits()
     is_transposed = True
 
-    def __init__(
-        self, workflow: Workflow | None, *, output_padding: int | Sequence[int] = 0, **kwargs: Any
-    ) -> None:
-        super().__init__(workflow, **kwargs)
-        self.output_padding = whole_numbers(self, "output_padding", output_padding, 2, 0)
-        self.output_shape_source: Array | None = None
-        self.undemand("n_kernels")
+    n_kernels: int = setting(None, "The number of output channels; a tied layer needs none.", integer(1))
+    output_padding: Sequence[int] = setting(
+        0, "What is added to the output's size, as (x, y); it must be below the stride.", integers(2, 0)
+    )
+    #: If this is set or linked, the output has its shape, whatever `n_kernels` and `output_padding` say.
+    output_shape_source: Array | None = None
 
     def tie_to(self, conv: Conv) -> Self:
-        """Undo the shape change of `conv`, with its window and its weights."""
+        """Share the window and the weights of `conv`, and give the output the shape of that layer's input."""
         if not isinstance(conv, Conv) or conv.is_transposed:
             raise ConfigError(f"{self} can be tied to a convolution, not to {conv}.")
         return self.link_conv_attrs(conv).link_attrs(conv, "weights", ("output_shape_source", "input"))
-
-    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        has_source = self.output_shape_source is not None or "output_shape_source" in self.data_links
-        return (has_source and not self.output_shape_source) or super().initialize(device=device, **kwargs)
 
     @property
     def partner(self) -> Any:
         return getattr(self.data_links.get("weights"), "source", None)
 
+    def is_ready(self) -> bool:
+        has_source = self.output_shape_source is not None or "output_shape_source" in self.data_links
+        return super().is_ready() and (not has_source or bool(self.output_shape_source))
+
     def input_arrays(self) -> list[Array]:
         return [self.input] if self.output_shape_source is None else [self.input, self.output_shape_source]
 
-    def _output_for(self, g: Geometry, *inputs: Value) -> Value:
-        x, *undone = inputs
-        return undone[0].with_batch(x.shape[0]) if undone else super()._output_for(g, x)
-
-    def with_scaling(self, node: Node, scaling: Scaling) -> None:
-        return None  # Its weights may be another layer's.
-
-    def _measure(self, *inputs: Value) -> Geometry:
-        (batch, height, width, channels), *undone = (value.as_images(self) for value in inputs)
-        if undone:
-            sample = undone[0][1:]
-        else:
-            window = self._conv_geometry((batch, 1, 1, 1), channels)
-            extra_x, extra_y = self.output_padding
-            sample = (
-                self._size(window.y, height, extra_y),
-                self._size(window.x, width, extra_x),
-                self._kernel_count(),
-            )
+    def geometry_for(self, *inputs: Value) -> Geometry:
+        (batch, height, width, channels), *source = (value.as_images(self) for value in inputs)
+        sample = source[0][1:] if source else self._untied_sample_shape(height, width)
         g = self._conv_geometry((batch, *sample), channels)
         if min(sample) < 1 or (g.y.outputs, g.x.outputs) != (height, width):
             raise BadFormatError(
@@ -83,7 +62,26 @@ class Deconv(Conv):
             )
         return g
 
+    def output_for(self, g: Geometry, *inputs: Value) -> Value:
+        x, *source = inputs
+        return source[0].with_batch(x.shape[0]) if source else super().output_for(g, x)
+
+    def with_scaling(self, node: Node, scaling: Scaling) -> None:
+        return None  # The weights may belong to another layer.
+
+    def _untied_sample_shape(self, height: int, width: int) -> tuple[int, int, int]:
+        """Return the output's height, width and channels as the settings give them."""
+        if self.n_kernels is None:
+            raise ConfigError(f"{self} needs 'n_kernels', unless it is tied to a convolution.")
+        window, (extra_x, extra_y) = self._conv_geometry((1, 1, 1, 1), 1), self.checked("output_padding")
+        return (
+            self._size(window.y, height, extra_y),
+            self._size(window.x, width, extra_x),
+            self.checked("n_kernels"),
+        )
+
     def _size(self, axis: Axis, outputs: int, extra: int) -> int:
+        """Return the size that a convolution along `axis` reduces to `outputs`."""
         if self.padding == "same":
             return outputs * axis.stride
         return (outputs - 1) * axis.stride + axis.span - axis.before - axis.after + extra

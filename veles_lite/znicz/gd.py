@@ -3,39 +3,60 @@
 from collections.abc import Collection
 from typing import ClassVar
 
-from veles_lite.net.value import Value
-from veles_lite.znicz.all2all import dense_geometry
+from veles_lite.znicz.all2all import flat_geometry, last_axis_geometry
 from veles_lite.znicz.bases.filters import FilterGradient
 from veles_lite.znicz.compute.product.geometry import Geometry
 
-__all__ = ["GDRELU", "GDSigmoid", "GDSoftmax", "GDSoftplus", "GDStrictRELU", "GDTanh", "GradientDescent"]
+__all__ = [
+    "GDRELU",
+    "GDDense",
+    "GDSigmoid",
+    "GDSoftmax",
+    "GDSoftplus",
+    "GDStrictRELU",
+    "GDTanh",
+    "GradientDescent",
+]
 
 
 class GradientDescent(FilterGradient):
-    """Pairs with `All2All`."""
+    """The gradient unit of `All2All`."""
 
     MAPPING: ClassVar[str | Collection[str]] = ("all2all",)
-    FORWARD_ATTRS = (*FilterGradient.FORWARD_ATTRS, "is_transposed")
 
-    def _measure(self) -> Geometry:
-        return dense_geometry(
-            Value.of(self.input), self.weights.size // self.input.sample_size, self.is_transposed
-        )
+    #: The layer's setting, which linking replaces.
+    weights_transposed = False
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.weights_transposed
+
+    def geometry(self) -> Geometry:
+        outputs = self.weights.size // self.input.sample_size
+        return flat_geometry(self.input.shape, outputs, self.is_transposed)
 
 
 class GDTanh(GradientDescent):
+    """The gradient unit of `All2AllTanh`."""
+
     MAPPING, ACTIVATION = ("all2all_tanh",), "tanh"
 
 
 class GDSigmoid(GradientDescent):
+    """The gradient unit of `All2AllSigmoid`."""
+
     MAPPING, ACTIVATION = ("all2all_sigmoid",), "sigmoid"
 
 
 class GDRELU(GradientDescent):
+    """The gradient unit of `All2AllRELU`."""
+
     MAPPING, ACTIVATION = ("all2all_relu", "all2all_str"), "relu"
 
 
 class GDSoftplus(GradientDescent):
+    """The gradient unit of `All2AllSoftplus`."""
+
     MAPPING, ACTIVATION = ("all2all_softplus",), "softplus"
 
 
@@ -43,6 +64,18 @@ GDStrictRELU = GDRELU
 
 
 class GDSoftmax(GradientDescent):
-    """Takes `err_output` as the gradient at the logits, which is what the softmax evaluator gives."""
+    """The gradient unit of `All2AllSoftmax`. Its `err_output` is the gradient at the logits.
+
+    That is the gradient which the softmax evaluator gives.
+    """
 
     MAPPING = ("softmax",)
+
+
+class GDDense(FilterGradient):
+    """The gradient unit of `Dense`."""
+
+    MAPPING = "dense"
+
+    def geometry(self) -> Geometry:
+        return last_axis_geometry(self.input.shape, len(self.weights))

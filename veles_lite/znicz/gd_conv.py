@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any, ClassVar
 
-from veles_lite.net.layer import inherited_traits
-from veles_lite.workflow import Workflow
+from veles_lite.net.value import Value
 from veles_lite.znicz.bases.filters import FilterGradient
 from veles_lite.znicz.compute.product.geometry import Geometry
-from veles_lite.znicz.conv import CONV_ATTRS, ConvSettings
-from veles_lite.znicz.forward_base import image_shape
+from veles_lite.znicz.conv import Conv, Conv1D, ConvWindow, sequence_geometry
 
 __all__ = [
+    "GDConv1D",
     "GDRELUConv",
     "GDSigmoidConv",
     "GDSoftplusConv",
@@ -22,35 +21,48 @@ __all__ = [
 ]
 
 
-class GradientDescentConv(FilterGradient, ConvSettings):
-    """Pairs with `Conv`, whose window it takes through `link_forward` or `link_conv_attrs`."""
+class GradientDescentConv(FilterGradient, ConvWindow):
+    """The gradient unit of `Conv`. It gets the window through `link_forward` or `link_conv_attrs`."""
 
     MAPPING: ClassVar[str | Collection[str]] = ("conv",)
-    TRAITS = inherited_traits()
-    FORWARD_ATTRS = (*FilterGradient.FORWARD_ATTRS, *CONV_ATTRS)
+    LAYER: ClassVar[Any] = Conv
 
-    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
-        super().__init__(workflow, **kwargs)
-        self.demand("n_kernels", "kx", "ky")
-
-    def _measure(self) -> Geometry:
-        return self._conv_geometry(image_shape(self, self.input), self._kernel_count())
+    def geometry(self) -> Geometry:
+        return self._conv_geometry(Value.of(self.input).as_images(self), self.checked("n_kernels"))
 
 
 class GDTanhConv(GradientDescentConv):
+    """The gradient unit of `ConvTanh`."""
+
     MAPPING, ACTIVATION = ("conv_tanh",), "tanh"
 
 
 class GDSigmoidConv(GradientDescentConv):
+    """The gradient unit of `ConvSigmoid`."""
+
     MAPPING, ACTIVATION = ("conv_sigmoid",), "sigmoid"
 
 
 class GDRELUConv(GradientDescentConv):
+    """The gradient unit of `ConvRELU`."""
+
     MAPPING, ACTIVATION = ("conv_relu", "conv_str"), "relu"
 
 
 class GDSoftplusConv(GradientDescentConv):
+    """The gradient unit of `ConvSoftplus`."""
+
     MAPPING, ACTIVATION = ("conv_softplus",), "softplus"
 
 
 GDStrictRELUConv = GDRELUConv
+
+
+class GDConv1D(FilterGradient):
+    """The gradient unit of `Conv1D`."""
+
+    MAPPING = "conv1d"
+    LAYER = Conv1D
+
+    def geometry(self) -> Geometry:
+        return sequence_geometry(self, Value.of(self.input))

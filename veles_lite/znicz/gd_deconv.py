@@ -2,30 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from veles_lite.net.layer import inherited_traits
-from veles_lite.workflow import Workflow
+from veles_lite.net.value import Value
 from veles_lite.znicz.compute.product.geometry import Geometry
-from veles_lite.znicz.forward_base import image_shape
+from veles_lite.znicz.deconv import Deconv
 from veles_lite.znicz.gd_conv import GradientDescentConv
 
 __all__ = ["GDDeconv"]
 
 
 class GDDeconv(GradientDescentConv):
-    """Pairs with `Deconv`."""
+    """The gradient unit of `Deconv`."""
 
     MAPPING = ("deconv",)
-    TRAITS = inherited_traits()
+    LAYER = Deconv
     is_transposed = True
 
-    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
-        super().__init__(workflow, **kwargs)
-        self.undemand("n_kernels")
-
-    def _measure(self) -> Geometry:
-        shape = image_shape(self, self.output or self.err_output)
-        g = self._conv_geometry(shape, image_shape(self, self.input)[-1])
+    def geometry(self) -> Geometry:
+        images = Value.of(self.output or self.err_output).as_images(self)
+        g = self._conv_geometry(images, Value.of(self.input).as_images(self)[-1])
         self.require_size("input", g.output_shape)
         return g

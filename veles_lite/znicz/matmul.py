@@ -5,47 +5,29 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from zope.interface import implementer
-
-from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
-from veles_lite.backends import Device
 from veles_lite.error import ConfigError
 from veles_lite.memory import Array
 from veles_lite.net.layer import Shapes, inherited_traits
 from veles_lite.net.onnx import Builder, Port, natural
 from veles_lite.net.value import Value
-from veles_lite.workflow import Workflow
-from veles_lite.znicz.compute.product.matrices import Product, Stack
+from veles_lite.settings import boolean, setting
+from veles_lite.znicz.compute.product.direct import Product, Stack
 from veles_lite.znicz.joins import GDJoin, Join
 
+__all__ = ["GDMatMul", "MatMul"]
 
-@implementer(IOpenCLUnit, INumpyUnit)
+
 class MatMul(Join):
-    """``a @ b`` over the last two axes of two inputs. The other axes of their samples broadcast."""
+    """The product ``a @ b`` of two inputs over their last two axes, like ``torch.matmul``.
+
+    Both inputs have the batch first. The other axes of their samples broadcast.
+    """
 
     MAPPING = "matmul"
     TRAITS = inherited_traits(backward_reads=("input",))
 
-    def __init__(
-        self,
-        workflow: Workflow | None,
-        *,
-        transpose_a: bool = False,
-        transpose_b: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(workflow, **kwargs)
-        for name, value in (("transpose_a", transpose_a), ("transpose_b", transpose_b)):
-            if value not in (False, True):
-                raise ConfigError(f"{name!r} of {self} is True or False, not {value!r}.")
-        self.transpose_a, self.transpose_b = bool(transpose_a), bool(transpose_b)
-
-    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        if super().initialize(device=device, **kwargs):
-            return True
-        self.allocate_output()
-        self._product_ = Product(*_stacks(self, self.inputs), self.output.shape)
-        return None
+    transpose_a: bool = setting(False, "Whether the first input's last two axes are swapped first.", boolean)
+    transpose_b: bool = setting(False, "Whether the second input's last two axes are swapped first.", boolean)
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         self._require("whose samples have two axes or more", min(len(x.shape) for x in inputs) > 2, inputs)
@@ -55,6 +37,9 @@ class MatMul(Join):
         fit = a.shape[0] == b.shape[0] and all(min(pair) in (1, max(pair)) for pair in pairs)
         self._require("whose sizes before the last two are equal or 1", fit, inputs)
         return inputs[0].channels_last((*map(max, pairs), a.rows, b.columns)), {}
+
+    def allocate_arrays(self, shapes: Shapes) -> None:
+        self._product_ = Product(*_stacks(self, self.inputs), self.output.shape)
 
     def numpy_run(self) -> None:
         self.output.assign(self._product_.by_numpy(*(array.mem for array in self.inputs)))
@@ -83,13 +68,11 @@ class MatMul(Join):
         return self.output_port(graph.node("MatMul", *map(operand, inputs, _stacks(self, self.inputs))))
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
 class GDMatMul(GDJoin):
-    """Each input's gradient is a product of the errors and the other input."""
+    """The gradient unit of `MatMul`. Each input's gradient is a product of the errors and the other input."""
 
     MAPPING = "matmul"
     TRAITS = inherited_traits()
-    FORWARD_ATTRS = ("transpose_a", "transpose_b")
 
     transpose_a: bool
     transpose_b: bool
@@ -111,7 +94,7 @@ class GDMatMul(GDJoin):
         return sum(product.flops for product, *_ in products), sum(sizes)
 
     def _products(self) -> Iterator[tuple[Product, Array, Array, Array]]:
-        """Each with the arrays that it reads, and the one that it writes."""
+        """Yield the product for each input's gradient, with its two operands and its result."""
         if not self.need_err_input:
             return
         (a, b), errors = _stacks(self, self.inputs), Stack(self.output.shape)
@@ -120,14 +103,14 @@ class GDMatMul(GDJoin):
             [(a.transposed(), self.inputs[0]), (errors, self.err_output)],
         )
         for own, pair, result in zip((a, b), factors, self.err_inputs, strict=True):
-            if own.is_transposed:
+            if own.is_transposed:  # The gradient is stored transposed too, and (x @ y).T = y.T @ x.T.
                 pair = [(stack.transposed(), array) for stack, array in reversed(pair)]
             (left, left_array), (right, right_array) = pair
             yield Product(left, right, own.shape), left_array, right_array, result
 
 
 def _stacks(unit: MatMul | GDMatMul, inputs: Sequence[Array | Value]) -> tuple[Stack, Stack]:
-    """Both inputs at one rank."""
+    """Return both inputs as stacks of one rank. The shorter shape gets axes of size 1 after the batch."""
     rank = max(len(x.shape) for x in inputs)
     a, b = ((x.shape[0], *(1,) * (rank - len(x.shape)), *x.shape[1:]) for x in inputs)
     return Stack(a, unit.transpose_a), Stack(b, unit.transpose_b)

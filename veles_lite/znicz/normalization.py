@@ -6,77 +6,61 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from zope.interface import implementer
 
-from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
-from veles_lite.backends import Device
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.net.layer import Shapes, Traits
 from veles_lite.net.onnx import Builder, Port, natural
 from veles_lite.net.value import Value
-from veles_lite.support.ranges import require_number
+from veles_lite.settings import integer, number, setting
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.compute.rows import channels_of
-from veles_lite.znicz.forward_base import Forward, whole_numbers
+from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
 __all__ = ["LRNormalizerBackward", "LRNormalizerForward"]
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
 class LRNormalizerForward(Forward):
-    """Local response normalisation: ``input * bases ** -beta``.
+    """Local response normalisation across channels: ``output = input * bases ** -beta``.
 
-    A base is `k` plus `alpha` times the squares within ``n // 2`` channels.
+    A value's base is `k` plus `alpha` times the sum of the squares in a window of channels around it. Unlike
+    ``torch.nn.LocalResponseNorm``, the layer does not divide `alpha` by the window's size.
     """
 
     MAPPING = "norm"
     TRAITS = Traits(static=True)
 
-    def __init__(
-        self,
-        workflow: Workflow | None,
-        *,
-        alpha: float = 1e-4,
-        beta: float = 0.75,
-        k: float = 2,
-        n: int = 5,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(workflow, **kwargs)
-        require_number(self, "alpha", alpha)
-        require_number(self, "beta", beta)
-        require_number(self, "k", k, above=True)
-        self.alpha, self.beta, self.k = float(alpha), float(beta), float(k)
-        (self.n,) = whole_numbers(self, "n", n, 1, 1)
-        self.bases = Array(shallow_pickle=True)
+    alpha: float = setting(1e-4, "The factor of the sum of squares.", number(0))
+    beta: float = setting(0.75, "The exponent.", number(0))
+    k: float = setting(2.0, "The number that is added to the scaled sum of squares.", number(0, above=True))
+    n: int = setting(5, "The size of the window, which reaches n // 2 channels to either side.", integer(1))
 
-    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        if super().initialize(device=device, **kwargs):
-            return True
-        self.allocate_output()
-        self.allocate("bases", self.input.shape, self.input.dtype)
-        return None
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
+        super().__init__(workflow, **kwargs)
+        self.bases = Array(shallow_pickle=True)
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         return inputs[0], {}
+
+    def allocate_arrays(self, shapes: Shapes) -> None:
+        self.allocate("bases", self.input.shape, self.input.dtype)
 
     def numpy_run(self) -> None:
         self.bases.assign(self.k + self.alpha * _window_sums(self, self.input.mem**2))
         self.output.assign(self.input.mem * self.bases.mem**-self.beta)
 
     def ocl_init(self) -> None:
-        self.normalise_ = _kernel(self, "lrn_forward")
+        self._normalise_ = _kernel(self, "lrn_forward")
 
     def ocl_run(self) -> None:
-        self.normalise_(self.input, self.bases, self.output, self.alpha, self.beta, self.k)
+        self._normalise_(self.input, self.bases, self.output, self.alpha, self.beta, self.k)
 
     def work(self) -> tuple[int, int]:
         return 0, 3 * self.input.nbytes
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
-        # Runtimes limit the operator LRN to images and positive constants; a convolution is not limited.
+        # Runtimes accept LRN only for images and positive constants, so a convolution sums the squares.
         node, reach, name = graph.node, self.n // 2, natural(graph, x)
         squares = node("Reshape", node("Mul", name, name), [-1, 1, channels_of(self.input)])
         bases = node(
@@ -87,13 +71,11 @@ class LRNormalizerForward(Forward):
         )
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
 class LRNormalizerBackward(GradientDescentBase):
-    """The gradient of `LRNormalizerForward`."""
+    """The gradient unit of `LRNormalizerForward`."""
 
     MAPPING = "norm"
     TRAITS = Traits(static=True)
-    FORWARD_ATTRS = ("alpha", "beta", "n", "bases")
 
     alpha: float
     beta: float
@@ -102,33 +84,36 @@ class LRNormalizerBackward(GradientDescentBase):
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
-        self.demand("output", *self.FORWARD_ATTRS)
+        self.demand("output", "alpha", "beta", "n", "bases")
 
     def numpy_run(self) -> None:
         if self.need_err_input:
             errors, bases = self.err_output.mem.reshape(self.input.shape), self.bases.mem
-            pull = _window_sums(self, errors * self.output.mem / bases)
+            # Each input is also part of its neighbours' bases.
+            through_bases = _window_sums(self, errors * self.output.mem / bases)
             self.err_input.assign(
-                errors * bases**-self.beta - 2 * self.alpha * self.beta * self.input.mem * pull
+                errors * bases**-self.beta - 2 * self.alpha * self.beta * self.input.mem * through_bases
             )
 
     def ocl_init(self) -> None:
-        self.propagate_ = _kernel(self, "lrn_backward")
+        self._propagate_ = _kernel(self, "lrn_backward")
 
     def ocl_run(self) -> None:
         if self.need_err_input:
             arrays = self.input, self.bases, self.output, self.err_output, self.err_input
-            self.propagate_(*arrays, self.alpha, self.beta)
+            self._propagate_(*arrays, self.alpha, self.beta)
 
     def work(self) -> tuple[int, int]:
         return 0, 5 * self.err_input.nbytes
 
 
 def _reach(unit: LRNormalizerForward | LRNormalizerBackward) -> int:
+    """Return how many channels the window reaches to either side."""
     return min(unit.n // 2, channels_of(unit.input) - 1)
 
 
 def _window_sums(unit: LRNormalizerForward | LRNormalizerBackward, values: np.ndarray) -> np.ndarray:
+    """Return the sum of `values` over the window of channels around each one."""
     reach = _reach(unit)
     padded = np.pad(values.reshape(-1, channels_of(unit.input)), ((0, 0), (reach, reach)))
     return sliding_window_view(padded, 2 * reach + 1, axis=1).sum(-1).reshape(values.shape)

@@ -25,7 +25,7 @@ from veles_lite.settings import DEMANDED, boolean, one_of, setting
 from veles_lite.znicz.bases.filters import PassRunner
 from veles_lite.znicz.compute.formula.producers import Producer
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
-from veles_lite.znicz.compute.product.stages import Task, parts_adder
+from veles_lite.znicz.compute.product.task import Task, parts_adder
 from veles_lite.znicz.compute.recurrence import (
     GRU_CELL,
     LSTM_CELL,
@@ -169,7 +169,7 @@ class Recurrent(Join, _RecurrentUnit):
 
     def ocl_init(self) -> None:
         super().ocl_init()
-        (task,) = self._tasks()
+        (task,) = self.tasks()
         self._kernels_ = [DirectionKernel(task, each, is_backward=False) for each in self.directions_]
         self._gates_ = None if self.traces_ else task.shared_scratch("gates", *task.result_shape)
 
@@ -251,7 +251,7 @@ class Recurrent(Join, _RecurrentUnit):
             allocate("gates", self.CELL.gates * units), allocate("memory", units), allocate("earlier", units)
         )
 
-    def _tasks(self) -> list[Task]:
+    def tasks(self) -> list[Task]:
         return [self._product("forward")]
 
 
@@ -346,10 +346,10 @@ class GDRecurrent(GDJoin, _RecurrentUnit):
                 self._passes_["transposed"](deltas, own.weights, None, target, addend)
 
     def work(self) -> tuple[int, int]:
-        products = [self._product("forward", of_state=True), *self._tasks()]
+        products = [self._product("forward", of_state=True), *self.tasks()]
         return len(self.directions_) * sum(task.geometry.flops for task in products), super().work()[1]
 
-    def _tasks(self) -> list[Task]:
+    def tasks(self) -> list[Task]:
         tasks = []
         if self.need_gradient_weights:
             tasks += [self._product("gradient"), self._product("gradient", of_state=True)]

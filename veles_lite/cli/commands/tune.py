@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from veles_lite.runs.job import Job
     from veles_lite.znicz.bases.filters import PassRunner
-    from veles_lite.znicz.compute.product import tuning
+    from veles_lite.znicz.compute.product import passes
 
     if arguments.backend == "numpy":
         raise ConfigError("The NumPy backend has no kernels to tune.")
@@ -39,11 +39,11 @@ def run(arguments: argparse.Namespace) -> int:
     tuned = set()
     layers = (unit for unit in job.workflow.walk() if isinstance(unit, PassRunner))
     for unit in (unit for unit in layers if unit.device is job.device):
-        for task in unit._tasks():
+        for task in unit.tasks():
             if (key := (task.kind, task.geometry, task.operand)) in tuned:
                 continue
             tuned.add(key)
-            outcome = tuning.tune(task, tuning.shortlist(task, unit.algorithm, arguments.candidates))
+            outcome = passes.tune(task, passes.shortlist(task, unit.algorithm, arguments.candidates))
             if outcome.winner is None:
                 raise DeviceError(
                     f"No kernel computes the {task.kind} pass of {unit} right on {unit.device}."

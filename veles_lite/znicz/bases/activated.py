@@ -1,21 +1,41 @@
-"""What the layers share that apply an activation function as they store their output."""
+"""The base of layers that apply an activation function as they store their output."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
+from typing import Any, ClassVar
 
 from veles_lite.net.layer import Settings
 from veles_lite.net.node import Node
 from veles_lite.net.onnx import Builder, Port
+from veles_lite.settings import setting
+from veles_lite.workflow import Workflow
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.compute.formula.onnx import as_onnx
 from veles_lite.znicz.forward_base import Forward
 
+__all__ = ["Activated"]
+
 
 class Activated(Forward):
-    """A layer with the keywords ``activation``, ``alpha`` and ``beta``."""
+    """The base of layers with a fused activation function, which saves a pass over their output.
 
-    activation: Activation
+    The constructor turns the setting `activation` into an `Activation`, which includes the constants.
+    """
+
+    #: The name of the function that the class applies unless it is given another.
+    ACTIVATION: ClassVar[str] = "linear"
+
+    activation: Activation = setting(
+        None, "The name of a fused activation function, in place of the type's own."
+    )
+    alpha: float | None = setting(None, "The first constant of the activation function, if it has one.")
+    beta: float | None = setting(None, "The second constant of the activation function, if it has one.")
+
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
+        super().__init__(workflow, **kwargs)
+        name: Any = self.activation or self.ACTIVATION
+        self.activation = Activation.in_a_store(name, self.alpha, self.beta)
 
     def attribute_settings(self) -> Settings:
         return super().attribute_settings() | self.activation.settings
@@ -30,6 +50,7 @@ class Activated(Forward):
         return Activation(activation["activation"]).is_fusable
 
     def _activated(self, graph: Builder, x: Port) -> Port:
+        """Add the activation function of `x` to an ONNX graph."""
         return x._replace(
             name=as_onnx(graph, self.activation.term, {"x": x.name, **self.activation.constants})
         )

@@ -1,106 +1,99 @@
-"""What the normalisations of single samples share. They differ in which values go together."""
+"""The bases of the normalisations of single samples, with their definition in NumPy."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from zope.interface import implementer
 
-from veles_lite.accelerated_units import INumpyUnit, IOpenCLUnit
-from veles_lite.backends import Device
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.net.layer import Shapes, Traits, inherited_traits
 from veles_lite.net.onnx import Builder, Port, natural
 from veles_lite.net.value import Value
-from veles_lite.support.ranges import require_number
+from veles_lite.settings import boolean, number, setting
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.compute.lines import GradientAfterKernels
 from veles_lite.znicz.forward_base import Forward
 
 
 class Grouping(NamedTuple):
-    """With samples seen in `shape`, the values that differ in `axes` alone are standardised together."""
+    """Which values of a sample share their statistics."""
 
+    #: The shape in which a sample is seen.
     shape: tuple[int, ...]
-    #: Counted from the end.
+    #: The axes of that shape over which statistics are taken, counted from the end.
     axes: tuple[int, ...]
+    #: The shape of the weights and of the bias.
     parameter_shape: tuple[int, ...]
-    #: Whether the mean is taken away.
+    #: Whether the mean is subtracted.
     centres: bool = True
 
     def mean(self, values: np.ndarray) -> np.ndarray:
+        """Return the mean of each group."""
         return values.mean(self.axes, np.float64, keepdims=True)
 
     def standardised(self, x: Array, epsilon: float) -> tuple[np.ndarray, np.ndarray]:
-        """`x` in groups and standardised, and 1 over the deviation of each group."""
+        """Return `x` with each group standardised, and 1 over each group's standard deviation."""
         values = x.mem.reshape(-1, *self.shape)
         values = values - self.mean(values) if self.centres else values
         inverse = 1 / np.sqrt(self.mean(values * values) + epsilon)
         return values * inverse, inverse
 
     def by_parameter(self, values: np.ndarray) -> np.ndarray:
+        """Return `values` in a shape that broadcasts with the weights and the bias."""
         return values.reshape(-1, *self.parameter_shape)
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
 class SampleNorm(Forward):
-    """``(input - mean) / sqrt(variance + epsilon) * weights + bias``, alike in training and outside it."""
+    """Computes ``(input - mean) / sqrt(variance + epsilon) * weights + bias`` within each sample.
+
+    A subclass implements `grouping_for`, ``ocl_init`` and ``ocl_run``.
+    """
 
     TRAITS = Traits(static=True, backward_reads=("input",))
 
-    #: Whether the last run took its statistics from the input.
-    _is_measured = True
+    epsilon: float = setting(1e-5, "The number that is added to the variance.", number(0, above=True))
+    include_weights: bool = setting(True, "Whether the layer has a learned scale.", boolean)
+    weights_filling = "constant"
 
-    def __init__(
-        self,
-        workflow: Workflow | None,
-        *,
-        epsilon: float = 1e-5,
-        include_weights: bool = True,
-        weights_filling: str = "constant",
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(workflow, weights_filling=weights_filling, **kwargs)
-        require_number(self, "epsilon", epsilon, above=True)
-        self.epsilon, self.include_weights = float(epsilon), include_weights
-        self._grouping = Grouping((), (), ())
-        #: The means and 1 / deviations that the kernels hand to the backward pass.
-        self._statistics = Array(shallow_pickle=True)
+    def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
+        super().__init__(workflow, **kwargs)
+        self.grouping = Grouping((), (), ())
+        #: The means and inverse standard deviations, which the kernels hand on to the backward pass.
+        self.statistics = Array(shallow_pickle=True)
+        #: Whether the last run took its statistics from the input.
+        self.is_measured = True
 
-    def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        if super().initialize(device=device, **kwargs):
-            return True
-        self._grouping = self._grouping_of(Value.of(self.input))
-        shape = self._grouping.parameter_shape
-        if self.include_weights:
-            scale = 1 if self.weights_stddev is None else self.weights_stddev
-            self.allocate_parameter("weights", shape, self.weights_filling, scale)
-        else:
-            self.weights.reset()
-        self.allocate_bias(*shape)
-        self.allocate_output()
-        return None
+    def grouping_for(self, x: Value) -> Grouping:
+        """Return which values of the input `x` are normalised together."""
+        raise NotImplementedError
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
-        shape = self._grouping_of(inputs[0]).parameter_shape
-        wanted = {"weights": self.include_weights, "bias": self.include_bias}
-        return inputs[0], {name: shape for name in wanted if wanted[name]}
+        shape = self.grouping_for(inputs[0]).parameter_shape
+        included = {"weights": self.include_weights, "bias": self.include_bias}
+        return inputs[0], {name: shape for name in included if included[name]}
+
+    def allocate_arrays(self, shapes: Shapes) -> None:
+        self.grouping = self.grouping_for(Value.of(self.input))
+        if self.include_weights:
+            scale = 1 if self.weights_stddev is None else self.weights_stddev
+            self.allocate_parameter("weights", shapes["weights"], self.weights_filling, scale)
+        else:
+            self.weights.reset()
+        self.allocate_bias(*self.grouping.parameter_shape)
 
     def numpy_run(self) -> None:
-        y = self._grouping.by_parameter(self._grouping.standardised(self.input, self.epsilon)[0])
+        y = self.grouping.by_parameter(self.grouping.standardised(self.input, self.epsilon)[0])
         y = y * self.weights.mem if self.weights else y
         self.output.assign((y + self.bias.mem if self.bias else y).reshape(self.output.shape))
 
-    def _grouping_of(self, value: Value) -> Grouping:
-        raise NotImplementedError
-
     def recompute(self) -> None:
+        """Write the output again. A run changes nothing else, so it is simply repeated."""
         self._backend_run_()
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
-        shape, axes, _, centres = self._grouping
+        shape, axes, _, centres = self.grouping
         y = natural(graph, x, *shape)
         y = graph.node("Sub", y, graph.node("ReduceMean", y, axes=axes)) if centres else y
         variance = graph.node("ReduceMean", graph.node("Mul", y, y), axes=axes)
@@ -111,22 +104,23 @@ class SampleNorm(Forward):
         return self.output_port(y)
 
 
-@implementer(IOpenCLUnit, INumpyUnit)
 class GDSampleNorm(GradientAfterKernels):
+    """The base of the gradient units of `SampleNorm` layers."""
+
     TRAITS = inherited_traits(static=True)
-    FORWARD_ATTRS = ("_statistics",)
+    FORWARD_ATTRS: ClassVar[tuple[str, ...]] = ("statistics", "is_measured")
 
     epsilon: float
-    _grouping: Grouping
-    _statistics: Array
-    _is_measured = True
+    grouping: Grouping
+    statistics: Array
+    is_measured: bool
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
-        self.demand("epsilon", "_grouping")
+        self.demand("epsilon", "grouping")
 
     def numpy_run(self) -> None:
-        grouping, valid = self._grouping, self.current_batch_size
+        grouping, valid = self.grouping, self.current_batch_size
         standard, inverse = self._standardised()
         error = self.err_output.mem.reshape(standard.shape)
         for gradient, terms in ((self.gradient_bias, error), (self.gradient_weights, error * standard)):
@@ -136,18 +130,22 @@ class GDSampleNorm(GradientAfterKernels):
             return
         if self.weights:
             error = (grouping.by_parameter(error) * self.weights.mem).reshape(standard.shape)
-        if self._is_measured:
+        if self.is_measured:  # The statistics depend on the input too.
             offset = grouping.mean(error) if grouping.centres else 0
             error = error - (offset + standard * grouping.mean(error * standard))
         self.err_input.assign((error * inverse).reshape(self.input.shape))
 
-    def _standardised(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._grouping.standardised(self.input, self.epsilon)
-
     @property
-    def _learns(self) -> bool:
+    def _has_gradients(self) -> bool:
+        """Whether the unit computes the gradient of any parameter."""
         return bool(self.gradient_weights or self.gradient_bias)
 
+    def _standardised(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.grouping.standardised(self.input, self.epsilon)
+
     def _merging_kernel(self, length: int, count: int, width: int) -> Kernel:
-        """That of ``affine.cl``, from the program built last with `width`, for up to `count` parts."""
+        """Return the kernel that adds up to `count` partial gradients of `length` values each.
+
+        It comes from the program that was built last, whose vectors have `width` values.
+        """
         return self.get_kernel("merge_affine_gradients").in_teams(length // width, count).bind_last(length)

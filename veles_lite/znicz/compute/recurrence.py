@@ -12,7 +12,7 @@ import numpy as np
 
 from veles_lite.memory import Array
 from veles_lite.znicz.compute.product.candidates import register_blocks
-from veles_lite.znicz.compute.product.stages import Task, derived
+from veles_lite.znicz.compute.product.task import Task, derived
 
 #: What a layer can return, in the order of the kernels' ``ALL_STEPS``, ``LAST_HIDDEN`` and ``LAST_CELL``.
 RETURNS = ("all", "last", "cell")

@@ -1,7 +1,13 @@
-"""The three passes of a convolution, which also serve dense and transposed layers.
+"""The matrix product under convolutional, dense, matmul and recurrent layers.
 
-``forward`` maps images to outputs, ``transposed`` maps outputs back to images, and ``gradient`` maps
-images and output errors to the filters' gradient. `reference` defines them in NumPy; `passes` builds
-them from kernels, by the algorithm that `candidates` ranks first.
-`matrices` puts the product of two values on the same kernels.
+A convolution has three *passes*. ``forward`` maps images to outputs. ``transposed`` maps outputs back to
+images, which gives the input's gradient. ``gradient`` maps images and output errors to the filters'
+gradient. A dense layer is a 1x1 convolution, and a transposed convolution swaps the first two passes.
+
+- `geometry` describes the shapes, and defines the passes in NumPy.
+- `task` describes one pass that a unit needs, and holds the packed copies of weights.
+- `candidates` ranks the ways to compute a pass. `passes` chooses one of them and builds it.
+- `direct`, `winograd` and `depthwise` are the algorithms.
+- `direct` writes a pass as tables of offsets (`index_maps`), which `product_cpu` or `product_gpu` runs.
+- `deltas` prepares the errors for the two backward passes.
 """

@@ -1,70 +1,176 @@
-"""The passes as one matrix product each. This serves every geometry on every device."""
+"""The direct algorithm, which computes a pass as one matrix product. It serves any shape on any device.
+
+The same kernels multiply stacks of matrices for the matmul layer.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
+import numpy as np
+
+from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.memory import Array
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.compute.product import index_maps, product_cpu, product_gpu
-from veles_lite.znicz.compute.product.index_maps import IndexMap
-from veles_lite.znicz.compute.product.stages import Choice, SplitSum, Task, staged
+from veles_lite.znicz.compute.product.candidates import candidates
+from veles_lite.znicz.compute.product.geometry import Geometry
+from veles_lite.znicz.compute.product.index_maps import Block, IndexMap
+from veles_lite.znicz.compute.product.task import (
+    Choice,
+    Launcher,
+    SplitSum,
+    Task,
+    staged,
+    staged_weights,
+    staged_with_padding,
+)
 
 
-def build_product(task: Task, product: IndexMap, choice: Choice) -> Callable[..., None]:
-    """A function of A, B, the bias or None, the addend or None, and C, which has a part for each split."""
-    return (product_cpu if task.device.profile == "cpu" else product_gpu).build(task, product, choice)
-
-
-def _in_parts(task: Task, index_map: IndexMap, choice: Choice) -> Callable[..., None]:
-    """The same, where the launch that adds up the parts also ends the sum."""
-    product = build_product(dataclasses.replace(task, activation=Activation()), index_map, choice)
-    *_, channels = task.result_shape
-    total = SplitSum(task, choice.splits, math.prod(task.result_shape), channels, activation=task.activation)
-
-    def run(a: Array, b: Array, bias: Array | None, addend: Array | None, result: Array) -> None:
-        product(a, b, None, None, total.target(result))
-        total.finish(result, bias, addend)
-
-    return run
-
-
-def forward(task: Task, choice: Choice) -> Callable[..., None]:
-    g = task.geometry
-    is_forward = task.kind == "forward"
-    stage, filters = (
-        staged(task, g.input_shape if is_forward else g.output_shape),
-        staged(task, g.weights_shape),
-    )
+def build(task: Task, choice: Choice) -> Launcher:
+    """Build the forward or the transposed pass."""
+    g, is_forward = task.geometry, task.kind == "forward"
+    stage, filters = staged(task, g.input_shape if is_forward else g.output_shape), staged_weights(task)
     index_map = index_maps.forward(g) if is_forward else index_maps.transposed(g)
-    product = (build_product if choice.splits == 1 else _in_parts)(task, index_map, choice)
+    product = (_build_product if choice.splits == 1 else _build_split_product)(task, index_map, choice)
 
-    def run(
+    def launch(
         source: Array, weights: Array, bias: Array | None, result: Array, addend: Array | None = None
     ) -> None:
         product(stage(source), filters(weights), bias, addend, result)
 
-    return run
+    return launch
 
 
-transposed = forward
-
-
-def gradient(task: Task, choice: Choice) -> Callable[..., None]:
+def build_gradient(task: Task, choice: Choice) -> Launcher:
+    """Build the filters' gradient. The variant ``"thin"`` computes its transpose, with operands swapped."""
     g, is_thin = task.geometry, choice.algorithm == "thin"
     index_map = index_maps.thin_gradient(g.with_padding_included()) if is_thin else index_maps.gradient(g)
-    product = build_product(task, index_map, choice)
-    stage_images, stage_errors = (
-        staged(task, g.input_shape, g if is_thin else None),
-        staged(task, g.output_shape),
-    )
+    product = _build_product(task, index_map, choice)
+    stage_images = staged_with_padding(task) if is_thin else staged(task, g.input_shape)
+    stage_errors = staged(task, g.output_shape)
     total = SplitSum(task, choice.splits, g.filters * g.depth, g.filters if is_thin else 1)
 
-    def run(images: Array, errors: Array, result: Array) -> None:
+    def launch(images: Array, errors: Array, result: Array) -> None:
         images, errors = stage_images(images), stage_errors(errors)
-        product(*((images, errors) if is_thin else (errors, images)), None, None, total.target(result))
+        a, b = (images, errors) if is_thin else (errors, images)
+        product(a, b, None, None, total.target(result))
         total.finish(result)
 
-    return run
+    return launch
+
+
+def _build_product(task: Task, index_map: IndexMap, choice: Choice) -> Launcher:
+    """Return a function of A, B, the bias or None, the addend or None, and C. C has a part for each split."""
+    return (product_cpu if task.device.profile == "cpu" else product_gpu).build(task, index_map, choice)
+
+
+def _build_split_product(task: Task, index_map: IndexMap, choice: Choice) -> Launcher:
+    """Return the same function for a whole C: a second launch adds the parts, the bias and the addend."""
+    product = _build_product(dataclasses.replace(task, activation=Activation()), index_map, choice)
+    *_, channels = task.result_shape
+    total = SplitSum(task, choice.splits, math.prod(task.result_shape), channels, activation=task.activation)
+
+    def launch(a: Array, b: Array, bias: Array | None, addend: Array | None, result: Array) -> None:
+        product(a, b, None, None, total.target(result))
+        total.finish(result, bias, addend)
+
+    return launch
+
+
+class Stack(NamedTuple):
+    """The matrices in the last two axes of an array of `shape`, read as they are stored or transposed."""
+
+    shape: tuple[int, ...]
+    is_transposed: bool = False
+
+    @property
+    def rows(self) -> int:
+        return self.shape[-1 if self.is_transposed else -2]
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-2 if self.is_transposed else -1]
+
+    def transposed(self) -> Stack:
+        return Stack(self.shape, not self.is_transposed)
+
+    def view(self, values: np.ndarray) -> np.ndarray:
+        """Return the stored `values` as the matrices that they stand for."""
+        values = values.reshape(self.shape)
+        return values.swapaxes(-1, -2) if self.is_transposed else values
+
+
+class Product(NamedTuple):
+    """The batched product ``left @ right``, whose result has `shape`.
+
+    The leading axes broadcast. The products are then summed along those where `shape` has 1, which is what
+    the gradient of a broadcast operand needs.
+    """
+
+    left: Stack
+    right: Stack
+    shape: tuple[int, ...]
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self._leading_shape) * self.left.rows * self.left.columns * self.right.columns
+
+    def by_numpy(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        """Compute the product with NumPy."""
+        products = self.left.view(left) @ self.right.view(right)
+        return products.sum(self._summed_axes, keepdims=True) if self._summed_axes else products
+
+    def build(self, unit: AcceleratedUnit, dtype: np.dtype) -> Callable[[Array, Array, Array], None]:
+        """Build the kernel, and return a function of the two operands and the result."""
+        # The costs are those of a dense layer with a group for each matrix on the right.
+        count, (rows, columns) = math.prod(self.right.shape[:-2]), self.shape[-2:]
+        geometry = Geometry(rows, count * self.right.rows, count * columns, groups=count)
+        task = Task(unit, "forward", geometry, dtype)
+        # Without splits the sums run in one order on any device, so a snapshot need not record the choice.
+        choice = next(each for each in candidates(task) if each.algorithm == "direct" and each.splits == 1)
+        product = _build_product(task, self._index_map(), choice)
+        return lambda left, right, result: product(left, right, None, None, result)
+
+    @property
+    def _leading_shape(self) -> tuple[int, ...]:
+        return np.broadcast_shapes(self.left.shape[:-2], self.right.shape[:-2])
+
+    @property
+    def _summed_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis, size in enumerate(self._leading_shape) if self.shape[axis] < size)
+
+    def _factor_indices(self, stack: Stack) -> np.ndarray:
+        """Return a row for each matrix of a sample's result, with the indices of its factors in `stack`."""
+        indices = np.arange(math.prod(stack.shape[1:-2])).reshape(1, *stack.shape[1:-2])
+        indices = np.broadcast_to(indices, (1, *self._leading_shape[1:]))
+        by_result = np.moveaxis(indices, self._summed_axes, range(-len(self._summed_axes), 0))
+        return by_result.reshape(math.prod(self.shape[1:-2]), -1)
+
+    def _index_map(self) -> IndexMap:
+        """Return a map with a block for each matrix of one sample, which repeats for the other samples.
+
+        The steps of a block run on through all the pairs of matrices whose products are summed.
+        """
+        (rows, columns), depth = self.shape[-2:], self.left.columns
+        a_row, a_step = (1, rows) if self.left.is_transposed else (depth, 1)
+        a_size, b_size, c_size = rows * depth, depth * columns, rows * columns
+        a, b = self._factor_indices(self.left), self._factor_indices(self.right)
+        product = IndexMap(columns)
+        b_step, product.column_stride = (1, depth) if self.right.is_transposed else (columns, 1)
+        product.has_adjacent_rows = self.left.is_transposed
+        all_rows = product.rows.add(np.arange(rows) * a_row, np.arange(rows) * columns)
+        steps = product.steps.add(
+            a[0, :, None] * a_size + np.arange(depth) * a_step,
+            b[0, :, None] * b_size + np.arange(depth) * b_step,
+        )
+        product.blocks += [
+            Block(all_rows, [steps], i * a_size, j * b_size, k * c_size, group=j)
+            for k, (i, j) in enumerate(zip(a[:, 0].tolist(), b[:, 0].tolist(), strict=True))
+        ]
+        product.repeats = self.shape[0]
+        product.distances = (a.max() + 1) * a_size, (b.max() + 1) * b_size, len(a) * c_size
+        return product

@@ -1,7 +1,12 @@
-"""Each pass of a convolution as an index map onto the product of ``ocl/product/product_job.cl``.
+"""Writes each pass of a convolution as a matrix product ``C = A @ B``, without copying any operand.
 
-Pixels fall into classes by the taps that reach real cells from them: the interior, the edges, the corners
-and, in a strided transposed pass, the phases. Each class sums over the steps of its own taps alone.
+An *index map* says where the product's values lie in memory. Its table of *rows* has the offsets in A and
+in C of each row of the result. Its table of *steps* has the offsets in A and in B of each term of a sum.
+``product_job.cl`` gives the formula.
+
+Pixels fall into *classes* by which taps of their window lie inside the image: the interior, the edges, the
+corners and, in a strided transposed pass, each phase of the stride. A class sums over the steps of its own
+taps only, so padding needs neither arithmetic nor bounds checks.
 """
 
 from __future__ import annotations
@@ -15,12 +20,15 @@ import numpy as np
 
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
 
-#: So that a register block, of 8 rows at most, may run past the end of its rows.
+#: A register block has up to 8 rows, and may run past the end of its class by this many.
 _SPARE_ROWS = 7
 
 
 class Block(NamedTuple):
-    """A part of C: some rows of the table, each summing over the same runs of steps."""
+    """A part of C: some rows that all sum over the same runs of steps.
+
+    The bases are added to every offset in A, B and C. `group` selects the block's part of the bias.
+    """
 
     rows: range
     steps: list[range]
@@ -35,29 +43,30 @@ class IndexMap:
 
     def __init__(self, columns: int, sums_over_pixels: bool = False) -> None:
         self.columns = columns
-        #: True for a gradient: all blocks draw on one long table of steps.
+        #: Whether the steps are pixels, as in the filters' gradient, and so far outnumber the rows.
         self.sums_over_pixels = sums_over_pixels
         #: Whether the rows of A lie nearer to each other in memory than its steps.
         self.has_adjacent_rows = sums_over_pixels
-        #: How far apart the columns of B lie. Unless that is 1, its steps lie side by side.
+        #: How far apart the columns of B lie in memory. Unless that is 1, B's steps lie side by side.
         self.column_stride = 1
         self.rows, self.steps = _Table(_SPARE_ROWS), _Table()
         self.blocks: list[Block] = []
-        #: How often all blocks are taken, each time further on in A, B and C by these distances.
+        #: How many times all blocks are computed, and how far each repeat moves on in A, B and C.
         self.repeats, self.distances = 1, (0, 0, 0)
 
     def parts(self, count: int) -> list[range]:
-        """The steps of each of `count` partial sums."""
+        """Return the steps of each of `count` partial sums."""
         cuts = (self.steps.length * index // count for index in range(count + 1))
         return list(itertools.starmap(range, itertools.pairwise(cuts)))
 
 
 def within(runs: Iterable[range], bounds: range) -> list[range]:
+    """Return the parts of `runs` that lie within `bounds`."""
     return [cut for run in runs if (cut := range(max(run.start, bounds.start), min(run.stop, bounds.stop)))]
 
 
 def joined(runs: Iterable[range]) -> list[range]:
-    """The same steps in order, and in as few runs as can be."""
+    """Return the steps of `runs` in order, and in as few runs as possible."""
     result: list[range] = []
     for run in sorted(runs, key=lambda run: run.start):
         if result and run.start <= result[-1].stop:
@@ -68,20 +77,21 @@ def joined(runs: Iterable[range]) -> list[range]:
 
 
 class _Table:
-    """Pairs of offsets. The last of each part is repeated `spare` times."""
+    """A table of pairs of offsets. The last pair of each addition is repeated `spare` times."""
 
     def __init__(self, spare: int = 0) -> None:
         self._parts: list[np.ndarray] = []
         self.length, self._spare = 0, spare
 
     def add(self, first: np.ndarray, second: np.ndarray) -> range:
+        """Append pairs of offsets, and return their places in the table."""
         pairs, start = np.stack([first.ravel(), second.ravel()], axis=1).astype(np.int32), self.length
         self._parts += [pairs, pairs[-1:].repeat(self._spare, axis=0)]
         self.length += first.size + self._spare
         return range(start, start + first.size)
 
     def adjacent(self) -> int:
-        """How many of the first entries lie side by side in A."""
+        """Return how many of the first entries lie side by side in A."""
         return int(np.argmax(np.append(np.diff(self.array()[:-1, 0]), 0) != 1)) + 1
 
     def array(self) -> np.ndarray:
@@ -90,7 +100,10 @@ class _Table:
 
 
 class _Class(NamedTuple):
-    """Along one axis: each of `places` reads the cells at its anchor plus the reaches of `taps`."""
+    """A class of pixels along one axis.
+
+    Each of the `places` in the result reads the cells at its anchor plus the reach of each of the `taps`.
+    """
 
     places: np.ndarray
     anchors: np.ndarray
@@ -98,7 +111,7 @@ class _Class(NamedTuple):
 
 
 def forward(g: Geometry) -> IndexMap:
-    """A is the images, B the weights as they lie, and C the output."""
+    """Map the forward pass, in which A is the images, B the weights and C the output."""
     product = IndexMap(g.group_filters)
     product.column_stride = g.depth
     product.steps.add(_window(g, False) * g.channels + np.arange(g.group_channels), np.arange(g.depth))
@@ -113,7 +126,7 @@ def forward(g: Geometry) -> IndexMap:
 
 
 def transposed(g: Geometry) -> IndexMap:
-    """A is the outputs, B the weights as they lie, and C the images."""
+    """Map the transposed pass, in which A is the outputs, B the weights and C the images."""
     product = IndexMap(g.group_channels)
     filters, taps = np.arange(g.group_filters), np.arange(g.taps)[:, None]
     product.steps.add(_window(g, True) * g.filters + filters, taps * g.group_channels + filters * g.depth)
@@ -128,19 +141,19 @@ def transposed(g: Geometry) -> IndexMap:
 
 
 def class_sizes(g: Geometry, is_transposed: bool) -> list[tuple[int, int]]:
-    """The pixels and the taps of each class."""
+    """Return the number of pixels and the number of taps of each class."""
     pairs = itertools.product(_classes(g.y, is_transposed), _classes(g.x, is_transposed))
     return [(g.batch * len(y.places) * len(x.places), len(y.taps) * len(x.taps)) for y, x in pairs]
 
 
-def gradient_run(g: Geometry) -> int:
-    """How many taps of a filter row `gradient` takes as one run of columns."""
+def taps_per_gradient_block(g: Geometry) -> int:
+    """Return how many taps `gradient` takes as one block: a filter's whole row, if its cells are adjacent."""
     return g.x.taps if g.groups == g.x.dilation == 1 and g.x.padded == g.x.size else 1
 
 
 def gradient(g: Geometry) -> IndexMap:
-    """A is the errors, B the images, and C the weights' gradient. Columns are input channels."""
-    run = gradient_run(g)
+    """Map the filters' gradient, in which A is the errors and B the images. The columns are channels."""
+    run = taps_per_gradient_block(g)
     product = IndexMap(run * g.group_channels, sums_over_pixels=True)
     filters = np.arange(g.group_filters)
     rows = product.rows.add(filters, filters * g.depth)
@@ -158,9 +171,9 @@ def gradient(g: Geometry) -> IndexMap:
 
 
 def thin_gradient(g: Geometry) -> IndexMap:
-    """For images with too few channels to fill a vector, and no padding. Columns are filters.
+    """Map the filters' gradient for images that have no padding and too few channels to fill a vector.
 
-    A is the images, B the errors, and C the transpose of the weights' gradient.
+    A is the images, B the errors, and C the transpose of the gradient. The columns are filters.
     """
     product = IndexMap(g.group_filters, sums_over_pixels=True)
     ((_, _, image_pixels, output_pixels),) = _pixel_classes(g, is_transposed=False)
@@ -175,46 +188,48 @@ def thin_gradient(g: Geometry) -> IndexMap:
 
 
 def _reaches(axis: Axis, is_transposed: bool) -> np.ndarray:
-    """How far from a place's anchor each tap reads."""
+    """Return how far from a pixel's anchor each tap reads."""
     reaches = np.arange(axis.taps) * axis.dilation
     return -(reaches // axis.stride) if is_transposed else reaches
 
 
 def _classes(axis: Axis, is_transposed: bool) -> list[_Class]:
+    """Group the result's places along an axis by which of their taps read inside the source."""
     if is_transposed:
         anchors, phases = np.divmod(np.arange(axis.size) + axis.before, axis.stride)
         is_met = phases[:, None] == _reaches(axis, False) % axis.stride
     else:
         anchors, is_met = np.arange(axis.outputs) * axis.stride - axis.before, np.array(True)
     cells = anchors[:, None] + _reaches(axis, is_transposed)
-    real = is_met & (cells >= 0) & (cells < (axis.outputs if is_transposed else axis.size))
+    inside = is_met & (cells >= 0) & (cells < (axis.outputs if is_transposed else axis.size))
     members: dict[bytes, list[int]] = defaultdict(list)
-    for place, pattern in enumerate(real):
+    for place, pattern in enumerate(inside):
         members[pattern.tobytes()].append(place)
-    return [_Class(at, anchors[at], np.flatnonzero(real[at[0]])) for at in map(np.array, members.values())]
+    return [_Class(at, anchors[at], np.flatnonzero(inside[at[0]])) for at in map(np.array, members.values())]
 
 
 def _pixel_classes(
     g: Geometry, is_transposed: bool
 ) -> Iterator[tuple[_Class, _Class, np.ndarray, np.ndarray]]:
-    """Each pair of classes, with its pixels' numbers in the array that is read and in the one written."""
+    """Yield each pair of a y and an x class, with its pixels' indices in the source and in the result."""
     shapes = [g.input_shape[1:3], g.output_shape[1:3]]
     read, written = reversed(shapes) if is_transposed else shapes
     images = np.arange(g.batch)[:, None, None]
 
-    def numbers(shape: tuple[int, ...], ys: np.ndarray, xs: np.ndarray) -> np.ndarray:
+    def indices(shape: tuple[int, ...], ys: np.ndarray, xs: np.ndarray) -> np.ndarray:
         return (images * shape[0] + ys[:, None]) * shape[1] + xs
 
     for y, x in itertools.product(_classes(g.y, is_transposed), _classes(g.x, is_transposed)):
-        yield y, x, numbers(read, y.anchors, x.anchors), numbers(written, y.places, x.places)
+        yield y, x, indices(read, y.anchors, x.anchors), indices(written, y.places, x.places)
 
 
 def _window(g: Geometry, is_transposed: bool) -> np.ndarray:
-    """A column: how many pixels from the anchor each tap reads."""
+    """Return a column that says, for each tap, how many pixels from the anchor it reads."""
     line = g.x.outputs if is_transposed else g.x.size
     return (_reaches(g.y, is_transposed)[:, None] * line + _reaches(g.x, is_transposed)).reshape(-1, 1)
 
 
-def _steps_of_taps(g: Geometry, y: _Class, x: _Class, each: int) -> list[range]:
+def _steps_of_taps(g: Geometry, y: _Class, x: _Class, channels: int) -> list[range]:
+    """Return the steps that a class of pixels sums over, where each tap has a step for each channel."""
     taps = (y.taps[:, None] * g.x.taps + x.taps).ravel().tolist()
-    return joined(range(tap * each, (tap + 1) * each) for tap in taps)
+    return joined(range(tap * channels, (tap + 1) * channels) for tap in taps)

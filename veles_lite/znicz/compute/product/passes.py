@@ -1,4 +1,4 @@
-"""Picks how each pass is computed, and builds it."""
+"""Chooses how each pass is computed, builds it, and tunes the choice by timing the candidates."""
 
 from __future__ import annotations
 
@@ -7,51 +7,68 @@ import dataclasses
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Mapping
+import time
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from veles_lite.error import ConfigError
+from veles_lite.memory import Array
 from veles_lite.support.files import cache_folder, replacing
 from veles_lite.znicz.compute.product import depthwise, direct, winograd
-from veles_lite.znicz.compute.product.candidates import candidates
-from veles_lite.znicz.compute.product.gpu_tiles import MOST_SPLITS
-from veles_lite.znicz.compute.product.stages import Choice, Task
+from veles_lite.znicz.compute.product.candidates import MOST_GPU_SPLITS, candidates
+from veles_lite.znicz.compute.product.task import Choice, Launcher, Task
 
-_MODULES = {
+#: The module that implements each algorithm.
+ALGORITHMS = {
     "direct": direct,
     "thin": direct,
     "winograd": winograd,
     "overlap": winograd,
     "depthwise": depthwise,
 }
-#: Algorithms for one pass alone: that pass, and what the others then use.
+#: These algorithms serve a single pass. Each maps to that pass, and to the algorithm for the other two.
 _VARIANTS = {"thin": ("gradient", "direct"), "overlap": ("transposed", "winograd")}
 
+#: How far a tuned kernel's result may be from NumPy's, as a share of the largest value.
+_TOLERANCE = {"float32": 1e-4, "float64": 1e-10}
+_TUNING_ROUNDS, _ROUND_SECONDS = 7, 0.005
+#: A rival has to beat the default by more than timings swing.
+_DEFAULT_ADVANTAGE = 0.97
 
-def build(task: Task, choice: Choice) -> Callable[..., None]:
-    """A function of (source, weights, bias or None, result); for a gradient, of (images, errors, result)."""
-    return getattr(_MODULES[choice.algorithm], task.kind)(task, choice)
+
+def build(task: Task, choice: Choice) -> Launcher:
+    """Build the kernels of a pass, and return the function that launches them.
+
+    For the filters' gradient, the function takes (images, errors, result). For the other two passes it takes
+    (source, weights, bias or None, result), and then an addend if `takes_addend` says so.
+    """
+    module = ALGORITHMS[choice.algorithm]
+    return module.build_gradient(task, choice) if task.kind == "gradient" else module.build(task, choice)
 
 
-def can_add(choice: Choice) -> bool:
-    """Whether its function takes one more Array, which lies as the result does and joins the sum."""
-    return choice.algorithm in ("direct", "winograd")
+def takes_addend(task: Task, algorithm: str) -> bool:
+    """Whether the pass can add another Array to its result, whichever choice a snapshot or tuning brings."""
+    if algorithm != "auto":
+        return _algorithm_for(task.kind, algorithm) in ("direct", "winograd")
+    may_overlap = task.kind == "transposed" and winograd.applies(task)
+    return not (task.geometry.is_depthwise or may_overlap)
 
 
 def choose(task: Task, algorithm: str = "auto", recorded: Mapping[str, Any] | None = None) -> Choice:
-    """The choice that a snapshot `recorded`, else the tuned one, else the most promising of `algorithm`."""
+    """Return the choice that a snapshot `recorded`, or else the tuned one, or else the best estimate."""
     allowed = allowed_choices(task, algorithm)
-    for fields in (recorded, _tuned(task)):
-        if (choice := _among(task, allowed, fields)) is not None:
-            return choice
-    return allowed[0]
+    return (
+        _stored_choice(task, allowed, recorded) or _stored_choice(task, allowed, _tuned(task)) or allowed[0]
+    )
 
 
 def allowed_choices(task: Task, algorithm: str) -> list[Choice]:
-    every = candidates(task)
-    if (variant := _VARIANTS.get(algorithm)) and task.kind != variant[0]:
-        algorithm = variant[1]
+    """Return the candidates that a layer's setting `algorithm` allows, from the cheapest on."""
+    every, algorithm = candidates(task), _algorithm_for(task.kind, algorithm)
     allowed = [choice for choice in every if algorithm in ("auto", choice.algorithm)]
     if not allowed:
         possible = ", ".join(sorted({repr(choice.algorithm) for choice in every}))
@@ -62,39 +79,111 @@ def allowed_choices(task: Task, algorithm: str) -> list[Choice]:
     return allowed
 
 
-def remember(task: Task, choice: Choice) -> None:
-    """Make `choice` the default for this pass on this device, in later processes too."""
-    with replacing(_record_of(task)) as temporary:
-        temporary.write_text(json.dumps(dataclasses.asdict(choice)), encoding="utf-8")
+def _algorithm_for(kind: str, algorithm: str) -> str:
+    own_kind, otherwise = _VARIANTS.get(algorithm, (kind, algorithm))
+    return algorithm if kind == own_kind else otherwise
 
 
-def _among(task: Task, allowed: list[Choice], fields: Any) -> Choice | None:
-    """Stored fields reach kernels as text and as sizes, so they count only if they name a candidate.
+def _stored_choice(task: Task, allowed: list[Choice], fields: Any) -> Choice | None:
+    """Return the allowed choice that the stored `fields` describe, if there is one.
 
-    Splits follow the number of cores, and are kept so that sums keep their order on another machine.
+    The fields come from a file, and reach kernels as text and as sizes, so they count only if they name a
+    candidate. The number of splits is the exception: candidates derive it from the number of cores, and
+    the stored one is kept so that sums keep their order on another machine.
     """
     if not isinstance(fields, Mapping) or type(splits := fields.get("splits")) is not int:
         return None
     same = (choice for choice in allowed if dataclasses.asdict(choice) == {**fields, "splits": choice.splits})
-    # The splits alone fix the order of the sums of a direct gradient, and of any product on a GPU.
+    # In a direct gradient, and in any product on a GPU, the splits alone fix the order of the sums.
     alike = (c for c in allowed if c.algorithm == fields.get("algorithm") and not c.points)
     choice = next(itertools.chain(same, (c for c in alike if task.kind == "gradient" or c.side)), None)
     if choice is None:
         return None
     if task.kind != "gradient":
-        most = MOST_SPLITS if choice.side else 1
+        most = MOST_GPU_SPLITS if choice.side else 1
     else:
         most = winograd.tile_count(task.geometry, choice.points) if choice.points else task.geometry.pixels
     return choice.changed(splits=splits) if 1 <= splits <= most else choice
 
 
+class Outcome(NamedTuple):
+    """The result of tuning one pass. There is no winner if every candidate gave wrong numbers."""
+
+    winner: Choice | None
+    seconds: float
+    default_seconds: float | None
+    rejected: list[Choice]
+
+
+def shortlist(task: Task, algorithm: str, count: int) -> list[Choice]:
+    """Return the default and up to ``count - 1`` rivals, taken in turn from each family of like choices."""
+    families = defaultdict(list)
+    for choice in allowed_choices(task, algorithm):
+        on_gpu = (choice.chunk, choice.splits > 1) if choice.side else ()
+        families[choice.algorithm, choice.points, choice.width, on_gpu].append(choice)
+    return list(filter(None, itertools.chain(*itertools.zip_longest(*families.values()))))[:count]
+
+
+def tune(task: Task, choices: list[Choice]) -> Outcome:
+    """Check `choices` against NumPy, time the correct ones in alternating rounds, and remember the best."""
+    operands = _random_operands(task)
+    expected = task.geometry.numpy_pass(task.kind, *(operand.astype(float) for operand in operands))
+    expected = task.activation.value(expected)
+    first, second = (Array(operand.astype(task.dtype)) for operand in operands)
+    result = Array(np.empty(expected.shape, task.dtype))
+    arguments = (first, second, result) if task.kind == "gradient" else (first, second, None, result)
+
+    def seconds(launch: Launcher, repeats: int) -> float:
+        started = time.perf_counter()
+        for _ in range(repeats):
+            first.unmap()  # This marks the operands as changed, as they are in every training step.
+            second.unmap()
+            launch(*arguments)
+        task.device.sync()
+        return (time.perf_counter() - started) / repeats
+
+    correct = {}
+    for choice in choices:
+        launch = build(task, choice)
+        result.assign(np.nan)
+        seconds(launch, 1)
+        if np.abs(result.mem - expected).max() <= _TOLERANCE[task.dtype.name] * np.abs(expected).max():
+            correct[choice] = launch, max(1, round(_ROUND_SECONDS / seconds(launch, 1)))
+    rejected = [choice for choice in choices if choice not in correct]
+    if not correct:
+        return Outcome(None, 0, None, rejected)
+    rounds = [[seconds(*timing) for timing in correct.values()] for _ in range(_TUNING_ROUNDS)]
+    times = dict(zip(correct, np.median(rounds, axis=0).tolist(), strict=True))
+    winner = min(times, key=lambda c: times[c] * (_DEFAULT_ADVANTAGE if c == choices[0] else 1))
+    remember(task, winner)
+    return Outcome(winner, times[winner], times.get(choices[0]), rejected)
+
+
+def remember(task: Task, choice: Choice) -> None:
+    """Make `choice` the default for this pass on this device, in later processes too."""
+    with replacing(_record_path(task)) as temporary:
+        temporary.write_text(json.dumps(dataclasses.asdict(choice)), encoding="utf-8")
+
+
+def _random_operands(task: Task) -> list[np.ndarray]:
+    """Return the two operands of a pass. Weights are scaled so that the results are of order 1."""
+    g, rng = task.geometry, np.random.default_rng(0)
+    first = rng.standard_normal(g.output_shape if task.kind == "transposed" else g.input_shape)
+    if task.kind == "gradient":
+        second = rng.standard_normal(g.output_shape)
+    else:
+        second = rng.standard_normal(g.weights_shape) * g.depth**-0.5
+    return [first.astype(task.operand), second.astype(task.operand)]
+
+
 def _tuned(task: Task) -> Any:
+    """Return the contents of the pass's tuning record, or None if there is none that can be read."""
     with contextlib.suppress(OSError, ValueError):
-        return json.loads(_record_of(task).read_text(encoding="utf-8"))
+        return json.loads(_record_path(task).read_text(encoding="utf-8"))
     return None
 
 
-def _record_of(task: Task) -> Path:
+def _record_path(task: Task) -> Path:
     device = task.device
     hardware = device.name, device.runtime, device.profile, device.cores, device.vector_width(task.dtype)
     key = repr((hardware, task.kind, tuple(task.geometry), task.operand.name))

@@ -1,39 +1,51 @@
-"""Cuts an index map into the jobs of ``ocl/product/product_cpu.cl``."""
+"""Cuts an index map into the jobs of ``product_cpu.cl``.
+
+The product is blocked as in a BLAS. A *panel* is the columns of B that one register block spans. A *tile* is
+some panels by a *chunk* of steps; a core packs it into the *workspace*, where it stays in the cache. A *job*
+multiplies one tile by some rows of A, a *band* of rows at a time. Each core runs one list of jobs.
+"""
 
 from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.znicz.compute.product.index_maps import Block, IndexMap, joined, within
-from veles_lite.znicz.compute.product.stages import Choice, Task, Watch, panel_edges
+from veles_lite.znicz.compute.product.task import Choice, Launcher, Task, packed_copy, panel_edges
 
-#: The rows that are multiplied by all panels of a tile in turn.
+#: The rows of a band, which are multiplied by each panel of a tile in turn.
 _BAND = 48
-#: A tile of B, which shares the second-level cache with the next one and with two bands of A and C.
+#: The size of a tile, which shares the second-level cache with the next tile and two bands of A and C.
 _TILE_BYTES = 256 * 1024
-#: Where all of A is no larger than this, reading it again costs nothing.
+#: If all of A is no larger than this, it stays in the cache, and reading it again for each tile is free.
 _CACHED_A_BYTES = 256 * 1024
-#: Steps of A that lie more bytes apart than this crowd into few sets of the cache, so are packed.
+#: Steps of A that lie more bytes apart than this crowd into few sets of the cache, so A is then packed.
 _MOST_A_STRIDE = 768
-#: Packing has to be repaid, so for fewer panels than this the steps may lie further apart.
+#: Packing A has to be repaid, so with fewer panels than this its steps may lie further apart.
 _FEW_PANELS, _MOST_A_STRIDE_FOR_FEW = 3, 2048
-_TURN_ROWS = 384  # of each phase of a strided pass
-_SLOT = 8  # the twin of ``SLOT``
+#: The rows that one phase of a strided pass computes before the next phase takes its turn.
+_TURN_ROWS = 384
+#: The rows of A that are packed together. It must equal the kernel's ``SLOT``.
+_SLOT = 8
+#: The float32 values in a cache line.
+_LINE = 16
 _LEAST_TILE_COLUMNS = 64
-_LEAST_TASK_COST = 12_000  # in vector multiply-adds: less does not repay waking another thread
-_STEPS_PER_BLOCK = 8  # what starting and storing a block costs, in steps
-_ROWS_PER_TILE = 12  # what fetching and packing a tile costs, in rows
+#: Fewer vector multiply-adds than this do not repay waking another thread.
+_LEAST_CORE_COST = 12_000
+#: Starting and storing a register block costs as much as this many steps.
+_STEPS_PER_BLOCK = 8
+#: Fetching and packing a tile costs as much as multiplying it by this many rows.
+_ROWS_PER_TILE = 12
 
 
 class _Job(NamedTuple):
-    """The twin of ``Job``."""
+    """The fields of the struct ``Job``, in the same order. ``product_packing.cl`` explains them."""
 
     first_row: int
     end_row: int
@@ -56,14 +68,21 @@ class _Job(NamedTuple):
 
 
 class _Sheet(NamedTuple):
-    """Some columns of C that no other sheet adds to: the `blocks` that share a B, over some of its steps."""
+    """A part of C that no other sheet writes: some panels of the `blocks` that share one B.
 
-    blocks: list[Block]  # from the fewest rows to the most
+    A sheet has a tile for each of its `chunks` of steps.
+    """
+
+    #: The blocks, from the fewest rows to the most.
+    blocks: list[Block]
     panels: range
     chunks: list[range]
 
     def with_rows(self, start: float, stop: float, together: int) -> _Sheet:
-        """With that share of each block's rows, which go `together`."""
+        """Return the sheet with the fraction `start` to `stop` of each block's rows.
+
+        The rows are cut at multiples of `together`.
+        """
 
         def share(rows: range) -> range:
             first, end = (round(-(-len(rows) // together) * part) * together for part in (start, stop))
@@ -73,48 +92,50 @@ class _Sheet(NamedTuple):
         return self._replace(blocks=[block for block in blocks if block.rows])
 
     def in_turns(self, together: int) -> list[Block]:
-        """The phases of a strided pass read the same A and write between each other, so they take turns."""
+        """Return the blocks, cut so that large ones take turns.
+
+        The phases of a strided pass read the same A and write between each other, so both stay in the cache.
+        """
         turns = len(self.blocks[-2].rows) // _TURN_ROWS if len(self.blocks) > 1 else 0
         if turns < 2:
             return self.blocks
         return [x for i in range(turns) for x in self.with_rows(i / turns, (i + 1) / turns, together).blocks]
 
 
-def build(task: Task, product: IndexMap, choice: Choice) -> Callable[..., None]:
-    """A function of A, B, the bias, the addend and C."""
-    plan = _Plan(task, product, choice)
-    defines = choice.block_defines | task.activation.defines | task.hot_defines | {"BAND": plan.band}
-    kernel = task.kernel("product_cpu", defines).over([len(plan.ends) - 1], [1])
-    tables: list[Any] = [
-        product.rows.array(),
-        product.steps.array(),
-        plan.jobs,
-        plan.ends,
-        plan.runs,
-        plan.edges,
-    ]
-    room = task.scratch((plan.room,)) if task.keeps_filters else task.shared_scratch("tiles", plan.room)
-    kernel.bind_last(
-        *map(task.table, tables), room, product.column_stride, plan.a_run, plan.packed_rows, True
-    )
-    return _keeping_tiles(kernel) if task.keeps_filters else kernel
+def build(task: Task, product: IndexMap, choice: Choice) -> Launcher:
+    """Return a function of A, B, the bias, the addend and C that launches the product."""
+    schedule = _Schedule(task, product, choice)
+    defines = choice.block_defines | task.activation.defines | task.hot_defines | {"BAND": schedule.band}
+    program = task.program("product_cpu", defines)
+    rows, steps = task.table(product.rows.array()), task.table(product.steps.array())
+    runs, edges = task.table(schedule.runs), task.table(schedule.edges)
+    strides = product.column_stride, schedule.a_run, schedule.packed_rows
+
+    def kernel_for(jobs: list[_Job], ends: list[int], workspace: Array, packs_b: bool) -> Kernel:
+        tables = rows, steps, task.table(jobs), task.table(ends), runs, edges
+        kernel = program.kernel("product_cpu").over([len(ends) - 1], [1])
+        return kernel.bind_last(*tables, workspace, *strides, packs_b)
+
+    if not task.keeps_filters:
+        workspace = task.shared_scratch("tiles", schedule.workspace_size)
+        return kernel_for(schedule.jobs, schedule.ends, workspace, packs_b=True)
+
+    # The workspace is a packed copy of the weights, in which cores share tiles. A launch of its own fills
+    # it, so that no core reads a tile while another writes it.
+    copy = packed_copy(task, schedule.kept_layout(), (schedule.workspace_size,), task.dtype)
+    pack = kernel_for(*schedule.packing_jobs(), copy.array, packs_b=True)
+    multiply = kernel_for(schedule.jobs, schedule.ends, copy.array, packs_b=False)
+    refresh = copy.stage(lambda b, workspace: pack(None, b, None, None, None))
+
+    def launch(a: Array, b: Array, bias: Array | None, addend: Array | None, c: Array) -> None:
+        refresh(b)
+        multiply(a, b, bias, addend, c)
+
+    return launch
 
 
-def _keeping_tiles(kernel: Kernel) -> Callable[..., None]:
-    """Packs B only when it has changed."""
-    watch, packs_b = Watch(), True
-
-    def run(a: Array, b: Array, *others: Array | None) -> None:
-        nonlocal packs_b
-        if watch.has_changed(b) != packs_b:
-            kernel.bind_last(packs_b := not packs_b)
-        kernel(a, b, *others)
-
-    return run
-
-
-class _Plan:
-    """The tables of a product. Each core gets one task, and an even share of the work."""
+class _Schedule:
+    """The tables that drive the kernel. Each core gets one list of jobs, with an even share of the work."""
 
     def __init__(self, task: Task, product: IndexMap, choice: Choice) -> None:
         self._task, self._product, self._choice = task, product, choice
@@ -122,23 +143,57 @@ class _Plan:
         self.edges = panel_edges(product.columns, choice.width, choice.columns)
         rows = len(product.blocks[0].rows)
         lies_across = product.has_adjacent_rows and product.rows.adjacent() == rows
+        #: How many steps lie side by side in A, or 0 if its rows do.
         self.a_run = 0 if lies_across else product.steps.adjacent()
         first_steps = product.steps.array()[:2, 0]
         most_stride = _MOST_A_STRIDE_FOR_FEW if len(self.edges) - 1 < _FEW_PANELS else _MOST_A_STRIDE
         is_spread = np.ptp(first_steps) * task.dtype.itemsize > most_stride
+        #: The number of rows of A if the kernel packs them, and otherwise 0.
         self.packed_rows = rows if lies_across and is_spread and rows >= _SLOT and not task.halves else 0
         self.jobs: list[_Job] = []
-        self.runs = [(0, 0, 0)]  # OpenCL has no empty buffers.
-        self.ends, self.room = [0], 0
+        #: The kernel's structs ``Run``. The first is a dummy, because OpenCL has no empty buffers.
+        self.runs = [(0, 0, 0)]
+        #: Where each core's jobs begin and end.
+        self.ends = [0]
+        self.workspace_size = 0
         self._depth, self._tile_panels = self._tile_shape()
-        tasks = self._shared_out(list(self._sheets()))
-        if self.packed_rows:  # The steps of a packed band.
+        sheets = list(self._sheets())
+        if self.packed_rows:  # A packed band of A needs steps of its own in the table.
             self._band_steps = product.steps.add(np.arange(self._depth) * _SLOT, np.zeros(self._depth))
-        for sheets in tasks:
-            self._add_task(sheets)
+        self._kept_chunks = self._place_kept_chunks(sheets) if task.keeps_filters else {}
+        for share in self._share_among_cores(sheets):
+            self._add_core(share)
+
+    def kept_layout(self) -> Hashable:
+        """Return all that decides where the weights lie in a workspace that is kept."""
+        task, panels = self._task, (tuple(self.edges), self._choice.width)
+        return "tiles", task.kind, task.geometry.taps, task.halves, panels, tuple(self._kept_chunks)
+
+    def packing_jobs(self) -> tuple[list[_Job], list[int]]:
+        """Return a job without rows for each tile, which only packs it, and where each core's jobs end."""
+        tiles = {(job.tile_at, job.end_step): job for job in self.jobs}
+        jobs = [job._replace(end_row=job.first_row, blocks_before=0) for job in tiles.values()]
+        cores = min(len(jobs), len(self.ends) - 1)
+        return jobs, [len(jobs) * core // cores for core in range(cores + 1)]
+
+    def _place_kept_chunks(self, sheets: list[_Sheet]) -> dict[tuple[int, int, int], int]:
+        """Give each chunk of each B a place in the workspace, where all its panels lie one after another.
+
+        Unlike the tiles, these places depend on neither the batch size nor the number of cores.
+        """
+        chunks = {(s.blocks[0].b_base, chunk.start, chunk.stop) for s in sheets for chunk in s.chunks}
+        columns, places = self._vectors(0, len(self.edges) - 1) * self._choice.width, {}
+        for b_base, start, stop in sorted(chunks):
+            places[b_base, start, stop] = self.workspace_size
+            self.workspace_size += _in_whole_lines(columns * (stop - start))
+        self.workspace_size = max(1, self.workspace_size)
+        return places
+
+    def _vectors(self, first_panel: int, end_panel: int) -> int:
+        return -(-(self.edges[end_panel] - self.edges[first_panel]) // self._choice.width)
 
     def _tile_shape(self) -> tuple[int, list[int]]:
-        """The most steps in a tile, and where the tiles' panels begin."""
+        """Return the most steps that a tile has, and the panels at which the tiles begin and end."""
         task, product, choice = self._task, self._product, self._choice
         panels, panel = len(self.edges) - 1, choice.columns * choice.width
         steps = -(-product.steps.length // choice.splits)
@@ -152,18 +207,18 @@ class _Plan:
         if rows * steps * task.dtype.itemsize <= _CACHED_A_BYTES and not product.sums_over_pixels:
             columns = min(columns, max(_LEAST_TILE_COLUMNS, rows))
         count = -(-panels // max(1, columns // panel))
-        # Cores that share a tile each pack it, so those with few rows rather share out the columns.
+        # Cores that share a tile each pack it. With few rows it is cheaper for them to divide the columns.
         if rows < product.columns and product.repeats * choice.splits == 1:
             count = min(panels, -(-count // task.device.cores) * task.device.cores)
         return most, [panels * index // count for index in range(count + 1)]
 
     def _sheets(self) -> Iterator[_Sheet]:
         product, g = self._product, self._task.geometry
-        families = defaultdict(list)
+        by_b = defaultdict(list)
         for block in sorted(product.blocks, key=lambda block: len(block.rows)):
-            families[block.b_base].append(block)
+            by_b[block.b_base].append(block)
         for split, part in enumerate(product.parts(self._choice.splits)):
-            for repeat, blocks in itertools.product(range(product.repeats), families.values()):
+            for repeat, blocks in itertools.product(range(product.repeats), by_b.values()):
                 a, b, c = (repeat * distance for distance in product.distances)
                 c += split * g.filters * g.depth
                 moved = [
@@ -176,53 +231,60 @@ class _Plan:
                     yield _Sheet(moved, range(first, end), chunks)
 
     def _chunks(self, steps: range) -> Iterator[range]:
+        """Cut `steps` into even chunks that fit a tile, at whole cache lines where possible."""
         count = -(-len(steps) // self._depth)
-        size = min(self._depth, -(-len(steps) // (16 * count)) * 16) if count else 1
+        size = min(self._depth, -(-len(steps) // (_LINE * count)) * _LINE) if count else 1
         return (steps[first : first + size] for first in range(0, len(steps), size))
 
     def _cost(self, sheet: _Sheet) -> int:
-        vectors = -(-(self.edges[sheet.panels.stop] - self.edges[sheet.panels.start]) // self._choice.width)
+        vectors = self._vectors(sheet.panels.start, sheet.panels.stop)
         sums = sum(len(x.rows) * (sum(map(len, x.steps)) + _STEPS_PER_BLOCK) for x in sheet.blocks)
         return vectors * (sums + _ROWS_PER_TILE * sum(map(len, sheet.chunks)))
 
-    def _shared_out(self, sheets: list[_Sheet]) -> list[list[_Sheet]]:
-        """Runs of even cost. A sheet that two cores share is cut between its rows."""
+    def _share_among_cores(self, sheets: list[_Sheet]) -> list[list[_Sheet]]:
+        """Return each core's sheets, at even cost. A sheet that two cores share is cut between its rows."""
         costs = list(map(self._cost, sheets))
-        count = max(1, min(self._task.device.cores, sum(costs) // _LEAST_TASK_COST))
-        tasks: list[list[_Sheet]] = [[] for _ in range(count)]
+        count = max(1, min(self._task.device.cores, sum(costs) // _LEAST_CORE_COST))
+        shares: list[list[_Sheet]] = [[] for _ in range(count)]
         each = sum(costs) / count
         for sheet, cost, end in zip(sheets, costs, itertools.accumulate(costs), strict=True):
             first, last = (min(count - 1, int(at / each)) for at in (end - cost, end))
             cuts = [0, *((index * each - end + cost) / cost for index in range(first + 1, last + 1)), 1]
             for index, (start, stop) in enumerate(itertools.pairwise(cuts), first):
                 part = sheet if first == last else sheet.with_rows(start, stop, self._choice.rows)
-                tasks[index] += [part] * bool(part.blocks)
-        return [sheets for sheets in tasks if sheets]
+                if part.blocks:
+                    shares[index].append(part)
+        return [share for share in shares if share]
 
-    def _add_task(self, sheets: list[_Sheet]) -> None:
+    def _add_core(self, sheets: list[_Sheet]) -> None:
+        """Append the jobs of one core."""
         tiles = [tile for sheet in sheets for tile in self._tiles(sheet) if tile]
-        if self._product.sums_over_pixels:  # All taps use a chunk of pixels while it is in cache.
+        if self._product.sums_over_pixels:  # All taps then use a chunk of pixels while it is in the cache.
             tiles.sort(key=lambda jobs: jobs[0].first_step)
-        slots = self.band // self._choice.rows if self.packed_rows else 0  # They lie just before the tile.
-        at = self.room + _in_whole_lines(slots * (self._depth * _SLOT + 16))
+        # Unless tiles are kept, the core packs each one into the same place, just after its packed band of A.
+        slots = self.band // self._choice.rows if self.packed_rows else 0
+        at = self.workspace_size + _in_whole_lines(slots * (self._depth * _SLOT + _LINE))
         for jobs in tiles:
+            job = jobs[0]
+            depth = job.end_step - job.first_step
+            if self._task.keeps_filters:
+                chunk_at = self._kept_chunks[job.b_base, job.first_step, job.end_step] if depth else 0
+                at = chunk_at + self.edges[job.first_panel] * depth
+            else:
+                size = self._vectors(job.first_panel, job.end_panel) * self._choice.width * depth
+                self.workspace_size = max(self.workspace_size, at + _in_whole_lines(size), 1)
             self.jobs += self._placed(jobs, at, is_last=jobs is tiles[-1])
-            job, width = jobs[0], self._choice.width
-            vectors = -(-(self.edges[job.end_panel] - self.edges[job.first_panel]) // width)
-            end = at + _in_whole_lines(vectors * width * (job.end_step - job.first_step))
-            self.room = max(self.room, end, 1)
-            at = end if self._task.keeps_filters else at
         self.ends.append(len(self.jobs))
 
     def _placed(self, jobs: list[_Job], at: int, is_last: bool) -> Iterator[_Job]:
-        """The jobs of one tile, which fetch the next one between them."""
+        """Yield the jobs of the tile at `at`, each with its share of prefetching the next tile."""
         done = [0, *itertools.accumulate(-(-(x.end_row - x.first_row) // self._choice.rows) for x in jobs)]
         for index, job in enumerate(jobs):
             next_tile = 0 if is_last else len(jobs) - index
             yield job._replace(tile_at=at, blocks_before=done[index], blocks=done[-1], next_tile=next_tile)
 
     def _tiles(self, sheet: _Sheet) -> list[list[_Job]]:
-        """The jobs of each tile. A block with nothing to sum still gets one, which writes its zeros."""
+        """Return the jobs of each tile. A block with nothing to sum still gets a job, to write its zeros."""
         chunks = sheet.chunks or [range(0)]
         tiles: list[list[_Job]] = [[] for _ in chunks]
         for block in sheet.in_turns(self._choice.rows):
@@ -256,4 +318,4 @@ class _Plan:
 
 
 def _in_whole_lines(values: int) -> int:
-    return -(-values // 16) * 16
+    return -(-values // _LINE) * _LINE

@@ -1,26 +1,29 @@
-"""Cuts an index map into the jobs of ``ocl/product/product_gpu.cl``."""
+"""Cuts an index map into the jobs of ``product_gpu.cl``.
+
+A work-group computes one *tile* of C. The tile has a *job* for each run of steps that it sums over.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from veles_lite.kernels import Kernel
 from veles_lite.znicz.compute.product.index_maps import IndexMap
-from veles_lite.znicz.compute.product.stages import Choice, Task
+from veles_lite.znicz.compute.product.task import Choice, Launcher, Task
 
-#: The values in a vector.
+#: The number of values in a GPU's vector load.
 _QUAD = 4
 #: Sums are cut at multiples of this, so that their order does not depend on the depth of a slice.
 _GRAIN = 16
 
 
 class _Job(NamedTuple):
-    """The twin of ``Job``."""
+    """The fields of the kernel's struct ``Job``, in the same order."""
 
     first_row: int
     end_row: int
@@ -32,12 +35,12 @@ class _Job(NamedTuple):
     b_base: int
     c_base: int
     bias_base: int
-    #: Those of all the tile's jobs.
+    #: How many slices of steps pass through local memory, over all jobs of the tile.
     slices: int
 
 
-def build(task: Task, product: IndexMap, choice: Choice) -> Callable[..., None]:
-    """A function of A, B, the bias, the addend and C."""
+def build(task: Task, product: IndexMap, choice: Choice) -> Launcher:
+    """Return a function of A, B, the bias, the addend and C that launches the product."""
     kernel, choice = _kernel(task, product, choice)
     tiles = list(_tiles(task, product, choice))
     lengths = list(map(len, tiles)) * product.repeats
@@ -50,7 +53,7 @@ def build(task: Task, product: IndexMap, choice: Choice) -> Callable[..., None]:
 
 
 def defines(product: IndexMap, choice: Choice) -> dict[str, Any]:
-    """The tile, and the vectors that the tables allow."""
+    """Return the kernel's macros: the tile's shape, and the vector loads that the offsets allow."""
     rows, steps, blocks = product.rows.array(), product.steps.array(), product.blocks
     row_runs, step_runs = {b.rows for b in blocks}, {run for b in blocks for run in b.steps}
     a_rows, c_rows = ([rows[run.start : run.stop, side] for run in row_runs] for side in (0, 1))
@@ -63,20 +66,23 @@ def defines(product: IndexMap, choice: Choice) -> dict[str, Any]:
     columns = [np.arange(product.columns) * product.column_stride]
     a_along, a_across = (a_steps, a_rows) if a_by_steps else (a_rows, a_steps)
     b_along, b_across = (b_steps, columns) if b_by_steps else (columns, b_steps)
-    has_room = min(choice.chunk, choice.side * min(choice.rows, choice.columns)) >= _QUAD
+    fits_vectors = min(choice.chunk, choice.side * min(choice.rows, choice.columns)) >= _QUAD
     return choice.block_defines | {
         "SIDE": choice.side,
         "DEPTH": choice.chunk,
         "A_BY_STEPS": a_by_steps,
         "B_BY_STEPS": b_by_steps,
-        "A_WIDTH": _width(a_along, a_across + a_bases) if has_room else 1,
-        "B_WIDTH": _width(b_along, b_across + b_bases) if has_room else 1,
+        "A_WIDTH": _width(a_along, a_across + a_bases) if fits_vectors else 1,
+        "B_WIDTH": _width(b_along, b_across + b_bases) if fits_vectors else 1,
         "WIDTH": _width([np.arange(product.columns)], c_rows + c_bases) if choice.columns >= _QUAD else 1,
     }
 
 
 def _width(along: list[np.ndarray], across: list[np.ndarray]) -> int:
-    """An address is the sum of one offset `along` the vectors and some `across` them."""
+    """Return 4 if an operand can be accessed in aligned vectors, and otherwise 1.
+
+    An address is the sum of one offset `along` the vectors and of some offsets `across` them.
+    """
     if any(len(offsets) % _QUAD for offsets in along) or any((offsets % _QUAD).any() for offsets in across):
         return 1
     quads = (offsets.reshape(-1, _QUAD) for offsets in along)
@@ -84,7 +90,10 @@ def _width(along: list[np.ndarray], across: list[np.ndarray]) -> int:
 
 
 def _kernel(task: Task, product: IndexMap, choice: Choice) -> tuple[Kernel, Choice]:
-    """A kernel's own limit is known only once it is built; the tile does not change the order of sums."""
+    """Build the kernel, with a smaller work-group if the chosen one is too large for it.
+
+    A kernel's own limit is known only once it is built. A smaller tile does not change the order of sums.
+    """
     while True:
         if choice.side**2 <= task.device.max_group_size:
             kernel = task.kernel("product_gpu", defines(product, choice) | task.activation.defines)
@@ -95,7 +104,7 @@ def _kernel(task: Task, product: IndexMap, choice: Choice) -> tuple[Kernel, Choi
 
 
 def _shares(runs: list[range], count: int) -> Iterator[list[range]]:
-    """The steps of each of `count` partial sums."""
+    """Yield the steps of each of `count` partial sums."""
     starts = [0, *itertools.accumulate(-(-len(run) // _GRAIN) * _GRAIN for run in runs)]
     cuts = (starts[-1] // _GRAIN * index // count * _GRAIN for index in range(count + 1))
     for first, end in itertools.pairwise(cuts):
@@ -104,7 +113,7 @@ def _shares(runs: list[range], count: int) -> Iterator[list[range]]:
 
 
 def _tiles(task: Task, product: IndexMap, choice: Choice) -> Iterator[list[_Job]]:
-    """For each tile of each split of C, the jobs that add up to it."""
+    """Yield the jobs of each tile of C, for each partial sum in turn."""
     rows, columns = choice.side * choice.rows, choice.side * choice.columns
     shares = [list(_shares(block.steps, choice.splits)) for block in product.blocks]
     for split, (block, own) in itertools.product(

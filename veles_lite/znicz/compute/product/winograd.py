@@ -1,10 +1,13 @@
-"""The passes by Winograd's method, for square filters at stride 1 on a CPU; see ``winograd.cl``."""
+"""The three passes by Winograd's method, for square filters at stride 1 on a CPU; see ``winograd.cl``.
+
+The images are cut into square *tiles*. Tiles and filters are transformed, so that their convolution becomes
+one matrix product for each cell of a tile. The matrices of one such product make up a *plane*.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,31 +16,39 @@ from numpy.polynomial.polynomial import polyfromroots
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
-from veles_lite.znicz.compute.product.stages import (
+from veles_lite.znicz.compute.product.task import (
     Choice,
+    Launcher,
     SplitSum,
     Stage,
     Task,
-    derived_filters,
+    packed_filters,
+    packed_weights,
     panel_edges,
-    panel_filters,
-    staged,
+    staged_weights,
     vector_starts,
 )
 
-#: The positive points by the side of a tile. Spread evenly about 1, they keep rounding errors small.
+#: The positive interpolation points for each side of a tile. Spread evenly about 1, they round little.
 POINTS = {4: (1.0,), 6: (math.sqrt(0.5), math.sqrt(2)), 8: (0.5, 1.0, 2.0)}
-#: A core's transformed errors are read again, and not made again, while they fit the last-level cache.
+#: A core keeps its transformed errors for the next panel, if they fit this share of the last-level cache.
 _KEPT_ERROR_BYTES = 4 << 20
 
 
-def applies(g: Geometry) -> bool:
+def applies(task: Task) -> bool:
+    """Whether Winograd's method can compute the pass."""
+    g = task.geometry
+    if task.device.profile != "cpu" or task.halves:
+        return False
     is_plain = g.groups == g.y.stride == g.x.stride == g.y.dilation == g.x.dilation == 1
     return is_plain and g.y.taps == g.x.taps and 2 <= g.y.taps < max(POINTS)
 
 
 def flipped(g: Geometry) -> Geometry:
-    """The convolution that, with flipped filters, is the transposed pass of `g`. Padding may be negative."""
+    """Return the convolution that, with flipped filters, is the transposed pass of `g`.
+
+    Its padding may be negative.
+    """
 
     def flip(axis: Axis) -> Axis:
         return Axis(
@@ -48,23 +59,24 @@ def flipped(g: Geometry) -> Geometry:
 
 
 def tile_count(g: Geometry, points: int) -> int:
+    """Return how many tiles with a side of `points` cover the whole batch."""
     side = points - g.y.taps + 1
     return g.batch * -(-g.y.outputs // side) * -(-g.x.outputs // side)
 
 
-def forward(task: Task, choice: Choice) -> Callable[..., None]:
+def build(task: Task, choice: Choice) -> Launcher:
+    """Build the forward or the transposed pass."""
+    if choice.algorithm == "overlap":
+        return _build_overlap(task, choice)
     g = task.geometry if task.kind == "forward" else flipped(task.geometry)
     edges = panel_edges(g.filters, choice.width, choice.columns)
     panels, panel, cores = len(edges) - 1, choice.columns * choice.width, task.device.cores
     filters, layout = _filters(task, g, choice, edges)
 
     blocks = -(-tile_count(g, choice.points) // choice.rows)
-    # Sharing out the panels repeats the input's transform, so it is for when tiles are too few.
-    shares = (
-        math.gcd(panels, cores)
-        if blocks * choice.rows <= choice.chunk * cores // 2 + choice.chunk // 2
-        else 1
-    )
+    # Cores that divide the panels all transform the same tiles, so they do that only where tiles are few.
+    has_few_tiles = blocks * choice.rows <= choice.chunk * cores // 2 + choice.chunk // 2
+    shares = math.gcd(panels, cores) if has_few_tiles else 1
     workers = min(cores // shares, blocks) * shares
     depth = choice.band or g.channels
     planes = g.channels // depth * _plane(choice.chunk * depth) + _plane(choice.chunk * panel)
@@ -73,17 +85,16 @@ def forward(task: Task, choice: Choice) -> Callable[..., None]:
     scratch = task.shared_scratch("tiles", workers, choice.points**2, planes)
     kernel.bind_last(scratch, task.table(edges), shares, *layout)
 
-    def run(
+    def launch(
         images: Array, weights: Array, bias: Array | None, output: Array, addend: Array | None = None
     ) -> None:
         kernel(images, filters(weights), bias, addend, output)
 
-    return run
+    return launch
 
 
-def transposed(task: Task, choice: Choice) -> Callable[..., None]:
-    if choice.algorithm != "overlap":
-        return forward(task, choice)
+def _build_overlap(task: Task, choice: Choice) -> Launcher:
+    """Build the transposed pass that tiles the errors, and adds up overlapping tiles of the result."""
     g, panel = task.geometry, choice.columns * choice.width
     edges = panel_edges(g.channels, choice.width, choice.columns)
     (filters, _), workers = _filters(task, flipped(g), choice, edges), min(task.device.cores, g.batch)
@@ -92,13 +103,14 @@ def transposed(task: Task, choice: Choice) -> Callable[..., None]:
     kernel = _kernel(task, g, choice, "winograd_overlap", {}).over([workers], [1])
     kernel.bind_last(scratch, task.table(edges), len(edges) - 1)
 
-    def run(errors: Array, weights: Array, bias: Array | None, images: Array) -> None:
+    def launch(errors: Array, weights: Array, bias: Array | None, images: Array) -> None:
         kernel(errors, filters(weights), bias, images)
 
-    return run
+    return launch
 
 
-def gradient(task: Task, choice: Choice) -> Callable[..., None]:
+def build_gradient(task: Task, choice: Choice) -> Launcher:
+    """Build the filters' gradient."""
     g, panel = task.geometry, choice.columns * choice.width
     bands = panel_edges(g.filters, choice.width, choice.band // choice.width)
     panels = panel_edges(g.channels, choice.width, choice.columns)
@@ -119,38 +131,43 @@ def gradient(task: Task, choice: Choice) -> Callable[..., None]:
     )
     total = SplitSum(task, choice.splits, g.filters * g.depth)
 
-    def run(images: Array, errors: Array, result: Array) -> None:
+    def launch(images: Array, errors: Array, result: Array) -> None:
         kernel(images, errors, total.target(result))
         total.finish(result)
 
-    return run
+    return launch
 
 
 def _filters(task: Task, g: Geometry, choice: Choice, edges: list[int]) -> tuple[Stage, tuple[Any, ...]]:
-    """What gives the filters as the kernel reads them, and their ``LAYOUT`` before the transform."""
+    """Return the stage that gives the filters as the kernel reads them, and the arguments ``LAYOUT``.
+
+    Those arguments say where each filter's taps lie before the transform.
+    """
     panels, panel = len(edges) - 1, choice.columns * choice.width
     if task.kind == "forward":
-        # What is only a step on the way to the transform need not be kept.
-        pack = panel_filters(
-            task if choice.band else dataclasses.replace(task, keeps_filters=False), edges, choice
-        )
+        # Without a band, the packed filters are only a step towards the transformed ones, and are not kept.
+        packing = task if choice.band else dataclasses.replace(task, keeps_filters=False)
+        columns = vector_starts(edges, choice)[..., None] + np.arange(choice.width)
+        pack = packed_filters(packing, columns.reshape(panels, -1), choice.width)
         origins = np.arange(panels)[:, None] * g.depth * panel + np.arange(0, panel, choice.width)
         strides = g.channels * panel, panel
-    else:  # The weights already have these filters side by side.
-        pack, flips = staged(task, g.weights_shape), choice.algorithm != "overlap"
-        origins = vector_starts(edges, choice) + flips * (g.taps - 1) * g.filters
-        strides = -g.filters if flips else g.filters, g.taps * g.filters
+    else:  # The columns of this pass are the layer's channels, which lie side by side in the weights.
+        pack, origins, tap_stride = staged_weights(task), vector_starts(edges, choice), g.filters
+        if choice.algorithm != "overlap":  # The filters are flipped by reading their taps backwards.
+            origins, tap_stride = origins + (g.taps - 1) * g.filters, -g.filters
+        strides = tap_stride, g.taps * g.filters
     layout = task.table(origins), panels, *strides
     if choice.band:
         return pack, layout
     kernel = _kernel(task, g, choice, "winograd_filters", task.activation.defines, source="winograd")
     kernel.spread(panels * g.channels, choice.points**2 * panel).bind_last(*layout)
     shape = panels, choice.points**2, _plane(g.channels * panel)
-    return derived_filters(task, "transformed filters", kernel, shape, pack), layout
+    order = task.kind, g.taps, tuple(edges), choice.width, strides
+    return packed_weights(task, "transformed filters", order, kernel, shape, pack), layout
 
 
 def _plane(values: int) -> int:
-    """The twin of ``PLANE``."""
+    """Return the stride of planes that hold `values` each. It must equal the kernels' ``PLANE``."""
     return (values + 15) // 32 * 32 + 16
 
 
@@ -160,18 +177,13 @@ def _kernel(
     sizes = {"BATCH": g.batch, "HEIGHT": g.y.size, "LENGTH": g.x.size, "CHANNELS": g.channels}
     sizes |= {"OUT_HEIGHT": g.y.outputs, "OUT_LENGTH": g.x.outputs, "FILTERS": g.filters}
     sizes |= {"TOP": g.y.before, "LEFT": g.x.before, "CHUNK": choice.chunk}
-    defines = (
-        defines
-        | choice.block_defines
-        | task.hot_defines
-        | {"TAPS": g.y.taps, "BAND": choice.band}
-        | _constants(choice.points)
-    )
+    defines = defines | choice.block_defines | task.hot_defines
+    defines |= {"TAPS": g.y.taps, "BAND": choice.band} | _constants(choice.points)
     return task.kernel(name, defines, source, sizes=sizes, elements=g.pixels * g.filters)
 
 
 def _constants(points: int) -> dict[str, Any]:
-    """What ``winograd_transforms.cl`` needs: Lagrange's polynomials, in the square of the variable."""
+    """Return the tables of ``winograd_transforms.cl``: Lagrange polynomials in the variable's square."""
     positive = np.array(POINTS[points])
     finite = np.array([0, *(sign * point for point in positive for sign in (1, -1))])
     tables = {
@@ -184,6 +196,7 @@ def _constants(points: int) -> dict[str, Any]:
 
 
 def _initialiser(values: Any) -> str:
+    """Return nested lists of numbers as the initialiser of a C array."""
     return (
         f"REAL({float(values)!r})" if np.ndim(values) == 0 else f"{{{', '.join(map(_initialiser, values))}}}"
     )

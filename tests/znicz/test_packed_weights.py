@@ -1,0 +1,67 @@
+"""Units that read one Array of weights share its packed copies."""
+
+import gc
+
+import numpy as np
+import pytest
+
+from tests.support import assert_close, device_for
+from veles_lite.memory import Array
+from veles_lite.znicz.compute.product.task import packed_bytes
+from veles_lite.znicz.conv import Conv
+
+pytestmark = pytest.mark.kernels
+
+FORMS = {
+    "tiles": {"algorithm": "direct"},
+    "grouped tiles": {"algorithm": "direct", "groups": 2},
+    "winograd": {"algorithm": "winograd"},
+    "depthwise": {"groups": 8},
+    "halves": {"input_precision": "float16"},
+}
+
+
+def conv_on(weights, x, device, settings):
+    conv = Conv(None, n_kernels=8, kx=3, ky=3, padding=1, include_bias=False, **settings)
+    conv.input, conv.weights, conv.training = Array(x.copy()), weights, False
+    conv.initialize(device=device)
+    return conv
+
+
+def launches_of(conv, monkeypatch):
+    launched = []
+    conv.input.assign(conv.input.mem.copy())  # The halves of an unchanged input would be kept too.
+    with monkeypatch.context() as patch:
+        patch.setattr(conv.device, "on_launch", lambda kernel, event: launched.append(kernel.name))
+        conv.run()
+    return launched
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_batch_sizes_share_one_copy_that_is_packed_once_for_each_change(form, rng, monkeypatch):
+    settings, device = FORMS[form], device_for("cpu", vector_width=4, cores=2)
+    x = rng.standard_normal((3, 6, 6, 8), np.float32)
+    weights = Array(rng.standard_normal((8, 72 // settings.get("groups", 1)), np.float32))
+    large = conv_on(weights, x, device, settings)
+    size = packed_bytes(weights)
+    small = conv_on(weights, x[:2], device, settings)
+    assert packed_bytes(weights) == size > 0
+    for first, second in ((large, small), (small, large)):
+        packing, later = launches_of(first, monkeypatch), launches_of(second, monkeypatch)
+        assert len(packing) > len(later) == len(launches_of(first, monkeypatch))
+        expected = conv_on(
+            Array(weights.mem.copy()), x, device_for("numpy"), settings | {"algorithm": "auto"}
+        )
+        expected.run()
+        assert_close(large.output, expected.output)
+        assert_close(small.output, expected.output[:2])
+        weights.assign(rng.standard_normal(weights.shape))
+
+
+def test_cores_share_the_packed_tiles(rng):
+    x, weights = np.zeros((8, 16, 16, 8), np.float32), Array(rng.standard_normal((8, 72), np.float32))
+    units = [conv_on(weights, x, device_for("cpu", vector_width=4, cores=n), FORMS["tiles"]) for n in (1, 16)]
+    assert packed_bytes(weights) == weights.nbytes
+    del units
+    gc.collect()
+    assert packed_bytes(weights) == 0
