@@ -26,6 +26,7 @@ class Classifier(torch.nn.Module):
         options = {"batch_first": batch_first, "bidirectional": layer.bidirectional}
         self.recurrent = getattr(torch.nn, kind.upper())(channels, units, **options)
         self.head = torch.nn.Linear(*head.weights.shape[::-1])
+        self.to(getattr(torch, layer.weights.dtype.name))
         for module, unit in ((self.recurrent, layer), (self.head, head)):
             names = (name for name in unit.PARAMETERS if getattr(unit, name))
             module.load_state_dict(

@@ -10,13 +10,12 @@ from tests.sequences import archive
 from tests.snapshots.support import AtStep
 from tests.support import device_for
 from tests.tasks.test_real_data import new  # noqa: F401
-from veles_lite import load_model, prng
+from veles_lite import load_model
+from veles_lite.config import root
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 pytestmark = pytest.mark.full
-SEEDS, UNITS, BATCH, RATE, EPOCHS = range(5), 64, 16, 0.002, 100
-#: Pooled, as neither side learns GunPoint reliably from the last state. Even so, rounding moves a mean of
-#: five there by points: another CPU or count of threads can fail that case.
+SEEDS, UNITS, BATCH, RATE = range(5), 64, 16, 0.002
 LAYERS = [
     {"type": "lstm", "output_sample_shape": UNITS, "bidirectional": True, "returns": "all"},
     {"type": "global_max_pooling"},
@@ -39,9 +38,10 @@ def test_new(new, name, tmp_path):  # noqa: F811
     assert np.mean(scores) >= 0.95
 
 
-def accuracies(arrays, seed):
-    """Ours and PyTorch's. Both start from the same weights, and get the same minibatches."""
-    prng.seed(seed)
+def trained_on_both_sides(arrays, epochs):
+    """Return our and PyTorch's test probabilities, and the labels. Both train alike, in float64."""
+    root.common.engine.precision_type = "double"
+    arrays = arrays | {x: [each.astype(float) for each in arrays[x]] for x in ("x_train", "x_test")}
     training = {name: x for name, x in arrays.items() if name.endswith("train")}
     workflow = StandardWorkflow(
         layers=LAYERS,
@@ -56,7 +56,7 @@ def accuracies(arrays, seed):
         gd_config={"optimizer": "adam", "learning_rate": RATE},
         updater_config={"clip_norm": 1},
         lr_adjuster_config={"lr_policy_name": "cosine"},
-        decision_config={"max_epochs": EPOCHS, "fail_iterations": None},
+        decision_config={"max_epochs": epochs, "fail_iterations": None},
     )
     order, loader = [], workflow.loader
     AtStep(workflow, lambda _: order.append(loader.minibatch_indices[: loader.minibatch_size].tolist()))
@@ -64,7 +64,7 @@ def accuracies(arrays, seed):
     module = Pooled("lstm", workflow.forwards[0], workflow.forwards[-1])
     workflow.run()
     model = load_model(workflow, device="numpy")
-    names, steps = np.array(model.class_names), np.concatenate(list(arrays["x_train"]), 1).T
+    steps = np.concatenate(list(arrays["x_train"]), 1).T
     x_train, x_test = (
         [torch.tensor((x.T - steps.mean(0)) / steps.std(0)) for x in arrays[part]]
         for part in ("x_train", "x_test")
@@ -79,12 +79,17 @@ def accuracies(arrays, seed):
         torch.nn.utils.clip_grad_norm_(module.parameters(), 1)
         optimiser.step()
         schedule.step()
-    answers = model.predict(arrays["x_test"]), module(x_test).detach().numpy()
-    return [np.mean(names[each.argmax(1)] == arrays["y_test"]) for each in answers]
+    labels_of_test = [model.class_names.index(name) for name in arrays["y_test"]]
+    return model.predict(arrays["x_test"]), module(x_test).detach().softmax(1).numpy(), labels_of_test
 
 
-@pytest.mark.parametrize("name", ["GunPoint", "BasicMotions", "JapaneseVowels"])
-def test_the_lstm_learns_as_well_as_pytorchs(name):
-    scores = np.array([accuracies(archive.signals(name), seed) for seed in SEEDS])
-    ours, theirs = scores.mean(0)
-    assert ours > 0.8 and ours >= theirs - 0.02
+@pytest.mark.parametrize(
+    ("name", "is_learned"), [("GunPoint", False), ("BasicMotions", True), ("JapaneseVowels", True)]
+)
+def test_the_lstm_trains_to_pytorchs_probabilities(name, is_learned):
+    # After 20 epochs the two differ by about 1e-15. Much later, training on GunPoint's 50 samples amplifies
+    # rounding until even float64 runs part, so their final accuracies say nothing about correctness.
+    ours, theirs, labels = trained_on_both_sides(archive.signals(name), epochs=20)
+    np.testing.assert_allclose(ours, theirs, atol=1e-10, rtol=0)
+    if is_learned:
+        assert np.mean(ours.argmax(1) == labels) > 0.9
