@@ -1,5 +1,6 @@
 """docs/reference.rst is what docs/make_reference.py writes, and describes all that is public."""
 
+import re
 import types
 
 import pytest
@@ -7,6 +8,9 @@ from docutils import nodes
 from docutils.core import publish_doctree
 
 from docs import make_reference
+from veles_lite.settings import keywords_of
+from veles_lite.znicz.forward_base import Forward
+from veles_lite.znicz.layer_types import forward_class, layer_types
 
 TEXT = make_reference.PAGE.read_text(encoding="utf-8")
 
@@ -14,8 +18,8 @@ TEXT = make_reference.PAGE.read_text(encoding="utf-8")
 def described():
     """``module.name`` for each name on the page that has words after it."""
     for item in publish_doctree(TEXT).findall(nodes.definition_list_item):
-        for entry in item.findall(nodes.list_item):
-            names, _, meaning = " ".join(entry.astext().split()).partition(": ")
+        for entry in item[1][0]:
+            names, _, meaning = " ".join(entry[0].astext().split()).partition(": ")
             yield from (f"{item[0].astext()}.{name}" for name in names.split(", ") if meaning)
 
 
@@ -29,6 +33,17 @@ def test_each_public_name_is_described_once():
     ]
     assert "veles_lite.units.Unit" in public
     assert sorted(described()) == sorted(public)
+
+
+def test_every_layer_is_public_and_listed_with_all_its_keywords():
+    public = [getattr(module, name) for module in make_reference.public_modules() for name in module.__all__]
+    entries = re.split(r"\n\n(?=``)", TEXT.partition("\nPublic names\n")[0])
+    for layer_type in layer_types():
+        if (cls := forward_class(layer_type)).__module__.startswith("veles_lite."):
+            assert cls in public
+            (entry,) = (entry for entry in entries if f"**{cls.__name__}**" in entry)
+            assert f"``{layer_type}``" in entry
+            assert keywords_of(cls) - keywords_of(Forward) <= set(re.findall(r"- ``(\w+)", entry)), layer_type
 
 
 @pytest.mark.parametrize(
