@@ -13,6 +13,7 @@ from veles_lite.importing.builder.graph import Graph
 from veles_lite.importing.builder.simplify import simplified
 from veles_lite.importing.builder.tensors import Constant, Tensor, seen
 from veles_lite.net import Net, Node
+from veles_lite.net.integers import with_integer_inputs
 from veles_lite.net.passes import drop_unused
 from veles_lite.net.source import Arrangement, Source
 
@@ -57,7 +58,7 @@ def finished(graph: Graph, net: Net) -> Net:
         built_in=tuple(str(c.name) for c in graph.state if c.is_baked_in and c not in arrays.owners),
     )
     inputs = {names[key]: value for key, value in net.inputs.items()}
-    return Net(inputs, nodes, outputs).changed(source=source).check()
+    return with_integer_inputs(Net(inputs, nodes, outputs).changed(source=source).check())
 
 
 class _WeightAssigner:
