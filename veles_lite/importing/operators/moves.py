@@ -57,7 +57,7 @@ def moved(layer: type[Mover], x: Tensor, along: Sequence[int], key: str = "axes"
     settings[key] = [axis + 1 for axis in along] if key == "axes" else along[0] + 1
     unit, value = layer(None, name=x.graph.scope, **settings), Value((1,), x.dtype, "N").with_samples(x.shape)
     require_holdable(shape := unit.shapes_for(value)[0].shape)
-    unit._move_for(value).apply(known(x)[None], result := np.empty(shape, x.dtype))
+    unit.move_for(value).apply(known(x)[None], result := np.empty(shape, x.dtype))
     return x.graph.constant(result.reshape(shape[1:]))
 
 
