@@ -90,6 +90,7 @@ class StandardWorkflow(AcceleratedWorkflow):
 
         # The net. If `layers` is a function, there is none until `initialize` has read the data.
         self._make_layers = layers if callable(layers) else None
+        #: The workflow's one `Net`, with its forward units by name.
         self.net_units: NetUnits = None  # type: ignore[assignment]
         self.forwards: list[Forward] = []
         self._backward: BackwardPass | None = None
@@ -380,9 +381,10 @@ class StandardWorkflow(AcceleratedWorkflow):
         frozen = frozen_epochs_by_layer(self.net_units.net, self.frozen_epochs)
         frozen |= dict.fromkeys(self._layers_with_fixed_statistics(), math.inf)
         dropped = backward.prune(frozen)
-        for unit in filter(None, (self.updater, self.lr_adjuster)):
-            unit.gd_units[:] = [gd for gd in unit.gd_units if gd not in dropped]
-        if self._has_frozen_layers_linked:
+        for unit in (self.updater, self.lr_adjuster):
+            if unit is not None:
+                unit.gd_units[:] = [gd for gd in unit.gd_units if gd not in dropped]
+        if self._has_frozen_layers_linked:  # The workflow is being initialized a second time.
             return
         self._has_frozen_layers_linked = True
         backward.link_freeze_timers(self.loader)

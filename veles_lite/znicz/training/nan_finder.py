@@ -50,7 +50,7 @@ class NanFinder:
         self._suspects = list(_suspects(evaluator))
         self._launches: list[tuple[Any, Array]] = []
         if evaluator.device.backend == "ocl":
-            # Arrays that live on the host alone stay there.
+            # Arrays that exist only on the host are not watched, since that would upload them.
             self._suspects = [found for found in self._suspects if found.array.device is evaluator.device]
             capacity = _arrays_per_launch(evaluator)
             starts = range(0, len(self._suspects), capacity)
@@ -85,9 +85,11 @@ class NanFinder:
         evaluator = self._evaluator
         kernel = evaluator.watch_program_.kernel("find_nan")
         items = 1 if evaluator.device.profile == "cpu" else min(_GPU_ITEMS, kernel.max_group_size)
+        # For each array: the length of a row and 1, if only rows with samples count; or else its size and 0.
         extents = aligned_zeros((capacity, 2), np.int32)
         for index, (_, name, array, _) in enumerate(suspects):
             extents[index] = (array.sample_size, 1) if name in _MINIBATCH_ARRAYS else (array.size, 0)
+        # Each work-item notes the number of the bad step, and then a flag for each array.
         findings, records = Array(aligned_zeros((items, 1 + capacity), np.int32)), evaluator.records_
         arrays = [suspect.array for suspect in suspects] + [None] * (capacity - len(suspects))
         kernel.over([items], [items]).bind_last(
@@ -157,16 +159,14 @@ def _suspects(evaluator: EvaluatorBase) -> Iterator[_Suspect]:
                 continue
             if id(array) in seen or (name in _MINIBATCH_ARRAYS and len(array) != rows):
                 continue
-            if evaluator.err_output in (
-                array,
-                array.owner,
-            ):  # These gradients are of this step, after the loss.
+            # The loss's own gradient, and any view of it, is written after the loss and cannot be its cause.
+            if evaluator.err_output in (array, array.owner):
                 continue
             seen.add(id(array))
-            sources = (
-                unit.input_arrays() if overwritten and isinstance(unit, Forward) and name == "output" else ()
-            )
-            unseen = tuple(dict.fromkeys(earlier for x in sources for earlier in overwritten.get(x, ())))
+            unseen: tuple[Unit, ...] = ()
+            if overwritten and isinstance(unit, Forward) and name == "output":
+                earlier = (layer for x in unit.input_arrays() for layer in overwritten.get(x, ()))
+                unseen = tuple(dict.fromkeys(earlier))
             if array.lease is None:
                 yield _Suspect(unit, name, array, unseen)
             elif array.lease.is_live_at(evaluator):

@@ -41,11 +41,9 @@ class Scorer:
         self._copies = Copies()
         #: The shape of one sample's predictions.
         self.shape = task.shape
-        self._training_mean = (
-            training_mean
-            if training_mean is None or normalizer is None
-            else normalizer.denormalize(training_mean)
-        )
+        if training_mean is not None and normalizer is not None:
+            training_mean = normalizer.denormalize(training_mean)
+        self._training_mean = training_mean
         self.tally = self.new_tally()
 
     @property

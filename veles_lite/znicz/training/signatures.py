@@ -50,6 +50,7 @@ _MEANINGS: dict[str | None, tuple[Meaning, Meaning]] = {
     "sigmoid": ("independent_logits", "independent_probabilities"),
     None: ("numbers", "numbers"),
 }
+#: The pipeline operations that only change an image's size.
 _SIZING = (Resize.MAPPING, CenterCrop.MAPPING)
 
 
