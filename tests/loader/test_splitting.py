@@ -59,7 +59,7 @@ def test_shuffled_dates_are_split_by_time_only_on_request(tmp_path, rng):
 
 def test_without_dates_the_place_is_the_time():
     assert sets(images(30), split="time")[0][VALID].tolist() == [27, 28, 29]
-    with pytest.raises(ConfigError, match="'split' .* must be 'random' or 'time'"):
+    with pytest.raises(ConfigError, match="'split' of ArrayLoader must be 'random' or 'time'"):
         sets(images(30), split="date")
 
 
