@@ -125,7 +125,7 @@ def test_float_images_share_one_scale_which_prediction_and_packs_keep(tmp_path, 
     for each in (loader, make(tmp_path / "pack")):
         assert (each.preprocessing.read(further)[1] == 121).all()
     loader.preprocessing.read(save(tmp_path / "bytes.png", np.zeros((3, 3), np.uint8)))
-    assert "deep images, unlike" in caplog.text and "new.tiff" not in caplog.text
+    assert "float images, unlike" in caplog.text and "new.tiff" not in caplog.text
     assert make(folder, value_range=(0, 2)).raw_samples([0])[0, 1, 1, 0] == 64
 
 

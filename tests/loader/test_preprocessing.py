@@ -73,7 +73,7 @@ def test_npy_files_hold_raw_samples_like_those_of_training(tmp_path):
         np.save(tmp_path / "x.npy", given)
         samples = preprocessing.read(tmp_path / "x.npy")[1]
         assert samples.dtype == np.uint8 and samples[..., 0].tolist() == expected.tolist()
-    for given, message in ((x / 255, "learnt from bytes"), (x[:, :4], r"a sample has \(5, 6, 1\)")):
+    for given, message in ((x / 255, "trained on bytes"), (x[:, :4], r"a sample has \(5, 6, 1\)")):
         with pytest.raises(BadFormatError, match=message):
             preprocessing.transform(given)
 

@@ -35,7 +35,7 @@ def test_text_is_one_hot_and_gaps_are_filled_from_training_and_flagged(file, tmp
     file("size,town,sold\n1,Ulm,no\nNA,Kiel,yes\n2,,no\n9,Ulm,yes\n", "train.csv")
     file("sold,town,size\nno,Kiel,100\nno,N/A,\n", "val.csv")
     summary = describe(tmp_path)
-    assert not summary.notes and "'town' (3 categories, one for gaps)" in said(summary)
+    assert not summary.notes and "'town' (3 categories, one for missing values)" in said(summary)
     assert "flagged: 'size'" in said(summary) and "'sold' as one of 2 classes" in summary.facts[0]
     validation = [[100, 0, 0, 1, 0], [2, 1, 1, 0, 0]]
     training = [[1, 0, 0, 0, 1], [2, 1, 0, 1, 0], [2, 0, 1, 0, 0], [9, 0, 0, 0, 1]]

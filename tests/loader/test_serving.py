@@ -21,6 +21,7 @@ from veles_lite.loader import (
     RandomTranslate,
     loader_class,
 )
+from veles_lite.memory import Array
 
 AUGMENTED = [RandomTranslate(1), RandomHorizontalFlip(), Cutout(2), Normalize()]
 
@@ -239,7 +240,7 @@ def test_a_subclass_of_loader_fills_its_own_minibatches(device):
     loader.initialize(device=device)
     data, labels = one_epoch(loader)
     assert_close(data[:, 0], np.arange(10) ** 2 / 40.5 - 1)
-    assert labels.tolist() == [0, 1] * 5 and loader.labels_mapping == {"even": 0, "odd": 1}
+    assert labels.tolist() == [0, 1] * 5 and loader.class_names == ["even", "odd"]
     served = np.array(loader.minibatch_data)
     assert loader.raw_samples([3, 9]).tolist() == [[9], [81]] and loader.minibatch_size == 2
     assert (loader.minibatch_data.mem == served).all() and not served[2:].any()
@@ -258,11 +259,8 @@ def test_a_subclass_of_full_batch_loader_only_loads(device, lazy):
     class Mine(FullBatchLoader):
         def load_data(self):
             self.class_lengths[TRAIN] = 10
-            self.create_originals([2])
-            self.original_data.mem[...] = Computed()[np.arange(10)]
-            self.original_labels[:] = [7, 3] * 5
-            if lazy:
-                self.original_data = Computed()
+            self.original_data = Computed() if lazy else Array(Computed()[np.arange(10)].astype(np.float32))
+            self.original_labels = [7, 3] * 5
 
     loader = Mine(None, minibatch_size=4, validation_ratio=0)
     loader.initialize(device=device)

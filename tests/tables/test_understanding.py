@@ -113,7 +113,10 @@ def test_a_number_that_stands_for_gaps_is_found_in_inputs_and_label(file, rng, m
     a, b, y = rng.uniform(600, 2000, 50).round(), rng.uniform(-2, 40, 50).round(1), rng.random(50)
     a[:4], b[4], y[-3:] = mark, mark, mark
     summary = describe(path := table(file, a=a, b=b, y=y))
-    assert f"{mark} is taken for a gap in 8 cells" in summary.notes[0] and summary.class_lengths[-1] == 47
+    assert (
+        f"{mark} is taken for a missing value in 8 cells" in summary.notes[0]
+        and summary.class_lengths[-1] == 47
+    )
     loader = make(path, targets="values")
     assert raw(loader)[:, [1, 3]].sum(0).tolist() == [4, 1] and np.abs(raw(loader)[:, 2]).max() <= 40
     assert stored(loader).read(file(f"a,b\n{mark:.2f},1\n", "new.csv"))[1][0, 1] == 1

@@ -100,6 +100,7 @@ def conversion(common: Preprocessing, member: Preprocessing) -> Conversion | Non
 
 
 def _unfitted(reader: Format) -> Format:
+    """Return `reader` without what was fitted to its own training rows."""
     return reader.unfitted() if isinstance(reader, TableFormat) else reader
 
 

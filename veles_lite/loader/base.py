@@ -150,6 +150,8 @@ class Loader(AcceleratedUnit):
 
     def init_unpickled(self) -> None:
         super().init_unpickled()
+        #: The set, and whether it ended, for which the Bools were last assigned. Assigning them in each step
+        #: is slow.
         self._flags_: tuple[int, bool] | None = None
         #: The class number of each sample, if the task has labels.
         self.labels_: np.ndarray = UNSET
@@ -161,19 +163,18 @@ class Loader(AcceleratedUnit):
         #: The whole pipeline, with its normalisers fitted.
         self.operations_: list[Operation] = []
         self._stages_: HostStages = UNSET
+        #: The reader that will read the inputs of prediction as the training data was read.
         self.reader_: Format = ArrayFormat()
         self.findings_ = Findings()
         #: Where the labels come from, such as "the column 'price'", for messages.
         self._answer_source_ = ""
+        #: Returns what messages call the sample with a given index.
         self.name_of_: Callable[[int], str] = "sample {}".format
 
     @property
     def class_names(self) -> list[str] | None:
+        """The name of each class or tag, or None if the task has none."""
         return list(map(str, self.reversed_labels_mapping)) or None
-
-    @property
-    def labels_mapping(self) -> dict[Any, int]:
-        return {label: index for index, label in enumerate(self.reversed_labels_mapping)}
 
     @property
     def unique_labels_count(self) -> int:
@@ -181,6 +182,7 @@ class Loader(AcceleratedUnit):
 
     @property
     def has_labels(self) -> bool:
+        """Whether the loader serves class numbers in `minibatch_labels`."""
         return self.task.HAS_LABELS
 
     @property
@@ -194,6 +196,7 @@ class Loader(AcceleratedUnit):
 
     @property
     def targets_shape(self) -> tuple[int, ...] | None:
+        """The shape of a row of `minibatch_targets`."""
         return self.minibatch_targets.shape[1:] if self.minibatch_targets else None
 
     @property
@@ -317,6 +320,7 @@ class Loader(AcceleratedUnit):
 
     @property
     def task(self) -> type[Task]:
+        """The class of the task that the setting ``targets`` names."""
         return task_named(self.targets)
 
     @property
@@ -459,6 +463,7 @@ class Loader(AcceleratedUnit):
             yield stages(raw, indices), indices
 
     def _checked_indices(self, indices: ArrayLike) -> np.ndarray:
+        """Return `indices` as a flat array, or raise an error if one is not the index of a sample."""
         indices = np.array(indices, np.int64).reshape(-1)
         end = max(members.max(initial=-1) for members in self.schedule_.members) + 1
         if len(wrong := indices[(indices < 0) | (indices >= end)]):

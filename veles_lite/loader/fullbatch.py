@@ -5,13 +5,12 @@ from __future__ import annotations
 import copy
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
-from veles_lite.accelerated_units import default_dtype
 from veles_lite.backends import OpenCLDevice
 from veles_lite.engine.lengths import Ends
 from veles_lite.error import ConfigError, LoaderError
@@ -44,7 +43,7 @@ from veles_lite.loader.schedule import TEST, TRAIN, VALID, Position
 from veles_lite.loader.splitting import Split, history
 from veles_lite.loader.splitting.choosing import SplitChooser, digests_within_limits
 from veles_lite.loader.targets import Targets, checked_targets, checked_weights, served_targets
-from veles_lite.memory import Array, aligned_zeros
+from veles_lite.memory import Array
 from veles_lite.settings import boolean, integer, setting
 from veles_lite.support.dtypes import integers_like
 from veles_lite.support.origin import is_built_in
@@ -122,13 +121,6 @@ class FullBatchLoader(Loader):
         self._bytes_on_disk_: int | None = None
         self._fingerprint_ = ""
         self._ends_: Ends | None = None
-
-    def create_originals(self, sample_shape: Sequence[int], dtype: DTypeLike | None = None) -> None:
-        """Allocate `original_data` and `original_labels` for `class_lengths`."""
-        self.original_data = Array(
-            aligned_zeros((self.total_samples, *sample_shape), dtype or default_dtype())
-        )
-        self.original_labels = [None] * self.total_samples
 
     @property
     def is_streaming(self) -> bool:

@@ -145,7 +145,7 @@ class Inputs:
         if self.dtype == np.uint8 and batch.dtype != np.uint8:
             if not (is_byte := (batch >= 0) & (batch <= 255) & (batch == np.trunc(batch))).all():
                 raise BadFormatError(
-                    f"{who} is {batch.dtype}, but the net learnt from bytes, 0 to 255. "
+                    f"{who} is {batch.dtype}, but the net was trained on bytes, 0 to 255. "
                     f"Sample {is_byte.argmin() // batch[0].size} holds {batch.flat[is_byte.argmin()]!s}."
                 )
             batch = batch.astype(np.uint8)
@@ -173,8 +173,8 @@ class Inputs:
         if kind is None:
             return self._usual_reader
         raise LoaderError(
-            f"{item} does not suit the net, which takes samples of {self.shape} {self.dtype}: it learnt from "
-            f"{self.reader.TITLE}, not from {kind.TITLE}."
+            f"{item} does not suit the net, which takes samples of {self.shape} {self.dtype}: "
+            f"it was trained on {self.reader.TITLE}, not from {kind.TITLE}."
         )
 
     def _checked_batch(self, batch: Batch, who: str) -> Batch:

@@ -190,7 +190,7 @@ class Task:
         """
         if given.values.dtype.kind not in "buif":
             advice = remedy("If they are classes, set {}.", setting("targets", "labels"))
-            raise LoaderError(f"The targets of {given.who} are no numbers. {advice}")
+            raise LoaderError(f"The targets of {given.who} are not numbers. {advice}")
         return given.values[:, None] if given.values.ndim == 1 else given.values, []
 
     @classmethod
@@ -425,6 +425,7 @@ def spelled_values(values: np.ndarray, digits: int) -> str:
 
 
 def _distinct(names: Sequence[str]) -> list[str]:
+    """Return `names` with its index added to each one that occurs several times."""
     counts = Counter(names)
     return [name if counts[name] == 1 else f"{name} ({number})" for number, name in enumerate(names)]
 

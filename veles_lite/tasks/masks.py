@@ -245,11 +245,12 @@ def class_colours(names: Sequence[object]) -> np.ndarray:
 
 
 def _css_colours(colours: np.ndarray) -> list[str]:
+    """Return each RGB colour as ``#rrggbb``."""
     return [f"#{rgb.tobytes().hex()}" for rgb in colours]
 
 
 def _is_our_png(path: Path) -> bool:
-    """Return whether `as_png` made the file."""
+    """Return whether `_as_png` made the file."""
     from PIL import Image
 
     with (

@@ -35,6 +35,7 @@ def open_dataset(data: Any, settings: Settings, targets: str | None = None) -> D
 
 
 def _open(source: Source) -> Dataset:
+    """Open `source` with the format that recognises it, and check that all files and settings were used."""
     try:
         with source.findings.explaining():
             format_ = _format_of(source)

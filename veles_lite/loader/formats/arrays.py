@@ -42,6 +42,8 @@ _MAX_SENSORS = 16
 
 @dataclasses.dataclass
 class ArrayOptions(Options):
+    """The reading setting for arrays."""
+
     TITLE = "arrays"
 
     layout: str | None = option(

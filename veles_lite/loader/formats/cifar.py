@@ -22,6 +22,8 @@ _RECORD = 1 + 3 * 32 * 32
 
 
 class CifarFormat(Format):
+    """Opens a folder of CIFAR-10 batches. The reader that it returns is an `ArrayFormat`."""
+
     NAME, TITLE, PRIORITY = "cifar", "CIFAR-10 batches", -3
 
     @classmethod

@@ -23,6 +23,8 @@ _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0
 
 
 class IdxFormat(Format):
+    """Opens a folder of IDX files. The reader that it returns is an `ArrayFormat`."""
+
     NAME, TITLE, PRIORITY = "idx", "IDX files", -2
 
     @classmethod
@@ -48,7 +50,7 @@ def read_idx(path: Path) -> np.ndarray:
             stream = gzip.GzipFile(fileobj=file) if is_packed else file
             zeros, code, axes = struct.unpack(">HBB", stream.read(4))
             if zeros or code not in _IDX_TYPES or not 1 <= axes <= 4:
-                raise LoaderError(f"{path} is no IDX file: it does not begin like one.")
+                raise LoaderError(f"{path} is not an IDX file: it does not begin like one.")
             shape, dtype = struct.unpack(f">{axes}I", stream.read(4 * axes)), np.dtype(_IDX_TYPES[code])
             if is_packed:
                 return read_stream(stream, shape, dtype, path.stat().st_size, path)

@@ -50,7 +50,8 @@ _one_large_image = threading.Lock()
 _opening = threading.Lock()  # Python's filter of warnings is shared by all threads.
 
 
-#: An image to decode: a path, a `PIL.Image.Image` or an `Upload`.
+#: An image to decode: a path, a `PIL.Image.Image` or an `Upload`. It is `Any` so that Pillow is imported
+#: late.
 ImageSource = Any
 
 
@@ -163,6 +164,7 @@ def _is_large(image: PILImage) -> bool:
 
 
 def read_header(path: ImageSource) -> Header:
+    """Read an image's size and depth without decoding its pixels."""
     with _opened(path) as image:
         size = shown = image.height, image.width
         with contextlib.suppress(Exception):  # Damaged metadata is ignored.
@@ -322,6 +324,7 @@ def _in_srgb(image: PILImage, scale: tuple[float, float] | None) -> PILImage:
 
 
 def _to_bytes(values: np.ndarray, scale: tuple[float, float] | None) -> np.ndarray:
+    """Map the range `scale` of a deep image's values to 0 to 255, clipping the rest."""
     low, high = scale or _usual_scale(values)
     return np.rint(
         (np.nan_to_num(values.astype(float), nan=low).clip(low, high) - low) * (255 / (high - low))

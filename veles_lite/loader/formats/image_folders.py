@@ -32,6 +32,8 @@ def _parse_splits(text: str) -> dict[str, str] | bool:
 
 @dataclasses.dataclass
 class FolderOptions(Options):
+    """The reading setting that says which folders of images are the sets."""
+
     TITLE = "images"
 
     splits: Any = option(
@@ -139,11 +141,12 @@ def _find_splits(
         """Return the other top folders that share most of their subfolders with `top`."""
         own = classes.get(top, set())
         return [
-            o
-            for o, theirs in classes.items()
-            if o != top and 2 * len(own & theirs) > max(2, len(own | theirs))
+            other
+            for other, theirs in classes.items()
+            if other != top and 2 * len(own & theirs) > max(2, len(own | theirs))
         ]
 
+    # A "train" folder without class folders, beside other folders, is itself a class: trains, cars, ships.
     if "train" in named:
         others = [top for top in tree if top not in named.values()]
         if others and not classes.get(named["train"]) and has_classes:
@@ -157,6 +160,7 @@ def _find_splits(
         missing, known = "test", named["train"]
     else:
         missing, known = "train", next(iter(named.values()), "")
+    # One folder of any name that has the classes of a known set is taken for the set that is missing.
     twins = [top for top in twins_of(known) if not split_name(top)]
     if len(twins) == 1 and missing not in named:
         named[missing] = twins[0]
@@ -166,6 +170,7 @@ def _find_splits(
         )
     if "train" in named:
         return named
+    # Two or three folders with the same subfolders may be sets or classes, so the user has to say which.
     first, *rest = sorted(tree) or [""]
     if (
         has_classes
@@ -192,7 +197,7 @@ def _in_classes(files: Labelled, folder: Path, source: Source) -> Labelled:
     if folder.is_dir():
         for entry in visible(folder):
             if entry.is_dir() and entry.name not in held and not visible(entry.path):
-                source.findings.doubt(f"{entry.path} holds no images, and is no class.")
+                source.findings.doubt(f"{entry.path} holds no images, and is not a class.")
     # macOS stores file names with decomposed accents.
     labelled = [(file, unicodedata.normalize("NFC", label)) for file, label in files if label]
     if labelled:

@@ -63,6 +63,7 @@ def _parse_size(text: str) -> tuple[int, int]:
 
 
 def _as_range(ends: Sequence[float]) -> tuple[float, float]:
+    """Check that `ends` are two finite numbers in rising order."""
     low, high = map(number().convert, ends)
     if low >= high:
         raise ValueError(ends)
@@ -71,6 +72,8 @@ def _as_range(ends: Sequence[float]) -> tuple[float, float]:
 
 @dataclasses.dataclass
 class ImageOptions(Options):
+    """The reading settings for images."""
+
     TITLE = "images"
 
     image_size: Any = option(
@@ -90,7 +93,11 @@ class ImageOptions(Options):
     )
     skip_corrupt: bool = option(False, "leave unreadable images out, and count them", parse=bool)
     value_range: Any = option(
-        None, "the values of deep images that become black and white", parse=float, count=2, metavar="VALUE"
+        None,
+        "the values of 16-bit or float images that become black and white",
+        parse=float,
+        count=2,
+        metavar="VALUE",
     )
 
     def __post_init__(self) -> None:
@@ -212,7 +219,9 @@ class ImageFormat(Format, Decoding):
         """Decode the images in parallel, and yield them in batches."""
         reading.admit(len(images))
         if self.value_range and (shallow := [each for each in images if not read_header(each).is_deep]):
-            reading.findings.doubt(f"The net learnt from deep images, unlike {listed(shallow, 3)}.")
+            reading.findings.doubt(
+                f"The net was trained on 16-bit or float images, unlike {listed(shallow, 3)}."
+            )
         # The size comes from `reading`, because a model also accepts images that are already cropped.
         decoding = dataclasses.replace(self, image_size=(reading.shape[0], reading.shape[1]))
         step = max(1, _BATCH_BYTES // math.prod(reading.shape))
@@ -300,6 +309,7 @@ def _as_stored(reader: ImageFormat, options: ImageOptions) -> ImageFormat:
 
 
 def in_parallel(function: Callable[[Any], Any], files: Sequence[Any]) -> list[Any]:
+    """Return the result of `function` for each of `files`, computed in a thread for each core."""
     pool = ThreadPoolExecutor(usable_cores())
     try:
         return list(pool.map(function, files))
@@ -381,5 +391,7 @@ def _with_scale(
             reader, value_range=(low, high if high > low else low + max(1, abs(low)))
         )
     assert reader.value_range is not None
-    findings.say("The values {:g} to {:g} of the deep images become 0 to 255.".format(*reader.value_range))
+    findings.say(
+        "The values {:g} to {:g} of the 16-bit or float images become 0 to 255.".format(*reader.value_range)
+    )
     return reader

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,9 @@ from veles_lite.support.text import listed
 from veles_lite.tasks import Masks
 from veles_lite.tasks.classes import are_whole
 from veles_lite.tasks.masks import UNLABELLED
+
+if TYPE_CHECKING:
+    from PIL.Image import Image as PILImage
 
 #: Multiplying a grey value by this gives its colour as 0xRRGGBB.
 _GREY = 0x010101
@@ -58,29 +61,29 @@ class Mask(NamedTuple):
     has_another_size: bool = False
 
 
-def read_mask(photo: str, file: str, decoding: Decoding) -> Mask:
-    """Read the mask `file` at the size to which `decoding` scales its `image`."""
+def read_mask(image_file: str, file: str, decoding: Decoding) -> Mask:
+    """Read the mask `file` at the size to which `decoding` scales its image, which is in `image_file`."""
     try:
-        image, theirs = read_raw_image(file), read_header(photo).size
+        image, image_size = read_raw_image(file), read_header(image_file).size
     except UnreadableImage as error:
         raise with_skipping_advice(error) from None
-    (height, width), (high, wide) = image.size[::-1], theirs
+    (height, width), (image_height, image_width) = image.size[::-1], image_size
     # The proportions may differ by the rounding of a side.
-    if abs(height * wide - width * high) >= max(height, width, high, wide):
-        hint = " The image's EXIF orientation counts." if (width, height) == theirs else ""
+    if abs(height * image_width - width * image_height) >= max(height, width, *image_size):
+        hint = " The image's EXIF orientation counts." if (width, height) == image_size else ""
         raise LoaderError(
-            f"The mask {file} is {height} x {width} pixels, and its image {photo} {high} x {wide}. Give "
-            f"them the same proportions.{hint}"
+            f"The mask {file} is {height} x {width} pixels, and its image {image_file} {image_height} x "
+            f"{image_width}. Give them the same proportions.{hint}"
         )
     mask = _mask_of(_resized_like_image(image, decoding), file)
     # Upscaling would make every pixel look flat, so the smaller version is examined.
     small = mask if height * width >= mask.places.size else _mask_of(image, file)
-    _, ours, its = np.intersect1d(mask.values, small.values, return_indices=True)
+    _, in_mask, in_small = np.intersect1d(mask.values, small.values, return_indices=True)
     surroundings = np.zeros((len(mask.values), 3))
-    surroundings[ours] = _neighbour_shares(small)[its]
+    surroundings[in_mask] = _neighbour_shares(small)[in_small]
     is_lossy = file.lower().endswith((".jpg", ".jpeg"))
     return mask._replace(
-        surroundings=surroundings, is_lossy=is_lossy, has_another_size=(height, width) != theirs
+        surroundings=surroundings, is_lossy=is_lossy, has_another_size=(height, width) != image_size
     )
 
 
@@ -102,7 +105,7 @@ def _neighbour_shares(mask: Mask) -> np.ndarray:
     )
 
 
-def _resized_like_image(image: Any, decoding: Decoding) -> Any:
+def _resized_like_image(image: PILImage, decoding: Decoding) -> PILImage:
     """Resize and crop a mask as `decoding` does its image, but by nearest neighbour."""
     from PIL import Image, ImageOps
 
@@ -118,7 +121,7 @@ def _resized_like_image(image: Any, decoding: Decoding) -> Any:
     )
 
 
-def _mask_of(image: Any, file: str) -> Mask:
+def _mask_of(image: PILImage, file: str) -> Mask:
     """Make a `Mask` of a PIL image with a palette, grey values or colours."""
     if image.mode == "P":
         palette = np.zeros((256, 3), np.uint8)
@@ -126,12 +129,12 @@ def _mask_of(image: Any, file: str) -> Mask:
         palette.flat[: len(entries)] = entries
         values, places = _distinct_values(np.asarray(image), file)
         return Mask(values.astype(np.int64), _colour_codes(palette[values]), places, palette.tobytes())
-    if image.mode[0] in "1LIF" and image.mode != "LA":
+    if image.mode[0] in "1LIF" and image.mode != "LA":  # These are the grey modes without alpha.
         values, places = _distinct_values(
             np.asarray(image.convert("L") if image.mode == "1" else image), file
         )
         if not are_whole(values.astype(float)):
-            raise LoaderError(f"The mask {file} holds fractions, which are no classes.")
+            raise LoaderError(f"The mask {file} holds fractions, which are not classes.")
         return Mask(values.astype(np.int64), values.astype(np.int64) * _GREY, places, "grey")
     pixels = np.asarray(image.convert("RGBA"))
     # In a transparent layer that is painted only in black, the paint counts as white.
@@ -174,6 +177,8 @@ def _as_pixel(value: int | Sequence[int]) -> int | list[int]:
 
 @dataclasses.dataclass
 class MaskOptions(Options):
+    """The reading setting for masks."""
+
     TITLE = "masks"
 
     ignore_label: Any = option(
@@ -195,15 +200,13 @@ def with_masks(dataset: Dataset, source: Source) -> Dataset:
     Negative values are unlabelled.
     """
     values = np.asarray(dataset.answers)
-    values = values[:, 0] if values.ndim == 4 and values.shape[1] == 1 else values
-    if (
-        values.ndim == 4
-        and values.shape[3] > 1
-        and np.isin(values, (0, 1)).all()
-        and (values.sum(3) == 1).all()
-    ):
+    if values.ndim == 4 and values.shape[1] == 1:  # PyTorch has the channel first.
+        values = values[:, 0]
+    has_channels = values.ndim == 4 and values.shape[3] > 1
+    if has_channels and np.isin(values, (0, 1)).all() and (values.sum(3) == 1).all():  # They are one-hot.
         values = values.argmax(3)
-    values = values[..., 0] if values.ndim > 2 and values.shape[-1] == 1 else values
+    if values.ndim > 2 and values.shape[-1] == 1:
+        values = values[..., 0]
     if values.ndim not in (2, 3) or values.dtype.kind not in "buif":
         advice = remedy("For a class for each sample, set {}.", setting("targets", "labels"))
         raise LoaderError(
@@ -226,68 +229,78 @@ def with_masks(dataset: Dataset, source: Source) -> Dataset:
 
 def with_numbered_masks(dataset: Dataset, masks: list[Mask], source: Source) -> Dataset:
     """Number the classes in `masks`, make them the answers of `dataset`, and return it."""
-    kinds = {mask.kind for mask in masks}
-    if len(kinds) > 1 or kinds == {"colour"}:  # Mixed kinds can be compared only by their colours.
-        are_grey = all((mask.colours == (mask.colours & 255) * _GREY).all() for mask in masks)
-        masks = [mask._replace(values=mask.colours & 255 if are_grey else mask.colours) for mask in masks]
-        kinds = {"grey" if are_grey else "colour"}
-    kind, findings, ignore_label = kinds.pop(), source.findings, source.options(MaskOptions).ignore_label
+    masks, kind = _of_one_kind(masks)
+    findings, ignore_label = source.findings, source.options(MaskOptions).ignore_label
     spell = "#{:06x}".format if kind == "colour" else str
+
     values, counts = _count_values(masks)
     levels = None
     if kind == "grey" and source.stored is None:
         levels = _class_levels(masks, values, counts)
-    elif kind == "grey" and source.stored is not None and (legend := source.stored.reader.masks):
-        # A resumed run rounds to its stored classes, if there are other values, as soft edges give.
-        known = [*legend.values, UNLABELLED, *np.ravel(ignore_label or 0)]
-        if len(np.setdiff1d(values[values >= 0], known)) and legend.values[-1] >= _MAX_CLASS_NUMBER:
-            levels = np.array(legend.values)
+    elif kind == "grey" and source.stored is not None:
+        levels = _stored_levels(source.stored.reader.masks, values, ignore_label)
     if levels is not None:
         findings.say(f"The masks have soft edges, and are rounded to {listed(levels.tolist())}.")
         masks = [mask._replace(values=_round_to_levels(mask.values, levels)) for mask in masks]
         values, counts = _count_values(masks)
-    is_unlabelled = (values < 0) | (
-        values == _unlabelled_value(masks, values, kind, ignore_label, dataset.name_of)
-    )
+
+    unlabelled = _unlabelled_value(masks, values, kind, ignore_label, dataset.name_of)
+    is_unlabelled = (values < 0) | (values == unlabelled)
     if is_unlabelled.any():
         shown = [
-            spell(value) if value != -1 or levels is None else "edges"
-            for value in values[is_unlabelled].tolist()
+            "edges" if x == -1 and levels is not None else spell(x) for x in values[is_unlabelled].tolist()
         ]
-        is_guessed, share = (
-            ignore_label is None and is_unlabelled[-1],
-            counts[is_unlabelled].sum() / counts.sum(),
-        )
+        share = counts[is_unlabelled].sum() / counts.sum()
+        is_guessed = ignore_label is None and is_unlabelled[-1]
         advice = remedy(" If that is a class, set {}.", setting("ignore_label", False)) if is_guessed else ""
         findings.say(f"Pixels of {listed(shown)} are unlabelled: {share:.1%} of all.{advice}")
-    classes, counts = values[~is_unlabelled], counts[~is_unlabelled]
-    if len(classes) < 2:
-        raise LoaderError(
-            f"The masks of {dataset.description} hold fewer than 2 classes: {classes.tolist()}."
-        )
-    is_indexed = kind != "colour" and classes[-1] < max(_MAX_CLASS_NUMBER, 2 * len(classes))
-    # Smoothing leaves many colours, half of which together cover under 1% of the pixels.
-    are_smooth = len(classes) > 8 and np.sort(counts)[: len(classes) // 2 + 1].sum() < 0.01 * counts.sum()
-    if (
-        len(classes) > UNLABELLED
-        or (are_smooth and kind == "colour")
-        or (is_indexed and classes[-1] >= UNLABELLED)
-    ):
-        richest = max(range(len(masks)), key=lambda index: len(masks[index].values))
-        raise LoaderError(
-            f"The masks have {len(classes):,} different values, {len(masks[richest].values)} in "
-            f"{dataset.name_of(richest)} alone. Save them as PNG, without smoothing, with at most "
-            f"{UNLABELLED} classes."
-        )
-    classes = np.arange(classes[-1] + 1) if is_indexed else classes
+
+    classes = _class_values(values[~is_unlabelled], counts[~is_unlabelled], kind == "colour", masks, dataset)
     numbers = np.where(is_unlabelled, UNLABELLED, np.searchsorted(classes, values)).astype(np.uint8)
     dataset.answers = np.stack([numbers[np.searchsorted(values, mask.values)][mask.places] for mask in masks])
     dataset.label_names = list(map(spell, classes.tolist()))
-    legend = Legend(
-        tuple(classes.tolist()), kind == "colour", kind.hex() if isinstance(kind, bytes) else None
-    )
+    palette = kind.hex() if isinstance(kind, bytes) else None
+    legend = Legend(tuple(classes.tolist()), kind == "colour", palette)
     dataset.reader, dataset.targets = dataclasses.replace(dataset.reader, masks=legend), Masks.NAME
     return dataset
+
+
+def _of_one_kind(masks: list[Mask]) -> tuple[list[Mask], str | bytes]:
+    """Return the masks with comparable values, and their `Mask.kind`. Mixed kinds are compared by colour."""
+    kinds = {mask.kind for mask in masks}
+    if len(kinds) == 1 and kinds != {"colour"}:
+        return masks, kinds.pop()
+    if all((mask.colours == (mask.colours & 255) * _GREY).all() for mask in masks):
+        return [mask._replace(values=mask.colours & 255) for mask in masks], "grey"
+    return [mask._replace(values=mask.colours) for mask in masks], "colour"
+
+
+def _stored_levels(legend: Legend | None, values: np.ndarray, ignore_label: Any) -> np.ndarray | None:
+    """Return a resumed run's grey levels if the masks have other `values` too, as soft edges give."""
+    if legend is None or legend.values[-1] < _MAX_CLASS_NUMBER:
+        return None
+    known = [*legend.values, UNLABELLED, *np.ravel(ignore_label or 0)]
+    return np.array(legend.values) if len(np.setdiff1d(values[values >= 0], known)) else None
+
+
+def _class_values(
+    values: np.ndarray, counts: np.ndarray, are_colours: bool, masks: list[Mask], dataset: Dataset
+) -> np.ndarray:
+    """Return the pixel value of each class, given the labelled `values` that occur and their `counts`."""
+    if len(values) < 2:
+        raise LoaderError(f"The masks of {dataset.description} hold fewer than 2 classes: {values.tolist()}.")
+    are_class_numbers = not are_colours and values[-1] < max(_MAX_CLASS_NUMBER, 2 * len(values))
+    # Smoothing leaves many colours, half of which together cover under 1% of the pixels.
+    are_smooth = len(values) > 8 and np.sort(counts)[: len(values) // 2 + 1].sum() < 0.01 * counts.sum()
+    class_count = values[-1] + 1 if are_class_numbers else len(values)
+    if class_count > UNLABELLED or (are_smooth and are_colours):
+        richest = max(range(len(masks)), key=lambda index: len(masks[index].values))
+        raise LoaderError(
+            f"The masks have {len(values):,} different values, {len(masks[richest].values)} in "
+            f"{dataset.name_of(richest)} alone. Save them as PNG, without smoothing, with at most "
+            f"{UNLABELLED} classes."
+        )
+    return np.arange(class_count) if are_class_numbers else values
 
 
 def _unlabelled_value(

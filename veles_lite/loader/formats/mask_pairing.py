@@ -74,6 +74,8 @@ class _Family(NamedTuple):
 
 
 class ImagesAndMasks(NamedTuple):
+    """The files of a folder, divided into images and masks, but not paired yet."""
+
     images: list[_File]
     masks: list[_File]
 
@@ -126,6 +128,7 @@ def _candidates(
 
 
 def _folders_of(families: Iterable[_Family]) -> set[tuple[str, ...]]:
+    """Return the distinct folders in which these families lie."""
     return {family.folders for family in families}
 
 

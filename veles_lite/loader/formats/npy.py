@@ -94,6 +94,7 @@ def _npy_header(stream: IO[bytes], who: object) -> tuple[tuple[int, ...], bool, 
 
 
 def map_npy(path: Path) -> np.ndarray:
+    """Memory-map an .npy file."""
     try:
         with path.open("rb") as stream:
             shape, is_fortran, dtype = _npy_header(stream, path)
@@ -104,6 +105,7 @@ def map_npy(path: Path) -> np.ndarray:
 
 
 def uploaded_npy(upload: Upload) -> np.ndarray:
+    """Read an .npy file that is in memory."""
     try:
         return _read_npy(io.BytesIO(upload.content), len(upload.content), upload)
     except _DAMAGE as error:

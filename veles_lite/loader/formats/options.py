@@ -73,6 +73,7 @@ Group = TypeVar("Group", bound=Options)
 
 
 def option_groups() -> list[type[Options]]:
+    """Return all subclasses of `Options`, sorted by their titles."""
     return sorted(_groups.values(), key=lambda group: group.TITLE)
 
 

@@ -77,6 +77,7 @@ def _write_manifest(folder: Path, **entries: Any) -> None:
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
+    """Read a pack's manifest, and check its format and its version."""
     path = folder / MANIFEST
     try:
         with path.open("rb") as file:

@@ -44,6 +44,8 @@ _MAX_TOKENS = 2**31 - 1
 
 @dataclasses.dataclass
 class SequenceOptions(Options):
+    """The reading setting for sequences."""
+
     TITLE = "sequences"
 
     steps: int | None = option(

@@ -39,6 +39,8 @@ _FILES_TRIED, _BYTES_READ = 20, 1 << 16
 
 @dataclasses.dataclass
 class SourceOptions(Options):
+    """The reading settings that apply to every format."""
+
     TITLE = "any data"
 
     format: str | None = option(None, "the kind of data, where that is in doubt", metavar="NAME")

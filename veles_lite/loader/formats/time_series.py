@@ -44,6 +44,8 @@ class _Case(NamedTuple):
 
 
 class _Cases(NamedTuple):
+    """The contents of one file."""
+
     cases: list[_Case]
     #: The classes that the header declares, or None if the labels are numbers or absent.
     classes: list[str] | None
@@ -123,6 +125,7 @@ class SeriesFormat(Format):
 
 
 def _read(file: File, request: Request) -> _Cases:
+    """Parse a .ts or an ARFF file, whichever its content shows it to be."""
     lines, _ = read_lines(file, request)
     is_arff = any(line.lstrip().lower().startswith("@attribute") for line in lines)
     found = _of_arff(lines, file) if is_arff else _of_ts(lines, file)
@@ -145,7 +148,7 @@ def _of_ts(lines: list[str], file: File) -> _Cases:
             break
         if not key.startswith("@"):
             raise LoaderError(
-                f"{file}, row {number}: {quoted(text)} is above the line @data, and is no setting."
+                f"{file}, row {number}: {quoted(text)} is above the line @data, and is not a setting."
             )
         header[key[1:].lower()] = words
 
@@ -206,6 +209,10 @@ def _sequences(
 
 
 def _numbers(texts: list[str], where: str) -> np.ndarray:
+    """Parse the values of one channel, with NaN for those that are missing.
+
+    `where` names the row in errors.
+    """
     with contextlib.suppress(ValueError):  # The quick way, where there is no gap.
         if np.isfinite(values := np.array(texts, float)).all():
             return values

@@ -189,6 +189,7 @@ def _by_recordings(split: Split, windows: Windows, asked: str | None, findings: 
 
 
 def _in_time(split: Split) -> str:
+    """Return the words that explain a split by time."""
     if split.fold:
         return "each fold is tested on a later period than it learns from."
     return "the latest are held out for validation."
@@ -226,4 +227,5 @@ def _warn_if_shared(split: Split, keys: np.ndarray, fault: str, findings: Findin
 
 
 def _count(keys: np.ndarray) -> int:
+    """Return the number of distinct keys."""
     return len(np.unique(keys))

@@ -56,6 +56,7 @@ def find_duplicates(split: Split, samples: Samples, digests: np.ndarray, finding
 
 
 def _count_repeats(keys: np.ndarray) -> int:
+    """Return how many keys are equal to an earlier one."""
     return int((np.diff(np.sort(keys)) == 0).sum())
 
 
@@ -73,6 +74,7 @@ def are_observations(digests: np.ndarray, labels: np.ndarray) -> bool:
 
 
 def _report(findings: Findings, copies: int, total: int, purpose: str, of_what: str) -> None:
+    """Report `copies` duplicates among `total` samples, as a warning if they are many."""
     if copies:
         findings.add(
             f"Of the {total:,} samples {purpose}, {counted(copies, 'is a copy', 'are copies')} of {of_what}",

@@ -70,11 +70,11 @@ class TableFormat(Format):
 
     @classmethod
     def claims(cls, file: File) -> bool:
-        """Also check an upload's first bytes, since it may have no name."""
+        """Return whether `file` is a table, by its suffix or, for an upload, by its first bytes."""
         return super().claims(file) or (isinstance(file, Upload) and file.content.startswith(files.MAGIC))
 
     def takes(self, file: File) -> bool:
-        """Leave ARFF files with several series in a row to the format ``"series"``."""
+        """Return whether `file` is a table, and not an ARFF file that the format ``"series"`` reads."""
         return self.claims(file) and not files.holds_series(file)
 
     @classmethod
@@ -209,7 +209,7 @@ class TableFormat(Format):
                 values or ("{:.6g} to {:.6g} ".format(*column.range) if column.range else "") + column.unit
             )
             has_gaps = column.flagged or "" in (column.categories or ())
-            kind = f"{column.kind}, with gaps" if has_gaps else column.kind
+            kind = f"{column.kind}, with missing values" if has_gaps else column.kind
             rows.append((name, kind, str(column.width), values))
         more = len(self.all_columns) - _MAX_COLUMNS_SHOWN
         return as_text(rows, "<<><") + (f"\nand {more:,} more" if more > 0 else "")

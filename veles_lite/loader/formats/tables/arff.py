@@ -34,10 +34,11 @@ class Attribute(NamedTuple):
 
 
 def read(file: File, request: Request) -> Table:
+    """Read an ARFF file without relations as a table."""
     lines, _ = read_lines(file, request)
     attributes, found = parse(lines, file)
     if relations := [quoted(each.name) for each in attributes if each.kind == "relational"]:
-        raise LoaderError(f"{file} is no table: each cell of {relations[0]} holds several series.")
+        raise LoaderError(f"{file} is not a table: each cell of {relations[0]} holds several series.")
     refuse_duplicate_names(names := [plain(each.name) for each in attributes], file)
     if not (rows := list(found)):
         raise LoaderError(f"{file} has no rows below its line @data.")
@@ -85,6 +86,7 @@ def parse(lines: list[str], file: File) -> tuple[list[Attribute], Iterator[Row]]
 
 
 def _attribute(name: str, declared: str) -> Attribute:
+    """Parse the type that an ``@attribute`` line declares."""
     if declared.startswith("{"):
         return Attribute(name, "nominal", list(map(_unquoted, _values(declared[1:].rpartition("}")[0]))))
     return Attribute(name, declared.split()[0].lower())
@@ -107,12 +109,14 @@ def _cells(text: str, attributes: list[Attribute], where: str) -> list[str]:
 
 
 def _values(text: str) -> list[str]:
+    """Split a row at its commas and tabs, except within quotes."""
     if not any(mark in text for mark in "'\"\t"):
         return [value.strip() for value in text.split(",")]
     return [match[1].strip() for match in _VALUE.finditer(text) if match[0] or text.endswith(",")]
 
 
 def _unquoted(value: str) -> str:
+    """Remove the quotes around a value, and resolve its escapes."""
     if len(value) < 2 or value[0] not in "'\"" or value[0] != value[-1]:
         return value
     return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[1]), value[1:-1])

@@ -87,6 +87,7 @@ def lacks_value(cell: str) -> bool:
 
 
 def is_number(cell: str) -> bool:
+    """Return whether a cell is a number without a unit, with either decimal mark."""
     return bool(_NUMBER["."].fullmatch(cell) or _NUMBER[","].fullmatch(cell))
 
 

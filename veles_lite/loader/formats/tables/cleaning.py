@@ -108,8 +108,8 @@ def find_sentinels(table: Table, names: Sequence[str], findings: Findings) -> di
         terms = setting("missing_values", [text]), setting("missing_values", ["NA"])
         advice = remedy("If it is one, set {}; if it is a real value, {}.", *terms)
         findings.doubt(
-            f"{text} is taken for a gap in {counted(sum(apart[mark].values()), 'cell')} of {columns}, "
-            f"where it lies far from all other values. {advice}"
+            f"{text} is taken for a missing value in {counted(sum(apart[mark].values()), 'cell')} "
+            f"of {columns}, where it lies far from all other values. {advice}"
         )
     return found
 

@@ -51,12 +51,14 @@ class Part(NamedTuple):
 
 
 def read_table(file: File, request: Request) -> Table:
+    """Parse a table file of any kind."""
     table = _reader_of(file).read(file, request)
     table.file = file
     return table
 
 
 def working_bytes(upload: Upload) -> int:
+    """Estimate the memory for parsing an uploaded table of any kind."""
     return _reader_of(upload).working_bytes(upload)
 
 
@@ -160,8 +162,10 @@ def image_files(table: Table, name: str, may_lack: bool = False) -> list[str]:
 
 
 def _home(table: Table) -> Path:
+    """Return the folder of a table's file, or the working directory if it has no file."""
     return table.file.parent if isinstance(table.file, Path) else Path()
 
 
 def _paths(table: Table, name: str) -> list[str]:
+    """Return the paths in a column, with forward slashes."""
     return [text.replace("\\", "/") for text in table.texts(name)]

@@ -45,6 +45,7 @@ class LeftOut(NamedTuple):
 
 
 def is_named_like_an_id(name: str) -> bool:
+    """Return whether a column has a name such as ``id``, ``user_id``, ``customerId`` or ``index``."""
     return bool(_ID_NAME.fullmatch(name))
 
 
@@ -59,7 +60,7 @@ def input_columns(
 ) -> list[Column]:
     """Return a `Column` for each of `names` that is not left out, and report what each became.
 
-    `labels` has an array for each label column, in the form that `tells_by_order` takes.
+    `labels` has an array for each label column, in the form that `leaks_label_by_order` takes.
     """
     categorical = {*map(table.find, options.categorical_columns), *table.categorical}
     numeric = {*map(table.find, options.numeric_columns)}
@@ -134,7 +135,7 @@ def _numeric_column(
         if (are_codes or are_mixed_categories(values, codes)) and not any(map(cells.is_number, odd)):
             return _text_column(table, name, findings)
         index, terms = int(wrong.argmax()), _keep_or_ignore("categorical_columns", name)
-        advice = remedy("Mend it, or if the column is not one of numbers, set {} or {}.", *terms)
+        advice = remedy("Correct it, or if the column is not one of numbers, set {} or {}.", *terms)
         if index == 0 and not table.has_header:
             advice += remedy(" If this row names the columns, set {}.", setting("header", True))
         refuse_cell(table, name, index, column, advice)
@@ -180,7 +181,7 @@ def _date_column(
         if not (len(known) and has_days):  # Seasons such as 2011-12 and 2012-13 are no months.
             return _text_column(table, name, findings)
         terms = setting("date_format"), setting("ignore_columns", [name])
-        advice = remedy("Mend it, or set {}, or {}.", *terms)
+        advice = remedy("Correct it, or set {}, or {}.", *terms)
         refuse_cell(table, name, int(wrong.argmax()), Column(name, "date"), advice)
     if known.min() == known.max() and len(known) == len(days):
         return LeftOut(name, "constant")
@@ -241,7 +242,7 @@ def _report_columns(found: list[Column | LeftOut], findings: Findings) -> None:
         elif not column.is_read:
             add("Left out", column.name, column.kind.replace("id", "an ID"))
         elif column.categories is not None:
-            gaps = ", one for gaps" if "" in column.categories else ""
+            gaps = ", one for missing values" if "" in column.categories else ""
             add("One-hot", column.name, counted(len(column.categories), "category", "categories") + gaps)
         else:
             add("Numbers" if column.kind == "number" else "Dates", column.name, column.unit)

@@ -59,15 +59,15 @@ def infer_schema(
         table.settle_decimal(name for name in table.names if name in used)
     marks = dict.fromkeys(table.names, options.missing_values) if options.missing_values else {}
     table = cleaning.without_totals(table.with_missing(marks), findings)
-    if (
-        not predicted
-        and takes is not Takes.NOTHING
-        and (others := [name for name in names if name != images])
-    ):
-        if predicted := labels.beside_images(table, others, takes) if images else []:
+
+    # The labels are chosen first, since the other columns are checked for leaking them.
+    others = [name for name in names if name != images]
+    if others and not predicted and takes is not Takes.NOTHING:
+        if images and (predicted := labels.beside_images(table, others, takes)):
             advice = remedy("To choose among them, set {}.", setting("label_column"))
             findings.say(f"Several columns are predicted at once. {advice}")
-        predicted = predicted or [labels.choose_label(table, others)]
+        else:
+            predicted = [labels.choose_label(table, others)]
         names = [name for name in names if name not in predicted]
     layout = None if images else asked_layout(source) or _found_layout(table, names, source)
     if options.missing_values is None and layout is None:
@@ -76,17 +76,18 @@ def infer_schema(
     separator = None
     if len(predicted) == 1 and predicted[0] not in categorical:
         separator = labels.tag_separator(table, predicted[0], takes, findings)
-    answered = labels.label_columns(table, predicted, categorical, takes, separator) if predicted else []
-    for label in answered:
+    label_columns = labels.label_columns(table, predicted, categorical, takes, separator) if predicted else []
+    for label in label_columns:
         table = labelled_rows(table, label.name, label, findings)
+
     if images is not None:
         columns = _image_columns(images, names, findings)
     else:
-        truths = [classes_or_values(table, label) for label in answered]
+        label_values = [classes_or_values(table, label) for label in label_columns]
         if layout is None:
-            columns = infer_columns.input_columns(table, names, truths, options, findings)
+            columns = infer_columns.input_columns(table, names, label_values, options, findings)
         else:
-            columns = infer_columns.step_columns(table, names, truths, findings)
+            columns = infer_columns.step_columns(table, names, label_values, findings)
     reader = record(
         columns,
         table.names,
@@ -100,7 +101,7 @@ def infer_schema(
         skips_totals=True,
         sequences=None if layout is None else ArrayFormat(layout),
     )
-    return Inferred(reader, answered, Matched(table, {name: name for name in table.names}))
+    return Inferred(reader, label_columns, Matched(table, {name: name for name in table.names}))
 
 
 def as_stored(
@@ -129,8 +130,10 @@ def as_stored(
     for label in own:
         table = labelled_rows(table, label.name, label, findings)
     findings.say("The columns are read as in the stored run.")
-    answered = [dataclasses.replace(x, name=name) for x, name in zip(own, reader.value_names, strict=True)]
-    return Inferred(reader, answered, Matched(table, names))
+    label_columns = [
+        dataclasses.replace(x, name=name) for x, name in zip(own, reader.value_names, strict=True)
+    ]
+    return Inferred(reader, label_columns, Matched(table, names))
 
 
 def _usable_columns(
@@ -138,14 +141,14 @@ def _usable_columns(
 ) -> list[str]:
     """Return the columns that may be inputs: all but labels, weights, groups, row names and ignored."""
     roles = [each for each in (options.weight_column, options.group_column) if each is not None]
-    aside = {*map(table.find, (*options.ignore_columns, *roles)), *predicted}
+    excluded = {*map(table.find, (*options.ignore_columns, *roles)), *predicted}
     wanted = {*map(table.find, (*options.categorical_columns, *options.numeric_columns))}
     first = table.names[0]
-    if table.has_header and first in table.untitled - aside - wanted:
+    if table.has_header and first in table.untitled - excluded - wanted:
         are_names = len(table.factors(first).texts) == len(table)
         findings.add("The first column has no name, and is left out as row names.", is_warning=not are_names)
-        aside.add(first)
-    return [name for name in table.names if name not in aside]
+        excluded.add(first)
+    return [name for name in table.names if name not in excluded]
 
 
 def _found_layout(table: Table, names: list[str], source: Source) -> str | None:

@@ -165,7 +165,7 @@ def _label_column(table: Table, name: str, is_text: bool, takes: Takes | None) -
             return as_text
     if np.isinf(values).any():
         advice = remedy(
-            "Mend it, or if the labels are classes, set {}.", setting("categorical_columns", [name])
+            "Correct it, or if the labels are classes, set {}.", setting("categorical_columns", [name])
         )
         refuse_cell(
             table, name, int(np.isinf(values).argmax()), column, "" if takes is Takes.NUMBERS else advice

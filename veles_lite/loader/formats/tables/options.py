@@ -45,7 +45,11 @@ class TableOptions(Options):
         (), "columns to leave out", flag="ignore-column", metavar="NAME", repeats=True
     )
     missing_values: Any = option(
-        None, "what else stands for a gap, such as -999", flag="missing-value", metavar="VALUE", repeats=True
+        None,
+        "what else means a missing value, such as -999",
+        flag="missing-value",
+        metavar="VALUE",
+        repeats=True,
     )
     sheet: str | None = option(None, "the sheet of a workbook to read", metavar="NAME", for_inputs=True)
     header: bool | None = option(

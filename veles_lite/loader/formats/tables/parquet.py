@@ -25,6 +25,7 @@ _CELL_BYTES, _GROWTH = 160, 8
 
 
 def read(file: File, request: Request) -> Table:
+    """Read a Parquet file column by column, checking its sizes before anything is decompressed."""
     parquet = import_extra("pyarrow.parquet", "parquet", "Reading a Parquet file")
     with naming_damage(file, "Parquet file"), file.open("rb") as stream:
         metadata = parquet.read_metadata(stream)
@@ -69,6 +70,7 @@ def read(file: File, request: Request) -> Table:
 
 
 def working_bytes(upload: Upload) -> int:
+    """Estimate the memory for reading `upload`, from its metadata."""
     parquet = import_extra("pyarrow.parquet", "parquet", "Reading a Parquet file")
     with naming_damage(upload, "Parquet file"):
         count, size = _sizes(parquet.read_metadata(upload.open()))

@@ -74,6 +74,7 @@ def opening_of(file: File) -> bytes:
 
 
 def require_within_limit(size: int, file: File) -> None:
+    """Raise `LoaderError` if `size` bytes are more than a table may have."""
     if size > MAX_TABLE_BYTES:
         raise LoaderError(
             f"{file} is above the limit of {MAX_TABLE_BYTES:,} bytes for a table. Use .npy files."
@@ -94,18 +95,19 @@ def read_lines(file: File, request: Request) -> tuple[list[str], str]:
         encoding = request.code_page  # The user's code page for training is a better guess.
     advice = remedy("If it is text, set {}.", setting("encoding", "cp1251"), otherwise="Save it as UTF-8.")
     if encoding is None:
-        raise LoaderError(f"{file} is no text table, or is in an unusual encoding. {advice}")
+        raise LoaderError(f"{file} is not a text table, or is in an unusual encoding. {advice}")
     try:
         lines = io.TextIOWrapper(io.BytesIO(data), encoding, newline="").readlines() or [""]
     except UnicodeError:
         raise LoaderError(f"{file} is damaged, or not in the encoding {encoding}. {advice}") from None
     if any("\0" in line for line in lines):
-        raise LoaderError(f"{file} is no text table.")
+        raise LoaderError(f"{file} is not a text table.")
     lines[0] = lines[0].removeprefix("\ufeff")
     return lines, encoding
 
 
 def _read_bytes(file: File) -> bytes:
+    """Return the content of a file, unzipped if it is gzipped."""
     if isinstance(file, Upload):  # The server has unpacked it, within its own limits.
         return file.content
     require_within_limit(file.stat().st_size, file)

@@ -201,6 +201,7 @@ def _values(
 def _check_range(
     table: Table, name: str, values: np.ndarray, ends: Sequence[float], findings: Findings
 ) -> None:
+    """Warn of a value far outside the training range `ends`, and refuse an absurd one."""
     low, high = ends
     with np.errstate(over="ignore", invalid="ignore"):
         beyond = np.nan_to_num(np.maximum(low - values, values - high) / (high - low or abs(high) or 1))
@@ -208,7 +209,7 @@ def _check_range(
         where = table.where(index, name)
         fault = f"{where}: {values[index]:g} is far outside the training range, {low:g} to {high:g}."
         if beyond[index] > _ABSURD:
-            raise LoaderError(f"{fault} Mend it, or leave the cell empty.")
+            raise LoaderError(f"{fault} Correct it, or leave the cell empty.")
         findings.doubt(fault)
 
 

@@ -71,7 +71,7 @@ def sequences_in(table: Table, names: Sequence[str], layout: str, findings: Find
     for place, name in enumerate(names):
         values[:, place] = table.numbers(name)
         if (is_wrong := np.isinf(values[:, place])).any():
-            advice = remedy("If the column is no step, set {}.", setting("ignore_columns", [name]))
+            advice = remedy("If the column is not a step, set {}.", setting("ignore_columns", [name]))
             refuse_cell(
                 table, name, int(is_wrong.argmax()), Column(name, "number", unit=table.unit(name)), advice
             )

@@ -325,6 +325,7 @@ def rows_table(rows: Sequence[Mapping[str, Any]], who: str) -> Table:
 
 
 def _cells(column: Any) -> str | np.ndarray:
+    """Return a data frame's column as `Table.columns` holds it: an array of numbers, or joined text."""
     values = np.asarray(column)
     if values.dtype.kind in "uif":
         return values
@@ -333,6 +334,7 @@ def _cells(column: Any) -> str | np.ndarray:
 
 
 def _text(value: object) -> str:
+    """Return a value as the text of a cell, which is empty if the value is missing."""
     if isinstance(value, str):
         return value.replace(SEPARATOR, " ")
     return "" if value is None or str(value) in MISSING else str(value).replace(SEPARATOR, " ")

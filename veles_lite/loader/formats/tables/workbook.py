@@ -76,6 +76,7 @@ def parts_in(file: File) -> dict[str, str]:
 
 
 def working_bytes(upload: Upload) -> int:
+    """Estimate the memory for reading `upload`."""
     return _GROWTH * _unpacked_size(upload)
 
 
@@ -94,6 +95,7 @@ def _unpacked_size(file: File) -> int:
 
 @contextlib.contextmanager
 def _opened(file: File) -> Iterator[Workbook]:
+    """Open a workbook for streaming, after checking its unzipped size."""
     with file.open("rb") as stream:
         require_within_limit(_unpacked_size(file), file)
         openpyxl = import_extra("openpyxl", "excel", "Reading a workbook")
@@ -159,6 +161,7 @@ def _table(sheet: ReadOnlyWorksheet, file: File, request: Request, who: str) -> 
 
 
 def _text(value: object) -> str:
+    """Return a cell's value as a CSV export of the sheet would have it."""
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
     if isinstance(value, bool):
