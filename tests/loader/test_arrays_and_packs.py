@@ -93,7 +93,7 @@ def test_planes_first_one_hot_labels_and_other_types_are_understood():
     [
         ("train-images-idx3-ubyte", idx(X[:9])[:-5], "train-images-idx3-ubyte is cut short"),
         ("train-images-idx3-ubyte", gzip.compress(idx(X[:9]))[:-30], "train-images-idx3-ubyte is cut short"),
-        ("train-images-idx3-ubyte", b"<html>Not found</html>", "no IDX file"),
+        ("train-images-idx3-ubyte", b"<html>Not found</html>", "not an IDX file"),
         ("train-images-idx3-ubyte", b"", "cut short"),
         ("train-images-idx3-ubyte", b"\0\0\x08\x03" + b"\xff" * 12, "claims"),
         ("train-images-idx3-ubyte", gzip.compress(b"\0\0\x08\x03" + b"\x7f" * 12), "claims"),

@@ -117,7 +117,7 @@ def test_signs_in_a_header_do_not_mislead_about_the_encoding(read, name, encodin
         ("\n\n", "is empty"),
         ("a\n1\n2\n", "no column to learn from"),
         (b"PK\3\4\24\0\6\0\10" + bytes(range(1, 200)), "no workbook"),
-        (b"\24\0\6\0\10" + bytes(range(1, 200)), "no text table"),
+        (b"\24\0\6\0\10" + bytes(range(1, 200)), "not a text table"),
     ],
     ids=lambda value: value[-24:] if isinstance(value, str) and "\n" not in value else "",
 )
