@@ -13,10 +13,12 @@ from veles_lite.loader import (
     TEST,
     TRAIN,
     VALID,
+    ArrayLoader,
     Cutout,
     FullBatchLoader,
     Loader,
     Normalize,
+    Operation,
     RandomHorizontalFlip,
     RandomTranslate,
     loader_class,
@@ -284,3 +286,24 @@ def test_a_subclass_of_full_batch_loader_only_loads(device, lazy):
 def test_wrong_settings_are_named(settings, message):
     with pytest.raises(ConfigError, match=message):
         make(images(), **settings)
+
+
+def test_only_declared_loaders_and_operations_promise_the_same_samples_in_each_epoch():
+    class Unchanged(ArrayLoader):
+        pass
+
+    class Reloading(ArrayLoader):
+        def load_data(self):
+            super().load_data()
+
+    class Undeclared(Operation):
+        def generate_code(self):
+            return lambda batch, destination, context: batch
+
+    def repeats(kind, *pipeline):
+        loader = kind(None, arrays=images(), pipeline=pipeline)
+        loader.initialize(device=device_for("numpy"))
+        return loader.repeats_its_samples()
+
+    assert repeats(Unchanged, "normalize") and not repeats(Reloading)
+    assert not repeats(ArrayLoader, "random_horizontal_flip") and not repeats(ArrayLoader, Undeclared())

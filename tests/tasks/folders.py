@@ -37,15 +37,15 @@ def scene(rng, classes, size=(16, 20)):
     return (COLOURS[mask] * 0.7 + rng.integers(0, 70, (*size, 3))).astype(np.uint8), mask
 
 
-def write_masks(folder, kind="0 and 255", count=8, seed=0, photo="images/{n}.png", mask="masks/{n}.png"):
+def write_masks(folder, kind="0 and 255", count=8, seed=0, image="images/{n}.png", mask="masks/{n}.png"):
     """Returns the masks' classes, in the order of their files."""
     rng, (classes, saver), masks = np.random.default_rng(seed), SAVERS[kind], {}
     mask = mask.replace(".png", ".jpg") if kind == "jpeg" else mask
     for n in range(count):
         pixels, masks[str(n)] = scene(rng, classes)
-        for name, image in ((photo, Image.fromarray(pixels)), (mask, saver(masks[str(n)]))):
+        for name, content in ((image, Image.fromarray(pixels)), (mask, saver(masks[str(n)]))):
             (path := folder / name.format(n=n)).parent.mkdir(parents=True, exist_ok=True)
-            image.save(path)
+            content.save(path)
     return np.array([masks[name] for name in sorted(masks)])
 
 

@@ -45,8 +45,8 @@ from veles_lite.loader.splitting.choosing import SplitChooser, digests_within_li
 from veles_lite.loader.targets import Targets, checked_targets, checked_weights, served_targets
 from veles_lite.memory import Array
 from veles_lite.settings import boolean, integer, setting
+from veles_lite.support.declarations import RUN_METHODS, still_holds
 from veles_lite.support.dtypes import integers_like
-from veles_lite.support.origin import is_built_in
 from veles_lite.support.text import listed
 from veles_lite.workflow import Workflow
 
@@ -222,9 +222,13 @@ class FullBatchLoader(Loader):
             self._ends_.measure(self.minibatch_data)
 
     def repeats_its_samples(self) -> bool:
-        """Whether a sample is sure to be served alike in every epoch, which users' own code is not."""
-        is_ours = all(is_built_in(type(part)) for part in (self, *self.operations_))
-        return is_ours and for_evaluation(self.operations_) == self.operations_
+        """Return whether each sample is sure to reach the net with the same values in every epoch."""
+        is_declared = still_holds(type(self), "REPEATS_SAMPLES", "load_data", *RUN_METHODS)
+        return (
+            is_declared
+            and self.REPEATS_SAMPLES
+            and all(each.repeats_its_results() for each in self.operations_)
+        )
 
     def _forget_originals(self) -> None:
         """Drop the references to what `load_data` set, so that its memory can be freed."""

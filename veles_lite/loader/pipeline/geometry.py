@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.kernels import Kernel
+from veles_lite.loader.formats.image_decoding import check_image_size
 from veles_lite.loader.pipeline.conversions import store_rounded
 from veles_lite.loader.pipeline.kernels import arithmetic_type, image_kernel, over_runs
 from veles_lite.loader.pipeline.operation import (
@@ -23,7 +24,6 @@ from veles_lite.loader.pipeline.operation import (
     State,
     allocated,
 )
-from veles_lite.loader.settings import image_size
 from veles_lite.memory import Array
 from veles_lite.settings import integer, number
 
@@ -89,7 +89,7 @@ class CenterCrop(_ImageOperation):
     IS_DETERMINISTIC = True
 
     def __init__(self, size: int | Sequence[int]) -> None:
-        self.size = self._output_size = image_size("size", size)
+        self.size = self._output_size = check_image_size(size, "size")
 
     def _check(self, height: int, width: int) -> None:
         if self.size[0] > height or self.size[1] > width:
@@ -188,7 +188,7 @@ class Cutout(_ImageOperation):
     training_only = True
 
     def __init__(self, crop_size: int | Sequence[int], fill: ArrayLike = 0) -> None:
-        self.crop_size, self.fill = image_size("crop_size", crop_size), fill
+        self.crop_size, self.fill = check_image_size(crop_size, "crop_size"), fill
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, AllocationQuery | None]:
         super().declare_state_and_memory(previous_state)
@@ -226,7 +226,7 @@ class Resize(_ImageOperation):
     _takes_nearest = property(None, lambda self, value: setattr(self, "takes_nearest", value))
 
     def __init__(self, size: int | Sequence[int]) -> None:
-        self.size = self._output_size = image_size("size", size)
+        self.size = self._output_size = check_image_size(size, "size")
 
     def source_box(self, context: Context) -> Box:
         return 0, 0, self.state.shape[0], self.state.shape[1]
