@@ -328,22 +328,18 @@ def required_keywords(cls: Any) -> tuple[str, ...]:
 
 def unstored_settings(cls: type) -> set[str]:
     """Return the names of the settings that snapshots leave out."""
-    return {name for name, each in settings_of(cls).items() if not each.stored} | _listed(cls, "LOCAL")
+    return {name for name, each in settings_of(cls).items() if not each.stored}
 
 
 def changeable_settings(cls: type) -> set[str]:
     """Return the names of the settings in which a resumed run may differ from its snapshot."""
     names = {name for name, each in settings_of(cls).items() if each.may_change}
-    return names | unstored_settings(cls) | _listed(cls, "TRAINING")
+    return names | unstored_settings(cls)
 
 
 def parsed_settings(cls: type) -> set[str]:
     """Return the names of the settings whose stored values may be any text."""
-    return {name for name, each in settings_of(cls).items() if each.parsed} | _listed(cls, "PARSED")
-
-
-def _listed(cls: type, kind: str) -> set[str]:
-    return {name for base in cls.__mro__ for name in vars(base).get(f"{kind}_SETTINGS", ())}
+    return {name for name, each in settings_of(cls).items() if each.parsed}
 
 
 def _own_settings(cls: Any) -> dict[str, Setting]:

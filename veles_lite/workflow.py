@@ -215,8 +215,6 @@ class Workflow(Unit):
         units = dict.fromkeys([*self.units_in_dependency_order, *self.units])
         return sorted(units, key=lambda unit: unit is self.end_point)
 
-    _members = members
-
     def flat_members(self) -> Iterator[Unit]:
         """Yield the units in running order, with the members of each nested workflow in its place."""
         for unit in self.members():

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from veles_lite.znicz.forward_base import Forward
 
 
-class Origin:
+class Provenance:
     """The node that a unit was made from, if any, and the settings that have been assigned since.
 
     A constructor or ``initialize`` may keep a setting in another form than it takes. So an attribute counts

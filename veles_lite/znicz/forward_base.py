@@ -25,7 +25,7 @@ from veles_lite.net.layer import (
     traits_of,
 )
 from veles_lite.net.onnx import Port
-from veles_lite.net.provenance import Origin, plain
+from veles_lite.net.provenance import Provenance, plain
 from veles_lite.net.registry import mapping_of, register
 from veles_lite.net.value import Value
 from veles_lite.settings import boolean, integers, keywords_of, number, one_of, setting
@@ -78,7 +78,7 @@ class Forward(AcceleratedUnit, Layer):
         for parameter in self.PARAMETERS:
             if not hasattr(self, parameter):
                 setattr(self, parameter, Array())
-        self.provenance = Origin()
+        self.provenance = Provenance()
         #: Whether the minibatch is trained on. It is false in validation, testing and prediction.
         self.training: Any = True
         #: The number of rows of `input` that hold samples, or None if all do.
@@ -278,15 +278,6 @@ def store_rows(array: Array, values: np.ndarray) -> None:
 def image_shape(unit: object, array: Array) -> tuple[int, ...]:
     """Return the ``(batch, height, width, channels)`` of `array`, with 1 if it has no channels."""
     return Value.of(array).as_images(unit)
-
-
-def whole_numbers(unit: object, name: str, value: Any, count: int, least: int) -> tuple[int, ...]:
-    """`value` as `count` ints of at least `least`. One int stands for all."""
-    values = tuple(value) if isinstance(value, tuple | list | np.ndarray) else (value,) * count
-    if len(values) != count or not all(isinstance(v, int | np.integer) and v >= least for v in values):
-        wanted = "a whole number" if count == 1 else f"one whole number or {count}, each"
-        raise BadFormatError(f"{name!r} of {unit} must be {wanted} of at least {least}, not {value!r}.")
-    return tuple(map(int, values))
 
 
 def last_size(unit: Any, leading: tuple[int, ...]) -> int:
