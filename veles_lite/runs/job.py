@@ -205,8 +205,8 @@ class Job:
         self._data.before_build(keywords)
         if self.snapshot is not None:
             prng.seed(self.snapshot.seed)  # The file's ``run`` may have set a seed of its own.
-            for name in {"resumed_from", "_resumed"} & set(inspect.signature(workflow_class).parameters):
-                keywords[name], self._takes_stored_defaults = self.snapshot, True
+            if "resumed_from" in inspect.signature(workflow_class).parameters:  # It makes its net from that.
+                keywords["resumed_from"], self._takes_stored_defaults = self.snapshot, True
         self.workflow, self._is_built = workflow_class(None, **keywords), True
         self.workflow.peers = self.team.peers
         self._find_loop()

@@ -11,6 +11,7 @@ import numpy as np
 
 from veles_lite.error import BadFormatError, ConfigError, GraphError
 from veles_lite.net import Net, Node, Value
+from veles_lite.net.integers import with_integer_inputs
 from veles_lite.net.layer_list import node_of, resolve_layers, ties_of
 from veles_lite.net.provenance import plain
 from veles_lite.net.registry import OWN_PREFIX, forward_class, is_built_in_type, is_defined
@@ -92,7 +93,7 @@ def stored_net(snapshot: Snapshot) -> Net:
             for layer in layers:
                 _check_shapes(net, net[layer["name"]], tuple(layer["output_shape"]))
             net = net.changed(_stored_source(stored.get("source"), net))
-            net = net.with_signature(Signature.from_stored(stored["signature"]))
+            net = with_integer_inputs(net.with_signature(Signature.from_stored(stored["signature"])))
     except SnapshotError:
         raise
     except (BadFormatError, ConfigError, GraphError) as error:
