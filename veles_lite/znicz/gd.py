@@ -31,7 +31,7 @@ class GradientDescent(FilterGradient):
     def is_transposed(self) -> bool:
         return self.weights_transposed
 
-    def geometry(self) -> Geometry:
+    def linked_geometry(self) -> Geometry:
         outputs = self.weights.size // self.input.sample_size
         return flat_geometry(self.input.shape, outputs, self.is_transposed)
 
@@ -77,5 +77,5 @@ class GDDense(FilterGradient):
 
     MAPPING = "dense"
 
-    def geometry(self) -> Geometry:
+    def linked_geometry(self) -> Geometry:
         return last_axis_geometry(self.input.shape, len(self.weights))

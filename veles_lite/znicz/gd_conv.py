@@ -27,7 +27,10 @@ class GradientDescentConv(FilterGradient, ConvWindow):
     MAPPING: ClassVar[str | Collection[str]] = ("conv",)
     LAYER: ClassVar[Any] = Conv
 
-    def geometry(self) -> Geometry:
+    # These defaults hold for a unit that is given only `n_kernels`, `kx` and `ky`.
+    sliding, padding, dilation, groups = (1, 1), (0, 0, 0, 0), (1, 1), 1
+
+    def linked_geometry(self) -> Geometry:
         return self._conv_geometry(Value.of(self.input).as_images(self), self.checked("n_kernels"))
 
 
@@ -64,5 +67,5 @@ class GDConv1D(FilterGradient):
     MAPPING = "conv1d"
     LAYER = Conv1D
 
-    def geometry(self) -> Geometry:
+    def linked_geometry(self) -> Geometry:
         return sequence_geometry(self, Value.of(self.input))

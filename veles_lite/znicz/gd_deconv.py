@@ -17,7 +17,7 @@ class GDDeconv(GradientDescentConv):
     LAYER = Deconv
     is_transposed = True
 
-    def geometry(self) -> Geometry:
+    def linked_geometry(self) -> Geometry:
         images = Value.of(self.output or self.err_output).as_images(self)
         g = self._conv_geometry(images, Value.of(self.input).as_images(self)[-1])
         self.require_size("input", g.output_shape)

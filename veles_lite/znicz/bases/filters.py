@@ -249,7 +249,10 @@ class FilterLayer(Activated, _FilterUnit):
 
 
 class FilterGradient(GradientDescentBase, _FilterUnit):
-    """The base of the gradient units of dense and convolutional layers. A subclass implements `geometry`."""
+    """The base of the gradient units of dense and convolutional layers.
+
+    A subclass implements `linked_geometry`.
+    """
 
     TRAITS = inherited_traits(static=True)
     #: The name of the layer's activation function, for a unit that has no layer to take it from.
@@ -261,7 +264,7 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
         self.weights = None  # type: ignore[assignment]
         self.demand("weights")
 
-    def geometry(self) -> Geometry:
+    def linked_geometry(self) -> Geometry:
         """Return the convolution that the layer amounts to, from the linked arrays and settings."""
         raise NotImplementedError
 
@@ -273,7 +276,7 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
         if super().initialize(device=device, **kwargs):
             return True
         self.activation.require(self.activation.is_fusable)
-        self.geometry_ = self.geometry().checked(self)
+        self.geometry_ = self.linked_geometry().checked(self)
         self.require_size("err_output", self._output_shape())
         self.require_size("weights", self.geometry_.weights_shape)
         if not (self.activation.is_linear or self.output):

@@ -17,4 +17,4 @@ def spread_rows(kernel: Kernel, rows: int, length: int, elements_each: int = 1) 
     """
     if kernel.device.profile == "cpu":
         return kernel.spread(rows, length * elements_each)
-    return kernel.spread(rows * length // kernel.device.lanes(kernel._program.dtype, length))
+    return kernel.spread(rows * length // kernel.device.lanes(kernel.dtype, length))
