@@ -33,7 +33,7 @@ _BAD = {
 
 
 def save_model(path: Path) -> None:
-    """Make a net whose outputs differ widely, so that an answer to another request would be noticed."""
+    """Save a net whose outputs differ widely, so that an answer to another request would be noticed."""
     rng = np.random.default_rng(0)
     arrays = {"x_train": rng.integers(0, 256, (32, *_SHAPE), np.uint8), "y_train": rng.normal(size=(32, 6))}
     layers = [

@@ -11,7 +11,6 @@ from veles_lite.loader.pipeline.chain import ending_in, on_device
 from veles_lite.loader.pipeline.stages import DeviceStages, HostStages, plan, state_after
 from veles_lite.memory import Array
 from veles_lite.net.running import Executable, ForwardPass
-from veles_lite.support.origin import is_built_in
 
 
 class Intake:
@@ -44,7 +43,7 @@ class Intake:
             indices = Array(self._indices.copy())
             on_the_device = DeviceStages(steps[upload + 1 :], steps[upload].result, net_input, indices)
             host_steps, self._target = steps[:upload], on_the_device.input
-            only_launches = all(is_built_in(type(step.operation)) for step in steps[upload:])
+            only_launches = all(step.operation.repeats_its_results() for step in steps[upload:])
         self._on_the_host = HostStages(host_steps) if host_steps else None
         ends = None
         if net_input.lengths:
