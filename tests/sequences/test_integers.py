@@ -1,0 +1,104 @@
+"""Tokens are integers from a net's input to its embedding."""
+
+import numpy as np
+import pytest
+
+from tests.support import Layer, device_for
+from veles_lite import import_model, load_model, save_model
+from veles_lite.error import UserError
+from veles_lite.net import Net
+from veles_lite.net.integers import integer_inputs
+
+#: The first whole number that float32 lacks.
+ODD = 2**24 + 1
+MOVES = [
+    {"type": "reshape", "shape": (2, 3, 1)},
+    {"type": "expand", "axes": 3, "size": 2},
+    {"type": "transpose", "axes": (2, 1, 3)},
+    {"type": "pad", "axes": 1, "pads": 1, "value": 3},
+    {"type": "pad", "axes": 2, "pads": 1, "mode": "reflect"},
+    {"type": "gather", "axis": 1, "indices": (4, 1, 1, 3)},
+    {"type": "slice", "axes": 2, "steps": -1},
+    {"type": "split", "parts": 2, "part": 1},
+]
+
+
+def moved(x):
+    """What `MOVES` do."""
+    x = x.reshape(-1, 2, 3, 1).transpose(0, 2, 1, 3)
+    x = np.pad(x, [(0, 0), (1, 1), (0, 0), (0, 0)], constant_values=3)
+    return np.pad(x, [(0, 0), (0, 0), (1, 1), (0, 0)], "reflect")[:, [4, 1, 1, 3], ::-1]
+
+
+def embedding(n_tokens, **settings):
+    return {"type": "embedding", "name": "table", "n_tokens": n_tokens, "output_sample_shape": 1, **settings}
+
+
+def numbered(layers, shape, n_tokens, dtype=np.float32, **keywords):
+    """A net that ends in a table whose rows hold their own numbers, modulo 1000."""
+    table = embedding(n_tokens, weights_filling="constant")
+    net = Net.from_layers([*layers, table], shape, dtype=dtype, **keywords)
+    net.load_state_dict(
+        {"table/weights": (np.arange(n_tokens, dtype=np.int32) % 1000).astype(dtype)[:, None]}
+    )
+    return net
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("real", "whole"), [(np.float32, np.int32), (np.float64, np.int64)])
+def test_moves_keep_integers(device, rng, real, whole):
+    net, x = numbered(MOVES, 6, 50, real), rng.integers(0, 50, (3, 6))
+    assert [node.output.dtype for node in net.nodes] == [whole] * len(MOVES) + [real]
+    np.testing.assert_array_equal(net.run(x, device=device)[..., 0], moved(x))
+
+
+def test_a_token_that_float32_lacks_comes_through(device):
+    net, x = numbered(MOVES, 6, ODD + 2), np.array([[ODD, ODD - 1, ODD + 1, 0, ODD, 7]])
+    y = net.run(x, device=device)
+    np.testing.assert_array_equal(y[..., 0], moved(x) % 1000)
+    gradient = net.gradients(x, err_output=np.ones_like(y), device=device)["table/weights"]
+    rows, counts = np.unique(moved(x), return_counts=True)
+    assert (
+        np.flatnonzero(gradient).tolist() == rows.tolist() and gradient[rows, 0].tolist() == counts.tolist()
+    )
+
+
+def test_a_large_table_refuses_float32_tokens():
+    with pytest.raises(UserError, match="exactly only up to 16,777,216"):
+        Layer(
+            "embedding",
+            device_for("numpy"),
+            np.zeros((1, 2), np.float32),
+            n_tokens=ODD,
+            output_sample_shape=1,
+        )
+
+
+@pytest.mark.parametrize("token", [2**32 + 1, -1, 1.5, np.nan])
+def test_a_bad_token_is_refused_before_it_is_cast(token):
+    with pytest.raises(UserError, match=r"in sample 1 .* 'table' .* from 0 to 3"):
+        numbered([], 2, 4).run(np.array([[0, 1], [token, 2]]), device="numpy")
+
+
+def test_an_input_that_is_also_computed_with_stays_a_float():
+    mask = {"type": "expression", "name": "mask", "formula": "x > 0"}
+    layers = [mask, embedding(4, inputs="input")]
+    net = Net.from_layers(layers, 3, outputs=["mask", "table"])
+    assert not integer_inputs(net) and net.inputs["input"].dtype == np.float32
+    assert not integer_inputs(Net.from_layers(MOVES, 6))
+    assert not integer_inputs(Net.from_layers([{"type": "resize", "axes": 1, "size": 2}, embedding(4)], 3))
+
+
+def test_padded_tokens(device):
+    net, x = (
+        numbered([{"type": "slice", "axes": 1, "starts": -1}], 4, 9, layout="NT"),
+        [[1, 2, 3, 4], [5, 6, 99, -1]],
+    )
+    assert net.run(x, lengths=[4, 2], device=device).ravel().tolist() == [4, 6]
+
+
+def test_a_saved_net_takes_integers_again(tmp_path, device):
+    save_model(numbered(MOVES[:1], 6, 9), path := tmp_path / "net.safetensors")
+    x = np.arange(6)[None]
+    assert import_model(path).inputs["input"].dtype == np.int32
+    assert load_model(path, device=device).predict(x).ravel().tolist() == x.ravel().tolist()
