@@ -9,7 +9,6 @@ import numpy as np
 from veles_lite.backends import Device
 from veles_lite.error import ConfigError
 from veles_lite.memory import Array
-from veles_lite.net.fusion import ChannelSums, Fusion
 from veles_lite.net.layer import (
     STEPWISE,
     WITHOUT_STEPS,
@@ -23,7 +22,6 @@ from veles_lite.net.onnx import INT32, Builder, Port, natural
 from veles_lite.net.value import Value
 from veles_lite.settings import DEMANDED, boolean, one_of, setting
 from veles_lite.znicz.bases.filters import PassRunner
-from veles_lite.znicz.compute.formula.producers import Producer
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
 from veles_lite.znicz.compute.product.task import Task, parts_adder
 from veles_lite.znicz.compute.recurrence import (
@@ -55,12 +53,6 @@ class _RecurrentUnit(PassRunner):
     directions_: list[Direction]
     #: What each direction saves for the backward pass. It is empty without ``keep_steps``.
     traces_: list[Trace]
-
-    def can_inline(self, array: Array, producer: Producer, fusion: Fusion) -> bool:
-        return False
-
-    def can_sum(self, array: Array, sums: ChannelSums, fusion: Fusion) -> bool:
-        return False
 
     @property
     def _state_count(self) -> int:

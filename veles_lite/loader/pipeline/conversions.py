@@ -84,9 +84,6 @@ class Convert(PortableOperation):
         """Return the kernels' arguments ``mean`` and ``scale``. A plain conversion has neither."""
         return None, None
 
-    def _tables(self) -> tuple[Array | None, Array | None]:
-        return self.kernel_tables()
-
     def _numpy_code(self) -> Code:
         is_direct = np.dtype(self.dtype).kind == "f" or np.can_cast(self.state.dtype, self.dtype)
         scratch = np.empty((0 if is_direct else self.state.batch_size, *self.state.shape))
@@ -187,7 +184,6 @@ class ToLayout(PortableOperation):
             self.split = rank - 1 if are_first else 1
         #: The new order of a batch's axes.
         self.axes = (0, *(1 + (axis + self.split) % rank for axis in range(rank)))
-        self._axes, self._split = self.axes, self.split
         self._height = math.prod(state.shape[: self.split])
         self._moves = self._height not in (1, state.size)
         state = state.replace(shape=state.shape[self.split :] + state.shape[: self.split], layout=self.layout)

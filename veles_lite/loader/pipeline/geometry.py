@@ -69,9 +69,6 @@ class _ImageOperation(PortableOperation):
     def _colour(self) -> np.ndarray:
         return store_rounded(np.array(self.fill, float, ndmin=1), np.empty(self._shape[2], self.state.dtype))
 
-    def _line_of_colour(self) -> Array:
-        return self.line_of_colour()
-
     def line_of_colour(self) -> Array:
         """Return one row of pixels in the colour `fill`, on the device."""
         line = Array(np.tile(self._colour(), self._shape[1]))
@@ -223,7 +220,6 @@ class Resize(_ImageOperation):
     IS_DETERMINISTIC = True
     #: Whether to take the nearest pixel instead, as masks need, whose classes cannot be mixed.
     takes_nearest = False
-    _takes_nearest = property(None, lambda self, value: setattr(self, "takes_nearest", value))
 
     def __init__(self, size: int | Sequence[int]) -> None:
         self.size = self._output_size = check_image_size(size, "size")

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
-from zope.interface import implementer
 
-from veles_lite.accelerated_units import AcceleratedUnit, IOpenCLUnit
+from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.kernels import Kernel
 from veles_lite.loader.pipeline.operation import State
 
@@ -16,7 +15,6 @@ _INDEX_TYPES = {np.dtype("i4"): "int", np.dtype("i8"): "long"}
 _IMAGE_SIZES = ("IN_HEIGHT", "IN_WIDTH", "CHANNELS", "OUT_HEIGHT", "OUT_WIDTH")
 
 
-@implementer(IOpenCLUnit)
 class _Builder(AcceleratedUnit):
     """An empty unit. Only units can build programs, and an operation is not one."""
 

@@ -82,9 +82,6 @@ class Normalize(Convert):
                 f"Normalize has values of the shape {values.shape}, unfit for samples of {state.shape}."
             ) from None
 
-    def _coefficients(self, dtype: DTypeLike) -> list[np.ndarray]:
-        return self.coefficients(dtype)
-
     def coefficients(self, dtype: DTypeLike) -> list[np.ndarray]:
         """Return the mean and ``1 / std`` for each element of a sample."""
         return [

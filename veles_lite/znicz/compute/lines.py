@@ -6,11 +6,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-import numpy as np
-
-from veles_lite.error import BadFormatError, ConfigError
+from veles_lite.error import ConfigError
 from veles_lite.kernels import Kernel
-from veles_lite.net.value import Value
 from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
@@ -75,21 +72,6 @@ class GradientAfterKernels(GradientDescentBase):
         return super().link_forward(forward)
 
     def _require_findings(self, findings: object) -> None:
+        """Raise `ConfigError` if `findings`, the arrays that the layer's kernels save, do not exist."""
         if not findings:
             raise ConfigError(f"{self} runs on OpenCL only after a layer that does. Give both one device.")
-
-
-def axis_setting(unit: object, name: str, axis: Any) -> int:
-    if not isinstance(axis, int | np.integer) or isinstance(axis, bool):
-        raise ConfigError(f"{name!r} of {unit} counts axes by whole numbers, not {axis!r:.60}.")
-    return int(axis)
-
-
-def sample_axis(unit: object, axis: int, value: Value) -> int:
-    """`axis` counted from the front."""
-    rank = len(value.shape)
-    if not -rank <= axis < rank:
-        raise BadFormatError(f"{unit} has no axis {axis} in its input {value}.")
-    if axis % rank == 0:
-        raise BadFormatError(f"{unit} cannot work along the axis {axis} of {value}: that is the batch.")
-    return axis % rank

@@ -231,7 +231,7 @@ class Table(NamedTuple):
         return np.diff(self.starts) > 0
 
     def transposed(self) -> Table:
-        return Table(self.length, self.size, self.sources, self.targets, self.weights)._sorted()
+        return Table(self.length, self.size, self.sources, self.targets, self.weights).by_target()
 
     def kronecker(self, inner: Table) -> Table:
         """Return the Kronecker product, which maps this axis and the next one as a single axis."""
@@ -239,9 +239,12 @@ class Table(NamedTuple):
         targets = np.add.outer(self.targets * inner.size, inner.targets).ravel()
         sources = np.add.outer(self.sources * inner.length, inner.sources).ravel()
         weights = np.outer(self.weights, inner.weights).ravel()
-        return Table(self.size * inner.size, self.length * inner.length, targets, sources, weights)._sorted()
+        return Table(
+            self.size * inner.size, self.length * inner.length, targets, sources, weights
+        ).by_target()
 
-    def _sorted(self) -> Table:
+    def by_target(self) -> Table:
+        """Return the table with its entries sorted by their targets."""
         order = np.argsort(self.targets, kind="stable")
         return Table(self.size, self.length, self.targets[order], self.sources[order], self.weights[order])
 
@@ -267,11 +270,11 @@ class Mixing(NamedTuple):
 
     def launcher(self, unit: Any, source_shape: Shape, target_shape: Shape) -> Launch:
         if (passes := self._in_two_passes(unit, source_shape)) is None:
-            return self._kernel(unit, source_shape, target_shape)
+            return self.kernel(unit, source_shape, target_shape)
         tables = passes[0].tables
         shape = tuple(tables[axis].size if axis in tables else size for axis, size in enumerate(source_shape))
-        first = passes[0]._kernel(unit, source_shape, shape)
-        second = passes[1]._kernel(unit, shape, target_shape)
+        first = passes[0].kernel(unit, source_shape, shape)
+        second = passes[1].kernel(unit, shape, target_shape)
         between = unit.allocate("between_", shape, unit.input.dtype)
         return lambda source, target: (first(source, between), second(between, target))
 
@@ -290,7 +293,7 @@ class Mixing(NamedTuple):
             return None
         return (Mixing(inner), Mixing(outer)) if growth > 1 else (Mixing(outer), Mixing(inner))
 
-    def _kernel(self, unit: Any, source_shape: Shape, target_shape: Shape) -> Launch:
+    def kernel(self, unit: Any, source_shape: Shape, target_shape: Shape) -> Launch:
         """Return one launch for all tables. The last table gives its columns, and the others its rows."""
         first, last = min(self.tables, default=0), max(self.tables, default=0)
         *outer, columns = (
