@@ -81,3 +81,16 @@ def test_a_given_net_is_copied_and_survives_a_second_initialize(trace):
 def test_a_layer_of_a_given_net_cannot_take_the_name_of_the_data():
     with pytest.raises(ConfigError, match="cannot be called 'input'"):
         workflow_of(Net.from_layers([DENSE | {"name": "input"}], {"rows": (6,)}))
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_tokens_are_integers_unless_another_unit_reads_them(device, is_watched):
+    tokens = np.arange(40).reshape(10, 4) % 5
+    layers = [{"type": "embedding", "n_tokens": 5, "output_sample_shape": 3}, MLP[-1]]
+    arrays = {"x_train": tokens, "y_train": tokens[:, 0] % 2}
+    workflow = workflow_of(layers, arrays, loader={"layout": "NT"})
+    if is_watched:
+        workflow.link_after_step(Probe(workflow, list)).link_attrs(workflow.loader, "minibatch_data")
+    net = trained(workflow, device).net
+    assert workflow.loader.minibatch_data.dtype == (np.float32 if is_watched else np.int32)
+    assert net.dtype == np.float32 and net.run(tokens, device=NUMPY).shape == (10, 2)

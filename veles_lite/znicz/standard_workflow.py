@@ -12,11 +12,13 @@ from veles_lite.error import ConfigError, GraphError, LoaderError, MissingAttrib
 from veles_lite.loader import TEST, loader_class
 from veles_lite.loader.formats.options import IMPLIED
 from veles_lite.net import Net
+from veles_lite.net.integers import integer_inputs
 from veles_lite.net.layer_list import as_dict, listed, resolve_layers
 from veles_lite.net.lowering import link_in_turn
 from veles_lite.net.plan import Plan
 from veles_lite.plumbing import Repeater
 from veles_lite.settings import keywords_of, number, optional
+from veles_lite.support.dtypes import precision_of
 from veles_lite.tasks import task_named
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
@@ -339,12 +341,24 @@ class StandardWorkflow(AcceleratedWorkflow):
     def _initialize_loader(self, kwargs: dict[str, Any]) -> None:
         """Read the data. If the net depends on that, make and link it now."""
         if self._make_layers is None:
+            self.loader.gives_indices = self._data_is_only_indices()
             self._initialize_units([self.loader], kwargs)
         else:
             self.loader.initialize(**kwargs)
             self._adopt(self._make_layers(self.loader))
             self._make_layers = None
             self.create_workflow()
+
+    def _data_is_only_indices(self) -> bool:
+        """Return whether the loader may serve integers, since all that reads its data takes indices."""
+        net_units, data = self.net_units, self.loader.minibatch_data
+        if not (net_units.forwards and integer_inputs(net_units.net)):
+            return False
+        readers = {
+            unit for unit in self.walk() if any(getattr(unit, name) is data for name in unit.data_links)
+        }
+        own = {*self.forwards, *self.gds}
+        return readers <= own and not net_units.is_rewired(data, self.forwards[-1])
 
     def _initialize_net(self, kwargs: dict[str, Any]) -> None:
         """Fit the net to the data, and initialize the forward units, which gives the net its shapes."""
@@ -368,7 +382,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         net = signatures.with_stored_inputs(objective.without_softmax(self.net_units.net))
         signatures.normalize_for(net, self.loader)
         if not self.net_units.is_shaped:
-            if net.dtype.itemsize > (dtype := self.loader.minibatch_data.dtype).itemsize:
+            if net.dtype.itemsize > (dtype := precision_of(self.loader.minibatch_data.dtype)).itemsize:
                 advice = 'To keep its digits, set root.common.engine.precision_type to "double".'
                 self.warning("The net computes in %s, and is trained in %s. %s", net.dtype, dtype, advice)
             net = signatures.with_classes_in_order(net, getattr(self.loader, "class_names", None))

@@ -16,7 +16,8 @@ from veles_lite.dummy import DummyUnit
 from veles_lite.error import ConfigError
 from veles_lite.loader import Operation
 from veles_lite.memory import Array
-from veles_lite.net import Net
+from veles_lite.net import Net, registry
+from veles_lite.znicz.all2all import All2All
 from veles_lite.znicz.training.feature_cache import FeatureCache
 
 NUMPY = device_for("numpy")
@@ -161,6 +162,16 @@ def test_dropout_that_is_only_marked_frozen_still_draws_and_ends_the_front():
     assert plain["stem"].run_calls == kept["drop"].run_calls > kept["norm"].run_calls
     assert kept["drop"].step == 4 * TRAINING
     assert_close(kept.evaluator.step_losses, plain.evaluator.step_losses, 1e-5)
+
+
+@pytest.mark.parametrize("overrides", [False, True])
+def test_a_subclass_is_cached_unless_it_overrides_the_computation(monkeypatch, overrides):
+    monkeypatch.setattr(registry, "_forwards", dict(registry._forwards))
+    methods = {"numpy_run": lambda self: All2All.numpy_run(self)} if overrides else {}
+    type("Mine", (All2All,), {"MAPPING": "mine", **methods})
+    layers = [LAYERS[0] | {"type": "mine", "frozen": True}, LAYERS[-1]]
+    workflow = trained(fresh(layers, feature_cache_mb=1)[0], NUMPY)
+    assert (workflow["stem"].run_calls == workflow["head"].run_calls) == overrides
 
 
 def test_a_net_keeps_its_features_unasked_and_can_still_be_stored_and_copied():
