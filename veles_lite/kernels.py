@@ -145,7 +145,7 @@ class Kernel:
         self._writes = [_may_write(self.handle, index) for index in range(count)]
         self._arguments: list[Any] = [_UNBOUND] * count
         #: For each bound Array, the one that owns its memory and state: itself, unless it is a view.
-        self._arrays: dict[int, Array] = {}
+        self._arrays: dict[int, Any] = {}
         self._buffers: dict[int, Any] = {}
         self._layouts: dict[int, tuple[int, np.dtype]] = {}
         early, self._early = self._early or [], None

@@ -76,6 +76,7 @@ class Fusion:
         return Accesses(reads, [array for array in access.writes if array not in self.omitted])
 
 
+#: The `Fusion` of a unit that does just the work of its layer.
 UNFUSED = Fusion()
 
 
@@ -93,6 +94,8 @@ class Fusible:
     )
     #: What was decided for the unit, or None if it is not fused. It is set before ``ocl_init`` is called.
     fusion_: Fusion | None = None
+    #: Whether the unit's ``ocl_init`` waits for that decision.
+    awaits_plan_: bool
 
     def producer_of(self, array: Array, fusion: Fusion) -> Producer | None:
         """Return the formula of a buffer that the unit writes, if it could leave that buffer out."""
@@ -142,6 +145,7 @@ class Fusions:
             self.add(merge)
 
     def of(self, unit: object) -> Fusion:
+        """Return what has been decided for `unit` so far."""
         return self.by_unit.get(unit, UNFUSED)
 
     def add(self, merge: Merge) -> None:
@@ -206,7 +210,10 @@ def choose_fusions(accesses: Mapping[Any, Accesses], shared: Collection[Array]) 
 
 
 def _can_hand_over_sums(array: Array, writer: Fusible, readers: list[Any], fusions: Fusions) -> bool:
-    """A second reader rules it out: that may be a feature cache, which at times stands in for the writer."""
+    """Whether the writer can take its one reader's sums.
+
+    A second reader rules that out, since it may be a feature cache, which at times stands in for the writer.
+    """
     if len(readers) != 1 or not _can_fuse(readers[0]):
         return False
     sums = readers[0].sums_of(array, fusions.of(readers[0]))
@@ -214,7 +221,10 @@ def _can_hand_over_sums(array: Array, writer: Fusible, readers: list[Any], fusio
 
 
 def _can_inline(array: Array, writer: Fusible, readers: list[Any], fusions: Fusions) -> bool:
-    """Inlining pays for one reader. For two, such as a layer and its gradient, it must load no more."""
+    """Whether the readers can compute `array`, and that pays.
+
+    Two readers, such as a layer and its gradient unit, gain only if the formula loads no more than they did.
+    """
     if len(readers) not in (1, 2) or not all(map(_can_fuse, readers)):
         return False
     producer = writer.producer_of(array, fusions.of(writer))
@@ -224,14 +234,15 @@ def _can_inline(array: Array, writer: Fusible, readers: list[Any], fusions: Fusi
 
 
 def _residual_of(array: Array, readers: list[Any], fusions: Fusions) -> Residual | None:
+    """Return the addition that is all the work of the one, still unfused reader of `array`, or None."""
     if len(readers) != 1 or not _can_fuse(readers[0]) or readers[0] in fusions.by_unit:
         return None
     return readers[0].residual_of(array)
 
 
 def _can_fuse(unit: Any) -> bool:
-    """NumPy is never fused, so that it stays the plain definition of each layer."""
-    is_fusible: bool = isinstance(unit, Fusible)
+    """Whether `unit` may take part in a fusion. On NumPy none may, so that it stays the plain definition."""
+    is_fusible = isinstance(unit, Fusible)
     if not (is_fusible and unit.is_initialized and unit.device.backend == "ocl"):
         return False
     # The wrapper for padded sequences works on the stored buffers. A gradient unit that updates its own

@@ -92,21 +92,17 @@ class Planner:
         fused = {unit: fusions.of(unit).applied_to(access) for unit, access in graph.accesses.items()}
         runs = _with_recomputation([_Run(unit, fused.get(unit)) for unit in order], shared)
         # The buffers that are fused away are never live, but get a place, so that they keep their shapes.
-        live = {merge.array: [] for merge in fusions.merges if merge.kind != "sums"} | _live_ranges(runs)
+        live: dict[Array, list[range]] = {x.array: [] for x in fusions.merges if x.kind != "sums"}
+        live |= _live_ranges(runs)
         live_in_arena = {array: ranges for array, ranges in live.items() if array in shared}
         overwritten = _choose_in_place(runs, live_in_arena, fusions)
         blocks, places = _place(live_in_arena, overwritten, device)
-        buffers = (
-            Buffer(
-                name,
-                array.shape,
-                array.dtype.name,
-                tuple(live.get(array, ())),
-                *places.get(array, (None, 0)),
-                in_place_of=graph.buffer_names[overwritten[array]] if array in overwritten else None,
-            )
-            for array, name in graph.buffer_names.items()
-        )
+        buffers = []
+        for array, name in graph.buffer_names.items():
+            block, offset = places.get(array, (None, 0))
+            in_place_of = graph.buffer_names[overwritten[array]] if array in overwritten else None
+            steps = tuple(live.get(array, ()))
+            buffers.append(Buffer(name, array.shape, array.dtype.name, steps, block, offset, in_place_of))
         return Plan(
             tuple(map(graph.step_of, runs)),
             tuple(map(graph.fused_of, fusions.merges)),
@@ -198,13 +194,16 @@ class _Graph:
                     self.descriptions[array.root] = f"{attribute!r} of {unit}"
 
     def step_of(self, run: _Run) -> Step:
+        """Return `run` as it stands in a plan."""
         name = self.unit_names[run.unit]
         if run.access is None:
             return Step(name, run.unit.step_phase, self._names_of(self.held[run.unit]), is_declared=False)
         reads, writes = self._names_of(run.access.reads), self._names_of(run.access.writes)
-        return Step(name, _phase_of(run), reads, writes, recomputes=run.recomputes)
+        phase = "backward" if run.recomputes else run.unit.step_phase
+        return Step(name, phase, reads, writes, recomputes=run.recomputes)
 
     def fused_of(self, merge: Merge) -> Fused:
+        """Return `merge` as it stands in a plan."""
         readers = tuple(self.unit_names[reader] for reader in merge.readers)
         return Fused(merge.kind, self.buffer_names[merge.array], self.unit_names[merge.writer], readers)
 
@@ -247,7 +246,9 @@ def _live_ranges(runs: Sequence[_Run]) -> dict[Array, list[range]]:
     """Return the steps in which each buffer is needed: a range for each time that it is written."""
     live: dict[Array, list[range]] = {}
     for step, (_, access, recomputes) in enumerate(runs):
-        for array in (*access.reads, *access.writes) if access is not None else ():
+        if access is None:
+            continue
+        for array in (*access.reads, *access.writes):
             ranges = live.setdefault(array.root, [range(step, step)])
             if recomputes and array in access.writes:
                 ranges.append(range(step, step))
@@ -306,17 +307,15 @@ def _linked_in_order(steps: Sequence[Step], units: Mapping[str, Any]) -> list[Un
     return order
 
 
-def _phase_of(run: _Run) -> str:
-    return "backward" if run.recomputes else run.unit.step_phase
-
-
 def _arrays_held_by(unit: Unit) -> Iterator[Array]:
+    """Yield the Arrays among the unit's attributes and data links, also those in lists."""
     for value in (*vars(unit).values(), *(getattr(unit, name, None) for name in unit.data_links)):
         items = value if isinstance(value, list | tuple) else [value]
         yield from (item for item in items if isinstance(item, Array))
 
 
 def _attribute_holding(unit: Unit, array: Array) -> str:
+    """Return the name under which `unit` holds `array`."""
     names = (name for name in (*unit.data_links, *vars(unit)) if getattr(unit, name, None) is array)
     return next(names, "buffer").strip("_")
 

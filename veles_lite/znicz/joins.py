@@ -132,18 +132,6 @@ class Add(Join, Activated, Elementwise):
     MAPPING = "add"
     TRAITS = inherited_traits(stepwise=True)
 
-    def __init__(
-        self,
-        workflow: Workflow | None,
-        *,
-        activation: str = "linear",
-        alpha: float | None = None,
-        beta: float | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(workflow, **kwargs)
-        self.activation = Activation.in_a_store(activation, alpha, beta)
-
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         self._require("of equal shapes", len({x.shape for x in inputs}) == 1, inputs)
         return inputs[0], {}
@@ -207,7 +195,6 @@ class GDAdd(GDJoin, Elementwise):
 
     MAPPING = "add"
     TRAITS = inherited_traits()
-    FORWARD_ATTRS = ("activation",)
 
     activation = Activation()
 

@@ -74,7 +74,7 @@ class MemoryPolicy:
     def _pinned(
         self, net: Net, forwards: Mapping[str, Forward], gds: Mapping[str, GradientDescentBase]
     ) -> Iterator[Array]:
-        if isinstance(self.keep, str):
+        if self.keep is None or isinstance(self.keep, str):
             return
         for node in net.matching(self.keep):
             if node.name in forwards:
