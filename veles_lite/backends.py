@@ -24,7 +24,7 @@ from veles_lite.error import ConfigError, DeviceError, DeviceNotFoundError
 from veles_lite.opencl import discovery, pinning
 from veles_lite.opencl.compiling import Compiler
 from veles_lite.opencl.new_processors import name_processor
-from veles_lite.support.interrupts import resend_lost_interrupts
+from veles_lite.support.process import resend_lost_interrupts
 from veles_lite.support.spelling import nearest_hint
 
 if TYPE_CHECKING:

@@ -254,7 +254,7 @@ class Configurable:
                 raise ConfigError(f"{self} needs {name!r}. {declared.doc}")
             else:
                 vars(self)[name] = declared.initial_value
-        self.check_settings()
+        self.check_setting_values()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -269,7 +269,7 @@ class Configurable:
         if own or "__init__" in vars(cls) or len(cls.__bases__) > 1:
             _show_settings_in_signature(cls)
 
-    def check_settings(self) -> None:
+    def check_setting_values(self) -> None:
         """Check each setting, and put it in its normal form. Subclasses add their rules between settings."""
         attributes = vars(self)
         for name, declared in self._declarations.items():
@@ -278,9 +278,9 @@ class Configurable:
             if name in attributes:
                 attributes[name] = declared.checked(attributes[name], self)
             else:  # It is linked to another unit, where its form cannot be changed.
-                self.checked(name)
+                self.checked_setting(name)
 
-    def checked(self, name: str) -> Any:
+    def checked_setting(self, name: str) -> Any:
         """Return the normal form of a setting, also of one that was linked, or assigned since the check."""
         return self._declarations[name].checked(getattr(self, name), self)
 

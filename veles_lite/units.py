@@ -207,7 +207,7 @@ class Unit(Configurable):
             successor.unlink_from(place).link_from(self)
         return self.link_from(place)
 
-    def drop_out(self) -> None:
+    def leave_workflow(self) -> None:
         """Leave the workflow. What ran after this unit then follows what ran before it."""
         for successor in list(self.links_to):
             successor.link_from(*self.links_from)
@@ -331,7 +331,7 @@ class Unit(Configurable):
             raise MissingAttributeError(
                 f"{self} demands {', '.join(map(repr, missing))}: link it with link_attrs, or assign it."
             )
-        self.check_settings()
+        self.check_setting_values()
         self.stopped = False
         self.run_seed = self.seed_in_force()
 

@@ -210,15 +210,15 @@ class Workflow(Unit):
         for unit in [*self.walk(), self]:
             vars(unit).clear()
 
-    def members(self) -> list[Unit]:
+    def units_in_order(self) -> list[Unit]:
         """Return the units in running order, then those that never run, and the end point last."""
         units = dict.fromkeys([*self.units_in_dependency_order, *self.units])
         return sorted(units, key=lambda unit: unit is self.end_point)
 
-    def flat_members(self) -> Iterator[Unit]:
-        """Yield the units in running order, with the members of each nested workflow in its place."""
-        for unit in self.members():
-            yield from unit.flat_members() if isinstance(unit, Workflow) else [unit]
+    def walk_in_order(self) -> Iterator[Unit]:
+        """Yield the units in running order, with the units of each nested workflow in its place."""
+        for unit in self.units_in_order():
+            yield from unit.walk_in_order() if isinstance(unit, Workflow) else [unit]
 
     def _initialize_the_rest(self, kwargs: dict[str, Any]) -> None:
         """Initialize the reachable units that are not initialized yet, and warn of the unreachable ones."""

@@ -9,10 +9,10 @@ from veles_lite.cli import main
 from veles_lite.cli.arguments import Parser
 from veles_lite.cli.commands import inspect
 from veles_lite.cli.remedies import Options, Overrides
-from veles_lite.support.remedies import Parameters, Query, code, remedy, setting
+from veles_lite.support.remedies import Parameters, Query, code, keyword, remedy
 
 ADVISING = """
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.config import root
 from veles_lite.error import ConfigError
 
@@ -21,13 +21,13 @@ root.mine.update({{"data": {{"label_column": None}}}})
 def run(load, main):
     if root.mine.data.label_column == {value!r}:
         raise ConfigError("Followed.")
-    raise ConfigError(remedy("{{}}", setting({name!r}, {value!r})))
+    raise ConfigError(remedy("{{}}", keyword({name!r}, {value!r})))
 """
 
 
 def test_python_reads_keywords_and_code():
     assert (
-        remedy("Set {} or {}.", setting("header", True), setting("decimal")) == "Set header=True or decimal."
+        remedy("Set {} or {}.", keyword("header", True), keyword("decimal")) == "Set header=True or decimal."
     )
     assert remedy("Train {}.", code("net.with_new_head()")) == "Train net.with_new_head()."
 
@@ -52,7 +52,7 @@ def test_an_advised_option_sets_what_was_meant(name, value):
     parser = Parser()
     inspect.add_arguments(parser)
     with Options(parser).in_use():
-        advice = remedy("{}", setting(name, value))
+        advice = remedy("{}", keyword(name, value))
     assert getattr(parser.parse_args(["data", *shlex.split(advice)]), name) == value
 
 
@@ -83,13 +83,13 @@ def test_what_cannot_be_given_is_not_advised():
     options = Options(Parser())
     for interface in (options, Overrides(options, None), Query({"header": "header"})):
         with interface.in_use():
-            assert remedy("Set {}.", setting("loss_function", "mse")) == ""
+            assert remedy("Set {}.", keyword("loss_function", "mse")) == ""
             assert remedy("Use {}.", code("torch.zeros(1)"), otherwise="Export it.") == "Export it."
 
 
 def test_queries_and_parameters_have_their_own_names():
     with Query({"header": "header"}).in_use():
-        assert remedy("Add {}.", setting("header", False)) == "Add ?header=false."
+        assert remedy("Add {}.", keyword("header", False)) == "Add ?header=false."
     with Parameters({"loss_function": "loss"}).in_use(), ThreadPoolExecutor(1) as worker:
-        assert worker.submit(remedy, "{}", setting("loss_function", "mse")).result() == "loss='mse'"
-    assert remedy("{}", setting("loss_function", "mse")) == "loss_function='mse'"
+        assert worker.submit(remedy, "{}", keyword("loss_function", "mse")).result() == "loss='mse'"
+    assert remedy("{}", keyword("loss_function", "mse")) == "loss_function='mse'"

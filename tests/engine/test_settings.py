@@ -73,7 +73,7 @@ def test_values_that_are_assigned_or_linked_later_are_checked_at_initialize():
         unit.initialize()
     unit.size = 1
     unit.link_attrs(source, "stride").initialize()
-    assert unit.checked("stride") == (2, 2)
+    assert unit.checked_setting("stride") == (2, 2)
     source.stride = 0
     with pytest.raises(ConfigError, match="'stride' of Window"):
         unit.initialize()

@@ -17,7 +17,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from veles_lite import import_model, prng
 from veles_lite.estimators import Classifier, Regressor
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 
 EXPECTED_FAILURES = {
     "check_sample_weight_equivalence_on_dense_data": "Repeated rows fill other minibatches than weighted "
@@ -182,8 +182,8 @@ def test_groups_stay_on_one_side_of_the_validation_split(rng):
 
 def test_advice_names_the_estimators_own_parameters():
     with Regressor()._as_an_estimator():
-        assert remedy("{}", setting("loss_function", "l1")) == "loss='l1'"
-        assert remedy("{}", setting("ignore_columns", ["id"])) == ""
+        assert remedy("{}", keyword("loss_function", "l1")) == "loss='l1'"
+        assert remedy("{}", keyword("ignore_columns", ["id"])) == ""
 
 
 def test_partial_fit_learns_from_a_column_that_is_empty_in_the_first_batch(rng):

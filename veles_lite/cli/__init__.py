@@ -23,8 +23,8 @@ from veles_lite.distributed.launcher import one_voice
 from veles_lite.error import UserError
 from veles_lite.runs import memory
 from veles_lite.runs.workflow_file import bundled_workflows, find_workflow, imported_workflow
-from veles_lite.support.interrupts import resend_lost_interrupts
-from veles_lite.support.mistakes import is_mendable
+from veles_lite.support.files import is_mendable
+from veles_lite.support.process import resend_lost_interrupts
 
 __all__ = ["main"]
 

@@ -17,8 +17,7 @@ from veles_lite.loader import TEST, TRAIN, VALID, Loader
 from veles_lite.runs import Callback, EnsembleResult, RunResult, SeriesResult
 from veles_lite.runs.folders import holds_a_run
 from veles_lite.snapshots.container import LAST
-from veles_lite.support.files import RUN_RECORD
-from veles_lite.support.mistakes import is_disk_full
+from veles_lite.support.files import RUN_RECORD, is_disk_full
 from veles_lite.support.text import for_shell, printable, table
 from veles_lite.tasks import Takes
 from veles_lite.tasks.metrics import METRICS, guess_in_words, leading

@@ -16,7 +16,7 @@ from veles_lite.distributed.launcher import launch, one_voice
 from veles_lite.distributed.mpi import MPIPeers, PeerFailed
 from veles_lite.engine.fallback import forbid_fallback
 from veles_lite.error import ConfigError, UserError
-from veles_lite.support.mistakes import is_mendable
+from veles_lite.support.files import is_mendable
 
 if TYPE_CHECKING:
     from veles_lite.workflow import Workflow

@@ -34,7 +34,7 @@ def to_dot(workflow: Workflow, with_data_links: bool, background: str) -> str:
     """Return the graph of `workflow` as DOT text."""
     units, gates = list(workflow.walk()), Gates(workflow)
     names = {unit: f"u{number}" for number, unit in enumerate(units)}
-    order = {unit: place for place, unit in enumerate(workflow.flat_members())}
+    order = {unit: place for place, unit in enumerate(workflow.walk_in_order())}
     notes = {unit: [_small(gate, _GATE) for gate in gates.of(unit)] for unit in units}
     edges = []
     for unit in units:
@@ -88,7 +88,7 @@ def write(text: str, path: Path) -> None:
 
 def _nodes(workflow: Workflow, names: dict[Unit, str], notes: dict[Unit, list[str]]) -> Iterator[str]:
     """Yield the DOT statement of each unit. A nested workflow is a cluster around its own units."""
-    for unit in (unit for unit in workflow.members() if unit in names):
+    for unit in (unit for unit in workflow.units_in_order() if unit in names):
         lines = [f"<b>{_escaped(unit.name)} </b>"]
         if (kind := type(unit).__name__) != unit.name:
             lines.append(_small(kind, _INK))

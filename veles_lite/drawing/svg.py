@@ -35,7 +35,7 @@ def to_svg(workflow: Workflow) -> str:
     gates = Gates(workflow)
     notes = {
         unit: [line for gate in gates.of(unit) for line in textwrap.wrap(gate, _NOTE_LENGTH)]
-        for unit in workflow.members()
+        for unit in workflow.units_in_order()
     }
     boxes = list(_boxes(notes))
     height = 40 + _LINE * max(map(len, notes.values()))

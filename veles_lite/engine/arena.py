@@ -11,7 +11,7 @@ import numpy as np
 from veles_lite.backends import Device
 from veles_lite.error import ConfigError
 from veles_lite.memory import MAX_ELEMENTS, Array, aligned_zeros, view_step
-from veles_lite.support.heap import release_free_memory
+from veles_lite.support.process import release_free_memory
 
 #: From this size of an arena on, the memory that its buffers had before is given back to the system.
 _BYTES_WORTH_RELEASING = 32 << 20

@@ -28,7 +28,7 @@ from veles_lite.net.layer_list import as_dict
 from veles_lite.settings import boolean, integer, keywords_of, one_of, optional
 from veles_lite.sizing import Sizing
 from veles_lite.snapshots.container import Snapshot
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
@@ -217,7 +217,7 @@ class FineTuning(StandardWorkflow):
         if loader.has_labels:  # The first process decides, since other devices may round differently.
             verdict = mirroring.Verdict(*self.peers.gather(list(mirroring.measure(net, features, loader)))[0])
         self._choices["mirror"] = verdict.keeps_class
-        advice = remedy("To overrule this, set {}.", setting("mirror", not verdict.keeps_class))
+        advice = remedy("To overrule this, set {}.", keyword("mirror", not verdict.keeps_class))
         done = "mirrored at random" if verdict.keeps_class else "not mirrored"
         self.info("Images are %s: %s. %s", done, verdict.reason, advice)
         if verdict.keeps_class:  # Initializing the loader again would decode all images again.

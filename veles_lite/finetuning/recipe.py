@@ -18,7 +18,7 @@ from veles_lite.net.heads import with_classes
 from veles_lite.net.shapes import head_of
 from veles_lite.signature import Input
 from veles_lite.snapshots.container import Snapshot
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.znicz.training.signatures import indices_by_name
 
 #: Adam moves a weight by about its rate in a step, whatever the gradient. Published models differ twentyfold
@@ -123,7 +123,7 @@ def prepared(backbone: Backbone, given: dict[str, Any]) -> Input:
                 f"such as {list(usual)}; not {value!r}."
             )
     if taken.refusal is not None and any(given.get(name) is None for name in IMAGENET):
-        advice = remedy("To prepare images in your own way, set {} and {}.", *map(setting, IMAGENET))
+        advice = remedy("To prepare images in your own way, set {} and {}.", *map(keyword, IMAGENET))
         raise BadFormatError(f"{taken.refusal} {advice}")
     return dataclasses.replace(taken, refusal=None, **found)
 
@@ -139,7 +139,7 @@ def are_from_0_to_1(samples: np.ndarray, taken: Input) -> bool:
         return bool(not are_bytes and high <= 1)
     else:
         problem = f"Images have values from 0 to 255, or from 0 to 1, and these from {low:.4g} to {high:.4g}."
-    terms = setting("mean", 0), setting("std", 1 / 255)
+    terms = keyword("mean", 0), keyword("std", 1 / 255)
     raise ConfigError(f"{problem} {remedy('To give them to the model as they are, set {} and {}.', *terms)}")
 
 

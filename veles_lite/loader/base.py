@@ -141,10 +141,10 @@ class Loader(AcceleratedUnit):
         if "MAPPING" in vars(cls):
             _loaders[cls.MAPPING] = cls
 
-    def check_settings(self) -> None:
+    def check_setting_values(self) -> None:
         if self.validation_ratio is None:  # Workflow files pass None for a setting that they leave open.
             self.validation_ratio = Loader.validation_ratio
-        super().check_settings()
+        super().check_setting_values()
         self.normalization_type = check_type(self.normalization_type or "auto")
         self.normalization_parameters = dict(self.normalization_parameters or {})
 

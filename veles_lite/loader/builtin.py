@@ -18,7 +18,7 @@ from veles_lite.loader.formats.sequences import SequenceOptions
 from veles_lite.loader.formats.tables.options import TableOptions
 from veles_lite.loader.fullbatch import FullBatchLoader
 from veles_lite.result_provider import IResultProvider
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.workflow import Workflow
 
 __all__ = ["ArrayLoader", "FileLoader"]
@@ -44,7 +44,7 @@ class _DatasetLoader(FullBatchLoader):
         """Set the ``original_*`` attributes and their like from an opened data set."""
         if dataset.answers is None and self._takes_answers:
             dataset.findings.warn()
-            advice = remedy("Add them, or set {}.", setting("targets", "input"), otherwise="Add them.")
+            advice = remedy("Add them, or set {}.", keyword("targets", "input"), otherwise="Add them.")
             raise LoaderError(f"{dataset.description} has no labels or targets. {advice}")
         self.description, self.class_lengths = dataset.description, list(dataset.class_lengths)
         self.original_data = dataset.samples

@@ -18,7 +18,7 @@ from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.formats.packs import claim_destination, write_pack
 from veles_lite.loader.splitting.duplicates import are_observations
 from veles_lite.settings import integer
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.tasks import Reconstruction, Takes, Task
 from veles_lite.tasks.base import task_for, task_named
 
@@ -148,8 +148,8 @@ def findings_of(dataset: Dataset, task: type[Task]) -> Findings:
     if dataset.reader.masks and task.TAKES not in (Takes.MASK, Takes.NOTHING):
         advice = remedy(
             "Set {}, as the workflow of 'veles-lite new' does.",
-            setting("loss_function", "pixels"),
-            otherwise=remedy("Set {}.", setting("targets", "masks"), otherwise="Use 'veles-lite new'."),
+            keyword("loss_function", "pixels"),
+            otherwise=remedy("Set {}.", keyword("targets", "masks"), otherwise="Use 'veles-lite new'."),
         )
         raise LoaderError(
             f"{dataset.description} holds images and their masks. {advice} "

@@ -95,8 +95,8 @@ class FullBatchLoader(Loader):
         self._epochs_iterated = 0
         self._is_streaming = False
 
-    def check_settings(self) -> None:
-        super().check_settings()
+    def check_setting_values(self) -> None:
+        super().check_setting_values()
         if not isinstance(self.pipeline, list | tuple | None):
             raise ConfigError(f"pipeline is a list of operations, not {self.pipeline!r}.")
         self.pipeline = [as_operation(item) for item in self.pipeline or ()]

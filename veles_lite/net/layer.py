@@ -274,7 +274,7 @@ class Layer(Foldable, Exportable):
         return cls.shapes_for is not Layer.shapes_for and still_holds(cls, "shapes_for", *ALLOCATION_METHODS)
 
     @property
-    def partner(self) -> Any:
+    def tied_layer(self) -> Any:
         """The layer that this one undoes, whose input follows its own in `shapes_for` and ``to_onnx``."""
         return None
 

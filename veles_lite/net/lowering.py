@@ -122,7 +122,7 @@ class GradientUnits:
             if name not in passing:
                 needless += [units.pop(name) for units in (self.sums, self.gds) if name in units]
         for unit in needless:
-            unit.drop_out()
+            unit.leave_workflow()
         return needless
 
     def _joined_parts(self, node: Node, errors: list[Errors]) -> Link | None:

@@ -23,7 +23,7 @@ from veles_lite.prediction.intake import Intake, passes_integers
 from veles_lite.snapshots.container import Snapshot
 from veles_lite.snapshots.stored_net import missing_types, stored_inputs
 from veles_lite.snapshots.trained import Trained, ending_at, feature_layer, revive
-from veles_lite.support.remedies import code, remedy, setting
+from veles_lite.support.remedies import code, keyword, remedy
 from veles_lite.support.text import listed, quoted
 from veles_lite.workflow import Workflow
 
@@ -185,7 +185,7 @@ def _mark_overflows(outputs: np.ndarray, name_of: Namer) -> None:
 
 def _refuse_huge_batches(snapshot: Snapshot, device: Device, batch_size: int) -> None:
     """Refuse, before anything is allocated, a batch whose input and largest output cannot fit in memory."""
-    advice = remedy("Lower {}.", setting("batch_size"))
+    advice = remedy("Lower {}.", keyword("batch_size"))
     if batch_size > _MAX_BATCH_SIZE:
         raise ConfigError(
             f"A batch of {batch_size:,} samples is above the limit of {_MAX_BATCH_SIZE:,}. {advice}"

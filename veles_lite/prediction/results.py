@@ -25,7 +25,7 @@ from veles_lite.error import ConfigError
 from veles_lite.loader.formats.images import ImageFormat
 from veles_lite.prediction.pieces import Answers
 from veles_lite.support.files import replacing
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.tasks import Frame, Task
 from veles_lite.tasks.base import Cell, plain
 
@@ -137,7 +137,7 @@ def write_files(output: Path, results: Results, inputs: Sequence[Path]) -> None:
         answers = iter(results)
         _, answer, frame = next(answers)
         if next(answers, None) is not None:
-            advice = remedy("Give {} a folder.", setting("output"))
+            advice = remedy("Give {} a folder.", keyword("output"))
             raise ConfigError(f"There are several files to write, and {output} holds one. {advice}")
         _write(output, task.file(answer, frame))
         return

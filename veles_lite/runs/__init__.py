@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from veles_lite.error import ConfigError
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 
 if TYPE_CHECKING:
     from veles_lite.backends import Device
@@ -249,7 +249,7 @@ class EnsembleResult(SeriesResult):
 
 def option(name: str, value: object = ...) -> str:
     """Spell an option of a run as the caller gives it: ``epochs=3`` in Python, ``--epochs 3`` in a shell."""
-    return remedy("{}", setting(name, value), otherwise=name)
+    return remedy("{}", keyword(name, value), otherwise=name)
 
 
 def require_count(name: str, value: object, least: int) -> None:

@@ -16,7 +16,7 @@ from veles_lite.config import lookup, root
 from veles_lite.error import ConfigError, UserError
 from veles_lite.runs import PathLike
 from veles_lite.support.files import PACKAGE, bundled_folder
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.spelling import nearest_hint
 
 _log = logging.getLogger("veles_lite")
@@ -138,7 +138,7 @@ def _value_of(text: str, path: str, current: Any) -> Any:
 
 
 def _how_to_give_data() -> str:
-    return remedy(" Data is given with {}.", setting("data"))
+    return remedy(" Data is given with {}.", keyword("data"))
 
 
 def _execute(path: Path, namespace: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from veles_lite.error import ConfigError
 from veles_lite.loader import VALID
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.tasks.metrics import as_error
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.decision import Observer
@@ -30,7 +30,7 @@ class Judge(Observer):
         decision = self.decision
         if not self.loader.class_lengths[VALID]:
             advice = remedy(
-                "Set {} above 0.", setting("validation_ratio"), otherwise="Give it data that has some."
+                "Set {} above 0.", keyword("validation_ratio"), otherwise="Give it data that has some."
             )
             raise ConfigError(f"A search is scored on validation samples. {advice}")
         if len(decision.history) == len(self.scores):

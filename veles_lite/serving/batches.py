@@ -16,7 +16,7 @@ import numpy as np
 from veles_lite.backends import Device
 from veles_lite.prediction import Model
 from veles_lite.snapshots.container import Snapshot
-from veles_lite.support.heap import release_free_memory
+from veles_lite.support.process import release_free_memory
 from veles_lite.support.text import listed
 from veles_lite.workflow import Workflow
 

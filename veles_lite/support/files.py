@@ -1,6 +1,7 @@
-"""Where the package keeps its files, and how it replaces one safely."""
+"""Where the package keeps its files, how it replaces one safely, and what can go wrong with that."""
 
 import contextlib
+import errno
 import json
 import os
 import sys
@@ -16,6 +17,8 @@ PACKAGE = Path(__file__).resolve().parents[1]
 RUN_RECORD = "run.json"
 #: The seconds to wait between attempts to replace a file that another program holds open.
 _PAUSES = (0.05, 0.1, 0.25, 0.5, 1, 2, 4)
+_NO_ROOM = {"ENOSPC", "EDQUOT", "EFBIG"}
+_MENDABLE = {"ENOENT", "EEXIST", "EISDIR", "ENOTDIR", "EACCES", "EPERM", "EROFS", *_NO_ROOM}
 
 
 def bundled_folder(name: str) -> Path:
@@ -57,6 +60,18 @@ def write_json(path: Path, value: object, *, follows_link: bool = True) -> None:
         return
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
+
+
+def is_mendable(error: BaseException) -> bool:
+    """Return whether `error` is about a path, a permission or a full disk."""
+    return isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _MENDABLE
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    """Return whether `error` or its cause is a write for which the disk or a quota left no room."""
+    if isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _NO_ROOM:
+        return True
+    return error is not None and is_disk_full(error.__cause__)
 
 
 def _rename(source: Path, target: Path) -> None:

@@ -2,7 +2,7 @@
 
 An error or a warning names what to change, and the interface in use spells it::
 
-    raise LoaderError(f"... {remedy('If it is, set {}.', setting('label_column', 'price'))}")
+    raise LoaderError(f"... {remedy('If it is, set {}.', keyword('label_column', 'price'))}")
 
 A caller in Python sees ``label_column='price'``, a run shows ``root.mine.label_column=price``, and
 ``inspect`` shows ``--label-column price``. An interface that has no such setting leaves the sentence out.
@@ -27,7 +27,7 @@ class Term:
     is_code: bool = False
 
 
-def setting(name: str, value: object = ...) -> Term:
+def keyword(name: str, value: object = ...) -> Term:
     """Name a setting by its Python keyword, with the value to give it if that is known."""
     return Term(name, value)
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 import numpy as np
 
 from veles_lite.error import ConfigError, LoaderError
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import quoted
 from veles_lite.tasks.metrics import METRICS, Figures, Metric
@@ -189,7 +189,7 @@ class Task:
         Return a row of numbers for each sample, and any class names.
         """
         if given.values.dtype.kind not in "buif":
-            advice = remedy("If they are classes, set {}.", setting("targets", "labels"))
+            advice = remedy("If they are classes, set {}.", keyword("targets", "labels"))
             raise LoaderError(f"The targets of {given.who} are not numbers. {advice}")
         return given.values[:, None] if given.values.ndim == 1 else given.values, []
 
@@ -387,7 +387,7 @@ def task_named(name: str) -> type[Task]:
     if not isinstance(name, str) or name not in _tasks:
         advice = remedy(
             "For a task of your own, give the file that defines it with {}.",
-            setting("workflow"),
+            keyword("workflow"),
             otherwise="A task of your own has to be imported first.",
         )
         raise ConfigError(f"targets cannot be {quoted(name)}. {nearest_hint(name, _tasks)} {advice}")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from veles_lite.error import LoaderError
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.text import counted, listed, quoted, shortened
 from veles_lite.tasks.base import (
     Cell,
@@ -70,7 +70,7 @@ class Classes(Task):
         classes, places, counts = np.unique(labels, return_index=True, return_counts=True)
         shown = [quoted(names[label]) if names else repr(label) for label in classes.tolist()]
         if len(labels) >= _MIN_SAMPLES and 2 * len(classes) > len(labels):
-            advice = remedy(" If it holds numbers, set {}.", setting("targets", "values"))
+            advice = remedy(" If it holds numbers, set {}.", keyword("targets", "values"))
             findings.doubt(
                 f"There are {len(classes):,} classes in {len(labels):,} samples, such as {listed(shown, 3)}. "
                 f"Is {source} what to predict?{advice}"
@@ -82,7 +82,7 @@ class Classes(Task):
             )
         words = f"{source} as one of {counted(len(classes), 'class', 'classes')}: {listed(shown)}"
         if not names and labels.dtype.kind in "ui" and len(classes) > 2:
-            words += remedy(". If they are amounts, set {}", setting("targets", "values"))
+            words += remedy(". If they are amounts, set {}", keyword("targets", "values"))
         return words
 
     @classmethod
@@ -190,11 +190,11 @@ def as_labels(values: ArrayLike) -> np.ndarray:
     if labels.dtype.kind == "S":
         labels = np.char.decode(labels, "utf-8", "replace")
     if labels.ndim != 1 or (labels.dtype.kind == "f" and not are_whole(labels)):
-        numbers = setting("targets", "values")
+        numbers = keyword("targets", "values")
         advice = remedy(
             "To predict numbers, set {} with {}.",
             numbers,
-            setting("loss_function", "mse"),
+            keyword("loss_function", "mse"),
             otherwise=remedy("To predict numbers, set {}.", numbers),
         )
         raise LoaderError(

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from veles_lite.error import LoaderError
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.text import listed
 from veles_lite.tasks.base import Cell, Frame, Gallery, Given, Recipe, Shape, Takes, Task
 from veles_lite.tasks.classes import class_name
@@ -117,7 +117,7 @@ class Masks(Task):
         return {"shares": dict(zip(self._names, self.rows(answer, frame)[0], strict=True))}
 
     def footnote(self) -> str:
-        advice = remedy(" {} FOLDER writes the masks.", setting("output"))
+        advice = remedy(" {} FOLDER writes the masks.", keyword("output"))
         return f"These are the classes' shares of each image.{advice}"
 
     def file(self, answer: np.ndarray, frame: Frame | None) -> bytes:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from veles_lite.error import LoaderError
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.tasks.base import Given, Task, answer_source
 from veles_lite.tasks.classes import are_whole
 
@@ -38,16 +38,16 @@ class Numbers(Task):
             return words
         words += f", from {answers.min():.6g} to {answers.max():.6g}"
         if answers.ndim == 1 and are_whole(answers):
-            return words + remedy(". If they are classes, set {}", setting("targets", "labels"))
+            return words + remedy(". If they are classes, set {}", keyword("targets", "labels"))
         has_pixels = answers.ndim > 2 and answers.shape[1:3] == dataset.samples.shape[1:3]
         if has_pixels and answers.dtype.kind != "f":
-            return words + remedy(". If they are masks, set {}", setting("targets", "masks"))
+            return words + remedy(". If they are masks, set {}", keyword("targets", "masks"))
         return words
 
     @classmethod
     def encode(cls, given: Given) -> tuple[np.ndarray, list[Any]]:
         if given.names and given.values.ndim == 1:
-            advice = remedy("Set {}.", setting("targets", "labels"))
+            advice = remedy("Set {}.", keyword("targets", "labels"))
             raise LoaderError(f"{given.who} has classes, not numbers to predict. {advice}")
         return super().encode(given)
 

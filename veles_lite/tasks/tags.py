@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from veles_lite.error import LoaderError
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.text import counted, listed, quoted
 from veles_lite.tasks.base import (
     Cell,
@@ -167,8 +167,8 @@ def _as_tags(
         if names or not is_numeric:
             advice = remedy(
                 "For more, set {}.",
-                setting("loss_function", "softmax"),
-                otherwise=remedy("For more, set {}.", setting("targets", "labels")),
+                keyword("loss_function", "softmax"),
+                otherwise=remedy("For more, set {}.", keyword("targets", "labels")),
             )
             raise LoaderError(
                 f"Yes or no takes 2 classes, and the labels have {len(classes):,}, such as "

@@ -94,8 +94,8 @@ class ActivationForward(_OfFunction, FormulaForward):
         """The function with its present constants."""
         return _activation(self.FUNCTION, self.alpha, self.beta)
 
-    def check_settings(self) -> None:
-        super().check_settings()
+    def check_setting_values(self) -> None:
+        super().check_setting_values()
         _activation(self.FUNCTION, self.alpha, self.beta)  # It refuses constants that do not suit it.
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:

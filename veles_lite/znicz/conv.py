@@ -41,7 +41,7 @@ class ConvWindow(Unit):
     def _conv_geometry(self, shape: Sequence[int], filters: int) -> Geometry:
         """Return the geometry of this window on NHWC images of `shape`."""
         batch, height, width, channels = shape
-        _, kx, ky, sliding, padding, dilation, groups = map(self.checked, CONV_ATTRS)
+        _, kx, ky, sliding, padding, dilation, groups = map(self.checked_setting, CONV_ATTRS)
         y, x = Axis(height, ky, sliding[1], dilation[1]), Axis(width, kx, sliding[0], dilation[0])
         if padding == "same":
             y, x = y.same(), x.same()
@@ -81,7 +81,7 @@ class Conv(FilterLayer, ConvWindow):
         return x.before, y.before, x.after, y.after
 
     def geometry_for(self, *inputs: Value) -> Geometry:
-        return self._conv_geometry(inputs[0].as_images(self), self.checked("n_kernels"))
+        return self._conv_geometry(inputs[0].as_images(self), self.checked_setting("n_kernels"))
 
     def to_onnx(self, graph: Builder, x: Port, *tied_input: Port) -> Port:
         g = self.geometry_
@@ -197,8 +197,10 @@ class Conv1D(FilterLayer):
 def sequence_geometry(unit: Unit, x: Value) -> Geometry:
     """Return the geometry of a `Conv1D` or of its gradient unit: each sequence is an image of one line."""
     batch, steps, channels = x.as_sequences(unit)
-    time = Axis(steps, unit.checked("kx"), unit.checked("sliding"), unit.checked("dilation"))
-    padding = unit.checked("padding")
+    time = Axis(
+        steps, unit.checked_setting("kx"), unit.checked_setting("sliding"), unit.checked_setting("dilation")
+    )
+    padding = unit.checked_setting("padding")
     if padding == "same":
         time = time.same()
     elif padding == "causal":
@@ -210,7 +212,9 @@ def sequence_geometry(unit: Unit, x: Value) -> Geometry:
             f"{unit} is too large for its input: the window spans {time.span} steps, "
             f"but the input has {steps}, and {time.padded} with its padding."
         )
-    return Geometry(batch, channels, unit.checked("n_kernels"), x=time, groups=unit.checked("groups"))
+    return Geometry(
+        batch, channels, unit.checked_setting("n_kernels"), x=time, groups=unit.checked_setting("groups")
+    )
 
 
 def _channels_last(weight: np.ndarray) -> np.ndarray:

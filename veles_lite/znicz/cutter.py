@@ -73,7 +73,7 @@ class GDCutter(GradientDescentBase):
 def _crop(unit: Cutter | GDCutter, images: Value) -> tuple[tuple[int, ...], Copying]:
     """Return the shape of the cropped `images`, and the move that crops them."""
     batch, height, width, _ = images.as_images(unit)
-    left, top, right, bottom = unit.checked("padding")
+    left, top, right, bottom = unit.checked_setting("padding")
     rows, columns = height - top - bottom, width - left - right
     if min(rows, columns) < 1:
         raise BadFormatError(

@@ -181,8 +181,8 @@ class Decision(Unit):
             "weights_sha256": _digest(unit for unit in units if isinstance(unit, Forward)),
         }
 
-    def check_settings(self) -> None:
-        super().check_settings()
+    def check_setting_values(self) -> None:
+        super().check_setting_values()
         if self.best_by not in (criteria := (*METRICS, "last")):
             raise ConfigError(
                 f"{self} cannot rank by {self.best_by!r}. {nearest_hint(self.best_by, criteria)}"

@@ -41,12 +41,12 @@ class Deconv(Conv):
         return self.link_conv_attrs(conv).link_attrs(conv, "weights", ("output_shape_source", "input"))
 
     @property
-    def partner(self) -> Any:
+    def tied_layer(self) -> Any:
         return getattr(self.data_links.get("weights"), "source", None)
 
-    def is_ready(self) -> bool:
+    def can_initialize(self) -> bool:
         has_source = self.output_shape_source is not None or "output_shape_source" in self.data_links
-        return super().is_ready() and (not has_source or bool(self.output_shape_source))
+        return super().can_initialize() and (not has_source or bool(self.output_shape_source))
 
     def input_arrays(self) -> list[Array]:
         return [self.input] if self.output_shape_source is None else [self.input, self.output_shape_source]
@@ -73,11 +73,14 @@ class Deconv(Conv):
         """Return the output's height, width and channels as the settings give them."""
         if self.n_kernels is None:
             raise ConfigError(f"{self} needs 'n_kernels', unless it is tied to a convolution.")
-        window, (extra_x, extra_y) = self._conv_geometry((1, 1, 1, 1), 1), self.checked("output_padding")
+        window, (extra_x, extra_y) = (
+            self._conv_geometry((1, 1, 1, 1), 1),
+            self.checked_setting("output_padding"),
+        )
         return (
             self._size(window.y, height, extra_y),
             self._size(window.x, width, extra_x),
-            self.checked("n_kernels"),
+            self.checked_setting("n_kernels"),
         )
 
     def _size(self, axis: Axis, outputs: int, extra: int) -> int:

@@ -47,8 +47,8 @@ class _Unpooling(AcceleratedUnit):
         pooling.keep_offsets = True
         return self.link_attrs(pooling, ("output_offset", "input_offset"), ("output_shape_source", "input"))
 
-    def check_settings(self) -> None:
-        super().check_settings()
+    def check_setting_values(self) -> None:
+        super().check_setting_values()
         refuse_dropped_offsets(self, "output_offset")
 
     def _verify_arrays(self) -> None:
@@ -99,7 +99,7 @@ class Depooling(_Unpooling, Forward):
         np.add.at(output, offsets[valid], self.input.plain[valid])
 
     def ocl_init(self) -> None:
-        windows = getattr(self.partner, "windows_", None)
+        windows = getattr(self.tied_layer, "windows_", None)
         batch, _, _, channels = shape = image_shape(self, self.output)
         if windows is not None and windows.input_shape == shape:
             # With known windows, this is the same work as max pooling's backward pass.
@@ -112,7 +112,7 @@ class Depooling(_Unpooling, Forward):
         self._spread_(self.input, self.output_offset, self.output, len(self.input))
 
     @property
-    def partner(self) -> Any:
+    def tied_layer(self) -> Any:
         return getattr(self.data_links.get("output_offset"), "source", None)
 
     def input_arrays(self) -> list[Array]:

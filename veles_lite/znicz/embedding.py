@@ -43,8 +43,8 @@ class Embedding(Forward):
     )
     weights_filling = "gaussian"
 
-    def check_settings(self) -> None:
-        super().check_settings()
+    def check_setting_values(self) -> None:
+        super().check_setting_values()
         optional(integer(0, self.n_tokens - 1))(self.padding_index, "padding_index", self)
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:

@@ -99,9 +99,9 @@ class Forward(AcceleratedUnit, Layer):
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         """Allocate what `shapes_for` describes, unless the class with that method has an `initialize`."""
-        if super().initialize(device=device, **kwargs) or not self.is_ready():
+        if super().initialize(device=device, **kwargs) or not self.can_initialize():
             return True
-        self.check_inputs()
+        self.check_input_arrays()
         owner = next(base for base in type(self).__mro__ if "shapes_for" in vars(base))
         if owner is not Layer and getattr(owner, "initialize", Forward.initialize) is Forward.initialize:
             output, parameters = self.shapes_for(*map(Value.of, self.input_arrays()))
@@ -109,11 +109,11 @@ class Forward(AcceleratedUnit, Layer):
             self.allocate_arrays(parameters)
         return None
 
-    def is_ready(self) -> bool:
+    def can_initialize(self) -> bool:
         """Return whether the layer can be initialized now. Override it to wait for more than the inputs."""
         return True
 
-    def check_inputs(self) -> None:
+    def check_input_arrays(self) -> None:
         """Raise `BadFormatError` unless the linked inputs are Arrays of a type that the layer takes."""
         require_real(self, "input", self.input, or_integers=self.TRAITS.integer_input != "refused")
 

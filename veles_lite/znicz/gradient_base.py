@@ -109,10 +109,12 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings, HasTraits):
         names = self._settings_shared_with(type(forward))
         return self.link_attrs(forward, *(name for name in names if name not in self.data_links))
 
-    def checked(self, name: str) -> Any:
+    def checked_setting(self, name: str) -> Any:
         """Return the normal form of a setting of this unit, or of its `LAYER`."""
         declared = settings_of(self.LAYER).get(name)
-        return super().checked(name) if declared is None else declared.checked(getattr(self, name), self)
+        return (
+            super().checked_setting(name) if declared is None else declared.checked(getattr(self, name), self)
+        )
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         """Allocate `err_input` like `input`, and a gradient like each parameter.
@@ -124,7 +126,7 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings, HasTraits):
         if given := [name for name in SETTINGS if name in kwargs]:
             for name in given:
                 setattr(self, name, kwargs[name])
-            self.check_settings()
+            self.check_setting_values()
         require_real(self, "input", self.input, or_integers=True)
         require_real(self, "err_output", self.err_output)
         if self.err_output.dtype != precision_of(self.input.dtype):

@@ -55,7 +55,7 @@ class Join(Forward):
         self.demand(*self.input_names)
         return self
 
-    def check_inputs(self) -> None:
+    def check_input_arrays(self) -> None:
         self._require_enough(self.inputs)
         for name, array in zip(self.input_names, self.inputs, strict=True):
             require_real(self, name, array)

@@ -74,7 +74,7 @@ class Reshape(Forward):
     )
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
-        x, sizes = inputs[0], self.checked("shape")
+        x, sizes = inputs[0], self.checked_setting("shape")
         count, known = math.prod(x.sample_shape), [size for size in sizes if size != -1]
         if min(known, default=1) < 1 or len(sizes) - len(known) > 1:
             raise BadFormatError(f"'shape' of {self} takes sizes above 0 and one -1 at most, not {sizes}.")
@@ -183,7 +183,7 @@ class Mover(Forward):
 
     def for_each_axis(self, name: str, axes: Sequence[int]) -> tuple[Any, ...]:
         """Return the value of the setting `name` for each of `axes`. A single value stands for all."""
-        value = self.checked(name)
+        value = self.checked_setting(name)
         values = tuple(value) if isinstance(value, list | tuple | np.ndarray) else (value,) * len(axes)
         if len(values) != len(axes):
             raise BadFormatError(
@@ -333,7 +333,7 @@ class Split(_Part):
     axis: int = setting(-1, "The axis to cut.", integer())
 
     def _ranges(self, x: Value) -> dict[int, range]:
-        axis, sizes = x.sample_axis(self, self.axis), self.checked("parts")
+        axis, sizes = x.sample_axis(self, self.axis), self.checked_setting("parts")
         length = x.shape[axis]
         if isinstance(count := sizes, int):
             sizes = (length // count,) * count if 0 < count <= length else ()

@@ -110,9 +110,13 @@ class PoolingBase(TriviallyDistributable, AcceleratedUnit):
     def windows_for(self, x: Value) -> Windows:
         """Return where the windows lie on an input like `x`, or raise `BadFormatError` if they do not fit."""
         batch, height, width, channels = x.as_images(self)
-        kx, ky, padding = self.checked("kx"), self.checked("ky"), self.checked("padding")
-        stride_x, stride_y = self.checked("sliding") or (kx, ky)
-        dilation_x, dilation_y = self.checked("dilation")
+        kx, ky, padding = (
+            self.checked_setting("kx"),
+            self.checked_setting("ky"),
+            self.checked_setting("padding"),
+        )
+        stride_x, stride_y = self.checked_setting("sliding") or (kx, ky)
+        dilation_x, dilation_y = self.checked_setting("dilation")
         (left, top, right, bottom), round_up = padding, self._rounds_up(padding)
         rows = Axis(height, ky, stride_y, top, bottom, dilation_y, round_up)
         columns = Axis(width, kx, stride_x, left, right, dilation_x, round_up)
@@ -138,8 +142,8 @@ class Pooling(PoolingBase, Forward):
         None, "Whether the output's size is rounded up; by default it is if there is no padding.", boolean
     )
 
-    def check_settings(self) -> None:
-        super().check_settings()
+    def check_setting_values(self) -> None:
+        super().check_setting_values()
         if self.sliding is None:
             self.sliding = self._window_size()
 
@@ -306,7 +310,7 @@ class _OverTime(Pooling):
 
     def windows_for(self, x: Value) -> Windows:
         batch, steps, channels = x.as_sequences(self)
-        kx, stride, padding, dilation = map(self.checked, ("kx", "sliding", "padding", "dilation"))
+        kx, stride, padding, dilation = map(self.checked_setting, ("kx", "sliding", "padding", "dilation"))
         before, after = padding
         time = Axis(steps, kx, stride, before, after, dilation, self._rounds_up(padding))
         if fault := time.fault():
@@ -384,7 +388,7 @@ class _Adaptive(SizedPooling):
 
     def windows_for(self, x: Value) -> Windows:
         batch, height, width, channels = x.as_images(self)
-        down, across = self.checked("size")
+        down, across = self.checked_setting("size")
         # Windows of one size have faster kernels, and an operator in ONNX.
         axis = AdaptiveAxis if height % down or width % across else Axis.side_by_side
         return Windows(batch, axis(height, down), axis(width, across), channels).verified(self)

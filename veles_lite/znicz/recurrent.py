@@ -118,8 +118,8 @@ class Recurrent(Join, _RecurrentUnit):
         super().init_unpickled()
         self.directions_, self.traces_ = [], []
 
-    def check_settings(self) -> None:
-        super().check_settings()
+    def check_setting_values(self) -> None:
+        super().check_setting_values()
         if self.bidirectional and self.reverse:
             raise ConfigError(f"{self} is bidirectional, and so reads in reverse too. Leave 'reverse' out.")
 

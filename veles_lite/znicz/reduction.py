@@ -59,8 +59,8 @@ class Reduce(Forward):
         #: What the kernels have saved for the backward pass.
         self.saved_: tuple[Any, ...] = ()
 
-    def check_settings(self) -> None:
-        super().check_settings()
+    def check_setting_values(self) -> None:
+        super().check_setting_values()
         if self.ties is not None and not self.operation.endswith(("max", "min")):
             raise ConfigError(f"'ties' of {self} must be None for {self.operation}, not {self.ties!r}.")
         if self.ties == "share" and self.operation.startswith("arg"):
@@ -103,7 +103,7 @@ class Reduce(Forward):
         return self.output_port(graph.node(operator, y, axes=axes, keepdims=keeps))
 
     def _reduction_of(self, x: Value) -> Reduction:
-        given = range(1, len(x.shape)) if self.axes is None else self.checked("axes")
+        given = range(1, len(x.shape)) if self.axes is None else self.checked_setting("axes")
         axes = tuple(sorted(x.sample_axis(self, axis) for axis in given))
         if not axes or len(set(axes)) < len(axes):
             raise BadFormatError(f"{self} needs one or more different axes of {x}, not {tuple(given)}.")

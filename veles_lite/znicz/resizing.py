@@ -72,8 +72,8 @@ class Resize(Mover):
     region: Any = setting(None, "For 'tf_crop_and_resize', a (start, end) of ONNX's roi for each axis.")
     value: float = setting(0.0, "The output where the region lies outside the input.", number(finite=False))
 
-    def check_settings(self) -> None:
-        super().check_settings()
+    def check_setting_values(self) -> None:
+        super().check_setting_values()
         if self.size is None and self.scale is None:
             raise ConfigError(f"{self} needs a 'size' or a 'scale'.")
         if (self.region is None) == (self.coordinates == "tf_crop_and_resize"):

@@ -31,7 +31,7 @@ from veles_lite.loader.formats.named_arrays import (
 from veles_lite.loader.formats.options import Options, option
 from veles_lite.loader.formats.sequence_samples import LAYOUTS, Form, Padding
 from veles_lite.loader.formats.source import Source
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.text import counted
 from veles_lite.tasks import Takes, expected
 
@@ -194,7 +194,7 @@ def _guess_layout(shape: tuple[int, ...], findings: Findings) -> str:
     if is_odd or layout == "NCHW":
         height, width, channels = (middle, last, first) if layout == "NCHW" else shape[1:]
         end = "last" if layout == "NCHW" else "first"
-        advice = remedy(f"If the {end} axis has the channels, set {{}}.", setting("layout", other))
+        advice = remedy(f"If the {end} axis has the channels, set {{}}.", keyword("layout", other))
         findings.add(
             f"Samples of {first} x {middle} x {last} are taken for images of {height} x {width} with "
             f"{counted(channels, 'channel')}. {advice}",

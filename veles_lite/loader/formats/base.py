@@ -12,7 +12,7 @@ from veles_lite.error import BadFormatError, LoaderError
 from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.options import Group, Settings
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.text import quoted
 
 if TYPE_CHECKING:
@@ -192,7 +192,7 @@ def stored_reader(stored: Mapping[str, Any]) -> Format:
     """Restore a reader from the result of `Format.to_stored`."""
     if stored["kind"] not in _formats:
         advice = remedy(
-            "Give the file that defines it with {}.", setting("workflow"), otherwise="Import it first."
+            "Give the file that defines it with {}.", keyword("workflow"), otherwise="Import it first."
         )
         raise LoaderError(
             f"The data was read by the format {quoted(stored['kind'])}, which is unknown. {advice}"

@@ -15,7 +15,7 @@ from veles_lite.loader.formats.files import visible
 from veles_lite.loader.formats.options import Options, option
 from veles_lite.loader.formats.set_names import by_part, purposes, split_name
 from veles_lite.loader.formats.source import Source
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import counted, listed
 from veles_lite.tasks import Takes, expected
@@ -153,7 +153,7 @@ def _find_splits(
             is_odd = len(named) > 1
             findings.add(
                 f"{listed(list(named.values()))} {'are classes' if is_odd else 'is a class'}, "
-                f"like {listed(others, 3)}. " + remedy("If not, set {}.", setting("splits", named)),
+                f"like {listed(others, 3)}. " + remedy("If not, set {}.", keyword("splits", named)),
                 is_warning=is_odd,
             )
             return {}
@@ -166,7 +166,7 @@ def _find_splits(
         named[missing] = twins[0]
         findings.doubt(
             f"{twins[0]} has the classes of {known}, and is used for {PART_TITLES[missing]}. "
-            + remedy("If that is wrong, set {}.", setting("splits"))
+            + remedy("If that is wrong, set {}.", keyword("splits"))
         )
     if "train" in named:
         return named
@@ -183,8 +183,8 @@ def _find_splits(
             f"{listed(sorted(classes[first]), 3)}. "
             + remedy(
                 "If they are splits, say which is which, as in {}. If they are the classes, set {}.",
-                setting("splits", example),
-                setting("splits", False),
+                keyword("splits", example),
+                keyword("splits", False),
                 otherwise="If they are splits, name them train, val and test.",
             )
         )

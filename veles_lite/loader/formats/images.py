@@ -38,7 +38,7 @@ from veles_lite.loader.formats.source import Source
 from veles_lite.loader.pipeline.operation import call_checked
 from veles_lite.settings import Check, number, one_of
 from veles_lite.sizing import Sizing
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.text import counted, listed
 
 if TYPE_CHECKING:
@@ -234,7 +234,7 @@ class ImageFormat(Format, Decoding):
 
 def with_skipping_advice(error: UnreadableImage) -> LoaderError:
     """Return `error` with the advice to set ``skip_corrupt``."""
-    return LoaderError(f"{error} {remedy('To leave such files out, set {}.', setting('skip_corrupt', True))}")
+    return LoaderError(f"{error} {remedy('To leave such files out, set {}.', keyword('skip_corrupt', True))}")
 
 
 class ImageSamples(Samples):
@@ -348,7 +348,7 @@ def _with_size(
     if cut < 0.005:  # It would be printed as 0%.
         findings.say(f"{scaled}.")
     else:
-        terms = setting("resize", "stretch"), setting("image_size")
+        terms = keyword("resize", "stretch"), keyword("image_size")
         advice = remedy("To keep all of them, set {}, or an {} of their shape.", *terms)
         findings.add(
             f"{scaled}, and the crop cuts off {cut:.0%} of each on average. {advice}",
@@ -383,7 +383,7 @@ def _with_scale(
         usual_low, usual_high = np.quantile(ranges[:, 0], 0.1), np.quantile(ranges[:, 1], 0.9)
         if 0 < 255 * (usual_high - usual_low) < _FEW_LEVELS * (high - low):
             ends = float(f"{usual_low:g}"), float(f"{usual_high:g}")
-            advice = remedy("To clip them, set {}.", setting("value_range", ends))
+            advice = remedy("To clip them, set {}.", keyword("value_range", ends))
             findings.doubt(
                 f"A few extreme pixels leave most images under {_FEW_LEVELS} levels of grey. {advice}"
             )

@@ -22,7 +22,7 @@ from veles_lite.loader.formats.options import Options, option
 from veles_lite.loader.formats.source import Source
 from veles_lite.settings import Check, integer
 from veles_lite.sizing import Sizing
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.text import listed
 from veles_lite.tasks import Masks
 from veles_lite.tasks.classes import are_whole
@@ -208,7 +208,7 @@ def with_masks(dataset: Dataset, source: Source) -> Dataset:
     if values.ndim > 2 and values.shape[-1] == 1:
         values = values[..., 0]
     if values.ndim not in (2, 3) or values.dtype.kind not in "buif":
-        advice = remedy("For a class for each sample, set {}.", setting("targets", "labels"))
+        advice = remedy("For a class for each sample, set {}.", keyword("targets", "labels"))
         raise LoaderError(
             f"Masks hold a class number for each pixel, but {dataset.description} has answers of the shape "
             f"{values.shape} and the type {values.dtype}. {advice}"
@@ -252,7 +252,7 @@ def with_numbered_masks(dataset: Dataset, masks: list[Mask], source: Source) -> 
         ]
         share = counts[is_unlabelled].sum() / counts.sum()
         is_guessed = ignore_label is None and is_unlabelled[-1]
-        advice = remedy(" If that is a class, set {}.", setting("ignore_label", False)) if is_guessed else ""
+        advice = remedy(" If that is a class, set {}.", keyword("ignore_label", False)) if is_guessed else ""
         findings.say(f"Pixels of {listed(shown)} are unlabelled: {share:.1%} of all.{advice}")
 
     classes = _class_values(values[~is_unlabelled], counts[~is_unlabelled], kind == "colour", masks, dataset)
@@ -324,7 +324,7 @@ def _unlabelled_value(
         return -1
     with_1, with_255 = ([n for n, mask in enumerate(masks) if value in mask.values] for value in (1, 255))
     if others.tolist() == [0, 1] and set(with_1).isdisjoint(with_255):
-        terms = setting("ignore_label", 255), setting("ignore_label", False)
+        terms = keyword("ignore_label", 255), keyword("ignore_label", False)
         advice = remedy("Or set {} if that is unlabelled, or {} if it is a class.", *terms)
         raise LoaderError(
             f"Some masks are of 0 and 1, as {name_of(with_1[0])}, and others of 0 and 255, as "

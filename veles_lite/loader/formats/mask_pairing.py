@@ -22,7 +22,7 @@ from veles_lite.loader.formats.dataset import PART_TITLES
 from veles_lite.loader.formats.image_decoding import UnreadableImage, read_raw_image
 from veles_lite.loader.formats.set_names import split_name
 from veles_lite.loader.formats.source import Source, SourceOptions
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.text import counted, listed
 
 #: The words in folder and file names that indicate images, and those that indicate masks.
@@ -145,7 +145,7 @@ def _are_named_alike(sides: ImagesAndMasks, may_differ: bool, ignores_folders: b
 def _require_a_choice(source: Source, folder: Path) -> None:
     """Make the user choose the format. Drawings in a `folder` without a word for masks may be a class."""
     if source.options(SourceOptions).format is None and source.stored is None:
-        advice = remedy("If they are, set {}.", setting("format", "masks"), otherwise="If so, name it masks.")
+        advice = remedy("If they are, set {}.", keyword("format", "masks"), otherwise="If so, name it masks.")
         raise LoaderError(
             f"{folder} seems to hold the masks of images in another folder. {advice} {advice_if_classes()}"
         )
@@ -189,7 +189,7 @@ def refuse_paired_images(source: Source) -> None:
         own = sorted((f for f in families if f.folders == folders), key=lambda family: -len(families[family]))
         for one, other in itertools.combinations(own[:_MAX_ENDINGS], 2):
             if 2 * len(cores[one] & cores[other]) > max(2, len(families[one])):
-                advice = remedy(" To learn from the images alone, set {}.", setting("targets", "input"))
+                advice = remedy(" To learn from the images alone, set {}.", keyword("targets", "input"))
                 raise LoaderError(
                     f"The images of {source} come in pairs, as {families[one][0].path.name} and "
                     f"{families[other][0].path.name} do, and neither is a mask. If their names are their "
@@ -201,7 +201,7 @@ def advice_if_classes() -> str:
     """Return the advice for folders that were taken for masks, but may be classes."""
     return remedy(
         "If the folders are classes, set {}.",
-        setting("format", "images"),
+        keyword("format", "images"),
         otherwise="If the folders are classes, rename them.",
     )
 

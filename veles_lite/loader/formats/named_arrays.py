@@ -23,7 +23,7 @@ from veles_lite.loader.formats.dataset import (
 )
 from veles_lite.loader.formats.set_names import split_name
 from veles_lite.loader.formats.source import Source
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import listed
 
@@ -44,7 +44,7 @@ _PREFIXES = {
 
 def advice_if_sequences() -> str:
     """Return the advice for samples that may be sequences."""
-    terms = setting("layout", "NTC"), setting("layout", "NCT")
+    terms = keyword("layout", "NTC"), keyword("layout", "NCT")
     return remedy("For sequences, set {}, or {} if the channels come first.", *terms)
 
 

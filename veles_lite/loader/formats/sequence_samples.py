@@ -18,7 +18,7 @@ from veles_lite.engine.lengths import checked_lengths, count_steps, pad_with_nan
 from veles_lite.error import BadFormatError
 from veles_lite.loader.findings import sample_of
 from veles_lite.loader.formats.npy import scratch_array
-from veles_lite.support.remedies import code, remedy, setting
+from veles_lite.support.remedies import code, keyword, remedy
 from veles_lite.support.text import counted
 
 #: The orders of axes: N is the sample, T the step and C the channel. "NT" is for tokens.
@@ -45,7 +45,7 @@ class Form(NamedTuple):
 
     def advice_if_steps(self) -> str:
         """Return the advice for channels that may really be steps."""
-        return remedy("If those are steps, set {}.", setting("layout", self.other_layout))
+        return remedy("If those are steps, set {}.", keyword("layout", self.other_layout))
 
     @property
     def step_axis(self) -> int:

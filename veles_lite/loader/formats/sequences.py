@@ -23,7 +23,7 @@ from veles_lite.loader.formats.sequence_samples import (
 )
 from veles_lite.loader.formats.source import Source
 from veles_lite.settings import integer
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.text import counted
 from veles_lite.tasks import Masks, Takes
 
@@ -108,7 +108,7 @@ def has_a_class_for_each_step(dataset: Dataset, takes: Takes | None) -> bool:
         return False
     ends_with_its_sequence = np.unique(answers[~real_steps(lengths, answers.shape[1])]).tolist() == [-1]
     if ends_with_its_sequence and takes not in (None, Takes.MASK, Takes.NOTHING):
-        advice = remedy("Set {}.", setting("targets", Masks.NAME))
+        advice = remedy("Set {}.", keyword("targets", Masks.NAME))
         raise LoaderError(
             f"The answers of {dataset.description} are as long as their sequences. They can only be "
             f"a class for each step. {advice}"
@@ -180,7 +180,7 @@ def _token_count(dataset: Dataset) -> int:
             name = f"{dataset.name_of(start + index)} of {dataset.description}"
             raise LoaderError(
                 f"The layout NT is for tokens, from 0 to {_MAX_TOKENS - 1:,}, but {name} holds "
-                f"{rows[index, step]:g}. " + remedy("For a signal, set {}.", setting("layout", "NTC"))
+                f"{rows[index, step]:g}. " + remedy("For a signal, set {}.", keyword("layout", "NTC"))
             )
         highest = max(highest, int(np.nanmax(rows)))
     return highest + 1

@@ -17,7 +17,7 @@ from veles_lite.loader.formats.files import files_in, visible
 from veles_lite.loader.formats.image_decoding import is_image_file
 from veles_lite.loader.formats.options import Group, Options, Settings, as_list, option
 from veles_lite.loader.stored_run import StoredRun
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.text import counted, listed
 
 _Result = TypeVar("_Result")
@@ -160,7 +160,7 @@ class Source:
         patterns = [*self._ignored, *(patterns or names)[:_MAX_PATTERNS]]
         advice = remedy(
             "If no labels or samples are lost by it, set {}.",
-            setting("ignore_files", patterns),
+            keyword("ignore_files", patterns),
             otherwise="If no labels or samples are lost by it, move that away.",
         )
         raise LoaderError(" ".join(filter(None, (fault, self._annotation_note(), advice))))

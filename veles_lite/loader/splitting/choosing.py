@@ -21,7 +21,7 @@ from veles_lite.loader.splitting import Split, history, merge_groups
 from veles_lite.loader.splitting.duplicates import find_duplicates
 from veles_lite.loader.splitting.windows import Windows, find_windows
 from veles_lite.loader.stored_run import stored_run
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.text import counted, quoted
 
 #: A larger data set is not hashed, and so not searched for duplicates.
@@ -155,7 +155,7 @@ def _by_groups(split: Split, keys: np.ndarray, findings: Findings) -> Split:
     """Return a split that keeps samples with equal `keys` together, or raise if no group can be held out."""
     split, count = dataclasses.replace(split, keys=keys), _count(keys[split.given[TRAIN]])
     if split.validates and not len(split.members()[VALID]):
-        advice = remedy("To train without validation, set {}.", setting("validation_ratio", 0))
+        advice = remedy("To train without validation, set {}.", keyword("validation_ratio", 0))
         raise LoaderError(
             f"Of {counted(count, 'group')}, none can be held out and leave each class several to train on. "
             f"{advice}"
@@ -196,7 +196,7 @@ def _in_time(split: Split) -> str:
 
 
 def _or_at_random() -> str:
-    return remedy(" To hold out random ones, set {}.", setting("split", "random"))
+    return remedy(" To hold out random ones, set {}.", keyword("split", "random"))
 
 
 def _is_ordered(times: np.ndarray) -> bool:

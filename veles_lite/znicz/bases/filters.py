@@ -169,7 +169,7 @@ class FilterLayer(Activated, _FilterUnit):
         bias = {"bias": (g.channels if self.is_transposed else g.filters,)} if self.include_bias else {}
         return self.output_for(g, *inputs), {"weights": g.weights_shape, **bias}
 
-    def is_ready(self) -> bool:
+    def can_initialize(self) -> bool:
         """Return whether the weights exist, if they are another layer's."""
         return "weights" not in self.data_links or bool(self.weights)
 

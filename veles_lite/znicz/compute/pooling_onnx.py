@@ -171,7 +171,7 @@ def stochastic_depooled(graph: Builder, unit: Any, x: Port) -> Port:
 
 def depooling(graph: Builder, unit: Any, x: Port, pooled: Port) -> Port:
     """Export a depooling layer. It finds the winners again from `pooled`, the input of its pooling."""
-    node, pooling = graph.node, unit.partner
+    node, pooling = graph.node, unit.tied_layer
     channels, table = pooling.n_channels, _cells(pooling.windows_)
     _, wins = _cells_and_winners(graph, pooling, _as_pixels(graph, pooled, channels))
     shares = node("Where", wins, natural(graph, x, len(table), 1, channels), 0.0)

@@ -257,7 +257,10 @@ def window_kernel(
 
 def average_divisors(unit: Any) -> np.ndarray:
     """Return the number by which an averaging unit divides each window's sum, as (rows, columns, 1)."""
-    counts, override = unit.windows_.cell_counts(unit.count_include_pad), unit.checked("divisor_override")
+    counts, override = (
+        unit.windows_.cell_counts(unit.count_include_pad),
+        unit.checked_setting("divisor_override"),
+    )
     return np.full(counts.shape, counts if override is None else override, unit.input.dtype)
 
 

@@ -166,7 +166,7 @@ class EvaluatorBase(AcceleratedUnit):
         if self.output.lengths and not self.task_class.PER_PIXEL:
             advice = remedies.remedy(
                 "Set {}, or cut all sequences to one length.",
-                remedies.setting("loss_function", "pixels"),
+                remedies.keyword("loss_function", "pixels"),
                 otherwise="Cut all sequences to one length.",
             )
             raise ConfigError(
@@ -433,9 +433,9 @@ class EvaluatorBase(AcceleratedUnit):
         """Return the message for a `loss` that is not finite."""
         what = "NaN" if np.isnan(loss) else "infinite"
         when = f"{'at' if training else 'in evaluation after'} training step {self._training_steps}"
-        rate = remedies.remedy("{}", remedies.setting("learning_rate"), otherwise="the learning rate")
+        rate = remedies.remedy("{}", remedies.keyword("learning_rate"), otherwise="the learning rate")
         clipping = remedies.remedy(
-            ", or clip gradients with {}", remedies.setting("updater_config", {"clip_norm": 1})
+            ", or clip gradients with {}", remedies.keyword("updater_config", {"clip_norm": 1})
         )
         return (
             f"The loss turned {what} {when}, so the run has stopped. {self._nan_finder_.verdict()} "

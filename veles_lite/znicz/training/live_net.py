@@ -136,8 +136,8 @@ def _trace(workflow: Workflow, units: Sequence[Any], data: Array | None, with_st
         node = Node(keys[unit], None, type(unit), sources)
         if isinstance(unit, Forward):
             made_from = unit.provenance.node
-            if unit.partner in nodes and not (made_from and made_from.shares):
-                node = node.changed(tied_to=nodes[unit.partner].name)
+            if unit.tied_layer in nodes and not (made_from and made_from.shares):
+                node = node.changed(tied_to=nodes[unit.tied_layer].name)
             if has_known_inputs:
                 node = _as_layer(node, unit) or node
         nodes[unit] = described(node, unit, with_state)
@@ -170,8 +170,8 @@ def _would_be_rebuilt(node: Node, unit: Any) -> bool:
         twin = node.make_unit(None)
         arrays = list(inputs_of(unit))
         if node.tied_to is not None:
-            twin.tie_to(unit.partner)
-            arrays.append(unit.partner.input)
+            twin.tie_to(unit.tied_layer)
+            arrays.append(unit.tied_layer.input)
         output, _ = twin.shapes_for(*map(Value.of, arrays))
     except UserError:
         return False

@@ -49,7 +49,7 @@ class MemoryPolicy:
         """Take back any earlier plan. Call this before the forward and gradient `units` are initialized."""
         for unit in list(workflow.units):
             if isinstance(unit, Recompute):
-                unit.drop_out()
+                unit.leave_workflow()
         self.planner.release()
         self.planner, self._plan = Planner(() if self.keep == "all" else units), None
 

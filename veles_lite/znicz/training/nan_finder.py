@@ -144,7 +144,7 @@ def _suspects(evaluator: EvaluatorBase) -> Iterator[_Suspect]:
     top = evaluator.workflow
     while top is not None and top.workflow is not None:
         top = top.workflow
-    units = [] if top is None else list(top.flat_members())
+    units = [] if top is None else list(top.walk_in_order())
     if evaluator not in units:
         return
     index, rows = units.index(evaluator), len(evaluator.output)

@@ -16,7 +16,7 @@ from veles_lite.net.lowering import make_forwards
 from veles_lite.net.passes import drop_unused
 from veles_lite.net.source import carried
 from veles_lite.net.state import described, give_state, offer_state
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.all2all import All2All
@@ -93,7 +93,7 @@ class NetUnits:
         for node in self.net.nodes:
             unit = self.forwards[node.name]
             has_its_inputs = list(map(id, inputs_of(unit))) == [id(arrays[name]) for name in node.inputs]
-            has_its_partner = node.shares or unit.partner is self.forwards.get(node.tied_to or "")
+            has_its_partner = node.shares or unit.tied_layer is self.forwards.get(node.tied_to or "")
             if not (has_its_inputs and has_its_partner) or is_gated(unit) or borrows_parameters(unit, node):
                 return True
         return last is not self.forwards[self.net.outputs[0]]
@@ -108,7 +108,7 @@ class NetUnits:
         """Initialize the units of a net that was made for certain samples, and explain any mismatch."""
         expected = self.net.inputs[INPUT]
         if "T" in expected.axes and data.ndim != len(expected.axes):
-            layouts = setting("layout", "NTC"), setting("layout", "NCT")
+            layouts = keyword("layout", "NTC"), keyword("layout", "NCT")
             advice = remedy("Set {}, or {} if the channels come before the steps.", *layouts)
             raise ConfigError(f"The net takes {expected}, and the loader gives {data.shape}. {advice}")
         data.axes = expected.axes
@@ -141,7 +141,7 @@ class NetUnits:
             if actual != made_for and math.prod(actual) == math.prod(made_for):
                 advice = "Give the samples in the net's shape."
                 if len(shape) == 3 and (*shape[1:], shape[0]) == expected.sample_shape:
-                    layout = setting("layout", "NCHW")
+                    layout = keyword("layout", "NCHW")
                     advice = remedy("If their channels come first, set {}.", layout, otherwise=advice)
                 raise BadFormatError(
                     f"The net's samples have the shape {expected.sample_shape}, the data's {shape}, so the "
@@ -153,7 +153,7 @@ def with_assigned_settings(node: Node, unit: Forward) -> Node:
     """Return `node` with the settings that have been assigned to its `unit` since that was made."""
     assigned = unit.provenance.assigned(unit)
     # A setting that is linked from a tied layer will be linked again when the net is rebuilt.
-    tied = [key for key, link in unit.data_links.items() if link.source is unit.partner]
+    tied = [key for key, link in unit.data_links.items() if link.source is unit.tied_layer]
     own = {key: value for key, value in assigned.items() if key not in tied}
     if not own:
         return node

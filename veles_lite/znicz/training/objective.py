@@ -14,7 +14,7 @@ from veles_lite.net.heads import POOLING, gives_maps, is_subsampled, with_append
 from veles_lite.net.layer import SIZE, Settings
 from veles_lite.net.registry import forward_class
 from veles_lite.net.shapes import awaiting_size, last_dense, size_setting
-from veles_lite.support.remedies import code, remedy, setting
+from veles_lite.support.remedies import code, keyword, remedy
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.tasks import Classes, Numbers, Tags, Task, task_named
 from veles_lite.znicz.evaluator import (
@@ -140,7 +140,7 @@ def check_softmax(net: Net, evaluator: EvaluatorBase) -> None:
     """Require a softmax layer at the end under the softmax loss, and refuse one anywhere else."""
     last, needs_softmax = net.nodes[-1], isinstance(evaluator, EvaluatorSoftmax)
     if needs_softmax and not _is_softmax(last):
-        other = remedy(", or give {}", setting("loss_function", "mse"))
+        other = remedy(", or give {}", keyword("loss_function", "mse"))
         raise ConfigError(
             f"The softmax loss needs a last layer of the type 'softmax', but {last.name!r} is of "
             f'the type {last.type!r}. Add {{"type": "softmax"}}{other}.'
@@ -220,7 +220,7 @@ def check_output(evaluator: EvaluatorBase, last: Forward, size: Size | None) -> 
     if evaluator.task_class.PER_PIXEL and isinstance(size, tuple) and shape != size:
         advice = ""
         if size[-1] == 2 and shape == (*size[:-1], 1):
-            advice = remedy(" For one score of yes or no, set {}.", setting("loss_function", "binary"))
+            advice = remedy(" For one score of yes or no, set {}.", keyword("loss_function", "binary"))
         raise ConfigError(
             f"The masks are {' x '.join(map(str, size[:-1]))} and have {size[-1]} classes, so the net must "
             f"give {size} for each sample, and its last layer {last.name!r} gives {shape}.{advice}"
@@ -272,7 +272,7 @@ def _wrong_targets(evaluator: EvaluatorBase, loader: Any) -> ConfigError:
     names = (name for name, cls in _EVALUATORS.items() if isinstance(evaluator, cls))
     name = next(names, type(evaluator).__name__)
     served = _task_of(loader) or (Numbers if evaluator.task_class.HAS_LABELS else Classes)
-    advice = remedy(" Set {}.", setting("targets", evaluator.TARGETS))
+    advice = remedy(" Set {}.", keyword("targets", evaluator.TARGETS))
     if isinstance(served.LOSS, str) and name != served.LOSS:
-        advice += remedy(" Or set {}.", setting("loss_function", served.LOSS))
+        advice += remedy(" Or set {}.", keyword("loss_function", served.LOSS))
     return ConfigError(f"The {name} loss needs a loader with {evaluator.TARGETS}.{advice}")

@@ -10,8 +10,7 @@ import numpy as np
 from veles_lite.distributable import Peers
 from veles_lite.error import ConfigError
 from veles_lite.memory import Array
-from veles_lite.support.remedies import remedy
-from veles_lite.support.remedies import setting as named
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import listed, quoted
 from veles_lite.tasks import Task
@@ -161,7 +160,7 @@ def describe_weights(setting: Any, names: Sequence[str], weights: np.ndarray) ->
     heaviest = np.argsort(-weights, kind="stable")
     opening = "Rare classes are weighted up" if isinstance(setting, str) else "Classes are weighted"
     is_default = isinstance(setting, str) and setting == "auto"
-    ending = remedy(" To count all alike, set {}.", named("class_weights", None)) if is_default else ""
+    ending = remedy(" To count all alike, set {}.", keyword("class_weights", None)) if is_default else ""
     each = listed([f"{quoted(names[index])} by {weights[index]:.3g}" for index in heaviest])
     return f"{opening} in the loss: {each}.{ending}"
 

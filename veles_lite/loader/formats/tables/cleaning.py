@@ -10,7 +10,7 @@ import numpy as np
 from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.tables import cells
 from veles_lite.loader.formats.tables.table import Table
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.text import counted, listed, quoted
 
 #: With fewer rows than this, a pattern in a column may well be chance.
@@ -105,7 +105,7 @@ def find_sentinels(table: Table, names: Sequence[str], findings: Findings) -> di
         text, columns = repr(mark).removesuffix(".0"), listed(list(map(quoted, apart[mark])))
         for name in apart[mark]:
             found.setdefault(name, []).append(text)
-        terms = setting("missing_values", [text]), setting("missing_values", ["NA"])
+        terms = keyword("missing_values", [text]), keyword("missing_values", ["NA"])
         advice = remedy("If it is one, set {}; if it is a real value, {}.", *terms)
         findings.doubt(
             f"{text} is taken for a missing value in {counted(sum(apart[mark].values()), 'cell')} "

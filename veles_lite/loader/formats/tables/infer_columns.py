@@ -22,7 +22,7 @@ from veles_lite.loader.formats.tables.schema import (
     refuse_cell,
 )
 from veles_lite.loader.formats.tables.table import Table
-from veles_lite.support.remedies import Term, remedy, setting
+from veles_lite.support.remedies import Term, keyword, remedy
 from veles_lite.support.text import counted, listed, quoted
 from veles_lite.tasks.classes import are_whole
 
@@ -112,7 +112,7 @@ def _asked_categories(table: Table, name: str) -> Column:
     """Return a column that the user or the file declared categorical."""
     categories = sorted(table.factors(name).texts)
     if len(categories) > _MAX_CATEGORIES:
-        advice = remedy("If it is an ID, set {}.", setting("ignore_columns", [name]))
+        advice = remedy("If it is an ID, set {}.", keyword("ignore_columns", [name]))
         raise LoaderError(
             f"The column {quoted(name)} of {table.who} has {len(categories):,} categories; "
             f"the limit is {_MAX_CATEGORIES:,}. {advice}"
@@ -137,7 +137,7 @@ def _numeric_column(
         index, terms = int(wrong.argmax()), _keep_or_ignore("categorical_columns", name)
         advice = remedy("Correct it, or if the column is not one of numbers, set {} or {}.", *terms)
         if index == 0 and not table.has_header:
-            advice += remedy(" If this row names the columns, set {}.", setting("header", True))
+            advice += remedy(" If this row names the columns, set {}.", keyword("header", True))
         refuse_cell(table, name, index, column, advice)
     column = fitted(column, values)
     if column.range is None:
@@ -180,7 +180,7 @@ def _date_column(
     if (wrong := np.isinf(days)).any():
         if not (len(known) and has_days):  # Seasons such as 2011-12 and 2012-13 are no months.
             return _text_column(table, name, findings)
-        terms = setting("date_format"), setting("ignore_columns", [name])
+        terms = keyword("date_format"), keyword("ignore_columns", [name])
         advice = remedy("Correct it, or set {}, or {}.", *terms)
         refuse_cell(table, name, int(wrong.argmax()), Column(name, "date"), advice)
     if known.min() == known.max() and len(known) == len(days):
@@ -219,7 +219,7 @@ def _text_column(table: Table, name: str, findings: Findings) -> Column | LeftOu
 
 def _keep_or_ignore(keeping: str, name: str) -> tuple[Term, Term]:
     """Return the setting that keeps a column, and the setting that leaves it out."""
-    return setting(keeping, [name]), setting("ignore_columns", [name])
+    return keyword(keeping, [name]), keyword("ignore_columns", [name])
 
 
 def _left_out(name: str, reason: str, keeping: str) -> str:

@@ -17,7 +17,7 @@ from veles_lite.loader.formats.tables.match_schema import Matched, match_columns
 from veles_lite.loader.formats.tables.options import TableOptions
 from veles_lite.loader.formats.tables.schema import Column
 from veles_lite.loader.formats.tables.table import Table
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.text import listed, quoted
 from veles_lite.tasks import Takes
 
@@ -64,7 +64,7 @@ def infer_schema(
     others = [name for name in names if name != images]
     if others and not predicted and takes is not Takes.NOTHING:
         if images and (predicted := labels.beside_images(table, others, takes)):
-            advice = remedy("To choose among them, set {}.", setting("label_column"))
+            advice = remedy("To choose among them, set {}.", keyword("label_column"))
             findings.say(f"Several columns are predicted at once. {advice}")
         else:
             predicted = [labels.choose_label(table, others)]
@@ -155,7 +155,7 @@ def _found_layout(table: Table, names: list[str], source: Source) -> str | None:
     """Return ``"NTC"`` if the table is one of the time-series archives', or else None."""
     if source.options(SourceOptions).format == "table" or not sequence_rows.look_like_steps(table, names):
         return None
-    advice = remedy("To read it as a plain table, set {}.", setting("format", "table"))
+    advice = remedy("To read it as a plain table, set {}.", keyword("format", "table"))
     source.findings.say(f"Each row is a sequence, as in the time-series archives. {advice}")
     return "NTC"
 
@@ -175,6 +175,6 @@ def _image_column(table: Table, names: list[str], findings: Findings) -> str | N
 def _image_columns(images: str, names: list[str], findings: Findings) -> list[Column]:
     """Return the column of image paths as the only input, and warn if there are other columns."""
     if others := [quoted(name) for name in names if name != images]:
-        advice = remedy("To learn from those columns instead, set {}.", setting("ignore_columns", [images]))
+        advice = remedy("To learn from those columns instead, set {}.", keyword("ignore_columns", [images]))
         findings.doubt(f"The net learns from the images alone, without {listed(others)}. {advice}")
     return [Column(images, "picture")]

@@ -20,7 +20,7 @@ from veles_lite.loader.formats.tables.infer_columns import (
 from veles_lite.loader.formats.tables.match_schema import Matched
 from veles_lite.loader.formats.tables.schema import MAX_CELLS, Column, refuse_cell
 from veles_lite.loader.formats.tables.table import Table
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.text import counted, listed, quoted
 from veles_lite.tasks import Takes
 
@@ -57,7 +57,7 @@ def choose_label(table: Table, names: list[str]) -> str:
         likely.append(first)
     if likely and (sure or last.casefold() not in _LABEL_NAMES):
         terms = (
-            setting("label_column", x if table.has_header else table.names.index(x))
+            keyword("label_column", x if table.has_header else table.names.index(x))
             for x in (likely[0], last)
         )
         advice = remedy("Set {} or {}.", *terms, otherwise="Name the one to predict label.")
@@ -100,7 +100,7 @@ def tag_separator(table: Table, name: str, takes: Takes | None, findings: Findin
         return None
     if takes is not Takes.CLASS and (is_asked or varies or mark != " " or not _has_a_phrase(lists)):
         return mark
-    terms = setting("targets", "tags"), setting("categorical_columns", [name])
+    terms = keyword("targets", "tags"), keyword("categorical_columns", [name])
     findings.doubt(
         f"The cells of {quoted(name)} seem to list tags, and each list counts as a class of its own. "
         f"{remedy('For tags, set {}; to silence this, {}.', *terms)}"
@@ -134,7 +134,7 @@ def label_columns(
         label = _label_column(table, names[0], names[0] in categorical, takes)
         return [dataclasses.replace(label, categories=[]) if names[0] in categorical else label]
     if takes is Takes.CLASS:
-        advice = remedy("For several of yes and no, use {}.", setting("loss_function", "binary"))
+        advice = remedy("For several of yes and no, use {}.", keyword("loss_function", "binary"))
         raise LoaderError(
             f"Classes come from one column, not from {listed(list(map(quoted, names)))}. {advice}"
         )
@@ -165,7 +165,7 @@ def _label_column(table: Table, name: str, is_text: bool, takes: Takes | None) -
             return as_text
     if np.isinf(values).any():
         advice = remedy(
-            "Correct it, or if the labels are classes, set {}.", setting("categorical_columns", [name])
+            "Correct it, or if the labels are classes, set {}.", keyword("categorical_columns", [name])
         )
         refuse_cell(
             table, name, int(np.isinf(values).argmax()), column, "" if takes is Takes.NUMBERS else advice
@@ -202,13 +202,13 @@ def labelled_rows(table: Table, name: str, label: Column, findings: Findings) ->
     if not (gaps := unlabelled(table, name, label)).any():
         return table
     if gaps.all():
-        advice = remedy("Set {} to what to predict.", setting("label_column"))
+        advice = remedy("Set {} to what to predict.", keyword("label_column"))
         raise LoaderError(f"The column {quoted(name)} of {table.who} is empty. {advice}")
     texts, advice = table.texts(name), ""
     if label.kind == "category" and (
         word := next(filter(None, map(texts.__getitem__, np.flatnonzero(gaps))), "")
     ):
-        advice = remedy(f" If {word!r} is a class, set {{}}.", setting("categorical_columns", [name]))
+        advice = remedy(f" If {word!r} is a class, set {{}}.", keyword("categorical_columns", [name]))
     findings.doubt(
         f"Left out of {table.who}, having no {quoted(name)} to predict: {counted(int(gaps.sum()), 'row')} "
         f"({listed(table.rows[gaps].tolist())}).{advice}"

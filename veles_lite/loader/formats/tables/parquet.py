@@ -13,7 +13,7 @@ from veles_lite.loader.formats.tables.cells import plain
 from veles_lite.loader.formats.tables.parsing import Budget, Request, naming_damage, require_within_limit
 from veles_lite.loader.formats.tables.table import SEPARATOR, Fault, Table, refuse_duplicate_names
 from veles_lite.support.extras import import_extra
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.text import counted, quoted
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def read(file: File, request: Request) -> Table:
                 columns[title] = _cells([chunk for chunk in chunks if len(chunk)], budget)
                 continue
             columns[title] = np.full(metadata.num_rows, np.nan)
-            advice = remedy("Set {}.", setting("ignore_columns", [title]), otherwise="Remove it.")
+            advice = remedy("Set {}.", keyword("ignore_columns", [title]), otherwise="Remove it.")
             faults[title] = Fault(
                 None, f"The column {quoted(title)} of {file} holds {kind}, which is not read. {advice}"
             )

@@ -13,7 +13,7 @@ from veles_lite.error import LoaderError, UserError
 from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.tables.options import TableOptions
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 
 #: The limit for the unpacked size of a table.
 MAX_TABLE_BYTES = 1 << 30
@@ -93,7 +93,7 @@ def read_lines(file: File, request: Request) -> tuple[list[str], str]:
     )
     if request.code_page and not request.options.encoding and encoding in ("Windows-1252", "cp1252"):
         encoding = request.code_page  # The user's code page for training is a better guess.
-    advice = remedy("If it is text, set {}.", setting("encoding", "cp1251"), otherwise="Save it as UTF-8.")
+    advice = remedy("If it is text, set {}.", keyword("encoding", "cp1251"), otherwise="Save it as UTF-8.")
     if encoding is None:
         raise LoaderError(f"{file} is not a text table, or is in an unusual encoding. {advice}")
     try:

@@ -17,7 +17,7 @@ from veles_lite.loader.formats.dataset import ArraySamples, Samples
 from veles_lite.loader.formats.tables import cells
 from veles_lite.loader.formats.tables.cells import MISSING
 from veles_lite.loader.formats.tables.table import Factors, Table
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.text import counted, listed, quoted
 
 if TYPE_CHECKING:
@@ -248,7 +248,7 @@ def read_dates(table: Table, name: str, usual: str | None) -> tuple[np.ndarray, 
         if math.inf not in readings[other] and differs.any():
             day = distinct[differs.argmax()]
             where = table.where(int((codes == days.index(day)).argmax()), name)
-            terms = setting("date_format", best), setting("date_format", other)
+            terms = keyword("date_format", best), keyword("date_format", other)
             advice = remedy("Set {} or {}.", *terms, otherwise="Write dates as 2024-01-31.")
             raise LoaderError(f"{where}: {quoted(day)} may begin with the day or the month. {advice}")
     numbers = dict(zip(distinct, readings[best], strict=True))

@@ -12,7 +12,7 @@ from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.tables.files import is_archived
 from veles_lite.loader.formats.tables.schema import Column, refuse_cell
 from veles_lite.loader.formats.tables.table import Table
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.text import counted
 
 #: A table with fewer columns is not taken for sequences unless the user says so.
@@ -71,7 +71,7 @@ def sequences_in(table: Table, names: Sequence[str], layout: str, findings: Find
     for place, name in enumerate(names):
         values[:, place] = table.numbers(name)
         if (is_wrong := np.isinf(values[:, place])).any():
-            advice = remedy("If the column is not a step, set {}.", setting("ignore_columns", [name]))
+            advice = remedy("If the column is not a step, set {}.", keyword("ignore_columns", [name]))
             refuse_cell(
                 table, name, int(is_wrong.argmax()), Column(name, "number", unit=table.unit(name)), advice
             )

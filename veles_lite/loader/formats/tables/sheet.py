@@ -12,7 +12,7 @@ from veles_lite.error import LoaderError
 from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.tables.cells import WHITESPACE, form_of, is_number, number, plain
 from veles_lite.loader.formats.tables.table import SEPARATOR, Fault, Table, refuse_duplicate_names
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.text import counted, quoted
 
 #: The delimiter and the header are found from this many first rows.
@@ -53,7 +53,7 @@ def table_of(
         above, header = _find_header([cells for _, cells in head], has_header, names)
     except _UnclearHeader as unclear:
         row, cells = head[unclear.args[0]]
-        terms = setting("header", True), setting("header", False)
+        terms = keyword("header", True), keyword("header", False)
         advice = remedy("Set {} or {}.", *terms, otherwise="Name the columns with words.")
         raise LoaderError(
             f"{who}, row {row}: it is unclear whether this row, which begins with {quoted(cells[0])}, "

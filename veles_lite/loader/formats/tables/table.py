@@ -17,7 +17,7 @@ from veles_lite.error import LoaderError
 from veles_lite.loader.formats.files import File
 from veles_lite.loader.formats.tables import cells
 from veles_lite.loader.formats.tables.cells import MISSING, WHITESPACE, plain
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import quoted
 from veles_lite.tasks.classes import are_whole
@@ -210,7 +210,7 @@ class Table:
                 return
         if usual is None:
             name, index, digits = suspect
-            terms = setting("decimal", "."), setting("decimal", ",")
+            terms = keyword("decimal", "."), keyword("decimal", ",")
             advice = remedy("Set {} or {}.", *terms, otherwise="Write it without a thousands separator.")
             raise LoaderError(
                 f"{self.where(index, name)}: {digits!r} may have decimals or thousands. {advice}"

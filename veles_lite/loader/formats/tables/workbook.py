@@ -27,7 +27,7 @@ from veles_lite.loader.formats.tables.parsing import (
 from veles_lite.loader.formats.tables.sheet import ROWS_EXAMINED, Row, table_of
 from veles_lite.loader.formats.tables.table import SEPARATOR, Table
 from veles_lite.support.extras import import_extra
-from veles_lite.support.remedies import remedy, setting
+from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import listed, quoted
 
@@ -62,7 +62,7 @@ def read(file: File, request: Request) -> Table:
                 f"{file} has no sheet {quoted(name)} with any cells. {nearest_hint(name, sheets)}"
             )
         advice = remedy(
-            "Set {}, or another of them.", setting("sheet", next(iter(sheets))), otherwise="Keep one."
+            "Set {}, or another of them.", keyword("sheet", next(iter(sheets))), otherwise="Keep one."
         )
         raise LoaderError(f"{file} has several sheets: {listed(list(map(quoted, sheets)))}. {advice}")
 

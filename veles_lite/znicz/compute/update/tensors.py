@@ -85,7 +85,7 @@ class LayerTensors:
         settings = _read_settings(self.unit)
         if settings == self._settings:
             return
-        self.unit.check_settings()
+        self.unit.check_setting_values()
         self._settings = settings
         for tensor in self.tensors:
             tensor.configure()

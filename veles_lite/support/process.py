@@ -1,8 +1,10 @@
-"""A hook that keeps a Ctrl-C from being lost in a finalizer, where Python can only print it and carry on."""
+"""Two aids for the whole process: keeping a Ctrl-C from being lost, and returning freed memory."""
 
 from __future__ import annotations
 
-import _thread
+import _thread  # noqa: PLC2701
+import contextlib
+import ctypes
 import functools
 import sys
 import threading
@@ -16,7 +18,7 @@ _cut_short: list[TracebackType | None] = []
 
 @functools.cache
 def resend_lost_interrupts() -> None:
-    """Install the hook for the whole process. Other errors in finalizers are reported as before."""
+    """Send a Ctrl-C again if it arrives in a finalizer, where Python would only print it and carry on."""
     report = sys.unraisablehook
 
     def resend(lost: sys.UnraisableHookArgs) -> None:
@@ -29,3 +31,9 @@ def resend_lost_interrupts() -> None:
         timer.start()
 
     sys.unraisablehook = resend
+
+
+def release_free_memory() -> None:
+    """Have glibc return the free parts of its heap to the system. Other C libraries are left alone."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
