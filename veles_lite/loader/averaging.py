@@ -82,17 +82,17 @@ def conversion(common: Preprocessing, member: Preprocessing) -> Conversion | Non
     for whole, source, column, span in zip(shared, spans(shared), own, spans(own), strict=True):
         if whole.categories is not None:
             # A category that the member does not know matches one of its own that is spelled alike.
-            places = category_indices(whole.categories, column).tolist()
+            indices = category_indices(whole.categories, column).tolist()
         else:
-            places = [place if place < column.width else -1 for place in range(whole.width)]
+            indices = [index if index < column.width else -1 for index in range(whole.width)]
             if column.is_read and column.fill is not None:
                 witnesses[span], marks[span] = (
                     (source.stop - 1, 1) if whole.flagged else (source.start, _MISSING)
                 )
                 fills[span] = encode([column], [np.array([np.nan])], 1, "A gap")[0]
-        for start, place in enumerate(places, source.start):
-            if place >= 0:
-                sources[span.start + place].append(start)
+        for start, index in enumerate(indices, source.start):
+            if index >= 0:
+                sources[span.start + index].append(start)
     most = max(map(len, sources))
     return Conversion(
         np.array([each + [zero] * (most - len(each)) for each in sources]).T, witnesses, marks, fills

@@ -161,7 +161,7 @@ class Feed:
         self, operations: Sequence[Operation], state: State, store: Store, minibatch: Minibatch, threads: int
     ) -> None:
         steps = plan(operations, state)
-        border = next(place for place, step in enumerate(steps) if isinstance(step.operation, ToDevice))
+        border = next(index for index, step in enumerate(steps) if isinstance(step.operation, ToDevice))
         self._store, self._minibatch, self._is_streamed = store, minibatch, not store.resident
         self._prepare(steps[border].result, steps[border + 1 :])
         if self._is_streamed:
@@ -249,8 +249,8 @@ class OpenCLFeed(Feed):
         if moves:
             scratch = allocate(state.replace(batch_size=2 * math.prod(self._gather.global_size or ())))
             fixed += [0, *_augmentation_arguments(moves), scratch]
-        for place, argument in enumerate(fixed, 2):
-            self._gather.set_arg(place, argument)
+        for index, argument in enumerate(fixed, 2):
+            self._gather.set_arg(index, argument)
         self._rows = state.batch_size
 
     def _host_buffer(self) -> np.ndarray | None:

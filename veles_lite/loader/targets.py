@@ -203,11 +203,11 @@ def _aligning_operations(
         return []
     moves: list[Operation] = []
     size = shape[:2]
-    for place, step in enumerate(steps):
+    for index, step in enumerate(steps):
         operation, result = step.operation, step.result.shape[:2]
         is_aligned = size == operation.state.shape[:2]
         if not isinstance(operation, _MOVES):  # A resize matters only if a later move is in pixels.
-            later = (each.operation for each in steps[place:] if isinstance(each.operation, _MOVES))
+            later = (each.operation for each in steps[index:] if isinstance(each.operation, _MOVES))
             counts_in_pixels = not all(isinstance(each, RandomHorizontalFlip) for each in later)
             is_needed = is_aligned and (follows_resizing or counts_in_pixels)
         elif is_aligned or isinstance(operation, RandomHorizontalFlip):

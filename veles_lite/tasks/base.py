@@ -272,7 +272,7 @@ class Task:
         count = self._values(np.zeros(self.shape, np.float32), None).size
         if (names := self._value_names(count)) is not None:
             return names
-        return [self.NOUN] if count == 1 else [f"{self.NOUN}_{place}" for place in range(count)]
+        return [self.NOUN] if count == 1 else [f"{self.NOUN}_{index}" for index in range(count)]
 
     def rows(self, answer: np.ndarray, frame: Frame | None) -> list[list[Cell]]:
         """Return one sample's rows in a table of results.

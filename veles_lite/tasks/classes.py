@@ -67,7 +67,7 @@ class Classes(Task):
     def describe(cls, dataset: Dataset, findings: Findings) -> str:
         first, names, source = sum(dataset.class_lengths[:-1]), dataset.label_names, answer_source(dataset)
         labels = as_labels(np.asarray(dataset.answers))[first:]
-        classes, places, counts = np.unique(labels, return_index=True, return_counts=True)
+        classes, indices, counts = np.unique(labels, return_index=True, return_counts=True)
         shown = [quoted(names[label]) if names else repr(label) for label in classes.tolist()]
         if len(labels) >= _MIN_SAMPLES and 2 * len(classes) > len(labels):
             advice = remedy(" If it holds numbers, set {}.", keyword("targets", "values"))
@@ -76,7 +76,7 @@ class Classes(Task):
                 f"Is {source} what to predict?{advice}"
             )
         elif len(labels) >= _MIN_SAMPLES and len(lone := np.flatnonzero(counts == 1)):
-            where = [f"{shown[place]} ({dataset.name_of(first + int(places[place]))})" for place in lone]
+            where = [f"{shown[index]} ({dataset.name_of(first + int(indices[index]))})" for index in lone]
             findings.doubt(
                 f"{counted(len(lone), 'class has', 'classes have')} only one sample: {listed(where, 3)}."
             )

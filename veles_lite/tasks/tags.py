@@ -158,12 +158,12 @@ def _as_tags(
     is_numeric = values.dtype.kind in "buif"
     is_wrong = ~((values >= 0) & (values <= 1)) if is_numeric else np.ones(values.shape, bool)
     if values[:1].size == 1 and (names or is_wrong.any() or values.dtype == bool):
-        classes, firsts, places, counts = np.unique(
+        classes, firsts, indices, counts = np.unique(
             values, return_index=True, return_inverse=True, return_counts=True
         )
         shown = [names[label] if names else str(label) for label in classes.tolist()]
         if len(classes) == 2 and not (is_numeric and np.isnan(classes).any()):
-            return places.reshape(-1, 1).astype(np.float32), shown
+            return indices.reshape(-1, 1).astype(np.float32), shown
         if names or not is_numeric:
             advice = remedy(
                 "For more, set {}.",
@@ -175,9 +175,9 @@ def _as_tags(
                 f"{shown[counts.argmin()]!r:.60} at {name_of(int(firsts[counts.argmin()]))}. {advice}"
             )
     if is_wrong.any():
-        place = np.unravel_index(is_wrong.argmax(), values.shape)
+        index = np.unravel_index(is_wrong.argmax(), values.shape)
         raise LoaderError(
-            f"The label {values[place].item()!r:.60} of {name_of(int(place[0]))} is neither yes nor no, "
+            f"The label {values[index].item()!r:.60} of {name_of(int(index[0]))} is neither yes nor no, "
             "which are 1 and 0."
         )
     values = values.reshape(-1, 1) if values.ndim == 1 else values

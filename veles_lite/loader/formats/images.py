@@ -364,7 +364,7 @@ def _with_scale(
     depths = {header.depth for header in headers}
     if "16-bit colour" in depths:
         findings.say("Of 16-bit colour images, the upper 8 bits are read.")
-    deep = [place for place, header in enumerate(headers) if header.is_deep]
+    deep = [index for index, header in enumerate(headers) if header.is_deep]
     if not deep:
         return reader
     if len(depths) > 1:
@@ -373,8 +373,8 @@ def _with_scale(
             "so equal brightness may not be equal values."
         )
     if reader.value_range is None:
-        measured = [files[place] for place in deep if place >= first_training] or [
-            files[place] for place in deep
+        measured = [files[index] for index in deep if index >= first_training] or [
+            files[index] for index in deep
         ]
         ranges = np.array(
             [each for each in in_parallel(value_range, measured) if math.isfinite(each[0])] or [(0, 1)]

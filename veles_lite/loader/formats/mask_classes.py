@@ -127,20 +127,20 @@ def _mask_of(image: PILImage, file: str) -> Mask:
         palette = np.zeros((256, 3), np.uint8)
         entries = image.getpalette() or []
         palette.flat[: len(entries)] = entries
-        values, places = _distinct_values(np.asarray(image), file)
-        return Mask(values.astype(np.int64), _colour_codes(palette[values]), places, palette.tobytes())
+        values, indices = _distinct_values(np.asarray(image), file)
+        return Mask(values.astype(np.int64), _colour_codes(palette[values]), indices, palette.tobytes())
     if image.mode[0] in "1LIF" and image.mode != "LA":  # These are the grey modes without alpha.
-        values, places = _distinct_values(
+        values, indices = _distinct_values(
             np.asarray(image.convert("L") if image.mode == "1" else image), file
         )
         if not are_whole(values.astype(float)):
             raise LoaderError(f"The mask {file} holds fractions, which are not classes.")
-        return Mask(values.astype(np.int64), values.astype(np.int64) * _GREY, places, "grey")
+        return Mask(values.astype(np.int64), values.astype(np.int64) * _GREY, indices, "grey")
     pixels = np.asarray(image.convert("RGBA"))
     # In a transparent layer that is painted only in black, the paint counts as white.
     painted = np.where(pixels[..., :3].any() or pixels[..., 3].all(), _colour_codes(pixels), 255 * _GREY)
-    values, places = _distinct_values(np.where(pixels[..., 3] < 128, 0, painted), file)
-    return Mask(values, values, places, "colour")
+    values, indices = _distinct_values(np.where(pixels[..., 3] < 128, 0, painted), file)
+    return Mask(values, values, indices, "colour")
 
 
 def _colour_codes(colours: np.ndarray) -> np.ndarray:
@@ -150,13 +150,13 @@ def _colour_codes(colours: np.ndarray) -> np.ndarray:
 
 def _distinct_values(pixels: np.ndarray, who: str) -> tuple[np.ndarray, np.ndarray]:
     """Return the distinct values of a mask, and each pixel's index into them."""
-    values, places = np.unique(pixels, return_inverse=True)
+    values, indices = np.unique(pixels, return_inverse=True)
     if len(values) > UNLABELLED + 1:
         raise LoaderError(
             f"{who} has {len(values):,} different values, and a mask at most {UNLABELLED} classes. Save "
             "masks as PNG, without smoothing."
         )
-    return values, places.reshape(pixels.shape).astype(np.uint8)
+    return values, indices.reshape(pixels.shape).astype(np.uint8)
 
 
 def _parse_ignore_label(text: str) -> int | list[int]:
@@ -215,7 +215,7 @@ def with_masks(dataset: Dataset, source: Source) -> Dataset:
         )
     masks = []
     for index, sample in enumerate(values):
-        found, places = _distinct_values(sample, dataset.name_of(index))
+        found, indices = _distinct_values(sample, dataset.name_of(index))
         if not are_whole(found := found.astype(float)):
             odd = (
                 found[found != np.floor(found)][:1]
@@ -223,7 +223,7 @@ def with_masks(dataset: Dataset, source: Source) -> Dataset:
                 else found[~np.isfinite(found)]
             )
             raise LoaderError(f"The mask of {dataset.name_of(index)} holds {odd.max():g}, which is no class.")
-        masks.append(Mask(found.astype(np.int64), found, places, "grey"))
+        masks.append(Mask(found.astype(np.int64), found, indices, "grey"))
     return with_numbered_masks(dataset, masks, source)
 
 

@@ -94,7 +94,7 @@ def find_masks(source: Source) -> ImagesAndMasks | None:
     of_images, of_masks = _candidates(families, named_images, named_masks)
     if not of_masks:
         return None
-    order = {path: place for place, path in enumerate(source.images)}
+    order = {path: index for index, path in enumerate(source.images)}
     images, masks = (
         sorted((file for family in side for file in families[family]), key=lambda file: order[file.path])
         for side in (of_images, of_masks)
@@ -286,7 +286,7 @@ def _matching_keys(
     words = [{folders: _words(" ".join(folders)) for folders in {x.folders for x in side}} for side in sides]
     on_both = set().union(*words[0].values()) & set().union(*words[1].values())
 
-    def places(is_kept: Callable[[str], bool]) -> list[list[Words]]:
+    def folder_keys(is_kept: Callable[[str], bool]) -> list[list[Words]]:
         kept = [{folders: tuple(filter(is_kept, own)) for folders, own in side.items()} for side in words]
         return [[own[file.folders] for file in side] for own, side in zip(kept, sides, strict=True)]
 
@@ -298,12 +298,12 @@ def _matching_keys(
         names.append([[file.core for file in side] for side in sides])
         whole = [[file.words for file in side] for side in sides]
         names += [[_without_common_ends(side, has_start) for side in whole] for has_start in (False, True)]
-    where = [places(lambda word: word not in _ROLE_WORDS)]
+    where = [folder_keys(lambda word: word not in _ROLE_WORDS)]
     if may_differ or ignores_folders:
-        where.append(places(on_both.__contains__))
+        where.append(folder_keys(on_both.__contains__))
     return [
-        tuple(list(zip(*side, strict=True)) for side in zip(place, name, strict=True))
-        for place in where
+        tuple(list(zip(*side, strict=True)) for side in zip(folders, name, strict=True))
+        for folders in where
         for name in names
     ]
 
@@ -332,9 +332,9 @@ def _shared_words(names: list[Words]) -> int:
 def _matches(images: list[tuple[_File, Hashable]], masks: list[tuple[_File, Hashable]]) -> dict[_File, _File]:
     """Pair the images and masks that have equal keys. A file with several partners is an error."""
     by_key = defaultdict[Hashable, ImagesAndMasks](lambda: ImagesAndMasks([], []))
-    for place, side in enumerate((images, masks)):
+    for index, side in enumerate((images, masks)):
         for file, key in side:
-            by_key[key][place].append(file)
+            by_key[key][index].append(file)
     found = [each for each in by_key.values() if each.images and each.masks]
     for each in found:
         for one, noun, several in (

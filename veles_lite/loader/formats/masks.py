@@ -46,7 +46,7 @@ class MaskFormat(Format):
         images, files = map(list, zip(*every, strict=True))
         numbers = np.arange(len(every))
         dataset = image_dataset(images, lengths, numbers, source, _DEFAULT_SIDE, "stretch", files)
-        kept, reader = [every[place] for place in np.asarray(dataset.answers).tolist()], dataset.reader
+        kept, reader = [every[index] for index in np.asarray(dataset.answers).tolist()], dataset.reader
         assert isinstance(reader, ImageFormat)
         try:
             masks = in_parallel(lambda pair: read_mask(pair[0], pair[1], reader), kept)

@@ -161,10 +161,10 @@ def _quantiles(times: np.ndarray) -> np.ndarray:
 
     Equal times share their middle rank, and the earliest gets 0.
     """
-    _, places, counts = np.unique(np.nan_to_num(times, nan=-np.inf), return_inverse=True, return_counts=True)
+    _, indices, counts = np.unique(np.nan_to_num(times, nan=-np.inf), return_inverse=True, return_counts=True)
     shares = (np.cumsum(counts) - counts / 2) / len(times)
     shares[0] = 0
-    return shares[places]
+    return shares[indices]
 
 
 def _hold_out(

@@ -210,9 +210,9 @@ def _of_groups(times: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
     """Give all samples of a group the time of its latest sample."""
     if groups is None:
         return times
-    places = np.unique_inverse(groups)[1]
-    np.fmax.at(last := np.full(len(times), np.nan), places, times)
-    return last[places]
+    indices = np.unique_inverse(groups)[1]
+    np.fmax.at(last := np.full(len(times), np.nan), indices, times)
+    return last[indices]
 
 
 def _warn_if_shared(split: Split, keys: np.ndarray, fault: str, findings: Findings) -> None:

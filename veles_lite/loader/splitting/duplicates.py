@@ -101,12 +101,12 @@ def _repeat_by_chance(samples: Samples, digests: np.ndarray) -> bool:
 def _variables(rows: np.ndarray) -> Iterator[np.ndarray]:
     """Yield the columns of `rows`, with each run of one-hot columns merged into one column of codes."""
     code = np.zeros(len(rows))
-    for place, column in enumerate(rows.T, 1):
+    for index, column in enumerate(rows.T, 1):
         if not np.isin(column, (0, 1)).all():
             yield column
             continue
         if code[column == 1].any():
             yield code
             code = np.zeros(len(rows))
-        code[column == 1] = place
+        code[column == 1] = index
     yield code

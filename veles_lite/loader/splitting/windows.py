@@ -93,9 +93,9 @@ def _predecessors(hashes: np.ndarray, span: int) -> tuple[np.ndarray, np.ndarray
     nearest, rows = np.full(len(openings), steps * count), max(1, _CHUNK_STEPS // steps)
     for start in range(0, count, rows):
         later = _span_hashes(hashes[start : start + rows, 1:], span)
-        places = np.searchsorted(openings, later).clip(max=len(openings) - 1)
-        windows, offsets = np.nonzero(openings[places] == later)
-        np.minimum.at(nearest, places[windows, offsets], (offsets + 1) * count + start + windows)
+        indices = np.searchsorted(openings, later).clip(max=len(openings) - 1)
+        windows, offsets = np.nonzero(openings[indices] == later)
+        np.minimum.at(nearest, indices[windows, offsets], (offsets + 1) * count + start + windows)
     offsets, before = np.divmod(nearest[kinds], count)
     # A window that starts nearly constant would match many others.
     is_telling = 2 * (hashes[:, 1:span] != hashes[:, : span - 1]).sum(1) >= span

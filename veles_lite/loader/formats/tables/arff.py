@@ -101,10 +101,10 @@ def _cells(text: str, attributes: list[Attribute], where: str) -> list[str]:
     # What a sparse row does not list is 0, or the first category.
     cells = [each.categories[0] if each.categories else "0" for each in attributes]
     for item in filter(None, _values(text[1:].removesuffix("}"))):
-        place, _, cell = item.partition(" ")
-        if not (place.isdecimal() and len(place) < 10 and int(place) < len(cells) and text.endswith("}")):
+        index, _, cell = item.partition(" ")
+        if not (index.isdecimal() and len(index) < 10 and int(index) < len(cells) and text.endswith("}")):
             raise LoaderError(f"{where}: {quoted(item)} is not a column's place and its value.")
-        cells[int(place)] = "" if cell.strip() == "?" else _unquoted(cell.strip())
+        cells[int(index)] = "" if cell.strip() == "?" else _unquoted(cell.strip())
     return cells
 
 

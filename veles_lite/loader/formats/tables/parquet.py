@@ -38,7 +38,7 @@ def read(file: File, request: Request) -> Table:
         schema = metadata.schema.to_arrow_schema()
         refuse_duplicate_names(map(plain, schema.names), file)
         # Dictionary encoding keeps repeated text small until its expanded size has been checked.
-        leaves = [metadata.schema.column(place).path for place in range(metadata.num_columns)]
+        leaves = [metadata.schema.column(position).path for position in range(metadata.num_columns)]
         reader = parquet.ParquetFile(stream, metadata=metadata, read_dictionary=leaves)
         # Pandas saves its index as the last columns. They move to the front, as in a CSV file.
         index = [
@@ -80,7 +80,7 @@ def working_bytes(upload: Upload) -> int:
 def _sizes(metadata: FileMetaData) -> tuple[int, int]:
     """Return the number of values in a file, and its decompressed size in bytes."""
     groups = map(metadata.row_group, range(metadata.num_row_groups))
-    chunks = [group.column(place) for group in groups for place in range(group.num_columns)]
+    chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
     count = max(metadata.num_rows * metadata.num_columns, sum(chunk.num_values for chunk in chunks))
     return count, sum(chunk.total_uncompressed_size for chunk in chunks)
 
@@ -117,7 +117,7 @@ def _texts(chunk: pyarrow.Array, budget: Budget) -> list[str]:
         return ["|".join(tags[start:end]) for start, end in itertools.pairwise(ends)]
     if types.is_dictionary(chunk.type):
         distinct = [*_texts(chunk.dictionary, budget), ""]
-        texts = [distinct[-1 if place is None else place] for place in chunk.indices.to_pylist()]
+        texts = [distinct[-1 if index is None else index] for index in chunk.indices.to_pylist()]
     else:
         texts = [(text or "").replace(SEPARATOR, " ") for text in chunk.cast("large_string").to_pylist()]
     budget.spend(sum(map(len, texts)))

@@ -134,11 +134,11 @@ def encode(columns: Sequence[Column], parsed: Sequence[Cells], count: int, who: 
         if held is None:
             samples[:, span] = column.fill
         elif isinstance(held, Factors):
-            places = np.append(category_indices(held.texts, column), -1)[held.codes]
-            samples[places >= 0, span.start + places[places >= 0]] = 1
+            indices = np.append(category_indices(held.texts, column), -1)[held.codes]
+            samples[indices >= 0, span.start + indices[indices >= 0]] = 1
         else:
-            for place, values in enumerate(_with_cycles_and_flag(column, held), span.start):
-                samples[:, place] = values
+            for index, values in enumerate(_with_cycles_and_flag(column, held), span.start):
+                samples[:, index] = values
     return samples
 
 
@@ -150,8 +150,8 @@ def spans(columns: Sequence[Column]) -> list[slice]:
 
 def category_indices(texts: Sequence[str], column: Column) -> np.ndarray:
     """Return the index of each text among the column's categories, or -1 if it is unknown."""
-    known = {category: place for place, category in enumerate(column.categories or ())}
-    alike = {_spelling(category): place for category, place in reversed(known.items())}
+    known = {category: index for index, category in enumerate(column.categories or ())}
+    alike = {_spelling(category): index for category, index in reversed(known.items())}
     return np.array([known[text] if text in known else alike.get(_spelling(text), -1) for text in texts])
 
 

@@ -105,15 +105,15 @@ class _Body:
         names, blank, untitled, faults = [], set[str](), set(), {}
         titles = itertools.chain(map(plain, self._titles), itertools.repeat(""))
         short = None
-        for place, (title, blocks) in enumerate(zip(titles, zip(*self._blocks, strict=True), strict=False)):
+        for index, (title, blocks) in enumerate(zip(titles, zip(*self._blocks, strict=True), strict=False)):
             joined = SEPARATOR.join(blocks)
-            name = title or f"column {place + 1 - len(blank)}"
+            name = title or f"column {index + 1 - len(blank)}"
             if not title and not joined.strip(WHITESPACE + SEPARATOR):
-                blank.add(name := f"empty column {place + 1}")
+                blank.add(name := f"empty column {index + 1}")
             if not title:
                 untitled.add(name)
-            if place in self._short and (short is None or self._short[place] < short[0]):
-                short = self._short[place], place
+            if index in self._short and (short is None or self._short[index] < short[0]):
+                short = self._short[index], index
             if short:
                 faults[name] = Fault(short[0], self._wrong_width(*short))
             names.append(name)
@@ -173,7 +173,7 @@ class _UnclearHeader(Exception):
 
 def filled_width(cells: list[str]) -> int:
     """Return the number of cells in a row, not counting empty ones at its end."""
-    return next((place for place in range(len(cells), 0, -1) if cells[place - 1]), 0)
+    return next((index for index in range(len(cells), 0, -1) if cells[index - 1]), 0)
 
 
 def usual_width(sizes: Sequence[int]) -> int:
@@ -188,10 +188,10 @@ def row_with(names: Collection[str], head: Rows) -> int | None:
     least_width = width - 1 if width > 2 else width  # R writes no name above its row names.
     if not wanted:
         return None
-    for place, cells in enumerate(head):
+    for index, cells in enumerate(head):
         is_wide = filled_width(cells) >= max(len(wanted), least_width)
         if is_wide and wanted <= {plain(cell).casefold() for cell in _uncommented(cells)}:
-            return place
+            return index
     return None
 
 
@@ -201,15 +201,15 @@ def _find_header(head: Rows, asked: bool | None, names: Collection[str]) -> tupl
     `head` has the first rows, `asked` is the setting ``header``, and `names` are known column names.
     """
     width, span = usual_width(list(map(len, head))), usual_width(list(map(filled_width, head)))
-    if asked is not False and (place := row_with(names, head)) is not None:
-        return place + 1, _uncommented(head[place], width)
+    if asked is not False and (index := row_with(names, head)) is not None:
+        return index + 1, _uncommented(head[index], width)
     filled = usual_width([sum(map(bool, cells)) for cells in head])
 
     def is_title(cells: list[str]) -> bool:
         is_comment = cells[0].partition(" ")[0] == "#" or (cells[0][:1] == "#" and len(cells) != width)
         return is_comment or filled_width(cells) < span or 2 * sum(map(bool, cells)) < filled
 
-    start = next((place for place, cells in enumerate(head) if not is_title(cells)), 0)
+    start = next((index for index, cells in enumerate(head) if not is_title(cells)), 0)
     if (
         filled_width(head[start]) > width
         and head[start + 2 :]
@@ -232,7 +232,7 @@ def _find_header(head: Rows, asked: bool | None, names: Collection[str]) -> tupl
         raise _UnclearHeader(start)
     # With no header to mark the start, what looked like a title may be a sample with gaps.
     samples = (
-        place for place in range(start) if head[place][0][:1] != "#" and _has_values(head[place], width)
+        index for index in range(start) if head[index][0][:1] != "#" and _has_values(head[index], width)
     )
     return next(samples, start), None
 
@@ -258,16 +258,16 @@ def _is_header(cells: list[str], below: Rows) -> bool | None:
     """
     if cells[1:] and cells == ["", *map(str, range(len(cells) - 1))] and all(row[0] for row in below):
         return True  # This is how pandas writes unnamed columns with an index.
-    places = [place for place in range(len(cells)) if not _VOTERS <= place < len(cells) - _VOTERS]
+    indices = [index for index in range(len(cells)) if not _VOTERS <= index < len(cells) - _VOTERS]
     if below.count(cells) <= max(1, len(below) / 10):  # Files that were joined repeat their header.
         below = [row for row in below if row != cells]
     counts = _counts_up(cells) and not (below and _counts_up(below[0]))
     votes = [
-        _vote(cells[place], [row[place] for row in below if place < len(row)], counts) for place in places
+        _vote(cells[index], [row[index] for row in below if index < len(row)], counts) for index in indices
     ]
     if score := sum(votes):
         return score > 0
-    has_numbers = any(is_number(cells[place]) for place in places)
+    has_numbers = any(is_number(cells[index]) for index in indices)
     if any(votes):
         return None if has_numbers else True
     return None if counts or not has_numbers else False

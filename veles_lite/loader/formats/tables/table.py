@@ -119,10 +119,10 @@ class Table:
         """Return the table with only the rows in which the mask `kept` is true."""
         mask = kept.tolist()
         columns = {
-            name: SEPARATOR.join(itertools.compress(held.split(SEPARATOR), mask))
-            if isinstance(held, str)
-            else held[kept]
-            for name, held in self.columns.items()
+            name: SEPARATOR.join(itertools.compress(column.split(SEPARATOR), mask))
+            if isinstance(column, str)
+            else column[kept]
+            for name, column in self.columns.items()
         }
         rows = self.rows[kept]
         faults = {name: fault for name, fault in self.faults.items() if (fault.row or 0) <= rows[-1]}
@@ -137,12 +137,12 @@ class Table:
             is_gap = np.zeros(len(self), bool)
             if values and self.form(name) == "number":
                 is_gap = np.isin(self.numbers(name), values)
-            if isinstance(held := self.columns[name], str):
-                if is_gap.any() or any(mark in held for mark in own):
+            if isinstance(column := self.columns[name], str):
+                if is_gap.any() or any(mark in column for mark in own):
                     pairs = zip(self.texts(name), is_gap.tolist(), strict=True)
                     emptied[name] = SEPARATOR.join("" if gap or text in own else text for text, gap in pairs)
             elif is_gap.any():
-                emptied[name] = np.where(is_gap, np.nan, held)
+                emptied[name] = np.where(is_gap, np.nan, column)
         if not emptied:
             return self
         numbers = {key: values for key, values in self._numbers.items() if key[0] not in emptied}
@@ -150,17 +150,17 @@ class Table:
 
     def texts(self, name: str) -> list[str]:
         """Return the cells of a column as stripped text."""
-        held = self.columns[name]
-        if isinstance(held, str):
-            texts, is_padded = held.split(SEPARATOR), any(space in held for space in WHITESPACE)
+        column = self.columns[name]
+        if isinstance(column, str):
+            texts, is_padded = column.split(SEPARATOR), any(space in column for space in WHITESPACE)
             return [text.strip(WHITESPACE) for text in texts] if is_padded else texts
-        return ["" if text == "nan" else text.removesuffix(".0") for text in held.astype(str).tolist()]
+        return ["" if text == "nan" else text.removesuffix(".0") for text in column.astype(str).tolist()]
 
     def factors(self, name: str) -> Factors:
         """Factorise a column. The texts are in the order of their first appearance."""
         texts, distinct = self.texts(name), dict[str, int]()
-        places = {text: distinct.setdefault(plain(text), len(distinct)) for text in dict.fromkeys(texts)}
-        return Factors(list(distinct), np.fromiter(map(places.__getitem__, texts), np.intp, len(texts)))
+        indices = {text: distinct.setdefault(plain(text), len(distinct)) for text in dict.fromkeys(texts)}
+        return Factors(list(distinct), np.fromiter(map(indices.__getitem__, texts), np.intp, len(texts)))
 
     def numbers(self, name: str, unit: str | None = None) -> np.ndarray:
         """Parse a column in `unit`, by default its own.
@@ -223,8 +223,12 @@ class Table:
     def _marked_numbers(self, names: list[str], marks: str) -> Iterator[tuple[str, int, str]]:
         """Yield the column, the row index and the digits of each number that contains one of `marks`."""
         for name in names:
-            held = self.columns[name]
-            if isinstance(held, str) and any(mark in held for mark in marks) and self.form(name) == "number":
+            column = self.columns[name]
+            if (
+                isinstance(column, str)
+                and any(mark in column for mark in marks)
+                and self.form(name) == "number"
+            ):
                 for index, text in enumerate(self.texts(name)):
                     digits = any(mark in text for mark in marks) and cells.without_unit(text)[0]
                     if digits and cells.is_number(digits):
@@ -232,9 +236,9 @@ class Table:
 
     def _find_form(self, name: str) -> tuple[str | None, str]:
         """Return a column's form and its unit, judged from a sample of its cells."""
-        if not isinstance(held := self.columns[name], str):
+        if not isinstance(column := self.columns[name], str):
             return "number", ""
-        some = [text for text in _some_cells(held) if text not in cells.MISSING]
+        some = [text for text in _some_cells(column) if text not in cells.MISSING]
         if len(some) < min(len(self), _CELLS_EXAMINED / 2):  # A sparse column needs a closer look.
             filled = [text for text in self.texts(name) if text not in cells.MISSING]
             some = filled[:: len(filled) // _CELLS_EXAMINED + 1]
@@ -246,10 +250,10 @@ class Table:
         return form, units.most_common(1)[0][0]
 
     def _parse(self, name: str, unit: str) -> np.ndarray:
-        if not isinstance(held := self.columns[name], str):
-            return held.astype(float)
-        if not unit and _BARE_NUMBERS[self.decimal].fullmatch(held.replace("NA", "")):
-            texts = held.replace(",", ".").replace("NA", "nan").split(SEPARATOR)
+        if not isinstance(column := self.columns[name], str):
+            return column.astype(float)
+        if not unit and _BARE_NUMBERS[self.decimal].fullmatch(column.replace("NA", "")):
+            texts = column.replace(",", ".").replace("NA", "nan").split(SEPARATOR)
             with contextlib.suppress(ValueError):  # The quick way, for numbers as programs write them.
                 return np.array([float(text or "nan") for text in texts])
         texts = self.texts(name)

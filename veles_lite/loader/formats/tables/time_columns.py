@@ -83,9 +83,9 @@ def _counted_days(values: np.ndarray) -> np.ndarray | None:
         return (values - 1970) * 365.2425
     for per_year, date_format in ((1e2, "%Y%m"), (1e4, "%Y%m%d")):
         if _YEARS[0] <= low / per_year and high / per_year <= _YEARS[1]:
-            distinct, places = np.unique(values, return_inverse=True)
+            distinct, indices = np.unique(values, return_inverse=True)
             days = np.array([cells.day_number(f"{value:.0f}", date_format) for value in distinct], float)
-            return None if np.isinf(days).any() else days[places]
+            return None if np.isinf(days).any() else days[indices]
     for per_second in (1, 1e3, 1e6, 1e9):
         if _SECONDS[0] <= low / per_second and high / per_second <= _SECONDS[1]:
             return values / (per_second * 86400)

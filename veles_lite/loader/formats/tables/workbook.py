@@ -140,9 +140,9 @@ def _table(sheet: ReadOnlyWorksheet, file: File, request: Request, who: str) -> 
     for number, values in _values(sheet, file, budget):
         cells = list(map(_text, values))
         budget.spend(sum(map(len, cells)))
-        for place, value in enumerate(values):
-            if type(value) not in (int, float) and cells[place] not in MISSING:
-                last_text[place] = number
+        for index, value in enumerate(values):
+            if type(value) not in (int, float) and cells[index] not in MISSING:
+                last_text[index] = number
         rows.append((number, cells))
         if len(rows) % ROWS_EXAMINED == 1 and len(rows) > ROWS_EXAMINED:
             request.admit(len(rows) - ROWS_EXAMINED)
@@ -154,8 +154,8 @@ def _table(sheet: ReadOnlyWorksheet, file: File, request: Request, who: str) -> 
     # Columns that Excel types as numbers become arrays, so that their decimal mark is never in question.
     typed = {
         name: np.array([np.nan if text in MISSING else float(text) for text in table.texts(name)])
-        for place, name in enumerate(table.columns)
-        if last_text.get(place, 0) < table.rows[0] and name not in table.blank
+        for index, name in enumerate(table.columns)
+        if last_text.get(index, 0) < table.rows[0] and name not in table.blank
     }
     return dataclasses.replace(table, columns=table.columns | typed)
 
