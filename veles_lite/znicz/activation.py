@@ -117,11 +117,11 @@ class ActivationBackward(_OfFunction, FormulaGradient):
     TRAITS = inherited_traits()
 
     FUNCTION: ClassVar[str] = "linear"
-    FORWARD_ATTRS = ("activation",)
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
         self.activation = Activation(self.FUNCTION)
+        self.demand("activation")  # So that `link_forward` links it, with the layer's constants.
 
     def _gradient_terms(self) -> dict[str, Term]:
         slope = substituted(self.activation.slope_term, {name("y"): name(OUTPUT)})
