@@ -46,7 +46,7 @@ def test_what_was_read_opens_the_run_and_is_kept(cli, train, flats, monkeypatch)
     for text in (outcome.err, inspected.err + inspected.out):
         assert "180 training, 20 validation" in text and f"warning: {warning.partition(' To ')[0]}" in text
         assert all(f"  {fact}\n" in text for fact in facts)
-    assert "left out as an ID" in page and "Gaps filled" in page
+    assert "left out as an ID" in page and "Missing values filled" in page
     assert inspected.out.splitlines()[-2].split() == ["town", "category", "2", "'<b>Kiel',", "'Ulm'"]
     assert cli("inspect", "flats.csv", "--ignore-column", "id").err == ""
     assert "no column 'prize'" in cli("inspect", "flats.csv", "--label-column", "prize").refusal()

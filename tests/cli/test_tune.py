@@ -40,7 +40,7 @@ def test_tune_keeps_a_winner_for_each_pass(tmp_path, cache, capsys):
 def test_a_wrong_candidate_is_rejected_and_the_winner_is_used_later(cache, monkeypatch):
     unit = make_layer()
     assert not cache.exists()
-    (task,) = unit.tasks()
+    (task,) = unit.pass_tasks()
     default, rival = passes.shortlist(task, "auto", 2)
     build = passes.build
     with monkeypatch.context() as patch:
@@ -57,7 +57,7 @@ def test_a_wrong_candidate_is_rejected_and_the_winner_is_used_later(cache, monke
 )
 def test_a_damaged_record_falls_back_to_the_default(cache, damage):
     unit = make_layer()
-    (task,) = unit.tasks()
+    (task,) = unit.pass_tasks()
     passes.remember(task, passes.shortlist(task, "auto", 2)[1])
     (record,) = cache.glob("*.json")
     record.write_text(damage(record.read_text()))

@@ -70,7 +70,7 @@ def test_a_resume_keeps_the_kernels_that_the_run_had(path, monkeypatch):
     first = new_run(epochs=1)
     first.initialize(device=device)
     save_snapshot(first, path)
-    task = first["conv"].tasks()[0]
+    task = first["conv"].pass_tasks()[0]
     usual, other = passes.allowed_choices(task, "auto")[:2]
     monkeypatch.setattr(
         passes, "_tuned", lambda asked: vars(other) if asked.geometry == task.geometry else None

@@ -269,7 +269,9 @@ def advising_how_to_resume(arguments: argparse.Namespace, team: Team, snapshot: 
 def about_data(loader: Loader) -> list[str]:
     """Return the lines that say what an initialized loader has read, and what it has decided."""
     test, validation, train = loader.class_lengths
-    names = loader.class_names if loader.class_names and loader.task.TAKES is not Takes.YES_OR_NO else None
+    names = (
+        loader.class_names if loader.class_names and loader.task_class.TAKES is not Takes.YES_OR_NO else None
+    )
     classes = f" in {len(names):,} classes" if names else ""
     return [
         f"Data: {loader.description}, with {train:,} training, {validation:,} validation "

@@ -255,7 +255,7 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             return copy.with_new_head() if _needs_new_head(self.layers, loader) else copy
         if self.layers is not None:
             return self.layers(loader) if callable(self.layers) else self.layers
-        head, shape = {"type": loader.task.RECIPE.head}, loader.sample_shape
+        head, shape = {"type": loader.task_class.RECIPE.head}, loader.sample_shape
         assert shape is not None
         if self.layout in LAYOUTS:
             return [*sequence_net(shape, n_tokens=getattr(loader.reader_, "n_tokens", None)), head]

@@ -183,7 +183,7 @@ class Loader(AcceleratedUnit):
     @property
     def has_labels(self) -> bool:
         """Whether the loader serves class numbers in `minibatch_labels`."""
-        return self.task.HAS_LABELS
+        return self.task_class.HAS_LABELS
 
     @property
     def total_samples(self) -> int:
@@ -319,14 +319,14 @@ class Loader(AcceleratedUnit):
         return {}
 
     @property
-    def task(self) -> type[Task]:
+    def task_class(self) -> type[Task]:
         """The class of the task that the setting ``targets`` names."""
         return task_named(self.targets)
 
     @property
     def _takes_answers(self) -> bool:
         """Whether the task needs labels or targets. An autoencoder does not."""
-        return self.task.TAKES is not Takes.NOTHING
+        return self.task_class.TAKES is not Takes.NOTHING
 
     def _given(self, answers: ArrayLike, names: list[str] | None) -> Given:
         """Wrap the labels or targets of all samples for `Task.encode`."""
@@ -406,7 +406,7 @@ class Loader(AcceleratedUnit):
     def _number_labels(self, labels: Any, names: list[str] | None = None) -> Split:
         """Turn the labels into class numbers, and return a plain random split for `_apply`."""
         if self.has_labels:
-            numbers, self.reversed_labels_mapping = self.task.encode(self._given(labels, names))
+            numbers, self.reversed_labels_mapping = self.task_class.encode(self._given(labels, names))
             self.labels_ = np.asarray(numbers, np.int32)
         return Split(
             list(self.class_lengths), self.labels_, self.validation_ratio, self.train_ratio, self.fold

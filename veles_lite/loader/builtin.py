@@ -52,7 +52,7 @@ class _DatasetLoader(FullBatchLoader):
         self.original_weights, self.name_of_ = dataset.weights, dataset.name_of
         self.original_groups, self._dates_, self._refit_ = dataset.groups, dataset.times, dataset.refit
         self._label_names_, self.reader_ = dataset.label_names, dataset.reader
-        self.findings_, self._answer_source_ = findings_of(dataset, self.task), dataset.answer_source
+        self.findings_, self._answer_source_ = findings_of(dataset, self.task_class), dataset.answer_source
 
 
 class ArrayLoader(_DatasetLoader):

@@ -257,7 +257,7 @@ class FullBatchLoader(Loader):
             self._place_samples(operations)
         self._fit_pipeline(operations, keeps_type=any(isinstance(step, ToTensor) for step in tail))
         if values is not None:
-            self._prepare_targets(served_targets(self.task, values, operations, self.raw_state_))
+            self._prepare_targets(served_targets(self.task_class, values, operations, self.raw_state_))
         self._forget_originals()
         self.rebuild_feeds()
         form = self.reader_.form
@@ -312,8 +312,10 @@ class FullBatchLoader(Loader):
             self.allocate("sample_weights", weights.shape, self.raw_state_.precision).assign(weights)
         if self.has_labels or not self._takes_answers:
             return None
-        values, names = checked_targets(self.task, self._given(self.original_targets, self._label_names_))
-        self.reversed_labels_mapping, self.split_.labels = list(names), self.task.strata(values)
+        values, names = checked_targets(
+            self.task_class, self._given(self.original_targets, self._label_names_)
+        )
+        self.reversed_labels_mapping, self.split_.labels = list(names), self.task_class.strata(values)
         return values
 
     def _divide(self, answers: np.ndarray | None) -> None:
@@ -380,11 +382,13 @@ class FullBatchLoader(Loader):
     def _prepare_targets(self, targets: Targets) -> None:
         """Fit the targets' normaliser, and set `training_mean`."""
         self._targets_, mean = targets, targets.mean(self.schedule_.members[TRAIN])
-        if self.task.PER_PIXEL:
+        if self.task_class.PER_PIXEL:
             mean = mean[: self.unique_labels_count]
         elif targets.moves:
             self.findings_.say(targets.MOVING)
-        normalizer = self.target_normalizer = self._fit_targets(targets) if self.task.IS_NORMALIZED else None
+        normalizer = self.target_normalizer = (
+            self._fit_targets(targets) if self.task_class.IS_NORMALIZED else None
+        )
         self.training_mean = mean if normalizer is None else normalizer.normalize(mean)
 
     def _fit_targets(self, targets: Targets) -> Normalize | None:

@@ -87,7 +87,7 @@ def examples(found: Examples, loader: Loader, task: Task) -> dict[str, Any] | No
     if gallery.layout == "images":
         if (shape := image_shape(found.worst[0].true.shape, loader)) is None:
             return None
-        is_copy = loader.task.TAKES is Takes.NOTHING
+        is_copy = loader.task_class.TAKES is Takes.NOTHING
         groups = {"Evenly spaced samples": found.typical, "Largest errors": found.worst}
         return section | {
             "is_reconstruction": is_copy,

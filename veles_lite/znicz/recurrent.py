@@ -161,7 +161,7 @@ class Recurrent(Join, _RecurrentUnit):
 
     def ocl_init(self) -> None:
         super().ocl_init()
-        (task,) = self.tasks()
+        (task,) = self.pass_tasks()
         self._kernels_ = [DirectionKernel(task, each, is_backward=False) for each in self.directions_]
         self._gates_ = None if self.traces_ else task.shared_scratch("gates", *task.result_shape)
 
@@ -243,7 +243,7 @@ class Recurrent(Join, _RecurrentUnit):
             allocate("gates", self.CELL.gates * units), allocate("memory", units), allocate("earlier", units)
         )
 
-    def tasks(self) -> list[Task]:
+    def pass_tasks(self) -> list[Task]:
         return [self._product("forward")]
 
 
@@ -338,10 +338,10 @@ class GDRecurrent(GDJoin, _RecurrentUnit):
                 self._passes_["transposed"](deltas, own.weights, None, target, addend)
 
     def work(self) -> tuple[int, int]:
-        products = [self._product("forward", of_state=True), *self.tasks()]
+        products = [self._product("forward", of_state=True), *self.pass_tasks()]
         return len(self.directions_) * sum(task.geometry.flops for task in products), super().work()[1]
 
-    def tasks(self) -> list[Task]:
+    def pass_tasks(self) -> list[Task]:
         tasks = []
         if self.need_gradient_weights:
             tasks += [self._product("gradient"), self._product("gradient", of_state=True)]

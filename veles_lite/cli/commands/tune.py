@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     tuned = set()
     layers = (unit for unit in job.workflow.walk() if isinstance(unit, PassRunner))
     for unit in (unit for unit in layers if unit.device is job.device):
-        for task in unit.tasks():
+        for task in unit.pass_tasks():
             if (key := (task.kind, task.geometry, task.operand)) in tuned:
                 continue
             tuned.add(key)

@@ -50,7 +50,7 @@ class PassRunner(AcceleratedUnit):
     #: The kernel profile that the choices were made for.
     _profile_: str | None = None
 
-    def tasks(self) -> list[Task]:
+    def pass_tasks(self) -> list[Task]:
         """Return the passes that the unit runs."""
         raise NotImplementedError
 
@@ -75,7 +75,9 @@ class PassRunner(AcceleratedUnit):
 
     def _choose_and_build(self, recorded: Mapping[str, Any]) -> None:
         algorithm = self._required_algorithm()
-        chosen = [(task, passes.choose(task, algorithm, recorded.get(task.key))) for task in self.tasks()]
+        chosen = [
+            (task, passes.choose(task, algorithm, recorded.get(task.key))) for task in self.pass_tasks()
+        ]
         self.kernel_choices = {task.key: dataclasses.asdict(choice) for task, choice in chosen}
         self._build(chosen)
 
@@ -115,7 +117,7 @@ class _FilterUnit(PassRunner, Fusible):
             return False
         return (
             self.geometry_.is_depthwise
-            and bool(self.tasks())
+            and bool(self.pass_tasks())
             and depthwise.has_line_kernels(self._task("forward"))
         )
 
@@ -194,7 +196,7 @@ class FilterLayer(Activated, _FilterUnit):
     def work(self) -> tuple[int, int]:
         return self.geometry_.flops, self.input.nbytes + self.weights.nbytes + self.output.nbytes
 
-    def tasks(self) -> list[Task]:
+    def pass_tasks(self) -> list[Task]:
         residual = self.fusion_ and self.fusion_.residual
         task = self._task(self._kind, residual.activation if residual else self.activation)
         # In a workflow that trains, `training` is linked to the loader, and is never the plain False.
@@ -322,7 +324,7 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
         count, nbytes = len(self._kinds()), self.input.nbytes + self.weights.nbytes + self.err_output.nbytes
         return count * self.geometry_.flops, count * nbytes
 
-    def tasks(self) -> list[Task]:
+    def pass_tasks(self) -> list[Task]:
         return [self._task(kind) for kind in self._kinds()]
 
     def sums_of(self, array: Array, fusion: Fusion) -> ChannelSums | None:

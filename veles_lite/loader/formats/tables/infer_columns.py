@@ -231,7 +231,7 @@ def _left_out(name: str, reason: str, keeping: str) -> str:
 def _report_columns(found: list[Column | LeftOut], findings: Findings) -> None:
     """Report what became of the columns, with one sentence for each kind."""
     groups: dict[str, list[str]] = {}
-    filled = "Gaps filled with the training median, and flagged"
+    filled = "Missing values filled with the training median, and flagged"
 
     def add(heading: str, name: str, remark: str = "") -> None:
         groups.setdefault(heading, []).append(f"{quoted(name)} ({remark})" if remark else quoted(name))
