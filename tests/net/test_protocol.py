@@ -165,6 +165,21 @@ def test_a_gradient_unit_sees_the_settings_of_its_layer():
     assert gradient.factor == 4 and "weights_filling" not in gradient.data_links
 
 
+def test_a_subclass_with_its_own_shape_rule_and_initialize_is_still_allocated_by_its_base():
+    class Checked(Scale):
+        def shapes_for(self, x):
+            return super().shapes_for(x)
+
+        def initialize(self, device=None, **kwargs):
+            super().initialize(device=device, **kwargs)
+            self.width = self.output.shape[1]
+
+    layer = Checked(DummyWorkflow())
+    layer.input = Array(np.zeros((2, 3), np.float32))
+    layer.initialize(device=NumpyDevice())
+    assert layer.width == 3
+
+
 def test_a_layer_has_to_say_how_its_parameters_start():
     cls = type("Learner", (Scale,), {"shapes_for": lambda self, x: (x, {"weights": (3,)})})
     layer = cls(DummyWorkflow())

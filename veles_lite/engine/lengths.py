@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from veles_lite.error import BadFormatError
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array, aligned_zeros
 from veles_lite.support.dtypes import precision_of
+
+if TYPE_CHECKING:
+    from veles_lite.accelerated_units import AcceleratedUnit
 
 
 class Lengths:
@@ -60,7 +63,7 @@ def count_steps(samples: np.ndarray) -> np.ndarray:
 class Ends:
     """In-place operations on the ends of the sequences in Arrays like `example`, on the device of `unit`."""
 
-    def __init__(self, unit: Any, example: Array, lengths: Lengths) -> None:
+    def __init__(self, unit: AcceleratedUnit, example: Array, lengths: Lengths) -> None:
         self._lengths, self._dtype = lengths, precision_of(example.dtype)
         rows, steps = (*example.shape, 1)[:2]
         self._shape = rows, steps, example.size // (rows * steps)

@@ -113,8 +113,6 @@ class HasTraits:
         if cls.TRAITS.changes is not None and "TRAITS" in vars(cls):
             cls._merge_traits()
         for name, default in cls._outdated().items():
-            if cls.__module__.startswith("veles_lite."):  # TEMPORARY: this becomes a test at the end.
-                raise TypeError(f"{cls.__name__} loses {name}: give it TRAITS = inherited_traits().")
             setattr(cls, name, default)
 
     @classmethod

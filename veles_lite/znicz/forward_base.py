@@ -29,7 +29,7 @@ from veles_lite.net.provenance import Provenance, plain
 from veles_lite.net.registry import mapping_of, register
 from veles_lite.net.value import Value
 from veles_lite.settings import boolean, integers, keywords_of, number, one_of, setting
-from veles_lite.support.dtypes import precision_of
+from veles_lite.support.dtypes import INTEGER_TYPES, precision_of
 from veles_lite.units import InterfaceError
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.bases.padded import PaddedForward
@@ -98,12 +98,11 @@ class Forward(AcceleratedUnit, Layer):
         return len(self.input) if self.batch_size is None else self.batch_size
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        """Allocate what `shapes_for` describes, unless the class with that method has an `initialize`."""
+        """Allocate what `shapes_for` describes, or return True to be called again when the inputs exist."""
         if super().initialize(device=device, **kwargs) or not self.can_initialize():
             return True
         self.check_input_arrays()
-        owner = next(base for base in type(self).__mro__ if "shapes_for" in vars(base))
-        if owner is not Layer and getattr(owner, "initialize", Forward.initialize) is Forward.initialize:
+        if self._allocates_by_shapes():
             output, parameters = self.shapes_for(*map(Value.of, self.input_arrays()))
             self.allocate_output(output)
             self.allocate_arrays(parameters)
@@ -118,6 +117,7 @@ class Forward(AcceleratedUnit, Layer):
         require_real(self, "input", self.input, or_integers=self.TRAITS.integer_input != "refused")
 
     def work(self) -> tuple[int, int]:
+        """Return no operations, and the bytes of one pass over the input and the output."""
         return 0, self.input.nbytes + self.output.nbytes
 
     def allocate_output(self, value: Value | None = None) -> Array:
@@ -138,14 +138,14 @@ class Forward(AcceleratedUnit, Layer):
     def allocate_weights(
         self, shape: tuple[int, ...], fan_in: int, fan_out: int, rectified: bool = False
     ) -> None:
-        """Fill `weights`, unless they were assigned: by He's rule if `rectified`, else by Glorot's."""
+        """Draw `weights`, unless they have values: by He's rule if `rectified`, and else by Glorot's."""
         deviation = math.sqrt(2 / (fan_in if rectified else fan_in + fan_out))
         default = deviation * math.sqrt(3) if self.weights_filling == "uniform" else deviation
         scale = default if self.weights_stddev is None else self.weights_stddev
         self.allocate_parameter("weights", shape, self.weights_filling, scale)
 
     def allocate_bias(self, count: int, *more_sizes: int) -> None:
-        """Fill `bias`, unless it was assigned or the layer has none: with zeros, if no filling is given."""
+        """Allocate and fill `bias`, by default with zeros, unless it has values or the layer has none."""
         if not self.include_bias:
             self.bias.reset()
             return
@@ -154,7 +154,7 @@ class Forward(AcceleratedUnit, Layer):
     def allocate_parameter(self, name: str, shape: tuple[int, ...], filling: str, scale: float) -> None:
         """Fill the Array `name` from the layer's own random stream, or check the values that it has.
 
-        It is learned, unless `STATE` names it, which is for what the layer changes by itself.
+        The Array is trained, unless `STATE` names it as one that the layer changes by itself.
         """
         if name not in (*self.PARAMETERS, *self.STATE, *super().state_names()):
             self.PARAMETERS = (*self.PARAMETERS, name)
@@ -176,6 +176,14 @@ class Forward(AcceleratedUnit, Layer):
         else:
             array.mem[...] = scale
 
+    @classmethod
+    def _allocates_by_shapes(cls) -> bool:
+        """Return whether the base class allocates, which it does unless the layer's own `initialize` does."""
+        with_rule = [base for base in cls.__mro__ if "shapes_for" in vars(base) and base is not Layer]
+        if with_rule and cls.allocate_arrays is not Forward.allocate_arrays:
+            return True
+        return any(getattr(base, "initialize", None) in (None, Forward.initialize) for base in with_rule)
+
     def _bias_filling(self) -> tuple[str, float]:
         """Return the filling and scale of the bias. A filling without a scale takes that of the weights."""
         scale = self.bias_stddev
@@ -184,7 +192,10 @@ class Forward(AcceleratedUnit, Layer):
         return self.bias_filling or "uniform", scale or 0
 
     def over_padding(self) -> Padding | None:
-        """A layer that declares nothing reads the padding as zeros. It keeps the lengths with the steps."""
+        """Return how the layer treats padded sequences, or None to refuse them.
+
+        An undeclared layer reads zeros there, and keeps the lengths if its output has as many steps.
+        """
         is_declared = any("numpy_run" in vars(base) and traits_of(base).static for base in type(self).__mro__)
         if is_declared or self.TRAITS.stepwise:
             return super().over_padding()
@@ -197,7 +208,8 @@ class Forward(AcceleratedUnit, Layer):
     def accesses(self) -> Accesses | None:
         """Return what a run reads and writes, or None if the layer's memory cannot be planned."""
         gate = self.gate_skip
-        # A layer that the user may skip has to leave its last output standing.
+        # A layer that the user may skip has to keep its last output. Subclasses of Bool mark our own
+        # gates, which skip a layer only when another unit provides its output.
         is_gated = type(gate) is Bool and gate.may_be_true and is_layer(self)
         return Accesses(self.input_arrays(), [self.output]) if self.TRAITS.static and not is_gated else None
 
@@ -206,7 +218,7 @@ class Forward(AcceleratedUnit, Layer):
         return Port(name, self.output.shape[1:], is_planar)
 
     def attribute_settings(self) -> Settings:
-        """Return the present settings, read from the attributes. Override it for those kept in another form."""
+        """Return the present settings from the attributes. Override it for any kept in another form."""
         found = {}
         for key in sorted(keywords_of(type(self)) - {"name", *self.state_names()}):
             with contextlib.suppress(AttributeError, TypeError, UserError):
@@ -223,6 +235,7 @@ class Forward(AcceleratedUnit, Layer):
         self.provenance.keep_changes(self)
 
     def after_initialize(self) -> None:
+        """Name the output's axes, prepare the backend, and wrap the layer if it reads padded sequences."""
         source, output = self.input, self.output
         is_filled = all(isinstance(array, Array) and array for array in (source, output))
         if is_filled and output.axes is None and output.shape == source.shape:  # It has no shape rule.
@@ -263,7 +276,7 @@ def require_real(unit: object, name: str, array: Array, or_integers: bool = Fals
     """Refuse anything but an Array of float32 or float64, or with `or_integers` also of int32 or int64."""
     if not isinstance(array, Array):
         raise BadFormatError(f"{name!r} of {unit} must be an Array, not {type(array).__name__}.")
-    is_integer = array.dtype in (np.int32, np.int64)
+    is_integer = array.dtype in INTEGER_TYPES
     if array.dtype not in (np.float32, np.float64) and not (is_integer and or_integers):
         raise BadFormatError(f"{name!r} of {unit} must be float32 or float64, not {array.dtype}.")
 

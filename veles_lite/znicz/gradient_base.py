@@ -215,7 +215,7 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings, HasTraits):
         layer = self.forward_unit
         if layer is None and self.input.lengths:
             raise ConfigError(f"{self} reads padded sequences, and so needs its layer: use link_forward.")
-        self.wrapper_ = PaddedGradient(self, layer) if getattr(layer, "wrapper_", None) else None
+        self.wrapper_ = PaddedGradient(self, layer) if layer is not None and layer.wrapper_ else None
         if self.apply_gradient and self.parameter_pairs():
             self.own_updater = self.own_updater or OwnUpdater(self)
             self.own_updater.initialize(device=self.device)

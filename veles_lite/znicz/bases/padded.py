@@ -7,7 +7,7 @@ writes it in place for as long as the layer runs.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,11 @@ from veles_lite.engine.lengths import Ends, Lengths
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
 from veles_lite.net.layer import LAST_STEP, Padding
+
+if TYPE_CHECKING:
+    from veles_lite.accelerated_units import AcceleratedUnit
+    from veles_lite.znicz.forward_base import Forward
+    from veles_lite.znicz.gradient_base import GradientDescentBase
 
 _ENDS_HINT = (
     "Take the steps together first, with 'lstm', 'gru', global pooling or 'reduce', "
@@ -25,7 +30,7 @@ _ENDS_HINT = (
 class PaddedForward:
     """The wrapper of each run of an initialized `layer`. Making it gives the layer's output its lengths."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Forward) -> None:
         inputs, output = layer.input_arrays(), layer.output
         rule: Padding | None = layer.over_padding()
         if rule is None:
@@ -39,7 +44,7 @@ class PaddedForward:
         self.factors = rule.factors and rule.factors(np.maximum(self.given.table.mem, 1))
         self._scaling = self.scaling_of(layer, output)
 
-    def __call__(self, layer: Any, run: Callable[[], None]) -> None:
+    def __call__(self, layer: Forward, run: Callable[[], None]) -> None:
         inputs = layer.input_arrays()
         filled = [(ends, inputs[place]) for place, ends in self.inputs.items()]
         _run_filled(run, self.rule.fill, filled)
@@ -48,7 +53,7 @@ class PaddedForward:
         if self._output is not None:
             self._output.fill(layer.output, 0)
 
-    def scaling_of(self, unit: Any, output: Array) -> Ends | None:
+    def scaling_of(self, unit: AcceleratedUnit, output: Array) -> Ends | None:
         """Return what scales the last steps of `output`, if the layer needs that. No steps count as one."""
         if self.factors is None:
             return None
@@ -61,7 +66,7 @@ class PaddedForward:
 class PaddedGradient:
     """The wrapper of each run of the gradient `unit` of a `layer` that reads padded sequences."""
 
-    def __init__(self, unit: Any, layer: Any) -> None:
+    def __init__(self, unit: GradientDescentBase, layer: Forward) -> None:
         forward: PaddedForward = layer.wrapper_
         inputs, self._fill = layer.input_arrays(), forward.rule.fill
         self._inputs = {place: Ends(unit, inputs[place], inputs[place].lengths) for place in forward.inputs}
@@ -71,15 +76,16 @@ class PaddedGradient:
             self._output = Ends(unit, layer.output, forward.lengths)
         self._scaling = forward.scaling_of(unit, layer.output)
 
-    def __call__(self, unit: Any, run: Callable[[], None]) -> None:
-        layer, traffic = unit.forward_unit, unit.accesses()
+    def __call__(self, unit: GradientDescentBase, run: Callable[[], None]) -> None:
+        layer, accesses = unit.forward_unit, unit.accesses()
+        assert layer is not None
         inputs = layer.input_arrays()
         ends = [
             *((each, inputs[place]) for place, each in self._inputs.items()),
             (self._output, layer.output),
         ]
         # The memory of an array that the unit does not read may hold another array by now.
-        read = [(each, x) for each, x in ends if each and (traffic is None or x in traffic.reads)]
+        read = [(each, x) for each, x in ends if each and (accesses is None or x in accesses.reads)]
         if self._scaling is not None:
             self._scaling.scale_last(unit.err_output)
         _run_filled(run, self._fill, read)
@@ -110,7 +116,7 @@ def _run_filled(run: Callable[[], None], fill: Any, arrays: list[tuple[Ends, Arr
         ends.fill(array, 0)
 
 
-def _common_lengths(layer: Any, inputs: list[Array]) -> Lengths:
+def _common_lengths(layer: Forward, inputs: list[Array]) -> Lengths:
     """Return the lengths of the inputs with the most steps, which must agree. A single step is broadcast."""
     padded = [x for x in inputs if x.lengths]
     first, *others = (x.lengths for x in padded if x.shape[1] == max(each.shape[1] for each in padded))
