@@ -110,7 +110,7 @@ class Progress(Callback):
         if (loader := job.loader) is not None and self._shows_bar:
             # The bar starts again after each warm-up step, whose time says nothing about the speed.
             if self._steps <= _WARM_UP_STEPS or self._pass != (loader.epoch_number, loader.minibatch_class):
-                self._begin_pass(loader, job.decision and job.decision.max_epochs)
+                self._begin_pass(loader, None if job.decision is None else job.decision.max_epochs)
             self._bar.update(loader.minibatch_offset, self._samples_after)
 
     def on_epoch(self, job: Job, epoch: Mapping[str, Any]) -> None:

@@ -110,12 +110,14 @@ def _checked_workflow(arguments: argparse.Namespace) -> Path:
 
 
 def _refuse_options(arguments: argparse.Namespace, names: tuple[str, ...], mode: str) -> None:
+    """Raise `ConfigError` if one of the options `names` is given together with the option `mode`."""
     for name in names:
         if getattr(arguments, name):
             raise ConfigError(f"--{name.replace('_', '-')} is for a single run, and not for --{mode}.")
 
 
 def _single_run(arguments: argparse.Namespace, team: Team) -> dict[str, Any] | None:
+    """Train or test one net, and return its results. A dry run has none."""
     from veles_lite.cli import progress
     from veles_lite.runs.job import Job
 
@@ -126,10 +128,11 @@ def _single_run(arguments: argparse.Namespace, team: Team) -> dict[str, Any] | N
         result = job.execute()
     if arguments.dry_run == "init":  # The workflow file may have linked more units since ``load``.
         outputs.on_initialized(job)
-    return result and result.values
+    return None if result is None else result.values
 
 
 def _series(arguments: argparse.Namespace, team: Team, option: str, count: int) -> dict[str, Any]:
+    """Train the `count` runs of ``--folds`` or ``--ensemble``, as `option` says, and return their results."""
     from veles_lite.cli import progress
     from veles_lite.runs.series import Ensemble, Folds
 
@@ -144,6 +147,7 @@ def _series(arguments: argparse.Namespace, team: Team, option: str, count: int) 
 
 
 def _search(arguments: argparse.Namespace) -> None:
+    """Carry out ``--optimize``."""
     from veles_lite.cli import progress
     from veles_lite.search.of_runs import RunSearch
 

@@ -83,7 +83,8 @@ class Gates:
         if id(flag) in self._names:
             return self._names[id(flag)]
         if flag.expression is None:
-            return f"{flag.source.__name__}()" if hasattr(flag.source, "__name__") else "a flag"
+            name = getattr(flag.source, "__name__", None)
+            return "a flag" if name is None else f"{name}()"
         operator, left, right = flag.expression
         if operator == "^" and right is True:  # This is how a Bool holds its negation.
             return f"not {self._condition(left)}"

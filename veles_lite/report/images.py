@@ -30,7 +30,7 @@ def image_shape(shape: tuple[int, ...], loader: Loader) -> tuple[int, ...] | Non
     the steps of the loader's sequences.
     """
     if loader.reader_.form and len(shape) < 3:
-        return (shape[0], math.prod(shape[1:])) if shape[:1] == loader.sample_shape[:1] else None
+        return (shape[0], math.prod(shape[1:])) if shape[:1] == (loader.sample_shape or ())[:1] else None
     if len(shape) == 1 and loader.reader_.NAME != "table":
         side = math.isqrt(shape[0])
         return (side, side, 1) if side >= _LEAST_FLAT_SIDE and side * side == shape[0] else None

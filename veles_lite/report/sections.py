@@ -138,6 +138,7 @@ def _overlays(found: Examples, loader: Loader, task: Task) -> dict[str, Any]:
 
 
 def _overlay_card(example: Example, loader: Loader, task: Task) -> dict[str, Any]:
+    assert loader.preprocessing is not None
     (seen,) = loader.preprocessing.transform(loader.raw_samples([example.sample]))
     low, high = span(seen)
     seen = np.atleast_3d((seen - low) / (high - low or 1))

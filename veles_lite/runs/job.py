@@ -167,6 +167,7 @@ class Job:
     # The three stages
 
     def _configure(self) -> None:
+        """Fill ``root`` with the run's settings, and prepare to resume or to start from an earlier run."""
         run, snapshot = self.run, self.snapshot
         if self.stored_notes is None and snapshot is not None:
             self.stored_notes = snapshot.notes, snapshot.path
@@ -247,6 +248,7 @@ class Job:
             self.say("\n  ".join(["As in the stored run:", *kept]))
 
     def _begin_resuming(self, snapshot: Snapshot) -> None:
+        """Take the seed, the way of reading data and, if possible, the folder of the stored run."""
         if self.run.random_seed not in (None, snapshot.seed):
             raise ConfigError(
                 f"The run of {snapshot.path} has the seed {snapshot.seed}, and keeps it: "
@@ -454,6 +456,7 @@ class Job:
             self.notify("on_epoch", self.decision.history[self._epochs_seen - 1])
 
     def _finish(self, device: Device) -> None:
+        """Gather the results, and write them into the run's folder."""
         values = {"backend": device.backend, "device": device.name} | self.workflow.gather_results()
         if self.test and first(self.workflow, Tester) is None:
             values["best_epoch"] = None  # The test has scored the snapshot's own weights.

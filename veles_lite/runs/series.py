@@ -101,6 +101,7 @@ class Series(Callback, Generic[_Result]):
         yield
 
     def _seed_of(self, number: int) -> int | None:
+        """Return the seed of the run with this number, or None to leave it to the workflow file."""
         raise NotImplementedError
 
     def _may_resume(self, stored: Mapping[str, int]) -> bool:
@@ -108,6 +109,7 @@ class Series(Callback, Generic[_Result]):
         return stored == {self.OPTION: self.count}
 
     def _result_of(self, runs: list[RunResult]) -> _Result:
+        """Return what the finished `runs` come to together."""
         raise NotImplementedError
 
     def _refuse_misuse(self) -> None:
@@ -164,6 +166,7 @@ class Series(Callback, Generic[_Result]):
             write_json(self.folder / RUN_RECORD, record, follows_link=False)
 
     def _train(self, number: int, notes: tuple[Mapping[str, Any], Path] | None) -> RunResult:
+        """Train the run with this number, or resume it if it has begun."""
         self._number, folder = number, self._folder_of(number)
         if self._team.rank == 0:
             _log.info("%s%s %d of %d", "\n" if number > 1 else "", self.NOUN.capitalize(), number, self.count)
