@@ -1,6 +1,7 @@
-/* A formula at each place of its operands, and its sum over the axes along which one of them is repeated.
+/* An elementwise formula, and its sum over the axes along which one of its operands is broadcast.
  *
- * Holes, which znicz/_formula/kernels.py fills: PARAMETERS and ARGUMENTS list the operands and results.
+ * znicz/compute/formula/kernels.py defines these macros:
+ * PARAMETERS and ARGUMENTS list the operands and results.
  * INDICES splits the counters of the loops into an index for each axis but the last. COMPUTE loads the
  * operands there and at `at`, and gives each result to YIELD.
  * Layout: axes that all operands treat alike are merged. The last one has LENGTH values.
@@ -9,7 +10,7 @@
 #include "group.cl"
 #include "vector_math.cl"
 
-/* A long formula lets the core run too little ahead to hide the wait for memory by itself. */
+/* FETCH prefetches, since a core cannot run far enough ahead of a long formula to hide the wait for memory. */
 #define AHEAD (32 * CACHE_LINE)
 #define FETCH(p) (PREFETCH((p) + AHEAD), LOAD(p))
 
@@ -43,12 +44,12 @@ HOT_KERNEL(tally_formula) {
 
 #elif !SUMS
 
-/* Values from `valid` on belong to no sample. */
+/* The elements from `valid` on are in the spare rows of a short batch, and are cleared. */
 #define YIELD(result, value)          \
     PREFETCH(result + place + AHEAD); \
     STORE(result + place, place + WIDTH <= valid ? value : TO_MASK(place + LANES < valid) ? value : (vec)0)
 
-/* An item is a segment of a row. The last takes the rest too, and so owns the vector that steps back. */
+/* An item is a segment of a row. The last segment takes the rest of the row, with its final, overlapping vector. */
 HOT map_share(const int worker, const int workers, PARAMETERS, const int valid SIZES) {
     FOR_SHARE(item, ROWS * SEGMENTS, worker, workers) {
         const int row = ROWS == 1 ? 0 : SEGMENTS == 1 ? item : item / SEGMENTS;
