@@ -59,7 +59,7 @@ class _Transfer:
     #: The length that the server announces, or 0 if it announces none.
     total: int = 0
 
-    def __call__(self, url: str, output: str, _: Any) -> None:
+    def __call__(self, url: str, output: str, _: object) -> None:
         self._output = Path(output)
         if url.startswith(("http:", "https:")):
             pooch.HTTPDownloader(progressbar=self, **_REQUEST)(url, output, None)

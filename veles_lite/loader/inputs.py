@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from veles_lite.error import BadFormatError, LoaderError
 from veles_lite.loader.findings import Findings
@@ -127,7 +128,7 @@ class Inputs:
         samples = np.concatenate([batch.samples for batch in batches])
         return Batch(names, samples, images if len(images) == len(names) else None)
 
-    def checked(self, samples: Any, who: str, lengths: Any = None) -> np.ndarray:
+    def checked(self, samples: Any, who: str, lengths: ArrayLike | None = None) -> np.ndarray:
         """Return `samples` as a batch of the raw shape, adding a missing batch or channel axis.
 
         `who` names the samples in errors. `lengths` are needed for sequences that are not padded with NaN.
@@ -181,7 +182,7 @@ class Inputs:
         samples = self.checked(batch.samples, who)
         return Batch(list(batch.names) or [f"{who}[{n}]" for n in range(len(samples))], samples, batch.images)
 
-    def _shaped(self, samples: Any, who: str) -> np.ndarray:
+    def _shaped(self, samples: ArrayLike, who: str) -> np.ndarray:
         given = checked_samples(samples, who)
         batches = (given, shaped(given, "NHWC"), shaped(given[None], "NHWC"), given[None])
         batch = next((each for each in batches if each.shape[1:] == self.shape), None)

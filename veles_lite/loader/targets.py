@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from veles_lite.accelerated_units import default_dtype
 from veles_lite.backends import Device, OpenCLDevice
@@ -170,7 +171,7 @@ def checked_targets(task: type[Task], given: Given) -> tuple[np.ndarray, list[An
     return values, names
 
 
-def checked_weights(given: Any, count: int, who: str, name_of: Callable[[int], str]) -> np.ndarray:
+def checked_weights(given: ArrayLike, count: int, who: str, name_of: Callable[[int], str]) -> np.ndarray:
     """Return the sample weights, checked and scaled so that the largest is 1."""
     weights = np.asarray(given, float)
     if weights.shape != (count,):

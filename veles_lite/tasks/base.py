@@ -117,7 +117,7 @@ class Task:
     #: Whether the loader may normalise the targets. Answers are then scaled back.
     IS_NORMALIZED: ClassVar[bool] = False
     #: The default ``loss_function``, and the keywords of its evaluator.
-    LOSS: ClassVar[Any] = "mse"
+    LOSS: ClassVar[str | Mapping[str, str] | type] = "mse"
     LOSS_SETTINGS: ClassVar[Mapping[str, Any]] = {}
     #: The function that turns the net's outputs into answers: ``"softmax"``, ``"sigmoid"`` or None.
     ACTIVATION: ClassVar[str | None] = None

@@ -177,7 +177,7 @@ def _images_like(shape: tuple[int, ...], source: Source) -> ImageFormat | None:
         or (*(options.image_size or ()), options.channels) != shape
     ):
         return None
-    return ImageFormat(options.image_size, shape[2], options.resize, options.value_range)
+    return ImageFormat(options.image_size, shape[2], options.resize or "crop", options.value_range)
 
 
 def _guess_layout(shape: tuple[int, ...], findings: Findings) -> str:

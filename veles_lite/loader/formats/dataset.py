@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from veles_lite.error import LoaderError
 from veles_lite.loader.findings import Findings
@@ -88,7 +89,7 @@ class ArraySamples(Samples):
                 out[...] = part[rows]
 
 
-def _mapping_of(array: Any) -> mmap.mmap | None:
+def _mapping_of(array: object) -> mmap.mmap | None:
     """Return the memory map that holds the data of `array`, if there is one."""
     while isinstance(array, np.ndarray):
         array = array.base
@@ -228,7 +229,7 @@ def digests_of(samples: Samples) -> np.ndarray:
     return digests
 
 
-def fingerprint(*arrays: Any) -> str:
+def fingerprint(*arrays: ArrayLike | None) -> str:
     """Return one hash of all the arrays that are not None, as 32 hexadecimal digits."""
     digest = hashlib.sha256()
     for array in (np.asarray(array) for array in arrays if array is not None):

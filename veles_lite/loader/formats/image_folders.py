@@ -6,7 +6,7 @@ import dataclasses
 import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader.findings import Findings
@@ -36,7 +36,7 @@ class FolderOptions(Options):
 
     TITLE = "images"
 
-    splits: Any = option(
+    splits: Mapping[str, str] | bool | None = option(
         None,
         "the folders that are splits, where that is in doubt",
         parse=_parse_splits,

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
@@ -44,6 +44,8 @@ from veles_lite.support.text import counted, listed
 if TYPE_CHECKING:
     from veles_lite.loader.formats.tables import TableFormat
 
+_File = TypeVar("_File")
+_Result = TypeVar("_Result")
 #: Prediction decodes about this many bytes at a time.
 _BATCH_BYTES = 1 << 25
 #: Without an ``image_size``, images keep their size if all have the same and it is at most `_MAX_SIDE_KEPT`.
@@ -76,7 +78,7 @@ class ImageOptions(Options):
 
     TITLE = "images"
 
-    image_size: Any = option(
+    image_size: tuple[int, int] | None = option(
         None,
         "by default 64, or 128 with masks, unless all images have one size of at most 128",
         parse=_parse_size,
@@ -86,13 +88,13 @@ class ImageOptions(Options):
     channels: int | None = option(
         None, "by default 3, or 1 if all images are grey", choices=(1, 3, 4), parse=int
     )
-    resize: Any = option(
+    resize: str | Sizing | None = option(
         None,
         "crop cuts off what sticks out; stretch, the default with masks, keeps it",
         metavar="crop|stretch",
     )
     skip_corrupt: bool = option(False, "leave unreadable images out, and count them", parse=bool)
-    value_range: Any = option(
+    value_range: tuple[float, float] | None = option(
         None,
         "the values of 16-bit or float images that become black and white",
         parse=float,
@@ -308,7 +310,7 @@ def _as_stored(reader: ImageFormat, options: ImageOptions) -> ImageFormat:
     return dataclasses.replace(reader, **given)
 
 
-def in_parallel(function: Callable[[Any], Any], files: Sequence[Any]) -> list[Any]:
+def in_parallel(function: Callable[[_File], _Result], files: Sequence[_File]) -> list[_Result]:
     """Return the result of `function` for each of `files`, computed in a thread for each core."""
     pool = ThreadPoolExecutor(usable_cores())
     try:

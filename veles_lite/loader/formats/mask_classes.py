@@ -181,7 +181,7 @@ class MaskOptions(Options):
 
     TITLE = "masks"
 
-    ignore_label: Any = option(
+    ignore_label: int | list[int] | None = option(
         None,
         "the value or colour of unlabelled pixels",
         parse=_parse_ignore_label,
@@ -275,7 +275,9 @@ def _of_one_kind(masks: list[Mask]) -> tuple[list[Mask], str | bytes]:
     return [mask._replace(values=mask.colours) for mask in masks], "colour"
 
 
-def _stored_levels(legend: Legend | None, values: np.ndarray, ignore_label: Any) -> np.ndarray | None:
+def _stored_levels(
+    legend: Legend | None, values: np.ndarray, ignore_label: int | list[int] | None
+) -> np.ndarray | None:
     """Return a resumed run's grey levels if the masks have other `values` too, as soft edges give."""
     if legend is None or legend.values[-1] < _MAX_CLASS_NUMBER:
         return None
@@ -304,7 +306,11 @@ def _class_values(
 
 
 def _unlabelled_value(
-    masks: list[Mask], values: np.ndarray, kind: str | bytes, asked: Any, name_of: Callable[[int], str]
+    masks: list[Mask],
+    values: np.ndarray,
+    kind: str | bytes,
+    asked: int | list[int] | None,
+    name_of: Callable[[int], str],
 ) -> int:
     """Return the value of unlabelled pixels, or -1 for none. `asked` is the setting ``ignore_label``.
 
@@ -313,7 +319,7 @@ def _unlabelled_value(
     if asked is not None:
         if asked is False:
             return -1
-        return int(_colour_codes(np.array(asked))) if np.ndim(asked) else asked
+        return int(_colour_codes(np.array(asked))) if isinstance(asked, list) else asked
     others = values[(values >= 0) & (values != 255)]
     if (
         kind == "colour"

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.files import Upload
@@ -29,7 +30,7 @@ _BAD_HEADER = (ValueError, TypeError, SyntaxError, OverflowError, tokenize.Token
 _DAMAGE = (*_BAD_HEADER, EOFError, OSError, zlib.error, zipfile.BadZipFile)
 
 
-def scratch_array(shape: tuple[int, ...], dtype: Any, who: object) -> np.ndarray:
+def scratch_array(shape: tuple[int, ...], dtype: DTypeLike, who: object) -> np.ndarray:
     """Return an array of zeros, which is in a temporary file if it exceeds the `memory_budget`."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     if nbytes > MAX_UNPACKED_BYTES:

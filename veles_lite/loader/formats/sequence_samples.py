@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from veles_lite.engine.lengths import checked_lengths, count_steps, pad_with_nan, real_steps, refuse_gaps
 from veles_lite.error import BadFormatError
@@ -132,7 +133,7 @@ def _ending_in(value: float, sequences: Sequence[np.ndarray], lengths: np.ndarra
 class Sequences:
     """Checked sequences with their lengths, held with the steps first. `who` names them in messages."""
 
-    def __init__(self, sequences: Any, lengths: Any, form: Form, who: str) -> None:
+    def __init__(self, sequences: Any, lengths: ArrayLike | None, form: Form, who: str) -> None:
         self._form, self._who, self._is_marked = form, who, lengths is None
         self._items: Any = self._listed(sequences) if is_ragged(sequences) else self._stacked(sequences, who)
         if isinstance(self._items, list):
@@ -172,7 +173,7 @@ class Sequences:
             pad_with_nan(padded[rows], self.lengths[rows], self.namer(rows.start))
         return raw
 
-    def _stacked(self, given: Any, who: str, is_lone: bool = False) -> np.ndarray:
+    def _stacked(self, given: ArrayLike, who: str, is_lone: bool = False) -> np.ndarray:
         """Check a batch, or one sequence if `is_lone`, and return it with the steps before the channels."""
         x, layout = np.asanyarray(given), self._form.layout
         ranks = [2] if layout == "NT" else [2, 3]  # A signal of one channel may lack that axis.
@@ -231,7 +232,12 @@ def as_batch(given: Any, form: Form, shape: tuple[int, ...]) -> Any:
 
 
 def sequences_for_prediction(
-    sequences: Any, lengths: Any, form: Form, padding: Padding | None, shape: tuple[int, ...], who: str
+    sequences: Any,
+    lengths: ArrayLike | None,
+    form: Form,
+    padding: Padding | None,
+    shape: tuple[int, ...],
+    who: str,
 ) -> np.ndarray:
     """Return raw samples of `shape` for prediction, from a batch of sequences or a single one."""
     given, steps = Sequences(as_batch(sequences, form, shape), lengths, form, who), form.steps_of(shape)

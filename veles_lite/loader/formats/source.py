@@ -44,7 +44,7 @@ class SourceOptions(Options):
     TITLE = "any data"
 
     format: str | None = option(None, "the kind of data, where that is in doubt", metavar="NAME")
-    ignore_files: Any = option(
+    ignore_files: Sequence[str] = option(
         (),
         "files, folders or arrays to leave out, such as *.json",
         flag="ignore-file",

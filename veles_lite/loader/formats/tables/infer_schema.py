@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from veles_lite.error import LoaderError
@@ -57,7 +58,9 @@ def infer_schema(
     else:
         used = {*names, *predicted} - categorical
         table.settle_decimal(name for name in table.names if name in used)
-    marks = dict.fromkeys(table.names, options.missing_values) if options.missing_values else {}
+    marks: Mapping[str, Sequence[str]] = {}
+    if options.missing_values:
+        marks = dict.fromkeys(table.names, options.missing_values)
     table = cleaning.without_totals(table.with_missing(marks), findings)
 
     # The labels are chosen first, since the other columns are checked for leaking them.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 import time
-from typing import Any
+from collections.abc import Sequence
 
 from veles_lite.error import ConfigError
 from veles_lite.loader.formats.options import Options, as_list, option
@@ -20,31 +20,31 @@ class TableOptions(Options):
 
     TITLE = "tables"
 
-    label_column: Any = option(
+    label_column: str | int | Sequence[str | int] | None = option(
         None, "what to predict, one column or several; usually the last", metavar="NAME", repeats=True
     )
     group_column: str | int | None = option(
         None, "rows with the same value, such as one patient's, stay on one side of a split", metavar="NAME"
     )
     weight_column: str | int | None = option(None, "how much each row counts in the loss", metavar="NAME")
-    categorical_columns: Any = option(
+    categorical_columns: Sequence[str | int] = option(
         (),
         "columns to make one-hot, although they hold numbers",
         flag="categorical-column",
         metavar="NAME",
         repeats=True,
     )
-    numeric_columns: Any = option(
+    numeric_columns: Sequence[str | int] = option(
         (),
         "columns to use as numbers, although they look like an ID",
         flag="numeric-column",
         metavar="NAME",
         repeats=True,
     )
-    ignore_columns: Any = option(
+    ignore_columns: Sequence[str | int] = option(
         (), "columns to leave out", flag="ignore-column", metavar="NAME", repeats=True
     )
-    missing_values: Any = option(
+    missing_values: Sequence[str] | None = option(
         None,
         "what else means a missing value, such as -999",
         flag="missing-value",

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.files import File
@@ -328,7 +329,7 @@ def rows_table(rows: Sequence[Mapping[str, Any]], who: str) -> Table:
     return Table(who, columns, np.arange(len(rows)), has_header=True)
 
 
-def _cells(column: Any) -> str | np.ndarray:
+def _cells(column: ArrayLike) -> str | np.ndarray:
     """Return a data frame's column as `Table.columns` holds it: an array of numbers, or joined text."""
     values = np.asarray(column)
     if values.dtype.kind in "uif":
