@@ -10,13 +10,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import numpy as np
-
 from veles_lite.backends import Device, NumpyDevice, device_from
 from veles_lite.config import root
 from veles_lite.engine.fallback import with_fallback
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.functional import calls
+from veles_lite.functional.calls import Call, PlaneIndexer, Tensor, UnitPair
 from veles_lite.memory import Array
 from veles_lite.settings import Check, integer, integers, one_of, optional
 from veles_lite.znicz.conv import Conv
@@ -41,7 +40,6 @@ __all__ = [
     "max_pool2d_backward",
 ]
 
-Tensor = np.ndarray | Array
 Pair = int | Sequence[int]
 Padding = int | Sequence[int] | Sequence[Sequence[int]]
 DeviceSpec = Device | str | None
@@ -64,12 +62,10 @@ class _Operation:
         """Call `forward`."""
         return self.forward(*args, **kwargs)  # type: ignore[attr-defined]
 
-    def _call(self, input: Any) -> calls.Call:
+    def _call(self, input: Tensor) -> Call:
         device = self._device or (isinstance(input, Array) and input.device)
         device = device_from(device or _named_device(root.common.engine.backend))
-        return calls.Call(
-            self.NAME, _NUMPY if isinstance(device, NumpyDevice) else device, self._layout, input
-        )
+        return Call(self.NAME, _NUMPY if isinstance(device, NumpyDevice) else device, self._layout, input)
 
     def _last_operands(self) -> tuple[Any, ...]:
         if self._operands is None:
@@ -106,14 +102,14 @@ class _Pool2D(_Operation):
     _settings: dict[str, Any]
 
     @with_fallback
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         """Return the pooled input."""
         self._operands = (input,)
         with self._call(input) as call:
             return call.image_result(call.run(self._UNITS[0], self._settings, input=call.images()).output)
 
     @with_fallback
-    def backward(self, grad_output: Tensor, input: Tensor | None = None) -> Any:
+    def backward(self, grad_output: Tensor, input: Tensor | None = None) -> Tensor:
         """Return the gradient at `input`, which by default is the input of the last `forward`."""
         with self._call(self._last_operands()[0] if input is None else input) as call:
             # An average's gradient needs the input's shape alone.
@@ -167,13 +163,11 @@ class MaxPool2D(_Pool2D):
             pool = call.run(MaxPooling, settings, "input_offset", input=call.images())
             if not self._return_indices:
                 return call.image_result(pool.output)
-            indices = call.run(
-                calls.PlaneIndexer, {"pixels": pool.sy * pool.sx}, input=pool.input_offset
-            ).output
+            indices = call.run(PlaneIndexer, {"pixels": pool.sy * pool.sx}, input=pool.input_offset).output
             return call.image_result(pool.output), call.image_result(indices)
 
     @with_fallback
-    def backward(self, grad_output: Tensor, input: Tensor | None = None) -> Any:
+    def backward(self, grad_output: Tensor, input: Tensor | None = None) -> Tensor:
         """Return the gradient at `input`, which by default is the input of the last `forward`."""
         with self._call(self._last_operands()[0] if input is None else input) as call:
             settings = self._settings | {"keep_offsets": True}
@@ -253,7 +247,7 @@ class Conv2D(_Operation):
         }
 
     @with_fallback
-    def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """Convolve the input with `weight`, which is (out, in / groups, height, width) in either layout."""
         self._operands = input, weight, bias
         with self._call(input) as call:
@@ -268,7 +262,7 @@ class Conv2D(_Operation):
         input: Tensor | None = None,
         weight: Tensor | None = None,
         bias: Tensor | None = None,
-    ) -> tuple[Any, Any, Any]:
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return the gradients of input, weight and bias, which default to those of the last `forward`.
 
         Without a bias, the third result is None.
@@ -289,7 +283,7 @@ class Conv2D(_Operation):
                 None if bias is None else call.result(back.gradient_bias),
             )
 
-    def _layer(self, call: calls.Call, weight: Any, bias: Any) -> calls.UnitPair:
+    def _layer(self, call: Call, weight: Tensor, bias: Tensor | None) -> UnitPair:
         channels = call.input.shape[-3 if call.channels_first else -1]
         if weight.ndim != 4 or weight.shape[1] * self._groups != channels:
             raise BadFormatError(
@@ -322,17 +316,8 @@ def max_pool2d(
     stream: Device | None = None,
 ) -> Any:
     """Return the maximum of each window, and with `return_indices` also its int64 index ``y * width + x``."""
-    pool = MaxPool2D(
-        kernel_size,
-        stride,
-        padding,
-        dilation,
-        ceil_mode,
-        return_indices,
-        layout=layout,
-        device=device,
-        stream=stream,
-    )
+    settings = kernel_size, stride, padding, dilation, ceil_mode, return_indices
+    pool = MaxPool2D(*settings, layout=layout, device=device, stream=stream)
     return pool.forward(input)
 
 
@@ -349,19 +334,10 @@ def max_pool2d_backward(
     layout: str = "NCHW",
     device: DeviceSpec = None,
     stream: Device | None = None,
-) -> Any:
+) -> Tensor:
     """Return the gradient of `max_pool2d` at its input."""
-    pool = MaxPool2D(
-        kernel_size,
-        stride,
-        padding,
-        dilation,
-        ceil_mode,
-        return_indices,
-        layout=layout,
-        device=device,
-        stream=stream,
-    )
+    settings = kernel_size, stride, padding, dilation, ceil_mode, return_indices
+    pool = MaxPool2D(*settings, layout=layout, device=device, stream=stream)
     return pool.backward(grad_output, input)
 
 
@@ -378,20 +354,10 @@ def avg_pool2d(
     layout: str = "NCHW",
     device: DeviceSpec = None,
     stream: Device | None = None,
-) -> Any:
+) -> Tensor:
     """Return the mean of each window."""
-    pool = AvgPool2D(
-        kernel_size,
-        stride,
-        padding,
-        ceil_mode,
-        count_include_pad,
-        divisor_override,
-        dilation=dilation,
-        layout=layout,
-        device=device,
-        stream=stream,
-    )
+    settings = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    pool = AvgPool2D(*settings, dilation=dilation, layout=layout, device=device, stream=stream)
     return pool.forward(input)
 
 
@@ -409,20 +375,10 @@ def avg_pool2d_backward(
     layout: str = "NCHW",
     device: DeviceSpec = None,
     stream: Device | None = None,
-) -> Any:
+) -> Tensor:
     """Return the gradient of `avg_pool2d` at its input."""
-    pool = AvgPool2D(
-        kernel_size,
-        stride,
-        padding,
-        ceil_mode,
-        count_include_pad,
-        divisor_override,
-        dilation=dilation,
-        layout=layout,
-        device=device,
-        stream=stream,
-    )
+    settings = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    pool = AvgPool2D(*settings, dilation=dilation, layout=layout, device=device, stream=stream)
     return pool.backward(grad_output, input)
 
 
@@ -432,7 +388,7 @@ def global_avg_pool2d(
     layout: str = "NCHW",
     device: DeviceSpec = None,
     stream: Device | None = None,
-) -> Any:
+) -> Tensor:
     """Return the mean of each plane, as (batch, channels)."""
     pool = GlobalAvgPool2D(layout=layout, device=device, stream=stream)
     return pool.forward(input)
@@ -445,7 +401,7 @@ def global_avg_pool2d_backward(
     layout: str = "NCHW",
     device: DeviceSpec = None,
     stream: Device | None = None,
-) -> Any:
+) -> Tensor:
     """Return the gradient of `global_avg_pool2d` at its input."""
     pool = GlobalAvgPool2D(layout=layout, device=device, stream=stream)
     return pool.backward(grad_output, input)
@@ -464,18 +420,10 @@ def conv2d(
     layout: str = "NCHW",
     device: DeviceSpec = None,
     stream: Device | None = None,
-) -> Any:
+) -> Tensor:
     """Convolve the input with `weight`, which is (out, in / groups, height, width) in either layout."""
-    conv = Conv2D(
-        stride,
-        padding,
-        dilation,
-        groups,
-        input_precision=input_precision,
-        layout=layout,
-        device=device,
-        stream=stream,
-    )
+    settings = stride, padding, dilation, groups
+    conv = Conv2D(*settings, input_precision=input_precision, layout=layout, device=device, stream=stream)
     return conv.forward(input, weight, bias)
 
 
@@ -493,18 +441,10 @@ def conv2d_backward(
     layout: str = "NCHW",
     device: DeviceSpec = None,
     stream: Device | None = None,
-) -> tuple[Any, Any, Any]:
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return the gradients of `conv2d` at its input, weight and bias. Without a bias, the third is None."""
-    conv = Conv2D(
-        stride,
-        padding,
-        dilation,
-        groups,
-        input_precision=input_precision,
-        layout=layout,
-        device=device,
-        stream=stream,
-    )
+    settings = stride, padding, dilation, groups
+    conv = Conv2D(*settings, input_precision=input_precision, layout=layout, device=device, stream=stream)
     return conv.backward(grad_output, input, weight, bias)
 
 

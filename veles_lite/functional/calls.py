@@ -22,6 +22,7 @@ from veles_lite.workflow import Workflow
 from veles_lite.znicz.compute.moves import Copying
 
 Shape = tuple[int, ...]
+Tensor = np.ndarray | Array
 
 #: The limits of the two caches. Each may hold `MOST_BYTES`.
 MOST_UNITS = 64
@@ -119,7 +120,9 @@ class UnitPair:
         self.gradients, self.gradient = self._initialize(gradient, results), gradient
         self.nbytes += _bytes_held(gradient)
 
-    def _initialize(self, unit: Any, results: tuple[str, ...]) -> dict[str, tuple[Shape, np.dtype]]:
+    def _initialize(
+        self, unit: AcceleratedUnit, results: tuple[str, ...]
+    ) -> dict[str, tuple[Shape, np.dtype]]:
         """Initialize `unit`, give its `results` to the pool, and return their shapes and types."""
         unit.initialize(device=self.device)
         arrays = {name: array for name in results if (array := getattr(unit, name))}
@@ -134,7 +137,7 @@ class Call:
     All results take the form of `input`: they are Arrays or ndarrays, with or without a batch axis.
     """
 
-    def __init__(self, name: str, device: Device, layout: str, input: Any) -> None:
+    def __init__(self, name: str, device: Device, layout: str, input: Tensor) -> None:
         self.name, self.device, self.channels_first = name, device, layout == "NCHW"
         self.input = self._checked("input", input)
         if self.input.ndim not in (3, 4):
@@ -159,14 +162,14 @@ class Call:
         finally:
             lock.release()
 
-    def operand(self, name: str, value: Any) -> Any:
+    def operand(self, name: str, value: Tensor) -> Tensor:
         """Return `value` as an Array or an ndarray, after checking that it has the input's type."""
         value = self._checked(name, value)
         if value.dtype != self.input.dtype:
             raise BadFormatError(f"{self.name} has a {self.input.dtype} input but a {value.dtype} {name}.")
         return value
 
-    def on_device(self, value: Any) -> Array:
+    def on_device(self, value: Tensor) -> Array:
         """Return an operand as an Array on the device."""
         if isinstance(value, Array):
             value.initialize(None if isinstance(self.device, NumpyDevice) else self.device)
@@ -185,7 +188,7 @@ class Call:
         """Return an uninitialized Array like `images`, for a unit that needs only its shape."""
         return self._temporary(self._images_shape(), self.input.dtype)
 
-    def errors(self, grad_output: Any, layer: UnitPair) -> Array:
+    def errors(self, grad_output: Tensor, layer: UnitPair) -> Array:
         """Return `grad_output` on the device, in the layout of the layer's output."""
         grad_output, (shape, _) = self.operand("grad_output", grad_output), layer.results["output"]
         if grad_output.shape != self._in_callers_layout(shape):
@@ -230,21 +233,21 @@ class Call:
             return array
         return self.run(Transposer, {"rows": rows, "columns": columns, "shape": shape}, input=array).output
 
-    def image_result(self, array: Array) -> Any:
+    def image_result(self, array: Array) -> Tensor:
         """Return an NHWC or (batch, channels) temporary as a result, in the caller's layout."""
         pixels = math.prod(array.shape[1:-1]) if self.channels_first else 1
         return self.result(
             self.transposed(array, pixels, array.shape[-1], self._in_callers_layout(array.shape))
         )
 
-    def result(self, array: Array) -> Any:
+    def result(self, array: Array) -> Tensor:
         """Return a temporary as a result. Unless that copies it, it never goes back to the pool."""
         if not isinstance(self.input, Array) and array.device is not None:
             return np.array(array.mem)
         self._temporaries.remove(array)
         return array if isinstance(self.input, Array) else array.mem
 
-    def _checked(self, name: str, value: Any) -> Any:
+    def _checked(self, name: str, value: Tensor) -> Tensor:
         if not isinstance(value, Array):
             value = np.asarray(value)
         elif not value:
@@ -264,11 +267,11 @@ class Call:
         shape = (shape[0], shape[-1], *shape[1:-1]) if self.channels_first else shape
         return shape if self.batched else shape[1:]
 
-    def _to_units_layout(self, value: Any, shape: Shape) -> Array:
+    def _to_units_layout(self, value: Tensor, shape: Shape) -> Array:
         pixels = math.prod(shape[1:-1]) if self.channels_first else 1
         return self.transposed(self.on_device(value), shape[-1], pixels, shape)
 
-    def _lend(self, unit: Any, results: dict[str, tuple[Shape, np.dtype]]) -> None:
+    def _lend(self, unit: AcceleratedUnit, results: dict[str, tuple[Shape, np.dtype]]) -> None:
         for name, (shape, dtype) in results.items():
             setattr(unit, name, self._temporary(shape, dtype))
 

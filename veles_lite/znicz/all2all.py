@@ -54,7 +54,9 @@ class All2All(FilterLayer):
 
     MAPPING: ClassVar[str | Collection[str]] = ("all2all",)
 
-    output_sample_shape: Any = setting(DEMANDED, "The number of outputs, or their shape.", _SIZE_OR_SHAPE)
+    output_sample_shape: int | Sequence[int] = setting(
+        DEMANDED, "The number of outputs, or their shape.", _SIZE_OR_SHAPE
+    )
     weights_transposed: bool = setting(False, "Whether the weights are stored as (inputs, outputs).", boolean)
 
     @property
@@ -173,7 +175,9 @@ class Dense(FilterLayer):
 
     MAPPING = "dense"
 
-    output_sample_shape: Any = setting(DEMANDED, "The size of the output's last axis.", _SIZE_OR_SHAPE)
+    output_sample_shape: int | Sequence[int] = setting(
+        DEMANDED, "The size of the output's last axis.", _SIZE_OR_SHAPE
+    )
 
     def geometry_for(self, *inputs: Value) -> Geometry:
         x = inputs[0]

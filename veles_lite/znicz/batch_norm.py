@@ -44,7 +44,7 @@ class _BatchNormUnit(Fusible):
         return self.current_batch_size * (self.input.sample_size // self.statistics.shape[1])
 
     @property
-    def _gain(self) -> Any:
+    def _gain(self) -> np.ndarray | int:
         return self.weights.mem if self.weights else 1
 
     def _matrix(self, array: Array) -> np.ndarray:
@@ -197,7 +197,7 @@ class BatchNorm(Activated, _BatchNormUnit):
         """Whether this run takes its statistics from the minibatch."""
         return bool(self.training) and not self.frozen
 
-    def _scale(self, weights: Any, variance: np.ndarray) -> np.ndarray:
+    def _scale(self, weights: np.ndarray | int, variance: np.ndarray) -> np.ndarray:
         return weights / np.sqrt(variance.astype(np.float64) + self.epsilon)
 
     def _set_statistics(self, mean: np.ndarray, variance: np.ndarray) -> None:
@@ -278,6 +278,7 @@ class GDBatchNorm(GradientDescentBase, _BatchNormUnit):
     MAPPING = "batch_norm"
     TRAITS = inherited_traits(static=True)
 
+    forward_unit: BatchNorm
     activation: Activation
     measured: int
 
@@ -426,7 +427,7 @@ class _Formulas(NamedTuple):
     normalised: Producer
 
 
-def _formulas_of(layer: Any) -> _Formulas:
+def _formulas_of(layer: BatchNorm) -> _Formulas:
     arguments = {
         "mean": _by_channel(layer, "statistics"),
         "inverse": _by_channel(layer, "statistics", row=2),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -64,7 +64,7 @@ class Conv(FilterLayer, ConvWindow):
     kx: int = setting(DEMANDED, "The width of the window.", integer(1))
     ky: int = setting(DEMANDED, "The height of the window.", integer(1))
     sliding: Sequence[int] = setting(1, "The stride, as (x, y).", integers(2, 1))
-    padding: Any = setting(
+    padding: Sequence[int] | str = setting(
         0,
         'The zeros around the image, as (left, top, right, bottom); "same" keeps the size at stride 1.',
         either(integers(4, 0), one_of("same", "valid")),
@@ -148,7 +148,7 @@ class Conv1D(FilterLayer):
     n_kernels: int = setting(DEMANDED, "The number of filters, and so of output channels.", integer(1))
     kx: int = setting(DEMANDED, "The number of steps in the window.", integer(1))
     sliding: int = setting(1, "The stride.", integer(1))
-    padding: Any = setting(
+    padding: Sequence[int] | str = setting(
         0,
         'The zeros around a sequence, as (before, after); with "causal" no output depends on a later step.',
         either(integers(2, 0), one_of("same", "valid", "causal")),

@@ -101,7 +101,7 @@ class GDLayerNorm(GDSampleNorm):
     parts_: Array
 
     def ocl_init(self) -> None:
-        self._require_findings(self.statistics)
+        self._require_findings(self.forward_unit.statistics)
         program, rows = _layer_norm_program(self)
         # Equally long sums within and across parts keep both the rounding error and the serial work least.
         part_rows = min(math.isqrt(rows), _MOST_GPU_PART_ROWS if self.device.profile == "gpu" else rows)
@@ -113,7 +113,7 @@ class GDLayerNorm(GDSampleNorm):
             self._merge_ = self._merging_kernel(length, parts, program.width)
 
     def ocl_run(self) -> None:
-        operands = self.input, self.statistics, self.weights or None, self.err_output
+        operands = self.input, self.forward_unit.statistics, self.weights or None, self.err_output
         err_input = self.err_input if self.need_err_input else None
         parts = self.parts_ if self._has_gradients else None
         self._propagate_(*operands, err_input, parts, self.current_batch_size * self._sample_rows)
@@ -190,7 +190,7 @@ class GDGroupNorm(GDSampleNorm):
     slopes_: Array
 
     def ocl_init(self) -> None:
-        self._require_findings(self.statistics)
+        self._require_findings(self.forward_unit.statistics)
         self._sum_parts_, self._merge_channels_, self._fit_, self._propagate_ = _group_norm_kernels(
             self, "sample_part_gradients", "channel_gradients", "group_slopes", "group_input_gradient"
         )
@@ -200,17 +200,15 @@ class GDGroupNorm(GDSampleNorm):
         self._merge_ = self._merging_kernel(channels, samples, self.device.lanes(self.input.dtype, channels))
 
     def ocl_run(self) -> None:
-        weights = self.weights or None
-        self._sum_parts_(self.input, self.statistics, self.err_output, self.parts_)
+        statistics, weights = self.forward_unit.statistics, self.weights or None
+        self._sum_parts_(self.input, statistics, self.err_output, self.parts_)
         self._merge_channels_(self.parts_, self.sums_)
         if self._has_gradients:
             gradients = self.gradient_weights or None, self.gradient_bias or None
             self._merge_(self.sums_, *gradients, self.current_batch_size)
         if self.need_err_input:
-            self._fit_(self.sums_, weights, self.slopes_, int(self.is_measured))
-            self._propagate_(
-                self.input, self.statistics, weights, self.err_output, self.slopes_, self.err_input
-            )
+            self._fit_(self.sums_, weights, self.slopes_, int(self.forward_unit.is_measured))
+            self._propagate_(self.input, statistics, weights, self.err_output, self.slopes_, self.err_input)
 
     def work(self) -> tuple[int, int]:
         return 0, 2 * self.input.nbytes + 3 * self.err_input.nbytes
@@ -308,17 +306,16 @@ class GDTrackedInstanceNorm(GDGroupNorm):
     """The gradient unit of `TrackedInstanceNorm`. It follows whichever statistics the last run used."""
 
     MAPPING = "tracked_instance_norm"
-    FORWARD_ATTRS = (*GDGroupNorm.FORWARD_ATTRS, "running_mean", "running_var")
 
-    running_mean: Array
-    running_var: Array
+    forward_unit: TrackedInstanceNorm
 
     def _standardised(self) -> tuple[np.ndarray, np.ndarray]:
-        if self.is_measured:
+        layer = self.forward_unit
+        if layer.is_measured:
             return super()._standardised()
-        inverse = 1 / np.sqrt(self.running_var.mem.astype(np.float64) + self.epsilon)[:, None]
+        inverse = 1 / np.sqrt(layer.running_var.mem.astype(np.float64) + layer.epsilon)[:, None]
         x = self.input.mem.reshape(-1, *self.grouping.shape)
-        return (x - self.running_mean.mem[:, None]) * inverse, inverse
+        return (x - layer.running_mean.mem[:, None]) * inverse, inverse
 
 
 def _layer_norm_program(unit: LayerNorm | GDLayerNorm) -> tuple[LineProgram, int]:

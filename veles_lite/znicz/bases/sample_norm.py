@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -105,19 +105,16 @@ class SampleNorm(Forward):
 
 
 class GDSampleNorm(GradientAfterKernels):
-    """The base of the gradient units of `SampleNorm` layers."""
+    """The base of the gradient units of `SampleNorm` layers. It needs `link_forward`."""
 
     TRAITS = inherited_traits(static=True)
-    FORWARD_ATTRS: ClassVar[tuple[str, ...]] = ("statistics", "is_measured")
 
-    epsilon: float
+    forward_unit: SampleNorm
     grouping: Grouping
-    statistics: Array
-    is_measured: bool
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
-        self.demand("epsilon", "grouping")
+        self.demand("forward_unit", "grouping")
 
     def numpy_run(self) -> None:
         grouping, valid = self.grouping, self.current_batch_size
@@ -130,7 +127,7 @@ class GDSampleNorm(GradientAfterKernels):
             return
         if self.weights:
             error = (grouping.by_parameter(error) * self.weights.mem).reshape(standard.shape)
-        if self.is_measured:  # The statistics depend on the input too.
+        if self.forward_unit.is_measured:  # The statistics depend on the input too.
             offset = grouping.mean(error) if grouping.centres else 0
             error = error - (offset + standard * grouping.mean(error * standard))
         self.err_input.assign((error * inverse).reshape(self.input.shape))
@@ -141,7 +138,7 @@ class GDSampleNorm(GradientAfterKernels):
         return bool(self.gradient_weights or self.gradient_bias)
 
     def _standardised(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.grouping.standardised(self.input, self.epsilon)
+        return self.grouping.standardised(self.input, self.forward_unit.epsilon)
 
     def _merging_kernel(self, length: int, count: int, width: int) -> Kernel:
         """Return the kernel that adds up to `count` partial gradients of `length` values each.

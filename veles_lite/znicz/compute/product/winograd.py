@@ -138,7 +138,9 @@ def build_gradient(task: Task, choice: Choice) -> Launcher:
     return launch
 
 
-def _filters(task: Task, g: Geometry, choice: Choice, edges: list[int]) -> tuple[Stage, tuple[Any, ...]]:
+def _filters(
+    task: Task, g: Geometry, choice: Choice, edges: list[int]
+) -> tuple[Stage, tuple[Array | int, ...]]:
     """Return the stage that gives the filters as the kernel reads them, and the arguments ``LAYOUT``.
 
     Those arguments say where each filter's taps lie before the transform.
