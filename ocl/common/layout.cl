@@ -1,7 +1,7 @@
 /* Conversions for veles_lite.functional. */
 #include "vector.cl"
 
-/* From indices into flat NHWC images to y * width + x. */
+/* Turns offsets into flat NHWC images into PyTorch's indices, y * width + x. */
 __kernel void plane_indices(__global const int *restrict offsets, __global long *restrict indices,
                             const int count, const int pixels, const int channels) {
     FOR_EACH(i, count)

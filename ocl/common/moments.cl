@@ -7,7 +7,7 @@ typedef struct {
     vec mean, squares;
 } Moments;
 
-/* Adds `rows` rows to the `moments` of `before` earlier ones, and asks for as many vectors from `ahead` on.
+/* Adds `rows` rows to the `moments` of `before` earlier ones, and prefetches as many vectors from `ahead` on.
  * Sums are taken about the mean of the rows so far, a run at a time: a plain sum of squares loses the
  * variance of data that lies far from zero. */
 INLINE Moments with_rows(Moments moments, const int before, __global const dtype *column, const int rows,
@@ -37,7 +37,7 @@ INLINE void measure_columns(__global const dtype *column, const int rows, const 
     STORE(sums_of_squares, moments.squares);
 }
 
-/* From those of parts of `part_rows` rows, which lie as (parts, 2, row_step), to the mean and the variance. */
+/* Merges the moments of parts of `part_rows` rows, stored as (parts, 2, row_step), into mean and variance. */
 INLINE void merge_columns(__global const dtype *parts, const int rows, const int part_rows, const int row_step,
                           __global dtype *means, __global dtype *variances) {
     const int count = CEIL_DIV(rows, part_rows);

@@ -1,10 +1,10 @@
-/* What the normalisations of single samples share: a scale and a shift, either of which may be null. */
+/* The learned scale (`weights`) and shift (`bias`) of layer and group normalisation. Either may be null. */
 #include "group.cl"
 
 #define SCALE(at) (weights ? LOAD(weights + (at)) : (vec)1)
 #define SHIFT(at) (bias ? LOAD(bias + (at)) : (vec)0)
 
-/* `parts` is (count, 2, length): shares of the gradients of the shift and of the scale. */
+/* Adds up `parts`, which is (count, 2, length): partial gradients of the shift and of the scale. */
 __kernel void merge_affine_gradients(__global const dtype *parts, __global dtype *gradient_weights,
                                      __global dtype *gradient_bias, const int count, const int length SIZES) {
     SCRATCH(vec, scratch);

@@ -6,9 +6,9 @@
  * over parts of `part_rows` rows, a small one that merges the parts in a fixed order, and one pass that
  * writes the result. A neighbouring layer may take over the first and the last. A GPU needs one or two
  * launches; see batch_norm_teams.cl.
- * Speed: all is bound by memory. Mean and variance come from one read, the activation is applied in the
- * store, and the backward pass works the output out again from the input instead of reading it. While the
- * columns of a part are summed, they fetch the next part between them, in memory order.
+ * Speed: every kernel is bound by memory. Mean and variance come from one read, the activation is applied
+ * in the store, and the backward pass recomputes the output from the input instead of reading it. The loops
+ * over the columns of one part together prefetch the next part, in memory order.
  */
 #include "activation.cl"
 #include "moments.cl"
@@ -50,13 +50,13 @@ INLINE Affine affine_of(const vec mean, const vec inverse, READ weights, READ bi
 #define UNBIASED(variance, count) ((variance) * ((dtype)(count) / (dtype)((count) - 1)))
 #define NORMALISED(x, affine) (((x) - affine.mean) * affine.scale + affine.shift)
 
-/* `error` at the output, taken back through the activation. */
+/* Returns the gradient before the activation, given the `error` after it. */
 INLINE vec before_activation(const vec error, const vec normalised) {
     return error * slope(normalised, activate(normalised));
 }
 
-/* The error at the input `x`. `share` is 1 over the number of values behind the statistics, or 0 if they do
- * not depend on the input. */
+/* Returns the gradient at the input `x`. `share` is 1 over the number of values that the statistics were
+ * measured on, or 0 if they do not depend on the input. */
 INLINE vec at_input(const vec x, const vec at_output, const Affine affine, const dtype share, const vec of_shift,
                     const vec of_scale) {
     vec error = before_activation(at_output, NORMALISED(x, affine));
@@ -98,7 +98,7 @@ HOT_KERNEL(merge_moments) {
 
 #else
 
-/* Each part's share of the gradients of the shift and of the scale. */
+/* Writes each part's share of the gradients of the shift and of the scale. */
 #define part_gradients_PARAMETERS \
     LAYER_PARAMETERS, READ err_output, WRITTEN parts, const int rows, const int part_rows
 #define part_gradients_ARGUMENTS LAYER, err_output, parts, rows, part_rows
@@ -140,6 +140,7 @@ HOT_KERNEL(merge_gradients) {
 
 #if !BACKWARD
 
+/* Fills `statistics` from the running statistics. */
 #define recall_moments_PARAMETERS READ running_mean, READ running_var, WRITTEN statistics, const dtype epsilon
 #define recall_moments_ARGUMENTS running_mean, running_var, statistics, epsilon
 HOT_KERNEL(recall_moments) {
@@ -150,8 +151,8 @@ HOT_KERNEL(recall_moments) {
     }
 }
 
-/* `count` is the number of values behind `statistics`; at 0 the running statistics are left alone.
- * Without an `output` they are all that it writes. */
+/* Writes `output` unless it is null, and updates the running statistics unless `count` is 0.
+ * `count` is the number of values that `statistics` was measured on. */
 #define normalise_PARAMETERS                                                                           \
     LAYER_PARAMETERS, WRITTEN output, WRITTEN running_mean, WRITTEN running_var, const dtype momentum, \
     const long count, const int rows

@@ -1,5 +1,5 @@
 /* The statistics of batch normalisation over the real steps of padded sequences, whose number only the device
- * knows. All else is left to batch_norm.cl, since errors are 0 in the padding.
+ * knows. The other stages are those of batch_norm.cl, which need no change since errors are 0 in the padding.
  *
  * Layout: `input` is (BATCH, STEPS, STEP_ROWS, CHANNELS), and `parts` has two moments for each sample.
  * Split: a sample is a part. Speed: one read of the real steps.
@@ -22,7 +22,8 @@ __kernel void sample_moments(__global const dtype *restrict input, const int sam
                         &MEAN_OF(sample), &SQUARES_OF(sample));
 }
 
-/* The running statistics may be null. Else they move, or stand in where there is one value. */
+/* Merges the samples' moments into `statistics`. Unless the running statistics are null, it updates them,
+ * or uses them instead if there is only one value. */
 __kernel void merge_samples(__global dtype *restrict statistics, const dtype epsilon, const int samples,
                             __global dtype *restrict running_mean, __global dtype *restrict running_var,
                             const dtype momentum, __global const dtype *restrict parts, LENGTHS SIZES) {
@@ -48,7 +49,7 @@ __kernel void merge_samples(__global dtype *restrict statistics, const dtype eps
     }
 }
 
-/* The input's gradient will divide the two `sums` by `assumed`, where it should by the real count. */
+/* Rescales the two `sums`, because the input's gradient will divide them by `assumed`, which counts padding. */
 __kernel void correct_sums(__global dtype *restrict sums, const int samples, const int assumed, LENGTHS SIZES) {
     FOR_EACH(at, 2 * CHANNELS) {
         COUNT_ROWS;

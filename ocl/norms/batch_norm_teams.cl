@@ -1,10 +1,11 @@
 /* The sums of batch normalisation on a GPU, under the names that batch_norm.cl has for a CPU.
  *
- * Work: a team of group.cl takes a vector of channels over a slab of `part_rows` rows. The first launch sums
- * each slab into a part. In the second every team merges all parts for itself, and then goes on to write its
+ * Work: a team of work-items (see group.cl) takes a vector of channels over a slab of `part_rows` rows. The
+ * first launch sums each slab into a part.
+ * In the second, every team merges all parts for itself, and then goes on to write its
  * slab of the result, unless that is null. With few rows there is one slab, `parts` is null, and the second
  * launch sums the rows itself.
- * Speed: merging again and again reads only from the cache, and saves a launch and its wait.
+ * Speed: merging once for each team reads only from the cache, and saves a launch and its wait.
  * No work-item returns early, which PoCL 3 gets wrong beside barriers.
  */
 #include "group.cl"
@@ -20,7 +21,7 @@
 
 #if !BACKWARD
 
-/* What a work-item has seen of its team's rows. */
+/* The moments of the rows that one work-item has read, and their number. */
 typedef struct {
     Moments moments;
     int count;
@@ -64,7 +65,7 @@ __kernel void part_moments(READ input, WRITTEN parts, const int rows, const int 
     }
 }
 
-/* The running statistics may be null. */
+/* Writes `statistics`. It also writes `output` and updates the running statistics, unless those are null. */
 __kernel void merge_moments(READ parts, WRITTEN statistics, const dtype epsilon, const int rows,
                             const int part_rows, READ input, READ weights, READ bias, WRITTEN output,
                             WRITTEN running_mean, WRITTEN running_var, const dtype momentum SIZES) {

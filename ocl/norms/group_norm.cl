@@ -29,7 +29,7 @@ __kernel void sample_part_moments(__global const dtype *input, __global dtype *p
     }
 }
 
-/* Each channel's mean and variance. */
+/* Merges the parts into each channel's mean and variance. */
 __kernel void channel_moments(__global const dtype *parts, __global dtype *statistics SIZES) {
     FOR_EACH_IN_ROWS(sample, at, SAMPLES, CHANNELS) {
         __global dtype *means = FIRST_OF(statistics, sample);
@@ -37,7 +37,7 @@ __kernel void channel_moments(__global const dtype *parts, __global dtype *stati
     }
 }
 
-/* Moves the running statistics towards the mean of those of the first `samples`, with unbiased variances. */
+/* Updates the running statistics with the average over the first `samples`. Their variances are unbiased. */
 __kernel void track_moments(__global const dtype *statistics, __global dtype *running_mean,
                             __global dtype *running_var, const dtype momentum, const int samples SIZES) {
     FOR_EACH(at, CHANNELS) {
@@ -51,7 +51,7 @@ __kernel void track_moments(__global const dtype *statistics, __global dtype *ru
     }
 }
 
-/* The running statistics in the place of each sample's. */
+/* Fills each sample's statistics from the running statistics. */
 __kernel void recall_sample_moments(__global const dtype *running_mean, __global const dtype *running_var,
                                     __global dtype *statistics SIZES) {
     FOR_EACH(item, SAMPLES * CHANNELS) {
@@ -91,7 +91,7 @@ __kernel void normalise_groups(__global const dtype *input, __global const dtype
     }
 }
 
-/* Each part's share of the gradients of the shift and of the scale. */
+/* Writes each part's share of the gradients of the shift and of the scale. */
 __kernel void sample_part_gradients(__global const dtype *input, __global const dtype *statistics,
                                     __global const dtype *err_output, __global dtype *parts SIZES) {
     FOR_EACH_IN_ROWS(item, at, SAMPLES * PARTS, CHANNELS) {
@@ -108,7 +108,7 @@ __kernel void sample_part_gradients(__global const dtype *input, __global const 
     }
 }
 
-/* Each sample's share. */
+/* Adds the parts up into each sample's share of those two gradients. */
 __kernel void channel_gradients(__global const dtype *parts, __global dtype *sums SIZES) {
     FOR_EACH_IN_ROWS(sample, at, SAMPLES, CHANNELS) {
         vec of_shift = 0, of_scale = 0;
@@ -121,7 +121,8 @@ __kernel void channel_gradients(__global const dtype *parts, __global dtype *sum
     }
 }
 
-/* The line in the standardised input that fits a group's scaled errors best: its offset and its slope.
+/* Fits a straight line to a group's scaled errors, as a function of the standardised input, and writes its
+ * offset and its slope. The input's gradient is what that line leaves over.
  * Both are 0 where the statistics were not measured, and so do not depend on the input. */
 __kernel void group_slopes(__global const dtype *sums, __global const dtype *weights,
                            __global dtype *slopes, const int is_measured SIZES) {

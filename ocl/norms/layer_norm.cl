@@ -1,4 +1,4 @@
-/* Layer normalisation, or unless CENTRES that by the root mean square, forward and backward.
+/* Layer normalisation, forward and backward. If CENTRES is 0, it is RMS normalisation.
  *
  * Layout: rows of LENGTH values, which are the lines of lines.cl. `statistics` has each one's mean and
  * 1 / deviation.
@@ -29,7 +29,7 @@ __kernel void normalise_rows(__global const dtype *input, __global const dtype *
     }
 }
 
-/* Only the first `valid` rows count for the parameters. `parts` or `err_input` may be null. */
+/* Only the first `valid` rows count for the parameters' gradients. `parts` or `err_input` may be null. */
 __kernel void row_gradients(__global const dtype *input, __global const dtype *statistics,
                             __global const dtype *weights, __global const dtype *err_output,
                             __global dtype *err_input, __global dtype *parts, const int valid,

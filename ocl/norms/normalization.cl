@@ -8,7 +8,7 @@
  */
 #include "vector_math.cl"
 
-/* The vector at `at`, with `outside` in lanes beyond either end of the array. */
+/* Loads the vector at `at`, with `outside` in lanes beyond either end of the array. */
 INLINE vec load_padded(__global const dtype *values, const int at, const int length, const dtype outside) {
     if (at >= 0 && at <= length - WIDTH) return LOAD(values + at);
     union {

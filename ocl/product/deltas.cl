@@ -1,10 +1,11 @@
 /* The gradient before a layer's fused activation, and its column sums, which are the bias's gradient.
  *
  * Layout: all arrays are (rows, channels); `sums` is (parts, channels). Rows from `valid_rows` on belong
- * to no sample and give zero. `deltas` is null where `errors` can be used as it is, `sums` without a bias.
+ * to no sample and give zero. `deltas` is null if `errors` can serve as it is.
+ * `sums` is null if there is no bias.
  * Split: an item is one vector of channels over one part of the rows.
- * Speed: a single pass over memory serves both results; a part is small enough to stay in cache, and
- * arrives there while the one before it is at work.
+ * Speed: a single pass over memory serves both results; a part is small enough to stay in cache, and is
+ * prefetched while the one before it is summed.
  */
 #include "activation.cl"
 
@@ -14,7 +15,7 @@ __kernel void layer_deltas(__global const dtype *restrict errors, __global const
     const int vectors = channels / WIDTH;
     FOR_EACH(item, CEIL_DIV(rows, part_rows) * vectors) {
         const int part = item / vectors, end = MIN(rows, (part + 1) * part_rows);
-        /* The items of a part fetch the next part between them, in memory order. */
+        /* The items of a part together prefetch the next part, in memory order. */
         size_t ahead = (size_t)end * channels + item % vectors * part_rows * WIDTH;
         FOR_OWN_VECTORS(channel, item % vectors, channels) {
             vec sum = 0;

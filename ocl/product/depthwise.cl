@@ -1,8 +1,8 @@
 /* Depthwise convolution, where each channel has one filter of its own, in all three passes.
  *
  * Layout: images are NHWC and filters are (taps, channels), so every load runs along the channels.
- * Split: an item is one vector of channels, of RUN pixels of a line; for the filters' gradient, of RUN
- * taps of a filter row over one part of the output lines. sum_parts.cl adds the parts.
+ * Split: an item is one vector of channels for RUN pixels of a line. In the filters' gradient it is one for
+ * RUN taps of a filter row, summed over one part of the output lines; sum_parts.cl adds the parts.
  * Speed: with nothing to sum over channels a matrix product would fill one lane; here all lanes work.
  * A run's sums stay in registers and do not wait for each other, and a stride's phases are known when
  * compiling.
@@ -27,7 +27,7 @@
 #define UNROLL_TAPS
 #endif
 
-/* Along one axis, the cell that the result's cell `first + i` reads for a tap; negative for none. */
+/* Returns the cell along one axis that the result's cell `first + i` reads for a tap, or a negative number. */
 INLINE int cell_read(const int transposed, const uint first, const int i, const int reach, const int slide) {
     if (!transposed) return (first + i) * slide + reach;
     const int distance = first % slide + i - reach;

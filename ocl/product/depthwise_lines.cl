@@ -1,13 +1,15 @@
 /* Depthwise convolution on a CPU, line by line: forward, and all gradients in one pass.
  *
- * Holes, which znicz/_convolution/depthwise_lines.py fills from formulas: PARAMETERS and ARGUMENTS list their
- * operands. At `place` and `channel`, STAGE computes `staged`, which is the input or backward the errors;
- * IMAGE computes `images[i]` and the `factors[i]` of a tally. FETCH_STAGE and FETCH_IMAGE ask for their
- * memory at `at`.
+ * znicz/compute/product/depthwise.py defines some macros from formulas, so that a neighbouring layer's work
+ * can be fused in. PARAMETERS and ARGUMENTS list the formulas' operands. At `place` and `channel`, STAGE
+ * computes `staged`: the input in the forward pass, and the errors in the backward pass. IMAGE computes
+ * `images[i]` and `factors[i]`. FETCH_STAGE and FETCH_IMAGE prefetch the operands at `at`.
+ * A "tally" is the sums, for each channel, of the result times each of TALLIES factors. The gradient unit of
+ * the layer before needs them.
  * Layout: images are NHWC, and filters are (vectors, taps, WIDTH). In `room`, each vector of channels has a
  * ring of the last lines that were staged, RING_LENGTH long with their padding of zeros, and then SUMS sums.
  * Split: an item is one of BANDS bands of channels, over one part of the lines, so sums have a fixed order.
- * Speed: each value is read from memory once, and the next line arrives while this one is at work. A run of
+ * Speed: each value is read from memory once, and the next line is prefetched meanwhile. A run of
  * RUN pixels loads each value of the ring once for all taps of a row, checks no bounds, and stays in
  * registers.
  */
@@ -24,7 +26,7 @@
 #define SUMS_IN(ring) ((ring) + RING_LINES * RING_LENGTH)
 #define RING_LINE(ring, y) ((ring) + (uint)(y) % RING_LINES * RING_LENGTH)
 
-/* The vectors of one band. The last owns the vector that steps back. */
+/* The vectors of one band. The last band also has the overlapping vector at the end of the channels. */
 typedef struct {
     int first, count;
 } Band;
@@ -35,7 +37,7 @@ INLINE Band band_of(const int index, const int bands, const int channels) {
     return band;
 }
 
-/* The vectors of a band fetch a line of `length` pixels between them: in memory order, if they are all. */
+/* The vectors of a band together prefetch a line of `length` pixels, in memory order if there is one band. */
 #define IS_WHOLE (BANDS == 1)
 #define AHEAD_STEP (IS_WHOLE ? WIDTH : CHANNELS)
 #define AHEAD(line, length) ((size_t)(line) * (length) * CHANNELS + (IS_WHOLE ? channel * (length) : channel))
@@ -112,17 +114,17 @@ HOT_KERNEL(depthwise_lines) {
 
 #else
 
-/* The running sums: one for each tap, that of the errors, and at most two of a tally. */
+/* There is a running sum for each tap, one for the bias, and at most two for a tally. */
 #define OF_BIAS TAPS
 #define OF_TALLY (TAPS + 1)
-/* Each cell `x` of a ring's line, with each pixel `i` of a run that meets it at the tap `kx`. */
+/* Loops over each cell `x` of a ring's line, with each pixel `i` of a run that meets it at the tap `kx`. */
 #define REACH(i, kx) ((i) + LEFT - (kx) + PADDING * SLIDE_X)
 #define EACH_MEETING(x, i, kx) \
     EACH(x, REACH(RUN - 1, 0) / SLIDE_X + 1) EACH(kx, KX) EACH(i, RUN) if (REACH(i, kx) == x * SLIDE_X)
 
 /* Any result may be null. `of_filters` is (parts, taps, CHANNELS), `of_bias` (parts, CHANNELS), and `tally`
- * (parts, TALLIES, CHANNELS). With a tally, `result` gets its first factor too. Both gradients pair a
- * pixel of the input with the same errors. */
+ * (parts, TALLIES, CHANNELS). With a tally, `result` is multiplied by the first factor. One pass serves both
+ * gradients, because both pair a pixel of the input with the same errors. */
 #define depthwise_lines_back_PARAMETERS                                                           \
     PARAMETERS, READ filters, WRITTEN result, WRITTEN of_filters, WRITTEN of_bias, WRITTEN tally, \
     const int samples, __local vec *restrict room

@@ -2,15 +2,16 @@
  *
  * Layout: see product_packing.cl.
  * Split: one work-item per core runs one task. A job is a tile of B by any number of rows, BAND at a time.
- * Speed: see register_block.cl. While a band is multiplied, the next one's A and C arrive in the cache, and
+ * Speed: see register_block.cl. While a band is multiplied, the next band's A and C are prefetched, and
  * a share of the next tile. Bias and activation are applied while the block is in registers.
  */
 #include "cpu_only.cl"
 #include "product_fetching.cl"
 
-#define TURN 16 /* the steps between two fetches */
+#define TURN 16 /* the steps between two prefetches */
 
-/* For DEFINE_MULTIPLY. Rows past the end repeat the last one in the table, and store its values again. */
+/* These macros serve DEFINE_MULTIPLY.
+ * Rows past the end repeat the last one in the table, and store its values again. */
 #define EACH_VECTOR(j) UNROLL for (int j = 0; j < vectors; j++)
 #define EACH_SUM EACH_ROW(i) EACH_VECTOR(j)
 #define IN_BAND(i) \

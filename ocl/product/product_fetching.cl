@@ -1,4 +1,5 @@
-/* What product_cpu.cl will need soon, as a list of stretches of memory that is fetched bit by bit.
+/* Prefetching for product_cpu.cl. `Wishes` is a queue of the stretches of memory that it will need soon,
+ * and its inner loop prefetches a little of that queue at a time.
  *
  * A core waits for only a dozen cache lines at once, so a burst of requests stalls it as loads would.
  * Spread evenly through the inner loop, they arrive while it multiplies.
@@ -50,13 +51,14 @@ APART void wish_for_places(Wishes *wishes, const size_t address, const long size
     *wishes = own;
 }
 
-/* `length` values from `start` on, and the same at the offsets in one field of `count` entries of `table`. */
+/* WISH_FOR queues `length` values from `start` on. WISH_FOR_EACH does so at `count` offsets from `start`,
+ * which are one `field` of the entries of `table`. */
 #define WISH_FOR(start, length) wish_for_bytes(wishes, (size_t)(start), (length) * sizeof *(start))
 #define WISH_FOR_EACH(start, table, field, count, length)                                            \
     wish_for_places(wishes, (size_t)(start), sizeof *(start), (__global const int *)(table) + field, \
                     count, length)
 
-/* What the band that starts at `row` reads of A, and its part of C. */
+/* Queues what the band that starts at `row` reads of A, and its part of C. */
 APART void wish_for_band(Wishes *wishes, JOB, const int row) {
     __global const operand *a = p->a + job->a_base;
     const int count = MIN(BAND, job->end_row - row);
@@ -74,7 +76,8 @@ APART void wish_for_band(Wishes *wishes, JOB, const int row) {
         WISH_FOR_EACH(p->addend + job->c_base + first, p->rows + row, 1, count, columns);
 }
 
-/* Some of `shares` parts of the job's tile, and of its small A unless the job before has the same. */
+/* Queues the parts `share` to `end`, out of `shares`, of the job's tile. It does the same for a small A,
+ * unless the job before has that A too. */
 APART void wish_for_tile(Wishes *wishes, JOB, const long share, const long end, const long shares) {
     const int first = p->edges[job->first_panel], columns = p->edges[job->end_panel] - first;
     const int step = DEPTH * share / shares, steps = DEPTH * end / shares - step;

@@ -54,7 +54,7 @@ typedef JOIN(dtype, 4) dtype4;
     EACH(i, LOADS(X)) if (X##_LINES % (WIDE(X) * LINES_IN_LOAD(X)) == 0 || OWN_LINE(X, i) < X##_LINES) \
         stash(&slice[OWN_STEP(X)][OWN_LINE(X, i)], X##_is_real ? X##_held[i] : (dtype4)0, X##_WIDTH,    \
               X##_BY_STEPS ? X##_LINES + PADDING : 1)
-/* It spreads a transposing store over the banks, and keeps rows aligned. */
+/* The padding of a slice's rows spreads a transposing store over the banks, and keeps the rows aligned. */
 #define PADDING 4
 
 INLINE void stash(__local dtype *to, const dtype4 value, const int width, const int stride) {
@@ -86,7 +86,7 @@ INLINE void take_runs(dtype *to, __local const dtype *step, const int count, con
 #define SUMS_AT(i, j) block[i][j]
 #endif
 
-/* After the last job it stays on that one's end, where no step is real. */
+/* Moves on to the next slice. After the last job it stays past that job's end, where all steps give 0. */
 #define NEXT_SLICE                                               \
     step += DEPTH;                                               \
     if (step >= end && job < last_job) {                         \

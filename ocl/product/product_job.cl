@@ -4,14 +4,15 @@
  *
  * The two tables of offsets are the whole geometry. A row sums only over the runs of steps that fall inside
  * the image, so the inner loop has no bounds check and no division, and padding costs no arithmetic.
- * `addend` is null, or lies as C does and joins the sum.
- * The host cuts the product into jobs, and a task is a run of jobs. _convolution/product_*.py write them.
+ * `addend` is null, or has the layout of C and is added before the activation.
+ * The host cuts the product into jobs, and `tasks` bounds the jobs of each core or work-group.
+ * The modules product_cpu.py and product_gpu.py of znicz/compute/product write these tables.
  */
 #include "activation.cl"
 #include "operand.cl"
 
-/* Told that nothing writes the factors, a GPU's compiler moves their loads before a barrier,
- * which waits for them. */
+/* The factors are not `restrict` on a GPU. Its compiler would move their loads before a barrier,
+ * which would then wait for them. */
 #if GPU_PROFILE
 #define FACTOR __global const operand *
 #else

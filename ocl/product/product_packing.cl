@@ -1,4 +1,4 @@
-/* The jobs of product_cpu.cl, and how a core packs their operands into its own room.
+/* The jobs of product_cpu.cl, and how a core packs their operands into the workspace `room`.
  *
  * Layout: a tile of B is a chunk of steps by some panels. It is packed panel by panel, each as (steps,
  * its vectors). A band of A may be packed just before the tile, each block's rows as (steps, SLOT).
@@ -44,7 +44,7 @@ typedef struct {
 #define PANEL_AT(panel) (p->room + job->tile_at + (p->edges[panel] - p->edges[job->first_panel]) * DEPTH)
 #define EACH_PANEL(panel) NO_UNROLL for (int panel = job->first_panel; panel < job->end_panel; panel++)
 
-/* For a B whose columns are adjacent. */
+/* Packs the job's tile of a B whose columns are adjacent. */
 APART void copy_tile(JOB) {
     __global const operand *b = p->b + job->b_base;
     __global const int2 *steps = OWN_STEPS;
@@ -60,7 +60,8 @@ APART void copy_tile(JOB) {
     }
 }
 
-/* For a B whose steps are adjacent. Squares go through registers, but where the steps of a sum jump. */
+/* Packs the job's tile of a B whose steps are adjacent. It transposes squares in registers, and copies
+ * single values where the steps of a sum jump. */
 APART void transpose_tile(JOB) {
     const long stride = p->column_stride;
     EACH_PANEL(panel) {
@@ -86,7 +87,7 @@ APART void transpose_tile(JOB) {
     }
 }
 
-/* The rows of a block are copied as one slot, which steps back at the end of all rows. */
+/* A register block's rows are copied as one slot of 8. The last slot starts early, to end with the rows. */
 #define SLOT 8
 #define SLOT_START(row) MIN(row, p->packed_rows - SLOT)
 #define SLOTS_APART (DEPTH * SLOT + 16)
@@ -99,7 +100,7 @@ typedef struct {
 } slot;
 #endif
 
-/* For `count` adjacent rows of A, which are never halves. */
+/* Packs `count` adjacent rows of A. An A of halves is never packed. */
 APART void pack_band(JOB, const int row, const int count) {
     __global const dtype *first = (__global const dtype *)p->a + job->a_base + p->rows[0].x;
     __global const int2 *step = OWN_STEPS, *const end = step + DEPTH;

@@ -10,7 +10,7 @@
 #define EACH_ROW(i) UNROLL for (int i = 0; i < ROWS; i++)
 #define EACH_COLUMN(j) UNROLL for (int j = 0; j < COLUMNS; j++)
 
-/* Where vector j of the panel from column `first` to `end` starts. Vectors past the end step back. */
+/* Where vector j of the panel from column `first` to `end` starts. One that would pass the end starts early. */
 #define COLUMN_START(j, first, end) MIN((first) + (j) * WIDTH, (end) - WIDTH)
 
 /* block[i][j] += a[i][a_at] * (the vector at b[j] + b_at) */

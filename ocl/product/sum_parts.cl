@@ -1,7 +1,7 @@
-/* Adds up the parts of a split sum, always in the same order, so that results repeat to the bit, and ends it
- * as product_job.cl would. `bias` and `addend` may be null.
+/* Adds up the parts of a split sum, always in the same order, so that results repeat to the bit.
+ * It then adds `bias` and `addend`, which may be null, and applies the activation, as product_job.cl would.
  *
- * Layout: `parts` is (count, size), in rows of `columns`. If it `transposes`, so is the sum stored.
+ * Layout: `parts` is (count, size), in rows of `columns`. With `transposes`, the sum is stored transposed.
  * Split: an item is one vector of the sum, whose parts a team shares. Speed: one pass, with reads along memory.
  */
 #include "activation.cl"

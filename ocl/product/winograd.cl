@@ -17,7 +17,7 @@
 #define INPUT_PLANE PLANE(CHUNK * DEPTH)
 #define FILTER_PLANE PLANE(DEPTH * PANEL)
 
-/* `origins` has the first tap of each vector of filters. The strides lead on, backwards to flip. */
+/* `origins` has the offset of the first tap of each vector of filters. A negative `tap_stride` flips them. */
 #define LAYOUT \
     __global const int *restrict origins, const int panels, const int tap_stride, const int channel_stride
 #define PASS_LAYOUT origins, panels, tap_stride, channel_stride

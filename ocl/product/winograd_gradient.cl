@@ -15,7 +15,7 @@
 #define ERROR_PLANE PLANE(CHUNK * BAND + ROWS)
 #define SUM_PLANE PLANE(CEIL_DIV(BAND, ROWS) * ROWS * PANEL)
 
-/* A task reads only `wanted` values of each pixel, so it fetches no others. */
+/* Prefetches only the `wanted` values of each pixel, since a task reads no others. */
 INLINE void look_ahead_in_pixels(Lookahead *ahead, const int pixel, const int wanted) {
     if (pixel <= wanted)
         look_ahead(ahead);

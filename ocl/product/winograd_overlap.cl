@@ -25,7 +25,7 @@ INLINE void add_tiles(__global const dtype *restrict products, __global dtype *r
         const Tile tile = tile_at(first_tile + t PASS_SIZES);
         for (int j = 0; j < VECTORS(end - first); j++) {
             const int channel = COLUMN_START(j, first, end);
-            /* The vector that steps back must not add again what the one before it has. */
+            /* The last vector may overlap the one before it, and must not add those lanes again. */
             const mask is_new = TO_MASK(channel + LANES >= first + j * WIDTH);
             __global dtype *to = images + channel;
             TRANSFORM_SQUARE(POINTS, POINTS, collect_input(in, out),

@@ -34,14 +34,14 @@ INLINE Tile tile_at(const int index SIZES) {
 #define IN_OUTPUT(tile) (tile.y + row < OUT_HEIGHT && tile.x + column < OUT_LENGTH)
 #define OUTPUT_AT(tile) (((tile.image * OUT_HEIGHT + tile.y + row) * OUT_LENGTH + tile.x + column) * FILTERS)
 
-/* The transforms wait for memory and the products do not, so the products fetch ahead for them, a few
+/* The transforms wait for memory and the products do not, so the products prefetch for them, a few
  * cache lines at each of `turns` register blocks. */
 typedef struct {
     __global const dtype *next;
     int lines_each;
 } Lookahead;
 
-/* The rows of `images` that the tiles from `first` to `end` reach into. */
+/* Plans the prefetch of the rows of `images` that the tiles from `first` to `end` reach into. */
 INLINE Lookahead rows_under(__global const dtype *images, const int height, const int row, const int above,
                             const int reach, const int first, const int end, const int turns SIZES) {
     const Tile top = tile_at(first PASS_SIZES), bottom = tile_at(MAX(first, end - 1) PASS_SIZES);
@@ -75,7 +75,7 @@ INLINE void spread_tiles(__global const dtype *restrict images, __global dtype *
     }
 }
 
-/* The same for tiles of the output's errors, into planes that lie `plane` values apart. */
+/* Transforms tiles of the output's errors into planes that lie `plane` values apart. */
 INLINE void spread_errors(__global const dtype *restrict errors, __global dtype *restrict planes,
                           const int line, const int plane, const int first_tile, const int count,
                           const int filters SIZES) {

@@ -55,7 +55,7 @@ INLINE void collect_input(const vec *in, vec *out) {
     }
 }
 
-/* The values, at all points, of the polynomial with `count` coefficients. */
+/* Evaluates the polynomial with `count` coefficients at all points. */
 INLINE void evaluate(const vec *in, const int count, vec *out) {
     const dtype powers[PAIRS][POINTS] = POWERS;
     out[0] = in[0];
