@@ -21,19 +21,19 @@ from veles_lite.engine.finding import first
 from veles_lite.error import BadFormatError, MissingExtraError, UserError
 from veles_lite.export import ExportError, export_onnx
 from veles_lite.loader import Loader, Operation
+from veles_lite.net.registry import is_built_in_type
 from veles_lite.runs import Run
 from veles_lite.runs.workflow_file import bundled_workflows
 from veles_lite.snapshots import save_snapshot
-from veles_lite.support.origin import is_built_in
 from veles_lite.znicz.activation import ForwardRELU
-from veles_lite.znicz.layer_types import forward_class, layer_types
+from veles_lite.znicz.layer_types import layer_types
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 HEAD = {"type": "softmax"}
 CONV = {"type": "conv", "name": "conv", "n_kernels": 4, "kx": 3, "ky": 2}
 #: Clipped at both edges of the 7x9 samples.
 WINDOW = {"kx": 4, "ky": 2, "sliding": 2}
-BUILT_IN = [name for name in layer_types() if is_built_in(forward_class(name))]
+BUILT_IN = [name for name in layer_types() if is_built_in_type(name)]
 
 
 def exported(model, path):

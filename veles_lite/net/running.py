@@ -86,7 +86,8 @@ class Executable:
         self.plan: Plan | None = None
         #: For each layer that keeps a copy of some of its state, the names of the Arrays that it does share.
         self.copying_layers: dict[str, list[str]] = {}
-        self._rows = self.mode.batch_size
+        #: The number of samples in the last batch.
+        self._rows = 0
         self._forward_pass = ForwardPass()
         self._has_activations = False
 

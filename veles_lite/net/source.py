@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,11 @@ from veles_lite.support.spelling import nearest_hint
 
 if TYPE_CHECKING:
     from veles_lite.net.net import Net
+
+#: An array of this many values takes longer to convert than a thread takes to start.
+_LARGE_ARRAY = 1 << 18
+#: Conversions are bound by the speed of memory, so further threads would gain little.
+_CONVERTING_THREADS = 2
 
 
 class Arrangement(NamedTuple):
@@ -105,17 +111,20 @@ class Source:
         """Return a copy with other `fields`."""
         return dataclasses.replace(self, **fields)
 
-    def arrangement_of(self, key: str, array: np.ndarray) -> Arrangement | None:
-        """Return the arrangement of our array `key`, or None if the source's state dict lacks it."""
-        return self.arrays[key] if key in self.arrays else Arrangement.alike(key, array.shape)
+    def arrangements_of(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Arrangement]:
+        """Return the arrangement of each of the net's `arrays` that the source's state dict has."""
+        found = {key: self.arrays.get(key, Arrangement.alike(key, x.shape)) for key, x in arrays.items()}
+        return {key: theirs for key, theirs in found.items() if theirs is not None}
 
     def named(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Return copies of the net's `arrays` in the names and layouts of the source."""
+        arrangements = self.arrangements_of(arrays)
+        converted = _convert_each(lambda key: arrangements[key].to_theirs(arrays[key]), arrangements)
         named: dict[str, np.ndarray] = {}
-        for key, array in arrays.items():
-            if (theirs := self.arrangement_of(key, array)) is not None:
-                whole = theirs.to_theirs(array)
-                named[theirs.name] = named.get(theirs.name, 0) + whole if theirs.blocks else whole
+        for key, theirs in arrangements.items():
+            # Layers that each have some blocks of one tensor add up to that tensor.
+            is_further_part = theirs.blocks and theirs.name in named
+            named[theirs.name] = named[theirs.name] + converted[key] if is_further_part else converted[key]
         return named
 
 
@@ -138,7 +147,7 @@ def state_dict(net: Net) -> dict[str, np.ndarray]:
 def with_state_dict(net: Net, given: Mapping[str, Any]) -> Net:
     """Return `net` with copies of the values in `given`, which has the keys and shapes of its state dict."""
     source, own = net.source, _arrays_of(net)
-    arrangements = {key: theirs for key in own if (theirs := source.arrangement_of(key, own[key]))}
+    arrangements = source.arrangements_of(own)
     shapes = {theirs.name: theirs.shape for theirs in arrangements.values()}
     shapes |= {name: array.shape for name, array in source.others.items()}
     shapes |= {alias: shapes[name] for alias, name in source.aliases.items() if name in shapes}
@@ -150,15 +159,15 @@ def with_state_dict(net: Net, given: Mapping[str, Any]) -> Net:
                 f"{name!r} went into the net's constants, so it cannot change. Import the model again."
             )
 
-    def loaded(key: str, old: Any) -> Any:
-        if (theirs := arrangements.get(key)) is None:
-            return old
-        ours = theirs.to_ours(state[theirs.name], old.shape)
+    def to_ours(key: str) -> np.ndarray:
+        values = state[arrangements[key].name]
+        ours = arrangements[key].to_ours(values, own[key].shape)
         # Reordering the values has usually copied them already.
-        return ours.astype(old.dtype, order="C", copy=np.may_share_memory(ours, state[theirs.name]))
+        return ours.astype(own[key].dtype, order="C", copy=np.may_share_memory(ours, values))
 
+    loaded = _convert_each(to_ours, arrangements)
     nodes = [
-        node.changed(state={name: loaded(f"{node.name}/{name}", old) for name, old in node.state.items()})
+        node.changed(state={name: loaded.get(f"{node.name}/{name}", old) for name, old in node.state.items()})
         for node in net.nodes
         if node.state
     ]
@@ -188,6 +197,17 @@ def carried(old: Net, new: Net) -> Source:
     known = tuple(each for each in source.signature.outputs if each.layer in sized and each.layer in new)
     signature = Signature(source.signature.inputs, known)
     return source.changed(inputs=inputs, outputs=outputs, arrays=arrays, signature=signature)
+
+
+def _convert_each(
+    convert: Callable[[str], np.ndarray], arrangements: Mapping[str, Arrangement]
+) -> dict[str, np.ndarray]:
+    """Return `convert` of each key. Large arrays are converted in parallel, since NumPy releases the GIL."""
+    converted = {key: convert(key) for key, theirs in arrangements.items() if theirs.size < _LARGE_ARRAY}
+    if large := [key for key in arrangements if key not in converted]:
+        with ThreadPoolExecutor(_CONVERTING_THREADS) as pool:
+            converted.update(zip(large, pool.map(convert, large), strict=True))
+    return converted
 
 
 def _arrays_of(net: Net) -> dict[str, np.ndarray]:
