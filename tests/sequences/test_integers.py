@@ -8,6 +8,7 @@ from veles_lite import import_model, load_model, save_model
 from veles_lite.error import UserError
 from veles_lite.net import Net
 from veles_lite.net.integers import integer_inputs
+from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 #: The first whole number that float32 lacks.
 ODD = 2**24 + 1
@@ -102,3 +103,26 @@ def test_a_saved_net_takes_integers_again(tmp_path, device):
     x = np.arange(6)[None]
     assert import_model(path).inputs["input"].dtype == np.int32
     assert load_model(path, device=device).predict(x).ravel().tolist() == x.ravel().tolist()
+
+
+@pytest.mark.parametrize("highest", [8, ODD])
+def test_a_loader_gives_integers(device, highest):
+    x = [[highest, 2, 3][: 1 + n % 3] for n in range(6)]
+    table = embedding(highest + 1, weights_filling="constant", frozen=True)
+    workflow = StandardWorkflow(
+        layers=[table, {"type": "global_max_pooling"}, {"type": "softmax"}],
+        loader_name="arrays",
+        loader_config={
+            "arrays": {"x_train": x, "y_train": np.arange(6) % 2},
+            "layout": "NT",
+            "minibatch_size": 6,
+            "validation_ratio": 0,
+        },
+        decision_config={"max_epochs": 1},
+    )
+    workflow.initialize(device=device)
+    workflow.run()
+    batch, order = workflow.loader.minibatch_data, workflow.loader.minibatch_indices.mem
+    assert batch.dtype == np.int32 and batch.lengths.values.tolist() == [len(x[n]) for n in order]
+    assert batch.mem.tolist() == [[*x[n], 0, 0][:3] for n in order]
+    assert np.isfinite(load_model(workflow, device=device).predict(x[:2])).all()

@@ -35,7 +35,7 @@ def with_integer_inputs(net: Net) -> Net:
 
 def _integer_values(net: Net) -> set[str]:
     """Return the names of the values that end in an index, and that nothing needs as floats."""
-    as_indices, as_floats = set(), set(net.outputs)
+    as_indices, as_floats = set[str](), set(net.outputs)
     for node in reversed(net.nodes):
         use = traits_of(node.unit_class).integer_input
         if use == "indices" or (use == "moved" and node.name in as_indices - as_floats):

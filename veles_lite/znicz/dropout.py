@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -164,12 +164,14 @@ class DropoutBackward(GradientDescentBase, _Masking):
 
     MAPPING = ("dropout", "channel_dropout", "drop_path")
     TRAITS = inherited_traits(static=True)
-    FORWARD_ATTRS = ("training",)
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
         self.training: Any = True
         self.demand("mask")
+
+    def link_forward(self, forward: Forward) -> Self:
+        return super().link_forward(forward).link_attrs(forward, "training")
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from veles_lite.error import BadFormatError
@@ -37,7 +35,7 @@ class Embedding(Forward):
     )
 
     n_tokens: int = setting(REQUIRED, "The number of rows in the table.", integer(1, _MOST_TOKENS))
-    output_sample_shape: Any = setting(REQUIRED, "The number of values in each row.")
+    output_sample_shape: int | tuple[int, ...] = setting(REQUIRED, "The number of values in each row.")
     padding_index: int | None = setting(
         None, "The token whose row starts as zeros and does not learn.", integer(0)
     )

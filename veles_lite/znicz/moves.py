@@ -40,6 +40,10 @@ __all__ = [
 #: In ONNX's Slice, any end this far back means "through the first value".
 _BEFORE_THE_START = -(2**31)
 
+#: A setting's one number for all axes, or its number for each.
+PerAxis = int | tuple[int, ...]
+_Bounds = int | tuple[int | None, ...] | None
+
 
 def per_axis(check: Check) -> Check:
     """Return the check of a setting that takes one value for all axes, or a sequence with one for each."""
@@ -87,7 +91,8 @@ class Reshape(Forward):
             return x.channels_last(shape), {}
         return Value.of_samples(shape, x.dtype, self.layout).with_batch(x.shape[0]), {}
 
-    def allocate_output(self, value: Value) -> Array:
+    def allocate_output(self, value: Value | None = None) -> Array:
+        value = value or self.shapes_for(Value.of(self.input))[0]
         self._viewed_: Array = self.input
         self.output = self.input.view(value.shape)
         self.output.axes = value.axes
@@ -295,10 +300,12 @@ class Slice(_Part):
 
     MAPPING = "slice"
 
-    axes: Any = setting(REQUIRED, "The axis or axes to slice.", per_axis(integer()))
-    starts: Any = setting(None, "The first index on each axis; a negative one counts from the end.", _BOUNDS)
-    stops: Any = setting(None, "The index on each axis before which the slice ends.", _BOUNDS)
-    steps: Any = setting(None, "The step on each axis; a negative one goes backwards.", _BOUNDS)
+    axes: PerAxis = setting(REQUIRED, "The axis or axes to slice.", per_axis(integer()))
+    starts: _Bounds = setting(
+        None, "The first index on each axis; a negative one counts from the end.", _BOUNDS
+    )
+    stops: _Bounds = setting(None, "The index on each axis before which the slice ends.", _BOUNDS)
+    steps: _Bounds = setting(None, "The step on each axis; a negative one goes backwards.", _BOUNDS)
 
     def over_padding(self) -> Padding | None:
         x = Value.of(self.input)
@@ -326,7 +333,7 @@ class Split(_Part):
 
     MAPPING = "split"
 
-    parts: Any = setting(
+    parts: PerAxis = setting(
         REQUIRED, "The number of equal parts, or a list with the size of each.", per_axis(integer())
     )
     part: int = setting(REQUIRED, "The part to give, counted from 0.", integer())
@@ -386,7 +393,7 @@ class Pad(Mover):
     pads: Any = setting(
         REQUIRED, "One margin for all sides, a pair (before, after), or a pair for each axis."
     )
-    axes: Any = setting(
+    axes: PerAxis | None = setting(
         None, "The axes to pad; by default all but the batch and the channels.", per_axis(integer())
     )
     mode: str = setting(
@@ -456,8 +463,8 @@ class Expand(Mover):
 
     MAPPING = "expand"
 
-    size: Any = setting(REQUIRED, "The new size of each axis.", per_axis(integer()))
-    axes: Any = setting(
+    size: PerAxis = setting(REQUIRED, "The new size of each axis.", per_axis(integer()))
+    axes: PerAxis | None = setting(
         None, "The axes to repeat; by default all but the batch and the channels.", per_axis(integer())
     )
 

@@ -133,11 +133,13 @@ class Pooling(PoolingBase, Forward):
 
     kx: int = setting(REQUIRED, "The width of a window.", _ONE_SIZE)
     ky: int = setting(REQUIRED, "The height of a window.", _ONE_SIZE)
-    sliding: Any = setting(
+    sliding: int | tuple[int, ...] | None = setting(
         None, "The stride as (x, y); by default the windows lie side by side.", integers(2, least=1)
     )
-    padding: Any = setting(0, "The padding as (left, top, right, bottom).", integers(4, least=0))
-    dilation: Any = setting(1, "The distance between a window's cells, as (x, y).", integers(2, least=1))
+    padding: tuple[int, ...] = setting(0, "The padding as (left, top, right, bottom).", integers(4, least=0))
+    dilation: int | tuple[int, ...] = setting(
+        1, "The distance between a window's cells, as (x, y).", integers(2, least=1)
+    )
     ceil_mode: bool | None = setting(
         None, "Whether the output's size is rounded up; by default it is if there is no padding.", boolean
     )
@@ -153,7 +155,7 @@ class Pooling(PoolingBase, Forward):
     def allocate_arrays(self, shapes: Shapes) -> None:
         self.windows_ = self.windows_for(Value.of(self.input))
 
-    def _window_size(self) -> Any:
+    def _window_size(self) -> int | tuple[int, ...]:
         return self.kx, self.ky
 
     def _images(self) -> np.ndarray:
@@ -296,9 +298,11 @@ class _OverTime(Pooling):
 
     kx: int = setting(REQUIRED, "The number of steps in a window.", _ONE_SIZE)
     ky = fixed(1, "its window is 'kx' steps")
-    sliding: Any = setting(None, "The stride; by default the windows lie side by side.", _ONE_SIZE)
-    padding: Any = setting(0, "The padding as (before, after).", integers(2, least=0))
-    dilation: Any = setting(1, "The distance between a window's steps.", _ONE_SIZE)
+    sliding: int | tuple[int, ...] | None = setting(
+        None, "The stride; by default the windows lie side by side.", _ONE_SIZE
+    )
+    padding: tuple[int, ...] = setting(0, "The padding as (before, after).", integers(2, least=0))
+    dilation: int | tuple[int, ...] = setting(1, "The distance between a window's steps.", _ONE_SIZE)
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -320,7 +324,7 @@ class _OverTime(Pooling):
             )
         return Windows(batch, time, Axis.side_by_side(1, 1), channels)
 
-    def _window_size(self) -> Any:
+    def _window_size(self) -> int | tuple[int, ...]:
         return self.kx
 
     def _axes_of(self, lengths: np.ndarray) -> list[Axis]:
@@ -384,7 +388,9 @@ class SizedPooling(Pooling):
 class _Adaptive(SizedPooling):
     """Of n cells, window i has those from ``floor(i * n / size)`` to below ``ceil((i + 1) * n / size)``."""
 
-    size: Any = setting(REQUIRED, "The size of the output as (height, width).", integers(2, least=1))
+    size: tuple[int, ...] = setting(
+        REQUIRED, "The size of the output as (height, width).", integers(2, least=1)
+    )
 
     def windows_for(self, x: Value) -> Windows:
         batch, height, width, channels = x.as_images(self)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -36,7 +36,7 @@ from veles_lite.znicz.compute.recurrence import (
     Trace,
     parameter_names,
 )
-from veles_lite.znicz.forward_base import last_size
+from veles_lite.znicz.forward_base import Forward, last_size
 from veles_lite.znicz.joins import GDJoin, Join
 
 __all__ = ["GRU", "LSTM", "GDRecurrent", "Recurrent"]
@@ -48,6 +48,7 @@ _IN_PYTORCH = Parameters("weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_
 class _RecurrentUnit(PassRunner):
     """The part that the forward unit and the gradient unit have in common."""
 
+    input: Array
     inputs: Any
     current_batch_size: Any
     directions_: list[Direction]
@@ -102,7 +103,9 @@ class Recurrent(Join, _RecurrentUnit):
     CELL: ClassVar[Cell]
     _FEWEST_INPUTS = 1
 
-    output_sample_shape: Any = setting(DEMANDED, "The number of hidden units in each direction.")
+    output_sample_shape: int | tuple[int, ...] = setting(
+        DEMANDED, "The number of hidden units in each direction."
+    )
     returns: str = setting(
         "last",
         "Whether to give the state after the 'last' step, or after 'all' steps.",
@@ -273,8 +276,10 @@ class GDRecurrent(GDJoin, _RecurrentUnit):
     MAPPING = ("lstm", "gru")
     PARAMETERS = _PARAMETERS
     TRAITS = inherited_traits()
-    FORWARD_ATTRS = ("directions_", "traces_")
     BIASES = tuple(name for name in _PARAMETERS if name.endswith("bias"))
+
+    def link_forward(self, forward: Forward) -> Self:
+        return super().link_forward(forward).link_attrs(forward, "directions_", "traces_")
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.kernels import Kernel
+from veles_lite.memory import Array
 from veles_lite.net.layer import STEPWISE, Padding, Shapes, Traits
 from veles_lite.net.onnx import FLOAT, Builder, Port, natural
 from veles_lite.net.value import Value
@@ -57,7 +58,7 @@ class Reduce(Forward):
     def init_unpickled(self) -> None:
         super().init_unpickled()
         #: What the kernels have saved for the backward pass.
-        self.saved_: tuple[Any, ...] = ()
+        self.saved_: tuple[Array | None, ...] = ()
 
     def check_setting_values(self) -> None:
         super().check_setting_values()
@@ -124,7 +125,7 @@ class GDReduce(GradientAfterKernels):
     TRAITS = Traits(static=True)
 
     reduction: Reduction
-    saved_: tuple[Any, ...]
+    saved_: tuple[Array | None, ...]
 
     def link_forward(self, forward: Forward) -> Self:
         return super().link_forward(forward).link_attrs(forward, "reduction", "saved_")

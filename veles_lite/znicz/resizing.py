@@ -14,7 +14,7 @@ from veles_lite.net.onnx import Builder, Port, natural, planar
 from veles_lite.net.value import Value
 from veles_lite.settings import boolean, integer, number, one_of, optional, setting
 from veles_lite.znicz.compute.moves import Mixing, Table
-from veles_lite.znicz.moves import Mover, per_axis, sample_axes
+from veles_lite.znicz.moves import Mover, PerAxis, per_axis, sample_axes
 
 __all__ = ["Resize"]
 
@@ -52,11 +52,11 @@ class Resize(Mover):
     MAPPING = "resize"
     TRAITS = inherited_traits(integer_input="refused")
 
-    size: Any = setting(None, "The new size of each axis.", per_axis(optional(integer())))
-    scale: Any = setting(
+    size: PerAxis | None = setting(None, "The new size of each axis.", per_axis(optional(integer())))
+    scale: float | tuple[float, ...] | None = setting(
         None, "The factor for each axis.", per_axis(optional(number(0, 2**31, above=True, below=True)))
     )
-    axes: Any = setting(
+    axes: PerAxis | None = setting(
         None, "The axes to resize; by default all but the batch and the channels.", per_axis(integer())
     )
     mode: str = setting("nearest", "The filter, as in PyTorch.", one_of(*NEAREST_MODES, "linear", "cubic"))
@@ -198,7 +198,7 @@ class _Sampling(NamedTuple):
             weights[(centres < 0) | (centres > axis.length - 1)] = 0
         return Table.of_taps(indices.clip(0, axis.length - 1).astype(np.int64), weights, axis.length)
 
-    def _centres(self, axis: _Stretch, real: Any) -> np.ndarray:
+    def _centres(self, axis: _Stretch, real: type[np.floating]) -> np.ndarray:
         """Return the coordinate of each output among the inputs, computed in the type `real`."""
         at, last, scale = np.arange(axis.size, dtype=real), axis.length - 1, real(axis.factor)
         match self.coordinates:
@@ -220,7 +220,7 @@ class _Sampling(NamedTuple):
                 return at
             case "half_pixel_symmetric":
                 offset = axis.length / 2 * (1 - axis.size / (scale * axis.length))
-                return real(offset + (at.astype(np.float64) + 0.5) / scale - 0.5)
+                return (offset + (at.astype(np.float64) + 0.5) / scale - 0.5).astype(real)
         return (at + 0.5) / scale - 0.5
 
     def _taps(self, centres: np.ndarray, axis: _Stretch) -> tuple[np.ndarray, np.ndarray]:

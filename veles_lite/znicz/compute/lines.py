@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from veles_lite.error import ConfigError
 from veles_lite.kernels import Kernel
@@ -39,11 +39,16 @@ class LineProgram:
     """
 
     def __init__(
-        self, unit: Any, source: str, lines: Lines, defines: Mapping[str, Any], **sizes: int
+        self,
+        unit: Forward | GradientDescentBase,
+        source: str,
+        lines: Lines,
+        defines: Mapping[str, int | str],
+        **sizes: int,
     ) -> None:
         device, (_, length, inner) = unit.device, lines
         has_teams = length >= _SHORTEST_FOR_TEAM and device.max_group_size >= _TEAM
-        self.is_along = defines.get("ALONG", inner == 1 and (device.profile == "cpu" or has_teams))
+        self.is_along = bool(defines.get("ALONG", inner == 1 and (device.profile == "cpu" or has_teams)))
         self.team = _TEAM if self.is_along and device.profile == "gpu" else 1
         self.width = device.lanes(unit.input.dtype, length if self.is_along else inner)
         if self.team > 1 and 2 * length < self.width * self.team:  # Most of the team would be idle.

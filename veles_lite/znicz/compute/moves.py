@@ -43,7 +43,10 @@ class Move(Protocol):
         """Write `target` from `source` with NumPy."""
 
     def launcher(self, unit: Any, source_shape: Shape, target_shape: Shape) -> Launch:
-        """Return a function that does the same on the device of `unit`, for Arrays of these shapes."""
+        """Return a function that does the same on a device, for Arrays of these shapes.
+
+        `unit` is any accelerated unit whose ``input`` has the type of the values.
+        """
 
 
 class Copying(NamedTuple):

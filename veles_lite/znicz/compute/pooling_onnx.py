@@ -8,12 +8,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from veles_lite.net.onnx import Builder, Port, natural, planar
 from veles_lite.znicz.compute.windows import Windows, average_divisors
+
+if TYPE_CHECKING:
+    from veles_lite.znicz.depooling import Depooling
+    from veles_lite.znicz.pooling import OffsetPooling, Pooling
 
 
 def _attributes(windows: Windows) -> dict[str, list[int]]:
@@ -49,14 +53,14 @@ def _cells(windows: Windows) -> np.ndarray:
     return table.reshape(-1, len(windows.taps))
 
 
-def _scores(graph: Builder, unit: Any, x: str) -> str:
+def _scores(graph: Builder, unit: OffsetPooling, x: str) -> str:
     """Return the values by which the cells of a window compete."""
     if unit.BY_MAGNITUDE:
         return graph.node("Abs", x)
     return graph.node("Relu", x) if unit.IGNORES_NEGATIVES else x
 
 
-def _cells_and_winners(graph: Builder, unit: Any, pixels: str) -> tuple[str, str]:
+def _cells_and_winners(graph: Builder, unit: OffsetPooling, pixels: str) -> tuple[str, str]:
     """Gather (batch, pixels, channels) into (batch, windows, taps, channels), with a mask of the winners.
 
     No index depends on the data, so the exported model can be imported again.
@@ -84,7 +88,7 @@ def _as_pixels(graph: Builder, x: Port, channels: int) -> str:
     return natural(graph, x, math.prod(x.shape) // channels, channels)
 
 
-def _from_pixels(graph: Builder, unit: Any, pixels: str) -> Port:
+def _from_pixels(graph: Builder, unit: Pooling | Depooling, pixels: str) -> Port:
     return unit.output_port(graph.node("Reshape", pixels, [0, *unit.output.shape[1:]]))
 
 
@@ -103,7 +107,7 @@ def _adaptive(graph: Builder, windows: Windows, images: str, is_sum: bool) -> st
     return images
 
 
-def maximum(graph: Builder, unit: Any, x: Port) -> Port:
+def maximum(graph: Builder, unit: OffsetPooling, x: Port) -> Port:
     """Export a layer that takes the largest value or magnitude of each window."""
     if unit.windows_.is_adaptive:
         return unit.output_port(_adaptive(graph, unit.windows_, planar(graph, x), is_sum=False), True)
@@ -117,7 +121,7 @@ def maximum(graph: Builder, unit: Any, x: Port) -> Port:
     return unit.output_port(graph.node("MaxPool", images, **window), True)
 
 
-def average(graph: Builder, unit: Any, x: Port) -> Port:
+def average(graph: Builder, unit: Pooling, x: Port) -> Port:
     """Export a layer that takes the mean of each window."""
     images, windows, divisors = planar(graph, x), unit.windows_, average_divisors(unit)
     if windows.is_adaptive:
@@ -133,7 +137,7 @@ def average(graph: Builder, unit: Any, x: Port) -> Port:
     return unit.output_port(graph.node("Div", _sums(graph, windows, images), divisors[..., 0]), True)
 
 
-def as_sequence(graph: Builder, unit: Any, x: Port, pool: Callable[[Builder, Any, Port], Port]) -> Port:
+def as_sequence(graph: Builder, unit: Pooling, x: Port, pool: Callable[..., Port]) -> Port:
     """Export a layer over steps with `pool`, as if the sequence were an image that is one cell wide."""
     (_, steps, _, channels), count = unit.windows_.input_shape, unit.windows_.rows.count
     lines = graph.node("Transpose", natural(graph, x, steps, channels), perm=[0, 2, 1])
@@ -142,13 +146,13 @@ def as_sequence(graph: Builder, unit: Any, x: Port, pool: Callable[[Builder, Any
     return unit.output_port(graph.node("Transpose", pooled, perm=[0, 2, 1]))
 
 
-def _totals(graph: Builder, unit: Any, weights: str) -> str:
+def _totals(graph: Builder, unit: OffsetPooling, weights: str) -> str:
     """Return the sum of each window's `weights`, or 1 where that is 0."""
     totals = _sums(graph, unit.windows_, weights)
     return graph.node("Where", graph.node("Equal", totals, 0.0), 1.0, totals)
 
 
-def stochastic(graph: Builder, unit: Any, x: Port) -> Port:
+def stochastic(graph: Builder, unit: OffsetPooling, x: Port) -> Port:
     """Export stochastic pooling as it is outside training: the expected value of each window."""
     images = planar(graph, x)
     weights = _scores(graph, unit, images)
@@ -156,7 +160,7 @@ def stochastic(graph: Builder, unit: Any, x: Port) -> Port:
     return unit.output_port(graph.node("Div", weighted, _totals(graph, unit, weights)), True)
 
 
-def stochastic_depooled(graph: Builder, unit: Any, x: Port) -> Port:
+def stochastic_depooled(graph: Builder, unit: OffsetPooling, x: Port) -> Port:
     """Export each value times the probability that at least one of its windows draws it."""
     node, images, table = graph.node, planar(graph, x), _cells(unit.windows_)
     height, width, channels = x.image
@@ -169,7 +173,7 @@ def stochastic_depooled(graph: Builder, unit: Any, x: Port) -> Port:
     return unit.output_port(node("Mul", images, node("Reshape", chances, [0, channels, height, width])), True)
 
 
-def depooling(graph: Builder, unit: Any, x: Port, pooled: Port) -> Port:
+def depooling(graph: Builder, unit: Depooling, x: Port, pooled: Port) -> Port:
     """Export a depooling layer. It finds the winners again from `pooled`, the input of its pooling."""
     node, pooling = graph.node, unit.tied_layer
     channels, table = pooling.n_channels, _cells(pooling.windows_)

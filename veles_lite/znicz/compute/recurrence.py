@@ -25,6 +25,9 @@ _SCRATCH_ALIGNMENT = 64
 #: A register block of fewer sums than this waits for the latency of its multiply-adds.
 _SUMS_IN_FLIGHT = 8
 
+#: An array of (samples, units) for each gate.
+_Gates = tuple[np.ndarray, ...]
+
 
 class State(NamedTuple):
     """The state that goes from step to step, or its gradient. A GRU has no use for `cell`."""
@@ -41,10 +44,10 @@ class Cell(NamedTuple):
     states: int
     #: Takes the input's and the state's part of the pre-activations, and the state. It returns the gates,
     #: the new state, and one more array that `backward` needs.
-    forward: Callable[[np.ndarray, np.ndarray, State], tuple[Any, State, np.ndarray]]
+    forward: Callable[[np.ndarray, np.ndarray, State], tuple[_Gates, State, np.ndarray]]
     #: Takes the gates, that array, the earlier hidden state and the new state's gradient. It returns the
     #: gradients of both parts, and what reaches the earlier state without passing the recurrent weights.
-    backward: Callable[[np.ndarray, np.ndarray, np.ndarray, State], tuple[Any, Any, State]]
+    backward: Callable[[np.ndarray, np.ndarray, np.ndarray, State], tuple[_Gates, _Gates, State]]
     #: The name of ONNX's operator, and the index of each of its gates among ours.
     operator: str
     onnx_order: tuple[int, ...]
@@ -55,7 +58,9 @@ def _sigmoid(x: np.ndarray) -> np.ndarray:
         return 1 / (1 + np.exp(-x))
 
 
-def _lstm_forward(of_input: np.ndarray, recurrent: np.ndarray, state: State) -> tuple[Any, State, np.ndarray]:
+def _lstm_forward(
+    of_input: np.ndarray, recurrent: np.ndarray, state: State
+) -> tuple[_Gates, State, np.ndarray]:
     sums = of_input + recurrent
     i, f, g, o = _sigmoid(sums[0]), _sigmoid(sums[1]), np.tanh(sums[2]), _sigmoid(sums[3])
     cell = f * state.cell + i * g
@@ -64,7 +69,7 @@ def _lstm_forward(of_input: np.ndarray, recurrent: np.ndarray, state: State) -> 
 
 def _lstm_backward(
     gates: np.ndarray, earlier_cell: np.ndarray, earlier: np.ndarray, gradient: State
-) -> tuple[Any, Any, State]:
+) -> tuple[_Gates, _Gates, State]:
     i, f, g, o = gates
     squashed = np.tanh(f * earlier_cell + i * g)
     at_cell = gradient.cell + gradient.hidden * o * (1 - squashed * squashed)
@@ -77,7 +82,9 @@ def _lstm_backward(
     return deltas, deltas, State(np.zeros_like(at_cell), at_cell * f)
 
 
-def _gru_forward(of_input: np.ndarray, recurrent: np.ndarray, state: State) -> tuple[Any, State, np.ndarray]:
+def _gru_forward(
+    of_input: np.ndarray, recurrent: np.ndarray, state: State
+) -> tuple[_Gates, State, np.ndarray]:
     r, z = _sigmoid(of_input[:2] + recurrent[:2])
     n = np.tanh(of_input[2] + r * recurrent[2])
     return (r, z, n), State(n + z * (state.hidden - n), state.cell), recurrent[2]
@@ -85,7 +92,7 @@ def _gru_forward(of_input: np.ndarray, recurrent: np.ndarray, state: State) -> t
 
 def _gru_backward(
     gates: np.ndarray, before_reset: np.ndarray, earlier: np.ndarray, gradient: State
-) -> tuple[Any, Any, State]:
+) -> tuple[_Gates, _Gates, State]:
     r, z, n = gates
     at_n = gradient.hidden * (1 - z) * (1 - n * n)
     at_r, at_z = at_n * before_reset * r * (1 - r), gradient.hidden * (earlier - n) * z * (1 - z)
@@ -241,7 +248,9 @@ class DirectionKernel:
             direction.columns.start,
         )
 
-    def __call__(self, weights: Array, samples: int, lengths: tuple[Any, Any], *arrays: Array | None) -> None:
+    def __call__(
+        self, weights: Array, samples: int, lengths: tuple[Array | None, Array | None], *arrays: Array | None
+    ) -> None:
         """Launch with the recurrent `weights`. `arrays` are the kernel's first arguments."""
         self._kernel(*arrays, samples, *lengths, self._packed(weights))
 

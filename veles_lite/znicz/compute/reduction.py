@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from veles_lite.kernels import Kernel
 from veles_lite.memory import Array, aligned_zeros
 from veles_lite.net.layer import Padding
 from veles_lite.znicz.compute.lines import LineProgram, Lines
+from veles_lite.znicz.forward_base import Forward
+from veles_lite.znicz.gradient_base import GradientDescentBase
 
 #: Each operation, with its name in ONNX.
 OPERATORS = {
@@ -106,12 +108,12 @@ class Reduction(NamedTuple):
 class ReductionKernels:
     """The forward pass on a device. Each launch reduces the partial results of the one before."""
 
-    def __init__(self, unit: Any, reduction: Reduction) -> None:
+    def __init__(self, unit: Forward, reduction: Reduction) -> None:
         shape, dtype = unit.input.shape, unit.input.dtype
         lines, segments = _first_lines(shape, reduction.axes)
         order = Array(_order(shape, reduction.axes)) if segments > 1 else None
         self._stages: list[Kernel] = []
-        earlier: tuple[Any, ...] = unit.input, None, order
+        earlier: tuple[Array | None, ...] = unit.input, None, order
         while True:
             program, part_length, parts = _program(unit, reduction, lines, segments)
             kernel = program.kernel("fold_lines", lines.outer * parts)
@@ -134,7 +136,7 @@ class ReductionKernels:
             stage()
 
 
-def gradient_kernel(unit: Any, reduction: Reduction) -> Kernel:
+def gradient_kernel(unit: GradientDescentBase, reduction: Reduction) -> Kernel:
     """Return the backward kernel. It takes the input, the saved arrays, ``err_output`` and ``err_input``."""
     lines, segments = _first_lines(unit.input.shape, reduction.axes)
     program, part_length, parts = _program(unit, reduction, lines, segments)
@@ -161,9 +163,11 @@ def _order(shape: tuple[int, ...], axes: tuple[int, ...]) -> np.ndarray:
     return np.argsort(lines, None).astype(np.int32)
 
 
-def _program(unit: Any, reduction: Reduction, lines: Lines, segments: int) -> tuple[LineProgram, int, int]:
+def _program(
+    unit: Forward | GradientDescentBase, reduction: Reduction, lines: Lines, segments: int
+) -> tuple[LineProgram, int, int]:
     """Return the program for `lines`, the length of the parts into which it cuts a line, and their number."""
-    defines = {
+    defines: dict[str, int | str] = {
         "OPERATION": _KERNEL_OPERATIONS[reduction.operation.removeprefix("arg")],
         "TIES": reduction.ties.upper(),
         "GIVES_PLACES": reduction.gives_indices,

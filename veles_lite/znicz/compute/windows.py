@@ -206,7 +206,7 @@ class Windows:
     @cached_property
     def _offset_tables(self) -> tuple[np.ndarray, np.ndarray]:
         # Either term may wrap around in the padding; the sum for a real cell is right all the same.
-        def flat(y: Any, x: Any) -> np.ndarray:
+        def flat(y: np.ndarray, x: np.ndarray) -> np.ndarray:
             return (np.add.outer(y * self.columns.size, x) * self.channels).astype(np.int32)
 
         rows, columns = self.rows, self.columns
