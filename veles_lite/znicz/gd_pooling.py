@@ -46,7 +46,7 @@ class GDPooling(PoolingBase, GradientDescentBase):
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
             return True
-        layer = self.forward_unit if isinstance(self.forward_unit, PoolingBase) else self
+        layer: Any = self.forward_unit if hasattr(self.forward_unit, "windows_for") else self
         self.windows_ = layer.windows_for(Value.of(self.input))
         self._verify_arrays()
         return None

@@ -5,6 +5,7 @@ The equations and the order of the gates are PyTorch's. ``recurrent_cells.cl`` h
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from veles_lite.memory import Array
 from veles_lite.znicz.compute.product.candidates import register_blocks
-from veles_lite.znicz.compute.product.task import Task, derived
+from veles_lite.znicz.compute.product.task import Task, packed_copy
 
 #: What a layer can return, in the order of the kernels' ``ALL_STEPS``, ``LAST_HIDDEN`` and ``LAST_CELL``.
 RETURNS = ("all", "last", "cell")
@@ -232,7 +233,10 @@ class DirectionKernel:
         padded, groups = _round_up(columns, panel), -(-batch // share)
         pack = program.kernel("pack_recurrent").spread(depth * padded // panel, panel)
         pack.bind_last(depth, columns, *((units, 1) if is_backward else (1, units)))
-        self._packed = derived(pack, task.scratch((depth, padded)))
+        # All plans that share the recurrent weights share their packed copy too.
+        owner = dataclasses.replace(task, weights=direction.arrays_of(task.unit).recurrent_weights)
+        layout = ("recurrent", is_backward, panel, device.profile)
+        self._packed = packed_copy(owner, layout, (depth, padded), task.dtype).stage(pack)
 
         # The kernels' SLOTS: two for the state, and going backward also the sums for the biases.
         slots = (2 + gates + 1 if is_backward else 2) * _round_up(units, width)
