@@ -1,8 +1,8 @@
-/* Loops and folds over lines: the values of an array (outer, LENGTH, INNER) that differ in the middle index.
+/* Loops and reductions over lines. In an array (outer, LENGTH, INNER), a line runs along the middle axis.
  *
- * A vector lies ALONG its line if INNER is 1; on a GPU a work-group, the TEAM, then shares out the vectors.
- * Otherwise each lane has a line of its own. Kernels are written once for both ways, since what a fold
- * gives is a vec in either. znicz/_common/lines.py picks the way and launches them.
+ * A vector lies ALONG its line if INNER is 1; on a GPU a work-group of TEAM items then shares the line.
+ * Otherwise each lane has a line of its own. Kernels are written once for both ways, since a reduction
+ * gives a vec in either. znicz/compute/lines.py picks the way and launches them.
  */
 #include "group.cl"
 #include "vector_math.cl"
@@ -13,7 +13,7 @@
 #define FIRST_LANE(v) (v).s0
 #endif
 
-/* The passes over a line in the cache would leave memory idle, so they ask for what comes some way on. */
+/* Memory would be idle during the passes over a cached line, so they prefetch the lines ahead. */
 #define ASK_AHEAD(p) PREFETCH((p) + 64 * CACHE_LINE)
 
 /* FOR_EACH_LINE(outer, inner, count) gives the lines, for `outer` below `count`. It opens the kernel. */
@@ -62,7 +62,7 @@
 #define NARROW_8(OP, v, result) const JOIN(dtype, 4) four = OP(v.lo, v.hi); NARROW_4(OP, four, result)
 #define NARROW_16(OP, v, result) const JOIN(dtype, 8) eight = OP(v.lo, v.hi); NARROW_8(OP, eight, result)
 
-/* Folds what the lanes, or the members of the team, hold of one line, and gives it to each. */
+/* Reduces the partial results of one line over the lanes and the team, and gives the result to all. */
 #if TEAM > 1
 #define GATHER(OP, v) ACROSS_GROUP(team_values, v, OP); { JOIN(NARROW_, WIDTH)(OP, v, v) }
 #elif ALONG
@@ -71,7 +71,7 @@
 #define GATHER(OP, v)
 #endif
 
-/* Declares `total` as `term`, an expression in `at`, folded by OP. Runs keep a long sum's rounding small. */
+/* Declares `total` and reduces `term`, an expression in `at`, into it by OP. Summing in runs limits rounding. */
 #define RUN (128 * STRIDE)
 #define FOLD(total, OP, neutral, from, to, term)                   \
     vec total = neutral;                                           \

@@ -1,4 +1,4 @@
-/* Dropout's mask, and multiplying by it.
+/* Draws dropout's mask, and multiplies by it.
  *
  * Layout: flat arrays of `length` values, whose first is draw number `start` of the layer's stream.
  * Work: an item of draw_mask is one Philox block, so no draw is computed twice; `multiply` is one
@@ -15,20 +15,20 @@ __kernel void draw_mask(__global dtype *keep, const ulong key, const ulong step,
         uniform_block(key, step, start / DRAWS_PER_BLOCK + block, draws);
         UNROLL for (int i = 0; i < DRAWS_PER_BLOCK; i++) {
             const int at = block * DRAWS_PER_BLOCK + i - skipped;
-            /* A product, since a branch on a random draw is mispredicted half the time. */
+            /* This is a product because a branch on a random number is often mispredicted. */
             if (at >= 0 && at < length) keep[at] = scale * (draws[i] >= ratio);
         }
     }
 }
 
-/* Copies, where `keep` is null. */
+/* Multiplies by the mask `keep`, or only copies if that is null. */
 __kernel void multiply(__global const dtype *source, __global const dtype *keep, __global dtype *target,
                        const int length) {
     FOR_EACH_VECTOR(at, length)
         STORE(target + at, keep ? LOAD(source + at) * LOAD(keep + at) : LOAD(source + at));
 }
 
-/* `rows_each` rows share a row of `keep`: one value or, `by_channel`, one for each of their `length`. */
+/* Here `rows_each` rows share a row of the mask, which has `length` values if `by_channel`, or else one. */
 __kernel void multiply_rows(__global const dtype *source, __global const dtype *keep, __global dtype *target,
                             const int rows, const int length, const int rows_each, const int by_channel) {
     FOR_EACH_IN_ROWS(row, at, rows, length) {

@@ -8,7 +8,7 @@
 #define DRAWS 8
 #define IN_LINE (IN_WIDTH * CHANNELS)
 #define OUT_LINE (OUT_WIDTH * CHANNELS)
-/* One of `count` whole numbers, from 0. */
+/* Turns a uniform random number into an integer from 0 to below `count`. */
 #define PICK(draw, count) ((int)((draw) * (float)(count)))
 #define CLAMP(v, low, high) MIN(MAX(v, low), high)
 
@@ -17,7 +17,7 @@
 typedef JOIN(SOURCE, 16) __attribute__((aligned(1))) piece;
 #endif
 
-/* to[at] = from[at + shift]. Lines are too short for the vector loops that the compiler would write. */
+/* Copies to[at] = from[at + shift]. Lines are too short for the vector loops that the compiler would write. */
 INLINE void copy_run(__global const SOURCE *from, const int shift, __global SOURCE *to, int at,
                      const int end) {
 #if USES_PIECES
@@ -48,8 +48,8 @@ INLINE void flip_line(__global const SOURCE *restrict in, __global SOURCE *restr
             out[x * CHANNELS + c] = in[(IN_WIDTH - 1 - x) * CHANNELS + c];
 }
 
-/* A window at (top, left), moved by up to `reach` pixels if there are draws. `fill` is a line of the
- * colour outside the image. */
+/* Copies the window at (top, left), moved at random by up to `reach` pixels unless `draws` is null.
+ * `fill` is a row of pixels in the colour outside the image. */
 __kernel void shift(__global const SOURCE *batch, __global SOURCE *result, __global const float *draws,
                     __global const SOURCE *fill, const int top, const int left, const int reach SIZES) {
     FOR_EACH_RUN(line, first, end, ROWS * OUT_HEIGHT, OUT_LINE) {
@@ -89,7 +89,7 @@ __kernel void cut_out(__global SOURCE *batch, __global const float *draws, __glo
     }
 }
 
-/* The cells that a triangle filter covers along one axis. It widens when shrinking, against aliasing. */
+/* The pixels that a triangle filter covers along one axis. It widens when shrinking, against aliasing. */
 typedef struct {
     dtype centre, slope;
     int first, end;

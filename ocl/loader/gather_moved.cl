@@ -1,6 +1,6 @@
-/* `gather`, `shift`, `flip` and `convert` as one launch, for CPUs, where each launch wakes threads and
- * each pass over a batch leaves the cache. A work-item takes whole samples through its own two samples'
- * worth of `scratch`, and makes their draws as `draw` does. */
+/* Fuses `gather`, `shift`, `flip` and `convert` into one launch. That pays on a CPU, where each launch wakes
+ * threads, and a batch does not stay in the cache between passes. A work-item takes whole samples, has room
+ * for two in `scratch`, and computes the same random numbers as `draw`. */
 #include "cpu_only.cl"
 #include "minibatch.cl"
 #include "augment.cl"
@@ -51,7 +51,7 @@ __kernel void gather_moved(const int start, const int count, const int staged, _
         }
         for (int y = 0; y < IN_HEIGHT && mirrored; y++)
             flip_line(image + y * IN_LINE, flipped + y * IN_LINE, 0, IN_WIDTH PASS_SIZES);
-        /* Shuffled samples lie far apart, so the next is fetched a line for each that is converted. */
+        /* Shuffled samples lie far apart, so the next one is prefetched while this one is converted. */
         const int following = staged || row + 1 == count ? row : order[start + row + 1];
         __global const SOURCE *from = mirrored ? flipped : image, *next = samples + following * LENGTH;
         int at = 0;

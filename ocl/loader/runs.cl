@@ -1,4 +1,4 @@
-/* What the loader's kernels share: a loop over runs of contiguous values, and the store of a result. */
+/* The loader's kernels share this loop over runs of contiguous values, and this conversion of a result. */
 #include "vector.cl"
 
 /* Loops over `lines` lines of `length` values, giving the part [first, end) of each that is this

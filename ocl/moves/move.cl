@@ -22,7 +22,7 @@ typedef struct __attribute__((aligned(16))) {
         const int rows, const int columns, const int tile_rows, const int tile_columns,              \
         const int source_row, const int source_column, const int target_row, const int target_column
 
-/* Takes the place along `axis` out of `*tile`, and moves to it. */
+/* Splits the index along `axis` off the flat index `*tile`, and advances both offsets to it. */
 INLINE int enter(const Axis axis, uint *tile, int *from, int *to) {
     const uint rest = ((uint)((ulong)*tile * axis.reciprocal >> 32) + *tile) >> axis.shift;
     const int place = *tile - rest * axis.size;
@@ -72,12 +72,13 @@ typedef line __attribute__((aligned(sizeof(bits)))) loose_line;
 #define STORE_LINE(p, v) vstore8(v, 0, p)
 #endif
 
-/* The starts of the lines that cover `length` >= LINE values. The last steps back to end at the edge. */
+/* Loops over vectors that cover `length` >= LINE values. The last one steps back to end at the edge. */
 #define FOR_LINES(at, length)                                        \
     PLAIN_LOOP for (int at##_next = 0, at = 0; at##_next < (length); \
                     at##_next += LINE, at = MIN(at##_next, (length) - LINE))
 
-/* Even values go to the first half of `count` lines, and odd ones to the second. Thrice transposes 8 x 8. */
+/* Moves the even values to the first half of `count` vectors, and the odd ones to the second.
+ * Doing that three times transposes an 8 x 8 block. */
 INLINE void deal(line *lines, const int count) {
     line dealt[LINE];
     UNROLL for (int i = 0; i < LINE / 2; i++)
@@ -119,7 +120,7 @@ INLINE void move_tile(__global const bits *restrict from, __global bits *restric
         FOR_LINES(x, width) FOR_LINES(y, height)
             shuffle_lines(from + x * source_column + y, source_column, to + y * target_row + x, target_row,
                           LINE, 3);
-    } else if (weaves && width == 2) { /* Channel shuffles, and their gradients. */
+    } else if (weaves && width == 2) { /* These cases serve channel shuffles and their gradients. */
         FOR_LINES(y, height) shuffle_lines(from + y, source_column, to + y * 2, LINE, 2, 3);
     } else if (weaves && width == 4) {
         FOR_LINES(y, height) shuffle_lines(from + y, source_column, to + y * 4, LINE, 4, 3);
@@ -127,7 +128,7 @@ INLINE void move_tile(__global const bits *restrict from, __global bits *restric
         FOR_LINES(x, width) shuffle_lines(from + x * 2, LINE, to + x, target_row, 2, 1);
     } else if (unweaves && height == 4) {
         FOR_LINES(x, width) shuffle_lines(from + x * 4, LINE, to + x, target_row, 4, 2);
-    } else { /* Value by value, with the longer side innermost. */
+    } else { /* Otherwise copy value by value, with the longer side innermost. */
         const bool is_flat = width >= height;
         const int2 steps = is_flat ? (int2)(source_column, target_column) : (int2)(source_row, target_row);
         const int2 nexts = is_flat ? (int2)(source_row, target_row) : (int2)(source_column, target_column);

@@ -1,10 +1,10 @@
-/* Depooling without a known geometry, and depooling's gradient. With the windows at hand, the forward
- * pass is gd_max_pooling of gradient_descent_pooling.cl instead.
+/* Depooling from offsets alone, and the gradient of depooling. If the pooling's windows are known, the
+ * forward pass uses gd_max_pooling of gradient_descent_pooling.cl instead.
  *
  * Layout: `offsets` has WINDOWS x N_CHANNELS indices for each image, into a flat batch of images of
  * PIXELS x N_CHANNELS values. An offset outside its own image and channel is ignored.
- * Work split: an item of the forward pass owns all that its offsets can reach, so it adds without
- * atomics: an image on a CPU, and on a GPU one channel of it, beside its neighbours' channels.
+ * Work split: a work-item of the forward pass owns all that its offsets can reach, so it needs no
+ * atomics. That is a whole image on a CPU, and one channel of an image on a GPU.
  */
 #include "vector.cl"
 

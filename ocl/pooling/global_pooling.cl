@@ -3,7 +3,7 @@
  * Work split: a tile is a run of TILE values: four vectors of one work-item on a CPU, a value for each
  * work-item of a group on a GPU. With many channels it is a block of them, and steps a pixel at a time.
  * With few it covers FOLD whole pixels, and the FOLD partial results of a channel are combined at the end.
- * A GPU's average needs no tiles: a team of group.cl takes a vector of channels, and shares out its pixels.
+ * A GPU's average needs no tiles: a team (see group.cl) takes a vector of channels, and divides its pixels.
  * Speed: all loads are contiguous and nearly every lane works, for 3 channels as for 512.
  */
 #include "group.cl"
@@ -21,7 +21,7 @@
 #define FOLD MAX(1, TILE / N_CHANNELS)
 #define STEP (FOLD * N_CHANNELS)
 
-/* Whether a candidate displaces the best so far when either may lie first: the rule of BEATS. */
+/* Returns whether a candidate displaces the best so far, by the rule of BEATS, whichever comes first. */
 INLINE int outranks(const dtype value, const int at, const dtype best, const int winner) {
     return at > winner ? BEATS(value, best) : !BEATS(best, value);
 }
@@ -45,7 +45,7 @@ __kernel void global_max_pooling(__global const dtype *restrict input, __global 
     __local dtype bests[LARGEST_GROUP];
     __local int winners[LARGEST_GROUP];
     const int tile = get_group_id(0), lane = get_local_id(0), n = tile / BLOCKS, c = tile % BLOCKS * TILE + lane;
-    /* The work-item's first value, as an index into its image, or beyond the image if it has none. */
+    /* This is the index of the work-item's first value, or lies beyond the image if it has none. */
     const int first = c < STEP ? c : IMAGE;
     dtype best = -INFINITY;
     int winner = first;
@@ -120,7 +120,7 @@ __kernel void global_max_pooling(__global const dtype *restrict input, __global 
         for (int step = 0; step < steps; step++)
             FOR_EACH_PART(part) {
                 const vec value = LOAD(input + first + step * STEP + part * WIDTH);
-                /* The tiles of an image fetch the next image between them, in memory order. */
+                /* Together, the tiles of one image prefetch the next image in memory order. */
                 PREFETCH(input + (n + 1) * IMAGE + c * PIXELS + step * TILE + part * WIDTH);
                 const mask wins = BEATS(value, bests[part]);
                 bests[part] = wins ? value : bests[part];
@@ -148,7 +148,7 @@ __kernel void global_max_pooling(__global const dtype *restrict input, __global 
     }
 }
 
-/* Where N_CHANNELS >= WIDTH. */
+/* Computes the gradient of the average where N_CHANNELS >= WIDTH. */
 __kernel void gd_global_avg(__global const dtype *restrict err_output, __global const dtype *restrict share,
                             __global dtype *restrict err_input, const int batch SIZES) {
     FOR_EACH(pixel, batch * PIXELS) {
@@ -160,9 +160,9 @@ __kernel void gd_global_avg(__global const dtype *restrict err_output, __global 
     }
 }
 
-/* The gradients where N_CHANNELS < WIDTH <= IMAGE; all others use gradient_descent_pooling.cl. An item
- * is an image, written in whole vectors. A vector's `phase` is the channel of its first lane, and the
- * errors are laid out beforehand for each phase. */
+/* The kernels below give the gradients where N_CHANNELS < WIDTH <= IMAGE. Other cases use
+ * gradient_descent_pooling.cl. A work-item writes one image in whole vectors. A vector's `phase` is the
+ * channel of its first lane, and the output's gradients are laid out beforehand for each phase. */
 #define FOR_EACH_PHASE_LANE(i, channel)                                                 \
     for (int i = 0, channel = 0; i < N_CHANNELS * WIDTH; i++, channel = (i / WIDTH + i % WIDTH) % N_CHANNELS)
 #define FOR_EACH_RUN(at, phase)                                                         \

@@ -26,7 +26,7 @@ __kernel void gd_max_pooling(GD_MAX_POOLING_PARAMETERS) {
     gather_won_errors(get_global_id(0), get_global_size(0), err_output, offsets, err_input, batch PASS_SIZES);
 }
 
-/* `shares` is (OUT_SY, OUT_SX): the part of a window's error that goes to each of its cells. */
+/* `shares` is (OUT_SY, OUT_SX): the fraction of a window's gradient that goes to each of its cells. */
 #define GD_AVG_POOLING_PARAMETERS \
     __global const dtype *restrict err_output, __global const dtype *restrict shares, \
     __global dtype *restrict err_input, const int batch SIZES

@@ -1,8 +1,8 @@
 /* Max and average pooling. pooling_windows.cl has the layout and the work split.
  *
- * Both are bound by memory. A window's result stays in registers, a vector of channels at a time, and
+ * Memory limits both. A window's result stays in registers, a vector of channels at a time, and
  * winners are selected without branches, so the input streams through once and the output is stored once.
- * The next row of windows is fetched meanwhile.
+ * The next row of windows is prefetched meanwhile.
  */
 #include "pooling_windows.cl"
 
@@ -33,7 +33,7 @@ __kernel void max_pooling(MAX_POOLING_PARAMETERS) {
     find_maxima(get_global_id(0), get_global_size(0), input, output, offsets, batch PASS_SIZES);
 }
 
-/* `divisors` is (OUT_SY, OUT_SX). */
+/* `divisors` has a number for each window, as (OUT_SY, OUT_SX). */
 #define AVG_POOLING_PARAMETERS \
     __global const dtype *restrict input, __global const dtype *restrict divisors, \
     __global dtype *restrict output, const int batch SIZES

@@ -2,8 +2,8 @@
  *
  * Layout: images are (batch, SY, SX, N_CHANNELS), pooled ones (batch, OUT_SY, OUT_SX, N_CHANNELS). An
  * offset is an index into the whole flat batch of images.
- * Work split: on a CPU an item is one row of the result, walked in memory order in vectors of WIDTH
- * channels. On a GPU it is one vector, so that a group's loads and stores are coalesced.
+ * Work split: on a CPU a work-item takes one row of the result, in memory order and in vectors of WIDTH
+ * channels. On a GPU it takes one vector, so that a group's loads and stores are coalesced.
  * Speed: with the sizes compiled in, the loops over a window unroll, divisions become shifts and
  * products, and edge tests vanish on an axis whose windows all lie inside the image.
  */
@@ -18,7 +18,7 @@
 #define INPUT_AT(n, y, x, c) ((((n) * SY + (y)) * SX + (x)) * N_CHANNELS + (c))
 #define OUTPUT_AT(n, y, x, c) ((((n) * OUT_SY + (y)) * OUT_SX + (x)) * N_CHANNELS + (c))
 
-/* Asks for the place `lines` lines below `p` in an image, unless vectors are too short to repay it. */
+/* Prefetches the address `lines` image rows below `p`, unless vectors are too short for that to pay. */
 #define FETCH_BELOW(p, lines) (WIDTH >= 8 ? PREFETCH((p) + (size_t)(lines) * SX * N_CHANNELS) : (void)0)
 
 /* Loops over the share of `worker` among `workers` in a (batch, height, width, N_CHANNELS) array. A CPU
@@ -40,7 +40,7 @@
                     if (((lead) == 0 && (width) % (run) == 0) || (uint)x < (uint)(width))
 #endif
 
-/* Input pixels go a stride at a time: then which windows hold each is known when compiling. */
+/* Input pixels are taken a stride at a time, so that the compiler knows which windows hold each. */
 #if defined(SLIDE_X) && SLIDE_X <= 4
 #define FOR_EACH_INPUT(n, y, x, c) FOR_EACH_PLACE(n, y, x, c, SY, SX, SLIDE_X, PAD_X % SLIDE_X)
 #else
@@ -62,7 +62,7 @@
 #define START(A, window) ((window) * SLIDE_##A - PAD_##A)
 #define NEVER_CLIPPED(A) (PAD_##A == 0 && START(A, OUT_S##A - 1) + SPAN(A) <= S##A)
 
-/* The coordinate of a window's first cell on the image. */
+/* This is the coordinate of a window's first cell that is not padding. */
 #define FIRST_REAL(A, window)                                                                       \
     (START(A, window) +                                                                             \
      (PAD_##A == 0 || START(A, window) >= 0 ? 0 : CEIL_DIV(-START(A, window), DILATION_##A) * DILATION_##A))
@@ -72,7 +72,7 @@
     for (int at##_tap = 0, at = START(A, window); at##_tap < K##A; at##_tap++, at += DILATION_##A)  \
         if (NEVER_CLIPPED(A) || (uint)at < (uint)S##A)
 
-/* Counts up to the last window that starts at or before `at`, from as far back as a window can reach. */
+/* Loops over the windows along one axis that hold the coordinate `at`, in ascending order. */
 #define FOR_EACH_COVER(A, window, at)                                                               \
     UNROLL_WINDOW                                                                                   \
     for (int window##_back = (SPAN(A) - 1) / SLIDE_##A,                                             \

@@ -1,6 +1,6 @@
-/* Stochastic pooling, and its kind that depools again. pooling_windows.cl has the layout and the split.
+/* Stochastic pooling, with and without depooling. pooling_windows.cl has the layout and the split.
  *
- * A window is walked twice while it is in cache: to add its weights, and to find the cell that the draw
+ * A window is read twice while it is in cache: to add its weights, and to find the cell that the draw
  * hits. The sums run in NumPy's order, so both pick the same cell. A vector's lanes share Philox blocks.
  */
 #include "pooling_windows.cl"
@@ -8,7 +8,7 @@
 
 #define WEIGHT(v) (ABS_VALUES ? MAGNITUDE(v) : (v) < 0 ? (vec)0 : (v))
 
-/* WIDTH draws in a row, from the one at `place` on. */
+/* Returns WIDTH consecutive random numbers, starting with the one at the index `place`. */
 INLINE vec uniform_vector(const ulong key, const ulong step, const ulong place) {
     union {
         vec whole;
@@ -24,7 +24,7 @@ INLINE vec uniform_vector(const ulong key, const ulong step, const ulong place) 
     return result.whole;
 }
 
-/* Writes `offsets`, and whichever of `output` and `totals`, the windows' weights, is not null. */
+/* Writes `offsets`, and also `output` and the windows' total weights `totals`, unless they are null. */
 __kernel void stochastic_pooling(__global const dtype *restrict input, __global dtype *restrict output,
                                  __global dtype *restrict totals, __global int *restrict offsets,
                                  const ulong key, const ulong step, const ulong first_draw,
@@ -72,7 +72,7 @@ __kernel void stochastic_pooling(__global const dtype *restrict input, __global 
     }
 }
 
-/* `values` where some window drew the cell, and 0 elsewhere: the forward pass and its gradient. */
+/* Keeps `values` in the cells that a window drew, and writes 0 elsewhere. It serves both passes. */
 __kernel void keep_drawn(__global const dtype *restrict values, __global const int *restrict offsets,
                          __global dtype *restrict kept, const int batch SIZES) {
     const int worker = get_global_id(0), workers = get_global_size(0);
@@ -86,7 +86,7 @@ __kernel void keep_drawn(__global const dtype *restrict values, __global const i
     }
 }
 
-/* Each value times the chance that at least one window draws it. */
+/* Multiplies each value by the probability that at least one window draws it. */
 __kernel void weigh_by_chance(__global const dtype *restrict input, __global const dtype *restrict totals,
                               __global dtype *restrict output, const int batch SIZES) {
     const int worker = get_global_id(0), workers = get_global_size(0);

@@ -1,12 +1,12 @@
 /* Takes an LSTM or a GRU through all steps in one direction, or back again, in one launch.
  *
- * Layout: `gates` and the deltas are (BATCH, STEPS, GATES, UNITS). `memory`, which is what the cell keeps,
+ * Layout: `gates` and the deltas are (BATCH, STEPS, GATES, UNITS). `memory`, which the gradient needs,
  * and `earlier`, the hidden state before each step, are (BATCH, STEPS, UNITS). The layer's own arrays have
  * rows of `stride` values, of which this direction has those from `offset` on.
  * Split: samples do not depend on each other, so a group of group.cl takes SHARE of them, and never waits.
- * Each of its turns is a product for all those samples, and then their cells.
+ * At each step it computes one matrix product for all those samples, and then their cells.
  * Speed: the products with the input, and those for the weights' gradients, are done for all steps at once,
- * by other launches. What is left works on the weights and on `room`, which stay in the cache.
+ * by other launches. The rest uses only the weights and the scratch memory `room`, which stay in the cache.
  */
 #include "recurrent_cells.cl"
 #include "recurrent_product.cl"
@@ -39,7 +39,7 @@ INLINE int length_of(const int sample, const int samples, READ counts, __global 
     return counts[sample] > 0 ? (int)MIN(counts[sample], (dtype)steps) : 0;
 }
 
-/* A share's room holds the sums of its product, SLOTS slots for each vector of units, and the left factor.
+/* A group's room holds the result of its product, SLOTS slots for each vector of units, and the left operand.
  * The last vector may overlap the one before, so whatever is updated in place lies in the slots. */
 #define OPEN_SHARE(columns)                                                                         \
     const int first = share * SHARE, rows = MIN(SHARE, BATCH - first);                              \
@@ -53,7 +53,7 @@ INLINE int length_of(const int sample, const int samples, READ counts, __global 
 #define FOR_UNITS                             \
     FOR_IN_GROUP(index, VECTORS(UNITS))       \
         for (int at = VECTOR_START(index, UNITS); at >= 0; at = -1)
-/* The rows that have not gone through `count` steps yet. */
+/* Returns how many rows are still needed after `count` steps: up to the last one that is longer. */
 INLINE int rows_beyond(const int count, int rows, const int first, const int samples, READ counts,
                        __global const int *lengths, const int steps) {
     while (rows && length_of(first + rows - 1, samples, counts, lengths, steps) <= count) rows--;
@@ -61,8 +61,8 @@ INLINE int rows_beyond(const int count, int rows, const int first, const int sam
 }
 #define BUSY_ROWS(turn) rows_beyond(turn, rows, first, samples, counts, lengths, STEPS)
 #define PLACE(step) ((long)(first + row) * STEPS + (step))
-/* The place that is due two rows on. A whole turn ahead is too early: rows often lie a power of two apart,
- * and then push each other out of the cache. */
+/* This is the position to prefetch, two rows ahead. A whole step ahead is too early, because rows often lie a
+ * power of two apart and then evict each other from the cache. */
 #define SOON(way) (place + 2 * STEPS + (row + 2 < rows ? 0 : (way) - (long)rows * STEPS))
 #define OWN(array, place) ((array) + (long)(place) * stride + offset + at)
 #define GATE(array, place, g) ((array) + ((place) * GATES + (g)) * UNITS + at)
@@ -72,7 +72,7 @@ INLINE int rows_beyond(const int count, int rows, const int first, const int sam
 
 enum { HIDDEN, CELL, SLOTS };
 
-/* `gates` comes with the sums of the input. Without `memory`, nothing is kept for a backward pass. */
+/* On entry, `gates` holds the input's part of the gates. If `memory` is null, nothing is saved. */
 #define walk_forward_PARAMETERS                                                                    \
     WRITTEN gates, WRITTEN memory, WRITTEN earlier, READ bias, READ first_hidden, READ first_cell, \
     WRITTEN output, WALK_PARAMETERS
@@ -100,7 +100,7 @@ WALKING_KERNEL(walk_forward) {
                 const int length = LENGTH(row), at = UNITS - WIDTH;
                 if (turn >= length) continue;
                 const long place = PLACE(reverses ? length - 1 - turn : turn), next = SOON(reverses ? -1 : 1);
-                Gates last; /* Its neighbour overwrites a part of it. */
+                Gates last; /* The last vector is read first, because the one before overwrites a part of it. */
                 if (UNITS % WIDTH) EACH_GATE(g) last.of[g] = LOAD(GATE(gates, place, g));
                 FOR_UNITS {
                     Gates own, recurrent;
@@ -133,7 +133,7 @@ WALKING_KERNEL(walk_forward) {
 
 enum { HIDDEN, CELL, TOTALS, LAST_TOTAL = TOTALS + GATES, SLOTS };
 
-/* Errors fade from step to step. Once subnormal they would slow some processors down a hundredfold. */
+/* Gradients fade from step to step. Once subnormal they would slow some processors down a hundredfold. */
 #if sizeof_dtype == 8
 #define FADED 1e-290
 #else
@@ -197,7 +197,7 @@ WALKING_KERNEL(walk_backward) {
             MEET;
         }
         for (int row = 0; row < rows; row++) FOR_UNITS {
-            EACH_GATE(g) { /* The two kinds differ in the last gate at most. */
+            EACH_GATE(g) { /* The deltas and the recurrent deltas can differ only in the last gate. */
                 STORE(GATE(totals, first + row, g), LOAD(SLOT(TOTALS + g)));
                 const int slot = g < GATES - 1 ? TOTALS + g : LAST_TOTAL;
                 STORE(GATE(recurrent_totals, first + row, g), LOAD(SLOT(slot)));

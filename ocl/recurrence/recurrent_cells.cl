@@ -1,4 +1,5 @@
-/* One step of an LSTM (GATES is 4) or a GRU (3), for a vector of units. _recurrence/cells.py is the twin. */
+/* One step of an LSTM (GATES is 4) or a GRU (3), for a vector of units.
+ * compute/recurrence.py has them in NumPy. */
 #include "vector_math.cl"
 
 #define EACH_GATE(g) UNROLL for (int g = 0; g < GATES; g++)
@@ -7,16 +8,17 @@ typedef struct {
     vec of[GATES];
 } Gates;
 
-/* What goes from step to step, or else its gradient. A GRU has no `cell`. */
+/* This is the state that goes from step to step, or its gradient. A GRU has no `cell`. */
 typedef struct {
     vec hidden, cell;
 } State;
 
 INLINE vec sigmoid(const vec x) { return 1 / (1 + vec_exp(-x)); }
 
-/* advance() turns `gates`, the sums of the input, into the activated gates, and gives what else retreat()
- * needs. retreat() turns them into the gradients of those sums, and gives the gradients of the `recurrent`
- * sums. It leaves in `errors` what does not go through the recurrent weights. */
+/* advance() is the forward step. It turns `gates` from the input's part of the pre-activations into the
+ * activated gates, and returns the further value that the backward step needs. retreat() is that step. It turns
+ * `gates` into the gradients of the input's part, and writes those of the state's part to `recurrent`. It
+ * leaves in `errors` what reaches the earlier state without passing the recurrent weights. */
 #if GATES == 4
 enum { INPUT, FORGET, CANDIDATE, OUTPUT };
 

@@ -13,14 +13,14 @@ INLINE vec stored(__global dtype *target, const vec value) {
     return value;
 }
 
-/* A NaN that MAX loses still reaches every result through the sum. */
+/* MAX may drop a NaN, but that still reaches every result through the sum. */
 __kernel void softmax_lines(__global const dtype *input, __global dtype *output, const int count SIZES) {
     FOR_EACH_LINE(outer, inner, count) {
         __global const dtype *x = input + outer * LENGTH * INNER + inner;
         __global dtype *y = output + outer * LENGTH * INNER + inner;
         FOLD(largest, MAX, -INFINITY, 0, LENGTH, LOAD(x + at));
 #if LOGARITHM
-        /* The largest value's 1 stays out of the sum, where it would swallow a confident line's small loss. */
+        /* The maximum's power, 1, stays out of the sum, where it would round away a small loss. */
         SUM(winners, SHIFTED == 0 ? (vec)1 : (vec)0);
         SUM(others, SHIFTED == 0 ? (vec)0 : vec_exp(SHIFTED));
         const vec logarithm = vec_log1p(others + (winners - 1));

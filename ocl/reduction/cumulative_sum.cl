@@ -1,6 +1,6 @@
-/* The sums so far along an axis.
+/* Running sums along an axis.
  *
- * Layout and work: see lines.cl. Each lane walks a line of its own.
+ * Layout and work: see lines.cl. Each lane of a vector sums a line of its own.
  * Speed: one pass, in vectors unless the axis is the last.
  */
 #include "lines.cl"

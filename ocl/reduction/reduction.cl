@@ -1,9 +1,9 @@
 /* Sums, products and extremes over any axes, forward and backward.
  *
- * Layout: the lines of lines.cl lie along the last run of reduced axes. With earlier runs too, SEGMENTS
- * lines make one result, and `order` gives each outer index its rank among the lines sorted by result.
- * Work: an item folds a part of a line into a value and a tally, and further stages fold those, in a fixed
- * order. The tally is what the gradient needs. For an extreme it is the number of winners, or the place of
+ * Layout: the lines (see lines.cl) lie along the last run of consecutive reduced axes. If earlier axes are
+ * reduced too, SEGMENTS lines make one result, and `order` sorts the lines by the result that they make.
+ * Work: a work-item reduces part of a line to a value and a tally. Further launches reduce those in a fixed
+ * order. The tally is what the gradient needs. For an extreme it is the number of winners, or the index of
  * one, as TIES says. For a product it counts the zeros, which the value leaves out until the last stage.
  * Speed: one pass over the input in each direction.
  */
@@ -73,7 +73,7 @@ __kernel void fold_lines(__global const dtype *input, __global const dtype *earl
     }
 }
 
-/* `values` and `tallies` are those of the last stage. */
+/* Computes the gradient. `values` and `tallies` come from the last stage of the forward pass. */
 __kernel void spread_errors(__global const dtype *input, __global const int *order,
                             __global const dtype *values, __global const dtype *tallies,
                             __global const dtype *err_output, __global dtype *err_input,
@@ -86,7 +86,7 @@ __kernel void spread_errors(__global const dtype *input, __global const int *ord
 #if OPERATION != SUMS
         const vec value = GET(values + place), tally = GET(tallies + place);
 #endif
-        /* A vector that steps back must stay within its part, so a shorter rest joins the part before. */
+        /* The last vector steps back and must stay in its part, so a shorter rest joins the part before. */
         const int to = from + part_length + WIDTH > LENGTH ? LENGTH : from + part_length;
         if (from == 0 || from + WIDTH <= LENGTH) FOR_PLACES(from, to) {
             const int own = outer * LENGTH * INNER + inner + at;

@@ -1,6 +1,6 @@
-/* Probabilities from logits, and the place of each row's largest.
+/* Turns logits into probabilities, and finds the index of each row's largest.
  *
- * Layout: (rows, classes). Split: an item is one row, which a group shares.
+ * Layout: (rows, classes). Work split: a group (see group.cl) takes one row.
  * Speed: exponentials, which cost the most, are taken a vector at a time.
  */
 #include "group.cl"
