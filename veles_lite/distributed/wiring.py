@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from veles_lite.distributable import IDistributable
 from veles_lite.distributed.buckets import Bucket, Item, fill_buckets
 from veles_lite.distributed.replicas import ReplicaCheck, align
@@ -110,7 +108,7 @@ def _applies_own_step(unit: Unit) -> bool:
     return isinstance(unit, GradientDescentBase) and unit.apply_gradient and unit.own_updater is not None
 
 
-def _link_share(unit: Any, loaders: list[Loader]) -> None:
+def _link_share(unit: Unit, loaders: list[Loader]) -> None:
     unlinked = [name for name in _SHARE_LINKS if hasattr(unit, name) and name not in unit.data_links]
     if not unlinked:
         return

@@ -11,6 +11,7 @@ import numpy as np
 from veles_lite.loader import Loader
 from veles_lite.report.images import image_shape
 from veles_lite.tasks import Gallery, Task
+from veles_lite.znicz.training.evaluator_base import EvaluatorBase
 from veles_lite.znicz.training.scoring import Copies
 
 #: The most points in the chart of predicted against true values.
@@ -43,7 +44,7 @@ class Examples(NamedTuple):
 class Collector:
     """Takes the minibatches of one pass, and keeps a bounded number of their samples."""
 
-    def __init__(self, loader: Loader, evaluator: Any) -> None:
+    def __init__(self, loader: Loader, evaluator: EvaluatorBase) -> None:
         self._loader, self._evaluator, self._scorer = loader, evaluator, evaluator.scorer_
         self._seen = 0
         self._worst: list[Example] = []

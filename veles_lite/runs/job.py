@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from veles_lite import __version__, prng
-from veles_lite.backends import Device, device_from, select_device
+from veles_lite.backends import Device, OpenCLDevice, device_from, select_device
 from veles_lite.config import Config, root
 from veles_lite.distributed import Team
 from veles_lite.engine.fallback import with_fallback
@@ -470,7 +470,7 @@ class Job:
 
     def _how_to_save_memory(self) -> str:
         advice = memory.settings_to_lower(flat(self.config))
-        if self._is_built and getattr(self.device, "kind", "CPU") != "CPU":
+        if self._is_built and isinstance(self.device, OpenCLDevice) and self.device.kind != "CPU":
             return f"{memory.need_of(self.device, list(self.workflow.walk()))} {advice}"
         return advice
 

@@ -6,9 +6,13 @@ import contextlib
 import errno
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from veles_lite.error import ConfigError, UserError
+
+if TYPE_CHECKING:
+    from veles_lite.backends import OpenCLDevice
+    from veles_lite.units import Unit
 
 #: The settings with which the need for memory grows.
 _SIZES = ("image_size", "batch_size")
@@ -42,9 +46,9 @@ def settings_to_lower(settings: Mapping[str, Any]) -> str:
     return f"Lower {' or '.join(named) or 'minibatch_size or image_size'}, or make the net smaller."
 
 
-def need_of(device: Any, units: Sequence[Any]) -> str:
+def need_of(device: OpenCLDevice, units: Sequence[Unit]) -> str:
     """Say how much memory a run has asked of an OpenCL device and, if too much, what minibatch would fit."""
-    layers = (unit for unit in units if unit.view_group != "TRAINER")
+    layers = (unit for unit in units if unit.step_phase == "forward")
     parameters = {getattr(unit, name) for unit in layers for name in getattr(unit, "PARAMETERS", ())}
     asked, fixed = device.bytes_asked_for, _COPIES_OF_A_PARAMETER * sum(x.nbytes for x in parameters if x)
     minibatch_size = max((getattr(unit, "max_minibatch_size", 0) for unit in units), default=0)

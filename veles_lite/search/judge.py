@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from veles_lite.error import ConfigError
 from veles_lite.loader import VALID
@@ -12,6 +12,9 @@ from veles_lite.workflow import Workflow
 from veles_lite.znicz.decision import Observer
 from veles_lite.znicz.training.history import figure_of
 
+if TYPE_CHECKING:
+    from optuna import Trial
+
 
 class Judge(Observer):
     """A unit that reports each epoch's validation score to a trial, and ends the run before the test.
@@ -19,7 +22,7 @@ class Judge(Observer):
     The score is the metric by which the decision ranks epochs, turned by `as_error` so that lower is better.
     """
 
-    def __init__(self, workflow: Workflow, *, trial: Any, **kwargs: Any) -> None:
+    def __init__(self, workflow: Workflow, *, trial: Trial, **kwargs: Any) -> None:
         super().__init__(workflow, name="judge", **kwargs)
         self.trial_ = trial
         self.scores: list[float] = []

@@ -7,10 +7,13 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from veles_lite.config import Config
 from veles_lite.error import ConfigError
+
+if TYPE_CHECKING:
+    from optuna import Trial
 
 #: A range that spans this factor is searched on a logarithmic scale, unless it says otherwise.
 _LOGARITHMIC_FROM = 100
@@ -49,7 +52,7 @@ class Range:
         """The default, as a study stores it."""
         return self.default
 
-    def suggest(self, trial: Any, name: str) -> Any:
+    def suggest(self, trial: Trial, name: str) -> Any:
         """Ask an Optuna trial for a parameter."""
         draw = trial.suggest_int if isinstance(self.default, int) else trial.suggest_float
         return draw(name, self.low, self.high, log=self.log)
@@ -82,7 +85,7 @@ class Choice:
         """Return the parameter of each value. Optuna would take 1 for True, and cannot store a list."""
         return [f"{place}: {describe(value):.60}" for place, value in enumerate(self.values)]
 
-    def suggest(self, trial: Any, name: str) -> Any:
+    def suggest(self, trial: Trial, name: str) -> Any:
         """Ask an Optuna trial for a parameter."""
         return trial.suggest_categorical(name, self._labels())
 

@@ -17,11 +17,14 @@ import numpy as np
 
 from veles_lite import prng
 from veles_lite.error import ConfigError, DeviceError, LoaderError, MissingExtraError, UserError
-from veles_lite.search.space import Pick, copied, describe, pick_default, settle
+from veles_lite.search.space import Choice, Pick, Range, copied, describe, pick_default, settle
 from veles_lite.support.extras import import_extra
 from veles_lite.tasks.metrics import METRICS, as_error
 
 if TYPE_CHECKING:
+    from optuna import Study
+    from optuna.trial import FrozenTrial, Trial
+
     from veles_lite.backends import Device
     from veles_lite.workflow import Workflow
 
@@ -49,7 +52,7 @@ class Outcome:
     measure: str
     score: float
     #: The ``optuna.Study``, with all trials.
-    study: Any = dataclasses.field(repr=False)
+    study: Study = dataclasses.field(repr=False)
 
 
 def optimize(
@@ -121,7 +124,7 @@ class Search:
             )
 
     @property
-    def finished(self) -> list[Any]:
+    def finished(self) -> list[FrozenTrial]:
         """The trials that count, which are those that have ended without being interrupted."""
         return [t for t in self.study.trials if t.state.is_finished() and not _was_interrupted(t)]
 
@@ -157,7 +160,7 @@ class Search:
             raise ConfigError(f"No trial came to an end. The last {self.finished[-1].user_attrs['verdict']}")
         return best
 
-    def _try(self, trial: Any, train: Train) -> float:
+    def _try(self, trial: Trial, train: Train) -> float:
         """Run one trial, and return its best validation score as an error, for which lower is better."""
         from veles_lite.search.judge import Judge
         from veles_lite.znicz.evaluator import DivergenceError
@@ -168,7 +171,7 @@ class Search:
         judges: list[Judge] = []
         values: dict[str, Any] = {}
 
-        def pick(name: str, tunable: Any) -> Any:
+        def pick(name: str, tunable: Range | Choice) -> Any:
             return tunable.suggest(trial, name)
 
         def conclude(verdict: str) -> None:
@@ -263,7 +266,7 @@ class _Interrupts:
             self.deliver()
 
 
-def _was_interrupted(trial: Any) -> bool:
+def _was_interrupted(trial: FrozenTrial) -> bool:
     return trial.state.name == "FAIL" and not trial.user_attrs.get("verdict", "").startswith("failed")
 
 
