@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
     from veles_lite.snapshots.trained import ending_at
 
     output, wants_features = arguments.output, hasattr(arguments, "features")
-    with open_members(arguments.snapshot, arguments.workflow, arguments.settings) as members:
+    with open_members(arguments.snapshot, arguments.workflow_module, arguments.settings) as members:
         if wants_features:
             members = [(ending_at(snapshot, arguments.features), workflow) for snapshot, workflow in members]
         model = Model(members, select_device(arguments.backend, arguments.device), arguments.batch_size)
