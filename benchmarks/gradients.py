@@ -5,7 +5,6 @@ Our side starts and ends with ndarrays in PyTorch's layouts, so its time include
 
 import copy
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +17,8 @@ from veles_lite.backends import Device
 
 _SHAPE = (8, 3, 128, 128)
 _TARGET = 1.8
-#: A ReLU that rounding puts on the other side of zero changes the gradients of all layers before it.
+#: One ReLU that rounding puts on the other side of zero changes the gradients of all layers before it.
+#: PyTorch's own two layouts differ by 0.008 for that reason.
 _TOLERANCE = 1e-2
 
 
@@ -49,7 +49,7 @@ def rows(device: Device) -> Iterator[Row]:
 
 
 def _passes(
-    module: Any, images: torch.Tensor, errors: torch.Tensor, layout: str, where: torch.device
+    module: torch.nn.Module, images: torch.Tensor, errors: torch.Tensor, layout: str, where: torch.device
 ) -> Work:
     """Return PyTorch's two passes in one memory layout, with its batch ready on the device."""
     model = copy.deepcopy(module).train().to(where, memory_format=peer.LAYOUTS[layout])

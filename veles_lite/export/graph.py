@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from veles_lite.engine.lengths import Lengths
 from veles_lite.error import UserError
@@ -49,7 +49,7 @@ class Graph:
         self.nodes.append(self.onnx.helper.make_node(operator, names, results, name, **attributes))
         return results
 
-    def constant(self, value: Any, real: DTypeLike = np.float32) -> str:
+    def constant(self, value: ArrayLike, real: DTypeLike = np.float32) -> str:
         """Add a constant and return its name. Floats get the type `real`."""
         array = np.asarray(value)
         array = array.astype({"f": real, "b": bool}.get(array.dtype.kind, np.int64))

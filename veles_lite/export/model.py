@@ -34,6 +34,7 @@ from veles_lite.znicz.training.signatures import as_exported
 if TYPE_CHECKING:
     from veles_lite.prediction import Model
 
+_Shape = tuple[int, ...]
 _BATCH = "batch"
 _IR_VERSION = 8
 #: Protobuf cannot hold more bytes than this.
@@ -146,7 +147,7 @@ def _leaving(graph: Graph, end: Arrangement, y: Port) -> str:
     if _is_planar(end, y.shape) and not end.batch_axis:
         return planar(graph, y)
     factors = [end.factors[place] for place in end.order]
-    name = _moved(graph, natural(graph, y), y.shape, factors, np.argsort(end.order), end.shape)
+    name = _moved(graph, natural(graph, y), y.shape, factors, np.argsort(end.order).tolist(), end.shape)
     order = [*range(1, end.batch_axis + 1), 0, *range(end.batch_axis + 1, len(end.shape) + 1)]
     return graph.node("Transpose", name, perm=order) if end.batch_axis else name
 
@@ -158,7 +159,9 @@ def _is_planar(end: Arrangement, ours: tuple[int, ...]) -> bool:
     return end == theirs or 1 in theirs.factors
 
 
-def _moved(graph: Graph, x: str, shape: Any, factors: Any, order: Any, new_shape: Any) -> str:
+def _moved(
+    graph: Graph, x: str, shape: _Shape, factors: Sequence[int], order: Sequence[int], new_shape: _Shape
+) -> str:
     """Return `x` with each sample reshaped to `factors`, transposed by `order`, and given `new_shape`."""
     if len(order) > 1:
         x = graph.node("Reshape", x, [0, *factors])

@@ -15,7 +15,7 @@ from veles_lite.loader.averaging import Conversion
 from veles_lite.loader.formats.base import stored_fields
 from veles_lite.loader.pipeline.chain import at_input_size
 from veles_lite.loader.pipeline.normalization import SoftmaxEach, StretchEach, would_blur
-from veles_lite.loader.pipeline.operation import State
+from veles_lite.loader.pipeline.operation import Operation, State
 from veles_lite.loader.pipeline.stages import plan
 from veles_lite.net.onnx import DOUBLE, FLOAT
 
@@ -101,25 +101,25 @@ def _needs_doubles(scaling: Normalize) -> bool:
     return would_blur(scaling.mean, np.where(is_used, scaling.std, 0), np.dtype(np.float32))
 
 
-def _operation(graph: Graph, operation: Any, result: State, x: str, real: DTypeLike) -> str:
+def _operation(graph: Graph, operation: Operation, result: State, x: str, real: DTypeLike) -> str:
     """Add one operation of the pipeline, and return the name of its result."""
-    node, kind, given = graph.node, type(operation), operation.state
+    node, given = graph.node, operation.state
     is_real = result.dtype in (np.float32, np.float64)
     if hasattr(operation, "export_onnx"):
         return operation.export_onnx(graph, x)
-    if kind is Normalize and is_real:
+    if type(operation) is Normalize and is_real:
         mean, scale = map(_shrunk, operation.coefficients(np.float64))
         centred = node("Sub", x, graph.constant(mean, real)) if mean.any() else x
         return node("Mul", centred, graph.constant(scale, real))
-    if kind is Convert and (is_real or np.can_cast(given.dtype, result.dtype)):
+    if type(operation) is Convert and (is_real or np.can_cast(given.dtype, result.dtype)):
         return x
-    if kind is View and result.dtype == given.dtype:
+    if type(operation) is View and result.dtype == given.dtype:
         return node("Reshape", x, [0, *result.shape])
-    if kind is ToLayout:
+    if type(operation) is ToLayout:
         return node("Transpose", x, perm=operation.axes) if operation.split else x
-    if kind is SoftmaxEach:
+    if type(operation) is SoftmaxEach:
         return node("Reshape", node("Softmax", node("Flatten", x), axis=1), [0, *result.shape])
-    if kind is StretchEach:
+    if type(operation) is StretchEach:
         (low, high), axes = map(float, operation.interval), list(range(1, 1 + len(result.shape)))
         least, most = node("ReduceMin", x, axes=axes), node("ReduceMax", x, axes=axes)
         spread = node("Where", node("Greater", most, least), node("Sub", most, least), 1.0)

@@ -6,9 +6,10 @@ This happens on the host beforehand, because a kernel could only answer a bad sa
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from veles_lite.engine.lengths import checked_lengths, count_steps, pad_with_nan
 from veles_lite.error import BadFormatError
@@ -20,6 +21,10 @@ from veles_lite.net.value import Value
 
 if TYPE_CHECKING:
     from veles_lite.net.net import Net
+    from veles_lite.znicz.forward_base import Forward
+
+#: The lengths of padded sequences: those of a net's first input, or a dict of them by input name.
+GivenLengths = ArrayLike | Mapping[str, ArrayLike] | None
 
 
 def sample_name(index: int) -> str:
@@ -27,7 +32,7 @@ def sample_name(index: int) -> str:
     return f"sample {index}"
 
 
-def checked(what: str, given: Sequence[Any], ends: Sequence[End]) -> list[np.ndarray]:
+def checked(what: str, given: Sequence[ArrayLike], ends: Sequence[End]) -> list[np.ndarray]:
     """Return `given` as equally long batches in the net's own layout, one for each of the `ends`."""
     if len(given) != len(ends):
         names = [end.name for end, _ in ends]
@@ -54,7 +59,9 @@ def require_one_length(arrays: Sequence[np.ndarray]) -> None:
         raise BadFormatError(f"The batches must be equally long, and have {list(map(len, arrays))} samples.")
 
 
-def checked_inputs(net: Net, inputs: Sequence[Any], lengths: Any) -> tuple[list[np.ndarray], tuple[str, ...]]:
+def checked_inputs(
+    net: Net, inputs: Sequence[ArrayLike], lengths: GivenLengths
+) -> tuple[list[np.ndarray], tuple[str, ...]]:
     """Return a batch for each input of `net`, with NaN beyond any `lengths`, and the padded inputs' names."""
     ends = net.inputs_as_in_source()
     batches = dict(zip(net.inputs, checked("a batch", inputs, ends), strict=True))
@@ -98,7 +105,7 @@ class InputChecks:
     `units` are the initialized layers of `net`, which read the Arrays `inputs`.
     """
 
-    def __init__(self, net: Net, units: Mapping[str, Any], inputs: Sequence[Array]) -> None:
+    def __init__(self, net: Net, units: Mapping[str, Forward], inputs: Sequence[Array]) -> None:
         self._padded = {name: index for index, name in enumerate(net.inputs) if inputs[index].lengths}
         self._shortening = []
         for layer, unit in units.items():

@@ -17,9 +17,11 @@ from veles_lite.workflow import Workflow
 if TYPE_CHECKING:
     from veles_lite.net.net import Net
     from veles_lite.net.node import Node
+    from veles_lite.znicz.forward_base import Forward
+    from veles_lite.znicz.gradient_base import GradientDescentBase
 
 #: A unit and the name of one of its attributes, as `link_attrs` takes them.
-Link = tuple[Any, str]
+Link = tuple[Unit, str]
 
 
 def make_forwards(
@@ -28,7 +30,7 @@ def make_forwards(
     sources: Mapping[str, Link],
     input_name: str = "input",
     forward_only: bool = False,
-) -> dict[str, Any]:
+) -> dict[str, Forward]:
     """Return a unit for each layer of `net`, with its data links.
 
     `sources` give the net's inputs, which units link under the attribute `input_name`. With `forward_only`,
@@ -70,14 +72,14 @@ class GradientUnits:
         self,
         workflow: Workflow,
         backward: Backward,
-        forwards: Mapping[str, Any],
+        forwards: Mapping[str, Forward],
         at_outputs: Sequence[Link],
         defaults: Mapping[str, Any],
         join_parts: bool = True,
     ) -> None:
         self.backward, self._workflow, self._at_outputs = backward, workflow, at_outputs
         #: The gradient units by the names of their layers, in running order.
-        self.gds: dict[str, Any] = {}
+        self.gds: dict[str, GradientDescentBase] = {}
         #: For each layer whose output has several users, the unit that adds up their gradients.
         self.sums: dict[str, Unit] = {}
         #: The layers that `_joined_parts` has found, whose gradient units need not write `err_input`.
@@ -96,7 +98,7 @@ class GradientUnits:
             self.gds[node.name], gd.need_err_input = gd, passes_errors
 
     @property
-    def units(self) -> list[Any]:
+    def units(self) -> list[Unit]:
         """The gradient units and the `sums`, in running order."""
         return [unit for name, gd in self.gds.items() for unit in (self.sums.get(name), gd) if unit]
 

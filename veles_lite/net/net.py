@@ -17,7 +17,7 @@ from veles_lite.backends import Device, describe, device_from
 from veles_lite.config import root
 from veles_lite.error import ConfigError, GraphError
 from veles_lite.net import heads
-from veles_lite.net.input_checks import checked, checked_inputs, require_one_length
+from veles_lite.net.input_checks import GivenLengths, checked, checked_inputs, require_one_length
 from veles_lite.net.integers import with_integer_inputs
 from veles_lite.net.layer import SIZE
 from veles_lite.net.layer_list import INPUT, node_of, resolve_layers
@@ -97,7 +97,7 @@ class Net:
         *inputs: ArrayLike,
         device: Device | str | None = None,
         training: bool = False,
-        lengths: Any = None,
+        lengths: GivenLengths = None,
     ) -> Any:
         """Return the output for a batch of any size: an ndarray, or a tuple if the net has several outputs.
 
@@ -116,7 +116,7 @@ class Net:
         err_output: Any,
         device: Device | str | None = None,
         training: bool = False,
-        lengths: Any = None,
+        lengths: GivenLengths = None,
     ) -> dict[str, np.ndarray]:
         """Return the gradient of each parameter that learns, summed over the batch.
 
@@ -327,12 +327,12 @@ class Net:
 
     def _gradients(
         self,
-        inputs: Sequence[Any],
+        inputs: Sequence[ArrayLike],
         err_output: Any,
         device: Device | str | None,
         training: bool,
         of_inputs: bool,
-        lengths: Any = None,
+        lengths: GivenLengths = None,
         source: Source | None = None,
     ) -> dict[str, np.ndarray]:
         """Return gradients in the names and layouts of `source`, or else in the net's own."""

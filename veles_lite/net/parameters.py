@@ -7,7 +7,7 @@ folded weights, recorded launches) is checked against the versions before it is 
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -160,7 +160,7 @@ class FoldedParameters(Parameters):
         return sum([parameter.version for parameter in self._fold_inputs])
 
 
-def arrays_in(state: Any) -> dict[str, np.ndarray]:
+def arrays_in(state: Mapping[str, Any] | None) -> dict[str, np.ndarray]:
     """Return the ndarrays of a node's state, which may be None."""
     return {name: value for name, value in (state or {}).items() if isinstance(value, np.ndarray)}
 

@@ -12,7 +12,7 @@ import functools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -35,6 +35,7 @@ from veles_lite.units import TrivialUnit, Unit
 
 if TYPE_CHECKING:
     from veles_lite.net.net import Net
+    from veles_lite.znicz.forward_base import Forward
 
 #: A runner keeps at most this many idle executables, since each holds the activations of a whole batch.
 MAX_IDLE_EXECUTABLES = 4
@@ -66,7 +67,7 @@ class Executable:
     def __init__(
         self,
         graph: Net,
-        units: dict[str, Any],
+        units: dict[str, Forward],
         inputs: list[Array],
         outputs: list[Array],
         parameters: Parameters | None = None,
@@ -341,7 +342,7 @@ class _Holder(TrivialUnit):
 
 @contextlib.contextmanager
 def _sharing_arrays(
-    parameters: Parameters, units: Mapping[str, Any], training: bool
+    parameters: Parameters, units: Mapping[str, Forward], training: bool
 ) -> Iterator[dict[str, list[str]]]:
     """Hand the shared Arrays to units that are initialized in the block, and check their state after it.
 

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from veles_lite.error import BadFormatError
 from veles_lite.net.parameters import arrays_in
@@ -79,7 +80,7 @@ class Arrangement(NamedTuple):
         theirs = _moved(array, batch, ours, np.argsort(self.order)).reshape(batch + self.shape)
         return np.array(np.moveaxis(theirs, 0, self.batch_axis) if self.batch_axis else theirs, order="C")
 
-    def with_batch(self, size: Any) -> list[Any]:
+    def with_batch(self, size: int | str) -> list[int | str]:
         """Return their shape for a batch of `size` samples."""
         return [*self.shape[: self.batch_axis], size, *self.shape[self.batch_axis :]]
 
@@ -144,7 +145,7 @@ def state_dict(net: Net) -> dict[str, np.ndarray]:
     return state | {alias: state[name] for alias, name in source.aliases.items() if name in state}
 
 
-def with_state_dict(net: Net, given: Mapping[str, Any]) -> Net:
+def with_state_dict(net: Net, given: Mapping[str, ArrayLike]) -> Net:
     """Return `net` with copies of the values in `given`, which has the keys and shapes of its state dict."""
     source, own = net.source, _arrays_of(net)
     arrangements = source.arrangements_of(own)
@@ -214,7 +215,9 @@ def _arrays_of(net: Net) -> dict[str, np.ndarray]:
     return {f"{node.name}/{name}": x for node in net.nodes for name, x in arrays_in(node.state).items()}
 
 
-def _checked_state(given: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
+def _checked_state(
+    given: Mapping[str, ArrayLike], shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, np.ndarray]:
     if spare := [key for key in given if key not in shapes]:
         raise BadFormatError(f"The net has no place for {spare[0]!r}. {nearest_hint(spare[0], shapes)}")
     state = {}
@@ -252,7 +255,9 @@ def _with_rows(theirs: Arrangement, ours: tuple[int, ...]) -> Arrangement:
     return theirs._replace(shape=tuple(shape), factors=tuple(factors))
 
 
-def _moved(array: np.ndarray, batch: tuple[int, ...], factors: tuple[int, ...], order: Any) -> np.ndarray:
+def _moved(
+    array: np.ndarray, batch: tuple[int, ...], factors: tuple[int, ...], order: Iterable[int]
+) -> np.ndarray:
     return array.reshape(batch + factors).transpose(
         *range(len(batch)), *(len(batch) + axis for axis in order)
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -13,9 +13,13 @@ from veles_lite.memory import Array
 from veles_lite.net.layer import Layer, traits_of
 from veles_lite.net.node import Node
 from veles_lite.net.value import Value
+from veles_lite.units import Unit
+
+if TYPE_CHECKING:
+    from veles_lite.znicz.forward_base import Forward
 
 
-def own_parameters(unit: Any) -> dict[str, Array]:
+def own_parameters(unit: Unit) -> dict[str, Array]:
     """Return a unit's parameters by name, except those that it links from another layer."""
     names = unit.PARAMETERS if isinstance(unit, Layer) else ()
     return {name: array for name in names if name not in unit.data_links and (array := getattr(unit, name))}
@@ -26,7 +30,7 @@ def portable(state: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in state.items() if name != "kernel_choices"}
 
 
-def described(node: Node, unit: Any, with_state: bool) -> Node:
+def described(node: Node, unit: Unit, with_state: bool) -> Node:
     """Return `node` with the shapes of its initialized `unit`, and with that unit's state if asked."""
     output = getattr(unit, "output", None)
     return node.changed(
@@ -36,33 +40,33 @@ def described(node: Node, unit: Any, with_state: bool) -> Node:
     )
 
 
-def takes_array_early(unit: Any, name: str) -> bool:
+def takes_array_early(unit: Unit, name: str) -> bool:
     """Return whether the Array `name` may be filled before `initialize`, which then leaves it alone."""
     return traits_of(unit).static and isinstance(getattr(unit, name, None), Array)
 
 
-def offer_state(unit: Any, state: Mapping[str, Any]) -> None:
+def offer_state(unit: Unit, state: Mapping[str, Any]) -> None:
     """Give a unit its arrays before `initialize`, to spare it drawing values that would be overwritten."""
     if offered := {name: state[name] for name in state if takes_array_early(unit, name)}:
         unit.set_state(offered)
 
 
-def give_state(key: str, unit: Any, state: Mapping[str, Any]) -> None:
+def give_state(key: str, unit: Unit, state: Mapping[str, Any]) -> None:
     """Check `state` against an initialized unit, and give it to that unit."""
     require_matching_state(key, unit, state)
     unit.set_state(state)
 
 
-def require_matching_state(key: str, unit: Any, state: Mapping[str, Any]) -> None:
+def require_matching_state(key: str, unit: Unit, state: Mapping[str, Any]) -> None:
     """Raise `BadFormatError` if `state` differs from an initialized unit's own in more than values."""
     if faults := list(faults_of_state(key, unit, unit.get_state(), state)):
         raise BadFormatError(f"{'; '.join(faults)}.")
 
 
-def faults_of_state(key: str, unit: Any, own: Mapping[str, Any], stored: Mapping[str, Any]) -> Iterator[str]:
+def faults_of_state(key: str, unit: Unit, own: Mapping[str, Any], stored: Mapping[str, Any]) -> Iterator[str]:
     """Yield each way in which the `stored` state of a unit differs from its `own` in more than values."""
     if isinstance(unit, Layer):
-        yield from _faults_of_names(key, unit, own, stored)
+        yield from _faults_of_names(key, cast("Forward", unit), own, stored)
     # The snapshot format fixes the state of the package's own units. Others may change types and shapes.
     if traits_of(unit).static or type(unit).__module__.startswith("veles_lite."):
         may_be_none = traits_of(unit).optional_state
@@ -72,7 +76,9 @@ def faults_of_state(key: str, unit: Any, own: Mapping[str, Any], stored: Mapping
                 yield f"{name!r} of {key!r} is {theirs} in the snapshot and {mine} here"
 
 
-def _faults_of_names(key: str, unit: Any, own: Mapping[str, Any], stored: Mapping[str, Any]) -> Iterator[str]:
+def _faults_of_names(
+    key: str, unit: Forward, own: Mapping[str, Any], stored: Mapping[str, Any]
+) -> Iterator[str]:
     for name in (name for name in own if name not in stored and isinstance(own[name], np.ndarray)):
         # Format 1 did not store the parameters that a layer adds as it is initialized.
         if name in unit.PARAMETERS and name not in type(unit).PARAMETERS:
@@ -83,7 +89,7 @@ def _faults_of_names(key: str, unit: Any, own: Mapping[str, Any], stored: Mappin
     yield from (f"{name!r} of {key!r} is only in the snapshot" for name in extra)
 
 
-def _kind_of(value: Any) -> str:
+def _kind_of(value: object) -> str:
     if isinstance(value, np.ndarray):
         return f"an array of shape {value.shape}"
     if isinstance(value, numbers.Real | np.bool_):

@@ -169,7 +169,7 @@ class Model:
         return np.mean(answers, axis=0)
 
     def answer_pieces(
-        self, samples: Any, lengths: Any = None, settings: Settings | None = None
+        self, samples: Any, lengths: ArrayLike | None = None, settings: Settings | None = None
     ) -> Iterator[Answers]:
         """Yield the answers for anything that `predict` takes, a few megabytes at a time.
 
@@ -184,7 +184,7 @@ class Model:
         predictor: Predictor,
         samples: Any,
         layer: str | None,
-        lengths: Any = None,
+        lengths: ArrayLike | None = None,
         settings: Settings | None = None,
     ) -> Iterator[Answers]:
         """Yield the features of a `predictor` that ends at `layer`, one batch at a time."""
@@ -205,7 +205,7 @@ class Model:
             return np.shape(samples)[1:] == self.source.inputs[0].shape
         return False
 
-    def as_tensors(self, samples: Any, lengths: Any) -> np.ndarray | None:
+    def as_tensors(self, samples: Any, lengths: ArrayLike | None) -> np.ndarray | None:
         """Return `samples` as a batch in the net's layout if they are its source's tensors, or else None."""
         if self.source is None or named_inputs(samples) or not self.has_source_layout(samples):
             return None
@@ -222,7 +222,7 @@ class Model:
         return self.source.outputs[0].to_theirs(answers, has_batch=True)
 
     def _pieces(
-        self, samples: Any, lengths: Any, settings: Settings | None, max_batches: int
+        self, samples: Any, lengths: ArrayLike | None, settings: Settings | None, max_batches: int
     ) -> Iterator[Piece]:
         batches: Iterable[Batch]
         if (items := named_inputs(samples)) is None:
@@ -250,7 +250,9 @@ class Model:
         if is_empty:
             raise LoaderError("There are no samples to read.")
 
-    def _as_raw(self, samples: Any, who: str, lengths: Any = None) -> tuple[np.ndarray, Preprocessing]:
+    def _as_raw(
+        self, samples: Any, who: str, lengths: ArrayLike | None = None
+    ) -> tuple[np.ndarray, Preprocessing]:
         usual = self.preprocessings[0]
         # Sequences always take the long way, since only their format can tell whether zeros are padding.
         if lengths is None and usual.reader.form is None and _is_ready(samples, usual):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from veles_lite.backends import Device, OpenCLDevice, device_from
 from veles_lite.engine.fallback import with_fallback
@@ -154,7 +155,7 @@ def first_that_fits(preprocessings: Sequence[Preprocessing], attempt: Callable[[
 
 
 def as_raw_samples(
-    preprocessings: Sequence[Preprocessing], samples: Any, who: str, lengths: Any = None
+    preprocessings: Sequence[Preprocessing], samples: Any, who: str, lengths: ArrayLike | None = None
 ) -> tuple[np.ndarray, Preprocessing]:
     """Return `samples` as a checked batch, with the first preprocessing that takes them."""
     return first_that_fits(preprocessings, lambda each: (each.inputs.checked(samples, who, lengths), each))

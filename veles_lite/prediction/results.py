@@ -203,7 +203,7 @@ def _write(path: Path, content: bytes) -> None:
         temporary.write_bytes(content)
 
 
-def _inert(cell: Any) -> Any:
+def _inert(cell: Cell) -> Cell:
     """Put an apostrophe before text that a spreadsheet would take for a formula."""
     is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
     return f"'{cell}" if is_formula else cell

@@ -121,7 +121,7 @@ class _Samples:
             for batch in batches:
                 self._add(batch, upload.name)
 
-    def add_rows(self, asked: Any) -> None:
+    def add_rows(self, asked: object) -> None:
         """Read the samples in JSON rows, which are objects by column name."""
         rows = asked["rows"] if isinstance(asked, dict) and isinstance(asked.get("rows"), list) else asked
         rows = rows if isinstance(rows, list) else [rows]
@@ -221,7 +221,7 @@ def _veles_answer(exchange: Exchange, asked: dict[str, Any]) -> Reply:
         raise BadFormatError(f"The codec must be 'list', not {quoted(codec)}.")
     given = exchange.sequences_or_numbers(asked["input"], "The input")
     samples, answers = exchange.tensors(given, as_text=True)
-    is_lone = len(given) != len(samples) or (len(samples) == 1 and given.shape == samples.shape[1:])
+    is_lone = len(given) != len(samples) or (len(samples) == 1 and np.shape(given) == samples.shape[1:])
     return Reply(reply_of(b'{"result": ', np.asarray(answers[0] if is_lone else answers), b"}\n"))
 
 

@@ -121,10 +121,10 @@ class Exchange:
         except (ValueError, RecursionError) as error:
             raise BadFormatError(f"The body is not valid JSON: {error}.") from None
 
-    def sequences_or_numbers(self, values: Any, who: str) -> Any:
+    def sequences_or_numbers(self, values: object, who: str) -> np.ndarray | list[np.ndarray]:
         """Return `values` as an array, or as a list of arrays if they are sequences of several lengths."""
-        is_nested = isinstance(values, list) and all(isinstance(item, list) for item in values)
-        if is_nested and is_padded(self.model.preprocessing.reader):
+        takes_sequences = is_padded(self.model.preprocessing.reader)
+        if takes_sequences and isinstance(values, list) and all(isinstance(item, list) for item in values):
             items = [numbers(item, who) for item in values]
             return items if len({item.shape for item in items}) > 1 else np.array(items)
         return numbers(values, who)
@@ -179,7 +179,7 @@ class Exchange:
         return samples, answers if tensors is None else model.in_source_layout(answers)
 
 
-def numbers(values: Any, who: str) -> np.ndarray:
+def numbers(values: object, who: str) -> np.ndarray:
     """Return nested lists of numbers as an array of doubles."""
     try:
         return np.array(values, np.float64)
@@ -208,6 +208,6 @@ def _json_pieces(array: np.ndarray) -> Iterator[bytes]:
     yield b"]"
 
 
-def json_response(content: Any, status: int = 200, headers: Any = None) -> Response:
+def json_response(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     """Return a response in ASCII, which can also quote any broken Unicode that a request held."""
     return Response(json.dumps(content) + "\n", status, headers, "application/json")
