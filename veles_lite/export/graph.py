@@ -78,9 +78,8 @@ class PaddedPorts:
         """Add a layer by `add_layer`, with the padding that it needs before it and zero padding after it."""
         fill = wrapper.rule.fill
         y = add_layer([self._filled(x, fill) if x.lengths and fill != 0 else x for x in operands])
-        y = Port(
-            natural(self._graph, y), y.shape, lengths=wrapper.lengths and self._looked_up(wrapper.lengths)
-        )
+        name = natural(self._graph, y)
+        y = Port(name, y.shape, lengths=self._looked_up(wrapper.lengths) if wrapper.lengths else None)
         if wrapper.factors is not None:
             y = self._scaled(y, wrapper.factors)
         return self._filled(y, 0) if y.lengths else y

@@ -51,4 +51,4 @@ def _to_export(source: Any, snapshot: container.Snapshot) -> Trained:
     """Return the net to export. A `Net` is exported as `Net.run` computes it, without any preprocessing."""
     if isinstance(source, Net):
         snapshot = dataclasses.replace(snapshot, net=snapshot.require_net() | {"follows_signature": False})
-    return revive(snapshot, NumpyDevice(), 1, spare_workflow(source, snapshot))
+    return revive(snapshot, NumpyDevice(), [1], spare_workflow(source, snapshot))

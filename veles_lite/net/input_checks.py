@@ -77,7 +77,8 @@ def checked_inputs(
             )
         # Doubles hold every index exactly, and also the NaN that marks the padding.
         batch = batches[name] = batches[name].astype(np.float64 if net.inputs[name].is_integer else net.dtype)
-        pad_with_nan(batch, checked_lengths(as_array(given), *batch.shape[:2], sample_name), sample_name)
+        counts = checked_lengths(as_array(given), len(batch), batch.shape[1], sample_name)
+        pad_with_nan(batch, counts, sample_name)
     return list(batches.values()), tuple(own_names[name] for name in lengths)
 
 

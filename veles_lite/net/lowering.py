@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.error import ConfigError
 from veles_lite.memory import Array
 from veles_lite.net.autodiff import Backward, Errors
@@ -81,7 +82,7 @@ class GradientUnits:
         #: The gradient units by the names of their layers, in running order.
         self.gds: dict[str, GradientDescentBase] = {}
         #: For each layer whose output has several users, the unit that adds up their gradients.
-        self.sums: dict[str, Unit] = {}
+        self.sums: dict[str, AcceleratedUnit] = {}
         #: The layers that `_joined_parts` has found, whose gradient units need not write `err_input`.
         self._joined: set[str] = set()
         for node, errors, passes_errors in backward.steps:
@@ -98,7 +99,7 @@ class GradientUnits:
             self.gds[node.name], gd.need_err_input = gd, passes_errors
 
     @property
-    def units(self) -> list[Unit]:
+    def units(self) -> list[AcceleratedUnit]:
         """The gradient units and the `sums`, in running order."""
         return [unit for name, gd in self.gds.items() for unit in (self.sums.get(name), gd) if unit]
 
@@ -134,13 +135,15 @@ class GradientUnits:
         """
         if len(errors) < 2 or node.output is None or not all(each.layer for each in errors):
             return None
-        gds = [self.gds[str(each.layer)] for each in errors]
-        parts = {gd: gd.forward_unit.part_taken(node.output) for gd in gds}
-        if not all(parts.values()) or len(axes := {axis for axis, _ in parts.values()}) > 1:
-            return None
-        gds.sort(key=lambda gd: parts[gd][1].start)
-        axis, covered = axes.pop(), [index for gd in gds for index in parts[gd][1]]
-        if covered != list(range(node.output.shape[axis])):
+        parts = {}
+        for gd in (self.gds[str(each.layer)] for each in errors):
+            if gd.forward_unit is None or (part := gd.forward_unit.part_taken(node.output)) is None:
+                return None
+            parts[gd] = part
+        gds = sorted(parts, key=lambda gd: parts[gd][1].start)
+        axis, *other_axes = {axis for axis, _ in parts.values()}
+        covered = [index for gd in gds for index in parts[gd][1]]
+        if other_axes or covered != list(range(node.output.shape[axis])):
             return None
         for gd in gds:
             gd.need_err_input = False

@@ -340,8 +340,8 @@ class Net:
         given = err_output if isinstance(err_output, tuple) or len(self.outputs) > 1 else [err_output]
         errors = checked("an err_output", given, self.outputs_as_in_source())
         require_one_length([*batches, *errors])
-        mode = {"training": training, "backward": True, "of_inputs": of_inputs, "padded": padded}
-        with self._executable(batches, device, **mode) as executable:
+        mode = {"backward": True, "of_inputs": of_inputs, "padded": padded}
+        with self._executable(batches, device, training, **mode) as executable:
             return (source or Source()).named(executable.gradients(batches, errors))
 
     @contextlib.contextmanager

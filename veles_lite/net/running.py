@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from veles_lite.accelerated_units import AcceleratedWorkflow
-from veles_lite.backends import Device, OpenCLDevice, device_from
+from veles_lite.backends import Device, device_from
 from veles_lite.engine.fallback import with_fallback
 from veles_lite.engine.lengths import Lengths, count_steps, real_steps
 from veles_lite.error import ConfigError, GraphError
@@ -99,9 +99,8 @@ class Executable:
 
     @functools.cached_property
     def is_replayable(self) -> bool:
-        """Whether every forward pass is the same kernel launches, with no work for the host."""
-        is_on_device = isinstance(self.inputs[0].device, OpenCLDevice)
-        return is_on_device and not self.mode.training and all(map(accesses_of, self.units.values()))
+        """Whether every forward pass on OpenCL is the same kernel launches, with no work for the host."""
+        return not self.mode.training and all(map(accesses_of, self.units.values()))
 
     @functools.cached_property
     def gradient_arrays(self) -> list[tuple[str, Array]]:
@@ -221,8 +220,9 @@ class ForwardPass:
                 self._run = None  # The next pass packs the weights anew, which no recorded one does.
         if self._run is None:
             self._run = functools.partial(_run_units, self._prologue, list(executable.units.values()))
-            if self._may_replay and executable.is_replayable:
-                self._run = Replay(self._run, executable.inputs[0].device)
+            device = executable.inputs[0].device
+            if device is not None and self._may_replay and executable.is_replayable:
+                self._run = Replay(self._run, device)
         self._run()
         if parameters is not None:
             self._version = parameters.version

@@ -84,7 +84,7 @@ def answer(exchange: Exchange, body: bytes) -> Reply:
     return Reply(pieces, "application/octet-stream", {_JSON_LENGTH: str(len(head))})
 
 
-def _tensor(name: str, dtype: np.dtype, shape: Sequence[int]) -> dict[str, Any]:
+def _tensor(name: str, dtype: np.dtype, shape: Sequence[int | str]) -> dict[str, Any]:
     return {"name": name, "datatype": _DATATYPES[dtype], "shape": list(shape)}
 
 

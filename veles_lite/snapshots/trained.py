@@ -82,13 +82,13 @@ class Trained(NamedTuple):
 
 
 def revive(
-    snapshot: Snapshot, device: Device, batch_sizes: int | Sequence[int], workflow: Workflow | None = None
+    snapshot: Snapshot, device: Device, batch_sizes: Sequence[int], workflow: Workflow | None = None
 ) -> Trained:
     """Build the net of `snapshot` from its stored layers or, if it was wired by hand, from `workflow`.
 
     The workflow must not be initialized, and cannot be used for anything else afterwards.
     """
-    sizes = sorted({batch_sizes} if isinstance(batch_sizes, int) else set(batch_sizes), reverse=True)
+    sizes = sorted(set(batch_sizes), reverse=True)
     is_hand_wired, stored = missing_types(snapshot) is None, snapshot.require_net()
     with snapshot.trusting():
         samples = next(iter(stored_inputs(stored).values()))
@@ -214,7 +214,8 @@ def _adopt(
         raise SnapshotError(f"{snapshot.path} does not fit the workflow: that has no layers.")
     stored, chain = snapshot.require_net(), forward_pass(workflow, last)
     keys = {unit: key for key, unit in keyed_units(workflow).items()}
-    units, states = {keys[unit]: unit for unit in chain}, stored["states"]
+    units: dict[str, Any] = {keys[unit]: unit for unit in chain}
+    states = stored["states"]
     layers = [key for key, unit in units.items() if isinstance(unit, Forward)]
     faults = [f"the workflow's net has no unit {key!r}" for key in states if key not in units]
     refuse(snapshot, [*faults, *(f"it has no unit {key!r}" for key in layers if key not in states)][:3])

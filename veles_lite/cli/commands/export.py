@@ -30,7 +30,8 @@ def run(arguments: argparse.Namespace) -> int:
     refuse_overwriting("The export", arguments.output, inputs, [".onnx"])
     with open_members(arguments.snapshot, arguments.workflow, arguments.settings) as members:
         write_onnx(
-            [revive(snapshot, NumpyDevice(), 1, workflow) for snapshot, workflow in members], arguments.output
+            [revive(snapshot, NumpyDevice(), [1], workflow) for snapshot, workflow in members],
+            arguments.output,
         )
     if arguments.verbosity in ("debug", "info"):
         say(f"Wrote {arguments.output}.")
