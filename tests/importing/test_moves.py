@@ -214,7 +214,7 @@ def test_folding_keeps_large_whole_numbers():
         ("Resize", [X], {}, "without either a scale or a size"),
         ("Resize", [X, None, floats(1, 1, np.nan, 1)], {}, "no whole number"),
         ("Resize", [X, None, floats(1, 1, 1e6, 1e6)], {}, "268,435,456"),
-        ("Resize", [X, None, floats(1, 1, 2, 2)], {"mode": "area"}, "cannot be 'area'"),
+        ("Resize", [X, None, floats(1, 1, 2, 2)], {"mode": "area"}, "'cubic', not 'area'"),
         ("DepthToSpace", [X], {"blocksize": 2, "mode": "RCD"}, "with the mode 'RCD'"),
     ],
 )

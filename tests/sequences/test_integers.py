@@ -64,6 +64,14 @@ def test_a_token_that_float32_lacks_comes_through(device):
     )
 
 
+def test_the_export_to_onnx_takes_tokens_unless_it_would_round_them(tmp_path):
+    net, x = numbered(MOVES, 6, 50), np.array([[48, 1, 2, 3, 4, 49]])
+    save_model(net, path := tmp_path / "net.onnx")
+    np.testing.assert_array_equal(import_model(path).run(x, device="numpy")[..., 0], moved(x))
+    with pytest.raises(UserError, match="more than 16,777,216 tokens"):
+        save_model(numbered([], 1, ODD), path)
+
+
 def test_a_large_table_refuses_float32_tokens():
     with pytest.raises(UserError, match="exactly only up to 16,777,216"):
         Layer(

@@ -78,6 +78,10 @@ class Embedding(Forward):
         return {0: WholeNumbers("index", range(self.n_tokens))}
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
+        if self.n_tokens > (exact := most_exact_integer(np.dtype(np.float32))):
+            raise NotImplementedError(
+                f"it has more than {exact:,} tokens, which float32 would round on their way"
+            )
         rows = graph.node("Cast", natural(graph, x, *self.output.shape[1:-1]), to=INT64)
         return self.output_port(graph.node("Gather", self.weights.mem, rows))
 

@@ -133,9 +133,10 @@ def _has_conversion(operations: Iterable[Operation]) -> bool:
 def ending_in(operations: Sequence[Operation], state: State, dtype: np.dtype) -> list[Operation]:
     """Return `operations` with a last conversion to `dtype`, the type of the net's input, if needed."""
     operations = list(operations)
+    last = operations[-1] if operations else None
+    if dtype in (*INTEGER_TYPES, np.float64) and type(last) is Convert and np.dtype(last.dtype).kind == "f":
+        operations.pop()  # It would round large tokens on their way.
     if dtype in INTEGER_TYPES:
-        if operations and type(operations[-1]) is Convert and np.dtype(operations[-1].dtype).kind == "f":
-            operations.pop()  # It would round large tokens on their way.
         return [*operations, ToIndices(dtype)]
     return operations if state_after(operations, state).dtype == dtype else [*operations, Convert(dtype)]
 
