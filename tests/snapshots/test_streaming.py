@@ -44,7 +44,7 @@ def peak_of(action):
 
 @pytest.fixture
 def predict(cli, monkeypatch):
-    monkeypatch.setattr("veles_lite.prediction.model._VALUES_OF_A_PIECE", 1)
+    monkeypatch.setattr("veles_lite.prediction.model._VALUES_PER_PIECE", 1)
     return lambda *words: cli("predict", *words, "-a", "numpy", "--batch-size", 4)
 
 
