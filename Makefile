@@ -23,6 +23,7 @@ test-full: test $(VENV)/wheels/.aeon
 lint: $(VENV)/.installed-test
 	$(RUN) ruff check
 	$(RUN) ruff format --check
+	$(VENV)/bin/python .ci/private_imports.py
 	$(RUN) mypy
 	$(VENV)/bin/lint-imports --no-cache
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import _thread  # noqa: PLC2701
+import _thread
 import contextlib
 import ctypes
 import functools
