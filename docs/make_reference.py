@@ -32,8 +32,8 @@ LAYERS = """
 Layers
 ------
 
-Each entry gives the layer's types, which a list of layers takes as ``"type"``, and then its class. The settings
-go under ``"->"`` in a list, or to the class as keywords. `Layers <layers.rst>`__ explains them by family.
+Each entry gives the layer's types, which a list of layers takes as ``"type"``, and then its class. The
+settings go under ``"->"`` in a list, or to the class as keywords. `Layers <layers.rst>`__ explains them.
 
 All layers take these settings:
 """
@@ -41,8 +41,8 @@ NAMES = """
 Public names
 ------------
 
-Aliases, and classes that differ only in their activation, share an entry. A class that has settings lists those
-that it adds to its public bases.
+Aliases, and classes that differ only in their activation, share an entry. A class that has settings lists
+those that it adds to its public bases.
 """
 
 
@@ -106,7 +106,7 @@ def setting_lines(settings: dict[str, Setting], indent: str) -> list[str]:
 
 
 def layer_lines() -> Iterator[str]:
-    """Yield an entry for each layer. Layers of one module with the same description and settings share one."""
+    """Yield an entry for each layer. Those of a module with equal descriptions and settings share one."""
     common = settings_of(Forward)
     yield from (LAYERS, *setting_lines(common, ""))
     entries: dict[tuple[str, ...], dict[type, list[str]]] = defaultdict(lambda: defaultdict(list))
