@@ -38,5 +38,5 @@ def test_a_unit_without_kernels_is_told_of_force_numpy():
         def numpy_run(self):
             pass
 
-    with pytest.raises(InterfaceError, match=r"IOpenCLUnit.*force_numpy=True"):
+    with pytest.raises(InterfaceError, match=r"write its ocl_init and ocl_run.*force_numpy=True"):
         OnHost(None).initialize(device=device_for("cpu"))

@@ -113,7 +113,7 @@ def test_a_saved_net_takes_integers_again(tmp_path, device):
     assert load_model(path, device=device).predict(x).ravel().tolist() == x.ravel().tolist()
 
 
-@pytest.mark.parametrize("highest", [8, ODD])
+@pytest.mark.parametrize("highest", [8, ODD + 2])
 def test_a_loader_gives_integers(device, highest):
     x = [[highest, 2, 3][: 1 + n % 3] for n in range(6)]
     table = embedding(highest + 1, weights_filling="constant", frozen=True)
@@ -133,4 +133,5 @@ def test_a_loader_gives_integers(device, highest):
     batch, order = workflow.loader.minibatch_data, workflow.loader.minibatch_indices.mem
     assert batch.dtype == np.int32 and batch.lengths.values.tolist() == [len(x[n]) for n in order]
     assert batch.mem.tolist() == [[*x[n], 0, 0][:3] for n in order]
+    assert load_model(workflow, device=device).predict(x).shape == (6, 2)
     assert np.isfinite(load_model(workflow, device=device).predict(x[:2])).all()

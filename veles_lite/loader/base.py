@@ -16,7 +16,7 @@ from veles_lite.error import BadFormatError, ConfigError, LoaderError
 from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.arrays import ArrayFormat
 from veles_lite.loader.formats.base import Format
-from veles_lite.loader.pipeline.chain import for_evaluation
+from veles_lite.loader.pipeline.chain import ending_in, for_evaluation
 from veles_lite.loader.pipeline.conversions import ToDevice
 from veles_lite.loader.pipeline.normalization import Normalize, check_type, fit
 from veles_lite.loader.pipeline.operation import Operation, State
@@ -458,7 +458,10 @@ class Loader(AcceleratedUnit):
     def net_inputs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield all samples as validation would serve them, with their indices. Any padding is still NaN."""
         state = self.raw_state_.replace(batch_size=self.max_total_minibatch_size)
-        stages = HostStages(plan(for_evaluation(self.operations_), state))
+        operations = for_evaluation(self.operations_)
+        if self.gives_indices:  # Unlike float32, float64 holds every token exactly.
+            operations = ending_in(operations, state, np.dtype(np.float64))
+        stages = HostStages(plan(operations, state))
         for raw, indices in self._read(np.sort(np.concatenate(self.schedule_.members))):
             yield stages(raw, indices), indices
 

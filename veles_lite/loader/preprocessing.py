@@ -146,11 +146,16 @@ class Preprocessing:
             feed.serve(Position(TEST, 0, start), start, count, Peers())
             yield count
 
-    def transform(self, samples: ArrayLike, device: Device | None = None) -> np.ndarray:
-        """Turn raw samples into the net's input, on `device` or else with NumPy. Any padding stays NaN."""
+    def transform(
+        self, samples: ArrayLike, device: Device | None = None, dtype: DTypeLike | None = None
+    ) -> np.ndarray:
+        """Turn raw samples into the net's input, on `device` or else with NumPy. Any padding stays NaN.
+
+        The result has the net's precision, unless another `dtype` is given.
+        """
         samples = self.inputs.checked(samples, "The input")
         rows = max(1, min(len(samples), _TRANSFORM_VALUES // self.raw_state(1).size))
-        batch = Array(aligned_zeros((rows, *self.sample_shape), self.dtype))
+        batch = Array(aligned_zeros((rows, *self.sample_shape), np.dtype(dtype or self.dtype)))
         result = np.empty((len(samples), *self.sample_shape), batch.dtype)
         for number, count in enumerate(self._fill(batch, samples, device or NumpyDevice())):
             result[number * rows :][:count] = batch.mem[:count]

@@ -77,7 +77,10 @@ class Predictor:
         if not self._input_checks:
             return
         if not passes_integers(preprocessing, self.trained.input):
-            batch = preprocessing.transform(batch)
+            # Unlike float32, float64 holds every token exactly.
+            batch = preprocessing.transform(
+                batch, dtype=np.float64 if self.trained.input.dtype.kind == "i" else None
+            )
         self._input_checks.check([batch], name_of)
 
     def sample_dtype(self, preprocessing: Preprocessing) -> np.dtype:
