@@ -7,7 +7,8 @@ folded weights, recorded launches) is checked against the versions before it is 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import operator
+from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,53 +21,48 @@ from veles_lite.net.passes import for_inference
 if TYPE_CHECKING:
     from veles_lite.net.net import Net
 
+#: This reads the version of an Array that is no view. Each forward pass sums them, so it must be quick.
+_CHANGE_COUNT = operator.attrgetter("change_count")
+
 
 class Parameter:
     """One array of a layer's state. It goes to the device only when a unit asks for it."""
 
-    def __init__(self, values: np.ndarray, device: Device) -> None:
-        self._device = device
-        self._array = Array()
-        #: The ndarray that was loaded last, and the version of the Array that had those values.
+    def __init__(self, values: np.ndarray) -> None:
+        #: The Array that units share. It is empty until `on` is called, and its version counts all the same.
+        self.array = Array()
+        #: The ndarray that was loaded last, and the version at which the Array had those values.
         self._loaded: np.ndarray | None = None
         self._loaded_version = 0
-        self._load_count = 0
         self.load(values)
-
-    @property
-    def array(self) -> Array:
-        """The Array that units share. It may be written, but must not be reset."""
-        if not self._array and (values := self.values).size:
-            self._array.reset(aligned_zeros(values.shape, values.dtype))
-            self._array.mem[...] = values
-            self._array.initialize(self._device)
-            self._loaded_version = self._array.version
-        return self._array
 
     @property
     def values(self) -> np.ndarray:
         """The present values, in an ndarray that later writes do not change."""
-        if self._loaded is None or self._array.version != self._loaded_version:
-            return np.array(self._array)
+        if self._loaded is None or self.array.version != self._loaded_version:
+            return np.array(self.array)
         return self._loaded
 
-    @property
-    def version(self) -> int:
-        """A number that rises whenever the values may have changed."""
-        return self._load_count + self._array.version
+    def on(self, device: Device) -> Array:
+        """Return `array`, after filling it on first use. It may be written, but must not be reset."""
+        if not self.array and (values := self.values).size:
+            self.array.reset(aligned_zeros(values.shape, values.dtype))
+            self.array.mem[...] = values
+            self.array.initialize(device)
+            self._loaded_version = self.array.version
+        return self.array
 
     def load(self, values: np.ndarray) -> None:
         """Take new values. The ndarray becomes read-only, since a write to it would not reach the device."""
         values.flags.writeable = False
-        if self._array:
-            self._array.assign(values)
-            self._array.unmap()
-        self._loaded, self._loaded_version = values, self._array.version
-        self._load_count += 1
+        if self.array:
+            self.array.assign(values)
+        self.array.unmap()  # This raises the version even of an empty Array.
+        self._loaded, self._loaded_version = values, self.array.version
 
     def release_host_copy(self) -> None:
-        """Keep the values only in the Array, if there is one."""
-        if self._array:
+        """Keep the values only in the Array, if that is in use."""
+        if self.array:
             self._loaded = None
 
 
@@ -78,9 +74,10 @@ class Parameters:
         #: The net without those arrays. Its nodes keep the rest of their state, such as a dropout's step.
         self.graph = without_arrays(net)
         self._by_layer = {
-            node.name: {name: Parameter(values, device) for name, values in arrays_in(node.state).items()}
+            node.name: {name: Parameter(values) for name, values in arrays_in(node.state).items()}
             for node in net.nodes
         }
+        self._arrays = self.arrays_of(self._by_layer)
 
     def __getitem__(self, layer: str) -> dict[str, Parameter]:
         """Return a layer's own arrays by name. Tied and shared ones count for the layer that owns them."""
@@ -89,7 +86,11 @@ class Parameters:
     @property
     def version(self) -> int:
         """A number that rises whenever any value may have changed."""
-        return sum([each.version for layer in self._by_layer.values() for each in layer.values()])
+        return sum(map(_CHANGE_COUNT, self._arrays))
+
+    def arrays_of(self, layers: Iterable[str]) -> list[Array]:
+        """Return the Arrays of all parameters of `layers`."""
+        return [parameter.array for layer in layers for parameter in self[layer].values()]
 
     def state_of(self, layer: str, skip: Collection[str] = ()) -> dict[str, Any]:
         """Return the present state of a layer, as its unit's `set_state` takes it."""
@@ -134,19 +135,15 @@ class FoldedParameters(Parameters):
         super().__init__(folded, source.device)
         untouched = {node.name for node in folded.nodes if node.state is net[node.name].state}
         self._by_layer |= {layer: source[layer] for layer in untouched}
+        self._arrays = self.arrays_of(self._by_layer)
         self._source = source
         self._folded_layers = [node.name for node in folded.nodes if node.name not in untouched]
-        self._fold_inputs = [
-            parameter
-            for node in net.nodes
-            if node.name not in untouched
-            for parameter in source[node.name].values()
-        ]
-        self._folded_version = self._version_of_inputs()
+        self._fold_inputs = source.arrays_of(node.name for node in net.nodes if node.name not in untouched)
+        self._folded_version = sum(map(_CHANGE_COUNT, self._fold_inputs))
 
     def refresh(self) -> None:
         """Fold again if anything that went into a fold has been written."""
-        if (version := self._version_of_inputs()) == self._folded_version:
+        if (version := sum(map(_CHANGE_COUNT, self._fold_inputs))) == self._folded_version:
             return
         folded = for_inference(self._source.read())
         if _structure(folded) != _structure(self.graph):
@@ -155,9 +152,6 @@ class FoldedParameters(Parameters):
             for name, values in arrays_in(folded[layer].state).items():
                 self[layer][name].load(values)
         self._folded_version = version
-
-    def _version_of_inputs(self) -> int:
-        return sum([parameter.version for parameter in self._fold_inputs])
 
 
 def arrays_in(state: Mapping[str, Any] | None) -> dict[str, np.ndarray]:

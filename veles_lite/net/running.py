@@ -355,16 +355,16 @@ def _sharing_arrays(
         unit, shared = units[layer], []
         for name, parameter in parameters[layer].items():
             if takes_array_early(unit, name) and (name in unit.PARAMETERS or not training):
-                setattr(unit, name, parameter.array)
+                setattr(unit, name, parameter.on(parameters.device))
                 shared.append(name)
-                handed_out.append((parameter, parameter.version, state[name]))
+                handed_out.append((parameter, parameter.array.version, state[name]))
         if len(shared) < len(state):
             copying_layers[layer] = shared
     try:
         yield copying_layers
     finally:
         for parameter, version, values in handed_out:
-            if parameter.version != version:  # A layer has filled it with starting values.
+            if parameter.array.version != version:  # A layer has filled it with starting values.
                 parameter.load(values)
     for layer, state in states.items():
         require_matching_state(layer, units[layer], state)

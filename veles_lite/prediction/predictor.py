@@ -71,10 +71,11 @@ class Predictor:
             self._add_intakes(self.for_tensors)
         device.finish_builds()
         self._input_checks = trained.executable.input_checks
+        self._has_checks = bool(self._input_checks)
 
     def check(self, batch: np.ndarray, preprocessing: Preprocessing, name_of: Namer) -> None:
         """Refuse sequences that are too short for the net, and indices that are out of its range."""
-        if not self._input_checks:
+        if not self._has_checks:
             return
         if not passes_integers(preprocessing, self.trained.input):
             # Unlike float32, float64 holds every token exactly.
