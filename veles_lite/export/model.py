@@ -24,6 +24,7 @@ from veles_lite.export.preprocessing import (
 from veles_lite.loader.averaging import conversion, in_common
 from veles_lite.loader.preprocessing import Preprocessing
 from veles_lite.net import Node, Value
+from veles_lite.net.layer import traits_of
 from veles_lite.net.onnx import DOUBLE, FLOAT, Port, natural, planar
 from veles_lite.net.running import Executable
 from veles_lite.net.source import Arrangement
@@ -113,7 +114,7 @@ def _add_net(
     for (name, value), end, element_type in zip(net.inputs.items(), inputs, input_types, strict=True):
         ports[name] = _arriving(graph, end, value)
         # Only a layer that looks up indices reads integers. The ONNX forms of all others compute in floats.
-        only_indexes = all(user.unit_class.TRAITS.integer_input == "indices" for user in net.users(name))
+        only_indexes = all(traits_of(user.unit_class).integer_input == "indices" for user in net.users(name))
         if element_type in _INTEGER_TYPES.values() and not (value.is_integer and only_indexes):
             ports[name] = ports[name]._replace(name=graph.node("Cast", ports[name].name, to=FLOAT))
     if not trained.is_bare:

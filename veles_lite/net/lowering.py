@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.error import ConfigError
 from veles_lite.memory import Array
 from veles_lite.net.autodiff import Backward, Errors
@@ -82,7 +81,7 @@ class GradientUnits:
         #: The gradient units by the names of their layers, in running order.
         self.gds: dict[str, GradientDescentBase] = {}
         #: For each layer whose output has several users, the unit that adds up their gradients.
-        self.sums: dict[str, AcceleratedUnit] = {}
+        self.sums: dict[str, Unit] = {}
         #: The layers that `_joined_parts` has found, whose gradient units need not write `err_input`.
         self._joined: set[str] = set()
         for node, errors, passes_errors in backward.steps:
@@ -99,7 +98,7 @@ class GradientUnits:
             self.gds[node.name], gd.need_err_input = gd, passes_errors
 
     @property
-    def units(self) -> list[AcceleratedUnit]:
+    def units(self) -> list[Any]:
         """The gradient units and the `sums`, in running order."""
         return [unit for name, gd in self.gds.items() for unit in (self.sums.get(name), gd) if unit]
 
@@ -119,7 +118,7 @@ class GradientUnits:
     def cut_down_to(self, backward: Backward) -> list[Unit]:
         """Remove the units that the shorter pass `backward` does not need, and return them."""
         passing = {step.node.name: step.passes_errors for step in backward.steps}
-        self.backward, needless = backward, []
+        self.backward, needless = backward, list[Unit]()
         for name, gd in list(self.gds.items()):
             gd.need_err_input = passing.get(name, False) and name not in self._joined
             if name not in passing:
