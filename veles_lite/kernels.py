@@ -16,6 +16,7 @@ from veles_lite.error import BadFormatError, KernelBuildError
 from veles_lite.memory import Array
 from veles_lite.opencl.kernel_caches import cache_trouble
 from veles_lite.opencl.sources import is_all_ours
+from veles_lite.support.arithmetic import ceil_div, round_up
 from veles_lite.support.spelling import nearest_hint
 
 if TYPE_CHECKING:
@@ -177,7 +178,7 @@ class Kernel:
             worthwhile = count * elements_each // _CPU_TASK_ELEMENTS
             return self.over([max(1, min(count, worthwhile, self.device.cores * _CPU_TASKS_PER_CORE))], [1])
         group = min(_GPU_GROUP, self.max_group_size)
-        return self.over([max(1, -(-count // group)) * group], [group])
+        return self.over([max(1, ceil_div(count, group)) * group], [group])
 
     def in_groups(self, count: int, values_each: int) -> Self:
         """Set the work size for a ``FOR_GROUP_ITEM`` of ``group.cl``, over `count` items."""
@@ -195,9 +196,11 @@ class Kernel:
         """
         if self.device.profile == "cpu":
             return self.spread(count, rows * self.device.vector_width(self.dtype))
-        team = self._group_for(team or min(_LARGEST_USUAL_TEAM, -(-rows // 2), -(-_GPU_FILLING // count)))
+        team = self._group_for(
+            team or min(_LARGEST_USUAL_TEAM, ceil_div(rows, 2), ceil_div(_GPU_FILLING, count))
+        )
         across = min(self._group_for(count), self._group_for(_GPU_GROUP) // team)
-        return self.over([-(-count // across) * across, slabs * team], [across, team])
+        return self.over([round_up(count, across), slabs * team], [across, team])
 
     def _group_for(self, items: int) -> int:
         """Return the least power of two that holds `items`, as far as the kernel allows."""

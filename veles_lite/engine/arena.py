@@ -11,6 +11,7 @@ import numpy as np
 from veles_lite.backends import Device
 from veles_lite.error import ConfigError
 from veles_lite.memory import MAX_ELEMENTS, Array, aligned_zeros, view_step
+from veles_lite.support.arithmetic import round_up
 from veles_lite.support.process import release_free_memory
 
 #: From this size of an arena on, the memory that its buffers had before is given back to the system.
@@ -60,7 +61,7 @@ def _first_fit(requests: dict[int, Request], room: int, alignment: int) -> dict[
                 offset = max(offset, end)
         if offset + size <= room or not offsets:
             offsets[index] = offset
-            bisect.insort(taken, (offset, -(-(offset + size) // alignment) * alignment, steps))
+            bisect.insort(taken, (offset, round_up(offset + size, alignment), steps))
     return offsets
 
 

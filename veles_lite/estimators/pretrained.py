@@ -21,6 +21,7 @@ from veles_lite.net.classifier import is_vector
 from veles_lite.net.heads import with_classes, with_new_head
 from veles_lite.net.passes import drop_unused
 from veles_lite.signature import Input, Output
+from veles_lite.support.arithmetic import ceil_div
 from veles_lite.znicz.training.signatures import Probe, indices_by_name
 
 _log = logging.getLogger("veles_lite")
@@ -136,7 +137,7 @@ def for_numbers(net: Net, loader: FullBatchLoader, targets: np.ndarray, may_resc
     units = Normalize(0, 1) if output.mean is None else Normalize(output.mean, output.std)
     if may_rescale and not output.is_probability:
         training = loader.schedule_.members[TRAIN]
-        some = training[:: -(-len(training) // _SAMPLES_PROBED)]
+        some = training[:: ceil_div(len(training), _SAMPLES_PROBED)]
         outputs = Probe(net, output.layer, loader)(loader.raw_samples(some))
         units = _units_that_fit(units, outputs, targets[some], standard)
     if (standardised := _rescaled(net, units, standard)) is not None:

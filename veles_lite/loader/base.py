@@ -28,6 +28,7 @@ from veles_lite.loader.splitting.choosing import SPLITS, choose_split
 from veles_lite.memory import Array
 from veles_lite.mutable import Bool
 from veles_lite.settings import integer, number, one_of, setting
+from veles_lite.support.arithmetic import ceil_div
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import listed, quoted
 from veles_lite.tasks import Given, Takes, Task, task_named
@@ -202,7 +203,7 @@ class Loader(AcceleratedUnit):
     @property
     def minibatches_per_epoch(self) -> int:
         """The number of training minibatches in an epoch."""
-        return -(-self.class_lengths[TRAIN] // self.max_total_minibatch_size)
+        return ceil_div(self.class_lengths[TRAIN], self.max_total_minibatch_size)
 
     @property
     def preprocessing(self) -> Preprocessing | None:
@@ -355,7 +356,7 @@ class Loader(AcceleratedUnit):
 
     def _size_minibatches(self, total: int) -> None:
         """Set the batch size. Layers compute spare rows too, so the Arrays hold just one process's share."""
-        self.max_total_minibatch_size, self.max_minibatch_size = total, -(-total // self.peers.size)
+        self.max_total_minibatch_size, self.max_minibatch_size = total, ceil_div(total, self.peers.size)
 
     def _move_to(self, position: Position) -> bool:
         """Set the attributes that describe the minibatch at `position`.

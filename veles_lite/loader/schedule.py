@@ -8,6 +8,7 @@ import numpy as np
 
 from veles_lite import prng
 from veles_lite.distributable import Peers
+from veles_lite.support.arithmetic import ceil_div
 
 #: The numbers of the three sets: `TEST` is 0, `VALID` is 1 and `TRAIN` is 2.
 TEST, VALID, TRAIN = 0, 1, 2
@@ -64,7 +65,7 @@ class Schedule:
         left, size = self.lengths[position.kind] - position.offset, self.batch_size
         tiny_size = max(2, size // 8) if size > 8 else 1
         is_tiny = position.kind == TRAIN and 0 < left - size <= tiny_size
-        return min(size, -(-left // 2) if is_tiny else left)
+        return min(size, ceil_div(left, 2) if is_tiny else left)
 
     def indices(self, position: Position, peers: Peers) -> np.ndarray:
         """Return the indices of this process's share of the minibatch at `position`."""
@@ -83,7 +84,7 @@ class Schedule:
         if not block or len(members) <= block * _OPEN_BLOCKS:
             return generator.permutation(members)
         starts = generator.permutation(np.arange(0, len(members), block))
-        windows = np.array_split(starts, -(-len(starts) // _OPEN_BLOCKS))
+        windows = np.array_split(starts, ceil_div(len(starts), _OPEN_BLOCKS))
         return np.concatenate(
             [
                 generator.permutation(np.concatenate([members[s : s + block] for s in each]))

@@ -9,6 +9,7 @@ import pyopencl as cl
 
 from veles_lite.error import BadFormatError
 from veles_lite.memory import aligned_bytes
+from veles_lite.support.arithmetic import round_up
 
 if TYPE_CHECKING:
     from veles_lite.backends import Device, OpenCLDevice
@@ -97,7 +98,7 @@ class SharedMirror(Mirror):
             start, end = max(device.alignment, _PAGE_BYTES), _CACHE_LINE_BYTES
         lent = host
         if host.ctypes.data % start or host.nbytes % end or not host.flags.writeable:
-            lent = aligned_bytes(-(-host.nbytes // end) * end, max(start, _CACHE_LINE_BYTES))
+            lent = aligned_bytes(round_up(host.nbytes, end), max(start, _CACHE_LINE_BYTES))
             host, source = lent[: host.nbytes].view(host.dtype).reshape(host.shape), host
             host[...] = source
         super().__init__(device, host)

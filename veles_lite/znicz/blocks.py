@@ -6,6 +6,7 @@ from typing import Any
 
 from veles_lite.error import ConfigError
 from veles_lite.settings import integer
+from veles_lite.support.arithmetic import ceil_div
 
 __all__ = [
     "attention",
@@ -208,7 +209,10 @@ def unet(sample_shape: Sequence[int], *, width: int = 16, depth: int = 3) -> lis
     It starts with `width` channels, and doubles them at each level. It ends in a logit for each class at each
     pixel, and the data sizes that last layer.
     """
-    sizes = [(-(-sample_shape[0] // 2**level), -(-sample_shape[1] // 2**level)) for level in range(depth + 1)]
+    sizes = [
+        (ceil_div(sample_shape[0], 2**level), ceil_div(sample_shape[1], 2**level))
+        for level in range(depth + 1)
+    ]
     sizes = [size for size in sizes if min(size) > 1] or sizes[:1]
 
     def stage(name: str, level: int) -> list[Layer]:

@@ -12,6 +12,7 @@ from veles_lite.net.layer import Foreign, Padding
 from veles_lite.net.onnx import Builder, Port, natural, planar
 from veles_lite.net.value import Value
 from veles_lite.settings import DEMANDED, either, integer, integers, one_of, setting
+from veles_lite.support.arithmetic import ceil_div
 from veles_lite.units import Unit
 from veles_lite.znicz.bases.filters import FilterLayer
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
@@ -172,7 +173,7 @@ class Conv1D(FilterLayer):
                     f"With a stride, the 'same' padding of {self} would shift with each sequence's length. "
                     f"Give numbers, such as {time.span // 2}, or 'causal'."
                 )
-            return Padding(lambda lengths: -(-lengths // time.stride))
+            return Padding(lambda lengths: ceil_div(lengths, time.stride))
         return Padding(lambda lengths: (time.before + lengths + time.after - time.span) // time.stride + 1)
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:

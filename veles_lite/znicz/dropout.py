@@ -14,6 +14,7 @@ from veles_lite.net.layer import Shapes, inherited_traits
 from veles_lite.net.onnx import Builder, Port
 from veles_lite.net.value import Value
 from veles_lite.settings import boolean, number, setting
+from veles_lite.support.arithmetic import ceil_div
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.compute.formula.producers import Argument, Elementwise, Producer, attribute, batch
 from veles_lite.znicz.compute.rows import spread_rows
@@ -81,7 +82,7 @@ class DropoutForward(Forward, _Masking, Elementwise):
     def ocl_init(self) -> None:
         self._multiply_ = self._multiplier()
         # The mask may start inside a block, and so reach into one more.
-        blocks = -(-self.mask.size // _DRAWS_PER_BLOCK) + 1
+        blocks = ceil_div(self.mask.size, _DRAWS_PER_BLOCK) + 1
         self._draw_ = self.get_kernel("draw_mask").spread(blocks, _DRAWS_PER_BLOCK)
         if self.fusion_:
             self.build_fused()

@@ -10,6 +10,7 @@ from veles_lite.net.layer import Shapes, Traits, WholeNumbers
 from veles_lite.net.onnx import INT64, Builder, Port, natural
 from veles_lite.net.value import Value
 from veles_lite.settings import REQUIRED, integer, optional, setting
+from veles_lite.support.arithmetic import ceil_div
 from veles_lite.support.dtypes import most_exact_integer
 from veles_lite.znicz.forward_base import Forward, last_size, store_rows
 from veles_lite.znicz.gradient_base import GradientDescentBase
@@ -106,9 +107,9 @@ class GDEmbedding(GradientDescentBase):
 
     def ocl_init(self) -> None:
         (tokens, size), is_cpu = self.weights.shape, self.device.profile == "cpu"
-        rows_each = -(-tokens // (self.device.cores if is_cpu else _GPU_GROUPS))
+        rows_each = ceil_div(tokens, self.device.cores if is_cpu else _GPU_GROUPS)
         work_each = size * (rows_each + self.input.size) if is_cpu else size
-        self._sum_ = _kernel(self, "sum_into_rows").in_groups(-(-tokens // rows_each), work_each)
+        self._sum_ = _kernel(self, "sum_into_rows").in_groups(ceil_div(tokens, rows_each), work_each)
         self._sum_.bind_last(-1 if self.padding_index is None else int(self.padding_index), rows_each)
         self._clear_ = self.get_kernel("clear_indices").spread(self.input.size)
 

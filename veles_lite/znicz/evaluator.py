@@ -11,6 +11,7 @@ from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array, aligned_zeros
 from veles_lite.settings import REQUIRED, boolean, fixed, integer, number, optional, setting
+from veles_lite.support.arithmetic import ceil_div
 from veles_lite.tasks import Task
 from veles_lite.tasks.masks import UNLABELLED
 from veles_lite.tasks.tallies import Score
@@ -424,7 +425,7 @@ class EvaluatorPixels(Evaluator):
     def ocl_init(self) -> None:
         rows, pixels, classes = len(self.output), self.target.sample_size, self.output.shape[-1]
         each, most = _PARTS[self.device.profile]
-        parts = min(most, -(-pixels // each))
+        parts = min(most, ceil_div(pixels, each))
         # Each part has three sums, and for the Dice loss an overlap and an area for each class.
         fields = 3 + 2 * classes if self.dice else 3
         sizes = {"ROWS": rows, "PIXELS": pixels, "CLASSES": classes, "PARTS": parts, "FIELDS": fields}

@@ -12,6 +12,7 @@ from veles_lite.memory import Array
 from veles_lite.net.layer import Padding, Shapes, inherited_traits
 from veles_lite.net.onnx import Builder, Port, natural, planar
 from veles_lite.net.value import Value
+from veles_lite.support.arithmetic import ceil_div
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.compute.formula.producers import Argument, Elementwise, Producer, batch
 from veles_lite.znicz.compute.reduction import over_all_steps
@@ -61,9 +62,9 @@ class _WholeImage(PoolingBase):
         kernel, (batch, pixels, channels) = self._kernel(name, offsets), self._pixels()
         if self.device.profile == "gpu":
             group = min(_LARGEST_GROUP, kernel.max_group_size)
-            return kernel.over([batch * -(-channels // group) * group], [group])
+            return kernel.over([batch * ceil_div(channels, group) * group], [group])
         tile = _VECTORS_PER_TILE * self.device.vector_width(self.input.dtype)
-        return kernel.spread(batch * -(-channels // tile), pixels * min(channels, tile))
+        return kernel.spread(batch * ceil_div(channels, tile), pixels * min(channels, tile))
 
     def _is_narrow(self) -> bool:
         """Return whether a pixel has fewer channels than a vector, so that vectors should span pixels."""

@@ -22,6 +22,7 @@ from veles_lite.net.layer import Padding, Shapes, inherited_traits
 from veles_lite.net.onnx import Builder, Port
 from veles_lite.net.value import Value
 from veles_lite.settings import REQUIRED, Check, boolean, fixed, integer, integers, setting
+from veles_lite.support.arithmetic import ceil_div
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.compute import pooling_onnx
 from veles_lite.znicz.compute.windows import (
@@ -364,7 +365,7 @@ class AvgPooling1D(_OverTime, AvgPooling):
         """Return factors for the last windows, which were divided by steps beyond a sequence's end too."""
         whole, with_padding = self.windows_.rows, self.count_include_pad
         assumed = whole.cell_counts(with_padding)
-        factors = np.ones((len(lengths), -(-whole.after // whole.stride) + 1))
+        factors = np.ones((len(lengths), ceil_div(whole.after, whole.stride) + 1))
         for row, time in zip(factors, self._axes_of(lengths), strict=True):
             last = np.arange(time.count - 1, max(time.count - 1 - len(row), -1), -1)
             row[: len(last)] = assumed[last] / time.cells_from(whole.starts[last], with_padding).clip(1)

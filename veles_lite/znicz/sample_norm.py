@@ -20,6 +20,7 @@ from veles_lite.net.node import Node
 from veles_lite.net.onnx import Builder, Port, natural
 from veles_lite.net.value import Value
 from veles_lite.settings import REQUIRED, boolean, integer, number, setting
+from veles_lite.support.arithmetic import ceil_div
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.bases.sample_norm import GDSampleNorm, Grouping, SampleNorm
@@ -105,7 +106,7 @@ class GDLayerNorm(GDSampleNorm):
         program, rows = _layer_norm_program(self)
         # Equally long sums within and across parts keep both the rounding error and the serial work least.
         part_rows = min(math.isqrt(rows), _MOST_GPU_PART_ROWS if self.device.profile == "gpu" else rows)
-        parts, length = -(-rows // part_rows), self.input.size // rows
+        parts, length = ceil_div(rows, part_rows), self.input.size // rows
         self._sample_rows = rows // len(self.input)
         self._propagate_ = program.kernel("row_gradients", parts).bind_last(part_rows, rows)
         if self._has_gradients:
@@ -337,7 +338,7 @@ def _group_norm_kernels(
     """Build ``group_norm.cl``, allocate the unit's `parts_`, and return the named kernels, sized."""
     samples, (pixels, groups, group), dtype = len(unit.input), unit.grouping.shape, unit.input.dtype
     channels, part_rows = groups * group, max(_LEAST_PART_ROWS, math.isqrt(pixels))
-    parts = -(-pixels // part_rows)
+    parts = ceil_div(pixels, part_rows)
     unit.allocate("parts_", (samples, parts, 2, channels), dtype)
     sizes = {
         "SAMPLES": samples,

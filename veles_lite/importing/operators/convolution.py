@@ -8,6 +8,7 @@ from typing import Any
 
 from veles_lite.importing.builder import Frame, Graph, Tensor, Unsupported, reads
 from veles_lite.importing.builder.graph import LARGEST_VALUE
+from veles_lite.support.arithmetic import ceil_div
 from veles_lite.znicz.compute.product.geometry import Axis
 
 #: The largest size of a window, a stride, a dilation or a padding.
@@ -122,7 +123,7 @@ def _one_below_another(
     again.
     """
     batch, count, _, *line = images.shape
-    pitch = -(-y.padded // y.stride)
+    pitch = ceil_div(y.padded, y.stride)
     padded = graph.node(
         "Pad", images, [0, 0, y.before, 0, 0, 0, 0, pitch * y.stride - y.before - y.size, 0, 0]
     )

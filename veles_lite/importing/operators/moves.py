@@ -12,6 +12,7 @@ import numpy as np
 from veles_lite.importing.builder import Frame, Graph, Tensor, Unsupported, known, reads
 from veles_lite.importing.builder.graph import LARGEST_VALUE
 from veles_lite.net.value import Value
+from veles_lite.support.arithmetic import ceil_div
 from veles_lite.znicz.compute.moves import index_of
 from veles_lite.znicz.moves import Expand, Mover, Pad, Slice
 
@@ -115,7 +116,7 @@ def _read_split(
     if not 0 < (count := len(sizes) or num_outputs or 0) <= _MOST_PARTS:
         raise Unsupported(f"into {count} parts: there may be from 1 to {_MOST_PARTS:,}")
     if not sizes:
-        each = -(-length // count)
+        each = ceil_div(length, count)
         sizes = [each] * (count - 1) + [length - each * (count - 1)]
     if min(sizes) < 0 or sum(sizes) != length:
         raise Unsupported(f"of {length} places into {count} parts that do not add up to them")

@@ -22,6 +22,7 @@ from veles_lite.error import LoaderError
 from veles_lite.loader.formats.files import Upload
 from veles_lite.settings import integers, one_of
 from veles_lite.sizing import Sizing
+from veles_lite.support.arithmetic import ceil_div
 
 if TYPE_CHECKING:
     from PIL.Image import Image as PILImage
@@ -270,7 +271,7 @@ def _reduced(image: PILImage, mode: str, side: int, options: Decoding) -> PILIma
             np.array([np.nan_to_num(np.asarray(strip)).max() for strip in _strips(image, 1)])
         )
     factor = max(1, min(image.size) // (_RESERVE * side))
-    small, top = Image.new(mode, [-(-length // factor) for length in image.size]), 0
+    small, top = Image.new(mode, [ceil_div(length, factor) for length in image.size]), 0
     for strip in _strips(image, factor):
         small.paste(strip := _in_mode(strip, mode, scale).reduce(factor), (0, top))
         top += strip.height

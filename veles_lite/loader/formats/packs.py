@@ -112,7 +112,7 @@ def write_pack(
         for leftover in folder.glob(".*.npy.*.partial"):
             leftover.unlink()
         dtype = samples.dtype if samples.dtype in (np.uint8, np.float64) else np.dtype(np.float32)
-        if (dataset.reader.n_tokens or 0) > most_exact_integer(np.float32):
+        if (dataset.reader.n_tokens or 0) > most_exact_integer(np.dtype(np.float32)):
             dtype = np.dtype(np.float64)
         needed = len(samples) * samples.sample_bytes // samples.dtype.itemsize * dtype.itemsize
         if needed > (free := shutil.disk_usage(folder).free):  # A full disk would crash a memory map.

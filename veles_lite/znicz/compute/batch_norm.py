@@ -11,6 +11,7 @@ import math
 from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.memory import Array
 from veles_lite.net.fusion import ChannelSums
+from veles_lite.support.arithmetic import ceil_div
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.compute.rows import channels_of, spread_rows
 
@@ -56,14 +57,14 @@ class BatchNormKernels:
         spread_rows(self.finish, rows, channels)
         if is_gpu:
             team, self._part_rows = _gpu_parts(rows, self.vectors)
-            parts = -(-rows // self._part_rows)
+            parts = ceil_div(rows, self._part_rows)
             for kernel in (self._sum_parts, self.merge):
                 kernel.in_teams(self.vectors, self._part_rows, team, parts)
         else:
             fitting = max(2 * _LEAST_PART_ROWS, _CPU_PART_BYTES // (channels * x.itemsize))
             # Equally long sums within and across parts keep the rounding error and the serial work least.
             self._part_rows = max(_LEAST_PART_ROWS, min(fitting, math.isqrt(rows)))
-            parts = -(-rows // self._part_rows)
+            parts = ceil_div(rows, self._part_rows)
             spread_rows(self._sum_parts, parts, channels, self._part_rows)
             self.merge.spread(self.vectors, width * parts)
         self._parts, self._given = unit.allocate("parts_", (parts, 2, channels), x.dtype), given
@@ -103,9 +104,9 @@ class PaddedKernels:
 def _gpu_parts(rows: int, vectors: int) -> tuple[int, int]:
     """Return how many work-items sum one vector of channels together, and over how many rows."""
     if rows <= _MOST_ROWS_IN_ONE_PART:
-        return min(_GPU_GROUP // 2, -(-rows // _ROWS_PER_WORK_ITEM)), rows
+        return min(_GPU_GROUP // 2, ceil_div(rows, _ROWS_PER_WORK_ITEM)), rows
     # A work-group spans up to 8 vectors, so that its loads coalesce, and there are about 512 work-groups.
     across = min(8, 1 << (vectors - 1).bit_length())
     parts = min(_MOST_GPU_PARTS, -(-2 * _MOST_GPU_PARTS * across // vectors))
     team = _GPU_GROUP // across
-    return team, max(_ROWS_PER_WORK_ITEM * team, -(-rows // parts))
+    return team, max(_ROWS_PER_WORK_ITEM * team, ceil_div(rows, parts))

@@ -11,6 +11,7 @@ from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import OpenCLDevice
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
+from veles_lite.support.arithmetic import ceil_div, round_up
 
 #: A few arrays of one length. All but the first may be missing.
 Member = tuple[Array | None, ...]
@@ -38,7 +39,7 @@ class Bundles:
     ) -> None:
         used = [place for place in range(len(columns)) if any(each[place] is not None for each in members)]
         names = [list(columns)[place] for place in used]
-        room = min(most_members(unit.device, len(used)), -(-len(members) // _STEP) * _STEP)
+        room = min(most_members(unit.device, len(used)), round_up(len(members), _STEP))
         dtype = _first(members[0]).dtype
         holes = {**member_holes(columns, names, room), "WIDTH": unit.device.lanes(dtype), **(defines or {})}
         program = unit.build_program(holes, dtype=dtype, sources=[stem])
@@ -54,7 +55,7 @@ class Bundles:
             ]
             arrays = [member[place] for member in some for place in used]
             arrays += [None] * (room * len(used) - len(arrays))
-            kernel = program.kernel(name).in_groups(len(pieces), -(-sum(lengths) // len(pieces)))
+            kernel = program.kernel(name).in_groups(len(pieces), ceil_div(sum(lengths), len(pieces)))
             kernel.bind_last(first, self.piece_count, len(pieces), Array(np.array(pieces, np.int32)), *arrays)
             self._kernels.append(kernel)
             self.piece_count += len(pieces)

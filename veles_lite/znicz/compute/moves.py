@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array, refuse_oversized
 from veles_lite.net.onnx import Builder
+from veles_lite.support.arithmetic import ceil_div
 from veles_lite.support.dtypes import precision_of
 
 Index = tuple[slice, ...]
@@ -119,7 +120,7 @@ class _Axis(NamedTuple):
 
     def in_tiles(self, size: int) -> _Axis:
         """Return the axis that counts the tiles of `size` values along this one."""
-        count = -(-self.size // size)
+        count = ceil_div(self.size, size)
         return _Axis(count, self.source_step * size, self.target_step * size) if count > 1 else _Axis()
 
     def packed(self) -> tuple[int, ...]:

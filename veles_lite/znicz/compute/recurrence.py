@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from veles_lite.memory import Array
+from veles_lite.support.arithmetic import ceil_div, round_up
 from veles_lite.znicz.compute.product.candidates import register_blocks
 from veles_lite.znicz.compute.product.task import Task, packed_copy
 
@@ -221,7 +222,7 @@ class DirectionKernel:
         units, gates, is_gpu = direction.units, direction.cell.gates, device.profile == "gpu"
         depth, columns = (gates * units, units) if is_backward else (units, gates * units)
         width, share = device.lanes(task.dtype, units), _samples_per_group(task)
-        rows, vectors = (share, 1) if is_gpu else _register_block(task, share, -(-columns // width))
+        rows, vectors = (share, 1) if is_gpu else _register_block(task, share, ceil_div(columns, width))
         program = task.unit.build_program(
             {"WIDTH": width, "ROWS": rows, "COLUMNS": vectors, "GATES": gates, "BACKWARD": is_backward}
             | task.hot_defines,
@@ -230,7 +231,7 @@ class DirectionKernel:
             sizes={"BATCH": batch, "STEPS": task.geometry.x.size, "UNITS": units, "SHARE": share},
         )
         panel = vectors * width
-        padded, groups = _round_up(columns, panel), -(-batch // share)
+        padded, groups = _round_up(columns, panel), ceil_div(batch, share)
         pack = program.kernel("pack_recurrent").spread(depth * padded // panel, panel)
         pack.bind_last(depth, columns, *((units, 1) if is_backward else (1, units)))
         # All plans that share the recurrent weights share their packed copy too.
@@ -264,8 +265,8 @@ def _samples_per_group(task: Task) -> int:
     batch, device = task.geometry.batch, task.device
     if device.profile == "gpu":
         return max(1, min(_MOST_ON_A_GPU, batch // device.group_slots))
-    groups = _round_up(-(-batch // _MOST_ON_A_CPU), device.cores)
-    return -(-batch // groups)
+    groups = _round_up(ceil_div(batch, _MOST_ON_A_CPU), device.cores)
+    return ceil_div(batch, groups)
 
 
 def _register_block(task: Task, samples: int, vectors: int) -> tuple[int, int]:
@@ -274,10 +275,14 @@ def _register_block(task: Task, samples: int, vectors: int) -> tuple[int, int]:
     def cost(block: tuple[int, int]) -> float:
         rows, columns = block
         loads = (rows + columns) / 4  # A load counts for a quarter of a multiply-add.
-        return -(-samples // rows) * -(-vectors // columns) * (max(_SUMS_IN_FLIGHT, rows * columns) + loads)
+        return (
+            ceil_div(samples, rows)
+            * ceil_div(vectors, columns)
+            * (max(_SUMS_IN_FLIGHT, rows * columns) + loads)
+        )
 
     return min(register_blocks(task), key=cost)
 
 
 def _round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
+    return round_up(count, multiple)

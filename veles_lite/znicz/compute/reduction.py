@@ -11,6 +11,7 @@ import numpy as np
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array, aligned_zeros
 from veles_lite.net.layer import Padding
+from veles_lite.support.arithmetic import ceil_div
 from veles_lite.znicz.compute.lines import LineProgram, Lines
 from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.gradient_base import GradientDescentBase
@@ -174,4 +175,4 @@ def _program(
     }
     program = LineProgram(unit, "reduction", lines, defines, SEGMENTS=segments)
     part_length = _PART_VECTORS * (program.width * program.team if program.is_along else 1)
-    return program, part_length, -(-lines.length // part_length)
+    return program, part_length, ceil_div(lines.length, part_length)

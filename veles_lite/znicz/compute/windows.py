@@ -17,6 +17,7 @@ from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
+from veles_lite.support.arithmetic import ceil_div
 
 #: Kernels add coordinates, spans and strides in 32-bit integers.
 _LONGEST = 2**29
@@ -52,7 +53,7 @@ class Axis:
         room = self.before + self.size + self.after - self.span
         if not self.round_up:
             return room // self.stride + 1
-        count = -(-room // self.stride) + 1
+        count = ceil_div(room, self.stride) + 1
         starts_beyond_the_image = (count - 1) * self.stride >= self.before + self.size
         return count - 1 if starts_beyond_the_image else count
 
@@ -111,7 +112,7 @@ class AdaptiveAxis(Axis):
     """The `count` windows of adaptive pooling. Window i has each cell that the i-th equal part touches."""
 
     def __init__(self, size: int, count: int) -> None:
-        kernel = -(-(size + count - math.gcd(size, count)) // count)
+        kernel = ceil_div(size + count - math.gcd(size, count), count)
         super().__init__(size, kernel, max(1, size // count), 0, 0, 1, False)
         vars(self)["count"] = count
 
@@ -252,7 +253,7 @@ def window_kernel(
     )
     shape = windows.input_shape if over_input else windows.output_shape
     items = math.prod(shape) // width if device.profile == "gpu" else math.prod(shape[:2])
-    return unit.get_kernel(name).spread(items, -(-elements // items))
+    return unit.get_kernel(name).spread(items, ceil_div(elements, items))
 
 
 def average_divisors(unit: Any) -> np.ndarray:

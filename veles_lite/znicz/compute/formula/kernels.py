@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.kernels import Program
 from veles_lite.memory import Array, aligned_zeros
+from veles_lite.support.arithmetic import ceil_div
 from veles_lite.znicz.compute.formula.terms import Term, as_code, names_in
 
 Shape = tuple[int, ...]
@@ -76,7 +77,7 @@ class SummingMap(Map):
         *rows, last = _axes(used, shape)
         rows = _merged(rows)
         self.part_rows = 2 * max(_LEAST_PART_ROWS, math.isqrt(count))
-        parts = -(-count // self.part_rows)
+        parts = ceil_div(count, self.part_rows)
         holes = {"TALLIES": len(results) - 1, "INDICES": _unravelled("row", range(len(rows)))}
         sizes = {"ROWS": count, "PART_ROWS": self.part_rows}
         program = _build(unit, results, used, [*rows, last], holes, sizes, offsets)
@@ -111,7 +112,7 @@ class Sum:
         )
         # Equally long sums within and across parts keep both the rounding error and the serial work least.
         part_rows = max(_LEAST_PART_ROWS, math.isqrt(self._rows))
-        parts, run = -(-self._rows // part_rows), 1 if total in last.arrays else last.size
+        parts, run = ceil_div(self._rows, part_rows), 1 if total in last.arrays else last.size
         holes = {"SUMS": 1, "INDICES": f"{_unravelled('row', summed_axes)} {_unravelled('line', kept_axes)}"}
         sizes = {"PARTS": parts, "PART_ROWS": part_rows, "LINES": lines, "RUN": run}
         program = _build(

@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from veles_lite.support.arithmetic import ceil_div, round_up
 from veles_lite.znicz.compute.product import index_maps, winograd
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
 from veles_lite.znicz.compute.product.task import Choice, Task, panel_edges
@@ -149,12 +150,12 @@ def _direct_blocks(task: Task, rows: int, columns: int) -> _Rated:
         most = most if widest == full else 2
         edges = panel_edges(columns, width, most)
         # The kernel has a block for each narrower panel too, so a panel costs only the vectors that it has.
-        panels = Counter(-(-(end - first) // width) for first, end in itertools.pairwise(edges))
+        panels = Counter(ceil_div(end - first, width) for first, end in itertools.pairwise(edges))
         cost = sum(
             count * (max(_PIPELINE_DEPTH, block_rows * vectors) + (block_rows + vectors) / 4 + 1)
             for vectors, count in panels.items()
         )
-        yield -(-rows // block_rows) * cost, Choice("direct", width, block_rows, most)
+        yield ceil_div(rows, block_rows) * cost, Choice("direct", width, block_rows, most)
 
 
 def _winograd_blocks(task: Task, rows: int, columns: int, narrowest: int, may_halve: bool = True) -> _Rated:
@@ -167,7 +168,7 @@ def _winograd_blocks(task: Task, rows: int, columns: int, narrowest: int, may_ha
         if vectors == 1 and columns % width:  # The overlapping last vector needs a neighbour in its panel.
             continue
         block_rows = min(block_rows, 1 << (rows - 1).bit_length())
-        blocks = -(-rows // block_rows) * (len(panel_edges(columns, width, vectors)) - 1)
+        blocks = ceil_div(rows, block_rows) * (len(panel_edges(columns, width, vectors)) - 1)
         cost = blocks * (block_rows * vectors + (block_rows + vectors) / 8 + 1)
         yield cost, Choice("direct", width, block_rows, vectors)
 
@@ -181,7 +182,7 @@ def _winograd(task: Task) -> _Rated:
             yield cost * points**2, choice.changed(algorithm="winograd", points=points)
         if task.kind == "transposed" and task.activation.is_linear:
             # Each core takes whole images, so some may idle. Adding to a tile costs 15% more than storing it.
-            idle = -(-g.batch // task.device.cores) * task.device.cores / g.batch
+            idle = round_up(g.batch, task.device.cores) / g.batch
             output_tiles = g._replace(y=task.geometry.y, x=task.geometry.x)
             for cost, choice in _winograd_images(task, output_tiles, points):
                 if not choice.band:
@@ -196,23 +197,23 @@ def _winograd_images(task: Task, g: Geometry, points: int) -> _Rated:
     """
     tiles = winograd.tile_count(g, points)
     for step_cost, choice in _winograd_blocks(task, tiles, g.filters, min(g.channels, g.filters)):
-        inputs, outputs = -(-g.channels // choice.width), -(-g.filters // choice.width)
+        inputs, outputs = ceil_div(g.channels, choice.width), ceil_div(g.filters, choice.width)
         transforms = _TRANSFORM_COST * tiles * (inputs + 0.7 * outputs)  # An output tile is smaller.
         plane_bytes, panel = points**2 * task.dtype.itemsize, choice.width * choice.columns
         filter_bytes = plane_bytes * g.channels * g.filters
-        for chunk in sorted({-(-size // choice.rows) * choice.rows for size in (8, 16, 24, 32, 48)}):
+        for chunk in sorted({round_up(size, choice.rows) for size in (8, 16, 24, 32, 48)}):
             tile_bytes = plane_bytes * chunk * (g.channels + panel)
             # Filters that do not fit the cache are fetched again for each chunk of tiles.
             spilled = min(1, max(0, (filter_bytes + tile_bytes) / _CACHE_BYTES - 1))
-            filters = g.channels * outputs * (2 * _MEMORY_COST + (0.2 + 2 * spilled) * -(-tiles // chunk))
+            filters = g.channels * outputs * (2 * _MEMORY_COST + (0.2 + 2 * spilled) * ceil_div(tiles, chunk))
             crowding = 1 + 0.5 * min(2, tile_bytes / _CACHE_BYTES)
             yield step_cost * (g.channels + 2) + transforms * crowding + filters, choice.changed(chunk=chunk)
         if filter_bytes <= _CACHE_BYTES or g.channels % _WINOGRAD_BAND:
             continue
         # Large filters may instead be transformed a band of channels at a time, again for each chunk.
-        for chunk in sorted({-(-min(size, tiles) // choice.rows) * choice.rows for size in (32, 64)}):
+        for chunk in sorted({round_up(min(size, tiles), choice.rows) for size in (32, 64)}):
             spilled = min(1, max(0, plane_bytes * (chunk + _WINOGRAD_BAND) * panel / _CACHE_BYTES - 0.6))
-            filters = g.channels * outputs * (_MEMORY_COST / 2 + 4 * -(-tiles // chunk))
+            filters = g.channels * outputs * (_MEMORY_COST / 2 + 4 * ceil_div(tiles, chunk))
             products = step_cost * g.channels * (1 + (1 + 4 * spilled) / _WINOGRAD_BAND)
             yield products + 2 * transforms + filters, choice.changed(chunk=chunk, band=_WINOGRAD_BAND)
 
@@ -221,7 +222,7 @@ def _winograd_gradient(task: Task, g: Geometry, points: int) -> _Rated:
     """Rate the filters' gradient in the same way. Its third term is storing each split's result."""
     tiles, cores = winograd.tile_count(g, points), task.device.cores
     width = task.device.vector_width(task.dtype, min(g.channels, g.filters))
-    band_vectors = {min(vectors, -(-g.filters // width)) for vectors in (2, 4, 8)}
+    band_vectors = {min(vectors, ceil_div(g.filters, width)) for vectors in (2, 4, 8)}
     for vectors, chunk in itertools.product(band_vectors, (16, 32, 64)):
         edges = panel_edges(g.filters, width, vectors)
         bands, rows = len(edges) - 1, max(end - first for first, end in itertools.pairwise(edges))
@@ -233,7 +234,7 @@ def _winograd_gradient(task: Task, g: Geometry, points: int) -> _Rated:
             crowding = 1 + 0.5 * min(2, points**2 * held * task.dtype.itemsize / _CACHE_BYTES) ** 2
             transforms = _TRANSFORM_COST * tiles * bands * panels * (choice.columns + 0.7 * vectors)
             products = bands * step_cost * tiles * (1 + 2 * crowding / min(chunk, tiles))
-            stores = splits * g.filters * -(-g.channels // width) * _MEMORY_COST
+            stores = splits * g.filters * ceil_div(g.channels, width) * _MEMORY_COST
             cost = products + transforms * crowding + stores
             yield cost, choice.changed(chunk=chunk, splits=splits, band=vectors * width)
 
@@ -249,7 +250,7 @@ def _gpu_products(task: Task) -> _Rated:
             if down * across * itemsize > _GPU_BLOCK_BYTES:
                 continue
             counts = [
-                blocks * -(-own // (side * down)) * -(-columns // (side * across)) for own, _ in classes
+                blocks * ceil_div(own, side * down) * ceil_div(columns, side * across) for own, _ in classes
             ]
             tiles = sum(counts)
             mean_steps = sum(count * own for count, (_, own) in zip(counts, classes, strict=True)) / tiles

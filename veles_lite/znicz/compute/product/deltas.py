@@ -19,6 +19,7 @@ import numpy as np
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.net.fusion import ChannelSums
+from veles_lite.support.arithmetic import ceil_div
 from veles_lite.znicz.compute.product.task import SplitSum, Task, parts_adder
 
 #: The rows are summed in parts. On a CPU a part stays in the cache, and on a GPU there are enough to fill it.
@@ -42,7 +43,7 @@ class Deltas:
             part_rows = min(rows, max(_LEAST_CPU_PART_ROWS, _CPU_PART_ELEMENTS // channels))
         else:
             part_rows = min(rows, max(_LEAST_GPU_PART_ROWS, rows // _MOST_GPU_PARTS))
-        parts, width = -(-rows // part_rows), task.device.lanes(task.dtype, channels)
+        parts, width = ceil_div(rows, part_rows), task.device.lanes(task.dtype, channels)
         self._kernel = task.kernel("layer_deltas", {"WIDTH": width} | task.activation.defines, "deltas")
         self._kernel.spread(parts * (channels // width), part_rows * width)
         self._kernel.bind_last(rows, part_rows, channels)
@@ -105,7 +106,7 @@ class ErrorScale:
         self._searches: list[tuple[Kernel, Array]] = []
         remaining = size
         while remaining > 1 or not self._searches:
-            peaks = task.scratch((-(-remaining // run),), np.uint32)
+            peaks = task.scratch((ceil_div(remaining, run),), np.uint32)
             search = task.kernel("find_peaks", defines, "error_scale").spread(peaks.size, run)
             self._searches.append((search.bind_last(peaks, remaining), peaks))
             remaining = peaks.size

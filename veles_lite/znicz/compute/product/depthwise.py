@@ -17,6 +17,7 @@ import numpy as np
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.net.fusion import UNFUSED, Fusion
+from veles_lite.support.arithmetic import ceil_div, round_up
 from veles_lite.znicz.compute.formula import terms
 from veles_lite.znicz.compute.formula.producers import Argument, Producer, arguments_of
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
@@ -44,7 +45,7 @@ def build(task: Task, choice: Choice) -> Launcher:
     if task.kind == "transposed":
         source, result = result, source
     kernel, run = _general_kernel(task, choice, "depthwise_images"), _RUNS[task.device.profile]
-    runs = math.prod(result[:2]) * -(-result[2] // run)
+    runs = math.prod(result[:2]) * ceil_div(result[2], run)
     kernel.spread(runs * (g.channels // choice.width), choice.width * g.taps * run)
     stage, filters = staged(task, source), packed_filters(task, np.arange(g.filters)[None], 1)
 
@@ -58,7 +59,7 @@ def build_gradient(task: Task, choice: Choice) -> Launcher:
     """Build the filters' gradient."""
     g = task.geometry
     kernel = _general_kernel(task, choice, "depthwise_filters")
-    runs = choice.splits * g.y.taps * -(-g.x.taps // _RUNS[task.device.profile])
+    runs = choice.splits * g.y.taps * ceil_div(g.x.taps, _RUNS[task.device.profile])
     kernel.spread(runs * (g.channels // choice.width), choice.width * g.pixels * g.taps // runs)
     stage_images, stage_errors = staged(task, g.input_shape), staged(task, g.output_shape)
     total = SplitSum(task, choice.splits, g.taps * g.channels, g.channels)
@@ -145,7 +146,7 @@ class _LineKernel:
         self._arguments = arguments_of(formula for hole in holes.values() for formula in hole.values())
         lines, length = math.prod(result_shape[:2]), result_shape[2]
         part_lines = _part_lines(lines, length)
-        self._parts = -(-lines // part_lines)
+        self._parts = ceil_div(lines, part_lines)
         ring_bytes = (ring.lines * ring.length + ring.sums) * width * task.dtype.itemsize
         bands = self._band_count(ring_bytes)
 
@@ -160,7 +161,7 @@ class _LineKernel:
         items = bands * self._parts
         self._kernel.spread(items, g.pixels * g.channels * g.y.taps // items)
         # A band has one more ring, for the overlapping vector at the end of the channels.
-        self._kernel.bind_last(cl.LocalMemory((-(-(g.channels // width) // bands) + 1) * ring_bytes))
+        self._kernel.bind_last(cl.LocalMemory((ceil_div(g.channels // width, bands) + 1) * ring_bytes))
         if (sums := self._fusion.sums_written) is not None:
             sums.parts = task.scratch((self._parts, len(sums.factors) or 2, g.channels))
             sums.part_rows = part_lines * length
@@ -169,7 +170,7 @@ class _LineKernel:
         """Return the number of bands of channels, such that a band fits the cache and no core idles."""
         device, channels = self._task.device, self._task.geometry.channels
         fitting = max(1, min(_RING_BYTES, device.local_memory) // ring_bytes - 1)
-        for_cache = -(-(channels // _width(self._task)) // fitting)
+        for_cache = ceil_div(channels // _width(self._task), fitting)
         for_cores = -(-_ITEMS_PER_CORE * device.cores // self._parts)
         return max(for_cache, min(for_cores, channels * self._task.dtype.itemsize // _LEAST_BAND_BYTES))
 
@@ -189,7 +190,7 @@ class _LinesForward(_LineKernel):
         super().__init__(task)
         g, x = task.geometry, task.geometry.x
         self._images, run = self._operand("input", g.input_shape), _run_length(x.outputs)
-        length = max(x.before + x.size, (-(-x.outputs // run) * run - 1) * x.stride + x.taps)
+        length = max(x.before + x.size, (round_up(x.outputs, run) - 1) * x.stride + x.taps)
         self._build(
             "depthwise_lines",
             {"STAGE": {"const vec staged": self._images}},
@@ -215,13 +216,13 @@ class LinesBackward(_LineKernel):
         factors: Sequence[Producer] = sums.factors if (sums := self._fusion.sums_written) else ()
         at_pixel = {"images[i]": self._operand("input", g.input_shape)}
         at_pixel |= {f"factors[i][{place}]": factor for place, factor in enumerate(factors)}
-        run, padding = _run_length(x.size, x.stride), -(-(x.taps - 1 - x.before) // x.stride)
-        length = padding + max(x.outputs, (-(-x.size // run) * run - 1 + x.before) // x.stride + 1)
+        run, padding = _run_length(x.size, x.stride), ceil_div(x.taps - 1 - x.before, x.stride)
+        length = padding + max(x.outputs, (round_up(x.size, run) - 1 + x.before) // x.stride + 1)
         self._build(
             "depthwise_lines_back",
             {"STAGE": {"const vec staged": deltas}, "IMAGE": at_pixel},
             g.input_shape,
-            _Ring(-(-y.taps // y.stride), length, sums=g.taps + _FURTHER_SUMS),
+            _Ring(ceil_div(y.taps, y.stride), length, sums=g.taps + _FURTHER_SUMS),
             {"BACKWARD": True, "RUN": run, "PADDING": padding, "TALLIES": len(factors)},
         )
         self._weights_sum = SplitSum(task, self._parts, g.taps * g.channels, g.channels)
@@ -294,4 +295,4 @@ def _part_lines(lines: int, length: int) -> int:
     The number of parts grows as the square root of the pixels, so sums within and across parts grow alike.
     """
     parts = 2 ** max(1, round(math.log2(lines * length) / 2) - 3)
-    return -(-lines // parts)
+    return ceil_div(lines, parts)

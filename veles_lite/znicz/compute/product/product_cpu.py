@@ -16,6 +16,7 @@ import numpy as np
 
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
+from veles_lite.support.arithmetic import ceil_div, round_up
 from veles_lite.znicz.compute.product.index_maps import Block, IndexMap, joined, within
 from veles_lite.znicz.compute.product.task import Choice, Launcher, Task, packed_copy, panel_edges
 
@@ -85,7 +86,7 @@ class _Sheet(NamedTuple):
         """
 
         def share(rows: range) -> range:
-            first, end = (round(-(-len(rows) // together) * part) * together for part in (start, stop))
+            first, end = (round(ceil_div(len(rows), together) * part) * together for part in (start, stop))
             return rows[first:end]
 
         blocks = (block._replace(rows=share(block.rows)) for block in self.blocks)
@@ -190,26 +191,26 @@ class _Schedule:
         return places
 
     def _vectors(self, first_panel: int, end_panel: int) -> int:
-        return -(-(self.edges[end_panel] - self.edges[first_panel]) // self._choice.width)
+        return ceil_div(self.edges[end_panel] - self.edges[first_panel], self._choice.width)
 
     def _tile_shape(self) -> tuple[int, list[int]]:
         """Return the most steps that a tile has, and the panels at which the tiles begin and end."""
         task, product, choice = self._task, self._product, self._choice
         panels, panel = len(self.edges) - 1, choice.columns * choice.width
-        steps = -(-product.steps.length // choice.splits)
+        steps = ceil_div(product.steps.length, choice.splits)
         is_one_tile = (
             steps <= 2 * choice.chunk and steps * product.columns * task.dtype.itemsize <= _TILE_BYTES
         )
         most = steps if is_one_tile else min(steps, choice.chunk)
-        depth = -(-steps // -(-steps // most))
+        depth = ceil_div(steps, ceil_div(steps, most))
         rows = sum(len(block.rows) for block in product.blocks if block.b_base == product.blocks[0].b_base)
         columns = _TILE_BYTES // task.dtype.itemsize // depth
         if rows * steps * task.dtype.itemsize <= _CACHED_A_BYTES and not product.sums_over_pixels:
             columns = min(columns, max(_LEAST_TILE_COLUMNS, rows))
-        count = -(-panels // max(1, columns // panel))
+        count = ceil_div(panels, max(1, columns // panel))
         # Cores that share a tile each pack it. With few rows it is cheaper for them to divide the columns.
         if rows < product.columns and product.repeats * choice.splits == 1:
-            count = min(panels, -(-count // task.device.cores) * task.device.cores)
+            count = min(panels, round_up(count, task.device.cores))
         return most, [panels * index // count for index in range(count + 1)]
 
     def _sheets(self) -> Iterator[_Sheet]:
@@ -232,8 +233,8 @@ class _Schedule:
 
     def _chunks(self, steps: range) -> Iterator[range]:
         """Cut `steps` into even chunks that fit a tile, at whole cache lines where possible."""
-        count = -(-len(steps) // self._depth)
-        size = min(self._depth, -(-len(steps) // (_LINE * count)) * _LINE) if count else 1
+        count = ceil_div(len(steps), self._depth)
+        size = min(self._depth, ceil_div(len(steps), _LINE * count) * _LINE) if count else 1
         return (steps[first : first + size] for first in range(0, len(steps), size))
 
     def _cost(self, sheet: _Sheet) -> int:
@@ -278,7 +279,7 @@ class _Schedule:
 
     def _placed(self, jobs: list[_Job], at: int, is_last: bool) -> Iterator[_Job]:
         """Yield the jobs of the tile at `at`, each with its share of prefetching the next tile."""
-        done = [0, *itertools.accumulate(-(-(x.end_row - x.first_row) // self._choice.rows) for x in jobs)]
+        done = [0, *itertools.accumulate(ceil_div(x.end_row - x.first_row, self._choice.rows) for x in jobs)]
         for index, job in enumerate(jobs):
             next_tile = 0 if is_last else len(jobs) - index
             yield job._replace(tile_at=at, blocks_before=done[index], blocks=done[-1], next_tile=next_tile)
@@ -318,4 +319,4 @@ class _Schedule:
 
 
 def _in_whole_lines(values: int) -> int:
-    return -(-values // _LINE) * _LINE
+    return round_up(values, _LINE)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from veles_lite.kernels import Kernel
+from veles_lite.support.arithmetic import ceil_div, round_up
 from veles_lite.znicz.compute.product.index_maps import IndexMap
 from veles_lite.znicz.compute.product.task import Choice, Launcher, Task
 
@@ -105,7 +106,7 @@ def _kernel(task: Task, product: IndexMap, choice: Choice) -> tuple[Kernel, Choi
 
 def _shares(runs: list[range], count: int) -> Iterator[list[range]]:
     """Yield the steps of each of `count` partial sums."""
-    starts = [0, *itertools.accumulate(-(-len(run) // _GRAIN) * _GRAIN for run in runs)]
+    starts = [0, *itertools.accumulate(round_up(len(run), _GRAIN) for run in runs)]
     cuts = (starts[-1] // _GRAIN * index // count * _GRAIN for index in range(count + 1))
     for first, end in itertools.pairwise(cuts):
         pieces = (run[max(0, first - at) : max(0, end - at)] for run, at in zip(runs, starts, strict=False))
@@ -119,7 +120,7 @@ def _tiles(task: Task, product: IndexMap, choice: Choice) -> Iterator[list[_Job]
     for split, (block, own) in itertools.product(
         range(choice.splits), zip(product.blocks, shares, strict=True)
     ):
-        slices = sum(-(-len(run) // choice.chunk) for run in own[split])
+        slices = sum(ceil_div(len(run), choice.chunk) for run in own[split])
         for row, column in itertools.product(block.rows[::rows], range(0, product.columns, columns)):
             yield [
                 _Job(

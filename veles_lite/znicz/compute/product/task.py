@@ -16,6 +16,7 @@ from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import OpenCLDevice
 from veles_lite.kernels import Kernel, Program
 from veles_lite.memory import Array, aligned_zeros, refuse_oversized
+from veles_lite.support.arithmetic import ceil_div
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.compute.product.geometry import Geometry
 
@@ -156,8 +157,8 @@ def panel_edges(length: int, width: int, most: int) -> list[int]:
     Where `width` does not divide `length`, the last vector starts early and overlaps its neighbour. The
     widest panels come last, so that this overlap stays within one panel.
     """
-    vectors = -(-length // width)
-    panels = -(-vectors // most)
+    vectors = ceil_div(length, width)
+    panels = ceil_div(vectors, most)
     return [min(length, vectors * index // panels * width) for index in range(panels + 1)]
 
 

@@ -15,6 +15,7 @@ from numpy.polynomial.polynomial import polyfromroots
 
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
+from veles_lite.support.arithmetic import ceil_div, round_up
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
 from veles_lite.znicz.compute.product.task import (
     Choice,
@@ -61,7 +62,7 @@ def flipped(g: Geometry) -> Geometry:
 def tile_count(g: Geometry, points: int) -> int:
     """Return how many tiles with a side of `points` cover the whole batch."""
     side = points - g.y.taps + 1
-    return g.batch * -(-g.y.outputs // side) * -(-g.x.outputs // side)
+    return g.batch * ceil_div(g.y.outputs, side) * ceil_div(g.x.outputs, side)
 
 
 def build(task: Task, choice: Choice) -> Launcher:
@@ -73,7 +74,7 @@ def build(task: Task, choice: Choice) -> Launcher:
     panels, panel, cores = len(edges) - 1, choice.columns * choice.width, task.device.cores
     filters, layout = _filters(task, g, choice, edges)
 
-    blocks = -(-tile_count(g, choice.points) // choice.rows)
+    blocks = ceil_div(tile_count(g, choice.points), choice.rows)
     # Cores that divide the panels all transform the same tiles, so they do that only where tiles are few.
     has_few_tiles = blocks * choice.rows <= choice.chunk * cores // 2 + choice.chunk // 2
     shares = math.gcd(panels, cores) if has_few_tiles else 1
@@ -116,12 +117,12 @@ def build_gradient(task: Task, choice: Choice) -> Launcher:
     panels = panel_edges(g.channels, choice.width, choice.columns)
     counts = len(bands) - 1, len(panels) - 1, choice.splits
     workers = min(task.device.cores, math.prod(counts))
-    chunks = -(-tile_count(g, choice.points) // (choice.splits * choice.chunk))
+    chunks = ceil_div(tile_count(g, choice.points), choice.splits * choice.chunk)
     errors = _plane(choice.chunk * choice.band + choice.rows)
     is_reused = len(panels) > 2 and math.prod(counts) > workers
     keeps_errors = is_reused and chunks * errors * choice.points**2 * task.dtype.itemsize <= _KEPT_ERROR_BYTES
     planes = _plane(choice.chunk * panel) + errors * (chunks if keeps_errors else 1)
-    planes += _plane(-(-choice.band // choice.rows) * choice.rows * panel)
+    planes += _plane(round_up(choice.band, choice.rows) * panel)
     kernel = _kernel(task, g, choice, "winograd_gradient", {}).over([workers], [1])
     kernel.bind_last(
         task.shared_scratch("tiles", workers, choice.points**2, planes),

@@ -1,0 +1,17 @@
+"""Rounding of whole numbers."""
+
+from typing import TypeVar
+
+import numpy as np
+
+_Whole = TypeVar("_Whole", int, np.ndarray)
+
+
+def ceil_div(number: _Whole, divisor: int) -> _Whole:
+    """Return ``number / divisor``, rounded up."""
+    return -(-number // divisor)
+
+
+def round_up(number: int, step: int) -> int:
+    """Return the least multiple of `step` that is not below `number`."""
+    return ceil_div(number, step) * step
