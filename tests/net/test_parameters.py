@@ -77,7 +77,7 @@ def test_a_write_to_an_array_reaches_an_executable_that_is_in_use(net, x, device
     executable = runner.acquire(Mode(len(x)))
     for _ in range(3):
         (before,) = executable.run([x])
-    array = runner.parameters[layer]["weights"].on(device)
+    array = runner.parameters[layer]["weights"].array_on(device)
     array.assign(-2 * array.mem)
     (after,) = executable.run([x])
     assert np.abs(after - before).max() > 0.1

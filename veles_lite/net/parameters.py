@@ -1,8 +1,9 @@
 """A net's parameters and running statistics on a device, apart from the units that compute with them.
 
-Any number of executables read the same Arrays. The packed forms of a weight belong to its Array, so those are
-shared too. Every write raises an Array's `version`, and all that is derived from the values (packed forms,
-folded weights, recorded launches) is checked against the versions before it is used.
+Any number of executables read the same Arrays. Some kernels need a packed form of a weight, which is a copy
+in their own layout. Those copies belong to the weight's Array, so they are shared too. Every write raises an
+Array's `version`, and all that is derived from the values (packed forms, folded weights, recorded launches)
+is checked against the versions before it is used.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from veles_lite.net.passes import for_inference
 if TYPE_CHECKING:
     from veles_lite.net.net import Net
 
-#: This reads the version of an Array that is no view. Each forward pass sums them, so it must be quick.
+#: This equals `Array.version` except for views, and needs no Python call. Each forward pass sums it.
 _CHANGE_COUNT = operator.attrgetter("change_count")
 
 
@@ -29,7 +30,7 @@ class Parameter:
     """One array of a layer's state. It goes to the device only when a unit asks for it."""
 
     def __init__(self, values: np.ndarray) -> None:
-        #: The Array that units share. It is empty until `on` is called, and its version counts all the same.
+        #: The Array that units share. It is empty until `array_on` is called, but has a version before that.
         self.array = Array()
         #: The ndarray that was loaded last, and the version at which the Array had those values.
         self._loaded: np.ndarray | None = None
@@ -43,7 +44,7 @@ class Parameter:
             return np.array(self.array)
         return self._loaded
 
-    def on(self, device: Device) -> Array:
+    def array_on(self, device: Device) -> Array:
         """Return `array`, after filling it on first use. It may be written, but must not be reset."""
         if not self.array and (values := self.values).size:
             self.array.reset(aligned_zeros(values.shape, values.dtype))
@@ -126,7 +127,8 @@ class OutdatedFoldError(GraphError):
 class FoldedParameters(Parameters):
     """The parameters of ``for_inference(net)``, which follow those of the net itself.
 
-    Layers that no fold has touched use the Arrays of `source`. The others have Arrays of their own.
+    Folding merges a layer such as a batch normalisation into the weights before it. The layers that it
+    changes have Arrays of their own. All other layers use the Arrays of `source`.
     """
 
     def __init__(self, source: Parameters) -> None:
@@ -160,7 +162,7 @@ def arrays_in(state: Mapping[str, Any] | None) -> dict[str, np.ndarray]:
 
 
 def without_arrays(net: Net) -> Net:
-    """Return `net` without the ndarrays of its state, for those who must not keep them alive."""
+    """Return `net` without the ndarrays of its state, so that holding it does not keep the weights alive."""
     nodes = []
     for node in net.nodes:
         if node.state and (arrays := arrays_in(node.state)):

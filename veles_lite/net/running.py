@@ -53,12 +53,12 @@ class Mode:
     of_inputs: bool = False
     #: The names of the inputs that hold padded sequences.
     padded: tuple[str, ...] = ()
-    #: Whether layers are fused, and activations take turns in memory. Without it, every array can be read.
+    #: Whether layers are fused and activations reuse memory. If not, every array can be read after a pass.
     shares_memory: bool = True
 
 
 class Executable:
-    """The initialized units of a net, with the Arrays at its ends. `build_executable` makes one.
+    """The initialized units of a net, with its input and output Arrays. `build_executable` makes one.
 
     `forward` and `backward` are separate calls, and the activations stay here in between. To run several
     forward passes before their backward passes, use an executable for each.
@@ -85,7 +85,7 @@ class Executable:
         self.backward_units: list[Unit] = []
         #: What runs and where it lies in memory, if the activations share their memory.
         self.plan: Plan | None = None
-        #: For each layer that keeps a copy of some of its state, the names of the Arrays that it does share.
+        #: For each layer that holds a copy of some of its state, the names of the Arrays that it shares.
         self.copying_layers: dict[str, list[str]] = {}
         #: The number of samples in the last batch.
         self._rows = 0
@@ -104,7 +104,10 @@ class Executable:
 
     @functools.cached_property
     def gradient_arrays(self) -> list[tuple[str, Array]]:
-        """What the backward pass writes, by ``"layer/parameter"`` or input. Arrays of one name add up."""
+        """The Arrays that the backward pass writes, each named ``"layer/parameter"`` or after an input.
+
+        A name occurs more than once if layers share a parameter, whose gradient is then the sum.
+        """
         if self.gradient_units is None:
             return []
         found = []
@@ -116,7 +119,10 @@ class Executable:
         return found + self.gradient_units.at_inputs
 
     def forward(self, batches: Sequence[np.ndarray]) -> None:
-        """Queue the forward pass for one batch of each input. A batch may be short, and pads with NaN."""
+        """Queue the forward pass for one batch of each input.
+
+        A batch may have fewer samples than the mode's batch size. NaN marks the padding of sequences.
+        """
         for array, batch in zip(self.inputs, batches, strict=True):
             _fill_input(array, batch)
         if len(batches[0]) != self._rows:
@@ -142,8 +148,8 @@ class Executable:
 
     def fill_errors(self, errors: Sequence[np.ndarray], spare: float = 0) -> None:
         """Put the gradients at the outputs where the gradient units read them, and `spare` in other rows."""
-        ends = zip(self.graph.outputs, self.errors, self.outputs, errors, strict=True)
-        for name, array, output, given in ends:
+        per_output = zip(self.graph.outputs, self.errors, self.outputs, errors, strict=True)
+        for name, array, output, given in per_output:
             if name not in self.graph.inputs and self.graph[name].unit_class.TRAITS.gives_probabilities:
                 given = _gradient_at_logits(given, output[: len(given)])
             array.map_invalidate()
@@ -169,6 +175,7 @@ class Executable:
         count, arrays_by_name = len(inputs[0]), defaultdict(list)
         for name, array in self.gradient_arrays:
             arrays_by_name[name].append(array)
+        # Only a gradient that is put together from several batches or Arrays needs memory of its own.
         batches, totals, views = self._batches(count), {}, {}
         for name, (first, *others) in arrays_by_name.items():
             if name in self.graph.inputs:
@@ -217,7 +224,7 @@ class ForwardPass:
             # A training pass changes running statistics and random steps, which the net must not keep.
             if executable.mode.training or parameters.version != self._version:
                 executable.restore_copied_state()
-                self._run = None  # The next pass packs the weights anew, which no recorded one does.
+                self._run = None  # A replay would not pack the new weights.
         if self._run is None:
             self._run = functools.partial(_run_units, self._prologue, list(executable.units.values()))
             device = executable.inputs[0].device
@@ -236,7 +243,7 @@ class Runner:
         #: Threads take turns, because executables share the parameters' Arrays and their packed forms.
         self.lock = threading.RLock()
         self._folded: FoldedParameters | None = None
-        #: The least recently used one comes first.
+        #: The executables that nobody is using, with the least recently used one first.
         self._idle: list[Executable] = []
 
     def acquire(self, mode: Mode) -> Executable:
@@ -247,7 +254,8 @@ class Runner:
                 if executable.mode == mode and executable.parameters is parameters:
                     self._idle.remove(executable)
                     return executable
-            del self._idle[: 1 - MAX_IDLE_EXECUTABLES]  # Its memory is free before the new one takes any.
+            # Dropping the oldest executable first frees its memory for the new one.
+            del self._idle[: 1 - MAX_IDLE_EXECUTABLES]
             return build_executable(parameters, mode)
 
     def release(self, executable: Executable) -> None:
@@ -258,7 +266,7 @@ class Runner:
 
     @contextlib.contextmanager
     def executable(self, mode: Mode) -> Iterator[Executable]:
-        """Lend out an executable, and keep other threads waiting meanwhile."""
+        """Acquire an executable for a ``with`` block, during which other threads wait."""
         with self.lock:
             executable = self.acquire(mode)
             try:
@@ -346,7 +354,8 @@ def _sharing_arrays(
 ) -> Iterator[dict[str, list[str]]]:
     """Hand the shared Arrays to units that are initialized in the block, and check their state after it.
 
-    It yields what becomes `Executable.copying_layers`. In training, running statistics are copies.
+    It yields what becomes `Executable.copying_layers`. In training mode a unit gets a copy of its running
+    statistics, because a forward pass changes them.
     """
     nodes = [node for node in parameters.graph.nodes if node.state is not None]
     states = {node.name: parameters.state_of(node.name) for node in nodes}
@@ -355,7 +364,7 @@ def _sharing_arrays(
         unit, shared = units[layer], []
         for name, parameter in parameters[layer].items():
             if takes_array_early(unit, name) and (name in unit.PARAMETERS or not training):
-                setattr(unit, name, parameter.on(parameters.device))
+                setattr(unit, name, parameter.array_on(parameters.device))
                 shared.append(name)
                 handed_out.append((parameter, parameter.array.version, state[name]))
         if len(shared) < len(state):
