@@ -19,7 +19,7 @@ def rank_of(rank, size):
 
 
 def make(source, device=None, peers=None, **settings):
-    """An initialized loader of arrays or of a path, with no validation split unless it is asked for."""
+    """Return an initialized loader of arrays or of a path, by default without a validation split."""
     workflow = DummyWorkflow()
     workflow.peers = peers
     name, keyword = ("arrays", "arrays") if isinstance(source, dict) else ("file", "data_path")
@@ -31,7 +31,7 @@ def make(source, device=None, peers=None, **settings):
 
 
 def serve(loader, steps):
-    """(indices, data, labels) of the valid rows of the next minibatches."""
+    """Return the indices, the data and the labels of each of the next minibatches, without unused rows."""
     served = []
     for _ in range(steps):
         loader.run()
@@ -42,7 +42,7 @@ def serve(loader, steps):
 
 
 def one_epoch(loader):
-    """The data and labels of the next training epoch, in the order of the samples."""
+    """Return the data and labels of the next training epoch, in the order of the samples."""
     indices, data, labels = map(
         np.concatenate, zip(*serve(loader, loader.minibatches_per_epoch), strict=True)
     )
@@ -51,9 +51,9 @@ def one_epoch(loader):
 
 def assert_same_batches(actual, expected):
     assert len(actual) == len(expected) > 0
-    for ours, theirs in zip(actual, expected, strict=True):
-        for part, other in zip(ours, theirs, strict=True):
-            np.testing.assert_array_equal(part, other)
+    for batch, expected_batch in zip(actual, expected, strict=True):
+        for part, expected_part in zip(batch, expected_batch, strict=True):
+            np.testing.assert_array_equal(part, expected_part)
 
 
 def save(path, image, **options):

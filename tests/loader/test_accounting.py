@@ -1,4 +1,4 @@
-"""Every file of a data set is read or refused, and masks are found by what they are."""
+"""Each file of a data set is either read or refused, and masks are recognised by their names and pixels."""
 
 import ast
 import json
@@ -24,12 +24,12 @@ def photo(rng, size=(24, 24)):
     return rng.integers(0, 256, (*size, 3), np.uint8)
 
 
-def mask(rng, values=(0, 255), side=24, fineness=1, width=0):
-    """A disc, or with `width` a ring, for each value but the first. `fineness` smooths the edges."""
-    image = Image.new("L", (big := side * fineness, big), values[0])
+def mask(rng, values=(0, 255), side=24, oversampling=1, width=0):
+    """Draw a disc, or with `width` a ring, for each value but the first. `oversampling` blurs the edges."""
+    image = Image.new("L", (big := side * oversampling, big), values[0])
     for number, value in enumerate(values[1:]):
         x, y = (rng.random(2) * 0.1 + (number % 2 / 2, number // 2 / 2)) * big
-        look = {"outline": value, "width": width * fineness} if width else {"fill": value}
+        look = {"outline": value, "width": width * oversampling} if width else {"fill": value}
         ImageDraw.Draw(image).ellipse([x, y, x + 0.38 * big, y + 0.38 * big], **look)
     return np.array(image.resize((side, side), Image.Resampling.BOX))
 
@@ -48,12 +48,12 @@ ANNOTATIONS = {
 }
 
 
-@pytest.mark.parametrize("home", ["", "train/"])
+@pytest.mark.parametrize("prefix", ["", "train/"])
 @pytest.mark.parametrize("name", ANNOTATIONS)
-def test_annotations_are_refused_by_their_formats_name(tmp_path, rng, name, home):
+def test_annotations_are_refused_by_their_formats_name(tmp_path, rng, name, prefix):
     for number in range(3):
-        save(tmp_path / f"{home}images/{number}.png", photo(rng))
-    write(tmp_path / home / ANNOTATIONS[name][0], ANNOTATIONS[name][1])
+        save(tmp_path / f"{prefix}images/{number}.png", photo(rng))
+    write(tmp_path / prefix / ANNOTATIONS[name][0], ANNOTATIONS[name][1])
     for targets in (None, "input"):
         with pytest.raises(LoaderError, match=f"in the {name} format"):
             describe(tmp_path, targets=targets)
@@ -94,7 +94,7 @@ def test_one_of_several_masks_has_to_be_chosen(tmp_path, rng):
     assert describe(tmp_path, ignore_files="*_color.png").class_lengths == (0, 0, 4)
 
 
-def test_drawings_that_are_numbered_like_photographs_need_a_word(tmp_path, rng):
+def test_drawings_that_are_numbered_like_photographs_need_the_format_setting(tmp_path, rng):
     for n in range(4):
         save(tmp_path / f"real/{n}.png", photo(rng))
         save(tmp_path / f"flat/{n}.png", mask(rng))
@@ -144,10 +144,10 @@ def test_masks_of_another_size_are_scaled(tmp_path, rng):
         ((0, 85, 170, 255), "jpg", {}),
         ((255, 0), "jpg", {}),
         ((0, 255), "jpg", {"width": 1}),
-        ((0, 255), "png", {"fineness": 4}),
-        ((0, 255), "png", {"fineness": 2}),
-        ((0, 255), "png", {"fineness": 4, "width": 1}),
-        ((0, 100, 200), "png", {"fineness": 4}),
+        ((0, 255), "png", {"oversampling": 4}),
+        ((0, 255), "png", {"oversampling": 2}),
+        ((0, 255), "png", {"oversampling": 4, "width": 1}),
+        ((0, 100, 200), "png", {"oversampling": 4}),
         ((0, 40, 80, 120), "png", {"width": 1}),
     ],
 )
@@ -167,7 +167,7 @@ def test_class_numbers_in_jpeg_are_refused(tmp_path, rng):
 
 
 def clean_folder(kind, folder, rng):
-    """Returns the images' paths, if it has any."""
+    """Fill `folder` with a faultless data set of one of the `KINDS`, and return the paths of its images."""
     table = "size,town,sold\n" + "".join(f"{n * 7 % 11},{'ab'[n % 2]},{'yn'[n % 3 % 2]}\n" for n in range(12))
     names = {
         "classes": ["cat/{n}.jpg", "dog/{n}.jpg"],
@@ -178,8 +178,9 @@ def clean_folder(kind, folder, rng):
         "image table": ["files/p{n}.png"],
     }.get(kind, [])
     images = [save(folder / name.format(n=n), photo(rng)) for name in names for n in range(4)]
-    for image in images if kind == "masks" else ():
-        save(folder / "masks" / image.name, mask(rng))
+    if kind == "masks":
+        for image in images:
+            save(folder / "masks" / image.name, mask(rng))
     if kind == "image table":
         write(
             folder / "train.csv", "file,pet\n" + "".join(f"files/p{n}.png,{'cd'[n % 2]}\n" for n in range(4))
@@ -224,12 +225,12 @@ def test_a_foreign_file_is_read_or_refused_and_never_passed_over(kind, scattered
         (folder := Path(top, "unpacked") if is_wrapped else Path(top)).mkdir(exist_ok=True)
         images = clean_folder(kind, folder, rng) or [folder / "a.png"]
         clean, added = describe(top), []
-        for name, place, number in scattered:
+        for name, location, number in scattered:
             partner = images[number % len(images)]
-            home = {"top": folder, "beside": partner.parent, "own": folder / "more"}[place]
-            added.append(path := home / name.format(stem=partner.stem))
+            parent = {"top": folder, "beside": partner.parent, "own": folder / "more"}[location]
+            added.append(path := parent / name.format(stem=partner.stem))
             save(path, mask(rng)) if path.suffix in (".png", ".bmp") else write(path, "id,kind\n1,a\n2,b\n")
-        # Nothing here reads these files: a set with so few masks is refused too.
+        # No format can use these files. Even the masks are refused, since most images have none.
         with pytest.raises(LoaderError):
             describe(top)
         assert describe(top, ignore_files=[path.relative_to(top).as_posix() for path in added]) == clean

@@ -1,4 +1,4 @@
-"""What is made of a folder: its splits, its stray files, and the size and scale of its images."""
+"""How a folder of images is read: its splits, its stray files, and the size and scale of its images."""
 
 import subprocess
 import sys
@@ -15,7 +15,7 @@ from veles_lite.loader.formats import image_decoding
 
 @pytest.fixture
 def folders(tmp_path, rng):
-    """Makes folders of two different images each, with the same names in all."""
+    """Return a function that makes the named folders, each with random images called 0.png and 1.png."""
 
     def fill(names):
         for name in names.split():
@@ -31,7 +31,7 @@ def pets(*splits):
 
 
 @pytest.mark.parametrize(
-    ("names", "lengths", "doubt"),
+    ("names", "lengths", "warning"),
     [
         (pets("training_set", "test_set"), [4, 0, 4], None),
         (pets("seg_train", "seg_test", "seg_val"), [4, 4, 4], None),
@@ -42,10 +42,10 @@ def pets(*splits):
         (pets("learn", "test"), [4, 0, 4], "is used for training"),
     ],
 )
-def test_splits_are_found_by_name_and_by_structure(folders, names, lengths, doubt):
+def test_splits_are_found_by_name_and_by_structure(folders, names, lengths, warning):
     loader = make(folder := folders(names))
     assert (loader.class_names, loader.class_lengths) == (["cats", "dogs"], lengths)
-    assert [doubt in note for note in describe(folder).notes] == [True] * bool(doubt)
+    assert [warning in note for note in describe(folder).notes] == ([True] if warning else [])
 
 
 def test_folders_that_may_be_splits_or_classes_need_a_setting(folders):
@@ -144,7 +144,7 @@ def test_the_scale_covers_the_datas_own_range(tmp_path, dtype, suffix, low, high
     assert f"values {low} to {high}" in " ".join(describe(folder).facts)
 
 
-def test_a_hot_pixel_that_crushes_the_scale_is_a_doubt(tmp_path, rng):
+def test_a_hot_pixel_that_crushes_the_scale_draws_a_warning(tmp_path, rng):
     images = rng.integers(20, 120, (20, 3, 3))
     images[0, 0, 0] = 65535
     assert (
@@ -153,7 +153,7 @@ def test_a_hot_pixel_that_crushes_the_scale_is_a_doubt(tmp_path, rng):
     )
 
 
-def test_the_share_that_the_crop_cuts_off_is_said(tmp_path):
+def test_the_share_that_the_crop_cuts_off_is_reported(tmp_path):
     for name in "ab":
         save(tmp_path / name / "0.png", images(1, (40, 160, 3))["x_train"][0])
     assert (

@@ -1,4 +1,4 @@
-"""What any source gets from the loader: a task, an honest split, aligned targets and a fingerprint."""
+"""What the loader works out for any data: its task and layout, duplicates, aligned targets, and damage."""
 
 import json
 import os
@@ -149,15 +149,17 @@ def test_targets_of_another_size_are_flipped_or_refused_and_others_stay(rng):
 
 
 @pytest.mark.parametrize(
-    ("shape", "sample", "doubt"),
+    ("shape", "sample", "other_layout"),
     [((1, 100, 6), (100, 6, 1), "NHWC"), ((4, 9, 9), (4, 9, 9), "NCHW"), ((3, 9, 9), (9, 9, 3), None)],
 )
-def test_a_guess_at_the_layout_is_said(shape, sample, doubt):
+def test_a_guess_at_the_layout_is_reported(shape, sample, other_layout):
     summary = describe(arrays := images(6, shape))
-    assert summary.sample_shape == sample and "set layout=" in "".join(
-        summary.notes if doubt else summary.facts
-    )
-    assert [f"layout='{doubt}'" in note for note in summary.notes] == [True] * bool(doubt)
+    assert summary.sample_shape == sample
+    if other_layout:
+        (warning,) = summary.notes
+        assert f"set layout='{other_layout}'" in warning
+    else:
+        assert "set layout=" in "".join(summary.facts) and not summary.notes
     assert not describe(arrays, layout="NHWC").notes
 
 
@@ -215,10 +217,10 @@ def test_damage_to_a_pack_is_found(packed, name):
 
 
 def test_a_pack_that_is_cut_short_in_use_is_named_or_does_no_harm(packed, device):
-    streamed, usual = make(packed, device, streaming=True, threads=0), make(packed, device)
+    streamed, default = make(packed, device, streaming=True, threads=0), make(packed, device)
     expected = serve(streamed, 25)
     os.truncate(packed / "samples.npy", 0)
-    for loader in (streamed, usual):
+    for loader in (streamed, default):
         if loader.is_streaming:
             with pytest.raises(LoaderError, match=r"samples\.npy was cut short"):
                 serve(loader, 25)

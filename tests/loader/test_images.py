@@ -103,7 +103,7 @@ def test_small_grey_images_of_one_size_stay_as_they_are(tmp_path):
     np.testing.assert_array_equal(raw[..., 0], arrays["x_train"][[0, 3, 1, 4, 2, 5]])
 
 
-def test_litter_is_neither_class_nor_sample(tmp_path):
+def test_hidden_and_system_files_are_neither_classes_nor_samples(tmp_path):
     for name in (
         "cat/a.jpg",
         "dog/B.JPG",
@@ -161,5 +161,5 @@ def test_an_image_that_claims_an_absurd_size_is_refused_from_its_header(tmp_path
 
 
 def test_an_empty_folder_says_what_was_looked_for(tmp_path):
-    with pytest.raises(LoaderError, match="holds no data"):
+    with pytest.raises(LoaderError, match=r"holds no data files\. The loader looked for: images; "):
         make(tmp_path)

@@ -1,4 +1,4 @@
-"""What is made of a table's columns, in training and for further rows."""
+"""How the columns of a table become inputs, in training and in prediction."""
 
 import csv
 import io
@@ -71,8 +71,8 @@ def test_a_reader_without_a_schema_fills_nothing(file):
 def test_an_open_quotation_mark_is_named_by_its_row(file, opened, label):
     rows = ["size,town,sold", *flats(200)]
     preprocessing = make(file(rows)).preprocessing
-    for place in opened:
-        rows[place + 1] = f"1.5,a,{label}"
+    for index in opened:
+        rows[index + 1] = f"1.5,a,{label}"
     for read in (describe, preprocessing.read):
         with pytest.raises(LoaderError, match=f"row {opened[0] + 2}: a quotation mark is opened"):
             read(file("\n".join(rows)))
@@ -159,7 +159,7 @@ def test_an_encoding_that_is_a_guess_is_said(file):
         assert preprocessing.read(file(table.encode(encoding)))[1].tolist() == [[1, 0], [0, 1]]
 
 
-def test_prices_are_numbers_and_as_many_classes_as_rows_are_a_doubt(file):
+def test_prices_are_numbers_and_as_many_classes_as_rows_draw_a_warning(file):
     rows = [f"{100 + n / 2},${205029.21 + 1000 * n:.2f}" for n in range(100)]
     summary = describe(file(["area,price", *rows]))
     assert (summary.targets, summary.notes) == ("values", ()) and "from 205029 to 304029" in summary.facts[0]
@@ -190,7 +190,7 @@ def test_a_constant_column_is_left_out(file, device):
 
 
 @pytest.mark.parametrize(
-    ("name", "cell", "doubt", "is_learned"),
+    ("name", "cell", "warning", "is_learned"),
     [
         ("PassengerId", "{}", "left out as an ID", False),
         ("customer_id", "7{}3", "left out as an ID", False),
@@ -200,9 +200,9 @@ def test_a_constant_column_is_left_out(file, device):
         ("paid", "7{}3", None, True),
     ],
 )
-def test_ids_are_found(file, name, cell, doubt, is_learned):
+def test_ids_are_found(file, name, cell, warning, is_learned):
     path = file([f"{name},size,town,sold", *(f"{cell.format(n)},{row}" for n, row in enumerate(flats(), 1))])
-    assert [doubt in note and name in note for note in describe(path).notes] == [True] * bool(doubt)
+    assert [warning in note and name in note for note in describe(path).notes] == ([True] if warning else [])
     assert (one_epoch(make(path))[0].std(0) > 0).sum() == 4 + is_learned
     if cell[-2:] != "th" and name != "ID":
         assert (
@@ -272,24 +272,24 @@ def frame(rng, count=40):
 
 
 def test_a_data_frame_goes_the_way_of_its_csv_file(tmp_path, rng):
-    whole = frame(rng)
-    whole.to_csv(tmp_path / "frame.csv")
-    from_file, inputs = make(tmp_path / "frame.csv"), whole.drop(columns="sold")
+    full_frame = frame(rng)
+    full_frame.to_csv(tmp_path / "frame.csv")
+    from_file, inputs = make(tmp_path / "frame.csv"), full_frame.drop(columns="sold")
     data, labels = one_epoch(from_file)
     assert_close(data.std(0), np.ones(14))
-    for arrays in ({"x_train": whole}, {"x_train": inputs, "y_train": whole["sold"]}):
+    for arrays in ({"x_train": full_frame}, {"x_train": inputs, "y_train": full_frame["sold"]}):
         loader = make(arrays)
         np.testing.assert_array_equal(one_epoch(loader)[0], data)
         assert loader.class_names == ["no", "yes"] and one_epoch(loader)[1].tolist() == labels.tolist()
         for preprocessing in (stored(loader), stored(from_file)):
-            np.testing.assert_array_equal(preprocessing.transform(whole[whole.columns[::-1]]), data)
+            np.testing.assert_array_equal(preprocessing.transform(full_frame[full_frame.columns[::-1]]), data)
         np.testing.assert_array_equal(stored(loader).transform(inputs.to_numpy()), data)
     with pytest.raises(LoaderError, match="no column 'town'"):
         stored(loader).transform(inputs.drop(columns="town"))
     np.testing.assert_array_equal(stored(loader).transform(inputs.iloc[5][::-1]), data[5:6])
-    unlabelled = make({"x_train": inputs, "y_train": whole["sold"].mask(whole.index < 2)})
+    unlabelled = make({"x_train": inputs, "y_train": full_frame["sold"].mask(full_frame.index < 2)})
     assert (unlabelled.class_names, unlabelled.total_samples) == (["no", "yes"], 38)
-    assert describe(whole, label_column="size").targets == "values"
+    assert describe(full_frame, label_column="size").targets == "values"
 
 
 def test_data_frames_for_validation_and_several_targets(rng):
@@ -308,16 +308,16 @@ WORDS = ["red", "dark blue", "a,b", "a;b", 'say "hi"', "two\nlines", "café", "x
 
 @st.composite
 def tables(draw):
-    """Columns by name, and the file that some program would write of them."""
+    """Draw random columns by name, and the bytes of a file that holds them in a random dialect."""
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
     count, delimiter = int(rng.choice([3, 8, 40, 250])), rng.choice(list(",;\t| "))
     decimal, has_header = rng.choice(list(".,")), rng.random() < 0.8
     columns = {}
-    for place in range(rng.integers(1, 5)):
+    for index in range(rng.integers(1, 5)):
         values = rng.normal(0, 10.0 ** rng.integers(0, 5), count).round(rng.integers(0, 5))
         values[rng.random(count) < rng.choice([0, 0, 0.2])] = np.nan
         words = rng.choice(rng.choice(WORDS, 3), count)
-        columns[f"{rng.choice(['size', 'net weight', 'größe', 'a, b'])} {place}"] = (
+        columns[f"{rng.choice(['size', 'net weight', 'größe', 'a, b'])} {index}"] = (
             words if rng.random() < 0.3 else values
         )
     columns["kind"] = rng.choice(["no", "yes"], count)
@@ -362,7 +362,7 @@ def test_a_table_in_any_dialect_reads_back_as_written_or_is_refused_by_row(tmp_p
     (path := tmp_path_factory.getbasetemp() / "dialect.csv").write_bytes(content)
     try:
         loader = make(path, minibatch_size=300)
-    except LoaderError as error:  # Only what is truly in doubt, or holds nothing to learn from.
+    except LoaderError as error:  # Only an ambiguous table, or one without inputs, may be refused.
         assert not expected or (", row " in str(error) and " Set " in str(error)), error
         return
     np.testing.assert_array_equal(raw(loader), np.float32(expected).T)

@@ -69,13 +69,8 @@ def test_flags_follow_training_then_validation_and_a_test_pass_moves_nothing():
     def step():
         loader.run()
         flags = ("training", "last_minibatch", "train_ended", "epoch_ended")
-        raised = "".join(name[-7] if getattr(loader, name) else "." for name in flags)
-        return (
-            loader.epoch_number,
-            loader.minibatch_class,
-            loader.minibatch_offset,
-            [c != "." for c in raised],
-        )
+        values = [bool(getattr(loader, name)) for name in flags]
+        return loader.epoch_number, loader.minibatch_class, loader.minibatch_offset, values
 
     assert step() == (1, TRAIN, 8, [1, 0, 0, 0])
     loader.begin_test()
@@ -152,7 +147,7 @@ def test_resuming_anywhere_gives_the_same_batches(device, threads):
     resumed = make(images(), device, streaming=True, threads=threads, **settings)
     for done in range(1, 10):
         first.run()
-        resumed.run()  # Leaves batches in the ring that belong elsewhere.
+        resumed.run()  # This prefetches batches, which the restored position must discard.
         resumed.set_state(first.get_state())
         assert resumed.epoch_number == first.epoch_number and bool(resumed.training) == bool(first.training)
         assert_same_batches(serve(resumed, 6), expected[done : done + 6])

@@ -1,6 +1,7 @@
-"""Validation that does not flatter: by time, by group, with windows together, and as a stored run had it."""
+"""The validation split does not leak: it goes by time, by group, by recording, or as a stored run had it."""
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -18,9 +19,15 @@ from veles_lite.snapshots.container import read
 from veles_lite.snapshots.restore import resuming_data
 
 
-def sets(source, **reading):
+class Outcome(NamedTuple):
+    members: list[np.ndarray]
+    facts: str
+    warnings: list[str]
+
+
+def split_of(source, **reading):
     loader = make(source, **{"validation_ratio": 0.1} | reading)
-    return loader.schedule_.members, " ".join(loader.findings_.facts), loader.findings_.doubts
+    return Outcome(loader.schedule_.members, " ".join(loader.findings_.facts), loader.findings_.doubts)
 
 
 def dated(path, hours, rng):
@@ -44,36 +51,38 @@ def test_rows_in_the_order_of_their_dates_validate_on_the_latest(tmp_path, rng, 
     path = dated(tmp_path / "load.csv", hours, rng)
     pack(path, tmp_path / "pack")
     for source in (path, tmp_path / "pack"):
-        members, facts, doubts = sets(source, targets="values")
+        members, facts, warnings = split_of(source, targets="values")
         assert len(members[VALID]) == 20 and hours[members[VALID]].min() > hours[members[TRAIN]].max()
-        assert "in the order of 'time'" in facts and "split='random'" in facts and not doubts
-    members, facts, _ = sets(path, targets="values", split="random")
+        assert "in the order of 'time'" in facts and "split='random'" in facts and not warnings
+    members, facts, _ = split_of(path, targets="values", split="random")
     assert hours[members[VALID]].min() < np.median(hours) and "order" not in facts
 
 
 def test_shuffled_dates_are_split_by_time_only_on_request(tmp_path, rng):
     path = dated(tmp_path / "load.csv", hours := rng.permutation(200), rng)
-    assert hours[sets(path, targets="values")[0][VALID]].min() < 100
-    assert sorted(hours[sets(path, targets="values", split="time")[0][VALID]]) == list(range(180, 200))
+    assert hours[split_of(path, targets="values").members[VALID]].min() < 100
+    assert sorted(hours[split_of(path, targets="values", split="time").members[VALID]]) == list(
+        range(180, 200)
+    )
 
 
-def test_without_dates_the_place_is_the_time():
-    assert sets(images(30), split="time")[0][VALID].tolist() == [27, 28, 29]
+def test_without_dates_the_order_of_the_samples_is_the_time():
+    assert split_of(images(30), split="time").members[VALID].tolist() == [27, 28, 29]
     with pytest.raises(ConfigError, match="'split' of ArrayLoader must be 'random' or 'time'"):
-        sets(images(30), split="date")
+        split_of(images(30), split="date")
 
 
 def test_a_fold_in_time_learns_only_from_its_past(tmp_path, rng):
     path = dated(tmp_path / "load.csv", np.arange(200), rng)
     for fold in (1, 2, 3):
-        test, valid, train = sets(path, targets="values", fold=(fold, 3))[0]
+        test, valid, train = split_of(path, targets="values", fold=(fold, 3)).members
         assert test.tolist() == list(range(50 * fold, 50 * fold + 50))
         assert [*train, *valid] == list(range(50 * fold))
 
 
-def test_a_class_that_comes_too_late_is_a_doubt():
+def test_a_class_that_comes_too_late_draws_a_warning():
     arrays = images(30) | {"y_train": [0, 1] * 14 + [2, 2]}
-    assert "has the class '2'" in sets(arrays, split="time")[2][0]
+    assert "has the class '2'" in split_of(arrays, split="time").warnings[0]
 
 
 @pytest.mark.parametrize("are_pure", [False, True])
@@ -82,7 +91,7 @@ def test_groups_stay_on_one_side(rng, are_pure, fold):
     groups = rng.integers(0, 30, 300)
     labels = groups % 3 if are_pure else rng.integers(0, 3, 300)
     names = [f"patient {number}" for number in groups]
-    members, facts, _ = sets(images(300) | {"y_train": labels, "groups_train": names}, fold=fold)
+    members, facts, _ = split_of(images(300) | {"y_train": labels, "groups_train": names}, fold=fold)
     assert sum(len(set(groups[each])) for each in members) == 30 and "30 groups" in facts
     assert 12 <= len(members[VALID]) <= 45 and set(labels[members[VALID]]) == {0, 1, 2}
 
@@ -90,21 +99,21 @@ def test_groups_stay_on_one_side(rng, are_pure, fold):
 def test_groups_that_cannot_be_split_or_are_shared_are_told():
     arrays = images(30) | {"groups_train": np.arange(30) % 3}
     with pytest.raises(LoaderError, match=r"Of 3 groups, none can be held out.*validation_ratio=0"):
-        sets(arrays)
+        split_of(arrays)
     test = {"x_test": arrays["x_train"][:3] // 2, "y_test": [0, 1, 2], "groups_test": [2, 3, 4]}
-    assert "1 are in groups that training has too" in sets(arrays | test, validation_ratio=0)[2][0]
+    assert "1 shares a group with the training set" in split_of(arrays | test, validation_ratio=0).warnings[0]
     with pytest.raises(LoaderError, match="a group for each of 30 samples"):
-        sets(arrays | {"groups_train": [1, 2]})
+        split_of(arrays | {"groups_train": [1, 2]})
 
 
 def windows(rng, recordings, steps, stride, channels=(3,)):
     """Shuffled windows of 24 steps, with the recording and the first step of each."""
     walks = np.cumsum(rng.standard_normal((recordings, steps, *channels)), 1).round(3)
-    places = rng.permutation(
+    origins = rng.permutation(
         [(n, start) for n in range(recordings) for start in range(0, steps - 23, stride)]
     )
-    x = np.array([walks[n, start : start + 24] for n, start in places])
-    return {"x_train": x, "y_train": places[:, 0] % 2}, *places.T
+    x = np.array([walks[n, start : start + 24] for n, start in origins])
+    return {"x_train": x, "y_train": origins[:, 0] % 2}, *origins.T
 
 
 @pytest.mark.parametrize("stride", [1, 12])
@@ -113,7 +122,7 @@ def test_windows_of_one_recording_stay_together(rng, layout, stride):
     arrays, recordings, _ = windows(rng, 20, 72, stride, () if layout == "rows" else (3,))
     if layout == "NCT":
         arrays["x_train"] = arrays["x_train"].swapaxes(1, 2)
-    members, facts, _ = sets(arrays, layout=None if layout == "rows" else layout)
+    members, facts, _ = split_of(arrays, layout=None if layout == "rows" else layout)
     assert len(members[VALID]) and set(recordings[members[VALID]]).isdisjoint(recordings[members[TRAIN]])
     assert "overlapping windows of 20 recordings" in facts
 
@@ -122,16 +131,16 @@ def test_windows_of_one_recording_stay_together(rng, layout, stride):
 @pytest.mark.parametrize("fold", [None, (2, 3)])
 def test_a_few_long_recordings_are_cut_in_time_with_a_gap(rng, count, fold):
     arrays, recordings, starts = windows(rng, count, 600, 2)
-    members = sets(arrays | {"y_train": starts * 1.0}, layout="NTC", targets="values", fold=fold)[0]
+    members = split_of(arrays | {"y_train": starts * 1.0}, layout="NTC", targets="values", fold=fold).members
     for recording in range(count):
         test, valid, train = (starts[each][recordings[each] == recording] for each in members)
         assert valid.min() - train.max() == 24 and (not fold or test.min() - valid.max() == 24)
 
 
-def test_windows_that_a_given_test_set_shares_are_a_doubt(rng):
+def test_windows_that_a_given_test_set_shares_draw_a_warning(rng):
     x, y = windows(rng, 6, 72, 4)[0].values()
     arrays = {"x_train": x[8:], "y_train": y[8:], "x_test": x[:8], "y_test": y[:8]}
-    assert "8 overlap windows that are trained on" in sets(arrays, layout="NTC")[2][0]
+    assert "8 share a recording with the training set" in split_of(arrays, layout="NTC").warnings[0]
 
 
 @pytest.mark.parametrize("kind", ["noise", "at rest", "bits", "tokens", "one wave"])
@@ -143,7 +152,7 @@ def test_samples_that_agree_by_chance_are_no_windows(rng, kind):
         "tokens": rng.zipf(1.5, (400, 24)).clip(max=50),
         "one wave": np.array([np.roll(np.sin(np.arange(24) * np.pi / 12), n) for n in range(24)]),
     }[kind]
-    assert "windows" not in sets({"x_train": x, "y_train": np.arange(len(x)) % 2}, layout="NTC")[1]
+    assert "windows" not in split_of({"x_train": x, "y_train": np.arange(len(x)) % 2}, layout="NTC").facts
 
 
 @settings(max_examples=40, derandomize=True)
@@ -204,8 +213,8 @@ def test_a_resumed_run_has_the_stored_split(tmp_path, is_initialized):
 def test_a_resumed_run_does_not_claim_a_split_that_it_lacks(tmp_path):
     arrays = images(60, (6, 6, 2))
     with resuming_data(saved(new_run(epochs=1, arrays=arrays), tmp_path / "a.safetensors")):
-        _, facts, doubts = sets(arrays | {"groups_train": np.arange(60) // 6}, validation_ratio=0.2)
-    assert "groups" not in facts and "stay split as in the stored run" in doubts[0]
+        _, facts, warnings = split_of(arrays | {"groups_train": np.arange(60) // 6}, validation_ratio=0.2)
+    assert "groups" not in facts and "stay split as in the stored run" in warnings[0]
 
 
 def test_a_run_without_a_stored_split_goes_on_at_random(tmp_path, rng, monkeypatch):
@@ -218,14 +227,15 @@ def test_a_run_without_a_stored_split_goes_on_at_random(tmp_path, rng, monkeypat
         snapshot = saved(first, tmp_path / "a.safetensors")
     older = {name: snapshot.data[name] for name in ("class_lengths", "class_names", "sample_shape")}
     with resuming_data(dataclasses.replace(snapshot, data=older)):
-        members, facts, doubts = sets(arrays, layout="NTC", validation_ratio=0.2)
-    assert members[VALID].tolist() == first.loader.schedule_.members[VALID].tolist() and not len(
-        members[TEST]
-    )
-    assert "stay split as in the stored run" in doubts[-1] and "windows" not in facts
+        members, facts, warnings = split_of(arrays, layout="NTC", validation_ratio=0.2)
+    assert members[VALID].tolist() == first.loader.schedule_.members[VALID].tolist()
+    assert not len(members[TEST])
+    assert "stay split as in the stored run" in warnings[-1] and "windows" not in facts
 
 
-def test_recordings_of_one_class_each_that_are_cut_in_time_are_a_doubt(rng):
+def test_recordings_of_one_class_each_that_are_cut_in_time_draw_a_warning(rng):
     x = np.array([signal[i : i + 32] for signal in rng.normal(size=(2, 400, 2)) for i in range(0, 368, 8)])
-    assert "has one class" in sets({"x_train": x, "y_train": np.arange(92) // 46}, layout="NTC")[2][0]
-    assert not sets({"x_train": x, "y_train": np.arange(92) % 2}, layout="NTC")[2]
+    assert (
+        "has one class" in split_of({"x_train": x, "y_train": np.arange(92) // 46}, layout="NTC").warnings[0]
+    )
+    assert not split_of({"x_train": x, "y_train": np.arange(92) % 2}, layout="NTC").warnings

@@ -126,7 +126,7 @@ def test_a_fault_is_named_by_row_and_column(read, content, message):
         read(content)
 
 
-def test_settings_settle_doubts(read):
+def test_settings_resolve_ambiguities(read):
     assert raw(read("a;b\n1.200;x\n3;y\n", decimal=",")).tolist() == [[1200], [3]]
     assert read("1,2,3\n" + "1,5,2\n3,1,4\n" * 6, header=True).class_names == ["2", "4"]
     assert read("a,day,b\n1,01/02/2024,x\n2,03/02/2024,y\n", date_format="%d/%m/%Y").total_samples == 2

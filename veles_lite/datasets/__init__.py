@@ -76,8 +76,8 @@ class Dataset:
         from veles_lite.datasets.download import fetch_folder
 
         if not self.folder.is_dir():
-            own = os.environ.get("VELES_LITE_MIRROR")
-            mirrors = (f"{own.rstrip('/')}/{self.name}",) if own else self.mirrors
+            override = os.environ.get("VELES_LITE_MIRROR")
+            mirrors = (f"{override.rstrip('/')}/{self.name}",) if override else self.mirrors
             fetch_folder(self.folder, self.files, mirrors, progress or (lambda done: None))
         return self.folder
 

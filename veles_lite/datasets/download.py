@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 #: "identity" stops the server from compressing or decompressing a file, which would change its checksum.
 _REQUEST = {"timeout": 30, "chunk_size": 1 << 18, "headers": {"Accept-Encoding": "identity"}}
-_FAULTS = (OSError, EOFError, ValueError, zlib.error, http.client.HTTPException)
+_DOWNLOAD_ERRORS = (OSError, EOFError, ValueError, zlib.error, http.client.HTTPException)
 
 
 def fetch_folder(
@@ -36,14 +36,15 @@ def fetch_folder(
         undo.callback(pooch.get_logger().setLevel, pooch.get_logger().level)
         pooch.get_logger().setLevel("WARNING")
         work = Path(undo.enter_context(tempfile.TemporaryDirectory(prefix=".partial.", dir=folder.parent)))
-        (whole := work / "whole").mkdir()
+        complete = work / "complete"
+        complete.mkdir()
         done = 0
         for file in files:
             fetched = _fetch_from_any(_Transfer(file, progress, done), mirrors, work / "fetched")
-            _store(fetched, whole / file.name.removesuffix(".gz"))
+            _store(fetched, complete / file.name.removesuffix(".gz"))
             done += file.size
         try:
-            whole.rename(folder)
+            complete.rename(folder)
         except OSError:
             if not folder.is_dir():  # If it exists, another process finished first.
                 raise
@@ -72,12 +73,12 @@ class _Transfer:
             raise ValueError(f"it is longer than the {size:,} bytes expected")
         self.progress(self.done_before + min(size, received * size // (self.total or size or 1)))
 
-    reset = close = update
+    reset = close = update  # Pooch calls these three methods of a progress bar.
 
 
 def _fetch_from_any(transfer: _Transfer, mirrors: Sequence[str], folder: Path) -> Path:
     """Try the mirrors in turn, and return the path of the verified, unzipped file."""
-    file, faults = transfer.file, []
+    file, failures = transfer.file, []
     algorithm, _, checksum = file.checksum.partition(":")
     for mirror in mirrors:
         url = f"{mirror.rstrip('/')}/{file.name}"
@@ -88,28 +89,28 @@ def _fetch_from_any(transfer: _Transfer, mirrors: Sequence[str], folder: Path) -
                 path = pooch.Decompress("gzip")(fetched, "download", None)
             if pooch.file_hash(path if file.unzipped else fetched, algorithm) != checksum:
                 raise ValueError("its checksum is wrong")
-        except _FAULTS as error:
-            faults.append(f"\n  {url}: {error}")
+        except _DOWNLOAD_ERRORS as error:
+            failures.append(f"\n  {url}: {error}")
         else:
             transfer.progress(transfer.done_before + file.size)
             return Path(path)
     raise LoaderError(
-        f"{file.name} could not be downloaded.{''.join(faults)}\n"
+        f"{file.name} could not be downloaded.{''.join(failures)}\n"
         "Try again, or fetch the files another way and give their folder with --data."
     )
 
 
-def _store(path: Path, place: Path) -> None:
-    """Move a file to `place`. If it is a tar archive, extract its regular files beside `place` instead."""
-    if place.suffix != ".tar":
-        with replacing(place) as temporary:
+def _store(path: Path, target: Path) -> None:
+    """Move a file to `target`. If it is a tar archive, extract its regular files beside `target` instead."""
+    if target.suffix != ".tar":
+        with replacing(target) as temporary:
             path.rename(temporary)
         return
     with tarfile.open(path) as archive:  # On Python 3.11, pooch.Untar follows paths out of the folder.
         for member in filter(tarfile.TarInfo.isfile, archive):
             source: Any = archive.extractfile(member)
             with (
-                replacing(place.with_name(Path(member.name).name)) as temporary,
+                replacing(target.with_name(Path(member.name).name)) as temporary,
                 temporary.open("wb") as output,
             ):
                 shutil.copyfileobj(source, output)

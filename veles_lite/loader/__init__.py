@@ -1,4 +1,4 @@
-"""Loaders, which read data sets and serve minibatches, and the pipeline that preprocesses those."""
+"""Loaders, which read data sets and serve minibatches, and the pipeline that preprocesses the samples."""
 
 from veles_lite.loader.base import ILoader, Loader, loader_class
 from veles_lite.loader.builtin import ArrayLoader, FileLoader

@@ -74,6 +74,7 @@ class Loader(AcceleratedUnit):
 
     MAPPING: ClassVar[str]
     _MAY_CHANGE_DEVICE = True
+    #: The attributes that a snapshot stores.
     STATE = (
         "epoch_number",
         "minibatch_class",
@@ -124,18 +125,27 @@ class Loader(AcceleratedUnit):
         self.sample_weights = Array()
         #: The mean of the training targets as they are served, or each class's share; None if unknown.
         self.training_mean: np.ndarray | None = None
-        self.minibatch_data = Array(None, True)
-        self.minibatch_labels = Array(None, True)
-        self.minibatch_indices = Array(None, True)
-        self.minibatch_targets = Array(None, True) if self._takes_answers else self.minibatch_data
+        self.minibatch_data = Array(shallow_pickle=True)
+        self.minibatch_labels = Array(shallow_pickle=True)
+        #: The number of the sample in each row, or -1 for a row that is not in use.
+        self.minibatch_indices = Array(shallow_pickle=True)
+        #: For an autoencoder, this is `minibatch_data` itself.
+        self.minibatch_targets = Array(shallow_pickle=True) if self._takes_answers else self.minibatch_data
         self.raw_minibatch_labels: list[Any] = []
         self.minibatch_class, self.epoch_number = TRAIN, 1
-        self.minibatch_size = self.total_minibatch_size = self.minibatch_start = self.minibatch_offset = 0
+        #: The number of samples in the current minibatch, in this process and over all processes.
+        self.minibatch_size = self.total_minibatch_size = 0
+        #: Where this process's share starts within the minibatch.
+        self.minibatch_start = 0
+        #: How many samples of the current set have been served in this epoch, including the minibatch.
+        self.minibatch_offset = 0
+        # Other units share these flags, so they are changed in place, with "<<=".
         self.training, self.last_minibatch = Bool(True), Bool()
         self.train_ended, self.epoch_ended = Bool(), Bool()
+        #: Where training continues, and where the pass over the test set does while one is under way.
         self._next = Position(TRAIN, 1, 0)
         self._next_test: Position | None = None
-        self._earlier_data: Mapping[str, Any] | None = None
+        self._earlier_run: Mapping[str, Any] | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -150,10 +160,11 @@ class Loader(AcceleratedUnit):
         self.normalization_parameters = dict(self.normalization_parameters or {})
 
     def init_unpickled(self) -> None:
+        """Reset the attributes that end in an underscore, which pickling and copying drop."""
         super().init_unpickled()
-        #: The set, and whether it ended, for which the Bools were last assigned. Assigning them in each step
-        #: is slow.
-        self._flags_: tuple[int, bool] | None = None
+        #: The set and the value of `last_minibatch` for which the flags were last assigned. Assigning them in
+        #: each step would be slow.
+        self._flags_set_for_: tuple[int, bool] | None = None
         #: The class number of each sample, if the task has labels.
         self.labels_: np.ndarray = UNSET
         self.schedule_: Schedule = UNSET
@@ -225,17 +236,17 @@ class Loader(AcceleratedUnit):
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
-            return True
+            return True  # The unit is not ready yet, and the workflow will call it again.
         if not hasattr(self, "load_data"):
             raise LoaderError(f"{self} does not define load_data.")
         self.stop()
         self.class_lengths, self.findings_ = [0, 0, 0], Findings()
-        self._size_minibatches(self._batch_size)
+        self._set_batch_size(self._batch_size)
         self.load_data()
         self.class_lengths = [integer(0)(length, "class_lengths", self) for length in self.class_lengths]
         if len(self.class_lengths) != 3 or not self.class_lengths[TRAIN]:
             raise LoaderError(f"{self.description} has no training samples.")
-        self._size_minibatches(min(self._batch_size, max(self.class_lengths)))
+        self._set_batch_size(min(self._batch_size, max(self.class_lengths)))
         for name in ("minibatch_labels", "minibatch_indices"):
             self.allocate(name, [self.max_minibatch_size], np.int32).assign(-1)
         try:
@@ -250,7 +261,7 @@ class Loader(AcceleratedUnit):
         `data` is the ``data`` entry of that run's snapshot. Call this before ``initialize``. It has an effect
         only in a `FullBatchLoader`, which can recognise samples by their hashes.
         """
-        self._earlier_data = data
+        self._earlier_run = data
 
     def begin_test(self) -> None:
         """Serve the TEST samples once, from the next run on, and then continue where training stopped."""
@@ -271,7 +282,7 @@ class Loader(AcceleratedUnit):
 
     def numpy_run(self) -> None:
         indices = self.schedule_.indices(self.position_, self.peers)
-        count, batch = len(indices), self._fill(indices)
+        count, batch = len(indices), self._fill_rows(indices)
         batch[...] = self._stages_(batch, indices)
         self.minibatch_labels.assign(-1)
         if self.has_labels:
@@ -287,9 +298,11 @@ class Loader(AcceleratedUnit):
         """Return samples as they are before the pipeline. `indices` are values of `minibatch_indices`."""
         indices = self._checked_indices(indices)
         arrays = list(filter(None, (self.minibatch_data, self.minibatch_targets, self.minibatch_indices)))
-        kept, size = [np.array(array) for array in arrays], self.minibatch_size
-        chunks = [raw.copy() for raw, _ in self._read(indices)] or [kept[0][:0]]
-        for array, values in zip(arrays, kept, strict=True):
+        # The subclass can only write into the minibatch's Arrays, so they are saved and restored.
+        saved, size = [np.array(array) for array in arrays], self.minibatch_size
+        no_samples = saved[0][:0]
+        chunks = [raw.copy() for raw, _ in self._raw_batches(indices)] or [no_samples]
+        for array, values in zip(arrays, saved, strict=True):
             array.assign(values)
         self.minibatch_size = size
         return np.concatenate(chunks)
@@ -305,7 +318,7 @@ class Loader(AcceleratedUnit):
         position = Position(*map(int, state.get("next_minibatch", self._next)))
         if position.offset >= self.class_lengths[position.kind]:
             raise BadFormatError(f"The stored position lies beyond the samples of {self.description}.")
-        self._next, self._next_test, self._flags_ = position, None, None
+        self._next, self._next_test, self._flags_set_for_ = position, None, None
         refitted = False
         for name, normalizer in self._normalizers().items():
             for part in ("mean", "std"):
@@ -329,10 +342,10 @@ class Loader(AcceleratedUnit):
         """Whether the task needs labels or targets. An autoencoder does not."""
         return self.task_class.TAKES is not Takes.NOTHING
 
-    def _given(self, answers: ArrayLike, names: list[str] | None) -> Given:
+    def _answers_for_task(self, answers: ArrayLike, names: list[str] | None) -> Given:
         """Wrap the labels or targets of all samples for `Task.encode`."""
-        first = self.class_lengths[TEST] + self.class_lengths[VALID]
-        return Given(np.asarray(answers), names, self.description, self.name_of_, first)
+        training_start = self.class_lengths[TEST] + self.class_lengths[VALID]
+        return Given(np.asarray(answers), names, self.description, self.name_of_, training_start)
 
     def stand_by(
         self, rows: int, class_names: list[str] | None, targets: tuple[int, ...], dtype: DTypeLike
@@ -354,8 +367,8 @@ class Loader(AcceleratedUnit):
                 + (getattr(self.reader_, "table", None) or self.reader_).ONE_CLASS_HINT
             )
 
-    def _size_minibatches(self, total: int) -> None:
-        """Set the batch size. Layers compute spare rows too, so the Arrays hold just one process's share."""
+    def _set_batch_size(self, total: int) -> None:
+        """Set the batch size. The Arrays hold only one process's share, since layers compute every row."""
         self.max_total_minibatch_size, self.max_minibatch_size = total, ceil_div(total, self.peers.size)
 
     def _move_to(self, position: Position) -> bool:
@@ -366,11 +379,11 @@ class Loader(AcceleratedUnit):
         kind, self.epoch_number, offset = self.position_ = position
         total = self.total_minibatch_size = self.schedule_.size_at(position)
         last = offset + total == self.class_lengths[kind]
-        mine = self.peers.share(total)
+        share = self.peers.share(total)
         self.minibatch_class, self.minibatch_offset = kind, offset + total
-        self.minibatch_start, self.minibatch_size = mine.start, len(mine)
-        if self._flags_ != (kind, last):
-            self._flags_ = kind, last
+        self.minibatch_start, self.minibatch_size = share.start, len(share)
+        if self._flags_set_for_ != (kind, last):
+            self._flags_set_for_ = kind, last
             self.training <<= kind == TRAIN
             self.last_minibatch <<= last
             self.train_ended <<= last and kind == TRAIN
@@ -389,15 +402,19 @@ class Loader(AcceleratedUnit):
             raise LoaderError(f"{self} must give minibatch_data max_minibatch_size rows of floats.")
         self.init_vectors(data, self.minibatch_targets)
         labels: list[Any] = []
-        for raw, _ in self._read(np.arange(self.total_samples if self.has_labels else 0)):
+        for raw, _ in self._raw_batches(np.arange(self.total_samples if self.has_labels else 0)):
             labels += self.raw_minibatch_labels[: len(raw)]
         if None in labels:
             raise LoaderError(f"fill_minibatch of {self} must set raw_minibatch_labels.")
-        self._apply(choose_split(self._number_labels(labels), self.split, None, {}, None, self.findings_))
+        split = self._number_labels(labels)
+        self._apply_split(
+            choose_split(split, self.split, self.findings_, groups=None, dates={}, windows=None)
+        )
         self.raw_state_ = State(data.shape[1:], data.dtype, len(data))
-        chunks = (raw for raw, _ in self._read(self.schedule_.members[TRAIN]))
-        name = self.normalization_type.replace("auto", "none")
-        self.operations_ = list(filter(None, [fit(name, self.normalization_parameters, chunks)]))
+        chunks = (raw for raw, _ in self._raw_batches(self.schedule_.members[TRAIN]))
+        name = "none" if self.normalization_type == "auto" else self.normalization_type
+        normalizer = fit(name, self.normalization_parameters, chunks)
+        self.operations_ = [] if normalizer is None else [normalizer]
         self.rebuild_feeds()
 
     def rebuild_feeds(self) -> None:
@@ -405,15 +422,17 @@ class Loader(AcceleratedUnit):
         self._stages_ = HostStages(plan(self.operations_, self.raw_state_))
 
     def _number_labels(self, labels: Any, names: list[str] | None = None) -> Split:
-        """Turn the labels into class numbers, and return a plain random split for `_apply`."""
+        """Turn the labels into class numbers, and return a plain random split for `_apply_split`."""
         if self.has_labels:
-            numbers, self.reversed_labels_mapping = self.task_class.encode(self._given(labels, names))
+            numbers, self.reversed_labels_mapping = self.task_class.encode(
+                self._answers_for_task(labels, names)
+            )
             self.labels_ = np.asarray(numbers, np.int32)
         return Split(
             list(self.class_lengths), self.labels_, self.validation_ratio, self.train_ratio, self.fold
         )
 
-    def _apply(self, split: Split, sample_bytes: int | None = None) -> None:
+    def _apply_split(self, split: Split, sample_bytes: int | None = None) -> None:
         """Make the schedule from `split`, and set `class_lengths` to the sizes of its sets."""
         shuffles = math.inf if self.shuffle_limit is None else self.shuffle_limit
         self.schedule_ = Schedule(split.members(), self.max_total_minibatch_size, shuffles, sample_bytes)
@@ -428,18 +447,18 @@ class Loader(AcceleratedUnit):
             if split.times is not None:
                 self._warn_of_time_split(labels, self.labels_[self.schedule_.members[VALID]])
 
-    def _warn_of_time_split(self, trained: np.ndarray, held: np.ndarray) -> None:
+    def _warn_of_time_split(self, train_labels: np.ndarray, valid_labels: np.ndarray) -> None:
         """Warn if a split by time leaves a class out of training, or leaves only one class in validation."""
         names = self.reversed_labels_mapping
-        if late := [quoted(names[label]) for label in np.setdiff1d(self.labels_, trained)]:
+        if late := [quoted(names[label]) for label in np.setdiff1d(self.labels_, train_labels)]:
             self.findings_.doubt(f"No sample before those that are held out has the class {listed(late)}.")
-        if len(held) and (held == held[0]).all():
+        if len(valid_labels) and (valid_labels == valid_labels[0]).all():
             self.findings_.doubt(
-                f"All samples for validation have the class {quoted(names[held[0]])}, so their score says "
-                "nothing about the others."
+                f"All samples for validation have the class {quoted(names[valid_labels[0]])}, so their score "
+                "says nothing about the others."
             )
 
-    def _fill(self, indices: np.ndarray) -> np.ndarray:
+    def _fill_rows(self, indices: np.ndarray) -> np.ndarray:
         """Have the subclass write these samples into `minibatch_data`, and return their rows."""
         self.minibatch_size = len(indices)
         self.minibatch_indices.assign(-1)
@@ -450,11 +469,11 @@ class Loader(AcceleratedUnit):
             self.fill_minibatch()  # type: ignore[attr-defined]
         return self.minibatch_data.mem[: len(indices)]
 
-    def _read(self, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _raw_batches(self, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield batches of raw samples with their indices. Each batch is valid until the next one."""
         for start in range(0, len(indices), self.max_minibatch_size):
             chunk = indices[start : start + self.max_minibatch_size]
-            yield self._fill(chunk), chunk
+            yield self._fill_rows(chunk), chunk
 
     def net_inputs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield all samples as validation would serve them, with their indices. Any padding is still NaN."""
@@ -463,7 +482,7 @@ class Loader(AcceleratedUnit):
         if self.gives_indices:  # Unlike float32, float64 holds every token exactly.
             operations = ending_in(operations, state, np.dtype(np.float64))
         stages = HostStages(plan(operations, state))
-        for raw, indices in self._read(np.sort(np.concatenate(self.schedule_.members))):
+        for raw, indices in self._raw_batches(np.sort(np.concatenate(self.schedule_.members))):
             yield stages(raw, indices), indices
 
     def _checked_indices(self, indices: ArrayLike) -> np.ndarray:
@@ -476,6 +495,8 @@ class Loader(AcceleratedUnit):
 
     def _normalizers(self) -> dict[str, Normalize]:
         """Return the normalisers by the names under which the state stores their fitted values."""
-        affine = (operation for operation in self.operations_ if isinstance(operation, Normalize))
-        named = {f"normalizer_{index}": operation for index, operation in enumerate(affine)}
-        return named | ({"target_normalizer": self.target_normalizer} if self.target_normalizer else {})
+        in_pipeline = (operation for operation in self.operations_ if isinstance(operation, Normalize))
+        normalizers = {f"normalizer_{index}": operation for index, operation in enumerate(in_pipeline)}
+        if self.target_normalizer:
+            normalizers["target_normalizer"] = self.target_normalizer
+        return normalizers

@@ -1,4 +1,4 @@
-"""The built-in loaders, ``"file"`` and ``"arrays"``."""
+"""The built-in loaders, ``"file"`` and ``"arrays"``. Both leave the reading to the package `formats`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from zope.interface import implementer
 
 from veles_lite.error import ConfigError, LoaderError
-from veles_lite.loader.datasets import Summary, findings_of
+from veles_lite.loader.datasets import Summary, findings_for_task
 from veles_lite.loader.formats import open_dataset
 from veles_lite.loader.formats.dataset import Dataset
 from veles_lite.loader.formats.mask_classes import MaskOptions
@@ -40,8 +40,8 @@ class _DatasetLoader(FullBatchLoader):
         """Return the facts and the warnings about the data, for ``results.json``."""
         return {"data": {"facts": list(self.findings_.facts), "warnings": list(self.findings_.doubts)}}
 
-    def _adopt(self, dataset: Dataset) -> None:
-        """Set the ``original_*`` attributes and their like from an opened data set."""
+    def _use_dataset(self, dataset: Dataset) -> None:
+        """Set the attributes that `FullBatchLoader` expects from ``load_data``."""
         if dataset.answers is None and self._takes_answers:
             dataset.findings.warn()
             advice = remedy("Add them, or set {}.", keyword("targets", "input"), otherwise="Add them.")
@@ -50,9 +50,10 @@ class _DatasetLoader(FullBatchLoader):
         self.original_data = dataset.samples
         self.original_labels = self.original_targets = dataset.answers
         self.original_weights, self.name_of_ = dataset.weights, dataset.name_of
-        self.original_groups, self._dates_, self._refit_ = dataset.groups, dataset.times, dataset.refit
-        self._label_names_, self.reader_ = dataset.label_names, dataset.reader
-        self.findings_, self._answer_source_ = findings_of(dataset, self.task_class), dataset.answer_source
+        self.original_groups, self._times_, self._refit_ = dataset.groups, dataset.times, dataset.refit
+        self._class_names_, self.reader_ = dataset.label_names, dataset.reader
+        self.findings_ = findings_for_task(dataset, self.task_class)
+        self._answer_source_ = dataset.answer_source
 
 
 class ArrayLoader(_DatasetLoader):
@@ -81,7 +82,7 @@ class ArrayLoader(_DatasetLoader):
         self.arrays, self.layout = dict(arrays), layout
 
     def load_data(self) -> None:
-        self._adopt(
+        self._use_dataset(
             open_dataset(self.arrays, Settings(self._settings | {"layout": self.layout}), self.targets)
         )
 
@@ -110,12 +111,15 @@ class FileLoader(_DatasetLoader):
         self.skipped_files: list[str] = []
 
     def init_unpickled(self) -> None:
+        """Reset the attributes that end in an underscore, which pickling and copying drop."""
         super().init_unpickled()
         self._summary_ = None
 
     def load_data(self) -> None:
-        summary, self._summary_, settings = self._summary_, None, Settings(self._settings)
-        dataset = summary and summary.take_dataset(self.data_path, settings, self.targets)
-        dataset = dataset or open_dataset(self.data_path, settings, self.targets)
+        settings = Settings(self._settings)
+        summary, self._summary_ = self._summary_, None
+        dataset = None if summary is None else summary.take_dataset(self.data_path, settings, self.targets)
+        if dataset is None:
+            dataset = open_dataset(self.data_path, settings, self.targets)
         self.skipped_files = dataset.skipped
-        self._adopt(dataset)
+        self._use_dataset(dataset)

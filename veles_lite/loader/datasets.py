@@ -1,4 +1,7 @@
-"""Describes and packs data sets, without a loader."""
+"""`describe` and `pack`, the two things that can be done with a data set without building a loader.
+
+They are behind the commands ``inspect`` and ``pack``. A workflow file calls `describe` to choose its layers.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import dataclasses
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,64 +18,82 @@ from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats import open_dataset
 from veles_lite.loader.formats.dataset import Dataset, digests_of
 from veles_lite.loader.formats.options import Settings
-from veles_lite.loader.formats.packs import claim_destination, write_pack
-from veles_lite.loader.splitting.duplicates import are_observations
+from veles_lite.loader.formats.packs import check_destination, write_pack
+from veles_lite.loader.schedule import TRAIN
+from veles_lite.loader.splitting.duplicates import are_separate_observations
 from veles_lite.settings import integer
 from veles_lite.support.remedies import keyword, remedy
 from veles_lite.tasks import Reconstruction, Takes, Task
 from veles_lite.tasks.base import task_for, task_named
 
 __all__ = ["Summary", "describe", "pack"]
-#: A table needs this many rows to count as having repeated cases.
-_LONG_TABLE = 5000
+
+#: `Summary.has_repeated_cases` is False for a table with fewer rows.
+_MIN_ROWS_FOR_REPEATS = 5000
+
+
+class _Opened(NamedTuple):
+    """A data set that `describe` has opened, with the arguments that it was opened with."""
+
+    path: Path
+    settings: Settings
+    dataset: Dataset
 
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
     """What `describe` found in a data set."""
 
-    #: The name of the format, such as ``"images"`` or ``"table"``. A pack gives that of its source.
+    #: The name of the format, such as ``"images"`` or ``"table"``. A pack has the format of its source.
     kind: str
     sample_shape: tuple[int, ...]
     #: The numbers of test, validation and training samples, before any are held out.
     class_lengths: tuple[int, ...]
     #: The name of the task that suits the data, for the loader's ``targets``.
     targets: str
-    #: The warnings about what was left out or looks odd.
+    #: The warnings about anything that was left out or looks odd, in sentences. Clean data has none.
     notes: tuple[str, ...]
     #: What was decided about the data, in sentences.
     facts: tuple[str, ...] = dataclasses.field(default=(), compare=False)
-    #: Whether most rows of a long table repeat others, often with another label, as when subjects return.
+    #: Whether the data is a long table in which most rows have the same inputs as another row, but often a
+    #: different label. That happens when the same subjects are observed many times.
     has_repeated_cases: bool = dataclasses.field(default=False, compare=False)
-    #: For sequences, ``"NTC"``, ``"NCT"`` or ``"NT"``.
+    #: For sequences, the order of the axes: ``"NTC"``, ``"NCT"`` or ``"NT"`` (sample, time step, channel).
     layout: str | None = dataclasses.field(default=None, compare=False)
     #: For tokens, the size of the vocabulary.
     n_tokens: int | None = dataclasses.field(default=None, compare=False)
+
+    # `describe` also attaches the opened data set as the attribute "_opened". It is not a field, so that it
+    # is never compared, printed or pickled.
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_opened"}
 
     def take_dataset(self, path: object, settings: Settings, targets: str) -> Dataset | None:
-        """Return the data set that `describe` opened, if these settings would open the same.
+        """Hand over the data set that `describe` opened, so that a loader need not read it again.
 
-        It works only once.
+        Return None if the arguments differ from those of `describe`, or if this was called before. The
+        summary drops its reference in any case, so that it does not keep the data in memory.
         """
-        source, own, dataset = vars(self).pop("_opened", (None, None, None))
-        is_same = isinstance(path, str | os.PathLike) and source == Path(path).expanduser()
-        return dataset if is_same and (own, self.targets) == (settings, targets) else None
+        opened: _Opened | None = vars(self).pop("_opened", None)
+        if opened is None or not isinstance(path, str | os.PathLike):
+            return None
+        is_same_data = Path(path).expanduser() == opened.path and settings == opened.settings
+        return opened.dataset if is_same_data and targets == self.targets else None
 
 
 def describe(data_path: Any, *, targets: str | None = None, **options: Any) -> Summary:
-    """Summarise a data set without decoding its images.
+    """Summarise a data set. Of images, it normally reads only the headers.
 
     `data_path` is a path, a data frame or a dict of arrays. `targets` names the task, which by default is
     chosen from the data. `options` are the reading settings of the ``"file"`` loader.
     """
     settings = Settings(options, "describe")
     dataset = open_dataset(data_path, settings, targets)
-    summary = _summary(dataset, targets)
+    summary = _summarise(dataset, targets)
     if isinstance(data_path, str | os.PathLike):
-        vars(summary)["_opened"] = Path(data_path).expanduser(), settings, dataset
+        # The summary is frozen, so the attribute cannot be assigned in the normal way.
+        vars(summary)["_opened"] = _Opened(Path(data_path).expanduser(), settings, dataset)
     return summary
 
 
@@ -86,7 +107,7 @@ def pack(
 ) -> Summary:
     """Decode `source` once into the new folder `destination`, from which training reads it quickly.
 
-    `progress` is called with the number of samples done and the total.
+    `progress` is called with the number of samples done and the total. `options` are as for `describe`.
     """
     threads = None if threads is None else integer(1)(threads, "threads")
     folder, done = Path(destination).expanduser(), 0
@@ -98,24 +119,25 @@ def pack(
             progress(done, len(dataset.samples))
 
     try:
-        claim_destination(folder)
-        dataset = open_dataset(source, settings := Settings(options, "pack"))
-        if not dataset.class_lengths[-1]:
+        check_destination(folder)
+        settings = Settings(options, "pack")
+        dataset = open_dataset(source, settings)
+        if not dataset.class_lengths[TRAIN]:
             raise LoaderError(f"{source} has no training samples.")
         write_pack(dataset, folder, settings, threads, advance)
     except OSError as error:
         raise LoaderError(f"The pack {folder} cannot be written: {error.strerror or error}.") from None
-    return _summary(dataset)
+    return _summarise(dataset)
 
 
-def _summary(dataset: Dataset, targets: str | None = None) -> Summary:
+def _summarise(dataset: Dataset, targets: str | None = None) -> Summary:
     task = task_named(targets) if targets else task_for(dataset)
-    findings = findings_of(dataset, task)
+    findings = findings_for_task(dataset, task)
     return Summary(
-        dataset.reader.NAME,
-        dataset.samples.shape[1:],
-        tuple(dataset.class_lengths),
-        task.NAME,
+        kind=dataset.reader.NAME,
+        sample_shape=dataset.samples.shape[1:],
+        class_lengths=tuple(dataset.class_lengths),
+        targets=task.NAME,
         notes=tuple(findings.doubts),
         facts=tuple(findings.facts),
         has_repeated_cases=_has_repeated_cases(dataset, task),
@@ -125,27 +147,28 @@ def _summary(dataset: Dataset, targets: str | None = None) -> Summary:
 
 
 def _has_repeated_cases(dataset: Dataset, task: type[Task]) -> bool:
-    """Return whether most rows of a long table repeat others, often with another label.
-
-    The hashes stay in ``dataset.samples.digests``, so the loader need not compute them again.
-    """
+    """Work out `Summary.has_repeated_cases`."""
     samples = dataset.samples
-    is_long_table = dataset.reader.NAME == "table" and len(samples) >= _LONG_TABLE
-    if (
-        not is_long_table
-        or task.TAKES not in (Takes.CLASS, Takes.YES_OR_NO)
-        or np.ndim(answers := np.asarray(dataset.answers)) > 1
-    ):
+    if dataset.reader.NAME != "table" or len(samples) < _MIN_ROWS_FOR_REPEATS:
         return False
-    digests = samples.digests = digests_of(samples) if samples.digests is None else samples.digests
-    is_mostly = 2 * len(np.unique(digests)) < len(digests)
-    return is_mostly and are_observations(digests, np.unique(answers, return_inverse=True)[1])
+    labels = np.asarray(dataset.answers)
+    if task.TAKES not in (Takes.CLASS, Takes.YES_OR_NO) or labels.ndim > 1:
+        return False
+    if samples.digests is None:  # The hashes are kept, because the loader's split needs them too.
+        samples.digests = digests_of(samples)
+    if len(np.unique(samples.digests)) >= len(samples) / 2:
+        return False
+    return are_separate_observations(samples.digests, np.unique_inverse(labels).inverse_indices)
 
 
-def findings_of(dataset: Dataset, task: type[Task]) -> Findings:
-    """Return the findings of `dataset`, after a first sentence that says what `task` predicts."""
+def findings_for_task(dataset: Dataset, task: type[Task]) -> Findings:
+    """Return the facts and warnings about `dataset`, headed by a sentence that says what `task` predicts.
+
+    Raise `LoaderError` if the data has segmentation masks, but the task expects other answers.
+    """
     findings = dataset.findings.copy()
     if dataset.reader.masks and task.TAKES not in (Takes.MASK, Takes.NOTHING):
+        # The user is told of the first of these settings that their interface offers.
         advice = remedy(
             "Set {}, as the workflow of 'veles-lite new' does.",
             keyword("loss_function", "pixels"),
@@ -155,7 +178,9 @@ def findings_of(dataset: Dataset, task: type[Task]) -> Findings:
             f"{dataset.description} holds images and their masks. {advice} "
             "If its folders are classes, rename them."
         )
-    predicted = (Reconstruction if dataset.answers is None else task).describe(dataset, findings)
+    if dataset.answers is None:  # Without labels or targets, a net can only learn to reproduce its input.
+        task = Reconstruction
+    predicted = task.describe(dataset, findings)
     if dataset.weights is not None:
         findings.say(
             f"Samples count by their weights, from {dataset.weights.min():g} to {dataset.weights.max():g}."

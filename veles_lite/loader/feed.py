@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 #: The share of a device's memory that a resident data set may take.
 _DEVICE_SHARE = 0.25
+#: The gather kernels start with the arguments ``start`` and ``count``, which are given at each launch.
+_LAUNCH_ARGUMENTS = 2
 #: A pack up to this size is copied to a CPU device, and a larger one is streamed. Kernels never read a pack's
 #: memory map directly, since a truncated file would then kill the process.
 _MAX_COPIED_BYTES = 1 << 26
@@ -49,8 +51,8 @@ def should_stream(samples: Samples, state: State, device: Device) -> bool:
     nbytes = size * state.dtype.itemsize
     if not isinstance(device, OpenCLDevice):
         return samples.on_disk or nbytes > memory_budget()
-    room = _MAX_COPIED_BYTES if samples.prefers_streaming else device.memory * _DEVICE_SHARE
-    return size > MAX_ELEMENTS or nbytes > min(room, device.max_allocation or room)
+    capacity = _MAX_COPIED_BYTES if samples.prefers_streaming else device.memory * _DEVICE_SHARE
+    return size > MAX_ELEMENTS or nbytes > min(capacity, device.max_allocation or capacity)
 
 
 def load_samples(samples: Samples, dtype: np.dtype, is_resident: bool, who: str) -> tuple[Samples, Array]:
@@ -60,24 +62,23 @@ def load_samples(samples: Samples, dtype: np.dtype, is_resident: bool, who: str)
     """
     if not (is_resident or samples.is_encoded):
         return samples, Array()
-    whole = aligned_zeros(samples.shape, dtype) if is_resident else scratch_array(samples.shape, dtype, who)
-    return ArraySamples([read_all(samples, whole)]), Array(whole if is_resident else None)
+    loaded = aligned_zeros(samples.shape, dtype) if is_resident else scratch_array(samples.shape, dtype, who)
+    return ArraySamples([read_all(samples, loaded)]), Array(loaded if is_resident else None)
 
 
 class Slot:
     """The host buffers in which one batch is read and taken through the host's operations.
 
-    If a `pinned` buffer is given, the finished batch is left in it.
+    If a `pinned` (page-locked) buffer is given, the finished batch is left in it for a fast upload.
     """
 
     def __init__(
         self, samples: Samples, state: State, steps: Sequence[Step], pinned: np.ndarray | None = None
     ) -> None:
         self._samples, self._stages, self._is_pinned = samples, HostStages(steps), pinned is not None
-        self._compact = allocate(steps[-1].result if steps else state) if pinned is None else pinned
-        self._raw = allocate(state) if steps else self._compact
-        #: The event of the upload that reads this slot. The slot may be refilled only after that has
-        #: finished.
+        self._result = allocate(steps[-1].result if steps else state) if pinned is None else pinned
+        self._raw = allocate(state) if steps else self._result
+        #: The event of the upload that reads this slot, which must finish before the slot is refilled.
         self.upload: cl.Event | None = None
 
     def fill(self, indices: np.ndarray, position: Position) -> np.ndarray:
@@ -88,9 +89,9 @@ class Slot:
         raw = self._raw[: len(indices)]
         self._samples.read(indices, raw)
         batch = self._stages(raw, indices, position.epoch, position.kind == TRAIN)
-        if not batch.flags.c_contiguous or (self._is_pinned and self._raw is not self._compact):
-            self._compact[: len(batch)] = batch
-            return self._compact[: len(batch)]
+        if not batch.flags.c_contiguous or (self._is_pinned and self._raw is not self._result):
+            self._result[: len(batch)] = batch
+            return self._result[: len(batch)]
         return batch
 
 
@@ -101,21 +102,27 @@ class PrefetchRing:
         self._schedule, self._threads = schedule, threads
         # Each thread fills a slot. One more is ready, one is in use, and one may still be uploading.
         self._free = deque(make_slot() for _ in range(threads + 3 if threads else 1))
-        self._pending: deque[tuple[Position, Slot, Future[np.ndarray]]] = deque()
+        #: The position, the slot and the future result of each batch that has been ordered, oldest first.
+        self._prefetching: deque[tuple[Position, Slot, Future[np.ndarray]]] = deque()
         self._pool: ThreadPoolExecutor | None = None
 
     def take(self, position: Position, peers: Peers) -> tuple[Slot, np.ndarray]:
         """Return a slot and the batch in it. Both are valid until the next call."""
         if not self._threads:
             return self._free[0], self._free[0].fill(self._schedule.indices(position, peers), position)
-        if self._pending and self._pending[0][0] != position:
-            self.stop()
+        if self._prefetching:
+            expected, _, _ = self._prefetching[0]
+            if expected != position:  # The loader has jumped, for example because it was restored.
+                self.stop()
         self._pool = self._pool or ThreadPoolExecutor(self._threads, "veles_lite.loader")
         while self._free:
-            ahead = self._schedule.next_of_kind(self._pending[-1][0]) if self._pending else position
+            ahead = position
+            if self._prefetching:
+                latest, _, _ = self._prefetching[-1]
+                ahead = self._schedule.next_of_kind(latest)
             slot, indices = self._free.popleft(), self._schedule.indices(ahead, peers)
-            self._pending.append((ahead, slot, self._pool.submit(slot.fill, indices, ahead)))
-        _, slot, filled = self._pending.popleft()
+            self._prefetching.append((ahead, slot, self._pool.submit(slot.fill, indices, ahead)))
+        _, slot, filled = self._prefetching.popleft()
         self._free.append(slot)
         return slot, filled.result()
 
@@ -124,8 +131,8 @@ class PrefetchRing:
         if self._pool is not None:
             self._pool.shutdown(cancel_futures=True)
             self._pool = None
-        self._free.extend(slot for _, slot, _ in self._pending)
-        self._pending.clear()
+        self._free.extend(slot for _, slot, _ in self._prefetching)
+        self._prefetching.clear()
 
 
 class Store(NamedTuple):
@@ -161,12 +168,12 @@ class Feed:
         self, operations: Sequence[Operation], state: State, store: Store, minibatch: Minibatch, threads: int
     ) -> None:
         steps = plan(operations, state)
-        border = next(index for index, step in enumerate(steps) if isinstance(step.operation, ToDevice))
+        upload_index = next(index for index, step in enumerate(steps) if isinstance(step.operation, ToDevice))
         self._store, self._minibatch, self._is_streamed = store, minibatch, not store.resident
-        self._prepare(steps[border].result, steps[border + 1 :])
+        self._prepare(steps[upload_index].result, steps[upload_index + 1 :])
         if self._is_streamed:
             self._ring = PrefetchRing(
-                lambda: Slot(store.samples, state, steps[:border], self._host_buffer()),
+                lambda: Slot(store.samples, state, steps[:upload_index], self._host_buffer()),
                 store.schedule,
                 threads,
             )
@@ -216,40 +223,44 @@ class OpenCLFeed(Feed):
         self._uploads = None if store.resident else uploads_for(state)
         # The first steps are fused into the gather kernel: on a CPU a translation and a flip, and on any
         # device a conversion or a normalisation.
-        moves: dict[type, Step] = {}
+        augmentations: dict[type, Step] = {}
         on_cpu = state.device is not None and state.device.profile == "cpu"
-        while steps and on_cpu and type(steps[0].operation) in _FUSABLE_AUGMENTATIONS - set(moves):
+        while steps and on_cpu and type(steps[0].operation) in _FUSABLE_AUGMENTATIONS - set(augmentations):
             step = steps.pop(0)
-            moves[type(step.operation)] = step
-        gathered, tables = state, (None, None)
+            augmentations[type(step.operation)] = step
+        gathered, mean, scale = state, None, None
         first: Any = steps[0].operation if steps else None
         if type(first) in (Convert, Normalize, ToIndices):
-            gathered, tables = steps.pop(0).result, first.kernel_tables()
+            gathered = steps.pop(0).result
+            mean, scale = first.kernel_tables()
         self._stages = DeviceStages(steps, gathered, minibatch.data, minibatch.indices)
         self._clear = None
-        if steps:
+        if steps:  # These steps also write the unused rows of a short minibatch, which must end up as zeros.
             result = steps[-1].result
             self._clear = minibatch_kernel("clear_spare_rows", result, result.dtype)
         target_length = store.targets.sample_size if store.targets else 0
-        if moves:
+        if augmentations:
             self._gather = moving_gather_kernel(state, gathered.dtype, target_length)
         else:
             self._gather = minibatch_kernel("gather", state, gathered.dtype, target_length)
         inputs = (
             self._uploads.samples if self._uploads else store.resident,
             store.order,
-            *tables,
+            mean,
+            scale,
             store.labels or None,
             store.targets or None,
         )
         outputs = (self._stages.input, minibatch.indices, minibatch.labels, minibatch.targets or None)
-        # The kernel's first two arguments, the start and the count, are given at each launch.
-        fixed = [not store.resident, *inputs, *outputs]
-        self._epoch_place = len(fixed) + 2 if moves else None
-        if moves:
+        fixed = [self._is_streamed, *inputs, *outputs]
+        self._epoch_argument = None
+        if augmentations:
+            self._epoch_argument = _LAUNCH_ARGUMENTS + len(fixed)
+            # Each work-item needs space for one shifted and one flipped image.
             scratch = allocate(state.replace(batch_size=2 * math.prod(self._gather.global_size or ())))
-            fixed += [0, *_augmentation_arguments(moves), scratch]
-        for index, argument in enumerate(fixed, 2):
+            epoch = 0  # `serve` sets the real one.
+            fixed += [epoch, *_augmentation_arguments(augmentations), scratch]
+        for index, argument in enumerate(fixed, _LAUNCH_ARGUMENTS):
             self._gather.set_arg(index, argument)
         self._rows = state.batch_size
 
@@ -261,12 +272,13 @@ class OpenCLFeed(Feed):
 
         This process has `count` samples, from `start` in the store's order.
         """
-        if self._epoch_place is not None:
-            self._gather.set_arg(self._epoch_place, position.epoch)
+        if self._epoch_argument is not None:
+            self._gather.set_arg(self._epoch_argument, position.epoch)
         if self._uploads is None:
             self._gather(start, count)
         else:
             slot, batch = self._ring.take(position, peers)
+            # The upload decides which buffer holds the batch, so the arguments up to that one are given anew.
             self._uploads.send(slot, batch, lambda samples: self._gather(start, count, True, samples))
         if self._clear is not None:
             self._stages(position.epoch, position.kind == TRAIN)
@@ -279,13 +291,16 @@ def feed_class(device: Device) -> type[NumpyFeed | OpenCLFeed]:
     return OpenCLFeed if isinstance(device, OpenCLDevice) else NumpyFeed
 
 
-def _augmentation_arguments(moves: dict[type, Any]) -> list[Any]:
-    """Return the arguments of ``gather_moved`` for a translation, a flip or both, in the order of `moves`."""
-    shift, flip = moves.get(RandomTranslate), moves.get(RandomHorizontalFlip)
+def _augmentation_arguments(augmentations: dict[type, Any]) -> list[Any]:
+    """Return the arguments of the kernel ``gather_moved`` for a translation, a flip or both.
+
+    The arguments of an absent augmentation are zeros, with which it changes nothing.
+    """
+    shift, flip = augmentations.get(RandomTranslate), augmentations.get(RandomHorizontalFlip)
     shift_arguments, flip_arguments = [np.uint64(0), 0, None], [np.uint64(0), np.float32(0)]
     if shift:
         shift_arguments = [shift.key, shift.operation.padding, shift.operation.line_of_colour()]
     if flip:
         flip_arguments = [flip.key, np.float32(flip.operation.flip_prob)]
-    flips_first = next(iter(moves)) is RandomHorizontalFlip
+    flips_first = next(iter(augmentations)) is RandomHorizontalFlip
     return [*shift_arguments, *flip_arguments, flips_first]

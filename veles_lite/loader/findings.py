@@ -12,22 +12,24 @@ from veles_lite.error import LoaderError
 
 @dataclasses.dataclass
 class Findings:
-    """What was found out about some data: `facts`, which a run prints, and `doubts`, which are warnings.
+    """The messages about some data that a run prints before it trains: plain `facts`, and warnings.
 
-    Clean data has no doubts. An ambiguity that would change what is learned is raised as an error instead.
-    Trailing spaces are stripped, because a sentence may end with advice that is empty in this interface.
+    An ambiguity that would change what is learned is raised as an error instead. Trailing spaces are
+    stripped, because a message may end with a `remedy`, which is empty where the user could not follow it.
     """
 
+    #: What was decided about the data, such as how it is split.
     facts: list[str] = dataclasses.field(default_factory=list)
+    #: The warnings about anything that was left out or looks odd. Clean data has none.
     doubts: list[str] = dataclasses.field(default_factory=list)
 
     def say(self, fact: str) -> None:
         """Add a fact."""
         self.facts.append(fact.rstrip())
 
-    def doubt(self, doubt: str) -> None:
-        """Add a warning."""
-        self.doubts.append(doubt.rstrip())
+    def doubt(self, warning: str) -> None:
+        """Add a warning. It is only collected here, and logged later."""
+        self.doubts.append(warning.rstrip())
 
     def add(self, text: str, *, is_warning: bool) -> None:
         """Add a warning or a fact."""
@@ -42,16 +44,18 @@ class Findings:
         try:
             yield
         except LoaderError as error:
-            for doubt in self.doubts:
-                error.add_note(doubt)
+            for warning in self.doubts:
+                error.add_note(warning)
             raise
 
     def warn(self) -> None:
         """Log all warnings."""
-        for doubt in self.doubts:
-            logging.getLogger("veles_lite").warning("%s", doubt)
+        for warning in self.doubts:
+            logging.getLogger("veles_lite").warning("%s", warning)
 
 
 def sample_of(who: str, index: int) -> str:
     """Return "sample 3 of ..." for a message. `who` is a file's name, or a phrase such as "The input"."""
-    return f"sample {index} of {who.replace('The ', 'the ', 1) if who.startswith('The ') else who}"
+    if who.startswith("The "):
+        who = who.replace("The ", "the ", 1)
+    return f"sample {index} of {who}"

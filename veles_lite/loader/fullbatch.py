@@ -6,7 +6,7 @@ import copy
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -42,18 +42,28 @@ from veles_lite.loader.pipeline.stages import HostStages, plan, state_after
 from veles_lite.loader.schedule import TEST, TRAIN, VALID, Position
 from veles_lite.loader.splitting import Split, history
 from veles_lite.loader.splitting.choosing import SplitChooser, digests_within_limits
-from veles_lite.loader.targets import Targets, checked_targets, checked_weights, served_targets
+from veles_lite.loader.targets import Targets, checked_targets, checked_weights, make_targets
 from veles_lite.memory import Array
 from veles_lite.settings import boolean, integer, setting
 from veles_lite.support.declarations import RUN_METHODS, still_holds
 from veles_lite.support.dtypes import integers_like
-from veles_lite.support.text import listed
+from veles_lite.support.text import counted, listed
 from veles_lite.workflow import Workflow
 
 __all__ = ["FullBatchLoader"]
 
 #: If the training set has more values than this, normalisers are fitted to an evenly spaced subset.
 _MAX_VALUES_FITTED = 1 << 28
+
+
+class _FeedArguments(NamedTuple):
+    """The arguments of a `Feed`, from which one is built for training and one for evaluation."""
+
+    operations: list[Operation]
+    state: State
+    store: Store
+    minibatch: Minibatch
+    threads: int
 
 
 class FullBatchLoader(Loader):
@@ -67,8 +77,8 @@ class FullBatchLoader(Loader):
     sample numbers can index. Such an object is streamed, and may be read from several threads.
     """
 
-    #: Whether a raw sample is the same each time that it is read. A subclass that overrides ``load_data`` or
-    #: a method that runs a step must declare it again.
+    #: Whether a raw sample is the same each time that it is read, which lets training cache the outputs of
+    #: frozen layers. A subclass that overrides ``load_data`` or a method that runs a step must set it again.
     REPEATS_SAMPLES: ClassVar[bool] = False
 
     # Subclasses give these as Arrays, ndarrays or lists.
@@ -104,23 +114,28 @@ class FullBatchLoader(Loader):
         self.target_normalization_parameters = dict(self.target_normalization_parameters or {})
 
     def init_unpickled(self) -> None:
+        """Reset the attributes that end in an underscore, which pickling and copying drop."""
         super().init_unpickled()
         self._forget_originals()
         self.samples_: Samples = UNSET
         self._store_: Store = UNSET
-        #: The feeds of each set: one for the samples, after one for any targets that are augmented.
+        #: The feeds of each set. The last serves the samples, and any other serves augmented targets.
         self._feeds_: list[list[NumpyFeed | OpenCLFeed]] = []
         self._targets_: Targets | None = None
         #: The epoch whose order the device holds, and where each set starts in that order.
-        self._ordered_epoch_, self._class_starts_ = 0, [0, 0, 0]
+        self._ordered_epoch_, self._set_starts_ = 0, [0, 0, 0]
         #: The names of the classes 0, 1, ..., if the format has numbered them.
-        self._label_names_: list[str] | None = None
+        self._class_names_: list[str] | None = None
         self.split_: Split = UNSET
-        self._record_: dict[str, Any] = {}
+        self._split_record_: dict[str, Any] = {}
+        #: All samples on the device, or an empty Array if they are not kept there.
         self._resident_ = Array()
+        #: The size of one sample if the samples come from files, which are shuffled in blocks.
         self._bytes_on_disk_: int | None = None
+        #: A hash of the samples and answers, by which a resumed run notices that its data has changed.
         self._fingerprint_ = ""
-        self._ends_: Ends | None = None
+        #: This finds where each padded sequence of a minibatch ends.
+        self._sequence_ends_: Ends | None = None
 
     @property
     def is_streaming(self) -> bool:
@@ -129,11 +144,11 @@ class FullBatchLoader(Loader):
 
     def ocl_run(self) -> None:
         kind, epoch, offset = position = self.position_
-        if kind == TRAIN and epoch != self._ordered_epoch_:
+        if kind == TRAIN and epoch != self._ordered_epoch_:  # The device needs the new epoch's order.
             order, self._ordered_epoch_ = self._store_.order, epoch
             order.map_write()
-            order.mem[self._class_starts_[TRAIN] :] = self.schedule_.order(TRAIN, epoch)
-        start = self._class_starts_[kind] + offset + self.minibatch_start
+            order.mem[self._set_starts_[TRAIN] :] = self.schedule_.order(TRAIN, epoch)
+        start = self._set_starts_[kind] + offset + self.minibatch_start
         for feed in self._feeds_[kind]:
             feed.serve(position, start, self.minibatch_size, self.peers)
         self._measure_lengths()
@@ -144,6 +159,7 @@ class FullBatchLoader(Loader):
         self._measure_lengths()
 
     def work(self) -> tuple[int, int]:
+        """Return the arithmetic operations and the bytes moved in one run, for the profiler."""
         return 0, self.minibatch_data.nbytes + self.max_minibatch_size * self.samples_.sample_bytes
 
     def stop(self) -> None:
@@ -164,11 +180,11 @@ class FullBatchLoader(Loader):
             if minibatch_class == TRAIN:
                 self._epochs_iterated += 1
             epoch = max(1, self._epochs_iterated)
-        data, tail = self.minibatch_data, split_tail(self.pipeline)[1]
-        views = HostStages(plan(tail, State(data.shape[1:], data.dtype, len(data))))
-        wrap = HostStages(
-            plan([step for step in tail if isinstance(step, ToTensor)], State((), np.dtype(np.int64)))
-        )
+        # A final ToLayout or ToTensor applies only here, and not to the minibatch that a net reads.
+        data, (_, tail) = self.minibatch_data, split_tail(self.pipeline)
+        convert_samples = HostStages(plan(tail, State(data.shape[1:], data.dtype, len(data))))
+        to_tensor = [step for step in tail if isinstance(step, ToTensor)]
+        convert_answers = HostStages(plan(to_tensor, State((), np.dtype(np.int64))))
         labels = np.empty(len(data), np.int64)
         position = Position(minibatch_class, epoch, 0)
         try:
@@ -179,13 +195,15 @@ class FullBatchLoader(Loader):
                 if not (count := len(indices)):
                     continue
                 data.map_write()
-                batch = views(data.mem[:count], indices)
+                batch = convert_samples(data.mem[:count], indices)
                 if self.has_labels:
                     labels[:count] = self.labels_[indices]
+                    yield batch, convert_answers(labels[:count], indices)
                 elif self._takes_answers:
                     self.minibatch_targets.map_write()
-                answers = labels if self.has_labels else self.minibatch_targets.mem
-                yield batch, wrap(answers[:count], indices) if self._takes_answers else batch
+                    yield batch, convert_answers(self.minibatch_targets.mem[:count], indices)
+                else:
+                    yield batch, batch
         finally:
             self.stop()
 
@@ -199,8 +217,9 @@ class FullBatchLoader(Loader):
         return super().get_state() | {"fingerprint": self._fingerprint_}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        goes_on = "next_minibatch" in state and self.split_ is not None  # Otherwise it is only tested.
-        if goes_on and state.get("fingerprint", self._fingerprint_) != self._fingerprint_:
+        # A state without a position is restored only to test the net, and that may well be on other data.
+        resumes_training = "next_minibatch" in state and self.split_ is not None
+        if resumes_training and state.get("fingerprint", self._fingerprint_) != self._fingerprint_:
             self.warning(
                 "The samples or labels of %s are not those that the stored run had.", self.description
             )
@@ -218,8 +237,8 @@ class FullBatchLoader(Loader):
 
     def _measure_lengths(self) -> None:
         """Record the length of each padded sequence in the minibatch."""
-        if self._ends_ is not None:
-            self._ends_.measure(self.minibatch_data)
+        if self._sequence_ends_ is not None:
+            self._sequence_ends_.measure(self.minibatch_data)
 
     def repeats_its_samples(self) -> bool:
         """Return whether each sample is sure to reach the net with the same values in every epoch."""
@@ -235,33 +254,35 @@ class FullBatchLoader(Loader):
         self.original_data, self.original_labels, self.original_targets = Array(), [], Array()
         self.original_weights = self.original_groups = None
         #: These two hold `Dataset.times` and `Dataset.refit`.
-        self._dates_: Mapping[str, np.ndarray] = {}
+        self._times_: Mapping[str, np.ndarray] = {}
         self._refit_: Callable[[np.ndarray], tuple[Samples, Format]] | None = None
 
     def _prepare(self) -> None:
-        """Check, split and place the samples, fit the pipeline to the training ones, and build the feeds."""
+        """Check, split and load the samples, fit the pipeline to the training ones, and build the feeds."""
         samples = self.samples_ = self._checked_samples()
-        self.split_ = self._number_labels(self.original_labels, self._label_names_)
+        self.split_ = self._number_labels(self.original_labels, self._class_names_)
         operations, tail = split_tail(self.pipeline)
-        self._describe_raw_samples()
+        self._update_raw_state()
         if self.raw_state_.layout == "NCT":
             operations = [ToLayout("NTC"), *operations]
         plan([*operations, *tail], self.raw_state_)  # This refuses a broken chain before any data is read.
         if samples.is_encoded:  # The split compares samples, so they must be decoded first.
-            self._place_samples(operations)
-        values = self._take_answers()
+            self._load_or_stream(operations)
+        values = self._encode_targets()
         self._bytes_on_disk_ = samples.sample_bytes if samples.on_disk or samples.is_encoded else None
-        self._divide(self.labels_ if values is None else values)
+        self._split_samples(self.labels_ if values is None else values)
         if not samples.is_encoded:
-            self._describe_raw_samples()  # The split may have refitted a table, which changes its samples.
-            self._place_samples(operations)
+            self._update_raw_state()  # The split may have refitted a table, which changes its samples.
+            self._load_or_stream(operations)
         self._fit_pipeline(operations, keeps_type=any(isinstance(step, ToTensor) for step in tail))
         if values is not None:
-            self._prepare_targets(served_targets(self.task_class, values, operations, self.raw_state_))
+            self._prepare_targets(make_targets(self.task_class, values, operations, self.raw_state_))
         self._forget_originals()
         self.rebuild_feeds()
         form = self.reader_.form
-        self._ends_ = describe_steps(self, self.minibatch_data, form, self.operations_, self.raw_state_)
+        self._sequence_ends_ = describe_steps(
+            self, self.minibatch_data, form, self.operations_, self.raw_state_
+        )
 
     @property
     def _has_own_normalizer(self) -> bool:
@@ -274,7 +295,7 @@ class FullBatchLoader(Loader):
             return self.reader_.normalization
         return self.normalization_type
 
-    def _describe_raw_samples(self) -> None:
+    def _update_raw_state(self) -> None:
         """Set `raw_state_` from the samples."""
         is_normalized = self._has_own_normalizer or self._normalization not in ("auto", "none")
         self.raw_state_ = raw_state(
@@ -284,15 +305,19 @@ class FullBatchLoader(Loader):
     def _fit_pipeline(self, operations: list[Operation], keeps_type: bool) -> None:
         """Set `operations_` to a copy of `operations` and a last normaliser, fitted to the training set."""
         state, train = self.raw_state_, self.schedule_.members[TRAIN]
-        fitted = train[:: math.ceil(len(train) * state.size / _MAX_VALUES_FITTED)]
+        fitted_indices = train[:: math.ceil(len(train) * state.size / _MAX_VALUES_FITTED)]
+        # A column can be dropped as constant only in rows of features, and only if all rows were examined.
+        drops_constants = (
+            len(state.shape) == 1 and len(fitted_indices) == len(train) and not self.reader_.form
+        )
         self.operations_ = complete(
             list(map(copy.copy, operations)),
             state.replace(batch_size=self.max_total_minibatch_size),
             self._normalization,
             self.normalization_parameters,
-            lambda: self._read(fitted),
+            lambda: self._raw_batches(fitted_indices),
             keeps_type=keeps_type,
-            drops_constants=len(state.shape) == 1 and len(fitted) == len(train) and not self.reader_.form,
+            drops_constants=drops_constants,
             is_padded=is_padded(self.reader_),
         )
         if self.reader_.NAME == "table":  # A table has reported its constant columns by their names.
@@ -303,46 +328,54 @@ class FullBatchLoader(Loader):
                     f"Left out, being constant in training: the columns at {listed(constant)}."
                 )
 
-    def _take_answers(self) -> np.ndarray | None:
+    def _encode_targets(self) -> np.ndarray | None:
         """Check and store the sample weights. Return the encoded targets, unless there are only labels."""
-        who, self._targets_ = (self.description, self.name_of_), None
+        self._targets_ = None
         self.sample_weights.reset()
         if self.original_weights is not None:
-            weights = checked_weights(self.original_weights, self.total_samples, *who)
+            weights = checked_weights(
+                self.original_weights, self.total_samples, self.description, self.name_of_
+            )
             self.allocate("sample_weights", weights.shape, self.raw_state_.precision).assign(weights)
         if self.has_labels or not self._takes_answers:
             return None
         values, names = checked_targets(
-            self.task_class, self._given(self.original_targets, self._label_names_)
+            self.task_class, self._answers_for_task(self.original_targets, self._class_names_)
         )
         self.reversed_labels_mapping, self.split_.labels = list(names), self.task_class.strata(values)
         return values
 
-    def _divide(self, answers: np.ndarray | None) -> None:
+    def _split_samples(self, answers: np.ndarray | None) -> None:
         """Split the samples, and refit the reader to the training ones if it has fitted values."""
-        samples, tests, earlier = self.samples_, self.class_lengths[TEST], self._earlier_data
+        samples, test_count, earlier = self.samples_, self.class_lengths[TEST], self._earlier_run
         if earlier is not None and not history.may_share_samples(self.class_names, earlier):
             earlier = None
         chooser = SplitChooser(samples, self.reader_, self.split, earlier, self.findings_)
-        split = self.split_ = chooser.refined(self.split_, self._checked_groups(), self._dates_)
-        self._apply(split, self._bytes_on_disk_)
+        split = self.split_ = chooser.choose(self.split_, self._checked_groups(), self._times_)
+        self._apply_split(split, self._bytes_on_disk_)
         members, digests = self.schedule_.members, chooser.digests
-        self._record_ = chooser.record(split, members)
+        self._split_record_ = chooser.record(split, members)
         if self._refit_ is not None and len(members[TRAIN]) < split.lengths[TRAIN]:
             self.samples_, self.reader_ = self._refit_(members[TRAIN])
             digests = digests if self.samples_ is samples else digests_within_limits(self.samples_)
-        self._fingerprint_ = fingerprint(*(part[tests:] for part in (digests, answers) if part is not None))
+        # The test set is left out, since changing it does not affect training.
+        self._fingerprint_ = fingerprint(
+            *(each[test_count:] for each in (digests, answers) if each is not None)
+        )
 
     def _checked_groups(self) -> np.ndarray | None:
         if self.original_groups is None:
             return None
         groups = np.asarray(self.original_groups)
         if groups.shape != (self.total_samples,):
-            raise LoaderError(f"{self.description} has groups of the shape {groups.shape}, not one a sample.")
-        return groups if groups.dtype.kind == "i" else np.unique_inverse(groups)[1]
+            raise LoaderError(
+                f"{self.description} has groups of the shape {groups.shape}, "
+                "but needs one group for each sample."
+            )
+        return groups if groups.dtype.kind == "i" else np.unique_inverse(groups).inverse_indices
 
     def split_record(self) -> dict[str, Any]:
-        return self._record_
+        return self._split_record_
 
     def _checked_samples(self) -> Samples:
         data = self.original_data
@@ -351,25 +384,26 @@ class FullBatchLoader(Loader):
         if data is None:
             raise LoaderError(f"load_data of {self} must set original_data.")
         samples = data if isinstance(data, Samples) else ArraySamples([data])
-        counts = {"samples": len(samples)}
+        counts = {"sample": len(samples)}
         if self._takes_answers:
             answers = self.original_labels if self.has_labels else self.original_targets
-            counts["labels" if self.has_labels else "targets"] = 0 if answers is None else len(answers)
+            counts["label" if self.has_labels else "target"] = 0 if answers is None else len(answers)
         for name, count in counts.items():
             if count != self.total_samples:
-                raise LoaderError(
-                    f"{self.description} has {count:,} {name} for {self.total_samples:,} samples."
-                )
+                expected = counted(self.total_samples, "sample")
+                raise LoaderError(f"{self.description} has {counted(count, name)} for {expected}.")
         return samples
 
-    def _place_samples(self, operations: list[Operation]) -> None:
+    def _load_or_stream(self, operations: list[Operation]) -> None:
         """Decide whether to stream, and decode the samples or copy them for the device as needed."""
         samples, state, device = self.samples_, self.raw_state_, self.device
         has_host_work = not isinstance(on_device(operations, state, device)[0], ToDevice)
-        asked = self.streaming
-        self._is_streaming = has_host_work or (
-            should_stream(samples, state, device) if asked is None else bool(asked)
-        )
+        if has_host_work:
+            self._is_streaming = True
+        elif self.streaming is None:
+            self._is_streaming = should_stream(samples, state, device)
+        else:
+            self._is_streaming = bool(self.streaming)
         if samples.is_encoded:
             self.info(
                 "Decoding %s images. The pack command does this once for all runs.", f"{len(samples):,}"
@@ -384,8 +418,8 @@ class FullBatchLoader(Loader):
         self._targets_, mean = targets, targets.mean(self.schedule_.members[TRAIN])
         if self.task_class.PER_PIXEL:
             mean = mean[: self.unique_labels_count]
-        elif targets.moves:
-            self.findings_.say(targets.MOVING)
+        elif targets.operations:
+            self.findings_.say(targets.AUGMENTATION_FACT)
         normalizer = self.target_normalizer = (
             self._fit_targets(targets) if self.task_class.IS_NORMALIZED else None
         )
@@ -406,7 +440,7 @@ class FullBatchLoader(Loader):
         """Allocate the minibatch, and build the feeds of the three sets from the fitted pipeline."""
         self.stop()
         state, device, targets = self.raw_state_, self.device, self._targets_
-        self._class_starts_ = [sum(self.class_lengths[:kind]) for kind in (TEST, VALID, TRAIN)]
+        self._set_starts_ = [sum(self.class_lengths[:kind]) for kind in (TEST, VALID, TRAIN)]
         self._ordered_epoch_ = 0
         order = Array(np.concatenate(self.schedule_.members))
         labels = Array(self.labels_.copy() if self.has_labels else None)
@@ -418,25 +452,28 @@ class FullBatchLoader(Loader):
         result = state_after(chain, state)
         self.allocate("minibatch_data", (state.batch_size, *result.shape), result.dtype)
         minibatch = Minibatch(self.minibatch_data, self.minibatch_indices, self.minibatch_labels, Array())
-        feed_arguments: list[tuple[list[Operation], State, Store, Minibatch, int]] = []
+        feeds: list[_FeedArguments] = []
         if targets is not None:
             served = self.allocate("minibatch_targets", (state.batch_size, *targets.shape), state.precision)
-            if targets.moves:  # Augmented targets get a feed of their own.
-                own_chain, own_store = targets.feed_inputs(self.target_normalizer, store, device)
-                feed_arguments.append(
-                    (own_chain, targets.state, own_store, minibatch._replace(data=served), 0)
-                )
+            if targets.operations:  # Augmented targets get a feed of their own, as if they were samples.
+                target_chain, target_store = targets.feed_inputs(self.target_normalizer, store, device)
+                outputs = minibatch._replace(data=served)
+                feeds.append(_FeedArguments(target_chain, targets.state, target_store, outputs, threads=0))
             else:
                 store.targets.reset(targets.normalized(self.target_normalizer))
                 minibatch = minibatch._replace(targets=served)
-        feed_arguments.append((chain, state, store, minibatch, self.threads if self._is_streaming else 0))
-        self.init_vectors(order, labels, store.targets, *(each.resident for _, _, each, *_ in feed_arguments))
-        make, evaluating = feed_class(device), []
+        feeds.append(
+            _FeedArguments(chain, state, store, minibatch, self.threads if self._is_streaming else 0)
+        )
+        self.init_vectors(order, labels, store.targets, *(each.store.resident for each in feeds))
+        make_feed, evaluation_feeds = feed_class(device), []
         if self.class_lengths[TEST] or self.class_lengths[VALID]:
-            evaluating = [make(for_evaluation(each[0]), *each[1:]) for each in feed_arguments]
-        self._feeds_ = [evaluating, evaluating, [make(*each) for each in feed_arguments]]
+            evaluation_feeds = [
+                make_feed(*each._replace(operations=for_evaluation(each.operations))) for each in feeds
+            ]
+        self._feeds_ = [evaluation_feeds, evaluation_feeds, [make_feed(*each) for each in feeds]]
 
-    def _read(self, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _raw_batches(self, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for start in range(0, len(indices), self.max_total_minibatch_size):
             chunk = indices[start : start + self.max_total_minibatch_size]
             raw = np.empty((len(chunk), *self.raw_state_.shape), self.raw_state_.dtype)

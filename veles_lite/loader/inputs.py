@@ -17,10 +17,10 @@ from veles_lite.error import BadFormatError, LoaderError
 from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.base import Batch, Format, Reading, formats, is_padded
 from veles_lite.loader.formats.dataset import ArraySamples, refuse_non_finite
-from veles_lite.loader.formats.files import Upload, files_in, naming_faults
+from veles_lite.loader.formats.files import Upload, files_in, reporting_file_errors
 from veles_lite.loader.formats.image_decoding import ImageSource, is_in_memory
 from veles_lite.loader.formats.images import ImageFormat
-from veles_lite.loader.formats.named_arrays import checked_samples, shaped
+from veles_lite.loader.formats.named_arrays import checked_samples, to_channels_last
 from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.formats.sequence_samples import sequences_for_prediction
 from veles_lite.loader.formats.tables import TableFormat
@@ -69,22 +69,22 @@ class Inputs:
         return next((each for each in self.readers if isinstance(each, ImageFormat)), None)
 
     def files(self, items: Iterable[Item], findings: Findings) -> list[Item]:
-        """Return `items` with each folder replaced by its files of the model's usual format."""
-        files, usual = [], self._usual_reader
+        """Return `items` with each folder replaced by its files of the model's default format."""
+        files, default_reader = [], self._default_reader
         for item in items:
             if not isinstance(item, Path):
                 files.append(item)
                 continue
-            with naming_faults(item):
+            with reporting_file_errors(item):
                 found = files_in(item, findings) if item.is_dir() else None
             if found is None:
                 files.append(item)
                 continue
-            if not (own := list(filter(usual.claims, found))):
-                raise LoaderError(f"{item} holds no {usual.TITLE}.")
-            if others := sorted(set(found).difference(own)):
+            if not (readable := list(filter(default_reader.claims, found))):
+                raise LoaderError(f"{item} holds no {default_reader.TITLE}.")
+            if others := sorted(set(found).difference(readable)):
                 findings.doubt(f"Left out of {item}: {counted(len(others), 'file')} ({listed(others, 3)}).")
-            files += own
+            files += readable
         return files
 
     def groups(self, items: Iterable[Item], findings: Findings) -> Iterator[list[Item]]:
@@ -140,9 +140,9 @@ class Inputs:
                 samples, lengths, form, getattr(self.reader, "padding", None), self.shape, who
             )
         elif lengths is not None:
-            raise BadFormatError("lengths are for sequences, and the net did not learn from such.")
+            raise BadFormatError("lengths are for sequences, but the net was not trained on sequences.")
         else:
-            batch = self._shaped(samples, who)
+            batch = self._reshape_to_batch(samples, who)
         if self.dtype == np.uint8 and batch.dtype != np.uint8:
             if not (is_byte := (batch >= 0) & (batch <= 255) & (batch == np.trunc(batch))).all():
                 raise BadFormatError(
@@ -154,7 +154,7 @@ class Inputs:
         return batch
 
     @property
-    def _usual_reader(self) -> Format:
+    def _default_reader(self) -> Format:
         """The reader for folders and for files of no known format.
 
         A model that was trained on arrays prefers another format, such as images, if it can take one.
@@ -164,7 +164,7 @@ class Inputs:
     def reader_of(self, item: Item) -> Format:
         """Return the reader for `item`, or raise `LoaderError` if the model cannot take its format."""
         if not isinstance(item, Path | Upload):
-            kind: type[Format] | None = ImageFormat
+            kind: type[Format] | None = ImageFormat  # It is a PIL image.
         elif reader := next((each for each in self.readers if each.takes(item)), None):
             return reader
         else:
@@ -172,19 +172,20 @@ class Inputs:
         if kind is ImageFormat and self.images is not None:
             return self.images
         if kind is None:
-            return self._usual_reader
+            return self._default_reader
         raise LoaderError(
             f"{item} does not suit the net, which takes samples of {self.shape} {self.dtype}: "
-            f"it was trained on {self.reader.TITLE}, not from {kind.TITLE}."
+            f"it learned from {self.reader.TITLE}, not from {kind.TITLE}."
         )
 
     def _checked_batch(self, batch: Batch, who: str) -> Batch:
         samples = self.checked(batch.samples, who)
         return Batch(list(batch.names) or [f"{who}[{n}]" for n in range(len(samples))], samples, batch.images)
 
-    def _shaped(self, samples: ArrayLike, who: str) -> np.ndarray:
+    def _reshape_to_batch(self, samples: ArrayLike, who: str) -> np.ndarray:
+        """Return the first reading of `samples`, as a batch or as one sample, that has the raw shape."""
         given = checked_samples(samples, who)
-        batches = (given, shaped(given, "NHWC"), shaped(given[None], "NHWC"), given[None])
+        batches = (given, to_channels_last(given, "NHWC"), to_channels_last(given[None], "NHWC"), given[None])
         batch = next((each for each in batches if each.shape[1:] == self.shape), None)
         if batch is None:
             raise BadFormatError(f"{who} has the shape {given.shape}, but a sample has {self.shape}.")

@@ -62,7 +62,7 @@ class Preprocessing:
     activation: str | None = None
     #: For a yes/no task, the lowest probability that means yes.
     threshold: float | None = None
-    #: The error for any input but arrays, if an imported model needs preprocessing that we do not support.
+    #: The error for any input but arrays, if an imported model needs an unsupported preprocessing.
     refusal: str | None = None
 
     @staticmethod
@@ -82,6 +82,7 @@ class Preprocessing:
                 return {"ndarray": path}
             return {"unstored": type(value).__name__}
 
+        # "inputs" is not a field, but the cached property below.
         fields = {name: value for name, value in vars(self).items() if name not in ("dtype", "inputs")}
         fields = {name: value for name, value in fields.items() if value is not None or name not in _OPTIONAL}
         return {"version": _VERSION, **as_json(fields, convert, "preprocessing")}, tensors
@@ -90,17 +91,17 @@ class Preprocessing:
     def from_stored(cls, stored: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> Preprocessing:
         """Restore the result of `to_stored`. A user's own operations need not be defined until they run."""
 
-        def restored(value: Any) -> Any:
+        def restore(value: Any) -> Any:
             if isinstance(value, list):
-                return list(map(restored, value))
+                return list(map(restore, value))
             if not isinstance(value, Mapping):
                 return value
             if set(value) == {"ndarray"}:
                 return np.array(tensors[value["ndarray"]])
-            return {key: restored(item) for key, item in value.items()}
+            return {key: restore(item) for key, item in value.items()}
 
         try:
-            fields = restored(stored)
+            fields = restore(stored)
             if (version := fields.pop("version")) != _VERSION:
                 raise LoaderError(
                     f"The preprocessing has version {version!r}; this veles_lite reads {_VERSION}."
@@ -114,7 +115,7 @@ class Preprocessing:
                 fields.get("activation") not in (None, "sigmoid", "softmax")
                 or not 0 <= fields.get("threshold", 0) <= 1
             ):
-                raise ValueError("the activation or the threshold is none")
+                raise ValueError("the activation or the threshold is invalid")
             return cls(**fields)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise BadFormatError(f"The stored preprocessing is damaged: {error!r}.") from None
@@ -128,19 +129,27 @@ class Preprocessing:
         ``date_format``.
         """
         paths = [paths] if isinstance(paths, str | os.PathLike) else paths
-        return self.inputs.read(map(Path, paths), Settings(options, "read"))[:2]
+        batch = self.inputs.read(map(Path, paths), Settings(options, "read"))
+        return batch.names, batch.samples
 
-    def _fill(self, output: Array, samples: np.ndarray, device: Device) -> Iterator[int]:
+    def _transform_batches(self, output: Array, samples: np.ndarray, device: Device) -> Iterator[int]:
         """Preprocess raw `samples` into `output` batch by batch, yielding each batch's size."""
         state = self.raw_state(len(output))
         operations = ending_in(self.operations(), state, output.dtype)
+        # The samples go through a feed like the loader's, as its test set, so the arithmetic is the same.
         order = np.arange(len(samples), dtype=np.int32)
-        schedule = Schedule([order, order[:0], order[:0]], len(output), 0)
-        store = Store(ArraySamples([samples]), schedule, Array(), Array(order.copy()), Array(), Array())
-        indices, labels = (Array(aligned_zeros(len(output), np.int32)) for _ in range(2))
-        feed = feed_class(device)(
-            on_device(operations, state, device), state, store, Minibatch(output, indices, labels, Array()), 0
+        schedule = Schedule([order, order[:0], order[:0]], len(output), shuffles=0)
+        store = Store(
+            ArraySamples([samples]),
+            schedule,
+            resident=Array(),
+            order=Array(order.copy()),
+            labels=Array(),
+            targets=Array(),
         )
+        indices, labels = (Array(aligned_zeros(len(output), np.int32)) for _ in range(2))
+        minibatch = Minibatch(output, indices, labels, targets=Array())
+        feed = feed_class(device)(on_device(operations, state, device), state, store, minibatch, threads=0)
         for start in range(0, len(samples), len(output)):
             count = min(len(output), len(samples) - start)
             feed.serve(Position(TEST, 0, start), start, count, Peers())
@@ -157,7 +166,7 @@ class Preprocessing:
         rows = max(1, min(len(samples), _TRANSFORM_VALUES // self.raw_state(1).size))
         batch = Array(aligned_zeros((rows, *self.sample_shape), np.dtype(dtype or self.dtype)))
         result = np.empty((len(samples), *self.sample_shape), batch.dtype)
-        for number, count in enumerate(self._fill(batch, samples, device or NumpyDevice())):
+        for number, count in enumerate(self._transform_batches(batch, samples, device or NumpyDevice())):
             result[number * rows :][:count] = batch.mem[:count]
         return result
 
@@ -185,12 +194,12 @@ class Preprocessing:
     def inputs(self) -> Inputs:
         """The object that reads and checks the inputs of prediction."""
         if self.refusal is not None:
-            return _OnlyArrays(self.reader, self.raw_shape, self.raw_state(1).dtype, self.refusal)
+            return _ArraysOnlyInputs(self.reader, self.raw_shape, self.raw_state(1).dtype, self.refusal)
         return Inputs(self.reader, self.raw_shape, self.raw_state(1).dtype)
 
 
 @dataclasses.dataclass(frozen=True)
-class _OnlyArrays(Inputs):
+class _ArraysOnlyInputs(Inputs):
     """The inputs of a model with a `Preprocessing.refusal`, which accepts no files but arrays."""
 
     refusal: str

@@ -26,11 +26,12 @@ class Position(NamedTuple):
 
     kind: int
     epoch: int
+    #: The number of the set's samples that come before the minibatch in this epoch.
     offset: int
 
 
 class Schedule:
-    """The order of the samples in each epoch, which depends only on the seed and the epoch.
+    """The order of the samples in each epoch. Any epoch's order can be computed from the seed at any time.
 
     `members` has the sample indices of each of the three sets. Only the first `shuffles` epochs get a new
     order. `sample_bytes` is given for samples on disk, which are then shuffled in blocks.
@@ -42,36 +43,41 @@ class Schedule:
         self.members, self.batch_size = members, batch_size
         self.lengths = [len(indices) for indices in members]
         self._shuffles = shuffles
-        self._block = sample_bytes and max(1, _BLOCK_BYTES // sample_bytes)
+        self._block_size = max(1, _BLOCK_BYTES // sample_bytes) if sample_bytes else None
         self._key = int(prng.stream_key("loader", "order"))
         self._orders: dict[float, np.ndarray] = {}
 
     def order(self, kind: int, epoch: int) -> np.ndarray:
         """Return the sample indices of the set `kind`, in the order of `epoch`."""
-        turn = min(epoch, self._shuffles)
-        if kind != TRAIN or not turn:
+        shuffle_number = min(epoch, self._shuffles)
+        if kind != TRAIN or not shuffle_number:
             return self.members[kind]
-        if turn not in self._orders:  # Prefetching looks into the next epoch, so two are kept.
-            self._orders = {other: order for other, order in self._orders.items() if abs(other - turn) == 1}
-            self._orders[turn] = self._shuffle(np.random.Generator(np.random.Philox([self._key, int(turn)])))
-        return self._orders[turn]
+        if shuffle_number not in self._orders:
+            # Prefetching looks into the next epoch, so the neighbouring orders are kept.
+            self._orders = {
+                other: order for other, order in self._orders.items() if abs(other - shuffle_number) == 1
+            }
+            self._orders[shuffle_number] = self._shuffle(
+                np.random.Generator(np.random.Philox([self._key, int(shuffle_number)]))
+            )
+        return self._orders[shuffle_number]
 
     def size_at(self, position: Position) -> int:
         """Return the size of the minibatch at `position`, summed over all processes.
 
-        A tiny last minibatch would upset training, especially batch norm. If it would have at most an eighth
-        of the usual size, the last two training minibatches share their samples evenly.
+        A tiny last minibatch would upset training, especially batch norm. If it would have at most about an
+        eighth of the batch size, the last two training minibatches share their samples evenly.
         """
-        left, size = self.lengths[position.kind] - position.offset, self.batch_size
+        remaining, size = self.lengths[position.kind] - position.offset, self.batch_size
         tiny_size = max(2, size // 8) if size > 8 else 1
-        is_tiny = position.kind == TRAIN and 0 < left - size <= tiny_size
-        return min(size, ceil_div(left, 2) if is_tiny else left)
+        is_tiny = position.kind == TRAIN and 0 < remaining - size <= tiny_size
+        return min(size, ceil_div(remaining, 2) if is_tiny else remaining)
 
     def indices(self, position: Position, peers: Peers) -> np.ndarray:
         """Return the indices of this process's share of the minibatch at `position`."""
-        whole = self.order(position.kind, position.epoch)[position.offset :][: self.size_at(position)]
-        mine = peers.share(len(whole))
-        return whole[mine.start : mine.stop]
+        minibatch = self.order(position.kind, position.epoch)[position.offset :][: self.size_at(position)]
+        share = peers.share(len(minibatch))
+        return minibatch[share.start : share.stop]
 
     def next_of_kind(self, position: Position) -> Position:
         """Return the position of the next minibatch of the same set, which may be in the next epoch."""
@@ -80,7 +86,7 @@ class Schedule:
         return Position(kind, epoch, offset) if offset < self.lengths[kind] else Position(kind, epoch + 1, 0)
 
     def _shuffle(self, generator: np.random.Generator) -> np.ndarray:
-        members, block = self.members[TRAIN], self._block
+        members, block = self.members[TRAIN], self._block_size
         if not block or len(members) <= block * _OPEN_BLOCKS:
             return generator.permutation(members)
         starts = generator.permutation(np.arange(0, len(members), block))

@@ -1,6 +1,6 @@
-"""What a snapshot recorded about its data.
+"""Tells the loaders how a run that is being resumed read and split its data, so that they do the same.
 
-While the run resumes, every loader reads its data in the same way.
+The loaders are built by the user's workflow file, so this goes through a context variable, not an argument.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class StoredRun:
     #: The sizes of the test, validation and training set, after the split.
     class_lengths: list[int]
     class_names: list[str] | None
-    #: The set of each sample (-1 for none), and the settings that gave this split. Old snapshots lack both.
+    #: The result of `Split.sets`, and the settings that gave this split. A snapshot may lack both.
     sets: np.ndarray | None = None
     split_settings: str | None = None
     #: The short hashes of all samples that the net was trained on, and a hash of how they were read.

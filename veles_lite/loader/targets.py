@@ -1,6 +1,6 @@
-"""Serves the targets of a data set.
+"""Holds the numeric targets of a `FullBatchLoader`, and keeps them aligned with augmented samples.
 
-Targets that are images, such as masks, are augmented with their samples.
+If an image is flipped, shifted or cropped, then a target such as its mask or a point in it must follow.
 """
 
 from __future__ import annotations
@@ -34,34 +34,34 @@ from veles_lite.tasks import Given, Task
 from veles_lite.tasks.masks import UNLABELLED
 
 #: The operations that change where things are in an image.
-_MOVES = (CenterCrop, RandomHorizontalFlip, RandomResizedCrop, RandomTranslate)
+_GEOMETRIC = (CenterCrop, RandomHorizontalFlip, RandomResizedCrop, RandomTranslate)
 
 
 class Targets:
     """The numeric targets of all samples. `state` describes the raw samples, and `operations` their pipeline.
 
-    The attribute `moves` lists the operations that keep the targets aligned with their samples. It is usually
-    empty.
+    The attribute `operations` is the targets' own pipeline, which keeps them aligned with their samples. It
+    is empty for plain numbers.
     """
 
-    #: The fact that a run prints if `moves` is not empty.
-    MOVING = "The targets are images, and move with their images."
+    #: The fact that a run prints if `operations` is not empty.
+    AUGMENTATION_FACT = "The targets are images, and move with their images."
 
     def __init__(self, values: np.ndarray, operations: Sequence[Operation], state: State) -> None:
         self._values = values
-        self.state = state.replace(shape=values.shape[1:], dtype=self._stored_type(state))
-        self.moves = self._alignment(operations, state)
-        self.shape = state_after(self.moves, self.state).shape
+        self.state = state.replace(shape=values.shape[1:], dtype=self._storage_dtype(state))
+        self.operations = self._choose_operations(operations, state)
+        self.shape = state_after(self.operations, self.state).shape
 
     def chunks(self, indices: np.ndarray) -> Iterator[np.ndarray]:
         """Yield the targets of these samples as validation would see them, before normalisation."""
-        if not self.moves:
+        if not self.operations:
             yield self._values[indices]
             return
-        stages = HostStages(plan(for_evaluation(self.moves), self.state))
+        stages = HostStages(plan(for_evaluation(self.operations), self.state))
         for start in range(0, len(indices), self.state.batch_size):
-            some = indices[start : start + self.state.batch_size]
-            yield stages(self._values[some].astype(self.state.dtype), some)
+            chunk = indices[start : start + self.state.batch_size]
+            yield stages(self._values[chunk].astype(self.state.dtype), chunk)
 
     def mean(self, indices: np.ndarray) -> np.ndarray:
         return np.sum([chunk.sum(0, np.float64) for chunk in self.chunks(indices)], axis=0) / len(indices)
@@ -73,15 +73,15 @@ class Targets:
         self, normalizer: Normalize | None, store: Store, device: Device
     ) -> tuple[list[Operation], Store]:
         """Return the operations and the store for a feed that serves the targets as if they were samples."""
-        chain = on_device([*self.moves, *filter(None, [normalizer])], self.state, device)
+        chain = on_device([*self.operations, *filter(None, [normalizer])], self.state, device)
         is_resident = isinstance(device, OpenCLDevice) and isinstance(chain[0], ToDevice)
         resident = Array(self.normalized(None) if is_resident else None)
         return chain, store._replace(samples=ArraySamples([self._values]), resident=resident)
 
-    def _stored_type(self, state: State) -> np.dtype:
+    def _storage_dtype(self, state: State) -> np.dtype:
         return state.precision
 
-    def _alignment(self, operations: Sequence[Operation], state: State) -> list[Operation]:
+    def _choose_operations(self, operations: Sequence[Operation], state: State) -> list[Operation]:
         return _aligning_operations(operations, state, self.state.shape)
 
 
@@ -96,25 +96,25 @@ class MaskTargets(Targets):
         counts = np.sum([np.bincount(self._values[n].ravel(), minlength=UNLABELLED + 1) for n in indices], 0)
         return counts[:UNLABELLED] / max(counts[:UNLABELLED].sum(), 1)
 
-    def _stored_type(self, state: State) -> np.dtype:
+    def _storage_dtype(self, state: State) -> np.dtype:
         return np.dtype(np.uint8)
 
-    def _alignment(self, operations: Sequence[Operation], state: State) -> list[Operation]:
-        moves = list(
+    def _choose_operations(self, operations: Sequence[Operation], state: State) -> list[Operation]:
+        aligning = list(
             map(copy.copy, _aligning_operations(operations, state, self.state.shape, follows_resizing=True))
         )
-        for move in moves:
-            if isinstance(move, RandomTranslate):
-                move.fill = UNLABELLED
-            elif isinstance(move, Resize):
-                move.takes_nearest = True
-        return [*moves, Convert(state.precision)]
+        for operation in aligning:
+            if isinstance(operation, RandomTranslate):
+                operation.fill = UNLABELLED
+            elif isinstance(operation, Resize):
+                operation.takes_nearest = True
+        return [*aligning, Convert(state.precision)]
 
 
 class CoordinateTargets(Targets):
     """Targets such as points or boxes, which `Task.moved` transforms to follow the augmentation."""
 
-    MOVING = "The targets move with their images."
+    AUGMENTATION_FACT = "The targets move with their images."
 
     def __init__(
         self, task: type[Task], values: np.ndarray, operations: Sequence[Operation], state: State
@@ -122,8 +122,8 @@ class CoordinateTargets(Targets):
         self._task = task
         super().__init__(values, operations, state)
 
-    def _alignment(self, operations: Sequence[Operation], state: State) -> list[Operation]:
-        is_moved = any(isinstance(operation, _MOVES) for operation in operations)
+    def _choose_operations(self, operations: Sequence[Operation], state: State) -> list[Operation]:
+        is_moved = any(isinstance(operation, _GEOMETRIC) for operation in operations)
         return [_MoveCoordinates(self._task, operations, state)] if is_moved else []
 
 
@@ -132,16 +132,16 @@ class _MoveCoordinates(Operation):
 
     MAPPING = "_following"
 
-    def __init__(self, task: type[Task], operations: Sequence[Operation], of_samples: State) -> None:
-        self._task, self._operations, self.of_samples = task, list(operations), of_samples
+    def __init__(self, task: type[Task], operations: Sequence[Operation], sample_state: State) -> None:
+        self._task, self._operations, self.sample_state = task, list(operations), sample_state
 
     def generate_code(self) -> Code:
-        in_training = plan(self._operations, self.of_samples)
-        otherwise = plan(for_evaluation(self._operations), self.of_samples)
+        in_training = plan(self._operations, self.sample_state)
+        in_evaluation = plan(for_evaluation(self._operations), self.sample_state)
 
         def follow(batch: np.ndarray, destination: np.ndarray, context: Context) -> np.ndarray:
             regions = regions_seen(
-                in_training if context.training else otherwise, context.indices, context.epoch
+                in_training if context.training else in_evaluation, context.indices, context.epoch
             )
             destination[...] = self._task.moved(batch.copy(), regions)
             return destination
@@ -149,11 +149,11 @@ class _MoveCoordinates(Operation):
         return follow
 
 
-def served_targets(
+def make_targets(
     task: type[Task], values: np.ndarray, operations: Sequence[Operation], state: State
 ) -> Targets:
     """Wrap `values` in the kind of `Targets` that `task` needs."""
-    if task.moves_itself():
+    if task.moves_itself():  # The task defines `moved`.
         return CoordinateTargets(task, values, operations, state)
     return (MaskTargets if task.PER_PIXEL else Targets)(values, operations, state)
 
@@ -179,7 +179,7 @@ def checked_weights(given: ArrayLike, count: int, who: str, name_of: Callable[[i
     if (wrong := ~((weights >= 0) & (weights < np.inf))).any():
         index = int(wrong.argmax())
         raise LoaderError(
-            f"The weight of {name_of(index)} is {weights[index]:g}, and no number of 0 or more."
+            f"The weight of {name_of(index)} is {weights[index]:g}, but must be finite and at least 0."
         )
     if not weights.any():
         raise LoaderError(f"All weights of {who} are zero.")
@@ -192,9 +192,10 @@ def _aligning_operations(
     """Return the operations that keep targets of `shape` aligned with images that go through `operations`.
 
     Random draws depend only on the operation's type and the sample, so an operation moves both in the same
-    way. The result is empty if the targets are not images.
+    way. The result is empty if the targets are not images. With `follows_resizing`, targets of the images'
+    size are always resized with them, as masks must be.
     """
-    steps = [step for step in plan(operations, state) if isinstance(step.operation, (*_MOVES, Resize))]
+    steps = [step for step in plan(operations, state) if isinstance(step.operation, (*_GEOMETRIC, Resize))]
     sizes = [state.shape[:2], *(step.result.shape[:2] for step in steps)]
     if (
         len(shape) not in (2, 3)
@@ -202,13 +203,14 @@ def _aligning_operations(
         or not any(_are_in_proportion(shape[:2], size) for size in sizes)
     ):
         return []
-    moves: list[Operation] = []
-    size = shape[:2]
+    aligning: list[Operation] = []
+    size = shape[:2]  # This is the size of the targets after the operations chosen so far.
     for index, step in enumerate(steps):
         operation, result = step.operation, step.result.shape[:2]
         is_aligned = size == operation.state.shape[:2]
-        if not isinstance(operation, _MOVES):  # A resize matters only if a later move is in pixels.
-            later = (each.operation for each in steps[index:] if isinstance(each.operation, _MOVES))
+        if not isinstance(operation, _GEOMETRIC):
+            # This is a resize. The targets need it if a later shift or crop is measured in pixels.
+            later = (each.operation for each in steps[index:] if isinstance(each.operation, _GEOMETRIC))
             counts_in_pixels = not all(isinstance(each, RandomHorizontalFlip) for each in later)
             is_needed = is_aligned and (follows_resizing or counts_in_pixels)
         elif is_aligned or isinstance(operation, RandomHorizontalFlip):
@@ -222,11 +224,13 @@ def _aligning_operations(
                 "Give both one size, or leave the operation out."
             )
         if is_needed:
-            moves.append(
-                RandomTranslate(operation.padding) if type(operation) is RandomTranslate else operation
-            )
+            if type(operation) is RandomTranslate:  # The images' fill colour means nothing for targets.
+                operation = RandomTranslate(operation.padding)
+            aligning.append(operation)
             size = result if is_aligned else size
-    return [View(shape=(*shape, 1)), *moves, View(shape=size)] if moves and len(shape) == 2 else moves
+    if aligning and len(shape) == 2:  # The operations need a channel axis.
+        return [View(shape=(*shape, 1)), *aligning, View(shape=size)]
+    return aligning
 
 
 def _are_in_proportion(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
@@ -234,7 +238,10 @@ def _are_in_proportion(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
 
     With a side of 4 or less, the targets are more likely a list of points than a small image.
     """
+    if one == other:
+        return True
     small, large = sorted((one, other))
-    return one == other or (
-        min(small) > 4 and not large[0] % small[0] and large[0] * small[1] == large[1] * small[0]
-    )
+    if min(small) <= 4:
+        return False
+    has_same_proportions = large[0] * small[1] == large[1] * small[0]
+    return has_same_proportions and large[0] % small[0] == 0

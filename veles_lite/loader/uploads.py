@@ -15,14 +15,11 @@ from veles_lite.loader.pipeline.stages import allocate
 from veles_lite.memory import Array
 
 #: A function that launches the kernel which reads a batch from an Array, and returns its event.
-Reader = Callable[[Array], cl.Event]
+ReadKernel = Callable[[Array], cl.Event]
 
 
 class Uploads:
-    """Uploads on the compute queue.
-
-    This suits a device that shares the host's memory, where copies are cheap.
-    """
+    """Uploads on the compute queue, for a device that shares the host's memory, where copies are cheap."""
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -34,7 +31,7 @@ class Uploads:
         """Return a buffer in which a prefetch slot must leave its batch, or None if any will do."""
         return None
 
-    def send(self, slot: Slot, batch: np.ndarray, read: Reader) -> None:
+    def send(self, slot: Slot, batch: np.ndarray, read: ReadKernel) -> None:
         """Start to upload `batch`, and enqueue `read` after the upload."""
         if len(batch):
             slot.upload = cl.enqueue_copy(self._device.queue, self.samples.devmem, batch, is_blocking=False)
@@ -47,7 +44,8 @@ class OverlappingUploads(Uploads):
     def __init__(self, state: State) -> None:
         super().__init__(state)
         self._queue = cl.CommandQueue(self._device.context)
-        self._turns = itertools.cycle([self.samples, allocate(state)])
+        self._buffers = itertools.cycle([self.samples, allocate(state)])
+        #: The last kernel that read each buffer. The next upload into that buffer has to wait for it.
         self._last_reads: dict[Array, list[cl.Event]] = {}
 
     def host_buffer(self) -> np.ndarray:
@@ -57,17 +55,17 @@ class OverlappingUploads(Uploads):
         access = cl.map_flags.READ | cl.map_flags.WRITE
         return cl.enqueue_map_buffer(self._queue, pinned, access, 0, shape, dtype)[0]
 
-    def send(self, slot: Slot, batch: np.ndarray, read: Reader) -> None:
-        samples, computing = next(self._turns), self._device.queue
+    def send(self, slot: Slot, batch: np.ndarray, read: ReadKernel) -> None:
+        samples, compute_queue = next(self._buffers), self._device.queue
         if len(batch):
-            earlier = self._last_reads.get(samples)
+            previous_read = self._last_reads.get(samples)
             slot.upload = cl.enqueue_copy(
-                self._queue, samples.devmem, batch, is_blocking=False, wait_for=earlier
+                self._queue, samples.devmem, batch, is_blocking=False, wait_for=previous_read
             )
             self._queue.flush()  # A queue may wait only for events that have been flushed.
-            cl.enqueue_barrier(computing, wait_for=[slot.upload])
+            cl.enqueue_barrier(compute_queue, wait_for=[slot.upload])
         self._last_reads[samples] = [read(samples)]
-        computing.flush()
+        compute_queue.flush()
 
 
 def uploads_for(state: State) -> Uploads:

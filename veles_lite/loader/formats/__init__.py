@@ -1,4 +1,8 @@
-"""The data formats, each in its own module, and `open_dataset`, which picks the right one."""
+"""Reads data sets. `open_dataset` is the entry point, which the built-in loaders, `describe` and `pack` call.
+
+Each kind of data, such as image folders or tables, is a subclass of `Format` (in ``base.py``). A format
+examines the user's files through a `Source` (in ``source.py``), and returns a `Dataset` (in ``dataset.py``).
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from typing import Any
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader.formats.base import Format, formats
 from veles_lite.loader.formats.dataset import Dataset
-from veles_lite.loader.formats.files import naming_faults
+from veles_lite.loader.formats.files import reporting_file_errors
 from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.formats.source import Source, SourceOptions
 from veles_lite.loader.formats.tables.table import is_frame
@@ -19,34 +23,41 @@ from veles_lite.loader.stored_run import stored_run
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import listed
 
-# Importing a module registers the formats and the options that it defines.
+# Defining a subclass of Format or Options registers it. All modules of this package are imported here, so
+# that a new format needs no entry in any list.
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
 
 
 def open_dataset(data: Any, settings: Settings, targets: str | None = None) -> Dataset:
-    """Open the data set at a path, in a data frame or in a dict of arrays. Images are not decoded yet."""
-    if is_frame(data) or isinstance(data, Mapping):
-        return _open(Source({"x_train": data} if is_frame(data) else data, settings, targets, stored_run()))
+    """Open the data set at a path, in a data frame or in a dict of arrays.
+
+    `targets` is the name of the task, or None if the data is to decide. Image samples are not decoded yet.
+    """
+    if is_frame(data):
+        data = {"x_train": data}
+    if isinstance(data, Mapping):
+        return _open_source(Source(data, settings, targets, stored_run()))
     if not data:
         raise ConfigError("There is no data to load: give --data PATH, or data_path in loader_config.")
-    with naming_faults(path := Path(data).expanduser()):
-        return _open(Source(path, settings, targets, stored_run()))
+    path = Path(data).expanduser()
+    with reporting_file_errors(path):
+        return _open_source(Source(path, settings, targets, stored_run()))
 
 
-def _open(source: Source) -> Dataset:
+def _open_source(source: Source) -> Dataset:
     """Open `source` with the format that recognises it, and check that all files and settings were used."""
     try:
-        with source.findings.explaining():
-            format_ = _format_of(source)
-            dataset = format_.open(source)
-            source.refuse_untaken_files(format_.TITLE)
+        with source.findings.explaining():  # An error in this block also shows the warnings so far.
+            format_class = _detect_format(source)
+            dataset = format_class.open(source)
+            source.refuse_untaken_files(format_class.TITLE)
     except LoaderError as error:
-        source.explain(error)
+        source.mention_annotations(error)
         raise
     dataset.description = dataset.description or str(source)
     dataset.findings = source.findings
-    if source.stored is not None:
+    if source.stored is not None:  # A resumed run keeps its task, unless the format names one.
         dataset.targets = dataset.targets or source.stored.targets
     for name, value in source.settings.changed.items():
         if name not in source.used:
@@ -54,31 +65,40 @@ def _open(source: Source) -> Dataset:
     return dataset
 
 
-def _format_of(source: Source) -> type[Format]:
-    """Return the first format that recognises `source`, descending into folders that hold just one folder."""
-    known, asked = {each.NAME: each for each in formats()}, source.options(SourceOptions).format
-    if asked is not None and asked not in known:
-        raise ConfigError(f"There is no format {asked!r}. {nearest_hint(asked, known)}")
+def _detect_format(source: Source) -> type[Format]:
+    """Return the first format that recognises `source`. The setting ``format`` narrows the choice to one."""
+    by_name = {each.NAME: each for each in formats()}
+    requested = source.options(SourceOptions).format
+    if requested is not None and requested not in by_name:
+        raise ConfigError(f"There is no format {requested!r}. {nearest_hint(requested, by_name)}")
+    candidates = list(by_name.values()) if requested is None else [by_name[requested]]
     while True:
-        for each in known.values() if asked is None else [known[asked]]:
-            if each.recognises(source):
-                return each
-        if (inner := source.only_subfolder) is None:
-            if asked is not None and not source.is_folder:
-                return known[asked]
-            raise _unknown(source, [known[asked]] if asked else list(known.values()))
-        source.path = inner
+        for candidate in candidates:
+            if candidate.recognises(source):
+                return candidate
+        subfolder = source.only_subfolder
+        if subfolder is None:
+            break
+        source.path = subfolder  # Unpacking an archive often wraps the data in a further folder.
+    if requested is None or source.is_folder:
+        raise _unrecognised_error(source, candidates)
+    if by_name[requested].IS_FOLDER:
+        raise LoaderError(f"The format {requested!r} needs a folder, and {source} is not one.")
+    return by_name[requested]  # The user knows best what a file with an unusual suffix holds.
 
 
-def _unknown(source: Source, known: list[type[Format]]) -> LoaderError:
-    """Return the error for data that no format recognises."""
-    kinds = f"Data is {'; '.join(each.TITLE for each in reversed(known))}. Pickles are never read."
-    if source.path.name.lower().endswith((".zip", ".tar", ".tgz", ".tar.gz")):
-        return LoaderError(f"{source} is an archive. Unpack it, and give the folder.")
+def _unrecognised_error(source: Source, candidates: list[type[Format]]) -> LoaderError:
+    """Return the error for data that none of the `candidates` recognises."""
+    titles = "; ".join(each.TITLE for each in reversed(candidates))
+    expected = f"The loader looked for: {titles}. Pickles are never read."
     if not source.is_folder:
-        return LoaderError(f"{source} is in no known format. {kinds}")
+        if source.path.name.lower().endswith((".zip", ".tar", ".tgz", ".tar.gz")):
+            return LoaderError(f"{source} is an archive. Unpack it, and give the folder.")
+        return LoaderError(f"{source} is in no known format. {expected}")
+    if not source.files:
+        return LoaderError(f"{source} holds no data files. {expected}")
     for file in source.files:
-        if any(each.claims(file) for each in known):
+        if any(each.claims(file) for each in candidates):  # It is readable, but not named as a training set.
             return LoaderError(f"{source} has no train{file.suffix}. Give one file, such as {file}.")
-    found = listed([file.name for file in source.files]) or "nothing"
-    return LoaderError(f"{source} holds no data that can be read, but {found}. {kinds}")
+    names = listed([file.name for file in source.files])
+    return LoaderError(f"{source} holds no data that can be read. Its files are: {names}. {expected}")

@@ -38,11 +38,9 @@ class Batch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """The context in which a format reads the inputs of prediction.
+    """The context in which a format reads the inputs of prediction."""
 
-    `shape` and `dtype` describe a raw sample.
-    """
-
+    #: The shape and the type of a raw sample, which is a sample as it is read, before the pipeline.
     shape: tuple[int, ...]
     dtype: np.dtype
     settings: Settings = dataclasses.field(default_factory=Settings)
@@ -81,11 +79,14 @@ class Format:
     SUFFIXES: ClassVar[tuple[str, ...]] = ()
     #: Formats are tried from the highest priority down. The built-in ones are below 0.
     PRIORITY: ClassVar[int] = 0
+    #: Whether the data can only be a folder, so that `open` is not given a file that it does not recognise.
+    IS_FOLDER: ClassVar[bool] = False
     #: Advice for the error that all samples have the same class.
     ONE_CLASS_HINT: ClassVar[str] = ""
 
-    #: How the training masks encoded their classes, if the targets were masks. To be restored from a
-    #: snapshot, a field that holds a dataclass or another reader must name its class as ``record``, as here.
+    # A field that holds a dataclass or another reader names that class in its metadata, under "record", so
+    # that `from_stored` can restore it.
+    #: How the training masks encoded their classes, if the targets were masks.
     masks: Legend | None = dataclasses.field(default=None, kw_only=True, metadata={"record": Legend})
 
     def __init_subclass__(cls) -> None:
@@ -181,10 +182,7 @@ class Format:
 
 
 def formats() -> list[type[Format]]:
-    """Return all formats in the order in which they are tried.
-
-    Among equals, the one defined last is first.
-    """
+    """Return all formats in the order in which they are tried: by priority, then the last defined first."""
     return sorted(_formats.values(), key=lambda each: each.PRIORITY)[::-1]
 
 
@@ -224,7 +222,9 @@ def stored_fields(record: DataclassInstance) -> dict[str, Any]:
         if isinstance(value, np.ndarray):
             return value.tolist()
         if not dataclasses.is_dataclass(type(value)):
-            raise BadFormatError(f"A format keeps numbers, text and lists, and no {type(value).__name__}.")
+            raise BadFormatError(
+                f"A format's fields must be numbers, text or lists, not {type(value).__name__}."
+            )
         return stored_fields(value)
 
     stored = {}
@@ -244,9 +244,11 @@ def _from_fields(record: type[_Record], stored: Mapping[str, Any]) -> _Record:
     for field in dataclasses.fields(record):
         if _stored_key(field) not in stored:
             continue
-        value, inner = stored[_stored_key(field)], field.metadata.get("record")
-        if inner is not None and value is not None:
-            value = stored_reader(value) if issubclass(inner, Format) else _from_fields(inner, value)
+        value, field_class = stored[_stored_key(field)], field.metadata.get("record")
+        if field_class is not None and value is not None:
+            value = (
+                stored_reader(value) if issubclass(field_class, Format) else _from_fields(field_class, value)
+            )
         values[field.name] = tuple(value) if isinstance(value, list) else value
     return record(**values)
 

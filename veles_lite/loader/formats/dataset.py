@@ -1,4 +1,7 @@
-"""`Dataset`, which a format returns for training, and `Samples`, which gives random access to its samples."""
+"""`Dataset`, which a format returns for training, and `Samples`, which gives random access to its samples.
+
+In the formats, a *part* is one of the three sets, and a sample's *answer* is its label or its target.
+"""
 
 from __future__ import annotations
 
@@ -67,6 +70,7 @@ class ArraySamples(Samples):
         self.on_disk = any(isinstance(part, np.memmap) for part in parts)
         self.prefers_streaming = not all(isinstance(part, np.ndarray) for part in self._parts)
         mapped = (part for part in parts if isinstance(part, np.memmap) and part.filename)
+        #: The name, the memory map and the original size of each mapped file.
         self._files = [
             (part.filename, mapping, mapping.size()) for part in mapped if (mapping := _mapping_of(part))
         ]
@@ -81,8 +85,8 @@ class ArraySamples(Samples):
         for part, end in zip(self._parts[first : last + 1], self._ends[first : last + 1], strict=True):
             rows = indices - (end - part.shape[0])
             if first != last:
-                mine = (rows >= 0) & (rows < part.shape[0])
-                out[mine] = part[rows[mine]]
+                is_in_part = (rows >= 0) & (rows < part.shape[0])
+                out[is_in_part] = part[rows[is_in_part]]
             elif isinstance(part, np.ndarray) and part.flags.c_contiguous and part.dtype == out.dtype:
                 np.take(part, rows, 0, out, "clip")  # Any other mode would go through a temporary.
             else:
@@ -142,12 +146,11 @@ class Dataset:
 
 @dataclasses.dataclass
 class RowNames:
-    """A `Dataset.name_of` that names a sample by its file or array and its row.
+    """A `Dataset.name_of` that names a sample by its file or array and its row."""
 
-    `parts` lists both for each set.
-    """
-
+    #: For each set, the name of its file or array, and the row number of each of its samples.
     parts: list[tuple[str, np.ndarray | range]]
+    #: The template of a name.
     form: str = "{who}, row {row}"
 
     def __call__(self, index: int) -> str:
@@ -201,15 +204,16 @@ def chunks_of(samples: Samples, dtype: np.dtype) -> Iterator[tuple[int, np.ndarr
 
 def spaced_rows(samples: Samples, indices: np.ndarray) -> np.ndarray:
     """Return an evenly spaced subset of the samples at `indices`, of a few megabytes at most."""
-    some = indices[:: len(indices) * samples.sample_bytes // _CHUNK_BYTES + 1]
-    samples.read(some, rows := np.empty((len(some), *samples.shape[1:]), samples.dtype))
+    chosen = indices[:: len(indices) * samples.sample_bytes // _CHUNK_BYTES + 1]
+    rows = np.empty((len(chosen), *samples.shape[1:]), samples.dtype)
+    samples.read(chosen, rows)
     return rows
 
 
 def refuse_non_finite(samples: Samples, dtype: np.dtype, who: str, is_padded: bool = False) -> None:
     """Raise `LoaderError` for the first sample that is not finite in `dtype`.
 
-    If `is_padded`, NaN is allowed.
+    If `is_padded`, NaN is allowed. Samples that prefer streaming are not checked, since that would be slow.
     """
     if samples.dtype.kind != "f" or samples.prefers_streaming:
         return
@@ -224,8 +228,8 @@ def digests_of(samples: Samples) -> np.ndarray:
     digests = np.empty(len(samples), "<u8")
     for start, chunk in chunks_of(samples, samples.dtype.newbyteorder("<")):
         rows = chunk.reshape(len(chunk), -1).view(np.uint8)
-        whole = b"".join([hashlib.sha1(row.data, usedforsecurity=False).digest()[:8] for row in rows])
-        digests[start : start + len(chunk)] = np.frombuffer(whole, "<u8")
+        joined = b"".join([hashlib.sha1(row.data, usedforsecurity=False).digest()[:8] for row in rows])
+        digests[start : start + len(chunk)] = np.frombuffer(joined, "<u8")
     return digests
 
 

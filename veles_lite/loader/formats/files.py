@@ -19,7 +19,7 @@ from veles_lite.support.text import counted, listed
 #: The name prefixes of what operating systems and editors leave in folders.
 _HIDDEN = (".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "~$")
 #: The names of files that are never data: READMEs, licences, citations, thumbnail caches and scripts.
-_NO_DATA = re.compile(
+_NOT_DATA = re.compile(
     r"(read_?me|licen[cs]e|copying|citation)(([-_.][\w.-]*)?\.(txt|md|rst|html?|pdf|cff|bib)|-\w+)?"
     r"|thumbs\.db|desktop\.ini|.*\.(py|ipynb|sh)",
     re.IGNORECASE,
@@ -69,28 +69,28 @@ def files_in(
 ) -> list[Path]:
     """Return the data files in and below `folder`, sorted, and report the skipped ones in `findings`.
 
-    It skips hidden files, licences, READMEs, scripts, our own outputs, and whatever `is_ignored` accepts.
+    It skips hidden files, licences, READMEs, scripts, the outputs of runs, and whatever `is_ignored` accepts.
     """
-    files, litter, ignored = list[Path](), list[Path](), list[Path]()
+    files, not_data, ignored = list[Path](), list[Path](), list[Path]()
     output_names = {path.name for path in _outputs}
 
-    def walk(here: Path, above: tuple[str, ...]) -> None:
-        if (real := os.path.realpath(here)) in above:  # A link may lead back up.
+    def walk(here: Path, ancestors: tuple[str, ...]) -> None:
+        if (real := os.path.realpath(here)) in ancestors:  # A link may lead back up.
             return
         for entry in _entries(here):
             path, name = here / entry.name, entry.name
-            is_no_data = _is_of_a_run(path) if entry.is_dir() else _NO_DATA.fullmatch(name)
-            if is_hidden(name) or is_no_data or (name in output_names and Path(real, name) in _outputs):
-                litter.append(path)
+            is_not_data = _is_run_folder(path) if entry.is_dir() else _NOT_DATA.fullmatch(name)
+            if is_hidden(name) or is_not_data or (name in output_names and Path(real, name) in _outputs):
+                not_data.append(path)
             elif is_ignored(path):
                 ignored.append(path)
             elif entry.is_dir():
-                walk(path, (*above, real))
+                walk(path, (*ancestors, real))
             else:
                 files.append(path)
 
     walk(folder, ())
-    for paths, reason in ((litter, "being hidden or no data"), (ignored, "as ignore_files says")):
+    for paths, reason in ((not_data, "being hidden or no data"), (ignored, "as ignore_files says")):
         if paths:
             names = [path.relative_to(folder).as_posix() for path in paths]
             findings.say(f"Passed over, {reason}: {counted(len(names), 'file')} ({listed(names, 3)}).")
@@ -98,7 +98,7 @@ def files_in(
 
 
 @contextlib.contextmanager
-def naming_faults(path: Path) -> Iterator[None]:
+def reporting_file_errors(path: Path) -> Iterator[None]:
     """Turn a missing path, and what the operating system refuses, into errors that name the file."""
     try:
         if not path.exists():
@@ -110,7 +110,7 @@ def naming_faults(path: Path) -> Iterator[None]:
         raise LoaderError(f"{error.filename or path} cannot be used: {error.strerror or error}.") from None
 
 
-def _is_of_a_run(folder: Path) -> bool:
+def _is_run_folder(folder: Path) -> bool:
     """Return whether `folder` is the output folder of a training run."""
     with contextlib.suppress(OSError), (folder / RUN_RECORD).open("rb") as record:
         return bool(_RUN_RECORD_OPENING.match(record.read(64)))

@@ -39,35 +39,33 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _GREY_MODES = ("1", "L", "LA", "La", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 #: The "deep" images, with more than 8 bits a value, by the first two letters of their Pillow mode.
 _DEPTHS = {"I;": "16-bit", "I": "32-bit", "F": "floating-point"}
-_READABLE = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif")
-# Images that cannot be decoded are listed too, so that they are refused by name and not overlooked.
-_IMAGES = (*_READABLE, ".heic", ".heif", ".avif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".ppm", ".pgm")
+_READABLE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif")
+#: These cannot be decoded. They still count as images, so that they are refused by name and not overlooked.
+_UNREADABLE_SUFFIXES = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".ppm", ".pgm")
+_IMAGE_SUFFIXES = _READABLE_SUFFIXES + _UNREADABLE_SUFFIXES
 #: The EXIF tag of the orientation. Values above 4 swap the height and the width.
 _ORIENTATION = 0x0112
-#: To save memory, an image above `_LARGE_PIXELS` is first reduced in strips of `_STRIP_PIXELS`, but to no
-#: less than `_RESERVE` times the wanted side.
-_LARGE_PIXELS, _STRIP_PIXELS, _RESERVE = 1 << 24, 1 << 20, 16
-_one_large_image = threading.Lock()
-_opening = threading.Lock()  # Python's filter of warnings is shared by all threads.
+#: To save memory, an image with more than `_LARGE_PIXELS` is first shrunk in strips of `_STRIP_PIXELS`. It
+#: stays at least `_MIN_OVERSAMPLING` times as large as wanted, which keeps the final resize accurate.
+_LARGE_PIXELS, _STRIP_PIXELS, _MIN_OVERSAMPLING = 1 << 24, 1 << 20, 16
+_large_image_lock = threading.Lock()
+_warnings_lock = threading.Lock()  # Python's filter of warnings is shared by all threads.
 
 
-#: An image to decode: a path, a `PIL.Image.Image` or an `Upload`. It is `Any` so that Pillow is imported
-#: late.
+#: An image to decode: a path, a `PIL.Image.Image` or an `Upload`. A union would need Pillow at import time.
 ImageSource = Any
 
 
 @dataclasses.dataclass(frozen=True)
 class Decoding:
-    """The settings that turn an image of any size and depth into bytes.
+    """The settings that turn an image of any size and depth into bytes."""
 
-    Without `image_size` it is not resized.
-    """
-
+    #: The height and the width, or None to keep the size.
     image_size: tuple[int, int] | None = None
     channels: int = 3
     #: One of `RESIZINGS`, or a `Sizing`, which reproduces another library's resizing exactly.
     resize: str | Sizing = "crop"
-    #: The values of deep images that map to 0 and 255. By default it is the usual range of their type.
+    #: The values of deep images that map to 0 and 255. By default they are guessed from each image.
     value_range: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
@@ -102,7 +100,7 @@ def is_in_memory(item: object) -> bool:
 
 def is_image(name: str) -> bool:
     """Return whether a file name has the suffix of an image."""
-    return name.lower().endswith(_IMAGES)
+    return name.lower().endswith(_IMAGE_SUFFIXES)
 
 
 def is_image_file(path: Path) -> bool:
@@ -110,19 +108,19 @@ def is_image_file(path: Path) -> bool:
     if is_image(path.name):
         return True
     if path.is_file():
-        with contextlib.suppress(UnreadableImage), _opened(path):
+        with contextlib.suppress(UnreadableImage), _open_image(path):
             return True
     return False
 
 
 @contextlib.contextmanager
-def _opened(path: ImageSource) -> Iterator[PILImage]:
+def _open_image(path: ImageSource) -> Iterator[PILImage]:
     """Open an image and read only its header. Any error in the block becomes one that names the file."""
     from PIL import Image
 
     too_large = f"{path} claims more than the limit of {MAX_PIXELS:,} pixels."
     try:
-        with _opening, warnings.catch_warnings(action="ignore"):
+        with _warnings_lock, warnings.catch_warnings(action="ignore"):
             source = io.BytesIO(path.content) if isinstance(path, Upload) else path
             image = path.copy() if isinstance(path, Image.Image) else Image.open(source, formats=_FORMATS)
         with image:
@@ -146,13 +144,13 @@ def _opened(path: ImageSource) -> Iterator[PILImage]:
 
 
 @contextlib.contextmanager
-def _loaded(image: PILImage) -> Iterator[PILImage]:
+def _load_pixels(image: PILImage) -> Iterator[PILImage]:
     """Decode an image. Large ones are decoded one at a time, so that threads do not multiply the memory."""
     if not _is_large(image):
         image.load()
         yield image
         return
-    with _one_large_image, contextlib.closing(image):
+    with _large_image_lock, contextlib.closing(image):
         # malloc keeps freed memory for the thread that freed it, until that thread ends. A short-lived thread
         # lets the next large image reuse the memory.
         with ThreadPoolExecutor(1) as pool:
@@ -166,20 +164,24 @@ def _is_large(image: PILImage) -> bool:
 
 def read_header(path: ImageSource) -> Header:
     """Read an image's size and depth without decoding its pixels."""
-    with _opened(path) as image:
-        size = shown = image.height, image.width
+    with _open_image(path) as image:
+        size = upright_size = image.height, image.width
         with contextlib.suppress(Exception):  # Damaged metadata is ignored.
-            shown = size[::-1] if "exif" in image.info and image.getexif().get(_ORIENTATION, 1) > 4 else size
-        is_cut = any(";16" in str(tile[3]) for tile in getattr(image, "tile", ())[:1])
-        depth = _DEPTHS.get(image.mode[:2], "16-bit colour" if is_cut and image.format != "BMP" else "8-bit")
+            if "exif" in image.info and image.getexif().get(_ORIENTATION, 1) > 4:
+                upright_size = size[::-1]
+        # Pillow opens 16-bit colour images in an 8-bit mode, and only the decoder's arguments reveal the
+        # depth. In a BMP file, ";16" means 16 bits for all three channels together.
+        first_tiles = getattr(image, "tile", ())[:1]
+        has_16_bits = any(";16" in str(arguments) for *_, arguments in first_tiles) and image.format != "BMP"
+        depth = _DEPTHS.get(image.mode[:2], "16-bit colour" if has_16_bits else "8-bit")
         has_frames = image.format != "MPO" and getattr(image, "is_animated", False)  # MPO adds a preview.
-        return Header(size, shown, image.mode in _GREY_MODES, depth, has_frames)
+        return Header(size, upright_size, image.mode in _GREY_MODES, depth, has_frames)
 
 
 def value_range(path: ImageSource) -> tuple[float, float]:
     """Return the smallest and the largest finite value of a deep image."""
     low, high = math.inf, -math.inf
-    with _opened(path) as image, _loaded(image):
+    with _open_image(path) as image, _load_pixels(image):
         for strip in _strips(image, 1):
             values = np.asarray(strip)
             if len(values := values[np.isfinite(values)]):
@@ -212,11 +214,11 @@ def read_raw_image(path: ImageSource, least_side: int | None = None) -> PILImage
 
     With `least_side`, a JPEG may be decoded at a smaller size, which is quicker.
     """
-    with _opened(path) as image:
+    with _open_image(path) as image:
         if least_side is not None:
             image.draft(None, (least_side, least_side))
-        with _loaded(image):
-            return _upright(image).copy()
+        with _load_pixels(image):
+            return _apply_orientation(image).copy()
 
 
 def decode(path: ImageSource, options: Decoding) -> np.ndarray:
@@ -226,14 +228,14 @@ def decode(path: ImageSource, options: Decoding) -> np.ndarray:
     size, mode = options.image_size, _MODES[options.channels]
     if isinstance(options.resize, Sizing):
         return _decode_with_sizing(path, options.resize.at(size or options.resize.size), options)
-    with _opened(path) as image:
+    with _open_image(path) as image:
         if size is not None:  # JPEG can skip most of the work; twice the size keeps the quality.
             image.draft(None, (2 * max(size),) * 2)
-        with _loaded(image):
+        with _load_pixels(image):
             if size is not None and _is_large(image):
-                image = _upright(_reduced(image, mode, max(size), options))
+                image = _apply_orientation(_shrink_in_strips(image, mode, max(size), options))
             else:
-                image = _in_mode(_upright(image), mode, options.value_range)
+                image = _convert_to_mode(_apply_orientation(image), mode, options.value_range)
             if size is not None and image.size != size[::-1]:
                 scale: Any = Image.Image.resize if options.resize == "stretch" else ImageOps.fit
                 image = scale(image, size[::-1], Image.Resampling.BILINEAR)
@@ -243,14 +245,15 @@ def decode(path: ImageSource, options: Decoding) -> np.ndarray:
 def _decode_with_sizing(path: ImageSource, sizing: Sizing, options: Decoding) -> np.ndarray:
     """Decode as the libraries of published models do: at full size, and ignoring the colour profile."""
     mode = _MODES[options.channels]
-    with _opened(path) as image, _loaded(image):
+    with _open_image(path) as image, _load_pixels(image):
         image.info.pop("icc_profile", None)
         if _is_large(image):
-            original, small = (image.height, image.width), _reduced(image, mode, max(sizing.scaled), options)
-            is_turned = small.size != _upright(small).size
+            original = image.height, image.width
+            small = _shrink_in_strips(image, mode, max(sizing.scaled), options)
+            is_turned = small.size != _apply_orientation(small).size
             result = sizing.apply(small, original[::-1] if is_turned else original)
         else:
-            result = sizing.apply(_in_mode(_upright(image), mode, options.value_range))
+            result = sizing.apply(_convert_to_mode(_apply_orientation(image), mode, options.value_range))
         return np.array(result).reshape(*sizing.size, -1)
 
 
@@ -261,36 +264,36 @@ def _strips(image: PILImage, multiple: int) -> Iterator[PILImage]:
         yield image.crop((0, top, image.width, min(top + height, image.height)))
 
 
-def _reduced(image: PILImage, mode: str, side: int, options: Decoding) -> PILImage:
+def _shrink_in_strips(image: PILImage, mode: str, side: int, options: Decoding) -> PILImage:
     """Shrink a large image and convert it to `mode`, without a full-size copy. It stays well above `side`."""
     from PIL import Image
 
     scale = options.value_range
     if scale is None and image.mode[:2] in _DEPTHS:
-        scale = _usual_scale(
+        scale = _guess_value_range(
             np.array([np.nan_to_num(np.asarray(strip)).max() for strip in _strips(image, 1)])
         )
-    factor = max(1, min(image.size) // (_RESERVE * side))
+    factor = max(1, min(image.size) // (_MIN_OVERSAMPLING * side))
     small, top = Image.new(mode, [ceil_div(length, factor) for length in image.size]), 0
     for strip in _strips(image, factor):
-        small.paste(strip := _in_mode(strip, mode, scale).reduce(factor), (0, top))
+        small.paste(strip := _convert_to_mode(strip, mode, scale).reduce(factor), (0, top))
         top += strip.height
     with contextlib.suppress(Exception):
         small.getexif()[_ORIENTATION] = image.getexif().get(_ORIENTATION, 1)
     return small
 
 
-def _in_mode(image: PILImage, mode: str, scale: tuple[float, float] | None) -> PILImage:
+def _convert_to_mode(image: PILImage, mode: str, scale: tuple[float, float] | None) -> PILImage:
     """Convert an image to sRGB in `mode`, on a white background unless the mode has alpha."""
     from PIL import Image
 
-    image = _in_srgb(image, scale)
+    image = _convert_to_srgb(image, scale)
     if image.mode.endswith("A") and mode != "RGBA":
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == mode else image.convert(mode)
 
 
-def _upright(image: PILImage) -> PILImage:
+def _apply_orientation(image: PILImage) -> PILImage:
     """Apply the EXIF orientation in place."""
     from PIL import ImageOps
 
@@ -299,23 +302,23 @@ def _upright(image: PILImage) -> PILImage:
     return image
 
 
-def _in_srgb(image: PILImage, scale: tuple[float, float] | None) -> PILImage:
+def _convert_to_srgb(image: PILImage, scale: tuple[float, float] | None) -> PILImage:
     """Convert an image to 8-bit sRGB, in the mode L, LA, RGB or RGBA."""
     from PIL import Image
 
     profile, is_grey = image.info.get("icc_profile"), image.mode in _GREY_MODES
     alpha = None
-    if image.mode[0] in "IF":
+    if image.mode[0] in "IF":  # These are the deep modes.
         values = np.asarray(image)
-        if (clear := image.info.get("transparency")) is not None:
-            alpha = Image.fromarray(np.where(values == clear, 0, 255).astype(np.uint8))
+        if (transparent_value := image.info.get("transparency")) is not None:
+            alpha = Image.fromarray(np.where(values == transparent_value, 0, 255).astype(np.uint8))
         image = Image.fromarray(_to_bytes(values, scale))
     elif image.has_transparency_data:
         image = image.convert("RGBA")
         alpha = image.getchannel("A")
     if image.mode not in ("L", "RGB", "CMYK"):
         image = image.convert("L" if is_grey else "RGB")
-    if profile and (transform := _to_srgb(profile, image.mode)) is not None:
+    if profile and (transform := _srgb_transform(profile, image.mode)) is not None:
         image = transform.apply(image)
     if image.mode == "CMYK":
         image = image.convert("RGB")
@@ -326,14 +329,14 @@ def _in_srgb(image: PILImage, scale: tuple[float, float] | None) -> PILImage:
 
 def _to_bytes(values: np.ndarray, scale: tuple[float, float] | None) -> np.ndarray:
     """Map the range `scale` of a deep image's values to 0 to 255, clipping the rest."""
-    low, high = scale or _usual_scale(values)
+    low, high = scale or _guess_value_range(values)
     return np.rint(
         (np.nan_to_num(values.astype(float), nan=low).clip(low, high) - low) * (255 / (high - low))
     ).astype(np.uint8)
 
 
-def _usual_scale(values: np.ndarray) -> tuple[float, float]:
-    """Guess black and white for a deep image. White is the first usual value that covers its maximum."""
+def _guess_value_range(values: np.ndarray) -> tuple[float, float]:
+    """Guess black and white for a deep image. White is the lowest common limit above its values."""
     if values.dtype.kind == "f":
         whites = [1, 255, 65535]
     elif values.itemsize == 2:
@@ -346,7 +349,7 @@ def _usual_scale(values: np.ndarray) -> tuple[float, float]:
 
 
 @functools.lru_cache(maxsize=32)
-def _to_srgb(profile: bytes, mode: str) -> Any:
+def _srgb_transform(profile: bytes, mode: str) -> Any:
     """Return the transform from an embedded colour profile, or None if that is damaged or does not fit."""
     from PIL import ImageCms
 

@@ -13,21 +13,35 @@ from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.dataset import PART_TITLES, PARTS
 from veles_lite.loader.formats.files import visible
 from veles_lite.loader.formats.options import Options, option
-from veles_lite.loader.formats.set_names import by_part, purposes, split_name
+from veles_lite.loader.formats.set_names import by_part, parse_set_name, purposes
 from veles_lite.loader.formats.source import Source
 from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import counted, listed
 from veles_lite.tasks import Takes, expected
 
-#: Pairs of a file and its class name. The name is empty for an image in no class folder.
-Labelled = list[tuple[Path, str]]
+
+class LabelledImage(NamedTuple):
+    """An image file and the name of its class, which is empty for an image in no class folder."""
+
+    path: Path
+    label: str
+
+
+class _Location(NamedTuple):
+    """An image file, and the first two folders of its path below the data's root. A missing one is ""."""
+
+    path: Path
+    top: str
+    inner: str
 
 
 def _parse_splits(text: str) -> dict[str, str] | bool:
     """Parse the command line's ``train=A,test=B`` or ``none``."""
+    if text.lower() in ("none", "false"):
+        return False
     pairs = (pair.partition("=") for pair in text.split(","))
-    return text.lower() not in ("none", "false") and {part: name for part, _, name in pairs}
+    return {part: name for part, _, name in pairs}
 
 
 @dataclasses.dataclass
@@ -38,7 +52,7 @@ class FolderOptions(Options):
 
     splits: Mapping[str, str] | bool | None = option(
         None,
-        "the folders that are splits, where that is in doubt",
+        "the folders that are splits, where that is ambiguous",
         parse=_parse_splits,
         metavar="train=A,test=B|none",
     )
@@ -57,59 +71,71 @@ class FolderOptions(Options):
 class Listing(NamedTuple):
     """The labelled images of "train", "valid" and "test"."""
 
-    parts: dict[str, Labelled]
+    parts: dict[str, list[LabelledImage]]
     #: The folder whose subfolders are the training classes.
-    home: Path
+    training_folder: Path
 
     @property
     def classes(self) -> list[str]:
-        return sorted({label for files in self.parts.values() for _, label in files} - {""})
+        return sorted({image.label for images in self.parts.values() for image in images} - {""})
 
 
 def list_images(source: Source) -> Listing:
-    """Assign each image to a split and a class. An image outside the split or class folders is an error."""
+    """Assign each image to a split and a class. An image outside the split or class folders is an error.
+
+    The layouts are ``cat/1.png``, ``train/cat/1.png`` and ``cat/train/1.png``.
+    """
     folder, findings, splits = source.path, source.findings, source.options(FolderOptions).splits
-    depth = len(folder.parts)
-    files = [(file, *_first_two(file.parts[depth:-1])) for file in source.take(source.images)]
-    tree: dict[str, set[str]] = {}
-    for _, top, inner in files:
-        tree.setdefault(top, set()).add(inner)
-    tree.pop("", None)
+    files = [_locate(file, folder) for file in source.take(source.images)]
+    tree: dict[str, set[str]] = {}  # This maps each top folder to its subfolders.
+    for file in files:
+        if file.top:
+            tree.setdefault(file.top, set()).add(file.inner)
     if splits is None and source.stored is not None and source.stored.class_names == sorted(tree):
-        splits = False
-    if splits is None and (named := _splits_within_classes(tree, folder)):
-        files, home = [(file, inner, top) for file, top, inner in files], folder
+        splits = False  # The resumed run had the top folders as its classes.
+    if splits is None and (split_folders := _splits_within_classes(tree, folder)):
+        # Swapping the two levels turns cat/train into train/cat.
+        files = [_Location(file.path, top=file.inner, inner=file.top) for file in files]
+        training_folder = folder
     else:
         if splits is None:
-            named = _find_splits(tree, folder, expected(source.targets) is not Takes.NOTHING, findings)
-        else:
-            named = _asked_splits(splits, tree, folder)
-        home = folder / named.get("train", "")
-    if not named:
-        return Listing({"train": _in_classes([(file, top) for file, top, _ in files], folder, source)}, home)
-    findings.say(f"Folders: {purposes(named)}.")
-    strays = [file for file, top, _ in files if top not in named.values()]
-    source.refuse_files(strays, "in no train, val or test folder")
-    parts = {
-        part: _in_classes([(file, inner) for file, top, inner in files if top == name], folder / name, source)
-        for part, name in named.items()
-    }
-    for part in ("valid", "test"):
-        if parts.get(part) and parts["train"] and parts["train"][0][1] and not parts[part][0][1]:
-            findings.doubt(
-                f"{folder / named[part]} is left out: its "
-                f"{counted(len(parts.pop(part)), 'image')} are in no class folders."
+            split_folders = _find_splits(
+                tree, folder, expected(source.targets) is not Takes.NOTHING, findings
             )
-    return Listing(parts, home)
+        else:
+            split_folders = _requested_splits(splits, tree, folder)
+        training_folder = folder / split_folders.get("train", "")
+    if not split_folders:
+        images = [LabelledImage(file.path, file.top) for file in files]
+        return Listing({"train": _check_classes(images, folder, source)}, training_folder)
+    findings.say(f"Folders: {purposes(split_folders)}.")
+    strays = [file.path for file in files if file.top not in split_folders.values()]
+    source.refuse_files(strays, "in no train, val or test folder")
+    parts = {}
+    for part, name in split_folders.items():
+        images = [LabelledImage(file.path, file.inner) for file in files if file.top == name]
+        parts[part] = _check_classes(images, folder / name, source)
+    for part in ("valid", "test"):
+        if parts.get(part) and has_labels(parts["train"]) and not has_labels(parts[part]):
+            left_out = parts.pop(part)
+            findings.doubt(
+                f"{folder / split_folders[part]} is left out: its "
+                f"{counted(len(left_out), 'image is', 'images are')} in no class folder."
+            )
+    return Listing(parts, training_folder)
 
 
-def _first_two(folders: tuple[str, ...]) -> tuple[str, str]:
-    """Return the first two folders of a path, with "" for any that it lacks."""
-    top, inner, *_ = *folders, "", ""
-    return top, inner
+def has_labels(images: list[LabelledImage]) -> bool:
+    """Return whether the images of one split have classes. Either all of them do, or none does."""
+    return bool(images and images[0].label)
 
 
-def _asked_splits(
+def _locate(file: Path, root: Path) -> _Location:
+    top, inner, *_ = *file.parts[len(root.parts) : -1], "", ""
+    return _Location(file, top, inner)
+
+
+def _requested_splits(
     splits: Mapping[str, str] | bool, tree: Mapping[str, set[str]], folder: Path
 ) -> dict[str, str]:
     """Return the split folders that the user named, after checking that they exist."""
@@ -123,7 +149,7 @@ def _asked_splits(
 def _splits_within_classes(tree: Mapping[str, set[str]], folder: Path) -> dict[str, str]:
     """Return the split folders of a layout such as ``cat/train``, ``cat/test``, ``dog/train``; or nothing."""
     inner = set().union(*tree.values())
-    named = by_part(inner, folder) if len(tree) > 1 and all(map(split_name, inner)) else {}
+    named = by_part(inner, folder) if len(tree) > 1 and all(map(parse_set_name, inner)) else {}
     return named if "train" in named and all(named["train"] in names for names in tree.values()) else {}
 
 
@@ -137,35 +163,36 @@ def _find_splits(
     named = by_part([entry.name for entry in visible(folder) if entry.is_dir()], folder)
     classes = {top: inner - {""} for top, inner in tree.items()}
 
-    def twins_of(top: str) -> list[str]:
-        """Return the other top folders that share most of their subfolders with `top`."""
-        own = classes.get(top, set())
+    def folders_like(top: str) -> list[str]:
+        """Return the other top folders that share most of their subfolders, at least two, with `top`."""
+        top_classes = classes.get(top, set())
         return [
             other
-            for other, theirs in classes.items()
-            if other != top and 2 * len(own & theirs) > max(2, len(own | theirs))
+            for other, other_classes in classes.items()
+            if other != top
+            and 2 * len(top_classes & other_classes) > max(2, len(top_classes | other_classes))
         ]
 
     # A "train" folder without class folders, beside other folders, is itself a class: trains, cars, ships.
     if "train" in named:
         others = [top for top in tree if top not in named.values()]
         if others and not classes.get(named["train"]) and has_classes:
-            is_odd = len(named) > 1
+            are_several = len(named) > 1
             findings.add(
-                f"{listed(list(named.values()))} {'are classes' if is_odd else 'is a class'}, "
+                f"{listed(list(named.values()))} {'are classes' if are_several else 'is a class'}, "
                 f"like {listed(others, 3)}. " + remedy("If not, set {}.", keyword("splits", named)),
-                is_warning=is_odd,
+                is_warning=are_several,
             )
             return {}
         missing, known = "test", named["train"]
     else:
         missing, known = "train", next(iter(named.values()), "")
     # One folder of any name that has the classes of a known set is taken for the set that is missing.
-    twins = [top for top in twins_of(known) if not split_name(top)]
-    if len(twins) == 1 and missing not in named:
-        named[missing] = twins[0]
+    similar = [top for top in folders_like(known) if not parse_set_name(top)]
+    if len(similar) == 1 and missing not in named:
+        named[missing] = similar[0]
         findings.doubt(
-            f"{twins[0]} has the classes of {known}, and is used for {PART_TITLES[missing]}. "
+            f"{similar[0]} has the classes of {known}, and is used for {PART_TITLES[missing]}. "
             + remedy("If that is wrong, set {}.", keyword("splits"))
         )
     if "train" in named:
@@ -175,7 +202,7 @@ def _find_splits(
     if (
         has_classes
         and 0 < len(rest) < len(PARTS)
-        and twins_of(first) == [top for top in tree if top != first]
+        and folders_like(first) == [top for top in tree if top != first]
     ):
         example = dict(zip(("train", "test", "valid"), (first, *rest), strict=False))
         raise LoaderError(
@@ -191,15 +218,15 @@ def _find_splits(
     return {}
 
 
-def _in_classes(files: Labelled, folder: Path, source: Source) -> Labelled:
-    """Return the labelled files of one split. If some are in class folders, all must be."""
-    held = {label for _, label in files}
+def _check_classes(images: list[LabelledImage], folder: Path, source: Source) -> list[LabelledImage]:
+    """Return the images of one split, after checking that either all or none of them are in class folders."""
+    labels = {image.label for image in images}
     if folder.is_dir():
         for entry in visible(folder):
-            if entry.is_dir() and entry.name not in held and not visible(entry.path):
+            if entry.is_dir() and entry.name not in labels and not visible(entry.path):
                 source.findings.doubt(f"{entry.path} holds no images, and is not a class.")
     # macOS stores file names with decomposed accents.
-    labelled = [(file, unicodedata.normalize("NFC", label)) for file, label in files if label]
+    labelled = [LabelledImage(path, unicodedata.normalize("NFC", label)) for path, label in images if label]
     if labelled:
-        source.refuse_files([file for file, label in files if not label], "in no class folder")
-    return labelled or files
+        source.refuse_files([image.path for image in images if not image.label], "in no class folder")
+    return labelled or images

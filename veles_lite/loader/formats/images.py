@@ -31,11 +31,12 @@ from veles_lite.loader.formats.image_decoding import (
     read_header,
     value_range,
 )
-from veles_lite.loader.formats.image_folders import list_images
+from veles_lite.loader.formats.image_folders import has_labels, list_images
 from veles_lite.loader.formats.mask_pairing import refuse_paired_images
 from veles_lite.loader.formats.options import Options, option
 from veles_lite.loader.formats.source import Source
 from veles_lite.loader.pipeline.operation import call_checked
+from veles_lite.loader.schedule import TRAIN
 from veles_lite.settings import Check, number, one_of
 from veles_lite.sizing import Sizing
 from veles_lite.support.remedies import keyword, remedy
@@ -48,11 +49,13 @@ _File = TypeVar("_File")
 _Result = TypeVar("_Result")
 #: Prediction decodes about this many bytes at a time.
 _BATCH_BYTES = 1 << 25
+#: `decode` converts images of up to this many pixels in one piece, and larger ones in strips.
+_MAX_PIXELS_COPIED = 1 << 24
 #: Without an ``image_size``, images keep their size if all have the same and it is at most `_MAX_SIDE_KEPT`.
 #: Otherwise they are scaled to `_DEFAULT_SIDE`.
 _MAX_SIDE_KEPT, _DEFAULT_SIDE = 128, 64
-#: Cropping more than this share draws a warning. A square crop of a usual 3:2 photo cuts off a third.
-_USUAL_SHARE_CUT = 0.35
+#: Cropping more than this share draws a warning. A square crop of a common 3:2 photo cuts off a third.
+_MAX_SHARE_CROPPED = 0.35
 #: Deep images draw a warning if most of them would be left with fewer grey levels than this.
 _FEW_LEVELS = 4
 
@@ -119,6 +122,7 @@ class ImageFormat(Format, Decoding):
     """Images in a folder for each class. Masks and tables of image paths use this reader too."""
 
     NAME, TITLE, PRIORITY = "images", "images", -9
+    IS_FOLDER = True
     ONE_CLASS_HINT = "Each class needs a folder of its own there."
 
     #: The reader of the table that listed the image paths, if there was one.
@@ -136,18 +140,17 @@ class ImageFormat(Format, Decoding):
     def open(cls, source: Source) -> Dataset:
         listing = list_images(source)
         parts = [listing.parts.get(part, []) for part in PARTS]
-        if not parts[-1]:
-            raise LoaderError(f"{listing.home} holds no data that can be read: no images to train on.")
-        names = listing.classes if parts[-1][0][1] else None
+        if not parts[TRAIN]:
+            raise LoaderError(f"{listing.training_folder} holds no images to train on.")
+        names = listing.classes if has_labels(parts[TRAIN]) else None
         if names is None and source.targets is None:
             refuse_paired_images(source)
-        numbers = {name: number for number, name in enumerate(names or ())}
-        labels = (
-            np.array([numbers[label] for part in parts for _, label in part], np.int32) if names else None
-        )
-        files = [str(file) for part in parts for file, _ in part]
-        dataset = image_dataset(files, list(map(len, parts)), labels, source)
-        dataset.label_names, dataset.answer_source = names, f"the folder in {listing.home}"
+        images, labels = [image for part in parts for image in part], None
+        if names:
+            numbers = {name: number for number, name in enumerate(names)}
+            labels = np.array([numbers[image.label] for image in images], np.int32)
+        dataset = image_dataset([str(image.path) for image in images], list(map(len, parts)), labels, source)
+        dataset.label_names, dataset.answer_source = names, f"the folder in {listing.training_folder}"
         return dataset
 
     @classmethod
@@ -155,21 +158,21 @@ class ImageFormat(Format, Decoding):
         shape = reading.shape
         if len(shape) != 3 or shape[2] not in (1, 3, 4) or reading.dtype != np.uint8:
             return None
-        usual = cls((shape[0], shape[1]), shape[2], "crop" if reader.masks is None else "stretch")
-        return getattr(reader, "images", None) or usual
+        default = cls((shape[0], shape[1]), shape[2], "crop" if reader.masks is None else "stretch")
+        return getattr(reader, "images", None) or default
 
     def takes(self, file: File) -> bool:
-        return self._names_images(file) or self.claims(file)
+        return self._is_table_of_paths(file) or self.claims(file)
 
     def read(self, files: Sequence[ImageSource], reading: Reading) -> Iterator[Batch]:
-        for are_tables, run in itertools.groupby(files, self._names_images):
+        for are_tables, run in itertools.groupby(files, self._is_table_of_paths):
             if not are_tables:
                 images = [str(file) if isinstance(file, Path) else file for file in run]
-                yield from self._batches(list(map(str, images)), images, reading)
+                yield from self._decode_batches(list(map(str, images)), images, reading)
                 continue
             assert self.table is not None
             for file in run:
-                yield from self._batches(*self.table.images_in(file, reading), reading)
+                yield from self._decode_batches(*self.table.images_in(file, reading), reading)
 
     def working_bytes(self, upload: Upload) -> int:
         """Estimate the peak memory of decoding, from the bytes a pixel that each decoder needs.
@@ -181,13 +184,19 @@ class ImageFormat(Format, Decoding):
         pixels = math.prod(header.size)
         is_progressive = content.startswith(b"\xff\xd8") and b"\xff\xc2" in content
         is_tiff = content.startswith((b"II", b"MM"))
-        each = 17 if content.startswith(b"RIFF") else 12 if is_progressive or is_tiff else 5
-        return max(each * pixels, min(pixels, 1 << 24) * (30 if header.is_deep else 21))
+        if content.startswith(b"RIFF"):
+            decoder_bytes = 17
+        elif is_progressive or is_tiff:
+            decoder_bytes = 12
+        else:
+            decoder_bytes = 5
+        conversion_bytes = 30 if header.is_deep else 21
+        return max(decoder_bytes * pixels, conversion_bytes * min(pixels, _MAX_PIXELS_COPIED))
 
     def as_samples(self, given: Any, who: str, reading: Reading) -> Any:
         if self.table is None or (images := self.table.images_among(given, who, reading)) is None:
             return given
-        return np.concatenate([batch.samples for batch in self._batches(images, images, reading)])
+        return np.concatenate([batch.samples for batch in self._decode_batches(images, images, reading)])
 
     @property
     def target_normalization(self) -> str:
@@ -199,7 +208,8 @@ class ImageFormat(Format, Decoding):
 
     def metadata(self) -> dict[str, Any]:
         entries = super().metadata()
-        if entries[self.NAME].pop("table", None) and self.table is not None and self.table.label_column:
+        entries[self.NAME].pop("table", None)  # Another program gets images, so it needs no table reader.
+        if self.table is not None and self.table.label_column:
             entries["label_column"] = self.table.label_column
         return entries
 
@@ -210,28 +220,30 @@ class ImageFormat(Format, Decoding):
             {**stored, "resize": Sizing(**resize) if isinstance(resize, Mapping) else resize}
         )
 
-    def _names_images(self, file: ImageSource) -> bool:
+    def _is_table_of_paths(self, file: ImageSource) -> bool:
         """Return whether `file` is a table of image paths.
 
-        An upload never is, or it could name the server's files.
+        An upload is never taken for one, because it could name files on the server.
         """
         return self.table is not None and isinstance(file, Path) and self.table.claims(file)
 
-    def _batches(self, names: list[str], images: Sequence[ImageSource], reading: Reading) -> Iterator[Batch]:
+    def _decode_batches(
+        self, names: list[str], images: Sequence[ImageSource], reading: Reading
+    ) -> Iterator[Batch]:
         """Decode the images in parallel, and yield them in batches."""
         reading.admit(len(images))
-        if self.value_range and (shallow := [each for each in images if not read_header(each).is_deep]):
+        if self.value_range and (eight_bit := [each for each in images if not read_header(each).is_deep]):
             reading.findings.doubt(
-                f"The net was trained on 16-bit or float images, unlike {listed(shallow, 3)}."
+                f"The net was trained on 16-bit or float images, unlike {listed(eight_bit, 3)}."
             )
         # The size comes from `reading`, because a model also accepts images that are already cropped.
         decoding = dataclasses.replace(self, image_size=(reading.shape[0], reading.shape[1]))
         step = max(1, _BATCH_BYTES // math.prod(reading.shape))
         for start in range(0, len(images), step):
-            samples = ImageSamples(some := images[start : start + step], decoding)
-            yield Batch(
-                names[start : start + step], read_all(samples, np.empty(samples.shape, np.uint8)), some
-            )
+            batch = images[start : start + step]
+            samples = ImageSamples(batch, decoding)
+            pixels = read_all(samples, np.empty(samples.shape, np.uint8))
+            yield Batch(names[start : start + step], pixels, batch)
 
 
 def with_skipping_advice(error: UnreadableImage) -> LoaderError:
@@ -263,46 +275,47 @@ def image_dataset(
     lengths: list[int],
     answers: np.ndarray | None,
     source: Source,
-    usual_side: int = _DEFAULT_SIDE,
-    usual_resize: str | None = None,
+    default_side: int = _DEFAULT_SIDE,
+    default_resize: str | None = None,
     masks: Sequence[str] = (),
 ) -> Dataset:
     """Make a data set of image files, choosing their size, channels and range of values.
 
-    `lengths` are the sizes of the three sets. `masks` has each image's mask file, if there are masks. Only
-    the headers are read, unless the images are deep or ``skip_corrupt`` is set.
+    `lengths` are the sizes of the three sets. `masks` has each image's mask file, if there are masks. Most
+    files are not decoded yet, unless they have more than 8 bits a value or ``skip_corrupt`` is set.
     """
     options, findings = source.options(ImageOptions), source.findings
-    options.resize = options.resize or usual_resize
+    options.resize = options.resize or default_resize
     skipped = []
     if options.skip_corrupt:
         every = [*files, *masks]
         are_readable = np.array(in_parallel(_is_readable, every))
         skipped = list(itertools.compress(every, ~are_readable))
-        is_whole = np.logical_and.reduce(are_readable.reshape(-1, len(files)))
-        files = list(itertools.compress(files, is_whole))
-        lengths = [int(part.sum()) for part in np.split(is_whole, np.cumsum(lengths)[:-1])]
-        answers = None if answers is None else answers[is_whole]
+        # An image is kept only if its mask is readable too.
+        is_kept = np.logical_and.reduce(are_readable.reshape(-1, len(files)))
+        files = list(itertools.compress(files, is_kept))
+        lengths = [int(part.sum()) for part in np.split(is_kept, np.cumsum(lengths)[:-1])]
+        answers = None if answers is None else answers[is_kept]
     if skipped:
         findings.doubt(f"Skipped {counted(len(skipped), 'unreadable file')}: {listed(skipped)}.")
     try:
         headers = list(map(read_header, files))
         if source.stored is not None and isinstance(source.stored.reader, ImageFormat):
-            reader = _as_stored(source.stored.reader, options)
+            reader = _override_stored_reader(source.stored.reader, options)
         else:
-            reader = _with_size(options, files, headers, usual_side, findings)
-            reader = _with_scale(reader, files, headers, len(files) - lengths[-1], findings)
+            reader = _choose_size(options, files, headers, default_side, findings)
+            reader = _choose_value_range(reader, files, headers, len(files) - lengths[TRAIN], findings)
     except UnreadableImage as error:
         raise with_skipping_advice(error) from None
-    if stacks := [file for file, header in zip(files, headers, strict=True) if header.has_frames]:
+    if animated := [file for file, header in zip(files, headers, strict=True) if header.has_frames]:
         findings.doubt(
-            f"Only the first frame is read of {counted(len(stacks), 'image')}: {listed(stacks, 3)}."
+            f"Only the first frame is read of {counted(len(animated), 'image')}: {listed(animated, 3)}."
         )
     samples = ImageSamples(files, reader, may_be_skipped=True)
     return Dataset(samples, answers, reader, lengths, skipped=skipped, name_of=files.__getitem__)
 
 
-def _as_stored(reader: ImageFormat, options: ImageOptions) -> ImageFormat:
+def _override_stored_reader(reader: ImageFormat, options: ImageOptions) -> ImageFormat:
     """Return the stored run's reader, changed by any settings that the user gives now."""
     given = {
         name: value for name, value in vars(options).items() if value is not None and hasattr(reader, name)
@@ -327,8 +340,8 @@ def _is_readable(file: str) -> bool:
     return True
 
 
-def _with_size(
-    options: ImageOptions, files: list[str], headers: list[Header], usual_side: int, findings: Findings
+def _choose_size(
+    options: ImageOptions, files: list[str], headers: list[Header], default_side: int, findings: Findings
 ) -> ImageFormat:
     """Return a reader with the size and the channels for these images, and report how they are resized."""
     size, stored = options.image_size, {header.stored_size for header in headers}
@@ -337,7 +350,7 @@ def _with_size(
     if size is None and len(stored) == 1 and max(headers[0].size) <= _MAX_SIDE_KEPT:
         size = decode(files[0], Decoding()).shape[:2]  # EXIF may turn the image.
     channels = options.channels or (1 if all(header.is_grey for header in headers) else 3)
-    height, width = size or (usual_side, usual_side)
+    height, width = size or (default_side, default_side)
     reader = ImageFormat((height, width), channels, options.resize or "crop", options.value_range)
     if isinstance(options.resize, Sizing):
         findings.say(f"Images are {options.resize.at((height, width))}.")
@@ -354,13 +367,13 @@ def _with_size(
         advice = remedy("To keep all of them, set {}, or an {} of their shape.", *terms)
         findings.add(
             f"{scaled}, and the crop cuts off {cut:.0%} of each on average. {advice}",
-            is_warning=cut > _USUAL_SHARE_CUT and options.resize is None,
+            is_warning=cut > _MAX_SHARE_CROPPED and options.resize is None,
         )
     return reader
 
 
-def _with_scale(
-    reader: ImageFormat, files: list[str], headers: list[Header], first_training: int, findings: Findings
+def _choose_value_range(
+    reader: ImageFormat, files: list[str], headers: list[Header], training_start: int, findings: Findings
 ) -> ImageFormat:
     """Return `reader` with one ``value_range`` for all deep images, by default that of the training set."""
     depths = {header.depth for header in headers}
@@ -375,23 +388,21 @@ def _with_scale(
             "so equal brightness may not be equal values."
         )
     if reader.value_range is None:
-        measured = [files[index] for index in deep if index >= first_training] or [
-            files[index] for index in deep
-        ]
-        ranges = np.array(
-            [each for each in in_parallel(value_range, measured) if math.isfinite(each[0])] or [(0, 1)]
-        )
+        measured = [index for index in deep if index >= training_start] or deep
+        found = in_parallel(value_range, [files[index] for index in measured])
+        # An image without any finite value has no range.
+        ranges = np.array([(low, high) for low, high in found if math.isfinite(low)] or [(0, 1)])
         low, high = ranges[:, 0].min().item(), ranges[:, 1].max().item()
-        usual_low, usual_high = np.quantile(ranges[:, 0], 0.1), np.quantile(ranges[:, 1], 0.9)
-        if 0 < 255 * (usual_high - usual_low) < _FEW_LEVELS * (high - low):
-            ends = float(f"{usual_low:g}"), float(f"{usual_high:g}")
+        typical_low, typical_high = np.quantile(ranges[:, 0], 0.1), np.quantile(ranges[:, 1], 0.9)
+        if 0 < 255 * (typical_high - typical_low) < _FEW_LEVELS * (high - low):
+            ends = float(f"{typical_low:g}"), float(f"{typical_high:g}")
             advice = remedy("To clip them, set {}.", keyword("value_range", ends))
             findings.doubt(
                 f"A few extreme pixels leave most images under {_FEW_LEVELS} levels of grey. {advice}"
             )
-        reader = dataclasses.replace(
-            reader, value_range=(low, high if high > low else low + max(1, abs(low)))
-        )
+        if high <= low:  # All values are equal, and an empty range cannot be scaled.
+            high = low + max(1, abs(low))
+        reader = dataclasses.replace(reader, value_range=(low, high))
     assert reader.value_range is not None
     findings.say(
         "The values {:g} to {:g} of the 16-bit or float images become 0 to 255.".format(*reader.value_range)

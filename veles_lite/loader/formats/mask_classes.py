@@ -1,7 +1,7 @@
 """Reads masks and turns their grey values, palette entries or colours into a class number for each pixel.
 
 Grey masks that were smoothed or saved as JPEG have extra values along their edges. Those are rounded to the
-values that fill whole areas.
+*levels*, which are the values that fill whole areas.
 """
 
 from __future__ import annotations
@@ -39,10 +39,11 @@ _JPEG_NOISE = 16
 _MAX_CLASS_NUMBER = 32
 #: JPEG compression changes the values at an edge by up to this much.
 _JPEG_BLUR = 32
-#: A value fills areas if more than this share of its pixels have equal neighbours. Otherwise it is "thin".
+#: A value fills areas if more than this share of its pixels have equal neighbours. Otherwise it is a *line
+#: value*, which is either a class that is drawn as lines, or a part of blurred edges.
 _MIN_FLAT_SHARE = 0.2
-#: More thin values than this are blurred edges, and not classes drawn as lines.
-_MAX_THIN_CLASSES = 8
+#: If there are more line values than this, they are taken for blurred edges.
+_MAX_LINE_CLASSES = 8
 
 
 class Mask(NamedTuple):
@@ -52,12 +53,14 @@ class Mask(NamedTuple):
     values: np.ndarray
     colours: np.ndarray
     #: Each pixel's index into `values`.
-    places: np.ndarray
+    indices: np.ndarray
     #: ``"grey"``, ``"colour"``, or the bytes of the palette.
     kind: str | bytes
     #: The result of `_neighbour_shares`, if the mask came from a file.
-    surroundings: np.ndarray | None = None
+    neighbour_shares: np.ndarray | None = None
+    #: Whether the file is a JPEG.
     is_lossy: bool = False
+    #: Whether the file's size differs from that of its image.
     has_another_size: bool = False
 
 
@@ -75,37 +78,39 @@ def read_mask(image_file: str, file: str, decoding: Decoding) -> Mask:
             f"The mask {file} is {height} x {width} pixels, and its image {image_file} {image_height} x "
             f"{image_width}. Give them the same proportions.{hint}"
         )
-    mask = _mask_of(_resized_like_image(image, decoding), file)
+    mask = _parse_mask(_resize_like_image(image, decoding), file)
     # Upscaling would make every pixel look flat, so the smaller version is examined.
-    small = mask if height * width >= mask.places.size else _mask_of(image, file)
+    small = mask if height * width >= mask.indices.size else _parse_mask(image, file)
     _, in_mask, in_small = np.intersect1d(mask.values, small.values, return_indices=True)
-    surroundings = np.zeros((len(mask.values), 3))
-    surroundings[in_mask] = _neighbour_shares(small)[in_small]
+    neighbour_shares = np.zeros((len(mask.values), 3))
+    neighbour_shares[in_mask] = _neighbour_shares(small)[in_small]
     is_lossy = file.lower().endswith((".jpg", ".jpeg"))
     return mask._replace(
-        surroundings=surroundings, is_lossy=is_lossy, has_another_size=(height, width) != image_size
+        neighbour_shares=neighbour_shares, is_lossy=is_lossy, has_another_size=(height, width) != image_size
     )
 
 
 def _neighbour_shares(mask: Mask) -> np.ndarray:
     """Return three shares of all pixels for each value, which tell classes from blurred edges.
 
-    They count the pixels of that value whose four neighbours are equal, are nearly equal, and include both a
-    lower and a higher value.
+    The three columns count the pixels of that value that are flat (all four neighbours are equal to it),
+    nearly flat (equal up to JPEG's noise), and on a slope (one neighbour is lower, and another is higher).
     """
-    pixels, inner = mask.values[mask.places].astype(np.int32), mask.places[1:-1, 1:-1]
-    steps = (
-        np.array([pixels[:-2, 1:-1], pixels[2:, 1:-1], pixels[1:-1, :-2], pixels[1:-1, 2:]])
-        - pixels[1:-1, 1:-1]
-    )
-    down, up = -steps.min(0), steps.max(0)
-    kinds = (down == 0) & (up == 0), (down <= _JPEG_NOISE) & (up <= _JPEG_NOISE), (down > 0) & (up > 0)
-    return (
-        np.transpose([np.bincount(inner[kind], minlength=len(mask.values)) for kind in kinds]) / pixels.size
-    )
+    pixels, inner = mask.values[mask.indices].astype(np.int32), mask.indices[1:-1, 1:-1]
+    neighbours = np.array([pixels[:-2, 1:-1], pixels[2:, 1:-1], pixels[1:-1, :-2], pixels[1:-1, 2:]])
+    differences = neighbours - pixels[1:-1, 1:-1]
+    down, up = -differences.min(0), differences.max(0)
+    is_flat = (down == 0) & (up == 0)
+    is_nearly_flat = (down <= _JPEG_NOISE) & (up <= _JPEG_NOISE)
+    is_on_slope = (down > 0) & (up > 0)
+    counts = [
+        np.bincount(inner[chosen], minlength=len(mask.values))
+        for chosen in (is_flat, is_nearly_flat, is_on_slope)
+    ]
+    return np.transpose(counts) / pixels.size
 
 
-def _resized_like_image(image: PILImage, decoding: Decoding) -> PILImage:
+def _resize_like_image(image: PILImage, decoding: Decoding) -> PILImage:
     """Resize and crop a mask as `decoding` does its image, but by nearest neighbour."""
     from PIL import Image, ImageOps
 
@@ -121,7 +126,7 @@ def _resized_like_image(image: PILImage, decoding: Decoding) -> PILImage:
     )
 
 
-def _mask_of(image: PILImage, file: str) -> Mask:
+def _parse_mask(image: PILImage, file: str) -> Mask:
     """Make a `Mask` of a PIL image with a palette, grey values or colours."""
     if image.mode == "P":
         palette = np.zeros((256, 3), np.uint8)
@@ -137,7 +142,7 @@ def _mask_of(image: PILImage, file: str) -> Mask:
             raise LoaderError(f"The mask {file} holds fractions, which are not classes.")
         return Mask(values.astype(np.int64), values.astype(np.int64) * _GREY, indices, "grey")
     pixels = np.asarray(image.convert("RGBA"))
-    # In a transparent layer that is painted only in black, the paint counts as white.
+    # Transparent pixels are the background, 0. If the only paint is black, it must count as white to differ.
     painted = np.where(pixels[..., :3].any() or pixels[..., 3].all(), _colour_codes(pixels), 255 * _GREY)
     values, indices = _distinct_values(np.where(pixels[..., 3] < 128, 0, painted), file)
     return Mask(values, values, indices, "colour")
@@ -194,11 +199,8 @@ class MaskOptions(Options):
             self.ignore_label = check(self.ignore_label, "ignore_label")
 
 
-def with_masks(dataset: Dataset, source: Source) -> Dataset:
-    """Turn the answers of a data set of arrays into masks of class numbers.
-
-    Negative values are unlabelled.
-    """
+def convert_array_masks(dataset: Dataset, source: Source) -> Dataset:
+    """Turn the answers of a data set of arrays into masks of class numbers. Negative means unlabelled."""
     values = np.asarray(dataset.answers)
     if values.ndim == 4 and values.shape[1] == 1:  # PyTorch has the channel first.
         values = values[:, 0]
@@ -216,22 +218,19 @@ def with_masks(dataset: Dataset, source: Source) -> Dataset:
     masks = []
     for index, sample in enumerate(values):
         found, indices = _distinct_values(sample, dataset.name_of(index))
-        if not are_whole(found := found.astype(float)):
-            odd = (
-                found[found != np.floor(found)][:1]
-                if np.isfinite(found).all()
-                else found[~np.isfinite(found)]
-            )
-            raise LoaderError(f"The mask of {dataset.name_of(index)} holds {odd.max():g}, which is no class.")
+        found = found.astype(float)
+        if not are_whole(found):
+            wrong = next(value for value in found if not are_whole(value))
+            raise LoaderError(f"The mask of {dataset.name_of(index)} holds {wrong:g}, which is no class.")
         masks.append(Mask(found.astype(np.int64), found, indices, "grey"))
-    return with_numbered_masks(dataset, masks, source)
+    return number_mask_classes(dataset, masks, source)
 
 
-def with_numbered_masks(dataset: Dataset, masks: list[Mask], source: Source) -> Dataset:
+def number_mask_classes(dataset: Dataset, masks: list[Mask], source: Source) -> Dataset:
     """Number the classes in `masks`, make them the answers of `dataset`, and return it."""
-    masks, kind = _of_one_kind(masks)
+    masks, kind = _make_comparable(masks)
     findings, ignore_label = source.findings, source.options(MaskOptions).ignore_label
-    spell = "#{:06x}".format if kind == "colour" else str
+    name_of_value = "#{:06x}".format if kind == "colour" else str
 
     values, counts = _count_values(masks)
     levels = None
@@ -248,24 +247,27 @@ def with_numbered_masks(dataset: Dataset, masks: list[Mask], source: Source) -> 
     is_unlabelled = (values < 0) | (values == unlabelled)
     if is_unlabelled.any():
         shown = [
-            "edges" if x == -1 and levels is not None else spell(x) for x in values[is_unlabelled].tolist()
+            "edges" if x == -1 and levels is not None else name_of_value(x)
+            for x in values[is_unlabelled].tolist()
         ]
         share = counts[is_unlabelled].sum() / counts.sum()
-        is_guessed = ignore_label is None and is_unlabelled[-1]
+        is_guessed = ignore_label is None and is_unlabelled[-1]  # The highest value is then 255.
         advice = remedy(" If that is a class, set {}.", keyword("ignore_label", False)) if is_guessed else ""
         findings.say(f"Pixels of {listed(shown)} are unlabelled: {share:.1%} of all.{advice}")
 
     classes = _class_values(values[~is_unlabelled], counts[~is_unlabelled], kind == "colour", masks, dataset)
     numbers = np.where(is_unlabelled, UNLABELLED, np.searchsorted(classes, values)).astype(np.uint8)
-    dataset.answers = np.stack([numbers[np.searchsorted(values, mask.values)][mask.places] for mask in masks])
-    dataset.label_names = list(map(spell, classes.tolist()))
+    dataset.answers = np.stack(
+        [numbers[np.searchsorted(values, mask.values)][mask.indices] for mask in masks]
+    )
+    dataset.label_names = list(map(name_of_value, classes.tolist()))
     palette = kind.hex() if isinstance(kind, bytes) else None
     legend = Legend(tuple(classes.tolist()), kind == "colour", palette)
     dataset.reader, dataset.targets = dataclasses.replace(dataset.reader, masks=legend), Masks.NAME
     return dataset
 
 
-def _of_one_kind(masks: list[Mask]) -> tuple[list[Mask], str | bytes]:
+def _make_comparable(masks: list[Mask]) -> tuple[list[Mask], str | bytes]:
     """Return the masks with comparable values, and their `Mask.kind`. Mixed kinds are compared by colour."""
     kinds = {mask.kind for mask in masks}
     if len(kinds) == 1 and kinds != {"colour"}:
@@ -291,42 +293,42 @@ def _class_values(
     """Return the pixel value of each class, given the labelled `values` that occur and their `counts`."""
     if len(values) < 2:
         raise LoaderError(f"The masks of {dataset.description} hold fewer than 2 classes: {values.tolist()}.")
-    are_class_numbers = not are_colours and values[-1] < max(_MAX_CLASS_NUMBER, 2 * len(values))
+    are_class_numbers = not are_colours and _are_class_numbers(values)
     # Smoothing leaves many colours, half of which together cover under 1% of the pixels.
     are_smooth = len(values) > 8 and np.sort(counts)[: len(values) // 2 + 1].sum() < 0.01 * counts.sum()
     class_count = values[-1] + 1 if are_class_numbers else len(values)
     if class_count > UNLABELLED or (are_smooth and are_colours):
-        richest = max(range(len(masks)), key=lambda index: len(masks[index].values))
+        most_varied = max(range(len(masks)), key=lambda index: len(masks[index].values))
         raise LoaderError(
-            f"The masks have {len(values):,} different values, {len(masks[richest].values)} in "
-            f"{dataset.name_of(richest)} alone. Save them as PNG, without smoothing, with at most "
+            f"The masks have {len(values):,} different values, {len(masks[most_varied].values)} in "
+            f"{dataset.name_of(most_varied)} alone. Save them as PNG, without smoothing, with at most "
             f"{UNLABELLED} classes."
         )
     return np.arange(class_count) if are_class_numbers else values
+
+
+def _are_class_numbers(values: np.ndarray) -> bool:
+    """Return whether these sorted values count classes from 0, as opposed to greys such as 0, 128 and 255."""
+    return bool(values[-1] < max(_MAX_CLASS_NUMBER, 2 * len(values)))
 
 
 def _unlabelled_value(
     masks: list[Mask],
     values: np.ndarray,
     kind: str | bytes,
-    asked: int | list[int] | None,
+    requested: int | list[int] | None,
     name_of: Callable[[int], str],
 ) -> int:
-    """Return the value of unlabelled pixels, or -1 for none. `asked` is the setting ``ignore_label``.
+    """Return the value of unlabelled pixels, or -1 for none. `requested` is the setting ``ignore_label``.
 
     By convention it is 255 if the other values count up from 0.
     """
-    if asked is not None:
-        if asked is False:
+    if requested is not None:
+        if requested is False:
             return -1
-        return int(_colour_codes(np.array(asked))) if isinstance(asked, list) else asked
+        return int(_colour_codes(np.array(requested))) if isinstance(requested, list) else requested
     others = values[(values >= 0) & (values != 255)]
-    if (
-        kind == "colour"
-        or len(others) < 2
-        or 255 not in values
-        or others[-1] >= max(_MAX_CLASS_NUMBER, 2 * len(others))
-    ):
+    if kind == "colour" or 255 not in values or len(others) < 2 or not _are_class_numbers(others):
         return -1
     with_1, with_255 = ([n for n, mask in enumerate(masks) if value in mask.values] for value in (1, 255))
     if others.tolist() == [0, 1] and set(with_1).isdisjoint(with_255):
@@ -344,37 +346,47 @@ def _count_values(masks: list[Mask]) -> tuple[np.ndarray, np.ndarray]:
     values = np.unique(np.concatenate([mask.values for mask in masks]))
     counts = np.zeros(len(values))
     for mask in masks:
-        np.add.at(counts, np.searchsorted(values, mask.values), np.bincount(mask.places.ravel()))
+        np.add.at(counts, np.searchsorted(values, mask.values), np.bincount(mask.indices.ravel()))
     return values, counts
 
 
 def _class_levels(masks: list[Mask], values: np.ndarray, counts: np.ndarray) -> np.ndarray | None:
     """Return the true class values of grey masks with blurred edges, or None if all `values` are classes."""
-    if masks[0].surroundings is None:
+    if masks[0].neighbour_shares is None:  # Masks from arrays are taken to be exact.
         return None
     is_lossy = any(mask.is_lossy for mask in masks)
-    if values[(values != UNLABELLED) | is_lossy].max(initial=0) < _JPEG_BLUR:
+    labelled = values if is_lossy else values[values != UNLABELLED]
+    if labelled.max(initial=0) < _JPEG_BLUR:  # Values so close together are class numbers, not greys.
         if is_lossy and len(values) > 1:
             raise LoaderError("The masks are class numbers, which JPEG has not kept apart. Save them as PNG.")
         return None
     sums = np.zeros((len(values), 3))
     for mask in masks:
         np.add.at(
-            sums, np.searchsorted(values, mask.values), np.asarray(mask.surroundings) * mask.places.size
+            sums, np.searchsorted(values, mask.values), np.asarray(mask.neighbour_shares) * mask.indices.size
         )
-    even, nearly_even, on_slopes = sums.T
-    is_thin, fills = even <= _MIN_FLAT_SHARE * counts, nearly_even > _MIN_FLAT_SHARE * counts
-    # A few classes may be thin lines. A blurred edge has many values, or lies between two other values.
-    are_edges = is_thin.sum() > _MAX_THIN_CLASSES or 2 * on_slopes[is_thin].sum() > counts[is_thin].sum()
-    is_soft = is_thin.any() if is_lossy else are_edges and is_thin.sum() > max(2, np.sum(~is_thin))
-    if not is_soft or nearly_even.sum() <= _MIN_FLAT_SHARE * counts.sum():
+    flat, nearly_flat, on_slopes = sums.T
+    is_line = flat <= _MIN_FLAT_SHARE * counts
+    if is_lossy:
+        is_blurred = is_line.any()
+    else:
+        # A few classes may be drawn as lines. A blurred edge has many values, or lies between two others.
+        lie_on_slopes = on_slopes[is_line].sum() > counts[is_line].sum() / 2
+        are_edges = is_line.sum() > _MAX_LINE_CLASSES or lie_on_slopes
+        is_blurred = are_edges and is_line.sum() > max(2, np.sum(~is_line))
+    if not is_blurred or nearly_flat.sum() <= _MIN_FLAT_SHARE * counts.sum():
         return None
-    levels: dict[int, float] = {}
-    for area, value in sorted(zip(nearly_even[fills], values[fills].tolist(), strict=True))[::-1]:
+    return _levels_by_area(values, nearly_flat, fills_areas=nearly_flat > _MIN_FLAT_SHARE * counts)
+
+
+def _levels_by_area(values: np.ndarray, areas: np.ndarray, fills_areas: np.ndarray) -> np.ndarray:
+    """Pick the levels among blurred `values`, starting with the value whose flat area is the largest."""
+    levels: dict[int, float] = {}  # This maps each level to its area.
+    for area, value in sorted(zip(areas[fills_areas], values[fills_areas].tolist(), strict=True))[::-1]:
         # The noise of a large class can fill small areas, so values near it are not new classes.
         near = (
-            abs(value - level) <= (_JPEG_BLUR if area < its / 4 else _JPEG_NOISE)
-            for level, its in levels.items()
+            abs(value - level) <= (_JPEG_BLUR if area < level_area / 4 else _JPEG_NOISE)
+            for level, level_area in levels.items()
         )
         if not any(near):
             levels[value] = area
@@ -383,7 +395,9 @@ def _class_levels(masks: list[Mask], values: np.ndarray, counts: np.ndarray) -> 
         end for end in values[[0, -1]].tolist() if all(abs(end - level) > 2 * _JPEG_BLUR for level in levels)
     ]
     found = np.array([*levels, *ends])
-    return np.unique(np.where(found <= _JPEG_NOISE, 0, np.where(abs(found - 255) <= _JPEG_NOISE, 255, found)))
+    found[found <= _JPEG_NOISE] = 0  # Nearly black and nearly white are meant to be exact.
+    found[abs(found - 255) <= _JPEG_NOISE] = 255
+    return np.unique(found)
 
 
 def _round_to_levels(values: np.ndarray, levels: np.ndarray) -> np.ndarray:

@@ -21,16 +21,16 @@ from veles_lite.loader.formats.dataset import (
     Dataset,
     RowNames,
 )
-from veles_lite.loader.formats.set_names import split_name
+from veles_lite.loader.formats.set_names import parse_set_name
 from veles_lite.loader.formats.source import Source
 from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.spelling import nearest_hint
-from veles_lite.support.text import listed
+from veles_lite.support.text import counted, listed
 
 #: The standard names of samples and answers, from ``x_train`` to ``y_test``.
-NAMES = tuple(f"{side}_{part}" for part in reversed(PARTS) for side in "xy")
+NAMES = tuple(f"{prefix}_{part}" for part in reversed(PARTS) for prefix in "xy")
 _WEIGHTS, LENGTHS, _GROUPS = (
-    tuple(f"{side}_{part}" for part in PARTS) for side in ("w", "lengths", "groups")
+    tuple(f"{prefix}_{part}" for part in PARTS) for prefix in ("w", "lengths", "groups")
 )
 _KNOWN = (*NAMES, *_WEIGHTS, *LENGTHS, *_GROUPS)
 #: The words that users put in array names, and the standard prefix for each.
@@ -52,7 +52,7 @@ def standard_name(name: str) -> str:
     """Return a name's standard form, such as ``"x_valid"`` for ``X_val``. An unknown name is unchanged."""
     if name.lower() in ("x", "y", "lengths", "groups"):
         return f"{name.lower()}_train"
-    found = split_name(re.sub(r"(?i)^([xy])(?=train|test|val|dev)", r"\1_", name))
+    found = parse_set_name(re.sub(r"(?i)^([xy])(?=train|test|val|dev)", r"\1_", name))
     if found is None or len(found.rest) != 1 or found.rest[0] not in _PREFIXES:
         return name
     return f"{_PREFIXES[found.rest[0]]}_{found.part}"
@@ -61,14 +61,16 @@ def standard_name(name: str) -> str:
 def choose_arrays(names: Iterable[str], source: Source, suffix: str = "") -> dict[str, str]:
     """Map the standard names to the `names` in a file or folder. An array that is left over is an error."""
     names = [name for name in names if not source.ignores(name + suffix)]
+    # Where several names mean the same array, a standard name wins, and otherwise the shortest one.
     names.sort(key=lambda name: (name.lower() not in NAMES, len(name)))
     chosen: dict[str, str] = {}
+    # An "eval" array comes last, because it is used for whichever of validation and testing is still free.
     for name in sorted(names, key=lambda name: standard_name(name).endswith("eval")):
-        side, _, part = standard_name(name).partition("_")
+        prefix, _, part = standard_name(name).partition("_")
         if part == "eval":
-            part = "test" if f"{side}_valid" in chosen else "valid"
-        if f"{side}_{part}" in _KNOWN:
-            chosen.setdefault(f"{side}_{part}", name)
+            part = "test" if f"{prefix}_valid" in chosen else "valid"
+        if f"{prefix}_{part}" in _KNOWN:
+            chosen.setdefault(f"{prefix}_{part}", name)
     for part in ("valid", "test"):  # A loosely named x or y without its partner is not a set.
         pair = [key for key in (f"x_{part}", f"y_{part}") if key in chosen]
         if len(pair) == 1 and "y_train" in chosen and chosen[pair[0]].lower() not in NAMES:
@@ -80,7 +82,7 @@ def choose_arrays(names: Iterable[str], source: Source, suffix: str = "") -> dic
     return chosen
 
 
-def shaped(x: np.ndarray, layout: str) -> np.ndarray:
+def to_channels_last(x: np.ndarray, layout: str) -> np.ndarray:
     """Return samples in the loader's layout: scalars get an axis, and images get their channels last."""
     if x.ndim in (1, 3):
         return x[..., None]
@@ -125,12 +127,13 @@ def named_arrays(given: Mapping[str, Any], who: str) -> dict[str, Any]:
             raise LoaderError(f"{who} has {present}_{part} but no {absent}_{part}.")
         if (samples := length_hint(x)) != (labels := length_hint(y)):
             raise LoaderError(
-                f"{who} has {samples:,} samples in x_{part}, but {labels:,} labels in y_{part}."
+                f"{who} has {counted(samples, 'sample')} in x_{part}, but {counted(labels, 'label')} in "
+                f"y_{part}."
             )
     return arrays
 
 
-def with_answers(
+def build_dataset(
     samples: ArraySamples,
     counts: Mapping[str, int],
     arrays: Mapping[str, Any],
@@ -141,14 +144,18 @@ def with_answers(
 
     `counts` has each set's size.
     """
-    ys = {p: _stacked_answers(arrays[f"y_{p}"], f"y_{p} of {who}") for p in PARTS if f"y_{p}" in arrays}
-    if len({(y.shape[1:], y.dtype.kind in "US") for y in ys.values() if len(y)}) > 1:
-        raise LoaderError(
-            f"The arrays {', '.join(f'y_{part}' for part in ys)} of {who} differ in shape or type."
-        )
+    answers_by_set = {
+        p: _stack_answers(arrays[f"y_{p}"], f"y_{p} of {who}") for p in PARTS if f"y_{p}" in arrays
+    }
+    if len({(y.shape[1:], y.dtype.kind in "US") for y in answers_by_set.values() if len(y)}) > 1:
+        names = ", ".join(f"y_{part}" for part in answers_by_set)
+        raise LoaderError(f"The arrays {names} of {who} differ in shape or type.")
+    answers = None
+    if answers_by_set:  # An empty set is left out, since its array may have any shape and type.
+        answers = np.concatenate([y for y in answers_by_set.values() if len(y)] or [answers_by_set["train"]])
     return Dataset(
         samples,
-        np.concatenate([y for y in ys.values() if len(y)] or [ys["train"]]) if ys else None,
+        answers,
         reader,
         [counts.get(part, 0) for part in PARTS],
         description=who,
@@ -178,7 +185,7 @@ def weights_in(arrays: Mapping[str, Any], who: str) -> np.ndarray | None:
 def groups_in(arrays: Mapping[str, Any], who: str) -> np.ndarray | None:
     """Return a group number for each sample from ``groups_train`` and so on, or None.
 
-    A set without gets -1.
+    The samples of a set without such an array get -1.
     """
     counts = {part: length_hint(arrays.get(f"x_{part}")) for part in PARTS}
     given = {part: np.asarray(arrays[f"groups_{part}"]) for part in PARTS if f"groups_{part}" in arrays}
@@ -194,11 +201,12 @@ def groups_in(arrays: Mapping[str, Any], who: str) -> np.ndarray | None:
         [groups.astype(str) if groups.dtype.hasobject else groups for groups in given.values()]
     )
     numbers = np.full(sum(counts.values()), -1)
-    numbers[np.repeat([part in given for part in PARTS], list(counts.values()))] = np.unique_inverse(names)[1]
+    has_group = np.repeat([part in given for part in PARTS], list(counts.values()))
+    numbers[has_group] = np.unique_inverse(names).inverse_indices
     return numbers
 
 
-def _stacked_answers(answers: Any, who: str) -> np.ndarray:
+def _stack_answers(answers: Any, who: str) -> np.ndarray:
     """Return `answers` as an array, or raise an error that names the first row of another shape."""
     try:
         return np.asarray(answers)

@@ -52,11 +52,15 @@ def memory_budget() -> int:
     return psutil.virtual_memory().total // 4
 
 
-def read_stream(stream: Any, shape: tuple[int, ...], dtype: np.dtype, stored: int, who: object) -> np.ndarray:
-    """Read the rest of `stream` as an array. `stored` is the stream's compressed size."""
+def read_stream(
+    stream: Any, shape: tuple[int, ...], dtype: np.dtype, compressed_size: int, who: object
+) -> np.ndarray:
+    """Read the rest of `stream` as an array. Its `compressed_size` limits what the header may claim."""
     nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes > stored * _BEST_COMPRESSION:
-        raise LoaderError(f"{who} claims {nbytes:,} bytes of data, which its {stored:,} bytes cannot hold.")
+    if nbytes > compressed_size * _BEST_COMPRESSION:
+        raise LoaderError(
+            f"{who} claims {nbytes:,} bytes of data, which its {compressed_size:,} bytes cannot hold."
+        )
     array = scratch_array(shape, dtype, who)
     view = array.reshape(-1).view(np.uint8)
     for start in range(0, nbytes, _READ_BYTES):
@@ -113,9 +117,9 @@ def uploaded_npy(upload: Upload) -> np.ndarray:
         raise LoaderError(f"{upload} cannot be read as an .npy file: {error}") from None
 
 
-def _read_npy(stream: IO[bytes], stored: int, who: object) -> np.ndarray:
+def _read_npy(stream: IO[bytes], compressed_size: int, who: object) -> np.ndarray:
     shape, is_fortran, dtype = _npy_header(stream, who)
-    array = read_stream(stream, shape, dtype, stored, who)
+    array = read_stream(stream, shape, dtype, compressed_size, who)
     return array.T if is_fortran else array
 
 

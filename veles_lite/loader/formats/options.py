@@ -1,6 +1,7 @@
-"""Reading settings, such as ``image_size``.
+"""The reading settings, such as ``image_size``, which say how a format is to read its data.
 
-Each is declared once, for Python, the command line and the server.
+Each is declared once, as a field of an `Options` class. The loaders' keywords, the command line's options and
+the server's query parameters are all made from those declarations.
 """
 
 from __future__ import annotations
@@ -94,6 +95,7 @@ class Settings:
         implied = given.pop(IMPLIED, None) or {}
         given = {name: value for name, value in given.items() if value is not None or name not in implied}
         self._given = {**implied, **given}
+        #: The names of the settings that come from ``implied_settings`` alone.
         self.only_implied = set(implied) - set(given)
         for name in self._given:
             if name not in known:
@@ -103,8 +105,8 @@ class Settings:
         if not self._given:
             return
         for group in option_groups():
-            usual = vars(group())
-            self.changed |= {name: x for name, x in vars(self.of(group)).items() if x != usual[name]}
+            defaults = vars(group())
+            self.changed |= {name: x for name, x in vars(self.of(group)).items() if x != defaults[name]}
 
     def of(self, group: type[Group]) -> Group:
         """Return the settings of one group as an instance of it."""
@@ -116,4 +118,6 @@ class Settings:
 
 def as_list(value: Any) -> list[Any]:
     """Return `value` as a list. One string or integer becomes a list of one, and None an empty list."""
-    return [value] if isinstance(value, str | int) else [] if value is None else list(value)
+    if value is None:
+        return []
+    return [value] if isinstance(value, str | int) else list(value)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import shutil
 import traceback
@@ -45,7 +44,8 @@ _MAX_MANIFEST_BYTES = 1 << 26
 class PackFormat(Format):
     """Opens a pack. The reader that it returns is that of the data which was packed."""
 
-    NAME, TITLE, PRIORITY = "pack", "a pack", -1
+    NAME, TITLE, PRIORITY = "pack", "packed data", -1
+    IS_FOLDER = True
 
     @classmethod
     def recognises(cls, source: Source) -> bool:
@@ -55,17 +55,19 @@ class PackFormat(Format):
     def open(cls, source: Source) -> Dataset:
         source.take(source.folder / name for name in _FILES)
         manifest = _read_manifest(source.folder)
-        dataset = _pack_dataset(source.folder, manifest, source.findings)
+        dataset = _read_pack(source.folder, manifest, source.findings)
         fit_packed(dataset, map_npy(source.folder / _SAMPLES), source, TableFormat)
         # A setting that agrees with how the pack was made draws no warning that it has no effect.
-        held = manifest["reader"].get("table", {}) | manifest["reader"] | manifest.get("settings", {})
+        packed_with = manifest["reader"].get("table", {}) | manifest["reader"] | manifest.get("settings", {})
         if form := dataset.reader.form:
-            held["steps"] = form.steps_of(dataset.samples.shape[1:])
-        source.used.update(name for name, value in _plain(source.settings).items() if held.get(name) == value)
+            packed_with["steps"] = form.steps_of(dataset.samples.shape[1:])
+        source.used.update(
+            name for name, value in _as_json(source.settings).items() if packed_with.get(name) == value
+        )
         return dataset
 
 
-def _plain(settings: Settings) -> dict[str, Any]:
+def _as_json(settings: Settings) -> dict[str, Any]:
     """Return the user's settings as they would come back from JSON."""
     return json.loads(json.dumps(settings.changed, default=str))
 
@@ -93,7 +95,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def claim_destination(folder: Path) -> None:
+def check_destination(folder: Path) -> None:
     """Raise `LoaderError` unless `folder` is new, empty or an unfinished pack."""
     if (folder / MANIFEST).is_file():
         if _read_manifest(folder).get("complete"):
@@ -107,13 +109,13 @@ def write_pack(
 ) -> None:
     """Write `dataset` into `folder`, and remove the files again if that fails."""
     samples, is_new = dataset.samples, not folder.exists()
-    _write_manifest(folder, complete=False)
+    _write_manifest(folder, complete=False)  # If the process is killed, this marks the pack as unfinished.
     try:
         for leftover in folder.glob(".*.npy.*.partial"):
             leftover.unlink()
         dtype = samples.dtype if samples.dtype in (np.uint8, np.float64) else np.dtype(np.float32)
         if (dataset.reader.n_tokens or 0) > most_exact_integer(np.dtype(np.float32)):
-            dtype = np.dtype(np.float64)
+            dtype = np.dtype(np.float64)  # Float32 would round the highest tokens.
         needed = len(samples) * samples.sample_bytes // samples.dtype.itemsize * dtype.itemsize
         if needed > (free := shutil.disk_usage(folder).free):  # A full disk would crash a memory map.
             raise LoaderError(f"The pack takes {needed:,} bytes, and {folder} has room for {free:,}.")
@@ -145,11 +147,11 @@ def write_pack(
             times=list(dataset.times),
             targets=dataset.targets,
             reader=dataset.reader.to_stored(),
-            settings=_plain(settings),
+            settings=_as_json(settings),
             skipped=dataset.skipped,
             checksum=checksum,
             answer_source=dataset.answer_source,
-            findings=dataclasses.asdict(dataset.findings),
+            findings={"facts": dataset.findings.facts, "doubts": dataset.findings.doubts},
         )
     except BaseException:
         for name in _FILES:
@@ -170,36 +172,38 @@ def _write_samples(
     return fingerprint(digests_of(ArraySamples([mapped])), dataset.answers, dataset.weights)
 
 
-def _pack_dataset(folder: Path, manifest: dict[str, Any], findings: Findings) -> Dataset:
+def _read_pack(folder: Path, manifest: dict[str, Any], findings: Findings) -> Dataset:
     """Open the files of a pack, and check them against its manifest."""
     if manifest.get("complete") is not True:
         raise LoaderError(f"{folder} is an unfinished pack. Run the pack command again.")
     mapped = checked_samples(map_npy(folder / _SAMPLES), str(folder / _SAMPLES))
     samples = ArraySamples([mapped])
     samples.prefers_streaming = True
-    answers, weights, groups, times = (
-        np.array(map_npy(folder / name)) if manifest.get(key) else None
-        for name, key in zip(_FILES[1:], ("has_answers", "has_weights", "has_groups", "times"), strict=False)
-    )
+
+    def read_if_listed(name: str, key: str) -> np.ndarray | None:
+        return np.array(map_npy(folder / name)) if manifest.get(key) else None
+
+    answers, weights = read_if_listed(_ANSWERS, "has_answers"), read_if_listed(_WEIGHTS, "has_weights")
+    groups, times = read_if_listed(_GROUPS, "has_groups"), read_if_listed(_TIMES, "times")
     try:
         lengths, names = manifest["class_lengths"], manifest["label_names"]
         reader = stored_reader(manifest["reader"])
-        is_whole = len(lengths) == 3 and sum(lengths) == len(samples)
+        is_intact = len(lengths) == 3 and sum(lengths) == len(samples)
         findings.facts += map(str, manifest.get("findings", {}).get("facts", ()))
         findings.doubts += map(str, manifest.get("findings", {}).get("doubts", ()))
         dates = {} if times is None else dict(zip(map(str, manifest["times"]), times, strict=True))
         if "checksum" in manifest:
             samples.digests = digests_of(samples)
-            is_whole &= manifest["checksum"] == fingerprint(samples.digests, answers, weights)
+            is_intact &= manifest["checksum"] == fingerprint(samples.digests, answers, weights)
         lengths = [integer(0).convert(length) for length in lengths]
         if answers is not None:
-            is_whole &= len(answers) == len(samples)
+            is_intact &= len(answers) == len(samples)
             labels = answers[answers != UNLABELLED] if reader.masks else answers
-            is_whole &= not names or bool(labels.min() >= 0 and labels.max() < len(names))
-        is_whole &= all(x is None or x.shape == (len(samples),) for x in (weights, groups, *dates.values()))
+            is_intact &= not names or bool(labels.min() >= 0 and labels.max() < len(names))
+        is_intact &= all(x is None or x.shape == (len(samples),) for x in (weights, groups, *dates.values()))
     except (AttributeError, KeyError, TypeError, ValueError):
-        is_whole = False
-    if not is_whole:
+        is_intact = False
+    if not is_intact:
         raise LoaderError(
             f"{folder} is damaged: its files do not agree with {MANIFEST}. Pack the data again."
         )
@@ -207,10 +211,10 @@ def _pack_dataset(folder: Path, manifest: dict[str, Any], findings: Findings) ->
         samples,
         answers,
         reader,
-        lengths,
-        names,
-        manifest.get("targets") or (Masks.NAME if reader.masks else None),
-        str(folder),
+        class_lengths=lengths,
+        label_names=names,
+        targets=manifest.get("targets") or (Masks.NAME if reader.masks else None),
+        description=str(folder),
         answer_source=str(manifest.get("answer_source", "")),
         weights=weights,
         groups=groups,

@@ -80,7 +80,7 @@ class Padding:
     is_telling: bool
 
 
-def _padding_of(sequences: Sequence[np.ndarray], lengths: np.ndarray) -> Padding | None:
+def _detect_padding(sequences: Sequence[np.ndarray], lengths: np.ndarray) -> Padding | None:
     """Return how these steps-first sequences are padded.
 
     The result is None if the padding is only NaN and no sequence ends in a run of zeros.
@@ -92,26 +92,28 @@ def _padding_of(sequences: Sequence[np.ndarray], lengths: np.ndarray) -> Padding
         if len(values) > 1:
             return Padding(None, False)
     if not values:
-        return Padding(None, True) if (_ending_in(0, sequences, lengths) > 1).any() else None
+        return Padding(None, True) if (_count_trailing(0, sequences, lengths) > 1).any() else None
     (value,) = values
-    return Padding(value, bool(np.isfinite(value)) and not _ending_in(value, sequences, lengths).any())
+    return Padding(value, bool(np.isfinite(value)) and not _count_trailing(value, sequences, lengths).any())
 
 
-def _real_lengths(
+def _lengths_without_padding(
     sequences: Sequence[np.ndarray], lengths: np.ndarray, padding: Padding | None, who: str
 ) -> np.ndarray:
     """Return `lengths` without any padding like that of training. Raise if the true ends are ambiguous."""
     if padding is not None and padding.is_telling:
         if padding.value is None:
             return lengths
-        return np.maximum(1, lengths - _ending_in(padding.value, sequences, lengths))
-    if len(set(lengths.tolist())) > 1:
+        return np.maximum(1, lengths - _count_trailing(padding.value, sequences, lengths))
+    if len(set(lengths.tolist())) > 1:  # Sequences that differ in length have not been padded to one size.
         return lengths
-    if padding is None:
-        is_suspect = bool(np.mean(_ending_in(0, sequences, lengths) > 1) > 0.5)
+    if padding is None:  # Zeros are the common padding, so it is suspicious if most sequences end in several.
+        may_be_padded = bool(np.mean(_count_trailing(0, sequences, lengths) > 1) > 0.5)
     else:
-        is_suspect = padding.value is None or bool(_ending_in(padding.value, sequences, lengths).any())
-    if is_suspect:
+        may_be_padded = padding.value is None or bool(
+            _count_trailing(padding.value, sequences, lengths).any()
+        )
+    if may_be_padded:
         advice = remedy("Give {}, or pad", code("lengths=[...]"), otherwise="Pad")
         raise BadFormatError(
             f"{who} may be padded, and the net cannot tell where its sequences end. {advice} with NaN, or "
@@ -120,7 +122,7 @@ def _real_lengths(
     return lengths
 
 
-def _ending_in(value: float, sequences: Sequence[np.ndarray], lengths: np.ndarray) -> np.ndarray:
+def _count_trailing(value: float, sequences: Sequence[np.ndarray], lengths: np.ndarray) -> np.ndarray:
     """Return for each sequence how many of its last steps hold only `value`."""
     counts = np.zeros(len(lengths), int)
     for index, (sequence, length) in enumerate(zip(sequences, lengths.tolist(), strict=True)):
@@ -134,30 +136,40 @@ class Sequences:
     """Checked sequences with their lengths, held with the steps first. `who` names them in messages."""
 
     def __init__(self, sequences: Any, lengths: ArrayLike | None, form: Form, who: str) -> None:
-        self._form, self._who, self._is_marked = form, who, lengths is None
-        self._items: Any = self._listed(sequences) if is_ragged(sequences) else self._stacked(sequences, who)
+        self._form, self._who = form, who
+        #: Whether all that follows each sequence's end is known to be NaN already.
+        self._is_nan_padded = lengths is None
+        #: The sequences, as a list of arrays if they differ in length, and otherwise as one array.
+        self._items: Any = (
+            self._check_list(sequences) if is_ragged(sequences) else self._check_array(sequences, who)
+        )
+        #: The steps that are stored, padding included: a list with each sequence's, or one number for all.
+        self._sizes: list[int] | int
         if isinstance(self._items, list):
-            blocks, self._sizes = [x[None] for x in self._items], list(map(len, self._items))
+            batches, self._sizes = [x[None] for x in self._items], list(map(len, self._items))
         else:
-            blocks, self._sizes = [self._items[rows] for rows in _chunks(self._items)], self._items.shape[1]
-        self.dtype, self.channels = np.result_type(*{x.dtype for x in blocks}), math.prod(blocks[0].shape[2:])
-        lengths = np.concatenate(list(map(_up_to_the_padding, blocks))) if lengths is None else lengths
+            batches, self._sizes = [self._items[rows] for rows in _chunks(self._items)], self._items.shape[1]
+        self.dtype = np.result_type(*{x.dtype for x in batches})
+        self.channels = math.prod(batches[0].shape[2:])
+        if lengths is None:
+            lengths = np.concatenate(list(map(_lengths_before_nan, batches)))
         self.lengths = checked_lengths(lengths, len(self._items), self._sizes, self.namer())
 
     def namer(self, first: int = 0) -> Callable[[int], str]:
+        """Return a function that names a sequence for messages, given its index counted from `first`."""
         return lambda index: sample_of(self._who, first + index)
 
     def padding(self) -> Padding | None:
-        return _padding_of(self._items, self.lengths)
+        return _detect_padding(self._items, self.lengths)
 
     def trim(self, padding: Padding | None) -> None:
         """Shorten the lengths by any trailing steps that equal the `padding` of the training sequences."""
-        lengths = _real_lengths(self._items, self.lengths, padding, self._who)
-        self.lengths, self._is_marked = lengths, np.array_equal(lengths, self.lengths)
+        lengths = _lengths_without_padding(self._items, self.lengths, padding, self._who)
+        self.lengths, self._is_nan_padded = lengths, np.array_equal(lengths, self.lengths)
 
     def as_raw(self, steps: int, dtype: np.dtype) -> np.ndarray:
-        """Return raw samples of `steps` steps, padded with NaN. An array that is so already is not copied."""
-        if self._sizes == steps and (self._is_marked or (self.lengths == steps).all()):
+        """Return raw samples of `steps` steps, padded with NaN. They are copied only if they must change."""
+        if self._sizes == steps and (self._is_nan_padded or (self.lengths == steps).all()):
             if self.dtype.kind == "f":
                 for rows in _chunks(self._items):
                     refuse_gaps(
@@ -173,16 +185,16 @@ class Sequences:
             pad_with_nan(padded[rows], self.lengths[rows], self.namer(rows.start))
         return raw
 
-    def _stacked(self, given: ArrayLike, who: str, is_lone: bool = False) -> np.ndarray:
-        """Check a batch, or one sequence if `is_lone`, and return it with the steps before the channels."""
+    def _check_array(self, given: ArrayLike, who: str, is_single: bool = False) -> np.ndarray:
+        """Check a batch, or one sequence if `is_single`, and return it with the steps before the channels."""
         x, layout = np.asanyarray(given), self._form.layout
         ranks = [2] if layout == "NT" else [2, 3]  # A signal of one channel may lack that axis.
-        if is_lone:
+        if is_single:
             ranks = [rank - 1 for rank in ranks]
         if x.dtype.kind not in "buif" or x.ndim not in ranks:
+            axes = counted(ranks[0], "axis", "axes") if len(ranks) == 1 else f"{ranks[0]} or {ranks[1]} axes"
             raise BadFormatError(
-                f"In the layout {layout}, {who} must be numbers with {' or '.join(map(str, ranks))} axes, "
-                f"not {x.shape} {x.dtype}."
+                f"In the layout {layout}, {who} must be numbers with {axes}, not {x.shape} {x.dtype}."
             )
         if layout == "NT":
             return x
@@ -191,7 +203,7 @@ class Sequences:
             raise BadFormatError(f"In the layout {layout}, {who} has no channels.")
         return x
 
-    def _listed(self, given: Any) -> list[np.ndarray]:
+    def _check_list(self, given: Any) -> list[np.ndarray]:
         """Check sequences of different lengths, and return each with its steps first."""
         items: list[np.ndarray] = []
         for index, item in enumerate(given):
@@ -200,7 +212,7 @@ class Sequences:
                 raise BadFormatError(f"The rows of {name} differ in length.")
             if not np.size(item):
                 raise BadFormatError(f"The sequence of {name} is empty.")
-            items.append(self._stacked(item, name, is_lone=True))
+            items.append(self._check_array(item, name, is_single=True))
             if items[-1].shape[1:] != items[0].shape[1:]:
                 raise BadFormatError(
                     f"The sequence of {name} has {counted(items[-1].shape[1], 'channel')}, and the first "
@@ -227,8 +239,8 @@ def as_batch(given: Any, form: Form, shape: tuple[int, ...]) -> Any:
     if is_ragged(given):
         return given
     given, channel_axis = np.asanyarray(given), 1 - form.step_axis
-    is_lone = given.ndim == len(shape) == 2 and (shape[channel_axis] > 1 or given.shape[channel_axis] == 1)
-    return given[None] if is_lone or given.ndim == 1 else given
+    is_single = given.ndim == len(shape) == 2 and (shape[channel_axis] > 1 or given.shape[channel_axis] == 1)
+    return given[None] if is_single or given.ndim == 1 else given
 
 
 def sequences_for_prediction(
@@ -248,19 +260,19 @@ def sequences_for_prediction(
         )
     if form.is_padded and lengths is None:
         given.trim(padding)
-    is_unfit = given.lengths > steps if form.is_padded else given.lengths != steps
-    if is_unfit.any():
-        index = int(is_unfit.argmax())
+    is_wrong = given.lengths > steps if form.is_padded else given.lengths != steps
+    if is_wrong.any():
+        index = int(is_wrong.argmax())
         raise BadFormatError(
             f"The sequence of {sample_of(who, index)} has the length {given.lengths[index]:,}, and the net "
             f"takes {'at most' if form.is_padded else 'exactly'} {steps:,} steps. "
-            "One that is trained with the setting steps=N takes any length up to N."
+            "A net that is trained with the setting steps=N takes any length up to N."
         )
     return given.as_raw(steps, np.result_type(np.float32, given.dtype))
 
 
-def zeros_like_padding(samples: np.ndarray, lengths: np.ndarray, who: str) -> str | None:
-    """Return a warning if most steps-first sequences have zeros at one end only, or else None."""
+def zero_padding_warning(samples: np.ndarray, lengths: np.ndarray, who: str) -> str | None:
+    """Return a warning if most steps-first sequences have zeros at one end only, as padding does."""
     firsts, lasts = samples[:, 0], samples[np.arange(len(samples)), lengths - 1]
     starts, ends = (np.mean(~np.any(x.reshape(len(x), -1), 1)) for x in (firsts, lasts))
     if max(starts, ends) > 0.5 and min(starts, ends) < 0.1:
@@ -274,7 +286,7 @@ def _chunks(samples: np.ndarray) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, max(len(samples), 1), size))
 
 
-def _up_to_the_padding(samples: np.ndarray) -> np.ndarray:
+def _lengths_before_nan(samples: np.ndarray) -> np.ndarray:
     """Return the length of each sequence without its trailing steps of all NaN."""
     if samples.dtype.kind != "f" or not samples.size:
         return np.full(len(samples), samples.shape[1])

@@ -19,7 +19,7 @@ from veles_lite.loader.formats.sequence_samples import (
     Form,
     Sequences,
     is_ragged,
-    zeros_like_padding,
+    zero_padding_warning,
 )
 from veles_lite.loader.formats.source import Source
 from veles_lite.settings import integer
@@ -32,9 +32,9 @@ if TYPE_CHECKING:
 
 #: Sequences of at most this many steps, with over four times as many channels, are probably transposed.
 _FEW_STEPS = 16
-#: A ``steps`` above `_AMPLE_STEPS`, and above `_AMPLE_FACTOR` times the longest sequence, is refused as a
-#: typing error, since padding costs time and memory.
-_AMPLE_STEPS, _AMPLE_FACTOR = 1 << 14, 16
+#: Padding costs time and memory. So the setting ``steps`` is refused as a typing error if it is above the
+#: first number, and also above the longest sequence's length times the second.
+_ALWAYS_ALLOWED_STEPS, _MAX_PADDING_FACTOR = 1 << 14, 16
 #: Integer answers that are as long as the sequences are taken for a class for each step, if there are at
 #: least this many steps and at most this many classes.
 _MIN_STEPS, _MAX_GUESSED_CLASSES = 8, 30
@@ -61,16 +61,16 @@ def sequence_dataset(named: Mapping[str, Any], who: str, reader: ArrayFormat, so
     """Make a data set of sequences from arrays with standard names, in the layout of `reader`."""
     options, form = source.options(SequenceOptions), Form(reader.layout)
     try:
-        parts = _parts(named, form)
+        parts = _check_sets(named, form)
         lengths = np.concatenate([each.lengths for each in parts.values()])
         counts = {part: len(each.lengths) for part, each in parts.items()}
         steps = options.steps or int(lengths.max(initial=1))
         if steps > MAX_STEPS:
             raise BadFormatError(f"Sequences have at most {MAX_STEPS:,} steps, not {steps:,}.")
-        if steps > max(_AMPLE_STEPS, _AMPLE_FACTOR * lengths.max(initial=0)):
+        if steps > max(_ALWAYS_ALLOWED_STEPS, _MAX_PADDING_FACTOR * lengths.max(initial=0)):
             raise BadFormatError(
                 f"steps is {steps:,}, and the longest sequence has {lengths.max(initial=0):,}. Beyond "
-                f"{_AMPLE_STEPS:,} steps, it may be at most {_AMPLE_FACTOR} times that."
+                f"{_ALWAYS_ALLOWED_STEPS:,} steps, it may be at most {_MAX_PADDING_FACTOR} times that."
             )
         if lengths.max(initial=0) > steps:
             name = arrays.sample_namer(counts)(int(lengths.argmax()))
@@ -80,51 +80,52 @@ def sequence_dataset(named: Mapping[str, Any], who: str, reader: ArrayFormat, so
         arrays.require_within_limits((len(lengths), steps, parts["train"].channels), who)
         dtype = np.result_type(np.float32, *(each.dtype for each in parts.values()))
         raw = [each.as_raw(steps, dtype) for each in parts.values()]
-        by_step = {
-            f"y_{part}": _padded_classes(named[f"y_{part}"], each, steps)
-            for part, each in parts.items()
-            if any(is_ragged(named.get(f"y_{other}")) for other in parts)
-        }
+        step_classes = {}
+        if any(is_ragged(named.get(f"y_{part}")) for part in parts):  # Answers differ in length too.
+            for part, each in parts.items():
+                step_classes[f"y_{part}"] = _pad_step_classes(named[f"y_{part}"], each, steps)
     except BadFormatError as error:
         raise LoaderError(f"In {who}: {error}") from None
     form = form._replace(is_padded=options.steps is not None or bool((lengths != steps).any()))
     reader = dataclasses.replace(reader, is_padded=form.is_padded)
-    dataset = arrays.with_answers(ArraySamples(raw), counts, {**named, **by_step}, who, reader)
-    dataset.lengths, tokens = lengths, _token_count(dataset) if form.layout == "NT" else None
+    dataset = arrays.build_dataset(ArraySamples(raw), counts, {**named, **step_classes}, who, reader)
+    dataset.lengths = lengths
+    tokens = _token_count(dataset) if form.layout == "NT" else None
     dataset.reader = dataclasses.replace(
         reader, n_tokens=tokens, padding=parts["train"].padding() if form.is_padded else None
     )
     if counts["train"]:
-        _describe(lengths, form, form.turned(raw[-1]), parts["train"], tokens, source.findings)
+        _report_findings(lengths, form, form.turned(raw[-1]), parts["train"], tokens, source.findings)
     return dataset
 
 
 def has_a_class_for_each_step(dataset: Dataset, takes: Takes | None) -> bool:
-    """Return whether the answers look like a class for each step. It is False if the user named a task."""
+    """Return whether the answers look like a class for each step. It is False if the user named a task.
+
+    `takes` is what that task needs, or None. A task that cannot use such answers is an error.
+    """
     answers, lengths = dataset.answers, dataset.lengths
     if answers is None or lengths is None or answers.ndim != 2 or answers.dtype.kind not in "bui":
         return False
     if answers.shape[1] < lengths.max(initial=0):
         return False
-    ends_with_its_sequence = np.unique(answers[~real_steps(lengths, answers.shape[1])]).tolist() == [-1]
-    if ends_with_its_sequence and takes not in (None, Takes.MASK, Takes.NOTHING):
+    is_padded_with_minus_one = np.unique(answers[~real_steps(lengths, answers.shape[1])]).tolist() == [-1]
+    if is_padded_with_minus_one and takes not in (None, Takes.MASK, Takes.NOTHING):
         advice = remedy("Set {}.", keyword("targets", Masks.NAME))
         raise LoaderError(
             f"The answers of {dataset.description} are as long as their sequences. They can only be "
             f"a class for each step. {advice}"
         )
     is_one_hot = np.isin(answers, (0, 1)).all() and (answers.sum(1) == 1).all()
-    steps = (
-        lengths.max(initial=0),
-        dataset.reader.form and dataset.reader.form.steps_of(dataset.samples.shape[1:]),
-    )
-    is_as_long = answers.shape[1] in steps or len(set(lengths.tolist())) > 1
+    form = dataset.reader.form
+    padded_steps = form.steps_of(dataset.samples.shape[1:]) if form else None
+    is_as_long = answers.shape[1] in (lengths.max(initial=0), padded_steps) or len(set(lengths.tolist())) > 1
     is_likely = is_as_long and not is_one_hot and lengths.max(initial=0) >= _MIN_STEPS
     is_likely = is_likely and len(np.unique(answers)) <= _MAX_GUESSED_CLASSES
-    return takes is None and (ends_with_its_sequence or is_likely)
+    return takes is None and (is_padded_with_minus_one or is_likely)
 
 
-def unlabelled_beyond_the_ends(dataset: Dataset) -> np.ndarray | None:
+def mask_padding_steps(dataset: Dataset) -> np.ndarray | None:
     """Return the class of each step, padded to the samples' steps, with -1 after each sequence's end."""
     answers, lengths, form = dataset.answers, dataset.lengths, dataset.reader.form
     if answers is None or lengths is None or form is None or answers.dtype.kind not in "buif":
@@ -140,7 +141,7 @@ def unlabelled_beyond_the_ends(dataset: Dataset) -> np.ndarray | None:
     return np.where(real_steps(lengths, steps), classes, -1)
 
 
-def _parts(named: Mapping[str, Any], form: Form) -> dict[str, Sequences]:
+def _check_sets(named: Mapping[str, Any], form: Form) -> dict[str, Sequences]:
     """Return the checked sequences of each set."""
     parts = {}
     for part in PARTS:
@@ -157,7 +158,7 @@ def _parts(named: Mapping[str, Any], form: Form) -> dict[str, Sequences]:
     return parts
 
 
-def _padded_classes(answers: Any, sequences: Sequences, steps: int) -> np.ndarray:
+def _pad_step_classes(answers: Any, sequences: Sequences, steps: int) -> np.ndarray:
     """Pad lists of a class for each step to `steps` with -1."""
     padded = np.full((len(answers), steps), -1)
     for index, (row, length) in enumerate(zip(map(np.asarray, answers), sequences.lengths, strict=True)):
@@ -186,7 +187,7 @@ def _token_count(dataset: Dataset) -> int:
     return highest + 1
 
 
-def _describe(
+def _report_findings(
     lengths: np.ndarray,
     form: Form,
     samples: np.ndarray,
@@ -196,7 +197,7 @@ def _describe(
 ) -> None:
     """Report the lengths and the channels, and warn of likely mistakes.
 
-    `samples` is `train`, padded, steps first.
+    `samples` are the padded training sequences, with their steps before their channels.
     """
     shortest, longest = lengths.min(), lengths.max()
     span = counted(longest, "step") if shortest == longest else f"{shortest:,} to {longest:,} steps"
@@ -209,7 +210,7 @@ def _describe(
         findings.doubt(
             f'The sequences have far more channels than steps. Is the layout "{form.other_layout}"?'
         )
-    if zeros := zeros_like_padding(samples, train.lengths, "the training sequences"):
+    if warning := zero_padding_warning(samples, train.lengths, "the training sequences"):
         findings.doubt(
-            f"{zeros} If that is padding, it belongs at the end, with the lengths in lengths_train."
+            f"{warning} If that is padding, it belongs at the end, with the lengths in lengths_train."
         )

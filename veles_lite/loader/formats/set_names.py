@@ -11,7 +11,7 @@ from veles_lite.loader.formats.dataset import PART_TITLES, PARTS
 
 #: The set that each word means. An "eval" set is used for validation if there is no such set, or else for
 #: testing.
-_PARTS = {
+_PART_OF_WORD = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("valid", "val", "validation", "dev"), "valid"),
     **dict.fromkeys(("test", "testing"), "test"),
@@ -22,9 +22,10 @@ _FILLERS = ("dataset", "set", "data", "split", "images", "imgs", "img")
 _WORD = re.compile(rf"{'|'.join(_FILLERS)}|[^\W\d_]+?(?={'|'.join(_FILLERS)}|[\W\d_]|$)|\d+")
 
 
-class SplitName(NamedTuple):
+class SetName(NamedTuple):
     """A parsed name: the set that it means, and its other words."""
 
+    #: "train", "valid", "test" or "eval".
     part: str
     #: The other words of the name.
     rest: tuple[str, ...]
@@ -35,42 +36,42 @@ class SplitName(NamedTuple):
         return {word for word in self.rest if word not in _FILLERS and not word.isdigit()}
 
 
-def split_name(name: str) -> SplitName | None:
-    """Parse a name: ``seg_train_set`` gives ``("train", ("seg", "set"))``.
-
-    Return None unless it names one set.
-    """
+def parse_set_name(name: str) -> SetName | None:
+    """Parse ``seg_train_set`` as ``("train", ("seg", "set"))``. Return None unless it names just one set."""
     words = _WORD.findall(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    parts = [_PARTS[word] for word in words if word in _PARTS]
-    return (
-        SplitName(parts[0], tuple(word for word in words if word not in _PARTS)) if len(parts) == 1 else None
-    )
+    parts = [_PART_OF_WORD[word] for word in words if word in _PART_OF_WORD]
+    if len(parts) != 1:
+        return None
+    return SetName(parts[0], tuple(word for word in words if word not in _PART_OF_WORD))
 
 
 def by_part(names: Iterable[str], where: object, has_suffix: bool = False) -> dict[str, str]:
     """Choose among `names` the one that means each of "train", "valid" and "test".
 
     The name with the fewest other words wins. One such as ``seg_test`` counts only beside a ``seg_train``.
+    `where` names the folder in errors. With `has_suffix`, the names are file names.
     """
     parsed = {
-        name: found for name in names if (found := split_name(name.partition(".")[0] if has_suffix else name))
+        name: found
+        for name in names
+        if (found := parse_set_name(name.partition(".")[0] if has_suffix else name))
     }
     parts: dict[str, str] = {}
     for part in ("train", "valid", "test", "eval"):
         subject = parsed[parts["train"]].subject if parts.get("train") else set()
-        fitting = [
-            n
-            for n, found in parsed.items()
+        candidates = {
+            name: found
+            for name, found in parsed.items()
             if found.part == part and (part == "train" or found.subject <= subject)
-        ]
-        plainest = [
-            n for n in fitting if len(parsed[n].rest) == min(len(parsed[other].rest) for other in fitting)
-        ]
-        if len(plainest) > 1 and not parsed[plainest[0]].rest and part != "eval":
+        }
+        fewest_words = min((len(found.rest) for found in candidates.values()), default=0)
+        plainest = [name for name, found in candidates.items() if len(found.rest) == fewest_words]
+        if len(plainest) > 1 and fewest_words == 0 and part != "eval":
             raise LoaderError(
                 f"{plainest[0]} and {plainest[1]} in {where} are for the same purpose. Keep one."
             )
-        vacant = [each for each in ([part] if part != "eval" else ["valid", "test"]) if each not in parts]
+        usable_as = ["valid", "test"] if part == "eval" else [part]
+        vacant = [each for each in usable_as if each not in parts]
         if len(plainest) == 1 and vacant:
             parts[vacant[0]] = plainest[0]
     return parts

@@ -23,7 +23,7 @@ from veles_lite.support.text import counted, listed
 _Result = TypeVar("_Result")
 #: An error proposes at most this many patterns for ``ignore_files``.
 _MAX_PATTERNS = 8
-#: By file suffix, patterns that identify the annotation formats which we cannot read. They serve only to make
+#: By file suffix, patterns that identify the annotation formats that cannot be read. They serve only to make
 #: an error more specific.
 _ANNOTATION_PATTERNS = {
     ".json": {
@@ -43,7 +43,7 @@ class SourceOptions(Options):
 
     TITLE = "any data"
 
-    format: str | None = option(None, "the kind of data, where that is in doubt", metavar="NAME")
+    format: str | None = option(None, "the kind of data, where that is ambiguous", metavar="NAME")
     ignore_files: Sequence[str] = option(
         (),
         "files, folders or arrays to leave out, such as *.json",
@@ -67,8 +67,7 @@ class Source:
         stored: StoredRun | None,
     ) -> None:
         self.arrays = None if isinstance(data, Path) else data
-        #: If a folder holds only one other folder, as after unpacking an archive, this moves to the inner
-        #: one.
+        #: `path` moves down from `_root` if that holds only one other folder, as after unpacking an archive.
         self.path = self._root = data if isinstance(data, Path) else Path()
         #: The name of the task that the user asked for, if any.
         self.targets = targets if stored is None else targets or stored.targets
@@ -82,7 +81,7 @@ class Source:
         self._results: dict[Hashable, Any] = {}
 
     def __str__(self) -> str:
-        return str(self.path) if self.arrays is None else "the given arrays"
+        return str(self.path) if self.arrays is None else "the given data"
 
     def options(self, group: type[Group]) -> Group:
         """Return the user's settings of this group, and mark them as used."""
@@ -132,9 +131,9 @@ class Source:
 
     @property
     def only_subfolder(self) -> Path | None:
-        """The only subfolder with files, or None.
+        """The only subfolder with files, or None if there are none or several.
 
-        A subfolder that directly holds images is a class, and gives None.
+        It is also None if images lie in the folder or directly in the subfolder, which is then a class.
         """
         depth = len(self.path.parts)
         inner = {file.parts[depth] for file in self.files if len(file.parts) > depth + 1}
@@ -155,7 +154,7 @@ class Source:
             return
         fault = f"{self} holds {what}: {listed(names, 3)}."
         if self.stored is not None:
-            self.findings.doubt(f"{fault} The stored run goes on without.")
+            self.findings.doubt(f"{fault} The stored run goes on without them.")
             return
         patterns = [*self._ignored, *(patterns or names)[:_MAX_PATTERNS]]
         advice = remedy(
@@ -180,11 +179,14 @@ class Source:
 
         `title` is the format's ``TITLE``.
         """
-        left = [file for file in self.files if file not in self._taken] if self.is_folder else []
-        self.refuse_files([file for file in left if not file.exists()], "whose links lead nowhere")
-        self.refuse_files([file for file in left if file.exists()], f"with no place beside its {title}")
+        untaken = [file for file in self.files if file not in self._taken] if self.is_folder else []
+        broken = [file for file in untaken if not file.exists()]
+        self.refuse_files(
+            broken, "whose link leads nowhere" if len(broken) == 1 else "whose links lead nowhere"
+        )
+        self.refuse_files([file for file in untaken if file.exists()], f"with no place beside its {title}")
 
-    def explain(self, error: LoaderError) -> None:
+    def mention_annotations(self, error: LoaderError) -> None:
         """Add a note to `error` if the folder holds unsupported annotations, which are the likely cause."""
         if (note := self._annotation_note()) and note not in str(error):
             error.args = (f"{error} {note}",)
@@ -207,23 +209,24 @@ class Source:
         }
 
         def pattern(file: Path) -> str:
+            """Name the largest folder that holds no other file, or else the suffix, or else the file."""
             inner = (folder for folder in reversed(file.parents) if self._root in folder.parents)
-            whole = next((folder for folder in inner if folder not in folders), file)
-            if whole == file and file.suffix and file.suffix not in suffixes and len(files) > 1:
+            largest = next((folder for folder in inner if folder not in folders), file)
+            if largest == file and file.suffix and file.suffix not in suffixes and len(files) > 1:
                 return f"*{file.suffix}"
-            return whole.relative_to(self._root).as_posix()
+            return largest.relative_to(self._root).as_posix()
 
         return list(dict.fromkeys(map(pattern, files)))
 
 
 def _describe_annotations(files: Sequence[Path], read: Collection[Path]) -> str | None:
     """Return a sentence that names a file of unsupported annotations among those not `read`, or None."""
-    for suffix, signs in _ANNOTATION_PATTERNS.items():
-        own = [file for file in files if file.suffix.lower() == suffix and file not in read]
-        for file in own[:: len(own) // _FILES_TRIED + 1]:
+    for suffix, patterns in _ANNOTATION_PATTERNS.items():
+        candidates = [file for file in files if file.suffix.lower() == suffix and file not in read]
+        for file in candidates[:: len(candidates) // _FILES_TRIED + 1]:
             ends = _ends_of(file)
-            for name, sign in signs.items():
-                if re.search(sign, ends):
+            for name, signature in patterns.items():
+                if re.search(signature, ends):
                     return (
                         f"{file.name} holds annotations in the {name} format, which cannot be read. Labels "
                         "of images come from class folders, a table, or masks that are images."

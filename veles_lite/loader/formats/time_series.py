@@ -31,11 +31,11 @@ from veles_lite.support.text import counted, listed, quoted
 from veles_lite.tasks import Classes, Numbers
 
 #: Matches ``(timestamp,value)`` in a .ts file, and captures the value.
-_STAMPED = re.compile(r"\([^()]*,([^(),]*)\)")
+_TIMESTAMPED_VALUE = re.compile(r"\([^()]*,([^(),]*)\)")
 
 
 class _Case(NamedTuple):
-    """One row of a file: a series and its label."""
+    """One row of a file, which the archives call a case: a series and its label."""
 
     line: int
     #: For each channel, its values as comma-separated text.
@@ -43,7 +43,7 @@ class _Case(NamedTuple):
     label: str | None
 
 
-class _Cases(NamedTuple):
+class _Contents(NamedTuple):
     """The contents of one file."""
 
     cases: list[_Case]
@@ -70,32 +70,36 @@ class SeriesFormat(Format):
     def recognises(cls, source: Source) -> bool:
         if source.arrays is not None or (source.stored and source.stored.reader.NAME != "arrays"):
             return False
-        return "train" in (parts := cls._parts(source)) and cls.claims(parts["train"])
+        return "train" in (parts := cls._files_by_set(source)) and cls.claims(parts["train"])
 
     @classmethod
     def open(cls, source: Source) -> Dataset:
-        files.take_parts(source, parts := cls._parts(source))
+        files.take_parts(source, parts := cls._files_by_set(source))
         layout = source.options(ArrayOptions).layout or "NTC"
         if layout not in ("NTC", "NCT"):
             raise LoaderError(f"{source} holds signals, whose layout is NTC or NCT, and not {layout}.")
         request = Request(source.settings.of(TableOptions), source.findings)
         source.used.add("encoding")
-        read = {part: _read(parts[part], request) for part in PARTS if part in parts}
-        classes, has_labels = read["train"].classes, read["train"].cases[0].label is not None
-        for part in [part for part, (cases, _) in read.items() if has_labels and cases[0].label is None]:
-            source.findings.doubt(f"{parts[part]} is left out: it has no labels.")
-            del read[part]
+        contents = {part: _read(parts[part], request) for part in PARTS if part in parts}
+        classes = contents["train"].classes
+        has_labels = contents["train"].cases[0].label is not None
+        cases = {}
+        for part, content in contents.items():
+            if has_labels and content.cases[0].label is None:
+                source.findings.doubt(f"{parts[part]} is left out: it has no labels.")
+            else:
+                cases[part] = content.cases
         arrays = {
-            f"x_{part}": _sequences(cases, parts[part], Form(layout), source.findings)
-            for part, (cases, _) in read.items()
+            f"x_{part}": _stack_cases(cases[part], parts[part], Form(layout), source.findings)
+            for part in cases
         }
         dataset = dataset_of_arrays(arrays, str(source), source, layout)
         dataset.name_of = RowNames(
-            [(str(parts[part]), np.array([case.line for case in cases])) for part, (cases, _) in read.items()]
+            [(str(parts[part]), np.array([case.line for case in cases[part]])) for part in cases]
         )
         if has_labels:
-            labels = [case.label or "" for cases, _ in read.values() for case in cases]
-            dataset.answers = _answers(labels, classes, dataset)
+            labels = [case.label or "" for part in cases for case in cases[part]]
+            dataset.answers = _check_labels(labels, classes, dataset)
             dataset.targets = Numbers.NAME if classes is None else Classes.NAME
             dataset.answer_source = "the label"
         return dataset
@@ -112,11 +116,11 @@ class SeriesFormat(Format):
         for file in files:
             cases, _ = _read(file, Request(reading.options(TableOptions), reading.findings))
             reading.admit(len(cases))
-            sequences = _sequences(cases, file, Form(self.layout), reading.findings, reading.shape)
+            sequences = _stack_cases(cases, file, Form(self.layout), reading.findings, reading.shape)
             yield Batch([f"{file}:{case.line}" for case in cases], sequences)
 
     @classmethod
-    def _parts(cls, source: Source) -> dict[str, Path]:
+    def _files_by_set(cls, source: Source) -> dict[str, Path]:
         if not source.is_folder:
             return {"train": source.path}
         if not any(file.suffix.lower() in (".ts", ".arff") for file in source.top_files()):
@@ -124,17 +128,17 @@ class SeriesFormat(Format):
         return files.parts_in(source, (".ts", *files.SUFFIXES))
 
 
-def _read(file: File, request: Request) -> _Cases:
+def _read(file: File, request: Request) -> _Contents:
     """Parse a .ts or an ARFF file, whichever its content shows it to be."""
     lines, _ = read_lines(file, request)
     is_arff = any(line.lstrip().lower().startswith("@attribute") for line in lines)
-    found = _of_arff(lines, file) if is_arff else _of_ts(lines, file)
+    found = _parse_arff(lines, file) if is_arff else _parse_ts(lines, file)
     if not found.cases:
         raise LoaderError(f"{file} has no series below its line @data.")
     return found
 
 
-def _of_ts(lines: list[str], file: File) -> _Cases:
+def _parse_ts(lines: list[str], file: File) -> _Contents:
     """Parse a .ts file: ``@`` settings, then rows of channels and a label that are separated by colons."""
     rows = (
         (n, text)
@@ -152,22 +156,22 @@ def _of_ts(lines: list[str], file: File) -> _Cases:
             )
         header[key[1:].lower()] = words
 
-    def says(key: str) -> bool:
+    def is_true(key: str) -> bool:
         return [word.lower() for word in header.get(key, [])[:1]] == ["true"]
 
     cases = []
     for number, text in rows:
-        channels = (_STAMPED.sub(r"\1", text) if says("timestamps") else text).split(":")
-        label = channels.pop().strip() if says("classlabel") or says("targetlabel") else None
+        channels = (_TIMESTAMPED_VALUE.sub(r"\1", text) if is_true("timestamps") else text).split(":")
+        label = channels.pop().strip() if is_true("classlabel") or is_true("targetlabel") else None
         if not channels:
             raise LoaderError(
-                f"{file}, row {number}: there is no label behind a colon. Is the file cut short?"
+                f"{file}, row {number}: there is no label after a colon. Is the file cut short?"
             )
         cases.append(_Case(number, channels, label))
-    return _Cases(cases, header["classlabel"][1:] if says("classlabel") else None)
+    return _Contents(cases, header["classlabel"][1:] if is_true("classlabel") else None)
 
 
-def _of_arff(lines: list[str], file: File) -> _Cases:
+def _parse_arff(lines: list[str], file: File) -> _Contents:
     """Parse an ARFF file whose first attribute is a relation that holds the channels."""
     attributes, rows = arff.parse(lines, file)
     first, *others = attributes
@@ -175,10 +179,10 @@ def _of_arff(lines: list[str], file: File) -> _Cases:
         names = listed([quoted(each.name) for each in attributes])
         raise LoaderError(f"{file} must have a relation of series and then a label, and has {names}.")
     cases = [_Case(number, row[0].splitlines(), row[1] if others else None) for number, row in rows]
-    return _Cases(cases, others[0].categories if others else None)
+    return _Contents(cases, others[0].categories if others else None)
 
 
-def _sequences(
+def _stack_cases(
     cases: list[_Case], file: File, form: Form, findings: Findings, shape: tuple[int, ...] | None = None
 ) -> np.ndarray:
     """Return the cases as one array, padded with NaN.
@@ -202,27 +206,28 @@ def _sequences(
                 f"{where}: {counted(len(case.channels), 'channel')}, where the first row has {channels}."
             )
         for text, channel in zip(case.channels, into, strict=True):
-            numbers = _numbers(text.split(","), where)
+            numbers = _parse_values(text.split(","), where)
             channel[: len(numbers)] = numbers
     interpolate_missing(list(values), lambda index: f"{file}, row {cases[index].line}", findings)
     return values if form.layout == "NCT" else np.ascontiguousarray(values.swapaxes(1, 2))
 
 
-def _numbers(texts: list[str], where: str) -> np.ndarray:
+def _parse_values(texts: list[str], where: str) -> np.ndarray:
     """Parse the values of one channel, with NaN for those that are missing.
 
     `where` names the row in errors.
     """
-    with contextlib.suppress(ValueError):  # The quick way, where there is no gap.
+    with contextlib.suppress(ValueError):  # This is quicker, and works if no value is missing.
         if np.isfinite(values := np.array(texts, float)).all():
             return values
+    # `cells.number` gives NaN for a missing value, and infinity for text that is not a number.
     values = np.array([cells.number(text.strip(cells.WHITESPACE), ".") for text in texts])
     if (is_wrong := np.isinf(values)).any():
         raise LoaderError(f"{where}: {quoted(texts[is_wrong.argmax()])} is not a number.")
     return values
 
 
-def _answers(labels: list[str], classes: list[str] | None, dataset: Dataset) -> np.ndarray:
+def _check_labels(labels: list[str], classes: list[str] | None, dataset: Dataset) -> np.ndarray:
     """Check the labels and return them as an array.
 
     Whole-number classes stay integers, as they do in tables.
@@ -239,6 +244,5 @@ def _answers(labels: list[str], classes: list[str] | None, dataset: Dataset) -> 
         raise LoaderError(f"{dataset.name_of(index)}: the label {quoted(labels[index])} {fault}.")
     if classes is None:
         return numbers
-    return (
-        numbers.astype(int) if all(re.fullmatch(r"0|-?[1-9]\d{0,8}", x) for x in labels) else np.array(labels)
-    )
+    are_integers = all(re.fullmatch(r"0|-?[1-9]\d{0,8}", label) for label in labels)
+    return numbers.astype(int) if are_integers else np.array(labels)

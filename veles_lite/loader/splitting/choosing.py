@@ -44,7 +44,7 @@ def digests_within_limits(samples: Samples) -> np.ndarray | None:
 class SplitChooser:
     """Examines the samples once, chooses their split, and describes it for the snapshot.
 
-    `asked` is the setting ``split``. `earlier` is the ``data`` entry of the snapshot that the run starts
+    `requested` is the setting ``split``. `earlier` is the ``data`` entry of the snapshot that the run starts
     from.
     """
 
@@ -52,28 +52,31 @@ class SplitChooser:
         self,
         samples: Samples,
         reader: Format,
-        asked: str | None,
+        requested: str | None,
         earlier: Mapping[str, Any] | None,
         findings: Findings,
     ) -> None:
-        self._samples, self._form, self._asked, self._findings = samples, reader.form, asked, findings
+        self._samples, self._form, self._requested, self._findings = samples, reader.form, requested, findings
         self._stored = stored_run()
         self._earlier = earlier if self._stored is None else None
         self.digests = digests_within_limits(samples)
         if self.digests is None and not samples.prefers_streaming:
             findings.say("The samples are too large to be searched for copies, overlaps or changes.")
+        # The hashes of two runs are comparable only if both read their samples in the same way.
         reading = json.dumps(reader.to_stored(), sort_keys=True).encode()
         self._read_as = fingerprint(np.frombuffer(reading, np.uint8), samples.shape[1:])
 
-    def refined(self, split: Split, groups: np.ndarray | None, dates: Mapping[str, np.ndarray]) -> Split:
+    def choose(self, split: Split, groups: np.ndarray | None, dates: Mapping[str, np.ndarray]) -> Split:
         """Return the split that suits the data, starting from the plain random `split`."""
         stored, findings = self._stored, self._findings
-        split = split if stored is None else history.with_its_sets(split, stored)
+        split = split if stored is None else history.match_validation_source(split, stored)
         if self.digests is not None:
             find_duplicates(split, self._samples, self.digests, findings)
+        # The facts about a new split are held back, because a resumed run may not use it. Warnings are not.
         reasons = Findings(doubts=findings.doubts)
-        chosen = choose_split(split, self._asked, groups, dates, self._windows(split), reasons)
-        if stored and (as_before := history.as_stored(chosen, split, self._asked, stored)):
+        windows = self._find_windows(split)
+        chosen = choose_split(split, self._requested, reasons, groups=groups, dates=dates, windows=windows)
+        if stored and (as_before := history.stored_split(chosen, split, self._requested, stored)):
             if chosen.keys is None and chosen.times is None:
                 findings.say("The samples stay split as in the stored run.")
             else:
@@ -81,7 +84,7 @@ class SplitChooser:
             return as_before
         findings.facts += reasons.facts
         if self._earlier is not None:
-            chosen.is_known = history.known_samples(
+            chosen.was_trained_on = history.known_samples(
                 chosen, self.digests, self._read_as, self._earlier, findings
             )
         return chosen
@@ -93,9 +96,9 @@ class SplitChooser:
             trained, read_as = self._stored.trained, self._stored.read_as or read_as
         elif self.digests is not None:
             trained = np.sort(history.short_digests(self.digests[members[TRAIN]]))
-            if self._earlier is not None and split.is_known is not None:
+            if self._earlier is not None and split.was_trained_on is not None:
                 trained = np.union1d(trained, self._earlier["trained"])
-        settings = history.settings_of(split, self._asked)
+        settings = history.settings_of(split, self._requested)
         return {
             "sets": split.sets(members),
             "split_settings": settings,
@@ -103,7 +106,7 @@ class SplitChooser:
             "read_as": read_as,
         }
 
-    def _windows(self, split: Split) -> Windows | None:
+    def _find_windows(self, split: Split) -> Windows | None:
         """Return the overlapping windows among the samples, if they may be signals and have any."""
         samples, form = self._samples, self._form
         # Arrays without a layout may still be signals that were read as vectors or as grey images.
@@ -115,46 +118,50 @@ class SplitChooser:
 
 def choose_split(
     split: Split,
-    asked: str | None,
+    requested: str | None,
+    findings: Findings,
+    *,
     groups: np.ndarray | None,
     dates: Mapping[str, np.ndarray],
     windows: Windows | None,
-    findings: Findings,
 ) -> Split:
     """Return `split` changed into a split by time, by group or by recording, if the data calls for one.
 
-    `asked` is the setting ``split``, and `dates` is `Dataset.times`.
+    `requested` is the setting ``split``, and `dates` is `Dataset.times`.
     """
-    train = split.given[TRAIN]
+    train = split.original_sets[TRAIN]
     if groups is not None:  # A sample without a group gets its own.
         groups = np.where(groups < 0, -1 - np.arange(len(groups)), groups)
-        _warn_if_shared(split, groups, "are in groups that training has too", findings)
+        _warn_if_shared(split, groups, "a group", findings)
     if windows is not None:
-        _warn_if_shared(split, windows.recordings, "overlap windows that are trained on", findings)
-    if not (split.validates or split.fold):
+        _warn_if_shared(split, windows.recordings, "a recording", findings)
+    if not (split.needs_validation or split.fold):
         return split
-    ordered = next((name for name, times in dates.items() if _is_ordered(times[train])), None)
-    if asked == "time" or (asked is None and groups is None and ordered is not None):
-        name = ordered or next(iter(dates), None)
+    sorted_by = next((name for name, times in dates.items() if _is_ordered(times[train])), None)
+    if requested == "time" or (requested is None and groups is None and sorted_by is not None):
+        name = sorted_by or next(iter(dates), None)
         times = np.arange(sum(split.lengths), dtype=float) if name is None else dates[name]
-        order = "their place in the data" if name is None else quoted(name)
-        opening = "Samples are split by" if asked else "The rows are in the order of"
-        findings.say(f"{opening} {order}: {_in_time(split)}{'' if asked else _or_at_random()}")
+        column = "their order in the data" if name is None else quoted(name)
+        if requested:
+            findings.say(f"Samples are split by {column}: {_explain_time_split(split)}")
+        else:
+            advice = remedy("To hold out random ones, set {}.", keyword("split", "random"))
+            findings.say(f"The rows are in the order of {column}: {_explain_time_split(split)} {advice}")
         if name is None and windows is not None:
-            times = windows.progress() if _count(windows.recordings[train]) == 1 else times
-        return dataclasses.replace(split, times=_of_groups(times, groups), windows=windows)
+            times = windows.progress() if _count_distinct(windows.recordings[train]) == 1 else times
+        return dataclasses.replace(split, times=_latest_in_group(times, groups), windows=windows)
     if groups is not None:
-        keys = merge_groups(
-            split.keys, groups if windows is None else merge_groups(windows.recordings, groups)
-        )
-        return _by_groups(split, keys if _count(keys[train]) > 1 else groups, findings)
-    return split if windows is None else _by_recordings(split, windows, asked, findings)
+        linked = groups if windows is None else merge_groups(windows.recordings, groups)
+        keys = merge_groups(split.keys, linked)
+        # If duplicates or overlaps link all groups into one, only the user's groups can be kept apart.
+        return _split_by_groups(split, keys if _count_distinct(keys[train]) > 1 else groups, findings)
+    return split if windows is None else _split_by_recordings(split, windows, requested, findings)
 
 
-def _by_groups(split: Split, keys: np.ndarray, findings: Findings) -> Split:
+def _split_by_groups(split: Split, keys: np.ndarray, findings: Findings) -> Split:
     """Return a split that keeps samples with equal `keys` together, or raise if no group can be held out."""
-    split, count = dataclasses.replace(split, keys=keys), _count(keys[split.given[TRAIN]])
-    if split.validates and not len(split.members()[VALID]):
+    split, count = dataclasses.replace(split, keys=keys), _count_distinct(keys[split.original_sets[TRAIN]])
+    if split.needs_validation and not len(split.members()[VALID]):
         advice = remedy("To train without validation, set {}.", keyword("validation_ratio", 0))
         raise LoaderError(
             f"Of {counted(count, 'group')}, none can be held out and leave each class several to train on. "
@@ -164,39 +171,39 @@ def _by_groups(split: Split, keys: np.ndarray, findings: Findings) -> Split:
     return split
 
 
-def _by_recordings(split: Split, windows: Windows, asked: str | None, findings: Findings) -> Split:
+def _split_by_recordings(split: Split, windows: Windows, requested: str | None, findings: Findings) -> Split:
     """Return a split for overlapping windows: by whole recordings if there are enough, or else by time."""
-    train = split.given[TRAIN]
-    whole = dataclasses.replace(split, keys=merge_groups(split.keys, windows.recordings))
-    count = _count(windows.recordings[train])
+    train = split.original_sets[TRAIN]
+    by_recording = dataclasses.replace(split, keys=merge_groups(split.keys, windows.recordings))
+    count = _count_distinct(windows.recordings[train])
     opening = f"The samples are overlapping windows of {counted(count, 'recording')}"
-    if _count(np.asarray(whole.keys)[train]) >= max(_MIN_RECORDINGS, split.fold[1] if split.fold else 0):
-        held, usual = (len(each.members()[VALID]) for each in (whole, split))
-        if usual <= 2 * held <= len(train):
+    needed = max(_MIN_RECORDINGS, split.fold[1]) if split.fold else _MIN_RECORDINGS  # Each fold needs one.
+    if _count_distinct(np.asarray(by_recording.keys)[train]) >= needed:
+        held_count, random_count = (len(each.members()[VALID]) for each in (by_recording, split))
+        # Whole recordings must give at least half the requested validation set, and at most half the data.
+        if random_count <= 2 * held_count <= len(train):
             findings.say(f"{opening}. Each recording stays on one side of the split.")
-            return whole
-    if asked == "random":
+            return by_recording
+    if requested == "random":
         findings.doubt(f"{opening}, and fall on both sides of the random split, which flatters the score.")
         return split
-    findings.say(f"{opening}. They are cut in time: {_in_time(split)} Windows across a cut are left out.")
-    if split.labels is not None and count == _count(
-        windows.recordings[train] * len(train) + split.labels[train]
-    ):
-        findings.doubt(
-            "Each recording has one class, so the score may only show that they can be told apart."
-        )
+    findings.say(
+        f"{opening}. They are cut in time: {_explain_time_split(split)} Windows across a cut are left out."
+    )
+    if split.labels is not None:
+        recording_and_class = windows.recordings[train] * len(train) + split.labels[train]
+        if _count_distinct(recording_and_class) == count:
+            findings.doubt(
+                "Each recording has one class, so the score may only show that they can be told apart."
+            )
     return dataclasses.replace(split, times=windows.progress(), windows=windows)
 
 
-def _in_time(split: Split) -> str:
+def _explain_time_split(split: Split) -> str:
     """Return the words that explain a split by time."""
     if split.fold:
         return "each fold is tested on a later period than it learns from."
     return "the latest are held out for validation."
-
-
-def _or_at_random() -> str:
-    return remedy(" To hold out random ones, set {}.", keyword("split", "random"))
 
 
 def _is_ordered(times: np.ndarray) -> bool:
@@ -206,26 +213,27 @@ def _is_ordered(times: np.ndarray) -> bool:
     return bool(rises + falls >= _MIN_CHANGES and max(rises, falls) >= _ORDERED_SHARE * (rises + falls))
 
 
-def _of_groups(times: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+def _latest_in_group(times: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
     """Give all samples of a group the time of its latest sample."""
     if groups is None:
         return times
-    indices = np.unique_inverse(groups)[1]
-    np.fmax.at(last := np.full(len(times), np.nan), indices, times)
-    return last[indices]
+    group_indices, latest = np.unique_inverse(groups).inverse_indices, np.full(len(times), np.nan)
+    np.fmax.at(latest, group_indices, times)
+    return latest[group_indices]
 
 
-def _warn_if_shared(split: Split, keys: np.ndarray, fault: str, findings: Findings) -> None:
+def _warn_if_shared(split: Split, keys: np.ndarray, what: str, findings: Findings) -> None:
     """Warn if the data's own validation or test set shares `keys` with its training set."""
-    given = split.given
+    sets = split.original_sets
     for kind in (TEST, VALID):
-        if shared := np.count_nonzero(np.isin(keys[given[kind]], keys[given[TRAIN]])):
+        if shared := np.count_nonzero(np.isin(keys[sets[kind]], keys[sets[TRAIN]])):
             findings.doubt(
-                f"Of the {len(given[kind]):,} samples for {PART_TITLES[PARTS[kind]]}, {shared:,} {fault}, "
+                f"Of the {counted(len(sets[kind]), 'sample')} for {PART_TITLES[PARTS[kind]]}, "
+                f"{counted(shared, 'shares', 'share')} {what} with the training set, "
                 "which flatters the score."
             )
 
 
-def _count(keys: np.ndarray) -> int:
+def _count_distinct(keys: np.ndarray) -> int:
     """Return the number of distinct keys."""
     return len(np.unique(keys))

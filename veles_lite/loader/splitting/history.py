@@ -15,28 +15,33 @@ from veles_lite.loader.splitting import Split
 from veles_lite.loader.stored_run import StoredRun
 
 
-def settings_of(split: Split, asked: str | None) -> str:
+def settings_of(split: Split, requested: str | None) -> str:
     """Return a text of all that a split depends on, apart from the seed and the samples themselves."""
-    settings = asked, float(split.validation_ratio), float(split.train_ratio), split.fold and list(split.fold)
-    return repr([split.lengths[TRAIN], split.validates, *settings])
+    ratios = float(split.validation_ratio), float(split.train_ratio)
+    fold = split.fold and list(split.fold)
+    return repr([split.lengths[TRAIN], split.needs_validation, requested, *ratios, fold])
 
 
-def with_its_sets(split: Split, stored: StoredRun) -> Split:
+def match_validation_source(split: Split, stored: StoredRun) -> Split:
     """Return `split`, set to ignore the data's validation set if the stored run did not use it."""
-    had = stored.class_lengths
-    is_unused = bool(split.lengths[VALID] and had[VALID]) and had[VALID] + had[TRAIN] == split.lengths[TRAIN]
+    stored_lengths = stored.class_lengths
+    # If the stored run's two sets add up to the data's training set, it held out its own validation samples.
+    held_out_its_own = stored_lengths[VALID] + stored_lengths[TRAIN] == split.lengths[TRAIN]
+    is_unused = bool(split.lengths[VALID] and stored_lengths[VALID]) and held_out_its_own
     return dataclasses.replace(split, skips_given_validation=is_unused)
 
 
-def as_stored(chosen: Split, with_copies: Split, asked: str | None, stored: StoredRun) -> Split | None:
+def stored_split(
+    chosen: Split, random_split: Split, requested: str | None, stored: StoredRun
+) -> Split | None:
     """Return the stored run's split, or None if it equals `chosen` or the settings have changed.
 
-    `with_copies` is the random split that keeps only duplicates together.
+    `random_split` is the random split that keeps only duplicates together.
     """
-    if stored.sets is None:  # Snapshots without sets were always split at random.
-        earlier = with_copies if stored.copies_together else dataclasses.replace(with_copies, keys=None)
-    elif stored.split_settings == settings_of(chosen, asked):
-        earlier = dataclasses.replace(with_copies, stored_sets=stored.sets)
+    if stored.sets is None:  # A snapshot that does not record its sets stands for a random split.
+        earlier = random_split if stored.copies_together else dataclasses.replace(random_split, keys=None)
+    elif stored.split_settings == settings_of(chosen, requested):
+        earlier = dataclasses.replace(random_split, stored_sets=stored.sets)
     else:
         return None
     return None if all(map(np.array_equal, earlier.members(), chosen.members())) else earlier
@@ -48,9 +53,11 @@ def short_digests(digests: np.ndarray) -> np.ndarray:
 
 
 def may_share_samples(class_names: list[str] | None, earlier: Mapping[str, Any]) -> bool:
-    """Return whether an earlier run may have had the same samples. One without a class in common had not."""
-    theirs = earlier.get("class_names")
-    return not set(class_names).isdisjoint(theirs) if class_names and theirs else class_names == theirs
+    """Return whether an earlier run may have had the same samples. It needs a class in common for that."""
+    earlier_names = earlier.get("class_names")
+    if class_names and earlier_names:
+        return not set(class_names).isdisjoint(earlier_names)
+    return class_names == earlier_names
 
 
 def known_samples(
@@ -58,25 +65,30 @@ def known_samples(
 ) -> np.ndarray | None:
     """Return a mask of the samples that the `earlier` run was trained on, or None if none are known."""
     trained = earlier.get("trained")
-    is_known = None if digests is None or trained is None else np.isin(short_digests(digests), trained)
-    if is_known is None or earlier.get("read_as") != read_as:
-        why = "does not record its samples" if trained is None else "read its samples in another way"
+    was_trained_on = None if digests is None or trained is None else np.isin(short_digests(digests), trained)
+    if was_trained_on is None or earlier.get("read_as") != read_as:
+        if trained is None:
+            why = "The earlier run does not record its samples"
+        elif digests is None:
+            why = "The samples cannot be compared with those of the earlier run"
+        else:
+            why = "The earlier run read its samples in another way"
         findings.doubt(
-            f"The earlier run {why}, so it may have been trained on some that are now held out, which would "
-            "flatter the score."
+            f"{why}, so the net may have been trained on some that are now held out, which would flatter the "
+            "score."
         )
-    if is_known is None or not is_known.any():
+    if was_trained_on is None or not was_trained_on.any():
         return None
-    given = split.given
+    sets = split.original_sets
     for kind in (TEST, VALID):
-        if count := np.count_nonzero(is_known[given[kind]]):
+        if count := np.count_nonzero(was_trained_on[sets[kind]]):
             findings.doubt(
                 f"The earlier run was trained on {count:,} of the samples for {PART_TITLES[PARTS[kind]]}, "
                 "which flatters the score."
             )
     if split.fold:
         findings.doubt("The earlier run was trained on samples of every fold, which flatters their scores.")
-    if split.validates:
-        count = np.count_nonzero(is_known[given[TRAIN]])
-        findings.say(f"The {count:,} samples that the earlier run was trained on stay out of validation.")
-    return is_known
+    if split.needs_validation:
+        count = np.count_nonzero(was_trained_on[sets[TRAIN]])
+        findings.say(f"The samples that the earlier run was trained on ({count:,}) stay out of validation.")
+    return was_trained_on
