@@ -39,7 +39,7 @@ def make_layers(width):
         [conv | {"n_kernels": 8 * width}, pool, norm | {"name": "stage3"}],
         residual_block("block3", "stage3", 8 * width),
         {"type": "global_max_pooling"},
-        # Hundreds of maxima add up to logits that are too large for this learning rate.
+        # Without this scaling, hundreds of maxima would add up to logits too large for the learning rate.
         {"type": "activation_mul", "factor": 0.125},
         {"type": "softmax"},
     ]

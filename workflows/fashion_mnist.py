@@ -33,7 +33,7 @@ def make_layers(width):
     pool = {"type": "max_pooling", "kx": 2, "ky": 2}
     return [
         [conv | {"n_kernels": width // 4}, norm],
-        # Pooling first leaves the normalisation a quarter of the values.
+        # Pooling comes before the batch norm, which then has only a quarter of the values to process.
         [conv | {"n_kernels": width}, pool, norm | {"name": "stage1"}],
         residual_block("block1", "stage1", width),
         [pool, conv | {"n_kernels": 2 * width}, norm | {"name": "stage2"}],

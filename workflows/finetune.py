@@ -15,9 +15,11 @@ root.finetune.update(
         "image_size": None,
         "mean": None,
         "std": None,
-        "mirror": None,  # By default "auto", which measures; but False beside an augmentation of your own.
+        # Whether to train on mirrored images too. By default it is "auto", which tests whether mirroring
+        # changes an image's class. If you set an augmentation, the default is False.
+        "mirror": None,
         "augmentation": None,
-        # How the data is read, as in `veles-lite inspect --help`. The model says what size and channels.
+        # `veles-lite inspect --help` explains these settings. The model decides the size and the channels.
         "reading": dict.fromkeys(
             name for name in declared_options() if name not in ("image_size", "channels")
         ),
@@ -44,7 +46,7 @@ def run(load, main):
     for name in ("targets", "validation_ratio", "split", "minibatch_size"):
         if (value := getattr(settings, name)) is not None:
             loader_config[name] = value
-    usual_mirror = "auto" if settings.augmentation is None else False
+    default_mirror = "auto" if settings.augmentation is None else False
     load(
         FineTuning,
         weights=settings.weights,
@@ -55,7 +57,7 @@ def run(load, main):
         head_epochs=settings.head_epochs,
         head_learning_rate=settings.head_learning_rate,
         update_statistics=settings.update_statistics,
-        mirror=usual_mirror if settings.mirror is None else settings.mirror,
+        mirror=default_mirror if settings.mirror is None else settings.mirror,
         loader_config=loader_config
         | {"pipeline": settings.augmentation, "target_normalization_type": "standard"},
         loss_function=settings.loss_function,

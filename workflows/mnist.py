@@ -6,6 +6,7 @@ from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 root.mnist.update(
     {
+        # "->" holds a layer's own settings. "kx" and "ky" are a window's size, and all2all is a dense layer.
         "layers": [
             {"type": "conv_relu", "->": {"n_kernels": 16, "kx": 5, "ky": 5}},
             {"type": "max_pooling", "->": {"kx": 2, "ky": 2}},
@@ -25,6 +26,7 @@ root.mnist.update(
 
 
 def run(load, main):
+    """The command line calls this. `load` builds the workflow, and `main` initializes and trains it."""
     load(
         StandardWorkflow,
         layers=root.mnist.layers,
@@ -37,6 +39,6 @@ def run(load, main):
         lr_adjuster_config=root.mnist.schedule,
         evaluator_config=root.mnist.evaluator,
         decision_config={"max_epochs": root.mnist.epochs},
-        keep="needed",
+        keep="needed",  # Layers share memory, so only the outputs that a later step needs are kept.
     )
     main()

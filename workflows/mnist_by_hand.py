@@ -26,6 +26,8 @@ class Digits(AcceleratedWorkflow):
         super().__init__(workflow, **kwargs)
         repeater = Repeater(self).link_from(self.start_point)
         loader = FileLoader(self, data_path=data_path, minibatch_size=64)
+        # link_from says what a unit runs after. link_attrs shares an attribute, given by its name or as a
+        # pair of this unit's name for it and the other unit's.
         batch_size = ("batch_size", "minibatch_size")
 
         conv = ConvRELU(self, name="conv", n_kernels=16, kx=5, ky=5).link_from(loader)
@@ -39,6 +41,7 @@ class Digits(AcceleratedWorkflow):
         evaluator.link_attrs(loader, "training", ("labels", "minibatch_labels"), batch_size)
         decision = Decision(self, max_epochs=epochs).link_from(evaluator).watch(loader, evaluator)
 
+        # The backward pass has a gradient unit for each layer. err_output is the gradient at its output.
         gd_head = GDSoftmax(self).link_from(decision).link_forward(head)
         gd_head.link_attrs(evaluator, "err_output")
         gd_pool = GDMaxPooling(self).link_from(gd_head).link_forward(pool)
@@ -46,11 +49,12 @@ class Digits(AcceleratedWorkflow):
         gd_conv = GDRELUConv(self, need_err_input=False).link_from(gd_pool).link_forward(conv)
         gd_conv.link_attrs(gd_pool, ("err_output", "err_input"))
         for gd in (gd_head, gd_pool, gd_conv):
-            gd.gate_skip = decision.gd_skip
+            gd.gate_skip = decision.gd_skip  # They learn only from training minibatches.
 
         best = BestWeights(self, decision=decision).link_from(gd_conv)
         repeater.link_from(best)
         tester = Tester(self, loader=loader, best_weights=best).link_from(repeater)
+        # The two gates are opposites, so the loop goes on until the test set has been scored.
         loader.link_from(tester).gate_block = tester.complete
         self.end_point.link_from(tester).gate_block = ~tester.complete
 

@@ -7,7 +7,7 @@ from veles_lite.znicz.standard_workflow import StandardWorkflow
 root.mnist_lstm.update(
     {
         "layers": [
-            # For a stack, list several, and give all but the last "returns": "all".
+            # To stack LSTMs, list several, and add "returns": "all" to all but the last.
             {"type": "lstm", "->": {"output_sample_shape": 64, "bidirectional": True}},
             {"type": "softmax"},
         ],

@@ -1,4 +1,4 @@
-"""Handwritten digits, with Znicz's dense net of 100 tanh units: ``veles-lite mnist_mlp``."""
+"""Handwritten digits, with a dense net of 100 tanh units: ``veles-lite mnist_mlp``."""
 
 from veles_lite.config import root
 from veles_lite.datasets import MNIST

@@ -13,8 +13,9 @@ from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 
 class Softsign(Forward):
-    MAPPING = "softsign"
-    # These promises are optional. They let the layer share memory with others, and be replayed in prediction.
+    MAPPING = "softsign"  # This is the layer's "type" in a list of layers.
+    # Traits are optional. `static` says that each run launches the same kernels, so prediction can replay
+    # them. `backward_reads` lists what the backward pass needs, so the memory of the rest can be reused.
     TRAITS = Traits(static=True, backward_reads=("input",))
 
     def shapes_for(self, x):
@@ -24,6 +25,7 @@ class Softsign(Forward):
         self.output.assign(self.input.mem / (1 + np.abs(self.input.mem)))
 
     def ocl_init(self):
+        # A name that ends in an underscore is left out when the unit is pickled or copied.
         self.kernel_ = self.build_program(sources=["softsign"]).kernel("softsign").over([self.input.size])
 
     def ocl_run(self):
@@ -35,7 +37,10 @@ class Softsign(Forward):
 
 
 class GDSoftsign(GradientDescentBase):
-    """The base class allocates `err_input`, unless nothing below this layer learns."""
+    """The backward pass, which turns the gradient `err_output` into the gradient `err_input`.
+
+    The base class allocates `err_input`, unless no earlier layer learns.
+    """
 
     MAPPING = "softsign"
     TRAITS = Traits(static=True)
