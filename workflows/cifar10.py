@@ -46,6 +46,7 @@ def make_layers(width):
 
 
 def run(load, main):
+    """The command line calls this. `load` builds the workflow, and `main` initializes and trains it."""
     settings = root.cifar10
     load(
         StandardWorkflow,

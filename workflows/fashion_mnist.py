@@ -44,6 +44,7 @@ def make_layers(width):
 
 
 def run(load, main):
+    """The command line calls this. `load` builds the workflow, and `main` initializes and trains it."""
     settings = root.fashion_mnist
     load(
         StandardWorkflow,

@@ -41,6 +41,7 @@ root.finetune.update(
 
 
 def run(load, main):
+    """The command line calls this. `load` builds the workflow, and `main` initializes and trains it."""
     settings = root.finetune
     loader_config = {name: value for name, value in vars(settings.reading).items() if value is not None}
     for name in ("targets", "validation_ratio", "split", "minibatch_size"):

@@ -25,6 +25,7 @@ root.mnist_autoencoder.update(
 
 
 def run(load, main):
+    """The command line calls this. `load` builds the workflow, and `main` initializes and trains it."""
     settings = root.mnist_autoencoder
     load(
         StandardWorkflow,

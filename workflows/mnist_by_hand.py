@@ -60,6 +60,7 @@ class Digits(AcceleratedWorkflow):
 
 
 def run(load, main):
+    """The command line calls this. `load` builds the workflow, and `main` initializes and trains it."""
     settings = root.mnist_by_hand
     load(Digits, data_path=MNIST, epochs=settings.epochs)
     main(learning_rate=settings.gd.learning_rate, gradient_moment=settings.gd.gradient_moment)

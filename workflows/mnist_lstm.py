@@ -21,6 +21,7 @@ root.mnist_lstm.update(
 
 
 def run(load, main):
+    """The command line calls this. `load` builds the workflow, and `main` initializes and trains it."""
     settings = root.mnist_lstm
     load(
         StandardWorkflow,

@@ -19,6 +19,7 @@ root.mnist_mlp.update(
 
 
 def run(load, main):
+    """The command line calls this. `load` builds the workflow, and `main` initializes and trains it."""
     settings = root.mnist_mlp
     load(
         StandardWorkflow,

@@ -72,6 +72,7 @@ root.own_layer.update(
 
 
 def run(load, main):
+    """The command line calls this. `load` builds the workflow, and `main` initializes and trains it."""
     load(
         StandardWorkflow,
         layers=root.own_layer.layers,

@@ -11,7 +11,7 @@ from veles_lite.loader.formats.base import Format
 from veles_lite.loader.formats.dataset import PARTS, Dataset
 from veles_lite.loader.formats.images import ImageFormat, image_dataset, in_parallel
 from veles_lite.loader.formats.mask_appearance import Appearance, appearance_of
-from veles_lite.loader.formats.mask_classes import read_mask, number_mask_classes
+from veles_lite.loader.formats.mask_classes import number_mask_classes, read_mask
 from veles_lite.loader.formats.mask_pairing import advice_if_classes, find_masks, pair_masks
 from veles_lite.loader.formats.source import Source
 from veles_lite.support.text import counted, listed

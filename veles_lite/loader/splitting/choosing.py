@@ -226,7 +226,7 @@ def _warn_if_shared(split: Split, keys: np.ndarray, what: str, findings: Finding
     """Warn if the data's own validation or test set shares `keys` with its training set."""
     sets = split.original_sets
     for kind in (TEST, VALID):
-        if shared := np.count_nonzero(np.isin(keys[sets[kind]], keys[sets[TRAIN]])):
+        if shared := int(np.isin(keys[sets[kind]], keys[sets[TRAIN]]).sum()):
             findings.doubt(
                 f"Of the {counted(len(sets[kind]), 'sample')} for {PART_TITLES[PARTS[kind]]}, "
                 f"{counted(shared, 'shares', 'share')} {what} with the training set, "
