@@ -10,9 +10,11 @@ import pytest
 from tests.support import assert_close
 from veles_lite.backends import NumpyDevice
 from veles_lite.dummy import DummyWorkflow
+from veles_lite.error import ConfigError
 from veles_lite.memory import Array
 from veles_lite.net import Net, registry
-from veles_lite.net.layer import HasTraits, Layer, Traits, inherited_traits
+from veles_lite.net.heads import with_classes
+from veles_lite.net.layer import HasTraits, Layer, Scaling, Traits, inherited_traits
 from veles_lite.net.passes import for_inference
 from veles_lite.settings import setting
 from veles_lite.units import InterfaceError
@@ -121,15 +123,15 @@ def test_a_built_in_module_works_unchanged_outside_the_package(tmp_path, device,
     source = Path(inspect.getfile(registry.forward_class("batch_norm"))).read_text(encoding="utf-8")
     (path := tmp_path / "my_norm.py").write_text(source.replace('MAPPING = "batch_norm"', 'MAPPING = "mine"'))
     runpy.run_path(str(path))
-    ours, theirs = block(), block(norm="mine")
-    assert not theirs["a_norm"].unit_class.__module__.startswith("veles_lite")
-    assert plans(theirs) == plans(ours)
+    built_in, copied = block(), block(norm="mine")
+    assert not copied["a_norm"].unit_class.__module__.startswith("veles_lite")
+    assert plans(copied) == plans(built_in)
 
-    theirs.load_state_dict(ours.state_dict())
+    copied.load_state_dict(built_in.state_dict())
     x, errors = (rng.standard_normal(shape, np.float32) for shape in ((4, 8, 8, 16), (4, 16)))
-    np.testing.assert_array_equal(theirs.run(x, device=device), ours.run(x, device=device))
+    np.testing.assert_array_equal(copied.run(x, device=device), built_in.run(x, device=device))
     found, expected = (
-        net.gradients(x, err_output=errors, device=device, training=True) for net in (theirs, ours)
+        net.gradients(x, err_output=errors, device=device, training=True) for net in (copied, built_in)
     )
     np.testing.assert_equal(found, expected)
 
@@ -156,6 +158,39 @@ class Scale(Forward):
 
     def numpy_run(self):
         self.output.assign(self.factor * self.input.mem)
+
+
+def test_a_layer_without_traits_is_folded_if_it_says_how(rng):
+    class FoldedScale(Scale):
+        MAPPING = "mine"
+
+        def as_scaling(self, node):
+            return Scaling(np.full(3, self.factor), np.zeros(3), {"activation": "linear"})
+
+    dense = {"type": "all2all", "name": "dense", "output_sample_shape": 3}
+    net = Net.from_layers([dense, {"type": "mine", "factor": 5}], (4,)).with_state()
+    assert [node.name for node in for_inference(net).nodes] == ["dense"]
+    x = rng.standard_normal((2, 4), np.float32)
+    assert_close(net.run(x, device="numpy"), 5 * x @ net.state_dict()["dense/weights"].T)
+
+
+def test_the_classes_of_a_classifier_with_unknown_weights_are_not_chosen():
+    class Classifier(Forward):
+        MAPPING, ACTIVATION = "mine", "linear"
+        output_sample_shape = setting(3, "The number of classes.")
+
+        def shapes_for(self, x):
+            return x.with_samples((3,)), {"weights": (3, 4)}
+
+        def allocate_arrays(self, shapes):
+            self.allocate_parameter("weights", shapes["weights"], "uniform", 1)
+
+        def numpy_run(self):
+            self.output.assign(self.input.mem @ self.weights.mem.T)
+
+    net = Net.from_layers([{"type": "mine", "output_sample_shape": 3}], (4,)).with_state()
+    with pytest.raises(ConfigError, match="'mine_1' is no built-in dense or convolutional layer"):
+        with_classes(net, [2, 0])
 
 
 def test_a_gradient_unit_sees_the_settings_of_its_layer():

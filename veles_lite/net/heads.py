@@ -1,4 +1,8 @@
-"""Gives a net a new classifier, or selects and reorders the classes of the one that it has."""
+"""Gives a net a new classifier, or selects and reorders the classes of the one that it has.
+
+A head is the classifier together with the layers after it. Its output is a vector if it has scores for each
+sample, and a map if it has scores for each pixel or step.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +38,7 @@ if TYPE_CHECKING:
 #: The name of the layer that averages over pixels or steps before an added head.
 POOLING = "head_pooling"
 #: A stand-in for the number of classes, to find a new head's shapes. No other axis is likely to match it.
-_TRIAL_SIZE = 1009
+_PLACEHOLDER_SIZE = 1009
 #: The fields of a node that has no shapes or weights yet.
 _UNSIZED: dict[str, Any] = {"output": None, "parameters": {}, "state": None, "frozen": False}
 #: The settings that a new convolutional classifier takes from the old one.
@@ -59,8 +63,8 @@ def with_new_head(net: Net, per_pixel: bool | None = None) -> Net:
     """
     if awaiting := awaiting_size(net):  # The head is new already, but may be of the other kind.
         if per_pixel in (None, gives_maps(net)):
-            return _at_input_size(net) if per_pixel else _with_unsized(net, awaiting)
-        net = _with_trial_size(net)
+            return _resized_to_input(net) if per_pixel else _with_unsized(net, awaiting)
+        net = _with_placeholder_size(net)
         return _with_added_head(net, awaiting[-1].inputs[0], bool(per_pixel), awaiting[-1].gradient_settings)
     output = main_output(net)
     # In a net that was not imported, the last dense layer is the head.
@@ -79,15 +83,17 @@ def with_new_head(net: Net, per_pixel: bool | None = None) -> Net:
 
 def gives_maps(net: Net) -> bool:
     """Return whether the net gives values for each pixel or step. Its head need not have a size yet."""
-    net = _with_trial_size(net)
+    net = _with_placeholder_size(net)
     return not is_vector(net, main_output(net))
 
 
 def is_subsampled(net: Net) -> bool:
     """Return whether the net's map is smaller than its input by a whole factor, as SegFormer's is."""
-    x, y = next(iter(net.inputs.values())), _with_trial_size(net).value_of(net.outputs[0])
+    x, y = next(iter(net.inputs.values())), _with_placeholder_size(net).value_of(net.outputs[0])
     sides = zip(x.shape[1:3], y.shape[1:3], strict=False)
-    return x.axes == y.axes == "NHWC" and all(own >= 2 * less and own % less == 0 for own, less in sides)
+    return x.axes == y.axes == "NHWC" and all(
+        full >= 2 * small and full % small == 0 for full, small in sides
+    )
 
 
 def with_classes(net: Net, rows: Sequence[int | None]) -> Net:
@@ -101,7 +107,7 @@ def with_classes(net: Net, rows: Sequence[int | None]) -> Net:
     count = net.value_of(head.classifiers[-1].name).channels
     if not rows or not all(row is None or 0 <= row < count for row in rows):
         raise ConfigError(f"The net has {count} classes, so {list(rows)!s:.100} are not some of them.")
-    tail = (_for_classes(node, count, len(rows)) for node in head.tail)
+    tail = (_adapted_to_classes(node, count, len(rows)) for node in head.tail)
     new = net.replace(*(_with_rows(node, rows, count) for node in head.classifiers), *tail)
     try:
         new = with_shapes(drop_unused(new.changed(outputs=[head.output])))
@@ -109,9 +115,11 @@ def with_classes(net: Net, rows: Sequence[int | None]) -> Net:
         raise ConfigError(f"What follows the net's classifier needs all {count} classes. {error}") from None
     # The output keeps the layout of the net's source, with the new number of classes.
     source = carried(net, new)
-    if (theirs := net.source.outputs.get(head.output)) is not None and theirs.factors == (count,):
-        shape = tuple(len(rows) if size == count else size for size in theirs.shape)
-        source = source.changed(outputs={head.output: theirs._replace(shape=shape, factors=(len(rows),))})
+    if (arrangement := net.source.outputs.get(head.output)) is not None and arrangement.factors == (count,):
+        shape = tuple(len(rows) if size == count else size for size in arrangement.shape)
+        source = source.changed(
+            outputs={head.output: arrangement._replace(shape=shape, factors=(len(rows),))}
+        )
     new, old = new.changed(source=source), net.signature.output
     known = [old.class_names[row] for row in rows if row is not None and old.class_names]
     names = tuple(known) if len(known) == len(rows) else None
@@ -133,11 +141,13 @@ def _with_unsized(net: Net, heads: Iterable[Node]) -> Net:
     return net
 
 
-def _with_trial_size(net: Net) -> Net:
-    """Return `net` with shapes throughout, as if a head without a size had `_TRIAL_SIZE` classes."""
+def _with_placeholder_size(net: Net) -> Net:
+    """Return `net` with shapes throughout, as if a head without a size had `_PLACEHOLDER_SIZE` classes."""
     if not (heads := awaiting_size(net)):
         return net
-    sized = (node.changed(settings={**node.settings, str(size_setting(node)): _TRIAL_SIZE}) for node in heads)
+    sized = (
+        node.changed(settings={**node.settings, str(size_setting(node)): _PLACEHOLDER_SIZE}) for node in heads
+    )
     return with_shapes(net.replace(*sized))
 
 
@@ -163,33 +173,34 @@ def _with_head_like(net: Net, head: Head, to_input_size: bool) -> Net | None:
     reshape, was made for the old classes and is dropped.
     """
     new = _cut_at(net, [node.inputs[0] for node in head.classifiers])
-    names = {}  # For each layer of the old head, the new layer that takes its place.
+    names = {}  # For each layer of the old head, the name of the new layer that replaces it.
     for old in head.classifiers:
-        plain, kept = str(old.type).partition("_")[0], _CONV_SETTINGS
-        if plain == "softmax" or (is_vector(net, old.inputs[0]) and is_vector(net, old.name)):
-            plain, kept = "all2all", ("include_bias",)
-        if plain not in _SIZE_SETTINGS:
+        # The new classifier has no activation, so "conv_relu" becomes "conv".
+        base_type, kept = str(old.type).partition("_")[0], _CONV_SETTINGS
+        if base_type == "softmax" or (is_vector(net, old.inputs[0]) and is_vector(net, old.name)):
+            base_type, kept = "all2all", ("include_bias",)
+        if base_type not in _SIZE_SETTINGS:
             return None
         settings = {key: old.settings[key] for key in kept if key in old.settings}
-        settings[_SIZE_SETTINGS[plain]] = None
-        new = _ending_in(new, _new_node(new, old.name, plain, old.inputs[0], settings))
+        settings[_SIZE_SETTINGS[base_type]] = None
+        new = _ending_in(new, _new_node(new, old.name, base_type, old.inputs[0], settings))
         names[old.name] = new.outputs[0]
     for old in head.tail:  # Only sums and resampling are kept.
         inputs = tuple(dict.fromkeys(names[name] for name in old.inputs))
         if len(inputs) > 1:
             new = _ending_in(new, _new_node(new, old.name, "add", inputs[0], {}).changed(inputs=inputs))
-        elif _resamples(net, old):
-            moving = _for_classes(old, net.value_of(old.name).channels, -1)
-            new = _ending_in(new, moving.changed(inputs=inputs, **_UNSIZED))
+        elif _resamples(net, old):  # A reshape gets -1 for the number of classes, which is not known yet.
+            resampling = _adapted_to_classes(old, net.value_of(old.name).channels, new_count=-1)
+            new = _ending_in(new, resampling.changed(inputs=inputs, **_UNSIZED))
         names[old.name] = old.name if old.name in new else inputs[0]
     new = drop_unused(new.changed(outputs=[names[head.output]]))
     # The new head is good if it ends with one channel for each class, and is of the old one's kind.
     with contextlib.suppress(BadFormatError):
-        y = _with_trial_size(new).value_of(new.outputs[0])
-        if y.channels == _TRIAL_SIZE and gives_maps(new) != is_vector(net, head.output):
-            if math.prod(y.sample_shape) == _TRIAL_SIZE and y.axes != "NC":
+        y = _with_placeholder_size(new).value_of(new.outputs[0])
+        if y.channels == _PLACEHOLDER_SIZE and gives_maps(new) != is_vector(net, head.output):
+            if math.prod(y.sample_shape) == _PLACEHOLDER_SIZE and y.axes != "NC":
                 return with_appended(new, "head_scores", "reshape", shape=(-1,))
-            new = _at_input_size(new) if to_input_size else new
+            new = _resized_to_input(new) if to_input_size else new
             return _with_layout_of(new, net, head.output) if y.axes != "NC" else new
     return None
 
@@ -198,10 +209,11 @@ def _with_layout_of(net: Net, old: Net, name: str) -> Net:
     """Return `net` with its map's channels on the axis where the output `name` of `old` has them."""
     if name not in old.source.outputs:
         return net
-    theirs = old.source.outputs[name]
+    arrangement = old.source.outputs[name]
     if old.value_of(name).channels == 1 and old.signature.input.layout in ("NCHW", "NCT"):
-        theirs = theirs._replace(order=(1, 0))  # A single channel does not show which axis it is.
-    return net.changed(net.source.changed(outputs={net.outputs[0]: theirs}))
+        # A single channel does not show which axis it is, so the output follows the channels-first input.
+        arrangement = arrangement._replace(order=(1, 0))
+    return net.changed(net.source.changed(outputs={net.outputs[0]: arrangement}))
 
 
 def _resamples(net: Net, node: Node) -> bool:
@@ -232,12 +244,12 @@ def _with_added_head(
     sized = {SIZE: None, "include_bias": True}
     head = _new_node(new, "head", "dense" if per_pixel else "all2all", new.outputs[0], sized)
     new = _ending_in(new, head.changed(gradient_settings=gradient_settings or {}))
-    return _at_input_size(new) if per_pixel else new
+    return _resized_to_input(new) if per_pixel else new
 
 
-def _at_input_size(net: Net) -> Net:
+def _resized_to_input(net: Net) -> Net:
     """Return `net` with its scores resized to the pixels or steps of its input."""
-    x, y = next(iter(net.inputs.values())), _with_trial_size(net).value_of(net.outputs[0])
+    x, y = next(iter(net.inputs.values())), _with_placeholder_size(net).value_of(net.outputs[0])
     wanted, actual = x.sample_shape[:-1] if x.axes.endswith("C") else x.sample_shape, y.sample_shape[:-1]
     if len(wanted) != len(actual):
         raise ConfigError(
@@ -251,30 +263,36 @@ def _at_input_size(net: Net) -> Net:
     )
 
 
-def _for_classes(node: Node, count: int, new_count: int) -> Node:
+def _adapted_to_classes(node: Node, count: int, new_count: int) -> Node:
     """Return a layer that follows a classifier, adapted from `count` classes to `new_count`."""
     shape = list(node.settings.get("shape", ())) if node.type == "reshape" else []
     if count not in shape:
         return node
-    shape[len(shape) - 1 - shape[::-1].index(count)] = new_count
+    class_axis = max(axis for axis, size in enumerate(shape) if size == count)
+    shape[class_axis] = new_count
     return node.changed(settings={**node.settings, "shape": tuple(shape)})
 
 
 def _with_rows(node: Node, rows: Sequence[int | None], count: int) -> Node:
     """Return the classifier `node` with the weights of just the `rows` among its `count` classes."""
 
-    def chosen(values: np.ndarray) -> np.ndarray:
+    def select_rows(values: np.ndarray) -> np.ndarray:
         return np.stack([values.mean(0) if row is None else values[row] for row in rows])
 
     state = dict(node.state or {})
     weights = state["weights"]
     if node.settings.get("groups", 1) != 1:
         raise ConfigError(f"The classifier {node.name!r} has groups, so its classes cannot be chosen.")
-    if node.layer.is_transposed:  # type: ignore[attr-defined]
-        columns = chosen(weights.reshape(-1, count).T).T
+    if (is_transposed := getattr(node.layer, "is_transposed", None)) is None:
+        raise ConfigError(
+            f"The classifier {node.name!r} is no built-in dense or convolutional layer, "
+            "so its classes cannot be chosen."
+        )
+    if is_transposed:  # The classes are the last axis of the weights, not the first.
+        columns = select_rows(weights.reshape(-1, count).T).T
         state["weights"] = np.ascontiguousarray(columns).reshape(len(weights), -1)
     else:
-        state["weights"] = chosen(weights)
+        state["weights"] = select_rows(weights)
     if "bias" in node.parameters:
-        state["bias"] = chosen(state["bias"])
+        state["bias"] = select_rows(state["bias"])
     return node.changed(settings={**node.settings, str(size_setting(node)): len(rows)}, state=state)
