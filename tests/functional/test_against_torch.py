@@ -49,18 +49,18 @@ def check(name, device, layout, x, *parameters, **settings):
 
     result = getattr(functional, name)(*operands, **settings)
     if indices is not None:
-        result, our_indices = result
-        assert_same(our_indices, in_layout(indices, layout))
+        result, found_indices = result
+        assert_same(found_indices, in_layout(indices, layout))
     assert result.dtype == x.dtype
     compare(result, in_layout(output, layout))
 
     gradients = getattr(functional, f"{name}_backward")(in_layout(errors, layout), *operands, **settings)
     expected = [in_layout(dx, layout), *others, None][: 3 if parameters else 1]
-    for ours, theirs in zip(gradients if parameters else [gradients], expected, strict=True):
-        if theirs is None:
-            assert ours is None
+    for found, wanted in zip(gradients if parameters else [gradients], expected, strict=True):
+        if wanted is None:
+            assert found is None
         else:
-            compare(ours, theirs)
+            compare(found, wanted)
 
 
 def random_pooling(rng, channels):

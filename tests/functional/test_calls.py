@@ -92,8 +92,8 @@ def test_an_object_serves_many_inputs_and_remembers_the_last(device, kind, name,
         assert_close(output, getattr(F, name)(*operands, device="numpy", **settings))
         gradients = operation.backward(output)
         expected = getattr(F, f"{name}_backward")(output, *operands, device="numpy", **settings)
-        for ours, theirs in zip(gradients, expected, strict=True):
-            assert_close(ours, theirs)
+        for found, wanted in zip(gradients, expected, strict=True):
+            assert_close(found, wanted)
 
 
 def test_a_changed_weight_is_seen(device, rng):

@@ -22,7 +22,7 @@ def empty_caches():
 
 
 @contextlib.contextmanager
-def held(stream):
+def blocked(stream):
     """Nothing queued on `stream` runs until the block ends. Fails if the block waits for that."""
     gate = cl.UserEvent(stream.context)
     cl.enqueue_barrier(stream.queue, wait_for=[gate])
@@ -47,7 +47,7 @@ def test_calls_return_at_once_and_another_stream_waits_for_their_results(zero_co
     device = device_for("cpu", zero_copy=zero_copy)
     first, second = device.stream(), device.stream()
     x, weight = rng.standard_normal((2, 3, 8, 8), np.float32), rng.standard_normal((3, 3, 3, 3), np.float32)
-    with held(first):
+    with blocked(first):
         features = F.conv2d(Array(x.copy()), Array(weight.copy()), stream=first)
         pooled = F.max_pool2d(features, 2, stream=second)
         means = F.global_avg_pool2d(pooled)
@@ -106,8 +106,8 @@ def test_ten_thousand_calls_leave_memory_flat(backend):
 def test_ever_new_shapes_do_not_fill_memory(monkeypatch):
     for width in range(2, 300):
         F.avg_pool2d(np.ones((1, 2, 2, width), np.float32), 2, device="ocl")
-    assert (len(calls.layers), len(calls.temporaries)) == (calls.MOST_UNITS, calls.MOST_TEMPORARIES)
-    monkeypatch.setattr(calls, "MOST_BYTES", 20_000)
+    assert (len(calls.layers), len(calls.temporaries)) == (calls.MAX_UNITS, calls.MAX_TEMPORARIES)
+    monkeypatch.setattr(calls, "MAX_BYTES", 20_000)
     F.avg_pool2d(np.ones((1, 2, 2, 300), np.float32), 2, device="ocl")
     assert sum(layer.nbytes for layer in kept_units()) == calls.layers.nbytes <= 20_000
     assert calls.temporaries.nbytes <= 20_000

@@ -1,4 +1,4 @@
-"""A layer list in PyTorch, and `assert_like_torch`, which holds a net to it before and after every pass."""
+"""Computes a net in PyTorch, so that `assert_like_torch` can compare it before and after every pass."""
 
 import numpy as np
 import torch
@@ -38,7 +38,7 @@ def _expression(settings, own, *inputs):
     if rank == 4:  # Features are repeated over pixels, and grey images over channels.
         inputs = [x[:, None, None] if x.ndim == 2 else x[..., None] if x.ndim == 3 else x for x in inputs]
     names = {name: _on_tensors(function) for name, function in FUNCTIONS.items()}
-    names |= {f"x{place}": x for place, x in enumerate(inputs)} | {"x": inputs[0], "pi": np.pi} | own
+    names |= {f"x{index}": x for index, x in enumerate(inputs)} | {"x": inputs[0], "pi": np.pi} | own
     torch.set_default_dtype(torch.float64)  # For a truth value times a number.
     try:
         return eval(settings["formula"], names).double()
@@ -100,7 +100,7 @@ def by_torch(net, inputs, errors, training):
     return [y.detach().numpy() for y in outputs], {key: leaf.grad.numpy() for key, leaf in leaves.items()}
 
 
-def awake(net, rng):
+def perturbed(net, rng):
     """`net` with parameters and statistics away from 0 and 1, where mistakes would hide."""
     state = net.state_dict()
     moves = {key: rng.uniform(0.1, 0.5, value.shape) * (value.ndim != 2) for key, value in state.items()}
@@ -109,9 +109,9 @@ def awake(net, rng):
 
 
 def assert_like_torch(layers, shape, device=None, *, training=False, dtype=np.float64, batch=5, **keywords):
-    """Gives the net after the last pass. Passes are for evaluation, so `training` takes the net as it is."""
+    """Compare outputs and gradients, and return the net after the last pass. `training` skips the passes."""
     rng, device = np.random.default_rng(0), device or device_for("numpy")
-    net = source = awake(Net.from_layers(layers, shape, dtype=dtype, **keywords), rng)
+    net = source = perturbed(Net.from_layers(layers, shape, dtype=dtype, **keywords), rng)
     inputs, errors = (
         [rng.standard_normal((batch, *value.sample_shape)).astype(dtype) for value in values]
         for values in (net.inputs.values(), map(net.value_of, net.outputs))

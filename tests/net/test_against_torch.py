@@ -11,7 +11,7 @@ from veles_lite.net import Net, passes
 from veles_lite.znicz.compute.formula import parsing
 
 EXAMPLES = 3 * int(os.environ.get("SWEEP_EXAMPLES", "25"))
-#: Each takes its arguments into the function's domain.
+#: A template for a call of each function, which moves the arguments into that function's domain.
 FORMS = {name: f"{name}({{}})" for name in FUNCTIONS} | {
     "log": "log(0.5 + abs({}))",
     "log1p": "log1p(abs({}))",
@@ -53,7 +53,7 @@ def formula(draw, names, depth):
 
 def expression(draw, inputs, depth):
     parameters = {name: draw.uniform(-1, 1) for name in ("gain", "beta", "bias")[: draw.randint(0, 3)]}
-    names = [*(f"x{place}" for place in range(len(inputs))), *parameters]
+    names = [*(f"x{index}" for index in range(len(inputs))), *parameters]
     return {
         "type": "expression",
         "inputs": inputs,
@@ -71,7 +71,7 @@ def random_expression(seed):
 
 
 def random_graph(seed):
-    """Forks, joins, frozen parts and up to two inputs. All that no layer reads is an output."""
+    """Forks, joins, frozen parts and up to two inputs. Each layer that no other reads is an output."""
     draw = random.Random(seed)
     shapes = {"a": (4, 3, 2)} | draw.choice([{}, {"b": (2,)}])
     inputs, layers = dict(shapes), []

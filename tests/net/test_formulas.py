@@ -27,7 +27,7 @@ def net_of(formula, shapes=(3,), **parameters):
 
 
 @pytest.mark.parametrize(
-    ("formula", "place", "cause"),
+    ("formula", "position", "cause"),
     [
         ("x * (1 + x", 5, "never closed"),
         ("x +", 4, "its end"),
@@ -53,8 +53,8 @@ def net_of(formula, shapes=(3,), **parameters):
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_a_fault_is_refused_with_its_place(formula, place, cause):
-    with pytest.raises(ConfigError, match=f"Expression 'f' is wrong at character {place} .*{cause}"):
+def test_a_fault_is_refused_with_its_position(formula, position, cause):
+    with pytest.raises(ConfigError, match=f"Expression 'f' is wrong at character {position} .*{cause}"):
         net_of(formula)
 
 

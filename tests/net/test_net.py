@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from tests.net.oracle import awake
+from tests.net.oracle import perturbed
 from tests.support import assert_close
 from veles_lite import import_model, load_model, prng, save_model
 from veles_lite.config import root
@@ -28,7 +28,7 @@ LAYERS = [
 
 @pytest.fixture
 def net(rng):
-    return awake(Net.from_layers(LAYERS, (5, 5, 2)), rng)
+    return perturbed(Net.from_layers(LAYERS, (5, 5, 2)), rng)
 
 
 @pytest.fixture

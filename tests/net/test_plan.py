@@ -121,7 +121,7 @@ def test_a_run_on_opencl_carries_out_that_plan(rng, monkeypatch):
     x, errors = (rng.standard_normal((BATCH, *shape), np.float32) for shape in (SHAPE, SHAPE[-1:]))
     device.on_launch = lambda kernel, event: launchers.append(kernel.owner)
     found = executable.gradients([x], [errors])
-    runs = [name for place, name in enumerate(launchers) if launchers[place - 1 : place] != [name]]
+    runs = [name for index, name in enumerate(launchers) if launchers[index - 1 : index] != [name]]
     assert runs == [step.unit for step in plan.steps if step.unit != "gd_pool"]
     expected = net.gradients(x, err_output=errors, training=True, device="numpy")
     assert_close(found["stem/weights"], expected["stem/weights"])
@@ -155,9 +155,10 @@ def test_a_subclass_is_planned_by_what_it_declares(no_device):
     def plan_with(**types):
         return build_executable(Parameters(resnet_block(**types), Target()), Mode(BATCH, training=True)).plan
 
-    usual = plan_with()
+    built_in = plan_with()
     assert (
-        usual.fusions and plan_with(conv=SameConv.MAPPING) == plan_with(norm=ConfirmedNorm.MAPPING) == usual
+        built_in.fusions
+        and plan_with(conv=SameConv.MAPPING) == plan_with(norm=ConfirmedNorm.MAPPING) == built_in
     )
     static, other = plan_with(norm=StaticNorm.MAPPING), plan_with(norm=OtherNorm.MAPPING)
     assert not static.fusions and not static.buffer("bn2.output").is_pinned

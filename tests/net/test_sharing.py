@@ -36,7 +36,7 @@ def test_shared_arrays_act_as_a_module_that_is_called_twice(backend, training):
     y = torch.tensor(x).permute(0, 3, 1, 2)
     for _ in range(2):
         y = F.conv2d(y, state["conv/weights"].view(2, 3, 3, 2).permute(0, 3, 1, 2), padding=1)
-        y = F.batch_norm(y, *(state[f"norm/{NORM_ARRAYS[place]}"] for place in (2, 3, 0, 1)), training)
+        y = F.batch_norm(y, *(state[f"norm/{NORM_ARRAYS[index]}"] for index in (2, 3, 0, 1)), training)
     y.permute(0, 2, 3, 1).backward(torch.tensor(errors))
     options = {"device": device_for(backend), "training": training}
     assert_close(net.run(x, **options), y.permute(0, 2, 3, 1).detach().numpy())
@@ -48,13 +48,13 @@ def test_shared_arrays_act_as_a_module_that_is_called_twice(backend, training):
 
 def test_shared_arrays_train_resume_and_predict(tmp_path):
     layers = [*TWICE, {"type": "softmax"}]
-    whole, first = trained(new_run(layers, epochs=2)), trained(new_run(layers, epochs=1))
-    assert whole["conv_again"].weights is whole["conv"].weights
+    unbroken, first = trained(new_run(layers, epochs=2)), trained(new_run(layers, epochs=1))
+    assert unbroken["conv_again"].weights is unbroken["conv"].weights
     save_snapshot(first, tmp_path / "first.safetensors")
     second = new_run(layers, epochs=2)
     resume(second, tmp_path / "first.safetensors", device=device_for("numpy"))
     second.run()
-    np.testing.assert_equal(second.net.state_dict(), whole.net.state_dict())
+    np.testing.assert_equal(second.net.state_dict(), unbroken.net.state_dict())
     x = np.random.default_rng(0).normal(size=(3, 6, 6, 2))
     again = veles_lite.import_model(tmp_path / "first.safetensors")
     assert np.array_equal(again.run(x, device="numpy"), first.net.run(x, device="numpy"))

@@ -14,7 +14,7 @@ from veles_lite.snapshots import save_snapshot
 from veles_lite.units import Unit
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
-#: With shuffling, augmentation and every kind of state that a layer can have.
+#: These layers have each kind of state: weights, an optimiser's moments, running statistics and random steps.
 LAYERS = [
     {"type": "conv", "name": "conv", "n_kernels": 4, "kx": 3, "ky": 3, "padding": 1, "optimizer": "adam"},
     {"type": "batch_norm", "activation": "relu"},
@@ -28,8 +28,8 @@ PIPELINE = ["random_horizontal_flip", {"type": "random_translate", "padding": 1}
 def images(shape=(6, 6, 2), train=40, test=10):
     """Three classes that brighten a row each. A formula makes them, since random generators may change."""
     labels = np.arange(train + test) % 3
-    places = np.arange((train + test) * np.prod(shape)).reshape(-1, *shape)
-    pixels = (places * places * 7919 % 10007 % 100).astype(np.uint8)
+    indices = np.arange((train + test) * np.prod(shape)).reshape(-1, *shape)
+    pixels = (indices * indices * 7919 % 10007 % 100).astype(np.uint8)
     pixels[np.arange(len(labels)), labels * (shape[0] // 3)] += 150
     labels = np.array(["ant", "bee", "cow"])[labels]
     return {
@@ -63,7 +63,7 @@ def trained(workflow, device=None):
 
 
 def outcome(workflow):
-    """What equal runs agree on."""
+    """Return the results without their timings, so that equal runs give equal values."""
     return without_times(workflow.gather_results())
 
 

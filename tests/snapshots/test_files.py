@@ -17,8 +17,8 @@ from veles_lite.snapshots.container import read
 
 
 @pytest.fixture(scope="module")
-def whole(tmp_path_factory):
-    file = tmp_path_factory.mktemp("whole") / "net.safetensors"
+def intact(tmp_path_factory):
+    file = tmp_path_factory.mktemp("intact") / "net.safetensors"
     save_snapshot(trained(new_run(epochs=1)), file)
     return file.read_bytes()
 
@@ -41,18 +41,18 @@ def test_any_safetensors_reader_finds_the_weights(path):
     assert read(path).seed == 0
 
 
-def test_truncation(path, whole):
-    for length in (0, 5, 8, 9, 100, *range(1000, len(whole), 499), len(whole) - 1):
-        assert "truncated" in refusal(path, whole[:length])
-    assert "damaged" in refusal(path, whole + b"\0")
+def test_truncation(path, intact):
+    for length in (0, 5, 8, 9, 100, *range(1000, len(intact), 499), len(intact) - 1):
+        assert "truncated" in refusal(path, intact[:length])
+    assert "damaged" in refusal(path, intact + b"\0")
 
 
-def test_a_flipped_bit_anywhere(path, whole, rng):
+def test_a_flipped_bit_anywhere(path, intact, rng):
     labels = (b"__metadata__", b'"format"', b'"format_version"', b'"sha256"')
-    in_labels = [whole.index(label) + step for label in labels for step in range(30)]
-    for place in (*range(12), *in_labels, *rng.integers(0, len(whole), 300), len(whole) - 1):
-        flipped = bytearray(whole)
-        flipped[place] ^= 1 << rng.integers(8)
+    in_labels = [intact.index(label) + step for label in labels for step in range(30)]
+    for at in (*range(12), *in_labels, *rng.integers(0, len(intact), 300), len(intact) - 1):
+        flipped = bytearray(intact)
+        flipped[at] ^= 1 << rng.integers(8)
         message = refusal(path, flipped)
         assert "damaged" in message or "truncated" in message
 
@@ -68,8 +68,8 @@ def test_foreign_files(path, tmp_path):
     assert "header" in refusal(path, (200_000).to_bytes(8, "little") + b'{"a":' * 40_000)
 
 
-def test_a_newer_version(path, whole):
-    path.write_bytes(whole)
+def test_a_newer_version(path, intact):
+    path.write_bytes(intact)
     forge(path, format_version="4")
     assert "version 4" in refusal(path) and "newer veles_lite." in refusal(path)
 
@@ -79,8 +79,8 @@ def test_a_missing_file(path, tmp_path):
     assert "last.safetensors" in refusal(tmp_path)
 
 
-def test_fields_that_a_later_release_adds_are_ignored(path, whole):
-    path.write_bytes(whole)
+def test_fields_that_a_later_release_adds_are_ignored(path, intact):
+    path.write_bytes(intact)
     forge(path, lambda document, tensors: (document.update(news=1), document["net"].update(news=2)))
     assert load_model(path, device="numpy").predict(images()["x_test"]).shape == (10, 3)
 
@@ -98,8 +98,8 @@ def test_fields_that_a_later_release_adds_are_ignored(path, whole):
     ],
     ids=str,
 )
-def test_a_forged_layer_reaches_no_compiler(path, whole, change, monkeypatch):
-    path.write_bytes(whole)
+def test_a_forged_layer_reaches_no_compiler(path, intact, change, monkeypatch):
+    path.write_bytes(intact)
     forge(path, lambda document, tensors: document["net"]["layers"][0].update(change))
     device = device_for("cpu")
     monkeypatch.setattr(device, "build", lambda source: pytest.fail("A kernel was built."))
@@ -107,8 +107,8 @@ def test_a_forged_layer_reaches_no_compiler(path, whole, change, monkeypatch):
         load_model(path, device=device)
 
 
-def test_a_lost_tensor_is_never_replaced_by_a_fresh_one(path, whole):
-    path.write_bytes(whole)
+def test_a_lost_tensor_is_never_replaced_by_a_fresh_one(path, intact):
+    path.write_bytes(intact)
 
     def lose(document, tensors):
         del document["net"]["states"]["head"]["weights"], document["units"]["head"]["state"]["weights"]
@@ -122,14 +122,14 @@ def test_a_lost_tensor_is_never_replaced_by_a_fresh_one(path, whole):
             use()
 
 
-def places_in(value, trail=()):
+def paths_in(value, trail=()):
     items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
     for key, item in items:
         yield (*trail, key)
-        yield from places_in(item, (*trail, key))
+        yield from paths_in(item, (*trail, key))
 
 
-def test_any_field_of_the_wrong_type_is_refused_or_harmless(path, whole, rng):
+def test_any_field_of_the_wrong_type_is_refused_or_harmless(path, intact, rng):
     """Harmless means the same predictions, or the same further epoch of training."""
 
     def predictions():
@@ -140,13 +140,13 @@ def test_any_field_of_the_wrong_type_is_refused_or_harmless(path, whole, rng):
         workflow.run()
         return workflow.gather_results()["weights_sha256"]
 
-    path.write_bytes(whole)
-    places = list(places_in(json.loads(opened(path)[0]["document"])))
+    path.write_bytes(intact)
+    paths = list(paths_in(json.loads(opened(path)[0]["document"])))
     # A normalisation's mean and std may be arrays, numbers or nothing, so there no type is wrong.
-    places = [place for place in places if not ("pipeline" in place and place[-1] in ("mean", "std"))]
+    paths = [at for at in paths if not ("pipeline" in at and at[-1] in ("mean", "std"))]
     expected, refused, harmed = {use: use() for use in (predictions, further_epoch)}, 0, []
-    for *trail, last in places:
-        path.write_bytes(whole)
+    for *trail, last in paths:
+        path.write_bytes(intact)
 
         def spoil(holder, tensors, trail=trail, last=last):
             for key in trail:
@@ -163,16 +163,16 @@ def test_any_field_of_the_wrong_type_is_refused_or_harmless(path, whole, rng):
                 harmed.append((*trail, last))
         except UserError:
             refused += 1
-    assert harmed == [] and refused > len(places) / 2
+    assert harmed == [] and refused > len(paths) / 2
 
 
 def kind(value):
     return float if isinstance(value, int) else type(value)
 
 
-def test_a_snapshot_that_its_run_replaces_meanwhile_is_read_again(path, whole, monkeypatch):
+def test_a_snapshot_that_its_run_replaces_meanwhile_is_read_again(path, intact, monkeypatch):
     save_snapshot(trained(new_run(epochs=2)), later := path.with_name("later"))
-    path.write_bytes(whole)
+    path.write_bytes(intact)
     expected, safe_open = read(later).checksum, safetensors.safe_open
 
     def replace_and_open(*arguments):

@@ -93,7 +93,7 @@ def many_classes():
 
 
 def as_dense_matrices(document, tensors):
-    """The way of the first release."""
+    """Store each confusion matrix densely, as the first release did."""
     for unit in document["units"].values():
         for name in [name for name in unit["state"] if name.endswith("_cells")]:
             cells, matrix = unit["state"].pop(name), np.zeros((1000, 1000), np.int64)

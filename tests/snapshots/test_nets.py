@@ -188,7 +188,7 @@ VERSION_2 = Path(__file__).with_name("version_2.safetensors")
 
 
 def test_version_2_opens_for_ever(tmp_path):
-    """The files beside this one are never made again: a release has written their like."""
+    """Never regenerate these fixtures: they stand for the files that an earlier release wrote."""
     expected = json.loads(VERSION_2.with_suffix(".json").read_text())
     assert opened(VERSION_2)[0]["format_version"] == "2"
     assert_close(load_model(VERSION_2, device="numpy").predict(X_TEST[:2]), expected["probabilities"], 1e-5)

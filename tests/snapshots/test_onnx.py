@@ -44,7 +44,7 @@ def exported(model, path):
     return onnxruntime.InferenceSession(file, options)
 
 
-def agree(path, samples, **options):
+def assert_export_agrees(path, samples, **options):
     model = load_model(path, device="numpy", batch_size=3, **options)
     session, predicted = exported(model, path), model.predict(samples)
     for count in (1, len(samples)):
@@ -56,12 +56,12 @@ def agree(path, samples, **options):
     return predicted
 
 
-def check(path, layers, **options):
-    """Compare with the head, and then the values before it, where no weights can hide a wrong one."""
+def check_layers(path, layers, **options):
+    """Compare the net's outputs, and then the head's inputs, where no weights can hide a wrong value."""
     samples, expected = scrambled(path, [*layers, HEAD], **options)
-    assert_close(agree(path, samples), expected, 1e-5)
+    assert_close(assert_export_agrees(path, samples), expected, 1e-5)
     without_head(path)
-    agree(path, samples)
+    assert_export_agrees(path, samples)
 
 
 def without_head(path):
@@ -120,19 +120,19 @@ def smallest_net(kind):
     "before", [[], [CONV | {"kx": 1, "ky": 1, "activation": "mul", "alpha": 3}]], ids=len
 )
 def test_every_layer_type(path, kind, before):
-    check(path, [*before, *smallest_net(kind)])
+    check_layers(path, [*before, *smallest_net(kind)])
 
 
 @pytest.mark.parametrize("kind", ["batch_norm", "norm", "add", "concat", "activation_sincos"])
 def test_flat_samples(path, kind):
-    check(path, smallest_net(kind), shape=(7,))
+    check_layers(path, smallest_net(kind), shape=(7,))
 
 
 @pytest.mark.parametrize(
     "kind", ["conv", "max_pooling", "batch_norm", "norm", "cutter", "stochastic_pool_depool"]
 )
 def test_images_without_a_channel_axis(path, kind):
-    check(path, [{"type": "all2all", "output_sample_shape": (5, 6)}, *smallest_net(kind)])
+    check_layers(path, [{"type": "all2all", "output_sample_shape": (5, 6)}, *smallest_net(kind)])
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def test_images_without_a_channel_axis(path, kind):
     ids=lambda layers: "-".join(layer["type"] for layer in layers),
 )
 def test_settings(path, layers):
-    check(path, layers)
+    check_layers(path, layers)
 
 
 POOLS = [kind for kind in BUILT_IN if "pool" in kind and not re.search("global|adaptive|1d|^depooling", kind)]
@@ -185,7 +185,7 @@ def test_pooling_sweep(tmp_path_factory, kind, data):
     except BadFormatError:
         assume(False)
     without_head(path)
-    agree(path, ties)
+    assert_export_agrees(path, ties)
 
 
 @pytest.mark.parametrize(
@@ -205,7 +205,7 @@ def test_pooling_sweep(tmp_path_factory, kind, data):
 )
 def test_normalisation_and_class_names_are_inside(path, loader):
     samples, expected = scrambled(path, [HEAD], arrays=images(), **loader)
-    assert_close(agree(path, samples), expected, 1e-5)
+    assert_close(assert_export_agrees(path, samples), expected, 1e-5)
     metadata = exported(load_model(path, device="numpy"), path).get_modelmeta().custom_metadata_map
     assert json.loads(metadata["class_names"]) == ["ant", "bee", "cow"]
 
@@ -214,7 +214,7 @@ def test_samples_come_at_the_nets_input_size(path):
     samples, expected = scrambled(
         path, [HEAD], arrays=images(), pipeline=[{"type": "center_crop", "size": 4}]
     )
-    assert_close(agree(path, samples[:, 1:5, 1:5]), expected, 1e-5)
+    assert_close(assert_export_agrees(path, samples[:, 1:5, 1:5]), expected, 1e-5)
 
 
 def test_a_regression_answers_in_the_units_of_its_targets(cli, path, rng):
@@ -228,14 +228,14 @@ def test_a_regression_answers_in_the_units_of_its_targets(cli, path, rng):
         decision_config={"max_epochs": 10},
     )
     save_snapshot(trained(workflow), path)
-    assert_close(agree(path, x.astype(np.float32)), 5000 + 300 * x[:, :1], 0.01)
+    assert_close(assert_export_agrees(path, x.astype(np.float32)), 5000 + 300 * x[:, :1], 0.01)
 
 
 def test_a_float64_net_is_exported_in_float32(path):
     root.common.engine.precision_type = "double"
     samples, expected = scrambled(path, [CONV, HEAD])
     root.common.engine.precision_type = "float"
-    predicted = agree(path, samples)
+    predicted = assert_export_agrees(path, samples)
     assert predicted.dtype == np.float64 and root.common.engine.precision_type == "float"
     assert_close(predicted, expected)
 
@@ -253,7 +253,9 @@ def test_bundled_workflows(cli, path, rng, name):
     except UserError:  # It brings no data along.
         workflow = Run(name, data="photos", **options).prepare()
     save_snapshot(workflow, path)
-    agree(path, rng.integers(0, 256, (4, *first(workflow, Loader).sample_shape), np.uint8), workflow=name)
+    assert_export_agrees(
+        path, rng.integers(0, 256, (4, *first(workflow, Loader).sample_shape), np.uint8), workflow=name
+    )
 
 
 def test_a_hand_wired_net_with_a_unit_of_its_own(cli):
@@ -275,15 +277,15 @@ def test_a_subclass_exports_as_its_base_only_while_it_computes_the_same(path):
         def numpy_run(self):
             self.output.assign(self.input.mem.clip(0, 1))
 
-    check(path, [{"type": "renamed_relu"}])
+    check_layers(path, [{"type": "renamed_relu"}])
     samples, _ = scrambled(path, [{"type": "capped_relu", "name": "cap"}, HEAD])
     with pytest.raises(ExportError, match="Capped 'cap' has no ONNX form"):
-        agree(path, samples)
+        assert_export_agrees(path, samples)
     Capped.export_onnx = lambda self, graph, x: graph.node("Clip", x, 0.0, 1.0)
-    agree(path, samples)
+    assert_export_agrees(path, samples)
     Capped.export_onnx = lambda self, graph, x: graph.node("NoSuchOperator", x)
     with pytest.raises(ExportError, match=r"checker.*NoSuchOperator"):
-        agree(path, samples)
+        assert_export_agrees(path, samples)
 
 
 def test_an_operation_of_the_users_is_refused_by_name_until_it_has_the_method(path):
@@ -293,9 +295,9 @@ def test_an_operation_of_the_users_is_refused_by_name_until_it_has_the_method(pa
 
     samples, _ = scrambled(path, [HEAD], pipeline=[Negated()])
     with pytest.raises(ExportError, match="'negated'"):
-        agree(path, samples)
+        assert_export_agrees(path, samples)
     Negated.export_onnx = lambda self, graph, x: graph.node("Neg", x)
-    agree(path, samples)
+    assert_export_agrees(path, samples)
 
 
 def test_mistakes(cli, path, monkeypatch):

@@ -25,14 +25,14 @@ def session_of(source, path):
 
 
 @pytest.mark.parametrize("precision", ["float32", "float64"])
-@pytest.mark.parametrize(("of_x", "of_y"), [(0, 0), (SECONDS, 0), (0, SECONDS), (SECONDS, SECONDS)])
-def test_the_export_equals_predict(of_x, of_y, precision, tmp_path):
+@pytest.mark.parametrize(("x_offset", "y_offset"), [(0, 0), (SECONDS, 0), (0, SECONDS), (SECONDS, SECONDS)])
+def test_the_export_equals_predict(x_offset, y_offset, precision, tmp_path):
     root.common.engine.precision_type = precision
-    x, y = NOISE + np.array([of_x, 0, 0]), NOISE[:, :1] + of_y
+    x, y = NOISE + np.array([x_offset, 0, 0]), NOISE[:, :1] + y_offset
     model, session = session_of(model_of(x, y), tmp_path / "model.onnx")
     types = [end.type for end in (*session.get_inputs(), *session.get_outputs())]
-    assert types == ["tensor(double)" if offset else "tensor(float)" for offset in (of_x, of_y)]
-    given, expected = x if of_x else x.astype(np.float32), model.predict(x)
+    assert types == ["tensor(double)" if offset else "tensor(float)" for offset in (x_offset, y_offset)]
+    given, expected = x if x_offset else x.astype(np.float32), model.predict(x)
     assert expected.std() > 0.1
     assert np.abs(session.run(None, {"samples": given})[0] - expected).max() < 1e-4
     again = veles_lite.import_model(tmp_path / "model.onnx")

@@ -31,7 +31,7 @@ from veles_lite.znicz.compute.product import passes
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 NUMPY = device_for("numpy")
-#: Three of training and one of validation.
+#: An epoch has three steps of training and one of validation.
 STEPS_PER_EPOCH = 4
 
 
@@ -71,15 +71,15 @@ def test_a_resume_keeps_the_kernels_that_the_run_had(path, monkeypatch):
     first.initialize(device=device)
     save_snapshot(first, path)
     task = first["conv"].pass_tasks()[0]
-    usual, other = passes.allowed_choices(task, "auto")[:2]
+    default, other = passes.allowed_choices(task, "auto")[:2]
     monkeypatch.setattr(
         passes, "_tuned", lambda asked: vars(other) if asked.geometry == task.geometry else None
     )
     second = new_run(epochs=1)
     second.initialize(device=device)
-    assert second["conv"].kernel_choices["forward"] == vars(other) != vars(usual)
+    assert second["conv"].kernel_choices["forward"] == vars(other) != vars(default)
     resume(second, path)
-    assert second["conv"].kernel_choices["forward"] == vars(usual)
+    assert second["conv"].kernel_choices["forward"] == vars(default)
 
     forge(
         path, lambda d, t: d["units"]["conv"]["state"]["kernel_choices"]["forward"].update(rows="1\n#error")
@@ -211,7 +211,7 @@ def test_state_that_cannot_be_kept_stops_the_run_at_its_first_step(tmp_path, val
 
 
 def changed(number, **settings):
-    return [layer | settings if place == number else layer for place, layer in enumerate(LAYERS)]
+    return [layer | settings if index == number else layer for index, layer in enumerate(LAYERS)]
 
 
 @pytest.mark.parametrize(
@@ -309,8 +309,10 @@ def test_peers_stop_at_one_step_when_one_is_signalled_and_only_the_first_writes(
     def process(rank):
         workflow = new_run()
         workflow.peers = Threads(rank, barrier, board)
-        AtStep(workflow, lambda step: (rank, step) == (1, 6) and keeper._note_signal(signal.SIGTERM, None))
-        keeper = Snapshotter(workflow, folder=tmp_path / str(rank), interval=3600 * rank)
+        AtStep(
+            workflow, lambda step: (rank, step) == (1, 6) and snapshotter._note_signal(signal.SIGTERM, None)
+        )
+        snapshotter = Snapshotter(workflow, folder=tmp_path / str(rank), interval=3600 * rank)
         try:
             trained(workflow)
         except SystemExit:
@@ -331,7 +333,7 @@ FIXTURE = Path(__file__).with_name("version_1.safetensors")
 
 
 def test_version_1_opens_for_ever(tmp_path):
-    """The files beside this one are never made again: a release has written their like."""
+    """Never regenerate these fixtures: they stand for the files that an earlier release wrote."""
     expected = json.loads(FIXTURE.with_suffix(".json").read_text())
     assert opened(FIXTURE)[0]["format_version"] == "1"
     model = load_model(FIXTURE, device="numpy")

@@ -45,14 +45,14 @@ class Graph:
         """Add an operator with `count` outputs, as `node` does, and return their names."""
         names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
         name = f"{self.scope}/{operator}_{len(self.nodes)}"
-        results = [name, *(f"{name}:{place}" for place in range(1, count))]
+        results = [name, *(f"{name}:{index}" for index in range(1, count))]
         self.nodes.append(self.onnx.helper.make_node(operator, names, results, name, **attributes))
         return results
 
-    def constant(self, value: ArrayLike, real: DTypeLike = np.float32) -> str:
-        """Add a constant and return its name. Floats get the type `real`."""
+    def constant(self, value: ArrayLike, float_type: DTypeLike = np.float32) -> str:
+        """Add a constant and return its name. Floats get the type `float_type`."""
         array = np.asarray(value)
-        array = array.astype({"f": real, "b": bool}.get(array.dtype.kind, np.int64))
+        array = array.astype({"f": float_type, "b": bool}.get(array.dtype.kind, np.int64))
         name = f"{self.scope}/constant_{len(self.constants)}"
         self.constants.append(self.onnx.numpy_helper.from_array(array, name))
         return name
@@ -66,29 +66,29 @@ class PaddedPorts:
 
     def __init__(self, graph: Graph, given: Port) -> None:
         self._graph, node = graph, graph.node
-        first = node("Gather", natural(graph, given, given.shape[0], -1), 0, axis=2)
-        self._counts = node(
-            "ReduceSum", node("Cast", node("Not", node("IsNaN", first)), to=INT64), [1], keepdims=0
-        )
-        self.input = self._filled(given._replace(lengths=self._counts), 0)
+        # A sequence's length is the number of steps whose first channel is not NaN.
+        first_channel = node("Gather", natural(graph, given, given.shape[0], -1), 0, axis=2)
+        is_real_step = node("Cast", node("Not", node("IsNaN", first_channel)), to=INT64)
+        self._counts = node("ReduceSum", is_real_step, [1], keepdims=0)
+        self.input = self._fill_padding(given._replace(lengths=self._counts), 0)
 
-    def around(
+    def add_padded(
         self, wrapper: PaddedForward, operands: list[Port], add_layer: Callable[[list[Port]], Port]
     ) -> Port:
         """Add a layer by `add_layer`, with the padding that it needs before it and zero padding after it."""
         fill = wrapper.rule.fill
-        y = add_layer([self._filled(x, fill) if x.lengths and fill != 0 else x for x in operands])
+        y = add_layer([self._fill_padding(x, fill) if x.lengths and fill != 0 else x for x in operands])
         name = natural(self._graph, y)
-        y = Port(name, y.shape, lengths=self._looked_up(wrapper.lengths) if wrapper.lengths else None)
+        y = Port(name, y.shape, lengths=self._look_up_lengths(wrapper.lengths) if wrapper.lengths else None)
         if wrapper.factors is not None:
-            y = self._scaled(y, wrapper.factors)
-        return self._filled(y, 0) if y.lengths else y
+            y = self._scale_last_steps(y, wrapper.factors)
+        return self._fill_padding(y, 0) if y.lengths else y
 
-    def _looked_up(self, lengths: Lengths) -> str:
+    def _look_up_lengths(self, lengths: Lengths) -> str:
         """Return a layer's lengths, which its table gives for the lengths of the input."""
         return self._graph.node("Gather", lengths.table.mem, self._counts)
 
-    def _from_the_end(self, x: Port) -> str:
+    def _distance_from_end(self, x: Port) -> str:
         """Return each step's distance from its sequence's last step. It is negative in the padding."""
         return self._graph.node(
             "Sub", self._graph.node("Unsqueeze", x.lengths, [1]), np.arange(1, x.shape[0] + 1)
@@ -96,27 +96,27 @@ class PaddedPorts:
 
     def _along_steps(self, values: str, x: Port) -> str:
         """Reshape `values` of the shape (batch, steps) so that they broadcast against `x`."""
-        return self._graph.node("Reshape", values, [0, -1, *[1] * len(x.shape)][: 1 + len(x.shape)])
+        shape = [0, -1, *[1] * (len(x.shape) - 1)] if x.shape else [0]  # A 0 keeps the batch size.
+        return self._graph.node("Reshape", values, shape)
 
-    def _filled(self, x: Port, fill: Any) -> Port:
+    def _fill_padding(self, x: Port, fill: Any) -> Port:
         """Return `x` with `fill` in its padding."""
         node, steps = self._graph.node, np.arange(x.shape[0])
         if fill is LAST_STEP:
-            places = node("Min", node("Sub", node("Unsqueeze", x.lengths, [1]), 1), steps)
-            places = node("Expand", self._along_steps(places, x), [1, *x.shape])
-            return x._replace(name=node("GatherElements", x.name, places, axis=1))
-        is_padding = self._along_steps(node("Less", self._from_the_end(x), 0), x)
+            indices = node("Min", node("Sub", node("Unsqueeze", x.lengths, [1]), 1), steps)
+            indices = node("Expand", self._along_steps(indices, x), [1, *x.shape])
+            return x._replace(name=node("GatherElements", x.name, indices, axis=1))
+        is_padding = self._along_steps(node("Less", self._distance_from_end(x), 0), x)
         return x._replace(name=node("Where", is_padding, float(fill), x.name))
 
-    def _scaled(self, y: Port, factors: np.ndarray) -> Port:
+    def _scale_last_steps(self, y: Port, factors: np.ndarray) -> Port:
         """Multiply the last steps of each sequence by the `factors` for its length."""
         node, last = self._graph.node, factors.shape[1]
+        # An added column of ones serves all the steps before those.
         rows = node("Gather", np.pad(factors, ((0, 0), (0, 1)), constant_values=1), self._counts)
-        places = (
-            node("Clip", self._from_the_end(y), 0, last)
-            if y.lengths
-            else node("Mul", node("Unsqueeze", self._counts, [1]), 0)
-        )
-        return y._replace(
-            name=node("Mul", y.name, self._along_steps(node("GatherElements", rows, places, axis=1), y))
-        )
+        if y.lengths:
+            columns = node("Clip", self._distance_from_end(y), 0, last)
+        else:  # An output without steps takes the first column.
+            columns = node("Mul", node("Unsqueeze", self._counts, [1]), 0)
+        scales = self._along_steps(node("GatherElements", rows, columns, axis=1), y)
+        return y._replace(name=node("Mul", y.name, scales))

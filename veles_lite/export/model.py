@@ -14,18 +14,18 @@ import numpy as np
 from veles_lite import __version__
 from veles_lite.export.graph import OPSET, ExportError, Graph, PaddedPorts
 from veles_lite.export.preprocessing import (
-    converted,
+    add_member_conversion,
+    add_postprocessing,
+    add_preprocessing,
     gives_doubles,
     metadata,
-    preprocess,
-    read_out,
     takes_doubles,
 )
 from veles_lite.loader.averaging import conversion, in_common
 from veles_lite.loader.preprocessing import Preprocessing
 from veles_lite.net import Node, Value
 from veles_lite.net.layer import traits_of
-from veles_lite.net.onnx import DOUBLE, FLOAT, Port, natural, planar
+from veles_lite.net.onnx import DOUBLE, FLOAT, INT32, INT64, Port, natural, planar
 from veles_lite.net.running import Executable
 from veles_lite.net.source import Arrangement
 from veles_lite.snapshots.trained import Trained
@@ -41,9 +41,8 @@ _IR_VERSION = 8
 #: Protobuf cannot hold more bytes than this.
 _LARGEST_FILE = 2**31 - 1
 #: This is a generous allowance for a constant's name and shape, and for the nodes that use it.
-_BYTES_AROUND_A_CONSTANT = 1000
-#: These are ONNX's numbers for the types.
-_INTEGER_TYPES = {"int32": 6, "int64": 7}
+_OVERHEAD_PER_CONSTANT = 1000
+_INTEGER_TYPES = {"int32": INT32, "int64": INT64}
 
 
 def export_onnx(model: Model, path: str | os.PathLike[str]) -> None:
@@ -65,7 +64,7 @@ def write_onnx(members: Sequence[Trained], path: str | os.PathLike[str]) -> None
         input_types = [FLOAT]
     gives_double = any(gives_doubles(each.preprocessing) for each in members)
     added = [_add_net(graph, each, preprocessing, input_types, gives_double) for each in members]
-    inputs = added[0][0]
+    inputs, _ = added[0]
     if any(own_inputs != inputs for own_inputs, _ in added):
         raise ExportError("The members of the ensemble take samples of different sizes.")
     onnx = graph.onnx
@@ -75,16 +74,16 @@ def write_onnx(members: Sequence[Trained], path: str | os.PathLike[str]) -> None
             count = graph.constant(float(len(answers)), np.float64 if gives_double else np.float32)
             answers = [graph.node("Div", graph.node("Sum", *answers), count)]
         graph.nodes.append(onnx.helper.make_node("Identity", answers, [end.name], end.name))
-    size = sum(len(constant.raw_data) + _BYTES_AROUND_A_CONSTANT for constant in graph.constants)
+    size = sum(len(constant.raw_data) + _OVERHEAD_PER_CONSTANT for constant in graph.constants)
     if size > _LARGEST_FILE:
         raise ExportError(f"The net takes {size:,} bytes, and an ONNX file holds {_LARGEST_FILE:,} at most.")
 
-    def described(end: Arrangement, element_type: int) -> Any:
+    def value_info(end: Arrangement, element_type: int) -> Any:
         return onnx.helper.make_tensor_value_info(end.name, element_type, end.with_batch(_BATCH))
 
-    onnx_inputs = list(map(described, inputs, input_types))
-    onnx_outputs = [described(end, DOUBLE if gives_double else FLOAT) for end in first.outputs]
-    made = onnx.helper.make_model(
+    onnx_inputs = list(map(value_info, inputs, input_types))
+    onnx_outputs = [value_info(end, DOUBLE if gives_double else FLOAT) for end in first.outputs]
+    model = onnx.helper.make_model(
         onnx.helper.make_graph(graph.nodes, "net", onnx_inputs, onnx_outputs, graph.constants),
         opset_imports=[onnx.helper.make_opsetid("", OPSET)],
         ir_version=_IR_VERSION,
@@ -92,15 +91,15 @@ def write_onnx(members: Sequence[Trained], path: str | os.PathLike[str]) -> None
         producer_version=__version__,
     )
     onnx.helper.set_model_props(
-        made, metadata(preprocessing) | {"signature": json.dumps(signature.to_stored())}
+        model, metadata(preprocessing) | {"signature": json.dumps(signature.to_stored())}
     )
     try:
-        onnx.checker.check_model(made, full_check=True)
+        onnx.checker.check_model(model, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise ExportError(f"ONNX's checker rejects the model: {str(error).strip()}") from None
     try:
         with replacing(Path(path).expanduser()) as temporary:
-            temporary.write_bytes(made.SerializeToString())
+            temporary.write_bytes(model.SerializeToString())
     except OSError as error:
         raise ExportError(f"Cannot write {path}: {error.strerror}.") from error
 
@@ -112,18 +111,20 @@ def _add_net(
     net, preprocessing, inputs = trained.executable.graph, trained.preprocessing, trained.inputs
     graph.scope, ports = "input", {}
     for (name, value), end, element_type in zip(net.inputs.items(), inputs, input_types, strict=True):
-        ports[name] = _arriving(graph, end, value)
+        ports[name] = _add_input_conversion(graph, end, value)
         # Only a layer that looks up indices reads integers. The ONNX forms of all others compute in floats.
         only_indexes = all(traits_of(user.unit_class).integer_input == "indices" for user in net.users(name))
         if element_type in _INTEGER_TYPES.values() and not (value.is_integer and only_indexes):
             ports[name] = ports[name]._replace(name=graph.node("Cast", ports[name].name, to=FLOAT))
     if not trained.is_bare:
-        (name, port), (end,), takes_double = *ports.items(), inputs, input_types == [DOUBLE]
-        own = conversion(common, preprocessing)
-        x = end.name if own is None else converted(graph, own, end.name, takes_double)
-        shape, first = preprocess(graph, preprocessing, x, takes_double)
-        inputs = [Arrangement.alike(end.name, shape if own is None else common.raw_shape)]
-        ports[name] = port._replace(name=first)
+        # A net that was trained with a loader has exactly one input.
+        [(name, port)], [end] = ports.items(), inputs
+        takes_double = input_types == [DOUBLE]
+        to_member = conversion(common, preprocessing)
+        x = end.name if to_member is None else add_member_conversion(graph, to_member, end.name, takes_double)
+        shape, net_input = add_preprocessing(graph, preprocessing, x, takes_double)
+        inputs = [Arrangement.alike(end.name, shape if to_member is None else common.raw_shape)]
+        ports[name] = port._replace(name=net_input)
     padding = None
     if trained.input.lengths:
         padding = PaddedPorts(graph, ports[name])
@@ -131,42 +132,49 @@ def _add_net(
     _add_layers(graph, trained.executable, ports, padding)
     graph.scope = "output"
     ends = zip(net.outputs, trained.outputs, strict=True)
-    leaving = (_leaving(graph, end, ports[name]) for name, end in ends)
-    return inputs, [read_out(graph, preprocessing, last, gives_double) for last in leaving]
+    leaving = (_add_output_conversion(graph, end, ports[name]) for name, end in ends)
+    return inputs, [add_postprocessing(graph, preprocessing, last, gives_double) for last in leaving]
 
 
-def _arriving(graph: Graph, end: Arrangement, value: Value) -> Port:
+def _add_input_conversion(graph: Graph, end: Arrangement, value: Value) -> Port:
     """Return the port at which an input of the ONNX model reaches the first layers."""
     shape = value.sample_shape
     if _is_planar(end, shape):
         return Port(end.name, shape, is_planar=True)
-    return Port(_moved(graph, end.name, end.shape, end.factors, end.order, shape), shape)
+    return Port(_add_permutation(graph, end.name, end.shape, end.factors, end.order, shape), shape)
 
 
-def _leaving(graph: Graph, end: Arrangement, y: Port) -> str:
+def _add_output_conversion(graph: Graph, end: Arrangement, y: Port) -> str:
     """Return the name of the output `y` in the layout that `end` asks for."""
     if _is_planar(end, y.shape) and not end.batch_axis:
         return planar(graph, y)
-    factors = [end.factors[place] for place in end.order]
-    name = _moved(graph, natural(graph, y), y.shape, factors, np.argsort(end.order).tolist(), end.shape)
-    order = [*range(1, end.batch_axis + 1), 0, *range(end.batch_axis + 1, len(end.shape) + 1)]
-    return graph.node("Transpose", name, perm=order) if end.batch_axis else name
+    factors = [end.factors[axis] for axis in end.order]
+    name = _add_permutation(
+        graph, natural(graph, y), y.shape, factors, np.argsort(end.order).tolist(), end.shape
+    )
+    if not end.batch_axis:
+        return name
+    order = list(range(1, len(end.shape) + 1))
+    order.insert(end.batch_axis, 0)
+    return graph.node("Transpose", name, perm=order)
 
 
-def _is_planar(end: Arrangement, ours: tuple[int, ...]) -> bool:
-    """Return whether `end` is our image with its channels first."""
-    if len(ours) != 3 or end.shape != (theirs := Arrangement.channels_first(end.name, ours)).shape:
+def _is_planar(end: Arrangement, net_shape: _Shape) -> bool:
+    """Return whether `end` is the net's image with its channels first."""
+    if len(net_shape) != 3:
         return False
-    return end == theirs or 1 in theirs.factors
+    channels_first = Arrangement.channels_first(end.name, net_shape)
+    # With a single channel or pixel, both layouts have the values in the same order.
+    return end.shape == channels_first.shape and (end == channels_first or 1 in channels_first.factors)
 
 
-def _moved(
+def _add_permutation(
     graph: Graph, x: str, shape: _Shape, factors: Sequence[int], order: Sequence[int], new_shape: _Shape
 ) -> str:
     """Return `x` with each sample reshaped to `factors`, transposed by `order`, and given `new_shape`."""
     if len(order) > 1:
         x = graph.node("Reshape", x, [0, *factors])
-        x = graph.node("Transpose", x, perm=[0, *(1 + int(place) for place in order)])
+        x = graph.node("Transpose", x, perm=[0, *(1 + int(axis) for axis in order)])
     return graph.node("Reshape", x, [0, *new_shape]) if len(order) > 1 or shape != new_shape else x
 
 
@@ -177,23 +185,24 @@ def _add_layers(
     for node in executable.graph.nodes:
         if not (unit := executable.units[node.name]).gate_skip:
             graph.scope, operands = node.name, executable.graph.operands_of(node)
-            is_fed = bool(node.inputs) and all(name in ports for name in operands)
-            given = [ports[name] for name in operands if is_fed]
+            # A hand-wired unit may read Arrays that no layer gives. `_add_layer` refuses it then.
+            has_known_inputs = bool(node.inputs) and all(name in ports for name in operands)
+            given = [ports[name] for name in operands] if has_known_inputs else []
             add = functools.partial(_add_layer, graph, node, unit)
             wrapper = getattr(unit, "wrapper_", None)
-            ports[node.name] = padding.around(wrapper, given, add) if padding and wrapper else add(given)
+            ports[node.name] = padding.add_padded(wrapper, given, add) if padding and wrapper else add(given)
 
 
 def _add_layer(graph: Graph, node: Node, unit: Any, operands: list[Port]) -> Port:
-    """Add one layer. A subclass that overrides the computation does not inherit its base's ONNX form."""
-    is_own = getattr(unit, "export_onnx", None) is not None
-    if not (is_own or getattr(unit, "to_onnx", None)):
+    """Add one layer by its ``export_onnx``, which takes names, or else by ``to_onnx``, which takes ports."""
+    has_export_onnx = getattr(unit, "export_onnx", None) is not None
+    if not (has_export_onnx or getattr(unit, "to_onnx", None)):
         raise ExportError(
             f"{unit} has no ONNX form. Give its class a method export_onnx(self, graph, *inputs)."
         )
     if not operands or node.output is None:
         raise ExportError(f"{unit} cannot be exported: it does not take a layer's output to its own.")
-    if not is_own:
+    if not has_export_onnx:
         try:
             return unit.to_onnx(graph, *operands)
         except NotImplementedError as error:

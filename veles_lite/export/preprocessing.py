@@ -36,7 +36,7 @@ def gives_doubles(preprocessing: Preprocessing) -> bool:
     return preprocessing.target_normalizer is not None and _needs_doubles(preprocessing.target_normalizer)
 
 
-def preprocess(
+def add_preprocessing(
     graph: Graph, preprocessing: Preprocessing, x: str, is_double: bool
 ) -> tuple[tuple[int, ...], str]:
     """Add the pipeline. Return the sample shape that `x` must have, and the float32 input of the net."""
@@ -52,30 +52,34 @@ def preprocess(
             type(step.operation) not in _IN_DOUBLES or step.operation.state.dtype != np.float64
         ):
             x, is_double = graph.node("Cast", x, to=FLOAT), False
-        x = _operation(graph, step.operation, step.result, x, np.float64 if is_double else np.float32)
+        x = _add_operation(graph, step.operation, step.result, x, np.float64 if is_double else np.float32)
     return sized.raw_shape, graph.node("Cast", x, to=FLOAT) if is_double else x
 
 
-def converted(graph: Graph, own: Conversion, x: str, is_double: bool) -> str:
+def add_member_conversion(graph: Graph, conversion: Conversion, x: str, is_double: bool) -> str:
     """Return the raw samples of one member of an ensemble, given those of the whole ensemble."""
     marks, fills = (
-        graph.constant(each, np.float64 if is_double else np.float32) for each in (own.marks, own.fills)
+        graph.constant(each, np.float64 if is_double else np.float32)
+        for each in (conversion.marks, conversion.fills)
     )
+    # These operators do what calling the `Conversion` does. Its indices may point to an appended zero.
     padded = graph.node("Pad", x, [0, 0, 0, 1])
-    is_gap = graph.node("Equal", graph.node("Gather", padded, own.witnesses, axis=1), marks)
-    inputs = graph.node("ReduceSum", graph.node("Gather", padded, own.sources, axis=1), [1], keepdims=0)
+    is_gap = graph.node("Equal", graph.node("Gather", padded, conversion.witnesses, axis=1), marks)
+    inputs = graph.node(
+        "ReduceSum", graph.node("Gather", padded, conversion.sources, axis=1), [1], keepdims=0
+    )
     return graph.node("Where", is_gap, fills, inputs)
 
 
-def read_out(graph: Graph, preprocessing: Preprocessing, y: str, is_double: bool) -> str:
+def add_postprocessing(graph: Graph, preprocessing: Preprocessing, y: str, is_double: bool) -> str:
     """Add what `Preprocessing.restore_targets` does to the net's output `y`."""
     if preprocessing.activation is not None:
         y = graph.node(preprocessing.activation.capitalize(), y)
     if is_double:
         y = graph.node("Cast", y, to=DOUBLE)
     if (scaling := preprocessing.target_normalizer) is not None:
-        real = np.float64 if is_double else np.float32
-        std, mean = (graph.constant(values, real) for values in (scaling.std, scaling.mean))
+        float_type = np.float64 if is_double else np.float32
+        std, mean = (graph.constant(values, float_type) for values in (scaling.std, scaling.mean))
         y = graph.node("Add", graph.node("Mul", y, std), mean)
     return y
 
@@ -90,6 +94,7 @@ def metadata(preprocessing: Preprocessing) -> dict[str, str]:
     entries |= reader.metadata()
     if reader.masks is not None:
         entries["masks"] = stored_fields(reader.masks)
+    # The model leaves out resizing and cropping, so its caller is told to do those steps.
     kept = at_input_size(preprocessing).pipeline
     if sizing := [step for step in preprocessing.pipeline if not any(step is other for other in kept)]:
         entries["sizing"] = sizing
@@ -101,17 +106,17 @@ def _needs_doubles(scaling: Normalize) -> bool:
     return would_blur(scaling.mean, np.where(is_used, scaling.std, 0), np.dtype(np.float32))
 
 
-def _operation(graph: Graph, operation: Operation, result: State, x: str, real: DTypeLike) -> str:
+def _add_operation(graph: Graph, operation: Operation, result: State, x: str, float_type: DTypeLike) -> str:
     """Add one operation of the pipeline, and return the name of its result."""
     node, given = graph.node, operation.state
-    is_real = result.dtype in (np.float32, np.float64)
+    is_float = result.dtype in (np.float32, np.float64)
     if hasattr(operation, "export_onnx"):
         return operation.export_onnx(graph, x)
-    if type(operation) is Normalize and is_real:
-        mean, scale = map(_shrunk, operation.coefficients(np.float64))
-        centred = node("Sub", x, graph.constant(mean, real)) if mean.any() else x
-        return node("Mul", centred, graph.constant(scale, real))
-    if type(operation) is Convert and (is_real or np.can_cast(given.dtype, result.dtype)):
+    if type(operation) is Normalize and is_float:
+        mean, scale = map(_collapse_constant_axes, operation.coefficients(np.float64))
+        centred = node("Sub", x, graph.constant(mean, float_type)) if mean.any() else x
+        return node("Mul", centred, graph.constant(scale, float_type))
+    if type(operation) is Convert and (is_float or np.can_cast(given.dtype, result.dtype)):
         return x
     if type(operation) is View and result.dtype == given.dtype:
         return node("Reshape", x, [0, *result.shape])
@@ -131,7 +136,7 @@ def _operation(graph: Graph, operation: Operation, result: State, x: str, real: 
     )
 
 
-def _shrunk(values: np.ndarray) -> np.ndarray:
+def _collapse_constant_axes(values: np.ndarray) -> np.ndarray:
     """Return `values` with the length 1 along each axis on which they are constant."""
     for axis in range(values.ndim):
         if (values == (first := values.take([0], axis))).all():

@@ -25,13 +25,13 @@ def save(source: Any, target: str | os.PathLike[str]) -> None:
         raise ConfigError(f"A model is saved as a .safetensors or an .onnx file, and {path} is neither.")
     members = [(member, any_snapshot(member)) for member in members_of(source)]
     if suffix == ".onnx":
-        write_onnx([_to_export(member, each) for member, each in members], path)
+        write_onnx([_build_for_export(member, each) for member, each in members], path)
         return
     if len(members) > 1:
         raise ConfigError(
             "A .safetensors file holds one net. Save an ensemble as .onnx, or each of its members."
         )
-    snapshot = members[0][1]
+    [(_, snapshot)] = members
     net = snapshot.require_net()
     if container.checksum_of(path) and not container.read(path).holds_only_a_model:
         raise ConfigError(
@@ -47,8 +47,8 @@ def save(source: Any, target: str | os.PathLike[str]) -> None:
     container.write(path, container.serialise(document | {"net": net, "units": units}))
 
 
-def _to_export(source: Any, snapshot: container.Snapshot) -> Trained:
+def _build_for_export(source: Any, snapshot: container.Snapshot) -> Trained:
     """Return the net to export. A `Net` is exported as `Net.run` computes it, without any preprocessing."""
     if isinstance(source, Net):
         snapshot = dataclasses.replace(snapshot, net=snapshot.require_net() | {"follows_signature": False})
-    return revive(snapshot, NumpyDevice(), [1], spare_workflow(source, snapshot))
+    return revive(snapshot, NumpyDevice(), batch_sizes=[1], workflow=spare_workflow(source, snapshot))

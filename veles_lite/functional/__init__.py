@@ -54,7 +54,7 @@ class _Operation:
     NAME: ClassVar[str]
 
     def __init__(self, layout: str, device: DeviceSpec, stream: Device | None) -> None:
-        self._layout = self._checked("layout", layout, one_of("NCHW", "NHWC"))
+        self._layout = self._check_argument("layout", layout, one_of("NCHW", "NHWC"))
         self._device = _chosen_device(device, stream)
         self._operands: tuple[Any, ...] | None = None
 
@@ -63,7 +63,8 @@ class _Operation:
         return self.forward(*args, **kwargs)  # type: ignore[attr-defined]
 
     def _call(self, input: Tensor) -> Call:
-        device = self._device or (isinstance(input, Array) and input.device)
+        """Begin a call on the device that was asked for, or else on the input's, or else on the default."""
+        device = self._device or (input.device if isinstance(input, Array) else None)
         device = device_from(device or _named_device(root.common.engine.backend))
         return Call(self.NAME, _NUMPY if isinstance(device, NumpyDevice) else device, self._layout, input)
 
@@ -74,31 +75,34 @@ class _Operation:
             )
         return self._operands
 
-    def _checked(self, name: str, value: Any, check: Check) -> Any:
+    def _check_argument(self, name: str, value: Any, check: Check) -> Any:
         """Return an argument's normal form. A wrong one raises `BadFormatError`, as a wrong shape does."""
         try:
             return check(value, name, self.NAME)
         except ConfigError as error:
             raise BadFormatError(str(error)) from None
 
-    def _xy(self, name: str, value: Any, least: int = 1) -> tuple[int, ...]:
+    def _xy(self, name: str, value: Any, minimum: int = 1) -> tuple[int, ...]:
         """Convert one number, or PyTorch's (height, width), to the units' (x, y)."""
         if isinstance(value, tuple | list) and len(value) == 1:
             value = value[0]
-        return self._checked(name, value, integers(2, least))[::-1]
+        return self._check_argument(name, value, integers(2, minimum))[::-1]
 
     def _sides(self, padding: Any) -> tuple[int, ...]:
         """Convert any form of padding to the units' (left, top, right, bottom)."""
         if not (isinstance(padding, tuple | list) and len(padding) == 2):
-            return self._xy("padding", padding, least=0) * 2
-        (top, bottom), (left, right) = (self._checked("padding", side, integers(2, 0)) for side in padding)
+            return self._xy("padding", padding, minimum=0) * 2
+        (top, bottom), (left, right) = (
+            self._check_argument("padding", side, integers(2, 0)) for side in padding
+        )
         return left, top, right, bottom
 
 
 class _Pool2D(_Operation):
-    """The base of the poolings. `_UNITS` has the classes of the forward and the gradient unit."""
+    """The base of the poolings. Its methods serve the averages, and `MaxPool2D` overrides them."""
 
-    _UNITS: ClassVar[tuple[type, type]]
+    _FORWARD_CLASS: ClassVar[type]
+    _GRADIENT_CLASS: ClassVar[type]
     _settings: dict[str, Any]
 
     @with_fallback
@@ -106,15 +110,17 @@ class _Pool2D(_Operation):
         """Return the pooled input."""
         self._operands = (input,)
         with self._call(input) as call:
-            return call.image_result(call.run(self._UNITS[0], self._settings, input=call.images()).output)
+            return call.image_result(
+                call.run(self._FORWARD_CLASS, self._settings, input=call.images()).output
+            )
 
     @with_fallback
     def backward(self, grad_output: Tensor, input: Tensor | None = None) -> Tensor:
         """Return the gradient at `input`, which by default is the input of the last `forward`."""
         with self._call(self._last_operands()[0] if input is None else input) as call:
             # An average's gradient needs the input's shape alone.
-            layer = call.layer(self._UNITS[0], self._settings, input=call.stand_in_images())
-            gradient = call.run_gradient(layer, self._UNITS[1], call.errors(grad_output, layer))
+            layer = call.layer(self._FORWARD_CLASS, self._settings, input=call.placeholder_images())
+            gradient = call.run_gradient(layer, self._GRADIENT_CLASS, call.errors(grad_output, layer))
             return call.image_result(gradient.err_input)
 
     def _geometry(
@@ -173,7 +179,7 @@ class MaxPool2D(_Pool2D):
             settings = self._settings | {"keep_offsets": True}
             layer = call.layer(MaxPooling, settings, "input_offset", input=call.images())
             errors = call.errors(grad_output, layer)
-            layer.forward.run()
+            layer.forward.run()  # The gradient needs the positions of the maxima.
             return call.image_result(call.run_gradient(layer, GDMaxPooling, errors).err_input)
 
 
@@ -181,7 +187,7 @@ class AvgPool2D(_Pool2D):
     """Average pooling and its gradient, with the settings of `avg_pool2d` given once."""
 
     NAME = "avg_pool2d"
-    _UNITS = AvgPooling, GDAvgPooling
+    _FORWARD_CLASS, _GRADIENT_CLASS = AvgPooling, GDAvgPooling
 
     def __init__(
         self,
@@ -198,7 +204,7 @@ class AvgPool2D(_Pool2D):
         stream: Device | None = None,
     ) -> None:
         super().__init__(layout, device, stream)
-        if self._checked("divisor_override", divisor_override, optional(integer())) == 0:
+        if self._check_argument("divisor_override", divisor_override, optional(integer())) == 0:
             raise BadFormatError(f"'divisor_override' of {self.NAME} cannot be 0.")
         self._settings = self._geometry(kernel_size, stride, padding, dilation, ceil_mode)
         self._settings |= {"count_include_pad": bool(count_include_pad), "divisor_override": divisor_override}
@@ -208,7 +214,7 @@ class GlobalAvgPool2D(_Pool2D):
     """Global average pooling, as `global_avg_pool2d` computes it, and its gradient."""
 
     NAME = "global_avg_pool2d"
-    _UNITS = GlobalAvgPooling, GDGlobalAvgPooling
+    _FORWARD_CLASS, _GRADIENT_CLASS = GlobalAvgPooling, GDGlobalAvgPooling
 
     def __init__(
         self, *, layout: str = "NCHW", device: DeviceSpec = None, stream: Device | None = None
@@ -236,8 +242,8 @@ class Conv2D(_Operation):
     ) -> None:
         super().__init__(layout, device, stream)
         if isinstance(padding, str):
-            self._checked("padding", padding, one_of("same", "valid"))
-        self._groups = self._checked("groups", groups, integer(1))
+            self._check_argument("padding", padding, one_of("same", "valid"))
+        self._groups = self._check_argument("groups", groups, integer(1))
         self._settings = {
             "sliding": self._xy("stride", stride),
             "padding": padding if isinstance(padding, str) else self._sides(padding),
@@ -275,12 +281,14 @@ class Conv2D(_Operation):
             filters = call.operand("weight", weight)
             layer = self._layer(call, filters, bias)
             errors = call.errors(grad_output, layer)
-            back = call.run_gradient(layer, GradientDescentConv, errors, "gradient_weights", "gradient_bias")
+            gradient = call.run_gradient(
+                layer, GradientDescentConv, errors, "gradient_weights", "gradient_bias"
+            )
             _, depth, height, width = filters.shape
             return (
-                call.image_result(back.err_input),
-                call.result(call.transposed(back.gradient_weights, height * width, depth, filters.shape)),
-                None if bias is None else call.result(back.gradient_bias),
+                call.image_result(gradient.err_input),
+                call.result(call.transpose(gradient.gradient_weights, height * width, depth, filters.shape)),
+                None if bias is None else call.result(gradient.gradient_bias),
             )
 
     def _layer(self, call: Call, weight: Tensor, bias: Tensor | None) -> UnitPair:
@@ -297,7 +305,7 @@ class Conv2D(_Operation):
                 raise BadFormatError(f"'bias' of conv2d must have the shape {(count,)}, not {bias.shape}.")
             parameters["bias"] = call.on_device(bias)
         rows = (count, height * width * depth)
-        parameters["weights"] = call.transposed(call.on_device(weight), depth, height * width, rows)
+        parameters["weights"] = call.transpose(call.on_device(weight), depth, height * width, rows)
         sizes = {"n_kernels": count, "kx": width, "ky": height, "include_bias": bias is not None}
         return call.layer(Conv, self._settings | sizes, input=call.images(), **parameters)
 

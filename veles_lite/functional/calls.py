@@ -24,10 +24,10 @@ from veles_lite.znicz.compute.moves import Copying
 Shape = tuple[int, ...]
 Tensor = np.ndarray | Array
 
-#: The limits of the two caches. Each may hold `MOST_BYTES`.
-MOST_UNITS = 64
-MOST_TEMPORARIES = 128
-MOST_BYTES = 256 << 20
+#: The limits of the two caches. Each may hold `MAX_BYTES`.
+MAX_UNITS = 64
+MAX_TEMPORARIES = 128
+MAX_BYTES = 256 << 20
 
 #: A call holds this lock. Cached units and kernels remember their arguments, so threads must take turns.
 lock = threading.RLock()
@@ -42,11 +42,12 @@ _Item = TypeVar("_Item", bound=_Sized)
 
 
 class Pool(Generic[_Item]):
-    """A cache of idle items by key. Beyond `most` items or `MOST_BYTES`, it drops the least recently used."""
+    """A cache of idle items by key. Beyond `capacity` items or `MAX_BYTES`, it drops the oldest."""
 
-    def __init__(self, most: int) -> None:
-        self.most, self.nbytes = most, 0
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.nbytes = capacity, 0
         self._by_key: dict[Hashable, list[_Item]] = {}
+        #: The key and the size of each item, by its id. The oldest comes first.
         self._by_age: OrderedDict[int, tuple[Hashable, int]] = OrderedDict()
 
     def __len__(self) -> int:
@@ -61,7 +62,7 @@ class Pool(Generic[_Item]):
         self._by_key.setdefault(key, []).append(item)
         self._by_age[id(item)] = key, size
         self.nbytes += size
-        while len(self) > self.most or (self.nbytes > MOST_BYTES and len(self) > 1):
+        while len(self) > self.capacity or (self.nbytes > MAX_BYTES and len(self) > 1):
             self._drop_oldest()
 
     def clear(self) -> None:
@@ -80,8 +81,8 @@ class Pool(Generic[_Item]):
         return item
 
 
-layers: Pool[UnitPair] = Pool(MOST_UNITS)
-temporaries: Pool[Array] = Pool(MOST_TEMPORARIES)
+layers: Pool[UnitPair] = Pool(MAX_UNITS)
+temporaries: Pool[Array] = Pool(MAX_TEMPORARIES)
 
 
 def take_temporary(device: Device, shape: tuple[int, ...], dtype: np.dtype) -> Array:
@@ -139,7 +140,7 @@ class Call:
 
     def __init__(self, name: str, device: Device, layout: str, input: Tensor) -> None:
         self.name, self.device, self.channels_first = name, device, layout == "NCHW"
-        self.input = self._checked("input", input)
+        self.input = self._check_operand("input", input)
         if self.input.ndim not in (3, 4):
             raise BadFormatError(
                 f"'input' of {name} must have the axes {layout} or {layout[1:]}, not the shape "
@@ -164,7 +165,7 @@ class Call:
 
     def operand(self, name: str, value: Tensor) -> Tensor:
         """Return `value` as an Array or an ndarray, after checking that it has the input's type."""
-        value = self._checked(name, value)
+        value = self._check_operand(name, value)
         if value.dtype != self.input.dtype:
             raise BadFormatError(f"{self.name} has a {self.input.dtype} input but a {value.dtype} {name}.")
         return value
@@ -184,7 +185,7 @@ class Call:
         """Return the input on the device, as NHWC images."""
         return self._to_units_layout(self.input, self._images_shape())
 
-    def stand_in_images(self) -> Array:
+    def placeholder_images(self) -> Array:
         """Return an uninitialized Array like `images`, for a unit that needs only its shape."""
         return self._temporary(self._images_shape(), self.input.dtype)
 
@@ -227,7 +228,7 @@ class Call:
         gradient.run()
         return gradient
 
-    def transposed(self, array: Array, rows: int, columns: int, shape: Shape) -> Array:
+    def transpose(self, array: Array, rows: int, columns: int, shape: Shape) -> Array:
         """Transpose each `rows` by `columns` matrix of `array`, and return the result in `shape`."""
         if array.shape == shape and 1 in (rows, columns):
             return array
@@ -237,17 +238,17 @@ class Call:
         """Return an NHWC or (batch, channels) temporary as a result, in the caller's layout."""
         pixels = math.prod(array.shape[1:-1]) if self.channels_first else 1
         return self.result(
-            self.transposed(array, pixels, array.shape[-1], self._in_callers_layout(array.shape))
+            self.transpose(array, pixels, array.shape[-1], self._in_callers_layout(array.shape))
         )
 
     def result(self, array: Array) -> Tensor:
-        """Return a temporary as a result. Unless that copies it, it never goes back to the pool."""
+        """Return a temporary as a result: either a copy, or its own memory, which then leaves the pool."""
         if not isinstance(self.input, Array) and array.device is not None:
             return np.array(array.mem)
         self._temporaries.remove(array)
         return array if isinstance(self.input, Array) else array.mem
 
-    def _checked(self, name: str, value: Tensor) -> Tensor:
+    def _check_operand(self, name: str, value: Tensor) -> Tensor:
         if not isinstance(value, Array):
             value = np.asarray(value)
         elif not value:
@@ -268,8 +269,9 @@ class Call:
         return shape if self.batched else shape[1:]
 
     def _to_units_layout(self, value: Tensor, shape: Shape) -> Array:
+        # For NHWC the matrices have a single column, so transposing them changes nothing.
         pixels = math.prod(shape[1:-1]) if self.channels_first else 1
-        return self.transposed(self.on_device(value), shape[-1], pixels, shape)
+        return self.transpose(self.on_device(value), shape[-1], pixels, shape)
 
     def _lend(self, unit: AcceleratedUnit, results: dict[str, tuple[Shape, np.dtype]]) -> None:
         for name, (shape, dtype) in results.items():
@@ -304,7 +306,7 @@ class Transposer(_Converter):
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
-            return True
+            return True  # This asks to be initialized again, once the input exists.
         self.batch = self.input.size // (self.rows * self.columns)
         self.allocate("output", self.shape, self.input.dtype)
         return None
@@ -325,7 +327,7 @@ class Transposer(_Converter):
 
 
 class PlaneIndexer(_Converter):
-    """Turns a pooling layer's offsets into NHWC images into PyTorch's int64 indices, ``y * width + x``."""
+    """Converts max pooling's flat offsets in an NHWC batch to PyTorch's int64 indices, ``y * width + x``."""
 
     pixels: int = setting(REQUIRED, "The number of pixels in an image.")
 

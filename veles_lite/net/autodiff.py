@@ -1,4 +1,7 @@
-"""The backward pass of a net: which gradients are needed, and where each takes its errors from."""
+"""The backward pass of a net: which layers need a gradient unit, and which gradients flow into each.
+
+As in ``err_output``, "errors" are gradients of the loss with respect to a layer's input or output.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +17,11 @@ if TYPE_CHECKING:
     from veles_lite.net.net import Net
 
 
-class Errors(NamedTuple):
-    """The gradient at the input number `place` of `layer`, or, if that is None, at an output of the net."""
+class ErrorSource(NamedTuple):
+    """Names the gradient at one input of `layer`, or at one output of the net if `layer` is None."""
 
     layer: str | None
-    place: int
+    position: int
 
 
 class Step(NamedTuple):
@@ -26,7 +29,7 @@ class Step(NamedTuple):
 
     node: Node
     #: The gradients whose sum is the gradient at the node's output.
-    errors: list[Errors]
+    errors: list[ErrorSource]
     #: Whether the gradients at the node's inputs are needed too.
     passes_errors: bool
 
@@ -37,26 +40,30 @@ class Backward(NamedTuple):
     #: The steps in running order, so the last layer comes first.
     steps: list[Step]
     #: For each input of the net, the gradients whose sum is the gradient there.
-    at_inputs: dict[str, list[Errors]]
+    at_inputs: dict[str, list[ErrorSource]]
 
 
 def differentiate(net: Net, wanted: Collection[str] | None = None) -> Backward:
     """Return the backward pass that reaches the `wanted` layers and inputs, by default all that it can."""
-    passing = _passing_errors(net, wanted)
-    arriving: dict[str, list[Errors]] = defaultdict(list)
-    for place, name in enumerate(net.outputs):
-        arriving[name].append(Errors(None, place))
+    passes_errors = _layers_to_differentiate(net, wanted)
+    arriving: dict[str, list[ErrorSource]] = defaultdict(list)
+    for position, name in enumerate(net.outputs):
+        arriving[name].append(ErrorSource(None, position))
     steps = []
     for node in reversed(net.nodes):
-        if node.name in passing and (arriving[node.name] or wanted is None):
-            steps.append(Step(node, arriving[node.name], passing[node.name]))
-            for place, source in enumerate(node.inputs if passing[node.name] else ()):
-                arriving[source].append(Errors(node.name, place))
-    return Backward(steps, {name: arriving[name] for name in net.inputs if name in passing})
+        if node.name in passes_errors and (arriving[node.name] or wanted is None):
+            steps.append(Step(node, arriving[node.name], passes_errors[node.name]))
+            if passes_errors[node.name]:
+                for position, source in enumerate(node.inputs):
+                    arriving[source].append(ErrorSource(node.name, position))
+    return Backward(steps, {name: arriving[name] for name in net.inputs if name in passes_errors})
 
 
-def _passing_errors(net: Net, wanted: Collection[str] | None) -> dict[str, bool]:
-    """Return the layers that need a step, each with whether it has to compute its inputs' gradients."""
+def _layers_to_differentiate(net: Net, wanted: Collection[str] | None) -> dict[str, bool]:
+    """Map each layer that needs a step to whether it must also compute the gradients at its inputs.
+
+    The `wanted` inputs of the net are among the keys too.
+    """
     if wanted is None:
         return {node.name: True for node in net.nodes if gradient_class(str(node.type))}
     needed = {name: False for name in net.inputs if name in wanted}

@@ -1,4 +1,8 @@
-"""Finds a net's classifier: the layers that give its class scores, and the layers that follow them."""
+"""Finds a net's classifier: the layers that give its class scores, and the layers that follow them.
+
+An imported model does not say whether it ends in a classifier or is a backbone, whose output is features. So
+these functions judge by the layers' types and shapes. `heads` uses them to replace a classifier.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ import math
 import re
 from typing import TYPE_CHECKING, NamedTuple
 
+from veles_lite.net.layer import traits_of
 from veles_lite.net.node import Node
 from veles_lite.net.shapes import awaiting_size, last_dense, size_setting
 
@@ -13,7 +18,12 @@ if TYPE_CHECKING:
     from veles_lite.net.net import Net
 
 #: The types of the layers that are applied to class scores, and hardly ever to features.
-_OF_SCORES = ("activation_softmax", "activation_log_softmax", "activation_sigmoid", "_probabilities")
+_SCORE_READING_TYPES = (
+    "activation_softmax",
+    "activation_log_softmax",
+    "activation_sigmoid",
+    "_probabilities",
+)
 
 
 class Head(NamedTuple):
@@ -42,8 +52,9 @@ def classifier_of(net: Net) -> Node | None:
 
 def main_output(net: Net) -> str:
     """Return the first output that is a vector, or else the first that has a classifier, or else the last."""
-    vectors = [name for name in net.outputs if is_vector(net, name)]
-    return next(iter(vectors or [name for name in net.outputs if head_at(net, name)]), net.outputs[-1])
+    candidates = [name for name in net.outputs if is_vector(net, name)]
+    candidates = candidates or [name for name in net.outputs if head_at(net, name)]
+    return candidates[0] if candidates else net.outputs[-1]
 
 
 def head_at(net: Net, output: str) -> Head | None:
@@ -71,7 +82,8 @@ def last_layers(net: Net, output: str, past_parameters: bool = False) -> Head | 
     for node in reversed(net.nodes):
         if node.name not in reached:
             continue
-        if size_setting(node) and hasattr(node.unit_class, "ACTIVATION"):  # An embedding has a size too.
+        # Dense and convolutional layers have ACTIVATION. An embedding has a size too, but is no classifier.
+        if size_setting(node) and hasattr(node.unit_class, "ACTIVATION"):
             classifiers.insert(0, node)
         elif node.partners or (node.parameters and not past_parameters):
             return None
@@ -91,7 +103,7 @@ def has_scores(net: Net, head: Head) -> bool:
 
 def reads_scores(node: Node) -> bool:
     """Return whether the layer is a softmax, an argmax or the like, whose input is class scores."""
-    return node.type in _OF_SCORES or node.settings.get("operation") == "argmax"
+    return node.type in _SCORE_READING_TYPES or node.settings.get("operation") == "argmax"
 
 
 def is_vector(net: Net, name: str) -> bool:
@@ -112,18 +124,20 @@ def _gives_scores(net: Net, node: Node, head: Head) -> bool:
     is_pointwise = node.settings.get("kx") == node.settings.get("ky", 1) == 1 or is_vector(net, node.name)
     narrows = y.channels < x.channels
     if _is_linear(node, head):
-        return is_pointwise or narrows or math.prod(output.sample_shape[:-1]) > math.prod(x.sample_shape[:-1])
+        is_upsampled = math.prod(output.sample_shape[:-1]) > math.prod(x.sample_shape[:-1])
+        return is_pointwise or narrows or is_upsampled
     # SqueezeNet applies a ReLU to its scores before it pools them. Backbones do the same to their features,
     # but their last layer adds channels.
-    follows_dropout = node.inputs[0] in net and net[node.inputs[0]].layer.TRAITS.identity_in_evaluation
-    is_marked = narrows or follows_dropout or "classif" in node.name.lower()
-    return is_pointwise and is_marked and is_vector(net, head.output)
+    source = node.inputs[0]
+    follows_dropout = source in net and traits_of(net[source].layer).identity_in_evaluation
+    looks_like_classifier = narrows or follows_dropout or "classif" in node.name.lower()
+    return is_pointwise and looks_like_classifier and is_vector(net, head.output)
 
 
 def _is_linear(node: Node, head: Head) -> bool:
     """Return whether no activation follows the layer. A formula may scale or shift, as by a temperature."""
     activation = node.settings.get("activation") or node.unit_class.ACTIVATION
-    has_function = any(
+    has_function = any(  # The pattern finds a call in a formula, such as "tanh(".
         str(each.type).startswith("activation_") or re.search(r"\w\(", each.settings.get("formula", ""))
         for each in head.tail
     )

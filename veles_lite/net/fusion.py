@@ -1,6 +1,7 @@
 """Fusion, by which a unit does part of its neighbour's work while the values are still in registers.
 
-Every unit stays, with its settings and parameters. Only buffers that nobody has asked to keep are fused.
+The planner calls `choose_fusions`; `plan.Fused` describes the three kinds. Every unit stays, with its
+settings and parameters, and pinned buffers are not fused.
 A unit takes part by answering the questions of `Fusible`, and by building its kernels for its `Fusion`.
 """
 
@@ -9,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from veles_lite.memory import Array
 from veles_lite.net.layer import Accesses
@@ -93,6 +94,7 @@ class Fusible:
         *("residual_of", "can_add_residual", "in_place_inputs"),
     )
     #: What was decided for the unit, or None if it is not fused. It is set before ``ocl_init`` is called.
+    #: The trailing underscore keeps an attribute out of copies and pickles.
     fusion_: Fusion | None = None
     #: Whether the unit's ``ocl_init`` waits for that decision.
     awaits_plan_: bool
@@ -122,14 +124,14 @@ class Fusible:
         return False
 
     def in_place_inputs(self, array: Array, fusion: Fusion) -> list[Array]:
-        """Return the buffers that `array` may overwrite: each element is read before its place is written."""
+        """Return the inputs that the result `array` may overwrite, as each element is read before that."""
         return []
 
 
 class Merge(NamedTuple):
     """One decision to fuse. It is a plan's `Fused`, with the buffer and the units in place of their names."""
 
-    kind: Any
+    kind: Literal["inline", "sums", "residual"]
     array: Array
     writer: Any
     readers: Sequence[Any]
@@ -180,7 +182,10 @@ class Fusions:
 
 
 def choose_fusions(accesses: Mapping[Any, Accesses], shared: Collection[Array]) -> Fusions:
-    """Decide which of the `shared` buffers to fuse. `accesses` has each unit's reads and writes, in order."""
+    """Decide which buffers to fuse, among the `shared` ones, which are those that are not pinned.
+
+    `accesses` has the reads and writes of each unit, in running order.
+    """
     readers: dict[Array, list[Any]] = defaultdict(list)
     last_written: dict[Array, int] = {}
     written = []
@@ -194,14 +199,15 @@ def choose_fusions(accesses: Mapping[Any, Accesses], shared: Collection[Array]) 
     fusions = Fusions()
     for array, writer in written:
         # A gradient unit that reads a layer's output has no bearing on the sums of the forward pass.
-        nearby = [unit for unit in readers[array] if _is_backward(unit) == _is_backward(writer)]
-        if _can_hand_over_sums(array, writer, nearby, fusions):
-            fusions.add(Merge("sums", array, writer, nearby))
+        same_pass = [unit for unit in readers[array] if _is_backward(unit) == _is_backward(writer)]
+        if _can_move_sums_to_writer(array, writer, same_pass, fusions):
+            fusions.add(Merge("sums", array, writer, same_pass))
     for array, writer in written:
         if _can_inline(array, writer, readers[array], fusions):
             fusions.add(Merge("inline", array, writer, readers[array]))
     for array, writer in written:
         if (residual := _residual_of(array, readers[array], fusions)) is not None:
+            # The writer can only add a buffer that has been computed by the time that it runs.
             addend = residual.addend.root
             is_ready = addend in shared and last_written[addend] < last_written[array]
             if is_ready and writer.can_add_residual(array):
@@ -209,10 +215,11 @@ def choose_fusions(accesses: Mapping[Any, Accesses], shared: Collection[Array]) 
     return fusions
 
 
-def _can_hand_over_sums(array: Array, writer: Fusible, readers: list[Any], fusions: Fusions) -> bool:
+def _can_move_sums_to_writer(array: Array, writer: Fusible, readers: list[Any], fusions: Fusions) -> bool:
     """Whether the writer can take its one reader's sums.
 
-    A second reader rules that out, since it may be a feature cache, which at times stands in for the writer.
+    A second reader rules that out. It may be a feature cache, which fills the buffer while the writer is
+    skipped, and then nobody would take the sums.
     """
     if len(readers) != 1 or not _can_fuse(readers[0]):
         return False

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from veles_lite.engine.lengths import checked_lengths, count_steps, pad_with_nan
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
-from veles_lite.net.layer import WholeNumbers
+from veles_lite.net.layer import WholeNumbers, traits_of
 from veles_lite.net.passes import drop_unused
 from veles_lite.net.source import End, Source, as_array
 from veles_lite.net.value import Value
@@ -33,7 +33,10 @@ def sample_name(index: int) -> str:
 
 
 def checked(what: str, given: Sequence[ArrayLike], ends: Sequence[End]) -> list[np.ndarray]:
-    """Return `given` as equally long batches in the net's own layout, one for each of the `ends`."""
+    """Return `given` as equally long batches in the net's own layout, one for each of the `ends`.
+
+    `what` is how error messages call one of them, such as "a batch".
+    """
     if len(given) != len(ends):
         names = [end.name for end, _ in ends]
         raise BadFormatError(f"The net takes {what} for each of {names}, and was given {len(given)}.")
@@ -82,7 +85,7 @@ def checked_inputs(
     return list(batches.values()), tuple(own_names[name] for name in lengths)
 
 
-class _Shortening(NamedTuple):
+class _ShorteningLayer(NamedTuple):
     """A layer that leaves no steps of a short sequence."""
 
     input_index: int
@@ -91,12 +94,12 @@ class _Shortening(NamedTuple):
     lengths: np.ndarray
 
 
-class _Indexing(NamedTuple):
+class _IndexingLayer(NamedTuple):
     """A layer that takes only certain whole numbers."""
 
     layer: str
     #: The part of the net that computes those numbers.
-    front: Net
+    index_net: Net
     numbers: WholeNumbers
 
 
@@ -111,9 +114,10 @@ class InputChecks:
         self._shortening = []
         for layer, unit in units.items():
             lengths = getattr(getattr(unit, "output", None), "lengths", None)
+            # The table maps each length of the input to this layer's. A zero marks a sequence too short.
             if lengths and not lengths.table[1:].all():
                 self._shortening += [
-                    _Shortening(index, layer, lengths.table.mem)
+                    _ShorteningLayer(index, layer, lengths.table.mem)
                     for index in self._padded.values()
                     if inputs[index].lengths.counts is lengths.counts
                 ]
@@ -127,15 +131,15 @@ class InputChecks:
         """Raise `BadFormatError` for the first sample that the net cannot take. Padding is NaN."""
         for input_index, layer, table in self._shortening:
             lengths = count_steps(batches[input_index])
-            if (is_lost := table[lengths] == 0).any():
-                index = int(is_lost.argmax())
+            if (is_emptied := table[lengths] == 0).any():
+                index = int(is_emptied.argmax())
                 needed = max(np.flatnonzero(each.lengths == 0)[-1] + 1 for each in self._shortening)
                 raise BadFormatError(
                     f"The sequence of {name_of(index)} has the length {lengths[index]}, of which the layer "
                     f"{layer!r} leaves nothing. The net takes any from {needed} on."
                 )
-        for layer, front, (noun, allowed) in self._indexing:
-            values = self._output_of(front, batches)
+        for layer, index_net, (noun, allowed) in self._indexing:
+            values = self._output_of(index_net, batches)
             is_wrong = (values < allowed.start) | (values >= allowed.stop) | (values != np.floor(values))
             if is_wrong.any():
                 at = tuple(np.argwhere(is_wrong)[0].tolist())
@@ -144,22 +148,22 @@ class InputChecks:
                     f"{layer!r} takes: the whole numbers from {allowed.start} to {allowed.stop - 1:,}."
                 )
 
-    def _output_of(self, front: Net, batches: Sequence[np.ndarray]) -> np.ndarray:
+    def _output_of(self, index_net: Net, batches: Sequence[np.ndarray]) -> np.ndarray:
         lengths = {name: count_steps(batches[index]) for name, index in self._padded.items()}
-        return front.run(*batches, device="numpy", lengths=lengths or None)
+        return index_net.run(*batches, device="numpy", lengths=lengths or None)
 
 
-def _indexing_layers(net: Net) -> Iterator[_Indexing]:
+def _indexing_layers(net: Net) -> Iterator[_IndexingLayer]:
     """Yield the layers that take whole numbers, unless those numbers depend on parameters."""
     # In doubles, a fraction or an index beyond 32 bits is still seen for what it is.
     inputs = {name: Value(x.shape, np.dtype(np.float64), x.axes) for name, x in net.inputs.items()}
     for node in net.nodes:
-        if not (node.type and node.unit_class.TRAITS.takes_indices):
+        if not (node.type and traits_of(node.unit_class).takes_indices):
             continue
         for index, numbers in node.layer.integer_inputs(*map(net.value_of, node.inputs)).items():
-            front = drop_unused(net.changed(Source(), inputs=inputs, outputs=[node.inputs[index]]))
+            index_net = drop_unused(net.changed(Source(), inputs=inputs, outputs=[node.inputs[index]]))
             if all(
                 each.type and not (each.parameters or each.partners or each.unit_class.STATE)
-                for each in front.nodes
+                for each in index_net.nodes
             ):
-                yield _Indexing(node.name, front, numbers)
+                yield _IndexingLayer(node.name, index_net, numbers)

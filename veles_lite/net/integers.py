@@ -14,13 +14,13 @@ if TYPE_CHECKING:
 
 
 def integer_inputs(net: Net) -> set[str]:
-    """Return the names of the inputs that are only moved about and used as indices. It needs no shapes."""
+    """Return the names of the inputs that serve only as indices, perhaps after a reshape or a slice."""
     return _integer_values(net) & net.inputs.keys()
 
 
 def with_integer_inputs(net: Net) -> Net:
     """Return `net` with an integer type for its `integer_inputs`, and for the layers that move them."""
-    integers = _integer_values(net) & net.inputs.keys()
+    integers = integer_inputs(net)
     if not integers:
         return net
     nodes = []
@@ -34,7 +34,7 @@ def with_integer_inputs(net: Net) -> Net:
 
 
 def _integer_values(net: Net) -> set[str]:
-    """Return the names of the values that end in an index, and that nothing needs as floats."""
+    """Return the names of the inputs and layers whose values are used as indices, and never as floats."""
     as_indices, as_floats = set[str](), set(net.outputs)
     for node in reversed(net.nodes):
         use = traits_of(node.unit_class).integer_input

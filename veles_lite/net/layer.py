@@ -86,7 +86,7 @@ _UNDECLARED = Traits()
 
 
 def inherited_traits(**changes: Any) -> Traits:
-    """Declare, as ``TRAITS``, that the traits and optional methods of the bases hold, but for `changes`."""
+    """Return a ``TRAITS`` that keeps the base classes' traits and optional methods, except `changes`."""
     return Traits(**changes, changes=changes)
 
 
@@ -97,9 +97,10 @@ def traits_of(unit: object) -> Traits:
 
 
 class HasTraits:
-    """The base of forward and gradient units, which settles what holds for a class as it is defined.
+    """The base of forward and gradient units. It checks a subclass's declarations when that is defined.
 
-    A promise that an override has outdated is replaced with its default there, so callers need check nothing.
+    If the subclass overrides the computation, what its bases promised may be false. Those traits and methods
+    are then reset to their defaults, so a caller can rely on whatever it finds on the class.
     """
 
     TRAITS: ClassVar[Traits] = _UNDECLARED
@@ -112,19 +113,19 @@ class HasTraits:
             raise TypeError(f"TRAITS of {cls.__name__} must be Traits(...) or inherited_traits(...).")
         if cls.TRAITS.changes is not None and "TRAITS" in vars(cls):
             cls._merge_traits()
-        for name, default in cls._outdated().items():
+        for name, default in cls._outdated_declarations().items():
             setattr(cls, name, default)
 
     @classmethod
     def _merge_traits(cls) -> None:
-        """Complete inherited traits. Each is looked up along the bases, as an attribute would be."""
+        """Fill in the traits that `inherited_traits` leaves open, in the order of method resolution."""
         traits = _UNDECLARED
         for own in (vars(base)["TRAITS"] for base in reversed(cls.__mro__) if "TRAITS" in vars(base)):
             traits = own if own.changes is None else dataclasses.replace(traits, **own.changes)
         cls.TRAITS = dataclasses.replace(traits, changes=cls.TRAITS.changes)
 
     @classmethod
-    def _outdated(cls) -> dict[str, Any]:
+    def _outdated_declarations(cls) -> dict[str, Any]:
         """Return the inherited declarations that no longer hold, each with the default that replaces it."""
         defaults = {name: vars(base)[name] for base in cls.__mro__ for name in vars(base).get("PROMISES", ())}
         defaults["TRAITS"] = cls.TRAITS.without_promises()
@@ -151,7 +152,7 @@ class Scaling(NamedTuple):
 
 
 class Foreign(NamedTuple):
-    """An Array as PyTorch keeps it: its name and shape there, and the function that gives it our layout."""
+    """An Array as PyTorch keeps it: its name and shape there, and the function that converts its layout."""
 
     name: str
     shape: tuple[int, ...]
@@ -169,7 +170,8 @@ class Padding(NamedTuple):
     lengths: Callable[[np.ndarray], np.ndarray] | None
     #: The value that the input's padding has to hold.
     fill: Any = 0
-    #: The function from lengths to factors for the output's last few steps, from the end backwards.
+    #: The function from lengths to the factors that correct the output's last few steps, the last step first.
+    #: An average needs those where its window reaches into the padding.
     factors: Callable[[np.ndarray], np.ndarray] | None = None
 
 
@@ -187,7 +189,7 @@ class WholeNumbers(NamedTuple):
 class Foldable(HasTraits):
     """The optional methods by which two layers become one. None means that the layer cannot do it.
 
-    They are asked of a unit that was made from `node` and is not initialized.
+    The passes call them on an uninitialized unit that was made from `node`, which holds the weights.
     """
 
     PROMISES: ClassVar[tuple[str, ...]] = (
@@ -239,16 +241,17 @@ class Exportable(HasTraits):
         return None
 
     @classmethod
-    def _outdated(cls) -> dict[str, Any]:
-        # An ONNX form reads the initialized layer, so only another run can outdate it.
+    def _outdated_declarations(cls) -> dict[str, Any]:
+        # An ONNX method reads the initialized layer, so it stays right under another constructor or
+        # `initialize`. Only overriding a run method outdates it.
         forms = (name for name in ("export_onnx", "to_onnx") if getattr(cls, name) is not None)
-        return super()._outdated() | {
+        return super()._outdated_declarations() | {
             name: None for name in forms if not still_holds(cls, name, *RUN_METHODS)
         }
 
 
 class Layer(Foldable, Exportable):
-    """What a forward unit declares. All is optional but ``shapes_for``, ``numpy_run`` and ``ocl_run``."""
+    """What a forward unit may declare beside its ``numpy_run`` and ``ocl_run``. Each has a safe default."""
 
     #: The layer's ``"type"`` in a layer list, or several such names.
     MAPPING: ClassVar[str | Collection[str]] = ()
@@ -268,12 +271,12 @@ class Layer(Foldable, Exportable):
 
     @classmethod
     def has_shape_rule(cls) -> bool:
-        """Return whether `shapes_for` tells all that initializing the layer would."""
+        """Return whether the class has a `shapes_for`, and no subclass has changed what it allocates."""
         return cls.shapes_for is not Layer.shapes_for and still_holds(cls, "shapes_for", *ALLOCATION_METHODS)
 
     @property
     def tied_layer(self) -> Any:
-        """The layer that this one undoes, whose input follows its own in `shapes_for` and ``to_onnx``."""
+        """The layer that this one undoes. `shapes_for` and ``to_onnx`` then get that layer's input too."""
         return None
 
     def integer_inputs(self, *inputs: Value) -> dict[int, WholeNumbers]:

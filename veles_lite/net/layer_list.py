@@ -54,7 +54,7 @@ def resolve_layers(
 def node_of(layer: Mapping[str, Any]) -> Node:
     """Return the node for a layer that `resolve_layers` gave."""
     cls, settings = forward_class(layer["type"]), dict(layer["->"])
-    # A layer with running statistics has a setting for the node's flag, which `Node.make_unit` passes on.
+    # Batch norm also has "frozen" as a setting. It moves to `Node.frozen`, so that it is stored only once.
     frozen = "frozen" in settings_of(cls) and settings.pop("frozen", False)
     return Node(
         layer["name"],
@@ -142,29 +142,41 @@ def _resolve_layer(
 
 
 def _route_settings(given: dict[str, Any], name: str, classes: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Return the keywords of both units. A key beside ``"type"`` goes to each that takes it, and wins."""
-    taken = {arrow: keywords_of(cls) - {"name"} if cls else set() for arrow, cls in classes.items()}
+    """Return the keywords of the forward unit under ``"->"``, and those of the gradient unit under ``"<-"``.
+
+    A key beside ``"type"`` goes to each unit that accepts it, and overrides the same key under an arrow.
+    """
+    accepted = {arrow: keywords_of(cls) - {"name"} if cls else set() for arrow, cls in classes.items()}
     settings = {arrow: as_dict(given.get(arrow), f'"{arrow}" of the layer {name!r}') for arrow in classes}
     for arrow, other in (("->", "<-"), ("<-", "->")):
-        for key in (key for key in settings[arrow] if key not in taken[arrow]):
-            hint = f'It belongs under "{other}".' if key in taken[other] else nearest_hint(key, taken[arrow])
-            hint = 'It belongs beside "type".' if key in _STRUCTURE_KEYS else hint
+        for key in settings[arrow]:
+            if key in accepted[arrow]:
+                continue
+            if key in _STRUCTURE_KEYS:
+                hint = 'It belongs beside "type".'
+            elif key in accepted[other]:
+                hint = f'It belongs under "{other}".'
+            else:
+                hint = nearest_hint(key, accepted[arrow])
             raise UnknownKeywordError(f'The layer {name!r} takes no {key!r} under "{arrow}". {hint}')
     for key in (key for key in given if key not in _STRUCTURE_KEYS):
-        if not (arrows := [arrow for arrow in classes if key in taken[arrow]]):
-            hint = nearest_hint(key, [*_STRUCTURE_KEYS, *taken["->"], *taken["<-"]])
+        if not (arrows := [arrow for arrow in classes if key in accepted[arrow]]):
+            hint = nearest_hint(key, [*_STRUCTURE_KEYS, *accepted["->"], *accepted["<-"]])
             raise UnknownKeywordError(f"The layer {name!r} takes no keyword {key!r}. {hint}")
         for arrow in arrows:
             settings[arrow][key] = given[key]
-    return {arrow: {key: _plain(value) for key, value in items.items()} for arrow, items in settings.items()}
+    return {
+        arrow: {key: _with_python_numbers(value) for key, value in items.items()}
+        for arrow, items in settings.items()
+    }
 
 
-def _plain(value: Any) -> Any:
+def _with_python_numbers(value: Any) -> Any:
     """Return `value` with Python's numbers in place of NumPy's, so that JSON can hold it."""
     if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
+        return type(value)(map(_with_python_numbers, value))
     if type(value) is dict:
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _with_python_numbers(item) for key, item in value.items()}
     return value.tolist() if isinstance(value, np.generic) else value
 
 
@@ -187,12 +199,13 @@ def _in_running_order(layers: dict[str, dict[str, Any]], inputs: Sequence[str]) 
         sorter.prepare()
     except graphlib.CycleError as error:
         raise GraphError(f"The layers form a cycle: {' > '.join(map(repr, error.args[1]))}.") from None
-    place = {name: number for number, name in enumerate(layers)}
+    position = {name: number for number, name in enumerate(layers)}
+    # Of the layers that could run next, the heap gives the one that is listed first.
     ready: list[tuple[int, str]] = []
     ordered = []
     while sorter.is_active():
         for name in sorter.get_ready():
-            heapq.heappush(ready, (place[name], name))
+            heapq.heappush(ready, (position[name], name))
         _, name = heapq.heappop(ready)
         ordered.append(layers[name])
         sorter.done(name)

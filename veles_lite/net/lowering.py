@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from veles_lite.error import ConfigError
 from veles_lite.memory import Array
-from veles_lite.net.autodiff import Backward, Errors
+from veles_lite.net.autodiff import Backward, ErrorSource
+from veles_lite.net.layer import traits_of
 from veles_lite.net.registry import forward_class, gradient_class
 from veles_lite.net.state import offer_state
 from veles_lite.settings import keywords_of
@@ -37,13 +38,14 @@ def make_forwards(
     layers skip the work that only a backward pass needs.
     """
     values, units = dict(sources), dict[str, Any]()
-    taken, partners = {unit.name for unit in workflow}, {node.tied_to for node in net.nodes}
+    used_names = {unit.name for unit in workflow}
+    undone = {node.tied_to for node in net.nodes}
     for node in net.nodes:
-        if node.name in taken:
+        if node.name in used_names:
             raise ConfigError(f"A layer cannot be called {node.name!r}: {workflow} has a unit of that name.")
         # A layer that another one undoes, as depooling undoes pooling, has to record what it did.
-        spared = node.unit_class.TRAITS.forward_only if forward_only and node.name not in partners else {}
-        unit = units[node.name] = node.make_unit(workflow, **spared)
+        savings = traits_of(node.unit_class).forward_only if forward_only and node.name not in undone else {}
+        unit = units[node.name] = node.make_unit(workflow, **savings)
         if hasattr(unit, "link_inputs"):
             unit.link_inputs(*(values[name] for name in node.inputs))
         else:
@@ -52,10 +54,10 @@ def make_forwards(
         if node.tied_to is not None:
             unit.tie_to(units[node.tied_to])
         for array, key in node.shares.items():
-            owner, _, theirs = key.partition("/")
-            if theirs not in (*units[owner].PARAMETERS, *units[owner].STATE):
+            owner, _, owners_array = key.partition("/")
+            if owners_array not in (*units[owner].PARAMETERS, *units[owner].STATE):
                 raise ConfigError(f"The layer {node.name!r} shares {key!r}, but {owner!r} has no such array.")
-            unit.link_attrs(units[owner], (array, theirs))
+            unit.link_attrs(units[owner], (array, owners_array))
         offer_state(unit, node.state or {})
         values[node.name] = unit, "output"
     return units
@@ -65,7 +67,8 @@ class GradientUnits:
     """The units of a backward pass, with their data links.
 
     `at_outputs` give the gradient at each output of the net. `defaults` are keywords for every gradient unit
-    that takes them. Without `join_parts`, each gradient unit writes its `err_input`, even if a copy would do.
+    that takes them. Where a layer's output is split among several slices, `join_parts` concatenates their
+    gradients, and the slices' gradient units then write no `err_input`.
     """
 
     def __init__(
@@ -82,17 +85,18 @@ class GradientUnits:
         self.gds: dict[str, GradientDescentBase] = {}
         #: For each layer whose output has several users, the unit that adds up their gradients.
         self.sums: dict[str, Unit] = {}
-        #: The layers that `_joined_parts` has found, whose gradient units need not write `err_input`.
-        self._joined: set[str] = set()
+        #: The layers that `_concatenated_parts` has found, whose gradient units need not write `err_input`.
+        self._concatenated: set[str] = set()
         for node, errors, passes_errors in backward.steps:
             cls = gradient_class(str(node.type))
-            taken = keywords_of(cls)
-            settings = {key: defaults[key] for key in defaults if key in taken} | dict(node.gradient_settings)
+            accepted = keywords_of(cls)
+            settings = {key: value for key, value in defaults.items() if key in accepted}
+            settings.update(node.gradient_settings)
             if node.frozen:
                 settings["need_gradient_weights"] = False
             gd = cls(workflow, **settings | {"name": f"gd_{node.name}"}).link_forward(forwards[node.name])
             if errors:  # No gradient arrives from a layer that has no gradient unit.
-                joined = self._joined_parts(node, errors) if join_parts else None
+                joined = self._concatenated_parts(node, errors) if join_parts else None
                 holder, attribute = joined or self._sum_of(node.name, errors)
                 gd.link_attrs(holder, ("err_output", attribute))
             self.gds[node.name], gd.need_err_input = gd, passes_errors
@@ -108,29 +112,31 @@ class GradientUnits:
         found = self.backward.at_inputs.items()
         return [(name, getattr(*self.source_of(errors))) for name, each in found for errors in each]
 
-    def source_of(self, errors: Errors) -> Link:
+    def source_of(self, errors: ErrorSource) -> Link:
         """Return the unit and the attribute that hold `errors`."""
         if errors.layer is None:
-            return self._at_outputs[errors.place]
+            return self._at_outputs[errors.position]
         gd = self.gds[errors.layer]
-        return gd, getattr(gd, "err_input_names", ["err_input"])[errors.place]
+        # Only the gradient unit of a layer with several inputs has `err_input_names`.
+        return gd, getattr(gd, "err_input_names", ["err_input"])[errors.position]
 
     def cut_down_to(self, backward: Backward) -> list[Unit]:
         """Remove the units that the shorter pass `backward` does not need, and return them."""
         passing = {step.node.name: step.passes_errors for step in backward.steps}
         self.backward, needless = backward, list[Unit]()
         for name, gd in list(self.gds.items()):
-            gd.need_err_input = passing.get(name, False) and name not in self._joined
+            gd.need_err_input = passing.get(name, False) and name not in self._concatenated
             if name not in passing:
                 needless += [units.pop(name) for units in (self.sums, self.gds) if name in units]
         for unit in needless:
             unit.leave_workflow()
         return needless
 
-    def _joined_parts(self, node: Node, errors: list[Errors]) -> Link | None:
+    def _concatenated_parts(self, node: Node, errors: list[ErrorSource]) -> Link | None:
         """Return a concatenation in place of a sum, if the users of `node` split its output among them.
 
-        Queries, keys and values do that. Each user's `err_output` is then one part of the whole gradient.
+        Attention does that to get its queries, keys and values. Each user's `err_output` is then one part of
+        the gradient. The result is None unless the parts cover one axis exactly.
         """
         if len(errors) < 2 or node.output is None or not all(each.layer for each in errors):
             return None
@@ -146,15 +152,15 @@ class GradientUnits:
             return None
         for gd in gds:
             gd.need_err_input = False
-            self._joined.add(gd.layer_name)
-        whole = forward_class("concat")(
+            self._concatenated.add(gd.layer_name)
+        concatenation = forward_class("concat")(
             self._workflow, name=f"err_sum_{node.name}", view_group="TRAINER", axis=axis
         )
-        whole.step_phase = "backward"
-        self.sums[node.name] = whole.link_inputs(*((gd, "err_output") for gd in gds))
-        return whole, "output"
+        concatenation.step_phase = "backward"
+        self.sums[node.name] = concatenation.link_inputs(*((gd, "err_output") for gd in gds))
+        return concatenation, "output"
 
-    def _sum_of(self, name: str, errors: list[Errors]) -> Link:
+    def _sum_of(self, name: str, errors: list[ErrorSource]) -> Link:
         """Return the sum of the gradients that arrive at the output of the layer `name`."""
         if len(errors) == 1:
             return self.source_of(errors[0])

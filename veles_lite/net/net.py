@@ -1,4 +1,4 @@
-"""The net: a graph of layers, and what users do with one."""
+"""`Net` is a graph of layers with their weights: the counterpart of a ``torch.nn.Module``."""
 
 from __future__ import annotations
 
@@ -41,7 +41,8 @@ _EVALUATION_BATCH_SIZE = 64
 class Net:
     """A graph of layers with their settings and parameters, apart from any device, batch size or data.
 
-    Only `load_state_dict` changes a net. Methods such as `frozen` return a new one.
+    `load_state_dict` changes a net in place. Methods such as `frozen` return a new one. Starting weights are
+    drawn when they are first needed.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class Net:
         self.seed = prng.current_seed() if seed is None else seed
         #: The names and layouts that the net has in the model that it was imported from.
         self.source = Source()
-        #: The runner of the device that was used last, under the name by which that was asked for.
+        #: At most one entry: the `device` argument of the last call, with the runner on that device.
         self._runners: dict[Device | str, Runner] = {}
 
     @classmethod
@@ -82,9 +83,9 @@ class Net:
         layouts = layout if isinstance(layout, Mapping) else dict.fromkeys(shapes, layout)
         if not shapes or set(layouts) - set(shapes):
             raise ConfigError(f"A net needs a sample_shape for each input, and has {sample_shape!r}.")
-        if (real := np.dtype(default_dtype() if dtype is None else dtype)).char not in "fd":
-            raise ConfigError(f"A net computes in float32 or float64, not in {real}.")
-        inputs = {name: Value.of_samples(shapes[name], real, layouts.get(name)) for name in shapes}
+        if (precision := np.dtype(default_dtype() if dtype is None else dtype)).char not in ("f", "d"):
+            raise ConfigError(f"A net computes in float32 or float64, not in {precision}.")
+        inputs = {name: Value.of_samples(shapes[name], precision, layouts.get(name)) for name in shapes}
         outputs = [outputs] if isinstance(outputs, str) else outputs
         resolved = resolve_layers(layers, list(inputs), outputs)
         net = cls(inputs, map(node_of, resolved), outputs or [resolved[-1]["name"]]).check()
@@ -122,12 +123,14 @@ class Net:
 
         `err_output` is the gradient at the output, or a tuple of them if the net has several outputs.
         """
-        return self._gradients(inputs, err_output, device, training, False, lengths, self.source)
+        return self._gradients(
+            inputs, err_output, device, training, of_inputs=False, lengths=lengths, source=self.source
+        )
 
     def plan(self, batch_size: int, *, training: bool = False, device: Device | str | None = None) -> Plan:
         """Return the plan of `run` or, with `training`, of ``gradients(training=True)``. Nothing is compiled.
 
-        `device` may also be a `Target`, which only describes one. None stands for a usual CPU.
+        `device` may also be a `Target`, which only describes one. None stands for a CPU with AVX2.
         """
         mode = Mode(integer(1)(batch_size, "batch_size"), training=training, backward=training)
         parameters = Parameters(self.require_complete(), describe(device))
@@ -231,7 +234,7 @@ class Net:
         return value
 
     def operands_of(self, node: Node) -> tuple[str, ...]:
-        """Return the names of a node's inputs, followed by the input of any layer that it is tied to."""
+        """Return the names of a node's inputs. If it is tied to a layer, that layer's input comes last."""
         return node.inputs if node.tied_to is None else (*node.inputs, self[node.tied_to].inputs[0])
 
     def reached_from(self, name: str) -> set[str]:
@@ -244,11 +247,11 @@ class Net:
 
     def inputs_as_in_source(self) -> list[End]:
         """Return each input's name and layout in the source, with its value in the net."""
-        return [self._end(name, self.source.inputs) for name in self.inputs]
+        return [self._end_of(name, self.source.inputs) for name in self.inputs]
 
     def outputs_as_in_source(self, names: Iterable[str] | None = None) -> list[End]:
         """Return each output's name and layout in the source, with its value; or only those of `names`."""
-        return [self._end(name, self.source.outputs) for name in names or self.outputs]
+        return [self._end_of(name, self.source.outputs) for name in names or self.outputs]
 
     def check(self) -> Net:
         """Raise `GraphError` unless each node comes after all that it needs, and the outputs exist."""
@@ -273,7 +276,7 @@ class Net:
         return self
 
     def require_complete(self) -> Net:
-        """Return this net with its starting values, or refuse it if it is not enough to make units from."""
+        """Return this net with its starting values, or refuse it if a node is opaque or has no size."""
         for node in self.without_opaque_nodes().with_state().nodes:
             self.value_of(node.name)
         return self
@@ -319,9 +322,9 @@ class Net:
         return f"<Net of {len(self._nodes)} layers and {count:,} parameters>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_runners": {}}
+        return vars(self) | {"_runners": {}}  # A runner holds device memory, which cannot be copied.
 
-    def _end(self, name: str, arrangements: Mapping[str, Arrangement]) -> End:
+    def _end_of(self, name: str, arrangements: Mapping[str, Arrangement]) -> End:
         value = self.value_of(name)
         return arrangements.get(name) or Arrangement.alike(name, value.sample_shape), value
 
@@ -335,7 +338,10 @@ class Net:
         lengths: GivenLengths = None,
         source: Source | None = None,
     ) -> dict[str, np.ndarray]:
-        """Return gradients in the names and layouts of `source`, or else in the net's own."""
+        """Return gradients in the names and layouts of `source`, or else in the net's own.
+
+        With `of_inputs`, the gradients at the net's inputs are among them.
+        """
         batches, padded = checked_inputs(self, inputs, lengths)
         given = err_output if isinstance(err_output, tuple) or len(self.outputs) > 1 else [err_output]
         errors = checked("an err_output", given, self.outputs_as_in_source())
@@ -348,7 +354,7 @@ class Net:
     def _executable(
         self, batches: list[np.ndarray], device: Device | str | None, training: bool, **mode: Any
     ) -> Iterator[Executable]:
-        """Lend out an executable for `batches`, once those have passed its checks."""
+        """Yield a cached or new executable that suits `batches`, after checking their samples."""
         count = len(batches[0])
         size = max(1, count if training else min(count, _EVALUATION_BATCH_SIZE))
         key = device or root.common.engine.backend

@@ -1,4 +1,8 @@
-"""The parts of an ONNX graph that a layer's ``to_onnx`` works with, and the changes between two layouts."""
+"""The types that a layer's ``to_onnx`` works with, and conversions between two layouts of images.
+
+Units keep images channels-last (NHWC). ONNX's image operators need them channels-first (NCHW), which is
+called planar here.
+"""
 
 from __future__ import annotations
 
@@ -42,7 +46,7 @@ def planar(graph: Builder, x: Port) -> str:
         return x.name
     if x.name not in graph.planar_names:
         height, width, channels = x.image
-        if channels == 1:
+        if channels == 1:  # In an ONNX Reshape, a size of 0 keeps the input's size.
             graph.planar_names[x.name] = graph.node("Reshape", x.name, [0, 1, height, width])
         else:
             graph.planar_names[x.name] = graph.node("Transpose", x.name, perm=[0, 3, 1, 2])
@@ -51,10 +55,12 @@ def planar(graph: Builder, x: Port) -> str:
 
 def natural(graph: Builder, x: Port, *shape: int) -> str:
     """Return the name of `x` in the units' layout, reshaped to samples of `shape` if that is given."""
-    name = x.name
-    if x.is_planar and x.image[2] > 1:
-        name = graph.node("Transpose", name, perm=[0, 2, 3, 1])
-    present_shape = x.shape if not x.is_planar or x.image[2] > 1 else None
-    return (
-        name if (shape or x.shape) == present_shape else graph.node("Reshape", name, [0, *(shape or x.shape)])
-    )
+    name, shape = x.name, shape or x.shape
+    needs_reshape = shape != x.shape
+    if x.is_planar:
+        _, _, channels = x.image
+        if channels > 1:
+            name = graph.node("Transpose", name, perm=[0, 2, 3, 1])
+        else:  # The values of a single channel are in the right order already.
+            needs_reshape = True
+    return graph.node("Reshape", name, [0, *shape]) if needs_reshape else name

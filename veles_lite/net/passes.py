@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from veles_lite.net.layer import traits_of
 from veles_lite.net.node import Node
 
 if TYPE_CHECKING:
@@ -24,10 +25,10 @@ def drop_unused(net: Net) -> Net:
     return net.changed(nodes=[node for node in net.nodes if node.name in needed])
 
 
-def drop_idle(net: Net) -> Net:
+def drop_identities(net: Net) -> Net:
     """Return the net without the layers that change nothing outside training, such as dropout."""
-    for name in [node.name for node in net.nodes if node.unit_class.TRAITS.identity_in_evaluation]:
-        if not _is_partner(net, name):
+    for name in [node.name for node in net.nodes if traits_of(node.unit_class).identity_in_evaluation]:
+        if not _is_borrowed_from(net, name):
             net = net.bypassing(name)
     return net
 
@@ -40,7 +41,7 @@ def fold_scalings(net: Net) -> Net:
         folded = None if scaling is None else source.layer.with_scaling(source, scaling)
         return folded and folded.changed(frozen=True)
 
-    return _merged(net, merge)
+    return _merge_pairs(net, merge)
 
 
 def fuse_activations(net: Net, trainable: bool = False) -> Net:
@@ -56,10 +57,10 @@ def fuse_activations(net: Net, trainable: bool = False) -> Net:
             return None
         return source.layer.with_activation(source, activation)
 
-    return _merged(net, merge)
+    return _merge_pairs(net, merge)
 
 
-PASSES = (drop_unused, drop_idle, fold_scalings, fuse_activations)
+PASSES = (drop_unused, drop_identities, fold_scalings, fuse_activations)
 
 
 def for_inference(net: Net) -> Net:
@@ -69,18 +70,21 @@ def for_inference(net: Net) -> Net:
     return net
 
 
-def _merged(net: Net, merge: Callable[[Node, Node], Node | None]) -> Net:
-    """Return the net with one node wherever `merge` gives one for a node and a source that only it reads."""
+def _merge_pairs(net: Net, merge: Callable[[Node, Node], Node | None]) -> Net:
+    """Replace each pair of consecutive nodes with the single node that `merge` returns for them, if any.
+
+    A pair stays apart if anything else needs the output of its first node.
+    """
     for name in [node.name for node in net.nodes]:
         node = net[name]
         source = node.inputs[0]
-        if source in net.inputs or (both := merge(net[source], node)) is None:
+        if source in net.inputs or (merged := merge(net[source], node)) is None:
             continue
-        if net.users(source) == [node] and source not in net.outputs and not _is_partner(net, name):
-            net = net.replace(both).bypassing(name)
+        if net.users(source) == [node] and source not in net.outputs and not _is_borrowed_from(net, name):
+            net = net.replace(merged).bypassing(name)
     return net
 
 
-def _is_partner(net: Net, name: str) -> bool:
+def _is_borrowed_from(net: Net, name: str) -> bool:
     """Whether another layer is tied to the layer `name`, or shares its parameters, so that it has to stay."""
     return any(name in user.partners for user in net.users(name))

@@ -60,7 +60,7 @@ class Fused:
 
 @dataclass(frozen=True)
 class Buffer:
-    """Where a buffer lies, and when. Its name is that of a unit and an attribute, as in ``conv.output``."""
+    """A buffer's memory and lifetime. Its name is that of a unit and an attribute, as in ``conv.output``."""
 
     name: str
     shape: tuple[int, ...]
@@ -72,7 +72,7 @@ class Buffer:
     block: int | None = None
     #: The byte of that block at which it starts.
     offset: int = 0
-    #: The buffer that it is written over, in place, by the last step that reads that one.
+    #: The name of the input that this buffer overwrites in place, if any.
     in_place_of: str | None = None
 
     @property

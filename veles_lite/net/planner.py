@@ -38,14 +38,14 @@ class Recompute(Unit):
 
     def run(self) -> None:
         arena = self.layer.arena_
-        arena.is_open = True
+        arena.is_open = True  # The arena's buffers may be accessed only while it is open.
         try:
             self.layer.recompute()
         finally:
             arena.is_open = False
 
 
-class _Run(NamedTuple):
+class _UnitStep(NamedTuple):
     """A `Step`, with the unit and the Arrays in place of their names."""
 
     unit: Any
@@ -57,11 +57,13 @@ class _Run(NamedTuple):
 class Planner:
     """Plans the buffers that `units` write. It has to be made before those units are initialized.
 
-    Their buffers are kept off the device for now, since it may not have room for all of them at once. Units
-    that may be fused wait with building their kernels, so that nothing is compiled twice.
+    The order of calls is: make the planner, initialize the units, `plan`, and `carry_out`. Until then the
+    buffers stay off the device, whose memory may not hold all of them at once. Units that may be fused put
+    off building their kernels, so that nothing is compiled twice.
     """
 
     def __init__(self, units: Iterable[Any]) -> None:
+        #: The buffers that get no device memory before `carry_out`, and the units that build no kernels.
         self._deferred: list[Array] = []
         self._waiting: list[Any] = []
         self._in_arena: list[Array] = []
@@ -86,20 +88,21 @@ class Planner:
         """
         graph = self._graph = _Graph(order)
         self._device = device
-        kept = {array.root for arrays in (pinned, *graph.held.values()) for array in arrays}
+        # The root of a view is the Array that owns the memory.
+        kept = {array.root for arrays in (pinned, *graph.reachable.values()) for array in arrays}
         shared = {array for array in self._deferred if array and array not in kept}
         fusions = choose_fusions(graph.accesses, shared)
         fused = {unit: fusions.of(unit).applied_to(access) for unit, access in graph.accesses.items()}
-        runs = _with_recomputation([_Run(unit, fused.get(unit)) for unit in order], shared)
-        # The buffers that are fused away are never live, but get a place, so that they keep their shapes.
+        runs = _with_recomputation([_UnitStep(unit, fused.get(unit)) for unit in order], shared)
+        # The buffers that are fused away are never live, but get an offset, so that they keep their shapes.
         live: dict[Array, list[range]] = {x.array: [] for x in fusions.merges if x.kind != "sums"}
         live |= _live_ranges(runs)
         live_in_arena = {array: ranges for array, ranges in live.items() if array in shared}
         overwritten = _choose_in_place(runs, live_in_arena, fusions)
-        blocks, places = _place(live_in_arena, overwritten, device)
+        blocks, locations = _lay_out_buffers(live_in_arena, overwritten, device)
         buffers = []
         for array, name in graph.buffer_names.items():
-            block, offset = places.get(array, (None, 0))
+            block, offset = locations.get(array, (None, 0))
             in_place_of = graph.buffer_names[overwritten[array]] if array in overwritten else None
             steps = tuple(live.get(array, ()))
             buffers.append(Buffer(name, array.shape, array.dtype.name, steps, block, offset, in_place_of))
@@ -115,7 +118,7 @@ class Planner:
         graph, device = self._graph, self._device
         units = {name: unit for unit, name in graph.unit_names.items()}
         arrays = {name: array for array, name in graph.buffer_names.items()}
-        arena = self.arena = Arena(_linked_in_order(plan.steps, units), device)
+        arena = self.arena = Arena(_link_recomputations(plan.steps, units), device)
         self._stop_waiting_for_memory()
         for buffer in plan.buffers:
             if buffer.block is not None:
@@ -171,18 +174,20 @@ class _Graph:
     """The units of a pass and the buffers between them, with the names that they have in a plan."""
 
     def __init__(self, order: Sequence[Unit]) -> None:
-        taken: set[str] = set()
-        self.unit_names: dict[Any, str] = {unit: _unique(unit.name, taken) for unit in order}
+        used_names: set[str] = set()
+        self.unit_names: dict[Any, str] = {unit: _claim_name(unit.name, used_names) for unit in order}
         #: What each unit reads and writes before it is fused, for the units that declare it.
         self.accesses: dict[Any, Accesses] = {
             unit: access for unit in order if (access := accesses_of(unit)) is not None
         }
         #: The Arrays that each of the other units can reach.
-        self.held = {unit: list(_arrays_held_by(unit)) for unit in order if unit not in self.accesses}
+        self.reachable = {
+            unit: list(_arrays_reachable_from(unit)) for unit in order if unit not in self.accesses
+        }
         self.buffer_names: dict[Array, str] = {}
         #: How an error message refers to each buffer.
         self.descriptions: dict[Array, str] = {}
-        #: The views of each buffer that units read or write.
+        #: The views of each buffer that units read or write. The inner dict serves as an ordered set.
         self.views: dict[Array, dict[Array, None]] = defaultdict(dict)
         for unit, access in self.accesses.items():
             for array in filter(None, (*access.reads, *access.writes)):
@@ -190,14 +195,18 @@ class _Graph:
                     self.views[array.root][array] = None
                 if array.root not in self.buffer_names:
                     attribute = _attribute_holding(unit, array)
-                    self.buffer_names[array.root] = _unique(f"{self.unit_names[unit]}.{attribute}", taken)
+                    self.buffer_names[array.root] = _claim_name(
+                        f"{self.unit_names[unit]}.{attribute}", used_names
+                    )
                     self.descriptions[array.root] = f"{attribute!r} of {unit}"
 
-    def step_of(self, run: _Run) -> Step:
+    def step_of(self, run: _UnitStep) -> Step:
         """Return `run` as it stands in a plan."""
         name = self.unit_names[run.unit]
         if run.access is None:
-            return Step(name, run.unit.step_phase, self._names_of(self.held[run.unit]), is_declared=False)
+            return Step(
+                name, run.unit.step_phase, self._names_of(self.reachable[run.unit]), is_declared=False
+            )
         reads, writes = self._names_of(run.access.reads), self._names_of(run.access.writes)
         phase = "backward" if run.recomputes else run.unit.step_phase
         return Step(name, phase, reads, writes, recomputes=run.recomputes)
@@ -212,7 +221,7 @@ class _Graph:
         return tuple(self.buffer_names[root] for root in roots if root in self.buffer_names)
 
 
-def _with_recomputation(runs: list[_Run], shared: Collection[Array]) -> list[_Run]:
+def _with_recomputation(runs: list[_UnitStep], shared: Collection[Array]) -> list[_UnitStep]:
     """Add a second run of each cheap layer whose output only one costly gradient unit still needs.
 
     That output then takes no memory from its last use in the forward pass until the backward pass reaches it.
@@ -222,7 +231,7 @@ def _with_recomputation(runs: list[_Run], shared: Collection[Array]) -> list[_Ru
         if access is not None and unit.step_phase == "backward":
             for array in dict.fromkeys(array.root for array in access.reads):
                 backward_readers[array].append(unit)
-    before: dict[Any, list[_Run]] = defaultdict(list)
+    before: dict[Any, list[_UnitStep]] = defaultdict(list)
     recomputed: set[Array] = set()
     for layer, access, _ in runs:
         if access is None or getattr(layer, "recompute", None) is None:
@@ -237,12 +246,12 @@ def _with_recomputation(runs: list[_Run], shared: Collection[Array]) -> list[_Ru
         launch_bytes = _GPU_LAUNCH_BYTES if getattr(gradient.device, "profile", None) == "gpu" else 0
         operations, _ = gradient.work()
         if operations >= _OPERATIONS_PER_RECOMPUTED_BYTE * (output.nbytes + launch_bytes):
-            before[gradient].append(_Run(layer, access, recomputes=True))
+            before[gradient].append(_UnitStep(layer, access, recomputes=True))
             recomputed.add(output)
     return [each for run in runs for each in (*before[run.unit], run)]
 
 
-def _live_ranges(runs: Sequence[_Run]) -> dict[Array, list[range]]:
+def _live_ranges(runs: Sequence[_UnitStep]) -> dict[Array, list[range]]:
     """Return the steps in which each buffer is needed: a range for each time that it is written."""
     live: dict[Array, list[range]] = {}
     for step, (_, access, recomputes) in enumerate(runs):
@@ -257,9 +266,9 @@ def _live_ranges(runs: Sequence[_Run]) -> dict[Array, list[range]]:
 
 
 def _choose_in_place(
-    runs: Sequence[_Run], live: Mapping[Array, list[range]], fusions: Fusions
+    runs: Sequence[_UnitStep], live: Mapping[Array, list[range]], fusions: Fusions
 ) -> dict[Array, Array]:
-    """Return the buffer that each result overwrites in place. That memory is in the cache already."""
+    """Map each result to the input that it overwrites in place, whose memory is in the cache already."""
     spans = {array: ranges[0] for array, ranges in live.items() if len(ranges) == 1}
     result_over: dict[Array, Array] = {}
     for step, (unit, access, recomputes) in enumerate(runs):
@@ -269,12 +278,13 @@ def _choose_in_place(
             if result not in spans or spans[result].start != step:
                 continue
             inputs = (x for x in fusions.in_place_inputs(unit, result) if x in spans and x not in result_over)
-            if spent := [x for x in inputs if spans[x].stop == step + 1]:
-                result_over[max(spent, key=lambda x: spans[x].start)] = result
-    return {result: spent for spent, result in result_over.items()}
+            if read_last_here := [x for x in inputs if spans[x].stop == step + 1]:
+                newest = max(read_last_here, key=lambda x: spans[x].start)
+                result_over[newest] = result
+    return {result: overwritten for overwritten, result in result_over.items()}
 
 
-def _place(
+def _lay_out_buffers(
     live: Mapping[Array, list[range]], overwritten: Mapping[Array, Array], device: Device
 ) -> tuple[tuple[int, ...], dict[Array, tuple[int, int]]]:
     """Return the sizes of the arena's blocks, and the block and offset of each buffer."""
@@ -288,11 +298,13 @@ def _place(
         Request(first.size, first.dtype, [steps for array in chain for steps in live[array]])
         for first, chain in chains.items()
     ]
-    blocks, places = lay_out(requests, device)
-    return blocks, {x: place for chain, place in zip(chains.values(), places, strict=True) for x in chain}
+    blocks, locations = lay_out(requests, device)
+    return blocks, {
+        x: location for chain, location in zip(chains.values(), locations, strict=True) for x in chain
+    }
 
 
-def _linked_in_order(steps: Sequence[Step], units: Mapping[str, Any]) -> list[Unit]:
+def _link_recomputations(steps: Sequence[Step], units: Mapping[str, Any]) -> list[Unit]:
     """Return the unit of each step. For a recomputation, link a new unit in before its gradient unit."""
     order = []
     for number, step in enumerate(steps):
@@ -307,7 +319,7 @@ def _linked_in_order(steps: Sequence[Step], units: Mapping[str, Any]) -> list[Un
     return order
 
 
-def _arrays_held_by(unit: Unit) -> Iterator[Array]:
+def _arrays_reachable_from(unit: Unit) -> Iterator[Array]:
     """Yield the Arrays among the unit's attributes and data links, also those in lists."""
     for value in (*vars(unit).values(), *(getattr(unit, name, None) for name in unit.data_links)):
         items = value if isinstance(value, list | tuple) else [value]
@@ -320,11 +332,11 @@ def _attribute_holding(unit: Unit, array: Array) -> str:
     return next(names, "buffer").strip("_")
 
 
-def _unique(name: str, taken: set[str]) -> str:
-    """Return `name`, or ``name#2`` and so on if it is among the `taken`, and add it to them."""
+def _claim_name(name: str, used_names: set[str]) -> str:
+    """Return `name`, or ``name#2`` and so on if it is among the `used_names`, and add it there."""
     unique, number = name, 1
-    while unique in taken:
+    while unique in used_names:
         number += 1
         unique = f"{name}#{number}"
-    taken.add(unique)
+    used_names.add(unique)
     return unique

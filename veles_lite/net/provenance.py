@@ -1,4 +1,7 @@
-"""The record of the node that a unit was made from, and of the settings assigned to the unit since."""
+"""Records which node a unit was made from, and which of its settings a user has assigned since.
+
+With that, a snapshot of a live workflow has the settings that are in force, as after ``unit.epsilon = 1.0``.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +19,14 @@ if TYPE_CHECKING:
 class Provenance:
     """The node that a unit was made from, if any, and the settings that have been assigned since.
 
-    A constructor or ``initialize`` may keep a setting in another form than it takes. So an attribute counts
-    as a setting only once somebody else has changed it.
+    A constructor or ``initialize`` may convert a setting, so its attribute need not be a valid keyword value.
+    An attribute therefore replaces the node's setting only if it was changed outside those two methods.
     """
 
     def __init__(self) -> None:
         self.node: Node | None = None
         self._assigned: Settings = {}
-        self._seen: Settings = {}
+        self._baseline: Settings = {}
 
     def note(self, unit: Forward, node: Node) -> None:
         """Record that `unit` has just been made from `node`."""
@@ -33,7 +36,9 @@ class Provenance:
     def assigned(self, unit: Forward) -> Settings:
         """Return the settings that somebody has assigned to `unit` since it was made."""
         now = unit.attribute_settings()
-        return self._assigned | {key: now[key] for key in now if (key, now[key]) not in self._seen.items()}
+        return self._assigned | {
+            key: now[key] for key in now if (key, now[key]) not in self._baseline.items()
+        }
 
     def keep_changes(self, unit: Forward) -> None:
         """Count the changes so far as assignments, before the unit changes attributes by itself."""
@@ -41,7 +46,7 @@ class Provenance:
 
     def disregard_changes(self, unit: Forward) -> None:
         """Take the present attributes as the baseline, after the unit has changed them by itself."""
-        self._seen = unit.attribute_settings()
+        self._baseline = unit.attribute_settings()
 
 
 def plain(setting: Any) -> Any:

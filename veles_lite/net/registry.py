@@ -1,4 +1,7 @@
-"""The table from a layer's ``"type"`` to its forward and gradient classes, which enter it when defined."""
+"""Maps a layer's ``"type"`` to its forward and gradient classes.
+
+Defining a class with a ``MAPPING`` registers it. The built-in layers are imported at the first look-up.
+"""
 
 import functools
 import importlib
@@ -10,7 +13,7 @@ from veles_lite.support.spelling import nearest_hint
 
 #: Each module of this package may define built-in layers. No list of them is kept.
 _BUILT_IN_PACKAGE = "veles_lite.znicz"
-#: A user's type cannot have the name of a built-in one, so the error suggests this before the name.
+#: A user's type cannot have the name of a built-in one, so the error suggests this prefix for it.
 OWN_PREFIX = "own_"
 
 _forwards: dict[str, Any] = {}
@@ -26,7 +29,7 @@ def mapping_of(cls: type) -> list[str]:
 
 
 def register(cls: type, is_gradient: bool) -> None:
-    """Enter a class under the types that it declares itself.
+    """Register a class under the types in its own ``MAPPING``. An inherited one does not count.
 
     A user's class may be defined again, as in a notebook. A built-in type keeps its class, because stored and
     imported nets name their layers by type.
@@ -50,7 +53,7 @@ def is_defined(layer_type: str) -> bool:
 
 
 def is_built_in_type(layer_type: str) -> bool:
-    """Return whether every program has this layer type, without defining it."""
+    """Return whether the layer type comes with veles_lite, and not from a user's code."""
     return is_defined(layer_type) and _ships_with_package(_forwards[layer_type])
 
 
@@ -60,7 +63,7 @@ def type_of(cls: type) -> str | None:
 
 
 def layer_types() -> list[str]:
-    """Return the names of all layer types."""
+    """Return the names of all layer types, except the internal ones, which start with an underscore."""
     _load_built_ins()
     return sorted(name for name in _forwards if not (name.startswith("_") and is_built_in_type(name)))
 
@@ -74,7 +77,7 @@ def forward_class(layer_type: str) -> Any:
 
 def gradient_class(layer_type: str) -> Any:
     """Return the class of a layer type's gradient unit, or None if it has none."""
-    forward_class(layer_type)
+    forward_class(layer_type)  # This refuses an unknown type.
     return _gradients.get(layer_type)
 
 

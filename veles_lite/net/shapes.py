@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from veles_lite.accelerated_units import INumpyUnit
 from veles_lite.backends import NumpyDevice, select_device
 from veles_lite.memory import Array
-from veles_lite.net.layer import SIZE
+from veles_lite.net.layer import SIZE, traits_of
 from veles_lite.net.node import Node
 from veles_lite.net.parameters import Parameters
 from veles_lite.net.running import Mode, build_executable
@@ -39,12 +39,12 @@ def awaiting_size(net: Net) -> list[Node]:
     Those are the last dense layer if it was given no size, and any layer whose size was given as None.
     """
     dense = last_dense(net)
-    sized = ((node, size_setting(node)) for node in net.nodes)
-    return [
-        node
-        for node, setting in sized
-        if (node is dense or setting in node.settings) and node.settings.get(str(setting)) is None
-    ]
+    awaiting = []
+    for node in net.nodes:
+        setting = size_setting(node)
+        if (node is dense or setting in node.settings) and node.settings.get(str(setting)) is None:
+            awaiting.append(node)
+    return awaiting
 
 
 def head_of(net: Net) -> Node | None:
@@ -57,7 +57,7 @@ def with_shapes(net: Net) -> Net:
 
     If a layer has no `shapes_for`, the net is initialized once to find them.
     """
-    nodes = _sized(net)
+    nodes = _sized_nodes(net)
     if not all(node.unit_class.has_shape_rule() for node in nodes):
         return with_state(net)
     values: dict[str, Any] = dict(net.inputs)
@@ -75,11 +75,14 @@ def with_shapes(net: Net) -> Net:
 
 def with_state(net: Net) -> Net:
     """Return `net` with starting values for the layers that have none, by initializing their units."""
-    nodes = _sized(net)
-    bare = [node for node in nodes if node.state is None]
-    if all(node.output is not None for node in nodes) and all(map(_has_no_arrays, bare)):
-        states = (portable(node.make_unit(None).get_state()) for node in bare)
-        return net.replace(*(node.changed(state=state) for node, state in zip(bare, states, strict=True)))
+    nodes = _sized_nodes(net)
+    stateless = [node for node in nodes if node.state is None]
+    # The net need not be initialized if the shapes are known, and no layer has arrays to draw.
+    if all(node.output is not None for node in nodes) and all(map(_has_no_arrays, stateless)):
+        states = (portable(node.make_unit(None).get_state()) for node in stateless)
+        return net.replace(
+            *(node.changed(state=state) for node, state in zip(stateless, states, strict=True))
+        )
     has_numpy = all(INumpyUnit.implementedBy(node.unit_class) for node in nodes)
     parameters = Parameters(
         net.changed(nodes=nodes, outputs=()), NumpyDevice() if has_numpy else select_device()
@@ -90,14 +93,14 @@ def with_state(net: Net) -> Net:
 
 def _has_no_arrays(node: Node) -> bool:
     """Return whether a layer's state is known without initializing it, as an activation's is."""
-    if node.parameters or node.partners or not (node.type and node.unit_class.TRAITS.static):
+    if node.parameters or node.partners or not (node.type and traits_of(node.unit_class).static):
         return False
     unit: Any = node.layer
     names = (name for name in unit.state_names() if name not in unit.PARAMETERS)
     return not any(isinstance(getattr(unit, name), Array) for name in names)
 
 
-def _sized(net: Net) -> list[Node]:
+def _sized_nodes(net: Net) -> list[Node]:
     """Return the layers that do not depend on one that awaits its size."""
     waiting = {name for head in awaiting_size(net) for name in net.reached_from(head.name)}
     return [node for node in net.nodes if node.name not in waiting]

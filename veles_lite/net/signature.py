@@ -1,4 +1,8 @@
-"""Keeps a net's signature true to its graph, and finds out which outputs are probabilities."""
+"""Works out `Net.signature`, which says what a net takes and what its outputs mean.
+
+Names and shapes come from the graph. Whether an output holds probabilities is found by probing: the net's
+last layers run on random inputs, and the results are checked for their range and their sum.
+"""
 
 from __future__ import annotations
 
@@ -20,11 +24,11 @@ if TYPE_CHECKING:
     from veles_lite.net.net import Net
 
 #: An output is probed with random inputs of these magnitudes. The largest drive any logit beyond 0 to 1.
-_SCALES = (1000, 1, 30, 1000)
-#: If a sample takes more values than this on its way to the output, it is probed only once.
-_USUAL_VALUES = 2**20
-#: If it takes more than this, it is not probed at all.
-_MAX_VALUES = 2**28
+_PROBE_SCALES = (1000, 1, 30, 1000)
+#: The probes of one sign compute about this many values at most. A larger sample is probed only once.
+_PROBE_BUDGET = 2**20
+#: A sample that takes more values than this is not probed at all.
+_MAX_PROBED_VALUES = 2**28
 #: Probabilities may be off by this much, which allows for a clamp and for a softmax in 16-bit floats.
 _TOLERANCE = 2e-3
 #: Their sum may be off by this much more for each class.
@@ -36,19 +40,17 @@ _MIN_SPREAD = 0.1
 def signature_of(net: Net) -> Signature:
     """Return the recorded signature of `net` with its present names and shapes. New outputs are probed."""
     recorded = net.source.signature
-    inputs = (
+    unrecorded = list(net.inputs.values())[len(recorded.inputs) :]
+    inputs = [
         *recorded.inputs,
-        *(
-            Input(dtype="int64" if x.is_integer else net.dtype.name)
-            for x in list(net.inputs.values())[len(recorded.inputs) :]
-        ),
-    )
+        *(Input(dtype="int64" if x.is_integer else net.dtype.name) for x in unrecorded),
+    ]
     outputs = {output.layer: output for output in recorded.outputs}
     ends = zip(inputs, net.inputs_as_in_source(), strict=False)
     is_sized = all(_is_sized(net, name) for name in net.outputs)
     return Signature(
-        tuple(_input(known, *end) for known, end in ends),
-        tuple(_output(net, outputs.get(name, Output(layer=name))) for name in net.outputs),
+        tuple(_updated_input(known, *end) for known, end in ends),
+        tuple(_updated_output(net, outputs.get(name, Output(layer=name))) for name in net.outputs),
         net.outputs.index(main_output(net)) if is_sized else 0,
     )
 
@@ -57,52 +59,56 @@ def _is_sized(net: Net, name: str) -> bool:
     return name in net.inputs or net[name].output is not None
 
 
-def _input(known: Input, theirs: Arrangement, ours: Value) -> Input:
+def _updated_input(known: Input, arrangement: Arrangement, value: Value) -> Input:
     """Return the `known` description of an input with its present name, shape and layout."""
-    found = dataclasses.replace(known, name=theirs.name, shape=theirs.shape, layout=_layout(theirs, ours))
+    found = dataclasses.replace(
+        known, name=arrangement.name, shape=arrangement.shape, layout=_source_layout(arrangement, value)
+    )
     if isinstance(found.resize, Sizing) and found.size is not None:
         return dataclasses.replace(found, resize=found.resize.at(found.size))
     return found
 
 
-def _output(net: Net, known: Output) -> Output:
+def _updated_output(net: Net, known: Output) -> Output:
     """Return the `known` description of an output, or a new one if its number of channels has changed."""
     layer = known.layer
     if not _is_sized(net, layer):
         return Output(layer, layer)
-    ((theirs, ours),) = net.outputs_as_in_source([layer])
-    found = dataclasses.replace(known, name=theirs.name, shape=theirs.shape, layout=_layout(theirs, ours))
+    ((arrangement, value),) = net.outputs_as_in_source([layer])
+    found = dataclasses.replace(
+        known, name=arrangement.name, shape=arrangement.shape, layout=_source_layout(arrangement, value)
+    )
     if known.shape is not None and known.channels == found.channels:
         return found
     names = known.class_names if len(known.class_names or ()) == found.channels else None
-    return Output(found.name, layer, found.shape, found.layout, _probed(net, layer), names)
+    return Output(found.name, layer, found.shape, found.layout, _probe_meaning(net, layer), names)
 
 
-def _layout(theirs: Arrangement, ours: Value) -> str | None:
-    """Return the letters of the axes in the source, or None if those are not our axes in a usual order."""
-    shape, axes = ours.sample_shape, ours.axes
-    if theirs.batch_axis:
+def _source_layout(arrangement: Arrangement, value: Value) -> str | None:
+    """Return the source's axes, such as "NCHW", or None unless they are channels-first or the net's own."""
+    shape, axes = value.sample_shape, value.axes
+    if arrangement.batch_axis:
         return None
-    if theirs.shape == shape and len(theirs.order) < 2:
+    if arrangement.shape == shape and len(arrangement.order) < 2:
         return axes
     *space, channels = shape if axes.endswith("C") else (*shape, 1)
-    return f"NC{axes[1:].removesuffix('C')}" if theirs.shape == (channels, *space) else None
+    return f"NC{axes[1:].removesuffix('C')}" if arrangement.shape == (channels, *space) else None
 
 
-def _probed(net: Net, layer: str) -> Meaning | None:
+def _probe_meaning(net: Net, layer: str) -> Meaning | None:
     """Return what the output of `layer` means, judging by its values for very different inputs."""
-    tail = _tail(net, layer)
+    tail = _last_layers_net(net, layer)
     shape = net.value_of(layer).sample_shape
     names = [*tail.inputs, *(node.name for node in tail.nodes)]
     size = sum(math.prod(tail.value_of(name).sample_shape) for name in names)
-    if size > _MAX_VALUES:
+    if size > _MAX_PROBED_VALUES:
         return None
     random, batches = np.random.default_rng(0), []
     for value in tail.inputs.values():
-        scales = _SCALES[: max(1, _USUAL_VALUES // size)]
-        half = np.stack([random.standard_normal(value.sample_shape, np.float32) * each for each in scales])
+        scales = _PROBE_SCALES[: max(1, _PROBE_BUDGET // size)]
+        probes = np.stack([random.standard_normal(value.sample_shape, np.float32) * each for each in scales])
         # With the negated probe, even a single logit takes both signs. A large map has both anyway.
-        batches.append(half if size > _USUAL_VALUES else np.concatenate([half, -half]))
+        batches.append(probes if size > _PROBE_BUDGET else np.concatenate([probes, -probes]))
     try:
         with np.errstate(all="ignore"):
             values = tail.run(*batches, device="numpy")
@@ -127,16 +133,17 @@ def _sum_to_one(rows: np.ndarray) -> bool:
     )
 
 
-def _tail(net: Net, layer: str) -> Net:
+def _last_layers_net(net: Net, layer: str) -> Net:
     """Return the last part of the net, which ends at `layer` and is enough to tell what that gives.
 
-    It starts at the last layers whose parameters can give any value, so what comes before does not matter.
+    It starts at the last layers with negative weights. They can give any value, whatever comes before them.
     """
     wanted, nodes = {layer}, list[Node]()
     for node in reversed(net.nodes):
         if node.name in wanted:
             nodes.insert(0, node)
-            wanted.update(node.partners if _can_give_anything(node) else node.dependencies)
+            wanted.update(node.partners if _has_negative_weights(node) else node.dependencies)
+    # The values that those layers read from the rest of the net become the inputs.
     fed = [
         name for node in nodes for name in net.operands_of(node) if name not in wanted or name in net.inputs
     ]
@@ -144,8 +151,11 @@ def _tail(net: Net, layer: str) -> Net:
     return net.changed(Source(), inputs=inputs, nodes=nodes, outputs=[layer])
 
 
-def _can_give_anything(node: Node) -> bool:
-    """Return whether a layer has negative weights. Others may merely add up or reorder probabilities."""
+def _has_negative_weights(node: Node) -> bool:
+    """Return whether a layer has negative weights, or starting values that are yet to be drawn.
+
+    Such a layer can give any value. One without them may merely add up or reorder probabilities.
+    """
     if node.state is None:
         return bool(node.parameters)
     return any(np.size(x := node.state.get(name, 0)) > 1 and np.min(x) < 0 for name in node.parameters)

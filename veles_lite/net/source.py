@@ -1,6 +1,7 @@
 """The names and layouts that a net has in its source, which is the model that it was imported from.
 
-In this file, "ours" is an array as the net holds it, and "theirs" is the same array as the source holds it.
+PyTorch keeps images channels-first, for example, and calls a filter ``conv.weight``. The net converts inputs,
+outputs and state dicts, so that its user sees them as the source has them.
 """
 
 from __future__ import annotations
@@ -30,58 +31,66 @@ _CONVERTING_THREADS = 2
 
 
 class Arrangement(NamedTuple):
-    """The name and shape of a tensor or a sample in the source, and how its values map to ours.
+    """The name and shape of a tensor or a sample in the source, and how to convert it to the net's layout.
 
-    Ours is theirs reshaped to `factors`, and then transposed by `order`.
+    The conversion reshapes the tensor to `factors`, and then transposes it by `order`. An image of the shape
+    (3, 32, 32) has the factors (3, 1024) and the order (1, 0), which puts its channels last.
     """
 
     name: str
     shape: tuple[int, ...]
     factors: tuple[int, ...]
     order: tuple[int, ...]
-    #: If ours is only a part of the tensor: the number of equal blocks that the tensor is cut into, followed
-    #: by the indices of the blocks that ours has.
+    #: Empty, unless the net's array is only a part of the tensor. Then the first number says into how many
+    #: equal blocks the tensor is cut, and the others are the indices of the blocks that the array has.
     blocks: tuple[int, ...] = ()
     #: The axis of the batch. It is 1 for the final states of a recurrent module, for example.
     batch_axis: int = 0
 
     @classmethod
     def alike(cls, name: str, shape: tuple[int, ...]) -> Arrangement:
-        """Return the arrangement of a tensor whose values are in the same order as ours."""
+        """Return the arrangement of a tensor whose values are in the same order as the net's."""
         return cls(name, shape, (math.prod(shape),), (0,))
 
     @classmethod
-    def channels_first(cls, name: str, ours: tuple[int, ...]) -> Arrangement:
-        """Return the arrangement of a sample that has its channels first, where ours has them last."""
-        return cls(name, (ours[-1], *ours[:-1]), (ours[-1], math.prod(ours[:-1])), (1, 0))
+    def channels_first(cls, name: str, net_shape: tuple[int, ...]) -> Arrangement:
+        """Return the arrangement of a sample that has its channels first, where the net has them last."""
+        *space, channels = net_shape
+        return cls(name, (channels, *space), factors=(channels, math.prod(space)), order=(1, 0))
 
     @property
     def size(self) -> int:
-        """The number of values in our array."""
-        count, *picks = self.blocks or (1, 0)
-        return math.prod(self.shape) // count * len(picks)
+        """The number of values in the net's array."""
+        if not self.blocks:
+            return math.prod(self.shape)
+        count, *block_indices = self.blocks
+        return math.prod(self.shape) // count * len(block_indices)
 
     def to_ours(self, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        """Return their `array` in our order and `shape`. An extra first axis is a batch. It may be a view."""
+        """Convert the source's `array` to the net's order and `shape`. The result may be a view.
+
+        An extra first axis is a batch.
+        """
         batch = array.shape[: array.ndim - len(self.shape)]
-        ours = _moved(array, batch, self.factors, self.order)
+        result = _permute(array, batch, self.factors, self.order)
         if self.blocks:
-            count, *picks = self.blocks
-            ours = ours.reshape(count, -1)[picks]
-        return ours.reshape((*batch, *shape))
+            count, *block_indices = self.blocks
+            result = result.reshape(count, -1)[block_indices]
+        return result.reshape((*batch, *shape))
 
     def to_theirs(self, array: np.ndarray, has_batch: bool = False) -> np.ndarray:
-        """Return a copy of our `array` in their order and shape, with zeros in the blocks that ours lacks."""
+        """Copy the net's `array` into the source's order and shape. Blocks that it lacks become zeros."""
         if self.blocks:
-            (count, *picks), part = self.blocks, array
-            array = np.zeros((count, part.size // len(picks)), part.dtype)
-            array[picks] = part.reshape(len(picks), -1)
-        batch, ours = array.shape[: int(has_batch)], tuple(self.factors[place] for place in self.order)
-        theirs = _moved(array, batch, ours, np.argsort(self.order)).reshape(batch + self.shape)
-        return np.array(np.moveaxis(theirs, 0, self.batch_axis) if self.batch_axis else theirs, order="C")
+            (count, *block_indices), part = self.blocks, array
+            array = np.zeros((count, part.size // len(block_indices)), part.dtype)
+            array[block_indices] = part.reshape(len(block_indices), -1)
+        batch = array.shape[:1] if has_batch else ()
+        net_factors = tuple(self.factors[axis] for axis in self.order)
+        result = _permute(array, batch, net_factors, np.argsort(self.order)).reshape(batch + self.shape)
+        return np.array(np.moveaxis(result, 0, self.batch_axis) if self.batch_axis else result, order="C")
 
     def with_batch(self, size: int | str) -> list[int | str]:
-        """Return their shape for a batch of `size` samples."""
+        """Return the source's shape for a batch of `size` samples."""
         return [*self.shape[: self.batch_axis], size, *self.shape[self.batch_axis :]]
 
 
@@ -105,7 +114,7 @@ class Source:
     built_in: tuple[str, ...] = ()
     #: For a tensor with several names, each further name mapped to the first.
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    #: What is known of the net's ends so far. `Net.signature` completes it.
+    #: What is known of the net's inputs and outputs so far. `Net.signature` completes it.
     signature: Signature = dataclasses.field(default_factory=Signature)
 
     def changed(self, **fields: Any) -> Source:
@@ -115,17 +124,19 @@ class Source:
     def arrangements_of(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Arrangement]:
         """Return the arrangement of each of the net's `arrays` that the source's state dict has."""
         found = {key: self.arrays.get(key, Arrangement.alike(key, x.shape)) for key, x in arrays.items()}
-        return {key: theirs for key, theirs in found.items() if theirs is not None}
+        return {key: arrangement for key, arrangement in found.items() if arrangement is not None}
 
     def named(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Return copies of the net's `arrays` in the names and layouts of the source."""
         arrangements = self.arrangements_of(arrays)
         converted = _convert_each(lambda key: arrangements[key].to_theirs(arrays[key]), arrangements)
         named: dict[str, np.ndarray] = {}
-        for key, theirs in arrangements.items():
+        for key, arrangement in arrangements.items():
             # Layers that each have some blocks of one tensor add up to that tensor.
-            is_further_part = theirs.blocks and theirs.name in named
-            named[theirs.name] = named[theirs.name] + converted[key] if is_further_part else converted[key]
+            is_further_part = arrangement.blocks and arrangement.name in named
+            named[arrangement.name] = (
+                named[arrangement.name] + converted[key] if is_further_part else converted[key]
+            )
         return named
 
 
@@ -149,7 +160,7 @@ def with_state_dict(net: Net, given: Mapping[str, ArrayLike]) -> Net:
     """Return `net` with copies of the values in `given`, which has the keys and shapes of its state dict."""
     source, own = net.source, _arrays_of(net)
     arrangements = source.arrangements_of(own)
-    shapes = {theirs.name: theirs.shape for theirs in arrangements.values()}
+    shapes = {arrangement.name: arrangement.shape for arrangement in arrangements.values()}
     shapes |= {name: array.shape for name, array in source.others.items()}
     shapes |= {alias: shapes[name] for alias, name in source.aliases.items() if name in shapes}
     state = _checked_state(given, shapes)
@@ -160,13 +171,13 @@ def with_state_dict(net: Net, given: Mapping[str, ArrayLike]) -> Net:
                 f"{name!r} went into the net's constants, so it cannot change. Import the model again."
             )
 
-    def to_ours(key: str) -> np.ndarray:
+    def convert(key: str) -> np.ndarray:
         values = state[arrangements[key].name]
-        ours = arrangements[key].to_ours(values, own[key].shape)
+        result = arrangements[key].to_ours(values, own[key].shape)
         # Reordering the values has usually copied them already.
-        return ours.astype(own[key].dtype, order="C", copy=np.may_share_memory(ours, values))
+        return result.astype(own[key].dtype, order="C", copy=np.may_share_memory(result, values))
 
-    loaded = _convert_each(to_ours, arrangements)
+    loaded = _convert_each(convert, arrangements)
     nodes = [
         node.changed(state={name: loaded.get(f"{node.name}/{name}", old) for name, old in node.state.items()})
         for node in net.nodes
@@ -180,20 +191,21 @@ def carried(old: Net, new: Net) -> Source:
     source, inputs, outputs = old.source, {}, {}
     for before, now in zip(old.inputs, new.inputs, strict=True):
         if before in source.inputs:
-            inputs[now] = _for_samples(source.inputs[before], old.value_of(before), new.value_of(now))
+            inputs[now] = _with_sample_shape(source.inputs[before], old.value_of(before), new.value_of(now))
     for name in (name for name in source.outputs if name in new):
-        end, ours = source.outputs[name], new.value_of(name)
+        end, value = source.outputs[name], new.value_of(name)
         if name in old and old[name].output is None:  # A new head keeps the layout of the old one.
-            arranged = Arrangement.channels_first if len(end.order) > 1 else Arrangement.alike
-            outputs[name] = arranged(end.name, ours.sample_shape)
+            arrange = Arrangement.channels_first if len(end.order) > 1 else Arrangement.alike
+            outputs[name] = arrange(end.name, value.sample_shape)
         else:
-            outputs[name] = _for_samples(end, old.value_of(name), ours)
-    arrays = {key: theirs for key, theirs in source.arrays.items() if key.partition("/")[0] in new}
+            outputs[name] = _with_sample_shape(end, old.value_of(name), value)
+    arrays = {key: arrangement for key, arrangement in source.arrays.items() if key.partition("/")[0] in new}
     for node in new.nodes:
-        for key, shape in ((f"{node.name}/{name}", shape) for name, shape in node.parameters.items()):
-            if (theirs := arrays.get(key)) is not None and theirs.size != math.prod(shape):
-                arrays[key] = _with_rows(theirs, shape)
-    # What the source said of a head does not hold for the one that took its place.
+        for name, shape in node.parameters.items():
+            key = f"{node.name}/{name}"
+            if (arrangement := arrays.get(key)) is not None and arrangement.size != math.prod(shape):
+                arrays[key] = _with_output_count(arrangement, shape)
+    # What the source said of a head does not hold for the one that has replaced it.
     sized = [*old.inputs, *(node.name for node in old.nodes if node.output is not None)]
     known = tuple(each for each in source.signature.outputs if each.layer in sized and each.layer in new)
     signature = Signature(source.signature.inputs, known)
@@ -204,7 +216,9 @@ def _convert_each(
     convert: Callable[[str], np.ndarray], arrangements: Mapping[str, Arrangement]
 ) -> dict[str, np.ndarray]:
     """Return `convert` of each key. Large arrays are converted in parallel, since NumPy releases the GIL."""
-    converted = {key: convert(key) for key, theirs in arrangements.items() if theirs.size < _LARGE_ARRAY}
+    converted = {
+        key: convert(key) for key, arrangement in arrangements.items() if arrangement.size < _LARGE_ARRAY
+    }
     if large := [key for key in arrangements if key not in converted]:
         with ThreadPoolExecutor(_CONVERTING_THREADS) as pool:
             converted.update(zip(large, pool.map(convert, large), strict=True))
@@ -218,8 +232,8 @@ def _arrays_of(net: Net) -> dict[str, np.ndarray]:
 def _checked_state(
     given: Mapping[str, ArrayLike], shapes: Mapping[str, tuple[int, ...]]
 ) -> dict[str, np.ndarray]:
-    if spare := [key for key in given if key not in shapes]:
-        raise BadFormatError(f"The net has no place for {spare[0]!r}. {nearest_hint(spare[0], shapes)}")
+    if unknown := [key for key in given if key not in shapes]:
+        raise BadFormatError(f"The net has no place for {unknown[0]!r}. {nearest_hint(unknown[0], shapes)}")
     state = {}
     for key, shape in shapes.items():
         if key not in given:
@@ -233,31 +247,41 @@ def _checked_state(
     return state
 
 
-def _for_samples(theirs: Arrangement, old: Value, new: Value) -> Arrangement:
+def _with_sample_shape(arrangement: Arrangement, old: Value, new: Value) -> Arrangement:
     """Return the arrangement of an input or output whose shape has changed from `old` to `new`."""
     before, now = old.sample_shape, new.sample_shape
     if before in (now, (*now, 1)):
-        return theirs
-    is_moved = len(now) > 1 and theirs.shape == (*before[-1:], *before[:-1]) and len(theirs.order) > 1
-    is_grey = before[-1:] == (1,) and theirs.shape == (1, *before[:-1])
-    now = (*now, 1) if is_grey and len(now) < len(before) else now
-    return (Arrangement.channels_first if is_moved or is_grey else Arrangement.alike)(theirs.name, now)
+        return arrangement
+    is_transposed = (
+        len(now) > 1 and arrangement.shape == (*before[-1:], *before[:-1]) and len(arrangement.order) > 1
+    )
+    # A single channel comes first without any transposition, so only the shape shows it.
+    is_grey = before[-1:] == (1,) and arrangement.shape == (1, *before[:-1])
+    if is_grey and len(now) < len(before):
+        now = (*now, 1)
+    if is_transposed or is_grey:
+        return Arrangement.channels_first(arrangement.name, now)
+    return Arrangement.alike(arrangement.name, now)
 
 
-def _with_rows(theirs: Arrangement, ours: tuple[int, ...]) -> Arrangement:
+def _with_output_count(arrangement: Arrangement, net_shape: tuple[int, ...]) -> Arrangement:
     """Return the arrangement of a dense layer's array after its number of outputs has changed."""
-    shape, factors, first = list(theirs.shape), list(theirs.factors), (*theirs.order, 0)[0]
-    axis = -1 if first else 0
-    rows, shape[axis] = shape[axis], ours[0]
-    if rows == 1 or math.prod(shape) != math.prod(ours):
-        return Arrangement.alike(theirs.name, ours)
-    factors[first] = factors[first] // rows * ours[0]
-    return theirs._replace(shape=tuple(shape), factors=tuple(factors))
+    shape, factors = list(arrangement.shape), list(arrangement.factors)
+    # The net has the outputs along the first axis. A source that is transposed has them along the last.
+    output_factor = arrangement.order[0] if arrangement.order else 0
+    output_axis = -1 if output_factor else 0
+    old_count, new_count = shape[output_axis], net_shape[0]
+    shape[output_axis] = new_count
+    if old_count == 1 or math.prod(shape) != math.prod(net_shape):
+        return Arrangement.alike(arrangement.name, net_shape)
+    factors[output_factor] = factors[output_factor] // old_count * new_count
+    return arrangement._replace(shape=tuple(shape), factors=tuple(factors))
 
 
-def _moved(
+def _permute(
     array: np.ndarray, batch: tuple[int, ...], factors: tuple[int, ...], order: Iterable[int]
 ) -> np.ndarray:
+    """Reshape `array` to `batch` and `factors`, and transpose the axes of the factors by `order`."""
     return array.reshape(batch + factors).transpose(
         *range(len(batch)), *(len(batch) + axis for axis in order)
     )

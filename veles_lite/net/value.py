@@ -1,4 +1,8 @@
-"""The shape, type and axes of the tensors that flow between layers, without their data."""
+"""`Value` describes a tensor that flows between layers: its shape, type and axes, but not its data.
+
+It is like a tensor on PyTorch's "meta" device. A layer's ``shapes_for`` gets a Value for each input and
+returns one for its output, so a net knows all its shapes before anything is allocated.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +18,10 @@ from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
 from veles_lite.support.dtypes import INTEGER_TYPES, integers_like, precision_of
 
-#: For each rank, the axes that a value has unless it names others.
-_USUAL_AXES = ("", "N", "NC", "NHW", "NHWC", "NDHWC")
-LAYOUTS = (*_USUAL_AXES[1:], "NT", "NTC")
+#: The default axes, indexed by the number of axes. Three axes are a batch of grey images.
+_DEFAULT_AXES = ("", "N", "NC", "NHW", "NHWC", "NDHWC")
+#: The axes that a user may name: the defaults, sequences of tokens (NT), and sequences of vectors (NTC).
+LAYOUTS = (*_DEFAULT_AXES[1:], "NT", "NTC")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +29,8 @@ class Value:
     """The shape, type and axes of a layer's input or output.
 
     `axes` has a letter for each axis: N for the batch, D, H and W for space, T for time, and C for channels.
-    In a `Net`, the size of the batch is None. Tokens are int32 in a float32 net, and int64 in a float64 net.
+    In a `Net`, the size of the batch is None, as in ``Value((None, 32, 32, 3), float32, "NHWC")``.
+    Tokens are int32 in a float32 net, and int64 in a float64 net.
     """
 
     shape: tuple[Any, ...]
@@ -35,21 +41,22 @@ class Value:
     def of(cls, array: Array) -> Value:
         """Describe the contents of an Array."""
         is_named = array.axes is not None and len(array.axes) == array.ndim
-        return cls(array.shape, array.dtype, str(array.axes) if is_named else _usual_axes(array.ndim))
+        return cls(array.shape, array.dtype, str(array.axes) if is_named else _default_axes(array.ndim))
 
     @classmethod
     def of_samples(cls, sample_shape: Any, dtype: DTypeLike, layout: str | None = None) -> Value:
-        """Describe a batch of any size, and check the shape and the layout, which come from a user."""
+        """Describe a batch of any size. A user gives `sample_shape` and `layout`, so both are checked."""
         sizes = tuple(sample_shape) if isinstance(sample_shape, Sequence | np.ndarray) else (sample_shape,)
         if not all(isinstance(size, int | np.integer) and size > 0 for size in sizes):
             raise BadFormatError(f"A sample's shape is whole numbers above 0, not {sample_shape!r:.80}.")
-        usual = _usual_axes(1 + len(sizes))
-        if layout not in (None, usual) and (layout not in LAYOUTS or len(layout) != len(usual)):
-            fitting = sorted({usual, *(each for each in LAYOUTS if len(each) == len(usual))})
+        rank = 1 + len(sizes)
+        default = _default_axes(rank)
+        allowed = sorted({default, *(axes for axes in LAYOUTS if len(axes) == rank)})
+        if layout is not None and layout not in allowed:
             raise BadFormatError(
-                f"Samples of shape {sizes} have the layout {' or '.join(fitting)}, not {layout!r}."
+                f"Samples of shape {sizes} have the layout {' or '.join(allowed)}, not {layout!r}."
             )
-        return cls((None, *map(int, sizes)), np.dtype(dtype), layout or usual)
+        return cls((None, *map(int, sizes)), np.dtype(dtype), layout or default)
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
@@ -72,7 +79,7 @@ class Value:
         return precision_of(self.dtype)
 
     def as_integers(self) -> Value:
-        """Return the value with the integer type of its width."""
+        """Return the value with an integer type of the same size: int32 for float32, and so on."""
         return Value(self.shape, integers_like(self.dtype), self.axes)
 
     def as_floats(self, dtype: DTypeLike | None = None) -> Value:
@@ -80,11 +87,11 @@ class Value:
         return Value(self.shape, self.precision if dtype is None else np.dtype(dtype), self.axes)
 
     def with_samples(self, shape: Sequence[int], axes: str | None = None) -> Value:
-        """Return a batch of as many samples of another `shape`. By default it has its rank's usual axes."""
-        return Value((self.shape[0], *shape), self.dtype, axes or _usual_axes(1 + len(shape)))
+        """Return the value with `shape` as a sample's shape, and with `axes` or else the default axes."""
+        return Value((self.shape[0], *shape), self.dtype, axes or _default_axes(1 + len(shape)))
 
     def channels_last(self, shape: Sequence[int]) -> Value:
-        """Like `with_samples`, but the last axis is the channels, so samples of two axes are sequences."""
+        """Like `with_samples`, but a `shape` of two sizes means (steps, channels), and not a grey image."""
         return self.with_samples(shape, "NTC" if len(shape) == 2 else None)
 
     def with_batch(self, size: int | None) -> Value:
@@ -96,7 +103,8 @@ class Value:
         sizes = dict(zip(self.axes, self.shape, strict=True))
         return tuple(sizes.get(axis, 1) for axis in axes)
 
-    # The methods below raise BadFormatError, with the name of `layer`, if the value does not suit it.
+    # Layers check their inputs with the methods below, which raise BadFormatError if a value does not suit.
+    # The argument `layer` serves only to name the layer in that message.
 
     def as_images(self, layer: object) -> tuple[int, ...]:
         """Return ``(batch, height, width, channels)``. Images of three axes have one channel."""
@@ -105,7 +113,7 @@ class Value:
         return self.shape_within("NHWC")
 
     def as_sequences(self, layer: object) -> tuple[int, int, int]:
-        """Return ``(batch, steps, channels)``. Any three axes count as these, whatever they are called."""
+        """Return ``(batch, steps, channels)``. Any three axes are read so, and NT has one channel."""
         if len(self.shape) != 3 and self.axes != "NT":
             hint = ' A loader gives those with layout="NTC".' if self.axes == "NHWC" else ""
             raise BadFormatError(f"{layer} needs sequences as (batch, steps, channels), not {self}.{hint}")
@@ -113,7 +121,7 @@ class Value:
         return batch, steps, channels
 
     def sample_axis(self, layer: object, axis: int) -> int:
-        """Return `axis` counted from the front. It must exist, and must not be the batch."""
+        """Return `axis`, which may be negative, as a positive index. It must not be the batch axis."""
         rank = len(self.shape)
         if not -rank <= axis < rank:
             raise BadFormatError(f"{layer} has no axis {axis} in its input {self}.")
@@ -123,8 +131,11 @@ class Value:
 
     def __str__(self) -> str:
         shape = str(self.shape).replace("None", "N")
-        return shape if self.axes == _usual_axes(len(self.shape)) else f"{shape} as {self.axes}"
+        return shape if self.axes == _default_axes(len(self.shape)) else f"{shape} as {self.axes}"
 
 
-def _usual_axes(rank: int) -> str:
-    return _USUAL_AXES[rank] if rank < len(_USUAL_AXES) else f"N{string.ascii_lowercase[: rank - 2]}C"
+def _default_axes(rank: int) -> str:
+    if rank < len(_DEFAULT_AXES):
+        return _DEFAULT_AXES[rank]
+    # The middle axes of a higher rank have no meaning, so they get arbitrary letters, as in "NabcdC".
+    return f"N{string.ascii_lowercase[: rank - 2]}C"

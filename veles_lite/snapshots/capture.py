@@ -1,4 +1,4 @@
-"""Captures the state of a live workflow as the document of a snapshot."""
+"""Captures the state of a live workflow as a snapshot's document, which docs/snapshots.rst describes."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from veles_lite.znicz.training.live_net import forward_pass, net_of, output_unit
 from veles_lite.znicz.updater import Updater
 
 #: A resumed run may lack these units, as when it has dropped its schedule. It needs any other that has state.
-_DISPENSABLE = (
+_OPTIONAL_UNITS = (
     BestWeights
     | EvaluatorBase
     | GradientDescentBase
@@ -62,9 +62,9 @@ def capture(workflow: Workflow, best: bool = False, notes: Mapping[str, Any] | N
         "seed": workflow.run_seed,
         "notes": dict(notes or {}),
         "data": describe_data(workflow),
-        "net": capture_net(workflow, _with_best(states, units) if best else states, best),
+        "net": capture_net(workflow, _with_best_weights(states, units) if best else states, best),
         "units": {
-            key: {"required": not isinstance(unit, _DISPENSABLE), "state": states[key]}
+            key: {"required": not isinstance(unit, _OPTIONAL_UNITS), "state": states[key]}
             for key, unit in units.items()
             if states[key] or is_required(unit)
         },
@@ -98,21 +98,31 @@ def capture_net(
     _require_initialized(workflow)
     if (net := net_of(workflow)) is None:
         return None
-    units, loader, preprocessing = keyed_units(workflow), first(workflow, Loader), None
-    if loader is not None and (known := loader.preprocessing) is not None:
-        if (evaluator := first(workflow, EvaluatorBase)) is not None and evaluator.is_initialized:
-            decision = first(workflow, Decision) if best and first(workflow, BestWeights) else None
-            threshold = evaluator.current_threshold if decision is None else decision.best_threshold
-            known = dataclasses.replace(known, activation=evaluator.output_activation, threshold=threshold)
-        preprocessing = dict(zip(("description", "tensors"), known.to_stored(), strict=True))
+    units = keyed_units(workflow)
     chain = set(forward_pass(workflow, output_unit(workflow)))
     own = {key: states[key] if states else unit.get_state() for key, unit in units.items() if unit in chain}
     kept = {key: portable(state) for key, state in own.items() if state or is_required(units[key])}
-    stored = describe_net(net, kept, preprocessing)
+    stored = describe_net(net, kept, _describe_preprocessing(workflow, best))
     for layer in stored["layers"] or ():
         unit: Any = units[layer["name"]]
         layer["assigned"] = sorted(unit.provenance.assigned(unit))
     return stored
+
+
+def _describe_preprocessing(workflow: Workflow, best: bool) -> dict[str, Any] | None:
+    """Return how the loader prepares samples, with the activation and threshold that make the answers."""
+    loader = first(workflow, Loader)
+    if loader is None or (preprocessing := loader.preprocessing) is None:
+        return None
+    if (evaluator := first(workflow, EvaluatorBase)) is not None and evaluator.is_initialized:
+        # The best epoch's weights go with the threshold that was chosen in that epoch.
+        decision = first(workflow, Decision) if best and first(workflow, BestWeights) else None
+        threshold = evaluator.current_threshold if decision is None else decision.best_threshold
+        preprocessing = dataclasses.replace(
+            preprocessing, activation=evaluator.output_activation, threshold=threshold
+        )
+    description, tensors = preprocessing.to_stored()
+    return {"description": description, "tensors": tensors}
 
 
 def _require_initialized(workflow: Workflow) -> None:
@@ -120,7 +130,9 @@ def _require_initialized(workflow: Workflow) -> None:
         raise ConfigError(f"{workflow} has no state to save yet: initialize it first.")
 
 
-def _with_best(states: dict[str, dict[str, Any]], units: Mapping[str, Unit]) -> dict[str, dict[str, Any]]:
+def _with_best_weights(
+    states: dict[str, dict[str, Any]], units: Mapping[str, Unit]
+) -> dict[str, dict[str, Any]]:
     """Return `states` with each layer's state after the best epoch, if a `BestWeights` has kept it."""
     kept = next((states[key] for key, unit in units.items() if isinstance(unit, BestWeights)), {})
     return states | {

@@ -13,7 +13,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,7 +27,7 @@ LAST, BEST = "last.safetensors", "best.safetensors"
 LOCK = ".lock"
 FORMAT, VERSION = "veles_lite.snapshot", 3
 #: The checksum is computed over the file with these digits in its place.
-_NO_CHECKSUM = "0" * 64
+_PLACEHOLDER_CHECKSUM = "0" * 64
 #: The first bytes of a zip archive, of the pickle protocols 2 to 5, and of a gzip file.
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"\x1f\x8b\x08")
 
@@ -60,12 +60,20 @@ class Snapshot:
         return self.net
 
     def trusting(self) -> contextlib.AbstractContextManager[None]:
-        """Return a context for code that relies on the format. Its errors are blamed on the file."""
+        """Return a context for reading the fields, in which a `KeyError` or the like means a damaged file."""
         return blaming(self.path)
 
 
-def serialise(document: Mapping[str, Any]) -> list[bytes | memoryview]:
-    """Return the bytes of a snapshot file in three pieces, of which the second is the checksum."""
+class Content(NamedTuple):
+    """The bytes of a snapshot file. They stay in pieces, since joining them would copy all the weights."""
+
+    before_checksum: memoryview
+    checksum: bytes
+    after_checksum: memoryview
+
+
+def serialise(document: Mapping[str, Any]) -> Content:
+    """Encode a document as the bytes of a snapshot file."""
     from safetensors.numpy import save
 
     encode = Encoder()
@@ -76,16 +84,17 @@ def serialise(document: Mapping[str, Any]) -> list[bytes | memoryview]:
     metadata = {
         "format": FORMAT,
         "format_version": str(VERSION),
-        "sha256": _NO_CHECKSUM,
+        "sha256": _PLACEHOLDER_CHECKSUM,
         "document": json.dumps(rest | {"units": units}, allow_nan=False, separators=(",", ":")),
     }
     blank = save(encode.tensors, metadata)
-    at, view = _place_of(_NO_CHECKSUM, blank), memoryview(blank)
-    return [view[:at], hashlib.sha256(blank).hexdigest().encode(), view[at + len(_NO_CHECKSUM) :]]
+    at, view = _offset_of(_PLACEHOLDER_CHECKSUM, blank), memoryview(blank)
+    checksum = hashlib.sha256(blank).hexdigest().encode()
+    return Content(view[:at], checksum, view[at + len(_PLACEHOLDER_CHECKSUM) :])
 
 
-def write(path: Path, pieces: list[bytes | memoryview]) -> None:
-    """Replace `path` with `pieces`. If that fails, the file that was there stays whole."""
+def write(path: Path, pieces: Content) -> None:
+    """Replace the file `path`. If that fails, the file that was there stays intact."""
     try:
         with replacing(path) as temporary, temporary.open("wb") as file:
             file.writelines(pieces)
@@ -106,27 +115,27 @@ def read(path: str | os.PathLike[str], in_folder: str = LAST) -> Snapshot:
     with path.open("rb") as file:
         metadata, content = _metadata_of(path), file.read()
         checksum, version = str(metadata.get("sha256")), str(metadata.get("format_version"))
-        is_whole = _has_checksum(content, checksum)
-        if not is_whole and not os.path.samestat(os.fstat(file.fileno()), path.stat()):
-            return read(path)  # A live run replaced the file between our two looks at it.
+        is_intact = _has_checksum(content, checksum)
+        if not is_intact and not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+            return read(path)  # A live run replaced the file after it was opened.
     if version.isdecimal() and version not in map(str, (*UPGRADES, VERSION)):
         raise SnapshotError(
             f"{path} has the format version {version:.20}, and this veles_lite reads 1 to {VERSION}. "
-            f"It needs a newer veles_lite{'.' if is_whole else ', or else is damaged.'}"
+            f"It needs a newer veles_lite{'.' if is_intact else ', or else is damaged.'}"
         )
-    if not is_whole:
+    if not is_intact:
         raise SnapshotError(f"{path} is damaged: its checksum does not match its contents.")
     with blaming(path):
         document = decode(json.loads(metadata["document"]), load(content))
-        for unit in _field(document, "units", dict).values():
-            _field(unit, "state", dict)
+        for unit in _typed_field(document, "units", dict).values():
+            _typed_field(unit, "state", dict)
         for earlier in range(int(version), VERSION):
             UPGRADES[earlier](document)
-        if _field(document, "seed", int) < 0:
+        if _typed_field(document, "seed", int) < 0:
             raise ValueError("the seed is negative")
-        data, net = (_field(document, name, dict | None) for name in ("data", "net"))
+        data, net = (_typed_field(document, name, dict | None) for name in ("data", "net"))
         _check_net_states(net or {}, document["units"])
-        notes = _field(document, "notes", dict | None) or {}
+        notes = _typed_field(document, "notes", dict | None) or {}
         return Snapshot(path, checksum, document["seed"], document["units"], data, net, notes)
 
 
@@ -186,16 +195,16 @@ def _metadata_of(path: Path) -> dict[str, str]:
     )
 
 
-def _place_of(checksum: str, content: bytes) -> int:
+def _offset_of(checksum: str, content: bytes) -> int:
     """Return the offset of the checksum's first occurrence, which is in the header, or 0 if it has none."""
     return content.find(f'"{checksum}"'.encode(errors="replace")) + 1
 
 
 def _has_checksum(content: bytes, checksum: str) -> bool:
-    at, view = _place_of(checksum, content), memoryview(content)
+    at, view = _offset_of(checksum, content), memoryview(content)
     digest = hashlib.sha256(view[:at])
-    digest.update(_NO_CHECKSUM.encode())
-    digest.update(view[at + len(_NO_CHECKSUM) :])
+    digest.update(_PLACEHOLDER_CHECKSUM.encode())
+    digest.update(view[at + len(_PLACEHOLDER_CHECKSUM) :])
     return digest.hexdigest() == checksum
 
 
@@ -207,10 +216,10 @@ def _check_net_states(net: Mapping[str, Any], units: Mapping[str, Any]) -> None:
     for key, state in net.get("states", {}).items():
         for name, value in units.get(key, {}).get("state", {}).items():
             if isinstance(value, np.ndarray) and name in state:
-                _field(state, name, np.ndarray)
+                _typed_field(state, name, np.ndarray)
 
 
-def _field(holder: dict[str, Any], name: str, kind: Any) -> Any:
+def _typed_field(holder: dict[str, Any], name: str, kind: Any) -> Any:
     """Return ``holder[name]``, or raise `TypeError` unless it is of the type `kind`."""
     if not isinstance(value := holder.get(name), kind):
         raise TypeError(

@@ -31,7 +31,7 @@ from veles_lite.znicz.training.live_net import net_of
 from veles_lite.znicz.training.signatures import resuming_net
 
 _log = logging.getLogger("veles_lite")
-_MOST_FAULTS_SHOWN = 3
+_MAX_MISMATCHES_SHOWN = 3
 
 
 def resume(workflow: Workflow, path: str | os.PathLike[str], *, device: Device | None = None) -> None:
@@ -45,7 +45,9 @@ def resume(workflow: Workflow, path: str | os.PathLike[str], *, device: Device |
         if not workflow.is_initialized:
             prng.seed(snapshot.seed)
             workflow.initialize(**({} if device is None else {"device": device}))
-        elif run is not None and workflow.run_seed == snapshot.seed and _reads_otherwise(workflow, run):
+        elif (
+            run is not None and workflow.run_seed == snapshot.seed and _reads_data_differently(workflow, run)
+        ):
             with prng.seeded(snapshot.seed):
                 workflow.initialize(device=getattr(workflow, "device", device))
     restore(workflow, snapshot)
@@ -53,8 +55,12 @@ def resume(workflow: Workflow, path: str | os.PathLike[str], *, device: Device |
 
 @contextlib.contextmanager
 def resuming_data(snapshot: Snapshot) -> Iterator[StoredRun | None]:
-    """Within the block, read and split data as the run of `snapshot` did, and take its imported net."""
-    run, has_layers = stored_run_of(snapshot), snapshot.net is not None and missing_types(snapshot) == []
+    """Within the block, loaders read and split their data as the run of `snapshot` did.
+
+    A workflow with an imported net also takes the stored net, in place of the one that was imported anew.
+    """
+    run = stored_run_of(snapshot)
+    has_layers = snapshot.net is not None and missing_types(snapshot) == []
     with resuming(run), resuming_net((lambda: stored_net(snapshot)) if has_layers else None):
         yield run
 
@@ -62,16 +68,16 @@ def resuming_data(snapshot: Snapshot) -> Iterator[StoredRun | None]:
 def stored_run_of(snapshot: Snapshot) -> StoredRun | None:
     """Return how the run of `snapshot` read and split its data, if it had a loader."""
     with snapshot.trusting():
-        data, known = snapshot.data, snapshot.net and snapshot.net["preprocessing"]
-        if data is None or not known:
+        data, preprocessing = snapshot.data, snapshot.net and snapshot.net["preprocessing"]
+        if data is None or not preprocessing:
             return None
         split: dict[str, Any] = {
             name: data.get(name) for name in ("sets", "split_settings", "trained", "read_as")
         }
         states = (unit["state"] for unit in snapshot.units.values())
         return StoredRun(
-            stored_reader(known["description"]["reader"]),
-            str(known["description"]["targets"]),
+            stored_reader(preprocessing["description"]["reader"]),
+            str(preprocessing["description"]["targets"]),
             list(map(int, data["class_lengths"])),
             data["class_names"],
             copies_together=any(state.get("copies_together") for state in states),
@@ -79,15 +85,20 @@ def stored_run_of(snapshot: Snapshot) -> StoredRun | None:
         )
 
 
-def _reads_otherwise(workflow: Workflow, run: StoredRun) -> bool:
+def _reads_data_differently(workflow: Workflow, run: StoredRun) -> bool:
     """Whether the workflow's loader has the samples of `run`, but has read or split them differently."""
     loader = first(workflow, FullBatchLoader)
-    if loader is None or sum(run.class_lengths[VALID:]) > (split := loader.split_).lengths[TRAIN]:
+    if loader is None:
+        return False
+    # `class_lengths` counts the test, validation and training samples, so [VALID:] leaves out the test set.
+    split = loader.split_
+    if sum(run.class_lengths[VALID:]) > split.lengths[TRAIN]:
         return False
     if loader.reader_.to_stored() != run.reader.to_stored():
         return True
     if run.sets is not None:
         return not np.array_equal(run.sets, loader.split_record()["sets"])
+    # Early snapshots do not record the split. Their runs split at random, and never by groups or by time.
     return (
         split.keys is not None
         or split.times is not None
@@ -108,17 +119,17 @@ def restore(workflow: Workflow, snapshot: Snapshot, test_only: bool = False) -> 
     before = {key: unit.get_state() for key, unit in units.items()}
     stored = {key: dict(entry["state"]) for key, entry in snapshot.units.items()}
     with snapshot.trusting():
-        faults = itertools.chain(
-            _faults_of_data(workflow, snapshot, test_only),
-            _faults_of_layers(workflow, units, snapshot),
-            _faults_of_units(units, before, snapshot),
+        mismatches = itertools.chain(
+            _mismatches_in_data(workflow, snapshot, test_only),
+            _mismatches_in_layers(workflow, units, snapshot),
+            _mismatches_in_units(units, before, snapshot),
         )
-        if shown := list(itertools.islice(faults, _MOST_FAULTS_SHOWN)):
-            refuse(snapshot, shown, _advice(workflow, units, snapshot))
+        if shown := list(itertools.islice(mismatches, _MAX_MISMATCHES_SHOWN)):
+            refuse(snapshot, shown, _advice_on_imported_net(workflow, units, snapshot))
     try:
         for key in (key for key in units if key in stored):
             if test_only and isinstance(units[key], Loader):
-                stored[key].pop("next_minibatch", None)
+                stored[key].pop("next_minibatch", None)  # That position may not exist in other data.
             with snapshot.trusting():
                 units[key].set_state(stored[key])
     except UserError as error:  # A workflow that refuses the snapshot keeps its own state.
@@ -137,21 +148,21 @@ def restore(workflow: Workflow, snapshot: Snapshot, test_only: bool = False) -> 
             unit.continue_from(snapshot.checksum)
 
 
-def refuse(snapshot: Snapshot, faults: list[str], advice: str = "") -> None:
-    """Raise a `SnapshotError` that lists the `faults`, if there are any."""
-    if faults:
-        raise SnapshotError(f"{snapshot.path} does not fit the workflow: {'; '.join(faults)}.{advice}")
+def refuse(snapshot: Snapshot, mismatches: list[str], advice: str = "") -> None:
+    """Raise a `SnapshotError` that lists the `mismatches`, if there are any."""
+    if mismatches:
+        raise SnapshotError(f"{snapshot.path} does not fit the workflow: {'; '.join(mismatches)}.{advice}")
 
 
-def _advice(workflow: Workflow, units: Mapping[str, Unit], snapshot: Snapshot) -> str:
+def _advice_on_imported_net(workflow: Workflow, units: Mapping[str, Unit], snapshot: Snapshot) -> str:
     """Return advice for a workflow whose net was imported anew, and came out unlike the stored one."""
     is_imported = snapshot.net and (snapshot.net.get("source") or {}).get("inputs")
-    if is_imported and any(_faults_of_layers(workflow, units, snapshot)):
+    if is_imported and any(_mismatches_in_layers(workflow, units, snapshot)):
         return f" To go on with the stored net, give the workflow import_model({str(snapshot.path)!r})."
     return ""
 
 
-def _faults_of_units(
+def _mismatches_in_units(
     units: Mapping[str, Unit], states: Mapping[str, Mapping[str, Any]], snapshot: Snapshot
 ) -> Iterator[str]:
     """Yield how the workflow's units and their present `states` differ from the stored ones."""
@@ -165,7 +176,7 @@ def _faults_of_units(
             yield f"the snapshot has no unit {key!r}"
 
 
-def _faults_of_data(workflow: Workflow, snapshot: Snapshot, test_only: bool) -> Iterator[str]:
+def _mismatches_in_data(workflow: Workflow, snapshot: Snapshot, test_only: bool) -> Iterator[str]:
     """Yield how the workflow's seed and data differ from the stored ones."""
     if not test_only and workflow.run_seed != snapshot.seed:
         yield f"its run has the seed {snapshot.seed}, and this one was initialized with {workflow.run_seed}"
@@ -178,8 +189,8 @@ def _faults_of_data(workflow: Workflow, snapshot: Snapshot, test_only: bool) -> 
     if test_only:
         return
     for part, name in ((TRAIN, "training"), (VALID, "validation")):
-        if (mine := own["class_lengths"][part]) != (theirs := stored["class_lengths"][part]):
-            yield f"its run had {theirs:,} {name} samples, and the data has {mine:,}"
+        if (here := own["class_lengths"][part]) != (in_snapshot := stored["class_lengths"][part]):
+            yield f"its run had {in_snapshot:,} {name} samples, and the data has {here:,}"
     if own["class_lengths"][VALID:] == stored["class_lengths"][VALID:] and _is_split_anew(own, stored):
         yield (
             "its run was trained on samples that would now be held out. Keep the settings of its split, "
@@ -189,13 +200,13 @@ def _faults_of_data(workflow: Workflow, snapshot: Snapshot, test_only: bool) -> 
 
 def _is_split_anew(own: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
     """Whether changed settings have moved samples between the training and the validation set."""
-    mine, theirs = own.get("sets"), stored.get("sets")
-    if mine is None or theirs is None or own["split_settings"] == stored["split_settings"]:
+    here, in_snapshot = own.get("sets"), stored.get("sets")
+    if here is None or in_snapshot is None or own["split_settings"] == stored["split_settings"]:
         return False
-    return not np.array_equal(mine[mine != TEST], theirs[theirs != TEST])
+    return not np.array_equal(here[here != TEST], in_snapshot[in_snapshot != TEST])
 
 
-def _faults_of_layers(workflow: Workflow, units: Mapping[str, Any], snapshot: Snapshot) -> Iterator[str]:
+def _mismatches_in_layers(workflow: Workflow, units: Mapping[str, Any], snapshot: Snapshot) -> Iterator[str]:
     """Yield any difference in the number of layers, and the first difference in a layer."""
     net, stored = net_of(workflow), snapshot.net and snapshot.net["layers"]
     if net is None or not stored or unstorable(net):
@@ -207,12 +218,12 @@ def _faults_of_layers(workflow: Workflow, units: Mapping[str, Any], snapshot: Sn
         # A setting that was assigned to a live unit may change from step to step, so it need not match.
         may_differ = {*unit.provenance.assigned(unit), *layer.get("assigned", ())}
         may_differ |= changeable_settings(type(unit))
-        mine, theirs = (
+        here, in_snapshot = (
             {key: each.get(key) for key in ("type", "name", "inputs", "tied_to", "shares")} | each["settings"]
             for each in (describe_layer(node), layer)
         )
-        for key in (key for key in mine | theirs if key not in may_differ):
-            if mine.get(key) != theirs.get(key):
-                stored_value, value = theirs.get(key), mine.get(key)
+        for key in here | in_snapshot:
+            stored_value, value = in_snapshot.get(key), here.get(key)
+            if key not in may_differ and value != stored_value:
                 yield f"{key!r} of layer {number} is {stored_value!r} in the snapshot and {value!r} here"
                 return

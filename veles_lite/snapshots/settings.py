@@ -1,4 +1,7 @@
-"""A run's settings as a snapshot keeps them: plain data that comes back with its exact types."""
+"""A run's settings as a snapshot keeps them: plain data that comes back with its exact types.
+
+These are the values in the configuration tree ``root``, which ``-w`` restores when it resumes a run.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ Keys = tuple[str, ...]
 #: The setting under which a workflow file finds the run's option `data`.
 DATA_OPTION: Keys = ("common", "data_path")
 #: A larger value than these limits allow is a data set, which would swell every snapshot.
-_MOST_NUMBERS, _MOST_CHARACTERS = 10_000, 1 << 20
+_MAX_NUMBERS, _MAX_CHARACTERS = 10_000, 1 << 20
 
 
 class Stored(NamedTuple):
@@ -80,14 +83,14 @@ def encode(value: object) -> str | None:
         document = encoder(value, "value")
     except (ConfigError, RecursionError):
         return None
-    if sum(tensor.size for tensor in encoder.tensors.values()) > _MOST_NUMBERS:
+    if sum(tensor.size for tensor in encoder.tensors.values()) > _MAX_NUMBERS:
         return None
     arrays = {name: [tensor.dtype.name, tensor.tolist()] for name, tensor in encoder.tensors.items()}
     text = json.dumps({"value": document, "arrays": arrays})
     if '"$bytes"' in text:  # Bytes are most likely a secret key, and snapshots get shared.
         return None
-    # An enum or a named tuple would come back as its plain base.
-    is_exact = len(text) <= _MOST_CHARACTERS and (isinstance(value, set) or repr(decode(text)) == repr(value))
+    # An enum or a named tuple would come back as its plain base, which the repr shows. A set has no order.
+    is_exact = len(text) <= _MAX_CHARACTERS and (isinstance(value, set) or repr(decode(text)) == repr(value))
     return text if is_exact else None
 
 
@@ -103,7 +106,7 @@ def decode(text: str) -> Any:
 
 
 def as_text(value: object) -> str:
-    """Spell a setting for people, as the ``settings`` in a snapshot's notes do."""
+    """Return a setting as readable text, like the ``settings`` in a snapshot's notes. Types may be lost."""
     return json.dumps(value, skipkeys=True, default=lambda item: type(item).__name__)
 
 

@@ -1,4 +1,7 @@
-"""Makes a snapshot of whatever holds a trained net: a file, a run's folder, a workflow or a `Net`."""
+"""Makes a `Snapshot` of whatever holds a trained net: a file, a run's folder, a workflow or a `Net`.
+
+Prediction, export and import take any of these. A series is the runs of an ensemble or a cross-validation.
+"""
 
 from __future__ import annotations
 
@@ -31,9 +34,9 @@ def snapshot_of(source: Any) -> Snapshot:
         if cause := unstorable(source.require_complete()):
             raise ConfigError(f"The net cannot be stored, since {cause}.")
         states = {node.name: node.state for node in source.nodes}
-        return Snapshot(Path("the net"), "", source.seed, {}, None, describe_net(source, states), {})
+        return _in_memory("the net", source.seed, describe_net(source, states))
     if isinstance(source, Workflow):
-        return Snapshot(Path("the workflow"), "", source.run_seed, {}, None, capture_net(source), {})
+        return _in_memory("the workflow", source.run_seed, capture_net(source))
     if not isinstance(source, str | os.PathLike) or Path(source).suffix.lower() == ".onnx":
         given = (
             repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else f"a {type(source).__name__}"
@@ -46,6 +49,11 @@ def snapshot_of(source: Any) -> Snapshot:
             f"{source} holds {len(runs)} runs, and here only one net will do. Name one, such as {runs[0]}."
         )
     return read(source, BEST)
+
+
+def _in_memory(label: str, seed: int, net: dict[str, Any] | None) -> Snapshot:
+    """Return a snapshot that has only a net, and no file. Messages show `label` in place of a path."""
+    return Snapshot(Path(label), checksum="", seed=seed, units={}, data=None, net=net, notes={})
 
 
 def members_of(source: Any) -> list[Any]:
@@ -94,10 +102,11 @@ def _require_finished(folder: Path, runs: list[Path]) -> None:
 
 def _runs_within(folder: Path) -> list[Path]:
     """Return the folders of the members or folds within `folder`, in order."""
+    # Unlike Path.is_dir, os.path.isdir does not raise for a name that is too long or may not be read.
     if not os.path.isdir(folder) or (folder / BEST).exists():  # noqa: PTH112
         return []
     runs = [run for kind in (MEMBER, FOLD) for run in folder.glob(f"{kind}-[0-9]*") if run.is_dir()]
-    return sorted(runs, key=lambda run: (len(run.name), run.name))
+    return sorted(runs, key=lambda run: (len(run.name), run.name))  # This puts fold-10 after fold-9.
 
 
 def spare_workflow(source: Any, snapshot: Snapshot) -> Workflow | None:

@@ -1,4 +1,4 @@
-"""Starts a new run from the weights of a snapshot."""
+"""Starts a new run from the weights of a snapshot, which is what ``--start-from`` does."""
 
 from __future__ import annotations
 
@@ -37,9 +37,9 @@ def start_from(workflow: Workflow, snapshot: Snapshot) -> Start:
     net, units = all_layers_of(workflow), keyed_units(workflow)
     with snapshot.trusting():
         states = snapshot.require_net()["states"]
-        reasons = {node.name: _misfit(node.name, units[node.name], states) for node in net.nodes}
+        reasons = {node.name: _why_state_misfits(node.name, units[node.name], states) for node in net.nodes}
         if missing_types(snapshot) == [] and (live := net_of(workflow)) is not None:
-            for name, fault in _scrambled(live, stored_net(snapshot)):
+            for name, fault in _layers_with_reshaped_input(live, stored_net(snapshot)):
                 reasons[name] = reasons.get(name) or fault
         if (head := head_of(net)) is not None and _have_other_classes(workflow, snapshot):
             reasons[head.name] = "it was trained on other classes"
@@ -52,37 +52,34 @@ def start_from(workflow: Workflow, snapshot: Snapshot) -> Start:
             raise SnapshotError(
                 f"No layer of {snapshot.path} fits the workflow. {cause or 'The workflow has no weights'}."
             )
-        for name in (name for name, reason in reasons.items() if reason is None):
-            units[name].set_state(states[name])
+        for name, reason in reasons.items():
+            if reason is None:
+                units[name].set_state(states[name])
+        # A layer that has only the step of its random numbers, such as dropout, is not worth reporting.
         unused = [name for name in states if name not in reasons and set(states[name]) - {"step"}]
     return Start([name for name in learned if name not in afresh], afresh, unused)
 
 
-def _misfit(name: str, unit: Unit, states: dict[str, dict]) -> str | None:
+def _why_state_misfits(name: str, unit: Unit, states: dict[str, dict]) -> str | None:
     """Return why the stored state of this name does not fit `unit`, or None if it does."""
     if name not in states:
         return "the snapshot has no layer of that name"
     own, stored = portable(unit.get_state()), states[name]
-    shapes = (
-        (key, getattr(own[key], "shape", None), getattr(stored[key], "shape", None))
-        for key in own
-        if key in stored
-    )
-    other = (
-        f"its {key!r} has the shape {theirs} there and {mine} here"
-        for key, mine, theirs in shapes
-        if mine != theirs
-    )
-    return next(other, None) or next(faults_of_state(name, unit, own, stored), None)
+    for key in own:
+        if key in stored:
+            here, there = getattr(own[key], "shape", None), getattr(stored[key], "shape", None)
+            if here != there:
+                return f"its {key!r} has the shape {there} there and {here} here"
+    return next(faults_of_state(name, unit, own, stored), None)
 
 
-def _scrambled(net: Net, stored: Net) -> Iterator[tuple[str, str]]:
+def _layers_with_reshaped_input(net: Net, stored: Net) -> Iterator[tuple[str, str]]:
     """Yield each layer whose weights fit only by chance, since it flattens an input of another shape."""
     for node in (node for node in net.nodes if node.parameters and node.name in stored):
-        mine, theirs = _unflattened_input(net, node.name), _unflattened_input(stored, node.name)
-        is_shaped = len(mine) > 1 and len(theirs) > 1
-        if is_shaped and mine != theirs and math.prod(mine) == math.prod(theirs):
-            yield node.name, f"it reads values of the shape {theirs} there and {mine} here"
+        here, there = _unflattened_input(net, node.name), _unflattened_input(stored, node.name)
+        is_shaped = len(here) > 1 and len(there) > 1
+        if is_shaped and here != there and math.prod(here) == math.prod(there):
+            yield node.name, f"it reads values of the shape {there} there and {here} here"
 
 
 def _unflattened_input(net: Net, layer: str) -> tuple[int, ...]:
@@ -109,9 +106,7 @@ def _have_other_columns(workflow: Workflow, snapshot: Snapshot) -> bool:
 
 
 def _have_other_classes(workflow: Workflow, snapshot: Snapshot) -> bool:
-    known = snapshot.require_net()["preprocessing"]
-    own, stored = (
-        (describe_data(workflow) or {}).get("class_names"),
-        known and known["description"]["class_names"],
-    )
-    return known is not None and own != stored
+    """Whether the data has other classes than the stored run's, as far as the snapshot records those."""
+    if (preprocessing := snapshot.require_net()["preprocessing"]) is None:
+        return False
+    return (describe_data(workflow) or {}).get("class_names") != preprocessing["description"]["class_names"]

@@ -24,8 +24,8 @@ from veles_lite.snapshots.container import Snapshot, SnapshotError
 GIVE_WORKFLOW = "Give its workflow file too: --workflow FILE, or workflow= in Python."
 #: A layer may put a setting into its kernels' text, so text in a stored setting may only be one word.
 _WORD = re.compile(r"[\w.-]*")
-#: The fields of a `Source` that map our names to an `Arrangement` each.
-_ARRANGED = ("inputs", "outputs", "arrays")
+#: The fields of a `Source` that map the net's names to an `Arrangement` each.
+_ARRANGEMENT_FIELDS = ("inputs", "outputs", "arrays")
 
 
 def describe_net(net: Net, states: Mapping[str, Any], preprocessing: Any = None) -> dict[str, Any]:
@@ -48,7 +48,7 @@ def unstorable(net: Net) -> str | None:
     for node in net.nodes:
         if node.type is None:
             return f"{node.unit_class.__name__} {node.name!r} was wired by hand"
-        for key, value in _own_settings(node).items():
+        for key, value in _portable_settings(node).items():
             if not _is_storable(node.unit_class, key, value):
                 return f"{key!r} of the layer {node.name!r} is more than numbers and single words"
     return None
@@ -86,7 +86,7 @@ def stored_net(snapshot: Snapshot) -> Net:
         with snapshot.trusting():
             inputs, layers = stored_inputs(stored), stored["layers"]
             listed = resolve_layers(
-                list(map(_as_listed, layers)), list(inputs), [each["name"] for each in layers]
+                list(map(_as_list_item, layers)), list(inputs), [each["name"] for each in layers]
             )
             nodes = [node_of(layer).changed(state=dict(stored["states"][layer["name"]])) for layer in listed]
             net = with_shapes(Net(inputs, nodes, stored["outputs"], snapshot.seed).check())
@@ -120,14 +120,14 @@ def describe_layer(node: Node) -> dict[str, Any]:
         "inputs": list(node.inputs),
         **ties_of(node),
         "frozen": node.frozen,
-        "settings": _with_lists(plain(_own_settings(node))),
+        "settings": _with_lists(plain(_portable_settings(node))),
         "gradient_settings": _with_lists(plain(learning)),
         "output_shape": list(node.output.sample_shape),
     }
 
 
-def _as_listed(layer: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a stored layer as an item of a list of layers, or raise `ValueError` for a foreign setting."""
+def _as_list_item(layer: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a stored layer as an item of a list of layers, or raise `ValueError` for an unsafe setting."""
     listed = {
         key: layer[key] for key in ("type", "name", "inputs", "tied_to", "shares", "frozen") if key in layer
     }
@@ -152,8 +152,8 @@ def _check_shapes(net: Net, node: Node, output_shape: tuple[int, ...]) -> None:
             raise BadFormatError(f"{name!r} of {node.name!r} is not an array of the shape {shape}.")
 
 
-def _own_settings(node: Node) -> dict[str, Any]:
-    """Return the settings of a layer but for those that belong to a machine, such as an algorithm."""
+def _portable_settings(node: Node) -> dict[str, Any]:
+    """Return a layer's settings without those that suit only one machine, such as its algorithm."""
     local = unstored_settings(node.unit_class)
     return {key: value for key, value in node.settings.items() if key not in local}
 
@@ -161,14 +161,14 @@ def _own_settings(node: Node) -> dict[str, Any]:
 def _is_storable(cls: type, key: str, value: Any) -> bool:
     """Whether a setting holds only numbers and single words, or is text that its layer parses."""
     try:
-        return _is_words(plain(value)) or key in parsed_settings(cls)
+        return _has_only_numbers_and_words(plain(value)) or key in parsed_settings(cls)
     except TypeError:
         return False
 
 
-def _is_words(value: Any) -> bool:
+def _has_only_numbers_and_words(value: Any) -> bool:
     if isinstance(value, tuple):
-        return all(map(_is_words, value))
+        return all(map(_has_only_numbers_and_words, value))
     return bool(_WORD.fullmatch(value)) if isinstance(value, str) else not isinstance(value, dict)
 
 
@@ -189,18 +189,30 @@ def _describe_source(net: Net) -> dict[str, Any] | None:
     names = {*net.inputs, *(node.name for node in net.nodes)}
     arranged = {
         field: {
-            key: x and _as_lists(x)
+            key: x and _describe_arrangement(x)
             for key, x in getattr(source, field).items()
             if key.partition("/")[0] in names
         }
-        for field in _ARRANGED
+        for field in _ARRANGEMENT_FIELDS
     }
     return arranged | {"others": source.others, "built_in": list(source.built_in), "aliases": source.aliases}
 
 
-def _as_lists(x: Arrangement) -> list[Any]:
+def _describe_arrangement(x: Arrangement) -> list[Any]:
+    """Return an arrangement as a list of its fields. The last two are left out if both are defaults."""
     optional = [x.blocks, (x.batch_axis,)] if x.blocks or x.batch_axis else []
     return [x.name, *map(list, (x.shape, x.factors, x.order, *optional))]
+
+
+def _is_consistent(x: Arrangement) -> bool:
+    """Whether the fields of an arrangement that was read from a file agree with each other."""
+    total = math.prod(x.shape)
+    if x.blocks:
+        count, *indices = x.blocks
+        if count <= 0 or total % count or not all(0 <= index < count for index in indices):
+            return False
+    is_permutation = sorted(x.order) == list(range(len(x.factors)))
+    return is_permutation and math.prod(x.factors) == total and 0 <= x.batch_axis <= len(x.shape)
 
 
 def _stored_source(stored: Mapping[str, Any] | None, net: Net) -> Source:
@@ -209,26 +221,18 @@ def _stored_source(stored: Mapping[str, Any] | None, net: Net) -> Source:
         return Source()
     arrays = {f"{node.name}/{name}": x for node in net.nodes for name, x in (node.state or {}).items()}
 
-    def arrangement(field: str, key: str, name: str, *numbers: list[int]) -> Arrangement:
+    def read_arrangement(field: str, key: str, name: str, *numbers: list[int]) -> Arrangement:
         shape, factors, order, *optional = (tuple(map(int, each)) for each in numbers)
         blocks, (batch_axis,) = optional or ((), (0,))
-        theirs = Arrangement(str(name), shape, factors, order, blocks, batch_axis)
+        arrangement = Arrangement(str(name), shape, factors, order, blocks, batch_axis)
         size = np.size(arrays[key]) if field == "arrays" else math.prod(net.value_of(key).sample_shape)
-        whole, (count, *picks) = math.prod(theirs.shape), theirs.blocks or (1, 0)
-        has_blocks = count > 0 and not whole % count and all(0 <= pick < count for pick in picks)
-        fits = (
-            has_blocks
-            and theirs.size == size
-            and math.prod(factors) == whole
-            and 0 <= batch_axis <= len(shape)
-        )
-        if not fits or sorted(theirs.order) != list(range(len(theirs.factors))):
+        if not _is_consistent(arrangement) or arrangement.size != size:
             raise ValueError(f"{key!r} does not fit {name!r} of its source")
-        return theirs
+        return arrangement
 
     arranged: dict[str, Any] = {
-        field: {key: x and arrangement(field, key, *x) for key, x in stored[field].items()}
-        for field in _ARRANGED
+        field: {key: x and read_arrangement(field, key, *x) for key, x in stored[field].items()}
+        for field in _ARRANGEMENT_FIELDS
     }
     others = {name: np.asarray(array) for name, array in stored["others"].items()}
     return Source(

@@ -40,7 +40,7 @@ from veles_lite.znicz.training.signatures import preprocessing_for
 class Trained(NamedTuple):
     """A stored net that is ready to run, with all that tells what it takes and gives."""
 
-    #: The net for each batch size, the largest first.
+    #: The initialized units for each batch size, the largest first.
     executables: dict[int, Executable]
     #: The preprocessing of the first input.
     preprocessing: Preprocessing
@@ -54,7 +54,7 @@ class Trained(NamedTuple):
 
     @property
     def executable(self) -> Executable:
-        """The net for the largest batch size."""
+        """The initialized units for the largest batch size."""
         return next(iter(self.executables.values()))
 
     @property
@@ -78,7 +78,7 @@ class Trained(NamedTuple):
     def for_tensors(self) -> Trained:
         """Return an imported net without the preprocessing of its signature, to take its source's tensors."""
         assert self.imported is not None
-        return _bare(self.executables, self.imported)
+        return _without_preprocessing(self.executables, self.imported)
 
 
 def revive(
@@ -94,6 +94,7 @@ def revive(
         samples = next(iter(stored_inputs(stored).values()))
         refuse_oversized("A batch", (sizes[0], *samples.sample_shape), samples.dtype, device)
         preprocessing = stored_preprocessing(snapshot)
+        # A loader feeds only the first input, so only that can hold padded sequences.
         padded = tuple(stored["inputs"])[:1] if preprocessing and is_padded(preprocessing.reader) else ()
         imported, outputs, executables = None, stored["outputs"], {}
         if is_hand_wired and workflow is not None:
@@ -101,30 +102,31 @@ def revive(
             workflows = [workflow, *(copy.deepcopy(workflow) for _ in sizes[1:])]
             for size, own in zip(sizes, workflows, strict=True):
                 batch = new_batch(samples, size, device, bool(padded))
-                executables[size] = _adopt(snapshot, own, batch, device, class_names)
+                executables[size] = _adopt_workflow_units(snapshot, own, batch, device, class_names)
             shape = executables[sizes[0]].outputs[0].shape[1:]
         else:
             net = stored_net(snapshot)
             shape = net.value_of(net.outputs[0]).sample_shape
+            # An imported net that was saved untrained prepares its inputs as its signature says.
             if stored.get("follows_signature") and (preprocessing := preprocessing_for(net)):
                 net = _with_main_output(net)
                 outputs = list(net.outputs)
             if net.is_imported and stored["preprocessing"] is None:
                 imported = without_arrays(net).with_signature(net.signature)
             try:
-                executables = _build(net, device, sizes, padded)
+                executables = _build_executables(net, device, sizes, padded)
             except (BadFormatError, ConfigError) as error:
                 raise SnapshotError(f"The net of {snapshot.path} cannot be built: {error}") from error
         if list(shape) != stored["output_shape"]:
             refuse(snapshot, [f"its net gives {stored['output_shape']}, and this one {list(shape)}"])
     if preprocessing is None and imported is not None:
-        return _bare(executables, imported)
+        return _without_preprocessing(executables, imported)
     largest = executables[sizes[0]]
     return Trained(
         executables,
         preprocessing or _no_preprocessing(samples),
-        _ends(list(stored["inputs"]), largest.inputs, "samples"),
-        _ends(outputs, largest.outputs, "outputs"),
+        _arrangements(list(stored["inputs"]), largest.inputs, "samples"),
+        _arrangements(outputs, largest.outputs, "outputs"),
         is_bare=preprocessing is None,
         imported=imported,
     )
@@ -134,9 +136,9 @@ def stored_preprocessing(snapshot: Snapshot) -> Preprocessing | None:
     """Return the preprocessing of the run in which the net was trained, if that had a loader."""
     stored = snapshot.require_net()
     with snapshot.trusting():
-        if (known := stored["preprocessing"]) is None:
+        if (record := stored["preprocessing"]) is None:
             return None
-        preprocessing = Preprocessing.from_stored(known["description"], known["tensors"])
+        preprocessing = Preprocessing.from_stored(record["description"], record["tensors"])
         samples = next(iter(stored_inputs(stored).values()))
         are_text = all(isinstance(name, str) for name in preprocessing.class_names or ())
         if preprocessing.sample_shape != samples.sample_shape or not are_text:
@@ -159,7 +161,7 @@ def feature_layer(net: Net, layer: str | None) -> str:
 
 def ending_at(snapshot: Snapshot, layer: str | None) -> Snapshot:
     """Return the snapshot with its net cut after `layer`, so that no later layer is folded into that one."""
-    if missing_types(snapshot) is None:  # A hand-wired net runs whole, and keeps every layer's output.
+    if missing_types(snapshot) is None:  # A hand-wired net is not folded, and keeps every output.
         return snapshot
     net = stored_net(snapshot)
     name = feature_layer(net, layer)
@@ -167,7 +169,9 @@ def ending_at(snapshot: Snapshot, layer: str | None) -> Snapshot:
     return dataclasses.replace(snapshot, net=snapshot.require_net() | end)
 
 
-def _build(net: Net, device: Device, sizes: list[int], padded: tuple[str, ...]) -> dict[int, Executable]:
+def _build_executables(
+    net: Net, device: Device, sizes: list[int], padded: tuple[str, ...]
+) -> dict[int, Executable]:
     """Return the folded net for each batch size. Only the device keeps the folded weights."""
     parameters = Parameters(for_inference(net), device)
     executables = {size: build_executable(parameters, Mode(size, padded=padded)) for size in sizes}
@@ -178,14 +182,14 @@ def _build(net: Net, device: Device, sizes: list[int], padded: tuple[str, ...]) 
 def _with_main_output(net: Net) -> Net:
     """Keep only the main output, if that is scores or pooled features. Others, such as boxes, go together."""
     main = net.signature.output
-    is_whole = main.meaning is not None or is_vector(net, main.layer)
-    return net.changed(outputs=[main.layer]) if is_whole else net
+    stands_alone = main.meaning is not None or is_vector(net, main.layer)
+    return net.changed(outputs=[main.layer]) if stands_alone else net
 
 
-def _bare(executables: dict[int, Executable], net: Net) -> Trained:
+def _without_preprocessing(executables: dict[int, Executable], net: Net) -> Trained:
     """Return an imported net with its source's names and layouts, and without any preprocessing."""
-    ends = net.inputs_as_in_source(), net.outputs_as_in_source()
-    inputs, outputs = ([end for end, _ in each] for each in ends)
+    inputs = [arrangement for arrangement, _ in net.inputs_as_in_source()]
+    outputs = [arrangement for arrangement, _ in net.outputs_as_in_source()]
     preprocessing = _no_preprocessing(next(iter(net.inputs.values())), net.signature.input.refusal)
     if net.signature.input.layout == "NCHW":  # A file may then have the channels first, as the source does.
         preprocessing = dataclasses.replace(preprocessing, reader=ArrayFormat(layout="NCHW"))
@@ -197,12 +201,13 @@ def _no_preprocessing(samples: Value, refusal: str | None = None) -> Preprocessi
     return Preprocessing(shape, dtype, shape, ArrayFormat(), [], "values", dtype=dtype, refusal=refusal)
 
 
-def _ends(names: list[str], arrays: list[Array], if_alone: str) -> list[Arrangement]:
-    names = names if len(arrays) > 1 else [if_alone]
+def _arrangements(names: list[str], arrays: list[Array], single_name: str) -> list[Arrangement]:
+    """Describe inputs or outputs in the net's own layout. A single one is called `single_name`."""
+    names = names if len(arrays) > 1 else [single_name]
     return [Arrangement.alike(name, array.shape[1:]) for name, array in zip(names, arrays, strict=True)]
 
 
-def _adopt(
+def _adopt_workflow_units(
     snapshot: Snapshot, workflow: Workflow, batch: Array, device: Device, class_names: list[str] | None
 ) -> Executable:
     """Return the workflow's own units with the stored state, since hand-wired units cannot be made anew."""
@@ -221,30 +226,30 @@ def _adopt(
     refuse(snapshot, [*faults, *(f"it has no unit {key!r}" for key in layers if key not in states)][:3])
 
     # This stands in for the loader, whose attributes the layers would link.
-    facts = SimpleNamespace(training=False, batch_size=None, size=tuple(stored["output_shape"]))
-    facts.input = _data_of(workflow, chain[0], batch, class_names, facts.size)
+    stand_in = SimpleNamespace(training=False, batch_size=None, size=tuple(stored["output_shape"]))
+    stand_in.input = _prepare_input_array(workflow, chain[0], batch, class_names, stand_in.size)
     if first(workflow, Loader) is None:
-        chain[0].link_attrs(facts, "input")
+        chain[0].link_attrs(stand_in, "input")
     if SIZE in last.demanded and not getattr(last, SIZE):
-        last.link_attrs(facts, (SIZE, "size"))
+        last.link_attrs(stand_in, (SIZE, "size"))
     for key in layers:
-        units[key].link_attrs(facts, "training", "batch_size")
+        units[key].link_attrs(stand_in, "training", "batch_size")
     workflow.given_seed = snapshot.seed
     for key, unit in units.items():
-        if unit.initialize(device=device):
+        if unit.initialize(device=device):  # True means that the unit is not ready.
             raise ConfigError(f"{unit} waits for data that only training has, so the net cannot predict.")
         refuse(snapshot, list(faults_of_state(key, unit, unit.get_state(), states.get(key, {}))))
         try:
             unit.set_state(states.get(key, {}))
         except BadFormatError as error:
             refuse(snapshot, [str(error).rstrip(".")])
-    facts.input.initialize(device)
+    stand_in.input.initialize(device)
     net = net_of(workflow)
     assert net is not None
-    return Executable(net, units, [facts.input], [last.output])
+    return Executable(net, units, [stand_in.input], [last.output])
 
 
-def _data_of(
+def _prepare_input_array(
     workflow: Workflow, first_unit: Any, batch: Array, class_names: list[str] | None, shape: tuple[int, ...]
 ) -> Array:
     """Return the Array that the workflow's units read their samples from, after making it like `batch`."""

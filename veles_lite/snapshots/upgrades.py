@@ -40,12 +40,12 @@ def _from_version_2(document: Document) -> None:
         return
     # Format 2 has no signature. It does not say how the source resizes, so the loader goes on doing that.
     pictures = (net.get("source") or {}).pop("pictures", None) or {}
-    taken = Input(dtype=net["dtype"])
+    net_input = Input(dtype=net["dtype"])
     if {"mean", "std"} <= set(pictures):
         mean, std = (tuple(255 * value for value in pictures[name]) for name in ("mean", "std"))
-        taken = Input(dtype=net["dtype"], mean=mean, std=std)
+        net_input = Input(dtype=net["dtype"], mean=mean, std=std)
     outputs = (Output(layer=name, class_names=pictures.get("class_names")) for name in net["outputs"])
-    net["signature"] = Signature((taken,), tuple(outputs)).to_stored()
+    net["signature"] = Signature((net_input,), tuple(outputs)).to_stored()
 
 
 #: For each earlier format version, the function that changes its document into one of the next version.
@@ -54,7 +54,8 @@ UPGRADES: dict[int, Callable[[Document], None]] = {1: _from_version_1, 2: _from_
 
 # The settings of a run
 
-#: Where settings were stored only as text, an object left just the name of its type, such as these.
+#: In settings that were stored only as text, an object appears as the name of its type. These are the common
+#: names, by which such a setting is known to be lost.
 _TYPE_NAMES = ("function", "partial", "ndarray", "PosixPath", "WindowsPath", "Dataset", "ABCMeta")
 
 
@@ -72,7 +73,7 @@ def _settings_from_text(settings: Mapping[str, str], present: Config) -> StoredS
     """Read settings that were stored only as text. What differs from the workflow file counts as given."""
     tree: dict[str, Any] = {}
     for path, text in settings.items():
-        *groups, name = path.split(".")[1:]
+        _root, *groups, name = path.split(".")
         holder = tree
         for group in groups:
             holder = holder.setdefault(group, {})
@@ -86,31 +87,29 @@ def _settings_from_text(settings: Mapping[str, str], present: Config) -> StoredS
 def _differences(tree: Mapping[str, Any], node: Config, keys: list[str]) -> Iterator[tuple[Keys, Stored]]:
     """Yield the settings in `tree` whose text differs from that of the present ones in `node`."""
     for name, value in tree.items():
-        own = vars(node).get(name, Config())
-        if isinstance(value, dict) and isinstance(own, Config):
-            yield from _differences(value, own, [*keys, name])
-        elif (text := as_text(value)) != as_text(own):
+        default = vars(node).get(name, Config())
+        if isinstance(value, dict) and isinstance(default, Config):
+            yield from _differences(value, default, [*keys, name])
+        elif (text := as_text(value)) != as_text(default):
             has_objects = any(f'"{kind}"' in text for kind in _TYPE_NAMES) or (
-                not isinstance(own, Config) and encode(own) is None
+                not isinstance(default, Config) and encode(default) is None
             )
-            yield (
-                checked_keys([*keys, name]),
-                Stored(None if has_objects else encode(_typed_like(own, value)), True),
-            )
+            encoded = None if has_objects else encode(_typed_like(default, value))
+            yield checked_keys([*keys, name]), Stored(encoded, was_given=True)
 
 
-def _typed_like(own: Any, value: Any) -> Any:
-    """Give `value` the types of `own`, since JSON turned tuples into lists and number keys into text."""
+def _typed_like(default: Any, value: Any) -> Any:
+    """Give `value` the types of `default`, since JSON turned tuples into lists and number keys into text."""
     if isinstance(value, dict):
-        known = own if isinstance(own, dict) else {}
+        known = default if isinstance(default, dict) else {}
         keys = [int(key) if key.isdecimal() and key not in known else key for key in value]
         return {
             key: _typed_like(known.get(key), item) for key, item in zip(keys, value.values(), strict=True)
         }
     if isinstance(value, list):
-        models = dict(enumerate(own)) if isinstance(own, list | tuple) else {}
-        items = [_typed_like(models.get(place), item) for place, item in enumerate(value)]
-        return tuple(items) if isinstance(own, tuple) else items
+        default_items = dict(enumerate(default)) if isinstance(default, list | tuple) else {}
+        items = [_typed_like(default_items.get(index), item) for index, item in enumerate(value)]
+        return tuple(items) if isinstance(default, tuple) else items
     return value
 
 

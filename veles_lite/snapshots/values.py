@@ -21,14 +21,15 @@ class Encoder:
 
     def __init__(self) -> None:
         self.tensors: dict[str, np.ndarray] = {}
+        #: For the id of each array that was added, its tensor's name and the array. It is stored only once.
         self._seen: dict[int, tuple[str, Any]] = {}
 
-    def __call__(self, value: Any, place: str) -> Any:
-        """Return `value` as JSON data. `place` names its tensors, and names the value in errors."""
-        if isinstance(value, np.ndarray | Array) and (isinstance(value, np.ndarray) or value):
-            return {"$tensor": self._tensor(value, place)}
+    def __call__(self, value: Any, location: str) -> Any:
+        """Return `value` as JSON data. `location`, such as "conv/weights", names its tensors."""
+        if isinstance(value, np.ndarray) or (isinstance(value, Array) and value):  # An empty Array is false.
+            return {"$tensor": self._add_tensor(value, location)}
         if isinstance(value, np.number | np.bool_):
-            return {"$scalar": self._tensor(value, place)}
+            return {"$scalar": self._add_tensor(value, location)}
         if isinstance(value, Bool):
             return bool(value)
         if isinstance(value, float) and not math.isfinite(value):
@@ -39,22 +40,22 @@ class Encoder:
             return {"$bytes": value.hex()}
         if isinstance(value, Mapping):
             if all(isinstance(key, str) and not key.startswith("$") for key in value):
-                return {key: self(item, f"{place}/{key}") for key, item in value.items()}
-            return {"$dict": self([list(pair) for pair in value.items()], place)}
+                return {key: self(item, f"{location}/{key}") for key, item in value.items()}
+            return {"$dict": self([list(pair) for pair in value.items()], location)}
         if isinstance(value, list | tuple | set):
-            items = [self(item, f"{place}/{index}") for index, item in enumerate(value)]
-            return (
-                items if isinstance(value, list) else {"$set" if isinstance(value, set) else "$tuple": items}
-            )
-        raise _unstorable(place, f"a {type(value).__name__}")
+            items = [self(item, f"{location}/{index}") for index, item in enumerate(value)]
+            if isinstance(value, list):
+                return items
+            return {"$set" if isinstance(value, set) else "$tuple": items}
+        raise _unstorable_error(location, f"a {type(value).__name__}")
 
-    def _tensor(self, value: Any, place: str) -> str:
+    def _add_tensor(self, value: Any, location: str) -> str:
         """Add an array to `tensors`, unless it is there already, and return its name."""
         if id(value) not in self._seen:
             array = np.asarray(value)
             if array.dtype.kind not in "buif" or array.itemsize > 8:
-                raise _unstorable(place, f"an array of {array.dtype}")
-            name = place.encode(errors="backslashreplace").decode()
+                raise _unstorable_error(location, f"an array of {array.dtype}")
+            name = location.encode(errors="backslashreplace").decode()
             while name in self.tensors:
                 name += "'"
             self.tensors[name] = np.asarray(array, array.dtype.newbyteorder("<"), order="C")
@@ -87,8 +88,8 @@ def decode(value: Any, tensors: Mapping[str, np.ndarray]) -> Any:
     return read(value)
 
 
-def _unstorable(place: str, what: str) -> ConfigError:
+def _unstorable_error(location: str, what: str) -> ConfigError:
     return ConfigError(
-        f"A snapshot cannot keep {place!r}, which is {what}. It holds numbers, text and arrays of numbers, "
-        "also in lists, tuples, sets and dicts: convert the value in get_state and set_state."
+        f"A snapshot cannot keep {location!r}, which is {what}. It holds numbers, text and arrays of "
+        "numbers, also in lists, tuples, sets and dicts: convert the value in get_state and set_state."
     )
